@@ -1,0 +1,94 @@
+/** The gRPC status that each stable code travels under. Codes are only ever added. */
+export const ERROR_STATUS = {
+  INVALID_ARGUMENT: "INVALID_ARGUMENT",
+  INVALID_FILTER: "INVALID_ARGUMENT",
+  LIMIT_EXCEEDED: "INVALID_ARGUMENT",
+  TOPIC_NOT_FOUND: "NOT_FOUND",
+  GROUP_NOT_FOUND: "NOT_FOUND",
+  MESSAGE_NOT_FOUND: "NOT_FOUND",
+  TRANSACTION_NOT_FOUND: "NOT_FOUND",
+  BROKER_NOT_FOUND: "NOT_FOUND",
+  TOPIC_EXISTS: "ALREADY_EXISTS",
+  GROUP_EXISTS: "ALREADY_EXISTS",
+  GROUP_MISMATCH: "FAILED_PRECONDITION",
+  TRANSACTION_CONFLICT: "FAILED_PRECONDITION",
+  LEASE_LOST: "FAILED_PRECONDITION",
+  OFFSET_OUT_OF_RANGE: "OUT_OF_RANGE",
+  OUT_OF_SEQUENCE: "ABORTED",
+  EARLIER_SEND_FAILED: "ABORTED",
+  OUTCOME_UNKNOWN: "UNKNOWN",
+  UNAUTHENTICATED: "UNAUTHENTICATED",
+  PERMISSION_DENIED: "PERMISSION_DENIED",
+  BROKER_BUSY: "RESOURCE_EXHAUSTED",
+  DISK_FULL: "RESOURCE_EXHAUSTED",
+  NOT_LEADER: "UNAVAILABLE",
+  UNAVAILABLE: "UNAVAILABLE",
+  STORAGE_FAILED: "UNAVAILABLE",
+  DATA_DAMAGED: "DATA_LOSS",
+  FORMAT_UNSUPPORTED: "FAILED_PRECONDITION",
+  DIRECTORY_LOCKED: "FAILED_PRECONDITION",
+  DIRECTORY_UNUSABLE: "FAILED_PRECONDITION",
+  ADDRESS_UNUSABLE: "FAILED_PRECONDITION",
+  TIMEOUT: "DEADLINE_EXCEEDED",
+  CANCELLED: "CANCELLED",
+  CLOSED: "CANCELLED",
+  INTERNAL: "INTERNAL",
+} as const;
+
+export type ErrorCode = keyof typeof ERROR_STATUS;
+
+export interface ErrorOptions {
+  /** The next step, as a sentence. */
+  hint?: string;
+  /** The same call may succeed later. */
+  retryable?: boolean;
+  /** The write may have happened. When false, it was refused and nothing was stored. */
+  outcomeUnknown?: boolean;
+  cause?: unknown;
+}
+
+/** The one error class: a stable `code` for programs, a cause and a `hint` for people. */
+export class GantryError extends Error {
+  override readonly name: string = "GantryError";
+  readonly code: ErrorCode;
+  readonly hint: string;
+  readonly retryable: boolean;
+  readonly outcomeUnknown: boolean;
+  /** The cause alone. `message` is this and the hint. */
+  readonly reason: string;
+
+  constructor(code: ErrorCode, reason: string, options: ErrorOptions = {}) {
+    super(options.hint ? `${reason} ${options.hint}` : reason, "cause" in options ? { cause: options.cause } : {});
+    this.code = code;
+    this.reason = reason;
+    this.hint = options.hint ?? "";
+    this.retryable = options.retryable ?? false;
+    this.outcomeUnknown = options.outcomeUnknown ?? false;
+  }
+
+  /** Whatever was caught, as a GantryError. Anything unforeseen may have struck in the middle of a write. */
+  static from(caught: unknown): GantryError {
+    if (caught instanceof GantryError) return caught;
+    return new GantryError("INTERNAL", `Unexpected error: ${caught instanceof Error ? caught.message : String(caught)}.`, {
+      hint: "This is a bug in Gantry: please report it with the log.",
+      outcomeUnknown: true,
+      cause: caught,
+    });
+  }
+}
+
+/** Checks our own logic. Bad input is a GantryError instead. */
+export function invariant(holds: unknown, text: string, values?: Record<string, unknown>): asserts holds {
+  if (!holds) throw new Error(`Broken invariant: ${text}${values ? ` ${JSON.stringify(values)}` : ""}`);
+}
+
+const QUOTED_CHARACTERS_MAX = 140;
+
+/** A user's text, made safe for an error message: short, in quotes, and with no control characters. */
+export function quote(text: string): string {
+  const short = text.length > QUOTED_CHARACTERS_MAX ? `${text.slice(0, QUOTED_CHARACTERS_MAX)}…` : text;
+  return JSON.stringify(short).replace(
+    /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
+    (character: string): string => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+}
