@@ -69,11 +69,15 @@ export class GantryError extends Error {
   /** Whatever was caught, as a GantryError. Anything unforeseen may have struck in the middle of a write. */
   static from(caught: unknown): GantryError {
     if (caught instanceof GantryError) return caught;
-    return new GantryError("INTERNAL", `Unexpected error: ${caught instanceof Error ? caught.message : String(caught)}.`, {
-      hint: "This is a bug in Gantry: please report it with the log.",
-      outcomeUnknown: true,
-      cause: caught,
-    });
+    return new GantryError(
+      "INTERNAL",
+      `Unexpected error: ${caught instanceof Error ? caught.message : String(caught)}.`,
+      {
+        hint: "This is a bug in Gantry: please report it with the log.",
+        outcomeUnknown: true,
+        cause: caught,
+      },
+    );
   }
 }
 

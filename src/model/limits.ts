@@ -1,0 +1,69 @@
+const KIB = 1024;
+const MIB = 1024 * KIB;
+const SECOND_MS = 1000;
+const MINUTE_MS = 60 * SECOND_MS;
+const HOUR_MS = 60 * MINUTE_MS;
+const DAY_MS = 24 * HOUR_MS;
+
+/** Every limit that a user can meet. docs/limits.md lists them. */
+export const LIMITS = {
+  /** With all other fields at their limits, one message still fits a 4 MiB response. */
+  bodyBytes: 4_000_000,
+  tagBytes: 255,
+  /** An order key, a lookup key, an idempotency key or a property's name. */
+  keyBytes: 255,
+  lookupKeys: 32,
+  properties: 128,
+  /** Names and values together. */
+  propertyBytes: 32 * KIB,
+  batchMessages: 10_000,
+  requestBytes: 4 * MIB,
+  responseBytes: 4 * MIB,
+  nameCharacters: 127,
+  queuesPerTopic: 16_384,
+  delayMs: 366 * DAY_MS,
+  pullMessages: 65_536,
+  pullBytes: 64 * MIB,
+  /** Leases and ranges in one call that settles them. */
+  leasesPerCall: 65_536,
+  errorBytes: 1024,
+  attempts: 10_000,
+  backoffSteps: 64,
+  leaseMs: DAY_MS,
+  pageSize: 1000,
+  filterTags: 128,
+  filterCharacters: 4096,
+  filterDepth: 32,
+  /** For each group and queue: messages that wait for a retry or block a sequence. At it, the queue pauses. */
+  failuresPerQueue: 10_000,
+  /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
+  parkedKeysPerQueue: 10_000,
+  membersPerGroup: 1024,
+  /** For each shard. */
+  undecidedTransactions: 100_000,
+  /** For each shard. The one that has been quiet longest is forgotten first. */
+  rememberedProducers: 50_000,
+  /** How long a transaction's outcome, its notices and a cancellation are remembered. */
+  outcomeMs: DAY_MS,
+} as const;
+
+export const DEFAULTS = {
+  address: "127.0.0.1:7440",
+  segmentBytes: 16 * MIB,
+  queues: 8,
+  retentionMs: 72 * HOUR_MS,
+  idempotencyWindowMs: DAY_MS,
+  maxAttempts: 16,
+  backoffMs: [1, 5, 10, 30, 60, 120, 180, 300, 420, 600, 900, 1200, 1800, 3600, 7200].map(
+    (seconds: number): number => seconds * SECOND_MS,
+  ),
+  ackTimeoutMs: 30 * SECOND_MS,
+  maxLeaseMs: 15 * MINUTE_MS,
+  maxIdleMs: 7 * DAY_MS,
+  pullBytes: 8 * MIB,
+  heartbeatMs: 5 * SECOND_MS,
+  firstCheckMs: 6 * SECOND_MS,
+  checkIntervalMs: 30 * SECOND_MS,
+  maxChecks: 15,
+  pageSize: 100,
+} as const;

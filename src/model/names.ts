@@ -1,0 +1,25 @@
+import { GantryError, quote } from "./errors.js";
+import { LIMITS } from "./limits.js";
+
+export type NameKind = "topic" | "group" | "member" | "broker" | "transaction group" | "producer";
+
+/** Throws unless `name` can name a thing of this kind. Letter case matters. */
+export function checkName(kind: NameKind, name: string): void {
+  if (name.length <= LIMITS.nameCharacters && /^[A-Za-z0-9_][A-Za-z0-9._-]*$/.test(name)) return;
+  const reason = name === "" ? `The ${kind} name is missing.` : `${quote(name)} is not a valid ${kind} name.`;
+  throw new GantryError("INVALID_ARGUMENT", reason, {
+    hint: `Use 1 to ${LIMITS.nameCharacters} letters, digits, ".", "_" or "-", and do not start with "." or "-".`,
+  });
+}
+
+export function topicNotFound(topic: string): GantryError {
+  return new GantryError("TOPIC_NOT_FOUND", `Topic ${quote(topic)} does not exist.`, {
+    hint: `Create it with: gantry topic create ${topic}`,
+  });
+}
+
+export function groupNotFound(topic: string, group: string): GantryError {
+  return new GantryError("GROUP_NOT_FOUND", `Topic ${quote(topic)} has no group ${quote(group)}.`, {
+    hint: `Create it with: gantry group create ${group} --topic ${topic}`,
+  });
+}

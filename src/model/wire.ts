@@ -1,0 +1,118 @@
+/**
+ * Protobuf's wire format, for the few messages on the hot path. These are spliced and scanned in place, where the
+ * generated code would build an object for each; tests hold both to the same bytes.
+ */
+import { GantryError } from "./errors.js";
+
+export const VARINT = 0;
+export const FIXED64 = 1;
+export const DELIMITED = 2;
+export const FIXED32 = 5;
+
+export function fieldTag(field: number, wireType: number): number {
+  return (field << 3) | wireType;
+}
+
+export function malformed(what: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", `The bytes are not valid protobuf: ${what}.`, {
+    hint: "Encode with a client generated from Gantry's .proto files.",
+  });
+}
+
+export function varintBytes(value: number): number {
+  let count = 1;
+  for (let rest = value; rest >= 128; rest = Math.floor(rest / 128)) count++;
+  return count;
+}
+
+/** Returns the position after it. */
+export function writeVarint(target: Uint8Array, position: number, value: number): number {
+  let at = position;
+  let rest = value;
+  while (rest > 0x7fffffff) {
+    target[at++] = (rest % 128) | 128;
+    rest = Math.floor(rest / 128);
+  }
+  while (rest >= 128) {
+    target[at++] = (rest & 127) | 128;
+    rest >>>= 7;
+  }
+  target[at++] = rest;
+  return at;
+}
+
+/** Copies `source[start, end)` to `target` at `position`, and returns the position after it. */
+export function copyBytes(
+  source: Uint8Array,
+  start: number,
+  end: number,
+  target: Uint8Array,
+  position: number,
+): number {
+  const count = end - start;
+  // A view costs more than a short loop.
+  if (count > 48) target.set(new Uint8Array(source.buffer, source.byteOffset + start, count), position);
+  else for (let index = 0; index < count; index++) target[position + index] = source[start + index]!;
+  return position + count;
+}
+
+/** Walks `bytes[at, end)`. Throws INVALID_ARGUMENT rather than read past the end. */
+export class WireReader {
+  bytes: Buffer;
+  at: number;
+  end: number;
+
+  constructor(bytes: Buffer, at: number = 0, end: number = bytes.length) {
+    this.bytes = bytes;
+    this.at = at;
+    this.end = end;
+  }
+
+  reset(bytes: Buffer, at: number, end: number): void {
+    this.bytes = bytes;
+    this.at = at;
+    this.end = end;
+  }
+
+  /** Exact up to 2^53; larger values stay large. */
+  varint(): number {
+    let value = 0;
+    for (let scale = 1, count = 0; count < 10; scale *= 128, count++) {
+      if (this.at >= this.end) throw malformed("a number is cut off");
+      const byte = this.bytes[this.at++]!;
+      value += (byte & 127) * scale;
+      if (byte >= 128) continue;
+      // Libraries disagree on how much padding they accept, and no encoder in use writes any.
+      if (byte === 0 && count > 0) throw malformed("a number is padded with zeros");
+      return value;
+    }
+    throw malformed("a number is too long");
+  }
+
+  /** Steps over a length-delimited value and returns its start. Its end is `at`. */
+  delimited(): number {
+    const length = this.varint();
+    return this.advance(length);
+  }
+
+  text(): string {
+    const start = this.delimited();
+    return this.bytes.toString("utf8", start, this.at);
+  }
+
+  /** Steps over the value that follows `tag`. */
+  skip(tag: number): void {
+    const wireType = tag % 8;
+    if (wireType === VARINT) this.varint();
+    else if (wireType === DELIMITED) this.delimited();
+    else if (wireType === FIXED64) this.advance(8);
+    else if (wireType === FIXED32) this.advance(4);
+    else throw malformed(`wire type ${wireType} is not in use`);
+  }
+
+  private advance(length: number): number {
+    if (length > this.end - this.at) throw malformed("a field is cut off");
+    this.at += length;
+    return this.at - length;
+  }
+}
