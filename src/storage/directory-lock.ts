@@ -1,0 +1,158 @@
+import { spawn } from "node:child_process";
+import { createHash, randomBytes } from "node:crypto";
+import fs from "node:fs";
+import net from "node:net";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { GantryError } from "../model/errors.js";
+import { errorCode, isAbsent } from "./disk.js";
+import { quotePath } from "./storage-errors.js";
+
+export interface DirectoryLock {
+  release(): Promise<void>;
+}
+
+/** Never deleted: a rival could then lock a new file of the same name. */
+const LOCK_FILE = "lock";
+const SOCKET_NAME = /^lock-[0-9a-f]{8}\.sock$/;
+/** The system cuts a longer socket path without a word. */
+const SOCKET_PATH_BYTES_MAX = 103;
+/** A probe, or a rival that backs off, holds the lock for a moment. */
+const ATTEMPTS = 3;
+
+/** Locks an existing directory until `release` or the end of this process, however it ends. */
+export async function lockDirectory(path: string): Promise<DirectoryLock> {
+  try {
+    for (let attempt = 1; attempt <= ATTEMPTS; attempt++) {
+      const lock = await tryLock(path);
+      if (lock) return lock;
+      if (attempt < ATTEMPTS) await sleep(10 + Math.random() * 60);
+    }
+  } catch (cause) {
+    if (cause instanceof GantryError) throw cause;
+    throw unusable(path, errorCode(cause) ?? String(cause), cause);
+  }
+  throw new GantryError("DIRECTORY_LOCKED", `Another Gantry process is using the data directory ${quotePath(path)}.`, {
+    hint: "Stop it, or choose another directory with --data.",
+  });
+}
+
+/** Whether a live process holds the lock. Creates and changes nothing. */
+export async function isDirectoryLocked(path: string): Promise<boolean> {
+  let descriptor: number | undefined;
+  try {
+    descriptor = fs.openSync(join(path, LOCK_FILE), "r");
+    return (await flock(descriptor, "-s")) === "held" || (await probeSockets(path)).live > 0;
+  } catch (cause) {
+    if (isAbsent(cause)) return false;
+    throw unusable(path, errorCode(cause) ?? String(cause), cause);
+  } finally {
+    if (descriptor !== undefined) fs.closeSync(descriptor);
+  }
+}
+
+function unusable(path: string, why: string, cause?: unknown): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `Cannot lock the data directory ${quotePath(path)}: ${why}.`, {
+    hint: "Check that it exists and that this user may write to it, or choose another with --data.",
+    cause,
+  });
+}
+
+async function tryLock(path: string): Promise<DirectoryLock | undefined> {
+  let descriptor: number | undefined = fs.openSync(join(path, LOCK_FILE), "a", 0o600);
+  const release = (): Promise<void> => {
+    if (descriptor !== undefined) fs.closeSync(descriptor);
+    descriptor = undefined;
+    return Promise.resolve();
+  };
+  let kept = false;
+  try {
+    const outcome = await flock(descriptor, "-x");
+    if (outcome === "unavailable") return await trySocket(path);
+    kept = outcome === "taken" && (await probeSockets(path)).live === 0;
+    return kept ? { release } : undefined;
+  } finally {
+    if (!kept) await release();
+  }
+}
+
+/** Node has no flock call. A lock that a child takes on our descriptor outlives the child, and dies with us. */
+function flock(descriptor: number, mode: "-x" | "-s"): Promise<"taken" | "held" | "unavailable"> {
+  return new Promise((resolve: (outcome: "taken" | "held" | "unavailable") => void): void => {
+    const child = spawn("flock", [mode, "-n", "3"], { stdio: ["ignore", "ignore", "ignore", descriptor] });
+    child.once("error", (): void => resolve("unavailable"));
+    child.once("exit", (code: number | null): void =>
+      resolve(code === 0 ? "taken" : code === 1 ? "held" : "unavailable"),
+    );
+  });
+}
+
+/** Each starter listens under a name of its own and only then looks for others, so two can never both win. */
+async function trySocket(path: string): Promise<DirectoryLock | undefined> {
+  const name = `lock-${randomBytes(4).toString("hex")}.sock`;
+  const server = net.createServer((socket: net.Socket): void => void socket.destroy()).unref();
+  try {
+    await withAddress(
+      path,
+      name,
+      (address: string): Promise<void> =>
+        new Promise((resolve: () => void, reject: (error: Error) => void): void => {
+          server.on("error", reject).listen(address, resolve);
+        }),
+    );
+  } catch (caught) {
+    if (errorCode(caught) === "EADDRINUSE") return undefined;
+    throw caught;
+  }
+  const release = async (): Promise<void> => {
+    await fs.promises.rm(join(path, name), { force: true });
+    await new Promise((resolve: (outcome: unknown) => void): void => void server.close(resolve));
+  };
+  if (process.platform === "win32") return { release }; // A pipe's name is exclusive by itself.
+  let won = false;
+  try {
+    const { live, dead } = await probeSockets(path, name);
+    if (live > 0 || !fs.existsSync(join(path, name))) return undefined;
+    for (const stale of dead) await fs.promises.rm(join(path, stale), { force: true });
+    won = true;
+    return { release };
+  } finally {
+    if (!won) await release();
+  }
+}
+
+async function probeSockets(path: string, except?: string): Promise<{ live: number; dead: string[] }> {
+  const names =
+    process.platform === "win32"
+      ? [LOCK_FILE]
+      : (await fs.promises.readdir(path)).filter((name: string): boolean => SOCKET_NAME.test(name) && name !== except);
+  const dead: string[] = [];
+  for (const name of names) if (!(await withAddress(path, name, answers))) dead.push(name);
+  return { live: names.length - dead.length, dead };
+}
+
+function answers(address: string): Promise<boolean> {
+  return new Promise((resolve: (live: boolean) => void): void => {
+    const socket = net.connect(address, (): void => {
+      socket.destroy();
+      resolve(true);
+    });
+    socket.on("error", (error: Error): void => resolve(errorCode(error) !== "ECONNREFUSED" && !isAbsent(error)));
+  });
+}
+
+async function withAddress<T>(path: string, name: string, use: (address: string) => Promise<T>): Promise<T> {
+  if (process.platform === "win32") {
+    return use(`\\\\.\\pipe\\gantry-${createHash("sha256").update(fs.realpathSync.native(path)).digest("hex")}`);
+  }
+  const address = join(path, name);
+  if (Buffer.byteLength(address) <= SOCKET_PATH_BYTES_MAX) return use(address);
+  // A short link leads to the same socket.
+  const link = `/tmp/gantry-${randomBytes(8).toString("hex")}`;
+  await fs.promises.symlink(await fs.promises.realpath(path), link);
+  try {
+    return await use(join(link, name));
+  } finally {
+    await fs.promises.unlink(link);
+  }
+}

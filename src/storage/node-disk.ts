@@ -1,0 +1,131 @@
+import fs from "node:fs";
+import { dirname, resolve } from "node:path";
+import { promisify } from "node:util";
+import { type Disk, type DiskFile, isAbsent, type OpenMode } from "./disk.js";
+import { Gate } from "./gate.js";
+
+// Plain descriptors cost less per call than FileHandles.
+const open = promisify(fs.open);
+const read = promisify(fs.read);
+const writev = promisify(fs.writev);
+const fdatasync = promisify(fs.fdatasync);
+const fsync = promisify(fs.fsync);
+const ftruncate = promisify(fs.ftruncate);
+const close = promisify(fs.close);
+
+// Node's pool has four threads for the whole process. These leave at least one for the logs' durable writes.
+const reads: Gate = new Gate(2);
+const backgroundWrites: Gate = new Gate(1);
+
+/** On Linux, O_DSYNC writes and syncs in one trip to the pool. Elsewhere it may stop at the drive's cache. */
+const WRITES_CAN_SYNC: boolean = process.platform === "linux";
+
+const { O_RDONLY, O_RDWR, O_CREAT, O_TRUNC, O_DSYNC } = fs.constants;
+const OPEN_FLAGS: Record<OpenMode, number> = {
+  read: O_RDONLY,
+  replace: O_RDWR | O_CREAT | O_TRUNC,
+  durable: O_RDWR | O_CREAT | (WRITES_CAN_SYNC ? O_DSYNC : 0),
+};
+
+class NodeFile implements DiskFile {
+  constructor(
+    private descriptor: number,
+    private readonly durable: boolean,
+  ) {}
+
+  read(into: Uint8Array, offset: number): Promise<number> {
+    return reads.run(async (): Promise<number> => {
+      let filled = 0;
+      while (filled < into.length) {
+        const { bytesRead } = await read(this.descriptor, into, filled, into.length - filled, offset + filled);
+        if (bytesRead === 0) break;
+        filled += bytesRead;
+      }
+      return filled;
+    });
+  }
+
+  write(chunks: readonly Uint8Array[], offset: number): Promise<void> {
+    if (this.durable) return this.writeAll(chunks, offset);
+    return backgroundWrites.run((): Promise<void> => this.writeAll(chunks, offset));
+  }
+
+  truncate(sizeBytes: number): Promise<void> {
+    return ftruncate(this.descriptor, sizeBytes);
+  }
+
+  sync(): Promise<void> {
+    if (this.durable) return fdatasync(this.descriptor);
+    return backgroundWrites.run((): Promise<void> => fdatasync(this.descriptor));
+  }
+
+  async close(): Promise<void> {
+    const { descriptor } = this;
+    // The number will be given to another file, which a late call must not reach.
+    this.descriptor = -1;
+    if (descriptor >= 0) await close(descriptor);
+  }
+
+  private async writeAll(chunks: readonly Uint8Array[], offset: number): Promise<void> {
+    // A nearly full disk takes a part and reports no error.
+    for (let left = dropBytes(chunks, 0); left.length > 0;) {
+      const { bytesWritten } = await writev(this.descriptor, left, offset);
+      if (bytesWritten === 0) throw Object.assign(new Error("EIO: the disk took no bytes"), { code: "EIO" });
+      offset += bytesWritten;
+      left = dropBytes(left, bytesWritten);
+    }
+    if (this.durable && !WRITES_CAN_SYNC) await fdatasync(this.descriptor);
+  }
+}
+
+function dropBytes(chunks: readonly Uint8Array[], byteCount: number): Uint8Array[] {
+  const left: Uint8Array[] = [];
+  for (const chunk of chunks) {
+    if (byteCount < chunk.length) left.push(byteCount > 0 ? chunk.subarray(byteCount) : chunk);
+    byteCount = Math.max(0, byteCount - chunk.length);
+  }
+  return left;
+}
+
+async function syncDirectory(directory: string): Promise<void> {
+  if (process.platform === "win32") return; // It cannot open a directory.
+  const descriptor = await open(directory, O_RDONLY);
+  try {
+    await fsync(descriptor);
+  } finally {
+    await close(descriptor);
+  }
+}
+
+export const nodeDisk: Disk = {
+  async open(path: string, mode: OpenMode): Promise<DiskFile> {
+    return new NodeFile(await open(path, OPEN_FLAGS[mode], 0o600), mode === "durable");
+  },
+  async size(path: string): Promise<number> {
+    return (await fs.promises.stat(path)).size;
+  },
+  async list(directory: string): Promise<string[]> {
+    return (await fs.promises.readdir(directory)).sort();
+  },
+  async makeDirectory(directory: string): Promise<void> {
+    const path = resolve(directory);
+    const firstCreated = await fs.promises.mkdir(path, { recursive: true, mode: 0o700 });
+    if (firstCreated === undefined) return;
+    for (let created = path; created.length >= firstCreated.length; created = dirname(created)) {
+      await syncDirectory(dirname(created));
+    }
+  },
+  rename: (from: string, to: string): Promise<void> => fs.promises.rename(from, to),
+  async remove(path: string): Promise<void> {
+    try {
+      await backgroundWrites.run((): Promise<void> => fs.promises.unlink(path));
+    } catch (caught) {
+      if (!isAbsent(caught)) throw caught;
+    }
+  },
+  syncDirectory,
+  async freeBytes(directory: string): Promise<number> {
+    const { bavail, bsize } = await fs.promises.statfs(directory);
+    return bavail * bsize;
+  },
+};
