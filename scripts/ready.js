@@ -1,0 +1,3 @@
+import { makeReady } from "./project.js";
+
+makeReady();

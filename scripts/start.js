@@ -1,0 +1,7 @@
+// `npm start`: becomes `gantry serve` in this very process, so that arguments, signals and the exit code need no relay.
+import { pathToFileURL } from "node:url";
+import { command, makeReady } from "./project.js";
+
+makeReady();
+process.argv.splice(1, 1, command, "serve");
+await import(pathToFileURL(command).href);
