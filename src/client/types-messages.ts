@@ -1,0 +1,92 @@
+/** A message as a producer sends it. Every field is optional, and comes back byte for byte. */
+export interface OutgoingMessage {
+  /** At most 4,000,000 bytes. A string is sent as UTF-8. It is copied at the call, so a buffer may be reused at once. */
+  body?: string | Uint8Array;
+  /** One label that groups can filter on. */
+  tag?: string;
+  /** Messages with the same order key go to the same queue, and are stored and processed in sequence. */
+  orderKey?: string;
+  /** Keys to find the message by later, such as an invoice number. */
+  lookupKeys?: readonly string[];
+  /** Headers. SQL filters can test them. */
+  properties?: Readonly<Record<string, string>>;
+  /** Holds the message back for this long, by the broker's clock. At most a year. */
+  delayMs?: number;
+  /** Holds the message back until this time. Not together with `delayMs`. */
+  deliverAt?: Date;
+  /** A second send with this key inside the topic's window stores nothing and returns the first receipt. */
+  idempotencyKey?: string;
+  /** Picks the queue by hand. Not together with `orderKey` or `idempotencyKey`, which pick it themselves. */
+  queue?: number;
+}
+
+/** A stored message. A text field that the producer left out or left empty is `undefined`. */
+export interface Message {
+  /** Opaque, and the same on every delivery. */
+  readonly id: string;
+  readonly topic: string;
+  readonly queue: number;
+  /** Counts the queue's messages from 0. */
+  readonly offset: number;
+  /** When it took its offset. */
+  readonly storedAt: Date;
+  /** A view of the response that brought it. Copy it if you keep it for long, so that the rest can be freed. */
+  readonly body: Uint8Array;
+  readonly tag: string | undefined;
+  readonly orderKey: string | undefined;
+  readonly lookupKeys: string[];
+  readonly properties: Record<string, string>;
+  readonly idempotencyKey: string | undefined;
+  /** The delay that the producer asked for. */
+  readonly delayMs: number | undefined;
+  /** The delivery time that the producer asked for. */
+  readonly deliverAt: Date | undefined;
+  /** The body as UTF-8 text. */
+  text(): string;
+  /** The body parsed as JSON. */
+  json<T = unknown>(): T;
+}
+
+/** A half message or a pending delayed one. It has no offset yet, and `storedAt` is when it was accepted. */
+export interface PendingMessage extends Omit<Message, "offset"> {
+  readonly offset: undefined;
+}
+
+/** A message handed to a member of a group. */
+export interface Delivery extends Message {
+  /** Counts from 1. */
+  readonly attempt: number;
+  /** Aborts when the lease is lost: the message may be running elsewhere, and this attempt's result is ignored. */
+  readonly signal: AbortSignal;
+}
+
+/** An offset by queue number, such as `{ 0: 120, 3: 77 }`. */
+export type QueueOffsets = Record<number, number>;
+
+/**
+ * A place in each queue of a topic: the oldest message kept, just after the newest, the first message stored at or
+ * after a time, or an offset for each queue named.
+ */
+export type Position = "earliest" | "latest" | Date | Readonly<QueueOffsets>;
+
+/** Chooses messages. With both parts set, a message must pass both. */
+export interface MessageFilter {
+  /** Passes a message with any of these tags. */
+  tags?: readonly string[];
+  /** An SQL-92 condition over properties, `TAGS` and `ORDER_KEY`, such as `region = 'eu' AND amount > 100`. */
+  filter?: string;
+}
+
+/** Bounds one call. */
+export interface CallOptions {
+  /** How long to keep trying. Default: the client's `timeoutMs`, 30 s. */
+  timeoutMs?: number;
+  /** Ends the wait with `CANCELLED`. The error's `outcomeUnknown` says whether a write may have happened. */
+  signal?: AbortSignal;
+}
+
+/** Bounds a graceful stop. */
+export interface CloseOptions {
+  /** How long to wait for work in progress. Default 10 s. */
+  timeoutMs?: number;
+}

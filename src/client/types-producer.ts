@@ -1,0 +1,88 @@
+import type { GantryError } from "../model/errors.js";
+import type { CallOptions, CloseOptions, OutgoingMessage, PendingMessage } from "./types-messages.js";
+
+/** Proof that a message is on disk. */
+export interface Receipt {
+  /** Opaque. Also names the message to `cancelDelayed` and `findMessages`. */
+  id: string;
+  queue: number;
+  /** `undefined` for a delayed message, which takes its offset when it is due. */
+  offset: number | undefined;
+  /** The idempotency key was used before: nothing was stored, and this is the first send's receipt. */
+  duplicate: boolean;
+}
+
+/** How a local transaction ended. After `"unknown"` the broker asks again later. */
+export type CheckAnswer = "commit" | "rollback" | "unknown";
+
+/** The circumstances of a check-back. */
+export interface CheckContext {
+  /** Counts this transaction's check-backs from 1. */
+  readonly checks: number;
+  /** Aborts when the check has run past `checkTimeoutMs`, or the producer closes. */
+  readonly signal: AbortSignal;
+}
+
+/** Settings of a producer. Those from `transactionGroup` on are for transactions only. */
+export interface ProducerOptions {
+  /** How many bytes of unanswered sends make `waitForRoom` wait. At 8 times this, `send` refuses. Default 32 MiB. */
+  bufferBytes?: number;
+  /** Names the producers that can answer a check-back for each other. `prepare` and `transaction` need it. */
+  transactionGroup?: string;
+  /** Says how the local transaction behind a half message ended. Throwing counts as `"unknown"`. */
+  checkTransaction?: (message: PendingMessage, context: CheckContext) => CheckAnswer | Promise<CheckAnswer>;
+  /** The wait before the first check-back. Default 6 s. */
+  firstCheckMs?: number;
+  /** The wait between check-backs. Default 30 s. */
+  checkIntervalMs?: number;
+  /** After this many unanswered check-backs a transaction is parked for an operator. Default 15. */
+  maxChecks?: number;
+  /** How long one `checkTransaction` call is waited for. Default 30 s. */
+  checkTimeoutMs?: number;
+  /** Hears of checks that failed and of a lost check-back stream. Default: a process warning. */
+  onError?: (error: GantryError | Error) => void;
+}
+
+/** A half message: durable, and invisible until it is committed. */
+export interface Transaction {
+  /** The message's id. */
+  readonly id: string;
+  readonly queue: number;
+  /** The idempotency key was used before, and this is the transaction of that first send. */
+  readonly duplicate: boolean;
+  /** Makes the message visible. Repeating it succeeds; after a rollback it fails with `TRANSACTION_CONFLICT`. */
+  commit(options?: CallOptions): Promise<Receipt>;
+  /** Drops the message. Repeating it succeeds; after a commit it fails with `TRANSACTION_CONFLICT`. */
+  rollback(options?: CallOptions): Promise<void>;
+}
+
+/** Sends messages. Keep one for the life of the process: it batches whatever is sent at the same time. */
+export interface Producer {
+  /**
+   * Stores a message once, and resolves when it is on disk. Sends with one order key are stored in the order of the
+   * calls, awaited or not. A failure is a `GantryError` whose `outcomeUnknown` says whether it may have been stored.
+   */
+  send(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Receipt>;
+  /** Resolves once less than `bufferBytes` is unanswered. Await it in a loop that does not await its sends. */
+  waitForRoom(): Promise<void>;
+  /** Resolves once every send made so far has succeeded or failed. */
+  flush(): Promise<void>;
+  /** Cancels a delayed message. `true`: it will never be delivered. `false`: it has already been enqueued. */
+  cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean>;
+  /** Stores a half message. Run the local transaction next, then commit or roll back. */
+  prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction>;
+  /**
+   * Prepares a half message, runs `work`, and commits if it returns. No check-back is answered while it runs.
+   *
+   * If `work` throws, so does this. The local commit may still have happened, so `checkTransaction` is asked at once
+   * and decides; a producer without one rolls back.
+   */
+  transaction<T>(
+    topic: string,
+    message: OutgoingMessage,
+    work: (transaction: { readonly id: string }) => T | Promise<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T }>;
+  /** Waits for pending sends, fails those left at the deadline with `CLOSED`, and stops answering check-backs. */
+  close(options?: CloseOptions): Promise<void>;
+}

@@ -1,0 +1,50 @@
+import type { Admin } from "./types-admin.js";
+import type {
+  BatchHandler,
+  ConsumeBatchesOptions,
+  ConsumeOptions,
+  Consumer,
+  Handler,
+  MessageStream,
+  ReadOptions,
+} from "./types-consumer.js";
+import type { CloseOptions, Message } from "./types-messages.js";
+import type { Producer, ProducerOptions } from "./types-producer.js";
+
+export type * from "./types-admin.js";
+export type * from "./types-consumer.js";
+export type * from "./types-messages.js";
+export type * from "./types-producer.js";
+
+/** Settings of a client. */
+export interface ConnectOptions {
+  /** Goes straight to each shard's leader (default). Set `false` behind a load balancer, to use only the addresses given. */
+  direct?: boolean;
+  /** Sent with every call, as a bearer token. */
+  token?: string;
+  /** How long a call keeps trying, through restarts and failovers, unless it names its own time. Default 30 s. */
+  timeoutMs?: number;
+  /**
+   * How long any call keeps trying an address that has never answered this client; 0 fails at the first refusal. By
+   * default admin calls and reads give up after 2 s, while sends and consumers wait for `timeoutMs`.
+   */
+  connectTimeoutMs?: number;
+}
+
+/** A connection to a server or a cluster. Keep one for the life of the process. */
+export interface Client {
+  /** Manages topics and groups. */
+  readonly admin: Admin;
+  /** Makes a producer. */
+  producer(options?: ProducerOptions): Producer;
+  /** Runs `handler` for each message of a group. */
+  consume(options: ConsumeOptions, handler: Handler): Consumer;
+  /** Runs `handler` for batches of a group's messages. */
+  consumeBatches(options: ConsumeBatchesOptions, handler: BatchHandler): Consumer;
+  /** A group's messages for a `for await` loop, each to be acknowledged by hand. */
+  messages(options: ConsumeOptions): MessageStream;
+  /** A topic's messages, each queue in offset order, with no group and no state. */
+  read(options: ReadOptions): AsyncIterableIterator<Message>;
+  /** Closes its consumers, then settles pending sends, within one deadline. The process can then exit. */
+  close(options?: CloseOptions): Promise<void>;
+}
