@@ -1,0 +1,168 @@
+import type {
+  DescMessage,
+  DescMethod,
+  DescMethodServerStreaming,
+  DescMethodUnary,
+  MessageInitShape,
+  MessageShape,
+} from "@bufbuild/protobuf";
+import { Client, credentials, Metadata, type ServiceError } from "@grpc/grpc-js";
+import { GantryError } from "../model/errors.js";
+import { formatAddress, parseAddress } from "./address.js";
+import { cancelled, ClientStream, type StreamListener } from "./client-stream.js";
+import { decode, encode, methodPath, sameBytes } from "./codec.js";
+import { errorFromStatus } from "./status.js";
+import { CLIENT_OPTIONS } from "./transport.js";
+
+export type { ClientStream, StreamListener };
+
+export interface StreamOptions {
+  signal?: AbortSignal | undefined;
+  /** Waits for a connection, where the call would otherwise fail at once while the server cannot be reached. */
+  waitForReady?: boolean | undefined;
+}
+
+export interface CallOptions extends StreamOptions {
+  /** Default 30 s: without a deadline, a call to a frozen server would wait for ever. */
+  timeoutMs?: number | undefined;
+}
+
+const TIMEOUT_MS = 30_000;
+/** A grpc-js server reads the deadline into 32 bits. */
+const TIMEOUT_MS_MAX = 2 ** 30;
+
+type Cancel = (error: GantryError) => void;
+
+/** One connection to one server. It connects on first use, and again whenever it must. Failures are GantryErrors. */
+export class Channel {
+  readonly address: string;
+  private readonly client: Client;
+  private readonly openCalls: Set<Cancel> = new Set();
+  private closed: boolean = false;
+
+  constructor(address: string) {
+    this.address = formatAddress(parseAddress(address));
+    // With the scheme named, a host called "unix" or "dns" is still a host.
+    this.client = new Client(`dns:${this.address}`, credentials.createInsecure(), CLIENT_OPTIONS);
+  }
+
+  async unary<Input extends DescMessage, Output extends DescMessage>(
+    method: DescMethodUnary<Input, Output>,
+    request: MessageInitShape<Input>,
+    options: CallOptions = {},
+  ): Promise<MessageShape<Output>> {
+    return decode(method.output, await this.unaryRaw(method, encode(method.input, request), options));
+  }
+
+  unaryRaw(method: DescMethod, request: Buffer, options: CallOptions = {}): Promise<Buffer> {
+    return new Promise((resolve: (response: Buffer) => void, reject: (error: GantryError) => void): void => {
+      this.checkUsable(options);
+      const call = this.client.makeUnaryRequest(
+        methodPath(method),
+        sameBytes,
+        sameBytes,
+        request,
+        metadataOf(options),
+        { deadline: Date.now() + Math.min(options.timeoutMs ?? TIMEOUT_MS, TIMEOUT_MS_MAX) },
+        (error: ServiceError | null, response?: Buffer): void => {
+          untrack();
+          if (error) reject(errorFromStatus(error, this.address));
+          else resolve(response!);
+        },
+      );
+      const untrack = this.track(options, (error: GantryError): void => {
+        reject(error);
+        call.cancel();
+      });
+    });
+  }
+
+  /** Throws if the channel is closed or the signal has aborted, as do the other calls that open a stream. */
+  serverStream<Input extends DescMessage, Output extends DescMessage>(
+    method: DescMethodServerStreaming<Input, Output>,
+    request: MessageInitShape<Input>,
+    listener: StreamListener<MessageShape<Output>>,
+    options: StreamOptions = {},
+  ): ClientStream {
+    const decoding: StreamListener<Buffer> = {
+      message: (bytes: Buffer): void => listener.message(decode(method.output, bytes)),
+      end: (error: GantryError | undefined): void => listener.end(error),
+    };
+    return this.serverStreamRaw(method, encode(method.input, request), decoding, options);
+  }
+
+  serverStreamRaw(
+    method: DescMethod,
+    request: Buffer,
+    listener: StreamListener<Buffer>,
+    options: StreamOptions = {},
+  ): ClientStream {
+    this.checkUsable(options);
+    const path = methodPath(method);
+    const call = this.client.makeServerStreamRequest(path, sameBytes, sameBytes, request, metadataOf(options));
+    return this.follow(call, listener, options);
+  }
+
+  /** A stream both ways, of encoded messages. */
+  duplexRaw(method: DescMethod, listener: StreamListener<Buffer>, options: StreamOptions = {}): ClientStream {
+    this.checkUsable(options);
+    const call = this.client.makeBidiStreamRequest(methodPath(method), sameBytes, sameBytes, metadataOf(options));
+    return this.follow(call, listener, options);
+  }
+
+  /** Open calls fail with CLOSED. */
+  close(): void {
+    if (this.closed) return;
+    this.closed = true;
+    for (const cancel of [...this.openCalls]) cancel(this.closedError(true));
+    this.client.close();
+  }
+
+  private follow(
+    call: ConstructorParameters<typeof ClientStream>[0],
+    listener: StreamListener<Buffer>,
+    options: StreamOptions,
+  ): ClientStream {
+    const stream = new ClientStream(call, this.address, {
+      message: (bytes: Buffer): void => listener.message(bytes),
+      end: (error: GantryError | undefined): void => {
+        untrack();
+        listener.end(error);
+      },
+    });
+    const untrack = this.track(options, (error: GantryError): void => stream.cancel(error));
+    return stream;
+  }
+
+  /** Cancels a call when its signal aborts or the channel closes. Returns the function that forgets the call. */
+  private track({ signal }: StreamOptions, cancel: Cancel): () => void {
+    const abort = (): void => cancel(cancelled());
+    signal?.addEventListener("abort", abort);
+    this.openCalls.add(cancel);
+    return (): void => {
+      signal?.removeEventListener("abort", abort);
+      this.openCalls.delete(cancel);
+    };
+  }
+
+  private checkUsable({ signal }: StreamOptions): void {
+    if (this.closed) throw this.closedError(false);
+    if (signal?.aborted) throw new GantryError("CANCELLED", "The call was cancelled before it began.");
+  }
+
+  private closedError(outcomeUnknown: boolean): GantryError {
+    return new GantryError("CLOSED", `The connection to ${this.address} has been closed.`, {
+      hint: "Connect again.",
+      outcomeUnknown,
+    });
+  }
+}
+
+function metadataOf({ waitForReady = false }: StreamOptions): Metadata {
+  return new Metadata({ waitForReady });
+}
+
+/** Throws INVALID_ARGUMENT unless `address` is HOST:PORT. */
+export function openChannel(address: string): Channel {
+  return new Channel(address);
+}

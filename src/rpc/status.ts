@@ -1,0 +1,88 @@
+import { fromBinary } from "@bufbuild/protobuf";
+import { anyPack, anyUnpack } from "@bufbuild/protobuf/wkt";
+import { Metadata, status, type StatusObject } from "@grpc/grpc-js";
+import { ErrorSchema } from "../../gen/gantry/v1/error_pb.js";
+import { StatusSchema } from "../../gen/google/rpc/status_pb.js";
+import { errorFromProto, errorToProto } from "../model/error-proto.js";
+import { ERROR_STATUS, GantryError, quote } from "../model/errors.js";
+import { encode } from "./codec.js";
+
+const DETAILS_KEY = "grpc-status-details-bin";
+
+/** Escaped and in base64, the texts together stay under the 8 KiB of trailers that default clients accept. */
+const TEXT_BYTES_MAX = 1000;
+
+function shorten(text: string): string {
+  return Buffer.from(text).toString("utf8", 0, TEXT_BYTES_MAX);
+}
+
+export function errorToStatus(error: GantryError): StatusObject {
+  // A code that a newer broker sent may be passing through.
+  const code = Object.hasOwn(ERROR_STATUS, error.code) ? status[ERROR_STATUS[error.code]] : status.UNKNOWN;
+  const message = shorten(error.message);
+  const detail = { ...errorToProto(error), reason: shorten(error.reason), hint: shorten(error.hint) };
+  const metadata = new Metadata();
+  metadata.set(DETAILS_KEY, encode(StatusSchema, { code, message, details: [anyPack(ErrorSchema, detail)] }));
+  return { code, details: message, metadata };
+}
+
+function carriedError(metadata: Metadata | undefined): GantryError | undefined {
+  const bytes = metadata?.get(DETAILS_KEY)[0];
+  if (!Buffer.isBuffer(bytes)) return undefined;
+  try {
+    for (const detail of fromBinary(StatusSchema, bytes).details) {
+      const error = anyUnpack(detail, ErrorSchema);
+      if (error) return errorFromProto(error);
+    }
+  } catch {
+    // Something other than Gantry wrote the trailer, and its status code says enough.
+  }
+  return undefined;
+}
+
+/** How grpc-js words the failure of a call that never had a connection. Any other wording counts as "may have left". */
+const NEVER_LEFT = /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i;
+
+function unreachable(address: string, details: string): GantryError {
+  const cause = /Name resolution failed/.test(details) ? "unknown host" : /\bE[A-Z]{4,}\b/.exec(details)?.[0];
+  const why = cause === undefined ? "" : ` (${cause === "ECONNREFUSED" ? "connection refused" : cause})`;
+  return new GantryError("UNAVAILABLE", `Cannot reach a Gantry server at ${address}${why}.`, {
+    hint: 'Start one with "gantry serve", or check the address.',
+    retryable: true,
+  });
+}
+
+/** The broker's own error if the status carries one; otherwise what happened on the way to `address`. */
+export function errorFromStatus({ code, details, metadata }: StatusObject, address: string): GantryError {
+  const carried = carriedError(metadata);
+  if (carried) return carried;
+  if (NEVER_LEFT.test(details)) return unreachable(address, details);
+  if (code === status.DEADLINE_EXCEEDED) {
+    return new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
+      hint: "Check that it is running and not overloaded, or allow more time.",
+      retryable: true,
+      outcomeUnknown: true,
+    });
+  }
+  if (code === status.RESOURCE_EXHAUSTED && /larger than/.test(details)) {
+    return new GantryError("LIMIT_EXCEEDED", `The call to ${address} is too large: ${quote(details)}.`, {
+      hint: "Send less at once.",
+    });
+  }
+  if (code === status.UNIMPLEMENTED) {
+    return new GantryError("ADDRESS_UNUSABLE", `The server at ${address} does not know this call: ${quote(details)}.`, {
+      hint: "Check that the address is a Gantry server's gRPC port, and that the server is not older than the client.",
+    });
+  }
+  if (code === status.UNAUTHENTICATED || code === status.PERMISSION_DENIED) {
+    const name = code === status.UNAUTHENTICATED ? "UNAUTHENTICATED" : "PERMISSION_DENIED";
+    return new GantryError(name, `The server at ${address} refused the call: ${quote(details)}.`, {
+      hint: "Check the credentials, and any proxy on the way.",
+    });
+  }
+  return new GantryError("UNAVAILABLE", `The connection to ${address} was lost: ${quote(details)}.`, {
+    hint: "Check that the server is running, and try again.",
+    retryable: true,
+    outcomeUnknown: true,
+  });
+}
