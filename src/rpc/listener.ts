@@ -56,8 +56,11 @@ export class Listener {
 
   /** Hands over the connections that have waited, and all later ones. */
   accept(handler: (socket: net.Socket) => void): void {
-    this.handler = handler;
-    for (const socket of this.sockets) handler(socket);
+    this.handler = (socket: net.Socket): void => {
+      handler(socket);
+      socket.resume();
+    };
+    for (const socket of this.sockets) this.handler(socket);
   }
 
   /** Frees the port, and leaves open connections alone. */
