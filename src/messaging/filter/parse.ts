@@ -94,13 +94,15 @@ class Parser {
 
   private not(): Located {
     const token = this.next;
-    if (!this.accept("NOT")) return { expression: this.predicate(), token };
+    if (!this.accept("NOT")) {
+      const left = this.operand();
+      return { expression: this.predicate(left), token: left.token };
+    }
     const operand = this.asCondition(this.nested(token, (): Located => this.not()));
     return { expression: { kind: "not", operand }, token };
   }
 
-  private predicate(): Expression {
-    const left = this.operand();
+  private predicate(left: Located): Expression {
     const comparison = COMPARISONS.find((operator: Comparison): boolean => this.accept(operator));
     if (comparison) return this.comparison(left, comparison, this.operand());
     if (this.accept("IS")) {
