@@ -1,0 +1,57 @@
+interface Due<Item> {
+  readonly dueMs: number;
+  readonly item: Item;
+}
+
+/** Items by due time. There is no removal: the owner says which entries still count, and the rest are swept out. */
+export class DueHeap<Item> {
+  private nodes: Due<Item>[] = [];
+  private sweepAt: number = 1024;
+  private readonly counts: (item: Item, dueMs: number) => boolean;
+
+  constructor(counts: (item: Item, dueMs: number) => boolean) {
+    this.counts = counts;
+  }
+
+  /** Infinity when empty. */
+  get nextDueMs(): number {
+    while (this.nodes[0] && !this.counts(this.nodes[0].item, this.nodes[0].dueMs)) this.pop();
+    return this.nodes[0]?.dueMs ?? Infinity;
+  }
+
+  push(dueMs: number, item: Item): void {
+    if (this.nodes.length >= this.sweepAt) this.sweep();
+    let index = this.nodes.length;
+    for (let parent = (index - 1) >> 1; index > 0 && this.nodes[parent]!.dueMs > dueMs; parent = (index - 1) >> 1) {
+      this.nodes[index] = this.nodes[parent]!;
+      index = parent;
+    }
+    this.nodes[index] = { dueMs, item };
+  }
+
+  takeDue(nowMs: number): Item | undefined {
+    return this.nextDueMs <= nowMs ? this.pop() : undefined;
+  }
+
+  private pop(): Item {
+    const { nodes } = this;
+    const top = nodes[0]!;
+    const last = nodes.pop()!;
+    if (nodes.length === 0) return top.item;
+    let index = 0;
+    for (let child = 1; child < nodes.length; child = index * 2 + 1) {
+      if (child + 1 < nodes.length && nodes[child + 1]!.dueMs < nodes[child]!.dueMs) child++;
+      if (nodes[child]!.dueMs >= last.dueMs) break;
+      nodes[index] = nodes[child]!;
+      index = child;
+    }
+    nodes[index] = last;
+    return top.item;
+  }
+
+  private sweep(): void {
+    // A sorted array is a heap.
+    this.nodes = this.nodes.filter(({ item, dueMs }) => this.counts(item, dueMs)).sort((a, b) => a.dueMs - b.dueMs);
+    this.sweepAt = Math.max(1024, this.nodes.length * 2);
+  }
+}

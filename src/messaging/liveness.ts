@@ -1,0 +1,39 @@
+import { LIMITS } from "../model/limits.js";
+import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
+import { readRun, runEnd } from "./run.js";
+import type { ShardState } from "./shard-state.js";
+
+/** Whether anyone may still read this record, which lies below a snapshot. A dead record never comes back to life. */
+export function isLive(state: ShardState, record: Buffer, nowMs: number): boolean {
+  const topics = state.topics.byId;
+  if (isRun(record)) {
+    const run = readRun(record);
+    const topic = topics.get(run.topicId);
+    return topic !== undefined && runEnd(run) > topic.queue(run.queue).earliest;
+  }
+  if (!isIndexedEvent(record)) return false;
+  const { case: kind, value } = decodeEvent(record);
+  switch (kind) {
+    case "batchStored":
+      return state.producers.awaits(value, nowMs);
+    case "idempotencyKeys":
+      return nowMs - value.timeMs < Number(topics.get(value.topicId)?.definition.settings!.idempotencyWindowMs ?? 0);
+    case "deadLetter": {
+      const group = state.groups.byId.get(value.groupId);
+      const failure = group?.subscriptions.get(value.member)?.queue(value.held!.queue).failures.get(value.offset);
+      return group !== undefined && (group.deadLetters.has(value.number) || failure?.deadLetter === value.number);
+    }
+    case "delayed":
+      return topics.has(value.held!.topicId) && state.timers.isAhead(value.slot!);
+    case "delayCancelled":
+      return (
+        topics.has(value.topicId) && (state.timers.isAhead(value.slot!) || nowMs - value.timeMs < LIMITS.outcomeMs)
+      );
+    case "half":
+      return state.transactions.get(value.held!.id!) !== undefined;
+    case "transactionStep":
+      return topics.has(value.topicId) && nowMs - value.timeMs < LIMITS.outcomeMs;
+    default:
+      return false;
+  }
+}

@@ -1,0 +1,82 @@
+import { MAP_KEY_TAG, MESSAGE_TAGS } from "../model/message-scan.js";
+import { WireReader } from "../model/wire.js";
+import type { FilterSubject } from "./filter/compile-filter.js";
+import type { MessageBytes } from "./run.js";
+
+const reader = new WireReader(Buffer.alloc(0));
+
+/** As in every protobuf library, the last value of a field wins. */
+function textField({ bytes, start, end }: MessageBytes, wanted: number): string {
+  let textStart = 0;
+  let textEnd = 0;
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag === wanted) {
+      textStart = reader.delimited();
+      textEnd = reader.at;
+    } else reader.skip(tag);
+  }
+  return textEnd > textStart ? bytes.toString("utf8", textStart, textEnd) : "";
+}
+
+export function orderKeyOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.orderKey);
+}
+
+export function tagOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.tag);
+}
+
+export function lookupKeysOf({ bytes, start, end }: MessageBytes): string[] {
+  const keys: string[] = [];
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag === MESSAGE_TAGS.lookupKey) keys.push(reader.text());
+    else reader.skip(tag);
+  }
+  return keys;
+}
+
+function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> {
+  const properties = new Map<string, string>();
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag !== MESSAGE_TAGS.property) {
+      reader.skip(tag);
+      continue;
+    }
+    const entryBytes = reader.varint();
+    let name = "";
+    let value = "";
+    for (const entryEnd = reader.at + entryBytes; reader.at < entryEnd;) {
+      if (reader.varint() === MAP_KEY_TAG) name = reader.text();
+      else value = reader.text();
+    }
+    properties.set(name, value);
+  }
+  return properties;
+}
+
+/** Shows a stored message to a filter, decoding only what the filter asks for. */
+export class MessageFields implements FilterSubject {
+  private readonly message: MessageBytes;
+  private tagText: string | undefined;
+  private orderKeyText: string | undefined;
+  private properties: Map<string, string> | undefined;
+
+  constructor(message: MessageBytes) {
+    this.message = message;
+  }
+
+  get tag(): string {
+    return (this.tagText ??= tagOf(this.message));
+  }
+
+  get orderKey(): string {
+    return (this.orderKeyText ??= orderKeyOf(this.message));
+  }
+
+  property(name: string): string | undefined {
+    return (this.properties ??= propertiesOf(this.message)).get(name);
+  }
+}

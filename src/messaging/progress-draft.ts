@@ -1,0 +1,85 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type Failure,
+  type ParkedKey,
+  ParkedKeySchema,
+  QueueChangeSchema,
+  type QueueChange,
+  type Unparked,
+  UnparkedSchema,
+} from "../../gen/gantry/store/v1/records_pb.js";
+import type { Subscription } from "./groups.js";
+import { RangeSet } from "./range-set.js";
+import type { EventInit } from "./records.js";
+
+/** Changes to one queue's progress, gathered for one record. */
+export class QueueDraft {
+  readonly passed: RangeSet = new RangeSet();
+  readonly suspected: RangeSet = new RangeSet();
+  readonly trusted: RangeSet = new RangeSet();
+  readonly failures: Failure[] = [];
+  readonly resolved: number[] = [];
+  readonly revived: number[] = [];
+  missed: number = 0;
+  skipped: number = 0;
+  private readonly parked: Map<string, ParkedKey> = new Map();
+  private readonly unparked: Map<string, Unparked> = new Map();
+
+  park(key: string, offset: number): void {
+    let parked = this.parked.get(key);
+    if (!parked) this.parked.set(key, (parked = create(ParkedKeySchema, { key, from: offset })));
+    parked.through = offset;
+    parked.count++;
+    this.passed.add(offset, offset + 1);
+  }
+
+  unpark(key: string, next: number, count: number, cut: boolean): void {
+    let unparked = this.unparked.get(key);
+    if (!unparked) this.unparked.set(key, (unparked = create(UnparkedSchema, { key })));
+    unparked.next = Math.max(unparked.next, next);
+    unparked.count += count;
+    unparked.cut ||= cut;
+  }
+
+  toChange(queue: number): QueueChange {
+    const { failures, resolved, revived, missed, skipped } = this;
+    return create(QueueChangeSchema, {
+      queue,
+      passed: this.passed.toPairs(),
+      parked: [...this.parked.values()],
+      unparked: [...this.unparked.values()],
+      suspected: this.suspected.toPairs(),
+      trusted: this.trusted.toPairs(),
+      failures,
+      resolved,
+      revived,
+      missed,
+      skipped,
+    });
+  }
+}
+
+/** Gathers what one step decides about a subscription. Nothing has changed until the record is written. */
+export class ProgressDraft {
+  private readonly subscription: Subscription;
+  private readonly queues: Map<number, QueueDraft> = new Map();
+
+  constructor(subscription: Subscription) {
+    this.subscription = subscription;
+  }
+
+  of(queue: number): QueueDraft {
+    let draft = this.queues.get(queue);
+    if (!draft) this.queues.set(queue, (draft = new QueueDraft()));
+    return draft;
+  }
+
+  /** The record, if there is anything to say. Leaves the draft empty. */
+  take(): EventInit[] {
+    if (this.queues.size === 0) return [];
+    const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
+    this.queues.clear();
+    const { group, member } = this.subscription;
+    return [{ case: "progress", value: { groupId: group.id, member, queues } }];
+  }
+}

@@ -1,0 +1,129 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type DeadLetterStored,
+  type Failure,
+  FailureState,
+  type ParkedKey,
+  type QueueChange,
+  QueueChangeSchema,
+} from "../../gen/gantry/store/v1/records_pb.js";
+import { LIMITS } from "../model/limits.js";
+import { RangeSet } from "./range-set.js";
+
+/**
+ * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
+ * among `failures`, or under a `parked` key. For one key, those outside `passed` all come before the parked ones.
+ */
+export class QueueProgress {
+  passed: RangeSet = new RangeSet();
+  readonly failures: Map<number, Failure> = new Map();
+  readonly parked: Map<string, ParkedKey> = new Map();
+  /** Held by a member when it was lost. */
+  suspects: RangeSet = new RangeSet();
+  dead: number = 0;
+  missed: number = 0;
+  skipped: number = 0;
+
+  /** The lowest offset that the group will still read from the queue. A dead letter has its own copy. */
+  get floor(): number {
+    let floor = this.passed.nextAbsent(0);
+    for (const { offset, deadLetter } of this.failures.values()) if (deadLetter === 0) floor = Math.min(floor, offset);
+    for (const { from } of this.parked.values()) floor = Math.min(floor, from);
+    return floor;
+  }
+
+  /** Why no new message may go out, or "". */
+  get stalled(): string {
+    if (this.failures.size >= LIMITS.failuresPerQueue) {
+      return `${LIMITS.failuresPerQueue} messages wait for a retry or block a sequence`;
+    }
+    return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
+  }
+
+  isParked(key: string, offset: number): boolean {
+    const parked = this.parked.get(key);
+    return parked !== undefined && offset >= parked.from && offset <= parked.through;
+  }
+
+  apply(change: QueueChange): void {
+    this.passed.addPairs(change.passed);
+    for (const added of change.parked) {
+      const parked = this.parked.get(added.key);
+      const count = added.count + (parked?.count ?? 0);
+      this.parked.set(added.key, { ...(parked ?? added), through: added.through, count });
+    }
+    for (const { key, next, count, cut } of change.unparked) {
+      const parked = this.parked.get(key);
+      if (!parked) continue;
+      parked.from = Math.max(parked.from, next);
+      parked.count = Math.max(0, parked.count - count);
+      parked.cut ||= cut;
+      this.closeIfEmpty(parked);
+    }
+    for (const failure of change.failures) this.failures.set(failure.offset, failure);
+    for (const offset of change.resolved) this.failures.delete(offset);
+    this.suspects.addPairs(change.suspected);
+    this.suspects.removePairs(change.trusted);
+    this.dead = Math.max(0, this.dead - change.revived.length);
+    this.missed += change.missed;
+    this.skipped += change.skipped;
+  }
+
+  applyDeadLetter({ offset, number, blocks }: DeadLetterStored): void {
+    const failure = this.failures.get(offset);
+    if (failure && blocks) this.failures.set(offset, { ...failure, state: FailureState.DEAD, deadLetter: number });
+    else this.failures.delete(offset);
+    this.suspects.remove(offset, offset + 1);
+    this.dead++;
+  }
+
+  unblockDeadLetters(): void {
+    for (const { offset, state } of this.failures.values())
+      if (state === FailureState.DEAD) this.failures.delete(offset);
+  }
+
+  /** Messages below `earliest` are gone. Those that were not settled count as missed. */
+  trim(earliest: number): void {
+    this.missed += earliest - this.passed.countBelow(earliest);
+    this.passed.add(0, earliest);
+    this.suspects.remove(0, earliest);
+    for (const { offset, deadLetter } of this.failures.values()) {
+      if (offset >= earliest || deadLetter !== 0) continue;
+      this.failures.delete(offset);
+      this.missed++;
+    }
+    for (const parked of this.parked.values()) {
+      if (parked.from >= earliest) continue;
+      parked.from = earliest;
+      parked.cut = true;
+      this.closeIfEmpty(parked);
+    }
+  }
+
+  moveTo(offset: number): void {
+    this.passed = new RangeSet();
+    this.passed.add(0, offset);
+    this.suspects = new RangeSet();
+    this.failures.clear();
+    this.parked.clear();
+  }
+
+  /** The one change that leads from nothing to this, but for `dead`. */
+  toChange(queue: number): QueueChange {
+    return create(QueueChangeSchema, {
+      queue,
+      passed: this.passed.toPairs(),
+      parked: [...this.parked.values()],
+      failures: [...this.failures.values()],
+      suspected: this.suspects.toPairs(),
+      missed: this.missed,
+      skipped: this.skipped,
+    });
+  }
+
+  private closeIfEmpty(parked: ParkedKey): void {
+    if (parked.from <= parked.through) return;
+    if (parked.cut) this.missed += parked.count;
+    this.parked.delete(parked.key);
+  }
+}

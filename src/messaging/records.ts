@@ -1,0 +1,71 @@
+/** A record's first byte is its kind: a run of messages (run.ts), or an event in protobuf (records.proto). */
+import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { type HeldMessage, type Record, RecordSchema } from "../../gen/gantry/store/v1/records_pb.js";
+import { GantryError } from "../model/errors.js";
+import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
+
+/** Of the records and the snapshot's sections. */
+export const RECORD_FORMAT_VERSION = 1;
+
+const EVENT_KIND = 2;
+/** Set in the kind of a copy that the cleaner appended. It is indexed like the original, and changes no state. */
+const CARRIED = 0x80;
+
+export type Event = Record["event"];
+export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;
+
+export function newerFormat(what: string): GantryError {
+  return new GantryError("FORMAT_UNSUPPORTED", `The data holds ${what}, which this release does not know.`, {
+    hint: "Open it with the release of Gantry that wrote it, or a later one.",
+  });
+}
+
+export function isRun(record: Buffer): boolean {
+  return (record[0]! & ~CARRIED) === RUN_KIND;
+}
+
+export function isCarried(record: Buffer): boolean {
+  return (record[0]! & CARRIED) !== 0;
+}
+
+/** Events from field 32 on, whose tag takes two bytes, are the ones that are looked up later. */
+export function isIndexedEvent(record: Buffer): boolean {
+  return !isRun(record) && record[1]! >= 0x80;
+}
+
+export function carriedCopy(record: Buffer): Buffer {
+  const copy = Buffer.from(record);
+  copy[0] = record[0]! | CARRIED;
+  return copy;
+}
+
+export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
+  const message = create(RecordSchema, { event: init });
+  const encoded = toBinary(RecordSchema, message);
+  const record = Buffer.allocUnsafe(encoded.length + 1);
+  record[0] = EVENT_KIND;
+  record.set(encoded, 1);
+  return { event: message.event, record };
+}
+
+/** Its byte fields point into `record`. */
+export function decodeEvent(record: Buffer): Event {
+  if ((record[0]! & ~CARRIED) !== EVENT_KIND) throw newerFormat(`a record of kind ${record[0]}`);
+  const { event } = fromBinary(RecordSchema, record.subarray(1));
+  if (event.case === undefined) throw newerFormat("an event");
+  return event;
+}
+
+export function asBuffer(bytes: Uint8Array): Buffer {
+  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+}
+
+export function viewOf({ bytes, start, end }: MessageBytes): Buffer {
+  return bytes.subarray(start, end);
+}
+
+export function heldMessage(held: HeldMessage, offset: number = 0): StoredMessage {
+  const bytes = asBuffer(held.message);
+  const { epoch, serial } = held.id!;
+  return { bytes, start: 0, end: bytes.length, queue: held.queue, offset, storedAtMs: held.storedAtMs, epoch, serial };
+}

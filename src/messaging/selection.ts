@@ -1,0 +1,36 @@
+import type { Selection } from "../../gen/gantry/v1/group_pb.js";
+import { formatMessageId } from "../model/ids.js";
+import { messageFilter } from "./message-filter.js";
+import type { StoredMessage } from "./run.js";
+
+/** What is known of a failed message without reading it. */
+export interface FailureFacts {
+  readonly member: string;
+  readonly queue: number;
+  readonly offset: number;
+  readonly orderKey: string;
+  readonly error: string;
+}
+
+export interface Selector {
+  mayMatch(facts: FailureFacts): boolean;
+  /** Absent when `mayMatch` has the last word. */
+  readonly matches: ((message: StoredMessage) => boolean) | undefined;
+}
+
+export function compileSelection(selection: Selection, shard: number): Selector {
+  const { filter, member, queue, offset, orderKey, errorContains } = selection;
+  const id = selection.id.toLowerCase();
+  const passes = messageFilter(filter);
+  const matches = (message: StoredMessage): boolean =>
+    passes(message) && (id === "" || id === formatMessageId({ ...message, shard }));
+  return {
+    mayMatch: (facts: FailureFacts): boolean =>
+      (member === "" || member === facts.member) &&
+      (queue === undefined || queue === facts.queue) &&
+      (offset === undefined || Number(offset) === facts.offset) &&
+      (orderKey === "" || orderKey === facts.orderKey) &&
+      facts.error.includes(errorContains),
+    matches: id !== "" || filter ? matches : undefined,
+  };
+}

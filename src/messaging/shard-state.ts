@@ -1,0 +1,151 @@
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import { type TopicDefinition, TopicDefinitionSchema } from "../../gen/gantry/store/v1/definitions_pb.js";
+import { ShardSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
+import type { SnapshotSections } from "../storage/log-store.js";
+import { Groups } from "./groups.js";
+import { Producers } from "./producers.js";
+import { decodeEvent, type Event, isCarried, isRun, newerFormat, RECORD_FORMAT_VERSION } from "./records.js";
+import { readRun, type Run } from "./run.js";
+import { SegmentUses } from "./segment-uses.js";
+import { Timers } from "./timers.js";
+import { type QueueState, Topics } from "./topics.js";
+import { Transactions } from "./transactions.js";
+
+const DROPPED_IDS_MAX = 4096;
+
+interface Section {
+  save(): Uint8Array;
+  restore(section: Uint8Array): void;
+}
+
+/** With no settings, retention leaves its messages alone until the name server defines it again. */
+function placeholderTopic(id: string): TopicDefinition {
+  return create(TopicDefinitionSchema, { id, settings: {} });
+}
+
+/** A shard's state: a pure function of its records. */
+export class ShardState {
+  readonly shard: number;
+  readonly topics: Topics;
+  readonly groups: Groups = new Groups();
+  readonly producers: Producers = new Producers();
+  readonly transactions: Transactions = new Transactions();
+  readonly timers: Timers = new Timers();
+  readonly segments: SegmentUses = new SegmentUses();
+  /** Keeps a caller with an old definition from bringing a topic or group back. */
+  readonly droppedIds: Set<string> = new Set();
+  epoch: number = 0;
+  private timeMs: number = 0;
+
+  constructor(shard: number) {
+    this.shard = shard;
+    this.topics = new Topics(shard);
+  }
+
+  /** The time to store with a message. It never steps back, so a queue is in time order too. */
+  stamp(wallMs: number): number {
+    return Math.max(this.timeMs, Math.floor(wallMs));
+  }
+
+  /** Applies a stored record, and returns it if it is a run that adds messages. */
+  apply(record: Buffer, segment: number): { run: Run; queue: QueueState } | undefined {
+    if (!isRun(record)) {
+      if (!isCarried(record)) this.applyEvent(decodeEvent(record));
+      return undefined;
+    }
+    const run = readRun(record);
+    this.segments.add(segment, run.topicId, record.length, run.storedAtMs);
+    if (isCarried(record)) return undefined;
+    this.timeMs = this.stamp(run.storedAtMs);
+    return { run, queue: this.topics.applyRun(run, placeholderTopic) };
+  }
+
+  applyEvent({ case: kind, value }: Event): void {
+    switch (kind) {
+      case "epochStarted":
+        this.epoch = value.epoch;
+        return this.groups.applyEpoch(value.timeMs);
+      case "topicDefined":
+        return void this.topics.define(value);
+      case "topicDropped":
+        return this.dropTopic(value);
+      case "groupDefined":
+        return this.groups.define(value);
+      case "groupDropped":
+        return this.dropGroup(value);
+      case "presence":
+        return this.groups.applyPresence(value);
+      case "progress":
+        return this.groups.applyProgress(value);
+      case "deadLetter":
+        return this.groups.applyDeadLetter(value);
+      case "trim":
+        this.topics.applyTrim(value);
+        return this.groups.applyTrim(value);
+      case "offsetsJumped":
+        return this.topics.applyJump(value);
+      case "batchStored":
+        return this.producers.apply(value);
+      case "delayed":
+        return this.timers.applyDelayed(value);
+      case "delayCancelled":
+        return this.timers.applyCancelled(value);
+      case "timersFired":
+        return this.timers.applyFired(value);
+      case "half":
+        return this.transactions.applyHalf(value);
+      case "transactionChecked":
+        return this.transactions.applyChecked(value);
+      case "transactionStep":
+        this.timeMs = this.stamp(value.timeMs);
+        return this.transactions.applyStep(value);
+      case "segmentRemoved":
+        return void this.segments.bySegment.delete(value);
+      case "idempotencyKeys":
+      case "checkpoint":
+      case undefined:
+        return;
+    }
+  }
+
+  save(): SnapshotSections {
+    const { epoch, timeMs } = this;
+    const own = { formatVersion: RECORD_FORMAT_VERSION, epoch, timeMs, droppedIds: [...this.droppedIds] };
+    const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
+    for (const [name, section] of this.sections()) sections.set(name, section.save());
+    return sections;
+  }
+
+  restore(sections: SnapshotSections): void {
+    const empty = new Uint8Array();
+    const own = fromBinary(ShardSectionSchema, sections.get("shard") ?? empty);
+    if (own.formatVersion > RECORD_FORMAT_VERSION) throw newerFormat(`a snapshot of version ${own.formatVersion}`);
+    this.epoch = own.epoch;
+    this.timeMs = own.timeMs;
+    for (const id of own.droppedIds) this.droppedIds.add(id);
+    for (const [name, section] of this.sections()) section.restore(sections.get(name) ?? empty);
+  }
+
+  private sections(): [string, Section][] {
+    const { topics, groups, producers, transactions, timers, segments } = this;
+    return Object.entries({ topics, groups, producers, transactions, timers, segments });
+  }
+
+  private dropTopic(topicId: string): void {
+    for (const group of this.groups.ofTopic(topicId)) this.dropGroup(group.id);
+    this.topics.byId.delete(topicId);
+    this.transactions.dropTopic(topicId);
+    this.timers.dropTopic(topicId);
+    this.rememberDropped(topicId);
+  }
+
+  private dropGroup(groupId: string): void {
+    this.groups.drop(groupId);
+    this.rememberDropped(groupId);
+  }
+
+  private rememberDropped(id: string): void {
+    this.droppedIds.add(id);
+    if (this.droppedIds.size > DROPPED_IDS_MAX) this.droppedIds.delete(this.droppedIds.values().next().value!);
+  }
+}

@@ -1,0 +1,148 @@
+/** What the Index is searched by. docs/records.md lists each term with its rank. */
+import { MESSAGE_TAGS } from "../model/message-scan.js";
+import { WireReader } from "../model/wire.js";
+import type { Term, TermSink } from "../storage/log-store.js";
+import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
+import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
+
+/** Raise it with any change to this file's terms or ranks: index files are then rebuilt. */
+export const INDEXER_VERSION = 1;
+
+/** The top four bits of a term, so that no user's key can collide with a term of another kind. */
+const KIND = {
+  offset: 1,
+  time: 2,
+  id: 3,
+  orderKey: 4,
+  lookupKey: 5,
+  idempotencyKey: 6,
+  batch: 7,
+  timer: 8,
+  deadLetter: 9,
+  deadLetterAt: 10,
+  notice: 11,
+} as const;
+
+function mix(value: number): number {
+  let mixed = Math.imul(value ^ (value >>> 16), 0x85ebca6b);
+  mixed = Math.imul(mixed ^ (mixed >>> 13), 0xc2b2ae35);
+  return mixed ^ (mixed >>> 16);
+}
+
+function finish(kind: number, high: number, low: number): Term {
+  const mixedHigh = mix(high);
+  const mixedLow = mix(low ^ mixedHigh);
+  return { high: ((kind << 28) | (mix(mixedHigh + mixedLow) >>> 4)) >>> 0, low: mixedLow >>> 0 };
+}
+
+/** A topic's or group's random id, as the seed of its terms. */
+function scopeOf(id: string): Term {
+  return { high: parseInt(id.slice(0, 8), 16), low: parseInt(id.slice(8), 16) };
+}
+
+const NO_SCOPE: Term = { high: 0, low: 0 };
+
+function numberTerm(kind: number, scope: Term, value: number): Term {
+  return finish(kind, scope.high, scope.low + value);
+}
+
+/** Not collision-proof: whoever reads by a key checks the key in the record. */
+function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, end: number): Term {
+  let high = scope.high | 0;
+  let low = (scope.low + end - start) | 0;
+  for (let at = start; at < end; at++) {
+    high = Math.imul(high ^ bytes[at]!, 0x01000193);
+    low = Math.imul(((low << 13) | (low >>> 19)) ^ bytes[at]!, 0x9e3779b1);
+  }
+  return finish(kind, high, low);
+}
+
+function keyTerm(kind: number, topicId: string, key: string): Term {
+  const bytes = Buffer.from(key);
+  return bytesTerm(kind, scopeOf(topicId), bytes, 0, bytes.length);
+}
+
+export const terms = {
+  offset: (topicId: string, queue: number): Term => numberTerm(KIND.offset, scopeOf(topicId), queue),
+  time: (topicId: string, queue: number): Term => numberTerm(KIND.time, scopeOf(topicId), queue),
+  id: (epoch: number): Term => numberTerm(KIND.id, NO_SCOPE, epoch),
+  orderKey: (topicId: string, key: string): Term => keyTerm(KIND.orderKey, topicId, key),
+  lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
+  idempotencyKey: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, key),
+  batch: (producer: Uint8Array): Term => bytesTerm(KIND.batch, NO_SCOPE, producer, 0, producer.length),
+  timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
+  deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
+  deadLetterAt: (groupId: string, queue: number): Term => numberTerm(KIND.deadLetterAt, scopeOf(groupId), queue),
+  notice: (topicId: string): Term => numberTerm(KIND.notice, scopeOf(topicId), 0),
+} as const;
+
+function add(sink: TermSink, term: Term, major: number, minor: number): void {
+  sink.add(term.high, term.low, major, minor);
+}
+
+/** Remembers recent terms of one run, so that a key that fills it gets one entry and not one for each message. */
+const recent = { high: new Uint32Array(256), low: new Uint32Array(256), run: new Float64Array(256), runs: 0 };
+
+function addOnce(sink: TermSink, term: Term, major: number, minor: number): void {
+  const slot = term.low & 255;
+  if (recent.run[slot] === recent.runs && recent.low[slot] === term.low && recent.high[slot] === term.high) return;
+  recent.run[slot] = recent.runs;
+  recent.low[slot] = term.low;
+  recent.high[slot] = term.high;
+  sink.add(term.high, term.low, major, minor);
+}
+
+function indexKeys(run: Run, scope: Term, sink: TermSink): void {
+  const { record, storedAtMs } = run;
+  const reader = new WireReader(record, RUN_HEADER_BYTES);
+  recent.runs++;
+  while (reader.at < record.length) {
+    const messageBytes = reader.varint();
+    for (const end = reader.at + messageBytes; reader.at < end;) {
+      const tag = reader.varint();
+      if (tag === MESSAGE_TAGS.orderKey) {
+        const start = reader.delimited();
+        addOnce(sink, bytesTerm(KIND.orderKey, scope, record, start, reader.at), runEnd(run) - 1, storedAtMs);
+      } else if (tag === MESSAGE_TAGS.lookupKey) {
+        const start = reader.delimited();
+        addOnce(sink, bytesTerm(KIND.lookupKey, scope, record, start, reader.at), storedAtMs, run.firstSerial);
+      } else reader.skip(tag);
+    }
+  }
+}
+
+function indexRun(run: Run, sink: TermSink): void {
+  const scope: Term = { high: run.record.readUInt32BE(8), low: run.record.readUInt32BE(12) };
+  add(sink, numberTerm(KIND.offset, scope, run.queue), runEnd(run) - 1, run.storedAtMs);
+  add(sink, numberTerm(KIND.time, scope, run.queue), run.storedAtMs, run.firstOffset);
+  add(sink, terms.id(run.epoch), run.firstSerial + run.count - 1, run.firstSerial);
+  if (run.hasKeys) indexKeys(run, scope, sink);
+}
+
+export function indexRecord(record: Buffer, sink: TermSink): void {
+  if (isRun(record)) return indexRun(readRun(record), sink);
+  if (!isIndexedEvent(record)) return;
+  const addId = ({ epoch, serial }: { epoch: number; serial: number }): void =>
+    add(sink, terms.id(epoch), serial, serial);
+  const { case: kind, value } = decodeEvent(record);
+  switch (kind) {
+    case "batchStored":
+      return add(sink, terms.batch(value.producer), value.number, 0);
+    case "idempotencyKeys":
+      for (const key of value.keys) add(sink, terms.idempotencyKey(value.topicId, key), value.timeMs, 0);
+      return;
+    case "deadLetter":
+      add(sink, terms.deadLetter(value.groupId), value.number, 0);
+      return add(sink, terms.deadLetterAt(value.groupId, value.held!.queue), value.offset, value.number);
+    case "delayed":
+    case "delayCancelled":
+      addId(kind === "delayed" ? value.held!.id! : value.id!);
+      return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
+    case "half":
+      return addId(value.held!.id!);
+    case "transactionStep":
+      addId(value.id!);
+      return add(sink, terms.notice(value.topicId), value.timeMs, value.number);
+    default:
+  }
+}
