@@ -1,0 +1,62 @@
+import { createReadStream } from "node:fs";
+import { buffer } from "node:stream/consumers";
+import { LineCounter, isMap, isScalar, parseDocument } from "yaml";
+import { GantryError, quote } from "../model/errors.js";
+
+const FILE_BYTES_MAX = 64 * 1024;
+
+export interface FileEntry {
+  readonly key: string;
+  /** As it was written, so that YAML's guesses at types change nothing. Undefined for null. */
+  readonly text: string | undefined;
+  /** The file and line, for messages. */
+  readonly origin: string;
+}
+
+function refuse(reason: string, hint: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", reason, { hint });
+}
+
+async function readBytes(path: string): Promise<Buffer> {
+  const bytes = await buffer(createReadStream(path, { end: FILE_BYTES_MAX })).catch((error: NodeJS.ErrnoException) => {
+    const problem = error.code === "ENOENT" ? "does not exist" : `cannot be read (${error.code})`;
+    throw refuse(`The config file ${quote(path)} ${problem}.`, "Give --config the path of a YAML or JSON file.");
+  });
+  if (bytes.length <= FILE_BYTES_MAX) return bytes;
+  throw refuse(`The config file ${quote(path)} is larger than 64 KiB.`, "Check that it is the right file.");
+}
+
+/** YAML's own rule: a byte-order mark, or else where the first character's zero byte lies. */
+function encodingOf(bytes: Buffer): string {
+  if ((bytes[0] === 0xfe && bytes[1] === 0xff) || bytes[0] === 0) return "utf-16be";
+  if ((bytes[0] === 0xff && bytes[1] === 0xfe) || bytes[1] === 0) return "utf-16le";
+  return "utf-8";
+}
+
+/** The keys and values of a YAML or JSON file. JSON is YAML, so one parser gives both the same messages. */
+export async function readConfigFile(path: string): Promise<FileEntry[]> {
+  const bytes = await readBytes(path);
+  const source = new TextDecoder(encodingOf(bytes)).decode(bytes).replace(/\r\n?/g, "\n");
+  const lineCounter = new LineCounter();
+  const document = parseDocument(source, { lineCounter, prettyErrors: false, uniqueKeys: false });
+  const originAt = (position: number): string => `${quote(path)}, line ${lineCounter.linePos(position).line}`;
+  const shape = 'Write one "key: value" a line, or one JSON object.';
+
+  const [error] = document.errors;
+  if (error) {
+    const problem = error.code === "MULTIPLE_DOCS" ? "a second document starts here" : error.message;
+    throw refuse(`${originAt(error.pos[0])} is not valid YAML or JSON: ${problem}.`, shape);
+  }
+  const { contents } = document;
+  if (contents === null || (isScalar(contents) && contents.value === null)) return [];
+  if (!isMap(contents)) throw refuse(`${originAt(contents.range[0])} holds no keys and values.`, shape);
+
+  return contents.items.map(({ key, value }): FileEntry => {
+    const origin = originAt(key.range[0]);
+    if (!isScalar(key) || !isScalar(value)) {
+      throw refuse(`${origin}: ${quote(String(key))} needs one plain value.`, `Settings are not nested. ${shape}`);
+    }
+    if (value.source.includes("\ufffd")) throw refuse(`${origin} is not valid UTF-8.`, "Save the file as UTF-8.");
+    return { key: key.source, text: value.value === null ? undefined : value.source, origin };
+  });
+}

@@ -1,0 +1,147 @@
+// One schema for a server's settings. A flag wins over the environment, and that over the file.
+import { homedir } from "node:os";
+import { dirname, resolve } from "node:path";
+import { z } from "zod";
+import { GantryError, quote } from "../model/errors.js";
+import { readConfigFile } from "./config-file.js";
+import { matchName, nearName, suggestName } from "./config-names.js";
+import {
+  COMMAND_SETTINGS,
+  SETTINGS,
+  type ServerCommand,
+  type Setting,
+  type SettingName,
+  flagOf,
+  variableOf,
+} from "./config-settings.js";
+import { badValue, parseAddress, parseBoolean, parseChoice, parseInteger, parseSize } from "./config-values.js";
+
+const UNIT_BYTES = 8 * 1024;
+const SEGMENT_BYTES_MIN = 64 * 1024;
+const SEGMENT_BYTES_MAX = 2 ** 30;
+const SHARDS_MAX = 64;
+
+/** Every source gives text, so one parser for each setting serves them all. */
+function parsed<Value>(parse: (text: string) => Value): z.ZodType<Value, string> {
+  return z.string().transform((text, context) => {
+    try {
+      return parse(text);
+    } catch (error) {
+      if (!(error instanceof GantryError)) throw error;
+      context.addIssue({ code: "custom", message: error.message });
+      return z.NEVER;
+    }
+  });
+}
+
+function parsePath(text: string): string {
+  if (text.trim() === "" || text.includes("\0")) throw badValue(text, "is not a path", "Name a directory.");
+  return text.replace(/^~(?=$|[/\\])/, homedir);
+}
+
+function parseSegmentSize(text: string): number {
+  const bytes = parseSize(text);
+  if (bytes % UNIT_BYTES === 0 && bytes >= SEGMENT_BYTES_MIN && bytes <= SEGMENT_BYTES_MAX) return bytes;
+  throw badValue(text, "cannot be a segment's size", "Use a multiple of 8KiB from 64KiB to 1GiB, such as 16MiB.");
+}
+
+const schema = z.strictObject({
+  data: parsed(parsePath),
+  listen: parsed(parseAddress),
+  advertise: parsed(parseAddress).optional(),
+  segmentSize: parsed(parseSegmentSize),
+  shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
+  autoCreateTopics: parsed(parseBoolean),
+  logLevel: parsed((text) => parseChoice(text, ["debug", "info", "warn", "error", "silent"])),
+  logFormat: parsed((text) => parseChoice(text, ["auto", "text", "json"])),
+} satisfies Record<SettingName, z.ZodType>);
+
+export type Config<Command extends ServerCommand> = Pick<
+  z.output<typeof schema>,
+  (typeof COMMAND_SETTINGS)[Command][number]
+>;
+
+export interface ConfigSources {
+  /** By setting name. `config` names the file. */
+  readonly flags: Readonly<Record<string, string | undefined>>;
+  readonly environment: Readonly<Record<string, string | undefined>>;
+}
+
+interface Given {
+  readonly text: string;
+  readonly origin: string;
+  /** What a relative path starts from. Default: the working directory. */
+  readonly base?: string;
+}
+
+type Layer = Map<SettingName, Given>;
+
+function layerOf(
+  names: readonly SettingName[],
+  textOf: (name: SettingName) => string | undefined,
+  originOf: (name: SettingName) => string,
+): Layer {
+  const layer: Layer = new Map();
+  for (const name of names) {
+    const text = textOf(name);
+    if (text !== undefined) layer.set(name, { text, origin: originOf(name) });
+  }
+  return layer;
+}
+
+async function fileLayer(names: readonly SettingName[], path: string): Promise<Layer> {
+  const layer: Layer = new Map();
+  for (const { key, text, origin } of await readConfigFile(path)) {
+    const name = matchName(key, names);
+    if (!name) {
+      const hint = suggestName(key, names);
+      throw new GantryError("INVALID_ARGUMENT", `${origin}: there is no setting ${quote(key)}.`, { hint });
+    }
+    if (layer.has(name)) {
+      throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
+    }
+    if (text !== undefined) layer.set(name, { text, origin: `${origin}, ${name}`, base: dirname(path) });
+  }
+  return layer;
+}
+
+/** Only near misses are errors: container platforms add variables such as GANTRY_PORT by themselves. */
+function refuseMisspeltVariables(environment: ConfigSources["environment"]): void {
+  const known = [...Object.keys(SETTINGS), "config", "server", "token"];
+  for (const variable of Object.keys(environment)) {
+    const meant = variable.startsWith("GANTRY_") && nearName(variable.slice("GANTRY_".length), known);
+    if (!meant || variableOf(meant) === variable) continue;
+    throw new GantryError("INVALID_ARGUMENT", `The environment variable ${quote(variable)} is not a setting.`, {
+      hint: `Did you mean ${variableOf(meant)}?`,
+    });
+  }
+}
+
+export async function loadConfig<Command extends ServerCommand>(
+  command: Command,
+  { flags, environment }: ConfigSources,
+): Promise<Config<Command>> {
+  const names: readonly SettingName[] = COMMAND_SETTINGS[command];
+  refuseMisspeltVariables(environment);
+  const file = flags.config ?? (environment.GANTRY_CONFIG || undefined);
+  const given: Layer = new Map([
+    ...layerOf(names, (name) => (SETTINGS[name] as Setting).default, String),
+    ...(file === undefined ? [] : await fileLayer(names, file)),
+    ...layerOf(names, (name) => environment[variableOf(name)] || undefined, variableOf),
+    ...layerOf(names, (name) => flags[name], flagOf),
+  ]);
+
+  const result = z
+    .strictObject(Object.fromEntries(names.map((name) => [name, schema.shape[name]])))
+    .safeParse(Object.fromEntries([...given].map(([name, { text }]) => [name, text])));
+  if (!result.success) {
+    const problems = result.error.issues.map(({ path, message }) => {
+      const name = path[0] as SettingName;
+      return given.has(name) ? `${given.get(name)!.origin}: ${message}` : `${flagOf(name)} is required.`;
+    });
+    throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
+  }
+  const config = result.data;
+  if (typeof config.data === "string") config.data = resolve(given.get("data")?.base ?? "", config.data);
+  return config as Config<Command>;
+}

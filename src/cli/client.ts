@@ -1,0 +1,69 @@
+// What every client command shares: where the server is, and a client that is always closed.
+import { type Command, Option } from "commander";
+import { parseAddress } from "../app/config-values.js";
+import type { Client, ConnectOptions } from "../client/index.js";
+import { DEFAULTS } from "../model/limits.js";
+import { argument, duration } from "./options.js";
+import { shellWord } from "./text.js";
+
+export interface ClientOptions {
+  /** Addresses with commas between them. */
+  server?: string;
+  token?: string;
+  /** In milliseconds. */
+  timeout?: number;
+  json?: boolean;
+}
+
+/** Long enough for a server that a script has just started, and short enough for a person who mistyped a port. */
+const CONNECT_TIMEOUT_MS = 1000;
+
+function parseServers(text: string): string {
+  if (text === "") return DEFAULTS.address;
+  return text.split(",").map(parseAddress).join(",");
+}
+
+export function clientOptions(): Option[] {
+  return [
+    new Option("-s, --server <host:port>", `the server, or several with commas; default ${DEFAULTS.address}`)
+      .env("GANTRY_SERVER")
+      .argParser(argument(parseServers)),
+    new Option("--token <token>", "the access token").env("GANTRY_TOKEN"),
+    new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
+    new Option("--json", "print JSON, for scripts"),
+  ];
+}
+
+export function addClientOptions(command: Command): Command {
+  for (const option of clientOptions()) command.addOption(option.helpGroup("Common options:"));
+  return command;
+}
+
+/** Loads the SDK only now, so that help and usage errors are quick. */
+export async function openClient(options: ClientOptions, overrides: ConnectOptions = {}): Promise<Client> {
+  const { connect } = await import("../client/index.js");
+  return connect((options.server ?? DEFAULTS.address).split(","), {
+    token: options.token || undefined,
+    timeoutMs: options.timeout,
+    connectTimeoutMs: CONNECT_TIMEOUT_MS,
+    ...overrides,
+  });
+}
+
+export async function withClient<Result>(
+  options: ClientOptions,
+  use: (client: Client) => Promise<Result>,
+): Promise<Result> {
+  const client = await openClient(options);
+  try {
+    return await use(client);
+  } finally {
+    await client.close();
+  }
+}
+
+/** A command to suggest, aimed at the same server as this one. */
+export function commandLine({ server }: ClientOptions, ...words: (string | number)[]): string {
+  const implied = server === undefined || server === (process.env.GANTRY_SERVER || DEFAULTS.address);
+  return ["gantry", ...words, ...(implied ? [] : ["--server", server])].map(String).map(shellWord).join(" ");
+}
