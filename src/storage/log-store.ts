@@ -102,10 +102,13 @@ export interface LogStore {
    */
   append(records: readonly Buffer[], epoch: number): RecordRef[];
 
-  /** Set while the disk is too full for new messages. Small records, such as acknowledgements, still fit. */
+  /**
+   * Set while the disk is too full for new messages. Small records, such as acknowledgements, still fit. If even they
+   * do not, the store does not fail: they wait in memory, and `syncedPosition` moves on when there is room.
+   */
   readonly spaceShortage: GantryError | undefined;
 
-  /** Says that nothing below `position` will ever be cut. Only then are index files for it written. */
+  /** Says that nothing below `position` will ever be cut. Index files wait for this, while memory allows. */
   markCommitted(position: number): void;
 
   /**
@@ -121,7 +124,10 @@ export interface LogStore {
    */
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]>;
 
-  /** Stores the state as of `position`: the end of an append, at or below the committed position. */
+  /**
+   * Stores the state as of `position`: the end of an append, at or below the committed position. A rejection is not
+   * fatal. After DISK_FULL the store tries again by itself.
+   */
   saveSnapshot(position: number, sections: SnapshotSections): Promise<void>;
 
   segments(): SegmentInfo[];

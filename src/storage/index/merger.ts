@@ -1,0 +1,96 @@
+import type { Range, RangeSet } from "../ranges.js";
+import type { Cursor } from "./cursor.js";
+import { ENTRY_BYTES } from "./entries.js";
+import { type Candidate, chooseMerge } from "./merge-policy.js";
+import type { RunSet } from "./run-set.js";
+import type { Run } from "./run.js";
+
+const MERGES_AT_ONCE = 3;
+/** A merge starts beside others only if it is this much smaller, so small runs do not pile up behind a long one. */
+const OVERTAKING_RATIO = 5;
+
+export interface MergerParts {
+  readonly runs: RunSet;
+  readonly removed: RangeSet;
+  committedPosition(): number;
+  /** Live parts of the log that are in no run. No merge may span one. */
+  unwritten(): readonly Range[];
+  spareBytes(): number;
+  syncDirectory(): Promise<void>;
+  /** Runs a job in the background, and calls `plan` again after it. */
+  spawn(job: () => Promise<void>): void;
+  cancelled(): boolean;
+}
+
+/** Keeps the runs few, and free of the entries of removed segments. */
+export class Merger {
+  private readonly runningWeights: number[] = [];
+
+  constructor(private readonly parts: MergerParts) {}
+
+  /** Starts whatever is worth doing now. */
+  plan(): void {
+    const { runs, removed } = this.parts;
+    const dead = runs.all.filter((run: Run): boolean => !run.merging && removed.countOutside(run) === 0);
+    if (dead.length > 0) this.parts.spawn((): Promise<void> => runs.retire(dead));
+    for (const group of this.mergeableGroups()) {
+      if (this.runningWeights.length >= MERGES_AT_ONCE) return;
+      const choice = chooseMerge(
+        group.map((run: Run): Candidate => ({
+          entryCount: run.header.entryCount,
+          liveShare: removed.countOutside(run) / run.header.liveBytes,
+        })),
+      );
+      if (!choice || choice.weight * OVERTAKING_RATIO > Math.min(...this.runningWeights)) continue;
+      const inputs = group.slice(choice.first, choice.first + choice.count);
+      // Rewriting one run gives space back, so it may use the reserve.
+      if (inputs.length > 1 && choice.weight * ENTRY_BYTES > this.parts.spareBytes()) continue;
+      this.parts.spawn((): Promise<void> => this.merge(inputs, choice.weight));
+    }
+  }
+
+  private mergeableGroups(): Run[][] {
+    const unwritten = this.parts.unwritten();
+    const committed = this.parts.committedPosition();
+    const groups: Run[][] = [];
+    let previous: Run | undefined;
+    for (const run of this.parts.runs.all) {
+      if (run.merging || run.header.partial || run.end > committed) {
+        previous = undefined;
+        continue;
+      }
+      const after = previous?.end;
+      const follows =
+        after !== undefined && !unwritten.some((range: Range): boolean => range.end > after && range.start < run.start);
+      if (follows) groups.at(-1)!.push(run);
+      else groups.push([run]);
+      previous = run;
+    }
+    return groups;
+  }
+
+  private async merge(inputs: readonly Run[], weight: number): Promise<void> {
+    const { runs } = this.parts;
+    const abandoned = (): boolean => this.parts.cancelled() || inputs.some((run: Run): boolean => run.retired);
+    this.runningWeights.push(weight);
+    for (const run of inputs) run.merging = true;
+    try {
+      const cursors: Cursor[] = [];
+      for (const run of inputs) cursors.push(await run.stream());
+      const header = await runs.write({ start: inputs[0]!.start, end: inputs.at(-1)!.end }, false, cursors, abandoned);
+      try {
+        // Or a crash could keep the deletion of the inputs and lose their replacement.
+        await this.parts.syncDirectory();
+      } catch (caught) {
+        await runs.delete(header);
+        throw caught;
+      }
+      if (abandoned()) return await runs.delete(header);
+      runs.add(header, Math.max(...inputs.map((run: Run): number => run.serial)));
+      await runs.retire(inputs);
+    } finally {
+      for (const run of inputs) run.merging = false;
+      this.runningWeights.splice(this.runningWeights.indexOf(weight), 1);
+    }
+  }
+}

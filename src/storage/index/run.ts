@@ -1,0 +1,152 @@
+import { errorCode, isAbsent } from "../disk.js";
+import type { FileCache } from "../file-cache.js";
+import type { Range } from "../ranges.js";
+import type { BlockCache } from "./block-cache.js";
+import { Cursor, type Source } from "./cursor.js";
+import { ENTRY_WORDS, lowerBound } from "./entries.js";
+import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHeader } from "./run-format.js";
+
+const READ_AHEAD_BLOCKS = 32;
+const NO_WORDS: Uint32Array = new Uint32Array(0);
+
+/** A run's file is gone or fails its checks. */
+export class RunUnreadable extends Error {
+  constructor(readonly run: Run) {
+    super(`The index file ${run.path} cannot be read.`);
+  }
+}
+
+/** An index file, open for searching. */
+export class Run implements Source, Range {
+  readonly start: number;
+  readonly end: number;
+  /** It is no longer part of the Index, and its file may be gone. */
+  retired: boolean = false;
+  merging: boolean = false;
+
+  constructor(
+    readonly path: string,
+    readonly header: RunHeader,
+    readonly serial: number,
+    /** Plus a block's number, its key in the cache. */
+    private readonly cacheKey: number,
+    private readonly cache: BlockCache,
+    private readonly files: FileCache,
+  ) {
+    this.start = header.start;
+    this.end = header.end;
+  }
+
+  seek(key: Uint32Array): Cursor | Promise<Cursor> {
+    const root = this.header.blockCount;
+    return root === 0 ? new Cursor(NO_WORDS, 0, 0) : this.descend(root, key);
+  }
+
+  /** A cursor over every entry, which reads ahead and leaves the cache alone. */
+  async stream(): Promise<Cursor> {
+    const cursor = new StreamCursor(this);
+    await cursor.refill();
+    return cursor;
+  }
+
+  block(number: number): Uint32Array | Promise<Uint32Array> {
+    return this.cache.get(this.cacheKey + number) ?? this.load(number);
+  }
+
+  /** Fills `into` with checked blocks, from number `first` on. */
+  async readBlocks(first: number, into: Uint32Array): Promise<void> {
+    const bytes = bytesOf(into);
+    const read = this.retired ? Promise.resolve(0) : this.files.read(this.path, bytes, first * BLOCK_WORDS * 4);
+    const filled = await read.catch((caught: unknown): number => {
+      if (isAbsent(caught) || errorCode(caught) === "EIO") return 0;
+      throw caught;
+    });
+    if (filled < bytes.length) throw new RunUnreadable(this);
+    for (let at = 0, number = first; at < into.length; at += BLOCK_WORDS, number++) {
+      if (!isBlockIntact(into.subarray(at, at + BLOCK_WORDS), this.header, number)) throw new RunUnreadable(this);
+    }
+  }
+
+  private async load(number: number): Promise<Uint32Array> {
+    const block = new Uint32Array(BLOCK_WORDS);
+    await this.readBlocks(number, block);
+    this.cache.set(this.cacheKey + number, block);
+    return block;
+  }
+
+  private descend(number: number, key: Uint32Array): Cursor | Promise<Cursor> {
+    const block = this.block(number);
+    if (block instanceof Uint32Array) return this.search(block, number, key);
+    return block.then((loaded: Uint32Array): Cursor | Promise<Cursor> => this.search(loaded, number, key));
+  }
+
+  private search(block: Uint32Array, number: number, key: Uint32Array): Cursor | Promise<Cursor> {
+    const end = blockEnd(block);
+    const at = lowerBound(block, 0, end, key);
+    if (blockLevel(block) > 0) {
+      const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
+      if (child < 1 || child >= number) throw new RunUnreadable(this);
+      return this.descend(child, key);
+    }
+    const cursor = new LeafCursor(this, number, block, at);
+    return (at < end ? undefined : cursor.refill())?.then((): Cursor => cursor) ?? cursor;
+  }
+}
+
+class LeafCursor extends Cursor {
+  constructor(
+    private readonly run: Run,
+    private number: number,
+    leaf: Uint32Array,
+    at: number,
+  ) {
+    super(leaf, at, blockEnd(leaf));
+  }
+
+  override refill(): Promise<void> | undefined {
+    if (this.number >= this.run.header.blockCount) return undefined;
+    const block = this.run.block(++this.number);
+    if (block instanceof Uint32Array) return this.enter(block);
+    return block.then((loaded: Uint32Array): Promise<void> | undefined => this.enter(loaded));
+  }
+
+  private enter(block: Uint32Array): Promise<void> | undefined {
+    if (blockLevel(block) > 0) return this.refill();
+    this.words = block;
+    this.at = 0;
+    this.end = blockEnd(block);
+    return undefined;
+  }
+}
+
+class StreamCursor extends Cursor {
+  private readonly buffer: Uint32Array;
+  private unread: Uint32Array = NO_WORDS;
+  private nextNumber: number = 1;
+
+  constructor(private readonly run: Run) {
+    super(NO_WORDS, 0, 0);
+    this.buffer = new Uint32Array(Math.min(READ_AHEAD_BLOCKS, run.header.blockCount) * BLOCK_WORDS);
+  }
+
+  override refill(): Promise<void> | undefined {
+    while (this.unread.length > 0) {
+      const block = this.unread.subarray(0, BLOCK_WORDS);
+      this.unread = this.unread.subarray(BLOCK_WORDS);
+      if (blockLevel(block) > 0) continue;
+      this.words = block;
+      this.at = 0;
+      this.end = blockEnd(block);
+      return undefined;
+    }
+    const count = Math.min(READ_AHEAD_BLOCKS, this.run.header.blockCount + 1 - this.nextNumber);
+    return count > 0 ? this.readAhead(count) : undefined;
+  }
+
+  private async readAhead(count: number): Promise<void> {
+    this.unread = this.buffer.subarray(0, count * BLOCK_WORDS);
+    await this.run.readBlocks(this.nextNumber, this.unread);
+    this.nextNumber += count;
+    await this.refill();
+  }
+}

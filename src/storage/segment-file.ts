@@ -1,0 +1,66 @@
+import { type DiskFile, isDiskFull } from "./disk.js";
+import type { ShardDirectory } from "./shard-directory.js";
+
+/**
+ * A sync that grows a file must also write the file system's journal. So a run of small writes lays zeros ahead of
+ * itself, and those that follow change data only. Large writes would only double their bytes that way.
+ */
+const SMALL_WRITE_BYTES = 32 * 1024;
+const SMALL_WRITES_BEFORE_FILL = 8;
+const FILL: Buffer = Buffer.alloc(256 * 1024);
+
+/** The segment file that is being written. It is created by its first write. */
+export class SegmentFile {
+  readonly path: string;
+  private file: DiskFile | undefined;
+  private nameSynced: boolean = false;
+  /** No zeros lie at or past this offset. */
+  private filledBytes: number = 0;
+  private smallWriteCount: number = 0;
+
+  constructor(
+    private readonly directory: ShardDirectory,
+    readonly base: number,
+    private readonly segmentBytes: number,
+  ) {
+    this.path = directory.pathOf("log", base);
+  }
+
+  /** Writes and syncs `[start, end)`. If that `seals` the segment, the file ends there. */
+  async write(chunks: readonly Uint8Array[], start: number, end: number, seals: boolean): Promise<void> {
+    const file = (this.file ??= await this.directory.disk.open(this.path, "durable"));
+    const offset = start - this.base;
+    if (seals) await this.trim(start);
+    this.smallWriteCount = end - start <= SMALL_WRITE_BYTES ? this.smallWriteCount + 1 : 0;
+    const fillBytes = seals ? 0 : this.fillBytesAfter(end - this.base);
+    if (fillBytes > 0) {
+      this.filledBytes = end - this.base + fillBytes;
+      try {
+        return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset);
+      } catch (caught) {
+        if (!isDiskFull(caught)) throw caught;
+      }
+    }
+    if (this.nameSynced) return file.write(chunks, offset);
+    for (const outcome of await Promise.allSettled([file.write(chunks, offset), this.directory.sync()])) {
+      if (outcome.status === "rejected") throw outcome.reason;
+    }
+    this.nameSynced = true;
+  }
+
+  /** Drops the zeros that were laid past `end`. */
+  async trim(end: number): Promise<void> {
+    if (this.filledBytes <= end - this.base) return;
+    await this.file?.truncate(end - this.base);
+    this.filledBytes = 0;
+  }
+
+  async close(): Promise<void> {
+    await this.file?.close();
+  }
+
+  private fillBytesAfter(offset: number): number {
+    if (!this.nameSynced || this.smallWriteCount < SMALL_WRITES_BEFORE_FILL || offset <= this.filledBytes) return 0;
+    return Math.min(FILL.length, this.segmentBytes - offset);
+  }
+}

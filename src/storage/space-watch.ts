@@ -1,0 +1,77 @@
+import type { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import type { ShardDirectory } from "./shard-directory.js";
+import { diskFull } from "./storage-errors.js";
+
+const RESERVE_BYTES_MIN = 256 * 1024;
+const RESERVE_BYTES_MAX = 64 * 1024 * 1024;
+
+export interface LogExtent {
+  endPosition(): number;
+  syncedPosition(): number;
+  /** What the log's files hold. */
+  storedBytes(): number;
+  /** The last write found the disk full. */
+  stalled(): boolean;
+}
+
+/** Says when to refuse new messages, so that acknowledgements, snapshots and cleaning still find room. */
+export class SpaceWatch {
+  /** The position at which the log would fill the disk, as of the last look. */
+  private fullAt: number = Infinity;
+  private lookAgainAt: number = Infinity;
+  private reserveBytes: number = 0;
+  private looking: Promise<void> | undefined;
+  private error: GantryError | undefined;
+
+  constructor(
+    private readonly directory: ShardDirectory,
+    private readonly segmentBytes: number,
+    private readonly logger: Logger,
+    private readonly log: LogExtent,
+  ) {}
+
+  /** Free bytes beyond the reserve. */
+  get spareBytes(): number {
+    return this.fullAt - this.log.endPosition() - this.reserveBytes;
+  }
+
+  get shortage(): GantryError | undefined {
+    // It takes a little more to end a shortage than to start one, so that it does not flap.
+    const short = this.log.stalled() || this.spareBytes < (this.error ? this.reserveBytes / 4 : 0);
+    if (short === (this.error !== undefined)) return this.error;
+    const fields = { directory: this.directory.path, logBytes: this.log.storedBytes() };
+    if (short) this.logger.warn(fields, "the disk is nearly full: refusing new messages");
+    else this.logger.info(fields, "the disk has room again");
+    const detail = `: this shard's log takes ${(fields.logBytes / 2 ** 20).toFixed(1)} MiB of it`;
+    this.error = short ? diskFull(this.directory.path, detail) : undefined;
+    return this.error;
+  }
+
+  /** Looks more often as the room shrinks, since others write to the disk too. */
+  appended(endPosition: number): void {
+    if (endPosition >= this.lookAgainAt) void this.look();
+  }
+
+  /** Never rejects. */
+  look(): Promise<void> {
+    return (this.looking ??= this.measure().finally((): void => {
+      this.looking = undefined;
+    }));
+  }
+
+  private async measure(): Promise<void> {
+    const { directory, log } = this;
+    const written = log.syncedPosition();
+    try {
+      const freeBytes = await directory.disk.freeBytes(directory.path);
+      const shareBytes = (freeBytes + log.storedBytes()) / 8;
+      this.reserveBytes = Math.max(RESERVE_BYTES_MIN, Math.min(2 * this.segmentBytes, shareBytes, RESERVE_BYTES_MAX));
+      this.fullAt = written + freeBytes;
+      this.lookAgainAt = log.endPosition() + Math.max(this.spareBytes, this.reserveBytes) / 8;
+    } catch (err) {
+      this.logger.debug({ err, directory: directory.path }, "could not measure free space");
+      this.fullAt = this.lookAgainAt = Infinity;
+    }
+  }
+}
