@@ -1,4 +1,5 @@
-// Compiles src/ and gen/ into dist/. With --no-check it is quicker, and builds in spite of type errors.
-import { build } from "./project.js";
+// Compiles src/ and gen/ into dist/. With --fast it checks no types, and does nothing if dist/ is current.
+import { build, isBuilt } from "./project.js";
 
-build({ checkTypes: !process.argv.includes("--no-check") });
+const fast = process.argv.includes("--fast");
+if (!fast || !isBuilt()) build({ checkTypes: !fast });

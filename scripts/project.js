@@ -48,7 +48,7 @@ function hashSources() {
   return hash.digest("hex");
 }
 
-function isBuilt() {
+export function isBuilt() {
   return existsSync(command) && existsSync(stampFile) && readFileSync(stampFile, "utf8") === hashSources();
 }
 

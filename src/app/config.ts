@@ -52,8 +52,8 @@ const schema = z.strictObject({
   segmentSize: parsed(parseSegmentSize),
   shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
   autoCreateTopics: parsed(parseBoolean),
-  logLevel: parsed((text) => parseChoice(text, ["debug", "info", "warn", "error", "silent"])),
-  logFormat: parsed((text) => parseChoice(text, ["auto", "text", "json"])),
+  logLevel: parsed((text) => parseChoice(text, ["debug", "info", "warn", "error", "silent"] as const)),
+  logFormat: parsed((text) => parseChoice(text, ["auto", "text", "json"] as const)),
 } satisfies Record<SettingName, z.ZodType>);
 
 export type Config<Command extends ServerCommand> = Pick<
