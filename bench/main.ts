@@ -1,0 +1,105 @@
+import { mkdirSync, writeFileSync } from "node:fs";
+import { Session } from "node:inspector/promises";
+import { availableParallelism, cpus, totalmem, type } from "node:os";
+import { join, resolve } from "node:path";
+import { Argument, Command, InvalidArgumentError } from "commander";
+import { Broker } from "./broker.js";
+import { type Figure, Figures, formatFigures } from "./figures.js";
+import type { Scenario } from "./scenario.js";
+import { ceiling } from "./scenarios/ceiling.js";
+import { lookup } from "./scenarios/lookup.js";
+import { memory } from "./scenarios/memory.js";
+import { order } from "./scenarios/order.js";
+import { retention } from "./scenarios/retention.js";
+import { timers } from "./scenarios/timers.js";
+
+const SCENARIOS = { ceiling, order, lookup, retention, timers, memory } satisfies Record<string, Scenario>;
+type ScenarioName = keyof typeof SCENARIOS;
+
+/** Only a hang takes this long. */
+const ROUND_MS_MAX = 20 * 60_000;
+
+interface Options {
+  quick?: boolean;
+  rounds?: number;
+  json?: boolean;
+  cpuProf?: string;
+}
+
+function parseRounds(text: string): number {
+  if (!/^[1-9]\d?$/.test(text)) throw new InvalidArgumentError("Give a whole number from 1 to 99.");
+  return Number(text);
+}
+
+async function runScenario(name: ScenarioName, rounds: number, { quick = false, cpuProf }: Options): Promise<Figure[]> {
+  const figures = new Figures();
+  let brokers = 0;
+  const watchdog = setTimeout(() => {
+    console.error(`The scenario ${name} hangs.`);
+    process.exit(1);
+  }, rounds * ROUND_MS_MAX).unref();
+  await SCENARIOS[name].run({
+    quick,
+    record: figures.add.bind(figures),
+    async eachRound(measure: () => Promise<void>): Promise<void> {
+      for (let round = 1; round <= rounds; round++) {
+        console.error(`${name}: round ${round} of ${rounds}`);
+        await measure();
+      }
+    },
+    withBroker<T>(use: (broker: Broker) => Promise<T>, serveFlags?: readonly string[]): Promise<T> {
+      if (cpuProf === undefined) return Broker.with({ nodeFlags: [], serveFlags }, use);
+      const [directory, stem] = [resolve(cpuProf), `${name}-${++brokers}`];
+      mkdirSync(directory, { recursive: true });
+      const nodeFlags = ["--cpu-prof", `--cpu-prof-dir=${directory}`, `--cpu-prof-name=${stem}-broker.cpuprofile`];
+      return Broker.with({ nodeFlags, serveFlags }, (broker: Broker) =>
+        profile(join(directory, `${stem}-client.cpuprofile`), () => use(broker)),
+      );
+    },
+  });
+  clearTimeout(watchdog);
+  return figures.summarize();
+}
+
+/** What `--cpu-prof` writes, for one stretch of this process. */
+async function profile<T>(file: string, work: () => Promise<T>): Promise<T> {
+  const session = new Session();
+  session.connect();
+  await session.post("Profiler.enable");
+  await session.post("Profiler.start");
+  try {
+    return await work();
+  } finally {
+    writeFileSync(file, JSON.stringify((await session.post("Profiler.stop")).profile));
+    session.disconnect();
+  }
+}
+
+async function main(chosen: ScenarioName[], options: Options): Promise<void> {
+  const rounds = options.rounds ?? (options.quick ? 1 : 3);
+  const machine =
+    `${availableParallelism()} cores (${cpus()[0]?.model.trim() ?? "unknown"}), ` +
+    `${Math.round(totalmem() / 2 ** 30)} GiB, ${type()}, Node ${process.version}`;
+  if (!options.json) console.log(`${machine}. Rounds: ${rounds}${options.quick ? ", at the quick scale" : ""}.`);
+  const scenarios = [];
+  for (const name of chosen.length > 0 ? chosen : (Object.keys(SCENARIOS) as ScenarioName[])) {
+    const { method } = SCENARIOS[name];
+    const figures = await runScenario(name, rounds, options);
+    if (!options.json) console.log(`\n## ${name}\n\n${method}\n\n${formatFigures(figures)}`);
+    scenarios.push({ name, method, figures });
+  }
+  if (options.json) console.log(JSON.stringify({ machine, rounds, quick: options.quick ?? false, scenarios }));
+}
+
+// Exiting ends the children and removes their directories.
+process.on("SIGINT", () => process.exit(130)).on("SIGTERM", () => process.exit(143));
+
+await new Command("npm run bench --")
+  .description("Measures a real `gantry serve`. Its data goes to TMPDIR, which needs a real disk with 4 GiB free.")
+  .addArgument(new Argument("[scenario...]", "default: all").choices(Object.keys(SCENARIOS)))
+  .option("--quick", "a small scale, to see that the scenarios run")
+  .option("--rounds <n>", "how often to measure each figure (default: 3, or 1 with --quick)", parseRounds)
+  .option("--json", "print one JSON object, with every round's values")
+  .option("--cpu-prof <dir>", "write a CPU profile of each broker, and of the client beside it, to this directory")
+  .action(main)
+  .parseAsync();

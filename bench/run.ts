@@ -1,0 +1,23 @@
+// Compiles this folder into dist, beside the built SDK, and runs it in plain Node. Under a TypeScript loader the same
+// code is about a third slower, the ceiling included.
+import { spawn } from "node:child_process";
+import { mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { fileURLToPath } from "node:url";
+import typescript from "typescript";
+
+const SOURCE = fileURLToPath(new URL(".", import.meta.url));
+const OUTPUT = fileURLToPath(new URL("../dist/bench", import.meta.url));
+const compilerOptions = { module: typescript.ModuleKind.ES2022, target: typescript.ScriptTarget.ES2023 };
+
+for (const file of readdirSync(SOURCE, { recursive: true, encoding: "utf8" })) {
+  if (!file.endsWith(".ts") || file === "run.ts") continue;
+  const target = join(OUTPUT, file.replace(/\.ts$/, ".js"));
+  const { outputText } = typescript.transpileModule(readFileSync(join(SOURCE, file), "utf8"), { compilerOptions });
+  mkdirSync(dirname(target), { recursive: true });
+  writeFileSync(target, outputText);
+}
+
+const child = spawn(process.execPath, [join(OUTPUT, "main.js"), ...process.argv.slice(2)], { stdio: "inherit" });
+for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => child.kill(signal));
+child.on("exit", (code: number | null) => (process.exitCode = code ?? 1));

@@ -1,0 +1,109 @@
+import { measureSend } from "../../src/cli/bench/measure.js";
+import { Payloads } from "../../src/cli/bench/payloads.js";
+import { type Broker, GANTRY_COMMAND } from "../broker.js";
+import { Child } from "../processes.js";
+import { CONCURRENCY, type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
+
+const TOPIC = "orders";
+const GROUP = "billing";
+const STAGES = 4;
+const FAILING_KEY = "failing";
+/** One message in this many belongs to a healthy key. */
+const HEALTHY_EVERY = 11;
+const HEALTHY_KEYS = 1000;
+
+export const memory: Scenario = {
+  method:
+    "First, 1 KiB messages are sent while a group's member and a reader are frozen with SIGSTOP, beside the same with " +
+    "no consumer. Then one queue holds 100 B messages of a key whose handler fails, mixed ten to one with 1,000 " +
+    "healthy keys; once those are done, the key recovers and must arrive in order.",
+  run: (context: Context): Promise<void> =>
+    context.eachRound(async () => {
+      for (const frozen of [false, true]) await context.withBroker((broker) => sendPast(context, broker, frozen));
+      await context.withBroker((broker) => failOneKey(context, broker));
+    }),
+};
+
+async function sendPast(context: Context, broker: Broker, frozen: boolean): Promise<void> {
+  const label = frozen ? "frozen consumers" : "no consumer";
+  const stageMiB = context.quick ? 8 : 256;
+  const payloads = new Payloads(1024);
+  await broker.client.producer().send(TOPIC, { body: "first" });
+  const consume = [GANTRY_COMMAND, "consume", TOPIC, "--server", broker.address];
+  const consumers = frozen ? [new Child(consume), new Child([...consume, "--group", GROUP])] : [];
+  try {
+    for (const consumer of consumers) await consumer.printed(/first/);
+    for (const consumer of consumers) consumer.freeze();
+    for (let stage = 1; stage <= STAGES; stage++) {
+      await measureSend(broker.client, {
+        topic: TOPIC,
+        count: stageMiB * 1024,
+        inFlight: IN_FLIGHT,
+        messageOf: (number: number) => ({ body: payloads.bodyOf(number) }),
+      });
+      context.record(
+        `${label}: broker RSS after ${formatCount(stage * stageMiB)} MiB`,
+        broker.process.residentMiB(),
+        "MiB",
+      );
+    }
+    context.record(`${label}: broker RSS, peak`, broker.process.peakResidentMiB(), "MiB");
+  } finally {
+    for (const consumer of consumers) await consumer.end("SIGKILL");
+  }
+}
+
+async function failOneKey(context: Context, broker: Broker): Promise<void> {
+  const waiting = context.quick ? 20_000 : 1_000_000;
+  const healthy = waiting / (HEALTHY_EVERY - 1);
+  const record = (name: string, value: number, unit: string): void =>
+    context.record(`${formatCount(waiting)} behind a failing key: ${name}`, value, unit);
+  const { client } = broker;
+  const payloads = new Payloads(100);
+  const keyOf = (number: number): string =>
+    number % HEALTHY_EVERY === HEALTHY_EVERY - 1 ? `key-${number % HEALTHY_KEYS}` : FAILING_KEY;
+  await client.admin.createTopic({ name: TOPIC, queues: 1 });
+  await client.admin.createGroup({ name: GROUP, topic: TOPIC, maxAttempts: 10_000, backoffMs: [500] });
+  await measureSend(client, {
+    topic: TOPIC,
+    count: waiting + healthy,
+    inFlight: IN_FLIGHT,
+    messageOf: (number: number) => ({ body: payloads.bodyOf(number), orderKey: keyOf(number) }),
+  });
+  // A fresh process, so that the peak below is not that of the sends.
+  await broker.crashAndTimeStart("other");
+  record("broker RSS before consuming", broker.process.residentMiB(), "MiB");
+
+  const latest = new Map<string, number>();
+  let failing = true;
+  let left = 0;
+  let finish: (problem?: string) => void = () => undefined;
+  const options = { topic: TOPIC, group: GROUP, concurrency: CONCURRENCY, onError: () => undefined };
+  const consumer = broker.client.consume(options, ({ body, id }) => {
+    const number = payloads.numberOf(body);
+    const key = keyOf(number);
+    if (number <= (latest.get(key) ?? -1)) return finish(`the message ${id} is damaged, repeated or out of order`);
+    if (failing && key === FAILING_KEY) {
+      if (number > 0) finish(`the message ${id} overtook the failing one`);
+      throw new Error("This key fails.");
+    }
+    latest.set(key, number);
+    if (--left === 0) finish();
+  });
+  const rateOfNext = async (count: number): Promise<number> => {
+    const startedMs = performance.now();
+    left = count;
+    const problem = await Promise.race([
+      new Promise<string | undefined>((resolve) => (finish = resolve)),
+      consumer.closed,
+    ]);
+    ensure(!problem, String(problem));
+    return (count * 1000) / (performance.now() - startedMs);
+  };
+
+  record("the healthy keys flow", await rateOfNext(healthy), "messages/s");
+  record("broker RSS once they are done", broker.process.residentMiB(), "MiB");
+  failing = false;
+  record("the key recovers", await rateOfNext(waiting), "messages/s");
+  record("broker RSS, peak", broker.process.peakResidentMiB(), "MiB");
+}
