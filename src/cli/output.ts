@@ -5,6 +5,9 @@ import { formatCount, printable } from "./text.js";
 
 export type Cell = string | number | undefined;
 
+/** One line, or several. */
+export type Lines = string | readonly string[];
+
 const STDOUT = 1;
 const TABLE_BLOCK_ROWS = 1000;
 
@@ -26,8 +29,13 @@ export async function write(data: string | Uint8Array): Promise<void> {
 }
 
 /** Prints lines for people. */
-export async function print(...lines: string[]): Promise<void> {
-  await write(lines.map((line) => `${printable(line)}\n`).join(""));
+export async function print(...lines: Lines[]): Promise<void> {
+  await write(
+    lines
+      .flat()
+      .map((line) => `${printable(line)}\n`)
+      .join(""),
+  );
 }
 
 /** Prints one line of JSON. */
@@ -36,7 +44,7 @@ export function printJson(value: unknown): Promise<void> {
 }
 
 /** Prints a command's result: `value` with `--json`, otherwise `lines`. */
-export function printResult(options: { json?: boolean }, value: unknown, ...lines: string[]): Promise<void> {
+export function printResult(options: { json?: boolean }, value: unknown, ...lines: Lines[]): Promise<void> {
   return options.json ? printJson(value) : print(...lines);
 }
 
@@ -90,9 +98,9 @@ export async function printListing<Item>(
   for await (const item of items) {
     if (options.json) await printJson(listing.json(item));
     else rows.push(listing.row(item));
-    if (rows.length === TABLE_BLOCK_ROWS) await print(...table(listing.headings, rows.splice(0)));
+    if (rows.length === TABLE_BLOCK_ROWS) await print(table(listing.headings, rows.splice(0)));
     if (++count === options.count) break;
   }
-  if (rows.length > 0) await print(...table(listing.headings, rows));
+  if (rows.length > 0) await print(table(listing.headings, rows));
   if (count === 0 && !options.json) note(listing.empty);
 }

@@ -1,0 +1,103 @@
+import type { Command } from "commander";
+import type { FoundMessage, Standing } from "../../client/index.js";
+import { quote } from "../../model/errors.js";
+import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
+import { CommandError, UsageError } from "../errors.js";
+import { messageJson, previewBody } from "../message-output.js";
+import { addExamples, integer, nonEmpty, positiveInteger, time } from "../options.js";
+import { type Cell, fields, print, printResult, table } from "../output.js";
+import { formatWait } from "../text.js";
+
+interface FindOptions extends ClientOptions {
+  id?: string;
+  lookupKey?: string;
+  orderKey?: string;
+  queue?: number;
+  offset?: number;
+  since?: Date;
+  until?: Date;
+  count?: number;
+}
+
+const BODY_CHARACTERS_MAX = 1000;
+
+function standingRow({ group, member, state, attempts, retryAt, error }: Standing): Cell[] {
+  const label = state === "retrying" && retryAt ? `retrying in ${formatWait(retryAt)}` : state.replace("-", " ");
+  return [member ? `${group} (${member})` : group, label, attempts, error];
+}
+
+function standingLines({ message, state, standings, dueAt }: FoundMessage, options: FindOptions): string[] {
+  if (state === "delayed") {
+    const due = dueAt ? ` until ${dueAt.toISOString()}, in ${formatWait(dueAt)}` : "";
+    return [`It is delayed${due}. To cancel it: ${commandLine(options, "cancel", message.topic, message.id)}`];
+  }
+  if (state === "undecided") {
+    return [
+      `It is a half message with no outcome. To commit it: ${commandLine(options, "transaction", "commit", message.id)}`,
+    ];
+  }
+  if (standings.length === 0) return ["The topic has no groups."];
+  return table(["GROUP", "STATE", "FAILED ATTEMPTS", "LAST ERROR"], standings.map(standingRow));
+}
+
+function foundLines(found: FoundMessage, options: FindOptions): string[] {
+  const { id, queue, offset, storedAt, tag, orderKey, lookupKeys, properties, idempotencyKey, body } = found.message;
+  const described = fields({
+    Id: id,
+    Place: offset === undefined ? `queue ${queue}` : `queue ${queue}, offset ${offset}`,
+    Stored: storedAt.toISOString(),
+    Tag: tag,
+    "Order key": orderKey,
+    "Lookup keys": lookupKeys.join(", "),
+    Properties: Object.entries(properties)
+      .map((pair) => pair.join("="))
+      .join(", "),
+    "Idempotency key": idempotencyKey,
+    Body: previewBody(body, BODY_CHARACTERS_MAX),
+  });
+  return [...described, ...standingLines(found, options).map((line) => `  ${line}`)];
+}
+
+async function find(topic: string, options: FindOptions): Promise<void> {
+  const { id, lookupKey, orderKey, queue, offset, since, until } = options;
+  const ways = [id, lookupKey, orderKey, queue].filter((way) => way !== undefined);
+  if (ways.length !== 1 || (queue === undefined) !== (offset === undefined)) {
+    throw new UsageError("Give exactly one of --lookup-key, --order-key, --id, or --queue with --offset.");
+  }
+  if ((since ?? until) && (lookupKey ?? orderKey) === undefined) {
+    throw new UsageError("--since and --until need --lookup-key or --order-key.");
+  }
+  await withClient(options, async ({ admin }) => {
+    let count = 0;
+    for await (const found of admin.findMessages({ topic, id, lookupKey, orderKey, queue, offset, since, until })) {
+      const { message, ...rest } = found;
+      if (count > 0 && !options.json) await print("");
+      await printResult(options, { ...messageJson(message), ...rest }, foundLines(found, options));
+      if (++count === options.count) break;
+    }
+    if (count > 0) return;
+    throw new CommandError(`No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire.`);
+  });
+}
+
+export function registerFind(program: Command): void {
+  const command = program
+    .command("find")
+    .description("Look messages up, and see where they stand in each group")
+    .argument("<topic>")
+    .option("--lookup-key <key>", "those with this lookup key", nonEmpty)
+    .option("-k, --order-key <key>", "those with this order key", nonEmpty)
+    .option("--id <id>", "the one with this id, also if it is delayed or a half message", nonEmpty)
+    .option("-q, --queue <n>", "with --offset, the one at that place", integer)
+    .option("--offset <n>", "its offset in that queue", integer)
+    .option("--since <time>", "with a key: stored at or after this time", time)
+    .option("--until <time>", "with a key: stored before this time", time)
+    .option("-n, --count <n>", "show at most this many", positiveInteger)
+    .action(find);
+  addExamples(
+    addClientOptions(command),
+    "gantry find orders --lookup-key invoice-81",
+    'gantry find orders --order-key order-17 --since "1h ago"',
+    "gantry find orders --queue 3 --offset 120 --json",
+  );
+}

@@ -1,0 +1,138 @@
+// Answers "why is this group stuck?".
+import type { Blocker, GroupDescription, QueueBacklog } from "../../client/index.js";
+import { quote } from "../../model/errors.js";
+import { type ClientOptions, commandLine } from "../client.js";
+import { counted, formatAge, formatCount, formatWait } from "../text.js";
+
+export interface Finding {
+  readonly text: string;
+  /** What to run next. */
+  readonly next: readonly { readonly purpose: string; readonly command: string }[];
+}
+
+export type Totals = Pick<QueueBacklog, "ready" | "inFlight" | "retrying" | "dead" | "missed" | "skipped">;
+
+const FINDINGS_OF_A_KIND_MAX = 3;
+
+export function totalsOf(queues: readonly QueueBacklog[]): Totals {
+  const sum = (key: keyof Totals): number => queues.reduce((total, queue) => total + queue[key], 0);
+  return {
+    ready: sum("ready"),
+    inFlight: sum("inFlight"),
+    retrying: sum("retrying"),
+    dead: sum("dead"),
+    missed: sum("missed"),
+    skipped: sum("skipped"),
+  };
+}
+
+export function oldestOf(queues: readonly QueueBacklog[]): Date | undefined {
+  return queues.flatMap((queue) => queue.oldestStoredAt ?? []).sort((a, b) => a.getTime() - b.getTime())[0];
+}
+
+function describeBlocker(group: GroupDescription, blocker: Blocker): string {
+  const { queue, offset, orderKey, attempts, retryAt, waiting, member } = blocker;
+  const sequence =
+    group.order === "queue" || orderKey === undefined ? `Queue ${queue}` : `Order key ${quote(orderKey)}`;
+  const cause = blocker.dead
+    ? "a dead letter"
+    : `a message that is retried ${retryAt ? `in ${formatWait(retryAt)}` : "now"}`;
+  return (
+    `${sequence} is blocked${member ? ` for ${member}` : ""} by ${cause} (queue ${queue}, offset ${offset}), ` +
+    `with ${formatCount(waiting)} waiting behind it. After ${counted(attempts, "attempt")}, its last error is ${quote(blocker.error)}.`
+  );
+}
+
+/** What holds the group up, worst first. There is always at least one finding. */
+export function diagnose(group: GroupDescription, options: ClientOptions): Finding[] {
+  const { queues, members, blockers, blockerCount } = group.status;
+  const { ready, inFlight, retrying, dead, missed } = totalsOf(queues);
+  const findings: Finding[] = [];
+  const found = (text: string, next: Record<string, string> = {}): void => {
+    findings.push({ text, next: Object.entries(next).map(([purpose, command]) => ({ purpose, command })) });
+  };
+  const act = (noun: string, verb: string, ...flags: (string | number)[]): string =>
+    commandLine(options, noun, verb, group.name, "--topic", group.topic, ...flags);
+  const join = (...flags: string[]): string =>
+    commandLine(options, "consume", group.topic, "--group", group.name, ...flags);
+
+  if (group.paused) found("The group is paused, and hands out nothing new.", { "Resume it": act("group", "resume") });
+
+  for (const { queue, stalled } of queues.filter((backlog) => backlog.stalled).slice(0, FINDINGS_OF_A_KIND_MAX)) {
+    found(`Queue ${queue} hands out nothing new: ${stalled}`, {
+      "Retry its failed messages": act("group", "retry", "--queue", queue),
+    });
+  }
+
+  const worst = blockers
+    .toSorted((a, b) => Number(b.dead) - Number(a.dead) || b.waiting - a.waiting)
+    .slice(0, FINDINGS_OF_A_KIND_MAX);
+  for (const blocker of worst) {
+    const which = [
+      "--queue",
+      blocker.queue,
+      "--offset",
+      blocker.offset,
+      ...(blocker.member ? ["--member", blocker.member] : []),
+    ];
+    found(describeBlocker(group, blocker), {
+      "Try it again now": act("group", "retry", ...which),
+      "Or go on without it": act("group", "skip", ...which),
+    });
+  }
+  if (blockerCount > worst.length) {
+    found(`In all, ${counted(blockerCount, "sequence")} cannot go on.`, {
+      "Try them all again now": act("group", "retry", "--all"),
+    });
+  }
+
+  if (!members.some((member) => member.connected) && ready + retrying > 0) {
+    const away = members[0]?.name;
+    found(`No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}.`, {
+      "Start your consumer, or print and acknowledge them": away ? join("--member", away) : join(),
+    });
+  } else {
+    for (const { name, since } of members.filter((member) => !member.connected).slice(0, FINDINGS_OF_A_KIND_MAX)) {
+      found(`Member ${name} has been away for ${formatAge(since)}, and its messages wait for it.`);
+    }
+  }
+
+  if (retrying > 0 && !blockers.some((blocker) => !blocker.dead)) {
+    found(`${counted(retrying, "message")} failed, and will be tried again after the backoff.`, {
+      "Try now": act("group", "retry", "--all"),
+    });
+  }
+  if (dead > 0) {
+    found(`The group has ${counted(dead, "dead letter")}.`, {
+      "See why": act("dead-letter", "list"),
+      "Deliver again": act("dead-letter", "redrive"),
+    });
+  }
+
+  if (findings.length === 0 && ready + inFlight === 0) found("The group is up to date.");
+  else if (findings.length === 0) {
+    const oldest = queues
+      .filter((queue) => queue.oldestStoredAt)
+      .sort((a, b) => Number(a.oldestStoredAt) - Number(b.oldestStoredAt))[0];
+    found(
+      `Nothing has failed. Members are working on ${counted(inFlight, "message")}, with ${formatCount(ready)} to come. ` +
+        "If these numbers do not fall, the handlers are too slow or hang.",
+      oldest
+        ? {
+            "See the oldest": commandLine(
+              options,
+              "find",
+              group.topic,
+              "--queue",
+              oldest.queue,
+              "--offset",
+              oldest.offset,
+            ),
+          }
+        : {},
+    );
+  }
+  if (missed > 0)
+    found(`It missed ${counted(missed, "message")}: purged, past a hard limit, or damaged before it got there.`);
+  return findings;
+}

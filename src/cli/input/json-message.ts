@@ -1,0 +1,142 @@
+// One line of `send --format jsonl`.
+import { isUtf8 } from "node:buffer";
+import { matchName, suggestName } from "../../app/config-names.js";
+import { parseInteger } from "../../app/config-values.js";
+import type { OutgoingMessage } from "../../client/index.js";
+import { GantryError, quote } from "../../model/errors.js";
+import { parseTime } from "../time.js";
+import { jsonMembers, parseString } from "./json-members.js";
+
+const SENT_FIELDS = [
+  "body",
+  "bodyBase64",
+  "tag",
+  "orderKey",
+  "lookupKeys",
+  "properties",
+  "delayMs",
+  "deliverAt",
+  "idempotencyKey",
+  "queue",
+] as const;
+
+/** What the broker says about a message. The copy gets its own. */
+const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "attempt"] as const;
+
+/** What `find` and `dead-letter list` add. */
+const REPORT_FIELDS = ["state", "standings", "dueAt", "attempts", "error", "diedAt", "member", "blocking"] as const;
+
+const FIELDS = [...SENT_FIELDS, ...STORED_FIELDS, ...REPORT_FIELDS] as const;
+const EXACT_NAMES = new Set<string>(FIELDS);
+
+type Field = (typeof FIELDS)[number];
+type Sources = Partial<Record<Field, string>>;
+
+const AS_LINES = "To send each line as it is, use --format lines.";
+
+function invalid(reason: string, hint: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", reason, { hint });
+}
+
+function unknownField(name: string): GantryError {
+  return invalid(`a message has no field ${quote(name)}.`, `${suggestName(name, SENT_FIELDS)} ${AS_LINES}`);
+}
+
+function readSources(line: Buffer): Sources {
+  if (!isUtf8(line)) throw invalid("it is not valid UTF-8.", 'Save the file as UTF-8, and put binary in "bodyBase64".');
+  // Files that were joined with `cat` keep their byte-order marks.
+  const text = line.toString().trim();
+  const shape = `Write one object a line, such as {"body":"paid"}. ${AS_LINES}`;
+  try {
+    JSON.parse(text);
+  } catch (error) {
+    throw invalid(`it is not valid JSON (${(error as Error).message}).`, shape);
+  }
+  if (!text.startsWith("{")) throw invalid("it is not a JSON object.", shape);
+  const sources: Sources = {};
+  for (const [name, source] of jsonMembers(text)) {
+    const field = EXACT_NAMES.has(name) ? (name as Field) : matchName(name, FIELDS);
+    if (!field) throw unknownField(name);
+    if (sources[field] !== undefined) throw invalid(`"${field}" is given twice.`, "Keep one of them.");
+    if (source !== "null") sources[field] = source;
+  }
+  const stray = sources.storedAt === undefined && REPORT_FIELDS.find((field) => sources[field] !== undefined);
+  if (stray) throw unknownField(stray);
+  return sources;
+}
+
+/** A string's value, or a number or a boolean just as it was written. */
+function readText(field: string, source: string): string {
+  if (source[0] === "{" || source[0] === "[") throw invalid(`${quote(field)} is not text.`, "Give it a string.");
+  return source[0] === '"' ? wellFormed(field, parseString(source)) : source;
+}
+
+function wellFormed(field: string, text: string): string {
+  if (!/\p{Cs}/u.test(text)) return text;
+  throw invalid(`${quote(field)} has half of a surrogate pair.`, "UTF-8 cannot hold it: complete or remove it.");
+}
+
+function readBody({ body, bodyBase64 }: Sources): string | Buffer {
+  if (body !== undefined && bodyBase64 !== undefined) {
+    throw invalid('it has both "body" and "bodyBase64".', "Keep one of them.");
+  }
+  if (body !== undefined) return body[0] === '"' ? readText("body", body) : body;
+  if (bodyBase64 === undefined) throw invalid('it has no "body".', `Write "body":"" for an empty one. ${AS_LINES}`);
+  // Node's decoder skips what it does not understand, so the result is checked by encoding it again.
+  const encoded = readText("bodyBase64", bodyBase64).replace(/\s/g, "").replace(/==?$/, "");
+  const bytes = Buffer.from(encoded, "base64");
+  if (bytes.toString("base64url") === encoded.replaceAll("+", "-").replaceAll("/", "_")) return bytes;
+  throw invalid('"bodyBase64" is not valid base64.', 'Put plain text in "body".');
+}
+
+function readLookupKeys(source: string): string[] {
+  if (source[0] !== "[") return [readText("lookupKeys", source)];
+  return (JSON.parse(source) as unknown[]).map((key) => {
+    if (typeof key === "string" || Number.isSafeInteger(key)) return wellFormed("lookupKeys", String(key));
+    throw invalid('"lookupKeys" holds something other than text.', "Put each key in quotes.");
+  });
+}
+
+function readProperties(source: string): Record<string, string> {
+  if (source[0] !== "{") throw invalid('"properties" is not an object.', 'Write it as {"region":"eu"}.');
+  const properties = new Map<string, string>();
+  for (const [name, value] of jsonMembers(source)) {
+    if (properties.has(name)) throw invalid(`the property ${quote(name)} is given twice.`, "Keep one of them.");
+    if (value !== "null") properties.set(wellFormed("properties", name), readText(name, value));
+  }
+  return Object.fromEntries(properties);
+}
+
+function readValue<Value>(field: Field, source: string, parse: (text: string) => Value): Value {
+  const text = readText(field, source);
+  try {
+    return parse(text);
+  } catch (error) {
+    throw error instanceof GantryError ? invalid(`in "${field}", ${error.reason}`, error.hint) : error;
+  }
+}
+
+/** Spreadsheets and data frames write whole numbers as `3.0`. */
+function parseWhole(text: string): number {
+  return parseInteger(text.replace(/\.0$/, ""));
+}
+
+/** `defaults` come from the flags. The line's own fields win, and properties are merged. */
+export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): OutgoingMessage {
+  const sources = readSources(line);
+  const message: OutgoingMessage = { ...defaults, body: readBody(sources) };
+  for (const field of ["tag", "orderKey", "idempotencyKey"] as const) {
+    if (sources[field] !== undefined) message[field] = readText(field, sources[field]);
+  }
+  if (sources.lookupKeys) message.lookupKeys = readLookupKeys(sources.lookupKeys);
+  if (sources.properties) message.properties = { ...defaults.properties, ...readProperties(sources.properties) };
+
+  // In a message that was stored before, the queue and the delay tell its history. They are not wishes for the copy.
+  if (sources.storedAt !== undefined || sources.offset !== undefined) return message;
+  if (sources.queue) message.queue = readValue("queue", sources.queue, parseWhole);
+  if (sources.delayMs || sources.deliverAt) {
+    message.delayMs = sources.delayMs ? readValue("delayMs", sources.delayMs, parseWhole) : undefined;
+    message.deliverAt = sources.deliverAt ? readValue("deliverAt", sources.deliverAt, parseTime) : undefined;
+  }
+  return message;
+}

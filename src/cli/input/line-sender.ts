@@ -1,0 +1,147 @@
+import type { OutgoingMessage, Receipt } from "../../client/index.js";
+import { GantryError } from "../../model/errors.js";
+import { counted, formatCount } from "../text.js";
+import { checkMessage } from "./check-message.js";
+import type { Line, LineReader } from "./line-reader.js";
+
+/** Room is checked after this many sends. Even at their largest, their keys and properties fit the SDK's buffer. */
+const SENDS_PER_CHECK = 256;
+/** The SDK bounds bytes, but each unanswered send also costs a promise, however short its line. */
+const UNANSWERED_MAX = 16_384;
+
+export interface Destination {
+  send(message: OutgoingMessage): Promise<Receipt>;
+  waitForRoom(): Promise<void>;
+  countQueues(): Promise<number>;
+  /** Hears of each stored message. */
+  stored?(lineNumber: number, receipt: Receipt): void;
+}
+
+export interface Failure {
+  readonly lineNumber: number;
+  readonly error: Error;
+}
+
+/** Sends lines without waiting for each answer, stops at the first failure, and keeps an exact account. */
+export class LineSender {
+  /** Includes duplicates. */
+  sent: number = 0;
+  duplicates: number = 0;
+  /** The earliest line that was not sent. */
+  failure: Failure | undefined;
+  private started: number = 0;
+  private unanswered: number = 0;
+  private unknown: number = 0;
+  private startedBeforeFailure: number = 0;
+  private knownQueues: number = 0;
+  private waiter: { unansweredMax: number; resume: () => void } | undefined;
+  private readonly halt: AbortController = new AbortController();
+
+  constructor(
+    private readonly destination: Destination,
+    /** Undefined leaves the line out. */
+    private readonly toMessage: (line: Line) => OutgoingMessage | undefined,
+  ) {}
+
+  /** Aborts when reading should stop. */
+  get signal(): AbortSignal {
+    return this.halt.signal;
+  }
+
+  /** Nothing from the failed line on was stored, or can have been. */
+  get stoppedCleanly(): boolean {
+    return this.sent === this.startedBeforeFailure && this.unknown === 0;
+  }
+
+  /** Stops reading. What is on its way is still awaited. */
+  interrupt(reason: Error): void {
+    this.halt.abort(reason);
+  }
+
+  async run(reader: LineReader, chunks: AsyncIterable<Buffer>): Promise<void> {
+    let line: Line | undefined;
+    try {
+      for await (const lines of reader.read(chunks)) {
+        for (line of lines) {
+          this.signal.throwIfAborted();
+          const message = this.toMessage(line);
+          if (message) {
+            checkMessage(message);
+            if (this.started > 0 && (message.queue ?? -1) >= this.knownQueues) await this.checkQueue(message.queue!);
+            this.start(line.number, message);
+            // The first goes alone: whatever is wrong with the server, the topic or the flags then fails only once.
+            if (this.started === 1) await this.untilUnanswered(0);
+            else if (this.started % SENDS_PER_CHECK === 0) await this.waitForRoom();
+          }
+          line = undefined;
+        }
+        await this.waitForRoom();
+      }
+    } catch (error) {
+      this.fail(line?.number ?? reader.lineNumber, this.started, this.signal.aborted ? this.signal.reason : error);
+    }
+    await this.untilUnanswered(0);
+  }
+
+  /** What became of the lines around the failure, as sentences. */
+  account(): string {
+    const before = this.startedBeforeFailure;
+    const after = this.sent - before;
+    const sentBefore = `${counted(before, "message")} ${before === 1 ? "was" : "were"} sent before it`;
+    if (this.stoppedCleanly) return `${sentBefore}, and none after.`;
+    return (
+      `${sentBefore}. Of those already on their way, ${formatCount(after)} were stored and ` +
+      `${formatCount(this.unknown)} may have been. With --idempotency-key, sending a file again is safe.`
+    );
+  }
+
+  private async checkQueue(queue: number): Promise<void> {
+    this.knownQueues = await this.destination.countQueues();
+    if (queue < this.knownQueues) return;
+    throw new GantryError("INVALID_ARGUMENT", `the topic has no queue ${queue}.`, {
+      hint: `Use 0 to ${this.knownQueues - 1}.`,
+    });
+  }
+
+  private start(lineNumber: number, message: OutgoingMessage): void {
+    const startedBefore = this.started;
+    this.destination.send(message).then(
+      (receipt) => {
+        this.sent++;
+        if (receipt.duplicate) this.duplicates++;
+        this.destination.stored?.(lineNumber, receipt);
+        this.answered();
+      },
+      (error: unknown) => {
+        if (GantryError.from(error).outcomeUnknown) this.unknown++;
+        this.fail(lineNumber, startedBefore, error);
+        this.answered();
+      },
+    );
+    this.started++;
+    this.unanswered++;
+  }
+
+  private fail(lineNumber: number, startedBefore: number, error: unknown): void {
+    if (this.failure && this.failure.lineNumber <= lineNumber) return;
+    this.failure = { lineNumber, error: error instanceof Error ? error : GantryError.from(error) };
+    this.startedBeforeFailure = startedBefore;
+    this.halt.abort(error);
+  }
+
+  private answered(): void {
+    this.unanswered--;
+    if (!this.waiter || this.unanswered > this.waiter.unansweredMax) return;
+    this.waiter.resume();
+    this.waiter = undefined;
+  }
+
+  private async untilUnanswered(unansweredMax: number): Promise<void> {
+    if (this.unanswered > unansweredMax) await new Promise<void>((resume) => (this.waiter = { unansweredMax, resume }));
+  }
+
+  private async waitForRoom(): Promise<void> {
+    await this.untilUnanswered(UNANSWERED_MAX);
+    await this.destination.waitForRoom();
+  }
+}

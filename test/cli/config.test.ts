@@ -1,0 +1,77 @@
+import { readFile, rm, writeFile } from "node:fs/promises";
+import { join, resolve } from "node:path";
+import { afterAll, expect, it } from "vitest";
+import { SETTINGS, flagOf, variableOf } from "../../src/app/config-settings.js";
+import { loadConfig } from "../../src/app/config.js";
+import { PROJECT_ROOT, makeTemporaryDirectory } from "../support/gantry-process.js";
+
+const folder = await makeTemporaryDirectory();
+afterAll(() => rm(folder, { recursive: true }));
+
+async function load(content: string | Buffer, flags = {}, environment = {}) {
+  const config = join(folder, "settings");
+  await writeFile(config, content);
+  return loadConfig("serve", { flags: { config, ...flags }, environment });
+}
+
+it("needs no settings", async () => {
+  expect(await load("# Nothing yet.\n")).toEqual({
+    data: resolve("gantry-data"),
+    listen: "127.0.0.1:7440",
+    segmentSize: 16 * 2 ** 20,
+    autoCreateTopics: true,
+    logLevel: "info",
+    logFormat: "auto",
+  });
+});
+
+it("puts a flag over the environment, and that over the file", async () => {
+  const environment = { GANTRY_SHARDS: "3", GANTRY_LOG_LEVEL: "error", GANTRY_LISTEN: "", GANTRY_PORT: "tcp://x" };
+  const config = await load("shards: 2\nlogLevel: warn\nlisten: localhost:1", { shards: "4" }, environment);
+  expect(config).toMatchObject({ shards: 4, logLevel: "error", listen: "localhost:1" });
+});
+
+const YAML = "data: 010\nsegmentSize: 1MiB\nautoCreateTopics: false\n";
+
+it.each([
+  ["YAML", YAML],
+  ["JSON", '{\n\t"data": "010",\n\t"segmentSize": 1048576,\n\t"autoCreateTopics": false,\n\t"advertise": null\n}'],
+  ["a BOM and CRLF", `\ufeff${YAML.replaceAll("\n", "\r\n")}`],
+  ["UTF-16", Buffer.from(`\ufeff${YAML}`, "utf16le")],
+  ["other spellings", "---\nDATA: '010'\nsegment-size: 1 mib\nauto_create_topics: No\nshards:\n"],
+])("reads %s, with paths from the file's folder", async (_, content) => {
+  expect(await load(content)).toMatchObject({
+    data: join(folder, "010"),
+    segmentSize: 2 ** 20,
+    autoCreateTopics: false,
+  });
+});
+
+it.each([
+  ["data: a\nsegmentSise: 1MiB", /line 2: there is no setting "segmentSise". Did you mean "segmentSize"/],
+  ["dataDir: a", /Did you mean "data"/],
+  ["log-level: info\nlogLevel: warn", /line 2: logLevel is set twice/],
+  ["segmentSize: 16M", /line 1, segmentSize: "16M" is ambiguous/],
+  ["segmentSize: 16MB", /multiple of 8KiB/],
+  ["listen: 7440", /has no host/],
+  ["log:\n  level: info", /not nested/],
+  ['{"data": "a"', /not valid YAML or JSON/],
+  ["data=a", /no keys and values/],
+  [Buffer.from("data: café", "latin1"), /UTF-8/],
+])("refuses %j", async (content, message) => {
+  await expect(load(content)).rejects.toThrow(message);
+});
+
+it("names the flag or variable that is wrong", async () => {
+  await expect(load("", { shards: "0" })).rejects.toThrow(/^--shards: "0"/);
+  await expect(load("", {}, { GANTRY_LOG_LEVEL: "loud" })).rejects.toThrow(/^GANTRY_LOG_LEVEL: "loud"/);
+  await expect(load("", {}, { GANTRY_LISTN: "x" })).rejects.toThrow(/Did you mean GANTRY_LISTEN/);
+  await expect(load("", { config: join(folder, "absent") })).rejects.toThrow(/does not exist/);
+});
+
+it("has every setting in the manual, whose example loads", async () => {
+  const manual = await readFile(join(PROJECT_ROOT, "docs/configuration.md"), "utf8");
+  for (const name of Object.keys(SETTINGS))
+    expect(manual).toMatch(new RegExp(`${name}.*${flagOf(name)}.*${variableOf(name)}`));
+  expect(await load(/```yaml\n(.*?)```/s.exec(manual)![1]!)).toMatchObject({ autoCreateTopics: false });
+});

@@ -1,0 +1,66 @@
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
+import type { Command } from "commander";
+import { expect, it } from "vitest";
+import { createProgram } from "../../src/cli/program.js";
+import { PROJECT_ROOT, freePort, runGantry } from "../support/gantry-process.js";
+
+const nowhere = `127.0.0.1:${await freePort()}`;
+const run = (command: string) => runGantry(command.split(" "), { env: { GANTRY_SERVER: nowhere } });
+
+function leaves(command: Command): Command[] {
+  return command.commands.length > 0 ? command.commands.flatMap(leaves) : [command];
+}
+
+function examplesOf(command: Command) {
+  let help = "";
+  command.configureOutput({ writeOut: (text) => (help += text) }).outputHelp();
+  return help.split("Examples:")[1] ?? "";
+}
+
+it("gives every command examples, and parses each example in the help and the manual", async () => {
+  const examples = leaves(createProgram()).map(examplesOf);
+  expect(examples).not.toContain("");
+  const manual = await readFile(join(PROJECT_ROOT, "docs/cli.md"), "utf8");
+  const text = [...examples, ...(manual.match(/```sh.*?```/gs) ?? [])].join("\n");
+  for (const [, example] of text.matchAll(/gantry ([^|#\n]+)/g)) {
+    const program = createProgram();
+    let ran = false;
+    for (const leaf of leaves(program)) leaf.action(() => void (ran = true));
+    const args = example!.match(/"[^"]*"|\S+/g)!.map((word) => word.replace(/^"|"$/g, ""));
+    await program.parseAsync(args, { from: "user" });
+    expect(ran, example).toBe(true);
+  }
+});
+
+it("prints help and its version", async () => {
+  expect(await run("--help")).toMatchObject({ code: 0, stdout: expect.stringContaining("dead-letter") });
+  expect(await run("--version")).toMatchObject({ code: 0, stdout: expect.stringMatching(/^\d+\.\d+\.\d+\n$/) });
+});
+
+it.each([
+  ["topic", /Usage: gantry topic/],
+  ["topci list", /Did you mean topic/],
+  ["send t a --dely 1s", /Did you mean --delay/],
+  ["send t a --delay 30", /--delay "30" has no unit/],
+  ["send t a --file b", /not both/],
+  ["send t a -H \x1b[2J", /"\\u001b\[2J" is not a property/],
+  ["consume t --from 12", /needs --queue/],
+  ["consume t --group g --queue 1", /group seek/],
+  ["find t --id a --order-key b", /exactly one/],
+  ["dead-letter purge g --yes --order-key ", /is empty/],
+  ["topic update t", /Name a setting/],
+  ["topic list --server localhost", /HOST:PORT/],
+  ["serve --segment-size 16M", /--segment-size: "16M" is ambiguous/],
+])("exits with 2 for %j", async (command, message) => {
+  expect(await run(command)).toMatchObject({ code: 2, stdout: "", stderr: expect.stringMatching(message) });
+});
+
+it.each(["topic list", "send t a", "consume t", "consume t -g g"])(
+  "says in one line that %j finds no server",
+  async (command) => {
+    const { code, stderr } = await runGantry(["--server", nowhere, ...command.split(" ")]);
+    expect(code).toBe(1);
+    expect(stderr).toMatch(new RegExp(`^error: [^\\n]*${nowhere}[^\\n]*gantry serve[^\\n]*\\n$`));
+  },
+);
