@@ -17,7 +17,7 @@ export type CheckAnswer = "commit" | "rollback" | "unknown";
 
 /** The circumstances of a check-back. */
 export interface CheckContext {
-  /** Counts this transaction's check-backs from 1. */
+  /** Counts this transaction's check-backs from 1. It is 0 when the work of `transaction` has just thrown. */
   readonly checks: number;
   /** Aborts when the check has run past `checkTimeoutMs`, or the producer closes. */
   readonly signal: AbortSignal;
@@ -80,7 +80,7 @@ export interface Producer {
   transaction<T>(
     topic: string,
     message: OutgoingMessage,
-    work: (transaction: { readonly id: string }) => T | Promise<T>,
+    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
     options?: CallOptions,
   ): Promise<Receipt & { result: T }>;
   /** Waits for pending sends, fails those left at the deadline with `CLOSED`, and stops answering check-backs. */

@@ -1,0 +1,164 @@
+/** Checks what callers hand in. JavaScript callers have no compiler to catch a misspelt field or a wrong type. */
+import { closest, distance } from "fastest-levenshtein";
+import { GantryError, quote } from "../model/errors.js";
+import { checkName, type NameKind } from "../model/names.js";
+
+/** Throws unless `value` suits the field. It is not called for an optional field that is undefined. */
+export type Rule = (value: unknown, field: string) => void;
+export type Rules<Shape> = { readonly [Field in keyof Shape]-?: Rule };
+
+/** What other brokers' clients call these things. */
+const SYNONYMS: Readonly<Record<string, readonly string[]>> = {
+  key: ["orderKey"],
+  keys: ["lookupKeys"],
+  messagegroup: ["orderKey"],
+  headers: ["properties"],
+  value: ["body"],
+  data: ["body"],
+  payload: ["body"],
+  partition: ["queue"],
+  partitions: ["queues"],
+  groupid: ["group"],
+  group: ["name", "transactionGroup"],
+  topic: ["name"],
+  name: ["group"],
+  sql: ["filter"],
+  count: ["limit"],
+};
+
+export function invalid(reason: string, hint: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", reason, { hint });
+}
+
+function describe(value: unknown): string {
+  if (typeof value === "string") return quote(value);
+  if (typeof value === "function") return "a function";
+  if (typeof value === "bigint") return "a bigint";
+  if (typeof value !== "object" || value === null) return String(value);
+  if (value instanceof Date) return Number.isNaN(value.getTime()) ? "an invalid Date" : "a Date";
+  return Array.isArray(value) ? "an array" : "an object";
+}
+
+export function wrongType(field: string, expected: string, value: unknown, hint: string = ""): GantryError {
+  return invalid(`${field} must be ${expected}, but it is ${describe(value)}.`, hint);
+}
+
+function suggestion(word: string, known: readonly string[]): string | undefined {
+  const lower = word.slice(0, 64).toLowerCase().replace(/[_-]/g, "");
+  const synonym = Object.hasOwn(SYNONYMS, lower) && SYNONYMS[lower]!.find((name: string) => known.includes(name));
+  if (synonym) return synonym;
+  const lowered = known.map((name: string): string => name.toLowerCase());
+  const nearest = closest(lower, lowered);
+  return distance(lower, nearest) <= Math.max(2, lower.length / 3) ? known[lowered.indexOf(nearest)] : undefined;
+}
+
+export function unknownField(owner: string, field: string, known: readonly string[]): GantryError {
+  const meant = suggestion(field, known);
+  const hint = meant ? `Did you mean "${meant}"?` : `The fields are: ${known.join(", ")}.`;
+  return invalid(`Unknown field ${quote(field)} in ${owner}.`, hint);
+}
+
+/** True for `{}` and class instances; false for an array, a Map, a Date and the like. Holds across realms. */
+export function isRecord(value: unknown): value is Record<string, unknown> {
+  if (typeof value !== "object" || value === null) return false;
+  return value.constructor === Object || Object.prototype.toString.call(value) === "[object Object]";
+}
+
+export function isDate(value: unknown): value is Date {
+  return Object.prototype.toString.call(value) === "[object Date]" && !Number.isNaN((value as Date).getTime());
+}
+
+/** `owner` completes "Unknown field … in". */
+export function checkFields<Shape>(
+  owner: string,
+  value: Shape,
+  rules: Rules<NoInfer<Shape>>,
+  required: readonly (keyof Shape & string)[] = [],
+): void {
+  if (!isRecord(value)) throw wrongType(owner[0]!.toUpperCase() + owner.slice(1), "an object", value);
+  const table = rules as Readonly<Record<string, Rule>>;
+  for (const field in value) {
+    if (!Object.hasOwn(table, field)) throw unknownField(owner, field, Object.keys(table));
+    if (value[field] !== undefined) table[field]!(value[field], field);
+  }
+  for (const field of required) {
+    if (value[field] === undefined) throw invalid(`The field "${field}" is missing from ${owner}.`, "Add it.");
+  }
+}
+
+/** Encoding would turn half of a surrogate pair into U+FFFD without a word. */
+export function checkWellFormed(value: string, field: string): void {
+  if ((value as string & { isWellFormed(): boolean }).isWellFormed()) return;
+  throw invalid(
+    `${field}: the text holds half of a surrogate pair, which UTF-8 cannot carry.`,
+    "Cut text between characters, or send bytes in the body.",
+  );
+}
+
+function rule(expected: string, holds: (value: unknown) => boolean): Rule {
+  return (value: unknown, field: string): void => {
+    if (!holds(value)) throw wrongType(field, expected, value);
+  };
+}
+
+export function text(value: unknown, field: string): asserts value is string {
+  if (typeof value !== "string") throw wrongType(field, "a string", value);
+  checkWellFormed(value, field);
+}
+
+export const flag: Rule = rule("true or false", (value: unknown) => typeof value === "boolean");
+export const callback: Rule = rule("a function", (value: unknown) => typeof value === "function");
+export const date: Rule = rule("a Date", isDate);
+export const signal: Rule = rule(
+  "an AbortSignal",
+  (value: unknown) => typeof (value as AbortSignal | null)?.addEventListener === "function",
+);
+
+export function whole(min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
+  const top = max === Number.MAX_SAFE_INTEGER ? "" : ` to ${max.toLocaleString("en-US")}`;
+  return rule(
+    `a whole number from ${min}${top}`,
+    (value: unknown) => Number.isInteger(value) && (value as number) >= min && (value as number) <= max,
+  );
+}
+
+export const uint32: Rule = whole(0, 0xffff_ffff);
+export const uint64: Rule = whole(0);
+/** A wait of the client's own: fractions and Infinity are fine. */
+export const waitMs: Rule = rule("a number from 0", (value: unknown) => typeof value === "number" && value >= 0);
+
+export function named(kind: NameKind): Rule {
+  return (value: unknown, field: string): void => {
+    text(value, field);
+    checkName(kind, value);
+  };
+}
+
+export function oneOf(...choices: string[]): Rule {
+  return rule(`one of ${choices.map(quote).join(", ")}`, (value: unknown) => choices.includes(value as string));
+}
+
+export function listOf(item: Rule): Rule {
+  return (value: unknown, field: string): void => {
+    if (!Array.isArray(value)) throw wrongType(field, "an array", value);
+    for (const each of value) item(each, `Each of ${field}`);
+  };
+}
+
+export function oneOrMore(item: Rule): Rule {
+  return (value: unknown, field: string): void => {
+    if (!Array.isArray(value)) return item(value, field);
+    if (value.length === 0) throw invalid(`${field} is an empty array.`, "Name at least one, or leave it out.");
+    listOf(item)(value, field);
+  };
+}
+
+export const CALL_RULES = { timeoutMs: waitMs, signal } as const;
+export const FILTER_RULES = { tags: listOf(text), filter: text } as const;
+
+const CLOSE_TIMEOUT_MS = 10_000;
+
+export function closeTimeoutMs(options: { timeoutMs?: number }): number {
+  checkFields("the options of close", options, { timeoutMs: waitMs });
+  return options.timeoutMs ?? CLOSE_TIMEOUT_MS;
+}

@@ -1,0 +1,95 @@
+import { DEFAULTS } from "../model/limits.js";
+import { formatAddress, parseAddress } from "../rpc/address.js";
+import { GantryAdmin } from "./admin.js";
+import { checkFields, closeTimeoutMs, flag, invalid, oneOrMore, type Rules, text, waitMs } from "./check.js";
+import { Connection } from "./connection.js";
+import { closedError } from "./failures.js";
+import { consume, consumeBatches } from "./handler-consumer.js";
+import { messageStream } from "./message-stream.js";
+import { GantryProducer } from "./producer.js";
+import { read } from "./read.js";
+import type * as sdk from "./types.js";
+
+/** Consumers may use up the deadline of `close`, and what their handlers sent still gets this long. */
+const SEND_MS_MIN = 1000;
+
+function token(value: unknown, field: string): void {
+  // The value is a secret, so no error repeats it.
+  if (typeof value === "string" && /^[\x21-\x7e]+$/.test(value)) return;
+  throw invalid(`${field} must be a string of printable ASCII characters.`, "Look for a space or a line break in it.");
+}
+
+const RULES: Rules<sdk.ConnectOptions> = { direct: flag, token, timeoutMs: waitMs, connectTimeoutMs: waitMs };
+
+class GantryClient implements sdk.Client {
+  readonly admin: sdk.Admin;
+  private readonly connection: Connection;
+  private readonly producers: Set<sdk.Producer> = new Set();
+  private readonly consumers: Set<sdk.Consumer> = new Set();
+  private closing: boolean = false;
+
+  constructor(connection: Connection) {
+    this.connection = connection;
+    this.admin = new GantryAdmin(connection);
+  }
+
+  producer(options: sdk.ProducerOptions = {}): sdk.Producer {
+    if (this.connection.closed) throw closedError("client");
+    return new GantryProducer(this.connection, options, this.producers);
+  }
+
+  consume(options: sdk.ConsumeOptions, handler: sdk.Handler): sdk.Consumer {
+    return this.track(() => consume(this.connection, options, handler));
+  }
+
+  consumeBatches(options: sdk.ConsumeBatchesOptions, handler: sdk.BatchHandler): sdk.Consumer {
+    return this.track(() => consumeBatches(this.connection, options, handler));
+  }
+
+  messages(options: sdk.ConsumeOptions): sdk.MessageStream {
+    return this.track(() => messageStream(this.connection, options));
+  }
+
+  read(options: sdk.ReadOptions): AsyncIterableIterator<sdk.Message> {
+    if (this.connection.closed) throw closedError("client");
+    return read(this.connection, options);
+  }
+
+  async close(options: sdk.CloseOptions = {}): Promise<void> {
+    const timeoutMs = closeTimeoutMs(options);
+    const deadlineMs = performance.now() + timeoutMs;
+    this.closing = true;
+    // Consumers go first, since their handlers may still send.
+    await Promise.all([...this.consumers].map((consumer: sdk.Consumer) => consumer.close({ timeoutMs })));
+    do {
+      const leftMs = Math.max(Math.min(timeoutMs, SEND_MS_MIN), deadlineMs - performance.now());
+      await Promise.all([...this.producers].map((producer: sdk.Producer) => producer.close({ timeoutMs: leftMs })));
+    } while (this.producers.size > 0 && performance.now() < deadlineMs);
+    this.connection.close();
+    await Promise.all([...this.producers].map((producer: sdk.Producer) => producer.close({ timeoutMs: 0 })));
+  }
+
+  private track<Made extends sdk.Consumer>(make: () => Made): Made {
+    if (this.closing) throw closedError("client");
+    const consumer = make();
+    const forget = (): boolean => this.consumers.delete(consumer);
+    this.consumers.add(consumer);
+    consumer.closed.then(forget, forget);
+    return consumer;
+  }
+}
+
+/**
+ * Makes a client for the server or cluster at `address`: `HOST:PORT`, or several, as an array or joined by commas. It
+ * returns at once, connects on first use, and reconnects by itself.
+ */
+export function connect(
+  address: string | readonly string[] = DEFAULTS.address,
+  options: sdk.ConnectOptions = {},
+): sdk.Client {
+  oneOrMore(text)(address, "The address");
+  checkFields("the options of connect", options, RULES);
+  const addresses = [address].flat().flatMap((each: string): string[] => each.split(","));
+  const seeds = addresses.map((each: string): string => formatAddress(parseAddress(each.trim())));
+  return new GantryClient(new Connection([...new Set(seeds)], { ...options }));
+}

@@ -1,0 +1,70 @@
+import { LIMITS } from "../model/limits.js";
+import { callback, checkFields, whole } from "./check.js";
+import type { Connection } from "./connection.js";
+import type { Dispatcher } from "./dispatcher.js";
+import { asError } from "./failures.js";
+import { CONSUME_RULES, GroupMember } from "./group-member.js";
+import { failureOf, RetryLaterError } from "./handler-errors.js";
+import { DeliveredMessage, type Lease } from "./lease.js";
+import type { BatchHandler, ConsumeBatchesOptions, ConsumeOptions, Consumer, Delivery, Handler } from "./types.js";
+import type { Job } from "./work-queue.js";
+
+const BATCH_SIZE = 100;
+
+function startMember(
+  connection: Connection,
+  options: ConsumeOptions,
+  batchSize: number,
+  run: (job: Job) => unknown,
+): Consumer {
+  const succeed = (job: Job, dispatcher: Dispatcher): void => {
+    const nowMs = dispatcher.expire(job);
+    for (const lease of job.leases) if (lease.state === "running") dispatcher.book.ack(lease);
+    dispatcher.finish(job, nowMs);
+  };
+  const fail = (job: Job, dispatcher: Dispatcher, thrown: unknown): void => {
+    const [first] = job.leases;
+    const wasAborted = first!.lost !== undefined && (thrown === first!.lost || asError(thrown).name === "AbortError");
+    dispatcher.book.nack(job.leases, failureOf(thrown));
+    if (!wasAborted && !(thrown instanceof RetryLaterError)) member.report(asError(thrown), first!.message);
+    dispatcher.finish(job);
+  };
+  const member: GroupMember = new GroupMember(connection, options, {
+    concurrency: options.concurrency ?? 1,
+    batchSize,
+    messageClass: DeliveredMessage,
+    wantsWork: (): boolean => true,
+    start(job: Job, dispatcher: Dispatcher): void {
+      let result: Promise<unknown>;
+      try {
+        result = Promise.resolve(run(job));
+      } catch (thrown) {
+        result = Promise.reject(thrown);
+      }
+      result.then(
+        (): void => succeed(job, dispatcher),
+        (thrown: unknown): void => fail(job, dispatcher, thrown),
+      );
+    },
+  });
+  return member.start();
+}
+
+export function consume(connection: Connection, options: ConsumeOptions, handler: Handler): Consumer {
+  checkFields("the options of consume", options, CONSUME_RULES, ["topic", "group"]);
+  callback(handler, "The handler");
+  return startMember(connection, options, 1, (job: Job): unknown => handler(job.leases[0]!.message));
+}
+
+export function consumeBatches(
+  connection: Connection,
+  options: ConsumeBatchesOptions,
+  handler: BatchHandler,
+): Consumer {
+  const rules = { ...CONSUME_RULES, batchSize: whole(1, LIMITS.pullMessages) };
+  checkFields("the options of consumeBatches", options, rules, ["topic", "group"]);
+  callback(handler, "The handler");
+  return startMember(connection, options, options.batchSize ?? BATCH_SIZE, (job: Job): unknown =>
+    handler(job.leases.map((lease: Lease): Delivery => lease.message)),
+  );
+}

@@ -1,0 +1,159 @@
+import { GantryError } from "../model/errors.js";
+import { formatLease, parseLease } from "../model/ids.js";
+import { DecodedMessage, pulled } from "./message-decoder.js";
+import type { Settler } from "./settler.js";
+import type { Delivery, LeasedMessage } from "./types.js";
+import type { Deferred } from "./waiting.js";
+
+/** What must run in order: an order key, or a queue's number. */
+export type SequenceKey = string | number;
+
+/** This consumer's membership on one shard, for as long as one stream lasts. */
+export interface ShardMember {
+  readonly handle: string;
+  readonly settler: Settler;
+  /** Those that have not ended, by number, in the order received. */
+  readonly leases: Map<number, Lease>;
+  readonly fences: Map<SequenceKey, Fence>;
+}
+
+/** Set where this consumer broke a sequence off. What arrives behind it may have been withdrawn on the way. */
+export interface Fence {
+  readonly offset: number;
+  /** Resolves once the broker knows of the break. */
+  readonly known: Promise<void>;
+  held: Lease[];
+  checking: boolean;
+}
+
+export function leaseLost(why: string, outcomeUnknown: boolean = false): GantryError {
+  return new GantryError("LEASE_LOST", `The message's lease was lost: ${why}.`, {
+    hint: "The message may be delivered again, so make handlers safe to repeat.",
+    outcomeUnknown,
+  });
+}
+
+export class Lease {
+  readonly member: ShardMember;
+  readonly number: number;
+  readonly key: SequenceKey | undefined;
+  readonly message: DeliveredMessage;
+  readonly receivedMs: number;
+  /** By then the lease has surely run out: it is counted from our receipt, which the broker's clock is ahead of. */
+  deadlineMs: number;
+  /** When to renew it or hand it back. Infinity while a renewal is under way. */
+  reviewMs: number;
+  /** "ended" is final, whether it was settled or lost. */
+  state: "waiting" | "running" | "ended" = "waiting";
+  lost: GantryError | undefined = undefined;
+  lostMs: number = 0;
+  /** Set if a caller wants to hear how settling it went. */
+  outcome: Deferred<void> | undefined = undefined;
+  private controller: AbortController | undefined = undefined;
+
+  constructor(
+    member: ShardMember,
+    number: number,
+    key: SequenceKey | undefined,
+    message: DeliveredMessage,
+    nowMs: number,
+  ) {
+    this.member = member;
+    this.number = number;
+    this.key = key;
+    this.message = message;
+    this.receivedMs = this.deadlineMs = this.reviewMs = nowMs;
+    message.bind(this);
+  }
+
+  get signal(): AbortSignal {
+    this.controller ??= new AbortController();
+    if (this.lost) this.controller.abort(this.lost);
+    return this.controller.signal;
+  }
+
+  end(): void {
+    this.state = "ended";
+    this.member.leases.delete(this.number);
+  }
+
+  lose(error: GantryError): void {
+    this.end();
+    this.lost = error;
+    this.lostMs = performance.now();
+    // Listeners are user code, and must not run in the middle of our bookkeeping.
+    if (this.controller) queueMicrotask((): void => this.controller!.abort(error));
+  }
+}
+
+export class DeliveredMessage extends DecodedMessage implements Delivery {
+  readonly attempt: number = pulled.attempt;
+  #lease: Lease | undefined;
+
+  /** Made on first use: an AbortController costs more than all the rest of a delivery. */
+  get signal(): AbortSignal {
+    return this.#lease!.signal;
+  }
+
+  bind(lease: Lease): void {
+    this.#lease = lease;
+  }
+}
+
+type Settling = Pick<LeasedMessage, "ack" | "nack" | "release">;
+
+export class SettleableMessage extends DeliveredMessage implements LeasedMessage {
+  #settling: Settling | undefined;
+
+  get ack(): Settling["ack"] {
+    return this.#settling!.ack;
+  }
+
+  get nack(): Settling["nack"] {
+    return this.#settling!.nack;
+  }
+
+  get release(): Settling["release"] {
+    return this.#settling!.release;
+  }
+
+  lend(settling: Settling): LeasedMessage {
+    this.#settling = settling;
+    return this;
+  }
+}
+
+export interface Range {
+  readonly first: string;
+  count: number;
+}
+
+export function toRanges(leases: readonly Lease[]): Range[] {
+  const numbers = new Map<ShardMember, number[]>();
+  for (const { member, number } of leases) {
+    const known = numbers.get(member);
+    if (known) known.push(number);
+    else numbers.set(member, [number]);
+  }
+  const ranges: Range[] = [];
+  for (const [{ handle }, unsorted] of numbers) {
+    let next = -1;
+    for (const number of Float64Array.from(unsorted).sort()) {
+      if (number === next) ranges.at(-1)!.count++;
+      else ranges.push({ first: formatLease(handle, number), count: 1 });
+      next = number + 1;
+    }
+  }
+  return ranges;
+}
+
+/** Those of `leases` that the ranges name. */
+export function inRanges(leases: readonly Lease[], ranges: readonly Range[]): Set<Lease> {
+  if (ranges.length === 0) return new Set();
+  const handles = new Set<string>();
+  for (const { first, count } of ranges) {
+    const start = parseLease(first);
+    for (let index = 0; start && index < count; index++) handles.add(formatLease(start.member, start.number + index));
+  }
+  return new Set(leases.filter((lease: Lease) => handles.has(formatLease(lease.member.handle, lease.number))));
+}

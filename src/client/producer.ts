@@ -1,0 +1,198 @@
+import { Producer as ProducerService } from "../../gen/gantry/v1/producer_pb.js";
+import { GantryError } from "../model/errors.js";
+import { parseMessageId, randomId } from "../model/ids.js";
+import { WireReader } from "../model/wire.js";
+import { CheckBacks, LocalWork } from "./check-backs.js";
+import {
+  callback,
+  checkFields,
+  closeTimeoutMs,
+  invalid,
+  named,
+  type Rules,
+  text,
+  uint32,
+  uint64,
+  waitMs,
+  whole,
+} from "./check.js";
+import type { Connection } from "./connection.js";
+import { DecodedMessage, withoutOffset } from "./message-decoder.js";
+import { MessageEncoder } from "./message-encoder.js";
+import { Outbox, type TransactionInit } from "./outbox.js";
+import { endTransaction } from "./transactions.js";
+import type {
+  CallOptions,
+  CloseOptions,
+  OutgoingMessage,
+  PendingMessage,
+  Producer,
+  ProducerOptions,
+  Receipt,
+  Transaction,
+} from "./types.js";
+import { ignore, within } from "./waiting.js";
+
+const BUFFER_BYTES = 32 * 1024 * 1024;
+
+const RULES: Rules<ProducerOptions> = {
+  bufferBytes: whole(1),
+  transactionGroup: named("transaction group"),
+  checkTransaction: callback,
+  firstCheckMs: uint64,
+  checkIntervalMs: uint64,
+  maxChecks: uint32,
+  checkTimeoutMs: waitMs,
+  onError: callback,
+};
+
+const encoder = new MessageEncoder();
+
+function needsGroup(what: string): GantryError {
+  return invalid(`${what} needs a transaction group.`, 'Make the producer with { transactionGroup: "NAME" }.');
+}
+
+function transactionInit(options: ProducerOptions, producer: string): TransactionInit | undefined {
+  const { transactionGroup: group, firstCheckMs, checkIntervalMs, maxChecks } = options;
+  const big = (value: number | undefined): bigint | undefined => (value === undefined ? undefined : BigInt(value));
+  if (group === undefined) return undefined;
+  return { group, producer, firstCheckMs: big(firstCheckMs), checkIntervalMs: big(checkIntervalMs), maxChecks };
+}
+
+/** The message as a check-back would bring it, as of now. */
+function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
+  encoder.load(message);
+  const reader = new WireReader(Buffer.allocUnsafe(encoder.entryBytes), 1);
+  encoder.write(reader.bytes, 0);
+  return withoutOffset(new DecodedMessage(topic, reader.bytes, reader.delimited(), reader.end));
+}
+
+export class GantryProducer implements Producer {
+  private readonly connection: Connection;
+  private readonly outbox: Outbox;
+  private readonly transactionInit: TransactionInit | undefined;
+  private readonly checkBacks: CheckBacks | undefined;
+  private readonly work: LocalWork = new LocalWork();
+  private readonly transactions: Set<Promise<unknown>> = new Set();
+  private readonly active: Set<Producer>;
+  private closing: Promise<void> | undefined;
+
+  /** It is in `active` only while it has something to close, so that a producer for each request leaks nothing. */
+  constructor(connection: Connection, options: ProducerOptions, active: Set<Producer>) {
+    checkFields("the options of producer", options, RULES);
+    if (options.checkTransaction && options.transactionGroup === undefined) throw needsGroup("checkTransaction");
+    const name = randomId();
+    this.connection = connection;
+    this.active = active;
+    this.transactionInit = transactionInit(options, name);
+    this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
+      if (busy) active.add(this);
+      else if (!this.checkBacks && this.transactions.size === 0) active.delete(this);
+    });
+    if (!options.checkTransaction) return;
+    this.checkBacks = new CheckBacks(connection, name, { ...options }, this.work);
+    active.add(this);
+  }
+
+  send(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Receipt> {
+    return this.outbox.send(topic, message, options);
+  }
+
+  waitForRoom(): Promise<void> {
+    return this.outbox.ledger.waitForRoom();
+  }
+
+  flush(): Promise<void> {
+    return this.outbox.ledger.flush();
+  }
+
+  async cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean> {
+    named("topic")(topic, "The topic");
+    text(id, "The message's id");
+    const { cancelDelayed } = ProducerService.method;
+    const shard = parseMessageId(id)?.shard;
+    return (await this.connection.call(cancelDelayed, { topic, id }, "repeatable", options, shard)).cancelled;
+  }
+
+  async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
+    if (!this.transactionInit) throw needsGroup("A transaction");
+    const { id, queue, duplicate } = await this.outbox.send(topic, message, options, this.transactionInit);
+    return {
+      id,
+      queue,
+      duplicate,
+      commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
+        id,
+        ...(await endTransaction(this.connection, id, "commit", callOptions)),
+        duplicate,
+      }),
+      rollback: async (callOptions?: CallOptions): Promise<void> => {
+        await endTransaction(this.connection, id, "rollback", callOptions);
+      },
+    };
+  }
+
+  async transaction<T>(
+    topic: string,
+    message: OutgoingMessage,
+    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T }> {
+    callback(work, "The transaction's work");
+    const copy = snapshot(topic, message);
+    const preparing = this.prepare(topic, message, options).then((transaction: Transaction): Transaction => {
+      this.work.running.add(transaction.id);
+      return transaction;
+    });
+    this.work.preparing.add(preparing);
+    const outcome = preparing
+      .finally((): boolean => this.work.preparing.delete(preparing))
+      .then((transaction: Transaction) => this.carryOut(transaction, copy, work, { timeoutMs: options?.timeoutMs }));
+    this.transactions.add(outcome);
+    return outcome.finally((): boolean => this.transactions.delete(outcome));
+  }
+
+  async close(options: CloseOptions = {}): Promise<void> {
+    const timeoutMs = closeTimeoutMs(options);
+    this.outbox.accepting = false;
+    this.closing ??= Promise.allSettled([this.flush(), ...this.transactions]).then(ignore);
+    await within(this.closing, timeoutMs);
+    this.outbox.close();
+    this.checkBacks?.close();
+    this.active.delete(this);
+  }
+
+  private async carryOut<T>(
+    transaction: Transaction,
+    message: PendingMessage,
+    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
+    options: CallOptions,
+  ): Promise<Receipt & { result: T }> {
+    const { id, queue, duplicate } = transaction;
+    let result: T;
+    try {
+      result = await work({ id, duplicate });
+    } catch (thrown) {
+      // A database commit whose reply was lost throws too, so a throw does not prove that nothing happened.
+      Object.assign(message, { id, queue, storedAt: new Date() });
+      if (this.checkBacks) await this.checkBacks.decide({ message, checks: 0 });
+      else if (!duplicate) await transaction.rollback(options).catch(ignore);
+      throw thrown;
+    } finally {
+      this.work.running.delete(id);
+    }
+    return { ...(await transaction.commit(options).catch(afterWork)), result };
+  }
+}
+
+/** The caller must not take a failed commit for failed work, and do the work again. */
+function afterWork({ code, reason, outcomeUnknown }: GantryError): never {
+  const hint =
+    code === "TRANSACTION_CONFLICT"
+      ? "Have checkTransaction fence the local transaction before it answers rollback."
+      : "Do not repeat the work: a check-back or an operator will settle the message.";
+  throw new GantryError(code, `The work succeeded, but its message's commit failed: ${reason}`, {
+    hint,
+    outcomeUnknown,
+  });
+}

@@ -1,0 +1,281 @@
+import { randomBytes } from "node:crypto";
+import { Producer } from "../../gen/gantry/v1/producer_pb.js";
+import { GantryError, invariant } from "../model/errors.js";
+import type { Channel, ClientStream } from "../rpc/channel.js";
+import type { Connection } from "./connection.js";
+import { isTransient, neverLeft, withOutcome } from "./failures.js";
+import { Fifo } from "./fifo.js";
+import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
+import { decodeResults, encodeFrame } from "./send-frames.js";
+import type { Receipt } from "./types.js";
+import { backoffMs } from "./waiting.js";
+import { streamEnded } from "./watched-stream.js";
+
+const FRAME_BYTES = 128 * 1024;
+const FRAME_MESSAGES = 1024;
+const FRAMES_IN_FLIGHT_MAX = 16;
+/** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
+const SHORT_FRAMES_IN_FLIGHT_MAX = 2;
+
+/** Once written, its number and its messages never change: the shard knows a resend by the number alone. */
+interface Frame {
+  readonly number: number;
+  readonly sends: readonly PendingSend[];
+  readonly firstTryMs: number;
+  /** An earlier try went unanswered, so no later refusal proves that it is not stored. */
+  inDoubt: boolean;
+}
+
+export interface LaneOwner {
+  readonly connection: Connection;
+  readonly ledger: SendLedger;
+  /** An encoded request with the topic and the transaction options. */
+  readonly head: Buffer;
+  /** No new frame may leave. */
+  readonly holding: boolean;
+  /** These sends were not stored, and have their `refusal` set. */
+  refused(sends: readonly PendingSend[]): void;
+  /** These sends are lost to us: fail them, and those behind them. */
+  failed(sends: readonly PendingSend[], error: GantryError): void;
+  refreshRoute(): void;
+}
+
+/**
+ * One topic's sends to one shard, in order, as numbered frames on one stream.
+ *
+ * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
+ * So a frame is given up only together with all that left after it, and no message overtakes another.
+ */
+export class SendLane {
+  readonly shard: number;
+  readonly arena: Arena = new Arena();
+  /** Why the last try failed, until one succeeds. */
+  trouble: GantryError | undefined;
+  channel: Channel | undefined;
+  private readonly owner: LaneOwner;
+  private readonly producer: Buffer = randomBytes(16);
+  private readonly unsent: Fifo<PendingSend> = new Fifo();
+  private unsentBytes: number = 0;
+  /** Unanswered, oldest first. While there is a stream, each has been written to it. */
+  private frames: Frame[] = [];
+  private nextNumber: number = 1;
+  private stream: ClientStream | undefined;
+  private flushing: NodeJS.Immediate | undefined;
+  private resting: NodeJS.Timeout | undefined;
+  private failures: number = 0;
+  private troubleSinceMs: number = 0;
+  private silentTicks: number = 0;
+
+  constructor(owner: LaneOwner, shard: number) {
+    this.owner = owner;
+    this.shard = shard;
+  }
+
+  get isEmpty(): boolean {
+    return this.unsent.length === 0 && !this.hasPendingFrames;
+  }
+
+  get hasPendingFrames(): boolean {
+    return this.frames.some((frame: Frame): boolean => frame.sends.some(isPending));
+  }
+
+  add(send: PendingSend): void {
+    this.unsent.push(send);
+    this.unsentBytes += send.end - send.start;
+    this.wake();
+  }
+
+  /** Flushes once the sends of this turn of the event loop have gathered. */
+  wake(): void {
+    this.flushing ??= setImmediate((): void => {
+      this.flushing = undefined;
+      this.flush();
+    });
+  }
+
+  /** Shows every send in call order, and forgets the unsent ones that `visitor` settles. */
+  visit(visitor: (send: PendingSend, mayBeStored: boolean) => void): void {
+    for (const frame of this.frames) for (const send of frame.sends) visitor(send, true);
+    const unsent = this.unsent.toArray();
+    for (const send of unsent) visitor(send, false);
+    this.setUnsent(unsent);
+  }
+
+  takeUnsent(): PendingSend[] {
+    const unsent = this.unsent.toArray();
+    this.setUnsent([]);
+    return unsent;
+  }
+
+  /** Once a second. A frozen leader breaks no stream: only the name server can say that it has been replaced. */
+  tick(): void {
+    if (this.frames.length === 0) this.silentTicks = 0;
+    else if (++this.silentTicks > 1) this.owner.refreshRoute();
+  }
+
+  followLeader(): void {
+    if (!this.stream || !this.owner.connection.hasMoved(this.shard, this.channel!)) return;
+    this.dropStream();
+    for (const frame of this.frames) frame.inDoubt = true;
+    this.wake();
+  }
+
+  close(): void {
+    clearImmediate(this.flushing);
+    clearTimeout(this.resting);
+    this.dropStream();
+  }
+
+  private flush(): void {
+    if (this.resting) return;
+    if (!this.stream && !this.open()) return;
+    while (this.unsent.length > 0 && !this.owner.holding) {
+      const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.length >= FRAME_MESSAGES;
+      if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
+      const frame = { number: this.nextNumber++, sends: this.cut(), firstTryMs: performance.now(), inDoubt: false };
+      this.frames.push(frame);
+      this.write(frame);
+    }
+  }
+
+  private cut(): PendingSend[] {
+    const sends: PendingSend[] = [];
+    let bytes = 0;
+    for (let send = this.unsent.peek(); send && sends.length < FRAME_MESSAGES; send = this.unsent.peek()) {
+      if (sends.length > 0 && bytes + send.end - send.start > FRAME_BYTES) break;
+      bytes += send.end - send.start;
+      sends.push(this.unsent.shift()!);
+    }
+    this.unsentBytes -= bytes;
+    return sends;
+  }
+
+  private write({ number, sends, firstTryMs, inDoubt }: Frame): void {
+    const { producer, shard } = this;
+    const firstPending = this.frames[0]!.number;
+    const resendAgeMs = inDoubt ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
+    this.stream!.write(encodeFrame(this.owner.head, sends, { producer, shard, number, firstPending, resendAgeMs }));
+  }
+
+  /** Opens a stream if there is anything to send, and resends what is unanswered. */
+  private open(): boolean {
+    if (!this.hasPendingFrames) this.frames = [];
+    if (this.isEmpty) return false;
+    try {
+      this.channel = this.owner.connection.channelFor(this.shard);
+      const stream: ClientStream = this.channel.duplexRaw(Producer.method.sendStream, {
+        message: (bytes: Buffer): void => this.receive(bytes),
+        end: (error: GantryError | undefined): void => {
+          if (this.stream === stream) this.broken(error ?? streamEnded(this.channel!));
+        },
+      });
+      this.stream = stream;
+    } catch (caught) {
+      this.retryLater(GantryError.from(caught));
+      return false;
+    }
+    for (const frame of this.frames) this.write(frame);
+    return true;
+  }
+
+  private receive(bytes: Buffer): void {
+    const results = decodeResults(bytes);
+    this.silentTicks = 0;
+    this.owner.connection.noteAnswer(this.channel!);
+    if (results instanceof GantryError) return this.batchFailed(results);
+    const sends = this.frames[0]?.sends;
+    invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
+    this.frames.shift();
+    this.trouble = undefined;
+    this.failures = 0;
+    const refused: PendingSend[] = [];
+    for (let index = 0; index < sends.length; index++) {
+      const send = sends[index]!;
+      const result: Receipt | GantryError = results[index]!;
+      if (!(result instanceof GantryError)) this.owner.ledger.succeed(send, result);
+      else if (result.outcomeUnknown) this.owner.ledger.fail(send, result);
+      else {
+        send.refusal = result;
+        refused.push(send);
+      }
+    }
+    if (refused.length > 0) this.owner.refused(refused);
+    if (this.unsent.length > 0) this.wake();
+  }
+
+  /** The oldest frame failed as a whole. */
+  private batchFailed(error: GantryError): void {
+    this.dropStream();
+    const oldest = this.frames[0];
+    if (!oldest) return this.wake();
+    if (oldest.inDoubt || error.outcomeUnknown) return this.doubt(error);
+    // Its number is unused, so the shard refuses those behind it too. They go again under numbers never used before.
+    if (isTransient(error)) {
+      this.takeBack(0);
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+    }
+    this.frames.shift();
+    this.takeBack(0);
+    for (const send of oldest.sends) send.refusal = error;
+    this.owner.refused(oldest.sends);
+  }
+
+  private broken(error: GantryError): void {
+    if (!isTransient(error)) return this.batchFailed(error);
+    this.stream = undefined;
+    if (!neverLeft(error)) return this.doubt(error);
+    const firstNew = this.frames.findIndex((frame: Frame): boolean => !frame.inDoubt);
+    if (firstNew >= 0) {
+      this.nextNumber = this.frames[firstNew]!.number;
+      this.takeBack(firstNew);
+    }
+    this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+  }
+
+  /** Any of the frames may be stored. Only a resend can tell. */
+  private doubt(error: GantryError): void {
+    for (const frame of this.frames) frame.inDoubt = true;
+    if (isTransient(error) || (error.retryable && error.code !== "OUTCOME_UNKNOWN")) {
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+    }
+    const sends = this.frames.flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
+    this.owner.failed(sends, withOutcome(error, true));
+    this.wake();
+  }
+
+  /** Frames from `index` on are known not to be stored. */
+  private takeBack(index: number): void {
+    const sends = this.frames.splice(index).flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
+    this.setUnsent(sends.concat(this.unsent.toArray()));
+  }
+
+  private setUnsent(sends: PendingSend[]): void {
+    const pending = sends.filter(isPending);
+    this.unsent.replace(pending);
+    this.unsentBytes = pending.reduce((sum: number, send: PendingSend): number => sum + send.end - send.start, 0);
+  }
+
+  private retryLater(error: GantryError): void {
+    if (this.isEmpty) return;
+    if (!this.trouble) this.troubleSinceMs = performance.now();
+    this.trouble = error;
+    if (this.owner.connection.isHopeless(error, performance.now() - this.troubleSinceMs, true)) {
+      this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
+    }
+    this.owner.refreshRoute();
+    this.resting = setTimeout((): void => {
+      this.resting = undefined;
+      this.flush();
+    }, backoffMs(this.failures++));
+  }
+
+  /** With nothing left to send, no try would ever show that the trouble is over. */
+  forgetTrouble(): void {
+    if (this.isEmpty && !this.resting) this.trouble = undefined;
+  }
+
+  private dropStream(): void {
+    this.stream?.cancel();
+    this.stream = undefined;
+  }
+}

@@ -1,0 +1,182 @@
+import { setMaxListeners } from "node:events";
+import { setImmediate as nextTurn } from "node:timers/promises";
+import type { DescMethod } from "@bufbuild/protobuf";
+import {
+  AckRequestSchema,
+  AckResponseSchema,
+  Consumer,
+  ExtendRequestSchema,
+  NackRequestSchema,
+  ReleaseRequestSchema,
+} from "../../gen/gantry/v1/consumer_pb.js";
+import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
+import type { Channel } from "../rpc/channel.js";
+import { decode, encode } from "../rpc/codec.js";
+import { isTransient } from "./failures.js";
+import type { Failure } from "./handler-errors.js";
+import { inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
+import { backOff, type Deferred, deferred } from "./waiting.js";
+
+const CALL_TIMEOUT_MS = 10_000;
+const NACK_CALLS_AT_ONCE = 16;
+/** Keeps a request of scattered leases far below the limit on its size. */
+const LEASES_PER_CALL = LIMITS.leasesPerCall / 2;
+
+/** What gathered while the round before was under way. */
+class Round {
+  readonly acks: Lease[] = [];
+  readonly nacks: Map<string, { failure: Failure; leases: Lease[] }> = new Map();
+  readonly releases: Lease[] = [];
+  readonly done: Deferred<void> = deferred();
+}
+
+export interface SettlerListener {
+  /** A handler's result came too late. */
+  stale(lease: Lease, error: GantryError): void;
+  /** The broker refuses to settle at all. */
+  refused(error: GantryError): void;
+}
+
+/**
+ * Tells one broker what became of one stream's leases. Rounds go one at a time, acknowledgements first, so that nothing
+ * about a message arrives before the acknowledgement of an earlier one.
+ */
+export class Settler {
+  private readonly channel: Channel;
+  private readonly listener: SettlerListener;
+  private readonly lifetime: AbortController = new AbortController();
+  private next: Round | undefined;
+  private current: Round | undefined;
+  private extension: { leases: (readonly Lease[])[]; stale: Promise<Set<Lease>> } | undefined;
+
+  constructor(channel: Channel, listener: SettlerListener) {
+    this.channel = channel;
+    this.listener = listener;
+    setMaxListeners(0, this.lifetime.signal);
+  }
+
+  ack(lease: Lease): void {
+    this.round().acks.push(lease);
+  }
+
+  nack(lease: Lease, failure: Failure): void {
+    const { nacks } = this.round();
+    const kind = `${failure.giveUp} ${failure.delayMs} ${failure.error}`;
+    if (!nacks.has(kind)) nacks.set(kind, { failure, leases: [] });
+    nacks.get(kind)!.leases.push(lease);
+  }
+
+  release(lease: Lease): void {
+    this.round().releases.push(lease);
+  }
+
+  /** Resolves once the broker has answered all that was settled so far, or the stream has ended. */
+  flushed(): Promise<void> {
+    return (this.next ?? this.current)?.done.promise ?? Promise.resolve();
+  }
+
+  /**
+   * Returns the leases that had already ended. Those asked for in one turn of the event loop share a call, which does
+   * not queue behind a round and its wait for the disk.
+   */
+  async extend(leases: readonly Lease[]): Promise<Set<Lease>> {
+    this.extension ??= { leases: [], stale: this.extendSoon() };
+    this.extension.leases.push(leases);
+    const stale = await this.extension.stale;
+    return new Set(leases.filter((lease: Lease): boolean => stale.has(lease)));
+  }
+
+  async leave(members: string[]): Promise<void> {
+    await this.call(Consumer.method.release, encode(ReleaseRequestSchema, { members }), []);
+  }
+
+  /** The stream has ended, and its leases with it. */
+  close(): void {
+    this.lifetime.abort();
+  }
+
+  private async extendSoon(): Promise<Set<Lease>> {
+    await nextTurn();
+    const leases = [...new Set(this.extension!.leases.flat())];
+    this.extension = undefined;
+    const request = encode(ExtendRequestSchema, { ranges: toRanges(leases) });
+    return (await this.call(Consumer.method.extend, request, leases)).stale;
+  }
+
+  private round(): Round {
+    if (this.next) return this.next;
+    if (!this.current) setImmediate((): void => void this.run());
+    return (this.next = new Round());
+  }
+
+  private async run(): Promise<void> {
+    for (let round = this.next; round; round = this.next) {
+      this.current = round;
+      this.next = undefined;
+      await this.send(round);
+      round.done.resolve();
+    }
+    this.current = undefined;
+  }
+
+  private async send({ acks, nacks, releases }: Round): Promise<void> {
+    for (let start = 0; start < acks.length; start += LEASES_PER_CALL) {
+      const leases = acks.slice(start, start + LEASES_PER_CALL);
+      await this.settle(Consumer.method.ack, encode(AckRequestSchema, { ranges: toRanges(leases) }), leases);
+    }
+    const kinds = nacks.values();
+    const sendNacks = async (): Promise<void> => {
+      for (const { failure, leases } of kinds) {
+        const delayMs = failure.delayMs === undefined ? undefined : BigInt(failure.delayMs);
+        const request = encode(NackRequestSchema, { ...failure, delayMs, ranges: toRanges(leases) });
+        await this.settle(Consumer.method.nack, request, leases);
+      }
+    };
+    await Promise.all(Array.from({ length: Math.min(nacks.size, NACK_CALLS_AT_ONCE) }, sendNacks));
+    if (releases.length === 0) return;
+    await this.settle(Consumer.method.release, encode(ReleaseRequestSchema, { ranges: toRanges(releases) }), releases);
+  }
+
+  private async settle(method: DescMethod, request: Buffer, leases: readonly Lease[]): Promise<void> {
+    const { stale, inDoubt } = await this.call(method, request, leases);
+    let error: GantryError | undefined;
+    for (const lease of leases) {
+      if (stale.size === 0 || !stale.has(lease)) {
+        lease.outcome?.resolve();
+        continue;
+      }
+      error ??= leaseLost(
+        inDoubt ? "the broker's answer to its result never came" : "its result came too late",
+        inDoubt,
+      );
+      if (lease.outcome) lease.outcome.reject(error);
+      // A broken stream is reported once, not for each of its messages.
+      else if (method === Consumer.method.ack && !inDoubt && !this.lifetime.signal.aborted)
+        this.listener.stale(lease, error);
+    }
+  }
+
+  /** Tries until the broker answers or the stream ends, after which every lease is stale. */
+  private async call(
+    method: DescMethod,
+    request: Buffer,
+    leases: readonly Lease[],
+  ): Promise<{ stale: Set<Lease>; inDoubt: boolean }> {
+    const { signal } = this.lifetime;
+    let inDoubt = false;
+    for (let failures = 0; !signal.aborted; failures++) {
+      try {
+        const response = await this.channel.unaryRaw(method, request, { timeoutMs: CALL_TIMEOUT_MS, signal });
+        // The four responses have the same one field.
+        return { stale: inRanges(leases, decode(AckResponseSchema, response).stale), inDoubt };
+      } catch (caught) {
+        const error = GantryError.from(caught);
+        inDoubt ||= error.outcomeUnknown;
+        if (!signal.aborted && !isTransient(error) && !error.retryable) this.listener.refused(error);
+        await backOff(failures, signal);
+      }
+    }
+    return { stale: new Set(leases), inDoubt };
+  }
+}

@@ -1,0 +1,111 @@
+import { Fifo } from "./fifo.js";
+import type { Lease, SequenceKey } from "./lease.js";
+
+/** One call of a handler. It holds the sequences of its messages until it ends, even if their leases are lost. */
+export class Job {
+  readonly leases: Lease[] = [];
+  sequences: Sequence[] | undefined = undefined;
+}
+
+interface Sequence {
+  readonly key: SequenceKey;
+  /** Undefined between two jobs. */
+  job: Job | undefined;
+  /** Reached while the sequence was held. */
+  parked: Fifo<Lease> | undefined;
+}
+
+function isWaiting(lease: Lease): boolean {
+  return lease.state === "waiting";
+}
+
+function firstWaiting(leases: Fifo<Lease> | undefined): Lease | undefined {
+  while (leases && leases.length > 0 && !isWaiting(leases.peek()!)) leases.shift();
+  return leases?.peek();
+}
+
+/** A retried message runs alone, so that if it is the bad one, the others of its batch fail only once. */
+function fits({ leases }: Job, lease: Lease, sizeMax: number): boolean {
+  if (leases.length === 0) return true;
+  return leases.length < sizeMax && lease.message.attempt <= 1 && leases[0]!.message.attempt <= 1;
+}
+
+/** Chooses what runs next: messages in the order received, except that each waits for its own sequence. */
+export class WorkQueue {
+  private readonly arrived: Fifo<Lease> = new Fifo();
+  /** Only those that a job holds, or that are in `freed`. */
+  private readonly sequences: Map<SequenceKey, Sequence> = new Map();
+  private readonly freed: Fifo<Sequence> = new Fifo();
+
+  /** A lease that ends while it waits here is passed over. */
+  add(lease: Lease): void {
+    this.arrived.push(lease);
+  }
+
+  isHeld(key: SequenceKey | undefined): boolean {
+    return key !== undefined && this.sequences.get(key)?.job !== undefined;
+  }
+
+  /** Up to `sizeMax` messages that may start now. */
+  take(sizeMax: number): Job | undefined {
+    if (this.arrived.length === 0 && this.freed.length === 0) return undefined;
+    const job = new Job();
+    if (this.takeFreed(job, sizeMax)) this.takeArrived(job, sizeMax);
+    return job.leases.length > 0 ? job : undefined;
+  }
+
+  finish(job: Job): void {
+    if (!job.sequences) return;
+    for (const sequence of job.sequences) {
+      sequence.job = undefined;
+      if (firstWaiting(sequence.parked)) this.freed.push(sequence);
+      else this.sequences.delete(sequence.key);
+    }
+  }
+
+  /** Forgets the leases that ended while they waited. */
+  compact(): void {
+    this.arrived.replace(this.arrived.toArray().filter(isWaiting));
+    for (const { parked } of this.sequences.values()) parked?.replace(parked.toArray().filter(isWaiting));
+  }
+
+  /** Returns whether the job may take more. */
+  private takeFreed(job: Job, sizeMax: number): boolean {
+    for (let sequence = this.freed.peek(); sequence; sequence = this.freed.peek()) {
+      let lease = firstWaiting(sequence.parked);
+      if (lease && !fits(job, lease, sizeMax)) return false;
+      this.freed.shift();
+      if (lease) this.hold(job, sequence);
+      else this.sequences.delete(sequence.key);
+      for (; lease && fits(job, lease, sizeMax); lease = firstWaiting(sequence.parked)) {
+        job.leases.push(sequence.parked!.shift()!);
+      }
+    }
+    return true;
+  }
+
+  private takeArrived(job: Job, sizeMax: number): void {
+    while (job.leases.length < sizeMax) {
+      const lease = firstWaiting(this.arrived);
+      if (!lease || !fits(job, lease, sizeMax)) return;
+      this.arrived.shift();
+      const { key } = lease;
+      const sequence = key === undefined ? undefined : this.sequences.get(key);
+      if (sequence && (sequence.job !== job || firstWaiting(sequence.parked))) {
+        (sequence.parked ??= new Fifo()).push(lease);
+        continue;
+      }
+      job.leases.push(lease);
+      if (key === undefined || sequence) continue;
+      const fresh = { key, job, parked: undefined };
+      this.sequences.set(key, fresh);
+      this.hold(job, fresh);
+    }
+  }
+
+  private hold(job: Job, sequence: Sequence): void {
+    sequence.job = job;
+    if (job.sequences) job.sequences.push(sequence);
+    else job.sequences = [sequence];
+  }
+}
