@@ -158,6 +158,13 @@ describe("limits", () => {
     expect(refusal(sql(`${longest} `)).message).toContain(`limit of ${LIMITS.filterCharacters}`);
   });
 
+  it("bound the length of a number", () => {
+    const longest = "9".repeat(64);
+    expect(passes(`a = ${longest} AND a > ${longest.slice(1)}8`, subject({ a: longest }))).toBe(true);
+    expect(truthOf("a > 1", subject({ a: `${longest}9` }))).toBeUndefined();
+    expect(refusal(sql(`a = ${longest}9`)).message).toContain("limit of 64");
+  });
+
   it("bound the tags", () => {
     const tags = Array.from({ length: LIMITS.filterTags }, (_, index) => `t${index}`);
     expect(compileFilter({ tags, sql: "" })?.(subject({}, "t127"))).toBe(true);

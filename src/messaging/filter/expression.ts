@@ -30,15 +30,16 @@ export type Expression =
     };
 
 const DECIMAL = /^[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?$/;
-/** Bounded, since making a bigint takes more than linear time. */
-const EXACT_INTEGER = /^[+-]?\d{1,64}$/;
+const INTEGER = /^[+-]?\d+$/;
+/** Longer text is not a number. Each comparison converts anew, and making a bigint takes more than linear time. */
+export const NUMBER_CHARACTERS_MAX = 64;
 
 /** The number that a value stands for, if any. */
 export function toNumeric(value: Value): Numeric | undefined {
   if (typeof value === "number" || typeof value === "bigint") return value;
-  if (typeof value !== "string") return undefined;
+  if (typeof value !== "string" || value.length > NUMBER_CHARACTERS_MAX) return undefined;
   const text = value.trim();
   if (!DECIMAL.test(text)) return undefined;
   const number = Number(text);
-  return !Number.isSafeInteger(number) && EXACT_INTEGER.test(text) ? BigInt(text) : number;
+  return !Number.isSafeInteger(number) && INTEGER.test(text) ? BigInt(text) : number;
 }

@@ -1,4 +1,5 @@
 import { GantryError, quote } from "../../model/errors.js";
+import { NUMBER_CHARACTERS_MAX } from "./expression.js";
 
 export interface Token {
   /** A `word` is a keyword or a plain name; a `name` was written in double quotes or backticks. */
@@ -86,6 +87,10 @@ function readToken(source: string, start: number): Token {
     const rest = matchAt(WORD, source, end);
     if (rest !== "") {
       throw syntaxError(source, start, `${quote(number + rest)} is not a number`, "Write text in single quotes.");
+    }
+    if (number.length > NUMBER_CHARACTERS_MAX) {
+      const problem = `this number is longer than the limit of ${NUMBER_CHARACTERS_MAX} characters`;
+      throw syntaxError(source, start, problem, "Put it in single quotes to compare it as text.");
     }
     return { kind: "number", text: number.replace(/l$/i, ""), start, end };
   }
