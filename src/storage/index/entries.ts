@@ -1,4 +1,4 @@
-import type { IndexEntry } from "../log-store.js";
+import type { IndexEntry, RecordRef } from "../log-store.js";
 
 /**
  * An entry is eight u32 words: the term (2), the rank's 96 bits (3), the position (2) and the record's size (1).
@@ -18,7 +18,22 @@ export function putKey(words: Uint32Array, at: number, high: number, low: number
   words[at + 4] = minor;
 }
 
-export function majorAt(words: Uint32Array, at: number): number {
+export function putEntry(
+  words: Uint32Array,
+  at: number,
+  high: number,
+  low: number,
+  major: number,
+  minor: number,
+  ref: RecordRef,
+): void {
+  putKey(words, at, high, low, major, minor);
+  words[at + 5] = ref.position / 2 ** 32;
+  words[at + 6] = ref.position;
+  words[at + 7] = ref.byteLength;
+}
+
+function majorAt(words: Uint32Array, at: number): number {
   return words[at + 2]! * 2 ** 16 + (words[at + 3]! >>> 16);
 }
 

@@ -1,7 +1,7 @@
 import { invariant } from "../../model/errors.js";
 import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-store.js";
 import { Cursor, type Source } from "./cursor.js";
-import { ENTRY_WORDS, hasTerm, lowerBound, precedes, putKey, sortEntries } from "./entries.js";
+import { ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
 
 /** Sorting this many takes about a millisecond. */
 const BATCH_ENTRIES = 8192;
@@ -55,12 +55,7 @@ export class MemoryTable implements TermSink {
 
   add(high: number, low: number, major: number, minor: number): void {
     if (!isRankPart(major) || !isRankPart(minor)) invariant(false, "a rank out of range", { major, minor });
-    const { batch, ref } = this;
-    const at = this.count * ENTRY_WORDS;
-    putKey(batch, at, high, low, major, minor);
-    batch[at + 5] = ref.position / 2 ** 32;
-    batch[at + 6] = ref.position;
-    batch[at + 7] = ref.byteLength;
+    putEntry(this.batch, this.count * ENTRY_WORDS, high, low, major, minor, this.ref);
     const bucket = bucketOf(high, low);
     this.previousInBucket[this.count] = this.newestInBucket[bucket]!;
     this.newestInBucket[bucket] = ++this.count;
