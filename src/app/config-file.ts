@@ -33,10 +33,18 @@ function encodingOf(bytes: Buffer): string {
   return "utf-8";
 }
 
+/** Blanks out what editors and web pages add around settings. Every line keeps its number. */
+function tidy(source: string): string {
+  return source
+    .replace(/\r\n?/g, "\n")
+    .replace(/^[ \t]*(\/\/|```).*$/gm, "")
+    .replace(/^([\w-]+:)\u00a0/gm, "$1 ");
+}
+
 /** The keys and values of a YAML or JSON file. JSON is YAML, so one parser gives both the same messages. */
 export async function readConfigFile(path: string): Promise<FileEntry[]> {
   const bytes = await readBytes(path);
-  const source = new TextDecoder(encodingOf(bytes)).decode(bytes).replace(/\r\n?/g, "\n");
+  const source = tidy(new TextDecoder(encodingOf(bytes)).decode(bytes));
   const lineCounter = new LineCounter();
   const document = parseDocument(source, { lineCounter, prettyErrors: false, uniqueKeys: false });
   const originAt = (position: number): string => `${quote(path)}, line ${lineCounter.linePos(position).line}`;

@@ -106,7 +106,8 @@ export function formatSize(bytes: number): string {
 }
 
 export function parseInteger(text: string, min: number = 0, max: number = Number.MAX_SAFE_INTEGER): number {
-  const value = /^\d+$/.test(text.trim()) ? Number(text) : NaN;
+  // Spreadsheets and data frames write whole numbers as `3.0`.
+  const value = /^\d+(\.0)?$/.test(text.trim()) ? Number(text) : NaN;
   if (value >= min && value <= max) return value;
   const range = max === Number.MAX_SAFE_INTEGER ? `of ${min} or more` : `from ${min} to ${max}`;
   throw badValue(text, `is not a whole number ${range}`, "Write digits only.");

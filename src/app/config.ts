@@ -100,7 +100,9 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
-    if (text !== undefined) layer.set(name, { text, origin: `${origin}, ${name}`, base: dirname(path) });
+    // A blank `data` is refused: with the default, a broker would start on an empty directory as if all were lost.
+    if (text === undefined && name !== "data") continue;
+    layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
 }

@@ -73,7 +73,7 @@ async function checkMetadata(disk: Disk, data: string, shardIds: number[], findi
     damage(metadataPath(data), `${problem} The next start rebuilds what it lacks from the shards.`);
   }
   const catalog = new Catalog([...(metadata?.entries.values() ?? [])]);
-  if (identity && catalog.clusterId !== undefined && catalog.clusterId !== identity.clusterId) {
+  if (identity && catalog.cluster && catalog.cluster.id !== identity.clusterId) {
     damage(metadataPath(data), "It is from another cluster. Put this directory's own back, or delete it.");
   }
   for (const { id, epoch } of catalog.shards.values()) {

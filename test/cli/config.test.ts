@@ -36,6 +36,11 @@ const YAML = "data: 010\nsegmentSize: 1MiB\nautoCreateTopics: false\n";
 it.each([
   ["YAML", YAML],
   ["JSON", '{\n\t"data": "010",\n\t"segmentSize": 1048576,\n\t"autoCreateTopics": false,\n\t"advertise": null\n}'],
+  [
+    "JSON with a comment",
+    '// Ours.\n{"data": "010", "segmentSize": "1MiB", "autoCreateTopics": false, "shards": 1.0,}',
+  ],
+  ["text pasted from a page", `\`\`\`yaml\n${YAML.replaceAll(" ", "\u00a0")}\`\`\`\n`],
   ["a BOM and CRLF", `\ufeff${YAML.replaceAll("\n", "\r\n")}`],
   ["UTF-16", Buffer.from(`\ufeff${YAML}`, "utf16le")],
   ["other spellings", "---\nDATA: '010'\nsegment-size: 1 mib\nauto_create_topics: No\nshards:\n"],
@@ -49,6 +54,7 @@ it.each([
 
 it.each([
   ["data: a\nsegmentSise: 1MiB", /line 2: there is no setting "segmentSise". Did you mean "segmentSize"/],
+  ["data:", /data: "" is not a path/],
   ["dataDir: a", /Did you mean "data"/],
   ["log-level: info\nlogLevel: warn", /line 2: logLevel is set twice/],
   ["segmentSize: 16M", /line 1, segmentSize: "16M" is ambiguous/],

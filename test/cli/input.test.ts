@@ -141,7 +141,9 @@ describe("jsonl", () => {
 
   it.each([
     ["{body}", /not valid JSON/],
-    ["[1]", /not a JSON object/],
+    ["1", /not a JSON object/],
+    ["[", /JSON array.*jq/],
+    ["{", /several lines/],
     ['{"id":1}', /no "body"/],
     ['{"body":"a","orderKye":"k"}', /Did you mean "orderKey"/],
     ['{"body":"a","state":"paid"}', /no field "state"/],

@@ -45,12 +45,18 @@ const WARNING_INTERVAL_MS = 10_000;
 /** Reports trouble that the SDK rides through, without flooding the screen. */
 class Warnings {
   private lastAtMs: number | undefined;
+  private pending: NodeJS.Immediate | undefined;
 
   readonly hear: (error: Error) => void = (error) => {
     if (this.lastAtMs !== undefined && performance.now() - this.lastAtMs < WARNING_INTERVAL_MS) return;
     this.lastAtMs = performance.now();
-    note(`warning: ${error.message}`);
+    // The SDK also reports a fatal error here. The command then ends with it before this turn is over.
+    this.pending = setImmediate(() => note(`warning: ${error.message}`));
   };
+
+  dropPending(): void {
+    clearImmediate(this.pending);
+  }
 
   /** A quiet topic and a server that has gone look alike to `--idle`, but only the first is success. */
   async requireServer(client: Client, topic: string): Promise<void> {
@@ -108,11 +114,19 @@ async function consumeGroup(client: Client, topic: string, group: string, option
   );
   stopSignal().addEventListener("abort", () => finished.abort());
   try {
-    await consumer.ready;
-    if (options.count === undefined) noteWaiting(options);
-    if (!started) idle.restart();
+    // It may close, by its count or a signal, before it has joined on every broker.
+    if (
+      await consumer.ready.then(
+        () => true,
+        () => false,
+      )
+    ) {
+      if (options.count === undefined) noteWaiting(options);
+      if (!started) idle.restart();
+    }
     await consumer.closed;
   } catch (error) {
+    warnings.dropPending();
     throw failure ?? error;
   } finally {
     idle.pause();

@@ -47,6 +47,8 @@ function readSources(line: Buffer): Sources {
   // Files that were joined with `cat` keep their byte-order marks.
   const text = line.toString().trim();
   const shape = `Write one object a line, such as {"body":"paid"}. ${AS_LINES}`;
+  if (text.startsWith("[")) throw invalid("it starts a JSON array.", `${shape} jq -c '.[]' turns an array into lines.`);
+  if (text === "{") throw invalid("its object is spread over several lines.", `${shape} jq -c . does that.`);
   try {
     JSON.parse(text);
   } catch (error) {
@@ -116,11 +118,6 @@ function readValue<Value>(field: Field, source: string, parse: (text: string) =>
   }
 }
 
-/** Spreadsheets and data frames write whole numbers as `3.0`. */
-function parseWhole(text: string): number {
-  return parseInteger(text.replace(/\.0$/, ""));
-}
-
 /** `defaults` come from the flags. The line's own fields win, and properties are merged. */
 export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): OutgoingMessage {
   const sources = readSources(line);
@@ -133,9 +130,9 @@ export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): Outgo
 
   // In a message that was stored before, the queue and the delay tell its history. They are not wishes for the copy.
   if (sources.storedAt !== undefined || sources.offset !== undefined) return message;
-  if (sources.queue) message.queue = readValue("queue", sources.queue, parseWhole);
+  if (sources.queue) message.queue = readValue("queue", sources.queue, parseInteger);
   if (sources.delayMs || sources.deliverAt) {
-    message.delayMs = sources.delayMs ? readValue("delayMs", sources.delayMs, parseWhole) : undefined;
+    message.delayMs = sources.delayMs ? readValue("delayMs", sources.delayMs, parseInteger) : undefined;
     message.deliverAt = sources.deliverAt ? readValue("deliverAt", sources.deliverAt, parseTime) : undefined;
   }
   return message;
