@@ -1,0 +1,33 @@
+import { ClusterApi } from "./cluster-api.js";
+import { ConsumerApi } from "./consumer-api.js";
+import type { ApiContext } from "./context.js";
+import { FailureApi } from "./failure-api.js";
+import { GroupApi } from "./group-api.js";
+import { LookupApi } from "./lookup-api.js";
+import { ProducerApi } from "./producer-api.js";
+import { Resolver } from "./resolver.js";
+import { TopicApi } from "./topic-api.js";
+
+/** Every operation, for every front. Each takes the principal on whose behalf it runs, and validates its request. */
+export interface Api {
+  readonly producer: ProducerApi;
+  readonly consumer: ConsumerApi;
+  readonly topics: TopicApi;
+  readonly groups: GroupApi;
+  readonly failures: FailureApi;
+  readonly lookup: LookupApi;
+  readonly cluster: ClusterApi;
+}
+
+export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean }): Api {
+  const context = { ...options, resolver: new Resolver(options.directory, options.autoCreateTopics, options.logger) };
+  return {
+    producer: new ProducerApi(context),
+    consumer: new ConsumerApi(context),
+    topics: new TopicApi(context),
+    groups: new GroupApi(context),
+    failures: new FailureApi(context),
+    lookup: new LookupApi(context),
+    cluster: new ClusterApi(context),
+  };
+}

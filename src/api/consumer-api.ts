@@ -1,0 +1,165 @@
+import { create } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type {
+  AckRequest,
+  ExtendRequest,
+  LeaseRange,
+  NackRequest,
+  PullRequest,
+  ReadRequest,
+  ReleaseRequest,
+} from "../../gen/gantry/v1/consumer_pb.js";
+import { type Group, GroupSchema } from "../../gen/gantry/v1/group_pb.js";
+import { compileFilter } from "../messaging/filter/compile-filter.js";
+import { GantryError, quote } from "../model/errors.js";
+import { type LeaseSpan, randomId } from "../model/ids.js";
+import { DEFAULTS, LIMITS } from "../model/limits.js";
+import { checkName } from "../model/names.js";
+import type { Settlement } from "../model/shard-api.js";
+import { mergePull } from "../routing/merge-pull.js";
+import { mergeRead } from "../routing/merge-read.js";
+import type { Outlet } from "../routing/outlet.js";
+import { routeSettlement } from "../routing/route-settlement.js";
+import { checkShardOf, shardsOf } from "../routing/shard-lookup.js";
+import type { Principal } from "./access.js";
+import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, queuesIn } from "./checks.js";
+import type { ApiContext } from "./context.js";
+import type { Difference } from "./differences.js";
+import { ensureGroup } from "./ensure-group.js";
+import { checkGroup, subscriptionDifferences } from "./group-settings.js";
+import { checkLeases, checkMemberHandles, type LeaseList, toLeaseRange } from "./lease-spans.js";
+import { publishGroup } from "./publish.js";
+
+interface Settled {
+  stale: LeaseRange[];
+}
+
+function checkSubscription(existing: Group, asked: Group): void {
+  const differences = subscriptionDifferences(existing, asked);
+  if (differences.length === 0) return;
+  const side = (which: "existing" | "asked"): string =>
+    differences
+      .map((one: Difference) => (one.field === "filter" ? one[which] : `${one.field} ${one[which]}`))
+      .join(", ");
+  const onlyFilter = differences.every(({ field }: Difference): boolean => field === "filter");
+  const update = `, or change the group's with: gantry group update ${asked.name} --topic ${asked.topic}`;
+  throw new GantryError(
+    "GROUP_MISMATCH",
+    `Group ${quote(asked.name)} has ${side("existing")}, but this consumer asks for ${side("asked")}.`,
+    { hint: `Leave the setting out to take the group's, or use another group${onlyFilter ? update : "."}` },
+  );
+}
+
+/** Cuts between characters. */
+function cutToBytes(text: string, bytesMax: number): string {
+  return text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(bytesMax)).read);
+}
+
+/** The operations of the Consumer service. */
+export class ConsumerApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  /** Resolves once the member has joined, and writes encoded PullResponses until the outlet closes. */
+  async pull(principal: Principal, request: PullRequest, outlet: Outlet): Promise<void> {
+    const { access, resolver, shards, clock } = this.context;
+    const { topic, group: name, mode, order, filter, from } = request;
+    access.check(principal, "consume", { topic, group: name });
+    const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, from }));
+    checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
+    checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
+    if (request.member !== "") checkName("member", request.member);
+
+    if (!request.mustExist) {
+      const ensured = await ensureGroup(this.context, asked);
+      // Joining has a shard log the group too, but this pull may not join them all.
+      if (ensured.created) await publishGroup(this.context, ensured);
+    }
+    const ref = resolver.group(topic, name);
+    checkSubscription(ref.group.settings!, asked);
+    const shardIds = request.shards.length > 0 ? [...new Set(request.shards)] : shardsOf(ref.topic);
+    for (const id of shardIds) checkShardOf(ref.topic, id);
+    if (outlet.closed) return;
+    this.endWhenTopicSpreads(ref.topic, outlet);
+    const plan = {
+      ref,
+      shards: shardIds,
+      member: {
+        id: randomId(),
+        name: request.member,
+        concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
+        keepsSequence: request.keepsSequence,
+      },
+      maxMessages: request.maxMessages || 1,
+      maxBytes: request.maxBytes || DEFAULTS.pullBytes,
+    };
+    await mergePull(shards, plan, outlet, clock);
+  }
+
+  /** Writes encoded ReadResponses, and ends the outlet when the read is complete. */
+  async read(principal: Principal, request: ReadRequest, outlet: Outlet): Promise<void> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "consume", { topic: request.topic });
+    const from = checkPosition("from", request.from);
+    const until = isUnset(request.until) ? undefined : checkPosition("until", request.until);
+    compileFilter(request.filter);
+    for (const cursor of Object.values(request.noticesAfter)) checkKey("notices_after", cursor);
+
+    const topic = await resolver.topicForUse(request.topic);
+    const queues = checkQueues("queues", topic, request.queues);
+    checkQueues("from.offsets", topic, queuesIn(from));
+    checkQueues("until.offsets", topic, queuesIn(until));
+    if (outlet.closed) return;
+    if (request.follow && queues.length === 0) this.endWhenTopicSpreads(topic, outlet);
+    await mergeRead(shards, topic, { ...request, queues, from, until }, outlet);
+    outlet.end();
+  }
+
+  async ack(principal: Principal, request: AckRequest): Promise<Settled> {
+    return this.settle(principal, request, { kind: "ack" });
+  }
+
+  async nack(principal: Principal, request: NackRequest): Promise<Settled> {
+    const { delayMs, giveUp } = request;
+    checkRange("delay_ms", delayMs, 0, LIMITS.delayMs);
+    if (giveUp && delayMs !== undefined) throw invalid("delay_ms", "it is set beside give_up", "Set one or the other.");
+    const error = cutToBytes(request.error, LIMITS.errorBytes);
+    return this.settle(principal, request, {
+      kind: "nack",
+      error,
+      delayMs: delayMs === undefined ? undefined : Number(delayMs),
+      giveUp,
+    });
+  }
+
+  async extend(principal: Principal, request: ExtendRequest): Promise<Settled> {
+    checkRange("duration_ms", request.durationMs, 0, LIMITS.leaseMs);
+    return this.settle(principal, request, { kind: "extend", durationMs: Number(request.durationMs) });
+  }
+
+  async release(principal: Principal, request: ReleaseRequest): Promise<Settled> {
+    checkMemberHandles(request.members);
+    return this.settle(principal, request, { kind: "release", leavingMembers: request.members });
+  }
+
+  private async settle(principal: Principal, list: LeaseList, settlement: Settlement): Promise<Settled> {
+    const spans = checkLeases(list);
+    const leaving = settlement.kind === "release" ? settlement.leavingMembers : [];
+    const members = [...new Set(spans.map(({ member }: LeaseSpan): string => member).concat(leaving))];
+    this.context.access.check(principal, "consume", { members });
+    return { stale: (await routeSettlement(this.context.shards, spans, settlement)).map(toLeaseRange) };
+  }
+
+  /** A stream covers the shards that its topic had when it began. */
+  private endWhenTopicSpreads(topic: TopicDefinition, outlet: Outlet): void {
+    const unwatch = this.context.directory.watchTopics((updated: TopicDefinition): void => {
+      if (updated.id !== topic.id || shardsOf(updated).length === shardsOf(topic).length) return;
+      const reason = `Topic ${quote(topic.settings!.name)} has new queues on another shard.`;
+      outlet.end(new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true }));
+    });
+    outlet.onClose(unwatch);
+  }
+}

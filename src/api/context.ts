@@ -1,0 +1,36 @@
+import type { Clock } from "../model/clock.js";
+import type { Logger } from "../model/logger.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import type { ShardLookup } from "../routing/shard-lookup.js";
+import type { AccessRules } from "./access.js";
+import type { Resolver } from "./resolver.js";
+
+/** What the operations need of the name server. Reads come from memory; changes wait for its store. */
+export type Directory = Pick<
+  NameServer,
+  | "brokers"
+  | "shards"
+  | "topic"
+  | "topicNames"
+  | "watchTopics"
+  | "group"
+  | "groups"
+  | "createTopic"
+  | "updateTopic"
+  | "deleteTopic"
+  | "createGroup"
+  | "updateGroup"
+  | "deleteGroup"
+  | "confirmDrop"
+>;
+
+export interface ApiContext {
+  readonly directory: Directory;
+  readonly resolver: Resolver;
+  readonly shards: ShardLookup;
+  readonly access: AccessRules;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  /** The broker in this process. */
+  readonly broker: string;
+}

@@ -1,0 +1,162 @@
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type {
+  BatchSequence,
+  CancelDelayedRequest,
+  CheckTransactionsRequest,
+  EndTransactionRequest,
+  EndTransactionResponse,
+} from "../../gen/gantry/v1/producer_pb.js";
+import { Outcome, OutcomeSchema, type TransactionOptions } from "../../gen/gantry/v1/transaction_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import { DEFAULTS, LIMITS } from "../model/limits.js";
+import { type IncomingMessage, tooLarge } from "../model/message-scan.js";
+import { checkName } from "../model/names.js";
+import type { SendOutcome } from "../model/send-results.js";
+import { mergeChecks } from "../routing/merge-checks.js";
+import type { Outlet } from "../routing/outlet.js";
+import { routeSend } from "../routing/route-send.js";
+import { requireShard, shardsOf } from "../routing/shard-lookup.js";
+import type { Principal } from "./access.js";
+import { checkEnum, checkMessageId, checkRange, invalid, noSuchQueue } from "./checks.js";
+import type { ApiContext } from "./context.js";
+
+const PRODUCER_ID_BYTES = 16;
+
+/** A send whose messages have been through `scanMessage`. One that failed it keeps its place as the error. */
+export interface Send {
+  readonly topic: string;
+  readonly messages: (IncomingMessage | GantryError)[];
+  readonly transaction?: TransactionOptions | undefined;
+  readonly sequence?: BatchSequence | undefined;
+}
+
+export function tooManyMessages(count: number): GantryError {
+  return tooLarge("messages", count, LIMITS.batchMessages, "messages", "Send them in several batches.");
+}
+
+function checkTransaction(options: TransactionOptions): TransactionOptions {
+  checkName("transaction group", options.group);
+  if (options.producer !== "") checkName("producer", options.producer);
+  checkRange("transaction.first_check_ms", options.firstCheckMs, 0, LIMITS.delayMs);
+  checkRange("transaction.check_interval_ms", options.checkIntervalMs, 1, LIMITS.delayMs);
+  checkRange("transaction.max_checks", options.maxChecks, 0, LIMITS.attempts);
+  return {
+    ...options,
+    firstCheckMs: options.firstCheckMs ?? BigInt(DEFAULTS.firstCheckMs),
+    checkIntervalMs: options.checkIntervalMs ?? BigInt(DEFAULTS.checkIntervalMs),
+    maxChecks: options.maxChecks ?? DEFAULTS.maxChecks,
+  };
+}
+
+function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSequence): void {
+  if (producer.length !== PRODUCER_ID_BYTES) {
+    throw invalid("sequence.producer", `it has ${producer.length} bytes`, `Use ${PRODUCER_ID_BYTES} random bytes.`);
+  }
+  checkRange("sequence.number", number, 1);
+  checkRange("sequence.resend_age_ms", resendAgeMs);
+  if (firstPending > number) {
+    throw invalid("sequence.first_pending", "it is above the batch's number", "Give the lowest unanswered number.");
+  }
+}
+
+function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: number): GantryError | undefined {
+  if (inTransaction) {
+    return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
+      hint: "Leave out the delay, or send it outside the transaction.",
+    });
+  }
+  const aheadMs = message.deliverAtMs - nowMs;
+  if (aheadMs <= LIMITS.delayMs) return undefined;
+  const hint = "Give a time in milliseconds since 1970, at most a year ahead.";
+  return tooLarge("deliver_at_ms", aheadMs, LIMITS.delayMs, "ms ahead", hint);
+}
+
+/** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
+function checkMessages({ messages, transaction }: Send, nowMs: number): number {
+  if (messages.length === 0) throw invalid("messages", "there are none", "Send at least one message.");
+  if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+  let accepted = 0;
+  let bytes = 0;
+  for (let place = 0; place < messages.length; place++) {
+    const message = messages[place]!;
+    if (message instanceof GantryError) continue;
+    const timed = message.delayMs > 0 || message.deliverAtMs > 0;
+    const refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
+    if (refusal) {
+      messages[place] = refusal;
+    } else {
+      accepted++;
+      bytes += message.end - message.start;
+    }
+  }
+  if (bytes > LIMITS.requestBytes) {
+    throw tooLarge("messages", bytes, LIMITS.requestBytes, "bytes", "Send them in several batches.");
+  }
+  return accepted;
+}
+
+function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"]): void {
+  const queues = topic.queueShards.length;
+  for (let place = 0; place < messages.length; place++) {
+    const message = messages[place]!;
+    if (message instanceof GantryError || message.queue < queues) continue;
+    messages[place] = noSuchQueue("queue", topic, message.queue);
+  }
+}
+
+/** The operations of the Producer service. */
+export class ProducerApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  /** One outcome for each message. A topic's sends are stored in the order of the calls. Takes over `send.messages`. */
+  async send(principal: Principal, send: Send): Promise<SendOutcome[]> {
+    const { access, resolver, shards, clock } = this.context;
+    const { messages, sequence } = send;
+    access.check(principal, "send", { topic: send.topic, transactionGroup: send.transaction?.group });
+    const transaction = send.transaction && checkTransaction(send.transaction);
+    if (sequence) checkSequence(sequence);
+    if (checkMessages(send, clock.wallMs()) === 0 && !sequence) return messages as GantryError[];
+    const found = resolver.topicForUse(send.topic);
+    const topic = found instanceof Promise ? await found : found;
+    refuseUnknownQueues(topic, messages);
+    return routeSend(shards, { topic, messages, transaction, sequence });
+  }
+
+  async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {
+    this.context.access.check(principal, "send", { transaction: id });
+    const messageId = checkMessageId("id", id);
+    checkEnum("outcome", OutcomeSchema, outcome);
+    if (outcome === Outcome.UNSPECIFIED)
+      throw invalid("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
+    const shard = this.context.shards.shard(messageId.shard);
+    if (shard) return shard.endTransaction(messageId, outcome);
+    throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${quote(id)}.`, {
+      hint: "See the open ones with: gantry transaction list",
+    });
+  }
+
+  /** Writes encoded CheckTransactionsResponses until the outlet closes. */
+  checkTransactions(principal: Principal, request: CheckTransactionsRequest, outlet: Outlet): void {
+    const { access, shards } = this.context;
+    access.check(principal, "send", { transactionGroup: request.group });
+    checkName("transaction group", request.group);
+    if (request.producer !== "") checkName("producer", request.producer);
+    mergeChecks(shards, request.shards.length > 0 ? [...new Set(request.shards)] : shards.shardIds(), request, outlet);
+  }
+
+  async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "send", { topic: request.topic });
+    const id = checkMessageId("id", request.id);
+    const topic = resolver.topic(request.topic);
+    if (shardsOf(topic).includes(id.shard))
+      return { cancelled: await requireShard(shards, id.shard).cancelDelayed(topic, id) };
+    throw new GantryError("MESSAGE_NOT_FOUND", `Topic ${quote(request.topic)} has no message ${quote(request.id)}.`, {
+      hint: "Check the topic, and use the id that the send returned.",
+    });
+  }
+}

@@ -1,0 +1,52 @@
+/** Tells shards what the name server has stored. A shard that is down catches up when it reopens. */
+import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type { Tombstone } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { GantryError } from "../model/errors.js";
+import type { GroupRef, ShardApi } from "../model/shard-api.js";
+import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import type { ApiContext } from "./context.js";
+
+/** The change was not refused: it is stored, and only a shard's word is missing. */
+function notConfirmed(caught: unknown): never {
+  const error = GantryError.from(caught);
+  if (!error.retryable) throw error;
+  throw new GantryError(error.code, `The change is stored, but a shard has not logged it yet. ${error.reason}`, {
+    hint: error.hint,
+    retryable: true,
+    outcomeUnknown: true,
+    cause: error,
+  });
+}
+
+/**
+ * The topic's groups go with it to the shards in `gained`, in the same tick. No send can come between, so a group
+ * reads the new queues from their start even if it began at the latest message.
+ */
+export async function publishTopic(
+  { shards, directory }: Pick<ApiContext, "shards" | "directory">,
+  topic: TopicDefinition,
+  gained: readonly number[] = [],
+): Promise<void> {
+  await askEach(shards, shardsOf(topic), (shard: ShardApi): Promise<unknown> => {
+    const groups = gained.includes(shard.id) ? directory.groups(topic.id) : [];
+    return Promise.all([
+      shard.defineTopic(topic),
+      ...groups.map((group: GroupDefinition): Promise<void> => shard.defineGroup({ topic, group })),
+    ]);
+  }).catch(notConfirmed);
+}
+
+export async function publishGroup({ shards }: Pick<ApiContext, "shards">, ref: GroupRef): Promise<void> {
+  await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.defineGroup(ref)).catch(notConfirmed);
+}
+
+/** Never fails: the tombstone has made the deletion final. */
+export async function publishDrop(
+  { shards, directory, logger }: Pick<ApiContext, "shards" | "directory" | "logger">,
+  { id, topic, shards: shardIds }: Tombstone,
+): Promise<void> {
+  await askEach(shards, shardIds, async (shard: ShardApi): Promise<void> => {
+    await (topic ? shard.dropTopic(id) : shard.dropGroup(id));
+    await directory.confirmDrop(id, shard.id);
+  }).catch((err: unknown): void => logger.warn({ id, err }, "A shard will finish a deletion when it next opens"));
+}

@@ -1,0 +1,61 @@
+import { create } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import { TopicSchema } from "../../gen/gantry/v1/topic_pb.js";
+import type { Logger } from "../model/logger.js";
+import { checkName, groupNotFound, topicNotFound } from "../model/names.js";
+import type { GroupRef } from "../model/shard-api.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import { newTopic } from "./topic-settings.js";
+
+type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
+
+/** Turns the names in a request into definitions. */
+export class Resolver {
+  private readonly names: Names;
+  private readonly autoCreateTopics: boolean;
+  private readonly logger: Logger;
+  private readonly creating: Map<string, Promise<TopicDefinition>> = new Map();
+
+  constructor(names: Names, autoCreateTopics: boolean, logger: Logger) {
+    this.names = names;
+    this.autoCreateTopics = autoCreateTopics;
+    this.logger = logger;
+  }
+
+  topic(name: string): TopicDefinition {
+    const topic = this.names.topic(name);
+    if (topic) return topic;
+    checkName("topic", name);
+    throw topicNotFound(name);
+  }
+
+  group(topicName: string, name: string): GroupRef {
+    checkName("group", name);
+    const topic = this.topic(topicName);
+    const group = this.names.group(topic.id, name);
+    if (group) return { topic, group };
+    throw groupNotFound(topicName, name);
+  }
+
+  /**
+   * Creates the topic if it is new and the server allows that. Callers that come while it is being created all get the
+   * same promise, and so go on in the order in which they came.
+   */
+  topicForUse(name: string): TopicDefinition | Promise<TopicDefinition> {
+    const known = this.creating.get(name) ?? this.names.topic(name);
+    if (known) return known;
+    if (!this.autoCreateTopics) return this.topic(name);
+    checkName("topic", name);
+    const creation = this.create(name);
+    const forget = (): void => void this.creating.delete(name);
+    this.creating.set(name, creation);
+    creation.then(forget, forget);
+    return creation;
+  }
+
+  private async create(name: string): Promise<TopicDefinition> {
+    const { topic, created } = await this.names.createTopic(newTopic(create(TopicSchema, { name })));
+    if (created) this.logger.info({ topic: name, queues: topic.keyQueues }, "Created a topic on its first use");
+    return topic;
+  }
+}

@@ -1,0 +1,113 @@
+import type {
+  CreateTopicRequest,
+  DeleteTopicRequest,
+  DescribeTopicRequest,
+  ListTopicsRequest,
+  PurgeTopicRequest,
+  UpdateTopicRequest,
+} from "../../gen/gantry/v1/admin_pb.js";
+import { type Topic, TopicSchema, type TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import { topicNotFound } from "../model/names.js";
+import type { ShardApi } from "../model/shard-api.js";
+import { invalidPageToken } from "../routing/merge-pages.js";
+import { mergeTopicStatus } from "../routing/merge-status.js";
+import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import type { Principal } from "./access.js";
+import { checkPage } from "./checks.js";
+import type { ApiContext } from "./context.js";
+import { describeDifferences } from "./differences.js";
+import { fillPage, namesFrom } from "./listing.js";
+import { publishDrop, publishTopic } from "./publish.js";
+import { checkTopic, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
+
+const TOKEN_PREFIX = "topic/";
+
+export function total(counts: readonly number[]): bigint {
+  return BigInt(counts.reduce((sum: number, count: number): number => sum + count, 0));
+}
+
+/** The Admin service's operations on topics. */
+export class TopicApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  async create(principal: Principal, request: CreateTopicRequest): Promise<{ topic: Topic; created: boolean }> {
+    const { access, directory, logger } = this.context;
+    access.check(principal, "admin", { topic: request.topic?.name });
+    const asked = checkTopic(request.topic);
+    const brokers = directory.brokers();
+    const { topic, created } = await directory.createTopic(
+      newTopic(asked, brokers.length === 1 ? brokers[0]!.name : ""),
+    );
+    const differences = topicDifferences(topic.settings!, asked);
+    if (differences.length > 0) {
+      const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
+      throw new GantryError("TOPIC_EXISTS", reason, {
+        hint: `Use it as it is, choose another name, or change it with: gantry topic update ${asked.name}`,
+      });
+    }
+    if (created) logger.info({ topic: asked.name, queues: topic.keyQueues }, "Created a topic");
+    await publishTopic(this.context, topic);
+    return { topic: topic.settings!, created };
+  }
+
+  list(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
+    this.context.access.check(principal, "inspect", {});
+    const { size, token } = checkPage(request);
+    if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
+    const all = this.topicsFrom(token.slice(TOKEN_PREFIX.length));
+    const { items, nextPageToken } = fillPage(TopicSchema, all, size, ({ name }: Topic) => TOKEN_PREFIX + name);
+    return { topics: items, nextPageToken };
+  }
+
+  async describe(principal: Principal, request: DescribeTopicRequest): Promise<{ topic: Topic; status: TopicStatus }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "inspect", { topic: request.topic });
+    const topic = resolver.topic(request.topic);
+    const parts = await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.describeTopic(topic));
+    return { topic: topic.settings!, status: mergeTopicStatus(parts) };
+  }
+
+  async update(principal: Principal, request: UpdateTopicRequest): Promise<{ topic: Topic }> {
+    const { access, resolver, directory, logger } = this.context;
+    access.check(principal, "admin", { topic: request.topic?.name });
+    const asked = checkTopic(request.topic);
+    for (;;) {
+      const seen = resolver.topic(asked.name);
+      const topic = await directory.updateTopic(seen, updatedTopic(seen.settings!, asked));
+      if (!topic) continue;
+      const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
+      await publishTopic(this.context, topic, gained);
+      logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
+      return { topic: topic.settings! };
+    }
+  }
+
+  async purge(principal: Principal, request: PurgeTopicRequest): Promise<{ purged: bigint }> {
+    const { access, resolver, shards, logger } = this.context;
+    access.check(principal, "admin", { topic: request.topic });
+    const topic = resolver.topic(request.topic);
+    const purged = total(await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.purgeTopic(topic)));
+    logger.info({ topic: request.topic, purged: Number(purged) }, "Purged a topic");
+    return { purged };
+  }
+
+  async delete(principal: Principal, request: DeleteTopicRequest): Promise<Record<string, never>> {
+    const { access, resolver, directory, logger } = this.context;
+    access.check(principal, "admin", { topic: request.topic });
+    const tombstone = await directory.deleteTopic(resolver.topic(request.topic).id);
+    if (!tombstone) throw topicNotFound(request.topic);
+    logger.info({ topic: request.topic }, "Deleted a topic");
+    await publishDrop(this.context, tombstone);
+    return {};
+  }
+
+  private *topicsFrom(first: string): Generator<Topic> {
+    const { directory } = this.context;
+    for (const name of namesFrom(directory.topicNames(), first)) yield directory.topic(name)!.settings!;
+  }
+}

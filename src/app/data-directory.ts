@@ -1,0 +1,106 @@
+import { join } from "node:path";
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import { type Identity, IdentitySchema } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import { randomId, SHARD_ID_MAX } from "../model/ids.js";
+import { type FileFormat, readCheckedFile, writeCheckedFile } from "../storage/checked-file.js";
+import { type Disk, errorCode, isAbsent } from "../storage/disk.js";
+import { quotePath } from "../storage/storage-errors.js";
+
+/** Its version is that of the directory's layout. */
+const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: 1 };
+
+/** What a start that was cut short can leave, and what systems put into a new volume or folder. */
+const EXPECTED_NAME =
+  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged)?|shards|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+
+export function identityPath(data: string): string {
+  return join(data, "identity");
+}
+
+export function metadataPath(data: string): string {
+  return join(data, "metadata");
+}
+
+export function shardDirectory(data: string, id: number): string {
+  return join(data, "shards", String(id));
+}
+
+function isShardName(name: string): boolean {
+  return /^(0|[1-9]\d{0,4})$/.test(name) && Number(name) <= SHARD_ID_MAX;
+}
+
+function unusable(data: string, caught: unknown): GantryError {
+  const reasons: Record<string, string> = {
+    ENOTDIR: "it is a file, or lies under one",
+    EEXIST: "it is a file",
+    EACCES: "this user may not write there",
+    EPERM: "this user may not write there",
+    EROFS: "its file system is read-only",
+    ENOSPC: "its disk is full",
+  };
+  const why = reasons[errorCode(caught) ?? ""] ?? errorCode(caught) ?? String(caught);
+  return new GantryError("DIRECTORY_UNUSABLE", `Cannot use ${quotePath(data)} as the data directory: ${why}.`, {
+    hint: "Put that right, or choose another with --data.",
+    cause: caught,
+  });
+}
+
+async function namesIn(disk: Disk, data: string, directory: string): Promise<string[]> {
+  try {
+    return await disk.list(directory);
+  } catch (caught) {
+    if (isAbsent(caught)) return [];
+    throw unusable(data, caught);
+  }
+}
+
+/** The shards that have a folder, by rising id. */
+export async function listShardIds(disk: Disk, data: string): Promise<number[]> {
+  const names = await namesIn(disk, data, join(data, "shards"));
+  return names
+    .filter(isShardName)
+    .map(Number)
+    .sort((a: number, b: number): number => a - b);
+}
+
+/** Undefined if the file is absent. Throws DATA_DAMAGED or FORMAT_UNSUPPORTED. */
+export async function readIdentity(disk: Disk, data: string): Promise<Identity | undefined> {
+  try {
+    const payload = await readCheckedFile(disk, identityPath(data), IDENTITY_FORMAT);
+    return payload && fromBinary(IdentitySchema, payload);
+  } catch (caught) {
+    if (!(caught instanceof GantryError) || caught.code !== "DATA_DAMAGED") throw caught;
+    throw new GantryError("DATA_DAMAGED", caught.reason, {
+      hint: "Restore it from a backup, or delete it to have it written anew. No message is lost either way.",
+    });
+  }
+}
+
+export async function writeIdentity(disk: Disk, data: string, clusterId: string, broker: string): Promise<Identity> {
+  const identity = create(IdentitySchema, { clusterId, broker, directoryId: randomId() });
+  await writeCheckedFile(disk, identityPath(data), IDENTITY_FORMAT, toBinary(IdentitySchema, identity));
+  return identity;
+}
+
+/** Creates the directory if it is absent. One that holds someone else's files, or a newer format, is left untouched. */
+export async function prepareDirectory(disk: Disk, data: string): Promise<void> {
+  const names = await namesIn(disk, data, data);
+  if (names.includes("identity")) return void (await readIdentity(disk, data));
+  const inShards = names.includes("shards") ? await namesIn(disk, data, join(data, "shards")) : [];
+  const foreign =
+    names.find((name: string): boolean => !EXPECTED_NAME.test(name)) ??
+    inShards.find((name: string): boolean => !isShardName(name) && !name.startsWith("."));
+  if (foreign !== undefined) {
+    const reason = `${quotePath(data)} is not a Gantry data directory: it holds other files, such as ${quote(foreign)}.`;
+    throw new GantryError("DIRECTORY_UNUSABLE", reason, { hint: "Choose a new or empty folder with --data." });
+  }
+  await makeDirectory(disk, data, data);
+}
+
+/** Creates `directory`, which is the data directory or lies in it. */
+export async function makeDirectory(disk: Disk, data: string, directory: string): Promise<void> {
+  await disk.makeDirectory(directory).catch((caught: unknown): never => {
+    throw unusable(data, caught);
+  });
+}

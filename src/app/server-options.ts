@@ -1,0 +1,64 @@
+import { GantryError, quote } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import { parseAddress } from "../rpc/address.js";
+
+export interface ServerOptions {
+  /** Where messages are stored. Default: a temporary directory, which `close` removes. */
+  data?: string | undefined;
+  /** HOST:PORT. Default: a free port on 127.0.0.1. */
+  listen?: string | undefined;
+  /** The HOST:PORT that clients are told to use. Default: whichever address they reached the server by. */
+  advertise?: string | undefined;
+  /** The size of each file of the log: a multiple of 8 KiB, from 64 KiB to 1 GiB. Default 16 MiB. */
+  segmentBytes?: number | undefined;
+  /** How many logs a new data directory spreads its queues over, from 1 to 64. Default 1. */
+  shards?: number | undefined;
+  /** Creates a topic on its first use. Default true. */
+  autoCreateTopics?: boolean | undefined;
+  /** A pino logger, or anything with its four methods. Default: no logs. */
+  logger?: Logger | undefined;
+}
+
+const KIB = 1024;
+
+function isIntegerIn(value: unknown, min: number, max: number): value is number {
+  return Number.isInteger(value) && (value as number) >= min && (value as number) <= max;
+}
+
+function isLogger(value: unknown): boolean {
+  const methods = value as Record<string, unknown> | null;
+  return ["debug", "info", "warn", "error"].every((name: string): boolean => typeof methods?.[name] === "function");
+}
+
+const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknown): boolean }> = {
+  data: { expected: "a path", holds: (value: unknown) => typeof value === "string" && value !== "" },
+  listen: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
+  advertise: {
+    expected: "HOST:PORT, with a port above 0",
+    holds: (value: unknown) => typeof value === "string" && parseAddress(value).port > 0,
+  },
+  segmentBytes: {
+    expected: "a multiple of 8 KiB, from 64 KiB to 1 GiB",
+    holds: (value: unknown) => isIntegerIn(value, 64 * KIB, KIB ** 3) && value % (8 * KIB) === 0,
+  },
+  shards: { expected: "a whole number from 1 to 64", holds: (value: unknown) => isIntegerIn(value, 1, 64) },
+  autoCreateTopics: { expected: "true or false", holds: (value: unknown) => typeof value === "boolean" },
+  logger: { expected: "an object with the methods debug, info, warn and error", holds: isLogger },
+};
+
+export function checkServerOptions(options: ServerOptions): void {
+  const hint = `The options are ${Object.keys(RULES).join(", ")}.`;
+  if (typeof options !== "object" || options === null) {
+    throw new GantryError("INVALID_ARGUMENT", "startServer takes an object of options.", { hint });
+  }
+  for (const [name, value] of Object.entries(options)) {
+    if (!Object.hasOwn(RULES, name)) {
+      throw new GantryError("INVALID_ARGUMENT", `startServer has no option ${quote(name)}.`, { hint });
+    }
+    const rule = RULES[name as keyof ServerOptions];
+    if (value === undefined || rule.holds(value)) continue;
+    throw new GantryError("INVALID_ARGUMENT", `The option ${name} must be ${rule.expected}.`, {
+      hint: "Change it, or leave it out.",
+    });
+  }
+}

@@ -1,0 +1,117 @@
+import { fromBinary, toBinary } from "@bufbuild/protobuf";
+import {
+  type GroupDefinition,
+  GroupDefinitionSchema,
+  type TopicDefinition,
+  TopicDefinitionSchema,
+} from "../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  type ClusterRecord,
+  ClusterRecordSchema,
+  type ShardRecord,
+  ShardRecordSchema,
+  type Tombstone,
+  TombstoneSchema,
+} from "../../gen/gantry/store/v1/metadata_pb.js";
+import type { StoreEntry } from "./store.js";
+
+export type Item = ClusterRecord | ShardRecord | TopicDefinition | GroupDefinition | Tombstone;
+
+const SCHEMAS = {
+  cluster: ClusterRecordSchema,
+  shards: ShardRecordSchema,
+  topics: TopicDefinitionSchema,
+  groups: GroupDefinitionSchema,
+  tombstones: TombstoneSchema,
+} as const;
+
+/** Names are in the keys, so that compare-and-swap keeps them unique. */
+export function keyOf(item: Item): string {
+  switch (item.$typeName) {
+    case "gantry.store.v1.ClusterRecord":
+      return "cluster";
+    case "gantry.store.v1.ShardRecord":
+      return `shards/${item.id}`;
+    case "gantry.store.v1.TopicDefinition":
+      return `topics/${item.settings!.name}`;
+    case "gantry.store.v1.GroupDefinition":
+      return `groups/${item.topicId}/${item.settings!.name}`;
+    case "gantry.store.v1.Tombstone":
+      return `tombstones/${item.id}`;
+  }
+}
+
+function schemaOf(key: string): (typeof SCHEMAS)[keyof typeof SCHEMAS] | undefined {
+  const kind = key.split("/", 1)[0]!;
+  return Object.hasOwn(SCHEMAS, kind) ? SCHEMAS[kind as keyof typeof SCHEMAS] : undefined;
+}
+
+export function encodeItem(item: Item): Uint8Array {
+  return toBinary(schemaOf(keyOf(item))!, item);
+}
+
+function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present: boolean): void {
+  if (present) map.set(key, value);
+  else map.delete(key);
+}
+
+/** The store's content in memory, decoded and indexed. Items are never changed, only replaced. */
+export class Catalog {
+  cluster: ClusterRecord | undefined;
+  readonly shards: Map<number, ShardRecord> = new Map();
+  readonly topics: Map<string, TopicDefinition> = new Map();
+  readonly topicsById: Map<string, TopicDefinition> = new Map();
+  /** By topic id, then name. A deleted topic's groups may linger for a moment. */
+  readonly groups: Map<string, Map<string, GroupDefinition>> = new Map();
+  readonly tombstones: Map<string, Tombstone> = new Map();
+  private readonly stored: Map<string, { item: Item; revision: number }> = new Map();
+  private sortedNames: string[] | undefined;
+
+  constructor(entries: readonly StoreEntry[]) {
+    for (const { key, value, revision } of entries) {
+      // Keys of other kinds are a newer release's, and are left alone.
+      const schema = schemaOf(key);
+      if (schema) this.set(key, fromBinary(schema, value), revision);
+    }
+  }
+
+  revisionOf(key: string): number {
+    return this.stored.get(key)?.revision ?? 0;
+  }
+
+  topicNames(): readonly string[] {
+    return (this.sortedNames ??= [...this.topics.keys()].sort());
+  }
+
+  groupsOf(topicId: string): GroupDefinition[] {
+    return [...(this.groups.get(topicId)?.values() ?? [])];
+  }
+
+  set(key: string, item: Item | undefined, revision: number): void {
+    const previous = this.stored.get(key)?.item;
+    if (previous) this.index(previous, false);
+    if (item) this.index(item, true);
+    place(this.stored, key, { item: item!, revision }, item !== undefined);
+    if (key.startsWith("topics/") && !(previous && item)) this.sortedNames = undefined;
+  }
+
+  private index(item: Item, present: boolean): void {
+    switch (item.$typeName) {
+      case "gantry.store.v1.ClusterRecord":
+        this.cluster = present ? item : undefined;
+        return;
+      case "gantry.store.v1.ShardRecord":
+        return place(this.shards, item.id, item, present);
+      case "gantry.store.v1.TopicDefinition":
+        place(this.topicsById, item.id, item, present);
+        return place(this.topics, item.settings!.name, item, present);
+      case "gantry.store.v1.GroupDefinition": {
+        const groups = this.groups.get(item.topicId) ?? new Map<string, GroupDefinition>();
+        place(groups, item.settings!.name, item, present);
+        return place(this.groups, item.topicId, groups, groups.size > 0);
+      }
+      case "gantry.store.v1.Tombstone":
+        return place(this.tombstones, item.id, item, present);
+    }
+  }
+}

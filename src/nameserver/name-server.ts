@@ -1,0 +1,260 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type GroupDefinition,
+  GroupDefinitionSchema,
+  SeekSchema,
+  type TopicDefinition,
+  TopicDefinitionSchema,
+} from "../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  ClusterRecordSchema,
+  type ShardRecord,
+  ShardRecordSchema,
+  type Tombstone,
+  TombstoneSchema,
+} from "../../gen/gantry/store/v1/metadata_pb.js";
+import type { Group } from "../../gen/gantry/v1/group_pb.js";
+import type { Position } from "../../gen/gantry/v1/message_pb.js";
+import type { Topic } from "../../gen/gantry/v1/topic_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import { randomId } from "../model/ids.js";
+import type { Logger } from "../model/logger.js";
+import { topicNotFound } from "../model/names.js";
+import type { GroupRef } from "../model/shard-api.js";
+import type { Catalog } from "./catalog.js";
+import { type Decision, Metadata } from "./metadata.js";
+import { placeQueues } from "./placement.js";
+import { type Definitions, restoreDefinitions } from "./restore.js";
+import { type Store, WRITES_PER_CHANGE_MAX } from "./store.js";
+
+export interface BrokerInfo {
+  readonly name: string;
+  readonly address: string;
+  /** The operator named the address. Otherwise it is only what the broker listens on. */
+  readonly advertised: boolean;
+  readonly live: boolean;
+}
+
+/** What one shard should hold, and what it should drop. */
+export interface Assignment {
+  readonly topics: readonly TopicDefinition[];
+  readonly groups: readonly GroupRef[];
+  readonly tombstones: readonly Tombstone[];
+}
+
+function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
+  return create(TombstoneSchema, { id, topic: id === topic.id, shards: [...new Set(topic.queueShards)] });
+}
+
+/** Owns the definitions of topics and groups, and who leads each shard. Settings arrive validated and complete. */
+export class NameServer {
+  private readonly metadata: Metadata;
+  private readonly logger: Logger;
+  private readonly brokersByName: Map<string, BrokerInfo> = new Map();
+  private readonly topicWatchers: Set<(topic: TopicDefinition) => void> = new Set();
+
+  private constructor(metadata: Metadata, logger: Logger) {
+    this.metadata = metadata;
+    this.logger = logger;
+  }
+
+  static async open(store: Store, logger: Logger): Promise<NameServer> {
+    const nameServer = new NameServer(await Metadata.load(store), logger);
+    await nameServer.sweepGroups();
+    return nameServer;
+  }
+
+  close(): Promise<void> {
+    return this.metadata.close();
+  }
+
+  /** Undefined until `claim`. */
+  get clusterId(): string | undefined {
+    return this.metadata.catalog.cluster?.id;
+  }
+
+  /** Gives a new store its cluster's id, and returns the id that the store has. */
+  claim(clusterId: string): Promise<string> {
+    return this.metadata.change(({ cluster }: Catalog): Decision<string> => {
+      if (cluster) return { result: cluster.id };
+      return { result: clusterId, put: [create(ClusterRecordSchema, { id: clusterId })] };
+    });
+  }
+
+  registerBroker(broker: BrokerInfo): void {
+    this.brokersByName.set(broker.name, broker);
+  }
+
+  brokers(): BrokerInfo[] {
+    return [...this.brokersByName.values()];
+  }
+
+  shards(): ShardRecord[] {
+    return [...this.metadata.catalog.shards.values()].sort((a: ShardRecord, b: ShardRecord): number => a.id - b.id);
+  }
+
+  /** Records shards whose only copy is on `broker`. Those already known stay as they are. */
+  async addShards(ids: readonly number[], broker: string): Promise<void> {
+    const record = (id: number): ShardRecord =>
+      create(ShardRecordSchema, { id, leader: broker, replicas: [broker], inSync: [broker] });
+    for (let start = 0; start < ids.length; start += WRITES_PER_CHANGE_MAX) {
+      const some = ids.slice(start, start + WRITES_PER_CHANGE_MAX);
+      await this.metadata.change(({ shards }: Catalog): Decision<void> => {
+        return { result: undefined, put: some.filter((id: number): boolean => !shards.has(id)).map(record) };
+      });
+    }
+  }
+
+  /** An epoch that no earlier start of this shard has had, even if the store is older than the log. */
+  takeEpoch(shard: number, broker: string, lastEpochInLog: number): Promise<number> {
+    return this.metadata.change(({ shards }: Catalog): Decision<number> => {
+      const record = shards.get(shard);
+      if (record?.leader !== broker) {
+        throw new GantryError("NOT_LEADER", `Broker ${quote(broker)} does not lead shard ${shard}.`, {
+          hint: "Check that the data directory holds this broker's own files.",
+        });
+      }
+      const epoch = Math.max(record.epoch, lastEpochInLog) + 1;
+      return { result: epoch, put: [{ ...record, epoch }] };
+    });
+  }
+
+  assignment(shard: number): Promise<Assignment> {
+    const { catalog } = this.metadata;
+    const topics = [...catalog.topics.values()].filter((topic: TopicDefinition) => topic.queueShards.includes(shard));
+    const groups = topics.flatMap((topic: TopicDefinition): GroupRef[] =>
+      catalog.groupsOf(topic.id).map((group: GroupDefinition): GroupRef => ({ topic, group })),
+    );
+    const tombstones = [...catalog.tombstones.values()].filter(({ shards }: Tombstone) => shards.includes(shard));
+    return Promise.resolve({ topics, groups, tombstones });
+  }
+
+  /** Takes over the definitions that the shards hold and the store lacks. */
+  async restore(held: Definitions): Promise<void> {
+    await restoreDefinitions(this.metadata, held, this.logger);
+    await this.sweepGroups();
+  }
+
+  topic(name: string): TopicDefinition | undefined {
+    return this.metadata.catalog.topics.get(name);
+  }
+
+  /** Sorted. */
+  topicNames(): readonly string[] {
+    return this.metadata.catalog.topicNames();
+  }
+
+  /** Tells of each updated topic. Returns the function that ends the watch. */
+  watchTopics(updated: (topic: TopicDefinition) => void): () => void {
+    this.topicWatchers.add(updated);
+    return (): void => void this.topicWatchers.delete(updated);
+  }
+
+  /** Returns the topic of that name as it is, if there is one. */
+  createTopic(settings: Topic): Promise<{ topic: TopicDefinition; created: boolean }> {
+    return this.metadata.change((catalog: Catalog): Decision<{ topic: TopicDefinition; created: boolean }> => {
+      const existing = catalog.topics.get(settings.name);
+      if (existing) return { result: { topic: existing, created: false } };
+      const topic = create(TopicDefinitionSchema, {
+        id: randomId(),
+        version: 1,
+        settings,
+        queueShards: placeQueues(settings, [], catalog.shards.values(), catalog.topics.size),
+        keyQueues: settings.queues!,
+      });
+      return { result: { topic, created: true }, put: [topic] };
+    });
+  }
+
+  /** Undefined if `seen` is no longer the topic's latest version. */
+  async updateTopic(seen: TopicDefinition, settings: Topic): Promise<TopicDefinition | undefined> {
+    const updated = await this.metadata.change((catalog: Catalog): Decision<TopicDefinition | undefined> => {
+      if (catalog.topicsById.get(seen.id)?.version !== seen.version) return { result: undefined };
+      const queueShards = placeQueues(settings, seen.queueShards, catalog.shards.values(), 0);
+      const topic = { ...seen, version: seen.version + 1, settings, queueShards };
+      return { result: topic, put: [topic] };
+    });
+    if (updated) for (const watcher of [...this.topicWatchers]) watcher(updated);
+    return updated;
+  }
+
+  /** Leaves a tombstone, which stays until each of its shards has confirmed the drop. Undefined if it was gone. */
+  async deleteTopic(id: string): Promise<Tombstone | undefined> {
+    return this.metadata.change(({ topicsById }: Catalog): Decision<Tombstone | undefined> => {
+      const topic = topicsById.get(id);
+      if (!topic) return { result: undefined };
+      const tombstone = tombstoneOf(id, topic);
+      return { result: tombstone, remove: [topic], put: [tombstone] };
+    });
+  }
+
+  group(topicId: string, name: string): GroupDefinition | undefined {
+    return this.metadata.catalog.groups.get(topicId)?.get(name);
+  }
+
+  groups(topicId: string): GroupDefinition[] {
+    return this.metadata.catalog.groupsOf(topicId);
+  }
+
+  /** Returns the group of that name as it is, if there is one. */
+  createGroup(topicId: string, settings: Group): Promise<GroupRef & { created: boolean }> {
+    return this.metadata.change((catalog: Catalog): Decision<GroupRef & { created: boolean }> => {
+      const topic = catalog.topicsById.get(topicId);
+      if (!topic) throw topicNotFound(settings.topic);
+      const existing = catalog.groups.get(topicId)?.get(settings.name);
+      if (existing) return { result: { topic, group: existing, created: false } };
+      const group = create(GroupDefinitionSchema, { id: randomId(), version: 1, topicId, settings });
+      return { result: { topic, group, created: true }, put: [group], rely: [topic] };
+    });
+  }
+
+  /** Undefined if `seen` is no longer the group's latest version. */
+  updateGroup(
+    seen: GroupDefinition,
+    settings: Group,
+    seek?: { to: Position; queues: readonly number[] },
+  ): Promise<GroupRef | undefined> {
+    return this.metadata.change((catalog: Catalog): Decision<GroupRef | undefined> => {
+      const topic = catalog.topicsById.get(seen.topicId);
+      const current = catalog.groups.get(seen.topicId)?.get(settings.name);
+      if (!topic || current?.id !== seen.id || current.version !== seen.version) return { result: undefined };
+      const group = { ...seen, version: seen.version + 1, settings };
+      if (seek) group.seek = create(SeekSchema, { version: group.version, to: seek.to, queues: [...seek.queues] });
+      return { result: { topic, group }, put: [group], rely: [topic] };
+    });
+  }
+
+  /** Like `deleteTopic`. */
+  deleteGroup({ id, topicId, settings }: GroupDefinition): Promise<Tombstone | undefined> {
+    return this.metadata.change((catalog: Catalog): Decision<Tombstone | undefined> => {
+      const topic = catalog.topicsById.get(topicId);
+      const group = catalog.groups.get(topicId)?.get(settings!.name);
+      if (!topic || group?.id !== id) return { result: undefined };
+      const tombstone = tombstoneOf(id, topic);
+      return { result: tombstone, remove: [group], put: [tombstone], rely: [topic] };
+    });
+  }
+
+  /** The shard has durably dropped the topic or group with this id. */
+  async confirmDrop(id: string, shard: number): Promise<void> {
+    await this.metadata.change(({ tombstones }: Catalog): Decision<void> => {
+      const tombstone = tombstones.get(id);
+      if (!tombstone?.shards.includes(shard)) return { result: undefined };
+      const shards = tombstone.shards.filter((other: number): boolean => other !== shard);
+      if (shards.length === 0) return { result: undefined, remove: [tombstone] };
+      return { result: undefined, put: [{ ...tombstone, shards }] };
+    });
+    await this.sweepGroups([id]);
+  }
+
+  /** Removes the groups of deleted topics. There may be more of them than one change can hold. */
+  private async sweepGroups(topicIds: string[] = [...this.metadata.catalog.groups.keys()]): Promise<void> {
+    const sweep = (id: string, catalog: Catalog): Decision<boolean> => {
+      const remove = catalog.topicsById.has(id) ? [] : catalog.groupsOf(id).slice(0, WRITES_PER_CHANGE_MAX);
+      return { result: remove.length === WRITES_PER_CHANGE_MAX, remove };
+    };
+    for (const id of topicIds) {
+      for (let more = true; more;) more = await this.metadata.change((catalog: Catalog) => sweep(id, catalog));
+    }
+  }
+}

@@ -1,0 +1,34 @@
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
+import type { ShardApi } from "../model/shard-api.js";
+import type { Outlet } from "./outlet.js";
+import { requireShard, type ShardLookup, shardsOf } from "./shard-lookup.js";
+
+/**
+ * Passes on the shards' responses as fast as the caller reads them, with one at most waiting for each shard. Resolves
+ * when all shards are done or the outlet has closed; ending the outlet is the caller's part.
+ */
+export async function mergeRead(
+  lookup: ShardLookup,
+  topic: TopicDefinition,
+  request: ReadRequest,
+  outlet: Outlet,
+): Promise<void> {
+  const shards = shardsOf(topic, request.queues).map((id: number): ShardApi => requireShard(lookup, id));
+  const waiting: (() => void)[] = [];
+  const wakeAll = (): void => waiting.splice(0).forEach((wake: () => void): void => wake());
+  outlet.onRoom(wakeAll);
+  outlet.onClose(wakeAll);
+
+  const pump = async (shard: ShardApi): Promise<void> => {
+    const abort = new AbortController();
+    outlet.onClose((): void => abort.abort());
+    for await (const response of shard.read(topic, request, abort.signal)) {
+      // All who waited write once they are woken, so that no shard can keep another waiting.
+      if (!outlet.closed && !outlet.hasRoom()) await new Promise<void>((wake: () => void) => waiting.push(wake));
+      if (outlet.closed) return;
+      outlet.write(response);
+    }
+  };
+  await Promise.all(shards.map(pump));
+}

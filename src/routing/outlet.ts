@@ -1,0 +1,14 @@
+import type { GantryError } from "../model/errors.js";
+
+/** A stream of encoded responses to one caller. Fronts provide it. */
+export interface Outlet {
+  readonly closed: boolean;
+  /** False while the caller is behind with reading. Writing is then still possible, but adds to its buffer. */
+  hasRoom(): boolean;
+  write(response: Buffer): void;
+  end(error?: GantryError): void;
+  /** `listener` runs each time that room comes back. */
+  onRoom(listener: () => void): void;
+  /** `listener` runs once, and at once if the stream is closed. "lost" means that the caller went. */
+  onClose(listener: (cause: "ended" | "lost") => void): void;
+}

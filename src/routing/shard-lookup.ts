@@ -1,0 +1,57 @@
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import type { ShardApi } from "../model/shard-api.js";
+
+/** Finds the leader of a shard, wherever it runs. */
+export interface ShardLookup {
+  /** Every shard of the cluster, by rising id. */
+  shardIds(): readonly number[];
+  /** Undefined if there is no such shard. Throws a retryable error while it is down. */
+  shard(id: number): ShardApi | undefined;
+}
+
+export function requireShard(lookup: ShardLookup, id: number): ShardApi {
+  const shard = lookup.shard(id);
+  if (shard) return shard;
+  throw new GantryError("INVALID_ARGUMENT", `This cluster has no shard ${id}.`, {
+    hint: "Use a lease, id or shard number that this cluster gave out.",
+  });
+}
+
+const topicShards = new WeakMap<TopicDefinition, readonly number[]>();
+
+function distinct(ids: readonly number[]): number[] {
+  return [...new Set(ids)].sort((a: number, b: number): number => a - b);
+}
+
+/** The shards that hold these queues of a topic, or any of its queues if none is named. By rising id. */
+export function shardsOf(topic: TopicDefinition, queues: readonly number[] = []): readonly number[] {
+  if (queues.length > 0) return distinct(queues.map((queue: number): number => topic.queueShards[queue]!));
+  let ids = topicShards.get(topic);
+  if (!ids) topicShards.set(topic, (ids = distinct(topic.queueShards)));
+  return ids;
+}
+
+/** A route goes out of date when its topic is deleted and created again. */
+export function staleRoute(reason: string): GantryError {
+  return new GantryError("NOT_LEADER", reason, {
+    hint: "Get the topic's route again with NameServer.GetRoute, and go by it.",
+    retryable: true,
+  });
+}
+
+export function checkShardOf(topic: TopicDefinition, shard: number): void {
+  if (shardsOf(topic).includes(shard)) return;
+  throw staleRoute(`Topic ${quote(topic.settings!.name)} has no queue on shard ${shard}.`);
+}
+
+/** Calls every shard that is up, at once. Waits for all of them, then throws the first failure if there was one. */
+export async function askEach<T>(
+  lookup: ShardLookup,
+  ids: readonly number[],
+  ask: (shard: ShardApi) => Promise<T>,
+): Promise<T[]> {
+  const answers = ids.map(async (id: number): Promise<T> => ask(requireShard(lookup, id)));
+  await Promise.allSettled(answers);
+  return Promise.all(answers);
+}
