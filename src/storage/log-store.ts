@@ -74,7 +74,7 @@ export interface LogStoreOptions {
 }
 
 export interface StoreListener {
-  /** `syncedPosition` has advanced. */
+  /** `syncedPosition` has advanced: to the end of an append, or of a sealed segment. */
   synced(position: number): void;
   /** A write or sync of the log failed. The store takes no more appends: close it and open it again. */
   failed(error: GantryError): void;

@@ -10,6 +10,7 @@ import type { FileLogStore } from "../../src/storage/file-log-store.js";
 import type { Damage, Indexer, LogStoreOptions, RecordRef, SnapshotSections } from "../../src/storage/log-store.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 import { openLogStore } from "../../src/storage/open-log-store.js";
+import { verifyLogStore, type VerifyOptions } from "../../src/storage/verify.js";
 import { SimulatedDisk } from "../support/simulated-disk.js";
 
 export const KiB = 1024;
@@ -149,3 +150,16 @@ export const settle = () => new Promise((resolve) => setImmediate(resolve));
 /** Compares buffers quickly. */
 export const asText = (items: (Buffer | string)[]) =>
   items.map((item) => (typeof item === "string" ? item : item.toString("latin1")));
+
+export function verify(place: Place, options: Partial<VerifyOptions> = {}) {
+  return verifyLogStore({ ...place, shard: 7, indexer, indexerVersion: 1, ...options });
+}
+
+/** What `kill -9` would leave at this moment, as a place of its own. */
+export async function copyOf(from: Place, to: Place = simulatedPlace()) {
+  await to.disk.makeDirectory(to.directory);
+  for (const name of await from.disk.list(from.directory)) {
+    await setFile(to, join(to.directory, name), await getFile(from, join(from.directory, name)));
+  }
+  return to;
+}

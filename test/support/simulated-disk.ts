@@ -146,6 +146,11 @@ export class SimulatedDisk implements Disk {
     this.failNext("write", path, code);
   }
 
+  /** Forgets the failures that have not struck yet. */
+  clearFaults(): void {
+    this.faults.length = 0;
+  }
+
   /** Syncs of matching files wait until the returned function is called. */
   holdSyncs(path: RegExp = /./): () => void {
     let resolve!: () => void;
