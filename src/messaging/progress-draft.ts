@@ -8,7 +8,6 @@ import {
   type Unparked,
   UnparkedSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
-import type { Subscription } from "./groups.js";
 import { RangeSet } from "./range-set.js";
 import type { EventInit } from "./records.js";
 
@@ -61,11 +60,13 @@ export class QueueDraft {
 
 /** Gathers what one step decides about a subscription. Nothing has changed until the record is written. */
 export class ProgressDraft {
-  private readonly subscription: Subscription;
+  private readonly groupId: string;
+  private readonly member: string;
   private readonly queues: Map<number, QueueDraft> = new Map();
 
-  constructor(subscription: Subscription) {
-    this.subscription = subscription;
+  constructor(groupId: string, member: string) {
+    this.groupId = groupId;
+    this.member = member;
   }
 
   of(queue: number): QueueDraft {
@@ -79,7 +80,6 @@ export class ProgressDraft {
     if (this.queues.size === 0) return [];
     const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
     this.queues.clear();
-    const { group, member } = this.subscription;
-    return [{ case: "progress", value: { groupId: group.id, member, queues } }];
+    return [{ case: "progress", value: { groupId: this.groupId, member: this.member, queues } }];
   }
 }

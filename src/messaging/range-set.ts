@@ -7,6 +7,11 @@ export class RangeSet {
     return this.edges.length === 0;
   }
 
+  /** One past the highest number, or 0. */
+  get end(): number {
+    return this.edges.at(-1) ?? 0;
+  }
+
   /** The ranges as a flat list of pairs. */
   toPairs(): number[] {
     return this.edges.slice();

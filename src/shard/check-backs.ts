@@ -1,0 +1,134 @@
+import { create } from "@bufbuild/protobuf";
+import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
+import { DueHeap } from "../messaging/due-heap.js";
+import { isParked, type SerialId, type Undecided } from "../messaging/transactions.js";
+import type { GantryError } from "../model/errors.js";
+import type { CheckSink } from "../model/shard-api.js";
+import { Alarm } from "./background.js";
+import type { Needs } from "./parts.js";
+import { toReceivedMessage } from "./received-messages.js";
+import { describeTransaction } from "./transaction-outcomes.js";
+
+const FULL_STREAM_WAIT_MS = 100;
+const DAMAGED_WAIT_MS = 60 * 60 * 1000;
+
+interface Watcher {
+  readonly producer: string;
+  readonly sink: CheckSink;
+}
+
+/** A transaction group with a producer connected. Without one nothing is scheduled, so no check is spent. */
+interface Audience {
+  /** The next to be asked comes first. */
+  readonly watchers: Set<Watcher>;
+  readonly due: DueHeap<Undecided>;
+  readonly alarm: Alarm;
+  asking: boolean;
+}
+
+/** Asks producers how their undecided transactions ended. */
+export class CheckBacks {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
+  private readonly audiences: Map<string, Audience> = new Map();
+
+  constructor(deps: CheckBacks["deps"]) {
+    this.deps = deps;
+  }
+
+  watch(group: string, producer: string, sink: CheckSink): () => void {
+    if (this.deps.journal.stopped) throw this.deps.journal.stopped;
+    const audience = this.audiences.get(group) ?? this.open(group);
+    const watcher: Watcher = { producer, sink };
+    audience.watchers.add(watcher);
+    return (): void => {
+      if (!audience.watchers.delete(watcher) || audience.watchers.size > 0) return;
+      audience.alarm.cancel();
+      this.audiences.delete(group);
+    };
+  }
+
+  prepared(id: SerialId): void {
+    const undecided = this.deps.state.transactions.get(id)!;
+    const audience = this.audiences.get(undecided.plan.group);
+    if (audience) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+  }
+
+  endAll(error: GantryError): void {
+    const watchers = [...this.audiences.values()].flatMap((audience) => [...audience.watchers]);
+    this.audiences.clear();
+    for (const { sink } of watchers) sink.end(error);
+  }
+
+  private open(group: string): Audience {
+    const { transactions } = this.deps.state;
+    const audience: Audience = {
+      watchers: new Set(),
+      due: new DueHeap((undecided: Undecided): boolean => transactions.get(undecided) !== undefined),
+      alarm: new Alarm(this.deps, () => this.askAll(audience)),
+      asking: false,
+    };
+    this.audiences.set(group, audience);
+    for (const undecided of transactions.all()) {
+      if (undecided.plan.group === group) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+    }
+    return audience;
+  }
+
+  private schedule(audience: Audience, undecided: Undecided, dueAtMs: number): void {
+    if (isParked(undecided)) return;
+    audience.due.push(dueAtMs, undecided);
+    audience.alarm.atWallTime(dueAtMs);
+  }
+
+  private async askAll(audience: Audience): Promise<void> {
+    const { journal, clock } = this.deps;
+    if (audience.asking) return;
+    audience.asking = true;
+    const nowMs = clock.wallMs();
+    const due: Undecided[] = [];
+    for (let next = audience.due.takeDue(nowMs); next; next = audience.due.takeDue(nowMs)) due.push(next);
+    // Nobody hears of a half message that a crash could still undo.
+    await journal.committed();
+    for (const undecided of due) {
+      if (audience.watchers.size > 0) this.schedule(audience, undecided, await this.ask(audience, undecided));
+    }
+    audience.asking = false;
+    if (audience.watchers.size > 0) audience.alarm.atWallTime(audience.due.nextDueMs);
+  }
+
+  /** Returns when to ask again. */
+  private async ask(audience: Audience, undecided: Undecided): Promise<number> {
+    const { state, journal, reader, clock, logger } = this.deps;
+    if (!this.choose(audience, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    const message = await reader.halfMessage(undecided);
+    const watcher = this.choose(audience, undecided);
+    if (!watcher || !state.transactions.get(undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    if (!message) {
+      logger.error({ transaction: describeTransaction(state, undecided).id }, "A half message is damaged");
+      return clock.wallMs() + DAMAGED_WAIT_MS;
+    }
+    const { epoch, serial } = undecided;
+    journal.write([{ case: "transactionChecked", value: { id: { epoch, serial }, timeMs: clock.wallMs() } }]);
+    const transaction = describeTransaction(state, undecided);
+    audience.watchers.delete(watcher);
+    audience.watchers.add(watcher);
+    watcher.sink.deliver(
+      create(CheckTransactionsResponseSchema, { transaction, message: toReceivedMessage(state.shard, message) }),
+    );
+    if (transaction.parked) {
+      const { id, topic, group } = transaction;
+      logger.warn(
+        { transaction: id, topic, group },
+        "Last check-back sent: without an answer the transaction stays parked",
+      );
+    }
+    return undecided.plan.nextCheckAtMs;
+  }
+
+  /** Only the producer that prepared it can know that its work is still running, so it alone is asked while it is there. */
+  private choose({ watchers }: Audience, { plan }: Undecided): Watcher | undefined {
+    const all = [...watchers];
+    const own = all.filter(({ producer }) => producer !== "" && producer === plan.producer);
+    return (own.length > 0 ? own : all).find(({ sink }) => sink.hasRoom());
+  }
+}

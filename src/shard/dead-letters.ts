@@ -1,0 +1,136 @@
+import { create } from "@bufbuild/protobuf";
+import { type DeadLetterStored, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
+import {
+  type ListDeadLettersResponse,
+  ListDeadLettersResponseSchema,
+  type PurgeDeadLettersResponse,
+  PurgeDeadLettersResponseSchema,
+  type RedriveDeadLettersResponse,
+  RedriveDeadLettersResponseSchema,
+} from "../../gen/gantry/v1/admin_pb.js";
+import { DeadLetterSchema, type Selection } from "../../gen/gantry/v1/group_pb.js";
+import type { GroupState } from "../messaging/groups.js";
+import { orderKeyOf } from "../messaging/message-fields.js";
+import { heldMessage } from "../messaging/records.js";
+import type { StoredMessage } from "../messaging/run.js";
+import { compileSelection } from "../messaging/selection.js";
+import { LIMITS } from "../model/limits.js";
+import type { Page } from "../model/shard-api.js";
+import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
+import { formatToken, PageBudget, parseToken } from "./page-token.js";
+import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
+
+/** One call reads at most this many times, and about a mebibyte each time. */
+const READS_PER_CALL = 4;
+const LETTERS_PER_READ = 500;
+
+interface Chosen extends Target {
+  readonly letter: DeadLetterStored;
+  readonly message: StoredMessage;
+  readonly orderKey: string;
+}
+
+/**
+ * The next dead letters that match. They are live when this resolves. A token holds the next number and the last one
+ * that there was at the first call, so that redriven messages which die again are not met again.
+ */
+async function choose(
+  { state, reader, logger }: InterventionDeps,
+  group: GroupState,
+  selection: Selection,
+  token: string,
+  enough: number = Infinity,
+): Promise<{ chosen: Chosen[]; tokenAt: (number?: number) => string }> {
+  const selector = compileSelection(selection, state.shard);
+  const [first, lastGiven] = parseToken(token, 2) as [number, number];
+  const last = lastGiven || group.lastDeadLetter;
+  const chosen: Chosen[] = [];
+  let next = group.deadLetters.nextPresent(first);
+  for (let reads = 0; reads < READS_PER_CALL && next <= last && chosen.length < enough; reads++) {
+    const found = await reader.deadLetters(group.id, next, LETTERS_PER_READ);
+    for (const { number, letter } of found) {
+      if (number > last || !group.deadLetters.has(number)) continue;
+      if (!letter) {
+        logger.error({ topic: group.settings.topic, group: group.settings.name, number }, "A dead letter is damaged");
+        continue;
+      }
+      const { member, offset, error } = letter;
+      const message = heldMessage(letter.held!, offset);
+      const facts = { member, queue: message.queue, offset, orderKey: orderKeyOf(message), error };
+      if (selector.mayMatch(facts) && selector.matches?.(message) !== false) chosen.push({ ...facts, letter, message });
+    }
+    next = found.length === 0 ? Infinity : group.deadLetters.nextPresent(found.at(-1)!.number + 1);
+  }
+  return { chosen, tokenAt: (number: number = next): string => (number > last ? "" : formatToken(number, last)) };
+}
+
+function isBlocking(group: GroupState, { member, queue, offset, letter }: Chosen): boolean {
+  const failure = group.subscriptions.get(member)?.queue(queue).failures.get(offset);
+  return failure?.state === FailureState.DEAD && failure.deadLetter === letter.number;
+}
+
+export async function listDeadLetters(
+  deps: InterventionDeps,
+  group: GroupState,
+  selection: Selection,
+  page: Page,
+): Promise<ListDeadLettersResponse> {
+  const { chosen, tokenAt } = await choose(deps, group, selection, page.token, page.size);
+  const response = create(ListDeadLettersResponseSchema, { nextPageToken: tokenAt() });
+  const budget = new PageBudget(page.size);
+  for (const one of chosen) {
+    const { number, attempts, error, diedAtMs, member } = one.letter;
+    if (!budget.take(one.message.bytes.length + Buffer.byteLength(error) + member.length + OVERHEAD_BYTES_MAX)) {
+      return { ...response, nextPageToken: tokenAt(number) };
+    }
+    const message = toReceivedMessage(deps.state.shard, one.message);
+    const blocking = isBlocking(group, one);
+    response.deadLetters.push(
+      create(DeadLetterSchema, { message, attempts, error, diedAtMs: BigInt(diedAtMs), member, blocking }),
+    );
+  }
+  return response;
+}
+
+export async function redriveDeadLetters(
+  deps: InterventionDeps,
+  group: GroupState,
+  selection: Selection,
+  token: string,
+): Promise<RedriveDeadLettersResponse> {
+  const { chosen, tokenAt } = await choose(deps, group, selection, token);
+  const response = create(RedriveDeadLettersResponseSchema, { nextPageToken: tokenAt() });
+  const intervention = new Intervention(deps, group);
+  for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
+    const failures = group.subscriptions.get(one.member)?.queue(one.queue).failures;
+    const changed = intervention.changed(one);
+    // After a seek back, a message can be failing again, or have died twice.
+    const isFree = failures !== undefined && !failures.has(one.offset) && !changed.includes(one.offset);
+    if (isBlocking(group, one) || (isFree && failures.size + changed.length < LIMITS.failuresPerQueue)) {
+      intervention.redrive(one, { ...one.letter, orderKey: one.orderKey });
+      response.redriven++;
+    } else response.left++;
+  }
+  intervention.write();
+  return response;
+}
+
+export async function purgeDeadLetters(
+  deps: InterventionDeps,
+  group: GroupState,
+  selection: Selection,
+  token: string,
+): Promise<PurgeDeadLettersResponse> {
+  const { chosen, tokenAt } = await choose(deps, group, selection, token);
+  const live = chosen.filter(({ letter }) => group.deadLetters.has(letter.number));
+  const intervention = new Intervention(deps, group);
+  for (const one of live) {
+    const draft = intervention.change(one);
+    draft.revived.push(one.letter.number);
+    if (isBlocking(group, one)) draft.resolved.push(one.offset);
+  }
+  intervention.write();
+  const { topic, name } = group.settings;
+  if (live.length > 0) deps.logger.warn({ topic, group: name, purged: live.length }, "Dead letters were purged");
+  return create(PurgeDeadLettersResponseSchema, { purged: BigInt(live.length), nextPageToken: tokenAt() });
+}

@@ -1,0 +1,99 @@
+import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type { GroupState, OffsetsByQueue } from "../messaging/groups.js";
+import type { TopicState } from "../messaging/topics.js";
+import { groupNotFound, topicNotFound } from "../model/names.js";
+import type { GroupRef } from "../model/shard-api.js";
+import type { Needs } from "./parts.js";
+import { ownQueues, resolvePosition } from "./positions.js";
+import { Turns } from "./turns.js";
+
+export interface OpenGroup {
+  readonly topic: TopicState;
+  readonly group: GroupState;
+}
+
+export interface DefinitionListener {
+  groupChanged(group: GroupState, movedQueues: readonly number[]): void;
+  groupDropped(group: GroupState): void;
+}
+
+/** Logs the name server's definitions before the shard acts on them. */
+export class Definitions {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
+  private readonly listener: DefinitionListener;
+  private readonly turns: Turns = new Turns();
+
+  constructor(deps: Definitions["deps"], listener: DefinitionListener) {
+    this.deps = deps;
+    this.listener = listener;
+  }
+
+  topic(definition: TopicDefinition): TopicState {
+    const { state, journal } = this.deps;
+    if (journal.stopped) throw journal.stopped;
+    if (state.droppedIds.has(definition.id)) throw topicNotFound(definition.settings!.name);
+    if ((state.topics.byId.get(definition.id)?.definition.version ?? 0) < definition.version) {
+      journal.write([{ case: "topicDefined", value: definition }]);
+    }
+    return state.topics.byId.get(definition.id)!;
+  }
+
+  async group(ref: GroupRef): Promise<OpenGroup> {
+    if (this.isNew(ref)) await this.turns.run(() => this.define(ref));
+    return this.current(ref);
+  }
+
+  /** For use after a wait, when the group may have been dropped. */
+  current(ref: GroupRef): OpenGroup {
+    const topic = this.topic(ref.topic);
+    const group = this.deps.state.groups.byId.get(ref.group.id);
+    if (!group) throw groupNotFound(topic.name, ref.group.settings!.name);
+    return { topic, group };
+  }
+
+  dropTopic(topicId: string): void {
+    if (!this.deps.state.droppedIds.has(topicId)) this.deps.journal.write([{ case: "topicDropped", value: topicId }]);
+  }
+
+  dropGroup(groupId: string): void {
+    const { state, journal } = this.deps;
+    const group = state.groups.byId.get(groupId);
+    if (!state.droppedIds.has(groupId)) journal.write([{ case: "groupDropped", value: groupId }]);
+    if (group) this.listener.groupDropped(group);
+  }
+
+  private isNew({ group: { id, version } }: GroupRef): boolean {
+    const { groups, droppedIds } = this.deps.state;
+    return !droppedIds.has(id) && (groups.byId.get(id)?.definition.version ?? 0) < version;
+  }
+
+  private async define(ref: GroupRef): Promise<void> {
+    const { state, journal, clock } = this.deps;
+    const offsets = await this.startsOf(this.topic(ref.topic), ref.group);
+    const topic = this.topic(ref.topic);
+    if (!this.isNew(ref)) return;
+    const starts: OffsetsByQueue = {};
+    for (const [queue, offset] of offsets) {
+      const { earliest, next } = topic.queue(queue);
+      if (next > 0) starts[queue] = Math.min(Math.max(offset, earliest), next);
+    }
+    journal.write([{ case: "groupDefined", value: { definition: ref.group, starts, timeMs: clock.wallMs() } }]);
+    this.listener.groupChanged(state.groups.byId.get(ref.group.id)!, Object.keys(starts).map(Number));
+  }
+
+  /** Where this version puts the group: everywhere if it is new, and wherever a seek not yet made leads. */
+  private async startsOf(topic: TopicState, { id, settings, seek }: GroupDefinition): Promise<Map<number, number>> {
+    const { state, reader } = this.deps;
+    const knownVersion = state.groups.byId.get(id)?.definition.version ?? 0;
+    const starts = new Map<number, number>();
+    if (knownVersion === 0) {
+      const from = await resolvePosition(reader, topic, topic.ownQueues, settings!.from);
+      for (const queue of topic.ownQueues) starts.set(queue, from.get(queue) ?? 0);
+    }
+    if (seek && seek.version > knownVersion) {
+      const moves = await resolvePosition(reader, topic, ownQueues(topic, seek.queues), seek.to);
+      for (const [queue, offset] of moves) starts.set(queue, offset);
+    }
+    return starts;
+  }
+}

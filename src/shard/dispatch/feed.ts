@@ -1,0 +1,75 @@
+import { Fifo } from "../../messaging/fifo.js";
+import type { Subscription } from "../../messaging/groups.js";
+import type { QueueProgress } from "../../messaging/queue-progress.js";
+import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging/run.js";
+import type { Entry, Sequence } from "./entry.js";
+
+/** A subscription's scan of one queue: where it is, the runs read ahead of it, and what it has taken up. */
+export class Feed {
+  readonly queue: number;
+  /** By order key; the whole queue's is under "". */
+  readonly sequences: Map<string, Sequence> = new Map();
+  /** By offset. */
+  readonly failed: Map<number, Entry> = new Map();
+  /** The scan has taken up every offset below this. */
+  next: number = 0;
+  /** Runs have been read up to here. */
+  readOffset: number = 0;
+  bufferedBytes: number = 0;
+  /** Whether `peek`'s message can have keys. */
+  hasKeys: boolean = false;
+  /** How far an earlier scan got. Until this one is there too, it may yet meet the start of any sequence. */
+  readonly frontier: number;
+  caughtUp: boolean = false;
+  /** "paused": its next message cannot go out until something in this queue changes. */
+  state: "idle" | "listed" | "paused" | "closed" = "idle";
+  reading: "no" | "wanted" | "yes" = "no";
+  private readonly subscription: Subscription;
+  private readonly runs: Fifo<RunCursor> = new Fifo();
+  private upcoming: StoredMessage | undefined;
+
+  constructor(subscription: Subscription, queue: number) {
+    this.subscription = subscription;
+    this.queue = queue;
+    this.frontier = this.progress.passed.end;
+  }
+
+  get progress(): Readonly<QueueProgress> {
+    return this.subscription.queue(this.queue);
+  }
+
+  append(runs: readonly Run[], readOffset: number): void {
+    for (const run of runs) {
+      this.runs.push(new RunCursor(run));
+      this.bufferedBytes += run.record.length;
+    }
+    this.readOffset = readOffset;
+  }
+
+  /** The next message that is not passed, if it has been read. `lose` hears of offsets that could not be read. */
+  peek(lose: (feed: Feed, start: number, end: number) => void): StoredMessage | undefined {
+    const { passed } = this.progress;
+    for (;;) {
+      const offset = (this.next = passed.nextAbsent(this.next));
+      if (this.upcoming?.offset === offset) return this.upcoming;
+      const cursor = this.runs.at(0);
+      const readable = cursor ? cursor.run.firstOffset : this.readOffset;
+      if (cursor && runEnd(cursor.run) <= offset) {
+        this.bufferedBytes -= this.runs.shift()!.run.record.length;
+      } else if (offset < readable) {
+        this.next = Math.min(readable, passed.nextPresent(offset));
+        lose(this, offset, this.next);
+      } else {
+        this.hasKeys = cursor?.run.hasKeys ?? false;
+        return (this.upcoming = cursor?.take(offset));
+      }
+    }
+  }
+
+  dropBuffer(): void {
+    this.runs.clear();
+    this.upcoming = undefined;
+    this.bufferedBytes = 0;
+    this.readOffset = this.next;
+  }
+}

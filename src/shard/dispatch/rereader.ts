@@ -1,0 +1,151 @@
+import { Fifo } from "../../messaging/fifo.js";
+import type { GroupState } from "../../messaging/groups.js";
+import type { StoredMessage } from "../../messaging/run.js";
+import type { TopicState } from "../../messaging/topics.js";
+import type { Needs } from "../parts.js";
+import type { Backlog } from "./backlog.js";
+import type { Entry, Sequence } from "./entry.js";
+
+const RELOAD_ENTRIES_MAX = 1024;
+const RELOAD_BYTES = 1024 * 1024;
+const REFILL_ENTRIES_MAX = 512;
+const REFILLS_AT_ONCE = 4;
+
+/** Reads messages that the scan has gone past: those of waiting entries, and those of parked keys. */
+export class Rereader {
+  private readonly deps: Needs<"reader" | "background" | "logger"> & { budgetBytes(): number };
+  private readonly topic: TopicState;
+  private readonly group: GroupState;
+  private readonly backlog: Backlog;
+  private readonly done: () => void;
+  private readonly toRefill: Fifo<Sequence> = new Fifo();
+  private refills: number = 0;
+  private reloading: boolean = false;
+
+  constructor(
+    deps: Rereader["deps"],
+    of: { topic: TopicState; group: GroupState; backlog: Backlog },
+    done: () => void,
+  ) {
+    this.deps = deps;
+    this.topic = of.topic;
+    this.group = of.group;
+    this.backlog = of.backlog;
+    this.done = done;
+  }
+
+  isTrimmed({ feed, offset, failure }: Entry): boolean {
+    return offset < this.topic.queue(feed.queue).earliest && !failure?.deadLetter;
+  }
+
+  /** Reads the message of the list's first entry, and of others that will be wanted soon. */
+  reload(list: Fifo<Entry>): void {
+    if (this.reloading) return;
+    this.reloading = true;
+    const entries = this.gather(list);
+    this.deps.background.run(async () => {
+      const found = await this.read(entries);
+      this.reloading = false;
+      for (const entry of entries) {
+        if (entry.gone || entry.member || entry.feed.state === "closed" || !found.has(entry.offset)) continue;
+        const message = found.get(entry.offset);
+        if (message) this.backlog.hold(entry, message, entry.isFirst);
+        // Progress of a sequence is only ever made at its head.
+        else if (entry.isFirst) this.lose(entry);
+      }
+      this.done();
+    });
+  }
+
+  wantRefill(sequence: Sequence): void {
+    this.toRefill.push(sequence);
+  }
+
+  startRefills(): void {
+    while (this.refills < REFILLS_AT_ONCE && this.toRefill.size > 0) {
+      const sequence = this.toRefill.shift()!;
+      if (sequence.feed.state !== "closed") this.deps.background.run(() => this.refill(sequence));
+    }
+  }
+
+  private gather(list: Fifo<Entry>): Entry[] {
+    const first = list.at(0)!;
+    const redriven = Boolean(first.failure?.deadLetter);
+    const withFollowers = !redriven && this.backlog.heldBytes < this.deps.budgetBytes();
+    const entries: Entry[] = [];
+    for (
+      let index = 0;
+      index < Math.min(list.size, RELOAD_ENTRIES_MAX) && entries.length < RELOAD_ENTRIES_MAX;
+      index++
+    ) {
+      let entry: Entry | undefined = list.at(index)!;
+      if (entry.feed !== first.feed || entry.gone || entry.message) continue;
+      for (; entry && entries.length < RELOAD_ENTRIES_MAX; entry = withFollowers ? entry.next : undefined) {
+        const fits = Boolean(entry.failure?.deadLetter) === redriven && (redriven || entry.offset >= first.offset);
+        if (fits && !entry.message) entries.push(entry);
+      }
+    }
+    return redriven ? entries : entries.sort((a, b) => a.offset - b.offset);
+  }
+
+  private async read(entries: readonly Entry[]): Promise<Map<number, StoredMessage | undefined>> {
+    const { reader } = this.deps;
+    const { feed, failure } = entries[0]!;
+    if (!failure?.deadLetter) {
+      const offsets = entries.map(({ offset }) => offset);
+      return reader.messagesAt(this.topic, feed.queue, offsets, RELOAD_BYTES);
+    }
+    const found = new Map<number, StoredMessage | undefined>();
+    let bytes = 0;
+    for (const entry of entries.slice(0, 64)) {
+      const message = await reader.failedMessage(this.topic, this.group.id, feed.queue, entry.failure!);
+      found.set(entry.offset, message);
+      bytes += message?.bytes.length ?? 0;
+      if (bytes >= RELOAD_BYTES) break;
+    }
+    return found;
+  }
+
+  private lose(entry: Entry): void {
+    if (this.isTrimmed(entry)) return this.backlog.lose(entry, "trimmed");
+    this.reportDamage(entry.feed.queue, entry.offset, entry.offset + 1);
+    this.backlog.lose(entry, "damaged");
+  }
+
+  reportDamage(queue: number, start: number, end: number): void {
+    const place = { topic: this.topic.name, group: this.group.settings.name, queue, from: start, through: end - 1 };
+    this.deps.logger.error(place, "Damaged messages are passed over, and counted as missed");
+  }
+
+  private async refill(sequence: Sequence): Promise<void> {
+    const { backlog, topic } = this;
+    const { feed, key } = sequence;
+    const parking = sequence.parking!;
+    const until = parking.through + 1;
+    const from = Math.min(Math.max(parking.next, topic.queue(feed.queue).earliest), until);
+    const limit = backlog.isCrowded ? 1 : REFILL_ENTRIES_MAX;
+    this.refills++;
+    const { messages, next, damaged } = await this.deps.reader.messagesOfKey(topic, feed.queue, key, {
+      from,
+      until,
+      limit,
+    });
+    this.refills--;
+    parking.refilling = false;
+    if (feed.state !== "closed") {
+      parking.next = next;
+      for (const message of messages.filter(this.group.passes)) {
+        const entry = backlog.admit(feed, message.offset, key, sequence);
+        entry.parked = true;
+        parking.entries++;
+        backlog.hold(entry, message);
+      }
+      if (damaged) {
+        this.reportDamage(feed.queue, from, next);
+        backlog.draftOf(feed).unpark(key, 0, 0, true);
+      }
+      backlog.review(sequence);
+    }
+    this.done();
+  }
+}

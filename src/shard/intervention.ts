@@ -1,0 +1,72 @@
+import { create } from "@bufbuild/protobuf";
+import { FailureSchema, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
+import type { GroupState } from "../messaging/groups.js";
+import { ProgressDraft, type QueueDraft } from "../messaging/progress-draft.js";
+import type { Memberships } from "./memberships.js";
+import type { Needs } from "./parts.js";
+
+export type InterventionDeps = Needs<"state" | "journal" | "reader" | "logger"> & {
+  memberships: Pick<Memberships, "dispatcherOf">;
+};
+
+/** A failed message of one subscription. */
+export interface Target {
+  readonly member: string;
+  readonly queue: number;
+  readonly offset: number;
+}
+
+/** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
+export class Intervention {
+  private readonly deps: InterventionDeps;
+  private readonly group: GroupState;
+  private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
+
+  constructor(deps: InterventionDeps, group: GroupState) {
+    this.deps = deps;
+    this.group = group;
+  }
+
+  change({ member, queue, offset }: Target): QueueDraft {
+    let changes = this.byMember.get(member);
+    if (!changes)
+      this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
+    if (changes.offsets.get(queue)?.push(offset) === undefined) changes.offsets.set(queue, [offset]);
+    return changes.draft.of(queue);
+  }
+
+  /** The offsets changed so far in one queue. */
+  changed({ member, queue }: Target): readonly number[] {
+    return this.byMember.get(member)?.offsets.get(queue) ?? [];
+  }
+
+  /** Makes a dead letter due now, with all its attempts ahead of it. */
+  redrive(target: Target, letter: { number: number; orderKey: string; error: string }): void {
+    const { number, orderKey, error } = letter;
+    const draft = this.change(target);
+    draft.revived.push(number);
+    draft.failures.push(
+      create(FailureSchema, {
+        offset: target.offset,
+        orderKey,
+        error,
+        state: FailureState.RETRYING,
+        deadLetter: number,
+      }),
+    );
+  }
+
+  write(): void {
+    const { journal, memberships } = this.deps;
+    journal.write([...this.byMember.values()].flatMap(({ draft }) => draft.take()));
+    for (const [member, { offsets }] of this.byMember) {
+      const subscription = this.group.subscriptions.get(member);
+      const dispatcher = subscription && memberships.dispatcherOf(subscription);
+      for (const [queue, changed] of offsets)
+        dispatcher?.reconcile(
+          queue,
+          changed.sort((a, b) => a - b),
+        );
+    }
+  }
+}

@@ -1,0 +1,154 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type FindMessagesRequest,
+  type FindMessagesResponse,
+  FindMessagesResponseSchema,
+  type FoundMessage,
+  FoundMessageSchema,
+  MessageState,
+} from "../../gen/gantry/v1/admin_pb.js";
+import { lookupKeysOf } from "../messaging/message-fields.js";
+import { heldMessage } from "../messaging/records.js";
+import { messagesOf, readRun, type StoredMessage } from "../messaging/run.js";
+import { terms } from "../messaging/terms.js";
+import type { TopicState } from "../messaging/topics.js";
+import { GantryError, quote } from "../model/errors.js";
+import { parseMessageId } from "../model/ids.js";
+import { queueOfKey } from "../model/key-hash.js";
+import type { Page } from "../model/shard-api.js";
+import { RANK_MAX } from "../storage/log-store.js";
+import { rankAfter } from "./log-reader.js";
+import type { Memberships } from "./memberships.js";
+import { formatToken, PageBudget, parseToken } from "./page-token.js";
+import type { Needs } from "./parts.js";
+import { offsetOutOfRange } from "./positions.js";
+import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
+import { standingBytes, Standings } from "./standings.js";
+
+/** A page ends after this many reads, full or not. */
+const READS_PER_PAGE = 32;
+
+/** One page of one `FindMessages` call. */
+export class Lookup {
+  private readonly deps: Needs<"state" | "reader"> & { memberships: Pick<Memberships, "dispatcherOf"> };
+  private readonly topic: TopicState;
+  private readonly request: FindMessagesRequest;
+  private readonly page: Page;
+  private readonly budget: PageBudget;
+  private readonly standings: Standings;
+  private readonly messages: FoundMessage[] = [];
+
+  constructor(deps: Lookup["deps"], topic: TopicState, request: FindMessagesRequest, page: Page) {
+    this.deps = deps;
+    this.topic = topic;
+    this.request = request;
+    this.page = page;
+    this.budget = new PageBudget(page.size);
+    this.standings = new Standings(deps, topic);
+  }
+
+  async run(): Promise<FindMessagesResponse> {
+    const { by } = this.request;
+    let nextPageToken = "";
+    if (by.case === "id") await this.byId(by.value);
+    else if (by.case === "at") await this.at(by.value.queue, Number(by.value.offset));
+    else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);
+    else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
+    return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken });
+  }
+
+  private async byId(text: string): Promise<void> {
+    const { state, reader } = this.deps;
+    const id = parseMessageId(text);
+    if (id?.shard !== state.shard) return;
+    const { enqueued, events, damaged } = await reader.byId(id);
+    if (enqueued?.topicId === this.topic.id) await this.add(enqueued.message);
+    if (enqueued || events.some((event) => event.case === "delayCancelled")) return;
+    if (damaged && events.length === 0) throw this.damaged(`Message ${text}`);
+    for (const { case: kind, value } of events) {
+      if ((kind !== "half" && kind !== "delayed") || value.held!.topicId !== this.topic.id) continue;
+      if (kind === "half" ? !state.transactions.get(id) : !state.timers.isAhead(value.slot!)) continue;
+      const message = toReceivedMessage(state.shard, heldMessage(value.held!));
+      const details =
+        kind === "half"
+          ? { state: MessageState.UNDECIDED }
+          : { state: MessageState.DELAYED, dueAtMs: BigInt(value.slot!.dueAtMs) };
+      return void this.messages.push(create(FoundMessageSchema, { message, ...details }));
+    }
+  }
+
+  private async at(queue: number, offset: number): Promise<void> {
+    const { topic } = this;
+    if (offset >= topic.queue(queue).committedNext) return;
+    const message = await this.deps.reader.messageAt(topic, queue, offset);
+    if (offset < topic.queue(queue).earliest) throw offsetOutOfRange(topic, queue, offset);
+    if (!message) throw this.damaged(`Offset ${offset} of queue ${queue}`);
+    await this.add(message);
+  }
+
+  /** Returns the next page's token. */
+  private async byOrderKey(key: string): Promise<string> {
+    const { reader } = this.deps;
+    const { topic, page } = this;
+    const { sinceMs, untilMs } = this.request;
+    const queue = queueOfKey(key, topic.definition.keyQueues);
+    const start = sinceMs > 0n ? await reader.offsetAt(topic, queue, Number(sinceMs)) : topic.queue(queue).earliest;
+    const until =
+      untilMs > 0n ? await reader.offsetAt(topic, queue, Number(untilMs)) : topic.queue(queue).committedNext;
+    let from = Math.max(start, parseToken(page.token, 1)[0]!);
+    for (let reads = 0; from < until; reads++) {
+      if (reads === READS_PER_PAGE) return formatToken(from);
+      const { messages, next } = await reader.messagesOfKey(topic, queue, key, { from, until, limit: page.size + 1 });
+      for (const message of messages) if (!(await this.add(message))) return formatToken(message.offset);
+      from = next;
+    }
+    return "";
+  }
+
+  /** Returns the next page's token: a run's rank, and an offset in it. */
+  private async byLookupKey(key: string): Promise<string> {
+    const { topic, page } = this;
+    const { sinceMs, untilMs } = this.request;
+    const [major, minor, firstOffset] = parseToken(page.token, 3) as [number, number, number];
+    const term = terms.lookupKey(topic.id, key);
+    const throughMajor = Math.min(untilMs > 0n ? Number(untilMs) - 1 : Infinity, RANK_MAX);
+    const limit = Math.min(page.size + 1, 64);
+    let from = page.token === "" ? { major: Math.min(Number(sinceMs), RANK_MAX), minor: 0 } : { major, minor };
+    for (let reads = 0; reads < READS_PER_PAGE; reads++) {
+      const hits = await this.deps.reader.search({ term, from, limit, throughMajor, bytesMax: 1024 * 1024 });
+      if (hits.length === 0) return "";
+      for (const hit of hits) {
+        const runs = new Map(
+          hit.records.map(readRun).map((run) => [`${run.topicId}:${run.queue}:${run.firstOffset}`, run]),
+        );
+        const start = hit.major === major && hit.minor === minor ? firstOffset : 0;
+        for (const message of [...runs.values()].flatMap((run) =>
+          run.topicId === topic.id ? messagesOf(run, start) : [],
+        )) {
+          if (lookupKeysOf(message).includes(key) && !(await this.add(message)))
+            return formatToken(hit.major, hit.minor, message.offset);
+        }
+      }
+      from = rankAfter(hits.at(-1)!);
+    }
+    return formatToken(from.major, from.minor, 0);
+  }
+
+  /** False if the page is full. A message that is removed or not committed is left out. */
+  private async add(stored: StoredMessage): Promise<boolean> {
+    const { earliest, committedNext } = this.topic.queue(stored.queue);
+    if (stored.offset < earliest || stored.offset >= committedNext) return true;
+    const standings = await this.standings.of(stored);
+    const bytes = standings.reduce((sum, standing) => sum + standingBytes(standing), stored.end - stored.start);
+    if (!this.budget.take(bytes + OVERHEAD_BYTES_MAX)) return false;
+    const message = toReceivedMessage(this.deps.state.shard, stored);
+    this.messages.push(create(FoundMessageSchema, { message, state: MessageState.ENQUEUED, standings }));
+    return true;
+  }
+
+  private damaged(what: string): GantryError {
+    return new GantryError("DATA_DAMAGED", `${what} in topic ${quote(this.topic.name)} is lost to damage on disk.`, {
+      hint: "Stop the broker and see what is hurt with: gantry verify",
+    });
+  }
+}

@@ -1,0 +1,133 @@
+import { PresenceChange } from "../../gen/gantry/store/v1/records_pb.js";
+import { type GroupState, type OffsetsByQueue, type Subscription, UNNAMED_PREFIX } from "../messaging/groups.js";
+import type { TopicState } from "../messaging/topics.js";
+import { GantryError, quote } from "../model/errors.js";
+import type { LeaseSpan } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
+import { groupNotFound } from "../model/names.js";
+import type { JoinOptions, Membership, PullSink, Settlement } from "../model/shard-api.js";
+import type { DefinitionListener, OpenGroup } from "./definitions.js";
+import { Dispatcher, type DispatcherDeps } from "./dispatch/dispatcher.js";
+import { Member } from "./dispatch/member.js";
+import type { Needs } from "./parts.js";
+
+/** The buffers of all of a shard's dispatchers share this, within the two bounds below. */
+const BUFFER_BYTES = 48 * 1024 * 1024;
+const DISPATCHER_BYTES_MIN = 64 * 1024;
+const DISPATCHER_BYTES_MAX = 8 * 1024 * 1024;
+
+/** The members of a shard's groups, and a dispatcher for each subscription that has some. */
+export class Memberships implements DefinitionListener {
+  private readonly deps: Needs<"state"> & DispatcherDeps;
+  private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
+  private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
+
+  constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
+    const budgetBytes = (): number =>
+      Math.max(DISPATCHER_BYTES_MIN, Math.min(BUFFER_BYTES / this.dispatchers.size, DISPATCHER_BYTES_MAX));
+    this.deps = { ...deps, budgetBytes };
+  }
+
+  dispatcherOf(subscription: Subscription): Dispatcher | undefined {
+    return this.dispatchers.get(subscription)?.dispatcher;
+  }
+
+  join({ topic, group }: OpenGroup, options: JoinOptions, sink: PullSink): Membership {
+    const { state, clock, background } = this.deps;
+    const name = group.isBroadcast ? options.name || UNNAMED_PREFIX + options.id : "";
+    const known = group.subscriptions.get(name);
+    const running = known && this.dispatcherOf(known);
+    if (Math.max(known ? 0 : group.subscriptions.size, running?.roster.members.length ?? 0) >= LIMITS.membersPerGroup) {
+      const reason = `Group ${quote(group.settings.name)} has ${LIMITS.membersPerGroup} members, which is the limit.`;
+      throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
+    }
+    const dispatcher = running ?? this.start(topic, group, name);
+    const member = new Member(state.shard, options, sink, clock.wallMs());
+    dispatcher.roster.add(member);
+    this.byHandle.set(member.handle, { member, dispatcher });
+    return {
+      handle: member.handle,
+      wake: (): void => {
+        if (member.state === "joining") member.state = "active";
+        dispatcher.wake();
+      },
+      // The stream may end in the middle of a delivery, so the dispatcher hears of it after its step.
+      leave: (reason: "lost" | "stopped"): void => {
+        const lost = reason === "lost" && member.state !== "leaving";
+        member.state = "leaving";
+        queueMicrotask(() => background.run(() => this.leave(member, dispatcher, lost)));
+      },
+    };
+  }
+
+  settle(leases: readonly LeaseSpan[], settlement: Settlement): LeaseSpan[] {
+    for (const handle of settlement.kind === "release" ? settlement.leavingMembers : []) {
+      const found = this.byHandle.get(handle);
+      if (found) found.member.state = "leaving";
+    }
+    const byMember = new Map<string, LeaseSpan[]>();
+    for (const span of leases)
+      if (byMember.get(span.member)?.push(span) === undefined) byMember.set(span.member, [span]);
+    return [...byMember].flatMap(([handle, spans]) => {
+      const found = this.byHandle.get(handle);
+      return found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
+    });
+  }
+
+  groupChanged(group: GroupState, movedQueues: readonly number[]): void {
+    for (const subscription of group.subscriptions.values()) this.dispatcherOf(subscription)?.redefined(movedQueues);
+  }
+
+  groupDropped(group: GroupState): void {
+    const error = groupNotFound(group.settings.topic, group.settings.name);
+    for (const subscription of group.subscriptions.values()) this.stop(subscription, error);
+  }
+
+  trimmed(topic: TopicState, queues: readonly number[]): void {
+    for (const subscription of this.deps.state.groups.subscriptionsOf(topic.id))
+      this.dispatcherOf(subscription)?.trimmed(queues);
+  }
+
+  private start(topic: TopicState, group: GroupState, name: string): Dispatcher {
+    const starts: OffsetsByQueue = {};
+    if (name.startsWith(UNNAMED_PREFIX)) {
+      for (const { number, earliest, committedNext } of topic.queues.values())
+        starts[number] = Math.max(earliest, committedNext);
+    }
+    this.writePresence(group, name, PresenceChange.JOINED, starts);
+    const subscription = group.subscriptions.get(name)!;
+    const dispatcher = new Dispatcher(this.deps, topic, subscription);
+    const unwatch = this.deps.journal.watch(topic.id, {
+      grew: (queue: number): void => dispatcher.grew(queue),
+      end: (error: GantryError): void => this.stop(subscription, error),
+    });
+    this.dispatchers.set(subscription, { dispatcher, unwatch });
+    return dispatcher;
+  }
+
+  private leave(member: Member, dispatcher: Dispatcher, lost: boolean): void {
+    if (!this.byHandle.delete(member.handle)) return;
+    dispatcher.remove(member, lost);
+    if (dispatcher.roster.members.length > 0) return;
+    const { group, member: name } = dispatcher.subscription;
+    this.stop(dispatcher.subscription);
+    this.writePresence(group, name, name.startsWith(UNNAMED_PREFIX) ? PresenceChange.FORGOTTEN : PresenceChange.LEFT);
+  }
+
+  private stop(subscription: Subscription, error?: GantryError): void {
+    const running = this.dispatchers.get(subscription);
+    if (!running) return;
+    this.dispatchers.delete(subscription);
+    running.unwatch();
+    running.dispatcher.close();
+    for (const { handle, sink } of running.dispatcher.roster.members) {
+      this.byHandle.delete(handle);
+      if (error) sink.end(error);
+    }
+  }
+
+  private writePresence(group: GroupState, member: string, change: PresenceChange, starts: OffsetsByQueue = {}): void {
+    const { journal, clock } = this.deps;
+    journal.write([{ case: "presence", value: { groupId: group.id, member, change, starts, timeMs: clock.wallMs() } }]);
+  }
+}

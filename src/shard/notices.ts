@@ -1,0 +1,59 @@
+import { create } from "@bufbuild/protobuf";
+import { Edge, type Position } from "../../gen/gantry/v1/message_pb.js";
+import { Outcome, type TransactionNotice, TransactionNoticeSchema } from "../../gen/gantry/v1/transaction_pb.js";
+import { decodeEvent } from "../messaging/records.js";
+import { terms } from "../messaging/terms.js";
+import { formatMessageId } from "../model/ids.js";
+import { type Rank, RANK_MAX } from "../storage/log-store.js";
+import { rankAfter } from "./log-reader.js";
+import { formatToken, parseToken } from "./page-token.js";
+import type { Needs } from "./parts.js";
+
+/** Reads one topic's transaction notices in order. */
+export class NoticeCursor {
+  private readonly deps: Needs<"state" | "journal" | "reader">;
+  private readonly topicId: string;
+  /** A notice's rank is its time and its number, and both only rise. */
+  private last: Rank;
+
+  constructor(deps: NoticeCursor["deps"], topicId: string, from: Position | undefined, cursor: string | undefined) {
+    this.deps = deps;
+    this.topicId = topicId;
+    const place = from?.place;
+    const [major, minor] = parseToken(cursor ?? "", 2) as [number, number];
+    if (cursor) this.last = { major, minor };
+    else if (place?.case === "timeMs") this.last = { major: Math.min(Number(place.value), RANK_MAX), minor: 0 };
+    else if (place?.value !== Edge.LATEST) this.last = { major: 0, minor: 0 };
+    else this.last = { major: deps.state.stamp(0), minor: deps.state.transactions.lastStep };
+  }
+
+  get token(): string {
+    return formatToken(this.last.major, this.last.minor);
+  }
+
+  /** The next committed notices, up to a number and before a time. Undefined when there are none. */
+  async next(throughNumber: number, untilMs: number): Promise<TransactionNotice[] | undefined> {
+    const { state, journal, reader } = this.deps;
+    const committedNumber = Math.min(throughNumber, state.transactions.lastStep);
+    await journal.committed();
+    const search = { term: terms.notice(this.topicId), from: rankAfter(this.last), limit: 256, bytesMax: 256 * 1024 };
+    const hits = (await reader.search(search)).filter(
+      ({ major, minor }) => minor <= committedNumber && major < untilMs,
+    );
+    if (hits.length === 0) return undefined;
+    return hits.flatMap(({ major, minor, records: [record] }) => {
+      this.last = { major, minor };
+      const event = record && decodeEvent(record);
+      if (event?.case !== "transactionStep") return [];
+      const { id, outcome, group, tag, orderKey, lookupKeys, queue, offset, timeMs } = event.value;
+      const { shard } = state;
+      const notice = { outcome, group, tag, orderKey, lookupKeys, queue, shard, cursor: this.token };
+      return create(TransactionNoticeSchema, {
+        ...notice,
+        id: formatMessageId({ ...id!, shard }),
+        timeMs: BigInt(timeMs),
+        ...(outcome === Outcome.COMMIT && { offset: BigInt(offset) }),
+      });
+    });
+  }
+}

@@ -1,0 +1,135 @@
+import type { GantryError } from "../model/errors.js";
+import type { GroupRef, ShardApi } from "../model/shard-api.js";
+import type { LogStore } from "../storage/log-store.js";
+import { Burials } from "./burials.js";
+import { CheckBacks } from "./check-backs.js";
+import { Compactor } from "./compactor.js";
+import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./dead-letters.js";
+import { Definitions, type OpenGroup } from "./definitions.js";
+import { Lookup } from "./lookup.js";
+import { Memberships } from "./memberships.js";
+import type { Needs } from "./parts.js";
+import { resolvePosition } from "./positions.js";
+import { describeGroup, describeTopic, previewSeek } from "./reports.js";
+import { Retention } from "./retention.js";
+import { Scheduler } from "./scheduler.js";
+import { Sender } from "./sender.js";
+import type { Snapshots } from "./snapshots.js";
+import { TopicRead } from "./topic-read.js";
+import { endTransaction, listTransactions } from "./transaction-outcomes.js";
+import { retryWaiting, skipWaiting } from "./waiting-failures.js";
+
+const CLEANING_INTERVAL_MS = 1000;
+
+export interface Operations {
+  readonly api: ShardApi;
+  /** Ends the streams that the journal does not know of. */
+  endStreams(error: GantryError): void;
+}
+
+/** Wires a leader's parts together, and starts their background work. */
+export function startOperations(
+  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">,
+  store: LogStore,
+  snapshots: Snapshots,
+): Operations {
+  const { state, journal, reader, background } = basics;
+  const burials: Burials = new Burials(basics, (subscription, queue, offset) =>
+    memberships.dispatcherOf(subscription)?.reconcile(queue, [offset]),
+  );
+  const memberships = new Memberships({ ...basics, exhausted: burials.add.bind(burials) });
+  const withMembers = { ...basics, memberships };
+  const definitions = new Definitions(basics, memberships);
+  const scheduler = new Scheduler({ ...basics, store });
+  const checkBacks = new CheckBacks(basics);
+  const sender = new Sender(
+    { ...basics, definitions, store },
+    { delayed: scheduler.added.bind(scheduler), prepared: checkBacks.prepared.bind(checkBacks) },
+  );
+  const retention = new Retention(withMembers);
+  const compactor = new Compactor({ ...basics, store, retention, snapshots });
+
+  const repeat = (round: () => Promise<void>): void =>
+    void background.after(CLEANING_INTERVAL_MS, () => round().then(() => repeat(round)));
+  repeat(() => retention.round());
+  repeat(() => compactor.round());
+  scheduler.start();
+  burials.start();
+
+  /** An answer, or a refusal, may rest on records that are not committed yet, so it waits for them. */
+  async function answer<Result>(work: () => Result | Promise<Result>): Promise<Result> {
+    if (journal.stopped) throw journal.stopped;
+    try {
+      return await work();
+    } catch (caught) {
+      throw journal.stopped ?? caught;
+    } finally {
+      await journal.committed();
+    }
+  }
+
+  function answerFor<Result>(ref: GroupRef, work: (open: OpenGroup) => Result | Promise<Result>): Promise<Result> {
+    return answer(async () => {
+      await definitions.group(ref);
+      return work(definitions.current(ref));
+    });
+  }
+
+  /** For calls that make much of the log dead at once. */
+  function freeing<Result>(work: () => Result | Promise<Result>): Promise<Result> {
+    return answer(work).finally(() => compactor.lookAgain());
+  }
+
+  const api: ShardApi = {
+    id: state.shard,
+    defineTopic: (topic) => answer(() => void definitions.topic(topic)),
+    defineGroup: (ref) => answerFor(ref, () => undefined),
+    dropTopic: (topicId) => freeing(() => definitions.dropTopic(topicId)),
+    dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
+
+    send: (batch) => sender.send(batch),
+    endTransaction: (id, outcome) => answer(() => endTransaction(basics, id, outcome)),
+    watchTransactions: (group, producer, sink) => checkBacks.watch(group, producer, sink),
+    cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
+
+    join: (ref, options, sink) => answerFor(ref, (open) => memberships.join(open, options, sink)),
+    async settle(leases, settlement) {
+      if (journal.stopped) throw journal.stopped;
+      const stale = memberships.settle(leases, settlement);
+      if (settlement.kind === "nack") await burials.done();
+      // Leases live in memory, so moving or releasing one has nothing to wait for.
+      if (settlement.kind === "ack" || settlement.kind === "nack") await journal.committed();
+      return stale;
+    },
+    async *read(topic, request, signal) {
+      try {
+        yield* new TopicRead(basics, definitions.topic(topic), request).responses(signal);
+      } catch (caught) {
+        throw journal.stopped ?? caught;
+      }
+    },
+
+    describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
+    purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),
+    describeGroup: (ref) => answerFor(ref, (open) => describeGroup(withMembers, open)),
+    previewSeek: (ref, to, queues) => answerFor(ref, (open) => previewSeek(withMembers, open, to, queues)),
+    retry: (ref, selection) => answerFor(ref, (open) => retryWaiting(withMembers, open, selection)),
+    skip: (ref, selection) => answerFor(ref, (open) => skipWaiting(withMembers, open, selection)),
+
+    listDeadLetters: (ref, selection, page) =>
+      answerFor(ref, ({ group }) => listDeadLetters(withMembers, group, selection, page)),
+    redriveDeadLetters: (ref, selection, token) =>
+      answerFor(ref, ({ group }) => redriveDeadLetters(withMembers, group, selection, token)),
+    purgeDeadLetters: (ref, selection, token) =>
+      answerFor(ref, ({ group }) => purgeDeadLetters(withMembers, group, selection, token)),
+    listTransactions: (request, page) => answer(() => listTransactions(state, request, page)),
+    find: (topic, request, page) =>
+      answer(() => new Lookup(withMembers, definitions.topic(topic), request, page).run()),
+    findOffsets: (definition, at) =>
+      answer(() => {
+        const topic = definitions.topic(definition);
+        return resolvePosition(reader, topic, topic.ownQueues, at);
+      }),
+  };
+  return { api, endStreams: (error: GantryError): void => checkBacks.endAll(error) };
+}

@@ -1,0 +1,195 @@
+import { PresenceChange } from "../../gen/gantry/store/v1/records_pb.js";
+import type { Subscription } from "../messaging/groups.js";
+import { terms } from "../messaging/terms.js";
+import type { QueueState, TopicState } from "../messaging/topics.js";
+import type { IndexEntry, Rank } from "../storage/log-store.js";
+import { rankAfter } from "./log-reader.js";
+import type { Memberships } from "./memberships.js";
+import type { Needs } from "./parts.js";
+
+const SCAN_ENTRIES = 1024;
+/** How many index entries one look for the oldest bytes may hold. What it cannot reach goes in the next round. */
+const OLDEST_ENTRIES_MAX = 65_536;
+
+interface Cut {
+  readonly queue: number;
+  /** The earliest offset when this was worked out. */
+  readonly from: number;
+  readonly earliest: number;
+  readonly bytes: number;
+  /** Below this, messages go even if a group needs them. */
+  readonly forced: number;
+}
+
+/** Decides which messages go, and logs it. The compactor frees their space. */
+export class Retention {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & {
+    memberships: Pick<Memberships, "trimmed">;
+  };
+  /** Saves a search of the Index for each quiet queue in each round. */
+  private readonly oldest: WeakMap<QueueState, { earliest: number; timeMs: number }> = new WeakMap();
+
+  constructor(deps: Retention["deps"]) {
+    this.deps = deps;
+  }
+
+  async round(): Promise<void> {
+    this.forgetAbsentMembers();
+    for (const topic of [...this.deps.state.topics.byId.values()]) await this.trim(topic);
+  }
+
+  /** Returns how many messages it removed. */
+  purge(topic: TopicState): number {
+    const cuts = [...topic.queues.values()]
+      .filter(({ earliest, next }) => earliest < next)
+      .map(({ number, earliest, next, bytes }) => ({
+        queue: number,
+        from: earliest,
+        earliest: next,
+        bytes,
+        forced: next,
+      }));
+    this.write(topic, cuts);
+    return cuts.reduce((sum, { from, earliest }) => sum + earliest - from, 0);
+  }
+
+  /** When the topic's oldest message was stored, or Infinity. */
+  async oldestMsOf(topic: TopicState): Promise<number> {
+    let oldestMs = Infinity;
+    for (const queue of [...topic.queues.values()]) {
+      if (queue.earliest < queue.next)
+        oldestMs = Math.min(oldestMs, this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue)));
+    }
+    return oldestMs;
+  }
+
+  private knownOldestMs(queue: QueueState): number | undefined {
+    const known = this.oldest.get(queue);
+    return known?.earliest === queue.earliest ? known.timeMs : undefined;
+  }
+
+  private async findOldestMs(topic: TopicState, queue: QueueState): Promise<number> {
+    const { number, earliest } = queue;
+    const timeMs = await this.deps.reader.timeAt(topic, number, earliest);
+    if (timeMs < Infinity) this.oldest.set(queue, { earliest, timeMs });
+    return timeMs;
+  }
+
+  private forgetAbsentMembers(): void {
+    const { state, journal, clock, logger } = this.deps;
+    const timeMs = clock.wallMs();
+    for (const group of state.groups.byId.values()) {
+      for (const subscription of group.isBroadcast ? [...group.subscriptions.values()] : []) {
+        if (!subscription.isIdle(timeMs)) continue;
+        const { member } = subscription;
+        journal.write([
+          { case: "presence", value: { groupId: group.id, member, change: PresenceChange.FORGOTTEN, timeMs } },
+        ]);
+        logger.warn(
+          { topic: group.settings.topic, group: group.settings.name, member },
+          "A member was away too long, and is forgotten",
+        );
+      }
+    }
+  }
+
+  private async trim(topic: TopicState): Promise<void> {
+    const { state, reader, clock } = this.deps;
+    const { retentionMs = 0n, maxAgeMs = 0n, maxBytes = 0n } = topic.definition.settings!;
+    const { version } = topic.definition;
+    const nowMs = clock.wallMs();
+    const expiredBeforeMs = retentionMs > 0n ? nowMs - Number(retentionMs) : 0;
+    const excessBytes = maxBytes > 0n ? topic.bytes - Number(maxBytes) : 0;
+    const forcedBeforeMs = Math.max(
+      maxAgeMs > 0n ? nowMs - Number(maxAgeMs) : 0,
+      excessBytes > 0 ? await this.timeAfterOldest(topic, excessBytes) : 0,
+    );
+    const holders = (): Subscription[] => state.groups.subscriptionsOf(topic.id).filter((one) => !one.isIdle(nowMs));
+    const floorOf = (subscriptions: Subscription[], queue: number): number =>
+      subscriptions.reduce((floor, subscription) => Math.min(floor, subscription.queue(queue).floor), Infinity);
+    const before = holders();
+    const cuts: Cut[] = [];
+    for (const queue of [...topic.queues.values()]) {
+      const { number, earliest: from } = queue;
+      if (from >= queue.committedNext) continue;
+      const oldestMs = this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue));
+      const forced = oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from;
+      const floor = oldestMs < expiredBeforeMs ? floorOf(before, number) : from;
+      const earliest =
+        floor > forced
+          ? Math.max(forced, Math.min(floor, await reader.offsetAt(topic, number, expiredBeforeMs)))
+          : forced;
+      if (earliest > from)
+        cuts.push({ queue: number, from, earliest, forced, bytes: await this.bytesOf(topic, number, from, earliest) });
+    }
+    // Meanwhile the settings may have changed, a group may have been made or moved back, or the topic purged.
+    if (topic.definition.version !== version || !state.topics.byId.has(topic.id)) return;
+    const after = holders();
+    this.write(
+      topic,
+      cuts.filter(
+        ({ queue, from, earliest, forced }) =>
+          topic.queue(queue).earliest === from && earliest <= Math.max(forced, floorOf(after, queue)),
+      ),
+    );
+  }
+
+  /** The size of the runs that end within `[from, until)`. */
+  private async bytesOf(topic: TopicState, queue: number, from: number, until: number): Promise<number> {
+    let bytes = 0;
+    for (let rank: Rank = { major: from, minor: 0 }; ;) {
+      const entries = distinct(
+        await this.deps.reader.scan(terms.offset(topic.id, queue), rank, SCAN_ENTRIES, until - 1),
+      );
+      if (entries.length === 0) return bytes;
+      for (const { byteLength } of entries) bytes += byteLength;
+      rank = rankAfter(entries.at(-1)!);
+    }
+  }
+
+  /** The time before which the topic's oldest `bytes` were stored, or an earlier one if that is too far to see. */
+  private async timeAfterOldest(topic: TopicState, bytes: number): Promise<number> {
+    const queues = [...topic.queues.values()].filter(({ earliest, committedNext }) => earliest < committedNext);
+    const limit = Math.ceil(OLDEST_ENTRIES_MAX / Math.max(1, queues.length));
+    const oldest: IndexEntry[][] = [];
+    let horizonMs = Infinity;
+    for (const { number, earliest } of queues) {
+      const entries = await this.deps.reader.scan(terms.offset(topic.id, number), { major: earliest, minor: 0 }, limit);
+      if (entries.length >= limit) horizonMs = Math.min(horizonMs, entries.at(-1)!.minor);
+      oldest.push(distinct(entries));
+    }
+    let left = bytes;
+    let lastMs = -1;
+    for (const { minor: timeMs, byteLength } of oldest.flat().sort((a, b) => a.minor - b.minor)) {
+      if (left <= 0 || timeMs > horizonMs) break;
+      left -= byteLength;
+      lastMs = timeMs;
+    }
+    return lastMs + 1;
+  }
+
+  private write(topic: TopicState, cuts: readonly Cut[]): void {
+    const { state, journal, logger, memberships } = this.deps;
+    if (cuts.length === 0) return;
+    const subscriptions = state.groups.subscriptionsOf(topic.id);
+    const missedBy = (subscription: Subscription): number =>
+      cuts.reduce((sum, { queue }) => sum + subscription.queue(queue).missed, 0);
+    const missedBefore = subscriptions.map(missedBy);
+    const queues = cuts.map(({ queue, earliest, bytes }) => ({ queue, earliest, bytes }));
+    journal.write([{ case: "trim", value: { topicId: topic.id, queues } }]);
+    memberships.trimmed(
+      topic,
+      cuts.map(({ queue }) => queue),
+    );
+    for (const [index, subscription] of subscriptions.entries()) {
+      const missed = missedBy(subscription) - missedBefore[index]!;
+      const place = { topic: topic.name, group: subscription.group.settings.name, missed };
+      if (missed > 0) logger.warn(place, "Messages were removed before a group had acknowledged them");
+    }
+  }
+}
+
+/** A run has two entries while the compactor moves it. */
+function distinct(entries: IndexEntry[]): IndexEntry[] {
+  return entries.filter((entry, index) => entry.major !== entries[index - 1]?.major);
+}

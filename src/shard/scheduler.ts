@@ -1,0 +1,135 @@
+import type { Delayed } from "../../gen/gantry/store/v1/records_pb.js";
+import { decodeEvent, heldMessage } from "../messaging/records.js";
+import { terms } from "../messaging/terms.js";
+import type { Slot } from "../messaging/timers.js";
+import type { TopicState } from "../messaging/topics.js";
+import { GantryError, quote } from "../model/errors.js";
+import { formatMessageId, type MessageId } from "../model/ids.js";
+import type { LogStore, Rank } from "../storage/log-store.js";
+import { Alarm } from "./background.js";
+import { Enqueuing } from "./enqueuing.js";
+import type { Hit } from "./log-reader.js";
+import type { Needs } from "./parts.js";
+import { Turns } from "./turns.js";
+
+const FIRE_MESSAGES_MAX = 512;
+const FIRE_BYTES_MAX = 1024 * 1024;
+const DISK_FULL_WAIT_MS = 1000;
+
+function after({ dueAtMs, number }: Slot): Rank {
+  return { major: dueAtMs, minor: number + 1 };
+}
+
+/** Enqueues delayed messages when they are due, and cancels them. */
+export class Scheduler {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
+    store: Pick<LogStore, "spaceShortage">;
+  };
+  /** Firing and cancelling each read first and decide after, so they take turns. */
+  private readonly turns: Turns = new Turns();
+  private readonly alarm: Alarm;
+  /** The earliest timer that the running search can have missed. */
+  private addedDueAtMs: number = Infinity;
+  private firing: boolean = false;
+
+  constructor(deps: Scheduler["deps"]) {
+    this.deps = deps;
+    this.alarm = new Alarm(deps, () => this.fireAll());
+  }
+
+  start(): void {
+    if (this.deps.state.timers.wheels.size > 0) this.alarm.within(0);
+  }
+
+  added(dueAtMs: number): void {
+    this.addedDueAtMs = Math.min(this.addedDueAtMs, dueAtMs);
+    this.alarm.atWallTime(dueAtMs);
+  }
+
+  /** Whether the message will never be delivered. */
+  async cancel(topic: TopicState, id: MessageId): Promise<boolean> {
+    const { state, journal, reader, clock } = this.deps;
+    return this.turns.run(async (): Promise<boolean> => {
+      const { enqueued, events } = await reader.byId(id);
+      if (enqueued?.topicId === topic.id) return false;
+      if (events.some((event) => event.case === "delayCancelled" && event.value.topicId === topic.id)) return true;
+      const delayed = events.find((event) => event.case === "delayed")?.value;
+      if (delayed?.held!.topicId !== topic.id || !state.timers.isAhead(delayed.slot!)) {
+        const reason = `Topic ${quote(topic.name)} has no delayed message ${formatMessageId(id)}.`;
+        throw new GantryError("MESSAGE_NOT_FOUND", reason, {
+          hint: "Check the id; the message may also have expired.",
+        });
+      }
+      const value = { topicId: topic.id, id: delayed.held.id!, slot: delayed.slot!, timeMs: clock.wallMs() };
+      journal.write([{ case: "delayCancelled", value }]);
+      return true;
+    });
+  }
+
+  private async fireAll(): Promise<void> {
+    const { state, journal, store } = this.deps;
+    if (store.spaceShortage || this.firing) return this.alarm.within(this.firing ? 5 : DISK_FULL_WAIT_MS);
+    this.firing = true;
+    try {
+      for (const wheel of [...state.timers.wheels.keys()]) await this.turns.run(() => this.fire(wheel));
+      await journal.committed();
+      for (const wheel of [...state.timers.wheels.keys()]) await this.awaitNext(wheel);
+    } finally {
+      this.firing = false;
+    }
+  }
+
+  private async fire(wheel: number): Promise<void> {
+    const { state, journal, reader, clock } = this.deps;
+    const cursor = state.timers.wheels.get(wheel)?.cursor;
+    if (!cursor) return;
+    this.addedDueAtMs = Infinity;
+    const found = await reader.search({
+      term: terms.timer(wheel),
+      from: after(cursor),
+      limit: FIRE_MESSAGES_MAX,
+      bytesMax: FIRE_BYTES_MAX,
+      throughMajor: Math.floor(clock.wallMs()),
+    });
+    const hits = found.filter(({ major }) => major <= this.addedDueAtMs);
+    const last = hits.at(-1);
+    if (!last) return;
+    const enqueuing = new Enqueuing(state.stamp(clock.wallMs()));
+    const enqueued: Record<string, number> = {};
+    for (const { held } of hits.flatMap((hit) => this.pendingIn(hit))) {
+      const topic = state.topics.byId.get(held!.topicId);
+      if (!topic) continue;
+      enqueuing.add(topic, held!.queue, heldMessage(held!), held!.id!, true);
+      enqueued[topic.id] = (enqueued[topic.id] ?? 0) + 1;
+    }
+    const through = { wheel, dueAtMs: last.major, number: last.minor };
+    journal.write([...enqueuing.records(), { case: "timersFired", value: { through, enqueued } }]);
+  }
+
+  /** A cancellation has the same rank as its timer. */
+  private pendingIn({ major, records, damaged }: Hit): Delayed[] {
+    const events = records.map(decodeEvent);
+    if (events.some((event) => event.case === "delayCancelled")) return [];
+    const delayed = events.find((event) => event.case === "delayed");
+    if (damaged) {
+      const text = delayed
+        ? "A delayed message is enqueued though its cancellation may be damaged"
+        : "A delayed message is damaged, and is not delivered";
+      this.deps.logger.error({ shard: this.deps.state.shard, dueAtMs: major }, text);
+    }
+    return delayed ? [delayed.value] : [];
+  }
+
+  private async awaitNext(number: number): Promise<void> {
+    const { state, journal, reader } = this.deps;
+    const wheel = state.timers.wheels.get(number);
+    if (!wheel) return;
+    // Only the newest wheel gains timers, so an older one that the search finds empty stays so.
+    const isOld = number < Math.max(...state.timers.wheels.keys());
+    const [next] = await reader.scan(terms.timer(number), after(wheel.cursor), 1);
+    if (next) this.alarm.atWallTime(next.major);
+    else if (isOld) {
+      journal.write([{ case: "timersFired", value: { through: { wheel: number, dueAtMs: wheel.lastDueAtMs + 1 } } }]);
+    }
+  }
+}

@@ -1,0 +1,193 @@
+import { encodeReceipts } from "../messaging/receipts.js";
+import type { EventInit } from "../messaging/records.js";
+import type { TopicState } from "../messaging/topics.js";
+import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
+import type { IncomingMessage } from "../model/message-scan.js";
+import type { Receipt, SendOutcome } from "../model/send-results.js";
+import type { SendBatch } from "../model/shard-api.js";
+import type { LogStore } from "../storage/log-store.js";
+import type { Definitions } from "./definitions.js";
+import { firstOutcomes, firstReceipts, forgottenBatch } from "./earlier-sends.js";
+import { Enqueuing } from "./enqueuing.js";
+import { halfRecords, type Held, heldInit } from "./held-records.js";
+import type { Needs } from "./parts.js";
+import { Turns } from "./turns.js";
+
+/** One batch's unkeyed messages go to at most this many queues, so that its cost does not grow with the topic's. */
+const SPREAD_QUEUES_MAX = 8;
+
+export interface SendListener {
+  delayed(dueAtMs: number): void;
+  prepared(id: Receipt): void;
+}
+
+interface Admitted {
+  /** Undefined for a resend. */
+  readonly outcomes: SendOutcome[] | undefined;
+  readonly committed: Promise<void>;
+}
+
+/** The messages of a batch that are to be stored, by their index in it. */
+interface Sorted {
+  readonly byQueue: Map<number, number[]>;
+  readonly held: { index: number; queue: number; dueAtMs: number }[];
+  /** The first message with each new idempotency key, and those that repeat one. */
+  readonly firstByKey: Map<string, number>;
+  readonly repeats: number[];
+}
+
+/** Stores batches of messages: plain, delayed or half. */
+export class Sender {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock"> & {
+    definitions: Pick<Definitions, "topic">;
+    store: Pick<LogStore, "spaceShortage">;
+  };
+  private readonly listener: SendListener;
+  /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
+  private readonly turns: Turns = new Turns();
+  private readonly rotations: WeakMap<TopicState, number> = new WeakMap();
+  private nextSerial: number = 0;
+
+  constructor(deps: Sender["deps"], listener: SendListener) {
+    this.deps = deps;
+    this.listener = listener;
+  }
+
+  async send(batch: SendBatch): Promise<SendOutcome[]> {
+    const { outcomes, committed } = await this.turns.run(() => this.admit(batch));
+    await committed;
+    return outcomes ?? firstOutcomes(this.deps, batch);
+  }
+
+  private admit(batch: SendBatch): Admitted | Promise<Admitted> {
+    const { state, journal, clock, definitions, store } = this.deps;
+    const topic = definitions.topic(batch.topic);
+    const { sequence } = batch;
+    const verdict = sequence ? state.producers.judge(sequence, clock.wallMs()) : "new";
+    if (verdict === "seen") return { outcomes: undefined, committed: journal.committed() };
+    if (verdict === "unknown") throw forgottenBatch(sequence!);
+    if (verdict === "early") {
+      throw new GantryError("OUT_OF_SEQUENCE", `Batch ${sequence!.number} came before the one ahead of it.`, {
+        hint: "Resend from the first batch that has no answer.",
+        retryable: true,
+      });
+    }
+    if (store.spaceShortage) throw store.spaceShortage;
+    if (batch.transaction && state.transactions.size + batch.messages.length > LIMITS.undecidedTransactions) {
+      throw new GantryError(
+        "BROKER_BUSY",
+        `A shard holds at most ${LIMITS.undecidedTransactions} undecided transactions.`,
+        {
+          hint: "Commit or roll back the open ones: gantry transaction list",
+          retryable: true,
+        },
+      );
+    }
+    const keys = new Set<string>();
+    for (const message of batch.messages) {
+      if (!(message instanceof GantryError) && message.idempotencyKey !== "") keys.add(message.idempotencyKey);
+    }
+    if (keys.size === 0) return this.store(batch, undefined);
+    return firstReceipts(this.deps, topic, [...keys]).then((used) => this.store(batch, used));
+  }
+
+  private store(batch: SendBatch, usedKeys: ReadonlyMap<string, SendOutcome> | undefined): Admitted {
+    const { state, journal, clock, definitions } = this.deps;
+    const topic = definitions.topic(batch.topic);
+    const wallMs = Math.floor(clock.wallMs());
+    const storedAtMs = state.stamp(wallMs);
+    const messages = batch.messages as readonly IncomingMessage[];
+    const outcomes = new Array<SendOutcome>(messages.length);
+    const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, usedKeys, outcomes, wallMs);
+
+    const enqueuing = new Enqueuing(storedAtMs);
+    for (const [queue, indexes] of byQueue) {
+      for (const index of indexes) {
+        const message = messages[index]!;
+        const receipt = this.receipt(queue);
+        const hasKeys = message.hasLookupKeys || message.orderKeyEnd > message.orderKeyStart;
+        receipt.offset = enqueuing.add(topic, queue, message, receipt, hasKeys);
+        outcomes[index] = receipt;
+      }
+    }
+    const records: (Buffer | EventInit)[] = enqueuing.records();
+    const slots = batch.transaction ? [] : state.timers.slotsFor(held.map(({ dueAtMs }) => dueAtMs));
+    for (const [count, { index, queue }] of held.entries()) {
+      const id = (outcomes[index] = this.receipt(queue));
+      const kept: Held = { topicId: topic.id, queue, id, message: messages[index]! };
+      const stepNumber = state.transactions.lastStep + count + 1;
+      if (batch.transaction) records.push(...halfRecords(kept, batch.transaction, { wallMs, storedAtMs, stepNumber }));
+      else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
+    }
+    for (const index of repeats) {
+      outcomes[index] = { ...(outcomes[firstByKey.get(messages[index]!.idempotencyKey)!] as Receipt), duplicate: true };
+    }
+    if (firstByKey.size > 0) {
+      const receipts = encodeReceipts([...firstByKey.values()].map((index) => outcomes[index]!));
+      const value = { topicId: topic.id, timeMs: wallMs, keys: [...firstByKey.keys()], receipts };
+      records.push({ case: "idempotencyKeys", value });
+    }
+    if (batch.sequence) {
+      const { producer, number, firstPending } = batch.sequence;
+      const numbers = { number: Number(number), firstPending: Number(firstPending), timeMs: wallMs };
+      records.push({ case: "batchStored", value: { producer, ...numbers, receipts: encodeReceipts(outcomes) } });
+    }
+    journal.write(records);
+
+    for (const { index, dueAtMs } of held) {
+      if (batch.transaction) this.listener.prepared(outcomes[index] as Receipt);
+      else this.listener.delayed(dueAtMs);
+    }
+    return { outcomes, committed: journal.committed() };
+  }
+
+  /** Picks each message's queue and way, and fills in the outcomes that are known already. */
+  private sort(
+    batch: SendBatch,
+    topic: TopicState,
+    usedKeys: ReadonlyMap<string, SendOutcome> | undefined,
+    outcomes: SendOutcome[],
+    wallMs: number,
+  ): Sorted {
+    const sorted: Sorted = { byQueue: new Map(), held: [], firstByKey: new Map(), repeats: [] };
+    const nextQueue = this.spreader(batch, topic);
+    for (let index = 0; index < batch.messages.length; index++) {
+      const message = batch.messages[index]!;
+      if (message instanceof GantryError) {
+        outcomes[index] = message;
+        continue;
+      }
+      const key = message.idempotencyKey;
+      if (key !== "") {
+        const used = usedKeys?.get(key);
+        if (used) outcomes[index] = used;
+        else if (sorted.firstByKey.has(key)) sorted.repeats.push(index);
+        else sorted.firstByKey.set(key, index);
+        if (sorted.firstByKey.get(key) !== index) continue;
+      }
+      const queue = message.queue >= 0 ? message.queue : nextQueue();
+      const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
+      if (batch.transaction || dueAtMs > wallMs) sorted.held.push({ index, queue, dueAtMs });
+      else if (sorted.byQueue.get(queue)?.push(index) === undefined) sorted.byQueue.set(queue, [index]);
+    }
+    return sorted;
+  }
+
+  /** Deals the batch's unkeyed messages out in even stretches, going on round the queues from the last batch. */
+  private spreader({ messages }: SendBatch, topic: TopicState): () => number {
+    let count = 0;
+    for (const message of messages) if (!(message instanceof GantryError) && message.queue < 0) count++;
+    const queues = topic.ownQueues;
+    const width = Math.min(count, queues.length, SPREAD_QUEUES_MAX);
+    const first = this.rotations.get(topic) ?? 0;
+    if (count > 0) this.rotations.set(topic, (first + width) % queues.length);
+    let dealt = 0;
+    return (): number => queues[(first + Math.floor((dealt++ * width) / count)) % queues.length]!;
+  }
+
+  private receipt(queue: number): Receipt & { offset: number } {
+    const { shard, epoch } = this.deps.state;
+    return { shard, epoch, serial: this.nextSerial++, queue, offset: -1, duplicate: false };
+  }
+}

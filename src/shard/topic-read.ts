@@ -1,0 +1,215 @@
+import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { type ReadRequest, ReadResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
+import { type MessageFilter, messageFilter } from "../messaging/message-filter.js";
+import { asBuffer } from "../messaging/records.js";
+import { messagesOf, type Run, runEnd } from "../messaging/run.js";
+import type { TopicState } from "../messaging/topics.js";
+import { errorToProto } from "../model/error-proto.js";
+import { GantryError, quote } from "../model/errors.js";
+import { Alarm } from "./background.js";
+import { NoticeCursor } from "./notices.js";
+import type { Needs } from "./parts.js";
+import { checkOffsets, offsetOutOfRange, ownQueues, resolvePosition } from "./positions.js";
+import { MessageBatch } from "./received-messages.js";
+
+const QUEUES_AT_ONCE = 8;
+const ROUND_BYTES = 512 * 1024;
+
+function encode(response: MessageInitShape<typeof ReadResponseSchema>): Buffer {
+  return asBuffer(toBinary(ReadResponseSchema, create(ReadResponseSchema, response)));
+}
+
+function toWire(offsets: ReadonlyMap<number, number>): Record<number, bigint> {
+  return Object.fromEntries([...offsets].map(([queue, offset]) => [queue, BigInt(offset)]));
+}
+
+/** One `Read` call on one shard. It reads only when its caller asks for the next response. */
+export class TopicRead {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background">;
+  private readonly topic: TopicState;
+  private readonly request: ReadRequest;
+  private readonly passes: MessageFilter;
+  private readonly batch: MessageBatch = new MessageBatch();
+  private next: Map<number, number> = new Map();
+  private until: Map<number, number> = new Map();
+  /** The queues that may have more, in the order of their turns. */
+  private readonly due: Set<number> = new Set();
+  private readonly untilMs: number;
+  /** It follows until a time that has not come yet, so its last offsets are not known. */
+  private awaitsTime: boolean = false;
+  private noticesDue: boolean = true;
+  private error: GantryError | undefined;
+  private wake: () => void = () => undefined;
+
+  constructor(deps: TopicRead["deps"], topic: TopicState, request: ReadRequest) {
+    this.deps = deps;
+    this.topic = topic;
+    this.request = request;
+    this.passes = messageFilter(request.filter);
+    this.untilMs = request.until?.place.case === "timeMs" ? Number(request.until.place.value) : Infinity;
+  }
+
+  async *responses(signal: AbortSignal): AsyncGenerator<Buffer> {
+    const { state, journal, clock, background } = this.deps;
+    const { request, topic } = this;
+    const wake = (): void => this.wake();
+    const alarm = new Alarm(this.deps, wake);
+    const unwatch = journal.watch(topic.id, {
+      grew: (queue: number): void => {
+        this.due.add(queue);
+        wake();
+      },
+      noticed: (): void => {
+        this.noticesDue = true;
+        wake();
+      },
+      end: (error: GantryError): void => {
+        this.error = error;
+        wake();
+      },
+    });
+    signal.addEventListener("abort", wake);
+    try {
+      const lastNotice = request.follow ? Infinity : state.transactions.lastStep;
+      const notices = request.transactionNotices
+        ? new NoticeCursor(this.deps, topic.id, request.from, request.noticesAfter[state.shard])
+        : undefined;
+      await this.begin();
+      if (request.reportStarts) {
+        const start = { from: toWire(this.next), until: toWire(this.until), noticesAfter: notices?.token ?? "" };
+        yield encode({ starts: [{ shard: state.shard, ...start }] });
+      }
+      while (!signal.aborted) {
+        if (this.error) throw this.error;
+        if (this.awaitsTime && clock.wallMs() >= this.untilMs) await this.fixEnds();
+        if (notices && this.noticesDue) {
+          this.noticesDue = false;
+          const found = await notices.next(lastNotice, this.untilMs);
+          if (found) this.noticesDue = true;
+          if (found?.length) yield encode({ notices: found });
+        }
+        if (this.due.size > 0) {
+          let sent = false;
+          for (const response of this.assemble(await this.readRound())) {
+            sent = true;
+            yield response;
+          }
+          if (!sent) await background.breathe();
+        } else if (!(notices && this.noticesDue) && !this.error && !signal.aborted) {
+          if (this.isOver()) return;
+          if (this.awaitsTime) alarm.atWallTime(this.untilMs);
+          await new Promise<void>((resolve) => (this.wake = resolve));
+        }
+      }
+    } finally {
+      signal.removeEventListener("abort", wake);
+      alarm.cancel();
+      unwatch();
+    }
+  }
+
+  private async begin(): Promise<void> {
+    const { topic, request } = this;
+    const queues = ownQueues(topic, request.queues);
+    const from = await resolvePosition(this.deps.reader, topic, queues, request.from);
+    if (request.from?.place.case === "offsets") checkOffsets(topic, from);
+    this.next = new Map(queues.map((queue) => [queue, from.get(queue) ?? topic.queue(queue).earliest]));
+    this.awaitsTime = request.follow && this.untilMs < Infinity && this.untilMs > this.deps.clock.wallMs();
+    if (!this.awaitsTime) await this.fixEnds();
+    for (const queue of queues) this.due.add(queue);
+  }
+
+  private async fixEnds(): Promise<void> {
+    const { journal, reader } = this.deps;
+    const { topic, request } = this;
+    if (this.awaitsTime) await journal.committed();
+    this.awaitsTime = false;
+    const queues = [...this.next.keys()];
+    if (request.until?.place.case) this.until = await resolvePosition(reader, topic, queues, request.until);
+    if (request.follow) return;
+    for (const queue of queues) {
+      this.until.set(queue, Math.min(this.until.get(queue) ?? Infinity, topic.queue(queue).committedNext));
+    }
+  }
+
+  private isOver(): boolean {
+    if (!this.request.follow) return true;
+    if (this.awaitsTime || !this.request.until?.place.case) return false;
+    for (const [queue, next] of this.next) if (next < (this.until.get(queue) ?? Infinity)) return false;
+    return true;
+  }
+
+  private async readRound(): Promise<{ queue: number; runs: Run[]; next: number }[]> {
+    const { topic, request } = this;
+    const wanted: { queue: number; from: number; until: number }[] = [];
+    for (const queue of this.due) {
+      this.due.delete(queue);
+      // A queue added since the read began.
+      if (
+        !this.next.has(queue) &&
+        request.follow &&
+        request.queues.length === 0 &&
+        (this.awaitsTime || !request.until?.place.case)
+      ) {
+        this.next.set(queue, 0);
+      }
+      const from = this.next.get(queue) ?? Infinity;
+      const until = Math.min(this.until.get(queue) ?? Infinity, topic.queue(queue).committedNext);
+      if (from < until && wanted.push({ queue, from, until }) === QUEUES_AT_ONCE) break;
+    }
+    return Promise.all(
+      wanted.map(async ({ queue, from, until }) => {
+        const start = Math.min(Math.max(from, topic.queue(queue).earliest), until);
+        if (start === until) return { queue, runs: [], next: until };
+        const read = await this.deps.reader.runs(topic, queue, start, until, ROUND_BYTES / wanted.length);
+        if (read.next < until) this.due.add(queue);
+        return { queue, ...read };
+      }),
+    );
+  }
+
+  private *assemble(round: { queue: number; runs: Run[]; next: number }[]): Generator<Buffer> {
+    const { batch } = this;
+    const { shard } = this.deps.state;
+    if (this.error) return;
+    for (const { queue, runs, next } of round) {
+      let offset = this.next.get(queue)!;
+      const earliest = this.topic.queue(queue).earliest;
+      for (const run of runs) {
+        const first = Math.max(run.firstOffset, Math.min(earliest, runEnd(run), next));
+        if (first > offset) yield* this.gap(queue, offset, first);
+        for (const message of run.storedAtMs < this.untilMs ? messagesOf(run, Math.max(first, offset), next) : []) {
+          if (!this.passes(message)) continue;
+          if (batch.isFullFor(message)) yield batch.take(shard);
+          batch.add(message);
+        }
+        offset = Math.max(offset, Math.min(runEnd(run), next));
+      }
+      if (next > offset) yield* this.gap(queue, offset, next);
+      this.next.set(queue, next);
+    }
+    if (batch.messages.length > 0) yield batch.take(shard);
+  }
+
+  private *gap(queue: number, start: number, end: number): Generator<Buffer> {
+    const { topic, batch } = this;
+    if (batch.messages.length > 0) yield batch.take(this.deps.state.shard);
+    const removedEnd = Math.min(Math.max(start, topic.queue(queue).earliest), end);
+    const place = `Offsets ${removedEnd} to ${end - 1} of queue ${queue} in topic ${quote(topic.name)}`;
+    const damaged = new GantryError("DATA_DAMAGED", `${place} are lost to damage on disk.`, {
+      hint: "Stop the broker and see what is hurt with: gantry verify",
+    });
+    const parts = [
+      { offset: start, count: removedEnd - start, error: offsetOutOfRange(topic, queue, start) },
+      { offset: removedEnd, count: end - removedEnd, error: damaged },
+    ].filter(({ count }) => count > 0);
+    yield encode({
+      gaps: parts.map(({ offset, count, error }) => ({
+        queue,
+        offset: BigInt(offset),
+        count: BigInt(count),
+        error: errorToProto(error),
+      })),
+    });
+  }
+}

@@ -1,0 +1,109 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type ListTransactionsRequest,
+  type ListTransactionsResponse,
+  ListTransactionsResponseSchema,
+} from "../../gen/gantry/v1/admin_pb.js";
+import { type EndTransactionResponse, EndTransactionResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
+import { Outcome, type Transaction, TransactionSchema } from "../../gen/gantry/v1/transaction_pb.js";
+import type { MessageBytes } from "../messaging/run.js";
+import type { ShardState } from "../messaging/shard-state.js";
+import { isParked, type Undecided } from "../messaging/transactions.js";
+import { GantryError } from "../model/errors.js";
+import { formatMessageId, type MessageId } from "../model/ids.js";
+import type { Page } from "../model/shard-api.js";
+import { Enqueuing } from "./enqueuing.js";
+import { stepRecord } from "./held-records.js";
+import { formatToken, parseToken } from "./page-token.js";
+import type { Needs } from "./parts.js";
+
+type Deps = Needs<"state" | "journal" | "reader" | "clock">;
+
+const NO_MESSAGE: MessageBytes = { bytes: Buffer.alloc(0), start: 0, end: 0 };
+
+function answer(outcome: Outcome, queue: number, offset: number): EndTransactionResponse {
+  return create(
+    EndTransactionResponseSchema,
+    outcome === Outcome.COMMIT ? { queue, offset: BigInt(offset) } : { queue },
+  );
+}
+
+/** Writes the outcome, unless one is written already. The caller waits for the commit point, also after an error. */
+export async function endTransaction(deps: Deps, id: MessageId, outcome: Outcome): Promise<EndTransactionResponse> {
+  const { state, journal, reader, clock } = deps;
+  const message = state.transactions.get(id) && (await reader.halfMessage(id));
+  // Looked up again: another outcome may have won during the read.
+  const undecided = state.transactions.get(id);
+  const topic = undecided && state.topics.byId.get(undecided.topicId);
+  if (!undecided || !topic) return repeatOutcome(deps, id, outcome);
+  const { queue, plan } = undecided;
+  const timeMs = state.stamp(clock.wallMs());
+  const enqueuing = new Enqueuing(timeMs);
+  let offset = 0;
+  if (outcome === Outcome.COMMIT) {
+    if (!message) {
+      throw new GantryError("DATA_DAMAGED", `The half message of transaction ${formatMessageId(id)} is damaged.`, {
+        hint: "Roll the transaction back, and send the message again.",
+      });
+    }
+    offset = enqueuing.add(topic, queue, message, id, true);
+  }
+  const step = { outcome, number: state.transactions.lastStep + 1, timeMs, group: plan.group, offset };
+  journal.write([
+    ...enqueuing.records(),
+    stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step),
+  ]);
+  return answer(outcome, queue, offset);
+}
+
+async function repeatOutcome(
+  { state, reader }: Deps,
+  id: MessageId,
+  outcome: Outcome,
+): Promise<EndTransactionResponse> {
+  const steps = (await reader.byId(id)).events.flatMap((event) =>
+    event.case === "transactionStep" ? [event.value] : [],
+  );
+  const first = steps.find((step) => step.outcome !== Outcome.UNSPECIFIED && state.topics.byId.has(step.topicId));
+  if (!first) {
+    throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${formatMessageId(id)}.`, {
+      hint: "An outcome is remembered for 24 hours. See the open ones with: gantry transaction list",
+    });
+  }
+  if (first.outcome === outcome) return answer(outcome, first.queue, first.offset);
+  const ended = first.outcome === Outcome.COMMIT ? "committed" : "rolled back";
+  throw new GantryError("TRANSACTION_CONFLICT", `Transaction ${formatMessageId(id)} was already ${ended}.`, {
+    hint: "The first outcome stands: bring the local transaction into line with it.",
+  });
+}
+
+export function describeTransaction(state: ShardState, undecided: Undecided): Transaction {
+  const { epoch, serial, topicId, preparedAtMs, plan } = undecided;
+  return create(TransactionSchema, {
+    id: formatMessageId({ shard: state.shard, epoch, serial }),
+    topic: state.topics.byId.get(topicId)?.name ?? "",
+    group: plan.group,
+    preparedAtMs: BigInt(preparedAtMs),
+    checks: plan.checks,
+    parked: isParked(undecided),
+  });
+}
+
+export function listTransactions(
+  state: ShardState,
+  request: ListTransactionsRequest,
+  page: Page,
+): ListTransactionsResponse {
+  const [fromEpoch, fromSerial] = parseToken(page.token, 2) as [number, number];
+  const response = create(ListTransactionsResponseSchema);
+  for (const undecided of state.transactions.all()) {
+    const { epoch, serial, topicId, plan } = undecided;
+    if (epoch < fromEpoch || (epoch === fromEpoch && serial < fromSerial)) continue;
+    if (request.topic !== "" && request.topic !== state.topics.byId.get(topicId)?.name) continue;
+    if ((request.group !== "" && request.group !== plan.group) || (request.parkedOnly && !isParked(undecided)))
+      continue;
+    if (response.transactions.length === page.size) return { ...response, nextPageToken: formatToken(epoch, serial) };
+    response.transactions.push(describeTransaction(state, undecided));
+  }
+  return response;
+}

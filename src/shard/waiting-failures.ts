@@ -1,0 +1,64 @@
+/** `retry` and `skip`: they act on messages that wait for another attempt, and on dead letters that block a sequence. */
+import { type Failure, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
+import type { Selection } from "../../gen/gantry/v1/group_pb.js";
+import type { Subscription } from "../messaging/groups.js";
+import { compileSelection } from "../messaging/selection.js";
+import type { OpenGroup } from "./definitions.js";
+import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
+
+interface Waiting extends Target {
+  readonly subscription: Subscription;
+  readonly failure: Failure;
+}
+
+async function actOn(
+  deps: InterventionDeps,
+  { topic, group }: OpenGroup,
+  selection: Selection,
+  act: (intervention: Intervention, waiting: Waiting) => void,
+): Promise<number> {
+  const { state, reader, memberships } = deps;
+  const selector = compileSelection(selection, state.shard);
+  const chosen: Waiting[] = [];
+  for (const [member, subscription] of [...group.subscriptions]) {
+    for (const [queue, { failures }] of [...subscription.queues]) {
+      for (const failure of [...failures.values()]) {
+        if (failure.state === FailureState.EXHAUSTED || !selector.mayMatch({ ...failure, member, queue })) continue;
+        const message = selector.matches && (await reader.failedMessage(topic, group.id, queue, failure));
+        if (selector.matches && !(message && selector.matches(message))) continue;
+        chosen.push({ subscription, member, queue, offset: failure.offset, failure });
+      }
+    }
+  }
+  const stillWaiting = chosen.filter(
+    ({ subscription, queue, offset, failure }) =>
+      subscription.queue(queue).failures.get(offset) === failure &&
+      !memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset),
+  );
+  const intervention = new Intervention(deps, group);
+  for (const waiting of stillWaiting) act(intervention, waiting);
+  intervention.write();
+  return stillWaiting.length;
+}
+
+export function retryWaiting(deps: InterventionDeps, open: OpenGroup, selection: Selection): Promise<number> {
+  return actOn(deps, open, selection, (intervention, waiting) => {
+    const { failure } = waiting;
+    if (failure.state === FailureState.DEAD) intervention.redrive(waiting, { ...failure, number: failure.deadLetter });
+    else intervention.change(waiting).failures.push({ ...failure, retryAtMs: 0 });
+  });
+}
+
+export async function skipWaiting(deps: InterventionDeps, open: OpenGroup, selection: Selection): Promise<number> {
+  const skipped = await actOn(deps, open, selection, (intervention, waiting) => {
+    const { offset, failure } = waiting;
+    const draft = intervention.change(waiting);
+    draft.resolved.push(offset);
+    draft.trusted.add(offset, offset + 1);
+    draft.skipped++;
+    if (failure.state === FailureState.DEAD) draft.revived.push(failure.deadLetter);
+  });
+  if (skipped > 0)
+    deps.logger.warn({ topic: open.topic.name, group: open.group.settings.name, skipped }, "Messages were skipped");
+  return skipped;
+}
