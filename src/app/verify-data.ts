@@ -3,19 +3,12 @@ import { resolve } from "node:path";
 import { GantryError } from "../model/errors.js";
 import { Catalog } from "../nameserver/catalog.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
-import { verifyShard } from "../shard/verify-shard.js";
+import { type ShardFinding as Finding, verifyShard } from "../shard/verify-shard.js";
 import { isDirectoryLocked } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
 import { nodeDisk } from "../storage/node-disk.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
 import { identityPath, listShardIds, metadataPath, readIdentity, shardDirectory } from "./data-directory.js";
-
-export interface Finding {
-  /** A notice is what a crash leaves behind, and the next start puts right. */
-  readonly severity: "damage" | "notice";
-  readonly file: string;
-  readonly text: string;
-}
 
 export interface ShardSummary {
   readonly id: number;

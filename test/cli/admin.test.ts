@@ -105,7 +105,7 @@ it.each([
 ])("says why a group is stuck, with a command that gets it %s", async (topic, maxAttempts, purpose, delivered) => {
   await stuck(topic, maxAttempts);
   const report = await text(`group describe ${topic}`);
-  expect(report).toMatch(/Order key "order-17" is blocked by .* 1 waiting behind it.*card \\u001b\[2Jdeclined/);
+  expect(report).toMatch(/Order key "order-17" is blocked by .* offset 0.*card \\u001b\[2Jdeclined/);
   expect(report).not.toContain("\x1b");
   expect(await shell(`${new RegExp(`${purpose}: (.*)`).exec(report)![1]} --yes`)).toMatchObject({ code: 0 });
   expect(await text(`consume ${topic} -g ${topic} -n ${linesOf(delivered).length}`)).toBe(delivered);

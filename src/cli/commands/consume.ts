@@ -79,6 +79,7 @@ async function consumeGroup(client: Client, topic: string, group: string, option
   const idle = new IdleTimer(options.idle, () => finished.abort());
   let failure: Error | undefined;
   let started = false;
+  let joined = false;
 
   const printBatch = async (messages: Delivery[]): Promise<void> => {
     started = true;
@@ -108,19 +109,19 @@ async function consumeGroup(client: Client, topic: string, group: string, option
       limit: options.count,
       batchSize: BATCH_MESSAGES,
       signal: finished.signal,
-      onError: warnings.hear,
+      // Until it has joined, trouble either passes or ends the command with its own error.
+      onError: (error) => joined && !failure && warnings.hear(error),
     },
     printBatch,
   );
   stopSignal().addEventListener("abort", () => finished.abort());
   try {
     // It may close, by its count or a signal, before it has joined on every broker.
-    if (
-      await consumer.ready.then(
-        () => true,
-        () => false,
-      )
-    ) {
+    joined = await consumer.ready.then(
+      () => true,
+      () => false,
+    );
+    if (joined) {
       if (options.count === undefined) noteWaiting(options);
       if (!started) idle.restart();
     }
@@ -139,8 +140,9 @@ async function consumeGroup(client: Client, topic: string, group: string, option
 async function planReads(client: Client, topic: string, options: ConsumeOptions): Promise<Partial<ReadOptions>[]> {
   const { from, until, queue, count, idle } = options;
   const follow = options.follow ?? (until === undefined && (count !== undefined || idle !== undefined));
-  if (!follow || idle === undefined || until !== undefined) return [{ from, until, follow }];
+  // Also makes sure of the server and the topic, so that later trouble is worth riding through.
   const ends = await client.admin.findOffsets({ topic, at: "latest" });
+  if (!follow || idle === undefined || until !== undefined) return [{ from, until, follow }];
   const end = queue === undefined ? ends : ends[queue];
   return [...(from === "latest" ? [] : [{ from, until: end }]), { from: end, follow }];
 }

@@ -38,8 +38,9 @@ function describeBlocker(group: GroupDescription, blocker: Blocker): string {
     ? "a dead letter"
     : `a message that is retried ${retryAt ? `in ${formatWait(retryAt)}` : "now"}`;
   return (
-    `${sequence} is blocked${member ? ` for ${member}` : ""} by ${cause} (queue ${queue}, offset ${offset}), ` +
-    `with ${formatCount(waiting)} waiting behind it. After ${counted(attempts, "attempt")}, its last error is ${quote(blocker.error)}.`
+    `${sequence} is blocked${member ? ` for ${member}` : ""} by ${cause} (queue ${queue}, offset ${offset})` +
+    (waiting > 0 ? `, with ${formatCount(waiting)} or more behind it. ` : ". ") +
+    `After ${counted(attempts, "attempt")}, its last error is ${quote(blocker.error)}.`
   );
 }
 
