@@ -37,6 +37,7 @@ function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
   const nack = (options: NackOptions = {}): Promise<void> => {
     checkFields("the options of nack", options, NACK_RULES);
     const { error = "", delayMs, giveUp } = options;
+    if (giveUp && delayMs !== undefined) throw invalid("nack cannot have both giveUp and delayMs.", "Leave one out.");
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
     return settle("nack", (): void => dispatcher.book.nack([lease], how));
   };

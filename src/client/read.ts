@@ -109,10 +109,9 @@ class TopicRead {
   /** Returns a transient error, and throws any other. */
   private async refreshRoute(): Promise<GantryError | undefined> {
     const { routes } = this.connection;
-    const { topic, follow = false } = this.plan;
+    const { topic } = this.plan;
     try {
-      // Who follows a topic may come before its first producer.
-      this.adopt(await routes.fetch(topic, follow && this.topicId === undefined));
+      this.adopt(await routes.fetch(topic, this.topicId === undefined));
       return undefined;
     } catch (caught) {
       const error = GantryError.from(caught);
