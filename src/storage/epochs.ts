@@ -4,7 +4,7 @@ export interface EpochStart {
   readonly position: number;
 }
 
-export const EPOCH_MAX = 2 ** 32 - 1;
+export const EPOCH_MAX: number = 2 ** 32 - 1;
 
 /** A replica that is further behind than this many leaders starts again from a snapshot. */
 const EPOCHS_KEPT_MAX = 4096;

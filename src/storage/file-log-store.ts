@@ -92,7 +92,7 @@ export class FileLogStore implements LogStore {
         indexer,
         indexerVersion,
         readSegment: (segment: Range): AsyncIterable<(ScannedRecord | Damage)[]> => this.readSegment(segment.start),
-        spareBytes: (): number => this.space.spareBytes,
+        space: this.space,
       },
       survey.runs,
     );

@@ -21,7 +21,7 @@ export interface Rank {
   readonly minor: number;
 }
 
-export const RANK_MAX = 2 ** 48 - 1;
+export const RANK_MAX: number = 2 ** 48 - 1;
 
 export interface IndexEntry extends RecordRef, Rank {}
 

@@ -31,9 +31,13 @@ export class SpaceWatch {
     private readonly log: LogExtent,
   ) {}
 
+  get freeBytes(): number {
+    return this.fullAt - this.log.endPosition();
+  }
+
   /** Free bytes beyond the reserve. */
   get spareBytes(): number {
-    return this.fullAt - this.log.endPosition() - this.reserveBytes;
+    return this.freeBytes - this.reserveBytes;
   }
 
   get shortage(): GantryError | undefined {

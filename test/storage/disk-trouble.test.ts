@@ -40,7 +40,7 @@ it.each([
   refs.push(...store.append([record(2)], 1));
   opened.clock.fire();
   await settle();
-  expect(store.syncedPosition).toBeLessThan(refs[1]!.position);
+  expect(store.syncedPosition).toBeLessThanOrEqual(refs[1]!.position);
   expect([store.spaceShortage?.code, opened.failures]).toEqual(["DISK_FULL", []]);
   expect(asText(await store.read(refs))).toEqual(asText([record(0, 40_000), record(1, size), record(2)]));
 

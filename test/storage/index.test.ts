@@ -49,8 +49,10 @@ it.each(range(6))("answers as a sorted list does, through merges, removals and r
 
   const compare = async () => {
     const [high, low] = random() < 0.7 ? terms[pick(Math.min(terms.length, 30))]! : terms[pick(terms.length)]!;
-    const all = (model.get(`${high}/${low}`) ?? []).filter((entry) => !removed.has(entry.segment));
-    all.sort((a, b) => a.major - b.major || a.minor - b.minor || a.position - b.position);
+    const all = model
+      .get(`${high}/${low}`)!
+      .sort((a, b) => a.major - b.major || a.minor - b.minor || a.position - b.position)
+      .filter((entry) => !removed.has(entry.segment));
     const near = random() < 0.5 ? all.at(-1) : all[pick(all.length)];
     const from = near && random() < 0.8 ? { major: near.major, minor: near.minor + pick(2) } : START;
     const limit = 1 + pick(random() < 0.5 ? 3 : 400);
@@ -75,7 +77,13 @@ it.each(range(6))("answers as a sorted list does, through merges, removals and r
       model
         .set(key, model.get(key) ?? [])
         .get(key)!
-        .push({ ...ref!, major, minor, segment: opened.store.openSegment });
+        .push({
+          position: ref!.position,
+          byteLength: ref!.byteLength,
+          major,
+          minor,
+          segment: opened.store.openSegment,
+        });
     }
     await compare();
     if (random() < 0.5) await opened.put();

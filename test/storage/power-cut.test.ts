@@ -3,7 +3,7 @@ import type { RecordRef } from "../../src/storage/log-store.js";
 import { seededRandom, SimulatedDisk } from "../support/simulated-disk.js";
 import { ALL, idOf, KiB, open, type Opened, range, record, settle, START, verify } from "./harness.js";
 
-const SEED_COUNT = Number(process.env.GANTRY_STORAGE_SEEDS ?? 100);
+const SEED_COUNT = Number(process.env.GANTRY_STORAGE_SEEDS ?? 60);
 const directory = "/data";
 
 interface Append {

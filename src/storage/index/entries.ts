@@ -9,6 +9,7 @@ export const ENTRY_BYTES: number = ENTRY_WORDS * 4;
 /** The words of term and rank. */
 export const KEY_WORDS = 5;
 const ORDER_WORDS = 7;
+const PILE_BITS_MAX = 12;
 
 export function putKey(words: Uint32Array, at: number, high: number, low: number, major: number, minor: number): void {
   words[at] = high;
@@ -81,18 +82,34 @@ export function lowerBound(words: Uint32Array, start: number, end: number, key: 
 
 /** A sorted copy of the entries that start at the words in `order`, which is used up. */
 export function sortEntries(words: Uint32Array, order: Int32Array): Uint32Array {
-  const count = order.length;
-  let from: Int32Array = order;
-  let to: Int32Array = new Int32Array(count);
-  for (let width = 1; width < count; width *= 2) {
-    for (let start = 0; start < count; start += 2 * width) {
-      mergeHalves(words, from, to, start, Math.min(start + width, count), Math.min(start + 2 * width, count));
-    }
-    [from, to] = [to, from];
+  // Terms are mostly hashes, so dealing the entries out by their first bits leaves little to compare.
+  const shift = Math.max(32 - PILE_BITS_MAX, Math.min(31, Math.clz32(order.length)));
+  const pileEnds = new Int32Array(2 ** (32 - shift) + 1);
+  for (const at of order) pileEnds[(words[at]! >>> shift) + 1]!++;
+  for (let pile = 1; pile < pileEnds.length; pile++) pileEnds[pile]! += pileEnds[pile - 1]!;
+  const dealt = new Int32Array(order.length);
+  for (const at of order) dealt[pileEnds[words[at]! >>> shift]!++] = at;
+
+  const sorted = new Uint32Array(order.length * ENTRY_WORDS);
+  let start = 0;
+  for (const end of pileEnds) {
+    const pile = mergeSort(words, dealt, order, start, end);
+    for (; start < end; start++) copyEntry(words, pile[start]!, sorted, start * ENTRY_WORDS);
   }
-  const sorted = new Uint32Array(count * ENTRY_WORDS);
-  for (let index = 0; index < count; index++) copyEntry(words, from[index]!, sorted, index * ENTRY_WORDS);
   return sorted;
+}
+
+/** Sorts `from[first, end)`, and returns which of the two arrays holds the result. */
+function mergeSort(words: Uint32Array, from: Int32Array, to: Int32Array, first: number, end: number): Int32Array {
+  for (let width = 1; width < end - first; width *= 2) {
+    for (let start = first; start < end; start += 2 * width) {
+      mergeHalves(words, from, to, start, Math.min(start + width, end), Math.min(start + 2 * width, end));
+    }
+    const merged = to;
+    to = from;
+    from = merged;
+  }
+  return from;
 }
 
 function mergeHalves(
@@ -106,7 +123,8 @@ function mergeHalves(
   let left = start;
   let right = middle;
   let out = start;
-  while (left < middle && right < end) {
+  const inOrder = right === end || !precedes(words, from[right]!, words, from[right - 1]!);
+  while (!inOrder && left < middle && right < end) {
     to[out++] = precedes(words, from[right]!, words, from[left]!) ? from[right++]! : from[left++]!;
   }
   while (left < middle) to[out++] = from[left++]!;

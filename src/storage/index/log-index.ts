@@ -8,6 +8,7 @@ import { firstEndingAfter, type Range } from "../ranges.js";
 import type { ScannedRecord } from "../segment-scanner.js";
 import type { SegmentTable } from "../segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";
+import type { SpaceWatch } from "../space-watch.js";
 import { explainDiskError, fileDamaged, storeClosed } from "../storage-errors.js";
 import { Cursor, type Source } from "./cursor.js";
 import { MemoryTable, type SortedChunk } from "./memory-table.js";
@@ -30,7 +31,7 @@ export interface IndexParts {
   readonly indexer: Indexer;
   readonly indexerVersion: number;
   readSegment(segment: Range): AsyncIterable<(ScannedRecord | Damage)[]>;
-  spareBytes(): number;
+  readonly space: Pick<SpaceWatch, "freeBytes" | "spareBytes">;
 }
 
 /** The entries of a sealed segment, until its run is written. */
@@ -58,6 +59,8 @@ export class LogIndex {
   private committedPosition: number = 0;
   /** Work that waits for `retry`: after a failure, and at the start, when a merge could span a segment with no run. */
   private readonly paused: Set<"flush" | "merge"> = new Set(["merge"]);
+  /** Retries fail quietly until a file gets written again. */
+  private warned: boolean = false;
   private closed: boolean = false;
 
   constructor(
@@ -75,7 +78,7 @@ export class LogIndex {
       removed,
       committedPosition: (): number => this.committedPosition,
       unwritten: (): Range[] => [...this.waiting, ...this.gaps],
-      spareBytes: (): number => parts.spareBytes(),
+      space: parts.space,
       syncDirectory: (): Promise<void> => parts.directory.sync(),
       spawn: (job: () => Promise<void>): void => void this.spawn("merge", job()),
       cancelled: (): boolean => this.closed,
@@ -180,7 +183,9 @@ export class LogIndex {
   private nextToFlush(): WaitingTable | undefined {
     const waitingBytes = this.waiting.reduce((sum: number, table: WaitingTable): number => sum + table.byteLength, 0);
     const limit = waitingBytes > WAITING_BYTES_MAX ? this.syncedPosition : this.committedPosition;
-    return this.waiting.find((table: WaitingTable): boolean => table.end <= limit);
+    const next = this.waiting.find((table: WaitingTable): boolean => table.end <= limit);
+    // A write that cannot fit would only take the log's last room while it tried.
+    return next && next.byteLength < this.parts.space.freeBytes ? next : undefined;
   }
 
   private async writeWaiting(): Promise<void> {
@@ -189,6 +194,7 @@ export class LogIndex {
         const cursors = table.chunks.map(({ words }: SortedChunk): Cursor => new Cursor(words, 0, words.length));
         const header = await this.runs.write(table, table.partial, cursors, (): boolean => false);
         this.runs.add(header, table.chunks.at(-1)?.serial ?? 0);
+        this.warned = false;
       }
       this.waiting = this.waiting.filter((other: WaitingTable): boolean => other !== table);
       this.tidy();
@@ -201,7 +207,9 @@ export class LogIndex {
         if (err instanceof RunUnreadable) return this.discard(err.run);
         if (errorCode(err) === "CLOSED") return;
         this.paused.add(kind);
-        this.parts.logger.warn({ err, directory: this.parts.directory.path }, "could not write an index file yet");
+        const level = this.warned ? "debug" : "warn";
+        this.warned = true;
+        this.parts.logger[level]({ err, directory: this.parts.directory.path }, "could not write an index file yet");
       })
       .then((): void => {
         this.jobs.delete(job);

@@ -3,7 +3,7 @@ import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-st
 import { Cursor, type Source } from "./cursor.js";
 import { ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
 
-/** Sorting this many takes about a millisecond. */
+/** Sorting this many takes under a millisecond. */
 const BATCH_ENTRIES = 8192;
 const BUCKET_BITS = 13;
 /** A search that finds this many in the unsorted batch sorts it for good. */

@@ -1,4 +1,5 @@
 import type { Range, RangeSet } from "../ranges.js";
+import type { SpaceWatch } from "../space-watch.js";
 import type { Cursor } from "./cursor.js";
 import { ENTRY_BYTES } from "./entries.js";
 import { type Candidate, chooseMerge } from "./merge-policy.js";
@@ -15,7 +16,7 @@ export interface MergerParts {
   committedPosition(): number;
   /** Live parts of the log that are in no run. No merge may span one. */
   unwritten(): readonly Range[];
-  spareBytes(): number;
+  readonly space: Pick<SpaceWatch, "freeBytes" | "spareBytes">;
   syncDirectory(): Promise<void>;
   /** Runs a job in the background, and calls `plan` again after it. */
   spawn(job: () => Promise<void>): void;
@@ -30,7 +31,7 @@ export class Merger {
 
   /** Starts whatever is worth doing now. */
   plan(): void {
-    const { runs, removed } = this.parts;
+    const { runs, removed, space } = this.parts;
     const dead = runs.all.filter((run: Run): boolean => !run.merging && removed.countOutside(run) === 0);
     if (dead.length > 0) this.parts.spawn((): Promise<void> => runs.retire(dead));
     for (const group of this.mergeableGroups()) {
@@ -43,8 +44,8 @@ export class Merger {
       );
       if (!choice || choice.weight * OVERTAKING_RATIO > Math.min(...this.runningWeights)) continue;
       const inputs = group.slice(choice.first, choice.first + choice.count);
-      // Rewriting one run gives space back, so it may use the reserve.
-      if (inputs.length > 1 && choice.weight * ENTRY_BYTES > this.parts.spareBytes()) continue;
+      // Rewriting one run gives space back, so it may use some of the reserve.
+      if (choice.weight * ENTRY_BYTES > (inputs.length > 1 ? space.spareBytes : space.freeBytes / 2)) continue;
       this.parts.spawn((): Promise<void> => this.merge(inputs, choice.weight));
     }
   }

@@ -17,8 +17,8 @@ import {
   runPath,
 } from "./run-format.js";
 
-/** The work between two turns of the event loop: about half a millisecond. */
-const SLICE_BLOCKS = 64;
+/** The work between two turns of the event loop: about two milliseconds. With less, merges fall behind. */
+const SLICE_BLOCKS = 256;
 /** Filling one leaf can fill a block on every level above it. */
 const LEVELS_MAX = 8;
 /** A sync of much more would hold up the log's own. */

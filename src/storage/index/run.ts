@@ -6,7 +6,7 @@ import { Cursor, type Source } from "./cursor.js";
 import { ENTRY_WORDS, lowerBound } from "./entries.js";
 import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHeader } from "./run-format.js";
 
-const READ_AHEAD_BLOCKS = 32;
+const READ_AHEAD_BLOCKS = 64;
 const NO_WORDS: Uint32Array = new Uint32Array(0);
 
 /** A run's file is gone or fails its checks. */
@@ -119,14 +119,16 @@ class LeafCursor extends Cursor {
   }
 }
 
+/** Reads into one buffer while the other is used, so that a merge seldom waits for a turn of a busy event loop. */
 class StreamCursor extends Cursor {
-  private readonly buffer: Uint32Array;
+  private readonly buffers: Uint32Array[] = [];
   private unread: Uint32Array = NO_WORDS;
   private nextNumber: number = 1;
+  private ahead: Promise<Uint32Array> | undefined;
 
   constructor(private readonly run: Run) {
     super(NO_WORDS, 0, 0);
-    this.buffer = new Uint32Array(Math.min(READ_AHEAD_BLOCKS, run.header.blockCount) * BLOCK_WORDS);
+    this.readAhead();
   }
 
   override refill(): Promise<void> | undefined {
@@ -139,14 +141,22 @@ class StreamCursor extends Cursor {
       this.end = blockEnd(block);
       return undefined;
     }
-    const count = Math.min(READ_AHEAD_BLOCKS, this.run.header.blockCount + 1 - this.nextNumber);
-    return count > 0 ? this.readAhead(count) : undefined;
+    return this.ahead?.then((blocks: Uint32Array): Promise<void> | undefined => {
+      this.unread = blocks;
+      this.readAhead();
+      return this.refill();
+    });
   }
 
-  private async readAhead(count: number): Promise<void> {
-    this.unread = this.buffer.subarray(0, count * BLOCK_WORDS);
-    await this.run.readBlocks(this.nextNumber, this.unread);
+  private readAhead(): void {
+    const count = Math.min(READ_AHEAD_BLOCKS, this.run.header.blockCount + 1 - this.nextNumber);
+    this.ahead = undefined;
+    if (count === 0) return;
+    const buffer = this.buffers.length < 2 ? new Uint32Array(count * BLOCK_WORDS) : this.buffers.shift()!;
+    this.buffers.push(buffer);
+    const blocks = buffer.subarray(0, count * BLOCK_WORDS);
+    this.ahead = this.run.readBlocks(this.nextNumber, blocks).then((): Uint32Array => blocks);
+    this.ahead.catch((): void => undefined); // `refill` reports it, unless the merge is given up first.
     this.nextNumber += count;
-    await this.refill();
   }
 }
