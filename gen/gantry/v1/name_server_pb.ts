@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/name_server.proto.
  */
 export const file_gantry_v1_name_server: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciJVCgVTaGFyZBIKCgJpZBgBIAEoDRIOCgZsZWFkZXIYAiABKAkSEAoIcmVwbGljYXMYAyADKAkSDwoHaW5fc3luYxgEIAMoCRINCgVlcG9jaBgFIAEoDSJICgZCcm9rZXISDAoEbmFtZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEgwKBGxpdmUYAyABKAgSEQoJYW5zd2VyaW5nGAQgASgIIhgKFkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QiXwoXRGVzY3JpYmVDbHVzdGVyUmVzcG9uc2USIgoHYnJva2VycxgBIAMoCzIRLmdhbnRyeS52MS5Ccm9rZXISIAoGc2hhcmRzGAIgAygLMhAuZ2FudHJ5LnYxLlNoYXJkMqsBCgpOYW1lU2VydmVyEkMKCEdldFJvdXRlEhouZ2FudHJ5LnYxLkdldFJvdXRlUmVxdWVzdBobLmdhbnRyeS52MS5HZXRSb3V0ZVJlc3BvbnNlElgKD0Rlc2NyaWJlQ2x1c3RlchIhLmdhbnRyeS52MS5EZXNjcmliZUNsdXN0ZXJSZXF1ZXN0GiIuZ2FudHJ5LnYxLkRlc2NyaWJlQ2x1c3RlclJlc3BvbnNlQgJQAWIGcHJvdG8z");
+  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciLaAQoFU2hhcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSMQoJbGFnX2J5dGVzGAggAygLMh4uZ2FudHJ5LnYxLlNoYXJkLkxhZ0J5dGVzRW50cnkaLwoNTGFnQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAQ6AjgBIlYKBkJyb2tlchIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEbGl2ZRgDIAEoCBIRCglhbnN3ZXJpbmcYBCABKAgSDAoEem9uZRgFIAEoCSIYChZEZXNjcmliZUNsdXN0ZXJSZXF1ZXN0Il8KF0Rlc2NyaWJlQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZCIVChNXYXRjaENsdXN0ZXJSZXF1ZXN0IlwKFFdhdGNoQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZDL+AQoKTmFtZVNlcnZlchJDCghHZXRSb3V0ZRIaLmdhbnRyeS52MS5HZXRSb3V0ZVJlcXVlc3QaGy5nYW50cnkudjEuR2V0Um91dGVSZXNwb25zZRJYCg9EZXNjcmliZUNsdXN0ZXISIS5nYW50cnkudjEuRGVzY3JpYmVDbHVzdGVyUmVxdWVzdBoiLmdhbnRyeS52MS5EZXNjcmliZUNsdXN0ZXJSZXNwb25zZRJRCgxXYXRjaENsdXN0ZXISHi5nYW50cnkudjEuV2F0Y2hDbHVzdGVyUmVxdWVzdBofLmdhbnRyeS52MS5XYXRjaENsdXN0ZXJSZXNwb25zZTABQgJQAWIGcHJvdG8z");
 
 /**
  * @generated from message gantry.v1.GetRouteRequest
@@ -135,6 +135,27 @@ export type Shard = Message<"gantry.v1.Shard"> & {
    * @generated from field: uint32 epoch = 5;
    */
   epoch: number;
+
+  /**
+   * Rises with every change to the shard: of two answers, the one with the higher version is newer.
+   *
+   * @generated from field: uint32 version = 6;
+   */
+  version: number;
+
+  /**
+   * It holds topics with ROUTING_SINGLE, and has one copy on purpose.
+   *
+   * @generated from field: bool single = 7;
+   */
+  single: boolean;
+
+  /**
+   * DescribeCluster only: how many bytes each follower is behind the leader, where that is known.
+   *
+   * @generated from field: map<string, uint64> lag_bytes = 8;
+   */
+  lagBytes: { [key: string]: bigint };
 };
 
 /**
@@ -172,6 +193,11 @@ export type Broker = Message<"gantry.v1.Broker"> & {
    * @generated from field: bool answering = 4;
    */
   answering: boolean;
+
+  /**
+   * @generated from field: string zone = 5;
+   */
+  zone: string;
 };
 
 /**
@@ -217,6 +243,43 @@ export const DescribeClusterResponseSchema: GenMessage<DescribeClusterResponse> 
   messageDesc(file_gantry_v1_name_server, 6);
 
 /**
+ * @generated from message gantry.v1.WatchClusterRequest
+ */
+export type WatchClusterRequest = Message<"gantry.v1.WatchClusterRequest"> & {
+};
+
+/**
+ * Describes the message gantry.v1.WatchClusterRequest.
+ * Use `create(WatchClusterRequestSchema)` to create a new message.
+ */
+export const WatchClusterRequestSchema: GenMessage<WatchClusterRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 7);
+
+/**
+ * A response with no fields set is a heartbeat, sent after 5 quiet seconds.
+ *
+ * @generated from message gantry.v1.WatchClusterResponse
+ */
+export type WatchClusterResponse = Message<"gantry.v1.WatchClusterResponse"> & {
+  /**
+   * @generated from field: repeated gantry.v1.Broker brokers = 1;
+   */
+  brokers: Broker[];
+
+  /**
+   * @generated from field: repeated gantry.v1.Shard shards = 2;
+   */
+  shards: Shard[];
+};
+
+/**
+ * Describes the message gantry.v1.WatchClusterResponse.
+ * Use `create(WatchClusterResponseSchema)` to create a new message.
+ */
+export const WatchClusterResponseSchema: GenMessage<WatchClusterResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 8);
+
+/**
  * Says where things live. Simple clients need not call it: any broker takes any call.
  *
  * @generated from service gantry.v1.NameServer
@@ -241,6 +304,16 @@ export const NameServer: GenService<{
     methodKind: "unary";
     input: typeof DescribeClusterRequestSchema;
     output: typeof DescribeClusterResponseSchema;
+  },
+  /**
+   * Every broker and shard now, and again whenever a leader, an in-sync set or a broker changes.
+   *
+   * @generated from rpc gantry.v1.NameServer.WatchCluster
+   */
+  watchCluster: {
+    methodKind: "server_streaming";
+    input: typeof WatchClusterRequestSchema;
+    output: typeof WatchClusterResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_gantry_v1_name_server, 0);

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/metadata.proto.
  */
 export const file_gantry_store_v1_metadata: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJECghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkiWQoLU3RvcmVDaGFuZ2USEAoIcmV2aXNpb24YASABKAQSJwoEcHV0cxgCIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAMgAygJIiYKCFN0b3JlUHV0EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoDCIbCg1DbHVzdGVyUmVjb3JkEgoKAmlkGAEgASgJIlsKC1NoYXJkUmVjb3JkEgoKAmlkGAEgASgNEg4KBmxlYWRlchgCIAEoCRIQCghyZXBsaWNhcxgDIAMoCRIPCgdpbl9zeW5jGAQgAygJEg0KBWVwb2NoGAUgASgNIjYKCVRvbWJzdG9uZRIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCBIOCgZzaGFyZHMYAyADKA1iBnByb3RvMw");
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJECghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkiWQoLU3RvcmVDaGFuZ2USEAoIcmV2aXNpb24YASABKAQSJwoEcHV0cxgCIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAMgAygJIiYKCFN0b3JlUHV0EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoDCIbCg1DbHVzdGVyUmVjb3JkEgoKAmlkGAEgASgJInwKC1NoYXJkUmVjb3JkEgoKAmlkGAEgASgNEg4KBmxlYWRlchgCIAEoCRIQCghyZXBsaWNhcxgDIAMoCRIPCgdpbl9zeW5jGAQgAygJEg0KBWVwb2NoGAUgASgNEg8KB3ZlcnNpb24YBiABKA0SDgoGc2luZ2xlGAcgASgIInMKDEJyb2tlclJlY29yZBIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSEgoKYWR2ZXJ0aXNlZBgDIAEoCBIUCgxkaXJlY3RvcnlfaWQYBCABKAkSDAoEem9uZRgFIAEoCRIMCgRsaXZlGAYgASgIIjYKCVRvbWJzdG9uZRIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCBIOCgZzaGFyZHMYAyADKA1iBnByb3RvMw");
 
 /**
  * Says whose a data directory is.
@@ -153,6 +153,20 @@ export type ShardRecord = Message<"gantry.store.v1.ShardRecord"> & {
    * @generated from field: uint32 epoch = 5;
    */
   epoch: number;
+
+  /**
+   * Every change raises it.
+   *
+   * @generated from field: uint32 version = 6;
+   */
+  version: number;
+
+  /**
+   * It holds topics with single routing, and never gains a copy.
+   *
+   * @generated from field: bool single = 7;
+   */
+  single: boolean;
 };
 
 /**
@@ -161,6 +175,54 @@ export type ShardRecord = Message<"gantry.store.v1.ShardRecord"> & {
  */
 export const ShardRecordSchema: GenMessage<ShardRecord> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_metadata, 4);
+
+/**
+ * Under "brokers/<name>".
+ *
+ * @generated from message gantry.store.v1.BrokerRecord
+ */
+export type BrokerRecord = Message<"gantry.store.v1.BrokerRecord"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * HOST:PORT.
+   *
+   * @generated from field: string address = 2;
+   */
+  address: string;
+
+  /**
+   * The operator named the address. Otherwise it is only what the broker listens on.
+   *
+   * @generated from field: bool advertised = 3;
+   */
+  advertised: boolean;
+
+  /**
+   * @generated from field: string directory_id = 4;
+   */
+  directoryId: string;
+
+  /**
+   * @generated from field: string zone = 5;
+   */
+  zone: string;
+
+  /**
+   * @generated from field: bool live = 6;
+   */
+  live: boolean;
+};
+
+/**
+ * Describes the message gantry.store.v1.BrokerRecord.
+ * Use `create(BrokerRecordSchema)` to create a new message.
+ */
+export const BrokerRecordSchema: GenMessage<BrokerRecord> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_metadata, 5);
 
 /**
  * Under "tombstones/<id>": a deleted topic or group that some shards have yet to drop.
@@ -191,5 +253,5 @@ export type Tombstone = Message<"gantry.store.v1.Tombstone"> & {
  * Use `create(TombstoneSchema)` to create a new message.
  */
 export const TombstoneSchema: GenMessage<Tombstone> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_metadata, 5);
+  messageDesc(file_gantry_store_v1_metadata, 6);
 
