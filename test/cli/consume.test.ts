@@ -60,6 +60,16 @@ it("waits for new messages, and stops cleanly on a signal", async () => {
   expect(await backlog("live", "g")).toMatchObject({ ready: 0, inFlight: 0 });
 });
 
+it("starts a new group where it is told, and says that an old one ignores that", async () => {
+  await producer.send("start", { body: "old" });
+  expect(await succeed("consume start -g g --from latest --idle 1ms")).toMatchObject({ stdout: "", stderr: "" });
+  await producer.send("start", { body: "new" });
+  expect(await succeed("consume start -g g --from earliest -n 1")).toMatchObject({
+    stdout: "new\n",
+    stderr: expect.stringContaining("gantry group seek g"),
+  });
+});
+
 it("reads a part of a topic, and leaves no group behind", async () => {
   await Promise.all(
     numbered(6).map((body, n) =>

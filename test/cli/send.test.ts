@@ -54,7 +54,7 @@ it("tidies a file from Windows, and says so", async () => {
 
 it("keeps bytes that are not text, in lines and raw", async () => {
   const input = Buffer.from("caf\xe9\n\x00\xff\x1b\n", "latin1");
-  await succeed("send latin -k k", { input });
+  await succeed("send latin - -k k", { input });
   expect((await succeed("consume latin")).stdoutBytes).toEqual(input);
 
   const largest = randomBytes(4_000_000);

@@ -43,6 +43,7 @@ it.each([
   ["topci list", /Did you mean topic/],
   ["send t a --dely 1s", /Did you mean --delay/],
   ["send t a --delay 30", /--delay "30" has no unit/],
+  ["send t caf\ufffd", /--format raw/],
   ["send t a --file b", /not both/],
   ["send t a -H \x1b[2J", /"\\u001b\[2J" is not a property/],
   ["consume t --from 12", /needs --queue/],

@@ -94,7 +94,7 @@ describe.each(["a tarball", "a git URL"])("installed from %s", (source) => {
     project = join(scratch, source.replaceAll(" ", "-"));
     await mkdir(project);
     await writeFile(join(project, "package.json"), JSON.stringify({ type: "module", private: true }));
-    if (source === "a tarball") await shell(`npm pack --pack-destination "${project}"`, PROJECT_ROOT);
+    if (source === "a tarball") await shell(`npm pack --pack-destination "${project}"`, repository);
     const specifier = source === "a tarball" ? "./gantrymq-*.tgz" : `"git+${pathToFileURL(repository).href}"`;
     await shell(`npm install --engine-strict --prefer-offline ${specifier}`, project);
   });

@@ -1,8 +1,9 @@
 import { type Command, Option } from "commander";
 import { formatDuration } from "../../app/config-values.js";
 import type { Client, Delivery, Gap, GroupMode, GroupOrder, Message, ReadOptions } from "../../client/index.js";
+import { GantryError } from "../../model/errors.js";
 import { BatchWriter } from "../batch-writer.js";
-import { type ClientOptions, addClientOptions, withClient } from "../client.js";
+import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
 import { CommandError, UsageError } from "../errors.js";
 import { IdleTimer } from "../idle-timer.js";
 import { type MessageFormat, formatMessages } from "../message-output.js";
@@ -71,6 +72,18 @@ function noteWaiting({ idle }: ConsumeOptions): void {
   );
 }
 
+/** Someone who expects a replay would otherwise wait for it in vain. */
+async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeOptions): Promise<void> {
+  try {
+    await client.admin.describeGroup({ topic, name });
+  } catch (error) {
+    if (error instanceof GantryError && error.code.endsWith("_NOT_FOUND")) return;
+    throw error;
+  }
+  const seek = commandLine(options, "group", "seek", name, "--topic", topic, "--to", "START");
+  note(`Group ${name} exists, so it goes on from its own place and ignores --from. To move it: ${seek}`);
+}
+
 /** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
 async function consumeGroup(client: Client, topic: string, group: string, options: ConsumeOptions): Promise<void> {
   const { tags, filter, member, mode, order } = options;
@@ -96,6 +109,7 @@ async function consumeGroup(client: Client, topic: string, group: string, option
     }
   };
   const from = refuseOffset("--from", options.from);
+  if (from !== undefined) await noteIgnoredStart(client, topic, group, options);
   const consumer = client.consumeBatches(
     {
       topic,

@@ -166,7 +166,8 @@ async function sendLines(client: Client, topic: string, source: Source, options:
   else await printResult(options, { topic, sent, duplicates, blankLines: reader.blankLines }, summary);
 }
 
-async function send(topic: string, body: string | undefined, options: SendOptions): Promise<void> {
+async function send(topic: string, given: string | undefined, options: SendOptions): Promise<void> {
+  const body = given === "-" && options.file === undefined ? undefined : given;
   const byLine = options.exact || options.fromLine || options.receipts;
   if (body !== undefined && options.file !== undefined) throw new UsageError("Give a body or --file, not both.");
   if (byLine && (body !== undefined || options.format === "raw")) {
@@ -174,6 +175,10 @@ async function send(topic: string, body: string | undefined, options: SendOption
   }
   if (body !== undefined && options.format === "jsonl") {
     throw new UsageError("--format jsonl is for a file. Pipe the object in, or give its fields as flags.");
+  }
+  // Node has already replaced any such bytes, and they cannot be had back.
+  if (body?.includes("\ufffd")) {
+    throw new UsageError("The body seems to have bytes that are not UTF-8. Pipe it in with --format raw to keep them.");
   }
   if (body !== undefined) return sendOne(topic, body, options);
 
@@ -192,7 +197,7 @@ export function registerSend(program: Command): void {
     .aliases(["produce", "pub"])
     .description("Send one message, or a file of them")
     .argument("<topic>")
-    .argument("[body]", "without it, messages are read from --file or standard input")
+    .argument("[body]", "without it, or with -, messages are read from --file or standard input")
     .optionsGroup("The message:")
     .option("-t, --tag <tag>", "one label that groups can filter on")
     .option("-k, --order-key <key>", "messages with the same one are processed in sequence", nonEmpty)

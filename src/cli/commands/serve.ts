@@ -72,6 +72,7 @@ async function serve(flags: Flags): Promise<void> {
     autoCreateTopics,
     logger,
   });
+  logger.info({ address: server.address, data }, "Started");
   // The broker serves whether or not anyone reads its stdout.
   print(welcome(server.address, data)).catch(() => undefined);
   if (!stop.aborted) await once(stop, "abort");
