@@ -18,10 +18,7 @@ function notConfirmed(caught: unknown): never {
   });
 }
 
-/**
- * The topic's groups go with it to the shards in `gained`, in the same tick. No send can come between, so a group
- * reads the new queues from their start even if it began at the latest message.
- */
+/** The topic's groups go with it to the shards in `gained`. */
 export async function publishTopic(
   { shards, directory }: Pick<ApiContext, "shards" | "directory">,
   topic: TopicDefinition,

@@ -14,7 +14,8 @@ export class Resolver {
   private readonly names: Names;
   private readonly autoCreateTopics: boolean;
   private readonly logger: Logger;
-  private readonly creating: Map<string, Promise<TopicDefinition>> = new Map();
+  /** Topics that are being created, or are held. */
+  private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();
 
   constructor(names: Names, autoCreateTopics: boolean, logger: Logger) {
     this.names = names;
@@ -42,15 +43,26 @@ export class Resolver {
    * same promise, and so go on in the order in which they came.
    */
   topicForUse(name: string): TopicDefinition | Promise<TopicDefinition> {
-    const known = this.creating.get(name) ?? this.names.topic(name);
+    const known = this.pending.get(name) ?? this.names.topic(name);
     if (known) return known;
     if (!this.autoCreateTopics) return this.topic(name);
     checkName("topic", name);
-    const creation = this.create(name);
-    const forget = (): void => void this.creating.delete(name);
-    this.creating.set(name, creation);
-    creation.then(forget, forget);
-    return creation;
+    return this.keepPending(name, this.create(name));
+  }
+
+  /** Makes `topicForUse` wait until `work` has settled. */
+  hold(name: string, work: Promise<unknown>): void {
+    const released = Promise.allSettled([this.pending.get(name), work]).then((): TopicDefinition => this.topic(name));
+    void this.keepPending(name, released);
+  }
+
+  private keepPending(name: string, topic: Promise<TopicDefinition>): Promise<TopicDefinition> {
+    const forget = (): void => {
+      if (this.pending.get(name) === topic) this.pending.delete(name);
+    };
+    this.pending.set(name, topic);
+    topic.then(forget, forget);
+    return topic;
   }
 
   private async create(name: string): Promise<TopicDefinition> {

@@ -81,7 +81,10 @@ export class TopicApi {
       const topic = await directory.updateTopic(seen, updatedTopic(seen.settings!, asked));
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
-      await publishTopic(this.context, topic, gained);
+      const published = publishTopic(this.context, topic, gained);
+      // A group that began at the latest message would skip whatever reached a new shard before the group did.
+      if (gained.length > 0) resolver.hold(asked.name, published);
+      await published;
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
       return { topic: topic.settings! };
     }

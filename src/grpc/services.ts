@@ -24,7 +24,7 @@ export interface FrontOptions {
   identify(call: CallInfo): Principal;
 }
 
-/** A batch of which nothing is known to be stored fails as a whole, unless that would hide an unknown outcome. */
+/** A batch with no receipt fails as a whole. An unknown outcome goes first: a refusal would say "nothing stored". */
 function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
   if (!outcomes.every((outcome: SendOutcome): outcome is GantryError => outcome instanceof GantryError)) return;
   throw outcomes.find((error: GantryError): boolean => error.outcomeUnknown) ?? outcomes[0];

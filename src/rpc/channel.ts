@@ -27,6 +27,11 @@ export interface CallOptions extends StreamOptions {
   timeoutMs?: number | undefined;
 }
 
+export interface ChannelOptions {
+  /** Sent with every call, as a bearer token. */
+  token?: string | undefined;
+}
+
 const TIMEOUT_MS = 30_000;
 /** A grpc-js server reads the deadline into 32 bits. */
 const TIMEOUT_MS_MAX = 2 ** 30;
@@ -38,9 +43,21 @@ export class Channel {
   readonly address: string;
   private readonly client: Client;
   private readonly openCalls: Set<Cancel> = new Set();
+  private readonly token: string | undefined;
   private closed: boolean = false;
 
-  constructor(address: string) {
+  constructor(address: string, { token }: ChannelOptions = {}) {
+    // grpc-js would refuse it on every call, and show it in the error.
+    if (token !== undefined && !/^[ -~]*$/.test(token)) {
+      throw new GantryError(
+        "INVALID_ARGUMENT",
+        "The token has a line break or another character that is not plain ASCII.",
+        {
+          hint: "Copy it again.",
+        },
+      );
+    }
+    this.token = token;
     this.address = formatAddress(parseAddress(address));
     // With the scheme named, a host called "unix" or "dns" is still a host.
     this.client = new Client(`dns:${this.address}`, credentials.createInsecure(), CLIENT_OPTIONS);
@@ -62,7 +79,7 @@ export class Channel {
         sameBytes,
         sameBytes,
         request,
-        metadataOf(options),
+        metadataOf(options, this.token),
         { deadline: Date.now() + Math.min(options.timeoutMs ?? TIMEOUT_MS, TIMEOUT_MS_MAX) },
         (error: ServiceError | null, response?: Buffer): void => {
           untrack();
@@ -99,14 +116,25 @@ export class Channel {
   ): ClientStream {
     this.checkUsable(options);
     const path = methodPath(method);
-    const call = this.client.makeServerStreamRequest(path, sameBytes, sameBytes, request, metadataOf(options));
+    const call = this.client.makeServerStreamRequest(
+      path,
+      sameBytes,
+      sameBytes,
+      request,
+      metadataOf(options, this.token),
+    );
     return this.follow(call, listener, options);
   }
 
   /** A stream both ways, of encoded messages. */
   duplexRaw(method: DescMethod, listener: StreamListener<Buffer>, options: StreamOptions = {}): ClientStream {
     this.checkUsable(options);
-    const call = this.client.makeBidiStreamRequest(methodPath(method), sameBytes, sameBytes, metadataOf(options));
+    const call = this.client.makeBidiStreamRequest(
+      methodPath(method),
+      sameBytes,
+      sameBytes,
+      metadataOf(options, this.token),
+    );
     return this.follow(call, listener, options);
   }
 
@@ -158,11 +186,13 @@ export class Channel {
   }
 }
 
-function metadataOf({ waitForReady = false }: StreamOptions): Metadata {
-  return new Metadata({ waitForReady });
+function metadataOf({ waitForReady = false }: StreamOptions, token: string | undefined): Metadata {
+  const metadata = new Metadata({ waitForReady });
+  if (token !== undefined) metadata.set("authorization", `Bearer ${token}`);
+  return metadata;
 }
 
 /** Throws INVALID_ARGUMENT unless `address` is HOST:PORT. */
-export function openChannel(address: string): Channel {
-  return new Channel(address);
+export function openChannel(address: string, options: ChannelOptions = {}): Channel {
+  return new Channel(address, options);
 }

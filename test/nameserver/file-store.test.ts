@@ -37,7 +37,7 @@ describe("the file store", () => {
       const store = await open(disk);
       disk.cutAtOperation(1 + Math.floor(random() * 300));
       let committed = {};
-      let attempted = {};
+      let attempted;
       try {
         for (let step = 0; ; step++) {
           const key = () => `k${Math.floor(random() * 6)}`;

@@ -131,6 +131,20 @@ describe("errors", () => {
   });
 });
 
+describe("a token", () => {
+  it("goes with calls, and one that cannot is refused without being shown", async () => {
+    const { listener } = await serve({
+      cancelDelayed: (_, call) => ({ cancelled: call.metadata.get("authorization")[0] === "Bearer s3cret" }),
+    });
+    const channel = openChannel(listener.address, { token: "s3cret" });
+    cleanups.push(() => channel.close());
+    expect((await channel.unary(cancelDelayed, {})).cancelled).toBe(true);
+    expect(() => openChannel(listener.address, { token: "s3cret\n" })).toThrow(
+      /^The token has a line break(?!.*s3cret)/,
+    );
+  });
+});
+
 describe("streams", () => {
   it("deliver every message before the error", async () => {
     const { channel } = await serve({
