@@ -1,31 +1,29 @@
+import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type {
+  CopyState,
+  FollowRequest,
+  FollowRequestSchema,
+  FollowResponseSchema,
+  RepairRequest,
+  RepairRequestSchema,
+  RepairResponseSchema,
+} from "../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
-import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
-import type { Logger } from "../model/logger.js";
+import type { Link, LinkListener } from "../model/network.js";
 import type { ShardApi } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
-import type { Definitions } from "../nameserver/restore.js";
-import { openShard, type Shard } from "../shard/open-shard.js";
-import type { Disk } from "../storage/disk.js";
-import { quotePath } from "../storage/storage-errors.js";
-import { type Assignments, reconcile } from "./reconcile.js";
-import { ShardHost } from "./shard-host.js";
+import { checkCluster } from "../replication/copy-state.js";
+import { answerRepair } from "../replication/repair.js";
+import type { HeldDefinitions } from "../shard/shard-copy.js";
+import type { ReplicaContext } from "./replica-context.js";
+import { Replica } from "./replica.js";
 
-export interface BrokerOptions {
+export interface BrokerOptions extends Omit<ReplicaContext, "name" | "directory" | "nameServer" | "changed"> {
   readonly name: string;
-  readonly shardIds: readonly number[];
-  readonly nameServer: Assignments & Pick<NameServer, "takeEpoch" | "restore">;
-  readonly disk: Disk;
-  readonly clock: Clock;
-  readonly logger: Logger;
-  readonly segmentBytes: number;
+  readonly clusterId: string;
+  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
   shardDirectory(id: number): string;
-}
-
-export function shardMissing(directory: string): GantryError {
-  return new GantryError("DATA_DAMAGED", `The shard in ${quotePath(directory)} is missing.`, {
-    hint: "Put its folder back, or restore the data directory from a backup.",
-  });
 }
 
 /** Waits for all, so that nothing is still running when one of them has failed. */
@@ -34,79 +32,133 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
   return Promise.all(work);
 }
 
-/** Hosts shards, and keeps them in step with the name server. */
+/** Hosts the copies of shards that the name server gives it. */
 export class Broker {
-  private readonly hosts: Map<number, ShardHost> = new Map();
+  private readonly options: BrokerOptions;
+  private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
+  private unwatch: (() => void) | undefined;
 
-  private constructor({
-    name,
-    shardIds,
-    nameServer,
-    shardDirectory,
-    disk,
-    clock,
-    logger,
-    segmentBytes,
-  }: BrokerOptions) {
-    for (const id of shardIds) {
-      const nextEpoch = (lastEpochInLog: number): Promise<number> => nameServer.takeEpoch(id, name, lastEpochInLog);
-      const host = new ShardHost({
-        id,
-        clock,
-        logger,
-        open: (onFailure: (error: GantryError) => void): Promise<Shard> =>
-          openShard({ id, directory: shardDirectory(id), disk, clock, logger, segmentBytes, nextEpoch, onFailure }),
-        reconcile: (shard: Shard): Promise<void> => reconcile(shard, nameServer),
-        changed: (): void => this.watchers.forEach((watcher: () => void): void => watcher()),
-      });
-      this.hosts.set(id, host);
-    }
+  constructor(options: BrokerOptions) {
+    this.options = options;
+    this.adopt();
   }
 
-  /** Resolves once every shard takes calls. If one cannot, all are closed again. */
-  static async start(options: BrokerOptions): Promise<Broker> {
-    const broker = new Broker(options);
-    const hosts = [...broker.hosts.values()];
-    try {
-      const shards = await settleAll(hosts.map((host: ShardHost): Promise<Shard> => host.open()));
-      const held = shards.map((shard: Shard): Definitions => shard.definitions());
-      const topics = held.flatMap((one: Definitions) => one.topics);
-      const missing = topics
-        .flatMap((topic: TopicDefinition): number[] => [...new Set(topic.queueShards)])
-        .find((id: number): boolean => !broker.hosts.has(id));
-      if (missing !== undefined) throw shardMissing(options.shardDirectory(missing));
-      await options.nameServer.restore({ topics, groups: held.flatMap((one: Definitions) => one.groups) });
-      await settleAll(hosts.map((host: ShardHost): Promise<void> => host.serve()));
-      await settleAll(hosts.map((host: ShardHost): Promise<void> => host.catchUp()));
-      return broker;
-    } catch (caught) {
-      await broker.close().catch((err: unknown): void => options.logger.warn({ err }, "A shard closed badly"));
-      throw caught;
-    }
+  /** Recovers the shards that have no other copy, and returns what they hold. A failure is the caller's to report. */
+  async openLoneShards(): Promise<HeldDefinitions> {
+    const copies = await settleAll(this.lone().map((replica: Replica) => replica.open()));
+    const held = copies.map((copy): HeldDefinitions => copy.definitions());
+    return { topics: held.flatMap(({ topics }) => topics), groups: held.flatMap(({ groups }) => groups) };
   }
 
-  /** Every shard takes calls. */
+  start(): void {
+    for (const replica of this.replicas.values()) replica.start();
+    const review = (): void => {
+      for (const replica of this.replicas.values()) replica.changed();
+      for (const replica of this.adopt()) replica.start();
+    };
+    this.unwatch = this.options.nameServer.watchCluster(review);
+    review();
+  }
+
+  /** Resolves when every shard with no other copy takes calls, or rejects with the first one's failure. */
+  loneShardsServe(): Promise<void> {
+    return new Promise((resolve, reject): void => {
+      const check = (): void => {
+        const waiting = this.lone().filter(({ leadership }) => !leadership?.api);
+        const failure = waiting.find(({ lastFailure }) => lastFailure)?.lastFailure;
+        if (waiting.length > 0 && !failure) return;
+        unwatch();
+        if (failure) reject(failure);
+        else resolve();
+      };
+      const unwatch = this.watch(check);
+      check();
+    });
+  }
+
+  /** Every shard that it should lead takes calls. */
   get serving(): boolean {
-    return [...this.hosts.values()].every((host: ShardHost): boolean => host.serving);
+    return [...this.replicas.values()].every(
+      ({ record, leadership }) => record.leader !== this.options.name || leadership?.api,
+    );
   }
 
-  /** Calls `changed` when a shard fails or comes back. Returns the function that ends the watch. */
+  /** Calls `changed` when a shard begins or ceases to serve. Returns the function that ends the watch. */
   watch(changed: () => void): () => void {
     this.watchers.add(changed);
     return (): void => void this.watchers.delete(changed);
   }
 
-  shardIds(): number[] {
-    return [...this.hosts.keys()];
+  /** Undefined unless this broker should lead it. Throws UNAVAILABLE while it does not serve. */
+  shard(id: number): ShardApi | undefined {
+    const replica = this.replicas.get(id);
+    return replica?.record.leader === this.options.name ? replica.api : undefined;
   }
 
-  /** Undefined if this broker does not host it. Throws UNAVAILABLE while it is down. */
-  shard(id: number): ShardApi | undefined {
-    return this.hosts.get(id)?.shard;
+  /** Undefined unless this broker follows the shard, in sync. */
+  replicaReader(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    return this.replicas.get(id)?.reader(topic);
+  }
+
+  reports(): CopyReport[] {
+    return [...this.replicas.values()].map((replica: Replica): CopyReport => replica.report());
+  }
+
+  acceptFollower(link: Link<typeof FollowResponseSchema>): LinkListener<typeof FollowRequestSchema> {
+    let listener: LinkListener<typeof FollowRequestSchema> | undefined;
+    return {
+      message: (request: FollowRequest): void => {
+        if (listener || request.step.case !== "hello") return listener?.message(request);
+        const leader = this.replicaFor(request.step.value.copy)?.leadership?.leader;
+        if (!leader)
+          throw new GantryError("NOT_LEADER", "This broker does not lead that shard now.", { retryable: true });
+        listener = leader.accept(link, request.step.value);
+      },
+      closed: (error: GantryError): void => listener?.closed(error),
+    };
+  }
+
+  acceptRepair(link: Link<typeof RepairResponseSchema>): LinkListener<typeof RepairRequestSchema> {
+    return {
+      message: (request: RepairRequest): void => {
+        const copy = this.replicaFor(request.copy)?.copy;
+        if (!copy || copy.failure)
+          throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
+        answerRepair(copy.log, copy.committed, request).then(
+          (response): void => link.send(response),
+          (caught: unknown): void => link.close(GantryError.from(caught)),
+        );
+      },
+      closed: (): void => undefined,
+    };
   }
 
   async close(): Promise<void> {
-    await settleAll([...this.hosts.values()].map((host: ShardHost): Promise<void> => host.close()));
+    this.unwatch?.();
+    await settleAll([...this.replicas.values()].map((replica: Replica): Promise<void> => replica.close()));
+  }
+
+  private lone(): Replica[] {
+    return [...this.replicas.values()].filter(({ record }) => record.replicas.length === 1);
+  }
+
+  private replicaFor(copy: CopyState | undefined): Replica | undefined {
+    return this.replicas.get(checkCluster(copy, this.options.clusterId).shard);
+  }
+
+  /** Makes a replica for each shard that has newly been given to this broker. */
+  private adopt(): Replica[] {
+    const { name: broker, clusterId, nameServer, shardDirectory } = this.options;
+    const changed = (): void => [...this.watchers].forEach((watcher: () => void): void => watcher());
+    return nameServer
+      .shards()
+      .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id))
+      .map(({ id }): Replica => {
+        const name = { clusterId, shard: id, broker };
+        const replica = new Replica({ ...this.options, name, directory: shardDirectory(id), changed });
+        this.replicas.set(id, replica);
+        return replica;
+      });
   }
 }

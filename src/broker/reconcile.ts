@@ -1,9 +1,9 @@
 import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { Tombstone } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { type ErrorCode, GantryError } from "../model/errors.js";
-import type { GroupRef } from "../model/shard-api.js";
+import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
-import type { Shard } from "../shard/open-shard.js";
+import type { HeldDefinitions } from "../shard/shard-copy.js";
 
 export type Assignments = Pick<NameServer, "assignment" | "confirmDrop" | "deleteTopic" | "deleteGroup">;
 
@@ -15,9 +15,8 @@ function failedWith(caught: unknown, code: ErrorCode): boolean {
  * Has a shard log what the name server decided while it was not listening. Only a tombstone makes it drop anything. A
  * shard that has itself logged a drop knows better than metadata that still has the thing.
  */
-export async function reconcile(shard: Shard, nameServer: Assignments): Promise<void> {
+export async function reconcile(shard: ShardApi, held: HeldDefinitions, nameServer: Assignments): Promise<void> {
   const { topics, groups, tombstones } = await nameServer.assignment(shard.id);
-  const held = shard.definitions();
   const versions = new Map<string, number>();
   for (const { id, version } of [...held.topics, ...held.groups]) versions.set(id, version);
   const isNewer = ({ id, version }: TopicDefinition | GroupDefinition): boolean => version > (versions.get(id) ?? 0);

@@ -89,11 +89,6 @@ export class Topics {
     if (topic) for (const [queue, offset] of Object.entries(next)) topic.use(Number(queue)).next = offset;
   }
 
-  /** Says that everything applied so far is committed. */
-  publishAll(): void {
-    for (const topic of this.byId.values()) for (const queue of topic.queues.values()) queue.committedNext = queue.next;
-  }
-
   save(): Uint8Array {
     const topics = [...this.byId.values()].map(({ definition, queues }) => ({
       definition,

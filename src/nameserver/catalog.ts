@@ -6,6 +6,8 @@ import {
   TopicDefinitionSchema,
 } from "../../gen/gantry/store/v1/definitions_pb.js";
 import {
+  type BrokerRecord,
+  BrokerRecordSchema,
   type ClusterRecord,
   ClusterRecordSchema,
   type ShardRecord,
@@ -13,12 +15,13 @@ import {
   type Tombstone,
   TombstoneSchema,
 } from "../../gen/gantry/store/v1/metadata_pb.js";
-import type { StoreEntry } from "./store.js";
+import type { StoreChange, StoreEntry } from "./store.js";
 
-export type Item = ClusterRecord | ShardRecord | TopicDefinition | GroupDefinition | Tombstone;
+export type Item = ClusterRecord | BrokerRecord | ShardRecord | TopicDefinition | GroupDefinition | Tombstone;
 
 const SCHEMAS = {
   cluster: ClusterRecordSchema,
+  brokers: BrokerRecordSchema,
   shards: ShardRecordSchema,
   topics: TopicDefinitionSchema,
   groups: GroupDefinitionSchema,
@@ -30,6 +33,8 @@ export function keyOf(item: Item): string {
   switch (item.$typeName) {
     case "gantry.store.v1.ClusterRecord":
       return "cluster";
+    case "gantry.store.v1.BrokerRecord":
+      return `brokers/${item.name}`;
     case "gantry.store.v1.ShardRecord":
       return `shards/${item.id}`;
     case "gantry.store.v1.TopicDefinition":
@@ -39,6 +44,11 @@ export function keyOf(item: Item): string {
     case "gantry.store.v1.Tombstone":
       return `tombstones/${item.id}`;
   }
+}
+
+/** The key says where things run, not what they are. */
+export function isClusterKey(key: string): boolean {
+  return key.startsWith("shards/") || key.startsWith("brokers/");
 }
 
 function schemaOf(key: string): (typeof SCHEMAS)[keyof typeof SCHEMAS] | undefined {
@@ -58,6 +68,7 @@ function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present
 /** The store's content in memory, decoded and indexed. Items are never changed, only replaced. */
 export class Catalog {
   cluster: ClusterRecord | undefined;
+  readonly brokers: Map<string, BrokerRecord> = new Map();
   readonly shards: Map<number, ShardRecord> = new Map();
   readonly topics: Map<string, TopicDefinition> = new Map();
   readonly topicsById: Map<string, TopicDefinition> = new Map();
@@ -68,11 +79,23 @@ export class Catalog {
   private sortedNames: string[] | undefined;
 
   constructor(entries: readonly StoreEntry[]) {
-    for (const { key, value, revision } of entries) {
+    for (const { key, value, revision } of entries) this.apply(new Map([[key, value]]), revision);
+  }
+
+  apply(writes: StoreChange["writes"], revision: number): void {
+    for (const [key, value] of writes) {
       // Keys of other kinds are a newer release's, and are left alone.
       const schema = schemaOf(key);
-      if (schema) this.set(key, fromBinary(schema, value), revision);
+      if (schema) this.set(key, value && fromBinary(schema, value), revision);
     }
+  }
+
+  entries(): StoreEntry[] {
+    return [...this.stored].map(([key, { item, revision }]) => ({ key, value: encodeItem(item), revision }));
+  }
+
+  keys(): string[] {
+    return [...this.stored.keys()];
   }
 
   revisionOf(key: string): number {
@@ -87,7 +110,7 @@ export class Catalog {
     return [...(this.groups.get(topicId)?.values() ?? [])];
   }
 
-  set(key: string, item: Item | undefined, revision: number): void {
+  private set(key: string, item: Item | undefined, revision: number): void {
     const previous = this.stored.get(key)?.item;
     if (previous) this.index(previous, false);
     if (item) this.index(item, true);
@@ -100,6 +123,8 @@ export class Catalog {
       case "gantry.store.v1.ClusterRecord":
         this.cluster = present ? item : undefined;
         return;
+      case "gantry.store.v1.BrokerRecord":
+        return place(this.brokers, item.name, item, present);
       case "gantry.store.v1.ShardRecord":
         return place(this.shards, item.id, item, present);
       case "gantry.store.v1.TopicDefinition":

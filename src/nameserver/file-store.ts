@@ -11,6 +11,7 @@ import { decodeChecked, encodeChecked, type FileFormat, writeCheckedFile } from 
 import { type Disk, type DiskFile, readWholeFile, withFile } from "../storage/disk.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { Serial } from "./serial.js";
+import { toWireWrites } from "./store-change.js";
 import type { Store, StoreChange, StoreEntry } from "./store.js";
 
 const FORMAT: FileFormat = { kind: "metadata", version: 1 };
@@ -50,13 +51,10 @@ export async function readMetadataFile(disk: Disk, path: string): Promise<Metada
 }
 
 function encodeChange(revision: number, writes: Iterable<readonly [string, Uint8Array | undefined]>): Uint8Array {
-  const puts: { key: string; value: Uint8Array }[] = [];
-  const deletes: string[] = [];
-  for (const [key, value] of writes) {
-    if (value) puts.push({ key, value });
-    else deletes.push(key);
-  }
-  return toBinary(StoreChangeSchema, create(StoreChangeSchema, { revision: BigInt(revision), puts, deletes }));
+  return toBinary(
+    StoreChangeSchema,
+    create(StoreChangeSchema, { revision: BigInt(revision), ...toWireWrites(writes) }),
+  );
 }
 
 class FileStore implements Store {

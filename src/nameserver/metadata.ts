@@ -1,7 +1,6 @@
-import { invariant } from "../model/errors.js";
+import { GantryError, invariant } from "../model/errors.js";
 import { Catalog, encodeItem, type Item, keyOf } from "./catalog.js";
-import { Serial } from "./serial.js";
-import { type Store, WRITES_PER_CHANGE_MAX } from "./store.js";
+import { type StoreChange, type StoreEntry, WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** One atomic change, and what its caller gets once it is durable. */
 export interface Decision<Result> {
@@ -12,49 +11,61 @@ export interface Decision<Result> {
   readonly rely?: readonly Item[];
 }
 
-/** The catalog, and the only way to change it: decide, compare-and-swap in the store, then apply. */
-export class Metadata {
-  catalog: Catalog;
-  private readonly store: Store;
-  private readonly serial: Serial = new Serial();
+const TRIES_MAX = 1000;
 
-  private constructor(store: Store, catalog: Catalog) {
-    this.store = store;
-    this.catalog = catalog;
+function toStoreChange(catalog: Catalog, { remove = [], put = [], rely = [] }: Decision<unknown>): StoreChange {
+  const writes = new Map<string, Uint8Array | undefined>();
+  for (const item of remove) writes.set(keyOf(item), undefined);
+  for (const item of put) writes.set(keyOf(item), encodeItem(item));
+  invariant(writes.size <= WRITES_PER_CHANGE_MAX, "a change is too large", { writes: writes.size });
+  return {
+    writes,
+    expected: new Map([...writes.keys(), ...rely.map(keyOf)].map((key) => [key, catalog.revisionOf(key)])),
+  };
+}
+
+/** The catalog, and the only way to change it: decide, then compare-and-swap where it is stored. */
+export abstract class Metadata {
+  catalog: Catalog = new Catalog([]);
+  private readonly watchers: Set<(keys: readonly string[]) => void> = new Set();
+
+  /** `decide` runs again, on a fresh catalog, if another writer got there first. */
+  abstract change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result>;
+
+  /** Tells of the keys that may have changed. Returns the function that ends the watch. */
+  watch(changed: (keys: readonly string[]) => void): () => void {
+    this.watchers.add(changed);
+    return (): void => void this.watchers.delete(changed);
   }
 
-  static async load(store: Store): Promise<Metadata> {
-    return new Metadata(store, new Catalog(await store.list()));
-  }
-
-  /** `decide` runs again, on a fresh catalog, if another writer of the store got there first. */
-  change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
-    return this.serial.run(async (): Promise<Result> => {
-      for (;;) {
-        const decision = decide(this.catalog);
-        if (await this.commit(decision)) return decision.result;
-        this.catalog = new Catalog(await this.store.list());
-      }
+  /** By the time that `swap` resolves, the catalog must have the change, or those that it lost to. */
+  protected async decideUntilSwapped<Result>(
+    decide: (catalog: Catalog) => Decision<Result>,
+    swap: (change: StoreChange) => Promise<boolean>,
+  ): Promise<Result> {
+    for (let tries = 0; tries < TRIES_MAX; tries++) {
+      const decision = decide(this.catalog);
+      const change = toStoreChange(this.catalog, decision);
+      if (change.writes.size === 0 || (await swap(change))) return decision.result;
+    }
+    throw new GantryError("BROKER_BUSY", "Others keep changing the same metadata.", {
+      hint: "Try again.",
+      retryable: true,
     });
   }
 
-  private async commit({ remove = [], put = [], rely = [] }: Decision<unknown>): Promise<boolean> {
-    const items = new Map<string, Item | undefined>();
-    for (const item of remove) items.set(keyOf(item), undefined);
-    for (const item of put) items.set(keyOf(item), item);
-    if (items.size === 0) return true;
-    invariant(items.size <= WRITES_PER_CHANGE_MAX, "a change is too large", { writes: items.size });
-    const expected = new Map<string, number>();
-    const writes = new Map<string, Uint8Array | undefined>();
-    for (const key of [...items.keys(), ...rely.map(keyOf)]) expected.set(key, this.catalog.revisionOf(key));
-    for (const [key, item] of items) writes.set(key, item && encodeItem(item));
-    const revision = await this.store.commit({ expected, writes });
-    if (revision === undefined) return false;
-    for (const [key, item] of items) this.catalog.set(key, item, revision);
-    return true;
+  protected apply(writes: StoreChange["writes"], revision: number): void {
+    this.catalog.apply(writes, revision);
+    this.announce([...writes.keys()]);
   }
 
-  close(): Promise<void> {
-    return this.serial.run((): Promise<void> => this.store.close());
+  protected replace(entries: readonly StoreEntry[]): void {
+    const before = this.catalog.keys();
+    this.catalog = new Catalog(entries);
+    this.announce([...new Set([...before, ...this.catalog.keys()])]);
+  }
+
+  private announce(keys: readonly string[]): void {
+    for (const watcher of [...this.watchers]) watcher(keys);
   }
 }

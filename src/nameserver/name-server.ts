@@ -1,4 +1,5 @@
 import { create } from "@bufbuild/protobuf";
+import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
 import {
   type GroupDefinition,
   GroupDefinitionSchema,
@@ -7,33 +8,25 @@ import {
   TopicDefinitionSchema,
 } from "../../gen/gantry/store/v1/definitions_pb.js";
 import {
+  type BrokerRecord,
   ClusterRecordSchema,
   type ShardRecord,
-  ShardRecordSchema,
   type Tombstone,
   TombstoneSchema,
 } from "../../gen/gantry/store/v1/metadata_pb.js";
 import type { Group } from "../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import type { Topic } from "../../gen/gantry/v1/topic_pb.js";
-import { GantryError, quote } from "../model/errors.js";
 import { randomId } from "../model/ids.js";
 import type { Logger } from "../model/logger.js";
 import { topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
-import type { Catalog } from "./catalog.js";
-import { type Decision, Metadata } from "./metadata.js";
-import { placeQueues } from "./placement.js";
+import { type Catalog, isClusterKey } from "./catalog.js";
+import type { Decision, Metadata } from "./metadata.js";
+import { missingSingleShard, placeQueues } from "./placement.js";
 import { type Definitions, restoreDefinitions } from "./restore.js";
-import { type Store, WRITES_PER_CHANGE_MAX } from "./store.js";
-
-export interface BrokerInfo {
-  readonly name: string;
-  readonly address: string;
-  /** The operator named the address. Otherwise it is only what the broker listens on. */
-  readonly advertised: boolean;
-  readonly live: boolean;
-}
+import { admitBroker, changeShard, newShard, nextEpoch } from "./shard-records.js";
+import { WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** What one shard should hold, and what it should drop. */
 export interface Assignment {
@@ -46,26 +39,19 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
   return create(TombstoneSchema, { id, topic: id === topic.id, shards: [...new Set(topic.queueShards)] });
 }
 
-/** Owns the definitions of topics and groups, and who leads each shard. Settings arrive validated and complete. */
+/**
+ * The definitions of topics and groups, and who leads each shard. Settings arrive validated and complete. A broker has
+ * one of its own over a mirror of the metadata, so it can answer from memory while the name server is away.
+ */
 export class NameServer {
   private readonly metadata: Metadata;
   private readonly logger: Logger;
-  private readonly brokersByName: Map<string, BrokerInfo> = new Map();
-  private readonly topicWatchers: Set<(topic: TopicDefinition) => void> = new Set();
+  private readonly askReports: () => Promise<CopyReport[]>;
 
-  private constructor(metadata: Metadata, logger: Logger) {
+  constructor(metadata: Metadata, logger: Logger, askReports: () => Promise<CopyReport[]>) {
     this.metadata = metadata;
     this.logger = logger;
-  }
-
-  static async open(store: Store, logger: Logger): Promise<NameServer> {
-    const nameServer = new NameServer(await Metadata.load(store), logger);
-    await nameServer.sweepGroups();
-    return nameServer;
-  }
-
-  close(): Promise<void> {
-    return this.metadata.close();
+    this.askReports = askReports;
   }
 
   /** Undefined until `claim`. */
@@ -81,12 +67,38 @@ export class NameServer {
     });
   }
 
-  registerBroker(broker: BrokerInfo): void {
-    this.brokersByName.set(broker.name, broker);
+  /** Records the broker that shares the name server's process. Others register through a session. */
+  registerBroker(broker: BrokerRecord): Promise<void> {
+    return this.metadata.change((catalog: Catalog): Decision<void> => admitBroker(catalog, broker));
   }
 
-  brokers(): BrokerInfo[] {
-    return [...this.brokersByName.values()];
+  broker(name: string): BrokerRecord | undefined {
+    return this.metadata.catalog.brokers.get(name);
+  }
+
+  brokers(): BrokerRecord[] {
+    return [...this.metadata.catalog.brokers.values()].sort((a: BrokerRecord, b: BrokerRecord) =>
+      a.name < b.name ? -1 : 1,
+    );
+  }
+
+  /** What brokers say of their copies. Empty while the name server is away. */
+  reports(): Promise<CopyReport[]> {
+    return this.askReports();
+  }
+
+  /** Tells of changes to brokers and shards. Returns the function that ends the watch. */
+  watchCluster(changed: () => void): () => void {
+    return this.metadata.watch((keys: readonly string[]): void => void (keys.some(isClusterKey) && changed()));
+  }
+
+  /** The same for topics, groups and tombstones. */
+  watchDefinitions(changed: () => void): () => void {
+    return this.metadata.watch((keys: readonly string[]): void => void (keys.every(isClusterKey) || changed()));
+  }
+
+  shard(id: number): ShardRecord | undefined {
+    return this.metadata.catalog.shards.get(id);
   }
 
   shards(): ShardRecord[] {
@@ -95,8 +107,7 @@ export class NameServer {
 
   /** Records shards whose only copy is on `broker`. Those already known stay as they are. */
   async addShards(ids: readonly number[], broker: string): Promise<void> {
-    const record = (id: number): ShardRecord =>
-      create(ShardRecordSchema, { id, leader: broker, replicas: [broker], inSync: [broker] });
+    const record = (id: number): ShardRecord => newShard(id, broker, false);
     for (let start = 0; start < ids.length; start += WRITES_PER_CHANGE_MAX) {
       const some = ids.slice(start, start + WRITES_PER_CHANGE_MAX);
       await this.metadata.change(({ shards }: Catalog): Decision<void> => {
@@ -105,17 +116,18 @@ export class NameServer {
     }
   }
 
-  /** An epoch that no earlier start of this shard has had, even if the store is older than the log. */
-  takeEpoch(shard: number, broker: string, lastEpochInLog: number): Promise<number> {
-    return this.metadata.change(({ shards }: Catalog): Decision<number> => {
+  takeEpoch(shard: number, broker: string, lastEpochInLog: number): Promise<ShardRecord> {
+    return this.metadata.change((catalog: Catalog) => nextEpoch(catalog.shards.get(shard), broker, lastEpochInLog));
+  }
+
+  /** Does nothing unless the shard's record still has this version. */
+  setInSync(shard: number, version: number, inSync: readonly string[]): Promise<void> {
+    return this.metadata.change(({ shards }: Catalog): Decision<void> => {
       const record = shards.get(shard);
-      if (record?.leader !== broker) {
-        throw new GantryError("NOT_LEADER", `Broker ${quote(broker)} does not lead shard ${shard}.`, {
-          hint: "Check that the data directory holds this broker's own files.",
-        });
-      }
-      const epoch = Math.max(record.epoch, lastEpochInLog) + 1;
-      return { result: epoch, put: [{ ...record, epoch }] };
+      return {
+        result: undefined,
+        put: record?.version === version ? [changeShard(record, { inSync: [...inSync] })] : [],
+      };
     });
   }
 
@@ -146,8 +158,12 @@ export class NameServer {
 
   /** Tells of each updated topic. Returns the function that ends the watch. */
   watchTopics(updated: (topic: TopicDefinition) => void): () => void {
-    this.topicWatchers.add(updated);
-    return (): void => void this.topicWatchers.delete(updated);
+    return this.metadata.watch((keys: readonly string[]): void => {
+      for (const key of keys) {
+        const topic = key.startsWith("topics/") ? this.topic(key.slice("topics/".length)) : undefined;
+        if (topic) updated(topic);
+      }
+    });
   }
 
   /** Returns the topic of that name as it is, if there is one. */
@@ -155,27 +171,26 @@ export class NameServer {
     return this.metadata.change((catalog: Catalog): Decision<{ topic: TopicDefinition; created: boolean }> => {
       const existing = catalog.topics.get(settings.name);
       if (existing) return { result: { topic: existing, created: false } };
+      const added = missingSingleShard(catalog, settings);
       const topic = create(TopicDefinitionSchema, {
         id: randomId(),
         version: 1,
         settings,
-        queueShards: placeQueues(settings, [], catalog.shards.values(), catalog.topics.size),
+        queueShards: placeQueues(settings, [], [...catalog.shards.values(), ...added], catalog.topics.size),
         keyQueues: settings.queues!,
       });
-      return { result: { topic, created: true }, put: [topic] };
+      return { result: { topic, created: true }, put: [topic, ...added] };
     });
   }
 
   /** Undefined if `seen` is no longer the topic's latest version. */
-  async updateTopic(seen: TopicDefinition, settings: Topic): Promise<TopicDefinition | undefined> {
-    const updated = await this.metadata.change((catalog: Catalog): Decision<TopicDefinition | undefined> => {
+  updateTopic(seen: TopicDefinition, settings: Topic): Promise<TopicDefinition | undefined> {
+    return this.metadata.change((catalog: Catalog): Decision<TopicDefinition | undefined> => {
       if (catalog.topicsById.get(seen.id)?.version !== seen.version) return { result: undefined };
       const queueShards = placeQueues(settings, seen.queueShards, catalog.shards.values(), 0);
       const topic = { ...seen, version: seen.version + 1, settings, queueShards };
       return { result: topic, put: [topic] };
     });
-    if (updated) for (const watcher of [...this.topicWatchers]) watcher(updated);
-    return updated;
   }
 
   /** Leaves a tombstone, which stays until each of its shards has confirmed the drop. Undefined if it was gone. */
@@ -248,7 +263,7 @@ export class NameServer {
   }
 
   /** Removes the groups of deleted topics. There may be more of them than one change can hold. */
-  private async sweepGroups(topicIds: string[] = [...this.metadata.catalog.groups.keys()]): Promise<void> {
+  async sweepGroups(topicIds: string[] = [...this.metadata.catalog.groups.keys()]): Promise<void> {
     const sweep = (id: string, catalog: Catalog): Decision<boolean> => {
       const remove = catalog.topicsById.has(id) ? [] : catalog.groupsOf(id).slice(0, WRITES_PER_CHANGE_MAX);
       return { result: remove.length === WRITES_PER_CHANGE_MAX, remove };

@@ -1,19 +1,33 @@
 import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { Routing, type Topic } from "../../gen/gantry/v1/topic_pb.js";
 import { GantryError, quote } from "../model/errors.js";
+import type { Catalog } from "./catalog.js";
+import { newShard, nextShardId } from "./shard-records.js";
+
+function holds(settings: Topic, shard: ShardRecord): boolean {
+  return settings.routing === Routing.SINGLE ? shard.single && shard.leader === settings.broker : !shard.single;
+}
 
 /** The shards that may hold a topic's queues, by rising id. */
 function candidates(settings: Topic, shards: Iterable<ShardRecord>): number[] {
-  const single = settings.routing === Routing.SINGLE;
-  const ids = [...shards]
-    .filter(
-      ({ replicas }: ShardRecord): boolean => !single || (replicas.length === 1 && replicas[0] === settings.broker),
-    )
-    .map(({ id }: ShardRecord): number => id);
+  const ids = [...shards].filter((shard: ShardRecord) => holds(settings, shard)).map(({ id }: ShardRecord) => id);
   if (ids.length > 0) return ids.sort((a: number, b: number): number => a - b);
-  throw new GantryError("BROKER_NOT_FOUND", `There is no broker ${quote(settings.broker)} to hold the topic.`, {
-    hint: "Name a broker of this cluster, or leave the name out if there is only one.",
+  throw new GantryError("UNAVAILABLE", "The cluster has no broker to hold the topic yet.", {
+    hint: "Start one with: gantry broker",
+    retryable: true,
   });
+}
+
+/** A broker gets its shard for single topics with the first of them. */
+export function missingSingleShard(catalog: Catalog, settings: Topic): ShardRecord[] {
+  if (settings.routing !== Routing.SINGLE) return [];
+  if (!catalog.brokers.has(settings.broker)) {
+    throw new GantryError("BROKER_NOT_FOUND", `There is no broker ${quote(settings.broker)} to hold the topic.`, {
+      hint: `Name one with --broker: ${[...catalog.brokers.keys()].sort().slice(0, 20).join(", ")}`,
+    });
+  }
+  if ([...catalog.shards.values()].some((shard: ShardRecord): boolean => holds(settings, shard))) return [];
+  return [newShard(nextShardId(catalog), settings.broker, true)];
 }
 
 /**
@@ -27,10 +41,9 @@ export function placeQueues(
   turn: number,
 ): number[] {
   if (placed.length >= settings.queues!) return [...placed];
-  const ids = candidates(settings, shards);
   const last = placed.at(-1);
+  const ids = settings.routing === Routing.SINGLE && last !== undefined ? [last] : candidates(settings, shards);
   const start = last === undefined ? turn : ids.indexOf(last) + 1;
-  const shardAt = (_: unknown, index: number): number =>
-    settings.routing === Routing.SINGLE ? (last ?? ids[turn % ids.length]!) : ids[(start + index) % ids.length]!;
+  const shardAt = (_: unknown, index: number): number => ids[(start + index) % ids.length]!;
   return placed.concat(Array.from({ length: settings.queues! - placed.length }, shardAt));
 }

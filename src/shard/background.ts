@@ -40,6 +40,11 @@ export class Background {
     };
   }
 
+  /** Runs `round` again and again, with a pause before each. */
+  repeat(pauseMs: number, round: () => Promise<void>): void {
+    this.after(pauseMs, () => round().then(() => this.repeat(pauseMs, round)));
+  }
+
   /** Lets pending I/O be handled, between slices of long work. */
   breathe(): Promise<void> {
     return new Promise((resolve) => this.clock.after(0, resolve));

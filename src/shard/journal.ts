@@ -1,10 +1,11 @@
 import { Fifo } from "../messaging/fifo.js";
-import { encodeEvent, type EventInit } from "../messaging/records.js";
+import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../messaging/records.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import type { QueueState } from "../messaging/topics.js";
-import { GantryError } from "../model/errors.js";
+import { GantryError, invariant } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
-import type { LogStore } from "../storage/log-store.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import { Waiters } from "./waiters.js";
 
 /** Follows a topic's committed growth. */
 export interface TopicWatcher {
@@ -23,16 +24,19 @@ interface Publication {
   readonly next: number;
 }
 
-interface Waiter {
-  readonly position: number;
-  readonly promise: Promise<void>;
-  readonly settle: (error?: GantryError) => void;
+/** The leader that a journal writes for. */
+export interface Writer {
+  readonly epoch: number;
+  appended(): void;
 }
 
+/** The most that a failover can take of what async topics have confirmed. */
+const UNCOMMITTED_BYTES_MAX = 16 * 1024 * 1024;
+
 /**
- * The only way to change a leader's state. A record is applied as it is appended, so that the next decision sees it;
- * but readers see a message, and callers get an answer, only once it is committed. If it never is, the whole state is
- * thrown away and replayed from the disk.
+ * The only way to change a shard's state. A record is applied as it is appended, so that the next decision sees it; but
+ * readers see a message, and callers get an answer, only once it is committed. If it is cut off instead, the whole state
+ * is thrown away and replayed from the disk.
  */
 export class Journal {
   committedPosition: number;
@@ -40,46 +44,52 @@ export class Journal {
   recordCount: number = 0;
   /** Why the journal takes no more writes. */
   stopped: GantryError | undefined;
-  private readonly store: Pick<LogStore, "append" | "endPosition" | "openSegment" | "markCommitted">;
+  private abandoned: boolean = false;
+  private readonly store: Pick<LogCopy, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
   private readonly state: ShardState;
-  private readonly epoch: number;
+  private readonly writer: Writer | undefined;
   private readonly publications: Fifo<Publication> = new Fifo();
-  private readonly waiters: Fifo<Waiter> = new Fifo();
+  private readonly waiters: Waiters = new Waiters();
+  private readonly syncWaiters: Waiters = new Waiters();
   private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
 
-  constructor(store: Journal["store"], state: ShardState, epoch: number) {
+  /** A follower's journal has no writer. */
+  constructor(store: Journal["store"], state: ShardState, committedPosition: number, writer?: Writer) {
     this.store = store;
     this.state = state;
-    this.epoch = epoch;
-    this.committedPosition = 0;
+    this.committedPosition = committedPosition;
+    this.writer = writer;
+    const position = store.endPosition;
+    for (const { id: topicId, queues } of state.topics.byId.values()) {
+      for (const queue of queues.values()) {
+        if (position <= committedPosition) queue.committedNext = queue.next;
+        else if (queue.committedNext < queue.next)
+          this.publications.push({ position, topicId, queue, next: queue.next });
+      }
+    }
   }
 
   /** Appends and applies the records. After a crash they are all there, or none is. */
   write(items: readonly (Buffer | EventInit)[]): void {
     if (this.stopped) throw this.stopped;
     if (items.length === 0) return;
+    invariant(this.writer, "a follower wrote to its log");
     const encoded = items.map((item) =>
       Buffer.isBuffer(item) ? { record: item, event: undefined } : encodeEvent(item),
     );
     this.store.append(
       encoded.map(({ record }) => record),
-      this.epoch,
+      this.writer.epoch,
     );
-    this.recordCount += items.length;
-    const position = this.store.endPosition;
-    for (const { record, event } of encoded) {
-      if (!event) {
-        const added = this.state.apply(record, this.store.openSegment);
-        if (added)
-          this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
-        continue;
-      }
-      const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
-      this.state.applyEvent(event);
-      if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
-      if (event.case === "transactionStep") {
-        this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
-      }
+    for (const { record, event } of encoded) this.apply(record, event, this.store.openSegment);
+    this.writer.appended();
+  }
+
+  /** Appends and applies bytes of the leader's log. */
+  copy(bytes: Buffer): void {
+    if (this.stopped) throw this.stopped;
+    for (const { record, segment } of this.store.appendRaw(bytes)) {
+      this.apply(record, isRun(record) || isCarried(record) ? undefined : decodeEvent(record), segment);
     }
   }
 
@@ -87,24 +97,25 @@ export class Journal {
   committed(): Promise<void> {
     const position = this.store.endPosition;
     if (position <= this.committedPosition) return Promise.resolve();
-    const last = this.waiters.at(this.waiters.size - 1);
-    if (last?.position === position) return last.promise;
-    let settle!: Waiter["settle"];
-    const promise = new Promise<void>((resolve, reject) => {
-      settle = (error?: GantryError): void => (error ? reject(error) : resolve());
-    });
-    // A caller may take a few ticks to start waiting.
-    promise.catch(() => undefined);
-    if (this.stopped) settle(outcomeUnknown(this.stopped));
-    else this.waiters.push({ position, promise, settle });
-    return promise;
+    return this.waitIn(this.waiters, position);
+  }
+
+  /** Settles once everything written so far is synced here. With too much uncommitted, it waits for the commit. */
+  syncedHere(): Promise<void> {
+    const position = this.store.endPosition;
+    if (position - this.committedPosition > UNCOMMITTED_BYTES_MAX) return this.committed();
+    return position <= this.store.syncedPosition ? Promise.resolve() : this.waitIn(this.syncWaiters, position);
+  }
+
+  /** The store has synced more. */
+  synced(position: number): void {
+    this.syncWaiters.reach(position);
   }
 
   /** The commit point has moved. */
   commit(position: number): void {
     if (position <= this.committedPosition) return;
     this.committedPosition = position;
-    this.store.markCommitted(position);
     while ((this.publications.at(0)?.position ?? Infinity) <= position) {
       const { topicId, queue, next } = this.publications.shift()!;
       if (queue) queue.committedNext = next;
@@ -113,7 +124,7 @@ export class Journal {
         else watcher.noticed?.();
       }
     }
-    while ((this.waiters.at(0)?.position ?? Infinity) <= position) this.waiters.shift()!.settle();
+    this.waiters.reach(position);
   }
 
   /** Returns the function that ends the watch. */
@@ -136,7 +147,30 @@ export class Journal {
   abandon(error: GantryError): void {
     this.stop(error);
     this.publications.clear();
-    while (this.waiters.size > 0) this.waiters.shift()!.settle(outcomeUnknown(error));
+    this.abandoned = true;
+    for (const waiters of [this.waiters, this.syncWaiters]) waiters.fail(outcomeUnknown(error));
+  }
+
+  private waitIn(waiters: Waiters, position: number): Promise<void> {
+    const promise = waiters.at(position);
+    if (this.abandoned) waiters.fail(outcomeUnknown(this.stopped!));
+    return promise;
+  }
+
+  private apply(record: Buffer, event: Event | undefined, segment: number): void {
+    const position = this.store.endPosition;
+    this.recordCount++;
+    if (!event) {
+      const added = this.state.apply(record, segment);
+      if (added)
+        this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
+      return;
+    }
+    const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
+    this.state.applyEvent(event);
+    if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
+    if (event.case === "transactionStep")
+      this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
   }
 
   private endWatchers(topicId: string, error: GantryError): void {

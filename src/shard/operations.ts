@@ -13,7 +13,7 @@ import { resolvePosition } from "./positions.js";
 import { describeGroup, describeTopic, previewSeek } from "./reports.js";
 import { Retention } from "./retention.js";
 import { Scheduler } from "./scheduler.js";
-import { Sender } from "./sender.js";
+import { Sender, type Serials } from "./sender.js";
 import type { Snapshots } from "./snapshots.js";
 import { TopicRead } from "./topic-read.js";
 import { endTransaction, listTransactions } from "./transaction-outcomes.js";
@@ -32,6 +32,7 @@ export function startOperations(
   basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">,
   store: LogStore,
   snapshots: Snapshots,
+  serials: Serials,
 ): Operations {
   const { state, journal, reader, background } = basics;
   const burials: Burials = new Burials(basics, (subscription, queue, offset) =>
@@ -43,7 +44,7 @@ export function startOperations(
   const scheduler = new Scheduler({ ...basics, store });
   const checkBacks = new CheckBacks(basics);
   const sender = new Sender(
-    { ...basics, definitions, store },
+    { ...basics, definitions, store, serials },
     { delayed: scheduler.added.bind(scheduler), prepared: checkBacks.prepared.bind(checkBacks) },
   );
   const retention = new Retention(withMembers);

@@ -1,3 +1,4 @@
+import { Replication } from "../../gen/gantry/v1/topic_pb.js";
 import { encodeReceipts } from "../messaging/receipts.js";
 import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
@@ -22,6 +23,11 @@ export interface SendListener {
   prepared(id: Receipt): void;
 }
 
+/** Numbers one epoch's messages. It outlives a pause in the leader's service. */
+export interface Serials {
+  next: number;
+}
+
 interface Admitted {
   /** Undefined for a resend. */
   readonly outcomes: SendOutcome[] | undefined;
@@ -42,12 +48,12 @@ export class Sender {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock"> & {
     definitions: Pick<Definitions, "topic">;
     store: Pick<LogStore, "spaceShortage">;
+    serials: Serials;
   };
   private readonly listener: SendListener;
   /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
   private readonly turns: Turns = new Turns();
   private readonly rotations: WeakMap<TopicState, number> = new WeakMap();
-  private nextSerial: number = 0;
 
   constructor(deps: Sender["deps"], listener: SendListener) {
     this.deps = deps;
@@ -139,7 +145,8 @@ export class Sender {
       if (batch.transaction) this.listener.prepared(outcomes[index] as Receipt);
       else this.listener.delayed(dueAtMs);
     }
-    return { outcomes, committed: journal.committed() };
+    const isAsync = topic.definition.settings!.replication === Replication.ASYNC && held.length === 0 && !usedKeys;
+    return { outcomes, committed: isAsync ? journal.syncedHere() : journal.committed() };
   }
 
   /** Picks each message's queue and way, and fills in the outcomes that are known already. */
@@ -188,6 +195,6 @@ export class Sender {
 
   private receipt(queue: number): Receipt & { offset: number } {
     const { shard, epoch } = this.deps.state;
-    return { shard, epoch, serial: this.nextSerial++, queue, offset: -1, duplicate: false };
+    return { shard, epoch, serial: this.deps.serials.next++, queue, offset: -1, duplicate: false };
   }
 }

@@ -1,0 +1,59 @@
+import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { repairFromPeers } from "../replication/repair.js";
+import type { ShardCopy } from "../shard/shard-copy.js";
+import type { Damage } from "../storage/log-store.js";
+import type { ReplicaContext } from "./replica-context.js";
+
+/**
+ * "reopen": something was mended. "wait": a copy that may have the bytes is away. "seed": only a fresh copy from the
+ * leader will do. "lost": no copy has them, so this one carries on without.
+ */
+export type Remedy = "reopen" | "wait" | "seed" | "lost";
+
+function keyOf({ start, end }: Damage): string {
+  return `${start}-${end}`;
+}
+
+/** Decides what to do about one copy's damage. */
+export class Mender {
+  private readonly context: ReplicaContext;
+  private readonly lost: Set<string> = new Set();
+  /** A new leader may have what the last one lacked. */
+  private lostUnder: string = "";
+
+  constructor(context: ReplicaContext) {
+    this.context = context;
+  }
+
+  /** Damage that other copies have not been asked about. A lone copy has nobody to ask. */
+  pending({ log }: ShardCopy, { replicas, leader }: ShardRecord): Damage[] {
+    if (log.damage.length === 0 || replicas.length === 1) return [];
+    if (leader !== this.lostUnder && leader !== this.context.name.broker) this.lost.clear();
+    return log.damage.filter((damage: Damage): boolean => !this.lost.has(keyOf(damage)));
+  }
+
+  async mend(copy: ShardCopy, record: ShardRecord): Promise<Remedy> {
+    const { name, nameServer, network, clock, logger } = this.context;
+    const others = record.replicas.filter((broker: string): boolean => broker !== name.broker);
+    const peers = new Map(others.map((broker: string) => [broker, nameServer.broker(broker)!.address]));
+    const remedies = new Set<Remedy>();
+    const pending = this.pending(copy, record);
+    for (const damage of pending) {
+      const options = { log: copy.log, name, committed: copy.committed, peers, network, clock };
+      const { repaired, silent, damagedToo } = await repairFromPeers(options, damage);
+      if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another copy");
+      if (repaired) remedies.add("reopen");
+      else if (peers.has(record.leader) && !silent.has(record.leader) && !damagedToo.has(record.leader))
+        remedies.add("seed");
+      else if (record.inSync.some((broker: string): boolean => silent.has(broker))) remedies.add("wait");
+    }
+    const remedy = (["reopen", "seed", "wait"] as const).find((one: Remedy): boolean => remedies.has(one));
+    if (remedy) return remedy;
+    this.lostUnder = record.leader;
+    for (const damage of pending) {
+      this.lost.add(keyOf(damage));
+      logger.error({ shard: name.shard, ...damage }, "No copy can repair this damage");
+    }
+    return "lost";
+  }
+}

@@ -1,0 +1,22 @@
+import type { Clock } from "../model/clock.js";
+import type { Logger } from "../model/logger.js";
+import type { Network } from "../model/network.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import type { CopyName } from "../replication/copy-state.js";
+import type { Disk } from "../storage/disk.js";
+import type { Assignments } from "./reconcile.js";
+
+/** What one copy of a shard is given by its broker. */
+export interface ReplicaContext {
+  readonly name: CopyName;
+  readonly directory: string;
+  readonly nameServer: Assignments &
+    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions">;
+  readonly network: Network;
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  readonly segmentBytes: number;
+  /** It has begun or ceased to serve. */
+  changed(): void;
+}

@@ -1,0 +1,334 @@
+import { create } from "@bufbuild/protobuf";
+import { type CopyReport, CopyReportSchema, Fitness } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { INDEXER_VERSION } from "../messaging/terms.js";
+import type { Timer } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { ShardApi } from "../model/shard-api.js";
+import { metadataBehind } from "../nameserver/shard-records.js";
+import { type FollowEnd, Follower } from "../replication/follower.js";
+import { ShardCopy } from "../shard/shard-copy.js";
+import { cutLog } from "../storage/copy/cut-log.js";
+import { openSeedTarget } from "../storage/copy/seed-target.js";
+import { quotePath } from "../storage/storage-errors.js";
+import { CopyMark } from "./copy-mark.js";
+import { Leadership } from "./leadership.js";
+import { Mender } from "./mender.js";
+import type { ReplicaContext } from "./replica-context.js";
+import { scrub } from "./scrub.js";
+import { setShardAside } from "./set-aside.js";
+import { Signal } from "./signal.js";
+
+const REDIAL_MS = 50;
+const RETRY_MS = 250;
+const REOPEN_MS_MIN = 100;
+const REOPEN_MS_MAX = 5000;
+/** A copy that ran this long has recovered, and its next failure starts the backoff afresh. */
+const RECOVERED_MS = 30_000;
+
+/** What has to be done to the directory while the copy is closed. */
+type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
+
+export function shardMissing(directory: string): GantryError {
+  return new GantryError("DATA_DAMAGED", `The shard in ${quotePath(directory)} is missing.`, {
+    hint: "Put its folder back, or restore the data directory from a backup.",
+  });
+}
+
+/** Keeps one copy of a shard open and in the role that its record gives it. One loop does it all, a step at a time. */
+export class Replica {
+  copy: ShardCopy | undefined;
+  leadership: Leadership | undefined;
+  lastFailure: GantryError | undefined;
+  private readonly context: ReplicaContext;
+  private readonly mark: CopyMark;
+  private readonly mender: Mender;
+  private readonly signal: Signal;
+  private follower: Follower | undefined;
+  private scrubber: Timer | "due" | "done" = "due";
+  private loop: Promise<void> = Promise.resolve();
+  private closed: boolean = false;
+
+  constructor(context: ReplicaContext) {
+    this.context = context;
+    this.mark = new CopyMark(context.disk, context.directory, context.name.clusterId);
+    this.mender = new Mender(context);
+    this.signal = new Signal(context.clock);
+  }
+
+  get record(): ShardRecord {
+    return this.context.nameServer.shard(this.context.name.shard)!;
+  }
+
+  /** Throws while it does not serve. */
+  get api(): ShardApi {
+    if (this.leadership?.api) return this.leadership.api;
+    if (this.leadership) throw this.leadership.unavailable;
+    const cause = this.closed ? undefined : this.lastFailure;
+    const state = cause ? `being reopened after a failure: ${cause.reason}` : "not ready.";
+    const hint = cause?.hint || "Try again shortly.";
+    throw new GantryError("UNAVAILABLE", `Shard ${this.context.name.shard} is ${state}`, { hint, retryable: true });
+  }
+
+  reader(topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    const isInSync = this.follower?.welcome && this.mark.whole && this.record.inSync.includes(this.context.name.broker);
+    return isInSync ? this.copy?.reader(topic) : undefined;
+  }
+
+  report(): CopyReport {
+    const { copy, leadership } = this;
+    const { shard, broker } = this.context.name;
+    return create(CopyReportSchema, {
+      shard,
+      broker,
+      fitness: this.fitness,
+      version: this.record.version,
+      epoch: copy?.log.lastEpoch ?? 0,
+      synced: copy?.log.syncedPosition ?? 0,
+      lag: leadership?.leader.lagBytes() ?? {},
+      serving: leadership?.api !== undefined,
+    });
+  }
+
+  /** Recovers the copy. The loop does this itself, but a caller that does it first hears of a failure. */
+  async open(): Promise<ShardCopy> {
+    const { name, directory, disk, clock, logger, segmentBytes } = this.context;
+    await this.mark.read();
+    const copy = await ShardCopy.open({
+      ...{ id: name.shard, directory, disk, clock, logger, segmentBytes },
+      synced: (): void => {
+        this.leadership?.leader.advance();
+        this.follower?.synced();
+      },
+      failed: (): void => this.interrupt(),
+    });
+    copy.log.onDamage((): void => {
+      if (this.mender.pending(copy, this.record).length > 0) this.interrupt();
+    });
+    return (this.copy = copy);
+  }
+
+  start(): void {
+    this.loop = this.run();
+  }
+
+  /** Its record, or its leader's address, may have changed. */
+  changed(): void {
+    this.signal.raise();
+  }
+
+  async close(): Promise<void> {
+    this.closed = true;
+    this.signal.raise();
+    await this.loop;
+    await this.closeCopy();
+  }
+
+  private get fitness(): Fitness {
+    const { copy } = this;
+    if (!copy || copy.failure || !this.mark.whole || this.mender.pending(copy, this.record).length > 0)
+      return Fitness.UNSPECIFIED;
+    return copy.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
+  }
+
+  private async run(): Promise<void> {
+    const { name, clock, logger } = this.context;
+    for (let backoffMs = REOPEN_MS_MIN; !this.closed;) {
+      const startedMs = clock.monotonicMs();
+      try {
+        const surgery = await this.work(this.copy ?? (await this.openOrSetAside()));
+        if (this.closed) return await (surgery?.next === "install" ? surgery.seed.abandon() : undefined);
+        await this.closeCopy();
+        await this.operate(surgery);
+      } catch (caught) {
+        this.lastFailure = GantryError.from(caught);
+        if (clock.monotonicMs() - startedMs >= RECOVERED_MS) backoffMs = REOPEN_MS_MIN;
+        logger.error(
+          { shard: name.shard, err: this.lastFailure, retryInMs: backoffMs },
+          "A shard has failed and will be reopened",
+        );
+        this.context.changed();
+        await this.closeCopy().catch((err: unknown): void =>
+          logger.warn({ shard: name.shard, err }, "A failed shard closed badly"),
+        );
+        const dueMs = clock.monotonicMs() + backoffMs;
+        while (!this.closed && clock.monotonicMs() < dueMs) await this.signal.wait(dueMs - clock.monotonicMs());
+        backoffMs = Math.min(2 * backoffMs, REOPEN_MS_MAX);
+      }
+    }
+  }
+
+  /** A directory too damaged to open can be filled again, if another copy leads. */
+  private async openOrSetAside(): Promise<ShardCopy> {
+    const { name, directory, disk, logger } = this.context;
+    try {
+      return await this.open();
+    } catch (caught) {
+      if (GantryError.from(caught).code !== "DATA_DAMAGED" || this.record.leader === name.broker) throw caught;
+      await this.mark.remove();
+      const keptIn = await setShardAside(disk, directory);
+      logger.error(
+        { shard: name.shard, err: caught, keptIn },
+        "A copy cannot be opened, and is filled again from the leader",
+      );
+      return this.open();
+    }
+  }
+
+  /** Returns when the copy has to be closed. */
+  private async work(copy: ShardCopy): Promise<Surgery> {
+    const { broker } = this.context.name;
+    while (!this.closed) {
+      if (copy.failure) throw copy.failure;
+      await this.reviewMark(copy);
+      this.startScrub(copy);
+      const remedy =
+        this.mender.pending(copy, this.record).length > 0 ? await this.mender.mend(copy, this.record) : undefined;
+      if (remedy === "reopen") return undefined;
+      if (remedy === "wait" || this.closed) await this.signal.wait(RETRY_MS);
+      else if (this.record.leader !== broker) {
+        const end = await this.follow(copy, remedy === "seed");
+        if (end.next !== "dial") return end;
+        if (!this.closed) await this.signal.wait(remedy ? RETRY_MS : REDIAL_MS);
+      } else if (this.fitness === Fitness.UNSPECIFIED) await this.signal.wait(RETRY_MS);
+      else await this.lead(copy);
+    }
+    return undefined;
+  }
+
+  /** A shard's first copy is whole from birth, and its only in-sync copy is as whole as the shard can be. */
+  private async reviewMark({ log }: ShardCopy): Promise<void> {
+    const { name, directory } = this.context;
+    const { replicas, inSync, epoch } = this.record;
+    if (this.mark.replicated && replicas.length === 1) throw metadataBehind(name.shard);
+    const isOnly = inSync.length === 1 && inSync[0] === name.broker;
+    if (isOnly && !this.mark.whole && epoch > 0 && log.endPosition === 0) throw shardMissing(directory);
+    if (isOnly || this.mark.whole) await this.mark.write(replicas.length > 1);
+  }
+
+  private startScrub({ log }: ShardCopy): void {
+    if (this.scrubber !== "due" || this.record.replicas.length === 1) return;
+    this.scrubber = scrub(log, this.context.clock, (): void => void (this.scrubber = "done"));
+  }
+
+  private async lead(copy: ShardCopy): Promise<void> {
+    const { name, nameServer, logger } = this.context;
+    let taken: ShardRecord;
+    try {
+      taken = await nameServer.takeEpoch(name.shard, name.broker, copy.lastEpoch);
+    } catch (caught) {
+      const error = GantryError.from(caught);
+      if (error.code !== "NOT_LEADER" && error.code !== "UNAVAILABLE") throw error;
+      return this.signal.wait(RETRY_MS);
+    }
+    const isMine = (): boolean => this.record.leader === name.broker && this.record.epoch === taken.epoch;
+    if (this.closed || !isMine() || this.fitness === Fitness.UNSPECIFIED) return;
+    if (taken.replicas.length > 1 || this.lastFailure)
+      logger.info({ shard: name.shard, epoch: taken.epoch }, "Leading a shard");
+    this.lastFailure = undefined;
+    const leadership = (this.leadership = new Leadership(this.context, copy, taken));
+    try {
+      while (!this.closed && this.leadership === leadership && isMine()) {
+        leadership.leader.update(this.record);
+        await this.reviewMark(copy);
+        await this.signal.wait();
+      }
+      if (this.closed) await copy.drain(shuttingDown());
+    } finally {
+      this.endRole();
+    }
+  }
+
+  private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<FollowEnd> {
+    const { name, nameServer, network, clock, logger, disk, directory } = this.context;
+    const { leader, epoch } = this.record;
+    const addressNow = (): string | undefined => nameServer.broker(this.record.leader)?.address;
+    const address = addressNow();
+    if (!address) return { next: "dial", error: undefined };
+    let ingest: ((bytes: Buffer) => void) | undefined;
+    let marking = false;
+    const follower: Follower = new Follower({
+      ...{ log: copy.log, name, address, epoch, committed: copy.committed, wantsSeed, network, clock },
+      welcomed: (): void => void (ingest = copy.follow()),
+      ingest: (bytes: Buffer): void => ingest!(bytes),
+      commit: (position: number): void => copy.commit(position),
+      isWhole: (): boolean => this.mark.whole,
+      caughtUp: (): void => {
+        if (this.mark.whole || marking) return;
+        marking = true;
+        this.mark.write(true).then(
+          (): void => follower.synced(),
+          (caught: unknown): void => follower.stop(GantryError.from(caught)),
+        );
+      },
+      openSeed: () => openSeedTarget({ disk, directory, shard: name.shard }),
+    });
+    this.follower = follower;
+    let end: FollowEnd | undefined;
+    void follower.ended.then((ended: FollowEnd): void => {
+      end = ended;
+      this.signal.raise();
+    });
+    const isCurrent = (): boolean =>
+      this.record.leader === leader &&
+      addressNow() === address &&
+      this.record.epoch <= (follower.welcome?.epoch ?? Infinity);
+    while (!end && !this.closed && isCurrent()) await this.signal.wait();
+    follower.stop();
+    if (this.closed && copy.committed === copy.log.endPosition) await copy.drain(shuttingDown());
+    this.endRole();
+    end = await follower.ended;
+    if (end.next === "dial" && end.error && !end.error.retryable && end.error.reason !== this.lastFailure?.reason) {
+      this.lastFailure = end.error;
+      logger.error({ shard: name.shard, leader, error: end.error.message }, "A copy cannot follow its leader");
+    }
+    return end;
+  }
+
+  private async operate(surgery: Surgery): Promise<void> {
+    const { name, directory, disk, logger } = this.context;
+    if (surgery?.next === "cut") {
+      await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
+    } else if (surgery) {
+      await this.mark.remove();
+      await surgery.seed.install();
+      logger.info({ shard: name.shard }, "A copy was started afresh from its leader's snapshot");
+    }
+  }
+
+  /** The copy has failed, or met damage. Nothing more may be served or confirmed from this moment on. */
+  private interrupt(): void {
+    this.endRole();
+    this.signal.raise();
+  }
+
+  private endRole(): void {
+    const { leadership, follower } = this;
+    this.leadership = this.follower = undefined;
+    const error = new GantryError("NOT_LEADER", `Shard ${this.context.name.shard} is changing its leader.`, {
+      hint: "Try again shortly.",
+      retryable: true,
+    });
+    follower?.stop();
+    leadership?.stop(error);
+    this.copy?.rest(error);
+  }
+
+  private async closeCopy(): Promise<void> {
+    const { copy } = this;
+    this.copy = undefined;
+    if (typeof this.scrubber === "object") {
+      this.scrubber.cancel();
+      this.scrubber = "due";
+    }
+    await copy?.close();
+  }
+}
+
+function shuttingDown(): GantryError {
+  return new GantryError("UNAVAILABLE", "The broker is shutting down.", {
+    hint: "Try again shortly.",
+    retryable: true,
+  });
+}

@@ -1,0 +1,271 @@
+import type {
+  CopyReport,
+  Registration,
+  SessionRequest,
+  SessionRequestSchema,
+  SessionResponseSchema,
+} from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { Clock, Timer } from "../model/clock.js";
+import { HEARTBEAT_TICKS, REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timing.js";
+import { GantryError, quote } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import { checkName } from "../model/names.js";
+import type { Link, LinkListener } from "../model/network.js";
+import { BrokerSession } from "./broker-session.js";
+import type { Catalog } from "./catalog.js";
+import { nextChanges, type Sightings } from "./failover.js";
+import { admitBroker, metadataBehind } from "./shard-records.js";
+import { type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
+import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
+
+const BROKERS_MAX = 1024;
+/** A change of definitions waits this long, at most, for a broker to apply it. */
+const SPREAD_TICKS = 3 * HEARTBEAT_TICKS;
+
+export interface RegistryOptions {
+  readonly metadata: StoredMetadata;
+  /** How many copies a shard should have. */
+  readonly replicas: number;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  /** The broker in the name server's own process, which needs no session. */
+  readonly local?: { readonly name: string; reports(): CopyReport[] } | undefined;
+}
+
+/** Holds the brokers' sessions, watches their health, and acts on it. */
+export class Registry implements Mirrors, Sightings {
+  private readonly options: RegistryOptions;
+  private readonly sessions: Map<string, BrokerSession> = new Map();
+  /** For brokers without a session: the ticks left in which they still count as live. */
+  private readonly grace: Map<string, number> = new Map();
+  private readonly idle: Map<number, { leader: string; ticks: number }> = new Map();
+  private localReports: Map<number, CopyReport> = new Map();
+  private spreading: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
+  private ticker: Timer | undefined;
+  private acting: boolean = false;
+  private closed: boolean = false;
+
+  constructor(options: RegistryOptions) {
+    this.options = options;
+    options.metadata.mirrors = this;
+    // They may have been serving all along, and have yet to find the name server again.
+    for (const { name, live } of options.metadata.catalog.brokers.values()) {
+      if (name === options.local?.name) continue;
+      if (live) this.grace.set(name, SILENCE_TICKS);
+      this.watch();
+    }
+  }
+
+  accept(link: Link<typeof SessionResponseSchema>): LinkListener<typeof SessionRequestSchema> {
+    let name = "";
+    let session: BrokerSession | undefined;
+    return {
+      message: ({ step }: SessionRequest): void => {
+        if (step.case === "registration" && !session) {
+          session = this.register(link, step.value);
+          name = step.value.broker!.name;
+        }
+        if (!session || this.sessions.get(name) !== session) return;
+        session.silentTicks = 0;
+        if (step.case === "swap") session.answer(step.value, (change) => this.options.metadata.swap(change));
+        else if (step.case === "askReports")
+          link.send({ step: { case: "reports", value: { number: step.value, reports: this.reports() } } });
+        else if (step.case === "heartbeat") {
+          this.checkKnowledge(step.value.reports);
+          session.heard(step.value);
+          this.reviewSpreading();
+        }
+      },
+      closed: (): void => {
+        if (session && this.sessions.get(name) === session) this.drop(name, REDIAL_TICKS);
+      },
+    };
+  }
+
+  reports(): CopyReport[] {
+    const remote = [...this.sessions.values()].flatMap(({ reports }) => [...reports.values()]);
+    return [...(this.options.local?.reports() ?? []), ...remote];
+  }
+
+  isLive(broker: string): boolean {
+    return broker === this.options.local?.name || this.sessions.has(broker) || this.grace.has(broker);
+  }
+
+  report(broker: string, shard: number): CopyReport | undefined {
+    return (broker === this.options.local?.name ? this.localReports : this.sessions.get(broker)?.reports)?.get(shard);
+  }
+
+  idleTicks(shard: number): number {
+    return this.idle.get(shard)?.ticks ?? 0;
+  }
+
+  push(writes: StoreChange["writes"], revision: number): void {
+    for (const session of this.sessions.values()) session.push(writes, revision);
+  }
+
+  caughtUp(): Promise<void> {
+    const sent = new Map([...this.sessions.values()].map((session) => [session, session.changesSent]));
+    return new Promise((done: () => void): void => {
+      this.spreading.push({ sent, ticksLeft: SPREAD_TICKS, done });
+      this.reviewSpreading();
+    });
+  }
+
+  close(): void {
+    this.closed = true;
+    this.ticker?.cancel();
+    for (const name of [...this.sessions.keys()]) this.drop(name, 0);
+  }
+
+  private watch(): void {
+    this.ticker ??= startTicking(this.options.clock, () => this.tick());
+  }
+
+  private register(link: BrokerSession["link"], registration: Registration): BrokerSession {
+    const { metadata, logger } = this.options;
+    if (this.closed) throw new GantryError("UNAVAILABLE", "The name server is shutting down.", { retryable: true });
+    this.checkIdentity(metadata.catalog, registration);
+    this.checkKnowledge(registration.reports);
+    const broker = { ...registration.broker!, live: true };
+    this.drop(broker.name, 0);
+    const session = new BrokerSession(link, broker.directoryId);
+    session.heard({ reports: registration.reports, changesSeen: 0 });
+    this.sessions.set(broker.name, session);
+    this.watch();
+    metadata
+      .change((catalog: Catalog) => admitBroker(catalog, broker))
+      .then(
+        (): void => {
+          logger.info({ broker: broker.name, address: broker.address }, "A broker has registered");
+          session.list(metadata.catalog.entries());
+          this.act();
+        },
+        (caught: unknown): void => {
+          if (this.sessions.get(broker.name) === session) this.drop(broker.name, 0, GantryError.from(caught));
+        },
+      );
+    return session;
+  }
+
+  private checkIdentity({ cluster, brokers }: Catalog, { clusterId, broker }: Registration): void {
+    const name = broker?.name ?? "";
+    checkName("broker", name);
+    if (clusterId !== "" && clusterId !== cluster!.id) {
+      throw new GantryError(
+        "PERMISSION_DENIED",
+        `The data directory of broker ${quote(name)} belongs to another cluster.`,
+        {
+          hint: "Check --data and --nameserver. If the name server has lost its data, start it on a backup of that.",
+        },
+      );
+    }
+    const known = brokers.get(name);
+    if (!known && brokers.size >= BROKERS_MAX) {
+      throw new GantryError("LIMIT_EXCEEDED", `A cluster has at most ${BROKERS_MAX} brokers.`, {
+        hint: "Use another cluster.",
+      });
+    }
+    const running = this.sessions.get(name);
+    if (
+      name === this.options.local?.name ||
+      (running && running.directoryId !== broker!.directoryId && clusterId === "")
+    ) {
+      throw new GantryError(
+        "ADDRESS_UNUSABLE",
+        `A broker named ${quote(name)} is already running at ${known?.address}.`,
+        {
+          hint: "Give this one another --name, or stop that one.",
+        },
+      );
+    }
+    if (known && known.directoryId !== broker!.directoryId && clusterId !== "") {
+      throw new GantryError(
+        "DIRECTORY_UNUSABLE",
+        `Broker ${quote(name)} has run on another data directory since this one.`,
+        {
+          hint: "Start it on that directory, or on an empty one to have it filled from the other copies.",
+        },
+      );
+    }
+  }
+
+  /** A store that was restored from a backup could elect a copy that has since fallen behind. */
+  private checkKnowledge(reports: readonly CopyReport[]): void {
+    const { metadata, logger } = this.options;
+    for (const { shard, epoch, version, broker } of metadata.refusal ? [] : reports) {
+      const record = metadata.catalog.shards.get(shard);
+      if (record && epoch <= record.epoch && version <= record.version) continue;
+      metadata.refusal = metadataBehind(shard);
+      logger.error({ shard, broker }, metadata.refusal.message);
+    }
+    if (metadata.refusal) throw metadata.refusal;
+  }
+
+  private drop(name: string, graceTicks: number, error?: GantryError): void {
+    this.sessions.get(name)?.link.close(error);
+    this.sessions.delete(name);
+    if (graceTicks > 0) this.grace.set(name, graceTicks);
+    else this.grace.delete(name);
+    this.reviewSpreading();
+  }
+
+  private reviewSpreading(): void {
+    if (this.spreading.length === 0) return;
+    const awake = [...this.sessions.values()].filter(({ silentTicks }) => silentTicks < SPREAD_TICKS);
+    this.spreading = this.spreading.filter(({ sent, ticksLeft, done }): boolean => {
+      const waits = ticksLeft > 0 && awake.some((session) => session.changesSeen < (sent.get(session) ?? 0));
+      if (!waits) done();
+      return waits;
+    });
+  }
+
+  private tick(): void {
+    const { metadata, local } = this.options;
+    for (const [name, ticks] of this.grace) {
+      if (ticks > 1) this.grace.set(name, ticks - 1);
+      else this.grace.delete(name);
+    }
+    for (const [name, session] of this.sessions) {
+      session.tick();
+      if (session.silentTicks >= SILENCE_TICKS) this.drop(name, 0);
+    }
+    for (const waiter of this.spreading) waiter.ticksLeft--;
+    this.reviewSpreading();
+    this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
+    for (const { id, leader } of metadata.catalog.shards.values()) {
+      const isIdle = (this.sessions.has(leader) || leader === local?.name) && !this.report(leader, id)?.serving;
+      const before = this.idle.get(id);
+      if (isIdle) this.idle.set(id, { leader, ticks: before?.leader === leader ? before.ticks + 1 : 0 });
+      else this.idle.delete(id);
+    }
+    this.act();
+  }
+
+  private act(): void {
+    const { metadata, replicas, logger } = this.options;
+    if (this.acting || this.closed || metadata.refusal || nextChanges(metadata.catalog, this, replicas).length === 0)
+      return;
+    this.acting = true;
+    metadata
+      .change((catalog: Catalog) => {
+        const put = nextChanges(catalog, this, replicas).slice(0, WRITES_PER_CHANGE_MAX);
+        const moves = put.filter((item) => "leader" in item && item.leader !== catalog.shards.get(item.id)!.leader);
+        return { put, result: put.filter((item) => "live" in item || moves.includes(item)) };
+      })
+      .then((news): void => {
+        for (const item of news) {
+          if ("live" in item)
+            logger[item.live ? "info" : "warn"](
+              { broker: item.name },
+              item.live ? "A broker is back" : "A broker is down",
+            );
+          else {
+            this.idle.delete(item.id);
+            logger.warn({ shard: item.id, leader: item.leader, inSync: item.inSync }, "A shard has a new leader");
+          }
+        }
+      })
+      .catch((err: unknown): void => logger.error({ err }, "A change to the cluster could not be stored"))
+      .finally(() => (this.acting = false));
+  }
+}

@@ -1,0 +1,71 @@
+import type { GantryError } from "../model/errors.js";
+import { type Catalog, isClusterKey } from "./catalog.js";
+import { type Decision, Metadata } from "./metadata.js";
+import { Serial } from "./serial.js";
+import type { Store, StoreChange } from "./store.js";
+
+/** Those who keep a copy of the metadata. */
+export interface Mirrors {
+  push(writes: StoreChange["writes"], revision: number): void;
+  /** Resolves when those that are awake have applied all that was pushed, or after a short wait. */
+  caughtUp(): Promise<void>;
+}
+
+/** The name server's own metadata, over its store. */
+export class StoredMetadata extends Metadata {
+  mirrors: Mirrors | undefined;
+  /** Once set, every change is refused with it. */
+  refusal: GantryError | undefined;
+  private readonly store: Store;
+  private readonly serial: Serial = new Serial();
+
+  private constructor(store: Store) {
+    super();
+    this.store = store;
+  }
+
+  static async load(store: Store): Promise<StoredMetadata> {
+    const metadata = new StoredMetadata(store);
+    metadata.replace(await store.list());
+    return metadata;
+  }
+
+  async change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
+    let written: StoreChange | undefined;
+    const swap = (change: StoreChange): Promise<boolean> => this.commit((written = change));
+    const result = await this.serial.run(() => this.decideUntilSwapped(decide, swap));
+    if (written) await this.spread(written);
+    return result;
+  }
+
+  /** A change that a mirror has decided. */
+  async swap(change: StoreChange): Promise<boolean> {
+    const swapped = await this.serial.run(async (): Promise<boolean> => {
+      for (const [key, revision] of change.expected) if (this.catalog.revisionOf(key) !== revision) return false;
+      return this.commit(change);
+    });
+    if (swapped) await this.spread(change);
+    return swapped;
+  }
+
+  close(): Promise<void> {
+    return this.serial.run((): Promise<void> => this.store.close());
+  }
+
+  private async commit(change: StoreChange): Promise<boolean> {
+    if (this.refusal) throw this.refusal;
+    const revision = await this.store.commit(change);
+    if (revision === undefined) {
+      this.replace(await this.store.list());
+      return false;
+    }
+    this.mirrors?.push(change.writes, revision);
+    this.apply(change.writes, revision);
+    return true;
+  }
+
+  /** A topic that was just created must be known at whichever broker is called next. A failover waits for nobody. */
+  private async spread({ writes }: StoreChange): Promise<void> {
+    if (![...writes.keys()].every(isClusterKey)) await this.mirrors?.caughtUp();
+  }
+}

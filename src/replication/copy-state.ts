@@ -1,0 +1,42 @@
+import { create } from "@bufbuild/protobuf";
+import { type CopyState, CopyStateSchema } from "../../gen/gantry/peer/v1/replication_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import type { History } from "./history.js";
+
+/** Names one copy of one shard. */
+export interface CopyName {
+  readonly clusterId: string;
+  readonly shard: number;
+  readonly broker: string;
+}
+
+export function historyOf(log: Pick<LogCopy, "epochStarts" | "endPosition">): History {
+  return { epochs: log.epochStarts(), end: log.endPosition };
+}
+
+export function describeCopy(name: CopyName, log: LogCopy, committed: number): CopyState {
+  const { clusterId, shard, broker } = name;
+  return create(CopyStateSchema, {
+    clusterId,
+    shard,
+    broker,
+    epochs: [...log.epochStarts()],
+    end: log.endPosition,
+    committed,
+  });
+}
+
+export function checkCluster(copy: CopyState | undefined, clusterId: string): CopyState {
+  if (copy?.clusterId === clusterId) return copy;
+  throw new GantryError("PERMISSION_DENIED", `Broker ${quote(copy?.broker ?? "")} belongs to another cluster.`, {
+    hint: "Check the brokers' addresses and data directories.",
+  });
+}
+
+/** A peer said something that cannot be true. */
+export function breach(what: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", `The other copy is refused: ${what}.`, {
+    hint: "Check that every broker runs on its own data directory.",
+  });
+}

@@ -1,0 +1,142 @@
+import type { Confirm, FollowResponseSchema } from "../../gen/gantry/peer/v1/replication_pb.js";
+import { Fifo } from "../messaging/fifo.js";
+import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../model/cluster-timing.js";
+import { GantryError } from "../model/errors.js";
+import type { Link } from "../model/network.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import { breach } from "./copy-state.js";
+
+const FRAME_BYTES = 1024 * 1024;
+/** What may be sent and not confirmed. */
+const WINDOW_BYTES = 8 * 1024 * 1024;
+/** Past this many unconfirmed frames, small appends gather until they make a large one. */
+const SMALL_FRAMES_MAX = 3;
+const SMALL_FRAME_BYTES = 256 * 1024;
+const SEED_WINDOW_CHUNKS = 8;
+
+export interface FeedParts {
+  readonly log: Pick<LogCopy, "endPosition" | "readRaw" | "seed">;
+  readonly link: Link<typeof FollowResponseSchema>;
+  committed(): number;
+  /** The feed has closed its link. */
+  failed(error: GantryError): void;
+}
+
+/** A leader's stream to one follower. Bytes go out before the leader has synced them, so that the two syncs overlap. */
+export class FollowerFeed {
+  /** What the follower has synced, of the log that it shares with this leader. */
+  synced: number = 0;
+  whole: boolean = false;
+  hasConfirmed: boolean = false;
+  private readonly parts: FeedParts;
+  private sent: number;
+  private readonly frameEnds: Fifo<number> = new Fifo();
+  private toldCommitted: number = 0;
+  private state: "resting" | "reading" | "seeding" | "closed" = "resting";
+  private seedChunksWritten: number = 0;
+  private seedConfirmed: () => void = () => undefined;
+  private quietTicks: number = 0;
+  private silentTicks: number = 0;
+  private stuckTicks: number = 0;
+
+  constructor(parts: FeedParts, from: number) {
+    this.parts = parts;
+    this.sent = from;
+  }
+
+  /** It has not been heard from, or has confirmed nothing new, for too long. */
+  get isUnresponsive(): boolean {
+    return Math.max(this.silentTicks, this.stuckTicks) >= SILENCE_TICKS;
+  }
+
+  confirm({ synced, whole, seedChunks }: Confirm): void {
+    this.silentTicks = 0;
+    this.hasConfirmed = true;
+    if (this.state === "seeding") {
+      if (seedChunks > this.seedChunksWritten) this.stuckTicks = 0;
+      this.seedChunksWritten = seedChunks;
+      return this.seedConfirmed();
+    }
+    if (!(synced <= this.sent)) throw breach(`it confirms position ${synced}, and was sent only ${this.sent}`);
+    if (synced > this.synced) this.stuckTicks = 0;
+    this.synced = Math.max(this.synced, synced);
+    this.whole = whole;
+    while ((this.frameEnds.at(0) ?? Infinity) <= synced) this.frameEnds.shift();
+    this.pump();
+  }
+
+  /** Sends what the window allows. */
+  pump(): void {
+    const { log } = this.parts;
+    const unsentBytes = log.endPosition - this.sent;
+    if (this.state !== "resting" || unsentBytes === 0) return;
+    if (this.frameEnds.size > 0 && this.sent - this.synced >= WINDOW_BYTES) return;
+    if (this.frameEnds.size >= SMALL_FRAMES_MAX && unsentBytes < SMALL_FRAME_BYTES) return;
+    this.state = "reading";
+    this.run(this.sendFrame());
+  }
+
+  startSeed(): void {
+    this.state = "seeding";
+    this.synced = 0;
+    this.whole = false;
+    this.run(this.sendSeed());
+  }
+
+  tellCommitted(): void {
+    if (this.parts.committed() > this.toldCommitted) this.send(undefined);
+  }
+
+  tick(): void {
+    this.silentTicks++;
+    this.stuckTicks = this.state === "seeding" || this.synced < this.parts.log.endPosition ? this.stuckTicks + 1 : 0;
+    if (++this.quietTicks >= HEARTBEAT_TICKS) this.send(undefined);
+  }
+
+  close(error?: GantryError): void {
+    this.state = "closed";
+    this.parts.link.close(error);
+    this.seedConfirmed();
+  }
+
+  private run(work: Promise<void>): void {
+    work.catch((caught: unknown): void => {
+      if (this.state === "closed") return;
+      const error = GantryError.from(caught);
+      this.close(error);
+      this.parts.failed(error);
+    });
+  }
+
+  private async sendFrame(): Promise<void> {
+    const bytes = await this.parts.log.readRaw(this.sent, FRAME_BYTES);
+    if (this.state !== "reading") return;
+    if (typeof bytes === "string") return this.startSeed();
+    this.send(bytes);
+    this.sent += bytes.length;
+    this.frameEnds.push(this.sent);
+    this.state = "resting";
+    this.pump();
+  }
+
+  private send(bytes: Buffer | undefined): void {
+    this.quietTicks = 0;
+    this.toldCommitted = this.parts.committed();
+    const value = { position: this.sent, committed: this.toldCommitted, ...(bytes && { bytes }) };
+    this.parts.link.send({ step: { case: "bytes", value } });
+  }
+
+  private async sendSeed(): Promise<void> {
+    const { log, link } = this.parts;
+    let chunks = 0;
+    for await (const bytes of log.seed()) {
+      link.send({ step: { case: "seed", value: { bytes } } });
+      chunks++;
+      while (this.state === "seeding" && chunks - this.seedChunksWritten >= SEED_WINDOW_CHUNKS) {
+        await new Promise<void>((resolve) => (this.seedConfirmed = resolve));
+      }
+      if (this.state !== "seeding") return;
+    }
+    link.send({ step: { case: "seed", value: { last: true } } });
+  }
+}

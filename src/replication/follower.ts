@@ -1,0 +1,159 @@
+import {
+  type FollowRequestSchema,
+  type FollowResponse,
+  type LogBytes,
+  Replication,
+  type SeedChunk,
+  type Welcome,
+} from "../../gen/gantry/peer/v1/replication_pb.js";
+import type { Clock, Timer } from "../model/clock.js";
+import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timing.js";
+import { GantryError } from "../model/errors.js";
+import type { Link, Network } from "../model/network.js";
+import type { LogCopy, SeedTarget } from "../storage/log-copy.js";
+import { breach, type CopyName, describeCopy } from "./copy-state.js";
+
+/** What the owner of the log has to do before it follows again. */
+export type FollowEnd =
+  | { readonly next: "dial"; readonly error: GantryError | undefined }
+  | { readonly next: "cut"; readonly position: number }
+  | { readonly next: "install"; readonly seed: SeedTarget };
+
+export interface FollowerOptions {
+  readonly log: LogCopy;
+  readonly name: CopyName;
+  readonly address: string;
+  /** The highest epoch that this broker knows the shard to have had. */
+  readonly epoch: number;
+  readonly committed: number;
+  readonly wantsSeed: boolean;
+  readonly network: Network;
+  readonly clock: Clock;
+  /** This log is a prefix of the leader's, and bytes are about to follow. */
+  welcomed(): void;
+  /** Appends the leader's bytes, and applies their records. */
+  ingest(bytes: Buffer): void;
+  commit(position: number): void;
+  isWhole(): boolean;
+  /** The log now holds all that was ever committed. */
+  caughtUp(): void;
+  openSeed(): Promise<SeedTarget>;
+}
+
+/** Follows one leader over one connection. It confirms only what is synced, and nothing once it has ended. */
+export class Follower {
+  readonly ended: Promise<FollowEnd>;
+  /** The leader has said that this log is a prefix of its own. */
+  welcome: Welcome | undefined;
+  private readonly options: FollowerOptions;
+  private readonly link: Link<typeof FollowRequestSchema>;
+  private readonly ticker: Timer;
+  private resolve!: (end: FollowEnd | Promise<FollowEnd>) => void;
+  private leaderCommitted: number = 0;
+  private seed: Promise<SeedTarget> | undefined;
+  private seedChunks: number = 0;
+  private expectsSeed: boolean = false;
+  private quietTicks: number = 0;
+  private silentTicks: number = 0;
+  private over: boolean = false;
+
+  constructor(options: FollowerOptions) {
+    const { network, address, name, log, epoch, committed, wantsSeed, clock } = options;
+    this.options = options;
+    this.ended = new Promise((resolve) => (this.resolve = resolve));
+    this.link = network.dial(address, Replication.method.follow, {
+      message: (response: FollowResponse): void => this.receive(response),
+      closed: (error: GantryError): void => this.stop(error),
+    });
+    this.link.send({ step: { case: "hello", value: { copy: describeCopy(name, log, committed), epoch, wantsSeed } } });
+    this.ticker = startTicking(clock, () => this.tick());
+  }
+
+  /** The log has synced more. */
+  synced(): void {
+    if (this.over || !this.welcome) return;
+    const { log } = this.options;
+    this.confirm();
+    if (this.expectsSeed) return;
+    this.options.commit(Math.min(this.leaderCommitted, log.syncedPosition));
+    if (log.syncedPosition >= this.welcome.end) this.options.caughtUp();
+  }
+
+  stop(error?: GantryError): void {
+    if (this.over) return;
+    const abandoned = this.seed?.then((seed) => seed.abandon()).catch(() => undefined);
+    this.end(Promise.resolve(abandoned).then((): FollowEnd => ({ next: "dial", error })));
+  }
+
+  private end(end: FollowEnd | Promise<FollowEnd>): void {
+    this.over = true;
+    this.ticker.cancel();
+    this.link.close();
+    this.resolve(end);
+  }
+
+  private receive({ step }: FollowResponse): void {
+    this.silentTicks = 0;
+    if (step.case === "welcome") this.welcomed(step.value);
+    else if (!this.welcome) throw breach("it did not begin with a welcome");
+    else if (step.case === "bytes") this.append(step.value);
+    else if (step.case === "seed") this.plant(step.value);
+  }
+
+  private welcomed(welcome: Welcome): void {
+    const { log, epoch, committed } = this.options;
+    if (welcome.epoch < Math.max(epoch, log.lastEpoch)) throw breach(`its epoch ${welcome.epoch} is over`);
+    this.expectsSeed = welcome.seeds;
+    if (!this.expectsSeed && welcome.sharedEnd < committed) throw breach("it lacks records that are committed");
+    if (!this.expectsSeed && welcome.sharedEnd < log.endPosition)
+      return this.end({ next: "cut", position: welcome.sharedEnd });
+    this.welcome = welcome;
+    if (!this.expectsSeed) this.options.welcomed();
+    this.synced();
+  }
+
+  private append({ position, bytes, committed }: LogBytes): void {
+    const { log } = this.options;
+    if (this.expectsSeed) return;
+    if (position !== log.endPosition)
+      throw breach(`it sent position ${position} to a log that ends at ${log.endPosition}`);
+    if (bytes.length > 0) this.options.ingest(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length));
+    this.leaderCommitted = committed;
+    this.options.commit(Math.min(committed, log.syncedPosition));
+  }
+
+  private plant({ bytes, last }: SeedChunk): void {
+    this.expectsSeed = true;
+    const written = (this.seed ?? this.options.openSeed()).then(async (seed: SeedTarget): Promise<SeedTarget> => {
+      try {
+        if (bytes.length > 0 && !this.over) await seed.write(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length));
+      } catch (caught) {
+        this.stop(GantryError.from(caught));
+      }
+      this.seedChunks++;
+      if (this.over) return seed;
+      if (last) this.end({ next: "install", seed });
+      else this.confirm();
+      return seed;
+    });
+    this.seed = written;
+    written.catch((caught: unknown): void => this.stop(GantryError.from(caught)));
+  }
+
+  private confirm(): void {
+    const { log } = this.options;
+    this.quietTicks = 0;
+    const value = this.expectsSeed
+      ? { seedChunks: this.seedChunks }
+      : { synced: log.syncedPosition, whole: this.options.isWhole() };
+    this.link.send({ step: { case: "confirm", value } });
+  }
+
+  private tick(): void {
+    if (++this.silentTicks >= SILENCE_TICKS) {
+      this.stop(
+        new GantryError("UNAVAILABLE", `The leader at ${this.options.address} is silent.`, { retryable: true }),
+      );
+    } else if (this.welcome && ++this.quietTicks >= HEARTBEAT_TICKS) this.confirm();
+  }
+}

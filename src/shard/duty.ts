@@ -1,0 +1,64 @@
+import type { ShardState } from "../messaging/shard-state.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import type { RecordRef } from "../storage/log-store.js";
+import { Background } from "./background.js";
+import { Journal, type Writer } from "./journal.js";
+import { LogReader } from "./log-reader.js";
+import type { Needs } from "./parts.js";
+import { Snapshots } from "./snapshots.js";
+import { Sweeper } from "./sweeper.js";
+
+const SWEEP_INTERVAL_MS = 1000;
+
+export interface DutyParts {
+  readonly log: LogCopy;
+  readonly state: ShardState;
+  readonly committed: number;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  readonly segmentBytes: number;
+  fail(error: GantryError): void;
+}
+
+/** One stretch of leading or following: a journal, and the upkeep that every copy does for itself. */
+export class Duty {
+  readonly basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">;
+  readonly snapshots: Snapshots;
+  /** Ends the streams that the journal does not know of. */
+  endStreams: (error: GantryError) => void = () => undefined;
+
+  constructor(parts: DutyParts, writer: Writer | undefined, mayRemove: () => boolean) {
+    const { log, state, committed, clock, logger, segmentBytes } = parts;
+    const journal = new Journal(log, state, committed, writer);
+    const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
+    const reader = new LogReader({
+      scan: log.scan.bind(log),
+      // Damage that another copy may mend ends the duty, and must not be taken for a loss.
+      read: async (refs: readonly RecordRef[]) => {
+        const records = await log.read(refs);
+        if (journal.stopped && records.includes("damaged")) throw journal.stopped;
+        return records;
+      },
+    });
+    this.basics = { state, journal, background, clock, logger, reader };
+    const snapshots = (this.snapshots = new Snapshots({ ...this.basics, store: log, segmentBytes }));
+    const sweeper = new Sweeper({ ...this.basics, store: log, snapshots, mayRemove });
+    background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());
+  }
+
+  /** Takes no more calls. What has been written may still commit. */
+  stop(error: GantryError): void {
+    this.basics.background.stop();
+    this.basics.journal.stop(error);
+    this.endStreams(error);
+  }
+
+  /** Also fails those who wait for a commit. */
+  abandon(error: GantryError): void {
+    this.stop(error);
+    this.basics.journal.abandon(error);
+  }
+}

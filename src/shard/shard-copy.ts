@@ -1,0 +1,212 @@
+import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
+import type { EventInit } from "../messaging/records.js";
+import type { ShardState } from "../messaging/shard-state.js";
+import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import type { ShardApi } from "../model/shard-api.js";
+import type { Disk } from "../storage/disk.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import { openLogStore } from "../storage/open-log-store.js";
+import { Duty, type DutyParts } from "./duty.js";
+import type { Writer } from "./journal.js";
+import { startOperations } from "./operations.js";
+import { Recovery } from "./recovery.js";
+import type { Serials } from "./sender.js";
+import { TopicRead } from "./topic-read.js";
+
+/** How long a clean stop waits for its last writes to commit. */
+const DRAIN_MS = 1000;
+
+export interface ShardCopyOptions {
+  readonly id: number;
+  readonly directory: string;
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  readonly segmentBytes: number;
+  /** The log has synced more. */
+  synced(): void;
+  /** Every call and stream has been failed. Close the copy, and open it again. */
+  failed(error: GantryError): void;
+}
+
+export interface HeldDefinitions {
+  readonly topics: TopicDefinition[];
+  readonly groups: GroupDefinition[];
+}
+
+export interface Lead extends Writer {
+  /** False while another copy may need segments that are due to be deleted. */
+  mayRemove(): boolean;
+}
+
+/** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
+export class ShardCopy {
+  readonly log: LogCopy;
+  committed: number;
+  failure: GantryError | undefined;
+  private readonly options: ShardCopyOptions;
+  private readonly state: ShardState;
+  /** Until the first duty, when it is known whether damage leaves offsets to jump. */
+  private recovery: Recovery | undefined;
+  private duty: Duty | undefined;
+  /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
+  private readableFrom: number = Infinity;
+  private serials: Serials & { epoch: number } = { epoch: 0, next: 0 };
+  /** Work of earlier duties that may still be using the log. */
+  private leftovers: Promise<unknown> = Promise.resolve();
+
+  private constructor(options: ShardCopyOptions, log: LogCopy, recovery: Recovery) {
+    this.options = options;
+    this.log = log;
+    this.recovery = recovery;
+    this.state = recovery.state;
+    this.committed = log.snapshotPosition;
+    log.listen({
+      synced: (position: number): void => {
+        if (this.failure) return;
+        this.duty?.basics.journal.synced(position);
+        options.synced();
+      },
+      failed: (error: GantryError): void => this.fail(error),
+    });
+  }
+
+  static async open(options: ShardCopyOptions): Promise<ShardCopy> {
+    const { id, directory, disk, clock, logger, segmentBytes } = options;
+    const replayer = new Recovery(id);
+    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION };
+    const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
+    return new ShardCopy(options, log, replayer);
+  }
+
+  get lastEpoch(): number {
+    return Math.max(this.log.lastEpoch, this.state.epoch);
+  }
+
+  definitions(): HeldDefinitions {
+    const { topics, groups } = this.state;
+    return {
+      topics: [...topics.byId.values()].map(({ definition }) => definition).filter(({ version }) => version > 0),
+      groups: [...groups.byId.values()].map(({ definition }) => definition),
+    };
+  }
+
+  commit(position: number): void {
+    if (position <= this.committed || this.failure) return;
+    this.committed = position;
+    this.log.markCommitted(position);
+    this.duty?.basics.journal.commit(position);
+    this.duty?.snapshots.takeIfDue();
+  }
+
+  /** Resolves once the epoch's record is committed. Rejects if the duty ends first. */
+  async lead(lead: Lead): Promise<ShardApi> {
+    const { id, clock, logger } = this.options;
+    const { epoch } = lead;
+    const jumps: EventInit[] = this.recovery?.jumps() ?? [];
+    const duty = this.begin(lead, () => lead.mayRemove());
+    const { journal } = duty.basics;
+    if (this.serials.epoch !== epoch) this.serials = { epoch, next: 0 };
+    if (jumps.length > 0)
+      logger.error({ shard: id }, "Damage may hide the newest messages of some queues: their offsets jump");
+    journal.write([{ case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }, ...jumps]);
+    await journal.committed();
+    // So that the next start does not replay the damage, and jump again.
+    if (jumps.length > 0) await duty.snapshots.take();
+    if (journal.stopped) throw journal.stopped;
+    const { api, endStreams } = startOperations(duty.basics, this.log, duty.snapshots, this.serials);
+    duty.endStreams = endStreams;
+    return api;
+  }
+
+  /** Returns the function that appends and applies the leader's bytes. */
+  follow(): (bytes: Buffer) => void {
+    const { journal } = this.begin(undefined, () => true).basics;
+    this.readableFrom = this.log.endPosition;
+    return (bytes: Buffer): void => {
+      const end = this.log.endPosition;
+      this.recovery = undefined;
+      try {
+        journal.copy(bytes);
+      } catch (caught) {
+        // The state may have taken only some of the records.
+        if (this.log.endPosition !== end) this.fail(GantryError.from(caught));
+        throw caught;
+      }
+    };
+  }
+
+  /** Reads from a follower's own copy, if it knows this version of the topic. */
+  reader(definition: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    const basics = this.duty?.basics;
+    const topic = this.state.topics.byId.get(definition.id);
+    if (!basics || this.committed < this.readableFrom || !topic || topic.definition.version < definition.version)
+      return undefined;
+    return {
+      async *read(_: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncGenerator<Buffer> {
+        try {
+          yield* new TopicRead(basics, topic, request).responses(signal);
+        } catch (caught) {
+          throw basics.journal.stopped ?? caught;
+        }
+      },
+    };
+  }
+
+  /** Ends the duty, if there is one: its calls and streams fail with `error`. */
+  rest(error: GantryError): void {
+    const { duty } = this;
+    if (!duty) return;
+    this.duty = undefined;
+    this.readableFrom = Infinity;
+    duty.abandon(error);
+    this.leftovers = Promise.all([this.leftovers, duty.basics.background.settled()]).then(() => undefined);
+  }
+
+  /** For a clean stop: takes no more calls, lets the last writes commit, and saves the state that they lead to. */
+  async drain(error: GantryError): Promise<void> {
+    const { duty } = this;
+    if (!duty) return;
+    duty.stop(error);
+    const timer = this.options.clock.after(DRAIN_MS, () => this.rest(error));
+    await duty.basics.journal.committed().catch(() => undefined);
+    timer.cancel();
+    if (this.duty !== duty) return;
+    this.rest(error);
+    await this.leftovers;
+    if (!this.failure) await duty.snapshots.takeLast();
+  }
+
+  async close(): Promise<void> {
+    this.rest(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
+    await this.leftovers;
+    await this.log.close();
+  }
+
+  private begin(writer: Writer | undefined, mayRemove: () => boolean): Duty {
+    if (this.failure) throw this.failure;
+    const { clock, logger, segmentBytes, id } = this.options;
+    this.rest(new GantryError("NOT_LEADER", `Shard ${id} has a new leader.`, { retryable: true }));
+    if (writer) this.recovery = undefined;
+    const { log, state, committed } = this;
+    const parts: DutyParts = { log, state, committed, clock, logger, segmentBytes, fail: (error) => this.fail(error) };
+    return (this.duty = new Duty(parts, writer, mayRemove));
+  }
+
+  private fail(cause: GantryError): void {
+    const { id, logger } = this.options;
+    if (this.failure) return;
+    this.failure = cause;
+    logger.error(
+      { shard: id, err: cause.cause ?? cause },
+      "The shard has stopped, and will be recovered from its disk",
+    );
+    const code = cause.code === "DISK_FULL" ? cause.code : "STORAGE_FAILED";
+    this.rest(new GantryError(code, `Shard ${id} has stopped: ${cause.reason}`, { hint: cause.hint, retryable: true }));
+    this.options.failed(cause);
+  }
+}
