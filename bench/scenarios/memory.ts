@@ -29,7 +29,7 @@ async function sendPast(context: Context, broker: Broker, frozen: boolean): Prom
   const stageMiB = context.quick ? 8 : 256;
   const payloads = new Payloads(1024);
   await broker.client.producer().send(TOPIC, { body: "first" });
-  const consume = [GANTRY_COMMAND, "consume", TOPIC, "--server", broker.address];
+  const consume = [GANTRY_COMMAND, "consume", TOPIC, "--follow", "--server", broker.address];
   const consumers = frozen ? [new Child(consume), new Child([...consume, "--group", GROUP])] : [];
   try {
     for (const consumer of consumers) await consumer.printed(/first/);

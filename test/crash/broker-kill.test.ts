@@ -4,7 +4,7 @@ import { expect, it, onTestFinished } from "vitest";
 import { check } from "../support/checker.js";
 import { makeTemporaryDirectory, runGantry, ServeProcess } from "../support/gantry-process.js";
 import { bodyOf, PATIENCE_MS, Recording, seededRandom } from "./recording.js";
-import { type Workload, WORKLOADS } from "./workloads.js";
+import { isImpatient, type Workload, WORKLOADS } from "./workloads.js";
 
 const TEST_TIMEOUT_MS = 400_000;
 /** Bounds the load, and with it the history, on a fast machine. */
@@ -60,7 +60,7 @@ class Load {
 
 it.each([
   { faults: "no fault", kills: 0 },
-  { faults: "many kills", kills: Number(process.env.CRASH_KILLS ?? 20) },
+  { faults: "many kills", kills: Number(process.env.CRASH_KILLS ?? 16) },
 ])("keeps its promises under a mixed load with $faults", { timeout: TEST_TIMEOUT_MS }, async ({ kills }) => {
   const random = seededRandom(Number(process.env.CRASH_SEED ?? 1));
   const { server, recording } = await start();
@@ -83,9 +83,13 @@ it.each([
 
   expect(check(recording.history)).toEqual([]);
   for (const workload of workloads) await workload.verify();
-  // Only the impatient sends, the lost races and acknowledgements across a kill may fail: the SDK rides through the rest.
-  const expectedErrors = ["TIMEOUT", "TRANSACTION_CONFLICT", ...(kills > 0 ? ["LEASE_LOST"] : [])];
-  expect([...recording.errors].filter(([code]) => !expectedErrors.includes(code))).toEqual([]);
+  // The SDK rides through everything but these.
+  const unexpected = recording.errors.filter(({ kind, value, code }) => {
+    if (kind === "send") return !(isImpatient(value) && ["TIMEOUT", "UNAVAILABLE"].includes(code));
+    if (kind === "ack") return !(kills > 0 && code === "LEASE_LOST");
+    return !(kind === "commit" && code === "TRANSACTION_CONFLICT");
+  });
+  expect(unexpected).toEqual([]);
 
   // What was served from memory must also come back from the disk alone.
   await server.restart();

@@ -11,7 +11,14 @@ import {
   type PendingMessage,
   type TopicSettings,
 } from "../../src/client/index.js";
-import { History, type Lease, type Operation, type Place, type Sighting } from "../support/checker.js";
+import {
+  History,
+  type Lease,
+  type Operation,
+  type OperationKind,
+  type Place,
+  type Sighting,
+} from "../support/checker.js";
 
 /** Long enough to outlast any restart on a busy machine. It only catches hangs. */
 export const PATIENCE_MS = 90_000;
@@ -50,8 +57,8 @@ export function seededRandom(seed: number): (below: number) => number {
 export class Recording {
   readonly history = new History(Date.now);
   readonly client: Client;
-  /** How often each error code ended a request. */
-  readonly errors = new Map<string, number>();
+  /** Every request that ended in an error. */
+  readonly errors: { kind: OperationKind; value: string; code: string; reason: string }[] = [];
   private readonly consumers: { close(): Promise<void>; closed: Promise<void> }[] = [];
 
   constructor(address: string) {
@@ -82,7 +89,7 @@ export class Recording {
 
   failure(operation: Operation, error: unknown): void {
     if (!(error instanceof GantryError)) throw error;
-    this.errors.set(error.code, (this.errors.get(error.code) ?? 0) + 1);
+    this.errors.push({ kind: operation.kind, value: operation.value, code: error.code, reason: error.reason });
     if (!error.outcomeUnknown) operation.failed();
   }
 

@@ -34,6 +34,10 @@ function storedValues(recording: Recording, topic: string): string[] {
   return recording.history.finalReads.get(topic)!.messages.map(({ value }) => value);
 }
 
+export function isImpatient(value: string): boolean {
+  return value.startsWith("plain-") && numberOf(value) % 10 === 0;
+}
+
 /** Bodies from a few bytes to many units. Some sends give up during a restart, and must say truly what happened. */
 const plain: StartWorkload = async (recording) => {
   const topic = "plain";
@@ -54,7 +58,7 @@ const plain: StartWorkload = async (recording) => {
     step: (number) =>
       send(recording, producer, topic, number, {
         bytes: number % 211 === 0 ? 40_000 : 1 + (number % 400),
-        timeoutMs: number % 10 === 0 ? 150 : undefined,
+        timeoutMs: isImpatient(`${topic}-${number}`) ? 150 : undefined,
         lookupKeys: [`lookup-${number}`],
       }),
     async verify() {
