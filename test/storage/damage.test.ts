@@ -180,6 +180,20 @@ it.each(range(6))("gives right answers or reports damage after a flip in any fil
   }
 });
 
+it("takes a hole in a write of many appends for a torn tail, though later ones are intact", async () => {
+  const source = simulatedPlace();
+  const opened = await open(source);
+  await fill(opened, [0], 100);
+  source.disk.holdSyncs();
+  for (const id of range(20, 1)) opened.store.append([record(id, 1000)], 1);
+  await settle();
+  const place = await copyOf(source);
+  const [path] = await files(place, ".log");
+  await setFile(place, path!, (await getFile(place, path!)).fill(0, 1536, 2048));
+  const { replayedIds, store } = await open(place);
+  expect([replayedIds, store.damage]).toEqual([[0, 1], []]);
+});
+
 describe("after a kill, with the mark file behind", () => {
   async function killedWithFlip() {
     const source = simulatedPlace();

@@ -54,6 +54,7 @@ export class LogIndex {
   private readonly jobs: Set<Promise<void>> = new Set();
   private flushing: Promise<void> | undefined;
   private rebuilding: Promise<void> | undefined;
+  private lastSearch: Promise<unknown> = Promise.resolve();
   private lastSerial: number = 0;
   private syncedPosition: number = 0;
   private committedPosition: number = 0;
@@ -81,6 +82,7 @@ export class LogIndex {
       space: parts.space,
       syncDirectory: (): Promise<void> => parts.directory.sync(),
       spawn: (job: () => Promise<void>): void => void this.spawn("merge", job()),
+      lastSearch: (): Promise<unknown> => this.lastSearch,
       cancelled: (): boolean => this.closed,
     });
   }
@@ -142,7 +144,9 @@ export class LogIndex {
         while (this.gaps.length > 0) await this.rebuild();
         if (this.closed) throw storeClosed();
         const unsorted = this.open.seekUnsorted(key);
-        return await this.searcher.search({ key, limit, throughMajor }, this.sources(), unsorted, this.lastSerial);
+        const search = this.searcher.search({ key, limit, throughMajor }, this.sources(), unsorted, this.lastSerial);
+        this.lastSearch = search;
+        return await search;
       } catch (caught) {
         if (!(caught instanceof RunUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
         const { run } = caught;
@@ -192,7 +196,7 @@ export class LogIndex {
     for (let table = this.nextToFlush(); table; table = this.nextToFlush()) {
       if (!this.parts.segments.removed.has(table.start)) {
         const cursors = table.chunks.map(({ words }: SortedChunk): Cursor => new Cursor(words, 0, words.length));
-        const header = await this.runs.write(table, table.partial, cursors, (): boolean => false);
+        const header = await this.runs.write(table, table.partial, cursors);
         this.runs.add(header, table.chunks.at(-1)?.serial ?? 0);
         this.warned = false;
       }

@@ -1,5 +1,6 @@
 import type { Range, RangeSet } from "../ranges.js";
 import type { SpaceWatch } from "../space-watch.js";
+import { storeClosed } from "../storage-errors.js";
 import type { Cursor } from "./cursor.js";
 import { ENTRY_BYTES } from "./entries.js";
 import { type Candidate, chooseMerge } from "./merge-policy.js";
@@ -9,6 +10,8 @@ import type { Run } from "./run.js";
 const MERGES_AT_ONCE = 3;
 /** A merge starts beside others only if it is this much smaller, so small runs do not pile up behind a long one. */
 const OVERTAKING_RATIO = 5;
+/** With more runs than this, merging is the best thing to do for searches. */
+const BACKLOG_RUNS = 24;
 
 export interface MergerParts {
   readonly runs: RunSet;
@@ -20,6 +23,7 @@ export interface MergerParts {
   syncDirectory(): Promise<void>;
   /** Runs a job in the background, and calls `plan` again after it. */
   spawn(job: () => Promise<void>): void;
+  lastSearch(): Promise<unknown>;
   cancelled(): boolean;
 }
 
@@ -73,12 +77,17 @@ export class Merger {
   private async merge(inputs: readonly Run[], weight: number): Promise<void> {
     const { runs } = this.parts;
     const abandoned = (): boolean => this.parts.cancelled() || inputs.some((run: Run): boolean => run.retired);
+    const afterSlice = async (): Promise<void> => {
+      // A search needs several turns of the event loop, and would otherwise wait for a slice in each.
+      if (runs.all.length <= BACKLOG_RUNS) await this.parts.lastSearch().catch((): void => undefined);
+      if (abandoned()) throw storeClosed();
+    };
     this.runningWeights.push(weight);
     for (const run of inputs) run.merging = true;
     try {
       const cursors: Cursor[] = [];
       for (const run of inputs) cursors.push(await run.stream());
-      const header = await runs.write({ start: inputs[0]!.start, end: inputs.at(-1)!.end }, false, cursors, abandoned);
+      const header = await runs.write({ start: inputs[0]!.start, end: inputs.at(-1)!.end }, false, cursors, afterSlice);
       try {
         // Or a crash could keep the deletion of the inputs and lose their replacement.
         await this.parts.syncDirectory();

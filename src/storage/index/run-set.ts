@@ -5,7 +5,7 @@ import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import type { Cursor } from "./cursor.js";
 import { type RunHeader, runPath } from "./run-format.js";
-import { writeRun } from "./run-writer.js";
+import { type AfterSlice, writeRun } from "./run-writer.js";
 import { Run } from "./run.js";
 
 export interface RunSetParts {
@@ -36,12 +36,12 @@ export class RunSet {
   }
 
   /** Writes a file, which is not in use until it is added. */
-  write(range: Range, partial: boolean, cursors: readonly Cursor[], cancelled: () => boolean): Promise<RunHeader> {
+  write(range: Range, partial: boolean, cursors: readonly Cursor[], afterSlice?: AfterSlice): Promise<RunHeader> {
     const { directory, indexerVersion, removed } = this.parts;
     const { start, end } = range;
     const generation = ++this.lastGeneration;
     const plan = { shard: directory.shard, indexerVersion, start, end, generation, partial: Number(partial) };
-    return writeRun(directory, plan, cursors, removed, cancelled);
+    return writeRun(directory, plan, cursors, removed, afterSlice);
   }
 
   add(header: RunHeader, serial: number): void {

@@ -2,7 +2,6 @@ import { TEMPORARY_SUFFIX } from "../checked-file.js";
 import { type DiskFile, withFile } from "../disk.js";
 import type { RangeSet } from "../ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
-import { storeClosed } from "../storage-errors.js";
 import { type Cursor, MergedCursors } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, positionAt } from "./entries.js";
 import {
@@ -25,6 +24,9 @@ const LEVELS_MAX = 8;
 const UNSYNCED_BLOCKS_MAX = 2048;
 
 export type RunPlan = Omit<RunHeader, "entryCount" | "blockCount" | "liveBytes">;
+
+/** May wait, to let other work go first, or reject, to give the run up. */
+export type AfterSlice = (() => Promise<void>) | undefined;
 
 interface OpenBlock {
   readonly words: Uint32Array;
@@ -94,7 +96,7 @@ export async function writeRun(
   plan: RunPlan,
   cursors: readonly Cursor[],
   removed: RangeSet,
-  cancelled: () => boolean,
+  afterSlice: AfterSlice,
 ): Promise<RunHeader> {
   const { disk } = directory;
   const path = runPath(directory, plan);
@@ -106,9 +108,10 @@ export async function writeRun(
   try {
     const header = await withFile(disk, temporary, "replace", async (file: DiskFile): Promise<RunHeader> => {
       for (let syncedBlockCount = 0; merged.first;) {
-        if (cancelled()) throw storeClosed();
         await fillSlice(merged, tree, filter);
-        if (tree.pendingBlockCount >= SLICE_BLOCKS) await tree.writePending(file);
+        if (tree.pendingBlockCount < SLICE_BLOCKS) continue;
+        await tree.writePending(file);
+        await afterSlice?.();
         if (tree.blockCount - syncedBlockCount < UNSYNCED_BLOCKS_MAX) continue;
         await file.sync();
         syncedBlockCount = tree.blockCount;
