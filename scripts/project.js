@@ -1,9 +1,18 @@
 // Installs and builds the project. Runs on a fresh clone, so it imports nothing but Node itself.
 import { spawnSync } from "node:child_process";
 import { createHash } from "node:crypto";
-import { chmodSync, existsSync, readFileSync, readdirSync, rmSync, writeFileSync } from "node:fs";
+import {
+  chmodSync,
+  existsSync,
+  mkdirSync,
+  readFileSync,
+  readdirSync,
+  renameSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { createRequire } from "node:module";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
 
 export const root = fileURLToPath(new URL("..", import.meta.url));
@@ -52,21 +61,31 @@ export function isBuilt() {
   return existsSync(command) && existsSync(stampFile) && readFileSync(stampFile, "utf8") === hashSources();
 }
 
-/** The compiler leaves the output of a deleted source file behind, and it would be packed. */
-function removeOrphans() {
+/** Moves the new output in file by file, so that a test that is running never loads half of one. */
+function publish(staging) {
+  const built = new Set(filesIn(staging).map((file) => `dist${file.slice(staging.length)}`));
+  for (const file of built) {
+    const staged = join(root, staging, file.slice("dist".length));
+    const target = join(root, file);
+    if (target === command) chmodSync(staged, 0o755);
+    mkdirSync(dirname(target), { recursive: true });
+    renameSync(staged, target);
+  }
+  // The output of a deleted source file would otherwise stay, and be packed.
   for (const file of SOURCE_FOLDERS.flatMap((folder) => filesIn(`dist/${folder}`))) {
-    const source = file.slice("dist/".length).replace(/\.(js|d\.ts)$/, ".ts");
-    if (!existsSync(join(root, source))) rmSync(join(root, file), { force: true });
+    if (!built.has(file)) rmSync(join(root, file), { force: true });
   }
 }
 
 export function build({ checkTypes }) {
   const sources = hashSources();
   const compiler = createRequire(import.meta.url).resolve("typescript/bin/tsc");
+  const staging = `dist/staging-${process.pid}`;
+  process.once("exit", () => rmSync(join(root, staging), { recursive: true, force: true }));
+  run(process.execPath, [compiler, "--outDir", staging, ...(checkTypes ? [] : ["--noCheck"])]);
   rmSync(stampFile, { force: true });
-  run(process.execPath, [compiler, ...(checkTypes ? [] : ["--noCheck"])]);
-  removeOrphans();
-  if (existsSync(command)) chmodSync(command, 0o755);
+  publish(staging);
+  rmSync(join(root, staging), { recursive: true });
   writeFileSync(stampFile, sources);
 }
 
