@@ -1,6 +1,6 @@
 import type { GantryError } from "../model/errors.js";
 import { LeaseBook } from "./lease-book.js";
-import type { DeliveredMessage, Lease } from "./lease.js";
+import type { Lease } from "./lease.js";
 import { type Deferred, deferred } from "./waiting.js";
 import { type Job, WorkQueue } from "./work-queue.js";
 
@@ -13,7 +13,6 @@ const REVIEWS_PER_LEASE = 6;
 export interface Worker {
   readonly concurrency: number;
   readonly batchSize: number;
-  readonly messageClass: typeof DeliveredMessage;
   /** Whether it would take a job now. */
   wantsWork(): boolean;
   /** It must settle the job's leases and call `finish`, but not before it returns. */

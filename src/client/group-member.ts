@@ -10,7 +10,7 @@ import type { Connection } from "./connection.js";
 import { Dispatcher, type Worker } from "./dispatcher.js";
 import { closedError, isTransient, reporter } from "./failures.js";
 import type { LeaseBook } from "./lease-book.js";
-import type { DeliveredMessage, Lease } from "./lease.js";
+import { DeliveredMessage, type Lease } from "./lease.js";
 import { filterToProto, position, positionToProto } from "./positions.js";
 import { Pull, type PullListener } from "./pull.js";
 import { ShardStreams } from "./shard-streams.js";
@@ -40,7 +40,6 @@ export const CONSUME_RULES: Rules<ConsumeOptions> = {
 export class GroupMember implements PullListener {
   readonly topic: string;
   readonly book: LeaseBook;
-  readonly messageClass: typeof DeliveredMessage;
   readonly dispatcher: Dispatcher;
   readonly report: (error: Error, message?: Delivery) => void;
   private readonly connection: Connection;
@@ -63,7 +62,6 @@ export class GroupMember implements PullListener {
     this.options = { ...options };
     this.worker = worker;
     this.topic = topic;
-    this.messageClass = worker.messageClass;
     this.report = reporter(`Group ${quote(group)} of topic ${quote(topic)}`, options.onError);
     this.dispatcher = new Dispatcher(
       worker,
@@ -126,7 +124,7 @@ export class GroupMember implements PullListener {
   }
 
   stale(lease: Lease, error: GantryError): void {
-    queueMicrotask((): void => this.report(error, lease.message));
+    queueMicrotask((): void => this.report(error, new DeliveredMessage(lease)));
   }
 
   refused(error: GantryError): void {

@@ -26,13 +26,13 @@ function startMember(
     const [first] = job.leases;
     const wasAborted = first!.lost !== undefined && (thrown === first!.lost || asError(thrown).name === "AbortError");
     dispatcher.book.nack(job.leases, failureOf(thrown));
-    if (!wasAborted && !(thrown instanceof RetryLaterError)) member.report(asError(thrown), first!.message);
+    if (!wasAborted && !(thrown instanceof RetryLaterError))
+      member.report(asError(thrown), new DeliveredMessage(first!));
     dispatcher.finish(job);
   };
   const member: GroupMember = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? 1,
     batchSize,
-    messageClass: DeliveredMessage,
     wantsWork: (): boolean => true,
     start(job: Job, dispatcher: Dispatcher): void {
       let result: Promise<unknown>;
@@ -53,7 +53,7 @@ function startMember(
 export function consume(connection: Connection, options: ConsumeOptions, handler: Handler): Consumer {
   checkFields("the options of consume", options, CONSUME_RULES, ["topic", "group"]);
   callback(handler, "The handler");
-  return startMember(connection, options, 1, (job: Job): unknown => handler(job.leases[0]!.message));
+  return startMember(connection, options, 1, (job: Job): unknown => handler(new DeliveredMessage(job.leases[0]!)));
 }
 
 export function consumeBatches(
@@ -65,6 +65,6 @@ export function consumeBatches(
   checkFields("the options of consumeBatches", options, rules, ["topic", "group"]);
   callback(handler, "The handler");
   return startMember(connection, options, options.batchSize ?? BATCH_SIZE, (job: Job): unknown =>
-    handler(job.leases.map((lease: Lease): Delivery => lease.message)),
+    handler(job.leases.map((lease: Lease): Delivery => new DeliveredMessage(lease))),
   );
 }

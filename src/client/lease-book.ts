@@ -155,10 +155,10 @@ export class LeaseBook {
     }
   }
 
-  private fence({ member, key, message }: Lease): void {
+  private fence({ member, key, offset }: Lease): void {
     const { fences, settler } = member;
     fences.delete(key!);
-    fences.set(key!, { offset: message.offset, known: settler.flushed(), held: [], checking: false });
+    fences.set(key!, { offset, known: settler.flushed(), held: [], checking: false });
     if (fences.size > FENCES_MAX) fences.delete(fences.keys().next().value!);
   }
 
@@ -167,7 +167,7 @@ export class LeaseBook {
    * transit, or the sequence going on after another member has dealt with the first. Only the broker can tell which.
    */
   private admitAtFence(lease: Lease, key: SequenceKey, fence: Fence): void {
-    if (lease.message.offset === fence.offset && !fence.held.some(isLive)) {
+    if (lease.offset === fence.offset && !fence.held.some(isLive)) {
       lease.member.fences.delete(key);
       return this.queue.add(lease);
     }

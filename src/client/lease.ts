@@ -1,6 +1,6 @@
 import { GantryError } from "../model/errors.js";
 import { formatLease, parseLease } from "../model/ids.js";
-import { DecodedMessage, pulled } from "./message-decoder.js";
+import { DecodedMessage } from "./message-decoder.js";
 import type { Settler } from "./settler.js";
 import type { Delivery, LeasedMessage } from "./types.js";
 import type { Deferred } from "./waiting.js";
@@ -11,6 +11,7 @@ export type SequenceKey = string | number;
 /** This consumer's membership on one shard, for as long as one stream lasts. */
 export interface ShardMember {
   readonly handle: string;
+  readonly topic: string;
   readonly settler: Settler;
   /** Those that have not ended, by number, in the order received. */
   readonly leases: Map<number, Lease>;
@@ -33,11 +34,27 @@ export function leaseLost(why: string, outcomeUnknown: boolean = false): GantryE
   });
 }
 
+/** A delivery, and the encoded message at `bytes[start, end)`. */
+export interface Arrival {
+  readonly number: number;
+  readonly key: SequenceKey | undefined;
+  readonly offset: number;
+  readonly attempt: number;
+  readonly bytes: Buffer;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** Thousands wait at a time, so it keeps the message encoded: a decoded one lives only as long as its handler runs. */
 export class Lease {
   readonly member: ShardMember;
   readonly number: number;
   readonly key: SequenceKey | undefined;
-  readonly message: DeliveredMessage;
+  readonly offset: number;
+  readonly attempt: number;
+  readonly bytes: Buffer;
+  readonly messageStart: number;
+  readonly messageEnd: number;
   readonly receivedMs: number;
   /** By then the lease has surely run out: it is counted from our receipt, which the broker's clock is ahead of. */
   deadlineMs: number;
@@ -51,19 +68,16 @@ export class Lease {
   outcome: Deferred<void> | undefined = undefined;
   private controller: AbortController | undefined = undefined;
 
-  constructor(
-    member: ShardMember,
-    number: number,
-    key: SequenceKey | undefined,
-    message: DeliveredMessage,
-    nowMs: number,
-  ) {
+  constructor(member: ShardMember, { number, key, offset, attempt, bytes, start, end }: Arrival, nowMs: number) {
     this.member = member;
     this.number = number;
     this.key = key;
-    this.message = message;
+    this.offset = offset;
+    this.attempt = attempt;
+    this.bytes = bytes;
+    this.messageStart = start;
+    this.messageEnd = end;
     this.receivedMs = this.deadlineMs = this.reviewMs = nowMs;
-    message.bind(this);
   }
 
   get signal(): AbortSignal {
@@ -87,39 +101,41 @@ export class Lease {
 }
 
 export class DeliveredMessage extends DecodedMessage implements Delivery {
-  readonly attempt: number = pulled.attempt;
-  #lease: Lease | undefined;
+  declare readonly attempt: number;
+  readonly #lease: Lease;
+
+  constructor(lease: Lease) {
+    super(lease.member.topic, lease.bytes, lease.messageStart, lease.messageEnd);
+    this.attempt = lease.attempt;
+    this.#lease = lease;
+  }
 
   /** Made on first use: an AbortController costs more than all the rest of a delivery. */
   get signal(): AbortSignal {
-    return this.#lease!.signal;
-  }
-
-  bind(lease: Lease): void {
-    this.#lease = lease;
+    return this.#lease.signal;
   }
 }
 
 type Settling = Pick<LeasedMessage, "ack" | "nack" | "release">;
 
 export class SettleableMessage extends DeliveredMessage implements LeasedMessage {
-  #settling: Settling | undefined;
+  readonly #settling: Settling;
+
+  constructor(lease: Lease, settling: Settling) {
+    super(lease);
+    this.#settling = settling;
+  }
 
   get ack(): Settling["ack"] {
-    return this.#settling!.ack;
+    return this.#settling.ack;
   }
 
   get nack(): Settling["nack"] {
-    return this.#settling!.nack;
+    return this.#settling.nack;
   }
 
   get release(): Settling["release"] {
-    return this.#settling!.release;
-  }
-
-  lend(settling: Settling): LeasedMessage {
-    this.#settling = settling;
-    return this;
+    return this.#settling.release;
   }
 }
 

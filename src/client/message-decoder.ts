@@ -11,12 +11,16 @@ const STORED_AT_TAG = fieldTag(12, VARINT);
 const LEASE_TAG = fieldTag(13, DELIMITED);
 const ATTEMPT_TAG = fieldTag(14, VARINT);
 
-/** The fields that only a pull has, as of the message that was decoded last. */
-export const pulled: { leaseStart: number; leaseEnd: number; attempt: number } = {
-  leaseStart: 0,
-  leaseEnd: 0,
-  attempt: 0,
-};
+/** What a consumer needs to know of a delivery before its handler starts. */
+export interface DeliveryHead {
+  queue: number;
+  offset: number;
+  attempt: number;
+  orderKey: string | undefined;
+  /** The lease handle is `bytes[leaseStart, leaseEnd)`. */
+  leaseStart: number;
+  leaseEnd: number;
+}
 
 const reader = new WireReader(Buffer.alloc(0));
 
@@ -70,21 +74,16 @@ export class DecodedMessage implements Message {
     let deliverAtMs = 0;
     const lookupKeys: string[] = [];
     const properties: Record<string, string> = {};
-    pulled.leaseStart = pulled.leaseEnd = pulled.attempt = 0;
     reader.reset(bytes, start, end);
     while (reader.at < end) {
       const tag = reader.varint();
       if (tag === MESSAGE_TAGS.body) {
         bodyStart = reader.delimited();
         bodyEnd = reader.at;
-      } else if (tag === LEASE_TAG) {
-        pulled.leaseStart = reader.delimited();
-        pulled.leaseEnd = reader.at;
       } else if (tag === ID_TAG) id = readText(reader);
       else if (tag === MESSAGE_TAGS.queue) queue = reader.varint();
       else if (tag === OFFSET_TAG) offset = reader.varint();
       else if (tag === STORED_AT_TAG) storedAtMs = reader.varint();
-      else if (tag === ATTEMPT_TAG) pulled.attempt = reader.varint();
       else if (tag === MESSAGE_TAGS.orderKey) orderKey = readText(reader);
       else if (tag === MESSAGE_TAGS.tag) label = readText(reader);
       else if (tag === MESSAGE_TAGS.lookupKey) lookupKeys.push(readText(reader));
@@ -117,6 +116,23 @@ export class DecodedMessage implements Message {
     const text = this.text();
     return JSON.parse(text.startsWith("\ufeff") ? text.slice(1) : text) as T;
   }
+}
+
+export function readDeliveryHead(bytes: Buffer, start: number, end: number, withOrderKey: boolean): DeliveryHead {
+  const head: DeliveryHead = { queue: 0, offset: 0, attempt: 0, orderKey: undefined, leaseStart: 0, leaseEnd: 0 };
+  reader.reset(bytes, start, end);
+  while (reader.at < end) {
+    const tag = reader.varint();
+    if (tag === LEASE_TAG) {
+      head.leaseStart = reader.delimited();
+      head.leaseEnd = reader.at;
+    } else if (tag === MESSAGE_TAGS.queue) head.queue = reader.varint();
+    else if (tag === OFFSET_TAG) head.offset = reader.varint();
+    else if (tag === ATTEMPT_TAG) head.attempt = reader.varint();
+    else if (tag === MESSAGE_TAGS.orderKey && withOrderKey) head.orderKey = readText(reader) || undefined;
+    else reader.skip(tag);
+  }
+  return head;
 }
 
 /** For the calls where speed does not matter. */

@@ -41,7 +41,7 @@ function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
     return settle("nack", (): void => dispatcher.book.nack([lease], how));
   };
-  return (lease.message as SettleableMessage).lend({
+  return new SettleableMessage(lease, {
     ack: (): Promise<void> => settle("ack", (): void => dispatcher.book.ack(lease)),
     nack,
     release: (): Promise<void> => settle("release", (): void => dispatcher.book.release([lease])),
@@ -54,7 +54,6 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
   const member = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? CONCURRENCY,
     batchSize: 1,
-    messageClass: SettleableMessage,
     wantsWork: (): boolean => askers.length > 0,
     start: (job: Job, dispatcher: Dispatcher): void =>
       askers.shift()!.resolve({ done: false, value: lend(job, dispatcher) }),

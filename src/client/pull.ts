@@ -5,8 +5,8 @@ import { parseLease } from "../model/ids.js";
 import type { Channel } from "../rpc/channel.js";
 import { decode } from "../rpc/codec.js";
 import type { LeaseBook } from "./lease-book.js";
-import { type DeliveredMessage, Lease, leaseLost, type Range, type ShardMember } from "./lease.js";
-import { pulled, splitResponse } from "./message-decoder.js";
+import { Lease, leaseLost, type Range, type ShardMember } from "./lease.js";
+import { readDeliveryHead, splitResponse } from "./message-decoder.js";
 import { Settler, type SettlerListener } from "./settler.js";
 import type { Subscription } from "./shard-streams.js";
 
@@ -16,7 +16,6 @@ const ZERO = 0x30;
 export interface PullListener extends SettlerListener {
   readonly topic: string;
   readonly book: LeaseBook;
-  readonly messageClass: typeof DeliveredMessage;
   joined(pull: Pull, group: Group): void;
   received(): void;
   ended(pull: Pull): void;
@@ -65,16 +64,20 @@ export class Pull implements Subscription {
   }
 
   private admit(bytes: Buffer, start: number, end: number, nowMs: number): void {
-    const message = new this.listener.messageClass(this.listener.topic, bytes, start, end);
-    const { leaseStart, leaseEnd } = pulled;
+    const { queue, offset, attempt, orderKey, leaseStart, leaseEnd } = readDeliveryHead(
+      bytes,
+      start,
+      end,
+      this.order === Order.KEY,
+    );
     let colon = leaseEnd - 1;
     let number = 0;
     for (let scale = 1; colon > leaseStart && bytes[colon] !== COLON; colon--, scale *= 10) {
       number += (bytes[colon]! - ZERO) * scale;
     }
     invariant(colon > leaseStart, "a delivery has no lease");
-    const key = this.order === Order.NONE ? undefined : this.order === Order.QUEUE ? message.queue : message.orderKey;
-    this.listener.book.admit(new Lease(this.memberAt(bytes, leaseStart, colon), number, key, message, nowMs));
+    const arrival = { number, key: this.order === Order.QUEUE ? queue : orderKey, offset, attempt, bytes, start, end };
+    this.listener.book.admit(new Lease(this.memberAt(bytes, leaseStart, colon), arrival, nowMs));
   }
 
   /** Nearly always the member of the message before, which spares making a string. */
@@ -89,7 +92,7 @@ export class Pull implements Subscription {
   private memberOf(handle: string): ShardMember {
     let member = this.members.get(handle);
     if (!member) {
-      member = { handle, settler: this.settler, leases: new Map(), fences: new Map() };
+      member = { handle, topic: this.listener.topic, settler: this.settler, leases: new Map(), fences: new Map() };
       this.members.set(handle, member);
       this.listener.book.members.add(member);
     }

@@ -1,4 +1,5 @@
 import { randomBytes } from "node:crypto";
+import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { GantryError, invariant } from "../model/errors.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
@@ -16,6 +17,7 @@ const FRAME_MESSAGES = 1024;
 const FRAMES_IN_FLIGHT_MAX = 16;
 /** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
 const SHORT_FRAMES_IN_FLIGHT_MAX = 2;
+const PROBE_TIMEOUT_MS = 1000;
 
 /** Once written, its number and its messages never change: the shard knows a resend by the number alone. */
 interface Frame {
@@ -33,7 +35,7 @@ export interface LaneOwner {
   readonly head: Buffer;
   /** No new frame may leave. */
   readonly holding: boolean;
-  /** These sends were not stored, and have their `refusal` set. */
+  /** The broker has answered these sends with an error, which is their `refusal`. */
   refused(sends: readonly PendingSend[]): void;
   /** These sends are lost to us: fail them, and those behind them. */
   failed(sends: readonly PendingSend[], error: GantryError): void;
@@ -62,6 +64,7 @@ export class SendLane {
   private stream: ClientStream | undefined;
   private flushing: NodeJS.Immediate | undefined;
   private resting: NodeJS.Timeout | undefined;
+  private unreachable: boolean = false;
   private failures: number = 0;
   private troubleSinceMs: number = 0;
   private silentTicks: number = 0;
@@ -109,6 +112,8 @@ export class SendLane {
 
   /** Once a second. A frozen leader breaks no stream: only the name server can say that it has been replaced. */
   tick(): void {
+    // With nothing left to send, no try would ever show that the trouble is over.
+    if (this.isEmpty && !this.resting) this.trouble = undefined;
     if (this.frames.length === 0) this.silentTicks = 0;
     else if (++this.silentTicks > 1) this.owner.refreshRoute();
   }
@@ -193,7 +198,6 @@ export class SendLane {
       const send = sends[index]!;
       const result: Receipt | GantryError = results[index]!;
       if (!(result instanceof GantryError)) this.owner.ledger.succeed(send, result);
-      else if (result.outcomeUnknown) this.owner.ledger.fail(send, result);
       else {
         send.refusal = result;
         refused.push(send);
@@ -229,7 +233,27 @@ export class SendLane {
       this.nextNumber = this.frames[firstNew]!.number;
       this.takeBack(firstNew);
     }
+    this.unreachable = true;
     this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+  }
+
+  /** A frame that is written counts as possibly stored, so none is written for as long as the leader is unreachable. */
+  private async probe(): Promise<void> {
+    const { connection } = this.owner;
+    let trouble: GantryError | undefined;
+    let channel: Channel | undefined;
+    try {
+      channel = connection.channelFor(this.shard);
+      await channel.unary(NameServer.method.describeCluster, {}, { timeoutMs: PROBE_TIMEOUT_MS });
+    } catch (caught) {
+      const error = GantryError.from(caught);
+      if (!channel) trouble = error;
+      else if (neverLeft(error)) trouble = connection.noteFailure(channel, error);
+    }
+    this.resting = undefined;
+    if (trouble) return this.retryLater(trouble);
+    this.unreachable = false;
+    this.flush();
   }
 
   /** Any of the frames may be stored. Only a resend can tell. */
@@ -264,14 +288,10 @@ export class SendLane {
     }
     this.owner.refreshRoute();
     this.resting = setTimeout((): void => {
+      if (this.unreachable) return void this.probe();
       this.resting = undefined;
       this.flush();
     }, backoffMs(this.failures++));
-  }
-
-  /** With nothing left to send, no try would ever show that the trouble is over. */
-  forgetTrouble(): void {
-    if (this.isEmpty && !this.resting) this.trouble = undefined;
   }
 
   private dropStream(): void {

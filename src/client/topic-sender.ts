@@ -105,10 +105,7 @@ export class TopicSender implements LaneOwner {
 
   /** Once a second. Returns false once it has been idle for long enough to be closed. */
   tick(): boolean {
-    for (const lane of this.lanes.values()) {
-      lane.tick();
-      lane.forgetTrouble();
-    }
+    for (const lane of this.lanes.values()) lane.tick();
     if (++this.ticks % ROUTE_REFRESH_TICKS === 0) this.refreshRoute();
     const isIdle = !this.holding && this.everyLane((lane: SendLane): boolean => lane.isEmpty);
     this.idleTicks = isIdle ? this.idleTicks + 1 : 0;
@@ -251,7 +248,7 @@ export class TopicSender implements LaneOwner {
       if (!opposites.has(error)) opposites.set(error, withOutcome(error, mayBeStored));
       this.ledger.fail(send, opposites.get(error)!);
     };
-    for (const send of this.refusals) visit(send, false);
+    for (const send of this.refusals) visit(send, send.refusal!.outcomeUnknown);
     for (const lane of this.lanes.values()) {
       lane.visit((send: PendingSend, mayBeStored: boolean): void => visit(send, mayBeStored, lane));
     }

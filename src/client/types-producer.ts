@@ -24,13 +24,13 @@ export interface CheckContext {
 }
 
 /** Settings of a producer. Those from `transactionGroup` on are for transactions only. */
-export interface ProducerOptions {
+export interface ProducerOptions<Answer extends CheckAnswer = CheckAnswer> {
   /** How many bytes of unanswered sends make `waitForRoom` wait. At 8 times this, `send` refuses. Default 32 MiB. */
   bufferBytes?: number;
   /** Names the producers that can answer a check-back for each other. `prepare` and `transaction` need it. */
   transactionGroup?: string;
   /** Says how the local transaction behind a half message ended. Throwing counts as `"unknown"`. */
-  checkTransaction?: (message: PendingMessage, context: CheckContext) => CheckAnswer | Promise<CheckAnswer>;
+  checkTransaction?: (message: PendingMessage, context: CheckContext) => Answer | Promise<Answer>;
   /** The wait before the first check-back. Default 6 s. */
   firstCheckMs?: number;
   /** The wait between check-backs. Default 30 s. */

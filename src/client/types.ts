@@ -9,7 +9,7 @@ import type {
   ReadOptions,
 } from "./types-consumer.js";
 import type { CloseOptions, Message } from "./types-messages.js";
-import type { Producer, ProducerOptions } from "./types-producer.js";
+import type { CheckAnswer, Producer, ProducerOptions } from "./types-producer.js";
 
 export type * from "./types-admin.js";
 export type * from "./types-consumer.js";
@@ -36,7 +36,8 @@ export interface Client {
   /** Manages topics and groups. */
   readonly admin: Admin;
   /** Makes a producer. */
-  producer(options?: ProducerOptions): Producer;
+  // Without the const parameter, TypeScript widens the result of `async () => "commit"` to a string and refuses it.
+  producer<const Answer extends CheckAnswer>(options?: ProducerOptions<Answer>): Producer;
   /** Runs `handler` for each message of a group. */
   consume(options: ConsumeOptions, handler: Handler): Consumer;
   /** Runs `handler` for batches of a group's messages. */

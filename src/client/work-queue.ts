@@ -1,10 +1,18 @@
 import { Fifo } from "./fifo.js";
 import type { Lease, SequenceKey } from "./lease.js";
 
+const NONE: Lease[] = [];
+
 /** One call of a handler. It holds the sequences of its messages until it ends, even if their leases are lost. */
 export class Job {
-  readonly leases: Lease[] = [];
+  leases: Lease[] = NONE;
   sequences: Sequence[] | undefined = undefined;
+
+  /** Most jobs have one message, and a first `push` would make room for 17. */
+  add(lease: Lease): void {
+    if (this.leases === NONE) this.leases = [lease];
+    else this.leases.push(lease);
+  }
 }
 
 interface Sequence {
@@ -27,7 +35,7 @@ function firstWaiting(leases: Fifo<Lease> | undefined): Lease | undefined {
 /** A retried message runs alone, so that if it is the bad one, the others of its batch fail only once. */
 function fits({ leases }: Job, lease: Lease, sizeMax: number): boolean {
   if (leases.length === 0) return true;
-  return leases.length < sizeMax && lease.message.attempt <= 1 && leases[0]!.message.attempt <= 1;
+  return leases.length < sizeMax && lease.attempt <= 1 && leases[0]!.attempt <= 1;
 }
 
 /** Chooses what runs next: messages in the order received, except that each waits for its own sequence. */
@@ -78,7 +86,7 @@ export class WorkQueue {
       if (lease) this.hold(job, sequence);
       else this.sequences.delete(sequence.key);
       for (; lease && fits(job, lease, sizeMax); lease = firstWaiting(sequence.parked)) {
-        job.leases.push(sequence.parked!.shift()!);
+        job.add(sequence.parked!.shift()!);
       }
     }
     return true;
@@ -95,7 +103,7 @@ export class WorkQueue {
         (sequence.parked ??= new Fifo()).push(lease);
         continue;
       }
-      job.leases.push(lease);
+      job.add(lease);
       if (key === undefined || sequence) continue;
       const fresh = { key, job, parked: undefined };
       this.sequences.set(key, fresh);

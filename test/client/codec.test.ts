@@ -4,7 +4,7 @@ import { describe, expect, it } from "vitest";
 import { ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { SendStreamRequestSchema, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { GantryError, type OutgoingMessage } from "../../src/client/index.js";
-import { DecodedMessage, pulled } from "../../src/client/message-decoder.js";
+import { DecodedMessage, readDeliveryHead } from "../../src/client/message-decoder.js";
 import { MessageEncoder } from "../../src/client/message-encoder.js";
 import { decodeResults, encodeFrame } from "../../src/client/send-frames.js";
 import { queueOfKey } from "../../src/model/key-hash.js";
@@ -122,10 +122,9 @@ describe("the hand-written codec", () => {
           delayMs: message.delayMs || undefined,
           deliverAt: message.deliverAt,
         });
-        expect([bytes.toString("utf8", pulled.leaseStart, pulled.leaseEnd), pulled.attempt]).toEqual([
-          "0.ab:7",
-          attempt,
-        ]);
+        const { leaseStart, leaseEnd, ...head } = readDeliveryHead(bytes, 0, bytes.length, true);
+        expect(bytes.toString("utf8", leaseStart, leaseEnd)).toBe("0.ab:7");
+        expect(head).toEqual({ queue: decoded.queue, offset, attempt, orderKey: decoded.orderKey });
       }),
       SEEDED,
     );
