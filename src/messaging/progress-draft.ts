@@ -27,7 +27,8 @@ export class QueueDraft {
   park(key: string, offset: number): void {
     let parked = this.parked.get(key);
     if (!parked) this.parked.set(key, (parked = create(ParkedKeySchema, { key, from: offset })));
-    parked.through = offset;
+    parked.from = Math.min(parked.from, offset);
+    parked.through = Math.max(parked.through, offset);
     parked.count++;
     this.passed.add(offset, offset + 1);
   }

@@ -40,7 +40,12 @@ export class QueueProgress {
     return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
   }
 
-  isParked(key: string, offset: number): boolean {
+  /** The scan, or its parked key, has yet to settle it. */
+  isQueued(key: string, offset: number): boolean {
+    return !this.passed.has(offset) || this.isParked(key, offset);
+  }
+
+  private isParked(key: string, offset: number): boolean {
     const parked = this.parked.get(key);
     return parked !== undefined && offset >= parked.from && offset <= parked.through;
   }
@@ -49,8 +54,13 @@ export class QueueProgress {
     this.passed.addPairs(change.passed);
     for (const added of change.parked) {
       const parked = this.parked.get(added.key);
-      const count = added.count + (parked?.count ?? 0);
-      this.parked.set(added.key, { ...(parked ?? added), through: added.through, count });
+      if (!parked) {
+        this.parked.set(added.key, { ...added });
+        continue;
+      }
+      parked.from = Math.min(parked.from, added.from);
+      parked.through = Math.max(parked.through, added.through);
+      parked.count += added.count;
     }
     for (const { key, next, count, cut } of change.unparked) {
       const parked = this.parked.get(key);

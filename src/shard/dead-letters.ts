@@ -102,11 +102,15 @@ export async function redriveDeadLetters(
   const response = create(RedriveDeadLettersResponseSchema, { nextPageToken: tokenAt() });
   const intervention = new Intervention(deps, group);
   for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
-    const failures = group.subscriptions.get(one.member)?.queue(one.queue).failures;
+    const progress = group.subscriptions.get(one.member)?.queue(one.queue);
     const changed = intervention.changed(one);
-    // After a seek back, a message can be failing again, or have died twice.
-    const isFree = failures !== undefined && !failures.has(one.offset) && !changed.includes(one.offset);
-    if (isBlocking(group, one) || (isFree && failures.size + changed.length < LIMITS.failuresPerQueue)) {
+    // After a seek back, a message can be on its way again, be failing again, or have died twice.
+    const isFree =
+      progress !== undefined &&
+      !progress.isQueued(one.orderKey, one.offset) &&
+      !progress.failures.has(one.offset) &&
+      !changed.includes(one.offset);
+    if (isBlocking(group, one) || (isFree && progress.failures.size + changed.length < LIMITS.failuresPerQueue)) {
       intervention.redrive(one, { ...one.letter, orderKey: one.orderKey });
       response.redriven++;
     } else response.left++;

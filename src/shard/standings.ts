@@ -56,7 +56,7 @@ export class Standings {
       return { ...history, state: DeliveryState.RETRYING, retryAtMs: BigInt(Math.floor(failure.retryAtMs)) };
     }
     if (failure) return { ...history, state: DeliveryState.DEAD };
-    if (progress.passed.has(offset) && !progress.isParked(orderKeyOf(message), offset)) return undefined;
+    if (!progress.isQueued(orderKeyOf(message), offset)) return undefined;
     return { state: subscription.group.passes(message) ? DeliveryState.WAITING : DeliveryState.FILTERED };
   }
 

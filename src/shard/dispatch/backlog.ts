@@ -7,7 +7,7 @@ import { ProgressDraft, type QueueDraft } from "../../messaging/progress-draft.j
 import { afterSetback, isSequenced, type Setback } from "../../messaging/retry-policy.js";
 import { detach, type StoredMessage } from "../../messaging/run.js";
 import type { Needs } from "../parts.js";
-import { Entry, Sequence } from "./entry.js";
+import { Entry, type Parking, Sequence } from "./entry.js";
 import type { Feed } from "./feed.js";
 
 /** Past either count, a key's further messages are parked in the log, or the scan waits for a moment. */
@@ -15,11 +15,13 @@ const SEQUENCE_WAITING_MAX = 1024;
 const WAITING_MAX = 16_384;
 /** A sequence that moves faster than this is waited for. A slower one is parked, so that the scan gets past it. */
 export const PATIENCE_MS = 250;
+/** The fewer messages a key has waiting, the more of the log a refill reads for each, and the longer it is waited for. */
+const PATIENCE_MS_MAX = 4000;
 
 export interface BacklogListener {
   /** Something in this feed was settled, so its scan may be able to go on. */
   moved(feed: Feed): void;
-  wantsRefill(sequence: Sequence): void;
+  wantsRefill(sequence: Sequence, parking: Parking): void;
   exhausted(queue: number, offset: number): void;
 }
 
@@ -33,10 +35,12 @@ export class Backlog {
   readonly suspects: Fifo<Entry> = new Fifo();
   /** Leased sequences with messages waiting that their member might take. */
   readonly flowing: Set<Sequence> = new Set();
-  readonly retries: DueHeap<Entry> = new DueHeap((entry: Entry, dueMs: number): boolean => {
-    return !isOut(entry) && entry.failure?.retryAtMs === dueMs;
+  private readonly retries: DueHeap<Entry> = new DueHeap((entry: Entry, dueMs: number): boolean => {
+    return !isOut(entry) && entry.dueMs === dueMs;
   });
   heldBytes: number = 0;
+  /** How many times an entry has been listed. */
+  offers: number = 0;
   private waitingCount: number = 0;
   private readonly deps: Needs<"journal" | "clock"> & { budgetBytes(): number };
   private readonly subscription: Subscription;
@@ -52,7 +56,12 @@ export class Backlog {
   }
 
   get isCrowded(): boolean {
-    return this.waitingCount >= WAITING_MAX;
+    return this.waitingCount >= WAITING_MAX || this.heldBytes >= this.deps.budgetBytes() / 2;
+  }
+
+  /** When the next backoff ends by the wall clock, or Infinity. */
+  get nextRetryAtMs(): number {
+    return this.retries.nextDueMs;
   }
 
   draftOf(feed: Feed): QueueDraft {
@@ -116,7 +125,8 @@ export class Backlog {
     else if (head!.failure && !head!.member) parks = true;
     else {
       parks = firstWaiting !== undefined && (this.isCrowded || sequence.waitingCount >= SEQUENCE_WAITING_MAX);
-      if (parks && nowMs - firstWaiting!.sinceMs < PATIENCE_MS) return false;
+      const patienceMs = Math.min((PATIENCE_MS * SEQUENCE_WAITING_MAX) / sequence.waitingCount, PATIENCE_MS_MAX);
+      if (parks && nowMs - firstWaiting!.sinceMs < patienceMs) return false;
     }
     if (parks) {
       (sequence.parking ??= { next: offset, through: offset, entries: 0, refilling: false }).through = offset;
@@ -136,9 +146,22 @@ export class Backlog {
     if (entry.listed || isOut(entry) || !entry.isFirst) return;
     const { failure } = entry;
     if (failure && failure.state !== FailureState.RETRYING) return;
-    if (failure && failure.retryAtMs > this.deps.clock.wallMs()) return this.retries.push(failure.retryAtMs, entry);
+    if (failure && failure.retryAtMs > this.deps.clock.wallMs()) {
+      if (entry.dueMs !== failure.retryAtMs) this.retries.push((entry.dueMs = failure.retryAtMs), entry);
+      return;
+    }
+    entry.dueMs = Infinity;
     entry.listed = true;
+    this.offers++;
     (entry.suspect ? this.suspects : this.ready).push(entry);
+  }
+
+  offerRetries(): void {
+    const wallMs = this.deps.clock.wallMs();
+    for (let entry = this.retries.takeDue(wallMs); entry; entry = this.retries.takeDue(wallMs)) {
+      entry.dueMs = Infinity;
+      this.offer(entry);
+    }
   }
 
   /** The first entry of a list that may still go out. */
@@ -175,8 +198,6 @@ export class Backlog {
     this.draftOf(feed).failures.push(failure);
     entry.failure = failure;
     feed.failed.set(entry.offset, entry);
-    // They may wait for hours, and others need the room.
-    for (let behind = entry.next; behind; behind = behind.next) this.unhold(behind);
     if (failure.state === FailureState.EXHAUSTED) this.exhausted.push(entry);
     this.offer(entry);
     if (entry.sequence) this.review(entry.sequence);
@@ -211,6 +232,7 @@ export class Backlog {
     if (!failure) return entry && this.remove(entry, true);
     if (!entry) feed.failed.set(offset, (entry = this.admit(feed, offset, failure.orderKey)));
     entry.failure = failure;
+    entry.suspect = feed.progress.suspects.has(offset);
     this.offer(entry);
   }
 
@@ -236,12 +258,15 @@ export class Backlog {
 
   /** Does whatever a sequence needs after it has changed. */
   review(sequence: Sequence): void {
-    const { feed, key, head, parking } = sequence;
+    const { feed, key, head } = sequence;
+    if (head?.failure && !head.member && head.next) this.shed(sequence, head, head.next);
+    const { parking } = sequence;
     if (parking && parking.entries === 0 && parking.next > parking.through) {
       sequence.parking = undefined;
       this.draftOf(feed).unpark(key, parking.next, 0, false);
       // One record cannot say that a key's parking ended and then began again.
       this.write();
+      if (feed.state === "paused") this.listener.moved(feed);
     }
     this.considerRefill(sequence);
     if (!head) {
@@ -253,10 +278,27 @@ export class Backlog {
   private considerRefill(sequence: Sequence): void {
     const { parking, feed, head, waitingCount } = sequence;
     if (!parking || parking.refilling || parking.next > parking.through || !feed.caughtUp) return;
-    if (head && ((head.failure && !head.member) || waitingCount > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)))
-      return;
+    if (head?.failure || waitingCount > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return;
     parking.refilling = true;
-    this.listener.wantsRefill(sequence);
+    this.listener.wantsRefill(sequence, parking);
+  }
+
+  /** Parks the entries behind a failed one. They may wait for hours, and others need the room. */
+  private shed(sequence: Sequence, head: Entry, first: Entry): void {
+    const { feed, key, parking } = sequence;
+    const behind: Entry[] = [];
+    for (let entry: Entry | undefined = first; entry; entry = entry.next) behind.push(entry);
+    for (const entry of behind) this.unhold(entry);
+    // A parked stretch can hold only messages of one key that are all still to come, and in the queue.
+    if (key === "" || !feed.caughtUp || behind.some(({ failure }) => failure) || first.isTrimmed) return;
+    for (const entry of behind) {
+      if (!entry.parked) this.draftOf(feed).park(key, entry.offset);
+      entry.gone = true;
+    }
+    this.waitingCount -= behind.length;
+    sequence.cutAfter(head);
+    const through = Math.max(parking?.through ?? 0, behind.at(-1)!.offset);
+    sequence.parking = { next: first.offset, through, entries: 0, refilling: false };
   }
 
   private sequenceOf(feed: Feed, key: string): Sequence {

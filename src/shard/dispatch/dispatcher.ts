@@ -5,7 +5,7 @@ import type { Settlement } from "../../model/shard-api.js";
 import { Alarm } from "../background.js";
 import type { Needs } from "../parts.js";
 import { Backlog, PATIENCE_MS } from "./backlog.js";
-import type { Entry, Sequence } from "./entry.js";
+import type { Entry, Parking, Sequence } from "./entry.js";
 import { Feed } from "./feed.js";
 import { Handout } from "./handout.js";
 import { abandonLeases, expireLeases, type LeaseContext, settleLeases } from "./leases.js";
@@ -47,7 +47,7 @@ export class Dispatcher {
     const { group } = subscription;
     const backlog = (this.backlog = new Backlog(deps, subscription, {
       moved: (feed: Feed): void => this.handout.list(feed),
-      wantsRefill: (sequence: Sequence): void => this.rereader.wantRefill(sequence),
+      wantsRefill: (sequence: Sequence, parking: Parking): void => this.rereader.wantRefill(sequence, parking),
       exhausted: (queue: number, offset: number): void => deps.exhausted(subscription, queue, offset),
     }));
     const readAhead = (this.readAhead = new ReadAhead(deps, topic, (feed: Feed): void => {
@@ -95,7 +95,7 @@ export class Dispatcher {
 
   /** Voids the leases of messages that a trim has removed. */
   trimmed(queues: readonly number[]): void {
-    for (const entry of this.leased()) if (this.rereader.isTrimmed(entry)) this.backlog.recall(entry, "withdrawn");
+    for (const entry of this.leased()) if (entry.isTrimmed) this.backlog.recall(entry, "withdrawn");
     for (const queue of queues) this.reconcile(queue);
   }
 
@@ -108,8 +108,8 @@ export class Dispatcher {
       this.closeFeed(feed);
       this.feed(feed.queue);
     }
-    for (const [queue, { failed }] of this.feeds) if (failed.size > 0) this.reconcile(queue);
     for (const { sink } of [...this.roster.members]) sink.changed(this.subscription.group.settings);
+    for (const [queue, { failed }] of this.feeds) if (failed.size > 0) this.reconcile(queue);
     this.conclude();
   }
 
@@ -137,7 +137,7 @@ export class Dispatcher {
   private feed(queue: number): Feed {
     let feed = this.feeds.get(queue);
     if (feed) return feed;
-    this.feeds.set(queue, (feed = new Feed(this.subscription, queue)));
+    this.feeds.set(queue, (feed = new Feed(this.topic, this.subscription, queue)));
     this.backlog.restore(feed);
     this.handout.list(feed);
     return feed;
@@ -157,16 +157,14 @@ export class Dispatcher {
   private conclude(): void {
     if (this.state === "closed") return;
     this.backlog.write();
-    for (const member of [...this.roster.members]) member.flush();
+    this.roster.flush();
     this.wake();
   }
 
   private tick(): void {
     const context = this.context();
     for (const member of this.roster.members) expireLeases(context, member);
-    const { retries } = this.backlog;
-    const wallMs = this.deps.clock.wallMs();
-    for (let entry = retries.takeDue(wallMs); entry; entry = retries.takeDue(wallMs)) this.backlog.offer(entry);
+    this.backlog.offerRetries();
     for (const feed of this.handout.impatient) this.handout.list(feed);
     this.handout.impatient.clear();
     this.conclude();
@@ -177,15 +175,17 @@ export class Dispatcher {
     this.state = "resting";
     const nowMs = this.deps.clock.monotonicMs();
     if (!this.subscription.group.settings.paused) {
-      this.handout.round(nowMs);
+      if (this.handout.round(nowMs)) this.wake();
       this.backlog.write();
       this.readAhead.start();
       this.rereader.startRefills();
     }
-    let deadlineMs = this.handout.impatient.size > 0 ? nowMs + PATIENCE_MS / 2 : Infinity;
-    for (const member of this.roster.members) deadlineMs = Math.min(deadlineMs, member.deadlineMs);
+    const deadlineMs = Math.min(
+      this.roster.deadlineMs,
+      this.handout.impatient.size > 0 ? nowMs + PATIENCE_MS / 2 : Infinity,
+    );
     if (deadlineMs < Infinity) this.alarm.within(Math.max(deadlineMs - nowMs, EXPIRY_INTERVAL_MS));
-    this.alarm.atWallTime(this.backlog.retries.nextDueMs);
-    for (const member of [...this.roster.members]) member.flush();
+    this.alarm.atWallTime(this.backlog.nextRetryAtMs);
+    this.roster.flush();
   }
 }

@@ -20,6 +20,8 @@ export class Entry {
   next: Entry | undefined = undefined;
   /** It is on a list of entries that are ready to go out. */
   listed: boolean = false;
+  /** The time under which it is among the retries. */
+  dueMs: number = Infinity;
   gone: boolean = false;
 
   member: Member | undefined = undefined;
@@ -33,6 +35,11 @@ export class Entry {
     this.feed = feed;
     this.offset = offset;
     this.orderKey = orderKey;
+  }
+
+  /** Retention has removed its message. A redriven one has a copy in its dead letter. */
+  get isTrimmed(): boolean {
+    return this.feed.isTrimmed(this.offset) && !this.failure?.deadLetter;
   }
 
   /** Nothing has to be settled before it. */
@@ -83,6 +90,13 @@ export class Sequence {
   rewind(entry: Entry, count: number): void {
     this.firstWaiting = entry;
     this.waitingCount += count;
+  }
+
+  /** Leaves only the head, which is waiting. */
+  cutAfter(head: Entry): void {
+    head.next = undefined;
+    this.tail = head;
+    this.waitingCount = 1;
   }
 
   remove(entry: Entry, wasWaiting: boolean): void {

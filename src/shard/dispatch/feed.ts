@@ -2,6 +2,7 @@ import { Fifo } from "../../messaging/fifo.js";
 import type { Subscription } from "../../messaging/groups.js";
 import type { QueueProgress } from "../../messaging/queue-progress.js";
 import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging/run.js";
+import type { TopicState } from "../../messaging/topics.js";
 import type { Entry, Sequence } from "./entry.js";
 
 /** A subscription's scan of one queue: where it is, the runs read ahead of it, and what it has taken up. */
@@ -24,11 +25,13 @@ export class Feed {
   /** "paused": its next message cannot go out until something in this queue changes. */
   state: "idle" | "listed" | "paused" | "closed" = "idle";
   reading: "no" | "wanted" | "yes" = "no";
+  private readonly topic: TopicState;
   private readonly subscription: Subscription;
   private readonly runs: Fifo<RunCursor> = new Fifo();
   private upcoming: StoredMessage | undefined;
 
-  constructor(subscription: Subscription, queue: number) {
+  constructor(topic: TopicState, subscription: Subscription, queue: number) {
+    this.topic = topic;
     this.subscription = subscription;
     this.queue = queue;
     this.frontier = this.progress.passed.end;
@@ -36,6 +39,10 @@ export class Feed {
 
   get progress(): Readonly<QueueProgress> {
     return this.subscription.queue(this.queue);
+  }
+
+  isTrimmed(offset: number): boolean {
+    return offset < this.topic.queue(this.queue).earliest;
   }
 
   append(runs: readonly Run[], readOffset: number): void {

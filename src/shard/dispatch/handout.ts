@@ -43,7 +43,8 @@ export class Handout {
     this.feeds.push(feed);
   }
 
-  round(nowMs: number): void {
+  /** True if the scan has listed entries, which need another round. */
+  round(nowMs: number): boolean {
     const { group, backlog, roster, readAhead } = this.parts;
     this.nowMs = nowMs;
     this.timeoutMs = Number(group.settings.ackTimeoutMs);
@@ -51,23 +52,29 @@ export class Handout {
     const suspectsServed = this.serve(backlog.suspects);
     const readyServed = suspectsServed && this.serve(backlog.ready);
     this.serveFollowers();
+    const { offers } = backlog;
     // New messages do not overtake waiting ones that only need reading.
     while (readyServed && this.feeds.size > 0) {
-      const feed = this.feeds.shift()!;
-      if (feed.state === "closed") continue;
-      const stop = this.scan(feed);
+      const feed = this.feeds.at(0)!;
+      const { next } = feed;
+      const stop = feed.state === "closed" ? undefined : this.scan(feed);
+      // A feed that found no room at all keeps its turn, or rounds that come in pairs would starve it.
+      if (stop === "full" && feed.next === next) break;
+      this.feeds.shift();
+      if (!stop) continue;
       feed.state = stop === "paused" ? "paused" : "idle";
       if (stop === "turn" || stop === "full") this.list(feed);
       readAhead.review(feed);
       if (stop === "full") break;
     }
+    return backlog.offers !== offers;
   }
 
   /** False if the list's front is being read. */
   private serve(list: Fifo<Entry>): boolean {
     const { backlog, roster, rereader } = this.parts;
     for (let entry = backlog.front(list); entry; entry = backlog.front(list)) {
-      if (rereader.isTrimmed(entry)) {
+      if (entry.isTrimmed) {
         backlog.lose(entry, "trimmed");
         continue;
       }
@@ -85,11 +92,11 @@ export class Handout {
   }
 
   private serveFollowers(): void {
-    const { backlog, roster, rereader } = this.parts;
+    const { backlog, roster } = this.parts;
     for (const sequence of [...backlog.flowing]) {
       const member = sequence.head?.member;
       for (let entry = sequence.firstWaiting; member && entry?.message; entry = sequence.firstWaiting) {
-        if (entry.failure || entry.suspect || rereader.isTrimmed(entry) || !roster.mayFollow(member)) break;
+        if (entry.failure || entry.suspect || entry.listed || entry.isTrimmed || !roster.mayFollow(member)) break;
         this.lend(member, entry, entry.message);
       }
       if (member) backlog.review(sequence);
@@ -117,8 +124,7 @@ export class Handout {
       }
       if (!message) return "empty";
       if (stalled && feed.caughtUp) return "paused";
-      // A dead letter redriven after a seek back is pending already.
-      if (!group.passes(message) || (feed.failed.size > 0 && feed.failed.has(message.offset))) {
+      if (!group.passes(message)) {
         backlog.draftOf(feed).passed.add(message.offset, message.offset + 1);
       } else {
         const stop = this.take(feed, message);

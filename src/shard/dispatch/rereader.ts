@@ -4,12 +4,18 @@ import type { StoredMessage } from "../../messaging/run.js";
 import type { TopicState } from "../../messaging/topics.js";
 import type { Needs } from "../parts.js";
 import type { Backlog } from "./backlog.js";
-import type { Entry, Sequence } from "./entry.js";
+import type { Entry, Parking, Sequence } from "./entry.js";
 
 const RELOAD_ENTRIES_MAX = 1024;
 const RELOAD_BYTES = 1024 * 1024;
 const REFILL_ENTRIES_MAX = 512;
+const CROWDED_REFILL_ENTRIES_MAX = 4;
 const REFILLS_AT_ONCE = 4;
+
+/** A seek closes the feed, and a failure parks its key afresh. */
+function isCurrent(sequence: Sequence, parking: Parking): boolean {
+  return sequence.feed.state !== "closed" && sequence.parking === parking;
+}
 
 /** Reads messages that the scan has gone past: those of waiting entries, and those of parked keys. */
 export class Rereader {
@@ -18,7 +24,7 @@ export class Rereader {
   private readonly group: GroupState;
   private readonly backlog: Backlog;
   private readonly done: () => void;
-  private readonly toRefill: Fifo<Sequence> = new Fifo();
+  private readonly toRefill: Fifo<{ sequence: Sequence; parking: Parking }> = new Fifo();
   private refills: number = 0;
   private reloading: boolean = false;
 
@@ -34,10 +40,6 @@ export class Rereader {
     this.done = done;
   }
 
-  isTrimmed({ feed, offset, failure }: Entry): boolean {
-    return offset < this.topic.queue(feed.queue).earliest && !failure?.deadLetter;
-  }
-
   /** Reads the message of the list's first entry, and of others that will be wanted soon. */
   reload(list: Fifo<Entry>): void {
     if (this.reloading) return;
@@ -49,7 +51,7 @@ export class Rereader {
       for (const entry of entries) {
         if (entry.gone || entry.member || entry.feed.state === "closed" || !found.has(entry.offset)) continue;
         const message = found.get(entry.offset);
-        if (message) this.backlog.hold(entry, message, entry.isFirst);
+        if (message) this.backlog.hold(entry, message, entry === entries[0]);
         // Progress of a sequence is only ever made at its head.
         else if (entry.isFirst) this.lose(entry);
       }
@@ -57,14 +59,14 @@ export class Rereader {
     });
   }
 
-  wantRefill(sequence: Sequence): void {
-    this.toRefill.push(sequence);
+  wantRefill(sequence: Sequence, parking: Parking): void {
+    this.toRefill.push({ sequence, parking });
   }
 
   startRefills(): void {
     while (this.refills < REFILLS_AT_ONCE && this.toRefill.size > 0) {
-      const sequence = this.toRefill.shift()!;
-      if (sequence.feed.state !== "closed") this.deps.background.run(() => this.refill(sequence));
+      const { sequence, parking } = this.toRefill.shift()!;
+      if (isCurrent(sequence, parking)) this.deps.background.run(() => this.refill(sequence, parking));
     }
   }
 
@@ -91,9 +93,10 @@ export class Rereader {
   private async read(entries: readonly Entry[]): Promise<Map<number, StoredMessage | undefined>> {
     const { reader } = this.deps;
     const { feed, failure } = entries[0]!;
+    const bytesMax = Math.max(1, Math.min(RELOAD_BYTES, this.deps.budgetBytes() - this.backlog.heldBytes));
     if (!failure?.deadLetter) {
       const offsets = entries.map(({ offset }) => offset);
-      return reader.messagesAt(this.topic, feed.queue, offsets, RELOAD_BYTES);
+      return reader.messagesAt(this.topic, feed.queue, offsets, bytesMax);
     }
     const found = new Map<number, StoredMessage | undefined>();
     let bytes = 0;
@@ -101,13 +104,13 @@ export class Rereader {
       const message = await reader.failedMessage(this.topic, this.group.id, feed.queue, entry.failure!);
       found.set(entry.offset, message);
       bytes += message?.bytes.length ?? 0;
-      if (bytes >= RELOAD_BYTES) break;
+      if (bytes >= bytesMax) break;
     }
     return found;
   }
 
   private lose(entry: Entry): void {
-    if (this.isTrimmed(entry)) return this.backlog.lose(entry, "trimmed");
+    if (entry.isTrimmed) return this.backlog.lose(entry, "trimmed");
     this.reportDamage(entry.feed.queue, entry.offset, entry.offset + 1);
     this.backlog.lose(entry, "damaged");
   }
@@ -117,13 +120,12 @@ export class Rereader {
     this.deps.logger.error(place, "Damaged messages are passed over, and counted as missed");
   }
 
-  private async refill(sequence: Sequence): Promise<void> {
+  private async refill(sequence: Sequence, parking: Parking): Promise<void> {
     const { backlog, topic } = this;
     const { feed, key } = sequence;
-    const parking = sequence.parking!;
     const until = parking.through + 1;
     const from = Math.min(Math.max(parking.next, topic.queue(feed.queue).earliest), until);
-    const limit = backlog.isCrowded ? 1 : REFILL_ENTRIES_MAX;
+    const limit = backlog.isCrowded ? CROWDED_REFILL_ENTRIES_MAX : REFILL_ENTRIES_MAX;
     this.refills++;
     const { messages, next, damaged } = await this.deps.reader.messagesOfKey(topic, feed.queue, key, {
       from,
@@ -132,7 +134,7 @@ export class Rereader {
     });
     this.refills--;
     parking.refilling = false;
-    if (feed.state !== "closed") {
+    if (isCurrent(sequence, parking)) {
       parking.next = next;
       for (const message of messages.filter(this.group.passes)) {
         const entry = backlog.admit(feed, message.offset, key, sequence);

@@ -17,6 +17,17 @@ export class Roster {
     this.members.splice(this.members.indexOf(member), 1);
   }
 
+  /** No lease ends before this. */
+  get deadlineMs(): number {
+    let deadlineMs = Infinity;
+    for (const member of this.members) deadlineMs = Math.min(deadlineMs, member.deadlineMs);
+    return deadlineMs;
+  }
+
+  flush(): void {
+    for (const member of this.members) member.flush();
+  }
+
   /** Call it before a round of handing out. */
   survey(nowMs: number): void {
     this.chosen = undefined;
@@ -59,6 +70,7 @@ export class Roster {
       if ((best && member.heads >= best.heads) || (forSuspect && member.suspect) || !member.takesHead) continue;
       best = member;
       bestTurn = turn;
+      if (best.heads === 0) break;
     }
     this.turn = bestTurn;
     return best;
