@@ -8,6 +8,7 @@ const RANGES_PER_FILE_MAX = 64;
 /** The damage met so far, in order, each byte once. */
 export class DamageList {
   all: readonly Damage[] = [];
+  readonly listeners: ((damage: Damage) => void)[] = [];
 
   constructor(private readonly logger: Logger) {}
 
@@ -23,5 +24,6 @@ export class DamageList {
     for (const known of joined) [start, end] = [Math.min(start, known.start), Math.max(end, known.end)];
     const others = this.all.filter((known: Damage): boolean => !joined.includes(known));
     this.all = [...others, { start, end, file }].sort(byStart);
+    for (const listener of this.listeners) listener(damage);
   }
 }

@@ -1,15 +1,20 @@
 import type { Timer } from "../model/clock.js";
 import { type GantryError, invariant } from "../model/errors.js";
+import { parseCopied } from "./copy/copied-bytes.js";
+import { RawReader } from "./copy/raw-reader.js";
+import { type Fetch, Repairer } from "./copy/repairer.js";
+import { seedChunks } from "./copy/seed-source.js";
+import { SegmentFiles } from "./copy/segment-files.js";
 import { DamageList } from "./damage-list.js";
-import { EPOCH_MAX, EpochList } from "./epochs.js";
+import { EPOCH_MAX, EpochList, type EpochStart } from "./epochs.js";
 import { FileCache } from "./file-cache.js";
 import { UNIT_BYTES } from "./fragments.js";
 import { LogIndex } from "./index/log-index.js";
+import type { CopiedRecord, LogCopy, Unreadable } from "./log-copy.js";
 import { LogReader, type ReadOutcome } from "./log-reader.js";
 import {
   type Damage,
   type IndexEntry,
-  type LogStore,
   type LogStoreOptions,
   type Rank,
   RANK_MAX,
@@ -36,7 +41,7 @@ import type { Survey } from "./survey.js";
 const UPKEEP_INTERVAL_MS = 500;
 
 /** Joins the CommitLog, the Index and the snapshots of one shard. */
-export class FileLogStore implements LogStore {
+export class FileLogStore implements LogCopy {
   private readonly files: FileCache;
   private readonly table: SegmentTable;
   private readonly writer: LogWriter;
@@ -47,8 +52,14 @@ export class FileLogStore implements LogStore {
   private readonly damageList: DamageList;
   private readonly mark: MarkWriter;
   private readonly space: SpaceWatch;
+  private readonly segmentFiles: SegmentFiles;
+  private readonly rawReader: RawReader;
+  private readonly repairer: Repairer;
   private readonly listeners: StoreListener[] = [];
   private committedPosition: number;
+  /** Where the last bytes from another copy end. The marks in them are not true here until they are synced. */
+  private copiedEnd: number = 0;
+  private following: boolean = false;
   private upkeep: Timer | undefined;
   private closing: Promise<void> | undefined;
 
@@ -62,12 +73,14 @@ export class FileLogStore implements LogStore {
     const { logger, clock, indexer, indexerVersion } = options;
     const segmentBytes = options.segmentBytes - (options.segmentBytes % UNIT_BYTES);
     this.committedPosition = survey.snapshots.newest?.position ?? 0;
-    this.epochs = new EpochList(survey.snapshots.newest?.epochs ?? []);
+    this.epochs = new EpochList(survey.snapshots.newest?.epochs ?? [], this.committedPosition);
     this.damageList = new DamageList(logger);
     for (const damage of survey.damage) this.damageList.add(damage);
     this.files = new FileCache(directory.disk);
     this.table = new SegmentTable(directory, this.files, survey.sealed, survey.removed);
     this.writer = new LogWriter(directory, segmentBytes, open, {
+      beforeWrite: (): Promise<void> | undefined =>
+        this.syncedPosition < this.copiedEnd ? this.mark.storeCopying() : undefined,
       sealed: (segment: Range): void => {
         this.table.sealed.push(segment);
         this.index.seal(segment);
@@ -76,6 +89,9 @@ export class FileLogStore implements LogStore {
       failed: (error: GantryError): void => this.failed(error),
     });
     this.reader = new LogReader(directory, this.files, this.table, this.writer, this.damageList);
+    this.segmentFiles = new SegmentFiles(directory, this.files, this.table, this.writer, this.damageList);
+    this.rawReader = new RawReader(this.segmentFiles, this.writer);
+    this.repairer = new Repairer(this.segmentFiles, this.epochs);
     this.space = new SpaceWatch(directory, segmentBytes, logger, {
       endPosition: (): number => this.endPosition,
       syncedPosition: (): number => this.syncedPosition,
@@ -110,7 +126,7 @@ export class FileLogStore implements LogStore {
       removedEnd: Math.max(removedEnd, removed.end),
       newestSnapshot: this.snapshots.kept[0]?.sequence ?? 0,
       olderSnapshot: this.snapshots.kept[1]?.sequence ?? 0,
-      copying: 0,
+      copying: Number(this.following || this.syncedPosition < this.copiedEnd),
     }));
   }
 
@@ -155,7 +171,7 @@ export class FileLogStore implements LogStore {
       this.table.sealed,
       open,
     );
-    epochs.note(markedEpoch, open.end - 1);
+    epochs.note(markedEpoch, open.end);
     if (damage.all.some((hurt: Damage): boolean => hurt.end > open.start)) this.writer.sealBeforeNextAppend();
     await this.mark.writeAllSlots();
     await directory.sync();
@@ -171,16 +187,54 @@ export class FileLogStore implements LogStore {
     invariant(epoch >= this.epochs.last && epoch <= EPOCH_MAX, "an append's epoch is out of order");
     if (records.length === 0) return [];
     const refs = this.writer.append(records, epoch);
-    try {
-      for (let at = 0; at < records.length; at++) this.index.add(records[at]!, refs[at]!);
-    } catch (caught) {
-      // A record that cannot be indexed must not reach the disk, or no later start could index it either.
-      this.writer.fail(caught);
-      throw caught;
-    }
-    this.epochs.note(epoch, refs[0]!.position);
+    for (let at = 0; at < records.length; at++) this.addToIndex(records[at]!, refs[at]!);
+    this.following = false;
+    this.epochs.note(epoch, this.endPosition);
     this.space.appended(this.endPosition);
     return refs;
+  }
+
+  appendRaw(bytes: Buffer): CopiedRecord[] {
+    if (this.closing) throw storeClosed();
+    if (this.writer.failure) throw this.writer.failure;
+    const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
+    const { records, stretches } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
+    let indexedCount = 0;
+    for (const { end, epoch, sealed } of stretches) {
+      for (let next; (next = records[indexedCount]) && next.ref.position < end; indexedCount++) {
+        this.addToIndex(next.record, next.ref);
+      }
+      this.writer.appendFramed(bytes.subarray(this.endPosition - start, end - start), sealed);
+      this.epochs.note(epoch, end);
+      this.copiedEnd = end;
+      this.following = true;
+    }
+    this.space.appended(this.endPosition);
+    return records;
+  }
+
+  epochStarts(): readonly EpochStart[] {
+    return this.epochs.below(Infinity);
+  }
+
+  readRaw(start: number, bytesMax: number): Promise<Buffer | Unreadable> {
+    return this.closing ? Promise.reject(storeClosed()) : this.rawReader.read(start, bytesMax);
+  }
+
+  onDamage(listener: (damage: Damage) => void): void {
+    this.damageList.listeners.push(listener);
+  }
+
+  readForRepair(start: number, end: number): Promise<Buffer | Unreadable> {
+    return this.closing ? Promise.reject(storeClosed()) : this.repairer.read({ start, end });
+  }
+
+  repair(damage: Damage, fetch: Fetch): Promise<boolean> {
+    return this.closing ? Promise.reject(storeClosed()) : this.repairer.repair(damage, fetch);
+  }
+
+  seed(): AsyncIterable<Buffer> {
+    return seedChunks(this.segmentFiles, this.snapshots);
   }
 
   markCommitted(position: number): void {
@@ -256,8 +310,18 @@ export class FileLogStore implements LogStore {
     try {
       await this.writer.close();
     } finally {
-      await Promise.all([this.index.close(), this.snapshots.idle(), this.table.idle()]);
+      await Promise.all([this.index.close(), this.snapshots.idle(), this.table.idle(), this.segmentFiles.close()]);
       await Promise.all([this.mark.close(), this.files.close()]);
+    }
+  }
+
+  private addToIndex(record: Buffer, ref: RecordRef): void {
+    try {
+      this.index.add(record, ref);
+    } catch (caught) {
+      // A record that cannot be indexed must not reach the disk, or no later start could index it either.
+      this.writer.fail(caught);
+      throw caught;
     }
   }
 

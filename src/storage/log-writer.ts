@@ -12,6 +12,8 @@ import { TailBuffer } from "./tail-buffer.js";
 const TAIL_BYTES_KEPT = 8 * 1024 * 1024;
 
 export interface WriterEvents {
+  /** The next write waits for this, if there is one, and shares its failure. */
+  beforeWrite(): Promise<void> | undefined;
   sealed(segment: Range): void;
   synced(position: number): void;
   failed(error: GantryError): void;
@@ -78,11 +80,16 @@ export class LogWriter {
       const position = tail.putRecord(record, index === records.length - 1, epoch, mark);
       refs.push({ position, byteLength: record.length });
     }
-    if (!this.busy && !this.stalled) {
-      this.busy = true;
-      void Promise.resolve().then((): void => this.writeNext());
-    }
+    this.writeSoon();
     return refs;
+  }
+
+  /** Like `append`, for checked bytes of one segment that another copy framed. */
+  appendFramed(bytes: Uint8Array, endsWithSeal: boolean): void {
+    if (this.failure) throw this.failure;
+    this.tail.putRaw(bytes);
+    if (endsWithSeal) this.startSegment();
+    this.writeSoon();
   }
 
   /** For a damaged segment: records added to it could be lost with the rest of a bad unit. */
@@ -134,12 +141,22 @@ export class LogWriter {
   }
 
   private seal(epoch: number): void {
+    this.tail.putSeal(epoch, Math.max(this.issuedEnd, this.openBase));
+    this.startSegment();
+  }
+
+  private startSegment(): void {
     const start = this.openBase;
-    this.tail.putSeal(epoch, Math.max(this.issuedEnd, start));
     this.openBase = this.tail.end;
     this.mustSeal = false;
     this.sealEnds.push(this.openBase);
     this.events.sealed({ start, end: this.openBase });
+  }
+
+  private writeSoon(): void {
+    if (this.busy || this.stalled) return;
+    this.busy = true;
+    void Promise.resolve().then((): void => this.writeNext());
   }
 
   private writeNext(): void {
@@ -149,7 +166,9 @@ export class LogWriter {
     // A repeated write keeps its end, which later fragments already name as their mark.
     if (this.issuedEnd === start) this.issuedEnd = this.sealEnds[0] ?? this.tail.end;
     const end = this.issuedEnd;
-    this.inFlight = this.file.write(this.tail.slices(start, end), start, end, end === this.sealEnds[0]).then(
+    const write = (): Promise<void> =>
+      this.file.write(this.tail.slices(start, end), start, end, end === this.sealEnds[0]);
+    this.inFlight = (this.events.beforeWrite()?.then(write) ?? write()).then(
       (): void => this.written(end),
       (caught: unknown): void => this.refused(caught),
     );

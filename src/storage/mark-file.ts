@@ -1,7 +1,8 @@
 import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
 import { decodeChecked, encodeChecked, type FileFormat } from "./checked-file.js";
-import { type DiskFile, readWholeFile } from "./disk.js";
+import { type DiskFile, readWholeFile, withFile } from "./disk.js";
+import { Gate } from "./gate.js";
 import { decodeFields, encodeFields } from "./numbers.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import { wrongShard } from "./storage-errors.js";
@@ -48,9 +49,27 @@ export async function readMark(directory: ShardDirectory): Promise<MarkReading> 
   return { mark, intactSlotCount };
 }
 
+/** Sets both slots of a closed directory's mark. `sequence` is that of the mark which it replaces, or 0. */
+export async function writeMark(directory: ShardDirectory, sequence: number, mark: Mark): Promise<void> {
+  await withFile(directory.disk, directory.markPath, "durable", async (file: DiskFile): Promise<void> => {
+    for (let slot = 1; slot <= SLOT_COUNT; slot++)
+      await putSlot(file, { ...mark, shard: directory.shard, sequence: sequence + slot });
+  });
+  await directory.sync();
+}
+
+function putSlot(file: DiskFile, mark: StoredMark): Promise<void> {
+  const slot = Buffer.alloc(SLOT_BYTES);
+  encodeChecked(FORMAT, encodeFields(FIELDS, mark)).copy(slot);
+  return file.write([slot], (mark.sequence % SLOT_COUNT) * SLOT_BYTES);
+}
+
 /** Keeps the mark file close behind the log, off the path of any reply. A failure only leaves it further behind. */
 export class MarkWriter {
+  private readonly turns: Gate = new Gate(1);
   private file: DiskFile | undefined;
+  /** How many of the latest writes set `copying`. */
+  private copyingWriteCount: number = 0;
   private writing: Promise<void> | undefined;
   private pause: Timer | undefined;
   private stale: boolean = false;
@@ -84,6 +103,14 @@ export class MarkWriter {
     for (let slot = 0; slot < SLOT_COUNT; slot++) await this.writeSlot();
   }
 
+  /** For use while the current mark has `copying` set. Undefined if every slot says so already. */
+  storeCopying(): Promise<void> | undefined {
+    if (this.copyingWriteCount >= SLOT_COUNT) return undefined;
+    return this.turns.run(async (): Promise<void> => {
+      for (let slot = this.copyingWriteCount; slot < SLOT_COUNT; slot++) await this.writeCurrent();
+    });
+  }
+
   /** The mark of a clean stop is the end of the log. */
   async close(): Promise<void> {
     this.closed = true;
@@ -94,18 +121,25 @@ export class MarkWriter {
   }
 
   private async writeSlot(): Promise<void> {
-    const { directory } = this;
-    const sequence = this.sequence + 1;
-    const slot = Buffer.alloc(SLOT_BYTES);
-    encodeChecked(FORMAT, encodeFields(FIELDS, { ...this.current(), shard: directory.shard, sequence })).copy(slot);
     try {
-      this.file ??= await directory.disk.open(directory.markPath, "durable");
-      await this.file.write([slot], (sequence % SLOT_COUNT) * SLOT_BYTES);
-      this.sequence = sequence;
+      await this.turns.run((): Promise<void> => this.writeCurrent());
       this.failing = false;
     } catch (err) {
-      if (!this.failing) this.logger.warn({ err, file: directory.markPath }, "could not record the synced position");
+      if (!this.failing)
+        this.logger.warn({ err, file: this.directory.markPath }, "could not record the synced position");
       this.failing = true;
     }
+  }
+
+  private async writeCurrent(): Promise<void> {
+    const { directory } = this;
+    const mark = { ...this.current(), shard: directory.shard, sequence: this.sequence + 1 };
+    if (!mark.copying) this.copyingWriteCount = 0;
+    this.file ??= await directory.disk.open(directory.markPath, "durable");
+    await putSlot(this.file, mark);
+    // The file may be new, if it could not be made at the start.
+    if (mark.copying && this.copyingWriteCount === 0) await directory.sync();
+    this.sequence = mark.sequence;
+    this.copyingWriteCount += mark.copying;
   }
 }

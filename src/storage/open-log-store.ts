@@ -1,8 +1,10 @@
 import { invariant } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import { discardHalfInstalled } from "./copy/installing.js";
 import { FileLogStore } from "./file-log-store.js";
 import { UNIT_BYTES } from "./fragments.js";
-import type { LogStore, LogStoreOptions } from "./log-store.js";
+import type { LogCopy } from "./log-copy.js";
+import type { LogStoreOptions } from "./log-store.js";
 import { ShardDirectory } from "./shard-directory.js";
 import { explainDiskError } from "./storage-errors.js";
 import { missingStateError, type Survey, surveyDirectory } from "./survey.js";
@@ -13,13 +15,14 @@ export const SEGMENT_BYTES_MIN: number = UNIT_BYTES;
 export const SEGMENT_BYTES_MAX: number = 2 ** 31;
 
 /** Opens a shard's directory, or creates it: recovers the log, restores the snapshot and replays what follows it. */
-export async function openLogStore(options: LogStoreOptions): Promise<LogStore> {
+export async function openLogStore(options: LogStoreOptions): Promise<LogCopy> {
   const { disk, logger, segmentBytes } = options;
   invariant(segmentBytes >= SEGMENT_BYTES_MIN && segmentBytes <= SEGMENT_BYTES_MAX, "segment size", { segmentBytes });
   const directory = new ShardDirectory(disk, options.directory, options.shard);
   let store: FileLogStore | undefined;
   try {
     await disk.makeDirectory(directory.path);
+    await discardHalfInstalled(directory);
     const survey = await surveyDirectory(directory, options.indexerVersion);
     const refusal = missingStateError(directory, survey);
     if (refusal) throw refusal;

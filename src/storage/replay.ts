@@ -39,13 +39,14 @@ async function replaySegment(parts: ReplayParts, segment: Range, indexed: boolea
   // No record is lost with a header, so the replayer is not told.
   if (!(await scanner.hasIntactHeader())) damage.add({ start, end: start + SEGMENT_HEADER_BYTES, file: scanner.path });
   for (const replays of indexed ? [true] : [false, true]) {
-    for await (const batch of scanner.records(replays ? { start: split, end } : { start, end: split })) {
+    const batches = replays
+      ? scanner.records({ start: split, end }, parts.epochs)
+      : scanner.records({ start, end: split });
+    for await (const batch of batches) {
       for (const item of batch) {
         if ("record" in item) {
           if (!indexed) index.add(item.record, item.ref);
-          if (!replays) continue;
-          parts.epochs.note(item.epoch, item.ref.position);
-          replayer.replay(item.record, item.ref, start);
+          if (replays) replayer.replay(item.record, item.ref, start);
         } else {
           damage.add(item);
           if (!indexed) index.notePartial();

@@ -1,4 +1,5 @@
 import { type DiskFile, isAbsent, readRange } from "./disk.js";
+import type { EpochList } from "./epochs.js";
 import {
   APPEND_END,
   checkSegmentHeader,
@@ -76,7 +77,7 @@ export class SegmentScanner {
   }
 
   /** The records of a synced range, which starts and ends between appends. Whatever else lies there is damage. */
-  async *records(range: Range): AsyncGenerator<(ScannedRecord | Damage)[]> {
+  async *records(range: Range, epochs?: EpochList): AsyncGenerator<(ScannedRecord | Damage)[]> {
     const start = this.pastHeader(range.start);
     let intactEnd = start;
     let recordStart = 0;
@@ -87,6 +88,7 @@ export class SegmentScanner {
       const batch: (ScannedRecord | Damage)[] = [];
       this.walk(window, false, (at: number, position: number, size: number): void => {
         const flags = fragmentFlags(bytes, at);
+        epochs?.note(fragmentEpoch(bytes, at), flags & (APPEND_END | SEAL) ? position + size : undefined);
         const follows = position === expected && parts.length > 0;
         expected = fragmentStart(position + size);
         if (flags & (RECORD_START | SEAL)) {
@@ -167,7 +169,7 @@ export class SegmentScanner {
    * Visits a window's intact fragments. After a bad one it goes on where that one ends, if that can be told, or else
    * at the next unit. Trying every byte could take a user's payload for a fragment, so that is only done to find marks.
    */
-  private walk(window: Window, everyByte: boolean, visit: (at: number, position: number, size: number) => void): void {
+  walk(window: Window, everyByte: boolean, visit: (at: number, position: number, size: number) => void): void {
     const { bytes } = window;
     for (let position = fragmentStart(window.position); position < window.position + bytes.length;) {
       const at = position - window.position;

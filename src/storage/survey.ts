@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import { GantryError } from "../model/errors.js";
 import { TEMPORARY_SUFFIX } from "./checked-file.js";
+import { INSTALLING_NAME } from "./copy/installing.js";
 import { SEGMENT_HEADER_BYTES } from "./fragments.js";
 import { inspectRuns, type RunInventory } from "./index/run-inventory.js";
 import type { Damage } from "./log-store.js";
@@ -38,8 +39,10 @@ export interface Survey extends MarkReading {
 
 /** Changes nothing, so a directory of another shard or format version is refused untouched. */
 export async function surveyDirectory(directory: ShardDirectory, indexerVersion: number): Promise<Survey> {
-  const names = await directory.disk.list(directory.path);
-  const reading = await readMark(directory);
+  const listed = await directory.disk.list(directory.path);
+  const isVoid = listed.includes(INSTALLING_NAME);
+  const names = isVoid ? [] : listed;
+  const reading = isVoid ? { mark: undefined, intactSlotCount: 0 } : await readMark(directory);
   const { mark } = reading;
   const leftovers = names
     .filter((name: string): boolean => /^\d{16}/.test(name) && name.endsWith(TEMPORARY_SUFFIX))

@@ -3,7 +3,7 @@ import { type FileFormat, writeCheckedFile } from "./checked-file.js";
 import { type DiskFile, isDiskFull, withFile } from "./disk.js";
 import type { Range } from "./ranges.js";
 import { SegmentScanner } from "./segment-scanner.js";
-import type { ShardDirectory } from "./shard-directory.js";
+import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import type { Tail } from "./survey.js";
 
 const TORN_FORMAT: FileFormat = { kind: "torn-tail", version: 1 };
@@ -56,17 +56,25 @@ async function setAside(
   torn: Range,
   logger: Logger,
 ): Promise<void> {
-  const { disk } = directory;
   const parts: Buffer[] = [];
   for await (const { bytes } of scanner.windows(torn)) parts.push(bytes);
-  let keptIn: string | undefined = directory.pathOf("torn", torn.start);
+  const keptIn = await keepAside(directory, torn.start, Buffer.concat(parts));
+  logger.warn({ ...torn, file: scanner.path, keptIn }, "cut an unfinished write from the end of the log");
+}
+
+/** Saves bytes that are about to be cut. Returns the file's path, or undefined if the disk has no room for it. */
+export async function keepAside(directory: ShardDirectory, start: number, bytes: Buffer): Promise<string | undefined> {
+  const { disk } = directory;
+  const keptIn = directory.pathOf("torn", start);
   try {
-    await writeCheckedFile(disk, keptIn, TORN_FORMAT, Buffer.concat(parts));
+    await writeCheckedFile(disk, keptIn, TORN_FORMAT, bytes);
   } catch (caught) {
     if (!isDiskFull(caught)) throw caught;
-    keptIn = undefined;
+    return undefined;
   }
-  logger.warn({ ...torn, file: scanner.path, keptIn }, "cut an unfinished write from the end of the log");
-  const older = directory.select(await disk.list(directory.path), "torn").slice(0, -TORN_FILES_KEPT);
-  for (const { path } of older) await disk.remove(path);
+  const others = directory
+    .select(await disk.list(directory.path), "torn")
+    .filter(({ path }: NumberedFile): boolean => path !== keptIn);
+  for (const { path } of others.slice(0, 1 - TORN_FILES_KEPT)) await disk.remove(path);
+  return keptIn;
 }

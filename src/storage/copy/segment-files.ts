@@ -1,0 +1,100 @@
+import type { DamageList } from "../damage-list.js";
+import { type DiskFile, isAbsent, withFile } from "../disk.js";
+import type { FileCache } from "../file-cache.js";
+import { SEGMENT_HEADER_BYTES } from "../fragments.js";
+import { Gate } from "../gate.js";
+import type { Damage } from "../log-store.js";
+import type { LogWriter } from "../log-writer.js";
+import { overlap, type Range } from "../ranges.js";
+import { SegmentScanner, type Window } from "../segment-scanner.js";
+import type { SegmentTable } from "../segment-table.js";
+import type { ShardDirectory } from "../shard-directory.js";
+import { explainDiskError, storeClosed } from "../storage-errors.js";
+
+/** The synced part of a segment. Where files are missing, it may hide the seals of several. */
+export interface SyncedSegment extends Range {
+  readonly sealed: boolean;
+}
+
+/** The synced bytes of an open store, as they lie in its files. */
+export class SegmentFiles {
+  private readonly patches: Gate = new Gate(1);
+  private closed: boolean = false;
+
+  constructor(
+    readonly directory: ShardDirectory,
+    private readonly files: FileCache,
+    readonly table: Pick<SegmentTable, "find" | "removed">,
+    private readonly writer: Pick<LogWriter, "openBase" | "syncedPosition">,
+    private readonly damage: DamageList,
+  ) {}
+
+  get syncedPosition(): number {
+    return this.writer.syncedPosition;
+  }
+
+  /** For a position that has not been removed. */
+  segmentAt(position: number): SyncedSegment {
+    const { start, end } = this.table.find(position) ?? { start: this.writer.openBase, end: Infinity };
+    return { start, end: Math.min(end, this.syncedPosition), sealed: end <= this.syncedPosition };
+  }
+
+  /** In a new buffer, which is short if the file is short or missing. */
+  async read(base: number, { start, end }: Range): Promise<Buffer> {
+    const path = this.directory.pathOf("log", base);
+    const bytes = Buffer.allocUnsafe(end - start);
+    try {
+      return bytes.subarray(0, await this.files.read(path, bytes, start - base));
+    } catch (caught) {
+      if (!isAbsent(caught)) throw explainDiskError(caught, path);
+      return bytes.subarray(0, 0);
+    }
+  }
+
+  /** Writes and syncs each patch in turn. */
+  patch(base: number, patches: readonly Window[]): Promise<void> {
+    const { directory } = this;
+    const path = directory.pathOf("log", base);
+    return this.patches.run(async (): Promise<void> => {
+      if (this.closed) throw storeClosed();
+      if (patches.length === 0 || this.table.removed.has(base)) return;
+      try {
+        await withFile(directory.disk, path, "durable", async (file: DiskFile): Promise<void> => {
+          for (const { bytes, position } of patches) await file.write([bytes], position - base);
+        });
+        await directory.sync();
+      } catch (caught) {
+        throw explainDiskError(caught, path);
+      } finally {
+        this.files.evict(path);
+      }
+    });
+  }
+
+  /** After a failed check in `suspect`: reports the segment's damage, and says whether any of it lies there. */
+  async confirmDamage(segment: Range, suspect: Range): Promise<boolean> {
+    const isKnown = (): boolean => this.damage.all.some((damage: Damage): boolean => overlap(damage, suspect));
+    if (isKnown()) return true;
+    const { start } = segment;
+    const scanner = new SegmentScanner(this.directory, start);
+    const report = (damage: Damage): void => {
+      if (this.closed) throw storeClosed();
+      if (!this.table.removed.has(start)) this.damage.add(damage);
+    };
+    try {
+      if (!(await scanner.hasIntactHeader())) report({ start, end: start + SEGMENT_HEADER_BYTES, file: scanner.path });
+      for await (const batch of scanner.records(segment)) {
+        for (const item of batch) if (!("record" in item)) report(item);
+      }
+    } catch (caught) {
+      throw explainDiskError(caught, scanner.path);
+    }
+    return isKnown();
+  }
+
+  /** Once this resolves, no patch is written any more. */
+  close(): Promise<void> {
+    this.closed = true;
+    return this.patches.run((): Promise<void> => Promise.resolve());
+  }
+}
