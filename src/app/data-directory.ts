@@ -77,8 +77,12 @@ export async function readIdentity(disk: Disk, data: string): Promise<Identity |
   }
 }
 
-export async function writeIdentity(disk: Disk, data: string, clusterId: string, broker: string): Promise<Identity> {
-  const identity = create(IdentitySchema, { clusterId, broker, directoryId: randomId() });
+export async function writeIdentity(
+  disk: Disk,
+  data: string,
+  fields: Partial<Omit<Identity, "$typeName" | "$unknown">>,
+): Promise<Identity> {
+  const identity = create(IdentitySchema, { directoryId: randomId(), ...fields });
   await writeCheckedFile(disk, identityPath(data), IDENTITY_FORMAT, toBinary(IdentitySchema, identity));
   return identity;
 }

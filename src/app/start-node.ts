@@ -1,173 +1,107 @@
-import { resolve } from "node:path";
-import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
+/** The three kinds of server process. Each serves the whole public API, and forwards what it does not lead. */
+import { Registry } from "../../gen/gantry/peer/v1/registry_pb.js";
+import { Replication } from "../../gen/gantry/peer/v1/replication_pb.js";
 import { ANONYMOUS, OPEN_ACCESS } from "../api/access.js";
 import { createApi } from "../api/api.js";
-import { Broker, shardMissing } from "../broker/broker.js";
 import { publicServices } from "../grpc/services.js";
-import { type Clock, systemClock } from "../model/clock.js";
+import { systemClock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
-import { randomId } from "../model/ids.js";
-import { DEFAULTS } from "../model/limits.js";
-import { type Logger, silentLogger } from "../model/logger.js";
-import { openFileStore } from "../nameserver/file-store.js";
-import { NameServer } from "../nameserver/name-server.js";
+import { checkName } from "../model/names.js";
+import { ClusterShards } from "../peers/cluster-shards.js";
+import { forwardingService } from "../peers/forwarding-service.js";
+import { GrpcNetwork, linkService } from "../peers/grpc-network.js";
+import { parseAddress } from "../rpc/address.js";
 import { healthService } from "../rpc/health.js";
-import { Listener } from "../rpc/listener.js";
 import { RpcServer } from "../rpc/rpc-server.js";
-import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
-import type { Disk } from "../storage/disk.js";
-import { quotePath } from "../storage/storage-errors.js";
+import type { ServiceImplementation } from "../rpc/service.js";
+import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import {
-  listShardIds,
-  makeDirectory,
-  metadataPath,
-  prepareDirectory,
-  readIdentity,
-  shardDirectory,
-  writeIdentity,
-} from "./data-directory.js";
+  type BrokerPlace,
+  type JoinOptions,
+  type Roles,
+  startBothRoles,
+  startBrokerRole,
+  startNameServerRole,
+} from "./roles.js";
 
-/** The name of the broker in a directory that a lone server made. */
-const FIRST_BROKER = "main";
+export type { RunningNode };
 
-export interface NodeOptions {
-  data: string;
-  /** Default: a free loopback port. */
-  listen?: string | undefined;
+interface HostingOptions {
   advertise?: string | undefined;
+  zone?: string | undefined;
   segmentBytes?: number | undefined;
+}
+
+export interface NameServerOptions extends CommonOptions {
+  /** How many copies a shard should have. Default 3; Infinity puts one on every broker. */
+  replicas?: number | undefined;
+}
+
+export interface NodeOptions extends NameServerOptions, HostingOptions {
   /** How many shards a new directory gets. */
   shards?: number | undefined;
-  autoCreateTopics?: boolean | undefined;
-  logger?: Logger | undefined;
-  disk: Disk;
-  clock: Clock;
-  /** Times heartbeats. Default: the system's clock, whatever `clock` does. */
-  transportClock?: Clock | undefined;
-  /** Default: a lock in the real file system, which a simulated disk has no use for. */
-  lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
 }
 
-export interface RunningNode {
-  /** HOST:PORT, with the port that was really bound. */
-  readonly address: string;
-  /** Absolute. */
-  readonly data: string;
-  /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
-  close(): Promise<void>;
+export type BrokerOptions = CommonOptions & HostingOptions & JoinOptions;
+
+function placeOf({ advertise, zone, segmentBytes }: HostingOptions, site: Site): BrokerPlace {
+  const network = new GrpcNetwork();
+  site.onClose((): void => network.close());
+  return {
+    address: advertise ?? site.listener.address,
+    advertised: advertise !== undefined,
+    zone,
+    segmentBytes,
+    network,
+  };
 }
 
-type Cleanup = () => void | Promise<void>;
-
-/** Runs them all, last first, and throws the first failure. */
-async function unwind(cleanups: Cleanup[]): Promise<void> {
-  const failures: unknown[] = [];
-  for (const cleanup of cleanups.splice(0).reverse()) {
-    try {
-      await cleanup();
-    } catch (caught) {
-      failures.push(caught);
-    }
+function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles): void {
+  const { clock, autoCreateTopics, transportClock = systemClock } = options;
+  const { logger } = site;
+  const { clusterId, nameServer: directory, registry, broker: local, brokerName: broker } = roles;
+  const shards = new ClusterShards({ clusterId, broker, local, directory, clock: transportClock, logger });
+  site.onClose((): void => shards.close());
+  const api = createApi({ directory, shards, access: OPEN_ACCESS, clock, logger, broker, autoCreateTopics });
+  const services = publicServices({ api, clock: transportClock, logger, identify: () => ANONYMOUS });
+  const peers: ServiceImplementation[] = [];
+  if (registry) peers.push(linkService(Registry, { session: registry.accept.bind(registry) }));
+  if (local) {
+    peers.push(
+      linkService(Replication, { follow: local.acceptFollower.bind(local), repair: local.acceptRepair.bind(local) }),
+    );
+    peers.push(forwardingService({ clusterId, local, clock: transportClock, logger }));
   }
-  if (failures.length > 0) throw failures[0];
-}
-
-/** Makes the identity file and the metadata agree on the cluster, and returns the broker's name. */
-async function settleIdentity(disk: Disk, data: string, nameServer: NameServer): Promise<string> {
-  const identity =
-    (await readIdentity(disk, data)) ??
-    (await writeIdentity(
-      disk,
-      data,
-      nameServer.clusterId ?? randomId(),
-      nameServer.shards()[0]?.leader ?? FIRST_BROKER,
-    ));
-  if ((await nameServer.claim(identity.clusterId)) === identity.clusterId) return identity.broker;
-  throw new GantryError("DIRECTORY_UNUSABLE", `The file ${quotePath(metadataPath(data))} is from another cluster.`, {
-    hint: "Put this directory's own back, or delete it to have it rebuilt from the shards.",
-  });
-}
-
-/** Makes the shards' folders and the metadata agree, and returns the shards' ids. */
-async function settleShards(
-  options: NodeOptions,
-  data: string,
-  nameServer: NameServer,
-  broker: string,
-): Promise<number[]> {
-  const { disk, logger, shards: asked } = options;
-  const present = await listShardIds(disk, data);
-  const isNew = present.length === 0 && nameServer.shards().length === 0;
-  await nameServer.addShards(isNew ? [...Array(asked ?? 1).keys()] : present, broker);
-  for (const { id, epoch } of nameServer.shards()) {
-    if (present.includes(id)) continue;
-    if (epoch > 0) throw shardMissing(shardDirectory(data, id));
-    await makeDirectory(disk, data, shardDirectory(data, id));
-  }
-  const ids = nameServer.shards().map(({ id }: ShardRecord): number => id);
-  if (asked !== undefined && asked !== ids.length) {
-    logger?.warn({ asked, shards: ids.length }, "The data directory keeps the number of shards that it was made with");
-  }
-  return ids;
-}
-
-async function wire(options: NodeOptions, data: string, cleanups: Cleanup[]): Promise<string> {
-  const { disk, clock, advertise, logger = silentLogger, lock = lockDirectory } = options;
-  const listener = await Listener.bind(options.listen ?? "127.0.0.1:0");
-  cleanups.push((): void => listener.close());
-
-  await prepareDirectory(disk, data);
-  const held = await lock(data);
-  cleanups.push((): Promise<void> => held.release());
-
-  const nameServer = await NameServer.open(await openFileStore(disk, metadataPath(data), logger), logger);
-  cleanups.push((): Promise<void> => nameServer.close());
-  const name = await settleIdentity(disk, data, nameServer);
-  const shardIds = await settleShards(options, data, nameServer, name);
-  nameServer.registerBroker({ name, address: advertise ?? listener.address, advertised: !!advertise, live: true });
-
-  const broker = await Broker.start({
-    name,
-    shardIds,
-    nameServer,
-    disk,
-    clock,
-    logger,
-    segmentBytes: options.segmentBytes ?? DEFAULTS.segmentBytes,
-    shardDirectory: (id: number): string => shardDirectory(data, id),
-  });
-  cleanups.push((): Promise<void> => broker.close());
-
-  const api = createApi({
-    directory: nameServer,
-    shards: broker,
-    access: OPEN_ACCESS,
-    clock,
-    logger,
-    broker: name,
-    autoCreateTopics: options.autoCreateTopics ?? true,
-  });
-  const services = publicServices({
-    api,
-    clock: options.transportClock ?? systemClock,
-    logger,
-    identify: () => ANONYMOUS,
-  });
-  const server = new RpcServer(listener, [...services, healthService(broker, services)], logger);
-  cleanups.push((): Promise<void> => server.close());
-  return listener.address;
+  const health = healthService(local ?? { serving: true, watch: () => (): void => undefined }, services);
+  const server = new RpcServer(site.listener, [...services, health, ...peers], logger);
+  site.onClose((): Promise<void> => server.close());
 }
 
 /** A name server and a broker in one process, on one port. Resolves once it takes calls. */
-export async function startNode(options: NodeOptions): Promise<RunningNode> {
-  const data = resolve(options.data);
-  const cleanups: Cleanup[] = [];
-  try {
-    const address = await wire(options, data, cleanups);
-    let closing: Promise<void> | undefined;
-    return { address, data, close: (): Promise<void> => (closing ??= unwind(cleanups)) };
-  } catch (caught) {
-    await unwind(cleanups).catch((err: unknown): void => options.logger?.warn({ err }, "A failed start closed badly"));
-    throw caught;
+export function startNode(options: NodeOptions): Promise<RunningNode> {
+  return runNode(options, async (site: Site): Promise<void> => {
+    const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? true }, site, roles);
+  });
+}
+
+export function startNameServer(options: NameServerOptions): Promise<RunningNode> {
+  return runNode(options, async (site: Site): Promise<void> => {
+    const roles = await startNameServerRole({ ...options, ...site });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+  });
+}
+
+/** Waits for a name server for as long as it takes, unless `signal` aborts. */
+export async function startBroker(options: BrokerOptions): Promise<RunningNode> {
+  checkName("broker", options.name);
+  if (!options.advertise && options.listen && ["0.0.0.0", "::", "[::]"].includes(parseAddress(options.listen).host)) {
+    throw new GantryError("INVALID_ARGUMENT", `Others cannot dial a broker at ${options.listen}.`, {
+      hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
+    });
   }
+  return runNode(options, async (site: Site): Promise<void> => {
+    const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+  });
 }

@@ -27,7 +27,7 @@ import type { Logger } from "../../src/model/logger.js";
 import { type IncomingMessage, scanMessage } from "../../src/model/message-scan.js";
 import type { Receipt } from "../../src/model/send-results.js";
 import type { GroupRef, JoinOptions, Membership, PullSink, SendBatch, Settlement } from "../../src/model/shard-api.js";
-import { openShard, type Shard } from "../../src/shard/open-shard.js";
+import { openShard, type Shard } from "./lone-shard.js";
 import type { Disk } from "../../src/storage/disk.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 import { ManualClock } from "./manual-clock.js";

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/metadata.proto.
  */
 export const file_gantry_store_v1_metadata: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJECghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkiWQoLU3RvcmVDaGFuZ2USEAoIcmV2aXNpb24YASABKAQSJwoEcHV0cxgCIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAMgAygJIiYKCFN0b3JlUHV0EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoDCIbCg1DbHVzdGVyUmVjb3JkEgoKAmlkGAEgASgJInwKC1NoYXJkUmVjb3JkEgoKAmlkGAEgASgNEg4KBmxlYWRlchgCIAEoCRIQCghyZXBsaWNhcxgDIAMoCRIPCgdpbl9zeW5jGAQgAygJEg0KBWVwb2NoGAUgASgNEg8KB3ZlcnNpb24YBiABKA0SDgoGc2luZ2xlGAcgASgIInMKDEJyb2tlclJlY29yZBIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSEgoKYWR2ZXJ0aXNlZBgDIAEoCBIUCgxkaXJlY3RvcnlfaWQYBCABKAkSDAoEem9uZRgFIAEoCRIMCgRsaXZlGAYgASgIIjYKCVRvbWJzdG9uZRIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCBIOCgZzaGFyZHMYAyADKA1iBnByb3RvMw");
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJUCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwiGwoNQ2x1c3RlclJlY29yZBIKCgJpZBgBIAEoCSJ8CgtTaGFyZFJlY29yZBIKCgJpZBgBIAEoDRIOCgZsZWFkZXIYAiABKAkSEAoIcmVwbGljYXMYAyADKAkSDwoHaW5fc3luYxgEIAMoCRINCgVlcG9jaBgFIAEoDRIPCgd2ZXJzaW9uGAYgASgNEg4KBnNpbmdsZRgHIAEoCCJzCgxCcm9rZXJSZWNvcmQSDAoEbmFtZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEhIKCmFkdmVydGlzZWQYAyABKAgSFAoMZGlyZWN0b3J5X2lkGAQgASgJEgwKBHpvbmUYBSABKAkSDAoEbGl2ZRgGIAEoCCI2CglUb21ic3RvbmUSCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAgSDgoGc2hhcmRzGAMgAygNYgZwcm90bzM");
 
 /**
  * Says whose a data directory is.
@@ -26,7 +26,7 @@ export type Identity = Message<"gantry.store.v1.Identity"> & {
   clusterId: string;
 
   /**
-   * The broker's name.
+   * The broker's name. Empty for a name server by itself.
    *
    * @generated from field: string broker = 2;
    */
@@ -38,6 +38,13 @@ export type Identity = Message<"gantry.store.v1.Identity"> & {
    * @generated from field: string directory_id = 3;
    */
   directoryId: string;
+
+  /**
+   * The broker registers with a name server elsewhere. Its cluster_id is empty until it first has.
+   *
+   * @generated from field: bool joined = 4;
+   */
+  joined: boolean;
 };
 
 /**

@@ -1,0 +1,75 @@
+import { resolve } from "node:path";
+import type { Clock } from "../model/clock.js";
+import { type Logger, silentLogger } from "../model/logger.js";
+import { Listener } from "../rpc/listener.js";
+import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
+import type { Disk } from "../storage/disk.js";
+import { prepareDirectory } from "./data-directory.js";
+
+/** What every kind of server process is given. */
+export interface CommonOptions {
+  data: string;
+  /** Default: a free loopback port. */
+  listen?: string | undefined;
+  autoCreateTopics?: boolean | undefined;
+  logger?: Logger | undefined;
+  disk: Disk;
+  clock: Clock;
+  /** Times clients' heartbeats. Default: the system's clock, whatever `clock` does. */
+  transportClock?: Clock | undefined;
+  /** Default: a lock in the real file system, which a simulated disk has no use for. */
+  lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
+}
+
+export interface RunningNode {
+  /** HOST:PORT, with the port that was really bound. */
+  readonly address: string;
+  /** Absolute. */
+  readonly data: string;
+  /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
+  close(): Promise<void>;
+}
+
+export type Cleanup = () => void | Promise<void>;
+
+/** A process that has its port and its data directory. */
+export interface Site {
+  readonly listener: Listener;
+  readonly data: string;
+  readonly logger: Logger;
+  /** Cleanups run last first. */
+  onClose(cleanup: Cleanup): void;
+}
+
+/** Runs them all, last first, and throws the first failure. */
+export async function unwind(cleanups: Cleanup[]): Promise<void> {
+  const failures: unknown[] = [];
+  for (const cleanup of cleanups.splice(0).reverse()) {
+    try {
+      await cleanup();
+    } catch (caught) {
+      failures.push(caught);
+    }
+  }
+  if (failures.length > 0) throw failures[0];
+}
+
+/** Binds the port, locks the directory and has `wire` do the rest. If any of it fails, all is undone. */
+export async function runNode(options: CommonOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
+  const { disk, logger = silentLogger, lock = lockDirectory } = options;
+  const data = resolve(options.data);
+  const cleanups: Cleanup[] = [];
+  try {
+    const listener = await Listener.bind(options.listen ?? "127.0.0.1:0");
+    cleanups.push((): void => listener.close());
+    await prepareDirectory(disk, data);
+    const held = await lock(data);
+    cleanups.push((): Promise<void> => held.release());
+    await wire({ listener, data, logger, onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup) });
+    let closing: Promise<void> | undefined;
+    return { address: listener.address, data, close: (): Promise<void> => (closing ??= unwind(cleanups)) };
+  } catch (caught) {
+    await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "A failed start closed badly"));
+    throw caught;
+  }
+}

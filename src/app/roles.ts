@@ -1,0 +1,247 @@
+/** The parts that a process can play, without their transport: a simulation runs these on a network of its own. */
+import { create } from "@bufbuild/protobuf";
+import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
+import { BrokerRecordSchema, type Identity } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { Broker } from "../broker/broker.js";
+import { shardMissing } from "../broker/replica.js";
+import type { Clock } from "../model/clock.js";
+import { SILENCE_TICKS, TICK_MS } from "../model/cluster-timing.js";
+import { GantryError, quote } from "../model/errors.js";
+import { randomId } from "../model/ids.js";
+import { DEFAULTS } from "../model/limits.js";
+import type { Logger } from "../model/logger.js";
+import type { Network } from "../model/network.js";
+import { openFileStore } from "../nameserver/file-store.js";
+import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
+import { NameServer } from "../nameserver/name-server.js";
+import { Registry } from "../nameserver/registry.js";
+import { StoredMetadata } from "../nameserver/stored-metadata.js";
+import type { Disk } from "../storage/disk.js";
+import { quotePath } from "../storage/storage-errors.js";
+import {
+  listShardIds,
+  makeDirectory,
+  metadataPath,
+  readIdentity,
+  shardDirectory,
+  writeIdentity,
+} from "./data-directory.js";
+import type { Cleanup } from "./node.js";
+
+/** The name of the broker in a directory that a lone server made. */
+const FIRST_BROKER = "main";
+const REPLICAS = 3;
+
+export interface RoleOptions {
+  readonly data: string;
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  onClose(cleanup: Cleanup): void;
+}
+
+export interface BrokerPlace {
+  readonly address: string;
+  readonly advertised: boolean;
+  readonly zone?: string | undefined;
+  readonly segmentBytes?: number | undefined;
+  readonly network: Network;
+}
+
+export interface Roles {
+  readonly clusterId: string;
+  readonly nameServer: NameServer;
+  readonly registry?: Registry;
+  readonly broker?: Broker;
+  readonly brokerName?: string;
+}
+
+function wrongDirectory(data: string, belongsTo: string, hint: string): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is the data directory of ${belongsTo}.`, { hint });
+}
+
+function newBroker(
+  options: RoleOptions & BrokerPlace,
+  name: string,
+  clusterId: string,
+  nameServer: NameServer,
+): Broker {
+  const { data, disk, clock, logger, network, segmentBytes = DEFAULTS.segmentBytes } = options;
+  const place = (id: number): string => shardDirectory(data, id);
+  const broker = new Broker({
+    name,
+    clusterId,
+    nameServer,
+    disk,
+    clock,
+    logger,
+    network,
+    segmentBytes,
+    shardDirectory: place,
+  });
+  options.onClose((): Promise<void> => broker.close());
+  return broker;
+}
+
+/** Opens the metadata, and makes it and the identity file agree. `broker` names the one that is to share the process. */
+async function openMetadata(
+  options: RoleOptions,
+  broker: (nameServer: NameServer) => string,
+  reports: () => CopyReport[],
+): Promise<{ metadata: StoredMetadata; nameServer: NameServer; identity: Identity }> {
+  const { data, disk, logger } = options;
+  const found = await readIdentity(disk, data);
+  if (found?.joined) {
+    throw wrongDirectory(
+      data,
+      `broker ${quote(found.broker)}`,
+      "Start it with gantry broker, or choose another with --data.",
+    );
+  }
+  const metadata = await StoredMetadata.load(await openFileStore(disk, metadataPath(data), logger));
+  options.onClose((): Promise<void> => metadata.close());
+  const nameServer = new NameServer(metadata, logger, () => Promise.resolve(reports()));
+  await nameServer.sweepGroups();
+  const identity =
+    found ??
+    (await writeIdentity(disk, data, { clusterId: nameServer.clusterId ?? randomId(), broker: broker(nameServer) }));
+  if ((await nameServer.claim(identity.clusterId)) === identity.clusterId) return { metadata, nameServer, identity };
+  throw new GantryError("DIRECTORY_UNUSABLE", `The file ${quotePath(metadataPath(data))} is from another cluster.`, {
+    hint: "Put this directory's own back, or delete it to have it rebuilt from the shards.",
+  });
+}
+
+export async function startNameServerRole(
+  options: RoleOptions & { replicas?: number | undefined },
+): Promise<Roles & { registry: Registry }> {
+  const { data, clock, logger, replicas = REPLICAS } = options;
+  const { metadata, nameServer, identity } = await openMetadata(
+    options,
+    () => "",
+    () => registry.reports(),
+  );
+  if (identity.broker !== "") {
+    throw wrongDirectory(
+      data,
+      "a name server and a broker together",
+      "Start it with gantry serve, or choose another with --data.",
+    );
+  }
+  const registry: Registry = new Registry({ metadata, replicas, clock, logger });
+  options.onClose((): void => registry.close());
+  return { clusterId: identity.clusterId, nameServer, registry };
+}
+
+/** Makes the shards' folders and the metadata agree. */
+async function settleShards(
+  options: RoleOptions,
+  asked: number | undefined,
+  nameServer: NameServer,
+  broker: string,
+): Promise<void> {
+  const { data, disk, logger } = options;
+  const present = await listShardIds(disk, data);
+  const isNew = present.length === 0 && nameServer.shards().length === 0;
+  await nameServer.addShards(isNew ? [...Array(asked ?? 1).keys()] : present, broker);
+  for (const { id, epoch, replicas } of nameServer.shards()) {
+    if (present.includes(id) || replicas.length > 1 || replicas[0] !== broker) continue;
+    if (epoch > 0) throw shardMissing(shardDirectory(data, id));
+    await makeDirectory(disk, data, shardDirectory(data, id));
+  }
+  const shards = nameServer.shards().filter(({ replicas, single }) => !single && replicas[0] === broker).length;
+  if (asked !== undefined && asked !== shards) {
+    logger.warn({ asked, shards }, "The data directory keeps the number of shards that it was made with");
+  }
+}
+
+/** A name server and a broker together. Resolves once the shards that only it has take calls. */
+export async function startBothRoles(
+  options: RoleOptions & BrokerPlace & { shards?: number | undefined; replicas?: number | undefined },
+): Promise<Required<Roles>> {
+  const { data, clock, logger, address, advertised, zone = "", replicas = REPLICAS } = options;
+  const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
+  const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
+  const { clusterId, broker: name, directoryId } = identity;
+  if (name === "")
+    throw wrongDirectory(data, "a name server", "Start it with gantry nameserver, or choose another with --data.");
+  await settleShards(options, options.shards, nameServer, name);
+  await nameServer.registerBroker(
+    create(BrokerRecordSchema, { name, address, advertised, directoryId, zone, live: true }),
+  );
+
+  const broker = newBroker(options, name, clusterId, nameServer);
+  const held = await broker.openLoneShards();
+  const missing = held.topics
+    .flatMap((topic: TopicDefinition): number[] => [...new Set(topic.queueShards)])
+    .find((id: number): boolean => !nameServer.shard(id));
+  if (missing !== undefined) throw shardMissing(shardDirectory(data, missing));
+  await nameServer.restore(held);
+  broker.start();
+  await broker.loneShardsServe();
+  const registry: Registry = new Registry({
+    metadata,
+    replicas,
+    clock,
+    logger,
+    local: { name, reports: () => broker.reports() },
+  });
+  options.onClose((): void => registry.close());
+  return { clusterId, nameServer, registry, broker, brokerName: name };
+}
+
+export interface JoinOptions {
+  readonly name: string;
+  readonly nameServers: readonly string[];
+  /** Gives up waiting for a name server. */
+  readonly signal?: AbortSignal | undefined;
+}
+
+/** Resolves once the name server has taken the broker in. Its shards open after that. */
+export async function startBrokerRole(
+  options: RoleOptions & BrokerPlace & JoinOptions,
+): Promise<Roles & { broker: Broker }> {
+  const { data, disk, clock, logger, network, name, address, advertised, zone = "", signal } = options;
+  const identity =
+    (await readIdentity(disk, data)) ?? (await writeIdentity(disk, data, { broker: name, joined: true }));
+  if (!identity.joined) {
+    const [owner, command] =
+      identity.broker === "" ? ["a name server", "nameserver"] : ["a name server and a broker together", "serve"];
+    throw wrongDirectory(data, owner, `Start it with gantry ${command}, or choose another with --data.`);
+  }
+  if (identity.broker !== name) {
+    throw wrongDirectory(data, `broker ${quote(identity.broker)}`, "Use that --name, or choose another with --data.");
+  }
+  let broker: Broker | undefined = undefined;
+  let giveUp!: (error: GantryError) => void;
+  const refusal = new Promise<never>((_, reject) => (giveUp = reject));
+  const startedMs = clock.monotonicMs();
+  const metadata = new MirroredMetadata({
+    ...{ addresses: options.nameServers, clusterId: identity.clusterId, network, clock, logger },
+    broker: create(BrokerRecordSchema, { name, address, advertised, zone, directoryId: identity.directoryId }),
+    reports: (): CopyReport[] => broker?.reports() ?? [],
+    refused(error: GantryError): void {
+      // The process that it replaces may be dead, and not yet missed.
+      const mayPass =
+        error.code === "ADDRESS_UNUSABLE" && clock.monotonicMs() - startedMs < 2 * SILENCE_TICKS * TICK_MS;
+      if (!mayPass) giveUp(error);
+      // Another directory now goes by this name, so this one must confirm nothing more.
+      if (error.code === "DIRECTORY_UNUSABLE")
+        broker?.close().catch((err: unknown): void => logger.warn({ err }, "A shard closed badly"));
+    },
+  });
+  options.onClose((): void => metadata.close());
+  const cancel = (): void =>
+    giveUp(new GantryError("CANCELLED", "The broker was stopped before a name server answered."));
+  if (signal?.aborted) cancel();
+  signal?.addEventListener("abort", cancel, { once: true });
+  await Promise.race([metadata.ready, refusal]);
+
+  const nameServer = new NameServer(metadata, logger, () => metadata.reports());
+  const clusterId = nameServer.clusterId!;
+  if (identity.clusterId === "") await writeIdentity(disk, data, { ...identity, clusterId });
+  broker = newBroker(options, name, clusterId, nameServer);
+  broker.watch((): void => metadata.beat());
+  broker.start();
+  return { clusterId, nameServer, broker, brokerName: name };
+}

@@ -1,0 +1,39 @@
+import { GantryError } from "../../src/model/errors.js";
+import type { ShardApi } from "../../src/model/shard-api.js";
+import { type HeldDefinitions, ShardCopy, type ShardCopyOptions } from "../../src/shard/shard-copy.js";
+
+export interface Shard extends ShardApi {
+  readonly epoch: number;
+  definitions(): HeldDefinitions;
+  close(): Promise<void>;
+}
+
+interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
+  nextEpoch(lastEpochInLog: number): Promise<number>;
+  onFailure(error: GantryError): void;
+}
+
+/** A shard with one copy and no broker around it: whatever is synced is committed. */
+export async function openShard(options: Options): Promise<Shard> {
+  let reports = false;
+  const copy: ShardCopy = await ShardCopy.open({
+    ...options,
+    synced: () => copy.commit(copy.log.syncedPosition),
+    failed: (error) => void (reports && options.onFailure(error)),
+  });
+  let closing: Promise<void> | undefined;
+  const close = async () => {
+    reports = false;
+    await copy.drain(new GantryError("UNAVAILABLE", "The broker is shutting down.", { retryable: true }));
+    await copy.close();
+  };
+  try {
+    const epoch = await options.nextEpoch(copy.lastEpoch);
+    const api = await copy.lead({ epoch, appended: () => undefined, mayRemove: () => true });
+    reports = true;
+    return { ...api, epoch, definitions: () => copy.definitions(), close: () => (closing ??= close()) };
+  } catch (caught) {
+    await copy.close().catch(() => undefined);
+    throw caught;
+  }
+}
