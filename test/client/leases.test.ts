@@ -224,7 +224,7 @@ describe("order", () => {
         ),
       );
       await expect.poll(() => progress, { interval: 5 }).toBeGreaterThan(sent - 150);
-      await fault();
+      await Promise.resolve(fault());
     }
     await expect.poll(() => backlog(server.client, group)).toEqual(SETTLED);
     expect([skips, progress, await all(server.admin.listDeadLetters({ topic: "t", group: "g" }))]).toEqual([

@@ -162,7 +162,7 @@ describe("resending", () => {
     };
     for (const fault of [() => proxy.cut(), server.restart, () => proxy.cut(), server.restart, () => proxy.cut()]) {
       await burst();
-      await Promise.all([fault(), burst()]);
+      await Promise.all([Promise.resolve(fault()), burst()]);
     }
     const receipts = await Promise.all(sends);
     const messages = await all(server.client.read({ topic: "t" }));
