@@ -3,7 +3,7 @@ import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
 import { readRun, runEnd } from "./run.js";
 import type { ShardState } from "./shard-state.js";
 
-/** Whether anyone may still read this record, which lies below a snapshot. A dead record never comes back to life. */
+/** Whether anyone may still read this record, other than to replay it. No later record revives a dead one. */
 export function isLive(state: ShardState, record: Buffer, nowMs: number): boolean {
   const topics = state.topics.byId;
   if (isRun(record)) {

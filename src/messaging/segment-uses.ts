@@ -1,15 +1,19 @@
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import type { SegmentRemoved } from "../../gen/gantry/store/v1/records_pb.js";
 import { SegmentsSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
+import { RangeSet } from "./range-set.js";
 
 export interface Use {
   bytes: number;
   newestMs: number;
 }
 
-/** How much of each segment each topic's runs take. It only tells the cleaner where to look. */
+/** Which segments are no longer needed, and how much of each other one each topic's runs take. */
 export class SegmentUses {
-  /** By segment, then by topic id. */
+  /** By segment, then by topic id. It only tells the compactor where to look. */
   readonly bySegment: Map<number, Map<string, Use>> = new Map();
+  /** The positions whose removal is logged. Their files may still be there. */
+  readonly removed: RangeSet = new RangeSet();
 
   add(segment: number, topicId: string, bytes: number, storedAtMs: number): void {
     let uses = this.bySegment.get(segment);
@@ -20,16 +24,21 @@ export class SegmentUses {
     use.newestMs = Math.max(use.newestMs, storedAtMs);
   }
 
+  applyRemoved({ base, end }: SegmentRemoved): void {
+    this.bySegment.delete(base);
+    this.removed.add(base, end);
+  }
+
   save(): Uint8Array {
     const uses = [...this.bySegment].flatMap(([segment, byTopic]) =>
       [...byTopic].map(([topicId, use]) => ({ segment, topicId, ...use })),
     );
-    return toBinary(SegmentsSectionSchema, create(SegmentsSectionSchema, { uses }));
+    return toBinary(SegmentsSectionSchema, create(SegmentsSectionSchema, { uses, removed: this.removed.toPairs() }));
   }
 
   restore(section: Uint8Array): void {
-    for (const { segment, topicId, bytes, newestMs } of fromBinary(SegmentsSectionSchema, section).uses) {
-      this.add(segment, topicId, bytes, newestMs);
-    }
+    const { uses, removed } = fromBinary(SegmentsSectionSchema, section);
+    for (const { segment, topicId, bytes, newestMs } of uses) this.add(segment, topicId, bytes, newestMs);
+    this.removed.addPairs(removed);
   }
 }

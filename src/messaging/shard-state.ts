@@ -100,7 +100,7 @@ export class ShardState {
         this.timeMs = this.stamp(value.timeMs);
         return this.transactions.applyStep(value);
       case "segmentRemoved":
-        return void this.segments.bySegment.delete(value);
+        return this.segments.applyRemoved(value);
       case "idempotencyKeys":
       case "checkpoint":
       case undefined:

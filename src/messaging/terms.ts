@@ -1,7 +1,7 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
 import { MESSAGE_TAGS } from "../model/message-scan.js";
 import { WireReader } from "../model/wire.js";
-import type { Term, TermSink } from "../storage/log-store.js";
+import type { Rank, Term, TermSink } from "../storage/log-store.js";
 import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
 import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
 
@@ -145,4 +145,13 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       return add(sink, terms.notice(value.topicId), value.timeMs, value.number);
     default:
   }
+}
+
+/** One way to find a record that has terms. */
+export function firstEntryOf(record: Buffer): { term: Term; rank: Rank } {
+  let first: { term: Term; rank: Rank } | undefined;
+  indexRecord(record, {
+    add: (high, low, major, minor) => void (first ??= { term: { high, low }, rank: { major, minor } }),
+  });
+  return first!;
 }

@@ -84,6 +84,7 @@ export class WireReader {
       if (byte >= 128) continue;
       // Libraries disagree on how much padding they accept, and no encoder in use writes any.
       if (byte === 0 && count > 0) throw malformed("a number is padded with zeros");
+      if (count === 9 && byte > 1) break;
       return value;
     }
     throw malformed("a number is too long");

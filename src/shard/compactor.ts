@@ -3,7 +3,6 @@ import { carriedCopy } from "../messaging/records.js";
 import type { LogStore, SegmentInfo } from "../storage/log-store.js";
 import type { Needs } from "./parts.js";
 import type { Retention } from "./retention.js";
-import type { Snapshots } from "./snapshots.js";
 
 /** A segment is freed once no more than this share of it is live. So a byte is copied at most once for each it frees. */
 const LIVE_SHARE_MAX = 0.5;
@@ -18,12 +17,11 @@ interface Postponement {
   readonly estimateBytes: number;
 }
 
-/** Frees mostly dead segments: appends their live records again, logs their removal, and deletes them. */
+/** Frees mostly dead segments: appends their live records again and logs their removal. The sweeper deletes them. */
 export class Compactor {
-  private readonly deps: Needs<"state" | "journal" | "clock" | "logger"> & {
-    store: Pick<LogStore, "segments" | "readSegment" | "removeSegment" | "openSegment" | "spaceShortage">;
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & {
+    store: Pick<LogStore, "segments" | "readSegment" | "openSegment" | "spaceShortage">;
     retention: Pick<Retention, "oldestMsOf">;
-    snapshots: Pick<Snapshots, "take">;
   };
   private readonly postponed: Map<number, Postponement> = new Map();
 
@@ -37,8 +35,10 @@ export class Compactor {
   }
 
   async round(): Promise<void> {
-    const { store, snapshots, clock } = this.deps;
-    const sealed = store.segments().filter(({ base }) => base !== store.openSegment);
+    const { state, store, clock } = this.deps;
+    const sealed = store
+      .segments()
+      .filter(({ base }) => base !== store.openSegment && !state.segments.removed.has(base));
     if (sealed.length === 0) return;
     const estimates = await this.estimateLiveBytes();
     const nowMs = clock.monotonicMs();
@@ -50,11 +50,7 @@ export class Compactor {
         return estimateBytes <= (end - base) * LIVE_SHARE_MAX;
       })
       .slice(0, SEGMENTS_PER_ROUND);
-    for (const { segment, estimateBytes } of candidates) {
-      if (segment.removable) await this.free(segment, estimateBytes);
-    }
-    // It takes two snapshots past a segment, and a quiet shard would never get to them.
-    if (candidates.some(({ segment }) => !segment.removable)) await snapshots.take();
+    for (const { segment, estimateBytes } of candidates) await this.free(segment, estimateBytes);
   }
 
   /** Counts runs only, and assumes that what is dead in a topic is spread evenly. `free` looks at every record. */
@@ -93,22 +89,29 @@ export class Compactor {
     };
     if (liveBytes > 0 && !(await this.visitLive(base, carry))) return this.postpone(base, estimateBytes);
     // Once this is committed, so is every record that made the rest of the segment dead.
-    journal.write([{ case: "segmentRemoved", value: base }]);
-    await journal.committed();
-    await store.removeSegment(base);
+    journal.write([{ case: "segmentRemoved", value: { base, end } }]);
     this.postponed.delete(base);
-    logger.debug({ shard: state.shard, segment: base, carriedBytes: liveBytes }, "Removed a segment");
+    logger.debug({ shard: state.shard, segment: base, carriedBytes: liveBytes }, "Freed a segment");
   }
 
-  /** False if the segment has damage. */
+  /**
+   * Visits the live records that have yet to be carried, and returns false if the segment has damage. Records are
+   * carried in order, so those that an interrupted try has dealt with come first: one search usually shows there are none.
+   */
   private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<boolean> {
-    const { state, journal, store, clock } = this.deps;
+    const { state, journal, reader, store, clock } = this.deps;
+    let mayBeCarried = true;
     for await (const items of store.readSegment(base)) {
       if (journal.stopped) throw journal.stopped;
-      const records = items.flatMap((item) => ("record" in item ? [item.record] : []));
-      if (records.length < items.length) return false;
       const nowMs = clock.wallMs();
-      await visit(records.filter((record) => isLive(state, record, nowMs)));
+      const live: Buffer[] = [];
+      for (const item of items) {
+        if (!("record" in item)) return false;
+        if (!isLive(state, item.record, nowMs)) continue;
+        mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
+        if (!mayBeCarried) live.push(item.record);
+      }
+      await visit(live);
     }
     return true;
   }

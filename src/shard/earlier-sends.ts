@@ -9,7 +9,7 @@ import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { SendBatch } from "../model/shard-api.js";
 import type { Needs } from "./parts.js";
 
-type Deps = Needs<"state" | "reader" | "clock">;
+type Deps = Needs<"state" | "journal" | "reader" | "clock">;
 
 const LOOKUPS_AT_ONCE = 16;
 
@@ -20,11 +20,16 @@ export function forgottenBatch({ number }: BatchSequence): GantryError {
   });
 }
 
-export async function firstOutcomes({ state, reader }: Deps, batch: SendBatch): Promise<SendOutcome[]> {
+export async function firstOutcomes({ state, journal, reader }: Deps, batch: SendBatch): Promise<SendOutcome[]> {
   const sequence = batch.sequence!;
   const number = Number(sequence.number);
   const term = terms.batch(sequence.producer);
-  const [hit] = await reader.search({ term, from: { major: number, minor: 0 }, limit: 1, throughMajor: number });
+  const search = { term, from: { major: number, minor: 0 }, limit: 1, throughMajor: number };
+  const [hit] = await reader.search(search).catch((caught: unknown) => {
+    // The batch is stored, so this must not read as a refusal.
+    const { code, reason, hint } = journal.stopped ?? GantryError.from(caught);
+    throw new GantryError(code, reason, { hint, retryable: true, outcomeUnknown: true, cause: caught });
+  });
   const stored = hit?.records
     .map(decodeEvent)
     .flatMap((event) => (event.case === "batchStored" ? [event.value] : []))

@@ -1,4 +1,11 @@
-import { framedBytes, type MessageBytes, RUN_BYTES_MAX, RUN_HEADER_BYTES, writeRun } from "../messaging/run.js";
+import {
+  framedBytes,
+  type MessageBytes,
+  RUN_BYTES_MAX,
+  RUN_HEADER_BYTES,
+  type StoredMessage,
+  writeRun,
+} from "../messaging/run.js";
 import type { QueueState, TopicState } from "../messaging/topics.js";
 import type { SerialId } from "../messaging/transactions.js";
 
@@ -31,21 +38,22 @@ export class Enqueuing {
 
   /** Returns its offset. Messages of one queue with consecutive ids, added in a row, share a run. */
   add(topic: TopicState, queue: number, message: MessageBytes, id: SerialId, hasKeys: boolean): number {
-    const bytes = framedBytes(message);
     let run = this.runs[this.runs.length - 1];
     if (
       run?.queue !== queue ||
       run.topicId !== topic.id ||
       run.epoch !== id.epoch ||
       run.firstSerial + run.count !== id.serial ||
-      run.bytes + bytes > RUN_BYTES_MAX
+      run.bytes + framedBytes(message) > RUN_BYTES_MAX
     ) {
       run = this.startRun(topic, queue, id);
     }
-    this.messages.push(message);
-    run.bytes += bytes;
-    run.hasKeys ||= hasKeys;
-    return run.firstOffset + run.count++;
+    return this.extend(run, message, hasKeys);
+  }
+
+  /** A delayed or half message gets a run of its own, which then has the same rank under its id as its other records. */
+  addHeld(topic: TopicState, message: StoredMessage): number {
+    return this.extend(this.startRun(topic, message.queue, message), message, true);
   }
 
   /** Valid until the next call, on any instance. */
@@ -54,6 +62,13 @@ export class Enqueuing {
     const target = totalBytes <= scratch.length ? scratch : Buffer.allocUnsafeSlow(totalBytes);
     let at = 0;
     return this.runs.map((run) => target.subarray(at, (at = writeRun(target, at, run, this.messages, run.firstIndex))));
+  }
+
+  private extend(run: PlannedRun, message: MessageBytes, hasKeys: boolean): number {
+    this.messages.push(message);
+    run.bytes += framedBytes(message);
+    run.hasKeys ||= hasKeys;
+    return run.firstOffset + run.count++;
   }
 
   private startRun(topic: TopicState, queue: number, { epoch, serial }: SerialId): PlannedRun {

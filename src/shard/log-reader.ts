@@ -1,8 +1,8 @@
 import type { DeadLetterStored } from "../../gen/gantry/store/v1/records_pb.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
-import { decodeEvent, type Event, heldMessage, isRun } from "../messaging/records.js";
+import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../messaging/records.js";
 import { messagesOf, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../messaging/run.js";
-import { terms } from "../messaging/terms.js";
+import { firstEntryOf, terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import type { SerialId } from "../messaging/transactions.js";
 import { invariant } from "../model/errors.js";
@@ -37,6 +37,11 @@ export function rankAfter({ major, minor }: Rank): Rank {
   return minor < RANK_MAX ? { major, minor: minor + 1 } : { major: major + 1, minor: 0 };
 }
 
+export function halfIn({ events }: IdHits): StoredMessage | undefined {
+  const half = events.find((event) => event.case === "half");
+  return half && heldMessage(half.value.held!);
+}
+
 function sameRank(a: Rank | undefined, b: Rank): boolean {
   return a !== undefined && a.major === b.major && a.minor === b.minor;
 }
@@ -50,6 +55,10 @@ function withinBounds(entries: IndexEntry[], { bytesMax = Infinity, reachMajor =
     }
   }
   return entries;
+}
+
+function isCopyOf(other: Buffer | string, record: Buffer): boolean {
+  return typeof other !== "string" && other.equals(carriedCopy(record));
 }
 
 function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefined {
@@ -87,6 +96,14 @@ export class LogReader {
       }
       return hits;
     }
+  }
+
+  /** Whether an intact copy of this indexed record lies further on in the log. */
+  async hasLaterCopy(record: Buffer, position: number): Promise<boolean> {
+    const { term, rank } = firstEntryOf(record);
+    const entries = await this.scan(term, rank, 1, rank.major);
+    const later = entries.filter((entry) => entry.position > position && entry.byteLength === record.length);
+    return later.length > 0 && (await this.store.read(later)).some((other) => isCopyOf(other, record));
   }
 
   /** The first runs that overlap `[from, until)`. Offsets below `next` that they lack are removed or damaged. */
@@ -192,8 +209,7 @@ export class LogReader {
   }
 
   async halfMessage(id: SerialId): Promise<StoredMessage | undefined> {
-    const half = (await this.byId(id)).events.find((event) => event.case === "half");
-    return half && heldMessage(half.value.held!);
+    return halfIn(await this.byId(id));
   }
 
   /** The first dead letters numbered `from` or more, live or not. A damaged one is there without its `letter`. */

@@ -30,7 +30,7 @@ const READS_PER_PAGE = 32;
 
 /** One page of one `FindMessages` call. */
 export class Lookup {
-  private readonly deps: Needs<"state" | "reader"> & { memberships: Pick<Memberships, "dispatcherOf"> };
+  private readonly deps: Needs<"state" | "journal" | "reader"> & { memberships: Pick<Memberships, "dispatcherOf"> };
   private readonly topic: TopicState;
   private readonly request: FindMessagesRequest;
   private readonly page: Page;
@@ -57,17 +57,25 @@ export class Lookup {
     return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken });
   }
 
-  private async byId(text: string): Promise<void> {
-    const { state, reader } = this.deps;
+  private async byId(text: string, mayMove: boolean = true): Promise<void> {
+    const { state, journal, reader } = this.deps;
     const id = parseMessageId(text);
     if (id?.shard !== state.shard) return;
     const { enqueued, events, damaged } = await reader.byId(id);
-    if (enqueued?.topicId === this.topic.id) await this.add(enqueued.message);
+    if (enqueued?.topicId === this.topic.id) {
+      // A delayed or half message that is just being enqueued must not vanish for a moment.
+      const { queue, offset } = enqueued.message;
+      if (offset >= this.topic.queue(queue).committedNext) await journal.committed();
+      await this.add(enqueued.message);
+    }
     if (enqueued || events.some((event) => event.case === "delayCancelled")) return;
-    if (damaged && events.length === 0) throw this.damaged(`Message ${text}`);
     for (const { case: kind, value } of events) {
       if ((kind !== "half" && kind !== "delayed") || value.held!.topicId !== this.topic.id) continue;
-      if (kind === "half" ? !state.transactions.get(id) : !state.timers.isAhead(value.slot!)) continue;
+      if (kind === "half" ? !state.transactions.get(id) : !state.timers.isAhead(value.slot!)) {
+        // It may have been enqueued during the read.
+        if (mayMove) return this.byId(text, false);
+        break;
+      }
       const message = toReceivedMessage(state.shard, heldMessage(value.held!));
       const details =
         kind === "half"
@@ -75,6 +83,7 @@ export class Lookup {
           : { state: MessageState.DELAYED, dueAtMs: BigInt(value.slot!.dueAtMs) };
       return void this.messages.push(create(FoundMessageSchema, { message, ...details }));
     }
+    if (damaged) throw this.damaged(`Message ${text}`);
   }
 
   private async at(queue: number, offset: number): Promise<void> {
@@ -105,11 +114,11 @@ export class Lookup {
     return "";
   }
 
-  /** Returns the next page's token: a run's rank, and an offset in it. */
+  /** Returns the next page's token: a rank, and the id of a message that has it. */
   private async byLookupKey(key: string): Promise<string> {
     const { topic, page } = this;
     const { sinceMs, untilMs } = this.request;
-    const [major, minor, firstOffset] = parseToken(page.token, 3) as [number, number, number];
+    const [major, minor, epoch, serial] = parseToken(page.token, 4) as [number, number, number, number];
     const term = terms.lookupKey(topic.id, key);
     const throughMajor = Math.min(untilMs > 0n ? Number(untilMs) - 1 : Infinity, RANK_MAX);
     const limit = Math.min(page.size + 1, 64);
@@ -118,20 +127,21 @@ export class Lookup {
       const hits = await this.deps.reader.search({ term, from, limit, throughMajor, bytesMax: 1024 * 1024 });
       if (hits.length === 0) return "";
       for (const hit of hits) {
-        const runs = new Map(
-          hit.records.map(readRun).map((run) => [`${run.topicId}:${run.queue}:${run.firstOffset}`, run]),
-        );
-        const start = hit.major === major && hit.minor === minor ? firstOffset : 0;
-        for (const message of [...runs.values()].flatMap((run) =>
-          run.topicId === topic.id ? messagesOf(run, start) : [],
-        )) {
-          if (lookupKeysOf(message).includes(key) && !(await this.add(message)))
-            return formatToken(hit.major, hit.minor, message.offset);
+        // Runs that share a rank are copies of one, or come from different epochs.
+        const runs = new Map(hit.records.map(readRun).map((run) => [run.epoch, run]));
+        const resumes = hit.major === major && hit.minor === minor;
+        for (const run of [...runs.values()].sort((a, b) => a.epoch - b.epoch)) {
+          if (run.topicId !== topic.id || (resumes && run.epoch < epoch)) continue;
+          for (const message of messagesOf(run)) {
+            if ((resumes && run.epoch === epoch && message.serial < serial) || !lookupKeysOf(message).includes(key))
+              continue;
+            if (!(await this.add(message))) return formatToken(hit.major, hit.minor, message.epoch, message.serial);
+          }
         }
       }
       from = rankAfter(hits.at(-1)!);
     }
-    return formatToken(from.major, from.minor, 0);
+    return formatToken(from.major, from.minor, 0, 0);
   }
 
   /** False if the page is full. A message that is removed or not committed is left out. */

@@ -4,6 +4,7 @@ import { Outcome, type TransactionNotice, TransactionNoticeSchema } from "../../
 import { decodeEvent } from "../messaging/records.js";
 import { terms } from "../messaging/terms.js";
 import { formatMessageId } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
 import { type Rank, RANK_MAX } from "../storage/log-store.js";
 import { rankAfter } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
@@ -11,7 +12,7 @@ import type { Needs } from "./parts.js";
 
 /** Reads one topic's transaction notices in order. */
 export class NoticeCursor {
-  private readonly deps: Needs<"state" | "journal" | "reader">;
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
   private readonly topicId: string;
   /** A notice's rank is its time and its number, and both only rise. */
   private last: Rank;
@@ -21,9 +22,11 @@ export class NoticeCursor {
     this.topicId = topicId;
     const place = from?.place;
     const [major, minor] = parseToken(cursor ?? "", 2) as [number, number];
+    // Older notices linger until their segment goes, so a transaction's first could be there without its last.
+    const oldestMs = Math.max(0, Math.floor(deps.clock.wallMs()) - LIMITS.outcomeMs + 1);
+    const sinceMs = place?.case === "timeMs" ? Math.min(Number(place.value), RANK_MAX) : 0;
     if (cursor) this.last = { major, minor };
-    else if (place?.case === "timeMs") this.last = { major: Math.min(Number(place.value), RANK_MAX), minor: 0 };
-    else if (place?.value !== Edge.LATEST) this.last = { major: 0, minor: 0 };
+    else if (place?.value !== Edge.LATEST) this.last = { major: Math.max(sinceMs, oldestMs), minor: 0 };
     else this.last = { major: deps.state.stamp(0), minor: deps.state.transactions.lastStep };
   }
 

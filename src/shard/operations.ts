@@ -15,6 +15,7 @@ import { Retention } from "./retention.js";
 import { Scheduler } from "./scheduler.js";
 import { Sender } from "./sender.js";
 import type { Snapshots } from "./snapshots.js";
+import { Sweeper } from "./sweeper.js";
 import { TopicRead } from "./topic-read.js";
 import { endTransaction, listTransactions } from "./transaction-outcomes.js";
 import { retryWaiting, skipWaiting } from "./waiting-failures.js";
@@ -47,12 +48,14 @@ export function startOperations(
     { delayed: scheduler.added.bind(scheduler), prepared: checkBacks.prepared.bind(checkBacks) },
   );
   const retention = new Retention(withMembers);
-  const compactor = new Compactor({ ...basics, store, retention, snapshots });
+  const compactor = new Compactor({ ...basics, store, retention });
+  const sweeper = new Sweeper({ ...basics, store, snapshots, mayRemove: () => true });
 
   const repeat = (round: () => Promise<void>): void =>
     void background.after(CLEANING_INTERVAL_MS, () => round().then(() => repeat(round)));
   repeat(() => retention.round());
   repeat(() => compactor.round());
+  repeat(() => sweeper.round());
   scheduler.start();
   burials.start();
 

@@ -35,7 +35,8 @@ export class Recovery implements Replayer {
     if (this.damagedBytes === 0) return [];
     return [...this.state.topics.byId.values()].flatMap((topic): EventInit[] => {
       const next: Record<number, number> = {};
-      for (const number of topic.ownQueues) {
+      // Damage may also have taken the definition that names a queue.
+      for (const number of new Set([...topic.ownQueues, ...topic.queues.keys()])) {
         const queue = topic.queue(number);
         const unseenBytes = this.damagedBytes - (this.seen.get(queue) ?? 0);
         if (unseenBytes > 0) next[number] = queue.next + unseenBytes;

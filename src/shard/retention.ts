@@ -99,11 +99,11 @@ export class Retention {
     const { version } = topic.definition;
     const nowMs = clock.wallMs();
     const expiredBeforeMs = retentionMs > 0n ? nowMs - Number(retentionMs) : 0;
-    const excessBytes = maxBytes > 0n ? topic.bytes - Number(maxBytes) : 0;
-    const forcedBeforeMs = Math.max(
-      maxAgeMs > 0n ? nowMs - Number(maxAgeMs) : 0,
-      excessBytes > 0 ? await this.timeAfterOldest(topic, excessBytes) : 0,
-    );
+    const forcedBeforeMs = maxAgeMs > 0n ? nowMs - Number(maxAgeMs) : 0;
+    // Each shard keeps to its queues' share, so that the whole topic keeps to the limit.
+    const share = topic.ownQueues.length / topic.definition.queueShards.length;
+    const excessBytes = maxBytes > 0n ? topic.bytes - Number(maxBytes) * share : 0;
+    const afterExcess = excessBytes > 0 ? await this.offsetsAfterOldest(topic, excessBytes) : undefined;
     const holders = (): Subscription[] => state.groups.subscriptionsOf(topic.id).filter((one) => !one.isIdle(nowMs));
     const floorOf = (subscriptions: Subscription[], queue: number): number =>
       subscriptions.reduce((floor, subscription) => Math.min(floor, subscription.queue(queue).floor), Infinity);
@@ -113,7 +113,10 @@ export class Retention {
       const { number, earliest: from } = queue;
       if (from >= queue.committedNext) continue;
       const oldestMs = this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue));
-      const forced = oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from;
+      const forced = Math.max(
+        oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from,
+        afterExcess?.get(number) ?? from,
+      );
       const floor = oldestMs < expiredBeforeMs ? floorOf(before, number) : from;
       const earliest =
         floor > forced
@@ -147,25 +150,29 @@ export class Retention {
     }
   }
 
-  /** The time before which the topic's oldest `bytes` were stored, or an earlier one if that is too far to see. */
-  private async timeAfterOldest(topic: TopicState, bytes: number): Promise<number> {
+  /** Where each queue starts without the topic's oldest `bytes`, or without as many of them as one look can see. */
+  private async offsetsAfterOldest(topic: TopicState, bytes: number): Promise<Map<number, number>> {
+    const { reader } = this.deps;
     const queues = [...topic.queues.values()].filter(({ earliest, committedNext }) => earliest < committedNext);
     const limit = Math.ceil(OLDEST_ENTRIES_MAX / Math.max(1, queues.length));
-    const oldest: IndexEntry[][] = [];
+    const oldest: { queue: number; turn: number; entry: IndexEntry }[] = [];
     let horizonMs = Infinity;
-    for (const { number, earliest } of queues) {
-      const entries = await this.deps.reader.scan(terms.offset(topic.id, number), { major: earliest, minor: 0 }, limit);
+    for (const { number: queue, earliest, committedNext } of queues) {
+      const from = { major: earliest, minor: 0 };
+      const entries = await reader.scan(terms.offset(topic.id, queue), from, limit, committedNext - 1);
       if (entries.length >= limit) horizonMs = Math.min(horizonMs, entries.at(-1)!.minor);
-      oldest.push(distinct(entries));
+      for (const [turn, entry] of distinct(entries).entries()) oldest.push({ queue, turn, entry });
     }
+    // Any number of runs can share one time: after the clock has stepped back, all do.
+    oldest.sort((a, b) => a.entry.minor - b.entry.minor || a.turn - b.turn);
+    const offsets = new Map<number, number>();
     let left = bytes;
-    let lastMs = -1;
-    for (const { minor: timeMs, byteLength } of oldest.flat().sort((a, b) => a.minor - b.minor)) {
-      if (left <= 0 || timeMs > horizonMs) break;
-      left -= byteLength;
-      lastMs = timeMs;
+    for (const { queue, entry } of oldest) {
+      if (left <= 0 || entry.minor > horizonMs) break;
+      left -= entry.byteLength;
+      offsets.set(queue, entry.major + 1);
     }
-    return lastMs + 1;
+    return offsets;
   }
 
   private write(topic: TopicState, cuts: readonly Cut[]): void {

@@ -34,7 +34,7 @@ export class Scheduler {
 
   constructor(deps: Scheduler["deps"]) {
     this.deps = deps;
-    this.alarm = new Alarm(deps, () => this.fireAll());
+    this.alarm = new Alarm(deps, () => this.fireSome());
   }
 
   start(): void {
@@ -66,20 +66,26 @@ export class Scheduler {
     });
   }
 
-  private async fireAll(): Promise<void> {
-    const { state, journal, store } = this.deps;
+  private async fireSome(): Promise<void> {
+    const { journal, store, clock } = this.deps;
     if (store.spaceShortage || this.firing) return this.alarm.within(this.firing ? 5 : DISK_FULL_WAIT_MS);
     this.firing = true;
     try {
-      for (const wheel of [...state.timers.wheels.keys()]) await this.turns.run(() => this.fire(wheel));
-      await journal.committed();
-      for (const wheel of [...state.timers.wheels.keys()]) await this.awaitNext(wheel);
+      const [first, second] = await this.nextOfEachWheel();
+      if (!first) return;
+      // Stops where another wheel's turn comes, so that due order holds across wheels.
+      const throughMs = Math.min(Math.floor(clock.wallMs()), second?.dueAtMs ?? Infinity);
+      if (first.dueAtMs <= throughMs) {
+        await this.turns.run(() => this.fire(first.wheel, throughMs));
+        await journal.committed();
+      }
+      this.alarm.atWallTime(first.dueAtMs);
     } finally {
       this.firing = false;
     }
   }
 
-  private async fire(wheel: number): Promise<void> {
+  private async fire(wheel: number, throughMs: number): Promise<void> {
     const { state, journal, reader, clock } = this.deps;
     const cursor = state.timers.wheels.get(wheel)?.cursor;
     if (!cursor) return;
@@ -89,7 +95,7 @@ export class Scheduler {
       from: after(cursor),
       limit: FIRE_MESSAGES_MAX,
       bytesMax: FIRE_BYTES_MAX,
-      throughMajor: Math.floor(clock.wallMs()),
+      throughMajor: throughMs,
     });
     const hits = found.filter(({ major }) => major <= this.addedDueAtMs);
     const last = hits.at(-1);
@@ -99,7 +105,7 @@ export class Scheduler {
     for (const { held } of hits.flatMap((hit) => this.pendingIn(hit))) {
       const topic = state.topics.byId.get(held!.topicId);
       if (!topic) continue;
-      enqueuing.add(topic, held!.queue, heldMessage(held!), held!.id!, true);
+      enqueuing.addHeld(topic, heldMessage(held!));
       enqueued[topic.id] = (enqueued[topic.id] ?? 0) + 1;
     }
     const through = { wheel, dueAtMs: last.major, number: last.minor };
@@ -120,16 +126,20 @@ export class Scheduler {
     return delayed ? [delayed.value] : [];
   }
 
-  private async awaitNext(number: number): Promise<void> {
+  /** The next timer of each wheel, earliest first. Retires the old wheels that have none. */
+  private async nextOfEachWheel(): Promise<Slot[]> {
     const { state, journal, reader } = this.deps;
-    const wheel = state.timers.wheels.get(number);
-    if (!wheel) return;
-    // Only the newest wheel gains timers, so an older one that the search finds empty stays so.
-    const isOld = number < Math.max(...state.timers.wheels.keys());
-    const [next] = await reader.scan(terms.timer(number), after(wheel.cursor), 1);
-    if (next) this.alarm.atWallTime(next.major);
-    else if (isOld) {
-      journal.write([{ case: "timersFired", value: { through: { wheel: number, dueAtMs: wheel.lastDueAtMs + 1 } } }]);
+    const wheels = [...state.timers.wheels.values()];
+    const slots: Slot[] = [];
+    for (const one of wheels) {
+      const { wheel } = one.cursor;
+      const [next] = await reader.scan(terms.timer(wheel), after(one.cursor), 1);
+      if (next) slots.push({ wheel, dueAtMs: next.major, number: next.minor });
+      // Only the newest wheel gains timers, so an older one that the search finds empty stays so.
+      else if (one !== wheels.at(-1)) {
+        journal.write([{ case: "timersFired", value: { through: { wheel, dueAtMs: one.lastDueAtMs + 1 } } }]);
+      }
     }
+    return slots.sort((a, b) => a.dueAtMs - b.dueAtMs);
   }
 }

@@ -89,7 +89,12 @@ export class Sender {
       if (!(message instanceof GantryError) && message.idempotencyKey !== "") keys.add(message.idempotencyKey);
     }
     if (keys.size === 0) return this.store(batch, undefined);
-    return firstReceipts(this.deps, topic, [...keys]).then((used) => this.store(batch, used));
+    return firstReceipts(this.deps, topic, [...keys]).then(
+      (used) => this.store(batch, used),
+      (caught: unknown) => {
+        throw journal.stopped ?? caught;
+      },
+    );
   }
 
   private store(batch: SendBatch, usedKeys: ReadonlyMap<string, SendOutcome> | undefined): Admitted {

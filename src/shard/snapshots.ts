@@ -33,11 +33,8 @@ export class Snapshots {
     }
   }
 
-  /** Takes one at a new position, unless one is being taken. */
+  /** Takes one, unless one is being taken. Two at one position count as two. */
   take(): Promise<void> {
-    const { store, journal } = this.deps;
-    if (!this.saving && store.endPosition === store.snapshotPosition)
-      journal.write([{ case: "checkpoint", value: true }]);
     return (this.saving ??= this.save().finally(() => (this.saving = undefined)));
   }
 

@@ -34,6 +34,7 @@ export class TopicRead {
   private until: Map<number, number> = new Map();
   /** The queues that may have more, in the order of their turns. */
   private readonly due: Set<number> = new Set();
+  private readonly sinceMs: number;
   private readonly untilMs: number;
   /** It follows until a time that has not come yet, so its last offsets are not known. */
   private awaitsTime: boolean = false;
@@ -46,6 +47,7 @@ export class TopicRead {
     this.topic = topic;
     this.request = request;
     this.passes = messageFilter(request.filter);
+    this.sinceMs = request.from?.place.case === "timeMs" ? Number(request.from.place.value) : 0;
     this.untilMs = request.until?.place.case === "timeMs" ? Number(request.until.place.value) : Infinity;
   }
 
@@ -178,7 +180,8 @@ export class TopicRead {
       for (const run of runs) {
         const first = Math.max(run.firstOffset, Math.min(earliest, runEnd(run), next));
         if (first > offset) yield* this.gap(queue, offset, first);
-        for (const message of run.storedAtMs < this.untilMs ? messagesOf(run, Math.max(first, offset), next) : []) {
+        const isInTime = run.storedAtMs >= this.sinceMs && run.storedAtMs < this.untilMs;
+        for (const message of isInTime ? messagesOf(run, Math.max(first, offset), next) : []) {
           if (!this.passes(message)) continue;
           if (batch.isFullFor(message)) yield batch.take(shard);
           batch.add(message);

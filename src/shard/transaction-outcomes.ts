@@ -14,6 +14,7 @@ import { formatMessageId, type MessageId } from "../model/ids.js";
 import type { Page } from "../model/shard-api.js";
 import { Enqueuing } from "./enqueuing.js";
 import { stepRecord } from "./held-records.js";
+import { halfIn } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 
@@ -31,29 +32,38 @@ function answer(outcome: Outcome, queue: number, offset: number): EndTransaction
 /** Writes the outcome, unless one is written already. The caller waits for the commit point, also after an error. */
 export async function endTransaction(deps: Deps, id: MessageId, outcome: Outcome): Promise<EndTransactionResponse> {
   const { state, journal, reader, clock } = deps;
-  const message = state.transactions.get(id) && (await reader.halfMessage(id));
+  const found = state.transactions.get(id) && (await reader.byId(id));
   // Looked up again: another outcome may have won during the read.
   const undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
-  if (!undecided || !topic) return repeatOutcome(deps, id, outcome);
+  if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome);
   const { queue, plan } = undecided;
   const timeMs = state.stamp(clock.wallMs());
   const enqueuing = new Enqueuing(timeMs);
-  let offset = 0;
-  if (outcome === Outcome.COMMIT) {
+  // Undecided and yet enqueued: damage has taken the record of its commit, which still stands.
+  const enqueued = found.enqueued?.message;
+  const message = enqueued ?? halfIn(found);
+  let offset = enqueued?.offset ?? 0;
+  if (outcome === Outcome.COMMIT && !enqueued) {
     if (!message) {
       throw new GantryError("DATA_DAMAGED", `The half message of transaction ${formatMessageId(id)} is damaged.`, {
         hint: "Roll the transaction back, and send the message again.",
       });
     }
-    offset = enqueuing.add(topic, queue, message, id, true);
+    offset = enqueuing.addHeld(topic, message);
   }
-  const step = { outcome, number: state.transactions.lastStep + 1, timeMs, group: plan.group, offset };
+  const step = {
+    outcome: enqueued ? Outcome.COMMIT : outcome,
+    number: state.transactions.lastStep + 1,
+    timeMs,
+    group: plan.group,
+    offset,
+  };
   journal.write([
     ...enqueuing.records(),
     stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step),
   ]);
-  return answer(outcome, queue, offset);
+  return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome);
 }
 
 async function repeatOutcome(

@@ -1,6 +1,7 @@
-import { isRun } from "../messaging/records.js";
+import { definedTopic, isRun } from "../messaging/records.js";
 import { readRun, runEnd } from "../messaging/run.js";
 import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
+import { quote } from "../model/errors.js";
 import type { Disk } from "../storage/disk.js";
 import type { Damage } from "../storage/log-store.js";
 import { verifyLogStore } from "../storage/verify.js";
@@ -24,6 +25,7 @@ const NAMED_LOSSES_MAX = 100;
 /** Checks a shard's directory and changes nothing. Where it can, it says which messages damage has taken. */
 export async function verifyShard(options: { disk: Disk; directory: string; id: number }): Promise<ShardReport> {
   const queues = new Map<string, { next: number; damageSeen: number }>();
+  const topicNames = new Map<string, string>();
   const losses: ShardFinding[] = [];
   let damageSeen = 0;
   let lastDamage: Damage | undefined;
@@ -37,12 +39,16 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
       damageSeen++;
     },
     onRecord(record: Buffer): void {
+      const defined = definedTopic(record);
+      if (defined) topicNames.set(defined.id, defined.settings!.name);
       if (!isRun(record)) return;
       const run = readRun(record);
-      const place = `queue ${run.queue} in the topic with id ${run.topicId}`;
+      const place = `${run.topicId}:${run.queue}`;
       const last = queues.get(place);
       if (last && last.damageSeen < damageSeen && last.next < run.firstOffset && losses.length < NAMED_LOSSES_MAX) {
-        const text = `Offsets ${last.next} to ${run.firstOffset - 1} of ${place} are missing around the damage.`;
+        const name = topicNames.get(run.topicId);
+        const topic = name === undefined ? `the topic with id ${run.topicId}` : `topic ${quote(name)}`;
+        const text = `Offsets ${last.next} to ${run.firstOffset - 1} of queue ${run.queue} in ${topic} are missing around the damage.`;
         losses.push({ severity: "damage", file: lastDamage!.file, text });
       }
       queues.set(place, { next: Math.max(last?.next ?? 0, runEnd(run)), damageSeen });
