@@ -1,10 +1,11 @@
-import { create, type MessageInitShape } from "@bufbuild/protobuf";
+import { create, fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import {
   FindMessagesRequestSchema,
   type FoundMessage,
   ListTransactionsRequestSchema,
 } from "../../gen/gantry/v1/admin_pb.js";
+import { ReadRequestSchema, ReadResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { BatchSequenceSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { type Transaction, TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../src/model/errors.js";
@@ -127,4 +128,35 @@ export async function copyOf(disk: SimulatedDisk, without: readonly string[] = [
   await copy.makeDirectory("/shard");
   for (const path of disk.paths()) if (!without.includes(path)) copy.setFile(path, disk.getFile(path));
   return copy;
+}
+
+/** Starts a read that follows the topic, and gathers what it yields. */
+export async function follow(
+  h: ShardHarness,
+  topic: TopicDefinition,
+  init: MessageInitShape<typeof ReadRequestSchema> = {},
+) {
+  const abort = new AbortController();
+  const reading = { ...create(ReadResponseSchema), ended: "", stop: () => abort.abort() };
+  const gather = async () => {
+    for await (const encoded of h.shard.read(
+      topic,
+      { ...create(ReadRequestSchema, init), follow: true },
+      abort.signal,
+    )) {
+      const { messages, notices } = fromBinary(ReadResponseSchema, encoded);
+      reading.messages.push(...messages);
+      reading.notices.push(...notices);
+    }
+  };
+  void codeOf(gather()).then((code) => (reading.ended = code));
+  await h.clock.idle();
+  return reading;
+}
+
+/** Flips a bit in the log's record that holds this text, and returns the file. */
+export function damage(disk: SimulatedDisk, text: string | Buffer): string {
+  const path = files(disk, ".log").find((one) => disk.getFile(one).includes(text))!;
+  disk.flipBit(path, disk.getFile(path).indexOf(text) * 8);
+  return path;
 }
