@@ -1,5 +1,6 @@
 import { create } from "@bufbuild/protobuf";
-import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
+import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { BrokerRecord, ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import {
   type Broker,
   BrokerSchema,
@@ -8,9 +9,11 @@ import {
   RouteSchema,
   type Shard,
   ShardSchema,
+  WatchClusterResponseSchema,
 } from "../../gen/gantry/v1/name_server_pb.js";
-import type { BrokerInfo } from "../nameserver/name-server.js";
+import type { Outlet } from "../routing/outlet.js";
 import { shardsOf } from "../routing/shard-lookup.js";
+import { encode } from "../rpc/codec.js";
 import type { Principal } from "./access.js";
 import type { ApiContext } from "./context.js";
 
@@ -33,20 +36,45 @@ export class ClusterApi {
     return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers }) };
   }
 
-  describe(principal: Principal): { brokers: Broker[]; shards: Shard[] } {
-    this.context.access.check(principal, "inspect", {});
-    return { brokers: this.brokers(), shards: this.shards() };
+  async describe(principal: Principal): Promise<{ brokers: Broker[]; shards: Shard[] }> {
+    const { access, directory } = this.context;
+    access.check(principal, "inspect", {});
+    const reports = await directory.reports();
+    const shards = this.shards();
+    for (const { id, leader, epoch, lagBytes } of shards) {
+      const isCurrent = (report: CopyReport): boolean =>
+        report.shard === id && report.broker === leader && report.epoch === epoch;
+      for (const [follower, bytes] of Object.entries(reports.find(isCurrent)?.lag ?? {})) {
+        lagBytes[follower] = BigInt(Math.max(0, bytes));
+      }
+    }
+    return { brokers: this.brokers(), shards };
+  }
+
+  /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
+  watch(principal: Principal, outlet: Outlet): void {
+    const { access, directory } = this.context;
+    access.check(principal, "inspect", {});
+    let sent: Buffer | undefined;
+    const report = (): void => {
+      if (!outlet.hasRoom()) return;
+      const response = encode(WatchClusterResponseSchema, { brokers: this.brokers(), shards: this.shards() });
+      if (!sent?.equals(response)) outlet.write((sent = response));
+    };
+    outlet.onRoom(report);
+    outlet.onClose(directory.watchCluster(report));
+    report();
   }
 
   private shards(): Shard[] {
-    const toShard = ({ id, leader, replicas, inSync, epoch }: ShardRecord): Shard =>
-      create(ShardSchema, { id, leader, replicas, inSync, epoch });
+    const toShard = ({ id, leader, replicas, inSync, epoch, version, single }: ShardRecord): Shard =>
+      create(ShardSchema, { id, leader, replicas, inSync, epoch, version, single });
     return this.context.directory.shards().map(toShard);
   }
 
   private brokers(): Broker[] {
-    const toBroker = ({ name, address, live, advertised }: BrokerInfo): Broker =>
-      create(BrokerSchema, { name, address, live, answering: name === this.context.broker && !advertised });
+    const toBroker = ({ name, address, live, zone, advertised }: BrokerRecord): Broker =>
+      create(BrokerSchema, { name, address, live, zone, answering: name === this.context.broker && !advertised });
     return this.context.directory.brokers().map(toBroker);
   }
 }

@@ -10,6 +10,8 @@ export type Directory = Pick<
   NameServer,
   | "brokers"
   | "shards"
+  | "reports"
+  | "watchCluster"
   | "topic"
   | "topicNames"
   | "watchTopics"
@@ -31,6 +33,6 @@ export interface ApiContext {
   readonly access: AccessRules;
   readonly clock: Clock;
   readonly logger: Logger;
-  /** The broker in this process. */
-  readonly broker: string;
+  /** The broker in this process. A lone name server has none. */
+  readonly broker: string | undefined;
 }

@@ -14,7 +14,7 @@ export class Resolver {
   private readonly names: Names;
   private readonly autoCreateTopics: boolean;
   private readonly logger: Logger;
-  /** Topics that are being created, or are held. */
+  /** Topics that are being created. */
   private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();
 
   constructor(names: Names, autoCreateTopics: boolean, logger: Logger) {
@@ -48,12 +48,6 @@ export class Resolver {
     if (!this.autoCreateTopics) return this.topic(name);
     checkName("topic", name);
     return this.keepPending(name, this.create(name));
-  }
-
-  /** Makes `topicForUse` wait until `work` has settled. */
-  hold(name: string, work: Promise<unknown>): void {
-    const released = Promise.allSettled([this.pending.get(name), work]).then((): TopicDefinition => this.topic(name));
-    void this.keepPending(name, released);
   }
 
   private keepPending(name: string, topic: Promise<TopicDefinition>): Promise<TopicDefinition> {

@@ -1,3 +1,4 @@
+import type { BrokerRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import type {
   CreateTopicRequest,
   DeleteTopicRequest,
@@ -6,7 +7,7 @@ import type {
   PurgeTopicRequest,
   UpdateTopicRequest,
 } from "../../gen/gantry/v1/admin_pb.js";
-import { type Topic, TopicSchema, type TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
+import { Routing, type Topic, TopicSchema, type TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
 import { GantryError, quote } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
 import type { ShardApi } from "../model/shard-api.js";
@@ -14,7 +15,7 @@ import { invalidPageToken } from "../routing/merge-pages.js";
 import { mergeTopicStatus } from "../routing/merge-status.js";
 import { askEach, shardsOf } from "../routing/shard-lookup.js";
 import type { Principal } from "./access.js";
-import { checkPage } from "./checks.js";
+import { checkPage, invalid } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import { describeDifferences } from "./differences.js";
 import { fillPage, namesFrom } from "./listing.js";
@@ -22,6 +23,7 @@ import { publishDrop, publishTopic } from "./publish.js";
 import { checkTopic, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
 
 const TOKEN_PREFIX = "topic/";
+const BROKERS_NAMED_MAX = 20;
 
 export function total(counts: readonly number[]): bigint {
   return BigInt(counts.reduce((sum: number, count: number): number => sum + count, 0));
@@ -39,10 +41,7 @@ export class TopicApi {
     const { access, directory, logger } = this.context;
     access.check(principal, "admin", { topic: request.topic?.name });
     const asked = checkTopic(request.topic);
-    const brokers = directory.brokers();
-    const { topic, created } = await directory.createTopic(
-      newTopic(asked, brokers.length === 1 ? brokers[0]!.name : ""),
-    );
+    const { topic, created } = await directory.createTopic(newTopic(asked, this.defaultBroker(asked)));
     const differences = topicDifferences(topic.settings!, asked);
     if (differences.length > 0) {
       const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
@@ -81,10 +80,7 @@ export class TopicApi {
       const topic = await directory.updateTopic(seen, updatedTopic(seen.settings!, asked));
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
-      const published = publishTopic(this.context, topic, gained);
-      // A group that began at the latest message would skip whatever reached a new shard before the group did.
-      if (gained.length > 0) resolver.hold(asked.name, published);
-      await published;
+      await publishTopic(this.context, topic, gained);
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
       return { topic: topic.settings! };
     }
@@ -107,6 +103,16 @@ export class TopicApi {
     logger.info({ topic: request.topic }, "Deleted a topic");
     await publishDrop(this.context, tombstone);
     return {};
+  }
+
+  /** A topic with single routing need not name its broker where there is only one. */
+  private defaultBroker({ name, routing, broker }: Topic): string {
+    const { directory } = this.context;
+    if (routing !== Routing.SINGLE || broker !== "" || directory.topic(name)) return "";
+    const names = directory.brokers().map((record: BrokerRecord): string => record.name);
+    if (names.length === 1) return names[0]!;
+    const choice = names.length > 0 ? `: ${names.slice(0, BROKERS_NAMED_MAX).join(", ")}` : ", once one has joined.";
+    throw invalid("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
   private *topicsFrom(first: string): Generator<Topic> {

@@ -103,6 +103,8 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
     implement(NameServer, {
       getRoute: call(cluster, cluster.getRoute),
       describeCluster: call(cluster, cluster.describe),
+      watchCluster: (_: unknown, stream: ServerStream): void =>
+        cluster.watch(identify(stream), new StreamOutlet(stream, clock)),
     }),
   ];
 }

@@ -218,7 +218,8 @@ export class NameServer {
       if (!topic) throw topicNotFound(settings.topic);
       const existing = catalog.groups.get(topicId)?.get(settings.name);
       if (existing) return { result: { topic, group: existing, created: false } };
-      const group = create(GroupDefinitionSchema, { id: randomId(), version: 1, topicId, settings });
+      const topicQueues = topic.queueShards.length;
+      const group = create(GroupDefinitionSchema, { id: randomId(), version: 1, topicId, settings, topicQueues });
       return { result: { topic, group, created: true }, put: [group], rely: [topic] };
     });
   }
@@ -234,7 +235,9 @@ export class NameServer {
       const current = catalog.groups.get(seen.topicId)?.get(settings.name);
       if (!topic || current?.id !== seen.id || current.version !== seen.version) return { result: undefined };
       const group = { ...seen, version: seen.version + 1, settings };
-      if (seek) group.seek = create(SeekSchema, { version: group.version, to: seek.to, queues: [...seek.queues] });
+      const topicQueues = topic.queueShards.length;
+      if (seek)
+        group.seek = create(SeekSchema, { version: group.version, to: seek.to, queues: [...seek.queues], topicQueues });
       return { result: { topic, group }, put: [group], rely: [topic] };
     });
   }

@@ -4,6 +4,8 @@ import type { ShardApi } from "../model/shard-api.js";
 import type { Outlet } from "./outlet.js";
 import { requireShard, type ShardLookup, shardsOf } from "./shard-lookup.js";
 
+type Reader = Pick<ShardApi, "read">;
+
 /**
  * Passes on the shards' responses as fast as the caller reads them, with one at most waiting for each shard. Resolves
  * when all shards are done or the outlet has closed; ending the outlet is the caller's part.
@@ -14,13 +16,16 @@ export async function mergeRead(
   request: ReadRequest,
   outlet: Outlet,
 ): Promise<void> {
-  const shards = shardsOf(topic, request.queues).map((id: number): ShardApi => requireShard(lookup, id));
+  const shards = shardsOf(topic, request.queues).map(
+    (id: number): Reader =>
+      (request.fromReplica ? lookup.replicaReader?.(id, topic) : undefined) ?? requireShard(lookup, id),
+  );
   const waiting: (() => void)[] = [];
   const wakeAll = (): void => waiting.splice(0).forEach((wake: () => void): void => wake());
   outlet.onRoom(wakeAll);
   outlet.onClose(wakeAll);
 
-  const pump = async (shard: ShardApi): Promise<void> => {
+  const pump = async (shard: Reader): Promise<void> => {
     const abort = new AbortController();
     outlet.onClose((): void => abort.abort());
     for await (const response of shard.read(topic, request, abort.signal)) {

@@ -8,6 +8,8 @@ export interface ShardLookup {
   shardIds(): readonly number[];
   /** Undefined if there is no such shard. Throws a retryable error while it is down. */
   shard(id: number): ShardApi | undefined;
+  /** An in-sync copy in this process. Undefined means that the leader has to be asked. */
+  replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
 }
 
 export function requireShard(lookup: ShardLookup, id: number): ShardApi {

@@ -8,6 +8,7 @@ import type {
 } from "@bufbuild/protobuf";
 import { Client, credentials, Metadata, type ServiceError } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
 import { formatAddress, parseAddress } from "./address.js";
 import { cancelled, ClientStream, type StreamListener } from "./client-stream.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
@@ -30,6 +31,8 @@ export interface CallOptions extends StreamOptions {
 export interface ChannelOptions {
   /** Sent with every call, as a bearer token. */
   token?: string | undefined;
+  /** Default: the 4 MiB that every gRPC client accepts. */
+  responseBytesMax?: number | undefined;
 }
 
 const TIMEOUT_MS = 30_000;
@@ -46,7 +49,7 @@ export class Channel {
   private readonly token: string | undefined;
   private closed: boolean = false;
 
-  constructor(address: string, { token }: ChannelOptions = {}) {
+  constructor(address: string, { token, responseBytesMax = LIMITS.responseBytes }: ChannelOptions = {}) {
     // grpc-js would refuse it on every call, and show it in the error.
     if (token !== undefined && !/^[ -~]*$/.test(token)) {
       throw new GantryError(
@@ -60,7 +63,10 @@ export class Channel {
     this.token = token;
     this.address = formatAddress(parseAddress(address));
     // With the scheme named, a host called "unix" or "dns" is still a host.
-    this.client = new Client(`dns:${this.address}`, credentials.createInsecure(), CLIENT_OPTIONS);
+    this.client = new Client(`dns:${this.address}`, credentials.createInsecure(), {
+      ...CLIENT_OPTIONS,
+      "grpc.max_receive_message_length": responseBytesMax,
+    });
   }
 
   async unary<Input extends DescMessage, Output extends DescMessage>(

@@ -7,7 +7,8 @@ import type { ServiceImplementation } from "./service.js";
 
 /** Lets tools such as grpcurl list and call the services without their .proto files. */
 export function addReflection(server: Server, services: readonly ServiceImplementation[]): void {
-  const files = new Set(services.map(({ service }: ServiceImplementation): DescFile => service.file));
+  const listed = services.filter(({ unlisted }: ServiceImplementation): boolean => !unlisted);
+  const files = new Set(listed.map(({ service }: ServiceImplementation): DescFile => service.file));
   for (const file of files) for (const dependency of file.dependencies) files.add(dependency);
   const fileDescriptorProtos = [...files].map((file: DescFile): Buffer =>
     encode(FileDescriptorProtoSchema, file.proto),

@@ -32,6 +32,8 @@ export type Handlers<Service extends DescService> = {
 export interface ServiceImplementation {
   readonly service: DescService;
   readonly handlers: Readonly<Record<string, unknown>>;
+  /** Only other nodes call it, so reflection does not show it. */
+  readonly unlisted?: boolean;
 }
 
 /** Has the compiler check that there is a handler of the right type for every method. */

@@ -52,6 +52,11 @@ function unreachable(address: string, details: string): GantryError {
   });
 }
 
+/** The call failed for want of a connection, and so never left. */
+export function isUnreachable({ code, reason }: GantryError): boolean {
+  return code === "UNAVAILABLE" && reason.startsWith("Cannot reach");
+}
+
 /** The broker's own error if the status carries one; otherwise what happened on the way to `address`. */
 export function errorFromStatus({ code, details, metadata }: StatusObject, address: string): GantryError {
   const carried = carriedError(metadata);

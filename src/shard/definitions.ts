@@ -17,6 +17,11 @@ export interface DefinitionListener {
   groupDropped(group: GroupState): void;
 }
 
+/** A queue that came later holds only later messages, however late its shard hears of the group or the seek. */
+function existedThen(queues: readonly number[], { topicQueues }: { topicQueues: number }): readonly number[] {
+  return topicQueues === 0 ? queues : queues.filter((queue: number): boolean => queue < topicQueues);
+}
+
 /** Logs the name server's definitions before the shard acts on them. */
 export class Definitions {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
@@ -82,16 +87,17 @@ export class Definitions {
   }
 
   /** Where this version puts the group: everywhere if it is new, and wherever a seek not yet made leads. */
-  private async startsOf(topic: TopicState, { id, settings, seek }: GroupDefinition): Promise<Map<number, number>> {
+  private async startsOf(topic: TopicState, group: GroupDefinition): Promise<Map<number, number>> {
+    const { id, settings, seek } = group;
     const { state, reader } = this.deps;
     const knownVersion = state.groups.byId.get(id)?.definition.version ?? 0;
     const starts = new Map<number, number>();
     if (knownVersion === 0) {
-      const from = await resolvePosition(reader, topic, topic.ownQueues, settings!.from);
+      const from = await resolvePosition(reader, topic, existedThen(topic.ownQueues, group), settings!.from);
       for (const queue of topic.ownQueues) starts.set(queue, from.get(queue) ?? 0);
     }
     if (seek && seek.version > knownVersion) {
-      const moves = await resolvePosition(reader, topic, ownQueues(topic, seek.queues), seek.to);
+      const moves = await resolvePosition(reader, topic, existedThen(ownQueues(topic, seek.queues), seek), seek.to);
       for (const [queue, offset] of moves) starts.set(queue, offset);
     }
     return starts;

@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/definitions.proto.
  */
 export const file_gantry_store_v1_definitions: GenFile = /*@__PURE__*/
-  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ8Cg9Ub3BpY0RlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIiCghzZXR0aW5ncxgDIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIUCgxxdWV1ZV9zaGFyZHMYBCADKA0SEgoKa2V5X3F1ZXVlcxgFIAEoDSKJAQoPR3JvdXBEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SEAoIdG9waWNfaWQYAyABKAkSIgoIc2V0dGluZ3MYBCABKAsyEC5nYW50cnkudjEuR3JvdXASIwoEc2VlaxgFIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5TZWVrIkgKBFNlZWsSDwoHdmVyc2lvbhgBIAEoDRIfCgJ0bxgCIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYAyADKA1iBnByb3RvMw", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
+  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ8Cg9Ub3BpY0RlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIiCghzZXR0aW5ncxgDIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIUCgxxdWV1ZV9zaGFyZHMYBCADKA0SEgoKa2V5X3F1ZXVlcxgFIAEoDSKfAQoPR3JvdXBEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SEAoIdG9waWNfaWQYAyABKAkSIgoIc2V0dGluZ3MYBCABKAsyEC5nYW50cnkudjEuR3JvdXASIwoEc2VlaxgFIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5TZWVrEhQKDHRvcGljX3F1ZXVlcxgGIAEoDSJeCgRTZWVrEg8KB3ZlcnNpb24YASABKA0SHwoCdG8YAiABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAMgAygNEhQKDHRvcGljX3F1ZXVlcxgEIAEoDWIGcHJvdG8z", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
 
 /**
  * A topic as the name server keeps it and shards log it.
@@ -105,6 +105,13 @@ export type GroupDefinition = Message<"gantry.store.v1.GroupDefinition"> & {
    * @generated from field: gantry.store.v1.Seek seek = 5;
    */
   seek?: Seek | undefined;
+
+  /**
+   * How many queues the topic had when the group was created. Those added since start at offset 0. 0 sets no bound.
+   *
+   * @generated from field: uint32 topic_queues = 6;
+   */
+  topicQueues: number;
 };
 
 /**
@@ -136,6 +143,13 @@ export type Seek = Message<"gantry.store.v1.Seek"> & {
    * @generated from field: repeated uint32 queues = 3;
    */
   queues: number[];
+
+  /**
+   * How many queues the topic had then. Those added since are not moved. 0 sets no bound.
+   *
+   * @generated from field: uint32 topic_queues = 4;
+   */
+  topicQueues: number;
 };
 
 /**
