@@ -102,7 +102,6 @@ export class ShardState {
       case "segmentRemoved":
         return this.segments.applyRemoved(value);
       case "idempotencyKeys":
-      case "checkpoint":
       case undefined:
         return;
     }

@@ -14,8 +14,6 @@ import { describeGroup, describeTopic, previewSeek } from "./reports.js";
 import { Retention } from "./retention.js";
 import { Scheduler } from "./scheduler.js";
 import { Sender, type Serials } from "./sender.js";
-import type { Snapshots } from "./snapshots.js";
-import { Sweeper } from "./sweeper.js";
 import { TopicRead } from "./topic-read.js";
 import { endTransaction, listTransactions } from "./transaction-outcomes.js";
 import { retryWaiting, skipWaiting } from "./waiting-failures.js";
@@ -32,7 +30,6 @@ export interface Operations {
 export function startOperations(
   basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">,
   store: LogStore,
-  snapshots: Snapshots,
   serials: Serials,
 ): Operations {
   const { state, journal, reader, background } = basics;
@@ -50,13 +47,9 @@ export function startOperations(
   );
   const retention = new Retention(withMembers);
   const compactor = new Compactor({ ...basics, store, retention });
-  const sweeper = new Sweeper({ ...basics, store, snapshots, mayRemove: () => true });
 
-  const repeat = (round: () => Promise<void>): void =>
-    void background.after(CLEANING_INTERVAL_MS, () => round().then(() => repeat(round)));
-  repeat(() => retention.round());
-  repeat(() => compactor.round());
-  repeat(() => sweeper.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
   scheduler.start();
   burials.start();
 

@@ -118,7 +118,7 @@ export class ShardCopy {
     // So that the next start does not replay the damage, and jump again.
     if (jumps.length > 0) await duty.snapshots.take();
     if (journal.stopped) throw journal.stopped;
-    const { api, endStreams } = startOperations(duty.basics, this.log, duty.snapshots, this.serials);
+    const { api, endStreams } = startOperations(duty.basics, this.log, this.serials);
     duty.endStreams = endStreams;
     return api;
   }
