@@ -115,7 +115,8 @@ export class Repairer {
         if (holes.some((hole: Range): boolean => overlap(hole, fragment)) && this.isTooNew(fragment)) return undefined;
         last = fragment;
       }
-      const fileEnd = last.flags === SEAL ? last.end : end;
+      const knownEnd = Math.max(position + stored.length, holes.at(-1)?.end ?? 0);
+      const fileEnd = Math.min(knownEnd, last.flags === SEAL ? last.end : end);
       patches.push(...differences(stored, { bytes: bytes.subarray(0, fileEnd - position), position }));
     }
     const endsWell = last.end === segment.end && !segment.sealed && endsAppend(last.flags);
