@@ -29,20 +29,21 @@ type SimulatedPlace = ReturnType<typeof simulatedPlace>;
 
 const rebooted = (place: SimulatedPlace) => ({ ...place, disk: place.disk.powerCut() });
 
-/** Runs `work` on copies of `origin`, with the power cut at each of its disk calls in turn, and last just after it. */
+/** Runs `work` on copies of `origin`, with the power cut at each of its disk calls in turn, then just after it. */
 async function atEachCall(
   origin: SimulatedPlace,
   work: (place: SimulatedPlace) => Promise<void>,
   check: (place: SimulatedPlace, done: boolean) => Promise<void>,
 ) {
-  for (let call = 1, done = false; !done; call++) {
+  for (let call = 1, doneCount = 0; doneCount < 6; call++) {
     const place = simulatedPlace(call);
     await copyOf(origin, place);
     place.disk.cutAtOperation(call);
     await work(place).catch((caught: unknown) => {
       if (!place.disk.isOff) throw caught;
     });
-    done = !place.disk.isOff;
+    const done = !place.disk.isOff;
+    doneCount += Number(done);
     await check(rebooted(place), done);
   }
 }
