@@ -279,13 +279,21 @@ export class GantryAdmin implements sdk.Admin {
   async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
     const { brokers, shards } = await this.connection.call(NameServer.method.describeCluster, {}, "read", options);
     return {
-      brokers: brokers.map(({ name, address, live }: Broker) => ({ name, address, live })),
-      shards: shards.map(({ id, leader, replicas, inSync, epoch }: Shard) => ({
+      brokers: brokers.map(({ name, address, live, zone }: Broker) => ({
+        name,
+        address,
+        live,
+        zone: zone || undefined,
+      })),
+      shards: shards.map(({ id, leader, replicas, inSync, epoch, version, single, lagBytes }: Shard) => ({
         id,
         leader: leader || undefined,
         replicas,
         inSync,
         epoch,
+        version,
+        single,
+        lagBytes: Object.fromEntries(Object.entries(lagBytes).map(([name, bytes]) => [name, Number(bytes)])),
       })),
     };
   }

@@ -67,7 +67,7 @@ export class CheckBacks {
     this.streams = new ShardStreams(connection, {
       method: Producer.method.checkTransactions,
       fetchShards: (): Promise<number[]> => connection.routes.fetchShards(),
-      knownShards: (): number[] => [],
+      knownShards: (): number[] => connection.routes.shardIds(),
       subscribe: (_: Channel, shards: number[]): Subscription => ({
         request: encode(CheckTransactionsRequestSchema, { group, producer, shards }),
         message: (bytes: Buffer): void => this.receive(bytes),

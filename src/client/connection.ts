@@ -1,12 +1,14 @@
 import { setMaxListeners } from "node:events";
-import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { GantryError, quote } from "../model/errors.js";
-import { type Answer, RouteCache } from "../routing/route-cache.js";
-import { type Channel, openChannel } from "../rpc/channel.js";
+import { type KnownBroker, RouteCache } from "../routing/route-cache.js";
+import type { Channel } from "../rpc/channel.js";
 import { encode, decode } from "../rpc/codec.js";
 import { CALL_RULES, checkFields } from "./check.js";
+import { ClusterWatch } from "./cluster-watch.js";
 import { cancelledError, closedError, isTransient, neverLeft, withOutcome } from "./failures.js";
+import { Servers } from "./servers.js";
 import type { CallOptions, ConnectOptions } from "./types.js";
 import { backOff, within } from "./waiting.js";
 
@@ -15,10 +17,12 @@ export type Effect = "read" | "repeatable" | "once";
 
 const TIMEOUT_MS = 30_000;
 const CONNECT_TIMEOUT_MS = 2000;
-/** An address from a route may be a leader that has just died, so this outlasts a failover. */
-const ROUTED_CONNECT_TIMEOUT_MS = 6000;
-/** For one name server's answer: short where another could be asked instead. */
-const LOOKUP_TIMEOUT_MS = { alone: 5000, oneOfMany: 1500 };
+/** Outlasts the replacement of a leader that has died or frozen. */
+export const FAILOVER_MS = 6000;
+/** A call that takes this long starts to ask whether its server is frozen. */
+const STALL_MS = 500;
+/** Routes are polled for new queues, and more often where the server that pushes them may itself be a frozen leader. */
+const ROUTE_POLL_MS = { usual: 5000, unsure: 1500 };
 
 /** The channels of one client, the routes that say which to use, and calls that ride through an outage. */
 export class Connection {
@@ -28,28 +32,35 @@ export class Connection {
   closed: boolean = false;
   private readonly seeds: readonly string[];
   private readonly options: ConnectOptions;
-  private readonly channels: Map<string, Channel> = new Map();
-  private readonly answered: Set<string> = new Set();
+  private readonly servers: Servers;
+  private readonly watch: ClusterWatch;
+  private readonly listeners: Set<() => void> = new Set();
   private readonly lifetime: AbortController = new AbortController();
-  /** Where calls that any server can take go. It moves on when it fails. */
-  private entry: string;
   /** The addresses behind errors of servers that have never answered. */
   private readonly strangers: WeakMap<GantryError, string> = new WeakMap();
+  private announcing: boolean = false;
 
   constructor(seeds: readonly string[], options: ConnectOptions) {
     this.seeds = seeds;
     this.options = options;
-    this.entry = seeds[0]!;
     this.direct = options.direct ?? true;
     this.timeoutMs = options.timeoutMs ?? TIMEOUT_MS;
     setMaxListeners(0, this.lifetime.signal);
+    this.servers = new Servers(seeds, options.token, {
+      learnt: (): string[] => (this.direct ? this.routes.brokerAddresses() : []),
+      isDown: (address: string): boolean => this.direct && this.routes.brokerAt(address)?.live === false,
+      noteFailure: (channel: Channel, error: GantryError): GantryError => this.noteFailure(channel, error),
+      changed: (): void => this.announce(),
+    });
     this.routes = new RouteCache({
       getRoute: async (topic: string, create: boolean) => {
-        const { value, dialled } = await this.lookUp(NameServer.method.getRoute, { topic, create });
+        const { value, dialled } = await this.servers.lookUp(NameServer.method.getRoute, { topic, create });
         return { value: value.route!, dialled };
       },
-      describeCluster: () => this.lookUp(NameServer.method.describeCluster, {}),
+      describeCluster: () => this.servers.lookUp(NameServer.method.describeCluster, {}),
+      changed: (): void => this.announce(),
     });
+    this.watch = new ClusterWatch(this, this.servers);
   }
 
   /** Aborts when the client has closed. */
@@ -57,32 +68,67 @@ export class Connection {
     return this.lifetime.signal;
   }
 
-  /** Throws a transient error if the shard has no leader. */
-  channelFor(shard: number): Channel {
-    const address = this.direct ? this.routes.leaderOf(shard) : this.entry;
-    if (address === undefined) throw this.routes.noLeader(shard);
-    return this.channelTo(address);
+  get routePollMs(): number {
+    const hasChoice = this.direct ? this.routes.brokerCount > 1 : this.seeds.length > 1;
+    return hasChoice && !this.watch.hearsNameServer ? ROUTE_POLL_MS.unsure : ROUTE_POLL_MS.usual;
   }
 
-  /** Whether the latest routes give the shard another leader than the one behind `channel`. */
-  hasMoved(shard: number, channel: Channel): boolean {
-    return this.direct && (this.routes.leaderOf(shard) ?? channel.address) !== channel.address;
+  /** Calls `listener` whenever `hasMoved` may have a new answer. Returns the function that ends that. */
+  onRouteChange(listener: () => void): () => void {
+    this.listeners.add(listener);
+    this.reviewWatch();
+    return (): void => {
+      this.listeners.delete(listener);
+      this.reviewWatch();
+    };
+  }
+
+  /** Throws a transient error if the shard has no leader. */
+  channelFor(shard: number): Channel {
+    const address = this.direct ? this.routes.leaderOf(shard) : this.servers.entry;
+    if (address === undefined) throw this.routes.noLeader(shard);
+    return this.servers.channelTo(address);
+  }
+
+  /** The named broker, or with `true` any follower, if it has an in-sync copy of the shard. */
+  replicaFor(shard: number, preferred: string | true): Channel | undefined {
+    if (!this.direct) return this.channelFor(shard);
+    const leader = this.routes.leaderOf(shard);
+    const suits = ({ name, address }: KnownBroker): boolean =>
+      preferred === true ? address !== leader : name === preferred;
+    const copies = this.routes.copiesOf(shard).filter(suits);
+    const copy = copies[Math.floor(Math.random() * copies.length)];
+    return copy && this.servers.channelTo(copy.address);
+  }
+
+  /** Whether calls for the shard should now go elsewhere than to `channel`. */
+  hasMoved(shard: number, { address }: Channel): boolean {
+    return this.direct ? (this.routes.leaderOf(shard) ?? address) !== address : this.servers.isAbandoned(address);
+  }
+
+  /** The same, for a channel that `replicaFor` gave. */
+  hasReplicaMoved(shard: number, channel: Channel): boolean {
+    const isCopy = this.routes.copiesOf(shard).some(({ address }: KnownBroker) => address === channel.address);
+    return !(this.direct && isCopy) && this.hasMoved(shard, channel);
   }
 
   noteAnswer(channel: Channel): void {
-    this.answered.add(channel.address);
+    this.servers.noteAnswer(channel.address);
+  }
+
+  /** An answer from it is overdue. */
+  noteStall(channel: Channel): void {
+    this.servers.suspect(channel.address);
   }
 
   /** Moves away from a server that failed, and returns the error as the user should see it. */
   noteFailure({ address }: Channel, error: GantryError): GantryError {
     if (!isTransient(error)) return error;
-    if (address === this.entry) {
-      const entries = this.entries();
-      this.entry = entries[(entries.indexOf(address) + 1) % entries.length]!;
-    }
+    this.servers.leave(address);
     if (!neverLeft(error) && error.code !== "TIMEOUT") return error;
-    const explained = this.seeds.includes(address) ? error : this.blameRoute(address, error);
-    if (!this.answered.has(address)) this.strangers.set(explained, address);
+    if (neverLeft(error)) this.routes.doubt(address);
+    const explained = this.explain(address, error);
+    if (!this.servers.answered.has(address)) this.strangers.set(explained, address);
     return explained;
   }
 
@@ -94,12 +140,13 @@ export class Connection {
     const address = this.strangers.get(error);
     if (address === undefined) return false;
     const isSeed = this.seeds.includes(address);
-    if (isSeed && this.answered.size > 0) return false;
-    const defaultMs = patient ? Infinity : isSeed ? CONNECT_TIMEOUT_MS : ROUTED_CONNECT_TIMEOUT_MS;
+    if (isSeed && this.servers.answered.size > 0) return false;
+    if (triedMs < FAILOVER_MS && this.routes.mayFailOver(address)) return false;
+    const defaultMs = patient ? Infinity : isSeed ? CONNECT_TIMEOUT_MS : FAILOVER_MS;
     return triedMs >= (this.options.connectTimeoutMs ?? defaultMs);
   }
 
-  /** A unary call that any server takes. With `shard`, its first try goes to that shard's leader. */
+  /** A unary call that any server takes. With `shard`, it goes to that shard's leader unless that has just failed it. */
   async call<Input extends DescMessage, Output extends DescMessage>(
     method: DescMethodUnary<Input, Output>,
     request: MessageInitShape<Input>,
@@ -109,23 +156,29 @@ export class Connection {
   ): Promise<MessageShape<Output>> {
     checkFields("the call's options", options, CALL_RULES);
     const { signal, timeoutMs = this.timeoutMs } = options;
+    const { servers } = this;
     const bytes = encode(method.input, request);
     const startMs = performance.now();
     const leftMs = (): number => startMs + timeoutMs - performance.now();
     let outcomeUnknown = false;
+    let failedAt: string | undefined;
     for (let failures = 0; ; failures++) {
       if (this.closed) throw withOutcome(closedError("client"), outcomeUnknown);
       if (signal?.aborted) throw withOutcome(cancelledError(signal), outcomeUnknown);
       let channel: Channel | undefined;
       try {
-        if (this.answered.size === 0) await this.greet(leftMs(), signal);
-        const leader = this.direct && shard !== undefined && failures === 0 ? this.routes.leaderOf(shard) : undefined;
-        channel = this.channelTo(leader ?? this.entry);
-        const response = await channel.unaryRaw(method, bytes, { timeoutMs: Math.max(1, leftMs()), signal });
+        if (servers.answered.size === 0) await this.greet(leftMs(), signal);
+        const leader = this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined;
+        channel = servers.channelTo(leader === undefined || leader === failedAt ? servers.entry : leader);
+        const limits = { timeoutMs: Math.max(1, leftMs()), signal };
+        const response = await (effect === "once" || servers.all().length === 1
+          ? channel.unaryRaw(method, bytes, limits)
+          : this.callUnlessFrozen(channel, method, bytes, limits, shard));
         this.noteAnswer(channel);
         return decode(method.output, response);
       } catch (caught) {
         const error = channel ? this.noteFailure(channel, GantryError.from(caught)) : GantryError.from(caught);
+        failedAt = channel?.address;
         outcomeUnknown ||= channel !== undefined && effect !== "read" && error.outcomeUnknown;
         const mayRepeat = isTransient(error) && !(outcomeUnknown && effect === "once");
         const hopeless = !channel && this.isHopeless(error, performance.now() - startMs, false);
@@ -138,7 +191,51 @@ export class Connection {
   close(): void {
     this.closed = true;
     this.lifetime.abort();
-    for (const channel of this.channels.values()) channel.close();
+    this.reviewWatch();
+    this.servers.close();
+  }
+
+  /** The error for a wait that ended with no other to show. */
+  silence(address: string = this.servers.entry): GantryError {
+    const error = new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
+      hint: "Check the address and that the server is not overloaded, or allow more time.",
+      retryable: true,
+    });
+    return this.explain(address, error);
+  }
+
+  /** One try, which fails early if its server is found silent or its shard gets another leader. */
+  private async callUnlessFrozen(
+    channel: Channel,
+    method: DescMethod,
+    bytes: Buffer,
+    { timeoutMs, signal }: CallOptions,
+    shard: number | undefined,
+  ): Promise<Buffer> {
+    const leaderNow = (): string | undefined => (shard === undefined ? undefined : this.routes.leaderOf(shard));
+    const leader = leaderNow();
+    const ending = new AbortController();
+    const end = (): void => ending.abort();
+    const review = (): void => {
+      // A leader that is only slow is still the one to wait for.
+      if (leader === channel.address ? leaderNow() !== leader : this.servers.isAbandoned(channel.address)) end();
+    };
+    let unwatch: (() => void) | undefined;
+    const timer = setInterval((): void => {
+      this.noteStall(channel);
+      unwatch ??= this.onRouteChange(review);
+      review();
+    }, STALL_MS);
+    signal?.addEventListener("abort", end);
+    try {
+      return await channel.unaryRaw(method, bytes, { timeoutMs, signal: ending.signal });
+    } catch (caught) {
+      throw ending.signal.aborted && !signal?.aborted ? withOutcome(this.silence(channel.address), true) : caught;
+    } finally {
+      clearInterval(timer);
+      unwatch?.();
+      signal?.removeEventListener("abort", end);
+    }
   }
 
   /** Finds a server that answers, so that a call with a long timeout is not spent on an address that never will. */
@@ -153,59 +250,34 @@ export class Connection {
     });
   }
 
-  /** The error for a wait that ended with no other to show. */
-  silence(address: string = this.entry): GantryError {
-    const error = new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
-      hint: "Check the address and that the server is not overloaded, or allow more time.",
-      retryable: true,
+  /** Listeners run by themselves, never in the middle of whatever brought the news. */
+  private announce(): void {
+    if (this.announcing) return;
+    this.announcing = true;
+    queueMicrotask((): void => {
+      this.announcing = false;
+      this.reviewWatch();
+      if (!this.closed) for (const listener of this.listeners) listener();
     });
-    return this.seeds.includes(address) ? error : this.blameRoute(address, error);
   }
 
-  /** Asks each server once at most. */
-  private async lookUp<Input extends DescMessage, Output extends DescMessage>(
-    method: DescMethodUnary<Input, Output>,
-    request: MessageInitShape<Input>,
-  ): Promise<Answer<MessageShape<Output>>> {
-    const others = this.entries().filter((address: string): boolean => address !== this.entry);
-    const timeoutMs = others.length > 0 ? LOOKUP_TIMEOUT_MS.oneOfMany : LOOKUP_TIMEOUT_MS.alone;
-    let firstError: GantryError | undefined;
-    for (const address of [this.entry, ...others]) {
-      const channel = this.channelTo(address);
-      try {
-        const value = await channel.unary(method, request, { timeoutMs });
-        this.noteAnswer(channel);
-        this.entry = address;
-        return { value, dialled: address };
-      } catch (caught) {
-        const error = this.noteFailure(channel, withOutcome(GantryError.from(caught), false));
-        if (!isTransient(error)) throw error;
-        firstError ??= error;
-      }
-    }
-    throw firstError;
+  private reviewWatch(): void {
+    this.watch.review(!this.closed && this.direct && this.listeners.size > 0 && this.routes.brokerCount > 1);
   }
 
-  /** Brokers answer for the name server too, so a client that was given one address outlives that server. */
-  private entries(): string[] {
-    return [...new Set([...this.seeds, ...(this.direct ? this.routes.brokerAddresses() : [])])];
-  }
-
-  private channelTo(address: string): Channel {
-    if (this.closed) throw closedError("client");
-    let channel = this.channels.get(address);
-    if (!channel) {
-      channel = openChannel(address, { token: this.options.token });
-      this.channels.set(address, channel);
-    }
-    return channel;
-  }
-
-  private blameRoute(address: string, { code, outcomeUnknown }: GantryError): GantryError {
-    const broker = `Broker ${quote(this.routes.brokerAt(address) ?? "")}`;
-    const hint = this.answered.has(address)
-      ? "Check that it is running."
-      : "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }.";
-    return new GantryError(code, `${broker} does not answer at ${address}.`, { hint, retryable: true, outcomeUnknown });
+  /** Names the broker behind an address that does not answer, unless it is all that the user knows as "the server". */
+  private explain(address: string, error: GantryError): GantryError {
+    const broker = this.direct ? this.routes.brokerAt(address) : undefined;
+    const isSeed = this.seeds.includes(address);
+    if (!broker || (isSeed && this.servers.all().length === 1)) return error;
+    const isWrongAddress = broker.live && !isSeed && !this.servers.answered.has(address);
+    const hint = isWrongAddress
+      ? "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }."
+      : "Check that it is running, with: gantry cluster status";
+    return new GantryError(error.code, `Broker ${quote(broker.name)} does not answer at ${address}.`, {
+      hint,
+      retryable: true,
+      outcomeUnknown: error.outcomeUnknown,
+    });
   }
 }

@@ -6,7 +6,7 @@ import type { Channel } from "../rpc/channel.js";
 import { encode } from "../rpc/codec.js";
 import { MODES, ORDERS } from "./admin-mapping.js";
 import { callback, closeTimeoutMs, FILTER_RULES, named, type Rules, signal, whole } from "./check.js";
-import type { Connection } from "./connection.js";
+import { type Connection, FAILOVER_MS } from "./connection.js";
 import { Dispatcher, type Worker } from "./dispatcher.js";
 import { closedError, isTransient, reporter } from "./failures.js";
 import type { LeaseBook } from "./lease-book.js";
@@ -156,6 +156,8 @@ export class GroupMember implements PullListener {
       this.end(error);
       return false;
     }
+    // A shard that stays down must not keep the application from starting on the others.
+    if (this.hasJoined && triedMs >= FAILOVER_MS) this.ready.resolve();
     if (error.reason !== this.lastTrouble) this.report(error);
     this.lastTrouble = error.reason;
     return true;

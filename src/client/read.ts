@@ -7,7 +7,6 @@ import { closedError, isTransient, reporter, withOutcome } from "./failures.js";
 import { Fifo } from "./fifo.js";
 import { isOffsets, noSuchQueue, positionOrOffset, queueList, withQueue } from "./positions.js";
 import { type Chunk, type ReadPlan, ShardRead } from "./shard-read.js";
-import { routePollMs } from "./shard-streams.js";
 import type { Gap, Message, Position, ReadOptions } from "./types.js";
 import { backOff, type Deferred, deferred, ignore, within } from "./waiting.js";
 
@@ -20,6 +19,8 @@ const RULES: Rules<ReadOptions> = {
   from: positionOrOffset,
   until: positionOrOffset,
   follow: flag,
+  preferReplica: (value: unknown, field: string): void =>
+    (typeof value === "string" ? named("broker") : flag)(value, field),
   signal,
   onGap: callback,
   onTransactionNotice: callback,
@@ -43,6 +44,7 @@ class TopicRead {
   private readonly chunks: Fifo<Chunk> = new Fifo();
   private readonly lifetime: AbortController = new AbortController();
   private readonly onAbort: () => void = (): void => this.abort();
+  private readonly unwatch: () => void;
   private topicId: string | undefined;
   private changed: Deferred<void> | undefined;
   private error: GantryError | undefined;
@@ -56,6 +58,9 @@ class TopicRead {
       ? reporter(`Read of topic ${quote(plan.topic)}`, plan.onError as (error: Error) => void)
       : ignore;
     setMaxListeners(0, this.lifetime.signal);
+    this.unwatch = connection.onRouteChange((): void => {
+      for (const shard of this.shards.values()) shard.followRoutes();
+    });
     for (const each of [plan.signal, connection.signal]) each?.addEventListener("abort", this.onAbort);
     if (plan.signal?.aborted || connection.closed) this.abort();
     else this.watchRoute().catch((caught: unknown): void => this.stop(GantryError.from(caught)));
@@ -78,6 +83,7 @@ class TopicRead {
     if (this.lifetime.signal.aborted) return;
     this.error = error;
     this.lifetime.abort();
+    this.unwatch();
     for (const shard of this.shards.values()) shard.stream?.cancel();
     this.changed?.resolve();
   }
@@ -102,7 +108,7 @@ class TopicRead {
     while (!signal.aborted) {
       const error = await this.refreshRoute();
       if (error && this.shards.size === 0) await this.rideOut(error, outage, false);
-      else await within(undefined, routePollMs(this.connection), signal);
+      else await within(undefined, this.connection.routePollMs, signal);
     }
   }
 
@@ -129,9 +135,6 @@ class TopicRead {
       throw new GantryError("TOPIC_NOT_FOUND", `Topic ${quote(this.plan.topic)} was deleted during the read.`, {
         hint: "Start a new read for the new topic of that name.",
       });
-    }
-    for (const { shard, stream } of this.shards.values()) {
-      if (stream && this.connection.hasMoved(shard, stream.channel)) stream.moveOn();
     }
     const wanted = this.plan.queues.length > 0 ? this.plan.queues : [...route.queueShards.keys()];
     if (!isFirst && (!this.plan.follow || this.plan.until === "latest")) return;
@@ -174,7 +177,7 @@ class TopicRead {
         });
         shard.finished = true;
       } catch (caught) {
-        if (signal.aborted || caught === QUEUES_ADDED) continue;
+        if (signal.aborted || caught === QUEUES_ADDED || shard.fallBack()) continue;
         if (hasAnswered) Object.assign(outage, { sinceMs: performance.now(), failures: 0, reason: "" });
         hasAnswered = false;
         await this.recover(shard, GantryError.from(caught), outage);

@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
-import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { Producer } from "../../gen/gantry/v1/producer_pb.js";
+import { Health } from "../../gen/grpc/health/v1/health_pb.js";
 import { GantryError, invariant } from "../model/errors.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import type { Connection } from "./connection.js";
@@ -65,6 +65,7 @@ export class SendLane {
   private flushing: NodeJS.Immediate | undefined;
   private resting: NodeJS.Timeout | undefined;
   private unreachable: boolean = false;
+  private probing: boolean = false;
   private failures: number = 0;
   private troubleSinceMs: number = 0;
   private silentTicks: number = 0;
@@ -115,13 +116,21 @@ export class SendLane {
     // With nothing left to send, no try would ever show that the trouble is over.
     if (this.isEmpty && !this.resting) this.trouble = undefined;
     if (this.frames.length === 0) this.silentTicks = 0;
-    else if (++this.silentTicks > 1) this.owner.refreshRoute();
+    else if (++this.silentTicks > 1) {
+      if (this.stream) this.owner.connection.noteStall(this.channel!);
+      this.owner.refreshRoute();
+    }
   }
 
   followLeader(): void {
-    if (!this.stream || !this.owner.connection.hasMoved(this.shard, this.channel!)) return;
+    if (!this.channel || !this.owner.connection.hasMoved(this.shard, this.channel)) return;
+    this.failures = this.silentTicks = 0;
+    if (this.probing) return;
+    if (this.stream) for (const frame of this.frames) frame.inDoubt = true;
     this.dropStream();
-    for (const frame of this.frames) frame.inDoubt = true;
+    clearTimeout(this.resting);
+    this.resting = undefined;
+    this.unreachable = false;
     this.wake();
   }
 
@@ -242,14 +251,16 @@ export class SendLane {
     const { connection } = this.owner;
     let trouble: GantryError | undefined;
     let channel: Channel | undefined;
+    this.probing = true;
     try {
-      channel = connection.channelFor(this.shard);
-      await channel.unary(NameServer.method.describeCluster, {}, { timeoutMs: PROBE_TIMEOUT_MS });
+      channel = this.channel = connection.channelFor(this.shard);
+      await channel.unary(Health.method.check, {}, { timeoutMs: PROBE_TIMEOUT_MS });
     } catch (caught) {
       const error = GantryError.from(caught);
       if (!channel) trouble = error;
       else if (neverLeft(error)) trouble = connection.noteFailure(channel, error);
     }
+    this.probing = false;
     this.resting = undefined;
     if (trouble) return this.retryLater(trouble);
     this.unreachable = false;

@@ -51,6 +51,8 @@ export class ShardRead {
   private next: QueueOffsets | undefined;
   private until: QueueOffsets = {};
   private noticesAfter: string = "";
+  private atReplica: boolean = false;
+  private needsLeader: boolean = false;
 
   constructor(connection: Connection, plan: ReadPlan, shard: number, queues: readonly number[]) {
     this.connection = connection;
@@ -66,7 +68,11 @@ export class ShardRead {
   /** Streams from where it left off. Resolves at the end of the read, and rejects if the stream breaks. */
   run(deliver: (chunk: Chunk) => void): Promise<void> {
     return new Promise((resolve: () => void, reject: (error: GantryError) => void): void => {
-      const channel = this.connection.channelFor(this.shard);
+      const preferred = !this.needsLeader && this.plan.preferReplica;
+      this.atReplica = this.needsLeader = false;
+      const replica = preferred ? this.connection.replicaFor(this.shard, preferred) : undefined;
+      this.atReplica = replica !== undefined;
+      const channel = replica ?? this.connection.channelFor(this.shard);
       this.stream = new WatchedStream(this.connection, channel, Consumer.method.read, this.request(), {
         message: (bytes: Buffer): void => deliver(this.receive(bytes)),
         end: (error: GantryError | undefined): void => {
@@ -76,6 +82,19 @@ export class ShardRead {
         },
       });
     });
+  }
+
+  /** If it was a replica that failed, the next run goes to the leader. Even a refusal may only mean that it is behind. */
+  fallBack(): boolean {
+    return (this.needsLeader = this.atReplica);
+  }
+
+  followRoutes(): void {
+    const { connection, shard, stream } = this;
+    if (!stream) return;
+    const { channel } = stream;
+    if (this.atReplica ? connection.hasReplicaMoved(shard, channel) : connection.hasMoved(shard, channel))
+      stream.moveOn();
   }
 
   /** Moves past what retention removed while the stream was down, and returns it. Undefined if that was nothing. */
@@ -109,6 +128,7 @@ export class ShardRead {
       transactionNotices: onTransactionNotice !== undefined,
       noticesAfter: this.noticesAfter === "" ? {} : { [this.shard]: this.noticesAfter },
       reportStarts: true,
+      fromReplica: this.atReplica,
     });
   }
 

@@ -6,11 +6,6 @@ import { isTransient, withOutcome } from "./failures.js";
 import { backOff, type Deferred, deferred, within } from "./waiting.js";
 import { streamEnded, WatchedStream } from "./watched-stream.js";
 
-/** Routes are polled for new shards and, where there are brokers to fail over to, for a frozen leader's successor. */
-export function routePollMs(connection: Connection): number {
-  return connection.routes.brokerAddresses().length > 1 ? 1500 : 5000;
-}
-
 /** One stream's request, and what takes its responses. */
 export interface Subscription {
   readonly request: Buffer;
@@ -22,7 +17,7 @@ export interface StreamPlan {
   readonly method: DescMethod;
   /** Asks the name server which shards to cover. */
   fetchShards(): Promise<readonly number[]>;
-  /** What to cover while no name server has answered. */
+  /** What to cover by the routes that the client has now. */
   knownShards(): readonly number[];
   subscribe(channel: Channel, shards: number[]): Subscription;
   /** Every shard has a stream that has answered. */
@@ -46,6 +41,7 @@ export class ShardStreams {
   private broken: Deferred<void> = deferred();
   private failures: number = 0;
   private paused: boolean = false;
+  private unwatch: (() => void) | undefined;
 
   constructor(connection: Connection, plan: StreamPlan) {
     this.connection = connection;
@@ -53,6 +49,7 @@ export class ShardStreams {
   }
 
   start(): void {
+    this.unwatch = this.connection.onRouteChange((): void => this.followRoutes());
     void this.run();
   }
 
@@ -71,6 +68,7 @@ export class ShardStreams {
 
   close(): void {
     this.stopOpening();
+    this.unwatch?.();
     for (const stream of this.links.keys()) stream.cancel();
   }
 
@@ -80,13 +78,25 @@ export class ShardStreams {
       this.broken = deferred();
       await this.refresh();
       if (signal.aborted) return;
-      for (const [stream, { shards }] of this.links) {
-        if (shards.some((shard: number): boolean => this.connection.hasMoved(shard, stream.channel))) stream.moveOn();
-      }
       this.openMissing();
-      if (await within(this.broken.promise, routePollMs(this.connection), signal))
+      if (await within(this.broken.promise, this.connection.routePollMs, signal))
         await backOff(this.failures++, signal);
     }
+  }
+
+  /** Also while it opens no more streams: nothing can be settled with a leader that has been replaced. */
+  private followRoutes(): void {
+    for (const [stream, { shards }] of this.links) {
+      if (shards.some((shard: number): boolean => this.connection.hasMoved(shard, stream.channel))) stream.moveOn();
+    }
+    const open = this.openShards();
+    if (this.shards.length === 0 || this.plan.knownShards().every((shard: number): boolean => open.has(shard))) return;
+    this.failures = 0;
+    this.broken.resolve();
+  }
+
+  private openShards(): Set<number> {
+    return new Set([...this.links.values()].flatMap((link: Link): readonly number[] => link.shards));
   }
 
   private async refresh(): Promise<void> {
@@ -94,14 +104,14 @@ export class ShardStreams {
       this.shards = await this.plan.fetchShards();
     } catch (caught) {
       const error = GantryError.from(caught);
-      if (this.shards.length === 0) this.shards = this.plan.knownShards();
+      this.shards = [...new Set([...this.shards, ...this.plan.knownShards()])];
       // Without a name server, the routes that we have will do.
       if (this.shards.length === 0 || !isTransient(error)) this.fail(error);
     }
   }
 
   private openMissing(): void {
-    const open = new Set([...this.links.values()].flatMap((link: Link): readonly number[] => link.shards));
+    const open = this.openShards();
     const missing = new Map<Channel, number[]>();
     for (const shard of this.shards) {
       if (open.has(shard)) continue;
@@ -112,7 +122,12 @@ export class ShardStreams {
         this.fail(GantryError.from(caught));
       }
     }
-    if (!this.lifetime.signal.aborted) for (const [channel, shards] of missing) this.open(channel, shards);
+    if (this.lifetime.signal.aborted) return;
+    for (const [channel, shards] of missing) {
+      // In a cluster, shards fail and move one by one, and must not take each other's streams with them.
+      if (this.connection.routes.brokerCount > 1) for (const shard of shards) this.open(channel, [shard]);
+      else this.open(channel, shards);
+    }
   }
 
   private open(channel: Channel, shards: number[]): void {

@@ -37,6 +37,7 @@ export class TopicSender implements LaneOwner {
   private readonly lanes: Map<number, SendLane> = new Map();
   private readonly waitingArena: Arena = new Arena();
   private readonly lifetime: AbortController = new AbortController();
+  private readonly unwatch: () => void;
   private route: TopicRoute | undefined;
   private queueLanes: SendLane[] = [];
   private nextQueue: number = Math.floor(Math.random() * 1024);
@@ -53,6 +54,9 @@ export class TopicSender implements LaneOwner {
     this.ledger = ledger;
     this.topic = topic;
     this.head = head;
+    this.unwatch = connection.onRouteChange((): void => {
+      for (const lane of this.lanes.values()) lane.followLeader();
+    });
   }
 
   /** Takes the message that `encoder` has loaded. */
@@ -97,7 +101,6 @@ export class TopicSender implements LaneOwner {
     if (this.holding) return;
     this.connection.routes.fetch(this.topic, false).then((route: TopicRoute): void => {
       if (this.lifetime.signal.aborted) return;
-      for (const lane of this.lanes.values()) lane.followLeader();
       if (route.topicId !== this.route?.topicId) this.hold();
       else if (!this.holding) this.adopt(route);
     }, ignore);
@@ -115,6 +118,7 @@ export class TopicSender implements LaneOwner {
   close(error: GantryError): void {
     this.sweep((): GantryError => error, true);
     this.lifetime.abort();
+    this.unwatch();
     this.deadlineTimer?.cancel();
     for (const lane of this.lanes.values()) lane.close();
   }

@@ -276,8 +276,23 @@ export interface FoundMessage {
 
 /** Every broker and shard. Brokers are given by name. */
 export interface ClusterDescription {
-  brokers: { name: string; address: string; live: boolean }[];
-  shards: { id: number; leader: string | undefined; replicas: string[]; inSync: string[]; epoch: number }[];
+  brokers: { name: string; address: string; live: boolean; zone: string | undefined }[];
+  shards: {
+    id: number;
+    leader: string | undefined;
+    /** Every broker that holds a copy, the leader too. */
+    replicas: string[];
+    /** The copies that hold every acknowledged message. */
+    inSync: string[];
+    /** Counts its leaders. */
+    epoch: number;
+    /** Rises with every change to the shard's leader, epoch or copies. */
+    version: number;
+    /** It holds topics with `single` routing, and has one copy on purpose. */
+    single: boolean;
+    /** How far each follower is behind the leader, where that is known. */
+    lagBytes: Record<string, number>;
+  }[];
 }
 
 /** Manages topics and groups, and shows what is in them. */

@@ -120,6 +120,11 @@ export interface ReadOptions extends MessageFilter {
   until?: Position | number;
   /** Waits for new messages. Otherwise the read ends where the topic ended when it began. */
   follow?: boolean;
+  /**
+   * Reads from in-sync copies, to spare the leaders: those on the broker of this name, or with `true` on any follower.
+   * A shard with no such copy is read from its leader. A copy may hear of the newest messages a moment late.
+   */
+  preferReplica?: boolean | string;
   /** Ends the loop, without an error, when it aborts. */
   signal?: AbortSignal;
   /** Hears of messages that are damaged or gone, and lets the read go on. Without it, a gap throws. */
