@@ -25,6 +25,8 @@ export function firstEndingAfter(ranges: readonly Range[], position: number): nu
 
 /** A set of positions, kept as sorted ranges that do not touch. */
 export class RangeSet {
+  /** How often it has been added to. */
+  additions: number = 0;
   private readonly ranges: Range[] = [];
 
   get all(): readonly Range[] {
@@ -58,6 +60,7 @@ export class RangeSet {
   }
 
   add(range: Range): void {
+    this.additions++;
     this.ranges.splice(firstEndingAfter(this.ranges, range.start - 1), this.touching(range).length, this.joined(range));
   }
 

@@ -143,10 +143,14 @@ export class LogIndex {
       try {
         while (this.gaps.length > 0) await this.rebuild();
         if (this.closed) throw storeClosed();
+        const { removed } = this.parts.segments;
+        const removals = removed.additions;
         const unsorted = this.open.seekUnsorted(key);
         const search = this.searcher.search({ key, limit, throughMajor }, this.sources(), unsorted, this.lastSerial);
         this.lastSearch = search;
-        return await search;
+        const entries = await search;
+        // A record carried out of a segment that went meanwhile is in neither place that this search looked.
+        if (removed.additions === removals) return entries;
       } catch (caught) {
         if (!(caught instanceof RunUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
         const { run } = caught;
