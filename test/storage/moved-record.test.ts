@@ -15,12 +15,13 @@ it("finds a record that is carried forward, and its segment removed, while a sea
   vi.spyOn(place.disk, "open").mockImplementation(async (path, mode) => {
     const file = await openFile(path, mode);
     if (!path.endsWith(".index")) return file;
-    const read: typeof file.read = async (...args) => {
+    const read = file.read.bind(file);
+    file.read = async (...args) => {
       if (gate) waiting++;
       await gate;
-      return file.read(...args);
+      return read(...args);
     };
-    return new Proxy(file, { get: (target, name) => (name === "read" ? read : target[name].bind(target)) });
+    return file;
   });
   const { store, put } = await open(place, { segmentBytes: 8 * KiB });
   let release!: () => void;
