@@ -10,7 +10,7 @@ import { copyBytes, varintBytes, WireReader, writeVarint } from "../model/wire.j
 export const RUN_KIND = 1;
 export const RUN_HEADER_BYTES = 38;
 /** A longer run is split, so that reading one message never reads much more than itself. */
-export const RUN_BYTES_MAX = 64 * 1024;
+export const RUN_BYTES_MAX: number = 64 * 1024;
 
 /** Some message has an order key or a lookup key. Without it nobody need look inside. */
 const HAS_KEYS = 1;

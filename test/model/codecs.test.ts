@@ -10,6 +10,7 @@ import { SendResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { lookupKeysOf, MessageFields } from "../../src/messaging/message-fields.js";
 import { decodeReceipts, encodeReceipts } from "../../src/messaging/receipts.js";
 import { framedBytes, messagesOf, readRun, RUN_HEADER_BYTES, writeRun } from "../../src/messaging/run.js";
+import { terms } from "../../src/messaging/terms.js";
 import { crc32 } from "../../src/model/crc32.js";
 import { errorToProto } from "../../src/model/error-proto.js";
 import { GantryError } from "../../src/model/errors.js";
@@ -237,6 +238,30 @@ test("crc32 is zlib's, whole or in pieces", () => {
   const property = fc.property(fc.uint8Array({ maxLength: 300, size: "max" }), fc.nat(), (bytes, place) => {
     const cut = place % (bytes.length + 1);
     expect(crc32(bytes, cut, bytes.length, crc32(bytes, 0, cut))).toBe(zlibCrc32(bytes));
+  });
+  fc.assert(property, SEEDED);
+});
+
+test("terms follow the documented hash, which index files on disk rely on", () => {
+  const wrap = (value: bigint) => BigInt.asUintN(32, value);
+  const mix = (value: bigint) => {
+    const first = wrap((value ^ (value >> 16n)) * 0x85ebca6bn);
+    const second = wrap((first ^ (first >> 13n)) * 0xc2b2ae35n);
+    return second ^ (second >> 16n);
+  };
+  const documented = (kind: bigint, id: string, value: number, bytes: Buffer = Buffer.alloc(0)) => {
+    let high = BigInt(`0x${id.slice(0, 8)}`);
+    let low = wrap(BigInt(`0x${id.slice(8)}`) + BigInt(value));
+    for (const byte of bytes) {
+      high = wrap((high ^ BigInt(byte)) * 0x01000193n);
+      low = wrap((wrap((low << 13n) | (low >> 19n)) ^ BigInt(byte)) * 0x9e3779b1n);
+    }
+    const b = mix(low ^ mix(high));
+    return { high: Number((kind << 28n) | (mix(wrap(mix(high) + b)) >> 4n)), low: Number(b) };
+  };
+  const property = fc.property(fc.stringMatching(/^[0-9a-f]{16}$/), fc.nat(), key, (id, queue, name) => {
+    expect(terms.deadLetterAt(id, queue)).toEqual(documented(10n, id, queue));
+    expect(terms.lookupKey(id, name)).toEqual(documented(5n, id, Buffer.byteLength(name), Buffer.from(name)));
   });
   fc.assert(property, SEEDED);
 });
