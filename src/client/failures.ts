@@ -7,6 +7,8 @@ const TRANSIENT_CODES: ReadonlySet<ErrorCode> = new Set<ErrorCode>([
   "STORAGE_FAILED",
   "OUT_OF_SEQUENCE",
   "TIMEOUT",
+  // From a broker that is stopping. Every loop that retries also watches for the client's own end.
+  "CLOSED",
 ]);
 
 /** What a restart, a failover or a busy moment causes. A full disk is retryable too, but needs a person. */

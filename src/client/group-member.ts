@@ -18,6 +18,7 @@ import type { CloseOptions, ConsumeOptions, Consumer, Delivery } from "./types.j
 import { type Deferred, deferred, ignore, within } from "./waiting.js";
 
 const PREFETCH = 4096;
+const PREFETCH_BATCHES = 4;
 /** However short the deadline of `close`, results that are ready get this long to reach the broker. */
 const FLUSH_MS_MIN = 1000;
 
@@ -35,6 +36,16 @@ export const CONSUME_RULES: Rules<ConsumeOptions> = {
   onError: callback,
   ...FILTER_RULES,
 };
+
+/** What the broker is told of a member's appetite. */
+function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; prefetch: number } {
+  // To fill a declared concurrency the broker lets keys pass each other, and a lone batch handler wants offset order.
+  if (concurrency === 1 && batchSize > 1) {
+    return { concurrency: 0, prefetch: Math.min(LIMITS.pullMessages, PREFETCH_BATCHES * batchSize) };
+  }
+  const atOnce = Math.min(LIMITS.pullMessages, concurrency * batchSize);
+  return { concurrency: atOnce, prefetch: Math.max(PREFETCH, atOnce) };
+}
 
 /** A consumer's life: joining its group on every broker, staying in it, and leaving. */
 export class GroupMember implements PullListener {
@@ -133,8 +144,8 @@ export class GroupMember implements PullListener {
 
   private request(shards: number[]): Buffer {
     const { topic, group, member, mode, order, from, limit = Infinity } = this.options;
-    const concurrency = Math.min(LIMITS.pullMessages, this.worker.concurrency * this.worker.batchSize);
-    const maxMessages = Math.min(limit, this.options.prefetch ?? Math.max(PREFETCH, concurrency));
+    const { concurrency, prefetch } = demandOf(this.worker);
+    const maxMessages = Math.min(limit, this.options.prefetch ?? prefetch);
     // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
     const expected = this.hasJoined
       ? { mustExist: true }

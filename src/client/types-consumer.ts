@@ -22,7 +22,10 @@ export interface ConsumeOptions extends MessageFilter {
   from?: Position;
   /** Starts exactly this many messages, then closes by itself. The others go back at no cost in attempts. */
   limit?: number;
-  /** The most messages held from one broker, running or waiting. Default 4,096; a slow member is sent far fewer. */
+  /**
+   * The most messages held from one broker, running or waiting. Default 4,096, of which a slow member is sent far
+   * fewer; for a batch handler with a `concurrency` of 1, four batches.
+   */
   prefetch?: number;
   /** Closes the consumer when it aborts. */
   signal?: AbortSignal;

@@ -127,7 +127,8 @@ describe("several brokers", () => {
     const producer = client.producer();
     const consumed = new Set<string>();
     const followed: string[] = [];
-    await client.consume({ topic: "t", group: "g", ...quiet }, ({ id }) => consumed.add(id)).ready;
+    const consumer = client.consume({ topic: "t", group: "g", ...quiet }, ({ id }) => consumed.add(id));
+    await consumer.ready;
     void (async () => {
       for await (const { id } of client.read({ topic: "t", follow: true })) followed.push(id);
     })();
@@ -151,7 +152,8 @@ describe("several brokers", () => {
       const ofKey = messages.filter(({ orderKey }) => orderKey === `k${key}`).map((message) => Number(message.text()));
       expect(ofKey).toEqual(range(150).map((index) => index * 10 + key));
     }
-    await expect.poll(() => [consumed.size, followed.length, new Set(followed).size]).toEqual([1500, 1500, 1500]);
+    const counts = () => [consumed.size, followed.length, new Set(followed).size];
+    await Promise.race([consumer.closed, expect.poll(counts).toEqual([1500, 1500, 1500])]);
   });
 
   it("carry on with the routes they have while no name server answers", async () => {

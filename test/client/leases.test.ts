@@ -88,11 +88,11 @@ describe("leases", () => {
     await expect.poll(() => seen).toEqual(["a1.1"]);
   });
 
-  it("are acknowledged again when the call fails", async () => {
+  it.each(["BROKER_BUSY", "CLOSED"] as const)("are acknowledged again after %s", async (code) => {
     const server = await setUp();
     const relay = await Relay.start(server.address);
     relay.onRequest = (name) => {
-      if (name === "Ack" && relay.requests(name).length < 3) throw new GantryError("BROKER_BUSY", "Busy.");
+      if (name === "Ack" && relay.requests(name).length < 3) throw new GantryError(code, "Not now.");
     };
     await server.producer.send("t", {});
     await clientOf(relay.address).consume({ ...joining, limit: 1 }, () => undefined).closed;
