@@ -5,6 +5,9 @@ import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging
 import type { TopicState } from "../../messaging/topics.js";
 import type { Entry, Sequence } from "./entry.js";
 
+/** Hears of offsets that could not be read. */
+export type Loss = (feed: Feed, start: number, end: number) => void;
+
 /** A subscription's scan of one queue: where it is, the runs read ahead of it, and what it has taken up. */
 export class Feed {
   readonly queue: number;
@@ -53,8 +56,8 @@ export class Feed {
     this.readOffset = readOffset;
   }
 
-  /** The next message that is not passed, if it has been read. `lose` hears of offsets that could not be read. */
-  peek(lose: (feed: Feed, start: number, end: number) => void): StoredMessage | undefined {
+  /** The next message that is not passed, if it has been read. */
+  peek(lose: Loss): StoredMessage | undefined {
     const { passed } = this.progress;
     for (;;) {
       const offset = (this.next = passed.nextAbsent(this.next));

@@ -5,7 +5,7 @@ import { orderKeyOf } from "../../messaging/message-fields.js";
 import type { StoredMessage } from "../../messaging/run.js";
 import type { Backlog } from "./backlog.js";
 import type { Entry } from "./entry.js";
-import type { Feed } from "./feed.js";
+import type { Feed, Loss } from "./feed.js";
 import type { Member } from "./member.js";
 import type { ReadAhead } from "./read-ahead.js";
 import type { Rereader } from "./rereader.js";
@@ -106,7 +106,7 @@ export class Handout {
     }
   }
 
-  private readonly lose = (feed: Feed, start: number, end: number): void => {
+  private readonly lose: Loss = (feed: Feed, start: number, end: number): void => {
     const draft = this.parts.backlog.draftOf(feed);
     draft.passed.add(start, end);
     draft.missed += end - start;

@@ -1,0 +1,72 @@
+import { afterEach, expect, test, vi } from "vitest";
+import { Backlog } from "../../src/shard/dispatch/backlog.js";
+import { Member } from "../../src/shard/dispatch/member.js";
+import { Rereader } from "../../src/shard/dispatch/rereader.js";
+import { Roster } from "../../src/shard/dispatch/roster.js";
+import { QueueDraft } from "../../src/messaging/progress-draft.js";
+import { simulate } from "./simulation.js";
+
+const QUICK_SEEDS = 25;
+/** For a longer run: GANTRY_MODEL_SEEDS=3000 npx vitest run test/delivery/model */
+const SEEDS = Number(process.env.GANTRY_MODEL_SEEDS ?? QUICK_SEEDS);
+
+async function simulateAll(end: number, first = 0) {
+  for (let seed = first; seed < end; seed++) await simulate(seed);
+}
+
+afterEach(() => void vi.restoreAllMocks());
+
+test("random steps keep order, budgets and counts, lose nothing, and drain", { timeout: SEEDS * 5000 }, async () => {
+  const rarePaths = {
+    parking: vi.spyOn(QueueDraft.prototype, "park"),
+    refilling: vi.spyOn(Rereader.prototype, "wantRefill"),
+    rereading: vi.spyOn(Rereader.prototype, "reload"),
+    suspects: vi.spyOn(Roster.prototype, "chooseForSuspect"),
+  };
+  await simulateAll(QUICK_SEEDS);
+  for (const [name, spy] of Object.entries(rarePaths)) expect(spy.mock.calls.length, name).toBeGreaterThan(50);
+  // Spies keep their arguments alive.
+  vi.restoreAllMocks();
+  await simulateAll(SEEDS, QUICK_SEEDS);
+});
+
+const sabotage: [string, RegExp, () => unknown][] = [
+  [
+    "a follower goes to a client that does not keep the sequence",
+    /two live leases/,
+    () => vi.spyOn(Roster.prototype, "mayFollow").mockImplementation((member) => member.takesHead),
+  ],
+  [
+    "a rebuilt dispatcher forgets its failures and parked keys",
+    /skipped ahead|idle beside|never delivered/,
+    () => vi.spyOn(Backlog.prototype, "restore").mockReturnValue(),
+  ],
+  [
+    "a parked key is never refilled",
+    /idle beside|never delivered|ready/,
+    () => vi.spyOn(Rereader.prototype, "wantRefill").mockReturnValue(),
+  ],
+  [
+    "progress under a parked key is not stored",
+    /brought back|ready/,
+    () => vi.spyOn(QueueDraft.prototype, "unpark").mockReturnValue(),
+  ],
+  [
+    "a member takes any number of suspects",
+    /a second suspect/,
+    () =>
+      vi.spyOn(Roster.prototype, "chooseForSuspect").mockImplementation(function (this: Roster) {
+        return this.choose();
+      }),
+  ],
+  [
+    "a member's budget is ignored",
+    /over the budget|full stream/,
+    () => vi.spyOn(Member.prototype, "takesHead", "get").mockReturnValue(true),
+  ],
+];
+
+test.each(sabotage)("the model notices when %s", async (_name, complaint, breakIt) => {
+  breakIt();
+  await expect(simulateAll(50)).rejects.toThrow(complaint);
+});
