@@ -138,15 +138,13 @@ const receipt = fc.record(
   },
   { noNullPrototype: true },
 );
-const stretch = fc
-  .tuple(receipt, fc.nat(4))
-  .map(([first, more]) =>
-    Array.from({ length: more + 1 }, (_, index): Receipt => ({
-      ...first,
-      serial: first.serial + index,
-      offset: first.offset + index,
-    })),
-  );
+const stretch = fc.tuple(receipt, fc.nat(4)).map(([first, more]) =>
+  Array.from({ length: more + 1 }, (_, index): Receipt => ({
+    ...first,
+    serial: first.serial + index,
+    offset: first.offset + index,
+  })),
+);
 const refusal = fc
   .string({ unit: "binary", maxLength: 200, size: "max" })
   .map((reason) => [new GantryError("LIMIT_EXCEEDED", reason, { hint: "Shorten it." })]);

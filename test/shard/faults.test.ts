@@ -199,6 +199,7 @@ describe("a failing disk", () => {
       if ((await sending) === "OK") confirmed.push(`m${index}`);
       else expect(await sending).toBe("DISK_FULL");
     }
+    expect(h.simulated["faults"], "the fault struck").toEqual([]);
     expect([confirmed.at(-1), h.failures]).toEqual(["m59", []]);
     await h.powerCut();
     expect(bodies(await h.read(topic))).toEqual(confirmed);
