@@ -12,7 +12,7 @@ import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { type IncomingMessage, tooLarge } from "../model/message-scan.js";
 import { checkName } from "../model/names.js";
 import type { SendOutcome } from "../model/send-results.js";
-import { mergeChecks } from "../routing/merge-checks.js";
+import { mergeAllChecks, mergeChecks } from "../routing/merge-checks.js";
 import type { Outlet } from "../routing/outlet.js";
 import { routeSend } from "../routing/route-send.js";
 import { requireShard, shardsOf } from "../routing/shard-lookup.js";
@@ -141,11 +141,12 @@ export class ProducerApi {
 
   /** Writes encoded CheckTransactionsResponses until the outlet closes. */
   checkTransactions(principal: Principal, request: CheckTransactionsRequest, outlet: Outlet): void {
-    const { access, shards } = this.context;
+    const { access, shards, directory, clock } = this.context;
     access.check(principal, "send", { transactionGroup: request.group });
     checkName("transaction group", request.group);
     if (request.producer !== "") checkName("producer", request.producer);
-    mergeChecks(shards, request.shards.length > 0 ? [...new Set(request.shards)] : shards.shardIds(), request, outlet);
+    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], request, outlet);
+    else outlet.onClose(directory.watchCluster(mergeAllChecks(shards, request, outlet, clock)));
   }
 
   async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {

@@ -3,7 +3,7 @@ import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1
 import type { Tombstone } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
-import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import { shardsOf, tellEach } from "../routing/shard-lookup.js";
 import type { ApiContext } from "./context.js";
 
 /** The change was not refused: it is stored, and only a shard's word is missing. */
@@ -24,7 +24,7 @@ export async function publishTopic(
   topic: TopicDefinition,
   gained: readonly number[] = [],
 ): Promise<void> {
-  await askEach(shards, shardsOf(topic), (shard: ShardApi): Promise<unknown> => {
+  await tellEach(shards, shardsOf(topic), (shard: ShardApi): Promise<unknown> => {
     const groups = gained.includes(shard.id) ? directory.groups(topic.id) : [];
     return Promise.all([
       shard.defineTopic(topic),
@@ -34,7 +34,7 @@ export async function publishTopic(
 }
 
 export async function publishGroup({ shards }: Pick<ApiContext, "shards">, ref: GroupRef): Promise<void> {
-  await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.defineGroup(ref)).catch(notConfirmed);
+  await tellEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.defineGroup(ref)).catch(notConfirmed);
 }
 
 /** Never fails: the tombstone has made the deletion final. */
@@ -42,8 +42,10 @@ export async function publishDrop(
   { shards, directory, logger }: Pick<ApiContext, "shards" | "directory" | "logger">,
   { id, topic, shards: shardIds }: Tombstone,
 ): Promise<void> {
-  await askEach(shards, shardIds, async (shard: ShardApi): Promise<void> => {
-    await (topic ? shard.dropTopic(id) : shard.dropGroup(id));
-    await directory.confirmDrop(id, shard.id);
-  }).catch((err: unknown): void => logger.warn({ id, err }, "A shard will finish a deletion when it next opens"));
+  const drop = async (shardId: number): Promise<void> => {
+    await tellEach(shards, [shardId], (shard: ShardApi) => (topic ? shard.dropTopic(id) : shard.dropGroup(id)));
+    await directory.confirmDrop(id, shardId);
+  };
+  const warn = (err: unknown): void => logger.warn({ id, err }, "A shard will finish a deletion when it next opens");
+  await Promise.all(shardIds.map((shardId: number): Promise<void> => drop(shardId).catch(warn)));
 }

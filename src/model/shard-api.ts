@@ -65,6 +65,41 @@ export interface PullSink {
   changed(group: Group): void;
   /** The shard has ended the membership. */
   end(error: GantryError): void;
+  /** The shard has a message that this member could take, and found no room at all. */
+  starved?(): void;
+  /** A shard in another process cannot call the sink synchronously. It works on credit, and reports here instead. */
+  readonly account?: CreditAccount;
+}
+
+export interface Amount {
+  readonly messages: number;
+  readonly bytes: number;
+}
+
+/** What a shard has done with a pull's credit since its last report. */
+export interface CreditReport {
+  /** An encoded PullResponse, or empty. */
+  readonly response: Buffer;
+  /** The messages in it, and the size of the last. */
+  readonly leased: Amount;
+  readonly lastBytes: number;
+  /** Credit that it has spent or gives back. */
+  readonly surrendered: Amount;
+  /** Leases that have ended. */
+  readonly refunded: Amount;
+  /** It has a message for the member, and no credit. */
+  readonly starved: boolean;
+}
+
+export interface CreditAccount extends Pick<PullSink, "changed" | "end"> {
+  report(report: CreditReport): void;
+}
+
+/** Neither method reports before it returns. */
+export interface CreditHolder {
+  grant(amount: Amount): void;
+  /** Give back the credit that there is no use for now. */
+  recall(): void;
 }
 
 export interface Membership {
@@ -76,6 +111,8 @@ export interface Membership {
    * is for when the broker itself ends the stream. Doing it twice is harmless.
    */
   leave(reason: "lost" | "stopped"): void;
+  /** Set by a shard in another process. */
+  readonly remoteCredit?: CreditHolder;
 }
 
 export type Settlement =

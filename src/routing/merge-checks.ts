@@ -1,23 +1,79 @@
 import { type CheckTransactionsResponse, CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
+import type { Clock, Timer } from "../model/clock.js";
 import type { GantryError } from "../model/errors.js";
 import type { CheckSink, ShardApi } from "../model/shard-api.js";
 import { encode } from "../rpc/codec.js";
 import type { Outlet } from "./outlet.js";
 import { requireShard, type ShardLookup } from "./shard-lookup.js";
 
-/** Streams the check-backs of these shards until the outlet closes. */
+const REWATCH_MS = 500;
+
+interface Audience {
+  readonly group: string;
+  readonly producer: string;
+}
+
+function sinkOf(outlet: Outlet, end: (error: GantryError) => void): CheckSink {
+  return {
+    hasRoom: (): boolean => outlet.hasRoom(),
+    deliver: (check: CheckTransactionsResponse): void => outlet.write(encode(CheckTransactionsResponseSchema, check)),
+    end,
+  };
+}
+
+/** Streams the check-backs of these shards until the outlet closes. The stream ends with the first that fails. */
 export function mergeChecks(
   lookup: ShardLookup,
   shardIds: readonly number[],
-  { group, producer }: { group: string; producer: string },
+  { group, producer }: Audience,
   outlet: Outlet,
 ): void {
   const shards = shardIds.map((id: number): ShardApi => requireShard(lookup, id));
-  const sink: CheckSink = {
-    hasRoom: (): boolean => outlet.hasRoom(),
-    deliver: (check: CheckTransactionsResponse): void => outlet.write(encode(CheckTransactionsResponseSchema, check)),
-    end: (error: GantryError): void => outlet.end(error),
-  };
+  const sink = sinkOf(outlet, (error: GantryError): void => outlet.end(error));
   outlet.write(encode(CheckTransactionsResponseSchema, {}));
   for (const shard of shards) outlet.onClose(shard.watchTransactions(group, producer, sink));
+}
+
+/**
+ * Streams every shard's check-backs until the outlet closes. A shard that is down keeps its own until it is back.
+ * Returns the function to call when the cluster may have a new shard or leader.
+ */
+export function mergeAllChecks(
+  lookup: ShardLookup,
+  { group, producer }: Audience,
+  outlet: Outlet,
+  clock: Clock,
+): () => void {
+  const watches = new Map<number, () => void>();
+  let timer: Timer | undefined;
+
+  const watchLater = (): void => {
+    if (outlet.closed) return;
+    timer ??= clock.after(REWATCH_MS, (): void => {
+      timer = undefined;
+      watchAll();
+    });
+  };
+  const watchAll = (): void => {
+    for (const id of lookup.shardIds()) {
+      if (watches.has(id) || outlet.closed) continue;
+      const ended = (): void => {
+        watches.delete(id);
+        watchLater();
+      };
+      try {
+        watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sinkOf(outlet, ended)));
+      } catch {
+        watchLater();
+      }
+    }
+  };
+
+  outlet.write(encode(CheckTransactionsResponseSchema, {}));
+  watchAll();
+  outlet.onClose((): void => {
+    timer?.cancel();
+    for (const unwatch of watches.values()) unwatch();
+  });
+  return watchAll;
 }

@@ -10,6 +10,8 @@ export interface ShardLookup {
   shard(id: number): ShardApi | undefined;
   /** An in-sync copy in this process. Undefined means that the leader has to be asked. */
   replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
+  /** Repeats a call that is safe to repeat, for a few seconds, while the shard is new or changing its leader. */
+  insist?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
 }
 
 export function requireShard(lookup: ShardLookup, id: number): ShardApi {
@@ -56,4 +58,17 @@ export async function askEach<T>(
   const answers = ids.map(async (id: number): Promise<T> => ask(requireShard(lookup, id)));
   await Promise.allSettled(answers);
   return Promise.all(answers);
+}
+
+/** `askEach` for definitions, which wait for a shard that is about to serve. */
+export async function tellEach(
+  lookup: ShardLookup,
+  ids: readonly number[],
+  tell: (shard: ShardApi) => Promise<unknown>,
+): Promise<void> {
+  const answers = ids.map(
+    async (id: number): Promise<unknown> => lookup.insist?.(id, tell) ?? tell(requireShard(lookup, id)),
+  );
+  await Promise.allSettled(answers);
+  await Promise.all(answers);
 }

@@ -65,7 +65,12 @@ export class Member {
 
   /** It can take a message that waits for no other. A window full of one sequence does not keep it from that. */
   get takesHead(): boolean {
-    return (this.leases.size < this.window || this.heads < this.options.concurrency) && this.hasRoom(0);
+    return this.wantsHead && this.hasRoom(0);
+  }
+
+  /** `takesHead` for a caller with no message at hand, which must not make the sink ask for room. */
+  get couldTakeHead(): boolean {
+    return this.wantsHead && this.state === "active" && this.sink.roomMessages() > 0 && this.sink.roomBytes() > 0;
   }
 
   /** It can take a message behind one that it holds, and still have room for other sequences. */
@@ -126,7 +131,14 @@ export class Member {
     sink.deliver(response);
   }
 
+  private get wantsHead(): boolean {
+    return this.leases.size < this.window || this.heads < this.options.concurrency;
+  }
+
   private hasRoom(reserve: number): boolean {
-    return this.state === "active" && this.sink.roomMessages() > reserve && this.sink.roomBytes() > 0;
+    if (this.state !== "active") return false;
+    const room = this.sink.roomBytes() > 0 ? this.sink.roomMessages() : 0;
+    if (room <= 0) this.sink.starved?.();
+    return room > reserve;
   }
 }

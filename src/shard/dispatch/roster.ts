@@ -34,7 +34,7 @@ export class Roster {
     this.headsMin = Infinity;
     for (const member of this.members) {
       member.pace(nowMs);
-      if (member.takesHead) this.headsMin = Math.min(this.headsMin, member.heads);
+      if (member.couldTakeHead) this.headsMin = Math.min(this.headsMin, member.heads);
     }
   }
 
