@@ -18,6 +18,7 @@ import type { LogWriter } from "./log-writer.js";
 import type { SegmentTable } from "./segment-table.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import { explainDiskError } from "./storage-errors.js";
+import { WINDOW_BYTES, WindowCache } from "./window-cache.js";
 
 /** Reading across a gap this small costs less than another trip to the thread pool. */
 const GAP_BYTES_MAX = 16 * 1024;
@@ -43,13 +44,18 @@ interface Span {
 
 /** Reads records by reference: from memory if they are recent, else from their segments. */
 export class LogReader {
+  private readonly windows: WindowCache;
+  private reads: number = 0;
+
   constructor(
     private readonly directory: ShardDirectory,
     private readonly files: FileCache,
     private readonly segments: SegmentTable,
-    private readonly writer: Pick<LogWriter, "tail" | "openBase">,
+    private readonly writer: Pick<LogWriter, "tail" | "openBase" | "syncedPosition">,
     private readonly damage: DamageList,
-  ) {}
+  ) {
+    this.windows = new WindowCache(files);
+  }
 
   async read(refs: readonly RecordRef[]): Promise<ReadOutcome[]> {
     const { tail } = this.writer;
@@ -63,16 +69,45 @@ export class LogReader {
       else cold.push({ ref, slot });
     }
     if (cold.length === 0) return outcomes;
-    const spans = this.planSpans(cold).values();
-    const work = async (): Promise<void> => {
-      for (const span of spans) await this.readSpan(span, outcomes);
-    };
-    await Promise.all(Array.from({ length: SPANS_AT_ONCE }, work));
+    cold.sort((a: Wanted, b: Wanted): number => a.ref.position - b.ref.position);
+    // A lookup wants one record, and shares its stretch of the log with nobody.
+    if (refs.length > 1) await this.readShared(cold, outcomes);
+    const spans = this.planSpans(cold.filter(({ slot }: Wanted): boolean => outcomes[slot] === undefined));
+    await inTurns(spans, (span: Span) => this.readSpan(span, outcomes));
     return outcomes;
   }
 
-  private planSpans(cold: Wanted[]): Span[] {
-    cold.sort((a: Wanted, b: Wanted): number => a.ref.position - b.ref.position);
+  /** Takes what it can from windows that other reads want too. The rest is left without an outcome. */
+  private async readShared(cold: readonly Wanted[], outcomes: ReadOutcome[]): Promise<void> {
+    const read = ++this.reads;
+    const windows: Span[] = [];
+    for (const wanted of cold) {
+      const { position, byteLength } = wanted.ref;
+      const segment = this.segments.find(position);
+      const base = segment?.start ?? this.writer.openBase;
+      const start = position - ((position - base) % WINDOW_BYTES);
+      const end = Math.min(start + WINDOW_BYTES, segment?.end ?? Infinity);
+      if (recordEnd(position, byteLength) > end || end > this.writer.syncedPosition) continue;
+      if (windows.at(-1)?.start !== start) windows.push({ base, start, end, recordBytes: 0, wanted: [] });
+      windows.at(-1)!.wanted.push(wanted);
+      windows.at(-1)!.recordBytes += byteLength;
+    }
+    // A read that wants much of a window gets it in one piece anyway.
+    const shared = windows.filter(
+      ({ start, recordBytes }) => recordBytes < WINDOW_BYTES / 4 && this.windows.visit(start, read),
+    );
+    await inTurns(shared, ({ base, start, wanted }: Span) =>
+      this.windows.use(start, this.directory.pathOf("log", base), start - base, (bytes: Buffer): void => {
+        for (const { ref, slot } of wanted) {
+          const framed = bytes.subarray(ref.position - start, recordEnd(ref.position, ref.byteLength) - start);
+          const record = unframe(Buffer.from(framed), 0, ref, this.directory.shard);
+          if (record) outcomes[slot] = record;
+        }
+      }),
+    );
+  }
+
+  private planSpans(cold: readonly Wanted[]): Span[] {
     const spans: Span[] = [];
     for (const wanted of cold) {
       const { position, byteLength } = wanted.ref;
@@ -120,6 +155,14 @@ export class LogReader {
       }
     }
   }
+}
+
+async function inTurns(spans: readonly Span[], read: (span: Span) => Promise<void>): Promise<void> {
+  const left = spans.values();
+  const work = async (): Promise<void> => {
+    for (const span of left) await read(span);
+  };
+  await Promise.all(Array.from({ length: Math.min(spans.length, SPANS_AT_ONCE) }, work));
 }
 
 /** Checks a record's fragments, and joins their payloads in place. */
