@@ -97,10 +97,12 @@ export class Scheduler {
       bytesMax: FIRE_BYTES_MAX,
       throughMajor: throughMs,
     });
-    const hits = found.filter(({ major }) => major <= this.addedDueAtMs);
+    // The clock is read again, since it may have stepped back during the search.
+    const nowMs = clock.wallMs();
+    const hits = found.filter(({ major }) => major <= Math.min(this.addedDueAtMs, nowMs));
     const last = hits.at(-1);
     if (!last) return;
-    const enqueuing = new Enqueuing(state.stamp(clock.wallMs()));
+    const enqueuing = new Enqueuing(state.stamp(nowMs));
     const enqueued: Record<string, number> = {};
     for (const { held } of hits.flatMap((hit) => this.pendingIn(hit))) {
       const topic = state.topics.byId.get(held!.topicId);

@@ -166,3 +166,18 @@ test("a deleted topic's timers hold up nobody else's", async () => {
   await h.clock.advance(101);
   expect(bodies(await h.read(topic))).toEqual(["m"]);
 });
+
+test("a timer waits if the clock steps back while it is being read", async () => {
+  const h = await open();
+  const topic = await h.topic();
+  await h.send(topic, [{ body: "m", delayMs: 100n }]);
+  for (const turns of range(40)) {
+    h.clock.tick(100);
+    for (const _ of range(turns)) await Promise.resolve();
+    h.clock.stepWall(-100);
+    await h.clock.idle();
+  }
+  const read = await h.read(topic);
+  expect(read).toHaveLength(1);
+  expect(read[0]!.storedAtMs).toBe(BigInt(h.clock.wallMs() + 100));
+});
