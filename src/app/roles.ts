@@ -63,8 +63,7 @@ function wrongDirectory(data: string, belongsTo: string, hint: string): GantryEr
 
 function newBroker(
   options: RoleOptions & BrokerPlace,
-  name: string,
-  clusterId: string,
+  { broker: name, clusterId, directoryId }: Identity,
   nameServer: NameServer,
 ): Broker {
   const { data, disk, clock, logger, network, segmentBytes = DEFAULTS.segmentBytes } = options;
@@ -72,6 +71,7 @@ function newBroker(
   const broker = new Broker({
     name,
     clusterId,
+    directoryId,
     nameServer,
     disk,
     clock,
@@ -170,7 +170,7 @@ export async function startBothRoles(
     create(BrokerRecordSchema, { name, address, advertised, directoryId, zone, live: true }),
   );
 
-  const broker = newBroker(options, name, clusterId, nameServer);
+  const broker = newBroker(options, identity, nameServer);
   const held = await broker.openLoneShards();
   const missing = held.topics
     .flatMap((topic: TopicDefinition): number[] => [...new Set(topic.queueShards)])
@@ -240,7 +240,7 @@ export async function startBrokerRole(
   const nameServer = new NameServer(metadata, logger, () => metadata.reports());
   const clusterId = nameServer.clusterId!;
   if (identity.clusterId === "") await writeIdentity(disk, data, { ...identity, clusterId });
-  broker = newBroker(options, name, clusterId, nameServer);
+  broker = newBroker(options, { ...identity, clusterId }, nameServer);
   broker.watch((): void => metadata.beat());
   broker.start();
   return { clusterId, nameServer, broker, brokerName: name };

@@ -9,7 +9,7 @@ import type {
   RepairResponseSchema,
 } from "../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
-import { GantryError } from "../model/errors.js";
+import { GantryError, quote } from "../model/errors.js";
 import type { Link, LinkListener } from "../model/network.js";
 import type { ShardApi } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
@@ -22,6 +22,7 @@ import { Replica } from "./replica.js";
 export interface BrokerOptions extends Omit<ReplicaContext, "name" | "directory" | "nameServer" | "changed"> {
   readonly name: string;
   readonly clusterId: string;
+  readonly directoryId: string;
   readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
   shardDirectory(id: number): string;
 }
@@ -113,6 +114,7 @@ export class Broker {
         const leader = this.replicaFor(request.step.value.copy)?.leadership?.leader;
         if (!leader)
           throw new GantryError("NOT_LEADER", "This broker does not lead that shard now.", { retryable: true });
+        this.checkDirectory(request.step.value.copy!);
         listener = leader.accept(link, request.step.value);
       },
       closed: (error: GantryError): void => listener?.closed(error),
@@ -122,11 +124,13 @@ export class Broker {
   acceptRepair(link: Link<typeof RepairResponseSchema>): LinkListener<typeof RepairRequestSchema> {
     return {
       message: (request: RepairRequest): void => {
-        const copy = this.replicaFor(request.copy)?.copy;
+        const replica = this.replicaFor(request.copy);
+        const copy = replica?.copy;
         if (!copy || copy.failure)
           throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
+        const { isWhole } = replica;
         answerRepair(copy.log, copy.committed, request).then(
-          (response): void => link.send(response),
+          (response): void => link.send(isWhole || response.bytes ? response : { damaged: true }),
           (caught: unknown): void => link.close(GantryError.from(caught)),
         );
       },
@@ -147,15 +151,23 @@ export class Broker {
     return this.replicas.get(checkCluster(copy, this.options.clusterId).shard);
   }
 
+  /** A broker that was replaced while it was cut off must not confirm what its successor, who may be elected, lacks. */
+  private checkDirectory({ broker, directoryId }: CopyState): void {
+    if (this.options.nameServer.broker(broker)?.directoryId === directoryId) return;
+    throw new GantryError("UNAVAILABLE", `Broker ${quote(broker)} is not known to run on that data directory.`, {
+      retryable: true,
+    });
+  }
+
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
-    const { name: broker, clusterId, nameServer, shardDirectory } = this.options;
+    const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
     const changed = (): void => [...this.watchers].forEach((watcher: () => void): void => watcher());
     return nameServer
       .shards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id))
       .map(({ id }): Replica => {
-        const name = { clusterId, shard: id, broker };
+        const name = { clusterId, shard: id, broker, directoryId };
         const replica = new Replica({ ...this.options, name, directory: shardDirectory(id), changed });
         this.replicas.set(id, replica);
         return replica;

@@ -96,6 +96,7 @@ export class Leadership {
         epoch: leader.epoch,
         appended: () => leader.appended(),
         mayRemove: () => !leader.hasLearner,
+        topics: () => context.nameServer.assignment(context.name.shard).topics,
       });
       await this.reconcile(api);
       if (turn !== this.turn || copy.failure) return;

@@ -5,8 +5,8 @@ import type { Damage } from "../storage/log-store.js";
 import type { ReplicaContext } from "./replica-context.js";
 
 /**
- * "reopen": something was mended. "wait": a copy that may have the bytes is away. "seed": only a fresh copy from the
- * leader will do. "lost": no copy has them, so this one carries on without.
+ * "reopen": something was mended. "wait": a copy that may have the bytes is away, or one that is not hurt should lead.
+ * "seed": only a fresh copy from the leader will do. "lost": no copy has them, so this one carries on without.
  */
 export type Remedy = "reopen" | "wait" | "seed" | "lost";
 
@@ -42,10 +42,11 @@ export class Mender {
       const options = { log: copy.log, name, committed: copy.committed, peers, network, clock };
       const { repaired, silent, damagedToo } = await repairFromPeers(options, damage);
       if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another copy");
+      // A sound copy may lack the bytes because they were never committed. It must not be made to match this one.
+      const mayBeSound = (broker: string): boolean => peers.has(broker) && !damagedToo.has(broker);
       if (repaired) remedies.add("reopen");
-      else if (peers.has(record.leader) && !silent.has(record.leader) && !damagedToo.has(record.leader))
-        remedies.add("seed");
-      else if (record.inSync.some((broker: string): boolean => silent.has(broker))) remedies.add("wait");
+      else if (mayBeSound(record.leader) && !silent.has(record.leader)) remedies.add("seed");
+      else if (record.inSync.some(mayBeSound)) remedies.add("wait");
     }
     const remedy = (["reopen", "seed", "wait"] as const).find((one: Remedy): boolean => remedies.has(one));
     if (remedy) return remedy;

@@ -16,7 +16,7 @@ function failedWith(caught: unknown, code: ErrorCode): boolean {
  * shard that has itself logged a drop knows better than metadata that still has the thing.
  */
 export async function reconcile(shard: ShardApi, held: HeldDefinitions, nameServer: Assignments): Promise<void> {
-  const { topics, groups, tombstones } = await nameServer.assignment(shard.id);
+  const { topics, groups, tombstones } = nameServer.assignment(shard.id);
   const versions = new Map<string, number>();
   for (const { id, version } of [...held.topics, ...held.groups]) versions.set(id, version);
   const isNewer = ({ id, version }: TopicDefinition | GroupDefinition): boolean => version > (versions.get(id) ?? 0);

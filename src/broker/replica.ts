@@ -2,17 +2,15 @@ import { create } from "@bufbuild/protobuf";
 import { type CopyReport, CopyReportSchema, Fitness } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
-import { INDEXER_VERSION } from "../messaging/terms.js";
 import type { Timer } from "../model/clock.js";
+import { TICK_MS } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { metadataBehind } from "../nameserver/shard-records.js";
-import { type FollowEnd, Follower } from "../replication/follower.js";
 import { ShardCopy } from "../shard/shard-copy.js";
-import { cutLog } from "../storage/copy/cut-log.js";
-import { openSeedTarget } from "../storage/copy/seed-target.js";
 import { quotePath } from "../storage/storage-errors.js";
 import { CopyMark } from "./copy-mark.js";
+import { Following, operate, type Surgery } from "./following.js";
 import { Leadership } from "./leadership.js";
 import { Mender } from "./mender.js";
 import type { ReplicaContext } from "./replica-context.js";
@@ -20,15 +18,13 @@ import { scrub } from "./scrub.js";
 import { setShardAside } from "./set-aside.js";
 import { Signal } from "./signal.js";
 
-const REDIAL_MS = 50;
+const REDIAL_MS_MIN = 50;
+const REDIAL_MS_MAX = 10_000;
 const RETRY_MS = 250;
 const REOPEN_MS_MIN = 100;
 const REOPEN_MS_MAX = 5000;
 /** A copy that ran this long has recovered, and its next failure starts the backoff afresh. */
 const RECOVERED_MS = 30_000;
-
-/** What has to be done to the directory while the copy is closed. */
-type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
 
 export function shardMissing(directory: string): GantryError {
   return new GantryError("DATA_DAMAGED", `The shard in ${quotePath(directory)} is missing.`, {
@@ -45,7 +41,8 @@ export class Replica {
   private readonly mark: CopyMark;
   private readonly mender: Mender;
   private readonly signal: Signal;
-  private follower: Follower | undefined;
+  private following: Following | undefined;
+  private redialMs: number = REDIAL_MS_MIN;
   private scrubber: Timer | "due" | "done" = "due";
   private loop: Promise<void> = Promise.resolve();
   private closed: boolean = false;
@@ -61,6 +58,11 @@ export class Replica {
     return this.context.nameServer.shard(this.context.name.shard)!;
   }
 
+  /** It has lost nothing that it once confirmed, but for damage that it knows of. */
+  get isWhole(): boolean {
+    return this.mark.whole;
+  }
+
   /** Throws while it does not serve. */
   get api(): ShardApi {
     if (this.leadership?.api) return this.leadership.api;
@@ -72,7 +74,8 @@ export class Replica {
   }
 
   reader(topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
-    const isInSync = this.follower?.welcome && this.mark.whole && this.record.inSync.includes(this.context.name.broker);
+    const isInSync =
+      this.following?.isWelcome && this.mark.whole && this.record.inSync.includes(this.context.name.broker);
     return isInSync ? this.copy?.reader(topic) : undefined;
   }
 
@@ -87,7 +90,7 @@ export class Replica {
       epoch: copy?.log.lastEpoch ?? 0,
       synced: copy?.log.syncedPosition ?? 0,
       lag: leadership?.leader.lagBytes() ?? {},
-      serving: leadership?.api !== undefined,
+      serving: leadership?.api !== undefined && !leadership.leader.isStuck,
     });
   }
 
@@ -99,7 +102,8 @@ export class Replica {
       ...{ id: name.shard, directory, disk, clock, logger, segmentBytes },
       synced: (): void => {
         this.leadership?.leader.advance();
-        this.follower?.synced();
+        this.following?.synced();
+        if (!this.leadership && !this.following) this.signal.raise();
       },
       failed: (): void => this.interrupt(),
     });
@@ -140,7 +144,7 @@ export class Replica {
         const surgery = await this.work(this.copy ?? (await this.openOrSetAside()));
         if (this.closed) return await (surgery?.next === "install" ? surgery.seed.abandon() : undefined);
         await this.closeCopy();
-        await this.operate(surgery);
+        await operate(this.context, this.mark, surgery);
       } catch (caught) {
         this.lastFailure = GantryError.from(caught);
         if (clock.monotonicMs() - startedMs >= RECOVERED_MS) backoffMs = REOPEN_MS_MIN;
@@ -187,10 +191,11 @@ export class Replica {
         this.mender.pending(copy, this.record).length > 0 ? await this.mender.mend(copy, this.record) : undefined;
       if (remedy === "reopen") return undefined;
       if (remedy === "wait" || this.closed) await this.signal.wait(RETRY_MS);
+      // A disk that syncs nothing must not be handed more, or hold up a leader, each time it dials.
+      else if (copy.log.syncedPosition < copy.log.endPosition) await this.signal.wait();
       else if (this.record.leader !== broker) {
-        const end = await this.follow(copy, remedy === "seed");
-        if (end.next !== "dial") return end;
-        if (!this.closed) await this.signal.wait(remedy ? RETRY_MS : REDIAL_MS);
+        const surgery = await this.follow(copy, remedy === "seed");
+        if (surgery) return surgery;
       } else if (this.fitness === Fitness.UNSPECIFIED) await this.signal.wait(RETRY_MS);
       else await this.lead(copy);
     }
@@ -220,7 +225,7 @@ export class Replica {
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code !== "NOT_LEADER" && error.code !== "UNAVAILABLE") throw error;
-      return this.signal.wait(RETRY_MS);
+      return this.signal.wait(TICK_MS);
     }
     const isMine = (): boolean => this.record.leader === name.broker && this.record.epoch === taken.epoch;
     if (this.closed || !isMine() || this.fitness === Fitness.UNSPECIFIED) return;
@@ -240,61 +245,30 @@ export class Replica {
     }
   }
 
-  private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<FollowEnd> {
-    const { name, nameServer, network, clock, logger, disk, directory } = this.context;
-    const { leader, epoch } = this.record;
-    const addressNow = (): string | undefined => nameServer.broker(this.record.leader)?.address;
-    const address = addressNow();
-    if (!address) return { next: "dial", error: undefined };
-    let ingest: ((bytes: Buffer) => void) | undefined;
-    let marking = false;
-    const follower: Follower = new Follower({
-      ...{ log: copy.log, name, address, epoch, committed: copy.committed, wantsSeed, network, clock },
-      welcomed: (): void => void (ingest = copy.follow()),
-      ingest: (bytes: Buffer): void => ingest!(bytes),
-      commit: (position: number): void => copy.commit(position),
-      isWhole: (): boolean => this.mark.whole,
-      caughtUp: (): void => {
-        if (this.mark.whole || marking) return;
-        marking = true;
-        this.mark.write(true).then(
-          (): void => follower.synced(),
-          (caught: unknown): void => follower.stop(GantryError.from(caught)),
-        );
-      },
-      openSeed: () => openSeedTarget({ disk, directory, shard: name.shard }),
-    });
-    this.follower = follower;
-    let end: FollowEnd | undefined;
-    void follower.ended.then((ended: FollowEnd): void => {
-      end = ended;
-      this.signal.raise();
-    });
-    const isCurrent = (): boolean =>
-      this.record.leader === leader &&
-      addressNow() === address &&
-      this.record.epoch <= (follower.welcome?.epoch ?? Infinity);
-    while (!end && !this.closed && isCurrent()) await this.signal.wait();
-    follower.stop();
+  private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<Surgery> {
+    const { name, logger } = this.context;
+    const following = (this.following = new Following(this.context, copy, this.mark, wantsSeed));
+    void following.ended.then((): void => this.signal.raise());
+    while (!this.closed && following.isCurrent) await this.signal.wait();
+    following.stop();
     if (this.closed && copy.committed === copy.log.endPosition) await copy.drain(shuttingDown());
     this.endRole();
-    end = await follower.ended;
-    if (end.next === "dial" && end.error && !end.error.retryable && end.error.reason !== this.lastFailure?.reason) {
-      this.lastFailure = end.error;
-      logger.error({ shard: name.shard, leader, error: end.error.message }, "A copy cannot follow its leader");
+    const end = await following.ended;
+    if (end.next !== "dial") return end;
+    // A refusal, or a seed that this disk cannot take, will not pass at once; and a learner keeps its leader from deleting.
+    const trouble =
+      end.error && end.error.code !== "UNAVAILABLE" && end.error.code !== "NOT_LEADER" ? end.error : undefined;
+    if (trouble && trouble.reason !== this.lastFailure?.reason) {
+      this.lastFailure = trouble;
+      logger.error(
+        { shard: name.shard, leader: following.leader, error: trouble.message },
+        "A copy cannot follow its leader",
+      );
     }
-    return end;
-  }
-
-  private async operate(surgery: Surgery): Promise<void> {
-    const { name, directory, disk, logger } = this.context;
-    if (surgery?.next === "cut") {
-      await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
-    } else if (surgery) {
-      await this.mark.remove();
-      await surgery.seed.install();
-      logger.info({ shard: name.shard }, "A copy was started afresh from its leader's snapshot");
-    }
+    this.redialMs = trouble ? Math.min(2 * this.redialMs, REDIAL_MS_MAX) : REDIAL_MS_MIN;
+    if (!this.closed && !following.isOutdated)
+      await this.signal.wait(wantsSeed ? RETRY_MS + this.redialMs : this.redialMs);
+    return undefined;
   }
 
   /** The copy has failed, or met damage. Nothing more may be served or confirmed from this moment on. */
@@ -304,13 +278,13 @@ export class Replica {
   }
 
   private endRole(): void {
-    const { leadership, follower } = this;
-    this.leadership = this.follower = undefined;
+    const { leadership, following } = this;
+    this.leadership = this.following = undefined;
     const error = new GantryError("NOT_LEADER", `Shard ${this.context.name.shard} is changing its leader.`, {
       hint: "Try again shortly.",
       retryable: true,
     });
-    follower?.stop();
+    following?.stop();
     leadership?.stop(error);
     this.copy?.rest(error);
   }

@@ -14,6 +14,8 @@ export interface Sightings {
   report(broker: string, shard: number): CopyReport | undefined;
   /** How long the shard's leader has been connected without serving it. */
   idleTicks(shard: number): number;
+  /** Its record has been compared with what its copies know. */
+  isChecked(shard: number): boolean;
 }
 
 function countBy(names: Iterable<string>): (name: string) => number {
@@ -66,10 +68,12 @@ export function nextChanges(catalog: Catalog, seen: Sightings, replicas: number)
   const copies = countBy(shards.flatMap((shard) => shard.replicas));
   const wantsCopy = (shard: ShardRecord): boolean => shard.replicas.length < Math.min(replicas, brokers.length);
   return [
-    ...shards.flatMap(
-      (shard) =>
-        replaceLeader(shard, seen, leads) ?? (wantsCopy(shard) ? addCopy(shard, live, copies) : undefined) ?? [],
-    ),
+    ...shards
+      .filter(({ id }) => seen.isChecked(id))
+      .flatMap(
+        (shard) =>
+          replaceLeader(shard, seen, leads) ?? (wantsCopy(shard) ? addCopy(shard, live, copies) : undefined) ?? [],
+      ),
     ...brokers
       .filter(({ name, live }) => live !== seen.isLive(name))
       .map((broker) => ({ ...broker, live: !broker.live })),

@@ -131,14 +131,14 @@ export class NameServer {
     });
   }
 
-  assignment(shard: number): Promise<Assignment> {
+  assignment(shard: number): Assignment {
     const { catalog } = this.metadata;
     const topics = [...catalog.topics.values()].filter((topic: TopicDefinition) => topic.queueShards.includes(shard));
     const groups = topics.flatMap((topic: TopicDefinition): GroupRef[] =>
       catalog.groupsOf(topic.id).map((group: GroupDefinition): GroupRef => ({ topic, group })),
     );
     const tombstones = [...catalog.tombstones.values()].filter(({ shards }: Tombstone) => shards.includes(shard));
-    return Promise.resolve({ topics, groups, tombstones });
+    return { topics, groups, tombstones };
   }
 
   /** Takes over the definitions that the shards hold and the store lacks. */

@@ -42,6 +42,7 @@ export class Registry implements Mirrors, Sightings {
   private localReports: Map<number, CopyReport> = new Map();
   private spreading: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
   private ticker: Timer | undefined;
+  private ticks: number = 0;
   private acting: boolean = false;
   private closed: boolean = false;
 
@@ -73,6 +74,7 @@ export class Registry implements Mirrors, Sightings {
         else if (step.case === "heartbeat") {
           this.checkKnowledge(step.value.reports);
           session.heard(step.value);
+          this.reviewUnchecked();
           this.reviewSpreading();
         }
       },
@@ -97,6 +99,10 @@ export class Registry implements Mirrors, Sightings {
 
   idleTicks(shard: number): number {
     return this.idle.get(shard)?.ticks ?? 0;
+  }
+
+  isChecked(shard: number): boolean {
+    return !this.options.metadata.unchecked.has(shard);
   }
 
   push(writes: StoreChange["writes"], revision: number): void {
@@ -131,6 +137,7 @@ export class Registry implements Mirrors, Sightings {
     const session = new BrokerSession(link, broker.directoryId);
     session.heard({ reports: registration.reports, changesSeen: 0 });
     this.sessions.set(broker.name, session);
+    this.reviewUnchecked();
     this.watch();
     metadata
       .change((catalog: Catalog) => admitBroker(catalog, broker))
@@ -201,6 +208,15 @@ export class Registry implements Mirrors, Sightings {
     if (metadata.refusal) throw metadata.refusal;
   }
 
+  /** A copy has spoken once its log is open. One that is down, or slow to open, is waited for only so long. */
+  private reviewUnchecked(): void {
+    const { unchecked, catalog } = this.options.metadata;
+    for (const id of unchecked) {
+      const hasSpoken = (broker: string): boolean => !this.isLive(broker) || (this.report(broker, id)?.epoch ?? 0) > 0;
+      if (this.ticks >= SILENCE_TICKS || catalog.shards.get(id)!.replicas.every(hasSpoken)) unchecked.delete(id);
+    }
+  }
+
   private drop(name: string, graceTicks: number, error?: GantryError): void {
     this.sessions.get(name)?.link.close(error);
     this.sessions.delete(name);
@@ -232,8 +248,13 @@ export class Registry implements Mirrors, Sightings {
     for (const waiter of this.spreading) waiter.ticksLeft--;
     this.reviewSpreading();
     this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
+    this.ticks++;
+    this.reviewUnchecked();
     for (const { id, leader } of metadata.catalog.shards.values()) {
-      const isIdle = (this.sessions.has(leader) || leader === local?.name) && !this.report(leader, id)?.serving;
+      const isIdle =
+        this.isChecked(id) &&
+        (this.sessions.has(leader) || leader === local?.name) &&
+        !this.report(leader, id)?.serving;
       const before = this.idle.get(id);
       if (isIdle) this.idle.set(id, { leader, ticks: before?.leader === leader ? before.ticks + 1 : 0 });
       else this.idle.delete(id);

@@ -1,5 +1,5 @@
-import type { GantryError } from "../model/errors.js";
-import { type Catalog, isClusterKey } from "./catalog.js";
+import { GantryError } from "../model/errors.js";
+import { type Catalog, isClusterKey, keyOf } from "./catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
 import { Serial } from "./serial.js";
 import type { Store, StoreChange } from "./store.js";
@@ -16,6 +16,11 @@ export class StoredMetadata extends Metadata {
   mirrors: Mirrors | undefined;
   /** Once set, every change is refused with it. */
   refusal: GantryError | undefined;
+  /**
+   * Replicated shards whose stored record has yet to be compared with what their copies know. It cannot change until
+   * then: a store that is older than they are would give an epoch out twice.
+   */
+  readonly unchecked: Set<number> = new Set();
   private readonly store: Store;
   private readonly serial: Serial = new Serial();
 
@@ -27,6 +32,8 @@ export class StoredMetadata extends Metadata {
   static async load(store: Store): Promise<StoredMetadata> {
     const metadata = new StoredMetadata(store);
     metadata.replace(await store.list());
+    for (const { id, replicas } of metadata.catalog.shards.values())
+      if (replicas.length > 1) metadata.unchecked.add(id);
     return metadata;
   }
 
@@ -54,6 +61,13 @@ export class StoredMetadata extends Metadata {
 
   private async commit(change: StoreChange): Promise<boolean> {
     if (this.refusal) throw this.refusal;
+    for (const id of this.unchecked) {
+      if (!change.writes.has(keyOf(this.catalog.shards.get(id)!))) continue;
+      throw new GantryError("UNAVAILABLE", `The name server has yet to hear from the copies of shard ${id}.`, {
+        hint: "Try again shortly.",
+        retryable: true,
+      });
+    }
     const revision = await this.store.commit(change);
     if (revision === undefined) {
       this.replace(await this.store.list());

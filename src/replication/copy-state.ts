@@ -9,6 +9,7 @@ export interface CopyName {
   readonly clusterId: string;
   readonly shard: number;
   readonly broker: string;
+  readonly directoryId: string;
 }
 
 export function historyOf(log: Pick<LogCopy, "epochStarts" | "endPosition">): History {
@@ -16,15 +17,7 @@ export function historyOf(log: Pick<LogCopy, "epochStarts" | "endPosition">): Hi
 }
 
 export function describeCopy(name: CopyName, log: LogCopy, committed: number): CopyState {
-  const { clusterId, shard, broker } = name;
-  return create(CopyStateSchema, {
-    clusterId,
-    shard,
-    broker,
-    epochs: [...log.epochStarts()],
-    end: log.endPosition,
-    committed,
-  });
+  return create(CopyStateSchema, { ...name, epochs: [...log.epochStarts()], end: log.endPosition, committed });
 }
 
 export function checkCluster(copy: CopyState | undefined, clusterId: string): CopyState {

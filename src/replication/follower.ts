@@ -45,6 +45,7 @@ export class Follower {
   readonly ended: Promise<FollowEnd>;
   /** The leader has said that this log is a prefix of its own. */
   welcome: Welcome | undefined;
+  over: boolean = false;
   private readonly options: FollowerOptions;
   private readonly link: Link<typeof FollowRequestSchema>;
   private readonly ticker: Timer;
@@ -55,7 +56,6 @@ export class Follower {
   private expectsSeed: boolean = false;
   private quietTicks: number = 0;
   private silentTicks: number = 0;
-  private over: boolean = false;
 
   constructor(options: FollowerOptions) {
     const { network, address, name, log, epoch, committed, wantsSeed, clock } = options;

@@ -52,6 +52,7 @@ export class Leader {
   private learnerTicks: number = 0;
   /** How long synced records have waited for the commit point to move. */
   private stalledTicks: number = 0;
+  private disk: { synced: number; stuckTicks: number } = { synced: 0, stuckTicks: 0 };
   private ticker: Timer | undefined;
   private commitNotice: Timer | undefined;
   private stopped: boolean = false;
@@ -68,6 +69,11 @@ export class Leader {
   /** A follower is catching up, or has just been, and may need any segment that there is. */
   get hasLearner(): boolean {
     return this.learnerTicks > 0;
+  }
+
+  /** Its own disk has synced nothing for too long, so another copy had better lead. */
+  get isStuck(): boolean {
+    return this.disk.stuckTicks >= SILENCE_TICKS;
   }
 
   /** By follower, for those that are connected. */
@@ -186,8 +192,11 @@ export class Leader {
   }
 
   private tick(): void {
+    const { syncedPosition: synced, endPosition } = this.options.log;
+    const isStuck = synced === this.disk.synced && synced < endPosition;
+    this.disk = { synced, stuckTicks: isStuck ? this.disk.stuckTicks + 1 : 0 };
     this.learnerTicks--;
-    if (this.options.log.syncedPosition > this.committed) this.stalledTicks++;
+    if (synced > this.committed) this.stalledTicks++;
     for (const [broker, ticks] of this.patience) this.patience.set(broker, ticks - 1);
     for (const [broker, feed] of this.feeds) {
       feed.tick();
@@ -212,6 +221,8 @@ export class Leader {
     // One that has lost its log counts as gone: another copy may be ready long before it has caught up.
     const isGone = (broker: string): boolean => {
       const feed = feeds.get(broker);
+      // One that keeps dialling and getting nowhere would otherwise never run out of patience.
+      if (this.stalledTicks >= SILENCE_TICKS && (feed?.synced ?? 0) <= this.committed) return true;
       return feed ? feed.hasConfirmed && !feed.whole : (this.patience.get(broker) ?? 0) <= 0;
     };
     const gone = this.followersIn(record.inSync).filter(isGone);

@@ -6,7 +6,7 @@ import type { Shard } from "../support/lone-shard.js";
 import { RecordingMember, spansOf } from "../support/shard-harness.js";
 import { type Client, sightingOf } from "./client.js";
 import type { Machine } from "./machine.js";
-import type { World } from "./world.js";
+import type { Process, World } from "./world.js";
 
 const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined, giveUp: false };
 
@@ -16,7 +16,7 @@ const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined,
  */
 export class Consumer {
   private epoch = 0;
-  private session: { machine: Machine; open: boolean; members: RecordingMember[] } | undefined;
+  private session: { process: Process | undefined; open: boolean; members: RecordingMember[] } | undefined;
 
   constructor(
     private readonly parts: { world: World; client: Client; history: History },
@@ -41,7 +41,7 @@ export class Consumer {
   private async connect(machine: Machine): Promise<void> {
     const { world, client } = this.parts;
     this.hangUp();
-    const session = (this.session = { machine, open: true, members: [] as RecordingMember[] });
+    const session = (this.session = { process: machine.process, open: true, members: [] as RecordingMember[] });
     const join = async (api: ShardApi, name: string) => {
       const member = new RecordingMember(api as Shard, { maxMessages: 4 });
       member.onResponse = ({ messages }) => {
@@ -66,7 +66,7 @@ export class Consumer {
     if (!session?.open) return;
     session.open = false;
     const how = this.parts.world.pick(["lost", "stopped"] as const);
-    session.machine.process?.schedule(1, () => session.members.forEach((member) => member.ended ?? member.leave(how)));
+    session.process?.schedule(1, () => session.members.forEach((member) => member.ended ?? member.leave(how)));
   }
 
   private handle(machine: Machine, name: string, member: RecordingMember, messages: ReceivedMessage[]): void {

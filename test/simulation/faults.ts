@@ -60,6 +60,12 @@ export class Faults {
       kill: () => this.outage([this.victim()], "kill"),
       "clean stop": () => this.outage([this.victim()], "stop"),
       "name server down": () => this.outage([nameServer], world.pick(["kill", "cutPower"] as const)),
+      "long absence": async () => {
+        const machine = this.victim();
+        machine.cutPower();
+        await world.sleep(world.between(5000, 8000));
+        machine.start();
+      },
       freeze: () => {
         const { process } = world.chance(0.2) ? nameServer : this.victim();
         process?.freeze();
@@ -88,6 +94,7 @@ export class Faults {
         machine.typicalSyncMs *= 50;
         return this.forAWhile(() => (machine.typicalSyncMs /= 50));
       },
+      "hung disk": () => this.forAWhile(this.victim().hangDisk()),
       "failed sync": () => this.victim().disk.failNextSync(world.pick([/\.log$/, /\.log$/, /./])),
       wipe: () => this.destroy((machine) => machine.wipe(), true),
       "flipped bits": () => this.destroy((machine) => this.flipBits(machine), false),

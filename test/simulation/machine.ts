@@ -112,6 +112,14 @@ export class Machine implements Host {
     this.end(false);
   }
 
+  /** No sync of a log returns until the returned function is called. */
+  hangDisk(): () => void {
+    const { process } = this;
+    const release = this.disk.holdSyncs(/\.log$/);
+    process?.onDeath.add(release);
+    return () => (process?.alive ? void process.schedule(0, release) : release());
+  }
+
   /** For a machine that is down. */
   wipe(): void {
     this.disk = new SimulatedDisk({ seed: this.world.whole(0, 2 ** 30) });

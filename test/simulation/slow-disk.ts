@@ -68,6 +68,7 @@ export class SlowDisk implements Disk {
   /** The bytes reach the page cache at once, and the disk only at the end. */
   private syncing(path: string, work: () => Promise<void>): Promise<void> {
     const { process } = this;
+    if (!process.alive) throw new Error("A dead process wrote to its disk.");
     const release = this.disk.holdSyncs({ test: (other: string) => other === path } as RegExp);
     process.onDeath.add(release);
     void this.wait(true, path).then(() => {

@@ -1,0 +1,86 @@
+import { INDEXER_VERSION } from "../messaging/terms.js";
+import { GantryError } from "../model/errors.js";
+import { type FollowEnd, Follower } from "../replication/follower.js";
+import type { ShardCopy } from "../shard/shard-copy.js";
+import { cutLog } from "../storage/copy/cut-log.js";
+import { openSeedTarget } from "../storage/copy/seed-target.js";
+import type { CopyMark } from "./copy-mark.js";
+import type { ReplicaContext } from "./replica-context.js";
+
+/** What has to be done to the directory while the copy is closed. */
+export type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
+
+/** One try at following the leader that a shard's record names. */
+export class Following {
+  readonly leader: string;
+  readonly ended: Promise<FollowEnd>;
+  private readonly context: ReplicaContext;
+  private readonly mark: CopyMark;
+  private readonly address: string;
+  private readonly follower: Follower;
+  private marking: boolean = false;
+
+  constructor(context: ReplicaContext, copy: ShardCopy, mark: CopyMark, wantsSeed: boolean) {
+    const { name, nameServer, network, clock, disk, directory } = context;
+    const { leader, epoch } = nameServer.shard(name.shard)!;
+    this.context = context;
+    this.mark = mark;
+    this.leader = leader;
+    this.address = nameServer.broker(leader)!.address;
+    let ingest: ((bytes: Buffer) => void) | undefined;
+    this.follower = new Follower({
+      ...{ log: copy.log, name, address: this.address, epoch, committed: copy.committed, wantsSeed, network, clock },
+      welcomed: (): void => void (ingest = copy.follow()),
+      ingest: (bytes: Buffer): void => ingest!(bytes),
+      commit: (position: number): void => copy.commit(position),
+      isWhole: (): boolean => mark.whole,
+      caughtUp: (): void => this.markWhole(),
+      openSeed: () => openSeedTarget({ disk, directory, shard: name.shard }),
+    });
+    this.ended = this.follower.ended;
+  }
+
+  get isWelcome(): boolean {
+    return this.follower.welcome !== undefined;
+  }
+
+  /** The shard has another leader or epoch by now, or the leader another address. */
+  get isOutdated(): boolean {
+    const { name, nameServer } = this.context;
+    const { leader, epoch } = nameServer.shard(name.shard)!;
+    if (leader !== this.leader || nameServer.broker(leader)!.address !== this.address) return true;
+    return epoch > (this.follower.welcome?.epoch ?? Infinity);
+  }
+
+  get isCurrent(): boolean {
+    return !this.follower.over && !this.isOutdated;
+  }
+
+  synced(): void {
+    this.follower.synced();
+  }
+
+  stop(): void {
+    this.follower.stop();
+  }
+
+  private markWhole(): void {
+    if (this.mark.whole || this.marking) return;
+    this.marking = true;
+    this.mark.write(true).then(
+      (): void => this.follower.synced(),
+      (caught: unknown): void => this.follower.stop(GantryError.from(caught)),
+    );
+  }
+}
+
+export async function operate(context: ReplicaContext, mark: CopyMark, surgery: Surgery): Promise<void> {
+  const { name, directory, disk, logger } = context;
+  if (surgery?.next === "cut") {
+    await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
+  } else if (surgery) {
+    await mark.remove();
+    await surgery.seed.install();
+    logger.info({ shard: name.shard }, "A copy was started afresh from its leader's snapshot");
+  }
+}
