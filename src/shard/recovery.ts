@@ -1,3 +1,4 @@
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { EventInit } from "../messaging/records.js";
 import { ShardState } from "../messaging/shard-state.js";
 import type { QueueState } from "../messaging/topics.js";
@@ -30,18 +31,27 @@ export class Recovery implements Replayer {
   /**
    * A run names its offsets, so a queue with one after the damage goes on correctly. Any other may have had its last
    * messages in there, at a byte each at the least, and must not give their offsets out again.
+   * Damage may have taken a whole topic too, so `assigned` says which topics the name server has on this shard.
    */
-  jumps(): EventInit[] {
+  jumps(assigned: () => readonly TopicDefinition[]): EventInit[] {
     if (this.damagedBytes === 0) return [];
-    return [...this.state.topics.byId.values()].flatMap((topic): EventInit[] => {
-      const next: Record<number, number> = {};
-      // Damage may also have taken the definition that names a queue.
-      for (const number of new Set([...topic.ownQueues, ...topic.queues.keys()])) {
-        const queue = topic.queue(number);
-        const unseenBytes = this.damagedBytes - (this.seen.get(queue) ?? 0);
-        if (unseenBytes > 0) next[number] = queue.next + unseenBytes;
-      }
-      return Object.keys(next).length > 0 ? [{ case: "offsetsJumped", value: { topicId: topic.id, next } }] : [];
-    });
+    const { topics, droppedIds, shard } = this.state;
+    const unlogged = assigned().filter(
+      ({ id, version }) => !droppedIds.has(id) && version > (topics.byId.get(id)?.definition.version ?? 0),
+    );
+    const definitions = [...[...topics.byId.values()].map(({ definition }) => definition), ...unlogged];
+    const jumps = [...new Map(definitions.map((one) => [one.id, one])).values()].flatMap(
+      ({ id, queueShards }): EventInit[] => {
+        const used = topics.byId.get(id)?.queues ?? new Map<number, QueueState>();
+        const next: Record<number, number> = {};
+        for (const number of [...queueShards.flatMap((on, queue) => (on === shard ? [queue] : [])), ...used.keys()]) {
+          const queue = used.get(number);
+          const unseenBytes = this.damagedBytes - ((queue && this.seen.get(queue)) ?? 0);
+          if (unseenBytes > 0) next[number] = (queue?.next ?? 0) + unseenBytes;
+        }
+        return Object.keys(next).length > 0 ? [{ case: "offsetsJumped", value: { topicId: id, next } }] : [];
+      },
+    );
+    return [...unlogged.map((value): EventInit => ({ case: "topicDefined", value })), ...jumps];
   }
 }

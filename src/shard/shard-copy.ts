@@ -41,6 +41,8 @@ export interface HeldDefinitions {
 export interface Lead extends Writer {
   /** False while another copy may need segments that are due to be deleted. */
   mayRemove(): boolean;
+  /** The topics that the name server has on this shard. */
+  topics(): readonly TopicDefinition[];
 }
 
 /** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
@@ -107,7 +109,7 @@ export class ShardCopy {
   async lead(lead: Lead): Promise<ShardApi> {
     const { id, clock, logger } = this.options;
     const { epoch } = lead;
-    const jumps: EventInit[] = this.recovery?.jumps() ?? [];
+    const jumps: EventInit[] = this.recovery?.jumps(() => lead.topics()) ?? [];
     const duty = this.begin(lead, () => lead.mayRemove());
     const { journal } = duty.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: 0 };

@@ -51,8 +51,8 @@ describe("the name server", () => {
     await nameServer.confirmDrop(topic.id, 0);
     const reopened = await NameServer.open(store, silentLogger);
     await reopened.restore({ topics: [topic], groups: [] });
-    expect(await reopened.assignment(0)).toEqual({ topics: [], groups: [], tombstones: [] });
-    expect((await reopened.assignment(1)).tombstones).toMatchObject([{ id: topic.id, topic: true }]);
+    expect(reopened.assignment(0)).toEqual({ topics: [], groups: [], tombstones: [] });
+    expect(reopened.assignment(1).tombstones).toMatchObject([{ id: topic.id, topic: true }]);
     await reopened.confirmDrop(topic.id, 1);
     expect((await store.list()).map(({ key }) => key)).toEqual(["shards/0", "shards/1"]);
   });

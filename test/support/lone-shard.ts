@@ -29,7 +29,7 @@ export async function openShard(options: Options): Promise<Shard> {
   };
   try {
     const epoch = await options.nextEpoch(copy.lastEpoch);
-    const api = await copy.lead({ epoch, appended: () => undefined, mayRemove: () => true });
+    const api = await copy.lead({ epoch, appended: () => undefined, mayRemove: () => true, topics: () => [] });
     reports = true;
     return { ...api, epoch, definitions: () => copy.definitions(), close: () => (closing ??= close()) };
   } catch (caught) {

@@ -380,8 +380,8 @@ export const CancelDelayedResponseSchema: GenMessage<CancelDelayedResponse> = /*
  */
 export const Producer: GenService<{
   /**
-   * Stores one batch. If no message of it could be stored, the call fails with the first one's error; otherwise look
-   * at each result.
+   * Stores one batch. If no message of it could be stored, the call fails with one of their errors, an unknown
+   * outcome before a refusal; otherwise look at each result.
    *
    * @generated from rpc gantry.v1.Producer.Send
    */

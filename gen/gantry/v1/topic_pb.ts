@@ -66,7 +66,8 @@ export type Topic = Message<"gantry.v1.Topic"> & {
   maxAgeMs?: bigint | undefined;
 
   /**
-   * Past this size the oldest messages go, even if a group needs them. Default 0: no limit.
+   * Past this size the oldest messages go, even if a group needs them. Each shard keeps its queues' share of it.
+   * Default 0: no limit.
    *
    * @generated from field: optional uint64 max_bytes = 8;
    */
