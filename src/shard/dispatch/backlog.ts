@@ -224,6 +224,22 @@ export class Backlog {
     this.remove(entry, true);
   }
 
+  /** Drops what a trim has taken from a feed's sequences, so that nothing new waits behind it. */
+  dropTrimmed(feed: Feed): void {
+    for (const sequence of [...feed.sequences.values()]) {
+      const { parking } = sequence;
+      const gone: Entry[] = [];
+      for (let entry = sequence.firstWaiting; entry && feed.isTrimmed(entry.offset); entry = entry.next) {
+        if (entry.isTrimmed) gone.push(entry);
+      }
+      if (parking && feed.isTrimmed(parking.through)) {
+        sequence.parking = { ...parking, next: parking.through + 1 };
+        this.review(sequence);
+      }
+      for (const entry of gone) this.lose(entry, "trimmed");
+    }
+  }
+
   /** Follows a change that an operator, a trim or a burial made to a stored failure. */
   reconcile(feed: Feed, offset: number): void {
     const failure: Failure | undefined = feed.progress.failures.get(offset);

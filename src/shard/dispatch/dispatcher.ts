@@ -96,7 +96,13 @@ export class Dispatcher {
   /** Voids the leases of messages that a trim has removed. */
   trimmed(queues: readonly number[]): void {
     for (const entry of this.leased()) if (entry.isTrimmed) this.backlog.recall(entry, "withdrawn");
-    for (const queue of queues) this.reconcile(queue);
+    for (const queue of queues) {
+      const feed = this.feed(queue);
+      for (const offset of [...feed.failed.keys()]) this.backlog.reconcile(feed, offset);
+      this.backlog.dropTrimmed(feed);
+      this.handout.list(feed);
+    }
+    this.conclude();
   }
 
   /** The group has a new definition, which may have moved it in these queues. */

@@ -57,6 +57,8 @@ export class Sequence {
   waitingCount: number = 0;
   /** Set while later messages of its key are parked in the log. */
   parking: Parking | undefined = undefined;
+  /** A refill has met messages that the filter does not pass, so a parked key may come up short with none damaged. */
+  filtered: boolean = false;
   private tail: Entry | undefined = undefined;
 
   constructor(feed: Feed, key: string) {

@@ -17,6 +17,12 @@ function isCurrent(sequence: Sequence, parking: Parking): boolean {
   return sequence.feed.state !== "closed" && sequence.parking === parking;
 }
 
+/** An Index that was rebuilt from a damaged log does not know what it lacks, but the count of parked messages does. */
+function comesUpShort({ feed, key, filtered }: Sequence, { next, through, entries }: Parking): boolean {
+  const stored = feed.progress.parked.get(key);
+  return next > through && !filtered && stored !== undefined && !stored.cut && stored.count > entries;
+}
+
 /** Reads messages that the scan has gone past: those of waiting entries, and those of parked keys. */
 export class Rereader {
   private readonly deps: Needs<"reader" | "background" | "logger"> & { budgetBytes(): number };
@@ -136,13 +142,15 @@ export class Rereader {
     parking.refilling = false;
     if (isCurrent(sequence, parking)) {
       parking.next = next;
-      for (const message of messages.filter(this.group.passes)) {
+      const passing = messages.filter(this.group.passes);
+      sequence.filtered ||= passing.length < messages.length;
+      for (const message of passing) {
         const entry = backlog.admit(feed, message.offset, key, sequence);
         entry.parked = true;
         parking.entries++;
         backlog.hold(entry, message);
       }
-      if (damaged) {
+      if (damaged || comesUpShort(sequence, parking)) {
         this.reportDamage(feed.queue, from, next);
         backlog.draftOf(feed).unpark(key, 0, 0, true);
       }
