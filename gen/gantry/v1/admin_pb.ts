@@ -731,8 +731,8 @@ export type RedriveDeadLettersResponse = Message<"gantry.v1.RedriveDeadLettersRe
   redriven: bigint;
 
   /**
-   * Chosen, but left as dead letters because their queue holds as many retries as it may. Redrive again once members
-   * have worked those off.
+   * Chosen, but left as dead letters because their queue holds as many retries as it may, a seek has made the message
+   * pending again, or their broadcast member is forgotten. Redrive again once members have caught up.
    *
    * @generated from field: uint64 left = 2;
    */

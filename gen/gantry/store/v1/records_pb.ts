@@ -361,7 +361,7 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
   passed: number[];
 
   /**
-   * Messages added to the end of a parked key. They are among passed.
+   * Messages added to either end of a parked key. They are among passed.
    *
    * @generated from field: repeated gantry.store.v1.ParkedKey parked = 3;
    */
