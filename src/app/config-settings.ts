@@ -10,9 +10,13 @@ export interface Setting {
 }
 
 export const SETTINGS = {
-  data: { value: "dir", help: "where messages are stored", default: "./gantry-data" },
+  name: { value: "name", help: "the broker's name, which stays with its data directory" },
+  data: { value: "dir", help: "where its data is stored", default: "./gantry-data" },
   listen: { value: "host:port", help: "the address to take calls on; port 0 picks one", default: DEFAULTS.address },
-  advertise: { value: "host:port", help: "the address that clients are told to use, if it is another" },
+  nameserver: { value: "host:port", help: "the name server to register with" },
+  advertise: { value: "host:port", help: "the address that clients and brokers are told to use, if it is another" },
+  zone: { value: "name", help: "where it runs, such as a rack; a shard's copies are spread over zones" },
+  replicas: { value: "n|all", help: "how many copies a shard has once there are enough brokers; 3 unless given" },
   segmentSize: { value: "size", help: "the size of each file of the log", default: "16MiB" },
   shards: { value: "n", help: "how many logs a new data directory spreads its queues over" },
   autoCreateTopics: { value: "true|false", help: "create a topic on its first use", default: "true" },
@@ -22,12 +26,27 @@ export const SETTINGS = {
 
 export type SettingName = keyof typeof SETTINGS;
 
+const COMMON = ["autoCreateTopics", "logLevel", "logFormat"] as const;
+
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {
-  serve: ["data", "listen", "advertise", "segmentSize", "shards", "autoCreateTopics", "logLevel", "logFormat"],
+  serve: ["data", "listen", "advertise", "zone", "segmentSize", "shards", "replicas", ...COMMON],
+  nameserver: ["data", "listen", "replicas", ...COMMON],
+  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "segmentSize", ...COMMON],
 } as const satisfies Record<string, readonly SettingName[]>;
 
 export type ServerCommand = keyof typeof COMMAND_SETTINGS;
+
+/** Where a command departs from a setting's own default. Undefined means that it must be given. */
+const COMMAND_DEFAULTS: Record<ServerCommand, Partial<Record<SettingName, string | undefined>>> = {
+  serve: {},
+  nameserver: { data: undefined, autoCreateTopics: "false" },
+  broker: { data: undefined, listen: undefined, autoCreateTopics: "false" },
+};
+
+export function defaultOf(command: ServerCommand, name: SettingName): string | undefined {
+  return name in COMMAND_DEFAULTS[command] ? COMMAND_DEFAULTS[command][name] : (SETTINGS[name] as Setting).default;
+}
 
 export function flagOf(name: string): string {
   return `--${name.replace(/[A-Z]/g, "-$&").toLowerCase()}`;

@@ -3,14 +3,15 @@ import { homedir } from "node:os";
 import { dirname, resolve } from "node:path";
 import { z } from "zod";
 import { GantryError, quote } from "../model/errors.js";
+import { checkName } from "../model/names.js";
 import { readConfigFile } from "./config-file.js";
 import { matchName, nearName, suggestName } from "./config-names.js";
 import {
   COMMAND_SETTINGS,
   SETTINGS,
   type ServerCommand,
-  type Setting,
   type SettingName,
+  defaultOf,
   flagOf,
   variableOf,
 } from "./config-settings.js";
@@ -20,6 +21,7 @@ const UNIT_BYTES = 8 * 1024;
 const SEGMENT_BYTES_MIN = 64 * 1024;
 const SEGMENT_BYTES_MAX = 2 ** 30;
 const SHARDS_MAX = 64;
+const REPLICAS_MAX = 1024;
 
 /** Every source gives text, so one parser for each setting serves them all. */
 function parsed<Value>(parse: (text: string) => Value): z.ZodType<Value, string> {
@@ -45,10 +47,36 @@ function parseSegmentSize(text: string): number {
   throw badValue(text, "cannot be a segment's size", "Use a multiple of 8KiB from 64KiB to 1GiB, such as 16MiB.");
 }
 
+function parseBrokerName(text: string): string {
+  checkName("broker", text.trim());
+  return text.trim();
+}
+
+function parseZone(text: string): string {
+  if (/^[\w./-]{1,127}$/.test(text.trim())) return text.trim();
+  throw badValue(text, "is not a zone's name", 'Use 1 to 127 letters, digits, ".", "_", "/" or "-".');
+}
+
+function parseDialable(text: string): string {
+  const address = parseAddress(text);
+  if (!/:0+$/.test(address)) return address;
+  throw badValue(text, "cannot be dialled", "Give a port above 0.");
+}
+
+function parseReplicas(text: string): number {
+  if (/^all$/i.test(text.trim())) return Infinity;
+  if (/\d/.test(text)) return parseInteger(text, 1, REPLICAS_MAX);
+  throw badValue(text, "is not a number of copies", "Write a number such as 3, or all for one on every broker.");
+}
+
 const schema = z.strictObject({
+  name: parsed(parseBrokerName),
   data: parsed(parsePath),
   listen: parsed(parseAddress),
-  advertise: parsed(parseAddress).optional(),
+  nameserver: parsed((text) => text.split(",").map(parseDialable)),
+  advertise: parsed(parseDialable).optional(),
+  zone: parsed(parseZone).optional(),
+  replicas: parsed(parseReplicas).optional(),
   segmentSize: parsed(parseSegmentSize),
   shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
   autoCreateTopics: parsed(parseBoolean),
@@ -109,7 +137,9 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
 
 /** Only near misses are errors: container platforms add variables such as GANTRY_PORT by themselves. */
 function refuseMisspeltVariables(environment: ConfigSources["environment"]): void {
-  const known = [...Object.keys(SETTINGS), "config", "server", "token"];
+  // Too many ordinary words, such as HOME and MODE, are a near miss of these two.
+  const settings = Object.keys(SETTINGS).filter((name) => name !== "name" && name !== "zone");
+  const known = [...settings, "config", "server", "token"];
   for (const variable of Object.keys(environment)) {
     const meant = variable.startsWith("GANTRY_") && nearName(variable.slice("GANTRY_".length), known);
     if (!meant || variableOf(meant) === variable) continue;
@@ -127,7 +157,7 @@ export async function loadConfig<Command extends ServerCommand>(
   refuseMisspeltVariables(environment);
   const file = flags.config ?? (environment.GANTRY_CONFIG || undefined);
   const given: Layer = new Map([
-    ...layerOf(names, (name) => (SETTINGS[name] as Setting).default, String),
+    ...layerOf(names, (name) => defaultOf(command, name), String),
     ...(file === undefined ? [] : await fileLayer(names, file)),
     ...layerOf(names, (name) => environment[variableOf(name)] || undefined, variableOf),
     ...layerOf(names, (name) => flags[name], flagOf),

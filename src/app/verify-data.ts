@@ -1,5 +1,6 @@
 // Checks a data directory offline. It only reads.
-import { resolve } from "node:path";
+import { join, resolve } from "node:path";
+import { CopyMark } from "../broker/copy-mark.js";
 import { GantryError } from "../model/errors.js";
 import { Catalog } from "../nameserver/catalog.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
@@ -49,9 +50,37 @@ async function refuseUnlessStopped(data: string): Promise<void> {
   });
 }
 
+/** A broker's metadata is with its name server. What it has of its own is a mark on each copy. */
+async function checkCopies(
+  disk: Disk,
+  data: string,
+  clusterId: string,
+  shardIds: number[],
+  findings: Finding[],
+): Promise<void> {
+  for (const id of shardIds) {
+    const file = join(shardDirectory(data, id), "copy");
+    const mark = new CopyMark(disk, shardDirectory(data, id), clusterId);
+    try {
+      await mark.read();
+      if (mark.whole) continue;
+      findings.push({
+        severity: "notice",
+        file,
+        text: "It is missing or damaged, so this copy must catch up before it can lead.",
+      });
+    } catch (caught) {
+      if (!(caught instanceof GantryError) || caught.code !== "DIRECTORY_UNUSABLE")
+        throw explainDiskError(caught, file);
+      findings.push({ severity: "damage", file, text: caught.message });
+    }
+  }
+}
+
 async function checkMetadata(disk: Disk, data: string, shardIds: number[], findings: Finding[]): Promise<void> {
   const damage = (file: string, text: string): void => void findings.push({ severity: "damage", file, text });
   const identity = await noting(findings, identityPath(data), () => readIdentity(disk, data));
+  if (identity?.joined) return checkCopies(disk, data, identity.clusterId, shardIds, findings);
   const metadata = await noting(findings, metadataPath(data), () => readMetadataFile(disk, metadataPath(data)));
   if (!identity && !metadata && shardIds.length === 0 && findings.length === 0) {
     throw new GantryError("DIRECTORY_UNUSABLE", `There is no Gantry data in ${quotePath(data)}.`, {
@@ -63,14 +92,17 @@ async function checkMetadata(disk: Disk, data: string, shardIds: number[], findi
   }
   if (!metadata?.whole) {
     const problem = metadata ? `It is torn or damaged from byte ${metadata.intactBytes} on.` : "It is missing.";
-    damage(metadataPath(data), `${problem} The next start rebuilds what it lacks from the shards.`);
+    const remedy =
+      identity?.broker === "" ? "Restore it from a backup." : "The next start rebuilds what it lacks from the shards.";
+    damage(metadataPath(data), `${problem} ${remedy}`);
   }
   const catalog = new Catalog([...(metadata?.entries.values() ?? [])]);
   if (identity && catalog.cluster && catalog.cluster.id !== identity.clusterId) {
     damage(metadataPath(data), "It is from another cluster. Put this directory's own back, or delete it.");
   }
-  for (const { id, epoch } of catalog.shards.values()) {
-    if (epoch === 0 || shardIds.includes(id)) continue;
+  for (const { id, epoch, replicas } of catalog.shards.values()) {
+    const isOnlyCopy = replicas.length === 1 && (identity?.broker ?? replicas[0]) === replicas[0];
+    if (epoch === 0 || !isOnlyCopy || shardIds.includes(id)) continue;
     damage(shardDirectory(data, id), `Shard ${id} is missing, with its messages. Restore it from a backup.`);
   }
 }

@@ -1,7 +1,7 @@
 import { type Command, Option } from "commander";
 import { formatDuration } from "../../app/config-values.js";
 import type { Client, Delivery, Gap, GroupMode, GroupOrder, Message, ReadOptions } from "../../client/index.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError, quote } from "../../model/errors.js";
 import { BatchWriter } from "../batch-writer.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
 import { CommandError, UsageError } from "../errors.js";
@@ -32,6 +32,7 @@ interface ConsumeOptions extends ClientOptions, FilterOptions, MessageFormat {
   count?: number;
   idle?: number;
   follow?: boolean;
+  preferReplica?: string;
   member?: string;
   mode?: GroupMode;
   order?: GroupOrder;
@@ -161,8 +162,20 @@ async function planReads(client: Client, topic: string, options: ConsumeOptions)
   return [...(from === "latest" ? [] : [{ from, until: end }]), { from: end, follow }];
 }
 
+/** A mistyped name would otherwise pass for a broker without a copy, and the leaders would be read. */
+async function chooseReplica(client: Client, name: string | undefined): Promise<string | boolean> {
+  if (name === undefined) return false;
+  const names = (await client.admin.describeCluster()).brokers.map((broker) => broker.name);
+  if (names.includes(name)) return name;
+  if (name.toLowerCase() === "any") return true;
+  throw new CommandError(
+    `There is no broker ${quote(name)}. Give --prefer-replica one of: ${[...names, "any"].join(", ")}`,
+  );
+}
+
 async function readTopic(client: Client, topic: string, options: ConsumeOptions): Promise<void> {
   const { queue, tags, filter } = options;
+  const preferReplica = await chooseReplica(client, options.preferReplica);
   const warnings = new Warnings();
   const finished = new AbortController();
   const idle = new IdleTimer(options.idle, () => finished.abort());
@@ -185,8 +198,8 @@ async function readTopic(client: Client, topic: string, options: ConsumeOptions)
       if (finished.signal.aborted || printed === options.count) break;
       if (plan.follow && options.count === undefined) noteWaiting(options);
       if (plan.follow) idle.restart();
-      const request = { topic, queue, tags, filter, ...plan, signal: finished.signal, onGap, onError: warnings.hear };
-      for await (const message of client.read(request)) {
+      const request = { topic, queue, tags, filter, preferReplica, ...plan, signal: finished.signal, onGap };
+      for await (const message of client.read({ ...request, onError: warnings.hear })) {
         if (!output.add(message, message.body.length)) {
           idle.pause();
           await output.flush();
@@ -207,6 +220,9 @@ async function consume(topic: string, options: ConsumeOptions): Promise<void> {
   const { group } = options;
   if (group !== undefined && (options.queue !== undefined || options.until !== undefined)) {
     throw new UsageError("--queue and --until only read. Leave --group out, or move the group with: gantry group seek");
+  }
+  if (group !== undefined && options.preferReplica !== undefined) {
+    throw new UsageError("--prefer-replica only reads. Leave --group out: a group is served by the leaders.");
   }
   if (group === undefined && (options.member ?? options.mode ?? options.order)) {
     throw new UsageError("--member, --mode and --order need --group.");
@@ -242,6 +258,7 @@ export function registerConsume(program: Command): void {
       start,
     )
     .option("--until <start>", "stop before this place", start)
+    .option("--prefer-replica <broker|any>", "read this broker's in-sync copies, or any follower's", nonEmpty)
     .addOption(new Option("--raw", "print no line end after a body").conflicts("json"));
   addFilterOptions(command)
     .option("--member <name>", "this member's name; a broadcast group keeps progress under it", nonEmpty)

@@ -1,14 +1,17 @@
+// The three server commands.
 import { once } from "node:events";
 import type { Command } from "commander";
 import {
   COMMAND_SETTINGS,
   SETTINGS,
   type ServerCommand,
-  type Setting,
+  defaultOf,
   flagOf,
   variableOf,
 } from "../../app/config-settings.js";
 import type { Config } from "../../app/config.js";
+import type { CommonOptions } from "../../app/node.js";
+import type * as nodes from "../../app/start-node.js";
 import { GantryError } from "../../model/errors.js";
 import { commandLine } from "../client.js";
 import { UsageError } from "../errors.js";
@@ -18,13 +21,22 @@ import { stopSignal } from "../stop-signal.js";
 
 type Flags = Record<string, string | boolean | undefined>;
 
+/** What differs between the commands. */
+interface Role {
+  start(starters: typeof nodes, common: CommonOptions, stop: AbortSignal): Promise<nodes.RunningNode>;
+  welcome(node: nodes.RunningNode): string[];
+}
+
+const WAITING_NOTE_MS = 1000;
+
 /** Values stay text here: the schema checks them, as it does those from the environment and the file. */
 function addSettingOptions(command: Command, name: ServerCommand): Command {
   command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
   for (const key of COMMAND_SETTINGS[name]) {
-    const setting: Setting = SETTINGS[key];
+    const setting = SETTINGS[key];
     const isSwitch = setting.value === "true|false";
-    const notes = [setting.default && `default: ${setting.default}`, `env: ${variableOf(key)}`].filter(Boolean);
+    const byDefault = defaultOf(name, key);
+    const notes = [byDefault && `default: ${byDefault}`, `env: ${variableOf(key)}`].filter(Boolean);
     const value = isSwitch ? `[${setting.value}]` : `<${setting.value}>`;
     command.option(`${flagOf(key)} ${value}`, `${setting.help} (${notes.join(", ")})`);
     if (isSwitch) command.option(flagOf(key).replace("--", "--no-"), `the same as ${flagOf(key)} false`);
@@ -40,53 +52,108 @@ async function readSettings<Name extends ServerCommand>(name: Name, given: Flags
   });
 }
 
-function welcome(address: string, data: string): string[] {
-  const server = address.replace(/^(0\.0\.0\.0|\[::\]):/, "127.0.0.1:");
-  // Whoever came through npm may have no `gantry` on the path.
-  const npx = ["start", "npx"].includes(process.env.npm_lifecycle_event ?? "") ? "npx " : "";
-  return [
-    `Gantry is listening on ${address}, with its data in ${data}`,
-    "Try it from another terminal:",
-    `  ${npx}${commandLine({ server }, "send", "orders", "hello")}`,
-    `  ${npx}${commandLine({ server }, "consume", "orders", "--group", "billing", "--count", 1)}`,
-  ];
+/** A server serves whether or not anyone reads its stdout. */
+export function announce(...lines: string[]): void {
+  print(lines).catch(() => undefined);
+}
+
+/** Whoever came through npm may have no `gantry` on the path. */
+export function launcher(): string {
+  return ["start", "npx"].includes(process.env.npm_lifecycle_event ?? "") ? "npx " : "";
+}
+
+function dialable(address: string): string {
+  return address.replace(/^(0\.0\.0\.0|\[::\]):/, "127.0.0.1:");
+}
+
+type CommonConfig = Pick<Config<"serve">, "data" | "listen" | "autoCreateTopics" | "logLevel" | "logFormat">;
+
+async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise<void> {
+  const { data, listen, autoCreateTopics, logLevel, logFormat } = config;
+  const [{ createLogger }, starters, { systemClock }, { nodeDisk }] = await Promise.all([
+    import("../../app/logging.js"),
+    import("../../app/start-node.js"),
+    import("../../model/clock.js"),
+    import("../../storage/node-disk.js"),
+  ]);
+  const logger = createLogger({ level: logLevel, format: logFormat });
+  const common = { data, listen, autoCreateTopics, logger, disk: nodeDisk, clock: systemClock };
+  const node = await role.start(starters, common, stop).catch((error: unknown): undefined => {
+    if (stop.aborted && error instanceof GantryError && error.code === "CANCELLED") return undefined;
+    throw error;
+  });
+  if (node) {
+    logger.info({ address: node.address, data }, "Started");
+    announce(...role.welcome(node));
+    if (!stop.aborted) await once(stop, "abort");
+    logger.info({ signal: stop.reason }, "Stopping");
+    await node.close();
+  }
+  logger.info({}, "Stopped");
 }
 
 async function serve(flags: Flags): Promise<void> {
   const stop = stopSignal();
-  const { data, listen, advertise, segmentSize, shards, autoCreateTopics, logLevel, logFormat } = await readSettings(
-    "serve",
-    flags,
-  );
-  const [{ createLogger }, { startServer }] = await Promise.all([
-    import("../../app/logging.js"),
-    import("../../app/server.js"),
-  ]);
-  const logger = createLogger({ level: logLevel, format: logFormat });
-  const server = await startServer({
-    data,
-    listen,
-    advertise,
-    segmentBytes: segmentSize,
-    shards,
-    autoCreateTopics,
-    logger,
+  const config = await readSettings("serve", flags);
+  const { advertise, zone, segmentSize: segmentBytes, shards, replicas } = config;
+  await run(stop, config, {
+    start: ({ startNode }, common) => startNode({ ...common, advertise, zone, segmentBytes, shards, replicas }),
+    welcome({ address, data }) {
+      const server = dialable(address);
+      return [
+        `Gantry is listening on ${address}, with its data in ${data}`,
+        "Try it from another terminal:",
+        `  ${launcher()}${commandLine({ server }, "send", "orders", "hello")}`,
+        `  ${launcher()}${commandLine({ server }, "consume", "orders", "--group", "billing", "--count", 1)}`,
+      ];
+    },
   });
-  logger.info({ address: server.address, data }, "Started");
-  // The broker serves whether or not anyone reads its stdout.
-  print(welcome(server.address, data)).catch(() => undefined);
-  if (!stop.aborted) await once(stop, "abort");
-  logger.info({ signal: stop.reason }, "Stopping");
-  await server.close();
-  logger.info({}, "Stopped");
+}
+
+async function nameServer(flags: Flags): Promise<void> {
+  const stop = stopSignal();
+  const config = await readSettings("nameserver", flags);
+  await run(stop, config, {
+    start: ({ startNameServer }, common) => startNameServer({ ...common, replicas: config.replicas }),
+    welcome: ({ address, data }) => [
+      `The name server is listening on ${address}, with its data in ${data}`,
+      "Add brokers with:",
+      `  ${launcher()}gantry broker --name NAME --data DIR --nameserver ${dialable(address)} --listen HOST:PORT`,
+    ],
+  });
+}
+
+async function broker(flags: Flags): Promise<void> {
+  const stop = stopSignal();
+  const config = await readSettings("broker", flags);
+  const { name, nameserver: nameServers, advertise, zone, segmentSize: segmentBytes } = config;
+  await run(stop, config, {
+    start({ startBroker }, common, signal) {
+      const waiting = `Broker ${name} is waiting for its name server at ${nameServers.join(",")}`;
+      const timer = setTimeout(() => announce(waiting), WAITING_NOTE_MS);
+      const options = { ...common, name, nameServers, advertise, zone, segmentBytes, signal };
+      return startBroker(options).finally(() => clearTimeout(timer));
+    },
+    welcome: ({ address, data }) => [`Broker ${name} is listening on ${address}, with its data in ${data}`],
+  });
 }
 
 export function registerServe(program: Command): void {
-  const command = program.command("serve").description("Run a broker and its name server in one process").action(serve);
+  const command = (name: ServerCommand, description: string, action: (flags: Flags) => Promise<void>): Command =>
+    addSettingOptions(program.command(name).description(description).action(action), name);
   addExamples(
-    addSettingOptions(command, "serve"),
+    command("serve", "Run a broker and its name server in one process", serve),
     "gantry serve",
     "gantry serve --data /var/lib/gantry --listen 0.0.0.0:7440",
     "gantry serve --config gantry.yaml",
+  );
+  addExamples(
+    command("nameserver", "Run a cluster's name server", nameServer),
+    "gantry nameserver --data /var/lib/gantry --listen 0.0.0.0:7440",
+  );
+  addExamples(
+    command("broker", "Run one of a cluster's brokers", broker),
+    "gantry broker --name a --data ./a --nameserver 127.0.0.1:7440 --listen 127.0.0.1:7450",
+    "gantry broker --name b --data /var/lib/gantry --nameserver ns:7440 --listen 0.0.0.0:7440 --advertise b:7440",
   );
 }

@@ -11,7 +11,7 @@ import { counted } from "../text.js";
 
 interface TopicOptions extends ClientOptions, ConfirmOptions {
   queues?: number;
-  routing?: Routing;
+  routing?: Routing | "broadcast";
   broker?: string;
   replication?: Replication;
   retention?: number;
@@ -21,7 +21,8 @@ interface TopicOptions extends ClientOptions, ConfirmOptions {
 }
 
 function settingsOf(options: TopicOptions): Omit<TopicSettings, "name"> {
-  const { queues, routing, broker, replication, maxBytes } = options;
+  const { queues, broker, replication, maxBytes } = options;
+  const routing = options.routing === "broadcast" ? "single" : options.routing;
   const { retention: retentionMs, maxAge: maxAgeMs, idempotencyWindow: idempotencyWindowMs } = options;
   return { queues, routing, broker, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs };
 }
@@ -49,7 +50,11 @@ async function create(name: string, options: TopicOptions): Promise<void> {
   const line = topic.created
     ? `Created topic ${name} with ${queues}.`
     : `Topic ${name} already exists, with ${queues}.`;
-  await printResult(options, topic, line);
+  const oneCopy = `Its routing is single: there is one copy, on broker ${topic.broker}.`;
+  await printResult(options, topic, line, topic.routing === "single" ? oneCopy : []);
+  if (options.routing !== "broadcast") return;
+  if (options.json) note(oneCopy);
+  note("--routing broadcast means single. To give every consumer every message, create a group with --mode broadcast.");
 }
 
 async function list(options: TopicOptions): Promise<void> {
@@ -158,8 +163,8 @@ export function registerTopic(program: Command): void {
     .alias("add")
     .option(
       "--routing <routing>",
-      "cluster (default): spread over shards; single: on one broker",
-      choice("cluster", "single"),
+      "cluster (default): spread over replicated shards; single, also called broadcast: one copy on one broker",
+      choice("cluster", "single", "broadcast"),
     )
     .option("--broker <name>", "with --routing single, the broker that holds it", nonEmpty)
     .action(create);

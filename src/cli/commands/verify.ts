@@ -9,13 +9,11 @@ import { counted } from "../text.js";
 async function verify(options: { data: string; json?: boolean }): Promise<void> {
   const { verifyData } = await import("../../app/verify-data.js");
   const report = await verifyData(options.data);
+  const rows = report.shards.map(({ id, segments, records, bytes }) => [id, segments, records, formatSize(bytes)]);
   await printResult(
     options,
     report,
-    table(
-      ["SHARD", "SEGMENTS", "RECORDS", "SIZE"],
-      report.shards.map(({ id, segments, records, bytes }) => [id, segments, records, formatSize(bytes)]),
-    ),
+    rows.length > 0 ? table(["SHARD", "SEGMENTS", "RECORDS", "SIZE"], rows) : [],
     report.findings.map(({ severity, file, text }) => `${severity}: ${file}: ${text}`),
     report.ok ? [`No damage found in ${report.data}`] : [],
   );
@@ -29,7 +27,7 @@ async function verify(options: { data: string; json?: boolean }): Promise<void> 
 export function registerVerify(program: Command): void {
   const command = program
     .command("verify")
-    .description("Check a stopped broker's data directory, and change nothing")
+    .description("Check a stopped server's data directory, and change nothing")
     .addOption(
       new Option("--data <dir>", "the data directory")
         .default(SETTINGS.data.default)
