@@ -9,7 +9,7 @@ import { decode, encode } from "../rpc/codec.js";
 import { oneOf } from "./check.js";
 import type { Connection } from "./connection.js";
 import { asError, reporter } from "./failures.js";
-import { Fifo } from "./fifo.js";
+import { Fifo } from "../model/fifo.js";
 import { messageFromProto, withoutOffset } from "./message-decoder.js";
 import { ShardStreams, type Subscription } from "./shard-streams.js";
 import { endTransaction } from "./transactions.js";
@@ -126,14 +126,14 @@ export class CheckBacks {
   }
 
   private pump(): void {
-    while (this.queued.length > 0 && this.freeSlots > 0 && this.running.size < RUNNING_MAX) {
+    while (this.queued.size > 0 && this.freeSlots > 0 && this.running.size < RUNNING_MAX) {
       this.freeSlots--;
       void within(this.run(this.queued.shift()!), SLOT_MS, this.connection.signal).then((): void => {
         this.freeSlots++;
         this.pump();
       });
     }
-    this.streams.setPaused(this.queued.length >= QUEUED_MAX);
+    this.streams.setPaused(this.queued.size >= QUEUED_MAX);
   }
 
   private async run(check: Check): Promise<void> {

@@ -4,7 +4,7 @@ import type { TopicRoute } from "../routing/route-cache.js";
 import { callback, checkFields, FILTER_RULES, flag, named, oneOrMore, type Rules, signal, uint32 } from "./check.js";
 import type { Connection } from "./connection.js";
 import { closedError, isTransient, reporter, withOutcome } from "./failures.js";
-import { Fifo } from "./fifo.js";
+import { Fifo } from "../model/fifo.js";
 import { isOffsets, noSuchQueue, positionOrOffset, queueList, withQueue } from "./positions.js";
 import { type Chunk, type ReadPlan, ShardRead } from "./shard-read.js";
 import type { Gap, Message, Position, ReadOptions } from "./types.js";
@@ -70,7 +70,7 @@ class TopicRead {
   async next(): Promise<Chunk | undefined> {
     for (;;) {
       const chunk = this.chunks.shift();
-      if (this.chunks.length < CHUNKS_MAX) for (const shard of this.shards.values()) shard.stream?.resume();
+      if (this.chunks.size < CHUNKS_MAX) for (const shard of this.shards.values()) shard.stream?.resume();
       if (chunk) return chunk;
       if (this.error) throw withOutcome(this.error, false);
       if (this.lifetime.signal.aborted) return undefined;
@@ -173,7 +173,7 @@ class TopicRead {
         await shard.run((chunk: Chunk): void => {
           hasAnswered = true;
           this.push(chunk);
-          if (this.chunks.length >= CHUNKS_MAX) shard.stream?.pause();
+          if (this.chunks.size >= CHUNKS_MAX) shard.stream?.pause();
         });
         shard.finished = true;
       } catch (caught) {

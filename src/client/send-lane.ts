@@ -5,7 +5,7 @@ import { GantryError, invariant } from "../model/errors.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import type { Connection } from "./connection.js";
 import { isTransient, neverLeft, withOutcome } from "./failures.js";
-import { Fifo } from "./fifo.js";
+import { Fifo } from "../model/fifo.js";
 import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { decodeResults, encodeFrame } from "./send-frames.js";
 import type { Receipt } from "./types.js";
@@ -76,7 +76,7 @@ export class SendLane {
   }
 
   get isEmpty(): boolean {
-    return this.unsent.length === 0 && !this.hasPendingFrames;
+    return this.unsent.size === 0 && !this.hasPendingFrames;
   }
 
   get hasPendingFrames(): boolean {
@@ -143,8 +143,8 @@ export class SendLane {
   private flush(): void {
     if (this.resting) return;
     if (!this.stream && !this.open()) return;
-    while (this.unsent.length > 0 && !this.owner.holding) {
-      const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.length >= FRAME_MESSAGES;
+    while (this.unsent.size > 0 && !this.owner.holding) {
+      const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
       if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
       const frame = { number: this.nextNumber++, sends: this.cut(), firstTryMs: performance.now(), inDoubt: false };
       this.frames.push(frame);
@@ -155,7 +155,7 @@ export class SendLane {
   private cut(): PendingSend[] {
     const sends: PendingSend[] = [];
     let bytes = 0;
-    for (let send = this.unsent.peek(); send && sends.length < FRAME_MESSAGES; send = this.unsent.peek()) {
+    for (let send = this.unsent.at(0); send && sends.length < FRAME_MESSAGES; send = this.unsent.at(0)) {
       if (sends.length > 0 && bytes + send.end - send.start > FRAME_BYTES) break;
       bytes += send.end - send.start;
       sends.push(this.unsent.shift()!);
@@ -213,7 +213,7 @@ export class SendLane {
       }
     }
     if (refused.length > 0) this.owner.refused(refused);
-    if (this.unsent.length > 0) this.wake();
+    if (this.unsent.size > 0) this.wake();
   }
 
   /** The oldest frame failed as a whole. */

@@ -1,4 +1,4 @@
-import { Fifo } from "./fifo.js";
+import { Fifo } from "../model/fifo.js";
 import type { Lease, SequenceKey } from "./lease.js";
 
 const NONE: Lease[] = [];
@@ -28,8 +28,8 @@ function isWaiting(lease: Lease): boolean {
 }
 
 function firstWaiting(leases: Fifo<Lease> | undefined): Lease | undefined {
-  while (leases && leases.length > 0 && !isWaiting(leases.peek()!)) leases.shift();
-  return leases?.peek();
+  while (leases && leases.size > 0 && !isWaiting(leases.at(0)!)) leases.shift();
+  return leases?.at(0);
 }
 
 /** A retried message runs alone, so that if it is the bad one, the others of its batch fail only once. */
@@ -56,7 +56,7 @@ export class WorkQueue {
 
   /** Up to `sizeMax` messages that may start now. */
   take(sizeMax: number): Job | undefined {
-    if (this.arrived.length === 0 && this.freed.length === 0) return undefined;
+    if (this.arrived.size === 0 && this.freed.size === 0) return undefined;
     const job = new Job();
     if (this.takeFreed(job, sizeMax)) this.takeArrived(job, sizeMax);
     return job.leases.length > 0 ? job : undefined;
@@ -79,7 +79,7 @@ export class WorkQueue {
 
   /** Returns whether the job may take more. */
   private takeFreed(job: Job, sizeMax: number): boolean {
-    for (let sequence = this.freed.peek(); sequence; sequence = this.freed.peek()) {
+    for (let sequence = this.freed.at(0); sequence; sequence = this.freed.at(0)) {
       let lease = firstWaiting(sequence.parked);
       if (lease && !fits(job, lease, sizeMax)) return false;
       this.freed.shift();

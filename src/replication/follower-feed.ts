@@ -1,5 +1,5 @@
 import type { Confirm, FollowResponseSchema } from "../../gen/gantry/peer/v1/replication_pb.js";
-import { Fifo } from "../messaging/fifo.js";
+import { Fifo } from "../model/fifo.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";

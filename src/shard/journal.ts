@@ -1,4 +1,4 @@
-import { Fifo } from "../messaging/fifo.js";
+import { Fifo } from "../model/fifo.js";
 import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../messaging/records.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import type { QueueState } from "../messaging/topics.js";

@@ -1,4 +1,4 @@
-import { Fifo } from "../messaging/fifo.js";
+import { Fifo } from "../model/fifo.js";
 import type { GantryError } from "../model/errors.js";
 
 interface Waiter {

@@ -4,7 +4,7 @@ import { expect, test } from "vitest";
 import { PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { MessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { DueHeap } from "../../src/messaging/due-heap.js";
-import { Fifo } from "../../src/messaging/fifo.js";
+import { Fifo } from "../../src/model/fifo.js";
 import { RangeSet } from "../../src/messaging/range-set.js";
 import { formatMessageId } from "../../src/model/ids.js";
 import { MessageBatch, toReceivedMessage } from "../../src/shard/received-messages.js";

@@ -1,7 +1,7 @@
 import { type Failure, FailureState } from "../../../gen/gantry/store/v1/records_pb.js";
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { DueHeap } from "../../messaging/due-heap.js";
-import { Fifo } from "../../messaging/fifo.js";
+import { Fifo } from "../../model/fifo.js";
 import type { Subscription } from "../../messaging/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../messaging/progress-draft.js";
 import { afterSetback, isSequenced, type Setback } from "../../messaging/retry-policy.js";

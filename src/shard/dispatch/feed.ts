@@ -1,4 +1,4 @@
-import { Fifo } from "../../messaging/fifo.js";
+import { Fifo } from "../../model/fifo.js";
 import type { Subscription } from "../../messaging/groups.js";
 import type { QueueProgress } from "../../messaging/queue-progress.js";
 import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging/run.js";

@@ -1,5 +1,5 @@
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
-import { Fifo } from "../../messaging/fifo.js";
+import { Fifo } from "../../model/fifo.js";
 import type { GroupState } from "../../messaging/groups.js";
 import { orderKeyOf } from "../../messaging/message-fields.js";
 import type { StoredMessage } from "../../messaging/run.js";

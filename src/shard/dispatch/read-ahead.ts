@@ -1,4 +1,4 @@
-import { Fifo } from "../../messaging/fifo.js";
+import { Fifo } from "../../model/fifo.js";
 import type { TopicState } from "../../messaging/topics.js";
 import type { Needs } from "../parts.js";
 import type { Feed } from "./feed.js";

@@ -1,4 +1,4 @@
-import { Fifo } from "../../messaging/fifo.js";
+import { Fifo } from "../../model/fifo.js";
 import type { GroupState } from "../../messaging/groups.js";
 import type { StoredMessage } from "../../messaging/run.js";
 import type { TopicState } from "../../messaging/topics.js";

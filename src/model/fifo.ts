@@ -19,15 +19,21 @@ export class Fifo<Item> {
     if (this.size === 0) return undefined;
     const item = this.items[this.head];
     this.items[this.head++] = undefined;
-    if (this.head >= 32 && this.head * 2 >= this.items.length) {
-      this.items = this.items.slice(this.head);
-      this.head = 0;
-    }
+    if (this.head >= 256 && this.head * 2 >= this.items.length) this.replace(this.toArray());
     return item;
   }
 
-  clear(): void {
-    this.items = [];
+  toArray(): Item[] {
+    return this.items.slice(this.head) as Item[];
+  }
+
+  /** Takes the array over. */
+  replace(items: Item[]): void {
+    this.items = items;
     this.head = 0;
+  }
+
+  clear(): void {
+    this.replace([]);
   }
 }
