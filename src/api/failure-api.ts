@@ -9,7 +9,7 @@ import type {
 import { type DeadLetter, DeadLetterSchema, type Selection, SelectionSchema } from "../../gen/gantry/v1/group_pb.js";
 import type { GroupRef, Page, ShardApi } from "../model/shard-api.js";
 import { mergePages, stepThrough } from "../routing/merge-pages.js";
-import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import { shardsOf, writeEach } from "../routing/shard-lookup.js";
 import type { Principal, Right } from "./access.js";
 import { checkPage, checkSelection, narrows } from "./checks.js";
 import type { ApiContext } from "./context.js";
@@ -32,14 +32,14 @@ export class FailureApi {
   async retry(principal: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint }> {
     const { ref, selection, shardIds } = this.target(principal, "admin", request);
     return {
-      retried: total(await askEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection))),
+      retried: total(await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection))),
     };
   }
 
   async skip(principal: Principal, request: SkipMessagesRequest): Promise<{ skipped: bigint }> {
     const { shards, logger } = this.context;
     const { ref, selection, shardIds } = this.target(principal, "admin", request);
-    const skipped = total(await askEach(shards, shardIds, (shard: ShardApi) => shard.skip(ref, selection)));
+    const skipped = total(await writeEach(shards, shardIds, (shard: ShardApi) => shard.skip(ref, selection)));
     logger.info({ topic: request.topic, group: request.group, skipped: Number(skipped) }, "Skipped failed messages");
     return { skipped };
   }

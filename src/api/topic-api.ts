@@ -13,7 +13,7 @@ import { topicNotFound } from "../model/names.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { invalidPageToken } from "../routing/merge-pages.js";
 import { mergeTopicStatus } from "../routing/merge-status.js";
-import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import { askEach, shardsOf, writeEach } from "../routing/shard-lookup.js";
 import type { Principal } from "./access.js";
 import { checkPage, invalid } from "./checks.js";
 import type { ApiContext } from "./context.js";
@@ -90,7 +90,7 @@ export class TopicApi {
     const { access, resolver, shards, logger } = this.context;
     access.check(principal, "admin", { topic: request.topic });
     const topic = resolver.topic(request.topic);
-    const purged = total(await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.purgeTopic(topic)));
+    const purged = total(await writeEach(shards, shardsOf(topic), (shard: ShardApi) => shard.purgeTopic(topic)));
     logger.info({ topic: request.topic, purged: Number(purged) }, "Purged a topic");
     return { purged };
   }

@@ -14,7 +14,7 @@ export type Operation = NonNullable<MessageInitShape<typeof CallSchema>["operati
 export type Result = NonNullable<MessageInitShape<typeof AnswerSchema>["result"]>;
 
 /** How many topics' definitions a leader keeps for one stream. */
-export const TOPIC_SLOTS = 1024;
+export const TOPIC_SLOTS = 256;
 
 /** The cost of the items that a leader may send before it hears that they were taken. The last may overshoot. */
 export const READ_WINDOW_BYTES: number = 2 * 1024 * 1024;

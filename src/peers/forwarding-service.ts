@@ -79,6 +79,7 @@ class ServedLine implements RequestListener {
       if (!this.hello) this.greet(step.case === "hello" ? step.value : undefined);
       else if (step.case === "call") this.begin(number, step.value, request.length + CALL_OVERHEAD_BYTES);
       else if (step.case === "hangup") this.stopStream(number, step.value.lost ? "lost" : "stopped");
+      else if (step.case === "goodbye") this.stopStreams("stopped");
       else this.streams.get(number)?.step(step);
     } catch (caught) {
       const { code, reason, hint } = this.report(caught);
@@ -87,8 +88,8 @@ class ServedLine implements RequestListener {
     }
   }
 
+  /** grpc-js also reports a broken connection this way, so it is no goodbye. */
   end(): void {
-    this.stopStreams("stopped");
     this.stream.end();
   }
 

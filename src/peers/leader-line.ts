@@ -137,6 +137,7 @@ export class LeaderLine {
     if (this.unsent) {
       this.channel.close();
     } else {
+      this.write(0, { case: "goodbye", value: {} });
       this.stream.end();
       this.linger = this.options.clock.after(LINGER_MS, (): void => this.channel.close());
     }

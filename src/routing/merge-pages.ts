@@ -3,7 +3,7 @@ import { type DescMessage, type MessageShape, toBinary } from "@bufbuild/protobu
 import { GantryError, quote } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Page, ShardApi } from "../model/shard-api.js";
-import { requireShard, type ShardLookup } from "./shard-lookup.js";
+import { partlyDone, requireShard, type ShardLookup } from "./shard-lookup.js";
 
 /** What the items of a response may take, leaving room for its other fields. */
 export const PAGE_BYTES_MAX: number = LIMITS.responseBytes - 64 * 1024;
@@ -62,8 +62,12 @@ export async function stepThrough(
 ): Promise<string> {
   const start = parseToken(token, shards);
   for (let index = start.index; index < shards.length; index++) {
-    const next = await work(requireShard(lookup, shards[index]!), index === start.index ? start.own : "");
-    if (next !== "") return `${shards[index]}:${next}`;
+    try {
+      const next = await work(requireShard(lookup, shards[index]!), index === start.index ? start.own : "");
+      if (next !== "") return `${shards[index]}:${next}`;
+    } catch (caught) {
+      throw index === start.index ? caught : partlyDone(caught);
+    }
   }
   return "";
 }

@@ -15,6 +15,11 @@ export class Share {
   bytes: number = 0;
   /** It is kept supplied. One whose credit was recalled has to ask first. */
   active: boolean = true;
+  /**
+   * It gave everything back while a grant was on its way, which may be of messages or of bytes alone. It gets no more
+   * until that is used or back too, or the two halves could chase each other for ever.
+   */
+  draining: boolean = false;
   /** Responses that would take the client past its bytes, and those behind them. */
   readonly waiting: CreditReport[] = [];
 }
@@ -64,8 +69,10 @@ export class PullBudget {
     this.freeMessages += surrendered.messages - leased.messages + refunded.messages;
     this.freeBytes += surrendered.bytes - leased.bytes + refunded.bytes;
     this.sentBytes -= refunded.bytes;
-    // With a grant on its way, it will ask again if it has to.
-    if (report.starved && share.messages === 0 && share.bytes === 0) this.starved.add(share);
+    if (report.starved) {
+      share.draining = share.messages > 0 || share.bytes > 0;
+      if (!share.draining) this.starved.add(share);
+    }
     if (report.response.length > 0) share.waiting.push(report);
     this.write(share);
     if (refunded.bytes > 0) for (const other of this.shares) this.write(other);
@@ -90,7 +97,7 @@ export class PullBudget {
       share.active = true;
       this.topUp(share);
     }
-    for (const share of this.shares) if (share.active) this.topUp(share);
+    for (const share of this.shares) if (share.active && !share.draining) this.topUp(share);
   }
 
   private topUp(share: Share): void {

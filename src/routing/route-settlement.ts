@@ -1,6 +1,6 @@
 import { type LeaseSpan, shardOfMemberHandle } from "../model/ids.js";
 import type { Settlement, ShardApi } from "../model/shard-api.js";
-import { askEach, type ShardLookup } from "./shard-lookup.js";
+import { type ShardLookup, writeEach } from "./shard-lookup.js";
 
 /** Hands each shard its own leases, before this returns. Handles must be well formed. Returns the stale leases. */
 export async function routeSettlement(
@@ -18,7 +18,7 @@ export async function routeSettlement(
   if (settlement.kind === "release")
     for (const member of settlement.leavingMembers) partOf(member).leaving.push(member);
 
-  const stale = await askEach(lookup, [...parts.keys()], (shard: ShardApi): Promise<LeaseSpan[]> => {
+  const stale = await writeEach(lookup, [...parts.keys()], (shard: ShardApi): Promise<LeaseSpan[]> => {
     const part = parts.get(shard.id)!;
     return shard.settle(
       part.leases,

@@ -60,6 +60,30 @@ export async function askEach<T>(
   return Promise.all(answers);
 }
 
+/** A shard's failure, when other shards have done their part of the same write, or may have. It is no refusal. */
+export function partlyDone(caught: unknown): GantryError {
+  const error = GantryError.from(caught);
+  if (error.outcomeUnknown) return error;
+  const { code, reason, hint, retryable } = error;
+  const text = `${reason} Other shards may have done their part.`;
+  return new GantryError(code, text, { hint, retryable, outcomeUnknown: true, cause: error });
+}
+
+/** `askEach` for a write. It counts as refused only if every shard refused it. */
+export async function writeEach<T>(
+  lookup: ShardLookup,
+  ids: readonly number[],
+  write: (shard: ShardApi) => Promise<T>,
+): Promise<T[]> {
+  const answers = ids.map(async (id: number): Promise<T> => write(requireShard(lookup, id)));
+  const isRefusal = (result: PromiseSettledResult<T>): boolean =>
+    result.status === "rejected" && !GantryError.from(result.reason).outcomeUnknown;
+  const allRefused = (await Promise.allSettled(answers)).every(isRefusal);
+  return Promise.all(answers).catch((caught: unknown): never => {
+    throw allRefused ? caught : partlyDone(caught);
+  });
+}
+
 /** `askEach` for definitions, which wait for a shard that is about to serve. */
 export async function tellEach(
   lookup: ShardLookup,

@@ -48,13 +48,13 @@ it("a group that began at the latest message misses nothing sent while its topic
   const stream = producer.sendStream();
   let spread = false;
   const update = admin.updateTopic({ topic: { name: topic, queues: 2 } }).then(() => (spread = true));
+  const offsets: bigint[] = [];
   let sent = 0;
-  for (; !spread; sent++) {
-    await new Promise<void>((taken) => stream.write({ topic, messages: [{ queue: 0 }, {}, {}] }, taken));
+  while (!spread) {
+    for (let burst = 0; burst < 20; burst++, sent++) stream.write({ topic, messages: [{ queue: 0 }, {}, {}] });
+    while (offsets.length < sent) offsets.push((await stream.next()).results[0].offset!);
   }
-  stream.end();
   await update;
-  const offsets = (await stream.rest()).map(({ results }) => results[0].offset!);
   expect(offsets).toEqual(offsets.toSorted((a, b) => Number(a - b)));
   expect(await count("ready")).toBe(3 * sent);
 });
