@@ -5,14 +5,17 @@ import { TopicSchema } from "../../gen/gantry/v1/topic_pb.js";
 import { silentLogger } from "../../src/model/logger.js";
 import { openFileStore } from "../../src/nameserver/file-store.js";
 import { NameServer } from "../../src/nameserver/name-server.js";
+import { StoredMetadata } from "../../src/nameserver/stored-metadata.js";
 import { SimulatedDisk } from "../support/simulated-disk.js";
 
 const topicNamed = (name, queues = 2) => create(TopicSchema, { name, queues });
 const groupNamed = (name) => create(GroupSchema, { name, topic: "orders" });
 
+const nameServerOn = async (store) => new NameServer(await StoredMetadata.load(store), silentLogger, async () => []);
+
 async function open(shards = [0, 1]) {
   const store = await openFileStore(new SimulatedDisk({ seed: 1 }), "/metadata", silentLogger);
-  const nameServer = await NameServer.open(store, silentLogger);
+  const nameServer = await nameServerOn(store);
   await nameServer.addShards(shards, "main");
   return { store, nameServer };
 }
@@ -34,9 +37,8 @@ describe("the name server", () => {
 
   it("gives out rising epochs, above any in the log, and only to the leader", async () => {
     const { nameServer } = await open();
-    expect(await Promise.all([0, 0, 7, 0].map((inLog) => nameServer.takeEpoch(0, "main", inLog)))).toEqual([
-      1, 2, 8, 9,
-    ]);
+    const taken = await Promise.all([0, 0, 7, 0].map((inLog) => nameServer.takeEpoch(0, "main", inLog)));
+    expect(taken.map(({ epoch }) => epoch)).toEqual([1, 2, 8, 9]);
     await expect(nameServer.takeEpoch(0, "other", 0)).rejects.toMatchObject({ code: "NOT_LEADER" });
   });
 
@@ -49,7 +51,7 @@ describe("the name server", () => {
       code: "TOPIC_NOT_FOUND",
     });
     await nameServer.confirmDrop(topic.id, 0);
-    const reopened = await NameServer.open(store, silentLogger);
+    const reopened = await nameServerOn(store);
     await reopened.restore({ topics: [topic], groups: [] });
     expect(reopened.assignment(0)).toEqual({ topics: [], groups: [], tombstones: [] });
     expect(reopened.assignment(1).tombstones).toMatchObject([{ id: topic.id, topic: true }]);
@@ -59,10 +61,11 @@ describe("the name server", () => {
 
   it("agrees with another writer of the same store", async () => {
     const { nameServer, store } = await open();
-    const both = [nameServer, await NameServer.open(store, silentLogger)];
+    const both = [nameServer, await nameServerOn(store)];
     const [first, second] = await Promise.all(both.map((one) => one.createTopic(topicNamed("orders"))));
     expect([first.created, second.created, second.topic.id]).toEqual([true, false, first.topic.id]);
-    expect((await Promise.all(both.map((one) => one.takeEpoch(0, "main", 0)))).sort()).toEqual([1, 2]);
+    const taken = await Promise.all(both.map((one) => one.takeEpoch(0, "main", 0)));
+    expect(taken.map(({ epoch }) => epoch).sort()).toEqual([1, 2]);
   });
 
   it("keeps both when the shards hold two topics of one name", async () => {

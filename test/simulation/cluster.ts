@@ -35,6 +35,7 @@ export class Cluster {
   readonly nameServer: Machine;
   readonly brokers: Machine[] = [];
   readonly logs: LogLine[] = [];
+  guarding = true;
   private readonly segmentBytes: number;
   private readonly highestCommitted = new Map<number, number>();
   private lastRecords: ShardRecord[] = [];
@@ -164,9 +165,10 @@ export class Cluster {
     return this.world.until(what, () => !this.ailment() && !differing(), 30_000, 100);
   }
 
-  /** The rule that a failover rests on: a copy that could be elected has synced all that was ever committed. */
-  checkElectable(): void {
-    if (!this.nameServer.roles) return;
+  /** Keeps checking the rule that a failover rests on: a copy that could be elected has synced all that was ever committed. */
+  guard(): void {
+    this.world.after(this.world.between(0, 40), () => this.guard());
+    if (!this.nameServer.roles || !this.guarding) return;
     for (const { id, replicas, inSync } of this.records) {
       let committed = this.highestCommitted.get(id) ?? 0;
       for (const name of replicas)

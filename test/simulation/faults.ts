@@ -9,6 +9,8 @@ import type { World } from "./world.js";
 /** The files that are written only while a tail is cut, or a seed is taken or installed. */
 const SURGERY = /\.torn|\.seed|installing/;
 
+const SLOW_SYNC_MS = 150;
+
 export class Faults {
   /** How often each kind has struck. */
   readonly counts: Record<string, number> = {};
@@ -90,13 +92,15 @@ export class Faults {
         for (let count = world.whole(1, 6); count > 0; count--) network.breakLink(how);
       },
       "slow disk": () => {
-        const machine = this.victim();
-        machine.typicalSyncMs *= 50;
-        return this.forAWhile(() => (machine.typicalSyncMs /= 50));
+        const machine = world.chance(0.2) ? nameServer : this.victim();
+        const { typicalSyncMs } = machine;
+        if (typicalSyncMs >= SLOW_SYNC_MS) return undefined;
+        machine.typicalSyncMs = SLOW_SYNC_MS;
+        return this.forAWhile(() => (machine.typicalSyncMs = typicalSyncMs));
       },
       "hung disk": () => this.forAWhile(this.victim().hangDisk()),
       "failed sync": () => this.victim().disk.failNextSync(world.pick([/\.log$/, /\.log$/, /./])),
-      wipe: () => this.destroy((machine) => machine.wipe(), true),
+      "wiped disk": () => this.destroy((machine) => machine.wipe(), true),
       "flipped bits": () => this.destroy((machine) => this.flipBits(machine), false),
     };
   }
@@ -170,6 +174,7 @@ export class Faults {
     this.destroying = true;
     machine.cutPower();
     world.note(`${machine.name} is ${takesAll ? "wiped" : "damaged"}`);
+    if (takesAll) this.counts.wipes = (this.counts.wipes ?? 0) + 1;
     await harm(machine);
     await this.forAWhile(() => machine.start());
     this.destroying = !takesAll;

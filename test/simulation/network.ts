@@ -37,6 +37,8 @@ class End implements Link<DescMessage> {
   private readonly inbox: Packet[] = [];
   private lastArrivalMs = 0;
   private overdue = 0;
+  /** A link belongs to the process that its first packet found, if it found one. */
+  private dialled = false;
 
   constructor(
     private readonly network: SimulatedNetwork,
@@ -85,7 +87,8 @@ class End implements Link<DescMessage> {
   private arrive(): void {
     if (this.closed || this.deaf) return;
     if (this.network.stalls(this.inbox[0]!)) return void this.overdue++;
-    this.process ??= this.host.process;
+    if (!this.dialled) this.process ??= this.host.process;
+    this.dialled = true;
     if (!this.process?.alive) return void (this.host.powered && this.peer.reset());
     if (this.process.frozen) return void this.process.schedule(0, () => this.arrive());
     const packet = this.inbox.shift()!;
@@ -155,6 +158,12 @@ export class SimulatedNetwork {
   isolate(host: string, others?: readonly string[]): () => void {
     const parts = (one: string, other: string) => one === host && (others?.includes(other) ?? true);
     return this.stall(({ from, to }) => parts(from, to) || parts(to, from));
+  }
+
+  /** Ends every stall. */
+  heal(): void {
+    this.rules.clear();
+    for (const end of this.ends) end.resume();
   }
 
   stalls(packet: Packet): boolean {

@@ -1,11 +1,18 @@
 // Runs any range of seeds:   npx tsx test/simulation/run.ts 1-10000
 // Replays one with its log:  npx tsx test/simulation/run.ts 42 --trace
+// --calm leaves the faults out; --without RULE takes a safety rule out (see mutants.ts).
 import { parseArgs } from "node:util";
+import { MUTANTS } from "./mutants.js";
 import { addCounts, parseSeeds, simulate } from "./simulate.js";
 
 const { positionals, values } = parseArgs({
   allowPositionals: true,
-  options: { trace: { type: "boolean" }, calm: { type: "boolean" } },
+  options: {
+    trace: { type: "boolean" },
+    calm: { type: "boolean" },
+    without: { type: "string" },
+    "checker-only": { type: "boolean" },
+  },
 });
 const seeds = positionals.flatMap(parseSeeds);
 const totals: Record<string, number> = {};
@@ -18,9 +25,14 @@ function report(error: unknown): void {
   console.log(`seed ${current} failed: ${values.trace ? text : text.split("\n").slice(0, 3).join("\n")}`);
 }
 
+if (values.without) MUTANTS[values.without]!();
 process.on("unhandledRejection", report);
 for (current of seeds) {
-  const options = { print: values.trace ? console.log : undefined, strikes: values.calm ? 0 : undefined };
+  const options = {
+    print: values.trace ? console.log : undefined,
+    strikes: values.calm ? 0 : undefined,
+    checkerOnly: values["checker-only"],
+  };
   await simulate(current, options).then(({ counts }) => addCounts(totals, counts), report);
   if (current % 500 === 0) console.log(`at seed ${current}, ${failed.size} failed`);
 }

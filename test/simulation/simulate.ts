@@ -41,11 +41,8 @@ export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedR
     cluster.network.typicalDelayMs = world.pick([0.2, 1, 4]);
     for (const machine of cluster.machines) machine.typicalSyncMs = world.pick([0.5, 2, 8]);
     await cluster.start();
-    const guard = () => {
-      cluster.checkElectable();
-      world.after(world.between(0, 40), guard);
-    };
-    if (!options.checkerOnly) guard();
+    cluster.guarding = !options.checkerOnly;
+    cluster.guard();
 
     const busyShard = world.pick(cluster.records).id;
     const workload = new Workload(cluster, busyShard);

@@ -78,7 +78,9 @@ export class Workload {
     this.sending = false;
     client.lostReplyChance = 0;
     while (this.work.length > 0) await Promise.all(this.work.splice(0));
-    if (this.cluster.count("A shard has a new leader") > 0) history.failover();
+    const countFailovers = () => this.cluster.count("A shard has a new leader");
+    const failovers = countFailovers();
+    if (failovers > 0) history.failover();
     for (const topic of [topics.fast, topics.solo, topics.orders]) {
       for (const shard of topic.queueShards) await new Producer(this, shard).send(topic, [[this.draft("last")]]);
     }
@@ -91,6 +93,8 @@ export class Workload {
       for (const { message } of deadLetters) history.deadLetter("billing", sightingOf(message!).value);
     }
     for (const [name, topic] of Object.entries(topics)) await this.readFinally(name, topic);
+    // A link that went silent is noticed only seconds later.
+    if (countFailovers() > failovers) history.failover();
   }
 
   private track(work: Promise<unknown>): void {
