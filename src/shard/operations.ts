@@ -43,7 +43,11 @@ export function startOperations(
   const checkBacks = new CheckBacks(basics);
   const sender = new Sender(
     { ...basics, definitions, store, serials },
-    { delayed: scheduler.added.bind(scheduler), prepared: checkBacks.prepared.bind(checkBacks) },
+    {
+      delayed: scheduler.added.bind(scheduler),
+      hasDueTimers: scheduler.isBehind.bind(scheduler),
+      prepared: checkBacks.prepared.bind(checkBacks),
+    },
   );
   const retention = new Retention(withMembers);
   const compactor = new Compactor({ ...basics, store, retention });

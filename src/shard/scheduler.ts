@@ -30,6 +30,10 @@ export class Scheduler {
   private readonly alarm: Alarm;
   /** The earliest timer that the running search can have missed. */
   private addedDueAtMs: number = Infinity;
+  /** No waiting timer is due before this. */
+  private earliestDueAtMs: number = 0;
+  /** The earliest timer added since the running round began. */
+  private addedInRoundDueAtMs: number = Infinity;
   private firing: boolean = false;
 
   constructor(deps: Scheduler["deps"]) {
@@ -39,11 +43,19 @@ export class Scheduler {
 
   start(): void {
     if (this.deps.state.timers.wheels.size > 0) this.alarm.within(0);
+    else this.earliestDueAtMs = Infinity;
   }
 
   added(dueAtMs: number): void {
     this.addedDueAtMs = Math.min(this.addedDueAtMs, dueAtMs);
+    this.addedInRoundDueAtMs = Math.min(this.addedInRoundDueAtMs, dueAtMs);
+    this.earliestDueAtMs = Math.min(this.earliestDueAtMs, dueAtMs);
     this.alarm.atWallTime(dueAtMs);
+  }
+
+  /** Whether a message of the topic may be due, and not yet enqueued. */
+  isBehind(topic: TopicState, wallMs: number): boolean {
+    return this.earliestDueAtMs <= wallMs && this.deps.state.timers.pending(topic.id) > 0;
   }
 
   /** Whether the message will never be delivered. */
@@ -71,7 +83,9 @@ export class Scheduler {
     if (store.spaceShortage || this.firing) return this.alarm.within(this.firing ? 5 : DISK_FULL_WAIT_MS);
     this.firing = true;
     try {
+      this.addedInRoundDueAtMs = Infinity;
       const [first, second] = await this.nextOfEachWheel();
+      this.earliestDueAtMs = Math.min(first?.dueAtMs ?? Infinity, this.addedInRoundDueAtMs);
       if (!first) return;
       // Stops where another wheel's turn comes, so that due order holds across wheels.
       const throughMs = Math.min(Math.floor(clock.wallMs()), second?.dueAtMs ?? Infinity);

@@ -20,6 +20,7 @@ const SPREAD_QUEUES_MAX = 8;
 
 export interface SendListener {
   delayed(dueAtMs: number): void;
+  hasDueTimers(topic: TopicState, wallMs: number): boolean;
   prepared(id: Receipt): void;
 }
 
@@ -181,6 +182,9 @@ export class Sender {
       const queue = message.queue >= 0 ? message.queue : nextQueue();
       const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
       if (batch.transaction || dueAtMs > wallMs) sorted.held.push({ index, queue, dueAtMs });
+      // A time that has passed must not take a message past those that came due before it.
+      else if (dueAtMs > 0 && this.listener.hasDueTimers(topic, wallMs))
+        sorted.held.push({ index, queue, dueAtMs: wallMs });
       else if (sorted.byQueue.get(queue)?.push(index) === undefined) sorted.byQueue.set(queue, [index]);
     }
     return sorted;

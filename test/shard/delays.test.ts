@@ -181,3 +181,18 @@ test("a timer waits if the clock steps back while it is being read", async () =>
   expect(read).toHaveLength(1);
   expect(read[0]!.storedAtMs).toBe(BigInt(h.clock.wallMs() + 100));
 });
+
+test("a message whose time has just passed does not overtake those that came due before it", async () => {
+  const h = await open();
+  const topic = await h.topic();
+  const deliverAtMs = BigInt(h.clock.wallMs()) + 100n;
+  await h.send(topic, [
+    { body: "first", deliverAtMs },
+    { body: "last", delayMs: 5000n },
+  ]);
+  h.clock.tick(100);
+  await h.send(topic, [{ body: "second", deliverAtMs }]);
+  await h.clock.advance(10);
+  expect(await h.send(topic, [{ body: "third", deliverAtMs }])).toMatchObject([{ offset: 2 }]);
+  expect(bodies(await h.read(topic))).toEqual(["first", "second", "third"]);
+});
