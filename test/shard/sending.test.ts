@@ -1,4 +1,5 @@
 import { describe, expect, test } from "vitest";
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../src/model/errors.js";
 import { LIMITS } from "../../src/model/limits.js";
 import { incoming } from "../support/shard-harness.js";
@@ -128,6 +129,29 @@ describe("idempotency keys", () => {
       await h.send(topic, [{ idempotencyKey: "h" }], half());
     }
     expect(await h.shard.describeTopic(topic)).toMatchObject({ delayed: 1n, undecided: 1n });
+  });
+
+  test("a rollback frees its key, and the use that follows takes it again", async () => {
+    const h = await open();
+    const topic = await h.topic();
+    const prepare = async (body: string) => (await h.send(topic, [{ body, idempotencyKey: "k" }], half()))[0]!;
+    for (const _ of range(6)) {
+      const failed = await prepare("failed");
+      expect([failed.duplicate, await prepare("again")]).toEqual([false, { ...failed, duplicate: true }]);
+      await h.shard.endTransaction(failed, Outcome.ROLLBACK);
+      await h.clock.advance(1);
+    }
+    await h.powerCut();
+    const placed = await prepare("placed");
+    await h.shard.endTransaction(placed, Outcome.COMMIT);
+    expect(await prepare("again")).toEqual({ ...placed, duplicate: true });
+
+    const [dropped] = await h.send(topic, [{ idempotencyKey: "p" }], half());
+    await h.shard.endTransaction(dropped!, Outcome.ROLLBACK);
+    const sendPlain = async () => (await h.send(topic, [{ body: "plain", idempotencyKey: "p" }]))[0]!;
+    const plain = await sendPlain();
+    expect(await sendPlain()).toEqual({ ...plain, duplicate: true });
+    expect(bodies(await h.read(topic))).toEqual(["placed", "plain"]);
   });
 });
 
