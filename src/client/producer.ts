@@ -73,9 +73,10 @@ export class GantryProducer implements Producer {
   private readonly transactionInit: TransactionInit | undefined;
   private readonly checkBacks: CheckBacks | undefined;
   private readonly work: LocalWork = new LocalWork();
-  private readonly transactions: Set<Promise<unknown>> = new Set();
+  /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
+  private readonly calls: Set<Promise<unknown>> = new Set();
   private readonly active: Set<Producer>;
-  private closing: Promise<void> | undefined;
+  private isSending: boolean = false;
 
   /** It is in `active` only while it has something to close, so that a producer for each request leaks nothing. */
   constructor(connection: Connection, options: ProducerOptions, active: Set<Producer>) {
@@ -86,8 +87,8 @@ export class GantryProducer implements Producer {
     this.active = active;
     this.transactionInit = transactionInit(options, name);
     this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
-      if (busy) active.add(this);
-      else if (!this.checkBacks && this.transactions.size === 0) active.delete(this);
+      this.isSending = busy;
+      this.noteActivity();
     });
     if (!options.checkTransaction) return;
     this.checkBacks = new CheckBacks(connection, name, { ...options }, this.work);
@@ -111,7 +112,8 @@ export class GantryProducer implements Producer {
     text(id, "The message's id");
     const { cancelDelayed } = ProducerService.method;
     const shard = parseMessageId(id)?.shard;
-    return (await this.connection.call(cancelDelayed, { topic, id }, "repeatable", options, shard)).cancelled;
+    const call = this.connection.call(cancelDelayed, { topic, id }, "repeatable", options, shard);
+    return (await this.track(call)).cancelled;
   }
 
   async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
@@ -123,11 +125,11 @@ export class GantryProducer implements Producer {
       duplicate,
       commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
         id,
-        ...(await endTransaction(this.connection, id, "commit", callOptions)),
+        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions))),
         duplicate,
       }),
       rollback: async (callOptions?: CallOptions): Promise<void> => {
-        await endTransaction(this.connection, id, "rollback", callOptions);
+        await this.track(endTransaction(this.connection, id, "rollback", callOptions));
       },
     };
   }
@@ -148,18 +150,37 @@ export class GantryProducer implements Producer {
     const outcome = preparing
       .finally((): boolean => this.work.preparing.delete(preparing))
       .then((transaction: Transaction) => this.carryOut(transaction, copy, work, { timeoutMs: options?.timeoutMs }));
-    this.transactions.add(outcome);
-    return outcome.finally((): boolean => this.transactions.delete(outcome));
+    return this.track(outcome);
   }
 
   async close(options: CloseOptions = {}): Promise<void> {
     const timeoutMs = closeTimeoutMs(options);
     this.outbox.accepting = false;
-    this.closing ??= Promise.allSettled([this.flush(), ...this.transactions]).then(ignore);
-    await within(this.closing, timeoutMs);
+    await within(this.settled(), timeoutMs);
     this.outbox.close();
+    this.isSending = false;
     this.checkBacks?.close();
     this.active.delete(this);
+  }
+
+  private async settled(): Promise<void> {
+    await this.flush();
+    while (this.calls.size > 0) await Promise.allSettled(this.calls);
+  }
+
+  private track<T>(call: Promise<T>): Promise<T> {
+    this.calls.add(call);
+    this.noteActivity();
+    return call.finally((): void => {
+      this.calls.delete(call);
+      this.noteActivity();
+    });
+  }
+
+  private noteActivity(): void {
+    const answersChecks = this.checkBacks !== undefined && this.outbox.accepting;
+    if (this.isSending || this.calls.size > 0) this.active.add(this);
+    else if (!answersChecks) this.active.delete(this);
   }
 
   private async carryOut<T>(

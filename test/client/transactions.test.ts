@@ -27,6 +27,18 @@ describe("transactions", () => {
     expect(await bodies(client, "t")).toEqual(["plain", "placed"]);
   });
 
+  it("keep an outcome or a cancellation that is under way when the client closes", async () => {
+    const { client, address } = await setUp();
+    const producer = client.producer({ transactionGroup: "checkout" });
+    const placed = await producer.prepare("t", { body: "placed" });
+    const dropped = await producer.prepare("t", { body: "dropped" });
+    const reminder = await producer.send("t", { body: "later", delayMs: 3_600_000 });
+    const cancelled = client.producer().cancelDelayed("t", reminder.id);
+    const results = await Promise.all([placed.commit(), dropped.rollback(), cancelled, client.close()]);
+    expect(results).toMatchObject([{ offset: 0 }, undefined, true, undefined]);
+    expect(await all(clientOf(address).admin.listTransactions())).toEqual([]);
+  });
+
   it("need a transaction group", async () => {
     const { client, producer } = await setUp();
     expect((await failure(producer.prepare("t", {}))).hint).toMatch(/transactionGroup/);
