@@ -21,7 +21,7 @@ import { checkPage, checkPosition, checkQueues, invalid, queuesIn } from "./chec
 import type { ApiContext } from "./context.js";
 import { describeDifferences } from "./differences.js";
 import { ensureGroup } from "./ensure-group.js";
-import { checkGroup, groupDifferences, updatedGroup } from "./group-settings.js";
+import { checkGroup, fixedDifferences, groupDifferences, updatedGroup } from "./group-settings.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { publishDrop, publishGroup } from "./publish.js";
 
@@ -53,9 +53,9 @@ export class GroupApi {
     if (differences.length > 0) {
       const reason = `Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const update = `gantry group update ${asked.name} --topic ${asked.topic}`;
-      throw new GantryError("GROUP_EXISTS", reason, {
-        hint: `Use it as it is, choose another name, or change it with: ${update}`,
-      });
+      const remedy =
+        fixedDifferences(ref.group.settings!, asked).length > 0 ? "delete it first." : `change it with: ${update}`;
+      throw new GantryError("GROUP_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
     }
     await publishGroup(this.context, ref);
     return { group: ref.group.settings!, created };

@@ -94,6 +94,11 @@ function startDifferences(existing: Group, asked: Group): Difference[] {
   return differ("from", existing.from!, asked.from, describePosition, same);
 }
 
+/** Those that no update can remove. */
+export function fixedDifferences(existing: Group, asked: Group): Difference[] {
+  return [...kindDifferences(existing, asked), ...startDifferences(existing, asked)];
+}
+
 /** What every member of a group must agree on. */
 export function subscriptionDifferences(existing: Group, asked: Group): Difference[] {
   return [
@@ -118,7 +123,7 @@ export function groupDifferences(existing: Group, asked: Group): Difference[] {
 }
 
 export function updatedGroup(existing: Group, asked: Group): Group {
-  const [fixed] = [...kindDifferences(existing, asked), ...startDifferences(existing, asked)];
+  const [fixed] = fixedDifferences(existing, asked);
   if (!fixed) return overlay(existing, asked);
   const hint =
     fixed.field === "from"

@@ -120,7 +120,7 @@ describe("groups", () => {
     expect((await admin.createGroup({ group: asked })).created).toBe(false);
     await expect(admin.createGroup({ group: { ...asked, order: Order.NONE, from: LATEST } })).rejects.toMatchObject({
       code: "GROUP_EXISTS",
-      message: expect.stringContaining("order is queue, not none; from is earliest, not latest"),
+      message: expect.stringMatching(/order is queue, not none; from is earliest, not latest.*or delete it first/),
     });
     await expect(admin.updateGroup({ group: { ...asked, order: Order.KEY } })).rejects.toThrow(/fixed at creation/);
   });
