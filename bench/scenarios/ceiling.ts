@@ -4,7 +4,7 @@ import { measureCeiling } from "../ceiling/measure.js";
 import { CONCURRENCY, type Context, formatBodySize, IN_FLIGHT, type Scenario } from "../scenario.js";
 
 const SIZES = [
-  { bodyBytes: 1024, messages: 400_000 },
+  { bodyBytes: 1024, messages: 500_000 },
   { bodyBytes: 100, messages: 1_000_000 },
 ];
 

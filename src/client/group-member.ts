@@ -17,7 +17,7 @@ import { ShardStreams } from "./shard-streams.js";
 import type { CloseOptions, ConsumeOptions, Consumer, Delivery } from "./types.js";
 import { type Deferred, deferred, ignore, within } from "./waiting.js";
 
-const PREFETCH = 4096;
+const PREFETCH = 8192;
 const PREFETCH_BATCHES = 4;
 /** However short the deadline of `close`, results that are ready get this long to reach the broker. */
 const FLUSH_MS_MIN = 1000;

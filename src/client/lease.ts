@@ -1,4 +1,5 @@
 import { GantryError } from "../model/errors.js";
+import type { Numbered } from "../model/numbered.js";
 import { formatLease, parseLease } from "../model/ids.js";
 import { DecodedMessage } from "./message-decoder.js";
 import type { Settler } from "./settler.js";
@@ -14,7 +15,7 @@ export interface ShardMember {
   readonly topic: string;
   readonly settler: Settler;
   /** Those that have not ended, by number, in the order received. */
-  readonly leases: Map<number, Lease>;
+  readonly leases: Numbered<Lease>;
   readonly fences: Map<SequenceKey, Fence>;
 }
 

@@ -2,6 +2,7 @@ import { PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { type Group, Order } from "../../gen/gantry/v1/group_pb.js";
 import { type GantryError, invariant } from "../model/errors.js";
 import { parseLease } from "../model/ids.js";
+import { Numbered } from "../model/numbered.js";
 import type { Channel } from "../rpc/channel.js";
 import { decode } from "../rpc/codec.js";
 import type { LeaseBook } from "./lease-book.js";
@@ -92,7 +93,7 @@ export class Pull implements Subscription {
   private memberOf(handle: string): ShardMember {
     let member = this.members.get(handle);
     if (!member) {
-      member = { handle, topic: this.listener.topic, settler: this.settler, leases: new Map(), fences: new Map() };
+      member = { handle, topic: this.listener.topic, settler: this.settler, leases: new Numbered(), fences: new Map() };
       this.members.set(handle, member);
       this.listener.book.members.add(member);
     }

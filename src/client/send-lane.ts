@@ -12,8 +12,10 @@ import type { Receipt } from "./types.js";
 import { backoffMs } from "./waiting.js";
 import { streamEnded } from "./watched-stream.js";
 
-const FRAME_BYTES = 128 * 1024;
+/** A frame costs both ends, and the disk, much the same whatever its size. At 128 KiB, sends were a fifth slower. */
+const FRAME_BYTES = 512 * 1024;
 const FRAME_MESSAGES = 1024;
+/** Enough that the client, the broker and its disk each have a batch to work on. */
 const FRAMES_IN_FLIGHT_MAX = 16;
 /** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
 const SHORT_FRAMES_IN_FLIGHT_MAX = 2;

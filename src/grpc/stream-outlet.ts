@@ -5,7 +5,7 @@ import type { Outlet } from "../routing/outlet.js";
 import type { CloseCause, ServerStream } from "../rpc/server-stream.js";
 
 /** Past this, a stream takes no more messages until its client has read some. */
-const BUFFERED_BYTES_MAX = 1024 * 1024;
+const BUFFERED_BYTES_MAX = 2 * 1024 * 1024;
 
 /** A response with no field set, of whatever type. */
 const HEARTBEAT = Buffer.alloc(0);

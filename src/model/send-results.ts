@@ -28,7 +28,7 @@ export const RESULT_TAGS = {
 const RECEIPT_BYTES_MAX = 48;
 const HEX_DIGITS = Buffer.from("0123456789abcdef");
 
-function writeHex(target: Buffer, position: number, value: number, digits: number): void {
+export function writeHex(target: Buffer, position: number, value: number, digits: number): void {
   for (let index = digits - 1, rest = value; index >= 0; index--, rest >>>= 4) {
     target[position + index] = HEX_DIGITS[rest & 15]!;
   }

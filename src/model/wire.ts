@@ -21,7 +21,7 @@ export function malformed(what: string): GantryError {
 
 export function varintBytes(value: number): number {
   let count = 1;
-  for (let rest = value; rest >= 128; rest = Math.floor(rest / 128)) count++;
+  for (let bound = 128; value >= bound; bound *= 128) count++;
   return count;
 }
 

@@ -4,7 +4,7 @@ import { type ReceivedMessage, ReceivedMessageSchema } from "../../gen/gantry/v1
 import { viewOf } from "../messaging/records.js";
 import type { StoredMessage } from "../messaging/run.js";
 import { formatMessageId, MESSAGE_ID_CHARACTERS } from "../model/ids.js";
-import { writeMessageId } from "../model/send-results.js";
+import { writeHex, writeMessageId } from "../model/send-results.js";
 import { copyBytes, DELIMITED, fieldTag, VARINT, varintBytes, writeVarint } from "../model/wire.js";
 
 /** `messages` of both PullResponse and ReadResponse. */
@@ -19,7 +19,7 @@ const ATTEMPT_TAG = fieldTag(14, VARINT);
 /** The framing and the broker's fields, at their longest. */
 export const OVERHEAD_BYTES_MAX = 112;
 /** A response is sent once it is this large. A larger message travels alone. */
-const RESPONSE_BYTES = 256 * 1024;
+const RESPONSE_BYTES = 768 * 1024;
 
 /** Consecutive leases, and the attempt of each message. */
 export interface Leases {
@@ -33,6 +33,28 @@ function decimalDigits(value: number): number {
   let digits = 1;
   for (let bound = 10; value >= bound; bound *= 10) digits++;
   return digits;
+}
+
+/** Neighbours differ only in the last digits of their ids, so the queue, the time and the rest are encoded once. */
+const SERIAL_TAIL_DIGITS = 3;
+const SERIAL_TAIL_MASK = 0xfff;
+const STAMP = Buffer.alloc(64);
+const STAMP_VIEW = new DataView(STAMP.buffer, STAMP.byteOffset, STAMP.length);
+
+function sharesStamp(a: StoredMessage, b: StoredMessage): boolean {
+  const sameSerialHead = a.serial - (a.serial & SERIAL_TAIL_MASK) === b.serial - (b.serial & SERIAL_TAIL_MASK);
+  return sameSerialHead && a.storedAtMs === b.storedAtMs && a.queue === b.queue && a.epoch === b.epoch;
+}
+
+/** Returns its size, which leaves out the id's last digits. */
+function writeStamp(shard: number, { queue, storedAtMs, epoch, serial }: StoredMessage): number {
+  STAMP[0] = QUEUE_TAG;
+  let at = writeVarint(STAMP, 1, queue);
+  STAMP[at++] = STORED_AT_TAG;
+  at = writeVarint(STAMP, at, storedAtMs);
+  STAMP[at++] = ID_TAG;
+  STAMP[at++] = MESSAGE_ID_CHARACTERS;
+  return writeMessageId(STAMP, at, shard, epoch, serial) - SERIAL_TAIL_DIGITS;
 }
 
 /** Gathers the messages of one response. */
@@ -53,24 +75,25 @@ export class MessageBatch {
   /** Encodes the messages and empties the batch. */
   take(shard: number, leases?: Leases): Buffer {
     const target = Buffer.allocUnsafe(this.bytes);
+    const view = new DataView(target.buffer, target.byteOffset, target.length);
     let at = 0;
+    let stampBytes = 0;
     for (let index = 0; index < this.messages.length; index++) {
-      const { bytes, start, end, queue, offset, storedAtMs, epoch, serial } = this.messages[index]!;
+      const message = this.messages[index]!;
+      const { bytes, start, end, offset, serial } = message;
+      if (index === 0 || !sharesStamp(message, this.messages[index - 1]!)) stampBytes = writeStamp(shard, message);
       const digits = leases ? decimalDigits(leases.first + index) : 0;
       const attempt = leases?.attempts[index] ?? 0;
-      const placeBytes = 5 + MESSAGE_ID_CHARACTERS + varintBytes(queue) + varintBytes(offset) + varintBytes(storedAtMs);
+      const placeBytes = stampBytes + SERIAL_TAIL_DIGITS + 1 + varintBytes(offset);
       const leaseBytes = leases ? 3 + leases.prefix.length + digits + varintBytes(attempt) : 0;
       target[at++] = MESSAGE_TAG;
       at = copyBytes(bytes, start, end, target, writeVarint(target, at, end - start + placeBytes + leaseBytes));
-      target[at++] = QUEUE_TAG;
-      at = writeVarint(target, at, queue);
-      target[at++] = ID_TAG;
-      target[at++] = MESSAGE_ID_CHARACTERS;
-      at = writeMessageId(target, at, shard, epoch, serial);
+      for (let word = 0; word < stampBytes; word += 4) view.setUint32(at + word, STAMP_VIEW.getUint32(word));
+      at += stampBytes;
+      writeHex(target, at, serial & SERIAL_TAIL_MASK, SERIAL_TAIL_DIGITS);
+      at += SERIAL_TAIL_DIGITS;
       target[at++] = OFFSET_TAG;
       at = writeVarint(target, at, offset);
-      target[at++] = STORED_AT_TAG;
-      at = writeVarint(target, at, storedAtMs);
       if (!leases) continue;
       target[at++] = LEASE_TAG;
       target[at++] = leases.prefix.length + digits;

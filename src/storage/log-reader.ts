@@ -1,4 +1,5 @@
 import { invariant } from "../model/errors.js";
+import { copyBytes } from "../model/wire.js";
 import type { DamageList } from "./damage-list.js";
 import { isAbsent } from "./disk.js";
 import type { FileCache } from "./file-cache.js";
@@ -18,7 +19,7 @@ import type { LogWriter } from "./log-writer.js";
 import type { SegmentTable } from "./segment-table.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import { explainDiskError } from "./storage-errors.js";
-import { WINDOW_BYTES, WindowCache } from "./window-cache.js";
+import { OVERLAP_BYTES, WINDOW_BYTES, WindowCache } from "./window-cache.js";
 
 /** Reading across a gap this small costs less than another trip to the thread pool. */
 const GAP_BYTES_MAX = 16 * 1024;
@@ -45,7 +46,6 @@ interface Span {
 /** Reads records by reference: from memory if they are recent, else from their segments. */
 export class LogReader {
   private readonly windows: WindowCache;
-  private reads: number = 0;
 
   constructor(
     private readonly directory: ShardDirectory,
@@ -79,14 +79,13 @@ export class LogReader {
 
   /** Takes what it can from windows that other reads want too. The rest is left without an outcome. */
   private async readShared(cold: readonly Wanted[], outcomes: ReadOutcome[]): Promise<void> {
-    const read = ++this.reads;
     const windows: Span[] = [];
     for (const wanted of cold) {
       const { position, byteLength } = wanted.ref;
       const segment = this.segments.find(position);
       const base = segment?.start ?? this.writer.openBase;
       const start = position - ((position - base) % WINDOW_BYTES);
-      const end = Math.min(start + WINDOW_BYTES, segment?.end ?? Infinity);
+      const end = Math.min(start + WINDOW_BYTES + OVERLAP_BYTES, segment?.end ?? Infinity);
       if (recordEnd(position, byteLength) > end || end > this.writer.syncedPosition) continue;
       if (windows.at(-1)?.start !== start) windows.push({ base, start, end, recordBytes: 0, wanted: [] });
       windows.at(-1)!.wanted.push(wanted);
@@ -94,16 +93,23 @@ export class LogReader {
     }
     // A read that wants much of a window gets it in one piece anyway.
     const shared = windows.filter(
-      ({ start, recordBytes }) => recordBytes < WINDOW_BYTES / 4 && this.windows.visit(start, read),
+      ({ start, recordBytes }) => recordBytes < WINDOW_BYTES / 4 && this.windows.visit(start),
     );
-    await inTurns(shared, ({ base, start, wanted }: Span) =>
-      this.windows.use(start, this.directory.pathOf("log", base), start - base, (bytes: Buffer): void => {
-        for (const { ref, slot } of wanted) {
-          const framed = bytes.subarray(ref.position - start, recordEnd(ref.position, ref.byteLength) - start);
-          const record = unframe(Buffer.from(framed), 0, ref, this.directory.shard);
-          if (record) outcomes[slot] = record;
-        }
-      }),
+    await inTurns(shared, ({ base, start, wanted, recordBytes }: Span) =>
+      this.windows.use(
+        start,
+        () => this.directory.pathOf("log", base),
+        start - base,
+        (bytes: Buffer): void => {
+          const target = Buffer.allocUnsafe(recordBytes);
+          let at = 0;
+          for (const { ref, slot } of wanted) {
+            const record = unframe(bytes, ref.position - start, ref, this.directory.shard, target, at);
+            if (record) outcomes[slot] = record;
+            at += ref.byteLength;
+          }
+        },
+      ),
     );
   }
 
@@ -165,9 +171,15 @@ async function inTurns(spans: readonly Span[], read: (span: Span) => Promise<voi
   await Promise.all(Array.from({ length: Math.min(spans.length, SPANS_AT_ONCE) }, work));
 }
 
-/** Checks a record's fragments, and joins their payloads in place. */
-function unframe(bytes: Buffer, at: number, { position, byteLength }: RecordRef, shard: number): Buffer | undefined {
-  const start = at + FRAGMENT_HEADER_BYTES;
+/** Checks a record's fragments, and joins their payloads at `target[start]`: by default, in place. */
+function unframe(
+  bytes: Buffer,
+  at: number,
+  { position, byteLength }: RecordRef,
+  shard: number,
+  target: Buffer = bytes,
+  start: number = at + FRAGMENT_HEADER_BYTES,
+): Buffer | undefined {
   let done = 0;
   do {
     const length = Math.min(byteLength - done, unitRoom(position) - FRAGMENT_HEADER_BYTES);
@@ -175,10 +187,11 @@ function unframe(bytes: Buffer, at: number, { position, byteLength }: RecordRef,
     if (!isFragment(bytes, at, position, shard) || fragmentLength(bytes, at) !== length) return undefined;
     if ((fragmentFlags(bytes, at) & (RECORD | RECORD_START | RECORD_END)) !== flags) return undefined;
     const size = FRAGMENT_HEADER_BYTES + length;
-    if (done > 0) bytes.copyWithin(start + done, at + FRAGMENT_HEADER_BYTES, at + size);
+    if (target !== bytes) copyBytes(bytes, at + FRAGMENT_HEADER_BYTES, at + size, target, start + done);
+    else if (done > 0) bytes.copyWithin(start + done, at + FRAGMENT_HEADER_BYTES, at + size);
     done += length;
     at += size;
     position += size;
   } while (done < byteLength);
-  return bytes.subarray(start, start + byteLength);
+  return target.subarray(start, start + byteLength);
 }

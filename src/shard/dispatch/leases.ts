@@ -25,7 +25,8 @@ function heldIn(member: Member, spans: readonly LeaseSpan[]): Entry[] {
     return held;
   }
   let index = 0;
-  for (const [number, entry] of member.leases) {
+  for (const entry of member.leases.values()) {
+    const number = entry.lease;
     while (index < spans.length && number >= spans[index]!.first + spans[index]!.count) index++;
     if (index === spans.length) break;
     if (number >= spans[index]!.first) held.push(entry);

@@ -3,6 +3,7 @@ import { PullResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { asBuffer } from "../../messaging/records.js";
 import type { StoredMessage } from "../../messaging/run.js";
 import { formatLease, formatMemberHandle, randomId } from "../../model/ids.js";
+import { Numbered } from "../../model/numbered.js";
 import type { JoinOptions, PullSink } from "../../model/shard-api.js";
 import { MessageBatch } from "../received-messages.js";
 import type { Entry } from "./entry.js";
@@ -19,7 +20,7 @@ export class Member {
   readonly sink: PullSink;
   readonly joinedAtMs: number;
   /** By lease number, in rising order. */
-  readonly leases: Map<number, Entry> = new Map();
+  readonly leases: Numbered<Entry> = new Numbered();
   /** How many of its leases it could work on side by side. */
   heads: number = 0;
   suspect: Entry | undefined;

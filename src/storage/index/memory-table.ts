@@ -1,7 +1,7 @@
 import { invariant } from "../../model/errors.js";
 import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-store.js";
 import { Cursor, type Source } from "./cursor.js";
-import { ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
+import { copyEntry, ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
 
 /** Sorting this many takes under a millisecond. */
 const BATCH_ENTRIES = 8192;
@@ -78,7 +78,11 @@ export class MemoryTable implements TermSink {
       }
     }
     if (matches.length === 0) return undefined;
-    const sorted = sortEntries(batch, Int32Array.from(matches));
+    matches.reverse();
+    // A queue's entries are added in order, and its readers search for them all the time.
+    const isSorted = matches.every((at, index) => index === 0 || !precedes(batch, at, batch, matches[index - 1]!));
+    const sorted = isSorted ? new Uint32Array(matches.length * ENTRY_WORDS) : sortEntries(batch, Int32Array.from(matches));
+    if (isSorted) for (const [index, at] of matches.entries()) copyEntry(batch, at, sorted, index * ENTRY_WORDS);
     return new Cursor(sorted, 0, sorted.length);
   }
 
