@@ -26,7 +26,8 @@ export class Dispatcher {
   readonly drained: Deferred<void> = deferred();
   private readonly worker: Worker;
   private readonly queue: WorkQueue = new WorkQueue();
-  private readonly jobs: Set<Job> = new Set();
+  /** Each job knows its slot here, so that ending one needs no search and no hashing. */
+  private readonly jobs: Job[] = [];
   private readonly onLimit: () => void;
   /** How many more messages may start. */
   private left: number;
@@ -68,7 +69,7 @@ export class Dispatcher {
     const { worker, jobs } = this;
     for (
       let timeMs = nowMs;
-      this.left > 0 && jobs.size < worker.concurrency && worker.wantsWork();
+      this.left > 0 && jobs.length < worker.concurrency && worker.wantsWork();
       timeMs = undefined
     ) {
       timeMs ??= performance.now();
@@ -92,15 +93,18 @@ export class Dispatcher {
   }
 
   finish(job: Job, nowMs?: number): void {
-    if (!this.jobs.delete(job)) return;
+    if (job.slot < 0) return;
+    const last = this.jobs.pop()!;
+    if (last !== job) this.jobs[(last.slot = job.slot)] = last;
+    job.slot = -1;
     this.queue.finish(job);
     if (this.left > 0) this.pump(nowMs);
-    else if (this.jobs.size === 0) this.drained.resolve();
+    else if (this.jobs.length === 0) this.drained.resolve();
   }
 
   stopStarting(): void {
     this.left = 0;
-    if (this.jobs.size === 0) this.drained.resolve();
+    if (this.jobs.length === 0) this.drained.resolve();
   }
 
   /** Releases whatever waits or still arrives, so that other members need not wait for our running handlers. */
@@ -121,7 +125,7 @@ export class Dispatcher {
 
   private start(job: Job): void {
     for (const lease of job.leases) lease.state = "running";
-    this.jobs.add(job);
+    job.slot = this.jobs.push(job) - 1;
     this.left -= job.leases.length;
     const isLast = this.left === 0;
     this.worker.start(job, this);

@@ -155,7 +155,7 @@ export function toRanges(leases: readonly Lease[]): Range[] {
   const ranges: Range[] = [];
   for (const [{ handle }, unsorted] of numbers) {
     let next = -1;
-    for (const number of Float64Array.from(unsorted).sort()) {
+    for (const number of new Float64Array(unsorted).sort()) {
       if (number === next) ranges.at(-1)!.count++;
       else ranges.push({ first: formatLease(handle, number), count: 1 });
       next = number + 1;

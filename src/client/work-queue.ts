@@ -7,6 +7,8 @@ const NONE: Lease[] = [];
 export class Job {
   leases: Lease[] = NONE;
   sequences: Sequence[] | undefined = undefined;
+  /** Its place among the dispatcher's running jobs, or -1. */
+  slot: number = -1;
 
   /** Most jobs have one message, and a first `push` would make room for 17. */
   add(lease: Lease): void {

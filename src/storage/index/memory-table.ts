@@ -81,7 +81,9 @@ export class MemoryTable implements TermSink {
     matches.reverse();
     // A queue's entries are added in order, and its readers search for them all the time.
     const isSorted = matches.every((at, index) => index === 0 || !precedes(batch, at, batch, matches[index - 1]!));
-    const sorted = isSorted ? new Uint32Array(matches.length * ENTRY_WORDS) : sortEntries(batch, Int32Array.from(matches));
+    const sorted = isSorted
+      ? new Uint32Array(matches.length * ENTRY_WORDS)
+      : sortEntries(batch, Int32Array.from(matches));
     if (isSorted) for (const [index, at] of matches.entries()) copyEntry(batch, at, sorted, index * ENTRY_WORDS);
     return new Cursor(sorted, 0, sorted.length);
   }
