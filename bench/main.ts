@@ -7,13 +7,14 @@ import { Broker } from "./broker.js";
 import { type Figure, Figures, formatFigures } from "./figures.js";
 import type { Scenario } from "./scenario.js";
 import { ceiling } from "./scenarios/ceiling.js";
+import { failover } from "./scenarios/failover.js";
 import { lookup } from "./scenarios/lookup.js";
 import { memory } from "./scenarios/memory.js";
 import { order } from "./scenarios/order.js";
 import { retention } from "./scenarios/retention.js";
 import { timers } from "./scenarios/timers.js";
 
-const SCENARIOS = { ceiling, order, lookup, retention, timers, memory } satisfies Record<string, Scenario>;
+const SCENARIOS = { ceiling, order, lookup, retention, timers, memory, failover } satisfies Record<string, Scenario>;
 type ScenarioName = keyof typeof SCENARIOS;
 
 /** Only a hang takes this long. */
@@ -95,7 +96,7 @@ async function main(chosen: ScenarioName[], options: Options): Promise<void> {
 process.on("SIGINT", () => process.exit(130)).on("SIGTERM", () => process.exit(143));
 
 await new Command("npm run bench --")
-  .description("Measures a real `gantry serve`. Its data goes to TMPDIR, which needs a real disk with 4 GiB free.")
+  .description("Measures real Gantry processes. Their data goes to TMPDIR, which needs a real disk with 4 GiB free.")
   .addArgument(new Argument("[scenario...]", "default: all").choices(Object.keys(SCENARIOS)))
   .option("--quick", "a small scale, to see that the scenarios run")
   .option("--rounds <n>", "how often to measure each figure (default: 3, or 1 with --quick)", parseRounds)

@@ -79,6 +79,10 @@ export class Child {
     this.child.kill("SIGSTOP");
   }
 
+  thaw(): void {
+    this.child.kill("SIGCONT");
+  }
+
   end(signal: NodeJS.Signals): Promise<void> {
     this.child.kill(signal);
     return this.exited;

@@ -174,7 +174,10 @@ it("shows the cluster", async () => {
       replicas: [name],
       inSync: [name],
       epoch: expect.any(Number),
+      version: expect.any(Number),
+      single: false,
+      lagBytes: {},
     })),
   );
-  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE\n.*live/);
+  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +ZONE\n.*live/);
 });

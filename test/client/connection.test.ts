@@ -109,8 +109,8 @@ async function twoBrokers() {
     };
     relay.onResponse = (name, response) => {
       if (frozen.has(self)) return new Promise(() => undefined);
-      if (name !== "GetRoute" && name !== "DescribeCluster") return;
       const cluster = response.route ?? response;
+      if (!["GetRoute", "DescribeCluster", "WatchCluster"].includes(name) || cluster.shards.length === 0) return;
       cluster.brokers = Object.entries(brokers).map(([name, { address }]) =>
         create(BrokerSchema, { name, address, live: true }),
       );

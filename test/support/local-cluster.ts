@@ -7,7 +7,9 @@ import { connect } from "../../src/client/index.js";
 import { systemClock } from "../../src/model/clock.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 
-type Extra = Partial<Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen">>;
+type Extra = Partial<Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen">> & {
+  replicas?: number;
+};
 
 /** A name server and brokers in this process, on real files and sockets. Nodes keep their ports across restarts. */
 export class LocalCluster {
@@ -54,11 +56,10 @@ export class LocalCluster {
     }
   }
 
-  async settled(copies = Math.min(3, this.brokers.size)): Promise<void> {
+  async settled(copies = Math.min(this.extra.replicas ?? 3, this.brokers.size)): Promise<void> {
     const isSettled = async () =>
       (await this.status()).shards.every(
-        ({ inSync, replicas, epoch, id }) =>
-          epoch > 0 && (inSync.length >= copies || (replicas.length === 1 && id >= this.brokers.size)),
+        ({ inSync, epoch, single }) => epoch > 0 && (single || inSync.length >= copies),
       );
     await expect.poll(isSettled, { timeout: 30_000, interval: 50 }).toBe(true);
   }

@@ -1,0 +1,83 @@
+// A cluster under load through the SDK, and the judgement on it afterwards.
+import { setTimeout as sleep } from "node:timers/promises";
+import { expect, onTestFinished } from "vitest";
+import { Recording } from "../crash/recording.js";
+import { isImpatient, type StartWorkload, type Workload } from "../crash/workloads.js";
+import { check } from "../support/checker.js";
+import { PATIENT, ProcessCluster } from "./process-cluster.js";
+
+/** Bounds the load, and with it the history, on a fast machine. */
+const LANE_PAUSE_MS = 40;
+/** With this many steps of each workload, every case in it has come up. */
+const STEPS_MIN = 60;
+
+export class Trial {
+  private stopped = false;
+  private readonly finished: number[];
+  private readonly lanes: Promise<unknown>;
+
+  private constructor(
+    readonly cluster: ProcessCluster,
+    readonly recording: Recording,
+    private readonly workloads: Workload[],
+  ) {
+    this.finished = workloads.map(() => 0);
+    this.lanes = Promise.all(workloads.flatMap((workload, index) => this.run(workload, index)));
+    onTestFinished(() => void (this.stopped = true));
+  }
+
+  static async start(starters: StartWorkload[], ...brokerFlags: string[]): Promise<Trial> {
+    const cluster = await ProcessCluster.start(...brokerFlags);
+    const recording = new Recording(cluster.nameServer.address);
+    onTestFinished(() => recording.client.close({ timeoutMs: 0 }));
+    const workloads: Workload[] = [];
+    for (const start of starters) workloads.push(await start(recording));
+    const trial = new Trial(cluster, recording, workloads);
+    await trial.progress();
+    return trial;
+  }
+
+  /**
+   * Resolves once every workload has finished `steps` more steps in each of its lanes, on average. A shard that stands
+   * still soon holds up every lane of the keyed workloads, so this does not pass by the other shards alone.
+   */
+  async progress(steps = 4): Promise<void> {
+    const before = [...this.finished];
+    const slowest = () =>
+      Math.min(...this.workloads.map(({ lanes }, index) => (this.finished[index]! - before[index]!) / lanes));
+    await Promise.race([this.lanes, expect.poll(slowest, PATIENT).toBeGreaterThanOrEqual(steps)]);
+  }
+
+  /** Drains, compares the copies, asks the checker, and has `gantry verify` look at every directory. */
+  async judge(): Promise<void> {
+    const { cluster, recording, workloads } = this;
+    await expect.poll(() => Math.min(...this.finished), PATIENT).toBeGreaterThanOrEqual(STEPS_MIN);
+    this.stopped = true;
+    await this.lanes;
+    for (const workload of workloads) await workload.finish?.();
+    await recording.drain();
+    await cluster.recordCopies(recording.history);
+
+    expect(check(recording.history)).toEqual([]);
+    for (const workload of workloads) await workload.verify();
+    // The SDK rides through everything but these.
+    const unexpected = recording.errors.filter(({ kind, value, code }) => {
+      if (kind === "send") return !(isImpatient(value) && ["TIMEOUT", "UNAVAILABLE", "NOT_LEADER"].includes(code));
+      return code !== { ack: "LEASE_LOST", commit: "TRANSACTION_CONFLICT" }[kind as string];
+    });
+    expect(unexpected).toEqual([]);
+    await recording.client.close();
+    await cluster.stopAndVerify();
+  }
+
+  private run(workload: Workload, index: number): Promise<void>[] {
+    let next = 0;
+    return Array.from({ length: workload.lanes }, async () => {
+      while (!this.stopped) {
+        await workload.step(next++);
+        this.finished[index]!++;
+        await sleep(LANE_PAUSE_MS);
+      }
+    });
+  }
+}
