@@ -37,7 +37,8 @@ export const lookup: Scenario = {
   method:
     "Messages of 100 B, each with a lookup key of its own and an order key that four share. Each round sends some " +
     "more, kills the broker with SIGKILL, times its start until a send is acknowledged, and looks random messages up " +
-    "one at a time through the SDK. The page cache stays warm.",
+    "one at a time through the SDK: 2,000 of each kind while the code is still being compiled, then as many again. " +
+    "The page cache stays warm.",
   async run(context: Context): Promise<void> {
     for (const count of context.quick ? [10_000, 40_000] : [1_000_000, 10_000_000]) {
       await context.withBroker(async (broker: Broker) => {
@@ -89,6 +90,18 @@ async function measureRound(
   record("ready after kill -9", await broker.crashAndTimeStart(OTHER_TOPIC), "ms");
   record("broker RSS after that start", broker.process.residentMiB(), "MiB");
 
+  for (const pass of ["just started", "warm"]) {
+    await measureLookups(context, broker, targets, (name, value, unit) => record(`${pass}, ${name}`, value, unit));
+  }
+  record("broker RSS after the lookups", broker.process.residentMiB(), "MiB");
+}
+
+async function measureLookups(
+  context: Context,
+  broker: Broker,
+  targets: Target[],
+  record: Context["record"],
+): Promise<void> {
   for (const [by, lookupOf] of Object.entries(LOOKUPS)) {
     const samplesMs: number[] = [];
     while (samplesMs.length < WARM_UP_LOOKUPS + (context.quick ? 20 : 2000)) {
@@ -104,7 +117,5 @@ async function measureRound(
     const { p50Ms, p99Ms } = summarizeLatency(samplesMs.slice(WARM_UP_LOOKUPS));
     record(`by ${by}, p50`, p50Ms, "ms");
     record(`by ${by}, p99`, p99Ms, "ms");
-    if (by === "offset") record("the first lookup after the start", samplesMs[0] ?? NaN, "ms");
   }
-  record("broker RSS after the lookups", broker.process.residentMiB(), "MiB");
 }
