@@ -23,7 +23,7 @@ export interface ConsumeOptions extends MessageFilter {
   /** Starts exactly this many messages, then closes by itself. The others go back at no cost in attempts. */
   limit?: number;
   /**
-   * The most messages held from one broker, running or waiting. Default 4,096, of which a slow member is sent far
+   * The most messages held from one broker, running or waiting. Default 8,192, of which a slow member is sent far
    * fewer; for a batch handler with a `concurrency` of 1, four batches.
    */
   prefetch?: number;
