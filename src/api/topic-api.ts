@@ -45,9 +45,11 @@ export class TopicApi {
     const differences = topicDifferences(topic.settings!, asked);
     if (differences.length > 0) {
       const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
-      throw new GantryError("TOPIC_EXISTS", reason, {
-        hint: `Use it as it is, choose another name, or change it with: gantry topic update ${asked.name}`,
-      });
+      const isFixed =
+        differences.some(({ field }) => field === "routing" || field === "broker") ||
+        (asked.queues ?? Infinity) < topic.queueShards.length;
+      const remedy = isFixed ? "delete it first." : `change it with: gantry topic update ${asked.name}`;
+      throw new GantryError("TOPIC_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
     }
     if (created) logger.info({ topic: asked.name, queues: topic.keyQueues }, "Created a topic");
     await publishTopic(this.context, topic);

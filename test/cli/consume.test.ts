@@ -122,3 +122,10 @@ it("does not mistake a dead server for an idle topic", async () => {
   await doomed.kill();
   expect(await consuming.exited).toMatchObject({ code: 1, stderr: expect.stringContaining(doomed.address) });
 });
+
+it("waits on a topic that nobody has sent to yet", async () => {
+  const printed = text("consume not-yet -n 1");
+  await expect.poll(async () => (await run("topic describe not-yet")).code).toBe(0);
+  await producer.send("not-yet", { body: "first" });
+  expect(await printed).toBe("first\n");
+});
