@@ -196,8 +196,14 @@ export class Registry implements Mirrors, Sightings {
     }
   }
 
-  /** A store that was restored from a backup could elect a copy that has since fallen behind. */
   private checkKnowledge(reports: readonly CopyReport[]): void {
+    this.compareWithStore(reports);
+    const { refusal } = this.options.metadata;
+    if (refusal) throw refusal;
+  }
+
+  /** A store that was restored from a backup could elect a copy that has since fallen behind. */
+  private compareWithStore(reports: readonly CopyReport[]): void {
     const { metadata, logger } = this.options;
     for (const { shard, epoch, version, broker } of metadata.refusal ? [] : reports) {
       const record = metadata.catalog.shards.get(shard);
@@ -205,7 +211,6 @@ export class Registry implements Mirrors, Sightings {
       metadata.refusal = metadataBehind(shard);
       logger.error({ shard, broker }, metadata.refusal.message);
     }
-    if (metadata.refusal) throw metadata.refusal;
   }
 
   /** A copy has spoken once its log is open. One that is down, or slow to open, is waited for only so long. */
@@ -248,6 +253,7 @@ export class Registry implements Mirrors, Sightings {
     for (const waiter of this.spreading) waiter.ticksLeft--;
     this.reviewSpreading();
     this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
+    this.compareWithStore([...this.localReports.values()]);
     this.ticks++;
     this.reviewUnchecked();
     for (const { id, leader } of metadata.catalog.shards.values()) {

@@ -43,7 +43,7 @@ export class Burials {
   }
 
   private async bury(subscription: Subscription, queue: number, offset: number): Promise<void> {
-    const { state, journal, reader, clock, logger } = this.deps;
+    const { state, journal, reader, clock, logger, background } = this.deps;
     const { group, member } = subscription;
     const topic = state.topics.byId.get(group.topicId);
     const failure = subscription.queue(queue).failures.get(offset);
@@ -77,6 +77,7 @@ export class Burials {
       journal.write(draft.take());
       logger.error(place, "A message that is out of attempts is damaged, and is counted as missed");
     }
-    this.buried(subscription, queue, offset);
+    // Until this is committed a failover may bring the message back, so the rest of its sequence still waits.
+    background.run(() => journal.committed().then(() => this.buried(subscription, queue, offset)));
   }
 }

@@ -73,8 +73,8 @@ describe("a damaged copy", () => {
       a.cutPower();
       for (const position of [committed - 20, committed + 20]) flipAt(stage, a, position);
       a.start();
-      network.heal();
       await stage.ledBy(b, c);
+      network.heal();
       expect(await stage.verdict()).toEqual(["confirmed"]);
       expect(logged(stage, SEEDED)).toEqual([a.name]);
     }),

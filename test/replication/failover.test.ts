@@ -1,4 +1,5 @@
 import { describe, expect, it } from "vitest";
+import { OnDeadLetter } from "../../gen/gantry/v1/group_pb.js";
 import { Replication } from "../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { Shard } from "../support/lone-shard.js";
@@ -211,6 +212,33 @@ describe("a failover", () => {
       stage.a.kill();
       expect(await stage.verdict()).toEqual(["before", "after"]);
     })(),
+  );
+});
+
+describe("a dead letter", () => {
+  it(
+    "lets the next message of its key go only once it is committed",
+    story(async (stage) => {
+      const { client, cluster, network, shard, topic, world } = stage;
+      const ref = await cluster.group(topic, { name: "billing", onDeadLetter: OnDeadLetter.CONTINUE });
+      const drafts = ["poison", "next"].map((value) => ({ value, orderKey: "k" }));
+      await new Producer(stage, shard).send(topic, [drafts]);
+      const member = await client.insist(shard, async (api) => {
+        const joined = new RecordingMember(api as Shard, { maxMessages: 2 });
+        joined.membership = await api.join(ref, { id: "m", name: "", concurrency: 0, keepsSequence: false }, joined);
+        joined.membership.wake();
+        return joined;
+      });
+      await world.until("a delivery", () => member.held.size === 1);
+      const release = network.stall(({ step }) => step === "bytes");
+      const failed = member.nack(member.holding, { giveUp: true });
+      member.membership.wake();
+      await world.sleep(500);
+      expect(member.received.map(bodyOf)).toEqual(["poison"]);
+      release();
+      await failed;
+      await world.until("the next message", () => member.received.length === 2);
+    }),
   );
 });
 

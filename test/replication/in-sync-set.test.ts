@@ -2,6 +2,7 @@ import { describe, expect, it } from "vitest";
 import { Replication } from "../../gen/gantry/peer/v1/replication_pb.js";
 import type { GantryError } from "../../src/model/errors.js";
 import type { Machine } from "../simulation/machine.js";
+import { without } from "../simulation/mutants.js";
 import { type Stage, story } from "../simulation/stage.js";
 import { Process } from "../simulation/world.js";
 
@@ -29,8 +30,17 @@ function pose(stage: Stage, follower: Machine, copy: object, synced: number): Pr
   });
 }
 
+/** The story must hold, and must fail with the rule taken out. */
+function itTakesRule(rule: string, title: string, tell: () => Promise<void>): void {
+  it(title, async () => {
+    await tell();
+    await expect(without(rule, tell)).rejects.toThrow(/could lead shard|expected/);
+  });
+}
+
 describe("the in-sync set", () => {
-  it(
+  itTakesRule(
+    "waiting-for-a-proposed-copy",
     "counts a copy from the moment the leader asks to add it, though no answer comes",
     story(async (stage) => {
       const { a, b, c, ns, network } = stage;
@@ -56,7 +66,8 @@ describe("the in-sync set", () => {
     }),
   );
 
-  it(
+  itTakesRule(
+    "waiting-until-a-smaller-set-is-stored",
     "waits for a lost follower until the smaller set is stored",
     story(async (stage) => {
       const { a, b, c, network } = stage;

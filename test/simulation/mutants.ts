@@ -60,3 +60,12 @@ export const MUTANTS: Record<string, () => () => void> = {
     }),
   "mending-damage": () => replace(Mender.prototype, "pending", () => []),
 };
+
+export async function without(rule: string, work: () => Promise<unknown>): Promise<void> {
+  const restore = MUTANTS[rule]!();
+  try {
+    await work();
+  } finally {
+    restore();
+  }
+}

@@ -26,6 +26,8 @@ function report(error: unknown): void {
 }
 
 if (values.without) MUTANTS[values.without]!();
+// Stacks are costly, and a replay gives them.
+if (!values.trace) Error.stackTraceLimit = 0;
 process.on("unhandledRejection", report);
 for (current of seeds) {
   const options = {

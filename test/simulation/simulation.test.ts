@@ -41,7 +41,8 @@ describe("a simulated cluster", () => {
     });
   }
 
-  it.runIf(SEEDS.length >= SEEDS_FOR_COVERAGE)("was taken by those seeds through every kind of recovery", () => {
+  if (SEEDS.length < SEEDS_FOR_COVERAGE) return;
+  it("was taken by those seeds through every kind of recovery", () => {
     const recoveries = ["failovers", "cuts", "seeds", "repairs", "swaps", "pauses", "reopenings"];
     const ambushes = ["cut", "seed", "repair"].map((step) => `power cut during a ${step}`);
     for (const name of [...recoveries, ...ambushes, "wipes", "follower reads", "dead letters"]) {

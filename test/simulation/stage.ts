@@ -143,14 +143,9 @@ export function story(tell: (stage: Stage) => Promise<void>, options: ClusterOpt
         cluster.guard();
         await tell(stage);
       };
-      await world.run(run).catch((error) => {
-        console.log(
-          `Seed ${seed}:\n${lines
-            .filter((line) => !line.includes(" debug: "))
-            .slice(-40)
-            .join("\n")}`,
-        );
-        throw error;
+      await world.run(run).catch((cause: Error) => {
+        const log = lines.filter((line) => !line.includes(" debug: ")).slice(-30);
+        throw new Error([`Seed ${seed}: ${cause.message}`, ...log].join("\n"), { cause });
       });
     }
   };
