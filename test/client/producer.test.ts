@@ -67,7 +67,7 @@ describe("sending", () => {
     await producer.send("t", { orderKey: "k" });
     await Promise.all(range(1000).map(() => producer.send("t", { orderKey: "k", body: Buffer.alloc(1000) })));
     const sizes = relay.requests("SendStream").map(({ messages }) => messages.length);
-    expect(sizes).toEqual([1, ...Array(7).fill(129), 97]);
+    expect(sizes).toEqual([1, 519, 481]);
   });
 
   it("fails a refused message with its own key's followers, and no other", async () => {
@@ -198,7 +198,7 @@ describe("resending", () => {
     // Each fills a frame.
     const names = ["a1", "a2", "b1", "a3", "b2"];
     const results = await Promise.allSettled(
-      names.map((name) => producer.send("t", { body: name.padEnd(130_000), orderKey: name[0] })),
+      names.map((name) => producer.send("t", { body: name.padEnd(520_000), orderKey: name[0] })),
     );
     const errors = results.flatMap((result) =>
       result.status === "rejected" ? [[result.reason.code, result.reason.outcomeUnknown]] : [],
