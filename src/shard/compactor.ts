@@ -9,6 +9,8 @@ const LIVE_SHARE_MAX = 0.5;
 /** A segment that turns out to be mostly live is left alone for a while, and twice as long each time. */
 const RECHECK_MS_MIN = 5_000;
 const RECHECK_MS_MAX = 60 * 60 * 1000;
+/** About a millisecond of decoding. A segment of small records would otherwise make timers and replies late. */
+const RECORDS_PER_SLICE = 256;
 const SEGMENTS_PER_ROUND = 256;
 
 interface Postponement {
@@ -19,7 +21,7 @@ interface Postponement {
 
 /** Frees mostly dead segments: appends their live records again and logs their removal. The sweeper deletes them. */
 export class Compactor {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
     store: Pick<LogStore, "segments" | "readSegment" | "openSegment" | "spaceShortage">;
     retention: Pick<Retention, "oldestMsOf">;
   };
@@ -99,7 +101,8 @@ export class Compactor {
    * carried in order, so those that an interrupted try has dealt with come first: one search usually shows there are none.
    */
   private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<boolean> {
-    const { state, journal, reader, store, clock } = this.deps;
+    const { state, journal, reader, store, clock, background } = this.deps;
+    let looked = 0;
     let mayBeCarried = true;
     for await (const items of store.readSegment(base)) {
       if (journal.stopped) throw journal.stopped;
@@ -107,6 +110,7 @@ export class Compactor {
       const live: Buffer[] = [];
       for (const item of items) {
         if (!("record" in item)) return false;
+        if (++looked % RECORDS_PER_SLICE === 0) await background.breathe();
         if (!isLive(state, item.record, nowMs)) continue;
         mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
         if (!mayBeCarried) live.push(item.record);

@@ -52,7 +52,7 @@ export class ShardCopy {
   failure: GantryError | undefined;
   private readonly options: ShardCopyOptions;
   private readonly state: ShardState;
-  /** Until the first duty, when it is known whether damage leaves offsets to jump. */
+  /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
   private recovery: Recovery | undefined;
   private duty: Duty | undefined;
   /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
@@ -131,7 +131,6 @@ export class ShardCopy {
     this.readableFrom = this.log.endPosition;
     return (bytes: Buffer): void => {
       const end = this.log.endPosition;
-      this.recovery = undefined;
       try {
         journal.copy(bytes);
       } catch (caught) {
