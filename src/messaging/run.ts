@@ -131,6 +131,22 @@ export function messagesOf(run: Run, from: number = 0, until: number = Infinity)
   return messages;
 }
 
+/** The messages in whose bytes `text` occurs. It spares decoding the many that cannot have a key. */
+export function messagesMentioning(run: Run, text: string): StoredMessage[] {
+  const wanted = Buffer.from(text);
+  const reader = new WireReader(run.record, RUN_HEADER_BYTES);
+  const cursor = new RunCursor(run);
+  const messages: StoredMessage[] = [];
+  let found = run.record.indexOf(wanted, reader.at);
+  for (let offset = run.firstOffset; found >= 0 && offset < runEnd(run); offset++) {
+    reader.delimited();
+    if (found >= reader.at) continue;
+    messages.push(cursor.take(offset));
+    found = run.record.indexOf(wanted, reader.at);
+  }
+  return messages;
+}
+
 /** A copy that does not keep the rest of its run in memory. */
 export function detach(message: StoredMessage): StoredMessage {
   const { queue, offset, storedAtMs, epoch, serial } = message;

@@ -1,7 +1,7 @@
 import type { DeadLetterStored } from "../../gen/gantry/store/v1/records_pb.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../messaging/records.js";
-import { messagesOf, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../messaging/run.js";
+import { messagesMentioning, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../messaging/run.js";
 import { firstEntryOf, terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import type { SerialId } from "../messaging/transactions.js";
@@ -24,6 +24,8 @@ export interface Hit extends Rank {
   readonly records: Buffer[];
   /** Some record of this rank could not be read. */
   damaged: boolean;
+  /** It is known that the search would find nothing after this. */
+  isLast: boolean;
 }
 
 /** Everything in the log that bears one id. */
@@ -80,20 +82,20 @@ export class LogReader {
   async search(search: Search): Promise<Hit[]> {
     for (let tries = 0; ; tries++) {
       invariant(tries < 100, "the Index keeps naming removed segments");
-      const entries = withinBounds(
-        await this.scan(search.term, search.from, search.limit, search.throughMajor),
-        search,
-      );
+      const scanned = await this.scan(search.term, search.from, search.limit, search.throughMajor);
+      const entries = withinBounds(scanned, search);
       if (entries.length === 0) return [];
       const records = await this.store.read(entries);
       if (records.includes("removed")) continue;
       const hits: Hit[] = [];
       for (const [index, { major, minor }] of entries.entries()) {
-        if (!sameRank(hits.at(-1), { major, minor })) hits.push({ major, minor, records: [], damaged: false });
+        if (!sameRank(hits.at(-1), { major, minor }))
+          hits.push({ major, minor, records: [], damaged: false, isLast: false });
         const record = records[index]!;
         if (typeof record === "string") hits.at(-1)!.damaged = true;
         else hits.at(-1)!.records.push(record);
       }
+      hits.at(-1)!.isLast = entries.length === scanned.length && scanned.length < search.limit;
       return hits;
     }
   }
@@ -172,12 +174,13 @@ export class LogReader {
     for (const hit of hits) {
       damaged ||= hit.records.length === 0;
       const run = runOf(hit, topic, queue);
-      for (const message of run ? messagesOf(run, from, until) : []) {
-        if (orderKeyOf(message) !== key) continue;
+      for (const message of run ? messagesMentioning(run, key) : []) {
+        if (message.offset < from || message.offset >= until || orderKeyOf(message) !== key) continue;
         if (messages.push(message) === limit) return { messages, next: message.offset + 1, damaged };
       }
     }
-    return { messages, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1), damaged };
+    const last = hits.at(-1);
+    return { messages, next: !last || last.isLast ? until : Math.min(until, last.major + 1), damaged };
   }
 
   /** The first offset stored at or after the time, or the queue's committed end. */

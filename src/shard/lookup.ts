@@ -9,7 +9,7 @@ import {
 } from "../../gen/gantry/v1/admin_pb.js";
 import { lookupKeysOf } from "../messaging/message-fields.js";
 import { heldMessage } from "../messaging/records.js";
-import { messagesOf, readRun, type StoredMessage } from "../messaging/run.js";
+import { messagesMentioning, readRun, type StoredMessage } from "../messaging/run.js";
 import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
@@ -132,13 +132,14 @@ export class Lookup {
         const resumes = hit.major === major && hit.minor === minor;
         for (const run of [...runs.values()].sort((a, b) => a.epoch - b.epoch)) {
           if (run.topicId !== topic.id || (resumes && run.epoch < epoch)) continue;
-          for (const message of messagesOf(run)) {
+          for (const message of messagesMentioning(run, key)) {
             if ((resumes && run.epoch === epoch && message.serial < serial) || !lookupKeysOf(message).includes(key))
               continue;
             if (!(await this.add(message))) return formatToken(hit.major, hit.minor, message.epoch, message.serial);
           }
         }
       }
+      if (hits.at(-1)!.isLast) return "";
       from = rankAfter(hits.at(-1)!);
     }
     return formatToken(from.major, from.minor, 0, 0);
