@@ -98,7 +98,7 @@ export type Heartbeat = Message<"gantry.peer.v1.Heartbeat"> & {
   reports: CopyReport[];
 
   /**
-   * How many changes of this session the broker has applied.
+   * How many of the changes sent on this stream the broker has applied.
    *
    * @generated from field: uint32 changes_seen = 2;
    */
