@@ -6,6 +6,8 @@ import type { WorkQueue } from "./work-queue.js";
 
 /** Far more than a stream can have in transit, so the oldest fence has long been passed when it is forgotten. */
 const FENCES_MAX = 2 * 65_536;
+/** Ample time to read all that piled up while the process was frozen. */
+const DOUBT_MS = 5000;
 /** A lease is looked at after this share of its time, which leaves the rest for the renewal to arrive. */
 const REVIEW_SHARE = 1 / 3;
 
@@ -27,6 +29,11 @@ export class LeaseBook {
   maxLeaseMs: number = DEFAULTS.maxLeaseMs;
   private readonly queue: WorkQueue;
   private readonly listener: BookListener;
+  /** When this process was last seen to run. `review` is called several times in each lease's time. */
+  private awakeMs: number = performance.now();
+  private doubtUntilMs: number = 0;
+  /** Arrivals that wait for the broker's word that they are still alive, in the order received. */
+  private readonly doubted: Lease[] = [];
 
   constructor(queue: WorkQueue, listener: BookListener) {
     this.queue = queue;
@@ -34,12 +41,11 @@ export class LeaseBook {
   }
 
   admit(lease: Lease): void {
-    const { member, key } = lease;
+    this.noteAwake(lease.receivedMs);
     this.prolong(lease, lease.receivedMs);
-    member.leases.set(lease.number, lease);
-    const fence = key !== undefined && member.fences.size > 0 ? member.fences.get(key) : undefined;
-    if (fence) this.admitAtFence(lease, key!, fence);
-    else this.queue.add(lease);
+    lease.member.leases.set(lease.number, lease);
+    if (lease.receivedMs >= this.doubtUntilMs && this.doubted.length === 0) this.enqueue(lease);
+    else if (this.doubted.push(lease) === 1) void this.checkDoubted();
   }
 
   ack(lease: Lease): void {
@@ -92,6 +98,7 @@ export class LeaseBook {
 
   /** Renews what runs and what waits behind it, and hands back what only waits for a free handler. */
   review(nowMs: number): void {
+    this.noteAwake(nowMs);
     const expired: Lease[] = [];
     const unwanted: Lease[] = [];
     const wanted: Lease[] = [];
@@ -107,6 +114,30 @@ export class LeaseBook {
     this.release(unwanted);
     for (const [member, leases] of byMember(wanted)) void this.renew(member, leases);
     this.queue.compact();
+  }
+
+  private noteAwake(nowMs: number): void {
+    if (nowMs - this.awakeMs >= this.ackTimeoutMs) this.doubtUntilMs = nowMs + DOUBT_MS;
+    this.awakeMs = nowMs;
+  }
+
+  private enqueue(lease: Lease): void {
+    const { member, key } = lease;
+    const fence = key !== undefined && member.fences.size > 0 ? member.fences.get(key) : undefined;
+    if (fence) this.admitAtFence(lease, key!, fence);
+    else this.queue.add(lease);
+  }
+
+  /** What arrives after a freeze may have lain in the socket past its deadline, with its withdrawal still behind it. */
+  private async checkDoubted(): Promise<void> {
+    const { doubted } = this;
+    while (doubted.length > 0) {
+      const asked = [...doubted];
+      const answers = await Promise.all([...byMember(asked)].map(([member, leases]) => member.settler.extend(leases)));
+      for (const stale of answers) for (const lease of stale) lease.end();
+      for (const lease of doubted.splice(0, asked.length)) if (isLive(lease)) this.enqueue(lease);
+      this.listener.wake();
+    }
   }
 
   private all(): Lease[] {

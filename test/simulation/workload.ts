@@ -80,6 +80,7 @@ export class Workload {
     while (this.work.length > 0) await Promise.all(this.work.splice(0));
     const countFailovers = () => this.cluster.count("A shard has a new leader");
     const failovers = countFailovers();
+    const starts = this.cluster.count("Serving a shard");
     if (failovers > 0) history.failover();
     for (const topic of [topics.fast, topics.solo, topics.orders]) {
       for (const shard of topic.queueShards) await new Producer(this, shard).send(topic, [[this.draft("last")]]);
@@ -94,7 +95,9 @@ export class Workload {
     }
     for (const [name, topic] of Object.entries(topics)) await this.readFinally(name, topic);
     // A link that went silent is noticed only seconds later.
-    if (countFailovers() > failovers) history.failover();
+    // A failover lasts from the naming of a leader until it serves, and the old one may answer meanwhile.
+    const wasUnderWay = failovers > 0 && this.cluster.count("Serving a shard") > starts;
+    if (countFailovers() > failovers || wasUnderWay) history.failover();
   }
 
   private track(work: Promise<unknown>): void {
