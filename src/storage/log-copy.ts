@@ -55,7 +55,7 @@ export interface LogCopy extends LogStore {
   /**
    * The newest snapshot, the segments up to its position, and which were removed, in chunks of at most 1 MiB for a
    * `SeedTarget`. The copy ends at or after that position and within what is committed; without a snapshot it is empty.
-   * Damage is copied as it is. The caller removes no segment meanwhile.
+   * Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
    */
   seed(): AsyncIterable<Buffer>;
 }

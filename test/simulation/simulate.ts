@@ -57,6 +57,7 @@ export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedR
     await cluster.healthy();
     await workload.finish();
     await cluster.converged();
+    workload.noteLateFailover();
     const { history } = workload;
     for (const { id } of cluster.records) {
       for (const [name, digest] of cluster.digests(id)) history.replica(`shard ${id}`, name, digest);

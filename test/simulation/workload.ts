@@ -22,6 +22,8 @@ export class Workload {
   readonly world: World;
   readonly history: History;
   readonly client: Client;
+  /** Call it once the copies have converged. */
+  noteLateFailover = () => {};
   private topics!: Record<"orders" | "fast" | "bulk" | "solo", TopicDefinition>;
   private billing!: GroupRef;
   private sending = true;
@@ -80,7 +82,9 @@ export class Workload {
     while (this.work.length > 0) await Promise.all(this.work.splice(0));
     const countFailovers = () => this.cluster.count("A shard has a new leader");
     const failovers = countFailovers();
-    const starts = this.cluster.count("Serving a shard");
+    const countAftermath = () =>
+      this.cluster.count("Serving a shard") + this.cluster.count("cut a tail that the leader does not have");
+    const aftermath = countAftermath();
     if (failovers > 0) history.failover();
     for (const topic of [topics.fast, topics.solo, topics.orders]) {
       for (const shard of topic.queueShards) await new Producer(this, shard).send(topic, [[this.draft("last")]]);
@@ -94,10 +98,11 @@ export class Workload {
       for (const { message } of deadLetters) history.deadLetter("billing", sightingOf(message!).value);
     }
     for (const [name, topic] of Object.entries(topics)) await this.readFinally(name, topic);
-    // A link that went silent is noticed only seconds later.
-    // A failover lasts from the naming of a leader until it serves, and the old one may answer meanwhile.
-    const wasUnderWay = failovers > 0 && this.cluster.count("Serving a shard") > starts;
-    if (countFailovers() > failovers || wasUnderWay) history.failover();
+    // A link that went silent is noticed only seconds later. So a failover lasts from the naming of a leader until it
+    // serves and the old one, which may answer async sends meanwhile, has heard of it.
+    this.noteLateFailover = () => {
+      if (countFailovers() > failovers || (failovers > 0 && countAftermath() > aftermath)) history.failover();
+    };
   }
 
   private track(work: Promise<unknown>): void {

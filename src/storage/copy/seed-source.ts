@@ -1,4 +1,4 @@
-import { invariant } from "../../model/errors.js";
+import { GantryError } from "../../model/errors.js";
 import { decodeChecked } from "../checked-file.js";
 import { readWholeFile } from "../disk.js";
 import type { ShardDirectory } from "../shard-directory.js";
@@ -7,6 +7,11 @@ import type { SnapshotStore } from "../snapshot-store.js";
 import { explainDiskError, fileDamaged } from "../storage-errors.js";
 import { encodeSeedChunk, FINISH, HEAD, REMOVED, SEED_DATA_BYTES_MAX, SEGMENT, SNAPSHOT } from "./seed-chunk.js";
 import type { SegmentFiles } from "./segment-files.js";
+
+/** A removal that began before the seed did may end during it. The other copy simply asks again. */
+function overtaken(): GantryError {
+  return new GantryError("UNAVAILABLE", "A segment was removed while it was being copied.", { retryable: true });
+}
 
 /** The newest snapshot and the log below it. Without a snapshot there are no chunks. */
 export async function* seedChunks(files: SegmentFiles, snapshots: Pick<SnapshotStore, "kept">): AsyncGenerator<Buffer> {
@@ -18,7 +23,7 @@ export async function* seedChunks(files: SegmentFiles, snapshots: Pick<SnapshotS
   const chunk = (part: number, start: number, end: number, data: Buffer = Buffer.alloc(0)): Buffer =>
     encodeSeedChunk({ shard: directory.shard, number: number++, part, start, end, data });
 
-  invariant(removed.end <= snapshot.position, "a segment was removed during a seed");
+  if (removed.end > snapshot.position) throw overtaken();
   yield chunk(HEAD, files.segmentAt(snapshot.position).start, snapshot.position);
   for (let offset = 0; offset < snapshot.bytes.length; offset += SEED_DATA_BYTES_MAX) {
     yield chunk(SNAPSHOT, offset, snapshot.bytes.length, snapshot.bytes.subarray(offset, offset + SEED_DATA_BYTES_MAX));
@@ -32,7 +37,7 @@ export async function* seedChunks(files: SegmentFiles, snapshots: Pick<SnapshotS
     end = Math.min(files.segmentAt(base).end, snapshot.position);
     for (let start = base; start < end; start += SEED_DATA_BYTES_MAX) {
       const data = await files.read(base, { start, end: Math.min(start + SEED_DATA_BYTES_MAX, end) });
-      invariant(!removed.has(base), "a segment was removed during a seed", { base });
+      if (removed.has(base)) throw overtaken();
       if (data.length > 0) yield chunk(SEGMENT, base, start + data.length, data);
       if (data.length < SEED_DATA_BYTES_MAX) break;
     }
