@@ -1,7 +1,7 @@
 import { blockLevel } from "./run-format.js";
 
-/** 8 MiB of inner blocks lead to the leaves of 33 million entries. */
-const INNER_BLOCKS_MAX = 2048;
+/** 20 MiB of inner blocks lead to the leaves of 16 million entries, and tell which terms are not in them. */
+const INNER_BLOCKS_MAX = 5120;
 const LEAVES_MAX = 1024;
 
 /** The most recently used blocks. Leaves have their own share, so that lookups of random keys keep the trees warm. */

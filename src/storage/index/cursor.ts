@@ -18,7 +18,10 @@ export class Cursor {
 export interface Source {
   /** Higher for entries that were indexed later. A merged source takes the highest of its parts. */
   readonly serial: number;
-  /** A cursor at the first entry at or after `key`. Returns a promise only if it needs the disk. */
+  /**
+   * A cursor at the first entry at or after `key`. It may be empty if that entry is of another term. Returns a promise
+   * only if it needs the disk.
+   */
   seek(key: Uint32Array): Cursor | Promise<Cursor>;
 }
 

@@ -8,12 +8,16 @@ import { ENTRY_WORDS } from "./entries.js";
 /**
  * A run is an index file: the sorted entries of one or more neighbouring segments, as a B-tree that is written once.
  * Block 0 is the header. A block follows all its children, so leaves are in order and the root is last. An inner block
- * holds the first entry of each child, with the child's block number in place of the record's size.
+ * holds the first entry of each child, with the child's block number in place of the record's size. A twig, the
+ * parent of leaves, has few children and fills the rest with a filter of their terms.
  */
 export const BLOCK_BYTES = 4096;
 export const BLOCK_WORDS: number = BLOCK_BYTES / 4;
 export const BLOCK_ENTRIES = 127;
-const LEVEL_WORD = BLOCK_WORDS - 3;
+export const TWIG_LEVEL = 1;
+export const TWIG_ENTRIES = 25;
+export const CONTENT_WORDS: number = BLOCK_WORDS - 3;
+const LEVEL_WORD = CONTENT_WORDS;
 const COUNT_WORD = BLOCK_WORDS - 2;
 const CHECKSUM_WORD = BLOCK_WORDS - 1;
 
@@ -66,9 +70,12 @@ export function blockEnd(block: Uint32Array): number {
   return block[COUNT_WORD]! * ENTRY_WORDS;
 }
 
-/** Completes a block whose entries are in place. */
+export function entriesPerBlock(level: number): number {
+  return level === TWIG_LEVEL ? TWIG_ENTRIES : BLOCK_ENTRIES;
+}
+
+/** Completes a block whose content is in place. */
 export function finishBlock(block: Uint32Array, run: RunName, number: number, level: number, count: number): void {
-  block.fill(0, count * ENTRY_WORDS);
   block[LEVEL_WORD] = level;
   block[COUNT_WORD] = count;
   block[CHECKSUM_WORD] = blockChecksum(block, run, number);
@@ -76,7 +83,8 @@ export function finishBlock(block: Uint32Array, run: RunName, number: number, le
 
 export function isBlockIntact(block: Uint32Array, run: RunName, number: number): boolean {
   const count = block[COUNT_WORD]!;
-  return count > 0 && count <= BLOCK_ENTRIES && block[CHECKSUM_WORD] === blockChecksum(block, run, number);
+  const fits = count > 0 && count <= entriesPerBlock(blockLevel(block));
+  return fits && block[CHECKSUM_WORD] === blockChecksum(block, run, number);
 }
 
 function blockChecksum(block: Uint32Array, run: RunName, number: number): number {

@@ -10,11 +10,14 @@ import {
   BLOCK_WORDS,
   bytesOf,
   encodeRunHeader,
+  entriesPerBlock,
   finishBlock,
   type RunHeader,
   type RunName,
   runPath,
+  TWIG_LEVEL,
 } from "./run-format.js";
+import { addTerm } from "./term-filter.js";
 
 /** The work between two turns of the event loop: about two milliseconds. With less, merges fall behind. */
 const SLICE_BLOCKS = 256;
@@ -33,6 +36,10 @@ interface OpenBlock {
   count: number;
 }
 
+function openBlock(): OpenBlock {
+  return { words: new Uint32Array(BLOCK_WORDS), count: 0 };
+}
+
 /** Turns sorted entries into blocks. */
 class TreeBuilder {
   blockCount: number = 0;
@@ -40,13 +47,14 @@ class TreeBuilder {
   pendingBlockCount: number = 0;
 
   private readonly pending: Uint32Array = new Uint32Array((SLICE_BLOCKS + 2 * LEVELS_MAX) * BLOCK_WORDS);
-  private readonly levels: OpenBlock[] = [{ words: new Uint32Array(BLOCK_WORDS), count: 0 }];
+  private readonly levels: OpenBlock[] = [openBlock(), openBlock()];
 
   constructor(private readonly run: RunName) {}
 
   add(words: Uint32Array, at: number): void {
     const leaf = this.levels[0]!;
     copyEntry(words, at, leaf.words, leaf.count * ENTRY_WORDS);
+    addTerm(this.levels[TWIG_LEVEL]!.words, words, at);
     this.entryCount++;
     if (++leaf.count === BLOCK_ENTRIES) this.emit(0);
   }
@@ -69,11 +77,12 @@ class TreeBuilder {
     const block = this.levels[level]!;
     finishBlock(block.words, this.run, ++this.blockCount, level, block.count);
     this.pending.set(block.words, this.pendingBlockCount++ * BLOCK_WORDS);
-    block.count = 0;
-    const parent = (this.levels[level + 1] ??= { words: new Uint32Array(BLOCK_WORDS), count: 0 });
+    const parent = (this.levels[level + 1] ??= openBlock());
     copyEntry(block.words, 0, parent.words, parent.count * ENTRY_WORDS);
     parent.words[parent.count * ENTRY_WORDS + 7] = this.blockCount;
-    if (++parent.count === BLOCK_ENTRIES) this.emit(level + 1);
+    block.words.fill(0);
+    block.count = 0;
+    if (++parent.count === entriesPerBlock(level + 1)) this.emit(level + 1);
   }
 }
 

@@ -4,7 +4,8 @@ import type { Range } from "../ranges.js";
 import type { BlockCache } from "./block-cache.js";
 import { Cursor, type Source } from "./cursor.js";
 import { ENTRY_WORDS, lowerBound } from "./entries.js";
-import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHeader } from "./run-format.js";
+import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHeader, TWIG_LEVEL } from "./run-format.js";
+import { mayHaveTerm } from "./term-filter.js";
 
 const READ_AHEAD_BLOCKS = 64;
 const NO_WORDS: Uint32Array = new Uint32Array(0);
@@ -83,6 +84,8 @@ export class Run implements Source, Range {
   private search(block: Uint32Array, number: number, key: Uint32Array): Cursor | Promise<Cursor> {
     const end = blockEnd(block);
     const at = lowerBound(block, 0, end, key);
+    // Past a twig's last entry, the one sought may be under the next twig, of which this filter knows nothing.
+    if (blockLevel(block) === TWIG_LEVEL && at < end && !mayHaveTerm(block, key)) return new Cursor(NO_WORDS, 0, 0);
     if (blockLevel(block) > 0) {
       const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
       if (child < 1 || child >= number) throw new RunUnreadable(this);
