@@ -6,16 +6,31 @@ import { Argument, Command, InvalidArgumentError } from "commander";
 import { Broker } from "./broker.js";
 import { type Figure, Figures, formatFigures } from "./figures.js";
 import type { Scenario } from "./scenario.js";
+import { append } from "./scenarios/append.js";
 import { ceiling } from "./scenarios/ceiling.js";
 import { failover } from "./scenarios/failover.js";
 import { lookup } from "./scenarios/lookup.js";
 import { memory } from "./scenarios/memory.js";
 import { order } from "./scenarios/order.js";
+import { queues } from "./scenarios/queues.js";
 import { retention } from "./scenarios/retention.js";
+import { soak } from "./scenarios/soak.js";
 import { timers } from "./scenarios/timers.js";
 
-const SCENARIOS = { ceiling, order, lookup, retention, timers, memory, failover } satisfies Record<string, Scenario>;
+const SCENARIOS = {
+  ceiling,
+  queues,
+  append,
+  order,
+  lookup,
+  retention,
+  timers,
+  memory,
+  failover,
+  soak,
+} satisfies Record<string, Scenario>;
 type ScenarioName = keyof typeof SCENARIOS;
+const USUAL = (Object.keys(SCENARIOS) as ScenarioName[]).filter((name) => name !== "soak");
 
 /** Only a hang takes this long. */
 const ROUND_MS_MAX = 20 * 60_000;
@@ -23,24 +38,30 @@ const ROUND_MS_MAX = 20 * 60_000;
 interface Options {
   quick?: boolean;
   rounds?: number;
+  minutes?: number;
   json?: boolean;
   cpuProf?: string;
 }
 
-function parseRounds(text: string): number {
+function parseCount(text: string): number {
   if (!/^[1-9]\d?$/.test(text)) throw new InvalidArgumentError("Give a whole number from 1 to 99.");
   return Number(text);
 }
 
-async function runScenario(name: ScenarioName, rounds: number, { quick = false, cpuProf }: Options): Promise<Figure[]> {
+async function runScenario(name: ScenarioName, rounds: number, options: Options): Promise<Figure[]> {
+  const { quick = false, minutes = quick ? 2 : 30, cpuProf } = options;
   const figures = new Figures();
   let brokers = 0;
-  const watchdog = setTimeout(() => {
-    console.error(`The scenario ${name} hangs.`);
-    process.exit(1);
-  }, rounds * ROUND_MS_MAX).unref();
+  const watchdog = setTimeout(
+    () => {
+      console.error(`The scenario ${name} hangs.`);
+      process.exit(1);
+    },
+    rounds * ROUND_MS_MAX + minutes * 60_000,
+  ).unref();
   await SCENARIOS[name].run({
     quick,
+    minutes,
     record: figures.add.bind(figures),
     async eachRound(measure: () => Promise<void>): Promise<void> {
       for (let round = 1; round <= rounds; round++) {
@@ -83,7 +104,7 @@ async function main(chosen: ScenarioName[], options: Options): Promise<void> {
     `${Math.round(totalmem() / 2 ** 30)} GiB, ${type()}, Node ${process.version}`;
   if (!options.json) console.log(`${machine}. Rounds: ${rounds}${options.quick ? ", at the quick scale" : ""}.`);
   const scenarios = [];
-  for (const name of chosen.length > 0 ? chosen : (Object.keys(SCENARIOS) as ScenarioName[])) {
+  for (const name of chosen.length > 0 ? chosen : USUAL) {
     const { method } = SCENARIOS[name];
     const figures = await runScenario(name, rounds, options);
     if (!options.json) console.log(`\n## ${name}\n\n${method}\n\n${formatFigures(figures)}`);
@@ -97,9 +118,10 @@ process.on("SIGINT", () => process.exit(130)).on("SIGTERM", () => process.exit(1
 
 await new Command("npm run bench --")
   .description("Measures real Gantry processes. Their data goes to TMPDIR, which needs a real disk with 4 GiB free.")
-  .addArgument(new Argument("[scenario...]", "default: all").choices(Object.keys(SCENARIOS)))
+  .addArgument(new Argument("[scenario...]", "default: all but soak").choices(Object.keys(SCENARIOS)))
   .option("--quick", "a small scale, to see that the scenarios run")
-  .option("--rounds <n>", "how often to measure each figure (default: 3, or 1 with --quick)", parseRounds)
+  .option("--rounds <n>", "how often to measure each figure (default: 3, or 1 with --quick)", parseCount)
+  .option("--minutes <n>", "how long soak runs (default: 30; with --quick a minute lasts a second)", parseCount)
   .option("--json", "print one JSON object, with every round's values")
   .option("--cpu-prof <dir>", "write a CPU profile of each broker, and of the client beside it, to this directory")
   .action(main)

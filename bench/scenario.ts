@@ -7,6 +7,8 @@ export const CONCURRENCY = 64;
 export interface Context {
   /** A small scale that only shows that the scenario runs. */
   readonly quick: boolean;
+  /** How long a scenario runs that is bounded by time. */
+  readonly minutes: number;
   /** Runs `measure` once for each round. */
   eachRound(measure: () => Promise<void>): Promise<void>;
   withBroker<T>(use: (broker: Broker) => Promise<T>, serveFlags?: readonly string[]): Promise<T>;
