@@ -135,6 +135,13 @@ export function topicStatusFromProto(status: topics.TopicStatus): sdk.TopicDescr
       earliestOffset: Number(queue.earliestOffset),
       nextOffset: Number(queue.nextOffset),
       bytes: Number(queue.bytes),
+      messages: Number(queue.messages),
+      jumps: queue.jumps.map(({ fromOffset, toOffset, cause, timeMs }) => ({
+        fromOffset: Number(fromOffset),
+        toOffset: Number(toOffset),
+        cause: (["unknown", "damage", "forced-leader", "repair", "restore"] as const)[cause] ?? "unknown",
+        at: new Date(Number(timeMs)),
+      })),
     })),
     delayed: Number(status.delayed),
     undecided: Number(status.undecided),

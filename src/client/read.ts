@@ -219,8 +219,8 @@ const QUEUES_ADDED = new GantryError("CANCELLED", "The topic has more queues now
 async function* iterate(connection: Connection, plan: ReadPlan): AsyncGenerator<Message, void, undefined> {
   const read = new TopicRead(connection, plan);
   const reportGap = (gap: Gap): void => {
-    if (!plan.onGap) throw gap.error;
-    plan.onGap(gap);
+    if (plan.onGap) plan.onGap(gap);
+    else if (gap.error.code !== "OFFSETS_JUMPED") throw gap.error;
   };
   try {
     for (let chunk = await read.next(); chunk; chunk = await read.next()) {

@@ -44,6 +44,15 @@ export interface QueueStatus {
   /** The offset that the next message will take. */
   nextOffset: number;
   bytes: number;
+  /** How many messages it holds. Offsets that were jumped over do not count. */
+  messages: number;
+  /** Offsets that it skipped after a loss, until retention has passed them. It went on at `toOffset`. */
+  jumps: {
+    fromOffset: number;
+    toOffset: number;
+    cause: "unknown" | "damage" | "forced-leader" | "repair" | "restore";
+    at: Date;
+  }[];
 }
 
 /** A topic's settings, and what it holds. */

@@ -130,7 +130,7 @@ export interface ReadOptions extends MessageFilter {
   preferReplica?: boolean | string;
   /** Ends the loop, without an error, when it aborts. */
   signal?: AbortSignal;
-  /** Hears of messages that are damaged or gone, and lets the read go on. Without it, a gap throws. */
+  /** Hears of messages that are damaged or gone, and lets the read go on. Without it, any gap but OFFSETS_JUMPED throws. */
   onGap?: (gap: Gap) => void;
   /** Opts in to notices of the last 24 hours' transactions. It is called as the loop reaches them. */
   onTransactionNotice?: (notice: TransactionNotice) => void;

@@ -13,6 +13,7 @@ import { type Group, Mode, OnDeadLetter } from "../../gen/gantry/v1/group_pb.js"
 import { type MessageFilter, messageFilter } from "./message-filter.js";
 import { QueueProgress } from "./queue-progress.js";
 import { RangeSet } from "./range-set.js";
+import type { TopicState } from "./topics.js";
 
 export type OffsetsByQueue = Record<number, number>;
 
@@ -177,11 +178,12 @@ export class Groups {
     group.subscriptions.get(letter.member)?.use(letter.held!.queue).applyDeadLetter(letter);
   }
 
-  applyTrim({ topicId, queues }: Trim): void {
+  applyTrim({ topicId, queues }: Trim, topic: TopicState | undefined): void {
     for (const group of this.ofTopic(topicId)) {
       for (const { queue, earliest } of queues) {
         if (group.isBroadcast) group.starts[queue] = Math.max(group.starts[queue] ?? 0, earliest);
-        for (const subscription of group.subscriptions.values()) subscription.use(queue).trim(earliest);
+        const jumps = topic?.queue(queue).jumps;
+        for (const subscription of group.subscriptions.values()) subscription.use(queue).trim(earliest, jumps);
       }
     }
   }

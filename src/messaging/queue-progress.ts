@@ -8,6 +8,7 @@ import {
   QueueChangeSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
 import { LIMITS } from "../model/limits.js";
+import type { Jump } from "./jumps.js";
 import { RangeSet } from "./range-set.js";
 
 /**
@@ -38,6 +39,12 @@ export class QueueProgress {
       return `${LIMITS.failuresPerQueue} messages wait for a retry or block a sequence`;
     }
     return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
+  }
+
+  /** How many messages below `next` the scan has yet to settle. */
+  unpassedBelow(next: number, jumps: readonly Jump[]): number {
+    const below = (end: number): number => end - this.passed.countBelow(end);
+    return jumps.reduce((count, { start, end }) => count - (below(end) - below(start)), below(next));
   }
 
   /** The scan, or its parked key, has yet to settle it. */
@@ -93,7 +100,8 @@ export class QueueProgress {
   }
 
   /** Messages below `earliest` are gone. Those that were not settled count as missed. */
-  trim(earliest: number): void {
+  trim(earliest: number, jumps: readonly Jump[] = []): void {
+    for (const { start, end } of jumps) this.passed.add(start, Math.min(end, earliest));
     this.missed += earliest - this.passed.countBelow(earliest);
     this.passed.add(0, earliest);
     this.suspects.remove(0, earliest);

@@ -36,10 +36,16 @@ export class ShardState {
   readonly droppedIds: Set<string> = new Set();
   epoch: number = 0;
   private timeMs: number = 0;
+  private epochStartedAtMs: number = 0;
 
   constructor(shard: number) {
     this.shard = shard;
     this.topics = new Topics(shard);
+  }
+
+  /** A time at which no queue had gone further than this state says. */
+  get knownAtMs(): number {
+    return Math.max(this.timeMs, this.epochStartedAtMs);
   }
 
   /** The time to store with a message. It never steps back, so a queue is in time order too. */
@@ -64,6 +70,7 @@ export class ShardState {
     switch (kind) {
       case "epochStarted":
         this.epoch = value.epoch;
+        this.epochStartedAtMs = value.timeMs;
         return this.groups.applyEpoch(value.timeMs);
       case "topicDefined":
         return void this.topics.define(value);
@@ -80,8 +87,8 @@ export class ShardState {
       case "deadLetter":
         return this.groups.applyDeadLetter(value);
       case "trim":
-        this.topics.applyTrim(value);
-        return this.groups.applyTrim(value);
+        this.groups.applyTrim(value, this.topics.byId.get(value.topicId));
+        return this.topics.applyTrim(value);
       case "offsetsJumped":
         return this.topics.applyJump(value);
       case "batchStored":
@@ -108,8 +115,14 @@ export class ShardState {
   }
 
   save(): SnapshotSections {
-    const { epoch, timeMs } = this;
-    const own = { formatVersion: RECORD_FORMAT_VERSION, epoch, timeMs, droppedIds: [...this.droppedIds] };
+    const { epoch, timeMs, epochStartedAtMs } = this;
+    const own = {
+      formatVersion: RECORD_FORMAT_VERSION,
+      epoch,
+      timeMs,
+      epochStartedAtMs,
+      droppedIds: [...this.droppedIds],
+    };
     const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
     for (const [name, section] of this.sections()) sections.set(name, section.save());
     return sections;
@@ -121,6 +134,7 @@ export class ShardState {
     if (own.formatVersion > RECORD_FORMAT_VERSION) throw newerFormat(`a snapshot of version ${own.formatVersion}`);
     this.epoch = own.epoch;
     this.timeMs = own.timeMs;
+    this.epochStartedAtMs = own.epochStartedAtMs;
     for (const id of own.droppedIds) this.droppedIds.add(id);
     for (const [name, section] of this.sections()) section.restore(sections.get(name) ?? empty);
   }

@@ -2,6 +2,7 @@ import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { OffsetsJumped, Trim } from "../../gen/gantry/store/v1/records_pb.js";
 import { TopicsSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
+import type { Jump } from "./jumps.js";
 import { type Run, runEnd } from "./run.js";
 
 export interface QueueState {
@@ -9,9 +10,13 @@ export interface QueueState {
   earliest: number;
   next: number;
   bytes: number;
+  /** Those that end above `earliest`, in order. */
+  jumps: readonly Jump[];
   /** `next` as of the commit point, which is all that readers may see. Not stored. */
   committedNext: number;
 }
+
+const NO_JUMPS: readonly Jump[] = [];
 
 export class TopicState {
   readonly id: string;
@@ -32,7 +37,7 @@ export class TopicState {
 
   /** For reading. An unused queue stays unrecorded. */
   queue(number: number): Readonly<QueueState> {
-    return this.queues.get(number) ?? { number, earliest: 0, next: 0, bytes: 0, committedNext: 0 };
+    return this.queues.get(number) ?? { number, earliest: 0, next: 0, bytes: 0, jumps: NO_JUMPS, committedNext: 0 };
   }
 
   use(number: number): QueueState {
@@ -81,24 +86,31 @@ export class Topics {
       queue.earliest = trim.earliest;
       queue.next = Math.max(queue.next, trim.earliest);
       queue.bytes = queue.earliest === queue.next ? 0 : Math.max(0, queue.bytes - trim.bytes);
+      if (queue.jumps.length > 0) queue.jumps = queue.jumps.filter(({ end }) => end > trim.earliest);
     }
   }
 
-  applyJump({ topicId, next }: OffsetsJumped): void {
+  applyJump({ topicId, next, cause, timeMs }: OffsetsJumped): void {
     const topic = this.byId.get(topicId);
-    if (topic) for (const [queue, offset] of Object.entries(next)) topic.use(Number(queue)).next = offset;
+    if (!topic) return;
+    for (const [number, end] of Object.entries(next)) {
+      const queue = topic.use(Number(number));
+      queue.jumps = [...queue.jumps, { start: queue.next, end, cause, timeMs }];
+      queue.next = end;
+    }
   }
 
   save(): Uint8Array {
     const topics = [...this.byId.values()].map(({ definition, queues }) => ({
       definition,
       queues: [...queues.values()].flatMap(({ number, earliest, next, bytes }) => [number, earliest, next, bytes]),
+      jumps: [...queues.values()].flatMap(({ number, jumps }) => jumps.map((jump) => ({ queue: number, ...jump }))),
     }));
     return toBinary(TopicsSectionSchema, create(TopicsSectionSchema, { topics }));
   }
 
   restore(section: Uint8Array): void {
-    for (const { definition, queues } of fromBinary(TopicsSectionSchema, section).topics) {
+    for (const { definition, queues, jumps } of fromBinary(TopicsSectionSchema, section).topics) {
       const topic = this.define(definition!);
       for (let at = 0; at < queues.length; at += 4) {
         const queue = topic.use(queues[at]!);
@@ -106,6 +118,8 @@ export class Topics {
         queue.next = queues[at + 2]!;
         queue.bytes = queues[at + 3]!;
       }
+      for (const { queue, start, end, cause, timeMs } of jumps)
+        topic.use(queue).jumps = [...topic.queue(queue).jumps, { start, end, cause, timeMs }];
     }
   }
 }

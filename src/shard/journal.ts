@@ -169,6 +169,11 @@ export class Journal {
     const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
     this.state.applyEvent(event);
     if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
+    if (event.case === "offsetsJumped") {
+      const { topicId, next } = event.value;
+      for (const queue of this.state.topics.byId.get(topicId)?.queues.values() ?? [])
+        if (queue.number in next) this.publications.push({ position, topicId, queue, next: queue.next });
+    }
     if (event.case === "transactionStep")
       this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
   }

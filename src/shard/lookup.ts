@@ -7,6 +7,7 @@ import {
   FoundMessageSchema,
   MessageState,
 } from "../../gen/gantry/v1/admin_pb.js";
+import { stretchesOf } from "../messaging/jumps.js";
 import { lookupKeysOf } from "../messaging/message-fields.js";
 import { heldMessage } from "../messaging/records.js";
 import { messagesMentioning, readRun, type StoredMessage } from "../messaging/run.js";
@@ -21,7 +22,7 @@ import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
-import { offsetOutOfRange } from "./positions.js";
+import { lostOffsets, offsetOutOfRange } from "./positions.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
 import { standingBytes, Standings } from "./standings.js";
 
@@ -91,7 +92,7 @@ export class Lookup {
     if (offset >= topic.queue(queue).committedNext) return;
     const message = await this.deps.reader.messageAt(topic, queue, offset);
     if (offset < topic.queue(queue).earliest) throw offsetOutOfRange(topic, queue, offset);
-    if (!message) throw this.damaged(`Offset ${offset} of queue ${queue}`);
+    if (!message) throw lostOffsets(topic, queue, stretchesOf(topic.queue(queue).jumps, offset, offset + 1)[0]!);
     await this.add(message);
   }
 

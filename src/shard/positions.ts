@@ -1,4 +1,6 @@
 import { Edge, type Position } from "../../gen/gantry/v1/message_pb.js";
+import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
+import { JUMP_CAUSES, type Stretch } from "../messaging/jumps.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { LogReader } from "./log-reader.js";
@@ -13,6 +15,17 @@ export function offsetOutOfRange(topic: TopicState, queue: number, offset: numbe
     : new GantryError("OFFSET_OUT_OF_RANGE", `${place} is past the end: the next message takes offset ${next}.`, {
         hint: "Use that offset or a lower one.",
       });
+}
+
+/** Why a stretch of offsets that retention has not removed holds no message. */
+export function lostOffsets(topic: TopicState, queue: number, { start, end, jump }: Stretch): GantryError {
+  const place = `${end - start === 1 ? `Offset ${start}` : `Offsets ${start} to ${end - 1}`} of queue ${queue} in topic ${quote(topic.name)}`;
+  const hint = "See what is hurt with: gantry verify";
+  if (!jump) return new GantryError("DATA_DAMAGED", `${place} cannot be read: there is damage on disk.`, { hint });
+  const reason = `${place} ${end - start === 1 ? "was" : "were"} skipped after ${JUMP_CAUSES[jump.cause]}: messages sent before that may be lost.`;
+  return jump.cause === JumpCause.DAMAGE
+    ? new GantryError("DATA_DAMAGED", reason, { hint })
+    : new GantryError("OFFSETS_JUMPED", reason, { hint: `The queue goes on at offset ${jump.end}.` });
 }
 
 /** The topic's queues on this shard that are among `chosen`, or all of them if it is empty. */

@@ -16,6 +16,7 @@ import {
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../gen/gantry/v1/topic_pb.js";
 import type { Subscription } from "../messaging/groups.js";
+import { messagesBetween } from "../messaging/jumps.js";
 import { isSequenced } from "../messaging/retry-policy.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import type { TopicState } from "../messaging/topics.js";
@@ -34,13 +35,20 @@ export function describeTopic(state: ShardState, topic: TopicState): TopicStatus
   let undecided = 0n;
   for (const { topicId } of state.transactions.all()) if (topicId === topic.id) undecided++;
   const queues = topic.ownQueues.map((queue) => {
-    const { earliest, next, bytes } = topic.queue(queue);
+    const { earliest, next, bytes, jumps } = topic.queue(queue);
     return {
       queue,
       shard: state.shard,
       earliestOffset: BigInt(earliest),
       nextOffset: BigInt(next),
       bytes: BigInt(bytes),
+      messages: BigInt(messagesBetween(jumps, earliest, next)),
+      jumps: jumps.map(({ start, end, cause, timeMs }) => ({
+        fromOffset: BigInt(start),
+        toOffset: BigInt(end),
+        cause,
+        timeMs: BigInt(timeMs),
+      })),
     };
   });
   return create(TopicStatusSchema, { queues, undecided, delayed: BigInt(state.timers.pending(topic.id)) });
@@ -64,9 +72,9 @@ function backlogsOf(topic: TopicState, subscription: Subscription, dispatcher: D
   }
   return topic.ownQueues.map((queue) => {
     const progress = subscription.queue(queue);
-    const { next } = topic.queue(queue);
+    const { next, jumps } = topic.queue(queue);
     const leased = inFlight.get(queue) ?? { all: 0, failures: 0 };
-    let ready = next - progress.passed.countBelow(next) - (leased.all - leased.failures);
+    let ready = progress.unpassedBelow(next, jumps) - (leased.all - leased.failures);
     let retrying = 0;
     for (const { count } of progress.parked.values()) ready += count;
     for (const { state, offset, attempts } of progress.failures.values()) {

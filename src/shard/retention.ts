@@ -1,5 +1,6 @@
 import { PresenceChange } from "../../gen/gantry/store/v1/records_pb.js";
 import type { Subscription } from "../messaging/groups.js";
+import { messagesBetween } from "../messaging/jumps.js";
 import { terms } from "../messaging/terms.js";
 import type { QueueState, TopicState } from "../messaging/topics.js";
 import type { IndexEntry, Rank } from "../storage/log-store.js";
@@ -49,8 +50,12 @@ export class Retention {
         bytes,
         forced: next,
       }));
+    const count = cuts.reduce(
+      (sum, { queue, from, earliest }) => sum + messagesBetween(topic.queue(queue).jumps, from, earliest),
+      0,
+    );
     this.write(topic, cuts);
-    return cuts.reduce((sum, { from, earliest }) => sum + earliest - from, 0);
+    return count;
   }
 
   /** When the topic's oldest message was stored, or Infinity. */

@@ -1,5 +1,7 @@
 import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
+import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
+import { JUMP_CAUSES } from "../messaging/jumps.js";
 import type { EventInit } from "../messaging/records.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
@@ -10,10 +12,12 @@ import type { ShardApi } from "../model/shard-api.js";
 import type { Disk } from "../storage/disk.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import { openLogStore } from "../storage/open-log-store.js";
+import { explainDiskError } from "../storage/storage-errors.js";
+import { epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
 import { Duty, type DutyParts } from "./duty.js";
 import type { Writer } from "./journal.js";
 import { startOperations } from "./operations.js";
-import { Recovery } from "./recovery.js";
+import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./sender.js";
 import { TopicRead } from "./topic-read.js";
 
@@ -43,6 +47,8 @@ export interface Lead extends Writer {
   mayRemove(): boolean;
   /** The topics that the name server has on this shard. */
   topics(): readonly TopicDefinition[];
+  /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
+  readonly forcedAtEpoch?: number;
 }
 
 /** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
@@ -54,6 +60,8 @@ export class ShardCopy {
   private readonly state: ShardState;
   /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
   private recovery: Recovery | undefined;
+  /** The loss that a repair or a backup has marked this directory with. */
+  private loss: JumpCause | undefined;
   private duty: Duty | undefined;
   /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
   private readableFrom: number = Infinity;
@@ -81,12 +89,17 @@ export class ShardCopy {
     const { id, directory, disk, clock, logger, segmentBytes } = options;
     const replayer = new Recovery(id);
     const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION };
+    const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
-    return new ShardCopy(options, log, replayer);
+    const copy = new ShardCopy(options, log, replayer);
+    copy.loss = loss;
+    return copy;
   }
 
+  /** The highest epoch that this copy's shard is known or feared to have had. */
   get lastEpoch(): number {
-    return Math.max(this.log.lastEpoch, this.state.epoch);
+    const known = Math.max(this.log.lastEpoch, this.state.epoch);
+    return this.loss === undefined ? known : epochPastLost(known, this.options.clock.wallMs());
   }
 
   definitions(): HeldDefinitions {
@@ -107,18 +120,17 @@ export class ShardCopy {
 
   /** Resolves once the epoch's record is committed. Rejects if the duty ends first. */
   async lead(lead: Lead): Promise<ShardApi> {
-    const { id, clock, logger } = this.options;
+    const { clock } = this.options;
     const { epoch } = lead;
-    const jumps: EventInit[] = this.recovery?.jumps(() => lead.topics()) ?? [];
+    const jumps = this.jumps(lead);
     const duty = this.begin(lead, () => lead.mayRemove());
     const { journal } = duty.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: 0 };
-    if (jumps.length > 0)
-      logger.error({ shard: id }, "Damage may hide the newest messages of some queues: their offsets jump");
     journal.write([{ case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }, ...jumps]);
     await journal.committed();
     // So that the next start does not replay the damage, and jump again.
     if (jumps.length > 0) await duty.snapshots.take();
+    if (this.loss !== undefined) await this.forgetLoss();
     if (journal.stopped) throw journal.stopped;
     const { api, endStreams } = startOperations(duty.basics, this.log, this.serials);
     duty.endStreams = endStreams;
@@ -129,6 +141,8 @@ export class ShardCopy {
   follow(): (bytes: Buffer) => void {
     const { journal } = this.begin(undefined, () => true).basics;
     this.readableFrom = this.log.endPosition;
+    // Its leader has either lost nothing, or jumped already.
+    if (this.loss !== undefined) this.leftovers = Promise.all([this.leftovers, this.forgetLoss()]);
     return (bytes: Buffer): void => {
       const end = this.log.endPosition;
       try {
@@ -186,6 +200,33 @@ export class ShardCopy {
     this.rest(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
     await this.leftovers;
     await this.log.close();
+  }
+
+  /** The records that keep offsets which lost messages may have had from being given out again. */
+  private jumps({ forcedAtEpoch = 0, topics }: Lead): EventInit[] {
+    const { state, recovery } = this;
+    const { id, clock, logger } = this.options;
+    const accepted = forcedAtEpoch > 0 && state.epoch <= forcedAtEpoch ? JumpCause.FORCED_LEADER : this.loss;
+    if (accepted === undefined && !recovery?.metDamage) return [];
+    const why = { cause: accepted ?? JumpCause.DAMAGE, timeMs: Math.floor(clock.wallMs()) };
+    const records = jumpRecords(state, topics(), why, (queue): number =>
+      accepted === undefined
+        ? recovery!.hiddenOffsets(queue)
+        : jumpDistance(queue?.next ?? 0, state.knownAtMs, why.timeMs),
+    );
+    if (records.length > 0)
+      logger.error({ shard: id }, `The newest messages may be lost, so offsets jump after ${JUMP_CAUSES[why.cause]}`);
+    return records;
+  }
+
+  private async forgetLoss(): Promise<void> {
+    const { disk, directory } = this.options;
+    this.loss = undefined;
+    try {
+      await unmarkLoss(disk, directory);
+    } catch (caught) {
+      this.fail(GantryError.from(explainDiskError(caught, directory)));
+    }
   }
 
   private begin(writer: Writer | undefined, mayRemove: () => boolean): Duty {

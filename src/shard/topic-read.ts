@@ -1,15 +1,16 @@
 import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import { type ReadRequest, ReadResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
+import { stretchesOf } from "../messaging/jumps.js";
 import { type MessageFilter, messageFilter } from "../messaging/message-filter.js";
 import { asBuffer } from "../messaging/records.js";
 import { messagesOf, type Run, runEnd } from "../messaging/run.js";
 import type { TopicState } from "../messaging/topics.js";
 import { errorToProto } from "../model/error-proto.js";
-import { GantryError, quote } from "../model/errors.js";
+import type { GantryError } from "../model/errors.js";
 import { Alarm } from "./background.js";
 import { NoticeCursor } from "./notices.js";
 import type { Needs } from "./parts.js";
-import { checkOffsets, offsetOutOfRange, ownQueues, resolvePosition } from "./positions.js";
+import { checkOffsets, lostOffsets, offsetOutOfRange, ownQueues, resolvePosition } from "./positions.js";
 import { MessageBatch } from "./received-messages.js";
 
 const QUEUES_AT_ONCE = 8;
@@ -198,13 +199,13 @@ export class TopicRead {
     const { topic, batch } = this;
     if (batch.messages.length > 0) yield batch.take(this.deps.state.shard);
     const removedEnd = Math.min(Math.max(start, topic.queue(queue).earliest), end);
-    const place = `Offsets ${removedEnd} to ${end - 1} of queue ${queue} in topic ${quote(topic.name)}`;
-    const damaged = new GantryError("DATA_DAMAGED", `${place} are lost to damage on disk.`, {
-      hint: "Stop the broker and see what is hurt with: gantry verify",
-    });
     const parts = [
       { offset: start, count: removedEnd - start, error: offsetOutOfRange(topic, queue, start) },
-      { offset: removedEnd, count: end - removedEnd, error: damaged },
+      ...stretchesOf(topic.queue(queue).jumps, removedEnd, end).map((one) => ({
+        offset: one.start,
+        count: one.end - one.start,
+        error: lostOffsets(topic, queue, one),
+      })),
     ].filter(({ count }) => count > 0);
     yield encode({
       gaps: parts.map(({ offset, count, error }) => ({

@@ -10,6 +10,7 @@ export interface Shard extends ShardApi {
 
 interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
+  forcedAtEpoch?: number;
   onFailure(error: GantryError): void;
 }
 
@@ -29,7 +30,13 @@ export async function openShard(options: Options): Promise<Shard> {
   };
   try {
     const epoch = await options.nextEpoch(copy.lastEpoch);
-    const api = await copy.lead({ epoch, appended: () => undefined, mayRemove: () => true, topics: () => [] });
+    const api = await copy.lead({
+      epoch,
+      appended: () => undefined,
+      mayRemove: () => true,
+      topics: () => [],
+      forcedAtEpoch: options.forcedAtEpoch ?? 0,
+    });
     reports = true;
     return { ...api, epoch, definitions: () => copy.definitions(), close: () => (closing ??= close()) };
   } catch (caught) {

@@ -211,12 +211,13 @@ export class ShardHarness {
   }
 
   /** Opens the shard, after `stop` or `cutPower`. */
-  async start(): Promise<void> {
+  async start(forcedAtEpoch = 0): Promise<void> {
     const log = (level: keyof Logger) => (fields: Record<string, unknown>, text: string) =>
       void this.logs.push({ level, fields, text });
     const { directory, disk, clock, segmentBytes } = this;
     this.shard = await openShard({
       id: SHARD_ID,
+      forcedAtEpoch,
       directory,
       disk,
       clock,

@@ -359,7 +359,7 @@ export type Gap = Message<"gantry.v1.Gap"> & {
   count: bigint;
 
   /**
-   * DATA_DAMAGED, or OFFSET_OUT_OF_RANGE if retention overtook the read.
+   * DATA_DAMAGED; OFFSETS_JUMPED after a loss that an operator accepted; or OFFSET_OUT_OF_RANGE if retention overtook the read.
    *
    * @generated from field: gantry.v1.Error error = 4;
    */

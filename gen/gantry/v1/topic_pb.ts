@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/topic.proto.
  */
 export const file_gantry_v1_topic: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvdG9waWMucHJvdG8SCWdhbnRyeS52MSLPAgoFVG9waWMSDAoEbmFtZRgBIAEoCRITCgZxdWV1ZXMYAiABKA1IAIgBARIjCgdyb3V0aW5nGAMgASgOMhIuZ2FudHJ5LnYxLlJvdXRpbmcSDgoGYnJva2VyGAQgASgJEisKC3JlcGxpY2F0aW9uGAUgASgOMhYuZ2FudHJ5LnYxLlJlcGxpY2F0aW9uEhkKDHJldGVudGlvbl9tcxgGIAEoBEgBiAEBEhcKCm1heF9hZ2VfbXMYByABKARIAogBARIWCgltYXhfYnl0ZXMYCCABKARIA4gBARIiChVpZGVtcG90ZW5jeV93aW5kb3dfbXMYCSABKARIBIgBAUIJCgdfcXVldWVzQg8KDV9yZXRlbnRpb25fbXNCDQoLX21heF9hZ2VfbXNCDAoKX21heF9ieXRlc0IYChZfaWRlbXBvdGVuY3lfd2luZG93X21zImgKC1F1ZXVlU3RhdHVzEg0KBXF1ZXVlGAEgASgNEg0KBXNoYXJkGAIgASgNEhcKD2VhcmxpZXN0X29mZnNldBgDIAEoBBITCgtuZXh0X29mZnNldBgEIAEoBBINCgVieXRlcxgFIAEoBCJZCgtUb3BpY1N0YXR1cxImCgZxdWV1ZXMYASADKAsyFi5nYW50cnkudjEuUXVldWVTdGF0dXMSDwoHZGVsYXllZBgCIAEoBBIRCgl1bmRlY2lkZWQYAyABKAQqSwoHUm91dGluZxIXChNST1VUSU5HX1VOU1BFQ0lGSUVEEAASEwoPUk9VVElOR19DTFVTVEVSEAESEgoOUk9VVElOR19TSU5HTEUQAipXCgtSZXBsaWNhdGlvbhIbChdSRVBMSUNBVElPTl9VTlNQRUNJRklFRBAAEhQKEFJFUExJQ0FUSU9OX1NZTkMQARIVChFSRVBMSUNBVElPTl9BU1lOQxACQgJQAWIGcHJvdG8z");
+  fileDesc("ChVnYW50cnkvdjEvdG9waWMucHJvdG8SCWdhbnRyeS52MSLPAgoFVG9waWMSDAoEbmFtZRgBIAEoCRITCgZxdWV1ZXMYAiABKA1IAIgBARIjCgdyb3V0aW5nGAMgASgOMhIuZ2FudHJ5LnYxLlJvdXRpbmcSDgoGYnJva2VyGAQgASgJEisKC3JlcGxpY2F0aW9uGAUgASgOMhYuZ2FudHJ5LnYxLlJlcGxpY2F0aW9uEhkKDHJldGVudGlvbl9tcxgGIAEoBEgBiAEBEhcKCm1heF9hZ2VfbXMYByABKARIAogBARIWCgltYXhfYnl0ZXMYCCABKARIA4gBARIiChVpZGVtcG90ZW5jeV93aW5kb3dfbXMYCSABKARIBIgBAUIJCgdfcXVldWVzQg8KDV9yZXRlbnRpb25fbXNCDQoLX21heF9hZ2VfbXNCDAoKX21heF9ieXRlc0IYChZfaWRlbXBvdGVuY3lfd2luZG93X21zIqABCgtRdWV1ZVN0YXR1cxINCgVxdWV1ZRgBIAEoDRINCgVzaGFyZBgCIAEoDRIXCg9lYXJsaWVzdF9vZmZzZXQYAyABKAQSEwoLbmV4dF9vZmZzZXQYBCABKAQSDQoFYnl0ZXMYBSABKAQSEAoIbWVzc2FnZXMYBiABKAQSJAoFanVtcHMYByADKAsyFS5nYW50cnkudjEuT2Zmc2V0SnVtcCJqCgpPZmZzZXRKdW1wEhMKC2Zyb21fb2Zmc2V0GAEgASgEEhEKCXRvX29mZnNldBgCIAEoBBIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoBCJZCgtUb3BpY1N0YXR1cxImCgZxdWV1ZXMYASADKAsyFi5nYW50cnkudjEuUXVldWVTdGF0dXMSDwoHZGVsYXllZBgCIAEoBBIRCgl1bmRlY2lkZWQYAyABKAQqSwoHUm91dGluZxIXChNST1VUSU5HX1VOU1BFQ0lGSUVEEAASEwoPUk9VVElOR19DTFVTVEVSEAESEgoOUk9VVElOR19TSU5HTEUQAipXCgtSZXBsaWNhdGlvbhIbChdSRVBMSUNBVElPTl9VTlNQRUNJRklFRBAAEhQKEFJFUExJQ0FUSU9OX1NZTkMQARIVChFSRVBMSUNBVElPTl9BU1lOQxACKosBCglKdW1wQ2F1c2USGgoWSlVNUF9DQVVTRV9VTlNQRUNJRklFRBAAEhUKEUpVTVBfQ0FVU0VfREFNQUdFEAESHAoYSlVNUF9DQVVTRV9GT1JDRURfTEVBREVSEAISFQoRSlVNUF9DQVVTRV9SRVBBSVIQAxIWChJKVU1QX0NBVVNFX1JFU1RPUkUQBEICUAFiBnByb3RvMw");
 
 /**
  * A topic. In a request, a setting that is left out takes its default (create) or stays as it is (update).
@@ -122,6 +122,20 @@ export type QueueStatus = Message<"gantry.v1.QueueStatus"> & {
    * @generated from field: uint64 bytes = 5;
    */
   bytes: bigint;
+
+  /**
+   * How many messages it holds: the offsets from the earliest to the next, less those that were jumped over.
+   *
+   * @generated from field: uint64 messages = 6;
+   */
+  messages: bigint;
+
+  /**
+   * Oldest first. A jump is listed until retention has passed it.
+   *
+   * @generated from field: repeated gantry.v1.OffsetJump jumps = 7;
+   */
+  jumps: OffsetJump[];
 };
 
 /**
@@ -130,6 +144,42 @@ export type QueueStatus = Message<"gantry.v1.QueueStatus"> & {
  */
 export const QueueStatusSchema: GenMessage<QueueStatus> = /*@__PURE__*/
   messageDesc(file_gantry_v1_topic, 1);
+
+/**
+ * Offsets that a queue skipped after a loss. Lost messages may have had some of them; no other message ever will.
+ *
+ * @generated from message gantry.v1.OffsetJump
+ */
+export type OffsetJump = Message<"gantry.v1.OffsetJump"> & {
+  /**
+   * @generated from field: uint64 from_offset = 1;
+   */
+  fromOffset: bigint;
+
+  /**
+   * Where the queue went on.
+   *
+   * @generated from field: uint64 to_offset = 2;
+   */
+  toOffset: bigint;
+
+  /**
+   * @generated from field: gantry.v1.JumpCause cause = 3;
+   */
+  cause: JumpCause;
+
+  /**
+   * @generated from field: uint64 time_ms = 4;
+   */
+  timeMs: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.OffsetJump.
+ * Use `create(OffsetJumpSchema)` to create a new message.
+ */
+export const OffsetJumpSchema: GenMessage<OffsetJump> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_topic, 2);
 
 /**
  * @generated from message gantry.v1.TopicStatus
@@ -160,7 +210,7 @@ export type TopicStatus = Message<"gantry.v1.TopicStatus"> & {
  * Use `create(TopicStatusSchema)` to create a new message.
  */
 export const TopicStatusSchema: GenMessage<TopicStatus> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_topic, 2);
+  messageDesc(file_gantry_v1_topic, 3);
 
 /**
  * @generated from enum gantry.v1.Routing
@@ -221,4 +271,42 @@ export enum Replication {
  */
 export const ReplicationSchema: GenEnum<Replication> = /*@__PURE__*/
   enumDesc(file_gantry_v1_topic, 1);
+
+/**
+ * @generated from enum gantry.v1.JumpCause
+ */
+export enum JumpCause {
+  /**
+   * @generated from enum value: JUMP_CAUSE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * Damage hid the newest messages at a start.
+   *
+   * @generated from enum value: JUMP_CAUSE_DAMAGE = 1;
+   */
+  DAMAGE = 1,
+
+  /**
+   * @generated from enum value: JUMP_CAUSE_FORCED_LEADER = 2;
+   */
+  FORCED_LEADER = 2,
+
+  /**
+   * @generated from enum value: JUMP_CAUSE_REPAIR = 3;
+   */
+  REPAIR = 3,
+
+  /**
+   * @generated from enum value: JUMP_CAUSE_RESTORE = 4;
+   */
+  RESTORE = 4,
+}
+
+/**
+ * Describes the enum gantry.v1.JumpCause.
+ */
+export const JumpCauseSchema: GenEnum<JumpCause> = /*@__PURE__*/
+  enumDesc(file_gantry_v1_topic, 2);
 

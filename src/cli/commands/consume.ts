@@ -189,6 +189,7 @@ async function readTopic(client: Client, topic: string, options: ConsumeOptions)
   let printed = 0;
   let missing = 0;
   const onGap = (gap: Gap): void => {
+    if (gap.error.code === "OFFSETS_JUMPED") return note(`warning: ${gap.error.reason}`);
     missing += gap.count;
     note(
       `warning: queue ${gap.queue} lacks ${counted(gap.count, "message")} from offset ${gap.offset}: ${gap.error.message}`,

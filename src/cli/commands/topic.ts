@@ -78,13 +78,16 @@ async function describe(name: string, options: TopicOptions): Promise<void> {
     async ({ admin }) => [await admin.describeTopic(name), await admin.listGroups({ topic: name })] as const,
   );
   const { queues, delayed, undecided } = topic.status;
+  const jumps = queues.flatMap(({ queue, jumps }) =>
+    jumps.map(({ fromOffset, toOffset, cause, at }) => [queue, fromOffset, toOffset, cause, at.toISOString()]),
+  );
   const groupNames = groups.map((group) => group.name);
   await printResult(
     options,
     { ...topic, groups: groupNames },
     fields({
       ...settingFields(topic),
-      Messages: queues.reduce((sum, queue) => sum + queue.nextOffset - queue.earliestOffset, 0),
+      Messages: queues.reduce((sum, queue) => sum + queue.messages, 0),
       Size: formatSize(queues.reduce((sum, queue) => sum + queue.bytes, 0)),
       Delayed: delayed,
       "Half messages": undecided,
@@ -93,15 +96,22 @@ async function describe(name: string, options: TopicOptions): Promise<void> {
     "",
     table(
       ["QUEUE", "SHARD", "EARLIEST", "NEXT", "MESSAGES", "SIZE"],
-      queues.map(({ queue, shard, earliestOffset, nextOffset, bytes }) => [
+      queues.map(({ queue, shard, earliestOffset, nextOffset, messages, bytes }) => [
         queue,
         shard,
         earliestOffset,
         nextOffset,
-        nextOffset - earliestOffset,
+        messages,
         formatSize(bytes),
       ]),
     ),
+    ...(jumps.length > 0
+      ? [
+          "",
+          "Messages may have been lost where offsets jumped:",
+          table(["QUEUE", "FROM", "TO", "CAUSE", "TIME"], jumps),
+        ]
+      : []),
   );
 }
 

@@ -1,12 +1,13 @@
 import { Fifo } from "../../model/fifo.js";
 import type { Subscription } from "../../messaging/groups.js";
+import { type Stretch, stretchesOf } from "../../messaging/jumps.js";
 import type { QueueProgress } from "../../messaging/queue-progress.js";
 import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging/run.js";
 import type { TopicState } from "../../messaging/topics.js";
 import type { Entry, Sequence } from "./entry.js";
 
 /** Hears of offsets that could not be read. */
-export type Loss = (feed: Feed, start: number, end: number) => void;
+export type Loss = (feed: Feed, stretch: Stretch) => void;
 
 /** A subscription's scan of one queue: where it is, the runs read ahead of it, and what it has taken up. */
 export class Feed {
@@ -68,7 +69,7 @@ export class Feed {
         this.bufferedBytes -= this.runs.shift()!.run.record.length;
       } else if (offset < readable) {
         this.next = Math.min(readable, passed.nextPresent(offset));
-        lose(this, offset, this.next);
+        for (const stretch of stretchesOf(this.topic.queue(this.queue).jumps, offset, this.next)) lose(this, stretch);
       } else {
         this.hasKeys = cursor?.run.hasKeys ?? false;
         return (this.upcoming = cursor?.take(offset));

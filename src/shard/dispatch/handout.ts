@@ -1,3 +1,4 @@
+import type { Stretch } from "../../messaging/jumps.js";
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { Fifo } from "../../model/fifo.js";
 import type { GroupState } from "../../messaging/groups.js";
@@ -106,9 +107,10 @@ export class Handout {
     }
   }
 
-  private readonly lose: Loss = (feed: Feed, start: number, end: number): void => {
+  private readonly lose: Loss = (feed: Feed, { start, end, jump }: Stretch): void => {
     const draft = this.parts.backlog.draftOf(feed);
     draft.passed.add(start, end);
+    if (jump) return;
     draft.missed += end - start;
     this.parts.rereader.reportDamage(feed.queue, start, end);
   };

@@ -10,13 +10,15 @@ import type { GroupDefinition, TopicDefinition } from "./definitions_pb.js";
 import { file_gantry_store_v1_definitions } from "./definitions_pb.js";
 import type { Half, QueueChange, TimerSlot } from "./records_pb.js";
 import { file_gantry_store_v1_records } from "./records_pb.js";
+import type { JumpCause } from "../../v1/topic_pb.js";
+import { file_gantry_v1_topic } from "../../v1/topic_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file gantry/store/v1/snapshot.proto.
  */
 export const file_gantry_store_v1_snapshot: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJbCgxTaGFyZFNlY3Rpb24SFgoOZm9ybWF0X3ZlcnNpb24YASABKA0SDQoFZXBvY2gYAiABKA0SDwoHdGltZV9tcxgDIAEoARITCgtkcm9wcGVkX2lkcxgEIAMoCSI/Cg1Ub3BpY3NTZWN0aW9uEi4KBnRvcGljcxgBIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5Ub3BpY1NuYXBzaG90IlUKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QingIKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBInkKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Ik0KDVF1ZXVlU25hcHNob3QSLgoIcHJvZ3Jlc3MYASABKAsyHC5nYW50cnkuc3RvcmUudjEuUXVldWVDaGFuZ2USDAoEZGVhZBgCIAEoASJTChBQcm9kdWNlcnNTZWN0aW9uEhEKCXByb2R1Y2VycxgBIAEoDBIXCg9mb3Jnb3R0ZW5fYXRfbXMYAiABKAESEwoLc3dlcHRfYXRfbXMYAyABKAEiUgoTVHJhbnNhY3Rpb25zU2VjdGlvbhIoCgl1bmRlY2lkZWQYASADKAsyFS5nYW50cnkuc3RvcmUudjEuSGFsZhIRCglsYXN0X3N0ZXAYAiABKAEi1wEKDVRpbWVyc1NlY3Rpb24SKwoHY3Vyc29ycxgBIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSFgoObGFzdF9kdWVfYXRfbXMYAiADKAESEwoLbGFzdF9udW1iZXIYAyABKAESPAoHcGVuZGluZxgEIAMoCzIrLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNTZWN0aW9uLlBlbmRpbmdFbnRyeRouCgxQZW5kaW5nRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJNCg9TZWdtZW50c1NlY3Rpb24SKQoEdXNlcxgBIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50VXNlEg8KB3JlbW92ZWQYAiADKAEiUQoKU2VnbWVudFVzZRIPCgdzZWdtZW50GAEgASgBEhAKCHRvcGljX2lkGAIgASgJEg0KBWJ5dGVzGAMgASgBEhEKCW5ld2VzdF9tcxgEIAEoAWIGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_records]);
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ4CgxTaGFyZFNlY3Rpb24SFgoOZm9ybWF0X3ZlcnNpb24YASABKA0SDQoFZXBvY2gYAiABKA0SDwoHdGltZV9tcxgDIAEoARITCgtkcm9wcGVkX2lkcxgEIAMoCRIbChNlcG9jaF9zdGFydGVkX2F0X21zGAUgASgBIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QigAEKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcCJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QingIKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBInkKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Ik0KDVF1ZXVlU25hcHNob3QSLgoIcHJvZ3Jlc3MYASABKAsyHC5nYW50cnkuc3RvcmUudjEuUXVldWVDaGFuZ2USDAoEZGVhZBgCIAEoASJTChBQcm9kdWNlcnNTZWN0aW9uEhEKCXByb2R1Y2VycxgBIAEoDBIXCg9mb3Jnb3R0ZW5fYXRfbXMYAiABKAESEwoLc3dlcHRfYXRfbXMYAyABKAEiUgoTVHJhbnNhY3Rpb25zU2VjdGlvbhIoCgl1bmRlY2lkZWQYASADKAsyFS5nYW50cnkuc3RvcmUudjEuSGFsZhIRCglsYXN0X3N0ZXAYAiABKAEi1wEKDVRpbWVyc1NlY3Rpb24SKwoHY3Vyc29ycxgBIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSFgoObGFzdF9kdWVfYXRfbXMYAiADKAESEwoLbGFzdF9udW1iZXIYAyABKAESPAoHcGVuZGluZxgEIAMoCzIrLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNTZWN0aW9uLlBlbmRpbmdFbnRyeRouCgxQZW5kaW5nRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJNCg9TZWdtZW50c1NlY3Rpb24SKQoEdXNlcxgBIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50VXNlEg8KB3JlbW92ZWQYAiADKAEiUQoKU2VnbWVudFVzZRIPCgdzZWdtZW50GAEgASgBEhAKCHRvcGljX2lkGAIgASgJEg0KBWJ5dGVzGAMgASgBEhEKCW5ld2VzdF9tcxgEIAEoAWIGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
 
 /**
  * @generated from message gantry.store.v1.ShardSection
@@ -47,6 +49,11 @@ export type ShardSection = Message<"gantry.store.v1.ShardSection"> & {
    * @generated from field: repeated string dropped_ids = 4;
    */
   droppedIds: string[];
+
+  /**
+   * @generated from field: double epoch_started_at_ms = 5;
+   */
+  epochStartedAtMs: number;
 };
 
 /**
@@ -88,6 +95,11 @@ export type TopicSnapshot = Message<"gantry.store.v1.TopicSnapshot"> & {
    * @generated from field: repeated double queues = 2;
    */
   queues: number[];
+
+  /**
+   * @generated from field: repeated gantry.store.v1.QueueJump jumps = 3;
+   */
+  jumps: QueueJump[];
 };
 
 /**
@@ -96,6 +108,45 @@ export type TopicSnapshot = Message<"gantry.store.v1.TopicSnapshot"> & {
  */
 export const TopicSnapshotSchema: GenMessage<TopicSnapshot> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_snapshot, 2);
+
+/**
+ * Offsets [start, end) were skipped.
+ *
+ * @generated from message gantry.store.v1.QueueJump
+ */
+export type QueueJump = Message<"gantry.store.v1.QueueJump"> & {
+  /**
+   * @generated from field: uint32 queue = 1;
+   */
+  queue: number;
+
+  /**
+   * @generated from field: double start = 2;
+   */
+  start: number;
+
+  /**
+   * @generated from field: double end = 3;
+   */
+  end: number;
+
+  /**
+   * @generated from field: gantry.v1.JumpCause cause = 4;
+   */
+  cause: JumpCause;
+
+  /**
+   * @generated from field: double time_ms = 5;
+   */
+  timeMs: number;
+};
+
+/**
+ * Describes the message gantry.store.v1.QueueJump.
+ * Use `create(QueueJumpSchema)` to create a new message.
+ */
+export const QueueJumpSchema: GenMessage<QueueJump> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_snapshot, 3);
 
 /**
  * @generated from message gantry.store.v1.GroupsSection
@@ -112,7 +163,7 @@ export type GroupsSection = Message<"gantry.store.v1.GroupsSection"> & {
  * Use `create(GroupsSectionSchema)` to create a new message.
  */
 export const GroupsSectionSchema: GenMessage<GroupsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 3);
+  messageDesc(file_gantry_store_v1_snapshot, 4);
 
 /**
  * @generated from message gantry.store.v1.GroupSnapshot
@@ -151,7 +202,7 @@ export type GroupSnapshot = Message<"gantry.store.v1.GroupSnapshot"> & {
  * Use `create(GroupSnapshotSchema)` to create a new message.
  */
 export const GroupSnapshotSchema: GenMessage<GroupSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 4);
+  messageDesc(file_gantry_store_v1_snapshot, 5);
 
 /**
  * @generated from message gantry.store.v1.SubscriptionSnapshot
@@ -183,7 +234,7 @@ export type SubscriptionSnapshot = Message<"gantry.store.v1.SubscriptionSnapshot
  * Use `create(SubscriptionSnapshotSchema)` to create a new message.
  */
 export const SubscriptionSnapshotSchema: GenMessage<SubscriptionSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 5);
+  messageDesc(file_gantry_store_v1_snapshot, 6);
 
 /**
  * @generated from message gantry.store.v1.QueueSnapshot
@@ -207,7 +258,7 @@ export type QueueSnapshot = Message<"gantry.store.v1.QueueSnapshot"> & {
  * Use `create(QueueSnapshotSchema)` to create a new message.
  */
 export const QueueSnapshotSchema: GenMessage<QueueSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 6);
+  messageDesc(file_gantry_store_v1_snapshot, 7);
 
 /**
  * @generated from message gantry.store.v1.ProducersSection
@@ -238,7 +289,7 @@ export type ProducersSection = Message<"gantry.store.v1.ProducersSection"> & {
  * Use `create(ProducersSectionSchema)` to create a new message.
  */
 export const ProducersSectionSchema: GenMessage<ProducersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 7);
+  messageDesc(file_gantry_store_v1_snapshot, 8);
 
 /**
  * @generated from message gantry.store.v1.TransactionsSection
@@ -262,7 +313,7 @@ export type TransactionsSection = Message<"gantry.store.v1.TransactionsSection">
  * Use `create(TransactionsSectionSchema)` to create a new message.
  */
 export const TransactionsSectionSchema: GenMessage<TransactionsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 8);
+  messageDesc(file_gantry_store_v1_snapshot, 9);
 
 /**
  * @generated from message gantry.store.v1.TimersSection
@@ -300,7 +351,7 @@ export type TimersSection = Message<"gantry.store.v1.TimersSection"> & {
  * Use `create(TimersSectionSchema)` to create a new message.
  */
 export const TimersSectionSchema: GenMessage<TimersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 9);
+  messageDesc(file_gantry_store_v1_snapshot, 10);
 
 /**
  * @generated from message gantry.store.v1.SegmentsSection
@@ -324,7 +375,7 @@ export type SegmentsSection = Message<"gantry.store.v1.SegmentsSection"> & {
  * Use `create(SegmentsSectionSchema)` to create a new message.
  */
 export const SegmentsSectionSchema: GenMessage<SegmentsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 10);
+  messageDesc(file_gantry_store_v1_snapshot, 11);
 
 /**
  * The runs of one topic in one segment.
@@ -358,5 +409,5 @@ export type SegmentUse = Message<"gantry.store.v1.SegmentUse"> & {
  * Use `create(SegmentUseSchema)` to create a new message.
  */
 export const SegmentUseSchema: GenMessage<SegmentUse> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 11);
+  messageDesc(file_gantry_store_v1_snapshot, 12);
 

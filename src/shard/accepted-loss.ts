@@ -1,0 +1,52 @@
+/** How far offsets and epochs jump when an operator accepts that the end of a log is gone, and nobody knows how much. */
+import { join } from "node:path";
+import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
+import { GantryError } from "../model/errors.js";
+import { type FileFormat, readCheckedFile, writeCheckedFile } from "../storage/checked-file.js";
+import type { Disk } from "../storage/disk.js";
+import { RANK_MAX } from "../storage/log-store.js";
+
+/** More than one queue can keep up. */
+const OFFSETS_PER_MS = 1000;
+/** For clocks that disagree. */
+const SPARE_OFFSETS = 1e9;
+/** No log is older. */
+const ORIGIN_MS = Date.UTC(2026, 0, 1);
+
+export const LOSS_FILE = "loss";
+export const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
+
+/**
+ * How many offsets a queue skips, if it was at `next` at `knownAtMs`. The distance grows with time, so a backup that is
+ * restored twice also passes what was given out after the first time. Half of the offsets that are left always remain.
+ */
+export function jumpDistance(next: number, knownAtMs: number, nowMs: number): number {
+  const elapsedMs = Math.max(0, nowMs - Math.max(knownAtMs, ORIGIN_MS));
+  return Math.floor(Math.min(SPARE_OFFSETS + elapsedMs * OFFSETS_PER_MS, (RANK_MAX - next) / 2));
+}
+
+/** Message ids hold the epoch, and the name server may have forgotten epochs too. A shard takes less than one a second. */
+export function epochPastLost(lastKnown: number, nowMs: number): number {
+  return Math.max(lastKnown + 1, Math.floor((nowMs - ORIGIN_MS) / 1000));
+}
+
+/** Makes the shard in this directory jump when it next leads. */
+export function markLoss(disk: Disk, directory: string, cause: JumpCause): Promise<void> {
+  return writeCheckedFile(disk, join(directory, LOSS_FILE), LOSS_FORMAT, Uint8Array.of(cause));
+}
+
+/** A damaged mark still counts. */
+export async function markedLoss(disk: Disk, directory: string): Promise<JumpCause | undefined> {
+  try {
+    const payload = await readCheckedFile(disk, join(directory, LOSS_FILE), LOSS_FORMAT);
+    return payload && (payload[0]! in JumpCause ? payload[0]! : JumpCause.UNSPECIFIED);
+  } catch (caught) {
+    if (GantryError.from(caught).code === "DATA_DAMAGED") return JumpCause.UNSPECIFIED;
+    throw caught;
+  }
+}
+
+export async function unmarkLoss(disk: Disk, directory: string): Promise<void> {
+  await disk.remove(join(directory, LOSS_FILE));
+  await disk.syncDirectory(directory);
+}
