@@ -9,6 +9,7 @@ lint:
     - SERVICE_SUFFIX
   ignore:
     # Standard protocols, whose names are not ours to choose.
+    - proto/apache
     - proto/grpc
     - proto/google
 breaking:

@@ -4,6 +4,7 @@ import type { ApiContext } from "./context.js";
 import { FailureApi } from "./failure-api.js";
 import { GroupApi } from "./group-api.js";
 import { LookupApi } from "./lookup-api.js";
+import { PollApi } from "./poll-api.js";
 import { ProducerApi } from "./producer-api.js";
 import { Resolver } from "./resolver.js";
 import { TopicApi } from "./topic-api.js";
@@ -12,6 +13,7 @@ import { TopicApi } from "./topic-api.js";
 export interface Api {
   readonly producer: ProducerApi;
   readonly consumer: ConsumerApi;
+  readonly polls: PollApi;
   readonly topics: TopicApi;
   readonly groups: GroupApi;
   readonly failures: FailureApi;
@@ -24,6 +26,7 @@ export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTo
   return {
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
+    polls: new PollApi(context),
     topics: new TopicApi(context),
     groups: new GroupApi(context),
     failures: new FailureApi(context),

@@ -34,7 +34,7 @@ interface Settled {
   stale: LeaseRange[];
 }
 
-function checkSubscription(existing: Group, asked: Group): void {
+export function checkSubscription(existing: Group, asked: Group): void {
   const differences = subscriptionDifferences(existing, asked);
   if (differences.length === 0) return;
   const side = (which: "existing" | "asked"): string =>

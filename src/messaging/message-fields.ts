@@ -27,6 +27,10 @@ export function tagOf(message: MessageBytes): string {
   return textField(message, MESSAGE_TAGS.tag);
 }
 
+export function idempotencyKeyOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.idempotencyKey);
+}
+
 export function lookupKeysOf({ bytes, start, end }: MessageBytes): string[] {
   const keys: string[] = [];
   for (reader.reset(bytes, start, end); reader.at < end;) {

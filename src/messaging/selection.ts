@@ -1,5 +1,6 @@
 import type { Selection } from "../../gen/gantry/v1/group_pb.js";
-import { formatMessageId } from "../model/ids.js";
+import { formatMessageId, isBroughtId } from "../model/ids.js";
+import { idempotencyKeyOf } from "./message-fields.js";
 import { messageFilter } from "./message-filter.js";
 import type { StoredMessage } from "./run.js";
 
@@ -22,8 +23,9 @@ export function compileSelection(selection: Selection, shard: number): Selector 
   const { filter, member, queue, offset, orderKey, errorContains } = selection;
   const id = selection.id.toLowerCase();
   const passes = messageFilter(filter);
-  const matches = (message: StoredMessage): boolean =>
-    passes(message) && (id === "" || id === formatMessageId({ ...message, shard }));
+  const idOf = (message: StoredMessage): string =>
+    isBroughtId(id) ? idempotencyKeyOf(message).toLowerCase() : formatMessageId({ ...message, shard });
+  const matches = (message: StoredMessage): boolean => passes(message) && (id === "" || id === idOf(message));
   return {
     mayMatch: (facts: FailureFacts): boolean =>
       (member === "" || member === facts.member) &&

@@ -31,6 +31,11 @@ export function parseMessageId(text: string): MessageId | undefined {
   return { shard: part(0, 4), epoch: part(4, 12), serial: part(12, 24) };
 }
 
+/** An id that a sender made, and brought along as the idempotency key. It finds the message as the broker's own does. */
+export function isBroughtId(text: string): boolean {
+  return /^[0-9a-f]{32,64}$/i.test(text);
+}
+
 /** Names a member on one shard. The random part keeps the leases of another epoch or member from matching. */
 export function formatMemberHandle(shard: number, token: string): string {
   return `${shard}.${token}`;

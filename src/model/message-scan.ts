@@ -14,10 +14,13 @@ export const MESSAGE_TAGS = {
   deliverAtMs: fieldTag(7, VARINT),
   idempotencyKey: fieldTag(8, DELIMITED),
   queue: fieldTag(9, VARINT),
+  origin: fieldTag(15, DELIMITED),
 } as const;
 
 export const MAP_KEY_TAG: number = fieldTag(1, DELIMITED);
 export const MAP_VALUE_TAG: number = fieldTag(2, DELIMITED);
+
+const ORIGIN_BYTES_MAX = 1024;
 
 /** Every field at its limit, with its framing. Only a message that repeats a single field can be larger. */
 const MESSAGE_BYTES_MAX = LIMITS.bodyBytes + 64 * 1024;
@@ -143,6 +146,10 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       deliverAtMs = reader.varint();
     } else if (tag === MESSAGE_TAGS.queue) {
       queue = reader.varint();
+    } else if (tag === MESSAGE_TAGS.origin) {
+      const originStart = reader.delimited();
+      const size = reader.at - originStart;
+      if (size > ORIGIN_BYTES_MAX) throw tooLarge("origin", size, ORIGIN_BYTES_MAX, "bytes", "Leave it out.");
     } else {
       // Stored as it is, it could pass for a field that the broker sets, or one that a later release gives a meaning.
       throw new GantryError(

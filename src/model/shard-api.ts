@@ -48,6 +48,8 @@ export interface JoinOptions {
   /** 0 if the client did not say. */
   readonly concurrency: number;
   readonly keepsSequence: boolean;
+  /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
+  readonly retriesExpiredAtOnce?: boolean;
 }
 
 /** Where one shard's share of a pull goes. The shard calls it synchronously, so shards can share one budget. */

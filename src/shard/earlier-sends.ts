@@ -15,6 +15,7 @@ import type { Needs } from "./parts.js";
 type Deps = Needs<"state" | "journal" | "reader" | "clock">;
 
 const LOOKUPS_AT_ONCE = 16;
+const USES_LISTED = 16;
 const USES_PER_SCAN = 1024;
 /** More than one, since a clock that steps back can rank the latest use below an earlier one. */
 const LAST_USES_READ = 4;
@@ -63,6 +64,18 @@ function* keysIn(hits: readonly Hit[], topic: TopicState, shard: number): Genera
     const receipts = decodeReceipts(event.value.receipts, shard) as Receipt[];
     for (const [index, key] of event.value.keys.entries()) yield [key, { ...receipts[index]!, duplicate: true }];
   }
+}
+
+/** The messages that were stored under an idempotency key, inside the window or before it. */
+export async function receiptsOfKey(
+  { state, reader }: Needs<"state" | "reader">,
+  topic: TopicState,
+  key: string,
+): Promise<Receipt[]> {
+  const term = terms.idempotencyKey(topic.id, key);
+  const hits = await reader.search({ term, from: { major: 0, minor: 0 }, limit: USES_LISTED });
+  const uses = [...keysIn(hits, topic, state.shard)].filter(([stored]) => stored === key);
+  return [...new Map(uses.map(([, receipt]) => [`${receipt.epoch}.${receipt.serial}`, receipt])).values()];
 }
 
 /** A key has one use, and one more after each rollback. */

@@ -14,10 +14,11 @@ import { messagesMentioning, readRun, type StoredMessage } from "../messaging/ru
 import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
-import { parseMessageId } from "../model/ids.js";
+import { formatMessageId, isBroughtId, parseMessageId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
 import type { Page } from "../model/shard-api.js";
 import { RANK_MAX } from "../storage/log-store.js";
+import { receiptsOfKey } from "./earlier-sends.js";
 import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
@@ -51,11 +52,18 @@ export class Lookup {
   async run(): Promise<FindMessagesResponse> {
     const { by } = this.request;
     let nextPageToken = "";
-    if (by.case === "id") await this.byId(by.value);
+    if (by.case === "id" && isBroughtId(by.value)) await this.byBroughtId(by.value);
+    else if (by.case === "id") await this.byId(by.value);
     else if (by.case === "at") await this.at(by.value.queue, Number(by.value.offset));
     else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);
     else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
     return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken });
+  }
+
+  private async byBroughtId(text: string): Promise<void> {
+    for (const key of new Set([text, text.toUpperCase(), text.toLowerCase()])) {
+      for (const receipt of await receiptsOfKey(this.deps, this.topic, key)) await this.byId(formatMessageId(receipt));
+    }
   }
 
   private async byId(text: string, mayMove: boolean = true): Promise<void> {

@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/message.proto.
  */
 export const file_gantry_v1_message: GenFile = /*@__PURE__*/
-  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxIpcCCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQEaMQoPUHJvcGVydGllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGX3F1ZXVlIuoCCg9SZWNlaXZlZE1lc3NhZ2USDAoEYm9keRgBIAEoDBILCgN0YWcYAiABKAkSEQoJb3JkZXJfa2V5GAMgASgJEhMKC2xvb2t1cF9rZXlzGAQgAygJEj4KCnByb3BlcnRpZXMYBSADKAsyKi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlLlByb3BlcnRpZXNFbnRyeRIQCghkZWxheV9tcxgGIAEoBBIVCg1kZWxpdmVyX2F0X21zGAcgASgEEhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRINCgVxdWV1ZRgJIAEoDRIKCgJpZBgKIAEoCRIOCgZvZmZzZXQYCyABKAQSFAoMc3RvcmVkX2F0X21zGAwgASgEEg0KBWxlYXNlGA0gASgJEg8KB2F0dGVtcHQYDiABKA0aMQoPUHJvcGVydGllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEicwoIUG9zaXRpb24SHwoEZWRnZRgBIAEoDjIPLmdhbnRyeS52MS5FZGdlSAASEQoHdGltZV9tcxgCIAEoBEgAEioKB29mZnNldHMYAyABKAsyFy5nYW50cnkudjEuUXVldWVPZmZzZXRzSABCBwoFcGxhY2UicgoMUXVldWVPZmZzZXRzEjMKBnF1ZXVlcxgBIAMoCzIjLmdhbnRyeS52MS5RdWV1ZU9mZnNldHMuUXVldWVzRW50cnkaLQoLUXVldWVzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASIjCgZGaWx0ZXISDAoEdGFncxgBIAMoCRILCgNzcWwYAiABKAkqQAoERWRnZRIUChBFREdFX1VOU1BFQ0lGSUVEEAASEQoNRURHRV9FQVJMSUVTVBABEg8KC0VER0VfTEFURVNUEAJCAlABYgZwcm90bzM");
+  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxIqcCCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQESDgoGb3JpZ2luGA8gASgMGjEKD1Byb3BlcnRpZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQggKBl9xdWV1ZSL6AgoPUmVjZWl2ZWRNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI+Cgpwcm9wZXJ0aWVzGAUgAygLMiouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZS5Qcm9wZXJ0aWVzRW50cnkSEAoIZGVsYXlfbXMYBiABKAQSFQoNZGVsaXZlcl9hdF9tcxgHIAEoBBIXCg9pZGVtcG90ZW5jeV9rZXkYCCABKAkSDQoFcXVldWUYCSABKA0SCgoCaWQYCiABKAkSDgoGb2Zmc2V0GAsgASgEEhQKDHN0b3JlZF9hdF9tcxgMIAEoBBINCgVsZWFzZRgNIAEoCRIPCgdhdHRlbXB0GA4gASgNEg4KBm9yaWdpbhgPIAEoDBoxCg9Qcm9wZXJ0aWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJzCghQb3NpdGlvbhIfCgRlZGdlGAEgASgOMg8uZ2FudHJ5LnYxLkVkZ2VIABIRCgd0aW1lX21zGAIgASgESAASKgoHb2Zmc2V0cxgDIAEoCzIXLmdhbnRyeS52MS5RdWV1ZU9mZnNldHNIAEIHCgVwbGFjZSJyCgxRdWV1ZU9mZnNldHMSMwoGcXVldWVzGAEgAygLMiMuZ2FudHJ5LnYxLlF1ZXVlT2Zmc2V0cy5RdWV1ZXNFbnRyeRotCgtRdWV1ZXNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBIiMKBkZpbHRlchIMCgR0YWdzGAEgAygJEgsKA3NxbBgCIAEoCSpACgRFZGdlEhQKEEVER0VfVU5TUEVDSUZJRUQQABIRCg1FREdFX0VBUkxJRVNUEAESDwoLRURHRV9MQVRFU1QQAkICUAFiBnByb3RvMw");
 
 /**
  * A message as a producer sends it. Every field is optional, and comes back byte for byte.
@@ -80,6 +80,13 @@ export type Message = Message$1<"gantry.v1.Message"> & {
    * @generated from field: optional uint32 queue = 9;
    */
   queue?: number | undefined;
+
+  /**
+   * What a gateway notes about a message that came by another protocol. At most 1,024 bytes. Others leave it out.
+   *
+   * @generated from field: bytes origin = 15;
+   */
+  origin: Uint8Array;
 };
 
 /**
@@ -90,7 +97,7 @@ export const MessageSchema: GenMessage<Message> = /*@__PURE__*/
   messageDesc(file_gantry_v1_message, 0);
 
 /**
- * A message as the broker hands it out. Fields 1 to 9 are those of Message.
+ * A message as the broker hands it out. Fields 1 to 9 and 15 are those of Message.
  *
  * @generated from message gantry.v1.ReceivedMessage
  */
@@ -174,6 +181,11 @@ export type ReceivedMessage = Message$1<"gantry.v1.ReceivedMessage"> & {
    * @generated from field: uint32 attempt = 14;
    */
   attempt: number;
+
+  /**
+   * @generated from field: bytes origin = 15;
+   */
+  origin: Uint8Array;
 };
 
 /**

@@ -97,7 +97,7 @@ export function expireLeases({ backlog, nowMs }: LeaseContext, member: Member): 
     else if (!entry.isFirst) backlog.recall(entry, "withdrawn");
     else {
       const error = `Not acknowledged within ${Math.round(entry.deadlineMs - entry.sinceMs)} ms.`;
-      backlog.fail(entry, { error }, "withdrawn");
+      backlog.fail(entry, { error, delayMs: member.options.retriesExpiredAtOnce ? 0 : undefined }, "withdrawn");
     }
   }
 }

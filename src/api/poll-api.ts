@@ -1,0 +1,74 @@
+import { type Group, Mode } from "../../gen/gantry/v1/group_pb.js";
+import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
+import { randomId } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
+import { checkName } from "../model/names.js";
+import type { GroupRef } from "../model/shard-api.js";
+import { PolledMember, type PollRequest } from "../routing/polled-member.js";
+import type { Principal } from "./access.js";
+import { checkRange } from "./checks.js";
+import { checkSubscription } from "./consumer-api.js";
+import type { ApiContext } from "./context.js";
+import { ensureGroup } from "./ensure-group.js";
+import { checkGroup } from "./group-settings.js";
+import { publishGroup } from "./publish.js";
+
+export interface PollingOptions {
+  /** Its topic, name and filter, which an existing group must match, and the settings for a new one. */
+  readonly group: Group;
+  /** Shown to operators. In a broadcast group the member goes without, and is forgotten when it leaves. */
+  readonly member: string;
+}
+
+/** A member that outlives its calls. Its leases are settled like any others, and last until it leaves. */
+export interface Poller extends Pick<PolledMember, "isIdle" | "release" | "leave"> {
+  /** As they are now. */
+  settings(): Group;
+  poll(principal: Principal, request: PollRequest): Promise<ReceivedMessage[]>;
+}
+
+/** Group membership for fronts whose clients ask for one batch at a time. */
+export class PollApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  /** Creates the group if it is new. */
+  async join(principal: Principal, options: PollingOptions): Promise<Poller> {
+    const { access, resolver, shards, clock } = this.context;
+    const resource = { topic: options.group.topic, group: options.group.name };
+    access.check(principal, "consume", resource);
+    const asked = checkGroup(options.group);
+    checkName("member", options.member);
+    const ensured = await ensureGroup(this.context, asked);
+    if (ensured.created) await publishGroup(this.context, ensured);
+    checkSubscription(ensured.group.settings!, asked);
+
+    const group = (): GroupRef => resolver.group(asked.topic, asked.name);
+    const name = ensured.group.settings!.mode === Mode.BROADCAST ? "" : options.member;
+    const joining = { id: randomId(), name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
+    const member = new PolledMember({ shards, clock, group }, joining);
+    return {
+      get isIdle(): boolean {
+        return member.isIdle;
+      },
+      settings: (): Group => group().group.settings!,
+      async poll(caller: Principal, request: PollRequest): Promise<ReceivedMessage[]> {
+        access.check(caller, "consume", resource);
+        checkRange("max_messages", request.maxMessages, 1, LIMITS.pullMessages);
+        checkRange("lease_ms", request.leaseMs, 1, LIMITS.leaseMs);
+        return member.poll(request);
+      },
+      release: (messages: readonly ReceivedMessage[]): void => member.release(messages),
+      leave: (reason: "lost" | "stopped"): void => member.leave(reason),
+    };
+  }
+
+  /** A group's settings, for one of its members. */
+  settings(principal: Principal, topic: string, group: string): Group {
+    this.context.access.check(principal, "consume", { topic, group });
+    return this.context.resolver.group(topic, group).group.settings!;
+  }
+}
