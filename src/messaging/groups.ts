@@ -1,4 +1,4 @@
-import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import type { GroupDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import {
   type DeadLetterStored,
@@ -8,9 +8,10 @@ import {
   type Progress,
   type Trim,
 } from "../../gen/gantry/store/v1/records_pb.js";
-import { GroupsSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
+import { GroupsSectionSchema, type SubscriptionSnapshotSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
 import { type Group, Mode, OnDeadLetter } from "../../gen/gantry/v1/group_pb.js";
 import { type MessageFilter, messageFilter } from "./message-filter.js";
+import { forEachPassed, PassedRanges } from "./passed-ranges.js";
 import { QueueProgress } from "./queue-progress.js";
 import { RangeSet } from "./range-set.js";
 import type { TopicState } from "./topics.js";
@@ -47,6 +48,20 @@ export class Subscription {
     let progress = this.queues.get(number);
     if (!progress) this.queues.set(number, (progress = new QueueProgress()));
     return progress;
+  }
+
+  pass(ranges: Uint8Array): void {
+    forEachPassed(ranges, (queue, start, end) => this.use(queue).passed.add(start, end));
+  }
+
+  save(): MessageInitShape<typeof SubscriptionSnapshotSchema> {
+    const passed = new PassedRanges();
+    const queues = [];
+    for (const [queue, progress] of this.queues) {
+      passed.add(queue, 0, progress.passed.nextAbsent(0));
+      if (!progress.isPlain) queues.push({ progress: progress.toChange(queue), dead: progress.dead });
+    }
+    return { member: this.member, present: this.present, sinceMs: this.sinceMs, queues, passed: passed.take() };
   }
 
   moveTo(starts: OffsetsByQueue): void {
@@ -162,8 +177,9 @@ export class Groups {
     }
   }
 
-  applyProgress({ groupId, member, queues }: Progress): void {
+  applyProgress({ groupId, member, queues, passed }: Progress): void {
     const group = this.byId.get(groupId);
+    group?.subscriptions.get(member)?.pass(passed);
     for (const change of queues) {
       for (const number of change.revived) group?.deadLetters.remove(number, number + 1);
       group?.subscriptions.get(member)?.use(change.queue).apply(change);
@@ -194,12 +210,7 @@ export class Groups {
       starts: group.starts,
       deadLetters: group.deadLetters.toPairs(),
       lastDeadLetter: group.lastDeadLetter,
-      subscriptions: [...group.subscriptions.values()].map(({ member, present, sinceMs, queues }) => ({
-        member,
-        present,
-        sinceMs,
-        queues: [...queues].map(([queue, progress]) => ({ progress: progress.toChange(queue), dead: progress.dead })),
-      })),
+      subscriptions: [...group.subscriptions.values()].map((subscription) => subscription.save()),
     }));
     return toBinary(GroupsSectionSchema, create(GroupsSectionSchema, { groups }));
   }
@@ -210,9 +221,10 @@ export class Groups {
       group.starts = saved.starts;
       group.deadLetters.addPairs(saved.deadLetters);
       group.lastDeadLetter = saved.lastDeadLetter;
-      for (const { member, present, sinceMs, queues } of saved.subscriptions) {
+      for (const { member, present, sinceMs, queues, passed } of saved.subscriptions) {
         const subscription = group.subscribe(member, sinceMs);
         subscription.present = present;
+        subscription.pass(passed);
         for (const { progress: change, dead } of queues) {
           const progress = subscription.use(change!.queue);
           progress.apply(change!);

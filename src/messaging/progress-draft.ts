@@ -8,6 +8,7 @@ import {
   type Unparked,
   UnparkedSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
+import { PassedRanges } from "./passed-ranges.js";
 import { RangeSet } from "./range-set.js";
 import type { EventInit } from "./records.js";
 
@@ -64,6 +65,7 @@ export class ProgressDraft {
   private readonly groupId: string;
   private readonly member: string;
   private readonly queues: Map<number, QueueDraft> = new Map();
+  private readonly passed: PassedRanges = new PassedRanges();
 
   constructor(groupId: string, member: string) {
     this.groupId = groupId;
@@ -76,11 +78,18 @@ export class ProgressDraft {
     return draft;
   }
 
+  /** The common change, which needs no draft of the queue. */
+  pass(queue: number, offset: number): void {
+    this.passed.add(queue, offset, offset + 1);
+  }
+
   /** The record, if there is anything to say. Leaves the draft empty. */
   take(): EventInit[] {
-    if (this.queues.size === 0) return [];
+    if (this.queues.size === 0 && this.passed.isEmpty) return [];
     const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
     this.queues.clear();
-    return [{ case: "progress", value: { groupId: this.groupId, member: this.member, queues } }];
+    return [
+      { case: "progress", value: { groupId: this.groupId, member: this.member, queues, passed: this.passed.take() } },
+    ];
   }
 }

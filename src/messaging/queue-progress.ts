@@ -33,6 +33,12 @@ export class QueueProgress {
     return floor;
   }
 
+  /** It has passed every offset below some point, and there is nothing else to say. */
+  get isPlain(): boolean {
+    const others = this.failures.size + this.parked.size + this.dead + this.missed + this.skipped;
+    return others === 0 && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
+  }
+
   /** Why no new message may go out, or "". */
   get stalled(): string {
     if (this.failures.size >= LIMITS.failuresPerQueue) {

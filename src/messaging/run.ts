@@ -45,6 +45,33 @@ export interface StoredMessage extends MessageBytes {
   readonly serial: number;
 }
 
+/** Neighbouring runs are mostly of one topic, and turning its id to or from hex costs more than the rest of a header. */
+const lastTopic = { id: "0".repeat(16), high: 0, low: 0 };
+
+function readUint32(bytes: Buffer, at: number): number {
+  return (bytes[at]! | (bytes[at + 1]! << 8) | (bytes[at + 2]! << 16) | (bytes[at + 3]! << 24)) >>> 0;
+}
+
+function readUint48(bytes: Buffer, at: number): number {
+  const high = bytes[at + 4]! | (bytes[at + 5]! << 8);
+  return high === 0 ? readUint32(bytes, at) : readUint32(bytes, at) + high * 2 ** 32;
+}
+
+function readTopicId(bytes: Buffer, at: number): string {
+  const high = readUint32(bytes, at);
+  const low = readUint32(bytes, at + 4);
+  if (high !== lastTopic.high || low !== lastTopic.low) {
+    Object.assign(lastTopic, { id: bytes.toString("hex", at, at + 8), high, low });
+  }
+  return lastTopic.id;
+}
+
+function writeTopicId(bytes: Buffer, at: number, id: string): void {
+  if (id !== lastTopic.id) readTopicId(Buffer.from(id, "hex"), 0);
+  bytes.writeUInt32LE(lastTopic.high, at);
+  bytes.writeUInt32LE(lastTopic.low, at + 4);
+}
+
 export function framedBytes({ start, end }: MessageBytes): number {
   return varintBytes(end - start) + end - start;
 }
@@ -61,7 +88,7 @@ export function writeRun(
   target[position + 1] = header.hasKeys ? HAS_KEYS : 0;
   target.writeUInt16LE(header.count, position + 2);
   target.writeUInt32LE(header.queue, position + 4);
-  target.write(header.topicId, position + 8, 8, "hex");
+  writeTopicId(target, position + 8, header.topicId);
   target.writeUIntLE(header.firstOffset, position + 16, 6);
   target.writeUIntLE(header.storedAtMs, position + 22, 6);
   target.writeUInt32LE(header.epoch, position + 28);
@@ -79,12 +106,12 @@ export function readRun(record: Buffer): Run {
     record,
     hasKeys: (record[1]! & HAS_KEYS) !== 0,
     count: record.readUInt16LE(2),
-    queue: record.readUInt32LE(4),
-    topicId: record.toString("hex", 8, 16),
-    firstOffset: record.readUIntLE(16, 6),
-    storedAtMs: record.readUIntLE(22, 6),
-    epoch: record.readUInt32LE(28),
-    firstSerial: record.readUIntLE(32, 6),
+    queue: readUint32(record, 4),
+    topicId: readTopicId(record, 8),
+    firstOffset: readUint48(record, 16),
+    storedAtMs: readUint48(record, 22),
+    epoch: readUint32(record, 28),
+    firstSerial: readUint48(record, 32),
   };
 }
 

@@ -1,14 +1,17 @@
+const COMPACT_ITEMS_MIN = 256;
+
 /** A first-in, first-out list. An array's `shift` is linear once the array is large. */
 export class Fifo<Item> {
   private items: (Item | undefined)[] = [];
   private head: number = 0;
+  private tail: number = 0;
 
   get size(): number {
-    return this.items.length - this.head;
+    return this.tail - this.head;
   }
 
   push(item: Item): void {
-    this.items.push(item);
+    this.items[this.tail++] = item;
   }
 
   at(index: number): Item | undefined {
@@ -19,18 +22,21 @@ export class Fifo<Item> {
     if (this.size === 0) return undefined;
     const item = this.items[this.head];
     this.items[this.head++] = undefined;
-    if (this.head >= 256 && this.head * 2 >= this.items.length) this.replace(this.toArray());
+    // Thousands of lists hold an item now and then, and each can go on using its first place.
+    if (this.head === this.tail && this.items.length < COMPACT_ITEMS_MIN) this.head = this.tail = 0;
+    else if (this.head >= COMPACT_ITEMS_MIN && this.head * 2 >= this.tail) this.replace(this.toArray());
     return item;
   }
 
   toArray(): Item[] {
-    return this.items.slice(this.head) as Item[];
+    return this.items.slice(this.head, this.tail) as Item[];
   }
 
   /** Takes the array over. */
   replace(items: Item[]): void {
     this.items = items;
     this.head = 0;
+    this.tail = items.length;
   }
 
   clear(): void {

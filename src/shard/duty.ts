@@ -36,6 +36,7 @@ export class Duty {
     const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
     const reader = new LogReader({
       scan: log.scan.bind(log),
+      readOnward: log.readOnward.bind(log),
       // Damage that another copy may mend ends the duty, and must not be taken for a loss.
       read: async (refs: readonly RecordRef[]) => {
         const records = await log.read(refs);

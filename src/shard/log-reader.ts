@@ -6,7 +6,7 @@ import { firstEntryOf, terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import type { SerialId } from "../messaging/transactions.js";
 import { invariant } from "../model/errors.js";
-import { type IndexEntry, type LogStore, type Rank, RANK_MAX, type Term } from "../storage/log-store.js";
+import { type IndexEntry, type LogStore, type Onward, type Rank, RANK_MAX, type Term } from "../storage/log-store.js";
 
 export interface Search {
   readonly term: Term;
@@ -69,7 +69,7 @@ function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefi
 
 /** Finds records through the Index, and reads them. */
 export class LogReader {
-  private readonly store: Pick<LogStore, "scan" | "read">;
+  private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
 
   constructor(store: LogReader["store"]) {
     this.store = store;
@@ -77,6 +77,16 @@ export class LogReader {
 
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]> {
     return this.store.scan(term, from, limit, throughMajor);
+  }
+
+  onward(start: number, limit: number): Promise<Onward> {
+    return this.store.readOnward(start, limit);
+  }
+
+  /** Where in the log the first run from this offset on lies, or Infinity. */
+  async positionOf(topic: TopicState, queue: number, offset: number): Promise<number> {
+    const [entry] = await this.scan(terms.offset(topic.id, queue), { major: offset, minor: 0 }, 1);
+    return entry?.position ?? Infinity;
   }
 
   async search(search: Search): Promise<Hit[]> {

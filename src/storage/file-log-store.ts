@@ -16,6 +16,7 @@ import {
   type Damage,
   type IndexEntry,
   type LogStoreOptions,
+  type Onward,
   type Rank,
   RANK_MAX,
   type RecordRef,
@@ -26,6 +27,7 @@ import {
 } from "./log-store.js";
 import { LogWriter } from "./log-writer.js";
 import { type Mark, MarkWriter } from "./mark-file.js";
+import { readOnward } from "./onward-reader.js";
 import type { Range } from "./ranges.js";
 import { replayLog } from "./replay.js";
 import { type ScannedRecord, SegmentScanner } from "./segment-scanner.js";
@@ -246,6 +248,10 @@ export class FileLogStore implements LogCopy {
 
   read(refs: readonly RecordRef[]): Promise<ReadOutcome[]> {
     return this.closing ? Promise.reject(storeClosed()) : this.reader.read(refs);
+  }
+
+  readOnward(start: number, limit: number): Promise<Onward> {
+    return this.closing ? Promise.reject(storeClosed()) : readOnward(this.segmentFiles, this.writer.tail, start, limit);
   }
 
   scan(term: Term, from: Rank, limit: number, throughMajor: number = RANK_MAX): Promise<IndexEntry[]> {

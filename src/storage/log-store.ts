@@ -73,6 +73,13 @@ export interface LogStoreOptions {
   replayer: Replayer;
 }
 
+export interface Onward {
+  /** Views of one buffer. */
+  readonly records: readonly Buffer[];
+  /** Where the record after them starts. */
+  readonly next: number;
+}
+
 export interface StoreListener {
   /** `syncedPosition` has advanced: to the end of an append, or of a sealed segment. */
   synced(position: number): void;
@@ -116,6 +123,12 @@ export interface LogStore {
    * "removed" means that the segment has gone: search the Index again, as the record may have been carried forward.
    */
   read(refs: readonly RecordRef[]): Promise<(Buffer | "damaged" | "removed")[]>;
+
+  /**
+   * Reads and checks the synced records that lie wholly in `[start, limit)`. `start` is a record's position, or an
+   * earlier `next`. It stops early at a segment's end, and before anything damaged or removed.
+   */
+  readOnward(start: number, limit: number): Promise<Onward>;
 
   /**
    * The first `limit` entries of a term with a rank from `from` up to and including major `throughMajor`, ordered by

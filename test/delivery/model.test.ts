@@ -1,6 +1,8 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { Backlog } from "../../src/shard/dispatch/backlog.js";
+import { LogWalk } from "../../src/shard/dispatch/log-walk.js";
 import { Member } from "../../src/shard/dispatch/member.js";
+import { ReadAhead } from "../../src/shard/dispatch/read-ahead.js";
 import { Rereader } from "../../src/shard/dispatch/rereader.js";
 import { Roster } from "../../src/shard/dispatch/roster.js";
 import { QueueDraft } from "../../src/messaging/progress-draft.js";
@@ -28,6 +30,15 @@ test("random steps keep order, budgets and counts, lose nothing, and drain", { t
   // Spies keep their arguments alive.
   vi.restoreAllMocks();
   await simulateAll(SEEDS, QUICK_SEEDS);
+});
+
+test("the same holds when runs come from a walk along the log", { timeout: SEEDS * 5000 }, async () => {
+  vi.spyOn(ReadAhead.prototype, "isWalkWorthTrying").mockImplementation(function (this: ReadAhead) {
+    return this["wanting"].size > 0 && this["walk"] === undefined && this["readsBeforeWalk"] < 1024;
+  });
+  const steps = vi.spyOn(LogWalk.prototype, "step");
+  await simulateAll(Math.ceil(SEEDS / 2));
+  expect(steps.mock.calls.length).toBeGreaterThan(100);
 });
 
 const sabotage: [string, RegExp, () => unknown][] = [

@@ -344,9 +344,8 @@ export class Backlog {
 
   /** Takes it out of the scan's care, or its parked key's. */
   private pass(entry: Entry): void {
-    const draft = this.draftOf(entry.feed);
-    if (entry.parked) draft.unpark(entry.orderKey, entry.offset + 1, 1, false);
-    else draft.passed.add(entry.offset, entry.offset + 1);
+    if (entry.parked) this.draftOf(entry.feed).unpark(entry.orderKey, entry.offset + 1, 1, false);
+    else this.draft.pass(entry.feed.queue, entry.offset);
     this.unpark(entry);
   }
 

@@ -50,10 +50,13 @@ export class Dispatcher {
       wantsRefill: (sequence: Sequence, parking: Parking): void => this.rereader.wantRefill(sequence, parking),
       exhausted: (queue: number, offset: number): void => deps.exhausted(subscription, queue, offset),
     }));
-    const readAhead = (this.readAhead = new ReadAhead(deps, topic, (feed: Feed): void => {
-      this.handout.list(feed);
-      this.readAhead.review(feed);
-      this.wake();
+    const readAhead = (this.readAhead = new ReadAhead(deps, topic, {
+      feedOf: (queue: number): Feed | undefined => this.feeds.get(queue),
+      supplied: (feed: Feed): void => {
+        this.handout.list(feed);
+        this.readAhead.review(feed);
+      },
+      wake: (): void => this.wake(),
     }));
     const rereader = (this.rereader = new Rereader(deps, { topic, group, backlog }, () => this.conclude()));
     this.handout = new Handout({ group, backlog, roster: this.roster, readAhead, rereader });

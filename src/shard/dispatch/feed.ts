@@ -21,6 +21,8 @@ export class Feed {
   /** Runs have been read up to here. */
   readOffset: number = 0;
   bufferedBytes: number = 0;
+  /** What the read-ahead's budget has been charged for it. */
+  chargedBytes: number = 0;
   /** Whether `peek`'s message can have keys. */
   hasKeys: boolean = false;
   /** How far an earlier scan got. Until this one is there too, it may yet meet the start of any sequence. */
@@ -32,6 +34,7 @@ export class Feed {
   private readonly topic: TopicState;
   private readonly subscription: Subscription;
   private readonly runs: Fifo<RunCursor> = new Fifo();
+  private touched: QueueProgress | undefined;
   private upcoming: StoredMessage | undefined;
 
   constructor(topic: TopicState, subscription: Subscription, queue: number) {
@@ -42,7 +45,12 @@ export class Feed {
   }
 
   get progress(): Readonly<QueueProgress> {
-    return this.subscription.queue(this.queue);
+    return (this.touched ??= this.subscription.queues.get(this.queue)) ?? this.subscription.queue(this.queue);
+  }
+
+  /** The first offset that it needs and has not read. */
+  get unreadOffset(): number {
+    return this.progress.passed.nextAbsent(Math.max(this.readOffset, this.next));
   }
 
   isTrimmed(offset: number): boolean {
