@@ -12,6 +12,7 @@ lint:
     - proto/apache
     - proto/grpc
     - proto/google
+    - proto/etcd
 breaking:
   use:
     - FILE

@@ -1,5 +1,6 @@
 // What each setting is called and what it does. The command builds its flags from this without loading the schema.
 import { DEFAULTS } from "../model/limits.js";
+import { ETCD, ETCD_SETTINGS } from "./etcd-settings.js";
 
 export interface Setting {
   /** How help names its value. */
@@ -13,7 +14,8 @@ export const SETTINGS = {
   name: { value: "name", help: "the broker's name, which stays with its data directory" },
   data: { value: "dir", help: "where its data is stored", default: "./gantry-data" },
   listen: { value: "host:port", help: "the address to take calls on; port 0 picks one", default: DEFAULTS.address },
-  nameserver: { value: "host:port", help: "the name server to register with" },
+  nameserver: { value: "host:port,…", help: "the name servers to register with" },
+  ...ETCD_SETTINGS,
   advertise: { value: "host:port", help: "the address that clients and brokers are told to use, if it is another" },
   zone: { value: "name", help: "where it runs, such as a rack; a shard's copies are spread over zones" },
   replicas: { value: "n|all", help: "how many copies a shard has once there are enough brokers; 3 unless given" },
@@ -31,7 +33,8 @@ const COMMON = ["autoCreateTopics", "logLevel", "logFormat"] as const;
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {
   serve: ["data", "listen", "advertise", "zone", "segmentSize", "shards", "replicas", ...COMMON],
-  nameserver: ["data", "listen", "replicas", ...COMMON],
+  nameserver: ["data", ...ETCD, "listen", "advertise", "replicas", ...COMMON],
+  move: ["data", ...ETCD],
   broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "segmentSize", ...COMMON],
 } as const satisfies Record<string, readonly SettingName[]>;
 
@@ -40,6 +43,7 @@ export type ServerCommand = keyof typeof COMMAND_SETTINGS;
 /** Where a command departs from a setting's own default. Undefined means that it must be given. */
 const COMMAND_DEFAULTS: Record<ServerCommand, Partial<Record<SettingName, string | undefined>>> = {
   serve: {},
+  move: {},
   nameserver: { data: undefined, autoCreateTopics: "false" },
   broker: { data: undefined, listen: undefined, autoCreateTopics: "false" },
 };

@@ -16,6 +16,7 @@ import {
   variableOf,
 } from "./config-settings.js";
 import { badValue, parseAddress, parseBoolean, parseChoice, parseInteger, parseSize } from "./config-values.js";
+import { ETCD, ETCD_FILES, parseEtcdEndpoints, parseEtcdPrefix } from "./etcd-settings.js";
 
 const UNIT_BYTES = 8 * 1024;
 const SEGMENT_BYTES_MIN = 64 * 1024;
@@ -74,6 +75,13 @@ const schema = z.strictObject({
   data: parsed(parsePath),
   listen: parsed(parseAddress),
   nameserver: parsed((text) => text.split(",").map(parseDialable)),
+  etcd: parsed(parseEtcdEndpoints).optional(),
+  etcdPrefix: parsed(parseEtcdPrefix).optional(),
+  etcdUser: parsed((text) => text.trim()).optional(),
+  etcdPasswordFile: parsed(parsePath).optional(),
+  etcdCa: parsed(parsePath).optional(),
+  etcdCert: parsed(parsePath).optional(),
+  etcdKey: parsed(parsePath).optional(),
   advertise: parsed(parseDialable).optional(),
   zone: parsed(parseZone).optional(),
   replicas: parsed(parseReplicas).optional(),
@@ -140,6 +148,8 @@ function refuseMisspeltVariables(environment: ConfigSources["environment"]): voi
   // Too many ordinary words, such as HOME and MODE, are a near miss of these two.
   const settings = Object.keys(SETTINGS).filter((name) => name !== "name" && name !== "zone");
   const known = [...settings, "config", "server", "token"];
+  // The second is what Kubernetes sets for a service called gantry-etcd.
+  known.push("etcdPassword", "etcdPort");
   for (const variable of Object.keys(environment)) {
     const meant = variable.startsWith("GANTRY_") && nearName(variable.slice("GANTRY_".length), known);
     if (!meant || variableOf(meant) === variable) continue;
@@ -147,6 +157,17 @@ function refuseMisspeltVariables(environment: ConfigSources["environment"]): voi
       hint: `Did you mean ${variableOf(meant)}?`,
     });
   }
+}
+
+/** A name server has a data directory or etcd. GANTRY_DATA gives way, since an image may set it for every command. */
+function usesEtcd(given: Layer): boolean {
+  const hint = "A name server keeps its metadata in --data or in --etcd. To change over, run: gantry metadata move";
+  const stray = given.has("etcd") ? "data" : ETCD.find((name) => given.has(name));
+  const origin = stray && given.get(stray)?.origin;
+  if (!origin || origin === variableOf("data")) return given.has("etcd");
+  throw new GantryError("INVALID_ARGUMENT", `${origin} is given ${stray === "data" ? "with" : "without"} --etcd.`, {
+    hint,
+  });
 }
 
 export async function loadConfig<Command extends ServerCommand>(
@@ -163,8 +184,15 @@ export async function loadConfig<Command extends ServerCommand>(
     ...layerOf(names, (name) => flags[name], flagOf),
   ]);
 
+  const diskless = command === "nameserver" &&
+    usesEtcd(given) && {
+      data: z
+        .any()
+        .optional()
+        .transform(() => undefined),
+    };
   const result = z
-    .strictObject(Object.fromEntries(names.map((name) => [name, schema.shape[name]])))
+    .strictObject({ ...Object.fromEntries(names.map((name) => [name, schema.shape[name]])), ...diskless })
     .safeParse(Object.fromEntries([...given].map(([name, { text }]) => [name, text])));
   if (!result.success) {
     const problems = result.error.issues.map(({ path, message }) => {
@@ -173,7 +201,9 @@ export async function loadConfig<Command extends ServerCommand>(
     });
     throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
   }
-  const config = result.data;
-  if (typeof config.data === "string") config.data = resolve(given.get("data")?.base ?? "", config.data);
+  const config: Record<string, unknown> = result.data;
+  for (const name of ["data", ...ETCD_FILES] as const) {
+    if (typeof config[name] === "string") config[name] = resolve(given.get(name)?.base ?? "", config[name]);
+  }
   return config as Config<Command>;
 }

@@ -8,6 +8,7 @@ import { prepareDirectory } from "./data-directory.js";
 
 /** What every kind of server process is given. */
 export interface CommonOptions {
+  /** Empty for a name server on etcd, which keeps no files. */
   data: string;
   /** Default: a free loopback port. */
   listen?: string | undefined;
@@ -57,14 +58,16 @@ export async function unwind(cleanups: Cleanup[]): Promise<void> {
 /** Binds the port, locks the directory and has `wire` do the rest. If any of it fails, all is undone. */
 export async function runNode(options: CommonOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
   const { disk, logger = silentLogger, lock = lockDirectory } = options;
-  const data = resolve(options.data);
+  const data = options.data && resolve(options.data);
   const cleanups: Cleanup[] = [];
   try {
     const listener = await Listener.bind(options.listen ?? "127.0.0.1:0");
     cleanups.push((): void => listener.close());
-    await prepareDirectory(disk, data);
-    const held = await lock(data);
-    cleanups.push((): Promise<void> => held.release());
+    if (data) {
+      await prepareDirectory(disk, data);
+      const held = await lock(data);
+      cleanups.push((): Promise<void> => held.release());
+    }
     await wire({ listener, data, logger, onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup) });
     let closing: Promise<void> | undefined;
     return { address: listener.address, data, close: (): Promise<void> => (closing ??= unwind(cleanups)) };

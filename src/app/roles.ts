@@ -1,6 +1,6 @@
 /** The parts that a process can play, without their transport: a simulation runs these on a network of its own. */
 import { create } from "@bufbuild/protobuf";
-import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { CopyReport, SessionRequestSchema, SessionResponseSchema } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import { BrokerRecordSchema, type Identity } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { Broker } from "../broker/broker.js";
@@ -11,10 +11,14 @@ import { GantryError, quote } from "../model/errors.js";
 import { randomId } from "../model/ids.js";
 import { DEFAULTS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
-import type { Network } from "../model/network.js";
+import type { Acceptor, Network } from "../model/network.js";
+import { PROTOCOL } from "../model/protocol.js";
+import { ElectedMetadata } from "../nameserver/elected-metadata.js";
+import type { Election } from "../nameserver/election.js";
 import { openFileStore } from "../nameserver/file-store.js";
 import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
 import { NameServer } from "../nameserver/name-server.js";
+import { refer } from "../nameserver/referral.js";
 import { Registry } from "../nameserver/registry.js";
 import { StoredMetadata } from "../nameserver/stored-metadata.js";
 import type { Disk } from "../storage/disk.js";
@@ -52,13 +56,33 @@ export interface BrokerPlace {
 export interface Roles {
   readonly clusterId: string;
   readonly nameServer: NameServer;
-  readonly registry?: Registry;
+  /** Set while it is the active name server. */
+  readonly registry?: Registry | undefined;
+  readonly acceptSession: Acceptor<typeof SessionRequestSchema, typeof SessionResponseSchema>;
   readonly broker?: Broker;
   readonly brokerName?: string;
 }
 
 function wrongDirectory(data: string, belongsTo: string, hint: string): GantryError {
   return new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is the data directory of ${belongsTo}.`, { hint });
+}
+
+export function refuseMoved(data: string, identity: Identity | undefined): void {
+  if (!identity?.movedTo) return;
+  const asBroker = identity.joined ? `, and this directory with gantry broker --name ${identity.broker}` : "";
+  throw new GantryError(
+    "DIRECTORY_UNUSABLE",
+    `The metadata of ${quotePath(data)} has been moved to ${identity.movedTo}.`,
+    { hint: `Start name servers with gantry nameserver --etcd${asBroker}.` },
+  );
+}
+
+function whenAborted(signal: AbortSignal | undefined, reason: string): Promise<never> {
+  return new Promise((_, reject: (error: GantryError) => void): void => {
+    const cancel = (): void => reject(new GantryError("CANCELLED", reason));
+    if (signal?.aborted) cancel();
+    signal?.addEventListener("abort", cancel, { once: true });
+  });
 }
 
 function newBroker(
@@ -92,6 +116,7 @@ async function openMetadata(
 ): Promise<{ metadata: StoredMetadata; nameServer: NameServer; identity: Identity }> {
   const { data, disk, logger } = options;
   const found = await readIdentity(disk, data);
+  refuseMoved(data, found);
   if (found?.joined) {
     throw wrongDirectory(
       data,
@@ -130,7 +155,40 @@ export async function startNameServerRole(
   }
   const registry: Registry = new Registry({ metadata, replicas, clock, logger });
   options.onClose((): void => registry.close());
-  return { clusterId: identity.clusterId, nameServer, registry };
+  return { clusterId: identity.clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link) };
+}
+
+export interface ElectedRoleOptions
+  extends Omit<RoleOptions, "data" | "disk">, Pick<BrokerPlace, "address" | "network"> {
+  readonly election: Election;
+  readonly replicas?: number | undefined;
+  /** Gives up waiting for etcd. */
+  readonly signal?: AbortSignal | undefined;
+}
+
+/** One of several name servers. Resolves once it is the active one, or mirrors that. */
+export async function startElectedNameServerRole(options: ElectedRoleOptions): Promise<Roles> {
+  const { election, address, network, clock, logger, signal, replicas = REPLICAS } = options;
+  const metadata = new ElectedMetadata({
+    ...{ election, address, network, clock, logger },
+    async prepare(stored: StoredMetadata): Promise<void> {
+      const own = new NameServer(stored, logger, () => Promise.resolve([]));
+      await own.claim(randomId());
+      await own.sweepGroups();
+    },
+    newRegistry: (stored: StoredMetadata): Registry => new Registry({ metadata: stored, replicas, clock, logger }),
+  });
+  options.onClose((): Promise<void> => metadata.close());
+  await Promise.race([metadata.ready, whenAborted(signal, "The name server was stopped before etcd answered.")]);
+  const nameServer = new NameServer(metadata, logger, () => metadata.reports());
+  return {
+    clusterId: nameServer.clusterId!,
+    nameServer,
+    get registry(): Registry | undefined {
+      return metadata.registry;
+    },
+    acceptSession: (link) => metadata.accept(link),
+  };
 }
 
 /** Makes the shards' folders and the metadata agree. */
@@ -158,7 +216,7 @@ async function settleShards(
 /** A name server and a broker together. Resolves once the shards that only it has take calls. */
 export async function startBothRoles(
   options: RoleOptions & BrokerPlace & { shards?: number | undefined; replicas?: number | undefined },
-): Promise<Required<Roles>> {
+): Promise<Required<Roles> & { registry: Registry }> {
   const { data, clock, logger, address, advertised, zone = "", replicas = REPLICAS } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
   const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
@@ -167,7 +225,7 @@ export async function startBothRoles(
     throw wrongDirectory(data, "a name server", "Start it with gantry nameserver, or choose another with --data.");
   await settleShards(options, options.shards, nameServer, name);
   await nameServer.registerBroker(
-    create(BrokerRecordSchema, { name, address, advertised, directoryId, zone, live: true }),
+    create(BrokerRecordSchema, { name, address, advertised, directoryId, zone, live: true, protocol: PROTOCOL.newest }),
   );
 
   const broker = newBroker(options, identity, nameServer);
@@ -187,7 +245,7 @@ export async function startBothRoles(
     local: { name, reports: () => broker.reports() },
   });
   options.onClose((): void => registry.close());
-  return { clusterId, nameServer, registry, broker, brokerName: name };
+  return { clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link), broker, brokerName: name };
 }
 
 export interface JoinOptions {
@@ -205,6 +263,7 @@ export async function startBrokerRole(
   const identity =
     (await readIdentity(disk, data)) ?? (await writeIdentity(disk, data, { broker: name, joined: true }));
   if (!identity.joined) {
+    refuseMoved(data, identity);
     const [owner, command] =
       identity.broker === "" ? ["a name server", "nameserver"] : ["a name server and a broker together", "serve"];
     throw wrongDirectory(data, owner, `Start it with gantry ${command}, or choose another with --data.`);
@@ -231,11 +290,11 @@ export async function startBrokerRole(
     },
   });
   options.onClose((): void => metadata.close());
-  const cancel = (): void =>
-    giveUp(new GantryError("CANCELLED", "The broker was stopped before a name server answered."));
-  if (signal?.aborted) cancel();
-  signal?.addEventListener("abort", cancel, { once: true });
-  await Promise.race([metadata.ready, refusal]);
+  await Promise.race([
+    metadata.ready,
+    refusal,
+    whenAborted(signal, "The broker was stopped before a name server answered."),
+  ]);
 
   const nameServer = new NameServer(metadata, logger, () => metadata.reports());
   const clusterId = nameServer.clusterId!;
@@ -243,5 +302,5 @@ export async function startBrokerRole(
   broker = newBroker(options, { ...identity, clusterId }, nameServer);
   broker.watch((): void => metadata.beat());
   broker.start();
-  return { clusterId, nameServer, broker, brokerName: name };
+  return { clusterId, nameServer, acceptSession: (link) => refer(metadata, link), broker, brokerName: name };
 }

@@ -14,6 +14,7 @@ import { parseAddress } from "../rpc/address.js";
 import { healthService } from "../rpc/health.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import type { ServiceImplementation } from "../rpc/service.js";
+import type { EtcdSettings } from "./etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import {
   type BrokerPlace,
@@ -21,6 +22,7 @@ import {
   type Roles,
   startBothRoles,
   startBrokerRole,
+  startElectedNameServerRole,
   startNameServerRole,
 } from "./roles.js";
 
@@ -59,13 +61,13 @@ function placeOf({ advertise, zone, segmentBytes }: HostingOptions, site: Site):
 function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles): void {
   const { clock, autoCreateTopics, transportClock = systemClock } = options;
   const { logger } = site;
-  const { clusterId, nameServer: directory, registry, broker: local, brokerName: broker } = roles;
+  const { clusterId, nameServer: directory, broker: local, brokerName: broker } = roles;
   const shards = new ClusterShards({ clusterId, broker, local, directory, clock: transportClock, logger });
   site.onClose((): void => shards.close());
   const api = createApi({ directory, shards, access: OPEN_ACCESS, clock, logger, broker, autoCreateTopics });
   const services = publicServices({ api, clock: transportClock, logger, identify: () => ANONYMOUS });
   const peers: ServiceImplementation[] = [];
-  if (registry) peers.push(linkService(Registry, { session: registry.accept.bind(registry) }));
+  peers.push(linkService(Registry, { session: roles.acceptSession }));
   if (local) {
     peers.push(
       linkService(Replication, { follow: local.acceptFollower.bind(local), repair: local.acceptRepair.bind(local) }),
@@ -92,14 +94,32 @@ export function startNameServer(options: NameServerOptions): Promise<RunningNode
   });
 }
 
+export type EtcdNameServerOptions = Omit<NameServerOptions, "data"> &
+  Pick<BrokerOptions, "advertise" | "signal"> & { etcd: EtcdSettings };
+
+/** Waits for etcd for as long as it takes, unless `signal` aborts. */
+export async function startEtcdNameServer(options: EtcdNameServerOptions): Promise<RunningNode> {
+  checkDialable("a name server", options);
+  const { openElection } = await import("./etcd-access.js");
+  const diskless = { ...options, data: "", autoCreateTopics: options.autoCreateTopics ?? false };
+  return runNode(diskless, async (site: Site): Promise<void> => {
+    const place = placeOf(options, site);
+    const election = await openElection(options.etcd, place.address, options.clock);
+    listen(diskless, site, await startElectedNameServerRole({ ...options, ...site, ...place, election }));
+  });
+}
+
+function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, "advertise" | "listen">): void {
+  if (advertise || !listen || !["0.0.0.0", "::", "[::]"].includes(parseAddress(listen).host)) return;
+  throw new GantryError("INVALID_ARGUMENT", `Others cannot dial ${what} at ${listen}.`, {
+    hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
+  });
+}
+
 /** Waits for a name server for as long as it takes, unless `signal` aborts. */
 export async function startBroker(options: BrokerOptions): Promise<RunningNode> {
   checkName("broker", options.name);
-  if (!options.advertise && options.listen && ["0.0.0.0", "::", "[::]"].includes(parseAddress(options.listen).host)) {
-    throw new GantryError("INVALID_ARGUMENT", `Others cannot dial a broker at ${options.listen}.`, {
-      hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
-    });
-  }
+  checkDialable("a broker", options);
   return runNode(options, async (site: Site): Promise<void> => {
     const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);

@@ -8,6 +8,7 @@ import { registerConsume } from "./commands/consume.js";
 import { registerDeadLetter } from "./commands/dead-letter.js";
 import { registerFind } from "./commands/find.js";
 import { registerGroup } from "./commands/group.js";
+import { registerMetadata } from "./commands/metadata.js";
 import { registerSend } from "./commands/send.js";
 import { registerServe } from "./commands/serve.js";
 import { registerTopic } from "./commands/topic.js";
@@ -78,6 +79,7 @@ export function createProgram(): Command {
     registerDeadLetter,
     registerTransaction,
     registerCluster,
+    registerMetadata,
     registerVerify,
     registerBench,
   ]) {

@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { fromBinary, toBinary } from "@bufbuild/protobuf";
 import {
   type GroupDefinition,
@@ -67,6 +68,8 @@ function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present
 
 /** The store's content in memory, decoded and indexed. Items are never changed, only replaced. */
 export class Catalog {
+  /** That of the last change. */
+  revision: number;
   cluster: ClusterRecord | undefined;
   readonly brokers: Map<string, BrokerRecord> = new Map();
   readonly shards: Map<number, ShardRecord> = new Map();
@@ -75,23 +78,39 @@ export class Catalog {
   /** By topic id, then name. A deleted topic's groups may linger for a moment. */
   readonly groups: Map<string, Map<string, GroupDefinition>> = new Map();
   readonly tombstones: Map<string, Tombstone> = new Map();
-  private readonly stored: Map<string, { item: Item; revision: number }> = new Map();
+  private readonly stored: Map<string, StoreEntry & { item: Item | undefined }> = new Map();
+  private hash: Buffer | undefined;
   private sortedNames: string[] | undefined;
 
-  constructor(entries: readonly StoreEntry[]) {
-    for (const { key, value, revision } of entries) this.apply(new Map([[key, value]]), revision);
+  constructor(entries: readonly StoreEntry[], revision: number = 0) {
+    for (const entry of entries) this.set(entry.key, entry.value, entry.revision);
+    this.revision = revision;
   }
 
   apply(writes: StoreChange["writes"], revision: number): void {
-    for (const [key, value] of writes) {
-      // Keys of other kinds are a newer release's, and are left alone.
-      const schema = schemaOf(key);
-      if (schema) this.set(key, value && fromBinary(schema, value), revision);
-    }
+    for (const [key, value] of writes) this.set(key, value, revision);
+    this.revision = revision;
+    this.hash = undefined;
   }
 
   entries(): StoreEntry[] {
-    return [...this.stored].map(([key, { item, revision }]) => ({ key, value: encodeItem(item), revision }));
+    return [...this.stored.values()].map(({ key, value, revision }: StoreEntry) => ({ key, value, revision }));
+  }
+
+  /** Two catalogs with the same digest hold the same. */
+  digest(): Buffer {
+    if (this.hash) return this.hash;
+    const hash = createHash("sha256").update(`${this.revision} `);
+    for (const key of this.keys().sort()) {
+      const { value, revision } = this.stored.get(key)!;
+      hash.update(`${key} ${revision} ${value.length} `).update(value);
+    }
+    return (this.hash = hash.digest());
+  }
+
+  /** It is of the same cluster as `earlier`, and no older. */
+  continues(earlier: Catalog): boolean {
+    return this.cluster?.id === earlier.cluster?.id && this.revision >= earlier.revision;
   }
 
   keys(): string[] {
@@ -110,11 +129,14 @@ export class Catalog {
     return [...(this.groups.get(topicId)?.values() ?? [])];
   }
 
-  private set(key: string, item: Item | undefined, revision: number): void {
+  private set(key: string, value: Uint8Array | undefined, revision: number): void {
+    // Keys of other kinds are a newer release's, and are passed on unread.
+    const schema = schemaOf(key);
+    const item = schema && value && fromBinary(schema, value);
     const previous = this.stored.get(key)?.item;
     if (previous) this.index(previous, false);
     if (item) this.index(item, true);
-    place(this.stored, key, { item: item!, revision }, item !== undefined);
+    place(this.stored, key, { key, value: value!, revision, item }, value !== undefined);
     if (key.startsWith("topics/") && !(previous && item)) this.sortedNames = undefined;
   }
 

@@ -58,11 +58,11 @@ function encodeChange(revision: number, writes: Iterable<readonly [string, Uint8
 }
 
 class FileStore implements Store {
+  revision: number;
   private readonly disk: Disk;
   private readonly path: string;
   private readonly entries: Map<string, StoreEntry>;
   private readonly serial: Serial = new Serial();
-  private revision: number;
   private sizeBytes: number = 0;
   /** The size at which the file is written anew. 0 while its end cannot be trusted. */
   private rewriteAtBytes: number = 0;
@@ -92,6 +92,21 @@ class FileStore implements Store {
       }
       return revision;
     });
+  }
+
+  replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void> {
+    return this.serial.run(async (): Promise<void> => {
+      this.rewriteAtBytes = 0;
+      await writeCheckedFile(this.disk, this.path, FORMAT, encodeChange(revision, values));
+      this.revision = revision;
+      this.entries.clear();
+      for (const [key, value] of values) this.entries.set(key, { key, value, revision });
+    });
+  }
+
+  /** The directory's lock sees to that. */
+  confirm(): Promise<void> {
+    return Promise.resolve();
   }
 
   close(): Promise<void> {

@@ -1,6 +1,6 @@
 import { GantryError, invariant } from "../model/errors.js";
 import { Catalog, encodeItem, type Item, keyOf } from "./catalog.js";
-import { type StoreChange, type StoreEntry, WRITES_PER_CHANGE_MAX } from "./store.js";
+import { type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** One atomic change, and what its caller gets once it is durable. */
 export interface Decision<Result> {
@@ -9,6 +9,13 @@ export interface Decision<Result> {
   readonly put?: readonly Item[];
   /** Items that must not have changed meanwhile, beside those written. */
   readonly rely?: readonly Item[];
+}
+
+export interface NameServerInfo {
+  readonly address: string;
+  readonly active: boolean;
+  /** The newest version of the protocol between nodes that it speaks. */
+  readonly protocol: number;
 }
 
 const TRIES_MAX = 1000;
@@ -27,6 +34,8 @@ function toStoreChange(catalog: Catalog, { remove = [], put = [], rely = [] }: D
 /** The catalog, and the only way to change it: decide, then compare-and-swap where it is stored. */
 export abstract class Metadata {
   catalog: Catalog = new Catalog([]);
+  /** Those that share etcd and are running. Empty with a name server that keeps a file. */
+  nameServers: readonly NameServerInfo[] = [];
   private readonly watchers: Set<(keys: readonly string[]) => void> = new Set();
 
   /** `decide` runs again, on a fresh catalog, if another writer got there first. */
@@ -59,13 +68,13 @@ export abstract class Metadata {
     this.announce([...writes.keys()]);
   }
 
-  protected replace(entries: readonly StoreEntry[]): void {
+  protected adopt(catalog: Catalog): void {
     const before = this.catalog.keys();
-    this.catalog = new Catalog(entries);
+    this.catalog = catalog;
     this.announce([...new Set([...before, ...this.catalog.keys()])]);
   }
 
-  private announce(keys: readonly string[]): void {
+  protected announce(keys: readonly string[]): void {
     for (const watcher of [...this.watchers]) watcher(keys);
   }
 }

@@ -1,18 +1,15 @@
-import {
-  type CopyReport,
-  Registry,
-  type SessionRequestSchema,
-  type SessionResponse,
-} from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { CopyReport, Listing, SessionResponse } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import type { Clock, Timer } from "../model/clock.js";
-import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timing.js";
+import { HEARTBEAT_TICKS, startTicking } from "../model/cluster-timing.js";
 import { errorFromProto } from "../model/error-proto.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
-import type { Link, Network } from "../model/network.js";
-import type { Catalog } from "./catalog.js";
-import { type Decision, Metadata } from "./metadata.js";
+import type { Network } from "../model/network.js";
+import { PROTOCOL } from "../model/protocol.js";
+import { Catalog } from "./catalog.js";
+import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
+import { isRefusal, NameServerSearch, type SessionLink } from "./name-server-search.js";
 import { fromWireWrites, toWireWrites } from "./store-change.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 
@@ -21,14 +18,17 @@ const QUESTIONS_MAX = 10_000;
 const ANSWER_TICKS = 100;
 /** `cluster status` does not wait out a frozen name server. */
 const REPORTS_TICKS = 5;
-/** After a refusal, which is unlikely to pass by itself. */
-const REFUSED_TICKS = 10;
+const LEARNT_ADDRESSES_MAX = 64;
 
 export interface MirrorOptions {
   readonly addresses: readonly string[];
   /** Empty until the data directory has been in a cluster. */
   readonly clusterId: string;
-  readonly broker: BrokerRecord;
+  /** Who registers: a broker, or the name server with this address. */
+  readonly broker?: BrokerRecord;
+  readonly standby?: string;
+  /** What is known already. */
+  readonly catalog?: Catalog;
   readonly network: Network;
   readonly clock: Clock;
   readonly logger: Logger;
@@ -49,24 +49,32 @@ export class MirroredMetadata extends Metadata {
   private readonly options: MirrorOptions;
   private readonly ticker: Timer;
   private readonly questions: Map<number, Question> = new Map();
-  private link: Link<typeof SessionRequestSchema> | undefined;
-  private address: string = "";
+  private readonly search: NameServerSearch;
+  /** The name servers that others have named. */
+  private learnt: string[] = [];
   /** Set until the session has had its whole listing. */
   private listing: StoreEntry[] | undefined = [];
   private becomeReady!: () => void;
-  private lastTrouble: GantryError | undefined;
-  private dials: number = 0;
+  /** Since there last was a session. */
+  private readonly troubles: Map<string, GantryError> = new Map();
   private lastQuestion: number = 0;
   private changesSeen: number = 0;
-  private silentTicks: number = 0;
-  private ticksToNext: number = 0;
+  private ticksToBeat: number = HEARTBEAT_TICKS;
 
   constructor(options: MirrorOptions) {
     super();
+    const { broker, standby = "" } = options;
     this.options = options;
+    this.catalog = options.catalog ?? this.catalog;
     this.ready = new Promise((resolve: () => void): void => void (this.becomeReady = resolve));
+    this.search = new NameServerSearch(options.network, {
+      addresses: (): string[] => this.addresses,
+      registration: () => ({ ...this.knowledge(), broker, standby, protocol: PROTOCOL, reports: options.reports() }),
+      receive: (response: SessionResponse): void => this.receive(response),
+      failed: (address: string, error: GantryError, wasFound: boolean): void => this.lose(address, error, wasFound),
+    });
     this.ticker = startTicking(options.clock, () => this.tick());
-    this.dial();
+    this.search.dial();
   }
 
   change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
@@ -83,16 +91,34 @@ export class MirroredMetadata extends Metadata {
 
   /** Reports now, rather than with the next heartbeat. */
   beat(): void {
-    if (!this.link) return;
-    this.ticksToNext = HEARTBEAT_TICKS;
-    this.link.send({
-      step: { case: "heartbeat", value: { reports: this.options.reports(), changesSeen: this.changesSeen } },
-    });
+    const { links } = this.search;
+    if (links.length === 0) return;
+    this.ticksToBeat = HEARTBEAT_TICKS;
+    const value = { reports: this.options.reports(), changesSeen: this.changesSeen };
+    for (const link of links) link.send({ step: { case: "heartbeat", value } });
   }
 
   close(): void {
     this.ticker.cancel();
-    this.hangUp();
+    this.search.close();
+    this.forgetSession();
+  }
+
+  private get link(): SessionLink | undefined {
+    return this.search.found?.link;
+  }
+
+  private get addresses(): string[] {
+    const { addresses, standby } = this.options;
+    const all = new Set([...addresses, ...this.nameServers.map(({ address }) => address), ...this.learnt]);
+    return [...all].filter((address: string): boolean => address !== standby);
+  }
+
+  /** A cluster that never had a broker is not worth remembering: the metadata of another may be moved in over it. */
+  private knowledge(): { clusterId: string; revision?: number; digest?: Buffer } {
+    const { catalog } = this;
+    if (catalog.brokers.size === 0) return { clusterId: this.options.clusterId };
+    return { clusterId: catalog.cluster!.id, revision: catalog.revision, digest: catalog.digest() };
   }
 
   private get canAsk(): boolean {
@@ -111,8 +137,12 @@ export class MirroredMetadata extends Metadata {
   }
 
   private unreachable(outcomeUnknown: boolean): GantryError {
-    const refusal = this.lastTrouble?.retryable === false ? ` ${this.lastTrouble.reason}` : "";
-    return new GantryError("UNAVAILABLE", `The name server at ${this.address} is not answering.${refusal}`, {
+    const refusal = [...this.troubles.values()].find(isRefusal)?.reason ?? "";
+    const state =
+      this.nameServers.length > 0
+        ? "No name server is active: one is being elected, or etcd has lost its quorum."
+        : `The name server at ${this.addresses.join(",")} is not answering.`;
+    return new GantryError("UNAVAILABLE", `${state} ${refusal}`.trim(), {
       hint: "Topics and groups cannot be changed until it is back. Sending and consuming go on.",
       retryable: true,
       outcomeUnknown,
@@ -132,66 +162,58 @@ export class MirroredMetadata extends Metadata {
     });
   }
 
-  private dial(): void {
-    const { addresses, network, broker } = this.options;
-    this.address = addresses[this.dials++ % addresses.length]!;
-    this.silentTicks = this.changesSeen = 0;
-    this.ticksToNext = HEARTBEAT_TICKS;
-    this.link = network.dial(this.address, Registry.method.session, {
-      message: (response: SessionResponse): void => this.receive(response),
-      closed: (error: GantryError): void => this.lose(error),
-    });
-    const clusterId = this.catalog.cluster?.id ?? this.options.clusterId;
-    this.link.send({ step: { case: "registration", value: { clusterId, broker, reports: this.options.reports() } } });
-  }
-
   private receive({ step }: SessionResponse): void {
-    this.silentTicks = 0;
     if (step.case === "swapAnswer" || step.case === "reports") this.questions.get(step.value.number)?.answer(step);
     else if (step.case === "change") {
       this.apply(fromWireWrites(step.value), Number(step.value.revision));
       this.changesSeen++;
       this.beat();
-    } else if (step.case === "listing" && this.listing) {
-      const entries = (this.listing = this.listing.concat(step.value.entries));
-      if (!step.value.last) return;
-      this.listing = undefined;
-      if (this.lastTrouble) this.options.logger.info({ address: this.address }, "The name server is answering");
-      this.lastTrouble = undefined;
-      this.replace(entries);
-      this.becomeReady();
-    }
+    } else if (step.case === "listing" && this.listing) this.takeListing(this.listing, step.value);
+    else if (step.case === "nameServers") this.meet(step.value.nameServers);
   }
 
-  private lose(error: GantryError): void {
-    this.hangUp();
-    const isRefusal =
-      !error.retryable && !error.outcomeUnknown && error.code !== "UNAVAILABLE" && error.code !== "CANCELLED";
-    this.ticksToNext = isRefusal ? REFUSED_TICKS : 0;
-    if (this.lastTrouble?.code !== error.code) {
-      this.options.logger[isRefusal ? "error" : "warn"](
-        { address: this.address, error: error.message },
-        "Waiting for the name server",
-      );
-    }
-    this.lastTrouble = error;
-    if (isRefusal) this.options.refused(error);
+  private takeListing(earlier: StoreEntry[], { entries, last, revision, unchanged }: Listing): void {
+    const all = (this.listing = earlier.concat(entries));
+    if (!last) return;
+    this.listing = undefined;
+    if (this.troubles.size > 0)
+      this.options.logger.info({ address: this.search.found!.address }, "The name server is answering");
+    this.troubles.clear();
+    // Watchers hear of it even so, since what they failed to store meanwhile can now be stored.
+    this.adopt(unchanged ? this.catalog : new Catalog(all, revision));
+    this.becomeReady();
   }
 
-  private hangUp(): void {
-    this.link?.close();
-    this.link = undefined;
+  /** The active name server's word replaces the list. Any other node's may be old, and only adds addresses to try. */
+  private meet(all: readonly NameServerInfo[]): void {
+    if (this.link) this.nameServers = all.map(({ address, active, protocol }) => ({ address, active, protocol }));
+    const named = [...all.map(({ address }: NameServerInfo): string => address), ...this.learnt];
+    this.learnt = this.link ? [] : [...new Set(named)].slice(0, LEARNT_ADDRESSES_MAX);
+  }
+
+  private lose(address: string, error: GantryError, wasFound: boolean): void {
+    if (wasFound) this.forgetSession();
+    // Only the active name server takes a session, so one referral is no news.
+    const isNews = !this.troubles.has(error.code) && (error.code !== "NOT_LEADER" || this.learnt.length === 0);
+    if (isNews) {
+      const level = isRefusal(error) ? "error" : "warn";
+      this.options.logger[level]({ address, error: error.message }, "Waiting for the name server");
+    }
+    this.troubles.set(error.code, error);
+    if (isRefusal(error)) this.options.refused(error);
+  }
+
+  private forgetSession(): void {
     this.listing = [];
+    this.changesSeen = 0;
+    this.nameServers = this.nameServers.map((one: NameServerInfo): NameServerInfo => ({ ...one, active: false }));
     for (const question of [...this.questions.values()]) question.answer(undefined);
   }
 
   private tick(): void {
     for (const question of [...this.questions.values()]) if (--question.ticksLeft <= 0) question.answer(undefined);
-    if (this.link && ++this.silentTicks >= SILENCE_TICKS) {
-      this.lose(new GantryError("UNAVAILABLE", "It has been silent for too long.", { retryable: true }));
-    }
-    if (--this.ticksToNext > 0) return;
-    if (this.link) this.beat();
-    else this.dial();
+    this.search.tick();
+    if (--this.ticksToBeat <= 0) this.beat();
+    this.search.dial();
   }
 }

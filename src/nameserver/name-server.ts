@@ -22,7 +22,7 @@ import type { Logger } from "../model/logger.js";
 import { topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
 import { type Catalog, isClusterKey } from "./catalog.js";
-import type { Decision, Metadata } from "./metadata.js";
+import type { Decision, Metadata, NameServerInfo } from "./metadata.js";
 import { missingSingleShard, placeQueues } from "./placement.js";
 import { type Definitions, restoreDefinitions } from "./restore.js";
 import { admitBroker, changeShard, newShard, nextEpoch } from "./shard-records.js";
@@ -57,6 +57,11 @@ export class NameServer {
   /** Undefined until `claim`. */
   get clusterId(): string | undefined {
     return this.metadata.catalog.cluster?.id;
+  }
+
+  /** Those that share etcd and are running. Empty with a name server that keeps a file. */
+  nameServers(): readonly NameServerInfo[] {
+    return this.metadata.nameServers;
   }
 
   /** Gives a new store its cluster's id, and returns the id that the store has. */

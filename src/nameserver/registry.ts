@@ -11,14 +11,16 @@ import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { checkName } from "../model/names.js";
 import type { Link, LinkListener } from "../model/network.js";
+import { checkProtocol } from "../model/protocol.js";
 import { BrokerSession } from "./broker-session.js";
 import type { Catalog } from "./catalog.js";
 import { nextChanges, type Sightings } from "./failover.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
-import { type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
+import { REBUILD_HINT, storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
 
 const BROKERS_MAX = 1024;
+const STANDBYS_MAX = 64;
 /** A change of definitions waits this long, at most, for a broker to apply it. */
 const SPREAD_TICKS = 3 * HEARTBEAT_TICKS;
 
@@ -30,6 +32,11 @@ export interface RegistryOptions {
   readonly logger: Logger;
   /** The broker in the name server's own process, which needs no session. */
   readonly local?: { readonly name: string; reports(): CopyReport[] } | undefined;
+}
+
+/** No broker's name has a space. */
+function sessionName({ broker, standby }: Registration): string {
+  return standby === "" ? (broker?.name ?? "") : `at ${standby}`;
 }
 
 /** Holds the brokers' sessions, watches their health, and acts on it. */
@@ -63,8 +70,8 @@ export class Registry implements Mirrors, Sightings {
     return {
       message: ({ step }: SessionRequest): void => {
         if (step.case === "registration" && !session) {
-          session = this.register(link, step.value);
-          name = step.value.broker!.name;
+          name = sessionName(step.value);
+          session = this.register(link, name, step.value);
         }
         if (!session || this.sessions.get(name) !== session) return;
         session.silentTicks = 0;
@@ -117,6 +124,11 @@ export class Registry implements Mirrors, Sightings {
     });
   }
 
+  /** The list of name servers has changed. */
+  tellNameServers(): void {
+    for (const session of this.sessions.values()) session.tell(this.options.metadata.nameServers);
+  }
+
   close(): void {
     this.closed = true;
     this.ticker?.cancel();
@@ -127,31 +139,58 @@ export class Registry implements Mirrors, Sightings {
     this.ticker ??= startTicking(this.options.clock, () => this.tick());
   }
 
-  private register(link: BrokerSession["link"], registration: Registration): BrokerSession {
-    const { metadata, logger } = this.options;
+  private register(link: BrokerSession["link"], name: string, registration: Registration): BrokerSession {
+    const { metadata } = this.options;
+    const { standby, protocol, reports, revision, search, dialled } = registration;
+    const caller = standby === "" ? `broker ${quote(name)}` : `the name server at ${quote(standby)}`;
     if (this.closed) throw new GantryError("UNAVAILABLE", "The name server is shutting down.", { retryable: true });
-    this.checkIdentity(metadata.catalog, registration);
-    this.checkKnowledge(registration.reports);
-    const broker = { ...registration.broker!, live: true };
-    this.drop(broker.name, 0);
-    const session = new BrokerSession(link, broker.directoryId);
-    session.heard({ reports: registration.reports, changesSeen: 0 });
-    this.sessions.set(broker.name, session);
+    checkProtocol(protocol, caller, "the active name server");
+    if (metadata.refusal) throw metadata.refusal;
+    if (standby === "") this.checkIdentity(metadata.catalog, registration);
+    else this.checkStandby(metadata.catalog, registration);
+    const running = this.sessions.get(name)?.registration;
+    if (running?.search === search && running.dialled !== dialled)
+      throw new GantryError("NOT_LEADER", "It has registered here by another address.", { retryable: true });
+    this.checkKnowledge(reports);
+    if (revision > metadata.catalog.revision) {
+      const refusal = (metadata.refusal = storeBehind(caller));
+      this.options.logger.error({ revision, stored: metadata.catalog.revision }, refusal.message);
+      throw refusal;
+    }
+    this.drop(name, 0);
+    const session = new BrokerSession(link, registration);
+    session.heard({ reports, changesSeen: 0 });
+    this.sessions.set(name, session);
     this.reviewUnchecked();
     this.watch();
-    metadata
-      .change((catalog: Catalog) => admitBroker(catalog, broker))
-      .then(
-        (): void => {
-          logger.info({ broker: broker.name, address: broker.address }, "A broker has registered");
-          session.list(metadata.catalog.entries());
-          this.act();
-        },
-        (caught: unknown): void => {
-          if (this.sessions.get(broker.name) === session) this.drop(broker.name, 0, GantryError.from(caught));
-        },
-      );
+    this.welcome(session).catch((caught: unknown): void => {
+      if (this.sessions.get(name) === session) this.drop(name, 0, GantryError.from(caught));
+    });
     return session;
+  }
+
+  private async welcome(session: BrokerSession): Promise<void> {
+    const { metadata, logger } = this.options;
+    const { broker, standby, protocol } = session.registration;
+    if (standby === "") {
+      const record = { ...broker!, protocol: protocol!.newest, live: true };
+      await metadata.change((catalog: Catalog) => admitBroker(catalog, record));
+      logger.info({ broker: record.name, address: record.address }, "A broker has registered");
+    }
+    // A name server that has just thawed must not hand out what it knew before it was deposed.
+    await metadata.confirm();
+    session.list(metadata.catalog);
+    session.tell(metadata.nameServers);
+    this.act();
+  }
+
+  private checkStandby({ cluster }: Catalog, { clusterId, standby }: Registration): void {
+    if (clusterId !== "" && clusterId !== cluster!.id) {
+      const reason = `The name server at ${quote(standby)} has served another cluster than the one now in etcd.`;
+      throw new GantryError("PERMISSION_DENIED", reason, { hint: REBUILD_HINT });
+    }
+    if (this.sessions.size >= BROKERS_MAX + STANDBYS_MAX)
+      throw new GantryError("LIMIT_EXCEEDED", "The cluster has too many name servers.", { hint: "Three are enough." });
   }
 
   private checkIdentity({ cluster, brokers }: Catalog, { clusterId, broker }: Registration): void {
@@ -162,7 +201,7 @@ export class Registry implements Mirrors, Sightings {
         "PERMISSION_DENIED",
         `The data directory of broker ${quote(name)} belongs to another cluster.`,
         {
-          hint: "Check --data and --nameserver. If the name server has lost its data, start it on a backup of that.",
+          hint: `Check --data and --nameserver. ${REBUILD_HINT}`,
         },
       );
     }
@@ -175,7 +214,7 @@ export class Registry implements Mirrors, Sightings {
     const running = this.sessions.get(name);
     if (
       name === this.options.local?.name ||
-      (running && running.directoryId !== broker!.directoryId && clusterId === "")
+      (running && running.registration.broker!.directoryId !== broker!.directoryId && clusterId === "")
     ) {
       throw new GantryError(
         "ADDRESS_UNUSABLE",

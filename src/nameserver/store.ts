@@ -1,3 +1,5 @@
+import { GantryError } from "../model/errors.js";
+
 export interface StoreEntry {
   readonly key: string;
   readonly value: Uint8Array;
@@ -17,6 +19,8 @@ export const WRITES_PER_CHANGE_MAX = 50;
 
 /** Where the name server's metadata lasts: keys and values, with compare-and-swap. */
 export interface Store {
+  /** That of the last change. Known once the store has been listed. */
+  readonly revision: number;
   /** Every entry, as of one moment. */
   list(): Promise<StoreEntry[]>;
   /**
@@ -24,6 +28,26 @@ export interface Store {
    * expectation does not hold.
    */
   commit(change: StoreChange): Promise<number | undefined>;
+  /** Puts these in place of all that it holds. If that is cut short, the store has the old, or refuses to list. */
+  replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void>;
+  /** Rejects if another name server has taken the store over. */
+  confirm(): Promise<void>;
   /** Waits for the changes under way. */
   close(): Promise<void>;
+}
+
+export const REBUILD_HINT = "If the store is lost or was restored from a backup, run: gantry metadata rebuild";
+
+export function storeBehind(witness: string): GantryError {
+  return new GantryError("DATA_DAMAGED", `The name server's metadata is older than what ${witness} has seen.`, {
+    hint: `It elects nobody and changes nothing. ${REBUILD_HINT}`,
+  });
+}
+
+/** For whoever is about to replace what it holds. */
+export function listUnlessDamaged(store: Store): Promise<StoreEntry[]> {
+  return store.list().catch((caught: unknown): StoreEntry[] => {
+    if (caught instanceof GantryError && caught.code === "DATA_DAMAGED") return [];
+    throw caught;
+  });
 }

@@ -1,5 +1,5 @@
 import { GantryError } from "../model/errors.js";
-import { type Catalog, isClusterKey, keyOf } from "./catalog.js";
+import { Catalog, isClusterKey, keyOf } from "./catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
 import { Serial } from "./serial.js";
 import type { Store, StoreChange } from "./store.js";
@@ -31,7 +31,7 @@ export class StoredMetadata extends Metadata {
 
   static async load(store: Store): Promise<StoredMetadata> {
     const metadata = new StoredMetadata(store);
-    metadata.replace(await store.list());
+    await metadata.list();
     for (const { id, replicas } of metadata.catalog.shards.values())
       if (replicas.length > 1) metadata.unchecked.add(id);
     return metadata;
@@ -55,8 +55,18 @@ export class StoredMetadata extends Metadata {
     return swapped;
   }
 
+  /** Rejects if another name server has taken over, and this one has yet to notice. */
+  confirm(): Promise<void> {
+    return this.store.confirm();
+  }
+
   close(): Promise<void> {
     return this.serial.run((): Promise<void> => this.store.close());
+  }
+
+  private async list(): Promise<void> {
+    const entries = await this.store.list();
+    this.adopt(new Catalog(entries, this.store.revision));
   }
 
   private async commit(change: StoreChange): Promise<boolean> {
@@ -70,7 +80,7 @@ export class StoredMetadata extends Metadata {
     }
     const revision = await this.store.commit(change);
     if (revision === undefined) {
-      this.replace(await this.store.list());
+      await this.list();
       return false;
     }
     this.mirrors?.push(change.writes, revision);

@@ -12,6 +12,7 @@ import { errorToProto } from "../model/error-proto.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { tooLarge } from "../model/message-scan.js";
+import { checkProtocol } from "../model/protocol.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { malformed } from "../model/wire.js";
 import { decode, encode } from "../rpc/codec.js";
@@ -94,6 +95,7 @@ class ServedLine implements RequestListener {
   }
 
   private greet(hello: ForwardHello | undefined): void {
+    checkProtocol(hello?.protocol, "the node that forwards", "the shard's leader");
     if (hello?.clusterId !== this.options.clusterId) {
       throw new GantryError("ADDRESS_UNUSABLE", "The node at that address belongs to another cluster.", {
         hint: "Check the addresses that brokers give with --advertise.",

@@ -9,6 +9,7 @@ import type { Clock, Timer } from "../model/clock.js";
 import { SILENCE_TICKS, startTicking, TICK_MS } from "../model/cluster-timing.js";
 import { errorFromProto } from "../model/error-proto.js";
 import { GantryError, quote } from "../model/errors.js";
+import { PROTOCOL } from "../model/protocol.js";
 import type { Page } from "../model/shard-api.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import { decode, encode } from "../rpc/codec.js";
@@ -94,7 +95,9 @@ export class LeaderLine {
         this.channel.close();
       },
     });
-    this.stream.write(encode(ForwardRequestSchema, { step: { case: "hello", value: options.hello } }));
+    this.stream.write(
+      encode(ForwardRequestSchema, { step: { case: "hello", value: { ...options.hello, protocol: PROTOCOL } } }),
+    );
     this.ticker = startTicking(options.clock, (): void => this.tick());
   }
 

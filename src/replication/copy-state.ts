@@ -1,6 +1,7 @@
 import { create } from "@bufbuild/protobuf";
 import { type CopyState, CopyStateSchema } from "../../gen/gantry/peer/v1/replication_pb.js";
 import { GantryError, quote } from "../model/errors.js";
+import { checkProtocol, PROTOCOL } from "../model/protocol.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import type { History } from "./history.js";
 
@@ -17,10 +18,17 @@ export function historyOf(log: Pick<LogCopy, "epochStarts" | "endPosition">): Hi
 }
 
 export function describeCopy(name: CopyName, log: LogCopy, committed: number): CopyState {
-  return create(CopyStateSchema, { ...name, epochs: [...log.epochStarts()], end: log.endPosition, committed });
+  return create(CopyStateSchema, {
+    ...name,
+    epochs: [...log.epochStarts()],
+    end: log.endPosition,
+    committed,
+    protocol: PROTOCOL,
+  });
 }
 
 export function checkCluster(copy: CopyState | undefined, clusterId: string): CopyState {
+  checkProtocol(copy?.protocol, `broker ${quote(copy?.broker ?? "")}`, "the broker that it copies from");
   if (copy?.clusterId === clusterId) return copy;
   throw new GantryError("PERMISSION_DENIED", `Broker ${quote(copy?.broker ?? "")} belongs to another cluster.`, {
     hint: "Check the brokers' addresses and data directories.",

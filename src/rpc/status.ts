@@ -41,7 +41,8 @@ function carriedError(metadata: Metadata | undefined): GantryError | undefined {
 }
 
 /** How grpc-js words the failure of a call that never had a connection. Any other wording counts as "may have left". */
-const NEVER_LEFT = /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i;
+export const NEVER_LEFT: RegExp =
+  /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i;
 
 function unreachable(address: string, details: string): GantryError {
   const cause = /Name resolution failed/.test(details) ? "unknown host" : /\bE[A-Z]{4,}\b/.exec(details)?.[0];

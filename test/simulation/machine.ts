@@ -46,9 +46,9 @@ export class Machine implements Host {
   }
 
   acceptor(method: string): Acceptor<DescMessage, DescMessage> | undefined {
-    const { registry, broker } = this.roles ?? {};
+    const { acceptSession, broker } = this.roles ?? {};
     const acceptors: Record<string, unknown> = {
-      session: registry?.accept.bind(registry),
+      session: acceptSession,
       follow: broker?.acceptFollower.bind(broker),
       repair: broker?.acceptRepair.bind(broker),
     };

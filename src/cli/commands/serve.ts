@@ -10,6 +10,7 @@ import {
   variableOf,
 } from "../../app/config-settings.js";
 import type { Config } from "../../app/config.js";
+import { etcdSettingsOf } from "../../app/etcd-settings.js";
 import type { CommonOptions } from "../../app/node.js";
 import type * as nodes from "../../app/start-node.js";
 import { GantryError } from "../../model/errors.js";
@@ -19,7 +20,7 @@ import { addExamples } from "../options.js";
 import { print } from "../output.js";
 import { stopSignal } from "../stop-signal.js";
 
-type Flags = Record<string, string | boolean | undefined>;
+export type Flags = Record<string, string | boolean | undefined>;
 
 /** What differs between the commands. */
 interface Role {
@@ -30,7 +31,7 @@ interface Role {
 const WAITING_NOTE_MS = 1000;
 
 /** Values stay text here: the schema checks them, as it does those from the environment and the file. */
-function addSettingOptions(command: Command, name: ServerCommand): Command {
+export function addSettingOptions(command: Command, name: ServerCommand): Command {
   command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
   for (const key of COMMAND_SETTINGS[name]) {
     const setting = SETTINGS[key];
@@ -44,7 +45,7 @@ function addSettingOptions(command: Command, name: ServerCommand): Command {
   return command;
 }
 
-async function readSettings<Name extends ServerCommand>(name: Name, given: Flags): Promise<Config<Name>> {
+export async function readSettings<Name extends ServerCommand>(name: Name, given: Flags): Promise<Config<Name>> {
   const { loadConfig } = await import("../../app/config.js");
   const flags = Object.fromEntries(Object.entries(given).map(([key, value]) => [key, value?.toString()]));
   return loadConfig(name, { flags, environment: process.env }).catch((error: unknown) => {
@@ -113,10 +114,15 @@ async function serve(flags: Flags): Promise<void> {
 async function nameServer(flags: Flags): Promise<void> {
   const stop = stopSignal();
   const config = await readSettings("nameserver", flags);
+  const { replicas, advertise } = config;
+  const etcd = etcdSettingsOf(config, process.env);
   await run(stop, config, {
-    start: ({ startNameServer }, common) => startNameServer({ ...common, replicas: config.replicas }),
+    start: ({ startNameServer, startEtcdNameServer }, common, signal) =>
+      etcd
+        ? startEtcdNameServer({ ...common, replicas, advertise, etcd, signal })
+        : startNameServer({ ...common, replicas }),
     welcome: ({ address, data }) => [
-      `The name server is listening on ${address}, with its data in ${data}`,
+      `The name server is listening on ${address}, with its data in ${etcd ? "etcd" : data}`,
       "Add brokers with:",
       `  ${launcher()}gantry broker --name NAME --data DIR --nameserver ${dialable(address)} --listen HOST:PORT`,
     ],

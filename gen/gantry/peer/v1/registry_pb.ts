@@ -4,6 +4,8 @@
 
 import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
+import type { Protocol } from "./protocol_pb.js";
+import { file_gantry_peer_v1_protocol } from "./protocol_pb.js";
 import type { BrokerRecord, StoreChange, StorePut } from "../../store/v1/metadata_pb.js";
 import { file_gantry_store_v1_metadata } from "../../store/v1/metadata_pb.js";
 import type { Error } from "../../v1/error_pb.js";
@@ -14,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/registry.proto.
  */
 export const file_gantry_peer_v1_registry: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEiuwEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IAEIGCgRzdGVwIn4KDFJlZ2lzdHJhdGlvbhISCgpjbHVzdGVyX2lkGAEgASgJEi0KBmJyb2tlchgCIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5Ccm9rZXJSZWNvcmQSKwoHcmVwb3J0cxgDIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSL0AQoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIGioKCExhZ0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEitwEKBFN3YXASDgoGbnVtYmVyGAEgASgNEjQKCGV4cGVjdGVkGAIgAygLMiIuZ2FudHJ5LnBlZXIudjEuU3dhcC5FeHBlY3RlZEVudHJ5EicKBHB1dHMYAyADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgEIAMoCRovCg1FeHBlY3RlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEi1AEKD1Nlc3Npb25SZXNwb25zZRIqCgdsaXN0aW5nGAEgASgLMhcuZ2FudHJ5LnBlZXIudjEuTGlzdGluZ0gAEi4KBmNoYW5nZRgCIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5TdG9yZUNoYW5nZUgAEjEKC3N3YXBfYW5zd2VyGAMgASgLMhouZ2FudHJ5LnBlZXIudjEuU3dhcEFuc3dlckgAEioKB3JlcG9ydHMYBCABKAsyFy5nYW50cnkucGVlci52MS5SZXBvcnRzSABCBgoEc3RlcCI/CgdMaXN0aW5nEiYKB2VudHJpZXMYASADKAsyFS5nYW50cnkucGVlci52MS5FbnRyeRIMCgRsYXN0GAIgASgIIjUKBUVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoDBIQCghyZXZpc2lvbhgDIAEoASJOCgpTd2FwQW5zd2VyEg4KBm51bWJlchgBIAEoDRIPCgdzd2FwcGVkGAIgASgIEh8KBWVycm9yGAMgASgLMhAuZ2FudHJ5LnYxLkVycm9yIkYKB1JlcG9ydHMSDgoGbnVtYmVyGAEgASgNEisKB3JlcG9ydHMYAiADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0KkUKB0ZpdG5lc3MSFwoTRklUTkVTU19VTlNQRUNJRklFRBAAEg8KC0ZJVE5FU1NfRklUEAESEAoMRklUTkVTU19IVVJUEAIyWgoIUmVnaXN0cnkSTgoHU2Vzc2lvbhIeLmdhbnRyeS5wZWVyLnYxLlNlc3Npb25SZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuU2Vzc2lvblJlc3BvbnNlKAEwAWIGcHJvdG8z", [file_gantry_store_v1_metadata, file_gantry_v1_error]);
+  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEiuwEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IAEIGCgRzdGVwIv4BCgxSZWdpc3RyYXRpb24SEgoKY2x1c3Rlcl9pZBgBIAEoCRItCgZicm9rZXIYAiABKAsyHS5nYW50cnkuc3RvcmUudjEuQnJva2VyUmVjb3JkEisKB3JlcG9ydHMYAyADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EioKCHByb3RvY29sGAQgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wSDwoHc3RhbmRieRgFIAEoCRIQCghyZXZpc2lvbhgGIAEoARIOCgZkaWdlc3QYByABKAwSDgoGc2VhcmNoGAggASgNEg8KB2RpYWxsZWQYCSABKAkiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSL0AQoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIGioKCExhZ0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEitwEKBFN3YXASDgoGbnVtYmVyGAEgASgNEjQKCGV4cGVjdGVkGAIgAygLMiIuZ2FudHJ5LnBlZXIudjEuU3dhcC5FeHBlY3RlZEVudHJ5EicKBHB1dHMYAyADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgEIAMoCRovCg1FeHBlY3RlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEiiQIKD1Nlc3Npb25SZXNwb25zZRIqCgdsaXN0aW5nGAEgASgLMhcuZ2FudHJ5LnBlZXIudjEuTGlzdGluZ0gAEi4KBmNoYW5nZRgCIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5TdG9yZUNoYW5nZUgAEjEKC3N3YXBfYW5zd2VyGAMgASgLMhouZ2FudHJ5LnBlZXIudjEuU3dhcEFuc3dlckgAEioKB3JlcG9ydHMYBCABKAsyFy5nYW50cnkucGVlci52MS5SZXBvcnRzSAASMwoMbmFtZV9zZXJ2ZXJzGAUgASgLMhsuZ2FudHJ5LnBlZXIudjEuTmFtZVNlcnZlcnNIAEIGCgRzdGVwImQKB0xpc3RpbmcSJgoHZW50cmllcxgBIAMoCzIVLmdhbnRyeS5wZWVyLnYxLkVudHJ5EgwKBGxhc3QYAiABKAgSEAoIcmV2aXNpb24YAyABKAESEQoJdW5jaGFuZ2VkGAQgASgIIkQKC05hbWVTZXJ2ZXJzEjUKDG5hbWVfc2VydmVycxgBIAMoCzIfLmdhbnRyeS5wZWVyLnYxLk5hbWVTZXJ2ZXJTdGF0ZSJECg9OYW1lU2VydmVyU3RhdGUSDwoHYWRkcmVzcxgBIAEoCRIOCgZhY3RpdmUYAiABKAgSEAoIcHJvdG9jb2wYAyABKA0iNQoFRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgMEhAKCHJldmlzaW9uGAMgASgBIk4KClN3YXBBbnN3ZXISDgoGbnVtYmVyGAEgASgNEg8KB3N3YXBwZWQYAiABKAgSHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3IiRgoHUmVwb3J0cxIOCgZudW1iZXIYASABKA0SKwoHcmVwb3J0cxgCIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQqRQoHRml0bmVzcxIXChNGSVRORVNTX1VOU1BFQ0lGSUVEEAASDwoLRklUTkVTU19GSVQQARIQCgxGSVRORVNTX0hVUlQQAjJaCghSZWdpc3RyeRJOCgdTZXNzaW9uEh4uZ2FudHJ5LnBlZXIudjEuU2Vzc2lvblJlcXVlc3QaHy5nYW50cnkucGVlci52MS5TZXNzaW9uUmVzcG9uc2UoATABYgZwcm90bzM", [file_gantry_peer_v1_protocol, file_gantry_store_v1_metadata, file_gantry_v1_error]);
 
 /**
  * @generated from message gantry.peer.v1.SessionRequest
@@ -79,6 +81,42 @@ export type Registration = Message<"gantry.peer.v1.Registration"> & {
    * @generated from field: repeated gantry.peer.v1.CopyReport reports = 3;
    */
   reports: CopyReport[];
+
+  /**
+   * @generated from field: gantry.peer.v1.Protocol protocol = 4;
+   */
+  protocol?: Protocol | undefined;
+
+  /**
+   * In place of a broker: the address of a name server that is not the active one.
+   *
+   * @generated from field: string standby = 5;
+   */
+  standby: string;
+
+  /**
+   * Of the metadata that the caller has. A store with a lower revision is behind.
+   *
+   * @generated from field: double revision = 6;
+   */
+  revision: number;
+
+  /**
+   * @generated from field: bytes digest = 7;
+   */
+  digest: Uint8Array;
+
+  /**
+   * A caller dials all name servers at once, and two of the addresses may lead to one. These tell it so.
+   *
+   * @generated from field: uint32 search = 8;
+   */
+  search: number;
+
+  /**
+   * @generated from field: string dialled = 9;
+   */
+  dialled: string;
 };
 
 /**
@@ -241,6 +279,12 @@ export type SessionResponse = Message<"gantry.peer.v1.SessionResponse"> & {
      */
     value: Reports;
     case: "reports";
+  } | {
+    /**
+     * @generated from field: gantry.peer.v1.NameServers name_servers = 5;
+     */
+    value: NameServers;
+    case: "nameServers";
   } | { case: undefined; value?: undefined };
 };
 
@@ -266,6 +310,20 @@ export type Listing = Message<"gantry.peer.v1.Listing"> & {
    * @generated from field: bool last = 2;
    */
   last: boolean;
+
+  /**
+   * In the last part.
+   *
+   * @generated from field: double revision = 3;
+   */
+  revision: number;
+
+  /**
+   * What the caller has is the same, so there are no entries.
+   *
+   * @generated from field: bool unchanged = 4;
+   */
+  unchanged: boolean;
 };
 
 /**
@@ -274,6 +332,52 @@ export type Listing = Message<"gantry.peer.v1.Listing"> & {
  */
 export const ListingSchema: GenMessage<Listing> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_registry, 6);
+
+/**
+ * The name servers that share etcd. A node that is not the active one sends this and closes the stream.
+ *
+ * @generated from message gantry.peer.v1.NameServers
+ */
+export type NameServers = Message<"gantry.peer.v1.NameServers"> & {
+  /**
+   * @generated from field: repeated gantry.peer.v1.NameServerState name_servers = 1;
+   */
+  nameServers: NameServerState[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.NameServers.
+ * Use `create(NameServersSchema)` to create a new message.
+ */
+export const NameServersSchema: GenMessage<NameServers> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 7);
+
+/**
+ * @generated from message gantry.peer.v1.NameServerState
+ */
+export type NameServerState = Message<"gantry.peer.v1.NameServerState"> & {
+  /**
+   * @generated from field: string address = 1;
+   */
+  address: string;
+
+  /**
+   * @generated from field: bool active = 2;
+   */
+  active: boolean;
+
+  /**
+   * @generated from field: uint32 protocol = 3;
+   */
+  protocol: number;
+};
+
+/**
+ * Describes the message gantry.peer.v1.NameServerState.
+ * Use `create(NameServerStateSchema)` to create a new message.
+ */
+export const NameServerStateSchema: GenMessage<NameServerState> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 8);
 
 /**
  * @generated from message gantry.peer.v1.Entry
@@ -300,7 +404,7 @@ export type Entry = Message<"gantry.peer.v1.Entry"> & {
  * Use `create(EntrySchema)` to create a new message.
  */
 export const EntrySchema: GenMessage<Entry> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 7);
+  messageDesc(file_gantry_peer_v1_registry, 9);
 
 /**
  * Follows the change itself, or those that it lost to.
@@ -329,7 +433,7 @@ export type SwapAnswer = Message<"gantry.peer.v1.SwapAnswer"> & {
  * Use `create(SwapAnswerSchema)` to create a new message.
  */
 export const SwapAnswerSchema: GenMessage<SwapAnswer> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 8);
+  messageDesc(file_gantry_peer_v1_registry, 10);
 
 /**
  * @generated from message gantry.peer.v1.Reports
@@ -351,7 +455,7 @@ export type Reports = Message<"gantry.peer.v1.Reports"> & {
  * Use `create(ReportsSchema)` to create a new message.
  */
 export const ReportsSchema: GenMessage<Reports> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 9);
+  messageDesc(file_gantry_peer_v1_registry, 11);
 
 /**
  * Whether a copy could lead.

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/metadata.proto.
  */
 export const file_gantry_store_v1_metadata: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJUCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwiGwoNQ2x1c3RlclJlY29yZBIKCgJpZBgBIAEoCSJ8CgtTaGFyZFJlY29yZBIKCgJpZBgBIAEoDRIOCgZsZWFkZXIYAiABKAkSEAoIcmVwbGljYXMYAyADKAkSDwoHaW5fc3luYxgEIAMoCRINCgVlcG9jaBgFIAEoDRIPCgd2ZXJzaW9uGAYgASgNEg4KBnNpbmdsZRgHIAEoCCJzCgxCcm9rZXJSZWNvcmQSDAoEbmFtZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEhIKCmFkdmVydGlzZWQYAyABKAgSFAoMZGlyZWN0b3J5X2lkGAQgASgJEgwKBHpvbmUYBSABKAkSDAoEbGl2ZRgGIAEoCCI2CglUb21ic3RvbmUSCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAgSDgoGc2hhcmRzGAMgAygNYgZwcm90bzM");
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJmCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIEhAKCG1vdmVkX3RvGAUgASgJIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwiGwoNQ2x1c3RlclJlY29yZBIKCgJpZBgBIAEoCSJ8CgtTaGFyZFJlY29yZBIKCgJpZBgBIAEoDRIOCgZsZWFkZXIYAiABKAkSEAoIcmVwbGljYXMYAyADKAkSDwoHaW5fc3luYxgEIAMoCRINCgVlcG9jaBgFIAEoDRIPCgd2ZXJzaW9uGAYgASgNEg4KBnNpbmdsZRgHIAEoCCKFAQoMQnJva2VyUmVjb3JkEgwKBG5hbWUYASABKAkSDwoHYWRkcmVzcxgCIAEoCRISCgphZHZlcnRpc2VkGAMgASgIEhQKDGRpcmVjdG9yeV9pZBgEIAEoCRIQCghwcm90b2NvbBgKIAEoDRIMCgR6b25lGAUgASgJEgwKBGxpdmUYBiABKAgiNgoJVG9tYnN0b25lEgoKAmlkGAEgASgJEg0KBXRvcGljGAIgASgIEg4KBnNoYXJkcxgDIAMoDWIGcHJvdG8z");
 
 /**
  * Says whose a data directory is.
@@ -45,6 +45,13 @@ export type Identity = Message<"gantry.store.v1.Identity"> & {
    * @generated from field: bool joined = 4;
    */
   joined: boolean;
+
+  /**
+   * Its metadata has been moved to the etcd named here, and the file counts no more.
+   *
+   * @generated from field: string moved_to = 5;
+   */
+  movedTo: string;
 };
 
 /**
@@ -212,6 +219,13 @@ export type BrokerRecord = Message<"gantry.store.v1.BrokerRecord"> & {
    * @generated from field: string directory_id = 4;
    */
   directoryId: string;
+
+  /**
+   * The newest version of the protocol between nodes that it speaks.
+   *
+   * @generated from field: uint32 protocol = 10;
+   */
+  protocol: number;
 
   /**
    * @generated from field: string zone = 5;

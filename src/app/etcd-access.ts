@@ -1,0 +1,100 @@
+// From the etcd settings to a connection. Loaded only by the commands that are given --etcd.
+import { readFile } from "node:fs/promises";
+import { createSecureContext } from "node:tls";
+import { X509Certificate } from "node:crypto";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Store } from "../nameserver/store.js";
+import { type EtcdAccess, EtcdClient } from "../peers/etcd/etcd-client.js";
+import { EtcdElection } from "../peers/etcd/etcd-election.js";
+import { errorCode } from "../storage/disk.js";
+import { quotePath } from "../storage/storage-errors.js";
+import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "./etcd-settings.js";
+
+function invalid(reason: string, hint: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", reason, { hint });
+}
+
+/** Text as editors save it: in UTF-8 or UTF-16, with or without a byte order mark. */
+async function readText(flag: string, path: string): Promise<string> {
+  const bytes = await readFile(path).catch((caught: unknown): never => {
+    throw invalid(
+      `Cannot read ${flag} ${quotePath(path)} (${errorCode(caught)}).`,
+      "Check the path and its permissions.",
+    );
+  });
+  const encoding = { fffe: "utf-16le", feff: "utf-16be" }[bytes.toString("hex", 0, 2)] ?? "utf-8";
+  return new TextDecoder(encoding).decode(bytes);
+}
+
+async function readLogin({
+  etcdUser: user,
+  etcdPasswordFile,
+  etcdPassword,
+}: EtcdSettings): Promise<EtcdAccess["login"]> {
+  const hint = "Give --etcd-user, and its password in --etcd-password-file or GANTRY_ETCD_PASSWORD.";
+  let password = etcdPassword;
+  if (etcdPasswordFile !== undefined) {
+    password = (await readText("--etcd-password-file", etcdPasswordFile)).trim();
+    if (password === "" || /[\r\n]/.test(password))
+      throw invalid(
+        `${quotePath(etcdPasswordFile)} must hold one line.`,
+        "Put etcd's password in it, and nothing else.",
+      );
+  }
+  if (user !== undefined && password !== undefined) return { user, password };
+  if (user === undefined && password === undefined) return undefined;
+  throw invalid(user === undefined ? "etcd's password is given without a user." : "etcd's user has no password.", hint);
+}
+
+async function readTls({ etcd, etcdCa, etcdCert, etcdKey }: EtcdSettings): Promise<EtcdAccess["tls"]> {
+  if (!etcd.some((one: string): boolean => one.startsWith("https://")) && !(etcdCa ?? etcdCert ?? etcdKey))
+    return undefined;
+  if (etcd.some((one: string): boolean => one.startsWith("http://")))
+    throw invalid("--etcd has an http:// address, though TLS is asked for.", "Write https://, or HOST:PORT alone.");
+  if (!etcdCert !== !etcdKey) throw invalid("--etcd-cert and --etcd-key go together.", "Give both, or neither.");
+  const read = async (flag: string, path: string | undefined): Promise<Buffer | undefined> =>
+    path === undefined ? undefined : Buffer.from((await readText(flag, path)).replace(/\s*[\r\n]\s*/g, "\n").trim());
+  const ca = await read("--etcd-ca", etcdCa);
+  const cert = await read("--etcd-cert", etcdCert);
+  const key = await read("--etcd-key", etcdKey);
+  let flags = "--etcd-ca";
+  try {
+    if (ca) new X509Certificate(ca);
+    flags = "--etcd-cert and --etcd-key";
+    createSecureContext({ ...(cert && { cert }), ...(key && { key }) });
+  } catch (caught) {
+    const hint = "Give certificates in PEM, and the certificate's own key, without a passphrase.";
+    throw invalid(`Cannot use ${flags}: ${(caught as Error).message}.`, hint);
+  }
+  return { ca, cert, key };
+}
+
+/** `address` is that of a name server. Without one, the election is seized. */
+export async function openElection(
+  settings: EtcdSettings,
+  address: string | undefined,
+  clock: Clock,
+): Promise<EtcdElection> {
+  const endpoints = settings.etcd.map((one: string): string => one.replace(/^https?:\/\//, ""));
+  const etcd = new EtcdClient({ endpoints, tls: await readTls(settings), login: await readLogin(settings) });
+  return new EtcdElection({ etcd, prefix: settings.etcdPrefix ?? DEFAULT_ETCD_PREFIX, address, clock });
+}
+
+/** Deposes the active name server, if there is one, and keeps the store until `release`. */
+export async function seizeEtcdStore(
+  settings: EtcdSettings,
+  clock: Clock,
+): Promise<{ store: Store; release: () => Promise<void> }> {
+  const election = await openElection(settings, undefined, clock);
+  const release = (): Promise<void> => election.close();
+  try {
+    const store = await new Promise<Store>((elected, troubled): void =>
+      election.start({ elected, troubled, deposed: (): void => undefined, members: (): void => undefined }),
+    );
+    return { store, release };
+  } catch (caught) {
+    await release();
+    throw caught;
+  }
+}

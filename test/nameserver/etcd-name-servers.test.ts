@@ -1,0 +1,99 @@
+import { readdir, rm } from "node:fs/promises";
+import { join } from "node:path";
+import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
+import { moveMetadata } from "../../src/app/move-metadata.js";
+import { startBroker, startEtcdNameServer, startNameServer, startNode } from "../../src/app/start-node.js";
+import { connect } from "../../src/client/index.js";
+import { systemClock } from "../../src/model/clock.js";
+import { randomId } from "../../src/model/ids.js";
+import { nodeDisk } from "../../src/storage/node-disk.js";
+import { PATIENT, SLOW } from "../cluster/process-cluster.js";
+import { EtcdCluster } from "../support/etcd-cluster.js";
+import { freePort, makeTemporaryDirectory, runGantry } from "../support/gantry-process.js";
+import { describeWith } from "../support/outside-programs.js";
+
+const real = { disk: nodeDisk, clock: systemClock };
+
+describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
+  let members: EtcdCluster;
+  beforeAll(async () => void (members = await EtcdCluster.start({ members: 1 })), SLOW.timeout);
+  afterAll(() => members.dispose());
+
+  async function setting() {
+    const root = await makeTemporaryDirectory();
+    const etcd = { etcd: members.endpoints, etcdPrefix: `/test/${randomId()}` };
+    const opened = [];
+    onTestFinished(async () => {
+      await Promise.all(opened.map((one) => one.close()));
+      await rm(root, { recursive: true, force: true });
+    });
+    const keep = (one) => (opened.push(one), one);
+    return {
+      root,
+      etcd,
+      keep,
+      client: ({ address }) => keep(connect(address, { timeoutMs: PATIENT.timeout })),
+      nameServer: async (listen?) => keep(await startEtcdNameServer({ ...real, etcd, listen })),
+      broker: async (name, nameServer, listen?) =>
+        keep(await startBroker({ ...real, name, data: join(root, name), nameServers: [nameServer.address], listen })),
+    };
+  }
+
+  async function bodies(client, topic) {
+    const all = [];
+    for await (const message of client.read({ topic, from: "earliest" })) all.push(message.text());
+    return all.sort();
+  }
+
+  it("take over from gantry serve, whose directory goes on as a broker", SLOW, async () => {
+    const { root, etcd, keep, client, nameServer, broker } = await setting();
+    const data = join(root, "main");
+    const listen = `127.0.0.1:${await freePort()}`;
+    const serve = keep(await startNode({ ...real, data, listen }));
+    await broker("b", serve);
+    const sender = client(serve);
+    await sender.producer().send("orders", { body: "before" });
+    await sender.admin.createGroup({ name: "billing", topic: "orders" });
+    await expect(moveMetadata(data, etcd)).rejects.toMatchObject({ code: "DIRECTORY_LOCKED" });
+    await serve.close();
+
+    // One that was started too early has made a cluster of its own, which gives way.
+    const early = await nameServer();
+    const flags = ["--data", data, "--etcd", `http://${members.flag}/`, "--etcd-prefix", etcd.etcdPrefix];
+    const moved = await runGantry(["metadata", "move", ...flags]);
+    expect(moved, moved.stderr).toMatchObject({ code: 0, stdout: expect.stringContaining("broker --name main") });
+    expect(await readdir(data)).toContain("metadata.moved");
+    for (const start of [startNode, startNameServer])
+      await expect(start({ ...real, data })).rejects.toThrow(/has been moved to etcd at .* gantry broker --name main/);
+    await expect(moveMetadata(data, etcd)).rejects.toThrow("has been moved already");
+
+    await broker("main", await nameServer(), listen);
+    // Broker b knows only the old address, and is sent on from there.
+    const { admin } = client(early);
+    const live = async () => (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);
+    await expect.poll(live, PATIENT).toEqual([1, 1]);
+    await sender.producer().send("orders", { body: "after" });
+    expect(await bodies(sender, "orders")).toEqual(["after", "before"]);
+    expect(await admin.describeTopic("orders")).toMatchObject({ name: "orders" });
+    expect(await admin.listGroups()).toMatchObject([{ name: "billing" }]);
+  });
+
+  it("each take any call, and hand over with no change to any shard", SLOW, async () => {
+    const { client, nameServer, broker } = await setting();
+    const first = await nameServer();
+    const second = await nameServer();
+    await broker("a", second);
+    await broker("b", first);
+    const { admin } = client(second);
+    const shards = async () => (await admin.describeCluster()).shards.map(({ lagBytes: _, ...shard }) => shard);
+    await expect.poll(async () => (await shards()).map(({ inSync }) => inSync.length), PATIENT).toEqual([2, 2]);
+    await admin.createTopic({ name: "orders" });
+    expect(await client(first).admin.listTopics()).toMatchObject([{ name: "orders" }]);
+    const before = await shards();
+    await first.close();
+    await admin.createTopic({ name: "later" });
+    const heard = async () => (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);
+    await expect.poll(heard, PATIENT).toEqual([1, 1]);
+    expect(await shards()).toEqual(before);
+  });
+});
