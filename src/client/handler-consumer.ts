@@ -6,10 +6,15 @@ import { asError } from "./failures.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failureOf, RetryLaterError } from "./handler-errors.js";
 import { DeliveredMessage, type Lease } from "./lease.js";
+import { activeTracing } from "./tracing.js";
 import type { BatchHandler, ConsumeBatchesOptions, ConsumeOptions, Consumer, Delivery, Handler } from "./types.js";
 import type { Job } from "./work-queue.js";
 
 const BATCH_SIZE = 100;
+
+function deliveriesOf(job: Job): Delivery[] {
+  return job.leases.map((lease: Lease): Delivery => new DeliveredMessage(lease));
+}
 
 function startMember(
   connection: Connection,
@@ -37,7 +42,8 @@ function startMember(
     start(job: Job, dispatcher: Dispatcher): void {
       let result: Promise<unknown>;
       try {
-        result = Promise.resolve(run(job));
+        result =
+          activeTracing()?.process(options.group, deliveriesOf(job), run.bind(null, job)) ?? Promise.resolve(run(job));
       } catch (thrown) {
         result = Promise.reject(thrown);
       }
@@ -65,6 +71,6 @@ export function consumeBatches(
   checkFields("the options of consumeBatches", options, rules, ["topic", "group"]);
   callback(handler, "The handler");
   return startMember(connection, options, options.batchSize ?? BATCH_SIZE, (job: Job): unknown =>
-    handler(job.leases.map((lease: Lease): Delivery => new DeliveredMessage(lease))),
+    handler(deliveriesOf(job)),
   );
 }

@@ -20,6 +20,7 @@ import type { Connection } from "./connection.js";
 import { DecodedMessage, withoutOffset } from "./message-decoder.js";
 import { MessageEncoder } from "./message-encoder.js";
 import { Outbox, type TransactionInit } from "./outbox.js";
+import { activeTracing } from "./tracing.js";
 import { endTransaction } from "./transactions.js";
 import type {
   CallOptions,
@@ -96,7 +97,7 @@ export class GantryProducer implements Producer {
   }
 
   send(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Receipt> {
-    return this.outbox.send(topic, message, options);
+    return this.submit(topic, message, options);
   }
 
   waitForRoom(): Promise<void> {
@@ -118,7 +119,7 @@ export class GantryProducer implements Producer {
 
   async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
     if (!this.transactionInit) throw needsGroup("A transaction");
-    const { id, queue, duplicate } = await this.outbox.send(topic, message, options, this.transactionInit);
+    const { id, queue, duplicate } = await this.submit(topic, message, options, this.transactionInit);
     return {
       id,
       queue,
@@ -161,6 +162,17 @@ export class GantryProducer implements Producer {
     this.isSending = false;
     this.checkBacks?.close();
     this.active.delete(this);
+  }
+
+  private submit(
+    topic: string,
+    message: OutgoingMessage,
+    options?: CallOptions,
+    init?: TransactionInit,
+  ): Promise<Receipt> {
+    const tracing = activeTracing();
+    if (!tracing) return this.outbox.send(topic, message, options, init);
+    return tracing.send(topic, message, (traced: OutgoingMessage) => this.outbox.send(topic, traced, options, init));
   }
 
   private async settled(): Promise<void> {

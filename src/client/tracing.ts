@@ -1,0 +1,123 @@
+/** OpenTelemetry spans. Its conventions for messaging may still change, so their names stand only here. */
+import { createRequire } from "node:module";
+import type * as OpenTelemetry from "@opentelemetry/api";
+import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
+import { isRecord } from "./check.js";
+import { asError } from "./failures.js";
+import type { Delivery, OutgoingMessage, Receipt } from "./types.js";
+
+type Api = typeof OpenTelemetry;
+type Properties = Readonly<Record<string, string>>;
+
+/** Where OpenTelemetry keeps what an application has registered. */
+const REGISTRY = Symbol.for("opentelemetry.js.api.1");
+
+/** The context goes along only where it fits: tracing must not make a send fail. */
+function withContext(message: OutgoingMessage, carrier: Properties): OutgoingMessage {
+  const properties = { ...carrier, ...message.properties };
+  const texts = Object.entries(properties).flat();
+  if (texts.length > 2 * LIMITS.properties || texts.some((text: unknown): boolean => typeof text !== "string")) {
+    return message;
+  }
+  return Buffer.byteLength(texts.join("")) > LIMITS.propertyBytes ? message : { ...message, properties };
+}
+
+function placeOf({ id, queue }: Pick<Receipt, "id" | "queue">): OpenTelemetry.Attributes {
+  return { "messaging.message.id": id, "messaging.destination.partition.id": String(queue) };
+}
+
+class Tracing {
+  constructor(private readonly api: Api) {}
+
+  send(topic: string, message: OutgoingMessage, send: (traced: OutgoingMessage) => Promise<Receipt>): Promise<Receipt> {
+    const { context, propagation, SpanKind, trace } = this.api;
+    if (!isRecord(message as unknown) || !isRecord(message.properties ?? {})) return send(message);
+    // A message from an outbox keeps the context that it was made in.
+    const links = this.linksTo([message.properties ?? {}]);
+    const span = this.start("send", topic, context.active(), {
+      kind: links.length > 0 ? SpanKind.CLIENT : SpanKind.PRODUCER,
+      links,
+    });
+    const carrier: Record<string, string> = {};
+    if (links.length === 0) propagation.inject(trace.setSpan(context.active(), span), carrier);
+    return this.endAfter(span, async (): Promise<Receipt> => {
+      const receipt = await send(withContext(message, carrier));
+      span.setAttributes(placeOf(receipt));
+      return receipt;
+    });
+  }
+
+  /** A lone message's span is a child of its send. A batch has many senders, and only links to them. */
+  process(group: string, messages: readonly Delivery[], handle: () => unknown): Promise<unknown> {
+    const { context, propagation, ROOT_CONTEXT, SpanKind, trace } = this.api;
+    const first = messages[0]!;
+    const isLone = messages.length === 1;
+    const parent = isLone ? propagation.extract(ROOT_CONTEXT, first.properties) : ROOT_CONTEXT;
+    const span = this.start("process", first.topic, parent, {
+      kind: SpanKind.CONSUMER,
+      links: this.linksTo(messages.map(({ properties }: Delivery): Properties => properties)),
+      attributes: {
+        "messaging.consumer.group.name": group,
+        ...(isLone
+          ? { ...placeOf(first), "messaging.gantry.message.attempt": first.attempt }
+          : { "messaging.batch.message_count": messages.length }),
+      },
+    });
+    return this.endAfter(span, (): unknown => context.with(trace.setSpan(parent, span), handle));
+  }
+
+  private linksTo(carriers: readonly Properties[]): OpenTelemetry.Link[] {
+    const { propagation, ROOT_CONTEXT, trace } = this.api;
+    return carriers.flatMap((carrier: Properties): OpenTelemetry.Link[] => {
+      const context = trace.getSpanContext(propagation.extract(ROOT_CONTEXT, carrier));
+      return context ? [{ context }] : [];
+    });
+  }
+
+  private start(
+    operation: "send" | "process",
+    topic: string,
+    parent: OpenTelemetry.Context,
+    options: OpenTelemetry.SpanOptions,
+  ): OpenTelemetry.Span {
+    const attributes = {
+      "messaging.system": "gantry",
+      "messaging.operation.name": operation,
+      "messaging.operation.type": operation,
+      "messaging.destination.name": topic,
+      ...options.attributes,
+    };
+    return this.api.trace.getTracer("gantrymq").startSpan(`${operation} ${topic}`, { ...options, attributes }, parent);
+  }
+
+  private async endAfter<Result>(span: OpenTelemetry.Span, work: () => Result | Promise<Result>): Promise<Result> {
+    try {
+      return await work();
+    } catch (thrown) {
+      const error = asError(thrown);
+      span.setAttribute("error.type", error instanceof GantryError ? error.code : error.name);
+      span.setStatus({ code: this.api.SpanStatusCode.ERROR, message: error.message });
+      throw thrown;
+    } finally {
+      span.end();
+    }
+  }
+}
+
+let loaded: { tracing: Tracing | undefined } | undefined;
+
+function load(): Tracing | undefined {
+  try {
+    return new Tracing(createRequire(import.meta.url)("@opentelemetry/api") as Api);
+  } catch {
+    process.emitWarning("gantrymq makes no spans, because it cannot load @opentelemetry/api. Install it beside it.");
+    return undefined;
+  }
+}
+
+/** Undefined, for the price of reading one property, until the application registers a tracer provider. */
+export function activeTracing(): Tracing | undefined {
+  if (!(globalThis as { [REGISTRY]?: { trace?: unknown } })[REGISTRY]?.trace) return undefined;
+  return (loaded ??= { tracing: load() }).tracing;
+}
