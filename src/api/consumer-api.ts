@@ -66,9 +66,9 @@ export class ConsumerApi {
   /** Resolves once the member has joined, and writes encoded PullResponses until the outlet closes. */
   async pull(principal: Principal, request: PullRequest, outlet: Outlet): Promise<void> {
     const { access, resolver, shards, clock } = this.context;
-    const { topic, group: name, mode, order, filter, from } = request;
+    const { topic, group: name, mode, order, filter, start } = request;
     access.check(principal, "consume", { topic, group: name });
-    const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, from }));
+    const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
     checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
     checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
     if (request.member !== "") checkName("member", request.member);
@@ -103,18 +103,18 @@ export class ConsumerApi {
   async read(principal: Principal, request: ReadRequest, outlet: Outlet): Promise<void> {
     const { access, resolver, shards } = this.context;
     access.check(principal, "consume", { topic: request.topic });
-    const from = checkPosition("from", request.from);
+    const start = checkPosition("start", request.start);
     const until = isUnset(request.until) ? undefined : checkPosition("until", request.until);
     compileFilter(request.filter);
     for (const cursor of Object.values(request.noticesAfter)) checkKey("notices_after", cursor);
 
     const topic = await resolver.topicForUse(request.topic);
     const queues = checkQueues("queues", topic, request.queues);
-    checkQueues("from.offsets", topic, queuesIn(from));
+    checkQueues("start.offsets", topic, queuesIn(start));
     checkQueues("until.offsets", topic, queuesIn(until));
     if (outlet.closed) return;
     if (request.follow && queues.length === 0) this.endWhenTopicSpreads(topic, outlet);
-    await mergeRead(shards, topic, { ...request, queues, from, until }, outlet);
+    await mergeRead(shards, topic, { ...request, queues, start, until }, outlet);
     outlet.end();
   }
 

@@ -30,7 +30,7 @@ export async function ensureGroup(context: ApiContext, asked: Group): Promise<Gr
   if (group) return { topic: known, group, created: false };
   const settings = newGroup(asked);
   const topic = await resolver.topicForUse(asked.topic);
-  await checkStart(context, topic, asked.from);
+  await checkStart(context, topic, asked.start);
   const result = await directory.createGroup(topic.id, settings);
   if (result.created) logger.info({ topic: asked.topic, group: asked.name }, "Created a group");
   return result;

@@ -17,7 +17,7 @@ import { checkName } from "../model/names.js";
 import { checkCount, checkEnum, checkPosition, checkRange, enumWord, invalid, isUnset } from "./checks.js";
 import { describeDifferences, differ, type Difference } from "./differences.js";
 
-/** Checks the settings that a request gives. An unset `from` comes back as undefined. */
+/** Checks the settings that a request gives. An unset `start` comes back as undefined. */
 export function checkGroup(asked: Group = create(GroupSchema)): Group {
   checkName("topic", asked.topic);
   checkName("group", asked.name);
@@ -31,7 +31,7 @@ export function checkGroup(asked: Group = create(GroupSchema)): Group {
   checkRange("ack_timeout_ms", asked.ackTimeoutMs, 1, LIMITS.leaseMs);
   checkRange("max_lease_ms", asked.maxLeaseMs, 1, LIMITS.leaseMs);
   checkRange("max_idle_ms", asked.maxIdleMs);
-  return { ...asked, from: isUnset(asked.from) ? undefined : checkPosition("from", asked.from) };
+  return { ...asked, start: isUnset(asked.start) ? undefined : checkPosition("start", asked.start) };
 }
 
 function overlay(base: Group, asked: Group): Group {
@@ -61,7 +61,7 @@ export function newGroup(asked: Group): Group {
     mode: asked.mode || Mode.SHARED,
     order: asked.order || Order.KEY,
     filter: {},
-    from: checkPosition("from", asked.from),
+    start: checkPosition("start", asked.start),
     maxAttempts: DEFAULTS.maxAttempts,
     backoffMs: DEFAULTS.backoffMs.map(BigInt),
     ackTimeoutMs: BigInt(DEFAULTS.ackTimeoutMs),
@@ -91,7 +91,7 @@ function kindDifferences(existing: Group, asked: Group): Difference[] {
 
 function startDifferences(existing: Group, asked: Group): Difference[] {
   const same = (a: Position, b: Position): boolean => equals(PositionSchema, a, b);
-  return differ("from", existing.from!, asked.from, describePosition, same);
+  return differ("from", existing.start!, asked.start, describePosition, same);
 }
 
 /** Those that no update can remove. */

@@ -153,7 +153,7 @@ export class GroupMember implements PullListener {
           mode: MODES.toProto(mode),
           order: ORDERS.toProto(order),
           filter: filterToProto(this.options),
-          from: positionToProto(from),
+          start: positionToProto(from),
         };
     const request = { topic, group, member, shards, maxMessages, concurrency, keepsSequence: true };
     return encode(PullRequestSchema, { ...request, ...expected });

@@ -121,7 +121,7 @@ export class ShardRead {
     return encode(ReadRequestSchema, {
       topic,
       queues: [...this.queues],
-      from: positionToProto(this.own(this.next ?? from)),
+      start: positionToProto(this.own(this.next ?? from)),
       until: positionToProto(this.own(knowsEnd || (this.next && until === "latest") ? this.until : until)),
       follow,
       filter: filterToProto(this.plan),
@@ -164,7 +164,7 @@ export class ShardRead {
   }
 
   private begin(start: ReadStart): void {
-    this.next = { ...offsetsFromProto(start.from), ...this.next };
+    this.next = { ...offsetsFromProto(start.start), ...this.next };
     this.until = { ...offsetsFromProto(start.until), ...this.until };
     this.noticesAfter ||= start.noticesAfter;
   }

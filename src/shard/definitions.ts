@@ -93,7 +93,7 @@ export class Definitions {
     const knownVersion = state.groups.byId.get(id)?.definition.version ?? 0;
     const starts = new Map<number, number>();
     if (knownVersion === 0) {
-      const from = await resolvePosition(reader, topic, existedThen(topic.ownQueues, group), settings!.from);
+      const from = await resolvePosition(reader, topic, existedThen(topic.ownQueues, group), settings!.start);
       for (const queue of topic.ownQueues) starts.set(queue, from.get(queue) ?? 0);
     }
     if (seek && seek.version > knownVersion) {

@@ -48,7 +48,7 @@ export class TopicRead {
     this.topic = topic;
     this.request = request;
     this.passes = messageFilter(request.filter);
-    this.sinceMs = request.from?.place.case === "timeMs" ? Number(request.from.place.value) : 0;
+    this.sinceMs = request.start?.place.case === "timeMs" ? Number(request.start.place.value) : 0;
     this.untilMs = request.until?.place.case === "timeMs" ? Number(request.until.place.value) : Infinity;
   }
 
@@ -75,11 +75,11 @@ export class TopicRead {
     try {
       const lastNotice = request.follow ? Infinity : state.transactions.lastStep;
       const notices = request.transactionNotices
-        ? new NoticeCursor(this.deps, topic.id, request.from, request.noticesAfter[state.shard])
+        ? new NoticeCursor(this.deps, topic.id, request.start, request.noticesAfter[state.shard])
         : undefined;
       await this.begin();
       if (request.reportStarts) {
-        const start = { from: toWire(this.next), until: toWire(this.until), noticesAfter: notices?.token ?? "" };
+        const start = { start: toWire(this.next), until: toWire(this.until), noticesAfter: notices?.token ?? "" };
         yield encode({ starts: [{ shard: state.shard, ...start }] });
       }
       while (!signal.aborted) {
@@ -114,8 +114,8 @@ export class TopicRead {
   private async begin(): Promise<void> {
     const { topic, request } = this;
     const queues = ownQueues(topic, request.queues);
-    const from = await resolvePosition(this.deps.reader, topic, queues, request.from);
-    if (request.from?.place.case === "offsets") checkOffsets(topic, from);
+    const from = await resolvePosition(this.deps.reader, topic, queues, request.start);
+    if (request.start?.place.case === "offsets") checkOffsets(topic, from);
     this.next = new Map(queues.map((queue) => [queue, from.get(queue) ?? topic.queue(queue).earliest]));
     this.awaitsTime = request.follow && this.untilMs < Infinity && this.untilMs > this.deps.clock.wallMs();
     if (!this.awaitsTime) await this.fixEnds();

@@ -49,7 +49,7 @@ describe("a shard whose sync fails", () => {
     await producer.send({ topic: "doomed", transaction: { group }, messages: [{ queue: 0 }, { queue: 1 }] });
     const heal = await failShard(node);
     await admin.deleteTopic({ topic: "doomed" });
-    await expect(admin.createGroup({ group: { topic, name: group, from: LATEST } })).rejects.toMatchObject({
+    await expect(admin.createGroup({ group: { topic, name: group, start: LATEST } })).rejects.toMatchObject({
       retryable: true,
       outcomeUnknown: true,
     });
@@ -71,7 +71,7 @@ describe("a power cut between the name server's write and a shard's", () => {
       .paths()
       .filter((path) => path.includes("shards/"))
       .map((path) => [path, disk.getFile(path)] as const);
-    await admin.createGroup({ group: { topic, name: group, from: LATEST } });
+    await admin.createGroup({ group: { topic, name: group, start: LATEST } });
     await admin.seekGroup({ topic, group: "moved", to: LATEST });
     disk.holdSyncs(/shards\//);
     admin.deleteTopic({ topic: "doomed" }).catch(() => undefined);

@@ -36,7 +36,7 @@ test.each([false, true])(
   async (restart) => {
     const { harness, topic, send } = await setUp();
     await send(times(10, () => "before"));
-    const { group } = await harness.group(topic, { name: "late", from: latest });
+    const { group } = await harness.group(topic, { name: "late", start: latest });
     const grown = await harness.updateTopic(topic, { queues: 2 });
     await harness.send(
       grown,

@@ -54,7 +54,7 @@ test("a read reports the jump as a gap, also to one who had seen a lost message"
   const { h, topic, queue } = await forced();
   const { nextOffset } = await queue();
   const from = { place: { case: "offsets" as const, value: { queues: { 0: 5n } } } };
-  expect((await h.readResponses(topic, { from })).flatMap(({ gaps }) => gaps)).toMatchObject([
+  expect((await h.readResponses(topic, { start: from })).flatMap(({ gaps }) => gaps)).toMatchObject([
     { offset: 5n, count: nextOffset - 5n, error: { code: "OFFSETS_JUMPED" } },
   ]);
   await h.send(topic, ["d"]);

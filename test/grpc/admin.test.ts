@@ -118,7 +118,7 @@ describe("groups", () => {
       group: { ...asked, maxLeaseMs: 3_600_000n, maxAttempts: 16, paused: false },
     });
     expect((await admin.createGroup({ group: asked })).created).toBe(false);
-    await expect(admin.createGroup({ group: { ...asked, order: Order.NONE, from: LATEST } })).rejects.toMatchObject({
+    await expect(admin.createGroup({ group: { ...asked, order: Order.NONE, start: LATEST } })).rejects.toMatchObject({
       code: "GROUP_EXISTS",
       message: expect.stringMatching(/order is queue, not none; from is earliest, not latest.*or delete it first/),
     });
@@ -128,10 +128,10 @@ describe("groups", () => {
   it("start at the latest message as of their creation, on both shards", async () => {
     const { admin, fill, count } = await start();
     await fill(3);
-    await admin.createGroup({ group: { topic, name: group, from: LATEST } });
+    await admin.createGroup({ group: { topic, name: group, start: LATEST } });
     await fill(1);
     expect(await count("ready")).toBe(8);
-    await expect(admin.createGroup({ group: { topic, name: "late", from: offsets({ 1: 5n }) } })).rejects.toMatchObject(
+    await expect(admin.createGroup({ group: { topic, name: "late", start: offsets({ 1: 5n }) } })).rejects.toMatchObject(
       { code: "OFFSET_OUT_OF_RANGE" },
     );
     expect((await admin.listGroups({ topic })).groups).toHaveLength(1);

@@ -119,7 +119,7 @@ describe("Pull", () => {
 describe("queues added later", () => {
   it("reach a live pull", async () => {
     const { consumer, admin, producer } = await start();
-    const pull = consumer.pull({ topic, group, from: LATEST });
+    const pull = consumer.pull({ topic, group, start: LATEST });
     await pull.next();
     await admin.updateTopic({ topic: { name: topic, queues: 10 } });
     await producer.send({ topic, messages: [{ queue: 9 }] });
@@ -130,7 +130,7 @@ describe("queues added later", () => {
     const { consumer, admin, producer } = await start();
     await admin.createTopic({ topic: { name: topic, queues: 1 } });
     const streams = [
-      consumer.pull({ topic, group, from: LATEST }),
+      consumer.pull({ topic, group, start: LATEST }),
       consumer.read({ topic, follow: true, reportStarts: true }),
     ];
     for (const stream of streams) await stream.next();
@@ -201,18 +201,18 @@ describe("Read", () => {
   it("streams each queue in order between two positions, through a filter", async () => {
     const { fill, readAll, producer } = await start();
     await fill(5);
-    const some = await readAll({ queues: [2, 3], from: offsets({ 2: 3n }), until: offsets({ 3: 2n }) });
+    const some = await readAll({ queues: [2, 3], start: offsets({ 2: 3n }), until: offsets({ 3: 2n }) });
     expect(some.map(textOf).sort()).toEqual(["2/3", "2/4", "3/0", "3/1"]);
-    expect(await readAll({ from: {}, until: {} })).toHaveLength(40);
+    expect(await readAll({ start: {}, until: {} })).toHaveLength(40);
     await producer.send({ topic, messages: [0, 1].map((queue) => ({ queue, tag: "rare" })) });
     expect(await readAll({ filter: { tags: ["rare"] } })).toHaveLength(2);
-    await expect(readAll({ from: offsets({ 1: 99n }) })).rejects.toMatchObject({ status: "OUT_OF_RANGE" });
+    await expect(readAll({ start: offsets({ 1: 99n }) })).rejects.toMatchObject({ status: "OUT_OF_RANGE" });
   });
 
   it("follows both shards from the latest message", async () => {
     const { fill, consumer, producer } = await start();
     await fill();
-    const read = consumer.read({ topic, from: LATEST, follow: true, reportStarts: true });
+    const read = consumer.read({ topic, start: LATEST, follow: true, reportStarts: true });
     for (let shard = 0; shard < 2; shard++) await read.until(({ starts }) => starts.length);
     await producer.send({ topic, messages: [{ queue: 0 }, { queue: 1 }] });
     expect((await read.take(2)).map(({ offset }) => offset)).toEqual([1n, 1n]);

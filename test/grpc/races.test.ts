@@ -45,7 +45,7 @@ it.each([1, 2, 3])("racing uses, changes and deletions leave what a restart find
 it("a group that began at the latest message misses nothing sent while its topic spreads to another shard", async () => {
   const { producer, admin, count } = await start();
   await admin.createTopic({ topic: { name: topic, queues: 1 } });
-  await admin.createGroup({ group: { topic, name: group, from: LATEST } });
+  await admin.createGroup({ group: { topic, name: group, start: LATEST } });
   const stream = producer.sendStream();
   let spread = false;
   const update = admin.updateTopic({ topic: { name: topic, queues: 2 } }).then(() => (spread = true));

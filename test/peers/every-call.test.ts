@@ -38,7 +38,7 @@ describe.each(["a", "b", "c", "the name server"])("a plain client at %s", (node)
     expect((await consumer.read({ topic }).rest()).flatMap((response) => response.messages)).toHaveLength(9);
     expect((await admin.purgeTopic({ topic })).purged).toBe(9n);
     const from = { place: { case: "offsets", value: { queues: { 0: 0n, 1: 0n, 2: 0n } } } } as const;
-    await expect(consumer.read({ topic, from }).rest()).rejects.toMatchObject({ code: "OFFSET_OUT_OF_RANGE" });
+    await expect(consumer.read({ topic, start: from }).rest()).rejects.toMatchObject({ code: "OFFSET_OUT_OF_RANGE" });
   });
 
   it("streams batches in order, and a numbered resend adds nothing", async () => {

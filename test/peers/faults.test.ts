@@ -121,7 +121,7 @@ describe("a node that forwards to a real leader through a proxy", () => {
     const topic = defined(2);
     for (const queue of [0, 1]) await shard.send({ topic, messages: [{ ...batchFor(topic).messages[0], queue }] });
     for (const seek of [undefined, { version: 1, to: LATEST, topicQueues: 1 }]) {
-      const settings = newGroup(create(GroupSchema, { topic: topic.settings!.name, name: randomId(), from: LATEST }));
+      const settings = newGroup(create(GroupSchema, { topic: topic.settings!.name, name: randomId(), start: LATEST }));
       const fields = { id: randomId(), version: 1, topicId: topic.id, settings, seek, topicQueues: 1 };
       const { queues } = await shard.describeGroup({ topic, group: create(GroupDefinitionSchema, fields) });
       expect(queues.map(({ ready }) => ready)).toEqual([0n, 1n]);
@@ -272,7 +272,7 @@ describe("when a broker goes", () => {
     const cluster = await ownCluster();
     const [a, b] = ["a", "b"].map((name) => connectTo(cluster.address(name)));
     const { topic, fill } = await newTopic(a, { queues: 1 });
-    await a.admin.createGroup({ group: { topic, name: group, from: LATEST } });
+    await a.admin.createGroup({ group: { topic, name: group, start: LATEST } });
     await a.admin.seekGroup({ topic, group, to: LATEST });
     const grown = b.admin.updateTopic({ topic: { name: topic, queues: 3 } });
     await expect.poll(() => fill(1, { queues: [1, 2] }), { interval: 1 }).toHaveLength(2);

@@ -109,27 +109,27 @@ describe("lookup", () => {
 });
 
 describe("read", () => {
-  test("from and until take offsets, times and edges", async () => {
+  test("start and until take offsets, times and edges", async () => {
     const { h, topic, startMs } = await stocked(1);
     const read = async (init: Parameters<typeof h.read>[1]) => offsets(await h.read(topic, init));
-    expect(await read({ from: atOffsets({ 0: 13n }), until: atOffsets({ 0: 27n }) })).toEqual(range(14, 13));
-    expect(await read({ from: atTime(startMs + 15), until: atTime(startMs + 40) })).toEqual(range(20, 20));
-    expect(await read({ from: atOffsets({ 0: 95n }), until: LATEST, follow: true })).toEqual(range(5, 95));
-    expect(await read({ from: atOffsets({ 0: 50n }), until: atOffsets({ 0: 40n }) })).toEqual([]);
-    expect(await read({ from: LATEST })).toEqual([]);
+    expect(await read({ start: atOffsets({ 0: 13n }), until: atOffsets({ 0: 27n }) })).toEqual(range(14, 13));
+    expect(await read({ start: atTime(startMs + 15), until: atTime(startMs + 40) })).toEqual(range(20, 20));
+    expect(await read({ start: atOffsets({ 0: 95n }), until: LATEST, follow: true })).toEqual(range(5, 95));
+    expect(await read({ start: atOffsets({ 0: 50n }), until: atOffsets({ 0: 40n }) })).toEqual([]);
+    expect(await read({ start: LATEST })).toEqual([]);
     expect(await read({ filter: { tags: ["t1"] } })).toEqual(range(20).map((n) => n * 5 + 1));
-    expect(await codeOf(read({ from: atOffsets({ 0: 101n }) }))).toBe("OFFSET_OUT_OF_RANGE");
-    const [first] = await h.readResponses(topic, { from: atTime(startMs + 15), reportStarts: true });
-    expect(first!.starts).toMatchObject([{ from: { 0: 20n }, until: { 0: 100n } }]);
+    expect(await codeOf(read({ start: atOffsets({ 0: 101n }) }))).toBe("OFFSET_OUT_OF_RANGE");
+    const [first] = await h.readResponses(topic, { start: atTime(startMs + 15), reportStarts: true });
+    expect(first!.starts).toMatchObject([{ start: { 0: 20n }, until: { 0: 100n } }]);
     await h.shard.purgeTopic(topic);
-    await expect(read({ from: atOffsets({ 0: 13n }) })).rejects.toThrow("the earliest is 100");
+    await expect(read({ start: atOffsets({ 0: 13n }) })).rejects.toThrow("the earliest is 100");
   });
 
   test("a follower gets new messages and new queues, until it stops or the topic goes", async () => {
     const h = await open();
     const topic = await h.topic();
     await h.send(topic, ["old"]);
-    const [all, chosen] = [await follow(h, topic), await follow(h, topic, { queues: [0], from: LATEST })];
+    const [all, chosen] = [await follow(h, topic), await follow(h, topic, { queues: [0], start: LATEST })];
     await h.send(topic, ["new"]);
     await h.send(await h.updateTopic(topic, { queues: 2 }), [{ body: "added", queue: 1 }]);
     await h.clock.idle();
@@ -144,7 +144,7 @@ describe("read", () => {
     const h = await open();
     const topic = await h.topic();
     const nowMs = h.clock.wallMs();
-    const reading = await follow(h, topic, { from: atTime(nowMs + 1000), until: atTime(nowMs + 3000) });
+    const reading = await follow(h, topic, { start: atTime(nowMs + 1000), until: atTime(nowMs + 3000) });
     for (const second of range(4)) {
       expect(reading.ended).toBe(second < 3 ? "" : "OK");
       await h.send(topic, [String(second)]);

@@ -192,7 +192,7 @@ describe("notices", () => {
     ]);
     expect(await noticesOf({ noticesAfter: { [SHARD_ID]: notices[0]!.cursor } })).toEqual(notices.slice(1));
     const place = { case: "timeMs", value: notices[2]!.timeMs };
-    expect(await noticesOf({ from: { place } })).toEqual(notices.slice(2));
+    expect(await noticesOf({ start: { place } })).toEqual(notices.slice(2));
     expect(await noticesOf({ until: { place } })).toEqual(notices.slice(0, 2));
     expect(await noticesOf({ transactionNotices: false })).toEqual([]);
     await h.clock.jump(DAY - HOUR);
@@ -205,7 +205,7 @@ describe("notices", () => {
     const [id] = await h.send(topic, ["m"], half());
     const reading = await follow(h, topic, {
       transactionNotices: true,
-      from: { place: { case: "edge", value: Edge.LATEST } },
+      start: { place: { case: "edge", value: Edge.LATEST } },
     });
     const release = h.simulated.holdSyncs();
     const ending = h.shard.endTransaction(id!, ROLLBACK);

@@ -188,7 +188,7 @@ export class Workload {
         if (!shard) return;
         const request = {
           follow: true,
-          from: { place: { case: "timeMs", value: BigInt(world.wallMs - 1500) } },
+          start: { place: { case: "timeMs", value: BigInt(world.wallMs - 1500) } },
         } as const;
         for await (const messages of readFrom(shard, topic, request, stop.signal)) {
           for (const message of messages) this.history.read(topic.settings!.name, message);

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/error.proto.
  */
 export const file_gantry_v1_error: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSJfCgVFcnJvchIMCgRjb2RlGAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRoaW50GAMgASgJEhEKCXJldHJ5YWJsZRgEIAEoCBIXCg9vdXRjb21lX3Vua25vd24YBSABKAhCAlABYgZwcm90bzM");
+  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSJfCgVFcnJvchIMCgRjb2RlGAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRoaW50GAMgASgJEhEKCXJldHJ5YWJsZRgEIAEoCBIXCg9vdXRjb21lX3Vua25vd24YBSABKAhCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
 
 /**
  * What went wrong. A failed call carries one among its status details; a refused message has one in its result.
