@@ -1,6 +1,12 @@
-/** Who is calling. */
+import type { PeerCertificate } from "node:tls";
+import type { GantryError } from "../model/errors.js";
+import type { Outlet } from "../routing/outlet.js";
+
+/** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
   readonly name: string;
+  /** The id of the credential that it showed. Never a secret. */
+  readonly credential?: string;
 }
 
 export const ANONYMOUS: Principal = { name: "anonymous" };
@@ -8,22 +14,63 @@ export const ANONYMOUS: Principal = { name: "anonymous" };
 /** "inspect" sees settings and counts, and no message. */
 export type Right = "send" | "consume" | "inspect" | "admin";
 
-/** What a call touches. With no field set, the whole cluster. */
+/** What a call touches. With no topic, the whole cluster. */
 export interface Resource {
   readonly topic?: string;
   readonly group?: string;
   readonly transactionGroup?: string;
-  /** The id of a half message. */
   readonly transaction?: string;
-  /** The handles of members whose leases are settled. */
   readonly members?: readonly string[];
 }
 
-/** Every operation asks this before it acts. */
+/** What a caller has shown. A token counts before a certificate. */
+export interface Shown {
+  readonly token?: string | undefined;
+  /** Only one that TLS has verified. */
+  readonly certificate?: PeerCertificate | undefined;
+}
+
+/** Fronts ask this who is calling, and every operation asks it before it acts. */
 export interface AccessRules {
-  /** Throws PERMISSION_DENIED to refuse. */
+  /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
+  readonly enforced: boolean;
+  /** Throws UNAUTHENTICATED to refuse. */
+  identify(shown: Shown): Principal;
+  /** The same for an access key. `isProven` checks the caller's signature, in constant time. */
+  identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal;
+  /** Throws PERMISSION_DENIED to refuse, or UNAUTHENTICATED if the credential has been revoked since. */
   check(principal: Principal, right: Right, resource: Resource): void;
+  /** Whether `check` would pass. */
+  allows(principal: Principal, right: Right, resource: Resource): boolean;
+  /**
+   * Calls `lost` once, when the credential is revoked or the principal no longer has what it `needs`. Never calls it
+   * before it returns. Returns the function that ends the watch.
+   */
+  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Need): () => void;
+}
+
+export interface Need {
+  readonly right: Right;
+  readonly resource: Resource;
 }
 
 /** The rules of a server without authentication. */
-export const OPEN_ACCESS: AccessRules = { check: (): void => undefined };
+export const OPEN_ACCESS: AccessRules = {
+  enforced: false,
+  identify: (): Principal => ANONYMOUS,
+  identifyAccessKey: (): Principal => ANONYMOUS,
+  check: (): void => undefined,
+  allows: (): boolean => true,
+  watch: () => (): void => undefined,
+};
+
+/** Checks now, and ends the stream if the check stops holding. */
+export function checkWhileOpen(access: AccessRules, principal: Principal, needs: Need, outlet: Outlet): void {
+  access.check(principal, needs.right, needs.resource);
+  outlet.onClose(access.watch(principal, (error: GantryError): void => outlet.end(error), needs));
+}
+
+/** The token in an `authorization` header. A header of another kind gives one that matches nothing. */
+export function bearerToken(header: string | undefined): string | undefined {
+  return header?.replace(/^\s*bearer\s+/i, "").trim() || undefined;
+}

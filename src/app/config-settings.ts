@@ -22,13 +22,24 @@ export const SETTINGS = {
   segmentSize: { value: "size", help: "the size of each file of the log", default: "16MiB" },
   shards: { value: "n", help: "how many logs a new data directory spreads its queues over" },
   autoCreateTopics: { value: "true|false", help: "create a topic on its first use", default: "true" },
+  clusterKey: {
+    value: "file",
+    help: "turns authentication on, with the key that all nodes share; see gantry token bootstrap",
+  },
+  tlsCert: { value: "file", help: "turns TLS on, with this certificate (PEM)" },
+  tlsKey: { value: "file", help: "the certificate's private key (PEM)" },
+  tlsCa: { value: "file", help: "the authority that signs the certificates of clients and other nodes (PEM)" },
+  tlsRequireClientCert: { value: "true|false", help: "turn away clients without a certificate" },
+  insecure: { value: "true|false", help: "listen beyond this machine with authentication off" },
   logLevel: { value: "level", help: "debug, info, warn, error or silent", default: "info" },
   logFormat: { value: "format", help: "text, json, or auto: text on a terminal", default: "auto" },
 } as const satisfies Record<string, Setting>;
 
 export type SettingName = keyof typeof SETTINGS;
 
-const COMMON = ["autoCreateTopics", "logLevel", "logFormat"] as const;
+export const SECURITY_FILES = ["clusterKey", "tlsCert", "tlsKey", "tlsCa"] as const;
+export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure"] as const;
+const COMMON = [...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
 
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {

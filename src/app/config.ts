@@ -8,6 +8,7 @@ import { readConfigFile } from "./config-file.js";
 import { matchName, nearName, suggestName } from "./config-names.js";
 import {
   COMMAND_SETTINGS,
+  SECURITY_FILES,
   SETTINGS,
   type ServerCommand,
   type SettingName,
@@ -18,6 +19,7 @@ import {
 import { badValue, parseAddress, parseBoolean, parseChoice, parseInteger, parseSize } from "./config-values.js";
 import { ETCD, ETCD_FILES, parseEtcdEndpoints, parseEtcdPrefix } from "./etcd-settings.js";
 
+const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES];
 const UNIT_BYTES = 8 * 1024;
 const SEGMENT_BYTES_MIN = 64 * 1024;
 const SEGMENT_BYTES_MAX = 2 ** 30;
@@ -38,7 +40,7 @@ function parsed<Value>(parse: (text: string) => Value): z.ZodType<Value, string>
 }
 
 function parsePath(text: string): string {
-  if (text.trim() === "" || text.includes("\0")) throw badValue(text, "is not a path", "Name a directory.");
+  if (text.trim() === "" || text.includes("\0")) throw badValue(text, "is not a path", "Name a file or directory.");
   return text.replace(/^~(?=$|[/\\])/, homedir);
 }
 
@@ -88,6 +90,12 @@ const schema = z.strictObject({
   segmentSize: parsed(parseSegmentSize),
   shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
   autoCreateTopics: parsed(parseBoolean),
+  clusterKey: parsed(parsePath).optional(),
+  tlsCert: parsed(parsePath).optional(),
+  tlsKey: parsed(parsePath).optional(),
+  tlsCa: parsed(parsePath).optional(),
+  tlsRequireClientCert: parsed(parseBoolean).optional(),
+  insecure: parsed(parseBoolean).optional(),
   logLevel: parsed((text) => parseChoice(text, ["debug", "info", "warn", "error", "silent"] as const)),
   logFormat: parsed((text) => parseChoice(text, ["auto", "text", "json"] as const)),
 } satisfies Record<SettingName, z.ZodType>);
@@ -137,7 +145,8 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
     // A blank `data` is refused: with the default, a broker would start on an empty directory as if all were lost.
-    if (text === undefined && name !== "data") continue;
+    // So is a blank key or certificate, which would leave the server open.
+    if (text === undefined && !PATHS.includes(name)) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
@@ -202,7 +211,7 @@ export async function loadConfig<Command extends ServerCommand>(
     throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
   }
   const config: Record<string, unknown> = result.data;
-  for (const name of ["data", ...ETCD_FILES] as const) {
+  for (const name of [...PATHS, ...ETCD_FILES]) {
     if (typeof config[name] === "string") config[name] = resolve(given.get(name)?.base ?? "", config[name]);
   }
   return config as Config<Command>;

@@ -5,9 +5,10 @@ import { Listener } from "../rpc/listener.js";
 import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
 import { prepareDirectory } from "./data-directory.js";
+import { Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
-export interface CommonOptions {
+export interface CommonOptions extends SecurityOptions {
   /** Empty for a name server on etcd, which keeps no files. */
   data: string;
   /** Default: a free loopback port. */
@@ -36,6 +37,7 @@ export type Cleanup = () => void | Promise<void>;
 /** A process that has its port and its data directory. */
 export interface Site {
   readonly listener: Listener;
+  readonly security: Security;
   readonly data: string;
   readonly logger: Logger;
   /** Cleanups run last first. */
@@ -61,14 +63,18 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
   const data = options.data && resolve(options.data);
   const cleanups: Cleanup[] = [];
   try {
-    const listener = await Listener.bind(options.listen ?? "127.0.0.1:0");
+    const { listen = "127.0.0.1:0" } = options;
+    const security = await Security.open(options, logger);
+    cleanups.push((): void => security.close());
+    security.checkListener("--listen", listen);
+    const listener = await Listener.bind(listen);
     cleanups.push((): void => listener.close());
     if (data) {
       await prepareDirectory(disk, data);
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    await wire({ listener, data, logger, onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup) });
+    await wire({ listener, security, data, logger, onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup) });
     let closing: Promise<void> | undefined;
     return { address: listener.address, data, close: (): Promise<void> => (closing ??= unwind(cleanups)) };
   } catch (caught) {

@@ -1,8 +1,9 @@
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { parseAddress } from "../rpc/address.js";
+import type { SecurityOptions } from "./security.js";
 
-export interface ServerOptions {
+export interface ServerOptions extends SecurityOptions {
   /** Where messages are stored. Default: a temporary directory, which `close` removes. */
   data?: string | undefined;
   /** HOST:PORT. Default: a free port on 127.0.0.1. */
@@ -30,8 +31,11 @@ function isLogger(value: unknown): boolean {
   return ["debug", "info", "warn", "error"].every((name: string): boolean => typeof methods?.[name] === "function");
 }
 
+const PATH = { expected: "a path", holds: (value: unknown) => typeof value === "string" && value !== "" };
+const SWITCH = { expected: "true or false", holds: (value: unknown) => typeof value === "boolean" };
+
 const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknown): boolean }> = {
-  data: { expected: "a path", holds: (value: unknown) => typeof value === "string" && value !== "" },
+  data: PATH,
   listen: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
   advertise: {
     expected: "HOST:PORT, with a port above 0",
@@ -42,7 +46,13 @@ const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknow
     holds: (value: unknown) => isIntegerIn(value, 64 * KIB, KIB ** 3) && value % (8 * KIB) === 0,
   },
   shards: { expected: "a whole number from 1 to 64", holds: (value: unknown) => isIntegerIn(value, 1, 64) },
-  autoCreateTopics: { expected: "true or false", holds: (value: unknown) => typeof value === "boolean" },
+  autoCreateTopics: SWITCH,
+  clusterKey: PATH,
+  tlsCert: PATH,
+  tlsKey: PATH,
+  tlsCa: PATH,
+  tlsRequireClientCert: SWITCH,
+  insecure: SWITCH,
   logger: { expected: "an object with the methods debug, info, warn and error", holds: isLogger },
 };
 

@@ -75,7 +75,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     peers.push(forwardingService({ clusterId, local, clock: transportClock, logger }));
   }
   const health = healthService(local ?? { serving: true, watch: () => (): void => undefined }, services);
-  const server = new RpcServer(site.listener, [...services, health, ...peers], logger);
+  const server = new RpcServer(site.listener, [...services, health, ...peers], logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
 }
 

@@ -16,9 +16,11 @@ import {
   type Tombstone,
   TombstoneSchema,
 } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { type PrincipalRecord, PrincipalRecordSchema } from "../../gen/gantry/store/v1/principals_pb.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 
-export type Item = ClusterRecord | BrokerRecord | ShardRecord | TopicDefinition | GroupDefinition | Tombstone;
+export type Item =
+  ClusterRecord | BrokerRecord | ShardRecord | TopicDefinition | GroupDefinition | Tombstone | PrincipalRecord;
 
 const SCHEMAS = {
   cluster: ClusterRecordSchema,
@@ -27,6 +29,7 @@ const SCHEMAS = {
   topics: TopicDefinitionSchema,
   groups: GroupDefinitionSchema,
   tombstones: TombstoneSchema,
+  principals: PrincipalRecordSchema,
 } as const;
 
 /** Names are in the keys, so that compare-and-swap keeps them unique. */
@@ -44,6 +47,8 @@ export function keyOf(item: Item): string {
       return `groups/${item.topicId}/${item.settings!.name}`;
     case "gantry.store.v1.Tombstone":
       return `tombstones/${item.id}`;
+    case "gantry.store.v1.PrincipalRecord":
+      return `principals/${item.name}`;
   }
 }
 
@@ -78,6 +83,7 @@ export class Catalog {
   /** By topic id, then name. A deleted topic's groups may linger for a moment. */
   readonly groups: Map<string, Map<string, GroupDefinition>> = new Map();
   readonly tombstones: Map<string, Tombstone> = new Map();
+  readonly principals: Map<string, PrincipalRecord> = new Map();
   private readonly stored: Map<string, StoreEntry & { item: Item | undefined }> = new Map();
   private hash: Buffer | undefined;
   private sortedNames: string[] | undefined;
@@ -159,6 +165,8 @@ export class Catalog {
       }
       case "gantry.store.v1.Tombstone":
         return place(this.tombstones, item.id, item, present);
+      case "gantry.store.v1.PrincipalRecord":
+        return place(this.principals, item.name, item, present);
     }
   }
 }

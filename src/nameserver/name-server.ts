@@ -24,6 +24,7 @@ import type { GroupRef } from "../model/shard-api.js";
 import { type Catalog, isClusterKey } from "./catalog.js";
 import type { Decision, Metadata, NameServerInfo } from "./metadata.js";
 import { missingSingleShard, placeQueues } from "./placement.js";
+import { Principals } from "./principals.js";
 import { type Definitions, restoreDefinitions } from "./restore.js";
 import { admitBroker, changeShard, newShard, nextEpoch } from "./shard-records.js";
 import { WRITES_PER_CHANGE_MAX } from "./store.js";
@@ -44,11 +45,13 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
  * one of its own over a mirror of the metadata, so it can answer from memory while the name server is away.
  */
 export class NameServer {
+  readonly principals: Principals;
   private readonly metadata: Metadata;
   private readonly logger: Logger;
   private readonly askReports: () => Promise<CopyReport[]>;
 
   constructor(metadata: Metadata, logger: Logger, askReports: () => Promise<CopyReport[]>) {
+    this.principals = new Principals(metadata);
     this.metadata = metadata;
     this.logger = logger;
     this.askReports = askReports;

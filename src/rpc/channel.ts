@@ -6,11 +6,12 @@ import type {
   MessageInitShape,
   MessageShape,
 } from "@bufbuild/protobuf";
-import { Client, credentials, Metadata, type ServiceError } from "@grpc/grpc-js";
+import { Client, Metadata, type ServiceError } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { formatAddress, parseAddress } from "./address.js";
 import { cancelled, ClientStream, type StreamListener } from "./client-stream.js";
+import { type ClientTls, transportSecurity } from "./client-tls.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
 import { errorFromStatus } from "./status.js";
 import { CLIENT_OPTIONS } from "./transport.js";
@@ -31,6 +32,8 @@ export interface CallOptions extends StreamOptions {
 export interface ChannelOptions {
   /** Sent with every call, as a bearer token. */
   token?: string | undefined;
+  /** Default: no TLS. */
+  tls?: ClientTls | undefined;
   /** Default: the 4 MiB that every gRPC client accepts. */
   responseBytesMax?: number | undefined;
 }
@@ -49,7 +52,7 @@ export class Channel {
   private readonly token: string | undefined;
   private closed: boolean = false;
 
-  constructor(address: string, { token, responseBytesMax = LIMITS.responseBytes }: ChannelOptions = {}) {
+  constructor(address: string, { token, tls, responseBytesMax = LIMITS.responseBytes }: ChannelOptions = {}) {
     // grpc-js would refuse it on every call, and show it in the error.
     if (token !== undefined && !/^[ -~]*$/.test(token)) {
       throw new GantryError(
@@ -62,9 +65,11 @@ export class Channel {
     }
     this.token = token;
     this.address = formatAddress(parseAddress(address));
+    const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
     // With the scheme named, a host called "unix" or "dns" is still a host.
-    this.client = new Client(`dns:${this.address}`, credentials.createInsecure(), {
+    this.client = new Client(`dns:${this.address}`, credentials, {
       ...CLIENT_OPTIONS,
+      ...securityOptions,
       "grpc.max_receive_message_length": responseBytesMax,
     });
   }

@@ -17,6 +17,7 @@ import { decode, encode, methodPath, sameBytes } from "./codec.js";
 import type { Listener } from "./listener.js";
 import { addReflection } from "./reflection.js";
 import { type CallInfo, DuplexStream, ServerStream } from "./server-stream.js";
+import type { ServerTls } from "./server-tls.js";
 import type {
   DuplexHandler,
   RawUnaryHandler,
@@ -53,7 +54,7 @@ export class RpcServer {
   private readonly streams: Set<ServerStream> = new Set();
   private stopping: boolean = false;
 
-  constructor(listener: Listener, services: readonly ServiceImplementation[], logger: Logger) {
+  constructor(listener: Listener, services: readonly ServiceImplementation[], logger: Logger, tls?: ServerTls) {
     this.listener = listener;
     this.logger = logger;
     widenServerWindow(this.server);
@@ -62,7 +63,8 @@ export class RpcServer {
     }
     addReflection(this.server, services);
     const injector = this.server.createConnectionInjector(ServerCredentials.createInsecure());
-    listener.accept((socket: Socket): void => injector.injectConnection(socket));
+    const inject = (socket: Socket): void => injector.injectConnection(socket);
+    listener.accept(tls?.terminate(["h2"], inject) ?? inject);
   }
 
   /** Ends streams with UNAVAILABLE, lets unary calls finish, and cuts whatever is left after a short grace. */

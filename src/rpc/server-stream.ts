@@ -1,3 +1,4 @@
+import type { PeerCertificate } from "node:tls";
 import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
 import type { Metadata, ServerDuplexStream, ServerWritableStream } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
@@ -8,6 +9,10 @@ import { errorToStatus } from "./status.js";
 /** What a handler knows of its caller. */
 export interface CallInfo {
   readonly metadata: Metadata;
+  /** Has the client's certificate only if TLS has verified it. */
+  getAuthContext(): { sslPeerCertificate?: PeerCertificate };
+  /** The client's HOST:PORT. */
+  getPeer(): string;
 }
 
 /** "ended": by the server. "lost": the client cancelled, or its connection went. */
@@ -36,6 +41,14 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.output = output;
     this.metadata = call.metadata;
     call.once("cancelled", (): void => this.close("lost"));
+  }
+
+  getAuthContext(): { sslPeerCertificate?: PeerCertificate } {
+    return this.call.getAuthContext();
+  }
+
+  getPeer(): string {
+    return this.call.getPeer();
   }
 
   send(response: MessageInitShape<Output>): void {

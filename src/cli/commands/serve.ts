@@ -3,6 +3,7 @@ import { once } from "node:events";
 import type { Command } from "commander";
 import {
   COMMAND_SETTINGS,
+  SECURITY,
   SETTINGS,
   type ServerCommand,
   defaultOf,
@@ -67,7 +68,10 @@ function dialable(address: string): string {
   return address.replace(/^(0\.0\.0\.0|\[::\]):/, "127.0.0.1:");
 }
 
-type CommonConfig = Pick<Config<"serve">, "data" | "listen" | "autoCreateTopics" | "logLevel" | "logFormat">;
+type CommonConfig = Pick<
+  Config<"serve">,
+  "data" | "listen" | "autoCreateTopics" | "logLevel" | "logFormat" | (typeof SECURITY)[number]
+>;
 
 async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise<void> {
   const { data, listen, autoCreateTopics, logLevel, logFormat } = config;
@@ -78,7 +82,8 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
     import("../../storage/node-disk.js"),
   ]);
   const logger = createLogger({ level: logLevel, format: logFormat });
-  const common = { data, listen, autoCreateTopics, logger, disk: nodeDisk, clock: systemClock };
+  const security = Object.fromEntries(SECURITY.map((name) => [name, config[name]]));
+  const common = { ...security, data, listen, autoCreateTopics, logger, disk: nodeDisk, clock: systemClock };
   const node = await role.start(starters, common, stop).catch((error: unknown): undefined => {
     if (stop.aborted && error instanceof GantryError && error.code === "CANCELLED") return undefined;
     throw error;
@@ -150,16 +155,16 @@ export function registerServe(program: Command): void {
   addExamples(
     command("serve", "Run a broker and its name server in one process", serve),
     "gantry serve",
-    "gantry serve --data /var/lib/gantry --listen 0.0.0.0:7440",
+    "gantry serve --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key",
     "gantry serve --config gantry.yaml",
   );
   addExamples(
     command("nameserver", "Run a cluster's name server", nameServer),
-    "gantry nameserver --data /var/lib/gantry --listen 0.0.0.0:7440",
+    "gantry nameserver --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key",
   );
   addExamples(
     command("broker", "Run one of a cluster's brokers", broker),
     "gantry broker --name a --data ./a --nameserver 127.0.0.1:7440 --listen 127.0.0.1:7450",
-    "gantry broker --name b --data /var/lib/gantry --nameserver ns:7440 --listen 0.0.0.0:7440 --advertise b:7440",
+    "gantry broker --name b --data /var/lib/gantry --nameserver ns:7440 --listen 0.0.0.0:7440 --advertise b:7440 --cluster-key gantry.key",
   );
 }
