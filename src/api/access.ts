@@ -1,6 +1,8 @@
 import type { PeerCertificate } from "node:tls";
+import type { Rule } from "../../gen/gantry/v1/access_pb.js";
 import type { GantryError } from "../model/errors.js";
 import type { Outlet } from "../routing/outlet.js";
+import { CLUSTER_ADMIN } from "./rules.js";
 
 /** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
@@ -11,6 +13,9 @@ export interface Principal {
 
 export const ANONYMOUS: Principal = { name: "anonymous" };
 
+/** Whoever shows the cluster key. No stored principal can have this name. */
+export const CLUSTER_KEY_NAME = "(cluster key)";
+
 /** "inspect" sees settings and counts, and no message. */
 export type Right = "send" | "consume" | "inspect" | "admin";
 
@@ -18,10 +23,11 @@ export type Right = "send" | "consume" | "inspect" | "admin";
 export interface Resource {
   readonly topic?: string;
   readonly group?: string;
-  readonly transactionGroup?: string;
-  readonly transaction?: string;
-  readonly members?: readonly string[];
+  /** The right on any topic at all will do, because what is touched is the caller's own or is filtered. */
+  readonly anyTopic?: true;
 }
+
+export const ANY_TOPIC: Resource = { anyTopic: true };
 
 /** What a caller has shown. A token counts before a certificate. */
 export interface Shown {
@@ -38,7 +44,9 @@ export interface AccessRules {
   identify(shown: Shown): Principal;
   /** The same for an access key. `isProven` checks the caller's signature, in constant time. */
   identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal;
-  /** Throws PERMISSION_DENIED to refuse, or UNAUTHENTICATED if the credential has been revoked since. */
+  /** Throws UNAUTHENTICATED if the credential has been revoked since. So do `check` and `allows`. */
+  rulesOf(principal: Principal): readonly Rule[];
+  /** Throws PERMISSION_DENIED to refuse. */
   check(principal: Principal, right: Right, resource: Resource): void;
   /** Whether `check` would pass. */
   allows(principal: Principal, right: Right, resource: Resource): boolean;
@@ -59,6 +67,7 @@ export const OPEN_ACCESS: AccessRules = {
   enforced: false,
   identify: (): Principal => ANONYMOUS,
   identifyAccessKey: (): Principal => ANONYMOUS,
+  rulesOf: (): Rule[] => [CLUSTER_ADMIN],
   check: (): void => undefined,
   allows: (): boolean => true,
   watch: () => (): void => undefined,

@@ -1,3 +1,4 @@
+import { Audit } from "./audit.js";
 import { ClusterApi } from "./cluster-api.js";
 import { ConsumerApi } from "./consumer-api.js";
 import type { ApiContext } from "./context.js";
@@ -5,6 +6,7 @@ import { FailureApi } from "./failure-api.js";
 import { GroupApi } from "./group-api.js";
 import { LookupApi } from "./lookup-api.js";
 import { PollApi } from "./poll-api.js";
+import { PrincipalApi } from "./principal-api.js";
 import { ProducerApi } from "./producer-api.js";
 import { Resolver } from "./resolver.js";
 import { TopicApi } from "./topic-api.js";
@@ -19,11 +21,14 @@ export interface Api {
   readonly failures: FailureApi;
   readonly lookup: LookupApi;
   readonly cluster: ClusterApi;
+  readonly principals: PrincipalApi;
 }
 
 export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean }): Api {
-  const context = { ...options, resolver: new Resolver(options.directory, options.autoCreateTopics, options.logger) };
-  return {
+  const audit = new Audit(options.access, options.logger);
+  const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger);
+  const context = { ...options, access: audit.access, resolver };
+  return audit.cover({
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
     polls: new PollApi(context),
@@ -32,5 +37,6 @@ export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTo
     failures: new FailureApi(context),
     lookup: new LookupApi(context),
     cluster: new ClusterApi(context),
-  };
+    principals: new PrincipalApi(context),
+  });
 }

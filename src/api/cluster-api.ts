@@ -14,7 +14,7 @@ import {
 import type { Outlet } from "../routing/outlet.js";
 import { shardsOf } from "../routing/shard-lookup.js";
 import { encode } from "../rpc/codec.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
 import type { ApiContext } from "./context.js";
 
 /** The operations of the NameServer service. */
@@ -28,7 +28,7 @@ export class ClusterApi {
   async getRoute(principal: Principal, request: GetRouteRequest): Promise<{ route: Route }> {
     const { access, resolver } = this.context;
     access.check(principal, "inspect", { topic: request.topic });
-    const topic = request.create ? await resolver.topicForUse(request.topic) : resolver.topic(request.topic);
+    const topic = request.create ? await resolver.topicForUse(principal, request.topic) : resolver.topic(request.topic);
     const shards = this.shards().filter(({ id }: Shard): boolean => shardsOf(topic).includes(id));
     const holders = new Set(shards.flatMap(({ replicas }: Shard): string[] => replicas));
     const brokers = this.brokers().filter(({ name }: Broker): boolean => holders.has(name));
@@ -38,7 +38,7 @@ export class ClusterApi {
 
   async describe(principal: Principal): Promise<{ brokers: Broker[]; shards: Shard[] }> {
     const { access, directory } = this.context;
-    access.check(principal, "inspect", {});
+    access.check(principal, "inspect", ANY_TOPIC);
     const reports = await directory.reports();
     const shards = this.shards();
     for (const { id, leader, epoch, lagBytes } of shards) {
@@ -54,7 +54,7 @@ export class ClusterApi {
   /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
   watch(principal: Principal, outlet: Outlet): void {
     const { access, directory } = this.context;
-    access.check(principal, "inspect", {});
+    checkWhileOpen(access, principal, { right: "inspect", resource: ANY_TOPIC }, outlet);
     let sent: Buffer | undefined;
     const report = (): void => {
       if (!outlet.hasRoom()) return;

@@ -12,7 +12,7 @@ import type {
 import { type Group, GroupSchema } from "../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
-import { type LeaseSpan, randomId } from "../model/ids.js";
+import { randomId } from "../model/ids.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
 import type { Settlement } from "../model/shard-api.js";
@@ -21,13 +21,14 @@ import { mergeRead } from "../routing/merge-read.js";
 import type { Outlet } from "../routing/outlet.js";
 import { routeSettlement } from "../routing/route-settlement.js";
 import { checkShardOf, shardsOf } from "../routing/shard-lookup.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
 import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, queuesIn } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import type { Difference } from "./differences.js";
 import { ensureGroup } from "./ensure-group.js";
 import { checkGroup, subscriptionDifferences } from "./group-settings.js";
 import { checkLeases, checkMemberHandles, type LeaseList, toLeaseRange } from "./lease-spans.js";
+import { ownerOf } from "./ownership.js";
 import { publishGroup } from "./publish.js";
 
 interface Settled {
@@ -67,14 +68,14 @@ export class ConsumerApi {
   async pull(principal: Principal, request: PullRequest, outlet: Outlet): Promise<void> {
     const { access, resolver, shards, clock } = this.context;
     const { topic, group: name, mode, order, filter, start } = request;
-    access.check(principal, "consume", { topic, group: name });
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, outlet);
     const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
     checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
     checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
     if (request.member !== "") checkName("member", request.member);
 
     if (!request.mustExist) {
-      const ensured = await ensureGroup(this.context, asked);
+      const ensured = await ensureGroup(this.context, principal, asked);
       // Joining has a shard log the group too, but this pull may not join them all.
       if (ensured.created) await publishGroup(this.context, ensured);
     }
@@ -90,6 +91,7 @@ export class ConsumerApi {
       member: {
         id: randomId(),
         name: request.member,
+        owner: ownerOf(access, principal),
         concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
         keepsSequence: request.keepsSequence,
       },
@@ -102,13 +104,13 @@ export class ConsumerApi {
   /** Writes encoded ReadResponses, and ends the outlet when the read is complete. */
   async read(principal: Principal, request: ReadRequest, outlet: Outlet): Promise<void> {
     const { access, resolver, shards } = this.context;
-    access.check(principal, "consume", { topic: request.topic });
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic: request.topic } }, outlet);
     const start = checkPosition("start", request.start);
     const until = isUnset(request.until) ? undefined : checkPosition("until", request.until);
     compileFilter(request.filter);
     for (const cursor of Object.values(request.noticesAfter)) checkKey("notices_after", cursor);
 
-    const topic = await resolver.topicForUse(request.topic);
+    const topic = await resolver.topicForUse(principal, request.topic);
     const queues = checkQueues("queues", topic, request.queues);
     checkQueues("start.offsets", topic, queuesIn(start));
     checkQueues("until.offsets", topic, queuesIn(until));
@@ -146,11 +148,11 @@ export class ConsumerApi {
   }
 
   private async settle(principal: Principal, list: LeaseList, settlement: Settlement): Promise<Settled> {
-    const spans = checkLeases(list);
-    const leaving = settlement.kind === "release" ? settlement.leavingMembers : [];
-    const members = [...new Set(spans.map(({ member }: LeaseSpan): string => member).concat(leaving))];
-    this.context.access.check(principal, "consume", { members });
-    return { stale: (await routeSettlement(this.context.shards, spans, settlement)).map(toLeaseRange) };
+    const { access, shards } = this.context;
+    // The shard knows whose each lease is, and a lease ends with its owner's right to the group.
+    access.check(principal, "consume", ANY_TOPIC);
+    const stale = await routeSettlement(shards, checkLeases(list), settlement, ownerOf(access, principal));
+    return { stale: stale.map(toLeaseRange) };
   }
 
   /** A stream covers the shards that its topic had when it began. */

@@ -8,6 +8,7 @@ import type { Resolver } from "./resolver.js";
 /** What the operations need of the name server. Reads come from memory; changes wait for its store. */
 export type Directory = Pick<
   NameServer,
+  | "principals"
   | "brokers"
   | "shards"
   | "reports"

@@ -4,6 +4,7 @@ import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import type { Principal } from "./access.js";
 import { checkQueues, queuesIn } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import { newGroup } from "./group-settings.js";
@@ -23,15 +24,20 @@ async function checkStart({ shards }: ApiContext, topic: TopicDefinition, from: 
 }
 
 /** The group of that name as it is, or else a new one with the settings asked for. Shards have yet to be told. */
-export async function ensureGroup(context: ApiContext, asked: Group): Promise<GroupRef & { created: boolean }> {
+export async function ensureGroup(
+  context: ApiContext,
+  principal: Principal,
+  asked: Group,
+): Promise<GroupRef & { created: boolean }> {
   const { resolver, directory, logger } = context;
   const known = directory.topic(asked.topic);
   const group = known && directory.group(known.id, asked.name);
   if (group) return { topic: known, group, created: false };
   const settings = newGroup(asked);
-  const topic = await resolver.topicForUse(asked.topic);
+  const topic = await resolver.topicForUse(principal, asked.topic);
   await checkStart(context, topic, asked.start);
   const result = await directory.createGroup(topic.id, settings);
-  if (result.created) logger.info({ topic: asked.topic, group: asked.name }, "Created a group");
+  if (result.created)
+    logger.info({ topic: asked.topic, group: asked.name, principal: principal.name }, "Created a group");
   return result;
 }

@@ -16,7 +16,7 @@ import type { ShardApi } from "../model/shard-api.js";
 import { invalidPageToken, itemBytes } from "../routing/merge-pages.js";
 import { byQueue, mergeGroupStatus } from "../routing/merge-status.js";
 import { askEach, shardsOf } from "../routing/shard-lookup.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, type Principal } from "./access.js";
 import { checkPage, checkPosition, checkQueues, invalid, queuesIn } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import { describeDifferences } from "./differences.js";
@@ -48,7 +48,7 @@ export class GroupApi {
   async create(principal: Principal, request: CreateGroupRequest): Promise<{ group: Group; created: boolean }> {
     this.context.access.check(principal, "admin", { topic: request.group?.topic, group: request.group?.name });
     const asked = checkGroup(request.group);
-    const { created, ...ref } = await ensureGroup(this.context, asked);
+    const { created, ...ref } = await ensureGroup(this.context, principal, asked);
     const differences = groupDifferences(ref.group.settings!, asked);
     if (differences.length > 0) {
       const reason = `Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
@@ -63,12 +63,12 @@ export class GroupApi {
 
   list(principal: Principal, request: ListGroupsRequest): { groups: Group[]; nextPageToken: string } {
     const { access, resolver, directory } = this.context;
-    access.check(principal, "inspect", { topic: request.topic || undefined });
+    access.check(principal, "inspect", request.topic === "" ? ANY_TOPIC : { topic: request.topic });
     const { size, token } = checkPage(request);
     const [firstTopic = "", firstGroup = ""] = token.split("/");
     if (token !== "" && firstGroup === "") throw invalidPageToken(token);
     const topics = request.topic === "" ? directory.topicNames() : [resolver.topic(request.topic).settings!.name];
-    const all = this.groupsFrom(topics, firstTopic, firstGroup);
+    const all = this.groupsFrom(principal, topics, firstTopic, firstGroup);
     const { items, nextPageToken } = fillPage(GroupSchema, all, size, ({ topic, name }: Group) => `${topic}/${name}`);
     return { groups: items, nextPageToken };
   }
@@ -128,13 +128,18 @@ export class GroupApi {
     return {};
   }
 
-  private *groupsFrom(topics: readonly string[], firstTopic: string, firstGroup: string): Generator<Group> {
-    const { directory } = this.context;
+  private *groupsFrom(
+    principal: Principal,
+    topics: readonly string[],
+    firstTopic: string,
+    firstGroup: string,
+  ): Generator<Group> {
+    const { access, directory } = this.context;
     for (const topic of namesFrom(topics, firstTopic)) {
       const { id } = directory.topic(topic)!;
       const names = directory.groups(id).map(({ settings }: GroupDefinition): string => settings!.name);
       for (const name of namesFrom(names.sort(), topic === firstTopic ? firstGroup : "")) {
-        yield directory.group(id, name)!.settings!;
+        if (access.allows(principal, "inspect", { topic, group: name })) yield directory.group(id, name)!.settings!;
       }
     }
   }

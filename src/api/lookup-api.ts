@@ -13,7 +13,7 @@ import { checkName } from "../model/names.js";
 import type { Page, ShardApi } from "../model/shard-api.js";
 import { mergePages } from "../routing/merge-pages.js";
 import { askEach, shardsOf } from "../routing/shard-lookup.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, type Principal } from "./access.js";
 import {
   checkKey,
   checkMessageId,
@@ -107,10 +107,7 @@ export class LookupApi {
     request: ListTransactionsRequest,
   ): Promise<{ transactions: Transaction[]; nextPageToken: string }> {
     const { access, resolver, shards } = this.context;
-    access.check(principal, "inspect", {
-      topic: request.topic || undefined,
-      transactionGroup: request.group || undefined,
-    });
+    access.check(principal, "inspect", request.topic === "" ? ANY_TOPIC : { topic: request.topic });
     if (request.group !== "") checkName("transaction group", request.group);
     const { items, nextPageToken } = await mergePages(
       shards,
@@ -122,6 +119,7 @@ export class LookupApi {
         return { items: part.transactions, nextPageToken: part.nextPageToken };
       },
     );
-    return { transactions: items, nextPageToken };
+    const transactions = items.filter(({ topic }: Transaction) => access.allows(principal, "inspect", { topic }));
+    return { transactions, nextPageToken };
   }
 }

@@ -11,6 +11,7 @@ import { checkSubscription } from "./consumer-api.js";
 import type { ApiContext } from "./context.js";
 import { ensureGroup } from "./ensure-group.js";
 import { checkGroup } from "./group-settings.js";
+import { ownerOf } from "./ownership.js";
 import { publishGroup } from "./publish.js";
 
 export interface PollingOptions {
@@ -42,14 +43,14 @@ export class PollApi {
     access.check(principal, "consume", resource);
     const asked = checkGroup(options.group);
     checkName("member", options.member);
-    const ensured = await ensureGroup(this.context, asked);
+    const ensured = await ensureGroup(this.context, principal, asked);
     if (ensured.created) await publishGroup(this.context, ensured);
     checkSubscription(ensured.group.settings!, asked);
 
     const group = (): GroupRef => resolver.group(asked.topic, asked.name);
     const name = ensured.group.settings!.mode === Mode.BROADCAST ? "" : options.member;
     const joining = { id: randomId(), name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
-    const member = new PolledMember({ shards, clock, group }, joining);
+    const member = new PolledMember({ shards, clock, group }, { ...joining, owner: ownerOf(access, principal) });
     return {
       get isIdle(): boolean {
         return member.isIdle;

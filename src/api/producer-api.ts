@@ -16,9 +16,10 @@ import { mergeAllChecks, mergeChecks } from "../routing/merge-checks.js";
 import type { Outlet } from "../routing/outlet.js";
 import { routeSend } from "../routing/route-send.js";
 import { requireShard, shardsOf } from "../routing/shard-lookup.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
 import { checkEnum, checkMessageId, checkRange, invalid, noSuchQueue } from "./checks.js";
 import type { ApiContext } from "./context.js";
+import { callerOf, ownerOf, ownSequence } from "./ownership.js";
 
 const PRODUCER_ID_BYTES = 16;
 
@@ -116,24 +117,32 @@ export class ProducerApi {
   async send(principal: Principal, send: Send): Promise<SendOutcome[]> {
     const { access, resolver, shards, clock } = this.context;
     const { messages, sequence } = send;
-    access.check(principal, "send", { topic: send.topic, transactionGroup: send.transaction?.group });
+    access.check(principal, "send", { topic: send.topic });
     const transaction = send.transaction && checkTransaction(send.transaction);
     if (sequence) checkSequence(sequence);
     if (checkMessages(send, clock.wallMs()) === 0 && !sequence) return messages as GantryError[];
-    const found = resolver.topicForUse(send.topic);
+    const found = resolver.topicForUse(principal, send.topic);
     const topic = found instanceof Promise ? await found : found;
     refuseUnknownQueues(topic, messages);
-    return routeSend(shards, { topic, messages, transaction, sequence });
+    const owner = ownerOf(access, principal);
+    return routeSend(shards, {
+      topic,
+      messages,
+      transaction,
+      owner,
+      sequence: sequence && ownSequence(owner, sequence),
+    });
   }
 
   async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {
-    this.context.access.check(principal, "send", { transaction: id });
+    const { access, shards } = this.context;
+    access.check(principal, "send", ANY_TOPIC);
     const messageId = checkMessageId("id", id);
     checkEnum("outcome", OutcomeSchema, outcome);
     if (outcome === Outcome.UNSPECIFIED)
       throw invalid("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
-    const shard = this.context.shards.shard(messageId.shard);
-    if (shard) return shard.endTransaction(messageId, outcome);
+    const shard = shards.shard(messageId.shard);
+    if (shard) return shard.endTransaction(messageId, outcome, callerOf(access, principal));
     throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${quote(id)}.`, {
       hint: "See the open ones with: gantry transaction list",
     });
@@ -142,11 +151,12 @@ export class ProducerApi {
   /** Writes encoded CheckTransactionsResponses until the outlet closes. */
   checkTransactions(principal: Principal, request: CheckTransactionsRequest, outlet: Outlet): void {
     const { access, shards, directory, clock } = this.context;
-    access.check(principal, "send", { transactionGroup: request.group });
+    checkWhileOpen(access, principal, { right: "send", resource: ANY_TOPIC }, outlet);
     checkName("transaction group", request.group);
     if (request.producer !== "") checkName("producer", request.producer);
-    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], request, outlet);
-    else outlet.onClose(directory.watchCluster(mergeAllChecks(shards, request, outlet, clock)));
+    const audience = { ...request, owner: ownerOf(access, principal) };
+    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], audience, outlet);
+    else outlet.onClose(directory.watchCluster(mergeAllChecks(shards, audience, outlet, clock)));
   }
 
   async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {

@@ -1,10 +1,12 @@
 import { create } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import { TopicSchema } from "../../gen/gantry/v1/topic_pb.js";
+import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { checkName, groupNotFound, topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
+import type { AccessRules, Principal } from "./access.js";
 import { newTopic } from "./topic-settings.js";
 
 type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
@@ -12,13 +14,15 @@ type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
 /** Turns the names in a request into definitions. */
 export class Resolver {
   private readonly names: Names;
+  private readonly access: AccessRules;
   private readonly autoCreateTopics: boolean;
   private readonly logger: Logger;
   /** Topics that are being created. */
   private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();
 
-  constructor(names: Names, autoCreateTopics: boolean, logger: Logger) {
+  constructor(names: Names, access: AccessRules, autoCreateTopics: boolean, logger: Logger) {
     this.names = names;
+    this.access = access;
     this.autoCreateTopics = autoCreateTopics;
     this.logger = logger;
   }
@@ -39,15 +43,20 @@ export class Resolver {
   }
 
   /**
-   * Creates the topic if it is new and the server allows that. Callers that come while it is being created all get the
+   * Creates the topic if it is new, the server allows that, and the principal may. Callers that come while it is being created all get the
    * same promise, and so go on in the order in which they came.
    */
-  topicForUse(name: string): TopicDefinition | Promise<TopicDefinition> {
+  topicForUse(principal: Principal, name: string): TopicDefinition | Promise<TopicDefinition> {
     const known = this.pending.get(name) ?? this.names.topic(name);
     if (known) return known;
     if (!this.autoCreateTopics) return this.topic(name);
     checkName("topic", name);
-    return this.keepPending(name, this.create(name));
+    if (this.access.allows(principal, "admin", { topic: name }))
+      return this.keepPending(name, this.create(principal, name));
+    const reason = `Topic ${quote(name)} does not exist, and principal ${quote(principal.name)} may not create it.`;
+    throw new GantryError("PERMISSION_DENIED", reason, {
+      hint: `An administrator can, with: gantry topic create ${name}`,
+    });
   }
 
   private keepPending(name: string, topic: Promise<TopicDefinition>): Promise<TopicDefinition> {
@@ -59,9 +68,13 @@ export class Resolver {
     return topic;
   }
 
-  private async create(name: string): Promise<TopicDefinition> {
+  private async create(principal: Principal, name: string): Promise<TopicDefinition> {
     const { topic, created } = await this.names.createTopic(newTopic(create(TopicSchema, { name })));
-    if (created) this.logger.info({ topic: name, queues: topic.keyQueues }, "Created a topic on its first use");
+    if (created)
+      this.logger.info(
+        { topic: name, queues: topic.keyQueues, principal: principal.name },
+        "Created a topic on its first use",
+      );
     return topic;
   }
 }

@@ -14,7 +14,7 @@ import type { ShardApi } from "../model/shard-api.js";
 import { invalidPageToken } from "../routing/merge-pages.js";
 import { mergeTopicStatus } from "../routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../routing/shard-lookup.js";
-import type { Principal } from "./access.js";
+import { ANY_TOPIC, type Principal } from "./access.js";
 import { checkPage, invalid } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import { describeDifferences } from "./differences.js";
@@ -57,10 +57,10 @@ export class TopicApi {
   }
 
   list(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
-    this.context.access.check(principal, "inspect", {});
+    this.context.access.check(principal, "inspect", ANY_TOPIC);
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
-    const all = this.topicsFrom(token.slice(TOKEN_PREFIX.length));
+    const all = this.topicsFrom(principal, token.slice(TOKEN_PREFIX.length));
     const { items, nextPageToken } = fillPage(TopicSchema, all, size, ({ name }: Topic) => TOKEN_PREFIX + name);
     return { topics: items, nextPageToken };
   }
@@ -117,8 +117,10 @@ export class TopicApi {
     throw invalid("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
-  private *topicsFrom(first: string): Generator<Topic> {
-    const { directory } = this.context;
-    for (const name of namesFrom(directory.topicNames(), first)) yield directory.topic(name)!.settings!;
+  private *topicsFrom(principal: Principal, first: string): Generator<Topic> {
+    const { access, directory } = this.context;
+    for (const name of namesFrom(directory.topicNames(), first)) {
+      if (access.allows(principal, "inspect", { topic: name })) yield directory.topic(name)!.settings!;
+    }
   }
 }

@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { open } from "node:fs/promises";
-import { badFile, type NamedFile } from "../rpc/watched-files.js";
+import { badFile, type NamedFile, readKeyFile } from "../rpc/watched-files.js";
 
 const KEYS_MAX = 8;
 
@@ -19,6 +19,12 @@ export function parseClusterKeys(file: NamedFile, text: string): string[] {
     "is not a cluster key",
     `It holds 1 to ${KEYS_MAX} keys, one a line, each of 32 to 512 letters and digits. Make one with: openssl rand -hex 32`,
   );
+}
+
+/** The key to show. */
+export async function readClusterKey(path: string): Promise<string> {
+  const file = clusterKeyFile(path);
+  return parseClusterKeys(file, await readKeyFile(file))[0]!;
 }
 
 /** Writes a new key unless the file exists, and says whether it did. */

@@ -161,7 +161,7 @@ function refuseMisspeltVariables(environment: ConfigSources["environment"]): voi
   known.push("etcdPassword", "etcdPort");
   for (const variable of Object.keys(environment)) {
     const meant = variable.startsWith("GANTRY_") && nearName(variable.slice("GANTRY_".length), known);
-    if (!meant || variableOf(meant) === variable) continue;
+    if (!meant || variableOf(meant) === variable || variable === "GANTRY_TLS") continue;
     throw new GantryError("INVALID_ARGUMENT", `The environment variable ${quote(variable)} is not a setting.`, {
       hint: `Did you mean ${variableOf(meant)}?`,
     });

@@ -1,9 +1,14 @@
 import { BlockList, isIP } from "node:net";
 import { type AccessRules, OPEN_ACCESS } from "../api/access.js";
+import { AccessControl } from "../api/access-control.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import type { Principals } from "../nameserver/principals.js";
+import type { PeerCredentials } from "../peers/peer-channel.js";
 import { parseAddress } from "../rpc/address.js";
 import { ServerTls } from "../rpc/server-tls.js";
+import { WatchedFiles } from "../rpc/watched-files.js";
+import { clusterKeyFile, createClusterKey, parseClusterKeys } from "./cluster-key.js";
 
 export interface SecurityOptions {
   /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
@@ -44,22 +49,60 @@ async function openTls(options: SecurityOptions, logger: Logger): Promise<Server
   return ServerTls.open({ cert, key, ca, requireClientCert }, logger);
 }
 
+async function openClusterKeys(path: string, mayCreate: boolean, logger: Logger): Promise<WatchedFiles<string[]>> {
+  const file = clusterKeyFile(path);
+  if (mayCreate && (await createClusterKey(file))) {
+    logger.warn({ file: path }, "Made a new cluster key: every node needs a copy, and gantry token bootstrap takes it");
+  }
+  return WatchedFiles.open([file], ([text]: string[]): string[] => parseClusterKeys(file, text!), logger);
+}
+
 /** What all of one process's listeners and outgoing connections share. */
 export class Security {
   /** Undefined without TLS. */
   readonly tls: ServerTls | undefined;
-  readonly access: AccessRules = OPEN_ACCESS;
+  readonly access: AccessRules;
+  private readonly keys: WatchedFiles<string[]> | undefined;
+  private readonly control: AccessControl = new AccessControl();
   private readonly insecure: boolean;
   private readonly logger: Logger;
 
-  private constructor(tls: ServerTls | undefined, insecure: boolean, logger: Logger) {
+  private constructor(tls: ServerTls | undefined, keys: Security["keys"], insecure: boolean, logger: Logger) {
     this.tls = tls;
+    this.keys = keys;
+    this.access = keys ? this.control : OPEN_ACCESS;
     this.insecure = insecure;
     this.logger = logger;
+    this.control.setClusterKeys(keys?.value ?? []);
+    keys?.onChange((): void => this.control.setClusterKeys(keys.value));
   }
 
-  static async open(options: SecurityOptions, logger: Logger): Promise<Security> {
-    return new Security(await openTls(options, logger), options.insecure ?? false, logger);
+  /** A node that joins others is given their `nameServers`, and must be given their key too. */
+  static async open(options: SecurityOptions & { nameServers?: unknown }, logger: Logger): Promise<Security> {
+    const { clusterKey, nameServers, insecure = false } = options;
+    const tls = await openTls(options, logger);
+    try {
+      const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !nameServers, logger);
+      return new Security(tls, keys, insecure, logger);
+    } catch (caught) {
+      tls?.close();
+      throw caught;
+    }
+  }
+
+  readonly credentials: PeerCredentials = () => ({
+    token: this.keys?.value[0],
+    tls: this.tls && { context: this.tls.context },
+  });
+
+  /** Call it before the node takes calls. Returns the function that stops following. */
+  follow(principals: Principals): () => void {
+    if (!this.access.enforced && !this.insecure && principals.records.size > 0) {
+      throw new GantryError("INVALID_ARGUMENT", "This cluster has principals, but authentication is off.", {
+        hint: "Give --cluster-key FILE, or let everybody in with --insecure.",
+      });
+    }
+    return this.control.follow(principals);
   }
 
   /** Call it before binding any address. `flag` is the setting that gave the address. */
@@ -79,5 +122,6 @@ export class Security {
 
   close(): void {
     this.tls?.close();
+    this.keys?.close();
   }
 }

@@ -1,8 +1,9 @@
 /** The three kinds of server process. Each serves the whole public API, and forwards what it does not lead. */
 import { Registry } from "../../gen/gantry/peer/v1/registry_pb.js";
 import { Replication } from "../../gen/gantry/peer/v1/replication_pb.js";
-import { ANONYMOUS, OPEN_ACCESS } from "../api/access.js";
 import { createApi } from "../api/api.js";
+import { accessService } from "../grpc/access-service.js";
+import { Gate } from "../grpc/gate.js";
 import { publicServices } from "../grpc/services.js";
 import { systemClock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
@@ -47,7 +48,7 @@ export interface NodeOptions extends NameServerOptions, HostingOptions {
 export type BrokerOptions = CommonOptions & HostingOptions & JoinOptions;
 
 function placeOf({ advertise, zone, segmentBytes }: HostingOptions, site: Site): BrokerPlace {
-  const network = new GrpcNetwork();
+  const network = new GrpcNetwork(site.security.credentials);
   site.onClose((): void => network.close());
   return {
     address: advertise ?? site.listener.address,
@@ -62,10 +63,14 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const { clock, autoCreateTopics, transportClock = systemClock } = options;
   const { logger } = site;
   const { clusterId, nameServer: directory, broker: local, brokerName: broker } = roles;
-  const shards = new ClusterShards({ clusterId, broker, local, directory, clock: transportClock, logger });
+  const { access, credentials } = site.security;
+  site.onClose(site.security.follow(directory.principals));
+  const gate = new Gate(access, transportClock, logger);
+  const shards = new ClusterShards({ credentials, clusterId, broker, local, directory, clock: transportClock, logger });
   site.onClose((): void => shards.close());
-  const api = createApi({ directory, shards, access: OPEN_ACCESS, clock, logger, broker, autoCreateTopics });
-  const services = publicServices({ api, clock: transportClock, logger, identify: () => ANONYMOUS });
+  const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics });
+  const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });
+  services.push(accessService(api.principals, gate.identify));
   const peers: ServiceImplementation[] = [];
   peers.push(linkService(Registry, { session: roles.acceptSession }));
   if (local) {
@@ -75,7 +80,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     peers.push(forwardingService({ clusterId, local, clock: transportClock, logger }));
   }
   const health = healthService(local ?? { serving: true, watch: () => (): void => undefined }, services);
-  const server = new RpcServer(site.listener, [...services, health, ...peers], logger, site.security.tls);
+  const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
 }
 

@@ -3,10 +3,11 @@ import { type Command, Option } from "commander";
 import { parseAddress } from "../app/config-values.js";
 import type { Client, ConnectOptions } from "../client/index.js";
 import { DEFAULTS } from "../model/limits.js";
+import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
 import { argument, duration } from "./options.js";
 import { shellWord } from "./text.js";
 
-export interface ClientOptions {
+export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */
   server?: string;
   token?: string;
@@ -29,6 +30,7 @@ export function clientOptions(): Option[] {
       .env("GANTRY_SERVER")
       .argParser(argument(parseServers)),
     new Option("--token <token>", "the access token").env("GANTRY_TOKEN"),
+    ...tlsOptions(),
     new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
     new Option("--json", "print JSON, for scripts"),
   ];
@@ -43,7 +45,8 @@ export function addClientOptions(command: Command): Command {
 export async function openClient(options: ClientOptions, overrides: ConnectOptions = {}): Promise<Client> {
   const { connect } = await import("../client/index.js");
   return connect((options.server ?? DEFAULTS.address).split(","), {
-    token: options.token || undefined,
+    token: options.token?.trim() || undefined,
+    tls: await readTls(options),
     timeoutMs: options.timeout,
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
     ...overrides,

@@ -5,10 +5,12 @@ import { clientOptions } from "./client.js";
 import { registerCancel } from "./commands/cancel.js";
 import { registerCluster } from "./commands/cluster.js";
 import { registerConsume } from "./commands/consume.js";
+import { registerCredentials } from "./commands/credential.js";
 import { registerDeadLetter } from "./commands/dead-letter.js";
 import { registerFind } from "./commands/find.js";
 import { registerGroup } from "./commands/group.js";
 import { registerMetadata } from "./commands/metadata.js";
+import { registerPrincipal } from "./commands/principal.js";
 import { registerSend } from "./commands/send.js";
 import { registerServe } from "./commands/serve.js";
 import { registerTopic } from "./commands/topic.js";
@@ -80,6 +82,8 @@ export function createProgram(): Command {
     registerTransaction,
     registerCluster,
     registerMetadata,
+    registerPrincipal,
+    registerCredentials,
     registerVerify,
     registerBench,
   ]) {

@@ -37,7 +37,7 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   pageSize,
 };
 
-async function* pages<Page extends { nextPageToken: string }>(
+export async function* pages<Page extends { nextPageToken: string }>(
   fetch: (pageToken: string) => Promise<Page>,
 ): AsyncGenerator<Page> {
   let pageToken = "";

@@ -1,5 +1,6 @@
 import { DEFAULTS } from "../model/limits.js";
 import { formatAddress, parseAddress } from "../rpc/address.js";
+import { GantryAccess } from "./access.js";
 import { GantryAdmin } from "./admin.js";
 import { checkFields, closeTimeoutMs, flag, invalid, oneOrMore, type Rules, text, waitMs } from "./check.js";
 import { Connection } from "./connection.js";
@@ -8,6 +9,7 @@ import { consume, consumeBatches } from "./handler-consumer.js";
 import { messageStream } from "./message-stream.js";
 import { GantryProducer } from "./producer.js";
 import { read } from "./read.js";
+import { checkTls } from "./tls.js";
 import type * as sdk from "./types.js";
 
 /** Consumers may use up the deadline of `close`, and what their handlers sent still gets this long. */
@@ -19,10 +21,17 @@ function token(value: unknown, field: string): void {
   throw invalid(`${field} must be a string of printable ASCII characters.`, "Look for a space or a line break in it.");
 }
 
-const RULES: Rules<sdk.ConnectOptions> = { direct: flag, token, timeoutMs: waitMs, connectTimeoutMs: waitMs };
+const RULES: Rules<sdk.ConnectOptions> = {
+  direct: flag,
+  token,
+  tls: checkTls,
+  timeoutMs: waitMs,
+  connectTimeoutMs: waitMs,
+};
 
 class GantryClient implements sdk.Client {
   readonly admin: sdk.Admin;
+  readonly access: sdk.Access;
   private readonly connection: Connection;
   private readonly producers: Set<sdk.Producer> = new Set();
   private readonly consumers: Set<sdk.Consumer> = new Set();
@@ -31,6 +40,7 @@ class GantryClient implements sdk.Client {
   constructor(connection: Connection) {
     this.connection = connection;
     this.admin = new GantryAdmin(connection);
+    this.access = new GantryAccess(connection);
   }
 
   producer(options: sdk.ProducerOptions = {}): sdk.Producer {

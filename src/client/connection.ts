@@ -5,10 +5,12 @@ import { GantryError, quote } from "../model/errors.js";
 import { type KnownBroker, RouteCache } from "../routing/route-cache.js";
 import type { Channel } from "../rpc/channel.js";
 import { encode, decode } from "../rpc/codec.js";
+import { isTlsFailure } from "../rpc/status.js";
 import { CALL_RULES, checkFields } from "./check.js";
 import { ClusterWatch } from "./cluster-watch.js";
 import { cancelledError, closedError, isTransient, neverLeft, withOutcome } from "./failures.js";
 import { Servers } from "./servers.js";
+import { clientTls } from "./tls.js";
 import type { CallOptions, ConnectOptions } from "./types.js";
 import { backOff, within } from "./waiting.js";
 
@@ -46,7 +48,8 @@ export class Connection {
     this.direct = options.direct ?? true;
     this.timeoutMs = options.timeoutMs ?? TIMEOUT_MS;
     setMaxListeners(0, this.lifetime.signal);
-    this.servers = new Servers(seeds, options.token, {
+    const credentials = { token: options.token, tls: clientTls(options.tls) };
+    this.servers = new Servers(seeds, credentials, {
       learnt: (): string[] => (this.direct ? this.routes.brokerAddresses() : []),
       isDown: (address: string): boolean => this.direct && this.routes.brokerAt(address)?.live === false,
       noteFailure: (channel: Channel, error: GantryError): GantryError => this.noteFailure(channel, error),
@@ -269,7 +272,7 @@ export class Connection {
   private explain(address: string, error: GantryError): GantryError {
     const broker = this.direct ? this.routes.brokerAt(address) : undefined;
     const isSeed = this.seeds.includes(address);
-    if (!broker || (isSeed && this.servers.all().length === 1)) return error;
+    if (!broker || isTlsFailure(error) || (isSeed && this.servers.all().length === 1)) return error;
     const isWrongAddress = broker.live && !isSeed && !this.servers.answered.has(address);
     const hint = isWrongAddress
       ? "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }."

@@ -2,7 +2,7 @@ import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } fro
 import { Health } from "../../gen/grpc/health/v1/health_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { Answer } from "../routing/route-cache.js";
-import { type Channel, openChannel } from "../rpc/channel.js";
+import { type Channel, type ChannelOptions, openChannel } from "../rpc/channel.js";
 import { closedError, isTransient, withOutcome } from "./failures.js";
 import { deferred, within } from "./waiting.js";
 
@@ -31,16 +31,16 @@ export class Servers {
   entry: string;
   readonly answered: Set<string> = new Set();
   private readonly seeds: readonly string[];
-  private readonly token: string | undefined;
+  private readonly credentials: ChannelOptions;
   private readonly owner: ServersOwner;
   private readonly channels: Map<string, Channel> = new Map();
   private readonly probing: Set<string> = new Set();
   private readonly silent: Set<string> = new Set();
   private closed: boolean = false;
 
-  constructor(seeds: readonly string[], token: string | undefined, owner: ServersOwner) {
+  constructor(seeds: readonly string[], credentials: ChannelOptions, owner: ServersOwner) {
     this.seeds = seeds;
-    this.token = token;
+    this.credentials = credentials;
     this.owner = owner;
     this.entry = seeds[0]!;
   }
@@ -54,7 +54,7 @@ export class Servers {
     if (this.closed) throw closedError("client");
     let channel = this.channels.get(address);
     if (!channel) {
-      channel = openChannel(address, { token: this.token });
+      channel = openChannel(address, this.credentials);
       this.channels.set(address, channel);
     }
     return channel;

@@ -1,3 +1,4 @@
+import type { Access, TlsOptions } from "./types-access.js";
 import type { Admin } from "./types-admin.js";
 import type {
   BatchHandler,
@@ -11,6 +12,7 @@ import type {
 import type { CloseOptions, Message } from "./types-messages.js";
 import type { CheckAnswer, Producer, ProducerOptions } from "./types-producer.js";
 
+export type * from "./types-access.js";
 export type * from "./types-admin.js";
 export type * from "./types-consumer.js";
 export type * from "./types-messages.js";
@@ -22,6 +24,8 @@ export interface ConnectOptions {
   direct?: boolean;
   /** Sent with every call, as a bearer token. */
   token?: string;
+  /** Connects with TLS. `true` trusts the authorities that Node does. Default false. */
+  tls?: boolean | TlsOptions;
   /** How long a call keeps trying, through restarts and failovers, unless it names its own time. Default 30 s. */
   timeoutMs?: number;
   /**
@@ -35,6 +39,8 @@ export interface ConnectOptions {
 export interface Client {
   /** Manages topics and groups. */
   readonly admin: Admin;
+  /** Manages principals, their rules and their credentials. */
+  readonly access: Access;
   /** Makes a producer. */
   // Without the const parameter, TypeScript widens the result of `async () => "commit"` to a string and refuses it.
   producer<const Answer extends CheckAnswer>(options?: ProducerOptions<Answer>): Producer;

@@ -39,6 +39,9 @@ export const LIMITS = {
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
   membersPerGroup: 1024,
+  principals: 10_000,
+  rulesPerPrincipal: 256,
+  credentialsPerPrincipal: 64,
   /** For each shard. */
   undecidedTransactions: 100_000,
   /** For each shard. The one that has been quiet longest is forgotten first. */

@@ -1,7 +1,7 @@
 import { GantryError, quote } from "./errors.js";
 import { LIMITS } from "./limits.js";
 
-export type NameKind = "topic" | "group" | "member" | "broker" | "transaction group" | "producer";
+export type NameKind = "topic" | "group" | "member" | "broker" | "transaction group" | "producer" | "principal";
 
 /** Throws unless `name` can name a thing of this kind. Letter case matters. */
 export function checkName(kind: NameKind, name: string): void {

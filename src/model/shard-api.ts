@@ -19,6 +19,7 @@ import type {
 } from "../../gen/gantry/v1/producer_pb.js";
 import type { TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
 import type { Outcome, TransactionOptions } from "../../gen/gantry/v1/transaction_pb.js";
+import type { Caller } from "./caller.js";
 import type { GantryError } from "./errors.js";
 import type { LeaseSpan, MessageId } from "./ids.js";
 import type { IncomingMessage } from "./message-scan.js";
@@ -34,6 +35,8 @@ export interface SendBatch {
   /** With every default filled in. */
   readonly transaction?: TransactionOptions;
   readonly sequence?: BatchSequence;
+  /** The principal that a transaction is to belong to. Here and below, an owner is empty without authentication. */
+  readonly owner?: string;
 }
 
 export interface GroupRef {
@@ -50,6 +53,8 @@ export interface JoinOptions {
   readonly keepsSequence: boolean;
   /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
   readonly retriesExpiredAtOnce?: boolean;
+  /** Nobody else can settle its leases. */
+  readonly owner?: string;
 }
 
 /** Where one shard's share of a pull goes. The shard calls it synchronously, so shards can share one budget. */
@@ -154,15 +159,15 @@ export interface ShardApi {
 
   /** One outcome for each message. Batches are stored in the order of the calls. The caller bounds what is in flight. */
   send(batch: SendBatch): Promise<SendOutcome[]>;
-  endTransaction(id: MessageId, outcome: Outcome): Promise<EndTransactionResponse>;
-  /** Returns the function that ends the watch. */
-  watchTransactions(group: string, producer: string, sink: CheckSink): () => void;
+  endTransaction(id: MessageId, outcome: Outcome, caller?: Caller): Promise<EndTransactionResponse>;
+  /** Only asks about the owner's transactions. Returns the function that ends the watch. */
+  watchTransactions(group: string, producer: string, sink: CheckSink, owner?: string): () => void;
   cancelDelayed(topic: TopicDefinition, id: MessageId): Promise<boolean>;
 
   /** Nothing is delivered before the first `wake`. */
   join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
   /** Takes effect in the order of the calls. Returns the leases that had already ended. */
-  settle(leases: readonly LeaseSpan[], settlement: Settlement): Promise<LeaseSpan[]>;
+  settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
   /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */
   read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;
 

@@ -9,6 +9,7 @@ import type { NameServer } from "../nameserver/name-server.js";
 import { requireShard, type ShardLookup } from "../routing/shard-lookup.js";
 import { LeaderLine } from "./leader-line.js";
 import type { LocalShards } from "./local-shards.js";
+import type { PeerCredentials } from "./peer-channel.js";
 import { remoteShard } from "./remote-shard.js";
 
 export type { LocalShards };
@@ -28,6 +29,7 @@ export interface ClusterShardsOptions {
   readonly broker: string | undefined;
   readonly local: LocalShards | undefined;
   readonly directory: Pick<NameServer, "shard" | "shards" | "broker" | "watchCluster">;
+  readonly credentials?: PeerCredentials;
   readonly clock: Clock;
   readonly logger: Logger;
 }
@@ -177,6 +179,7 @@ export class ClusterShards implements ShardLookup {
     const { name, address, live } = broker;
     const line = new LeaderLine({
       hello: { clusterId, shard: id, broker: name, address },
+      credentials: this.options.credentials,
       clock,
       dialTicks: live ? SILENCE_TICKS : DOWN_DIAL_TICKS,
       explain: (cause: GantryError, wasWelcomed: boolean): GantryError =>

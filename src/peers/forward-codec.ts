@@ -50,7 +50,15 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
   let at = 0;
   for (const { bytes, start, end } of items) at = copyBytes(bytes, start, end, messages, at);
   const queues = items.map(({ queue }: IncomingMessage): number => queue);
-  return { messages, lengths, queues, refusals, transaction: batch.transaction, sequence: batch.sequence };
+  return {
+    messages,
+    lengths,
+    queues,
+    refusals,
+    transaction: batch.transaction,
+    sequence: batch.sequence,
+    owner: batch.owner,
+  };
 }
 
 /** The messages are scanned again: whatever passes is stored as it is. */
@@ -67,7 +75,13 @@ export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shar
   });
   // A copy, since a shard remembers the producer's id for longer than the request should live.
   const sequence = packed.sequence && { ...packed.sequence, producer: new Uint8Array(packed.sequence.producer) };
-  return { topic, messages: putBackRefusals(items, packed.refusals), transaction: packed.transaction, sequence };
+  return {
+    topic,
+    messages: putBackRefusals(items, packed.refusals),
+    transaction: packed.transaction,
+    sequence,
+    owner: packed.owner,
+  };
 }
 
 export function packOutcomes(outcomes: readonly SendOutcome[]): MessageInitShape<typeof ForwardedOutcomesSchema> {

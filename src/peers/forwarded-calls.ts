@@ -40,14 +40,18 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       return { case: "outcomes", value: packOutcomes(outcomes) };
     }
     case "endTransaction": {
-      const { id, outcome } = operation.value;
+      const { id, outcome, caller } = operation.value;
       if (!id) throw malformed("a transaction has no id");
-      return { case: "transactionEnd", value: await shard.endTransaction(id, outcome) };
+      return { case: "transactionEnd", value: await shard.endTransaction(id, outcome, caller) };
     }
     case "cancelDelayed":
       return { case: "cancelled", value: await shard.cancelDelayed(topicOf(call), operation.value) };
     case "settle": {
-      const spans = await shard.settle(operation.value.leases, unpackSettlement(operation.value));
+      const spans = await shard.settle(
+        operation.value.leases,
+        unpackSettlement(operation.value),
+        operation.value.owner,
+      );
       return { case: "stale", value: { spans } };
     }
     case "describeTopic":

@@ -1,15 +1,19 @@
 /** The leader's end of forwarded pulls, reads and check-backs. */
-import type { ForwardRequest } from "../../gen/gantry/peer/v1/forwarding_pb.js";
+import type { ForwardRequest, TransactionWatch } from "../../gen/gantry/peer/v1/forwarding_pb.js";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
 import type { Group } from "../../gen/gantry/v1/group_pb.js";
-import {
-  type CheckTransactionsRequest,
-  type CheckTransactionsResponse,
-  CheckTransactionsResponseSchema,
-} from "../../gen/gantry/v1/producer_pb.js";
+import { type CheckTransactionsResponse, CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import type { Clock } from "../model/clock.js";
-import type { CreditAccount, CreditReport, GroupRef, JoinOptions, Membership, ShardApi } from "../model/shard-api.js";
+import type {
+  CheckSink,
+  CreditAccount,
+  CreditReport,
+  GroupRef,
+  JoinOptions,
+  Membership,
+  ShardApi,
+} from "../model/shard-api.js";
 import { CreditSink } from "../routing/credit-sink.js";
 import { encode } from "../rpc/codec.js";
 import { CHECK_WINDOW_BYTES, itemCost, READ_WINDOW_BYTES, type ResponseStep } from "./forward-protocol.js";
@@ -89,13 +93,9 @@ export function serveRead(shard: ShardApi, topic: TopicDefinition, request: Read
   };
 }
 
-export function serveChecks(
-  shard: ShardApi,
-  { group, producer }: CheckTransactionsRequest,
-  reply: Reply,
-): ServedStream {
+export function serveChecks(shard: ShardApi, { group, producer, owner }: TransactionWatch, reply: Reply): ServedStream {
   let roomBytes = CHECK_WINDOW_BYTES;
-  const stop = shard.watchTransactions(group, producer, {
+  const sink: CheckSink = {
     hasRoom: (): boolean => roomBytes > 0,
     deliver: (check: CheckTransactionsResponse): void => {
       const value = encode(CheckTransactionsResponseSchema, check);
@@ -103,11 +103,11 @@ export function serveChecks(
       reply.send({ case: "item", value });
     },
     end: (error: unknown): void => reply.fail(error),
-  });
+  };
   return {
     step: (step: ForwardRequest["step"]): void => {
       if (step.case === "taken") roomBytes += step.value;
     },
-    stop,
+    stop: shard.watchTransactions(group, producer, sink, owner),
   };
 }

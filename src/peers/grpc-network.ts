@@ -6,7 +6,7 @@ import { decode, encode } from "../rpc/codec.js";
 import type { CloseCause, DuplexStream } from "../rpc/server-stream.js";
 import type { ServiceImplementation } from "../rpc/service.js";
 import { isUnreachable } from "../rpc/status.js";
-import { linkClosed, openPeerChannel } from "./peer-channel.js";
+import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
 /** The advice for a client that reaches no server does not fit a node. */
 function peerError(error: GantryError): GantryError {
@@ -23,7 +23,12 @@ function peerError(error: GantryError): GantryError {
  */
 export class GrpcNetwork implements Network {
   private readonly links: Set<(error: GantryError) => void> = new Set();
+  private readonly credentials: PeerCredentials | undefined;
   private closed: boolean = false;
+
+  constructor(credentials?: PeerCredentials) {
+    this.credentials = credentials;
+  }
 
   dial<In extends DescMessage, Out extends DescMessage>(
     address: string,
@@ -44,7 +49,7 @@ export class GrpcNetwork implements Network {
     this.links.add(fail);
     try {
       if (this.closed) throw stopping();
-      channel = openPeerChannel(address);
+      channel = openPeerChannel(address, this.credentials);
       stream = channel.duplexRaw(method, {
         message: (bytes: Buffer): void => listener.message(decode(method.output, bytes)),
         end: (error: GantryError | undefined): void =>

@@ -14,7 +14,7 @@ import type { Page } from "../model/shard-api.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import { decode, encode } from "../rpc/codec.js";
 import { type Operation, Pulse, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
-import { linkClosed, openPeerChannel } from "./peer-channel.js";
+import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
 /** A leader that is there has this long for a call. */
 const CALL_TICKS = 300;
@@ -25,6 +25,7 @@ const LINGER_MS = 500;
 
 export interface LineOptions {
   readonly hello: { clusterId: string; shard: number; broker: string; address: string };
+  readonly credentials?: PeerCredentials | undefined;
   readonly clock: Clock;
   /** How long the leader has to say welcome. */
   readonly dialTicks: number;
@@ -86,7 +87,7 @@ export class LeaderLine {
 
   constructor(options: LineOptions) {
     this.options = options;
-    this.channel = openPeerChannel(options.hello.address);
+    this.channel = openPeerChannel(options.hello.address, options.credentials);
     this.stream = this.channel.duplexRaw(Forwarding.method.forward, {
       message: (bytes: Buffer): void => this.receive(bytes),
       end: (error: GantryError | undefined): void => {

@@ -1,10 +1,13 @@
 import { GantryError } from "../model/errors.js";
-import { type Channel, openChannel } from "../rpc/channel.js";
+import { type Channel, type ChannelOptions, openChannel } from "../rpc/channel.js";
 import { TRANSPORT_REQUEST_BYTES } from "../rpc/transport.js";
 
+/** The cluster key and the TLS material, as they are when a connection is dialled. */
+export type PeerCredentials = () => Pick<ChannelOptions, "token" | "tls">;
+
 /** Between nodes, a response may be as large as a request. */
-export function openPeerChannel(address: string): Channel {
-  return openChannel(address, { responseBytesMax: TRANSPORT_REQUEST_BYTES });
+export function openPeerChannel(address: string, credentials?: PeerCredentials): Channel {
+  return openChannel(address, { ...credentials?.(), responseBytesMax: TRANSPORT_REQUEST_BYTES });
 }
 
 export function linkClosed(reason: string): GantryError {

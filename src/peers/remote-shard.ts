@@ -41,11 +41,12 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
 
     send: async (batch) =>
       unpackOutcomes(await write("outcomes", { topic: batch.topic }, { case: "send", value: packBatch(batch) }), id),
-    endTransaction: (id, outcome) => write("transactionEnd", {}, { case: "endTransaction", value: { id, outcome } }),
-    watchTransactions: (group, producer, sink) =>
+    endTransaction: (id, outcome, caller) =>
+      write("transactionEnd", {}, { case: "endTransaction", value: { id, outcome, caller } }),
+    watchTransactions: (group, producer, sink, owner) =>
       watchRemote(
         line(),
-        { operation: { case: "watchTransactions", value: { group, producer } }, mayIdle: true },
+        { operation: { case: "watchTransactions", value: { group, producer, owner } }, mayIdle: true },
         sink,
       ),
     cancelDelayed: (topic, value) => write("cancelled", { topic }, { case: "cancelDelayed", value }),
@@ -54,8 +55,8 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
       invariant(account, "a pull on another node's shard needs an account");
       return joinRemote(line(), { ...ref, operation: { case: "join", value } }, account);
     },
-    async settle(leases, settlement) {
-      const value = { leases: [...leases], kind: packSettlement(settlement) };
+    async settle(leases, settlement, owner) {
+      const value = { leases: [...leases], kind: packSettlement(settlement), owner };
       return (await write("stale", {}, { case: "settle", value })).spans;
     },
     read: (topic, value, signal) =>

@@ -11,6 +11,7 @@ const REWATCH_MS = 500;
 interface Audience {
   readonly group: string;
   readonly producer: string;
+  readonly owner?: string;
 }
 
 function sinkOf(outlet: Outlet, end: (error: GantryError) => void): CheckSink {
@@ -25,13 +26,13 @@ function sinkOf(outlet: Outlet, end: (error: GantryError) => void): CheckSink {
 export function mergeChecks(
   lookup: ShardLookup,
   shardIds: readonly number[],
-  { group, producer }: Audience,
+  { group, producer, owner }: Audience,
   outlet: Outlet,
 ): void {
   const shards = shardIds.map((id: number): ShardApi => requireShard(lookup, id));
   const sink = sinkOf(outlet, (error: GantryError): void => outlet.end(error));
   outlet.write(encode(CheckTransactionsResponseSchema, {}));
-  for (const shard of shards) outlet.onClose(shard.watchTransactions(group, producer, sink));
+  for (const shard of shards) outlet.onClose(shard.watchTransactions(group, producer, sink, owner));
 }
 
 /**
@@ -40,7 +41,7 @@ export function mergeChecks(
  */
 export function mergeAllChecks(
   lookup: ShardLookup,
-  { group, producer }: Audience,
+  { group, producer, owner }: Audience,
   outlet: Outlet,
   clock: Clock,
 ): () => void {
@@ -62,7 +63,7 @@ export function mergeAllChecks(
         watchLater();
       };
       try {
-        watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sinkOf(outlet, ended)));
+        watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sinkOf(outlet, ended), owner));
       } catch {
         watchLater();
       }

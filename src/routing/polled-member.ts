@@ -215,7 +215,7 @@ export class PolledMember {
 
   /** False if the shard could not be asked, and so has ended the membership. */
   private settle(messages: readonly ReceivedMessage[], settlement: Settlement): Promise<boolean> {
-    return routeSettlement(this.deps.shards, spansOf(messages), settlement).then(
+    return routeSettlement(this.deps.shards, spansOf(messages), settlement, this.options.owner).then(
       (): boolean => true,
       (): boolean => false,
     );

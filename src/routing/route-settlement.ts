@@ -7,6 +7,7 @@ export async function routeSettlement(
   lookup: ShardLookup,
   leases: readonly LeaseSpan[],
   settlement: Settlement,
+  owner?: string,
 ): Promise<LeaseSpan[]> {
   const parts = new Map<number, { leases: LeaseSpan[]; leaving: string[] }>();
   const partOf = (member: string): { leases: LeaseSpan[]; leaving: string[] } => {
@@ -23,6 +24,7 @@ export async function routeSettlement(
     return shard.settle(
       part.leases,
       settlement.kind === "release" ? { kind: "release", leavingMembers: part.leaving } : settlement,
+      owner,
     );
   });
   return stale.flat();

@@ -44,11 +44,44 @@ function carriedError(metadata: Metadata | undefined): GantryError | undefined {
 export const NEVER_LEFT: RegExp =
   /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i;
 
+/** How OpenSSL and Node word a failed handshake, what that means, and the next step. */
+const TLS_FAILURES: readonly (readonly [RegExp, string, string])[] = [
+  [
+    /wrong version number|packet length too long/,
+    "it does not speak TLS",
+    "Connect without TLS, or give it --tls-cert.",
+  ],
+  [
+    /alert .*(certificate|unknown ca)/,
+    "it wants a valid client certificate",
+    "Give one with --tls-cert and --tls-key.",
+  ],
+  [/ALTNAME_INVALID/, "its certificate is for another name", "Dial a name that it has, or give --tls-server-name."],
+  [/certificate (has expired|is not yet valid)/, "its certificate is out of date", "Renew it, and check the clocks."],
+  [
+    /self.signed|unable to (verify|get)|certificate signature/,
+    "its certificate is not trusted",
+    "Give its authority with --tls-ca.",
+  ],
+];
+/** All that a client learns from a server that wants TLS, or does not trust its certificate. */
+const HUNG_UP = /Failed to connect|ECONNRESET|EPIPE/;
+
+export function isTlsFailure(error: GantryError): boolean {
+  return isUnreachable(error) && error.reason.includes("(TLS: ");
+}
+
 function unreachable(address: string, details: string): GantryError {
+  const [, problem, advice] = TLS_FAILURES.find(([wording]) => wording.test(details)) ?? [];
+  if (problem) {
+    const reason = `Cannot reach a Gantry server at ${address} (TLS: ${problem}).`;
+    return new GantryError("UNAVAILABLE", reason, { hint: advice, retryable: true });
+  }
+  const ifTls = HUNG_UP.test(details) ? " If it uses TLS, give --tls, and any client certificate that it wants." : "";
   const cause = /Name resolution failed/.test(details) ? "unknown host" : /\bE[A-Z]{4,}\b/.exec(details)?.[0];
   const why = cause === undefined ? "" : ` (${cause === "ECONNREFUSED" ? "connection refused" : cause})`;
   return new GantryError("UNAVAILABLE", `Cannot reach a Gantry server at ${address}${why}.`, {
-    hint: 'Start one with "gantry serve", or check the address.',
+    hint: `Start one with "gantry serve", or check the address.${ifTls}`,
     retryable: true,
   });
 }

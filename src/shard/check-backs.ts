@@ -26,6 +26,11 @@ interface Audience {
   asking: boolean;
 }
 
+/** Each principal has transaction groups of its own. */
+function audienceKey({ owner, group }: { owner: string; group: string }): string {
+  return `${owner}/${group}`;
+}
+
 /** Asks producers how their undecided transactions ended. */
 export class CheckBacks {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
@@ -35,21 +40,22 @@ export class CheckBacks {
     this.deps = deps;
   }
 
-  watch(group: string, producer: string, sink: CheckSink): () => void {
+  watch(group: string, producer: string, sink: CheckSink, owner: string = ""): () => void {
     if (this.deps.journal.stopped) throw this.deps.journal.stopped;
-    const audience = this.audiences.get(group) ?? this.open(group);
+    const key = audienceKey({ owner, group });
+    const audience = this.audiences.get(key) ?? this.open(key);
     const watcher: Watcher = { producer, sink };
     audience.watchers.add(watcher);
     return (): void => {
       if (!audience.watchers.delete(watcher) || audience.watchers.size > 0) return;
       audience.alarm.cancel();
-      this.audiences.delete(group);
+      this.audiences.delete(key);
     };
   }
 
   prepared(id: SerialId): void {
     const undecided = this.deps.state.transactions.get(id)!;
-    const audience = this.audiences.get(undecided.plan.group);
+    const audience = this.audiences.get(audienceKey(undecided.plan));
     if (audience) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
   }
 
@@ -59,7 +65,7 @@ export class CheckBacks {
     for (const { sink } of watchers) sink.end(error);
   }
 
-  private open(group: string): Audience {
+  private open(key: string): Audience {
     const { transactions } = this.deps.state;
     const audience: Audience = {
       watchers: new Set(),
@@ -67,9 +73,9 @@ export class CheckBacks {
       alarm: new Alarm(this.deps, () => this.askAll(audience)),
       asking: false,
     };
-    this.audiences.set(group, audience);
+    this.audiences.set(key, audience);
     for (const undecided of transactions.all()) {
-      if (undecided.plan.group === group) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+      if (audienceKey(undecided.plan) === key) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
     }
     return audience;
   }

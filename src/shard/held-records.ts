@@ -25,6 +25,7 @@ export interface Step {
   readonly number: number;
   readonly timeMs: number;
   readonly group: string;
+  readonly owner: string | undefined;
   readonly offset: number;
 }
 
@@ -35,14 +36,21 @@ export function stepRecord({ topicId, queue, id: { epoch, serial }, message }: H
 
 export function halfRecords(
   held: Held,
-  options: TransactionOptions,
+  options: TransactionOptions & { owner: string | undefined },
   at: { wallMs: number; storedAtMs: number; stepNumber: number },
 ): EventInit[] {
-  const { group, producer, maxChecks } = options;
+  const { group, owner, producer, maxChecks } = options;
   const nextCheckAtMs = at.wallMs + Number(options.firstCheckMs);
-  const plan = { group, producer, maxChecks, nextCheckAtMs, intervalMs: Number(options.checkIntervalMs) };
+  const plan = { group, owner, producer, maxChecks, nextCheckAtMs, intervalMs: Number(options.checkIntervalMs) };
   return [
     { case: "half", value: { held: heldInit(held, at.storedAtMs), plan } },
-    stepRecord(held, { outcome: Outcome.UNSPECIFIED, number: at.stepNumber, timeMs: at.storedAtMs, group, offset: 0 }),
+    stepRecord(held, {
+      outcome: Outcome.UNSPECIFIED,
+      number: at.stepNumber,
+      timeMs: at.storedAtMs,
+      group,
+      owner,
+      offset: 0,
+    }),
   ];
 }

@@ -60,14 +60,16 @@ export class Memberships implements DefinitionListener {
     };
   }
 
-  settle(leases: readonly LeaseSpan[], settlement: Settlement): LeaseSpan[] {
-    for (const handle of settlement.kind === "release" ? settlement.leavingMembers : []) {
-      const found = this.byHandle.get(handle);
-      if (found) found.member.state = "leaving";
-    }
+  settle(leases: readonly LeaseSpan[], settlement: Settlement, owner: string = ""): LeaseSpan[] {
     const byMember = new Map<string, LeaseSpan[]>();
     for (const span of leases)
       if (byMember.get(span.member)?.push(span) === undefined) byMember.set(span.member, [span]);
+    const leaving = settlement.kind === "release" ? settlement.leavingMembers : [];
+    for (const handle of [...byMember.keys(), ...leaving]) this.checkOwner(handle, owner);
+    for (const handle of leaving) {
+      const found = this.byHandle.get(handle);
+      if (found) found.member.state = "leaving";
+    }
     return [...byMember].flatMap(([handle, spans]) => {
       const found = this.byHandle.get(handle);
       return found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
@@ -86,6 +88,14 @@ export class Memberships implements DefinitionListener {
   trimmed(topic: TopicState, queues: readonly number[]): void {
     for (const subscription of this.deps.state.groups.subscriptionsOf(topic.id))
       this.dispatcherOf(subscription)?.trimmed(queues);
+  }
+
+  private checkOwner(handle: string, owner: string): void {
+    const member = this.byHandle.get(handle)?.member;
+    if (!member || (member.options.owner ?? "") === owner) return;
+    throw new GantryError("PERMISSION_DENIED", `A lease was given to another principal than ${quote(owner)}.`, {
+      hint: "Settle a message as the principal that pulled it.",
+    });
   }
 
   private start(topic: TopicState, group: GroupState, name: string): Dispatcher {

@@ -89,14 +89,14 @@ export function startOperations(
     dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
 
     send: (batch) => sender.send(batch),
-    endTransaction: (id, outcome) => answer(() => endTransaction(basics, id, outcome)),
-    watchTransactions: (group, producer, sink) => checkBacks.watch(group, producer, sink),
+    endTransaction: (id, outcome, caller) => answer(() => endTransaction(basics, id, outcome, caller)),
+    watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
     cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
 
     join: (ref, options, sink) => answerFor(ref, (open) => memberships.join(open, options, sink)),
-    async settle(leases, settlement) {
+    async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
-      const stale = memberships.settle(leases, settlement);
+      const stale = memberships.settle(leases, settlement, owner);
       if (settlement.kind === "nack") await burials.done();
       // Leases live in memory, so moving or releasing one has nothing to wait for.
       if (settlement.kind === "ack" || settlement.kind === "nack") await journal.committed();

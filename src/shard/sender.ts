@@ -129,7 +129,10 @@ export class Sender {
       const id = (outcomes[index] = this.receipt(queue));
       const kept: Held = { topicId: topic.id, queue, id, message: messages[index]! };
       const stepNumber = state.transactions.lastStep + count + 1;
-      if (batch.transaction) records.push(...halfRecords(kept, batch.transaction, { wallMs, storedAtMs, stepNumber }));
+      if (batch.transaction)
+        records.push(
+          ...halfRecords(kept, { ...batch.transaction, owner: batch.owner }, { wallMs, storedAtMs, stepNumber }),
+        );
       else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
     }
     for (const index of repeats) {

@@ -9,7 +9,8 @@ import { Outcome, type Transaction, TransactionSchema } from "../../gen/gantry/v
 import type { MessageBytes } from "../messaging/run.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import { isParked, type Undecided } from "../messaging/transactions.js";
-import { GantryError } from "../model/errors.js";
+import { type Caller, matchesPattern } from "../model/caller.js";
+import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, type MessageId } from "../model/ids.js";
 import type { Page } from "../model/shard-api.js";
 import { Enqueuing } from "./enqueuing.js";
@@ -18,7 +19,7 @@ import { halfIn } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 
-type Deps = Needs<"state" | "journal" | "reader" | "clock">;
+type Deps = Needs<"state" | "journal" | "reader" | "clock" | "logger">;
 
 const NO_MESSAGE: MessageBytes = { bytes: Buffer.alloc(0), start: 0, end: 0 };
 
@@ -29,15 +30,30 @@ function answer(outcome: Outcome, queue: number, offset: number): EndTransaction
   );
 }
 
+function checkSettler(caller: Caller | undefined, id: MessageId, owner: string, topic: string): void {
+  const covers = (pattern: string): boolean => matchesPattern(pattern, topic);
+  if (!caller || caller.adminTopics.some(covers) || (caller.name === owner && caller.sendTopics.some(covers))) return;
+  const reason = `Principal ${quote(caller.name)} may not settle transaction ${formatMessageId(id)}.`;
+  throw new GantryError("PERMISSION_DENIED", reason, {
+    hint: "Only its sender can, while it may send to the topic, or an administrator of the topic.",
+  });
+}
+
 /** Writes the outcome, unless one is written already. The caller waits for the commit point, also after an error. */
-export async function endTransaction(deps: Deps, id: MessageId, outcome: Outcome): Promise<EndTransactionResponse> {
-  const { state, journal, reader, clock } = deps;
+export async function endTransaction(
+  deps: Deps,
+  id: MessageId,
+  outcome: Outcome,
+  caller?: Caller,
+): Promise<EndTransactionResponse> {
+  const { state, journal, reader, clock, logger } = deps;
   const found = state.transactions.get(id) && (await reader.byId(id));
   // Looked up again: another outcome may have won during the read.
   const undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
-  if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome);
+  if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
   const { queue, plan } = undecided;
+  checkSettler(caller, id, plan.owner, topic.name);
   const timeMs = state.stamp(clock.wallMs());
   const enqueuing = new Enqueuing(timeMs);
   // Undecided and yet enqueued: damage has taken the record of its commit, which still stands.
@@ -57,19 +73,25 @@ export async function endTransaction(deps: Deps, id: MessageId, outcome: Outcome
     number: state.transactions.lastStep + 1,
     timeMs,
     group: plan.group,
+    owner: plan.owner,
     offset,
   };
   journal.write([
     ...enqueuing.records(),
     stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step),
   ]);
-  return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome);
+  if (caller && caller.name !== plan.owner) {
+    const fields = { principal: caller.name, transaction: formatMessageId(id), topic: topic.name, owner: plan.owner };
+    logger.info({ audit: true, ...fields, outcome: Outcome[step.outcome] }, "An administrator settled a transaction");
+  }
+  return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome, caller);
 }
 
 async function repeatOutcome(
   { state, reader }: Deps,
   id: MessageId,
   outcome: Outcome,
+  caller: Caller | undefined,
 ): Promise<EndTransactionResponse> {
   const steps = (await reader.byId(id)).events.flatMap((event) =>
     event.case === "transactionStep" ? [event.value] : [],
@@ -80,6 +102,7 @@ async function repeatOutcome(
       hint: "An outcome is remembered for 24 hours. See the open ones with: gantry transaction list",
     });
   }
+  checkSettler(caller, id, first.owner, state.topics.byId.get(first.topicId)!.name);
   if (first.outcome === outcome) return answer(outcome, first.queue, first.offset);
   const ended = first.outcome === Outcome.COMMIT ? "committed" : "rolled back";
   throw new GantryError("TRANSACTION_CONFLICT", `Transaction ${formatMessageId(id)} was already ${ended}.`, {

@@ -18,7 +18,7 @@ import type { Group, GroupStatus, Selection } from "../../v1/group_pb.js";
 import { file_gantry_v1_group } from "../../v1/group_pb.js";
 import type { Position } from "../../v1/message_pb.js";
 import { file_gantry_v1_message } from "../../v1/message_pb.js";
-import type { BatchSequence, CheckTransactionsRequest, EndTransactionResponse } from "../../v1/producer_pb.js";
+import type { BatchSequence, EndTransactionResponse } from "../../v1/producer_pb.js";
 import { file_gantry_v1_producer } from "../../v1/producer_pb.js";
 import type { TopicStatus } from "../../v1/topic_pb.js";
 import { file_gantry_v1_topic } from "../../v1/topic_pb.js";
@@ -30,7 +30,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/forwarding.proto.
  */
 export const file_gantry_peer_v1_forwarding: GenFile = /*@__PURE__*/
-  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgi6AkKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEkEKEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIjLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1JlcXVlc3RIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASJAoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5IABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABImCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0SAASMQoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASMQoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASLQoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjEKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABI/ChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEgAEi4KBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEgAEisKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkgAQgsKCW9wZXJhdGlvbiLdBQoGQW5zd2VyEicKBGRvbmUYASABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNQoIb3V0Y29tZXMYAiABKAsyIS5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lc0gAEjwKD3RyYW5zYWN0aW9uX2VuZBgDIAEoCzIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlSAASEwoJY2FuY2VsbGVkGAQgASgISAASJgoFc3RhbGUYBSABKAsyFS5nYW50cnkucGVlci52MS5TcGFuc0gAEi4KDHRvcGljX3N0YXR1cxgGIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1c0gAEg8KBWNvdW50GAcgASgBSAASLgoMZ3JvdXBfc3RhdHVzGAggASgLMhYuZ2FudHJ5LnYxLkdyb3VwU3RhdHVzSAASLQoFbW92ZXMYCSABKAsyHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2VIABI6CgxkZWFkX2xldHRlcnMYCiABKAsyIi5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2VIABI5CghyZWRyaXZlbhgLIAEoCzIlLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZUgAEjUKBnB1cmdlZBgMIAEoCzIjLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI7Cgx0cmFuc2FjdGlvbnMYDSABKAsyIy5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlSAASMAoFZm91bmQYDiABKAsyHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2VIABIxCgdvZmZzZXRzGA8gASgLMh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2VIAEIICgZyZXN1bHQipgIKDkZvcndhcmRlZEJhdGNoEhAKCG1lc3NhZ2VzGAEgASgMEg8KB2xlbmd0aHMYAiADKA0SDgoGcXVldWVzGAMgAygREj4KCHJlZnVzYWxzGAQgAygLMiwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2guUmVmdXNhbHNFbnRyeRIyCgt0cmFuc2FjdGlvbhgFIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBiABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZRpBCg1SZWZ1c2Fsc0VudHJ5EgsKA2tleRgBIAEoDRIfCgV2YWx1ZRgCIAEoCzIQLmdhbnRyeS52MS5FcnJvcjoCOAEiqwEKEUZvcndhcmRlZE91dGNvbWVzEhAKCHJlY2VpcHRzGAEgASgMEkEKCHJlZnVzYWxzGAIgAygLMi8uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkT3V0Y29tZXMuUmVmdXNhbHNFbnRyeRpBCg1SZWZ1c2Fsc0VudHJ5EgsKA2tleRgBIAEoDRIfCgV2YWx1ZRgCIAEoCzIQLmdhbnRyeS52MS5FcnJvcjoCOAEiOwoLRm9yd2FyZGVkSWQSDQoFc2hhcmQYASABKA0SDQoFZXBvY2gYAiABKA0SDgoGc2VyaWFsGAMgASgBIl4KDlRyYW5zYWN0aW9uRW5kEicKAmlkGAEgASgLMhsuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkSWQSIwoHb3V0Y29tZRgCIAEoDjISLmdhbnRyeS52MS5PdXRjb21lIm4KBEpvaW4SCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRITCgtjb25jdXJyZW5jeRgDIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgEIAEoCBIfChdyZXRyaWVzX2V4cGlyZWRfYXRfb25jZRgFIAEoCCI0CgRTcGFuEg4KBm1lbWJlchgBIAEoCRINCgVmaXJzdBgCIAEoARINCgVjb3VudBgDIAEoASIsCgVTcGFucxIjCgVzcGFucxgBIAMoCzIULmdhbnRyeS5wZWVyLnYxLlNwYW4i4AEKBlNldHRsZRIkCgZsZWFzZXMYASADKAsyFC5nYW50cnkucGVlci52MS5TcGFuEiYKA2FjaxgCIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABImCgRuYWNrGAMgASgLMhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0SAASKgoGZXh0ZW5kGAQgASgLMhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3RIABIsCgdyZWxlYXNlGAUgASgLMhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0SABCBgoEa2luZCIpCgZBbW91bnQSEAoIbWVzc2FnZXMYASABKAESDQoFYnl0ZXMYAiABKAEiwgEKClB1bGxSZXBvcnQSEAoIcmVzcG9uc2UYASABKAwSJgoGbGVhc2VkGAIgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50EhIKCmxhc3RfYnl0ZXMYAyABKAESKwoLc3VycmVuZGVyZWQYBCABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSKAoIcmVmdW5kZWQYBSABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSDwoHc3RhcnZlZBgGIAEoCDJcCgpGb3J3YXJkaW5nEk4KB0ZvcndhcmQSHi5nYW50cnkucGVlci52MS5Gb3J3YXJkUmVxdWVzdBofLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRSZXNwb25zZSgBMAFiBnByb3RvMw", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgi5QkKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEj4KEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIgLmdhbnRyeS5wZWVyLnYxLlRyYW5zYWN0aW9uV2F0Y2hIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASJAoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5IABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABImCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0SAASMQoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASMQoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASLQoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjEKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABI/ChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEgAEi4KBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEgAEisKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkgAQgsKCW9wZXJhdGlvbiLdBQoGQW5zd2VyEicKBGRvbmUYASABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNQoIb3V0Y29tZXMYAiABKAsyIS5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lc0gAEjwKD3RyYW5zYWN0aW9uX2VuZBgDIAEoCzIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlSAASEwoJY2FuY2VsbGVkGAQgASgISAASJgoFc3RhbGUYBSABKAsyFS5nYW50cnkucGVlci52MS5TcGFuc0gAEi4KDHRvcGljX3N0YXR1cxgGIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1c0gAEg8KBWNvdW50GAcgASgBSAASLgoMZ3JvdXBfc3RhdHVzGAggASgLMhYuZ2FudHJ5LnYxLkdyb3VwU3RhdHVzSAASLQoFbW92ZXMYCSABKAsyHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2VIABI6CgxkZWFkX2xldHRlcnMYCiABKAsyIi5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2VIABI5CghyZWRyaXZlbhgLIAEoCzIlLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZUgAEjUKBnB1cmdlZBgMIAEoCzIjLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI7Cgx0cmFuc2FjdGlvbnMYDSABKAsyIy5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlSAASMAoFZm91bmQYDiABKAsyHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2VIABIxCgdvZmZzZXRzGA8gASgLMh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2VIAEIICgZyZXN1bHQitQIKDkZvcndhcmRlZEJhdGNoEhAKCG1lc3NhZ2VzGAEgASgMEg8KB2xlbmd0aHMYAiADKA0SDgoGcXVldWVzGAMgAygREj4KCHJlZnVzYWxzGAQgAygLMiwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2guUmVmdXNhbHNFbnRyeRIyCgt0cmFuc2FjdGlvbhgFIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBiABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZRINCgVvd25lchgHIAEoCRpBCg1SZWZ1c2Fsc0VudHJ5EgsKA2tleRgBIAEoDRIfCgV2YWx1ZRgCIAEoCzIQLmdhbnRyeS52MS5FcnJvcjoCOAEiqwEKEUZvcndhcmRlZE91dGNvbWVzEhAKCHJlY2VpcHRzGAEgASgMEkEKCHJlZnVzYWxzGAIgAygLMi8uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkT3V0Y29tZXMuUmVmdXNhbHNFbnRyeRpBCg1SZWZ1c2Fsc0VudHJ5EgsKA2tleRgBIAEoDRIfCgV2YWx1ZRgCIAEoCzIQLmdhbnRyeS52MS5FcnJvcjoCOAEiOwoLRm9yd2FyZGVkSWQSDQoFc2hhcmQYASABKA0SDQoFZXBvY2gYAiABKA0SDgoGc2VyaWFsGAMgASgBIkIKEFRyYW5zYWN0aW9uV2F0Y2gSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDQoFb3duZXIYAyABKAkiQQoGQ2FsbGVyEgwKBG5hbWUYASABKAkSEwoLc2VuZF90b3BpY3MYAiADKAkSFAoMYWRtaW5fdG9waWNzGAMgAygJIoYBCg5UcmFuc2FjdGlvbkVuZBInCgJpZBgBIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZRImCgZjYWxsZXIYAyABKAsyFi5nYW50cnkucGVlci52MS5DYWxsZXIifQoESm9pbhIKCgJpZBgBIAEoCRIMCgRuYW1lGAIgASgJEhMKC2NvbmN1cnJlbmN5GAMgASgNEhYKDmtlZXBzX3NlcXVlbmNlGAQgASgIEh8KF3JldHJpZXNfZXhwaXJlZF9hdF9vbmNlGAUgASgIEg0KBW93bmVyGAYgASgJIjQKBFNwYW4SDgoGbWVtYmVyGAEgASgJEg0KBWZpcnN0GAIgASgBEg0KBWNvdW50GAMgASgBIiwKBVNwYW5zEiMKBXNwYW5zGAEgAygLMhQuZ2FudHJ5LnBlZXIudjEuU3BhbiLvAQoGU2V0dGxlEiQKBmxlYXNlcxgBIAMoCzIULmdhbnRyeS5wZWVyLnYxLlNwYW4SJgoDYWNrGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEiYKBG5hY2sYAyABKAsyFi5nYW50cnkudjEuTmFja1JlcXVlc3RIABIqCgZleHRlbmQYBCABKAsyGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdEgAEiwKB3JlbGVhc2UYBSABKAsyGS5nYW50cnkudjEuUmVsZWFzZVJlcXVlc3RIABINCgVvd25lchgGIAEoCUIGCgRraW5kIikKBkFtb3VudBIQCghtZXNzYWdlcxgBIAEoARINCgVieXRlcxgCIAEoASLCAQoKUHVsbFJlcG9ydBIQCghyZXNwb25zZRgBIAEoDBImCgZsZWFzZWQYAiABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSEgoKbGFzdF9ieXRlcxgDIAEoARIrCgtzdXJyZW5kZXJlZBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBIoCghyZWZ1bmRlZBgFIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBIPCgdzdGFydmVkGAYgASgIMlwKCkZvcndhcmRpbmcSTgoHRm9yd2FyZBIeLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRSZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZFJlc3BvbnNlKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * A request with no step is a heartbeat.
@@ -323,9 +323,9 @@ export type Call = Message<"gantry.peer.v1.Call"> & {
     case: "endTransaction";
   } | {
     /**
-     * @generated from field: gantry.v1.CheckTransactionsRequest watch_transactions = 16;
+     * @generated from field: gantry.peer.v1.TransactionWatch watch_transactions = 16;
      */
-    value: CheckTransactionsRequest;
+    value: TransactionWatch;
     case: "watchTransactions";
   } | {
     /**
@@ -579,6 +579,11 @@ export type ForwardedBatch = Message<"gantry.peer.v1.ForwardedBatch"> & {
    * @generated from field: gantry.v1.BatchSequence sequence = 6;
    */
   sequence?: BatchSequence | undefined;
+
+  /**
+   * @generated from field: string owner = 7;
+   */
+  owner: string;
 };
 
 /**
@@ -641,6 +646,64 @@ export const ForwardedIdSchema: GenMessage<ForwardedId> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_forwarding, 9);
 
 /**
+ * @generated from message gantry.peer.v1.TransactionWatch
+ */
+export type TransactionWatch = Message<"gantry.peer.v1.TransactionWatch"> & {
+  /**
+   * @generated from field: string group = 1;
+   */
+  group: string;
+
+  /**
+   * @generated from field: string producer = 2;
+   */
+  producer: string;
+
+  /**
+   * Here and elsewhere: the name of the principal that made the call. Empty without authentication.
+   *
+   * @generated from field: string owner = 3;
+   */
+  owner: string;
+};
+
+/**
+ * Describes the message gantry.peer.v1.TransactionWatch.
+ * Use `create(TransactionWatchSchema)` to create a new message.
+ */
+export const TransactionWatchSchema: GenMessage<TransactionWatch> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_forwarding, 10);
+
+/**
+ * A principal, with patterns of the topics on which it has these rights.
+ *
+ * @generated from message gantry.peer.v1.Caller
+ */
+export type Caller = Message<"gantry.peer.v1.Caller"> & {
+  /**
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * @generated from field: repeated string send_topics = 2;
+   */
+  sendTopics: string[];
+
+  /**
+   * @generated from field: repeated string admin_topics = 3;
+   */
+  adminTopics: string[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.Caller.
+ * Use `create(CallerSchema)` to create a new message.
+ */
+export const CallerSchema: GenMessage<Caller> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_forwarding, 11);
+
+/**
  * @generated from message gantry.peer.v1.TransactionEnd
  */
 export type TransactionEnd = Message<"gantry.peer.v1.TransactionEnd"> & {
@@ -653,6 +716,13 @@ export type TransactionEnd = Message<"gantry.peer.v1.TransactionEnd"> & {
    * @generated from field: gantry.v1.Outcome outcome = 2;
    */
   outcome: Outcome;
+
+  /**
+   * Absent without authentication.
+   *
+   * @generated from field: gantry.peer.v1.Caller caller = 3;
+   */
+  caller?: Caller | undefined;
 };
 
 /**
@@ -660,7 +730,7 @@ export type TransactionEnd = Message<"gantry.peer.v1.TransactionEnd"> & {
  * Use `create(TransactionEndSchema)` to create a new message.
  */
 export const TransactionEndSchema: GenMessage<TransactionEnd> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 10);
+  messageDesc(file_gantry_peer_v1_forwarding, 12);
 
 /**
  * @generated from message gantry.peer.v1.Join
@@ -690,6 +760,11 @@ export type Join = Message<"gantry.peer.v1.Join"> & {
    * @generated from field: bool retries_expired_at_once = 5;
    */
   retriesExpiredAtOnce: boolean;
+
+  /**
+   * @generated from field: string owner = 6;
+   */
+  owner: string;
 };
 
 /**
@@ -697,7 +772,7 @@ export type Join = Message<"gantry.peer.v1.Join"> & {
  * Use `create(JoinSchema)` to create a new message.
  */
 export const JoinSchema: GenMessage<Join> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 11);
+  messageDesc(file_gantry_peer_v1_forwarding, 13);
 
 /**
  * @generated from message gantry.peer.v1.Span
@@ -724,7 +799,7 @@ export type Span = Message<"gantry.peer.v1.Span"> & {
  * Use `create(SpanSchema)` to create a new message.
  */
 export const SpanSchema: GenMessage<Span> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 12);
+  messageDesc(file_gantry_peer_v1_forwarding, 14);
 
 /**
  * @generated from message gantry.peer.v1.Spans
@@ -741,7 +816,7 @@ export type Spans = Message<"gantry.peer.v1.Spans"> & {
  * Use `create(SpansSchema)` to create a new message.
  */
 export const SpansSchema: GenMessage<Spans> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 13);
+  messageDesc(file_gantry_peer_v1_forwarding, 15);
 
 /**
  * @generated from message gantry.peer.v1.Settle
@@ -782,6 +857,11 @@ export type Settle = Message<"gantry.peer.v1.Settle"> & {
     value: ReleaseRequest;
     case: "release";
   } | { case: undefined; value?: undefined };
+
+  /**
+   * @generated from field: string owner = 6;
+   */
+  owner: string;
 };
 
 /**
@@ -789,7 +869,7 @@ export type Settle = Message<"gantry.peer.v1.Settle"> & {
  * Use `create(SettleSchema)` to create a new message.
  */
 export const SettleSchema: GenMessage<Settle> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 14);
+  messageDesc(file_gantry_peer_v1_forwarding, 16);
 
 /**
  * @generated from message gantry.peer.v1.Amount
@@ -811,7 +891,7 @@ export type Amount = Message<"gantry.peer.v1.Amount"> & {
  * Use `create(AmountSchema)` to create a new message.
  */
 export const AmountSchema: GenMessage<Amount> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 15);
+  messageDesc(file_gantry_peer_v1_forwarding, 17);
 
 /**
  * What a shard has done with a pull's credit since its last report.
@@ -865,7 +945,7 @@ export type PullReport = Message<"gantry.peer.v1.PullReport"> & {
  * Use `create(PullReportSchema)` to create a new message.
  */
 export const PullReportSchema: GenMessage<PullReport> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 16);
+  messageDesc(file_gantry_peer_v1_forwarding, 18);
 
 /**
  * The shards that a broker leads, as other nodes see them. A call is never forwarded a second time.

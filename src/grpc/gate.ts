@@ -1,0 +1,106 @@
+import type { DescMethod } from "@bufbuild/protobuf";
+import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from "../api/access.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import { methodPath } from "../rpc/codec.js";
+import { type CallInfo, ServerStream } from "../rpc/server-stream.js";
+import type { RawUnaryHandler, ServiceImplementation } from "../rpc/service.js";
+import { ruleOf } from "./rpc-rules.js";
+
+/** Strangers must not be able to fill the log. */
+const REFUSAL_LOG_INTERVAL_MS = 10_000;
+
+/** Every kind of handler takes its call last. */
+type Handler = (...parameters: never[]) => unknown;
+
+function tokenOf({ metadata }: CallInfo): string | undefined {
+  return bearerToken(metadata.get("authorization")[0]?.toString());
+}
+
+function needsClusterKey(reason: string): GantryError {
+  return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file." });
+}
+
+/** Stands before every gRPC handler: finds out who is calling, and ends their streams if they are revoked. */
+export class Gate {
+  private readonly access: AccessRules;
+  private readonly clock: Clock;
+  private readonly logger: Logger;
+  private readonly principals: WeakMap<CallInfo, Principal> = new WeakMap();
+  private refusals: number = 0;
+  private loggedAtMs: number = -Infinity;
+
+  constructor(access: AccessRules, clock: Clock, logger: Logger) {
+    this.access = access;
+    this.clock = clock;
+    this.logger = logger;
+  }
+
+  readonly identify: (call: CallInfo) => Principal = (call: CallInfo): Principal => {
+    if (!this.access.enforced) return this.access.identify({});
+    const token = tokenOf(call);
+    const principal =
+      this.principals.get(call) ??
+      this.access.identify(token === undefined ? { certificate: call.getAuthContext().sslPeerCertificate } : { token });
+    this.principals.set(call, principal);
+    return principal;
+  };
+
+  guard(services: readonly ServiceImplementation[]): ServiceImplementation[] {
+    return services.map((implementation: ServiceImplementation): ServiceImplementation => {
+      const handlers = implementation.service.methods.map((method: DescMethod): [string, unknown] => {
+        const handler = implementation.handlers[method.localName] as Handler | RawUnaryHandler;
+        // A call that was added without a rule is for nodes alone.
+        const rule = ruleOf(method) ?? (this.access.enforced ? "node" : "open");
+        if (rule === "open" || (rule !== "node" && !this.access.enforced)) return [method.localName, handler];
+        const guarded = (run: Handler): Handler => this.guarded(method, rule === "node", run);
+        return [method.localName, "raw" in handler ? { raw: guarded(handler.raw.bind(handler)) } : guarded(handler)];
+      });
+      return { ...implementation, handlers: Object.fromEntries(handlers) };
+    });
+  }
+
+  private guarded(method: DescMethod, forNodes: boolean, run: Handler): Handler {
+    return (...parameters: never[]): unknown => {
+      const call = parameters.at(-1)! as CallInfo;
+      let principal: Principal;
+      try {
+        principal = forNodes ? this.identifyNode(call) : this.identify(call);
+      } catch (caught) {
+        this.noteRefusal(method, call, GantryError.from(caught));
+        throw caught;
+      }
+      if (call instanceof ServerStream) {
+        // As at a shutdown, so that writes which have been taken are still answered.
+        const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
+        call.onClose(this.access.watch(principal, end));
+      }
+      return run(...parameters);
+    };
+  }
+
+  private identifyNode(call: CallInfo): Principal {
+    if (!this.access.enforced) {
+      // The caller would trust metadata that anyone can change.
+      if (tokenOf(call) === undefined) return this.identify(call);
+      throw needsClusterKey("The calling node has a cluster key, and the node that it called has none.");
+    }
+    try {
+      const principal = this.identify(call);
+      if (principal.name === CLUSTER_KEY_NAME) return principal;
+    } catch {
+      // The advice for a client does not fit.
+    }
+    throw needsClusterKey("Only the cluster's nodes may make this call, and the cluster key is missing or wrong.");
+  }
+
+  private noteRefusal(method: DescMethod, call: CallInfo, { reason }: GantryError): void {
+    const refusals = ++this.refusals;
+    const nowMs = this.clock.monotonicMs();
+    if (nowMs - this.loggedAtMs < REFUSAL_LOG_INTERVAL_MS) return;
+    this.loggedAtMs = nowMs;
+    this.refusals = 0;
+    this.logger.warn({ method: methodPath(method), peer: call.getPeer(), reason, refusals }, "Turned a caller away");
+  }
+}
