@@ -60,7 +60,13 @@ export class PollApi {
         access.check(caller, "consume", resource);
         checkRange("max_messages", request.maxMessages, 1, LIMITS.pullMessages);
         checkRange("lease_ms", request.leaseMs, 1, LIMITS.leaseMs);
-        return member.poll(request);
+        let unwatch: (() => void) | undefined;
+        const onAbandon = (abandon: () => void): void => {
+          request.onAbandon(abandon);
+          // The poll comes back empty, and the next one is refused.
+          unwatch = access.watch(caller, abandon, { right: "consume", resource });
+        };
+        return member.poll({ ...request, onAbandon }).finally((): void => unwatch?.());
       },
       release: (messages: readonly ReceivedMessage[]): void => member.release(messages),
       leave: (reason: "lost" | "stopped"): void => member.leave(reason),
