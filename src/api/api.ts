@@ -1,5 +1,6 @@
 import { Audit } from "./audit.js";
 import { ClusterApi } from "./cluster-api.js";
+import { ClusterChangeApi } from "./cluster-change-api.js";
 import { ConsumerApi } from "./consumer-api.js";
 import type { ApiContext } from "./context.js";
 import { FailureApi } from "./failure-api.js";
@@ -22,6 +23,7 @@ export interface Api {
   readonly lookup: LookupApi;
   readonly cluster: ClusterApi;
   readonly principals: PrincipalApi;
+  readonly changes: ClusterChangeApi;
 }
 
 export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean }): Api {
@@ -37,6 +39,7 @@ export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTo
     failures: new FailureApi(context),
     lookup: new LookupApi(context),
     cluster: new ClusterApi(context),
+    changes: new ClusterChangeApi(context),
     principals: new PrincipalApi(context),
   });
 }

@@ -1,9 +1,10 @@
 import { create } from "@bufbuild/protobuf";
-import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import {
   type Broker,
   BrokerSchema,
+  type DescribeClusterResponse,
+  DescribeClusterResponseSchema,
   type GetRouteRequest,
   type Route,
   RouteSchema,
@@ -15,7 +16,11 @@ import type { Outlet } from "../routing/outlet.js";
 import { shardsOf } from "../routing/shard-lookup.js";
 import { encode } from "../rpc/codec.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
+import { clusterSettings } from "./cluster-change-api.js";
+import { clusterRisks } from "./cluster-risks.js";
+import { ClusterView } from "./cluster-view.js";
 import type { ApiContext } from "./context.js";
+import { drainProgress } from "./drain-progress.js";
 
 /** The operations of the NameServer service. */
 export class ClusterApi {
@@ -36,19 +41,24 @@ export class ClusterApi {
     return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers }) };
   }
 
-  async describe(principal: Principal): Promise<{ brokers: Broker[]; shards: Shard[] }> {
+  async describe(principal: Principal): Promise<DescribeClusterResponse> {
     const { access, directory } = this.context;
     access.check(principal, "inspect", ANY_TOPIC);
     const reports = await directory.reports();
+    const view = new ClusterView(directory.brokers(), directory.shards(), reports);
     const shards = this.shards();
-    for (const { id, leader, epoch, lagBytes } of shards) {
-      const isCurrent = (report: CopyReport): boolean =>
-        report.shard === id && report.broker === leader && report.epoch === epoch;
-      for (const [follower, bytes] of Object.entries(reports.find(isCurrent)?.lag ?? {})) {
+    for (const { id, lagBytes } of shards) {
+      for (const [follower, bytes] of Object.entries(view.leaderReport(directory.shard(id)!)?.lag ?? {})) {
         lagBytes[follower] = BigInt(Math.max(0, bytes));
       }
     }
-    return { brokers: this.brokers(), shards };
+    const brokers = this.brokers();
+    for (const broker of brokers)
+      if (view.brokers.get(broker.name)!.draining) broker.drain = drainProgress(broker.name, view);
+    const visible = directory.topicNames().filter((topic: string) => access.allows(principal, "inspect", { topic }));
+    const topics = visible.map((name: string) => directory.topic(name)!);
+    const risks = clusterRisks(view, topics, directory.nameServers().length);
+    return create(DescribeClusterResponseSchema, { brokers, shards, risks, settings: clusterSettings(directory) });
   }
 
   /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */

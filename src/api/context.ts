@@ -9,7 +9,11 @@ import type { Resolver } from "./resolver.js";
 export type Directory = Pick<
   NameServer,
   | "principals"
+  | "changes"
+  | "nameServers"
+  | "broker"
   | "brokers"
+  | "shard"
   | "shards"
   | "reports"
   | "watchCluster"

@@ -1,3 +1,4 @@
+import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { BrokerRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import type {
   CreateTopicRequest,
@@ -42,7 +43,11 @@ export class TopicApi {
     access.check(principal, "admin", { topic: request.topic?.name });
     const asked = checkTopic(request.topic);
     const { topic, created } = await directory.createTopic(newTopic(asked, this.defaultBroker(asked)));
-    const differences = topicDifferences(topic.settings!, asked);
+    // Code that creates its topics at each start goes on naming the broker that a single topic has since moved from.
+    const differences = topicDifferences(
+      asked.broker === topic.settings!.broker ? topic.settings! : this.shown(topic),
+      asked,
+    );
     if (differences.length > 0) {
       const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const isFixed =
@@ -53,7 +58,7 @@ export class TopicApi {
     }
     if (created) logger.info({ topic: asked.name, queues: topic.keyQueues }, "Created a topic");
     await publishTopic(this.context, topic);
-    return { topic: topic.settings!, created };
+    return { topic: this.shown(topic), created };
   }
 
   list(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
@@ -70,7 +75,7 @@ export class TopicApi {
     access.check(principal, "inspect", { topic: request.topic });
     const topic = resolver.topic(request.topic);
     const parts = await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.describeTopic(topic));
-    return { topic: topic.settings!, status: mergeTopicStatus(parts) };
+    return { topic: this.shown(topic), status: mergeTopicStatus(parts) };
   }
 
   async update(principal: Principal, request: UpdateTopicRequest): Promise<{ topic: Topic }> {
@@ -79,12 +84,12 @@ export class TopicApi {
     const asked = checkTopic(request.topic);
     for (;;) {
       const seen = resolver.topic(asked.name);
-      const topic = await directory.updateTopic(seen, updatedTopic(seen.settings!, asked));
+      const topic = await directory.updateTopic(seen, updatedTopic(this.shown(seen), asked));
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
       await publishTopic(this.context, topic, gained);
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
-      return { topic: topic.settings! };
+      return { topic: this.shown(topic) };
     }
   }
 
@@ -117,10 +122,16 @@ export class TopicApi {
     throw invalid("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
+  /** A single topic moves with its shard. */
+  private shown({ settings, queueShards }: TopicDefinition): Topic {
+    const shard = settings!.routing === Routing.SINGLE ? this.context.directory.shard(queueShards[0]!) : undefined;
+    return shard ? { ...settings!, broker: shard.leader } : settings!;
+  }
+
   private *topicsFrom(principal: Principal, first: string): Generator<Topic> {
     const { access, directory } = this.context;
     for (const name of namesFrom(directory.topicNames(), first)) {
-      if (access.allows(principal, "inspect", { topic: name })) yield directory.topic(name)!.settings!;
+      if (access.allows(principal, "inspect", { topic: name })) yield this.shown(directory.topic(name)!);
     }
   }
 }

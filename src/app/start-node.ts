@@ -82,6 +82,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const health = healthService(local ?? { serving: true, watch: () => (): void => undefined }, services);
   const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
+  if (local) site.onClose((): Promise<void> => local.leave());
 }
 
 /** A name server and a broker in one process, on one port. Resolves once it takes calls. */

@@ -15,15 +15,21 @@ import type { ShardApi } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replication/copy-state.js";
 import { answerRepair } from "../replication/repair.js";
+import { Throttle } from "../replication/throttle.js";
 import type { HeldDefinitions } from "../shard/shard-copy.js";
+import { awaitDeparture } from "./departure.js";
+import { FormerCopies } from "./former-copies.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { Replica } from "./replica.js";
 
-export interface BrokerOptions extends Omit<ReplicaContext, "name" | "directory" | "nameServer" | "changed"> {
+export interface BrokerOptions extends Omit<
+  ReplicaContext,
+  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving"
+> {
   readonly name: string;
   readonly clusterId: string;
   readonly directoryId: string;
-  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
+  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster" | "reports">;
   shardDirectory(id: number): string;
 }
 
@@ -38,10 +44,16 @@ export class Broker {
   private readonly options: BrokerOptions;
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
+  private readonly throttle: Throttle;
+  private readonly former: FormerCopies;
+  private leaving: boolean = false;
+  private removed: boolean = false;
   private unwatch: (() => void) | undefined;
 
   constructor(options: BrokerOptions) {
     this.options = options;
+    this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
+    this.former = new FormerCopies(options, (): void => this.review());
     this.adopt();
   }
 
@@ -54,12 +66,18 @@ export class Broker {
 
   start(): void {
     for (const replica of this.replicas.values()) replica.start();
-    const review = (): void => {
-      for (const replica of this.replicas.values()) replica.changed();
-      for (const replica of this.adopt()) replica.start();
-    };
-    this.unwatch = this.options.nameServer.watchCluster(review);
-    review();
+    this.unwatch = this.options.nameServer.watchCluster((): void => this.review());
+    this.review();
+  }
+
+  /** Before a stop: hands its shards over and leaves their in-sync sets, as far as that can be done in a few seconds. */
+  async leave(): Promise<void> {
+    const { name, nameServer, clock, logger } = this.options;
+    this.leaving = true;
+    for (const replica of this.replicas.values()) replica.changed();
+    this.announce();
+    const shards = await awaitDeparture(name, nameServer, clock);
+    if (shards.length > 0) logger.warn({ shards }, "Stopping before these shards could do without this broker");
   }
 
   /** Resolves when every shard with no other copy takes calls, or rejects with the first one's failure. */
@@ -140,7 +158,33 @@ export class Broker {
 
   async close(): Promise<void> {
     this.unwatch?.();
-    await settleAll([...this.replicas.values()].map((replica: Replica): Promise<void> => replica.close()));
+    const closing = [...this.replicas.values()].map((replica: Replica): Promise<void> => replica.close());
+    await settleAll([...closing, this.former.close()]);
+  }
+
+  private announce(): void {
+    for (const watcher of [...this.watchers]) watcher();
+  }
+
+  private review(): void {
+    const { name, nameServer, logger } = this.options;
+    for (const [id, replica] of this.replicas) {
+      if (replica.record.replicas.includes(name)) {
+        replica.changed();
+        continue;
+      }
+      this.replicas.delete(id);
+      this.former.release(id, replica.close());
+    }
+    for (const replica of this.adopt()) replica.start();
+    for (const record of nameServer.shards()) this.former.review(record);
+    const removed = nameServer.broker(name)?.removed ?? false;
+    if (removed && !this.removed)
+      logger.warn(
+        {},
+        `This broker was removed from its cluster. Stop it, or take it back with: gantry cluster undrain ${name}`,
+      );
+    this.removed = removed;
   }
 
   private lone(): Replica[] {
@@ -162,13 +206,13 @@ export class Broker {
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
-    const changed = (): void => [...this.watchers].forEach((watcher: () => void): void => watcher());
+    const shared = { throttle: this.throttle, changed: () => this.announce(), isLeaving: () => this.leaving };
     return nameServer
       .shards()
-      .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id))
+      .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))
       .map(({ id }): Replica => {
         const name = { clusterId, shard: id, broker, directoryId };
-        const replica = new Replica({ ...this.options, name, directory: shardDirectory(id), changed });
+        const replica = new Replica({ ...this.options, ...shared, name, directory: shardDirectory(id) });
         this.replicas.set(id, replica);
         return replica;
       });

@@ -15,6 +15,8 @@ const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
 export class CopyMark {
   whole: boolean = false;
   replicated: boolean = false;
+  /** Until then, `whole` says nothing. */
+  wasRead: boolean = false;
   private readonly disk: Disk;
   private readonly directory: string;
   private readonly path: string;
@@ -35,6 +37,7 @@ export class CopyMark {
         if (caught instanceof GantryError && caught.code === "DATA_DAMAGED") return undefined;
         throw caught;
       });
+      this.wasRead = true;
       this.whole = payload !== undefined;
       this.replicated = payload?.[8] === 1;
       if (!payload || !this.replicated || Buffer.from(payload).toString("hex", 0, 8) === this.clusterId) return;

@@ -6,6 +6,7 @@ import { cutLog } from "../storage/copy/cut-log.js";
 import { openSeedTarget } from "../storage/copy/seed-target.js";
 import type { CopyMark } from "./copy-mark.js";
 import type { ReplicaContext } from "./replica-context.js";
+import { setShardAside } from "./set-aside.js";
 
 /** What has to be done to the directory while the copy is closed. */
 export type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
@@ -34,6 +35,7 @@ export class Following {
       ingest: (bytes: Buffer): void => ingest!(bytes),
       commit: (position: number): void => copy.commit(position),
       isWhole: (): boolean => mark.whole,
+      isLeaving: (): boolean => context.isLeaving(),
       caughtUp: (): void => this.markWhole(),
       openSeed: () => openSeedTarget({ disk, directory, shard: name.shard }),
     });
@@ -78,6 +80,13 @@ export async function operate(context: ReplicaContext, mark: CopyMark, surgery: 
   const { name, directory, disk, logger } = context;
   if (surgery?.next === "cut") {
     await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
+  } else if (surgery?.next === "set aside") {
+    await mark.remove();
+    const keptIn = await setShardAside(disk, directory, `superseded-${surgery.epoch}-${surgery.end}`);
+    logger.warn(
+      { shard: name.shard, keptIn },
+      "A copy from before a forced leader was moved aside, and is filled again",
+    );
   } else if (surgery) {
     await mark.remove();
     await surgery.seed.install();

@@ -9,6 +9,8 @@ import type { ReplicaContext } from "./replica-context.js";
 
 /** Whoever changes a definition tells the shards. This is for when that failed. */
 const RECONCILE_DELAY_MS = 1000;
+/** How long a handover waits for the last writes to commit, and then for the name server. */
+const HANDOVER_STEP_MS = 2000;
 
 /** One epoch of leading a shard. It serves calls while it is in touch with its in-sync set. */
 export class Leadership {
@@ -22,9 +24,14 @@ export class Leadership {
   /** Counts the starts and ends of service, so that a late step of an earlier one does nothing. */
   private turn: number = 0;
   private reconcileTimer: Timer | undefined;
+  private readonly forcedAtEpoch: number;
+  private handingOver: boolean = false;
+  /** After a handover that failed, it serves until then before it tries again. */
+  private nextHandoverMs: number = 0;
 
   constructor(context: ReplicaContext, copy: ShardCopy, record: ShardRecord) {
-    const { name, nameServer, clock, logger } = context;
+    const { name, nameServer, clock, logger, throttle } = context;
+    this.forcedAtEpoch = record.forcedAtEpoch;
     this.context = context;
     this.copy = copy;
     this.leader = new Leader({
@@ -33,6 +40,7 @@ export class Leadership {
       record,
       clock,
       logger,
+      throttle,
       propose: (version: number, inSync: readonly string[]) => nameServer.setInSync(name.shard, version, inSync),
       committed: (position: number): void => copy.commit(position),
       waitingFor: (brokers: readonly string[]): void => this.touchChanged(brokers),
@@ -45,7 +53,8 @@ export class Leadership {
   get unavailable(): GantryError {
     const { shard } = this.context.name;
     if (this.waitingFor.length === 0) {
-      return new GantryError("UNAVAILABLE", `Shard ${shard} is starting a new epoch.`, {
+      const state = this.handingOver ? "is changing its leader" : "is starting a new epoch";
+      return new GantryError("UNAVAILABLE", `Shard ${shard} ${state}.`, {
         hint: "Try again shortly.",
         retryable: true,
       });
@@ -59,6 +68,37 @@ export class Leadership {
         retryable: true,
       },
     );
+  }
+
+  /** The followers that it could hand over to now. */
+  heirs(): string[] {
+    return this.api && this.context.clock.monotonicMs() >= this.nextHandoverMs ? this.leader.heirs() : [];
+  }
+
+  /**
+   * Refuses new calls, answers those that it has, and names its successor. So no send has an unknown outcome, and none
+   * on an async topic is lost. If any of that fails, it serves on.
+   */
+  async handOver(successor: string): Promise<void> {
+    const { name, nameServer, clock, logger } = this.context;
+    const { copy } = this;
+    const turn = ++this.turn;
+    this.api = undefined;
+    this.handingOver = true;
+    await copy.settle(this.unavailable, HANDOVER_STEP_MS);
+    if (turn === this.turn && copy.committed === copy.log.endPosition) {
+      const handed = await new Promise<boolean>((resolve): void => {
+        const timer = clock.after(HANDOVER_STEP_MS, () => resolve(false));
+        void nameServer.changes
+          .handOver(name.shard, name.broker, this.leader.epoch, successor)
+          .then(resolve, () => resolve(false))
+          .finally(() => timer.cancel());
+      });
+      if (handed) return logger.info({ shard: name.shard, to: successor }, "A shard was handed over");
+    }
+    this.handingOver = false;
+    this.nextHandoverMs = clock.monotonicMs() + 2 * HANDOVER_STEP_MS;
+    if (turn === this.turn && nameServer.shard(name.shard)!.leader === name.broker) this.serve();
   }
 
   stop(error: GantryError): void {
@@ -94,6 +134,7 @@ export class Leadership {
     const start = async (): Promise<void> => {
       const api = await copy.lead({
         epoch: leader.epoch,
+        forcedAtEpoch: this.forcedAtEpoch,
         appended: () => leader.appended(),
         mayRemove: () => !leader.hasLearner,
         topics: () => context.nameServer.assignment(context.name.shard).topics,

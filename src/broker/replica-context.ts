@@ -3,6 +3,7 @@ import type { Logger } from "../model/logger.js";
 import type { Network } from "../model/network.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { CopyName } from "../replication/copy-state.js";
+import type { Throttle } from "../replication/throttle.js";
 import type { Disk } from "../storage/disk.js";
 import type { Assignments } from "./reconcile.js";
 
@@ -11,12 +12,15 @@ export interface ReplicaContext {
   readonly name: CopyName;
   readonly directory: string;
   readonly nameServer: Assignments &
-    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions">;
+    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions" | "changes">;
   readonly network: Network;
   readonly disk: Disk;
   readonly clock: Clock;
   readonly logger: Logger;
   readonly segmentBytes: number;
+  readonly throttle: Throttle;
+  /** Its broker is about to stop. */
+  isLeaving(): boolean;
   /** It has begun or ceased to serve. */
   changed(): void;
 }

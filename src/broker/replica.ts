@@ -26,9 +26,9 @@ const REOPEN_MS_MAX = 5000;
 /** A copy that ran this long has recovered, and its next failure starts the backoff afresh. */
 const RECOVERED_MS = 30_000;
 
-export function shardMissing(directory: string): GantryError {
+export function shardMissing(directory: string, lastResort: string = ""): GantryError {
   return new GantryError("DATA_DAMAGED", `The shard in ${quotePath(directory)} is missing.`, {
-    hint: "Put its folder back, or restore the data directory from a backup.",
+    hint: `Put its folder back, or restore the data directory from a backup. ${lastResort}`.trim(),
   });
 }
 
@@ -91,6 +91,9 @@ export class Replica {
       synced: copy?.log.syncedPosition ?? 0,
       lag: leadership?.leader.lagBytes() ?? {},
       serving: leadership?.api !== undefined && !leadership.leader.isStuck,
+      leaving: this.context.isLeaving(),
+      incomplete: this.mark.wasRead && !this.mark.whole,
+      newestMs: copy?.newestMs ?? 0,
     });
   }
 
@@ -119,6 +122,7 @@ export class Replica {
 
   /** Its record, or its leader's address, may have changed. */
   changed(): void {
+    if (this.context.isLeaving()) this.following?.synced();
     this.signal.raise();
   }
 
@@ -205,10 +209,12 @@ export class Replica {
   /** A shard's first copy is whole from birth, and its only in-sync copy is as whole as the shard can be. */
   private async reviewMark({ log }: ShardCopy): Promise<void> {
     const { name, directory } = this.context;
-    const { replicas, inSync, epoch } = this.record;
-    if (this.mark.replicated && replicas.length === 1) throw metadataBehind(name.shard);
+    const { replicas, inSync, epoch, hadCopies, forcedAtEpoch } = this.record;
+    if (this.mark.replicated && replicas.length === 1 && !hadCopies) throw metadataBehind(name.shard);
     const isOnly = inSync.length === 1 && inSync[0] === name.broker;
-    if (isOnly && !this.mark.whole && epoch > 0 && log.endPosition === 0) throw shardMissing(directory);
+    // An operator who has just forced this leader has accepted that it may be empty.
+    if (isOnly && !this.mark.whole && epoch > forcedAtEpoch && log.endPosition === 0)
+      throw shardMissing(directory, `Or go on without its messages: gantry cluster force-leader ${name.shard}`);
     if (isOnly || this.mark.whole) await this.mark.write(replicas.length > 1);
   }
 
@@ -237,12 +243,24 @@ export class Replica {
       while (!this.closed && this.leadership === leadership && isMine()) {
         leadership.leader.update(this.record);
         await this.reviewMark(copy);
-        await this.signal.wait();
+        const wantsOut = this.record.successor !== "" || this.context.isLeaving();
+        const successor = wantsOut && !this.closed && isMine() ? this.successorAmong(leadership.heirs()) : undefined;
+        if (successor) await leadership.handOver(successor);
+        else await this.signal.wait(wantsOut ? TICK_MS : Infinity);
       }
       if (this.closed) await copy.drain(shuttingDown());
     } finally {
       this.endRole();
     }
+  }
+
+  /** The one that the name server asks for. A broker that is stopping takes any, and not the same for every shard. */
+  private successorAmong(heirs: readonly string[]): string | undefined {
+    const { id, successor } = this.record;
+    if (heirs.includes(successor)) return successor;
+    if (!this.context.isLeaving()) return undefined;
+    const staying = heirs.filter((broker: string): boolean => !this.context.nameServer.broker(broker)?.draining);
+    return staying[id % staying.length] ?? heirs[0];
   }
 
   private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<Surgery> {

@@ -3,8 +3,8 @@ import type { Disk } from "../storage/disk.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 
 /** Empties a shard's directory into one beside it, which holds only the latest such. Returns its path. */
-export async function setShardAside(disk: Disk, directory: string): Promise<string> {
-  const aside = `${directory}.damaged`;
+export async function setShardAside(disk: Disk, directory: string, ending: string = "damaged"): Promise<string> {
+  const aside = `${directory}.${ending}`;
   try {
     await disk.makeDirectory(aside);
     for (const name of await disk.list(aside)) await disk.remove(join(aside, name));

@@ -1,6 +1,5 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Admin, type FindMessagesRequestSchema, type QueueMove } from "../../gen/gantry/v1/admin_pb.js";
-import { type Broker, NameServer, type Shard } from "../../gen/gantry/v1/name_server_pb.js";
 import { LIMITS } from "../model/limits.js";
 import * as map from "./admin-mapping.js";
 import {
@@ -16,7 +15,7 @@ import {
   uint64,
   whole,
 } from "./check.js";
-import type { Connection } from "./connection.js";
+import { ClusterAdminClient } from "./cluster-admin.js";
 import { offsetsFromProto, position, positionOrOffset, positionToProto, queueList, withQueue } from "./positions.js";
 import { endTransaction } from "./transactions.js";
 import type * as sdk from "./types.js";
@@ -85,13 +84,7 @@ function checkedSelection(selection: sdk.Selection): ReturnType<typeof map.selec
   return map.selectionToProto(selection);
 }
 
-export class GantryAdmin implements sdk.Admin {
-  private readonly connection: Connection;
-
-  constructor(connection: Connection) {
-    this.connection = connection;
-  }
-
+export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   async createTopic(topic: sdk.TopicSettings, options?: sdk.CallOptions): Promise<sdk.Topic & { created: boolean }> {
     const reply = await this.connection.call(method.createTopic, { topic: checkedTopic(topic) }, "repeatable", options);
     return { ...map.topicFromProto(reply.topic!), created: reply.created };
@@ -274,27 +267,5 @@ export class GantryAdmin implements sdk.Admin {
     checkFields("the query", query, { topic: topicName, at: position }, ["topic", "at"]);
     const request = { topic: query.topic, at: positionToProto(query.at) };
     return offsetsFromProto((await this.connection.call(method.findOffsets, request, "read", options)).offsets);
-  }
-
-  async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
-    const { brokers, shards } = await this.connection.call(NameServer.method.describeCluster, {}, "read", options);
-    return {
-      brokers: brokers.map(({ name, address, live, zone }: Broker) => ({
-        name,
-        address,
-        live,
-        zone: zone || undefined,
-      })),
-      shards: shards.map(({ id, leader, replicas, inSync, epoch, version, single, lagBytes }: Shard) => ({
-        id,
-        leader: leader || undefined,
-        replicas,
-        inSync,
-        epoch,
-        version,
-        single,
-        lagBytes: Object.fromEntries(Object.entries(lagBytes).map(([name, bytes]) => [name, Number(bytes)])),
-      })),
-    };
   }
 }

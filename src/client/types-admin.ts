@@ -1,3 +1,4 @@
+import type { ClusterAdmin } from "./types-cluster.js";
 import type { CallOptions, Message, MessageFilter, PendingMessage, Position, QueueOffsets } from "./types-messages.js";
 
 /** `"cluster"` spreads queues over replicated shards. With `"single"`, one broker holds the only copy. */
@@ -283,29 +284,8 @@ export interface FoundMessage {
   dueAt: Date | undefined;
 }
 
-/** Every broker and shard. Brokers are given by name. */
-export interface ClusterDescription {
-  brokers: { name: string; address: string; live: boolean; zone: string | undefined }[];
-  shards: {
-    id: number;
-    leader: string | undefined;
-    /** Every broker that holds a copy, the leader too. */
-    replicas: string[];
-    /** The copies that hold every acknowledged message. */
-    inSync: string[];
-    /** Counts its leaders. */
-    epoch: number;
-    /** Rises with every change to the shard's leader, epoch or copies. */
-    version: number;
-    /** It holds topics with `single` routing, and has one copy on purpose. */
-    single: boolean;
-    /** How far each follower is behind the leader, where that is known. */
-    lagBytes: Record<string, number>;
-  }[];
-}
-
 /** Manages topics and groups, and shows what is in them. */
-export interface Admin {
+export interface Admin extends ClusterAdmin {
   /** Succeeds, with `created: false`, if the topic exists with these settings. With others: `TOPIC_EXISTS`. */
   createTopic(topic: TopicSettings, options?: CallOptions): Promise<Topic & { created: boolean }>;
   /** Every topic. */
@@ -361,7 +341,4 @@ export interface Admin {
   findMessages(query: FindQuery, options?: CallOptions): AsyncIterable<FoundMessage>;
   /** The offset at a time, or at either end, in each queue. */
   findOffsets(query: { topic: string; at: "earliest" | "latest" | Date }, options?: CallOptions): Promise<QueueOffsets>;
-
-  /** Every broker and shard. */
-  describeCluster(options?: CallOptions): Promise<ClusterDescription>;
 }

@@ -14,6 +14,7 @@ import type { CheckAnswer, Producer, ProducerOptions } from "./types-producer.js
 
 export type * from "./types-access.js";
 export type * from "./types-admin.js";
+export type * from "./types-cluster.js";
 export type * from "./types-consumer.js";
 export type * from "./types-messages.js";
 export type * from "./types-producer.js";

@@ -103,6 +103,10 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
     implement(NameServer, {
       getRoute: call(cluster, cluster.getRoute),
       describeCluster: call(cluster, cluster.describe),
+      drainBroker: call(api.changes, api.changes.drain),
+      removeBroker: call(api.changes, api.changes.remove),
+      forceLeader: call(api.changes, api.changes.forceLeader),
+      configureCluster: call(api.changes, api.changes.configure),
       watchCluster: (_: unknown, stream: ServerStream): void =>
         cluster.watch(identify(stream), new StreamOutlet(stream, clock)),
     }),

@@ -22,6 +22,7 @@ import type { Logger } from "../model/logger.js";
 import { topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
 import { type Catalog, isClusterKey } from "./catalog.js";
+import { ClusterChanges } from "./cluster-changes.js";
 import type { Decision, Metadata, NameServerInfo } from "./metadata.js";
 import { missingSingleShard, placeQueues } from "./placement.js";
 import { Principals } from "./principals.js";
@@ -46,12 +47,14 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
  */
 export class NameServer {
   readonly principals: Principals;
+  readonly changes: ClusterChanges;
   private readonly metadata: Metadata;
   private readonly logger: Logger;
   private readonly askReports: () => Promise<CopyReport[]>;
 
   constructor(metadata: Metadata, logger: Logger, askReports: () => Promise<CopyReport[]>) {
     this.principals = new Principals(metadata);
+    this.changes = new ClusterChanges(metadata);
     this.metadata = metadata;
     this.logger = logger;
     this.askReports = askReports;
@@ -84,10 +87,11 @@ export class NameServer {
     return this.metadata.catalog.brokers.get(name);
   }
 
+  /** Without those that were removed. */
   brokers(): BrokerRecord[] {
-    return [...this.metadata.catalog.brokers.values()].sort((a: BrokerRecord, b: BrokerRecord) =>
-      a.name < b.name ? -1 : 1,
-    );
+    return [...this.metadata.catalog.brokers.values()]
+      .filter(({ removed }) => !removed)
+      .sort((a: BrokerRecord, b: BrokerRecord) => (a.name < b.name ? -1 : 1));
   }
 
   /** What brokers say of their copies. Empty while the name server is away. */

@@ -4,8 +4,9 @@ import { GantryError, quote } from "../model/errors.js";
 import type { Catalog } from "./catalog.js";
 import { newShard, nextShardId } from "./shard-records.js";
 
-function holds(settings: Topic, shard: ShardRecord): boolean {
-  return settings.routing === Routing.SINGLE ? shard.single && shard.leader === settings.broker : !shard.single;
+function holds(settings: Topic, { single, leader, replicas }: ShardRecord): boolean {
+  // One that is on the move may not stay with its leader.
+  return settings.routing === Routing.SINGLE ? single && leader === settings.broker && replicas.length === 1 : !single;
 }
 
 /** The shards that may hold a topic's queues, by rising id. */
@@ -21,9 +22,15 @@ function candidates(settings: Topic, shards: Iterable<ShardRecord>): number[] {
 /** A broker gets its shard for single topics with the first of them. */
 export function missingSingleShard(catalog: Catalog, settings: Topic): ShardRecord[] {
   if (settings.routing !== Routing.SINGLE) return [];
-  if (!catalog.brokers.has(settings.broker)) {
-    throw new GantryError("BROKER_NOT_FOUND", `There is no broker ${quote(settings.broker)} to hold the topic.`, {
-      hint: `Name one with --broker: ${[...catalog.brokers.keys()].sort().slice(0, 20).join(", ")}`,
+  const broker = catalog.brokers.get(settings.broker);
+  if (!broker || broker.draining) {
+    const names = [...catalog.brokers.values()].flatMap(({ name, draining }) => (draining ? [] : [name]));
+    const reason =
+      broker && !broker.removed
+        ? `Broker ${quote(broker.name)} is draining, and takes no new topic.`
+        : `There is no broker ${quote(settings.broker)} to hold the topic.`;
+    throw new GantryError("BROKER_NOT_FOUND", reason, {
+      hint: `Name one with --broker: ${names.sort().slice(0, 20).join(", ")}`,
     });
   }
   if ([...catalog.shards.values()].some((shard: ShardRecord): boolean => holds(settings, shard))) return [];
@@ -42,7 +49,8 @@ export function placeQueues(
 ): number[] {
   if (placed.length >= settings.queues!) return [...placed];
   const last = placed.at(-1);
-  const ids = settings.routing === Routing.SINGLE && last !== undefined ? [last] : candidates(settings, shards);
+  const ids =
+    settings.routing === Routing.SINGLE ? [last ?? candidates(settings, shards)[0]!] : candidates(settings, shards);
   const start = last === undefined ? turn : ids.indexOf(last) + 1;
   const shardAt = (_: unknown, index: number): number => ids[(start + index) % ids.length]!;
   return placed.concat(Array.from({ length: settings.queues! - placed.length }, shardAt));

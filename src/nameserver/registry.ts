@@ -16,6 +16,7 @@ import { BrokerSession } from "./broker-session.js";
 import type { Catalog } from "./catalog.js";
 import { nextChanges, type Sightings } from "./failover.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
+import { Steadiness } from "./steadiness.js";
 import { REBUILD_HINT, storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
 
@@ -46,6 +47,7 @@ export class Registry implements Mirrors, Sightings {
   /** For brokers without a session: the ticks left in which they still count as live. */
   private readonly grace: Map<string, number> = new Map();
   private readonly idle: Map<number, { leader: string; ticks: number }> = new Map();
+  private readonly steadiness: Steadiness = new Steadiness();
   private localReports: Map<number, CopyReport> = new Map();
   private spreading: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
   private ticker: Timer | undefined;
@@ -102,6 +104,10 @@ export class Registry implements Mirrors, Sightings {
 
   report(broker: string, shard: number): CopyReport | undefined {
     return (broker === this.options.local?.name ? this.localReports : this.sessions.get(broker)?.reports)?.get(shard);
+  }
+
+  steadyTicks(broker: string): number {
+    return this.steadiness.ticksOf(broker, this.isLive(broker));
   }
 
   idleTicks(shard: number): number {
@@ -294,6 +300,7 @@ export class Registry implements Mirrors, Sightings {
     this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
     this.compareWithStore([...this.localReports.values()]);
     this.ticks++;
+    this.steadiness.tick(metadata.catalog.brokers);
     this.reviewUnchecked();
     for (const { id, leader } of metadata.catalog.shards.values()) {
       const isIdle =

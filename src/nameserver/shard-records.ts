@@ -25,9 +25,19 @@ export function nextShardId({ shards }: Catalog): number {
 
 export function changeShard(
   record: ShardRecord,
-  change: Partial<Pick<ShardRecord, "leader" | "replicas" | "inSync" | "epoch">>,
+  change: Partial<
+    Pick<ShardRecord, "leader" | "replicas" | "inSync" | "epoch" | "successor" | "former" | "forcedAtEpoch">
+  >,
 ): ShardRecord {
-  return { ...record, ...change, version: record.version + 1 };
+  const changed = { ...record, ...change, version: record.version + 1 };
+  if (changed.leader !== record.leader || !changed.inSync.includes(changed.successor)) changed.successor = "";
+  if (changed.leader !== record.leader) changed.handedOver = false;
+  changed.hadCopies ||= Math.max(record.replicas.length, changed.replicas.length) > 1;
+  return changed;
+}
+
+export function without(brokers: readonly string[], broker: string): string[] {
+  return brokers.filter((other: string): boolean => other !== broker);
 }
 
 export function metadataBehind(shard: number): GantryError {
@@ -41,9 +51,12 @@ export function metadataBehind(shard: number): GantryError {
 }
 
 /** Records a broker. One that is new to the cluster gets a shard of its own to lead. */
-export function admitBroker(catalog: Catalog, broker: BrokerRecord): Decision<void> {
-  const known = catalog.brokers.get(broker.name);
-  const hasShard = [...catalog.shards.values()].some(({ replicas, single }) => !single && replicas[0] === broker.name);
+export function admitBroker(catalog: Catalog, arrived: BrokerRecord): Decision<void> {
+  const stored = catalog.brokers.get(arrived.name);
+  // The name of a removed broker is free for another data directory.
+  const known = stored?.removed && stored.directoryId !== arrived.directoryId ? undefined : stored;
+  const broker = { ...arrived, draining: known?.draining ?? false, removed: known?.removed ?? false };
+  const hasShard = known || [...catalog.shards.values()].some(({ replicas }) => replicas.includes(broker.name));
   return {
     result: undefined,
     put: [

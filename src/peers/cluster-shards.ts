@@ -1,15 +1,17 @@
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
-import type { Clock } from "../model/clock.js";
+import type { Clock, Timer } from "../model/clock.js";
 import { SILENCE_TICKS } from "../model/cluster-timing.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
-import type { ShardApi } from "../model/shard-api.js";
+import type { SendOutcome } from "../model/send-results.js";
+import type { SendBatch, ShardApi } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { requireShard, type ShardLookup } from "../routing/shard-lookup.js";
 import { LeaderLine } from "./leader-line.js";
 import type { LocalShards } from "./local-shards.js";
 import type { PeerCredentials } from "./peer-channel.js";
+import { PatientSends } from "./patient-sends.js";
 import { remoteShard } from "./remote-shard.js";
 
 export type { LocalShards };
@@ -18,6 +20,8 @@ export type { LocalShards };
 const PATIENCE_MS = 5000;
 /** No other copy can take over, so there is only its own reopening to wait for. */
 const ONLY_COPY_PATIENCE_MS = 1000;
+/** A leader that has handed over has answered its calls, but the news may arrive ahead of the answers. */
+const LAST_ANSWERS_MS = 2000;
 const RETRY_MS_MIN = 5;
 const RETRY_MS_MAX = 100;
 /** `live` goes stale while the name server is away, so a broker that is marked down is still dialled, briefly. */
@@ -59,6 +63,8 @@ export class ClusterShards implements ShardLookup {
   private readonly options: ClusterShardsOptions;
   private readonly remotes: Map<number, ShardApi> = new Map();
   private readonly lines: Map<number, Dialled> = new Map();
+  private readonly retired: Map<LeaderLine, Timer> = new Map();
+  private readonly sends: Map<number, PatientSends> = new Map();
   /** Ends the pauses of calls that wait for a shard. */
   private readonly sleepers: Set<() => void> = new Set();
   private readonly unwatch: readonly ((() => void) | undefined)[];
@@ -97,6 +103,17 @@ export class ClusterShards implements ShardLookup {
     return this.options.local?.replicaReader(id, topic);
   }
 
+  sendPatiently(id: number, batch: SendBatch): Promise<SendOutcome[]> {
+    const { directory, clock } = this.options;
+    const send = (part: SendBatch): Promise<SendOutcome[]> => requireShard(this, id).send(part);
+    let sends = this.sends.get(id);
+    if ((directory.shard(id)?.replicas.length ?? 1) === 1 && (sends?.isIdle ?? true)) return send(batch);
+    const term = (): string => `${directory.shard(id)?.leader} ${directory.shard(id)?.epoch}`;
+    const patienceMs = (): number => (this.closed ? 0 : this.patienceMs(id));
+    if (!sends) this.sends.set(id, (sends = new PatientSends({ clock, term, patienceMs, send })));
+    return sends.send(batch);
+  }
+
   async insist(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
     const { clock } = this.options;
     const deadlineMs = clock.monotonicMs() + this.patienceMs(id);
@@ -119,6 +136,10 @@ export class ClusterShards implements ShardLookup {
     for (const unwatch of this.unwatch) unwatch?.();
     for (const { line } of this.lines.values()) line.close(shuttingDown(true));
     this.lines.clear();
+    for (const [line, timer] of this.retired) {
+      timer.cancel();
+      line.close(shuttingDown(true));
+    }
     this.wake();
   }
 
@@ -163,7 +184,12 @@ export class ClusterShards implements ShardLookup {
     if (isCurrent && !line.closed) return line;
     this.lines.delete(id);
     const reason = `Shard ${id} changed its leader while broker ${quote(leader)} had the call.`;
-    line.close(new GantryError("NOT_LEADER", reason, { hint: "Try again.", retryable: true, outcomeUnknown: true }));
+    const close = (): void => {
+      this.retired.delete(line);
+      line.close(new GantryError("NOT_LEADER", reason, { hint: "Try again.", retryable: true, outcomeUnknown: true }));
+    };
+    if (record?.handedOver && !line.closed) this.retired.set(line, this.options.clock.after(LAST_ANSWERS_MS, close));
+    else close();
     return undefined;
   }
 

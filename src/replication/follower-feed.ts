@@ -5,6 +5,7 @@ import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import { breach } from "./copy-state.js";
+import type { Throttle } from "./throttle.js";
 
 const FRAME_BYTES = 1024 * 1024;
 /** What may be sent and not confirmed. */
@@ -18,6 +19,8 @@ export interface FeedParts {
   readonly log: Pick<LogCopy, "endPosition" | "readRaw" | "seed">;
   readonly link: Link<typeof FollowResponseSchema>;
   committed(): number;
+  /** Undefined while the shard waits for this follower, or soon may. */
+  throttle(): Throttle | undefined;
   /** The feed has closed its link. */
   failed(error: GantryError): void;
 }
@@ -28,8 +31,13 @@ export class FollowerFeed {
   synced: number = 0;
   whole: boolean = false;
   hasConfirmed: boolean = false;
+  leaving: boolean = false;
+  /** How much of a seed it has been sent. */
+  seededBytes: number = 0;
   private readonly parts: FeedParts;
   private sent: number;
+  /** What the log grows by beyond this is not throttled, so that a learner gains on it however busy the shard is. */
+  private freeFrom: number;
   private readonly frameEnds: Fifo<number> = new Fifo();
   private toldCommitted: number = 0;
   private state: "resting" | "reading" | "seeding" | "closed" = "resting";
@@ -42,6 +50,7 @@ export class FollowerFeed {
   constructor(parts: FeedParts, from: number) {
     this.parts = parts;
     this.sent = from;
+    this.freeFrom = parts.log.endPosition;
   }
 
   /** It has not been heard from, or has confirmed nothing new, for too long. */
@@ -49,7 +58,8 @@ export class FollowerFeed {
     return Math.max(this.silentTicks, this.stuckTicks) >= SILENCE_TICKS;
   }
 
-  confirm({ synced, whole, seedChunks }: Confirm): void {
+  confirm({ synced, whole, seedChunks, leaving }: Confirm): void {
+    this.leaving = leaving;
     this.silentTicks = 0;
     this.hasConfirmed = true;
     if (this.state === "seeding") {
@@ -72,8 +82,10 @@ export class FollowerFeed {
     if (this.state !== "resting" || unsentBytes === 0) return;
     if (this.frameEnds.size > 0 && this.sent - this.synced >= WINDOW_BYTES) return;
     if (this.frameEnds.size >= SMALL_FRAMES_MAX && unsentBytes < SMALL_FRAME_BYTES) return;
+    const allowedBytes = this.allowedBytes();
+    if (allowedBytes <= 0) return;
     this.state = "reading";
-    this.run(this.sendFrame());
+    this.run(this.sendFrame(Math.min(allowedBytes, FRAME_BYTES)));
   }
 
   startSeed(): void {
@@ -91,6 +103,10 @@ export class FollowerFeed {
     this.silentTicks++;
     this.stuckTicks = this.state === "seeding" || this.synced < this.parts.log.endPosition ? this.stuckTicks + 1 : 0;
     if (++this.quietTicks >= HEARTBEAT_TICKS) this.send(undefined);
+    // It is not the follower's fault that nothing comes.
+    if (this.allowedBytes() <= 0) this.stuckTicks = 0;
+    else if (this.state === "seeding") this.seedConfirmed();
+    else this.pump();
   }
 
   close(error?: GantryError): void {
@@ -108,11 +124,23 @@ export class FollowerFeed {
     });
   }
 
-  private async sendFrame(): Promise<void> {
-    const bytes = await this.parts.log.readRaw(this.sent, FRAME_BYTES);
+  private allowedBytes(): number {
+    const throttle = this.parts.throttle();
+    return throttle ? Math.max(0, throttle.availableBytes()) + this.parts.log.endPosition - this.freeFrom : Infinity;
+  }
+
+  private charge(bytes: number): void {
+    const freeBytes = Math.min(bytes, this.parts.log.endPosition - this.freeFrom);
+    this.freeFrom += freeBytes;
+    this.parts.throttle()?.spend(bytes - freeBytes);
+  }
+
+  private async sendFrame(bytesMax: number): Promise<void> {
+    const bytes = await this.parts.log.readRaw(this.sent, bytesMax);
     if (this.state !== "reading") return;
     if (typeof bytes === "string") return this.startSeed();
     this.send(bytes);
+    this.charge(bytes.length);
     this.sent += bytes.length;
     this.frameEnds.push(this.sent);
     this.state = "resting";
@@ -132,7 +160,12 @@ export class FollowerFeed {
     for await (const bytes of log.seed()) {
       link.send({ step: { case: "seed", value: { bytes } } });
       chunks++;
-      while (this.state === "seeding" && chunks - this.seedChunksWritten >= SEED_WINDOW_CHUNKS) {
+      this.charge(bytes.length);
+      this.seededBytes += bytes.length;
+      while (
+        this.state === "seeding" &&
+        (chunks - this.seedChunksWritten >= SEED_WINDOW_CHUNKS || this.allowedBytes() <= 0)
+      ) {
         await new Promise<void>((resolve) => (this.seedConfirmed = resolve));
       }
       if (this.state !== "seeding") return;

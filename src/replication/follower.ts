@@ -17,6 +17,7 @@ import { breach, type CopyName, describeCopy } from "./copy-state.js";
 export type FollowEnd =
   | { readonly next: "dial"; readonly error: GantryError | undefined }
   | { readonly next: "cut"; readonly position: number }
+  | { readonly next: "set aside"; readonly epoch: number; readonly end: number }
   | { readonly next: "install"; readonly seed: SeedTarget };
 
 export interface FollowerOptions {
@@ -35,6 +36,7 @@ export interface FollowerOptions {
   ingest(bytes: Buffer): void;
   commit(position: number): void;
   isWhole(): boolean;
+  isLeaving(): boolean;
   /** The log now holds all that was ever committed. */
   caughtUp(): void;
   openSeed(): Promise<SeedTarget>;
@@ -103,6 +105,7 @@ export class Follower {
   private welcomed(welcome: Welcome): void {
     const { log, epoch, committed } = this.options;
     if (welcome.epoch < Math.max(epoch, log.lastEpoch)) throw breach(`its epoch ${welcome.epoch} is over`);
+    if (welcome.superseded) return this.end({ next: "set aside", epoch: log.lastEpoch, end: log.endPosition });
     this.expectsSeed = welcome.seeds;
     if (!this.expectsSeed && welcome.sharedEnd < committed) throw breach("it lacks records that are committed");
     if (!this.expectsSeed && welcome.sharedEnd < log.endPosition)
@@ -145,7 +148,7 @@ export class Follower {
     this.quietTicks = 0;
     const value = this.expectsSeed
       ? { seedChunks: this.seedChunks }
-      : { synced: log.syncedPosition, whole: this.options.isWhole() };
+      : { synced: log.syncedPosition, whole: this.options.isWhole(), leaving: this.options.isLeaving() };
     this.link.send({ step: { case: "confirm", value } });
   }
 

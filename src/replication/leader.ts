@@ -9,6 +9,7 @@ import type { LogCopy } from "../storage/log-copy.js";
 import { breach, historyOf } from "./copy-state.js";
 import { FollowerFeed } from "./follower-feed.js";
 import { isBeyondMemory, lastEpochOf, sharedEnd } from "./history.js";
+import type { Throttle } from "./throttle.js";
 
 /** Followers of a new leader may first have to cut their logs and open them again. */
 const ARRIVAL_TICKS = 10;
@@ -19,6 +20,12 @@ const JOINING_BYTES = 4 * 1024 * 1024;
 /** With no bytes to carry it, a new commit point is sent by itself after this long. */
 const COMMIT_NOTICE_MS = 2;
 
+/** For a follower that has to change its log, and dial again. */
+const DEAF: LinkListener<typeof FollowRequestSchema> = {
+  message: (): void => undefined,
+  closed: (): void => undefined,
+};
+
 export interface LeaderOptions {
   readonly log: LogCopy;
   readonly broker: string;
@@ -26,6 +33,7 @@ export interface LeaderOptions {
   readonly record: ShardRecord;
   readonly clock: Clock;
   readonly logger: Logger;
+  readonly throttle: Throttle;
   /** Asks for this in-sync set, if the record still has this version. The answer comes through `update`. */
   propose(version: number, inSync: readonly string[]): Promise<void>;
   committed(position: number): void;
@@ -79,8 +87,22 @@ export class Leader {
   /** By follower, for those that are connected. */
   lagBytes(): Record<string, number> {
     return Object.fromEntries(
-      [...this.feeds].map(([broker, { synced }]) => [broker, this.options.log.endPosition - synced]),
+      [...this.feeds].map(([broker, { synced, seededBytes }]) => [
+        broker,
+        this.options.log.endPosition - synced - seededBytes,
+      ]),
     );
+  }
+
+  /** The followers that could take over at once. None while the commit point is held up, since a handover waits for it. */
+  heirs(): string[] {
+    const followers = this.followersIn(this.record.inSync);
+    const isClose = (broker: string): boolean => {
+      const feed = this.feeds.get(broker);
+      return feed !== undefined && feed.whole && feed.synced >= this.startPosition;
+    };
+    if (this.stalledTicks > ARRIVAL_TICKS || !followers.every(isClose)) return [];
+    return followers.filter((broker) => !this.feeds.get(broker)!.leaving);
   }
 
   /** Takes a newer record of this leader's own epoch. */
@@ -90,6 +112,7 @@ export class Leader {
       this.options.logger.info({ shard: record.id, inSync: record.inSync }, "The in-sync set has changed");
     }
     this.record = record;
+    for (const broker of this.feeds.keys()) if (!record.replicas.includes(broker)) this.drop(broker, 0);
     if (this.proposal && record.version > this.proposal.version) this.proposal = undefined;
     if (record.replicas.length > 1) this.ticker ??= startTicking(this.options.clock, () => this.tick());
     this.advance();
@@ -134,6 +157,11 @@ export class Leader {
       throw breach(`it claims ${copy.end} bytes of a log that has ${log.endPosition}`);
     }
     const shared = sharedEnd(copy, historyOf(log));
+    const { forcedAtEpoch } = this.record;
+    if (forcedAtEpoch > 0 && lastEpochOf(copy) <= forcedAtEpoch && shared < copy.end) {
+      link.send({ step: { case: "welcome", value: { epoch: this.epoch, superseded: true } } });
+      return DEAF;
+    }
     const needsSeed = hello.wantsSeed || isBeyondMemory(copy, historyOf(log));
     if (!needsSeed && shared < copy.committed) throw breach("it holds committed records that this leader lacks");
     const lose = (error: GantryError): void => {
@@ -141,7 +169,11 @@ export class Leader {
       logger.debug({ shard: this.record.id, broker, error: error.reason }, "A follower has gone");
       this.drop(broker, REDIAL_TICKS);
     };
-    const feed = new FollowerFeed({ log, link, committed: (): number => this.committed, failed: lose }, shared);
+    const throttle = (): Throttle | undefined => (this.mayWaitFor(broker) ? undefined : this.options.throttle);
+    const feed = new FollowerFeed(
+      { log, link, committed: (): number => this.committed, throttle, failed: lose },
+      shared,
+    );
     link.send({
       step: {
         case: "welcome",
@@ -151,7 +183,7 @@ export class Leader {
     this.drop(broker, this.patience.get(broker) ?? REDIAL_TICKS);
     if (!needsSeed && shared < copy.end) {
       this.patience.set(broker, Math.max(this.patience.get(broker)!, ARRIVAL_TICKS));
-      return { message: (): void => undefined, closed: (): void => undefined };
+      return DEAF;
     }
     this.feeds.set(broker, feed);
     this.patience.delete(broker);
@@ -163,7 +195,7 @@ export class Leader {
         if (step.case !== "confirm" || this.feeds.get(broker) !== feed) return;
         feed.confirm(step.value);
         this.advance();
-        if (!this.record.inSync.includes(broker) || this.missing.length > 0) this.reviewSet();
+        if (!this.record.inSync.includes(broker) || this.missing.length > 0 || feed.leaving) this.reviewSet();
       },
       closed: lose,
     };
@@ -182,6 +214,14 @@ export class Leader {
 
   private followersIn(brokers: readonly string[]): string[] {
     return brokers.filter((broker) => broker !== this.options.broker);
+  }
+
+  /** Sends wait for this follower, or for one that only a learner can stand in for. */
+  private mayWaitFor(broker: string): boolean {
+    const { record, proposal, joining, feeds } = this;
+    if (record.inSync.includes(broker) || joining.has(broker) || proposal?.inSync.includes(broker)) return true;
+    const isReliable = (name: string): boolean => feeds.get(name)?.whole === true && !feeds.get(name)!.leaving;
+    return record.inSync.length > 1 && !this.followersIn(record.inSync).some(isReliable);
   }
 
   private drop(broker: string, patienceTicks: number): void {
@@ -213,8 +253,8 @@ export class Leader {
     if (this.stopped) return;
     const floor = Math.max(this.committed, this.startPosition);
     const ready: string[] = [];
-    for (const [broker, { whole, synced }] of feeds) {
-      if (record.inSync.includes(broker) || !whole) joining.delete(broker);
+    for (const [broker, { whole, synced, leaving }] of feeds) {
+      if (record.inSync.includes(broker) || !whole || leaving) joining.delete(broker);
       else if (synced >= floor - JOINING_BYTES) joining.add(broker);
       if (joining.has(broker) && synced >= floor) ready.push(broker);
     }
@@ -226,9 +266,12 @@ export class Leader {
       return feed ? feed.hasConfirmed && !feed.whole : (this.patience.get(broker) ?? 0) <= 0;
     };
     const gone = this.followersIn(record.inSync).filter(isGone);
-    const inSync = [...record.inSync.filter((broker) => !gone.includes(broker)), ...ready];
+    const present = [...record.inSync.filter((broker) => !gone.includes(broker)), ...ready];
+    const staying = present.filter((broker) => !feeds.get(broker)?.leaving);
     // The set never shrinks to the leader alone. It stays as it is, so that whichever follower returns can carry on.
-    if (!this.proposal && inSync.length >= 2 && gone.length + ready.length > 0) {
+    const fewest = record.single ? 1 : 2;
+    const inSync = staying.length >= fewest ? staying : present;
+    if (!this.proposal && inSync.length >= fewest && inSync.join() !== record.inSync.join()) {
       this.proposal = { version: record.version, inSync, asking: false };
       this.ask();
     }

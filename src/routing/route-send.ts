@@ -33,6 +33,11 @@ function confine(batch: SendBatch, shard: number): SendBatch {
   return { ...batch, messages };
 }
 
+/** For a batch that has no number, and that its client therefore cannot safely resend. */
+function sendOnce(lookup: ShardLookup, shard: number, batch: SendBatch): Promise<SendOutcome[]> {
+  return lookup.sendPatiently?.(shard, batch) ?? requireShard(lookup, shard).send(batch);
+}
+
 /** For each topic, the queue whose shard takes the next unkeyed message. */
 const turns = new WeakMap<TopicDefinition, number>();
 
@@ -55,7 +60,7 @@ async function sendSplit(lookup: ShardLookup, batch: SendBatch): Promise<SendOut
     [...parts].map(
       async ([shard, part]: [number, { messages: IncomingMessage[]; places: number[] }]): Promise<void> => {
         try {
-          const stored = await requireShard(lookup, shard).send({ ...batch, messages: part.messages });
+          const stored = await sendOnce(lookup, shard, { ...batch, messages: part.messages });
           part.places.forEach((place: number, index: number): void => void (outcomes[place] = stored[index]!));
         } catch (caught) {
           const error = GantryError.from(caught);
@@ -79,5 +84,5 @@ export function routeSend(lookup: ShardLookup, batch: SendBatch): Promise<SendOu
     return requireShard(lookup, sequence.shard).send(confined);
   }
   const shards = shardsOf(topic);
-  return shards.length === 1 ? requireShard(lookup, shards[0]!).send(batch) : sendSplit(lookup, batch);
+  return shards.length === 1 ? sendOnce(lookup, shards[0]!, batch) : sendSplit(lookup, batch);
 }

@@ -1,6 +1,7 @@
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError, quote } from "../model/errors.js";
-import type { ShardApi } from "../model/shard-api.js";
+import type { SendOutcome } from "../model/send-results.js";
+import type { SendBatch, ShardApi } from "../model/shard-api.js";
 
 /** Finds the leader of a shard, wherever it runs. */
 export interface ShardLookup {
@@ -10,6 +11,8 @@ export interface ShardLookup {
   shard(id: number): ShardApi | undefined;
   /** An in-sync copy in this process. Undefined means that the leader has to be asked. */
   replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
+  /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */
+  sendPatiently?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
   /** Repeats a call that is safe to repeat, for a few seconds, while the shard is new or changing its leader. */
   insist?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
 }

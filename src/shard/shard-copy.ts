@@ -102,6 +102,11 @@ export class ShardCopy {
     return this.loss === undefined ? known : epochPastLost(known, this.options.clock.wallMs());
   }
 
+  /** When its newest message was stored, or 0. */
+  get newestMs(): number {
+    return this.state.stamp(0);
+  }
+
   definitions(): HeldDefinitions {
     const { topics, groups } = this.state;
     return {
@@ -182,16 +187,23 @@ export class ShardCopy {
     this.leftovers = Promise.all([this.leftovers, duty.basics.background.settled()]).then(() => undefined);
   }
 
-  /** For a clean stop: takes no more calls, lets the last writes commit, and saves the state that they lead to. */
-  async drain(error: GantryError): Promise<void> {
+  /** Takes no more calls, lets the last writes commit, and ends the duty. False if they did not in time. */
+  async settle(error: GantryError, limitMs: number): Promise<boolean> {
     const { duty } = this;
-    if (!duty) return;
+    if (!duty) return false;
     duty.stop(error);
-    const timer = this.options.clock.after(DRAIN_MS, () => this.rest(error));
+    const timer = this.options.clock.after(limitMs, () => this.rest(error));
     await duty.basics.journal.committed().catch(() => undefined);
     timer.cancel();
-    if (this.duty !== duty) return;
+    if (this.duty !== duty) return false;
     this.rest(error);
+    return true;
+  }
+
+  /** For a clean stop: settles, and saves the state. */
+  async drain(error: GantryError): Promise<void> {
+    const { duty } = this;
+    if (!duty || !(await this.settle(error, DRAIN_MS))) return;
     await this.leftovers;
     if (!this.failure) await duty.snapshots.takeLast();
   }

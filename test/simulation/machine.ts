@@ -18,6 +18,7 @@ export interface MachineOptions {
   /** Default: the machine's name. */
   brokerName?: string;
   nameServer: string;
+  zone?: string | undefined;
   segmentBytes: number;
   log(machine: string, level: keyof Logger, fields: Record<string, unknown>, text: string): void;
 }
@@ -84,6 +85,13 @@ export class Machine implements Host {
     );
   }
 
+  /** What SIGTERM does: a handover, and then a clean stop. */
+  leave(): Promise<void> {
+    const broker = this.roles?.broker;
+    if (broker) this.cleanups.push(() => broker.leave());
+    return this.stop();
+  }
+
   /** A clean stop. One that is still starting is killed. */
   async stop(): Promise<void> {
     const { process } = this;
@@ -147,6 +155,7 @@ export class Machine implements Host {
       logger: { debug: logAt("debug"), info: logAt("info"), warn: logAt("warn"), error: logAt("error") },
       onClose: (cleanup: Cleanup) => void cleanups.push(cleanup),
       address: name,
+      zone: this.options.zone,
       advertised: true,
       segmentBytes,
       network: this.network.from(this, process),

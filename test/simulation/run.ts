@@ -1,7 +1,9 @@
 // Runs any range of seeds:   npx tsx test/simulation/run.ts 1-10000
 // Replays one with its log:  npx tsx test/simulation/run.ts 42 --trace
+// --changes has brokers join, drain, leave and restart meanwhile (see changes.ts).
 // --calm leaves the faults out; --without RULE takes a safety rule out (see mutants.ts).
 import { parseArgs } from "node:util";
+import { simulateChanges } from "./changes.js";
 import { MUTANTS } from "./mutants.js";
 import { addCounts, parseSeeds, simulate } from "./simulate.js";
 
@@ -9,6 +11,7 @@ const { positionals, values } = parseArgs({
   allowPositionals: true,
   options: {
     trace: { type: "boolean" },
+    changes: { type: "boolean" },
     calm: { type: "boolean" },
     without: { type: "string" },
     "checker-only": { type: "boolean" },
@@ -35,7 +38,10 @@ for (current of seeds) {
     strikes: values.calm ? 0 : undefined,
     checkerOnly: values["checker-only"],
   };
-  await simulate(current, options).then(({ counts }) => addCounts(totals, counts), report);
+  await (values.changes ? simulateChanges : simulate)(current, options).then(
+    ({ counts }) => addCounts(totals, counts),
+    report,
+  );
   if (current % 500 === 0) console.log(`at seed ${current}, ${failed.size} failed`);
 }
 const { user, system } = process.cpuUsage();

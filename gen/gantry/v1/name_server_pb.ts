@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/name_server.proto.
  */
 export const file_gantry_v1_name_server: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciLaAQoFU2hhcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSMQoJbGFnX2J5dGVzGAggAygLMh4uZ2FudHJ5LnYxLlNoYXJkLkxhZ0J5dGVzRW50cnkaLwoNTGFnQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAQ6AjgBIlYKBkJyb2tlchIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEbGl2ZRgDIAEoCBIRCglhbnN3ZXJpbmcYBCABKAgSDAoEem9uZRgFIAEoCSIYChZEZXNjcmliZUNsdXN0ZXJSZXF1ZXN0Il8KF0Rlc2NyaWJlQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZCIVChNXYXRjaENsdXN0ZXJSZXF1ZXN0IlwKFFdhdGNoQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZDL+AQoKTmFtZVNlcnZlchJDCghHZXRSb3V0ZRIaLmdhbnRyeS52MS5HZXRSb3V0ZVJlcXVlc3QaGy5nYW50cnkudjEuR2V0Um91dGVSZXNwb25zZRJYCg9EZXNjcmliZUNsdXN0ZXISIS5nYW50cnkudjEuRGVzY3JpYmVDbHVzdGVyUmVxdWVzdBoiLmdhbnRyeS52MS5EZXNjcmliZUNsdXN0ZXJSZXNwb25zZRJRCgxXYXRjaENsdXN0ZXISHi5nYW50cnkudjEuV2F0Y2hDbHVzdGVyUmVxdWVzdBofLmdhbnRyeS52MS5XYXRjaENsdXN0ZXJSZXNwb25zZTABQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
+  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciLaAQoFU2hhcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSMQoJbGFnX2J5dGVzGAggAygLMh4uZ2FudHJ5LnYxLlNoYXJkLkxhZ0J5dGVzRW50cnkaLwoNTGFnQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAQ6AjgBIncKBkJyb2tlchIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEbGl2ZRgDIAEoCBIRCglhbnN3ZXJpbmcYBCABKAgSDAoEem9uZRgFIAEoCRIfCgVkcmFpbhgGIAEoCzIQLmdhbnRyeS52MS5EcmFpbiJJCgVEcmFpbhIPCgdsZWFkZXJzGAEgASgNEg4KBmNvcGllcxgCIAEoDRINCgVieXRlcxgDIAEoBBIQCghvYnN0YWNsZRgEIAEoCSIyCgRSaXNrEgwKBGtpbmQYASABKAkSDAoEdGV4dBgCIAEoCRIOCgZzaGFyZHMYAyADKA0iuwEKD0NsdXN0ZXJTZXR0aW5ncxIiChVjb3B5X2J5dGVzX3Blcl9zZWNvbmQYASABKARIAIgBARIdChByZXBsYWNlX2FmdGVyX21zGAIgASgESAGIAQESHwoScmViYWxhbmNlX2FmdGVyX21zGAMgASgESAKIAQFCGAoWX2NvcHlfYnl0ZXNfcGVyX3NlY29uZEITChFfcmVwbGFjZV9hZnRlcl9tc0IVChNfcmViYWxhbmNlX2FmdGVyX21zIhgKFkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QirQEKF0Rlc2NyaWJlQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIeCgVyaXNrcxgDIAMoCzIPLmdhbnRyeS52MS5SaXNrEiwKCHNldHRpbmdzGAQgASgLMhouZ2FudHJ5LnYxLkNsdXN0ZXJTZXR0aW5ncyIVChNXYXRjaENsdXN0ZXJSZXF1ZXN0IlwKFFdhdGNoQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZCIyChJEcmFpbkJyb2tlclJlcXVlc3QSDgoGYnJva2VyGAEgASgJEgwKBHVuZG8YAiABKAgiFQoTRHJhaW5Ccm9rZXJSZXNwb25zZSIlChNSZW1vdmVCcm9rZXJSZXF1ZXN0Eg4KBmJyb2tlchgBIAEoCSIWChRSZW1vdmVCcm9rZXJSZXNwb25zZSJ+ChJGb3JjZUxlYWRlclJlcXVlc3QSEgoFc2hhcmQYASABKA1IAIgBARIOCgZicm9rZXIYAiABKAkSIQoUYWNjZXB0X2xvc3NfYXRfZXBvY2gYAyABKA1IAYgBAUIICgZfc2hhcmRCFwoVX2FjY2VwdF9sb3NzX2F0X2Vwb2NoIoYBChNGb3JjZUxlYWRlclJlc3BvbnNlEg4KBmJyb2tlchgBIAEoCRINCgVlcG9jaBgCIAEoDRITCgtsb3N0X2NvcGllcxgDIAMoCRIWCg5uZXdlc3Rfa2VwdF9tcxgEIAEoBBIOCgZ0b3BpY3MYBSADKAkSEwoLdG9waWNfY291bnQYBiABKA0iRwoXQ29uZmlndXJlQ2x1c3RlclJlcXVlc3QSLAoIc2V0dGluZ3MYASABKAsyGi5nYW50cnkudjEuQ2x1c3RlclNldHRpbmdzIkgKGENvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZRIsCghzZXR0aW5ncxgBIAEoCzIaLmdhbnRyeS52MS5DbHVzdGVyU2V0dGluZ3MyyAQKCk5hbWVTZXJ2ZXISQwoIR2V0Um91dGUSGi5nYW50cnkudjEuR2V0Um91dGVSZXF1ZXN0GhsuZ2FudHJ5LnYxLkdldFJvdXRlUmVzcG9uc2USWAoPRGVzY3JpYmVDbHVzdGVyEiEuZ2FudHJ5LnYxLkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QaIi5nYW50cnkudjEuRGVzY3JpYmVDbHVzdGVyUmVzcG9uc2USUQoMV2F0Y2hDbHVzdGVyEh4uZ2FudHJ5LnYxLldhdGNoQ2x1c3RlclJlcXVlc3QaHy5nYW50cnkudjEuV2F0Y2hDbHVzdGVyUmVzcG9uc2UwARJMCgtEcmFpbkJyb2tlchIdLmdhbnRyeS52MS5EcmFpbkJyb2tlclJlcXVlc3QaHi5nYW50cnkudjEuRHJhaW5Ccm9rZXJSZXNwb25zZRJPCgxSZW1vdmVCcm9rZXISHi5nYW50cnkudjEuUmVtb3ZlQnJva2VyUmVxdWVzdBofLmdhbnRyeS52MS5SZW1vdmVCcm9rZXJSZXNwb25zZRJMCgtGb3JjZUxlYWRlchIdLmdhbnRyeS52MS5Gb3JjZUxlYWRlclJlcXVlc3QaHi5nYW50cnkudjEuRm9yY2VMZWFkZXJSZXNwb25zZRJbChBDb25maWd1cmVDbHVzdGVyEiIuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
 
 /**
  * @generated from message gantry.v1.GetRouteRequest
@@ -198,6 +198,13 @@ export type Broker = Message<"gantry.v1.Broker"> & {
    * @generated from field: string zone = 5;
    */
   zone: string;
+
+  /**
+   * DescribeCluster only: set while it is draining or drained.
+   *
+   * @generated from field: gantry.v1.Drain drain = 6;
+   */
+  drain?: Drain | undefined;
 };
 
 /**
@@ -206,6 +213,116 @@ export type Broker = Message<"gantry.v1.Broker"> & {
  */
 export const BrokerSchema: GenMessage<Broker> = /*@__PURE__*/
   messageDesc(file_gantry_v1_name_server, 4);
+
+/**
+ * What is left to do before a broker holds nothing.
+ *
+ * @generated from message gantry.v1.Drain
+ */
+export type Drain = Message<"gantry.v1.Drain"> & {
+  /**
+   * The shards that it leads.
+   *
+   * @generated from field: uint32 leaders = 1;
+   */
+  leaders: number;
+
+  /**
+   * The copies that it holds or has yet to delete. At 0 it is drained.
+   *
+   * @generated from field: uint32 copies = 2;
+   */
+  copies: number;
+
+  /**
+   * Roughly what other brokers have yet to copy.
+   *
+   * @generated from field: uint64 bytes = 3;
+   */
+  bytes: bigint;
+
+  /**
+   * Why it cannot finish as things stand, and what to do about it. Empty if it can.
+   *
+   * @generated from field: string obstacle = 4;
+   */
+  obstacle: string;
+};
+
+/**
+ * Describes the message gantry.v1.Drain.
+ * Use `create(DrainSchema)` to create a new message.
+ */
+export const DrainSchema: GenMessage<Drain> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 5);
+
+/**
+ * Something that the cluster would not survive, or already suffers from.
+ *
+ * @generated from message gantry.v1.Risk
+ */
+export type Risk = Message<"gantry.v1.Risk"> & {
+  /**
+   * Stable: shard-down, one-name-server, one-copy, two-copies, one-zone, single-topic or async-topic. More may come.
+   *
+   * @generated from field: string kind = 1;
+   */
+  kind: string;
+
+  /**
+   * What would happen and what to do, in plain words.
+   *
+   * @generated from field: string text = 2;
+   */
+  text: string;
+
+  /**
+   * @generated from field: repeated uint32 shards = 3;
+   */
+  shards: number[];
+};
+
+/**
+ * Describes the message gantry.v1.Risk.
+ * Use `create(RiskSchema)` to create a new message.
+ */
+export const RiskSchema: GenMessage<Risk> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 6);
+
+/**
+ * 0 means no limit, or never.
+ *
+ * @generated from message gantry.v1.ClusterSettings
+ */
+export type ClusterSettings = Message<"gantry.v1.ClusterSettings"> & {
+  /**
+   * How fast each broker feeds copies that are catching up, beyond what is being sent to it. Default 64 MiB.
+   *
+   * @generated from field: optional uint64 copy_bytes_per_second = 1;
+   */
+  copyBytesPerSecond?: bigint | undefined;
+
+  /**
+   * How long a broker is down before its copies are made again on others. Default 10 minutes.
+   *
+   * @generated from field: optional uint64 replace_after_ms = 2;
+   */
+  replaceAfterMs?: bigint | undefined;
+
+  /**
+   * How long a broker is up before it is given its share of leaders and copies. Default 10 seconds.
+   *
+   * @generated from field: optional uint64 rebalance_after_ms = 3;
+   */
+  rebalanceAfterMs?: bigint | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.ClusterSettings.
+ * Use `create(ClusterSettingsSchema)` to create a new message.
+ */
+export const ClusterSettingsSchema: GenMessage<ClusterSettings> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 7);
 
 /**
  * @generated from message gantry.v1.DescribeClusterRequest
@@ -218,7 +335,7 @@ export type DescribeClusterRequest = Message<"gantry.v1.DescribeClusterRequest">
  * Use `create(DescribeClusterRequestSchema)` to create a new message.
  */
 export const DescribeClusterRequestSchema: GenMessage<DescribeClusterRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 5);
+  messageDesc(file_gantry_v1_name_server, 8);
 
 /**
  * @generated from message gantry.v1.DescribeClusterResponse
@@ -233,6 +350,18 @@ export type DescribeClusterResponse = Message<"gantry.v1.DescribeClusterResponse
    * @generated from field: repeated gantry.v1.Shard shards = 2;
    */
   shards: Shard[];
+
+  /**
+   * The gravest first. Empty if the loss of any one machine stops nothing.
+   *
+   * @generated from field: repeated gantry.v1.Risk risks = 3;
+   */
+  risks: Risk[];
+
+  /**
+   * @generated from field: gantry.v1.ClusterSettings settings = 4;
+   */
+  settings?: ClusterSettings | undefined;
 };
 
 /**
@@ -240,7 +369,7 @@ export type DescribeClusterResponse = Message<"gantry.v1.DescribeClusterResponse
  * Use `create(DescribeClusterResponseSchema)` to create a new message.
  */
 export const DescribeClusterResponseSchema: GenMessage<DescribeClusterResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 6);
+  messageDesc(file_gantry_v1_name_server, 9);
 
 /**
  * @generated from message gantry.v1.WatchClusterRequest
@@ -253,7 +382,7 @@ export type WatchClusterRequest = Message<"gantry.v1.WatchClusterRequest"> & {
  * Use `create(WatchClusterRequestSchema)` to create a new message.
  */
 export const WatchClusterRequestSchema: GenMessage<WatchClusterRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 7);
+  messageDesc(file_gantry_v1_name_server, 10);
 
 /**
  * A response with no fields set is a heartbeat, sent after 5 quiet seconds.
@@ -277,7 +406,191 @@ export type WatchClusterResponse = Message<"gantry.v1.WatchClusterResponse"> & {
  * Use `create(WatchClusterResponseSchema)` to create a new message.
  */
 export const WatchClusterResponseSchema: GenMessage<WatchClusterResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 8);
+  messageDesc(file_gantry_v1_name_server, 11);
+
+/**
+ * @generated from message gantry.v1.DrainBrokerRequest
+ */
+export type DrainBrokerRequest = Message<"gantry.v1.DrainBrokerRequest"> & {
+  /**
+   * @generated from field: string broker = 1;
+   */
+  broker: string;
+
+  /**
+   * Puts a draining, drained or removed broker back to work.
+   *
+   * @generated from field: bool undo = 2;
+   */
+  undo: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.DrainBrokerRequest.
+ * Use `create(DrainBrokerRequestSchema)` to create a new message.
+ */
+export const DrainBrokerRequestSchema: GenMessage<DrainBrokerRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 12);
+
+/**
+ * @generated from message gantry.v1.DrainBrokerResponse
+ */
+export type DrainBrokerResponse = Message<"gantry.v1.DrainBrokerResponse"> & {
+};
+
+/**
+ * Describes the message gantry.v1.DrainBrokerResponse.
+ * Use `create(DrainBrokerResponseSchema)` to create a new message.
+ */
+export const DrainBrokerResponseSchema: GenMessage<DrainBrokerResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 13);
+
+/**
+ * @generated from message gantry.v1.RemoveBrokerRequest
+ */
+export type RemoveBrokerRequest = Message<"gantry.v1.RemoveBrokerRequest"> & {
+  /**
+   * @generated from field: string broker = 1;
+   */
+  broker: string;
+};
+
+/**
+ * Describes the message gantry.v1.RemoveBrokerRequest.
+ * Use `create(RemoveBrokerRequestSchema)` to create a new message.
+ */
+export const RemoveBrokerRequestSchema: GenMessage<RemoveBrokerRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 14);
+
+/**
+ * @generated from message gantry.v1.RemoveBrokerResponse
+ */
+export type RemoveBrokerResponse = Message<"gantry.v1.RemoveBrokerResponse"> & {
+};
+
+/**
+ * Describes the message gantry.v1.RemoveBrokerResponse.
+ * Use `create(RemoveBrokerResponseSchema)` to create a new message.
+ */
+export const RemoveBrokerResponseSchema: GenMessage<RemoveBrokerResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 15);
+
+/**
+ * @generated from message gantry.v1.ForceLeaderRequest
+ */
+export type ForceLeaderRequest = Message<"gantry.v1.ForceLeaderRequest"> & {
+  /**
+   * @generated from field: optional uint32 shard = 1;
+   */
+  shard?: number | undefined;
+
+  /**
+   * Default: the live broker with the newest copy.
+   *
+   * @generated from field: string broker = 2;
+   */
+  broker: string;
+
+  /**
+   * Without it nothing changes, and the response says what would. To go ahead, give that response's epoch and broker.
+   *
+   * @generated from field: optional uint32 accept_loss_at_epoch = 3;
+   */
+  acceptLossAtEpoch?: number | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.ForceLeaderRequest.
+ * Use `create(ForceLeaderRequestSchema)` to create a new message.
+ */
+export const ForceLeaderRequestSchema: GenMessage<ForceLeaderRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 16);
+
+/**
+ * @generated from message gantry.v1.ForceLeaderResponse
+ */
+export type ForceLeaderResponse = Message<"gantry.v1.ForceLeaderResponse"> & {
+  /**
+   * The broker that leads, or would.
+   *
+   * @generated from field: string broker = 1;
+   */
+  broker: string;
+
+  /**
+   * The shard's epoch. Forcing moves it past any that the name server may have forgotten.
+   *
+   * @generated from field: uint32 epoch = 2;
+   */
+  epoch: number;
+
+  /**
+   * The in-sync copies that are given up.
+   *
+   * @generated from field: repeated string lost_copies = 3;
+   */
+  lostCopies: string[];
+
+  /**
+   * When the newest message that the broker has was stored. 0 if it has none.
+   *
+   * @generated from field: uint64 newest_kept_ms = 4;
+   */
+  newestKeptMs: bigint;
+
+  /**
+   * The first 100 topics with queues on the shard, and how many there are.
+   *
+   * @generated from field: repeated string topics = 5;
+   */
+  topics: string[];
+
+  /**
+   * @generated from field: uint32 topic_count = 6;
+   */
+  topicCount: number;
+};
+
+/**
+ * Describes the message gantry.v1.ForceLeaderResponse.
+ * Use `create(ForceLeaderResponseSchema)` to create a new message.
+ */
+export const ForceLeaderResponseSchema: GenMessage<ForceLeaderResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 17);
+
+/**
+ * @generated from message gantry.v1.ConfigureClusterRequest
+ */
+export type ConfigureClusterRequest = Message<"gantry.v1.ConfigureClusterRequest"> & {
+  /**
+   * @generated from field: gantry.v1.ClusterSettings settings = 1;
+   */
+  settings?: ClusterSettings | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.ConfigureClusterRequest.
+ * Use `create(ConfigureClusterRequestSchema)` to create a new message.
+ */
+export const ConfigureClusterRequestSchema: GenMessage<ConfigureClusterRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 18);
+
+/**
+ * @generated from message gantry.v1.ConfigureClusterResponse
+ */
+export type ConfigureClusterResponse = Message<"gantry.v1.ConfigureClusterResponse"> & {
+  /**
+   * @generated from field: gantry.v1.ClusterSettings settings = 1;
+   */
+  settings?: ClusterSettings | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.ConfigureClusterResponse.
+ * Use `create(ConfigureClusterResponseSchema)` to create a new message.
+ */
+export const ConfigureClusterResponseSchema: GenMessage<ConfigureClusterResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 19);
 
 /**
  * Says where things live. Simple clients need not call it: any broker takes any call.
@@ -314,6 +627,46 @@ export const NameServer: GenService<{
     methodKind: "server_streaming";
     input: typeof WatchClusterRequestSchema;
     output: typeof WatchClusterResponseSchema;
+  },
+  /**
+   * Begins to move a broker's leaders and copies away, or stops doing so. DescribeCluster shows the progress.
+   *
+   * @generated from rpc gantry.v1.NameServer.DrainBroker
+   */
+  drainBroker: {
+    methodKind: "unary";
+    input: typeof DrainBrokerRequestSchema;
+    output: typeof DrainBrokerResponseSchema;
+  },
+  /**
+   * Takes a drained broker out of the cluster.
+   *
+   * @generated from rpc gantry.v1.NameServer.RemoveBroker
+   */
+  removeBroker: {
+    methodKind: "unary";
+    input: typeof RemoveBrokerRequestSchema;
+    output: typeof RemoveBrokerResponseSchema;
+  },
+  /**
+   * Gives a leader to a shard whose in-sync copies are all lost. Acknowledged messages may be lost with them.
+   *
+   * @generated from rpc gantry.v1.NameServer.ForceLeader
+   */
+  forceLeader: {
+    methodKind: "unary";
+    input: typeof ForceLeaderRequestSchema;
+    output: typeof ForceLeaderResponseSchema;
+  },
+  /**
+   * Changes the settings that are given, and returns all of them.
+   *
+   * @generated from rpc gantry.v1.NameServer.ConfigureCluster
+   */
+  configureCluster: {
+    methodKind: "unary";
+    input: typeof ConfigureClusterRequestSchema;
+    output: typeof ConfigureClusterResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_gantry_v1_name_server, 0);

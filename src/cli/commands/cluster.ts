@@ -5,6 +5,7 @@ import { DEFAULTS } from "../../model/limits.js";
 import { type ClientOptions, addClientOptions, withClient } from "../client.js";
 import { addExamples, argument, nonEmpty } from "../options.js";
 import { printResult, table } from "../output.js";
+import { formatDrain, registerClusterChanges } from "./cluster-change.js";
 import type { LocalOptions } from "./cluster-local.js";
 
 type Shard = ClusterDescription["shards"][number];
@@ -16,22 +17,33 @@ function formatLag({ leader, replicas, lagBytes }: Shard): string {
     .join(",");
 }
 
-function stateOf({ leader, replicas, inSync, single }: Shard, isLive: (broker?: string) => boolean): string {
+function brokerState({ live, drain }: ClusterDescription["brokers"][number]): string {
+  if (!drain) return live ? "live" : "down";
+  return `${live ? "" : "down, "}${drain.copies > 0 ? "draining" : "drained"}`;
+}
+
+function stateOf(shard: Shard, { brokers, risks }: ClusterDescription): string {
+  const { id, leader, replicas, inSync, single } = shard;
+  const isLive = (broker?: string): boolean => brokers.some(({ name, live }) => live && name === broker);
   const liveCopies = inSync.filter(isLive).length;
+  if (risks.some(({ kind, shards }) => kind === "shard-down" && shards.includes(id))) return "unavailable";
   if (!isLive(leader) || liveCopies < Math.min(2, inSync.length)) return "unavailable";
   if (single) return "single";
   return liveCopies < replicas.length ? "degraded" : "ok";
 }
 
 async function status(options: ClientOptions): Promise<void> {
-  const { brokers, shards } = await withClient(options, ({ admin }) => admin.describeCluster());
-  const isLive = (broker?: string): boolean => brokers.some(({ name, live }) => live && name === broker);
+  const cluster = await withClient(options, ({ admin }) => admin.describeCluster());
+  const { brokers, shards, risks } = cluster;
+  const drains = brokers.flatMap(({ name, drain }) =>
+    drain?.copies ? [`Draining ${name}: ${formatDrain(drain)}. ${drain.obstacle ?? ""}`.trim()] : [],
+  );
   await printResult(
     options,
-    { brokers, shards: shards.map((shard) => ({ ...shard, leader: shard.leader ?? null })) },
+    { ...cluster, shards: shards.map((shard) => ({ ...shard, leader: shard.leader ?? null })) },
     table(
       ["BROKER", "ADDRESS", "STATE", "ZONE"],
-      brokers.map(({ name, address, live, zone }) => [name, address, live ? "live" : "down", zone]),
+      brokers.map((broker) => [broker.name, broker.address, brokerState(broker), broker.zone]),
     ),
     "",
     table(
@@ -43,9 +55,14 @@ async function status(options: ClientOptions): Promise<void> {
         shard.replicas.join(","),
         shard.inSync.join(","),
         formatLag(shard),
-        stateOf(shard, isLive),
+        stateOf(shard, cluster),
       ]),
     ),
+    drains.length > 0 ? ["", ...drains] : [],
+    "",
+    risks.length > 0
+      ? ["What this cluster would not survive:", ...risks.map(({ text }) => `- ${text}`)]
+      : "This cluster survives the loss of any one broker or name server.",
   );
 }
 
@@ -55,9 +72,10 @@ async function local(options: LocalOptions): Promise<void> {
 }
 
 export function registerCluster(program: Command): void {
-  const cluster = program.command("cluster").description("Show brokers and shards, or try out a cluster");
-  const show = cluster.command("status").description("Show every broker, and each shard's leader and copies");
+  const cluster = program.command("cluster").description("Show and change the cluster, or try one out");
+  const show = cluster.command("status").description("Show brokers and shards, and what the cluster would not survive");
   addExamples(addClientOptions(show.action(status)), "gantry cluster status --json");
+  registerClusterChanges(cluster);
   const run = cluster
     .command("local")
     .description("Run a name server and three brokers on this machine, for trying out")

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/metadata.proto.
  */
 export const file_gantry_store_v1_metadata: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJmCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIEhAKCG1vdmVkX3RvGAUgASgJIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwiGwoNQ2x1c3RlclJlY29yZBIKCgJpZBgBIAEoCSJ8CgtTaGFyZFJlY29yZBIKCgJpZBgBIAEoDRIOCgZsZWFkZXIYAiABKAkSEAoIcmVwbGljYXMYAyADKAkSDwoHaW5fc3luYxgEIAMoCRINCgVlcG9jaBgFIAEoDRIPCgd2ZXJzaW9uGAYgASgNEg4KBnNpbmdsZRgHIAEoCCKFAQoMQnJva2VyUmVjb3JkEgwKBG5hbWUYASABKAkSDwoHYWRkcmVzcxgCIAEoCRISCgphZHZlcnRpc2VkGAMgASgIEhQKDGRpcmVjdG9yeV9pZBgEIAEoCRIQCghwcm90b2NvbBgKIAEoDRIMCgR6b25lGAUgASgJEgwKBGxpdmUYBiABKAgiNgoJVG9tYnN0b25lEgoKAmlkGAEgASgJEg0KBXRvcGljGAIgASgIEg4KBnNoYXJkcxgDIAMoDWIGcHJvdG8z");
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJmCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIEhAKCG1vdmVkX3RvGAUgASgJIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwixQEKDUNsdXN0ZXJSZWNvcmQSCgoCaWQYASABKAkSIgoVY29weV9ieXRlc19wZXJfc2Vjb25kGAIgASgBSACIAQESHQoQcmVwbGFjZV9hZnRlcl9tcxgDIAEoAUgBiAEBEh8KEnJlYmFsYW5jZV9hZnRlcl9tcxgEIAEoAUgCiAEBQhgKFl9jb3B5X2J5dGVzX3Blcl9zZWNvbmRCEwoRX3JlcGxhY2VfYWZ0ZXJfbXNCFQoTX3JlYmFsYW5jZV9hZnRlcl9tcyLhAQoLU2hhcmRSZWNvcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSEQoJc3VjY2Vzc29yGAggASgJEg4KBmZvcm1lchgJIAMoCRISCgpoYWRfY29waWVzGAogASgIEhcKD2ZvcmNlZF9hdF9lcG9jaBgLIAEoDRITCgtoYW5kZWRfb3ZlchgMIAEoCCKoAQoMQnJva2VyUmVjb3JkEgwKBG5hbWUYASABKAkSDwoHYWRkcmVzcxgCIAEoCRISCgphZHZlcnRpc2VkGAMgASgIEhQKDGRpcmVjdG9yeV9pZBgEIAEoCRIQCghwcm90b2NvbBgKIAEoDRIMCgR6b25lGAUgASgJEgwKBGxpdmUYBiABKAgSEAoIZHJhaW5pbmcYByABKAgSDwoHcmVtb3ZlZBgIIAEoCCI2CglUb21ic3RvbmUSCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAgSDgoGc2hhcmRzGAMgAygNYgZwcm90bzM");
 
 /**
  * Says whose a data directory is.
@@ -124,6 +124,23 @@ export type ClusterRecord = Message<"gantry.store.v1.ClusterRecord"> & {
    * @generated from field: string id = 1;
    */
   id: string;
+
+  /**
+   * As in gantry.v1.ClusterSettings. One that is absent has its default.
+   *
+   * @generated from field: optional double copy_bytes_per_second = 2;
+   */
+  copyBytesPerSecond?: number | undefined;
+
+  /**
+   * @generated from field: optional double replace_after_ms = 3;
+   */
+  replaceAfterMs?: number | undefined;
+
+  /**
+   * @generated from field: optional double rebalance_after_ms = 4;
+   */
+  rebalanceAfterMs?: number | undefined;
 };
 
 /**
@@ -176,11 +193,46 @@ export type ShardRecord = Message<"gantry.store.v1.ShardRecord"> & {
   version: number;
 
   /**
-   * It holds topics with single routing, and never gains a copy.
+   * It holds topics with single routing, and has a second copy only while it moves.
    *
    * @generated from field: bool single = 7;
    */
   single: boolean;
+
+  /**
+   * The in-sync copy that the leader is asked to hand over to.
+   *
+   * @generated from field: string successor = 8;
+   */
+  successor: string;
+
+  /**
+   * Brokers whose copies were taken away, and that have yet to delete them.
+   *
+   * @generated from field: repeated string former = 9;
+   */
+  former: string[];
+
+  /**
+   * It has had more than one copy, however many it has now.
+   *
+   * @generated from field: bool had_copies = 10;
+   */
+  hadCopies: boolean;
+
+  /**
+   * Its epoch when an operator last forced a leader, or 0. Logs that end in or before it may hold what was given up.
+   *
+   * @generated from field: uint32 forced_at_epoch = 11;
+   */
+  forcedAtEpoch: number;
+
+  /**
+   * Its last change of leader was a handover, so the old leader has answered every call that it had.
+   *
+   * @generated from field: bool handed_over = 12;
+   */
+  handedOver: boolean;
 };
 
 /**
@@ -236,6 +288,20 @@ export type BrokerRecord = Message<"gantry.store.v1.BrokerRecord"> & {
    * @generated from field: bool live = 6;
    */
   live: boolean;
+
+  /**
+   * Its leaders and copies move away, and it is given no others.
+   *
+   * @generated from field: bool draining = 7;
+   */
+  draining: boolean;
+
+  /**
+   * It was drained and then removed. The record stays, so that its process cannot join again by itself.
+   *
+   * @generated from field: bool removed = 8;
+   */
+  removed: boolean;
 };
 
 /**
