@@ -14,6 +14,12 @@ export const SETTINGS = {
   name: { value: "name", help: "the broker's name, which stays with its data directory" },
   data: { value: "dir", help: "where its data is stored", default: "./gantry-data" },
   listen: { value: "host:port", help: "the address to take calls on; port 0 picks one", default: DEFAULTS.address },
+  http: {
+    value: "host:port",
+    help: "the address of the console, /metrics and probes; auto is the port after --listen, and off is none",
+    default: "auto",
+  },
+  httpHosts: { value: "names", help: "more host names that browsers may reach the console by, with commas" },
   nameserver: { value: "host:port,…", help: "the name servers to register with" },
   ...ETCD_SETTINGS,
   advertise: { value: "host:port", help: "the address that clients and brokers are told to use, if it is another" },
@@ -39,7 +45,7 @@ export type SettingName = keyof typeof SETTINGS;
 
 export const SECURITY_FILES = ["clusterKey", "tlsCert", "tlsKey", "tlsCa"] as const;
 export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure"] as const;
-const COMMON = [...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
+const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
 
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {

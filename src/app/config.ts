@@ -72,10 +72,22 @@ function parseReplicas(text: string): number {
   throw badValue(text, "is not a number of copies", "Write a number such as 3, or all for one on every broker.");
 }
 
+function parseHttp(text: string): string {
+  if (/^(off|false|no|none)$/i.test(text.trim())) return "off";
+  return /^auto$/i.test(text.trim()) ? "auto" : parseAddress(text);
+}
+
+function parseHostName(text: string): string {
+  if (/^[\w.-]{1,253}$/.test(text.trim())) return text.trim();
+  throw badValue(text, "is not a host name", "Write it with no scheme or port, such as gantry.example.com.");
+}
+
 const schema = z.strictObject({
   name: parsed(parseBrokerName),
   data: parsed(parsePath),
   listen: parsed(parseAddress),
+  http: parsed(parseHttp),
+  httpHosts: parsed((text) => text.split(",").map(parseHostName)).optional(),
   nameserver: parsed((text) => text.split(",").map(parseDialable)),
   etcd: parsed(parseEtcdEndpoints).optional(),
   etcdPrefix: parsed(parseEtcdPrefix).optional(),
@@ -154,8 +166,8 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
 
 /** Only near misses are errors: container platforms add variables such as GANTRY_PORT by themselves. */
 function refuseMisspeltVariables(environment: ConfigSources["environment"]): void {
-  // Too many ordinary words, such as HOME and MODE, are a near miss of these two.
-  const settings = Object.keys(SETTINGS).filter((name) => name !== "name" && name !== "zone");
+  // Too many ordinary words, such as HOME, MODE and HOST, are a near miss of these.
+  const settings = Object.keys(SETTINGS).filter((name) => !["name", "zone", "http"].includes(name));
   const known = [...settings, "config", "server", "token"];
   // The second is what Kubernetes sets for a service called gantry-etcd.
   known.push("etcdPassword", "etcdPort");

@@ -1,4 +1,5 @@
 import { resolve } from "node:path";
+import { HttpFront, type HttpOptions } from "../http/http-front.js";
 import type { Clock } from "../model/clock.js";
 import { type Logger, silentLogger } from "../model/logger.js";
 import { Listener } from "../rpc/listener.js";
@@ -8,7 +9,7 @@ import { prepareDirectory } from "./data-directory.js";
 import { Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
-export interface CommonOptions extends SecurityOptions {
+export interface CommonOptions extends SecurityOptions, HttpOptions {
   /** Empty for a name server on etcd, which keeps no files. */
   data: string;
   /** Default: a free loopback port. */
@@ -26,6 +27,8 @@ export interface CommonOptions extends SecurityOptions {
 export interface RunningNode {
   /** HOST:PORT, with the port that was really bound. */
   readonly address: string;
+  /** Of the console, if it has an HTTP port. */
+  readonly url: string | undefined;
   /** Absolute. */
   readonly data: string;
   /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
@@ -38,6 +41,7 @@ export type Cleanup = () => void | Promise<void>;
 export interface Site {
   readonly listener: Listener;
   readonly security: Security;
+  readonly front: HttpFront | undefined;
   readonly data: string;
   readonly logger: Logger;
   /** Cleanups run last first. */
@@ -69,14 +73,28 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     security.checkListener("--listen", listen);
     const listener = await Listener.bind(listen);
     cleanups.push((): void => listener.close());
+    const front = await HttpFront.open(options, logger, security);
+    cleanups.push((): void => front?.close());
     if (data) {
       await prepareDirectory(disk, data);
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    await wire({ listener, security, data, logger, onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup) });
+    await wire({
+      listener,
+      front,
+      security,
+      data,
+      logger,
+      onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup),
+    });
     let closing: Promise<void> | undefined;
-    return { address: listener.address, data, close: (): Promise<void> => (closing ??= unwind(cleanups)) };
+    return {
+      address: listener.address,
+      url: front?.url,
+      data,
+      close: (): Promise<void> => (closing ??= unwind(cleanups)),
+    };
   } catch (caught) {
     await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "A failed start closed badly"));
     throw caught;

@@ -10,6 +10,8 @@ export interface ServerOptions extends SecurityOptions {
   listen?: string | undefined;
   /** The HOST:PORT that clients are told to use. Default: whichever address they reached the server by. */
   advertise?: string | undefined;
+  /** HOST:PORT for the console, /metrics and probes; port 0 picks one. Default: no HTTP port. */
+  http?: string | undefined;
   /** The size of each file of the log: a multiple of 8 KiB, from 64 KiB to 1 GiB. Default 16 MiB. */
   segmentBytes?: number | undefined;
   /** How many logs a new data directory spreads its queues over, from 1 to 64. Default 1. */
@@ -37,6 +39,7 @@ const SWITCH = { expected: "true or false", holds: (value: unknown) => typeof va
 const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknown): boolean }> = {
   data: PATH,
   listen: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
+  http: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
   advertise: {
     expected: "HOST:PORT, with a port above 0",
     holds: (value: unknown) => typeof value === "string" && parseAddress(value).port > 0,

@@ -15,6 +15,8 @@ export type { Logger, ServerOptions };
 export interface Server {
   /** HOST:PORT, for `connect`. */
   readonly address: string;
+  /** The console's URL, if the option `http` was given. */
+  readonly url: string | undefined;
   /** The data directory, as an absolute path. */
   readonly data: string;
   /** Ends every stream and syncs. A temporary directory is removed. Calling it again is harmless. */
@@ -41,6 +43,7 @@ export async function startServer(options: ServerOptions = {}): Promise<Server> 
   let closing: Promise<void> | undefined;
   return {
     address: node.address,
+    url: node.url,
     data: node.data,
     close: (): Promise<void> => (closing ??= node.close().finally(removeTemporary)),
     async advanceClock(ms: number): Promise<void> {

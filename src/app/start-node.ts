@@ -79,10 +79,13 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     );
     peers.push(forwardingService({ clusterId, local, clock: transportClock, logger }));
   }
-  const health = healthService(local ?? { serving: true, watch: () => (): void => undefined }, services);
+  const readiness = local ?? { serving: true, watch: () => (): void => undefined };
+  const health = healthService(readiness, services);
   const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
   if (local) site.onClose((): Promise<void> => local.leave());
+  site.front?.serve({ services: gate.guard(services) }, readiness);
+  site.onClose((): void => site.front?.withdraw());
 }
 
 /** A name server and a broker in one process, on one port. Resolves once it takes calls. */

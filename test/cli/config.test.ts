@@ -18,6 +18,7 @@ it("needs no settings", async () => {
   expect(await load("# Nothing yet.\n")).toEqual({
     data: resolve("gantry-data"),
     listen: "127.0.0.1:7440",
+    http: "auto",
     segmentSize: 16 * 2 ** 20,
     autoCreateTopics: true,
     logLevel: "info",

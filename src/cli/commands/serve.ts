@@ -70,11 +70,11 @@ function dialable(address: string): string {
 
 type CommonConfig = Pick<
   Config<"serve">,
-  "data" | "listen" | "autoCreateTopics" | "logLevel" | "logFormat" | (typeof SECURITY)[number]
+  "data" | "listen" | "http" | "httpHosts" | "autoCreateTopics" | "logLevel" | "logFormat" | (typeof SECURITY)[number]
 >;
 
 async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise<void> {
-  const { data, listen, autoCreateTopics, logLevel, logFormat } = config;
+  const { data, listen, http, httpHosts, autoCreateTopics, logLevel, logFormat } = config;
   const [{ createLogger }, starters, { systemClock }, { nodeDisk }] = await Promise.all([
     import("../../app/logging.js"),
     import("../../app/start-node.js"),
@@ -83,14 +83,24 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
   ]);
   const logger = createLogger({ level: logLevel, format: logFormat });
   const security = Object.fromEntries(SECURITY.map((name) => [name, config[name]]));
-  const common = { ...security, data, listen, autoCreateTopics, logger, disk: nodeDisk, clock: systemClock };
+  const common = {
+    ...security,
+    data,
+    listen,
+    http,
+    httpHosts,
+    autoCreateTopics,
+    logger,
+    disk: nodeDisk,
+    clock: systemClock,
+  };
   const node = await role.start(starters, common, stop).catch((error: unknown): undefined => {
     if (stop.aborted && error instanceof GantryError && error.code === "CANCELLED") return undefined;
     throw error;
   });
   if (node) {
-    logger.info({ address: node.address, data }, "Started");
-    announce(...role.welcome(node));
+    logger.info({ address: node.address, url: node.url, data }, "Started");
+    announce(...role.welcome(node).toSpliced(1, 0, ...(node.url ? [`Console: ${node.url}`] : [])));
     if (!stop.aborted) await once(stop, "abort");
     logger.info({ signal: stop.reason }, "Stopping");
     await node.close();

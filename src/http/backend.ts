@@ -1,0 +1,10 @@
+import type { CallInfo } from "../rpc/server-stream.js";
+import type { ServiceImplementation } from "../rpc/service.js";
+
+/** What the HTTP port serves. */
+export interface Backend {
+  /** The very handlers that gRPC calls, so that both have the same checks, limits and access rules. */
+  readonly services: readonly ServiceImplementation[];
+  /** The text of /metrics, in Prometheus's format. It throws a GantryError to refuse the caller. */
+  readonly metrics?: ((call: CallInfo) => Promise<string>) | undefined;
+}

@@ -1,0 +1,143 @@
+import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
+import type { Socket } from "node:net";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import { formatAddress, parseAddress } from "../rpc/address.js";
+import type { HealthSource } from "../rpc/health.js";
+import { Listener } from "../rpc/listener.js";
+import type { ServerTls } from "../rpc/server-tls.js";
+import type { Backend } from "./backend.js";
+import { SiteGuard } from "./site-guard.js";
+
+export interface HttpOptions {
+  /** HOST:PORT, or "auto" for the port after the gRPC one. Default "off". */
+  http?: string | undefined;
+  /** More names that a browser may reach the console by. */
+  httpHosts?: readonly string[] | undefined;
+  listen?: string | undefined;
+  advertise?: string | undefined;
+}
+
+/** What the gRPC port is held to as well. */
+interface Protection {
+  readonly tls?: ServerTls | undefined;
+  /** Throws if the address would let strangers in. */
+  checkListener(flag: string, address: string): void;
+}
+
+const CONNECTIONS_MAX = 256;
+const HEADERS_MS_MAX = 10_000;
+const REQUEST_MS_MAX = 60_000;
+/** With no byte read or written. Streams have heartbeats. */
+const IDLE_MS_MAX = 60_000;
+
+async function bindAsked(address: string): Promise<Listener> {
+  return Listener.bind(address).catch(({ code, reason, hint, cause }: GantryError): never => {
+    throw new GantryError(code, reason, { hint: hint.replace("--listen", "--http"), cause });
+  });
+}
+
+/** A port that nobody asked for is no reason to keep a broker down. */
+async function bindAfter(listen: string, logger: Logger): Promise<Listener> {
+  const { host, port } = parseAddress(listen);
+  const anyFree = formatAddress({ host, port: 0 });
+  if (port === 0) return bindAsked(anyFree);
+  const wanted = formatAddress({ host, port: port + 1 });
+  return Listener.bind(wanted).catch(async (): Promise<Listener> => {
+    const listener = await bindAsked(anyFree);
+    logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a lasting one with --http");
+    return listener;
+  });
+}
+
+function reply(response: ServerResponse, status: number, text: string): void {
+  response.writeHead(status, { "content-type": "text/plain; charset=utf-8", "cache-control": "no-store" });
+  response.end(`${text}\n`);
+}
+
+/** The HTTP port. It answers probes from the moment that it is bound, and loads the rest when that is first wanted. */
+export class HttpFront {
+  /** With the port that was really bound. */
+  readonly url: string;
+  private readonly listener: Listener;
+  private readonly server: Server;
+  private readonly guard: SiteGuard;
+  private readonly logger: Logger;
+  private backend: Backend | undefined;
+  private health: Pick<HealthSource, "serving"> = { serving: false };
+  private routes: Promise<RequestListener> | undefined;
+  private connections: number = 0;
+
+  private constructor(
+    listener: Listener,
+    { httpHosts = [], advertise }: HttpOptions,
+    logger: Logger,
+    tls: ServerTls | undefined,
+  ) {
+    const { host, port } = parseAddress(listener.address);
+    const dialable = { "0.0.0.0": "127.0.0.1", "::": "::1" }[host] ?? host;
+    this.url = `${tls ? "https" : "http"}://${formatAddress({ host: dialable, port })}`;
+    this.listener = listener;
+    this.logger = logger;
+    this.guard = new SiteGuard(host, [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])]);
+    this.server = createServer(
+      { headersTimeout: HEADERS_MS_MAX, requestTimeout: REQUEST_MS_MAX, connectionsCheckingInterval: HEADERS_MS_MAX },
+      (request: IncomingMessage, response: ServerResponse): void => this.answer(request, response),
+    );
+    // Node starts to enforce those time limits on this event, and the port is the listener's.
+    this.server.emit("listening");
+    this.server.setTimeout(IDLE_MS_MAX);
+    const take = (socket: Socket): void => void this.server.emit("connection", socket);
+    const connect = tls?.terminate(["http/1.1"], take) ?? take;
+    listener.accept((socket: Socket): void => (this.admit(socket) ? connect(socket) : void socket.destroy()));
+  }
+
+  /** Undefined if the options want no HTTP. */
+  static async open(options: HttpOptions, logger: Logger, protection: Protection): Promise<HttpFront | undefined> {
+    const { http = "off", listen = "127.0.0.1:0" } = options;
+    if (http === "off") return undefined;
+    // With "auto" it has the host of the gRPC port, which has passed the same check.
+    if (http !== "auto") protection.checkListener("--http", http);
+    const listener = await (http === "auto" ? bindAfter(listen, logger) : bindAsked(http));
+    return new HttpFront(listener, options, logger, protection.tls);
+  }
+
+  /** Until this is called, the process is alive and not ready. */
+  serve(backend: Backend, health: Pick<HealthSource, "serving">): void {
+    this.backend = backend;
+    this.health = health;
+  }
+
+  /** The process is stopping: only the probes still answer. */
+  withdraw(): void {
+    this.backend = undefined;
+    this.health = { serving: false };
+  }
+
+  close(): void {
+    this.server.close();
+    this.listener.close();
+  }
+
+  private admit(socket: Socket): boolean {
+    if (this.connections >= CONNECTIONS_MAX) return false;
+    this.connections++;
+    socket.once("close", (): void => void this.connections--);
+    return true;
+  }
+
+  private answer(request: IncomingMessage, response: ServerResponse): void {
+    const { backend, guard, logger } = this;
+    const path = request.url?.split("?", 1)[0];
+    if (path === "/healthz") return reply(response, 200, "ok");
+    if (path === "/readyz") return this.health.serving ? reply(response, 200, "ok") : reply(response, 503, "not ready");
+    if (!backend) return reply(response, 503, "Gantry is starting or stopping. Try again in a moment.");
+    this.routes ??= import("./routes.js").then(({ createRoutes }) => createRoutes(backend, guard, logger));
+    this.routes
+      .then((routes: RequestListener): void => routes(request, response))
+      .catch((err: unknown): void => {
+        logger.error({ err }, "An HTTP request failed unexpectedly");
+        response.destroy();
+      });
+  }
+}
