@@ -67,7 +67,7 @@ export class LookupApi {
   async findMessages(
     principal: Principal,
     request: FindMessagesRequest,
-  ): Promise<{ messages: FoundMessage[]; nextPageToken: string }> {
+  ): Promise<{ messages: FoundMessage[]; nextPageToken: string; damaged: boolean }> {
     const { access, resolver, shards } = this.context;
     access.check(principal, "consume", { topic: request.topic });
     checkRange("since_ms", request.sinceMs, 0, TIME_MS_MAX);
@@ -76,6 +76,7 @@ export class LookupApi {
       throw invalid("until_ms", "it is before since_ms", "Swap them, or leave one out.");
     }
     const topic = resolver.topic(request.topic);
+    let damaged = false;
     const { items, nextPageToken } = await mergePages(
       shards,
       shardsToSearch(topic, request),
@@ -83,10 +84,11 @@ export class LookupApi {
       checkPage(request),
       async (shard: ShardApi, page: Page) => {
         const part = await shard.find(topic, request, page);
+        damaged ||= part.damaged;
         return { items: part.messages, nextPageToken: part.nextPageToken };
       },
     );
-    return { messages: items, nextPageToken };
+    return { messages: items, nextPageToken, damaged };
   }
 
   async findOffsets(principal: Principal, request: FindOffsetsRequest): Promise<{ offsets: Record<number, bigint> }> {

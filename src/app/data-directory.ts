@@ -12,7 +12,7 @@ const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: 1 };
 
 /** What a start that was cut short can leave, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
-  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged)?|shards|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged)?|shards|reserve|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
 
 export function identityPath(data: string): string {
   return join(data, "identity");

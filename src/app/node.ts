@@ -5,7 +5,9 @@ import { type Logger, silentLogger } from "../model/logger.js";
 import { Listener } from "../rpc/listener.js";
 import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
+import { ReserveFile } from "../storage/reserve-file.js";
 import { prepareDirectory } from "./data-directory.js";
+import { refuseNewerData } from "./format-check.js";
 import { Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
@@ -39,6 +41,7 @@ export type Cleanup = () => void | Promise<void>;
 
 /** A process that has its port and its data directory. */
 export interface Site {
+  readonly disk: Disk;
   readonly listener: Listener;
   readonly security: Security;
   readonly front: HttpFront | undefined;
@@ -77,17 +80,15 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     cleanups.push((): void => front?.close());
     if (data) {
       await prepareDirectory(disk, data);
+      await refuseNewerData(disk, data);
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    await wire({
-      listener,
-      front,
-      security,
-      data,
-      logger,
-      onClose: (cleanup: Cleanup): void => void cleanups.push(cleanup),
-    });
+    const reserve = data ? new ReserveFile(disk, data, options.clock, logger) : undefined;
+    cleanups.push(() => reserve?.close());
+    const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
+    await wire({ disk: reserve?.disk ?? disk, listener, front, security, data, logger, onClose });
+    await reserve?.keepFilled();
     let closing: Promise<void> | undefined;
     return {
       address: listener.address,

@@ -16,7 +16,7 @@ import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replication/copy-state.js";
 import { answerRepair } from "../replication/repair.js";
 import { Throttle } from "../replication/throttle.js";
-import type { HeldDefinitions } from "../shard/shard-copy.js";
+import type { HeldDefinitions, ShardCopy } from "../shard/shard-copy.js";
 import { awaitDeparture } from "./departure.js";
 import { FormerCopies } from "./former-copies.js";
 import type { ReplicaContext } from "./replica-context.js";
@@ -24,7 +24,7 @@ import { Replica } from "./replica.js";
 
 export interface BrokerOptions extends Omit<
   ReplicaContext,
-  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving"
+  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours"
 > {
   readonly name: string;
   readonly clusterId: string;
@@ -206,13 +206,14 @@ export class Broker {
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
+    const neighbours = (): ShardCopy[] => [...this.replicas.values()].flatMap(({ copy }) => copy ?? []);
     const shared = { throttle: this.throttle, changed: () => this.announce(), isLeaving: () => this.leaving };
     return nameServer
       .shards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))
       .map(({ id }): Replica => {
         const name = { clusterId, shard: id, broker, directoryId };
-        const replica = new Replica({ ...this.options, ...shared, name, directory: shardDirectory(id) });
+        const replica = new Replica({ ...this.options, ...shared, neighbours, name, directory: shardDirectory(id) });
         this.replicas.set(id, replica);
         return replica;
       });

@@ -4,6 +4,7 @@ import type { Network } from "../model/network.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { CopyName } from "../replication/copy-state.js";
 import type { Throttle } from "../replication/throttle.js";
+import type { ShardCopy } from "../shard/shard-copy.js";
 import type { Disk } from "../storage/disk.js";
 import type { Assignments } from "./reconcile.js";
 
@@ -18,6 +19,8 @@ export interface ReplicaContext {
   readonly clock: Clock;
   readonly logger: Logger;
   readonly segmentBytes: number;
+  /** The open copies of this broker. */
+  readonly neighbours: () => readonly ShardCopy[];
   readonly throttle: Throttle;
   /** Its broker is about to stop. */
   isLeaving(): boolean;

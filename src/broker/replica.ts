@@ -43,7 +43,7 @@ export class Replica {
   private readonly signal: Signal;
   private following: Following | undefined;
   private redialMs: number = REDIAL_MS_MIN;
-  private scrubber: Timer | "due" | "done" = "due";
+  private scrubber: Timer | undefined;
   private loop: Promise<void> = Promise.resolve();
   private closed: boolean = false;
 
@@ -99,10 +99,10 @@ export class Replica {
 
   /** Recovers the copy. The loop does this itself, but a caller that does it first hears of a failure. */
   async open(): Promise<ShardCopy> {
-    const { name, directory, disk, clock, logger, segmentBytes } = this.context;
+    const { name, directory, disk, clock, logger, segmentBytes, neighbours } = this.context;
     await this.mark.read();
     const copy = await ShardCopy.open({
-      ...{ id: name.shard, directory, disk, clock, logger, segmentBytes },
+      ...{ id: name.shard, directory, disk, clock, logger, segmentBytes, neighbours },
       synced: (): void => {
         this.leadership?.leader.advance();
         this.following?.synced();
@@ -190,7 +190,7 @@ export class Replica {
     while (!this.closed) {
       if (copy.failure) throw copy.failure;
       await this.reviewMark(copy);
-      this.startScrub(copy);
+      this.scrubber ??= scrub(copy, this.context.clock, this.context.logger, this.context.name.shard);
       const remedy =
         this.mender.pending(copy, this.record).length > 0 ? await this.mender.mend(copy, this.record) : undefined;
       if (remedy === "reopen") return undefined;
@@ -216,11 +216,6 @@ export class Replica {
     if (isOnly && !this.mark.whole && epoch > forcedAtEpoch && log.endPosition === 0)
       throw shardMissing(directory, `Or go on without its messages: gantry cluster force-leader ${name.shard}`);
     if (isOnly || this.mark.whole) await this.mark.write(replicas.length > 1);
-  }
-
-  private startScrub({ log }: ShardCopy): void {
-    if (this.scrubber !== "due" || this.record.replicas.length === 1) return;
-    this.scrubber = scrub(log, this.context.clock, (): void => void (this.scrubber = "done"));
   }
 
   private async lead(copy: ShardCopy): Promise<void> {
@@ -310,10 +305,8 @@ export class Replica {
   private async closeCopy(): Promise<void> {
     const { copy } = this;
     this.copy = undefined;
-    if (typeof this.scrubber === "object") {
-      this.scrubber.cancel();
-      this.scrubber = "due";
-    }
+    this.scrubber?.cancel();
+    this.scrubber = undefined;
     await copy?.close();
   }
 }

@@ -1,36 +1,45 @@
 import type { Clock, Timer } from "../model/clock.js";
-import type { LogStore } from "../storage/log-store.js";
+import type { Logger } from "../model/logger.js";
+import type { ShardCopy } from "../shard/shard-copy.js";
 
 const PAUSE_MS = 500;
+/** With the pause, 4 MiB a second. */
+const STEP_BYTES = 2 * 1024 * 1024;
+const REST_MS = 6 * 60 * 60 * 1000;
+const REST_AFTER_FAILURE_MS = 60 * 1000;
 
-/** Reads the sealed segments once, slowly, so that damage is met while other copies can still mend it. */
-export function scrub(
-  log: Pick<LogStore, "segments" | "readSegment" | "openSegment">,
-  clock: Clock,
-  done: () => void,
-): Timer {
-  const bases = log.segments().flatMap(({ base }) => (base === log.openSegment ? [] : [base]));
-  let timer: Timer | undefined;
+/** Reads a copy's files slowly, again and again, so that damage is met while it can still be mended. */
+export function scrub(copy: Pick<ShardCopy, "check">, clock: Clock, logger: Logger, shard: number): Timer {
+  let pass: AsyncGenerator<number> | undefined;
   let cancelled = false;
-  const step = async (): Promise<void> => {
-    // Small segments go several at a time, so that the pace is in bytes.
-    for (let bytes = 0; bytes < 8 * 1024 * 1024 && !cancelled;) {
-      const base = bases.pop();
-      if (base === undefined) return done();
-      for await (const items of log.readSegment(base))
-        for (const item of items) if ("record" in item) bytes += item.record.length;
+  /** Returns how long to wait. */
+  const step = async (): Promise<number> => {
+    pass ??= copy.check();
+    for (let bytes = 0; bytes < STEP_BYTES && !cancelled;) {
+      const next = await pass.next();
+      if (next.done) {
+        pass = undefined;
+        return REST_MS;
+      }
+      bytes += next.value;
     }
-    schedule();
+    return PAUSE_MS;
   };
-  // A failed read is met again by whoever needs those bytes.
-  const schedule = (): void => {
-    if (!cancelled) timer = clock.after(PAUSE_MS, (): void => void step().catch(schedule));
+  const failed = (err: unknown): number => {
+    pass = undefined;
+    if (!cancelled) logger.error({ shard, err }, "The scrub could not read a shard's files, and will try again");
+    return REST_AFTER_FAILURE_MS;
   };
-  schedule();
+  const run = (): void =>
+    void step()
+      .catch(failed)
+      .then((waitMs: number): void => void (cancelled || (timer = clock.after(waitMs, run))));
+  let timer: Timer = clock.after(PAUSE_MS, run);
   return {
     cancel: (): void => {
       cancelled = true;
-      timer?.cancel();
+      timer.cancel();
+      pass?.return(undefined).catch((): void => undefined);
     },
   };
 }

@@ -1,3 +1,4 @@
+import { GantryError } from "../model/errors.js";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Admin, type FindMessagesRequestSchema, type QueueMove } from "../../gen/gantry/v1/admin_pb.js";
 import { LIMITS } from "../model/limits.js";
@@ -35,6 +36,16 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   until: date,
   pageSize,
 };
+
+function lookupIncomplete(): GantryError {
+  return new GantryError(
+    "DATA_DAMAGED",
+    "Damage on disk hides messages that may have this key. All the intact ones were found.",
+    {
+      hint: "See what is hurt with: gantry verify",
+    },
+  );
+}
 
 export async function* pages<Page extends { nextPageToken: string }>(
   fetch: (pageToken: string) => Promise<Page>,
@@ -257,7 +268,12 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const listing = pages((pageToken: string) =>
       this.connection.call(method.findMessages, { ...request, pageToken }, "read", options),
     );
-    for await (const page of listing) for (const found of page.messages) yield map.foundFromProto(topic, found);
+    let damaged = false;
+    for await (const page of listing) {
+      for (const found of page.messages) yield map.foundFromProto(topic, found);
+      damaged ||= page.damaged;
+    }
+    if (damaged) throw lookupIncomplete();
   }
 
   async findOffsets(

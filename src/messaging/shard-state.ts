@@ -1,6 +1,6 @@
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type TopicDefinition, TopicDefinitionSchema } from "../../gen/gantry/store/v1/definitions_pb.js";
-import { ShardSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
+import { type ShardSection, ShardSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
 import type { SnapshotSections } from "../storage/log-store.js";
 import { Groups } from "./groups.js";
 import { Producers } from "./producers.js";
@@ -21,6 +21,13 @@ interface Section {
 /** With no settings, retention leaves its messages alone until the name server defines it again. */
 function placeholderTopic(id: string): TopicDefinition {
   return create(TopicDefinitionSchema, { id, settings: {} });
+}
+
+/** Returns the section that has the version. */
+export function refuseNewerState(sections: SnapshotSections): ShardSection {
+  const own = fromBinary(ShardSectionSchema, sections.get("shard") ?? new Uint8Array());
+  if (own.formatVersion > RECORD_FORMAT_VERSION) throw newerFormat(`a snapshot of version ${own.formatVersion}`);
+  return own;
 }
 
 /** A shard's state: a pure function of its records. */
@@ -99,6 +106,8 @@ export class ShardState {
         return this.timers.applyCancelled(value);
       case "timersFired":
         return this.timers.applyFired(value);
+      case "timersLost":
+        return this.timers.applyLost(value);
       case "half":
         return this.transactions.applyHalf(value);
       case "transactionChecked":
@@ -130,8 +139,7 @@ export class ShardState {
 
   restore(sections: SnapshotSections): void {
     const empty = new Uint8Array();
-    const own = fromBinary(ShardSectionSchema, sections.get("shard") ?? empty);
-    if (own.formatVersion > RECORD_FORMAT_VERSION) throw newerFormat(`a snapshot of version ${own.formatVersion}`);
+    const own = refuseNewerState(sections);
     this.epoch = own.epoch;
     this.timeMs = own.timeMs;
     this.epochStartedAtMs = own.epochStartedAtMs;

@@ -1,5 +1,5 @@
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
-import type { DelayCancelled, Delayed, TimersFired } from "../../gen/gantry/store/v1/records_pb.js";
+import type { DelayCancelled, Delayed, TimersFired, TimersLost } from "../../gen/gantry/store/v1/records_pb.js";
 import { TimersSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
 
 export interface Slot {
@@ -65,6 +65,14 @@ export class Timers {
     for (const [number, { cursor, lastDueAtMs }] of this.wheels) {
       if (number !== this.newest && cursor.dueAtMs > lastDueAtMs) this.wheels.delete(number);
     }
+  }
+
+  applyLost({ counts }: TimersLost): void {
+    for (const [topicId, count] of Object.entries(counts)) this.count(topicId, -count);
+  }
+
+  get hasPending(): boolean {
+    return this.pendingByTopic.size > 0;
   }
 
   dropTopic(topicId: string): void {

@@ -8,7 +8,7 @@ import { StoreChangeSchema } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { decodeChecked, encodeChecked, type FileFormat, writeCheckedFile } from "../storage/checked-file.js";
-import { type Disk, type DiskFile, readWholeFile, withFile } from "../storage/disk.js";
+import { type Disk, type DiskFile, isDiskFull, readWholeFile, withFile } from "../storage/disk.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { Serial } from "./serial.js";
 import { toWireWrites } from "./store-change.js";
@@ -63,8 +63,9 @@ class FileStore implements Store {
   private readonly path: string;
   private readonly entries: Map<string, StoreEntry>;
   private readonly serial: Serial = new Serial();
-  private sizeBytes: number = 0;
-  /** The size at which the file is written anew. 0 while its end cannot be trusted. */
+  /** 0 while its end cannot be trusted. */
+  private sizeBytes: number;
+  /** The size at which the file is written anew. The first change after a start does that too. */
   private rewriteAtBytes: number = 0;
   private closed: boolean = false;
 
@@ -73,6 +74,7 @@ class FileStore implements Store {
     this.path = path;
     this.entries = file?.entries ?? new Map<string, StoreEntry>();
     this.revision = file?.revision ?? 0;
+    this.sizeBytes = file?.whole ? file.intactBytes : 0;
   }
 
   list(): Promise<StoreEntry[]> {
@@ -83,7 +85,7 @@ class FileStore implements Store {
     return this.serial.run(async (): Promise<number | undefined> => {
       if (this.closed) throw new GantryError("UNAVAILABLE", "The name server has stopped.", { retryable: true });
       for (const [key, revision] of expected) if ((this.entries.get(key)?.revision ?? 0) !== revision) return undefined;
-      if (this.sizeBytes >= this.rewriteAtBytes) await this.rewrite();
+      if (this.sizeBytes >= this.rewriteAtBytes) await this.compact();
       await this.append(encodeChecked(FORMAT, encodeChange(this.revision + 1, writes)));
       const revision = ++this.revision;
       for (const [key, value] of writes) {
@@ -128,8 +130,21 @@ class FileStore implements Store {
     }
   }
 
+  /** A full disk may have room for a change, though not for a second copy of the file. */
+  private async compact(): Promise<void> {
+    const { sizeBytes } = this;
+    try {
+      await this.rewrite();
+    } catch (caught) {
+      // After a failure past the rename, this is another file.
+      if (sizeBytes === 0 || !isDiskFull(caught) || (await this.disk.size(this.path)) !== sizeBytes) throw caught;
+      this.sizeBytes = sizeBytes;
+      this.rewriteAtBytes = sizeBytes + APPENDED_BYTES_MIN;
+    }
+  }
+
   private async rewrite(): Promise<void> {
-    this.rewriteAtBytes = 0;
+    this.sizeBytes = this.rewriteAtBytes = 0;
     const writes = [...this.entries.values()].map(({ key, value }: StoreEntry) => [key, value] as const);
     await writeCheckedFile(this.disk, this.path, FORMAT, encodeChange(this.revision, writes));
     this.sizeBytes = await this.disk.size(this.path).catch((caught: unknown): never => {

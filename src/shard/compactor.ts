@@ -11,6 +11,8 @@ const RECHECK_MS_MIN = 5_000;
 const RECHECK_MS_MAX = 60 * 60 * 1000;
 /** About a millisecond of decoding. A segment of small records would otherwise make timers and replies late. */
 const RECORDS_PER_SLICE = 256;
+/** Damage may have hit a timer, a half message or a dead letter. An operator has this long to mend it. */
+const DAMAGE_KEPT_MS = 7 * 24 * 60 * 60 * 1000;
 const SEGMENTS_PER_ROUND = 256;
 
 interface Postponement {
@@ -22,7 +24,7 @@ interface Postponement {
 /** Frees mostly dead segments: appends their live records again and logs their removal. The sweeper deletes them. */
 export class Compactor {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "segments" | "readSegment" | "openSegment" | "spaceShortage">;
+    store: Pick<LogStore, "segments" | "readSegment" | "openSegment" | "spaceShortage" | "freeBytes">;
     retention: Pick<Retention, "oldestMsOf">;
   };
   private readonly postponed: Map<number, Postponement> = new Map();
@@ -51,6 +53,7 @@ export class Compactor {
         if (postponed && nowMs < postponed.untilMs && estimateBytes >= postponed.estimateBytes / 2) return false;
         return estimateBytes <= (end - base) * LIVE_SHARE_MAX;
       })
+      .sort((a, b) => (store.spaceShortage ? a.estimateBytes - b.estimateBytes : 0))
       .slice(0, SEGMENTS_PER_ROUND);
     for (const { segment, estimateBytes } of candidates) await this.free(segment, estimateBytes);
   }
@@ -76,40 +79,81 @@ export class Compactor {
     return estimates;
   }
 
-  private async free({ base, end }: SegmentInfo, estimateBytes: number): Promise<void> {
-    const { state, journal, store, logger } = this.deps;
+  private async free(segment: SegmentInfo, estimateBytes: number): Promise<void> {
+    const { base, end } = segment;
+    const { store } = this.deps;
     let liveBytes = 0;
-    const intact = await this.visitLive(base, (records) => {
+    const damagedBytes = await this.visitLive(base, (records) => {
       for (const record of records) liveBytes += record.length;
     });
-    // A damaged segment stays, for an operator to see. On a full disk, only what needs next to no room is moved.
-    const shareMax = store.spaceShortage ? LIVE_SHARE_MAX / 8 : LIVE_SHARE_MAX;
-    if (!intact || liveBytes > (end - base) * shareMax) return this.postpone(base, estimateBytes);
-    const carry = async (records: Buffer[]): Promise<void> => {
+    // While it is there, a damaged segment can be mended from a backup.
+    if (damagedBytes > 0 && this.mayHaveLostLive(base, estimateBytes)) return this.postpone(base, estimateBytes);
+    if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, store.freeBytes / 2)) {
+      return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
+    }
+    if (liveBytes > 0 && (await this.carry(base)) > damagedBytes) return this.postpone(base, estimateBytes);
+    this.logRemoval(segment, liveBytes, damagedBytes);
+  }
+
+  /** For a repair: frees a segment whatever it holds. */
+  async evacuate(segment: SegmentInfo): Promise<void> {
+    await this.carry(segment.base);
+    this.deps.journal.write([{ case: "segmentRemoved", value: { base: segment.base, end: segment.end } }]);
+  }
+
+  private mayHaveLostLive(base: number, estimateBytes: number): boolean {
+    const { segments, timers, transactions, groups } = this.deps.state;
+    // Replay counts no runs in a segment that it cannot read.
+    if (estimateBytes > 0 || (!segments.bySegment.has(base) && segments.removed.end <= base)) return true;
+    const holdsOthers =
+      timers.hasPending ||
+      transactions.size > 0 ||
+      [...groups.byId.values()].some(({ deadLetters }) => !deadLetters.isEmpty);
+    return holdsOthers && this.deps.clock.wallMs() - this.newestMsIn(base) < DAMAGE_KEPT_MS;
+  }
+
+  private newestMsIn(base: number): number {
+    const uses = this.deps.state.segments.bySegment.get(base)?.values() ?? [];
+    return [...uses].reduce((newest, { newestMs }) => Math.max(newest, newestMs), 0);
+  }
+
+  private carry(base: number): Promise<number> {
+    const { journal } = this.deps;
+    return this.visitLive(base, async (records: Buffer[]): Promise<void> => {
       journal.write(records.map(carriedCopy));
       await journal.committed();
-    };
-    if (liveBytes > 0 && !(await this.visitLive(base, carry))) return this.postpone(base, estimateBytes);
+    });
+  }
+
+  private logRemoval({ base, end }: SegmentInfo, carriedBytes: number, damagedBytes: number): void {
+    const { state, journal, logger } = this.deps;
     // Once this is committed, so is every record that made the rest of the segment dead.
     journal.write([{ case: "segmentRemoved", value: { base, end } }]);
     this.postponed.delete(base);
-    logger.debug({ shard: state.shard, segment: base, carriedBytes: liveBytes }, "Freed a segment");
+    const fields = { shard: state.shard, segment: base, carriedBytes };
+    if (damagedBytes > 0)
+      logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment whose messages have expired");
+    else logger.debug(fields, "Freed a segment");
   }
 
   /**
-   * Visits the live records that have yet to be carried, and returns false if the segment has damage. Records are
+   * Visits the live records that have yet to be carried, and returns how many bytes are damaged. Records are
    * carried in order, so those that an interrupted try has dealt with come first: one search usually shows there are none.
    */
-  private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<boolean> {
+  private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<number> {
     const { state, journal, reader, store, clock, background } = this.deps;
     let looked = 0;
+    let damagedBytes = 0;
     let mayBeCarried = true;
     for await (const items of store.readSegment(base)) {
       if (journal.stopped) throw journal.stopped;
       const nowMs = clock.wallMs();
       const live: Buffer[] = [];
       for (const item of items) {
-        if (!("record" in item)) return false;
+        if (!("record" in item)) {
+          damagedBytes += item.end - item.start;
+          continue;
+        }
         if (++looked % RECORDS_PER_SLICE === 0) await background.breathe();
         if (!isLive(state, item.record, nowMs)) continue;
         mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
@@ -117,11 +161,13 @@ export class Compactor {
       }
       await visit(live);
     }
-    return true;
+    return damagedBytes;
   }
 
-  private postpone(base: number, estimateBytes: number): void {
-    const waitMs = Math.min((this.postponed.get(base)?.waitMs ?? RECHECK_MS_MIN / 2) * 2, RECHECK_MS_MAX);
+  private postpone(base: number, estimateBytes: number, lacksRoom: boolean = false): void {
+    const waitMs = lacksRoom
+      ? RECHECK_MS_MIN
+      : Math.min((this.postponed.get(base)?.waitMs ?? RECHECK_MS_MIN / 2) * 2, RECHECK_MS_MAX);
     this.postponed.set(base, { untilMs: this.deps.clock.monotonicMs() + waitMs, waitMs, estimateBytes });
   }
 }

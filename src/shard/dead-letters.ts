@@ -40,7 +40,7 @@ async function choose(
   selection: Selection,
   token: string,
   enough: number = Infinity,
-): Promise<{ chosen: Chosen[]; tokenAt: (number?: number) => string }> {
+): Promise<{ chosen: Chosen[]; last: number; tokenAt: (number?: number) => string }> {
   const selector = compileSelection(selection, state.shard);
   const [first, lastGiven] = parseToken(token, 2) as [number, number];
   const last = lastGiven || group.lastDeadLetter;
@@ -61,7 +61,7 @@ async function choose(
     }
     next = found.length === 0 ? Infinity : group.deadLetters.nextPresent(found.at(-1)!.number + 1);
   }
-  return { chosen, tokenAt: (number: number = next): string => (number > last ? "" : formatToken(number, last)) };
+  return { chosen, last, tokenAt: (number: number = next): string => (number > last ? "" : formatToken(number, last)) };
 }
 
 function isBlocking(group: GroupState, { member, queue, offset, letter }: Chosen): boolean {
@@ -125,7 +125,7 @@ export async function purgeDeadLetters(
   selection: Selection,
   token: string,
 ): Promise<PurgeDeadLettersResponse> {
-  const { chosen, tokenAt } = await choose(deps, group, selection, token);
+  const { chosen, last, tokenAt } = await choose(deps, group, selection, token);
   const live = chosen.filter(({ letter }) => group.deadLetters.has(letter.number));
   const intervention = new Intervention(deps, group);
   for (const one of live) {
@@ -134,7 +134,47 @@ export async function purgeDeadLetters(
     if (isBlocking(group, one)) draft.resolved.push(one.offset);
   }
   intervention.write();
+  const damaged = tokenAt() === "" && choosesAll(selection) ? purgeUnreadable(deps, group, last) : 0;
+  const purged = live.length + damaged;
   const { topic, name } = group.settings;
-  if (live.length > 0) deps.logger.warn({ topic, group: name, purged: live.length }, "Dead letters were purged");
-  return create(PurgeDeadLettersResponseSchema, { purged: BigInt(live.length), nextPageToken: tokenAt() });
+  if (purged > 0) deps.logger.warn({ topic, group: name, purged, damaged }, "Dead letters were purged");
+  return create(PurgeDeadLettersResponseSchema, { purged: BigInt(purged), nextPageToken: tokenAt() });
+}
+
+function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains }: Selection): boolean {
+  return !filter && queue === undefined && offset === undefined && id + member + orderKey + errorContains === "";
+}
+
+/** What a purge of everything has left, up to number `last`, is damaged. Returns how many that was. */
+function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number): number {
+  const left = new Set<number>();
+  for (
+    let number = group.deadLetters.nextPresent(0);
+    number <= last;
+    number = group.deadLetters.nextPresent(number + 1)
+  )
+    left.add(number);
+  const count = left.size;
+  if (count === 0) return 0;
+  const intervention = new Intervention(deps, group);
+  const places = [...group.subscriptions.values()].flatMap(({ member, queues }) =>
+    [...queues].map(([queue, { dead, failures }]) => ({ member, queue, dead, failures })),
+  );
+  for (const place of places) {
+    for (const { offset, state, deadLetter } of place.failures.values()) {
+      if (state !== FailureState.DEAD || !left.delete(deadLetter)) continue;
+      const draft = intervention.change({ ...place, offset });
+      draft.revived.push(deadLetter);
+      draft.resolved.push(offset);
+      place.dead--;
+    }
+  }
+  // The others no longer say whose they were, so they come off the queues that still count some.
+  for (const number of left) {
+    const place = places.find(({ dead }) => dead > 0) ?? places[0] ?? { member: "", queue: 0, dead: 0 };
+    intervention.changeQueue(place.member, place.queue).revived.push(number);
+    place.dead--;
+  }
+  intervention.write();
+  return count;
 }

@@ -28,10 +28,17 @@ export class Intervention {
   }
 
   change({ member, queue, offset }: Target): QueueDraft {
+    const draft = this.changeQueue(member, queue);
+    const { offsets } = this.byMember.get(member)!;
+    if (offsets.get(queue)?.push(offset) === undefined) offsets.set(queue, [offset]);
+    return draft;
+  }
+
+  /** For a change that concerns no offset. */
+  changeQueue(member: string, queue: number): QueueDraft {
     let changes = this.byMember.get(member);
     if (!changes)
       this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
-    if (changes.offsets.get(queue)?.push(offset) === undefined) changes.offsets.set(queue, [offset]);
     return changes.draft.of(queue);
   }
 

@@ -17,8 +17,8 @@ import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, isBroughtId, parseMessageId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
 import type { Page } from "../model/shard-api.js";
-import { RANK_MAX } from "../storage/log-store.js";
 import { receiptsOfKey } from "./earlier-sends.js";
+import { type LogStore, RANK_MAX } from "../storage/log-store.js";
 import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
@@ -32,13 +32,17 @@ const READS_PER_PAGE = 32;
 
 /** One page of one `FindMessages` call. */
 export class Lookup {
-  private readonly deps: Needs<"state" | "journal" | "reader"> & { memberships: Pick<Memberships, "dispatcherOf"> };
+  private readonly deps: Needs<"state" | "journal" | "reader"> & {
+    memberships: Pick<Memberships, "dispatcherOf">;
+    store: Pick<LogStore, "hasUnindexedDamage">;
+  };
   private readonly topic: TopicState;
   private readonly request: FindMessagesRequest;
   private readonly page: Page;
   private readonly budget: PageBudget;
   private readonly standings: Standings;
   private readonly messages: FoundMessage[] = [];
+  private metDamage: boolean = false;
 
   constructor(deps: Lookup["deps"], topic: TopicState, request: FindMessagesRequest, page: Page) {
     this.deps = deps;
@@ -57,7 +61,9 @@ export class Lookup {
     else if (by.case === "at") await this.at(by.value.queue, Number(by.value.offset));
     else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);
     else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
-    return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken });
+    const isByKey = by.case === "orderKey" || by.case === "lookupKey";
+    const damaged = this.metDamage || (isByKey && this.deps.store.hasUnindexedDamage);
+    return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken, damaged });
   }
 
   private async byBroughtId(text: string): Promise<void> {
@@ -116,7 +122,12 @@ export class Lookup {
     let from = Math.max(start, parseToken(page.token, 1)[0]!);
     for (let reads = 0; from < until; reads++) {
       if (reads === READS_PER_PAGE) return formatToken(from);
-      const { messages, next } = await reader.messagesOfKey(topic, queue, key, { from, until, limit: page.size + 1 });
+      const { messages, next, damaged } = await reader.messagesOfKey(topic, queue, key, {
+        from,
+        until,
+        limit: page.size + 1,
+      });
+      this.metDamage ||= damaged;
       for (const message of messages) if (!(await this.add(message))) return formatToken(message.offset);
       from = next;
     }
@@ -136,6 +147,7 @@ export class Lookup {
       const hits = await this.deps.reader.search({ term, from, limit, throughMajor, bytesMax: 1024 * 1024 });
       if (hits.length === 0) return "";
       for (const hit of hits) {
+        this.metDamage ||= hit.records.length === 0;
         // Runs that share a rank are copies of one, or come from different epochs.
         const runs = new Map(hit.records.map(readRun).map((run) => [run.epoch, run]));
         const resumes = hit.major === major && hit.minor === minor;
@@ -168,7 +180,7 @@ export class Lookup {
 
   private damaged(what: string): GantryError {
     return new GantryError("DATA_DAMAGED", `${what} in topic ${quote(this.topic.name)} is lost to damage on disk.`, {
-      hint: "Stop the broker and see what is hurt with: gantry verify",
+      hint: "See what is hurt with: gantry verify",
     });
   }
 }

@@ -14,6 +14,7 @@ import { describeGroup, describeTopic, previewSeek } from "./reports.js";
 import { Retention } from "./retention.js";
 import { Scheduler } from "./scheduler.js";
 import { Sender, type Serials } from "./sender.js";
+import type { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
 import { endTransaction, listTransactions } from "./transaction-outcomes.js";
 import { retryWaiting, skipWaiting } from "./waiting-failures.js";
@@ -31,6 +32,7 @@ export function startOperations(
   basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">,
   store: LogStore,
   serials: Serials,
+  holders: SpaceHolders,
 ): Operations {
   const { state, journal, reader, background } = basics;
   const burials: Burials = new Burials(basics, (subscription, queue, offset) =>
@@ -42,7 +44,7 @@ export function startOperations(
   const scheduler = new Scheduler({ ...basics, store });
   const checkBacks = new CheckBacks(basics);
   const sender = new Sender(
-    { ...basics, definitions, store, serials },
+    { ...basics, definitions, store, serials, holders },
     {
       delayed: scheduler.added.bind(scheduler),
       hasDueTimers: scheduler.isBehind.bind(scheduler),
@@ -54,6 +56,7 @@ export function startOperations(
 
   background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
   background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => scheduler.recount());
   scheduler.start();
   burials.start();
 
@@ -125,7 +128,7 @@ export function startOperations(
       answerFor(ref, ({ group }) => purgeDeadLetters(withMembers, group, selection, token)),
     listTransactions: (request, page) => answer(() => listTransactions(state, request, page)),
     find: (topic, request, page) =>
-      answer(() => new Lookup(withMembers, definitions.topic(topic), request, page).run()),
+      answer(() => new Lookup({ ...withMembers, store }, definitions.topic(topic), request, page).run()),
     findOffsets: (definition, at) =>
       answer(() => {
         const topic = definitions.topic(definition);

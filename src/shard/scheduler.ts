@@ -10,6 +10,7 @@ import { Alarm } from "./background.js";
 import { Enqueuing } from "./enqueuing.js";
 import type { Hit } from "./log-reader.js";
 import type { Needs } from "./parts.js";
+import { dropLostTimers } from "./timer-count.js";
 import { Turns } from "./turns.js";
 
 const FIRE_MESSAGES_MAX = 512;
@@ -23,7 +24,7 @@ function after({ dueAtMs, number }: Slot): Rank {
 /** Enqueues delayed messages when they are due, and cancels them. */
 export class Scheduler {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "spaceShortage">;
+    store: Pick<LogStore, "spaceShortage" | "damage">;
   };
   /** Firing and cancelling each read first and decide after, so they take turns. */
   private readonly turns: Turns = new Turns();
@@ -35,6 +36,8 @@ export class Scheduler {
   /** The earliest timer added since the running round began. */
   private addedInRoundDueAtMs: number = Infinity;
   private firing: boolean = false;
+  /** The damage that the counts of timers allow for. The store replaces its list whenever that changes. */
+  private counted: LogStore["damage"] | undefined;
 
   constructor(deps: Scheduler["deps"]) {
     this.deps = deps;
@@ -44,6 +47,14 @@ export class Scheduler {
   start(): void {
     if (this.deps.state.timers.wheels.size > 0) this.alarm.within(0);
     else this.earliestDueAtMs = Infinity;
+  }
+
+  /** Corrects the counts of timers, if there is new damage. */
+  async recount(): Promise<void> {
+    const { store, state } = this.deps;
+    const isNew = this.counted ? this.counted !== store.damage : store.damage.length > 0;
+    this.counted = store.damage;
+    if (isNew && state.timers.hasPending) await this.turns.run(() => dropLostTimers(this.deps));
   }
 
   added(dueAtMs: number): void {

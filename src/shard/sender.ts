@@ -13,6 +13,7 @@ import { firstOutcomes, firstReceipts, forgottenBatch } from "./earlier-sends.js
 import { Enqueuing } from "./enqueuing.js";
 import { halfRecords, type Held, heldInit } from "./held-records.js";
 import type { Needs } from "./parts.js";
+import type { SpaceHolders } from "./space-holders.js";
 import { Turns } from "./turns.js";
 
 /** One batch's unkeyed messages go to at most this many queues, so that its cost does not grow with the topic's. */
@@ -50,6 +51,7 @@ export class Sender {
     definitions: Pick<Definitions, "topic">;
     store: Pick<LogStore, "spaceShortage">;
     serials: Serials;
+    holders: SpaceHolders;
   };
   private readonly listener: SendListener;
   /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
@@ -80,7 +82,7 @@ export class Sender {
         retryable: true,
       });
     }
-    if (store.spaceShortage) throw store.spaceShortage;
+    if (store.spaceShortage) throw this.deps.holders.explain(store.spaceShortage);
     if (batch.transaction && state.transactions.size + batch.messages.length > LIMITS.undecidedTransactions) {
       throw new GantryError(
         "BROKER_BUSY",

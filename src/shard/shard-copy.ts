@@ -19,6 +19,7 @@ import type { Writer } from "./journal.js";
 import { startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./sender.js";
+import { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
 
 /** How long a clean stop waits for its last writes to commit. */
@@ -31,6 +32,8 @@ export interface ShardCopyOptions {
   readonly clock: Clock;
   readonly logger: Logger;
   readonly segmentBytes: number;
+  /** The open copies on the same disk, this one too. */
+  readonly neighbours?: (() => readonly ShardCopy[]) | undefined;
   /** The log has synced more. */
   synced(): void;
   /** Every call and stream has been failed. Close the copy, and open it again. */
@@ -137,7 +140,8 @@ export class ShardCopy {
     if (jumps.length > 0) await duty.snapshots.take();
     if (this.loss !== undefined) await this.forgetLoss();
     if (journal.stopped) throw journal.stopped;
-    const { api, endStreams } = startOperations(duty.basics, this.log, this.serials);
+    const states = (): ShardState[] => (this.options.neighbours?.() ?? [this]).map(({ state }) => state);
+    const { api, endStreams } = startOperations(duty.basics, this.log, this.serials, new SpaceHolders(states, clock));
     duty.endStreams = endStreams;
     return api;
   }
@@ -175,6 +179,12 @@ export class ShardCopy {
         }
       },
     };
+  }
+
+  /** Reads every file once, and replaces a damaged snapshot. Yields how many bytes each step has read. */
+  async *check(): AsyncGenerator<number> {
+    for (let lost = await this.log.dropDamagedSnapshots(); lost > 0; lost--) await this.duty?.snapshots.take();
+    yield* this.log.check();
   }
 
   /** Ends the duty, if there is one: its calls and streams fail with `error`. */

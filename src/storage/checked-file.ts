@@ -1,7 +1,7 @@
 import { dirname } from "node:path";
 import { crc32 } from "../model/crc32.js";
 import { invariant } from "../model/errors.js";
-import { type Disk, type DiskFile, readWholeFile, withFile } from "./disk.js";
+import { type Disk, type DiskFile, readRange, readWholeFile, withFile } from "./disk.js";
 import { explainDiskError, fileDamaged, formatUnsupported } from "./storage-errors.js";
 
 export interface FileFormat {
@@ -18,6 +18,9 @@ export interface FileFormat {
 const MAGIC = "GNTY";
 const FIXED_BYTES = 16;
 const KIND_BYTES_MAX = 32;
+
+/** No kind of file has a higher version in this release. */
+const VERSION_MAX = 1;
 
 export const TEMPORARY_SUFFIX = ".tmp";
 
@@ -77,4 +80,17 @@ export async function readCheckedFile(disk: Disk, path: string, format: FileForm
   const payload = decodeChecked(bytes, format, path);
   if (payload && FIXED_BYTES + format.kind.length + payload.length === bytes.length) return payload;
   throw fileDamaged(path, bytes.length === 0 ? "it is empty" : `it fails its check as a ${format.kind} file`);
+}
+
+/** Throws FORMAT_UNSUPPORTED if the file starts with an intact envelope, of whatever kind, from a later release. */
+export async function refuseNewerFile(disk: Disk, path: string): Promise<void> {
+  // What cannot be read is left to whoever needs it.
+  const head = await withFile(disk, path, "read", (file: DiskFile) => readRange(file, 0, FIXED_BYTES)).catch(
+    (): undefined => undefined,
+  );
+  if (head?.length !== FIXED_BYTES || head.toString("latin1", 0, 4) !== MAGIC || head.readUInt16LE(8) <= VERSION_MAX)
+    return;
+  const bytes = await readWholeFile(disk, path);
+  const kind = bytes?.toString("latin1", FIXED_BYTES, FIXED_BYTES + head.readUInt16LE(10));
+  if (bytes) decodeChecked(bytes, { kind: kind!, version: VERSION_MAX }, path);
 }

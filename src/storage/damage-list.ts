@@ -1,6 +1,6 @@
 import type { Logger } from "../model/logger.js";
 import type { Damage } from "./log-store.js";
-import { byStart } from "./ranges.js";
+import { byStart, overlap, type Range } from "./ranges.js";
 
 /** Past this, a file's ranges are joined into one. */
 const RANGES_PER_FILE_MAX = 64;
@@ -11,6 +11,12 @@ export class DamageList {
   readonly listeners: ((damage: Damage) => void)[] = [];
 
   constructor(private readonly logger: Logger) {}
+
+  /** The segment has been removed. */
+  forget(segment: Range): void {
+    const left = this.all.filter((known: Damage): boolean => !overlap(known, segment));
+    if (left.length < this.all.length) this.all = left;
+  }
 
   add(damage: Damage): void {
     const { file } = damage;

@@ -156,6 +156,14 @@ export class FileLogStore implements LogCopy {
     return this.damageList.all;
   }
 
+  get hasUnindexedDamage(): boolean {
+    return this.damage.length > 0 && this.index.isPartial;
+  }
+
+  get freeBytes(): number {
+    return this.space.freeBytes;
+  }
+
   get spaceShortage(): GantryError | undefined {
     return this.space.shortage;
   }
@@ -188,6 +196,7 @@ export class FileLogStore implements LogCopy {
     if (this.closing) throw storeClosed();
     invariant(epoch >= this.epochs.last && epoch <= EPOCH_MAX, "an append's epoch is out of order");
     if (records.length === 0) return [];
+    if (this.endPosition - this.openSegment > this.space.segmentBytesMax) this.writer.sealBeforeNextAppend();
     const refs = this.writer.append(records, epoch);
     for (let at = 0; at < records.length; at++) this.addToIndex(records[at]!, refs[at]!);
     this.following = false;
@@ -291,12 +300,31 @@ export class FileLogStore implements LogCopy {
     }
   }
 
+  async *check(): AsyncGenerator<number> {
+    const open = this.segmentFiles.segmentAt(this.openSegment);
+    for (const segment of [
+      ...this.table.sealed.filter(({ end }: Range): boolean => end <= this.syncedPosition),
+      open,
+    ]) {
+      yield* this.segmentFiles.check(segment);
+      if (this.damage.some(({ end }: Damage): boolean => end > this.openSegment)) this.writer.sealBeforeNextAppend();
+    }
+    yield* this.index.check();
+  }
+
+  async dropDamagedSnapshots(): Promise<number> {
+    const files = await this.snapshots.dropDamaged();
+    for (const file of files) this.options.logger.warn({ file }, "a snapshot is damaged or missing: taking another");
+    return files.length;
+  }
+
   async removeSegment(base: number): Promise<void> {
     if (this.closing) throw storeClosed();
     if (this.table.removed.has(base)) return;
     const segment = this.table.find(base);
     invariant(segment?.start === base && segment.end <= this.snapshots.coveredEnd, "not removable", { base });
     await this.explained(this.table.remove(segment));
+    this.damageList.forget(segment);
     this.mark.touch();
     await this.space.look();
     this.index.tidy();

@@ -98,8 +98,12 @@ export interface LogStore {
   readonly openSegment: number;
   /** The position of the newest snapshot, or 0. */
   readonly snapshotPosition: number;
-  /** Damage met so far, by recovery and by reads. */
+  /** Damage met so far, by recovery and by reads, in segments that are still there. */
   readonly damage: readonly Damage[];
+  /** The Index was built over some of it, so a search can miss a damaged record altogether. */
+  readonly hasUnindexedDamage: boolean;
+  /** About how much more the disk takes. */
+  readonly freeBytes: number;
 
   listen(listener: StoreListener): void;
 
@@ -147,6 +151,12 @@ export interface LogStore {
 
   /** Every intact record of a sealed segment, in order, a bounded batch at a time. Damage is yielded in its place. */
   readSegment(base: number): AsyncIterable<({ record: Buffer; ref: RecordRef } | Damage)[]>;
+
+  /** Reads the synced log and the Index. Damage is reported or rebuilt as if a read had met it. Yields bytes read. */
+  check(): AsyncGenerator<number>;
+
+  /** Reads the kept snapshots back, forgets those that fail, and returns their number. */
+  dropDamagedSnapshots(): Promise<number>;
 
   /** Deletes a removable segment and its index. Doing it twice is harmless. */
   removeSegment(base: number): Promise<void>;

@@ -92,6 +92,21 @@ export class SnapshotStore {
     });
   }
 
+  /** Returns the files of the kept snapshots that no longer read back. They are kept no longer. */
+  dropDamaged(): Promise<string[]> {
+    return this.turns.run(async (): Promise<string[]> => {
+      const damaged: string[] = [];
+      for (const one of this.kept) {
+        const path = this.directory.pathOf("snapshot", one.sequence);
+        if (await readSnapshot(this.directory, path)) continue;
+        this.kept = this.kept.filter((other: KeptSnapshot): boolean => other !== one);
+        damaged.push(path);
+      }
+      this.obsolete.push(...damaged);
+      return damaged;
+    });
+  }
+
   /** Resolves when no write is under way. */
   idle(): Promise<void> {
     return this.turns.run((): Promise<void> => Promise.resolve());

@@ -1,7 +1,7 @@
 import type { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import type { ShardDirectory } from "./shard-directory.js";
-import { diskFull } from "./storage-errors.js";
+import { diskFull, formatMebibytes } from "./storage-errors.js";
 
 const RESERVE_BYTES_MIN = 256 * 1024;
 const RESERVE_BYTES_MAX = 64 * 1024 * 1024;
@@ -17,6 +17,8 @@ export interface LogExtent {
 
 /** Says when to refuse new messages, so that acknowledgements, snapshots and cleaning still find room. */
 export class SpaceWatch {
+  /** Only sealed segments can be freed, so on a small disk they are sealed early. */
+  segmentBytesMax: number = Infinity;
   /** The position at which the log would fill the disk, as of the last look. */
   private fullAt: number = Infinity;
   private lookAgainAt: number = Infinity;
@@ -47,7 +49,7 @@ export class SpaceWatch {
     const fields = { directory: this.directory.path, logBytes: this.log.storedBytes() };
     if (short) this.logger.warn(fields, "the disk is nearly full: refusing new messages");
     else this.logger.info(fields, "the disk has room again");
-    const detail = `: this shard's log takes ${(fields.logBytes / 2 ** 20).toFixed(1)} MiB of it`;
+    const detail = `: this shard's log takes ${formatMebibytes(fields.logBytes)} of it`;
     this.error = short ? diskFull(this.directory.path, detail) : undefined;
     return this.error;
   }
@@ -71,6 +73,7 @@ export class SpaceWatch {
       const freeBytes = await directory.disk.freeBytes(directory.path);
       const shareBytes = (freeBytes + log.storedBytes()) / 8;
       this.reserveBytes = Math.max(RESERVE_BYTES_MIN, Math.min(2 * this.segmentBytes, shareBytes, RESERVE_BYTES_MAX));
+      this.segmentBytesMax = Math.max(RESERVE_BYTES_MIN, shareBytes / 2);
       this.fullAt = written + freeBytes;
       this.lookAgainAt = log.endPosition() + Math.max(this.spareBytes, this.reserveBytes) / 8;
     } catch (err) {

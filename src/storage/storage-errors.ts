@@ -10,7 +10,7 @@ export function quotePath(path: string): string {
 
 export function fileDamaged(path: string, problem: string): GantryError {
   return new GantryError("DATA_DAMAGED", `The file ${quotePath(path)} is damaged: ${problem}.`, {
-    hint: "Restore it from a backup. `gantry verify` shows what else is hurt.",
+    hint: "See what else is hurt with gantry verify, then restore a backup or run gantry repair.",
   });
 }
 
@@ -26,6 +26,10 @@ export function wrongShard(path: string, found: number, expected: number): Gantr
   return new GantryError("DIRECTORY_UNUSABLE", `The file ${quotePath(path)} is of shard ${found}, not ${expected}.`, {
     hint: "Move it back to the directory that it came from.",
   });
+}
+
+export function formatMebibytes(bytes: number): string {
+  return `${(bytes / 2 ** 20).toFixed(1)} MiB`;
 }
 
 export function diskFull(path: string, detail: string = ""): GantryError {

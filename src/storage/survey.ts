@@ -81,7 +81,7 @@ export function missingStateError(directory: ShardDirectory, survey: Survey): Ga
   return new GantryError(
     "DATA_DAMAGED",
     `Shard ${directory.shard} has no usable snapshot, and retention has removed the records to rebuild one: ${cause}.`,
-    { hint: "Nothing was changed. Restore the directory from a backup." },
+    { hint: "Nothing was changed. Restore the directory from a backup, or save what is left with: gantry repair" },
   );
 }
 

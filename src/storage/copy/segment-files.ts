@@ -1,7 +1,7 @@
 import type { DamageList } from "../damage-list.js";
 import { type DiskFile, isAbsent, withFile } from "../disk.js";
 import type { FileCache } from "../file-cache.js";
-import { SEGMENT_HEADER_BYTES } from "../fragments.js";
+import { FRAGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES } from "../fragments.js";
 import { Gate } from "../gate.js";
 import type { Damage } from "../log-store.js";
 import type { LogWriter } from "../log-writer.js";
@@ -75,7 +75,14 @@ export class SegmentFiles {
   async confirmDamage(segment: Range, suspect: Range): Promise<boolean> {
     const isKnown = (): boolean => this.damage.all.some((damage: Damage): boolean => overlap(damage, suspect));
     if (isKnown()) return true;
+    for (const steps = this.check(segment); !(await steps.next()).done;);
+    return isKnown();
+  }
+
+  /** Reports the damage in a segment's synced part. Yields how many bytes each step has read. */
+  async *check(segment: Range): AsyncGenerator<number> {
     const { start } = segment;
+    if (segment.end <= start || this.table.removed.has(start)) return;
     const scanner = new SegmentScanner(this.directory, start);
     const report = (damage: Damage): void => {
       if (this.closed) throw storeClosed();
@@ -85,11 +92,14 @@ export class SegmentFiles {
       if (!(await scanner.hasIntactHeader())) report({ start, end: start + SEGMENT_HEADER_BYTES, file: scanner.path });
       for await (const batch of scanner.records(segment)) {
         for (const item of batch) if (!("record" in item)) report(item);
+        yield batch.reduce(
+          (bytes: number, item): number => bytes + ("record" in item ? item.record.length + FRAGMENT_HEADER_BYTES : 0),
+          0,
+        );
       }
     } catch (caught) {
       throw explainDiskError(caught, scanner.path);
     }
-    return isKnown();
   }
 
   /** Once this resolves, no patch is written any more. */

@@ -13,6 +13,7 @@ import { explainDiskError, fileDamaged, storeClosed } from "../storage-errors.js
 import { Cursor, type Source } from "./cursor.js";
 import { MemoryTable, type SortedChunk } from "./memory-table.js";
 import { Merger } from "./merger.js";
+import { BLOCK_WORDS } from "./run-format.js";
 import type { RunInventory } from "./run-inventory.js";
 import { RunSet } from "./run-set.js";
 import { type Run, RunUnreadable } from "./run.js";
@@ -85,6 +86,31 @@ export class LogIndex {
       lastSearch: (): Promise<unknown> => this.lastSearch,
       cancelled: (): boolean => this.closed,
     });
+  }
+
+  /** Damage kept some records from being indexed. */
+  get isPartial(): boolean {
+    return (
+      this.openIsPartial ||
+      this.waiting.some(({ partial }) => partial) ||
+      this.runs.all.some(({ header }) => header.partial)
+    );
+  }
+
+  /** Reads every block of every file, and has a damaged file rebuilt. Yields how many bytes each step has read. */
+  async *check(): AsyncGenerator<number> {
+    const words = new Uint32Array(64 * BLOCK_WORDS);
+    for (const run of [...this.runs.all]) {
+      try {
+        for (let first = 1; first <= run.header.blockCount; first += 64) {
+          await run.readBlocks(first, words.subarray(0, (run.header.blockCount - first + 1) * BLOCK_WORDS));
+          yield words.byteLength;
+        }
+      } catch (caught) {
+        if (!(caught instanceof RunUnreadable)) throw caught;
+        this.discard(run);
+      }
+    }
   }
 
   hasRunFor(segment: Range): boolean {

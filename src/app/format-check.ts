@@ -1,0 +1,34 @@
+import { join } from "node:path";
+import { refuseNewerState } from "../messaging/shard-state.js";
+import { refuseNewerFile } from "../storage/checked-file.js";
+import { type Disk, isAbsent } from "../storage/disk.js";
+import { ShardDirectory } from "../storage/shard-directory.js";
+import { readSnapshot } from "../storage/snapshot-file.js";
+import { explainDiskError } from "../storage/storage-errors.js";
+import { listShardIds, shardDirectory } from "./data-directory.js";
+
+const FILES_AT_ONCE = 16;
+
+async function checkFolder(disk: Disk, folder: string): Promise<string[]> {
+  const names = await disk.list(folder);
+  for (let at = 0; at < names.length; at += FILES_AT_ONCE)
+    await Promise.all(names.slice(at, at + FILES_AT_ONCE).map((name) => refuseNewerFile(disk, join(folder, name))));
+  return names;
+}
+
+/** Throws FORMAT_UNSUPPORTED if a later release wrote any file. Call it before anything in the directory is changed. */
+export async function refuseNewerData(disk: Disk, data: string): Promise<void> {
+  const shardIds = await listShardIds(disk, data);
+  try {
+    await checkFolder(disk, data);
+    for (const id of shardIds) {
+      const directory = new ShardDirectory(disk, shardDirectory(data, id), id);
+      for (const { path } of directory.select(await checkFolder(disk, directory.path), "snapshot")) {
+        const snapshot = await readSnapshot(directory, path);
+        if (snapshot) refuseNewerState(snapshot.sections);
+      }
+    }
+  } catch (caught) {
+    if (!isAbsent(caught)) throw explainDiskError(caught, data);
+  }
+}

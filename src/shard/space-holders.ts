@@ -1,0 +1,76 @@
+import { messagesBetween } from "../messaging/jumps.js";
+import type { ShardState } from "../messaging/shard-state.js";
+import type { TopicState } from "../messaging/topics.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError, quote } from "../model/errors.js";
+import { formatMebibytes } from "../storage/storage-errors.js";
+
+const NAMED_MAX = 3;
+const FRESH_MS = 500;
+const HOUR_MS = 60 * 60 * 1000;
+
+interface Holder {
+  readonly topic: TopicState;
+  bytes: number;
+  /** How many messages each group has yet to settle. */
+  readonly backlogs: Map<string, number>;
+}
+
+function holdersIn(states: readonly ShardState[], nowMs: number): Holder[] {
+  const holders = new Map<string, Holder>();
+  for (const { topics, groups } of states) {
+    for (const topic of topics.byId.values()) {
+      if (topic.bytes === 0) continue;
+      const holder = holders.get(topic.id) ?? { topic, bytes: 0, backlogs: new Map<string, number>() };
+      holders.set(topic.id, holder).get(topic.id)!.bytes += topic.bytes;
+      for (const subscription of groups.subscriptionsOf(topic.id).filter((one) => !one.isIdle(nowMs))) {
+        const { name } = subscription.group.settings;
+        for (const { number, next, jumps } of topic.queues.values()) {
+          const count = messagesBetween(jumps, subscription.queue(number).floor, next);
+          if (count > 0) holder.backlogs.set(name, (holder.backlogs.get(name) ?? 0) + count);
+        }
+      }
+    }
+  }
+  return [...holders.values()].sort((a, b) => b.bytes - a.bytes);
+}
+
+function describe({ topic, bytes, backlogs }: Holder): string {
+  const retentionMs = Number(topic.definition.settings!.retentionMs ?? 0n);
+  const period = retentionMs % HOUR_MS === 0 ? `${retentionMs / HOUR_MS}h` : `${retentionMs / 1000}s`;
+  const keepers = [...backlogs]
+    .sort((a, b) => b[1] - a[1])
+    .slice(0, NAMED_MAX)
+    .map(([group, count]): string => `group ${quote(group)} (${count} behind)`);
+  keepers.push(retentionMs === 0 ? "its unlimited retention" : `its retention of ${period}`);
+  return `Topic ${quote(topic.name)} holds ${formatMebibytes(bytes)}, kept by ${keepers.join(" and ")}.`;
+}
+
+/** Adds to a full disk's error which topics hold the space, and what keeps their messages. */
+export class SpaceHolders {
+  private last: { error: GantryError; atMs: number } | undefined;
+
+  /** `states` are those of all the shards on the disk. */
+  constructor(
+    private readonly states: () => readonly ShardState[],
+    private readonly clock: Clock,
+  ) {}
+
+  explain(shortage: GantryError): GantryError {
+    const atMs = this.clock.monotonicMs();
+    if (!this.last || atMs - this.last.atMs >= FRESH_MS) this.last = { error: this.explained(shortage), atMs };
+    return this.last.error;
+  }
+
+  private explained({ code, reason, retryable }: GantryError): GantryError {
+    const holders = holdersIn(this.states(), this.clock.wallMs());
+    const others = holders.slice(NAMED_MAX);
+    const sentences = [reason, ...holders.slice(0, NAMED_MAX).map(describe)];
+    const otherBytes = others.reduce((sum, { bytes }) => sum + bytes, 0);
+    if (others.length > 0) sentences.push(`The other topics hold ${formatMebibytes(otherBytes)}.`);
+    if (holders.length === 0) sentences.push("No topic holds messages in its queues.");
+    const remedies = holders.length > 0 ? ", shorten a retention, let groups catch up, or use gantry topic purge" : "";
+    const hint = `Free some space${remedies}. Sends resume by themselves.`;
+    return new GantryError(code, sentences.join(" "), { hint, retryable });
+  }
+}
