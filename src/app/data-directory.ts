@@ -14,6 +14,9 @@ const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: 1 };
 const EXPECTED_NAME =
   /^(identity(\.tmp)?|metadata(\.tmp|\.damaged)?|shards|reserve|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
 
+/** Marks the folder of a backup until it is complete. */
+export const UNFINISHED_BACKUP = "unfinished-backup";
+
 export function identityPath(data: string): string {
   return join(data, "identity");
 }
@@ -43,6 +46,12 @@ function unusable(data: string, caught: unknown): GantryError {
   return new GantryError("DIRECTORY_UNUSABLE", `Cannot use ${quotePath(data)} as the data directory: ${why}.`, {
     hint: "Put that right, or choose another with --data.",
     cause: caught,
+  });
+}
+
+export function noData(data: string): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `There is no Gantry data in ${quotePath(data)}.`, {
+    hint: "Give --data the directory that the server was started with.",
   });
 }
 

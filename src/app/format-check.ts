@@ -1,11 +1,12 @@
 import { join } from "node:path";
 import { refuseNewerState } from "../messaging/shard-state.js";
+import { GantryError } from "../model/errors.js";
 import { refuseNewerFile } from "../storage/checked-file.js";
 import { type Disk, isAbsent } from "../storage/disk.js";
 import { ShardDirectory } from "../storage/shard-directory.js";
 import { readSnapshot } from "../storage/snapshot-file.js";
-import { explainDiskError } from "../storage/storage-errors.js";
-import { listShardIds, shardDirectory } from "./data-directory.js";
+import { explainDiskError, quotePath } from "../storage/storage-errors.js";
+import { listShardIds, shardDirectory, UNFINISHED_BACKUP } from "./data-directory.js";
 
 const FILES_AT_ONCE = 16;
 
@@ -16,11 +17,15 @@ async function checkFolder(disk: Disk, folder: string): Promise<string[]> {
   return names;
 }
 
-/** Throws FORMAT_UNSUPPORTED if a later release wrote any file. Call it before anything in the directory is changed. */
+/** Throws if a later release wrote any file, or a backup stopped halfway. Call it before anything is changed. */
 export async function refuseNewerData(disk: Disk, data: string): Promise<void> {
   const shardIds = await listShardIds(disk, data);
   try {
-    await checkFolder(disk, data);
+    if ((await checkFolder(disk, data)).includes(UNFINISHED_BACKUP)) {
+      throw new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is a backup that was not finished.`, {
+        hint: "Delete it, and use another.",
+      });
+    }
     for (const id of shardIds) {
       const directory = new ShardDirectory(disk, shardDirectory(data, id), id);
       for (const { path } of directory.select(await checkFolder(disk, directory.path), "snapshot")) {

@@ -9,7 +9,8 @@ import { isDirectoryLocked } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
 import { nodeDisk } from "../storage/node-disk.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
-import { identityPath, listShardIds, metadataPath, readIdentity, shardDirectory } from "./data-directory.js";
+import { identityPath, listShardIds, metadataPath, noData, readIdentity, shardDirectory } from "./data-directory.js";
+import { refuseNewerData } from "./format-check.js";
 
 export interface ShardSummary {
   readonly id: number;
@@ -24,6 +25,7 @@ export interface DataReport {
   /** No finding is damage. */
   readonly ok: boolean;
   readonly shards: ShardSummary[];
+  readonly missingShards: number[];
   readonly findings: Finding[];
 }
 
@@ -46,7 +48,7 @@ async function noting<Result>(
 async function refuseUnlessStopped(data: string): Promise<void> {
   if (!(await isDirectoryLocked(data))) return;
   throw new GantryError("DIRECTORY_LOCKED", `A running server is using the data directory ${quotePath(data)}.`, {
-    hint: "Stop it first: files that are being written can look damaged.",
+    hint: "Stop it first, or run gantry backup, which checks the copy that it makes.",
   });
 }
 
@@ -77,16 +79,19 @@ async function checkCopies(
   }
 }
 
-async function checkMetadata(disk: Disk, data: string, shardIds: number[], findings: Finding[]): Promise<void> {
+/** Returns the shards that have no copy but here. `named` are those that the shards here know of. */
+async function checkMetadata(
+  disk: Disk,
+  data: string,
+  shardIds: number[],
+  named: Set<number>,
+  findings: Finding[],
+): Promise<number[]> {
   const damage = (file: string, text: string): void => void findings.push({ severity: "damage", file, text });
   const identity = await noting(findings, identityPath(data), () => readIdentity(disk, data));
-  if (identity?.joined) return checkCopies(disk, data, identity.clusterId, shardIds, findings);
+  if (identity?.joined) return checkCopies(disk, data, identity.clusterId, shardIds, findings).then(() => []);
   const metadata = await noting(findings, metadataPath(data), () => readMetadataFile(disk, metadataPath(data)));
-  if (!identity && !metadata && shardIds.length === 0 && findings.length === 0) {
-    throw new GantryError("DIRECTORY_UNUSABLE", `There is no Gantry data in ${quotePath(data)}.`, {
-      hint: "Give --data the directory that the server was started with.",
-    });
-  }
+  if (!identity && !metadata && shardIds.length === 0 && findings.length === 0) throw noData(data);
   if (!identity && !findings.some(({ file }) => file === identityPath(data))) {
     findings.push({ severity: "notice", file: identityPath(data), text: "It is missing. The next start writes it." });
   }
@@ -100,11 +105,11 @@ async function checkMetadata(disk: Disk, data: string, shardIds: number[], findi
   if (identity && catalog.cluster && catalog.cluster.id !== identity.clusterId) {
     damage(metadataPath(data), "It is from another cluster. Put this directory's own back, or delete it.");
   }
-  for (const { id, epoch, replicas } of catalog.shards.values()) {
-    const isOnlyCopy = replicas.length === 1 && (identity?.broker ?? replicas[0]) === replicas[0];
-    if (epoch === 0 || !isOnlyCopy || shardIds.includes(id)) continue;
-    damage(shardDirectory(data, id), `Shard ${id} is missing, with its messages. Restore it from a backup.`);
-  }
+  const own = [...catalog.shards.values()].filter(
+    ({ epoch, replicas }) => epoch > 0 && replicas.length === 1 && (identity?.broker ?? replicas[0]) === replicas[0],
+  );
+  const isLone = identity !== undefined && catalog.brokers.size <= 1;
+  return [...own.map(({ id }) => id), ...[...named].filter((id: number) => isLone && !catalog.shards.has(id))];
 }
 
 export async function verifyData(path: string): Promise<DataReport> {
@@ -114,15 +119,28 @@ export async function verifyData(path: string): Promise<DataReport> {
   await refuseUnlessStopped(data);
   const findings: Finding[] = [];
   const shards: ShardSummary[] = [];
-  await checkMetadata(disk, data, shardIds, findings);
+  const named = new Set<number>();
+  await refuseNewerData(disk, data);
   for (const id of shardIds) {
     const directory = shardDirectory(data, id);
     const report = await noting(findings, directory, () => verifyShard({ disk, directory, id }));
     if (!report) continue;
     shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });
     for (const finding of report.findings) findings.push(finding);
+    for (const sibling of report.siblings) named.add(sibling);
   }
+  const missingShards = (await checkMetadata(disk, data, shardIds, named, findings)).filter(
+    (id: number) =>
+      !shards.some((shard) => shard.id === id && shard.bytes > 0) &&
+      !findings.some(({ file }) => file === shardDirectory(data, id)),
+  );
+  for (const id of missingShards)
+    findings.push({
+      severity: "damage",
+      file: shardDirectory(data, id),
+      text: `Shard ${id} is missing, with its messages. Restore it from a backup.`,
+    });
   // A server that started meanwhile would have made the findings worthless.
   await refuseUnlessStopped(data);
-  return { data, ok: findings.every(({ severity }) => severity !== "damage"), shards, findings };
+  return { data, ok: findings.every(({ severity }) => severity !== "damage"), shards, missingShards, findings };
 }

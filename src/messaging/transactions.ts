@@ -60,6 +60,10 @@ export class Transactions {
     plan.nextCheckAtMs = timeMs + plan.intervalMs;
   }
 
+  forget(id: SerialId): void {
+    this.undecided.delete(keyOf(id));
+  }
+
   dropTopic(topicId: string): void {
     for (const [key, transaction] of this.undecided) if (transaction.topicId === topicId) this.undecided.delete(key);
   }

@@ -131,8 +131,7 @@ export class Compactor {
     journal.write([{ case: "segmentRemoved", value: { base, end } }]);
     this.postponed.delete(base);
     const fields = { shard: state.shard, segment: base, carriedBytes };
-    if (damagedBytes > 0)
-      logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment whose messages have expired");
+    if (damagedBytes > 0) logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment that is no longer needed");
     else logger.debug(fields, "Freed a segment");
   }
 

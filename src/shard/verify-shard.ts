@@ -1,10 +1,10 @@
-import { definedTopic, isRun } from "../messaging/records.js";
-import { readRun, runEnd } from "../messaging/run.js";
 import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
-import { quote } from "../model/errors.js";
 import type { Disk } from "../storage/disk.js";
-import type { Damage } from "../storage/log-store.js";
+import type { Damage, RecordRef } from "../storage/log-store.js";
+import type { Snapshot } from "../storage/snapshot-file.js";
 import { verifyLogStore } from "../storage/verify.js";
+import { Census, topicWords } from "./census.js";
+import { Recovery } from "./recovery.js";
 
 export interface ShardFinding {
   /** A notice is what a crash leaves behind, or what the next start rebuilds. */
@@ -18,40 +18,45 @@ export interface ShardReport {
   readonly records: number;
   readonly bytes: number;
   readonly findings: readonly ShardFinding[];
+  readonly canOpen: boolean;
+  /** What is lost may include the newest messages of a queue. */
+  readonly mayReuseOffsets: boolean;
+  /** The shards on which its topics have queues. */
+  readonly siblings: readonly number[];
 }
 
-const NAMED_LOSSES_MAX = 100;
+const NAMED_LOSSES_MAX = 1000;
 
-/** Checks a shard's directory and changes nothing. Where it can, it says which messages damage has taken. */
+/** Damage that replay meets hides how far the queues with no later message had got. */
+function* unknownEnds(recovery: Recovery): Generator<string> {
+  for (const topic of recovery.state.topics.byId.values()) {
+    const queues = topic.ownQueues.filter((number: number) => recovery.hiddenOffsets(topic.queues.get(number)) > 0);
+    const ends = queues.slice(0, 16).map((number: number) => `queue ${number} from offset ${topic.queue(number).next}`);
+    if (queues.length > ends.length) ends.push(`and ${queues.length - ends.length} more queues`);
+    if (ends.length > 0) yield `The newest messages in ${topicWords(topic)} may be lost: ${ends.join(", ")}.`;
+  }
+}
+
+/** Checks a shard's directory and changes nothing. It says which messages damage has taken. */
 export async function verifyShard(options: { disk: Disk; directory: string; id: number }): Promise<ShardReport> {
-  const queues = new Map<string, { next: number; damageSeen: number }>();
-  const topicNames = new Map<string, string>();
-  const losses: ShardFinding[] = [];
-  let damageSeen = 0;
-  let lastDamage: Damage | undefined;
+  const recovery = new Recovery(options.id);
+  const census = new Census();
+  let replayFrom = 0;
   const report = await verifyLogStore({
     ...options,
     shard: options.id,
     indexer: indexRecord,
     indexerVersion: INDEXER_VERSION,
-    onDamage(damage: Damage): void {
-      lastDamage = damage;
-      damageSeen++;
+    onSnapshot({ position, sections }: Snapshot): void {
+      recovery.restore(sections);
+      replayFrom = position;
     },
-    onRecord(record: Buffer): void {
-      const defined = definedTopic(record);
-      if (defined) topicNames.set(defined.id, defined.settings!.name);
-      if (!isRun(record)) return;
-      const run = readRun(record);
-      const place = `${run.topicId}:${run.queue}`;
-      const last = queues.get(place);
-      if (last && last.damageSeen < damageSeen && last.next < run.firstOffset && losses.length < NAMED_LOSSES_MAX) {
-        const name = topicNames.get(run.topicId);
-        const topic = name === undefined ? `the topic with id ${run.topicId}` : `topic ${quote(name)}`;
-        const text = `Offsets ${last.next} to ${run.firstOffset - 1} of queue ${run.queue} in ${topic} are missing around the damage.`;
-        losses.push({ severity: "damage", file: lastDamage!.file, text });
-      }
-      queues.set(place, { next: Math.max(last?.next ?? 0, runEnd(run)), damageSeen });
+    onDamage(damage: Damage): void {
+      if (damage.end > replayFrom) recovery.skip(damage);
+    },
+    onRecord(record: Buffer, ref: RecordRef, segment: number): void {
+      census.note(record);
+      if (ref.position >= replayFrom) recovery.replay(record, ref, segment);
     },
   });
   const findings = report.findings.map(({ severity, file, text }): ShardFinding => ({
@@ -59,6 +64,23 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
     file,
     text,
   }));
-  const { segmentCount: segments, recordCount: records, logBytes: bytes } = report;
-  return { segments, records, bytes, findings: [...findings, ...losses] };
+  const { segmentCount: segments, recordCount: records, logBytes: bytes, canOpen } = report;
+  const losses = canOpen ? [...census.losses(recovery.state), ...unknownEnds(recovery)] : [];
+  const unnamed = losses.splice(NAMED_LOSSES_MAX).length;
+  if (unnamed > 0) losses.push(`There are ${unnamed} more losses like these.`);
+  // Without damage, they are what an earlier repair gave up.
+  const severity = report.damage.length > 0 ? "damage" : "notice";
+  for (const text of losses) findings.push({ severity, file: options.directory, text });
+  const siblings = new Set(
+    [...recovery.state.topics.byId.values()].flatMap(({ definition }) => definition.queueShards),
+  );
+  return {
+    segments,
+    records,
+    bytes,
+    findings,
+    canOpen,
+    mayReuseOffsets: !canOpen || recovery.metDamage,
+    siblings: [...siblings],
+  };
 }

@@ -1,7 +1,7 @@
 import { dirname } from "node:path";
 import { crc32 } from "../model/crc32.js";
 import { invariant } from "../model/errors.js";
-import { type Disk, type DiskFile, readRange, readWholeFile, withFile } from "./disk.js";
+import { type Disk, type DiskFile, readRange, readWholeFile, withFile, writeWholeFile } from "./disk.js";
 import { explainDiskError, fileDamaged, formatUnsupported } from "./storage-errors.js";
 
 export interface FileFormat {
@@ -59,10 +59,7 @@ export async function writeCheckedFile(
   const bytes = encodeChecked(format, payload);
   const temporary = path + TEMPORARY_SUFFIX;
   try {
-    await withFile(disk, temporary, "replace", async (file: DiskFile): Promise<void> => {
-      await file.write([bytes], 0);
-      await file.sync();
-    });
+    await writeWholeFile(disk, temporary, bytes);
     await disk.rename(temporary, path);
     await disk.syncDirectory(dirname(path));
   } catch (caught) {

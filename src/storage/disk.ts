@@ -77,3 +77,11 @@ export async function readWholeFile(disk: Disk, path: string): Promise<Buffer | 
     throw caught;
   }
 }
+
+/** Syncs the content, but not the name. */
+export function writeWholeFile(disk: Disk, path: string, bytes: Uint8Array): Promise<void> {
+  return withFile(disk, path, "replace", async (file: DiskFile): Promise<void> => {
+    await file.write([bytes], 0);
+    await file.sync();
+  });
+}

@@ -6,6 +6,7 @@ import { RunAudit } from "./index/run-audit.js";
 import type { Damage, Indexer, RecordRef } from "./log-store.js";
 import { SegmentScanner } from "./segment-scanner.js";
 import { ShardDirectory } from "./shard-directory.js";
+import type { Snapshot } from "./snapshot-file.js";
 import { explainDiskError } from "./storage-errors.js";
 import { missingStateError, type Survey, surveyDirectory } from "./survey.js";
 import { findLogEnd } from "./tail-recovery.js";
@@ -16,6 +17,8 @@ export interface VerifyOptions {
   shard: number;
   indexer: Indexer;
   indexerVersion: number;
+  /** The newest usable snapshot, before any record. */
+  onSnapshot?: (snapshot: Snapshot) => void;
   /** Each intact record, in order. `record` is valid only during the call. */
   onRecord?: (record: Buffer, ref: RecordRef, segment: number) => void;
   /** Damage that took records, in its place among them. */
@@ -72,6 +75,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
   const damage = new DamageList(silentLogger);
   const findings: Finding[] = [];
   let recordCount = 0;
+  if (survey.snapshots.newest) options.onSnapshot?.(survey.snapshots.newest);
 
   for (const segment of segments) {
     const scanner = new SegmentScanner(directory, segment.start);
@@ -124,7 +128,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
       severity: "rebuildable",
       part: "index",
       file,
-      text: "It is damaged. Delete it to have it rebuilt.",
+      text: "It is damaged. A running server rebuilds it from the log.",
     });
   }
   const canOpen = missingStateError(directory, survey) === undefined;

@@ -1,40 +1,94 @@
 import { type Command, Option } from "commander";
 import { SETTINGS, variableOf } from "../../app/config-settings.js";
 import { formatSize } from "../../app/config-values.js";
+import type { DataReport } from "../../app/verify-data.js";
+import { confirm, type ConfirmOptions } from "../confirm.js";
 import { CommandError } from "../errors.js";
 import { addExamples, nonEmpty } from "../options.js";
-import { printResult, table } from "../output.js";
+import { note, printResult, table } from "../output.js";
 import { counted } from "../text.js";
 
-async function verify(options: { data: string; json?: boolean }): Promise<void> {
-  const { verifyData } = await import("../../app/verify-data.js");
-  const report = await verifyData(options.data);
-  const rows = report.shards.map(({ id, segments, records, bytes }) => [id, segments, records, formatSize(bytes)]);
-  await printResult(
-    options,
-    report,
-    rows.length > 0 ? table(["SHARD", "SEGMENTS", "RECORDS", "SIZE"], rows) : [],
-    report.findings.map(({ severity, file, text }) => `${severity}: ${file}: ${text}`),
-    report.ok ? [`No damage found in ${report.data}`] : [],
-  );
+interface DataOptions {
+  data: string;
+  json?: boolean;
+}
+
+async function check(data: string): Promise<DataReport> {
+  return (await import("../../app/verify-data.js")).verifyData(data);
+}
+
+function reportLines({ shards, findings }: DataReport): string[] {
+  const rows = shards.map(({ id, segments, records, bytes }) => [id, segments, records, formatSize(bytes)]);
+  return [
+    ...(rows.length > 0 ? table(["SHARD", "SEGMENTS", "RECORDS", "SIZE"], rows) : []),
+    ...findings.map(({ severity, file, text }) => `${severity}: ${file}: ${text}`),
+  ];
+}
+
+function damageIn({ findings }: DataReport): string {
+  return `damage in ${counted(findings.filter(({ severity }) => severity === "damage").length, "place")}`;
+}
+
+async function verify(options: DataOptions): Promise<void> {
+  const report = await check(options.data);
+  await printResult(options, report, reportLines(report), report.ok ? [`No damage found in ${report.data}`] : []);
   if (report.ok) return;
-  const damaged = counted(report.findings.filter(({ severity }) => severity === "damage").length, "place");
   throw new CommandError(
-    `Found damage in ${damaged}, and changed nothing. Copy the directory before you start a server on it.`,
+    `Found ${damageIn(report)}, and changed nothing. A replica is mended when its broker starts. Otherwise restore a backup, or accept the loss with: gantry repair`,
   );
 }
 
+async function repair(options: DataOptions & ConfirmOptions): Promise<void> {
+  const found = await check(options.data);
+  if (found.ok) return printResult(options, { found, done: [], left: [] }, [`Nothing to repair in ${found.data}`]);
+  for (const line of reportLines(found)) note(line);
+  await confirm(options, `give up what is damaged in ${found.data}, and keep the files that it takes out`);
+  const report = await (await import("../../app/repair-data.js")).repairData(found);
+  await printResult(
+    options,
+    { found, ...report },
+    report.done,
+    report.keptIn ? [`What was taken out is kept in ${report.keptIn}`] : [],
+  );
+  if (report.left.length > 0) throw new CommandError(report.left.join(" "));
+}
+
+async function backup(options: DataOptions & { to: string }): Promise<void> {
+  const report = await check(await (await import("../../app/backup-data.js")).backUpData(options.data, options.to));
+  await printResult(
+    options,
+    report,
+    reportLines(report),
+    report.ok ? [`Backed up to ${report.data}, and checked`] : [],
+  );
+  if (!report.ok)
+    throw new CommandError(`The backup is complete, but has ${damageIn(report)}. Keep the older backups.`);
+}
+
+function addDataCommand(program: Command, name: string, description: string): Command {
+  const data = new Option("--data <dir>", "the data directory")
+    .default(SETTINGS.data.default)
+    .env(variableOf("data"))
+    .argParser(nonEmpty);
+  return program.command(name).description(description).addOption(data).option("--json", "print JSON, for scripts");
+}
+
+/** The commands that work on a data directory's files. */
 export function registerVerify(program: Command): void {
-  const command = program
-    .command("verify")
-    .description("Check a stopped server's data directory, and change nothing")
-    .addOption(
-      new Option("--data <dir>", "the data directory")
-        .default(SETTINGS.data.default)
-        .env(variableOf("data"))
-        .argParser(nonEmpty),
-    )
-    .option("--json", "print JSON, for scripts")
-    .action(verify);
-  addExamples(command, "gantry verify --data /var/lib/gantry");
+  addExamples(
+    addDataCommand(program, "verify", "Check a stopped server's data directory, and change nothing").action(verify),
+    "gantry verify --data /var/lib/gantry",
+  );
+  addExamples(
+    addDataCommand(program, "repair", "Get a damaged lone broker going again, and keep what is taken out")
+      .option("-y, --yes", "do not ask first")
+      .action(repair),
+    "gantry repair --data /var/lib/gantry",
+  );
+  addExamples(
+    addDataCommand(program, "backup", "Copy a data directory consistently, while its server runs")
+      .requiredOption("--to <dir>", "a new or empty folder", nonEmpty)
+      .action(backup),
+    "gantry backup --data /var/lib/gantry --to /backups/monday",
+  );
 }

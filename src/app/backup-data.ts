@@ -1,0 +1,120 @@
+// Copies a data directory, whether or not a server is running on it. It only reads the original.
+import fs from "node:fs/promises";
+import { basename, dirname, join, resolve, sep } from "node:path";
+import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
+import { CopyMark } from "../broker/copy-mark.js";
+import { GantryError } from "../model/errors.js";
+import { readMetadataFile } from "../nameserver/file-store.js";
+import { markLoss } from "../shard/accepted-loss.js";
+import { LiveCopy } from "../storage/copy/live-copy.js";
+import { isDirectoryLocked } from "../storage/directory-lock.js";
+import { isAbsent, isDiskFull, readWholeFile, writeWholeFile } from "../storage/disk.js";
+import { nodeDisk as disk } from "../storage/node-disk.js";
+import { ShardDirectory } from "../storage/shard-directory.js";
+import { explainDiskError, quotePath } from "../storage/storage-errors.js";
+import {
+  identityPath,
+  listShardIds,
+  metadataPath,
+  noData,
+  readIdentity,
+  shardDirectory,
+  UNFINISHED_BACKUP,
+} from "./data-directory.js";
+import { refuseNewerData } from "./format-check.js";
+
+/** What is copied apart, or belongs to the running server alone. */
+const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
+
+function refusal(target: string, why: string, hint: string = "Choose a new or empty folder with --to."): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
+}
+
+async function realPath(path: string): Promise<string> {
+  return fs.realpath(path).catch(async () => join(await realPath(dirname(path)), basename(path)));
+}
+
+async function checkTarget(data: string, target: string): Promise<void> {
+  if (((await realPath(target)) + sep).startsWith((await realPath(data)) + sep))
+    throw refusal(target, "it lies in the data directory");
+  const names = await disk.list(target).catch((caught: unknown): string[] => {
+    if (isAbsent(caught)) return [];
+    throw refusal(target, "it is not a folder that this user may read");
+  });
+  if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
+}
+
+async function copyShards(data: string, target: string, clusterId: string): Promise<void> {
+  const isLive = await isDirectoryLocked(data);
+  const copies = new Map<number, LiveCopy>();
+  const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
+  const approachNew = async (): Promise<void> => {
+    for (const id of await listShardIds(disk, data)) {
+      if (copies.has(id)) continue;
+      copies.set(id, new LiveCopy(place(data, id), place(target, id)));
+      await copies.get(id)!.approach();
+    }
+  };
+  try {
+    await approachNew();
+    // Before the shards' moment: they can make up for older metadata, but newer may name a shard that the copy lacks.
+    const metadata = await readMetadataFile(disk, metadataPath(data));
+    await approachNew();
+    for (const copy of copies.values()) await copy.hold();
+    for (const copy of copies.values()) await copy.finish(isLive);
+    if (metadata)
+      await writeWholeFile(
+        disk,
+        metadataPath(target),
+        metadata.bytes.subarray(0, isLive ? metadata.intactBytes : Infinity),
+      );
+  } finally {
+    for (const copy of copies.values()) await copy.release();
+  }
+  // No copy is marked as whole, since it lacks what was confirmed later. A replica catches up; an only copy jumps.
+  for (const id of copies.keys()) {
+    const mark = new CopyMark(disk, shardDirectory(data, id), clusterId);
+    await mark.read();
+    if (!mark.replicated) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
+  }
+}
+
+/** Makes `to` a data directory with everything that was acknowledged before the call. Returns its absolute path. */
+export async function backUpData(from: string, to: string): Promise<string> {
+  const [data, target] = [resolve(from), resolve(to)];
+  await refuseNewerData(disk, data);
+  const identity = await readIdentity(disk, data);
+  if (!identity) throw noData(data);
+  await checkTarget(data, target);
+  try {
+    await disk.makeDirectory(target);
+    // Of two backups to one folder, this lets only one go on.
+    await fs.writeFile(join(target, UNFINISHED_BACKUP), "", { flag: "wx", mode: 0o600 });
+    await disk.syncDirectory(target);
+  } catch (caught) {
+    throw explainDiskError(caught, target);
+  }
+  try {
+    await copyShards(data, target, identity.clusterId);
+    for (const entry of await fs.readdir(data, { withFileTypes: true })) {
+      const bytes =
+        entry.isFile() && !NOT_COPIED.test(entry.name) && (await readWholeFile(disk, join(data, entry.name)));
+      if (bytes) await writeWholeFile(disk, join(target, entry.name), bytes);
+    }
+    await disk.syncDirectory(target);
+    await disk.remove(join(target, UNFINISHED_BACKUP));
+    await disk.syncDirectory(target);
+    return target;
+  } catch (caught) {
+    for (const path of [
+      identityPath(target),
+      metadataPath(target),
+      join(target, "shards"),
+      join(target, UNFINISHED_BACKUP),
+    ])
+      await fs.rm(path, { recursive: true, force: true }).catch((): void => undefined);
+    throw isDiskFull(caught)
+      ? refusal(target, "its disk is full", "Free some space, or choose another disk.")
+      : explainDiskError(caught, target);
+  }
+}

@@ -1,0 +1,105 @@
+import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
+import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
+import type { Clock } from "../model/clock.js";
+import type { GantryError } from "../model/errors.js";
+import { DEFAULTS } from "../model/limits.js";
+import { silentLogger as logger } from "../model/logger.js";
+import type { Disk } from "../storage/disk.js";
+import type { LogCopy } from "../storage/log-copy.js";
+import { openLogStore } from "../storage/open-log-store.js";
+import { ShardDirectory } from "../storage/shard-directory.js";
+import { diskFull } from "../storage/storage-errors.js";
+import { markLoss } from "./accepted-loss.js";
+import { Compactor } from "./compactor.js";
+import { Duty } from "./duty.js";
+import { rebuildState } from "./rebuild-state.js";
+import { Recovery } from "./recovery.js";
+import type { HeldDefinitions } from "./shard-copy.js";
+import { dropLostTimers } from "./timer-count.js";
+import type { ShardReport } from "./verify-shard.js";
+
+export interface ShardRepair {
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly directory: string;
+  readonly id: number;
+  readonly report: ShardReport;
+  /** What the name server has on this shard. */
+  readonly known: HeldDefinitions;
+  /** Saves a file that is about to go, if it exists. */
+  keep(path: string): Promise<void>;
+  did(text: string): void;
+}
+
+/**
+ * Leaves a stopped shard that has no other copy free of damage. The intact records of damaged segments are carried
+ * forward, as cleaning does it. A repair that is cut short can be run again.
+ */
+export async function repairShard(repair: ShardRepair): Promise<void> {
+  const { disk, clock, directory, id, report, known, keep, did } = repair;
+  if (report.mayReuseOffsets) await markLoss(disk, directory, JumpCause.REPAIR);
+  for (const { file } of report.findings) if (/\.(log|snapshot)$/.test(file)) await keep(file);
+  // They may name damaged records, or be damaged themselves.
+  for (const { file } of report.findings) if (file.endsWith(".index")) await disk.remove(file);
+  if (!report.canOpen) {
+    await rebuildState(new ShardDirectory(disk, directory, id), known, Math.floor(clock.wallMs()), logger);
+    did(`Rebuilt the state of shard ${id} from its log. Its groups start again from their earliest messages.`);
+  }
+  const replayer = new Recovery(id);
+  const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, segmentBytes: DEFAULTS.segmentBytes };
+  const log = await openLogStore({ shard: id, directory, disk, clock, logger, replayer, ...indexing });
+  try {
+    await clearDamage(repair, log, replayer);
+  } finally {
+    await log.close();
+  }
+  if (report.mayReuseOffsets)
+    did(`The offsets of shard ${id} will jump at the next start, past any that lost messages had.`);
+}
+
+async function clearDamage(
+  { clock, directory, keep, did }: ShardRepair,
+  log: LogCopy,
+  { state }: Recovery,
+): Promise<void> {
+  for (const steps = log.check(); !(await steps.next()).done;);
+  const fail = (error: GantryError): void => duty.abandon(error);
+  const parts = { log, state, committed: log.endPosition, clock, logger, segmentBytes: DEFAULTS.segmentBytes, fail };
+  const duty: Duty = new Duty(
+    parts,
+    { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined },
+    () => false,
+  );
+  const { journal, background } = duty.basics;
+  const commit = (position: number): void => {
+    log.markCommitted(position);
+    journal.commit(position);
+  };
+  log.listen({ synced: commit, failed: fail });
+  // A server waits for room. A command must end.
+  background.repeat(250, () =>
+    Promise.resolve(log.spaceShortage && log.freeBytes < 0 ? fail(diskFull(directory)) : undefined),
+  );
+  try {
+    // Any append seals an open segment that is damaged. This one changes nothing else.
+    journal.write([{ case: "progress", value: {} }]);
+    const compactor = new Compactor({
+      ...duty.basics,
+      store: log,
+      retention: { oldestMsOf: () => Promise.resolve(0) },
+    });
+    const damage = log.damage;
+    const hurt = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
+    for (const { file } of damage) await keep(file);
+    for (const segment of hurt) await compactor.evacuate(segment);
+    await dropLostTimers(duty.basics);
+    await journal.committed();
+    for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());
+    for (const { base } of hurt) await log.removeSegment(base);
+    for (const file of new Set(damage.map(({ file }) => file)))
+      did(`Took ${file} out of the log, and carried its intact records forward.`);
+  } finally {
+    background.stop();
+    await background.settled();
+  }
+}
