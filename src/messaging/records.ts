@@ -1,9 +1,7 @@
 /** A record's first byte is its kind: a run of messages (run.ts), or an event in protobuf (records.proto). */
 import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
-import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import { type HeldMessage, type Record, RecordSchema } from "../../gen/gantry/store/v1/records_pb.js";
 import { GantryError } from "../model/errors.js";
-import { DELIMITED, fieldTag } from "../model/wire.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** Of the records and the snapshot's sections. */
@@ -56,13 +54,6 @@ export function decodeEvent(record: Buffer): Event {
   const { event } = fromBinary(RecordSchema, record.subarray(1));
   if (event.case === undefined) throw newerFormat("an event");
   return event;
-}
-
-/** Decodes the record only if it defines a topic. */
-export function definedTopic(record: Buffer): TopicDefinition | undefined {
-  if (record[0] !== EVENT_KIND || record[1] !== fieldTag(RecordSchema.field.topicDefined.number, DELIMITED))
-    return undefined;
-  return decodeEvent(record).value as TopicDefinition;
 }
 
 export function asBuffer(bytes: Uint8Array): Buffer {
