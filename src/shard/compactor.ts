@@ -1,5 +1,6 @@
 import { isLive } from "../messaging/liveness.js";
-import { carriedCopy } from "../messaging/records.js";
+import { carriedCopy, isRun } from "../messaging/records.js";
+import { readRun } from "../messaging/run.js";
 import type { LogStore, SegmentInfo } from "../storage/log-store.js";
 import type { Needs } from "./parts.js";
 import type { Retention } from "./retention.js";
@@ -87,7 +88,7 @@ export class Compactor {
       for (const record of records) liveBytes += record.length;
     });
     // While it is there, a damaged segment can be mended from a backup.
-    if (damagedBytes > 0 && this.mayHaveLostLive(base, estimateBytes)) return this.postpone(base, estimateBytes);
+    if (damagedBytes > 0 && (await this.mayHaveLostLive(base))) return this.postpone(base, estimateBytes);
     if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, store.freeBytes / 2)) {
       return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
     }
@@ -101,10 +102,24 @@ export class Compactor {
     this.deps.journal.write([{ case: "segmentRemoved", value: { base: segment.base, end: segment.end } }]);
   }
 
-  private mayHaveLostLive(base: number, estimateBytes: number): boolean {
-    const { segments, timers, transactions, groups } = this.deps.state;
+  private async mayHaveLostLive(base: number): Promise<boolean> {
+    const { state, store, retention } = this.deps;
+    const { segments, topics, timers, transactions, groups } = state;
+    const uses = segments.bySegment.get(base);
     // Replay counts no runs in a segment that it cannot read.
-    if (estimateBytes > 0 || (!segments.bySegment.has(base) && segments.removed.end <= base)) return true;
+    if (!uses && segments.removed.end <= base) return true;
+    const intactBytes = new Map<string, number>();
+    for await (const items of store.readSegment(base)) {
+      for (const { topicId, record } of items.flatMap((item) =>
+        "record" in item && isRun(item.record) ? readRun(item.record) : [],
+      ))
+        intactBytes.set(topicId, (intactBytes.get(topicId) ?? 0) + record.length);
+    }
+    for (const [topicId, { bytes, newestMs }] of uses ?? []) {
+      const topic = topics.byId.get(topicId);
+      if (topic && bytes > (intactBytes.get(topicId) ?? 0) && newestMs >= (await retention.oldestMsOf(topic)))
+        return true;
+    }
     const holdsOthers =
       timers.hasPending ||
       transactions.size > 0 ||

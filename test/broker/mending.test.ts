@@ -12,8 +12,11 @@ function flipAt({ shard }: Stage, machine: Machine, position: number): void {
   machine.disk.flipBit(path, (position - baseOf(path)) * 8);
 }
 
-function logged({ cluster }: Stage, text: string): string[] {
-  return cluster.logs.filter((line) => line.text.includes(text)).map(({ machine }) => machine);
+/** The other shards fail over too, and may cut a tail for reasons of their own. */
+function logged({ cluster, shard }: Stage, text: string): string[] {
+  const isOurs = ({ directory }: Record<string, unknown>) =>
+    typeof directory !== "string" || directory.endsWith(`/${shard}`);
+  return cluster.logs.filter((line) => line.text.includes(text) && isOurs(line.fields)).map(({ machine }) => machine);
 }
 
 describe("a damaged copy", () => {

@@ -2,7 +2,7 @@ import { createHash } from "node:crypto";
 import fs from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { afterAll, expect } from "vitest";
+import { afterAll, vi } from "vitest";
 import { startServer } from "../../src/app/server.js";
 import { type Client, connect, type Gap, type Message } from "../../src/client/index.js";
 import type { Logger } from "../../src/model/logger.js";
@@ -102,9 +102,10 @@ export async function populate(client: Client, data: string): Promise<string[]> 
   await admin.deleteTopic("scrap");
   for (let index = 0; index < 60; index++)
     await producer.send("orders", { body: body(`order ${index}.`), lookupKeys: ["all"] });
-  await expect
-    .poll(() => fs.readdirSync(data, { recursive: true, encoding: "utf8" }).some((name) => name.endsWith(".removed")))
-    .toBe(true);
+  await vi.waitUntil(
+    () => fs.readdirSync(data, { recursive: true, encoding: "utf8" }).some((name) => name.endsWith(".removed")),
+    30_000,
+  );
   return places((await readAll(client)).messages);
 }
 
