@@ -1,6 +1,6 @@
 // Gets a stopped lone broker's directory going again. Whatever it takes out goes to a folder of its own.
 import { copyFile, link } from "node:fs/promises";
-import { dirname, join, relative, resolve } from "node:path";
+import { basename, dirname, join, relative, resolve } from "node:path";
 import { CopyMark } from "../broker/copy-mark.js";
 import { systemClock as clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
@@ -11,7 +11,7 @@ import { repairShard } from "../shard/repair-shard.js";
 import type { HeldDefinitions } from "../shard/shard-copy.js";
 import { verifyShard } from "../shard/verify-shard.js";
 import { lockDirectory } from "../storage/directory-lock.js";
-import { type Disk, type DiskFile, errorCode, isAbsent, withFile } from "../storage/disk.js";
+import { type Disk, type DiskFile, isAbsent, withFile } from "../storage/disk.js";
 import { nodeDisk } from "../storage/node-disk.js";
 import { ReserveFile } from "../storage/reserve-file.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
@@ -30,6 +30,7 @@ export interface RepairReport {
 class Repair {
   readonly report: RepairReport = { done: [], left: [] };
   private readonly folder: string;
+  private readonly kept: Set<string> = new Set();
 
   constructor(
     private readonly disk: Disk,
@@ -92,17 +93,20 @@ class Repair {
     report.done.push("Kept what is intact of the metadata. The next start rebuilds the rest from the shards.");
   }
 
-  /** A second name takes no room. */
+  /** A second name takes no room, but the last segment is yet to be written to. */
   private async keep(path: string): Promise<void> {
     const { disk } = this;
+    if (this.kept.has(path)) return;
+    this.kept.add(path);
     if (await disk.size(path).then(() => false, isAbsent)) return;
     const target = join(this.folder, relative(this.found.data, path));
     await disk.makeDirectory(dirname(target));
-    await link(path, target).catch(async (caught: unknown): Promise<void> => {
-      if (errorCode(caught) === "EEXIST") return;
+    const copy = async (): Promise<void> => {
       await copyFile(path, target);
       await withFile(disk, target, "durable", (file: DiskFile) => file.sync());
-    });
+    };
+    const lastSegment = (await disk.list(dirname(path))).filter((name) => name.endsWith(".log")).at(-1);
+    await (basename(path) === lastSegment ? copy() : link(path, target).catch(copy));
     await disk.syncDirectory(dirname(target));
     this.report.keptIn = this.folder;
   }

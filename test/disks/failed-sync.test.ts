@@ -20,7 +20,7 @@ test.each(["identity", "metadata", "reserve", "copy", "synced", "\\.log", "\\.in
       expect(error).toMatchObject({ code: "STORAGE_FAILED", message: expect.stringContaining(kind) });
       return start(disk);
     });
-    if (isWrittenLater) disk.failNextSync(new RegExp(kind));
+    if (isWrittenLater) disk.failNext(kind.startsWith("shards") ? "syncDirectory" : "sync", new RegExp(kind));
     const client = connect(node.address);
     const producer = client.producer();
     const confirmed = [];
