@@ -26,7 +26,7 @@ export class Figures {
   }
 }
 
-function formatNumber(value: number): string {
+export function formatNumber(value: number): string {
   return Number.isNaN(value) ? "n/a" : value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
 }
 

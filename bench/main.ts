@@ -1,10 +1,10 @@
 import { mkdirSync, writeFileSync } from "node:fs";
 import { Session } from "node:inspector/promises";
-import { availableParallelism, cpus, totalmem, type } from "node:os";
 import { join, resolve } from "node:path";
-import { Argument, Command, InvalidArgumentError } from "commander";
+import { Argument, Command } from "commander";
 import { Broker } from "./broker.js";
 import { type Figure, Figures, formatFigures } from "./figures.js";
+import { describeMachine, parseCount } from "./options.js";
 import type { Scenario } from "./scenario.js";
 import { append } from "./scenarios/append.js";
 import { ceiling } from "./scenarios/ceiling.js";
@@ -41,11 +41,6 @@ interface Options {
   minutes?: number;
   json?: boolean;
   cpuProf?: string;
-}
-
-function parseCount(text: string): number {
-  if (!/^[1-9]\d?$/.test(text)) throw new InvalidArgumentError("Give a whole number from 1 to 99.");
-  return Number(text);
 }
 
 async function runScenario(name: ScenarioName, rounds: number, options: Options): Promise<Figure[]> {
@@ -99,9 +94,7 @@ async function profile<T>(file: string, work: () => Promise<T>): Promise<T> {
 
 async function main(chosen: ScenarioName[], options: Options): Promise<void> {
   const rounds = options.rounds ?? (options.quick ? 1 : 3);
-  const machine =
-    `${availableParallelism()} cores (${cpus()[0]?.model.trim() ?? "unknown"}), ` +
-    `${Math.round(totalmem() / 2 ** 30)} GiB, ${type()}, Node ${process.version}`;
+  const machine = describeMachine();
   if (!options.json) console.log(`${machine}. Rounds: ${rounds}${options.quick ? ", at the quick scale" : ""}.`);
   const scenarios = [];
   for (const name of chosen.length > 0 ? chosen : USUAL) {
@@ -124,5 +117,6 @@ await new Command("npm run bench --")
   .option("--minutes <n>", "how long soak runs (default: 30; with --quick a minute lasts a second)", parseCount)
   .option("--json", "print one JSON object, with every round's values")
   .option("--cpu-prof <dir>", "write a CPU profile of each broker, and of the client beside it, to this directory")
+  .addHelpText("after", "\nBeside other brokers: npm run bench -- peers --help")
   .action(main)
   .parseAsync();

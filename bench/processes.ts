@@ -3,6 +3,7 @@ import { type ChildProcessWithoutNullStreams, execFileSync, spawn } from "node:c
 import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
+import { createInterface } from "node:readline";
 
 const OUTPUT_CHARACTERS_KEPT = 8192;
 const OUTPUT_WAIT_MS = 120_000;
@@ -33,7 +34,7 @@ export async function withDirectory<T>(use: (directory: string) => Promise<T>): 
   }
 }
 
-/** A Node process. The user's own GANTRY_ variables do not reach it. */
+/** A process, of Node unless another program is named. The user's own GANTRY_ variables do not reach it. */
 export class Child {
   private readonly child: ChildProcessWithoutNullStreams;
   private readonly exited: Promise<void>;
@@ -41,9 +42,11 @@ export class Child {
   /** The end of what it has written there. */
   stderr: string = "";
 
-  constructor(args: readonly string[]) {
+  constructor(args: readonly string[], program: string = process.execPath) {
     const env = Object.fromEntries(Object.entries(process.env).filter(([name]) => !name.startsWith("GANTRY_")));
-    this.child = spawn(process.execPath, args, { env });
+    this.child = spawn(program, args, { env });
+    this.child.on("error", (error: Error) => (this.stderr += error.message));
+    this.child.stdin.on("error", () => undefined);
     children.add(this.child);
     for (const stream of ["stdout", "stderr"] as const) {
       this.child[stream].on("data", (chunk: Buffer) => {
@@ -75,6 +78,19 @@ export class Child {
     return (await this.printed(/listening on (127\.0\.0\.1:\d+)\D/))[1] ?? "";
   }
 
+  get ended(): boolean {
+    return !children.has(this.child);
+  }
+
+  tell(line: string): void {
+    this.child.stdin.write(`${line}\n`);
+  }
+
+  /** What it prints from now on. */
+  lines(): AsyncIterableIterator<string> {
+    return createInterface({ input: this.child.stdout })[Symbol.asyncIterator]();
+  }
+
   freeze(): void {
     this.child.kill("SIGSTOP");
   }
@@ -96,6 +112,17 @@ export class Child {
   /** NaN where the system does not tell. */
   peakResidentMiB(): number {
     return HAS_PROC ? this.statusMiB("VmHWM") : NaN;
+  }
+
+  /** Resident memory without mapped files. Only on Linux. */
+  anonymousMiB(): number {
+    return this.statusMiB("RssAnon");
+  }
+
+  /** What it has read from the disk rather than the page cache. NaN where the system does not tell. */
+  diskReadBytes(): number {
+    const path = `/proc/${this.child.pid}/io`;
+    return existsSync(path) ? Number(/^read_bytes: (\d+)/m.exec(readFileSync(path, "utf8"))?.[1]) : NaN;
   }
 
   /** User and system time of all threads. NaN where the system does not tell. */

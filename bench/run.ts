@@ -18,6 +18,7 @@ for (const file of readdirSync(SOURCE, { recursive: true, encoding: "utf8" })) {
   writeFileSync(target, outputText);
 }
 
-const child = spawn(process.execPath, [join(OUTPUT, "main.js"), ...process.argv.slice(2)], { stdio: "inherit" });
+const main = ["peers", "gateway"].includes(process.argv[2] ?? "") ? "peers/main.js" : "main.js";
+const child = spawn(process.execPath, [join(OUTPUT, main), ...process.argv.slice(2)], { stdio: "inherit" });
 for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => child.kill(signal));
 child.on("exit", (code: number | null) => (process.exitCode = code ?? 1));

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+	"sync"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+const (
+	prefetch         = 8192
+	acknowledgeEvery = 512
+)
+
+type stream struct {
+	socket   *nats.Conn
+	consumer jetstream.Consumer
+}
+
+func createStream(address string, s settings) *stream {
+	socket := must(nats.Connect(address))
+	created := must(must(jetstream.New(socket)).CreateStream(context.Background(), jetstream.StreamConfig{
+		Name: s.topic, Subjects: []string{s.topic + ".*"}, Storage: jetstream.FileStorage,
+	}))
+	return &stream{socket, must(created.CreateConsumer(context.Background(), jetstream.ConsumerConfig{
+		Durable: s.topic, AckPolicy: jetstream.AckAllPolicy, MaxAckPending: -1,
+	}))}
+}
+
+// subscribe returns a function that stops consuming, and returns once all that was received is acknowledged.
+func (s *stream) subscribe(receive func([]byte)) func() {
+	var handling sync.Mutex
+	var last jetstream.Msg
+	count := 0
+	consuming := must(s.consumer.Consume(func(message jetstream.Msg) {
+		handling.Lock()
+		defer handling.Unlock()
+		if count++; count%acknowledgeEvery == 0 {
+			check(last.Ack())
+		}
+		last = message
+		receive(message.Data())
+	}, jetstream.PullMaxMessages(prefetch)))
+	return func() {
+		consuming.Stop()
+		handling.Lock()
+		defer handling.Unlock()
+		check(last.DoubleAck(context.Background()))
+	}
+}
+
+func (s *stream) close() { s.socket.Close() }
+
+type connection struct {
+	socket     *nats.Conn
+	jetStream  jetstream.JetStream
+	subjects   []string
+	unanswered chan jetstream.PubAckFuture
+}
+
+func connect(address string, s settings) *connection {
+	window := max(1, s.inFlight/s.connections)
+	c := &connection{socket: must(nats.Connect(address)), unanswered: make(chan jetstream.PubAckFuture, window)}
+	c.jetStream = must(jetstream.New(c.socket, jetstream.WithPublishAsyncMaxPending(2*window)))
+	// Keys are spread over as many subjects as the others have queues.
+	for index := range max(1, min(s.keys, s.queues)) {
+		c.subjects = append(c.subjects, fmt.Sprintf("%s.%d", s.topic, index))
+	}
+	return c
+}
+
+func (c *connection) send(body []byte, number int) {
+	if len(c.unanswered) == cap(c.unanswered) {
+		c.awaitOldest()
+	}
+	// A retry would read the body again, after it has been reused.
+	c.unanswered <- must(c.jetStream.PublishAsync(c.subjects[number%len(c.subjects)], body, jetstream.WithRetryAttempts(0)))
+}
+
+func (c *connection) awaitOldest() {
+	future := <-c.unanswered
+	select {
+	case <-future.Ok():
+	case err := <-future.Err():
+		log.Fatal(err)
+	}
+}
+
+func (c *connection) awaitAcknowledgements() {
+	for len(c.unanswered) > 0 {
+		c.awaitOldest()
+	}
+}
+
+func (c *connection) close() { c.socket.Close() }

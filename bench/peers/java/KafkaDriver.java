@@ -1,0 +1,169 @@
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.ArrayBlockingQueue;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.ExecutionException;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Semaphore;
+import java.util.stream.Collectors;
+import java.util.stream.IntStream;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.NewPartitions;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.consumer.CloseOptions;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.producer.Callback;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.errors.RetriableException;
+import org.apache.kafka.common.errors.WakeupException;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.ByteArraySerializer;
+
+/** Kafka's Java client. The argument is the broker's address. */
+public final class KafkaDriver implements Load.Client {
+  private final String address;
+  private final Admin admin;
+
+  private KafkaDriver(String address) {
+    this.address = address;
+    admin = Admin.create(config());
+  }
+
+  public static void main(String[] arguments) throws Exception {
+    Load.serve(new KafkaDriver(arguments[0]));
+  }
+
+  private Map<String, Object> config() {
+    return new HashMap<>(Map.of("bootstrap.servers", address, "send.buffer.bytes", -1, "receive.buffer.bytes", -1));
+  }
+
+  private static List<TopicPartition> partitions(Settings settings) {
+    return IntStream.range(0, settings.queues()).mapToObj(index -> new TopicPartition(settings.topic(), index)).toList();
+  }
+
+  @Override
+  public void createTopic(Settings settings) throws Exception {
+    // One request can make at most 10,000 metadata records, and the topic itself is one of them.
+    int first = Math.min(settings.queues(), 5000);
+    admin.createTopics(List.of(new NewTopic(settings.topic(), first, (short) 1))).all().get();
+    if (first < settings.queues()) {
+      var all = NewPartitions.increaseTo(settings.queues());
+      admin.createPartitions(Map.of(settings.topic(), all)).all().get();
+    }
+    // Each partition answers once its files exist.
+    var ends = partitions(settings).stream().collect(Collectors.toMap(partition -> partition, partition -> OffsetSpec.latest()));
+    for (; ; Thread.sleep(100)) {
+      try {
+        admin.listOffsets(ends).all().get();
+        return;
+      } catch (ExecutionException error) {
+        if (!(error.getCause() instanceof RetriableException)) throw error;
+      }
+    }
+  }
+
+  private KafkaProducer<byte[], byte[]> producer(Settings settings, Map<String, Object> more) {
+    Map<String, Object> config = config();
+    boolean fullLoad = settings.rate() == 0 && settings.inFlight() > 1 && !settings.transactions();
+    config.put("linger.ms", fullLoad ? 1 : 0);
+    // A batch takes its whole size from the buffer, however little it holds.
+    config.put("batch.size", settings.queues() > 100 ? 4096 : settings.window() < 100 ? 65536 : 262144);
+    config.put("buffer.memory", 256L * 1024 * 1024);
+    config.put("max.request.size", 4 * 1024 * 1024);
+    config.putAll(more);
+    var producer = new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer());
+    producer.partitionsFor(settings.topic());
+    return producer;
+  }
+
+  @Override
+  public Load.Connection connect(Settings settings, Semaphore window) {
+    if (settings.transactions()) return connectForTransactions(settings, window);
+    var producer = producer(settings, Map.of());
+    byte[][] keys = IntStream.range(0, settings.keys()).mapToObj(key -> ("key-" + key).getBytes()).toArray(byte[][]::new);
+    Callback acknowledged = (metadata, error) -> {
+      if (error != null) Load.fail(error);
+      window.release();
+    };
+    return new Load.Connection() {
+      public void send(byte[] body, int key) {
+        producer.send(new ProducerRecord<>(settings.topic(), key < 0 ? null : keys[key], body), acknowledged);
+      }
+
+      public void close() {
+        producer.close();
+      }
+    };
+  }
+
+  /** A producer has one transaction at a time, so there is a producer for each that is in flight. */
+  private Load.Connection connectForTransactions(Settings settings, Semaphore window) {
+    BlockingQueue<KafkaProducer<byte[], byte[]>> idle = new ArrayBlockingQueue<>(settings.window());
+    ExecutorService threads = Executors.newFixedThreadPool(settings.window());
+    for (int index = 0; index < settings.window(); index++) {
+      Map<String, Object> config = Map.of("transactional.id", settings.topic() + index, "retry.backoff.ms", 5);
+      window.acquireUninterruptibly();
+      threads.execute(() -> {
+        var producer = producer(settings, config);
+        producer.initTransactions();
+        idle.add(producer);
+        window.release();
+      });
+    }
+    window.acquireUninterruptibly(settings.window());
+    window.release(settings.window());
+    return new Load.Connection() {
+      public void send(byte[] body, int key) {
+        var record = new ProducerRecord<byte[], byte[]>(settings.topic(), body.clone());
+        threads.execute(() -> {
+          var producer = idle.remove();
+          producer.beginTransaction();
+          producer.send(record);
+          producer.commitTransaction();
+          idle.add(producer);
+          window.release();
+        });
+      }
+
+      public void close() {
+        new ArrayList<>(idle).forEach(KafkaProducer::close);
+        threads.shutdown();
+      }
+    };
+  }
+
+  @Override
+  public Load.Subscription subscribe(Settings settings, Ledger ledger) {
+    Map<String, Object> config = config();
+    config.put("group.id", settings.topic());
+    config.put("auto.offset.reset", "earliest");
+    config.put("max.poll.records", 8192);
+    if (settings.transactions()) config.put("isolation.level", "read_committed");
+    var consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
+    consumer.assign(partitions(settings));
+    Thread polling = Load.start(() -> {
+      try {
+        while (true) for (var record : consumer.poll(Duration.ofSeconds(1))) ledger.receive(record.value());
+      } catch (WakeupException stopped) {
+        consumer.commitSync();
+      }
+    });
+    return new Load.Subscription() {
+      public void settle() throws InterruptedException {
+        consumer.wakeup();
+        polling.join();
+      }
+
+      public void close() {
+        consumer.close(CloseOptions.timeout(Duration.ZERO));
+      }
+    };
+  }
+}

@@ -1,0 +1,29 @@
+import java.util.HashMap;
+import java.util.Map;
+
+/** What `open` says about a workload. */
+record Settings(
+    String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions) {
+
+  static Settings parse(String[] words) {
+    Map<String, String> fields = new HashMap<>();
+    for (int index = 1; index < words.length; index++) {
+      String[] pair = words[index].split("=");
+      fields.put(pair[0], pair[1]);
+    }
+    return new Settings(
+        fields.get("topic"),
+        Integer.parseInt(fields.get("queues")),
+        Integer.parseInt(fields.get("bodyBytes")),
+        Integer.parseInt(fields.get("keys")),
+        Integer.parseInt(fields.get("inFlight")),
+        Integer.parseInt(fields.get("connections")),
+        Integer.parseInt(fields.get("rate")),
+        Boolean.parseBoolean(fields.get("transactions")));
+  }
+
+  /** How many sends one connection may have unanswered. */
+  int window() {
+    return Math.max(1, inFlight / connections);
+  }
+}

@@ -1,0 +1,123 @@
+// The steps of ../driver.ts, for any Node client.
+import { createInterface } from "node:readline";
+import { setTimeout as sleep } from "node:timers/promises";
+import type { Outcome, Step } from "../driver.js";
+import type { Settings } from "../workloads.js";
+import { fail, Ledger } from "./ledger.js";
+
+const PROBES = 64;
+
+export interface Connection {
+  /** The body is valid only during the call. An unkeyed message has the key -1. */
+  send(body: Buffer, key: number): Promise<unknown>;
+  close(): Promise<unknown>;
+}
+
+export interface Client {
+  createTopic(settings: Settings): Promise<void>;
+  connect(settings: Settings): Promise<Connection>;
+  /** The result stops consuming, and resolves once all that was received is acknowledged. */
+  subscribe(settings: Settings, ledger: Ledger): Promise<() => Promise<void>>;
+}
+
+class Load {
+  readonly connections: Connection[];
+  private readonly client: Client;
+  private readonly settings: Settings;
+  private readonly ledger: Ledger;
+
+  constructor(client: Client, settings: Settings, connections: Connection[]) {
+    this.client = client;
+    this.settings = settings;
+    this.connections = connections;
+    this.ledger = new Ledger(settings);
+  }
+
+  async step(name: Step, ms: number, messagesMax: number): Promise<Outcome> {
+    const { ledger, settings } = this;
+    ledger.beginStep();
+    const backlog = ledger.backlogLeft;
+    const settle = name === "send" ? undefined : await this.client.subscribe(settings, ledger);
+    if (name === "both") {
+      const end = ledger.sent + PROBES;
+      await this.send(() => ledger.sent < end, false);
+      await this.allReceived();
+    }
+
+    const [first, startMs] = [ledger.sent, performance.now()];
+    const paced = settings.rate > 0 && settle !== undefined;
+    if (paced) ledger.paceFrom(startMs);
+    if (name === "catch-up") await this.send(() => ledger.backlogLeft > 0, paced);
+    else if (paced) await this.send(() => ledger.sent - first < (settings.rate * ms) / 1000, true);
+    else if (name !== "consume") {
+      let inTime = true;
+      const timer = setTimeout(() => (inTime = false), ms);
+      await this.send(() => inTime && ledger.sent - first < messagesMax, false);
+      clearTimeout(timer);
+    }
+    if (settle) await this.allReceived().then(settle);
+
+    const endMs = name === "catch-up" ? ledger.backlogDoneMs : performance.now();
+    const drains = name === "consume" || name === "catch-up";
+    return {
+      messages: drains ? backlog : ledger.sent - first,
+      seconds: (endMs - (drains ? ledger.firstMs : startMs)) / 1000,
+      redelivered: ledger.redelivered,
+      latenciesUs: ledger.latenciesUs,
+    };
+  }
+
+  private async allReceived(): Promise<void> {
+    while (this.ledger.received < this.ledger.sent) await sleep(1);
+  }
+
+  /** Resolves once every send is acknowledged. */
+  private async send(more: () => boolean, paced: boolean): Promise<void> {
+    const { ledger } = this;
+    const { keys, inFlight, connections } = this.settings;
+    const window = Math.max(1, Math.floor(inFlight / connections));
+    const sendAll = (connection: Connection): Promise<void> =>
+      new Promise((resolve) => {
+        let unanswered = 0;
+        let timer: NodeJS.Timeout | undefined;
+        const answered = (): void => {
+          unanswered--;
+          if (!timer) fill();
+        };
+        const fill = (): void => {
+          timer = undefined;
+          for (; unanswered < window && more(); unanswered++) {
+            if (paced && ledger.dueMs(ledger.sent) > performance.now()) return void (timer = setTimeout(fill, 1));
+            const number = ledger.sent++;
+            connection.send(ledger.payloads.bodyOf(number), keys > 0 ? number % keys : -1).then(answered, fail);
+          }
+          if (unanswered === 0) resolve();
+        };
+        fill();
+      });
+    await Promise.all(this.connections.map(sendAll));
+  }
+}
+
+async function open(client: Client, words: string[]): Promise<Load> {
+  const fields = words.map((word) => word.split("=") as [string, string]);
+  const entries = fields.map(([name, text]) => [name, name === "topic" ? text : JSON.parse(text)]);
+  const settings = Object.fromEntries(entries) as Settings;
+  await client.createTopic(settings);
+  const connections = await Promise.all(Array.from({ length: settings.connections }, () => client.connect(settings)));
+  return new Load(client, settings, connections);
+}
+
+export async function serve(client: Client): Promise<void> {
+  process.on("uncaughtException", fail);
+  let load: Load | undefined;
+  for await (const line of createInterface({ input: process.stdin })) {
+    const [command, ...words] = line.split(" ");
+    let reply: Outcome | undefined;
+    if (command === "open") load = await open(client, words);
+    else if (command === "close") await Promise.all(load?.connections.map((connection) => connection.close()) ?? []);
+    else reply = await load?.step(command as Step, Number(words[0]), Number(words[1]));
+    console.log(JSON.stringify(reply ?? {}));
+  }
+  process.exit();
+}

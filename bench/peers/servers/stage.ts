@@ -1,0 +1,83 @@
+// What the systems share to start their processes. The network namespace is theirs alone, so ports are fixed.
+import { writeFileSync } from "node:fs";
+import { connect } from "node:net";
+import { join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Child } from "../../processes.js";
+import type { JavaPart } from "../install.js";
+
+export const HOST = "127.0.0.1";
+const START_MS_MAX = 120_000;
+
+/** A system that takes calls. */
+export interface Running {
+  /** The processes that store messages. A name server of its own is left out. */
+  brokers: Child[];
+  startDriver(): Child;
+  /** For a client that cannot create a topic. */
+  createTopics?(names: string[]): Promise<void>;
+}
+
+export type Use = (running: Running) => Promise<void>;
+
+/** A scratch directory, and the processes that end with it. */
+export class Stage {
+  readonly cache: string;
+  readonly directory: string;
+  /** When the first server was started. */
+  startedMs: number = performance.now();
+  private readonly children: Child[] = [];
+
+  constructor(cache: string, directory: string) {
+    this.cache = cache;
+    this.directory = directory;
+  }
+
+  start(args: readonly string[], program?: string): Child {
+    const child = new Child(args, program);
+    this.children.push(child);
+    return child;
+  }
+
+  java(part: JavaPart, heap: string, args: readonly string[]): Child {
+    const classPath = `${join(this.cache, part, "classes")}:${join(this.cache, part, "jars/*")}`;
+    const folders = ["user.home", "java.io.tmpdir", "rocketmq.home.dir"].map((name) => `-D${name}=${this.directory}`);
+    const opened = ["java.nio", "sun.nio.ch", "jdk.internal.misc", "jdk.internal.ref"];
+    const modules = opened.map((name) => `--add-opens=java.base/${name}=ALL-UNNAMED`);
+    const memory = [`-Xms${heap}`, `-Xmx${heap}`, "-XX:-UsePerfData"];
+    return this.start([...memory, ...modules, ...folders, "-cp", classPath, ...args], "java");
+  }
+
+  /** A client needs throughput more than short pauses, and the parallel collector takes less from the broker's cores. */
+  javaDriver(part: JavaPart, args: readonly string[]): Child {
+    return this.java(part, "2g", ["-XX:+UseParallelGC", ...args]);
+  }
+
+  write(name: string, text: string): string {
+    const path = join(this.directory, name);
+    writeFileSync(path, text);
+    return path;
+  }
+
+  properties(name: string, values: Record<string, string | number | boolean>): string {
+    const lines = Object.entries(values).map(([key, value]) => `${key}=${value}\n`);
+    return this.write(`${name}.properties`, lines.join(""));
+  }
+
+  async end(): Promise<void> {
+    await Promise.all(this.children.map((child) => child.end("SIGKILL")));
+  }
+}
+
+export async function accepting(server: Child, port: number): Promise<void> {
+  for (const deadlineMs = performance.now() + START_MS_MAX; performance.now() < deadlineMs; await sleep(20)) {
+    if (server.ended) break;
+    const socket = connect(port, HOST);
+    const open = await new Promise((resolve) =>
+      socket.on("connect", () => resolve(true)).on("error", () => resolve(0)),
+    );
+    socket.destroy();
+    if (open) return;
+  }
+  throw new Error(`The server never opened port ${port}. Its log ends:\n${server.stderr}`);
+}
