@@ -120,6 +120,11 @@ export class Broker {
     return this.replicas.get(id)?.reader(topic);
   }
 
+  /** The copies that are open, by shard. */
+  copies(): Map<number, ShardCopy> {
+    return new Map([...this.replicas].flatMap(([id, { copy }]) => (copy ? [[id, copy]] : [])));
+  }
+
   reports(): CopyReport[] {
     return [...this.replicas.values()].map((replica: Replica): CopyReport => replica.report());
   }

@@ -7,9 +7,11 @@ import type { RecordRef } from "../storage/log-store.js";
 import { Background } from "./background.js";
 import { Journal, type Writer } from "./journal.js";
 import { LogReader } from "./log-reader.js";
+import type { ShardMeasures } from "./measures.js";
 import type { Needs } from "./parts.js";
 import { Snapshots } from "./snapshots.js";
 import { Sweeper } from "./sweeper.js";
+import { Tally } from "./tally.js";
 
 const SWEEP_INTERVAL_MS = 1000;
 
@@ -25,14 +27,17 @@ export interface DutyParts {
 
 /** One stretch of leading or following: a journal, and the upkeep that every copy does for itself. */
 export class Duty {
-  readonly basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">;
+  readonly basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "tally">;
   readonly snapshots: Snapshots;
   /** Ends the streams that the journal does not know of. */
   endStreams: (error: GantryError) => void = () => undefined;
+  /** Set once a leader takes calls. */
+  measure: (() => Promise<ShardMeasures>) | undefined;
 
   constructor(parts: DutyParts, writer: Writer | undefined, mayRemove: () => boolean) {
     const { log, state, committed, clock, logger, segmentBytes } = parts;
-    const journal = new Journal(log, state, committed, writer);
+    const tally = new Tally(state);
+    const journal = new Journal(log, state, committed, writer, tally);
     const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
     const reader = new LogReader({
       scan: log.scan.bind(log),
@@ -44,7 +49,7 @@ export class Duty {
         return records;
       },
     });
-    this.basics = { state, journal, background, clock, logger, reader };
+    this.basics = { state, journal, background, clock, logger, reader, tally };
     const snapshots = (this.snapshots = new Snapshots({ ...this.basics, store: log, segmentBytes }));
     const sweeper = new Sweeper({ ...this.basics, store: log, snapshots, mayRemove });
     background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());

@@ -5,6 +5,7 @@ import type { QueueState } from "../messaging/topics.js";
 import { GantryError, invariant } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
 import type { LogCopy } from "../storage/log-copy.js";
+import type { Tally } from "./tally.js";
 import { Waiters } from "./waiters.js";
 
 /** Follows a topic's committed growth. */
@@ -48,13 +49,15 @@ export class Journal {
   private readonly store: Pick<LogCopy, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
   private readonly state: ShardState;
   private readonly writer: Writer | undefined;
+  private readonly tally: Tally;
   private readonly publications: Fifo<Publication> = new Fifo();
   private readonly waiters: Waiters = new Waiters();
   private readonly syncWaiters: Waiters = new Waiters();
   private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
 
   /** A follower's journal has no writer. */
-  constructor(store: Journal["store"], state: ShardState, committedPosition: number, writer?: Writer) {
+  constructor(store: Journal["store"], state: ShardState, committedPosition: number, writer: Writer | undefined, tally: Tally) {
+    this.tally = tally;
     this.store = store;
     this.state = state;
     this.committedPosition = committedPosition;
@@ -162,12 +165,14 @@ export class Journal {
     this.recordCount++;
     if (!event) {
       const added = this.state.apply(record, segment);
-      if (added)
-        this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
+      if (!added) return;
+      this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
+      this.tally.countRun(added.run);
       return;
     }
     const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
     this.state.applyEvent(event);
+    this.tally.countEvent(event);
     if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
     if (event.case === "offsetsJumped") {
       const { topicId, next } = event.value;

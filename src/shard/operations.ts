@@ -7,6 +7,7 @@ import { Compactor } from "./compactor.js";
 import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./dead-letters.js";
 import { Definitions, type OpenGroup } from "./definitions.js";
 import { Lookup } from "./lookup.js";
+import { measureShard, type ShardMeasures } from "./measures.js";
 import { Memberships } from "./memberships.js";
 import type { Needs } from "./parts.js";
 import { resolvePosition } from "./positions.js";
@@ -25,11 +26,12 @@ export interface Operations {
   readonly api: ShardApi;
   /** Ends the streams that the journal does not know of. */
   endStreams(error: GantryError): void;
+  measure(): Promise<ShardMeasures>;
 }
 
 /** Wires a leader's parts together, and starts their background work. */
 export function startOperations(
-  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger">,
+  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "tally">,
   store: LogStore,
   serials: Serials,
   holders: SpaceHolders,
@@ -135,5 +137,5 @@ export function startOperations(
         return resolvePosition(reader, topic, topic.ownQueues, at);
       }),
   };
-  return { api, endStreams: (error: GantryError): void => checkBacks.endAll(error) };
+  return { api, endStreams: (error: GantryError): void => checkBacks.endAll(error), measure: () => measureShard(withMembers) };
 }

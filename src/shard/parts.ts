@@ -4,6 +4,7 @@ import type { Logger } from "../model/logger.js";
 import type { Background } from "./background.js";
 import type { Journal } from "./journal.js";
 import type { LogReader } from "./log-reader.js";
+import type { Tally } from "./tally.js";
 
 interface Basics {
   readonly state: ShardState;
@@ -12,6 +13,7 @@ interface Basics {
   readonly background: Background;
   readonly clock: Clock;
   readonly logger: Logger;
+  readonly tally: Tally;
 }
 
 /** Each part of a shard names the few basics that it needs. */

@@ -47,7 +47,7 @@ interface Sorted {
 
 /** Stores batches of messages: plain, delayed or half. */
 export class Sender {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock"> & {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "tally"> & {
     definitions: Pick<Definitions, "topic">;
     store: Pick<LogStore, "spaceShortage">;
     serials: Serials;
@@ -64,8 +64,11 @@ export class Sender {
   }
 
   async send(batch: SendBatch): Promise<SendOutcome[]> {
+    const { clock, tally } = this.deps;
+    const startedMs = clock.monotonicMs();
     const { outcomes, committed } = await this.turns.run(() => this.admit(batch));
     await committed;
+    tally.sends.add(clock.monotonicMs() - startedMs);
     return outcomes ?? firstOutcomes(this.deps, batch);
   }
 

@@ -16,6 +16,7 @@ import { explainDiskError } from "../storage/storage-errors.js";
 import { epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
 import { Duty, type DutyParts } from "./duty.js";
 import type { Writer } from "./journal.js";
+import type { ShardMeasures } from "./measures.js";
 import { startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./sender.js";
@@ -118,6 +119,11 @@ export class ShardCopy {
     };
   }
 
+  /** Undefined unless it leads. */
+  measure(): Promise<ShardMeasures> | undefined {
+    return this.duty?.measure?.();
+  }
+
   commit(position: number): void {
     if (position <= this.committed || this.failure) return;
     this.committed = position;
@@ -141,8 +147,9 @@ export class ShardCopy {
     if (this.loss !== undefined) await this.forgetLoss();
     if (journal.stopped) throw journal.stopped;
     const states = (): ShardState[] => (this.options.neighbours?.() ?? [this]).map(({ state }) => state);
-    const { api, endStreams } = startOperations(duty.basics, this.log, this.serials, new SpaceHolders(states, clock));
+    const { api, endStreams, measure } = startOperations(duty.basics, this.log, this.serials, new SpaceHolders(states, clock));
     duty.endStreams = endStreams;
+    duty.measure = measure;
     return api;
   }
 

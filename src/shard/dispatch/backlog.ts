@@ -7,6 +7,7 @@ import { ProgressDraft, type QueueDraft } from "../../messaging/progress-draft.j
 import { afterSetback, isSequenced, type Setback } from "../../messaging/retry-policy.js";
 import { detach, type StoredMessage } from "../../messaging/run.js";
 import type { Needs } from "../parts.js";
+import type { GroupCounts } from "../tally.js";
 import { Entry, type Parking, Sequence } from "./entry.js";
 import type { Feed } from "./feed.js";
 
@@ -42,7 +43,8 @@ export class Backlog {
   /** How many times an entry has been listed. */
   offers: number = 0;
   private waitingCount: number = 0;
-  private readonly deps: Needs<"journal" | "clock"> & { budgetBytes(): number };
+  private readonly deps: Needs<"journal" | "clock" | "tally"> & { budgetBytes(): number };
+  private readonly counts: GroupCounts;
   private readonly subscription: Subscription;
   private readonly listener: BacklogListener;
   private readonly draft: ProgressDraft;
@@ -52,6 +54,7 @@ export class Backlog {
     this.deps = deps;
     this.subscription = subscription;
     this.listener = listener;
+    this.counts = deps.tally.ofGroup(subscription.group);
     this.draft = new ProgressDraft(subscription.group.id, subscription.member);
   }
 
@@ -176,6 +179,7 @@ export class Backlog {
   /** The entry's member has acknowledged it. It is first in its sequence. */
   acknowledge(entry: Entry): void {
     const member = entry.member!;
+    this.counts.acknowledged++;
     member.takeBack(entry, "settled");
     if (entry.next?.member) member.heads++;
     this.settle(entry);
@@ -192,6 +196,7 @@ export class Backlog {
       setback,
       this.deps.clock.wallMs(),
     );
+    this.counts.failed++;
     this.takeBack(entry, how);
     if (!entry.failure) this.pass(entry);
     if (!lost) this.trust(entry);

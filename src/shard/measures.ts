@@ -1,0 +1,54 @@
+/** What a leader knows of its shard, for monitoring. It waits for no commit, so it works while replication is stuck. */
+import type { GroupStatus } from "../../gen/gantry/v1/group_pb.js";
+import type { TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
+import { isParked } from "../messaging/transactions.js";
+import type { Durations } from "../model/durations.js";
+import type { Memberships } from "./memberships.js";
+import type { Needs } from "./parts.js";
+import { describeGroup, describeTopic } from "./reports.js";
+import type { GroupCounts, TopicCounts } from "./tally.js";
+
+/** The most topics, and the most groups, that one shard gives figures for: each adds series to the monitoring system. */
+export const MEASURED_MAX = 1000;
+
+export interface TopicMeasures {
+  readonly topic: string;
+  readonly counts: TopicCounts;
+  readonly status: TopicStatus;
+}
+
+export interface GroupMeasures {
+  readonly topic: string;
+  readonly group: string;
+  readonly counts: GroupCounts;
+  readonly status: GroupStatus;
+}
+
+export interface ShardMeasures {
+  readonly sends: Durations;
+  readonly parked: number;
+  readonly topics: TopicMeasures[];
+  readonly groups: GroupMeasures[];
+  /** The topics and groups past the limit: the newest. */
+  readonly omitted: number;
+}
+
+export async function measureShard(
+  deps: Needs<"state" | "reader" | "tally"> & { memberships: Pick<Memberships, "dispatcherOf"> },
+): Promise<ShardMeasures> {
+  const { state, tally } = deps;
+  const beyond = (count: number): number => Math.max(0, count - MEASURED_MAX);
+  const topics = [...state.topics.byId.values()]
+    .slice(0, MEASURED_MAX)
+    .map((topic) => ({ topic: topic.name, counts: tally.ofTopic(topic), status: describeTopic(state, topic) }));
+  const groups: GroupMeasures[] = [];
+  for (const group of [...state.groups.byId.values()].slice(0, MEASURED_MAX)) {
+    const topic = state.topics.byId.get(group.topicId);
+    if (!topic) continue;
+    const status = await describeGroup(deps, { topic, group });
+    groups.push({ topic: topic.name, group: group.settings.name, counts: tally.ofGroup(group), status });
+  }
+  const parked = [...state.transactions.all()].filter(isParked).length;
+  const omitted = beyond(state.topics.byId.size) + beyond(state.groups.byId.size);
+  return { sends: tally.sends, parked, topics, groups, omitted };
+}

@@ -1,0 +1,58 @@
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
+import type { GroupState } from "../messaging/groups.js";
+import type { Event } from "../messaging/records.js";
+import type { Run } from "../messaging/run.js";
+import type { ShardState } from "../messaging/shard-state.js";
+import type { TopicState } from "../messaging/topics.js";
+import { Durations } from "../model/durations.js";
+
+const STEPS = { [Outcome.UNSPECIFIED]: "prepared", [Outcome.COMMIT]: "committed", [Outcome.ROLLBACK]: "rolledBack" } as const;
+
+export class TopicCounts {
+  /** Messages that took an offset, and their bytes. */
+  enqueued: number = 0;
+  enqueuedBytes: number = 0;
+  prepared: number = 0;
+  committed: number = 0;
+  rolledBack: number = 0;
+}
+
+export class GroupCounts {
+  acknowledged: number = 0;
+  failed: number = 0;
+  buried: number = 0;
+}
+
+/** What a shard has done since this leader took over. A topic's or group's counts go when it goes. */
+export class Tally {
+  /** From a batch's arrival to its answer. */
+  readonly sends: Durations = new Durations();
+  private readonly topics: WeakMap<TopicState, TopicCounts> = new WeakMap();
+  private readonly groups: WeakMap<GroupState, GroupCounts> = new WeakMap();
+
+  constructor(private readonly state: Pick<ShardState, "topics" | "groups">) {}
+
+  countRun({ topicId, count, record }: Run): void {
+    const counts = this.ofTopic(this.state.topics.byId.get(topicId)!);
+    counts.enqueued += count;
+    counts.enqueuedBytes += record.length;
+  }
+
+  countEvent({ case: kind, value }: Event): void {
+    if (kind === "transactionStep") {
+      const topic = this.state.topics.byId.get(value.topicId);
+      if (topic) this.ofTopic(topic)[STEPS[value.outcome]]++;
+    } else if (kind === "deadLetter") {
+      const group = this.state.groups.byId.get(value.groupId);
+      if (group) this.ofGroup(group).buried++;
+    }
+  }
+
+  ofTopic(topic: TopicState): TopicCounts {
+    return this.topics.get(topic) ?? this.topics.set(topic, new TopicCounts()).get(topic)!;
+  }
+
+  ofGroup(group: GroupState): GroupCounts {
+    return this.groups.get(group) ?? this.groups.set(group, new GroupCounts()).get(group)!;
+  }
+}
