@@ -1,0 +1,47 @@
+import type { MetricsSource } from "../http/metrics.js";
+import { type Clock, systemClock, type Timer } from "../model/clock.js";
+import { Durations } from "../model/durations.js";
+import type { Disk } from "../storage/disk.js";
+import { timedDisk } from "../storage/timed-disk.js";
+
+const PROBE_MS = 100;
+
+/** What a process measures of itself from its start, and the way to the rest of its metrics. */
+export class Monitor {
+  /** Use it in place of the disk that was given. */
+  readonly disk: Disk;
+  private readonly syncs: Durations = new Durations();
+  private readonly eventLoopDelays: Durations = new Durations();
+  private probe: Timer | undefined;
+  private scraping: Promise<string> | undefined;
+
+  constructor(
+    disk: Disk,
+    private readonly data: string,
+    private readonly clock: Clock = systemClock,
+  ) {
+    this.disk = timedDisk(disk, clock, this.syncs);
+    this.startProbe();
+  }
+
+  /** Scrapes that overlap share one answer, so that many of them cost no more than one. */
+  scrape(parts: Pick<MetricsSource, "directory" | "broker">): Promise<string> {
+    const { syncs, eventLoopDelays, disk, data } = this;
+    const source = { ...parts, syncs, eventLoopDelays, freeBytes: (): Promise<number> => disk.freeBytes(data) };
+    return (this.scraping ??= import("../http/metrics.js")
+      .then(({ renderMetrics }): Promise<string> => renderMetrics(source))
+      .finally((): void => (this.scraping = undefined)));
+  }
+
+  close(): void {
+    this.probe?.cancel();
+  }
+
+  private startProbe(): void {
+    const dueMs = this.clock.monotonicMs() + PROBE_MS;
+    this.probe = this.clock.after(PROBE_MS, (): void => {
+      this.eventLoopDelays.add(Math.max(0, this.clock.monotonicMs() - dueMs));
+      this.startProbe();
+    });
+  }
+}
