@@ -1,0 +1,25 @@
+# For the Compose file and the Kubernetes manifests: Debian's etcd, which is the one that Gantry is tested with.
+FROM debian:bookworm-slim AS etcd
+RUN apt-get update && apt-get install -y --no-install-recommends etcd-server && rm -rf /var/lib/apt/lists/*
+RUN install -d -o 1000 -g 1000 -m 700 /data
+USER 1000
+ENTRYPOINT ["etcd"]
+
+FROM node:20-bookworm-slim AS build
+WORKDIR /build
+COPY . .
+RUN npm ci --ignore-scripts && npm run build && npm ci --ignore-scripts --omit=dev
+
+FROM node:20-bookworm-slim AS gantry
+WORKDIR /opt/gantry
+COPY --from=build /build/package.json ./package.json
+COPY --from=build /build/node_modules ./node_modules
+COPY --from=build /build/dist ./dist
+RUN ln -s /opt/gantry/dist/src/cli/main.js /usr/local/bin/gantry && install -d -o 1000 -g 1000 -m 700 /data
+USER 1000
+ENV GANTRY_DATA=/data GANTRY_LISTEN=0.0.0.0:7440
+VOLUME /data
+EXPOSE 7440 7441
+HEALTHCHECK CMD ["node", "-e", "require('net').connect(7441, '127.0.0.1', () => process.exit())"]
+ENTRYPOINT ["gantry"]
+CMD ["serve", "--cluster-key", "/data/gantry.key"]
