@@ -8,6 +8,7 @@ import type { Disk } from "../storage/disk.js";
 import { ReserveFile } from "../storage/reserve-file.js";
 import { prepareDirectory } from "./data-directory.js";
 import { refuseNewerData } from "./format-check.js";
+import { Monitor } from "./monitor.js";
 import { Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
@@ -45,6 +46,8 @@ export interface Site {
   readonly listener: Listener;
   readonly security: Security;
   readonly front: HttpFront | undefined;
+  /** Only with an HTTP port, without which nobody could read it. */
+  readonly monitor: Monitor | undefined;
   readonly data: string;
   readonly logger: Logger;
   /** Cleanups run last first. */
@@ -78,16 +81,18 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     cleanups.push((): void => listener.close());
     const front = await HttpFront.open(options, logger, security);
     cleanups.push((): void => front?.close());
+    const monitor = front && new Monitor(disk, data);
+    cleanups.push((): void => monitor?.close());
     if (data) {
       await prepareDirectory(disk, data);
       await refuseNewerData(disk, data);
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    const reserve = data ? new ReserveFile(disk, data, options.clock, logger) : undefined;
+    const reserve = data ? new ReserveFile(monitor?.disk ?? disk, data, options.clock, logger) : undefined;
     cleanups.push(() => reserve?.close());
     const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
-    await wire({ disk: reserve?.disk ?? disk, listener, front, security, data, logger, onClose });
+    await wire({ disk: reserve?.disk ?? disk, listener, front, monitor, security, data, logger, onClose });
     await reserve?.keepFilled();
     let closing: Promise<void> | undefined;
     return {

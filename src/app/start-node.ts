@@ -14,6 +14,7 @@ import { GrpcNetwork, linkService } from "../peers/grpc-network.js";
 import { parseAddress } from "../rpc/address.js";
 import { healthService } from "../rpc/health.js";
 import { RpcServer } from "../rpc/rpc-server.js";
+import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServiceImplementation } from "../rpc/service.js";
 import type { EtcdSettings } from "./etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
@@ -84,7 +85,11 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
   if (local) site.onClose((): Promise<void> => local.leave());
-  site.front?.serve({ services: gate.guard(services) }, readiness);
+  const metrics = (call: CallInfo): Promise<string> => {
+    access.check(gate.identify(call), "inspect", {});
+    return site.monitor!.scrape({ directory, broker: local });
+  };
+  site.front?.serve({ services: gate.guard(services), metrics }, readiness);
   site.onClose((): void => site.front?.withdraw());
 }
 

@@ -103,6 +103,12 @@ export class Broker {
     );
   }
 
+  /** Every copy that it should hold is in its shard's in-sync set. */
+  get inSync(): boolean {
+    const { name, nameServer } = this.options;
+    return nameServer.shards().every(({ replicas, inSync }) => !replicas.includes(name) || inSync.includes(name));
+  }
+
   /** Calls `changed` when a shard begins or ceases to serve. Returns the function that ends the watch. */
   watch(changed: () => void): () => void {
     this.watchers.add(changed);

@@ -1,6 +1,6 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
-import { parseAddress } from "../app/config-values.js";
+import { parseAddress, parseBoolean } from "../app/config-values.js";
 import type { Client, ConnectOptions } from "../client/index.js";
 import { DEFAULTS } from "../model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
@@ -11,6 +11,8 @@ export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */
   server?: string;
   token?: string;
+  /** Whether to go to the addresses that brokers advertise. */
+  direct?: boolean;
   /** In milliseconds. */
   timeout?: number;
   json?: boolean;
@@ -30,6 +32,9 @@ export function clientOptions(): Option[] {
       .env("GANTRY_SERVER")
       .argParser(argument(parseServers)),
     new Option("--token <token>", "the access token").env("GANTRY_TOKEN"),
+    new Option("--direct <true|false>", "false stays with the addresses given, as behind a load balancer")
+      .env("GANTRY_DIRECT")
+      .argParser(argument(parseBoolean)),
     ...tlsOptions(),
     new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
     new Option("--json", "print JSON, for scripts"),
@@ -46,6 +51,7 @@ export async function openClient(options: ClientOptions, overrides: ConnectOptio
   const { connect } = await import("../client/index.js");
   return connect((options.server ?? DEFAULTS.address).split(","), {
     token: options.token?.trim() || undefined,
+    direct: options.direct,
     tls: await readTls(options),
     timeoutMs: options.timeout,
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
@@ -66,7 +72,8 @@ export async function withClient<Result>(
 }
 
 /** A command to suggest, aimed at the same server as this one. */
-export function commandLine({ server }: ClientOptions, ...words: (string | number)[]): string {
+export function commandLine({ server, direct }: ClientOptions, ...words: (string | number)[]): string {
   const implied = server === undefined || server === (process.env.GANTRY_SERVER || DEFAULTS.address);
-  return ["gantry", ...words, ...(implied ? [] : ["--server", server])].map(String).map(shellWord).join(" ");
+  const route = implied ? [] : ["--server", server, ...(direct === false ? ["--direct", "false"] : [])];
+  return ["gantry", ...words, ...route].map(String).map(shellWord).join(" ");
 }

@@ -3,7 +3,6 @@ import type { Socket } from "node:net";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { formatAddress, parseAddress } from "../rpc/address.js";
-import type { HealthSource } from "../rpc/health.js";
 import { Listener } from "../rpc/listener.js";
 import type { ServerTls } from "../rpc/server-tls.js";
 import type { Backend } from "./backend.js";
@@ -23,6 +22,12 @@ interface Protection {
   readonly tls?: ServerTls | undefined;
   /** Throws if the address would let strangers in. */
   checkListener(flag: string, address: string): void;
+}
+
+interface Readiness {
+  readonly serving: boolean;
+  /** Absent in a process with no broker. */
+  readonly inSync?: boolean;
 }
 
 const CONNECTIONS_MAX = 256;
@@ -64,7 +69,7 @@ export class HttpFront {
   private readonly guard: SiteGuard;
   private readonly logger: Logger;
   private backend: Backend | undefined;
-  private health: Pick<HealthSource, "serving"> = { serving: false };
+  private health: Readiness = { serving: false };
   private routes: Promise<RequestListener> | undefined;
   private connections: number = 0;
 
@@ -103,7 +108,7 @@ export class HttpFront {
   }
 
   /** Until this is called, the process is alive and not ready. */
-  serve(backend: Backend, health: Pick<HealthSource, "serving">): void {
+  serve(backend: Backend, health: Readiness): void {
     this.backend = backend;
     this.health = health;
   }
@@ -128,9 +133,13 @@ export class HttpFront {
 
   private answer(request: IncomingMessage, response: ServerResponse): void {
     const { backend, guard, logger } = this;
-    const path = request.url?.split("?", 1)[0];
+    const [path, query] = (request.url ?? "").split("?", 2);
     if (path === "/healthz") return reply(response, 200, "ok");
-    if (path === "/readyz") return this.health.serving ? reply(response, 200, "ok") : reply(response, 503, "not ready");
+    if (path === "/readyz") {
+      const { serving, inSync = true } = this.health;
+      const isReady = serving && (inSync || !new URLSearchParams(query).has("in-sync"));
+      return isReady ? reply(response, 200, "ok") : reply(response, 503, "not ready");
+    }
     if (!backend) return reply(response, 503, "Gantry is starting or stopping. Try again in a moment.");
     this.routes ??= import("./routes.js").then(({ createRoutes }) => createRoutes(backend, guard, logger));
     this.routes

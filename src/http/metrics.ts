@@ -100,7 +100,12 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
   if (!broker) return page.render();
 
   page.histogram("gantry_sync_duration_seconds", "Writes to the log, with their sync.", {}, source.syncs);
-  page.gauge("gantry_disk_free_bytes", "Free space for the data directory.", {}, await source.freeBytes().catch(() => NaN));
+  page.gauge(
+    "gantry_disk_free_bytes",
+    "Free space for the data directory.",
+    {},
+    await source.freeBytes().catch(() => NaN),
+  );
   for (const { shard, lag } of broker.reports()) {
     for (const [follower, bytes] of Object.entries(lag)) {
       page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));

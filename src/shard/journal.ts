@@ -56,7 +56,13 @@ export class Journal {
   private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
 
   /** A follower's journal has no writer. */
-  constructor(store: Journal["store"], state: ShardState, committedPosition: number, writer: Writer | undefined, tally: Tally) {
+  constructor(
+    store: Journal["store"],
+    state: ShardState,
+    committedPosition: number,
+    writer: Writer | undefined,
+    tally: Tally,
+  ) {
     this.tally = tally;
     this.store = store;
     this.state = state;

@@ -137,5 +137,9 @@ export function startOperations(
         return resolvePosition(reader, topic, topic.ownQueues, at);
       }),
   };
-  return { api, endStreams: (error: GantryError): void => checkBacks.endAll(error), measure: () => measureShard(withMembers) };
+  return {
+    api,
+    endStreams: (error: GantryError): void => checkBacks.endAll(error),
+    measure: () => measureShard(withMembers),
+  };
 }

@@ -6,7 +6,11 @@ import type { ShardState } from "../messaging/shard-state.js";
 import type { TopicState } from "../messaging/topics.js";
 import { Durations } from "../model/durations.js";
 
-const STEPS = { [Outcome.UNSPECIFIED]: "prepared", [Outcome.COMMIT]: "committed", [Outcome.ROLLBACK]: "rolledBack" } as const;
+const STEPS = {
+  [Outcome.UNSPECIFIED]: "prepared",
+  [Outcome.COMMIT]: "committed",
+  [Outcome.ROLLBACK]: "rolledBack",
+} as const;
 
 export class TopicCounts {
   /** Messages that took an offset, and their bytes. */

@@ -13,24 +13,34 @@ for (const [language, needs] of Object.entries({ Python: ["python3"], Go: ["go"]
     it("sends, commits, consumes, and after a crash of the broker consumes and answers a check-back", async () => {
       const commands = new RegExp(`## ${language}.*\n+\`\`\`sh\n([^\`]+)`).exec(page)![1]!;
       const root = await makeTemporaryDirectory();
-      for (const folder of ["examples", "proto"]) cpSync(join(PROJECT_ROOT, folder), join(root, folder), { recursive: true });
+      for (const folder of ["examples", "proto"])
+        cpSync(join(PROJECT_ROOT, folder), join(root, folder), { recursive: true });
       symlinkSync(join(PROJECT_ROOT, "node_modules"), join(root, "node_modules"));
       const server = await ServeProcess.start();
       const client = connect(server.address);
-      const example = new RunningProcess("sh", ["-ec", commands], { cwd: root, group: true, env: { GANTRY_SERVER: server.address } });
+      const example = new RunningProcess("sh", ["-ec", commands], {
+        cwd: root,
+        group: true,
+        env: { GANTRY_SERVER: server.address },
+      });
       onTestFinished(async () => {
         example.signal("SIGKILL");
         await client.close();
         await server.dispose();
-await example.exited;
-rmSync(root, {recursive:true, force:true});
+        await example.exited;
+        rmSync(root, { recursive: true, force: true });
       });
-      const queuesBehind = async () => (await client.admin.describeGroup({ topic: "orders", name: "billing" })).status.queues.filter(({offset, nextOffset}) => offset < nextOffset).length;
+      const queuesBehind = async () =>
+        (await client.admin.describeGroup({ topic: "orders", name: "billing" })).status.queues.filter(
+          ({ offset, nextOffset }) => offset < nextOffset,
+        ).length;
 
       await example.waitFor("stdout", /received placed\nreceived paid\n/);
       await expect.poll(queuesBehind).toBe(0);
       await server.restart();
-      const orphan = await client.producer({ transactionGroup: "checkout", firstCheckMs: 0 }).prepare("orders", { body: "orphan" });
+      const orphan = await client
+        .producer({ transactionGroup: "checkout", firstCheckMs: 0 })
+        .prepare("orders", { body: "orphan" });
       await client.producer().send("orders", { body: "shipped" });
       await example.waitFor("stdout", /received shipped\n/);
       await expect.poll(queuesBehind).toBe(0);

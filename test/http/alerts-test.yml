@@ -1,0 +1,16 @@
+rule_files: [../../deploy/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'gantry_shard_replicas{instance="a",shard="0"}', values: 3x20 }
+      - { series: 'gantry_shard_in_sync_replicas{instance="a",shard="0"}', values: 3 2x19 }
+      - { series: 'gantry_shard_has_leader{instance="a",shard="0"}', values: 1x20 }
+      - { series: 'gantry_group_oldest_timestamp_seconds{topic="orders",group="stuck"}', values: 0x20 }
+      - { series: 'gantry_group_oldest_timestamp_seconds{topic="orders",group="busy"}', values: 0+60x20 }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 5m, exp_samples: [] }
+      - expr: count by (alertname, group) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="GantryShardUnderReplicated"}', value: 1 }
+          - { labels: '{alertname="GantryGroupBehind",group="stuck"}', value: 1 }
