@@ -1,5 +1,6 @@
-// Every check, in order. The last line counts each test, and each other check once.
-import { spawnSync } from "node:child_process";
+// Every check. The last line counts each test, and each other check once.
+import { spawn } from "node:child_process";
+import { once } from "node:events";
 import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -12,16 +13,16 @@ const failedSteps = [];
 let passed = 0;
 let failed = 0;
 
-function run(command) {
+async function run(command) {
   const env = { ...process.env, PATH: `${join(root, "node_modules/.bin")}:${process.env.PATH}` };
   const stdio = ["ignore", "inherit", "inherit"];
-  return spawnSync(command, { cwd: root, env, shell: true, stdio, timeout: STEP_TIMEOUT_MS }).status === 0;
+  const [status] = await once(spawn(command, { cwd: root, env, shell: true, stdio, timeout: STEP_TIMEOUT_MS }), "exit");
+  return status === 0;
 }
 
-function step(name, count) {
-  console.log(`\n== ${name}`);
+async function step(name, count) {
   const startMs = Date.now();
-  const counts = count();
+  const counts = await count();
   passed += counts.passed;
   failed += counts.failed;
   if (counts.failed > 0) failedSteps.push(name);
@@ -29,14 +30,14 @@ function step(name, count) {
   return counts.failed === 0;
 }
 
-function check(name, holds) {
-  return step(name, () => (holds() ? { passed: 1, failed: 0 } : { passed: 0, failed: 1 }));
+function check(name, command) {
+  return step(name, async () => ((await run(command)) ? { passed: 1, failed: 0 } : { passed: 0, failed: 1 }));
 }
 
 function tests(name, command) {
-  return step(name, () => {
+  return step(name, async () => {
     const report = join(scratch, `${name}.json`);
-    const succeeded = run(`${command} -- --reporter=default --reporter=json --outputFile.json="${report}"`);
+    const succeeded = await run(`${command} -- --reporter=default --reporter=json --outputFile.json="${report}"`);
     if (!existsSync(report)) return { passed: 0, failed: 1 };
     const { numPassedTests, numTotalTests } = JSON.parse(readFileSync(report, "utf8"));
     // A skipped test has not passed, and a run can fail outside any test.
@@ -44,20 +45,25 @@ function tests(name, command) {
   });
 }
 
-if (check("install", () => run("npm ci --engine-strict --include=dev --no-audit --no-fund"))) {
-  check(
-    "no registry in the lock file",
-    () => !readFileSync(join(root, "package-lock.json"), "utf8").includes('"resolved":'),
-  );
-  check("format", () => run("prettier --check ."));
-  check("lint", () => run("eslint --max-warnings 0 ."));
-  check("types", () => run("tsc --noEmit"));
-  check("protos", () => run("buf lint"));
-  check("gen/ is current", () => run(`buf generate --output "${scratch}" && diff -r gen "${scratch}/gen"`));
-  check("direction of imports", () => run("node scripts/check-imports.js"));
-  tests("tests", "npm test");
-  tests("package", "npm run test:package");
+async function checkSources() {
+  await check("no registry in the lock file", `! grep '"resolved":' package-lock.json`);
+  await check("format", "prettier --check .");
+  await check("lint", "eslint --max-warnings 0 .");
+  await check("types", "tsc --noEmit");
+  await check("protos", "buf lint");
+  await check("gen/ is current", `buf generate --output "${scratch}" && diff -r gen "${scratch}/gen"`);
+  await check("direction of imports", "node scripts/check-imports.js");
 }
+
+// Installing mostly waits for downloads, and checking uses one core, so they run side by side.
+const programs = check("outside programs", "node scripts/install-programs.js");
+if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
+  const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
+  await Promise.all([checkSources(), clients]);
+  await tests("tests", "npm test");
+  await tests("package", "npm run test:package");
+}
+await programs;
 
 rmSync(scratch, { recursive: true, force: true });
 console.log(failedSteps.length > 0 ? `\nFailed: ${failedSteps.join(", ")}` : "");
