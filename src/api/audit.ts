@@ -6,16 +6,19 @@ const REQUEST_CHARACTERS_MAX = 2000;
 /** Operations that need an administrator and change nothing. */
 const READS = /^(list|describe)/;
 /** A token, a secret or a cluster key may be pasted into any field by mistake. */
-const SECRET_LIKE = /[0-9a-f]{32,}/gi;
+const SECRET_LIKE = /gantry_[0-9a-f]{16}_\w+|[0-9a-f]{48,}/gi;
+/** Longer than any id. */
+const ID_CHARACTERS_MAX = 31;
 
 type Operation = (principal: Principal, ...rest: unknown[]) => unknown;
 
 function summarise(value: unknown): string {
   const plain = (key: string, field: unknown): unknown => {
     if (key.startsWith("$") || field === "" || field instanceof Uint8Array) return undefined;
+    if (key === "id" && typeof field === "string" && field.length > ID_CHARACTERS_MAX) return "[hidden]";
     return typeof field === "bigint" ? Number(field) : field;
   };
-  return (JSON.stringify(value, plain) ?? "").slice(0, REQUEST_CHARACTERS_MAX).replace(SECRET_LIKE, "[hidden]");
+  return (JSON.stringify(value, plain) ?? "").replace(SECRET_LIKE, "[hidden]").slice(0, REQUEST_CHARACTERS_MAX);
 }
 
 /**
@@ -70,7 +73,7 @@ export class Audit {
       }
       if (this.adminChecks > before) {
         Promise.resolve(result).then(
-          (): void => this.log(operation, principal, rest[0]),
+          (response: unknown): void => this.log(operation, principal, rest[0], response),
           (caught: unknown): void => this.log(operation, principal, rest[0], GantryError.from(caught)),
         );
       }
@@ -78,9 +81,20 @@ export class Audit {
     };
   }
 
-  private log(operation: string, { name, credential }: Principal, request: unknown, error?: GantryError): void {
-    const outcome = error ? error.code : "OK";
-    const fields = { audit: true, principal: name, credential, operation, request: summarise(request), outcome };
+  private log(operation: string, { name, credential }: Principal, request: unknown, result: unknown): void {
+    const error = result instanceof GantryError;
+    const outcome = error ? result.code : "OK";
+    // The credential that was made or revoked. Nothing else of a response is logged.
+    const subject = (result as { credential?: { id: string } } | undefined)?.credential?.id;
+    const fields = {
+      audit: true,
+      principal: name,
+      credential,
+      operation,
+      request: summarise(request),
+      subject,
+      outcome,
+    };
     if (error) this.logger.warn(fields, "An admin change failed");
     else this.logger.info(fields, "An admin change was made");
   }

@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { open } from "node:fs/promises";
-import { badFile, type NamedFile, readKeyFile } from "../rpc/watched-files.js";
+import { badFile, checkIsPath, type NamedFile, readKeyFile } from "../rpc/watched-files.js";
 
 const KEYS_MAX = 8;
 
@@ -29,6 +29,7 @@ export async function readClusterKey(path: string): Promise<string> {
 
 /** Writes a new key unless the file exists, and says whether it did. */
 export async function createClusterKey(file: NamedFile): Promise<boolean> {
+  checkIsPath(file);
   const handle = await open(file.path, "wx", 0o600).catch(({ code }: NodeJS.ErrnoException): undefined => {
     if (code === "EEXIST") return undefined;
     throw badFile(file, `does not exist, and cannot be made (${code})`, "Name a file in a folder that is writable.");

@@ -22,6 +22,12 @@ function needsClusterKey(reason: string): GantryError {
   return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file." });
 }
 
+/** The other node's own callers may hear of this, and have done nothing wrong. */
+function keyChanged(): GantryError {
+  const reason = "A link between two nodes was opened with a cluster key that has been removed.";
+  return new GantryError("UNAVAILABLE", reason, { hint: "Try again.", retryable: true });
+}
+
 /** Stands before every gRPC handler: finds out who is calling, and ends their streams if they are revoked. */
 export class Gate {
   private readonly access: AccessRules;
@@ -74,7 +80,7 @@ export class Gate {
       if (call instanceof ServerStream) {
         // As at a shutdown, so that writes which have been taken are still answered.
         const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
-        call.onClose(this.access.watch(principal, end));
+        call.onClose(this.access.watch(principal, forNodes ? (): void => end(keyChanged()) : end));
       }
       return run(...parameters);
     };

@@ -10,6 +10,7 @@ import type { Logger } from "../model/logger.js";
 import { decodeChecked, encodeChecked, type FileFormat, writeCheckedFile } from "../storage/checked-file.js";
 import { type Disk, type DiskFile, isDiskFull, readWholeFile, withFile } from "../storage/disk.js";
 import { explainDiskError } from "../storage/storage-errors.js";
+import { isPrincipalKey } from "./principals.js";
 import { Serial } from "./serial.js";
 import { toWireWrites } from "./store-change.js";
 import type { Store, StoreChange, StoreEntry } from "./store.js";
@@ -92,6 +93,8 @@ class FileStore implements Store {
         if (value) this.entries.set(key, { key, value, revision });
         else this.entries.delete(key);
       }
+      // Damage loses the end of the file, which must not undo a revocation. The change stands even if this fails.
+      if ([...writes.keys()].some(isPrincipalKey)) await this.compact().catch((): void => undefined);
       return revision;
     });
   }

@@ -4,6 +4,10 @@ import type { Decision, Metadata } from "./metadata.js";
 
 export type PrincipalRecords = ReadonlyMap<string, PrincipalRecord>;
 
+export function isPrincipalKey(key: string): boolean {
+  return key.startsWith("principals/");
+}
+
 /** The principals in the metadata, each with its rules and credentials in one record. */
 export class Principals {
   private readonly metadata: Metadata;
@@ -19,8 +23,7 @@ export class Principals {
 
   /** Returns the function that ends the watch. */
   watch(changed: () => void): () => void {
-    const isPrincipal = (key: string): boolean => key.startsWith("principals/");
-    return this.metadata.watch((keys: readonly string[]): void => void (keys.some(isPrincipal) && changed()));
+    return this.metadata.watch((keys: readonly string[]): void => void (keys.some(isPrincipalKey) && changed()));
   }
 
   /** `decide` runs again if another writer got there first. */

@@ -12,7 +12,7 @@ import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channe
 function peerError(error: GantryError): GantryError {
   if (!isUnreachable(error)) return error;
   return new GantryError("UNAVAILABLE", error.reason, {
-    hint: "Check that it is running, and that this address reaches it from here (see --advertise).",
+    hint: "Check that it is running, that this address reaches it from here (see --advertise), and that both have the same TLS settings.",
     retryable: true,
   });
 }

@@ -13,12 +13,21 @@ export interface NamedFile {
   readonly path: string;
 }
 
+/** Whoever gives a key in place of its file's path must not find it in a message, or as the name of a new file. */
+export function checkIsPath({ flag, path }: NamedFile): void {
+  if (!/-----BEGIN |(^|[/\\])[0-9a-f]{32,}$|[\w+/]{32}=$/i.test(path)) return;
+  throw new GantryError("INVALID_ARGUMENT", `${flag} takes the path of a file, not the key or certificate itself.`, {
+    hint: "Save it in a file, and name that.",
+  });
+}
+
 export function badFile({ flag, path }: NamedFile, problem: string, hint: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `${flag}: ${quote(path)} ${problem}.`, { hint });
 }
 
 /** A key's or certificate's file as trimmed lines, however an editor or a shell has encoded it. */
 export async function readKeyFile(file: NamedFile): Promise<string> {
+  checkIsPath(file);
   const bytes = await buffer(createReadStream(file.path, { end: FILE_BYTES_MAX })).catch(
     ({ code }: NodeJS.ErrnoException): never => {
       const problem = code === "ENOENT" ? "does not exist" : `cannot be read (${code})`;

@@ -215,7 +215,18 @@ describeWith(["openssl"], "a secured cluster", () => {
       logger.lines.filter(({ msg, files }) => msg === "Reloaded" && (files as string[]).includes(file)).length;
     await writeFile(secured.clusterKey, `${CLUSTER_KEY}\n${newKey}\n`);
     await expect.poll(() => reloads(secured.clusterKey)).toBe(4);
+    const seen = new Set<string>();
+    const forwarded = clients.connect({ token, direct: false });
+    const consumer = forwarded.consume(
+      { topic: "orders", group: "steady", from: "latest", onError: () => undefined },
+      (message) => void seen.add(message.text()),
+    );
+    await consumer.ready;
     await writeFile(secured.clusterKey, newKey);
+    await expect.poll(() => reloads(secured.clusterKey)).toBe(8);
+    for (const queue of [0, 1, 2]) await forwarded.producer().send("orders", { body: `${queue}`, queue });
+    await expect.poll(() => seen.size).toBe(3);
+
     for (const name of ["tlsCert", "tlsKey", "tlsCa"] as const) await copyFile(node.files[name], secured[name]);
     tls = client.tls;
     await clients.close();

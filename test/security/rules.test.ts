@@ -1,11 +1,15 @@
-import { readdir, readFile, rm, stat } from "node:fs/promises";
+import { readdir, readFile, rm, stat, writeFile } from "node:fs/promises";
 import { join } from "node:path";
-import { afterAll, expect, it } from "vitest";
+import { afterAll, expect, it, vi } from "vitest";
 import { Admin } from "../../gen/gantry/v1/admin_pb.js";
+import { Producer } from "../../gen/gantry/v1/producer_pb.js";
+import { AccessControl } from "../../src/api/access-control.js";
 import { startServer } from "../../src/app/server.js";
 import type { Rule } from "../../src/client/index.js";
 import { LIMITS } from "../../src/model/limits.js";
+import { readMetadataFile } from "../../src/nameserver/file-store.js";
 import { openChannel } from "../../src/rpc/channel.js";
+import { nodeDisk } from "../../src/storage/node-disk.js";
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { Clients, CLUSTER_KEY, collect, outcome, recordingLogger, writeClusterKey } from "./harness.js";
 
@@ -158,6 +162,7 @@ it("logs admin changes with their principal, and never logs, stores or repeats a
   const { client, token, id } = await clients.principal("ops", { right: "admin", cluster: true });
   await client.admin.createTopic({ name: "audited" });
   const key = await client.access.createAccessKey({ principal: "ops" });
+  const metadata = await readFile(join(server.data, "metadata"), "latin1");
   const said = [
     await client.access.describePrincipal("ops"),
     await clients
@@ -179,11 +184,40 @@ it("logs admin changes with their principal, and never logs, stores or repeats a
       request: expect.stringContaining("audited"),
     }),
   );
+  expect(logger.lines).toContainEqual(
+    expect.objectContaining({ operation: "principals.revokeCredential", subject: id }),
+  );
   const tokenSecret = token.slice(-48);
   for (const secret of [tokenSecret, key.secret, CLUSTER_KEY])
     expect(JSON.stringify([said, logger.lines])).not.toContain(secret);
-  const metadata = await readFile(join(server.data, "metadata"), "latin1");
   expect([id, tokenSecret, CLUSTER_KEY].map((text) => metadata.includes(text))).toEqual([true, false, false]);
+});
+
+it("consults the rules as often for a thousand messages as for one", async () => {
+  await admin.createTopic({ name: "bulk", queues: 1 });
+  const { token } = await clients.principal("bulk", { right: "send", topic: "bulk" });
+  const channel = openChannel(server.address, { token });
+  const consulted = vi.spyOn(AccessControl.prototype, "rulesOf");
+  for (const length of [1, 1000]) {
+    consulted.mockClear();
+    await channel.unary(Producer.method.send, { topic: "bulk", messages: Array.from({ length }, () => ({})) });
+    expect(consulted.mock.calls.filter(([{ name }]) => name === "bulk")).toHaveLength(1);
+  }
+  consulted.mockRestore();
+  channel.close();
+});
+
+it("brings no revoked token back, wherever the metadata file is cut", async () => {
+  const { id } = await clients.principal("former");
+  await access.revokeCredential(id);
+  await admin.createTopic({ name: "after-revoking" });
+  const bytes = await readFile(join(server.data, "metadata"));
+  for (let length = bytes.length; length > bytes.length - 1000; length -= 19) {
+    await writeFile(join(folder, "cut"), bytes.subarray(0, length));
+    const record = (await readMetadataFile(nodeDisk, join(folder, "cut")))!.entries.get("principals/former");
+    if (length === bytes.length) expect(record).toBeDefined();
+    expect(Buffer.from(record?.value ?? []).includes(id)).toBe(false);
+  }
 });
 
 it("keeps every file and folder private to its owner", async () => {

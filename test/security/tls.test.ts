@@ -157,6 +157,8 @@ describeWith(["openssl"], "TLS", () => {
       [{ tlsKey: node.files.tlsCert }, /--tls-key: .* is not a private key/],
       [{ tlsCa: join(folder, "absent") }, /--tls-ca: .* does not exist/],
       [{ clusterKey: await saved("short", "hunter2") }, /--cluster-key: "[^"]*" is not a cluster key/],
+      [{ clusterKey: join(folder, CLUSTER_KEY) }, /^--cluster-key takes the path of a file/],
+      [{ tlsKey: node.tls.key }, /^--tls-key takes the path of a file/],
       [{ clusterKey: await saved("empty", "") }, /is not a cluster key/],
     ] as const) {
       await expect(start(options)).rejects.toThrow(reason);

@@ -116,11 +116,19 @@ async function serve(flags: Flags): Promise<void> {
     start: ({ startNode }, common) => startNode({ ...common, advertise, zone, segmentBytes, shards, replicas }),
     welcome({ address, data }) {
       const server = dialable(address);
+      const tls = config.tlsCert ? ["--tls"] : [];
+      if (config.clusterKey) {
+        const bootstrap = commandLine({ server }, "token", "bootstrap", "--cluster-key", config.clusterKey, ...tls);
+        return [
+          `Gantry is listening on ${address}, with its data in ${data}`,
+          `For an admin token: ${launcher()}${bootstrap}`,
+        ];
+      }
       return [
         `Gantry is listening on ${address}, with its data in ${data}`,
         "Try it from another terminal:",
-        `  ${launcher()}${commandLine({ server }, "send", "orders", "hello")}`,
-        `  ${launcher()}${commandLine({ server }, "consume", "orders", "--group", "billing", "--count", 1)}`,
+        `  ${launcher()}${commandLine({ server }, "send", "orders", "hello", ...tls)}`,
+        `  ${launcher()}${commandLine({ server }, "consume", "orders", "--group", "billing", "--count", 1, ...tls)}`,
       ];
     },
   });
