@@ -4,7 +4,7 @@ import { crc32 } from "../model/crc32.js";
 import type { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS, tooLarge } from "../model/message-scan.js";
-import { copyBytes, DELIMITED, fieldTag, varintBytes, writeVarint } from "../model/wire.js";
+import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../model/wire.js";
 import { checkWellFormed, date, invalid, isRecord, uint32, unknownField, waitMs, wrongType } from "./check.js";
 import type { OutgoingMessage } from "./types.js";
 
@@ -46,10 +46,6 @@ function writeText(target: Buffer, position: number, tag: number, value: string,
   if (bytes !== value.length || bytes > SHORT_TEXT_CHARACTERS) target.write(value, start, bytes);
   else for (let index = 0; index < bytes; index++) target[start + index] = value.charCodeAt(index);
   return start + bytes;
-}
-
-function delimitedBytes(bytes: number): number {
-  return 1 + varintBytes(bytes) + bytes;
 }
 
 function conflict(first: string, second: string): GantryError {

@@ -4,7 +4,7 @@ import { type Send, tooManyMessages } from "../api/producer-api.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { scanMessage } from "../model/message-scan.js";
-import { DELIMITED, fieldTag, malformed, WireReader } from "../model/wire.js";
+import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../model/wire.js";
 import { decode } from "../rpc/codec.js";
 
 /** The tags of SendRequest, which SendStreamRequest shares. */
@@ -13,6 +13,33 @@ const MESSAGE = fieldTag(2, DELIMITED);
 const TRANSACTION = fieldTag(3, DELIMITED);
 const SEQUENCE = fieldTag(4, DELIMITED);
 const LAST_FIELD = 4;
+/** The tags of BatchSequence. */
+const PRODUCER = fieldTag(1, DELIMITED);
+const NUMBER_TAGS = [2, 3, 4, 5].map((field: number): number => fieldTag(field, VARINT));
+const PRODUCER_BYTES = 16;
+
+/** Reads the usual form by hand, since every frame has one. Anything else is left to the generated code. */
+function scanSequence(request: Buffer, start: number, end: number): BatchSequence {
+  const numbers = [0, 0, 0, 0];
+  const producerEnd = start + 2 + PRODUCER_BYTES;
+  let isUsual = producerEnd <= end && request[start] === PRODUCER && request[start + 1] === PRODUCER_BYTES;
+  for (const reader = new WireReader(request, producerEnd, end); isUsual && reader.at < end;) {
+    const index = NUMBER_TAGS.indexOf(request[reader.at++]!);
+    isUsual = index >= 0 && (numbers[index] = reader.varint()) < 2 ** 32;
+  }
+  // Copies, since a shard remembers the producer's id for longer than the request should live.
+  if (!isUsual) return decode(BatchSequenceSchema, new Uint8Array(request.subarray(start, end)));
+  const producer = Buffer.allocUnsafe(PRODUCER_BYTES);
+  copyBytes(request, start + 2, producerEnd, producer, 0);
+  return {
+    $typeName: BatchSequenceSchema.typeName,
+    producer,
+    shard: numbers[0]!,
+    number: BigInt(numbers[1]!),
+    firstPending: BigInt(numbers[2]!),
+    resendAgeMs: BigInt(numbers[3]!),
+  };
+}
 
 /** Walks an encoded SendRequest without decoding its messages. A bad message is refused alone; a bad frame throws. */
 export function scanSend(request: Buffer): Send {
@@ -38,8 +65,7 @@ export function scanSend(request: Buffer): Send {
     } else if (tag === TRANSACTION) {
       transaction = decode(TransactionOptionsSchema, request.subarray(reader.delimited(), reader.at));
     } else if (tag === SEQUENCE) {
-      // A copy, since a shard remembers the producer's id for longer than the request should live.
-      sequence = decode(BatchSequenceSchema, new Uint8Array(request.subarray(reader.delimited(), reader.at)));
+      sequence = scanSequence(request, reader.delimited(), reader.at);
     } else if (Math.floor(tag / 8) <= LAST_FIELD) {
       throw malformed(`field ${Math.floor(tag / 8)} has wire type ${tag % 8}`);
     } else {

@@ -1,7 +1,14 @@
 /** A record's first byte is its kind: a run of messages (run.ts), or an event in protobuf (records.proto). */
 import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
-import { type HeldMessage, type Record, RecordSchema } from "../../gen/gantry/store/v1/records_pb.js";
+import {
+  type BatchStored,
+  BatchStoredSchema,
+  type HeldMessage,
+  type Record,
+  RecordSchema,
+} from "../../gen/gantry/store/v1/records_pb.js";
 import { GantryError } from "../model/errors.js";
+import { DELIMITED, delimitedBytes, fieldTag, FIXED64, writeDelimited, writeVarint } from "../model/wire.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** Of the records and the snapshot's sections. */
@@ -10,6 +17,7 @@ export const RECORD_FORMAT_VERSION = 1;
 const EVENT_KIND = 2;
 /** Set in the kind of a copy that the cleaner appended. It is indexed like the original, and changes no state. */
 const CARRIED = 0x80;
+const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
 
 export type Event = Record["event"];
 export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;
@@ -39,13 +47,47 @@ export function carriedCopy(record: Buffer): Buffer {
   return copy;
 }
 
+/** A record is indexed straight after it is encoded, and need not be decoded for that. */
+const encodedEvents: WeakMap<Buffer, Event> = new WeakMap();
+
 export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
+  const encoded = init.case === "batchStored" ? encodeBatchStored(init.value as BatchFields) : encodeAny(init);
+  if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
+  return encoded;
+}
+
+function encodeAny(init: EventInit): { event: Event; record: Buffer } {
   const message = create(RecordSchema, { event: init });
   const encoded = toBinary(RecordSchema, message);
   const record = Buffer.allocUnsafe(encoded.length + 1);
   record[0] = EVENT_KIND;
   record.set(encoded, 1);
   return { event: message.event, record };
+}
+
+type BatchFields = Omit<BatchStored, "$typeName">;
+
+/** Every frame has one, so it is written by hand: the generated code took a quarter of storing a lone send. */
+function encodeBatchStored(fields: BatchFields): { event: Event; record: Buffer } {
+  const { producer, number, firstPending, timeMs, receipts } = fields;
+  const numbers = [number, firstPending, timeMs];
+  const size = 9 * numbers.length + delimitedBytes(producer.length) + delimitedBytes(receipts.length);
+  const record = Buffer.allocUnsafe(2 + delimitedBytes(size));
+  record[0] = EVENT_KIND;
+  let at = writeVarint(record, writeVarint(record, 1, BATCH_STORED_TAG), size);
+  at = writeDelimited(record, at, 1, producer);
+  for (let index = 0; index < numbers.length; index++) {
+    record[at] = fieldTag(2 + index, FIXED64);
+    at = record.writeDoubleLE(numbers[index]!, at + 1);
+  }
+  writeDelimited(record, at, 5, receipts);
+  const value = { $typeName: BatchStoredSchema.typeName, producer, number, firstPending, timeMs, receipts };
+  return { event: { case: "batchStored", value }, record };
+}
+
+/** Like `decodeEvent`, for a caller that keeps nothing of it. */
+export function peekEvent(record: Buffer): Event {
+  return encodedEvents.get(record) ?? decodeEvent(record);
 }
 
 /** Its byte fields point into `record`. */

@@ -2,7 +2,7 @@
 import { MESSAGE_TAGS } from "../model/message-scan.js";
 import { WireReader } from "../model/wire.js";
 import type { Rank, Term, TermSink } from "../storage/log-store.js";
-import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
+import { isIndexedEvent, isRun, peekEvent } from "./records.js";
 import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
 
 /** Raise it with any change to this file's terms or ranks: index files are then rebuilt. */
@@ -124,7 +124,7 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
   if (!isIndexedEvent(record)) return;
   const addId = ({ epoch, serial }: { epoch: number; serial: number }): void =>
     add(sink, terms.id(epoch), serial, serial);
-  const { case: kind, value } = decodeEvent(record);
+  const { case: kind, value } = peekEvent(record);
   switch (kind) {
     case "batchStored":
       return add(sink, terms.batch(value.producer), value.number, 0);

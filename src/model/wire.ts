@@ -41,6 +41,19 @@ export function writeVarint(target: Uint8Array, position: number, value: number)
   return at;
 }
 
+/** The size of a length-delimited field with a tag of one byte. */
+export function delimitedBytes(bytes: number): number {
+  return 1 + varintBytes(bytes) + bytes;
+}
+
+/** For a field whose tag takes one byte. Returns the position after it. */
+export function writeDelimited(target: Uint8Array, position: number, field: number, value: Uint8Array): number {
+  target[position] = fieldTag(field, DELIMITED);
+  const start = writeVarint(target, position + 1, value.length);
+  target.set(value, start);
+  return start + value.length;
+}
+
 /** Copies `source[start, end)` to `target` at `position`, and returns the position after it. */
 export function copyBytes(
   source: Uint8Array,
@@ -76,6 +89,14 @@ export class WireReader {
 
   /** Exact up to 2^53; larger values stay large. */
   varint(): number {
+    // Tags and short lengths are one byte, and this much is inlined.
+    const first = this.bytes[this.at]!;
+    if (this.at >= this.end || first >= 128) return this.longVarint();
+    this.at++;
+    return first;
+  }
+
+  private longVarint(): number {
     let value = 0;
     for (let scale = 1, count = 0; count < 10; scale *= 128, count++) {
       if (this.at >= this.end) throw malformed("a number is cut off");

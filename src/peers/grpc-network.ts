@@ -6,6 +6,7 @@ import { decode, encode } from "../rpc/codec.js";
 import type { CloseCause, DuplexStream } from "../rpc/server-stream.js";
 import type { ServiceImplementation } from "../rpc/service.js";
 import { isUnreachable } from "../rpc/status.js";
+import { encodeForLink } from "./link-codec.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
 /** The advice for a client that reaches no server does not fit a node. */
@@ -73,13 +74,13 @@ function stopping(): GantryError {
 }
 
 function acceptLink<In extends DescMessage, Out extends DescMessage>(
-  input: In,
+  { input, output }: { input: In; output: Out },
   acceptor: Acceptor<In, Out>,
   stream: DuplexStream<Out>,
 ): void {
   let closedHere = false;
   const listener = acceptor({
-    send: (message: MessageInitShape<Out>): void => stream.send(message),
+    send: (message: MessageInitShape<Out>): void => stream.write(encodeForLink(output, message)),
     close: (error?: GantryError): void => {
       closedHere = true;
       stream.end(error);
@@ -113,9 +114,9 @@ export function linkService<Service extends DescService>(
   acceptors: Acceptors<Service>,
 ): ServiceImplementation {
   const handlers: Record<string, (stream: DuplexStream) => void> = {};
-  for (const { localName, input } of service.methods) {
-    const acceptor = acceptors[localName] as Acceptor<DescMessage, DescMessage>;
-    handlers[localName] = (stream: DuplexStream): void => acceptLink(input, acceptor, stream);
+  for (const method of service.methods) {
+    const acceptor = acceptors[method.localName] as Acceptor<DescMessage, DescMessage>;
+    handlers[method.localName] = (stream: DuplexStream): void => acceptLink(method, acceptor, stream);
   }
   return { service, handlers, unlisted: true };
 }

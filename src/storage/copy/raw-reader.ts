@@ -9,6 +9,9 @@ const BAD_START = "no append starts here";
 
 /** Reads whole appends with their framing, in one copy: from memory if they are recent, else from one segment. */
 export class RawReader {
+  /** The followers of a leader mostly ask for the same bytes, one straight after the other. */
+  private last: { start: number; end: number; bytes: Buffer } | undefined;
+
   constructor(
     private readonly files: SegmentFiles,
     private readonly writer: Pick<LogWriter, "tail">,
@@ -26,7 +29,7 @@ export class RawReader {
     const limit = recent ? tail.end : segment.end;
     for (let size = Math.max(bytesMax, UNIT_BYTES); ; size *= 2) {
       const end = Math.min(start + size, limit);
-      const bytes = recent ? Buffer.concat(tail.slices(start, end)) : await files.read(segment.start, { start, end });
+      const bytes = recent ? this.recent(start, end) : await files.read(segment.start, { start, end });
       const cursor = new FragmentCursor(bytes, from, recent ? "memory" : "disk");
       let byteLength = 0;
       while (cursor.next() && (byteLength === 0 || cursor.end - start <= bytesMax)) {
@@ -42,5 +45,12 @@ export class RawReader {
       invariant(damaged, BAD_START, { start });
       return "damaged";
     }
+  }
+
+  private recent(start: number, end: number): Buffer {
+    if (this.last?.start !== start || this.last.end !== end) {
+      this.last = { start, end, bytes: Buffer.concat(this.writer.tail.slices(start, end)) };
+    }
+    return this.last.bytes;
   }
 }
