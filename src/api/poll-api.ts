@@ -68,7 +68,7 @@ export class PollApi {
         };
         return member.poll({ ...request, onAbandon }).finally((): void => unwatch?.());
       },
-      release: (messages: readonly ReceivedMessage[]): void => member.release(messages),
+      release: (leases: readonly string[]): void => member.release(leases),
       leave: (reason: "lost" | "stopped"): void => member.leave(reason),
     };
   }

@@ -52,10 +52,10 @@ interface Seat {
   filling?: { poll: Poll; credit: number; leased: number; messages: ReceivedMessage[] } | undefined;
 }
 
-function spansOf(messages: readonly ReceivedMessage[]): LeaseSpan[] {
-  // One shard's batch has consecutive leases.
-  const { member, number } = parseLease(messages[0]!.lease)!;
-  return [{ member, first: number, count: messages.length }];
+/** One batch has consecutive leases. */
+function spansOf(leases: readonly string[]): LeaseSpan[] {
+  const { member, number } = parseLease(leases[0]!)!;
+  return [{ member, first: number, count: leases.length }];
 }
 
 /**
@@ -103,8 +103,8 @@ export class PolledMember {
   }
 
   /** Hands a batch back at no cost in attempts. */
-  release(messages: readonly ReceivedMessage[]): void {
-    if (messages.length > 0) void this.settle(messages, { kind: "release", leavingMembers: [] });
+  release(leases: readonly string[]): void {
+    if (leases.length > 0) void this.settle(leases, { kind: "release", leavingMembers: [] });
   }
 
   /** Ends its leases and its polls. "lost" marks the messages that it held as suspect. */
@@ -206,16 +206,17 @@ export class PolledMember {
   private async deliver(poll: Poll, messages: ReceivedMessage[]): Promise<void> {
     // The shard is still in the middle of the step that sent them.
     await Promise.resolve();
-    const extended = await this.settle(messages, { kind: "extend", durationMs: poll.request.leaseMs });
+    const leases = messages.map(({ lease }: ReceivedMessage): string => lease);
+    const extended = await this.settle(leases, { kind: "extend", durationMs: poll.request.leaseMs });
     if (extended && poll.state !== "over") return this.finish(poll, messages);
-    this.release(messages);
+    this.release(leases);
     this.putBack(poll);
     this.match();
   }
 
   /** False if the shard could not be asked, and so has ended the membership. */
-  private settle(messages: readonly ReceivedMessage[], settlement: Settlement): Promise<boolean> {
-    return routeSettlement(this.deps.shards, spansOf(messages), settlement, this.options.owner).then(
+  private settle(leases: readonly string[], settlement: Settlement): Promise<boolean> {
+    return routeSettlement(this.deps.shards, spansOf(leases), settlement, this.options.owner).then(
       (): boolean => true,
       (): boolean => false,
     );

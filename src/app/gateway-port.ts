@@ -1,0 +1,26 @@
+import type { Api } from "../api/api.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import { Listener } from "../rpc/listener.js";
+import type { Security } from "./security.js";
+
+export interface GatewayPort extends Pick<Listener, "address" | "close"> {
+  /** Returns the function that stops it. */
+  serve(api: Api, clock: Clock): () => Promise<void>;
+}
+
+/** Takes the port of the RocketMQ gateway. Only a server that has one loads its code. */
+export async function bindGateway(address: string, security: Security, logger: Logger): Promise<GatewayPort> {
+  security.checkListener("--rocketmq", address);
+  const { serveGateway } = await import("../rocketmq/gateway.js");
+  const listener = await Listener.bind(address).catch((error: GantryError): never => {
+    throw new GantryError(error.code, error.reason, { hint: error.hint.replace("--listen", "--rocketmq") });
+  });
+  return {
+    address: listener.address,
+    close: (): void => listener.close(),
+    serve: (api: Api, clock: Clock) =>
+      serveGateway({ listener, api, access: security.access, tls: security.tls, clock, logger }),
+  };
+}

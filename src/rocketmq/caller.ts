@@ -1,0 +1,39 @@
+import { createHmac, timingSafeEqual } from "node:crypto";
+import { type AccessRules, ANONYMOUS, type Principal } from "../api/access.js";
+import { GantryError } from "../model/errors.js";
+import type { CallInfo } from "../rpc/server-stream.js";
+
+export interface Caller {
+  readonly principal: Principal;
+  /** The only link between a client's Telemetry stream and its other calls. Empty if it sent none. */
+  readonly clientId: string;
+}
+
+const CLIENT_ID_CHARACTERS_MAX = 256;
+/** The Go client appends "//Rocketmq" to the key. */
+const AUTHORIZATION = /^MQv2-HMAC-SHA1 +Credential=([^,/]+)[^,]*,.*\bSignature=([0-9a-f]{40}) *$/i;
+const AUTHORIZATION_CHARACTERS_MAX = 512;
+
+function header({ metadata }: CallInfo, name: string): string {
+  return metadata.get(name)[0]?.toString() ?? "";
+}
+
+/** The signature covers the date alone. Its age is not checked: three of the four clients write local time as UTC. */
+function authenticate(access: AccessRules, call: CallInfo): Principal {
+  const match = AUTHORIZATION.exec(header(call, "authorization").slice(0, AUTHORIZATION_CHARACTERS_MAX));
+  if (!match) {
+    throw new GantryError("UNAUTHENTICATED", "This server needs an access key, and the call is not signed with one.", {
+      hint: "Give the client an access key and its secret as session credentials.",
+    });
+  }
+  const date = header(call, "x-mq-date-time");
+  const signature = Buffer.from(match[2]!, "hex");
+  return access.identifyAccessKey(match[1]!, (secret: string): boolean =>
+    timingSafeEqual(createHmac("sha1", secret).update(date).digest(), signature),
+  );
+}
+
+export function identify(access: AccessRules, call: CallInfo): Caller {
+  const principal = access.enforced ? authenticate(access, call) : ANONYMOUS;
+  return { principal, clientId: header(call, "x-mq-client-id").slice(-CLIENT_ID_CHARACTERS_MAX) };
+}

@@ -1,0 +1,48 @@
+import type { TelemetryCommandSchema } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
+import type { Outlet } from "../routing/outlet.js";
+import { decode } from "../rpc/codec.js";
+import type { ServerStream } from "../rpc/server-stream.js";
+import { toDelivered } from "./messages.js";
+import { OK } from "./status.js";
+
+export type TelemetryStream = ServerStream<typeof TelemetryCommandSchema>;
+
+/** Past this, a client is asked nothing more until it has read some. */
+export const TELEMETRY_BUFFER_BYTES: number = 2 * 1024 * 1024;
+
+/** One topic's check-backs, as commands on a producer's Telemetry stream. Ending it leaves that stream open. */
+export class CheckBackOutlet implements Outlet {
+  closed: boolean = false;
+  private readonly stream: TelemetryStream;
+  private readonly closeListeners: ((cause: "ended") => void)[] = [];
+
+  constructor(stream: TelemetryStream) {
+    this.stream = stream;
+  }
+
+  hasRoom(): boolean {
+    return !this.closed && this.stream.bufferedBytes < TELEMETRY_BUFFER_BYTES;
+  }
+
+  write(response: Buffer): void {
+    const { transaction, message } = decode(CheckTransactionsResponseSchema, response);
+    if (!transaction || !message) return;
+    const topic = { name: transaction.topic, resourceNamespace: "" };
+    const value = { transactionId: transaction.id, message: toDelivered(topic, message) };
+    this.stream.send({ status: OK, command: { case: "recoverOrphanedTransactionCommand", value } });
+  }
+
+  end(): void {
+    this.closed = true;
+    for (const listener of this.closeListeners.splice(0)) listener("ended");
+  }
+
+  /** Shards look for room again by themselves. */
+  onRoom(): void {}
+
+  onClose(listener: (cause: "ended") => void): void {
+    if (this.closed) listener("ended");
+    else this.closeListeners.push(listener);
+  }
+}

@@ -1,0 +1,106 @@
+/** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
+import { Code, MessagingService, type Status } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { AccessRules } from "../api/access.js";
+import type { Api } from "../api/api.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import type { Listener } from "../rpc/listener.js";
+import { RpcServer } from "../rpc/rpc-server.js";
+import type { CallInfo } from "../rpc/server-stream.js";
+import type { ServerTls } from "../rpc/server-tls.js";
+import { implement } from "../rpc/service.js";
+import { type Caller, identify } from "./caller.js";
+import { OPTIONAL_TLS } from "./optional-tls.js";
+import { Producers } from "./producers.js";
+import { Receiver } from "./receiver.js";
+import { onlyQueue } from "./routes.js";
+import { Sessions } from "./sessions.js";
+import { acknowledge, changeInvisibleTime, giveUp } from "./settlements.js";
+import { OK, Refusal, toStatus } from "./status.js";
+import { serveTelemetry } from "./telemetry.js";
+
+export interface GatewayOptions {
+  readonly listener: Listener;
+  readonly api: Api;
+  readonly access: AccessRules;
+  /** With it the port takes TLS only, since a signature seen in the clear can be replayed. */
+  readonly tls: ServerTls | undefined;
+  /** Times what clients time by their own clocks. */
+  readonly clock: Clock;
+  readonly logger: Logger;
+}
+
+const notImplemented = (text: string): Status => toStatus(new Refusal(Code.NOT_IMPLEMENTED, text));
+const NO_OFFSETS = notImplemented(
+  "Gantry has no pull consumer. Use a simple or push consumer, and move a group with: gantry group seek",
+);
+const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message groups, or a topic for each.");
+
+/** Serves until the function that it returns is called. */
+export function serveGateway({ listener, api, access, tls, clock, logger }: GatewayOptions): () => Promise<void> {
+  let closed = false;
+  const sessions = new Sessions(api.producer, clock);
+  const producers = new Producers({ producer: api.producer, sessions, clock, closed: (): boolean => closed });
+  const receiver = new Receiver({ polls: api.polls, sessions, clock, logger });
+
+  const failure = (caught: unknown): Status => {
+    if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
+      logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
+    }
+    return toStatus(caught);
+  };
+  const unary =
+    <Request, Response extends object>(run: (caller: Caller, request: Request) => Response | Promise<Response>) =>
+    async (request: Request, call: CallInfo): Promise<{ status: Status }> => {
+      try {
+        return { status: OK, ...(await run(identify(access, call), request)) };
+      } catch (caught) {
+        return { status: failure(caught) };
+      }
+    };
+
+  const service = implement(MessagingService, {
+    queryRoute: unary(async ({ principal }, request) => ({
+      messageQueues: [await onlyQueue(api, principal, request)],
+    })),
+    queryAssignment: unary(async ({ principal }, request) => ({
+      assignments: [{ messageQueue: await onlyQueue(api, principal, request) }],
+    })),
+    telemetry: (stream) => serveTelemetry(stream, access, sessions),
+    heartbeat: unary((caller) => {
+      sessions.find(caller);
+      return {};
+    }),
+    notifyClientTermination: unary((caller) => {
+      sessions.find(caller)?.depart("stopped");
+      return {};
+    }),
+    sendMessage: unary((caller, request) => producers.send(caller, request)),
+    endTransaction: unary((caller, request) => producers.endTransaction(caller, request)),
+    recallMessage: unary((caller, request) => producers.recall(caller, request)),
+    async receiveMessage(request, stream): Promise<void> {
+      const receive = async (): Promise<Status> => receiver.receive(identify(access, stream), request, stream);
+      stream.send({ content: { case: "status", value: await receive().catch(failure) } });
+      stream.end();
+    },
+    ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request)),
+    changeInvisibleDuration: unary(({ principal }, request) => changeInvisibleTime(api, principal, request)),
+    forwardMessageToDeadLetterQueue: unary(({ principal }, request) => giveUp(api, principal, request)),
+    pullMessage(_, stream): void {
+      stream.send({ content: { case: "status", value: NO_OFFSETS } });
+      stream.end();
+    },
+    getOffset: () => ({ status: NO_OFFSETS }),
+    queryOffset: () => ({ status: NO_OFFSETS }),
+    updateOffset: () => ({ status: NO_OFFSETS }),
+    syncLiteSubscription: () => ({ status: NO_LITE_TOPICS }),
+  });
+
+  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS);
+  return async (): Promise<void> => {
+    closed = true;
+    await server.close();
+    sessions.close();
+  };
+}

@@ -1,0 +1,146 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  Code,
+  type EndTransactionRequest,
+  type Message,
+  MessageType,
+  type RecallMessageRequest,
+  type SendMessageRequest,
+  type Status,
+  TransactionResolution,
+} from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
+import { Outcome, TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
+import { type ProducerApi, tooManyMessages } from "../api/producer-api.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError, quote } from "../model/errors.js";
+import { formatMessageId, parseMessageId } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
+import type { IncomingMessage } from "../model/message-scan.js";
+import { checkName } from "../model/names.js";
+import type { Receipt, SendOutcome } from "../model/send-results.js";
+import type { Caller } from "./caller.js";
+import { toIncoming } from "./messages.js";
+import { SendBatcher } from "./send-batcher.js";
+import type { Sessions } from "./sessions.js";
+import { OK, overall, Refusal, toStatus } from "./status.js";
+import { toMs } from "./time.js";
+
+const IN_FLIGHT_BYTES_MAX = 64 * 1024 * 1024;
+/** Roughly what a call holds in memory beside its message. */
+const CALL_OVERHEAD_BYTES = 2048;
+/** What clients allow a call, unless their settings say otherwise. */
+const CLIENT_TIMEOUT_MS = 3000;
+const PATIENCE_MS_MAX = 30_000;
+/** Leaves time for the answer to travel. */
+const PATIENCE_SHARE = 0.8;
+const RETRY_PAUSE_MS = 50;
+
+interface SendEntry {
+  status: Status;
+  messageId: string;
+  offset?: bigint;
+  transactionId?: string;
+  recallHandle?: string;
+}
+
+/** The calls of producers. */
+export class Producers {
+  private readonly deps: { producer: ProducerApi; sessions: Sessions; clock: Clock; closed: () => boolean };
+  private readonly batcher: SendBatcher;
+  private inFlightBytes: number = 0;
+
+  constructor(deps: Producers["deps"]) {
+    this.deps = deps;
+    this.batcher = new SendBatcher(deps.producer, deps.clock);
+  }
+
+  async send(caller: Caller, { messages }: SendMessageRequest): Promise<{ status: Status; entries: SendEntry[] }> {
+    if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
+    if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+    const entries = await Promise.all(messages.map((message: Message) => this.sendOne(caller, message)));
+    return { status: overall(entries), entries };
+  }
+
+  async endTransaction(caller: Caller, { transactionId: id, resolution }: EndTransactionRequest): Promise<object> {
+    if (!parseMessageId(id)) throw new Refusal(Code.INVALID_TRANSACTION_ID, `${quote(id)} is not a transaction id.`);
+    // "Unknown" leaves it to the next check-back.
+    if (resolution !== TransactionResolution.COMMIT && resolution !== TransactionResolution.ROLLBACK) return {};
+    const outcome = resolution === TransactionResolution.COMMIT ? Outcome.COMMIT : Outcome.ROLLBACK;
+    const request = create(EndTransactionRequestSchema, { id, outcome });
+    await this.insist(caller, () => this.deps.producer.endTransaction(caller.principal, request));
+    return {};
+  }
+
+  async recall(caller: Caller, { topic, recallHandle }: RecallMessageRequest): Promise<{ messageId: string }> {
+    const [, id = "", messageId = ""] = /^(\w+):(.*)$/s.exec(recallHandle) ?? [];
+    if (!parseMessageId(id)) throw new Refusal(Code.BAD_REQUEST, `${quote(recallHandle)} is not a recall handle.`);
+    const request = create(CancelDelayedRequestSchema, { topic: topic?.name, id });
+    const { cancelled } = await this.insist(caller, () => this.deps.producer.cancelDelayed(caller.principal, request));
+    if (cancelled) return { messageId };
+    throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
+  }
+
+  private async sendOne(caller: Caller, message: Message): Promise<SendEntry> {
+    const { messageId = "", messageType, deliveryTimestamp } = message.systemProperties ?? {};
+    let costBytes = 0;
+    try {
+      if (this.inFlightBytes >= IN_FLIGHT_BYTES_MAX) {
+        throw new Refusal(Code.TOO_MANY_REQUESTS, "More sends wait for the disk than the broker can hold. Slow down.");
+      }
+      const incoming = toIncoming(message);
+      this.inFlightBytes += costBytes = incoming.end + CALL_OVERHEAD_BYTES;
+      const receipt = await this.insist(caller, () => this.store(caller, message, incoming));
+      const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
+      if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
+      if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
+      return entry;
+    } catch (caught) {
+      return { status: toStatus(caught), messageId };
+    } finally {
+      this.inFlightBytes -= costBytes;
+    }
+  }
+
+  private async store(caller: Caller, message: Message, incoming: IncomingMessage): Promise<Receipt> {
+    const outcome = await (message.systemProperties!.messageType === MessageType.TRANSACTION
+      ? this.prepare(caller, message, incoming)
+      : this.batcher.send(caller.principal, message.topic?.name ?? "", incoming));
+    if (outcome instanceof GantryError) throw outcome;
+    return outcome;
+  }
+
+  /** The protocol has no producer groups, so the topic names the transaction group. */
+  private async prepare(caller: Caller, message: Message, incoming: IncomingMessage): Promise<SendOutcome> {
+    const topic = message.topic?.name ?? "";
+    checkName("topic", topic);
+    const session = this.deps.sessions.find(caller);
+    const firstCheck = message.systemProperties!.orphanedTransactionRecoveryDuration;
+    const firstCheckMs = firstCheck && toMs(firstCheck) > 0 ? BigInt(toMs(firstCheck)) : undefined;
+    const transaction = create(TransactionOptionsSchema, { group: topic, producer: session?.name, firstCheckMs });
+    const [outcome] = await this.deps.producer.send(caller.principal, { topic, messages: [incoming], transaction });
+    // A topic first used after start-up is missing from the client's settings for minutes.
+    session?.answerChecksOf(topic);
+    return outcome!;
+  }
+
+  /** Clients spend their three tries at once, so a call that is safe to repeat waits here for a new leader. */
+  private async insist<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
+    const { clock, sessions, closed } = this.deps;
+    const startMs = clock.monotonicMs();
+    let doubt: GantryError | undefined;
+    for (;;) {
+      try {
+        return await call();
+      } catch (caught) {
+        const error = GantryError.from(caught);
+        if (error.outcomeUnknown) doubt = error;
+        const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
+        const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * PATIENCE_SHARE, PATIENCE_MS_MAX);
+        const mayPass = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
+        if (!mayPass || isLate || closed()) throw doubt ?? error;
+      }
+      await new Promise<void>((resume: () => void) => clock.after(RETRY_PAUSE_MS, resume));
+    }
+  }
+}

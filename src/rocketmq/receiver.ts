@@ -1,0 +1,130 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  Code,
+  type FilterExpression,
+  FilterType,
+  type ReceiveMessageRequest,
+  type ReceiveMessageResponseSchema,
+  type Status,
+} from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { type Group, GroupSchema, OnDeadLetter } from "../../gen/gantry/v1/group_pb.js";
+import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
+import type { PollApi } from "../api/poll-api.js";
+import type { Clock } from "../model/clock.js";
+import type { Logger } from "../model/logger.js";
+import type { ServerStream } from "../rpc/server-stream.js";
+import type { Caller } from "./caller.js";
+import { toDelivered } from "./messages.js";
+import { formatHandle } from "./receipt-handle.js";
+import type { Session, Subscription } from "./session.js";
+import type { Sessions } from "./sessions.js";
+import { ROCKETMQ_ATTEMPTS } from "./settings.js";
+import { OK, Refusal, toStatus } from "./status.js";
+import { type Time, toMs } from "./time.js";
+
+const HOUR_MS = 3_600_000;
+/** As in RocketMQ. The group's own limit may be lower. */
+const INVISIBLE_MS_MAX = 12 * HOUR_MS;
+const PUSH_LEASE_MS = 3 * HOUR_MS;
+const BATCH_MESSAGES_MAX = 1024;
+/** A poll that does not wait at all would miss messages that are still being read from disk. */
+const WAIT_MS_MIN = 500;
+const WAIT_MS_MAX = 60_000;
+const WARNING_INTERVAL_MS = 60_000;
+
+const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
+
+type Responses = ServerStream<typeof ReceiveMessageResponseSchema>;
+
+function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?: string } {
+  if (filter?.type === FilterType.SQL) return { sql: filter.expression };
+  const tags = filter?.expression.split("||").map((tag: string): string => tag.trim());
+  return { tags: tags?.filter((tag: string): boolean => tag !== "" && tags.every((other) => other !== "*")) };
+}
+
+/** A group that a RocketMQ client creates behaves as it would there. */
+function wantedGroup({ group, messageQueue, filterExpression }: ReceiveMessageRequest): Group {
+  return create(GroupSchema, {
+    topic: messageQueue?.topic?.name,
+    name: group?.name,
+    filter: toFilter(filterExpression),
+    maxAttempts: ROCKETMQ_ATTEMPTS,
+    maxLeaseMs: BigInt(INVISIBLE_MS_MAX),
+    onDeadLetter: OnDeadLetter.CONTINUE,
+  });
+}
+
+/** The group would cut a longer time short without a word. */
+export function checkInvisibleMs(duration: Time | undefined, { name, topic, maxLeaseMs }: Group): number {
+  const ms = duration ? toMs(duration) : -1;
+  if (ms < 0) throw new Refusal(Code.ILLEGAL_INVISIBLE_TIME, "The invisible time is missing or below 0.");
+  if (ms <= maxLeaseMs!) return Math.max(1, ms);
+  const remedy = `Raise it with: gantry group update ${name} --topic ${topic} --max-lease DURATION`;
+  const problem = `An invisible time of ${ms} ms is over the group's limit of ${maxLeaseMs} ms.`;
+  throw new Refusal(Code.ILLEGAL_INVISIBLE_TIME, `${problem} ${remedy}`);
+}
+
+/** Answers ReceiveMessage, for simple and push consumers. */
+export class Receiver {
+  private readonly deps: { polls: PollApi; sessions: Sessions; clock: Clock; logger: Logger };
+
+  constructor(deps: Receiver["deps"]) {
+    this.deps = deps;
+  }
+
+  /** Writes one batch, and returns the status to end with. */
+  async receive(caller: Caller, request: ReceiveMessageRequest, stream: Responses): Promise<Status> {
+    const session = this.deps.sessions.open(caller);
+    const { messageQueue, autoRenew: isPush } = request;
+    const messages = await this.poll(caller, session, request, stream).catch((caught: unknown): never => {
+      if (isPush) this.warn(session, request, caught);
+      throw caught;
+    });
+    for (const message of messages) {
+      const value = toDelivered(messageQueue!.topic!, message, formatHandle({ lease: message.lease, isPush }));
+      stream.send({ content: { case: "message", value } });
+    }
+    return messages.length > 0 ? OK : NOTHING_NEW;
+  }
+
+  private async poll(
+    caller: Caller,
+    session: Session,
+    request: ReceiveMessageRequest,
+    stream: Responses,
+  ): Promise<ReceivedMessage[]> {
+    const { batchSize, longPollingTimeout, invisibleDuration, attemptId } = request;
+    if (batchSize < 1) throw new Refusal(Code.BAD_REQUEST, "The batch size must be at least 1.");
+    const subscription = await this.subscribe(caller, session, request);
+    const { poller, isPush, lastAttempt } = subscription;
+    if (attemptId && attemptId === lastAttempt?.id) poller.release(lastAttempt.leases);
+    const messages = await poller.poll(caller.principal, {
+      maxMessages: Math.min(batchSize, BATCH_MESSAGES_MAX),
+      leaseMs: isPush ? PUSH_LEASE_MS : checkInvisibleMs(invisibleDuration, poller.settings()),
+      waitMs: Math.min(Math.max(longPollingTimeout ? toMs(longPollingTimeout) : 0, WAIT_MS_MIN), WAIT_MS_MAX),
+      onAbandon: (abandon: () => void): void => stream.onClose(abandon),
+    });
+    if (attemptId) subscription.lastAttempt = { id: attemptId, leases: messages.map(({ lease }) => lease) };
+    return messages;
+  }
+
+  /** The filter is compared when a client first names it, so a running client follows an operator's change. */
+  private async subscribe(caller: Caller, session: Session, request: ReceiveMessageRequest): Promise<Subscription> {
+    const { group, messageQueue, filterExpression: filter, autoRenew: isPush } = request;
+    const key = `${messageQueue?.topic?.name} ${group?.name} ${isPush} ${filter?.type} ${filter?.expression}`;
+    const known = session.subscription(key);
+    if (known) return known;
+    const poller = await this.deps.polls.join(caller.principal, { group: wantedGroup(request), member: session.name });
+    return session.subscribe(key, { poller, isPush });
+  }
+
+  /** A push consumer tells its application nothing: it just tries again. */
+  private warn(session: Session, { group, messageQueue }: ReceiveMessageRequest, caught: unknown): void {
+    const nowMs = this.deps.clock.monotonicMs();
+    if (nowMs - session.warnedAtMs < WARNING_INTERVAL_MS) return;
+    session.warnedAtMs = nowMs;
+    const reason = toStatus(caught).message;
+    const names = { topic: messageQueue?.topic?.name.slice(0, 200), group: group?.name.slice(0, 200) };
+    this.deps.logger.warn({ ...names, member: session.name, reason }, "A RocketMQ push consumer cannot receive");
+  }
+}

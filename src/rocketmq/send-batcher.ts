@@ -1,0 +1,56 @@
+import type { Principal } from "../api/access.js";
+import type { ProducerApi } from "../api/producer-api.js";
+import type { Clock } from "../model/clock.js";
+import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
+import type { IncomingMessage } from "../model/message-scan.js";
+import type { SendOutcome } from "../model/send-results.js";
+
+const BATCH_MESSAGES_MAX = 256;
+
+interface Batch {
+  readonly principal: Principal;
+  readonly topic: string;
+  readonly messages: IncomingMessage[];
+  readonly answers: ((outcome: SendOutcome) => void)[];
+  bytes: number;
+}
+
+/**
+ * Clients send one message in each call. Those that arrive in one turn of the event loop are stored as one batch, in
+ * their order, and so share its records and its trip to a leader.
+ */
+export class SendBatcher {
+  private readonly producer: Pick<ProducerApi, "send">;
+  private readonly clock: Clock;
+  private readonly open: Map<string, Batch> = new Map();
+
+  constructor(producer: Pick<ProducerApi, "send">, clock: Clock) {
+    this.producer = producer;
+    this.clock = clock;
+  }
+
+  send(principal: Principal, topic: string, message: IncomingMessage): Promise<SendOutcome> {
+    const key = `${principal.credential ?? principal.name}/${topic}`;
+    const bytes = message.end - message.start;
+    if (this.open.size === 0) this.clock.after(0, (): void => this.flush());
+    let batch = this.open.get(key);
+    if (!batch || batch.messages.length === BATCH_MESSAGES_MAX || batch.bytes + bytes > LIMITS.requestBytes) {
+      if (batch) void this.store(batch);
+      this.open.set(key, (batch = { principal, topic, messages: [], answers: [], bytes: 0 }));
+    }
+    batch.messages.push(message);
+    batch.bytes += bytes;
+    return new Promise((answer: (outcome: SendOutcome) => void): void => void batch.answers.push(answer));
+  }
+
+  private flush(): void {
+    for (const batch of this.open.values()) void this.store(batch);
+    this.open.clear();
+  }
+
+  private async store({ principal, topic, messages, answers }: Batch): Promise<void> {
+    const outcomes = await this.producer.send(principal, { topic, messages }).catch(GantryError.from);
+    answers.forEach((answer, index) => answer(outcomes instanceof GantryError ? outcomes : outcomes[index]!));
+  }
+}

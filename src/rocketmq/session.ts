@@ -1,0 +1,119 @@
+import { create } from "@bufbuild/protobuf";
+import { Code, type Settings } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CheckTransactionsRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
+import type { Principal } from "../api/access.js";
+import type { Poller } from "../api/poll-api.js";
+import type { ProducerApi } from "../api/producer-api.js";
+import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
+import { CheckBackOutlet, type TelemetryStream } from "./check-back-outlet.js";
+import { Refusal } from "./status.js";
+import { toMs } from "./time.js";
+
+/** For one client: topics that it answers check-backs of, and subscriptions. */
+const TOPICS_MAX = 1024;
+
+/** A client's membership of one group. */
+export interface Subscription {
+  readonly poller: Poller;
+  readonly isPush: boolean;
+  /** A push consumer repeats an attempt's id when it did not get the answer. */
+  lastAttempt?: { id: string; leases: readonly string[] };
+}
+
+/** What this gateway remembers of one client. None of it is needed to send, or to settle a message. */
+export class Session {
+  /** The client's id, as a member's or producer's name. */
+  readonly name: string;
+  lastSeenMs: number = 0;
+  requestTimeoutMs: number = 0;
+  /** When a failure of its receives was last logged. */
+  warnedAtMs: number = -Infinity;
+  private readonly producer: ProducerApi;
+  private readonly subscriptions: Map<string, Subscription> = new Map();
+  private readonly checkBacks: Map<string, CheckBackOutlet> = new Map();
+  private telemetry: { stream: TelemetryStream; principal: Principal } | undefined;
+
+  constructor(clientId: string, producer: ProducerApi) {
+    this.name = clientId
+      .slice(-LIMITS.nameCharacters)
+      .replace(/[^\w.-]/g, "-")
+      .replace(/^[.-]/, "_");
+    this.producer = producer;
+  }
+
+  get isConnected(): boolean {
+    return this.telemetry !== undefined;
+  }
+
+  get isEmpty(): boolean {
+    return !this.isConnected && this.subscriptions.size === 0;
+  }
+
+  /** The newest stream speaks for the client. */
+  connect(stream: TelemetryStream, principal: Principal): void {
+    this.endCheckBacks();
+    this.telemetry = { stream, principal };
+    stream.onClose((cause: "ended" | "lost"): void => {
+      if (this.telemetry?.stream !== stream) return;
+      this.telemetry = undefined;
+      this.depart(cause === "lost" ? "lost" : "stopped");
+    });
+  }
+
+  configure({ requestTimeout, pubSub }: Settings): void {
+    this.requestTimeoutMs = requestTimeout ? toMs(requestTimeout) : 0;
+    if (pubSub.case === "publishing") for (const { name } of pubSub.value.topics) this.answerChecksOf(name);
+  }
+
+  answerChecksOf(topic: string): void {
+    if (!this.telemetry || this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
+    const outlet = new CheckBackOutlet(this.telemetry.stream);
+    this.checkBacks.set(topic, outlet);
+    outlet.onClose((): void => void this.checkBacks.delete(topic));
+    const request = create(CheckTransactionsRequestSchema, { group: topic, producer: this.name });
+    try {
+      this.producer.checkTransactions(this.telemetry.principal, request, outlet);
+    } catch (caught) {
+      outlet.end();
+      // Its sends to that topic are refused for the same reason, and say why.
+      if (!(caught instanceof GantryError)) throw caught;
+    }
+  }
+
+  subscription(key: string): Subscription | undefined {
+    return this.subscriptions.get(key);
+  }
+
+  /** Of two that began together, the first stays. A poller joins nothing before its first poll. */
+  subscribe(key: string, subscription: Subscription): Subscription {
+    if (this.subscriptions.size >= TOPICS_MAX) {
+      throw new Refusal(Code.BAD_REQUEST, `One client may have at most ${TOPICS_MAX} subscriptions. Use several.`);
+    }
+    if (!this.subscriptions.has(key)) this.subscriptions.set(key, subscription);
+    return this.subscriptions.get(key)!;
+  }
+
+  /**
+   * The client is gone. What a push consumer held goes to other members now; what a simple consumer received stays
+   * invisible for as long as it asked.
+   */
+  depart(reason: "lost" | "stopped"): void {
+    this.endCheckBacks();
+    for (const [key, { poller, isPush }] of this.subscriptions) {
+      if (!isPush && !poller.isIdle) continue;
+      poller.leave(reason);
+      this.subscriptions.delete(key);
+    }
+  }
+
+  /** The gateway is stopping. */
+  close(): void {
+    for (const { poller } of this.subscriptions.values()) poller.leave("stopped");
+    this.subscriptions.clear();
+  }
+
+  private endCheckBacks(): void {
+    for (const outlet of this.checkBacks.values()) outlet.end();
+  }
+}

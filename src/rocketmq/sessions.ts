@@ -1,0 +1,64 @@
+import { Code } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { ProducerApi } from "../api/producer-api.js";
+import type { Clock, Timer } from "../model/clock.js";
+import type { Caller } from "./caller.js";
+import { Session } from "./session.js";
+import { Refusal } from "./status.js";
+
+const SESSIONS_MAX = 50_000;
+const SWEEP_MS = 5000;
+/** A client with no Telemetry stream here is gone after six missed heartbeats. */
+const SILENCE_MS = 60_000;
+
+/** The principal is part of it, so that nobody can speak for another's client. */
+function keyOf({ principal, clientId }: Caller): string {
+  return `${principal.name} ${clientId}`;
+}
+
+/** The clients that this gateway knows. */
+export class Sessions {
+  private readonly producer: ProducerApi;
+  private readonly clock: Clock;
+  private readonly byKey: Map<string, Session> = new Map();
+  private sweeper: Timer | undefined;
+
+  constructor(producer: ProducerApi, clock: Clock) {
+    this.producer = producer;
+    this.clock = clock;
+  }
+
+  /** Counts as a sign of life. */
+  find(caller: Caller): Session | undefined {
+    const session = this.byKey.get(keyOf(caller));
+    if (session) session.lastSeenMs = this.clock.monotonicMs();
+    return session;
+  }
+
+  open(caller: Caller): Session {
+    const known = this.find(caller);
+    if (known) return known;
+    if (caller.clientId === "") throw new Refusal(Code.CLIENT_ID_REQUIRED, "The x-mq-client-id header is missing.");
+    if (this.byKey.size >= SESSIONS_MAX) {
+      throw new Refusal(Code.TOO_MANY_REQUESTS, `This gateway has ${SESSIONS_MAX} clients. Use another broker's.`);
+    }
+    this.byKey.set(keyOf(caller), new Session(caller.clientId, this.producer));
+    this.sweeper ??= this.clock.after(SWEEP_MS, (): void => this.sweep());
+    return this.find(caller)!;
+  }
+
+  close(): void {
+    this.sweeper?.cancel();
+    for (const session of this.byKey.values()) session.close();
+    this.byKey.clear();
+  }
+
+  private sweep(): void {
+    const silentSinceMs = this.clock.monotonicMs() - SILENCE_MS;
+    for (const [key, session] of this.byKey) {
+      if (session.isConnected || session.lastSeenMs > silentSinceMs) continue;
+      session.depart("lost");
+      if (session.isEmpty) this.byKey.delete(key);
+    }
+    this.sweeper = this.byKey.size > 0 ? this.clock.after(SWEEP_MS, (): void => this.sweep()) : undefined;
+  }
+}

@@ -1,0 +1,48 @@
+import { TelemetryCommandSchema } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { AccessRules } from "../api/access.js";
+import { decode } from "../rpc/codec.js";
+import type { DuplexStream } from "../rpc/server-stream.js";
+import { identify } from "./caller.js";
+import { TELEMETRY_BUFFER_BYTES } from "./check-back-outlet.js";
+import type { Session } from "./session.js";
+import type { Sessions } from "./sessions.js";
+import { answerSettings } from "./settings.js";
+import { OK, toStatus } from "./status.js";
+
+/** A client's long-lived stream: settings go both ways, and check-backs go out. */
+export function serveTelemetry(
+  stream: DuplexStream<typeof TelemetryCommandSchema>,
+  access: AccessRules,
+  sessions: Sessions,
+): void {
+  let session: Session | undefined;
+  const refuse = (caught: unknown): void => {
+    stream.send({ status: toStatus(caught) });
+    stream.end();
+  };
+  const connect = (): Session => {
+    const caller = identify(access, stream);
+    const opened = sessions.open(caller);
+    opened.connect(stream, caller.principal);
+    stream.onClose(access.watch(caller.principal, refuse));
+    return opened;
+  };
+
+  stream.onFlush = (): void => void (stream.bufferedBytes < TELEMETRY_BUFFER_BYTES && stream.resume());
+  stream.receive({
+    message(request: Buffer): void {
+      try {
+        session ??= connect();
+        const { command } = decode(TelemetryCommandSchema, request);
+        if (command.case !== "settings") return;
+        stream.send({ status: OK, command: { case: "settings", value: answerSettings(command.value) } });
+        session.configure(command.value);
+        if (stream.bufferedBytes >= TELEMETRY_BUFFER_BYTES) stream.pause();
+      } catch (caught) {
+        refuse(caught);
+      }
+    },
+    // Anything but OK would be an uncaught exception in a Node client that has shut down.
+    end: (): void => stream.end(),
+  });
+}
