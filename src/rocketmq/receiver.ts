@@ -20,7 +20,7 @@ import type { Session, Subscription } from "./session.js";
 import type { Sessions } from "./sessions.js";
 import { ROCKETMQ_ATTEMPTS } from "./settings.js";
 import { OK, Refusal, toStatus } from "./status.js";
-import { type Time, toMs } from "./time.js";
+import { fromMs, type Time, toMs } from "./time.js";
 
 const HOUR_MS = 3_600_000;
 /** As in RocketMQ. The group's own limit may be lower. */
@@ -76,10 +76,15 @@ export class Receiver {
   async receive(caller: Caller, request: ReceiveMessageRequest, stream: Responses): Promise<Status> {
     const session = this.deps.sessions.open(caller);
     const { messageQueue, autoRenew: isPush } = request;
+    session.receives.begun++;
+    stream.onClose((): void => void session.receives.ended++);
     const messages = await this.poll(caller, session, request, stream).catch((caught: unknown): never => {
       if (isPush) this.warn(session, request, caught);
       throw caught;
     });
+    // The Python push consumer drops a batch that has no such time.
+    const sentAt = fromMs(Math.floor(this.deps.clock.wallMs()));
+    if (messages.length > 0) stream.send({ content: { case: "deliveryTimestamp", value: sentAt } });
     for (const message of messages) {
       const value = toDelivered(messageQueue!.topic!, message, formatHandle({ lease: message.lease, isPush }));
       stream.send({ content: { case: "message", value } });

@@ -4,6 +4,7 @@ import { CheckTransactionsRequestSchema } from "../../gen/gantry/v1/producer_pb.
 import type { Principal } from "../api/access.js";
 import type { Poller } from "../api/poll-api.js";
 import type { ProducerApi } from "../api/producer-api.js";
+import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { CheckBackOutlet, type TelemetryStream } from "./check-back-outlet.js";
@@ -12,6 +13,8 @@ import { toMs } from "./time.js";
 
 /** For one client: topics that it answers check-backs of, and subscriptions. */
 const TOPICS_MAX = 1024;
+/** Clients wait a second after a failed receive, so one that comes sooner is on a connection that did not break. */
+const LOSS_GRACE_MS = 300;
 
 /** A client's membership of one group. */
 export interface Subscription {
@@ -29,17 +32,21 @@ export class Session {
   requestTimeoutMs: number = 0;
   /** When a failure of its receives was last logged. */
   warnedAtMs: number = -Infinity;
+  /** Counts its ReceiveMessage calls. */
+  readonly receives: { begun: number; ended: number } = { begun: 0, ended: 0 };
   private readonly producer: ProducerApi;
+  private readonly clock: Clock;
   private readonly subscriptions: Map<string, Subscription> = new Map();
   private readonly checkBacks: Map<string, CheckBackOutlet> = new Map();
   private telemetry: { stream: TelemetryStream; principal: Principal } | undefined;
 
-  constructor(clientId: string, producer: ProducerApi) {
+  constructor(clientId: string, producer: ProducerApi, clock: Clock) {
     this.name = clientId
       .slice(-LIMITS.nameCharacters)
       .replace(/[^\w.-]/g, "-")
       .replace(/^[.-]/, "_");
     this.producer = producer;
+    this.clock = clock;
   }
 
   get isConnected(): boolean {
@@ -57,7 +64,8 @@ export class Session {
     stream.onClose((cause: "ended" | "lost"): void => {
       if (this.telemetry?.stream !== stream) return;
       this.telemetry = undefined;
-      this.depart(cause === "lost" ? "lost" : "stopped");
+      if (cause === "lost") this.departUnlessReceiving();
+      else this.depart("stopped");
     });
   }
 
@@ -100,17 +108,30 @@ export class Session {
    */
   depart(reason: "lost" | "stopped"): void {
     this.endCheckBacks();
-    for (const [key, { poller, isPush }] of this.subscriptions) {
-      if (!isPush && !poller.isIdle) continue;
-      poller.leave(reason);
-      this.subscriptions.delete(key);
-    }
+    this.leaveGroups(reason);
   }
 
   /** The gateway is stopping. */
   close(): void {
     for (const { poller } of this.subscriptions.values()) poller.leave("stopped");
     this.subscriptions.clear();
+  }
+
+  /** A proxy on the way may cut a quiet stream alone. A broken connection ends the client's receives too. */
+  private departUnlessReceiving(): void {
+    this.endCheckBacks();
+    const { begun } = this.receives;
+    this.clock.after(LOSS_GRACE_MS, (): void => {
+      if (this.receives.begun === begun && this.receives.ended === begun) this.leaveGroups("lost");
+    });
+  }
+
+  private leaveGroups(reason: "lost" | "stopped"): void {
+    for (const [key, { poller, isPush }] of this.subscriptions) {
+      if (!isPush && !poller.isIdle) continue;
+      poller.leave(reason);
+      this.subscriptions.delete(key);
+    }
   }
 
   private endCheckBacks(): void {

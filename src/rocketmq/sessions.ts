@@ -41,7 +41,7 @@ export class Sessions {
     if (this.byKey.size >= SESSIONS_MAX) {
       throw new Refusal(Code.TOO_MANY_REQUESTS, `This gateway has ${SESSIONS_MAX} clients. Use another broker's.`);
     }
-    this.byKey.set(keyOf(caller), new Session(caller.clientId, this.producer));
+    this.byKey.set(keyOf(caller), new Session(caller.clientId, this.producer, this.clock));
     this.sweeper ??= this.clock.after(SWEEP_MS, (): void => this.sweep());
     return this.find(caller)!;
   }

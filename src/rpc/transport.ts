@@ -1,4 +1,4 @@
-import type { Http2Server, ServerHttp2Session } from "node:http2";
+import type { Http2Server, IncomingHttpHeaders, ServerHttp2Session } from "node:http2";
 import type { ChannelOptions, Server } from "@grpc/grpc-js";
 import { invariant } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
@@ -37,6 +37,14 @@ export const SERVER_OPTIONS: ChannelOptions = {
   "grpc.enable_channelz": 0,
 };
 
+const TIMEOUT_UNIT_MS: Record<string, number> = { H: 3_600_000, M: 60_000, S: 1000 };
+
+/** grpc-js keeps a call's timeout in 32 bits, and would end a stream with a deadline a year away at once. */
+function dropDistantDeadline(_: unknown, headers: IncomingHttpHeaders): void {
+  const timeout = headers["grpc-timeout"]?.toString() ?? "";
+  if (parseInt(timeout) * (TIMEOUT_UNIT_MS[timeout.slice(-1)] ?? 0) >= 2 ** 31) delete headers["grpc-timeout"];
+}
+
 /**
  * grpc-js has no server option for the window. This wraps one private method of one server, and does the rest through
  * Node's public API. Should the method go, the server fails to start instead of quietly running at half speed.
@@ -48,6 +56,7 @@ export function widenServerWindow(server: Server): void {
   internals.createHttp2Server = (...parameters: unknown[]): Http2Server => {
     const http2Server = createHttp2Server(...parameters);
     http2Server.updateSettings({ initialWindowSize: SERVER_WINDOW_BYTES });
+    http2Server.prependListener("stream", dropDistantDeadline);
     return http2Server.on("session", (session: ServerHttp2Session): void =>
       session.setLocalWindowSize(SERVER_CONNECTION_WINDOW_BYTES),
     );

@@ -17,7 +17,8 @@ export const NEEDS: Record<Language, string[]> = {
   java: ["java", "javac", "mvn"],
   go: ["go"],
 };
-export const LANGUAGES = Object.keys(NEEDS) as Language[];
+/** Building the Go client takes a minute, so it runs only when asked for: ROCKETMQ_CLIENTS=node,python,java,go */
+export const LANGUAGES = (process.env.ROCKETMQ_CLIENTS ?? "node,python,java").split(",") as Language[];
 /** A first run installs the clients. */
 export const INSTALL_TIMEOUT_MS = 900_000;
 

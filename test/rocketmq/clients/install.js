@@ -1,5 +1,5 @@
 // Installs RocketMQ's official clients at their pinned versions, and builds the driver of each:
-//   node test/rocketmq/clients/install.js [python] [java] [go]
+//   node test/rocketmq/clients/install.js [python] [java] [go]   (default: python and java)
 // Nothing is written outside node_modules/.cache, and a client whose files have not changed is not built again.
 import { execFile } from "node:child_process";
 import { createHash } from "node:crypto";
@@ -61,6 +61,6 @@ export async function install(language) {
 }
 
 if (process.argv[1] === SELF) {
-  const languages = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BUILDS);
+  const languages = process.argv.length > 2 ? process.argv.slice(2) : ["python", "java"];
   for (const folder of await Promise.all(languages.map(install))) console.log(folder);
 }
