@@ -64,8 +64,7 @@ export class Session {
     stream.onClose((cause: "ended" | "lost"): void => {
       if (this.telemetry?.stream !== stream) return;
       this.telemetry = undefined;
-      if (cause === "lost") this.departUnlessReceiving();
-      else this.depart("stopped");
+      this.departUnlessReceiving(cause === "lost" ? "lost" : "stopped");
     });
   }
 
@@ -118,11 +117,11 @@ export class Session {
   }
 
   /** A proxy on the way may cut a quiet stream alone. A broken connection ends the client's receives too. */
-  private departUnlessReceiving(): void {
+  private departUnlessReceiving(reason: "lost" | "stopped"): void {
     this.endCheckBacks();
     const { begun } = this.receives;
     this.clock.after(LOSS_GRACE_MS, (): void => {
-      if (this.receives.begun === begun && this.receives.ended === begun) this.leaveGroups("lost");
+      if (this.receives.begun === begun && this.receives.ended === begun) this.leaveGroups(reason);
     });
   }
 
