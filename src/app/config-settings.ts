@@ -25,6 +25,7 @@ export const SETTINGS = {
   advertise: { value: "host:port", help: "the address that clients and brokers are told to use, if it is another" },
   zone: { value: "name", help: "where it runs, such as a rack; a shard's copies are spread over zones" },
   replicas: { value: "n|all", help: "how many copies a shard has once there are enough brokers; 3 unless given" },
+  rocketmq: { value: "host:port", help: "opens a gateway for RocketMQ 5's gRPC clients on this address" },
   segmentSize: { value: "size", help: "the size of each file of the log", default: "16MiB" },
   shards: { value: "n", help: "how many logs a new data directory spreads its queues over" },
   autoCreateTopics: { value: "true|false", help: "create a topic on its first use", default: "true" },
@@ -49,10 +50,10 @@ const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel"
 
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {
-  serve: ["data", "listen", "advertise", "zone", "segmentSize", "shards", "replicas", ...COMMON],
+  serve: ["data", "listen", "advertise", "zone", "rocketmq", "segmentSize", "shards", "replicas", ...COMMON],
   nameserver: ["data", ...ETCD, "listen", "advertise", "replicas", ...COMMON],
   move: ["data", ...ETCD],
-  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "segmentSize", ...COMMON],
+  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "rocketmq", "segmentSize", ...COMMON],
 } as const satisfies Record<string, readonly SettingName[]>;
 
 export type ServerCommand = keyof typeof COMMAND_SETTINGS;

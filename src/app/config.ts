@@ -99,6 +99,7 @@ const schema = z.strictObject({
   advertise: parsed(parseDialable).optional(),
   zone: parsed(parseZone).optional(),
   replicas: parsed(parseReplicas).optional(),
+  rocketmq: parsed(parseAddress).optional(),
   segmentSize: parsed(parseSegmentSize),
   shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
   autoCreateTopics: parsed(parseBoolean),

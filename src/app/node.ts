@@ -9,6 +9,7 @@ import { ReserveFile } from "../storage/reserve-file.js";
 import { prepareDirectory } from "./data-directory.js";
 import { refuseNewerData } from "./format-check.js";
 import { Monitor } from "./monitor.js";
+import { bindGateway, type GatewayPort } from "./gateway-port.js";
 import { Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
@@ -17,6 +18,8 @@ export interface CommonOptions extends SecurityOptions, HttpOptions {
   data: string;
   /** Default: a free loopback port. */
   listen?: string | undefined;
+  /** HOST:PORT for RocketMQ's clients. */
+  rocketmq?: string | undefined;
   autoCreateTopics?: boolean | undefined;
   logger?: Logger | undefined;
   disk: Disk;
@@ -32,6 +35,8 @@ export interface RunningNode {
   readonly address: string;
   /** Of the console, if it has an HTTP port. */
   readonly url: string | undefined;
+  /** HOST:PORT of the RocketMQ gateway, if it has one. */
+  readonly rocketmq: string | undefined;
   /** Absolute. */
   readonly data: string;
   /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
@@ -45,6 +50,7 @@ export interface Site {
   readonly disk: Disk;
   readonly listener: Listener;
   readonly security: Security;
+  readonly gateway: GatewayPort | undefined;
   readonly front: HttpFront | undefined;
   /** Only with an HTTP port, without which nobody could read it. */
   readonly monitor: Monitor | undefined;
@@ -83,6 +89,8 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     cleanups.push((): void => front?.close());
     const monitor = front && new Monitor(disk, data);
     cleanups.push((): void => monitor?.close());
+    const gateway = options.rocketmq ? await bindGateway(options.rocketmq, security, logger) : undefined;
+    cleanups.push((): void => gateway?.close());
     if (data) {
       await prepareDirectory(disk, data);
       await refuseNewerData(disk, data);
@@ -92,11 +100,12 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     const reserve = data ? new ReserveFile(monitor?.disk ?? disk, data, options.clock, logger) : undefined;
     cleanups.push(() => reserve?.close());
     const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
-    await wire({ disk: reserve?.disk ?? disk, listener, front, monitor, security, data, logger, onClose });
+    await wire({ disk: reserve?.disk ?? disk, listener, gateway, front, monitor, security, data, logger, onClose });
     await reserve?.keepFilled();
     let closing: Promise<void> | undefined;
     return {
       address: listener.address,
+      rocketmq: gateway?.address,
       url: front?.url,
       data,
       close: (): Promise<void> => (closing ??= unwind(cleanups)),

@@ -12,6 +12,8 @@ export interface ServerOptions extends SecurityOptions {
   advertise?: string | undefined;
   /** HOST:PORT for the console, /metrics and probes; port 0 picks one. Default: no HTTP port. */
   http?: string | undefined;
+  /** HOST:PORT for RocketMQ's gRPC clients; port 0 picks one. Default: no gateway. */
+  rocketmq?: string | undefined;
   /** The size of each file of the log: a multiple of 8 KiB, from 64 KiB to 1 GiB. Default 16 MiB. */
   segmentBytes?: number | undefined;
   /** How many logs a new data directory spreads its queues over, from 1 to 64. Default 1. */
@@ -44,6 +46,7 @@ const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknow
     expected: "HOST:PORT, with a port above 0",
     holds: (value: unknown) => typeof value === "string" && parseAddress(value).port > 0,
   },
+  rocketmq: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
   segmentBytes: {
     expected: "a multiple of 8 KiB, from 64 KiB to 1 GiB",
     holds: (value: unknown) => isIntegerIn(value, 64 * KIB, KIB ** 3) && value % (8 * KIB) === 0,

@@ -17,6 +17,8 @@ export interface Server {
   readonly address: string;
   /** The console's URL, if the option `http` was given. */
   readonly url: string | undefined;
+  /** HOST:PORT for RocketMQ's clients, if the option `rocketmq` was given. */
+  readonly rocketmq: string | undefined;
   /** The data directory, as an absolute path. */
   readonly data: string;
   /** Ends every stream and syncs. A temporary directory is removed. Calling it again is harmless. */
@@ -44,6 +46,7 @@ export async function startServer(options: ServerOptions = {}): Promise<Server> 
   return {
     address: node.address,
     url: node.url,
+    rocketmq: node.rocketmq,
     data: node.data,
     close: (): Promise<void> => (closing ??= node.close().finally(removeTemporary)),
     async advanceClock(ms: number): Promise<void> {

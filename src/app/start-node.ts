@@ -84,6 +84,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const health = healthService(readiness, services);
   const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
   site.onClose((): Promise<void> => server.close());
+  if (site.gateway) site.onClose(site.gateway.serve(api, transportClock));
   if (local) site.onClose((): Promise<void> => local.leave());
   const metrics = (call: CallInfo): Promise<string> => {
     access.check(gate.identify(call), "inspect", {});

@@ -54,7 +54,12 @@ export class RpcServer {
   private readonly streams: Set<ServerStream> = new Set();
   private stopping: boolean = false;
 
-  constructor(listener: Listener, services: readonly ServiceImplementation[], logger: Logger, tls?: ServerTls) {
+  constructor(
+    listener: Listener,
+    services: readonly ServiceImplementation[],
+    logger: Logger,
+    tls?: Pick<ServerTls, "terminate">,
+  ) {
     this.listener = listener;
     this.logger = logger;
     widenServerWindow(this.server);

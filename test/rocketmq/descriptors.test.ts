@@ -16,7 +16,8 @@ function typeOf(field: DescField) {
 
 function officialTypeOf(message: Loose, field: Loose): string | undefined {
   const entry = message.nestedType.find(({ name }: Loose) => name === lastPart(field.typeName));
-  if (entry?.options?.mapEntry) return `map<${entry.field.map((part: Loose) => officialTypeOf(entry, part)).join(", ")}>`;
+  if (entry?.options?.mapEntry)
+    return `map<${entry.field.map((part: Loose) => officialTypeOf(entry, part)).join(", ")}>`;
   return field.typeName ? lastPart(field.typeName) : field.type.replace("TYPE_", "");
 }
 

@@ -41,7 +41,10 @@ afterAll(async () => {
 
 describe("sending", () => {
   it("stores a resent id once, however the resends overlap", async () => {
-    const replies = [...(await Promise.all([1, 2, 3].map(() => raw.send("resent", "A")))), await raw.send("resent", "A")];
+    const replies = [
+      ...(await Promise.all([1, 2, 3].map(() => raw.send("resent", "A")))),
+      await raw.send("resent", "A"),
+    ];
     expect(replies.map(({ entries }) => entries[0])).toMatchObject(
       Array(4).fill({ status: { code: "OK" }, messageId: "A" }),
     );

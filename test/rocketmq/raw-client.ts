@@ -30,8 +30,13 @@ export class RawClient {
   call(method: string, request: object): Promise<Loose> {
     const { path, requestSerialize, responseDeserialize } = SERVICE[method]!;
     return new Promise((resolve, reject) => {
-      this.client.makeUnaryRequest(path, requestSerialize, responseDeserialize, request, this.metadata, (error, reply) =>
-        error ? reject(error) : resolve(reply),
+      this.client.makeUnaryRequest(
+        path,
+        requestSerialize,
+        responseDeserialize,
+        request,
+        this.metadata,
+        (error, reply) => (error ? reject(error) : resolve(reply)),
       );
     });
   }

@@ -103,6 +103,7 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
   if (node) {
     logger.info({ address: node.address, url: node.url, data }, "Started");
     announce(...role.welcome(node).toSpliced(1, 0, ...(node.url ? [`Console: ${node.url}`] : [])));
+    if (node.rocketmq) announce(`RocketMQ clients: ${node.rocketmq}`);
     if (!stop.aborted) await once(stop, "abort");
     logger.info({ signal: stop.reason }, "Stopping");
     await node.close();
@@ -113,9 +114,10 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
 async function serve(flags: Flags): Promise<void> {
   const stop = stopSignal();
   const config = await readSettings("serve", flags);
-  const { advertise, zone, segmentSize: segmentBytes, shards, replicas } = config;
+  const { advertise, zone, rocketmq, segmentSize: segmentBytes, shards, replicas } = config;
   await run(stop, config, {
-    start: ({ startNode }, common) => startNode({ ...common, advertise, zone, segmentBytes, shards, replicas }),
+    start: ({ startNode }, common) =>
+      startNode({ ...common, advertise, zone, rocketmq, segmentBytes, shards, replicas }),
     welcome({ address, data }) {
       const server = dialable(address);
       const tls = config.tlsCert ? ["--tls"] : [];
@@ -157,12 +159,12 @@ async function nameServer(flags: Flags): Promise<void> {
 async function broker(flags: Flags): Promise<void> {
   const stop = stopSignal();
   const config = await readSettings("broker", flags);
-  const { name, nameserver: nameServers, advertise, zone, segmentSize: segmentBytes } = config;
+  const { name, nameserver: nameServers, advertise, zone, rocketmq, segmentSize: segmentBytes } = config;
   await run(stop, config, {
     start({ startBroker }, common, signal) {
       const waiting = `Broker ${name} is waiting for its name server at ${nameServers.join(",")}`;
       const timer = setTimeout(() => announce(waiting), WAITING_NOTE_MS);
-      const options = { ...common, name, nameServers, advertise, zone, segmentBytes, signal };
+      const options = { ...common, name, nameServers, advertise, zone, rocketmq, segmentBytes, signal };
       return startBroker(options).finally(() => clearTimeout(timer));
     },
     welcome: ({ address, data }) => [`Broker ${name} is listening on ${address}, with its data in ${data}`],
