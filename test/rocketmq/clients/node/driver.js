@@ -17,18 +17,10 @@ function view({ messageId: id, topic, body, tag, keys, messageGroup: group, prop
   return { id, topic, body: `${body}`, tag, keys, group, properties: Object.fromEntries(properties), attempt };
 }
 
-/** The client reads a list in its string form as one host's name. gRPC's own form of a list gets through as an object. */
-function endpointsOf(text) {
-  if (!text.includes(";")) return text;
-  const addresses = text.split(";").map((address) => address.split(":"));
-  const addressesList = addresses.map(([host, port], index) => ({ host: index ? host : `ipv4:${host}`, port: +port }));
-  return { scheme: 1, addressesList };
-}
-
 const COMMANDS = {
   async open({ client, kind, endpoints, tls, key, secret, topic, group, filter, sql, timeoutS }) {
     const options = {
-      endpoints: endpointsOf(endpoints),
+      endpoints,
       namespace: "",
       logger,
       sslEnabled: tls,
