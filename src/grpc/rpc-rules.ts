@@ -51,6 +51,10 @@ export const RPC_RULES: Readonly<Record<string, Readonly<Record<string, RpcRule>
     GetRoute: "inspect",
     DescribeCluster: "inspect",
     WatchCluster: "inspect",
+    DrainBroker: "cluster admin",
+    RemoveBroker: "cluster admin",
+    ForceLeader: "cluster admin",
+    ConfigureCluster: "cluster admin",
   },
   "gantry.v1.Access": {
     CreatePrincipal: "cluster admin",

@@ -1,6 +1,8 @@
 import { once } from "node:events";
 import { copyFile, rm, writeFile } from "node:fs/promises";
+import { request } from "node:https";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { connect as connectTls } from "node:tls";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { Security } from "../../src/app/security.js";
@@ -105,6 +107,31 @@ describeWith(["openssl"], "TLS", () => {
     expect(await who({ token, tls: { ...(await theirs.issue("stranger")).tls, ca: ours.pem } })).toMatch(
       /client certificate/,
     );
+  });
+
+  it("guards the HTTP port with the same certificates and rules", async () => {
+    const { server, clients } = await start({ http: "127.0.0.1:0" });
+    const { id, token } = await clients.principal("web", { right: "consume", topic: "t" });
+    await clients.root.admin.createTopic({ name: "t" });
+    const post = async (call: string, body: object, authorization = "") => {
+      const options = {
+        method: "POST",
+        ca: ours.pem,
+        agent: false,
+        headers: { "content-type": "application/json", authorization },
+      };
+      const [response] = await once(
+        request(`${server.url}/api/gantry.v1.${call}`, options).end(JSON.stringify(body)),
+        "response",
+      );
+      return response;
+    };
+    expect(await text(await post("Admin/ListTopics", {}))).toMatch(/UNAUTHENTICATED/);
+    expect(await text(await post("Admin/DeleteTopic", { topic: "t" }, `Bearer ${token}`))).toMatch(/PERMISSION_DENIED/);
+    const following = await post("Consumer/Read", { topic: "t", follow: true }, `bearer ${token}`);
+    await clients.root.access.revokeCredential(id);
+    expect(await text(following)).toMatch(/has been revoked/);
+    await expect(startServer({ http: "0.0.0.0:0" })).rejects.toThrow(/^--http .*--insecure/);
   });
 
   it("serves the old pair while a new one is half in place, and keeps open connections", async () => {
