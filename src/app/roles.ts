@@ -16,10 +16,12 @@ import { PROTOCOL } from "../model/protocol.js";
 import { ElectedMetadata } from "../nameserver/elected-metadata.js";
 import type { Election } from "../nameserver/election.js";
 import { openFileStore } from "../nameserver/file-store.js";
+import type { Survey } from "../nameserver/inquiry.js";
 import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
 import { NameServer } from "../nameserver/name-server.js";
 import { refer } from "../nameserver/referral.js";
 import { Registry } from "../nameserver/registry.js";
+import { Serial } from "../nameserver/serial.js";
 import { StoredMetadata } from "../nameserver/stored-metadata.js";
 import type { Disk } from "../storage/disk.js";
 import { quotePath } from "../storage/storage-errors.js";
@@ -32,6 +34,7 @@ import {
   writeIdentity,
 } from "./data-directory.js";
 import type { Cleanup } from "./node.js";
+import { surveyShards } from "./survey-shards.js";
 
 /** The name of the broker in a directory that a lone server made. */
 const FIRST_BROKER = "main";
@@ -67,7 +70,7 @@ function wrongDirectory(data: string, belongsTo: string, hint: string): GantryEr
   return new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is the data directory of ${belongsTo}.`, { hint });
 }
 
-export function refuseMoved(data: string, identity: Identity | undefined): void {
+function refuseMoved(data: string, identity: Identity | undefined): void {
   if (!identity?.movedTo) return;
   const asBroker = identity.joined ? `, and this directory with gantry broker --name ${identity.broker}` : "";
   throw new GantryError(
@@ -77,12 +80,18 @@ export function refuseMoved(data: string, identity: Identity | undefined): void 
   );
 }
 
-function whenAborted(signal: AbortSignal | undefined, reason: string): Promise<never> {
+export function whenAborted(signal: AbortSignal | undefined, reason: string): Promise<never> {
   return new Promise((_, reject: (error: GantryError) => void): void => {
     const cancel = (): void => reject(new GantryError("CANCELLED", reason));
     if (signal?.aborted) cancel();
     signal?.addEventListener("abort", cancel, { once: true });
   });
+}
+
+export function refuseAllButNameServer(data: string, identity: Identity | undefined): void {
+  refuseMoved(data, identity);
+  if (!identity?.broker) return;
+  throw wrongDirectory(data, `broker ${quote(identity.broker)}`, "Choose a name server's with --data, or a new one.");
 }
 
 function newBroker(
@@ -274,16 +283,23 @@ export async function startBrokerRole(
   let broker: Broker | undefined = undefined;
   let giveUp!: (error: GantryError) => void;
   const refusal = new Promise<never>((_, reject) => (giveUp = reject));
+  const surveys = new Serial();
+  options.onClose((): Promise<void> => surveys.idle());
   const startedMs = clock.monotonicMs();
   const metadata = new MirroredMetadata({
     ...{ addresses: options.nameServers, clusterId: identity.clusterId, network, clock, logger },
     broker: create(BrokerRecordSchema, { name, address, advertised, zone, directoryId: identity.directoryId }),
     reports: (): CopyReport[] => broker?.reports() ?? [],
+    survey: (): Promise<Survey> =>
+      surveys.run(async (): Promise<Survey> => {
+        return broker ? { copies: broker.reports(), topics: [], groups: [] } : surveyShards(options, identity);
+      }),
     refused(error: GantryError): void {
       // The process that it replaces may be dead, and not yet missed.
       const mayPass =
         error.code === "ADDRESS_UNUSABLE" && clock.monotonicMs() - startedMs < 2 * SILENCE_TICKS * TICK_MS;
-      if (!mayPass) giveUp(error);
+      // With the store lost, it has to stay, and be asked for the rebuild.
+      if (!mayPass && error.code !== "DATA_DAMAGED") giveUp(error);
       // Another directory now goes by this name, so this one must confirm nothing more.
       if (error.code === "DIRECTORY_UNUSABLE")
         broker?.close().catch((err: unknown): void => logger.warn({ err }, "A shard closed badly"));
@@ -295,6 +311,7 @@ export async function startBrokerRole(
     refusal,
     whenAborted(signal, "The broker was stopped before a name server answered."),
   ]);
+  await surveys.idle();
 
   const nameServer = new NameServer(metadata, logger, () => metadata.reports());
   const clusterId = nameServer.clusterId!;

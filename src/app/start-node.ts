@@ -67,7 +67,13 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const { access, credentials } = site.security;
   site.onClose(site.security.follow(directory.principals));
   const gate = new Gate(access, transportClock, logger);
-  const shards = new ClusterShards({ credentials, clusterId, broker, local, directory, clock: transportClock, logger });
+  const shards = new ClusterShards({
+    ...{ credentials, broker, local, directory, clock: transportClock, logger },
+    // It changes if a cluster's metadata is moved into the etcd of a name server that is already running.
+    get clusterId(): string {
+      return directory.clusterId!;
+    },
+  });
   site.onClose((): void => shards.close());
   const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics });
   const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });

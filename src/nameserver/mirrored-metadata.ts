@@ -8,6 +8,7 @@ import type { Logger } from "../model/logger.js";
 import type { Network } from "../model/network.js";
 import { PROTOCOL } from "../model/protocol.js";
 import { Catalog } from "./catalog.js";
+import { type Survey, testify } from "./inquiry.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
 import { isRefusal, NameServerSearch, type SessionLink } from "./name-server-search.js";
 import { fromWireWrites, toWireWrites } from "./store-change.js";
@@ -33,6 +34,8 @@ export interface MirrorOptions {
   readonly clock: Clock;
   readonly logger: Logger;
   reports(): CopyReport[];
+  /** What a broker's shards hold, for a rebuild. */
+  survey?(): Promise<Survey>;
   /** The name server has turned this broker away. It is asked again all the same. */
   refused(error: GantryError): void;
 }
@@ -70,7 +73,7 @@ export class MirroredMetadata extends Metadata {
     this.search = new NameServerSearch(options.network, {
       addresses: (): string[] => this.addresses,
       registration: () => ({ ...this.knowledge(), broker, standby, protocol: PROTOCOL, reports: options.reports() }),
-      receive: (response: SessionResponse): void => this.receive(response),
+      receive: (response: SessionResponse, link: SessionLink): void => this.receive(response, link),
       failed: (address: string, error: GantryError, wasFound: boolean): void => this.lose(address, error, wasFound),
     });
     this.ticker = startTicking(options.clock, () => this.tick());
@@ -162,7 +165,7 @@ export class MirroredMetadata extends Metadata {
     });
   }
 
-  private receive({ step }: SessionResponse): void {
+  private receive({ step }: SessionResponse, link: SessionLink): void {
     if (step.case === "swapAnswer" || step.case === "reports") this.questions.get(step.value.number)?.answer(step);
     else if (step.case === "change") {
       this.apply(fromWireWrites(step.value), Number(step.value.revision));
@@ -170,6 +173,12 @@ export class MirroredMetadata extends Metadata {
       this.beat();
     } else if (step.case === "listing" && this.listing) this.takeListing(this.listing, step.value);
     else if (step.case === "nameServers") this.meet(step.value.nameServers);
+    else if (step.case === "askKnowledge") {
+      this.options.survey?.().then(
+        (survey: Survey): void => testify(link, this.catalog, survey),
+        (err: unknown): void => this.options.logger.error({ err }, "The shards could not be read for the rebuild"),
+      );
+    }
   }
 
   private takeListing(earlier: StoreEntry[], { entries, last, revision, unchanged }: Listing): void {

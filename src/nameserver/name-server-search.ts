@@ -17,7 +17,7 @@ export type SessionLink = Link<typeof SessionRequestSchema>;
 export interface SearchOwner {
   addresses(): readonly string[];
   registration(): MessageInitShape<typeof RegistrationSchema>;
-  receive(response: SessionResponse): void;
+  receive(response: SessionResponse, link: SessionLink): void;
   /** `wasFound` tells the end of the session from a try that failed. */
   failed(address: string, error: GantryError, wasFound: boolean): void;
 }
@@ -88,7 +88,7 @@ export class NameServerSearch {
       this.resting.clear();
       for (const other of [...this.tries.keys()]) if (other !== address) this.hangUp(other);
     }
-    this.owner.receive(response);
+    this.owner.receive(response, one.link);
   }
 
   private lose(address: string, error: GantryError): void {

@@ -7,4 +7,9 @@ export class Serial {
     this.last = result.catch((): void => undefined);
     return result;
   }
+
+  /** Resolves once the tasks given so far have ended. */
+  idle(): Promise<void> {
+    return this.run((): Promise<void> => Promise.resolve());
+  }
 }

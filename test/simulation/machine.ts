@@ -1,7 +1,7 @@
 import type { DescMessage } from "@bufbuild/protobuf";
 import { prepareDirectory, shardDirectory } from "../../src/app/data-directory.js";
 import { type Cleanup, unwind } from "../../src/app/node.js";
-import { type Roles, startBothRoles, startBrokerRole, startNameServerRole } from "../../src/app/roles.js";
+import { type BrokerPlace, type RoleOptions, type Roles, startBothRoles, startBrokerRole, startNameServerRole } from "../../src/app/roles.js";
 import type { Replica } from "../../src/broker/replica.js";
 import { GantryError } from "../../src/model/errors.js";
 import type { Logger } from "../../src/model/logger.js";
@@ -20,6 +20,8 @@ export interface MachineOptions {
   nameServer: string;
   zone?: string | undefined;
   segmentBytes: number;
+  /** In place of `role`. */
+  start?: (options: RoleOptions & BrokerPlace) => Promise<Roles>;
   log(machine: string, level: keyof Logger, fields: Record<string, unknown>, text: string): void;
 }
 
@@ -160,9 +162,10 @@ export class Machine implements Host {
       segmentBytes,
       network: this.network.from(this, process),
     };
+    if (this.options.start) return this.options.start(options);
     await prepareDirectory(options.disk, DATA);
     if (role === "nameserver") return startNameServerRole(options);
     if (role === "both") return startBothRoles(options);
-    return startBrokerRole({ ...options, name: brokerName, nameServers: [nameServer] });
+    return startBrokerRole({ ...options, name: brokerName, nameServers: nameServer.split(",") });
   }
 }

@@ -1,5 +1,5 @@
 import { check } from "../support/checker.js";
-import { Cluster } from "./cluster.js";
+import { Cluster, type ClusterOptions } from "./cluster.js";
 import { Faults } from "./faults.js";
 import { Workload } from "./workload.js";
 import { World } from "./world.js";
@@ -21,6 +21,9 @@ export interface SeedOptions {
   strikes?: number;
   /** Leaves the verdict to what clients saw. */
   checkerOnly?: boolean;
+  newCluster?: (world: World, options: ClusterOptions) => Cluster;
+  /** More faults, which run beside the usual ones. */
+  beside?: () => Promise<void>;
   print?: (line: string) => void;
 }
 
@@ -33,7 +36,8 @@ export interface SeedReport {
 export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedReport> {
   const world = new World(seed, options.print);
   return world.run(async () => {
-    const cluster = new Cluster(world, {
+    const { newCluster = (...given) => new Cluster(...given) } = options;
+    const cluster = newCluster(world, {
       brokers: world.pick([3, 3, 3, 3, 3, 3, 2, 4]),
       combined: world.chance(0.25),
       segmentBytes: world.pick([8, 16, 16, 32]) * 1024,
@@ -51,7 +55,7 @@ export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedR
     const strikes = options.strikes ?? world.whole(2, 8);
     workload.client.lostReplyChance = strikes > 0 ? 0.02 : 0;
     if (strikes === 0) await world.sleep(5000);
-    await faults.run(strikes);
+    await Promise.all([faults.run(strikes), options.beside?.()]);
 
     world.note("faults have stopped");
     await cluster.healthy();

@@ -1,9 +1,11 @@
 // Commands that write a cluster's metadata themselves, in place of a name server.
 import type { Command } from "commander";
 import { etcdSettingsOf } from "../../app/etcd-settings.js";
+import { checkName } from "../../model/names.js";
 import { UsageError } from "../errors.js";
-import { addExamples } from "../options.js";
+import { addExamples, argument } from "../options.js";
 import { printResult } from "../output.js";
+import { stopSignal } from "../stop-signal.js";
 import { counted } from "../text.js";
 import { addSettingOptions, type Flags, readSettings } from "./serve.js";
 
@@ -27,11 +29,46 @@ async function move(flags: Flags): Promise<void> {
   ]);
 }
 
+function brokerNames(text: string): string[] {
+  const names = text.split(",").map((name: string): string => name.trim());
+  for (const name of names) checkName("broker", name);
+  return names;
+}
+
+async function rebuild(options: Flags & { brokers: string[]; without?: string[] }): Promise<void> {
+  const signal = stopSignal();
+  const { brokers, without, ...flags } = options;
+  const config = await readSettings("nameserver", flags);
+  const [{ rebuildMetadata }, { createLogger }, { systemClock: clock }, { nodeDisk: disk }] = await Promise.all([
+    import("../../app/rebuild-metadata.js"),
+    import("../../app/logging.js"),
+    import("../../model/clock.js"),
+    import("../../storage/node-disk.js"),
+  ]);
+  const logger = createLogger({ level: config.logLevel, format: config.logFormat });
+  const etcd = etcdSettingsOf(config, process.env);
+  const rebuilt = await rebuildMetadata({ ...config, etcd, brokers, without, signal, logger, clock, disk });
+  const counts = [counted(rebuilt.brokers, "broker"), counted(rebuilt.shards, "shard"), counted(rebuilt.topics, "topic")];
+  await printResult({ json: flags.json === true }, rebuilt, [
+    `Rebuilt the metadata: ${counts.join(", ")}. Start the name server again.`,
+  ]);
+}
+
 export function registerMetadata(program: Command): void {
   const metadata = program.command("metadata").description("Move a cluster's metadata to etcd, or rebuild it");
   const moving = metadata.command("move").description("Move a stopped server's metadata from its file to etcd");
   addExamples(
     addSettingOptions(moving, "move").option("--json", "print JSON, for scripts").action(move),
     "gantry metadata move --data /var/lib/gantry --etcd etcd1:2379,etcd2:2379,etcd3:2379",
+  );
+  const rebuilding = metadata
+    .command("rebuild")
+    .description("Rebuild lost or old metadata from the brokers, in a stopped name server's place")
+    .requiredOption("--brokers <name,…>", "every broker of the cluster; it waits for them all", argument(brokerNames))
+    .option("--without <name,…>", "brokers that are gone for good, with what only they had", argument(brokerNames));
+  addExamples(
+    addSettingOptions(rebuilding, "nameserver").option("--json", "print JSON, for scripts").action(rebuild),
+    "gantry metadata rebuild --brokers a,b,c --etcd etcd1:2379,etcd2:2379,etcd3:2379 --listen 10.0.0.1:7440",
+    "gantry metadata rebuild --brokers a,b --without c --data /var/lib/gantry",
   );
 }

@@ -6,6 +6,8 @@ import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobu
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Protocol } from "./protocol_pb.js";
 import { file_gantry_peer_v1_protocol } from "./protocol_pb.js";
+import type { GroupDefinition, TopicDefinition } from "../../store/v1/definitions_pb.js";
+import { file_gantry_store_v1_definitions } from "../../store/v1/definitions_pb.js";
 import type { BrokerRecord, StoreChange, StorePut } from "../../store/v1/metadata_pb.js";
 import { file_gantry_store_v1_metadata } from "../../store/v1/metadata_pb.js";
 import type { Error } from "../../v1/error_pb.js";
@@ -16,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/registry.proto.
  */
 export const file_gantry_peer_v1_registry: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEiuwEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IAEIGCgRzdGVwIv4BCgxSZWdpc3RyYXRpb24SEgoKY2x1c3Rlcl9pZBgBIAEoCRItCgZicm9rZXIYAiABKAsyHS5nYW50cnkuc3RvcmUudjEuQnJva2VyUmVjb3JkEisKB3JlcG9ydHMYAyADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EioKCHByb3RvY29sGAQgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wSDwoHc3RhbmRieRgFIAEoCRIQCghyZXZpc2lvbhgGIAEoARIOCgZkaWdlc3QYByABKAwSDgoGc2VhcmNoGAggASgNEg8KB2RpYWxsZWQYCSABKAkiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSKsAgoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIEg8KB2xlYXZpbmcYCSABKAgSEgoKaW5jb21wbGV0ZRgUIAEoCBIRCgluZXdlc3RfbXMYFSABKAEaKgoITGFnRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK3AQoEU3dhcBIOCgZudW1iZXIYASABKA0SNAoIZXhwZWN0ZWQYAiADKAsyIi5nYW50cnkucGVlci52MS5Td2FwLkV4cGVjdGVkRW50cnkSJwoEcHV0cxgDIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAQgAygJGi8KDUV4cGVjdGVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASKJAgoPU2Vzc2lvblJlc3BvbnNlEioKB2xpc3RpbmcYASABKAsyFy5nYW50cnkucGVlci52MS5MaXN0aW5nSAASLgoGY2hhbmdlGAIgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlN0b3JlQ2hhbmdlSAASMQoLc3dhcF9hbnN3ZXIYAyABKAsyGi5nYW50cnkucGVlci52MS5Td2FwQW5zd2VySAASKgoHcmVwb3J0cxgEIAEoCzIXLmdhbnRyeS5wZWVyLnYxLlJlcG9ydHNIABIzCgxuYW1lX3NlcnZlcnMYBSABKAsyGy5nYW50cnkucGVlci52MS5OYW1lU2VydmVyc0gAQgYKBHN0ZXAiZAoHTGlzdGluZxImCgdlbnRyaWVzGAEgAygLMhUuZ2FudHJ5LnBlZXIudjEuRW50cnkSDAoEbGFzdBgCIAEoCBIQCghyZXZpc2lvbhgDIAEoARIRCgl1bmNoYW5nZWQYBCABKAgiRAoLTmFtZVNlcnZlcnMSNQoMbmFtZV9zZXJ2ZXJzGAEgAygLMh8uZ2FudHJ5LnBlZXIudjEuTmFtZVNlcnZlclN0YXRlIkQKD05hbWVTZXJ2ZXJTdGF0ZRIPCgdhZGRyZXNzGAEgASgJEg4KBmFjdGl2ZRgCIAEoCBIQCghwcm90b2NvbBgDIAEoDSI1CgVFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwSEAoIcmV2aXNpb24YAyABKAEiTgoKU3dhcEFuc3dlchIOCgZudW1iZXIYASABKA0SDwoHc3dhcHBlZBgCIAEoCBIfCgVlcnJvchgDIAEoCzIQLmdhbnRyeS52MS5FcnJvciJGCgdSZXBvcnRzEg4KBm51bWJlchgBIAEoDRIrCgdyZXBvcnRzGAIgAygLMhouZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydCpFCgdGaXRuZXNzEhcKE0ZJVE5FU1NfVU5TUEVDSUZJRUQQABIPCgtGSVRORVNTX0ZJVBABEhAKDEZJVE5FU1NfSFVSVBACMloKCFJlZ2lzdHJ5Ek4KB1Nlc3Npb24SHi5nYW50cnkucGVlci52MS5TZXNzaW9uUmVxdWVzdBofLmdhbnRyeS5wZWVyLnYxLlNlc3Npb25SZXNwb25zZSgBMAFiBnByb3RvMw", [file_gantry_peer_v1_protocol, file_gantry_store_v1_metadata, file_gantry_v1_error]);
+  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEi6wEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IABIuCglrbm93bGVkZ2UYBSABKAsyGS5nYW50cnkucGVlci52MS5Lbm93bGVkZ2VIAEIGCgRzdGVwIv4BCgxSZWdpc3RyYXRpb24SEgoKY2x1c3Rlcl9pZBgBIAEoCRItCgZicm9rZXIYAiABKAsyHS5nYW50cnkuc3RvcmUudjEuQnJva2VyUmVjb3JkEisKB3JlcG9ydHMYAyADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EioKCHByb3RvY29sGAQgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wSDwoHc3RhbmRieRgFIAEoCRIQCghyZXZpc2lvbhgGIAEoARIOCgZkaWdlc3QYByABKAwSDgoGc2VhcmNoGAggASgNEg8KB2RpYWxsZWQYCSABKAkiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSKsAgoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIEg8KB2xlYXZpbmcYCSABKAgSEgoKaW5jb21wbGV0ZRgUIAEoCBIRCgluZXdlc3RfbXMYFSABKAEaKgoITGFnRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK3AQoEU3dhcBIOCgZudW1iZXIYASABKA0SNAoIZXhwZWN0ZWQYAiADKAsyIi5nYW50cnkucGVlci52MS5Td2FwLkV4cGVjdGVkRW50cnkSJwoEcHV0cxgDIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAQgAygJGi8KDUV4cGVjdGVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASKiAgoPU2Vzc2lvblJlc3BvbnNlEioKB2xpc3RpbmcYASABKAsyFy5nYW50cnkucGVlci52MS5MaXN0aW5nSAASLgoGY2hhbmdlGAIgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlN0b3JlQ2hhbmdlSAASMQoLc3dhcF9hbnN3ZXIYAyABKAsyGi5nYW50cnkucGVlci52MS5Td2FwQW5zd2VySAASKgoHcmVwb3J0cxgEIAEoCzIXLmdhbnRyeS5wZWVyLnYxLlJlcG9ydHNIABIzCgxuYW1lX3NlcnZlcnMYBSABKAsyGy5nYW50cnkucGVlci52MS5OYW1lU2VydmVyc0gAEhcKDWFza19rbm93bGVkZ2UYBiABKAhIAEIGCgRzdGVwImQKB0xpc3RpbmcSJgoHZW50cmllcxgBIAMoCzIVLmdhbnRyeS5wZWVyLnYxLkVudHJ5EgwKBGxhc3QYAiABKAgSEAoIcmV2aXNpb24YAyABKAESEQoJdW5jaGFuZ2VkGAQgASgIIkQKC05hbWVTZXJ2ZXJzEjUKDG5hbWVfc2VydmVycxgBIAMoCzIfLmdhbnRyeS5wZWVyLnYxLk5hbWVTZXJ2ZXJTdGF0ZSJECg9OYW1lU2VydmVyU3RhdGUSDwoHYWRkcmVzcxgBIAEoCRIOCgZhY3RpdmUYAiABKAgSEAoIcHJvdG9jb2wYAyABKA0iNQoFRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgMEhAKCHJldmlzaW9uGAMgASgBIk4KClN3YXBBbnN3ZXISDgoGbnVtYmVyGAEgASgNEg8KB3N3YXBwZWQYAiABKAgSHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3IiRgoHUmVwb3J0cxIOCgZudW1iZXIYASABKA0SKwoHcmVwb3J0cxgCIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQi1QEKCUtub3dsZWRnZRImCgdlbnRyaWVzGAEgAygLMhUuZ2FudHJ5LnBlZXIudjEuRW50cnkSKQoGdG9waWNzGAIgAygLMhkuZ2FudHJ5LnBlZXIudjEuSGVsZFRvcGljEikKBmdyb3VwcxgDIAMoCzIZLmdhbnRyeS5wZWVyLnYxLkhlbGRHcm91cBIMCgRsYXN0GAQgASgIEhAKCHJldmlzaW9uGAUgASgBEioKBmNvcGllcxgGIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQiSwoJSGVsZFRvcGljEg0KBXNoYXJkGAEgASgNEi8KBXRvcGljGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbiJLCglIZWxkR3JvdXASDQoFc2hhcmQYASABKA0SLwoFZ3JvdXAYAiABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uKkUKB0ZpdG5lc3MSFwoTRklUTkVTU19VTlNQRUNJRklFRBAAEg8KC0ZJVE5FU1NfRklUEAESEAoMRklUTkVTU19IVVJUEAIyWgoIUmVnaXN0cnkSTgoHU2Vzc2lvbhIeLmdhbnRyeS5wZWVyLnYxLlNlc3Npb25SZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuU2Vzc2lvblJlc3BvbnNlKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_store_v1_metadata, file_gantry_v1_error]);
 
 /**
  * @generated from message gantry.peer.v1.SessionRequest
@@ -51,6 +53,12 @@ export type SessionRequest = Message<"gantry.peer.v1.SessionRequest"> & {
      */
     value: number;
     case: "askReports";
+  } | {
+    /**
+     * @generated from field: gantry.peer.v1.Knowledge knowledge = 5;
+     */
+    value: Knowledge;
+    case: "knowledge";
   } | { case: undefined; value?: undefined };
 };
 
@@ -306,6 +314,14 @@ export type SessionResponse = Message<"gantry.peer.v1.SessionResponse"> & {
      */
     value: NameServers;
     case: "nameServers";
+  } | {
+    /**
+     * From a rebuild, in place of the listing.
+     *
+     * @generated from field: bool ask_knowledge = 6;
+     */
+    value: boolean;
+    case: "askKnowledge";
   } | { case: undefined; value?: undefined };
 };
 
@@ -477,6 +493,100 @@ export type Reports = Message<"gantry.peer.v1.Reports"> & {
  */
 export const ReportsSchema: GenMessage<Reports> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_registry, 11);
+
+/**
+ * All that a broker knows, in parts.
+ *
+ * @generated from message gantry.peer.v1.Knowledge
+ */
+export type Knowledge = Message<"gantry.peer.v1.Knowledge"> & {
+  /**
+   * Its copy of the metadata, if it has had one since it started.
+   *
+   * @generated from field: repeated gantry.peer.v1.Entry entries = 1;
+   */
+  entries: Entry[];
+
+  /**
+   * Otherwise, what its logs hold.
+   *
+   * @generated from field: repeated gantry.peer.v1.HeldTopic topics = 2;
+   */
+  topics: HeldTopic[];
+
+  /**
+   * @generated from field: repeated gantry.peer.v1.HeldGroup groups = 3;
+   */
+  groups: HeldGroup[];
+
+  /**
+   * The last part has these three.
+   *
+   * @generated from field: bool last = 4;
+   */
+  last: boolean;
+
+  /**
+   * @generated from field: double revision = 5;
+   */
+  revision: number;
+
+  /**
+   * @generated from field: repeated gantry.peer.v1.CopyReport copies = 6;
+   */
+  copies: CopyReport[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.Knowledge.
+ * Use `create(KnowledgeSchema)` to create a new message.
+ */
+export const KnowledgeSchema: GenMessage<Knowledge> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 12);
+
+/**
+ * @generated from message gantry.peer.v1.HeldTopic
+ */
+export type HeldTopic = Message<"gantry.peer.v1.HeldTopic"> & {
+  /**
+   * @generated from field: uint32 shard = 1;
+   */
+  shard: number;
+
+  /**
+   * @generated from field: gantry.store.v1.TopicDefinition topic = 2;
+   */
+  topic?: TopicDefinition | undefined;
+};
+
+/**
+ * Describes the message gantry.peer.v1.HeldTopic.
+ * Use `create(HeldTopicSchema)` to create a new message.
+ */
+export const HeldTopicSchema: GenMessage<HeldTopic> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 13);
+
+/**
+ * @generated from message gantry.peer.v1.HeldGroup
+ */
+export type HeldGroup = Message<"gantry.peer.v1.HeldGroup"> & {
+  /**
+   * @generated from field: uint32 shard = 1;
+   */
+  shard: number;
+
+  /**
+   * @generated from field: gantry.store.v1.GroupDefinition group = 2;
+   */
+  group?: GroupDefinition | undefined;
+};
+
+/**
+ * Describes the message gantry.peer.v1.HeldGroup.
+ * Use `create(HeldGroupSchema)` to create a new message.
+ */
+export const HeldGroupSchema: GenMessage<HeldGroup> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 14);
 
 /**
  * Whether a copy could lead.

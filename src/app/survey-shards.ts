@@ -1,0 +1,38 @@
+import { create } from "@bufbuild/protobuf";
+import { CopyReportSchema, Fitness, HeldGroupSchema, HeldTopicSchema } from "../../gen/gantry/peer/v1/registry_pb.js";
+import type { Identity } from "../../gen/gantry/store/v1/metadata_pb.js";
+import { CopyMark } from "../broker/copy-mark.js";
+import { GantryError } from "../model/errors.js";
+import { DEFAULTS } from "../model/limits.js";
+import type { Survey } from "../nameserver/inquiry.js";
+import { ShardCopy } from "../shard/shard-copy.js";
+import { listShardIds, shardDirectory } from "./data-directory.js";
+import type { BrokerPlace, RoleOptions } from "./roles.js";
+
+/** Opens each shard of a broker that has yet to start, to see what it holds. */
+export async function surveyShards(options: RoleOptions & BrokerPlace, identity: Identity): Promise<Survey> {
+  const { data, disk, clock, logger, segmentBytes = DEFAULTS.segmentBytes } = options;
+  const survey: Survey = { copies: [], topics: [], groups: [] };
+  const ignore = (): void => undefined;
+  for (const shard of await listShardIds(disk, data)) {
+    const directory = shardDirectory(data, shard);
+    const report = create(CopyReportSchema, { shard, broker: identity.broker });
+    survey.copies.push(report);
+    const mark = new CopyMark(disk, directory, identity.clusterId);
+    await mark.read();
+    const opening = { id: shard, directory, disk, clock, logger, segmentBytes, synced: ignore, failed: ignore };
+    const copy = await ShardCopy.open(opening).catch((caught: unknown): undefined => {
+      if (GantryError.from(caught).code !== "DATA_DAMAGED") throw caught;
+      return void logger.error({ shard, err: caught }, "A copy cannot be opened, and counts as empty in the rebuild");
+    });
+    if (!copy) continue;
+    const { topics, groups } = copy.definitions();
+    for (const topic of topics) survey.topics.push(create(HeldTopicSchema, { shard, topic }));
+    for (const group of groups) survey.groups.push(create(HeldGroupSchema, { shard, group }));
+    report.epoch = copy.lastEpoch;
+    report.synced = copy.log.endPosition;
+    if (mark.whole) report.fitness = copy.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
+    await copy.close();
+  }
+  return survey;
+}

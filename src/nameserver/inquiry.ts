@@ -1,0 +1,100 @@
+/** Both ends of asking brokers what they know, for a rebuild. They come by themselves, looking for a name server. */
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import type {
+  Knowledge,
+  KnowledgeSchema,
+  Registration,
+  SessionRequest,
+  SessionRequestSchema,
+  SessionResponseSchema,
+} from "../../gen/gantry/peer/v1/registry_pb.js";
+import { GantryError, quote } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
+import type { Link, LinkListener } from "../model/network.js";
+import { checkProtocol } from "../model/protocol.js";
+import type { Catalog } from "./catalog.js";
+import type { Testimony } from "./rebuild.js";
+
+const PART_ITEMS = 200;
+
+/** What a broker's shards hold. */
+export type Survey = Pick<Knowledge, "copies" | "topics" | "groups">;
+
+export function testify(link: Link<typeof SessionRequestSchema>, catalog: Catalog, survey: Survey): void {
+  const send = (value: MessageInitShape<typeof KnowledgeSchema>): void =>
+    link.send({ step: { case: "knowledge", value } });
+  const { copies, topics, groups } = survey;
+  const entries = catalog.entries();
+  for (let at = 0; at < Math.max(entries.length, topics.length, groups.length); at += PART_ITEMS) {
+    const part = <Item>(all: Item[]): Item[] => all.slice(at, at + PART_ITEMS);
+    send({ entries: part(entries), topics: part(topics), groups: part(groups) });
+  }
+  send({ copies, revision: catalog.revision, last: true });
+}
+
+function comeBack(): GantryError {
+  return new GantryError("NOT_LEADER", "The cluster's metadata is being rebuilt.", { retryable: true });
+}
+
+/** Stands in for a name server until each of the named brokers has told what it knows. */
+export class Inquiry {
+  readonly done: Promise<Testimony[]>;
+  private readonly awaited: Set<string>;
+  private readonly logger: Logger;
+  private readonly testimonies: Testimony[] = [];
+  private finish!: (all: Testimony[]) => void;
+  private fail!: (error: GantryError) => void;
+
+  constructor(brokers: readonly string[], logger: Logger) {
+    this.awaited = new Set(brokers);
+    this.logger = logger;
+    this.done = new Promise((resolve, reject): void => {
+      this.finish = resolve;
+      this.fail = reject;
+    });
+    logger.info({ waitingFor: brokers }, "Waiting for the brokers");
+  }
+
+  accept(link: Link<typeof SessionResponseSchema>): LinkListener<typeof SessionRequestSchema> {
+    let registration: Registration | undefined;
+    const parts: Knowledge[] = [];
+    return {
+      message: ({ step }: SessionRequest): void => {
+        if (step.case === "registration") {
+          this.checkAwaited((registration = step.value));
+          link.send({ step: { case: "askKnowledge", value: true } });
+        } else if (step.case === "knowledge" && registration) {
+          parts.push(step.value);
+          if (!step.value.last) return;
+          this.hear(registration, parts);
+          throw comeBack();
+        } else link.send({});
+      },
+      closed: (): void => undefined,
+    };
+  }
+
+  private checkAwaited({ broker, protocol, clusterId }: Registration): void {
+    if (!broker) throw comeBack();
+    checkProtocol(protocol, `broker ${quote(broker.name)}`, "the rebuild");
+    if (this.awaited.has(broker.name)) return;
+    if (clusterId !== "" && !this.testimonies.some((one: Testimony): boolean => one.broker.name === broker.name)) {
+      const reason = `Broker ${quote(broker.name)} is running, and is not among --brokers.`;
+      this.fail(new GantryError("INVALID_ARGUMENT", reason, { hint: "Nothing was changed. Add it, or stop it." }));
+    }
+    throw comeBack();
+  }
+
+  private hear({ broker, clusterId, protocol }: Registration, parts: readonly Knowledge[]): void {
+    if (!this.awaited.delete(broker!.name)) return;
+    const { copies, revision } = parts.at(-1)!;
+    this.testimonies.push({
+      ...{ broker: { ...broker!, protocol: protocol!.newest }, clusterId, copies, revision },
+      entries: parts.flatMap(({ entries }: Knowledge) => entries),
+      topics: parts.flatMap(({ topics }: Knowledge) => topics),
+      groups: parts.flatMap(({ groups }: Knowledge) => groups),
+    });
+    this.logger.info({ broker: broker!.name, waitingFor: [...this.awaited] }, "A broker has told what it knows");
+    if (this.awaited.size === 0) this.finish(this.testimonies);
+  }
+}
