@@ -1,11 +1,13 @@
-import { readdir, rm } from "node:fs/promises";
+import { readdir, readFile, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { moveMetadata } from "../../src/app/move-metadata.js";
+import { rebuildMetadata } from "../../src/app/rebuild-metadata.js";
 import { startBroker, startEtcdNameServer, startNameServer, startNode } from "../../src/app/start-node.js";
 import { connect } from "../../src/client/index.js";
 import { systemClock } from "../../src/model/clock.js";
 import { randomId } from "../../src/model/ids.js";
+import { silentLogger } from "../../src/model/logger.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 import { PATIENT, SLOW } from "../cluster/process-cluster.js";
 import { EtcdCluster } from "../support/etcd-cluster.js";
@@ -95,5 +97,63 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
     const heard = async () => (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);
     await expect.poll(heard, PATIENT).toEqual([1, 1]);
     expect(await shards()).toEqual(before);
+  });
+
+  it.each([
+    ["etcd", "lost", "kept running"],
+    ["etcd", "lost", "restarted"],
+    ["a file", "old", "kept running"],
+    ["a file", "lost", "restarted without one"],
+  ])("rebuild a store in %s that is %s, from brokers that %s", SLOW, async (store, harm, fate) => {
+    const { root, etcd, keep, client, nameServer, broker } = await setting();
+    const listen = `127.0.0.1:${await freePort()}`;
+    const data = join(root, "nameserver");
+    const errors = [];
+    const logger = { ...silentLogger, error: (_, text) => void errors.push(text) };
+    const start = async () => (store === "etcd" ? nameServer(listen) : keep(await startNameServer({ ...real, data, listen, logger })));
+    let server = await start();
+    const brokers = [await broker("a", server), await broker("b", server), await broker("c", server)];
+    const { admin } = client(server);
+    const copies = async () => (await admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
+    await expect.poll(copies, PATIENT).toEqual([3, 3, 3]);
+    const backup = store === "etcd" ? undefined : await readFile(join(data, "metadata"));
+    await admin.createTopic({ name: "orders", queues: 3 });
+    await admin.createTopic({ name: "local", queues: 1, routing: "single", broker: "b" });
+    await admin.createGroup({ name: "billing", topic: "orders", maxAttempts: 7 });
+    const sent = [..."012345"];
+    const producer = client(server).producer();
+    const receipts = await Promise.all(sent.map((body) => producer.send("orders", { body, orderKey: "one" })));
+    await producer.send("local", { body: "alone" });
+    const before = (await admin.describeCluster()).shards;
+
+    await server.close();
+    if (store === "etcd") await members.control("del", "--prefix", `${etcd.etcdPrefix}/`);
+    else if (harm === "lost") await rm(data, { recursive: true });
+    else {
+      await writeFile(join(data, "metadata"), backup);
+      server = await start();
+      await expect.poll(() => errors.join(), PATIENT).toMatch(/is older than what .*gantry metadata rebuild/);
+      await expect(admin.createTopic({ name: "refused" })).rejects.toMatchObject({ code: "DATA_DAMAGED" });
+      await server.close();
+    }
+    const without = fate.includes("without") ? ["c"] : [];
+    const names = [..."abc"].filter((name) => !without.includes(name));
+    if (fate !== "kept running") await Promise.all(brokers.map((one) => one.close()));
+    const starting = fate === "kept running" ? [] : names.map((name) => broker(name, server));
+    const options = { ...real, data, listen, etcd: store === "etcd" ? etcd : undefined };
+    if (harm === "old") await expect(rebuildMetadata({ ...options, brokers: ["a"] })).rejects.toThrow(/"[bc]"/);
+    const rebuilt = await rebuildMetadata({ ...options, brokers: names, without });
+    expect(rebuilt).toEqual({ brokers: names.length, shards: 4, topics: 2 });
+
+    const after = client(await start());
+    await Promise.all(starting);
+    const { offset } = await after.producer().send("orders", { body: "6", orderKey: "one" });
+    expect(offset > receipts.at(-1).offset + 1, "the offsets jump").toBe(without.length > 0);
+    await expect.poll(() => bodies(after, "orders"), PATIENT).toEqual([...sent, "6"]);
+    await expect.poll(() => bodies(after, "local"), PATIENT).toEqual(["alone"]);
+    expect(await after.admin.listGroups()).toMatchObject([{ name: "billing", maxAttempts: 7 }]);
+    const { shards } = await after.admin.describeCluster();
+    expect(shards.map(({ single }) => single)).toEqual([false, false, false, true]);
+    if (fate === "kept running") expect(shards.map(({ epoch }) => epoch)).toEqual(before.map(({ epoch }) => epoch));
   });
 });
