@@ -14,6 +14,7 @@ import { memory } from "./scenarios/memory.js";
 import { order } from "./scenarios/order.js";
 import { queues } from "./scenarios/queues.js";
 import { retention } from "./scenarios/retention.js";
+import { scale } from "./scenarios/scale.js";
 import { soak } from "./scenarios/soak.js";
 import { timers } from "./scenarios/timers.js";
 
@@ -27,10 +28,11 @@ const SCENARIOS = {
   timers,
   memory,
   failover,
+  scale,
   soak,
 } satisfies Record<string, Scenario>;
 type ScenarioName = keyof typeof SCENARIOS;
-const USUAL = (Object.keys(SCENARIOS) as ScenarioName[]).filter((name) => name !== "soak");
+const USUAL = (Object.keys(SCENARIOS) as ScenarioName[]).filter((name) => name !== "soak" && name !== "scale");
 
 /** Only a hang takes this long. */
 const ROUND_MS_MAX = 20 * 60_000;

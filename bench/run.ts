@@ -10,7 +10,9 @@ const SOURCE = fileURLToPath(new URL(".", import.meta.url));
 const OUTPUT = fileURLToPath(new URL("../dist/bench", import.meta.url));
 const compilerOptions = { module: typescript.ModuleKind.ES2022, target: typescript.ScriptTarget.ES2023 };
 
-for (const file of readdirSync(SOURCE, { recursive: true, encoding: "utf8" })) {
+const BORROWED = ["../test/support/etcd-cluster.ts", "../test/support/gantry-process.ts"];
+
+for (const file of [...readdirSync(SOURCE, { recursive: true, encoding: "utf8" }), ...BORROWED]) {
   if (!file.endsWith(".ts") || file === "run.ts") continue;
   const target = join(OUTPUT, file.replace(/\.ts$/, ".js"));
   const { outputText } = typescript.transpileModule(readFileSync(join(SOURCE, file), "utf8"), { compilerOptions });

@@ -57,8 +57,15 @@ export class ClusterApi {
       if (view.brokers.get(broker.name)!.draining) broker.drain = drainProgress(broker.name, view);
     const visible = directory.topicNames().filter((topic: string) => access.allows(principal, "inspect", { topic }));
     const topics = visible.map((name: string) => directory.topic(name)!);
-    const risks = clusterRisks(view, topics, directory.nameServers().length);
-    return create(DescribeClusterResponseSchema, { brokers, shards, risks, settings: clusterSettings(directory) });
+    const nameServers = [...directory.nameServers()];
+    const risks = clusterRisks(view, topics, nameServers.length);
+    return create(DescribeClusterResponseSchema, {
+      brokers,
+      shards,
+      nameServers,
+      risks,
+      settings: clusterSettings(directory),
+    });
   }
 
   /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
@@ -83,8 +90,15 @@ export class ClusterApi {
   }
 
   private brokers(): Broker[] {
-    const toBroker = ({ name, address, live, zone, advertised }: BrokerRecord): Broker =>
-      create(BrokerSchema, { name, address, live, zone, answering: name === this.context.broker && !advertised });
+    const toBroker = ({ name, address, live, zone, advertised, protocol }: BrokerRecord): Broker =>
+      create(BrokerSchema, {
+        name,
+        address,
+        live,
+        zone,
+        protocol,
+        answering: name === this.context.broker && !advertised,
+      });
     return this.context.directory.brokers().map(toBroker);
   }
 }

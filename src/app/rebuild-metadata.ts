@@ -48,7 +48,12 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     const stored = new Catalog(await listUnlessDamaged(store), store.revision);
     const inquiry = new Inquiry(brokers, logger);
     const services = [linkService(Registry, { session: (link) => inquiry.accept(link) })];
-    const server = new RpcServer(listener, new Gate(security.access, clock, logger).guard(services), logger, security.tls);
+    const server = new RpcServer(
+      listener,
+      new Gate(security.access, clock, logger).guard(services),
+      logger,
+      security.tls,
+    );
     site.onClose((): Promise<void> => server.close());
     const stopped = whenAborted(signal, "The rebuild was stopped, and changed nothing.");
     const testimonies = await Promise.race([inquiry.done, stopped]);

@@ -16,6 +16,9 @@ export async function surveyShards(options: RoleOptions & BrokerPlace, identity:
   const ignore = (): void => undefined;
   for (const shard of await listShardIds(disk, data)) {
     const directory = shardDirectory(data, shard);
+    // What is left of a copy that has moved away.
+    if (!(await disk.list(directory)).some((name: string): boolean => name === "copy" || name.endsWith(".log")))
+      continue;
     const report = create(CopyReportSchema, { shard, broker: identity.broker });
     survey.copies.push(report);
     const mark = new CopyMark(disk, directory, identity.clusterId);

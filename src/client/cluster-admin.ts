@@ -36,17 +36,19 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
   }
 
   async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
-    const { brokers, shards, risks, settings } = await this.connection.call(
+    const { brokers, shards, nameServers, risks, settings } = await this.connection.call(
       method.describeCluster,
       {},
       "read",
       options,
     );
     return {
-      brokers: brokers.map(({ name, address, live, zone, drain }: Broker) => ({
+      nameServers: nameServers.map(({ address, active, protocol }) => ({ address, active, protocol })),
+      brokers: brokers.map(({ name, address, live, zone, drain, protocol }: Broker) => ({
         name,
         address,
         live,
+        protocol,
         zone: zone || undefined,
         drain: drain && {
           leaders: drain.leaders,

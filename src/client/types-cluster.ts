@@ -47,7 +47,11 @@ export interface ClusterDescription {
     zone: string | undefined;
     /** Set while it is draining or drained. */
     drain: DrainProgress | undefined;
+    /** The newest version of the protocol between nodes that it speaks. */
+    protocol: number;
   }[];
+  /** The running name servers that share etcd. Empty with one that keeps a file. */
+  nameServers: { address: string; active: boolean; protocol: number }[];
   shards: {
     id: number;
     leader: string | undefined;

@@ -11,10 +11,12 @@ import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";
 import type { Catalog } from "./catalog.js";
 import type { NameServerInfo } from "./metadata.js";
-import { fromWireWrites, toWireWrites } from "./store-change.js";
+import { fromWireWrites, toWireWrites, type WireWrites } from "./store-change.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 
 const LISTING_BYTES = 1024 * 1024;
+/** Ten of the largest fit one message. */
+const HELD_CHANGES_MAX = 10;
 
 /** The name server's end of one broker's stream. */
 export class BrokerSession {
@@ -24,6 +26,8 @@ export class BrokerSession {
   silentTicks: number = 0;
   changesSent: number = 0;
   changesSeen: number = 0;
+  /** The last of the changes sent. They leave together, once the earlier ones are confirmed. */
+  private held: (WireWrites & { revision: bigint })[] = [];
   private listed: boolean = false;
   private quietTicks: number = 0;
 
@@ -35,6 +39,7 @@ export class BrokerSession {
   heard({ reports, changesSeen }: Pick<Heartbeat, "reports" | "changesSeen">): void {
     this.reports = new Map(reports.map((report: CopyReport) => [report.shard, report]));
     this.changesSeen = changesSeen;
+    this.flushIfDue();
   }
 
   /** Sends all of the metadata, unless the caller has it. Every later change follows it. */
@@ -64,13 +69,17 @@ export class BrokerSession {
   push(writes: StoreChange["writes"], revision: number): void {
     if (!this.listed) return;
     this.changesSent++;
-    this.link.send({ step: { case: "change", value: { revision: BigInt(revision), ...toWireWrites(writes) } } });
+    this.held.push({ revision: BigInt(revision), ...toWireWrites(writes) });
+    this.flushIfDue();
   }
 
   answer(request: Swap, swap: (change: StoreChange) => Promise<boolean>): void {
     const { number } = request;
     swap({ expected: new Map(Object.entries(request.expected)), writes: fromWireWrites(request) }).then(
-      (swapped: boolean): void => this.link.send({ step: { case: "swapAnswer", value: { number, swapped } } }),
+      (swapped: boolean): void => {
+        this.flush();
+        this.link.send({ step: { case: "swapAnswer", value: { number, swapped } } });
+      },
       (caught: unknown): void =>
         this.link.send({
           step: { case: "swapAnswer", value: { number, error: errorToProto(GantryError.from(caught)) } },
@@ -83,5 +92,13 @@ export class BrokerSession {
     if (++this.quietTicks < HEARTBEAT_TICKS) return;
     this.quietTicks = 0;
     this.link.send({});
+  }
+
+  private flushIfDue(): void {
+    if (this.changesSeen + this.held.length >= this.changesSent || this.held.length >= HELD_CHANGES_MAX) this.flush();
+  }
+
+  private flush(): void {
+    if (this.held.length > 0) this.link.send({ step: { case: "change", value: { changes: this.held.splice(0) } } });
   }
 }

@@ -168,8 +168,8 @@ export class MirroredMetadata extends Metadata {
   private receive({ step }: SessionResponse, link: SessionLink): void {
     if (step.case === "swapAnswer" || step.case === "reports") this.questions.get(step.value.number)?.answer(step);
     else if (step.case === "change") {
-      this.apply(fromWireWrites(step.value), Number(step.value.revision));
-      this.changesSeen++;
+      for (const change of step.value.changes) this.apply(fromWireWrites(change), Number(change.revision));
+      this.changesSeen += step.value.changes.length;
       this.beat();
     } else if (step.case === "listing" && this.listing) this.takeListing(this.listing, step.value);
     else if (step.case === "nameServers") this.meet(step.value.nameServers);

@@ -51,6 +51,8 @@ export class NameServer {
   private readonly metadata: Metadata;
   private readonly logger: Logger;
   private readonly askReports: () => Promise<CopyReport[]>;
+  /** Topics that are created side by side on a mirror all see the same catalog, and must still start on different shards. */
+  private lastTurn: number = -1;
 
   constructor(metadata: Metadata, logger: Logger, askReports: () => Promise<CopyReport[]>) {
     this.principals = new Principals(metadata);
@@ -183,12 +185,13 @@ export class NameServer {
     return this.metadata.change((catalog: Catalog): Decision<{ topic: TopicDefinition; created: boolean }> => {
       const existing = catalog.topics.get(settings.name);
       if (existing) return { result: { topic: existing, created: false } };
+      this.lastTurn = Math.max(catalog.topics.size, this.lastTurn + 1);
       const added = missingSingleShard(catalog, settings);
       const topic = create(TopicDefinitionSchema, {
         id: randomId(),
         version: 1,
         settings,
-        queueShards: placeQueues(settings, [], [...catalog.shards.values(), ...added], catalog.topics.size),
+        queueShards: placeQueues(settings, [], [...catalog.shards.values(), ...added], this.lastTurn),
         keyQueues: settings.queues!,
       });
       return { result: { topic, created: true }, put: [topic, ...added] };

@@ -10,6 +10,7 @@ import { GantryError, quote } from "../model/errors.js";
 import { SHARD_ID_MAX } from "../model/ids.js";
 import type { Catalog } from "./catalog.js";
 import type { Decision } from "./metadata.js";
+import { REBUILD_HINT } from "./store.js";
 
 export function newShard(id: number, broker: string, single: boolean): ShardRecord {
   return create(ShardRecordSchema, { id, leader: broker, replicas: [broker], inSync: [broker], single, version: 1 });
@@ -45,7 +46,7 @@ export function metadataBehind(shard: number): GantryError {
     "DATA_DAMAGED",
     `The name server's metadata is older than what brokers know of shard ${shard}.`,
     {
-      hint: "It elects nobody and changes nothing. Start it again on its latest data directory.",
+      hint: `It elects nobody and changes nothing. ${REBUILD_HINT}`,
     },
   );
 }

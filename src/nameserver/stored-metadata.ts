@@ -2,13 +2,19 @@ import { GantryError } from "../model/errors.js";
 import { Catalog, isClusterKey, keyOf } from "./catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
 import { Serial } from "./serial.js";
-import type { Store, StoreChange } from "./store.js";
+import { type Store, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** Those who keep a copy of the metadata. */
 export interface Mirrors {
   push(writes: StoreChange["writes"], revision: number): void;
   /** Resolves when those that are awake have applied all that was pushed, or after a short wait. */
   caughtUp(): Promise<void>;
+}
+
+interface WaitingSwap {
+  readonly change: StoreChange;
+  /** Set once it has been stored along with an earlier one. */
+  swapped?: Promise<boolean>;
 }
 
 /** The name server's own metadata, over its store. */
@@ -22,6 +28,7 @@ export class StoredMetadata extends Metadata {
    */
   readonly unchecked: Set<number> = new Set();
   private readonly store: Store;
+  private readonly waiting: Set<WaitingSwap> = new Set();
   private readonly serial: Serial = new Serial();
 
   private constructor(store: Store) {
@@ -45,12 +52,11 @@ export class StoredMetadata extends Metadata {
     return result;
   }
 
-  /** A change that a mirror has decided. */
+  /** A change that a mirror has decided. Those that wait together are stored together. */
   async swap(change: StoreChange): Promise<boolean> {
-    const swapped = await this.serial.run(async (): Promise<boolean> => {
-      for (const [key, revision] of change.expected) if (this.catalog.revisionOf(key) !== revision) return false;
-      return this.commit(change);
-    });
+    const waiting: WaitingSwap = { change };
+    this.waiting.add(waiting);
+    const swapped = await this.serial.run((): Promise<boolean> => waiting.swapped ?? this.commitWaiting(waiting));
     if (swapped) await this.spread(change);
     return swapped;
   }
@@ -62,6 +68,29 @@ export class StoredMetadata extends Metadata {
 
   close(): Promise<void> {
     return this.serial.run((): Promise<void> => this.store.close());
+  }
+
+  /** Takes `first`, and the later ones that neither depend on it nor would make it fail. */
+  private commitWaiting(first: WaitingSwap): Promise<boolean> {
+    const holds = ({ expected }: StoreChange): boolean =>
+      [...expected].every(([key, revision]) => this.catalog.revisionOf(key) === revision);
+    this.waiting.delete(first);
+    if (!holds(first.change)) return Promise.resolve(false);
+    const expected = new Map(first.change.expected);
+    const writes = new Map(first.change.writes);
+    const taken: WaitingSwap[] = [];
+    for (const later of this.unchecked.size === 0 ? this.waiting : []) {
+      const { change } = later;
+      if (writes.size + change.writes.size > WRITES_PER_CHANGE_MAX) break;
+      if (!holds(change) || [...change.expected.keys()].some((key: string): boolean => writes.has(key))) continue;
+      for (const [key, revision] of change.expected) expected.set(key, revision);
+      for (const [key, value] of change.writes) writes.set(key, value);
+      this.waiting.delete(later);
+      taken.push(later);
+    }
+    const swapped = this.commit({ expected, writes });
+    for (const later of taken) later.swapped = swapped;
+    return swapped;
   }
 
   private async list(): Promise<void> {

@@ -179,5 +179,5 @@ it("shows the cluster", async () => {
       lagBytes: {},
     })),
   );
-  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +ZONE\n.*live/);
+  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +PROTOCOL +ZONE\n.*live +1/);
 });

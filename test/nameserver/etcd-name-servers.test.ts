@@ -91,10 +91,15 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
     await expect.poll(async () => (await shards()).map(({ inSync }) => inSync.length), PATIENT).toEqual([2, 2]);
     await admin.createTopic({ name: "orders" });
     expect(await client(first).admin.listTopics()).toMatchObject([{ name: "orders" }]);
+    const status = await runGantry(["cluster", "status", "--server", second.address]);
+    expect(status.stdout).toMatch(/NAME SERVER +STATE +PROTOCOL\n/);
+    expect(status.stdout.match(/ (active|standby) +1/g)).toHaveLength(2);
+    await admin.configureCluster({ rebalanceAfterMs: 0 });
     const before = await shards();
     await first.close();
     await admin.createTopic({ name: "later" });
-    const heard = async () => (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);
+    const heard = async () =>
+      (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);
     await expect.poll(heard, PATIENT).toEqual([1, 1]);
     expect(await shards()).toEqual(before);
   });
@@ -110,7 +115,8 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
     const data = join(root, "nameserver");
     const errors = [];
     const logger = { ...silentLogger, error: (_, text) => void errors.push(text) };
-    const start = async () => (store === "etcd" ? nameServer(listen) : keep(await startNameServer({ ...real, data, listen, logger })));
+    const start = async () =>
+      store === "etcd" ? nameServer(listen) : keep(await startNameServer({ ...real, data, listen, logger }));
     let server = await start();
     const brokers = [await broker("a", server), await broker("b", server), await broker("c", server)];
     const { admin } = client(server);

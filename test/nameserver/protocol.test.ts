@@ -18,16 +18,19 @@ const CALLS = {
   forwarding: [Forwarding.method.forward, (protocol) => step("hello", { protocol })],
 };
 
-it.each(Object.keys(CALLS))("refuses %s without a protocol version in common, and says whom to upgrade", async (name) => {
-  const [method, first] = CALLS[name];
-  const answerTo = (protocol) =>
-    new Promise((resolve) =>
-      network.dial(server.address, method, { message: resolve, closed: resolve }).send(first(protocol)),
-    );
-  expect(await answerTo({ oldest: 2, newest: 3 })).toMatchObject({
-    code: "PROTOCOL_UNSUPPORTED",
-    message: expect.stringMatching(/speaks versions 2 to 3 and (.*) speaks version 1\. Upgrade \1,/),
-  });
-  expect(await answerTo(undefined)).toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });
-  expect(await answerTo({ oldest: 1, newest: 2 })).not.toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });
-});
+it.each(Object.keys(CALLS))(
+  "refuses %s without a protocol version in common, and says whom to upgrade",
+  async (name) => {
+    const [method, first] = CALLS[name];
+    const answerTo = (protocol) =>
+      new Promise((resolve) =>
+        network.dial(server.address, method, { message: resolve, closed: resolve }).send(first(protocol)),
+      );
+    expect(await answerTo({ oldest: 2, newest: 3 })).toMatchObject({
+      code: "PROTOCOL_UNSUPPORTED",
+      message: expect.stringMatching(/speaks versions 2 to 3 and (.*) speaks version 1\. Upgrade \1,/),
+    });
+    expect(await answerTo(undefined)).toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });
+    expect(await answerTo({ oldest: 1, newest: 2 })).not.toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });
+  },
+);

@@ -170,7 +170,11 @@ describeWith(["etcd", "etcdctl"], "the store in etcd", () => {
         onTestFinished(etcd.watch(keysUnder("/watched"), from, listener));
       });
     expect(await news(first)).toBe("changed");
-    await members.control("compact", "--physical", String((await put(etcd, "/other", Buffer.alloc(0))).header!.revision));
+    await members.control(
+      "compact",
+      "--physical",
+      String((await put(etcd, "/other", Buffer.alloc(0))).header!.revision),
+    );
     await expect.poll(() => news(first), PATIENT).toBe("ended");
   });
 

@@ -1,7 +1,14 @@
 import type { DescMessage } from "@bufbuild/protobuf";
 import { prepareDirectory, shardDirectory } from "../../src/app/data-directory.js";
 import { type Cleanup, unwind } from "../../src/app/node.js";
-import { type BrokerPlace, type RoleOptions, type Roles, startBothRoles, startBrokerRole, startNameServerRole } from "../../src/app/roles.js";
+import {
+  type BrokerPlace,
+  type RoleOptions,
+  type Roles,
+  startBothRoles,
+  startBrokerRole,
+  startNameServerRole,
+} from "../../src/app/roles.js";
 import type { Replica } from "../../src/broker/replica.js";
 import { GantryError } from "../../src/model/errors.js";
 import type { Logger } from "../../src/model/logger.js";

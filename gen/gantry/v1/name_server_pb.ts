@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/name_server.proto.
  */
 export const file_gantry_v1_name_server: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciLaAQoFU2hhcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSMQoJbGFnX2J5dGVzGAggAygLMh4uZ2FudHJ5LnYxLlNoYXJkLkxhZ0J5dGVzRW50cnkaLwoNTGFnQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAQ6AjgBIncKBkJyb2tlchIMCgRuYW1lGAEgASgJEg8KB2FkZHJlc3MYAiABKAkSDAoEbGl2ZRgDIAEoCBIRCglhbnN3ZXJpbmcYBCABKAgSDAoEem9uZRgFIAEoCRIfCgVkcmFpbhgGIAEoCzIQLmdhbnRyeS52MS5EcmFpbiJJCgVEcmFpbhIPCgdsZWFkZXJzGAEgASgNEg4KBmNvcGllcxgCIAEoDRINCgVieXRlcxgDIAEoBBIQCghvYnN0YWNsZRgEIAEoCSIyCgRSaXNrEgwKBGtpbmQYASABKAkSDAoEdGV4dBgCIAEoCRIOCgZzaGFyZHMYAyADKA0iuwEKD0NsdXN0ZXJTZXR0aW5ncxIiChVjb3B5X2J5dGVzX3Blcl9zZWNvbmQYASABKARIAIgBARIdChByZXBsYWNlX2FmdGVyX21zGAIgASgESAGIAQESHwoScmViYWxhbmNlX2FmdGVyX21zGAMgASgESAKIAQFCGAoWX2NvcHlfYnl0ZXNfcGVyX3NlY29uZEITChFfcmVwbGFjZV9hZnRlcl9tc0IVChNfcmViYWxhbmNlX2FmdGVyX21zIhgKFkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QirQEKF0Rlc2NyaWJlQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIeCgVyaXNrcxgDIAMoCzIPLmdhbnRyeS52MS5SaXNrEiwKCHNldHRpbmdzGAQgASgLMhouZ2FudHJ5LnYxLkNsdXN0ZXJTZXR0aW5ncyIVChNXYXRjaENsdXN0ZXJSZXF1ZXN0IlwKFFdhdGNoQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZCIyChJEcmFpbkJyb2tlclJlcXVlc3QSDgoGYnJva2VyGAEgASgJEgwKBHVuZG8YAiABKAgiFQoTRHJhaW5Ccm9rZXJSZXNwb25zZSIlChNSZW1vdmVCcm9rZXJSZXF1ZXN0Eg4KBmJyb2tlchgBIAEoCSIWChRSZW1vdmVCcm9rZXJSZXNwb25zZSJ+ChJGb3JjZUxlYWRlclJlcXVlc3QSEgoFc2hhcmQYASABKA1IAIgBARIOCgZicm9rZXIYAiABKAkSIQoUYWNjZXB0X2xvc3NfYXRfZXBvY2gYAyABKA1IAYgBAUIICgZfc2hhcmRCFwoVX2FjY2VwdF9sb3NzX2F0X2Vwb2NoIoYBChNGb3JjZUxlYWRlclJlc3BvbnNlEg4KBmJyb2tlchgBIAEoCRINCgVlcG9jaBgCIAEoDRITCgtsb3N0X2NvcGllcxgDIAMoCRIWCg5uZXdlc3Rfa2VwdF9tcxgEIAEoBBIOCgZ0b3BpY3MYBSADKAkSEwoLdG9waWNfY291bnQYBiABKA0iRwoXQ29uZmlndXJlQ2x1c3RlclJlcXVlc3QSLAoIc2V0dGluZ3MYASABKAsyGi5nYW50cnkudjEuQ2x1c3RlclNldHRpbmdzIkgKGENvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZRIsCghzZXR0aW5ncxgBIAEoCzIaLmdhbnRyeS52MS5DbHVzdGVyU2V0dGluZ3MyyAQKCk5hbWVTZXJ2ZXISQwoIR2V0Um91dGUSGi5nYW50cnkudjEuR2V0Um91dGVSZXF1ZXN0GhsuZ2FudHJ5LnYxLkdldFJvdXRlUmVzcG9uc2USWAoPRGVzY3JpYmVDbHVzdGVyEiEuZ2FudHJ5LnYxLkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QaIi5nYW50cnkudjEuRGVzY3JpYmVDbHVzdGVyUmVzcG9uc2USUQoMV2F0Y2hDbHVzdGVyEh4uZ2FudHJ5LnYxLldhdGNoQ2x1c3RlclJlcXVlc3QaHy5nYW50cnkudjEuV2F0Y2hDbHVzdGVyUmVzcG9uc2UwARJMCgtEcmFpbkJyb2tlchIdLmdhbnRyeS52MS5EcmFpbkJyb2tlclJlcXVlc3QaHi5nYW50cnkudjEuRHJhaW5Ccm9rZXJSZXNwb25zZRJPCgxSZW1vdmVCcm9rZXISHi5nYW50cnkudjEuUmVtb3ZlQnJva2VyUmVxdWVzdBofLmdhbnRyeS52MS5SZW1vdmVCcm9rZXJSZXNwb25zZRJMCgtGb3JjZUxlYWRlchIdLmdhbnRyeS52MS5Gb3JjZUxlYWRlclJlcXVlc3QaHi5nYW50cnkudjEuRm9yY2VMZWFkZXJSZXNwb25zZRJbChBDb25maWd1cmVDbHVzdGVyEiIuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
+  fileDesc("ChtnYW50cnkvdjEvbmFtZV9zZXJ2ZXIucHJvdG8SCWdhbnRyeS52MSIwCg9HZXRSb3V0ZVJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGY3JlYXRlGAIgASgIIjMKEEdldFJvdXRlUmVzcG9uc2USHwoFcm91dGUYASABKAsyEC5nYW50cnkudjEuUm91dGUimAEKBVJvdXRlEg0KBXRvcGljGAEgASgJEhAKCHRvcGljX2lkGAIgASgJEhQKDHF1ZXVlX3NoYXJkcxgDIAMoDRISCgprZXlfcXVldWVzGAQgASgNEiAKBnNoYXJkcxgFIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIiCgdicm9rZXJzGAYgAygLMhEuZ2FudHJ5LnYxLkJyb2tlciLaAQoFU2hhcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSMQoJbGFnX2J5dGVzGAggAygLMh4uZ2FudHJ5LnYxLlNoYXJkLkxhZ0J5dGVzRW50cnkaLwoNTGFnQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAQ6AjgBIokBCgZCcm9rZXISDAoEbmFtZRgBIAEoCRIPCgdhZGRyZXNzGAIgASgJEgwKBGxpdmUYAyABKAgSEQoJYW5zd2VyaW5nGAQgASgIEgwKBHpvbmUYBSABKAkSHwoFZHJhaW4YBiABKAsyEC5nYW50cnkudjEuRHJhaW4SEAoIcHJvdG9jb2wYByABKA0iRQoQTmFtZVNlcnZlclN0YXR1cxIPCgdhZGRyZXNzGAEgASgJEg4KBmFjdGl2ZRgCIAEoCBIQCghwcm90b2NvbBgDIAEoDSJJCgVEcmFpbhIPCgdsZWFkZXJzGAEgASgNEg4KBmNvcGllcxgCIAEoDRINCgVieXRlcxgDIAEoBBIQCghvYnN0YWNsZRgEIAEoCSIyCgRSaXNrEgwKBGtpbmQYASABKAkSDAoEdGV4dBgCIAEoCRIOCgZzaGFyZHMYAyADKA0iuwEKD0NsdXN0ZXJTZXR0aW5ncxIiChVjb3B5X2J5dGVzX3Blcl9zZWNvbmQYASABKARIAIgBARIdChByZXBsYWNlX2FmdGVyX21zGAIgASgESAGIAQESHwoScmViYWxhbmNlX2FmdGVyX21zGAMgASgESAKIAQFCGAoWX2NvcHlfYnl0ZXNfcGVyX3NlY29uZEITChFfcmVwbGFjZV9hZnRlcl9tc0IVChNfcmViYWxhbmNlX2FmdGVyX21zIhgKFkRlc2NyaWJlQ2x1c3RlclJlcXVlc3Qi4AEKF0Rlc2NyaWJlQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZBIeCgVyaXNrcxgDIAMoCzIPLmdhbnRyeS52MS5SaXNrEiwKCHNldHRpbmdzGAQgASgLMhouZ2FudHJ5LnYxLkNsdXN0ZXJTZXR0aW5ncxIxCgxuYW1lX3NlcnZlcnMYBSADKAsyGy5nYW50cnkudjEuTmFtZVNlcnZlclN0YXR1cyIVChNXYXRjaENsdXN0ZXJSZXF1ZXN0IlwKFFdhdGNoQ2x1c3RlclJlc3BvbnNlEiIKB2Jyb2tlcnMYASADKAsyES5nYW50cnkudjEuQnJva2VyEiAKBnNoYXJkcxgCIAMoCzIQLmdhbnRyeS52MS5TaGFyZCIyChJEcmFpbkJyb2tlclJlcXVlc3QSDgoGYnJva2VyGAEgASgJEgwKBHVuZG8YAiABKAgiFQoTRHJhaW5Ccm9rZXJSZXNwb25zZSIlChNSZW1vdmVCcm9rZXJSZXF1ZXN0Eg4KBmJyb2tlchgBIAEoCSIWChRSZW1vdmVCcm9rZXJSZXNwb25zZSJ+ChJGb3JjZUxlYWRlclJlcXVlc3QSEgoFc2hhcmQYASABKA1IAIgBARIOCgZicm9rZXIYAiABKAkSIQoUYWNjZXB0X2xvc3NfYXRfZXBvY2gYAyABKA1IAYgBAUIICgZfc2hhcmRCFwoVX2FjY2VwdF9sb3NzX2F0X2Vwb2NoIoYBChNGb3JjZUxlYWRlclJlc3BvbnNlEg4KBmJyb2tlchgBIAEoCRINCgVlcG9jaBgCIAEoDRITCgtsb3N0X2NvcGllcxgDIAMoCRIWCg5uZXdlc3Rfa2VwdF9tcxgEIAEoBBIOCgZ0b3BpY3MYBSADKAkSEwoLdG9waWNfY291bnQYBiABKA0iRwoXQ29uZmlndXJlQ2x1c3RlclJlcXVlc3QSLAoIc2V0dGluZ3MYASABKAsyGi5nYW50cnkudjEuQ2x1c3RlclNldHRpbmdzIkgKGENvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZRIsCghzZXR0aW5ncxgBIAEoCzIaLmdhbnRyeS52MS5DbHVzdGVyU2V0dGluZ3MyyAQKCk5hbWVTZXJ2ZXISQwoIR2V0Um91dGUSGi5nYW50cnkudjEuR2V0Um91dGVSZXF1ZXN0GhsuZ2FudHJ5LnYxLkdldFJvdXRlUmVzcG9uc2USWAoPRGVzY3JpYmVDbHVzdGVyEiEuZ2FudHJ5LnYxLkRlc2NyaWJlQ2x1c3RlclJlcXVlc3QaIi5nYW50cnkudjEuRGVzY3JpYmVDbHVzdGVyUmVzcG9uc2USUQoMV2F0Y2hDbHVzdGVyEh4uZ2FudHJ5LnYxLldhdGNoQ2x1c3RlclJlcXVlc3QaHy5nYW50cnkudjEuV2F0Y2hDbHVzdGVyUmVzcG9uc2UwARJMCgtEcmFpbkJyb2tlchIdLmdhbnRyeS52MS5EcmFpbkJyb2tlclJlcXVlc3QaHi5nYW50cnkudjEuRHJhaW5Ccm9rZXJSZXNwb25zZRJPCgxSZW1vdmVCcm9rZXISHi5nYW50cnkudjEuUmVtb3ZlQnJva2VyUmVxdWVzdBofLmdhbnRyeS52MS5SZW1vdmVCcm9rZXJSZXNwb25zZRJMCgtGb3JjZUxlYWRlchIdLmdhbnRyeS52MS5Gb3JjZUxlYWRlclJlcXVlc3QaHi5nYW50cnkudjEuRm9yY2VMZWFkZXJSZXNwb25zZRJbChBDb25maWd1cmVDbHVzdGVyEiIuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNvbmZpZ3VyZUNsdXN0ZXJSZXNwb25zZUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
 
 /**
  * @generated from message gantry.v1.GetRouteRequest
@@ -205,6 +205,13 @@ export type Broker = Message<"gantry.v1.Broker"> & {
    * @generated from field: gantry.v1.Drain drain = 6;
    */
   drain?: Drain | undefined;
+
+  /**
+   * The newest version of the protocol between nodes that it speaks.
+   *
+   * @generated from field: uint32 protocol = 7;
+   */
+  protocol: number;
 };
 
 /**
@@ -213,6 +220,37 @@ export type Broker = Message<"gantry.v1.Broker"> & {
  */
 export const BrokerSchema: GenMessage<Broker> = /*@__PURE__*/
   messageDesc(file_gantry_v1_name_server, 4);
+
+/**
+ * @generated from message gantry.v1.NameServerStatus
+ */
+export type NameServerStatus = Message<"gantry.v1.NameServerStatus"> & {
+  /**
+   * HOST:PORT.
+   *
+   * @generated from field: string address = 1;
+   */
+  address: string;
+
+  /**
+   * It runs failover. None is while one is being elected, or etcd has lost its quorum.
+   *
+   * @generated from field: bool active = 2;
+   */
+  active: boolean;
+
+  /**
+   * @generated from field: uint32 protocol = 3;
+   */
+  protocol: number;
+};
+
+/**
+ * Describes the message gantry.v1.NameServerStatus.
+ * Use `create(NameServerStatusSchema)` to create a new message.
+ */
+export const NameServerStatusSchema: GenMessage<NameServerStatus> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_name_server, 5);
 
 /**
  * What is left to do before a broker holds nothing.
@@ -254,7 +292,7 @@ export type Drain = Message<"gantry.v1.Drain"> & {
  * Use `create(DrainSchema)` to create a new message.
  */
 export const DrainSchema: GenMessage<Drain> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 5);
+  messageDesc(file_gantry_v1_name_server, 6);
 
 /**
  * Something that the cluster would not survive, or already suffers from.
@@ -287,7 +325,7 @@ export type Risk = Message<"gantry.v1.Risk"> & {
  * Use `create(RiskSchema)` to create a new message.
  */
 export const RiskSchema: GenMessage<Risk> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 6);
+  messageDesc(file_gantry_v1_name_server, 7);
 
 /**
  * 0 means no limit, or never.
@@ -322,7 +360,7 @@ export type ClusterSettings = Message<"gantry.v1.ClusterSettings"> & {
  * Use `create(ClusterSettingsSchema)` to create a new message.
  */
 export const ClusterSettingsSchema: GenMessage<ClusterSettings> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 7);
+  messageDesc(file_gantry_v1_name_server, 8);
 
 /**
  * @generated from message gantry.v1.DescribeClusterRequest
@@ -335,7 +373,7 @@ export type DescribeClusterRequest = Message<"gantry.v1.DescribeClusterRequest">
  * Use `create(DescribeClusterRequestSchema)` to create a new message.
  */
 export const DescribeClusterRequestSchema: GenMessage<DescribeClusterRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 8);
+  messageDesc(file_gantry_v1_name_server, 9);
 
 /**
  * @generated from message gantry.v1.DescribeClusterResponse
@@ -362,6 +400,13 @@ export type DescribeClusterResponse = Message<"gantry.v1.DescribeClusterResponse
    * @generated from field: gantry.v1.ClusterSettings settings = 4;
    */
   settings?: ClusterSettings | undefined;
+
+  /**
+   * The running name servers that share etcd. Empty with one that keeps a file.
+   *
+   * @generated from field: repeated gantry.v1.NameServerStatus name_servers = 5;
+   */
+  nameServers: NameServerStatus[];
 };
 
 /**
@@ -369,7 +414,7 @@ export type DescribeClusterResponse = Message<"gantry.v1.DescribeClusterResponse
  * Use `create(DescribeClusterResponseSchema)` to create a new message.
  */
 export const DescribeClusterResponseSchema: GenMessage<DescribeClusterResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 9);
+  messageDesc(file_gantry_v1_name_server, 10);
 
 /**
  * @generated from message gantry.v1.WatchClusterRequest
@@ -382,7 +427,7 @@ export type WatchClusterRequest = Message<"gantry.v1.WatchClusterRequest"> & {
  * Use `create(WatchClusterRequestSchema)` to create a new message.
  */
 export const WatchClusterRequestSchema: GenMessage<WatchClusterRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 10);
+  messageDesc(file_gantry_v1_name_server, 11);
 
 /**
  * A response with no fields set is a heartbeat, sent after 5 quiet seconds.
@@ -406,7 +451,7 @@ export type WatchClusterResponse = Message<"gantry.v1.WatchClusterResponse"> & {
  * Use `create(WatchClusterResponseSchema)` to create a new message.
  */
 export const WatchClusterResponseSchema: GenMessage<WatchClusterResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 11);
+  messageDesc(file_gantry_v1_name_server, 12);
 
 /**
  * @generated from message gantry.v1.DrainBrokerRequest
@@ -430,7 +475,7 @@ export type DrainBrokerRequest = Message<"gantry.v1.DrainBrokerRequest"> & {
  * Use `create(DrainBrokerRequestSchema)` to create a new message.
  */
 export const DrainBrokerRequestSchema: GenMessage<DrainBrokerRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 12);
+  messageDesc(file_gantry_v1_name_server, 13);
 
 /**
  * @generated from message gantry.v1.DrainBrokerResponse
@@ -443,7 +488,7 @@ export type DrainBrokerResponse = Message<"gantry.v1.DrainBrokerResponse"> & {
  * Use `create(DrainBrokerResponseSchema)` to create a new message.
  */
 export const DrainBrokerResponseSchema: GenMessage<DrainBrokerResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 13);
+  messageDesc(file_gantry_v1_name_server, 14);
 
 /**
  * @generated from message gantry.v1.RemoveBrokerRequest
@@ -460,7 +505,7 @@ export type RemoveBrokerRequest = Message<"gantry.v1.RemoveBrokerRequest"> & {
  * Use `create(RemoveBrokerRequestSchema)` to create a new message.
  */
 export const RemoveBrokerRequestSchema: GenMessage<RemoveBrokerRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 14);
+  messageDesc(file_gantry_v1_name_server, 15);
 
 /**
  * @generated from message gantry.v1.RemoveBrokerResponse
@@ -473,7 +518,7 @@ export type RemoveBrokerResponse = Message<"gantry.v1.RemoveBrokerResponse"> & {
  * Use `create(RemoveBrokerResponseSchema)` to create a new message.
  */
 export const RemoveBrokerResponseSchema: GenMessage<RemoveBrokerResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 15);
+  messageDesc(file_gantry_v1_name_server, 16);
 
 /**
  * @generated from message gantry.v1.ForceLeaderRequest
@@ -504,7 +549,7 @@ export type ForceLeaderRequest = Message<"gantry.v1.ForceLeaderRequest"> & {
  * Use `create(ForceLeaderRequestSchema)` to create a new message.
  */
 export const ForceLeaderRequestSchema: GenMessage<ForceLeaderRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 16);
+  messageDesc(file_gantry_v1_name_server, 17);
 
 /**
  * @generated from message gantry.v1.ForceLeaderResponse
@@ -556,7 +601,7 @@ export type ForceLeaderResponse = Message<"gantry.v1.ForceLeaderResponse"> & {
  * Use `create(ForceLeaderResponseSchema)` to create a new message.
  */
 export const ForceLeaderResponseSchema: GenMessage<ForceLeaderResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 17);
+  messageDesc(file_gantry_v1_name_server, 18);
 
 /**
  * @generated from message gantry.v1.ConfigureClusterRequest
@@ -573,7 +618,7 @@ export type ConfigureClusterRequest = Message<"gantry.v1.ConfigureClusterRequest
  * Use `create(ConfigureClusterRequestSchema)` to create a new message.
  */
 export const ConfigureClusterRequestSchema: GenMessage<ConfigureClusterRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 18);
+  messageDesc(file_gantry_v1_name_server, 19);
 
 /**
  * @generated from message gantry.v1.ConfigureClusterResponse
@@ -590,7 +635,7 @@ export type ConfigureClusterResponse = Message<"gantry.v1.ConfigureClusterRespon
  * Use `create(ConfigureClusterResponseSchema)` to create a new message.
  */
 export const ConfigureClusterResponseSchema: GenMessage<ConfigureClusterResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_name_server, 19);
+  messageDesc(file_gantry_v1_name_server, 20);
 
 /**
  * Says where things live. Simple clients need not call it: any broker takes any call.

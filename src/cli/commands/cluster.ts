@@ -34,17 +34,23 @@ function stateOf(shard: Shard, { brokers, risks }: ClusterDescription): string {
 
 async function status(options: ClientOptions): Promise<void> {
   const cluster = await withClient(options, ({ admin }) => admin.describeCluster());
-  const { brokers, shards, risks } = cluster;
+  const { brokers, shards, nameServers, risks } = cluster;
   const drains = brokers.flatMap(({ name, drain }) =>
     drain?.copies ? [`Draining ${name}: ${formatDrain(drain)}. ${drain.obstacle ?? ""}`.trim()] : [],
   );
+  const nameServerRows = nameServers.map(({ address, active, protocol }) => [
+    address,
+    active ? "active" : "standby",
+    protocol,
+  ]);
   await printResult(
     options,
     { ...cluster, shards: shards.map((shard) => ({ ...shard, leader: shard.leader ?? null })) },
     table(
-      ["BROKER", "ADDRESS", "STATE", "ZONE"],
-      brokers.map((broker) => [broker.name, broker.address, brokerState(broker), broker.zone]),
+      ["BROKER", "ADDRESS", "STATE", "PROTOCOL", "ZONE"],
+      brokers.map((broker) => [broker.name, broker.address, brokerState(broker), broker.protocol, broker.zone]),
     ),
+    nameServers.length > 0 ? ["", ...table(["NAME SERVER", "STATE", "PROTOCOL"], nameServerRows)] : [],
     "",
     table(
       ["SHARD", "LEADER", "EPOCH", "REPLICAS", "IN SYNC", "LAG", "STATE"],

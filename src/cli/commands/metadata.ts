@@ -48,7 +48,11 @@ async function rebuild(options: Flags & { brokers: string[]; without?: string[] 
   const logger = createLogger({ level: config.logLevel, format: config.logFormat });
   const etcd = etcdSettingsOf(config, process.env);
   const rebuilt = await rebuildMetadata({ ...config, etcd, brokers, without, signal, logger, clock, disk });
-  const counts = [counted(rebuilt.brokers, "broker"), counted(rebuilt.shards, "shard"), counted(rebuilt.topics, "topic")];
+  const counts = [
+    counted(rebuilt.brokers, "broker"),
+    counted(rebuilt.shards, "shard"),
+    counted(rebuilt.topics, "topic"),
+  ];
   await printResult({ json: flags.json === true }, rebuilt, [
     `Rebuilt the metadata: ${counts.join(", ")}. Start the name server again.`,
   ]);

@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/registry.proto.
  */
 export const file_gantry_peer_v1_registry: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEi6wEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IABIuCglrbm93bGVkZ2UYBSABKAsyGS5nYW50cnkucGVlci52MS5Lbm93bGVkZ2VIAEIGCgRzdGVwIv4BCgxSZWdpc3RyYXRpb24SEgoKY2x1c3Rlcl9pZBgBIAEoCRItCgZicm9rZXIYAiABKAsyHS5nYW50cnkuc3RvcmUudjEuQnJva2VyUmVjb3JkEisKB3JlcG9ydHMYAyADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EioKCHByb3RvY29sGAQgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wSDwoHc3RhbmRieRgFIAEoCRIQCghyZXZpc2lvbhgGIAEoARIOCgZkaWdlc3QYByABKAwSDgoGc2VhcmNoGAggASgNEg8KB2RpYWxsZWQYCSABKAkiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSKsAgoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIEg8KB2xlYXZpbmcYCSABKAgSEgoKaW5jb21wbGV0ZRgUIAEoCBIRCgluZXdlc3RfbXMYFSABKAEaKgoITGFnRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK3AQoEU3dhcBIOCgZudW1iZXIYASABKA0SNAoIZXhwZWN0ZWQYAiADKAsyIi5nYW50cnkucGVlci52MS5Td2FwLkV4cGVjdGVkRW50cnkSJwoEcHV0cxgDIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAQgAygJGi8KDUV4cGVjdGVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASKiAgoPU2Vzc2lvblJlc3BvbnNlEioKB2xpc3RpbmcYASABKAsyFy5nYW50cnkucGVlci52MS5MaXN0aW5nSAASLgoGY2hhbmdlGAIgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlN0b3JlQ2hhbmdlSAASMQoLc3dhcF9hbnN3ZXIYAyABKAsyGi5nYW50cnkucGVlci52MS5Td2FwQW5zd2VySAASKgoHcmVwb3J0cxgEIAEoCzIXLmdhbnRyeS5wZWVyLnYxLlJlcG9ydHNIABIzCgxuYW1lX3NlcnZlcnMYBSABKAsyGy5nYW50cnkucGVlci52MS5OYW1lU2VydmVyc0gAEhcKDWFza19rbm93bGVkZ2UYBiABKAhIAEIGCgRzdGVwImQKB0xpc3RpbmcSJgoHZW50cmllcxgBIAMoCzIVLmdhbnRyeS5wZWVyLnYxLkVudHJ5EgwKBGxhc3QYAiABKAgSEAoIcmV2aXNpb24YAyABKAESEQoJdW5jaGFuZ2VkGAQgASgIIkQKC05hbWVTZXJ2ZXJzEjUKDG5hbWVfc2VydmVycxgBIAMoCzIfLmdhbnRyeS5wZWVyLnYxLk5hbWVTZXJ2ZXJTdGF0ZSJECg9OYW1lU2VydmVyU3RhdGUSDwoHYWRkcmVzcxgBIAEoCRIOCgZhY3RpdmUYAiABKAgSEAoIcHJvdG9jb2wYAyABKA0iNQoFRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgMEhAKCHJldmlzaW9uGAMgASgBIk4KClN3YXBBbnN3ZXISDgoGbnVtYmVyGAEgASgNEg8KB3N3YXBwZWQYAiABKAgSHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3IiRgoHUmVwb3J0cxIOCgZudW1iZXIYASABKA0SKwoHcmVwb3J0cxgCIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQi1QEKCUtub3dsZWRnZRImCgdlbnRyaWVzGAEgAygLMhUuZ2FudHJ5LnBlZXIudjEuRW50cnkSKQoGdG9waWNzGAIgAygLMhkuZ2FudHJ5LnBlZXIudjEuSGVsZFRvcGljEikKBmdyb3VwcxgDIAMoCzIZLmdhbnRyeS5wZWVyLnYxLkhlbGRHcm91cBIMCgRsYXN0GAQgASgIEhAKCHJldmlzaW9uGAUgASgBEioKBmNvcGllcxgGIAMoCzIaLmdhbnRyeS5wZWVyLnYxLkNvcHlSZXBvcnQiSwoJSGVsZFRvcGljEg0KBXNoYXJkGAEgASgNEi8KBXRvcGljGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbiJLCglIZWxkR3JvdXASDQoFc2hhcmQYASABKA0SLwoFZ3JvdXAYAiABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uKkUKB0ZpdG5lc3MSFwoTRklUTkVTU19VTlNQRUNJRklFRBAAEg8KC0ZJVE5FU1NfRklUEAESEAoMRklUTkVTU19IVVJUEAIyWgoIUmVnaXN0cnkSTgoHU2Vzc2lvbhIeLmdhbnRyeS5wZWVyLnYxLlNlc3Npb25SZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuU2Vzc2lvblJlc3BvbnNlKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_store_v1_metadata, file_gantry_v1_error]);
+  fileDesc("Ch1nYW50cnkvcGVlci92MS9yZWdpc3RyeS5wcm90bxIOZ2FudHJ5LnBlZXIudjEi6wEKDlNlc3Npb25SZXF1ZXN0EjQKDHJlZ2lzdHJhdGlvbhgBIAEoCzIcLmdhbnRyeS5wZWVyLnYxLlJlZ2lzdHJhdGlvbkgAEi4KCWhlYXJ0YmVhdBgCIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkhlYXJ0YmVhdEgAEiQKBHN3YXAYAyABKAsyFC5nYW50cnkucGVlci52MS5Td2FwSAASFQoLYXNrX3JlcG9ydHMYBCABKA1IABIuCglrbm93bGVkZ2UYBSABKAsyGS5nYW50cnkucGVlci52MS5Lbm93bGVkZ2VIAEIGCgRzdGVwIv4BCgxSZWdpc3RyYXRpb24SEgoKY2x1c3Rlcl9pZBgBIAEoCRItCgZicm9rZXIYAiABKAsyHS5nYW50cnkuc3RvcmUudjEuQnJva2VyUmVjb3JkEisKB3JlcG9ydHMYAyADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EioKCHByb3RvY29sGAQgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wSDwoHc3RhbmRieRgFIAEoCRIQCghyZXZpc2lvbhgGIAEoARIOCgZkaWdlc3QYByABKAwSDgoGc2VhcmNoGAggASgNEg8KB2RpYWxsZWQYCSABKAkiTgoJSGVhcnRiZWF0EisKB3JlcG9ydHMYASADKAsyGi5nYW50cnkucGVlci52MS5Db3B5UmVwb3J0EhQKDGNoYW5nZXNfc2VlbhgCIAEoDSKsAgoKQ29weVJlcG9ydBINCgVzaGFyZBgBIAEoDRIOCgZicm9rZXIYAiABKAkSKAoHZml0bmVzcxgDIAEoDjIXLmdhbnRyeS5wZWVyLnYxLkZpdG5lc3MSDQoFZXBvY2gYBCABKA0SDwoHdmVyc2lvbhgFIAEoDRIOCgZzeW5jZWQYBiABKAESMAoDbGFnGAcgAygLMiMuZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydC5MYWdFbnRyeRIPCgdzZXJ2aW5nGAggASgIEg8KB2xlYXZpbmcYCSABKAgSEgoKaW5jb21wbGV0ZRgUIAEoCBIRCgluZXdlc3RfbXMYFSABKAEaKgoITGFnRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK3AQoEU3dhcBIOCgZudW1iZXIYASABKA0SNAoIZXhwZWN0ZWQYAiADKAsyIi5nYW50cnkucGVlci52MS5Td2FwLkV4cGVjdGVkRW50cnkSJwoEcHV0cxgDIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5TdG9yZVB1dBIPCgdkZWxldGVzGAQgAygJGi8KDUV4cGVjdGVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASKdAgoPU2Vzc2lvblJlc3BvbnNlEioKB2xpc3RpbmcYASABKAsyFy5nYW50cnkucGVlci52MS5MaXN0aW5nSAASKQoGY2hhbmdlGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuQ2hhbmdlc0gAEjEKC3N3YXBfYW5zd2VyGAMgASgLMhouZ2FudHJ5LnBlZXIudjEuU3dhcEFuc3dlckgAEioKB3JlcG9ydHMYBCABKAsyFy5nYW50cnkucGVlci52MS5SZXBvcnRzSAASMwoMbmFtZV9zZXJ2ZXJzGAUgASgLMhsuZ2FudHJ5LnBlZXIudjEuTmFtZVNlcnZlcnNIABIXCg1hc2tfa25vd2xlZGdlGAYgASgISABCBgoEc3RlcCJkCgdMaXN0aW5nEiYKB2VudHJpZXMYASADKAsyFS5nYW50cnkucGVlci52MS5FbnRyeRIMCgRsYXN0GAIgASgIEhAKCHJldmlzaW9uGAMgASgBEhEKCXVuY2hhbmdlZBgEIAEoCCI4CgdDaGFuZ2VzEi0KB2NoYW5nZXMYASADKAsyHC5nYW50cnkuc3RvcmUudjEuU3RvcmVDaGFuZ2UiRAoLTmFtZVNlcnZlcnMSNQoMbmFtZV9zZXJ2ZXJzGAEgAygLMh8uZ2FudHJ5LnBlZXIudjEuTmFtZVNlcnZlclN0YXRlIkQKD05hbWVTZXJ2ZXJTdGF0ZRIPCgdhZGRyZXNzGAEgASgJEg4KBmFjdGl2ZRgCIAEoCBIQCghwcm90b2NvbBgDIAEoDSI1CgVFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwSEAoIcmV2aXNpb24YAyABKAEiTgoKU3dhcEFuc3dlchIOCgZudW1iZXIYASABKA0SDwoHc3dhcHBlZBgCIAEoCBIfCgVlcnJvchgDIAEoCzIQLmdhbnRyeS52MS5FcnJvciJGCgdSZXBvcnRzEg4KBm51bWJlchgBIAEoDRIrCgdyZXBvcnRzGAIgAygLMhouZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydCLVAQoJS25vd2xlZGdlEiYKB2VudHJpZXMYASADKAsyFS5nYW50cnkucGVlci52MS5FbnRyeRIpCgZ0b3BpY3MYAiADKAsyGS5nYW50cnkucGVlci52MS5IZWxkVG9waWMSKQoGZ3JvdXBzGAMgAygLMhkuZ2FudHJ5LnBlZXIudjEuSGVsZEdyb3VwEgwKBGxhc3QYBCABKAgSEAoIcmV2aXNpb24YBSABKAESKgoGY29waWVzGAYgAygLMhouZ2FudHJ5LnBlZXIudjEuQ29weVJlcG9ydCJLCglIZWxkVG9waWMSDQoFc2hhcmQYASABKA0SLwoFdG9waWMYAiABKAsyIC5nYW50cnkuc3RvcmUudjEuVG9waWNEZWZpbml0aW9uIksKCUhlbGRHcm91cBINCgVzaGFyZBgBIAEoDRIvCgVncm91cBgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24qRQoHRml0bmVzcxIXChNGSVRORVNTX1VOU1BFQ0lGSUVEEAASDwoLRklUTkVTU19GSVQQARIQCgxGSVRORVNTX0hVUlQQAjJaCghSZWdpc3RyeRJOCgdTZXNzaW9uEh4uZ2FudHJ5LnBlZXIudjEuU2Vzc2lvblJlcXVlc3QaHy5nYW50cnkucGVlci52MS5TZXNzaW9uUmVzcG9uc2UoATABYgZwcm90bzM", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_store_v1_metadata, file_gantry_v1_error]);
 
 /**
  * @generated from message gantry.peer.v1.SessionRequest
@@ -292,9 +292,9 @@ export type SessionResponse = Message<"gantry.peer.v1.SessionResponse"> & {
     case: "listing";
   } | {
     /**
-     * @generated from field: gantry.store.v1.StoreChange change = 2;
+     * @generated from field: gantry.peer.v1.Changes change = 2;
      */
-    value: StoreChange;
+    value: Changes;
     case: "change";
   } | {
     /**
@@ -371,6 +371,25 @@ export const ListingSchema: GenMessage<Listing> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_registry, 6);
 
 /**
+ * Those that were made while the caller had yet to confirm the last, in order.
+ *
+ * @generated from message gantry.peer.v1.Changes
+ */
+export type Changes = Message<"gantry.peer.v1.Changes"> & {
+  /**
+   * @generated from field: repeated gantry.store.v1.StoreChange changes = 1;
+   */
+  changes: StoreChange[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.Changes.
+ * Use `create(ChangesSchema)` to create a new message.
+ */
+export const ChangesSchema: GenMessage<Changes> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_registry, 7);
+
+/**
  * The name servers that share etcd. A node that is not the active one sends this and closes the stream.
  *
  * @generated from message gantry.peer.v1.NameServers
@@ -387,7 +406,7 @@ export type NameServers = Message<"gantry.peer.v1.NameServers"> & {
  * Use `create(NameServersSchema)` to create a new message.
  */
 export const NameServersSchema: GenMessage<NameServers> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 7);
+  messageDesc(file_gantry_peer_v1_registry, 8);
 
 /**
  * @generated from message gantry.peer.v1.NameServerState
@@ -414,7 +433,7 @@ export type NameServerState = Message<"gantry.peer.v1.NameServerState"> & {
  * Use `create(NameServerStateSchema)` to create a new message.
  */
 export const NameServerStateSchema: GenMessage<NameServerState> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 8);
+  messageDesc(file_gantry_peer_v1_registry, 9);
 
 /**
  * @generated from message gantry.peer.v1.Entry
@@ -441,7 +460,7 @@ export type Entry = Message<"gantry.peer.v1.Entry"> & {
  * Use `create(EntrySchema)` to create a new message.
  */
 export const EntrySchema: GenMessage<Entry> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 9);
+  messageDesc(file_gantry_peer_v1_registry, 10);
 
 /**
  * Follows the change itself, or those that it lost to.
@@ -470,7 +489,7 @@ export type SwapAnswer = Message<"gantry.peer.v1.SwapAnswer"> & {
  * Use `create(SwapAnswerSchema)` to create a new message.
  */
 export const SwapAnswerSchema: GenMessage<SwapAnswer> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 10);
+  messageDesc(file_gantry_peer_v1_registry, 11);
 
 /**
  * @generated from message gantry.peer.v1.Reports
@@ -492,7 +511,7 @@ export type Reports = Message<"gantry.peer.v1.Reports"> & {
  * Use `create(ReportsSchema)` to create a new message.
  */
 export const ReportsSchema: GenMessage<Reports> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 11);
+  messageDesc(file_gantry_peer_v1_registry, 12);
 
 /**
  * All that a broker knows, in parts.
@@ -542,7 +561,7 @@ export type Knowledge = Message<"gantry.peer.v1.Knowledge"> & {
  * Use `create(KnowledgeSchema)` to create a new message.
  */
 export const KnowledgeSchema: GenMessage<Knowledge> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 12);
+  messageDesc(file_gantry_peer_v1_registry, 13);
 
 /**
  * @generated from message gantry.peer.v1.HeldTopic
@@ -564,7 +583,7 @@ export type HeldTopic = Message<"gantry.peer.v1.HeldTopic"> & {
  * Use `create(HeldTopicSchema)` to create a new message.
  */
 export const HeldTopicSchema: GenMessage<HeldTopic> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 13);
+  messageDesc(file_gantry_peer_v1_registry, 14);
 
 /**
  * @generated from message gantry.peer.v1.HeldGroup
@@ -586,7 +605,7 @@ export type HeldGroup = Message<"gantry.peer.v1.HeldGroup"> & {
  * Use `create(HeldGroupSchema)` to create a new message.
  */
 export const HeldGroupSchema: GenMessage<HeldGroup> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_registry, 14);
+  messageDesc(file_gantry_peer_v1_registry, 15);
 
 /**
  * Whether a copy could lead.

@@ -1,0 +1,17 @@
+// The `gantry` command, which also prints the largest transaction that it has sent to etcd.
+import { type TxnResponse, TxnRequestSchema } from "../../gen/etcd/etcd_pb.js";
+import { EtcdClient } from "../../src/peers/etcd/etcd-client.js";
+import type { Transaction } from "../../src/peers/etcd/etcd.js";
+import { encode } from "../../src/rpc/codec.js";
+
+const largest = { operations: 0, bytes: 0 };
+// eslint-disable-next-line @typescript-eslint/unbound-method -- it is called with its object below
+const { transact } = EtcdClient.prototype;
+EtcdClient.prototype.transact = function (this: EtcdClient, request: Transaction): Promise<TxnResponse> {
+  largest.operations = Math.max(largest.operations, request.success?.length ?? 0);
+  largest.bytes = Math.max(largest.bytes, encode(TxnRequestSchema, request).length);
+  return transact.call(this, request);
+};
+process.once("SIGTERM", (): void => console.log(`largest ${largest.operations} ${largest.bytes}`));
+
+await import("../../src/cli/main.js");
