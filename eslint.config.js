@@ -8,7 +8,7 @@ export default defineConfig(
   js.configs.recommended,
   { languageOptions: { globals: globals.node }, rules: { eqeqeq: ["error", "smart"] } },
   {
-    files: ["**/*.ts"],
+    files: ["**/*.{ts,tsx}"],
     extends: [typescript.configs.recommended],
     languageOptions: { parserOptions: { project: "./tsconfig.lint.json", tsconfigRootDir: import.meta.dirname } },
     rules: {
@@ -22,7 +22,11 @@ export default defineConfig(
     },
   },
   {
-    files: ["src/**/*.ts"],
+    files: ["src/console/**/*.{ts,tsx}"],
+    languageOptions: { globals: globals.browser, parserOptions: { project: "./src/console/tsconfig.json" } },
+  },
+  {
+    files: ["src/**/*.{ts,tsx}"],
     rules: {
       "@typescript-eslint/explicit-function-return-type": ["error", { allowExpressions: true }],
       "@typescript-eslint/explicit-module-boundary-types": "error",

@@ -30,6 +30,7 @@ const ONLY = {
   rpc: ["gen", "model"],
   routing: ["gen", "model", "rpc"],
   client: ["gen", "model", "rpc", "routing"],
+  console: ["gen", "model"],
 };
 
 const PURE_PACKAGES = /^(@bufbuild\/protobuf|node:(buffer|crypto|util))(\/|$)/;
@@ -71,7 +72,7 @@ export function findProblems(file, text) {
 
 if (process.argv[1] === fileURLToPath(import.meta.url)) {
   const problems = filesIn("src")
-    .filter((file) => file.endsWith(".ts"))
+    .filter((file) => /\.tsx?$/.test(file))
     .flatMap((file) => findProblems(file, readFileSync(join(root, file), "utf8")));
   for (const problem of problems) console.error(problem);
   process.exitCode = problems.length > 0 ? 1 : 0;

@@ -14,6 +14,7 @@ import {
 import { createRequire } from "node:module";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { bundleConsole } from "./bundle-console.js";
 
 export const root = fileURLToPath(new URL("..", import.meta.url));
 export const command = join(root, "dist/src/cli/main.js");
@@ -83,6 +84,8 @@ export function build({ checkTypes }) {
   const staging = `dist/staging-${process.pid}`;
   process.once("exit", () => rmSync(join(root, staging), { recursive: true, force: true }));
   run(process.execPath, [compiler, "--outDir", staging, ...(checkTypes ? [] : ["--noCheck"])]);
+  if (checkTypes) run(process.execPath, [compiler, "--project", "src/console"]);
+  bundleConsole(staging);
   rmSync(stampFile, { force: true });
   publish(staging);
   rmSync(join(root, staging), { recursive: true });

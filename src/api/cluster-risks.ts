@@ -9,7 +9,17 @@ import { type ClusterView, listed } from "./cluster-view.js";
 
 type Finding = readonly [kind: string, text: string];
 
-const KINDS = ["shard-down", "one-copy", "two-copies", "one-zone", "one-name-server", "single-topic", "async-topic"];
+const KINDS = [
+  "shard-down",
+  "disk-full",
+  "damage",
+  "one-copy",
+  "two-copies",
+  "one-zone",
+  "one-name-server",
+  "single-topic",
+  "async-topic",
+];
 
 function plural(noun: string, items: readonly (string | number)[]): string {
   return `${noun}${items.length === 1 ? "" : "s"} ${listed(items)}`;
@@ -66,6 +76,20 @@ function shardRisks(view: ClusterView): Risk[] {
   );
 }
 
+function diskRisks(view: ClusterView): Risk[] {
+  const reports = view.allReports();
+  const troubles = [
+    ["disk-full", "diskFull", "has a full disk, and takes no more messages. Free some space, or purge a topic."],
+    ["damage", "damaged", "has damage on its disk. See what is hurt with: gantry verify"],
+  ] as const;
+  return [...view.brokers.keys()].flatMap((name: string): Risk[] =>
+    troubles.flatMap(([kind, flag, text]): Risk[] => {
+      const shards = reports.filter((report) => report.broker === name && report[flag]).map(({ shard }) => shard);
+      return shards.length > 0 ? [risk(kind, `Broker ${quote(name)} ${text}`, shards)] : [];
+    }),
+  );
+}
+
 function topicRisks(topics: readonly TopicDefinition[], view: ClusterView): Risk[] {
   const singles = new Map<number, string[]>();
   const asynchronous: string[] = [];
@@ -91,6 +115,7 @@ export function clusterRisks(view: ClusterView, topics: readonly TopicDefinition
   const alone = `There is one name server. While it is down, no broker can fail over and no topic or group can be made. ${remedy}`;
   return [
     ...shardRisks(view),
+    ...diskRisks(view),
     ...(nameServers < 2 ? [risk("one-name-server", alone)] : []),
     ...topicRisks(topics, view),
   ].sort((a: Risk, b: Risk): number => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));

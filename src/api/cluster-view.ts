@@ -31,6 +31,10 @@ export class ClusterView {
     return this.reports.get(id)?.find((report: CopyReport) => report.broker === leader && report.epoch === epoch);
   }
 
+  allReports(): CopyReport[] {
+    return [...this.reports.values()].flat();
+  }
+
   liveCopies({ inSync }: ShardRecord): string[] {
     return inSync.filter(this.isLive);
   }

@@ -51,6 +51,9 @@ function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): re
       checkQueue("at.queue", topic, by.value.queue);
       checkRange("at.offset", by.value.offset);
       return shardsOf(topic, [by.value.queue]);
+    case "delayed":
+      if (!by.value) throw invalid("delayed", "it is false", "Set it to true, or look for something else.");
+      return shardsOf(topic);
     case undefined:
       throw invalid("by", "it is missing", "Give an id, a lookup key, an order key, or a queue and an offset.");
   }

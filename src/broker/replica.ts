@@ -94,6 +94,8 @@ export class Replica {
       leaving: this.context.isLeaving(),
       incomplete: this.mark.wasRead && !this.mark.whole,
       newestMs: copy?.newestMs ?? 0,
+      diskFull: copy?.log.spaceShortage !== undefined,
+      damaged: (copy?.log.damage.length ?? 0) > 0,
     });
   }
 

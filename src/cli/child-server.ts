@@ -15,6 +15,8 @@ export class ChildServer {
   readonly listening: Promise<string>;
   /** Resolves with the signal or the exit code that it ended by. */
   readonly ended: Promise<string>;
+  /** Its console's URL, once it has printed that. */
+  url: string | undefined;
   private readonly child: ChildProcess;
   private readonly log: string;
   private readonly logStart: number;
@@ -43,6 +45,7 @@ export class ChildServer {
       createInterface(this.child.stdout!).on("line", (line) => {
         const address = / is listening on (\S+),/.exec(line)?.[1];
         if (address) resolve(address);
+        this.url ??= /^Console: (\S+)$/.exec(line)?.[1];
       });
       void this.ended.then((how) => reject(this.failure(how)));
     });

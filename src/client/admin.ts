@@ -32,6 +32,7 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   orderKey: text,
   queue: uint32,
   offset: uint64,
+  delayed: flag,
   since: date,
   until: date,
   pageSize,
@@ -60,13 +61,16 @@ export async function* pages<Page extends { nextPageToken: string }>(
 
 function findBy(query: sdk.FindQuery): MessageInitShape<typeof FindMessagesRequestSchema>["by"] {
   const { id, lookupKey, orderKey, queue, offset } = query;
-  const given = [id, lookupKey, orderKey, offset].filter((value: unknown): boolean => value !== undefined);
+  const given = [id, lookupKey, orderKey, offset, query.delayed || undefined].filter(
+    (value: unknown): boolean => value !== undefined,
+  );
   if (given.length !== 1 || (queue === undefined) !== (offset === undefined)) {
     throw invalid(
       "A lookup needs exactly one thing to look for.",
-      "Give id, lookupKey, orderKey, or queue with offset.",
+      "Give id, lookupKey, orderKey, delayed, or queue with offset.",
     );
   }
+  if (query.delayed) return { case: "delayed", value: true };
   if (id !== undefined) return { case: "id", value: id };
   if (lookupKey !== undefined) return { case: "lookupKey", value: lookupKey };
   if (orderKey !== undefined) return { case: "orderKey", value: orderKey };

@@ -255,6 +255,8 @@ export interface FindQuery extends Paged {
   orderKey?: string;
   queue?: number;
   offset?: number;
+  /** Every delayed message that is still pending, soonest first within each shard. */
+  delayed?: boolean;
   /** With a key: only messages stored at or after this. */
   since?: Date;
   /** With a key: only messages stored before this. */

@@ -23,6 +23,7 @@ import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
+import { listPendingTimers } from "./pending-timers.js";
 import { lostOffsets, offsetOutOfRange } from "./positions.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
 import { standingBytes, Standings } from "./standings.js";
@@ -55,6 +56,7 @@ export class Lookup {
 
   async run(): Promise<FindMessagesResponse> {
     const { by } = this.request;
+    if (by.case === "delayed") return listPendingTimers(this.deps, this.topic, this.page);
     let nextPageToken = "";
     if (by.case === "id" && isBroughtId(by.value)) await this.byBroughtId(by.value);
     else if (by.case === "id") await this.byId(by.value);

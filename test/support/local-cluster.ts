@@ -7,7 +7,9 @@ import { connect } from "../../src/client/index.js";
 import { systemClock } from "../../src/model/clock.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 
-type Extra = Partial<Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen">> & {
+type Extra = Partial<
+  Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http">
+> & {
   replicas?: number;
 };
 

@@ -64,6 +64,7 @@ function welcome(servers: ChildServer[], addresses: string[], data: string, asJs
     ),
     "",
     `The cluster is ready, with its data and logs in ${data}`,
+    `Console: ${servers[0]!.url}`,
     "Try it from another terminal, kill a broker, and try again. Ctrl-C stops it.",
     hint("topic", "create", "orders"),
     hint("send", "orders", "hello"),

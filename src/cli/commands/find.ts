@@ -14,6 +14,7 @@ interface FindOptions extends ClientOptions {
   orderKey?: string;
   queue?: number;
   offset?: number;
+  delayed?: boolean;
   since?: Date;
   until?: Date;
   count?: number;
@@ -59,23 +60,34 @@ function foundLines(found: FoundMessage, options: FindOptions): string[] {
 }
 
 async function find(topic: string, options: FindOptions): Promise<void> {
-  const { id, lookupKey, orderKey, queue, offset, since, until } = options;
-  const ways = [id, lookupKey, orderKey, queue].filter((way) => way !== undefined);
+  const { id, lookupKey, orderKey, queue, offset, delayed, since, until } = options;
+  const ways = [id, lookupKey, orderKey, queue, delayed].filter((way) => way !== undefined);
   if (ways.length !== 1 || (queue === undefined) !== (offset === undefined)) {
-    throw new UsageError("Give exactly one of --lookup-key, --order-key, --id, or --queue with --offset.");
+    throw new UsageError("Give exactly one of --lookup-key, --order-key, --id, --delayed, or --queue with --offset.");
   }
   if ((since ?? until) && (lookupKey ?? orderKey) === undefined) {
     throw new UsageError("--since and --until need --lookup-key or --order-key.");
   }
   await withClient(options, async ({ admin }) => {
     let count = 0;
-    for await (const found of admin.findMessages({ topic, id, lookupKey, orderKey, queue, offset, since, until })) {
+    for await (const found of admin.findMessages({
+      topic,
+      id,
+      lookupKey,
+      orderKey,
+      queue,
+      offset,
+      delayed,
+      since,
+      until,
+    })) {
       const { message, ...rest } = found;
       if (count > 0 && !options.json) await print("");
       await printResult(options, { ...messageJson(message), ...rest }, foundLines(found, options));
       if (++count === options.count) break;
     }
     if (count > 0) return;
+    if (delayed) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
     throw new CommandError(`No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire.`);
   });
 }
@@ -90,6 +102,7 @@ export function registerFind(program: Command): void {
     .option("--id <id>", "the one with this id, also if it is delayed or a half message", nonEmpty)
     .option("-q, --queue <n>", "with --offset, the one at that place", integer)
     .option("--offset <n>", "its offset in that queue", integer)
+    .option("--delayed", "every delayed message that is still pending")
     .option("--since <time>", "with a key: stored at or after this time", time)
     .option("--until <time>", "with a key: stored before this time", time)
     .option("-n, --count <n>", "show at most this many", positiveInteger)

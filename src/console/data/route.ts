@@ -1,0 +1,50 @@
+/** All that a page shows is named after the "#" of its URL, so that a link to it can be shared. */
+import { useEffect, useState } from "preact/hooks";
+
+export type Query = Readonly<Record<string, string | undefined>>;
+
+export interface Route {
+  readonly path: readonly string[];
+  readonly query: Query;
+}
+
+export function link(path: readonly string[], query: Query = {}): string {
+  const search = new URLSearchParams(Object.entries(query).filter((pair): pair is [string, string] => !!pair[1]));
+  return `#/${path.map(encodeURIComponent).join("/")}${search.size > 0 ? `?${search}` : ""}`;
+}
+
+export function groupLink(topic: string, group: string, tab?: string): string {
+  return link(["groups", topic, group], { tab });
+}
+
+/** `which` is an id, or QUEUE/OFFSET. */
+export function messageLink(topic: string, which: string): string {
+  return link(["topics", topic], { q: which });
+}
+
+function current(): Route {
+  const [, path = "", search = ""] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash)!;
+  // No name has a character that needs escaping.
+  return { path: path.split("/").filter(Boolean), query: Object.fromEntries(new URLSearchParams(search)) };
+}
+
+/** A link to this page, with some of its query changed. */
+export function here(changes: Query): string {
+  const { path, query } = current();
+  return link(path, { ...query, ...changes });
+}
+
+export function go(href: string): void {
+  location.hash = href;
+}
+
+export function useRoute(): Route {
+  const [route, setRoute] = useState(current);
+  useEffect(() => {
+    const changed = (): void => setRoute(current());
+    addEventListener("hashchange", changed);
+    changed();
+    return () => removeEventListener("hashchange", changed);
+  }, []);
+  return route;
+}

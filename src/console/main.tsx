@@ -1,0 +1,22 @@
+import { render } from "preact";
+import { session } from "./data/session.js";
+import { SignIn } from "./pages/sign-in.js";
+import { applyTheme, Shell } from "./shell.js";
+
+function show(): void {
+  applyTheme();
+  // With another token, nothing that the last one saw stays.
+  render(session.needsSignIn ? <SignIn /> : <Shell key={session.token} />, document.getElementById("app")!);
+}
+
+addEventListener("keydown", (event: KeyboardEvent) => {
+  const search = document.querySelector<HTMLInputElement>("input[type=search]");
+  if (event.key !== "/" || !search || (event.target as Element).closest("input, textarea, select, dialog")) return;
+  event.preventDefault();
+  search.select();
+  search.focus();
+});
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+session.onChange = show;
+show();

@@ -1,0 +1,152 @@
+import type { VNode } from "preact";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
+import { call, list } from "../data/api.js";
+import { clockTime, count, counted } from "../data/format.js";
+import { here, type Query } from "../data/route.js";
+import { useQuery } from "../data/use-query.js";
+import { Action } from "../parts/action.js";
+import { Badge, Card, Empty, When } from "../parts/layout.js";
+import { MessageDetail } from "../parts/message-detail.js";
+import { SearchBox } from "../parts/search-box.js";
+import { Table } from "../parts/table.js";
+import { UserText } from "../parts/text.js";
+
+const LISTED_MAX = 100;
+
+interface Choice {
+  readonly topic: string;
+  readonly group: string;
+  readonly selection: { all?: boolean; errorContains?: string; id?: string; member?: string };
+}
+
+async function redrive(choice: Choice): Promise<string> {
+  let [redriven, left, pageToken] = [0n, 0n, ""];
+  do {
+    const page = await call(Admin.method.redriveDeadLetters, { ...choice, pageToken });
+    [redriven, left, pageToken] = [redriven + page.redriven, left + page.left, page.nextPageToken];
+  } while (pageToken !== "");
+  return `Redrove ${counted(redriven, "dead letter")}.${left ? ` ${count(left)} must wait until members have caught up.` : ""}`;
+}
+
+async function purge(choice: Choice): Promise<string> {
+  let [purged, pageToken] = [0n, ""];
+  do {
+    const page = await call(Admin.method.purgeDeadLetters, { ...choice, pageToken });
+    [purged, pageToken] = [purged + page.purged, page.nextPageToken];
+  } while (pageToken !== "");
+  return `Purged ${counted(purged, "dead letter")}.`;
+}
+
+function Buttons({ choice, suffix, what }: { choice: Choice; suffix: string; what: string }): VNode {
+  return (
+    <>
+      <Action label={`Redrive${suffix}`} title={`Redrive ${what}?`} run={() => redrive(choice)}>
+        <p>Only {choice.group} gets a redriven message again, with the same id and a fresh count of attempts.</p>
+      </Action>
+      <Action label={`Purge${suffix}`} look="danger" title={`Purge ${what}?`} run={() => purge(choice)}>
+        <p>
+          {choice.group} never processes a purged message, and goes on with those that it blocked. This cannot be
+          undone.
+        </p>
+      </Action>
+    </>
+  );
+}
+
+function keyOf({ message, member }: DeadLetter): string {
+  return member ? `${message!.id}/${member}` : message!.id;
+}
+
+export function DeadLetters({ topic, group, query }: { topic: string; group: string; query: Query }): VNode {
+  const choice = { topic, group, selection: query.q ? { errorContains: query.q } : { all: true } };
+  const loaded = useQuery(
+    () =>
+      list(
+        LISTED_MAX,
+        (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
+        (page) => page.deadLetters,
+      ),
+    [choice],
+  );
+  const letters = loaded.value?.items ?? [];
+  const selected = letters.find((letter) => keyOf(letter) === query.message);
+  const buttons = ({ message, member }: DeadLetter): VNode => (
+    <Buttons choice={{ topic, group, selection: { id: message!.id, member } }} suffix="" what="this dead letter" />
+  );
+  const empty = query.q ? (
+    <Empty title="No error matches">Shorten the text, or clear it.</Empty>
+  ) : (
+    <Empty title="No dead letters">A message lands here when it has used up its attempts.</Empty>
+  );
+  return (
+    <>
+      <div class="toolbar">
+        <SearchBox label="Find by text in the last error" text={query.q} />
+        {letters.length > 0 && (
+          <Buttons
+            choice={choice}
+            suffix={query.q ? " matching" : " all"}
+            what={query.q ? "every dead letter that matches" : "every dead letter"}
+          />
+        )}
+      </div>
+      <When loaded={loaded}>
+        {({ more }) => (
+          <div class="split">
+            <Card>
+              <Table
+                rows={letters}
+                keyOf={keyOf}
+                selected={query.message}
+                columns={[
+                  {
+                    title: "Died",
+                    cell: (letter) => <a href={here({ message: keyOf(letter) })}>{clockTime(letter.diedAtMs)}</a>,
+                  },
+                  {
+                    title: "Order key",
+                    cell: ({ message, member, blocking }) => (
+                      <>
+                        <UserText text={message!.orderKey} /> <UserText text={member} />{" "}
+                        {blocking && <Badge tone="bad">Blocking</Badge>}
+                      </>
+                    ),
+                  },
+                  {
+                    title: "Last error",
+                    look: selected ? "fill" : "wrap",
+                    cell: ({ error }) => <UserText text={error} />,
+                  },
+                  ...(selected
+                    ? []
+                    : [
+                        { title: "Attempts", count: (letter: DeadLetter) => letter.attempts },
+                        { title: "Actions", look: "buttons" as const, cell: buttons },
+                      ]),
+                ]}
+                empty={empty}
+              />
+              {more && <footer>The first {letters.length} are shown. The buttons above also act on the rest.</footer>}
+            </Card>
+            {selected && (
+              <div class="side" key={keyOf(selected)}>
+                <MessageDetail
+                  topic={topic}
+                  message={selected.message!}
+                  enqueued
+                  closeHref={here({ message: undefined })}
+                >
+                  <p class="problem">
+                    {counted(selected.attempts, "failed attempt")}: <UserText text={selected.error} />
+                  </p>
+                  <div class="actions">{buttons(selected)}</div>
+                </MessageDetail>
+              </div>
+            )}
+          </div>
+        )}
+      </When>
+    </>
+  );
+}

@@ -1,0 +1,201 @@
+import type { VNode } from "preact";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { type Group, type GroupStatus, Mode, OnDeadLetter, Order } from "../../../gen/gantry/v1/group_pb.js";
+import { call } from "../data/api.js";
+import { age, count, duration, sum } from "../data/format.js";
+import { diagnose } from "../data/health.js";
+import { go, groupLink, link, messageLink, type Query } from "../data/route.js";
+import { oldestOf } from "../data/survey.js";
+import { useQuery } from "../data/use-query.js";
+import { Action } from "../parts/action.js";
+import { Badge, Card, Empty, Facts, Findings, Page, Tabs, When } from "../parts/layout.js";
+import { Table } from "../parts/table.js";
+import { UserText } from "../parts/text.js";
+import { Blockers } from "./group-blockers.js";
+import { DeadLetters } from "./group-dead-letters.js";
+import { Seek } from "./group-seek.js";
+
+const ORDERS: Partial<Record<Order, string>> = {
+  [Order.KEY]: "each order key in sequence",
+  [Order.QUEUE]: "each queue in sequence",
+  [Order.NONE]: "in no order",
+};
+
+function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNode {
+  return (
+    <>
+      {status.blockers.length > 0 && <Blockers group={group} status={status} />}
+      <Card title="Backlog by queue">
+        <Table
+          rows={status.queues}
+          keyOf={({ queue, member }) => `${queue}/${member}`}
+          columns={[
+            {
+              title: "Queue",
+              cell: ({ queue, member, stalled }) => (
+                <>
+                  {queue} <UserText text={member} /> {stalled && <Badge tone="bad">Stalled</Badge>}
+                </>
+              ),
+            },
+            { title: "Ready", count: (queue) => queue.ready },
+            { title: "In flight", count: (queue) => queue.inFlight },
+            { title: "Retrying", count: (queue) => queue.retrying },
+            { title: "Dead", count: (queue) => queue.dead },
+            { title: "Missed", count: (queue) => queue.missed },
+            { title: "Offset", count: (queue) => queue.offset },
+            { title: "End", count: (queue) => queue.nextOffset },
+            {
+              title: "Oldest",
+              look: "number",
+              cell: ({ queue, offset, oldestStoredAtMs }) =>
+                oldestStoredAtMs ? (
+                  <a href={messageLink(group.topic, `${queue}/${offset}`)}>{age(oldestStoredAtMs)}</a>
+                ) : (
+                  "–"
+                ),
+            },
+          ]}
+          empty={<Empty title="No member has a backlog">A broadcast group keeps one for each named member.</Empty>}
+        />
+      </Card>
+      <Card title="Members">
+        <Table
+          rows={status.members}
+          keyOf={({ id }) => id}
+          columns={[
+            { title: "Member", cell: ({ name, id }) => <UserText text={name || id} /> },
+            {
+              title: "State",
+              cell: ({ connected }) =>
+                connected ? <Badge tone="good">Connected</Badge> : <Badge tone="warn">Away</Badge>,
+            },
+            { title: "For", look: "number", cell: ({ sinceMs }) => age(sinceMs) },
+            { title: "In flight", count: (member) => member.inFlight },
+          ]}
+          empty={
+            <Empty title="No consumer is connected" command={`gantry consume ${group.topic} --group ${group.name}`}>
+              Start your consumer. This command would print and acknowledge the messages.
+            </Empty>
+          }
+        />
+      </Card>
+    </>
+  );
+}
+
+function Settings({ group }: { group: Group }): VNode {
+  const { topic, name, filter } = group;
+  const remove = async (): Promise<string> => {
+    await call(Admin.method.deleteGroup, { topic, group: name });
+    go(link(["groups"]));
+    return `Deleted the group ${name}.`;
+  };
+  const action = (
+    <Action label="Delete group" look="danger" title={`Delete ${name}?`} typed={name} run={remove}>
+      <p>Its progress and its dead letters are removed for good. The topic keeps its messages.</p>
+    </Action>
+  );
+  return (
+    <Card title="Settings" actions={action}>
+      <div class="padded">
+        <Facts
+          of={{
+            Tags: <UserText text={filter?.tags.join(", ") || "Any"} />,
+            Filter: <UserText text={filter?.sql || "None"} />,
+            Attempts: count(group.maxAttempts ?? 0),
+            Backoff: group.backoffMs.map(duration).join(", "),
+            "Ack timeout": duration(group.ackTimeoutMs ?? 0),
+            "Longest lease": duration(group.maxLeaseMs ?? 0),
+            "A dead letter":
+              group.onDeadLetter === OnDeadLetter.CONTINUE ? "Lets its sequence go on" : "Blocks its sequence",
+          }}
+        />
+        <p class="muted">
+          Change them with{" "}
+          <code>
+            gantry group update {name} --topic {topic}
+          </code>
+        </p>
+      </div>
+    </Card>
+  );
+}
+
+function Pause({ group: { topic, name, paused } }: { group: Group }): VNode {
+  const run = async (): Promise<string> => {
+    await call(Admin.method.updateGroup, { group: { topic, name, paused: !paused } });
+    return `${paused ? "Resumed" : "Paused"} ${name}.`;
+  };
+  const verb = paused ? "Resume" : "Pause";
+  return (
+    <Action key={verb} label={verb} title={`${verb} ${name}?`} run={run}>
+      <p>
+        {paused
+          ? "Its members get messages again."
+          : "Its members finish what they have, and get nothing new until you resume it."}
+      </p>
+    </Action>
+  );
+}
+
+const TABS = { "": "Backlog", "dead-letters": "Dead letters", settings: "Settings" };
+
+export function GroupPage({ topic, name, query }: { topic: string; name: string; query: Query }): VNode {
+  const loaded = useQuery(() => call(Admin.method.describeGroup, { topic, group: name }), [topic, name]);
+  const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
+  const group = loaded.value?.group;
+  const note = group && (
+    <>
+      {group.mode === Mode.BROADCAST ? "Every member gets all of " : "Members share "}
+      <a href={link(["topics", topic])}>{topic}</a>, {ORDERS[group.order]}
+    </>
+  );
+  const content = (group: Group, status: GroupStatus): VNode => {
+    const total = (key: "ready" | "inFlight" | "retrying" | "dead"): string =>
+      count(sum(status.queues, (queue) => queue[key]));
+    const oldest = oldestOf(status) < Infinity ? age(oldestOf(status)) : "–";
+    return (
+      <>
+        <section class="card" aria-label="Diagnosis">
+          <Findings
+            of={diagnose(group, status).map((finding) =>
+              finding.tone === "good" ? { ...finding, href: undefined } : finding,
+            )}
+          />
+        </section>
+        <Facts
+          look="stats"
+          of={{
+            Ready: total("ready"),
+            "In flight": total("inFlight"),
+            Retrying: total("retrying"),
+            "Dead letters": total("dead"),
+            Oldest: oldest,
+          }}
+        />
+        <Tabs tabs={TABS} current={tab} hrefOf={(tab) => groupLink(topic, name, tab)} />
+        {tab === "" && <Backlog group={group} status={status} />}
+        {tab === "dead-letters" && <DeadLetters topic={topic} group={name} query={query} />}
+        {tab === "settings" && <Settings group={group} />}
+      </>
+    );
+  };
+  return (
+    <Page
+      title={name}
+      above={<a href={link(["groups"])}>Groups</a>}
+      note={note}
+      actions={
+        group && (
+          <>
+            <Pause group={group} />
+            <Seek topic={topic} group={name} />
+          </>
+        )
+      }
+    >
+      <When loaded={loaded}>{({ group, status }) => content(group!, status!)}</When>
+    </Page>
+  );
+}

@@ -1,0 +1,90 @@
+import type { VNode } from "preact";
+import { duration, rate, size, sum } from "../data/format.js";
+import { link, type Query } from "../data/route.js";
+import type { Survey } from "../data/survey.js";
+import { GroupTable } from "../parts/group-table.js";
+import { Badge, Card, Empty, Page } from "../parts/layout.js";
+import { SearchBox } from "../parts/search-box.js";
+import { SendForm } from "../parts/send-form.js";
+import { Table } from "../parts/table.js";
+
+function matches(name: string, { q = "" }: Query): boolean {
+  return name.toLowerCase().includes(q.toLowerCase());
+}
+
+function NoMatch(): VNode {
+  return <Empty title="No name matches">Shorten the filter, or clear it.</Empty>;
+}
+
+export function Topics({ survey, query }: { survey: Survey; query: Query }): VNode {
+  const none = (
+    <Empty title="No topics yet" command="gantry topic create orders">
+      Send a message, or create a topic from a terminal.
+    </Empty>
+  );
+  return (
+    <Page
+      title="Topics"
+      actions={
+        <>
+          <SearchBox instant label="Filter topics" text={query.q} />
+          <SendForm />
+        </>
+      }
+    >
+      <Card>
+        <Table
+          rows={survey.topics.filter(({ settings }) => matches(settings.name, query))}
+          keyOf={({ settings }) => settings.name}
+          columns={[
+            {
+              title: "Topic",
+              cell: ({ settings: { name }, error }) => (
+                <>
+                  <a class="name" href={link(["topics", name])}>
+                    {name}
+                  </a>{" "}
+                  {error && <Badge tone="bad">No answer</Badge>}
+                </>
+              ),
+            },
+            { title: "Sent", look: "number", cell: (row) => rate(row.rate) },
+            { title: "Messages", count: ({ status }) => status && sum(status.queues, (queue) => queue.messages) },
+            {
+              title: "Size",
+              look: "number",
+              cell: ({ status }) => (status ? size(sum(status.queues, (queue) => queue.bytes)) : "–"),
+            },
+            { title: "Timers", count: ({ status }) => status?.delayed },
+            {
+              title: "Groups",
+              count: ({ settings }) => survey.groups.filter((group) => group.settings.topic === settings.name).length,
+            },
+            { title: "Queues", count: ({ settings }) => settings.queues },
+            {
+              title: "Retention",
+              look: "number",
+              cell: ({ settings: { retentionMs } }) => (retentionMs ? duration(retentionMs) : "For ever"),
+            },
+          ]}
+          empty={survey.topics.length > 0 ? <NoMatch /> : none}
+        />
+      </Card>
+    </Page>
+  );
+}
+
+export function Groups({ survey, query }: { survey: Survey; query: Query }): VNode {
+  const groups = survey.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
+  return (
+    <Page title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
+      <Card>
+        {groups.length === 0 && survey.groups.length > 0 ? (
+          <NoMatch />
+        ) : (
+          <GroupTable groups={groups} topic={survey.topics[0]?.settings.name} />
+        )}
+      </Card>
+    </Page>
+  );
+}

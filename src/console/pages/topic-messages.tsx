@@ -1,0 +1,209 @@
+import type { VNode } from "preact";
+import { useEffect, useState } from "preact/hooks";
+import { MessageState } from "../../../gen/gantry/v1/admin_pb.js";
+import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { GantryError } from "../../model/errors.js";
+import { clockTime, counted } from "../data/format.js";
+import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
+import { go, here, type Query } from "../data/route.js";
+import { type Loaded, POLL_MS, rest, useQuery } from "../data/use-query.js";
+import { BodyPreview } from "../parts/body-view.js";
+import { Badge, Card, Empty, When } from "../parts/layout.js";
+import { MessageDetail, Standings } from "../parts/message-detail.js";
+import { SearchBox } from "../parts/search-box.js";
+import { Table } from "../parts/table.js";
+import { UserText } from "../parts/text.js";
+
+interface Props {
+  topic: string;
+  query: Query;
+}
+
+/** A browser has only six connections to a server, so a hidden tab gives its stream up. */
+function useVisible(): boolean {
+  const [visible, setVisible] = useState(!document.hidden);
+  useEffect(() => {
+    const changed = (): void => setVisible(!document.hidden);
+    document.addEventListener("visibilitychange", changed);
+    return () => document.removeEventListener("visibilitychange", changed);
+  }, []);
+  return visible;
+}
+
+function usePage(topic: string, live: boolean, ends: Offsets | undefined, reloads: number): Loaded<MessagePage> {
+  const [loaded, setLoaded] = useState<Loaded<MessagePage>>({});
+  const follows = useVisible() && live;
+  useEffect(() => {
+    const over = new AbortController();
+    const { signal } = over;
+    const read = async (): Promise<void> => {
+      for (let skipping = false; !signal.aborted; await rest(POLL_MS, signal)) {
+        try {
+          if (!follows) return setLoaded({ value: await readPage(topic, ends, signal) });
+          await tail(topic, signal, (messages) => setLoaded({ value: { messages, skipping } }));
+          skipping = true;
+        } catch (caught) {
+          if (!signal.aborted) setLoaded(({ value }) => ({ value, error: GantryError.from(caught) }));
+        }
+      }
+    };
+    void read();
+    return () => over.abort();
+  }, [topic, follows, ends, reloads]);
+  return loaded;
+}
+
+function MessageTable({
+  messages,
+  selected,
+  empty,
+}: {
+  messages: readonly ReceivedMessage[];
+  selected?: string;
+  empty: VNode;
+}): VNode {
+  return (
+    <Table
+      rows={messages}
+      keyOf={({ id }) => id}
+      selected={selected}
+      columns={[
+        {
+          title: "Stored",
+          cell: ({ id, storedAtMs }) => (
+            <a class="row-link" href={here({ message: id })}>
+              {clockTime(storedAtMs)}
+            </a>
+          ),
+        },
+        {
+          title: "Tag",
+          cell: ({ tag }) =>
+            tag && (
+              <Badge>
+                <UserText text={tag} />
+              </Badge>
+            ),
+        },
+        { title: "Order key", cell: ({ orderKey }) => <UserText text={orderKey} /> },
+        { title: "Body", look: "fill", cell: ({ body }) => <BodyPreview body={body} /> },
+      ]}
+      empty={empty}
+    />
+  );
+}
+
+function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHref?: string }): VNode {
+  const loaded = useQuery(() => find(topic, { case: "id", value: id }, 1), [topic, id]);
+  return (
+    <div class="side">
+      <When loaded={loaded}>
+        {({ items: [found] }) =>
+          found ? (
+            <MessageDetail
+              topic={topic}
+              message={found.message!}
+              enqueued={found.state === MessageState.ENQUEUED}
+              closeHref={closeHref}
+            >
+              <Standings topic={topic} found={found} />
+            </MessageDetail>
+          ) : (
+            <Card>
+              <Empty title="This message is gone">It has expired, or was purged, cancelled or rolled back.</Empty>
+            </Card>
+          )
+        }
+      </When>
+    </div>
+  );
+}
+
+function Results({ topic, query }: Props): VNode {
+  const loaded = useQuery(() => search(topic, query.q!), [topic, query.q]);
+  const messages = loaded.value?.items.map((found) => found.message!) ?? [];
+  const only = messages.length === 1 ? messages[0]!.id : undefined;
+  const selected = query.message ?? only;
+  const empty = (
+    <Empty title="No message matches">
+      Give a whole id, order key or lookup key, in the same letter case, or QUEUE/OFFSET. Old messages expire.
+    </Empty>
+  );
+  return (
+    <div class="split">
+      <div>
+        <When loaded={loaded}>
+          {({ more, damaged }) => (
+            <Card>
+              {damaged && <p class="problem">Damage on disk may hide messages with this key. See gantry verify.</p>}
+              <MessageTable messages={messages} selected={selected} empty={empty} />
+              <footer>
+                {more
+                  ? `The oldest ${messages.length} found. gantry find lists them all.`
+                  : `${counted(messages.length, "message")} found`}
+                <a class="button" href={here({ q: undefined, message: undefined })}>
+                  Clear search
+                </a>
+              </footer>
+            </Card>
+          )}
+        </When>
+      </div>
+      {selected && <Selected topic={topic} id={selected} closeHref={only ? undefined : here({ message: undefined })} />}
+    </div>
+  );
+}
+
+function Newest({ topic, query, reloads }: Props & { reloads: number }): VNode {
+  const live = query.live === "1";
+  const [trail, setTrail] = useState<Offsets[]>([]);
+  useEffect(() => setTrail([]), [live, reloads]);
+  const loaded = usePage(topic, live, trail.at(-1), reloads);
+  const empty = live ? (
+    <Empty title="Waiting for messages">They appear here as they are stored.</Empty>
+  ) : (
+    <Empty title="No messages" command={`gantry send ${topic} hello`}>
+      Send one with the button above, or from a terminal.
+    </Empty>
+  );
+  return (
+    <div class="split">
+      <div>
+        <When loaded={loaded}>
+          {({ messages, older, skipping }) => (
+            <Card>
+              <MessageTable messages={messages} selected={query.message} empty={empty} />
+              <footer>
+                <span class="grow">
+                  {skipping
+                    ? "Messages come faster than a page can show, so some are left out."
+                    : "Newest first. Reading here acknowledges nothing."}
+                </span>
+                {trail.length > 0 && <button onClick={() => setTrail(trail.slice(0, -1))}>Newer</button>}
+                {older && <button onClick={() => setTrail([...trail, older])}>Older</button>}
+              </footer>
+            </Card>
+          )}
+        </When>
+      </div>
+      {query.message && <Selected topic={topic} id={query.message} closeHref={here({ message: undefined })} />}
+    </div>
+  );
+}
+
+export function Messages({ topic, query }: Props): VNode {
+  const live = query.live === "1";
+  const [reloads, setReloads] = useState(0);
+  return (
+    <>
+      <div class="toolbar">
+        <SearchBox label="Find by id, order key, lookup key or queue/offset" text={query.q} />
+        {!live && !query.q && <button onClick={() => setReloads(reloads + 1)}>Refresh</button>}
+        <button aria-pressed={live} onClick={() => go(here({ live: live ? undefined : "1", q: undefined }))}>
+          <span class={live ? "dot good" : "dot"} /> Live tail
+        </button>
+      </div>
+      {query.q ? <Results topic={topic} query={query} /> : <Newest topic={topic} query={query} reloads={reloads} />}
+    </>
+  );
+}

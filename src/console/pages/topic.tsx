@@ -1,0 +1,115 @@
+import type { VNode } from "preact";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { Replication, Routing, type Topic, type TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import { call } from "../data/api.js";
+import { counted, duration, size, sum } from "../data/format.js";
+import { go, link, type Query } from "../data/route.js";
+import type { Survey } from "../data/survey.js";
+import { useQuery } from "../data/use-query.js";
+import { Action } from "../parts/action.js";
+import { GroupTable } from "../parts/group-table.js";
+import { Card, Facts, Page, Tabs, When } from "../parts/layout.js";
+import { SendForm } from "../parts/send-form.js";
+import { Table } from "../parts/table.js";
+import { Messages } from "./topic-messages.js";
+
+function Queues({ status }: { status: TopicStatus }): VNode {
+  return (
+    <Table
+      rows={status.queues}
+      keyOf={({ queue }) => queue}
+      columns={[
+        { title: "Queue", cell: ({ queue }) => queue },
+        { title: "Shard", cell: ({ shard }) => shard },
+        { title: "Earliest offset", count: (queue) => queue.earliestOffset },
+        { title: "Next offset", count: (queue) => queue.nextOffset },
+        { title: "Messages", count: (queue) => queue.messages },
+        { title: "Size", look: "number", cell: ({ bytes }) => size(bytes) },
+      ]}
+    />
+  );
+}
+
+function Settings({ settings }: { settings: Topic }): VNode {
+  const { name: topic, routing, broker, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs } = settings;
+  const purge = async (): Promise<string> =>
+    `Purged ${counted((await call(Admin.method.purgeTopic, { topic })).purged, "message")}.`;
+  const remove = async (): Promise<string> => {
+    await call(Admin.method.deleteTopic, { topic });
+    go(link(["topics"]));
+    return `Deleted the topic ${topic}.`;
+  };
+  const actions = (
+    <>
+      <Action label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
+        <p>Every enqueued message is removed for good, even if a group has yet to process it.</p>
+      </Action>
+      <Action label="Delete topic" look="danger" title={`Delete ${topic}?`} typed={topic} run={remove}>
+        <p>The topic is removed for good, with its messages, groups, timers and dead letters.</p>
+      </Action>
+    </>
+  );
+  return (
+    <Card title="Settings" actions={actions}>
+      <div class="padded">
+        <Facts
+          of={{
+            Routing: routing === Routing.SINGLE ? `One copy, on broker ${broker}` : "Spread over the cluster",
+            Replication: replication === Replication.ASYNC ? "Asynchronous: a failover can lose a send" : "Synchronous",
+            Retention: retentionMs
+              ? `${duration(retentionMs)}, and for as long as a group needs a message`
+              : "For ever",
+            "Age limit": maxAgeMs ? duration(maxAgeMs) : "None",
+            "Size limit": maxBytes ? size(maxBytes) : "None",
+            Idempotency: `Keys are remembered for ${duration(idempotencyWindowMs ?? 0)}`,
+          }}
+        />
+        <p class="muted">
+          Change them with <code>gantry topic update {topic}</code>
+        </p>
+      </div>
+    </Card>
+  );
+}
+
+const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Settings" };
+
+export function TopicPage({ topic, survey, query }: { topic: string; survey: Survey; query: Query }): VNode {
+  const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
+  const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
+  const queues = loaded.value?.status!.queues;
+  const note =
+    queues &&
+    `${counted(
+      sum(queues, (queue) => queue.messages),
+      "message",
+    )} · ${size(sum(queues, (queue) => queue.bytes))} · ${counted(queues.length, "queue")}`;
+  return (
+    <Page
+      title={topic}
+      above={<a href={link(["topics"])}>Topics</a>}
+      note={note}
+      actions={queues && <SendForm topic={topic} />}
+    >
+      <When loaded={loaded}>
+        {({ topic: settings, status }) => (
+          <>
+            <Tabs tabs={TABS} current={tab} hrefOf={(tab) => link(["topics", topic], { tab })} />
+            {tab === "" && <Messages topic={topic} query={query} />}
+            {tab === "groups" && (
+              <Card>
+                <GroupTable topic={topic} groups={survey.groups.filter((group) => group.settings.topic === topic)} />
+              </Card>
+            )}
+            {tab === "queues" && (
+              <Card>
+                <Queues status={status!} />
+              </Card>
+            )}
+            {tab === "settings" && <Settings settings={settings!} />}
+          </>
+        )}
+      </When>
+    </Page>
+  );
+}

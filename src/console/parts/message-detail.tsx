@@ -1,0 +1,117 @@
+import type { ComponentChildren, VNode } from "preact";
+import { type FoundMessage, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
+import { DeliveryState, type Standing } from "../../../gen/gantry/v1/group_pb.js";
+import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { counted, timestamp, wait } from "../data/format.js";
+import type { Tone } from "../data/health.js";
+import { groupLink, link, messageLink } from "../data/route.js";
+import { BodyView } from "./body-view.js";
+import { Badge, Facts } from "./layout.js";
+import { UserText } from "./text.js";
+
+const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
+  [DeliveryState.WAITING]: ["plain", "Waiting"],
+  [DeliveryState.IN_FLIGHT]: ["info", "In flight"],
+  [DeliveryState.RETRYING]: ["warn", "Retrying"],
+  [DeliveryState.ACKNOWLEDGED]: ["good", "Acknowledged"],
+  [DeliveryState.DEAD]: ["bad", "Dead letter"],
+  [DeliveryState.FILTERED]: ["plain", "Filtered out"],
+};
+
+function StandingItem({ topic, standing }: { topic: string; standing: Standing }): VNode {
+  const { group, member, state, attempts, error, retryAtMs } = standing;
+  const [tone, label] = STATES[state] ?? ["plain", "Unknown"];
+  return (
+    <li>
+      <span>
+        <a href={groupLink(topic, group, state === DeliveryState.DEAD ? "dead-letters" : undefined)}>{group}</a>{" "}
+        <UserText text={member} />
+      </span>
+      <Badge tone={tone}>
+        {label} {state === DeliveryState.RETRYING && wait(retryAtMs)}
+      </Badge>
+      {attempts > 0 && (
+        <p class="muted">
+          {counted(attempts, "failed attempt")}: <UserText text={error} />
+        </p>
+      )}
+    </li>
+  );
+}
+
+export function Standings({ topic, found }: { topic: string; found: FoundMessage }): VNode {
+  const { state, standings, dueAtMs } = found;
+  if (state === MessageState.DELAYED) {
+    return (
+      <p>
+        It is a <a href={link(["timers"], { topic })}>pending timer</a>, due {wait(dueAtMs)}. No group sees it before
+        then.
+      </p>
+    );
+  }
+  if (state === MessageState.UNDECIDED) {
+    return (
+      <p>
+        It is an <a href={link(["transactions"])}>open transaction</a>. No group sees it until it is committed.
+      </p>
+    );
+  }
+  if (standings.length === 0) return <p class="muted">The topic has no groups yet.</p>;
+  return (
+    <ul class="standings">
+      {standings.map((standing) => (
+        <StandingItem key={`${standing.group}/${standing.member}`} topic={topic} standing={standing} />
+      ))}
+    </ul>
+  );
+}
+
+interface DetailProps {
+  topic: string;
+  message: ReceivedMessage;
+  /** False while it has no offset. */
+  enqueued: boolean;
+  closeHref?: string;
+  children?: ComponentChildren;
+}
+
+export function MessageDetail({ topic, message, enqueued, closeHref, children }: DetailProps): VNode {
+  const { id, queue, offset, storedAtMs, tag, orderKey, lookupKeys, idempotencyKey, body } = message;
+  const key = (text: string): VNode => (
+    <a class="item" href={messageLink(topic, text)}>
+      <UserText text={text} />
+    </a>
+  );
+  const properties = Object.entries(message.properties).map(([name, value]) => (
+    <span class="item mono">
+      <UserText text={name} />=<UserText text={value} />
+    </span>
+  ));
+  return (
+    <aside class="card detail" aria-label="Message">
+      <header>
+        <h2 class="mono">{id}</h2>
+        {closeHref && (
+          <a class="button" href={closeHref}>
+            Close
+          </a>
+        )}
+      </header>
+      <div class="padded">
+        {children}
+        <Facts
+          of={{
+            Stored: timestamp(storedAtMs),
+            Place: enqueued ? `Queue ${queue}, offset ${offset}` : `Queue ${queue}`,
+            Tag: tag && <UserText text={tag} />,
+            "Order key": orderKey && key(orderKey),
+            "Lookup keys": lookupKeys.length > 0 && lookupKeys.map(key),
+            "Idempotency key": idempotencyKey && <UserText text={idempotencyKey} />,
+            Properties: properties.length > 0 && properties,
+          }}
+        />
+        <BodyView key={id} id={id} body={body} />
+      </div>
+    </aside>
+  );
+}

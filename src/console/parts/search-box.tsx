@@ -1,0 +1,27 @@
+import type { VNode } from "preact";
+import { useEffect, useRef } from "preact/hooks";
+import { go, here } from "../data/route.js";
+
+/** Keeps its text in the URL as `q`: on Enter, or with `instant` as it is typed. */
+export function SearchBox({ label, text = "", instant }: { label: string; text?: string; instant?: boolean }): VNode {
+  const input = useRef<HTMLInputElement>(null);
+  const typed = (): string => input.current!.value.trim();
+  useEffect(() => {
+    const isTyping = instant && document.activeElement === input.current;
+    if (!isTyping && typed() !== text) input.current!.value = text;
+  }, [text]);
+  const target = (): string => here({ q: typed(), message: undefined, live: undefined });
+  const submit = (event: Event): void => {
+    event.preventDefault();
+    go(target());
+  };
+  const changed = (): void => {
+    if (instant || (text !== "" && typed() === "")) location.replace(target());
+  };
+  return (
+    <form role="search" class="search" onSubmit={submit}>
+      <input ref={input} type="search" aria-label={label} placeholder={label} spellcheck={false} onInput={changed} />
+      <kbd aria-hidden="true">/</kbd>
+    </form>
+  );
+}

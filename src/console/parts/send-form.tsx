@@ -1,0 +1,86 @@
+import type { VNode } from "preact";
+import { useRef } from "preact/hooks";
+import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { GantryError, quote } from "../../model/errors.js";
+import { call } from "../data/api.js";
+import { go, messageLink } from "../data/route.js";
+import { Action, field } from "./action.js";
+
+function propertiesIn(text: string): Record<string, string> {
+  const properties = new Map<string, string>();
+  for (const line of text.split(/\r?\n/).filter((line) => line.trim() !== "")) {
+    const [, name, value = ""] = /^\s*([^=\s][^=]*?)\s*=(.*)$/s.exec(line) ?? [];
+    if (name === undefined || properties.has(name)) {
+      throw new GantryError("INVALID_ARGUMENT", `The property ${quote(line)} cannot be used.`, {
+        hint: "Write one NAME=VALUE on each line, and each name once.",
+      });
+    }
+    properties.set(name, value.trim());
+  }
+  return Object.fromEntries(properties);
+}
+
+/** Without a topic, it asks for one. */
+export function SendForm({ topic: given }: { topic?: string }): VNode {
+  const body = useRef<HTMLTextAreaElement>(null);
+  const send = async (form: FormData): Promise<string> => {
+    const topic = given ?? field(form, "topic").trim();
+    const message = {
+      // A form's own data would have its line ends turned into CRLF.
+      body: new TextEncoder().encode(body.current!.value),
+      tag: field(form, "tag").trim(),
+      orderKey: field(form, "orderKey").trim(),
+      lookupKeys: field(form, "lookupKeys")
+        .split(",")
+        .map((key) => key.trim())
+        .filter(Boolean),
+      properties: propertiesIn(field(form, "properties")),
+      delayMs: BigInt(Math.round(Number(field(form, "delay")) * 1000)),
+    };
+    const { id } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
+    go(messageLink(topic, id));
+    return `Stored as ${id}.`;
+  };
+  return (
+    <Action
+      label="Send a message"
+      verb="Send"
+      look="primary"
+      title={given ? `Send to ${given}` : "Send a message"}
+      run={send}
+    >
+      {!given && (
+        <label>
+          Topic
+          <input name="topic" required placeholder="orders" />
+        </label>
+      )}
+      <label>
+        Body
+        <textarea ref={body} class="mono" rows={7} spellcheck={false} placeholder={'{"orderId": "order-17"}'} />
+      </label>
+      <div class="pair">
+        <label>
+          Tag
+          <input name="tag" />
+        </label>
+        <label>
+          Order key
+          <input name="orderKey" />
+        </label>
+        <label>
+          Lookup keys
+          <input name="lookupKeys" placeholder="With commas between" />
+        </label>
+        <label>
+          Delay in seconds
+          <input name="delay" type="number" min={0} max={366 * 86_400} step="any" />
+        </label>
+      </div>
+      <label>
+        Properties
+        <textarea name="properties" class="mono" rows={2} placeholder="region=eu" />
+      </label>
+    </Action>
+  );
+}

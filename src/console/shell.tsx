@@ -1,0 +1,107 @@
+import type { VNode } from "preact";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { link, type Route, useRoute } from "./data/route.js";
+import { session } from "./data/session.js";
+import { type Survey, survey } from "./data/survey.js";
+import { useQuery } from "./data/use-query.js";
+import { Brokers } from "./pages/brokers.js";
+import { GroupPage } from "./pages/group.js";
+import { Groups, Topics } from "./pages/lists.js";
+import { Overview } from "./pages/overview.js";
+import { Timers } from "./pages/timers.js";
+import { TopicPage } from "./pages/topic.js";
+import { Transactions } from "./pages/transactions.js";
+import { Card, Empty, Page, When } from "./parts/layout.js";
+
+const SECTIONS: readonly { path: string; label: string; icon: string }[] = [
+  { path: "", label: "Overview", icon: "M3 12h4l3-8 4 16 3-8h4" },
+  { path: "topics", label: "Topics", icon: "M12 3l9 5-9 5-9-5zM3 12.5l9 5 9-5M3 16.5l9 5 9-5" },
+  { path: "groups", label: "Groups", icon: "M3 12h6c4 0 3-7 7-7h5M9 12h12M9 12c4 0 3 7 7 7h5" },
+  { path: "transactions", label: "Transactions", icon: "M4 8h16l-4-4M20 16H4l4 4" },
+  { path: "timers", label: "Timers", icon: "M12 3a9 9 0 100 18 9 9 0 000-18zM12 7v5l3 2" },
+  { path: "brokers", label: "Brokers", icon: "M4 4h16v6H4zM4 14h16v6H4zM8 7h.01M8 17h.01" },
+];
+
+const THEME_KEY = "gantry.theme";
+
+/** The system's theme, until the user chooses one. */
+export function applyTheme(): void {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? system;
+}
+
+function pageOf({ path: [section, first, second], query }: Route, survey: Survey, stale: boolean): VNode {
+  if (section === undefined) return <Overview survey={survey} stale={stale} />;
+  if (section === "topics" && first) return <TopicPage key={first} topic={first} survey={survey} query={query} />;
+  if (section === "topics") return <Topics survey={survey} query={query} />;
+  if (section === "groups" && first && second)
+    return <GroupPage key={`${first}/${second}`} topic={first} name={second} query={query} />;
+  if (section === "groups") return <Groups survey={survey} query={query} />;
+  if (section === "transactions") return <Transactions query={query} />;
+  if (section === "timers") return <Timers survey={survey} query={query} />;
+  if (section === "brokers") return <Brokers survey={survey} />;
+  return (
+    <Page title="Not found">
+      <Card>
+        <Empty title="There is no such page">
+          Check the link, or start from the <a href={link([])}>overview</a>.
+        </Empty>
+      </Card>
+    </Page>
+  );
+}
+
+export function Shell(): VNode {
+  const route = useRoute();
+  const main = useRef<HTMLElement>(null);
+  const last = useRef<Survey | undefined>(undefined);
+  const loaded = useQuery(async () => (last.current = await survey(last.current)), []);
+  const [, setTheme] = useState("");
+  const isDark = document.documentElement.dataset.theme === "dark";
+  const switchTheme = (): void => {
+    const theme = isDark ? "light" : "dark";
+    localStorage.setItem(THEME_KEY, theme);
+    applyTheme();
+    setTheme(theme);
+  };
+  // As after loading a page: the link that was followed may be gone, and the focus with it.
+  useEffect(() => {
+    if (!last.current) return;
+    main.current!.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [route.path.join("/")]);
+  return (
+    <div class="shell">
+      <button class="skip" onClick={() => main.current!.focus()}>
+        Skip to content
+      </button>
+      <div class="sidebar">
+        <a class="brand" href={link([])}>
+          <img src="icon.svg" alt="" width={26} height={26} />
+          Gantry
+        </a>
+        <nav aria-label="Sections">
+          {SECTIONS.map(({ path, label, icon }) => (
+            <a key={path} href={link([path])} aria-current={path === (route.path[0] ?? "") ? "page" : undefined}>
+              <svg viewBox="0 0 24 24" aria-hidden="true">
+                <path d={icon} />
+              </svg>
+              {label}
+            </a>
+          ))}
+        </nav>
+        <footer>
+          <span class="muted">
+            <span class={loaded.error ? "dot bad" : "dot good"} /> {location.host}
+          </span>
+          <button onClick={switchTheme}>{isDark ? "Light mode" : "Dark mode"}</button>
+          {session.token && <button onClick={() => session.use("")}>Sign out</button>}
+        </footer>
+      </div>
+      <main ref={main} tabIndex={-1}>
+        <When loaded={loaded}>{(survey) => pageOf(route, survey, loaded.error !== undefined)}</When>
+      </main>
+      <div id="notice" role="status" />
+    </div>
+  );
+}

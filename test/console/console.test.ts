@@ -1,0 +1,209 @@
+import { rm } from "node:fs/promises";
+import type { Browser, Locator, Page } from "playwright-core";
+import { afterAll, afterEach, beforeAll, expect, it, onTestFinished } from "vitest";
+import { type Server, startServer } from "../../src/app/server.js";
+import { type Client, connect } from "../../src/client/index.js";
+import { Clients, collect, writeClusterKey } from "../security/harness.js";
+import { makeTemporaryDirectory } from "../support/gantry-process.js";
+import { LocalCluster } from "../support/local-cluster.js";
+import { describeWith } from "../support/outside-programs.js";
+import { launchBrowser } from "./browser.js";
+
+describeWith(["chromium"], "the console", () => {
+  let [browser, page, server, client] = [] as unknown as [Browser, Page, Server, Client];
+  const complaints: string[] = [];
+
+  beforeAll(async () => {
+    [browser, server] = await Promise.all([launchBrowser(), startServer({ http: "127.0.0.1:0" })]);
+    client = connect(server.address);
+    page = await browser.newPage();
+    page.on("pageerror", (error) => complaints.push(error.message));
+    page.on("console", (line) => /Content Security|Trusted/.test(line.text()) && complaints.push(line.text()));
+    page.on("request", (sent) => sent.url().includes("//127.0.0.1:") || complaints.push(sent.url()));
+  });
+
+  afterEach(() => expect(complaints.splice(0)).toEqual([]));
+
+  afterAll(async () => {
+    await browser.close();
+    await client.close();
+    await server.close();
+  });
+
+  const visit = (path: string, url = server.url) => page.goto(`${url}/#/${path}`);
+  const button = (name: string, within: Page | Locator = page) => within.getByRole("button", { name, exact: true });
+  const shows = (text: string, selector = "main") =>
+    expect
+      .poll(async () => (await page.locator(selector).allInnerTexts()).join("\n").replace(/\s+/g, " "))
+      .toContain(text);
+  const bodies = async (topic: string) => (await collect(client.read({ topic }))).map((message) => message.text());
+  async function confirm(name: string, verb = name) {
+    await button(name).first().click();
+    await button(verb, page.getByRole("dialog")).click();
+    await page.getByRole("dialog").waitFor({ state: "detached" });
+  }
+
+  it("says what to do on a new server, and sends a first message by keyboard", async () => {
+    const response = await visit("");
+    expect(response!.headers()["content-security-policy"]).toMatch(/default-src 'none'.*frame-ancestors 'none'/);
+    await shows("Healthy: the broker is up.");
+    await shows("gantry send orders hello");
+    await button("Send a message").press("Enter");
+    await page.getByRole("dialog").waitFor();
+    for (const text of ["first", "one\ntwo"]) {
+      await page.keyboard.insertText(text);
+      await page.keyboard.press("Tab");
+    }
+    await page.keyboard.press("Enter");
+    await shows("The topic has no groups yet.");
+    expect(await bodies("first")).toEqual(["one\ntwo"]);
+    await page.keyboard.press("/");
+    await page.keyboard.insertText("nothing");
+    await page.keyboard.press("Enter");
+    await shows("No message matches");
+  });
+
+  it("finds a message by any of its names, and shows its text as text", async () => {
+    const body = '{"id":12345678901234567890,"price":19.90,"note":"<img src=x> \u202Egpj.exe"}';
+    const message = { body, tag: "<b>\u001b", orderKey: "a/b?c#d", lookupKeys: ["invoice 81"] };
+    const { id, queue } = await client.producer().send("texts", message);
+    for (const query of [id, "a/b?c#d", "invoice 81", `${queue}/0`]) {
+      await visit("topics/texts?q=none");
+      await shows("No message matches");
+      await visit(`topics/texts?q=${encodeURIComponent(query)}`);
+      await shows(id, "aside");
+    }
+    await page.reload();
+    await shows('"id": 12345678901234567890, "price": 19.90, "note": "<img src=x> U+202Egpj.exe"', "pre");
+    await shows("<b>U+001B", "aside");
+    expect(await page.locator("main img, main b").count()).toBe(0);
+    await button("Hex").click();
+    await shows("000000 7b 22 69 64", "pre");
+  });
+
+  it("pages back through every message once, and tails new ones", async () => {
+    const producer = client.producer();
+    const sent = Array.from({ length: 70 }, (_, index) => `m${index}`);
+    await Promise.all(sent.map((body) => producer.send("stream", { body, orderKey: body })));
+    await visit("topics/stream");
+    const rows = page.locator("td.fill");
+    await expect.poll(() => rows.count()).toBe(50);
+    const newest = await rows.allInnerTexts();
+    await button("Older").click();
+    await expect.poll(() => rows.count()).toBe(20);
+    expect([...newest, ...(await rows.allInnerTexts())].sort()).toEqual(sent.sort());
+    await button("Live tail").click();
+    await expect.poll(() => rows.count()).toBe(50);
+    await producer.send("stream", { body: new Uint8Array([0xff, 0]) });
+    await shows("2 B of binary data");
+  });
+
+  it("leads from the overview to why a group is stuck, and redrives its dead letter", async () => {
+    await client.admin.createTopic({ name: "orders" });
+    await client.admin.createGroup({ topic: "orders", name: "billing", maxAttempts: 1 });
+    const done: string[] = [];
+    let broken = true;
+    const consumer = client.consume({ topic: "orders", group: "billing", onError: () => undefined }, (message) => {
+      if (broken) throw new Error("card declined");
+      done.push(message.text());
+    });
+    onTestFinished(() => consumer.close());
+    for (const body of ["pay", "ship"]) await client.producer().send("orders", { body, orderKey: "order-17" });
+    await visit("");
+    await page.getByRole("link", { name: "Group billing of orders: 1 dead letter blocks" }).click();
+    await shows("card declined");
+    await page.getByRole("link", { name: "order-17" }).click();
+    await shows("billing Dead letter 1 failed attempt", "aside");
+    await page.locator("aside").getByRole("link", { name: "billing" }).click();
+    await button("Purge all").click();
+    await page.getByRole("dialog").press("Escape");
+    broken = false;
+    await confirm("Redrive all");
+    await expect.poll(() => done).toEqual(["pay", "ship"]);
+    await shows("No dead letters");
+  });
+
+  it("seeks to the offsets of its preview, and deletes only once the name is typed", async () => {
+    const group = { topic: "audit", name: "archive" };
+    for (const body of ["a", "b", "c"]) await client.producer().send("audit", { body });
+    await client.admin.createGroup(group);
+    const ready = async () =>
+      (await client.admin.describeGroup(group)).status.queues.reduce((sum, queue) => sum + queue.ready, 0);
+    await visit("groups/audit/archive?tab=settings");
+    await shows("No consumer is connected, with 3 messages waiting.");
+    await button("Seek").click();
+    await page.getByLabel("Move to").selectOption("latest");
+    await shows("Skips up to 3 messages.", "dialog");
+    expect(await ready()).toBe(3);
+    await button("Seek", page.getByRole("dialog")).click();
+    await expect.poll(ready).toBe(0);
+    await button("Delete group").click();
+    expect(await button("Delete group", page.getByRole("dialog")).isDisabled()).toBe(true);
+    await page.getByLabel("to confirm").fill("archive");
+    await button("Delete group", page.getByRole("dialog")).click();
+    await page.waitForURL(/#\/groups$/);
+    await visit("groups/audit/archive");
+    await shows('"archive"', "[role=alert]");
+  });
+
+  it("commits a transaction, and cancels a timer", async () => {
+    const producer = client.producer({ transactionGroup: "checkout", checkTransaction: () => "unknown" });
+    await producer.prepare("later", { body: "placed" });
+    await producer.send("later", { body: "remind", delayMs: 3_600_000 });
+    await visit("transactions");
+    await confirm("Commit");
+    await shows("Every transaction is decided");
+    expect(await bodies("later")).toEqual(["placed"]);
+    await visit("timers?topic=later");
+    await shows("remind", "td.fill");
+    await confirm("Cancel timer", "Drop the message");
+    await shows("No timers are pending");
+  });
+
+  it("follows the system's theme until one is chosen", async () => {
+    const scheme = () => page.evaluate("getComputedStyle(document.documentElement).colorScheme");
+    await visit("");
+    await page.emulateMedia({ colorScheme: "dark" });
+    await expect.poll(scheme).toBe("dark");
+    await button("Light mode").click();
+    await page.reload();
+    await shows("Messages a second");
+    expect(await scheme()).toBe("light");
+  });
+
+  it("shows the whole cluster from a broker, and says when another broker or its own has gone", async () => {
+    const cluster = await LocalCluster.start(["a", "b", "c"], { http: "127.0.0.1:0" });
+    onTestFinished(() => cluster.close());
+    await visit("brokers", cluster.brokers.get("a")!.url);
+    await shows("c · in sync");
+    await cluster.brokers.get("c")!.close();
+    await visit("", cluster.brokers.get("a")!.url);
+    await shows("Broker c is down.");
+    await cluster.brokers.get("a")!.close();
+    await shows("Health is unknown");
+  });
+
+  it("asks for a token, keeps to its rules, and signs out a revoked one", async () => {
+    const folder = await makeTemporaryDirectory();
+    const guarded = await startServer({ http: "127.0.0.1:0", clusterKey: await writeClusterKey(folder) });
+    const clients = new Clients(guarded.address);
+    onTestFinished(() =>
+      clients
+        .close()
+        .then(guarded.close)
+        .then(() => rm(folder, { recursive: true })),
+    );
+    await clients.root.producer().send("orders", { body: "confidential" });
+    const { id, token } = await clients.principal("reader", { right: "consume", topic: "orders" });
+    await visit("topics/orders?live=1", guarded.url);
+    await page.getByLabel("Token").fill(token);
+    await page.keyboard.press("Enter");
+    await shows("confidential");
+    await button("Send a message").click();
+    await button("Send").click();
+    await shows('"reader"', "dialog [role=alert]");
+    await clients.root.access.revokeCredential(id);
+    await shows("has been revoked");
+    expect(await page.content()).not.toContain("confidential");
+  });
+});
