@@ -50,6 +50,7 @@ async function checkSources() {
   await check("format", "prettier --check .");
   await check("lint", "eslint --max-warnings 0 .");
   await check("types", "tsc --noEmit");
+  await check("console types", "tsc --project src/console");
   await check("protos", "buf lint");
   await check("gen/ is current", `buf generate --output "${scratch}" && diff -r gen "${scratch}/gen"`);
   await check("direction of imports", "node scripts/check-imports.js");

@@ -58,6 +58,7 @@ describeWith(["root", "mount"], "a really full disk", () => {
     expect(message).toMatch(
       /Topic "orders" holds 1\d\.\d MiB, kept by group "billing" \(\d+ behind\) and its retention of 72h/,
     );
+    expect((await client.admin.describeCluster()).risks[0]).toMatchObject({ kind: "disk-full" });
     const count = await stored("orders");
     await consumeAll("orders", "billing");
     await server.restart();

@@ -110,5 +110,6 @@ test("the scrub finds damage that nobody has read, and a lookup owns up to it", 
     };
     await expect(find()).rejects.toMatchObject({ code: "DATA_DAMAGED" });
     expect(count).toBe(59);
+    expect((await admin.describeCluster()).risks[0]).toMatchObject({ kind: "damage", shards: [0] });
   });
 });
