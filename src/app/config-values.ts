@@ -52,8 +52,9 @@ export function parseDuration(text: string): number {
   const hint = "Write a number and a unit (ms, s, m, h or d), such as 500ms, 30s or 1h30m.";
   if (value === "0") return 0;
   refuseComma(text);
+  if (value.length > VALUE_CHARACTERS_MAX) throw badValue(text, "is not a duration", hint);
   if (/^\d+(\.\d+)?$/.test(value)) throw badValue(text, "has no unit", `Write ${value}s or ${value}ms, for example.`);
-  if (value.length > VALUE_CHARACTERS_MAX || !/^(\d+(\.\d+)?\s*[a-z]+\s*)+$/i.test(value)) {
+  if (!/^(\d+(\.\d+)?\s*[a-z]+\s*)+$/i.test(value)) {
     throw badValue(text, "is not a duration", hint);
   }
   let totalMs = 0;

@@ -22,6 +22,8 @@ const FIELDS = [
 /** Two slots, a page each, are overwritten in turn: a torn write spares one, and a full disk is no obstacle. */
 const SLOT_BYTES = 4096;
 const SLOT_COUNT = 2;
+/** No segment is longer. A mark that says otherwise would have the log go on past a vast hole. */
+const SEGMENT_SPAN_MAX = 2 ** 32;
 const INTERVAL_MS = 100;
 
 type StoredMark = Record<(typeof FIELDS)[number], number>;
@@ -41,7 +43,7 @@ export async function readMark(directory: ShardDirectory): Promise<MarkReading> 
   let intactSlotCount = 0;
   for (let slot = 0; slot < SLOT_COUNT; slot++) {
     const found = decodeFields(FIELDS, decodeChecked(bytes.subarray(slot * SLOT_BYTES), FORMAT, path));
-    if (!found) continue;
+    if (!found || found.syncedPosition - found.syncedBase > SEGMENT_SPAN_MAX) continue;
     if (found.shard !== directory.shard) throw wrongShard(path, found.shard, directory.shard);
     intactSlotCount++;
     if (!mark || found.sequence > mark.sequence) mark = found;

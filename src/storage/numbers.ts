@@ -1,4 +1,6 @@
 export const NUMBER_BYTES = 8;
+/** Sums of two stay exact. */
+const NUMBER_MAX = 2 ** 52;
 
 /** Each as a little-endian u64. */
 export function encodeNumbers(numbers: readonly number[]): Buffer {
@@ -11,7 +13,7 @@ export function encodeFields<Name extends string>(names: readonly Name[], fields
   return encodeNumbers(names.map((name: Name): number => fields[name]));
 }
 
-/** Undefined if `bytes` ends too soon. */
+/** Undefined if `bytes` ends too soon, or holds a number too large to count with. */
 export function decodeFields<Name extends string>(
   names: readonly Name[],
   bytes: Buffer | undefined,
@@ -21,6 +23,7 @@ export function decodeFields<Name extends string>(
   const fields = {} as Record<Name, number>;
   for (const [index, name] of names.entries()) {
     fields[name] = Number(bytes.readBigUInt64LE(offset + index * NUMBER_BYTES));
+    if (fields[name] > NUMBER_MAX) return undefined;
   }
   return fields;
 }
