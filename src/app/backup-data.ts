@@ -2,7 +2,6 @@
 import fs from "node:fs/promises";
 import { basename, dirname, join, resolve, sep } from "node:path";
 import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
-import { CopyMark } from "../broker/copy-mark.js";
 import { GantryError } from "../model/errors.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
 import { markLoss } from "../shard/accepted-loss.js";
@@ -44,7 +43,7 @@ async function checkTarget(data: string, target: string): Promise<void> {
   if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
 }
 
-async function copyShards(data: string, target: string, clusterId: string): Promise<void> {
+async function copyShards(data: string, target: string): Promise<void> {
   const isLive = await isDirectoryLocked(data);
   const copies = new Map<number, LiveCopy>();
   const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
@@ -71,20 +70,15 @@ async function copyShards(data: string, target: string, clusterId: string): Prom
   } finally {
     for (const copy of copies.values()) await copy.release();
   }
-  // No copy is marked as whole, since it lacks what was confirmed later. A replica catches up; an only copy jumps.
-  for (const id of copies.keys()) {
-    const mark = new CopyMark(disk, shardDirectory(data, id), clusterId);
-    await mark.read();
-    if (!mark.replicated) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
-  }
+  // No copy is marked as whole, since it lacks what was confirmed later. It either catches up, or leads and jumps.
+  for (const id of copies.keys()) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
 }
 
 /** Makes `to` a data directory with everything that was acknowledged before the call. Returns its absolute path. */
 export async function backUpData(from: string, to: string): Promise<string> {
   const [data, target] = [resolve(from), resolve(to)];
   await refuseNewerData(disk, data);
-  const identity = await readIdentity(disk, data);
-  if (!identity) throw noData(data);
+  if (!(await readIdentity(disk, data))) throw noData(data);
   await checkTarget(data, target);
   try {
     await disk.makeDirectory(target);
@@ -95,7 +89,7 @@ export async function backUpData(from: string, to: string): Promise<string> {
     throw explainDiskError(caught, target);
   }
   try {
-    await copyShards(data, target, identity.clusterId);
+    await copyShards(data, target);
     for (const entry of await fs.readdir(data, { withFileTypes: true })) {
       const bytes =
         entry.isFile() && !NOT_COPIED.test(entry.name) && (await readWholeFile(disk, join(data, entry.name)));

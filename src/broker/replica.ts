@@ -224,7 +224,8 @@ export class Replica {
     const { name, nameServer, logger } = this.context;
     let taken: ShardRecord;
     try {
-      taken = await nameServer.takeEpoch(name.shard, name.broker, copy.lastEpoch);
+      const lastEpoch = this.record.replicas.length > 1 ? copy.lastEpoch : copy.lastPossibleEpoch;
+      taken = await nameServer.takeEpoch(name.shard, name.broker, lastEpoch);
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code !== "NOT_LEADER" && error.code !== "UNAVAILABLE") throw error;

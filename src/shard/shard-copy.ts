@@ -100,10 +100,13 @@ export class ShardCopy {
     return copy;
   }
 
-  /** The highest epoch that this copy's shard is known or feared to have had. */
   get lastEpoch(): number {
-    const known = Math.max(this.log.lastEpoch, this.state.epoch);
-    return this.loss === undefined ? known : epochPastLost(known, this.options.clock.wallMs());
+    return Math.max(this.log.lastEpoch, this.state.epoch);
+  }
+
+  /** The highest epoch that a shard with no other copy can have had. */
+  get lastPossibleEpoch(): number {
+    return this.loss === undefined ? this.lastEpoch : epochPastLost(this.lastEpoch, this.options.clock.wallMs());
   }
 
   /** When its newest message was stored, or 0. */
@@ -147,7 +150,12 @@ export class ShardCopy {
     if (this.loss !== undefined) await this.forgetLoss();
     if (journal.stopped) throw journal.stopped;
     const states = (): ShardState[] => (this.options.neighbours?.() ?? [this]).map(({ state }) => state);
-    const { api, endStreams, measure } = startOperations(duty.basics, this.log, this.serials, new SpaceHolders(states, clock));
+    const { api, endStreams, measure } = startOperations(
+      duty.basics,
+      this.log,
+      this.serials,
+      new SpaceHolders(states, clock),
+    );
     duty.endStreams = endStreams;
     duty.measure = measure;
     return api;

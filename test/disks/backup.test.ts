@@ -5,6 +5,7 @@ import { backUpData } from "../../src/app/backup-data.js";
 import { verifyData } from "../../src/app/verify-data.js";
 import { connect } from "../../src/client/index.js";
 import { runGantry, ServeProcess } from "../support/gantry-process.js";
+import { LocalCluster } from "../support/local-cluster.js";
 import { body, filesIn, readAll, useFolders, withServer } from "./harness.js";
 
 const folder = useFolders();
@@ -71,4 +72,39 @@ test("a backup goes only to an empty folder outside the data, and an unfinished 
   await expect(backUpData(data, backup)).rejects.toThrow(/not empty/);
   fs.writeFileSync(join(backup, "unfinished-backup"), "");
   await expect(withServer(backup, readAll)).rejects.toThrow(/not finished/);
+});
+
+test("a restored replica catches up, and a cluster restored as a whole waits for a forced leader and jumps", async () => {
+  const cluster = await LocalCluster.start(["a", "b"]);
+  onTestFinished(() => cluster.close());
+  const client = connect(cluster.nameServer.address);
+  onTestFinished(() => client.close());
+  const send = (text: string) => client.producer().send("orders", { body: text });
+  const texts = async () => (await readAll(client)).messages.map((one) => one.text());
+  await client.admin.createTopic({ name: "orders", queues: 1 });
+  await send("before");
+  const backups = new Map<string, string>();
+  for (const name of ["a", "b", "nameserver"]) backups.set(name, await backUpData(join(cluster.root, name), folder()));
+  const restore = (name: string) => {
+    fs.rmSync(join(cluster.root, name), { recursive: true });
+    fs.cpSync(backups.get(name)!, join(cluster.root, name), { recursive: true });
+  };
+  await send("after");
+  await cluster.brokers.get("b")!.close();
+  restore("b");
+  await cluster.startBroker("b");
+  expect(await send("later")).toMatchObject({ offset: 2 });
+  expect(await texts()).toEqual(["before", "after", "later"]);
+
+  await Promise.all([cluster.nameServer, ...cluster.brokers.values()].map((node) => node.close()));
+  for (const name of backups.keys()) restore(name);
+  await cluster.startNameServer();
+  for (const name of ["a", "b"]) await cluster.startBroker(name);
+  for (const { id } of (await cluster.status()).shards) {
+    const force = () =>
+      runGantry(["cluster", "force-leader", String(id), "--yes", "--server", cluster.nameServer.address]);
+    await expect.poll(force).toMatchObject({ code: 0 });
+  }
+  expect((await send("restored")).offset).toBeGreaterThan(1e9);
+  expect(await texts()).toEqual(["before", "restored"]);
 });
