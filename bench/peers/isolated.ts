@@ -15,7 +15,6 @@ const COMMAND_MS_MAX = 60_000;
 const QUICK_SCALE = 0.1;
 /** The share of the whole run that a system may borrow from those after it. */
 const BORROWED_SHARE = 0.05;
-const WARM_UP_WITH = ["1k", "100b", "single", "keyed-1k", "latency-10000"];
 const NO_RATE: Cell = {
   figures: [],
   problem: { kind: "not run", reason: "Its rate comes from the workload 1k on rocketmq-sync, which has no figure." },
@@ -25,6 +24,7 @@ const [file = "", cache = ""] = process.argv.slice(2);
 const results = JSON.parse(readFileSync(file, "utf8")) as Results;
 const suite = SUITES[results.suite];
 const scale = results.quick ? QUICK_SCALE : 1;
+const warmUpWith = results.quick ? ["1k"] : ["1k", "100b", "single", "keyed-1k", "latency-10000"];
 
 class Timeout extends Error {}
 
@@ -82,9 +82,7 @@ async function runOnce(system: System, result: SystemResult, pending: Workload[]
       result.figures = figures.summarize();
     };
     const inTime = <T>(work: Promise<T>): Promise<T> => within(work, deadlineMs);
-    const warming = suite.workloads.filter(
-      ({ id }) => WARM_UP_WITH.includes(id) && (system.only?.includes(id) ?? true),
-    );
+    const warming = suite.workloads.filter(({ id }) => warmUpWith.includes(id) && (system.only?.includes(id) ?? true));
     const topics = [...warming.map((_, index) => `${WARM_UP_TOPIC}-${index}`), ...pending.map(({ id }) => id)];
     if (createTopics) await inTime(createTopics(topics));
     const bench: Bench = {
@@ -97,15 +95,16 @@ async function runOnce(system: System, result: SystemResult, pending: Workload[]
     };
     await warmUp(bench, warming, system.warmUpSeconds);
     for (let workload; (workload = pending.shift());) {
-      const rate = rateOf(workload);
+      const [rate, figures] = [rateOf(workload), new Figures()];
       try {
-        save(
-          result,
-          workload,
-          Number.isNaN(rate) ? NO_RATE : { figures: await measureWorkload(bench, workload, rate) },
-        );
+        if (!Number.isNaN(rate)) await measureWorkload(bench, workload, rate, figures);
+        save(result, workload, Number.isNaN(rate) ? NO_RATE : { figures: figures.summarize() });
       } catch (error) {
-        return save(result, workload, failure(error));
+        // A slow system keeps the rounds that it finished. One that gave a wrong answer keeps none.
+        return save(result, workload, {
+          ...failure(error),
+          ...(error instanceof Timeout && { figures: figures.summarize() }),
+        });
       }
     }
   };

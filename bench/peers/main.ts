@@ -142,7 +142,7 @@ const program: Command = new Command("npm run bench --")
     "the time for the whole run (default: under 20 for peers, under 3 for gateway)",
     parseMinutes,
   )
-  .option("--quick", "a tenth of the warm-up and of each round, to see that everything runs")
+  .option("--quick", "hardly any warm-up, and a tenth of each round, to see that everything runs")
   .option("--cache <dir>", "where the peers are installed", DEFAULT_CACHE)
   .option("--out <dir>", "where the results go (default: results, in the cache)")
   .option("--report", "measure nothing, and write the tables and the chart from the saved results")

@@ -68,10 +68,14 @@ function withSpread({ median, min, max, values }: Figure): string {
 
 function cellText(results: Results, system: SystemResult, [, workload, ...names]: Column): string {
   const problem = system.cells[workload]?.problem;
-  if (problem) return problem.kind === "not supported" ? problem.reason : problem.kind;
   const figures = names.flatMap((name) => figureOf(results, system.id, workload, name) ?? []);
-  if (figures.length === 1) return withSpread(figures[0] as Figure);
-  return figures.map(({ median }) => formatNumber(median)).join(" + ");
+  const text =
+    figures.length === 1
+      ? withSpread(figures[0] as Figure)
+      : figures.map(({ median }) => formatNumber(median)).join(" + ");
+  if (!problem) return text;
+  if (problem.kind === "not supported") return problem.reason;
+  return text ? `${text}, then ${problem.kind}` : problem.kind;
 }
 
 function section(results: Results, title: string, all: Column[]): string[] {

@@ -3,7 +3,7 @@ import type { Figure } from "../figures.js";
 /** One system under one workload. */
 export interface Cell {
   figures: Figure[];
-  /** Why it has no figures. */
+  /** Why it has no figures, or not those of every round. */
   problem?: { kind: "not supported" | "failed" | "timed out" | "not run"; reason: string };
   note?: string;
 }

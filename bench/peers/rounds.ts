@@ -78,14 +78,13 @@ async function round(bench: Bench, workload: Workload, share: number, figures: F
   );
 }
 
-export async function measureWorkload(bench: Bench, workload: Workload, rate: number): Promise<Figure[]> {
-  const figures = new Figures();
+/** Adds to `figures` as it goes, so that a failure leaves those of the steps before it. */
+export async function measureWorkload(bench: Bench, workload: Workload, rate: number, figures: Figures): Promise<void> {
+  if (workload.kind === "latency") figures.add("offered", rate, "messages/s");
   await bench.inTime(bench.driver.setUp("open", settingsOf(workload, workload.id, rate)));
   await round(bench, workload, FIRST_ROUND_SHARE * bench.scale, new Figures());
   for (let index = 0; index < bench.rounds; index++) await round(bench, workload, bench.scale, figures);
   await bench.inTime(bench.driver.close());
-  if (workload.kind === "latency") figures.add("offered", rate, "messages/s");
-  return figures.summarize();
 }
 
 /** Runs the workloads in short rounds, for an equal time each, so that a JIT compiler has seen their paths. */

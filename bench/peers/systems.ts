@@ -135,7 +135,7 @@ const PEERS: Suite = {
   ],
 };
 
-const viaGrpc = { synced: true, durability: "synced", client: "Java, gRPC", warmUpSeconds: 25 };
+const viaGrpc = { synced: true, durability: "synced", client: "Java, gRPC", warmUpSeconds: 20 };
 const GATEWAY: Suite = {
   workloads: GATEWAY_WORKLOADS,
   runFirst: [],

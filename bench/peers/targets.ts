@@ -1,3 +1,4 @@
+import type { Figure } from "../figures.js";
 import { figureOf, type Results } from "./results.js";
 
 type Place = [system: string, workload: string, figure: string];
@@ -75,10 +76,16 @@ const TARGETS: Record<Results["suite"], Target[]> = {
   ],
 };
 
+/** Rounds that were cut short have not been checked, so they decide nothing. */
+function wholeFigure(results: Results, [system, workload, name]: Place): Figure | undefined {
+  const problem = results.systems.find(({ id }) => id === system)?.cells[workload]?.problem;
+  return problem ? undefined : figureOf(results, system, workload, name);
+}
+
 export function judge(results: Results): Verdict[] {
   return TARGETS[results.suite].map(({ title, relation, bound, ...places }): Verdict => {
-    const ours = figureOf(results, ...places.ours);
-    const theirs = places.theirs ? figureOf(results, ...places.theirs) : { median: 1, min: 1, max: 1 };
+    const ours = wholeFigure(results, places.ours);
+    const theirs = places.theirs ? wholeFigure(results, places.theirs) : { median: 1, min: 1, max: 1 };
     const holds = (value: number): boolean =>
       relation === "at least" ? value >= bound : relation === "at most" ? value <= bound : value < bound;
     const ratio = (ours?.median ?? NaN) / (theirs?.median ?? NaN);

@@ -87,6 +87,13 @@ describe("the report", () => {
     expect(formatReport(sends([ours], [1000]))).toContain(text);
   });
 
+  it("shows the rounds before a timeout, and judges no target by them", () => {
+    const cutShort: Cell = { ...cell({ send: [10] }), problem: { kind: "timed out", reason: "" } };
+    const run = results(system("gantry", { "1k": cell({ send: [100] }) }), system("rocketmq-sync", { "1k": cutShort }));
+    expect(formatReport(run)).toContain("| rocketmq-sync | synced | 10, then timed out | timed out |");
+    expect(verdict(run, SEND)?.outcome).toBe("not measured");
+  });
+
   it("says in a cell why it has no figure, and lists failures and redeliveries", () => {
     const report = formatReport(
       results(

@@ -74,7 +74,8 @@ public final class KafkaDriver implements Load.Client {
     boolean fullLoad = settings.rate() == 0 && settings.inFlight() > 1 && !settings.transactions();
     config.put("linger.ms", fullLoad ? 1 : 0);
     // A batch takes its whole size from the buffer, however little it holds.
-    config.put("batch.size", settings.queues() > 100 ? 4096 : settings.window() < 100 ? 65536 : 262144);
+    int openBatches = settings.queues() * (settings.transactions() ? settings.window() : settings.connections());
+    config.put("batch.size", 1024 * (openBatches > 1000 ? 4 : openBatches > 8 ? 64 : 1024));
     config.put("buffer.memory", 256L * 1024 * 1024);
     config.put("max.request.size", 4 * 1024 * 1024);
     config.putAll(more);

@@ -59,7 +59,7 @@ final class RocketMqBatcher implements Load.Connection {
 
   @Override
   public void close() throws InterruptedException {
-    RocketMqDriver.shutDown(producer::shutdown);
+    RocketMqDriver.shutDown(settings, producer::shutdown);
   }
 
   private MessageQueue nextQueue() {

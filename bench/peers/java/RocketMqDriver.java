@@ -54,9 +54,9 @@ public final class RocketMqDriver implements Load.Client {
     if (result.getSendStatus() != SendStatus.SEND_OK) Load.fail("A send was answered with " + result.getSendStatus());
   }
 
-  /** A client leaves the broker at once, and may then wait for seconds for its idle threads. */
-  static void shutDown(Load.Work shutdown) throws InterruptedException {
-    Load.start(shutdown).join(500);
+  /** A client commits each queue's offset and leaves, and may then wait for seconds for its idle threads. */
+  static void shutDown(Settings settings, Load.Work shutdown) throws InterruptedException {
+    Load.start(shutdown).join(500 + settings.queues() / 2);
   }
 
   /** Clients of one instance name would share a connection. */
@@ -123,7 +123,7 @@ public final class RocketMqDriver implements Load.Client {
       }
 
       public void close() throws InterruptedException {
-        shutDown(producer::shutdown);
+        shutDown(settings, producer::shutdown);
         threads.shutdown();
       }
     };
@@ -174,7 +174,7 @@ public final class RocketMqDriver implements Load.Client {
       public void settle() {}
 
       public void close() throws InterruptedException {
-        shutDown(consumer::shutdown);
+        shutDown(settings, consumer::shutdown);
       }
     };
   }
