@@ -78,6 +78,9 @@ async function measure(context: Context, etcd: EtcdCluster, count: number, topic
   const isSettled = (): boolean => isKnown() && isPushed() && isServed();
 
   try {
+    // Simulated brokers hand nothing over, and the last step must tell a failover from a move.
+    await mirror.ready;
+    await mirror.change(({ cluster }) => ({ result: undefined, put: [{ ...cluster!, rebalanceAfterMs: 0 }] }));
     const join = (): void => {
       while (all.length < count) all.push(new SimulatedBroker(all.length, addresses, network, first));
     };
