@@ -61,7 +61,8 @@ describeWith(["openssl"], "the commands", () => {
     expect(log).toMatch(/"principal":"admin".*"operation":"principals.revokeCredential"/);
     for (const secret of [admin, token, JSON.parse(accessKey).secret])
       expect(log + listed).not.toContain(secret.slice(-48));
-  });
+    // Thirteen processes in a row need longer than other tests on a busy machine.
+  }, 240_000);
 });
 
 it.each([

@@ -2,6 +2,7 @@
 import { rm } from "node:fs/promises";
 import type { DescMessage, DescMethod, DescService } from "@bufbuild/protobuf";
 import { afterAll, expect, it } from "vitest";
+import { Code, MessagingService } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { startServer } from "../../src/app/server.js";
 import type { Right } from "../../src/client/index.js";
@@ -11,7 +12,7 @@ import { decode, encode, methodPath } from "../../src/rpc/codec.js";
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { Clients, CLUSTER_KEY, outcome, recordingLogger, writeClusterKey } from "./harness.js";
 
-/** Gantry only calls etcd. The gateway's calls are signed with access keys, and have a walk of their own. */
+/** Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. */
 const ELSEWHERE = /^(etcdserverpb|apache\.rocketmq)\./;
 
 const methods = Object.values<object>(import.meta.glob("../../gen/**/*_pb.ts", { eager: true }))
@@ -21,7 +22,12 @@ const methods = Object.values<object>(import.meta.glob("../../gen/**/*_pb.ts", {
 
 const folder = await makeTemporaryDirectory();
 const logger = recordingLogger();
-const server = await startServer({ clusterKey: await writeClusterKey(folder), autoCreateTopics: false, logger });
+const server = await startServer({
+  clusterKey: await writeClusterKey(folder),
+  autoCreateTopics: false,
+  rocketmq: "127.0.0.1:0",
+  logger,
+});
 const clients = new Clients(server.address);
 afterAll(async () => {
   await clients.close();
@@ -110,3 +116,23 @@ it.each(methods.map((method) => [methodPath(method), method] as const))("%s keep
   const logged = expect.objectContaining({ audit: true, principal: rule.replace(" ", "-") });
   await expect.poll(() => logger.lines, { message: "Its operation belongs in createApi" }).toContainEqual(logged);
 });
+
+/** These are refused to everybody. */
+const UNSUPPORTED = ["PullMessage", "GetOffset", "QueryOffset", "UpdateOffset", "SyncLiteSubscription"];
+
+it.each(MessagingService.methods.map((method) => [method.name, method] as const))(
+  "the gateway refuses %s without a signature",
+  async (_, method) => {
+    const channel = openChannel(server.rocketmq!);
+    const empty = Buffer.alloc(0);
+    const answer = new Promise<Buffer>((message, end) => {
+      if (method.methodKind === "unary") channel.unaryRaw(method, empty).then(message, end);
+      else if (method.methodKind === "server_streaming") channel.serverStreamRaw(method, empty, { message, end });
+      else channel.duplexRaw(method, { message, end }).write(empty);
+    });
+    const { status, content } = decode(method.output, await answer.finally(() => channel.close())) as never;
+    expect(status ?? content?.["value"]).toMatchObject({
+      code: UNSUPPORTED.includes(method.name) ? Code.NOT_IMPLEMENTED : Code.UNAUTHORIZED,
+    });
+  },
+);
