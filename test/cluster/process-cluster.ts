@@ -28,6 +28,7 @@ export class Node {
   constructor(
     readonly name: string,
     readonly address: string,
+    /** Empty for a name server on etcd. */
     readonly data: string,
     private readonly words: readonly string[],
   ) {}
@@ -42,7 +43,7 @@ export class Node {
   }
 
   async start(...flags: string[]): Promise<void> {
-    const place = ["--data", this.data, "--listen", this.address, "--log-format", "text"];
+    const place = [...(this.data ? ["--data", this.data] : []), "--listen", this.address, "--log-format", "text"];
     this.lives.push(spawnGantry([...this.words, ...place, ...flags]));
     await this.process.waitFor("stdout", /listening on/);
   }
@@ -97,6 +98,7 @@ export class ProcessCluster {
   private constructor(
     readonly nameServer: Node,
     readonly brokers: readonly Node[],
+    private readonly others: readonly Node[],
   ) {
     this.client = this.connect(nameServer.address, { timeoutMs: PATIENCE_MS, connectTimeoutMs: PATIENCE_MS });
   }
@@ -112,20 +114,26 @@ export class ProcessCluster {
       const words = ["broker", "--name", name, "--nameserver", own, ...brokerFlags];
       return new Node(name, addresses[index]!, join(root, name), words);
     });
-    const cluster = new ProcessCluster(nameServer, brokers);
+    const cluster = ProcessCluster.of(root, nameServer, brokers);
+    await Promise.all(cluster.nodes.map((node) => node.start()));
+    await cluster.inSync();
+    return cluster;
+  }
+
+  /** Starts nothing. `others` are only ended and logged with the rest. */
+  static of(root: string, nameServer: Node, brokers: readonly Node[], others: readonly Node[] = []): ProcessCluster {
+    const cluster = new ProcessCluster(nameServer, brokers, others);
     onTestFinished(async ({ task }) => {
       await Promise.all(cluster.clients.map((client) => client.close({ timeoutMs: 0 })));
       await Promise.all(cluster.nodes.map((node) => node.kill()));
       if (task.result?.state === "fail") console.error(cluster.mergedLog());
       await rm(root, { recursive: true, force: true });
     });
-    await Promise.all(cluster.nodes.map((node) => node.start()));
-    await cluster.inSync();
     return cluster;
   }
 
   get nodes(): Node[] {
-    return [this.nameServer, ...this.brokers];
+    return [this.nameServer, ...this.brokers, ...this.others];
   }
 
   broker(name: string | undefined): Node {
@@ -165,7 +173,11 @@ export class ProcessCluster {
       (await this.shards()).map(({ leader, inSync, lagBytes }) =>
         inSync.filter((name) => name === leader || name in lagBytes).sort(),
       );
-    await expect.poll(copies, PATIENT).toEqual(BROKERS.map(() => BROKERS));
+    await expect
+      .poll(copies, PATIENT)
+      .toSatisfy(
+        (all: string[][]) => all.length >= BROKERS.length && all.every((names) => names.join() === BROKERS.join()),
+      );
   }
 
   /** Resolves once no shard counts on the broker. */
@@ -191,7 +203,9 @@ export class ProcessCluster {
     await Promise.all(this.clients.map((client) => client.close()));
     await this.nameServer.stop();
     await Promise.all(this.brokers.map((broker) => broker.stop()));
-    for (const { code, stdout, stderr } of await Promise.all(this.nodes.map((node) => node.verify()))) {
+    for (const { code, stdout, stderr } of await Promise.all(
+      this.nodes.flatMap((node) => (node.data ? node.verify() : [])),
+    )) {
       expect(code, stdout + stderr).toBe(0);
     }
   }

@@ -28,7 +28,12 @@ export class Trial {
 
   static async start(starters: StartWorkload[], ...brokerFlags: string[]): Promise<Trial> {
     const cluster = await ProcessCluster.start(...brokerFlags);
-    const recording = new Recording(cluster.nameServer.address);
+    return Trial.on(cluster, cluster.nameServer.address, starters);
+  }
+
+  /** The load is given only `address`. */
+  static async on(cluster: ProcessCluster, address: string, starters: StartWorkload[]): Promise<Trial> {
+    const recording = new Recording(address);
     onTestFinished(() => recording.client.close({ timeoutMs: 0 }));
     const workloads: Workload[] = [];
     for (const start of starters) workloads.push(await start(recording));
