@@ -17,7 +17,10 @@ function brokerNamed({ brokers }: Catalog, name: string): BrokerRecord {
   });
 }
 
-/** What operators and brokers ask of the cluster's shape. Failover does the rest, from what is stored here. */
+/**
+ * What operators and brokers ask of the cluster's shape. Failover does the rest, from what is stored here. An order is
+ * written even if it seems to change nothing, since only the write shows that this node's catalog is up to date.
+ */
 export class ClusterChanges {
   private readonly metadata: Metadata;
 
@@ -38,7 +41,6 @@ export class ClusterChanges {
   drain(name: string): Promise<void> {
     return this.metadata.change((catalog: Catalog): Decision<void> => {
       const broker = brokerNamed(catalog, name);
-      if (broker.draining) return { result: undefined };
       const other = [...catalog.brokers.values()].find((one) => one !== broker && !one.draining);
       if (other) return { result: undefined, put: [{ ...broker, draining: true }], rely: [other] };
       throw new GantryError("CLUSTER_CONFLICT", `No other broker could take what broker ${quote(name)} holds.`, {
@@ -50,14 +52,13 @@ export class ClusterChanges {
   undrain(name: string): Promise<void> {
     return this.metadata.change((catalog: Catalog): Decision<void> => {
       const broker = brokerNamed(catalog, name);
-      return { result: undefined, put: broker.draining ? [{ ...broker, draining: false, removed: false }] : [] };
+      return { result: undefined, put: [{ ...broker, draining: false, removed: false }] };
     });
   }
 
   remove(name: string): Promise<void> {
     return this.metadata.change((catalog: Catalog): Decision<void> => {
       const broker = brokerNamed(catalog, name);
-      if (broker.removed) return { result: undefined };
       if (!broker.draining || [...catalog.shards.values()].some(({ replicas }) => replicas.includes(name))) {
         throw new GantryError("CLUSTER_CONFLICT", `Broker ${quote(name)} is not drained.`, {
           hint: `Move its copies away first, with: gantry cluster drain ${name}`,

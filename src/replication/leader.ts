@@ -220,7 +220,10 @@ export class Leader {
   private mayWaitFor(broker: string): boolean {
     const { record, proposal, joining, feeds } = this;
     if (record.inSync.includes(broker) || joining.has(broker) || proposal?.inSync.includes(broker)) return true;
-    const isReliable = (name: string): boolean => feeds.get(name)?.whole === true && !feeds.get(name)!.leaving;
+    const isReliable = (name: string): boolean => {
+      const feed = feeds.get(name);
+      return feed ? !feed.hasConfirmed || (feed.whole && !feed.leaving) : (this.patience.get(name) ?? 0) > 0;
+    };
     return record.inSync.length > 1 && !this.followersIn(record.inSync).some(isReliable);
   }
 

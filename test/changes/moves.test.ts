@@ -102,6 +102,18 @@ describe("a drain", () => {
   );
 
   it(
+    "is undone through a broker that has yet to hear of it",
+    story(async (stage) => {
+      const { a, b, ns, network, world } = stage;
+      const release = network.stall(({ from, to }) => from === ns.name && to === b.name);
+      await changesOf(stage).drain(a.name);
+      world.after(200, release);
+      await b.roles!.nameServer.changes.undrain(a.name);
+      expect(ns.roles!.nameServer.broker(a.name)!.draining).toBe(false);
+    }),
+  );
+
+  it(
     "frees a shard that waits for its dead second copy",
     story(
       async (stage) => {
