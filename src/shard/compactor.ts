@@ -10,8 +10,8 @@ const LIVE_SHARE_MAX = 0.5;
 /** A segment that turns out to be mostly live is left alone for a while, and twice as long each time. */
 const RECHECK_MS_MIN = 5_000;
 const RECHECK_MS_MAX = 60 * 60 * 1000;
-/** About a millisecond of decoding. A segment of small records would otherwise make timers and replies late. */
-const RECORDS_PER_SLICE = 256;
+/** About a millisecond of decoding, which runs do not need. Many events would otherwise make timers and replies late. */
+const EVENTS_PER_SLICE = 256;
 /** Damage may have hit a timer, a half message or a dead letter. An operator has this long to mend it. */
 const DAMAGE_KEPT_MS = 7 * 24 * 60 * 60 * 1000;
 const SEGMENTS_PER_ROUND = 256;
@@ -168,7 +168,7 @@ export class Compactor {
           damagedBytes += item.end - item.start;
           continue;
         }
-        if (++looked % RECORDS_PER_SLICE === 0) await background.breathe();
+        if (!isRun(item.record) && ++looked % EVENTS_PER_SLICE === 0) await background.breathe();
         if (!isLive(state, item.record, nowMs)) continue;
         mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
         if (!mayBeCarried) live.push(item.record);

@@ -21,7 +21,8 @@ import type { Damage, RecordRef } from "./log-store.js";
 import type { Range } from "./ranges.js";
 import type { ShardDirectory } from "./shard-directory.js";
 
-const WINDOW_BYTES = 64 * UNIT_BYTES;
+/** Each takes a turn of the event loop. The cleaner must get through more in a turn than producers can add. */
+const WINDOW_BYTES = 256 * UNIT_BYTES;
 
 export interface ScannedRecord {
   readonly record: Buffer;
