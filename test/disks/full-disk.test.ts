@@ -20,7 +20,7 @@ async function onSmallDisk(args: string[] = []) {
   onTestFinished(() => client.close());
   const producer = client.producer();
   const send = (topic: string) =>
-    producer.send(topic, { body: body("m", 100_000) }, { timeoutMs: 1000 }).then(
+    producer.send(topic, { body: body("m", 300_000) }, { timeoutMs: 1000 }).then(
       () => undefined,
       (error) => error,
     );
@@ -73,7 +73,7 @@ describeWith(["root", "mount"], "a really full disk", () => {
 
   test("that another program has filled to the last byte still takes acknowledgements, a restart and a deletion", async () => {
     const { server, client, send, stored, refusal, consumeAll, hog, fillUp } = await onSmallDisk();
-    for (let count = 0; count < 60; count++) await send("orders");
+    for (let count = 0; count < 20; count++) await send("orders");
     await client.admin.createTopic({ name: "other" });
     fillUp();
     await refusal("orders");
