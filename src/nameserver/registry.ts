@@ -22,6 +22,10 @@ import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
 
 const BROKERS_MAX = 1024;
 const STANDBYS_MAX = 64;
+/** At a start, brokers that have yet to come are waited for this long after each that does. */
+const ARRIVAL_TICKS = SILENCE_TICKS / 2;
+/** And this long for the first: while none has come, the trouble is probably not theirs. */
+const FIRST_ARRIVAL_TICKS = 3 * SILENCE_TICKS;
 /** A change of definitions waits this long, at most, for a broker to apply it. */
 const SPREAD_TICKS = 3 * HEARTBEAT_TICKS;
 
@@ -46,6 +50,9 @@ export class Registry implements Mirrors, Sightings {
   private readonly sessions: Map<string, BrokerSession> = new Map();
   /** For brokers without a session: the ticks left in which they still count as live. */
   private readonly grace: Map<string, number> = new Map();
+  /** Those that were live at the start, and have not registered since. */
+  private readonly expected: Set<string> = new Set();
+  private hasArrival: boolean = false;
   private readonly idle: Map<number, { leader: string; ticks: number }> = new Map();
   private readonly steadiness: Steadiness = new Steadiness();
   private localReports: Map<number, CopyReport> = new Map();
@@ -61,7 +68,10 @@ export class Registry implements Mirrors, Sightings {
     // They may have been serving all along, and have yet to find the name server again.
     for (const { name, live } of options.metadata.catalog.brokers.values()) {
       if (name === options.local?.name) continue;
-      if (live) this.grace.set(name, SILENCE_TICKS);
+      if (live) {
+        this.expected.add(name);
+        this.grace.set(name, options.local ? SILENCE_TICKS : FIRST_ARRIVAL_TICKS);
+      }
       this.watch();
     }
   }
@@ -167,12 +177,25 @@ export class Registry implements Mirrors, Sightings {
     const session = new BrokerSession(link, registration);
     session.heard({ reports, changesSeen: 0 });
     this.sessions.set(name, session);
+    this.noteArrival(name);
     this.reviewUnchecked();
     this.watch();
     this.welcome(session).catch((caught: unknown): void => {
-      if (this.sessions.get(name) === session) this.drop(name, 0, GantryError.from(caught));
+      const error = GantryError.from(caught);
+      // A store that is slow says nothing against the broker, which is about to dial again.
+      if (this.sessions.get(name) === session) this.drop(name, error.retryable ? SILENCE_TICKS : 0, error);
     });
     return session;
+  }
+
+  private noteArrival(name: string): void {
+    if (!this.expected.delete(name)) return;
+    for (const other of this.expected) {
+      const left = this.grace.get(other);
+      if (left === undefined) this.expected.delete(other);
+      else this.grace.set(other, this.hasArrival ? Math.max(left, ARRIVAL_TICKS) : SILENCE_TICKS);
+    }
+    this.hasArrival = true;
   }
 
   private async welcome(session: BrokerSession): Promise<void> {

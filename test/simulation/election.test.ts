@@ -35,6 +35,19 @@ describe("a change of the active name server", () => {
     }
   });
 
+  it("moves no shard though the brokers are slow to find the next, and come one by one", () =>
+    withCluster(1, async (cluster, world) => {
+      const before = cluster.records;
+      const arrivals = cluster.brokers.map(({ name }) => cluster.network.isolate(name, ["ns", "ns2", "ns3"]));
+      await cluster.active!.stop();
+      for (const [at, arrive] of arrivals.entries()) {
+        await world.sleep([5000, 2500, 1200][at]!);
+        arrive();
+      }
+      await world.sleep(5000);
+      expect([cluster.records, cluster.count("A broker is down")]).toEqual([before, 0]);
+    }));
+
   it("fails over a broker that was lost with it, also at a name server that brokers were not given", () =>
     withCluster(1, async (cluster, world) => {
       for (const machine of cluster.nameServers.slice(0, 2)) machine.cutPower();
