@@ -7,7 +7,8 @@ export default defineConfig(({ mode }) => {
   const timeoutMs = installs ? 600_000 : 60_000;
   return {
     test: {
-      include: installs ? ["test/package/*.test.ts"] : ["test/**/*.test.ts", "!test/package/**"],
+      include:
+        installs || mode === "chaos" ? [`test/${mode}/*.test.ts`] : ["test/**/*.test.ts", "!test/{package,chaos}/**"],
       testTimeout: timeoutMs,
       hookTimeout: timeoutMs,
       expect: { poll: { timeout: 30_000, interval: 25 } },

@@ -23,7 +23,7 @@ export const PATIENT = { timeout: PATIENCE_MS, interval: 100 };
 export type Shard = ClusterDescription["shards"][number];
 
 export class Node {
-  private readonly lives: RunningProcess[] = [];
+  protected readonly lives: RunningProcess[] = [];
 
   constructor(
     readonly name: string,

@@ -20,6 +20,7 @@ export class Trial {
     readonly cluster: ProcessCluster,
     readonly recording: Recording,
     private readonly workloads: Workload[],
+    private readonly pauseMs: number,
   ) {
     this.finished = workloads.map(() => 0);
     this.lanes = Promise.all(workloads.flatMap((workload, index) => this.run(workload, index)));
@@ -32,12 +33,17 @@ export class Trial {
   }
 
   /** The load is given only `address`. */
-  static async on(cluster: ProcessCluster, address: string, starters: StartWorkload[]): Promise<Trial> {
-    const recording = new Recording(address);
+  static async on(
+    cluster: ProcessCluster,
+    address: string,
+    starters: StartWorkload[],
+    { pauseMs = LANE_PAUSE_MS, nowMs = Date.now } = {},
+  ): Promise<Trial> {
+    const recording = new Recording(address, nowMs);
     onTestFinished(() => recording.client.close({ timeoutMs: 0 }));
     const workloads: Workload[] = [];
     for (const start of starters) workloads.push(await start(recording));
-    const trial = new Trial(cluster, recording, workloads);
+    const trial = new Trial(cluster, recording, workloads, pauseMs);
     await trial.progress();
     return trial;
   }
@@ -54,7 +60,7 @@ export class Trial {
   }
 
   /** Drains, compares the copies, asks the checker, and has `gantry verify` look at every directory. */
-  async judge(): Promise<void> {
+  async judge(expectedCodes: string[] = []): Promise<void> {
     const { cluster, recording, workloads } = this;
     await expect.poll(() => Math.min(...this.finished), PATIENT).toBeGreaterThanOrEqual(STEPS_MIN);
     this.stopped = true;
@@ -67,6 +73,7 @@ export class Trial {
     for (const workload of workloads) await workload.verify();
     // The SDK rides through everything but these.
     const unexpected = recording.errors.filter(({ kind, value, code }) => {
+      if (expectedCodes.includes(code)) return false;
       if (kind === "send") return !(isImpatient(value) && ["TIMEOUT", "UNAVAILABLE", "NOT_LEADER"].includes(code));
       return code !== { ack: "LEASE_LOST", commit: "TRANSACTION_CONFLICT" }[kind as string];
     });
@@ -81,7 +88,7 @@ export class Trial {
       while (!this.stopped) {
         await workload.step(next++);
         this.finished[index]!++;
-        await sleep(LANE_PAUSE_MS);
+        await sleep(this.pauseMs);
       }
     });
   }

@@ -55,13 +55,15 @@ export function seededRandom(seed: number): (below: number) => number {
 
 /** One client of one server, with the history of what it did. */
 export class Recording {
-  readonly history = new History(Date.now);
+  readonly history: History;
   readonly client: Client;
   /** Every request that ended in an error. */
   readonly errors: { kind: OperationKind; value: string; code: string; reason: string }[] = [];
   private readonly consumers: { close(): Promise<void>; closed: Promise<void> }[] = [];
 
-  constructor(address: string) {
+  /** `nowMs` is the fastest of the servers' clocks. */
+  constructor(address: string, nowMs = Date.now) {
+    this.history = new History(nowMs);
     this.client = connect(address, { timeoutMs: PATIENCE_MS, connectTimeoutMs: PATIENCE_MS });
   }
 
