@@ -80,17 +80,16 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     endTransaction: unary((caller, request) => producers.endTransaction(caller, request)),
     recallMessage: unary((caller, request) => producers.recall(caller, request)),
     async receiveMessage(request, stream): Promise<void> {
-      const receive = async (): Promise<Status> => receiver.receive(identify(access, stream), request, stream);
-      stream.send({ content: { case: "status", value: await receive().catch(failure) } });
-      stream.end();
+      try {
+        stream.endWith(await receiver.receive(identify(access, stream), request, stream));
+      } catch (caught) {
+        stream.endWith([{ content: { case: "status", value: failure(caught) } }]);
+      }
     },
     ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request)),
     changeInvisibleDuration: unary(({ principal }, request) => changeInvisibleTime(api, principal, request)),
     forwardMessageToDeadLetterQueue: unary(({ principal }, request) => giveUp(api, principal, request)),
-    pullMessage(_, stream): void {
-      stream.send({ content: { case: "status", value: NO_OFFSETS } });
-      stream.end();
-    },
+    pullMessage: (_, stream) => stream.endWith([{ content: { case: "status", value: NO_OFFSETS } }]),
     getOffset: () => ({ status: NO_OFFSETS }),
     queryOffset: () => ({ status: NO_OFFSETS }),
     updateOffset: () => ({ status: NO_OFFSETS }),

@@ -1,11 +1,10 @@
-import { create } from "@bufbuild/protobuf";
+import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import {
   Code,
   type FilterExpression,
   FilterType,
   type ReceiveMessageRequest,
   type ReceiveMessageResponseSchema,
-  type Status,
 } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { type Group, GroupSchema, OnDeadLetter } from "../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
@@ -34,6 +33,7 @@ const WARNING_INTERVAL_MS = 60_000;
 
 const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
 
+type Frame = MessageInitShape<typeof ReceiveMessageResponseSchema>;
 type Responses = ServerStream<typeof ReceiveMessageResponseSchema>;
 
 function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?: string } {
@@ -72,8 +72,8 @@ export class Receiver {
     this.deps = deps;
   }
 
-  /** Writes one batch, and returns the status to end with. */
-  async receive(caller: Caller, request: ReceiveMessageRequest, stream: Responses): Promise<Status> {
+  /** The frames of one batch. */
+  async receive(caller: Caller, request: ReceiveMessageRequest, stream: Responses): Promise<Frame[]> {
     const session = this.deps.sessions.open(caller);
     const { messageQueue, autoRenew: isPush } = request;
     session.receives.begun++;
@@ -82,14 +82,17 @@ export class Receiver {
       if (isPush) this.warn(session, request, caught);
       throw caught;
     });
-    // The Python push consumer drops a batch that has no such time.
-    const sentAt = fromMs(Math.floor(this.deps.clock.wallMs()));
-    if (messages.length > 0) stream.send({ content: { case: "deliveryTimestamp", value: sentAt } });
-    for (const message of messages) {
+    if (messages.length === 0) return [{ content: { case: "status", value: NOTHING_NEW } }];
+    const toFrame = (message: ReceivedMessage): Frame => {
       const value = toDelivered(messageQueue!.topic!, message, formatHandle({ lease: message.lease, isPush }));
-      stream.send({ content: { case: "message", value } });
-    }
-    return messages.length > 0 ? OK : NOTHING_NEW;
+      return { content: { case: "message", value } };
+    };
+    return [
+      // The Python push consumer drops a batch that has no such time.
+      { content: { case: "deliveryTimestamp", value: fromMs(Math.floor(this.deps.clock.wallMs())) } },
+      ...messages.map(toFrame),
+      { content: { case: "status", value: OK } },
+    ];
   }
 
   private async poll(

@@ -4,6 +4,7 @@ import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
 import type { Clock, Timer } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { type LeaseSpan, parseLease } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
 import type {
   CreditAccount,
   CreditHolder,
@@ -79,7 +80,13 @@ export class PolledMember {
 
   /** It holds no lease, and no poll waits. */
   get isIdle(): boolean {
-    return this.polls.size === 0 && [...this.seats.values()].every(({ held }: Seat): boolean => held === 0);
+    return this.polls.size === 0 && this.held === 0;
+  }
+
+  private get held(): number {
+    let held = 0;
+    for (const seat of this.seats.values()) held += seat.held;
+    return held;
   }
 
   /** One batch, which is empty if the wait ran out. */
@@ -89,6 +96,10 @@ export class PolledMember {
       if (this.polls.size >= WAITING_POLLS_MAX) {
         const reason = `This member has ${WAITING_POLLS_MAX} polls waiting, which is the limit.`;
         throw new GantryError("BROKER_BUSY", reason, { hint: "Wait for one of them.", retryable: true });
+      }
+      if (this.held >= LIMITS.pullMessages) {
+        const reason = `This member holds ${LIMITS.pullMessages} unsettled messages, which is the limit.`;
+        throw new GantryError("BROKER_BUSY", reason, { hint: "Acknowledge some of them.", retryable: true });
       }
       this.joinAll();
       const timer = this.deps.clock.after(request.waitMs, (): void => {

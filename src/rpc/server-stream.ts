@@ -66,6 +66,18 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     });
   }
 
+  /**
+   * For a stream that is answered once: sends all its responses together, and ends it. `write` gives each a turn of the
+   * event loop and a packet of its own, so this reaches past it to a private field of grpc-js.
+   */
+  endWith(responses: readonly MessageInitShape<Output>[]): void {
+    if (this.closed) return;
+    const { call } = this.call as unknown as { call: { sendMessage(bytes: Buffer, sent: () => void): void } };
+    for (const response of responses.slice(0, -1)) call.sendMessage(encode(this.output, response), () => undefined);
+    for (const last of responses.slice(-1)) this.send(last);
+    this.end();
+  }
+
   /** The status follows the responses already written. */
   end(error?: GantryError): void {
     if (this.closed) return;
