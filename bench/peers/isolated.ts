@@ -11,7 +11,6 @@ import { type Running, Stage } from "./servers/stage.js";
 import { SUITES, type System } from "./systems.js";
 import { WARM_UP_TOPIC, type Workload } from "./workloads.js";
 
-const COMMAND_MS_MAX = 60_000;
 const QUICK_SCALE = 0.1;
 /** The share of the whole run that a system may borrow from those after it. */
 const BORROWED_SHARE = 0.05;
@@ -24,6 +23,8 @@ const [file = "", cache = ""] = process.argv.slice(2);
 const results = JSON.parse(readFileSync(file, "utf8")) as Results;
 const suite = SUITES[results.suite];
 const scale = results.quick ? QUICK_SCALE : 1;
+/** A quick run must also get through on a busy machine. */
+const commandMsMax = results.quick ? 300_000 : 60_000;
 const warmUpWith = results.quick ? ["1k"] : ["1k", "100b", "single", "keyed-1k", "latency-10000"];
 
 class Timeout extends Error {}
@@ -45,9 +46,9 @@ function failure(error: unknown): Cell {
 }
 
 function within<T>(work: Promise<T>, deadlineMs: number): Promise<T> {
-  const ms = Math.max(0, Math.min(COMMAND_MS_MAX, deadlineMs - performance.now()));
+  const ms = Math.max(0, Math.min(commandMsMax, deadlineMs - performance.now()));
   const reason =
-    ms < COMMAND_MS_MAX ? "The system's share of the run's time ended." : `A step took over ${ms / 1000} s.`;
+    ms < commandMsMax ? "The system's share of the run's time ended." : `A step took over ${ms / 1000} s.`;
   return new Promise((resolve, reject) => {
     const timer = setTimeout(() => reject(new Timeout(reason)), ms);
     void work.then(resolve, reject).finally(() => clearTimeout(timer));
