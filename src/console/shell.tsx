@@ -3,7 +3,7 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
 import { type Survey, survey } from "./data/survey.js";
-import { useQuery } from "./data/use-query.js";
+import { type Loaded, useQuery } from "./data/use-query.js";
 import { Brokers } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
 import { Groups, Topics } from "./pages/lists.js";
@@ -30,16 +30,18 @@ export function applyTheme(): void {
   document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? system;
 }
 
-function pageOf({ path: [section, first, second], query }: Route, survey: Survey, stale: boolean): VNode {
-  if (section === undefined) return <Overview survey={survey} stale={stale} />;
-  if (section === "topics" && first) return <TopicPage key={first} topic={first} survey={survey} query={query} />;
-  if (section === "topics") return <Topics survey={survey} query={query} />;
+/** A page about one thing does not wait for the survey of all. */
+function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Survey>): VNode {
+  const surveyed = (page: (survey: Survey) => VNode): VNode => <When loaded={loaded}>{page}</When>;
+  if (section === undefined) return surveyed((survey) => <Overview survey={survey} stale={!!loaded.error} />);
+  if (section === "topics" && first) return <TopicPage key={first} topic={first} survey={loaded} query={query} />;
+  if (section === "topics") return surveyed((survey) => <Topics survey={survey} query={query} />);
   if (section === "groups" && first && second)
     return <GroupPage key={`${first}/${second}`} topic={first} name={second} query={query} />;
-  if (section === "groups") return <Groups survey={survey} query={query} />;
+  if (section === "groups") return surveyed((survey) => <Groups survey={survey} query={query} />);
   if (section === "transactions") return <Transactions query={query} />;
-  if (section === "timers") return <Timers survey={survey} query={query} />;
-  if (section === "brokers") return <Brokers survey={survey} />;
+  if (section === "timers") return surveyed((survey) => <Timers survey={survey} query={query} />);
+  if (section === "brokers") return surveyed((survey) => <Brokers survey={survey} />);
   return (
     <Page title="Not found">
       <Card>
@@ -99,7 +101,7 @@ export function Shell(): VNode {
         </footer>
       </div>
       <main ref={main} tabIndex={-1}>
-        <When loaded={loaded}>{(survey) => pageOf(route, survey, loaded.error !== undefined)}</When>
+        {pageOf(route, loaded)}
       </main>
       <div id="notice" role="status" />
     </div>

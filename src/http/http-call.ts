@@ -1,17 +1,13 @@
 import { EventEmitter } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
 import type { PeerCertificate } from "node:tls";
-import { type DescMessage, fromBinary, toJsonString } from "@bufbuild/protobuf";
+import type { DescMessage } from "@bufbuild/protobuf";
 import { Metadata, type ServerWritableStream, type StatusObject } from "@grpc/grpc-js";
 import { type CallInfo, ServerStream } from "../rpc/server-stream.js";
 import { verifiedCertificate } from "../rpc/server-tls.js";
 import { errorFromStatus } from "../rpc/status.js";
 import { errorBody } from "./http-errors.js";
-
-/** Encoded protobuf as one line of JSON. */
-export function jsonLine(schema: DescMessage, encoded: Buffer): string {
-  return `${toJsonString(schema, fromBinary(schema, encoded))}\n`;
-}
+import { jsonLine } from "./json-line.js";
 
 /** An HTTP caller, as the gRPC handlers know one. */
 export function callInfoOf({ headers, socket }: IncomingMessage): CallInfo {

@@ -6,8 +6,9 @@ import type { Logger } from "../model/logger.js";
 import { tooLarge } from "../model/message-scan.js";
 import { decode, encode, methodPath } from "../rpc/codec.js";
 import type { RawUnaryHandler, ServerStreamHandler, ServiceImplementation, UnaryHandler } from "../rpc/service.js";
-import { callInfoOf, jsonLine, lineStream } from "./http-call.js";
+import { callInfoOf, lineStream } from "./http-call.js";
 import { reported } from "./http-errors.js";
+import { jsonLine } from "./json-line.js";
 
 /** The largest request, with its bodies in base64. */
 const BODY_BYTES_MAX = 6 * 1024 * 1024;

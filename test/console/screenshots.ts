@@ -32,7 +32,7 @@ consume("orders", "billing", ({ orderKey }) => {
   if (orderKey === "order-48227") throw new Error('duplicate key value violates unique constraint "invoices_pkey"');
 });
 consume("orders", "shipping", () => sleep(20), 16);
-consume("orders", "analytics", () => sleep(30), 2);
+consume("orders", "analytics", () => sleep(80), 2);
 consume("payments", "ledger", () => undefined);
 consume("payments", "fraud-check", () => sleep(10));
 
@@ -49,7 +49,7 @@ const traffic = setInterval(() => {
     for (const tag of ["placed", "paid"]) producer.send("orders", order(number, tag)).catch(() => undefined);
     producer.send("payments", order(number++, "captured")).catch(() => undefined);
   }
-}, 150);
+}, 400);
 for (const minutes of [12, 45, 180, 1440])
   await producer.send("reminders", { ...order(48_000 + minutes, "unpaid"), delayMs: minutes * 60_000 });
 for (const checkIntervalMs of [100, 600_000, 600_000]) {
@@ -81,7 +81,8 @@ try {
     if (name === "send") await page.getByRole("button", { name: "Send a message" }).click();
     if (name === "seek") await page.getByRole("button", { name: "Seek" }).click();
     if (name === "message") await page.locator(".row-link").first().click();
-    await sleep(name === "overview" ? 35_000 : 1000);
+    await page.locator(".loading").waitFor({ state: "detached" });
+    await sleep(name === "overview" ? 50_000 : 1000);
     for (const colorScheme of ["light", "dark"] as const) {
       await page.emulateMedia({ colorScheme });
       await page.locator(`html[data-theme=${colorScheme}]`).waitFor();

@@ -103,7 +103,7 @@ describeWith(["openssl"], "with TLS", () => {
     onTestFinished(secure.close);
     const where = { url: secure.url, ca: authority.pem };
     const principal = { name: "alice", rules: [{ right: "RIGHT_INSPECT", cluster: true }] };
-    expect(await post("Access/CreatePrincipal", { principal }, {}, where)).toMatchObject({ status: 200 });
+    expect(await post("Access/CreatePrincipal", principal, {}, where)).toMatchObject({ status: 200 });
     const credential = { principal: "alice", kind: "CREDENTIAL_KIND_CERTIFICATE", certificateName: "alice" };
     expect(await post("Access/CreateCredential", credential, {}, where)).toMatchObject({ status: 200 });
     const noToken = { authorization: "" };

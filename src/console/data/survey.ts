@@ -1,6 +1,6 @@
 /** One look at the whole cluster, and the rates between two looks. */
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import type { Group, GroupStatus, QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
+import type { Group, GroupStatus, Member, QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import { type DescribeClusterResponse, NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import type { Topic, TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Transaction } from "../../../gen/gantry/v1/transaction_pb.js";
@@ -59,6 +59,17 @@ export function oldestOf(status: GroupStatus | undefined): number {
     (oldest, queue) => Math.min(oldest, Number(queue.oldestStoredAtMs) || oldest),
     Infinity,
   );
+}
+
+/** A consumer has a stream to each shard's leader, and all of them bear its name. */
+export function membersOf({ members }: GroupStatus): Member[] {
+  const byName = new Map<string, Member>();
+  for (const member of members) {
+    const first = byName.get(member.name || member.id) ?? { ...member, inFlight: 0n };
+    const connected = first.connected || member.connected;
+    byName.set(member.name || member.id, { ...first, connected, inFlight: first.inFlight + member.inFlight });
+  }
+  return [...byName.values()];
 }
 
 function storedIn({ queues }: TopicStatus): number {

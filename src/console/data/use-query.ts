@@ -8,8 +8,9 @@ export interface Loaded<Value> {
 }
 
 export const POLL_MS = 2000;
-/** However large the cluster, the console keeps it busy for a fifth of the time at most. */
+/** A large or busy cluster is asked less often. */
 const REST_PER_LOAD = 4;
+const REST_MS_MAX = 10_000;
 
 const sleepers = new Set<() => void>();
 let refreshes = 0;
@@ -54,7 +55,8 @@ export function useQuery<Value>(load: () => Promise<Value>, inputs: readonly unk
         if (over.signal.aborted) return;
         setState({ ...last, key });
         const busyMs = last.error ? 0 : performance.now() - startedMs;
-        if (seen === refreshes) await rest(Math.max(POLL_MS, REST_PER_LOAD * busyMs), over.signal);
+        if (seen === refreshes)
+          await rest(Math.max(POLL_MS, Math.min(REST_MS_MAX, REST_PER_LOAD * busyMs)), over.signal);
       }
     };
     void poll();

@@ -5,7 +5,7 @@ import { call } from "../data/api.js";
 import { age, count, duration, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
 import { go, groupLink, link, messageLink, type Query } from "../data/route.js";
-import { oldestOf } from "../data/survey.js";
+import { membersOf, oldestOf } from "../data/survey.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card, Empty, Facts, Findings, Page, Tabs, When } from "../parts/layout.js";
@@ -61,7 +61,7 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
       </Card>
       <Card title="Members">
         <Table
-          rows={status.members}
+          rows={membersOf(status)}
           keyOf={({ id }) => id}
           columns={[
             { title: "Member", cell: ({ name, id }) => <UserText text={name || id} /> },

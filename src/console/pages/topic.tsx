@@ -5,7 +5,7 @@ import { call } from "../data/api.js";
 import { counted, duration, size, sum } from "../data/format.js";
 import { go, link, type Query } from "../data/route.js";
 import type { Survey } from "../data/survey.js";
-import { useQuery } from "../data/use-query.js";
+import { type Loaded, useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Card, Facts, Page, Tabs, When } from "../parts/layout.js";
@@ -74,7 +74,7 @@ function Settings({ settings }: { settings: Topic }): VNode {
 
 const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Settings" };
 
-export function TopicPage({ topic, survey, query }: { topic: string; survey: Survey; query: Query }): VNode {
+export function TopicPage({ topic, survey, query }: { topic: string; survey: Loaded<Survey>; query: Query }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
   const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
   const queues = loaded.value?.status!.queues;
@@ -98,7 +98,11 @@ export function TopicPage({ topic, survey, query }: { topic: string; survey: Sur
             {tab === "" && <Messages topic={topic} query={query} />}
             {tab === "groups" && (
               <Card>
-                <GroupTable topic={topic} groups={survey.groups.filter((group) => group.settings.topic === topic)} />
+                <When loaded={survey}>
+                  {({ groups }) => (
+                    <GroupTable topic={topic} groups={groups.filter((group) => group.settings.topic === topic)} />
+                  )}
+                </When>
               </Card>
             )}
             {tab === "queues" && (

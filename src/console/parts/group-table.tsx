@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { age, rate, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
 import { groupLink, link } from "../data/route.js";
-import { backlogOf, type GroupRow, oldestOf } from "../data/survey.js";
+import { backlogOf, type GroupRow, membersOf, oldestOf } from "../data/survey.js";
 import { Badge, Empty } from "./layout.js";
 import { Table } from "./table.js";
 
@@ -52,7 +52,10 @@ export function GroupTable({
         },
         { title: "Finished", look: "number", cell: (row) => rate(row.rate) },
         { title: "Dead letters", count: ({ status }) => status && sum(status.queues, (queue) => queue.dead) },
-        { title: "Members", count: ({ status }) => status?.members.filter((member) => member.connected).length },
+        {
+          title: "Members",
+          count: ({ status }) => status && membersOf(status).filter((member) => member.connected).length,
+        },
       ]}
       empty={
         <Empty title="No groups yet" command={`gantry consume ${topic} --group billing`}>
