@@ -9,6 +9,8 @@ import type { Memberships } from "./memberships.js";
 import type { Needs } from "./parts.js";
 
 const SCAN_ENTRIES = 1024;
+/** Queues that are looked at side by side, with a turn of the event loop after them. */
+const QUEUES_AT_ONCE = 128;
 /** How many index entries one look for the oldest bytes may hold. What it cannot reach goes in the next round. */
 const OLDEST_ENTRIES_MAX = 65_536;
 
@@ -24,7 +26,7 @@ interface Cut {
 
 /** Decides which messages go, and logs it. The compactor frees their space. */
 export class Retention {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {
     memberships: Pick<Memberships, "trimmed">;
   };
   /** Saves a search of the Index for each quiet queue in each round. */
@@ -99,7 +101,7 @@ export class Retention {
   }
 
   private async trim(topic: TopicState): Promise<void> {
-    const { state, reader, clock } = this.deps;
+    const { state, reader, clock, background } = this.deps;
     const { retentionMs = 0n, maxAgeMs = 0n, maxBytes = 0n } = topic.definition.settings!;
     const { version } = topic.definition;
     const nowMs = clock.wallMs();
@@ -114,9 +116,8 @@ export class Retention {
       subscriptions.reduce((floor, subscription) => Math.min(floor, subscription.queue(queue).floor), Infinity);
     const before = holders();
     const cuts: Cut[] = [];
-    for (const queue of [...topic.queues.values()]) {
+    const consider = async (queue: QueueState): Promise<void> => {
       const { number, earliest: from } = queue;
-      if (from >= queue.committedNext) continue;
       const oldestMs = this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue));
       const forced = Math.max(
         oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from,
@@ -129,6 +130,14 @@ export class Retention {
           : forced;
       if (earliest > from)
         cuts.push({ queue: number, from, earliest, forced, bytes: await this.bytesOf(topic, number, from, earliest) });
+    };
+    const isDue = (queue: QueueState): boolean =>
+      queue.earliest < queue.committedNext &&
+      (afterExcess !== undefined || (this.knownOldestMs(queue) ?? -1) < Math.max(expiredBeforeMs, forcedBeforeMs));
+    const due = [...topic.queues.values()].filter(isDue);
+    for (let first = 0; first < due.length; first += QUEUES_AT_ONCE) {
+      if (first > 0) await background.breathe();
+      await Promise.all(due.slice(first, first + QUEUES_AT_ONCE).map(consider));
     }
     // Meanwhile the settings may have changed, a group may have been made or moved back, or the topic purged.
     if (topic.definition.version !== version || !state.topics.byId.has(topic.id)) return;

@@ -8,6 +8,8 @@ import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHead
 import { mayHaveTerm } from "./term-filter.js";
 
 const READ_AHEAD_BLOCKS = 64;
+/** On a busy broker each read takes a turn of the event loop, so a long scan must get more than one leaf from it. */
+const SCAN_AHEAD_BLOCKS = 16;
 const NO_WORDS: Uint32Array = new Uint32Array(0);
 
 /** A run's file is gone or fails its checks. */
@@ -50,8 +52,11 @@ export class Run implements Source, Range {
     return cursor;
   }
 
-  block(number: number): Uint32Array | Promise<Uint32Array> {
-    return this.cache.get(this.cacheKey + number) ?? this.load(number);
+  /** If it has to be read, `count` blocks are. */
+  block(number: number, count: number = 1): Uint32Array | Promise<Uint32Array> {
+    return (
+      this.cache.get(this.cacheKey + number) ?? this.load(number, Math.min(count, this.header.blockCount + 1 - number))
+    );
   }
 
   /** Fills `into` with checked blocks, from number `first` on. */
@@ -68,10 +73,15 @@ export class Run implements Source, Range {
     }
   }
 
-  private async load(number: number): Promise<Uint32Array> {
-    const block = new Uint32Array(BLOCK_WORDS);
-    await this.readBlocks(number, block);
-    this.cache.set(this.cacheKey + number, block);
+  private async load(number: number, count: number): Promise<Uint32Array> {
+    const blocks = new Uint32Array(count * BLOCK_WORDS);
+    await this.readBlocks(number, blocks);
+    let block = blocks;
+    for (let index = count - 1; index >= 0; index--) {
+      // A copy, since a view would keep all of them in memory.
+      if (count > 1) block = blocks.slice(index * BLOCK_WORDS, (index + 1) * BLOCK_WORDS);
+      this.cache.set(this.cacheKey + number + index, block);
+    }
     return block;
   }
 
@@ -108,7 +118,7 @@ class LeafCursor extends Cursor {
 
   override refill(): Promise<void> | undefined {
     if (this.number >= this.run.header.blockCount) return undefined;
-    const block = this.run.block(++this.number);
+    const block = this.run.block(++this.number, SCAN_AHEAD_BLOCKS);
     if (block instanceof Uint32Array) return this.enter(block);
     return block.then((loaded: Uint32Array): Promise<void> | undefined => this.enter(loaded));
   }
