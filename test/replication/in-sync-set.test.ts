@@ -1,5 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { Replication } from "../../gen/gantry/peer/v1/replication_pb.js";
+import { PROTOCOL } from "../../src/model/protocol.js";
 import type { GantryError } from "../../src/model/errors.js";
 import type { Machine } from "../simulation/machine.js";
 import { without } from "../simulation/mutants.js";
@@ -15,6 +16,7 @@ function pose(stage: Stage, follower: Machine, copy: object, synced: number): Pr
   const { clusterId, nameServer } = a.roles!;
   const { directoryId } = nameServer.broker(follower.name)!;
   const truth = {
+    protocol: PROTOCOL,
     clusterId,
     shard,
     broker: follower.name,
