@@ -6,6 +6,7 @@ import {
   FoundMessageSchema,
   type ListTransactionsRequest,
 } from "../../gen/gantry/v1/admin_pb.js";
+import type { Standing } from "../../gen/gantry/v1/group_pb.js";
 import { type Transaction, TransactionSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import { isBroughtId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
@@ -91,6 +92,11 @@ export class LookupApi {
         return { items: part.messages, nextPageToken: part.nextPageToken };
       },
     );
+    for (const found of items) {
+      found.standings = found.standings.filter(({ group }: Standing): boolean =>
+        access.allows(principal, "inspect", { topic: request.topic, group }),
+      );
+    }
     return { messages: items, nextPageToken, damaged };
   }
 

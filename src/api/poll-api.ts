@@ -49,8 +49,23 @@ export class PollApi {
 
     const group = (): GroupRef => resolver.group(asked.topic, asked.name);
     const name = ensured.group.settings!.mode === Mode.BROADCAST ? "" : options.member;
-    const joining = { id: randomId(), name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
-    const member = new PolledMember({ shards, clock, group }, { ...joining, owner: ownerOf(access, principal) });
+    const joining = { name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
+    const newMember = (): PolledMember =>
+      new PolledMember({ shards, clock, group }, { ...joining, id: randomId(), owner: ownerOf(access, principal) });
+    let member = newMember();
+    /** By each credential that it has polled with. They last between polls, as its leases do. */
+    const watches = new Map<string | undefined, () => void>();
+    let hasLeft = false;
+    const leave = (reason: "lost" | "stopped"): void => {
+      for (const unwatch of watches.values()) unwatch();
+      watches.clear();
+      member.leave(reason);
+    };
+    // Waiting polls come back empty, and the next is refused unless its caller has the right.
+    const revoked = (): void => {
+      leave("stopped");
+      member = newMember();
+    };
     return {
       get isIdle(): boolean {
         return member.isIdle;
@@ -60,16 +75,15 @@ export class PollApi {
         access.check(caller, "consume", resource);
         checkRange("max_messages", request.maxMessages, 1, LIMITS.pullMessages);
         checkRange("lease_ms", request.leaseMs, 1, LIMITS.leaseMs);
-        let unwatch: (() => void) | undefined;
-        const onAbandon = (abandon: () => void): void => {
-          request.onAbandon(abandon);
-          // The poll comes back empty, and the next one is refused.
-          unwatch = access.watch(caller, abandon, { right: "consume", resource });
-        };
-        return member.poll({ ...request, onAbandon }).finally((): void => unwatch?.());
+        if (!hasLeft && !watches.has(caller.credential))
+          watches.set(caller.credential, access.watch(caller, revoked, { right: "consume", resource }));
+        return member.poll(request);
       },
       release: (leases: readonly string[]): void => member.release(leases),
-      leave: (reason: "lost" | "stopped"): void => member.leave(reason),
+      leave(reason: "lost" | "stopped"): void {
+        hasLeft = true;
+        leave(reason);
+      },
     };
   }
 
