@@ -1,6 +1,7 @@
 // Copies a data directory, whether or not a server is running on it. It only reads the original.
 import fs from "node:fs/promises";
 import { basename, dirname, join, resolve, sep } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../model/errors.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
@@ -24,6 +25,8 @@ import { refuseNewerData } from "./format-check.js";
 
 /** What is copied apart, or belongs to the running server alone. */
 const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
+const METADATA_READS_MAX = 20;
+const METADATA_PAUSE_MS = 50;
 
 function refusal(target: string, why: string, hint: string = "Choose a new or empty folder with --to."): GantryError {
   return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
@@ -43,6 +46,15 @@ async function checkTarget(data: string, target: string): Promise<void> {
   if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
 }
 
+/** A write that was caught in the middle soon ends. Damage stays, and is copied, so that the copy's check reports it. */
+async function readMetadataBytes(data: string, isLive: boolean): Promise<Uint8Array | undefined> {
+  for (let reads = 1; ; reads++) {
+    const file = await readMetadataFile(disk, metadataPath(data));
+    if (!file || file.whole || !isLive || reads === METADATA_READS_MAX) return file?.bytes;
+    await sleep(METADATA_PAUSE_MS);
+  }
+}
+
 async function copyShards(data: string, target: string): Promise<void> {
   const isLive = await isDirectoryLocked(data);
   const copies = new Map<number, LiveCopy>();
@@ -57,16 +69,11 @@ async function copyShards(data: string, target: string): Promise<void> {
   try {
     await approachNew();
     // Before the shards' moment: they can make up for older metadata, but newer may name a shard that the copy lacks.
-    const metadata = await readMetadataFile(disk, metadataPath(data));
+    const metadata = await readMetadataBytes(data, isLive);
     await approachNew();
     for (const copy of copies.values()) await copy.hold();
     for (const copy of copies.values()) await copy.finish(isLive);
-    if (metadata)
-      await writeWholeFile(
-        disk,
-        metadataPath(target),
-        metadata.bytes.subarray(0, isLive ? metadata.intactBytes : Infinity),
-      );
+    if (metadata) await writeWholeFile(disk, metadataPath(target), metadata);
   } finally {
     for (const copy of copies.values()) await copy.release();
   }

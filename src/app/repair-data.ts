@@ -58,7 +58,10 @@ class Repair {
       const directory = shardDirectory(data, id);
       if (!isHurt(directory)) continue;
       const mark = new CopyMark(disk, directory, identity?.clusterId ?? catalog.cluster?.id ?? "");
-      await mark.read();
+      await mark.read().catch((caught: unknown): void => {
+        // Nothing is left to say which cluster is this one.
+        if (identity || catalog.cluster || !mark.replicated) throw caught;
+      });
       if (mark.replicated || (catalog.shards.get(id)?.replicas.length ?? 1) > 1 || (identity?.joined && !mark.whole)) {
         report.left.push(
           `Shard ${id} has other copies. Start the broker, and it is mended from them with nothing lost.`,
@@ -82,6 +85,8 @@ class Repair {
     const path = metadataPath(this.found.data);
     if (identity?.broker === "")
       return void report.left.push("A name server's metadata comes back from its brokers or from a backup.");
+    // It may be a `gantry broker`, which has none.
+    if (!identity && (await disk.size(path).then(() => false, isAbsent))) return;
     await this.keep(path);
     const entries = [...((await readMetadataFile(disk, path))?.entries.values() ?? [])];
     const clusterId = new Catalog(entries).cluster?.id;
