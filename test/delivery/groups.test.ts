@@ -52,11 +52,11 @@ test("messages that the filter passes over are no backlog, whatever their proper
   const member = await harness.pull(ref);
   const match = { properties: { amount: "101" } };
   const others = [{}, { properties: { amount: "lots" } }, { properties: { amount: "7" } }];
-  await send([match, ...times(30_000, (index) => others[index % 3]!)]);
+  await send([match, ...times(100_000, (index) => others[index % 3]!)]);
   await member.ack();
-  expect(await backlog()).toMatchObject({ ready: 0n, offset: 30_001n, oldestStoredAtMs: 0n });
+  expect(await backlog()).toMatchObject({ ready: 0n, offset: 100_001n, oldestStoredAtMs: 0n });
   await send([match]);
-  expect(offsetsOf(member.received)).toEqual([0, 30_001]);
+  expect(offsetsOf(member.received)).toEqual([0, 100_001]);
 });
 
 test("a new filter applies while members run, also when the clock has stepped back", async () => {

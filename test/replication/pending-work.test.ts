@@ -1,0 +1,72 @@
+import { expect, it, vi } from "vitest";
+import { Replication } from "../../gen/gantry/v1/topic_pb.js";
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
+import { FollowerFeed } from "../../src/replication/follower-feed.js";
+import { Producer } from "../simulation/producer.js";
+import { story } from "../simulation/stage.js";
+import { incoming } from "../support/shard-harness.js";
+
+const MIB = 1024 * 1024;
+
+it(
+  "a commit that is repeated at a new leader stores nothing, and a rollback there is refused",
+  story(async (stage) => {
+    const { a, b, c, client, shard, topic } = stage;
+    const [id] = await new Producer(stage, shard).send(topic, [[{ value: "half" }]], true);
+    const end = (outcome: Outcome) => client.insist(shard, (api) => api.endTransaction(id!, outcome));
+    stage.history.commit("half");
+    const answers = await Promise.all([end(Outcome.COMMIT), end(Outcome.COMMIT)]);
+    a.cutPower();
+    await stage.ledBy(b, c);
+    await expect(end(Outcome.ROLLBACK)).rejects.toMatchObject({ code: "TRANSACTION_CONFLICT" });
+    expect([...answers, await end(Outcome.COMMIT)]).toMatchObject(Array(3).fill({ queue: 0, offset: 0n }));
+    expect(await stage.verdict()).toEqual(["half"]);
+  }),
+);
+
+it(
+  "timers that are firing through two failovers come once each, and none early",
+  story(async (stage) => {
+    const { client, cluster, shard, topic, world } = stage;
+    const drafts = Array.from({ length: 300 }, (_, index) => ({ value: `t${index}`, delayMs: 500 + index * 50 }));
+    await new Producer(stage, shard).send(topic, [drafts]);
+    const pending = async () => Number((await client.insist(shard, (api) => api.describeTopic(topic))).delayed);
+    for (let round = 0; round < 2; round++) {
+      await world.sleep(world.between(1000, 1500));
+      expect(await pending()).toSatisfy((count) => count > 0 && count < drafts.length);
+      const old = stage.leader;
+      old.cutPower();
+      await stage.ledBy(...cluster.brokers.filter((machine) => machine !== old));
+      old.start();
+      await cluster.healthy();
+    }
+    await world.sleep(15_500);
+    expect(await stage.verdict()).toEqual(drafts.map(({ value }) => value));
+  }),
+);
+
+it(
+  "a paused follower is sent a bounded amount, and an async producer is held back until it goes on",
+  story(
+    async (stage) => {
+      const { a, client, cluster, network, shard, topic, world } = stage;
+      await stage.send("before");
+      const frames = vi.spyOn(FollowerFeed.prototype, "send" as never);
+      const release = network.stall(({ step }) => step === "bytes");
+      const batch = { topic, messages: [incoming(topic, { body: Buffer.alloc(MIB) })] };
+      let answered = 0;
+      const sending = (async () => {
+        for (; answered < 20; answered++) await client.call(a, shard, (api) => api.send(batch), 10_000);
+      })();
+      await world.sleep(1000);
+      const sentBytes = frames.mock.calls.reduce((sum, [bytes]) => sum + (bytes?.length ?? 0), 0);
+      frames.mockRestore();
+      expect(answered).toBe(15);
+      expect(sentBytes).toSatisfy((bytes) => bytes > MIB && bytes < 10 * MIB);
+      release();
+      await sending;
+      await cluster.converged();
+    },
+    { brokers: 2, segmentBytes: 4 * MIB, topic: { replication: Replication.ASYNC } },
+  ),
+);
