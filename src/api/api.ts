@@ -1,3 +1,4 @@
+import type { Clock } from "../model/clock.js";
 import { Audit } from "./audit.js";
 import { ClusterApi } from "./cluster-api.js";
 import { ClusterChangeApi } from "./cluster-change-api.js";
@@ -9,6 +10,7 @@ import { LookupApi } from "./lookup-api.js";
 import { PollApi } from "./poll-api.js";
 import { PrincipalApi } from "./principal-api.js";
 import { ProducerApi } from "./producer-api.js";
+import { Quotas } from "./quotas.js";
 import { Resolver } from "./resolver.js";
 import { TopicApi } from "./topic-api.js";
 
@@ -24,13 +26,19 @@ export interface Api {
   readonly cluster: ClusterApi;
   readonly principals: PrincipalApi;
   readonly changes: ClusterChangeApi;
+  /** Fronts ask it before each send, since only they can slow the sender. */
+  readonly quotas: Quotas;
 }
 
-export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean }): Api {
+export function createApi(
+  options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean; transportClock?: Clock },
+): Api {
   const audit = new Audit(options.access, options.logger);
   const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger);
   const context = { ...options, access: audit.access, resolver };
-  return audit.cover({
+  const { access, directory, transportClock = options.clock } = options;
+  const quotaOf = (name: string) => (access.enforced ? directory.principals.records.get(name)?.quota : undefined);
+  const operations = audit.cover({
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
     polls: new PollApi(context),
@@ -42,4 +50,5 @@ export function createApi(options: Omit<ApiContext, "resolver"> & { autoCreateTo
     changes: new ClusterChangeApi(context),
     principals: new PrincipalApi(context),
   });
+  return { ...operations, quotas: new Quotas(quotaOf, transportClock) };
 }

@@ -15,6 +15,8 @@ import {
   type ListPrincipalsRequest,
   type Principal as Described,
   PrincipalSchema,
+  type Quota,
+  QuotaSchema,
   type RevokeCredentialRequest,
   type Rule,
   type UpdatePrincipalRequest,
@@ -25,7 +27,7 @@ import { checkName } from "../model/names.js";
 import type { PrincipalRecords } from "../nameserver/principals.js";
 import { invalidPageToken } from "../routing/merge-pages.js";
 import type { Principal } from "./access.js";
-import { checkCount, checkEnum, checkKey, checkPage, invalid } from "./checks.js";
+import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalid } from "./checks.js";
 import type { ApiContext } from "./context.js";
 import { CredentialIndex, idOfToken, newCredential } from "./credentials.js";
 import { fillPage, namesFrom } from "./listing.js";
@@ -34,8 +36,8 @@ import { checkRules, describeRule, distinctRules, isSameRule } from "./rules.js"
 const TOKEN_PREFIX = "principal/";
 
 /** The only form in which a record leaves a node for a client: without hashes and secrets. */
-function describe({ name, rules, credentials }: PrincipalRecord): Described {
-  return create(PrincipalSchema, { name, rules, credentials: credentials.map(({ credential }) => credential!) });
+function describe({ name, rules, credentials, quota }: PrincipalRecord): Described {
+  return create(PrincipalSchema, { name, rules, quota, credentials: credentials.map(({ credential }) => credential!) });
 }
 
 function recordOf(records: PrincipalRecords, name: string): PrincipalRecord {
@@ -49,6 +51,13 @@ function recordOf(records: PrincipalRecords, name: string): PrincipalRecord {
 
 function lacking(rules: readonly Rule[], others: readonly Rule[]): Rule[] {
   return rules.filter((rule: Rule): boolean => !others.some((other: Rule): boolean => isSameRule(rule, other)));
+}
+
+function changedQuota(known: Quota | undefined, request: UpdatePrincipalRequest): Quota | undefined {
+  const { messagesPerSecond = known?.messagesPerSecond, bytesPerSecond = known?.bytesPerSecond } = request;
+  checkRange("messages_per_second", messagesPerSecond);
+  checkRange("bytes_per_second", bytesPerSecond);
+  return messagesPerSecond || bytesPerSecond ? create(QuotaSchema, { messagesPerSecond, bytesPerSecond }) : undefined;
 }
 
 function checkCredential({ kind, note, certificateName }: CreateCredentialRequest): void {
@@ -115,7 +124,8 @@ export class PrincipalApi {
         const hint = `See its rules with: gantry principal describe ${known.name}`;
         throw invalid("revoke", `principal ${quote(known.name)} has no rule ${describeRule(absent)}`, hint);
       }
-      const record = { ...known, rules: distinctRules([...lacking(known.rules, revoke), ...grant]) };
+      const quota = changedQuota(known.quota, request);
+      const record = { ...known, quota, rules: distinctRules([...lacking(known.rules, revoke), ...grant]) };
       checkCount("grant", record.rules.length, LIMITS.rulesPerPrincipal, "rules");
       return { result: { principal: describe(record) }, put: [record] };
     });

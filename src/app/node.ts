@@ -2,6 +2,7 @@ import { resolve } from "node:path";
 import { HttpFront, type HttpOptions } from "../http/http-front.js";
 import type { Clock } from "../model/clock.js";
 import { type Logger, silentLogger } from "../model/logger.js";
+import type { PortLimits } from "../rpc/admission.js";
 import { Listener } from "../rpc/listener.js";
 import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
@@ -26,6 +27,8 @@ export interface CommonOptions extends SecurityOptions, HttpOptions {
   clock: Clock;
   /** Times clients' heartbeats. Default: the system's clock, whatever `clock` does. */
   transportClock?: Clock | undefined;
+  /** In place of the stated limits of the gRPC port, which are too high for a test to reach. */
+  portLimits?: Partial<PortLimits> | undefined;
   /** Default: a lock in the real file system, which a simulated disk has no use for. */
   lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
 }

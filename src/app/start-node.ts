@@ -12,6 +12,7 @@ import { ClusterShards } from "../peers/cluster-shards.js";
 import { forwardingService } from "../peers/forwarding-service.js";
 import { GrpcNetwork, linkService } from "../peers/grpc-network.js";
 import { parseAddress } from "../rpc/address.js";
+import { Admission } from "../rpc/admission.js";
 import { healthService } from "../rpc/health.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import type { CallInfo } from "../rpc/server-stream.js";
@@ -75,7 +76,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     },
   });
   site.onClose((): void => shards.close());
-  const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics });
+  const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics, transportClock });
   const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });
   services.push(accessService(api.principals, gate.identify));
   const peers: ServiceImplementation[] = [];
@@ -88,7 +89,9 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   }
   const readiness = local ?? { serving: true, watch: () => (): void => undefined };
   const health = healthService(readiness, services);
-  const server = new RpcServer(site.listener, gate.guard([...services, health, ...peers]), logger, site.security.tls);
+  const guarded = gate.guard([...services, health, ...peers]);
+  const admission = new Admission(gate.screen, options.portLimits);
+  const server = new RpcServer(site.listener, guarded, logger, site.security.tls, admission);
   site.onClose((): Promise<void> => server.close());
   if (site.gateway) site.onClose(site.gateway.serve(api, transportClock));
   if (local) site.onClose((): Promise<void> => local.leave());
@@ -96,7 +99,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     access.check(gate.identify(call), "inspect", {});
     return site.monitor!.scrape({ directory, broker: local });
   };
-  site.front?.serve({ services: gate.guard(services), metrics }, readiness);
+  site.front?.serve({ services: gate.guard(services), metrics, screen: gate.identify }, readiness);
   site.onClose((): void => site.front?.withdraw());
 }
 

@@ -1,6 +1,6 @@
 import * as wire from "../../gen/gantry/v1/access_pb.js";
 import { pages } from "./admin.js";
-import { checkFields, flag, named, oneOf, type Rule, type Rules, text, wrongType } from "./check.js";
+import { checkFields, flag, named, oneOf, type Rule, type Rules, text, uint64, wrongType } from "./check.js";
 import type { Connection } from "./connection.js";
 import type * as sdk from "./types.js";
 
@@ -9,6 +9,7 @@ const principalName = named("principal");
 
 const RIGHTS: readonly sdk.Right[] = ["inspect", "send", "consume", "admin"];
 const KINDS: readonly sdk.Credential["kind"][] = ["token", "access-key", "certificate"];
+const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
 const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
 const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text };
 
@@ -36,8 +37,14 @@ function credentialFromProto(credential: wire.Credential): sdk.Credential {
   return { id, kind: KINDS[kind - 1]!, principal, createdAt: new Date(Number(createdAtMs)), ...optional };
 }
 
-function principalFromProto({ name, rules, credentials }: wire.Principal): sdk.Principal {
-  return { name, rules: rules.map(ruleFromProto), credentials: credentials.map(credentialFromProto) };
+function principalFromProto({ name, rules, credentials, quota }: wire.Principal): sdk.Principal {
+  const principal: sdk.Principal = {
+    name,
+    rules: rules.map(ruleFromProto),
+    credentials: credentials.map(credentialFromProto),
+  };
+  for (const rate of RATES) if (quota?.[rate]) (principal.quota ??= {})[rate] = Number(quota[rate]);
+  return principal;
 }
 
 export class GantryAccess implements sdk.Access {
@@ -79,6 +86,17 @@ export class GantryAccess implements sdk.Access {
     return principalFromProto(
       (await this.connection.call(method.updatePrincipal, request, effect, options)).principal!,
     );
+  }
+
+  async setQuota(change: { name: string } & sdk.Quota, options?: sdk.CallOptions): Promise<sdk.Principal> {
+    const rules = { name: principalName, messagesPerSecond: uint64, bytesPerSecond: uint64 };
+    checkFields("the quota", change, rules, ["name"]);
+    const [messagesPerSecond, bytesPerSecond] = RATES.map((rate) =>
+      change[rate] === undefined ? undefined : BigInt(change[rate]),
+    );
+    const request = { name: change.name, messagesPerSecond, bytesPerSecond };
+    const { principal } = await this.connection.call(method.updatePrincipal, request, "repeatable", options);
+    return principalFromProto(principal!);
   }
 
   async deletePrincipal(name: string, options?: sdk.CallOptions): Promise<void> {

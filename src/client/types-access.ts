@@ -37,11 +37,19 @@ export interface Credential {
   certificateName?: string;
 }
 
+/** How fast a principal may send through each node. */
+export interface Quota {
+  messagesPerSecond?: number;
+  /** Counts messages as they are encoded. */
+  bytesPerSecond?: number;
+}
+
 /** Someone who may come in. */
 export interface Principal {
   name: string;
   rules: Rule[];
   credentials: Credential[];
+  quota?: Quota;
 }
 
 /** Whose a new credential is. */
@@ -60,6 +68,8 @@ export interface Access {
   describePrincipal(name: string, options?: CallOptions): Promise<Principal>;
   /** Adds and removes rules in one step. Each to revoke must be one of its rules. Streams that lose their right end. */
   updatePrincipal(change: { name: string; grant?: Rule[]; revoke?: Rule[] }, options?: CallOptions): Promise<Principal>;
+  /** Changes the rates that are given. 0 removes one. Producers past a quota are slowed. */
+  setQuota(change: { name: string } & Quota, options?: CallOptions): Promise<Principal>;
   /** Also revokes its credentials. */
   deletePrincipal(name: string, options?: CallOptions): Promise<void>;
   /** The token is given only this once. */

@@ -3,10 +3,11 @@ import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from 
 import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import type { Screen, Standing } from "../rpc/admission.js";
 import { methodPath } from "../rpc/codec.js";
 import { type CallInfo, ServerStream } from "../rpc/server-stream.js";
 import type { RawUnaryHandler, ServiceImplementation } from "../rpc/service.js";
-import { ruleOf } from "./rpc-rules.js";
+import { ruleOf, ruleOfPath } from "./rpc-rules.js";
 
 /** Strangers must not be able to fill the log. */
 const REFUSAL_LOG_INTERVAL_MS = 10_000;
@@ -53,6 +54,14 @@ export class Gate {
     return principal;
   };
 
+  /** Turns a caller without a credential away before its request is read. */
+  readonly screen: Screen = (path: string, call: CallInfo): Standing => {
+    const rule = ruleOfPath(path) ?? "node";
+    if (rule === "open") return "stranger";
+    this.admit(path, rule === "node", call);
+    return rule === "node" ? "node" : "client";
+  };
+
   guard(services: readonly ServiceImplementation[]): ServiceImplementation[] {
     return services.map((implementation: ServiceImplementation): ServiceImplementation => {
       const handlers = implementation.service.methods.map((method: DescMethod): [string, unknown] => {
@@ -60,23 +69,17 @@ export class Gate {
         // A call that was added without a rule is for nodes alone.
         const rule = ruleOf(method) ?? (this.access.enforced ? "node" : "open");
         if (rule === "open" || (rule !== "node" && !this.access.enforced)) return [method.localName, handler];
-        const guarded = (run: Handler): Handler => this.guarded(method, rule === "node", run);
+        const guarded = (run: Handler): Handler => this.guarded(methodPath(method), rule === "node", run);
         return [method.localName, "raw" in handler ? { raw: guarded(handler.raw.bind(handler)) } : guarded(handler)];
       });
       return { ...implementation, handlers: Object.fromEntries(handlers) };
     });
   }
 
-  private guarded(method: DescMethod, forNodes: boolean, run: Handler): Handler {
+  private guarded(path: string, forNodes: boolean, run: Handler): Handler {
     return (...parameters: never[]): unknown => {
       const call = parameters.at(-1)! as CallInfo;
-      let principal: Principal;
-      try {
-        principal = forNodes ? this.identifyNode(call) : this.identify(call);
-      } catch (caught) {
-        this.noteRefusal(method, call, GantryError.from(caught));
-        throw caught;
-      }
+      const principal = this.admit(path, forNodes, call);
       if (call instanceof ServerStream) {
         // As at a shutdown, so that writes which have been taken are still answered.
         const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
@@ -84,6 +87,15 @@ export class Gate {
       }
       return run(...parameters);
     };
+  }
+
+  private admit(path: string, forNodes: boolean, call: CallInfo): Principal {
+    try {
+      return forNodes ? this.identifyNode(call) : this.identify(call);
+    } catch (caught) {
+      this.noteRefusal(path, call, GantryError.from(caught));
+      throw caught;
+    }
   }
 
   private identifyNode(call: CallInfo): Principal {
@@ -101,12 +113,12 @@ export class Gate {
     throw needsClusterKey("Only the cluster's nodes may make this call, and the cluster key is missing or wrong.");
   }
 
-  private noteRefusal(method: DescMethod, call: CallInfo, { reason }: GantryError): void {
+  private noteRefusal(method: string, call: CallInfo, { reason }: GantryError): void {
     const refusals = ++this.refusals;
     const nowMs = this.clock.monotonicMs();
     if (nowMs - this.loggedAtMs < REFUSAL_LOG_INTERVAL_MS) return;
     this.loggedAtMs = nowMs;
     this.refusals = 0;
-    this.logger.warn({ method: methodPath(method), peer: call.getPeer(), reason, refusals }, "Turned a caller away");
+    this.logger.warn({ method, peer: call.getPeer(), reason, refusals }, "Turned a caller away");
   }
 }

@@ -71,6 +71,11 @@ export const RPC_RULES: Readonly<Record<string, Readonly<Record<string, RpcRule>
   "gantry.peer.v1.Forwarding": { Forward: "node" },
 };
 
+export function ruleOfPath(path: string): RpcRule | undefined {
+  const [, service = "", name = ""] = path.split("/");
+  return service.startsWith("grpc.reflection.") ? "open" : RPC_RULES[service]?.[name];
+}
+
 export function ruleOf({ parent, name }: DescMethod): RpcRule | undefined {
   return RPC_RULES[parent.typeName]?.[name];
 }

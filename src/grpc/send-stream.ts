@@ -1,5 +1,7 @@
 import { SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import type { Send } from "../api/producer-api.js";
+import type { Demand } from "../api/quotas.js";
+import { ASSURED_BYTES, costOf, type StreamBudget } from "../api/send-budget.js";
 import { errorToProto } from "../model/error-proto.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
@@ -7,7 +9,6 @@ import { encodeSendResults, type SendOutcome } from "../model/send-results.js";
 import { encode } from "../rpc/codec.js";
 import type { DuplexStream, RequestListener } from "../rpc/server-stream.js";
 import { scanSend } from "./scan-send.js";
-import { costOf, type SendBudget } from "./send-budget.js";
 
 /** At any of these, the stream stops reading. */
 const UNANSWERED_BYTES_MAX = 16 * 1024 * 1024;
@@ -23,28 +24,40 @@ interface Slot {
 /** One SendStream call: batches go to the shards as they come, and are answered in that order. */
 export class SendStream implements RequestListener {
   private readonly stream: DuplexStream;
-  private readonly store: (send: Send) => Promise<SendOutcome[]>;
-  private readonly budget: SendBudget;
-  private readonly logger: Logger;
+  private readonly deps: {
+    store(send: Send): Promise<SendOutcome[]>;
+    pace(demand: Demand): Promise<void> | undefined;
+    budget: StreamBudget;
+    logger: Logger;
+  };
+  private readonly client: string;
   private readonly slots: Slot[] = [];
   private unansweredBytes: number = 0;
   /** Set once no more batches are taken: how the stream ends when all are answered. */
   private ending: { error: GantryError | undefined } | undefined;
-  private readonly wake: () => void = (): void => this.regulate();
+  private lastCostBytes: number = 0;
+  private awaitingQuota: number = 0;
+  /** It may read one batch, whoever else waits. */
+  private hasTurn: boolean = false;
+  private readonly abandoned: () => boolean = (): boolean => this.stream.closed;
+  private readonly turn: () => void = (): void => {
+    this.hasTurn = true;
+    this.regulate();
+  };
 
-  constructor(stream: DuplexStream, store: (send: Send) => Promise<SendOutcome[]>, budget: SendBudget, logger: Logger) {
+  constructor(stream: DuplexStream, deps: SendStream["deps"]) {
     this.stream = stream;
-    this.store = store;
-    this.budget = budget;
-    this.logger = logger;
-    stream.onFlush = this.wake;
+    this.deps = deps;
+    this.client = stream.getPeer();
+    stream.onFlush = (): void => this.regulate();
     stream.onShutdown = (error: GantryError): void => this.end(error);
-    stream.onClose((): void => budget.stopWaiting(this.wake));
+    stream.onClose((): void => deps.budget.stopWaiting(this.turn));
     this.regulate();
   }
 
   message(request: Buffer): void {
     if (this.ending) return;
+    this.hasTurn = false;
     const slot: Slot = { costBytes: 0, response: undefined };
     this.slots.push(slot);
     void this.answer(slot, request);
@@ -57,19 +70,29 @@ export class SendStream implements RequestListener {
   }
 
   private async answer(slot: Slot, request: Buffer): Promise<void> {
+    const { budget, logger } = this.deps;
+    let takenBytes = 0;
     try {
       const send = scanSend(request);
-      slot.costBytes = costOf(request, send);
+      const [messages, bytes] = [send.messages.length, request.length];
+      this.lastCostBytes = slot.costBytes = costOf(bytes, messages);
       this.unansweredBytes += slot.costBytes;
-      this.budget.take(slot.costBytes);
-      slot.response = encodeSendResults(await this.store(send));
+      // Before the budget, which is everybody's.
+      const paced = this.deps.pace({ messages, bytes, patienceMs: Infinity, abandoned: this.abandoned });
+      if (paced) {
+        this.awaitingQuota++;
+        await paced.finally((): void => void this.awaitingQuota--);
+      }
+      budget.take(this.client, slot.costBytes);
+      takenBytes = slot.costBytes;
+      slot.response = encodeSendResults(await this.deps.store(send));
     } catch (caught) {
       const error = GantryError.from(caught);
-      if (error.code === "INTERNAL") this.logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");
+      if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");
       slot.response = encode(SendStreamResponseSchema, { error: errorToProto(error) });
     }
     // Given back before the client has read the answer, so that a client that does not read holds up only itself.
-    this.budget.giveBack(slot.costBytes);
+    budget.giveBack(this.client, takenBytes);
     this.flush();
   }
 
@@ -85,12 +108,17 @@ export class SendStream implements RequestListener {
 
   private regulate(): void {
     if (this.stream.closed) return;
+    const { budget } = this.deps;
     const full =
+      this.awaitingQuota > 0 ||
       this.unansweredBytes >= UNANSWERED_BYTES_MAX ||
       this.slots.length >= UNANSWERED_BATCHES_MAX ||
       this.stream.bufferedBytes >= UNREAD_RESPONSE_BYTES_MAX;
-    if (!full && !this.budget.spent) return this.stream.resume();
-    this.stream.pause();
-    if (!full) this.budget.wait(this.wake);
+    const mayRead =
+      !budget.contended || this.hasTurn || budget.heldBy(this.client) + this.lastCostBytes <= ASSURED_BYTES;
+    if (full || mayRead) budget.stopWaiting(this.turn);
+    else budget.wait(this.turn);
+    if (!full && mayRead) this.stream.resume();
+    else this.stream.pause();
   }
 }

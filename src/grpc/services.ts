@@ -5,14 +5,16 @@ import { type CheckTransactionsRequest, Producer } from "../../gen/gantry/v1/pro
 import type { Principal } from "../api/access.js";
 import type { Api } from "../api/api.js";
 import type { Send } from "../api/producer-api.js";
+import type { Demand } from "../api/quotas.js";
+import { costOf, SendBudget, StreamBudget } from "../api/send-budget.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
+import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import { encodeSendResults, type SendOutcome } from "../model/send-results.js";
 import type { CallInfo, DuplexStream, ServerStream } from "../rpc/server-stream.js";
 import { implement, type ServiceImplementation } from "../rpc/service.js";
 import { scanSend } from "./scan-send.js";
-import { costOf, SendBudget } from "./send-budget.js";
 import { SendStream } from "./send-stream.js";
 import { StreamOutlet } from "./stream-outlet.js";
 
@@ -34,6 +36,7 @@ function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
 export function publicServices({ api, clock, logger, identify }: FrontOptions): ServiceImplementation[] {
   const { producer, consumer, topics, groups, failures, lookup, cluster } = api;
   const budget = new SendBudget();
+  const streamBudget = new StreamBudget(clock);
 
   /** The handler that runs one of `owner`'s operations for the caller. */
   const call =
@@ -43,16 +46,18 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
 
   const send = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
     const principal = identify(info);
-    budget.admitUnary();
     const scanned = scanSend(request);
-    const costBytes = costOf(request, scanned);
-    budget.take(costBytes);
+    const [client, messages, bytes] = [info.getPeer(), scanned.messages.length, request.length];
+    const turn = api.quotas.pace(principal, { messages, bytes, patienceMs: LIMITS.quotaWaitMs });
+    if (turn) await turn;
+    const costBytes = costOf(bytes, messages);
+    budget.take(client, costBytes);
     try {
       const outcomes = await producer.send(principal, scanned);
       failIfNoneStored(outcomes);
       return encodeSendResults(outcomes);
     } finally {
-      budget.giveBack(costBytes);
+      budget.giveBack(client, costBytes);
     }
   };
 
@@ -61,7 +66,9 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
       send: { raw: send },
       sendStream(stream: DuplexStream): void {
         const principal = identify(stream);
-        stream.receive(new SendStream(stream, (batch: Send) => producer.send(principal, batch), budget, logger));
+        const store = (batch: Send): Promise<SendOutcome[]> => producer.send(principal, batch);
+        const pace = (demand: Demand): Promise<void> | undefined => api.quotas.pace(principal, demand);
+        stream.receive(new SendStream(stream, { store, pace, budget: streamBudget, logger }));
       },
       endTransaction: call(producer, producer.endTransaction),
       checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>

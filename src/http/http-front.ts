@@ -3,7 +3,9 @@ import type { Socket } from "node:net";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { formatAddress, parseAddress } from "../rpc/address.js";
+import { Connections } from "../rpc/connections.js";
 import { Listener } from "../rpc/listener.js";
+import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServerTls } from "../rpc/server-tls.js";
 import type { Backend } from "./backend.js";
 import { SiteGuard } from "./site-guard.js";
@@ -30,7 +32,7 @@ interface Readiness {
   readonly inSync?: boolean;
 }
 
-const CONNECTIONS_MAX = 256;
+const CONNECTION_LIMITS = { connections: 512, connectionsPerAddress: 256, newConnections: 256 };
 const HEADERS_MS_MAX = 10_000;
 const REQUEST_MS_MAX = 60_000;
 /** With no byte read or written. Streams have heartbeats. */
@@ -71,7 +73,7 @@ export class HttpFront {
   private backend: Backend | undefined;
   private health: Readiness = { serving: false };
   private routes: Promise<RequestListener> | undefined;
-  private connections: number = 0;
+  private readonly connections: Connections = new Connections(CONNECTION_LIMITS);
 
   private constructor(
     listener: Listener,
@@ -94,7 +96,10 @@ export class HttpFront {
     this.server.setTimeout(IDLE_MS_MAX);
     const take = (socket: Socket): void => void this.server.emit("connection", socket);
     const connect = tls?.terminate(["http/1.1"], take) ?? take;
-    listener.accept((socket: Socket): void => (this.admit(socket) ? connect(socket) : void socket.destroy()));
+    listener.accept((socket: Socket): void => {
+      this.connections.add(socket);
+      connect(socket);
+    });
   }
 
   /** Undefined if the options want no HTTP. */
@@ -109,7 +114,11 @@ export class HttpFront {
 
   /** Until this is called, the process is alive and not ready. */
   serve(backend: Backend, health: Readiness): void {
-    this.backend = backend;
+    const screen = (call: CallInfo): void => {
+      backend.screen?.(call);
+      this.connections.settle(call.getPeer(), "client");
+    };
+    this.backend = { ...backend, screen };
     this.health = health;
   }
 
@@ -122,13 +131,6 @@ export class HttpFront {
   close(): void {
     this.server.close();
     this.listener.close();
-  }
-
-  private admit(socket: Socket): boolean {
-    if (this.connections >= CONNECTIONS_MAX) return false;
-    this.connections++;
-    socket.once("close", (): void => void this.connections--);
-    return true;
   }
 
   private answer(request: IncomingMessage, response: ServerResponse): void {

@@ -1,11 +1,13 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { type DescMethod, fromJsonString } from "@bufbuild/protobuf";
+import { atLimit } from "../model/at-limit.js";
 import { GantryError, quote } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import { tooLarge } from "../model/message-scan.js";
 import { decode, encode, methodPath } from "../rpc/codec.js";
 import type { RawUnaryHandler, ServerStreamHandler, ServiceImplementation, UnaryHandler } from "../rpc/service.js";
+import type { Backend } from "./backend.js";
 import { callInfoOf, lineStream } from "./http-call.js";
 import { reported } from "./http-errors.js";
 import { jsonLine } from "./json-line.js";
@@ -16,12 +18,7 @@ const RECEIVING_BYTES_MAX = 4 * BODY_BYTES_MAX;
 /** Of each kind, so that streams cannot crowd out other calls. */
 const OPEN_CALLS_MAX = 64;
 
-function busy(): GantryError {
-  return new GantryError("BROKER_BUSY", "This server has as many HTTP calls in progress as it takes.", {
-    hint: "Try again shortly. Heavy traffic belongs on the gRPC port.",
-    retryable: true,
-  });
-}
+const BUSY_HINT = "Try again shortly. Heavy traffic belongs on the gRPC port.";
 
 function parse(method: DescMethod, body: Buffer): Buffer {
   try {
@@ -38,9 +35,11 @@ export class JsonCalls {
   private readonly methods: Map<string, { method: DescMethod; handler: unknown }> = new Map();
   private readonly open: Record<"calls" | "streams", number> = { calls: 0, streams: 0 };
   private readonly logger: Logger;
+  private readonly screen: Backend["screen"];
   private receivingBytes: number = 0;
 
-  constructor(services: readonly ServiceImplementation[], logger: Logger) {
+  constructor(services: readonly ServiceImplementation[], logger: Logger, screen: Backend["screen"]) {
+    this.screen = screen;
     this.logger = logger;
     for (const { service, handlers } of services) {
       for (const method of service.methods) {
@@ -57,12 +56,19 @@ export class JsonCalls {
   /** Writes the whole response, or throws before it has written any. */
   async answer(path: string, request: IncomingMessage, response: ServerResponse): Promise<void> {
     const { method, handler } = this.methods.get(path)!;
+    const caller = callInfoOf(request);
+    try {
+      this.screen?.(caller);
+    } catch (caught) {
+      // A small call is left to its handler, which logs the refusal and words it as a stream's reader expects.
+      const isSmall = Number(request.headers["content-length"]) <= LIMITS.strangerBytes;
+      if (!isSmall || GantryError.from(caught).code !== "UNAUTHENTICATED") throw caught;
+    }
     const encoded = parse(method, await this.receive(request));
     if (encoded.length > LIMITS.requestBytes) {
       throw tooLarge("request", encoded.length, LIMITS.requestBytes, "bytes", "Send less at once.");
     }
     if (response.closed) return;
-    const caller = callInfoOf(request);
     if (method.methodKind === "unary") {
       this.admit("calls", response);
       const run = handler as UnaryHandler | RawUnaryHandler;
@@ -84,7 +90,7 @@ export class JsonCalls {
   }
 
   private admit(kind: "calls" | "streams", response: ServerResponse): void {
-    if (this.open[kind] >= OPEN_CALLS_MAX) throw busy();
+    if (this.open[kind] >= OPEN_CALLS_MAX) throw atLimit(`open HTTP ${kind}`, OPEN_CALLS_MAX, BUSY_HINT);
     this.open[kind]++;
     response.once("close", (): void => void this.open[kind]--);
   }
@@ -95,7 +101,9 @@ export class JsonCalls {
     let bytes = 0;
     const check = (size: number): void => {
       if (size > BODY_BYTES_MAX) throw tooLarge("body", size, BODY_BYTES_MAX, "bytes", "Send less at once.");
-      if (this.receivingBytes > RECEIVING_BYTES_MAX) throw busy();
+      if (this.receivingBytes > RECEIVING_BYTES_MAX && size > LIMITS.strangerBytes) {
+        throw atLimit("HTTP request bytes in flight", RECEIVING_BYTES_MAX, BUSY_HINT);
+      }
     };
     try {
       check(declaredBytes);

@@ -36,8 +36,12 @@ const HEADERS: Record<string, string> = {
 
 const JSON_TYPE = { "content-type": "application/json" };
 
-export function createRoutes({ services, metrics }: Backend, guard: SiteGuard, logger: Logger): RequestListener {
-  const calls = new JsonCalls(services, logger);
+export function createRoutes(
+  { services, metrics, screen }: Backend,
+  guard: SiteGuard,
+  logger: Logger,
+): RequestListener {
+  const calls = new JsonCalls(services, logger, screen);
   const app = new Hono<{ Bindings: HttpBindings }>();
   app.onError((caught, context) => {
     const error = reported(caught, logger);

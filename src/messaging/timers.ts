@@ -25,6 +25,9 @@ export class Timers {
   private lastNumber: number = 0;
   private readonly pendingByTopic: Map<string, number> = new Map();
 
+  /** Of all topics. */
+  size: number = 0;
+
   pending(topicId: string): number {
     return this.pendingByTopic.get(topicId) ?? 0;
   }
@@ -76,7 +79,7 @@ export class Timers {
   }
 
   dropTopic(topicId: string): void {
-    this.pendingByTopic.delete(topicId);
+    this.count(topicId, -this.pending(topicId));
   }
 
   save(): Uint8Array {
@@ -102,6 +105,7 @@ export class Timers {
 
   private count(topicId: string, change: number): void {
     const count = this.pending(topicId) + change;
+    this.size += Math.max(count, 0) - this.pending(topicId);
     if (count > 0) this.pendingByTopic.set(topicId, count);
     else this.pendingByTopic.delete(topicId);
   }

@@ -39,6 +39,34 @@ export const LIMITS = {
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
   membersPerGroup: 1024,
+  /** In a cluster, as are `queues` and `groups`. */
+  topics: 100_000,
+  queues: 1_000_000,
+  groups: 100_000,
+  /** For each shard. */
+  pendingTimers: 100_000_000,
+  /** For each gRPC port, as are the nine that follow. */
+  connections: 10_000,
+  connectionsPerAddress: 2000,
+  /** Those that have yet to make a call as a client or a node. */
+  newConnections: 2048,
+  /** Streams, unary sends and other calls are each counted by themselves. */
+  calls: 100_000,
+  callsPerConnection: 25_000,
+  strangerCalls: 4096,
+  strangerCallsPerConnection: 128,
+  /** Requests and responses are each counted by themselves. */
+  bytesInFlight: 256 * MIB,
+  bytesInFlightPerConnection: 128 * MIB,
+  /** All that one call without a credential may send. */
+  strangerBytes: 16 * KIB,
+  expandedBytes: 16 * MIB,
+  /** Entries of lists and maps, and nested messages. */
+  requestItems: 200_000,
+  /** For each principal and node. */
+  quotaWaitingBytes: 32 * MIB,
+  /** How long a unary send may wait for its quota. */
+  quotaWaitMs: 2 * SECOND_MS,
   principals: 10_000,
   rulesPerPrincipal: 256,
   credentialsPerPrincipal: 64,

@@ -84,6 +84,8 @@ export class Catalog {
   readonly groups: Map<string, Map<string, GroupDefinition>> = new Map();
   readonly tombstones: Map<string, Tombstone> = new Map();
   readonly principals: Map<string, PrincipalRecord> = new Map();
+  queueCount: number = 0;
+  groupCount: number = 0;
   private readonly stored: Map<string, StoreEntry & { item: Item | undefined }> = new Map();
   private hash: Buffer | undefined;
   private sortedNames: string[] | undefined;
@@ -156,9 +158,11 @@ export class Catalog {
       case "gantry.store.v1.ShardRecord":
         return place(this.shards, item.id, item, present);
       case "gantry.store.v1.TopicDefinition":
+        this.queueCount += (present ? 1 : -1) * item.queueShards.length;
         place(this.topicsById, item.id, item, present);
         return place(this.topics, item.settings!.name, item, present);
       case "gantry.store.v1.GroupDefinition": {
+        this.groupCount += present ? 1 : -1;
         const groups = this.groups.get(item.topicId) ?? new Map<string, GroupDefinition>();
         place(groups, item.settings!.name, item, present);
         return place(this.groups, item.topicId, groups, groups.size > 0);

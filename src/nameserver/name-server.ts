@@ -17,7 +17,9 @@ import {
 import type { Group } from "../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import type { Topic } from "../../gen/gantry/v1/topic_pb.js";
+import { GantryError } from "../model/errors.js";
 import { randomId } from "../model/ids.js";
+import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import { topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
@@ -35,6 +37,13 @@ export interface Assignment {
   readonly topics: readonly TopicDefinition[];
   readonly groups: readonly GroupRef[];
   readonly tombstones: readonly Tombstone[];
+}
+
+function checkRoom(what: "topics" | "queues" | "groups", present: number, added: number): void {
+  if (added <= 0 || present + added <= LIMITS[what]) return;
+  const reason = `A cluster has at most ${LIMITS[what].toLocaleString("en-US")} ${what}, and this one has ${present.toLocaleString("en-US")}.`;
+  const noun = what === "groups" ? "group" : "topic";
+  throw new GantryError("LIMIT_EXCEEDED", reason, { hint: `Delete unused ones with: gantry ${noun} delete` });
 }
 
 function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
@@ -185,6 +194,8 @@ export class NameServer {
     return this.metadata.change((catalog: Catalog): Decision<{ topic: TopicDefinition; created: boolean }> => {
       const existing = catalog.topics.get(settings.name);
       if (existing) return { result: { topic: existing, created: false } };
+      checkRoom("topics", catalog.topics.size, 1);
+      checkRoom("queues", catalog.queueCount, settings.queues!);
       this.lastTurn = Math.max(catalog.topics.size, this.lastTurn + 1);
       const added = missingSingleShard(catalog, settings);
       const topic = create(TopicDefinitionSchema, {
@@ -202,6 +213,7 @@ export class NameServer {
   updateTopic(seen: TopicDefinition, settings: Topic): Promise<TopicDefinition | undefined> {
     return this.metadata.change((catalog: Catalog): Decision<TopicDefinition | undefined> => {
       if (catalog.topicsById.get(seen.id)?.version !== seen.version) return { result: undefined };
+      checkRoom("queues", catalog.queueCount, settings.queues! - seen.queueShards.length);
       const queueShards = placeQueues(settings, seen.queueShards, catalog.shards.values(), 0);
       const topic = { ...seen, version: seen.version + 1, settings, queueShards };
       return { result: topic, put: [topic] };
@@ -233,6 +245,7 @@ export class NameServer {
       if (!topic) throw topicNotFound(settings.topic);
       const existing = catalog.groups.get(topicId)?.get(settings.name);
       if (existing) return { result: { topic, group: existing, created: false } };
+      checkRoom("groups", catalog.groupCount, 1);
       const topicQueues = topic.queueShards.length;
       const group = create(GroupDefinitionSchema, { id: randomId(), version: 1, topicId, settings, topicQueues });
       return { result: { topic, group, created: true }, put: [group], rely: [topic] };

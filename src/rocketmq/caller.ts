@@ -1,12 +1,15 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { type AccessRules, ANONYMOUS, type Principal } from "../api/access.js";
 import { GantryError } from "../model/errors.js";
+import type { Standing } from "../rpc/admission.js";
 import type { CallInfo } from "../rpc/server-stream.js";
 
 export interface Caller {
   readonly principal: Principal;
   /** The only link between a client's Telemetry stream and its other calls. Empty if it sent none. */
   readonly clientId: string;
+  /** HOST:PORT of its connection. */
+  readonly peer: string;
 }
 
 const CLIENT_ID_CHARACTERS_MAX = 256;
@@ -33,7 +36,17 @@ function authenticate(access: AccessRules, call: CallInfo): Principal {
   );
 }
 
+/** Clients expect a refusal inside the response, so the handler gives it, after the little that a stranger may send. */
+export function standingOf(access: AccessRules, call: CallInfo): Standing {
+  try {
+    if (access.enforced) authenticate(access, call);
+    return "client";
+  } catch {
+    return "stranger";
+  }
+}
+
 export function identify(access: AccessRules, call: CallInfo): Caller {
   const principal = access.enforced ? authenticate(access, call) : ANONYMOUS;
-  return { principal, clientId: header(call, "x-mq-client-id").slice(-CLIENT_ID_CHARACTERS_MAX) };
+  return { principal, peer: call.getPeer(), clientId: header(call, "x-mq-client-id").slice(-CLIENT_ID_CHARACTERS_MAX) };
 }

@@ -5,12 +5,13 @@ import type { Api } from "../api/api.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import { Admission } from "../rpc/admission.js";
 import type { Listener } from "../rpc/listener.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServerTls } from "../rpc/server-tls.js";
 import { implement } from "../rpc/service.js";
-import { type Caller, identify } from "./caller.js";
+import { type Caller, identify, standingOf } from "./caller.js";
 import { OPTIONAL_TLS } from "./optional-tls.js";
 import { Producers } from "./producers.js";
 import { Receiver } from "./receiver.js";
@@ -41,7 +42,13 @@ const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message gr
 export function serveGateway({ listener, api, access, tls, clock, logger }: GatewayOptions): () => Promise<void> {
   let closed = false;
   const sessions = new Sessions(api.producer, clock);
-  const producers = new Producers({ producer: api.producer, sessions, clock, closed: (): boolean => closed });
+  const producers = new Producers({
+    producer: api.producer,
+    quotas: api.quotas,
+    sessions,
+    clock,
+    closed: (): boolean => closed,
+  });
   const receiver = new Receiver({ polls: api.polls, sessions, clock, logger });
 
   const failure = (caught: unknown): Status => {
@@ -96,7 +103,8 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     syncLiteSubscription: () => ({ status: NO_LITE_TOPICS }),
   });
 
-  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS);
+  const admission = new Admission((_, call: CallInfo) => standingOf(access, call));
+  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS, admission);
   return async (): Promise<void> => {
     closed = true;
     await server.close();

@@ -1,6 +1,7 @@
 import { create } from "@bufbuild/protobuf";
 import {
   Code,
+  Encoding,
   type EndTransactionRequest,
   type Message,
   MessageType,
@@ -12,6 +13,8 @@ import {
 import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome, TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import { type ProducerApi, tooManyMessages } from "../api/producer-api.js";
+import type { Quotas } from "../api/quotas.js";
+import { costOf, SendBudget } from "../api/send-budget.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, parseMessageId } from "../model/ids.js";
@@ -26,9 +29,6 @@ import type { Sessions } from "./sessions.js";
 import { OK, overall, Refusal, toStatus } from "./status.js";
 import { toMs } from "./time.js";
 
-const IN_FLIGHT_BYTES_MAX = 64 * 1024 * 1024;
-/** Roughly what a call holds in memory beside its message. */
-const CALL_OVERHEAD_BYTES = 2048;
 /** What clients allow a call, unless their settings say otherwise. */
 const CLIENT_TIMEOUT_MS = 3000;
 const PATIENCE_MS_MAX = 30_000;
@@ -44,11 +44,35 @@ interface SendEntry {
   recallHandle?: string;
 }
 
+/** What the compressed bodies of one request may still expand to. */
+interface Expansion {
+  leftBytes: number;
+}
+
+function unpack(message: Message, expansion: Expansion): IncomingMessage {
+  if (message.systemProperties?.bodyEncoding !== Encoding.GZIP) return toIncoming(message);
+  if (expansion.leftBytes <= 0) {
+    const text = `The request's compressed bodies expand past the limit of ${LIMITS.expandedBytes} bytes.`;
+    throw new Refusal(Code.MESSAGE_BODY_TOO_LARGE, text);
+  }
+  // One that is refused may have cost as much as the largest.
+  expansion.leftBytes -= LIMITS.bodyBytes;
+  const incoming = toIncoming(message);
+  expansion.leftBytes += LIMITS.bodyBytes - incoming.end;
+  return incoming;
+}
+
 /** The calls of producers. */
 export class Producers {
-  private readonly deps: { producer: ProducerApi; sessions: Sessions; clock: Clock; closed: () => boolean };
+  private readonly deps: {
+    producer: ProducerApi;
+    quotas: Quotas;
+    sessions: Sessions;
+    clock: Clock;
+    closed: () => boolean;
+  };
   private readonly batcher: SendBatcher;
-  private inFlightBytes: number = 0;
+  private readonly budget: SendBudget = new SendBudget();
 
   constructor(deps: Producers["deps"]) {
     this.deps = deps;
@@ -58,7 +82,8 @@ export class Producers {
   async send(caller: Caller, { messages }: SendMessageRequest): Promise<{ status: Status; entries: SendEntry[] }> {
     if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
     if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
-    const entries = await Promise.all(messages.map((message: Message) => this.sendOne(caller, message)));
+    const expansion = { leftBytes: LIMITS.expandedBytes };
+    const entries = await Promise.all(messages.map((message: Message) => this.sendOne(caller, message, expansion)));
     return { status: overall(entries), entries };
   }
 
@@ -81,15 +106,16 @@ export class Producers {
     throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
   }
 
-  private async sendOne(caller: Caller, message: Message): Promise<SendEntry> {
+  private async sendOne(caller: Caller, message: Message, expansion: Expansion): Promise<SendEntry> {
     const { messageId = "", messageType, deliveryTimestamp } = message.systemProperties ?? {};
     let costBytes = 0;
     try {
-      if (this.inFlightBytes >= IN_FLIGHT_BYTES_MAX) {
-        throw new Refusal(Code.TOO_MANY_REQUESTS, "More sends wait for the disk than the broker can hold. Slow down.");
-      }
-      const incoming = toIncoming(message);
-      this.inFlightBytes += costBytes = incoming.end + CALL_OVERHEAD_BYTES;
+      const incoming = unpack(message, expansion);
+      const bytes = incoming.end;
+      const turn = this.deps.quotas.pace(caller.principal, { messages: 1, bytes, patienceMs: LIMITS.quotaWaitMs });
+      if (turn) await turn;
+      this.budget.take(caller.peer, costOf(bytes, 1));
+      costBytes = costOf(bytes, 1);
       const receipt = await this.insist(caller, () => this.store(caller, message, incoming));
       const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
       if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
@@ -98,7 +124,7 @@ export class Producers {
     } catch (caught) {
       return { status: toStatus(caught), messageId };
     } finally {
-      this.inFlightBytes -= costBytes;
+      this.budget.giveBack(caller.peer, costBytes);
     }
   }
 

@@ -13,7 +13,9 @@ import { GantryError, invariant } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import { tooLarge } from "../model/message-scan.js";
+import { Admission } from "./admission.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
+import { checkItemCount } from "./count-items.js";
 import type { Listener } from "./listener.js";
 import { addReflection } from "./reflection.js";
 import { type CallInfo, DuplexStream, ServerStream } from "./server-stream.js";
@@ -43,12 +45,13 @@ function decodeRequest(method: DescMethod, request: Buffer): ReturnType<typeof d
   if (request.length > LIMITS.requestBytes) {
     throw tooLarge("request", request.length, LIMITS.requestBytes, "bytes", "Ask for less at once.");
   }
+  checkItemCount(method.input, request);
   return decode(method.input, request);
 }
 
 /** Serves typed services, with reflection, on one listener. */
 export class RpcServer {
-  private readonly server: Server = new Server(SERVER_OPTIONS);
+  private readonly server: Server;
   private readonly listener: Listener;
   private readonly logger: Logger;
   private readonly streams: Set<ServerStream> = new Set();
@@ -59,7 +62,9 @@ export class RpcServer {
     services: readonly ServiceImplementation[],
     logger: Logger,
     tls?: Pick<ServerTls, "terminate">,
+    admission: Admission = new Admission(),
   ) {
+    this.server = new Server({ ...SERVER_OPTIONS, interceptors: [admission.interceptor] });
     this.listener = listener;
     this.logger = logger;
     widenServerWindow(this.server);
@@ -69,7 +74,11 @@ export class RpcServer {
     addReflection(this.server, services);
     const injector = this.server.createConnectionInjector(ServerCredentials.createInsecure());
     const inject = (socket: Socket): void => injector.injectConnection(socket);
-    listener.accept(tls?.terminate(["h2"], inject) ?? inject);
+    const connect = tls?.terminate(["h2"], inject) ?? inject;
+    listener.accept((socket: Socket): void => {
+      admission.connections.add(socket);
+      connect(socket);
+    });
   }
 
   /** Ends streams with UNAVAILABLE, lets unary calls finish, and cuts whatever is left after a short grace. */

@@ -8,7 +8,9 @@ const MIB = 1024 * 1024;
 /** HTTP/2's default window of 64 KiB would stall a stream after every batch. */
 export const CLIENT_WINDOW_BYTES: number = 8 * MIB;
 /** Also what a stream that the server has paused can still make it hold. */
-export const SERVER_WINDOW_BYTES: number = 4 * MIB;
+export const SERVER_WINDOW_BYTES: number = MIB / 2;
+/** For nodes, and for the first few clients that stream. */
+export const WIDE_WINDOW_BYTES: number = 4 * MIB;
 const SERVER_CONNECTION_WINDOW_BYTES = 16 * MIB;
 
 /** Above the stated limit, so that a request somewhat past it gets an error that names the field. */

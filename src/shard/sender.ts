@@ -2,6 +2,7 @@ import { Replication } from "../../gen/gantry/v1/topic_pb.js";
 import { encodeReceipts } from "../messaging/receipts.js";
 import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
+import { atLimit } from "../model/at-limit.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { IncomingMessage } from "../model/message-scan.js";
@@ -117,6 +118,9 @@ export class Sender {
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
     const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, usedKeys, outcomes, wallMs);
+    if (held.length > 0 && !batch.transaction && state.timers.size + held.length > LIMITS.pendingTimers) {
+      throw atLimit("pending timers of a shard", LIMITS.pendingTimers, "Cancel some, or wait until they are due.");
+    }
 
     const enqueuing = new Enqueuing(storedAtMs);
     for (const [queue, indexes] of byQueue) {

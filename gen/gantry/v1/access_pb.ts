@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/access.proto.
  */
 export const file_gantry_v1_access: GenFile = /*@__PURE__*/
-  fileDesc("ChZnYW50cnkvdjEvYWNjZXNzLnByb3RvEglnYW50cnkudjEiVgoEUnVsZRIfCgVyaWdodBgBIAEoDjIQLmdhbnRyeS52MS5SaWdodBINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIPCgdjbHVzdGVyGAQgASgIIpMBCgpDcmVkZW50aWFsEgoKAmlkGAEgASgJEicKBGtpbmQYAiABKA4yGS5nYW50cnkudjEuQ3JlZGVudGlhbEtpbmQSEQoJcHJpbmNpcGFsGAMgASgJEhUKDWNyZWF0ZWRfYXRfbXMYBCABKAQSDAoEbm90ZRgFIAEoCRIYChBjZXJ0aWZpY2F0ZV9uYW1lGAYgASgJImUKCVByaW5jaXBhbBIMCgRuYW1lGAEgASgJEh4KBXJ1bGVzGAIgAygLMg8uZ2FudHJ5LnYxLlJ1bGUSKgoLY3JlZGVudGlhbHMYAyADKAsyFS5nYW50cnkudjEuQ3JlZGVudGlhbCJGChZDcmVhdGVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkSHgoFcnVsZXMYAiADKAsyDy5nYW50cnkudjEuUnVsZSJTChdDcmVhdGVQcmluY2lwYWxSZXNwb25zZRInCglwcmluY2lwYWwYASABKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsEg8KB2NyZWF0ZWQYAiABKAgiPgoVTGlzdFByaW5jaXBhbHNSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJIlsKFkxpc3RQcmluY2lwYWxzUmVzcG9uc2USKAoKcHJpbmNpcGFscxgBIAMoCzIULmdhbnRyeS52MS5QcmluY2lwYWwSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIigKGERlc2NyaWJlUHJpbmNpcGFsUmVxdWVzdBIMCgRuYW1lGAEgASgJIkQKGURlc2NyaWJlUHJpbmNpcGFsUmVzcG9uc2USJwoJcHJpbmNpcGFsGAEgASgLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbCJnChZVcGRhdGVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkSHgoFZ3JhbnQYAiADKAsyDy5nYW50cnkudjEuUnVsZRIfCgZyZXZva2UYAyADKAsyDy5nYW50cnkudjEuUnVsZSJCChdVcGRhdGVQcmluY2lwYWxSZXNwb25zZRInCglwcmluY2lwYWwYASABKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsIiYKFkRlbGV0ZVByaW5jaXBhbFJlcXVlc3QSDAoEbmFtZRgBIAEoCSIZChdEZWxldGVQcmluY2lwYWxSZXNwb25zZSJ9ChdDcmVhdGVDcmVkZW50aWFsUmVxdWVzdBIRCglwcmluY2lwYWwYASABKAkSJwoEa2luZBgCIAEoDjIZLmdhbnRyeS52MS5DcmVkZW50aWFsS2luZBIMCgRub3RlGAMgASgJEhgKEGNlcnRpZmljYXRlX25hbWUYBCABKAkiVQoYQ3JlYXRlQ3JlZGVudGlhbFJlc3BvbnNlEikKCmNyZWRlbnRpYWwYASABKAsyFS5nYW50cnkudjEuQ3JlZGVudGlhbBIOCgZzZWNyZXQYAiABKAkiJQoXUmV2b2tlQ3JlZGVudGlhbFJlcXVlc3QSCgoCaWQYASABKAkiRQoYUmV2b2tlQ3JlZGVudGlhbFJlc3BvbnNlEikKCmNyZWRlbnRpYWwYASABKAsyFS5nYW50cnkudjEuQ3JlZGVudGlhbCIPCg1XaG9BbUlSZXF1ZXN0IjkKDldob0FtSVJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwqZQoFUmlnaHQSFQoRUklHSFRfVU5TUEVDSUZJRUQQABIRCg1SSUdIVF9JTlNQRUNUEAESDgoKUklHSFRfU0VORBACEhEKDVJJR0hUX0NPTlNVTUUQAxIPCgtSSUdIVF9BRE1JThAEKo0BCg5DcmVkZW50aWFsS2luZBIfChtDUkVERU5USUFMX0tJTkRfVU5TUEVDSUZJRUQQABIZChVDUkVERU5USUFMX0tJTkRfVE9LRU4QARIeChpDUkVERU5USUFMX0tJTkRfQUNDRVNTX0tFWRACEh8KG0NSRURFTlRJQUxfS0lORF9DRVJUSUZJQ0FURRADMsYFCgZBY2Nlc3MSWAoPQ3JlYXRlUHJpbmNpcGFsEiEuZ2FudHJ5LnYxLkNyZWF0ZVByaW5jaXBhbFJlcXVlc3QaIi5nYW50cnkudjEuQ3JlYXRlUHJpbmNpcGFsUmVzcG9uc2USVQoOTGlzdFByaW5jaXBhbHMSIC5nYW50cnkudjEuTGlzdFByaW5jaXBhbHNSZXF1ZXN0GiEuZ2FudHJ5LnYxLkxpc3RQcmluY2lwYWxzUmVzcG9uc2USXgoRRGVzY3JpYmVQcmluY2lwYWwSIy5nYW50cnkudjEuRGVzY3JpYmVQcmluY2lwYWxSZXF1ZXN0GiQuZ2FudHJ5LnYxLkRlc2NyaWJlUHJpbmNpcGFsUmVzcG9uc2USWAoPVXBkYXRlUHJpbmNpcGFsEiEuZ2FudHJ5LnYxLlVwZGF0ZVByaW5jaXBhbFJlcXVlc3QaIi5nYW50cnkudjEuVXBkYXRlUHJpbmNpcGFsUmVzcG9uc2USWAoPRGVsZXRlUHJpbmNpcGFsEiEuZ2FudHJ5LnYxLkRlbGV0ZVByaW5jaXBhbFJlcXVlc3QaIi5nYW50cnkudjEuRGVsZXRlUHJpbmNpcGFsUmVzcG9uc2USWwoQQ3JlYXRlQ3JlZGVudGlhbBIiLmdhbnRyeS52MS5DcmVhdGVDcmVkZW50aWFsUmVxdWVzdBojLmdhbnRyeS52MS5DcmVhdGVDcmVkZW50aWFsUmVzcG9uc2USWwoQUmV2b2tlQ3JlZGVudGlhbBIiLmdhbnRyeS52MS5SZXZva2VDcmVkZW50aWFsUmVxdWVzdBojLmdhbnRyeS52MS5SZXZva2VDcmVkZW50aWFsUmVzcG9uc2USPQoGV2hvQW1JEhguZ2FudHJ5LnYxLldob0FtSVJlcXVlc3QaGS5nYW50cnkudjEuV2hvQW1JUmVzcG9uc2VCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
+  fileDesc("ChZnYW50cnkvdjEvYWNjZXNzLnByb3RvEglnYW50cnkudjEiVgoEUnVsZRIfCgVyaWdodBgBIAEoDjIQLmdhbnRyeS52MS5SaWdodBINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIPCgdjbHVzdGVyGAQgASgIIpMBCgpDcmVkZW50aWFsEgoKAmlkGAEgASgJEicKBGtpbmQYAiABKA4yGS5nYW50cnkudjEuQ3JlZGVudGlhbEtpbmQSEQoJcHJpbmNpcGFsGAMgASgJEhUKDWNyZWF0ZWRfYXRfbXMYBCABKAQSDAoEbm90ZRgFIAEoCRIYChBjZXJ0aWZpY2F0ZV9uYW1lGAYgASgJIj4KBVF1b3RhEhsKE21lc3NhZ2VzX3Blcl9zZWNvbmQYASABKAQSGAoQYnl0ZXNfcGVyX3NlY29uZBgCIAEoBCKGAQoJUHJpbmNpcGFsEgwKBG5hbWUYASABKAkSHgoFcnVsZXMYAiADKAsyDy5nYW50cnkudjEuUnVsZRIqCgtjcmVkZW50aWFscxgDIAMoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsEh8KBXF1b3RhGAQgASgLMhAuZ2FudHJ5LnYxLlF1b3RhIkYKFkNyZWF0ZVByaW5jaXBhbFJlcXVlc3QSDAoEbmFtZRgBIAEoCRIeCgVydWxlcxgCIAMoCzIPLmdhbnRyeS52MS5SdWxlIlMKF0NyZWF0ZVByaW5jaXBhbFJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwSDwoHY3JlYXRlZBgCIAEoCCI+ChVMaXN0UHJpbmNpcGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkiWwoWTGlzdFByaW5jaXBhbHNSZXNwb25zZRIoCgpwcmluY2lwYWxzGAEgAygLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiKAoYRGVzY3JpYmVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkiRAoZRGVzY3JpYmVQcmluY2lwYWxSZXNwb25zZRInCglwcmluY2lwYWwYASABKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsItUBChZVcGRhdGVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkSHgoFZ3JhbnQYAiADKAsyDy5nYW50cnkudjEuUnVsZRIfCgZyZXZva2UYAyADKAsyDy5nYW50cnkudjEuUnVsZRIgChNtZXNzYWdlc19wZXJfc2Vjb25kGAQgASgESACIAQESHQoQYnl0ZXNfcGVyX3NlY29uZBgFIAEoBEgBiAEBQhYKFF9tZXNzYWdlc19wZXJfc2Vjb25kQhMKEV9ieXRlc19wZXJfc2Vjb25kIkIKF1VwZGF0ZVByaW5jaXBhbFJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwiJgoWRGVsZXRlUHJpbmNpcGFsUmVxdWVzdBIMCgRuYW1lGAEgASgJIhkKF0RlbGV0ZVByaW5jaXBhbFJlc3BvbnNlIn0KF0NyZWF0ZUNyZWRlbnRpYWxSZXF1ZXN0EhEKCXByaW5jaXBhbBgBIAEoCRInCgRraW5kGAIgASgOMhkuZ2FudHJ5LnYxLkNyZWRlbnRpYWxLaW5kEgwKBG5vdGUYAyABKAkSGAoQY2VydGlmaWNhdGVfbmFtZRgEIAEoCSJVChhDcmVhdGVDcmVkZW50aWFsUmVzcG9uc2USKQoKY3JlZGVudGlhbBgBIAEoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsEg4KBnNlY3JldBgCIAEoCSIlChdSZXZva2VDcmVkZW50aWFsUmVxdWVzdBIKCgJpZBgBIAEoCSJFChhSZXZva2VDcmVkZW50aWFsUmVzcG9uc2USKQoKY3JlZGVudGlhbBgBIAEoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsIg8KDVdob0FtSVJlcXVlc3QiOQoOV2hvQW1JUmVzcG9uc2USJwoJcHJpbmNpcGFsGAEgASgLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbCplCgVSaWdodBIVChFSSUdIVF9VTlNQRUNJRklFRBAAEhEKDVJJR0hUX0lOU1BFQ1QQARIOCgpSSUdIVF9TRU5EEAISEQoNUklHSFRfQ09OU1VNRRADEg8KC1JJR0hUX0FETUlOEAQqjQEKDkNyZWRlbnRpYWxLaW5kEh8KG0NSRURFTlRJQUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFUNSRURFTlRJQUxfS0lORF9UT0tFThABEh4KGkNSRURFTlRJQUxfS0lORF9BQ0NFU1NfS0VZEAISHwobQ1JFREVOVElBTF9LSU5EX0NFUlRJRklDQVRFEAMyxgUKBkFjY2VzcxJYCg9DcmVhdGVQcmluY2lwYWwSIS5nYW50cnkudjEuQ3JlYXRlUHJpbmNpcGFsUmVxdWVzdBoiLmdhbnRyeS52MS5DcmVhdGVQcmluY2lwYWxSZXNwb25zZRJVCg5MaXN0UHJpbmNpcGFscxIgLmdhbnRyeS52MS5MaXN0UHJpbmNpcGFsc1JlcXVlc3QaIS5nYW50cnkudjEuTGlzdFByaW5jaXBhbHNSZXNwb25zZRJeChFEZXNjcmliZVByaW5jaXBhbBIjLmdhbnRyeS52MS5EZXNjcmliZVByaW5jaXBhbFJlcXVlc3QaJC5nYW50cnkudjEuRGVzY3JpYmVQcmluY2lwYWxSZXNwb25zZRJYCg9VcGRhdGVQcmluY2lwYWwSIS5nYW50cnkudjEuVXBkYXRlUHJpbmNpcGFsUmVxdWVzdBoiLmdhbnRyeS52MS5VcGRhdGVQcmluY2lwYWxSZXNwb25zZRJYCg9EZWxldGVQcmluY2lwYWwSIS5nYW50cnkudjEuRGVsZXRlUHJpbmNpcGFsUmVxdWVzdBoiLmdhbnRyeS52MS5EZWxldGVQcmluY2lwYWxSZXNwb25zZRJbChBDcmVhdGVDcmVkZW50aWFsEiIuZ2FudHJ5LnYxLkNyZWF0ZUNyZWRlbnRpYWxSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNyZWF0ZUNyZWRlbnRpYWxSZXNwb25zZRJbChBSZXZva2VDcmVkZW50aWFsEiIuZ2FudHJ5LnYxLlJldm9rZUNyZWRlbnRpYWxSZXF1ZXN0GiMuZ2FudHJ5LnYxLlJldm9rZUNyZWRlbnRpYWxSZXNwb25zZRI9CgZXaG9BbUkSGC5nYW50cnkudjEuV2hvQW1JUmVxdWVzdBoZLmdhbnRyeS52MS5XaG9BbUlSZXNwb25zZUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
 
 /**
  * Grants one right. It has either a topic or `cluster`.
@@ -101,6 +101,34 @@ export const CredentialSchema: GenMessage<Credential> = /*@__PURE__*/
   messageDesc(file_gantry_v1_access, 1);
 
 /**
+ * How fast a principal may send through each node. Past it, streams are slowed, and unary sends wait or are refused.
+ *
+ * @generated from message gantry.v1.Quota
+ */
+export type Quota = Message<"gantry.v1.Quota"> & {
+  /**
+   * 0 is no limit.
+   *
+   * @generated from field: uint64 messages_per_second = 1;
+   */
+  messagesPerSecond: bigint;
+
+  /**
+   * Counts requests as they are encoded. 0 is no limit.
+   *
+   * @generated from field: uint64 bytes_per_second = 2;
+   */
+  bytesPerSecond: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.Quota.
+ * Use `create(QuotaSchema)` to create a new message.
+ */
+export const QuotaSchema: GenMessage<Quota> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_access, 2);
+
+/**
  * @generated from message gantry.v1.Principal
  */
 export type Principal = Message<"gantry.v1.Principal"> & {
@@ -118,6 +146,13 @@ export type Principal = Message<"gantry.v1.Principal"> & {
    * @generated from field: repeated gantry.v1.Credential credentials = 3;
    */
   credentials: Credential[];
+
+  /**
+   * Absent if it has none.
+   *
+   * @generated from field: gantry.v1.Quota quota = 4;
+   */
+  quota?: Quota | undefined;
 };
 
 /**
@@ -125,7 +160,7 @@ export type Principal = Message<"gantry.v1.Principal"> & {
  * Use `create(PrincipalSchema)` to create a new message.
  */
 export const PrincipalSchema: GenMessage<Principal> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 2);
+  messageDesc(file_gantry_v1_access, 3);
 
 /**
  * @generated from message gantry.v1.CreatePrincipalRequest
@@ -147,7 +182,7 @@ export type CreatePrincipalRequest = Message<"gantry.v1.CreatePrincipalRequest">
  * Use `create(CreatePrincipalRequestSchema)` to create a new message.
  */
 export const CreatePrincipalRequestSchema: GenMessage<CreatePrincipalRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 3);
+  messageDesc(file_gantry_v1_access, 4);
 
 /**
  * @generated from message gantry.v1.CreatePrincipalResponse
@@ -169,7 +204,7 @@ export type CreatePrincipalResponse = Message<"gantry.v1.CreatePrincipalResponse
  * Use `create(CreatePrincipalResponseSchema)` to create a new message.
  */
 export const CreatePrincipalResponseSchema: GenMessage<CreatePrincipalResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 4);
+  messageDesc(file_gantry_v1_access, 5);
 
 /**
  * @generated from message gantry.v1.ListPrincipalsRequest
@@ -191,7 +226,7 @@ export type ListPrincipalsRequest = Message<"gantry.v1.ListPrincipalsRequest"> &
  * Use `create(ListPrincipalsRequestSchema)` to create a new message.
  */
 export const ListPrincipalsRequestSchema: GenMessage<ListPrincipalsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 5);
+  messageDesc(file_gantry_v1_access, 6);
 
 /**
  * @generated from message gantry.v1.ListPrincipalsResponse
@@ -213,7 +248,7 @@ export type ListPrincipalsResponse = Message<"gantry.v1.ListPrincipalsResponse">
  * Use `create(ListPrincipalsResponseSchema)` to create a new message.
  */
 export const ListPrincipalsResponseSchema: GenMessage<ListPrincipalsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 6);
+  messageDesc(file_gantry_v1_access, 7);
 
 /**
  * @generated from message gantry.v1.DescribePrincipalRequest
@@ -230,7 +265,7 @@ export type DescribePrincipalRequest = Message<"gantry.v1.DescribePrincipalReque
  * Use `create(DescribePrincipalRequestSchema)` to create a new message.
  */
 export const DescribePrincipalRequestSchema: GenMessage<DescribePrincipalRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 7);
+  messageDesc(file_gantry_v1_access, 8);
 
 /**
  * @generated from message gantry.v1.DescribePrincipalResponse
@@ -247,7 +282,7 @@ export type DescribePrincipalResponse = Message<"gantry.v1.DescribePrincipalResp
  * Use `create(DescribePrincipalResponseSchema)` to create a new message.
  */
 export const DescribePrincipalResponseSchema: GenMessage<DescribePrincipalResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 8);
+  messageDesc(file_gantry_v1_access, 9);
 
 /**
  * @generated from message gantry.v1.UpdatePrincipalRequest
@@ -269,6 +304,18 @@ export type UpdatePrincipalRequest = Message<"gantry.v1.UpdatePrincipalRequest">
    * @generated from field: repeated gantry.v1.Rule revoke = 3;
    */
   revoke: Rule[];
+
+  /**
+   * Each, if present, replaces that part of the quota. 0 removes it.
+   *
+   * @generated from field: optional uint64 messages_per_second = 4;
+   */
+  messagesPerSecond?: bigint | undefined;
+
+  /**
+   * @generated from field: optional uint64 bytes_per_second = 5;
+   */
+  bytesPerSecond?: bigint | undefined;
 };
 
 /**
@@ -276,7 +323,7 @@ export type UpdatePrincipalRequest = Message<"gantry.v1.UpdatePrincipalRequest">
  * Use `create(UpdatePrincipalRequestSchema)` to create a new message.
  */
 export const UpdatePrincipalRequestSchema: GenMessage<UpdatePrincipalRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 9);
+  messageDesc(file_gantry_v1_access, 10);
 
 /**
  * @generated from message gantry.v1.UpdatePrincipalResponse
@@ -293,7 +340,7 @@ export type UpdatePrincipalResponse = Message<"gantry.v1.UpdatePrincipalResponse
  * Use `create(UpdatePrincipalResponseSchema)` to create a new message.
  */
 export const UpdatePrincipalResponseSchema: GenMessage<UpdatePrincipalResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 10);
+  messageDesc(file_gantry_v1_access, 11);
 
 /**
  * @generated from message gantry.v1.DeletePrincipalRequest
@@ -310,7 +357,7 @@ export type DeletePrincipalRequest = Message<"gantry.v1.DeletePrincipalRequest">
  * Use `create(DeletePrincipalRequestSchema)` to create a new message.
  */
 export const DeletePrincipalRequestSchema: GenMessage<DeletePrincipalRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 11);
+  messageDesc(file_gantry_v1_access, 12);
 
 /**
  * @generated from message gantry.v1.DeletePrincipalResponse
@@ -323,7 +370,7 @@ export type DeletePrincipalResponse = Message<"gantry.v1.DeletePrincipalResponse
  * Use `create(DeletePrincipalResponseSchema)` to create a new message.
  */
 export const DeletePrincipalResponseSchema: GenMessage<DeletePrincipalResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 12);
+  messageDesc(file_gantry_v1_access, 13);
 
 /**
  * @generated from message gantry.v1.CreateCredentialRequest
@@ -355,7 +402,7 @@ export type CreateCredentialRequest = Message<"gantry.v1.CreateCredentialRequest
  * Use `create(CreateCredentialRequestSchema)` to create a new message.
  */
 export const CreateCredentialRequestSchema: GenMessage<CreateCredentialRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 13);
+  messageDesc(file_gantry_v1_access, 14);
 
 /**
  * @generated from message gantry.v1.CreateCredentialResponse
@@ -379,7 +426,7 @@ export type CreateCredentialResponse = Message<"gantry.v1.CreateCredentialRespon
  * Use `create(CreateCredentialResponseSchema)` to create a new message.
  */
 export const CreateCredentialResponseSchema: GenMessage<CreateCredentialResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 14);
+  messageDesc(file_gantry_v1_access, 15);
 
 /**
  * @generated from message gantry.v1.RevokeCredentialRequest
@@ -396,7 +443,7 @@ export type RevokeCredentialRequest = Message<"gantry.v1.RevokeCredentialRequest
  * Use `create(RevokeCredentialRequestSchema)` to create a new message.
  */
 export const RevokeCredentialRequestSchema: GenMessage<RevokeCredentialRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 15);
+  messageDesc(file_gantry_v1_access, 16);
 
 /**
  * @generated from message gantry.v1.RevokeCredentialResponse
@@ -413,7 +460,7 @@ export type RevokeCredentialResponse = Message<"gantry.v1.RevokeCredentialRespon
  * Use `create(RevokeCredentialResponseSchema)` to create a new message.
  */
 export const RevokeCredentialResponseSchema: GenMessage<RevokeCredentialResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 16);
+  messageDesc(file_gantry_v1_access, 17);
 
 /**
  * @generated from message gantry.v1.WhoAmIRequest
@@ -426,7 +473,7 @@ export type WhoAmIRequest = Message<"gantry.v1.WhoAmIRequest"> & {
  * Use `create(WhoAmIRequestSchema)` to create a new message.
  */
 export const WhoAmIRequestSchema: GenMessage<WhoAmIRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 17);
+  messageDesc(file_gantry_v1_access, 18);
 
 /**
  * @generated from message gantry.v1.WhoAmIResponse
@@ -445,7 +492,7 @@ export type WhoAmIResponse = Message<"gantry.v1.WhoAmIResponse"> & {
  * Use `create(WhoAmIResponseSchema)` to create a new message.
  */
 export const WhoAmIResponseSchema: GenMessage<WhoAmIResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_access, 18);
+  messageDesc(file_gantry_v1_access, 19);
 
 /**
  * @generated from enum gantry.v1.Right
@@ -557,7 +604,7 @@ export const Access: GenService<{
     output: typeof DescribePrincipalResponseSchema;
   },
   /**
-   * Adds and removes rules in one step. Streams that lose their right end.
+   * Adds and removes rules, and sets the quota, in one step. Streams that lose their right end.
    *
    * @generated from rpc gantry.v1.Access.UpdatePrincipal
    */

@@ -1,9 +1,10 @@
 import type { Command } from "commander";
+import { formatSize } from "../../app/config-values.js";
 import type { Principal, Right, Rule } from "../../client/index.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
 import { type ConfirmOptions, confirm } from "../confirm.js";
 import { UsageError } from "../errors.js";
-import { addExamples, choice, listOf, nonEmpty, yesOption } from "../options.js";
+import { addExamples, choice, integer, listOf, nonEmpty, orUnlimited, size, yesOption } from "../options.js";
 import { note, printListing, printResult, table } from "../output.js";
 import { CREDENTIAL_HEADINGS, credentialRow } from "./credential.js";
 
@@ -40,6 +41,23 @@ function ruleLines({ name, rules }: Pick<Principal, "name" | "rules">): string[]
   return [`Principal ${name} has these rules:`, ...table(["RIGHT", "TOPIC", "GROUP"], rows)];
 }
 
+function quotaLine({ name, quota }: Principal): string {
+  const { messagesPerSecond: messages, bytesPerSecond: bytes } = quota ?? {};
+  const rates = [messages && `${messages.toLocaleString("en-US")} messages`, bytes && formatSize(bytes)].filter(
+    Boolean,
+  );
+  return `Principal ${name} ${quota ? `may send ${rates.join(" and ")} a second through each node` : "has no quota"}.`;
+}
+
+async function setQuota(name: string, options: ClientOptions & { messages?: number; bytes?: number }): Promise<void> {
+  const { messages: messagesPerSecond, bytes: bytesPerSecond } = options;
+  if ((messagesPerSecond ?? bytesPerSecond) === undefined) throw new UsageError("Give --messages, --bytes or both.");
+  const principal = await withClient(options, ({ access }) =>
+    access.setQuota({ name, messagesPerSecond, bytesPerSecond }),
+  );
+  await printResult(options, principal, quotaLine(principal));
+}
+
 async function create(name: string, options: ClientOptions): Promise<void> {
   const principal = await withClient(options, ({ access }) => access.createPrincipal({ name }));
   await printResult(options, principal, `Created principal ${name}.`);
@@ -62,7 +80,14 @@ async function describe(name: string, options: ClientOptions): Promise<void> {
   const principal = await withClient(options, ({ access }) => access.describePrincipal(name));
   const rows = principal.credentials.map(credentialRow);
   const credentials = rows.length > 0 ? table(CREDENTIAL_HEADINGS, rows) : "It has no credentials.";
-  await printResult(options, principal, ruleLines(principal), "", credentials);
+  await printResult(
+    options,
+    principal,
+    ruleLines(principal),
+    "",
+    credentials,
+    ...(principal.quota ? ["", quotaLine(principal)] : []),
+  );
 }
 
 async function change(kind: "grant" | "revoke", name: string, rights: Right[], options: RuleOptions): Promise<void> {
@@ -109,6 +134,10 @@ export function registerPrincipal(program: Command): void {
   verb("describe <name>", "Show a principal's rules and credentials", "describe billing").action(describe);
   ruleVerb("grant", "Add rules");
   ruleVerb("revoke", "Take rules away, and end the streams that relied on them");
+  verb("quota <name>", "Limit how fast a principal may send", "quota shop --messages 5000 --bytes 10MiB")
+    .option("--messages <count>", "messages a second, or unlimited", orUnlimited(integer))
+    .option("--bytes <size>", "bytes a second, or unlimited", orUnlimited(size))
+    .action(setQuota);
   verb("delete <name>", "Delete a principal and its credentials", "delete billing --yes")
     .addOption(yesOption({ asks: true }))
     .action(remove);

@@ -4,7 +4,7 @@
 
 import type { GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
 import { fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
-import type { Credential, Rule } from "../../v1/access_pb.js";
+import type { Credential, Quota, Rule } from "../../v1/access_pb.js";
 import { file_gantry_v1_access } from "../../v1/access_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/principals.proto.
  */
 export const file_gantry_store_v1_principals: GenFile = /*@__PURE__*/
-  fileDesc("CiBnYW50cnkvc3RvcmUvdjEvcHJpbmNpcGFscy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIncKD1ByaW5jaXBhbFJlY29yZBIMCgRuYW1lGAEgASgJEh4KBXJ1bGVzGAIgAygLMg8uZ2FudHJ5LnYxLlJ1bGUSNgoLY3JlZGVudGlhbHMYAyADKAsyIS5nYW50cnkuc3RvcmUudjEuQ3JlZGVudGlhbFJlY29yZCJhChBDcmVkZW50aWFsUmVjb3JkEikKCmNyZWRlbnRpYWwYASABKAsyFS5nYW50cnkudjEuQ3JlZGVudGlhbBISCgp0b2tlbl9oYXNoGAIgASgMEg4KBnNlY3JldBgDIAEoCWIGcHJvdG8z", [file_gantry_v1_access]);
+  fileDesc("CiBnYW50cnkvc3RvcmUvdjEvcHJpbmNpcGFscy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIpgBCg9QcmluY2lwYWxSZWNvcmQSDAoEbmFtZRgBIAEoCRIeCgVydWxlcxgCIAMoCzIPLmdhbnRyeS52MS5SdWxlEjYKC2NyZWRlbnRpYWxzGAMgAygLMiEuZ2FudHJ5LnN0b3JlLnYxLkNyZWRlbnRpYWxSZWNvcmQSHwoFcXVvdGEYBCABKAsyEC5nYW50cnkudjEuUXVvdGEiYQoQQ3JlZGVudGlhbFJlY29yZBIpCgpjcmVkZW50aWFsGAEgASgLMhUuZ2FudHJ5LnYxLkNyZWRlbnRpYWwSEgoKdG9rZW5faGFzaBgCIAEoDBIOCgZzZWNyZXQYAyABKAliBnByb3RvMw", [file_gantry_v1_access]);
 
 /**
  * Under "principals/<name>". Only holders of the cluster key ever get one.
@@ -34,6 +34,11 @@ export type PrincipalRecord = Message<"gantry.store.v1.PrincipalRecord"> & {
    * @generated from field: repeated gantry.store.v1.CredentialRecord credentials = 3;
    */
   credentials: CredentialRecord[];
+
+  /**
+   * @generated from field: gantry.v1.Quota quota = 4;
+   */
+  quota?: Quota | undefined;
 };
 
 /**
