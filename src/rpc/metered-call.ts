@@ -71,6 +71,8 @@ export class MeteredCall implements Holder {
     this.meterRequests();
     this.meterExpansion();
     this.meterResponses();
+    // What came in one piece with the start of the connection is there already.
+    if (call.stream.readableLength > 0) this.receive(call.stream.readableLength);
   }
 
   get evictable(): boolean {
