@@ -1,3 +1,5 @@
+import { setTimeout } from "node:timers/promises";
+import { summarizeLatency } from "../../src/cli/bench/latency.js";
 import { measureSend } from "../../src/cli/bench/measure.js";
 import { Payloads } from "../../src/cli/bench/payloads.js";
 import { type Broker, GANTRY_COMMAND } from "../broker.js";
@@ -11,16 +13,32 @@ const FAILING_KEY = "failing";
 /** One message in this many belongs to a healthy key. */
 const HEALTHY_EVERY = 11;
 const HEALTHY_KEYS = 1000;
+const GREEDY_CONNECTIONS = 100;
+const POLITE_PAUSE_MS = 10;
+const SDK_URL = new URL("../../src/client/index.js", import.meta.url).href;
+/** A process of its own, so that the polite client's latency is the broker's doing. It ends by itself. */
+const GREEDY_PROGRAM = `
+  const [url, address, connections, lifeMs] = process.argv.slice(1);
+  setTimeout(() => process.exit(), Number(lifeMs));
+  const { connect } = await import(url);
+  const body = Buffer.alloc(64 * 1024, 1);
+  const flood = async (producer) => { for (;;) await producer.send("flood", { body }); };
+  const producers = Array.from({ length: Number(connections) }, () => connect(address).producer());
+  await Promise.all(producers.map((producer) => producer.send("flood", { body })));
+  for (const producer of producers) for (let count = 0; count < 64; count++) flood(producer);
+  console.log("flooding");`;
 
 export const memory: Scenario = {
   method:
     "First, 1 KiB messages are sent while a group's member and a reader are frozen with SIGSTOP, beside the same with " +
     "no consumer. Then one queue holds 100 B messages of a key whose handler fails, mixed ten to one with 1,000 " +
-    "healthy keys; once those are done, the key recovers and must arrive in order.",
+    "healthy keys; once those are done, the key recovers and must arrive in order. Last, 100 connections each " +
+    "keep 4 MiB of sends unanswered, while a polite one sends one small message at a time.",
   run: (context: Context): Promise<void> =>
     context.eachRound(async () => {
       for (const frozen of [false, true]) await context.withBroker((broker) => sendPast(context, broker, frozen));
       await context.withBroker((broker) => failOneKey(context, broker));
+      await context.withBroker((broker) => overload(context, broker));
     }),
 };
 
@@ -50,6 +68,43 @@ async function sendPast(context: Context, broker: Broker, frozen: boolean): Prom
     context.record(`${label}: broker RSS, peak`, broker.process.peakResidentMiB(), "MiB");
   } finally {
     for (const consumer of consumers) await consumer.end("SIGKILL");
+  }
+}
+
+async function overload(context: Context, broker: Broker): Promise<void> {
+  const [connections, stageMs] = context.quick ? [4, 100] : [GREEDY_CONNECTIONS, 5000];
+  const { admin } = broker.client;
+  const producer = broker.client.producer();
+  const sendPolitely = async (label: string, forMs: number): Promise<void> => {
+    const samplesMs: number[] = [];
+    for (const endMs = performance.now() + forMs; performance.now() < endMs; await setTimeout(POLITE_PAUSE_MS)) {
+      const startedMs = performance.now();
+      await producer.send(TOPIC, { body: "polite" });
+      samplesMs.push(performance.now() - startedMs);
+    }
+    const { p50Ms, p99Ms } = summarizeLatency(samplesMs);
+    context.record(`${label}: polite send, p50`, p50Ms, "ms");
+    context.record(`${label}: polite send, p99`, p99Ms, "ms");
+  };
+  await admin.createTopic({ name: TOPIC });
+  await admin.createTopic({ name: "flood", retentionMs: 1000 });
+  await sendPolitely("no overload", stageMs);
+
+  const label = `${connections} greedy connections`;
+  const settings = [SDK_URL, broker.address, String(connections), String(STAGES * stageMs + 120_000)];
+  const greedy = new Child(["--input-type=module", "--eval", GREEDY_PROGRAM, ...settings]);
+  try {
+    await greedy.printed(/flooding/);
+    const sampleMemory = async (): Promise<void> => {
+      for (let stage = 1; stage <= STAGES; stage++) {
+        await setTimeout(stageMs);
+        context.record(`${label}: broker RSS after ${(stage * stageMs) / 1000} s`, broker.process.residentMiB(), "MiB");
+      }
+    };
+    await Promise.all([sendPolitely(label, STAGES * stageMs), sampleMemory()]);
+    context.record(`${label}: broker RSS, peak`, broker.process.peakResidentMiB(), "MiB");
+  } finally {
+    await greedy.end("SIGKILL");
   }
 }
 
