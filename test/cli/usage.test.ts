@@ -1,16 +1,11 @@
-import { readFile } from "node:fs/promises";
-import { join } from "node:path";
 import type { Command } from "commander";
 import { expect, it } from "vitest";
 import { createProgram } from "../../src/cli/program.js";
-import { PROJECT_ROOT, freePort, runGantry } from "../support/gantry-process.js";
+import { gantryLines, leaves, parseLine } from "../support/command-lines.js";
+import { freePort, runGantry } from "../support/gantry-process.js";
 
 const nowhere = `127.0.0.1:${await freePort()}`;
 const run = (command: string) => runGantry(command.split(" "), { env: { GANTRY_SERVER: nowhere } });
-
-function leaves(command: Command): Command[] {
-  return command.commands.length > 0 ? command.commands.flatMap(leaves) : [command];
-}
 
 function examplesOf(command: Command) {
   let help = "";
@@ -18,18 +13,13 @@ function examplesOf(command: Command) {
   return help.split("Examples:")[1] ?? "";
 }
 
-it("gives every command examples, and parses each example in the help and the manual", async () => {
+it("gives every command examples, and parses each example in the help", async () => {
   const examples = leaves(createProgram()).map(examplesOf);
   expect(examples).not.toContain("");
-  const manual = await readFile(join(PROJECT_ROOT, "docs/cli.md"), "utf8");
-  const text = [...examples, ...(manual.match(/```sh.*?```/gs) ?? [])].join("\n");
-  for (const [, example] of text.matchAll(/gantry ([^|#\n]+)/g)) {
-    const program = createProgram();
-    let ran = false;
-    for (const leaf of leaves(program)) leaf.action(() => void (ran = true));
-    const args = example!.match(/"[^"]*"|\S+/g)!.map((word) => word.replace(/^"|"$/g, ""));
-    await program.parseAsync(args, { from: "user" });
-    expect(ran, example).toBe(true);
+  for (const example of examples) {
+    const lines = gantryLines(example);
+    expect(lines, example).not.toEqual([]);
+    for (const line of lines) await expect(parseLine(line), line).resolves.toBeUndefined();
   }
 });
 
