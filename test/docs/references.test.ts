@@ -10,7 +10,10 @@ import { PAGES, readPage } from "./pages.js";
 function anchorsOf(page) {
   const counts = new Map();
   return [...page.prose.matchAll(/^#+ (.*)/gm)].map(([, heading]) => {
-    const anchor = heading.toLowerCase().replace(/[^\w -]/g, "").replaceAll(" ", "-");
+    const anchor = heading
+      .toLowerCase()
+      .replace(/[^\w -]/g, "")
+      .replaceAll(" ", "-");
     const earlier = counts.get(anchor) ?? 0;
     counts.set(anchor, earlier + 1);
     return earlier ? `${anchor}-${earlier}` : anchor;
@@ -57,7 +60,11 @@ it("names only real commands and flags in its sentences", () => {
 
 it("lists every page in the README", () => {
   const { text } = readPage("README.md");
-  expect(PAGES.slice(1).filter(({ name }) => !text.includes(`](${name})`)).map(({ name }) => name)).toEqual([]);
+  expect(
+    PAGES.slice(1)
+      .filter(({ name }) => !text.includes(`](${name})`))
+      .map(({ name }) => name),
+  ).toEqual([]);
 });
 
 it("lists every command in the command line's page", () => {

@@ -18,6 +18,7 @@ export function gantryLines(script) {
 /** Rejects if the command would refuse the line's usage, or a server its settings. */
 export async function parseLine(line) {
   const program = createProgram();
+  program.configureOutput({ writeErr: () => undefined });
   let reached;
   for (const leaf of leaves(program)) leaf.action(() => void (reached = leaf));
   const words = line.match(/(?:"[^"]*"|'[^']*'|\S)+/g).map((word) => word.replace(/"([^"]*)"|'([^']*)'/g, "$1$2"));
