@@ -1,6 +1,6 @@
 // A cluster under load through the SDK, and the judgement on it afterwards.
-import { setTimeout as sleep } from "node:timers/promises";
 import { expect, onTestFinished } from "vitest";
+import { Load } from "../crash/load.js";
 import { Recording } from "../crash/recording.js";
 import { isImpatient, type StartWorkload, type Workload } from "../crash/workloads.js";
 import { check } from "../support/checker.js";
@@ -12,19 +12,15 @@ const LANE_PAUSE_MS = 40;
 const STEPS_MIN = 60;
 
 export class Trial {
-  private stopped = false;
-  private readonly finished: number[];
-  private readonly lanes: Promise<unknown>;
+  private readonly load: Load;
 
   private constructor(
     readonly cluster: ProcessCluster,
     readonly recording: Recording,
     private readonly workloads: Workload[],
-    private readonly pauseMs: number,
+    pauseMs: number,
   ) {
-    this.finished = workloads.map(() => 0);
-    this.lanes = Promise.all(workloads.flatMap((workload, index) => this.run(workload, index)));
-    onTestFinished(() => void (this.stopped = true));
+    this.load = new Load(workloads, pauseMs);
   }
 
   static async start(starters: StartWorkload[], ...brokerFlags: string[]): Promise<Trial> {
@@ -53,18 +49,17 @@ export class Trial {
    * still soon holds up every lane of the keyed workloads, so this does not pass by the other shards alone.
    */
   async progress(steps = 4): Promise<void> {
-    const before = [...this.finished];
+    const before = [...this.load.finished];
     const slowest = () =>
-      Math.min(...this.workloads.map(({ lanes }, index) => (this.finished[index]! - before[index]!) / lanes));
-    await Promise.race([this.lanes, expect.poll(slowest, PATIENT).toBeGreaterThanOrEqual(steps)]);
+      Math.min(...this.workloads.map(({ lanes }, index) => (this.load.finished[index]! - before[index]!) / lanes));
+    await Promise.race([this.load.lanes, expect.poll(slowest, PATIENT).toBeGreaterThanOrEqual(steps)]);
   }
 
   /** Drains, compares the copies, asks the checker, and has `gantry verify` look at every directory. */
   async judge(expectedCodes: string[] = []): Promise<void> {
     const { cluster, recording, workloads } = this;
-    await expect.poll(() => Math.min(...this.finished), PATIENT).toBeGreaterThanOrEqual(STEPS_MIN);
-    this.stopped = true;
-    await this.lanes;
+    await expect.poll(() => Math.min(...this.load.finished), PATIENT).toBeGreaterThanOrEqual(STEPS_MIN);
+    await this.load.stop();
     for (const workload of workloads) await workload.finish?.();
     await recording.drain();
     await cluster.recordCopies(recording.history);
@@ -80,16 +75,5 @@ export class Trial {
     expect(unexpected).toEqual([]);
     await recording.client.close();
     await cluster.stopAndVerify();
-  }
-
-  private run(workload: Workload, index: number): Promise<void>[] {
-    let next = 0;
-    return Array.from({ length: workload.lanes }, async () => {
-      while (!this.stopped) {
-        await workload.step(next++);
-        this.finished[index]!++;
-        await sleep(this.pauseMs);
-      }
-    });
   }
 }

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { expect, it, onTestFinished } from "vitest";
 import { check } from "../support/checker.js";
 import { makeTemporaryDirectory, runGantry, ServeProcess } from "../support/gantry-process.js";
+import { Load } from "./load.js";
 import { bodyOf, PATIENCE_MS, Recording, seededRandom } from "./recording.js";
 import { isImpatient, type Workload, WORKLOADS } from "./workloads.js";
 
@@ -22,40 +23,11 @@ async function start() {
   return { server, recording };
 }
 
-/** Keeps every lane of every workload busy until it is stopped. */
-class Load {
-  private stopped = false;
-  private readonly finished: number[];
-  private readonly lanes: Promise<unknown>;
-
-  constructor(workloads: Workload[]) {
-    this.finished = workloads.map(() => 0);
-    this.lanes = Promise.all(
-      workloads.flatMap((workload, index) => {
-        let next = 0;
-        return Array.from({ length: workload.lanes }, async () => {
-          while (!this.stopped) {
-            await workload.step(next++);
-            this.finished[index]!++;
-            await sleep(LANE_PAUSE_MS);
-          }
-        });
-      }),
-    );
-    onTestFinished(() => void (this.stopped = true));
-  }
-
-  /** Resolves once every workload has finished this many more steps. */
-  async progress(steps: number): Promise<void> {
-    const before = [...this.finished];
-    const slowest = () => Math.min(...this.finished.map((count, index) => count - before[index]!));
-    await Promise.race([this.lanes, expect.poll(slowest, { timeout: PATIENCE_MS }).toBeGreaterThanOrEqual(steps)]);
-  }
-
-  async stop(): Promise<void> {
-    this.stopped = true;
-    await this.lanes;
-  }
+/** Resolves once every workload has finished this many more steps. */
+async function progress({ finished, lanes }: Load, steps: number): Promise<void> {
+  const before = [...finished];
+  const slowest = () => Math.min(...finished.map((count, index) => count - before[index]!));
+  await Promise.race([lanes, expect.poll(slowest, { timeout: PATIENCE_MS }).toBeGreaterThanOrEqual(steps)]);
 }
 
 it.each([
@@ -67,16 +39,16 @@ it.each([
   const workloads: Workload[] = [];
   for (const startWorkload of WORKLOADS) workloads.push(await startWorkload(recording));
 
-  const load = new Load(workloads);
+  const load = new Load(workloads, LANE_PAUSE_MS);
   for (let kill = 1; kill <= kills; kill++) {
-    await load.progress(15);
+    await progress(load, 15);
     // Every fifth life is long enough for the broker's background work to be under way.
     await sleep(kill % 5 === 0 ? 2000 + random(1000) : random(600));
     await server.kill();
     if (kill % 4 === 0) await killWhileStarting(server, random);
     await server.restart();
   }
-  await load.progress(STEPS_MIN);
+  await progress(load, STEPS_MIN);
   await load.stop();
   for (const workload of workloads) await workload.finish?.();
   await recording.drain();
