@@ -1,6 +1,5 @@
 import type { Api } from "../api/api.js";
 import type { Clock } from "../model/clock.js";
-import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { Listener } from "../rpc/listener.js";
 import type { Security } from "./security.js";
@@ -14,9 +13,7 @@ export interface GatewayPort extends Pick<Listener, "address" | "close"> {
 export async function bindGateway(address: string, security: Security, logger: Logger): Promise<GatewayPort> {
   security.checkListener("--rocketmq", address);
   const { serveGateway } = await import("../rocketmq/gateway.js");
-  const listener = await Listener.bind(address).catch((error: GantryError): never => {
-    throw new GantryError(error.code, error.reason, { hint: error.hint.replace("--listen", "--rocketmq") });
-  });
+  const listener = await Listener.bind(address, "--rocketmq");
   return {
     address: listener.address,
     close: (): void => listener.close(),

@@ -8,10 +8,11 @@ import { listUnlessDamaged, type Store, type StoreEntry } from "../nameserver/st
 import { linkService } from "../peers/grpc-network.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import { metadataPath, readIdentity, writeIdentity } from "./data-directory.js";
+import { refuseAllButNameServer } from "./directory-owner.js";
 import { seizeEtcdStore } from "./etcd-access.js";
 import type { EtcdSettings } from "./etcd-settings.js";
 import { type CommonOptions, runNode, type Site } from "./node.js";
-import { refuseAllButNameServer, whenAborted } from "./roles.js";
+import { whenAborted } from "./roles.js";
 
 export interface RebuildOptions extends CommonOptions {
   /** In place of `data`. */

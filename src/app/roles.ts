@@ -13,6 +13,7 @@ import { DEFAULTS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import type { Acceptor, Network } from "../model/network.js";
 import { PROTOCOL } from "../model/protocol.js";
+import { Semaphore } from "../model/semaphore.js";
 import { ElectedMetadata } from "../nameserver/elected-metadata.js";
 import type { Election } from "../nameserver/election.js";
 import { openFileStore } from "../nameserver/file-store.js";
@@ -21,7 +22,6 @@ import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
 import { NameServer } from "../nameserver/name-server.js";
 import { refer } from "../nameserver/referral.js";
 import { Registry } from "../nameserver/registry.js";
-import { Serial } from "../nameserver/serial.js";
 import { StoredMetadata } from "../nameserver/stored-metadata.js";
 import type { Disk } from "../storage/disk.js";
 import { quotePath } from "../storage/storage-errors.js";
@@ -33,6 +33,7 @@ import {
   shardDirectory,
   writeIdentity,
 } from "./data-directory.js";
+import { refuseMoved, wrongDirectory } from "./directory-owner.js";
 import type { Cleanup } from "./node.js";
 import { surveyShards } from "./survey-shards.js";
 
@@ -66,32 +67,12 @@ export interface Roles {
   readonly brokerName?: string;
 }
 
-function wrongDirectory(data: string, belongsTo: string, hint: string): GantryError {
-  return new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is the data directory of ${belongsTo}.`, { hint });
-}
-
-function refuseMoved(data: string, identity: Identity | undefined): void {
-  if (!identity?.movedTo) return;
-  const asBroker = identity.joined ? `, and this directory with gantry broker --name ${identity.broker}` : "";
-  throw new GantryError(
-    "DIRECTORY_UNUSABLE",
-    `The metadata of ${quotePath(data)} has been moved to ${identity.movedTo}.`,
-    { hint: `Start name servers with gantry nameserver --etcd${asBroker}.` },
-  );
-}
-
 export function whenAborted(signal: AbortSignal | undefined, reason: string): Promise<never> {
   return new Promise((_, reject: (error: GantryError) => void): void => {
     const cancel = (): void => reject(new GantryError("CANCELLED", reason));
     if (signal?.aborted) cancel();
     signal?.addEventListener("abort", cancel, { once: true });
   });
-}
-
-export function refuseAllButNameServer(data: string, identity: Identity | undefined): void {
-  refuseMoved(data, identity);
-  if (!identity?.broker) return;
-  throw wrongDirectory(data, `broker ${quote(identity.broker)}`, "Choose a name server's with --data, or a new one.");
 }
 
 function newBroker(
@@ -283,7 +264,7 @@ export async function startBrokerRole(
   let broker: Broker | undefined = undefined;
   let giveUp!: (error: GantryError) => void;
   const refusal = new Promise<never>((_, reject) => (giveUp = reject));
-  const surveys = new Serial();
+  const surveys = new Semaphore(1);
   options.onClose((): Promise<void> => surveys.idle());
   const startedMs = clock.monotonicMs();
   const metadata = new MirroredMetadata({

@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { GantryError } from "../model/errors.js";
-import { Serial } from "../nameserver/serial.js";
+import { Semaphore } from "../model/semaphore.js";
 import { type FileFormat, readCheckedFile, writeCheckedFile } from "../storage/checked-file.js";
 import type { Disk } from "../storage/disk.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
@@ -21,7 +21,7 @@ export class CopyMark {
   private readonly directory: string;
   private readonly path: string;
   private readonly clusterId: string;
-  private readonly serial: Serial = new Serial();
+  private readonly turns: Semaphore = new Semaphore(1);
 
   constructor(disk: Disk, directory: string, clusterId: string) {
     this.disk = disk;
@@ -32,7 +32,7 @@ export class CopyMark {
 
   /** A damaged mark counts as none. */
   read(): Promise<void> {
-    return this.serial.run(async (): Promise<void> => {
+    return this.turns.run(async (): Promise<void> => {
       const payload = await readCheckedFile(this.disk, this.path, FORMAT).catch((caught: unknown): undefined => {
         if (caught instanceof GantryError && caught.code === "DATA_DAMAGED") return undefined;
         throw caught;
@@ -52,7 +52,7 @@ export class CopyMark {
   }
 
   write(replicated: boolean): Promise<void> {
-    return this.serial.run(async (): Promise<void> => {
+    return this.turns.run(async (): Promise<void> => {
       if (this.whole && (this.replicated || !replicated)) return;
       await writeCheckedFile(
         this.disk,
@@ -66,7 +66,7 @@ export class CopyMark {
   }
 
   remove(): Promise<void> {
-    return this.serial.run(async (): Promise<void> => {
+    return this.turns.run(async (): Promise<void> => {
       this.whole = false;
       try {
         await this.disk.remove(this.path);

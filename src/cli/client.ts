@@ -47,7 +47,7 @@ export function addClientOptions(command: Command): Command {
 }
 
 /** Loads the SDK only now, so that help and usage errors are quick. */
-export async function openClient(options: ClientOptions, overrides: ConnectOptions = {}): Promise<Client> {
+async function openClient(options: ClientOptions, overrides: ConnectOptions = {}): Promise<Client> {
   const { connect } = await import("../client/index.js");
   return connect((options.server ?? DEFAULTS.address).split(","), {
     token: options.token?.trim() || undefined,

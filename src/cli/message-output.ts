@@ -1,7 +1,8 @@
 // The forms in which messages are printed.
 import { isUtf8 } from "node:buffer";
 import type { Message, PendingMessage } from "../client/index.js";
-import { asBuffer, printable, printableBytes, shorten } from "./text.js";
+import { asBuffer } from "../model/wire.js";
+import { printable, printableBytes, shorten } from "./text.js";
 
 const NEWLINE = Buffer.from("\n");
 

@@ -1,6 +1,7 @@
 // Makes text fit for a terminal.
 import { isUtf8 } from "node:buffer";
 import { formatDuration } from "../app/config-values.js";
+import { asBuffer } from "../model/wire.js";
 
 /** Control characters, line separators, and the marks that reorder text. */
 const UNPRINTABLE = /[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu;
@@ -12,10 +13,6 @@ export function printable(text: string): string {
     UNPRINTABLE,
     (character) => SHORT_ESCAPES[character] ?? `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
-}
-
-export function asBuffer(bytes: Uint8Array): Buffer {
-  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
 }
 
 /** Text as text. In anything else, each byte past ASCII is spelt `\xNN`. */
@@ -41,7 +38,7 @@ export function counted(count: number, noun: string): string {
 }
 
 /** To its two largest units, and no finer than a second. */
-export function formatRoughDuration(durationMs: number): string {
+function formatRoughDuration(durationMs: number): string {
   const exact = formatDuration(Math.max(0, Math.round(durationMs / 1000)) * 1000);
   return /^(\d+[a-z]+){1,2}/.exec(exact)![0];
 }

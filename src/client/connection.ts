@@ -1,14 +1,14 @@
 import { setMaxListeners } from "node:events";
 import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
-import { GantryError, quote } from "../model/errors.js";
+import { GantryError, quote, withOutcome } from "../model/errors.js";
 import { type KnownBroker, RouteCache } from "../routing/route-cache.js";
 import type { Channel } from "../rpc/channel.js";
 import { encode, decode } from "../rpc/codec.js";
 import { isTlsFailure } from "../rpc/status.js";
 import { CALL_RULES, checkFields } from "./check.js";
 import { ClusterWatch } from "./cluster-watch.js";
-import { cancelledError, closedError, isTransient, neverLeft, withOutcome } from "./failures.js";
+import { cancelledError, closedError, isTransient, neverLeft } from "./failures.js";
 import { Servers } from "./servers.js";
 import { clientTls } from "./tls.js";
 import type { CallOptions, ConnectOptions } from "./types.js";

@@ -21,13 +21,6 @@ export function neverLeft(error: GantryError): boolean {
   return error.code === "UNAVAILABLE" && !error.outcomeUnknown && error.reason.startsWith("Cannot reach");
 }
 
-/** The last try's error speaks of that try alone; the caller must hear about all of them. */
-export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
-  if (error.outcomeUnknown === outcomeUnknown) return error;
-  const { code, reason, hint, retryable } = error;
-  return new GantryError(code, reason, { hint, retryable, outcomeUnknown });
-}
-
 export function closedError(what: string): GantryError {
   return new GantryError("CLOSED", `The ${what} has been closed.`, { hint: "Close it last, or make a new one." });
 }

@@ -4,21 +4,12 @@ import { crc32 } from "../model/crc32.js";
 import type { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS, tooLarge } from "../model/message-scan.js";
+import { OUTGOING_FIELDS } from "../model/outgoing-fields.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../model/wire.js";
 import { checkWellFormed, date, invalid, isRecord, uint32, unknownField, waitMs, wrongType } from "./check.js";
 import type { OutgoingMessage } from "./types.js";
 
-const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>([
-  "body",
-  "tag",
-  "orderKey",
-  "lookupKeys",
-  "properties",
-  "delayMs",
-  "deliverAt",
-  "idempotencyKey",
-  "queue",
-]);
+const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
 
 /** SendStreamRequest.messages. */
 const ENTRY_TAG = fieldTag(2, DELIMITED);

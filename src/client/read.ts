@@ -1,9 +1,9 @@
 import { setMaxListeners } from "node:events";
-import { GantryError, quote } from "../model/errors.js";
+import { GantryError, quote, withOutcome } from "../model/errors.js";
 import type { TopicRoute } from "../routing/route-cache.js";
 import { callback, checkFields, FILTER_RULES, flag, named, oneOrMore, type Rules, signal, uint32 } from "./check.js";
 import type { Connection } from "./connection.js";
-import { closedError, isTransient, reporter, withOutcome } from "./failures.js";
+import { closedError, isTransient, reporter } from "./failures.js";
 import { Fifo } from "../model/fifo.js";
 import { isOffsets, noSuchQueue, positionOrOffset, queueList, withQueue } from "./positions.js";
 import { type Chunk, type ReadPlan, ShardRead } from "./shard-read.js";

@@ -1,10 +1,10 @@
 import { randomBytes } from "node:crypto";
 import { Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { Health } from "../../gen/grpc/health/v1/health_pb.js";
-import { GantryError, invariant } from "../model/errors.js";
+import { GantryError, invariant, withOutcome } from "../model/errors.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import type { Connection } from "./connection.js";
-import { isTransient, neverLeft, withOutcome } from "./failures.js";
+import { isTransient, neverLeft } from "./failures.js";
 import { Fifo } from "../model/fifo.js";
 import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { decodeResults, encodeFrame } from "./send-frames.js";

@@ -1,9 +1,9 @@
 import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { Health } from "../../gen/grpc/health/v1/health_pb.js";
-import { GantryError } from "../model/errors.js";
+import { GantryError, withOutcome } from "../model/errors.js";
 import type { Answer } from "../routing/route-cache.js";
 import { type Channel, type ChannelOptions, openChannel } from "../rpc/channel.js";
-import { closedError, isTransient, withOutcome } from "./failures.js";
+import { closedError, isTransient } from "./failures.js";
 import { deferred, within } from "./waiting.js";
 
 /** For one server's answer about routes: short where another could be asked instead. */

@@ -1,8 +1,8 @@
 import type { DescMethod } from "@bufbuild/protobuf";
-import { GantryError } from "../model/errors.js";
+import { GantryError, withOutcome } from "../model/errors.js";
 import type { Channel } from "../rpc/channel.js";
 import type { Connection } from "./connection.js";
-import { isTransient, withOutcome } from "./failures.js";
+import { isTransient } from "./failures.js";
 import { backOff, type Deferred, deferred, within } from "./waiting.js";
 import { streamEnded, WatchedStream } from "./watched-stream.js";
 

@@ -1,8 +1,8 @@
 import { systemClock, type Timer } from "../model/clock.js";
-import { GantryError, quote } from "../model/errors.js";
+import { GantryError, quote, withOutcome } from "../model/errors.js";
 import type { TopicRoute } from "../routing/route-cache.js";
 import type { Connection } from "./connection.js";
-import { cancelledError, isTransient, withOutcome } from "./failures.js";
+import { cancelledError, isTransient } from "./failures.js";
 import type { MessageEncoder } from "./message-encoder.js";
 import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { noSuchQueue } from "./positions.js";

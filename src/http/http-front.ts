@@ -1,6 +1,5 @@
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
 import type { Socket } from "node:net";
-import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { formatAddress, parseAddress } from "../rpc/address.js";
 import { Connections } from "../rpc/connections.js";
@@ -38,10 +37,8 @@ const REQUEST_MS_MAX = 60_000;
 /** With no byte read or written. Streams have heartbeats. */
 const IDLE_MS_MAX = 60_000;
 
-async function bindAsked(address: string): Promise<Listener> {
-  return Listener.bind(address).catch(({ code, reason, hint, cause }: GantryError): never => {
-    throw new GantryError(code, reason, { hint: hint.replace("--listen", "--http"), cause });
-  });
+function bindAsked(address: string): Promise<Listener> {
+  return Listener.bind(address, "--http");
 }
 
 /** A port that nobody asked for is no reason to keep a broker down. */

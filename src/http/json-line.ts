@@ -1,4 +1,5 @@
 import { type DescMessage, fromBinary, isMessage, type JsonObject, toJson } from "@bufbuild/protobuf";
+import { asBuffer } from "../model/wire.js";
 
 const NO_BYTES = new Uint8Array();
 
@@ -11,7 +12,7 @@ function setBodiesAside(holder: object): (json: JsonObject) => void {
   const steps = Object.entries(fields).flatMap(([name, value]): ((json: JsonObject) => void)[] => {
     if (name === "body" && value instanceof Uint8Array && value.length > 0) {
       fields[name] = NO_BYTES;
-      return [(json) => (json[name] = Buffer.from(value.buffer, value.byteOffset, value.length).toString("base64"))];
+      return [(json) => (json[name] = asBuffer(value).toString("base64"))];
     }
     if (!isMessage(value) && !(Array.isArray(value) && isMessage(value[0]))) return [];
     const restore = setBodiesAside(value);

@@ -1,5 +1,4 @@
-import { WireReader, writeVarint } from "../model/wire.js";
-import { asBuffer } from "./records.js";
+import { asBuffer, WireReader, writeVarint } from "../model/wire.js";
 
 const VARINT_BYTES_MAX = 8;
 

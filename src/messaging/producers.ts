@@ -3,7 +3,7 @@ import type { BatchStored } from "../../gen/gantry/store/v1/records_pb.js";
 import { ProducersSectionSchema } from "../../gen/gantry/store/v1/snapshot_pb.js";
 import type { BatchSequence } from "../../gen/gantry/v1/producer_pb.js";
 import { LIMITS } from "../model/limits.js";
-import { asBuffer } from "./records.js";
+import { asBuffer } from "../model/wire.js";
 
 /** A producer that is quiet for this long is forgotten. */
 const MEMORY_MS = 60 * 60 * 1000;

@@ -6,8 +6,7 @@
  */
 import { GantryError } from "../model/errors.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
-import { WireReader, writeVarint } from "../model/wire.js";
-import { asBuffer } from "./records.js";
+import { asBuffer, WireReader, writeVarint } from "../model/wire.js";
 
 const FOLLOWS = 0;
 const EXPLICIT = 1;

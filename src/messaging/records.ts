@@ -8,7 +8,7 @@ import {
   RecordSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
 import { GantryError } from "../model/errors.js";
-import { DELIMITED, delimitedBytes, fieldTag, FIXED64, writeDelimited, writeVarint } from "../model/wire.js";
+import { asBuffer, DELIMITED, delimitedBytes, fieldTag, FIXED64, writeDelimited, writeVarint } from "../model/wire.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** Of the records and the snapshot's sections. */
@@ -96,10 +96,6 @@ export function decodeEvent(record: Buffer): Event {
   const { event } = fromBinary(RecordSchema, record.subarray(1));
   if (event.case === undefined) throw newerFormat("an event");
   return event;
-}
-
-export function asBuffer(bytes: Uint8Array): Buffer {
-  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
 }
 
 export function viewOf({ bytes, start, end }: MessageBytes): Buffer {

@@ -87,6 +87,13 @@ export class GantryError extends Error {
   }
 }
 
+/** The last try's error speaks of that try alone; the caller must hear about all of them. */
+export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
+  if (error.outcomeUnknown === outcomeUnknown) return error;
+  const { code, reason, hint, retryable } = error;
+  return new GantryError(code, reason, { hint, retryable, outcomeUnknown });
+}
+
 /** Checks our own logic. Bad input is a GantryError instead. */
 export function invariant(holds: unknown, text: string, values?: Record<string, unknown>): asserts holds {
   if (!holds) throw new Error(`Broken invariant: ${text}${values ? ` ${JSON.stringify(values)}` : ""}`);

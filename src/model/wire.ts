@@ -138,3 +138,8 @@ export class WireReader {
     return this.at - length;
   }
 }
+
+/** The same memory, not a copy. */
+export function asBuffer(bytes: Uint8Array): Buffer {
+  return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+}

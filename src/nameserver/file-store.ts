@@ -7,18 +7,18 @@ import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { StoreChangeSchema } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import { Semaphore } from "../model/semaphore.js";
 import { decodeChecked, encodeChecked, type FileFormat, writeCheckedFile } from "../storage/checked-file.js";
 import { type Disk, type DiskFile, isDiskFull, readWholeFile, withFile } from "../storage/disk.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { isPrincipalKey } from "./principals.js";
-import { Serial } from "./serial.js";
 import { toWireWrites } from "./store-change.js";
 import type { Store, StoreChange, StoreEntry } from "./store.js";
 
 const FORMAT: FileFormat = { kind: "metadata", version: 1 };
 const APPENDED_BYTES_MIN = 64 * 1024;
 
-export const DAMAGED_SUFFIX = ".damaged";
+const DAMAGED_SUFFIX = ".damaged";
 
 export interface MetadataFile {
   readonly entries: Map<string, StoreEntry>;
@@ -63,7 +63,7 @@ class FileStore implements Store {
   private readonly disk: Disk;
   private readonly path: string;
   private readonly entries: Map<string, StoreEntry>;
-  private readonly serial: Serial = new Serial();
+  private readonly turns: Semaphore = new Semaphore(1);
   /** 0 while its end cannot be trusted. */
   private sizeBytes: number;
   /** The size at which the file is written anew. The first change after a start does that too. */
@@ -83,7 +83,7 @@ class FileStore implements Store {
   }
 
   commit({ expected, writes }: StoreChange): Promise<number | undefined> {
-    return this.serial.run(async (): Promise<number | undefined> => {
+    return this.turns.run(async (): Promise<number | undefined> => {
       if (this.closed) throw new GantryError("UNAVAILABLE", "The name server has stopped.", { retryable: true });
       for (const [key, revision] of expected) if ((this.entries.get(key)?.revision ?? 0) !== revision) return undefined;
       if (this.sizeBytes >= this.rewriteAtBytes) await this.compact();
@@ -100,7 +100,7 @@ class FileStore implements Store {
   }
 
   replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void> {
-    return this.serial.run(async (): Promise<void> => {
+    return this.turns.run(async (): Promise<void> => {
       this.rewriteAtBytes = 0;
       await writeCheckedFile(this.disk, this.path, FORMAT, encodeChange(revision, values));
       this.revision = revision;
@@ -115,7 +115,7 @@ class FileStore implements Store {
   }
 
   close(): Promise<void> {
-    return this.serial.run((): Promise<void> => Promise.resolve(void (this.closed = true)));
+    return this.turns.run((): Promise<void> => Promise.resolve(void (this.closed = true)));
   }
 
   private async append(frame: Buffer): Promise<void> {

@@ -1,7 +1,7 @@
 import { GantryError } from "../model/errors.js";
+import { Semaphore } from "../model/semaphore.js";
 import { Catalog, isClusterKey, keyOf } from "./catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
-import { Serial } from "./serial.js";
 import { type Store, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** Those who keep a copy of the metadata. */
@@ -29,7 +29,7 @@ export class StoredMetadata extends Metadata {
   readonly unchecked: Set<number> = new Set();
   private readonly store: Store;
   private readonly waiting: Set<WaitingSwap> = new Set();
-  private readonly serial: Serial = new Serial();
+  private readonly turns: Semaphore = new Semaphore(1);
 
   private constructor(store: Store) {
     super();
@@ -47,7 +47,7 @@ export class StoredMetadata extends Metadata {
   async change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
     let written: StoreChange | undefined;
     const swap = (change: StoreChange): Promise<boolean> => this.commit((written = change));
-    const result = await this.serial.run(() => this.decideUntilSwapped(decide, swap));
+    const result = await this.inTurn(() => this.decideUntilSwapped(decide, swap));
     if (written) await this.spread(written);
     return result;
   }
@@ -56,7 +56,7 @@ export class StoredMetadata extends Metadata {
   async swap(change: StoreChange): Promise<boolean> {
     const waiting: WaitingSwap = { change };
     this.waiting.add(waiting);
-    const swapped = await this.serial.run((): Promise<boolean> => waiting.swapped ?? this.commitWaiting(waiting));
+    const swapped = await this.inTurn((): Promise<boolean> => waiting.swapped ?? this.commitWaiting(waiting));
     if (swapped) await this.spread(change);
     return swapped;
   }
@@ -67,7 +67,12 @@ export class StoredMetadata extends Metadata {
   }
 
   close(): Promise<void> {
-    return this.serial.run((): Promise<void> => this.store.close());
+    return this.inTurn((): Promise<void> => this.store.close());
+  }
+
+  /** Never starts within the call, so that swaps which arrive together are stored together. */
+  private inTurn<Result>(task: () => Promise<Result>): Promise<Result> {
+    return this.turns.run((): Promise<Result> => Promise.resolve().then(task));
   }
 
   /** Takes `first`, and the later ones that neither depend on it nor would make it fail. */

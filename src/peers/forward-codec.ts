@@ -15,8 +15,7 @@ import { GantryError } from "../model/errors.js";
 import { type IncomingMessage, scanMessage } from "../model/message-scan.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { SendBatch, Settlement } from "../model/shard-api.js";
-import { copyBytes, malformed } from "../model/wire.js";
-import { viewOf } from "./forward-protocol.js";
+import { asBuffer, copyBytes, malformed } from "../model/wire.js";
 
 const RECEIPT_BYTES = 25;
 
@@ -63,7 +62,7 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
 
 /** The messages are scanned again: whatever passes is stored as it is. */
 export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shard: number): SendBatch {
-  const bytes = viewOf(packed.messages);
+  const bytes = asBuffer(packed.messages);
   let at = 0;
   const items = packed.lengths.map((length: number, index: number): IncomingMessage => {
     const queue = packed.queues[index] ?? -1;

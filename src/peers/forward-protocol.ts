@@ -28,10 +28,6 @@ export function itemCost(item: Uint8Array): number {
   return item.length + ITEM_OVERHEAD_BYTES;
 }
 
-export function viewOf(bytes: Uint8Array): Buffer {
-  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
-}
-
 /** Counts the ticks since one end of a stream last spoke, and last heard the other. */
 export class Pulse {
   silentTicks: number = 0;

@@ -8,7 +8,7 @@ import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1
 import type { Clock, Timer } from "../model/clock.js";
 import { SILENCE_TICKS, startTicking, TICK_MS } from "../model/cluster-timing.js";
 import { errorFromProto } from "../model/error-proto.js";
-import { GantryError, quote } from "../model/errors.js";
+import { GantryError, quote, withOutcome } from "../model/errors.js";
 import { PROTOCOL } from "../model/protocol.js";
 import type { Page } from "../model/shard-api.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
@@ -62,10 +62,6 @@ interface Pending {
   readonly listener: CallListener;
   readonly writes: boolean;
   ticksLeft: number;
-}
-
-export function withOutcome({ code, reason, hint, retryable }: GantryError, outcomeUnknown: boolean): GantryError {
-  return new GantryError(code, reason, { hint, retryable, outcomeUnknown });
 }
 
 /** One stream, on a connection of its own, that carries all of this node's calls to one shard's leader. */

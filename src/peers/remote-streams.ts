@@ -3,8 +3,9 @@ import type { ForwardResponse, PullReport } from "../../gen/gantry/peer/v1/forwa
 import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import type { GantryError } from "../model/errors.js";
 import type { Amount, CheckSink, CreditAccount, CreditReport, Membership } from "../model/shard-api.js";
+import { asBuffer } from "../model/wire.js";
 import { decode } from "../rpc/codec.js";
-import { itemCost, READ_WINDOW_BYTES, viewOf } from "./forward-protocol.js";
+import { itemCost, READ_WINDOW_BYTES } from "./forward-protocol.js";
 import type { CallPlan, LeaderLine, OpenCall } from "./leader-line.js";
 
 type Step = ForwardResponse["step"];
@@ -13,7 +14,7 @@ const NOTHING: Amount = { messages: 0, bytes: 0 };
 
 function toReport(report: PullReport): CreditReport {
   const { response, leased = NOTHING, surrendered = NOTHING, refunded = NOTHING, lastBytes, starved } = report;
-  return { response: viewOf(response), leased, surrendered, refunded, lastBytes, starved };
+  return { response: asBuffer(response), leased, surrendered, refunded, lastBytes, starved };
 }
 
 function membershipOf(handle: string, call: OpenCall): Membership {
@@ -50,7 +51,7 @@ export async function* readRemote(line: () => LeaderLine, plan: CallPlan, signal
   const nudge = (): void => wake?.();
   const call = line().begin(plan, {
     step: (step: Step): void => {
-      if (step.case === "item") items.push(viewOf(step.value));
+      if (step.case === "item") items.push(asBuffer(step.value));
       else if (step.case === "answer") end = "complete";
       nudge();
     },

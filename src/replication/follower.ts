@@ -10,6 +10,7 @@ import type { Clock, Timer } from "../model/clock.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { Link, Network } from "../model/network.js";
+import { asBuffer } from "../model/wire.js";
 import type { LogCopy, SeedTarget } from "../storage/log-copy.js";
 import { breach, type CopyName, describeCopy } from "./copy-state.js";
 
@@ -120,7 +121,7 @@ export class Follower {
     if (this.expectsSeed) return;
     if (position !== log.endPosition)
       throw breach(`it sent position ${position} to a log that ends at ${log.endPosition}`);
-    if (bytes.length > 0) this.options.ingest(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length));
+    if (bytes.length > 0) this.options.ingest(asBuffer(bytes));
     this.leaderCommitted = committed;
     this.options.commit(Math.min(committed, log.syncedPosition));
   }
@@ -129,7 +130,7 @@ export class Follower {
     this.expectsSeed = true;
     const written = (this.seed ?? this.options.openSeed()).then(async (seed: SeedTarget): Promise<SeedTarget> => {
       try {
-        if (bytes.length > 0 && !this.over) await seed.write(Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length));
+        if (bytes.length > 0 && !this.over) await seed.write(asBuffer(bytes));
       } catch (caught) {
         this.stop(GantryError.from(caught));
       }

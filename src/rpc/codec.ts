@@ -7,11 +7,11 @@ import {
   type MessageShape,
   toBinary,
 } from "@bufbuild/protobuf";
-import { malformed } from "../model/wire.js";
+import { asBuffer, malformed } from "../model/wire.js";
 
 export function encode<Schema extends DescMessage>(schema: Schema, message: MessageInitShape<Schema>): Buffer {
   const bytes = toBinary(schema, create(schema, message));
-  return Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
+  return asBuffer(bytes);
 }
 
 /** Unknown fields are dropped, so that none is ever stored. `bytes` fields of the result are views of the input. */

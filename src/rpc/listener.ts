@@ -3,18 +3,18 @@ import net from "node:net";
 import { GantryError } from "../model/errors.js";
 import { formatAddress, parseAddress } from "./address.js";
 
-function cannotListen(address: string, caught: NodeJS.ErrnoException): GantryError {
+function cannotListen(address: string, flag: string, caught: NodeJS.ErrnoException): GantryError {
   const refuse = (why: string, hint: string): GantryError =>
     new GantryError("ADDRESS_UNUSABLE", `Cannot listen on ${address}: ${why}.`, { hint, cause: caught });
   switch (caught.code) {
     case "EADDRINUSE":
-      return refuse("the port is in use", "Stop the program that has it, or choose another port with --listen.");
+      return refuse("the port is in use", `Stop the program that has it, or choose another port with ${flag}.`);
     case "EACCES":
-      return refuse("this user may not use that port", "Choose a port above 1023 with --listen.");
+      return refuse("this user may not use that port", `Choose a port above 1023 with ${flag}.`);
     default:
       return refuse(
         `this machine has no such address (${caught.code ?? caught.message})`,
-        "Give --listen one of its own addresses, such as 127.0.0.1.",
+        `Give ${flag} one of its own addresses, such as 127.0.0.1.`,
       );
   }
 }
@@ -43,13 +43,14 @@ export class Listener {
     });
   }
 
-  static async bind(address: string): Promise<Listener> {
+  /** `flag` is the setting that gave the address. */
+  static async bind(address: string, flag: string = "--listen"): Promise<Listener> {
     const { host, port } = parseAddress(address);
     const server = net.createServer({ noDelay: true, pauseOnConnect: true });
     try {
       await once(server.listen({ host, port }), "listening");
     } catch (caught) {
-      throw cannotListen(address, caught as NodeJS.ErrnoException);
+      throw cannotListen(address, flag, caught as NodeJS.ErrnoException);
     }
     return new Listener(server, host);
   }

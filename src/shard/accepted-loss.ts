@@ -13,8 +13,8 @@ const SPARE_OFFSETS = 1e9;
 /** No log is older. */
 const ORIGIN_MS = Date.UTC(2026, 0, 1);
 
-export const LOSS_FILE = "loss";
-export const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
+const LOSS_FILE = "loss";
+const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
 
 /**
  * How many offsets a queue skips, if it was at `next` at `knownAtMs`. The distance grows with time, so a backup that is

@@ -2,12 +2,13 @@
 import type { BatchSequence } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { decodeReceipts } from "../messaging/receipts.js";
-import { asBuffer, decodeEvent } from "../messaging/records.js";
+import { decodeEvent } from "../messaging/records.js";
 import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { SendBatch } from "../model/shard-api.js";
+import { asBuffer } from "../model/wire.js";
 import type { Rank } from "../storage/log-store.js";
 import { type Hit, rankAfter } from "./log-reader.js";
 import type { Needs } from "./parts.js";

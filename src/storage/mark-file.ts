@@ -1,8 +1,8 @@
 import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
+import { Semaphore } from "../model/semaphore.js";
 import { decodeChecked, encodeChecked, type FileFormat } from "./checked-file.js";
 import { type DiskFile, readWholeFile, withFile } from "./disk.js";
-import { Gate } from "./gate.js";
 import { decodeFields, encodeFields } from "./numbers.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import { wrongShard } from "./storage-errors.js";
@@ -68,7 +68,7 @@ function putSlot(file: DiskFile, mark: StoredMark): Promise<void> {
 
 /** Keeps the mark file close behind the log, off the path of any reply. A failure only leaves it further behind. */
 export class MarkWriter {
-  private readonly turns: Gate = new Gate(1);
+  private readonly turns: Semaphore = new Semaphore(1);
   private file: DiskFile | undefined;
   /** How many of the latest writes set `copying`. */
   private copyingWriteCount: number = 0;

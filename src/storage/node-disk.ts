@@ -1,8 +1,8 @@
 import fs from "node:fs";
 import { dirname, resolve } from "node:path";
 import { promisify } from "node:util";
+import { Semaphore } from "../model/semaphore.js";
 import { type Disk, type DiskFile, isAbsent, type OpenMode } from "./disk.js";
-import { Gate } from "./gate.js";
 
 // Plain descriptors cost less per call than FileHandles.
 const open = promisify(fs.open);
@@ -14,8 +14,8 @@ const ftruncate = promisify(fs.ftruncate);
 const close = promisify(fs.close);
 
 // Node's pool has four threads for the whole process. These leave at least one for the logs' durable writes.
-const reads: Gate = new Gate(2);
-const backgroundWrites: Gate = new Gate(1);
+const reads: Semaphore = new Semaphore(2);
+const backgroundWrites: Semaphore = new Semaphore(1);
 
 /** On Linux, O_DSYNC writes and syncs in one trip to the pool. Elsewhere it may stop at the drive's cache. */
 const WRITES_CAN_SYNC: boolean = process.platform === "linux";

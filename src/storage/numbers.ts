@@ -3,7 +3,7 @@ export const NUMBER_BYTES = 8;
 const NUMBER_MAX = 2 ** 52;
 
 /** Each as a little-endian u64. */
-export function encodeNumbers(numbers: readonly number[]): Buffer {
+function encodeNumbers(numbers: readonly number[]): Buffer {
   const bytes = Buffer.alloc(numbers.length * NUMBER_BYTES);
   for (const [index, value] of numbers.entries()) bytes.writeBigUInt64LE(BigInt(value), index * NUMBER_BYTES);
   return bytes;

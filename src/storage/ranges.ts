@@ -24,7 +24,7 @@ export function firstEndingAfter(ranges: readonly Range[], position: number): nu
 }
 
 /** A set of positions, kept as sorted ranges that do not touch. */
-export class RangeSet {
+export class PositionSet {
   /** How often it has been added to. */
   additions: number = 0;
   private readonly ranges: Range[] = [];

@@ -2,10 +2,10 @@ import { randomBytes } from "node:crypto";
 import { join } from "node:path";
 import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
+import { Semaphore } from "../model/semaphore.js";
 import { type Disk, type DiskFile, isDiskFull, type OpenMode, withFile } from "./disk.js";
-import { Gate } from "./gate.js";
 
-export const RESERVE_NAME = "reserve";
+const RESERVE_NAME = "reserve";
 
 /** Whatever filled the disk may take what is given back, so that goes a piece at a time. */
 const PIECE_BYTES = 128 * 1024;
@@ -22,7 +22,7 @@ export class ReserveFile {
   /** Its writes take room from the reserve when they find no other. */
   readonly disk: Disk;
   private readonly path: string;
-  private readonly turns: Gate = new Gate(1);
+  private readonly turns: Semaphore = new Semaphore(1);
   private timer: Timer | undefined;
   private closed: boolean = false;
 
@@ -67,7 +67,7 @@ export class ReserveFile {
   close(): Promise<void> {
     this.closed = true;
     this.timer?.cancel();
-    return this.turns.run(() => Promise.resolve());
+    return this.turns.idle();
   }
 
   private withRoom<Result>(write: () => Promise<Result>): Promise<Result> {

@@ -1,7 +1,7 @@
+import { Semaphore } from "../model/semaphore.js";
 import { withFile } from "./disk.js";
 import type { FileCache } from "./file-cache.js";
-import { Gate } from "./gate.js";
-import { firstEndingAfter, type Range, type RangeSet } from "./ranges.js";
+import { firstEndingAfter, type PositionSet, type Range } from "./ranges.js";
 import type { ShardDirectory } from "./shard-directory.js";
 
 /**
@@ -9,14 +9,14 @@ import type { ShardDirectory } from "./shard-directory.js";
  * A removal is recorded in the name of an empty file, which needs no free space and has no content to be damaged.
  */
 export class SegmentTable {
-  private readonly removals: Gate = new Gate(1);
+  private readonly removals: Semaphore = new Semaphore(1);
 
   constructor(
     private readonly directory: ShardDirectory,
     private readonly files: FileCache,
     /** In order. Includes those whose file is missing. */
     readonly sealed: Range[],
-    readonly removed: RangeSet,
+    readonly removed: PositionSet,
   ) {}
 
   /** The sealed segment that holds `position`. */
@@ -46,6 +46,6 @@ export class SegmentTable {
 
   /** Resolves when no removal is under way. */
   idle(): Promise<void> {
-    return this.removals.run((): Promise<void> => Promise.resolve());
+    return this.removals.idle();
   }
 }

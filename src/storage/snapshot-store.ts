@@ -1,7 +1,7 @@
 import { invariant } from "../model/errors.js";
+import { Semaphore } from "../model/semaphore.js";
 import { writeCheckedFile } from "./checked-file.js";
 import { isDiskFull } from "./disk.js";
-import { Gate } from "./gate.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import { encodeSnapshot, readSnapshot, type Snapshot, SNAPSHOT_FORMAT } from "./snapshot-file.js";
 import { fileDamaged } from "./storage-errors.js";
@@ -57,7 +57,7 @@ export class SnapshotStore {
   /** Newest first. */
   kept: readonly KeptSnapshot[];
 
-  private readonly turns: Gate = new Gate(1);
+  private readonly turns: Semaphore = new Semaphore(1);
   private readonly obsolete: string[];
   private lastSequence: number;
   /** The last one asked for, if it found the disk full. */
@@ -109,7 +109,7 @@ export class SnapshotStore {
 
   /** Resolves when no write is under way. */
   idle(): Promise<void> {
-    return this.turns.run((): Promise<void> => Promise.resolve());
+    return this.turns.idle();
   }
 
   private async write(position: number, payload: Buffer): Promise<void> {

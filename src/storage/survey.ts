@@ -6,7 +6,7 @@ import { SEGMENT_HEADER_BYTES } from "./fragments.js";
 import { inspectRuns, type RunInventory } from "./index/run-inventory.js";
 import type { Damage } from "./log-store.js";
 import { type MarkReading, readMark } from "./mark-file.js";
-import { type Range, RangeSet } from "./ranges.js";
+import { PositionSet, type Range } from "./ranges.js";
 import { SegmentScanner } from "./segment-scanner.js";
 import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import { inspectSnapshots, type SnapshotInventory } from "./snapshot-store.js";
@@ -25,7 +25,7 @@ export interface Tail {
 export interface Survey extends MarkReading {
   readonly names: readonly string[];
   readonly sealed: Range[];
-  readonly removed: RangeSet;
+  readonly removed: PositionSet;
   /** No position from here on was ever removed. */
   readonly removedEnd: number;
   readonly tail: Tail;
@@ -85,8 +85,8 @@ export function missingStateError(directory: ShardDirectory, survey: Survey): Ga
   );
 }
 
-function readRemovals(directory: ShardDirectory, names: readonly string[], leftovers: string[]): RangeSet {
-  const removed = new RangeSet();
+function readRemovals(directory: ShardDirectory, names: readonly string[], leftovers: string[]): PositionSet {
+  const removed = new PositionSet();
   const files = directory.select(names, "removed");
   const rangeOf = ({ numbers }: NumberedFile): Range => ({ start: numbers[0]!, end: numbers[1]! });
   for (const file of files) removed.add(rangeOf(file));
@@ -115,7 +115,7 @@ async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: bo
 async function surveySealed(
   directory: ShardDirectory,
   sizes: ReadonlyMap<number, number>,
-  removed: RangeSet,
+  removed: PositionSet,
   tailBase: number,
 ): Promise<{ sealed: Range[]; damage: Damage[] }> {
   const edges = new Set([0, tailBase, ...sizes.keys()]);

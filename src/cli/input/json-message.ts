@@ -4,21 +4,11 @@ import { matchName, suggestName } from "../../app/config-names.js";
 import { parseInteger } from "../../app/config-values.js";
 import type { OutgoingMessage } from "../../client/index.js";
 import { GantryError, quote } from "../../model/errors.js";
+import { OUTGOING_FIELDS } from "../../model/outgoing-fields.js";
 import { parseTime } from "../time.js";
 import { jsonMembers, parseString } from "./json-members.js";
 
-const SENT_FIELDS = [
-  "body",
-  "bodyBase64",
-  "tag",
-  "orderKey",
-  "lookupKeys",
-  "properties",
-  "delayMs",
-  "deliverAt",
-  "idempotencyKey",
-  "queue",
-] as const;
+const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 
 /** What the broker says about a message. The copy gets its own. */
 const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "attempt"] as const;

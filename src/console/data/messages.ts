@@ -7,7 +7,7 @@ import { GantryError } from "../../model/errors.js";
 import { call, list, type Listed, stream } from "./api.js";
 import { sum } from "./format.js";
 
-export const PAGE_MESSAGES = 50;
+const PAGE_MESSAGES = 50;
 const READ_MESSAGES_MAX = 2000;
 const READ_BYTES_MAX = 8 * 1024 * 1024;
 const FOUND_MAX = 200;

@@ -45,7 +45,7 @@ export const DESCRIBED_MAX = 500;
 const CALLS_AT_ONCE = 3;
 const HISTORY_MS = 10 * 60_000;
 
-export function backlogIn({ ready, inFlight, retrying }: QueueBacklog): bigint {
+function backlogIn({ ready, inFlight, retrying }: QueueBacklog): bigint {
   return ready + inFlight + retrying;
 }
 
@@ -113,7 +113,7 @@ async function describeAll<Settings extends { name: string; topic?: string }, St
 }
 
 /** Null while no row has a rate yet. */
-export function totalRate(rows: readonly { rate?: number }[]): number | null {
+function totalRate(rows: readonly { rate?: number }[]): number | null {
   return rows.length > 0 && rows.every(({ rate }) => rate === undefined) ? null : sum(rows, ({ rate }) => rate ?? 0);
 }
 

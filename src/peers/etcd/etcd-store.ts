@@ -13,7 +13,7 @@ import {
 } from "../../../gen/etcd/etcd_pb.js";
 import { GantryError } from "../../model/errors.js";
 import { randomId } from "../../model/ids.js";
-import { Serial } from "../../nameserver/serial.js";
+import { Semaphore } from "../../model/semaphore.js";
 import { REBUILD_HINT, type Store, type StoreChange, type StoreEntry } from "../../nameserver/store.js";
 import { encode } from "../../rpc/codec.js";
 import { decodeValue, encodeValue } from "./etcd-values.js";
@@ -46,7 +46,7 @@ export class EtcdStore implements Store {
   private readonly fence: Fence;
   private readonly headKey: string;
   private readonly folder: string;
-  private readonly serial: Serial = new Serial();
+  private readonly turns: Semaphore = new Semaphore(1);
   /** Both are known once it has listed. */
   private revisions: Map<string, number> = new Map();
   private headRevision: bigint = 0n;
@@ -60,7 +60,7 @@ export class EtcdStore implements Store {
   }
 
   list(): Promise<StoreEntry[]> {
-    return this.serial.run(async (): Promise<StoreEntry[]> => {
+    return this.turns.run(async (): Promise<StoreEntry[]> => {
       const { header, entries: heads } = await this.etcd.range({ key: this.headKey });
       const head = heads[0] && decodeValue(heads[0], "head");
       if (head?.incomplete) {
@@ -81,7 +81,7 @@ export class EtcdStore implements Store {
   }
 
   commit({ expected, writes }: StoreChange): Promise<number | undefined> {
-    return this.serial.run(async (): Promise<number | undefined> => {
+    return this.turns.run(async (): Promise<number | undefined> => {
       if (this.closed) throw deposed();
       for (const [key, revision] of expected) if ((this.revisions.get(key) ?? 0) !== revision) return undefined;
       const revision = this.revision + 1;
@@ -99,7 +99,7 @@ export class EtcdStore implements Store {
 
   /** It takes many transactions, and the head says "incomplete" until the last. */
   replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void> {
-    return this.serial.run(async (): Promise<void> => {
+    return this.turns.run(async (): Promise<void> => {
       this.headRevision = (await this.etcd.range({ key: this.headKey })).entries[0]?.modRevision ?? 0n;
       await this.write([{ kind: { case: "delete", value: keysUnder(this.folder) } }], revision, true);
       let batch: Operation[] = [];
@@ -125,7 +125,7 @@ export class EtcdStore implements Store {
   }
 
   close(): Promise<void> {
-    return this.serial.run((): Promise<void> => Promise.resolve(void (this.closed = true)));
+    return this.turns.run((): Promise<void> => Promise.resolve(void (this.closed = true)));
   }
 
   private operation(name: string, value: Uint8Array | undefined, revision: number): Operation {

@@ -1,10 +1,10 @@
 import { create, toBinary } from "@bufbuild/protobuf";
 import { PullResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
-import { asBuffer } from "../../messaging/records.js";
 import type { StoredMessage } from "../../messaging/run.js";
 import { formatLease, formatMemberHandle, randomId } from "../../model/ids.js";
 import { Numbered } from "../../model/numbered.js";
 import type { JoinOptions, PullSink } from "../../model/shard-api.js";
+import { asBuffer } from "../../model/wire.js";
 import { MessageBatch } from "../received-messages.js";
 import type { Entry } from "./entry.js";
 

@@ -4,7 +4,7 @@ import { decodeFields, encodeFields, NUMBER_BYTES } from "../numbers.js";
 const FORMAT: FileFormat = { kind: "seed-chunk", version: 1 };
 const FIELDS = ["shard", "number", "part", "start", "end"] as const;
 
-export const SEED_CHUNK_BYTES_MAX: number = 1024 * 1024;
+const SEED_CHUNK_BYTES_MAX: number = 1024 * 1024;
 /** Leaves room for the envelope and the fields. */
 export const SEED_DATA_BYTES_MAX: number = SEED_CHUNK_BYTES_MAX - 8192;
 

@@ -1,9 +1,9 @@
 import { join } from "node:path";
 import { GantryError } from "../../model/errors.js";
+import { Semaphore } from "../../model/semaphore.js";
 import { TEMPORARY_SUFFIX } from "../checked-file.js";
 import { type DiskFile, readWholeFile } from "../disk.js";
 import { checkSegmentHeader, UNIT_BYTES } from "../fragments.js";
-import { Gate } from "../gate.js";
 import type { SeedTarget } from "../log-copy.js";
 import type { LogStoreOptions } from "../log-store.js";
 import { readMark, writeMark } from "../mark-file.js";
@@ -52,7 +52,7 @@ interface StagedFile {
 
 /** Gathers a seed's files under temporary names, beside the log that they will replace. */
 class StagedSeed implements SeedTarget {
-  private readonly turns: Gate = new Gate(1);
+  private readonly turns: Semaphore = new Semaphore(1);
   private readonly staged: StagedFile[] = [];
   /** The last of `staged`, while it is being written. */
   private file: DiskFile | undefined;

@@ -1,8 +1,8 @@
+import { Semaphore } from "../../model/semaphore.js";
 import type { DamageList } from "../damage-list.js";
 import { type DiskFile, isAbsent, withFile } from "../disk.js";
 import type { FileCache } from "../file-cache.js";
 import { FRAGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES } from "../fragments.js";
-import { Gate } from "../gate.js";
 import type { Damage } from "../log-store.js";
 import type { LogWriter } from "../log-writer.js";
 import { overlap, type Range } from "../ranges.js";
@@ -18,7 +18,7 @@ export interface SyncedSegment extends Range {
 
 /** The synced bytes of an open store, as they lie in its files. */
 export class SegmentFiles {
-  private readonly patches: Gate = new Gate(1);
+  private readonly patches: Semaphore = new Semaphore(1);
   private closed: boolean = false;
 
   constructor(
@@ -105,6 +105,6 @@ export class SegmentFiles {
   /** Once this resolves, no patch is written any more. */
   close(): Promise<void> {
     this.closed = true;
-    return this.patches.run((): Promise<void> => Promise.resolve());
+    return this.patches.idle();
   }
 }

@@ -1,4 +1,4 @@
-import type { Range, RangeSet } from "../ranges.js";
+import type { PositionSet, Range } from "../ranges.js";
 import type { SpaceWatch } from "../space-watch.js";
 import { storeClosed } from "../storage-errors.js";
 import type { Cursor } from "./cursor.js";
@@ -15,7 +15,7 @@ const BACKLOG_RUNS = 24;
 
 export interface MergerParts {
   readonly runs: RunSet;
-  readonly removed: RangeSet;
+  readonly removed: PositionSet;
   committedPosition(): number;
   /** Live parts of the log that are in no run. No merge may span one. */
   unwritten(): readonly Range[];

@@ -1,6 +1,6 @@
 import { FileCache } from "../file-cache.js";
 import type { Indexer, RecordRef, TermSink } from "../log-store.js";
-import { firstEndingAfter, overlap, type Range, type RangeSet } from "../ranges.js";
+import { firstEndingAfter, overlap, type PositionSet, type Range } from "../ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import { ENTRY_WORDS, positionAt, putEntry } from "./entries.js";
@@ -33,7 +33,7 @@ export class RunAudit implements TermSink {
   constructor(
     private readonly directory: ShardDirectory,
     private readonly runs: readonly RunHeader[],
-    private readonly removed: RangeSet,
+    private readonly removed: PositionSet,
     private readonly indexer: Indexer,
   ) {
     this.expectations = runs.map((): Expectation => ({ sum: 0, excused: false }));

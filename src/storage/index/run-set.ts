@@ -1,6 +1,6 @@
 import type { Logger } from "../../model/logger.js";
 import type { FileCache } from "../file-cache.js";
-import { byStart, firstEndingAfter, overlap, type Range, type RangeSet } from "../ranges.js";
+import { byStart, firstEndingAfter, overlap, type PositionSet, type Range } from "../ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import type { Cursor } from "./cursor.js";
@@ -11,7 +11,7 @@ import { Run } from "./run.js";
 export interface RunSetParts {
   readonly directory: ShardDirectory;
   readonly files: FileCache;
-  readonly removed: RangeSet;
+  readonly removed: PositionSet;
   readonly logger: Logger;
   readonly indexerVersion: number;
   readonly lastGeneration: number;

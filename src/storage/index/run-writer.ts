@@ -1,6 +1,6 @@
 import { TEMPORARY_SUFFIX } from "../checked-file.js";
 import { type DiskFile, withFile } from "../disk.js";
-import type { RangeSet } from "../ranges.js";
+import type { PositionSet } from "../ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { type Cursor, MergedCursors } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, positionAt } from "./entries.js";
@@ -87,7 +87,11 @@ class TreeBuilder {
 }
 
 /** Moves entries until a slice is full or they run out. Returns a promise if it must wait for the disk first. */
-function fillSlice(merged: MergedCursors, tree: TreeBuilder, removed: RangeSet | undefined): Promise<void> | undefined {
+function fillSlice(
+  merged: MergedCursors,
+  tree: TreeBuilder,
+  removed: PositionSet | undefined,
+): Promise<void> | undefined {
   for (let cursor = merged.first; cursor && tree.pendingBlockCount < SLICE_BLOCKS; cursor = merged.first) {
     if (!removed?.has(positionAt(cursor.words, cursor.at))) tree.add(cursor.words, cursor.at);
     const waiting = merged.advance();
@@ -104,7 +108,7 @@ export async function writeRun(
   directory: ShardDirectory,
   plan: RunPlan,
   cursors: readonly Cursor[],
-  removed: RangeSet,
+  removed: PositionSet,
   afterSlice: AfterSlice,
 ): Promise<RunHeader> {
   const { disk } = directory;

@@ -1,5 +1,5 @@
-/** Runs at most `width` tasks at a time, first come, first served. */
-export class Gate {
+/** Runs at most `width` tasks at a time, first come, first served. A task that need not wait starts within the call. */
+export class Semaphore {
   private running: number = 0;
   private readonly waiting: (() => void)[] = [];
 
@@ -15,5 +15,10 @@ export class Gate {
       if (next) next();
       else this.running--;
     }
+  }
+
+  /** With a width of 1: resolves once the tasks given so far have ended. */
+  idle(): Promise<void> {
+    return this.run((): Promise<void> => Promise.resolve());
   }
 }
