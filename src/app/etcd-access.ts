@@ -1,5 +1,4 @@
 // From the etcd settings to a connection. Loaded only by the commands that are given --etcd.
-import { readFile } from "node:fs/promises";
 import { createSecureContext } from "node:tls";
 import { X509Certificate } from "node:crypto";
 import type { Clock } from "../model/clock.js";
@@ -7,24 +6,12 @@ import { GantryError } from "../model/errors.js";
 import type { Store } from "../nameserver/store.js";
 import { type EtcdAccess, EtcdClient } from "../peers/etcd/etcd-client.js";
 import { EtcdElection } from "../peers/etcd/etcd-election.js";
-import { errorCode } from "../storage/disk.js";
+import { readKeyFile } from "../rpc/watched-files.js";
 import { quotePath } from "../storage/storage-errors.js";
 import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "./etcd-settings.js";
 
 function invalid(reason: string, hint: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", reason, { hint });
-}
-
-/** Text as editors save it: in UTF-8 or UTF-16, with or without a byte order mark. */
-async function readText(flag: string, path: string): Promise<string> {
-  const bytes = await readFile(path).catch((caught: unknown): never => {
-    throw invalid(
-      `Cannot read ${flag} ${quotePath(path)} (${errorCode(caught)}).`,
-      "Check the path and its permissions.",
-    );
-  });
-  const encoding = { fffe: "utf-16le", feff: "utf-16be" }[bytes.toString("hex", 0, 2)] ?? "utf-8";
-  return new TextDecoder(encoding).decode(bytes);
 }
 
 async function readLogin({
@@ -35,8 +22,8 @@ async function readLogin({
   const hint = "Give --etcd-user, and its password in --etcd-password-file or GANTRY_ETCD_PASSWORD.";
   let password = etcdPassword;
   if (etcdPasswordFile !== undefined) {
-    password = (await readText("--etcd-password-file", etcdPasswordFile)).trim();
-    if (password === "" || /[\r\n]/.test(password))
+    password = await readKeyFile({ flag: "--etcd-password-file", path: etcdPasswordFile });
+    if (password === "" || password.includes("\n"))
       throw invalid(
         `${quotePath(etcdPasswordFile)} must hold one line.`,
         "Put etcd's password in it, and nothing else.",
@@ -54,7 +41,7 @@ async function readTls({ etcd, etcdCa, etcdCert, etcdKey }: EtcdSettings): Promi
     throw invalid("--etcd has an http:// address, though TLS is asked for.", "Write https://, or HOST:PORT alone.");
   if (!etcdCert !== !etcdKey) throw invalid("--etcd-cert and --etcd-key go together.", "Give both, or neither.");
   const read = async (flag: string, path: string | undefined): Promise<Buffer | undefined> =>
-    path === undefined ? undefined : Buffer.from((await readText(flag, path)).replace(/\s*[\r\n]\s*/g, "\n").trim());
+    path === undefined ? undefined : Buffer.from(await readKeyFile({ flag, path }));
   const ca = await read("--etcd-ca", etcdCa);
   const cert = await read("--etcd-cert", etcdCert);
   const key = await read("--etcd-key", etcdKey);

@@ -7,7 +7,7 @@ import { GantryError } from "./errors.js";
 export const VARINT = 0;
 export const FIXED64 = 1;
 export const DELIMITED = 2;
-export const FIXED32 = 5;
+const FIXED32 = 5;
 
 export function fieldTag(field: number, wireType: number): number {
   return (field << 3) | wireType;
