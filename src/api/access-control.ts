@@ -2,6 +2,7 @@ import type { PeerCertificate } from "node:tls";
 import type { CredentialRecord } from "../../gen/gantry/store/v1/principals_pb.js";
 import { CredentialKind, type Rule } from "../../gen/gantry/v1/access_pb.js";
 import { GantryError, quote } from "../model/errors.js";
+import { isName } from "../model/names.js";
 import type { Principals } from "../nameserver/principals.js";
 import {
   type AccessRules,
@@ -29,8 +30,11 @@ function denied({ name }: Principal, { right, resource: { topic, group, anyTopic
   const inGroup = group !== undefined && topic !== undefined;
   const place = anyTopic ? "any topic" : topic === undefined ? "the cluster" : `topic ${quote(topic)}`;
   const reason = `Principal ${quote(name)} has no right to ${right} on ${place}${inGroup ? `, group ${quote(group)}` : ""}.`;
+  // The hint gets pasted into a shell, so it grants no more than was asked, and repeats only valid names.
+  const flag = (kind: string, value: string = ""): string => `--${kind} ${isName(value) ? value : kind.toUpperCase()}`;
+  const scope = place === "the cluster" ? "--cluster" : flag("topic", topic);
   return new GantryError("PERMISSION_DENIED", reason, {
-    hint: `An administrator can grant it with: gantry principal grant ${name} ${right} ${place === "the cluster" ? "--cluster" : "--topic TOPIC"}`,
+    hint: `An administrator can grant it with: gantry principal grant ${name} ${right} ${scope}${inGroup ? ` ${flag("group", group)}` : ""}`,
   });
 }
 

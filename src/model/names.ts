@@ -3,9 +3,13 @@ import { LIMITS } from "./limits.js";
 
 export type NameKind = "topic" | "group" | "member" | "broker" | "transaction group" | "producer" | "principal";
 
+export function isName(name: string): boolean {
+  return name.length <= LIMITS.nameCharacters && /^[A-Za-z0-9_][A-Za-z0-9._-]*$/.test(name);
+}
+
 /** Throws unless `name` can name a thing of this kind. Letter case matters. */
 export function checkName(kind: NameKind, name: string): void {
-  if (name.length <= LIMITS.nameCharacters && /^[A-Za-z0-9_][A-Za-z0-9._-]*$/.test(name)) return;
+  if (isName(name)) return;
   const reason = name === "" ? `The ${kind} name is missing.` : `${quote(name)} is not a valid ${kind} name.`;
   throw new GantryError("INVALID_ARGUMENT", reason, {
     hint: `Use 1 to ${LIMITS.nameCharacters} letters, digits, ".", "_" or "-", and do not start with "." or "-".`,
