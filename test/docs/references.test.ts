@@ -1,6 +1,8 @@
 import { existsSync, readdirSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { expect, it } from "vitest";
+import { COMMAND_SETTINGS, SECURITY } from "../../src/app/config-settings.js";
+import { ETCD } from "../../src/app/etcd-settings.js";
 import { createProgram } from "../../src/cli/program.js";
 import { leaves } from "../support/command-lines.js";
 import { PROJECT_ROOT } from "../support/gantry-process.js";
@@ -79,6 +81,15 @@ it("describes every flag on some page", () => {
   const described = new Set(PAGES.flatMap(({ text }) => text.match(/--[a-z-]+/g) ?? []));
   const options = leaves(createProgram()).flatMap((leaf) => leaf.options.filter((option) => !option.negate));
   expect(options.map((option) => option.long).filter((flag) => !described.has(flag))).toEqual([]);
+});
+
+it.each(["serve", "nameserver", "broker"])("lists the settings that %s takes", (command) => {
+  const { text } = readPage("docs/configuration.md");
+  const common = /^All three commands take (.*?)\n\n/ms.exec(text)[1];
+  const own = new RegExp(`^\\| \`${command}\` +\\|([^|]*)`, "m").exec(text.slice(text.indexOf("Also takes")))[1];
+  const listed = [...(common + own).matchAll(/`(\w+)`/g)].map((match) => match[1]);
+  const linked = [...SECURITY, ...(own.includes("#etcd") ? ETCD : [])];
+  expect([...listed, ...linked].sort()).toEqual([...COMMAND_SETTINGS[command]].sort());
 });
 
 it("lists every folder of the source in the architecture", () => {

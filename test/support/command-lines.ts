@@ -15,10 +15,14 @@ export function gantryLines(script) {
   return [...script.replaceAll("\\\n", " ").matchAll(INVOCATION)].map((match) => match[1].trim());
 }
 
+function silence(command) {
+  command.configureOutput({ writeErr: () => undefined }).commands.forEach(silence);
+}
+
 /** Rejects if the command would refuse the line's usage, or a server its settings. */
 export async function parseLine(line) {
   const program = createProgram();
-  program.configureOutput({ writeErr: () => undefined });
+  silence(program);
   let reached;
   for (const leaf of leaves(program)) leaf.action(() => void (reached = leaf));
   const words = line.match(/(?:"[^"]*"|'[^']*'|\S)+/g).map((word) => word.replace(/"([^"]*)"|'([^']*)'/g, "$1$2"));
