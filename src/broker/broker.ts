@@ -158,7 +158,11 @@ export class Broker {
         if (!copy || copy.failure)
           throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
         const { isWhole } = replica;
-        answerRepair(copy.log, copy.committed, request).then(
+        answerRepair(
+          copy.log,
+          { committed: copy.committed, forcedAtEpoch: replica.record.forcedAtEpoch },
+          request,
+        ).then(
           (response): void => link.send(isWhole || response.bytes ? response : { damaged: true }),
           (caught: unknown): void => link.close(GantryError.from(caught)),
         );

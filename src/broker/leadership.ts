@@ -43,6 +43,7 @@ export class Leadership {
       throttle,
       propose: (version: number, inSync: readonly string[]) => nameServer.setInSync(name.shard, version, inSync),
       committed: (position: number): void => copy.commit(position),
+      capture: () => copy.capture(),
       waitingFor: (brokers: readonly string[]): void => this.touchChanged(brokers),
     });
     this.unwatch = nameServer.watchDefinitions((): void => this.reconcileSoon());
@@ -94,6 +95,8 @@ export class Leadership {
           .then(resolve, () => resolve(false))
           .finally(() => timer.cancel());
       });
+      // As at any clean stop. As a follower it may never again have a log that is all committed.
+      if (handed && turn === this.turn && this.context.isLeaving()) void copy.capture()();
       if (handed) return logger.info({ shard: name.shard, to: successor }, "A shard was handed over");
     }
     this.handingOver = false;

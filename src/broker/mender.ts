@@ -18,6 +18,8 @@ function keyOf({ start, end }: Damage): string {
 export class Mender {
   private readonly context: ReplicaContext;
   private readonly lost: Set<string> = new Set();
+  /** Every in-sync copy has been asked for these, so none that is away is waited for again. */
+  private readonly everLost: Set<string> = new Set();
   /** A new leader may have what the last one lacked. */
   private lostUnder: string = "";
 
@@ -43,7 +45,8 @@ export class Mender {
       const { repaired, silent, damagedToo } = await repairFromPeers(options, damage);
       if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another copy");
       // A sound copy may lack the bytes because they were never committed. It must not be made to match this one.
-      const mayBeSound = (broker: string): boolean => peers.has(broker) && !damagedToo.has(broker);
+      const mayBeSound = (broker: string): boolean =>
+        peers.has(broker) && !damagedToo.has(broker) && !(silent.has(broker) && this.everLost.has(keyOf(damage)));
       if (repaired) remedies.add("reopen");
       else if (mayBeSound(record.leader) && !silent.has(record.leader)) remedies.add("seed");
       else if (record.inSync.some(mayBeSound)) remedies.add("wait");
@@ -53,6 +56,7 @@ export class Mender {
     this.lostUnder = record.leader;
     for (const damage of pending) {
       this.lost.add(keyOf(damage));
+      this.everLost.add(keyOf(damage));
       logger.error({ shard: name.shard, ...damage }, "No copy can repair this damage");
     }
     return "lost";

@@ -16,7 +16,7 @@ const SMALL_FRAME_BYTES = 256 * 1024;
 const SEED_WINDOW_CHUNKS = 8;
 
 export interface FeedParts {
-  readonly log: Pick<LogCopy, "endPosition" | "readRaw" | "seed">;
+  readonly log: Pick<LogCopy, "endPosition" | "snapshotPosition" | "readRaw" | "seed">;
   readonly link: Link<typeof FollowResponseSchema>;
   committed(): number;
   /** Undefined while the shard waits for this follower, or soon may. */
@@ -36,11 +36,13 @@ export class FollowerFeed {
   seededBytes: number = 0;
   private readonly parts: FeedParts;
   private sent: number;
+  /** The follower is whole once it has this much. */
+  private readonly welcomeEnd: number;
   /** What the log grows by beyond this is not throttled, so that a learner gains on it however busy the shard is. */
   private freeFrom: number;
   private readonly frameEnds: Fifo<number> = new Fifo();
   private toldCommitted: number = 0;
-  private state: "resting" | "reading" | "seeding" | "closed" = "resting";
+  private state: "resting" | "reading" | "blocked" | "seeding" | "closed" = "resting";
   private seedChunksWritten: number = 0;
   private seedConfirmed: () => void = () => undefined;
   private quietTicks: number = 0;
@@ -50,7 +52,12 @@ export class FollowerFeed {
   constructor(parts: FeedParts, from: number) {
     this.parts = parts;
     this.sent = from;
-    this.freeFrom = parts.log.endPosition;
+    this.freeFrom = this.welcomeEnd = parts.log.endPosition;
+  }
+
+  /** It cannot lead, and damage here keeps it from catching up until there is a snapshot beyond that. */
+  get awaitsSnapshot(): boolean {
+    return this.state === "blocked" && this.hasConfirmed && !this.whole && this.sent < this.welcomeEnd;
   }
 
   /** It has not been heard from, or has confirmed nothing new, for too long. */
@@ -103,6 +110,7 @@ export class FollowerFeed {
     this.silentTicks++;
     this.stuckTicks = this.state === "seeding" || this.synced < this.parts.log.endPosition ? this.stuckTicks + 1 : 0;
     if (++this.quietTicks >= HEARTBEAT_TICKS) this.send(undefined);
+    this.passDamage();
     // It is not the follower's fault that nothing comes.
     if (this.allowedBytes() <= 0) this.stuckTicks = 0;
     else if (this.state === "seeding") this.seedConfirmed();
@@ -124,6 +132,12 @@ export class FollowerFeed {
     });
   }
 
+  /** A seed from before the damage would only bring the follower back here, so it gets at most one such. */
+  private passDamage(): void {
+    if (this.state !== "blocked") return;
+    if (this.parts.log.snapshotPosition > this.sent || (this.hasConfirmed && !this.awaitsSnapshot)) this.startSeed();
+  }
+
   private allowedBytes(): number {
     const throttle = this.parts.throttle();
     return throttle ? Math.max(0, throttle.availableBytes()) + this.parts.log.endPosition - this.freeFrom : Infinity;
@@ -138,7 +152,11 @@ export class FollowerFeed {
   private async sendFrame(bytesMax: number): Promise<void> {
     const bytes = await this.parts.log.readRaw(this.sent, bytesMax);
     if (this.state !== "reading") return;
-    if (typeof bytes === "string") return this.startSeed();
+    if (bytes === "removed") return this.startSeed();
+    if (bytes === "damaged") {
+      this.state = "blocked";
+      return this.passDamage();
+    }
     this.send(bytes);
     this.charge(bytes.length);
     this.sent += bytes.length;

@@ -37,6 +37,8 @@ export interface LeaderOptions {
   /** Asks for this in-sync set, if the record still has this version. The answer comes through `update`. */
   propose(version: number, inSync: readonly string[]): Promise<void>;
   committed(position: number): void;
+  /** Captures the state as of the log's end. Returns the function that saves it as a snapshot, and never fails. */
+  capture(): () => Promise<void>;
   /** The followers that the commit point has waited for too long. Empty once they are back or replaced. */
   waitingFor(brokers: readonly string[]): void;
 }
@@ -48,6 +50,10 @@ export class Leader {
   private record: ShardRecord;
   /** All that earlier leaders committed lies below this. */
   private readonly startPosition: number;
+  /** For followers that await a snapshot. `save` is unset once it has been called. */
+  private captured: { position: number; save: (() => Promise<void>) | undefined } | undefined;
+  /** A snapshot can never be cut off, so no copy that lacks this much may come to lead. */
+  private snapshotFloor: number = 0;
   private committed: number = 0;
   private readonly feeds: Map<string, FollowerFeed> = new Map();
   /** For each in-sync follower without a feed: the ticks left until it is dropped. Below 0 it is overdue. */
@@ -127,9 +133,7 @@ export class Leader {
     if (this.stopped) return;
     const { log, clock } = this.options;
     let position = log.syncedPosition;
-    for (const broker of this.followersIn([...this.record.inSync, ...(this.proposal?.inSync ?? []), ...this.joining])) {
-      position = Math.min(position, this.feeds.get(broker)?.synced ?? 0);
-    }
+    for (const broker of this.counted()) position = Math.min(position, this.feeds.get(broker)?.synced ?? 0);
     if (position <= this.committed) return;
     this.committed = position;
     this.stalledTicks = 0;
@@ -216,6 +220,29 @@ export class Leader {
     return brokers.filter((broker) => broker !== this.options.broker);
   }
 
+  /** The followers that the commit point waits for. */
+  private counted(): string[] {
+    return this.followersIn([...this.record.inSync, ...(this.proposal?.inSync ?? []), ...this.joining]);
+  }
+
+  /**
+   * Makes the snapshot that takes followers past damage. It cannot wait for the commit point, which may be waiting for
+   * them. It is enough that every copy which could lead has its records.
+   */
+  private reviewSnapshot(): void {
+    const { log, capture } = this.options;
+    if (!this.captured && ![...this.feeds.values()].some((feed) => feed.awaitsSnapshot)) return;
+    const { position, save } = (this.captured ??= { position: log.endPosition, save: capture() });
+    const lacks = (broker: string): boolean => {
+      const feed = this.feeds.get(broker);
+      return !feed || (feed.synced < position && !feed.awaitsSnapshot);
+    };
+    if (!save || log.syncedPosition < position || this.counted().some(lacks)) return;
+    this.snapshotFloor = position;
+    this.captured.save = undefined;
+    void save().finally(() => (this.captured = undefined));
+  }
+
   /** Sends wait for this follower, or for one that only a learner can stand in for. */
   private mayWaitFor(broker: string): boolean {
     const { record, proposal, joining, feeds } = this;
@@ -247,6 +274,7 @@ export class Leader {
       else if (!feed.whole || !this.record.inSync.includes(broker)) this.learnerTicks = SILENCE_TICKS;
     }
     this.advance();
+    this.reviewSnapshot();
     this.reviewSet();
     if (this.proposal && !this.proposal.asking) this.ask();
   }
@@ -254,7 +282,7 @@ export class Leader {
   private reviewSet(): void {
     const { record, feeds, joining } = this;
     if (this.stopped) return;
-    const floor = Math.max(this.committed, this.startPosition);
+    const floor = Math.max(this.committed, this.startPosition, this.snapshotFloor);
     const ready: string[] = [];
     for (const [broker, { whole, synced, leaving }] of feeds) {
       if (record.inSync.includes(broker) || !whole || leaving) joining.delete(broker);

@@ -12,14 +12,14 @@ import type { Network } from "../model/network.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import type { Damage } from "../storage/log-store.js";
 import { breach, type CopyName, describeCopy, historyOf } from "./copy-state.js";
-import { surelySharedEnd } from "./history.js";
+import { lastEpochOf, surelySharedEnd } from "./history.js";
 
 const REPAIR_BYTES_MAX = 1024 * 1024;
 
 /** Gives bytes only where it is certain that the other copy had the same ones. */
 export async function answerRepair(
   log: LogCopy,
-  committed: number,
+  { committed, forcedAtEpoch }: { committed: number; forcedAtEpoch: number },
   { copy, start, end }: RepairRequest,
 ): Promise<MessageInitShape<typeof RepairResponseSchema>> {
   if (
@@ -31,7 +31,10 @@ export async function answerRepair(
   ) {
     throw breach(`it asks for positions ${start} to ${end}`);
   }
-  const shared = Math.max(surelySharedEnd(copy!, historyOf(log)), Math.min(committed, copy!.committed));
+  // A later epoch began with all that was committed before it, unless a leader was forced in between.
+  const isLater = lastEpochOf(copy!) > log.lastEpoch && log.lastEpoch > forcedAtEpoch;
+  const bothCommitted = Math.min(committed, isLater ? copy!.end : copy!.committed);
+  const shared = Math.max(surelySharedEnd(copy!, historyOf(log)), bothCommitted);
   if (end > Math.min(shared, log.syncedPosition)) return {};
   const bytes = await log.readForRepair(start, end);
   return typeof bytes === "string" ? { damaged: bytes === "damaged" } : { bytes };

@@ -20,6 +20,7 @@ import type { ShardMeasures } from "./measures.js";
 import { startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./sender.js";
+import { saveSnapshot } from "./snapshots.js";
 import { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
 
@@ -193,6 +194,18 @@ export class ShardCopy {
           throw basics.journal.stopped ?? caught;
         }
       },
+    };
+  }
+
+  /** Captures the state as of the log's end. Returns the function that saves it, for when that end can never be cut. */
+  capture(): () => Promise<void> {
+    const { state, log } = this;
+    const position = log.endPosition;
+    const sections = state.save();
+    return (): Promise<void> => {
+      const saving = saveSnapshot({ state, store: log, logger: this.options.logger }, position, sections);
+      this.leftovers = Promise.all([this.leftovers, saving]).then(() => undefined);
+      return saving;
     };
   }
 

@@ -8,6 +8,19 @@ const INTERVAL_RECORDS = 50_000;
 /** A large state is saved less often, so that snapshots stay a small share of what is written. */
 const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
 
+/** Never fails: the log still has everything, so the next one can make up for it. */
+export async function saveSnapshot(
+  { state, store, logger }: Pick<Snapshots["deps"], "state" | "store" | "logger">,
+  position: number,
+  sections: Parameters<LogStore["saveSnapshot"]>[1],
+): Promise<void> {
+  try {
+    if (position >= store.snapshotPosition) await store.saveSnapshot(position, sections);
+  } catch (caught) {
+    logger.warn({ shard: state.shard, error: GantryError.from(caught).message }, "Could not save a snapshot");
+  }
+}
+
 /** Saves the state from time to time. It is captured at once, and written when its position is committed. */
 export class Snapshots {
   private readonly deps: Needs<"state" | "journal" | "background" | "logger"> & {
@@ -45,17 +58,12 @@ export class Snapshots {
   }
 
   private async save(): Promise<void> {
-    const { state, journal, store, logger } = this.deps;
+    const { state, journal, store } = this.deps;
     const position = (this.position = store.endPosition);
     const sections = state.save();
     this.recordCount = journal.recordCount;
     this.bytes = [...sections.values()].reduce((sum, section) => sum + section.length, 0);
     if (journal.committedPosition < position) await journal.committed();
-    try {
-      await store.saveSnapshot(position, sections);
-    } catch (caught) {
-      // The log still has everything, so the next one can make up for it.
-      logger.warn({ shard: state.shard, error: GantryError.from(caught).message }, "Could not save a snapshot");
-    }
+    await saveSnapshot(this.deps, position, sections);
   }
 }

@@ -19,7 +19,7 @@ function logged({ cluster, shard }: Stage, text: string): string[] {
   return cluster.logs.filter((line) => line.text.includes(text) && isOurs(line.fields)).map(({ machine }) => machine);
 }
 
-describe("a damaged copy", () => {
+describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) => {
   it.each([
     ["an old segment", () => 4000],
     ["its last segment", (end: number) => end - 1000],
@@ -30,7 +30,7 @@ describe("a damaged copy", () => {
       c.kill();
       await stage.inSync(a, b);
       const end = stage.logOf(b).endPosition;
-      await b.stop();
+      await b[halt]();
       flipAt(stage, b, place(end));
       a.kill();
       b.start();
@@ -51,7 +51,7 @@ describe("a damaged copy", () => {
       await stage.fill(12);
       c.kill();
       await stage.inSync(a, b);
-      await Promise.all([a.stop(), b.stop()]);
+      await Promise.all([a[halt](), b[halt]()]);
       flipAt(stage, a, 2000);
       flipAt(stage, b, 10_000);
       const release = network.stall(({ method }) => method === "repair");
@@ -66,6 +66,25 @@ describe("a damaged copy", () => {
     }),
   );
 
+  it(
+    "serves the rest when every copy has the same damage",
+    story(async (stage) => {
+      const { cluster, client, shard, topic } = stage;
+      await stage.fill(12);
+      await Promise.all(cluster.brokers.map((machine) => machine[halt]()));
+      for (const machine of cluster.brokers) {
+        flipAt(stage, machine, 2000);
+        machine.start();
+      }
+      const [receipt] = await stage.send("after");
+      expect(receipt!.offset).toBeGreaterThanOrEqual(4);
+      expect(logged(stage, "No copy can repair").length).toBeGreaterThan(0);
+      await expect(client.insist(shard, (api) => api.describeTopic(topic))).resolves.toBeDefined();
+    }),
+  );
+});
+
+describe("a damaged copy", () => {
   it(
     "that leads gives way, if its damage runs into a tail that nobody else has",
     story(async (stage) => {
@@ -84,19 +103,19 @@ describe("a damaged copy", () => {
   );
 
   it(
-    "serves the rest when every copy has the same damage",
+    "that is all that is left fills empty ones, with no snapshot to start from",
     story(async (stage) => {
-      const { cluster, client, shard, topic } = stage;
+      const { a, b, c, cluster } = stage;
       await stage.fill(12);
-      await Promise.all(cluster.brokers.map((machine) => machine.stop()));
-      for (const machine of cluster.brokers) {
-        flipAt(stage, machine, 2000);
-        machine.start();
-      }
-      const [receipt] = await stage.send("after");
-      expect(receipt!.offset).toBeGreaterThanOrEqual(4);
-      expect(logged(stage, "No copy can repair").length).toBeGreaterThan(0);
-      await expect(client.insist(shard, (api) => api.describeTopic(topic))).resolves.toBeDefined();
+      for (const machine of cluster.brokers) machine.kill();
+      flipAt(stage, a, 2000);
+      for (const machine of [b, c]) machine.wipe();
+      for (const machine of cluster.brokers) machine.start();
+      expect(await stage.send("after")).toMatchObject([{ offset: 4 }]);
+      await stage.inSync(a, b, c);
+      await stage.world.until("both seeds", () => [b, c].every((one) => one.replica(stage.shard)?.isWhole));
+      a.kill();
+      expect(await stage.send("at a seeded copy")).toMatchObject([{ offset: 5 }]);
     }),
   );
 });
