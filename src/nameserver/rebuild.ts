@@ -79,10 +79,29 @@ function chooseBase({ testimonies, stored, without }: Evidence): { base: Catalog
   );
 }
 
+/** A copy whose repair is pending has lost nothing that the others cannot give back, and counts as hurt. */
+function fitnessOf({ fitness, damaged, incomplete }: CopyReport): Fitness {
+  return damaged && !incomplete ? Fitness.HURT : fitness;
+}
+
+function isWhole(copy: CopyReport): boolean {
+  return fitnessOf(copy) !== Fitness.UNSPECIFIED;
+}
+
+function byLength(a: CopyReport, b: CopyReport): number {
+  return b.epoch - a.epoch || b.synced - a.synced;
+}
+
 /** The newest log has all that was ever committed: each leader began with that, and wrote all that came after. */
 function byPromise(a: CopyReport, b: CopyReport): number {
-  const isWhole = ({ fitness }: CopyReport): number => Number(fitness !== Fitness.UNSPECIFIED);
-  return isWhole(b) - isWhole(a) || b.epoch - a.epoch || b.synced - a.synced || a.fitness - b.fitness;
+  return Number(isWhole(b)) - Number(isWhole(a)) || byLength(a, b) || fitnessOf(a) - fitnessOf(b);
+}
+
+/** Copies that are missing or not whole may have been the whole in-sync set, while the best one had fallen behind. */
+function mayBeBehind(best: CopyReport, copies: CopyReport[], replicas: string[], known?: ShardRecord): boolean {
+  const isInDoubt = (name: string): boolean => !copies.some((copy) => copy.broker === name && isWhole(copy));
+  if (copies.some((copy: CopyReport): boolean => byLength(copy, best) < 0)) return true;
+  return replicas.filter(isInDoubt).length >= 2 || (known?.inSync.every(isInDoubt) ?? false);
 }
 
 function rebuildShard(copies: CopyReport[], known: ShardRecord | undefined, evidence: Evidence): ShardRecord {
@@ -97,7 +116,9 @@ function rebuildShard(copies: CopyReport[], known: ShardRecord | undefined, evid
   const replicas = [...new Set([...(known?.replicas ?? []), best.broker, ...holders])];
   const wiped = testimonies.filter(({ clusterId }: Testimony) => clusterId === "").map(({ broker }) => broker.name);
   const mayHaveLost =
-    best.fitness === Fitness.UNSPECIFIED || [...without, ...wiped].some((one) => !known || replicas.includes(one));
+    !isWhole(best) ||
+    mayBeBehind(best, copies, replicas, known) ||
+    [...without, ...wiped].some((one) => !known || replicas.includes(one));
   const lastEpoch = Math.max(epoch, known?.epoch ?? 0);
   return {
     ...(known ?? create(ShardRecordSchema, { id: best.shard })),
