@@ -25,6 +25,10 @@ import { drainProgress } from "./drain-progress.js";
 /** The operations of the NameServer service. */
 export class ClusterApi {
   private readonly context: ApiContext;
+  private readonly watchers: Set<() => void> = new Set();
+  private unwatch: (() => void) | undefined;
+  /** What every watcher is sent, encoded once for each change. */
+  private latest: Buffer | undefined;
 
   constructor(context: ApiContext) {
     this.context = context;
@@ -70,17 +74,30 @@ export class ClusterApi {
 
   /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
   watch(principal: Principal, outlet: Outlet): void {
-    const { access, directory } = this.context;
-    checkWhileOpen(access, principal, { right: "inspect", resource: ANY_TOPIC }, outlet);
+    checkWhileOpen(this.context.access, principal, { right: "inspect", resource: ANY_TOPIC }, outlet);
     let sent: Buffer | undefined;
     const report = (): void => {
-      if (!outlet.hasRoom()) return;
-      const response = encode(WatchClusterResponseSchema, { brokers: this.brokers(), shards: this.shards() });
-      if (!sent?.equals(response)) outlet.write((sent = response));
+      if (outlet.closed || !outlet.hasRoom()) return;
+      this.latest ??= encode(WatchClusterResponseSchema, { brokers: this.brokers(), shards: this.shards() });
+      if (!sent?.equals(this.latest)) outlet.write((sent = this.latest));
     };
     outlet.onRoom(report);
-    outlet.onClose(directory.watchCluster(report));
+    outlet.onClose(this.addWatcher(report));
     report();
+  }
+
+  private addWatcher(report: () => void): () => void {
+    this.watchers.add(report);
+    this.unwatch ??= this.context.directory.watchCluster((): void => {
+      this.latest = undefined;
+      for (const watcher of [...this.watchers]) watcher();
+    });
+    return (): void => {
+      this.watchers.delete(report);
+      if (this.watchers.size > 0) return;
+      this.unwatch?.();
+      this.unwatch = this.latest = undefined;
+    };
   }
 
   private shards(): Shard[] {
