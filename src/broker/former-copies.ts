@@ -79,6 +79,8 @@ export class FormerCopies {
       await disk.syncDirectory(directory);
       logger.info({ shard }, "A copy that has moved away was deleted");
     }
+    // A folder that is a link or a mount point stays, and does no harm.
+    await disk.removeDirectory(directory).catch((err: unknown): void => logger.debug({ shard, err }, "A folder stays"));
     await nameServer.changes.confirmDeleted(shard, name);
   }
 }

@@ -28,6 +28,8 @@ export interface Disk {
   rename(from: string, to: string): Promise<void>;
   /** Deletes a file. An absent one is no error. */
   remove(path: string): Promise<void>;
+  /** Deletes an empty directory. An absent one is no error. */
+  removeDirectory(directory: string): Promise<void>;
   /** Makes the creates, renames and deletes in a directory last. */
   syncDirectory(directory: string): Promise<void>;
   freeBytes(directory: string): Promise<number>;

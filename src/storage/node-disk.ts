@@ -123,6 +123,11 @@ export const nodeDisk: Disk = {
       if (!isAbsent(caught)) throw caught;
     }
   },
+  async removeDirectory(directory: string): Promise<void> {
+    await fs.promises.rmdir(directory).catch((caught: unknown): void => {
+      if (!isAbsent(caught)) throw caught;
+    });
+  },
   syncDirectory,
   async freeBytes(directory: string): Promise<number> {
     const { bavail, bsize } = await fs.promises.statfs(directory);

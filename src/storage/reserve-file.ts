@@ -51,6 +51,7 @@ export class ReserveFile {
       makeDirectory: (path: string) => this.withRoom(() => plain.makeDirectory(path)),
       rename: plain.rename.bind(plain),
       remove: plain.remove.bind(plain),
+      removeDirectory: plain.removeDirectory.bind(plain),
       syncDirectory: plain.syncDirectory.bind(plain),
       freeBytes: plain.freeBytes.bind(plain),
     };

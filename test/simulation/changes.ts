@@ -76,7 +76,7 @@ export class Operator {
         if (replicas.length !== (single ? 1 : Math.min(3, names.length))) return `shard ${id} is on ${replicas.join()}`;
         if (successor) return `shard ${id} is yet to be handed to ${successor}`;
         const keeper = cluster.brokers.find(
-          (one) => former.includes(one.name) || (!replicas.includes(one.name) && one.files(id).length > 0),
+          (one) => former.includes(one.name) || (!replicas.includes(one.name) && one.hasFolder(id)),
         );
         if (keeper) return `${keeper.name} still has shard ${id}`;
       }

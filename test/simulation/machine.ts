@@ -75,6 +75,10 @@ export class Machine implements Host {
     return this.disk.paths().filter((path) => path.startsWith(prefix) && path.endsWith(ending));
   }
 
+  hasFolder(shard: number): boolean {
+    return this.disk["directories"].has(shardDirectory(DATA, shard));
+  }
+
   /** Does nothing if it runs. */
   start(): void {
     if (this.process) return;

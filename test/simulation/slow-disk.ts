@@ -44,6 +44,10 @@ export class SlowDisk implements Disk {
     return this.disk.makeDirectory(directory);
   }
 
+  removeDirectory(directory: string): Promise<void> {
+    return this.wait(false).then(() => this.disk.removeDirectory(directory));
+  }
+
   rename(from: string, to: string): Promise<void> {
     return this.wait(false, from).then(() => this.disk.rename(from, to));
   }

@@ -274,6 +274,12 @@ export class SimulatedDisk implements Disk {
     if (this.names.has(path)) this.changeNames([[path, undefined]]);
   }
 
+  async removeDirectory(directory: string): Promise<void> {
+    if (!this.directories.has(posix.resolve("/", directory))) return;
+    if ((await this.list(directory)).length > 0) throw Object.assign(new Error(directory), { code: "ENOTEMPTY" });
+    this.directories.delete(posix.resolve("/", directory));
+  }
+
   async syncDirectory(directory: string): Promise<void> {
     await this.begin("syncDirectory", directory);
     const parent = this.findDirectory(directory);
