@@ -12,7 +12,7 @@ import type {
 import { type Group, GroupSchema } from "../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
-import { randomId } from "../model/ids.js";
+import { newPullId } from "../model/ids.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
 import type { Settlement } from "../model/shard-api.js";
@@ -73,6 +73,7 @@ export class ConsumerApi {
     checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
     checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
     if (request.member !== "") checkName("member", request.member);
+    if (request.memberId !== "") checkName("member", request.memberId);
 
     if (!request.mustExist) {
       const ensured = await ensureGroup(this.context, principal, asked);
@@ -89,7 +90,7 @@ export class ConsumerApi {
       ref,
       shards: shardIds,
       member: {
-        id: randomId(),
+        id: newPullId(request.memberId),
         name: request.member,
         owner: ownerOf(access, principal),
         concurrency: Math.min(request.concurrency, LIMITS.pullMessages),

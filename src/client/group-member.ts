@@ -2,6 +2,7 @@ import { Consumer as ConsumerService, PullRequestSchema } from "../../gen/gantry
 import type { Group } from "../../gen/gantry/v1/group_pb.js";
 import { type GantryError, quote } from "../model/errors.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
+import { randomId } from "../model/ids.js";
 import type { Channel } from "../rpc/channel.js";
 import { encode } from "../rpc/codec.js";
 import { MODES, ORDERS } from "./admin-mapping.js";
@@ -61,6 +62,7 @@ export class GroupMember implements PullListener {
   private readonly leaving: Promise<void>[] = [];
   private readonly ready: Deferred<void> = deferred();
   private readonly closed: Deferred<void> = deferred();
+  private readonly memberId: string = randomId();
   private readonly startMs: number = performance.now();
   private readonly onAbort: () => void = (): void => void this.close();
   private state: "running" | "draining" | "closed" = "running";
@@ -156,7 +158,7 @@ export class GroupMember implements PullListener {
           start: positionToProto(from),
         };
     const request = { topic, group, member, shards, maxMessages, concurrency, keepsSequence: true };
-    return encode(PullRequestSchema, { ...request, ...expected });
+    return encode(PullRequestSchema, { ...request, ...expected, memberId: this.memberId });
   }
 
   private streamFailed(error: GantryError): boolean {

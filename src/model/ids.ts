@@ -7,6 +7,20 @@ export function randomId(): string {
   return randomBytes(8).toString("hex");
 }
 
+/** Names one pull. Those that make up one member begin with its id. */
+export function newPullId(memberId: string): string {
+  return memberId === "" ? randomId() : `${memberId}/${randomId()}`;
+}
+
+export function memberIdOf(pullId: string): string {
+  return pullId.split("/", 1)[0]!;
+}
+
+/** The part that no client chooses. */
+export function uniquePartOf(pullId: string): string {
+  return pullId.slice(pullId.indexOf("/") + 1);
+}
+
 /** A shard numbers the messages that it accepts in one epoch, so no restart or failover can use an id twice. */
 export interface MessageId {
   readonly shard: number;

@@ -47,7 +47,7 @@ export function mergeTopicStatus(parts: readonly TopicStatus[]): TopicStatus {
   });
 }
 
-/** One pull is a member of every shard, under one id. */
+/** A consumer is a member of every shard, under one id. */
 function mergeMembers(all: readonly Member[]): Member[] {
   const members = new Map<string, Member>();
   for (const member of all) {

@@ -3,6 +3,7 @@ import { type GroupState, type OffsetsByQueue, type Subscription, UNNAMED_PREFIX
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { LeaseSpan } from "../model/ids.js";
+import { uniquePartOf } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import { groupNotFound } from "../model/names.js";
 import type { JoinOptions, Membership, PullSink, Settlement } from "../model/shard-api.js";
@@ -34,7 +35,7 @@ export class Memberships implements DefinitionListener {
 
   join({ topic, group }: OpenGroup, options: JoinOptions, sink: PullSink): Membership {
     const { state, clock, background } = this.deps;
-    const name = group.isBroadcast ? options.name || UNNAMED_PREFIX + options.id : "";
+    const name = group.isBroadcast ? options.name || UNNAMED_PREFIX + uniquePartOf(options.id) : "";
     const known = group.subscriptions.get(name);
     const running = known && this.dispatcherOf(known);
     if (Math.max(known ? 0 : group.subscriptions.size, running?.roster.members.length ?? 0) >= LIMITS.membersPerGroup) {

@@ -20,6 +20,7 @@ import { messagesBetween } from "../messaging/jumps.js";
 import { isSequenced } from "../messaging/retry-policy.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import type { TopicState } from "../messaging/topics.js";
+import { memberIdOf } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import type { OpenGroup } from "./definitions.js";
 import type { Dispatcher } from "./dispatch/dispatcher.js";
@@ -137,7 +138,7 @@ function membersOf({ member, sinceMs }: Subscription, dispatcher: Dispatcher | u
       : [create(MemberSchema, { id: member, name: member, sinceMs: BigInt(Math.floor(sinceMs)) })];
   return dispatcher.roster.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
     create(MemberSchema, {
-      id,
+      id: memberIdOf(id),
       name,
       connected: true,
       sinceMs: BigInt(Math.floor(joinedAtMs)),

@@ -51,12 +51,20 @@ async function behindRelay(brokers: string[]) {
   const sendAround = () => Promise.all([0, 1, 2].map((queue) => client.producer().send("t", { queue })));
   await sendAround();
   await expect.poll(() => seen.size).toBe(3);
-  return { cluster, relay, seen, sendAround };
+  return { client, cluster, relay, seen, sendAround };
 }
 
 it("watches nothing with one broker", async () => {
   const { relay } = await behindRelay(["a"]);
   expect(relay.requests("WatchCluster")).toEqual([]);
+});
+
+it("shows a consumer that pulls from three leaders as one member", async () => {
+  const { client } = await behindRelay(["a", "b", "c"]);
+  const members = async () => (await client.admin.describeGroup({ topic: "t", name: "g" })).status.members;
+  expect(await members()).toMatchObject([{ name: undefined, connected: true }]);
+  await client.consume({ topic: "t", group: "g" }, () => undefined).ready;
+  expect(await members()).toHaveLength(2);
 });
 
 it("follows a failover by one pushed stream, while every lookup gives the old route", async () => {

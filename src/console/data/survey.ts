@@ -61,7 +61,7 @@ export function oldestOf(status: GroupStatus | undefined): number {
   );
 }
 
-/** A consumer has a stream to each shard's leader, and all of them bear its name. */
+/** A client that sets no member id shows once for each shard's leader, under one name. */
 export function membersOf({ members }: GroupStatus): Member[] {
   const byName = new Map<string, Member>();
   for (const member of members) {
