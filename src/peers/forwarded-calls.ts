@@ -9,16 +9,21 @@ import { malformed } from "../model/wire.js";
 import { packOutcomes, unpackBatch, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
+/** Definitions go into the log, whose records have room for no other kind of id. */
+const DEFINITION_ID = /^[0-9a-f]{16}$/;
 const DONE: Result = { case: "done", value: {} };
 
 /** `call.topic` has been filled in from its slot. */
 export function topicOf({ topic }: Call): TopicDefinition {
-  if (topic?.settings) return topic;
+  if (topic?.settings && DEFINITION_ID.test(topic.id)) return topic;
   throw malformed("a forwarded call has no topic");
 }
 
 export function groupOf(call: Call): GroupRef {
-  if (call.group?.settings) return { topic: topicOf(call), group: call.group };
+  const { group } = call;
+  if (group?.settings && DEFINITION_ID.test(group.id) && group.topicId === topicOf(call).id) {
+    return { topic: topicOf(call), group };
+  }
   throw malformed("a forwarded call has no group");
 }
 

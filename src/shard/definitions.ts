@@ -40,7 +40,10 @@ export class Definitions {
     if ((state.topics.byId.get(definition.id)?.definition.version ?? 0) < definition.version) {
       journal.write([{ case: "topicDefined", value: definition }]);
     }
-    return state.topics.byId.get(definition.id)!;
+    const topic = state.topics.byId.get(definition.id);
+    // Version 0 defines nothing.
+    if (!topic) throw topicNotFound(definition.settings!.name);
+    return topic;
   }
 
   async group(ref: GroupRef): Promise<OpenGroup> {

@@ -38,7 +38,8 @@ export class Requests {
   learn(value: unknown, name = ""): void {
     if (typeof value === "string" && value && /(^id|Id|lease|Handle|Token)$/.test(name)) {
       const key = name.replace("nextPageToken", "pageToken");
-      this.known.set(key, [...(this.known.get(key) ?? []).slice(-7), value]);
+      for (const field of key === "id" ? [key, "transactionId"] : [key])
+        this.known.set(field, [...(this.known.get(field) ?? []).slice(-7), value]);
     } else if (value && typeof value === "object" && !(value instanceof Uint8Array)) {
       for (const [key, inner] of Object.entries(value).slice(0, 30)) this.learn(inner, key);
     }

@@ -2,7 +2,6 @@
 import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import { setTimeout } from "node:timers/promises";
 import { type DescMethod, type DescService, fromBinary } from "@bufbuild/protobuf";
 import { Metadata, status as Status } from "@grpc/grpc-js";
 import { expect } from "vitest";
@@ -29,8 +28,6 @@ import { type Dice, fuzz } from "./fuzz.js";
 import { Requests } from "./requests.js";
 
 const ROUNDS = 12;
-/** A stream may rightly stay silent, so it is left after this. A fault that comes later still shows in the log. */
-const LISTEN_MS = 15;
 const HANG_MS = 40_000;
 
 const KNOWN = {
@@ -43,10 +40,18 @@ const KNOWN = {
   "Resource.name": ["t0"],
   messageId: ["m1"],
   batchSize: [1, 16],
+  "Protocol.oldest": [PROTOCOL.oldest],
+  "Protocol.newest": [PROTOCOL.newest],
+  "TopicDefinition.id": ["a".repeat(16)],
+  "GroupDefinition.id": ["b".repeat(16), "c".repeat(16)],
+  "GroupDefinition.topicId": ["a".repeat(16)],
+  version: [0, 1, 1, 2, 3],
+  queueShards: [0, 0, 1],
+  seconds: [30n],
 };
 
 /** Resolves with the responses, and the error if there was one. */
-async function call({ grpc }: PlainClient, method: DescMethod, requests: Buffer[], metadata: Metadata) {
+async function call({ grpc, health }: PlainClient, method: DescMethod, requests: Buffer[], metadata: Metadata) {
   const responses: Buffer[] = [];
   const path = methodPath(method);
   let failure;
@@ -65,7 +70,12 @@ async function call({ grpc }: PlainClient, method: DescMethod, requests: Buffer[
     stream.on("data", (bytes) => responses.push(bytes)).on("error", (error) => (failure = error));
     stream.on("status", () => done());
     if (duplex) for (const request of requests) duplex.write(request);
-    void setTimeout(LISTEN_MS).then(() => stream.cancel());
+    // A stream may rightly stay silent, so it is left once the server has had it. A later fault still shows in the log.
+    const roundTrip = () => health.check().catch(() => undefined);
+    void roundTrip()
+      .then(roundTrip)
+      .then(roundTrip)
+      .then(() => stream.cancel());
   });
   return { responses, error: failure && errorFromStatus(failure, "the server"), status: failure?.code };
 }
@@ -109,6 +119,7 @@ async function fuzzServices(dice: Dice, services: DescService[], port: "address"
     metadata.set("x-mq-client-id", "fuzz");
     if (secured) metadata.set("authorization", `Bearer ${CLUSTER_KEY}`);
     const { clusterId } = (await readIdentity(nodeDisk, data))!;
+    requests.learn({ clusterId });
     const hello = encode(ForwardRequestSchema, { step: { case: "hello", value: { clusterId, protocol: PROTOCOL } } });
 
     for (let round = 0; round < ROUNDS; round++) {
@@ -137,6 +148,13 @@ async function fuzzServices(dice: Dice, services: DescService[], port: "address"
     await stop();
 
     const { client: reader } = await start();
+    // A session may have registered a broker, and a shard that has been given copies opens after the node does.
+    const isOpen = () =>
+      reader.consumer
+        .read({ topic: "untouched" })
+        .rest()
+        .then(Boolean, () => false);
+    await expect.poll(isOpen, { timeout: HANG_MS }).toBe(true);
     const read = await reader.consumer.read({ topic: "untouched" }).rest();
     expect(read.flatMap((response) => response.messages).map(textOf)).toEqual(["a", "b", "c"]);
     for (const { name } of (await reader.admin.listTopics({})).topics)

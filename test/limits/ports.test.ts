@@ -4,6 +4,7 @@ import { request } from "node:http";
 import { connect as connectTcp } from "node:net";
 import { gzipSync } from "node:zlib";
 import { describe, expect, it, onTestFinished } from "vitest";
+import { ReadRequestSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { SendRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { startBroker } from "../../src/app/start-node.js";
 import { systemClock } from "../../src/model/clock.js";
@@ -159,6 +160,18 @@ describe("bytes in flight", () => {
     await check.status;
     await producer.send({ topic, messages: [{ body: Buffer.alloc(MIB / 2) }] });
     expect(await hog.status).toMatch(/^8 .*request bytes in flight, 2,097,152,/);
+  });
+
+  it("responses that a client does not read end its largest stream", async () => {
+    const { node, producer } = await startSimulated(undefined, { portLimits: { bytesInFlightPerConnection: MIB } });
+    await producer.send({ topic, messages: [{ body: Buffer.alloc(0.75 * MIB) }] });
+    const [call, read] = [bare(node.address), encode(ReadRequestSchema, { topic })];
+    const streams = [1, 2].map(() =>
+      call("/gantry.v1.Consumer/Read", [prefix(read.length), read])
+        .stream.pause()
+        .end(),
+    );
+    await expect.poll(() => streams.filter((stream) => stream.closed).length).toBe(1);
   });
 
   it("are given back, so a stream may carry far more than the limit", async () => {
