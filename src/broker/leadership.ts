@@ -24,14 +24,14 @@ export class Leadership {
   /** Counts the starts and ends of service, so that a late step of an earlier one does nothing. */
   private turn: number = 0;
   private reconcileTimer: Timer | undefined;
-  private readonly forcedAtEpoch: number;
+  private readonly forced: Pick<ShardRecord, "forcedAtEpoch" | "earlierForcedAtEpoch">;
   private handingOver: boolean = false;
   /** After a handover that failed, it serves until then before it tries again. */
   private nextHandoverMs: number = 0;
 
   constructor(context: ReplicaContext, copy: ShardCopy, record: ShardRecord) {
     const { name, nameServer, clock, logger, throttle } = context;
-    this.forcedAtEpoch = record.forcedAtEpoch;
+    this.forced = { forcedAtEpoch: record.forcedAtEpoch, earlierForcedAtEpoch: record.earlierForcedAtEpoch };
     this.context = context;
     this.copy = copy;
     this.leader = new Leader({
@@ -137,7 +137,7 @@ export class Leadership {
     const start = async (): Promise<void> => {
       const api = await copy.lead({
         epoch: leader.epoch,
-        forcedAtEpoch: this.forcedAtEpoch,
+        ...this.forced,
         appended: () => leader.appended(),
         mayRemove: () => !leader.hasLearner,
         topics: () => context.nameServer.assignment(context.name.shard).topics,

@@ -128,6 +128,7 @@ function rebuildShard(copies: CopyReport[], known: ShardRecord | undefined, evid
     version: (known?.version ?? 0) + LEAP,
     epoch: mayHaveLost ? epochPastLost(lastEpoch, nowMs) : lastEpoch,
     forcedAtEpoch: mayHaveLost ? epochPastLost(lastEpoch, nowMs) : (known?.forcedAtEpoch ?? 0),
+    earlierForcedAtEpoch: (mayHaveLost ? known?.forcedAtEpoch : known?.earlierForcedAtEpoch) ?? 0,
   };
 }
 

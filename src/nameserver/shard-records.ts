@@ -33,6 +33,7 @@ export function changeShard(
   const changed = { ...record, ...change, version: record.version + 1 };
   if (changed.leader !== record.leader || !changed.inSync.includes(changed.successor)) changed.successor = "";
   if (changed.leader !== record.leader) changed.handedOver = false;
+  if (changed.forcedAtEpoch !== record.forcedAtEpoch) changed.earlierForcedAtEpoch = record.forcedAtEpoch;
   changed.hadCopies ||= Math.max(record.replicas.length, changed.replicas.length) > 1;
   return changed;
 }

@@ -54,6 +54,8 @@ export interface Lead extends Writer {
   topics(): readonly TopicDefinition[];
   /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
   readonly forcedAtEpoch?: number;
+  /** The same for the time before that. */
+  readonly earlierForcedAtEpoch?: number;
 }
 
 /** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
@@ -253,16 +255,16 @@ export class ShardCopy {
   }
 
   /** The records that keep offsets which lost messages may have had from being given out again. */
-  private jumps({ forcedAtEpoch = 0, topics }: Lead): EventInit[] {
+  private jumps({ forcedAtEpoch = 0, earlierForcedAtEpoch = 0, topics }: Lead): EventInit[] {
     const { state, recovery } = this;
     const { id, clock, logger } = this.options;
     const accepted = forcedAtEpoch > 0 && state.epoch <= forcedAtEpoch ? JumpCause.FORCED_LEADER : this.loss;
     if (accepted === undefined && !recovery?.metDamage) return [];
     const why = { cause: accepted ?? JumpCause.DAMAGE, timeMs: Math.floor(clock.wallMs()) };
+    // A jump that this log never saw may have been made from an older log, or an empty one, and so have gone further.
+    const knownAtMs = earlierForcedAtEpoch > 0 && state.epoch <= earlierForcedAtEpoch ? 0 : state.knownAtMs;
     const records = jumpRecords(state, topics(), why, (queue): number =>
-      accepted === undefined
-        ? recovery!.hiddenOffsets(queue)
-        : jumpDistance(queue?.next ?? 0, state.knownAtMs, why.timeMs),
+      accepted === undefined ? recovery!.hiddenOffsets(queue) : jumpDistance(queue?.next ?? 0, knownAtMs, why.timeMs),
     );
     if (records.length > 0)
       logger.error({ shard: id }, `The newest messages may be lost, so offsets jump after ${JUMP_CAUSES[why.cause]}`);

@@ -92,6 +92,27 @@ test("a marked directory jumps past what an earlier start from the same files ga
   expect(given[2]).toBeGreaterThan(given[1]!);
 });
 
+test("a second forced leader jumps past the first, though its log is newer and never saw that", async () => {
+  const h = await open();
+  const topic = await h.topic();
+  await h.send(topic, ["a"]);
+  const older = await copyOf(h.simulated);
+  await h.clock.advance(10 * SECOND);
+  await h.send(topic, ["b"]);
+  const newer = await copyOf(h.simulated);
+  const given: number[] = [];
+  let earlier = 0;
+  for (const disk of [older, newer]) {
+    const { epoch } = h.shard;
+    await h.stop();
+    h.disk = disk;
+    await h.start(epoch, earlier);
+    earlier = epoch;
+    given.push((await h.send(topic, ["after"]))[0]!.offset);
+  }
+  expect(given[1]).toBeGreaterThan(given[0]!);
+});
+
 test("no jump uses up the offsets", () => {
   expect(5 + jumpDistance(5, 0, Date.UTC(2200, 0))).toBeLessThan(RANK_MAX * 0.51);
 });

@@ -11,6 +11,7 @@ export interface Shard extends ShardApi {
 interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
   forcedAtEpoch?: number;
+  earlierForcedAtEpoch?: number;
   onFailure(error: GantryError): void;
 }
 
@@ -36,6 +37,7 @@ export async function openShard(options: Options): Promise<Shard> {
       mayRemove: () => true,
       topics: () => [],
       forcedAtEpoch: options.forcedAtEpoch ?? 0,
+      earlierForcedAtEpoch: options.earlierForcedAtEpoch ?? 0,
     });
     reports = true;
     return { ...api, epoch, definitions: () => copy.definitions(), close: () => (closing ??= close()) };

@@ -211,13 +211,14 @@ export class ShardHarness {
   }
 
   /** Opens the shard, after `stop` or `cutPower`. */
-  async start(forcedAtEpoch = 0): Promise<void> {
+  async start(forcedAtEpoch = 0, earlierForcedAtEpoch = 0): Promise<void> {
     const log = (level: keyof Logger) => (fields: Record<string, unknown>, text: string) =>
       void this.logs.push({ level, fields, text });
     const { directory, disk, clock, segmentBytes } = this;
     this.shard = await openShard({
       id: SHARD_ID,
       forcedAtEpoch,
+      earlierForcedAtEpoch,
       directory,
       disk,
       clock,
