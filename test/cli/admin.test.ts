@@ -166,7 +166,7 @@ it("prepares, lists, commits and rolls back half messages", async () => {
 it("shows the cluster", async () => {
   const [{ brokers, shards }] = await json("cluster status");
   const { name } = brokers[0];
-  expect(brokers).toEqual([{ name, address: expect.any(String), live: true }]);
+  expect(brokers).toEqual([{ name, address: expect.any(String), live: true, protocol: 1 }]);
   expect(shards).toEqual(
     [0, 1].map(() => ({
       id: expect.any(Number),

@@ -35,7 +35,7 @@ describe.each(["v1", "v1alpha"])("reflection %s", (version) => {
   it("lists the services", async () => {
     const [list] = fields(await reflect((await start()).grpc, version, LIST_SERVICES, "*"), 6);
     const names = fields(list, 1).map((service) => Buffer.from(fields(service, 1)[0]).toString());
-    const own = ["Admin", "Consumer", "NameServer", "Producer"].map((name) => `gantry.v1.${name}`);
+    const own = ["Access", "Admin", "Consumer", "NameServer", "Producer"].map((name) => `gantry.v1.${name}`);
     expect(names.sort()).toEqual([...own, "grpc.health.v1.Health"]);
   });
 
