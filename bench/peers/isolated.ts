@@ -47,8 +47,7 @@ function failure(error: unknown): Cell {
 
 function within<T>(work: Promise<T>, deadlineMs: number): Promise<T> {
   const ms = Math.max(0, Math.min(commandMsMax, deadlineMs - performance.now()));
-  const reason =
-    ms < commandMsMax ? "The system's share of the run's time ended." : `A step took over ${ms / 1000} s.`;
+  const reason = ms < commandMsMax ? "The system's share of the run's time ended." : `A step took over ${ms / 1000} s.`;
   return new Promise((resolve, reject) => {
     const timer = setTimeout(() => reject(new Timeout(reason)), ms);
     void work.then(resolve, reject).finally(() => clearTimeout(timer));
@@ -112,9 +111,14 @@ async function runOnce(system: System, result: SystemResult, pending: Workload[]
   await withDirectory(async (directory: string) => {
     const stage = new Stage(cache, directory);
     // A client must not outlive its server, or it would hold up the server's end.
-    await system
-      .run?.(stage, (running) => measureOn(stage, running).finally(() => stage.end()))
-      .finally(() => stage.end());
+    const thenEnd = async (work: Promise<void> | undefined): Promise<void> => {
+      try {
+        await work;
+      } finally {
+        await stage.end();
+      }
+    };
+    await thenEnd(system.run?.(stage, (running) => thenEnd(measureOn(stage, running))));
   });
 }
 

@@ -5,7 +5,6 @@ import type { Transaction } from "../../src/peers/etcd/etcd.js";
 import { encode } from "../../src/rpc/codec.js";
 
 const largest = { operations: 0, bytes: 0 };
-// eslint-disable-next-line @typescript-eslint/unbound-method -- it is called with its object below
 const { transact } = EtcdClient.prototype;
 EtcdClient.prototype.transact = function (this: EtcdClient, request: Transaction): Promise<TxnResponse> {
   largest.operations = Math.max(largest.operations, request.success?.length ?? 0);

@@ -1,3 +1,4 @@
+import type { PrincipalRecord } from "../../gen/gantry/store/v1/principals_pb.js";
 import type { Clock } from "../model/clock.js";
 import { Audit } from "./audit.js";
 import { ClusterApi } from "./cluster-api.js";
@@ -37,7 +38,8 @@ export function createApi(
   const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger);
   const context = { ...options, access: audit.access, resolver };
   const { access, directory, transportClock = options.clock } = options;
-  const quotaOf = (name: string) => (access.enforced ? directory.principals.records.get(name)?.quota : undefined);
+  const quotaOf = (name: string): PrincipalRecord["quota"] =>
+    access.enforced ? directory.principals.records.get(name)?.quota : undefined;
   const operations = audit.cover({
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),

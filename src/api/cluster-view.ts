@@ -24,7 +24,7 @@ export class ClusterView {
     for (const report of reports) this.reports.set(report.shard, [...(this.reports.get(report.shard) ?? []), report]);
   }
 
-  readonly isLive = (broker: string): boolean => this.brokers.get(broker)?.live ?? false;
+  readonly isLive: (broker: string) => boolean = (broker: string): boolean => this.brokers.get(broker)?.live ?? false;
 
   /** Of its current epoch. */
   leaderReport({ id, leader, epoch }: ShardRecord): CopyReport | undefined {

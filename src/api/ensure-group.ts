@@ -12,7 +12,7 @@ import { newGroup } from "./group-settings.js";
 async function checkStart({ shards }: ApiContext, topic: TopicDefinition, from: Position | undefined): Promise<void> {
   if (from?.place.case !== "offsets") return;
   const offsets = from.place.value.queues;
-  const queues = checkQueues("from.offsets", topic, queuesIn(from));
+  const queues = checkQueues("start.offsets", topic, queuesIn(from));
   const statuses = await askEach(shards, shardsOf(topic, queues), (shard: ShardApi) => shard.describeTopic(topic));
   for (const { queue, earliestOffset, nextOffset } of statuses.flatMap((status) => status.queues)) {
     const offset = offsets[queue];
