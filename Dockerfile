@@ -8,7 +8,7 @@ ENTRYPOINT ["etcd"]
 FROM node:20-bookworm-slim AS build
 WORKDIR /build
 COPY . .
-RUN npm ci --ignore-scripts && npm run build && npm ci --ignore-scripts --omit=dev
+RUN npm ci --ignore-scripts && npm run build:fast && npm prune --ignore-scripts --omit=dev
 
 FROM node:20-bookworm-slim AS gantry
 WORKDIR /opt/gantry
@@ -17,7 +17,7 @@ COPY --from=build /build/node_modules ./node_modules
 COPY --from=build /build/dist ./dist
 RUN ln -s /opt/gantry/dist/src/cli/main.js /usr/local/bin/gantry && install -d -o 1000 -g 1000 -m 700 /data
 USER 1000
-ENV GANTRY_DATA=/data GANTRY_LISTEN=0.0.0.0:7440
+ENV GANTRY_DATA=/data/gantry GANTRY_LISTEN=0.0.0.0:7440
 VOLUME /data
 EXPOSE 7440 7441
 HEALTHCHECK CMD ["node", "-e", "require('net').connect(7441, '127.0.0.1', () => process.exit())"]

@@ -62,7 +62,7 @@ if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no
   const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
   await Promise.all([checkSources(), clients]);
   await tests("tests", "npm test");
-  await tests("package", "npm run test:package");
+  await Promise.all([tests("package", "npm run test:package"), tests("chaos", "npm run chaos")]);
 }
 await programs;
 

@@ -52,6 +52,7 @@ function start(containers: Container[]) {
   const network = `127.${randomInt(1, 255)}.${randomInt(1, 255)}`;
   const addresses = new Map(containers.map(({ host }, index) => [host, `${network}.${index + 1}`]));
   for (const { host, isEtcd, args, env } of containers) {
+    mkdirSync(join(root, addresses.get(host)!));
     const local = (text: string) =>
       text
         .replace(/[\w.-]+(?=:\d{4})/g, (name) => addresses.get(name === "0.0.0.0" ? host : name)!)
@@ -89,7 +90,7 @@ async function expectCluster(containers: Container[]) {
   run("topic", "create", "orders");
   run("send", "orders", "hello");
   expect(run("consume", "orders", "--group", "billing", "--count", "1")).toBe("hello\n");
-  expect(await get(`http://${broker}:7441/`)).toContain("<title>");
+  await expect.poll(() => get(`http://${broker}:7441/`)).toContain("<title>");
   await expect
     .poll(() => get(`http://${broker}:7441/metrics`, env.GANTRY_TOKEN))
     .toMatch(/^gantry_replica_lag_bytes.* 0$/m);
