@@ -1,4 +1,16 @@
+import { dirname, join, relative, resolve } from "node:path";
 import { defineConfig } from "vitest/config";
+import { isBuilt, root } from "./scripts/project.js";
+
+/** While dist/ is current, tests import that. Node loads and runs it several times as fast as Vitest does the source. */
+const builtProduct = {
+  name: "built-product",
+  enforce: "pre" as const,
+  resolveId(specifier: string, importer?: string) {
+    const path = importer && specifier.startsWith(".") ? relative(root, resolve(dirname(importer), specifier)) : "";
+    return /^(src|gen)\//.test(path) && !path.startsWith("src/console/") ? join(root, "dist", path) : undefined;
+  },
+};
 
 export default defineConfig(({ mode }) => {
   // The package's tests install it from scratch, which takes a registry and minutes: `npm run test:package`.
@@ -6,7 +18,9 @@ export default defineConfig(({ mode }) => {
   // Tests start real processes and sync real files, and must pass on a busy machine. The limit only catches hangs.
   const timeoutMs = installs ? 600_000 : 60_000;
   return {
+    plugins: isBuilt() ? [builtProduct] : [],
     test: {
+      server: { deps: { external: [/\/dist\/(src|gen)\//] } },
       include:
         installs || mode === "chaos" ? [`test/${mode}/*.test.ts`] : ["test/**/*.test.ts", "!test/{package,chaos}/**"],
       testTimeout: timeoutMs,
