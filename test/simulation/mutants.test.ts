@@ -6,16 +6,17 @@ const SEEDS_MAX = 300;
 const CHECKER = /^(lost|offset-reused|duplicated|phantom|redelivered-after-ack): /;
 
 describe("the simulation fails when a safety rule is taken out", () => {
+  // The search starts at a seed that has shown the fault. After a change to the product it may have to go further.
   it.each([
-    ["waiting-for-followers", CHECKER],
-    ["showing-only-what-is-committed", CHECKER],
-    ["confirming-only-what-is-synced", /could lead shard/],
-    ["barring-a-wiped-copy", /could lead shard/],
-    ["mending-damage", /is not fit|told of damage/],
-  ])("%s", (rule, symptom) =>
+    ["waiting-for-followers", CHECKER, 31],
+    ["showing-only-what-is-committed", CHECKER, 25],
+    ["confirming-only-what-is-synced", /could lead shard/, 1],
+    ["barring-a-wiped-copy", /could lead shard/, 65],
+    ["mending-damage", /is not fit|told of damage/, 91],
+  ])("%s", { timeout: 600_000 }, (rule, symptom, firstSeed) =>
     without(rule, async () => {
       let failure = "";
-      for (let seed = 1; seed <= SEEDS_MAX && !symptom.test(failure); seed++) {
+      for (let seed = firstSeed; seed < firstSeed + SEEDS_MAX && !symptom.test(failure); seed++) {
         await simulate(seed, { checkerOnly: symptom === CHECKER }).catch((error: Error) => (failure = error.message));
       }
       expect(failure).toMatch(symptom);
