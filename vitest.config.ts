@@ -8,7 +8,9 @@ const builtProduct = {
   enforce: "pre" as const,
   resolveId(specifier: string, importer?: string) {
     const path = importer && specifier.startsWith(".") ? relative(root, resolve(dirname(importer), specifier)) : "";
-    return /^(src|gen)\//.test(path) && !path.startsWith("src/console/") ? join(root, "dist", path) : undefined;
+    return /^(src|gen)\//.test(path) && !path.startsWith("src/console/")
+      ? join(root, "dist", path.replace(/\.ts$/, ".js"))
+      : undefined;
   },
 };
 

@@ -131,9 +131,9 @@ describe("groups", () => {
     await admin.createGroup({ group: { topic, name: group, start: LATEST } });
     await fill(1);
     expect(await count("ready")).toBe(8);
-    await expect(admin.createGroup({ group: { topic, name: "late", start: offsets({ 1: 5n }) } })).rejects.toMatchObject(
-      { code: "OFFSET_OUT_OF_RANGE" },
-    );
+    await expect(
+      admin.createGroup({ group: { topic, name: "late", start: offsets({ 1: 5n }) } }),
+    ).rejects.toMatchObject({ code: "OFFSET_OUT_OF_RANGE" });
     expect((await admin.listGroups({ topic })).groups).toHaveLength(1);
   });
 

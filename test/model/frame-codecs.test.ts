@@ -37,7 +37,10 @@ test("a frame's sequence is read as protobuf-es reads it", () => {
       const scanned = scanSend(request).sequence!;
       expect({ ...scanned, producer: Buffer.from(scanned.producer) }).toMatchObject(sequence);
     }),
-    { ...SEEDED, examples: [[{ producer: Buffer.alloc(16, 1), shard: 2, number: 3n, firstPending: 4n, resendAgeMs: 5n }]] },
+    {
+      ...SEEDED,
+      examples: [[{ producer: Buffer.alloc(16, 1), shard: 2, number: 3n, firstPending: 4n, resendAgeMs: 5n }]],
+    },
   );
 });
 
