@@ -61,8 +61,10 @@ const programs = check("outside programs", "node scripts/install-programs.js");
 if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
   const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
   await Promise.all([checkSources(), clients]);
-  await tests("tests", "npm test");
-  await Promise.all([tests("package", "npm run test:package"), tests("chaos", "npm run chaos")]);
+  // Tests often wait, so two runs at once keep the cores busy. Both need the build.
+  await check("build", "node scripts/ready.js");
+  const slow = tests("package", "npm run test:package").then(() => tests("chaos", "npm run chaos"));
+  await Promise.all([tests("tests", "npm test"), slow]);
 }
 await programs;
 
