@@ -2,9 +2,10 @@ import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
 import type { ShardCopy } from "../shard/shard-copy.js";
 
-const PAUSE_MS = 500;
-/** With the pause, 4 MiB a second. */
-const STEP_BYTES = 2 * 1024 * 1024;
+const START_MS = 250;
+const BYTES_PER_SECOND = 4 * 1024 * 1024;
+/** A fraction of a millisecond of work, so that it does not show in the latency of calls. */
+const STEP_BYTES = 100 * 1024;
 const REST_MS = 6 * 60 * 60 * 1000;
 const REST_AFTER_FAILURE_MS = 60 * 1000;
 
@@ -15,7 +16,8 @@ export function scrub(copy: Pick<ShardCopy, "check">, clock: Clock, logger: Logg
   /** Returns how long to wait. */
   const step = async (): Promise<number> => {
     pass ??= copy.check();
-    for (let bytes = 0; bytes < STEP_BYTES && !cancelled;) {
+    let bytes = 0;
+    while (bytes < STEP_BYTES && !cancelled) {
       const next = await pass.next();
       if (next.done) {
         pass = undefined;
@@ -23,7 +25,7 @@ export function scrub(copy: Pick<ShardCopy, "check">, clock: Clock, logger: Logg
       }
       bytes += next.value;
     }
-    return PAUSE_MS;
+    return (1000 * bytes) / BYTES_PER_SECOND;
   };
   const failed = (err: unknown): number => {
     pass = undefined;
@@ -34,7 +36,7 @@ export function scrub(copy: Pick<ShardCopy, "check">, clock: Clock, logger: Logg
     void step()
       .catch(failed)
       .then((waitMs: number): void => void (cancelled || (timer = clock.after(waitMs, run))));
-  let timer: Timer = clock.after(PAUSE_MS, run);
+  let timer: Timer = clock.after(START_MS, run);
   return {
     cancel: (): void => {
       cancelled = true;

@@ -42,6 +42,7 @@ export class SegmentScanner {
   constructor(
     private readonly directory: ShardDirectory,
     private readonly base: number,
+    private readonly windowBytes: number = WINDOW_BYTES,
   ) {
     this.path = directory.pathOf("log", base);
   }
@@ -58,7 +59,7 @@ export class SegmentScanner {
     }
     try {
       for (let position = start; position < end;) {
-        const wanted = Math.min(end - position, WINDOW_BYTES - (position % UNIT_BYTES));
+        const wanted = Math.min(end - position, this.windowBytes - (position % UNIT_BYTES));
         const bytes = await readRange(file, position - this.base, wanted);
         if (bytes.length > 0) yield { bytes, position };
         if (bytes.length < wanted) return;

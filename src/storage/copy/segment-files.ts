@@ -11,6 +11,9 @@ import type { SegmentTable } from "../segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { explainDiskError, storeClosed } from "../storage-errors.js";
 
+/** Small, since every call that arrives meanwhile waits for it. */
+const CHECK_WINDOW_BYTES = 128 * 1024;
+
 /** The synced part of a segment. Where files are missing, it may hide the seals of several. */
 export interface SyncedSegment extends Range {
   readonly sealed: boolean;
@@ -83,7 +86,7 @@ export class SegmentFiles {
   async *check(segment: Range): AsyncGenerator<number> {
     const { start } = segment;
     if (segment.end <= start || this.table.removed.has(start)) return;
-    const scanner = new SegmentScanner(this.directory, start);
+    const scanner = new SegmentScanner(this.directory, start, CHECK_WINDOW_BYTES);
     const report = (damage: Damage): void => {
       if (this.closed) throw storeClosed();
       if (!this.table.removed.has(start)) this.damage.add(damage);
