@@ -56,7 +56,13 @@ export async function readConfigFile(path: string): Promise<FileEntry[]> {
     throw refuse(`${originAt(error.pos[0])} is not valid YAML or JSON: ${problem}.`, shape);
   }
   const { contents } = document;
-  if (contents === null || (isScalar(contents) && contents.value === null)) return [];
+  if (contents === null || (isScalar(contents) && contents.value === null)) {
+    // A failed copy or template leaves such a file, and the defaults have no authentication.
+    throw refuse(
+      `The config file ${quote(path)} holds no settings.`,
+      "If the defaults are meant, write {} in it, or do not name it.",
+    );
+  }
   if (!isMap(contents)) throw refuse(`${originAt(contents.range[0])} holds no keys and values.`, shape);
 
   return contents.items.map(({ key, value }): FileEntry => {

@@ -1,11 +1,8 @@
-// One schema for a server's settings. A flag wins over the environment, and that over the file.
-import { homedir } from "node:os";
+// Gathers a server's settings. A flag wins over the environment, and that over the file.
 import { dirname, resolve } from "node:path";
-import { z } from "zod";
 import { GantryError, quote } from "../model/errors.js";
-import { checkName } from "../model/names.js";
-import { readConfigFile } from "./config-file.js";
 import { matchName, nearName, suggestName } from "./config-names.js";
+import { PARSERS, REQUIRED, type Settings } from "./config-schema.js";
 import {
   COMMAND_SETTINGS,
   SECURITY_FILES,
@@ -16,107 +13,13 @@ import {
   flagOf,
   variableOf,
 } from "./config-settings.js";
-import { badValue, parseAddress, parseBoolean, parseChoice, parseInteger, parseSize } from "./config-values.js";
-import { ETCD, ETCD_FILES, parseEtcdEndpoints, parseEtcdPrefix } from "./etcd-settings.js";
+import { ETCD, ETCD_FILES } from "./etcd-settings.js";
 
-const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES];
-const UNIT_BYTES = 8 * 1024;
-const SEGMENT_BYTES_MIN = 64 * 1024;
-const SEGMENT_BYTES_MAX = 2 ** 30;
-const SHARDS_MAX = 64;
-const REPLICAS_MAX = 1024;
+const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES, ...ETCD_FILES];
+/** Their defaults would start a broker on an empty directory as if all were lost, or leave it open. */
+const NEVER_BLANK: readonly SettingName[] = [...PATHS, "tlsRequireClientCert"];
 
-/** Every source gives text, so one parser for each setting serves them all. */
-function parsed<Value>(parse: (text: string) => Value): z.ZodType<Value, string> {
-  return z.string().transform((text, context) => {
-    try {
-      return parse(text);
-    } catch (error) {
-      if (!(error instanceof GantryError)) throw error;
-      context.addIssue({ code: "custom", message: error.message });
-      return z.NEVER;
-    }
-  });
-}
-
-function parsePath(text: string): string {
-  if (text.trim() === "" || text.includes("\0")) throw badValue(text, "is not a path", "Name a file or directory.");
-  return text.replace(/^~(?=$|[/\\])/, homedir);
-}
-
-function parseSegmentSize(text: string): number {
-  const bytes = parseSize(text);
-  if (bytes % UNIT_BYTES === 0 && bytes >= SEGMENT_BYTES_MIN && bytes <= SEGMENT_BYTES_MAX) return bytes;
-  throw badValue(text, "cannot be a segment's size", "Use a multiple of 8KiB from 64KiB to 1GiB, such as 16MiB.");
-}
-
-function parseBrokerName(text: string): string {
-  checkName("broker", text.trim());
-  return text.trim();
-}
-
-function parseZone(text: string): string {
-  if (/^[\w./-]{1,127}$/.test(text.trim())) return text.trim();
-  throw badValue(text, "is not a zone's name", 'Use 1 to 127 letters, digits, ".", "_", "/" or "-".');
-}
-
-function parseDialable(text: string): string {
-  const address = parseAddress(text);
-  if (!/:0+$/.test(address)) return address;
-  throw badValue(text, "cannot be dialled", "Give a port above 0.");
-}
-
-function parseReplicas(text: string): number {
-  if (/^all$/i.test(text.trim())) return Infinity;
-  if (/\d/.test(text)) return parseInteger(text, 1, REPLICAS_MAX);
-  throw badValue(text, "is not a number of copies", "Write a number such as 3, or all for one on every broker.");
-}
-
-function parseHttp(text: string): string {
-  if (/^(off|false|no|none)$/i.test(text.trim())) return "off";
-  return /^auto$/i.test(text.trim()) ? "auto" : parseAddress(text);
-}
-
-function parseHostName(text: string): string {
-  if (/^[\w.-]{1,253}$/.test(text.trim())) return text.trim();
-  throw badValue(text, "is not a host name", "Write it with no scheme or port, such as gantry.example.com.");
-}
-
-const schema = z.strictObject({
-  name: parsed(parseBrokerName),
-  data: parsed(parsePath),
-  listen: parsed(parseAddress),
-  http: parsed(parseHttp),
-  httpHosts: parsed((text) => text.split(",").map(parseHostName)).optional(),
-  nameserver: parsed((text) => text.split(",").map(parseDialable)),
-  etcd: parsed(parseEtcdEndpoints).optional(),
-  etcdPrefix: parsed(parseEtcdPrefix).optional(),
-  etcdUser: parsed((text) => text.trim()).optional(),
-  etcdPasswordFile: parsed(parsePath).optional(),
-  etcdCa: parsed(parsePath).optional(),
-  etcdCert: parsed(parsePath).optional(),
-  etcdKey: parsed(parsePath).optional(),
-  advertise: parsed(parseDialable).optional(),
-  zone: parsed(parseZone).optional(),
-  replicas: parsed(parseReplicas).optional(),
-  rocketmq: parsed(parseAddress).optional(),
-  segmentSize: parsed(parseSegmentSize),
-  shards: parsed((text) => parseInteger(text, 1, SHARDS_MAX)).optional(),
-  autoCreateTopics: parsed(parseBoolean),
-  clusterKey: parsed(parsePath).optional(),
-  tlsCert: parsed(parsePath).optional(),
-  tlsKey: parsed(parsePath).optional(),
-  tlsCa: parsed(parsePath).optional(),
-  tlsRequireClientCert: parsed(parseBoolean).optional(),
-  insecure: parsed(parseBoolean).optional(),
-  logLevel: parsed((text) => parseChoice(text, ["debug", "info", "warn", "error", "silent"] as const)),
-  logFormat: parsed((text) => parseChoice(text, ["auto", "text", "json"] as const)),
-} satisfies Record<SettingName, z.ZodType>);
-
-export type Config<Command extends ServerCommand> = Pick<
-  z.output<typeof schema>,
-  (typeof COMMAND_SETTINGS)[Command][number]
->;
+export type Config<Command extends ServerCommand> = Pick<Settings, (typeof COMMAND_SETTINGS)[Command][number]>;
 
 export interface ConfigSources {
   /** By setting name. `config` names the file. */
@@ -147,6 +50,7 @@ function layerOf(
 }
 
 async function fileLayer(names: readonly SettingName[], path: string): Promise<Layer> {
+  const { readConfigFile } = await import("./config-file.js");
   const layer: Layer = new Map();
   for (const { key, text, origin } of await readConfigFile(path)) {
     const name = matchName(key, names);
@@ -157,9 +61,7 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
-    // A blank `data` is refused: with the default, a broker would start on an empty directory as if all were lost.
-    // So is a blank key or certificate, which would leave the server open.
-    if (text === undefined && !PATHS.includes(name)) continue;
+    if (text === undefined && !NEVER_BLANK.includes(name)) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
@@ -192,6 +94,28 @@ function usesEtcd(given: Layer): boolean {
   });
 }
 
+/** Names every mistake at once. */
+function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<SettingName, unknown>> {
+  const config: Partial<Record<SettingName, unknown>> = {};
+  const problems: string[] = [];
+  for (const name of names) {
+    const given = layer.get(name);
+    if (!given) {
+      if (REQUIRED.some((required) => required === name)) problems.push(`${flagOf(name)} is required.`);
+      continue;
+    }
+    try {
+      const value = PARSERS[name](given.text);
+      config[name] = PATHS.includes(name) ? resolve(given.base ?? "", value as string) : value;
+    } catch (error) {
+      if (!(error instanceof GantryError)) throw error;
+      problems.push(`${given.origin}: ${error.message}`);
+    }
+  }
+  if (problems.length > 0) throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
+  return config;
+}
+
 export async function loadConfig<Command extends ServerCommand>(
   command: Command,
   { flags, environment }: ConfigSources,
@@ -206,26 +130,6 @@ export async function loadConfig<Command extends ServerCommand>(
     ...layerOf(names, (name) => flags[name], flagOf),
   ]);
 
-  const diskless = command === "nameserver" &&
-    usesEtcd(given) && {
-      data: z
-        .any()
-        .optional()
-        .transform(() => undefined),
-    };
-  const result = z
-    .strictObject({ ...Object.fromEntries(names.map((name) => [name, schema.shape[name]])), ...diskless })
-    .safeParse(Object.fromEntries([...given].map(([name, { text }]) => [name, text])));
-  if (!result.success) {
-    const problems = result.error.issues.map(({ path, message }) => {
-      const name = path[0] as SettingName;
-      return given.has(name) ? `${given.get(name)!.origin}: ${message}` : `${flagOf(name)} is required.`;
-    });
-    throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
-  }
-  const config: Record<string, unknown> = result.data;
-  for (const name of [...PATHS, ...ETCD_FILES]) {
-    if (typeof config[name] === "string") config[name] = resolve(given.get(name)?.base ?? "", config[name]);
-  }
-  return config as Config<Command>;
+  const isDiskless = command === "nameserver" && usesEtcd(given);
+  return parseAll(isDiskless ? names.filter((name) => name !== "data") : names, given) as Config<Command>;
 }

@@ -15,7 +15,7 @@ async function load(content: string | Buffer, flags = {}, environment = {}) {
 }
 
 it("needs no settings", async () => {
-  expect(await load("# Nothing yet.\n")).toEqual({
+  expect(await load("# Nothing yet.\n{}")).toEqual({
     data: resolve("gantry-data"),
     listen: "127.0.0.1:7440",
     http: "auto",
@@ -56,6 +56,8 @@ it.each([
 it.each([
   ["data: a\nsegmentSise: 1MiB", /line 2: there is no setting "segmentSise". Did you mean "segmentSize"/],
   ["data:", /data: "" is not a path/],
+  ...["", " \n", "# Production\n", "---\n", "null", "\ufeff"].map((content) => [content, /holds no settings/]),
+  ["tlsRequireClientCert:", /tlsRequireClientCert: "" is neither true nor false/],
   ["dataDir: a", /Did you mean "data"/],
   ["log-level: info\nlogLevel: warn", /line 2: logLevel is set twice/],
   ["segmentSize: 16M", /line 1, segmentSize: "16M" is ambiguous/],
@@ -69,11 +71,23 @@ it.each([
   await expect(load(content)).rejects.toThrow(message);
 });
 
+it("refuses a blank path to etcd's authority, which would turn TLS off", async () => {
+  const config = join(folder, "etcd");
+  await writeFile(config, "etcd: 127.0.0.1:2379\netcdCa:");
+  await expect(loadConfig("nameserver", { flags: { config }, environment: {} })).rejects.toThrow(/etcdCa: "" is not/);
+});
+
+it("names every setting that is missing or wrong", async () => {
+  await expect(loadConfig("broker", { flags: { name: "a", listen: "x" }, environment: {} })).rejects.toThrow(
+    /^--data is required. --nameserver is required. --listen: "x" is not an address/,
+  );
+});
+
 it("names the flag or variable that is wrong", async () => {
-  await expect(load("", { shards: "0" })).rejects.toThrow(/^--shards: "0"/);
-  await expect(load("", {}, { GANTRY_LOG_LEVEL: "loud" })).rejects.toThrow(/^GANTRY_LOG_LEVEL: "loud"/);
-  await expect(load("", {}, { GANTRY_LISTN: "x" })).rejects.toThrow(/Did you mean GANTRY_LISTEN/);
-  await expect(load("", { config: join(folder, "absent") })).rejects.toThrow(/does not exist/);
+  await expect(load("{}", { shards: "0" })).rejects.toThrow(/^--shards: "0"/);
+  await expect(load("{}", {}, { GANTRY_LOG_LEVEL: "loud" })).rejects.toThrow(/^GANTRY_LOG_LEVEL: "loud"/);
+  await expect(load("{}", {}, { GANTRY_LISTN: "x" })).rejects.toThrow(/Did you mean GANTRY_LISTEN/);
+  await expect(load("{}", { config: join(folder, "absent") })).rejects.toThrow(/does not exist/);
 });
 
 it("has every setting in the manual, whose example loads", async () => {
