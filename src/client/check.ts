@@ -115,11 +115,12 @@ export const signal: Rule = rule(
 );
 
 export function whole(min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
-  const top = max === Number.MAX_SAFE_INTEGER ? "" : ` to ${max.toLocaleString("en-US")}`;
-  return rule(
-    `a whole number from ${min}${top}`,
-    (value: unknown) => Number.isInteger(value) && (value as number) >= min && (value as number) <= max,
-  );
+  return (value: unknown, field: string): void => {
+    if (Number.isInteger(value) && (value as number) >= min && (value as number) <= max) return;
+    // Worded only now, since a process's first use of a locale is slow.
+    const top = max === Number.MAX_SAFE_INTEGER ? "" : ` to ${max.toLocaleString("en-US")}`;
+    throw wrongType(field, `a whole number from ${min}${top}`, value);
+  };
 }
 
 export const uint32: Rule = whole(0, 0xffff_ffff);
