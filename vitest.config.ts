@@ -1,5 +1,6 @@
 import { dirname, join, relative, resolve } from "node:path";
 import { defineConfig } from "vitest/config";
+import { BaseSequencer, type TestSpecification } from "vitest/node";
 import { isBuilt, root } from "./scripts/project.js";
 
 /** While dist/ is current, tests import that. Node loads and runs it several times as fast as Vitest does the source. */
@@ -14,6 +15,20 @@ const builtProduct = {
   },
 };
 
+/** The longest runs. Those that only compute lead, since CI installs the package beside them. */
+const SLOW = ["simulation/", "fuzz/", "power-cut", "delivery/model", "rocketmq/cl", "crash/", "test/cluster/", "etcd"];
+
+/** Without an earlier run's times, Vitest starts with the largest files. The slowest are small, and would end alone. */
+class SlowFirst extends BaseSequencer {
+  override async sort(files: TestSpecification[]) {
+    const rank = ({ moduleId }: TestSpecification) => {
+      const at = SLOW.findIndex((part) => relative(root, moduleId).includes(part));
+      return at < 0 ? SLOW.length : at;
+    };
+    return (await super.sort(files)).sort((a, b) => rank(a) - rank(b));
+  }
+}
+
 export default defineConfig(({ mode }) => {
   // The package's tests install it from scratch, which takes a registry and minutes: `npm run test:package`.
   const installs = mode === "package";
@@ -25,6 +40,9 @@ export default defineConfig(({ mode }) => {
       server: { deps: { external: [/\/dist\/(src|gen)\//] } },
       include:
         installs || mode === "chaos" ? [`test/${mode}/*.test.ts`] : ["test/**/*.test.ts", "!test/{package,chaos}/**"],
+      // Node parses every authority that it knows at each start if this is set. Only installing talks to a registry.
+      env: installs ? {} : { NODE_EXTRA_CA_CERTS: "" },
+      sequence: { sequencer: SlowFirst },
       testTimeout: timeoutMs,
       hookTimeout: timeoutMs,
       expect: { poll: { timeout: 30_000, interval: 25 } },

@@ -48,7 +48,6 @@ function tests(name, command) {
 async function checkSources() {
   await check("no registry in the lock file", `! grep '"resolved":' package-lock.json`);
   await check("format", "prettier --check .");
-  await check("lint", "eslint --max-warnings 0 .");
   await check("types", "tsc --noEmit");
   await check("console types", "tsc --project src/console");
   await check("protos", "buf lint");
@@ -56,11 +55,11 @@ async function checkSources() {
   await check("direction of imports", "node scripts/check-imports.js");
 }
 
-// Installing mostly waits for downloads, and checking uses one core, so they run side by side.
+// Installing mostly waits for downloads, and each check uses one core, so they run side by side.
 const programs = check("outside programs", "node scripts/install-programs.js");
 if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
   const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
-  await Promise.all([checkSources(), clients]);
+  await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), clients]);
   // Tests often wait, so two runs at once keep the cores busy. Both need the build.
   await check("build", "node scripts/ready.js");
   const slow = tests("package", "npm run test:package").then(() => tests("chaos", "npm run chaos"));
