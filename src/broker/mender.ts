@@ -22,6 +22,7 @@ export class Mender {
   private readonly everLost: Set<string> = new Set();
   /** A new leader may have what the last one lacked. */
   private lostUnder: string = "";
+  private waiting: boolean = false;
 
   constructor(context: ReplicaContext) {
     this.context = context;
@@ -52,6 +53,13 @@ export class Mender {
       else if (record.inSync.some(mayBeSound)) remedies.add("wait");
     }
     const remedy = (["reopen", "seed", "wait"] as const).find((one: Remedy): boolean => remedies.has(one));
+    if (remedy === "wait" && !this.waiting) {
+      logger.warn(
+        { shard: name.shard, inSync: record.inSync },
+        `A damaged copy waits for another to mend it, or to lead. If none can: gantry cluster force-leader ${name.shard}`,
+      );
+    }
+    this.waiting = remedy === "wait";
     if (remedy) return remedy;
     this.lostUnder = record.leader;
     for (const damage of pending) {

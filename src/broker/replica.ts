@@ -45,6 +45,8 @@ export class Replica {
   private redialMs: number = REDIAL_MS_MIN;
   private scrubber: Timer | undefined;
   private loop: Promise<void> = Promise.resolve();
+  /** Its files are too damaged to open, and it keeps them because it is named to lead. */
+  private unreadable: boolean = false;
   private closed: boolean = false;
 
   constructor(context: ReplicaContext) {
@@ -92,7 +94,7 @@ export class Replica {
       lag: leadership?.leader.lagBytes() ?? {},
       serving: leadership?.api !== undefined && !leadership.leader.isStuck,
       leaving: this.context.isLeaving(),
-      incomplete: this.mark.wasRead && !this.mark.whole,
+      incomplete: (this.mark.wasRead && !this.mark.whole) || this.unreadable,
       newestMs: copy?.newestMs ?? 0,
       diskFull: copy?.log.spaceShortage !== undefined,
       damaged: (copy?.log.damage.length ?? 0) > 0,
@@ -115,6 +117,7 @@ export class Replica {
     copy.log.onDamage((): void => {
       if (this.mender.pending(copy, this.record).length > 0) this.interrupt();
     });
+    this.unreadable = false;
     return (this.copy = copy);
   }
 
@@ -175,7 +178,12 @@ export class Replica {
     try {
       return await this.open();
     } catch (caught) {
-      if (GantryError.from(caught).code !== "DATA_DAMAGED" || this.record.leader === name.broker) throw caught;
+      if (GantryError.from(caught).code !== "DATA_DAMAGED") throw caught;
+      if (this.record.leader === name.broker) {
+        // A shard's only copy is better served by `gantry repair` than by a forced leader.
+        this.unreadable = this.record.replicas.length > 1;
+        throw caught;
+      }
       await this.mark.remove();
       const keptIn = await setShardAside(disk, directory);
       logger.error(

@@ -1,4 +1,4 @@
-import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
+import { type CopyReport, Fitness } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../model/errors.js";
 import { epochPastLost } from "../shard/accepted-loss.js";
@@ -21,15 +21,20 @@ export interface Forcing {
   readonly newestKeptMs: number;
 }
 
-/** No in-sync copy is on a live broker with its log. `reports` are those of this shard. */
+/**
+ * Every in-sync copy is down, has lost its log, or awaits a repair that may never come. `reports` are those of this
+ * shard.
+ */
 export function isOrphaned(
   { inSync, epoch }: ShardRecord,
   isLive: (broker: string) => boolean,
   reports: readonly CopyReport[],
 ): boolean {
-  const isWiped = (name: string): boolean =>
-    epoch > 0 && reports.some(({ broker, incomplete }: CopyReport): boolean => broker === name && incomplete);
-  return inSync.every((name: string): boolean => !isLive(name) || isWiped(name));
+  const cannotLead = ({ incomplete, damaged, fitness }: CopyReport): boolean =>
+    (incomplete && epoch > 0) || (damaged && fitness === Fitness.UNSPECIFIED);
+  return inSync.every(
+    (name: string): boolean => !isLive(name) || reports.some((report) => report.broker === name && cannotLead(report)),
+  );
 }
 
 /** Throws unless the shard has lost every in-sync copy. */

@@ -21,7 +21,10 @@ export function lastEpochOf({ epochs }: History): number {
   return epochs.at(-1)?.epoch ?? 0;
 }
 
-/** An epoch has one writer, so two logs are the same up to the nearer end of the newest epoch that they share. */
+/**
+ * An epoch has one writer, so two logs are the same up to the nearer end of the newest epoch that they share. Damage that
+ * hides the start of an epoch only makes this too early.
+ */
 export function sharedEnd(a: History, b: History): number {
   const shared = newestShared(a, b);
   return shared ? Math.min(endOfEpoch(a, shared[0]), endOfEpoch(b, shared[1])) : 0;
@@ -31,12 +34,4 @@ export function sharedEnd(a: History, b: History): number {
 export function isBeyondMemory(log: History, other: History): boolean {
   const oldest = other.epochs[0];
   return oldest !== undefined && oldest.position > 0 && oldest.epoch > lastEpochOf(log);
-}
-
-/** Like `sharedEnd`, where damage may hide the start of an epoch, and so make the one before it look too long. */
-export function surelySharedEnd(damaged: History, other: History): number {
-  const shared = newestShared(damaged, other);
-  if (!shared) return 0;
-  const isLast = shared[0] === damaged.epochs.length - 1;
-  return isLast ? Math.min(damaged.end, endOfEpoch(other, shared[1])) : other.epochs[shared[1]]!.position;
 }

@@ -12,7 +12,7 @@ import type { Network } from "../model/network.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import type { Damage } from "../storage/log-store.js";
 import { breach, type CopyName, describeCopy, historyOf } from "./copy-state.js";
-import { lastEpochOf, surelySharedEnd } from "./history.js";
+import { lastEpochOf, sharedEnd } from "./history.js";
 
 const REPAIR_BYTES_MAX = 1024 * 1024;
 
@@ -34,7 +34,7 @@ export async function answerRepair(
   // A later epoch began with all that was committed before it, unless a leader was forced in between.
   const isLater = lastEpochOf(copy!) > log.lastEpoch && log.lastEpoch > forcedAtEpoch;
   const bothCommitted = Math.min(committed, isLater ? copy!.end : copy!.committed);
-  const shared = Math.max(surelySharedEnd(copy!, historyOf(log)), bothCommitted);
+  const shared = Math.max(sharedEnd(copy!, historyOf(log)), bothCommitted);
   if (end > Math.min(shared, log.syncedPosition)) return {};
   const bytes = await log.readForRepair(start, end);
   return typeof bytes === "string" ? { damaged: bytes === "damaged" } : { bytes };

@@ -1,4 +1,5 @@
 import { describe, expect, it } from "vitest";
+import { readFrom } from "../simulation/client.js";
 import { baseOf } from "../simulation/cluster.js";
 import type { Machine } from "../simulation/machine.js";
 import { type Stage, story } from "../simulation/stage.js";
@@ -6,6 +7,7 @@ import { type Stage, story } from "../simulation/stage.js";
 const REPAIRED = "Damage was repaired";
 const SEEDED = "started afresh";
 const CUT = "cut a";
+const WAITS = "A damaged copy waits";
 
 function flipAt({ shard }: Stage, machine: Machine, position: number): void {
   const path = machine.files(shard, ".log").findLast((one) => baseOf(one) <= position)!;
@@ -117,6 +119,107 @@ describe("a damaged copy", () => {
       a.kill();
       expect(await stage.send("at a seeded copy")).toMatchObject([{ offset: 5 }]);
     }),
+  );
+});
+
+describe("two damaged copies, each with an epoch that the other lacks,", () => {
+  /** Leaves both down, and the third copy without any message. Returns where their logs end. */
+  async function part(stage: Stage): Promise<number[]> {
+    const { a, b, c, world } = stage;
+    c.kill();
+    await stage.inSync(a, b);
+    await stage.fill(12);
+    await stage.send("confirmed");
+    const epoch = stage.logOf(a).lastEpoch;
+    const ends: number[] = [];
+    a.kill();
+    for (const machine of [b, a]) {
+      machine.start();
+      await world.until("a new epoch", () => (machine.replica(stage.shard)?.copy?.log.lastEpoch ?? 0) > epoch);
+      await world.sleep(500);
+      ends.unshift(stage.logOf(machine).endPosition);
+      machine.kill();
+    }
+    return ends;
+  }
+
+  it(
+    "mend each other where their logs are the same",
+    story(async (stage) => {
+      const { a, b } = stage;
+      await part(stage);
+      flipAt(stage, a, 2000);
+      flipAt(stage, b, 10_000);
+      expect(await stage.verdict()).toEqual(["confirmed"]);
+      expect([logged(stage, REPAIRED).length, logged(stage, SEEDED)]).toEqual([2, []]);
+    }),
+  );
+
+  it(
+    "wait if the damage is in those epochs, until a leader is forced",
+    story(async (stage) => {
+      const { a, b, cluster, world } = stage;
+      const [endOfA, endOfB] = await part(stage);
+      flipAt(stage, a, endOfA! - 5);
+      flipAt(stage, b, endOfB! - 5);
+      for (const machine of cluster.brokers) machine.start();
+      await world.sleep(3000);
+      expect(stage.client.servers(stage.shard)).toEqual([]);
+      expect(logged(stage, WAITS)).toContain(stage.leader.name);
+      await stage.force();
+      const [receipt] = await stage.send("after");
+      expect(receipt!.offset).toBeGreaterThan(1e9);
+      await stage.inSync(...cluster.brokers);
+      expect(await stage.stored()).toEqual(expect.arrayContaining(["fill-0", "confirmed", "after"]));
+    }),
+  );
+});
+
+describe("a leader whose only in-sync follower is gone for good", () => {
+  it(
+    "can be forced to go on without what is damaged",
+    story(async (stage) => {
+      const { a, b, c, world } = stage;
+      c.kill();
+      await stage.inSync(a, b);
+      await stage.fill(12);
+      await stage.send("intact");
+      await world.sleep(500);
+      for (const machine of [a, b]) machine.kill();
+      flipAt(stage, a, 2000);
+      for (const machine of [a, c]) machine.start();
+      await world.sleep(3000);
+      expect(stage.client.servers(stage.shard)).toEqual([]);
+      expect(await stage.force()).toMatchObject({ after: { leader: a.name } });
+      await stage.send("after");
+      await stage.inSync(a, c);
+      const start = { place: { case: "offsets" as const, value: { queues: { 0: 1n } } } };
+      const values: string[] = [];
+      for await (const some of readFrom(a.replica(stage.shard)!.api, stage.topic, { start }))
+        values.push(...some.map(({ value }) => value));
+      expect(values).toEqual(["fill-1", "fill-2", "fill-3", "intact", "after"]);
+    }),
+  );
+
+  it(
+    "can be replaced by force if its copy cannot be opened",
+    story(
+      async (stage) => {
+        const { a, b, c, shard, world } = stage;
+        await stage.fill(60);
+        await world.until("the first segment to go", () => baseOf(a.files(shard, ".log")[0]!) > 0);
+        c.kill();
+        await stage.inSync(a, b);
+        for (const machine of [a, b]) machine.kill();
+        for (const path of a.files(shard, ".snapshot")) a.disk.flipBit(path, 400);
+        for (const machine of [a, c]) machine.start();
+        await world.sleep(3000);
+        expect(await stage.force()).toMatchObject({ after: { leader: c.name } });
+        await stage.send("after");
+        await stage.inSync(a, c);
+      },
+      { topic: { maxAgeMs: 500n } },
+    ),
   );
 });
 

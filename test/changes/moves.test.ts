@@ -198,15 +198,6 @@ describe("a broker that is told to stop", () => {
 });
 
 describe("a forced leader", () => {
-  async function force(stage: Stage, broker = "") {
-    const { ns, shard, world, cluster } = stage;
-    const order = { shard, broker, reports: await ns.roles!.nameServer.reports(), nowMs: world.wallMs };
-    const { before } = await changesOf(stage).force(order);
-    cluster.guarding = false;
-    return changesOf(stage).force(order, before.epoch);
-  }
-  const stored = async ({ client, topic }: Stage) => (await client.readAll(topic)).map(({ value }) => value);
-
   it(
     "is refused while an in-sync copy lives, and never comes by itself; copies that return are kept aside and refilled",
     story(async (stage) => {
@@ -217,13 +208,13 @@ describe("a forced leader", () => {
       const [lost] = await stage.send("given up");
       a.kill();
       await world.sleep(1000);
-      await expect(force(stage)).rejects.toMatchObject({ code: "CLUSTER_CONFLICT" });
+      await expect(stage.force()).rejects.toMatchObject({ code: "CLUSTER_CONFLICT" });
       b.kill();
       c.start();
       await world.sleep(15_000);
       expect(stage.client.servers(shard)).toEqual([]);
 
-      expect(await force(stage)).toMatchObject({
+      expect(await stage.force()).toMatchObject({
         after: { leader: c.name },
         newestKeptMs: expect.toSatisfy((ms) => ms > 0),
       });
@@ -234,7 +225,7 @@ describe("a forced leader", () => {
       expect([a, b].map((machine) => keeps(machine, "given up"))).toEqual([true, true]);
       c.kill();
       expect(await stage.send("later")).toMatchObject([{ offset: next!.offset + 1 }]);
-      expect(await stored(stage)).toEqual(["kept", "after", "later"]);
+      expect(await stage.stored()).toEqual(["kept", "after", "later"]);
     }),
   );
 
@@ -249,10 +240,10 @@ describe("a forced leader", () => {
         a.start();
         await world.sleep(5000);
         expect(stage.client.servers(shard)).toEqual([]);
-        await force(stage);
+        await stage.force();
         const [receipt] = await stage.send(value);
         expect(receipt!.offset).toBeGreaterThan(last!.offset);
-        expect(await stored(stage)).toEqual([value]);
+        expect(await stage.stored()).toEqual([value]);
         last = receipt;
       }
     }, SINGLE),
@@ -265,12 +256,12 @@ describe("a forced leader", () => {
       await stage.send("given up");
       a.kill();
       await world.sleep(1000);
-      await force(stage, "b");
+      await stage.force("b");
       await stage.send("after");
       a.start();
       await cluster.converged();
       await world.sleep(3000);
-      expect([keeps(a, "given up"), replicasOf(stage), await stored(stage)]).toEqual([true, ["b"], ["after"]]);
+      expect([keeps(a, "given up"), replicasOf(stage), await stage.stored()]).toEqual([true, ["b"], ["after"]]);
     }, SINGLE),
   );
 });

@@ -114,6 +114,19 @@ export class Stage {
     await this.ledBy(target);
   }
 
+  /** What `gantry cluster force-leader --yes` does. */
+  async force(broker = "") {
+    const { nameServer } = this.ns.roles!;
+    const order = { shard: this.shard, broker, reports: await nameServer.reports(), nowMs: this.world.wallMs };
+    const { before } = await nameServer.changes.force(order);
+    this.cluster.guarding = false;
+    return nameServer.changes.force(order, before.epoch);
+  }
+
+  async stored(): Promise<string[]> {
+    return (await this.client.readAll(this.topic)).map(({ value }) => value);
+  }
+
   /** Starts whatever is down, waits for identical logs, has the checker judge, and returns what the topic holds. */
   async verdict(): Promise<string[]> {
     const { cluster, history, topic, shard } = this;
