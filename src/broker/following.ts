@@ -1,15 +1,9 @@
-import { INDEXER_VERSION } from "../messaging/terms.js";
 import { GantryError } from "../model/errors.js";
 import { type FollowEnd, Follower } from "../replication/follower.js";
 import type { ShardCopy } from "../shard/shard-copy.js";
-import { cutLog } from "../storage/copy/cut-log.js";
 import { openSeedTarget } from "../storage/copy/seed-target.js";
 import type { CopyMark } from "./copy-mark.js";
 import type { ReplicaContext } from "./replica-context.js";
-import { setShardAside } from "./set-aside.js";
-
-/** What has to be done to the directory while the copy is closed. */
-export type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
 
 /** One try at following the leader that a shard's record names. */
 export class Following {
@@ -73,23 +67,5 @@ export class Following {
       (): void => this.follower.synced(),
       (caught: unknown): void => this.follower.stop(GantryError.from(caught)),
     );
-  }
-}
-
-export async function operate(context: ReplicaContext, mark: CopyMark, surgery: Surgery): Promise<void> {
-  const { name, directory, disk, logger } = context;
-  if (surgery?.next === "cut") {
-    await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
-  } else if (surgery?.next === "set aside") {
-    await mark.remove();
-    const keptIn = await setShardAside(disk, directory, `superseded-${surgery.epoch}-${surgery.end}`);
-    logger.warn(
-      { shard: name.shard, keptIn },
-      "A copy from before a forced leader was moved aside, and is filled again",
-    );
-  } else if (surgery) {
-    await mark.remove();
-    await surgery.seed.install();
-    logger.info({ shard: name.shard }, "A copy was started afresh from its leader's snapshot");
   }
 }

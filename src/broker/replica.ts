@@ -10,13 +10,14 @@ import { metadataBehind } from "../nameserver/shard-records.js";
 import { ShardCopy } from "../shard/shard-copy.js";
 import { quotePath } from "../storage/storage-errors.js";
 import { CopyMark } from "./copy-mark.js";
-import { Following, operate, type Surgery } from "./following.js";
+import { Following } from "./following.js";
 import { Leadership } from "./leadership.js";
 import { Mender } from "./mender.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { scrub } from "./scrub.js";
 import { setShardAside } from "./set-aside.js";
 import { Signal } from "./signal.js";
+import { operate, type Surgery } from "./surgery.js";
 
 const REDIAL_MS_MIN = 50;
 const REDIAL_MS_MAX = 10_000;

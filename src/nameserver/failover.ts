@@ -7,8 +7,6 @@ import { nextMove, nextSpread } from "./copy-moves.js";
 import { changeShard } from "./shard-records.js";
 import { type Sightings, Survey } from "./survey.js";
 
-export type { Sightings };
-
 /** Long enough for a leader to open its shard again, or to mend it. */
 const UNFIT_TICKS = 10;
 

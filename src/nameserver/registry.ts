@@ -9,19 +9,18 @@ import type { Clock, Timer } from "../model/clock.js";
 import { HEARTBEAT_TICKS, REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timing.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
-import { checkName } from "../model/names.js";
 import type { Link, LinkListener } from "../model/network.js";
 import { checkProtocol } from "../model/protocol.js";
+import { checkBroker, checkStandby } from "./admission.js";
 import { BrokerSession } from "./broker-session.js";
 import type { Catalog } from "./catalog.js";
-import { nextChanges, type Sightings } from "./failover.js";
+import { nextChanges } from "./failover.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
 import { Steadiness } from "./steadiness.js";
-import { REBUILD_HINT, storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
+import { storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
+import type { Sightings } from "./survey.js";
 
-const BROKERS_MAX = 1024;
-const STANDBYS_MAX = 64;
 /** At a start, brokers that have yet to come are waited for this long after each that does. */
 const ARRIVAL_TICKS = SILENCE_TICKS / 2;
 /** And this long for the first: while none has come, the trouble is probably not theirs. */
@@ -162,9 +161,9 @@ export class Registry implements Mirrors, Sightings {
     if (this.closed) throw new GantryError("UNAVAILABLE", "The name server is shutting down.", { retryable: true });
     checkProtocol(protocol, caller, "the active name server");
     if (metadata.refusal) throw metadata.refusal;
-    if (standby === "") this.checkIdentity(metadata.catalog, registration);
-    else this.checkStandby(metadata.catalog, registration);
     const running = this.sessions.get(name)?.registration;
+    if (standby === "") checkBroker(metadata.catalog, registration, running, this.options.local?.name);
+    else checkStandby(metadata.catalog, registration, this.sessions.size);
     if (running?.search === search && running.dialled !== dialled)
       throw new GantryError("NOT_LEADER", "It has registered here by another address.", { retryable: true });
     this.checkKnowledge(reports);
@@ -211,57 +210,6 @@ export class Registry implements Mirrors, Sightings {
     session.list(metadata.catalog);
     session.tell(metadata.nameServers);
     this.act();
-  }
-
-  private checkStandby({ cluster }: Catalog, { clusterId, standby }: Registration): void {
-    if (clusterId !== "" && clusterId !== cluster!.id) {
-      const reason = `The name server at ${quote(standby)} has served another cluster than the one now in etcd.`;
-      throw new GantryError("PERMISSION_DENIED", reason, { hint: REBUILD_HINT });
-    }
-    if (this.sessions.size >= BROKERS_MAX + STANDBYS_MAX)
-      throw new GantryError("LIMIT_EXCEEDED", "The cluster has too many name servers.", { hint: "Three are enough." });
-  }
-
-  private checkIdentity({ cluster, brokers }: Catalog, { clusterId, broker }: Registration): void {
-    const name = broker?.name ?? "";
-    checkName("broker", name);
-    if (clusterId !== "" && clusterId !== cluster!.id) {
-      throw new GantryError(
-        "PERMISSION_DENIED",
-        `The data directory of broker ${quote(name)} belongs to another cluster.`,
-        {
-          hint: `Check --data and --nameserver. ${REBUILD_HINT}`,
-        },
-      );
-    }
-    const known = brokers.get(name);
-    if (!known && brokers.size >= BROKERS_MAX) {
-      throw new GantryError("LIMIT_EXCEEDED", `A cluster has at most ${BROKERS_MAX} brokers.`, {
-        hint: "Use another cluster.",
-      });
-    }
-    const running = this.sessions.get(name);
-    if (
-      name === this.options.local?.name ||
-      (running && running.registration.broker!.directoryId !== broker!.directoryId && clusterId === "")
-    ) {
-      throw new GantryError(
-        "ADDRESS_UNUSABLE",
-        `A broker named ${quote(name)} is already running at ${known?.address}.`,
-        {
-          hint: "Give this one another --name, or stop that one.",
-        },
-      );
-    }
-    if (known && known.directoryId !== broker!.directoryId && clusterId !== "") {
-      throw new GantryError(
-        "DIRECTORY_UNUSABLE",
-        `Broker ${quote(name)} has run on another data directory since this one.`,
-        {
-          hint: "Start it on that directory, or on an empty one to have it filled from the other copies.",
-        },
-      );
-    }
   }
 
   private checkKnowledge(reports: readonly CopyReport[]): void {

@@ -14,8 +14,6 @@ import type { PeerCredentials } from "./peer-channel.js";
 import { PatientSends } from "./patient-sends.js";
 import { remoteShard } from "./remote-shard.js";
 
-export type { LocalShards };
-
 /** Long enough for a failover, or for a new shard to open. */
 const PATIENCE_MS = 5000;
 /** No other copy can take over, so there is only its own reopening to wait for. */

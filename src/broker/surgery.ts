@@ -1,0 +1,27 @@
+import { INDEXER_VERSION } from "../messaging/terms.js";
+import type { FollowEnd } from "../replication/follower.js";
+import { cutLog } from "../storage/copy/cut-log.js";
+import type { CopyMark } from "./copy-mark.js";
+import type { ReplicaContext } from "./replica-context.js";
+import { setShardAside } from "./set-aside.js";
+
+/** What has to be done to the directory while the copy is closed. */
+export type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
+
+export async function operate(context: ReplicaContext, mark: CopyMark, surgery: Surgery): Promise<void> {
+  const { name, directory, disk, logger } = context;
+  if (surgery?.next === "cut") {
+    await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
+  } else if (surgery?.next === "set aside") {
+    await mark.remove();
+    const keptIn = await setShardAside(disk, directory, `superseded-${surgery.epoch}-${surgery.end}`);
+    logger.warn(
+      { shard: name.shard, keptIn },
+      "A copy from before a forced leader was moved aside, and is filled again",
+    );
+  } else if (surgery) {
+    await mark.remove();
+    await surgery.seed.install();
+    logger.info({ shard: name.shard }, "A copy was started afresh from its leader's snapshot");
+  }
+}
