@@ -10,9 +10,15 @@ import { quotePath } from "../storage/storage-errors.js";
 /** Its version is that of the directory's layout. */
 const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: 1 };
 
-/** What a start that was cut short can leave, and what systems put into a new volume or folder. */
+/** What Gantry itself keeps here, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
-  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged)?|shards|reserve|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|reserve|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+
+/** A shard's folder, or one that a copy was set aside in. */
+const EXPECTED_SHARD_NAME = /^((0|[1-9]\d{0,4})(\.damaged|\.superseded-\d+-\d+)?|\..*)$/;
+
+/** What `metadata` is renamed to once etcd has taken its place. */
+export const MOVED_METADATA = "metadata.moved";
 
 /** Marks the folder of a backup until it is complete. */
 export const UNFINISHED_BACKUP = "unfinished-backup";
@@ -103,7 +109,7 @@ export async function prepareDirectory(disk: Disk, data: string): Promise<void> 
   const inShards = names.includes("shards") ? await namesIn(disk, data, join(data, "shards")) : [];
   const foreign =
     names.find((name: string): boolean => !EXPECTED_NAME.test(name)) ??
-    inShards.find((name: string): boolean => !isShardName(name) && !name.startsWith("."));
+    inShards.find((name: string): boolean => !EXPECTED_SHARD_NAME.test(name));
   if (foreign !== undefined) {
     const reason = `${quotePath(data)} is not a Gantry data directory: it holds other files, such as ${quote(foreign)}.`;
     throw new GantryError("DIRECTORY_UNUSABLE", reason, { hint: "Choose a new or empty folder with --data." });

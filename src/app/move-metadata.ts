@@ -1,4 +1,4 @@
-import { resolve } from "node:path";
+import { join, resolve } from "node:path";
 import type { Identity } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { systemClock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
@@ -8,7 +8,7 @@ import { listUnlessDamaged, REBUILD_HINT, type StoreEntry } from "../nameserver/
 import { lockDirectory } from "../storage/directory-lock.js";
 import { nodeDisk as disk } from "../storage/node-disk.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
-import { metadataPath, readIdentity, writeIdentity } from "./data-directory.js";
+import { metadataPath, MOVED_METADATA, readIdentity, writeIdentity } from "./data-directory.js";
 import { seizeEtcdStore } from "./etcd-access.js";
 import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "./etcd-settings.js";
 
@@ -63,7 +63,7 @@ async function move(data: string, identity: Identity, settings: EtcdSettings): P
   }
   const path = metadataPath(data);
   try {
-    await disk.rename(path, `${path}.moved`);
+    await disk.rename(path, join(data, MOVED_METADATA));
     await disk.syncDirectory(data);
   } catch (caught) {
     throw explainDiskError(caught, path);

@@ -11,10 +11,10 @@ import { prepareDirectory } from "./data-directory.js";
 import { refuseNewerData } from "./format-check.js";
 import { Monitor } from "./monitor.js";
 import { bindGateway, type GatewayPort } from "./gateway-port.js";
-import { Security, type SecurityOptions } from "./security.js";
+import { type KeyOptions, Security, type SecurityOptions } from "./security.js";
 
 /** What every kind of server process is given. */
-export interface CommonOptions extends SecurityOptions, HttpOptions {
+export interface CommonOptions extends SecurityOptions, KeyOptions, HttpOptions {
   /** Empty for a name server on etcd, which keeps no files. */
   data: string;
   /** Default: a free loopback port. */

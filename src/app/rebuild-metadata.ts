@@ -8,7 +8,7 @@ import { listUnlessDamaged, type Store, type StoreEntry } from "../nameserver/st
 import { linkService } from "../peers/grpc-network.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import { metadataPath, readIdentity, writeIdentity } from "./data-directory.js";
-import { refuseAllButNameServer } from "./directory-owner.js";
+import { refuseAllButNameServer, refuseMovedWithoutIdentity } from "./directory-owner.js";
 import { seizeEtcdStore } from "./etcd-access.js";
 import type { EtcdSettings } from "./etcd-settings.js";
 import { type CommonOptions, runNode, type Site } from "./node.js";
@@ -31,6 +31,7 @@ export interface Rebuilt {
 
 async function openStore({ etcd, disk, clock }: RebuildOptions, site: Site): Promise<Store> {
   if (!etcd) {
+    await refuseMovedWithoutIdentity(disk, site.data);
     refuseAllButNameServer(site.data, await readIdentity(disk, site.data));
     return openFileStore(disk, metadataPath(site.data), site.logger);
   }
@@ -43,7 +44,8 @@ async function openStore({ etcd, disk, clock }: RebuildOptions, site: Site): Pro
 export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt> {
   const { etcd, disk, clock, brokers, without = [], signal } = options;
   let catalog!: Catalog;
-  const node = await runNode(etcd ? { ...options, data: "" } : options, async (site: Site): Promise<void> => {
+  const common = { ...options, data: etcd ? "" : options.data, sharesKey: true };
+  const node = await runNode(common, async (site: Site): Promise<void> => {
     const { listener, security, data, logger } = site;
     const store = await openStore(options, site);
     const stored = new Catalog(await listUnlessDamaged(store), store.revision);

@@ -25,6 +25,11 @@ export interface SecurityOptions {
   insecure?: boolean | undefined;
 }
 
+export interface KeyOptions {
+  /** Others have the cluster key already, so an absent file is a mistake: a new key would only shut them out. */
+  sharesKey?: boolean | undefined;
+}
+
 const LOOPBACK = new BlockList();
 LOOPBACK.addSubnet("127.0.0.0", 8, "ipv4");
 LOOPBACK.addAddress("::1", "ipv6");
@@ -77,12 +82,11 @@ export class Security {
     keys?.onChange((): void => this.control.setClusterKeys(keys.value));
   }
 
-  /** A node that joins others is given their `nameServers`, and must be given their key too. */
-  static async open(options: SecurityOptions & { nameServers?: unknown }, logger: Logger): Promise<Security> {
-    const { clusterKey, nameServers, insecure = false } = options;
+  static async open(options: SecurityOptions & KeyOptions, logger: Logger): Promise<Security> {
+    const { clusterKey, sharesKey = false, insecure = false } = options;
     const tls = await openTls(options, logger);
     try {
-      const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !nameServers, logger);
+      const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !sharesKey, logger);
       return new Security(tls, keys, insecure, logger);
     } catch (caught) {
       tls?.close();

@@ -17,6 +17,7 @@ import { healthService } from "../rpc/health.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServiceImplementation } from "../rpc/service.js";
+import { refuseMovedWithoutIdentity } from "./directory-owner.js";
 import type { EtcdSettings } from "./etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import {
@@ -106,6 +107,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
 /** A name server and a broker in one process, on one port. Resolves once it takes calls. */
 export function startNode(options: NodeOptions): Promise<RunningNode> {
   return runNode(options, async (site: Site): Promise<void> => {
+    await refuseMovedWithoutIdentity(site.disk, site.data);
     const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) });
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? true }, site, roles);
   });
@@ -113,6 +115,7 @@ export function startNode(options: NodeOptions): Promise<RunningNode> {
 
 export function startNameServer(options: NameServerOptions): Promise<RunningNode> {
   return runNode(options, async (site: Site): Promise<void> => {
+    await refuseMovedWithoutIdentity(site.disk, site.data);
     const roles = await startNameServerRole({ ...options, ...site });
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
   });
@@ -125,7 +128,7 @@ export type EtcdNameServerOptions = Omit<NameServerOptions, "data"> &
 export async function startEtcdNameServer(options: EtcdNameServerOptions): Promise<RunningNode> {
   checkDialable("a name server", options);
   const { openElection } = await import("./etcd-access.js");
-  const diskless = { ...options, data: "", autoCreateTopics: options.autoCreateTopics ?? false };
+  const diskless = { ...options, data: "", sharesKey: true, autoCreateTopics: options.autoCreateTopics ?? false };
   return runNode(diskless, async (site: Site): Promise<void> => {
     const place = placeOf(options, site);
     const election = await openElection(options.etcd, place.address, options.clock);
@@ -144,7 +147,7 @@ function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, 
 export async function startBroker(options: BrokerOptions): Promise<RunningNode> {
   checkName("broker", options.name);
   checkDialable("a broker", options);
-  return runNode(options, async (site: Site): Promise<void> => {
+  return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
     const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
   });

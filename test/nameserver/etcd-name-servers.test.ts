@@ -1,4 +1,4 @@
-import { readdir, readFile, rm, writeFile } from "node:fs/promises";
+import { mkdir, readFile, readdir, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { moveMetadata } from "../../src/app/move-metadata.js";
@@ -69,7 +69,14 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
       await expect(start({ ...real, data })).rejects.toThrow(/has been moved to etcd at .* gantry broker --name main/);
     await expect(moveMetadata(data, etcd)).rejects.toThrow("has been moved already");
 
-    await broker("main", await nameServer(), listen);
+    const second = await nameServer();
+    await (await broker("main", second, listen)).close();
+    // As the hint for a damaged one says. A copy that was set aside is no stranger's file either.
+    await rm(join(data, "identity"));
+    await mkdir(join(data, "shards/0.damaged"));
+    for (const start of [startNode, startNameServer])
+      await expect(start({ ...real, data })).rejects.toThrow(/has been moved to etcd\..* gantry broker/);
+    await broker("main", second, listen);
     // Broker b knows only the old address, and is sent on from there.
     const { admin } = client(early);
     const live = async () => (await admin.describeCluster()).shards.map(({ lagBytes }) => Object.keys(lagBytes).length);

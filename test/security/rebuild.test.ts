@@ -1,7 +1,9 @@
+import { existsSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it, onTestFinished } from "vitest";
-import { startBroker, startNameServer } from "../../src/app/start-node.js";
+import { rebuildMetadata } from "../../src/app/rebuild-metadata.js";
+import { startBroker, startEtcdNameServer, startNameServer } from "../../src/app/start-node.js";
 import { systemClock } from "../../src/model/clock.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 import { freePort, makeTemporaryDirectory, runGantry } from "../support/gantry-process.js";
@@ -31,6 +33,11 @@ it("rebuilds lost metadata under authentication and TLS, with its principals and
 
   await nameServer.close();
   await rm(data, { recursive: true });
+  const mistyped = { ...common, clusterKey: `${clusterKey}x`, data, listen };
+  await expect(rebuildMetadata({ ...mistyped, brokers: ["a"] })).rejects.toThrow(/--cluster-key.*does not exist/);
+  const etcd = { etcd: [listen] };
+  await expect(startEtcdNameServer({ ...mistyped, etcd })).rejects.toThrow(/--cluster-key.*does not exist/);
+  expect(existsSync(mistyped.clusterKey)).toBe(false);
   const { code, stdout, stderr } = await runGantry([
     ...["metadata", "rebuild", "--brokers", "a", "--data", data, "--listen", listen, "--log-level", "debug"],
     ...["--cluster-key", clusterKey, "--tls-cert", files.tlsCert, "--tls-key", files.tlsKey, "--tls-ca", files.tlsCa],
