@@ -7,6 +7,7 @@ import { GantryError } from "../model/errors.js";
 import { silentLogger } from "../model/logger.js";
 import { Catalog } from "../nameserver/catalog.js";
 import { openFileStore, readMetadataFile } from "../nameserver/file-store.js";
+import { markedLoss } from "../shard/accepted-loss.js";
 import { repairShard } from "../shard/repair-shard.js";
 import type { HeldDefinitions } from "../shard/shard-copy.js";
 import { verifyShard } from "../shard/verify-shard.js";
@@ -62,7 +63,7 @@ class Repair {
         // Nothing is left to say which cluster is this one.
         if (identity || catalog.cluster || !mark.replicated) throw caught;
       });
-      if (mark.replicated || (catalog.shards.get(id)?.replicas.length ?? 1) > 1 || (identity?.joined && !mark.whole)) {
+      if (mark.replicated || (catalog.shards.get(id)?.replicas.length ?? 1) > 1) {
         report.left.push(
           `Shard ${id} has other copies. Start the broker, and it is mended from them with nothing lost.`,
         );
@@ -70,6 +71,15 @@ class Repair {
       }
       await disk.makeDirectory(directory);
       const verified = await verifyShard({ disk, directory, id });
+      // A backup has no marks, but single routing rules other copies out. Otherwise such a copy may be on its way here.
+      const isRestoredSingle = verified.single && (await markedLoss(disk, directory)) !== undefined;
+      if (identity?.joined && !mark.whole && !isRestoredSingle) {
+        report.left.push(
+          `Shard ${id} may have other copies. Start the broker, and it is mended from them with nothing lost. ` +
+            "If it has none, stop the broker after that, and run this again.",
+        );
+        continue;
+      }
       if (found.missingShards.includes(id)) report.done.push(`Started shard ${id} afresh. Its messages are lost.`);
       await repairShard({
         ...{ disk, clock, directory, id, known: definitionsOn(catalog, id) },

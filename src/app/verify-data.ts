@@ -69,7 +69,7 @@ async function checkCopies(
       findings.push({
         severity: "notice",
         file,
-        text: "It is missing or damaged, so this copy must catch up before it can lead.",
+        text: "It is missing or damaged, so this copy must catch up with any others before it can lead.",
       });
     } catch (caught) {
       if (!(caught instanceof GantryError) || caught.code !== "DIRECTORY_UNUSABLE")

@@ -1,3 +1,4 @@
+import { Routing } from "../../gen/gantry/v1/topic_pb.js";
 import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
 import type { Disk } from "../storage/disk.js";
 import type { Damage, RecordRef } from "../storage/log-store.js";
@@ -23,6 +24,8 @@ export interface ShardReport {
   readonly mayReuseOffsets: boolean;
   /** The shards on which its topics have queues. */
   readonly siblings: readonly number[];
+  /** It holds a topic with single routing. */
+  readonly single: boolean;
 }
 
 const NAMED_LOSSES_MAX = 1000;
@@ -71,9 +74,8 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
   // Without damage, they are what an earlier repair gave up.
   const severity = report.damage.length > 0 ? "damage" : "notice";
   for (const text of losses) findings.push({ severity, file: options.directory, text });
-  const siblings = new Set(
-    [...recovery.state.topics.byId.values()].flatMap(({ definition }) => definition.queueShards),
-  );
+  const topics = [...recovery.state.topics.byId.values()].map(({ definition }) => definition);
+  const siblings = new Set(topics.flatMap(({ queueShards }) => queueShards));
   return {
     segments,
     records,
@@ -82,5 +84,6 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
     canOpen,
     mayReuseOffsets: !canOpen || recovery.metDamage,
     siblings: [...siblings],
+    single: topics.some(({ settings }) => settings?.routing === Routing.SINGLE),
   };
 }

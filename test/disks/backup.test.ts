@@ -2,11 +2,12 @@ import fs from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { backUpData } from "../../src/app/backup-data.js";
+import { repairData } from "../../src/app/repair-data.js";
 import { verifyData } from "../../src/app/verify-data.js";
 import { connect } from "../../src/client/index.js";
 import { runGantry, ServeProcess } from "../support/gantry-process.js";
 import { LocalCluster } from "../support/local-cluster.js";
-import { body, filesIn, readAll, useFolders, withServer } from "./harness.js";
+import { body, damageText, filesIn, readAll, useFolders, withServer } from "./harness.js";
 
 const folder = useFolders();
 
@@ -107,4 +108,31 @@ test("a restored replica catches up, and a cluster restored as a whole waits for
   }
   expect((await send("restored")).offset).toBeGreaterThan(1e9);
   expect(await texts()).toEqual(["before", "restored"]);
+});
+
+test("a restored broker's single shard is repaired at once, and its other lone shard once it has run", async () => {
+  const cluster = await LocalCluster.start(["a"]);
+  onTestFinished(() => cluster.close());
+  const client = connect(cluster.nameServer.address);
+  onTestFinished(() => client.close());
+  const send = (topic: string, text: string) => client.producer().send(topic, { body: body(text, 9000) });
+  await client.admin.createTopic({ name: "local", queues: 1, routing: "single" });
+  await client.admin.createTopic({ name: "spread", queues: 1 });
+  for (const topic of ["local", "spread"]) for (const index of [0, 1, 2]) await send(topic, `${topic} ${index}.`);
+  const data = join(cluster.root, "a");
+  await cluster.brokers.get("a")!.close();
+  const backup = await backUpData(data, folder());
+  fs.rmSync(data, { recursive: true });
+  fs.cpSync(backup, data, { recursive: true });
+  for (const topic of ["local", "spread"]) damageText(data, `${topic} 1.`);
+
+  const { done, left } = await repairData(await verifyData(data));
+  expect([done[0], left]).toEqual([expect.stringContaining("Took "), [expect.stringContaining("run this again")]]);
+  await cluster.startBroker("a");
+  for (const topic of ["local", "spread"]) expect((await send(topic, "next")).offset).toBeGreaterThan(1e9);
+  const texts = (await readAll(client, "local")).messages.map((one) => one.text().trimEnd());
+  expect(texts).toEqual(expect.arrayContaining(["local 2.", "next"]));
+  await cluster.brokers.get("a")!.close();
+  expect((await repairData(await verifyData(data))).left).toEqual([]);
+  expect((await verifyData(data)).ok).toBe(true);
 });
