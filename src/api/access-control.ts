@@ -16,6 +16,10 @@ import {
 import { CredentialIndex, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
 import { CLUSTER_ADMIN, grants } from "./rules.js";
 
+/** The caller may be a scraper, a generated client, the SDK or the command. */
+const TOKEN_HINT =
+  'Send the header "Authorization: Bearer TOKEN". The SDK takes the option token, and gantry takes GANTRY_TOKEN or --token.';
+
 interface Watch {
   readonly principal: Principal;
   readonly needs: Need | undefined;
@@ -64,7 +68,7 @@ export class AccessControl implements AccessRules {
   identify({ token, certificate }: Shown): Principal {
     if (token === undefined) {
       if (certificate) return this.identifyCertificate(certificate);
-      throw unauthenticated("This server needs a token or a client certificate.", "Give --token, or set GANTRY_TOKEN.");
+      throw unauthenticated("This server needs a token or a client certificate.", TOKEN_HINT);
     }
     const record = this.credentials.ofToken(token);
     if (record) return principalOf(record);

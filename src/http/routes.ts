@@ -45,6 +45,7 @@ export function createRoutes(
   const app = new Hono<{ Bindings: HttpBindings }>();
   app.onError((caught, context) => {
     const error = reported(caught, logger);
+    if (error.code === "UNAUTHENTICATED") context.header("www-authenticate", "Bearer");
     return context.body(errorBody(error), httpStatusOf(error), JSON_TYPE);
   });
   app.notFound((context) => {

@@ -105,7 +105,9 @@ it("asks for a token that may inspect the cluster", async () => {
     const { token } = await client.access.createToken({ principal: name });
     return (await fetch(`${guarded.url}/metrics`, { headers: { authorization: `Bearer ${token}` } })).status;
   };
-  expect((await fetch(`${guarded.url}/metrics`)).status).toBe(401);
+  const refused = await fetch(`${guarded.url}/metrics`);
+  expect([refused.status, refused.headers.get("www-authenticate")]).toEqual([401, "Bearer"]);
+  expect((await refused.json()).error.hint).toContain("Authorization: Bearer TOKEN");
   expect(await statusFor("shop", { right: "send", topic: "orders" })).toBe(403);
   expect(await statusFor("prometheus", { right: "inspect", cluster: true })).toBe(200);
 });
