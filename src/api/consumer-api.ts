@@ -9,7 +9,7 @@ import type {
   ReadRequest,
   ReleaseRequest,
 } from "../../gen/gantry/v1/consumer_pb.js";
-import { type Group, GroupSchema } from "../../gen/gantry/v1/group_pb.js";
+import { GroupSchema } from "../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
 import { newPullId } from "../model/ids.js";
@@ -24,31 +24,14 @@ import { checkShardOf, shardsOf } from "../routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
 import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, queuesIn } from "./checks.js";
 import type { ApiContext } from "./context.js";
-import type { Difference } from "./differences.js";
 import { ensureGroup } from "./ensure-group.js";
-import { checkGroup, subscriptionDifferences } from "./group-settings.js";
+import { checkGroup, checkSubscription } from "./group-settings.js";
 import { checkLeases, checkMemberHandles, type LeaseList, toLeaseRange } from "./lease-spans.js";
 import { ownerOf } from "./ownership.js";
 import { publishGroup } from "./publish.js";
 
 interface Settled {
   stale: LeaseRange[];
-}
-
-export function checkSubscription(existing: Group, asked: Group): void {
-  const differences = subscriptionDifferences(existing, asked);
-  if (differences.length === 0) return;
-  const side = (which: "existing" | "asked"): string =>
-    differences
-      .map((one: Difference) => (one.field === "filter" ? one[which] : `${one.field} ${one[which]}`))
-      .join(", ");
-  const onlyFilter = differences.every(({ field }: Difference): boolean => field === "filter");
-  const update = `, or change the group's with: gantry group update ${asked.name} --topic ${asked.topic}`;
-  throw new GantryError(
-    "GROUP_MISMATCH",
-    `Group ${quote(asked.name)} has ${side("existing")}, but this consumer asks for ${side("asked")}.`,
-    { hint: `Leave the setting out to take the group's, or use another group${onlyFilter ? update : "."}` },
-  );
 }
 
 /** Cuts between characters. */

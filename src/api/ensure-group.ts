@@ -17,7 +17,7 @@ async function checkStart({ shards }: ApiContext, topic: TopicDefinition, from: 
   for (const { queue, earliestOffset, nextOffset } of statuses.flatMap((status) => status.queues)) {
     const offset = offsets[queue];
     if (offset === undefined || (offset >= earliestOffset && offset <= nextOffset)) continue;
-    throw new GantryError("OFFSET_OUT_OF_RANGE", `from.offsets: queue ${queue} does not hold offset ${offset}.`, {
+    throw new GantryError("OFFSET_OUT_OF_RANGE", `start.offsets: queue ${queue} does not hold offset ${offset}.`, {
       hint: `Start at an offset from ${earliestOffset} to ${nextOffset}.`,
     });
   }

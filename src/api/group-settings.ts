@@ -11,7 +11,7 @@ import {
 } from "../../gen/gantry/v1/group_pb.js";
 import { EdgeSchema, type Position, PositionSchema } from "../../gen/gantry/v1/message_pb.js";
 import { compileFilter, describeFilter, sameFilter } from "../messaging/filter/compile-filter.js";
-import { quote } from "../model/errors.js";
+import { GantryError, quote } from "../model/errors.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
 import { checkCount, checkEnum, checkPosition, checkRange, enumWord, invalid, isUnset } from "./checks.js";
@@ -100,11 +100,27 @@ export function fixedDifferences(existing: Group, asked: Group): Difference[] {
 }
 
 /** What every member of a group must agree on. */
-export function subscriptionDifferences(existing: Group, asked: Group): Difference[] {
+function subscriptionDifferences(existing: Group, asked: Group): Difference[] {
   return [
     ...kindDifferences(existing, asked),
     ...differ("filter", existing.filter, asked.filter, describeFilter, sameFilter),
   ];
+}
+
+export function checkSubscription(existing: Group, asked: Group): void {
+  const differences = subscriptionDifferences(existing, asked);
+  if (differences.length === 0) return;
+  const side = (which: "existing" | "asked"): string =>
+    differences
+      .map((one: Difference) => (one.field === "filter" ? one[which] : `${one.field} ${one[which]}`))
+      .join(", ");
+  const onlyFilter = differences.every(({ field }: Difference): boolean => field === "filter");
+  const update = `, or change the group's with: gantry group update ${asked.name} --topic ${asked.topic}`;
+  throw new GantryError(
+    "GROUP_MISMATCH",
+    `Group ${quote(asked.name)} has ${side("existing")}, but this consumer asks for ${side("asked")}.`,
+    { hint: `Leave the setting out to take the group's, or use another group${onlyFilter ? update : "."}` },
+  );
 }
 
 export function groupDifferences(existing: Group, asked: Group): Difference[] {

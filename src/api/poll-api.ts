@@ -7,10 +7,9 @@ import type { GroupRef } from "../model/shard-api.js";
 import { PolledMember, type PollRequest } from "../routing/polled-member.js";
 import type { Principal } from "./access.js";
 import { checkRange } from "./checks.js";
-import { checkSubscription } from "./consumer-api.js";
 import type { ApiContext } from "./context.js";
 import { ensureGroup } from "./ensure-group.js";
-import { checkGroup } from "./group-settings.js";
+import { checkGroup, checkSubscription } from "./group-settings.js";
 import { ownerOf } from "./ownership.js";
 import { publishGroup } from "./publish.js";
 

@@ -43,8 +43,8 @@ export class Resolver {
   }
 
   /**
-   * Creates the topic if it is new, the server allows that, and the principal may. Callers that come while it is being created all get the
-   * same promise, and so go on in the order in which they came.
+   * Creates the topic if it is new, the server allows that, and the principal may. Callers that come while it is being
+   * created all get the same promise, and so go on in the order in which they came.
    */
   topicForUse(principal: Principal, name: string): TopicDefinition | Promise<TopicDefinition> {
     const known = this.pending.get(name) ?? this.names.topic(name);

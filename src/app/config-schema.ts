@@ -1,14 +1,10 @@
 // What each setting may hold. Every source gives text, so one parser for each setting serves them all.
 import { homedir } from "node:os";
 import { checkName } from "../model/names.js";
-import type { SettingName } from "./config-settings.js";
+import { isSegmentSize, type SettingName, SHARDS_MAX } from "./config-settings.js";
 import { badValue, parseAddress, parseBoolean, parseChoice, parseInteger, parseSize } from "./config-values.js";
 import { parseEtcdEndpoints, parseEtcdPrefix } from "./etcd-settings.js";
 
-const UNIT_BYTES = 8 * 1024;
-const SEGMENT_BYTES_MIN = 64 * 1024;
-const SEGMENT_BYTES_MAX = 2 ** 30;
-const SHARDS_MAX = 64;
 const REPLICAS_MAX = 1024;
 
 function parsePath(text: string): string {
@@ -18,7 +14,7 @@ function parsePath(text: string): string {
 
 function parseSegmentSize(text: string): number {
   const bytes = parseSize(text);
-  if (bytes % UNIT_BYTES === 0 && bytes >= SEGMENT_BYTES_MIN && bytes <= SEGMENT_BYTES_MAX) return bytes;
+  if (isSegmentSize(bytes)) return bytes;
   throw badValue(text, "cannot be a segment's size", "Use a multiple of 8KiB from 64KiB to 1GiB, such as 16MiB.");
 }
 
@@ -36,6 +32,12 @@ function parseDialable(text: string): string {
   const address = parseAddress(text);
   if (!/:0+$/.test(address)) return address;
   throw badValue(text, "cannot be dialled", "Give a port above 0.");
+}
+
+function parseAdvertised(text: string): string {
+  const address = parseDialable(text);
+  if (!/^(0\.0\.0\.0|\[::\]):/.test(address)) return address;
+  throw badValue(text, "cannot be dialled from another machine", "Give this machine's own name or IP address.");
 }
 
 function parseReplicas(text: string): number {
@@ -68,7 +70,7 @@ export const PARSERS = {
   etcdCa: parsePath,
   etcdCert: parsePath,
   etcdKey: parsePath,
-  advertise: parseDialable,
+  advertise: parseAdvertised,
   zone: parseZone,
   replicas: parseReplicas,
   rocketmq: parseAddress,

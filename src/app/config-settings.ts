@@ -44,6 +44,13 @@ export const SETTINGS = {
 
 export type SettingName = keyof typeof SETTINGS;
 
+export const SHARDS_MAX = 64;
+
+/** A multiple of 8 KiB, from 64 KiB to 1 GiB. */
+export function isSegmentSize(bytes: number): boolean {
+  return bytes % 2 ** 13 === 0 && bytes >= 2 ** 16 && bytes <= 2 ** 30;
+}
+
 export const SECURITY_FILES = ["clusterKey", "tlsCert", "tlsKey", "tlsCa"] as const;
 export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure"] as const;
 const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;

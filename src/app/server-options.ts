@@ -1,6 +1,7 @@
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { parseAddress } from "../rpc/address.js";
+import { isSegmentSize, SHARDS_MAX } from "./config-settings.js";
 import type { SecurityOptions } from "./security.js";
 
 export interface ServerOptions extends SecurityOptions {
@@ -24,8 +25,6 @@ export interface ServerOptions extends SecurityOptions {
   logger?: Logger | undefined;
 }
 
-const KIB = 1024;
-
 function isIntegerIn(value: unknown, min: number, max: number): value is number {
   return Number.isInteger(value) && (value as number) >= min && (value as number) <= max;
 }
@@ -36,22 +35,29 @@ function isLogger(value: unknown): boolean {
 }
 
 const PATH = { expected: "a path", holds: (value: unknown) => typeof value === "string" && value !== "" };
+const ADDRESS = {
+  expected: "HOST:PORT",
+  holds: (value: unknown) => typeof value === "string" && !!parseAddress(value),
+};
 const SWITCH = { expected: "true or false", holds: (value: unknown) => typeof value === "boolean" };
 
 const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknown): boolean }> = {
   data: PATH,
-  listen: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
-  http: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
+  listen: ADDRESS,
+  http: ADDRESS,
   advertise: {
     expected: "HOST:PORT, with a port above 0",
     holds: (value: unknown) => typeof value === "string" && parseAddress(value).port > 0,
   },
-  rocketmq: { expected: "HOST:PORT", holds: (value: unknown) => typeof value === "string" && !!parseAddress(value) },
+  rocketmq: ADDRESS,
   segmentBytes: {
     expected: "a multiple of 8 KiB, from 64 KiB to 1 GiB",
-    holds: (value: unknown) => isIntegerIn(value, 64 * KIB, KIB ** 3) && value % (8 * KIB) === 0,
+    holds: (value: unknown) => typeof value === "number" && isSegmentSize(value),
   },
-  shards: { expected: "a whole number from 1 to 64", holds: (value: unknown) => isIntegerIn(value, 1, 64) },
+  shards: {
+    expected: `a whole number from 1 to ${SHARDS_MAX}`,
+    holds: (value: unknown) => isIntegerIn(value, 1, SHARDS_MAX),
+  },
   autoCreateTopics: SWITCH,
   clusterKey: PATH,
   tlsCert: PATH,

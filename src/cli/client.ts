@@ -1,7 +1,7 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
 import { parseAddress, parseBoolean } from "../app/config-values.js";
-import type { Client, ConnectOptions } from "../client/index.js";
+import type { Client } from "../client/index.js";
 import { DEFAULTS } from "../model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
 import { argument, duration } from "./options.js";
@@ -21,6 +21,11 @@ export interface ClientOptions extends TlsFlags {
 /** Long enough for a server that a script has just started, and short enough for a person who mistyped a port. */
 const CONNECT_TIMEOUT_MS = 1000;
 
+/** An empty variable counts as unset. */
+function parseDirect(text: string): boolean {
+  return text === "" || parseBoolean(text);
+}
+
 function parseServers(text: string): string {
   if (text === "") return DEFAULTS.address;
   return text.split(",").map(parseAddress).join(",");
@@ -34,7 +39,7 @@ export function clientOptions(): Option[] {
     new Option("--token <token>", "the access token").env("GANTRY_TOKEN"),
     new Option("--direct <true|false>", "false stays with the addresses given, as behind a load balancer")
       .env("GANTRY_DIRECT")
-      .argParser(argument(parseBoolean)),
+      .argParser(argument(parseDirect)),
     ...tlsOptions(),
     new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
     new Option("--json", "print JSON, for scripts"),
@@ -47,7 +52,7 @@ export function addClientOptions(command: Command): Command {
 }
 
 /** Loads the SDK only now, so that help and usage errors are quick. */
-async function openClient(options: ClientOptions, overrides: ConnectOptions = {}): Promise<Client> {
+async function openClient(options: ClientOptions): Promise<Client> {
   const { connect } = await import("../client/index.js");
   return connect((options.server ?? DEFAULTS.address).split(","), {
     token: options.token?.trim() || undefined,
@@ -55,7 +60,6 @@ async function openClient(options: ClientOptions, overrides: ConnectOptions = {}
     tls: await readTls(options),
     timeoutMs: options.timeout,
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
-    ...overrides,
   });
 }
 

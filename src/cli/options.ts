@@ -68,6 +68,12 @@ export function addExamples(command: Command, ...examples: string[]): Command {
   return command.addHelpText("after", `\nExamples:\n${examples.map((example) => `  ${example}`).join("\n")}`);
 }
 
+/** A subcommand. Its examples start at its own name. */
+export function addVerb(parent: Command, usage: string, description: string, ...examples: string[]): Command {
+  const lines = examples.map((words) => `gantry ${parent.name()} ${words}`);
+  return addExamples(parent.command(usage).description(description), ...lines);
+}
+
 /** An offset means something only in one queue. */
 export function refuseOffset(flag: string, place: Start | undefined): Exclude<Start, number> | undefined {
   if (typeof place !== "number") return place;

@@ -1,11 +1,13 @@
 import { readFileSync } from "node:fs";
 import { Command } from "commander";
+import { flagOf } from "../app/config-settings.js";
 import { registerBench } from "./bench/command.js";
 import { clientOptions } from "./client.js";
 import { registerCancel } from "./commands/cancel.js";
 import { registerCluster } from "./commands/cluster.js";
 import { registerConsume } from "./commands/consume.js";
 import { registerCredentials } from "./commands/credential.js";
+import { registerDataCommands } from "./commands/data.js";
 import { registerDeadLetter } from "./commands/dead-letter.js";
 import { registerFind } from "./commands/find.js";
 import { registerGroup } from "./commands/group.js";
@@ -15,7 +17,6 @@ import { registerSend } from "./commands/send.js";
 import { registerServe } from "./commands/serve.js";
 import { registerTopic } from "./commands/topic.js";
 import { registerTransaction } from "./commands/transaction.js";
-import { registerVerify } from "./commands/verify.js";
 import { UsageError } from "./errors.js";
 import { addExamples } from "./options.js";
 import { printable } from "./text.js";
@@ -35,7 +36,8 @@ function acceptClientOptionsFirst(program: Command): void {
   program.hook("preAction", (_, command) => {
     for (const [name, value] of Object.entries(program.opts())) {
       if (!command.options.some((option) => option.attributeName() === name)) {
-        throw new UsageError(`"${command.name()}" does not take --${name}. See: gantry ${command.name()} --help`);
+        const words = command.parent === program ? command.name() : `${command.parent!.name()} ${command.name()}`;
+        throw new UsageError(`"${words}" does not take ${flagOf(name)}. See: gantry ${words} --help`);
       }
       if (command.getOptionValueSource(name) !== "cli") command.setOptionValueWithSource(name, value, "cli");
     }
@@ -84,7 +86,7 @@ export function createProgram(): Command {
     registerMetadata,
     registerPrincipal,
     registerCredentials,
-    registerVerify,
+    registerDataCommands,
     registerBench,
   ]) {
     register(program);

@@ -62,6 +62,7 @@ it.each([
   ["log-level: info\nlogLevel: warn", /line 2: logLevel is set twice/],
   ["segmentSize: 16M", /line 1, segmentSize: "16M" is ambiguous/],
   ["segmentSize: 16MB", /multiple of 8KiB/],
+  ["advertise: 0.0.0.0:7440", /cannot be dialled/],
   ["listen: 7440", /has no host/],
   ["log:\n  level: info", /not nested/],
   ['{"data": "a"', /not valid YAML or JSON/],

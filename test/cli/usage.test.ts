@@ -23,6 +23,11 @@ it("gives every command examples, and parses each example in the help", async ()
   }
 });
 
+it("takes an empty variable for an unset one", async () => {
+  const env = { GANTRY_SERVER: nowhere, GANTRY_DIRECT: "", GANTRY_TLS: "", GANTRY_TLS_CA: "", GANTRY_TOKEN: "" };
+  expect((await runGantry(["topic", "update", "t"], { env })).stderr).toMatch(/Name a setting/);
+});
+
 it("prints help and its version", async () => {
   expect(await run("--help")).toMatchObject({ code: 0, stdout: expect.stringContaining("dead-letter") });
   expect(await run("--version")).toMatchObject({ code: 0, stdout: expect.stringMatching(/^\d+\.\d+\.\d+\n$/) });
@@ -42,12 +47,14 @@ it.each([
   ["dead-letter purge g --yes --order-key ", /is empty/],
   ["topic update t", /Name a setting/],
   ["topic list --server localhost", /HOST:PORT/],
+  ["--tls-ca a cluster local", /does not take --tls-ca. See: gantry cluster local --help/],
   ["serve --segment-size 16M", /--segment-size: "16M" is ambiguous/],
 ])("exits with 2 for %j", async (command, message) => {
   expect(await run(command)).toMatchObject({ code: 2, stdout: "", stderr: expect.stringMatching(message) });
 });
 
-it.each(["topic list", "send t a", "consume t", "consume t -g g"])(
+// Each waits a second for the server.
+it.concurrent.each(["topic list", "send t a", "consume t", "consume t -g g"])(
   "says in one line that %j finds no server",
   async (command) => {
     const { code, stderr } = await runGantry(["--server", nowhere, ...command.split(" ")]);

@@ -5,13 +5,13 @@ import { join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { ClusterDescription } from "../../client/index.js";
 import { quote } from "../../model/errors.js";
+import { announce, launcher } from "../announce.js";
 import { ChildServer } from "../child-server.js";
 import { commandLine, withClient } from "../client.js";
 import { CommandError, UsageError } from "../errors.js";
 import { note, table } from "../output.js";
 import { stopSignal } from "../stop-signal.js";
 import { shellWord } from "../text.js";
-import { announce, launcher } from "./serve.js";
 
 export interface LocalOptions {
   data: string;

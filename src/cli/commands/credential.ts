@@ -4,7 +4,7 @@ import type { Access, Credential, Rule } from "../../client/index.js";
 import { GantryError } from "../../model/errors.js";
 import { type ClientOptions, addClientOptions, withClient } from "../client.js";
 import { type ConfirmOptions, confirm } from "../confirm.js";
-import { addExamples, nonEmpty, yesOption } from "../options.js";
+import { addExamples, addVerb, nonEmpty, yesOption } from "../options.js";
 import { type Cell, fields, note, printListing, printResult } from "../output.js";
 
 type Kind = Credential["kind"];
@@ -100,19 +100,17 @@ async function revoke(id: string, options: ClientOptions & ConfirmOptions): Prom
   await printResult(options, revoked, `Revoked ${revoked.kind} ${revoked.id} of principal ${revoked.principal}.`);
 }
 
-function addVerb(parent: Command, usage: string, description: string, example: string): Command {
-  return addClientOptions(
-    addExamples(parent.command(usage).description(description), `gantry ${parent.name()} ${example}`),
-  );
+function addClientVerb(parent: Command, usage: string, description: string, example: string): Command {
+  return addClientOptions(addVerb(parent, usage, description, example));
 }
 
 function addKind(program: Command, kind: Kind, description: string, addCreate: (parent: Command) => Command): Command {
   const parent = addExamples(program.command(kind).alias(`${kind}s`).description(description), `gantry ${kind} list`);
   addCreate(parent).option("--note <text>", "what it is for");
-  addVerb(parent, "list [principal]", "List them, without their secrets", "list")
+  addClientVerb(parent, "list [principal]", "List them, without their secrets", "list")
     .alias("ls")
     .action((principal: string | undefined, options: ClientOptions) => list(kind, principal, options));
-  addVerb(parent, "revoke <id>", "Revoke one, and end its streams", "revoke 5f1d0c9a7be34c21 --yes")
+  addClientVerb(parent, "revoke <id>", "Revoke one, and end its streams", "revoke 5f1d0c9a7be34c21 --yes")
     .addOption(yesOption({ asks: true }))
     .action(revoke);
   return parent;
@@ -120,9 +118,9 @@ function addKind(program: Command, kind: Kind, description: string, addCreate: (
 
 export function registerCredentials(program: Command): void {
   const token = addKind(program, "token", "Make and revoke tokens", (parent) =>
-    addVerb(parent, "create <principal>", "Make a token, and print it once", "create shop").action(createToken),
+    addClientVerb(parent, "create <principal>", "Make a token, and print it once", "create shop").action(createToken),
   );
-  addVerb(token, "bootstrap", "Make an admin token with the cluster key", "bootstrap --cluster-key gantry.key")
+  addClientVerb(token, "bootstrap", "Make an admin token with the cluster key", "bootstrap --cluster-key gantry.key")
     .addOption(
       new Option("--cluster-key <file>", "the file that the servers have")
         .env("GANTRY_CLUSTER_KEY")
@@ -131,12 +129,12 @@ export function registerCredentials(program: Command): void {
     .option("--principal <name>", "who gets admin on the cluster; made if it is new", nonEmpty, "admin")
     .action(bootstrap);
   addKind(program, "access-key", "Make and revoke access keys, for RocketMQ's clients", (parent) =>
-    addVerb(parent, "create <principal>", "Make an access key, and print its secret once", "create shop").action(
+    addClientVerb(parent, "create <principal>", "Make an access key, and print its secret once", "create shop").action(
       createAccessKey,
     ),
   );
   addKind(program, "certificate", "Say which client certificates stand for which principals", (parent) =>
-    addVerb(
+    addClientVerb(
       parent,
       "add <principal> <name>",
       "Accept certificates with this common or alternative name",

@@ -3,7 +3,7 @@ import { addClientOptions } from "../client.js";
 import { confirm } from "../confirm.js";
 import { CommandError } from "../errors.js";
 import { messageJson, previewBody } from "../message-output.js";
-import { addExamples, positiveInteger, yesOption } from "../options.js";
+import { addVerb, positiveInteger, yesOption } from "../options.js";
 import { printListing, printResult } from "../output.js";
 import { counted, formatAge, shorten } from "../text.js";
 import {
@@ -86,7 +86,7 @@ export function registerDeadLetter(program: Command): void {
     .aliases(["dead-letters", "dlq"])
     .description("List, redrive and purge the messages that a group gave up on");
   const verb = (usage: string, description: string, example: string): Command =>
-    addExamples(addTopicOption(deadLetter.command(usage).description(description)), `gantry dead-letter ${example}`);
+    addTopicOption(addVerb(deadLetter, usage, description, example));
 
   verb("list <group>", "List dead letters, each with its last error", "list billing --error-contains timeout")
     .alias("ls")

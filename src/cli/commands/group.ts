@@ -5,7 +5,7 @@ import { confirm } from "../confirm.js";
 import { UsageError } from "../errors.js";
 import {
   type FilterOptions,
-  addExamples,
+  addVerb,
   addFilterOptions,
   choice,
   duration,
@@ -217,8 +217,7 @@ function addSettingOptions(command: Command): Command {
 
 export function registerGroup(program: Command): void {
   const group = program.command("group").alias("groups").description("Create, inspect and steer consumer groups");
-  const verb = (usage: string, description: string, ...examples: string[]): Command =>
-    addExamples(group.command(usage).description(description), ...examples.map((words) => `gantry group ${words}`));
+  const verb = addVerb.bind(undefined, group);
   const change = (usage: string, asks: boolean, description: string, ...examples: string[]): Command =>
     addTopicOption(verb(usage, description, ...examples)).addOption(yesOption({ asks }));
 

@@ -5,9 +5,9 @@ import { checkName } from "../../model/names.js";
 import { UsageError } from "../errors.js";
 import { addExamples, argument } from "../options.js";
 import { printResult } from "../output.js";
+import { addSettingOptions, type Flags, readSettings } from "../server-settings.js";
 import { stopSignal } from "../stop-signal.js";
-import { counted } from "../text.js";
-import { addSettingOptions, type Flags, readSettings } from "./serve.js";
+import { counted, shellWord } from "../text.js";
 
 async function move(flags: Flags): Promise<void> {
   const config = await readSettings("move", flags);
@@ -17,14 +17,14 @@ async function move(flags: Flags): Promise<void> {
   const { broker, keys } = await moveMetadata(config.data, etcd);
   await printResult({ json: flags.json === true }, { keys, broker: broker ?? null }, [
     `Moved ${counted(keys, "key")} to etcd. Start two or more name servers, with the same etcd settings:`,
-    `  gantry nameserver --etcd ${etcd.etcd.join(",")}${etcd.etcdPrefix ? ` --etcd-prefix ${etcd.etcdPrefix}` : ""} --listen HOST:PORT`,
+    `  gantry nameserver --etcd ${shellWord(etcd.etcd.join(","))}${etcd.etcdPrefix ? ` --etcd-prefix ${shellWord(etcd.etcdPrefix)}` : ""} --listen HOST:PORT`,
     ...(broker === undefined
       ? [
           `Give one of them the old name server's address, and the brokers find them all. ${config.data} is needed no more.`,
         ]
       : [
           "Then start this directory as a broker, on the address that it had:",
-          `  gantry broker --name ${broker} --data ${config.data} --nameserver HOST:PORT,… --listen HOST:PORT`,
+          `  gantry broker --name ${broker} --data ${shellWord(config.data)} --nameserver HOST:PORT,… --listen HOST:PORT`,
         ]),
   ]);
 }

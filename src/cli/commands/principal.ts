@@ -4,8 +4,9 @@ import type { Principal, Right, Rule } from "../../client/index.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
 import { type ConfirmOptions, confirm } from "../confirm.js";
 import { UsageError } from "../errors.js";
-import { addExamples, choice, integer, listOf, nonEmpty, orUnlimited, size, yesOption } from "../options.js";
+import { addExamples, addVerb, choice, integer, listOf, nonEmpty, orUnlimited, size, yesOption } from "../options.js";
 import { note, printListing, printResult, table } from "../output.js";
+import { formatCount } from "../text.js";
 import { CREDENTIAL_HEADINGS, credentialRow } from "./credential.js";
 
 interface RuleOptions extends ClientOptions {
@@ -43,9 +44,7 @@ function ruleLines({ name, rules }: Pick<Principal, "name" | "rules">): string[]
 
 function quotaLine({ name, quota }: Principal): string {
   const { messagesPerSecond: messages, bytesPerSecond: bytes } = quota ?? {};
-  const rates = [messages && `${messages.toLocaleString("en-US")} messages`, bytes && formatSize(bytes)].filter(
-    Boolean,
-  );
+  const rates = [messages && `${formatCount(messages)} messages`, bytes && formatSize(bytes)].filter(Boolean);
   return `Principal ${name} ${quota ? `may send ${rates.join(" and ")} a second through each node` : "has no quota"}.`;
 }
 
@@ -118,8 +117,7 @@ export function registerPrincipal(program: Command): void {
     "gantry principal grant shop send --topic 'orders.*'",
     "gantry token create shop",
   );
-  const verb = (usage: string, description: string, example: string): Command =>
-    addExamples(principal.command(usage).description(description), `gantry principal ${example}`);
+  const verb = addVerb.bind(undefined, principal);
   const ruleVerb = (kind: "grant" | "revoke", description: string): Command =>
     verb(`${kind} <name>`, description, `${kind} billing consume --topic orders --group 'billing*'`)
       .argument("<rights>", "inspect, send, consume or admin; several with commas", rightList)
@@ -137,6 +135,7 @@ export function registerPrincipal(program: Command): void {
   verb("quota <name>", "Limit how fast a principal may send", "quota shop --messages 5000 --bytes 10MiB")
     .option("--messages <count>", "messages a second, or unlimited", orUnlimited(integer))
     .option("--bytes <size>", "bytes a second, or unlimited", orUnlimited(size))
+    .addOption(yesOption({ asks: false }))
     .action(setQuota);
   verb("delete <name>", "Delete a principal and its credentials", "delete billing --yes")
     .addOption(yesOption({ asks: true }))

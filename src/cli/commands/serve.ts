@@ -1,27 +1,17 @@
 // The three server commands.
 import { once } from "node:events";
 import type { Command } from "commander";
-import {
-  COMMAND_SETTINGS,
-  SECURITY,
-  SETTINGS,
-  type ServerCommand,
-  defaultOf,
-  flagOf,
-  variableOf,
-} from "../../app/config-settings.js";
+import { SECURITY, type ServerCommand } from "../../app/config-settings.js";
 import type { Config } from "../../app/config.js";
 import { etcdSettingsOf } from "../../app/etcd-settings.js";
 import type { CommonOptions } from "../../app/node.js";
 import type * as nodes from "../../app/start-node.js";
 import { GantryError } from "../../model/errors.js";
+import { announce, launcher } from "../announce.js";
 import { commandLine } from "../client.js";
-import { UsageError } from "../errors.js";
 import { addExamples } from "../options.js";
-import { print } from "../output.js";
+import { addSettingOptions, type Flags, readSettings } from "../server-settings.js";
 import { stopSignal } from "../stop-signal.js";
-
-export type Flags = Record<string, string | boolean | undefined>;
 
 /** What differs between the commands. */
 interface Role {
@@ -30,39 +20,6 @@ interface Role {
 }
 
 const WAITING_NOTE_MS = 1000;
-
-/** Values stay text here: the schema checks them, as it does those from the environment and the file. */
-export function addSettingOptions(command: Command, name: ServerCommand): Command {
-  command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
-  for (const key of COMMAND_SETTINGS[name]) {
-    const setting = SETTINGS[key];
-    const isSwitch = setting.value === "true|false";
-    const byDefault = defaultOf(name, key);
-    const notes = [byDefault && `default: ${byDefault}`, `env: ${variableOf(key)}`].filter(Boolean);
-    const value = isSwitch ? `[${setting.value}]` : `<${setting.value}>`;
-    command.option(`${flagOf(key)} ${value}`, `${setting.help} (${notes.join(", ")})`);
-    if (isSwitch) command.option(flagOf(key).replace("--", "--no-"), `the same as ${flagOf(key)} false`);
-  }
-  return command;
-}
-
-export async function readSettings<Name extends ServerCommand>(name: Name, given: Flags): Promise<Config<Name>> {
-  const { loadConfig } = await import("../../app/config.js");
-  const flags = Object.fromEntries(Object.entries(given).map(([key, value]) => [key, value?.toString()]));
-  return loadConfig(name, { flags, environment: process.env }).catch((error: unknown) => {
-    throw error instanceof GantryError ? new UsageError(error.message) : error;
-  });
-}
-
-/** A server serves whether or not anyone reads its stdout. */
-export function announce(...lines: string[]): void {
-  print(lines).catch(() => undefined);
-}
-
-/** Whoever came through npm may have no `gantry` on the path. */
-export function launcher(): string {
-  return ["start", "npx"].includes(process.env.npm_lifecycle_event ?? "") ? "npx " : "";
-}
 
 function dialable(address: string): string {
   return address.replace(/^(0\.0\.0\.0|\[::\]):/, "127.0.0.1:");
@@ -147,7 +104,7 @@ async function nameServer(flags: Flags): Promise<void> {
     start: ({ startNameServer, startEtcdNameServer }, common, signal) =>
       etcd
         ? startEtcdNameServer({ ...common, replicas, advertise, etcd, signal })
-        : startNameServer({ ...common, replicas }),
+        : startNameServer({ ...common, replicas, advertise }),
     welcome: ({ address, data }) => [
       `The name server is listening on ${address}, with its data in ${etcd ? "etcd" : data}`,
       "Add brokers with:",

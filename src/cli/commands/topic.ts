@@ -5,7 +5,7 @@ import { quote } from "../../model/errors.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
 import { type ConfirmOptions, confirm } from "../confirm.js";
 import { UsageError } from "../errors.js";
-import { addExamples, choice, duration, nonEmpty, orUnlimited, positiveInteger, size, yesOption } from "../options.js";
+import { addVerb, choice, duration, nonEmpty, orUnlimited, positiveInteger, size, yesOption } from "../options.js";
 import { fields, note, printResult, table } from "../output.js";
 import { counted } from "../text.js";
 
@@ -160,8 +160,7 @@ function addSettingOptions(command: Command): Command {
 
 export function registerTopic(program: Command): void {
   const topic = program.command("topic").alias("topics").description("Create, inspect and remove topics");
-  const verb = (usage: string, description: string, ...examples: string[]): Command =>
-    addExamples(topic.command(usage).description(description), ...examples.map((words) => `gantry topic ${words}`));
+  const verb = addVerb.bind(undefined, topic);
 
   addSettingOptions(
     verb(

@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import { type ClientOptions, addClientOptions, withClient } from "../client.js";
 import { type ConfirmOptions, confirm } from "../confirm.js";
-import { addExamples, nonEmpty, positiveInteger, yesOption } from "../options.js";
+import { addExamples, addVerb, nonEmpty, positiveInteger, yesOption } from "../options.js";
 import { printListing, printResult } from "../output.js";
 import { formatAge } from "../text.js";
 
@@ -49,8 +49,7 @@ export function registerTransaction(program: Command): void {
     .aliases(["transactions", "tx"])
     .description("List half messages, and settle them by hand");
   addExamples(transaction, "gantry send orders placed --transaction-group checkout", "gantry transaction list");
-  const verb = (usage: string, description: string, example: string): Command =>
-    addExamples(transaction.command(usage).description(description), `gantry transaction ${example}`);
+  const verb = addVerb.bind(undefined, transaction);
 
   verb("list", "List half messages that have no outcome", "list --parked")
     .alias("ls")

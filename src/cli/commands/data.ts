@@ -4,7 +4,7 @@ import { formatSize } from "../../app/config-values.js";
 import type { DataReport } from "../../app/verify-data.js";
 import { confirm, type ConfirmOptions } from "../confirm.js";
 import { CommandError } from "../errors.js";
-import { addExamples, nonEmpty } from "../options.js";
+import { addExamples, nonEmpty, yesOption } from "../options.js";
 import { note, printResult, table } from "../output.js";
 import { counted } from "../text.js";
 
@@ -74,14 +74,14 @@ function addDataCommand(program: Command, name: string, description: string): Co
 }
 
 /** The commands that work on a data directory's files. */
-export function registerVerify(program: Command): void {
+export function registerDataCommands(program: Command): void {
   addExamples(
     addDataCommand(program, "verify", "Check a stopped server's data directory, and change nothing").action(verify),
     "gantry verify --data /var/lib/gantry",
   );
   addExamples(
     addDataCommand(program, "repair", "Get a damaged lone broker going again, and keep what is taken out")
-      .option("-y, --yes", "do not ask first")
+      .addOption(yesOption({ asks: true }))
       .action(repair),
     "gantry repair --data /var/lib/gantry",
   );
