@@ -99,13 +99,27 @@ export function invariant(holds: unknown, text: string, values?: Record<string, 
   if (!holds) throw new Error(`Broken invariant: ${text}${values ? ` ${JSON.stringify(values)}` : ""}`);
 }
 
+/** Counted after escaping, which can make six characters of one. */
 const QUOTED_CHARACTERS_MAX = 140;
+
+function escaped(text: string): string {
+  return JSON.stringify(text)
+    .slice(1, -1)
+    .replace(
+      /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
+      (character: string): string => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
+    );
+}
 
 /** A user's text, made safe for an error message: short, in quotes, and with no control characters. */
 export function quote(text: string): string {
-  const short = text.length > QUOTED_CHARACTERS_MAX ? `${text.slice(0, QUOTED_CHARACTERS_MAX)}…` : text;
-  return JSON.stringify(short).replace(
-    /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
-    (character: string): string => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
+  const shown = escaped(text.slice(0, QUOTED_CHARACTERS_MAX + 1));
+  if (shown.length <= QUOTED_CHARACTERS_MAX) return `"${shown}"`;
+  let end = 0;
+  // Neither an escape nor a surrogate pair is cut in two.
+  for (const piece of shown.match(/\\u.{4}|\\?./gsu)!) {
+    if (end + piece.length > QUOTED_CHARACTERS_MAX) break;
+    end += piece.length;
+  }
+  return `"${shown.slice(0, end)}…"`;
 }

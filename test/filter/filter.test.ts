@@ -232,6 +232,9 @@ it("describes a filter in one safe line", () => {
   expect(describeFilter(undefined)).toBe("no filter");
   expect(describeFilter({ tags: ["a"], sql: "" })).toBe('tag "a"');
   expect(describeFilter({ tags: ["b", "a"], sql: "x = 1\nOR y = 2" })).toBe('tags "a", "b" and SQL "x = 1\\nOR y = 2"');
+  const tags = Array.from({ length: LIMITS.filterTags }, (_, index) => `${index}`.padEnd(LIMITS.tagBytes, "\0"));
+  const longest = describeFilter({ tags, sql: "\0".repeat(LIMITS.filterCharacters) });
+  expect(longest).toMatch(/^tags "0.{130,140}…" \(and 127 more\) and SQL ".{130,140}…"$/);
 });
 
 it("accepts every example in the manual's table of conditions", () => {

@@ -11,6 +11,8 @@ type FilterFields = Pick<Filter, "tags" | "sql">;
 
 /** As in RocketMQ. */
 const EVERY_TAG = "*";
+/** Leaves an error room to name two filters. The longest quoted tag fits. */
+const SHOWN_TAGS_CHARACTERS_MAX = 160;
 
 /**
  * The test that a message must pass, or undefined if every message passes. The test never throws.
@@ -32,14 +34,24 @@ export function sameFilter(a: FilterFields | undefined, b: FilterFields | undefi
   return a?.sql === b?.sql || canonicalSql(a?.sql ?? "") === canonicalSql(b?.sql ?? "");
 }
 
-/** One line that is safe in an error, a log or a terminal, such as `tags "a", "b" and SQL "amount > 1"`. */
+/** One short line that is safe in an error, a log or a terminal, such as `tags "a", "b" and SQL "amount > 1"`. */
 export function describeFilter(filter: FilterFields | undefined): string {
   const tags = distinctTags(filter);
   const sql = filter?.sql.trim() ?? "";
   const parts: string[] = [];
-  if (tags.length > 0) parts.push(`${tags.length === 1 ? "tag" : "tags"} ${tags.map(quote).join(", ")}`);
+  if (tags.length > 0) parts.push(describeTags(tags));
   if (sql !== "") parts.push(`SQL ${quote(sql)}`);
   return parts.join(" and ") || "no filter";
+}
+
+function describeTags(tags: readonly string[]): string {
+  const shown: string[] = [];
+  for (const tag of tags) {
+    if ([...shown, quote(tag)].join(", ").length > SHOWN_TAGS_CHARACTERS_MAX) break;
+    shown.push(quote(tag));
+  }
+  const more = shown.length < tags.length ? ` (and ${tags.length - shown.length} more)` : "";
+  return `${tags.length === 1 ? "tag" : "tags"} ${shown.join(", ")}${more}`;
 }
 
 /** Sorted. Empty when any tag will do. */
