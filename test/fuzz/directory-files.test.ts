@@ -11,10 +11,14 @@ const folder = useFolders();
 let base: string;
 beforeAll(async () => {
   base = folder();
-  await withServer(base, async (client) => {
-    await client.producer().send("orders", { body: "m" });
-    await client.admin.createGroup({ topic: "orders", name: "billing" });
-  });
+  await withServer(
+    base,
+    async (client) => {
+      await client.producer().send("orders", { body: "m" });
+      await client.admin.createGroup({ topic: "orders", name: "billing" });
+    },
+    2,
+  );
   fs.rmSync(join(base, "reserve"));
 });
 
@@ -25,6 +29,9 @@ async function withChanged(
   use: (data: string) => Promise<void>,
 ) {
   const data = folder(base);
+  // A hole of the full size, which spares each start the filling of it.
+  fs.writeFileSync(join(data, "reserve"), "");
+  fs.truncateSync(join(data, "reserve"), 4 * 2 ** 20);
   const path = join(data, dice.pick(names));
   fs.writeFileSync(path, change(dice, fs.readFileSync(path)));
   await use(data);

@@ -1,6 +1,6 @@
 // FUZZ_SCALE multiplies the number of cases, and FUZZ_SEED is the first case's seed. A failure names its seed.
 import { Worker } from "node:worker_threads";
-import { expect, onTestFinished, test } from "vitest";
+import { onTestFinished, test } from "vitest";
 import { seededRandom } from "../support/simulated-disk.js";
 
 const SCALE = Number(process.env.FUZZ_SCALE ?? (import.meta.env.MODE === "fuzz" ? 50 : 1));
@@ -50,12 +50,18 @@ export function fuzz(title: string, cases: number, run: (dice: Dice) => unknown)
       const before = process.memoryUsage.rss();
       try {
         await run(new Dice(seed));
-        expect(process.memoryUsage.rss() - before, "growth in bytes").toBeLessThan(GROWTH_BYTES_MAX);
+        const growthBytes = process.memoryUsage.rss() - before;
+        if (growthBytes >= GROWTH_BYTES_MAX) throw new Error(`The process grew by ${growthBytes} bytes.`);
       } catch (cause) {
         throw new Error(`FUZZ_SEED=${seed}: ${(cause as Error).message}`, { cause });
       }
     }
   });
+}
+
+/** Throws unless an error's text is short, and safe to print. */
+export function checkErrorText(text: string): void {
+  if (text.length >= 1000 || /\p{Cc}/u.test(text)) throw new Error(`Unfit as an error: ${JSON.stringify(text)}`);
 }
 
 function double(value: number): Buffer {

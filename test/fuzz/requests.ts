@@ -17,7 +17,7 @@ const TEXTS = [
   "-1",
   "a".repeat(127),
 ];
-const LONG_TEXTS = ["a".repeat(128), "é".repeat(256), "(".repeat(5000), "f".repeat(70_000)];
+const LONG_TEXTS = ["a".repeat(128), "é".repeat(256), "(".repeat(5000), "\0".repeat(255), "f".repeat(70_000)];
 const WIDE = [0n, 1n, 2n ** 31n, 2n ** 32n, 2n ** 48n, 2n ** 53n - 1n, 2n ** 53n, 2n ** 63n - 1n, 253402300799999n];
 const NARROW = [0, 1, 255, 1000, 10_000, 65_535, 65_536, 2 ** 31 - 1];
 const REALS = [NaN, Infinity, -Infinity, -1, 0.5, 2 ** 32, 2 ** 53, 1e300];

@@ -17,6 +17,7 @@ import { Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { Health } from "../../gen/grpc/health/v1/health_pb.js";
 import { readIdentity } from "../../src/app/data-directory.js";
 import { startNode } from "../../src/app/start-node.js";
+import { AdjustableClock } from "../../src/model/adjustable-clock.js";
 import { systemClock } from "../../src/model/clock.js";
 import { PROTOCOL } from "../../src/model/protocol.js";
 import { encode, methodPath, sameBytes } from "../../src/rpc/codec.js";
@@ -24,7 +25,7 @@ import { errorFromStatus } from "../../src/rpc/status.js";
 import { nodeDisk } from "../../src/storage/node-disk.js";
 import { CLUSTER_KEY, recordingLogger, writeClusterKey } from "../security/harness.js";
 import { bytesOf, type PlainClient, plainClient, textOf } from "../support/plain-client.js";
-import { type Dice, fuzz } from "./fuzz.js";
+import { checkErrorText, type Dice, fuzz } from "./fuzz.js";
 import { Requests } from "./requests.js";
 
 const ROUNDS = 12;
@@ -80,6 +81,14 @@ async function call({ grpc, health }: PlainClient, method: DescMethod, requests:
   return { responses, error: failure && errorFromStatus(failure, "the server"), status: failure?.code };
 }
 
+/** The texts of the errors that a response carries, in either protocol. */
+function errorsIn(value): string[] {
+  if (!value || typeof value !== "object" || value instanceof Uint8Array) return [];
+  if (value.$typeName === "gantry.v1.Error") return [`${value.reason} ${value.hint}`];
+  if (value.$typeName === "apache.rocketmq.v2.Status") return [value.message];
+  return Object.values(value).flatMap(errorsIn);
+}
+
 async function fuzzServices(dice: Dice, services: DescService[], port: "address" | "rocketmq", secured: boolean) {
   const folder = await mkdtemp(join(tmpdir(), "gantry-fuzz-"));
   const logger = recordingLogger();
@@ -131,29 +140,32 @@ async function fuzzServices(dice: Dice, services: DescService[], port: "address"
         );
         if (method.parent === Forwarding && round > 0) sent.unshift(hello);
         const { responses, error, status } = await call(client, method, sent, metadata);
-        const what = `${method.name} with ${sent.map((bytes) => bytes.toString("hex", 0, 300)).join(" ")}: ${error?.message}`;
-        expect(["INTERNAL", "TIMEOUT"], what).not.toContain(error?.code);
-        expect(status, what).not.toBe(Status.INTERNAL);
-        for (const bytes of responses) {
-          expect(/Unexpected error.{0,200}/.exec(bytes.toString())?.[0], what).toBeUndefined();
-          requests.learn(fromBinary(method.output, bytes));
+        const decoded = responses.map((bytes) => fromBinary(method.output, bytes));
+        try {
+          const texts = [error?.message ?? "", ...errorsIn(decoded)];
+          texts.forEach(checkErrorText);
+          const said = [...responses.map(String), ...logger.lines.splice(0).map(({ msg }) => `Logged: ${msg}`)];
+          const surprise = /(Unexpected error|^Logged: .*[Uu]nexpected).{0,200}/m.exec(said.join("\n"));
+          if (surprise) throw new Error(surprise[0]);
+          if (status === Status.INTERNAL || error?.code === "INTERNAL" || error?.code === "TIMEOUT") throw error;
+        } catch (cause) {
+          const hex = sent.map((bytes) => bytes.toString("hex", 0, 300)).join(" ");
+          throw new Error(`${method.name} with ${hex}: ${(cause as Error).message}`, { cause });
         }
-        expect(
-          logger.lines.filter(({ msg }) => /unexpected/i.test(String(msg))),
-          what,
-        ).toEqual([]);
+        for (const response of decoded) requests.learn(response);
       }
     }
     client.close();
     await stop();
 
-    const { client: reader } = await start();
-    // A session may have registered a broker, and a shard that has been given copies opens after the node does.
+    const clock = new AdjustableClock(systemClock);
+    const { client: reader } = await start({ clock });
+    // A session may have registered a broker. A shard with a copy there opens once that one has been waited for.
     const isOpen = () =>
       reader.consumer
         .read({ topic: "untouched" })
         .rest()
-        .then(Boolean, () => false);
+        .then(Boolean, () => void clock.advance(500));
     await expect.poll(isOpen, { timeout: HANG_MS }).toBe(true);
     const read = await reader.consumer.read({ topic: "untouched" }).rest();
     expect(read.flatMap((response) => response.messages).map(textOf)).toEqual(["a", "b", "c"]);

@@ -3,7 +3,7 @@ import { formatDuration, parseDuration, parseSize } from "../../src/app/config-v
 import { compileFilter } from "../../src/messaging/filter/compile-filter.js";
 import { GantryError } from "../../src/model/errors.js";
 import { sql, subject } from "../filter/helpers.js";
-import { type Dice, fuzz, mutate } from "./fuzz.js";
+import { checkErrorText, type Dice, fuzz, mutate } from "./fuzz.js";
 
 /** One of the samples, with words put in, taken out or repeated, or with its bytes changed. */
 function garble(dice: Dice, samples: readonly string[], words: readonly string[]): string {
@@ -21,12 +21,8 @@ function accepted<Result>(parse: () => Result): Result | undefined {
   try {
     return parse();
   } catch (error) {
-    if (!(error instanceof GantryError)) throw error;
-    expect([error.code.startsWith("INVALID"), error.hint !== "", error.message.length < 1000]).toEqual([
-      true,
-      true,
-      true,
-    ]);
+    if (!(error instanceof GantryError) || !error.code.startsWith("INVALID") || error.hint === "") throw error;
+    checkErrorText(error.message);
     return undefined;
   }
 }
