@@ -3,7 +3,6 @@ import { Code, MessagingService, type Status } from "../../gen/apache/rocketmq/v
 import type { AccessRules } from "../api/access.js";
 import type { Api } from "../api/api.js";
 import type { Clock } from "../model/clock.js";
-import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import { Admission } from "../rpc/admission.js";
 import type { Listener } from "../rpc/listener.js";
@@ -18,7 +17,7 @@ import { Receiver } from "./receiver.js";
 import { onlyQueue } from "./routes.js";
 import { Sessions } from "./sessions.js";
 import { acknowledge, changeInvisibleTime, giveUp } from "./settlements.js";
-import { OK, Refusal, toStatus } from "./status.js";
+import { OK, Refusal, reported, toStatus } from "./status.js";
 import { serveTelemetry } from "./telemetry.js";
 
 export interface GatewayOptions {
@@ -47,23 +46,18 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     quotas: api.quotas,
     sessions,
     clock,
+    logger,
     closed: (): boolean => closed,
   });
   const receiver = new Receiver({ polls: api.polls, sessions, clock, logger });
 
-  const failure = (caught: unknown): Status => {
-    if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
-      logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
-    }
-    return toStatus(caught);
-  };
   const unary =
     <Request, Response extends object>(run: (caller: Caller, request: Request) => Response | Promise<Response>) =>
     async (request: Request, call: CallInfo): Promise<{ status: Status }> => {
       try {
         return { status: OK, ...(await run(identify(access, call), request)) };
       } catch (caught) {
-        return { status: failure(caught) };
+        return { status: reported(caught, logger) };
       }
     };
 
@@ -74,7 +68,7 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     queryAssignment: unary(async ({ principal }, request) => ({
       assignments: [{ messageQueue: await onlyQueue(api, principal, request) }],
     })),
-    telemetry: (stream) => serveTelemetry(stream, access, sessions),
+    telemetry: (stream) => serveTelemetry(stream, access, sessions, logger),
     heartbeat: unary((caller) => {
       sessions.find(caller);
       return {};
@@ -90,10 +84,10 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
       try {
         stream.endWith(await receiver.receive(identify(access, stream), request, stream));
       } catch (caught) {
-        stream.endWith([{ content: { case: "status", value: failure(caught) } }]);
+        stream.endWith([{ content: { case: "status", value: reported(caught, logger) } }]);
       }
     },
-    ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request)),
+    ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request, logger)),
     changeInvisibleDuration: unary(({ principal }, request) => changeInvisibleTime(api, principal, request)),
     forwardMessageToDeadLetterQueue: unary(({ principal }, request) => giveUp(api, principal, request)),
     pullMessage: (_, stream) => stream.endWith([{ content: { case: "status", value: NO_OFFSETS } }]),

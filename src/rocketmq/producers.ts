@@ -19,6 +19,7 @@ import type { Clock } from "../model/clock.js";
 import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, parseMessageId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
+import type { Logger } from "../model/logger.js";
 import type { IncomingMessage } from "../model/message-scan.js";
 import { checkName } from "../model/names.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
@@ -26,7 +27,7 @@ import type { Caller } from "./caller.js";
 import { toIncoming } from "./messages.js";
 import { SendBatcher } from "./send-batcher.js";
 import type { Sessions } from "./sessions.js";
-import { OK, overall, Refusal, toStatus } from "./status.js";
+import { OK, overall, Refusal, reported } from "./status.js";
 import { toMs } from "./time.js";
 
 /** What clients allow a call, unless their settings say otherwise. */
@@ -69,6 +70,7 @@ export class Producers {
     quotas: Quotas;
     sessions: Sessions;
     clock: Clock;
+    logger: Logger;
     closed: () => boolean;
   };
   private readonly batcher: SendBatcher;
@@ -83,7 +85,25 @@ export class Producers {
     if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
     if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
     const expansion = { leftBytes: LIMITS.expandedBytes };
-    const entries = await Promise.all(messages.map((message: Message) => this.sendOne(caller, message, expansion)));
+    const demand = { messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
+    const sends = messages.map((message: Message): (() => SendEntry | Promise<SendEntry>) => {
+      try {
+        const incoming = unpack(message, expansion);
+        demand.bytes += incoming.end;
+        return () => this.sendOne(caller, message, incoming);
+      } catch (caught) {
+        return () => this.failed(message, caught);
+      }
+    });
+    let entries: SendEntry[];
+    try {
+      // As a whole: a batch that was let through in part would be refused at the same place on each try.
+      const turn = this.deps.quotas.pace(caller.principal, demand);
+      if (turn) await turn;
+      entries = await Promise.all(sends.map(async (send) => send()));
+    } catch (caught) {
+      entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
+    }
     return { status: overall(entries), entries };
   }
 
@@ -106,23 +126,23 @@ export class Producers {
     throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
   }
 
-  private async sendOne(caller: Caller, message: Message, expansion: Expansion): Promise<SendEntry> {
-    const { messageId = "", messageType, deliveryTimestamp } = message.systemProperties ?? {};
+  private failed({ systemProperties }: Message, caught: unknown): SendEntry {
+    return { status: reported(caught, this.deps.logger), messageId: systemProperties?.messageId ?? "" };
+  }
+
+  private async sendOne(caller: Caller, message: Message, incoming: IncomingMessage): Promise<SendEntry> {
+    const { messageId, messageType, deliveryTimestamp } = message.systemProperties!;
     let costBytes = 0;
     try {
-      const incoming = unpack(message, expansion);
-      const bytes = incoming.end;
-      const turn = this.deps.quotas.pace(caller.principal, { messages: 1, bytes, patienceMs: LIMITS.quotaWaitMs });
-      if (turn) await turn;
-      this.budget.take(caller.peer, costOf(bytes, 1));
-      costBytes = costOf(bytes, 1);
+      this.budget.take(caller.peer, costOf(incoming.end, 1));
+      costBytes = costOf(incoming.end, 1);
       const receipt = await this.insist(caller, () => this.store(caller, message, incoming));
       const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
       if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
       if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
       return entry;
     } catch (caught) {
-      return { status: toStatus(caught), messageId };
+      return this.failed(message, caught);
     } finally {
       this.budget.giveBack(caller.peer, costBytes);
     }

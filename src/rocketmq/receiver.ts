@@ -10,6 +10,7 @@ import { type Group, GroupSchema, OnDeadLetter } from "../../gen/gantry/v1/group
 import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
 import type { PollApi } from "../api/poll-api.js";
 import type { Clock } from "../model/clock.js";
+import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import type { ServerStream } from "../rpc/server-stream.js";
 import type { Caller } from "./caller.js";
@@ -30,6 +31,9 @@ const BATCH_MESSAGES_MAX = 1024;
 const WAIT_MS_MIN = 500;
 const WAIT_MS_MAX = 60_000;
 const WARNING_INTERVAL_MS = 60_000;
+/** Room for the most tags that a filter may have, each at its longest. */
+const EXPRESSION_CHARACTERS_MAX = LIMITS.filterTags * (LIMITS.tagBytes + " || ".length);
+const NAMESPACE_CHARACTERS_MAX = 255;
 
 const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
 
@@ -39,7 +43,19 @@ type Responses = ServerStream<typeof ReceiveMessageResponseSchema>;
 function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?: string } {
   if (filter?.type === FilterType.SQL) return { sql: filter.expression };
   const tags = filter?.expression.split("||").map((tag: string): string => tag.trim());
-  return { tags: tags?.filter((tag: string): boolean => tag !== "" && tags.every((other) => other !== "*")) };
+  return tags?.includes("*") ? {} : { tags: tags?.filter((tag: string): boolean => tag !== "") };
+}
+
+/** A subscription keeps the expression, and each message of a batch repeats the namespace. */
+function checkSizes({ filterExpression, messageQueue }: ReceiveMessageRequest): void {
+  if ((filterExpression?.expression.length ?? 0) > EXPRESSION_CHARACTERS_MAX) {
+    const text = `The filter expression is over the limit of ${EXPRESSION_CHARACTERS_MAX} characters. Shorten it.`;
+    throw new Refusal(Code.ILLEGAL_FILTER_EXPRESSION, text);
+  }
+  if ((messageQueue?.topic?.resourceNamespace.length ?? 0) > NAMESPACE_CHARACTERS_MAX) {
+    const text = `The namespace is over the limit of ${NAMESPACE_CHARACTERS_MAX} characters. Leave it out.`;
+    throw new Refusal(Code.BAD_REQUEST, text);
+  }
 }
 
 /** A group that a RocketMQ client creates behaves as it would there. */
@@ -83,8 +99,11 @@ export class Receiver {
       throw caught;
     });
     if (messages.length === 0) return [{ content: { case: "status", value: NOTHING_NEW } }];
+    // Not the request's own, which would bring its unknown fields along.
+    const { name, resourceNamespace } = messageQueue!.topic!;
+    const topic = { name, resourceNamespace };
     const toFrame = (message: ReceivedMessage): Frame => {
-      const value = toDelivered(messageQueue!.topic!, message, formatHandle({ lease: message.lease, isPush }));
+      const value = toDelivered(topic, message, formatHandle({ lease: message.lease, isPush }));
       return { content: { case: "message", value } };
     };
     return [
@@ -103,6 +122,7 @@ export class Receiver {
   ): Promise<ReceivedMessage[]> {
     const { batchSize, longPollingTimeout, invisibleDuration, attemptId } = request;
     if (batchSize < 1) throw new Refusal(Code.BAD_REQUEST, "The batch size must be at least 1.");
+    checkSizes(request);
     const subscription = await this.subscribe(caller, session, request);
     const { poller, isPush, lastAttempt } = subscription;
     if (attemptId && attemptId === lastAttempt?.id) poller.release(lastAttempt.leases);
@@ -119,7 +139,7 @@ export class Receiver {
   /** The filter is compared when a client first names it, so a running client follows an operator's change. */
   private async subscribe(caller: Caller, session: Session, request: ReceiveMessageRequest): Promise<Subscription> {
     const { group, messageQueue, filterExpression: filter, autoRenew: isPush } = request;
-    const key = `${messageQueue?.topic?.name} ${group?.name} ${isPush} ${filter?.type} ${filter?.expression}`;
+    const key = JSON.stringify([messageQueue?.topic?.name, group?.name, isPush, filter?.type, filter?.expression]);
     const known = session.subscription(key);
     if (known) return known;
     const poller = await this.deps.polls.join(caller.principal, { group: wantedGroup(request), member: session.name });

@@ -70,7 +70,8 @@ export class Session {
 
   configure({ requestTimeout, pubSub }: Settings): void {
     this.requestTimeoutMs = requestTimeout ? toMs(requestTimeout) : 0;
-    if (pubSub.case === "publishing") for (const { name } of pubSub.value.topics) this.answerChecksOf(name);
+    if (pubSub.case !== "publishing") return;
+    for (const { name } of pubSub.value.topics.slice(0, TOPICS_MAX)) this.answerChecksOf(name);
   }
 
   answerChecksOf(topic: string): void {

@@ -11,9 +11,10 @@ import {
 import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import type { Principal } from "../api/access.js";
 import type { Api } from "../api/api.js";
+import type { Logger } from "../model/logger.js";
 import { parseHandle } from "./receipt-handle.js";
 import { checkInvisibleMs } from "./receiver.js";
-import { OK, overall, Refusal, toStatus } from "./status.js";
+import { OK, overall, Refusal, reported } from "./status.js";
 
 const ACK_ENTRIES_MAX = 1024;
 
@@ -31,6 +32,7 @@ export async function acknowledge(
   { consumer }: Api,
   principal: Principal,
   request: AckMessageRequest,
+  logger: Logger,
 ): Promise<{ status: Status; entries: AckResult[] }> {
   if (request.entries.length > ACK_ENTRIES_MAX) {
     throw new Refusal(Code.BAD_REQUEST, `Acknowledge at most ${ACK_ENTRIES_MAX} messages in one call.`);
@@ -41,7 +43,7 @@ export async function acknowledge(
       checkHeld(await consumer.ack(principal, create(AckRequestSchema, { leases })));
       return { messageId, receiptHandle, status: OK };
     } catch (caught) {
-      return { messageId, receiptHandle, status: toStatus(caught) };
+      return { messageId, receiptHandle, status: reported(caught, logger) };
     }
   };
   const entries = await Promise.all(request.entries.map(acknowledgeOne));

@@ -2,6 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import { Code, type Status, StatusSchema } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { type ErrorCode, GantryError } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
 
 export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
 
@@ -37,7 +38,7 @@ const CODES: Partial<Record<ErrorCode, Code>> = {
 /** A refusal of bad input names its field or its kind of name first. */
 const INPUT_CODES: readonly (readonly [RegExp, Code])[] = [
   [/^body:/, Code.MESSAGE_BODY_TOO_LARGE],
-  [/^(request|messages?):.* over the limit/, Code.PAYLOAD_TOO_LARGE],
+  [/^messages:/, Code.PAYLOAD_TOO_LARGE],
   [/^tag:/, Code.ILLEGAL_MESSAGE_TAG],
   [/^lookup keys?:/, Code.ILLEGAL_MESSAGE_KEY],
   [/^order key:/, Code.ILLEGAL_MESSAGE_GROUP],
@@ -45,7 +46,6 @@ const INPUT_CODES: readonly (readonly [RegExp, Code])[] = [
   [/^property name:/, Code.ILLEGAL_MESSAGE_PROPERTY_KEY],
   [/^properties:/, Code.MESSAGE_PROPERTIES_TOO_LARGE],
   [/^deliver_at_ms:/, Code.ILLEGAL_DELIVERY_TIME],
-  [/^leases:/, Code.INVALID_RECEIPT_HANDLE],
   [/^The topic name is missing| valid topic name\.$/, Code.ILLEGAL_TOPIC],
   [/^The group name is missing| valid group name\.$/, Code.ILLEGAL_CONSUMER_GROUP],
 ];
@@ -61,6 +61,14 @@ export function toStatus(caught: unknown): Status {
   const error = GantryError.from(caught);
   const doubt = error.outcomeUnknown ? " The call may have taken effect." : "";
   return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${doubt}` });
+}
+
+/** The same, and a failure that nobody foresaw is also logged. */
+export function reported(caught: unknown, logger: Logger): Status {
+  if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
+    logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
+  }
+  return toStatus(caught);
 }
 
 /** The status of a response with entries. Clients take MULTIPLE_RESULTS for success, so any failure goes on top. */

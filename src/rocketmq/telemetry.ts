@@ -1,5 +1,6 @@
 import { TelemetryCommandSchema } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import type { AccessRules } from "../api/access.js";
+import type { Logger } from "../model/logger.js";
 import { decode } from "../rpc/codec.js";
 import type { DuplexStream } from "../rpc/server-stream.js";
 import { identify } from "./caller.js";
@@ -7,17 +8,18 @@ import { TELEMETRY_BUFFER_BYTES } from "./check-back-outlet.js";
 import type { Session } from "./session.js";
 import type { Sessions } from "./sessions.js";
 import { answerSettings } from "./settings.js";
-import { OK, toStatus } from "./status.js";
+import { OK, reported } from "./status.js";
 
 /** A client's long-lived stream: settings go both ways, and check-backs go out. */
 export function serveTelemetry(
   stream: DuplexStream<typeof TelemetryCommandSchema>,
   access: AccessRules,
   sessions: Sessions,
+  logger: Logger,
 ): void {
   let session: Session | undefined;
   const refuse = (caught: unknown): void => {
-    stream.send({ status: toStatus(caught) });
+    stream.send({ status: reported(caught, logger) });
     stream.end();
   };
   const connect = (): Session => {

@@ -1,13 +1,17 @@
 import { gzipSync } from "node:zlib";
-import { afterAll, beforeAll, describe, expect, it } from "vitest";
+import { afterAll, beforeAll, describe, expect, it, onTestFinished, vi } from "vitest";
+import { ConsumerApi } from "../../src/api/consumer-api.js";
+import { ProducerApi } from "../../src/api/producer-api.js";
 import { type Server, startServer } from "../../src/app/server.js";
 import { type Client, connect } from "../../src/client/index.js";
+import { recordingLogger } from "../security/harness.js";
 import { RawClient } from "./raw-client.js";
 
 let server: Server;
 let gantry: Client;
 let raw: RawClient;
 const opened: RawClient[] = [];
+const logger = recordingLogger();
 
 function open(id: string, headers: Record<string, string> = {}) {
   opened.push(new RawClient(server.rocketmq!, { "x-mq-client-id": id, ...headers }));
@@ -28,7 +32,7 @@ const PUSH_SETTINGS = { clientType: "PUSH_CONSUMER", subscription: { group: { na
 const BRIEFLY = { longPollingTimeout: { seconds: 0 } };
 
 beforeAll(async () => {
-  server = await startServer({ rocketmq: "127.0.0.1:0", shards: 2 });
+  server = await startServer({ rocketmq: "127.0.0.1:0", shards: 2, logger });
   gantry = connect(server.address);
   raw = open("raw");
 });
@@ -98,6 +102,7 @@ describe("sending", () => {
     ["ILLEGAL_MESSAGE_ID", "t", { messageId: "" }],
     ["ILLEGAL_MESSAGE_ID", "t", { messageId: "i".repeat(256) }],
     ["ILLEGAL_MESSAGE_KEY", "t", { keys: [""] }],
+    ["ILLEGAL_MESSAGE_KEY", "t", { keys: Array(33).fill("k") }],
     ["ILLEGAL_MESSAGE_GROUP", "t", { messageGroup: "g".repeat(256) }],
     ["ILLEGAL_MESSAGE_PROPERTY_KEY", "t", {}, { userProperties: { "": "v" } }],
     ["MESSAGE_PROPERTIES_TOO_LARGE", "t", {}, { userProperties: { a: "v".repeat(40_000) } }],
@@ -111,6 +116,11 @@ describe("sending", () => {
   ])("refuses with %s (%#)", async (code, topic, system, fields) => {
     const reply = await raw.send(topic, "A", system, fields);
     expect([reply.status, reply.entries[0].status]).toEqual(Array(2).fill({ code, message: expect.any(String) }));
+  });
+
+  it("refuses a batch of too many messages", async () => {
+    const { status } = await raw.call("SendMessage", { messages: Array(10_001).fill({}) });
+    expect(status.code).toBe("PAYLOAD_TOO_LARGE");
   });
 });
 
@@ -164,7 +174,10 @@ describe("receiving", () => {
     ["ILLEGAL_INVISIBLE_TIME", { invisibleDuration: { seconds: 12 * 3600 + 1 } }],
     ["ILLEGAL_INVISIBLE_TIME", { invisibleDuration: undefined }],
     ["ILLEGAL_FILTER_EXPRESSION", { filterExpression: { type: "SQL", expression: "a >" } }],
+    ["ILLEGAL_FILTER_EXPRESSION", { filterExpression: { type: "TAG", expression: "a||".repeat(1_000_000) } }],
+    ["BAD_REQUEST", { messageQueue: { topic: { name: "refused", resourceNamespace: "n".repeat(256) } } }],
     ["ILLEGAL_CONSUMER_GROUP", { group: undefined }],
+    ["ILLEGAL_CONSUMER_GROUP", { group: { name: "a|b" } }],
     ["ILLEGAL_TOPIC", { messageQueue: undefined }],
     ["BAD_REQUEST", { batchSize: -1 }],
   ])("refuses with %s (%#)", async (code, fields) => {
@@ -239,6 +252,20 @@ describe("the rest of the protocol", () => {
     expect(replies.map((reply) => reply.status)).toEqual(Array(5).fill(refusal));
     const { frames } = await open("lite").telemetry({ ...PUSH_SETTINGS, clientType: "LITE_PUSH_CONSUMER" });
     expect(frames).toMatchObject([{ status: { code: "UNSUPPORTED" } }]);
+  });
+
+  it("logs a failure that nobody foresaw, also that of one entry", async () => {
+    await raw.send("surprise", "A");
+    const { messages } = await raw.receive("surprise");
+    onTestFinished(() => void vi.restoreAllMocks());
+    vi.spyOn(ProducerApi.prototype, "send").mockRejectedValue(new TypeError("in a send"));
+    vi.spyOn(ConsumerApi.prototype, "ack").mockRejectedValue(new TypeError("in an ack"));
+    const replies = [await raw.send("surprise", "B"), await raw.ack(...messages)];
+    expect(replies.map(({ entries }) => entries[0].status.code)).toEqual(Array(2).fill("INTERNAL_SERVER_ERROR"));
+    expect(logger.lines.filter(({ msg }) => /unexpectedly/.test(String(msg))).map(({ err }) => String(err))).toEqual([
+      expect.stringContaining("in a send"),
+      expect.stringContaining("in an ack"),
+    ]);
   });
 
   it("needs a client id to receive", async () => {

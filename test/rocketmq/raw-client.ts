@@ -1,4 +1,5 @@
 // Calls the gateway through RocketMQ's own .proto files, for what the official clients cannot be made to send.
+import { createHmac } from "node:crypto";
 import { createRequire } from "node:module";
 import { dirname, join } from "node:path";
 import { credentials, Client, Metadata, type ServiceDefinition } from "@grpc/grpc-js";
@@ -15,6 +16,14 @@ export const SERVICE = OFFICIAL["apache.rocketmq.v2.MessagingService"] as Servic
 
 // eslint-disable-next-line @typescript-eslint/no-explicit-any
 export type Loose = any;
+
+/** The headers of a client with this access key. */
+export function signed({ key, secret }: { key: string; secret: string }) {
+  const date = "20200101T000000Z";
+  const signature = createHmac("sha1", secret).update(date).digest("hex");
+  const authorization = `MQv2-HMAC-SHA1 Credential=${key}, SignedHeaders=x-mq-date-time, Signature=${signature}`;
+  return { authorization, "x-mq-date-time": date };
+}
 
 export class RawClient {
   private readonly client: Client;

@@ -1,4 +1,3 @@
-import { createHmac } from "node:crypto";
 import { rm } from "node:fs/promises";
 import { afterAll, beforeAll, describe, expect, it } from "vitest";
 import { type Server, startServer } from "../../src/app/server.js";
@@ -6,7 +5,7 @@ import { Clients, makeAuthority, writeClusterKey } from "../security/harness.js"
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";
 import { Driver, INSTALL_TIMEOUT_MS, LANGUAGES, NEEDS } from "./driver.js";
-import { RawClient, SERVICE } from "./raw-client.js";
+import { RawClient, SERVICE, signed } from "./raw-client.js";
 
 const folder = await makeTemporaryDirectory();
 const clusterKey = await writeClusterKey(folder);
@@ -32,10 +31,7 @@ describe("access keys", () => {
   const opened: RawClient[] = [];
 
   function open(credentials?: { key: string; secret: string }) {
-    const date = "20200101T000000Z";
-    const signature = credentials && createHmac("sha1", credentials.secret).update(date).digest("hex");
-    const authorization = `MQv2-HMAC-SHA1 Credential=${credentials?.key}, SignedHeaders=x-mq-date-time, Signature=${signature}`;
-    opened.push(new RawClient(server.rocketmq!, credentials && { authorization, "x-mq-date-time": date }));
+    opened.push(new RawClient(server.rocketmq!, credentials && signed(credentials)));
     return opened.at(-1)!;
   }
 
