@@ -1,7 +1,9 @@
 import { once } from "node:events";
 import { connect as connectHttp2 } from "node:http2";
-import { request } from "node:http";
+import { Agent, request } from "node:http";
 import { connect as connectTcp } from "node:net";
+import { text as textOf } from "node:stream/consumers";
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { gzipSync } from "node:zlib";
 import { describe, expect, it, onTestFinished } from "vitest";
 import { ReadRequestSchema } from "../../gen/gantry/v1/consumer_pb.js";
@@ -27,7 +29,8 @@ function prefix(bytes: number, compressed = false) {
 /** Calls in bare HTTP/2, which can leave a request unfinished. */
 function bare(address: string) {
   const session = connectHttp2(`http://${address}`).on("error", () => undefined);
-  onTestFinished(() => session.destroy());
+  // Node 20 corrupts its heap if a session is destroyed while it handles a frame, and a test may end inside one.
+  onTestFinished(() => nextTurn().then(() => session.destroy()));
   return (path: string, bytes: Buffer[], headers = {}) => {
     const stream = session.request({
       ":method": "POST",
@@ -84,6 +87,55 @@ describe("connections", () => {
     await connectTo(node.address).nameServer.describeCluster();
     await producer.send({ topic, messages: [{ queue: 1 }] });
     await pull.take(1);
+  });
+});
+
+describe("connections to the HTTP port", () => {
+  async function startHttp() {
+    const url = (await startSimulated(undefined, { http: "127.0.0.1:0" })).node.url!;
+    /** A connection of its own, and a way to make calls on it. */
+    const open = () => {
+      const agent = new Agent({ keepAlive: true, maxSockets: 1 });
+      onTestFinished(() => agent.destroy());
+      const post = async (path = "/api/gantry.v1.Admin/ListTopics") => {
+        const call = request(url + path, { method: "POST", headers: { "content-type": "application/json" }, agent });
+        const [response] = await once(call.end("{}"), "response");
+        return { status: response.statusCode, text: await textOf(response), reused: call.reusedSocket };
+      };
+      return { post, close: () => agent.destroy() };
+    };
+    return { open, port: Number(new URL(url).port) };
+  }
+
+  it("past 256 from one address are refused by name, while probes get in", async () => {
+    const { open } = await startHttp();
+    const held = Array.from({ length: 256 }, open);
+    for (let from = 0; from < held.length; from += 32) {
+      const answers = await Promise.all(held.slice(from, from + 32).map(({ post }) => post()));
+      expect(answers).toMatchObject(Array(32).fill({ status: 200 }));
+    }
+    const late = open();
+    expect(await late.post()).toMatchObject({ status: 429, text: expect.stringMatching(/from one address, 256,/) });
+    expect((await late.post("/healthz")).status).toBe(200);
+    held[0].close();
+    await expect.poll(async () => (await late.post()).status).toBe(200);
+  });
+
+  it("that say nothing make room for each other, and never push a client out", async () => {
+    const { open, port } = await startHttp();
+    const client = open();
+    await client.post();
+    const closed: number[] = [];
+    for (let index = 0; index < 260; index++) {
+      const socket = connectTcp(port, "127.0.0.1").on("error", () => undefined);
+      onTestFinished(() => void socket.destroy());
+      await once(
+        socket.resume().on("close", () => closed.push(index)),
+        "connect",
+      );
+    }
+    await expect.poll(() => [...closed].sort()).toEqual([0, 1, 2, 3]);
+    expect(await client.post()).toMatchObject({ status: 200, reused: true });
   });
 });
 

@@ -1,6 +1,8 @@
+import crypto from "node:crypto";
 import { readdir, readFile, rm, stat, writeFile } from "node:fs/promises";
+import { syncBuiltinESMExports } from "node:module";
 import { join } from "node:path";
-import { afterAll, expect, it, vi } from "vitest";
+import { afterAll, expect, it, onTestFinished, vi } from "vitest";
 import { Admin } from "../../gen/gantry/v1/admin_pb.js";
 import { Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { AccessControl } from "../../src/api/access-control.js";
@@ -191,6 +193,19 @@ it("logs admin changes with their principal, and never logs, stores or repeats a
   for (const secret of [tokenSecret, key.secret, CLUSTER_KEY])
     expect(JSON.stringify([said, logger.lines])).not.toContain(secret);
   expect([id, tokenSecret, CLUSTER_KEY].map((text) => metadata.includes(text))).toEqual([true, false, false]);
+});
+
+it("compares a token's hash in constant time", async () => {
+  const { token } = await clients.principal("timed");
+  const compare = vi.spyOn(crypto, "timingSafeEqual");
+  syncBuiltinESMExports();
+  onTestFinished(() => (compare.mockRestore(), syncBuiltinESMExports()));
+  const wrong = token.slice(0, -48) + "0".repeat(48);
+  expect(await outcome(clients.connect({ token: wrong }).access.whoAmI())).toBe("UNAUTHENTICATED");
+  const hashes = [token, wrong].map((text) => crypto.createHash("sha256").update(text).digest("hex"));
+  expect(
+    compare.mock.calls.map((pair) => pair.map((hash) => Buffer.from(hash as Buffer).toString("hex"))),
+  ).toContainEqual(hashes);
 });
 
 it("consults the rules as often for a thousand messages as for one", async () => {

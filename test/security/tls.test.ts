@@ -6,7 +6,7 @@ import { text } from "node:stream/consumers";
 import { connect as connectTls } from "node:tls";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { Security } from "../../src/app/security.js";
-import { type ServerOptions, startServer } from "../../src/app/server.js";
+import { type Server, type ServerOptions, startServer } from "../../src/app/server.js";
 import { connect, type ConnectOptions } from "../../src/client/index.js";
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";
@@ -27,9 +27,14 @@ it("needs authentication or --insecure beyond loopback, for any listener", async
   for (const address of ["127.0.0.1:1", "127.8.9.1:1", "[::1]:1", "LOCALHOST:1"])
     expect(await check({}, address)).toBe("");
   await expect(check({}, "127.0.0.1.example:1")).rejects.toThrow(/^--http .*--insecure/);
+  await expect(startServer({ rocketmq: "0.0.0.0:0" })).rejects.toThrow(/^--rocketmq .*--insecure/);
   expect(await check({ insecure: true }, "0.0.0.0:1")).toMatch(/Authentication is off/);
   expect(await check({ clusterKey }, "0.0.0.0:1")).toMatch(/TLS is off/);
 });
+
+const EVERY_PORT = { http: "127.0.0.1:0", rocketmq: "127.0.0.1:0" };
+const portsOf = ({ address, url, rocketmq }: Server) =>
+  [address, url!, rocketmq!].map((one) => Number(one.split(":").at(-1)));
 
 describeWith(["openssl"], "TLS", () => {
   let ours: Awaited<ReturnType<typeof makeAuthority>>;
@@ -99,14 +104,25 @@ describeWith(["openssl"], "TLS", () => {
     expect(await closed).toBe("UNAUTHENTICATED");
   });
 
-  it("turns clients without a certificate away when told to", async () => {
-    const { who } = await start({ tlsRequireClientCert: true });
+  it("turns clients without a certificate away when told to, on every port", async () => {
+    const { server, who } = await start({ tlsRequireClientCert: true, ...EVERY_PORT });
     const token = CLUSTER_KEY;
     expect(await who({ token })).toBe("(cluster key)");
     expect(await who({ token, tls: { ca: ours.pem } })).toMatch(/client certificate/);
     expect(await who({ token, tls: { ...(await theirs.issue("stranger")).tls, ca: ours.pem } })).toMatch(
       /client certificate/,
     );
+    // A gRPC port speaks first, and the HTTP port answers anything. In TLS 1.3 a refusal comes after the handshake.
+    const answers = (port: number, tls: object) =>
+      new Promise((resolve) => {
+        const socket = connectTls({ host: "127.0.0.1", port, ALPNProtocols: ["h2", "http/1.1"], ...tls });
+        socket.on("data", () => resolve(Boolean(socket.destroy()))).on("close", () => resolve(false));
+        socket
+          .on("error", () => undefined)
+          .on("secureConnect", () => socket.alpnProtocol === "h2" || socket.write("?\r\n"));
+      });
+    for (const port of portsOf(server))
+      expect([await answers(port, node.tls), await answers(port, { ca: ours.pem })]).toEqual([true, false]);
   });
 
   it("guards the HTTP port with the same certificates and rules", async () => {
@@ -137,14 +153,15 @@ describeWith(["openssl"], "TLS", () => {
   it("serves the old pair while a new one is half in place, and keeps open connections", async () => {
     const [old, next] = await Promise.all([ours.issue("old"), ours.issue("next")]);
     const logger = recordingLogger();
-    const { server, clients } = await start({ ...old.files, logger });
-    const served = async () => {
-      const socket = connectTls({ host: "127.0.0.1", port: Number(server.address.split(":")[1]), ca: ours.pem });
+    const { server, clients } = await start({ ...old.files, logger, ...EVERY_PORT });
+    const servedAt = async (port: number) => {
+      const socket = connectTls({ host: "127.0.0.1", port, ca: ours.pem });
       await once(socket, "secureConnect");
       const name = socket.getPeerCertificate().subject.CN;
       socket.destroy();
       return name;
     };
+    const served = async () => [...new Set(await Promise.all(portsOf(server).map(servedAt)))].join();
     const complaints = () => logger.lines.map(({ error }) => error).join();
     const errors: Error[] = [];
     const seen: string[] = [];
