@@ -1,7 +1,9 @@
 import { describe, expect, it, onTestFinished } from "vitest";
 import { Order } from "../../gen/gantry/v1/group_pb.js";
+import { SendRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { AdjustableClock } from "../../src/model/adjustable-clock.js";
 import { systemClock } from "../../src/model/clock.js";
+import { encode } from "../../src/rpc/codec.js";
 import { connectTo, group, start, temporaryDirectory, topic } from "./harness.js";
 import { startSimulated } from "./simulated-node.js";
 
@@ -58,35 +60,42 @@ describe("SendStream", () => {
   });
 });
 
-describe("a client that stops reading", () => {
-  const COUNT = 640;
-  async function fill80MiB(producer) {
-    const messages = Array(16).fill({ body: Buffer.alloc(MIB / 8) });
-    for (let sent = 0; sent < COUNT; sent += 16) await producer.send({ topic, messages });
+it("holds little for a client that stops reading while 1 GiB is sent, and serves others", async () => {
+  const { server, producer, consumer, admin, nameServer, count } = await start({ shards: 1, segmentBytes: 16 * MIB });
+  const stalled = connectTo(server.address).consumer;
+  const pull = stalled.pull({ topic, group, order: Order.NONE, maxMessages: 65_536, maxBytes: 64 * MIB });
+  const read = stalled.read({ topic, follow: true, reportStarts: true });
+  const other = consumer.read({ topic: "other", follow: true });
+  for (const stream of [pull, read]) await stream.next();
+
+  const request = encode(SendRequestSchema, { topic, messages: Array(16).fill({ body: Buffer.alloc(MIB / 8) }) });
+  const sends = producer.sendStream();
+  const residentBytes = [];
+  for (let quarter = 0; quarter < 4; quarter++) {
+    for (let index = 0; index < 128; index++) sends.write(request);
+    await producer.send({ topic: "other", messages: [{}] });
+    await other.take(1);
+    for (let index = 0; index < 128; index++) await sends.next();
+    residentBytes.push(process.memoryUsage.rss());
   }
+  // To keep the last three quarters for a stalled stream would take 768 MiB.
+  expect(residentBytes[3] - residentBytes[0]).toBeLessThan(256 * MIB);
 
-  it("is leased far less than its Pull allows, and gets the rest when it reads on", async () => {
-    const { producer, consumer, nameServer, count } = await start();
-    await fill80MiB(producer);
-    const pull = consumer.pull({ topic, group, order: Order.NONE, maxMessages: 65_536, maxBytes: 64 * MIB });
-    await pull.next();
-    const allowed = 64 * 8;
-    expect(await restingValue(() => count("inFlight"), nameServer.describeCluster)).toBeLessThan(allowed / 2);
-    expect(await pull.take(allowed - 8)).toHaveLength(allowed - 8);
-  });
+  // The Pull was leased far less than it allows, and gets the rest when it reads on.
+  const allowed = 64 * 8;
+  expect(await restingValue(() => count("inFlight"), nameServer.describeCluster)).toBeLessThan(allowed / 2);
+  expect(await pull.take(allowed - 8)).toHaveLength(allowed - 8);
 
-  it("holds its Read where it is, so that it meets a later purge", async () => {
-    const { producer, consumer, admin } = await start();
-    await fill80MiB(producer);
-    const read = consumer.read({ topic });
-    const responses = [await read.next()];
-    await consumer.read({ topic }).rest();
-    await admin.purgeTopic({ topic });
-    responses.push(...(await read.rest()));
-    const received = responses.flatMap(({ messages }) => messages).length;
-    expect(received).toBeLessThan(COUNT / 2);
-    expect(responses.flatMap(({ gaps }) => gaps).reduce((sum, gap) => sum + Number(gap.count), received)).toBe(COUNT);
-  });
+  // The Read was held where it was, so it meets a later purge.
+  await admin.purgeTopic({ topic });
+  let [received, missed] = [0, 0];
+  while (received + missed < 8192) {
+    const { messages, gaps } = await read.next();
+    received += messages.length;
+    for (const gap of gaps) missed += Number(gap.count);
+  }
+  expect(received).toBeLessThan(320);
+  expect(received + missed).toBe(8192);
 });
 
 describe("a quiet stream", () => {

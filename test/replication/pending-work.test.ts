@@ -25,24 +25,36 @@ it(
 );
 
 it(
-  "timers that are firing through two failovers come once each, and none early",
-  story(async (stage) => {
-    const { client, cluster, shard, topic, world } = stage;
-    const drafts = Array.from({ length: 300 }, (_, index) => ({ value: `t${index}`, delayMs: 500 + index * 50 }));
-    await new Producer(stage, shard).send(topic, [drafts]);
-    const pending = async () => Number((await client.insist(shard, (api) => api.describeTopic(topic))).delayed);
-    for (let round = 0; round < 2; round++) {
-      await world.sleep(world.between(1000, 1500));
-      expect(await pending()).toSatisfy((count) => count > 0 && count < drafts.length);
-      const old = stage.leader;
-      old.cutPower();
-      await stage.ledBy(...cluster.brokers.filter((machine) => machine !== old));
-      old.start();
-      await cluster.healthy();
-    }
-    await world.sleep(15_500);
-    expect(await stage.verdict()).toEqual(drafts.map(({ value }) => value));
-  }),
+  "10,000 timers that fire through a stop, a kill and a power cut of leaders come once each, and none early",
+  story(
+    async (stage) => {
+      const { client, cluster, shard, topic, world } = stage;
+      // It keeps what has fired for the verdict.
+      await cluster.group(topic, { name: "billing" });
+      const drafts = Array.from({ length: 10_000 }, (_, index) => ({
+        value: `t${index}`,
+        delayMs: 500 * (1 + Math.floor(index / 167)),
+      }));
+      await new Producer(stage, shard).send(topic, [drafts]);
+      const sentAtMs = world.nowMs;
+      const pending = async () => Number((await client.insist(shard, (api) => api.describeTopic(topic))).delayed);
+      for (const end of ["stop", "kill", "cutPower"] as const) {
+        await world.sleep(world.between(2000, 4000));
+        expect(await pending()).toSatisfy((count) => count > 0 && count < drafts.length);
+        const old = stage.leader;
+        await old[end]();
+        await stage.ledBy(...cluster.brokers.filter((machine) => machine !== old));
+        const ahead = drafts.filter(({ delayMs }) => sentAtMs + delayMs > world.nowMs).length;
+        await world.sleep(500);
+        expect(await pending()).toBeLessThanOrEqual(ahead);
+        old.start();
+        await cluster.healthy();
+      }
+      await world.sleep(sentAtMs + 30_500 - world.nowMs);
+      expect(await stage.verdict()).toEqual(drafts.map(({ value }) => value));
+    },
+    { segmentBytes: MIB, topic: { retentionMs: 5000n } },
+  ),
 );
 
 it(

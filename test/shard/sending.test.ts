@@ -58,11 +58,11 @@ describe("numbered batches", () => {
     expect(await h.send(topic, ["a"], numbered(1, 1, 1, 9))).toMatchObject([{ offset: 0 }]);
   });
 
-  test("a producer for each request costs bounded state, which expires", async () => {
+  test("100,000 producers of one message each cost bounded state, which expires", async () => {
     const h = await open({ segmentBytes: 4 * 1024 * 1024 });
     const topic = await h.topic();
     const messages = [incoming(topic, "m")];
-    for (let from = 0; from < LIMITS.rememberedProducers * 1.2; from += 5000) {
+    for (let from = 0; from < 100_000; from += 5000) {
       await Promise.all(
         range(5000, from).map((producer) => h.shard.send({ topic, messages, ...numbered(producer, 1) })),
       );

@@ -4,7 +4,8 @@ import type { CheckTransactionsResponse } from "../../gen/gantry/v1/producer_pb.
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GantryError } from "../../src/model/errors.js";
 import { formatMessageId } from "../../src/model/ids.js";
-import { SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
+import type { Receipt } from "../../src/model/send-results.js";
+import { incoming, SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
 import {
   bodies,
   churn,
@@ -146,14 +147,18 @@ describe("check-backs", () => {
     expect(bodies(await h.read(topic))).toEqual(["m"]);
   });
 
-  test("a stuck producer and thousands of finished transactions delay nobody's check", async () => {
-    const h = await open({ segmentBytes: 1024 * 1024 });
+  test("a stuck producer and 100,000 finished transactions delay nobody's check", async () => {
+    const h = await open({ segmentBytes: 32 * 1024 * 1024 });
     const topic = await h.topic();
     const [stuck, healthy] = [watch(h, "stuck"), watch(h)];
     stuck.room = false;
     await h.send(topic, range(20).map(String), half({ producer: "stuck" }));
-    const done = await h.send(topic, range(3000).map(String), half());
-    await Promise.all(done.map((id, index) => h.shard.endTransaction(id, index % 2 ? COMMIT : ROLLBACK)));
+    const messages = Array(500).fill(incoming(topic, "m"));
+    for (let done = 0; done < 100_000; done += messages.length) {
+      const ids = (await h.shard.send({ topic, messages, ...half() })) as Receipt[];
+      await Promise.all(ids.map((id, index) => h.shard.endTransaction(id, index % 2 ? COMMIT : ROLLBACK)));
+    }
+    expect(await h.shard.describeTopic(topic)).toMatchObject({ undecided: 20n, queues: [{ nextOffset: 50_000n }] });
     const left = await h.send(topic, range(10).map(String), half());
     await h.clock.advance(6 * SECOND);
     expect(healthy.checks.map(({ transaction }) => transaction!.id).sort()).toEqual(left.map(formatMessageId));
