@@ -5,6 +5,9 @@
  */
 export type OpenMode = "read" | "replace" | "durable";
 
+/** A large synced write is fastest if it ends at a multiple of this. */
+export const BLOCK_BYTES = 4096;
+
 export interface DiskFile {
   /** Fills `into`, and returns fewer bytes only at the end of the file. */
   read(into: Uint8Array, offset: number): Promise<number>;

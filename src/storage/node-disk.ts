@@ -2,6 +2,7 @@ import fs from "node:fs";
 import { dirname, resolve } from "node:path";
 import { promisify } from "node:util";
 import { Semaphore } from "../model/semaphore.js";
+import { DirectFile } from "./direct-file.js";
 import { type Disk, type DiskFile, isAbsent, type OpenMode } from "./disk.js";
 
 // Plain descriptors cost less per call than FileHandles.
@@ -28,13 +29,21 @@ const OPEN_FLAGS: Record<OpenMode, number> = {
 };
 
 class NodeFile implements DiskFile {
+  private readonly durable: boolean;
+  private readonly direct: DirectFile;
+
   constructor(
     private descriptor: number,
-    private readonly durable: boolean,
-  ) {}
+    mode: OpenMode,
+  ) {
+    this.durable = mode === "durable";
+    this.direct = new DirectFile(descriptor, OPEN_FLAGS[mode] & ~(O_CREAT | O_TRUNC));
+  }
 
   read(into: Uint8Array, offset: number): Promise<number> {
     return reads.run(async (): Promise<number> => {
+      const directly = this.direct.takesRead(into.length) ? await this.direct.read(into, offset) : undefined;
+      if (directly !== undefined) return directly;
       let filled = 0;
       while (filled < into.length) {
         const { bytesRead } = await read(this.descriptor, into, filled, into.length - filled, offset + filled);
@@ -46,11 +55,12 @@ class NodeFile implements DiskFile {
   }
 
   write(chunks: readonly Uint8Array[], offset: number): Promise<void> {
-    if (this.durable) return this.writeAll(chunks, offset);
+    if (this.durable) return this.writeDurably(chunks, offset);
     return backgroundWrites.run((): Promise<void> => this.writeAll(chunks, offset));
   }
 
   truncate(sizeBytes: number): Promise<void> {
+    this.direct.takeLead(sizeBytes);
     return ftruncate(this.descriptor, sizeBytes);
   }
 
@@ -63,7 +73,18 @@ class NodeFile implements DiskFile {
     const { descriptor } = this;
     // The number will be given to another file, which a late call must not reach.
     this.descriptor = -1;
-    if (descriptor >= 0) await close(descriptor);
+    if (descriptor < 0) return;
+    const direct = await this.direct.release();
+    await Promise.all([close(descriptor), direct !== undefined && close(direct)]);
+  }
+
+  private async writeDurably(chunks: readonly Uint8Array[], offset: number): Promise<void> {
+    const { direct } = this;
+    const byteCount = chunks.reduce((sum: number, chunk: Uint8Array): number => sum + chunk.length, 0);
+    if (direct.takesWrite(byteCount, offset) && (await direct.write(chunks, offset))) return;
+    // The kernel writes whole blocks. It must not fill this one in from a page that is older than a direct write.
+    const lead = direct.takeLead(offset);
+    await (lead ? this.writeAll([lead, ...chunks], offset - lead.length) : this.writeAll(chunks, offset));
   }
 
   private async writeAll(chunks: readonly Uint8Array[], offset: number): Promise<void> {
@@ -99,7 +120,7 @@ async function syncDirectory(directory: string): Promise<void> {
 
 export const nodeDisk: Disk = {
   async open(path: string, mode: OpenMode): Promise<DiskFile> {
-    return new NodeFile(await open(path, OPEN_FLAGS[mode], 0o600), mode === "durable");
+    return new NodeFile(await open(path, OPEN_FLAGS[mode], 0o600), mode);
   },
   async size(path: string): Promise<number> {
     return (await fs.promises.stat(path)).size;

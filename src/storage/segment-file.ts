@@ -1,9 +1,10 @@
-import { type DiskFile, isDiskFull } from "./disk.js";
+import { BLOCK_BYTES, type DiskFile, isDiskFull } from "./disk.js";
 import type { ShardDirectory } from "./shard-directory.js";
 
 /**
  * A sync that grows a file must also write the file system's journal. So a run of small writes lays zeros ahead of
- * itself, and those that follow change data only. Large writes would only double their bytes that way.
+ * itself, and those that follow change data only. Large writes would only double their bytes that way, and
+ * just fill their last block.
  */
 const SMALL_WRITE_BYTES = 32 * 1024;
 const SMALL_WRITES_BEFORE_FILL = 8;
@@ -29,20 +30,10 @@ export class SegmentFile {
   /** Writes and syncs `[start, end)`. If that `seals` the segment, the file ends there. */
   async write(chunks: readonly Uint8Array[], start: number, end: number, seals: boolean): Promise<void> {
     const file = (this.file ??= await this.directory.disk.open(this.path, "durable"));
-    const offset = start - this.base;
-    if (seals) await this.trim(start);
-    this.smallWriteCount = end - start <= SMALL_WRITE_BYTES ? this.smallWriteCount + 1 : 0;
-    const fillBytes = seals ? 0 : this.fillBytesAfter(end - this.base);
-    if (fillBytes > 0) {
-      this.filledBytes = end - this.base + fillBytes;
-      try {
-        return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset);
-      } catch (caught) {
-        if (!isDiskFull(caught)) throw caught;
-      }
-    }
-    if (this.nameSynced) return file.write(chunks, offset);
-    for (const outcome of await Promise.allSettled([file.write(chunks, offset), this.directory.sync()])) {
+    if (seals && this.filledBytes > end - this.base) await this.trim(start);
+    const writing = this.writeFilled(file, chunks, start - this.base, seals ? 0 : this.planFill(start, end));
+    if (this.nameSynced) return writing;
+    for (const outcome of await Promise.allSettled([writing, this.directory.sync()])) {
       if (outcome.status === "rejected") throw outcome.reason;
     }
     this.nameSynced = true;
@@ -59,8 +50,26 @@ export class SegmentFile {
     await this.file?.close();
   }
 
-  private fillBytesAfter(offset: number): number {
-    if (!this.nameSynced || this.smallWriteCount < SMALL_WRITES_BEFORE_FILL || offset <= this.filledBytes) return 0;
-    return Math.min(FILL.length, this.segmentBytes - offset);
+  private async writeFilled(file: DiskFile, chunks: readonly Uint8Array[], offset: number, fillBytes: number): Promise<void> {
+    try {
+      if (fillBytes > 0) return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset);
+    } catch (caught) {
+      if (!isDiskFull(caught)) throw caught;
+    }
+    return file.write(chunks, offset);
+  }
+
+  /** How many zeros to lay after this write. */
+  private planFill(start: number, end: number): number {
+    const offset = end - this.base;
+    let fillBytes = 0;
+    if (end - start > SMALL_WRITE_BYTES) {
+      this.smallWriteCount = 0;
+      fillBytes = -offset & (BLOCK_BYTES - 1);
+    } else if (++this.smallWriteCount >= SMALL_WRITES_BEFORE_FILL && offset > this.filledBytes) {
+      fillBytes = Math.min(FILL.length, this.segmentBytes - offset);
+    }
+    if (fillBytes > 0) this.filledBytes = Math.max(this.filledBytes, offset + fillBytes);
+    return fillBytes;
   }
 }
