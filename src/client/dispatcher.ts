@@ -1,3 +1,4 @@
+import { performance } from "node:perf_hooks";
 import type { GantryError } from "../model/errors.js";
 import { LeaseBook } from "./lease-book.js";
 import type { Lease } from "./lease.js";
@@ -15,7 +16,7 @@ export interface Worker {
   readonly batchSize: number;
   /** Whether it would take a job now. */
   wantsWork(): boolean;
-  /** It must settle the job's leases and call `finish`, but not before it returns. */
+  /** It must settle the job's leases and call `finish`, now or later. */
   start(job: Job, dispatcher: Dispatcher): void;
 }
 
@@ -32,6 +33,9 @@ export class Dispatcher {
   /** How many more messages may start. */
   private left: number;
   private handingBack: boolean = false;
+  private pumping: boolean = false;
+  /** The time, if a job has just read it and no handler has run since. */
+  private finishedAtMs: number | undefined;
   private sliceEndMs: number = 0;
   private turn: NodeJS.Immediate | undefined;
   private reviewer: NodeJS.Timeout | undefined;
@@ -66,18 +70,13 @@ export class Dispatcher {
 
   /** Starts jobs now, unless the event loop is due a turn. */
   pump(nowMs?: number): void {
-    const { worker, jobs } = this;
-    for (
-      let timeMs = nowMs;
-      this.left > 0 && jobs.length < worker.concurrency && worker.wantsWork();
-      timeMs = undefined
-    ) {
-      timeMs ??= performance.now();
-      if (timeMs > this.sliceEndMs) return this.wake();
-      const job = this.queue.take(Math.min(worker.batchSize, this.left));
-      if (!job) return;
-      if (isOverdue(job, timeMs)) this.putBack(job, timeMs);
-      else this.start(job);
+    this.finishedAtMs = nowMs;
+    if (this.pumping) return;
+    this.pumping = true;
+    try {
+      this.startJobs();
+    } finally {
+      this.pumping = false;
     }
   }
 
@@ -121,6 +120,19 @@ export class Dispatcher {
     this.left = 0;
     clearInterval(this.reviewer);
     this.drained.resolve();
+  }
+
+  private startJobs(): void {
+    const { worker, jobs } = this;
+    while (this.left > 0 && jobs.length < worker.concurrency && worker.wantsWork()) {
+      const nowMs = this.finishedAtMs ?? performance.now();
+      this.finishedAtMs = undefined;
+      if (nowMs > this.sliceEndMs) return this.wake();
+      const job = this.queue.take(Math.min(worker.batchSize, this.left));
+      if (!job) return;
+      if (isOverdue(job, nowMs)) this.putBack(job, nowMs);
+      else this.start(job);
+    }
   }
 
   private start(job: Job): void {

@@ -12,15 +12,25 @@ import type { Job } from "./work-queue.js";
 
 const BATCH_SIZE = 100;
 
+function deliveryOf(job: Job): Delivery {
+  return new DeliveredMessage(job.leases[0]!);
+}
+
 function deliveriesOf(job: Job): Delivery[] {
   return job.leases.map((lease: Lease): Delivery => new DeliveredMessage(lease));
 }
 
-function startMember(
+function isThenable(value: unknown): boolean {
+  return typeof (value as PromiseLike<unknown> | null | undefined)?.then === "function";
+}
+
+/** `prepare` makes a job into what `handler` takes. */
+function startMember<Input extends Delivery | Delivery[]>(
   connection: Connection,
   options: ConsumeOptions,
   batchSize: number,
-  run: (job: Job) => unknown,
+  prepare: (job: Job) => Input,
+  handler: (input: Input) => unknown,
 ): Consumer {
   const succeed = (job: Job, dispatcher: Dispatcher): void => {
     const nowMs = dispatcher.expire(job);
@@ -40,14 +50,16 @@ function startMember(
     batchSize,
     wantsWork: (): boolean => true,
     start(job: Job, dispatcher: Dispatcher): void {
-      let result: Promise<unknown>;
+      let result: unknown;
       try {
-        result =
-          activeTracing()?.process(options.group, deliveriesOf(job), run.bind(null, job)) ?? Promise.resolve(run(job));
+        const input = prepare(job);
+        const tracing = activeTracing();
+        result = tracing ? tracing.process(options.group, [input].flat() as Delivery[], handler.bind(undefined, input)) : handler(input);
+        if (!isThenable(result)) return succeed(job, dispatcher);
       } catch (thrown) {
         result = Promise.reject(thrown);
       }
-      result.then(
+      Promise.resolve(result).then(
         (): void => succeed(job, dispatcher),
         (thrown: unknown): void => fail(job, dispatcher, thrown),
       );
@@ -59,7 +71,7 @@ function startMember(
 export function consume(connection: Connection, options: ConsumeOptions, handler: Handler): Consumer {
   checkFields("the options of consume", options, CONSUME_RULES, ["topic", "group"]);
   callback(handler, "The handler");
-  return startMember(connection, options, 1, (job: Job): unknown => handler(new DeliveredMessage(job.leases[0]!)));
+  return startMember(connection, options, 1, deliveryOf, handler);
 }
 
 export function consumeBatches(
@@ -70,7 +82,5 @@ export function consumeBatches(
   const rules = { ...CONSUME_RULES, batchSize: whole(1, LIMITS.pullMessages) };
   checkFields("the options of consumeBatches", options, rules, ["topic", "group"]);
   callback(handler, "The handler");
-  return startMember(connection, options, options.batchSize ?? BATCH_SIZE, (job: Job): unknown =>
-    handler(deliveriesOf(job)),
-  );
+  return startMember(connection, options, options.batchSize ?? BATCH_SIZE, deliveriesOf, handler);
 }

@@ -106,7 +106,7 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
   readonly #lease: Lease;
 
   constructor(lease: Lease) {
-    super(lease.member.topic, lease.bytes, lease.messageStart, lease.messageEnd);
+    super(lease.member.topic, lease.bytes, lease.messageStart, lease.messageEnd, typeof lease.key === "string" ? lease.key : undefined);
     this.attempt = lease.attempt;
     this.#lease = lease;
   }
@@ -146,20 +146,21 @@ export interface Range {
 }
 
 export function toRanges(leases: readonly Lease[]): Range[] {
-  const numbers = new Map<ShardMember, number[]>();
+  // Leases mostly end in the order received, so stretches are found first, and only those are sorted.
+  const stretches: { handle: string; first: number; count: number }[] = [];
+  let last: (typeof stretches)[number] | undefined;
   for (const { member, number } of leases) {
-    const known = numbers.get(member);
-    if (known) known.push(number);
-    else numbers.set(member, [number]);
+    if (last?.handle === member.handle && last.first + last.count === number) last.count++;
+    else stretches.push((last = { handle: member.handle, first: number, count: 1 }));
   }
+  stretches.sort((a, b): number => (a.handle === b.handle ? a.first - b.first : a.handle < b.handle ? -1 : 1));
   const ranges: Range[] = [];
-  for (const [{ handle }, unsorted] of numbers) {
-    let next = -1;
-    for (const number of new Float64Array(unsorted).sort()) {
-      if (number === next) ranges.at(-1)!.count++;
-      else ranges.push({ first: formatLease(handle, number), count: 1 });
-      next = number + 1;
-    }
+  last = undefined;
+  for (const stretch of stretches) {
+    const { handle, first, count } = stretch;
+    if (last?.handle === handle && last.first + last.count === first) ranges.at(-1)!.count += count;
+    else ranges.push({ first: formatLease(handle, first), count });
+    last = stretch;
   }
   return ranges;
 }

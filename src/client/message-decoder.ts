@@ -1,8 +1,9 @@
 /** Reads gantry.v1.ReceivedMessage straight into the objects that users get. */
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../model/message-scan.js";
-import { DELIMITED, fieldTag, VARINT, WireReader } from "../model/wire.js";
+import { Backing, DELIMITED, fieldTag, VARINT, WireReader } from "../model/wire.js";
 import { encode } from "../rpc/codec.js";
+import { IdReader } from "./id-reader.js";
 import type { Message, PendingMessage } from "./types.js";
 
 const ID_TAG = fieldTag(10, DELIMITED);
@@ -23,9 +24,11 @@ export interface DeliveryHead {
 }
 
 const reader = new WireReader(Buffer.alloc(0));
+const ids = new IdReader();
+const bodies = new Backing();
 
 /** With no encoding named, Node takes its shortest path. */
-export function readText(from: WireReader): string {
+function readText(from: WireReader): string {
   const start = from.delimited();
   return from.bytes.toString(undefined, start, from.at);
 }
@@ -60,7 +63,8 @@ export class DecodedMessage implements Message {
   declare readonly delayMs: number | undefined;
   declare readonly deliverAt: Date | undefined;
 
-  constructor(topic: string, bytes: Buffer, start: number, end: number) {
+  /** `knownOrderKey` spares decoding it again. */
+  constructor(topic: string, bytes: Buffer, start: number, end: number, knownOrderKey?: string) {
     let id = "";
     let queue = 0;
     let offset = 0;
@@ -68,7 +72,7 @@ export class DecodedMessage implements Message {
     let bodyStart = start;
     let bodyEnd = start;
     let label = "";
-    let orderKey = "";
+    let orderKey = knownOrderKey ?? "";
     let idempotencyKey = "";
     let delayMs = 0;
     let deliverAtMs = 0;
@@ -80,11 +84,11 @@ export class DecodedMessage implements Message {
       if (tag === MESSAGE_TAGS.body) {
         bodyStart = reader.delimited();
         bodyEnd = reader.at;
-      } else if (tag === ID_TAG) id = readText(reader);
+      } else if (tag === ID_TAG) id = ids.read(reader);
       else if (tag === MESSAGE_TAGS.queue) queue = reader.varint();
       else if (tag === OFFSET_TAG) offset = reader.varint();
       else if (tag === STORED_AT_TAG) storedAtMs = reader.varint();
-      else if (tag === MESSAGE_TAGS.orderKey) orderKey = readText(reader);
+      else if (tag === MESSAGE_TAGS.orderKey && knownOrderKey === undefined) orderKey = readText(reader);
       else if (tag === MESSAGE_TAGS.tag) label = readText(reader);
       else if (tag === MESSAGE_TAGS.lookupKey) lookupKeys.push(readText(reader));
       else if (tag === MESSAGE_TAGS.property) readProperty(properties);
@@ -98,7 +102,7 @@ export class DecodedMessage implements Message {
     this.queue = queue;
     this.offset = offset;
     this.storedAt = new Date(storedAtMs);
-    this.body = new Uint8Array(bytes.buffer, bytes.byteOffset + bodyStart, bodyEnd - bodyStart);
+    this.body = bodies.slice(bytes, bodyStart, bodyEnd);
     this.tag = label || undefined;
     this.orderKey = orderKey || undefined;
     this.lookupKeys = lookupKeys;

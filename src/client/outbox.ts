@@ -1,3 +1,4 @@
+import { performance } from "node:perf_hooks";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { SendStreamRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
 import type { TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
@@ -75,6 +76,7 @@ export class Outbox {
     for (const sender of this.senders()) sender.close(error);
     this.plain.clear();
     this.half.clear();
+    this.ledger.spares.clear();
   }
 
   private admit(sender: TopicSender, message: OutgoingMessage, options: CallOptions | undefined): void {
@@ -140,6 +142,7 @@ export class Outbox {
     if (this.plain.size + this.half.size > 0) return;
     clearInterval(this.ticker);
     this.ticker = undefined;
+    this.ledger.spares.clear();
     this.onBusy(false);
   }
 }

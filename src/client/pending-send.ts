@@ -1,30 +1,10 @@
 import type { GantryError } from "../model/errors.js";
+import { NO_SLAB, type Slab, SpareBuffers } from "./arena.js";
 import type { Receipt } from "./types.js";
 import { type Deferred, deferred } from "./waiting.js";
 
 /** About what a pending send costs beside its bytes: this object, its promise and their closures. */
 const OVERHEAD_BYTES = 256;
-const SLAB_BYTES = { min: 4 * 1024, max: 256 * 1024 };
-const NO_BYTES = Buffer.alloc(0);
-
-/** Hands out room for encoded messages, side by side so that a frame is a few long copies. */
-export class Arena {
-  slab: Buffer = NO_BYTES;
-  private used: number = 0;
-
-  /** Returns a position in `slab`. */
-  reserve(bytes: number): number {
-    if (this.used + bytes > this.slab.length) {
-      const grown = Math.min(SLAB_BYTES.max, Math.max(SLAB_BYTES.min, 2 * this.slab.length));
-      this.slab = Buffer.allocUnsafeSlow(
-        bytes > grown / 4 && grown === SLAB_BYTES.max ? bytes : Math.max(bytes, grown),
-      );
-      this.used = 0;
-    }
-    this.used += bytes;
-    return this.used - bytes;
-  }
-}
 
 /** The sends made between two calls of `flush`. */
 interface Cohort {
@@ -34,8 +14,8 @@ interface Cohort {
 
 /** One `send` call, from the call to its result. */
 export class PendingSend {
-  /** The encoded entry is `bytes[start, end)`. */
-  bytes: Buffer = NO_BYTES;
+  /** The encoded entry is `slab.bytes[start, end)`. */
+  slab: Slab = NO_SLAB;
   start: number = 0;
   end: number = 0;
   orderKey: string = "";
@@ -63,6 +43,7 @@ export function isPending(send: PendingSend): boolean {
 
 /** Counts one producer's pending sends: their memory, their signals, and who waits for them. */
 export class SendLedger {
+  readonly spares: SpareBuffers = new SpareBuffers();
   pendingBytes: number = 0;
   cohort: Cohort = { pending: 0, done: undefined };
   private readonly bufferBytes: number;

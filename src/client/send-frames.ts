@@ -5,7 +5,7 @@ import type { GantryError } from "../model/errors.js";
 import { RESULT_TAGS } from "../model/send-results.js";
 import { copyBytes, DELIMITED, fieldTag, VARINT, WireReader, writeVarint } from "../model/wire.js";
 import { decode } from "../rpc/codec.js";
-import { readText } from "./message-decoder.js";
+import { IdReader } from "./id-reader.js";
 import type { Receipt } from "./types.js";
 
 const SEQUENCE_TAG = fieldTag(4, DELIMITED);
@@ -14,8 +14,10 @@ const BATCH_ERROR_TAG = fieldTag(2, DELIMITED);
 /** Under 128, so that its length takes one byte. */
 const SEQUENCE_BYTES_MAX = 64;
 
+const ids = new IdReader();
+
 export interface Entry {
-  readonly bytes: Buffer;
+  readonly slab: { readonly bytes: Buffer };
   readonly start: number;
   readonly end: number;
 }
@@ -29,19 +31,22 @@ export interface Sequence {
   readonly resendAgeMs: number;
 }
 
-/** `head` is an encoded request with the topic and the transaction options. */
-export function encodeFrame(head: Buffer, entries: readonly Entry[], sequence: Sequence): Buffer {
+export function frameBytesMax(head: Buffer, entries: readonly Entry[]): number {
   let size = head.length + SEQUENCE_BYTES_MAX;
   for (const entry of entries) size += entry.end - entry.start;
-  const target = Buffer.allocUnsafe(size);
+  return size;
+}
+
+/** `head` is an encoded request with the topic and the transaction options. Returns the part of `target` that it used. */
+export function encodeFrame(head: Buffer, entries: readonly Entry[], sequence: Sequence, target: Buffer): Buffer {
   let at = head.copy(target);
   for (let index = 0; index < entries.length;) {
-    const { bytes, start } = entries[index]!;
+    const { slab, start } = entries[index]!;
     let { end } = entries[index++]!;
-    while (index < entries.length && entries[index]!.bytes === bytes && entries[index]!.start === end) {
+    while (index < entries.length && entries[index]!.slab === slab && entries[index]!.start === end) {
       end = entries[index++]!.end;
     }
-    at = copyBytes(bytes, start, end, target, at);
+    at = copyBytes(slab.bytes, start, end, target, at);
   }
   target[at++] = SEQUENCE_TAG;
   const lengthAt = at++;
@@ -73,7 +78,7 @@ function readResult(reader: WireReader): Receipt | GantryError {
   let error: GantryError | undefined;
   while (reader.at < end) {
     const tag = reader.varint();
-    if (tag === RESULT_TAGS.id) receipt.id = readText(reader);
+    if (tag === RESULT_TAGS.id) receipt.id = ids.read(reader);
     else if (tag === RESULT_TAGS.queue) receipt.queue = reader.varint();
     else if (tag === RESULT_TAGS.offset) receipt.offset = reader.varint();
     else if (tag === RESULT_TAGS.duplicate) receipt.duplicate = reader.varint() !== 0;

@@ -6,8 +6,9 @@ import type { Channel, ClientStream } from "../rpc/channel.js";
 import type { Connection } from "./connection.js";
 import { isTransient, neverLeft } from "./failures.js";
 import { Fifo } from "../model/fifo.js";
-import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
-import { decodeResults, encodeFrame } from "./send-frames.js";
+import { Arena } from "./arena.js";
+import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
+import { decodeResults, encodeFrame, frameBytesMax } from "./send-frames.js";
 import type { Receipt } from "./types.js";
 import { backoffMs } from "./waiting.js";
 import { streamEnded } from "./watched-stream.js";
@@ -28,6 +29,8 @@ interface Frame {
   readonly firstTryMs: number;
   /** An earlier try went unanswered, so no later refusal proves that it is not stored. */
   inDoubt: boolean;
+  /** Holds its latest try, which the transport may read until that is answered. */
+  buffer?: Buffer;
 }
 
 export interface LaneOwner {
@@ -52,7 +55,7 @@ export interface LaneOwner {
  */
 export class SendLane {
   readonly shard: number;
-  readonly arena: Arena = new Arena();
+  readonly arena: Arena;
   /** Why the last try failed, until one succeeds. */
   trouble: GantryError | undefined;
   channel: Channel | undefined;
@@ -75,6 +78,7 @@ export class SendLane {
   constructor(owner: LaneOwner, shard: number) {
     this.owner = owner;
     this.shard = shard;
+    this.arena = new Arena(owner.ledger.spares);
   }
 
   get isEmpty(): boolean {
@@ -166,11 +170,14 @@ export class SendLane {
     return sends;
   }
 
-  private write({ number, sends, firstTryMs, inDoubt }: Frame): void {
+  private write(frame: Frame): void {
+    const { number, sends, firstTryMs, inDoubt } = frame;
+    const { head, ledger } = this.owner;
     const { producer, shard } = this;
     const firstPending = this.frames[0]!.number;
     const resendAgeMs = inDoubt ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
-    this.stream!.write(encodeFrame(this.owner.head, sends, { producer, shard, number, firstPending, resendAgeMs }));
+    frame.buffer = ledger.spares.take(frameBytesMax(head, sends));
+    this.stream!.write(encodeFrame(head, sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
   }
 
   /** Opens a stream if there is anything to send, and resends what is unanswered. */
@@ -201,17 +208,19 @@ export class SendLane {
     if (results instanceof GantryError) return this.batchFailed(results);
     const sends = this.frames[0]?.sends;
     invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
-    this.frames.shift();
+    this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
     this.trouble = undefined;
     this.failures = 0;
     const refused: PendingSend[] = [];
     for (let index = 0; index < sends.length; index++) {
       const send = sends[index]!;
       const result: Receipt | GantryError = results[index]!;
-      if (!(result instanceof GantryError)) this.owner.ledger.succeed(send, result);
-      else {
+      if (result instanceof GantryError) {
         send.refusal = result;
         refused.push(send);
+      } else {
+        this.arena.release(send.slab);
+        this.owner.ledger.succeed(send, result);
       }
     }
     if (refused.length > 0) this.owner.refused(refused);

@@ -4,7 +4,8 @@ import type { TopicRoute } from "../routing/route-cache.js";
 import type { Connection } from "./connection.js";
 import { cancelledError, isTransient } from "./failures.js";
 import type { MessageEncoder } from "./message-encoder.js";
-import { Arena, isPending, type PendingSend, type SendLedger } from "./pending-send.js";
+import { Arena } from "./arena.js";
+import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { noSuchQueue } from "./positions.js";
 import { type LaneOwner, SendLane } from "./send-lane.js";
 import { backOff, ignore, within } from "./waiting.js";
@@ -35,7 +36,7 @@ export class TopicSender implements LaneOwner {
   readonly justFailed: Map<string, GantryError> = new Map();
   private readonly topic: string;
   private readonly lanes: Map<number, SendLane> = new Map();
-  private readonly waitingArena: Arena = new Arena();
+  private readonly waitingArena: Arena;
   private readonly lifetime: AbortController = new AbortController();
   private readonly unwatch: () => void;
   private route: TopicRoute | undefined;
@@ -53,6 +54,7 @@ export class TopicSender implements LaneOwner {
     this.connection = connection;
     this.ledger = ledger;
     this.topic = topic;
+    this.waitingArena = new Arena(ledger.spares);
     this.head = head;
     this.unwatch = connection.onRouteChange((): void => {
       for (const lane of this.lanes.values()) lane.followLeader();
@@ -68,8 +70,8 @@ export class TopicSender implements LaneOwner {
     const arena = lane ? lane.arena : this.waitingArena;
     send.start = arena.reserve(encoder.entryBytes);
     send.end = send.start + encoder.entryBytes;
-    send.bytes = arena.slab;
-    encoder.write(send.bytes, send.start);
+    send.slab = arena.slab;
+    encoder.write(send.slab.bytes, send.start);
     this.ledger.open(send);
     this.idleTicks = 0;
     if (send.deadlineMs < this.nextDeadlineMs) this.expireAt(send.deadlineMs);

@@ -15,7 +15,7 @@ export class Fifo<Item> {
   }
 
   at(index: number): Item | undefined {
-    return this.items[this.head + index];
+    return index < this.size ? this.items[this.head + index] : undefined;
   }
 
   shift(): Item | undefined {

@@ -3,7 +3,7 @@ import { ErrorSchema } from "../../gen/gantry/v1/error_pb.js";
 import { errorToProto } from "./error-proto.js";
 import { GantryError } from "./errors.js";
 import { MESSAGE_ID_CHARACTERS, type MessageId } from "./ids.js";
-import { DELIMITED, fieldTag, VARINT, writeVarint } from "./wire.js";
+import { copyWords, DELIMITED, fieldTag, VARINT, writeVarint } from "./wire.js";
 
 /** A stored message's id and place. */
 export interface Receipt extends MessageId {
@@ -67,7 +67,10 @@ export function encodeSendResults(outcomes: readonly SendOutcome[]): Buffer {
     size += refusals.get(outcome)!.length;
   }
   const target = Buffer.allocUnsafe(size);
+  const words = new DataView(target.buffer, target.byteOffset, size);
   let at = 0;
+  let last: Receipt | undefined;
+  let lastIdAt = 0;
   for (const outcome of outcomes) {
     target[at++] = RESULT_TAGS.result;
     if (outcome instanceof GantryError) {
@@ -79,7 +82,14 @@ export function encodeSendResults(outcomes: readonly SendOutcome[]): Buffer {
     const lengthAt = at++;
     target[at++] = RESULT_TAGS.id;
     target[at++] = MESSAGE_ID_CHARACTERS;
-    at = writeMessageId(target, at, outcome.shard, outcome.epoch, outcome.serial);
+    const { shard, epoch, serial } = outcome;
+    if (last?.shard === shard && last.epoch === epoch && serial - (serial & 0xfff) === last.serial - (last.serial & 0xfff)) {
+      copyWords(words, lastIdAt, MESSAGE_ID_CHARACTERS, words, at);
+      writeHex(target, at + MESSAGE_ID_CHARACTERS - 3, serial & 0xfff, 3);
+    } else writeMessageId(target, at, shard, epoch, serial);
+    last = outcome;
+    lastIdAt = at;
+    at += MESSAGE_ID_CHARACTERS;
     if (outcome.queue > 0) {
       target[at++] = RESULT_TAGS.queue;
       at = writeVarint(target, at, outcome.queue);

@@ -54,7 +54,38 @@ export function writeDelimited(target: Uint8Array, position: number, field: numb
   return start + value.length;
 }
 
-/** Copies `source[start, end)` to `target` at `position`, and returns the position after it. */
+/** Asking an array for its `buffer` costs more than copying a small message, so this remembers the last one's. */
+export class Backing {
+  private bytes: Uint8Array | undefined;
+  private buffer: ArrayBufferLike = new ArrayBuffer(0);
+  private byteOffset: number = 0;
+  private words: DataView | undefined;
+
+  /** `bytes[start, end)`, not a copy. */
+  slice(bytes: Uint8Array, start: number, end: number): Uint8Array {
+    if (bytes !== this.bytes) this.turnTo(bytes);
+    return new Uint8Array(this.buffer, this.byteOffset + start, end - start);
+  }
+
+  wordsOf(bytes: Uint8Array): DataView {
+    if (bytes !== this.bytes) this.turnTo(bytes);
+    return (this.words ??= new DataView(this.buffer, this.byteOffset, bytes.length));
+  }
+
+  private turnTo(bytes: Uint8Array): void {
+    this.bytes = bytes;
+    this.buffer = bytes.buffer;
+    this.byteOffset = bytes.byteOffset;
+    this.words = undefined;
+  }
+}
+
+const sources = new Backing();
+const targets = new Backing();
+/** Up to these sizes, a loop over bytes and then one over words costs less than a view. */
+const COPY_LOOP_BYTES = { bytes: 32, words: 256 };
+
+/** Copies `source[start, end)` to `target` at `position`, and returns the position after it. They must not overlap. */
 export function copyBytes(
   source: Uint8Array,
   start: number,
@@ -63,10 +94,17 @@ export function copyBytes(
   position: number,
 ): number {
   const count = end - start;
-  // A view costs more than a short loop.
-  if (count > 48) target.set(new Uint8Array(source.buffer, source.byteOffset + start, count), position);
+  if (count > COPY_LOOP_BYTES.words) target.set(sources.slice(source, start, end), position);
+  else if (count > COPY_LOOP_BYTES.bytes) copyWords(sources.wordsOf(source), start, count, targets.wordsOf(target), position);
   else for (let index = 0; index < count; index++) target[position + index] = source[start + index]!;
   return position + count;
+}
+
+/** For at least four bytes. */
+export function copyWords(source: DataView, start: number, count: number, target: DataView, position: number): void {
+  const last = count - 4;
+  for (let index = 0; index < last; index += 4) target.setInt32(position + index, source.getInt32(start + index, true), true);
+  target.setInt32(position + last, source.getInt32(start + last, true), true);
 }
 
 /** Walks `bytes[at, end)`. Throws INVALID_ARGUMENT rather than read past the end. */
@@ -96,7 +134,22 @@ export class WireReader {
     return first;
   }
 
+  /** Four bytes fit an integer, which spares floating point. */
   private longVarint(): number {
+    const { bytes } = this;
+    const end = Math.min(this.end, this.at + 4);
+    for (let at = this.at, value = 0, shift = 0; at < end; shift += 7) {
+      const byte = bytes[at++]!;
+      value |= (byte & 127) << shift;
+      if (byte >= 128) continue;
+      if (byte === 0) break;
+      this.at = at;
+      return value;
+    }
+    return this.anyVarint();
+  }
+
+  private anyVarint(): number {
     let value = 0;
     for (let scale = 1, count = 0; count < 10; scale *= 128, count++) {
       if (this.at >= this.end) throw malformed("a number is cut off");

@@ -3,9 +3,9 @@ import { fromBinary } from "@bufbuild/protobuf";
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { viewOf } from "../messaging/records.js";
 import type { StoredMessage } from "../messaging/run.js";
-import { formatMessageId, MESSAGE_ID_CHARACTERS } from "../model/ids.js";
+import { formatLease, formatMessageId, MESSAGE_ID_CHARACTERS } from "../model/ids.js";
 import { writeHex, writeMessageId } from "../model/send-results.js";
-import { copyBytes, DELIMITED, fieldTag, VARINT, varintBytes, writeVarint } from "../model/wire.js";
+import { copyBytes, copyWords, DELIMITED, fieldTag, VARINT, varintBytes, writeVarint } from "../model/wire.js";
 
 /** `messages` of both PullResponse and ReadResponse. */
 const MESSAGE_TAG = fieldTag(1, DELIMITED);
@@ -23,30 +23,27 @@ const RESPONSE_BYTES = 768 * 1024;
 
 /** Consecutive leases, and the attempt of each message. */
 export interface Leases {
-  /** The member's handle and a colon. */
-  readonly prefix: Buffer;
+  /** The member's handle. */
+  readonly member: string;
   readonly first: number;
   readonly attempts: readonly number[];
-}
-
-function decimalDigits(value: number): number {
-  let digits = 1;
-  for (let bound = 10; value >= bound; bound *= 10) digits++;
-  return digits;
 }
 
 /** Neighbours differ only in the last digits of their ids, so the queue, the time and the rest are encoded once. */
 const SERIAL_TAIL_DIGITS = 3;
 const SERIAL_TAIL_MASK = 0xfff;
 const STAMP = Buffer.alloc(64);
-const STAMP_VIEW = new DataView(STAMP.buffer, STAMP.byteOffset, STAMP.length);
+const STAMP_WORDS = new DataView(STAMP.buffer, STAMP.byteOffset, STAMP.length);
+const LEASE = Buffer.alloc(64);
+const LEASE_WORDS = new DataView(LEASE.buffer, LEASE.byteOffset, LEASE.length);
+const [ZERO, NINE] = [0x30, 0x39];
 
 function sharesStamp(a: StoredMessage, b: StoredMessage): boolean {
   const sameSerialHead = a.serial - (a.serial & SERIAL_TAIL_MASK) === b.serial - (b.serial & SERIAL_TAIL_MASK);
   return sameSerialHead && a.storedAtMs === b.storedAtMs && a.queue === b.queue && a.epoch === b.epoch;
 }
 
-/** Returns its size, which leaves out the id's last digits. */
+/** Returns its size. It ends with the id. */
 function writeStamp(shard: number, { queue, storedAtMs, epoch, serial }: StoredMessage): number {
   STAMP[0] = QUEUE_TAG;
   let at = writeVarint(STAMP, 1, queue);
@@ -54,7 +51,27 @@ function writeStamp(shard: number, { queue, storedAtMs, epoch, serial }: StoredM
   at = writeVarint(STAMP, at, storedAtMs);
   STAMP[at++] = ID_TAG;
   STAMP[at++] = MESSAGE_ID_CHARACTERS;
-  return writeMessageId(STAMP, at, shard, epoch, serial) - SERIAL_TAIL_DIGITS;
+  return writeMessageId(STAMP, at, shard, epoch, serial);
+}
+
+/** Returns the field's size. */
+function writeLease(member: string, number: number): number {
+  LEASE[0] = LEASE_TAG;
+  return 2 + (LEASE[1] = LEASE.write(formatLease(member, number), 2, "latin1"));
+}
+
+/** Counts the lease's number up in place, and returns the field's new size. */
+function writeNextLease(size: number): number {
+  let at = size - 1;
+  while (LEASE[at] === NINE) LEASE[at--] = ZERO;
+  if (LEASE[at]! < NINE) {
+    LEASE[at]!++;
+    return size;
+  }
+  LEASE[at + 1] = ZERO + 1;
+  LEASE[size] = ZERO;
+  LEASE[1]!++;
+  return size + 1;
 }
 
 /** Gathers the messages of one response. */
@@ -75,32 +92,28 @@ export class MessageBatch {
   /** Encodes the messages and empties the batch. */
   take(shard: number, leases?: Leases): Buffer {
     const target = Buffer.allocUnsafe(this.bytes);
-    const view = new DataView(target.buffer, target.byteOffset, target.length);
+    const words = new DataView(target.buffer, target.byteOffset, target.length);
+    const { messages } = this;
     let at = 0;
     let stampBytes = 0;
-    for (let index = 0; index < this.messages.length; index++) {
-      const message = this.messages[index]!;
-      const { bytes, start, end, offset, serial } = message;
-      if (index === 0 || !sharesStamp(message, this.messages[index - 1]!)) stampBytes = writeStamp(shard, message);
-      const digits = leases ? decimalDigits(leases.first + index) : 0;
-      const attempt = leases?.attempts[index] ?? 0;
-      const placeBytes = stampBytes + SERIAL_TAIL_DIGITS + 1 + varintBytes(offset);
-      const leaseBytes = leases ? 3 + leases.prefix.length + digits + varintBytes(attempt) : 0;
+    let leaseBytes = leases ? writeLease(leases.member, leases.first) : 0;
+    for (let index = 0; index < messages.length; index++) {
+      const message = messages[index]!;
+      const { bytes, start, end, offset } = message;
+      if (index === 0 || !sharesStamp(message, messages[index - 1]!)) stampBytes = writeStamp(shard, message);
+      const attempt = leases ? leases.attempts[index]! : 0;
+      const addedBytes = stampBytes + 1 + varintBytes(offset) + (leases ? leaseBytes + 1 + varintBytes(attempt) : 0);
       target[at++] = MESSAGE_TAG;
-      at = copyBytes(bytes, start, end, target, writeVarint(target, at, end - start + placeBytes + leaseBytes));
-      for (let word = 0; word < stampBytes; word += 4) view.setUint32(at + word, STAMP_VIEW.getUint32(word));
+      at = copyBytes(bytes, start, end, target, writeVarint(target, at, end - start + addedBytes));
+      copyWords(STAMP_WORDS, 0, stampBytes, words, at);
       at += stampBytes;
-      writeHex(target, at, serial & SERIAL_TAIL_MASK, SERIAL_TAIL_DIGITS);
-      at += SERIAL_TAIL_DIGITS;
+      writeHex(target, at - SERIAL_TAIL_DIGITS, message.serial & SERIAL_TAIL_MASK, SERIAL_TAIL_DIGITS);
       target[at++] = OFFSET_TAG;
       at = writeVarint(target, at, offset);
       if (!leases) continue;
-      target[at++] = LEASE_TAG;
-      target[at++] = leases.prefix.length + digits;
-      at = copyBytes(leases.prefix, 0, leases.prefix.length, target, at) + digits;
-      for (let digit = 1, rest = leases.first + index; digit <= digits; digit++, rest = Math.floor(rest / 10)) {
-        target[at - digit] = 48 + (rest % 10);
-      }
+      copyWords(LEASE_WORDS, 0, leaseBytes, words, at);
+      at += leaseBytes;
+      leaseBytes = writeNextLease(leaseBytes);
       target[at++] = ATTEMPT_TAG;
       at = writeVarint(target, at, attempt);
     }

@@ -28,7 +28,6 @@ export class Member {
   deadlineMs: number = Infinity;
   state: "joining" | "active" | "leaving" = "joining";
   private readonly shard: number;
-  private readonly prefix: Buffer;
   private readonly batch: MessageBatch = new MessageBatch();
   private readonly attempts: number[] = [];
   private withdrawn: { first: number; count: number }[] = [];
@@ -43,7 +42,6 @@ export class Member {
   constructor(shard: number, options: JoinOptions, sink: PullSink, joinedAtMs: number) {
     this.shard = shard;
     this.handle = formatMemberHandle(shard, randomId());
-    this.prefix = Buffer.from(`${this.handle}:`);
     this.options = options;
     this.sink = sink;
     this.joinedAtMs = joinedAtMs;
@@ -124,7 +122,7 @@ export class Member {
     }
     if (attempts.length === 0) return;
     const response = batch.take(this.shard, {
-      prefix: this.prefix,
+      member: this.handle,
       first: this.lastLease - attempts.length + 1,
       attempts,
     });
