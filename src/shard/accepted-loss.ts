@@ -21,8 +21,11 @@ const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
  * restored twice also passes what was given out after the first time. Half of the offsets that are left always remain.
  */
 export function jumpDistance(next: number, knownAtMs: number, nowMs: number): number {
-  const elapsedMs = Math.max(0, nowMs - Math.max(knownAtMs, ORIGIN_MS));
-  return Math.floor(Math.min(SPARE_OFFSETS + elapsedMs * OFFSETS_PER_MS, (RANK_MAX - next) / 2));
+  const since = (timeMs: number): number => SPARE_OFFSETS + Math.max(0, nowMs - timeMs) * OFFSETS_PER_MS;
+  // No jump ends above where an empty log's would, so that a later one from an empty log passes them all.
+  const room = since(ORIGIN_MS) - next;
+  const distance = Math.min(since(Math.max(knownAtMs, ORIGIN_MS)), room > 0 ? room : Infinity);
+  return Math.floor(Math.min(distance, (RANK_MAX - next) / 2));
 }
 
 /** Message ids hold the epoch, and the name server may have forgotten epochs too. A shard takes less than one a second. */

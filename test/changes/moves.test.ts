@@ -250,6 +250,32 @@ describe("a forced leader", () => {
   );
 
   it(
+    "on an empty copy passes two earlier ones, made seconds before",
+    story(async (stage) => {
+      const { a, b, c, cluster, world } = stage;
+      let last = 0;
+      for (const [wiped, leader] of [
+        [cluster.brokers, a],
+        [[a, b], c],
+        [cluster.brokers, c],
+      ] as const) {
+        await stage.inSync(a, b, c);
+        await world.sleep(500);
+        c.kill();
+        await stage.inSync(a, b);
+        for (const machine of [a, b]) machine.kill();
+        for (const machine of wiped) machine.wipe();
+        for (const machine of cluster.brokers) machine.start();
+        await world.sleep(4000);
+        await stage.force(leader.name);
+        const [receipt] = await stage.send(`after ${last}`);
+        expect(receipt!.offset).toBeGreaterThan(last);
+        last = receipt!.offset;
+      }
+    }),
+  );
+
+  it(
     "on another broker leaves a dead broker's single shard on its disk",
     story(async (stage) => {
       const { a, world, cluster } = stage;
