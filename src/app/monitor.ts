@@ -8,20 +8,22 @@ const PROBE_MS = 100;
 
 /** What a process measures of itself from its start, and the way to the rest of its metrics. */
 export class Monitor {
-  /** Use it in place of the disk that was given. */
-  readonly disk: Disk;
   private readonly syncs: Durations = new Durations();
   private readonly eventLoopDelays: Durations = new Durations();
   private probe: Timer | undefined;
   private scraping: Promise<string> | undefined;
 
   constructor(
-    disk: Disk,
+    private readonly disk: Disk,
     private readonly data: string,
     private readonly clock: Clock = systemClock,
   ) {
-    this.disk = timedDisk(disk, clock, this.syncs);
     this.startProbe();
+  }
+
+  /** The same disk, with its synced writes counted. */
+  timed(disk: Disk): Disk {
+    return timedDisk(disk, this.clock, this.syncs);
   }
 
   /** Scrapes that overlap share one answer, so that many of them cost no more than one. */

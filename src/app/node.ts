@@ -100,10 +100,21 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    const reserve = data ? new ReserveFile(monitor?.disk ?? disk, data, options.clock, logger) : undefined;
+    const reserve = data ? new ReserveFile(disk, data, options.clock, logger) : undefined;
     cleanups.push(() => reserve?.close());
     const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
-    await wire({ disk: reserve?.disk ?? disk, listener, gateway, front, monitor, security, data, logger, onClose });
+    const dataDisk = reserve?.disk ?? disk;
+    await wire({
+      disk: monitor?.timed(dataDisk) ?? dataDisk,
+      listener,
+      gateway,
+      front,
+      monitor,
+      security,
+      data,
+      logger,
+      onClose,
+    });
     await reserve?.keepFilled();
     let closing: Promise<void> | undefined;
     return {

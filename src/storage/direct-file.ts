@@ -27,7 +27,10 @@ function makeStages(): Uint8Array[] {
   try {
     const pages = (STAGES * STAGE_BYTES) / WASM_PAGE_BYTES;
     const { buffer } = new WebAssembly.Memory({ initial: pages, maximum: pages });
-    return Array.from({ length: STAGES }, (_, index) => new Uint8Array(buffer, index * STAGE_BYTES, STAGE_BYTES));
+    return Array.from(
+      { length: STAGES },
+      (_: unknown, index: number) => new Uint8Array(buffer, index * STAGE_BYTES, STAGE_BYTES),
+    );
   } catch {
     // As under --jitless, or a limit on virtual memory.
     return [];
@@ -95,7 +98,8 @@ export class DirectFile {
           if ((await write(descriptor, stage, 0, filled, position)).bytesWritten < filled) return;
           if (filled >= WRITE_BYTES_MIN) policy.transferred(filled, startedMs, performance.now());
           position += filled;
-          if (left === 0) this.last = { offset: position - BLOCK_BYTES, bytes: stage.slice(filled - BLOCK_BYTES, filled) };
+          if (left === 0)
+            this.last = { offset: position - BLOCK_BYTES, bytes: stage.slice(filled - BLOCK_BYTES, filled) };
           filled = 0;
         }
       }

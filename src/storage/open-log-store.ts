@@ -10,9 +10,9 @@ import { explainDiskError } from "./storage-errors.js";
 import { missingStateError, type Survey, surveyDirectory } from "./survey.js";
 import { recoverTail } from "./tail-recovery.js";
 
-export const SEGMENT_BYTES_MIN: number = UNIT_BYTES;
+const SEGMENT_BYTES_MIN: number = UNIT_BYTES;
 /** A fragment's distance from the start of its write must fit in 32 bits. */
-export const SEGMENT_BYTES_MAX: number = 2 ** 31;
+const SEGMENT_BYTES_MAX: number = 2 ** 31;
 
 /** Opens a shard's directory, or creates it: recovers the log, restores the snapshot and replays what follows it. */
 export async function openLogStore(options: LogStoreOptions): Promise<LogCopy> {

@@ -4,6 +4,7 @@ import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
 import { Semaphore } from "../model/semaphore.js";
 import { type Disk, type DiskFile, isDiskFull, type OpenMode, withFile } from "./disk.js";
+import { wrapDisk, wrapWrites } from "./wrapped-disk.js";
 
 const RESERVE_NAME = "reserve";
 
@@ -36,25 +37,12 @@ export class ReserveFile {
     const open = async (path: string, mode: OpenMode): Promise<DiskFile> => {
       if (mode === "read") return plain.open(path, mode);
       const file = await this.withRoom(() => plain.open(path, mode));
-      return {
-        read: file.read.bind(file),
-        write: (chunks: readonly Uint8Array[], offset: number) => this.withRoom(() => file.write(chunks, offset)),
-        truncate: file.truncate.bind(file),
-        sync: file.sync.bind(file),
-        close: file.close.bind(file),
-      };
+      return wrapWrites(file, (write: () => Promise<void>) => this.withRoom(write));
     };
-    this.disk = {
+    this.disk = wrapDisk(plain, {
       open,
-      size: plain.size.bind(plain),
-      list: plain.list.bind(plain),
       makeDirectory: (path: string) => this.withRoom(() => plain.makeDirectory(path)),
-      rename: plain.rename.bind(plain),
-      remove: plain.remove.bind(plain),
-      removeDirectory: plain.removeDirectory.bind(plain),
-      syncDirectory: plain.syncDirectory.bind(plain),
-      freeBytes: plain.freeBytes.bind(plain),
-    };
+    });
   }
 
   /** Fills it as far as there is room, now and from then on. Never rejects. */

@@ -50,7 +50,12 @@ export class SegmentFile {
     await this.file?.close();
   }
 
-  private async writeFilled(file: DiskFile, chunks: readonly Uint8Array[], offset: number, fillBytes: number): Promise<void> {
+  private async writeFilled(
+    file: DiskFile,
+    chunks: readonly Uint8Array[],
+    offset: number,
+    fillBytes: number,
+  ): Promise<void> {
     try {
       if (fillBytes > 0) return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset);
     } catch (caught) {

@@ -45,9 +45,6 @@ export interface VerifyReport {
   /** The size of the log, without what retention has removed. */
   readonly logBytes: number;
   readonly endPosition: number;
-  readonly indexFileCount: number;
-  /** Of the usable snapshots, newest first. */
-  readonly snapshotPositions: readonly number[];
   /** The parts of the log in which records are lost. */
   readonly damage: readonly Damage[];
   /** Empty if all is well. */
@@ -138,8 +135,6 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
     recordCount,
     logBytes: survey.removed.countOutside({ start: 0, end: endPosition }),
     endPosition,
-    indexFileCount: survey.runs.usable.length,
-    snapshotPositions: survey.snapshots.kept.map(({ position }: { position: number }): number => position),
     damage: damage.all,
     findings,
     canOpen,
