@@ -8,6 +8,9 @@ import { RANK_MAX } from "../storage/log-store.js";
 
 /** More than one queue can keep up. */
 const OFFSETS_PER_MS = 1000;
+/** More than one queue averages over its life. At this pace the offsets last until 2057. */
+const LIFELONG_OFFSETS_PER_MS = 250;
+const SHARE_MAX = 7 / 8;
 /** For clocks that disagree. */
 const SPARE_OFFSETS = 1e9;
 /** No log is older. */
@@ -18,14 +21,14 @@ const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
 
 /**
  * How many offsets a queue skips, if it was at `next` at `knownAtMs`. The distance grows with time, so a backup that is
- * restored twice also passes what was given out after the first time. Half of the offsets that are left always remain.
+ * restored twice also passes what was given out after the first time. An eighth of the offsets left always remains.
  */
 export function jumpDistance(next: number, knownAtMs: number, nowMs: number): number {
-  const since = (timeMs: number): number => SPARE_OFFSETS + Math.max(0, nowMs - timeMs) * OFFSETS_PER_MS;
+  const since = (timeMs: number, perMs: number): number => SPARE_OFFSETS + Math.max(0, nowMs - timeMs) * perMs;
   // No jump ends above where an empty log's would, so that a later one from an empty log passes them all.
-  const room = since(ORIGIN_MS) - next;
-  const distance = Math.min(since(Math.max(knownAtMs, ORIGIN_MS)), room > 0 ? room : Infinity);
-  return Math.floor(Math.min(distance, (RANK_MAX - next) / 2));
+  const room = since(ORIGIN_MS, LIFELONG_OFFSETS_PER_MS) - next;
+  const distance = Math.min(since(Math.max(knownAtMs, ORIGIN_MS), OFFSETS_PER_MS), room > 0 ? room : Infinity);
+  return Math.floor(Math.min(distance, (RANK_MAX - next) * SHARE_MAX));
 }
 
 /** Message ids hold the epoch, and the name server may have forgotten epochs too. A shard takes less than one a second. */

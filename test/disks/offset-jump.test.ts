@@ -114,5 +114,10 @@ test("a second forced leader jumps past the first, though its log is newer and n
 });
 
 test("no jump uses up the offsets", () => {
-  expect(5 + jumpDistance(5, 0, Date.UTC(2200, 0))).toBeLessThan(RANK_MAX * 0.51);
+  expect(5 + jumpDistance(5, 0, Date.UTC(2200, 0))).toBeLessThan(RANK_MAX - 3e13);
+});
+
+test.each([2027, 2031, 2056])("in %i an empty copy still jumps past one that jumped a minute before", (year) => {
+  const nowMs = Date.UTC(year, 6);
+  expect(jumpDistance(0, 0, nowMs + 60_000) - jumpDistance(0, 0, nowMs)).toBe(60 * 250_000);
 });
