@@ -1,3 +1,4 @@
+import type { MessageInitShape } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type {
   BatchSequence,
@@ -5,9 +6,12 @@ import type {
   CheckTransactionsRequest,
   EndTransactionRequest,
   EndTransactionResponse,
+  EndTransactionResultSchema,
+  EndTransactionsRequest,
 } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome, OutcomeSchema, type TransactionOptions } from "../../gen/gantry/v1/transaction_pb.js";
-import { GantryError, quote } from "../model/errors.js";
+import { errorToProto } from "../model/error-proto.js";
+import { GantryError, quote, withOutcome } from "../model/errors.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { type IncomingMessage, tooLarge } from "../model/message-scan.js";
 import { checkName } from "../model/names.js";
@@ -30,6 +34,8 @@ export interface Send {
   readonly transaction?: TransactionOptions | undefined;
   readonly sequence?: BatchSequence | undefined;
 }
+
+type EndResult = MessageInitShape<typeof EndTransactionResultSchema>;
 
 export function tooManyMessages(count: number): GantryError {
   return tooLarge("messages", count, LIMITS.batchMessages, "messages", "Send them in several batches.");
@@ -146,6 +152,28 @@ export class ProducerApi {
     throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${quote(id)}.`, {
       hint: "See the open ones with: gantry transaction list",
     });
+  }
+
+  async endTransactions(
+    principal: Principal,
+    { transactions }: EndTransactionsRequest,
+  ): Promise<{ results: EndResult[] }> {
+    this.context.access.check(principal, "send", ANY_TOPIC);
+    if (transactions.length > LIMITS.outcomesPerCall) {
+      throw tooLarge("transactions", transactions.length, LIMITS.outcomesPerCall, "outcomes", "Use several calls.");
+    }
+    const ends = await Promise.all(
+      transactions.map((request: EndTransactionRequest) =>
+        this.endTransaction(principal, request).catch(GantryError.from),
+      ),
+    );
+    const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
+      if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };
+      // Others of the call may have been stored.
+      if (end.retryable || end.outcomeUnknown) throw withOutcome(end, true);
+      return { error: errorToProto(end) };
+    });
+    return { results };
   }
 
   /** Writes encoded CheckTransactionsResponses until the outlet closes. */

@@ -1,25 +1,78 @@
-import { Producer } from "../../gen/gantry/v1/producer_pb.js";
+/** Commits and rollbacks. Those made in one turn of the event loop share a call, which costs far more than they do. */
+import { type EndTransactionResult, Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
+import { errorFromProto } from "../model/error-proto.js";
 import { parseMessageId } from "../model/ids.js";
-import { text } from "./check.js";
+import { LIMITS } from "../model/limits.js";
+import { CALL_RULES, checkFields, text } from "./check.js";
 import type { Connection } from "./connection.js";
 import type { CallOptions } from "./types.js";
+import { type Deferred, deferred } from "./waiting.js";
+
+interface Request {
+  readonly id: string;
+  readonly outcome: Outcome;
+}
+
+type Result = Pick<EndTransactionResult, "queue" | "offset" | "error">;
+
+interface Batch {
+  readonly requests: Request[];
+  readonly results: Deferred<Result[]>;
+}
+
+/** By shard and timeout. */
+const gathering: WeakMap<Connection, Map<string, Batch>> = new WeakMap();
+
+async function send(
+  connection: Connection,
+  requests: Request[],
+  options: CallOptions,
+  shard?: number,
+): Promise<Result[]> {
+  const { endTransaction: one, endTransactions: many } = Producer.method;
+  if (requests.length === 1) return [await connection.call(one, requests[0]!, "repeatable", options, shard)];
+  return (await connection.call(many, { transactions: requests }, "repeatable", options, shard)).results;
+}
+
+async function sendWithOthers(
+  connection: Connection,
+  request: Request,
+  options: CallOptions,
+  shard: number,
+): Promise<Result> {
+  if (!gathering.has(connection)) gathering.set(connection, new Map());
+  const batches = gathering.get(connection)!;
+  const key = `${shard} ${options.timeoutMs}`;
+  if (!batches.has(key)) {
+    const opened: Batch = { requests: [], results: deferred() };
+    batches.set(key, opened);
+    setImmediate((): void => {
+      if (batches.get(key) === opened) batches.delete(key);
+      send(connection, opened.requests, options, shard).then(opened.results.resolve, opened.results.reject);
+    });
+  }
+  const { requests, results } = batches.get(key)!;
+  const place = requests.push(request) - 1;
+  if (requests.length === LIMITS.outcomesPerCall) batches.delete(key);
+  return (await results.promise)[place]!;
+}
 
 export async function endTransaction(
   connection: Connection,
   id: string,
   outcome: "commit" | "rollback",
-  options?: CallOptions,
+  options: CallOptions = {},
 ): Promise<{ queue: number; offset: number | undefined }> {
   text(id, "The transaction's id");
+  checkFields("the call's options", options, CALL_RULES);
   const request = { id, outcome: outcome === "commit" ? Outcome.COMMIT : Outcome.ROLLBACK };
   const shard = parseMessageId(id)?.shard;
-  const { queue, offset } = await connection.call(
-    Producer.method.endTransaction,
-    request,
-    "repeatable",
-    options,
-    shard,
-  );
+  // A signal must cancel no other caller's outcome.
+  const { queue, offset, error } =
+    options.signal || shard === undefined
+      ? (await send(connection, [request], options, shard))[0]!
+      : await sendWithOthers(connection, request, { timeoutMs: options.timeoutMs }, shard);
+  if (error) throw errorFromProto(error);
   return { queue, offset: offset === undefined ? undefined : Number(offset) };
 }

@@ -14,6 +14,7 @@ export const RPC_RULES: Readonly<Record<string, Readonly<Record<string, RpcRule>
     Send: "send",
     SendStream: "send",
     EndTransaction: "send",
+    EndTransactions: "send",
     CheckTransactions: "send",
     CancelDelayed: "send",
   },

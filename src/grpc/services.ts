@@ -71,6 +71,7 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
         stream.receive(new SendStream(stream, { store, pace, budget: streamBudget, logger }));
       },
       endTransaction: call(producer, producer.endTransaction),
+      endTransactions: call(producer, producer.endTransactions),
       checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>
         producer.checkTransactions(identify(stream), request, new StreamOutlet(stream, clock)),
       cancelDelayed: call(producer, producer.cancelDelayed),

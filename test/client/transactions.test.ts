@@ -27,6 +27,21 @@ describe("transactions", () => {
     expect(await bodies(client, "t")).toEqual(["plain", "placed"]);
   });
 
+  it("give each of many outcomes made at once its own answer, also across a restart", async () => {
+    const { client, restart } = await setUp();
+    const producer = client.producer({ transactionGroup: "checkout" });
+    const prepared = await Promise.all(range(600).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
+    await prepared[7]!.rollback();
+    const restarted = restart();
+    const cancelled = failure(prepared[8]!.commit({ signal: AbortSignal.abort() }));
+    const ends = await Promise.all(prepared.map(({ commit }) => commit().catch((error) => error)));
+    await restarted;
+    expect([ends[7].code, (await cancelled).code]).toEqual(["TRANSACTION_CONFLICT", "CANCELLED"]);
+    const stored = await bodies(client, "t");
+    expect(stored).toHaveLength(599);
+    for (const [n, { offset }] of ends.entries()) if (n !== 7) expect(stored[offset]).toBe(`${n}`);
+  });
+
   it("keep an outcome or a cancellation that is under way when the client closes", async () => {
     const { client, address } = await setUp();
     const producer = client.producer({ transactionGroup: "checkout" });

@@ -142,6 +142,21 @@ describe("transactions", () => {
     expect((await readAll()).map(textOf)).toEqual(["half 1"]);
   });
 
+  it("end in one call across shards, each with its own result", async () => {
+    const { producer, readAll } = await start();
+    const [dropped, kept] = (await producer.send({ topic, transaction, messages: onBothShards })).results;
+    await producer.endTransaction({ id: dropped.id, outcome: Outcome.ROLLBACK });
+    const transactions = [dropped.id, kept.id, "7", kept.id].map((id) => ({ id, outcome: Outcome.COMMIT }));
+    expect((await producer.endTransactions({ transactions })).results).toMatchObject([
+      { error: { code: "TRANSACTION_CONFLICT" } },
+      { queue: 1, offset: 0n },
+      { error: { code: "INVALID_ARGUMENT" } },
+      { queue: 1, offset: 0n },
+    ]);
+    expect((await readAll()).map(textOf)).toEqual(["half 1"]);
+    await expect(producer.endTransactions({ transactions: Array(257).fill(transactions[1]) })).rejects.toThrow(/256/);
+  });
+
   it("are checked back from both shards on one stream, and listed page by page", async () => {
     const { producer, admin, server } = await start();
     const checks = producer.checkTransactions(transaction);
