@@ -135,7 +135,7 @@ const PEERS: Suite = {
   ],
 };
 
-const viaGrpc = { synced: true, durability: "synced", client: "Java, gRPC", warmUpSeconds: 20 };
+const viaGrpc = { synced: true, durability: "synced", client: "Java, gRPC", warmUpSeconds: 60 };
 const GATEWAY: Suite = {
   workloads: GATEWAY_WORKLOADS,
   runFirst: [],
@@ -145,7 +145,7 @@ const GATEWAY: Suite = {
       id: "gantry",
       title: "Gantry's gateway",
       parts: ["rocketmq-grpc"],
-      seconds: 78,
+      seconds: 150,
       run: withGantryGateway,
     },
     {
@@ -153,7 +153,7 @@ const GATEWAY: Suite = {
       id: "rocketmq-proxy",
       title: "RocketMQ's proxy",
       parts: ["rocketmq", "rocketmq-grpc"],
-      seconds: 97,
+      seconds: 240,
       run: withRocketMqProxy,
     },
   ],

@@ -1,4 +1,5 @@
 import { type ErrorCode, GantryError } from "../model/errors.js";
+import { isUnreachable } from "../rpc/status.js";
 
 const TRANSIENT_CODES: ReadonlySet<ErrorCode> = new Set<ErrorCode>([
   "UNAVAILABLE",
@@ -18,7 +19,7 @@ export function isTransient(error: GantryError): boolean {
 
 /** The call never had a connection, so nothing that was written to it can have arrived. */
 export function neverLeft(error: GantryError): boolean {
-  return error.code === "UNAVAILABLE" && !error.outcomeUnknown && error.reason.startsWith("Cannot reach");
+  return isUnreachable(error) && !error.outcomeUnknown;
 }
 
 export function closedError(what: string): GantryError {

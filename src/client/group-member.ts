@@ -53,6 +53,7 @@ export class GroupMember implements PullListener {
   readonly topic: string;
   readonly book: LeaseBook;
   readonly dispatcher: Dispatcher;
+  readonly prefetch: number;
   readonly report: (error: Error, message?: Delivery) => void;
   private readonly connection: Connection;
   private readonly options: ConsumeOptions;
@@ -75,6 +76,7 @@ export class GroupMember implements PullListener {
     this.options = { ...options };
     this.worker = worker;
     this.topic = topic;
+    this.prefetch = Math.min(options.limit ?? Infinity, options.prefetch ?? demandOf(worker).prefetch);
     this.report = reporter(`Group ${quote(group)} of topic ${quote(topic)}`, options.onError);
     this.dispatcher = new Dispatcher(
       worker,
@@ -145,9 +147,8 @@ export class GroupMember implements PullListener {
   }
 
   private request(shards: number[]): Buffer {
-    const { topic, group, member, mode, order, from, limit = Infinity } = this.options;
-    const { concurrency, prefetch } = demandOf(this.worker);
-    const maxMessages = Math.min(limit, this.options.prefetch ?? prefetch);
+    const { topic, group, member, mode, order, from } = this.options;
+    const { concurrency } = demandOf(this.worker);
     // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
     const expected = this.hasJoined
       ? { mustExist: true }
@@ -157,7 +158,7 @@ export class GroupMember implements PullListener {
           filter: filterToProto(this.options),
           start: positionToProto(from),
         };
-    const request = { topic, group, member, shards, maxMessages, concurrency, keepsSequence: true };
+    const request = { topic, group, member, shards, maxMessages: this.prefetch, concurrency, keepsSequence: true };
     return encode(PullRequestSchema, { ...request, ...expected, memberId: this.memberId });
   }
 

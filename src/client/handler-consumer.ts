@@ -54,7 +54,9 @@ function startMember<Input extends Delivery | Delivery[]>(
       try {
         const input = prepare(job);
         const tracing = activeTracing();
-        result = tracing ? tracing.process(options.group, [input].flat() as Delivery[], handler.bind(undefined, input)) : handler(input);
+        result = tracing
+          ? tracing.process(options.group, [input].flat() as Delivery[], handler.bind(undefined, input))
+          : handler(input);
         if (!isThenable(result)) return succeed(job, dispatcher);
       } catch (thrown) {
         result = Promise.reject(thrown);

@@ -14,7 +14,8 @@ export class IdReader {
     const { head, headBytes } = this;
     let same = head.length === end - start - TAIL_BYTES;
     for (let index = head.length - 1; same && index >= 0; index--) same = headBytes[index] === bytes[start + index];
-    if (same && (bytes[end - 2]! | bytes[end - 1]!) < 128) return head + String.fromCharCode(bytes[end - 2]!, bytes[end - 1]!);
+    if (same && (bytes[end - 2]! | bytes[end - 1]!) < 128)
+      return head + String.fromCharCode(bytes[end - 2]!, bytes[end - 1]!);
     const id = bytes.toString("utf8", start, end);
     if (id.length === end - start && id.length > TAIL_BYTES && id.length <= HEAD_BYTES_MAX) {
       this.head = id.slice(0, -TAIL_BYTES);

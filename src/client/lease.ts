@@ -106,7 +106,13 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
   readonly #lease: Lease;
 
   constructor(lease: Lease) {
-    super(lease.member.topic, lease.bytes, lease.messageStart, lease.messageEnd, typeof lease.key === "string" ? lease.key : undefined);
+    super(
+      lease.member.topic,
+      lease.bytes,
+      lease.messageStart,
+      lease.messageEnd,
+      typeof lease.key === "string" ? lease.key : undefined,
+    );
     this.attempt = lease.attempt;
     this.#lease = lease;
   }

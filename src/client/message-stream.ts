@@ -27,10 +27,9 @@ function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
       return Promise.reject(invalid(`The message was already settled by ${settledBy}().`, "Settle it once."));
     settledBy = name;
     const nowMs = dispatcher.expire(job);
-    const outcome = deferred();
+    const outcome = (lease.outcome = deferred());
     if (lease.state === "running") act();
     else outcome.reject(lease.lost ?? leaseLost("it has ended"));
-    lease.outcome = outcome;
     dispatcher.finish(job, nowMs);
     return outcome.promise;
   };

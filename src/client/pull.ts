@@ -17,6 +17,8 @@ const ZERO = 0x30;
 export interface PullListener extends SettlerListener {
   readonly topic: string;
   readonly book: LeaseBook;
+  /** The most messages that one stream may have unsettled. */
+  readonly prefetch: number;
   joined(pull: Pull, group: Group): void;
   received(): void;
   ended(pull: Pull): void;
@@ -34,7 +36,7 @@ export class Pull implements Subscription {
   constructor(channel: Channel, request: Buffer, listener: PullListener) {
     this.request = request;
     this.listener = listener;
-    this.settler = new Settler(channel, listener);
+    this.settler = new Settler(channel, listener, listener.prefetch);
   }
 
   message(bytes: Buffer): void {

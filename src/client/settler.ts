@@ -10,25 +10,43 @@ import {
   ReleaseRequestSchema,
 } from "../../gen/gantry/v1/consumer_pb.js";
 import { GantryError } from "../model/errors.js";
-import { LIMITS } from "../model/limits.js";
+import { DEFAULTS, LIMITS } from "../model/limits.js";
 import type { Channel } from "../rpc/channel.js";
 import { decode, encode } from "../rpc/codec.js";
+import { AckPace, LINGER_MS } from "./ack-pace.js";
 import { isTransient } from "./failures.js";
 import type { Failure } from "./handler-errors.js";
 import { inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
-import { backOff, type Deferred, deferred } from "./waiting.js";
+import { backOff, type Deferred, deferred, within } from "./waiting.js";
 
 const CALL_TIMEOUT_MS = 10_000;
 const NACK_CALLS_AT_ONCE = 16;
 /** Keeps a request of scattered leases far below the limit on its size. */
 const LEASES_PER_CALL = LIMITS.leasesPerCall / 2;
+/** Well below what a stream may have unsettled. */
+const GATHERED_BYTES_MAX = DEFAULTS.pullBytes / 8;
 
-/** What gathered while the round before was under way. */
+/** What is told to the broker together. */
 class Round {
   readonly acks: Lease[] = [];
   readonly nacks: Map<string, { failure: Failure; leases: Lease[] }> = new Map();
   readonly releases: Lease[] = [];
   readonly done: Deferred<void> = deferred();
+  /** It waits for no more. */
+  readonly due: Deferred<void> = deferred();
+  isDue: boolean = false;
+  ackedBytes: number = 0;
+
+  constructor(
+    readonly openedMs: number,
+    readonly acksWanted: number,
+  ) {}
+
+  hurry(): this {
+    if (!this.isDue) this.due.resolve();
+    this.isDue = true;
+    return this;
+  }
 }
 
 export interface SettlerListener {
@@ -46,34 +64,39 @@ export class Settler {
   private readonly channel: Channel;
   private readonly listener: SettlerListener;
   private readonly lifetime: AbortController = new AbortController();
+  private readonly pace: AckPace;
   private next: Round | undefined;
   private current: Round | undefined;
   private extension: { leases: (readonly Lease[])[]; stale: Promise<Set<Lease>> } | undefined;
 
-  constructor(channel: Channel, listener: SettlerListener) {
+  constructor(channel: Channel, listener: SettlerListener, prefetch: number) {
+    this.pace = new AckPace(prefetch);
     this.channel = channel;
     this.listener = listener;
     setMaxListeners(0, this.lifetime.signal);
   }
 
   ack(lease: Lease): void {
-    this.round().acks.push(lease);
+    const round = this.round();
+    round.ackedBytes += lease.messageEnd - lease.messageStart;
+    const isFull = round.acks.push(lease) >= round.acksWanted || round.ackedBytes >= GATHERED_BYTES_MAX;
+    if (isFull || lease.outcome) round.hurry();
   }
 
   nack(lease: Lease, failure: Failure): void {
-    const { nacks } = this.round();
+    const { nacks } = this.round().hurry();
     const kind = `${failure.giveUp} ${failure.delayMs} ${failure.error}`;
     if (!nacks.has(kind)) nacks.set(kind, { failure, leases: [] });
     nacks.get(kind)!.leases.push(lease);
   }
 
   release(lease: Lease): void {
-    this.round().releases.push(lease);
+    this.round().hurry().releases.push(lease);
   }
 
   /** Resolves once the broker has answered all that was settled so far, or the stream has ended. */
   flushed(): Promise<void> {
-    return (this.next ?? this.current)?.done.promise ?? Promise.resolve();
+    return (this.next?.hurry() ?? this.current)?.done.promise ?? Promise.resolve();
   }
 
   /**
@@ -107,13 +130,17 @@ export class Settler {
   private round(): Round {
     if (this.next) return this.next;
     if (!this.current) setImmediate((): void => void this.run());
-    return (this.next = new Round());
+    const nowMs = performance.now();
+    return (this.next = new Round(nowMs, this.pace.batchSize(nowMs)));
   }
 
   private async run(): Promise<void> {
     for (let round = this.next; round; round = this.next) {
       this.current = round;
+      const lingerMs = round.openedMs + LINGER_MS - performance.now();
+      if (!round.isDue && lingerMs > 0) await within(round.due.promise, lingerMs, this.lifetime.signal);
       this.next = undefined;
+      this.pace.sent(round.acks.length);
       await this.send(round);
       round.done.resolve();
     }

@@ -83,7 +83,11 @@ export function encodeSendResults(outcomes: readonly SendOutcome[]): Buffer {
     target[at++] = RESULT_TAGS.id;
     target[at++] = MESSAGE_ID_CHARACTERS;
     const { shard, epoch, serial } = outcome;
-    if (last?.shard === shard && last.epoch === epoch && serial - (serial & 0xfff) === last.serial - (last.serial & 0xfff)) {
+    if (
+      last?.shard === shard &&
+      last.epoch === epoch &&
+      serial - (serial & 0xfff) === last.serial - (last.serial & 0xfff)
+    ) {
       copyWords(words, lastIdAt, MESSAGE_ID_CHARACTERS, words, at);
       writeHex(target, at + MESSAGE_ID_CHARACTERS - 3, serial & 0xfff, 3);
     } else writeMessageId(target, at, shard, epoch, serial);

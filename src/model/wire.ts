@@ -95,7 +95,8 @@ export function copyBytes(
 ): number {
   const count = end - start;
   if (count > COPY_LOOP_BYTES.words) target.set(sources.slice(source, start, end), position);
-  else if (count > COPY_LOOP_BYTES.bytes) copyWords(sources.wordsOf(source), start, count, targets.wordsOf(target), position);
+  else if (count > COPY_LOOP_BYTES.bytes)
+    copyWords(sources.wordsOf(source), start, count, targets.wordsOf(target), position);
   else for (let index = 0; index < count; index++) target[position + index] = source[start + index]!;
   return position + count;
 }
@@ -103,7 +104,8 @@ export function copyBytes(
 /** For at least four bytes. */
 export function copyWords(source: DataView, start: number, count: number, target: DataView, position: number): void {
   const last = count - 4;
-  for (let index = 0; index < last; index += 4) target.setInt32(position + index, source.getInt32(start + index, true), true);
+  for (let index = 0; index < last; index += 4)
+    target.setInt32(position + index, source.getInt32(start + index, true), true);
   target.setInt32(position + last, source.getInt32(start + last, true), true);
 }
 

@@ -6,7 +6,7 @@ import { SendStreamRequestSchema, SendStreamResponseSchema } from "../../gen/gan
 import { GantryError, type OutgoingMessage } from "../../src/client/index.js";
 import { DecodedMessage, readDeliveryHead } from "../../src/client/message-decoder.js";
 import { MessageEncoder } from "../../src/client/message-encoder.js";
-import { decodeResults, encodeFrame } from "../../src/client/send-frames.js";
+import { decodeResults, encodeFrame, frameBytesMax } from "../../src/client/send-frames.js";
 import { queueOfKey } from "../../src/model/key-hash.js";
 import { LIMITS } from "../../src/model/limits.js";
 import { scanMessage } from "../../src/model/message-scan.js";
@@ -58,7 +58,7 @@ function entryOf(message: OutgoingMessage) {
   encoder.load(message);
   const bytes = Buffer.alloc(encoder.entryBytes + 3);
   encoder.write(bytes, 3);
-  return { bytes, start: 3, end: bytes.length, keyHash: encoder.keyHash };
+  return { slab: { bytes }, start: 3, end: bytes.length, keyHash: encoder.keyHash };
 }
 
 describe("the hand-written codec", () => {
@@ -72,7 +72,8 @@ describe("the hand-written codec", () => {
     });
     fc.assert(
       fc.property(fc.array(outgoing, { maxLength: 5 }), sequence, (messages, numbers) => {
-        const frame = encodeFrame(encode(SendStreamRequestSchema, { topic: "t" }), messages.map(entryOf), numbers);
+        const [head, entries] = [encode(SendStreamRequestSchema, { topic: "t" }), messages.map(entryOf)];
+        const frame = encodeFrame(head, entries, numbers, Buffer.alloc(frameBytesMax(head, entries)));
         const { number, firstPending, resendAgeMs } = numbers;
         const expected = encode(SendStreamRequestSchema, {
           topic: "t",
@@ -156,7 +157,10 @@ describe("the hand-written codec", () => {
 
   it("takes a message with every field at its limit, as the broker does", () => {
     const key = (index: number) => String(index).padEnd(LIMITS.keyBytes, "k");
-    const { bytes, start } = entryOf({
+    const {
+      slab: { bytes },
+      start,
+    } = entryOf({
       body: new Uint8Array(LIMITS.bodyBytes),
       tag: key(0),
       orderKey: key(0),

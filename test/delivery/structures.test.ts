@@ -85,7 +85,7 @@ test("a MessageBatch decodes in protobuf-es to the messages that went in", () =>
   const firstLease = fc.option(fc.constantFrom(1, 8, 97, 999_999_999_999_990));
   const batch = new MessageBatch();
   const property = fc.property(messages, upTo(16), firstLease, (list, shard, first) => {
-    const prefix = `${shard}.0123456789abcdef:`;
+    const member = `${shard}.0123456789abcdef`;
     const stored = list.map(({ fields, place }) => {
       const bytes = Buffer.concat([
         Buffer.from("<"),
@@ -95,16 +95,14 @@ test("a MessageBatch decodes in protobuf-es to the messages that went in", () =>
       return { bytes, start: 1, end: bytes.length - 1, ...place };
     });
     for (const message of stored) batch.add(message);
-    const leases = first
-      ? { prefix: Buffer.from(prefix), first, attempts: list.map(({ attempt }) => attempt) }
-      : undefined;
+    const leases = first ? { member, first, attempts: list.map(({ attempt }) => attempt) } : undefined;
     const expected = list.map(({ fields, place, attempt }, index) => ({
       ...fields,
       id: formatMessageId({ shard, ...place }),
       queue: place.queue,
       offset: BigInt(place.offset),
       storedAtMs: BigInt(place.storedAtMs),
-      ...(first && { lease: `${prefix}${first + index}`, attempt }),
+      ...(first && { lease: `${member}:${first + index}`, attempt }),
     }));
     const encode = (init: { messages: object[] }) => toBinary(PullResponseSchema, create(PullResponseSchema, init));
     expect(encode(fromBinary(PullResponseSchema, batch.take(shard, leases)))).toEqual(encode({ messages: expected }));
