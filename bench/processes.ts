@@ -138,3 +138,6 @@ export class Child {
     return Number(new RegExp(`^${field}:\\s+(\\d+) kB`, "m").exec(status)?.[1]) / 1024;
   }
 }
+
+/** What docs/sdk.md advises for a busy client. Every Node client gets it, and so does the ceiling's server. */
+export const BUSY_NODE_FLAGS: readonly string[] = ["--heap-growing-percent=400", "--no-allocation-site-pretenuring"];

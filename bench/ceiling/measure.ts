@@ -2,7 +2,7 @@
 // no index, no groups, and no work for a message beyond copying it into its frame.
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
-import { Child, withDirectory } from "../processes.js";
+import { BUSY_NODE_FLAGS, Child, withDirectory } from "../processes.js";
 
 /** Messages a second. */
 export interface Ceiling {
@@ -18,10 +18,11 @@ function script(name: string): string {
 /** Both sides are fresh processes: in one with a larger heap, collecting the frames would lower the ceiling. */
 export function measureCeiling(bodyBytes: number, messages: number, singles: number): Promise<Ceiling> {
   return withDirectory(async (directory: string) => {
-    const server = new Child([script("server.js"), join(directory, "log")]);
+    const server = new Child([...BUSY_NODE_FLAGS, script("server.js"), join(directory, "log")]);
     let client: Child | undefined;
     try {
       client = new Child([
+        ...BUSY_NODE_FLAGS,
         script("client.js"),
         await server.listening(),
         ...[bodyBytes, messages, singles].map(String),

@@ -38,7 +38,7 @@ export const lookup: Scenario = {
     "Messages of 100 B, each with a lookup key of its own and an order key that four share. Each round sends some " +
     "more, kills the broker with SIGKILL, times its start until a send is acknowledged, and looks random messages up " +
     "one at a time through the SDK: 2,000 of each kind while the code is still being compiled, then as many again. " +
-    "The page cache stays warm.",
+    "The page cache is not emptied, but most of the log was written past it.",
   async run(context: Context): Promise<void> {
     for (const count of context.quick ? [10_000, 40_000] : [1_000_000, 10_000_000]) {
       await context.withBroker(async (broker: Broker) => {

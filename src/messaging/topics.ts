@@ -14,9 +14,15 @@ export interface QueueState {
   jumps: readonly Jump[];
   /** `next` as of the commit point, which is all that readers may see. Not stored. */
   committedNext: number;
+  /** When its oldest message was stored, if that is known without a search of the Index. Not stored. */
+  oldestMs: number | undefined;
 }
 
 const NO_JUMPS: readonly Jump[] = [];
+
+function unusedQueue(number: number): QueueState {
+  return { number, earliest: 0, next: 0, bytes: 0, jumps: NO_JUMPS, committedNext: 0, oldestMs: undefined };
+}
 
 export class TopicState {
   readonly id: string;
@@ -37,7 +43,7 @@ export class TopicState {
 
   /** For reading. An unused queue stays unrecorded. */
   queue(number: number): Readonly<QueueState> {
-    return this.queues.get(number) ?? { number, earliest: 0, next: 0, bytes: 0, jumps: NO_JUMPS, committedNext: 0 };
+    return this.queues.get(number) ?? unusedQueue(number);
   }
 
   use(number: number): QueueState {
@@ -73,6 +79,7 @@ export class Topics {
   /** A run whose topic's definition was lost to damage keeps its offsets under a placeholder, of version 0. */
   applyRun(run: Run, placeholder: (id: string) => TopicDefinition): QueueState {
     const queue = (this.byId.get(run.topicId) ?? this.define(placeholder(run.topicId))).use(run.queue);
+    if (queue.earliest === queue.next) queue.oldestMs = run.storedAtMs;
     queue.next = runEnd(run);
     queue.bytes += run.record.length;
     return queue;
@@ -84,6 +91,7 @@ export class Topics {
     for (const trim of queues) {
       const queue = topic.use(trim.queue);
       queue.earliest = trim.earliest;
+      queue.oldestMs = undefined;
       queue.next = Math.max(queue.next, trim.earliest);
       queue.bytes = queue.earliest === queue.next ? 0 : Math.max(0, queue.bytes - trim.bytes);
       if (queue.jumps.length > 0) queue.jumps = queue.jumps.filter(({ end }) => end > trim.earliest);

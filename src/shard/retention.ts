@@ -29,8 +29,6 @@ export class Retention {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {
     memberships: Pick<Memberships, "trimmed">;
   };
-  /** Saves a search of the Index for each quiet queue in each round. */
-  private readonly oldest: WeakMap<QueueState, { earliest: number; timeMs: number }> = new WeakMap();
 
   constructor(deps: Retention["deps"]) {
     this.deps = deps;
@@ -65,20 +63,15 @@ export class Retention {
     let oldestMs = Infinity;
     for (const queue of [...topic.queues.values()]) {
       if (queue.earliest < queue.next)
-        oldestMs = Math.min(oldestMs, this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue)));
+        oldestMs = Math.min(oldestMs, queue.oldestMs ?? (await this.findOldestMs(topic, queue)));
     }
     return oldestMs;
-  }
-
-  private knownOldestMs(queue: QueueState): number | undefined {
-    const known = this.oldest.get(queue);
-    return known?.earliest === queue.earliest ? known.timeMs : undefined;
   }
 
   private async findOldestMs(topic: TopicState, queue: QueueState): Promise<number> {
     const { number, earliest } = queue;
     const timeMs = await this.deps.reader.timeAt(topic, number, earliest);
-    if (timeMs < Infinity) this.oldest.set(queue, { earliest, timeMs });
+    if (timeMs < Infinity && queue.earliest === earliest) queue.oldestMs = timeMs;
     return timeMs;
   }
 
@@ -118,7 +111,7 @@ export class Retention {
     const cuts: Cut[] = [];
     const consider = async (queue: QueueState): Promise<void> => {
       const { number, earliest: from } = queue;
-      const oldestMs = this.knownOldestMs(queue) ?? (await this.findOldestMs(topic, queue));
+      const oldestMs = queue.oldestMs ?? (await this.findOldestMs(topic, queue));
       const forced = Math.max(
         oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from,
         afterExcess?.get(number) ?? from,
@@ -133,7 +126,7 @@ export class Retention {
     };
     const isDue = (queue: QueueState): boolean =>
       queue.earliest < queue.committedNext &&
-      (afterExcess !== undefined || (this.knownOldestMs(queue) ?? -1) < Math.max(expiredBeforeMs, forcedBeforeMs));
+      (afterExcess !== undefined || (queue.oldestMs ?? -1) < Math.max(expiredBeforeMs, forcedBeforeMs));
     const due = [...topic.queues.values()].filter(isDue);
     for (let first = 0; first < due.length; first += QUEUES_AT_ONCE) {
       if (first > 0) await background.breathe();

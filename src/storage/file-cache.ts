@@ -1,19 +1,21 @@
 import type { Disk, DiskFile } from "./disk.js";
 import { storeClosed } from "./storage-errors.js";
 
-const OPEN_FILES_MAX = 64;
+const OPEN_FILES_MAX = 128;
 
 interface Entry {
   readonly file: Promise<DiskFile>;
   readerCount: number;
+  /** The number of its latest read. */
+  lastRead: number;
   evicted: boolean;
 }
 
 /** Keeps the most recently read files open. A file closes only when its last read has ended. */
 export class FileCache {
-  /** Least recently used first. */
   private readonly entries: Map<string, Entry> = new Map();
   private openCount: number = 0;
+  private readCount: number = 0;
   private allClosed: (() => void) | undefined;
 
   constructor(private readonly disk: Disk) {}
@@ -21,10 +23,8 @@ export class FileCache {
   async read(path: string, into: Uint8Array, offset: number): Promise<number> {
     if (this.allClosed) throw storeClosed();
     const entry = this.entries.get(path) ?? this.open(path);
-    this.entries.delete(path);
-    this.entries.set(path, entry);
+    entry.lastRead = ++this.readCount;
     entry.readerCount++;
-    if (this.entries.size > OPEN_FILES_MAX) this.evict(this.entries.keys().next().value!);
     try {
       return await (await entry.file).read(into, offset);
     } catch (caught) {
@@ -54,8 +54,14 @@ export class FileCache {
   }
 
   private open(path: string): Entry {
+    if (this.entries.size >= OPEN_FILES_MAX) {
+      const [oldest] = [...this.entries].reduce((a, b) => (b[1].lastRead < a[1].lastRead ? b : a));
+      this.evict(oldest);
+    }
     this.openCount++;
-    return { file: this.disk.open(path, "read"), readerCount: 0, evicted: false };
+    const entry: Entry = { file: this.disk.open(path, "read"), readerCount: 0, lastRead: 0, evicted: false };
+    this.entries.set(path, entry);
+    return entry;
   }
 
   private closeIfUnused(entry: Entry): void {

@@ -8,7 +8,7 @@ const GATEWAY = `${HOST}:8081`;
 
 export function withGantry(stage: Stage, use: Use): Promise<void> {
   return Broker.with({ nodeFlags: [] }, ({ process, address }) =>
-    use({ brokers: [process], startDriver: () => stage.start([DRIVER, address]) }),
+    use({ brokers: [process], startDriver: () => stage.nodeDriver([DRIVER, address]) }),
   );
 }
 
@@ -16,7 +16,7 @@ export function withGantryCluster(stage: Stage, use: Use): Promise<void> {
   return Cluster.with((cluster) =>
     use({
       brokers: ["a", "b", "c"].map((name) => cluster.process(name)),
-      startDriver: () => stage.start([DRIVER, cluster.address]),
+      startDriver: () => stage.nodeDriver([DRIVER, cluster.address]),
     }),
   );
 }

@@ -15,6 +15,6 @@ export async function withNats(stage: Stage, client: "go" | "node", use: Use): P
     startDriver: () =>
       client === "go"
         ? stage.start([address], join(stage.cache, "nats-go/driver"))
-        : stage.start([NODE_DRIVER, address, join(stage.cache, "nats-node/package.json")]),
+        : stage.nodeDriver([NODE_DRIVER, address, join(stage.cache, "nats-node/package.json")]),
   });
 }

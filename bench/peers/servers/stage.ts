@@ -3,7 +3,7 @@ import { writeFileSync } from "node:fs";
 import { connect } from "node:net";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { Child } from "../../processes.js";
+import { BUSY_NODE_FLAGS, Child } from "../../processes.js";
 import type { JavaPart } from "../install.js";
 
 export const HOST = "127.0.0.1";
@@ -51,6 +51,10 @@ export class Stage {
   /** A client needs throughput more than short pauses, and the parallel collector takes less from the broker's cores. */
   javaDriver(part: JavaPart, args: readonly string[]): Child {
     return this.java(part, "2g", ["-XX:+UseParallelGC", ...args]);
+  }
+
+  nodeDriver(args: readonly string[]): Child {
+    return this.start([...BUSY_NODE_FLAGS, ...args]);
   }
 
   write(name: string, text: string): string {

@@ -32,14 +32,14 @@ type CommonConfig = Pick<
 
 async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise<void> {
   const { data, listen, http, httpHosts, autoCreateTopics, logLevel, logFormat } = config;
-  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { allowHeapGrowth }] = await Promise.all([
+  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }] = await Promise.all([
     import("../../app/logging.js"),
     import("../../app/start-node.js"),
     import("../../model/clock.js"),
     import("../../storage/node-disk.js"),
-    import("../../app/heap-growth.js"),
+    import("../../app/gc-tuning.js"),
   ]);
-  allowHeapGrowth();
+  tuneGarbageCollector();
   const logger = createLogger({ level: logLevel, format: logFormat });
   const security = Object.fromEntries(SECURITY.map((name) => [name, config[name]]));
   const common = {

@@ -11,6 +11,7 @@ const READ_AHEAD_BLOCKS = 64;
 /** On a busy broker each read takes a turn of the event loop, so a long scan must get more than one leaf from it. */
 const SCAN_AHEAD_BLOCKS = 16;
 const NO_WORDS: Uint32Array = new Uint32Array(0);
+const NO_ENTRIES: Cursor = new Cursor(NO_WORDS, 0, 0);
 
 /** A run's file is gone or fails its checks. */
 export class RunUnreadable extends Error {
@@ -42,7 +43,7 @@ export class Run implements Source, Range {
 
   seek(key: Uint32Array): Cursor | Promise<Cursor> {
     const root = this.header.blockCount;
-    return root === 0 ? new Cursor(NO_WORDS, 0, 0) : this.descend(root, key);
+    return root === 0 ? NO_ENTRIES : this.descend(root, key);
   }
 
   /** A cursor over every entry, which reads ahead and leaves the cache alone. */
@@ -95,7 +96,7 @@ export class Run implements Source, Range {
     const end = blockEnd(block);
     const at = lowerBound(block, 0, end, key);
     // Past a twig's last entry, the one sought may be under the next twig, of which this filter knows nothing.
-    if (blockLevel(block) === TWIG_LEVEL && at < end && !mayHaveTerm(block, key)) return new Cursor(NO_WORDS, 0, 0);
+    if (blockLevel(block) === TWIG_LEVEL && at < end && !mayHaveTerm(block, key)) return NO_ENTRIES;
     if (blockLevel(block) > 0) {
       const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
       if (child < 1 || child >= number) throw new RunUnreadable(this);

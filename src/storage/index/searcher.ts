@@ -45,14 +45,16 @@ export class Searcher {
     const skipThrough = known ? this.spentSerials[slot]! : 0;
     const searched = sources.filter((source: Source): boolean => source.serial > skipThrough);
     const seeks = searched.map((source: Source): Cursor | Promise<Cursor> => seekSafely(source, key));
-    const waits = seeks.some((seek: Cursor | Promise<Cursor>): boolean => seek instanceof Promise);
-    const found = waits
-      ? await Promise.all(seeks.map(async (seek: Cursor | Promise<Cursor>): Promise<Cursor> => seek))
-      : (seeks as Cursor[]);
+    const reads: Promise<unknown>[] = [];
+    seeks.forEach((seek: Cursor | Promise<Cursor>, index: number): void => {
+      if (seek instanceof Promise) reads.push(seek.then((cursor: Cursor): Cursor => (seeks[index] = cursor)));
+    });
+    if (reads.length > 0) await Promise.all(reads);
 
     const cursors = unsorted ? [unsorted] : [];
     let spentSerial = lastSerial;
-    for (const [index, cursor] of found.entries()) {
+    for (let index = 0; index < seeks.length; index++) {
+      const cursor = seeks[index] as Cursor;
       if (cursor.at >= cursor.end || !hasTerm(cursor.words, cursor.at, key)) continue;
       cursors.push(cursor);
       spentSerial = Math.min(spentSerial, searched[index]!.serial - 1);
