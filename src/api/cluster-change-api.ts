@@ -71,7 +71,7 @@ export class ClusterChangeApi {
         retryable: true,
       });
     }
-    const { before, after, newestKeptMs } = await directory.changes.force(
+    const { before, after, newestKeptAtMs } = await directory.changes.force(
       { shard, broker, reports, nowMs: this.context.clock.wallMs() },
       acceptLossAtEpoch,
     );
@@ -82,7 +82,7 @@ export class ClusterChangeApi {
       broker: after.leader,
       epoch: acceptLossAtEpoch === undefined ? before.epoch : after.epoch,
       lostCopies: before.inSync,
-      newestKeptMs: BigInt(newestKeptMs),
+      newestKeptAtMs: BigInt(newestKeptAtMs),
       topics: topics.slice(0, TOPICS_NAMED_MAX),
       topicCount: topics.length,
     });

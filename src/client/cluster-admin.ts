@@ -22,8 +22,8 @@ function settingsFromProto(settings: ClusterSettings | undefined): sdk.ClusterSe
 }
 
 function forcedFromProto(shard: number, response: ForceLeaderResponse): sdk.ForcedLeader {
-  const { broker, epoch, lostCopies, newestKeptMs, topics, topicCount } = response;
-  const newestKeptAt = newestKeptMs > 0n ? new Date(Number(newestKeptMs)) : undefined;
+  const { broker, epoch, lostCopies, newestKeptAtMs, topics, topicCount } = response;
+  const newestKeptAt = newestKeptAtMs > 0n ? new Date(Number(newestKeptAtMs)) : undefined;
   return { shard, broker, epoch, lostCopies, newestKeptAt, topics, topicCount };
 }
 

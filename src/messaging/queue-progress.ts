@@ -11,19 +11,30 @@ import { LIMITS } from "../model/limits.js";
 import type { Jump } from "./jumps.js";
 import { RangeSet } from "./range-set.js";
 
+const NONE: Map<never, never> = new Map<never, never>();
+
 /**
  * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
  * among `failures`, or under a `parked` key. For one key, those outside `passed` all come before the parked ones.
  */
 export class QueueProgress {
   passed: RangeSet = new RangeSet();
-  readonly failures: Map<number, Failure> = new Map();
-  readonly parked: Map<string, ParkedKey> = new Map();
+  /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
+  private failed: Map<number, Failure> = NONE;
+  private keys: Map<string, ParkedKey> = NONE;
   /** Held by a member when it was lost. */
   suspects: RangeSet = new RangeSet();
   dead: number = 0;
   missed: number = 0;
   skipped: number = 0;
+
+  get failures(): ReadonlyMap<number, Failure> {
+    return this.failed;
+  }
+
+  get parked(): ReadonlyMap<string, ParkedKey> {
+    return this.keys;
+  }
 
   /** The lowest offset that the group will still read from the queue. A dead letter has its own copy. */
   get floor(): number {
@@ -68,7 +79,8 @@ export class QueueProgress {
     for (const added of change.parked) {
       const parked = this.parked.get(added.key);
       if (!parked) {
-        this.parked.set(added.key, { ...added });
+        if (this.keys === NONE) this.keys = new Map();
+        this.keys.set(added.key, { ...added });
         continue;
       }
       parked.from = Math.min(parked.from, added.from);
@@ -83,8 +95,9 @@ export class QueueProgress {
       parked.cut ||= cut;
       this.closeIfEmpty(parked);
     }
-    for (const failure of change.failures) this.failures.set(failure.offset, failure);
-    for (const offset of change.resolved) this.failures.delete(offset);
+    if (this.failed === NONE && change.failures.length > 0) this.failed = new Map();
+    for (const failure of change.failures) this.failed.set(failure.offset, failure);
+    for (const offset of change.resolved) this.failed.delete(offset);
     this.suspects.addPairs(change.suspected);
     this.suspects.removePairs(change.trusted);
     this.dead = Math.max(0, this.dead - change.revived.length);
@@ -94,15 +107,14 @@ export class QueueProgress {
 
   applyDeadLetter({ offset, number, blocks }: DeadLetterStored): void {
     const failure = this.failures.get(offset);
-    if (failure && blocks) this.failures.set(offset, { ...failure, state: FailureState.DEAD, deadLetter: number });
-    else this.failures.delete(offset);
+    if (failure && blocks) this.failed.set(offset, { ...failure, state: FailureState.DEAD, deadLetter: number });
+    else this.failed.delete(offset);
     this.suspects.remove(offset, offset + 1);
     this.dead++;
   }
 
   unblockDeadLetters(): void {
-    for (const { offset, state } of this.failures.values())
-      if (state === FailureState.DEAD) this.failures.delete(offset);
+    for (const { offset, state } of this.failures.values()) if (state === FailureState.DEAD) this.failed.delete(offset);
   }
 
   /** Messages below `earliest` are gone. Those that were not settled count as missed. */
@@ -113,7 +125,7 @@ export class QueueProgress {
     this.suspects.remove(0, earliest);
     for (const { offset, deadLetter } of this.failures.values()) {
       if (offset >= earliest || deadLetter !== 0) continue;
-      this.failures.delete(offset);
+      this.failed.delete(offset);
       this.missed++;
     }
     for (const parked of this.parked.values()) {
@@ -128,8 +140,8 @@ export class QueueProgress {
     this.passed = new RangeSet();
     this.passed.add(0, offset);
     this.suspects = new RangeSet();
-    this.failures.clear();
-    this.parked.clear();
+    this.failed = NONE;
+    this.keys = NONE;
   }
 
   /** The one change that leads from nothing to this, but for `dead`. */
@@ -148,6 +160,6 @@ export class QueueProgress {
   private closeIfEmpty(parked: ParkedKey): void {
     if (parked.from <= parked.through) return;
     if (parked.cut) this.missed += parked.count;
-    this.parked.delete(parked.key);
+    this.keys.delete(parked.key);
   }
 }

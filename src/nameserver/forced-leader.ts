@@ -18,7 +18,7 @@ export interface Forcing {
   readonly before: ShardRecord;
   readonly after: ShardRecord;
   /** When the newest message that the new leader has was stored, or 0. */
-  readonly newestKeptMs: number;
+  readonly newestKeptAtMs: number;
 }
 
 /**
@@ -75,5 +75,5 @@ export function planForcing(catalog: Catalog, { shard: id, broker: asked, report
     epoch,
     forcedAtEpoch: epoch,
   });
-  return { before, after, newestKeptMs: leader.newestMs };
+  return { before, after, newestKeptAtMs: leader.newestMs };
 }

@@ -27,7 +27,6 @@ const WINDOW_BYTES = 256 * UNIT_BYTES;
 export interface ScannedRecord {
   readonly record: Buffer;
   readonly ref: RecordRef;
-  readonly epoch: number;
 }
 
 export interface Window {
@@ -107,7 +106,7 @@ export class SegmentScanner {
         if (flags !== SEAL) {
           const record = parts.length === 1 ? parts[0]! : Buffer.concat(parts);
           const ref = { position: recordStart, byteLength: record.length };
-          batch.push({ record, ref, epoch: fragmentEpoch(bytes, at) });
+          batch.push({ record, ref });
         }
         parts = [];
       });

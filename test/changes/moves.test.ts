@@ -216,7 +216,7 @@ describe("a forced leader", () => {
 
       expect(await stage.force()).toMatchObject({
         after: { leader: c.name },
-        newestKeptMs: expect.toSatisfy((ms) => ms > 0),
+        newestKeptAtMs: expect.toSatisfy((ms) => ms > 0),
       });
       const [next] = await stage.send("after");
       expect(next!.offset).toBeGreaterThan(lost!.offset);

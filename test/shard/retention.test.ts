@@ -1,6 +1,7 @@
-import { describe, expect, test } from "vitest";
+import { describe, expect, test, vi } from "vitest";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GroupRef } from "../../src/model/shard-api.js";
+import { LogReader } from "../../src/shard/log-reader.js";
 import { select, type ShardHarness } from "../support/shard-harness.js";
 import {
   bodies,
@@ -40,6 +41,21 @@ describe("what is kept", () => {
       [11, 11],
       [0, 10],
     ]);
+  });
+
+  test("the age of a new queue is known without a search, and is looked up after a trim", async () => {
+    const searches = vi.spyOn(LogReader.prototype, "timeAt");
+    const h = await open();
+    const topic = await h.topic();
+    await h.send(topic, ten);
+    await h.clock.jump(HOUR);
+    await h.send(topic, ["young"]);
+    expect(searches).not.toHaveBeenCalled();
+    await h.clock.jump(71 * HOUR + SECOND);
+    await h.clock.advance(SECOND);
+    expect(await span(h, topic)).toEqual([10, 11]);
+    expect(searches).toHaveBeenCalled();
+    searches.mockRestore();
   });
 
   test("the slowest group holds messages, and lets go as it acknowledges them or is deleted", async () => {

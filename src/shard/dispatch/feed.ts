@@ -3,7 +3,7 @@ import type { Subscription } from "../../messaging/groups.js";
 import { type Stretch, stretchesOf } from "../../messaging/jumps.js";
 import type { QueueProgress } from "../../messaging/queue-progress.js";
 import { type Run, RunCursor, runEnd, type StoredMessage } from "../../messaging/run.js";
-import type { TopicState } from "../../messaging/topics.js";
+import type { QueueState, TopicState } from "../../messaging/topics.js";
 import type { Entry, Sequence } from "./entry.js";
 
 /** Hears of offsets that could not be read. */
@@ -31,10 +31,13 @@ export class Feed {
   /** "paused": its next message cannot go out until something in this queue changes. */
   state: "idle" | "listed" | "paused" | "closed" = "idle";
   reading: "no" | "wanted" | "yes" = "no";
+  /** A walk along the log will bring its next run. */
+  awaitsWalk: boolean = false;
   private readonly topic: TopicState;
   private readonly subscription: Subscription;
   private readonly runs: Fifo<RunCursor> = new Fifo();
   private touched: QueueProgress | undefined;
+  private used: QueueState | undefined;
   private upcoming: StoredMessage | undefined;
 
   constructor(topic: TopicState, subscription: Subscription, queue: number) {
@@ -48,13 +51,18 @@ export class Feed {
     return (this.touched ??= this.subscription.queues.get(this.queue)) ?? this.subscription.queue(this.queue);
   }
 
+  /** The queue that it scans. */
+  get source(): Readonly<QueueState> {
+    return (this.used ??= this.topic.queues.get(this.queue)) ?? this.topic.queue(this.queue);
+  }
+
   /** The first offset that it needs and has not read. */
   get unreadOffset(): number {
     return this.progress.passed.nextAbsent(Math.max(this.readOffset, this.next));
   }
 
   isTrimmed(offset: number): boolean {
-    return offset < this.topic.queue(this.queue).earliest;
+    return offset < this.source.earliest;
   }
 
   append(runs: readonly Run[], readOffset: number): void {
@@ -77,7 +85,7 @@ export class Feed {
         this.bufferedBytes -= this.runs.shift()!.run.record.length;
       } else if (offset < readable) {
         this.next = Math.min(readable, passed.nextPresent(offset));
-        for (const stretch of stretchesOf(this.topic.queue(this.queue).jumps, offset, this.next)) lose(this, stretch);
+        for (const stretch of stretchesOf(this.source.jumps, offset, this.next)) lose(this, stretch);
       } else {
         this.hasKeys = cursor?.run.hasKeys ?? false;
         return (this.upcoming = cursor?.take(offset));

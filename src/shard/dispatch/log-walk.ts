@@ -41,8 +41,8 @@ export class LogWalk {
   suppliedRuns: number = 0;
   private readonly topic: TopicState;
   private readonly listener: WalkListener;
-  /** By queue, oldest first. */
-  private readonly waits: Map<number, Wait> = new Map();
+  /** Oldest first. */
+  private readonly waits: Map<Feed, Wait> = new Map();
   /** The last run that each recent step supplied. */
   private readonly steps: Fifo<{ feed: Feed; offset: number }> = new Fifo();
   private creditBytes: number = CREDIT_BYTES.first;
@@ -71,17 +71,14 @@ export class LogWalk {
     return committedPosition > this.position && committedPosition - this.position <= NEAR_BYTES;
   }
 
-  serves(feed: Feed): boolean {
-    return this.waits.has(feed.queue);
-  }
-
   add(feed: Feed, committedPosition: number): void {
-    const offset = this.topic.queue(feed.queue).committedNext;
-    this.waits.set(feed.queue, { feed, offset, position: committedPosition });
+    feed.awaitsWalk = true;
+    this.waits.set(feed, { feed, offset: feed.source.committedNext, position: committedPosition });
   }
 
   remove(feed: Feed): void {
-    if (this.waits.get(feed.queue)?.feed === feed) this.waits.delete(feed.queue);
+    feed.awaitsWalk = false;
+    this.waits.delete(feed);
   }
 
   /** Takes committed records from `position` on. False if the walk is stuck, or no longer pays. */
@@ -107,7 +104,7 @@ export class LogWalk {
     if (!feed) return undefined;
     const wanted = run.firstOffset === feed.readOffset ? run.firstOffset : feed.unreadOffset;
     if (run.firstOffset > wanted || feed.bufferedBytes >= FEED_BYTES_MAX) return void this.leave(feed);
-    if (!this.serves(feed)) this.add(feed, committedPosition);
+    if (!feed.awaitsWalk) this.add(feed, committedPosition);
     if (runEnd(run) <= wanted) return undefined;
     // A copy, or one message that waits would keep the whole step in memory.
     const record = Buffer.allocUnsafe(run.record.length);
@@ -124,14 +121,16 @@ export class LogWalk {
     for (const { feed, offset, position } of this.waits.values()) {
       if (position > this.position) return;
       const { unreadOffset } = feed;
-      this.waits.delete(feed.queue);
-      if (unreadOffset >= this.topic.queue(feed.queue).committedNext) continue;
+      this.remove(feed);
+      if (unreadOffset >= feed.source.committedNext) continue;
       if (unreadOffset >= offset && committedPosition > this.position) this.add(feed, committedPosition);
       else this.listener.leftBehind(feed);
     }
   }
 
   private leave(feed: Feed): void {
-    if (this.waits.delete(feed.queue)) this.listener.leftBehind(feed);
+    if (!feed.awaitsWalk) return;
+    this.remove(feed);
+    this.listener.leftBehind(feed);
   }
 }

@@ -53,8 +53,8 @@ export class ReadAhead {
     this.bufferedBytes += feed.bufferedBytes - feed.chargedBytes;
     this.bufferedFeeds += Math.sign(feed.bufferedBytes) - Math.sign(feed.chargedBytes);
     feed.chargedBytes = feed.bufferedBytes;
-    if (yields || feed.reading !== "no" || this.walk?.serves(feed) || feed.bufferedBytes >= this.readBytes) return;
-    if (Math.max(feed.readOffset, feed.next) >= this.topic.queue(feed.queue).committedNext) return;
+    if (yields || feed.reading !== "no" || feed.awaitsWalk || feed.bufferedBytes >= this.readBytes) return;
+    if (Math.max(feed.readOffset, feed.next) >= feed.source.committedNext) return;
     const { committedPosition } = this.deps.journal;
     if (this.walk?.isNear(committedPosition)) this.walk.add(feed, committedPosition);
     else this.want(feed);
@@ -72,7 +72,7 @@ export class ReadAhead {
     while (this.reads < READS_AT_ONCE && this.wanting.size > 0 && this.bufferedBytes < this.deps.budgetBytes()) {
       const feed = this.wanting.shift()!;
       feed.reading = "no";
-      if (feed.state !== "closed" && !this.walk?.serves(feed)) this.deps.background.run(() => this.read(feed));
+      if (feed.state !== "closed" && !feed.awaitsWalk) this.deps.background.run(() => this.read(feed));
     }
   }
 
@@ -140,7 +140,7 @@ export class ReadAhead {
 
   private async read(feed: Feed): Promise<void> {
     const { readOffset, unreadOffset: from } = feed;
-    const until = this.topic.queue(feed.queue).committedNext;
+    const until = feed.source.committedNext;
     if (from >= until) return;
     feed.reading = "yes";
     this.reads++;
