@@ -162,10 +162,14 @@ export class ProducerApi {
     if (transactions.length > LIMITS.outcomesPerCall) {
       throw tooLarge("transactions", transactions.length, LIMITS.outcomesPerCall, "outcomes", "Use several calls.");
     }
+    // Each reads its message, which may be large, so one that is named twice is done once.
+    const begun = new Map<string, Promise<EndTransactionResponse | GantryError>>();
     const ends = await Promise.all(
-      transactions.map((request: EndTransactionRequest) =>
-        this.endTransaction(principal, request).catch(GantryError.from),
-      ),
+      transactions.map((request: EndTransactionRequest) => {
+        const key = `${request.outcome} ${request.id.toLowerCase()}`;
+        if (!begun.has(key)) begun.set(key, this.endTransaction(principal, request).catch(GantryError.from));
+        return begun.get(key)!;
+      }),
     );
     const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
       if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };

@@ -156,6 +156,7 @@ export class Connection {
     effect: Effect,
     options: CallOptions = {},
     shard?: number,
+    onDoubt?: () => void,
   ): Promise<MessageShape<Output>> {
     checkFields("the call's options", options, CALL_RULES);
     const { signal, timeoutMs = this.timeoutMs } = options;
@@ -183,6 +184,7 @@ export class Connection {
         const error = channel ? this.noteFailure(channel, GantryError.from(caught)) : GantryError.from(caught);
         failedAt = channel?.address;
         outcomeUnknown ||= channel !== undefined && effect !== "read" && error.outcomeUnknown;
+        if (outcomeUnknown) onDoubt?.();
         const mayRepeat = isTransient(error) && !(outcomeUnknown && effect === "once");
         const hopeless = !channel && this.isHopeless(error, performance.now() - startMs, false);
         if (mayRepeat && !hopeless && leftMs() > 0) await backOff(failures, signal, this.signal);

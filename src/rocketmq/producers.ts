@@ -96,13 +96,18 @@ export class Producers {
       }
     });
     let entries: SendEntry[];
+    let takenBytes = 0;
     try {
-      // As a whole: a batch that was let through in part would be refused at the same place on each try.
+      // As a whole: a batch that was let through in part would lose its order, and be refused again at that place.
       const turn = this.deps.quotas.pace(caller.principal, demand);
       if (turn) await turn;
+      this.budget.take(caller.peer, costOf(demand.bytes, messages.length));
+      takenBytes = costOf(demand.bytes, messages.length);
       entries = await Promise.all(sends.map(async (send) => send()));
     } catch (caught) {
       entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
+    } finally {
+      this.budget.giveBack(caller.peer, takenBytes);
     }
     return { status: overall(entries), entries };
   }
@@ -132,10 +137,7 @@ export class Producers {
 
   private async sendOne(caller: Caller, message: Message, incoming: IncomingMessage): Promise<SendEntry> {
     const { messageId, messageType, deliveryTimestamp } = message.systemProperties!;
-    let costBytes = 0;
     try {
-      this.budget.take(caller.peer, costOf(incoming.end, 1));
-      costBytes = costOf(incoming.end, 1);
       const receipt = await this.insist(caller, () => this.store(caller, message, incoming));
       const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
       if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
@@ -143,8 +145,6 @@ export class Producers {
       return entry;
     } catch (caught) {
       return this.failed(message, caught);
-    } finally {
-      this.budget.giveBack(caller.peer, costBytes);
     }
   }
 

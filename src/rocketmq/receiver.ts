@@ -14,13 +14,14 @@ import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import type { ServerStream } from "../rpc/server-stream.js";
 import type { Caller } from "./caller.js";
+import { checkInvisibleMs } from "./invisible-time.js";
 import { toDelivered } from "./messages.js";
 import { formatHandle } from "./receipt-handle.js";
 import type { Session, Subscription } from "./session.js";
 import type { Sessions } from "./sessions.js";
 import { ROCKETMQ_ATTEMPTS } from "./settings.js";
 import { OK, Refusal, toStatus } from "./status.js";
-import { fromMs, type Time, toMs } from "./time.js";
+import { fromMs, toMs } from "./time.js";
 
 const HOUR_MS = 3_600_000;
 /** As in RocketMQ. The group's own limit may be lower. */
@@ -34,6 +35,7 @@ const WARNING_INTERVAL_MS = 60_000;
 /** Room for the most tags that a filter may have, each at its longest. */
 const EXPRESSION_CHARACTERS_MAX = LIMITS.filterTags * (LIMITS.tagBytes + " || ".length);
 const NAMESPACE_CHARACTERS_MAX = 255;
+const ATTEMPT_ID_CHARACTERS_MAX = 255;
 
 const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
 
@@ -46,14 +48,18 @@ function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?
   return tags?.includes("*") ? {} : { tags: tags?.filter((tag: string): boolean => tag !== "") };
 }
 
-/** A subscription keeps the expression, and each message of a batch repeats the namespace. */
-function checkSizes({ filterExpression, messageQueue }: ReceiveMessageRequest): void {
+/** A subscription keeps the expression and the attempt's id, and each message of a batch repeats the namespace. */
+function checkSizes({ filterExpression, messageQueue, attemptId = "" }: ReceiveMessageRequest): void {
   if ((filterExpression?.expression.length ?? 0) > EXPRESSION_CHARACTERS_MAX) {
     const text = `The filter expression is over the limit of ${EXPRESSION_CHARACTERS_MAX} characters. Shorten it.`;
     throw new Refusal(Code.ILLEGAL_FILTER_EXPRESSION, text);
   }
   if ((messageQueue?.topic?.resourceNamespace.length ?? 0) > NAMESPACE_CHARACTERS_MAX) {
     const text = `The namespace is over the limit of ${NAMESPACE_CHARACTERS_MAX} characters. Leave it out.`;
+    throw new Refusal(Code.BAD_REQUEST, text);
+  }
+  if (attemptId.length > ATTEMPT_ID_CHARACTERS_MAX) {
+    const text = `The attempt's id is over the limit of ${ATTEMPT_ID_CHARACTERS_MAX} characters. Use a UUID.`;
     throw new Refusal(Code.BAD_REQUEST, text);
   }
 }
@@ -68,16 +74,6 @@ function wantedGroup({ group, messageQueue, filterExpression }: ReceiveMessageRe
     maxLeaseMs: BigInt(INVISIBLE_MS_MAX),
     onDeadLetter: OnDeadLetter.CONTINUE,
   });
-}
-
-/** The group would cut a longer time short without a word. */
-export function checkInvisibleMs(duration: Time | undefined, { name, topic, maxLeaseMs }: Group): number {
-  const ms = duration ? toMs(duration) : -1;
-  if (ms < 0) throw new Refusal(Code.ILLEGAL_INVISIBLE_TIME, "The invisible time is missing or below 0.");
-  if (ms <= maxLeaseMs!) return Math.max(1, ms);
-  const remedy = `Raise it with: gantry group update ${name} --topic ${topic} --max-lease DURATION`;
-  const problem = `An invisible time of ${ms} ms is over the group's limit of ${maxLeaseMs} ms.`;
-  throw new Refusal(Code.ILLEGAL_INVISIBLE_TIME, `${problem} ${remedy}`);
 }
 
 /** Answers ReceiveMessage, for simple and push consumers. */

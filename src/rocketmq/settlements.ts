@@ -13,7 +13,7 @@ import type { Principal } from "../api/access.js";
 import type { Api } from "../api/api.js";
 import type { Logger } from "../model/logger.js";
 import { parseHandle } from "./receipt-handle.js";
-import { checkInvisibleMs } from "./receiver.js";
+import { checkInvisibleMs } from "./invisible-time.js";
 import { OK, overall, Refusal, reported } from "./status.js";
 
 const ACK_ENTRIES_MAX = 1024;

@@ -78,6 +78,11 @@ export class Journal {
     }
   }
 
+  /** Much is written and not yet committed. */
+  get isCongested(): boolean {
+    return this.store.endPosition - this.committedPosition > UNCOMMITTED_BYTES_MAX;
+  }
+
   /** Appends and applies the records. After a crash they are all there, or none is. */
   write(items: readonly (Buffer | EventInit)[]): void {
     if (this.stopped) throw this.stopped;
@@ -112,7 +117,7 @@ export class Journal {
   /** Settles once everything written so far is synced here. With too much uncommitted, it waits for the commit. */
   syncedHere(): Promise<void> {
     const position = this.store.endPosition;
-    if (position - this.committedPosition > UNCOMMITTED_BYTES_MAX) return this.committed();
+    if (this.isCongested) return this.committed();
     return position <= this.store.syncedPosition ? Promise.resolve() : this.waitIn(this.syncWaiters, position);
   }
 

@@ -17,7 +17,7 @@ import { Scheduler } from "./scheduler.js";
 import { Sender, type Serials } from "./sender.js";
 import type { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
-import { endTransaction, listTransactions } from "./transaction-outcomes.js";
+import { endTransaction, listTransactions, pacedForOutcomes } from "./transaction-outcomes.js";
 import { retryWaiting, skipWaiting } from "./waiting-failures.js";
 
 const CLEANING_INTERVAL_MS = 1000;
@@ -53,6 +53,7 @@ export function startOperations(
       prepared: checkBacks.prepared.bind(checkBacks),
     },
   );
+  const forOutcomes = pacedForOutcomes(basics);
   const retention = new Retention(withMembers);
   const compactor = new Compactor({ ...basics, store, retention });
 
@@ -94,7 +95,7 @@ export function startOperations(
     dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
 
     send: (batch) => sender.send(batch),
-    endTransaction: (id, outcome, caller) => answer(() => endTransaction(basics, id, outcome, caller)),
+    endTransaction: (id, outcome, caller) => answer(() => endTransaction(forOutcomes, id, outcome, caller)),
     watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
     cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
 

@@ -8,18 +8,21 @@ import { type EndTransactionResponse, EndTransactionResponseSchema } from "../..
 import { Outcome, type Transaction, TransactionSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import type { MessageBytes } from "../messaging/run.js";
 import type { ShardState } from "../messaging/shard-state.js";
-import { isParked, type Undecided } from "../messaging/transactions.js";
+import { isParked, type SerialId, type Undecided } from "../messaging/transactions.js";
 import { type Caller, matchesPattern } from "../model/caller.js";
 import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, type MessageId } from "../model/ids.js";
+import { Semaphore } from "../model/semaphore.js";
 import type { Page } from "../model/shard-api.js";
 import { Enqueuing } from "./enqueuing.js";
 import { stepRecord } from "./held-records.js";
-import { halfIn } from "./log-reader.js";
+import { halfIn, type IdHits, type LogReader } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 
-type Deps = Needs<"state" | "journal" | "reader" | "clock" | "logger">;
+type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<LogReader, "byId"> };
+
+const READS_AT_ONCE = 8;
 
 const NO_MESSAGE: MessageBytes = { bytes: Buffer.alloc(0), start: 0, end: 0 };
 
@@ -37,6 +40,17 @@ function checkSettler(caller: Caller | undefined, id: MessageId, owner: string, 
   throw new GantryError("PERMISSION_DENIED", reason, {
     hint: "Only its sender can, while it may send to the topic, or an administrator of the topic.",
   });
+}
+
+/** An outcome is a few bytes, and can make the shard read and write 4 MB. This bounds what many at once hold. */
+export function pacedForOutcomes(deps: Deps): Deps {
+  const turns = new Semaphore(READS_AT_ONCE);
+  const byId = (id: SerialId): Promise<IdHits> =>
+    turns.run(async (): Promise<IdHits> => {
+      if (deps.journal.isCongested) await deps.journal.committed();
+      return deps.reader.byId(id);
+    });
+  return { ...deps, reader: { byId } };
 }
 
 /** Writes the outcome, unless one is written already. The caller waits for the commit point, also after an error. */

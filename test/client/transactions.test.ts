@@ -1,5 +1,7 @@
 import { describe, expect, it } from "vitest";
 import type { CheckAnswer, PendingMessage } from "../../src/client/index.js";
+import { errorToProto } from "../../src/model/error-proto.js";
+import { GantryError } from "../../src/model/errors.js";
 import { all, bodies, clientOf, failure, gate, quiet, range, setUp } from "./harness.js";
 import { Relay } from "./relay.js";
 
@@ -52,6 +54,22 @@ describe("transactions", () => {
     const results = await Promise.all([placed.commit(), dropped.rollback(), cancelled, client.close()]);
     expect(results).toMatchObject([{ offset: 0 }, undefined, true, undefined]);
     expect(await all(clientOf(address).admin.listTransactions())).toEqual([]);
+  });
+
+  it("keep the doubt of a lost answer when the next try of a batch is refused", async () => {
+    const server = await setUp();
+    const relay = await Relay.start(server.address);
+    const producer = clientOf(relay.address).producer({ transactionGroup: "checkout" });
+    const prepared = await Promise.all(range(2).map((n) => producer.prepare("t", { body: `${n}` })));
+    relay.onResponse = (name, response) => {
+      if (name !== "EndTransactions") return;
+      if (relay.requests(name).length === 1)
+        throw new GantryError("UNAVAILABLE", "Lost.", { retryable: true, outcomeUnknown: true });
+      response.results[0].error = errorToProto(new GantryError("PERMISSION_DENIED", "No longer allowed."));
+    };
+    const [refused, receipt] = await Promise.all([failure(prepared[0]!.commit()), prepared[1]!.commit()]);
+    expect(refused).toMatchObject({ code: "PERMISSION_DENIED", outcomeUnknown: true });
+    expect(receipt.id).toBe(prepared[1]!.id);
   });
 
   it("need a transaction group", async () => {

@@ -176,6 +176,7 @@ describe("receiving", () => {
     ["ILLEGAL_FILTER_EXPRESSION", { filterExpression: { type: "SQL", expression: "a >" } }],
     ["ILLEGAL_FILTER_EXPRESSION", { filterExpression: { type: "TAG", expression: "a||".repeat(1_000_000) } }],
     ["BAD_REQUEST", { messageQueue: { topic: { name: "refused", resourceNamespace: "n".repeat(256) } } }],
+    ["BAD_REQUEST", { attemptId: "a".repeat(256) }],
     ["ILLEGAL_CONSUMER_GROUP", { group: undefined }],
     ["ILLEGAL_CONSUMER_GROUP", { group: { name: "a|b" } }],
     ["ILLEGAL_TOPIC", { messageQueue: undefined }],

@@ -1,10 +1,11 @@
-import { describe, expect, test } from "vitest";
+import { describe, expect, test, vi } from "vitest";
 import { Edge } from "../../gen/gantry/v1/message_pb.js";
 import type { CheckTransactionsResponse } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GantryError } from "../../src/model/errors.js";
 import { formatMessageId } from "../../src/model/ids.js";
 import type { Receipt } from "../../src/model/send-results.js";
+import { LogReader } from "../../src/shard/log-reader.js";
 import { incoming, SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
 import {
   bodies,
@@ -51,6 +52,21 @@ describe("outcomes", () => {
     expect((await h.read(topic))[1]).toMatchObject({ id: formatMessageId(id!), ...fields });
     expect(await findBodies(h, topic, { by: { case: "lookupKey", value: "l" } })).toEqual(["half"]);
     expect(await findBodies(h, topic, { by: { case: "orderKey", value: "o" } })).toEqual(["half"]);
+  });
+
+  test("many commits at once read only a few half messages at a time", async () => {
+    const h = await open();
+    const topic = await h.topic();
+    const ids = await h.send(topic, range(100).map(String), half());
+    const { byId } = LogReader.prototype;
+    let [reading, most] = [0, 0];
+    const spy = vi.spyOn(LogReader.prototype, "byId").mockImplementation(function (this: LogReader, id) {
+      most = Math.max(most, ++reading);
+      return byId.call(this, id).finally(() => reading--);
+    });
+    await Promise.all(ids.map((id) => h.shard.endTransaction(id, COMMIT))).finally(() => spy.mockRestore());
+    expect(most).toBe(8);
+    expect(await h.read(topic)).toHaveLength(100);
   });
 
   test("racing and repeated commits store one message", async () => {

@@ -42,6 +42,8 @@ export interface Survey {
 
 const LISTED_MAX = 10_000;
 export const DESCRIBED_MAX = 500;
+/** A counter that rises by this much between two looks has crossed a jump in the offsets. */
+const JUMP_OFFSETS_MIN = 1e8;
 const CALLS_AT_ONCE = 3;
 const HISTORY_MS = 10 * 60_000;
 
@@ -101,7 +103,8 @@ async function describeAll<Settings extends { name: string; topic?: string }, St
           counters.get(keyOf(row.settings)),
           { value: counterOf(row.status), atMs: performance.now() },
         ];
-        if (last) row.rate = Math.max(0, ((now.value - last.value) * 1000) / (now.atMs - last.atMs));
+        if (last && now.value - last.value < JUMP_OFFSETS_MIN)
+          row.rate = Math.max(0, ((now.value - last.value) * 1000) / (now.atMs - last.atMs));
         row.counter = now;
       } catch (caught) {
         row.error = GantryError.from(caught);

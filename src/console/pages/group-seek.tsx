@@ -23,11 +23,11 @@ function effectOf({ fromOffset, toOffset }: QueueMove): string {
   return toOffset < fromOffset ? `Back ${count(fromOffset - toOffset)}` : `Ahead ${count(toOffset - fromOffset)}`;
 }
 
-/** A group may have finished some of those that it would pass, so that number is a bound. */
+/** Both numbers are bounds: offsets may have jumped, and a group may have finished some that it would pass. */
 function summaryOf(moves: readonly QueueMove[]): string {
   const replayed = sum(moves, (move) => Math.max(0, Number(move.fromOffset - move.toOffset)));
   const skipped = sum(moves, (move) => Math.max(0, Number(move.toOffset - move.fromOffset)));
-  const back = `Goes back over ${counted(replayed, "message")}`;
+  const back = `Replays up to ${counted(replayed, "message")}`;
   if (skipped === 0) return `${back}, and skips none.`;
   return `${replayed > 0 ? `${back}, and skips` : "Skips"} up to ${counted(skipped, "message")}.`;
 }
