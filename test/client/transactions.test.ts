@@ -60,7 +60,7 @@ describe("transactions", () => {
     const server = await setUp();
     const relay = await Relay.start(server.address);
     const producer = clientOf(relay.address).producer({ transactionGroup: "checkout" });
-    const prepared = await Promise.all(range(2).map((n) => producer.prepare("t", { body: `${n}` })));
+    const prepared = await Promise.all(range(2).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
     relay.onResponse = (name, response) => {
       if (name !== "EndTransactions") return;
       if (relay.requests(name).length === 1)

@@ -27,6 +27,7 @@ export async function recoveredState(disk: SimulatedDisk, without: readonly stri
 export function describeState(state: ShardState): string {
   return JSON.stringify(state, (key, value: unknown) => {
     if (key === "$typeName" || (key === "group" && typeof value === "object")) return undefined;
+    if (key === "oldestMs") return undefined; // A cache of what the Index says.
     if (typeof value === "bigint") return String(value);
     if (value instanceof Set) return [...(value as Set<unknown>)];
     if (!(value instanceof Map)) return value;

@@ -55,7 +55,9 @@ describe("copying", () => {
     const sizes = [4, 8112, 100, 30_000, 200 * KiB, 4, 8176, 50_000, 50_000];
     for (const [id, size] of sizes.entries()) await hot.put(record(id, size), Buffer.alloc(0));
     await hot.store.idle();
-    const cold = await open(await copyOf(place));
+    // Opening it cuts off the zeros that the leader has laid ahead.
+    const coldPlace = await copyOf(place);
+    const cold = await open(coldPlace);
     for (const [leader, bytesMax] of [
       [hot, 1],
       [hot, 1024 * KiB],
@@ -69,7 +71,7 @@ describe("copying", () => {
       expect(copied.map(describe)).toEqual(cold.replayed.map(describe));
       expect(await follower.indexedIds()).toEqual(range(sizes.length));
       await follower.store.close();
-      expectSameFiles(await segmentFiles(to), await segmentFiles(place));
+      expectSameFiles(await segmentFiles(to), await segmentFiles(coldPlace));
     }
   });
 

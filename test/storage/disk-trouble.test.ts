@@ -59,7 +59,7 @@ it("opens on a full disk, and can free it", async () => {
   await first.snapshot();
   await first.snapshot();
   place.disk.capacityBytes = place.disk.usedBytes + 100;
-  first.store.append([record(20, 1000)], 1);
+  first.store.append([record(20, 5000)], 1);
   await expect(first.store.close()).rejects.toMatchObject({ code: "DISK_FULL" });
   for (const path of await files(place, ".index")) await place.disk.remove(path);
   place.disk.capacityBytes = place.disk.usedBytes - 100;

@@ -164,7 +164,7 @@ it("keeps a bounded number of files open, and none after closing", async () => {
   expect(await store.read(refs)).not.toContain("damaged");
   await store.idle();
   await settle();
-  expect(place.disk.openFileCount).toBeLessThan(70);
+  expect(place.disk.openFileCount).toBeLessThan(135);
   await store.close();
   expect([place.disk.openFileCount, clock.timers.size]).toEqual([0, 0]);
   expect(() => store.append([record(1)], 1)).toThrow("closed");

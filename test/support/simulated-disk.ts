@@ -282,6 +282,7 @@ export class SimulatedDisk implements Disk {
 
   async syncDirectory(directory: string): Promise<void> {
     await this.begin("syncDirectory", directory);
+    this.checkPower(directory);
     const parent = this.findDirectory(directory);
     this.unsyncedNames = this.unsyncedNames.filter((change) => {
       if (!change.some(([path]) => posix.dirname(path) === parent)) return true;
@@ -299,15 +300,21 @@ export class SimulatedDisk implements Disk {
   private async begin(operation: Operation, path: string): Promise<void> {
     if (!this.off) for (let turns = Math.floor(this.random() * 4); turns >= 0; turns--) await Promise.resolve();
     if (++this.operationCount >= this.cutAt) this.switchOff();
-    if (this.off) throw failure("EIO", `${path}: the power is off`);
+    this.checkPower(path);
     const index = this.faults.findIndex((fault) => fault.operation === operation && fault.path.test(path));
     if (index >= 0) throw failure(this.faults.splice(index, 1)[0]!.code, path);
+  }
+
+  /** A sync asks again after `begin`: it must not succeed if `powerCut` came in the turn between. */
+  private checkPower(path: string): void {
+    if (this.off) throw failure("EIO", `${path}: the power is off`);
   }
 
   private async sync(inode: Inode, path: string, changes: Change[]): Promise<void> {
     for (const hold of this.holds) if (hold.path.test(path)) await hold.released;
     try {
       await this.begin("sync", path);
+      this.checkPower(path);
     } catch (error) {
       if (this.off) throw error;
       this.applySome(inode.stored, changes);
