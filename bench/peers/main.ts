@@ -139,7 +139,7 @@ const program: Command = new Command("npm run bench --")
   .option("--rounds <n>", "how often to measure each figure (default: 3, or 1 with --quick)", parseCount)
   .option(
     "--minutes <n>",
-    "the time for the whole run (default: under 20 for peers, under 8 for gateway)",
+    "the time for the whole run (default: under 30 for peers, under 8 for gateway)",
     parseMinutes,
   )
   .option("--quick", "hardly any warm-up, and a tenth of each round, to see that everything runs")

@@ -36,12 +36,12 @@ export interface Suite {
 }
 
 const gantry = { synced: true, durability: "synced", client: "Node SDK", parts: [], warmUpSeconds: 5 };
-const rocketMq = { client: "Java, Remoting", parts: ["rocketmq" as const], warmUpSeconds: 15 };
+const rocketMq = { client: "Java, Remoting", parts: ["rocketmq" as const], warmUpSeconds: 45 };
 const kafka = {
   client: "Java",
   parts: ["kafka" as const],
-  warmUpSeconds: 15,
-  seconds: 170,
+  warmUpSeconds: 45,
+  seconds: 300,
   notes: { transactions: "Kafka has no check-back. Each transaction holds one message." },
 };
 const NO_QUEUES = "A NATS stream has no queues. Keys are spread over as many subjects.";
@@ -65,7 +65,7 @@ const PEERS: Suite = {
       title: "RocketMQ, sync flush",
       synced: true,
       durability: "synced",
-      seconds: 170,
+      seconds: 300,
       run: (stage, use) => withRocketMq(stage, "SYNC_FLUSH", 0, use),
     },
     {
@@ -74,7 +74,7 @@ const PEERS: Suite = {
       title: "RocketMQ, async flush",
       synced: false,
       durability: "not synced",
-      seconds: 170,
+      seconds: 300,
       run: (stage, use) => withRocketMq(stage, "ASYNC_FLUSH", 0, use),
     },
     {
@@ -128,7 +128,7 @@ const PEERS: Suite = {
       title: "RocketMQ, three copies",
       synced: true,
       durability: "synced on one, written on three",
-      seconds: 95,
+      seconds: 150,
       only: BASICS,
       run: (stage, use) => withRocketMq(stage, "SYNC_FLUSH", 2, use),
     },
