@@ -86,7 +86,9 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     peers.push(
       linkService(Replication, { follow: local.acceptFollower.bind(local), repair: local.acceptRepair.bind(local) }),
     );
-    peers.push(forwardingService({ clusterId, local, clock: transportClock, logger }));
+    const { registry, nameServer } = roles;
+    const hasShard = registry && ((id: number): boolean => nameServer.shard(id) !== undefined);
+    peers.push(forwardingService({ clusterId, local, hasShard, clock: transportClock, logger }));
   }
   const readiness = local ?? { serving: true, watch: () => (): void => undefined };
   const health = healthService(readiness, services);

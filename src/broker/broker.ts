@@ -84,7 +84,10 @@ export class Broker {
   loneShardsServe(): Promise<void> {
     return new Promise((resolve, reject): void => {
       const check = (): void => {
-        const waiting = this.lone().filter(({ leadership }) => !leadership?.api);
+        // One whose copy is not in sync gets no leader until an operator forces one, which needs a running server.
+        const waiting = this.lone().filter(
+          ({ leadership, record }) => !leadership?.api && record.inSync.includes(this.options.name),
+        );
         const failure = waiting.find(({ lastFailure }) => lastFailure)?.lastFailure;
         if (waiting.length > 0 && !failure) return;
         unwatch();

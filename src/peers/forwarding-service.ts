@@ -39,6 +39,8 @@ const CALL_OVERHEAD_BYTES = 2048;
 export interface ForwardingOptions {
   readonly clusterId: string;
   readonly local: Pick<LocalShards, "shard">;
+  /** Only where the name server is in this process: any other broker may not have heard of a new shard yet. */
+  readonly hasShard?: ((id: number) => boolean) | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
 }
@@ -107,6 +109,10 @@ class ServedLine implements RequestListener {
 
   private begin(number: number, call: Call, costBytes: number): void {
     if (call.topicSlot > TOPIC_SLOTS || this.streams.has(number)) throw malformed("a call's number or slot is wrong");
+    // A log that names a shard which never was would stop the next start, as a lost folder does.
+    const { hasShard } = this.options;
+    if (hasShard && call.topic?.queueShards.some((id: number): boolean => !hasShard(id)))
+      throw malformed("a forwarded topic is on a shard that does not exist");
     if (call.topic) this.topics.set(call.topicSlot, call.topic);
     else call.topic = this.topics.get(call.topicSlot);
     try {

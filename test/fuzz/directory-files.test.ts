@@ -45,11 +45,20 @@ fuzz("damage to the metadata or a copy's mark loses no message", 8, (dice) =>
   }),
 );
 
-fuzz("a forged identity, metadata or copy's mark is taken or refused, and no segment goes", 20, (dice) =>
-  withChanged(dice, ["identity", "metadata", "metadata", "metadata", "shards/0/copy"], forgeEnvelope, async (data) => {
-    const refused = (error: unknown) => void expect(error).toBeInstanceOf(Error);
-    await verifyData(data).catch(refused);
-    await (await startServer({ data }).catch(refused))?.close();
-    expect(fs.readdirSync(join(data, "shards/0"))).toContain("0000000000000000.log");
-  }),
+fuzz(
+  "a forged identity, metadata or copy's mark is taken or refused, and no segment goes",
+  20,
+  (dice) =>
+    withChanged(
+      dice,
+      ["identity", "metadata", "metadata", "metadata", "shards/0/copy"],
+      forgeEnvelope,
+      async (data) => {
+        const refused = (error: unknown) => void expect(error).toBeInstanceOf(Error);
+        await verifyData(data).catch(refused);
+        await (await startServer({ data }).catch(refused))?.close();
+        expect(fs.readdirSync(join(data, "shards/0"))).toContain("0000000000000000.log");
+      },
+    ),
+  [699],
 );

@@ -40,12 +40,13 @@ const WATCHDOG = `
     }, limitMs);
   });`;
 
-/** Runs `cases` times, each with dice of its own. No case may make the process grow much. */
-export function fuzz(title: string, cases: number, run: (dice: Dice) => unknown): void {
+/** Runs `cases` times, each with dice of its own, and the seeds that once `failed`. None may grow the process much. */
+export function fuzz(title: string, cases: number, run: (dice: Dice) => unknown, failed: number[] = []): void {
   test(title, { timeout: 0 }, async () => {
     const watchdog = new Worker(WATCHDOG, { eval: true, workerData: { title, limitMs: CASE_MS_MAX } });
     onTestFinished(async () => void (await watchdog.terminate()));
-    for (let seed = FIRST_SEED; seed < FIRST_SEED + Math.ceil(cases * SCALE); seed++) {
+    const seeds = Array.from({ length: Math.ceil(cases * SCALE) }, (_, index) => FIRST_SEED + index);
+    for (const seed of new Set([...failed, ...seeds])) {
       watchdog.postMessage(seed);
       const before = process.memoryUsage.rss();
       try {

@@ -180,4 +180,9 @@ fuzz("the public RPCs", 2, (dice) =>
   fuzzServices(dice, [Producer, Consumer, Admin, NameServer, Access, Health], "address", true),
 );
 fuzz("the gateway's RPCs", 1, (dice) => fuzzServices(dice, [MessagingService], "rocketmq", false));
-fuzz("the RPCs between nodes", 1, (dice) => fuzzServices(dice, [Registry, Replication, Forwarding], "address", true));
+fuzz(
+  "the RPCs between nodes",
+  1,
+  (dice) => fuzzServices(dice, [Registry, Replication, Forwarding], "address", true),
+  [42],
+);
