@@ -100,7 +100,13 @@ it("takes a frozen member's messages away, and the member starts none of them wh
 
   const startsBeforeThaw = test.starts().length;
   frozen.signal("SIGCONT");
-  await expect.poll(test.events).toContainEqual({ member: "frozen", type: "aborted", lease: 50 });
+  const thawed = () => ({
+    events: test.events().filter(({ member, lease }) => member === "frozen" && lease > 40),
+    ended: frozen.child.exitCode ?? frozen.child.signalCode,
+    stderr: frozen.stderr,
+  });
+  const aborted = expect.arrayContaining([{ member: "frozen", type: "aborted", lease: 50 }]);
+  await expect.poll(thawed).toEqual({ events: aborted, ended: null, stderr: expect.any(String) });
   expect(await healthy.end("SIGTERM")).toMatchObject({ code: 0 });
   await test.send(20, 10);
 
