@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/admin.proto.
  */
 export const file_gantry_v1_admin: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI1ChJDcmVhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiRwoTQ3JlYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIPCgdjcmVhdGVkGAIgASgIIjoKEUxpc3RUb3BpY3NSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJIk8KEkxpc3RUb3BpY3NSZXNwb25zZRIgCgZ0b3BpY3MYASADKAsyEC5nYW50cnkudjEuVG9waWMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiUKFERlc2NyaWJlVG9waWNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJImAKFURlc2NyaWJlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuVG9waWNTdGF0dXMiNQoSVXBkYXRlVG9waWNSZXF1ZXN0Eh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljIjYKE1VwZGF0ZVRvcGljUmVzcG9uc2USHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiIgoRUHVyZ2VUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiJAoSUHVyZ2VUb3BpY1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBCIjChJEZWxldGVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiFQoTRGVsZXRlVG9waWNSZXNwb25zZSI1ChJDcmVhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAiRwoTQ3JlYXRlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdjcmVhdGVkGAIgASgIIkkKEUxpc3RHcm91cHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoDRISCgpwYWdlX3Rva2VuGAMgASgJIk8KEkxpc3RHcm91cHNSZXNwb25zZRIgCgZncm91cHMYASADKAsyEC5nYW50cnkudjEuR3JvdXASFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjQKFERlc2NyaWJlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJImAKFURlc2NyaWJlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuR3JvdXBTdGF0dXMiNQoSVXBkYXRlR3JvdXBSZXF1ZXN0Eh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwIjYKE1VwZGF0ZUdyb3VwUmVzcG9uc2USHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAicgoQU2Vla0dyb3VwUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIfCgJ0bxgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYBCADKA0SDwoHZHJ5X3J1bhgFIAEoCCI4ChFTZWVrR3JvdXBSZXNwb25zZRIjCgVtb3ZlcxgBIAMoCzIULmdhbnRyeS52MS5RdWV1ZU1vdmUiQgoJUXVldWVNb3ZlEg0KBXF1ZXVlGAEgASgNEhMKC2Zyb21fb2Zmc2V0GAIgASgEEhEKCXRvX29mZnNldBgDIAEoBCIyChJEZWxldGVHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkiFQoTRGVsZXRlR3JvdXBSZXNwb25zZSJdChRSZXRyeU1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uIigKFVJldHJ5TWVzc2FnZXNSZXNwb25zZRIPCgdyZXRyaWVkGAEgASgEIlwKE1NraXBNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbiInChRTa2lwTWVzc2FnZXNSZXNwb25zZRIPCgdza2lwcGVkGAEgASgEIoYBChZMaXN0RGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkiXwoXTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2USKwoMZGVhZF9sZXR0ZXJzGAEgAygLMhUuZ2FudHJ5LnYxLkRlYWRMZXR0ZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJInYKGVJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJIlUKGlJlZHJpdmVEZWFkTGV0dGVyc1Jlc3BvbnNlEhAKCHJlZHJpdmVuGAEgASgEEgwKBGxlZnQYAiABKAQSFwoPbmV4dF9wYWdlX3Rva2VuGAMgASgJInQKF1B1cmdlRGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEgoKcGFnZV90b2tlbhgEIAEoCSJDChhQdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2USDgoGcHVyZ2VkGAEgASgEEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJzChdMaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRITCgtwYXJrZWRfb25seRgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJhChhMaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2USLAoMdHJhbnNhY3Rpb25zGAEgAygLMhYuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSLnAQoTRmluZE1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIMCgJpZBgCIAEoCUgAEhQKCmxvb2t1cF9rZXkYAyABKAlIABITCglvcmRlcl9rZXkYBCABKAlIABIkCgJhdBgFIAEoCzIWLmdhbnRyeS52MS5RdWV1ZU9mZnNldEgAEhEKB2RlbGF5ZWQYCiABKAhIABIQCghzaW5jZV9tcxgGIAEoBBIQCgh1bnRpbF9tcxgHIAEoBBIRCglwYWdlX3NpemUYCCABKA0SEgoKcGFnZV90b2tlbhgJIAEoCUIECgJieSIsCgtRdWV1ZU9mZnNldBINCgVxdWV1ZRgBIAEoDRIOCgZvZmZzZXQYAiABKAQiawoURmluZE1lc3NhZ2VzUmVzcG9uc2USKQoIbWVzc2FnZXMYASADKAsyFy5nYW50cnkudjEuRm91bmRNZXNzYWdlEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkYW1hZ2VkGAMgASgIIp4BCgxGb3VuZE1lc3NhZ2USKwoHbWVzc2FnZRgBIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2USJgoFc3RhdGUYAiABKA4yFy5nYW50cnkudjEuTWVzc2FnZVN0YXRlEiYKCXN0YW5kaW5ncxgDIAMoCzITLmdhbnRyeS52MS5TdGFuZGluZxIRCglkdWVfYXRfbXMYBCABKAQiRAoSRmluZE9mZnNldHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEh8KAmF0GAIgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uIoMBChNGaW5kT2Zmc2V0c1Jlc3BvbnNlEjwKB29mZnNldHMYASADKAsyKy5nYW50cnkudjEuRmluZE9mZnNldHNSZXNwb25zZS5PZmZzZXRzRW50cnkaLgoMT2Zmc2V0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEqgQEKDE1lc3NhZ2VTdGF0ZRIdChlNRVNTQUdFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWTUVTU0FHRV9TVEFURV9FTlFVRVVFRBABEhkKFU1FU1NBR0VfU1RBVEVfREVMQVlFRBACEhsKF01FU1NBR0VfU1RBVEVfVU5ERUNJREVEEAMy5wwKBUFkbWluEkwKC0NyZWF0ZVRvcGljEh0uZ2FudHJ5LnYxLkNyZWF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5DcmVhdGVUb3BpY1Jlc3BvbnNlEkkKCkxpc3RUb3BpY3MSHC5nYW50cnkudjEuTGlzdFRvcGljc1JlcXVlc3QaHS5nYW50cnkudjEuTGlzdFRvcGljc1Jlc3BvbnNlElIKDURlc2NyaWJlVG9waWMSHy5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1JlcXVlc3QaIC5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1Jlc3BvbnNlEkwKC1VwZGF0ZVRvcGljEh0uZ2FudHJ5LnYxLlVwZGF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5VcGRhdGVUb3BpY1Jlc3BvbnNlEkkKClB1cmdlVG9waWMSHC5nYW50cnkudjEuUHVyZ2VUb3BpY1JlcXVlc3QaHS5nYW50cnkudjEuUHVyZ2VUb3BpY1Jlc3BvbnNlEkwKC0RlbGV0ZVRvcGljEh0uZ2FudHJ5LnYxLkRlbGV0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5EZWxldGVUb3BpY1Jlc3BvbnNlEkwKC0NyZWF0ZUdyb3VwEh0uZ2FudHJ5LnYxLkNyZWF0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5DcmVhdGVHcm91cFJlc3BvbnNlEkkKCkxpc3RHcm91cHMSHC5nYW50cnkudjEuTGlzdEdyb3Vwc1JlcXVlc3QaHS5nYW50cnkudjEuTGlzdEdyb3Vwc1Jlc3BvbnNlElIKDURlc2NyaWJlR3JvdXASHy5nYW50cnkudjEuRGVzY3JpYmVHcm91cFJlcXVlc3QaIC5nYW50cnkudjEuRGVzY3JpYmVHcm91cFJlc3BvbnNlEkwKC1VwZGF0ZUdyb3VwEh0uZ2FudHJ5LnYxLlVwZGF0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5VcGRhdGVHcm91cFJlc3BvbnNlEkYKCVNlZWtHcm91cBIbLmdhbnRyeS52MS5TZWVrR3JvdXBSZXF1ZXN0GhwuZ2FudHJ5LnYxLlNlZWtHcm91cFJlc3BvbnNlEkwKC0RlbGV0ZUdyb3VwEh0uZ2FudHJ5LnYxLkRlbGV0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5EZWxldGVHcm91cFJlc3BvbnNlElIKDVJldHJ5TWVzc2FnZXMSHy5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1JlcXVlc3QaIC5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1Jlc3BvbnNlEk8KDFNraXBNZXNzYWdlcxIeLmdhbnRyeS52MS5Ta2lwTWVzc2FnZXNSZXF1ZXN0Gh8uZ2FudHJ5LnYxLlNraXBNZXNzYWdlc1Jlc3BvbnNlElgKD0xpc3REZWFkTGV0dGVycxIhLmdhbnRyeS52MS5MaXN0RGVhZExldHRlcnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1Jlc3BvbnNlEmEKElJlZHJpdmVEZWFkTGV0dGVycxIkLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXF1ZXN0GiUuZ2FudHJ5LnYxLlJlZHJpdmVEZWFkTGV0dGVyc1Jlc3BvbnNlElsKEFB1cmdlRGVhZExldHRlcnMSIi5nYW50cnkudjEuUHVyZ2VEZWFkTGV0dGVyc1JlcXVlc3QaIy5nYW50cnkudjEuUHVyZ2VEZWFkTGV0dGVyc1Jlc3BvbnNlElsKEExpc3RUcmFuc2FjdGlvbnMSIi5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1JlcXVlc3QaIy5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlEk8KDEZpbmRNZXNzYWdlcxIeLmdhbnRyeS52MS5GaW5kTWVzc2FnZXNSZXF1ZXN0Gh8uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1Jlc3BvbnNlEkwKC0ZpbmRPZmZzZXRzEh0uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVxdWVzdBoeLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1Jlc3BvbnNlQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI1ChJDcmVhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiRwoTQ3JlYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIPCgdjcmVhdGVkGAIgASgIIjoKEUxpc3RUb3BpY3NSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJIk8KEkxpc3RUb3BpY3NSZXNwb25zZRIgCgZ0b3BpY3MYASADKAsyEC5nYW50cnkudjEuVG9waWMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiUKFERlc2NyaWJlVG9waWNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJImAKFURlc2NyaWJlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuVG9waWNTdGF0dXMiNQoSVXBkYXRlVG9waWNSZXF1ZXN0Eh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljIjYKE1VwZGF0ZVRvcGljUmVzcG9uc2USHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiIgoRUHVyZ2VUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiJAoSUHVyZ2VUb3BpY1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBCIjChJEZWxldGVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiFQoTRGVsZXRlVG9waWNSZXNwb25zZSI1ChJDcmVhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAiRwoTQ3JlYXRlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdjcmVhdGVkGAIgASgIIkkKEUxpc3RHcm91cHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoDRISCgpwYWdlX3Rva2VuGAMgASgJIk8KEkxpc3RHcm91cHNSZXNwb25zZRIgCgZncm91cHMYASADKAsyEC5nYW50cnkudjEuR3JvdXASFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjQKFERlc2NyaWJlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJImAKFURlc2NyaWJlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuR3JvdXBTdGF0dXMiYwoSVXBkYXRlR3JvdXBSZXF1ZXN0Eh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEiwKDGZpbHRlcl9wYXJ0cxgCIAEoDjIWLmdhbnRyeS52MS5GaWx0ZXJQYXJ0cyI2ChNVcGRhdGVHcm91cFJlc3BvbnNlEh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwInIKEFNlZWtHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSHwoCdG8YAyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAQgAygNEg8KB2RyeV9ydW4YBSABKAgiOAoRU2Vla0dyb3VwUmVzcG9uc2USIwoFbW92ZXMYASADKAsyFC5nYW50cnkudjEuUXVldWVNb3ZlIkIKCVF1ZXVlTW92ZRINCgVxdWV1ZRgBIAEoDRITCgtmcm9tX29mZnNldBgCIAEoBBIRCgl0b19vZmZzZXQYAyABKAQiMgoSRGVsZXRlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJIhUKE0RlbGV0ZUdyb3VwUmVzcG9uc2UiQwoTRGVsZXRlTWVtYmVyUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIOCgZtZW1iZXIYAyABKAkiJwoURGVsZXRlTWVtYmVyUmVzcG9uc2USDwoHZGVsZXRlZBgBIAEoCCJdChRSZXRyeU1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uIigKFVJldHJ5TWVzc2FnZXNSZXNwb25zZRIPCgdyZXRyaWVkGAEgASgEIlwKE1NraXBNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbiInChRTa2lwTWVzc2FnZXNSZXNwb25zZRIPCgdza2lwcGVkGAEgASgEIoYBChZMaXN0RGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkiXwoXTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2USKwoMZGVhZF9sZXR0ZXJzGAEgAygLMhUuZ2FudHJ5LnYxLkRlYWRMZXR0ZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJInYKGVJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJIlUKGlJlZHJpdmVEZWFkTGV0dGVyc1Jlc3BvbnNlEhAKCHJlZHJpdmVuGAEgASgEEgwKBGxlZnQYAiABKAQSFwoPbmV4dF9wYWdlX3Rva2VuGAMgASgJInQKF1B1cmdlRGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEgoKcGFnZV90b2tlbhgEIAEoCSJDChhQdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2USDgoGcHVyZ2VkGAEgASgEEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJzChdMaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRITCgtwYXJrZWRfb25seRgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJhChhMaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2USLAoMdHJhbnNhY3Rpb25zGAEgAygLMhYuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSLnAQoTRmluZE1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIMCgJpZBgCIAEoCUgAEhQKCmxvb2t1cF9rZXkYAyABKAlIABITCglvcmRlcl9rZXkYBCABKAlIABIkCgJhdBgFIAEoCzIWLmdhbnRyeS52MS5RdWV1ZU9mZnNldEgAEhEKB2RlbGF5ZWQYCiABKAhIABIQCghzaW5jZV9tcxgGIAEoBBIQCgh1bnRpbF9tcxgHIAEoBBIRCglwYWdlX3NpemUYCCABKA0SEgoKcGFnZV90b2tlbhgJIAEoCUIECgJieSIsCgtRdWV1ZU9mZnNldBINCgVxdWV1ZRgBIAEoDRIOCgZvZmZzZXQYAiABKAQiawoURmluZE1lc3NhZ2VzUmVzcG9uc2USKQoIbWVzc2FnZXMYASADKAsyFy5nYW50cnkudjEuRm91bmRNZXNzYWdlEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkYW1hZ2VkGAMgASgIIp4BCgxGb3VuZE1lc3NhZ2USKwoHbWVzc2FnZRgBIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2USJgoFc3RhdGUYAiABKA4yFy5nYW50cnkudjEuTWVzc2FnZVN0YXRlEiYKCXN0YW5kaW5ncxgDIAMoCzITLmdhbnRyeS52MS5TdGFuZGluZxIRCglkdWVfYXRfbXMYBCABKAQiRAoSRmluZE9mZnNldHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEh8KAmF0GAIgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uIoMBChNGaW5kT2Zmc2V0c1Jlc3BvbnNlEjwKB29mZnNldHMYASADKAsyKy5nYW50cnkudjEuRmluZE9mZnNldHNSZXNwb25zZS5PZmZzZXRzRW50cnkaLgoMT2Zmc2V0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEqbwoLRmlsdGVyUGFydHMSHAoYRklMVEVSX1BBUlRTX1VOU1BFQ0lGSUVEEAASFQoRRklMVEVSX1BBUlRTX1RBR1MQARIUChBGSUxURVJfUEFSVFNfU1FMEAISFQoRRklMVEVSX1BBUlRTX0JPVEgQAyqBAQoMTWVzc2FnZVN0YXRlEh0KGU1FU1NBR0VfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZNRVNTQUdFX1NUQVRFX0VOUVVFVUVEEAESGQoVTUVTU0FHRV9TVEFURV9ERUxBWUVEEAISGwoXTUVTU0FHRV9TVEFURV9VTkRFQ0lERUQQAzLnDAoFQWRtaW4STAoLQ3JlYXRlVG9waWMSHS5nYW50cnkudjEuQ3JlYXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkNyZWF0ZVRvcGljUmVzcG9uc2USSQoKTGlzdFRvcGljcxIcLmdhbnRyeS52MS5MaXN0VG9waWNzUmVxdWVzdBodLmdhbnRyeS52MS5MaXN0VG9waWNzUmVzcG9uc2USUgoNRGVzY3JpYmVUb3BpYxIfLmdhbnRyeS52MS5EZXNjcmliZVRvcGljUmVxdWVzdBogLmdhbnRyeS52MS5EZXNjcmliZVRvcGljUmVzcG9uc2USTAoLVXBkYXRlVG9waWMSHS5nYW50cnkudjEuVXBkYXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLlVwZGF0ZVRvcGljUmVzcG9uc2USSQoKUHVyZ2VUb3BpYxIcLmdhbnRyeS52MS5QdXJnZVRvcGljUmVxdWVzdBodLmdhbnRyeS52MS5QdXJnZVRvcGljUmVzcG9uc2USTAoLRGVsZXRlVG9waWMSHS5nYW50cnkudjEuRGVsZXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkRlbGV0ZVRvcGljUmVzcG9uc2USTAoLQ3JlYXRlR3JvdXASHS5nYW50cnkudjEuQ3JlYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkNyZWF0ZUdyb3VwUmVzcG9uc2USSQoKTGlzdEdyb3VwcxIcLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVxdWVzdBodLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVzcG9uc2USUgoNRGVzY3JpYmVHcm91cBIfLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVxdWVzdBogLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVzcG9uc2USTAoLVXBkYXRlR3JvdXASHS5nYW50cnkudjEuVXBkYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLlVwZGF0ZUdyb3VwUmVzcG9uc2USRgoJU2Vla0dyb3VwEhsuZ2FudHJ5LnYxLlNlZWtHcm91cFJlcXVlc3QaHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2USTAoLRGVsZXRlR3JvdXASHS5nYW50cnkudjEuRGVsZXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkRlbGV0ZUdyb3VwUmVzcG9uc2USUgoNUmV0cnlNZXNzYWdlcxIfLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVxdWVzdBogLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVzcG9uc2USTwoMU2tpcE1lc3NhZ2VzEh4uZ2FudHJ5LnYxLlNraXBNZXNzYWdlc1JlcXVlc3QaHy5nYW50cnkudjEuU2tpcE1lc3NhZ2VzUmVzcG9uc2USWAoPTGlzdERlYWRMZXR0ZXJzEiEuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1JlcXVlc3QaIi5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2USYQoSUmVkcml2ZURlYWRMZXR0ZXJzEiQuZ2FudHJ5LnYxLlJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QaJS5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2USWwoQUHVyZ2VEZWFkTGV0dGVycxIiLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVxdWVzdBojLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2USWwoQTGlzdFRyYW5zYWN0aW9ucxIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBojLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2USTwoMRmluZE1lc3NhZ2VzEh4uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1JlcXVlc3QaHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2USTAoLRmluZE9mZnNldHMSHS5nYW50cnkudjEuRmluZE9mZnNldHNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2VCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.CreateTopicRequest
@@ -388,6 +388,13 @@ export type UpdateGroupRequest = Message<"gantry.v1.UpdateGroupRequest"> & {
    * @generated from field: gantry.v1.Group group = 1;
    */
   group?: Group | undefined;
+
+  /**
+   * The parts of group.filter to take, even if they are empty.
+   *
+   * @generated from field: gantry.v1.FilterParts filter_parts = 2;
+   */
+  filterParts: FilterParts;
 };
 
 /**
@@ -539,6 +546,52 @@ export const DeleteGroupResponseSchema: GenMessage<DeleteGroupResponse> = /*@__P
   messageDesc(file_gantry_v1_admin, 24);
 
 /**
+ * @generated from message gantry.v1.DeleteMemberRequest
+ */
+export type DeleteMemberRequest = Message<"gantry.v1.DeleteMemberRequest"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * @generated from field: string group = 2;
+   */
+  group: string;
+
+  /**
+   * @generated from field: string member = 3;
+   */
+  member: string;
+};
+
+/**
+ * Describes the message gantry.v1.DeleteMemberRequest.
+ * Use `create(DeleteMemberRequestSchema)` to create a new message.
+ */
+export const DeleteMemberRequestSchema: GenMessage<DeleteMemberRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 25);
+
+/**
+ * @generated from message gantry.v1.DeleteMemberResponse
+ */
+export type DeleteMemberResponse = Message<"gantry.v1.DeleteMemberResponse"> & {
+  /**
+   * False if the group had no such member.
+   *
+   * @generated from field: bool deleted = 1;
+   */
+  deleted: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.DeleteMemberResponse.
+ * Use `create(DeleteMemberResponseSchema)` to create a new message.
+ */
+export const DeleteMemberResponseSchema: GenMessage<DeleteMemberResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 26);
+
+/**
  * @generated from message gantry.v1.RetryMessagesRequest
  */
 export type RetryMessagesRequest = Message<"gantry.v1.RetryMessagesRequest"> & {
@@ -563,7 +616,7 @@ export type RetryMessagesRequest = Message<"gantry.v1.RetryMessagesRequest"> & {
  * Use `create(RetryMessagesRequestSchema)` to create a new message.
  */
 export const RetryMessagesRequestSchema: GenMessage<RetryMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 25);
+  messageDesc(file_gantry_v1_admin, 27);
 
 /**
  * @generated from message gantry.v1.RetryMessagesResponse
@@ -580,7 +633,7 @@ export type RetryMessagesResponse = Message<"gantry.v1.RetryMessagesResponse"> &
  * Use `create(RetryMessagesResponseSchema)` to create a new message.
  */
 export const RetryMessagesResponseSchema: GenMessage<RetryMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 26);
+  messageDesc(file_gantry_v1_admin, 28);
 
 /**
  * @generated from message gantry.v1.SkipMessagesRequest
@@ -607,7 +660,7 @@ export type SkipMessagesRequest = Message<"gantry.v1.SkipMessagesRequest"> & {
  * Use `create(SkipMessagesRequestSchema)` to create a new message.
  */
 export const SkipMessagesRequestSchema: GenMessage<SkipMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 27);
+  messageDesc(file_gantry_v1_admin, 29);
 
 /**
  * @generated from message gantry.v1.SkipMessagesResponse
@@ -624,7 +677,7 @@ export type SkipMessagesResponse = Message<"gantry.v1.SkipMessagesResponse"> & {
  * Use `create(SkipMessagesResponseSchema)` to create a new message.
  */
 export const SkipMessagesResponseSchema: GenMessage<SkipMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 28);
+  messageDesc(file_gantry_v1_admin, 30);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersRequest
@@ -663,7 +716,7 @@ export type ListDeadLettersRequest = Message<"gantry.v1.ListDeadLettersRequest">
  * Use `create(ListDeadLettersRequestSchema)` to create a new message.
  */
 export const ListDeadLettersRequestSchema: GenMessage<ListDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 29);
+  messageDesc(file_gantry_v1_admin, 31);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersResponse
@@ -685,7 +738,7 @@ export type ListDeadLettersResponse = Message<"gantry.v1.ListDeadLettersResponse
  * Use `create(ListDeadLettersResponseSchema)` to create a new message.
  */
 export const ListDeadLettersResponseSchema: GenMessage<ListDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 30);
+  messageDesc(file_gantry_v1_admin, 32);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -719,7 +772,7 @@ export type RedriveDeadLettersRequest = Message<"gantry.v1.RedriveDeadLettersReq
  * Use `create(RedriveDeadLettersRequestSchema)` to create a new message.
  */
 export const RedriveDeadLettersRequestSchema: GenMessage<RedriveDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 31);
+  messageDesc(file_gantry_v1_admin, 33);
 
 /**
  * @generated from message gantry.v1.RedriveDeadLettersResponse
@@ -749,7 +802,7 @@ export type RedriveDeadLettersResponse = Message<"gantry.v1.RedriveDeadLettersRe
  * Use `create(RedriveDeadLettersResponseSchema)` to create a new message.
  */
 export const RedriveDeadLettersResponseSchema: GenMessage<RedriveDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 32);
+  messageDesc(file_gantry_v1_admin, 34);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -783,7 +836,7 @@ export type PurgeDeadLettersRequest = Message<"gantry.v1.PurgeDeadLettersRequest
  * Use `create(PurgeDeadLettersRequestSchema)` to create a new message.
  */
 export const PurgeDeadLettersRequestSchema: GenMessage<PurgeDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 33);
+  messageDesc(file_gantry_v1_admin, 35);
 
 /**
  * @generated from message gantry.v1.PurgeDeadLettersResponse
@@ -805,7 +858,7 @@ export type PurgeDeadLettersResponse = Message<"gantry.v1.PurgeDeadLettersRespon
  * Use `create(PurgeDeadLettersResponseSchema)` to create a new message.
  */
 export const PurgeDeadLettersResponseSchema: GenMessage<PurgeDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 34);
+  messageDesc(file_gantry_v1_admin, 36);
 
 /**
  * @generated from message gantry.v1.ListTransactionsRequest
@@ -844,7 +897,7 @@ export type ListTransactionsRequest = Message<"gantry.v1.ListTransactionsRequest
  * Use `create(ListTransactionsRequestSchema)` to create a new message.
  */
 export const ListTransactionsRequestSchema: GenMessage<ListTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 35);
+  messageDesc(file_gantry_v1_admin, 37);
 
 /**
  * @generated from message gantry.v1.ListTransactionsResponse
@@ -866,7 +919,7 @@ export type ListTransactionsResponse = Message<"gantry.v1.ListTransactionsRespon
  * Use `create(ListTransactionsResponseSchema)` to create a new message.
  */
 export const ListTransactionsResponseSchema: GenMessage<ListTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 36);
+  messageDesc(file_gantry_v1_admin, 38);
 
 /**
  * @generated from message gantry.v1.FindMessagesRequest
@@ -944,7 +997,7 @@ export type FindMessagesRequest = Message<"gantry.v1.FindMessagesRequest"> & {
  * Use `create(FindMessagesRequestSchema)` to create a new message.
  */
 export const FindMessagesRequestSchema: GenMessage<FindMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 37);
+  messageDesc(file_gantry_v1_admin, 39);
 
 /**
  * @generated from message gantry.v1.QueueOffset
@@ -966,7 +1019,7 @@ export type QueueOffset = Message<"gantry.v1.QueueOffset"> & {
  * Use `create(QueueOffsetSchema)` to create a new message.
  */
 export const QueueOffsetSchema: GenMessage<QueueOffset> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 38);
+  messageDesc(file_gantry_v1_admin, 40);
 
 /**
  * @generated from message gantry.v1.FindMessagesResponse
@@ -997,7 +1050,7 @@ export type FindMessagesResponse = Message<"gantry.v1.FindMessagesResponse"> & {
  * Use `create(FindMessagesResponseSchema)` to create a new message.
  */
 export const FindMessagesResponseSchema: GenMessage<FindMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 39);
+  messageDesc(file_gantry_v1_admin, 41);
 
 /**
  * @generated from message gantry.v1.FoundMessage
@@ -1033,7 +1086,7 @@ export type FoundMessage = Message<"gantry.v1.FoundMessage"> & {
  * Use `create(FoundMessageSchema)` to create a new message.
  */
 export const FoundMessageSchema: GenMessage<FoundMessage> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 40);
+  messageDesc(file_gantry_v1_admin, 42);
 
 /**
  * @generated from message gantry.v1.FindOffsetsRequest
@@ -1055,7 +1108,7 @@ export type FindOffsetsRequest = Message<"gantry.v1.FindOffsetsRequest"> & {
  * Use `create(FindOffsetsRequestSchema)` to create a new message.
  */
 export const FindOffsetsRequestSchema: GenMessage<FindOffsetsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 41);
+  messageDesc(file_gantry_v1_admin, 43);
 
 /**
  * @generated from message gantry.v1.FindOffsetsResponse
@@ -1074,7 +1127,40 @@ export type FindOffsetsResponse = Message<"gantry.v1.FindOffsetsResponse"> & {
  * Use `create(FindOffsetsResponseSchema)` to create a new message.
  */
 export const FindOffsetsResponseSchema: GenMessage<FindOffsetsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 42);
+  messageDesc(file_gantry_v1_admin, 44);
+
+/**
+ * @generated from enum gantry.v1.FilterParts
+ */
+export enum FilterParts {
+  /**
+   * A part that is empty stays as it is. A filter with both parts empty removes both.
+   *
+   * @generated from enum value: FILTER_PARTS_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: FILTER_PARTS_TAGS = 1;
+   */
+  TAGS = 1,
+
+  /**
+   * @generated from enum value: FILTER_PARTS_SQL = 2;
+   */
+  SQL = 2,
+
+  /**
+   * @generated from enum value: FILTER_PARTS_BOTH = 3;
+   */
+  BOTH = 3,
+}
+
+/**
+ * Describes the enum gantry.v1.FilterParts.
+ */
+export const FilterPartsSchema: GenEnum<FilterParts> = /*@__PURE__*/
+  enumDesc(file_gantry_v1_admin, 0);
 
 /**
  * @generated from enum gantry.v1.MessageState
@@ -1105,7 +1191,7 @@ export enum MessageState {
  * Describes the enum gantry.v1.MessageState.
  */
 export const MessageStateSchema: GenEnum<MessageState> = /*@__PURE__*/
-  enumDesc(file_gantry_v1_admin, 0);
+  enumDesc(file_gantry_v1_admin, 1);
 
 /**
  * Manages topics and groups, and shows what is in them. A listing is paged: pass next_page_token as page_token until it

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/group.proto.
  */
 export const file_gantry_v1_group: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvZ3JvdXAucHJvdG8SCWdhbnRyeS52MSLCAwoFR3JvdXASDAoEbmFtZRgBIAEoCRINCgV0b3BpYxgCIAEoCRIdCgRtb2RlGAMgASgOMg8uZ2FudHJ5LnYxLk1vZGUSHwoFb3JkZXIYBCABKA4yEC5nYW50cnkudjEuT3JkZXISIQoGZmlsdGVyGAUgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIiCgVzdGFydBgGIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIZCgxtYXhfYXR0ZW1wdHMYByABKA1IAIgBARISCgpiYWNrb2ZmX21zGAggAygEEhsKDmFja190aW1lb3V0X21zGAkgASgESAGIAQESGQoMbWF4X2xlYXNlX21zGAogASgESAKIAQESLwoOb25fZGVhZF9sZXR0ZXIYCyABKA4yFy5nYW50cnkudjEuT25EZWFkTGV0dGVyEhgKC21heF9pZGxlX21zGAwgASgESAOIAQESEwoGcGF1c2VkGA0gASgISASIAQFCDwoNX21heF9hdHRlbXB0c0IRCg9fYWNrX3RpbWVvdXRfbXNCDwoNX21heF9sZWFzZV9tc0IOCgxfbWF4X2lkbGVfbXNCCQoHX3BhdXNlZCKXAQoLR3JvdXBTdGF0dXMSJwoGcXVldWVzGAEgAygLMhcuZ2FudHJ5LnYxLlF1ZXVlQmFja2xvZxIiCgdtZW1iZXJzGAIgAygLMhEuZ2FudHJ5LnYxLk1lbWJlchIkCghibG9ja2VycxgDIAMoCzISLmdhbnRyeS52MS5CbG9ja2VyEhUKDWJsb2NrZXJfY291bnQYBCABKAQi4wEKDFF1ZXVlQmFja2xvZxINCgVxdWV1ZRgBIAEoDRIOCgZtZW1iZXIYAiABKAkSDgoGb2Zmc2V0GAMgASgEEhMKC25leHRfb2Zmc2V0GAQgASgEEg0KBXJlYWR5GAUgASgEEhEKCWluX2ZsaWdodBgGIAEoBBIQCghyZXRyeWluZxgHIAEoBBIMCgRkZWFkGAggASgEEg4KBm1pc3NlZBgJIAEoBBIPCgdza2lwcGVkGAogASgEEhsKE29sZGVzdF9zdG9yZWRfYXRfbXMYCyABKAQSDwoHc3RhbGxlZBgMIAEoCSJaCgZNZW1iZXISCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCgljb25uZWN0ZWQYAyABKAgSEAoIc2luY2VfbXMYBCABKAQSEQoJaW5fZmxpZ2h0GAUgASgEIqABCgdCbG9ja2VyEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBIRCglvcmRlcl9rZXkYAyABKAkSDgoGbWVtYmVyGAQgASgJEhAKCGF0dGVtcHRzGAUgASgNEg0KBWVycm9yGAYgASgJEgwKBGRlYWQYByABKAgSEwoLcmV0cnlfYXRfbXMYCCABKAQSDwoHd2FpdGluZxgJIAEoBCKQAQoKRGVhZExldHRlchIrCgdtZXNzYWdlGAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIQCghhdHRlbXB0cxgCIAEoDRINCgVlcnJvchgDIAEoCRISCgpkaWVkX2F0X21zGAQgASgEEg4KBm1lbWJlchgFIAEoCRIQCghibG9ja2luZxgGIAEoCCLAAQoJU2VsZWN0aW9uEgsKA2FsbBgBIAEoCBIKCgJpZBgCIAEoCRIRCglvcmRlcl9rZXkYAyABKAkSEgoFcXVldWUYBCABKA1IAIgBARITCgZvZmZzZXQYBSABKARIAYgBARIhCgZmaWx0ZXIYBiABKAsyES5nYW50cnkudjEuRmlsdGVyEhYKDmVycm9yX2NvbnRhaW5zGAcgASgJEg4KBm1lbWJlchgIIAEoCUIICgZfcXVldWVCCQoHX29mZnNldCKIAQoIU3RhbmRpbmcSDQoFZ3JvdXAYASABKAkSDgoGbWVtYmVyGAIgASgJEicKBXN0YXRlGAMgASgOMhguZ2FudHJ5LnYxLkRlbGl2ZXJ5U3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAQqQQoETW9kZRIUChBNT0RFX1VOU1BFQ0lGSUVEEAASDwoLTU9ERV9TSEFSRUQQARISCg5NT0RFX0JST0FEQ0FTVBACKk4KBU9yZGVyEhUKEU9SREVSX1VOU1BFQ0lGSUVEEAASDQoJT1JERVJfS0VZEAESDwoLT1JERVJfUVVFVUUQAhIOCgpPUkRFUl9OT05FEAMqZQoMT25EZWFkTGV0dGVyEh4KGk9OX0RFQURfTEVUVEVSX1VOU1BFQ0lGSUVEEAASGAoUT05fREVBRF9MRVRURVJfQkxPQ0sQARIbChdPTl9ERUFEX0xFVFRFUl9DT05USU5VRRACKt0BCg1EZWxpdmVyeVN0YXRlEh4KGkRFTElWRVJZX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWREVMSVZFUllfU1RBVEVfV0FJVElORxABEhwKGERFTElWRVJZX1NUQVRFX0lOX0ZMSUdIVBACEhsKF0RFTElWRVJZX1NUQVRFX1JFVFJZSU5HEAMSHwobREVMSVZFUllfU1RBVEVfQUNLTk9XTEVER0VEEAQSFwoTREVMSVZFUllfU1RBVEVfREVBRBAFEhsKF0RFTElWRVJZX1NUQVRFX0ZJTFRFUkVEEAZCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_message]);
+  fileDesc("ChVnYW50cnkvdjEvZ3JvdXAucHJvdG8SCWdhbnRyeS52MSLCAwoFR3JvdXASDAoEbmFtZRgBIAEoCRINCgV0b3BpYxgCIAEoCRIdCgRtb2RlGAMgASgOMg8uZ2FudHJ5LnYxLk1vZGUSHwoFb3JkZXIYBCABKA4yEC5nYW50cnkudjEuT3JkZXISIQoGZmlsdGVyGAUgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIiCgVzdGFydBgGIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIZCgxtYXhfYXR0ZW1wdHMYByABKA1IAIgBARISCgpiYWNrb2ZmX21zGAggAygEEhsKDmFja190aW1lb3V0X21zGAkgASgESAGIAQESGQoMbWF4X2xlYXNlX21zGAogASgESAKIAQESLwoOb25fZGVhZF9sZXR0ZXIYCyABKA4yFy5nYW50cnkudjEuT25EZWFkTGV0dGVyEhgKC21heF9pZGxlX21zGAwgASgESAOIAQESEwoGcGF1c2VkGA0gASgISASIAQFCDwoNX21heF9hdHRlbXB0c0IRCg9fYWNrX3RpbWVvdXRfbXNCDwoNX21heF9sZWFzZV9tc0IOCgxfbWF4X2lkbGVfbXNCCQoHX3BhdXNlZCLAAQoLR3JvdXBTdGF0dXMSJwoGcXVldWVzGAEgAygLMhcuZ2FudHJ5LnYxLlF1ZXVlQmFja2xvZxIiCgdtZW1iZXJzGAIgAygLMhEuZ2FudHJ5LnYxLk1lbWJlchIkCghibG9ja2VycxgDIAMoCzISLmdhbnRyeS52MS5CbG9ja2VyEhUKDWJsb2NrZXJfY291bnQYBCABKAQSJwoJYWJhbmRvbmVkGAUgAygLMhQuZ2FudHJ5LnYxLkFiYW5kb25lZCJdCglBYmFuZG9uZWQSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSDgoGbWVtYmVyGAMgASgJEhAKCHNpbmNlX21zGAQgASgEEhAKCG1lc3NhZ2VzGAUgASgEIvQBCgxRdWV1ZUJhY2tsb2cSDQoFcXVldWUYASABKA0SDgoGbWVtYmVyGAIgASgJEg4KBm9mZnNldBgDIAEoBBITCgtuZXh0X29mZnNldBgEIAEoBBINCgVyZWFkeRgFIAEoBBIRCglpbl9mbGlnaHQYBiABKAQSEAoIcmV0cnlpbmcYByABKAQSDAoEZGVhZBgIIAEoBBIOCgZtaXNzZWQYCSABKAQSDwoHc2tpcHBlZBgKIAEoBBIbChNvbGRlc3Rfc3RvcmVkX2F0X21zGAsgASgEEg8KB3N0YWxsZWQYDCABKAkSDwoHYmxvY2tlZBgNIAEoBCJaCgZNZW1iZXISCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRIRCgljb25uZWN0ZWQYAyABKAgSEAoIc2luY2VfbXMYBCABKAQSEQoJaW5fZmxpZ2h0GAUgASgEIqABCgdCbG9ja2VyEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBIRCglvcmRlcl9rZXkYAyABKAkSDgoGbWVtYmVyGAQgASgJEhAKCGF0dGVtcHRzGAUgASgNEg0KBWVycm9yGAYgASgJEgwKBGRlYWQYByABKAgSEwoLcmV0cnlfYXRfbXMYCCABKAQSDwoHd2FpdGluZxgJIAEoBCKQAQoKRGVhZExldHRlchIrCgdtZXNzYWdlGAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIQCghhdHRlbXB0cxgCIAEoDRINCgVlcnJvchgDIAEoCRISCgpkaWVkX2F0X21zGAQgASgEEg4KBm1lbWJlchgFIAEoCRIQCghibG9ja2luZxgGIAEoCCLAAQoJU2VsZWN0aW9uEgsKA2FsbBgBIAEoCBIKCgJpZBgCIAEoCRIRCglvcmRlcl9rZXkYAyABKAkSEgoFcXVldWUYBCABKA1IAIgBARITCgZvZmZzZXQYBSABKARIAYgBARIhCgZmaWx0ZXIYBiABKAsyES5nYW50cnkudjEuRmlsdGVyEhYKDmVycm9yX2NvbnRhaW5zGAcgASgJEg4KBm1lbWJlchgIIAEoCUIICgZfcXVldWVCCQoHX29mZnNldCKIAQoIU3RhbmRpbmcSDQoFZ3JvdXAYASABKAkSDgoGbWVtYmVyGAIgASgJEicKBXN0YXRlGAMgASgOMhguZ2FudHJ5LnYxLkRlbGl2ZXJ5U3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAQqQQoETW9kZRIUChBNT0RFX1VOU1BFQ0lGSUVEEAASDwoLTU9ERV9TSEFSRUQQARISCg5NT0RFX0JST0FEQ0FTVBACKk4KBU9yZGVyEhUKEU9SREVSX1VOU1BFQ0lGSUVEEAASDQoJT1JERVJfS0VZEAESDwoLT1JERVJfUVVFVUUQAhIOCgpPUkRFUl9OT05FEAMqZQoMT25EZWFkTGV0dGVyEh4KGk9OX0RFQURfTEVUVEVSX1VOU1BFQ0lGSUVEEAASGAoUT05fREVBRF9MRVRURVJfQkxPQ0sQARIbChdPTl9ERUFEX0xFVFRFUl9DT05USU5VRRACKt0BCg1EZWxpdmVyeVN0YXRlEh4KGkRFTElWRVJZX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWREVMSVZFUllfU1RBVEVfV0FJVElORxABEhwKGERFTElWRVJZX1NUQVRFX0lOX0ZMSUdIVBACEhsKF0RFTElWRVJZX1NUQVRFX1JFVFJZSU5HEAMSHwobREVMSVZFUllfU1RBVEVfQUNLTk9XTEVER0VEEAQSFwoTREVMSVZFUllfU1RBVEVfREVBRBAFEhsKF0RFTElWRVJZX1NUQVRFX0ZJTFRFUkVEEAZCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_message]);
 
 /**
  * A subscription to one topic. In a request, a setting that is left out takes its default (create) or stays as it
@@ -97,7 +97,8 @@ export type Group = Message<"gantry.v1.Group"> & {
 
   /**
    * After this long without members the group stops holding messages past the topic's retention, and a named
-   * broadcast member that has been away this long is forgotten. Default 7 days; 0 means never.
+   * broadcast member that has been away this long is forgotten. Time does not count while the group is paused or its
+   * shard is down. Default 0, which means never.
    *
    * @generated from field: optional uint64 max_idle_ms = 12;
    */
@@ -123,7 +124,8 @@ export const GroupSchema: GenMessage<Group> = /*@__PURE__*/
  */
 export type GroupStatus = Message<"gantry.v1.GroupStatus"> & {
   /**
-   * One for each queue; in a broadcast group, one for each queue and member.
+   * One for each queue; in a broadcast group, one for each queue and member. Where those would be too many, a queue's
+   * members are added up in one row.
    *
    * @generated from field: repeated gantry.v1.QueueBacklog queues = 1;
    */
@@ -147,6 +149,13 @@ export type GroupStatus = Message<"gantry.v1.GroupStatus"> & {
    * @generated from field: uint64 blocker_count = 4;
    */
   blockerCount: bigint;
+
+  /**
+   * Those with the most messages first. At most 20.
+   *
+   * @generated from field: repeated gantry.v1.Abandoned abandoned = 5;
+   */
+  abandoned: Abandoned[];
 };
 
 /**
@@ -155,6 +164,50 @@ export type GroupStatus = Message<"gantry.v1.GroupStatus"> & {
  */
 export const GroupStatusSchema: GenMessage<GroupStatus> = /*@__PURE__*/
   messageDesc(file_gantry_v1_group, 1);
+
+/**
+ * A group, or a named broadcast member, that holds messages and has been without a consumer for longer than its topic's
+ * retention (at least a day, at most a week). Its messages stay on disk until it comes back or is deleted.
+ *
+ * @generated from message gantry.v1.Abandoned
+ */
+export type Abandoned = Message<"gantry.v1.Abandoned"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * @generated from field: string group = 2;
+   */
+  group: string;
+
+  /**
+   * Empty for the group as a whole.
+   *
+   * @generated from field: string member = 3;
+   */
+  member: string;
+
+  /**
+   * @generated from field: uint64 since_ms = 4;
+   */
+  sinceMs: bigint;
+
+  /**
+   * How many it holds.
+   *
+   * @generated from field: uint64 messages = 5;
+   */
+  messages: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.Abandoned.
+ * Use `create(AbandonedSchema)` to create a new message.
+ */
+export const AbandonedSchema: GenMessage<Abandoned> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_group, 2);
 
 /**
  * Where a group stands in one queue.
@@ -168,7 +221,8 @@ export type QueueBacklog = Message<"gantry.v1.QueueBacklog"> & {
   queue: number;
 
   /**
-   * In a broadcast group, whose backlog this is.
+   * In a broadcast group, whose backlog this is. Empty for what waits for the first member, and for what forgotten
+   * members have left.
    *
    * @generated from field: string member = 2;
    */
@@ -189,7 +243,7 @@ export type QueueBacklog = Message<"gantry.v1.QueueBacklog"> & {
   nextOffset: bigint;
 
   /**
-   * Waiting for a member, or behind their own order key. Includes messages that the filter has yet to see.
+   * Waiting for a member, and not blocked. Includes messages that the filter has yet to see.
    *
    * @generated from field: uint64 ready = 5;
    */
@@ -239,6 +293,13 @@ export type QueueBacklog = Message<"gantry.v1.QueueBacklog"> & {
    * @generated from field: string stalled = 12;
    */
   stalled: string;
+
+  /**
+   * Waiting behind a failed message of their sequence, where no member can have them.
+   *
+   * @generated from field: uint64 blocked = 13;
+   */
+  blocked: bigint;
 };
 
 /**
@@ -246,7 +307,7 @@ export type QueueBacklog = Message<"gantry.v1.QueueBacklog"> & {
  * Use `create(QueueBacklogSchema)` to create a new message.
  */
 export const QueueBacklogSchema: GenMessage<QueueBacklog> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 2);
+  messageDesc(file_gantry_v1_group, 3);
 
 /**
  * @generated from message gantry.v1.Member
@@ -289,7 +350,7 @@ export type Member = Message<"gantry.v1.Member"> & {
  * Use `create(MemberSchema)` to create a new message.
  */
 export const MemberSchema: GenMessage<Member> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 3);
+  messageDesc(file_gantry_v1_group, 4);
 
 /**
  * A failed message that the rest of its sequence waits for.
@@ -354,7 +415,7 @@ export type Blocker = Message<"gantry.v1.Blocker"> & {
  * Use `create(BlockerSchema)` to create a new message.
  */
 export const BlockerSchema: GenMessage<Blocker> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 4);
+  messageDesc(file_gantry_v1_group, 5);
 
 /**
  * A message that a group gave up on.
@@ -404,7 +465,7 @@ export type DeadLetter = Message<"gantry.v1.DeadLetter"> & {
  * Use `create(DeadLetterSchema)` to create a new message.
  */
 export const DeadLetterSchema: GenMessage<DeadLetter> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 5);
+  messageDesc(file_gantry_v1_group, 6);
 
 /**
  * Chooses failed messages. Every field that is set must match.
@@ -466,7 +527,7 @@ export type Selection = Message<"gantry.v1.Selection"> & {
  * Use `create(SelectionSchema)` to create a new message.
  */
 export const SelectionSchema: GenMessage<Selection> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 6);
+  messageDesc(file_gantry_v1_group, 7);
 
 /**
  * Where one message stands in one group.
@@ -514,7 +575,7 @@ export type Standing = Message<"gantry.v1.Standing"> & {
  * Use `create(StandingSchema)` to create a new message.
  */
 export const StandingSchema: GenMessage<Standing> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_group, 7);
+  messageDesc(file_gantry_v1_group, 8);
 
 /**
  * @generated from enum gantry.v1.Mode

@@ -301,8 +301,8 @@ export const DrainSchema: GenMessage<Drain> = /*@__PURE__*/
  */
 export type Risk = Message<"gantry.v1.Risk"> & {
   /**
-   * Stable: shard-down, disk-full, damage, one-name-server, one-copy, two-copies, one-zone, single-topic or
-   * async-topic. More may come.
+   * Stable: shard-down, disk-full, damage, one-name-server, one-copy, two-copies, one-zone, single-topic,
+   * async-topic or abandoned-group. More may come.
    *
    * @generated from field: string kind = 1;
    */

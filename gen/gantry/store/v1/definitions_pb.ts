@@ -2,8 +2,8 @@
 // @generated from file gantry/store/v1/definitions.proto (package gantry.store.v1, syntax proto3)
 /* eslint-disable */
 
-import type { GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
-import { fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
+import type { GenEnum, GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
+import { enumDesc, fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
 import type { Group } from "../../v1/group_pb.js";
 import { file_gantry_v1_group } from "../../v1/group_pb.js";
 import type { Position } from "../../v1/message_pb.js";
@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/definitions.proto.
  */
 export const file_gantry_store_v1_definitions: GenFile = /*@__PURE__*/
-  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ8Cg9Ub3BpY0RlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIiCghzZXR0aW5ncxgDIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIUCgxxdWV1ZV9zaGFyZHMYBCADKA0SEgoKa2V5X3F1ZXVlcxgFIAEoDSKfAQoPR3JvdXBEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SEAoIdG9waWNfaWQYAyABKAkSIgoIc2V0dGluZ3MYBCABKAsyEC5nYW50cnkudjEuR3JvdXASIwoEc2VlaxgFIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5TZWVrEhQKDHRvcGljX3F1ZXVlcxgGIAEoDSJeCgRTZWVrEg8KB3ZlcnNpb24YASABKA0SHwoCdG8YAiABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAMgAygNEhQKDHRvcGljX3F1ZXVlcxgEIAEoDWIGcHJvdG8z", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
+  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ8Cg9Ub3BpY0RlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIiCghzZXR0aW5ncxgDIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIUCgxxdWV1ZV9zaGFyZHMYBCADKA0SEgoKa2V5X3F1ZXVlcxgFIAEoDSLcAQoPR3JvdXBEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SEAoIdG9waWNfaWQYAyABKAkSIgoIc2V0dGluZ3MYBCABKAsyEC5nYW50cnkudjEuR3JvdXASIwoEc2VlaxgFIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5TZWVrEhQKDHRvcGljX3F1ZXVlcxgGIAEoDRI7ChFpZGxlX2xpbWl0X29yaWdpbhgHIAEoDjIgLmdhbnRyeS5zdG9yZS52MS5JZGxlTGltaXRPcmlnaW4iXgoEU2VlaxIPCgd2ZXJzaW9uGAEgASgNEh8KAnRvGAIgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEg4KBnF1ZXVlcxgDIAMoDRIUCgx0b3BpY19xdWV1ZXMYBCABKA0qcgoPSWRsZUxpbWl0T3JpZ2luEiEKHUlETEVfTElNSVRfT1JJR0lOX1VOU1BFQ0lGSUVEEAASHgoaSURMRV9MSU1JVF9PUklHSU5fTUlHUkFURUQQARIcChhJRExFX0xJTUlUX09SSUdJTl9DSE9TRU4QAmIGcHJvdG8z", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
 
 /**
  * A topic as the name server keeps it and shards log it.
@@ -112,6 +112,11 @@ export type GroupDefinition = Message<"gantry.store.v1.GroupDefinition"> & {
    * @generated from field: uint32 topic_queues = 6;
    */
   topicQueues: number;
+
+  /**
+   * @generated from field: gantry.store.v1.IdleLimitOrigin idle_limit_origin = 7;
+   */
+  idleLimitOrigin: IdleLimitOrigin;
 };
 
 /**
@@ -158,4 +163,38 @@ export type Seek = Message<"gantry.store.v1.Seek"> & {
  */
 export const SeekSchema: GenMessage<Seek> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_definitions, 2);
+
+/**
+ * Where a group's max_idle_ms came from.
+ *
+ * @generated from enum gantry.store.v1.IdleLimitOrigin
+ */
+export enum IdleLimitOrigin {
+  /**
+   * It was stored when the default was 7 days. That value is read as no limit.
+   *
+   * @generated from enum value: IDLE_LIMIT_ORIGIN_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * It was those 7 days, and has been replaced by no limit.
+   *
+   * @generated from enum value: IDLE_LIMIT_ORIGIN_MIGRATED = 1;
+   */
+  MIGRATED = 1,
+
+  /**
+   * It means what it says.
+   *
+   * @generated from enum value: IDLE_LIMIT_ORIGIN_CHOSEN = 2;
+   */
+  CHOSEN = 2,
+}
+
+/**
+ * Describes the enum gantry.store.v1.IdleLimitOrigin.
+ */
+export const IdleLimitOriginSchema: GenEnum<IdleLimitOrigin> = /*@__PURE__*/
+  enumDesc(file_gantry_store_v1_definitions, 0);
 
