@@ -2,13 +2,14 @@ import { join } from "node:path";
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type Identity, IdentitySchema } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../model/errors.js";
+import { FORMAT_VERSION, formatVersionOf } from "../model/format-version.js";
 import { randomId, SHARD_ID_MAX } from "../model/ids.js";
 import { type FileFormat, readCheckedFile, writeCheckedFile } from "../storage/checked-file.js";
 import { type Disk, errorCode, isAbsent } from "../storage/disk.js";
 import { quotePath } from "../storage/storage-errors.js";
 
-/** Its version is that of the directory's layout. */
-const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: 1 };
+/** It is written with the cluster's format version, so a release that does not know that version refuses the directory. */
+const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: FORMAT_VERSION, oldest: 1 };
 
 /** What Gantry itself keeps here, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
@@ -98,8 +99,16 @@ export async function writeIdentity(
   fields: Partial<Omit<Identity, "$typeName" | "$unknown">>,
 ): Promise<Identity> {
   const identity = create(IdentitySchema, { directoryId: randomId(), ...fields });
-  await writeCheckedFile(disk, identityPath(data), IDENTITY_FORMAT, toBinary(IdentitySchema, identity));
+  const format = { ...IDENTITY_FORMAT, version: formatVersionOf(identity) };
+  await writeCheckedFile(disk, identityPath(data), format, toBinary(IdentitySchema, identity));
   return identity;
+}
+
+/** Keeps releases that do not know `formatVersion` out of the directory. Calls must not overlap. */
+export async function markFormat(disk: Disk, data: string, formatVersion: number): Promise<void> {
+  const identity = await readIdentity(disk, data);
+  if (identity && formatVersionOf(identity) < formatVersion)
+    await writeIdentity(disk, data, { ...identity, formatVersion });
 }
 
 /** Creates the directory if it is absent. One that holds someone else's files, or a newer format, is left untouched. */

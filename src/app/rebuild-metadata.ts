@@ -62,7 +62,8 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     const testimonies = await Promise.race([inquiry.done, stopped]);
     catalog = await rebuildCatalog({ testimonies, stored, without, nowMs: clock.wallMs() }, logger);
     await store.replace(new Map(catalog.entries().map(({ key, value }: StoreEntry) => [key, value])), catalog.revision);
-    if (!etcd) await writeIdentity(disk, data, { clusterId: catalog.cluster!.id });
+    if (!etcd)
+      await writeIdentity(disk, data, { clusterId: catalog.cluster!.id, formatVersion: catalog.formatVersion });
   });
   await node.close();
   return { brokers: catalog.brokers.size, shards: catalog.shards.size, topics: catalog.topics.size };

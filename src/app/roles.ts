@@ -8,6 +8,7 @@ import { shardMissing } from "../broker/replica.js";
 import type { Clock } from "../model/clock.js";
 import { SILENCE_TICKS, TICK_MS } from "../model/cluster-timing.js";
 import { GantryError, quote } from "../model/errors.js";
+import { FORMAT_VERSION, formatVersionOf } from "../model/format-version.js";
 import { randomId } from "../model/ids.js";
 import { DEFAULTS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
@@ -17,6 +18,7 @@ import { Semaphore } from "../model/semaphore.js";
 import { ElectedMetadata } from "../nameserver/elected-metadata.js";
 import type { Election } from "../nameserver/election.js";
 import { openFileStore } from "../nameserver/file-store.js";
+import { raiseFormat } from "../nameserver/format-upgrade.js";
 import type { Survey } from "../nameserver/inquiry.js";
 import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
 import { NameServer } from "../nameserver/name-server.js";
@@ -28,6 +30,7 @@ import { quotePath } from "../storage/storage-errors.js";
 import {
   listShardIds,
   makeDirectory,
+  markFormat,
   metadataPath,
   readIdentity,
   shardDirectory,
@@ -120,8 +123,15 @@ async function openMetadata(
   await nameServer.sweepGroups();
   const identity =
     found ??
-    (await writeIdentity(disk, data, { clusterId: nameServer.clusterId ?? randomId(), broker: broker(nameServer) }));
-  if ((await nameServer.claim(identity.clusterId)) === identity.clusterId) return { metadata, nameServer, identity };
+    (await writeIdentity(disk, data, {
+      clusterId: nameServer.clusterId ?? randomId(),
+      broker: broker(nameServer),
+      formatVersion: nameServer.clusterId === undefined ? FORMAT_VERSION : nameServer.formatVersion,
+    }));
+  if ((await nameServer.claim(identity.clusterId, formatVersionOf(identity))) === identity.clusterId) {
+    await markFormat(disk, data, nameServer.formatVersion);
+    return { metadata, nameServer, identity };
+  }
   throw new GantryError("DIRECTORY_UNUSABLE", `The file ${quotePath(metadataPath(data))} is from another cluster.`, {
     hint: "Put this directory's own back, or delete it to have it rebuilt from the shards.",
   });
@@ -130,7 +140,7 @@ async function openMetadata(
 export async function startNameServerRole(
   options: RoleOptions & { replicas?: number | undefined },
 ): Promise<Roles & { registry: Registry }> {
-  const { data, clock, logger, replicas = REPLICAS } = options;
+  const { data, disk, clock, logger, replicas = REPLICAS } = options;
   const { metadata, nameServer, identity } = await openMetadata(
     options,
     () => "",
@@ -143,7 +153,8 @@ export async function startNameServerRole(
       "Start it with gantry serve, or choose another with --data.",
     );
   }
-  const registry: Registry = new Registry({ metadata, replicas, clock, logger });
+  const markDirectory = (): Promise<void> => markFormat(disk, data, FORMAT_VERSION);
+  const registry: Registry = new Registry({ metadata, replicas, clock, logger, markDirectory });
   options.onClose((): void => registry.close());
   return { clusterId: identity.clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link) };
 }
@@ -207,7 +218,7 @@ async function settleShards(
 export async function startBothRoles(
   options: RoleOptions & BrokerPlace & { shards?: number | undefined; replicas?: number | undefined },
 ): Promise<Required<Roles> & { registry: Registry }> {
-  const { data, clock, logger, address, advertised, zone = "", replicas = REPLICAS } = options;
+  const { data, disk, clock, logger, address, advertised, zone = "", replicas = REPLICAS } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
   const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
   const { clusterId, broker: name, directoryId } = identity;
@@ -217,6 +228,9 @@ export async function startBothRoles(
   await nameServer.registerBroker(
     create(BrokerRecordSchema, { name, address, advertised, directoryId, zone, live: true, protocol: PROTOCOL.newest }),
   );
+  const markDirectory = (): Promise<void> => markFormat(disk, data, FORMAT_VERSION);
+  // Before its shards serve, so that a lone server never runs under the older version.
+  await raiseFormat(metadata, markDirectory);
 
   const broker = newBroker(options, identity, nameServer);
   const held = await broker.openLoneShards();
@@ -232,10 +246,31 @@ export async function startBothRoles(
     replicas,
     clock,
     logger,
+    markDirectory,
     local: { name, reports: () => broker.reports() },
   });
   options.onClose((): void => registry.close());
   return { clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link), broker, brokerName: name };
+}
+
+/** Keeps a broker's directory marked with its cluster's format version. */
+async function followFormat({ disk, data, logger, onClose }: RoleOptions, nameServer: NameServer): Promise<void> {
+  const turns = new Semaphore(1);
+  let marked = 0;
+  const mark = (): Promise<void> =>
+    turns.run(async (): Promise<void> => {
+      const { formatVersion } = nameServer;
+      if (formatVersion > marked) await markFormat(disk, data, formatVersion);
+      marked = formatVersion;
+    });
+  onClose((): Promise<void> => turns.idle());
+  onClose(
+    nameServer.watchDefinitions((): void => {
+      if (nameServer.formatVersion > marked)
+        mark().catch((err: unknown): void => logger.error({ err }, "The format version could not be noted"));
+    }),
+  );
+  await mark();
 }
 
 export interface JoinOptions {
@@ -297,6 +332,7 @@ export async function startBrokerRole(
   const nameServer = new NameServer(metadata, logger, () => metadata.reports());
   const clusterId = nameServer.clusterId!;
   if (identity.clusterId === "") await writeIdentity(disk, data, { ...identity, clusterId });
+  await followFormat(options, nameServer);
   broker = newBroker(options, { ...identity, clusterId }, nameServer);
   broker.watch((): void => metadata.beat());
   broker.start();

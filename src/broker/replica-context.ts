@@ -13,7 +13,7 @@ export interface ReplicaContext {
   readonly name: CopyName;
   readonly directory: string;
   readonly nameServer: Assignments &
-    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions" | "changes">;
+    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions" | "changes" | "allowsFormat">;
   readonly network: Network;
   readonly disk: Disk;
   readonly clock: Clock;

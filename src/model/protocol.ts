@@ -1,12 +1,13 @@
 import { GantryError } from "./errors.js";
+import { FORMAT_VERSION } from "./format-version.js";
 
 export interface ProtocolRange {
   readonly oldest: number;
   readonly newest: number;
 }
 
-/** The versions of the protocol between nodes that this release speaks. */
-export const PROTOCOL: ProtocolRange = { oldest: 1, newest: 1 };
+/** The versions of the protocol between nodes that this release speaks. They are numbered as the stored format is. */
+export const PROTOCOL: ProtocolRange = { oldest: 1, newest: FORMAT_VERSION };
 
 function describe({ oldest, newest }: ProtocolRange): string {
   return oldest === newest ? `version ${newest}` : `versions ${oldest} to ${newest}`;

@@ -17,6 +17,7 @@ import {
   TombstoneSchema,
 } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { type PrincipalRecord, PrincipalRecordSchema } from "../../gen/gantry/store/v1/principals_pb.js";
+import { formatVersionOf } from "../model/format-version.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 
 export type Item =
@@ -66,6 +67,11 @@ export function encodeItem(item: Item): Uint8Array {
   return toBinary(schemaOf(keyOf(item))!, item);
 }
 
+/** The format version that a reader of this entry must know. The cluster's record carries it for the whole store. */
+export function formatOfEntry(key: string, value: Uint8Array): number {
+  return key === "cluster" ? formatVersionOf(fromBinary(ClusterRecordSchema, value)) : 1;
+}
+
 function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present: boolean): void {
   if (present) map.set(key, value);
   else map.delete(key);
@@ -93,6 +99,15 @@ export class Catalog {
   constructor(entries: readonly StoreEntry[], revision: number = 0) {
     for (const entry of entries) this.set(entry.key, entry.value, entry.revision);
     this.revision = revision;
+  }
+
+  get formatVersion(): number {
+    return formatVersionOf(this.cluster);
+  }
+
+  /** Every node knows this format version, so what came with it may be written. */
+  allowsFormat(version: number): boolean {
+    return this.formatVersion >= version;
   }
 
   apply(writes: StoreChange["writes"], revision: number): void {

@@ -18,6 +18,7 @@ import type { Group } from "../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import type { Topic } from "../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../model/errors.js";
+import { FORMAT_VERSION } from "../model/format-version.js";
 import { randomId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
@@ -76,16 +77,26 @@ export class NameServer {
     return this.metadata.catalog.cluster?.id;
   }
 
+  /** The cluster's stored format version. `watchDefinitions` tells when it rises. */
+  get formatVersion(): number {
+    return this.metadata.catalog.formatVersion;
+  }
+
+  /** Every node knows this format version, so what came with it may be written. */
+  allowsFormat(version: number): boolean {
+    return this.metadata.catalog.allowsFormat(version);
+  }
+
   /** Those that share etcd and are running. Empty with a name server that keeps a file. */
   nameServers(): readonly NameServerInfo[] {
     return this.metadata.nameServers;
   }
 
-  /** Gives a new store its cluster's id, and returns the id that the store has. */
-  claim(clusterId: string): Promise<string> {
+  /** Gives a new store its cluster's id and format version, and returns the id that the store has. */
+  claim(clusterId: string, formatVersion: number = FORMAT_VERSION): Promise<string> {
     return this.metadata.change(({ cluster }: Catalog): Decision<string> => {
       if (cluster) return { result: cluster.id };
-      return { result: clusterId, put: [create(ClusterRecordSchema, { id: clusterId })] };
+      return { result: clusterId, put: [create(ClusterRecordSchema, { id: clusterId, formatVersion })] };
     });
   }
 

@@ -15,6 +15,8 @@ import { checkBroker, checkStandby } from "./admission.js";
 import { BrokerSession } from "./broker-session.js";
 import type { Catalog } from "./catalog.js";
 import { nextChanges } from "./failover.js";
+import { formatRefusal, mayRaiseFormat, raiseFormat } from "./format-upgrade.js";
+import type { Decision } from "./metadata.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
 import { Steadiness } from "./steadiness.js";
 import { storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
@@ -36,11 +38,17 @@ export interface RegistryOptions {
   readonly logger: Logger;
   /** The broker in the name server's own process, which needs no session. */
   readonly local?: { readonly name: string; reports(): CopyReport[] } | undefined;
+  /** Notes in the name server's data directory, if it has one, that the format version is about to rise. */
+  readonly markDirectory?: () => Promise<void>;
 }
 
 /** No broker's name has a space. */
 function sessionName({ broker, standby }: Registration): string {
   return standby === "" ? (broker?.name ?? "") : `at ${standby}`;
+}
+
+function callerOf({ broker, standby }: Registration): string {
+  return standby === "" ? `broker ${quote(broker?.name ?? "")}` : `the name server at ${quote(standby)}`;
 }
 
 /** Holds the brokers' sessions, watches their health, and acts on it. */
@@ -59,6 +67,7 @@ export class Registry implements Mirrors, Sightings {
   private ticker: Timer | undefined;
   private ticks: number = 0;
   private acting: boolean = false;
+  private raising: boolean = false;
   private closed: boolean = false;
 
   constructor(options: RegistryOptions) {
@@ -157,10 +166,11 @@ export class Registry implements Mirrors, Sightings {
   private register(link: BrokerSession["link"], name: string, registration: Registration): BrokerSession {
     const { metadata } = this.options;
     const { standby, protocol, reports, revision, search, dialled } = registration;
-    const caller = standby === "" ? `broker ${quote(name)}` : `the name server at ${quote(standby)}`;
+    const caller = callerOf(registration);
     if (this.closed) throw new GantryError("UNAVAILABLE", "The name server is shutting down.", { retryable: true });
     checkProtocol(protocol, caller, "the active name server");
     if (metadata.refusal) throw metadata.refusal;
+    this.checkFormat(registration);
     const running = this.sessions.get(name)?.registration;
     if (standby === "") checkBroker(metadata.catalog, registration, running, this.options.local?.name);
     else checkStandby(metadata.catalog, registration, this.sessions.size);
@@ -202,7 +212,11 @@ export class Registry implements Mirrors, Sightings {
     const { broker, standby, protocol } = session.registration;
     if (standby === "") {
       const record = { ...broker!, protocol: protocol!.newest, live: true };
-      await metadata.change((catalog: Catalog) => admitBroker(catalog, record));
+      await metadata.change((catalog: Catalog): Decision<void> => {
+        // The version may have risen while this change waited for its turn.
+        this.checkFormat(session.registration);
+        return admitBroker(catalog, record);
+      });
       logger.info({ broker: record.name, address: record.address }, "A broker has registered");
     }
     // A name server that has just thawed must not hand out what it knew before it was deposed.
@@ -210,6 +224,37 @@ export class Registry implements Mirrors, Sightings {
     session.list(metadata.catalog);
     session.tell(metadata.nameServers);
     this.act();
+  }
+
+  private formatRefusal(registration: Registration): GantryError | undefined {
+    return formatRefusal(this.options.metadata.catalog, registration.protocol!.newest, callerOf(registration));
+  }
+
+  private checkFormat(registration: Registration): void {
+    const refusal = this.formatRefusal(registration);
+    if (refusal) throw refusal;
+  }
+
+  private async reviewFormat(): Promise<void> {
+    const { metadata, markDirectory, logger } = this.options;
+    if (this.raising || this.closed || metadata.refusal || !mayRaiseFormat(metadata)) return;
+    this.raising = true;
+    try {
+      if (!(await raiseFormat(metadata, markDirectory))) return;
+      logger.info(
+        { version: metadata.catalog.formatVersion },
+        "Every node is upgraded, so the stored format has risen",
+      );
+      // A broker that was removed is not waited for, and may still be running.
+      for (const [name, { registration }] of this.sessions) {
+        const refusal = this.formatRefusal(registration);
+        if (refusal) this.drop(name, 0, refusal);
+      }
+    } catch (err) {
+      logger.error({ err }, "The cluster's format version could not be raised");
+    } finally {
+      this.raising = false;
+    }
   }
 
   private checkKnowledge(reports: readonly CopyReport[]): void {
@@ -282,6 +327,7 @@ export class Registry implements Mirrors, Sightings {
       if (isIdle) this.idle.set(id, { leader, ticks: before?.leader === leader ? before.ticks + 1 : 0 });
       else this.idle.delete(id);
     }
+    void this.reviewFormat();
     this.act();
   }
 

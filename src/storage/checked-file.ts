@@ -1,6 +1,7 @@
 import { dirname } from "node:path";
 import { crc32 } from "../model/crc32.js";
 import { invariant } from "../model/errors.js";
+import { FORMAT_VERSION } from "../model/format-version.js";
 import { type Disk, type DiskFile, readRange, readWholeFile, withFile, writeWholeFile } from "./disk.js";
 import { explainDiskError, fileDamaged, formatUnsupported } from "./storage-errors.js";
 
@@ -8,6 +9,8 @@ export interface FileFormat {
   /** What the file holds, in up to 32 ASCII characters. */
   readonly kind: string;
   readonly version: number;
+  /** The oldest version that is read as well. Default: only `version` is. */
+  readonly oldest?: number;
 }
 
 /**
@@ -19,8 +22,8 @@ const MAGIC = "GNTY";
 const FIXED_BYTES = 16;
 const KIND_BYTES_MAX = 32;
 
-/** No kind of file has a higher version in this release. */
-const VERSION_MAX = 1;
+/** The kinds of file whose newest version in this release is not 1. */
+const NEWEST_VERSIONS: ReadonlyMap<string, number> = new Map([["identity", FORMAT_VERSION]]);
 
 export const TEMPORARY_SUFFIX = ".tmp";
 
@@ -45,7 +48,8 @@ export function decodeChecked(bytes: Buffer, format: FileFormat, path: string): 
   if (end > bytes.length || crc32(bytes, 8, end) !== bytes.readUInt32LE(4)) return undefined;
   if (bytes.toString("latin1", FIXED_BYTES, start) !== format.kind) return undefined;
   const version = bytes.readUInt16LE(8);
-  if (version !== format.version) throw formatUnsupported(path, version, format.version);
+  if (version > format.version || version < (format.oldest ?? format.version))
+    throw formatUnsupported(path, version, format.version);
   return bytes.subarray(start, end);
 }
 
@@ -85,9 +89,8 @@ export async function refuseNewerFile(disk: Disk, path: string): Promise<void> {
   const head = await withFile(disk, path, "read", (file: DiskFile) => readRange(file, 0, FIXED_BYTES)).catch(
     (): undefined => undefined,
   );
-  if (head?.length !== FIXED_BYTES || head.toString("latin1", 0, 4) !== MAGIC || head.readUInt16LE(8) <= VERSION_MAX)
-    return;
+  if (head?.length !== FIXED_BYTES || head.toString("latin1", 0, 4) !== MAGIC || head.readUInt16LE(8) <= 1) return;
   const bytes = await readWholeFile(disk, path);
   const kind = bytes?.toString("latin1", FIXED_BYTES, FIXED_BYTES + head.readUInt16LE(10));
-  if (bytes) decodeChecked(bytes, { kind: kind!, version: VERSION_MAX }, path);
+  if (bytes) decodeChecked(bytes, { kind: kind!, version: NEWEST_VERSIONS.get(kind!) ?? 1, oldest: 1 }, path);
 }

@@ -35,7 +35,13 @@ test("a pass meets what has rotted since the start: in the open segment, an inde
     synced: () => copy.commit(copy.log.syncedPosition),
     failed: () => undefined,
   });
-  await copy.lead({ epoch: 9, appended: () => undefined, mayRemove: () => true, topics: () => [] });
+  await copy.lead({
+    epoch: 9,
+    appended: () => undefined,
+    allowsFormat: () => true,
+    mayRemove: () => true,
+    topics: () => [],
+  });
   const file = damage(disk, "the newest");
   for (const path of [...files(disk, ".snapshot"), files(disk, ".index")[0]])
     disk.flipBit(path, (disk.getFile(path).length - 9) * 8);

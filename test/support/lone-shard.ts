@@ -10,6 +10,8 @@ export interface Shard extends ShardApi {
 
 interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
+  /** Default: every version is allowed. */
+  allowsFormat?(version: number): boolean;
   forcedAtEpoch?: number;
   earlierForcedAtEpoch?: number;
   onFailure(error: GantryError): void;
@@ -34,6 +36,7 @@ export async function openShard(options: Options): Promise<Shard> {
     const api = await copy.lead({
       epoch,
       appended: () => undefined,
+      allowsFormat: (version) => options.allowsFormat?.(version) ?? true,
       mayRemove: () => true,
       topics: () => [],
       forcedAtEpoch: options.forcedAtEpoch ?? 0,

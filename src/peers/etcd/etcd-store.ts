@@ -14,6 +14,7 @@ import {
 import { GantryError } from "../../model/errors.js";
 import { randomId } from "../../model/ids.js";
 import { Semaphore } from "../../model/semaphore.js";
+import { formatOfEntry } from "../../nameserver/catalog.js";
 import { REBUILD_HINT, type Store, type StoreChange, type StoreEntry } from "../../nameserver/store.js";
 import { encode } from "../../rpc/codec.js";
 import { decodeValue, encodeValue } from "./etcd-values.js";
@@ -131,7 +132,8 @@ export class EtcdStore implements Store {
   private operation(name: string, value: Uint8Array | undefined, revision: number): Operation {
     const key = `${this.folder}/${name}`;
     if (!value) return { kind: { case: "delete", value: { key } } };
-    return { kind: { case: "put", value: { key, value: encodeValue({ case: "entry", value: { value, revision } }) } } };
+    const stored = encodeValue({ case: "entry", value: { value, revision } }, formatOfEntry(name, value));
+    return { kind: { case: "put", value: { key, value: stored } } };
   }
 
   private stillElected(): MessageInitShape<typeof CompareSchema> {

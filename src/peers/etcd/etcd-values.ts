@@ -2,15 +2,18 @@ import { fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import type { KeyValue } from "../../../gen/etcd/etcd_pb.js";
 import { type EtcdValue, EtcdValueSchema } from "../../../gen/gantry/store/v1/etcd_pb.js";
 import { GantryError, quote } from "../../model/errors.js";
+import { FORMAT_VERSION } from "../../model/format-version.js";
 import { encode } from "../../rpc/codec.js";
-
-const FORMAT = 1;
 
 type Content = EtcdValue["content"];
 type Contents = { [One in Content as NonNullable<One["case"]>]: One["value"] };
 
-export function encodeValue(content: MessageInitShape<typeof EtcdValueSchema>["content"] & {}): Buffer {
-  return encode(EtcdValueSchema, { format: FORMAT, content });
+/** A release that does not know `format` refuses the value, and with it the store. */
+export function encodeValue(
+  content: MessageInitShape<typeof EtcdValueSchema>["content"] & {},
+  format: number = 1,
+): Buffer {
+  return encode(EtcdValueSchema, { format, content });
 }
 
 export function decodeValue<Case extends keyof Contents>({ key, value }: KeyValue, kind: Case): Contents[Case] {
@@ -20,8 +23,8 @@ export function decodeValue<Case extends keyof Contents>({ key, value }: KeyValu
   } catch {
     // Refused below, like a value of another kind.
   }
-  if (stored && stored.format > FORMAT) {
-    const reason = `The etcd key ${quote(key)} has format ${stored.format}, and this release reads format ${FORMAT}.`;
+  if (stored && stored.format > FORMAT_VERSION) {
+    const reason = `The etcd key ${quote(key)} has format ${stored.format}, and this release reads format ${FORMAT_VERSION}.`;
     throw new GantryError("FORMAT_UNSUPPORTED", reason, { hint: "Run the release that wrote it, or a later one." });
   }
   if (stored?.content.case === kind) return stored.content.value as Contents[Case];

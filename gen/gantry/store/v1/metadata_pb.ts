@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/metadata.proto.
  */
 export const file_gantry_store_v1_metadata: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJmCghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIEhAKCG1vdmVkX3RvGAUgASgJIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwixQEKDUNsdXN0ZXJSZWNvcmQSCgoCaWQYASABKAkSIgoVY29weV9ieXRlc19wZXJfc2Vjb25kGAIgASgBSACIAQESHQoQcmVwbGFjZV9hZnRlcl9tcxgDIAEoAUgBiAEBEh8KEnJlYmFsYW5jZV9hZnRlcl9tcxgEIAEoAUgCiAEBQhgKFl9jb3B5X2J5dGVzX3Blcl9zZWNvbmRCEwoRX3JlcGxhY2VfYWZ0ZXJfbXNCFQoTX3JlYmFsYW5jZV9hZnRlcl9tcyKCAgoLU2hhcmRSZWNvcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSEQoJc3VjY2Vzc29yGAggASgJEg4KBmZvcm1lchgJIAMoCRISCgpoYWRfY29waWVzGAogASgIEhcKD2ZvcmNlZF9hdF9lcG9jaBgLIAEoDRITCgtoYW5kZWRfb3ZlchgMIAEoCBIfChdlYXJsaWVyX2ZvcmNlZF9hdF9lcG9jaBgNIAEoDSKoAQoMQnJva2VyUmVjb3JkEgwKBG5hbWUYASABKAkSDwoHYWRkcmVzcxgCIAEoCRISCgphZHZlcnRpc2VkGAMgASgIEhQKDGRpcmVjdG9yeV9pZBgEIAEoCRIQCghwcm90b2NvbBgKIAEoDRIMCgR6b25lGAUgASgJEgwKBGxpdmUYBiABKAgSEAoIZHJhaW5pbmcYByABKAgSDwoHcmVtb3ZlZBgIIAEoCCI2CglUb21ic3RvbmUSCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAgSDgoGc2hhcmRzGAMgAygNYgZwcm90bzM");
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvbWV0YWRhdGEucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ+CghJZGVudGl0eRISCgpjbHVzdGVyX2lkGAEgASgJEg4KBmJyb2tlchgCIAEoCRIUCgxkaXJlY3RvcnlfaWQYAyABKAkSDgoGam9pbmVkGAQgASgIEhAKCG1vdmVkX3RvGAUgASgJEhYKDmZvcm1hdF92ZXJzaW9uGAYgASgNIlkKC1N0b3JlQ2hhbmdlEhAKCHJldmlzaW9uGAEgASgEEicKBHB1dHMYAiADKAsyGS5nYW50cnkuc3RvcmUudjEuU3RvcmVQdXQSDwoHZGVsZXRlcxgDIAMoCSImCghTdG9yZVB1dBILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAwi3QEKDUNsdXN0ZXJSZWNvcmQSCgoCaWQYASABKAkSIgoVY29weV9ieXRlc19wZXJfc2Vjb25kGAIgASgBSACIAQESHQoQcmVwbGFjZV9hZnRlcl9tcxgDIAEoAUgBiAEBEh8KEnJlYmFsYW5jZV9hZnRlcl9tcxgEIAEoAUgCiAEBEhYKDmZvcm1hdF92ZXJzaW9uGAUgASgNQhgKFl9jb3B5X2J5dGVzX3Blcl9zZWNvbmRCEwoRX3JlcGxhY2VfYWZ0ZXJfbXNCFQoTX3JlYmFsYW5jZV9hZnRlcl9tcyKCAgoLU2hhcmRSZWNvcmQSCgoCaWQYASABKA0SDgoGbGVhZGVyGAIgASgJEhAKCHJlcGxpY2FzGAMgAygJEg8KB2luX3N5bmMYBCADKAkSDQoFZXBvY2gYBSABKA0SDwoHdmVyc2lvbhgGIAEoDRIOCgZzaW5nbGUYByABKAgSEQoJc3VjY2Vzc29yGAggASgJEg4KBmZvcm1lchgJIAMoCRISCgpoYWRfY29waWVzGAogASgIEhcKD2ZvcmNlZF9hdF9lcG9jaBgLIAEoDRITCgtoYW5kZWRfb3ZlchgMIAEoCBIfChdlYXJsaWVyX2ZvcmNlZF9hdF9lcG9jaBgNIAEoDSKoAQoMQnJva2VyUmVjb3JkEgwKBG5hbWUYASABKAkSDwoHYWRkcmVzcxgCIAEoCRISCgphZHZlcnRpc2VkGAMgASgIEhQKDGRpcmVjdG9yeV9pZBgEIAEoCRIQCghwcm90b2NvbBgKIAEoDRIMCgR6b25lGAUgASgJEgwKBGxpdmUYBiABKAgSEAoIZHJhaW5pbmcYByABKAgSDwoHcmVtb3ZlZBgIIAEoCCI2CglUb21ic3RvbmUSCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAgSDgoGc2hhcmRzGAMgAygNYgZwcm90bzM");
 
 /**
  * Says whose a data directory is.
@@ -52,6 +52,13 @@ export type Identity = Message<"gantry.store.v1.Identity"> & {
    * @generated from field: string moved_to = 5;
    */
   movedTo: string;
+
+  /**
+   * The cluster's format version, as last seen here. The file's envelope repeats it, which keeps older releases out.
+   *
+   * @generated from field: uint32 format_version = 6;
+   */
+  formatVersion: number;
 };
 
 /**
@@ -141,6 +148,13 @@ export type ClusterRecord = Message<"gantry.store.v1.ClusterRecord"> & {
    * @generated from field: optional double rebalance_after_ms = 4;
    */
   rebalanceAfterMs?: number | undefined;
+
+  /**
+   * What the cluster's nodes may write. It only rises. Absent means 1.
+   *
+   * @generated from field: uint32 format_version = 5;
+   */
+  formatVersion: number;
 };
 
 /**
@@ -280,7 +294,7 @@ export type BrokerRecord = Message<"gantry.store.v1.BrokerRecord"> & {
   directoryId: string;
 
   /**
-   * The newest version of the protocol between nodes that it speaks.
+   * The newest version of the protocol between nodes that it speaks, which is also the newest format that it knows.
    *
    * @generated from field: uint32 protocol = 10;
    */
