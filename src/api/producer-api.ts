@@ -11,9 +11,10 @@ import type {
 } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome, OutcomeSchema, type TransactionOptions } from "../../gen/gantry/v1/transaction_pb.js";
 import { errorToProto } from "../model/error-proto.js";
-import { GantryError, quote, withOutcome } from "../model/errors.js";
+import { type ErrorCode, GantryError, quote, withOutcome } from "../model/errors.js";
+import { KeyOrder } from "../model/key-order.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
-import { type IncomingMessage, tooLarge } from "../model/message-scan.js";
+import { delayedHalf, type IncomingMessage, tooLarge } from "../model/message-scan.js";
 import { checkName } from "../model/names.js";
 import type { SendOutcome } from "../model/send-results.js";
 import { mergeAllChecks, mergeChecks } from "../routing/merge-checks.js";
@@ -26,6 +27,14 @@ import type { ApiContext } from "./context.js";
 import { callerOf, ownerOf, ownSequence } from "./ownership.js";
 
 const PRODUCER_ID_BYTES = 16;
+/** These are not one transaction's own, and clients repeat a call that fails with them. */
+const SHARD_TROUBLE: ReadonlySet<ErrorCode> = new Set([
+  "NOT_LEADER",
+  "UNAVAILABLE",
+  "BROKER_BUSY",
+  "TIMEOUT",
+  "CLOSED",
+]);
 
 /** A send whose messages have been through `scanMessage`. One that failed it keeps its place as the error. */
 export interface Send {
@@ -67,11 +76,7 @@ function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSeq
 }
 
 function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: number): GantryError | undefined {
-  if (inTransaction) {
-    return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
-      hint: "Leave out the delay, or send it outside the transaction.",
-    });
-  }
+  if (inTransaction) return delayedHalf();
   const aheadMs = message.deliverAtMs - nowMs;
   if (aheadMs <= LIMITS.delayMs) return undefined;
   const hint = "Give a time in milliseconds since 1970, at most a year ahead.";
@@ -82,6 +87,7 @@ function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: 
 function checkMessages({ messages, transaction }: Send, nowMs: number): number {
   if (messages.length === 0) throw invalid("messages", "there are none", "Send at least one message.");
   if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+  const order = new KeyOrder();
   let accepted = 0;
   let bytes = 0;
   for (let place = 0; place < messages.length; place++) {
@@ -89,8 +95,9 @@ function checkMessages({ messages, transaction }: Send, nowMs: number): number {
     if (message instanceof GantryError) continue;
     const timed = message.delayMs > 0 || message.deliverAtMs > 0;
     const refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
-    if (refusal) {
-      messages[place] = refusal;
+    const error = refusal ? order.refuse(message, refusal) : order.refusalOf(message);
+    if (error) {
+      messages[place] = error;
     } else {
       accepted++;
       bytes += message.end - message.start;
@@ -174,7 +181,7 @@ export class ProducerApi {
     const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
       if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };
       // Others of the call may have been stored.
-      if (end.retryable || end.outcomeUnknown) throw withOutcome(end, true);
+      if (SHARD_TROUBLE.has(end.code)) throw withOutcome(end, true);
       return { error: errorToProto(end) };
     });
     return { results };

@@ -55,6 +55,9 @@ export class MessageEncoder {
   keyHash: number = -1;
   /** The queue picked by hand, or -1. */
   queue: number = -1;
+  isDelayed: boolean = false;
+  /** Only the broker can judge it: by its own clock, or by what was sent under the key before. */
+  mayBeRefused: boolean = false;
   /** What `write` will take. */
   entryBytes: number = 0;
   private readonly fields: Buffer = Buffer.allocUnsafe(FIELDS_BYTES_MAX);
@@ -83,6 +86,8 @@ export class MessageEncoder {
       this.addNumber(MESSAGE_TAGS.queue, queue);
     }
     this.orderKey = orderKey ?? "";
+    this.isDelayed = (delayMs ?? deliverAt?.getTime() ?? 0) > 0;
+    this.mayBeRefused = idempotencyKey !== undefined || deliverAt !== undefined;
     this.queue = queue ?? -1;
     this.messageBytes = (this.bodyBytes > 0 ? delimitedBytes(this.bodyBytes) : 0) + this.fieldsEnd;
     this.entryBytes = delimitedBytes(this.messageBytes);
@@ -130,7 +135,8 @@ export class MessageEncoder {
   /** The first key added picks the queue. */
   private addKey(tag: number, key: string, field: string): void {
     const bytes = this.addText(tag, key, field, LIMITS.keyBytes);
-    if (bytes > 0 && this.keyHash < 0) this.keyHash = crc32(this.fields, this.fieldsEnd - bytes, this.fieldsEnd);
+    if (bytes === 0) throw empty(field);
+    if (this.keyHash < 0) this.keyHash = crc32(this.fields, this.fieldsEnd - bytes, this.fieldsEnd);
   }
 
   private addLookupKeys(keys: readonly string[]): void {

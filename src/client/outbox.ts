@@ -3,13 +3,15 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { SendStreamRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
 import type { TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../model/errors.js";
+import { earlierSendFailed } from "../model/key-order.js";
+import { delayedHalf } from "../model/message-scan.js";
 import { encode } from "../rpc/codec.js";
 import { CALL_RULES, checkFields, named } from "./check.js";
 import type { Connection } from "./connection.js";
 import { cancelledError, closedError } from "./failures.js";
 import { MessageEncoder } from "./message-encoder.js";
 import { PendingSend, SendLedger } from "./pending-send.js";
-import { earlierSendFailed, TopicSender } from "./topic-sender.js";
+import { TopicSender } from "./topic-sender.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "./types.js";
 
 export type TransactionInit = MessageInitShape<typeof TransactionOptionsSchema>;
@@ -54,7 +56,7 @@ export class Outbox {
       if (!this.accepting || this.connection.closed) throw closedError(this.accepting ? "client" : "producer");
       const sender = (transaction ? this.half : this.plain).get(topic) ?? this.addSender(topic, transaction);
       try {
-        this.admit(sender, message, options);
+        this.admit(sender, message, options, transaction !== undefined);
       } catch (caught) {
         if (caught instanceof GantryError) this.blockKey(sender, message?.orderKey, caught);
         throw caught;
@@ -79,12 +81,18 @@ export class Outbox {
     this.ledger.spares.clear();
   }
 
-  private admit(sender: TopicSender, message: OutgoingMessage, options: CallOptions | undefined): void {
+  private admit(
+    sender: TopicSender,
+    message: OutgoingMessage,
+    options: CallOptions | undefined,
+    isHalf: boolean,
+  ): void {
     if (options !== undefined) {
       checkFields("the options of send", options, CALL_RULES);
       if (options.signal?.aborted) throw cancelledError(options.signal);
     }
     encoder.load(message);
+    if (isHalf && encoder.isDelayed) throw delayedHalf();
     if (this.ledger.pendingBytes >= this.overflowBytes) {
       const limit = this.overflowBytes.toLocaleString("en-US");
       throw (this.overflow ??= new GantryError(

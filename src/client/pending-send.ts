@@ -19,6 +19,8 @@ export class PendingSend {
   start: number = 0;
   end: number = 0;
   orderKey: string = "";
+  /** The broker may refuse it, and store the rest of its frame. */
+  mayBeRefused: boolean = false;
   keyHash: number = -1;
   queue: number = -1;
   deadlineMs: number = Infinity;

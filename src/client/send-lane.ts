@@ -26,11 +26,17 @@ const PROBE_TIMEOUT_MS = 1000;
 interface Frame {
   readonly number: number;
   readonly sends: readonly PendingSend[];
+  /** The order keys of its sends that the broker may refuse alone. No later frame has one until this is answered. */
+  readonly keysAtRisk: ReadonlySet<string> | undefined;
   readonly firstTryMs: number;
   /** An earlier try went unanswered, so no later refusal proves that it is not stored. */
   inDoubt: boolean;
   /** Holds its latest try, which the transport may read until that is answered. */
   buffer?: Buffer;
+}
+
+function hasKey(sets: readonly ReadonlySet<string>[], orderKey: string): boolean {
+  return sets.some((keys: ReadonlySet<string>): boolean => keys.has(orderKey));
 }
 
 export interface LaneOwner {
@@ -152,22 +158,29 @@ export class SendLane {
     while (this.unsent.size > 0 && !this.owner.holding) {
       const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
       if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
-      const frame = { number: this.nextNumber++, sends: this.cut(), firstTryMs: performance.now(), inDoubt: false };
+      const { sends, keysAtRisk } = this.cut();
+      if (sends.length === 0) return;
+      const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), inDoubt: false };
       this.frames.push(frame);
       this.write(frame);
     }
   }
 
-  private cut(): PendingSend[] {
+  private cut(): Pick<Frame, "sends" | "keysAtRisk"> {
+    const awaited = this.frames.flatMap((frame: Frame) => frame.keysAtRisk ?? []);
+    let keysAtRisk: Set<string> | undefined;
     const sends: PendingSend[] = [];
     let bytes = 0;
     for (let send = this.unsent.at(0); send && sends.length < FRAME_MESSAGES; send = this.unsent.at(0)) {
       if (sends.length > 0 && bytes + send.end - send.start > FRAME_BYTES) break;
+      const { orderKey } = send;
+      if (awaited.length > 0 && hasKey(awaited, orderKey)) break;
+      if (send.mayBeRefused && orderKey !== "") (keysAtRisk ??= new Set()).add(orderKey);
       bytes += send.end - send.start;
       sends.push(this.unsent.shift()!);
     }
     this.unsentBytes -= bytes;
-    return sends;
+    return { sends, keysAtRisk };
   }
 
   private write(frame: Frame): void {

@@ -1,5 +1,6 @@
 import { systemClock, type Timer } from "../model/clock.js";
-import { GantryError, quote, withOutcome } from "../model/errors.js";
+import { GantryError, withOutcome } from "../model/errors.js";
+import { earlierSendFailed } from "../model/key-order.js";
 import type { TopicRoute } from "../routing/route-cache.js";
 import type { Connection } from "./connection.js";
 import { cancelledError, isTransient } from "./failures.js";
@@ -18,12 +19,6 @@ const DRAIN_POLL_MS = 10;
 
 /** Says why a send must fail now, if it must. */
 type Verdict = (send: PendingSend, lane: SendLane | undefined) => GantryError | undefined;
-
-export function earlierSendFailed(orderKey: string, cause: GantryError): GantryError {
-  const reason = `An earlier send with order key ${quote(orderKey)} failed: ${cause.reason}`;
-  const hint = "Send that one again first, then this one.";
-  return new GantryError("EARLIER_SEND_FAILED", reason, { hint, retryable: cause.retryable, cause });
-}
 
 /** One producer's sends to one topic: picks each one's lane, and fails those that cannot wait any longer. */
 export class TopicSender implements LaneOwner {
@@ -64,6 +59,7 @@ export class TopicSender implements LaneOwner {
   /** Takes the message that `encoder` has loaded. */
   add(send: PendingSend, encoder: MessageEncoder): void {
     send.orderKey = encoder.orderKey;
+    send.mayBeRefused = encoder.mayBeRefused;
     send.keyHash = encoder.keyHash;
     send.queue = encoder.queue;
     const lane = this.holding ? undefined : this.laneOf(send);

@@ -2,6 +2,7 @@ import { type BatchSequence, BatchSequenceSchema } from "../../gen/gantry/v1/pro
 import { type TransactionOptions, TransactionOptionsSchema } from "../../gen/gantry/v1/transaction_pb.js";
 import { type Send, tooManyMessages } from "../api/producer-api.js";
 import { GantryError } from "../model/errors.js";
+import { KeyOrder } from "../model/key-order.js";
 import { LIMITS } from "../model/limits.js";
 import { scanMessage } from "../model/message-scan.js";
 import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../model/wire.js";
@@ -41,10 +42,14 @@ function scanSequence(request: Buffer, start: number, end: number): BatchSequenc
   };
 }
 
-/** Walks an encoded SendRequest without decoding its messages. A bad message is refused alone; a bad frame throws. */
+/**
+ * Walks an encoded SendRequest without decoding its messages. A bad message is refused with the later ones of its order
+ * key; a bad frame throws.
+ */
 export function scanSend(request: Buffer): Send {
   const reader = new WireReader(request);
   const messages: Send["messages"] = [];
+  const order = new KeyOrder();
   let count = 0;
   let topic = "";
   let transaction: TransactionOptions | undefined;
@@ -55,10 +60,11 @@ export function scanSend(request: Buffer): Send {
       const start = reader.delimited();
       if (++count > LIMITS.batchMessages) continue;
       try {
-        messages.push(scanMessage(request, start, reader.at));
+        const message = scanMessage(request, start, reader.at);
+        messages.push(order.refusalOf(message) ?? message);
       } catch (caught) {
         if (!(caught instanceof GantryError)) throw caught;
-        messages.push(caught);
+        messages.push(order.refuseInvalid(request, start, reader.at, caught));
       }
     } else if (tag === TOPIC) {
       topic = reader.text();

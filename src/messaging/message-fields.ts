@@ -5,18 +5,27 @@ import type { MessageBytes } from "./run.js";
 
 const reader = new WireReader(Buffer.alloc(0));
 
-/** As in every protobuf library, the last value of a field wins. */
-function textField({ bytes, start, end }: MessageBytes, wanted: number): string {
-  let textStart = 0;
-  let textEnd = 0;
+/** Empty if there is none. As in every protobuf library, the last value of a field wins. */
+function findField({ bytes, start, end }: MessageBytes, wanted: number): { start: number; end: number } {
+  const found = { start: 0, end: 0 };
   for (reader.reset(bytes, start, end); reader.at < end;) {
     const tag = reader.varint();
     if (tag === wanted) {
-      textStart = reader.delimited();
-      textEnd = reader.at;
+      found.start = reader.delimited();
+      found.end = reader.at;
     } else reader.skip(tag);
   }
-  return textEnd > textStart ? bytes.toString("utf8", textStart, textEnd) : "";
+  return found;
+}
+
+function textField(message: MessageBytes, wanted: number): string {
+  const { start, end } = findField(message, wanted);
+  return end > start ? message.bytes.toString("utf8", start, end) : "";
+}
+
+export function originOf(message: MessageBytes): Buffer {
+  const { start, end } = findField(message, MESSAGE_TAGS.origin);
+  return message.bytes.subarray(start, end);
 }
 
 export function orderKeyOf(message: MessageBytes): string {

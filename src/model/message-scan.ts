@@ -48,6 +48,12 @@ export function tooLarge(field: string, size: number, limit: number, unit: strin
   });
 }
 
+export function delayedHalf(): GantryError {
+  return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
+    hint: "Leave out the delay, or send it outside the transaction.",
+  });
+}
+
 function conflict(first: string, second: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `A message cannot have both ${first} and ${second}.`, {
     hint: "Leave one of them out.",
