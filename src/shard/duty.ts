@@ -37,7 +37,7 @@ export class Duty {
   constructor(parts: DutyParts, writer: Writer | undefined, mayRemove: () => boolean) {
     const { log, state, committed, clock, logger, segmentBytes } = parts;
     const tally = new Tally(state);
-    const journal = new Journal(log, state, committed, writer, tally);
+    const journal = new Journal(log, state, committed, writer, tally, (error) => parts.fail(error));
     const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
     const reader = new LogReader({
       scan: log.scan.bind(log),

@@ -4,6 +4,8 @@ import type { ShardState } from "../messaging/shard-state.js";
 import type { QueueState } from "../messaging/topics.js";
 import { GantryError, invariant } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
+import { APPEND_BYTES_MAX, inParts } from "../model/sizes.js";
+import { FRAGMENT_HEADER_BYTES } from "../storage/fragments.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import type { Tally } from "./tally.js";
 import { Waiters } from "./waiters.js";
@@ -23,6 +25,12 @@ interface Publication {
   /** Absent for a transaction's notice. */
   readonly queue: QueueState | undefined;
   readonly next: number;
+}
+
+interface Encoded {
+  readonly record: Buffer;
+  /** Absent for a run or a carried copy. */
+  readonly event: Event | undefined;
 }
 
 /** The leader that a journal writes for. */
@@ -55,13 +63,14 @@ export class Journal {
   private readonly syncWaiters: Waiters = new Waiters();
   private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
 
-  /** A follower's journal has no writer. */
+  /** A follower's journal has no writer. `fail` stops the shard. */
   constructor(
     store: Journal["store"],
     state: ShardState,
     committedPosition: number,
     writer: Writer | undefined,
     tally: Tally,
+    private readonly fail: (error: GantryError) => void,
   ) {
     this.tally = tally;
     this.store = store;
@@ -83,20 +92,21 @@ export class Journal {
     return this.store.endPosition - this.committedPosition > UNCOMMITTED_BYTES_MAX;
   }
 
-  /** Appends and applies the records. After a crash they are all there, or none is. */
+  /** The position at which the next record starts. It only grows, so it also puts records in order. */
+  get endPosition(): number {
+    return this.store.endPosition;
+  }
+
+  /** Appends and applies the records. After a crash they are all there, or none is. Too many at once are refused. */
   write(items: readonly (Buffer | EventInit)[]): void {
     if (this.stopped) throw this.stopped;
-    if (items.length === 0) return;
-    invariant(this.writer, "a follower wrote to its log");
-    const encoded = items.map((item) =>
-      Buffer.isBuffer(item) ? { record: item, event: undefined } : encodeEvent(item),
-    );
-    this.store.append(
-      encoded.map(({ record }) => record),
-      this.writer.epoch,
-    );
-    for (const { record, event } of encoded) this.apply(record, event, this.store.openSegment);
-    this.writer.appended();
+    if (items.length > 0) this.append(items.map(encodeItem));
+  }
+
+  /** Like `write`, for any number of records. If one append cannot hold them, a crash may leave only the first ones. */
+  writeInParts(items: readonly (Buffer | EventInit)[]): void {
+    if (this.stopped) throw this.stopped;
+    for (const part of inParts(items.map(encodeItem), appendedBytes, APPEND_BYTES_MAX)) this.append(part);
   }
 
   /** Appends and applies bytes of the leader's log. */
@@ -165,6 +175,32 @@ export class Journal {
     for (const waiters of [this.waiters, this.syncWaiters]) waiters.fail(outcomeUnknown(error));
   }
 
+  private append(encoded: readonly Encoded[]): void {
+    const { store, writer } = this;
+    invariant(writer, "a follower wrote to its log");
+    let bytes = 0;
+    for (const one of encoded) bytes += appendedBytes(one);
+    if (bytes > APPEND_BYTES_MAX) {
+      const reason = `This would take ${bytes} bytes of the log at once, and the limit is ${APPEND_BYTES_MAX}.`;
+      throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Nothing was stored. Send fewer messages at once." });
+    }
+    const start = store.endPosition;
+    try {
+      store.append(
+        encoded.map(({ record }) => record),
+        writer.epoch,
+      );
+      for (const { record, event } of encoded) this.apply(record, event, store.openSegment);
+    } catch (caught) {
+      if (store.endPosition === start) throw caught;
+      // The log has the records and the state only some of them, so no further decision may rest on that state.
+      const error = GantryError.from(caught);
+      this.fail(error);
+      throw outcomeUnknown(this.stopped ?? error);
+    }
+    writer.appended();
+  }
+
   private waitIn(waiters: Waiters, position: number): Promise<void> {
     const promise = waiters.at(position);
     if (this.abandoned) waiters.fail(outcomeUnknown(this.stopped!));
@@ -198,6 +234,14 @@ export class Journal {
     for (const watcher of [...(this.watchers.get(topicId) ?? [])]) watcher.end(error);
     this.watchers.delete(topicId);
   }
+}
+
+function encodeItem(item: Buffer | EventInit): Encoded {
+  return Buffer.isBuffer(item) ? { record: item, event: undefined } : encodeEvent(item);
+}
+
+function appendedBytes({ record }: Encoded): number {
+  return record.length + FRAGMENT_HEADER_BYTES;
 }
 
 function outcomeUnknown({ code, reason, hint }: GantryError): GantryError {
