@@ -139,6 +139,7 @@ export class Leadership {
         epoch: leader.epoch,
         ...this.forced,
         appended: () => leader.appended(),
+        allowsFormat: (version: number) => context.nameServer.allowsFormat(version),
         mayRemove: () => !leader.hasLearner,
         topics: () => context.nameServer.assignment(context.name.shard).topics,
       });

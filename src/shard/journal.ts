@@ -37,6 +37,7 @@ interface Encoded {
 export interface Writer {
   readonly epoch: number;
   appended(): void;
+  allowsFormat(version: number): boolean;
 }
 
 /** The most that a failover can take of what async topics have confirmed. */
@@ -95,6 +96,11 @@ export class Journal {
   /** The position at which the next record starts. It only grows, so it also puts records in order. */
   get endPosition(): number {
     return this.store.endPosition;
+  }
+
+  /** Every node of the cluster knows this format version, so the records and fields that came with it may be written. */
+  allowsFormat(version: number): boolean {
+    return this.writer?.allowsFormat(version) ?? false;
   }
 
   /** Appends and applies the records. After a crash they are all there, or none is. Too many at once are refused. */

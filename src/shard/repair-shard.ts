@@ -67,7 +67,8 @@ async function clearDamage(
   const parts = { log, state, committed: log.endPosition, clock, logger, segmentBytes: DEFAULTS.segmentBytes, fail };
   const duty: Duty = new Duty(
     parts,
-    { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined },
+    // The cluster's format version is not known here, so a repair writes only what every release reads.
+    { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined, allowsFormat: (): boolean => false },
     () => false,
   );
   const { journal, background } = duty.basics;
