@@ -9,9 +9,8 @@ import {
 } from "../../gen/gantry/store/v1/principals_pb.js";
 import { type CreateCredentialRequest, CredentialKind } from "../../gen/gantry/v1/access_pb.js";
 import { randomId } from "../model/ids.js";
+import { idOfToken } from "../model/tokens.js";
 
-/** The prefix lets secret scanners know a token. The id in it is no secret: it names the token in lists and logs. */
-const TOKEN = /^gantry_([0-9a-f]{16})_[0-9a-f]{48}$/;
 const SECRET_BYTES = 24;
 
 /** A slow hash would add nothing: the secrets are random, and too long to guess. */
@@ -21,10 +20,6 @@ export function hashSecret(secret: string): Buffer {
 
 export function isSameHash(a: Uint8Array, b: Uint8Array): boolean {
   return a.length === b.length && timingSafeEqual(a, b);
-}
-
-export function idOfToken(token: string): string | undefined {
-  return TOKEN.exec(token)?.[1];
 }
 
 export function newCredential(

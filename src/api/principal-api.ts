@@ -24,12 +24,13 @@ import {
 import { GantryError, quote } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
+import { idOfToken } from "../model/tokens.js";
 import type { PrincipalRecords } from "../nameserver/principals.js";
 import { invalidPageToken } from "../routing/merge-pages.js";
 import type { Principal } from "./access.js";
 import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalid } from "./checks.js";
 import type { ApiContext } from "./context.js";
-import { CredentialIndex, idOfToken, newCredential } from "./credentials.js";
+import { CredentialIndex, newCredential } from "./credentials.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { checkRules, describeRule, distinctRules, isSameRule } from "./rules.js";
 

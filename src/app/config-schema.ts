@@ -78,11 +78,13 @@ export const PARSERS = {
   shards: (text: string) => parseInteger(text, 1, SHARDS_MAX),
   autoCreateTopics: parseBoolean,
   clusterKey: parsePath,
+  tlsDir: parsePath,
   tlsCert: parsePath,
   tlsKey: parsePath,
   tlsCa: parsePath,
   tlsRequireClientCert: parseBoolean,
   insecure: parseBoolean,
+  allowPlaintext: parseBoolean,
   logLevel: (text: string) => parseChoice(text, ["debug", "info", "warn", "error", "silent"] as const),
   logFormat: (text: string) => parseChoice(text, ["auto", "text", "json"] as const),
 } satisfies Record<SettingName, (text: string) => unknown>;

@@ -33,11 +33,13 @@ export const SETTINGS = {
     value: "file",
     help: "turns authentication on, with the key that all nodes share; see gantry token bootstrap",
   },
+  tlsDir: { value: "dir", help: "turns TLS on, with the files that gantry tls init writes" },
   tlsCert: { value: "file", help: "turns TLS on, with this certificate (PEM)" },
   tlsKey: { value: "file", help: "the certificate's private key (PEM)" },
   tlsCa: { value: "file", help: "the authority that signs the certificates of clients and other nodes (PEM)" },
   tlsRequireClientCert: { value: "true|false", help: "turn away clients without a certificate" },
   insecure: { value: "true|false", help: "listen beyond this machine with authentication off" },
+  allowPlaintext: { value: "true|false", help: "let tokens, keys and passwords leave this machine without TLS" },
   logLevel: { value: "level", help: "debug, info, warn, error or silent", default: "info" },
   logFormat: { value: "format", help: "text, json, or auto: text on a terminal", default: "auto" },
 } as const satisfies Record<string, Setting>;
@@ -51,15 +53,15 @@ export function isSegmentSize(bytes: number): boolean {
   return bytes % 2 ** 13 === 0 && bytes >= 2 ** 16 && bytes <= 2 ** 30;
 }
 
-export const SECURITY_FILES = ["clusterKey", "tlsCert", "tlsKey", "tlsCa"] as const;
-export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure"] as const;
+export const SECURITY_FILES = ["clusterKey", "tlsDir", "tlsCert", "tlsKey", "tlsCa"] as const;
+export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure", "allowPlaintext"] as const;
 const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
 
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {
   serve: ["data", "listen", "advertise", "zone", "rocketmq", "segmentSize", "shards", "replicas", ...COMMON],
   nameserver: ["data", ...ETCD, "listen", "advertise", "replicas", ...COMMON],
-  move: ["data", ...ETCD],
+  move: ["data", ...ETCD, "allowPlaintext"],
   broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "rocketmq", "segmentSize", ...COMMON],
 } as const satisfies Record<string, readonly SettingName[]>;
 

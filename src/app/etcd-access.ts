@@ -6,6 +6,7 @@ import { GantryError } from "../model/errors.js";
 import type { Store } from "../nameserver/store.js";
 import { type EtcdAccess, EtcdClient } from "../peers/etcd/etcd-client.js";
 import { EtcdElection } from "../peers/etcd/etcd-election.js";
+import { checkCarriesSecrets } from "../rpc/plaintext.js";
 import { readKeyFile } from "../rpc/watched-files.js";
 import { quotePath } from "../storage/storage-errors.js";
 import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "./etcd-settings.js";
@@ -49,12 +50,27 @@ async function readTls({ etcd, etcdCa, etcdCert, etcdKey }: EtcdSettings): Promi
   try {
     if (ca) new X509Certificate(ca);
     flags = "--etcd-cert and --etcd-key";
-    createSecureContext({ ...(cert && { cert }), ...(key && { key }) });
+    return { context: createSecureContext({ ca, cert, key }) };
   } catch (caught) {
     const hint = "Give certificates in PEM, and the certificate's own key, without a passphrase.";
     throw invalid(`Cannot use ${flags}: ${(caught as Error).message}.`, hint);
   }
-  return { ca, cert, key };
+}
+
+/** Throws if `secret` would cross the network to etcd without TLS. */
+async function checkEtcdCarries(settings: EtcdSettings, secret: string): Promise<void> {
+  const transport = { tls: await readTls(settings), allowPlaintext: settings.allowPlaintext };
+  const remedy = "Give etcd TLS, and name its authority with --etcd-ca.";
+  for (const address of endpointsOf(settings)) checkCarriesSecrets(address, transport, secret, remedy);
+}
+
+/** Call it before principals are written to etcd or read from it. */
+export function checkEtcdCarriesPrincipals(settings: EtcdSettings): Promise<void> {
+  return checkEtcdCarries(settings, "The metadata, with the secrets of access keys,");
+}
+
+function endpointsOf({ etcd }: EtcdSettings): string[] {
+  return etcd.map((one: string): string => one.replace(/^https?:\/\//, ""));
 }
 
 /** `address` is that of a name server. Without one, the election is seized. */
@@ -63,8 +79,10 @@ export async function openElection(
   address: string | undefined,
   clock: Clock,
 ): Promise<EtcdElection> {
-  const endpoints = settings.etcd.map((one: string): string => one.replace(/^https?:\/\//, ""));
-  const etcd = new EtcdClient({ endpoints, tls: await readTls(settings), login: await readLogin(settings) });
+  const [tls, login] = [await readTls(settings), await readLogin(settings)];
+  if (login) await checkEtcdCarries(settings, "etcd's password");
+  if (settings.clusterKey !== undefined) await checkEtcdCarriesPrincipals(settings);
+  const etcd = new EtcdClient({ endpoints: endpointsOf(settings), tls, login });
   return new EtcdElection({ etcd, prefix: settings.etcdPrefix ?? DEFAULT_ETCD_PREFIX, address, clock });
 }
 

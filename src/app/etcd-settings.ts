@@ -16,8 +16,8 @@ export const ETCD_SETTINGS = {
 export const ETCD_FILES = ["etcdPasswordFile", "etcdCa", "etcdCert", "etcdKey"] as const;
 export const ETCD = ["etcd", "etcdPrefix", "etcdUser", ...ETCD_FILES] as const;
 
-export type EtcdSettings = { readonly etcd: readonly string[] } & {
-  readonly [Name in Exclude<(typeof ETCD)[number], "etcd"> | "etcdPassword"]?: string | undefined;
+export type EtcdSettings = { readonly etcd: readonly string[]; readonly allowPlaintext?: boolean | undefined } & {
+  readonly [Name in Exclude<(typeof ETCD)[number], "etcd"> | "etcdPassword" | "clusterKey"]?: string | undefined;
 };
 
 /** Takes URLs too, as etcd's own tools print them. */

@@ -9,7 +9,7 @@ import { lockDirectory } from "../storage/directory-lock.js";
 import { nodeDisk as disk } from "../storage/node-disk.js";
 import { explainDiskError, quotePath } from "../storage/storage-errors.js";
 import { metadataPath, MOVED_METADATA, readIdentity, writeIdentity } from "./data-directory.js";
-import { seizeEtcdStore } from "./etcd-access.js";
+import { checkEtcdCarriesPrincipals, seizeEtcdStore } from "./etcd-access.js";
 import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "./etcd-settings.js";
 
 export interface Moved {
@@ -44,6 +44,7 @@ async function readSource(data: string, identity: Identity): Promise<MetadataFil
  */
 async function move(data: string, identity: Identity, settings: EtcdSettings): Promise<Moved> {
   const file = await readSource(data, identity);
+  if (new Catalog([...file.entries.values()]).principals.size > 0) await checkEtcdCarriesPrincipals(settings);
   const movedTo = `etcd at ${settings.etcd.join(",")} under ${settings.etcdPrefix ?? DEFAULT_ETCD_PREFIX}`;
   const { store, release } = await seizeEtcdStore(settings, systemClock);
   try {

@@ -1,18 +1,24 @@
-import { BlockList, isIP } from "node:net";
+import { existsSync } from "node:fs";
+import { hostname } from "node:os";
 import { type AccessRules, OPEN_ACCESS } from "../api/access.js";
 import { AccessControl } from "../api/access-control.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import type { Principals } from "../nameserver/principals.js";
 import type { PeerCredentials } from "../peers/peer-channel.js";
-import { parseAddress } from "../rpc/address.js";
-import { ServerTls } from "../rpc/server-tls.js";
+import { isLoopback, parseAddress } from "../rpc/address.js";
+import { checkTokenIsSafe } from "../rpc/channel.js";
+import { checkCarriesSecrets } from "../rpc/plaintext.js";
+import { ServerTls, type TlsPaths } from "../rpc/server-tls.js";
 import { WatchedFiles } from "../rpc/watched-files.js";
 import { clusterKeyFile, createClusterKey, parseClusterKeys } from "./cluster-key.js";
+import { nodeFiles, writeCertificate } from "./tls-directory.js";
 
 export interface SecurityOptions {
   /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
   clusterKey?: string | undefined;
+  /** A folder as `gantry tls init` writes it, in place of the next three. It is made if it is absent. */
+  tlsDir?: string | undefined;
   /** A PEM file with the server's certificate, then any intermediates. Turns TLS on, for every listener. */
   tlsCert?: string | undefined;
   /** A PEM file with the certificate's private key. */
@@ -23,28 +29,42 @@ export interface SecurityOptions {
   tlsRequireClientCert?: boolean | undefined;
   /** Allows an address that others can reach although authentication is off. Default false. */
   insecure?: boolean | undefined;
+  /** Lets tokens and the cluster key travel beyond loopback without TLS. Default false. */
+  allowPlaintext?: boolean | undefined;
 }
 
 export interface KeyOptions {
-  /** Others have the cluster key already, so an absent file is a mistake: a new key would only shut them out. */
+  /** Others have the cluster key and the authority already, so new ones would only shut them out. */
   sharesKey?: boolean | undefined;
-}
-
-const LOOPBACK = new BlockList();
-LOOPBACK.addSubnet("127.0.0.0", 8, "ipv4");
-LOOPBACK.addAddress("::1", "ipv6");
-
-function isLoopback(host: string): boolean {
-  if (isIP(host) === 0) return host.toLowerCase() === "localhost";
-  return LOOPBACK.check(host, isIP(host) === 6 ? "ipv6" : "ipv4");
+  /** A certificate that the server makes for itself names these hosts. */
+  advertise?: string | undefined;
+  listen?: string | undefined;
+  httpHosts?: readonly string[] | undefined;
 }
 
 function needs(flag: string, other: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `${flag} needs ${other}.`, { hint: "Give both, or neither." });
 }
 
-async function openTls(options: SecurityOptions, logger: Logger): Promise<ServerTls | undefined> {
-  const { tlsCert: cert, tlsKey: key, tlsCa: ca, tlsRequireClientCert: requireClientCert = false } = options;
+async function openTlsDirectory(directory: string, options: KeyOptions, logger: Logger): Promise<Partial<TlsPaths>> {
+  const { sharesKey = false, advertise, listen, httpHosts = [] } = options;
+  const files = nodeFiles(directory);
+  if (sharesKey || Object.values(files).some((path) => existsSync(path))) return files;
+  const dialled = [advertise, listen].flatMap((address) => (address ? parseAddress(address).host : []));
+  const own = [hostname(), ...dialled, ...httpHosts].filter(
+    (host) => /^[\w.:-]+$/.test(host) && !/^[0.:]+$/.test(host),
+  );
+  const { ca, hosts } = await writeCertificate(directory, { hosts: own });
+  logger.warn({ ca, hosts }, "Made a new TLS authority and certificate: clients need a copy of ca.pem");
+  return files;
+}
+
+async function openTls(options: SecurityOptions & KeyOptions, logger: Logger): Promise<ServerTls | undefined> {
+  const { tlsDir, tlsCert, tlsKey, tlsRequireClientCert: requireClientCert = false } = options;
+  // An image names a folder for every start, so a certificate of the user's own takes its place.
+  const usesDirectory = tlsDir !== undefined && tlsCert === undefined && tlsKey === undefined;
+  const found = usesDirectory ? await openTlsDirectory(tlsDir, options, logger) : {};
+  const [cert, key, ca] = [tlsCert ?? found.cert, tlsKey ?? found.key, options.tlsCa ?? found.ca];
   if (requireClientCert && ca === undefined) throw needs("--tls-require-client-cert", "--tls-ca");
   if (cert === undefined) {
     if (key === undefined && ca === undefined) return undefined;
@@ -67,27 +87,29 @@ export class Security {
   /** Undefined without TLS. */
   readonly tls: ServerTls | undefined;
   readonly access: AccessRules;
+  readonly allowPlaintext: boolean;
   private readonly keys: WatchedFiles<string[]> | undefined;
   private readonly control: AccessControl = new AccessControl();
   private readonly insecure: boolean;
   private readonly logger: Logger;
 
-  private constructor(tls: ServerTls | undefined, keys: Security["keys"], insecure: boolean, logger: Logger) {
+  private constructor(tls: ServerTls | undefined, keys: Security["keys"], options: SecurityOptions, logger: Logger) {
     this.tls = tls;
     this.keys = keys;
     this.access = keys ? this.control : OPEN_ACCESS;
-    this.insecure = insecure;
+    this.insecure = options.insecure ?? false;
+    this.allowPlaintext = options.allowPlaintext ?? false;
     this.logger = logger;
     this.control.setClusterKeys(keys?.value ?? []);
     keys?.onChange((): void => this.control.setClusterKeys(keys.value));
   }
 
   static async open(options: SecurityOptions & KeyOptions, logger: Logger): Promise<Security> {
-    const { clusterKey, sharesKey = false, insecure = false } = options;
+    const { clusterKey, sharesKey = false } = options;
     const tls = await openTls(options, logger);
     try {
       const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !sharesKey, logger);
-      return new Security(tls, keys, insecure, logger);
+      return new Security(tls, keys, options, logger);
     } catch (caught) {
       tls?.close();
       throw caught;
@@ -97,6 +119,7 @@ export class Security {
   readonly credentials: PeerCredentials = () => ({
     token: this.keys?.value[0],
     tls: this.tls && { context: this.tls.context },
+    allowPlaintext: this.allowPlaintext,
   });
 
   /** Call it before the node takes calls. Returns the function that stops following. */
@@ -113,15 +136,22 @@ export class Security {
   checkListener(flag: string, address: string): void {
     if (isLoopback(parseAddress(address).host)) return;
     if (this.access.enforced) {
+      const remedy = "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR.";
+      checkCarriesSecrets(address, this, `${flag}: tokens and keys`, remedy);
       if (!this.tls)
         this.logger.warn({ address }, "TLS is off: credentials and messages cross the network in the clear");
     } else if (this.insecure) {
       this.logger.warn({ address }, "Authentication is off: whoever reaches this address may do everything");
     } else {
       throw new GantryError("INVALID_ARGUMENT", `${flag} ${address} would let anyone on the network in.`, {
-        hint: "Turn authentication on with --cluster-key FILE, listen on 127.0.0.1, or accept the risk with --insecure.",
+        hint: "Turn authentication on with --cluster-key FILE and TLS with --tls-dir DIR, listen on 127.0.0.1, or accept the risk with --insecure.",
       });
     }
+  }
+
+  /** The check for an address that the node is told to dial, so that a mistake shows at the start. */
+  checkPeer(address: string): void {
+    checkTokenIsSafe(address, this.credentials());
   }
 
   close(): void {

@@ -60,11 +60,13 @@ const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknow
   },
   autoCreateTopics: SWITCH,
   clusterKey: PATH,
+  tlsDir: PATH,
   tlsCert: PATH,
   tlsKey: PATH,
   tlsCa: PATH,
   tlsRequireClientCert: SWITCH,
   insecure: SWITCH,
+  allowPlaintext: SWITCH,
   logger: { expected: "an object with the methods debug, info, warn and error", holds: isLogger },
 };
 

@@ -150,6 +150,7 @@ export async function startBroker(options: BrokerOptions): Promise<RunningNode> 
   checkName("broker", options.name);
   checkDialable("a broker", options);
   return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
+    for (const address of options.nameServers) site.security.checkPeer(address);
     const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
   });

@@ -11,6 +11,7 @@ export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */
   server?: string;
   token?: string;
+  allowPlaintext?: boolean;
   /** Whether to go to the addresses that brokers advertise. */
   direct?: boolean;
   /** In milliseconds. */
@@ -41,6 +42,8 @@ export function clientOptions(): Option[] {
       .env("GANTRY_DIRECT")
       .argParser(argument(parseDirect)),
     ...tlsOptions(),
+    // Commander would take any value of the variable for "on".
+    new Option("--allow-plaintext", "send the token beyond this machine without TLS (env: GANTRY_ALLOW_PLAINTEXT)"),
     new Option("--timeout <duration>", "how long a call keeps trying; default 30s").argParser(duration),
     new Option("--json", "print JSON, for scripts"),
   ];
@@ -58,6 +61,7 @@ async function openClient(options: ClientOptions): Promise<Client> {
     token: options.token?.trim() || undefined,
     direct: options.direct,
     tls: await readTls(options),
+    allowPlaintext: options.allowPlaintext ?? parseBoolean(process.env.GANTRY_ALLOW_PLAINTEXT || "false"),
     timeoutMs: options.timeout,
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
   });

@@ -15,6 +15,7 @@ import { registerMetadata } from "./commands/metadata.js";
 import { registerPrincipal } from "./commands/principal.js";
 import { registerSend } from "./commands/send.js";
 import { registerServe } from "./commands/serve.js";
+import { registerTls } from "./commands/tls.js";
 import { registerTopic } from "./commands/topic.js";
 import { registerTransaction } from "./commands/transaction.js";
 import { UsageError } from "./errors.js";
@@ -86,6 +87,7 @@ export function createProgram(): Command {
     registerMetadata,
     registerPrincipal,
     registerCredentials,
+    registerTls,
     registerDataCommands,
     registerBench,
   ]) {

@@ -1,4 +1,5 @@
 import * as wire from "../../gen/gantry/v1/access_pb.js";
+import { idOfToken } from "../model/tokens.js";
 import { pages } from "./admin.js";
 import { checkFields, flag, named, oneOf, type Rule, type Rules, text, uint64, wrongType } from "./check.js";
 import type { Connection } from "./connection.js";
@@ -133,7 +134,9 @@ export class GantryAccess implements sdk.Access {
 
   async revokeCredential(id: string, options?: sdk.CallOptions): Promise<sdk.Credential> {
     text(id, "The credential's id");
-    const { credential } = await this.connection.call(method.revokeCredential, { id }, "once", options);
+    // Given a whole token, only its id travels.
+    const request = { id: idOfToken(id) ?? id };
+    const { credential } = await this.connection.call(method.revokeCredential, request, "once", options);
     return credentialFromProto(credential!);
   }
 

@@ -25,6 +25,7 @@ const RULES: Rules<sdk.ConnectOptions> = {
   direct: flag,
   token,
   tls: checkTls,
+  allowPlaintext: flag,
   timeoutMs: waitMs,
   connectTimeoutMs: waitMs,
 };

@@ -3,8 +3,9 @@ import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, Messag
 import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { GantryError, quote, withOutcome } from "../model/errors.js";
 import { type KnownBroker, RouteCache } from "../routing/route-cache.js";
-import type { Channel } from "../rpc/channel.js";
+import { type Channel, checkTokenIsSafe } from "../rpc/channel.js";
 import { encode, decode } from "../rpc/codec.js";
+import { mayCarrySecrets } from "../rpc/plaintext.js";
 import { isTlsFailure } from "../rpc/status.js";
 import { CALL_RULES, checkFields } from "./check.js";
 import { ClusterWatch } from "./cluster-watch.js";
@@ -48,9 +49,11 @@ export class Connection {
     this.direct = options.direct ?? true;
     this.timeoutMs = options.timeoutMs ?? TIMEOUT_MS;
     setMaxListeners(0, this.lifetime.signal);
-    const credentials = { token: options.token, tls: clientTls(options.tls) };
+    const credentials = { token: options.token, tls: clientTls(options.tls), allowPlaintext: options.allowPlaintext };
+    for (const seed of seeds) checkTokenIsSafe(seed, credentials);
+    const isDialable = (address: string): boolean => !credentials.token || mayCarrySecrets(address, credentials);
     this.servers = new Servers(seeds, credentials, {
-      learnt: (): string[] => (this.direct ? this.routes.brokerAddresses() : []),
+      learnt: (): string[] => (this.direct ? this.routes.brokerAddresses().filter(isDialable) : []),
       isDown: (address: string): boolean => this.direct && this.routes.brokerAt(address)?.live === false,
       noteFailure: (channel: Channel, error: GantryError): GantryError => this.noteFailure(channel, error),
       changed: (): void => this.announce(),

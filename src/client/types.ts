@@ -27,6 +27,8 @@ export interface ConnectOptions {
   token?: string;
   /** Connects with TLS. `true` trusts the authorities that Node does. Default false. */
   tls?: boolean | TlsOptions;
+  /** Sends the token beyond loopback without TLS, for a network that is itself encrypted. Default false. */
+  allowPlaintext?: boolean;
   /** How long a call keeps trying, through restarts and failovers, unless it names its own time. Default 30 s. */
   timeoutMs?: number;
   /**

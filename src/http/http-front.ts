@@ -21,6 +21,8 @@ export interface HttpOptions {
 /** What the gRPC port is held to as well. */
 interface Protection {
   readonly tls?: ServerTls | undefined;
+  readonly access: { readonly enforced: boolean };
+  readonly allowPlaintext: boolean;
   /** Throws if the address would let strangers in. */
   checkListener(flag: string, address: string): void;
 }
@@ -76,14 +78,15 @@ export class HttpFront {
     listener: Listener,
     { httpHosts = [], advertise }: HttpOptions,
     logger: Logger,
-    tls: ServerTls | undefined,
+    { tls, access, allowPlaintext }: Protection,
   ) {
     const { host, port } = parseAddress(listener.address);
     const dialable = { "0.0.0.0": "127.0.0.1", "::": "::1" }[host] ?? host;
     this.url = `${tls ? "https" : "http"}://${formatAddress({ host: dialable, port })}`;
     this.listener = listener;
     this.logger = logger;
-    this.guard = new SiteGuard(host, [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])]);
+    const names = [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])];
+    this.guard = new SiteGuard(host, names, access.enforced && !allowPlaintext);
     this.server = createServer(
       { headersTimeout: HEADERS_MS_MAX, requestTimeout: REQUEST_MS_MAX, connectionsCheckingInterval: HEADERS_MS_MAX },
       (request: IncomingMessage, response: ServerResponse): void => this.answer(request, response),
@@ -106,7 +109,7 @@ export class HttpFront {
     // With "auto" it has the host of the gRPC port, which has passed the same check.
     if (http !== "auto") protection.checkListener("--http", http);
     const listener = await (http === "auto" ? bindAfter(listen, logger) : bindAsked(http));
-    return new HttpFront(listener, options, logger, protection.tls);
+    return new HttpFront(listener, options, logger, protection);
   }
 
   /** Until this is called, the process is alive and not ready. */

@@ -58,6 +58,7 @@ export function createRoutes(
     // Scrapers on other machines use whatever name service discovery gave them.
     if (guard.onLoopback || req.path !== "/metrics") guard.checkHost(req.header("host"));
     guard.checkOrigin(req.header("origin"), req.header("host"));
+    guard.checkEncrypted(req.header("origin"));
     return next();
   });
 

@@ -1,13 +1,15 @@
 import { isIP } from "node:net";
 import { hostname } from "node:os";
 import { GantryError, quote } from "../model/errors.js";
+import { isLoopback } from "../rpc/address.js";
 
 function nameIn(url: string): string {
   return URL.canParse(url) ? new URL(url).hostname.replace(/^\[|[\].]$/g, "") : "";
 }
 
-function isLoopback(name: string): boolean {
-  return /^(127\.\d+\.\d+\.\d+|::1|(.+\.)?localhost)$/.test(name);
+/** Browsers never look up a name under "localhost": they go to loopback. */
+function isLocalToBrowser(name: string): boolean {
+  return isLoopback(name) || name.endsWith(".localhost");
 }
 
 /** Keeps the pages of other sites from using a visitor's browser to reach this port. */
@@ -15,8 +17,11 @@ export class SiteGuard {
   readonly onLoopback: boolean;
   private readonly given: ReadonlySet<string>;
   private readonly own: ReadonlySet<string>;
+  private readonly needsTls: boolean;
 
-  constructor(boundHost: string, names: readonly string[]) {
+  /** `needsTls`: callers show tokens, and the user has not allowed plaintext. */
+  constructor(boundHost: string, names: readonly string[], needsTls: boolean) {
+    this.needsTls = needsTls;
     this.onLoopback = isLoopback(boundHost);
     this.given = new Set(names.map((name: string): string => name.toLowerCase()));
     this.own = new Set([boundHost.toLowerCase(), ...(this.onLoopback ? [] : [hostname().toLowerCase()])]);
@@ -25,9 +30,17 @@ export class SiteGuard {
   /** Any site can point a name of its own at this machine. It cannot do that with an IP address or with localhost. */
   checkHost(host: string = ""): void {
     const name = nameIn(`http://${host}`);
-    if (isIP(name) || isLoopback(name) || this.own.has(name) || this.given.has(name)) return;
+    if (isIP(name) || isLocalToBrowser(name) || this.own.has(name) || this.given.has(name)) return;
     throw new GantryError("PERMISSION_DENIED", `This server does not answer to the name ${quote(name)}.`, {
       hint: "Use its IP address, or start it with that name in --http-hosts.",
+    });
+  }
+
+  /** A proxy may serve the console without TLS. Its first call has no token, so this comes before it asks for one. */
+  checkEncrypted(origin: string | undefined): void {
+    if (!this.needsTls || !origin?.startsWith("http://") || isLocalToBrowser(nameIn(origin))) return;
+    throw new GantryError("PERMISSION_DENIED", `A page of ${quote(origin)} would send your token without TLS.`, {
+      hint: "Open the console with https://. If the network itself is encrypted, start the server with --allow-plaintext.",
     });
   }
 

@@ -3,7 +3,7 @@ import { type Channel, type ChannelOptions, openChannel } from "../rpc/channel.j
 import { TRANSPORT_REQUEST_BYTES } from "../rpc/transport.js";
 
 /** The cluster key and the TLS material, as they are when a connection is dialled. */
-export type PeerCredentials = () => Pick<ChannelOptions, "token" | "tls">;
+export type PeerCredentials = () => Pick<ChannelOptions, "token" | "tls" | "allowPlaintext">;
 
 /** Between nodes, a response may be as large as a request. */
 export function openPeerChannel(address: string, credentials?: PeerCredentials): Channel {

@@ -1,7 +1,7 @@
 import type { Socket } from "node:net";
 import { createServer, type TLSSocket } from "node:tls";
+import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../rpc/certificates.js";
 import type { ServerTls } from "../rpc/server-tls.js";
-import { selfSignedCertificate } from "./self-signed.js";
 
 const TLS_HANDSHAKE_BYTE = 0x16;
 const GREETING_TIMEOUT_MS = 10_000;
@@ -15,7 +15,8 @@ type Handler = (socket: Socket) => void;
 export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
   terminate(protocols: readonly string[], handler: Handler): Handler {
     const tls = createServer({
-      ...selfSignedCertificate(),
+      // Its authority is thrown away, so it vouches for nothing.
+      ...issueCertificate(createAuthority().key, "Gantry", ["localhost"], CERTIFICATE_DAYS),
       ALPNProtocols: [...protocols],
       handshakeTimeout: GREETING_TIMEOUT_MS,
     });

@@ -1,3 +1,4 @@
+import { BlockList, isIP } from "node:net";
 import { GantryError, quote } from "../model/errors.js";
 
 export interface Address {
@@ -17,4 +18,14 @@ export function parseAddress(text: string): Address {
 
 export function formatAddress({ host, port }: Address): string {
   return host.includes(":") ? `[${host}]:${port}` : `${host}:${port}`;
+}
+
+const LOOPBACK = new BlockList();
+LOOPBACK.addSubnet("127.0.0.0", 8, "ipv4");
+LOOPBACK.addAddress("::1", "ipv6");
+
+/** Whether traffic to or from `host` stays on this machine. Any name but "localhost" may resolve to another. */
+export function isLoopback(host: string): boolean {
+  if (isIP(host) === 0) return host.toLowerCase() === "localhost";
+  return LOOPBACK.check(host, isIP(host) === 6 ? "ipv6" : "ipv4");
 }

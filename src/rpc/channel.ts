@@ -13,6 +13,7 @@ import { formatAddress, parseAddress } from "./address.js";
 import { cancelled, ClientStream, type StreamListener } from "./client-stream.js";
 import { type ClientTls, transportSecurity } from "./client-tls.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
+import { checkCarriesSecrets } from "./plaintext.js";
 import { errorFromStatus } from "./status.js";
 import { CLIENT_OPTIONS } from "./transport.js";
 
@@ -34,6 +35,8 @@ export interface ChannelOptions {
   token?: string | undefined;
   /** Default: no TLS. */
   tls?: ClientTls | undefined;
+  /** Lets the token leave this machine without TLS. */
+  allowPlaintext?: boolean | undefined;
   /** Default: the 4 MiB that every gRPC client accepts. */
   responseBytesMax?: number | undefined;
 }
@@ -52,7 +55,9 @@ export class Channel {
   private readonly token: string | undefined;
   private closed: boolean = false;
 
-  constructor(address: string, { token, tls, responseBytesMax = LIMITS.responseBytes }: ChannelOptions = {}) {
+  constructor(address: string, options: ChannelOptions = {}) {
+    const { token, tls, responseBytesMax = LIMITS.responseBytes } = options;
+    checkTokenIsSafe(address, options);
     // grpc-js would refuse it on every call, and show it in the error.
     if (token !== undefined && !/^[ -~]*$/.test(token)) {
       throw new GantryError(
@@ -195,6 +200,13 @@ export class Channel {
       outcomeUnknown,
     });
   }
+}
+
+/** Throws if a channel with these options would give its token away on the network. */
+export function checkTokenIsSafe(address: string, options: ChannelOptions): void {
+  if (options.token === undefined) return;
+  const remedy = "Turn TLS on: for a command with --tls or --tls-ca, for a server with --tls-dir, in the SDK with tls.";
+  checkCarriesSecrets(address, options, "The token or cluster key", remedy);
 }
 
 function metadataOf({ waitForReady = false }: StreamOptions, token: string | undefined): Metadata {

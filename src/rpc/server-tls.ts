@@ -21,7 +21,7 @@ interface Material {
 }
 
 /** OpenSSL would quietly stop at a certificate that is only half written. */
-function parseCertificates(file: NamedFile, text: string): X509Certificate[] {
+export function parseCertificates(file: NamedFile, text: string): X509Certificate[] {
   const blocks = text.split(/(?=-----BEGIN CERTIFICATE-----)/).filter((part) => part.startsWith("-----BEGIN CERT"));
   try {
     if (blocks.length > 0) return blocks.map((block: string): X509Certificate => new X509Certificate(block));

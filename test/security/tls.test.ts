@@ -29,7 +29,7 @@ it("needs authentication or --insecure beyond loopback, for any listener", async
   await expect(check({}, "127.0.0.1.example:1")).rejects.toThrow(/^--http .*--insecure/);
   await expect(startServer({ rocketmq: "0.0.0.0:0" })).rejects.toThrow(/^--rocketmq .*--insecure/);
   expect(await check({ insecure: true }, "0.0.0.0:1")).toMatch(/Authentication is off/);
-  expect(await check({ clusterKey }, "0.0.0.0:1")).toMatch(/TLS is off/);
+  expect(await check({ clusterKey, allowPlaintext: true }, "0.0.0.0:1")).toMatch(/TLS is off/);
 });
 
 const EVERY_PORT = { http: "127.0.0.1:0", rocketmq: "127.0.0.1:0" };

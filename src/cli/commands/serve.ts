@@ -1,5 +1,6 @@
 // The three server commands.
 import { once } from "node:events";
+import { join } from "node:path";
 import type { Command } from "commander";
 import { SECURITY, type ServerCommand } from "../../app/config-settings.js";
 import type { Config } from "../../app/config.js";
@@ -77,7 +78,7 @@ async function serve(flags: Flags): Promise<void> {
       startNode({ ...common, advertise, zone, rocketmq, segmentBytes, shards, replicas }),
     welcome({ address, data }) {
       const server = dialable(address);
-      const tls = config.tlsCert ? ["--tls"] : [];
+      const tls = config.tlsCert ? ["--tls"] : config.tlsDir ? ["--tls-ca", join(config.tlsDir, "ca.pem")] : [];
       if (config.clusterKey) {
         const bootstrap = commandLine({ server }, "token", "bootstrap", "--cluster-key", config.clusterKey, ...tls);
         return [
@@ -134,16 +135,16 @@ export function registerServe(program: Command): void {
   addExamples(
     command("serve", "Run a broker and its name server in one process", serve),
     "gantry serve",
-    "gantry serve --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key",
+    "gantry serve --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key --tls-dir tls",
     "gantry serve --config gantry.yaml",
   );
   addExamples(
     command("nameserver", "Run a cluster's name server", nameServer),
-    "gantry nameserver --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key",
+    "gantry nameserver --data /var/lib/gantry --listen 0.0.0.0:7440 --cluster-key gantry.key --tls-dir tls",
   );
   addExamples(
     command("broker", "Run one of a cluster's brokers", broker),
     "gantry broker --name a --data ./a --nameserver 127.0.0.1:7440 --listen 127.0.0.1:7450",
-    "gantry broker --name b --data /var/lib/gantry --nameserver ns:7440 --listen 0.0.0.0:7440 --advertise b:7440 --cluster-key gantry.key",
+    "gantry broker --name b --data /var/lib/gantry --nameserver ns:7440 --listen 0.0.0.0:7440 --advertise b:7440 --cluster-key gantry.key --tls-dir tls",
   );
 }

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
-import { type ChannelCredentials, Client, type ClientDuplexStream, credentials, Metadata, status } from "@grpc/grpc-js";
+import { Client, type ClientDuplexStream, Metadata, status } from "@grpc/grpc-js";
 import {
   Auth,
   KV,
@@ -12,6 +12,8 @@ import {
   Watch,
 } from "../../../gen/etcd/etcd_pb.js";
 import { GantryError } from "../../model/errors.js";
+import { parseAddress } from "../../rpc/address.js";
+import { type ClientTls, transportSecurity } from "../../rpc/client-tls.js";
 import { decode, encode, methodPath, sameBytes } from "../../rpc/codec.js";
 import { CLIENT_OPTIONS } from "../../rpc/transport.js";
 import { type Failure, isStaleToken, mayHaveArrived, refusalOf, unanswered } from "./etcd-errors.js";
@@ -20,8 +22,7 @@ import type { Etcd, KeyRange, Transaction, WatchListener } from "./etcd.js";
 export interface EtcdAccess {
   /** HOST:PORT of each member. */
   readonly endpoints: readonly string[];
-  /** In PEM. Without `ca`, the system's authorities are trusted. */
-  readonly tls?: { ca?: Buffer | undefined; cert?: Buffer | undefined; key?: Buffer | undefined } | undefined;
+  readonly tls?: ClientTls | undefined;
   readonly login?: { user: string; password: string } | undefined;
 }
 
@@ -50,7 +51,6 @@ interface Member {
 /** Talks to one member of etcd at a time, and moves to the next when that one fails or falls silent. */
 export class EtcdClient implements Etcd {
   private readonly access: EtcdAccess;
-  private readonly credentials: ChannelCredentials;
   private member: Member | undefined;
   private turn: number = 0;
   private token: string | undefined;
@@ -58,9 +58,7 @@ export class EtcdClient implements Etcd {
   private closed: boolean = false;
 
   constructor(access: EtcdAccess) {
-    const { tls } = access;
     this.access = access;
-    this.credentials = tls ? credentials.createSsl(tls.ca, tls.key, tls.cert) : credentials.createInsecure();
   }
 
   range(request: MessageInitShape<typeof RangeRequestSchema>): Promise<RangeResponse> {
@@ -177,10 +175,14 @@ export class EtcdClient implements Etcd {
   }
 
   private connect(): Member {
-    const { endpoints } = this.access;
-    return (this.member ??= {
-      client: new Client(`dns:${endpoints[this.turn++ % endpoints.length]}`, this.credentials, {
+    if (this.member) return this.member;
+    const { endpoints, tls } = this.access;
+    const address = endpoints[this.turn++ % endpoints.length]!;
+    const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
+    return (this.member = {
+      client: new Client(`dns:${address}`, credentials, {
         ...CLIENT_OPTIONS,
+        ...securityOptions,
         "grpc.max_receive_message_length": RESPONSE_BYTES_MAX,
       }),
       calls: new Set(),
