@@ -8,26 +8,41 @@ import {
   type Unparked,
   UnparkedSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
+import { PART_BYTES } from "../model/sizes.js";
 import { PassedRanges } from "./passed-ranges.js";
 import { RangeSet } from "./range-set.js";
 import type { EventInit } from "./records.js";
+
+/** The most that one change adds to a record, beside its texts. */
+const CHANGE_BYTES = 64;
 
 /** Changes to one queue's progress, gathered for one record. */
 export class QueueDraft {
   readonly passed: RangeSet = new RangeSet();
   readonly suspected: RangeSet = new RangeSet();
   readonly trusted: RangeSet = new RangeSet();
-  readonly failures: Failure[] = [];
   readonly resolved: number[] = [];
   readonly revived: number[] = [];
   missed: number = 0;
   skipped: number = 0;
+  private readonly failures: Failure[] = [];
   private readonly parked: Map<string, ParkedKey> = new Map();
   private readonly unparked: Map<string, Unparked> = new Map();
 
+  /** `size` is that of the whole record. */
+  constructor(private readonly size: { bytes: number }) {}
+
+  setFailure(failure: Failure): void {
+    this.failures.push(failure);
+    this.size.bytes += Buffer.byteLength(failure.error) + Buffer.byteLength(failure.orderKey);
+  }
+
   park(key: string, offset: number): void {
     let parked = this.parked.get(key);
-    if (!parked) this.parked.set(key, (parked = create(ParkedKeySchema, { key, from: offset })));
+    if (!parked) {
+      this.parked.set(key, (parked = create(ParkedKeySchema, { key, from: offset })));
+      this.size.bytes += Buffer.byteLength(key);
+    }
     parked.from = Math.min(parked.from, offset);
     parked.through = Math.max(parked.through, offset);
     parked.count++;
@@ -36,7 +51,10 @@ export class QueueDraft {
 
   unpark(key: string, next: number, count: number, cut: boolean): void {
     let unparked = this.unparked.get(key);
-    if (!unparked) this.unparked.set(key, (unparked = create(UnparkedSchema, { key })));
+    if (!unparked) {
+      this.unparked.set(key, (unparked = create(UnparkedSchema, { key })));
+      this.size.bytes += Buffer.byteLength(key);
+    }
     unparked.next = Math.max(unparked.next, next);
     unparked.count += count;
     unparked.cut ||= cut;
@@ -66,15 +84,27 @@ export class ProgressDraft {
   private readonly member: string;
   private readonly queues: Map<number, QueueDraft> = new Map();
   private readonly passed: PassedRanges = new PassedRanges();
+  /** Leaves out `passed`, which grows by a few bytes for each lease that one call settles. */
+  private readonly size: { bytes: number } = { bytes: 0 };
 
   constructor(groupId: string, member: string) {
     this.groupId = groupId;
     this.member = member;
   }
 
+  /**
+   * The record is large enough. Write it before the next message's changes, and never amid one message's: a crash may
+   * come between two records.
+   */
+  get isFull(): boolean {
+    return this.size.bytes >= PART_BYTES;
+  }
+
+  /** Call it for each change. */
   of(queue: number): QueueDraft {
+    this.size.bytes += CHANGE_BYTES;
     let draft = this.queues.get(queue);
-    if (!draft) this.queues.set(queue, (draft = new QueueDraft()));
+    if (!draft) this.queues.set(queue, (draft = new QueueDraft(this.size)));
     return draft;
   }
 
@@ -88,6 +118,7 @@ export class ProgressDraft {
     if (this.queues.size === 0 && this.passed.isEmpty) return [];
     const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
     this.queues.clear();
+    this.size.bytes = 0;
     return [
       { case: "progress", value: { groupId: this.groupId, member: this.member, queues, passed: this.passed.take() } },
     ];

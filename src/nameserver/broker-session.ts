@@ -9,13 +9,12 @@ import { HEARTBEAT_TICKS } from "../model/cluster-timing.js";
 import { errorToProto } from "../model/error-proto.js";
 import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";
+import { inParts } from "../model/sizes.js";
 import type { Catalog } from "./catalog.js";
 import type { NameServerInfo } from "./metadata.js";
-import { fromWireWrites, toWireWrites, type WireWrites } from "./store-change.js";
-import type { StoreChange, StoreEntry } from "./store.js";
+import { entryBytes, fromWireWrites, toWireWrites, wireBytes, type WireWrites } from "./store-change.js";
+import type { StoreChange } from "./store.js";
 
-const LISTING_BYTES = 1024 * 1024;
-/** Ten of the largest fit one message. */
 const HELD_CHANGES_MAX = 10;
 
 /** The name server's end of one broker's stream. */
@@ -46,18 +45,10 @@ export class BrokerSession {
   list(catalog: Catalog): void {
     const { digest, revision } = this.registration;
     const unchanged = revision === catalog.revision && catalog.digest().equals(digest);
-    let entries: StoreEntry[] = [];
-    let bytes = 0;
-    for (const entry of unchanged ? [] : catalog.entries()) {
-      entries.push(entry);
-      if ((bytes += entry.key.length + entry.value.length) < LISTING_BYTES) continue;
-      this.link.send({ step: { case: "listing", value: { entries } } });
-      entries = [];
-      bytes = 0;
-    }
-    this.link.send({
-      step: { case: "listing", value: { entries, last: true, revision: catalog.revision, unchanged } },
-    });
+    const parts = [...inParts(unchanged ? [] : catalog.entries(), entryBytes)];
+    const last = { entries: parts.pop() ?? [], last: true, revision: catalog.revision, unchanged };
+    for (const entries of parts) this.link.send({ step: { case: "listing", value: { entries } } });
+    this.link.send({ step: { case: "listing", value: last } });
     this.listed = true;
   }
 
@@ -99,6 +90,7 @@ export class BrokerSession {
   }
 
   private flush(): void {
-    if (this.held.length > 0) this.link.send({ step: { case: "change", value: { changes: this.held.splice(0) } } });
+    for (const changes of inParts(this.held.splice(0), wireBytes))
+      this.link.send({ step: { case: "change", value: { changes } } });
   }
 }

@@ -1,21 +1,23 @@
 /** Both ends of asking brokers what they know, for a rebuild. They come by themselves, looking for a name server. */
-import type { MessageInitShape } from "@bufbuild/protobuf";
-import type {
-  Knowledge,
-  KnowledgeSchema,
-  Registration,
-  SessionRequest,
-  SessionRequestSchema,
-  SessionResponseSchema,
+import { type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import {
+  HeldGroupSchema,
+  HeldTopicSchema,
+  type Knowledge,
+  type KnowledgeSchema,
+  type Registration,
+  type SessionRequest,
+  type SessionRequestSchema,
+  type SessionResponseSchema,
 } from "../../gen/gantry/peer/v1/registry_pb.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import type { Link, LinkListener } from "../model/network.js";
 import { checkProtocol } from "../model/protocol.js";
+import { inParts } from "../model/sizes.js";
 import type { Catalog } from "./catalog.js";
 import type { Testimony } from "./rebuild.js";
-
-const PART_ITEMS = 200;
+import { entryBytes } from "./store-change.js";
 
 /** What a broker's shards hold. */
 export type Survey = Pick<Knowledge, "copies" | "topics" | "groups">;
@@ -23,13 +25,10 @@ export type Survey = Pick<Knowledge, "copies" | "topics" | "groups">;
 export function testify(link: Link<typeof SessionRequestSchema>, catalog: Catalog, survey: Survey): void {
   const send = (value: MessageInitShape<typeof KnowledgeSchema>): void =>
     link.send({ step: { case: "knowledge", value } });
-  const { copies, topics, groups } = survey;
-  const entries = catalog.entries();
-  for (let at = 0; at < Math.max(entries.length, topics.length, groups.length); at += PART_ITEMS) {
-    const part = <Item>(all: Item[]): Item[] => all.slice(at, at + PART_ITEMS);
-    send({ entries: part(entries), topics: part(topics), groups: part(groups) });
-  }
-  send({ copies, revision: catalog.revision, last: true });
+  for (const entries of inParts(catalog.entries(), entryBytes)) send({ entries });
+  for (const topics of inParts(survey.topics, (held) => toBinary(HeldTopicSchema, held).length)) send({ topics });
+  for (const groups of inParts(survey.groups, (held) => toBinary(HeldGroupSchema, held).length)) send({ groups });
+  send({ copies: survey.copies, revision: catalog.revision, last: true });
 }
 
 function comeBack(): GantryError {

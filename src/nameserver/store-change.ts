@@ -15,6 +15,17 @@ export function toWireWrites(writes: Iterable<readonly [string, Uint8Array | und
   return wire;
 }
 
+export function entryBytes({ key, value }: { key: string; value: Uint8Array }): number {
+  return key.length + value.length;
+}
+
+export function wireBytes({ puts, deletes }: WireWrites): number {
+  let bytes = 0;
+  for (const put of puts) bytes += entryBytes(put);
+  for (const key of deletes) bytes += key.length;
+  return bytes;
+}
+
 export function fromWireWrites({ puts, deletes }: WireWrites): StoreChange["writes"] {
   const writes = new Map<string, Uint8Array | undefined>(deletes.map((key: string) => [key, undefined]));
   for (const { key, value } of puts) writes.set(key, value);

@@ -1,7 +1,9 @@
 import { GantryError } from "../model/errors.js";
 import { Semaphore } from "../model/semaphore.js";
+import { PART_BYTES } from "../model/sizes.js";
 import { Catalog, isClusterKey, keyOf } from "./catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
+import { toWireWrites, wireBytes } from "./store-change.js";
 import { type Store, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 
 /** Those who keep a copy of the metadata. */
@@ -84,9 +86,11 @@ export class StoredMetadata extends Metadata {
     const expected = new Map(first.change.expected);
     const writes = new Map(first.change.writes);
     const taken: WaitingSwap[] = [];
+    let bytes = wireBytes(toWireWrites(writes));
     for (const later of this.unchecked.size === 0 ? this.waiting : []) {
       const { change } = later;
-      if (writes.size + change.writes.size > WRITES_PER_CHANGE_MAX) break;
+      bytes += wireBytes(toWireWrites(change.writes));
+      if (writes.size + change.writes.size > WRITES_PER_CHANGE_MAX || bytes > PART_BYTES) break;
       if (!holds(change) || [...change.expected.keys()].some((key: string): boolean => writes.has(key))) continue;
       for (const [key, revision] of change.expected) expected.set(key, revision);
       for (const [key, value] of change.writes) writes.set(key, value);

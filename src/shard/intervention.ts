@@ -2,6 +2,7 @@ import { create } from "@bufbuild/protobuf";
 import { FailureSchema, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
 import type { GroupState } from "../messaging/groups.js";
 import { ProgressDraft, type QueueDraft } from "../messaging/progress-draft.js";
+import type { EventInit } from "../messaging/records.js";
 import type { Memberships } from "./memberships.js";
 import type { Needs } from "./parts.js";
 
@@ -22,11 +23,14 @@ export class Intervention {
   private readonly group: GroupState;
   private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
 
+  private readonly records: EventInit[] = [];
+
   constructor(deps: InterventionDeps, group: GroupState) {
     this.deps = deps;
     this.group = group;
   }
 
+  /** Call it once for each message, so that a record never ends amid one message's changes. */
   change({ member, queue, offset }: Target): QueueDraft {
     const draft = this.changeQueue(member, queue);
     const { offsets } = this.byMember.get(member)!;
@@ -39,6 +43,7 @@ export class Intervention {
     let changes = this.byMember.get(member);
     if (!changes)
       this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
+    if (changes.draft.isFull) this.records.push(...changes.draft.take());
     return changes.draft.of(queue);
   }
 
@@ -52,7 +57,7 @@ export class Intervention {
     const { number, orderKey, error } = letter;
     const draft = this.change(target);
     draft.revived.push(number);
-    draft.failures.push(
+    draft.setFailure(
       create(FailureSchema, {
         offset: target.offset,
         orderKey,
@@ -65,7 +70,7 @@ export class Intervention {
 
   write(): void {
     const { journal, memberships } = this.deps;
-    journal.write([...this.byMember.values()].flatMap(({ draft }) => draft.take()));
+    journal.writeInParts([...this.records, ...[...this.byMember.values()].flatMap(({ draft }) => draft.take())]);
     for (const [member, { offsets }] of this.byMember) {
       const subscription = this.group.subscriptions.get(member);
       const dispatcher = subscription && memberships.dispatcherOf(subscription);

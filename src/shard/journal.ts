@@ -250,6 +250,6 @@ function appendedBytes({ record }: Encoded): number {
   return record.length + FRAGMENT_HEADER_BYTES;
 }
 
-function outcomeUnknown({ code, reason, hint }: GantryError): GantryError {
+export function outcomeUnknown({ code, reason, hint }: GantryError): GantryError {
   return new GantryError(code, reason, { hint, retryable: true, outcomeUnknown: true });
 }

@@ -1,14 +1,34 @@
 /** `retry` and `skip`: they act on messages that wait for another attempt, and on dead letters that block a sequence. */
 import { type Failure, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
 import type { Selection } from "../../gen/gantry/v1/group_pb.js";
-import type { Subscription } from "../messaging/groups.js";
+import type { GroupState, Subscription } from "../messaging/groups.js";
 import { compileSelection } from "../messaging/selection.js";
+import { GantryError } from "../model/errors.js";
 import type { OpenGroup } from "./definitions.js";
 import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
+import { outcomeUnknown } from "./journal.js";
 
 interface Waiting extends Target {
   readonly subscription: Subscription;
   readonly failure: Failure;
+}
+
+/** How many are looked at in one turn, whose changes are committed before the next. */
+const SLICE_FAILURES = 2000;
+
+/** The failures that there were when each queue's turn came, a slice at a time. */
+function* slicesOf(group: GroupState): Generator<Waiting[]> {
+  let slice: Waiting[] = [];
+  for (const [member, subscription] of [...group.subscriptions]) {
+    for (const [queue, { failures }] of [...subscription.queues]) {
+      for (const failure of [...failures.values()]) {
+        if (slice.push({ subscription, member, queue, offset: failure.offset, failure }) < SLICE_FAILURES) continue;
+        yield slice;
+        slice = [];
+      }
+    }
+  }
+  yield slice;
 }
 
 async function actOn(
@@ -17,35 +37,40 @@ async function actOn(
   selection: Selection,
   act: (intervention: Intervention, waiting: Waiting) => void,
 ): Promise<number> {
-  const { state, reader, memberships } = deps;
+  const { state, journal, reader, memberships } = deps;
   const selector = compileSelection(selection, state.shard);
-  const chosen: Waiting[] = [];
-  for (const [member, subscription] of [...group.subscriptions]) {
-    for (const [queue, { failures }] of [...subscription.queues]) {
-      for (const failure of [...failures.values()]) {
+  let count = 0;
+  try {
+    for (const slice of slicesOf(group)) {
+      const chosen: Waiting[] = [];
+      for (const waiting of slice) {
+        const { member, queue, failure } = waiting;
         if (failure.state === FailureState.EXHAUSTED || !selector.mayMatch({ ...failure, member, queue })) continue;
         const message = selector.matches && (await reader.failedMessage(topic, group.id, queue, failure));
-        if (selector.matches && !(message && selector.matches(message))) continue;
-        chosen.push({ subscription, member, queue, offset: failure.offset, failure });
+        if (!selector.matches || (message && selector.matches(message))) chosen.push(waiting);
       }
+      const stillWaiting = chosen.filter(
+        ({ subscription, queue, offset, failure }) =>
+          subscription.queue(queue).failures.get(offset) === failure &&
+          !memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset),
+      );
+      const intervention = new Intervention(deps, group);
+      for (const waiting of stillWaiting) act(intervention, waiting);
+      intervention.write();
+      count += stillWaiting.length;
+      await journal.committed();
     }
+  } catch (caught) {
+    throw count === 0 ? caught : outcomeUnknown(journal.stopped ?? GantryError.from(caught));
   }
-  const stillWaiting = chosen.filter(
-    ({ subscription, queue, offset, failure }) =>
-      subscription.queue(queue).failures.get(offset) === failure &&
-      !memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset),
-  );
-  const intervention = new Intervention(deps, group);
-  for (const waiting of stillWaiting) act(intervention, waiting);
-  intervention.write();
-  return stillWaiting.length;
+  return count;
 }
 
 export function retryWaiting(deps: InterventionDeps, open: OpenGroup, selection: Selection): Promise<number> {
   return actOn(deps, open, selection, (intervention, waiting) => {
     const { failure } = waiting;
     if (failure.state === FailureState.DEAD) intervention.redrive(waiting, { ...failure, number: failure.deadLetter });
-    else intervention.change(waiting).failures.push({ ...failure, retryAtMs: 0 });
+    else intervention.change(waiting).setFailure({ ...failure, retryAtMs: 0 });
   });
 }
 

@@ -2,6 +2,7 @@
 import type { DescMessage, DescMethod } from "@bufbuild/protobuf";
 import { GantryError } from "../../src/model/errors.js";
 import type { Acceptor, Link, LinkListener, Network } from "../../src/model/network.js";
+import { PEER_MESSAGE_BYTES_MAX } from "../../src/model/sizes.js";
 import { decode, encode } from "../../src/rpc/codec.js";
 import type { Process, World } from "./world.js";
 
@@ -99,6 +100,12 @@ class End implements Link<DescMessage> {
   private take({ content }: Packet): void {
     if (content instanceof GantryError) return this.fail(content);
     this.network.world.mix(content.length);
+    if (content.length > PEER_MESSAGE_BYTES_MAX) {
+      // gRPC ends the call, and the same bytes would be sent again for ever.
+      const error = new GantryError("INTERNAL", `A peer message of ${content.length} bytes is over the limit.`);
+      this.close(error);
+      return this.listener?.closed(error);
+    }
     try {
       this.listener ??= this.host.acceptor(this.method.localName)?.(this);
       if (!this.listener) throw broken("It is starting.");

@@ -117,6 +117,7 @@ export class Backlog {
     this.unhold(entry);
     entry.sequence?.advance();
     this.waitingCount--;
+    this.writeIfFull();
   }
 
   /** Puts a scanned message behind its key. False if the scan should rather wait for that key to move. */
@@ -135,6 +136,7 @@ export class Backlog {
       (sequence.parking ??= { next: offset, through: offset, entries: 0, refilling: false }).through = offset;
       this.draftOf(feed).park(key, offset);
       this.considerRefill(sequence);
+      this.writeIfFull();
       return true;
     }
     const entry = this.admit(feed, offset, key, sequence);
@@ -184,6 +186,7 @@ export class Backlog {
     if (entry.next?.member) member.heads++;
     this.settle(entry);
     this.remove(entry, false);
+    this.writeIfFull();
   }
 
   /** Counts a failed attempt of a leased entry that is first in its sequence. */
@@ -200,13 +203,14 @@ export class Backlog {
     this.takeBack(entry, how);
     if (!entry.failure) this.pass(entry);
     if (!lost) this.trust(entry);
-    this.draftOf(feed).failures.push(failure);
+    this.draftOf(feed).setFailure(failure);
     entry.failure = failure;
     feed.failed.set(entry.offset, entry);
     if (failure.state === FailureState.EXHAUSTED) this.exhausted.push(entry);
     this.offer(entry);
     if (entry.sequence) this.review(entry.sequence);
     this.listener.moved(feed);
+    this.writeIfFull();
   }
 
   /** Ends an entry's lease at no cost in attempts. */
@@ -294,6 +298,10 @@ export class Backlog {
       if (!sequence.parking) feed.sequences.delete(key);
     } else if (!head.member) this.offer(head);
     else if (sequence.firstWaiting && head.member.options.keepsSequence) this.flowing.add(sequence);
+  }
+
+  private writeIfFull(): void {
+    if (this.draft.isFull) this.write();
   }
 
   private considerRefill(sequence: Sequence): void {
