@@ -13,7 +13,7 @@ const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: FORMAT_VERSION,
 
 /** What Gantry itself keeps here, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
-  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|reserve|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|reserve(\.tmp|-files)?|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
 
 /** A shard's folder, or one that a copy was set aside in. */
 const EXPECTED_SHARD_NAME = /^((0|[1-9]\d{0,4})(\.damaged|\.superseded-\d+-\d+)?|\..*)$/;

@@ -40,6 +40,10 @@ export class Following {
     return this.follower.welcome !== undefined;
   }
 
+  get expectsSeed(): boolean {
+    return this.follower.expectsSeed;
+  }
+
   /** The shard has another leader or epoch by now, or the leader another address. */
   get isOutdated(): boolean {
     const { name, nameServer } = this.context;

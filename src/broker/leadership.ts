@@ -140,6 +140,7 @@ export class Leadership {
         ...this.forced,
         appended: () => leader.appended(),
         allowsFormat: (version: number) => context.nameServer.allowsFormat(version),
+        space: leader.space,
         mayRemove: () => !leader.hasLearner,
         topics: () => context.nameServer.assignment(context.name.shard).topics,
       });

@@ -8,7 +8,7 @@ import { GantryError } from "../model/errors.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { metadataBehind } from "../nameserver/shard-records.js";
 import { ShardCopy } from "../shard/shard-copy.js";
-import { quotePath } from "../storage/storage-errors.js";
+import { diskFull, quotePath } from "../storage/storage-errors.js";
 import { CopyMark } from "./copy-mark.js";
 import { Following } from "./following.js";
 import { Leadership } from "./leadership.js";
@@ -71,6 +71,7 @@ export class Replica {
     if (this.leadership?.api) return this.leadership.api;
     if (this.leadership) throw this.leadership.unavailable;
     const cause = this.closed ? undefined : this.lastFailure;
+    if (this.copy?.log.isStalled || cause?.code === "DISK_FULL") throw diskFull(this.context.directory);
     const state = cause ? `being reopened after a failure: ${cause.reason}` : "not ready.";
     const hint = cause?.hint || "Try again shortly.";
     throw new GantryError("UNAVAILABLE", `Shard ${this.context.name.shard} is ${state}`, { hint, retryable: true });
@@ -113,6 +114,7 @@ export class Replica {
         this.following?.synced();
         if (!this.leadership && !this.following) this.signal.raise();
       },
+      spaceChanged: (): void => (this.copy?.log.isStalled ? this.suspend(this.copy) : this.signal.raise()),
       failed: (): void => this.interrupt(),
     });
     copy.log.onDamage((): void => {
@@ -141,7 +143,13 @@ export class Replica {
 
   private get fitness(): Fitness {
     const { copy } = this;
-    if (!copy || copy.failure || !this.mark.whole || this.mender.pending(copy, this.record).length > 0)
+    if (
+      !copy ||
+      copy.failure ||
+      copy.log.isStalled ||
+      !this.mark.whole ||
+      this.mender.pending(copy, this.record).length > 0
+    )
       return Fitness.UNSPECIFIED;
     return copy.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
   }
@@ -250,8 +258,8 @@ export class Replica {
       while (!this.closed && this.leadership === leadership && isMine()) {
         leadership.leader.update(this.record);
         await this.reviewMark(copy);
-        const wantsOut = this.record.successor !== "" || this.context.isLeaving();
-        const successor = wantsOut && !this.closed && isMine() ? this.successorAmong(leadership.heirs()) : undefined;
+        const wantsOut = this.record.successor !== "" || this.context.isLeaving() || copy.log.spaceShortage;
+        const successor = wantsOut && !this.closed && isMine() ? this.chooseSuccessor(leadership) : undefined;
         if (successor) await leadership.handOver(successor);
         else await this.signal.wait(wantsOut ? TICK_MS : Infinity);
       }
@@ -261,13 +269,18 @@ export class Replica {
     }
   }
 
-  /** The one that the name server asks for. A broker that is stopping takes any, and not the same for every shard. */
-  private successorAmong(heirs: readonly string[]): string | undefined {
+  /**
+   * The one that the name server asks for. A broker that is stopping takes any, and not the same for every shard. So
+   * does one with a full disk, if that lets sends go on: they need two copies with room.
+   */
+  private chooseSuccessor(leadership: Leadership): string | undefined {
     const { id, successor } = this.record;
+    const heirs = leadership.heirs();
     if (heirs.includes(successor)) return successor;
-    if (!this.context.isLeaving()) return undefined;
-    const staying = heirs.filter((broker: string): boolean => !this.context.nameServer.broker(broker)?.draining);
-    return staying[id % staying.length] ?? heirs[0];
+    const withRoom = heirs.filter((broker) => leadership.leader.space.hasRoomOn(broker));
+    if (!this.context.isLeaving() && !(this.copy?.log.spaceShortage && withRoom.length >= 2)) return undefined;
+    const staying = withRoom.filter((broker) => !this.context.nameServer.broker(broker)?.draining);
+    return staying[id % staying.length] ?? withRoom[0] ?? heirs[0];
   }
 
   private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<Surgery> {
@@ -280,6 +293,8 @@ export class Replica {
     this.endRole();
     const end = await following.ended;
     if (end.next !== "dial") return end;
+    if (end.error?.code === "DISK_FULL" && following.expectsSeed && this.isDispensable(copy))
+      return { next: "discard" };
     // A refusal, or a seed that this disk cannot take, will not pass at once; and a learner keeps its leader from deleting.
     const trouble =
       end.error && end.error.code !== "UNAVAILABLE" && end.error.code !== "NOT_LEADER" ? end.error : undefined;
@@ -294,6 +309,26 @@ export class Replica {
     if (!this.closed && !following.isOutdated)
       await this.signal.wait(wantsSeed ? RETRY_MS + this.redialMs : this.redialMs);
     return undefined;
+  }
+
+  /**
+   * A seed is gathered beside the log that it replaces. If that log is what fills the disk, only deleting it ever makes
+   * room. Nothing is lost by that while two live copies are in sync and this one is not.
+   */
+  private isDispensable({ log }: ShardCopy): boolean {
+    const { name, nameServer } = this.context;
+    const { inSync } = this.record;
+    const live = inSync.filter((broker) => nameServer.broker(broker)?.live);
+    return log.endPosition > 0 && !inSync.includes(name.broker) && live.length >= 2;
+  }
+
+  /** Not even the reserve has room. Calls are refused, where they would wait for ever, until the log has synced. */
+  private suspend(copy: ShardCopy): void {
+    if (!this.leadership && !this.following) return;
+    const { name, directory, logger } = this.context;
+    logger.error({ shard: name.shard }, "A shard takes no calls until its disk has room");
+    copy.rest(diskFull(directory));
+    this.interrupt();
   }
 
   /** The copy has failed, or met damage. Nothing more may be served or confirmed from this moment on. */

@@ -1,12 +1,14 @@
 import { INDEXER_VERSION } from "../messaging/terms.js";
 import type { FollowEnd } from "../replication/follower.js";
 import { cutLog } from "../storage/copy/cut-log.js";
+import { replaceLog } from "../storage/copy/installing.js";
+import { ShardDirectory } from "../storage/shard-directory.js";
 import type { CopyMark } from "./copy-mark.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { setShardAside } from "./set-aside.js";
 
 /** What has to be done to the directory while the copy is closed. */
-export type Surgery = Exclude<FollowEnd, { next: "dial" }> | undefined;
+export type Surgery = Exclude<FollowEnd, { next: "dial" }> | { readonly next: "discard" } | undefined;
 
 export async function operate(context: ReplicaContext, mark: CopyMark, surgery: Surgery): Promise<void> {
   const { name, directory, disk, logger } = context;
@@ -19,6 +21,10 @@ export async function operate(context: ReplicaContext, mark: CopyMark, surgery: 
       { shard: name.shard, keptIn },
       "A copy from before a forced leader was moved aside, and is filled again",
     );
+  } else if (surgery?.next === "discard") {
+    await mark.remove();
+    await replaceLog(new ShardDirectory(disk, directory, name.shard), (): Promise<void> => Promise.resolve());
+    logger.warn({ shard: name.shard }, "An outdated copy was deleted, to make room for its leader's snapshot");
   } else if (surgery) {
     await mark.remove();
     await surgery.seed.install();

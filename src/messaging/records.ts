@@ -18,6 +18,9 @@ const EVENT_KIND = 2;
 /** Set in the kind of a copy that the cleaner appended. It is indexed like the original, and changes no state. */
 const CARRIED = 0x80;
 const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
+const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
+  fieldTag(number, DELIMITED),
+);
 
 export type Event = Record["event"];
 export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;
@@ -39,6 +42,12 @@ export function isCarried(record: Buffer): boolean {
 /** Events from field 32 on, whose tag takes two bytes, are the ones that are looked up later. */
 export function isIndexedEvent(record: Buffer): boolean {
   return !isRun(record) && record[1]! >= 0x80;
+}
+
+/** A record that brings messages into the log, in a queue or on their way to one, or that moves a record within it. */
+export function holdsMessages(record: Buffer): boolean {
+  if (isRun(record) || isCarried(record)) return true;
+  return isIndexedEvent(record) && HELD_MESSAGE_TAGS.includes((record[1]! & 0x7f) | (record[2]! << 7));
 }
 
 export function carriedCopy(record: Buffer): Buffer {

@@ -19,7 +19,10 @@ function holders({ replicas }: ShardRecord, survey: Survey): Host[] {
 function bestTaker(shard: ShardRecord, takers: readonly Host[], beside: readonly Host[]): Host | undefined {
   return takers
     .filter(({ name }: Host): boolean => !shard.replicas.includes(name) && !shard.former.includes(name))
-    .sort((a: Host, b: Host): number => inZone(beside, a.zone) - inZone(beside, b.zone) || a.copies - b.copies)[0];
+    .sort(
+      (a: Host, b: Host): number =>
+        Number(a.full) - Number(b.full) || inZone(beside, a.zone) - inZone(beside, b.zone) || a.copies - b.copies,
+    )[0];
 }
 
 /** The copy starts as a learner. Its leader adds it to the in-sync set. */
@@ -57,7 +60,7 @@ function heirs(shard: ShardRecord, survey: Survey): Host[] {
   return holders(shard, survey)
     .filter((host) => host.name !== shard.leader && !host.unwanted && survey.isSound(shard, host.name))
     .filter((host) => isHurt(host) <= leaderHurt)
-    .sort((a: Host, b: Host): number => isHurt(a) - isHurt(b) || a.leads - b.leads);
+    .sort((a: Host, b: Host): number => isHurt(a) - isHurt(b) || Number(a.full) - Number(b.full) || a.leads - b.leads);
 }
 
 /** A copy is dropped only once enough others are in sync, so a move never lessens what the shard survives. */
@@ -86,7 +89,8 @@ function reviewLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefin
   if (!survey.serves(shard)) return undefined;
   const mayBalance = !shard.single && shard.replicas.length <= survey.wanted(shard);
   const heir = candidates.find(
-    ({ settled, leads }: Host): boolean => leader.draining || (mayBalance && settled && leads + 2 <= leader.leads),
+    ({ settled, full, leads }: Host): boolean =>
+      leader.draining || (mayBalance && settled && !full && leads + 2 <= leader.leads),
   );
   return heir && changeShard(shard, { successor: heir.name });
 }
@@ -103,7 +107,7 @@ export function nextSpread(shards: readonly ShardRecord[], survey: Survey): Shar
   const isMoving = (shard: ShardRecord): boolean =>
     survey.serves(shard) && shard.replicas.length > survey.wanted(shard);
   if (shards.some(isMoving)) return undefined;
-  const takers = survey.takers.filter(({ settled }: Host): boolean => settled);
+  const takers = survey.takers.filter(({ settled, full }: Host): boolean => settled && !full);
   for (const shard of shards) {
     const isWell = survey.serves(shard) && shard.replicas.every((name: string) => survey.isSound(shard, name));
     if (shard.single || !isWell || shard.replicas.length !== survey.wanted(shard)) continue;

@@ -21,9 +21,13 @@ function replaceLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefi
   const others = shard.inSync.flatMap((broker) => (broker !== leader && seen.report(broker, id)) || []);
   const fit = others.filter((report) => report.fitness === Fitness.FIT);
   const candidates = fit.length > 0 || !cannotLead ? fit : others.filter((report) => report.fitness === Fitness.HURT);
-  // Any of them has all that is committed. With the longest log, the others need not cut theirs.
+  // Any of them has all that is committed. A full disk would take no sends. With the longest log, the others need not cut theirs.
   const [best] = candidates.sort(
-    (a, b) => b.epoch - a.epoch || b.synced - a.synced || leads(a.broker) - leads(b.broker),
+    (a, b) =>
+      Number(a.diskFull) - Number(b.diskFull) ||
+      b.epoch - a.epoch ||
+      b.synced - a.synced ||
+      leads(a.broker) - leads(b.broker),
   );
   if (!best) return undefined;
   const inSync = fit.length >= 2 ? shard.inSync.filter((broker) => broker !== leader) : shard.inSync;

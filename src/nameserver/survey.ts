@@ -27,6 +27,8 @@ export interface Host {
   readonly unwanted: boolean;
   /** It has been up long enough to be given its share. */
   readonly settled: boolean;
+  /** Its disk has no room for sends. */
+  full: boolean;
   /** Of replicated shards, as they will be once the handovers under way are done. */
   leads: number;
   copies: number;
@@ -48,17 +50,30 @@ export class Survey {
       const hasLasted = (ms: number): boolean => ms > 0 && seen.steadyTicks(name) * TICK_MS >= ms;
       const unwanted = draining || (!live && hasLasted(replaceAfterMs));
       const settled = live && !draining && hasLasted(rebalanceAfterMs);
-      this.hosts.set(name, { name, zone: zone || `\0${name}`, live, draining, unwanted, settled, leads: 0, copies: 0 });
+      this.hosts.set(name, {
+        name,
+        zone: zone || `\0${name}`,
+        live,
+        draining,
+        unwanted,
+        settled,
+        full: false,
+        leads: 0,
+        copies: 0,
+      });
     }
     const hosts = [...this.hosts.values()];
     this.takers = hosts.filter(({ live, draining }: Host): boolean => live && !draining);
     this.copiesWanted = Math.min(replicas, hosts.filter(({ draining }: Host): boolean => !draining).length);
-    for (const shard of catalog.shards.values()) this.count(shard, 1);
+    for (const shard of catalog.shards.values()) {
+      this.count(shard, 1);
+      for (const name of shard.replicas) this.host(name).full ||= seen.report(name, shard.id)?.diskFull ?? false;
+    }
   }
 
   /** A broker that has no record yet is left as it is. */
   host(name: string): Host {
-    const nothing = { live: false, draining: false, unwanted: false, settled: false, leads: 0, copies: 0 };
+    const nothing = { live: false, draining: false, unwanted: false, settled: false, full: false, leads: 0, copies: 0 };
     return this.hosts.get(name) ?? { name, zone: `\0${name}`, ...nothing };
   }
 

@@ -49,6 +49,8 @@ export class Follower {
   /** The leader has said that this log is a prefix of its own. */
   welcome: Welcome | undefined;
   over: boolean = false;
+  /** The leader replaces this log with a seed. */
+  expectsSeed: boolean = false;
   private readonly options: FollowerOptions;
   private readonly link: Link<typeof FollowRequestSchema>;
   private readonly ticker: Timer;
@@ -56,7 +58,6 @@ export class Follower {
   private leaderCommitted: number = 0;
   private seed: Promise<SeedTarget> | undefined;
   private seedChunks: number = 0;
-  private expectsSeed: boolean = false;
   private quietTicks: number = 0;
   private silentTicks: number = 0;
 
@@ -149,7 +150,13 @@ export class Follower {
     this.quietTicks = 0;
     const value = this.expectsSeed
       ? { seedChunks: this.seedChunks }
-      : { synced: log.syncedPosition, whole: this.options.isWhole(), leaving: this.options.isLeaving() };
+      : {
+          synced: log.syncedPosition,
+          whole: this.options.isWhole(),
+          leaving: this.options.isLeaving(),
+          diskFull: log.spaceShortage !== undefined,
+          ...(log.freeBytes < Infinity && { freeBytes: log.freeBytes }),
+        };
     this.link.send({ step: { case: "confirm", value } });
   }
 

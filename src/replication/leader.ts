@@ -9,6 +9,7 @@ import type { LogCopy } from "../storage/log-copy.js";
 import { breach, historyOf } from "./copy-state.js";
 import { FollowerFeed } from "./follower-feed.js";
 import { isBeyondMemory, lastEpochOf, sharedEnd } from "./history.js";
+import { ReplicatedSpace } from "./replicated-space.js";
 import type { Throttle } from "./throttle.js";
 
 /** Followers of a new leader may first have to cut their logs and open them again. */
@@ -46,6 +47,7 @@ export interface LeaderOptions {
 /** Leads one log for one epoch: feeds its followers, moves the commit point, and keeps the in-sync set true. */
 export class Leader {
   readonly epoch: number;
+  readonly space: ReplicatedSpace;
   private readonly options: LeaderOptions;
   private record: ShardRecord;
   /** All that earlier leaders committed lies below this. */
@@ -75,6 +77,7 @@ export class Leader {
     this.options = options;
     this.record = options.record;
     this.epoch = options.record.epoch;
+    this.space = new ReplicatedSpace(options.log, () => this.followersIn(this.record.inSync));
     this.startPosition = options.log.endPosition;
     for (const broker of this.followersIn(this.record.inSync)) this.patience.set(broker, ARRIVAL_TICKS);
     this.update(this.record);
@@ -198,6 +201,7 @@ export class Leader {
       message: ({ step }): void => {
         if (step.case !== "confirm" || this.feeds.get(broker) !== feed) return;
         feed.confirm(step.value);
+        this.space.heard(broker, step.value);
         this.advance();
         if (!this.record.inSync.includes(broker) || this.missing.length > 0 || feed.leaving) this.reviewSet();
       },

@@ -1,7 +1,7 @@
 import { isLive } from "../messaging/liveness.js";
 import { carriedCopy, isRun } from "../messaging/records.js";
 import { readRun } from "../messaging/run.js";
-import type { LogStore, SegmentInfo } from "../storage/log-store.js";
+import type { LogStore, SegmentInfo, Space } from "../storage/log-store.js";
 import type { Needs } from "./parts.js";
 import type { Retention } from "./retention.js";
 
@@ -25,7 +25,8 @@ interface Postponement {
 /** Frees mostly dead segments: appends their live records again and logs their removal. The sweeper deletes them. */
 export class Compactor {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "segments" | "readSegment" | "openSegment" | "spaceShortage" | "freeBytes">;
+    store: Pick<LogStore, "segments" | "readSegment" | "openSegment">;
+    space: Space;
     retention: Pick<Retention, "oldestMsOf">;
   };
   private readonly postponed: Map<number, Postponement> = new Map();
@@ -40,7 +41,7 @@ export class Compactor {
   }
 
   async round(): Promise<void> {
-    const { state, store, clock } = this.deps;
+    const { state, store, space, clock } = this.deps;
     const sealed = store
       .segments()
       .filter(({ base }) => base !== store.openSegment && !state.segments.removed.has(base));
@@ -54,7 +55,7 @@ export class Compactor {
         if (postponed && nowMs < postponed.untilMs && estimateBytes >= postponed.estimateBytes / 2) return false;
         return estimateBytes <= (end - base) * LIVE_SHARE_MAX;
       })
-      .sort((a, b) => (store.spaceShortage ? a.estimateBytes - b.estimateBytes : 0))
+      .sort((a, b) => (space.spaceShortage ? a.estimateBytes - b.estimateBytes : 0))
       .slice(0, SEGMENTS_PER_ROUND);
     for (const { segment, estimateBytes } of candidates) await this.free(segment, estimateBytes);
   }
@@ -82,14 +83,14 @@ export class Compactor {
 
   private async free(segment: SegmentInfo, estimateBytes: number): Promise<void> {
     const { base, end } = segment;
-    const { store } = this.deps;
+    const { space } = this.deps;
     let liveBytes = 0;
     const damagedBytes = await this.visitLive(base, (records) => {
       for (const record of records) liveBytes += record.length;
     });
     // While it is there, a damaged segment can be mended from a backup.
     if (damagedBytes > 0 && (await this.mayHaveLostLive(base))) return this.postpone(base, estimateBytes);
-    if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, store.freeBytes / 2)) {
+    if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, space.freeBytes / 2)) {
       return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
     }
     if (liveBytes > 0 && (await this.carry(base)) > damagedBytes) return this.postpone(base, estimateBytes);

@@ -1,6 +1,6 @@
 import type { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
-import type { LogStore } from "../storage/log-store.js";
+import type { LogStore, Space } from "../storage/log-store.js";
 import { Burials } from "./burials.js";
 import { CheckBacks } from "./check-backs.js";
 import { Compactor } from "./compactor.js";
@@ -33,6 +33,7 @@ export interface Operations {
 export function startOperations(
   basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "tally">,
   store: LogStore,
+  space: Space,
   serials: Serials,
   holders: SpaceHolders,
 ): Operations {
@@ -43,19 +44,19 @@ export function startOperations(
   const memberships = new Memberships({ ...basics, exhausted: burials.add.bind(burials) });
   const withMembers = { ...basics, memberships };
   const definitions = new Definitions(basics, memberships);
-  const scheduler = new Scheduler({ ...basics, store });
+  const scheduler = new Scheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
   const sender = new Sender(
-    { ...basics, definitions, store, serials, holders },
+    { ...basics, definitions, space, serials, holders },
     {
       delayed: scheduler.added.bind(scheduler),
       hasDueTimers: scheduler.isBehind.bind(scheduler),
       prepared: checkBacks.prepared.bind(checkBacks),
     },
   );
-  const forOutcomes = pacedForOutcomes(basics);
+  const forOutcomes = pacedForOutcomes({ ...basics, space });
   const retention = new Retention(withMembers);
-  const compactor = new Compactor({ ...basics, store, retention });
+  const compactor = new Compactor({ ...basics, store, space, retention });
 
   background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
   background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());

@@ -87,6 +87,7 @@ async function clearDamage(
     const compactor = new Compactor({
       ...duty.basics,
       store: log,
+      space: log,
       retention: { oldestMsOf: () => Promise.resolve(0) },
     });
     const damage = log.damage;

@@ -5,7 +5,7 @@ import type { Slot } from "../messaging/timers.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, type MessageId } from "../model/ids.js";
-import type { LogStore, Rank } from "../storage/log-store.js";
+import type { LogStore, Rank, Space } from "../storage/log-store.js";
 import { Alarm } from "./background.js";
 import { Enqueuing } from "./enqueuing.js";
 import type { Hit } from "./log-reader.js";
@@ -24,7 +24,8 @@ function after({ dueAtMs, number }: Slot): Rank {
 /** Enqueues delayed messages when they are due, and cancels them. */
 export class Scheduler {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "spaceShortage" | "damage">;
+    store: Pick<LogStore, "damage">;
+    space: Space;
   };
   /** Firing and cancelling each read first and decide after, so they take turns. */
   private readonly turns: Turns = new Turns();
@@ -90,8 +91,8 @@ export class Scheduler {
   }
 
   private async fireSome(): Promise<void> {
-    const { journal, store, clock } = this.deps;
-    if (store.spaceShortage || this.firing) return this.alarm.within(this.firing ? 5 : DISK_FULL_WAIT_MS);
+    const { journal, space, clock } = this.deps;
+    if (space.spaceShortage || this.firing) return this.alarm.within(this.firing ? 5 : DISK_FULL_WAIT_MS);
     this.firing = true;
     try {
       this.addedInRoundDueAtMs = Infinity;

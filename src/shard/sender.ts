@@ -8,7 +8,7 @@ import { LIMITS } from "../model/limits.js";
 import type { IncomingMessage } from "../model/message-scan.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { SendBatch } from "../model/shard-api.js";
-import type { LogStore } from "../storage/log-store.js";
+import type { Space } from "../storage/log-store.js";
 import type { Definitions } from "./definitions.js";
 import { firstOutcomes, firstReceipts, forgottenBatch } from "./earlier-sends.js";
 import { Enqueuing } from "./enqueuing.js";
@@ -50,7 +50,7 @@ interface Sorted {
 export class Sender {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "tally"> & {
     definitions: Pick<Definitions, "topic">;
-    store: Pick<LogStore, "spaceShortage">;
+    space: Space;
     serials: Serials;
     holders: SpaceHolders;
   };
@@ -74,7 +74,7 @@ export class Sender {
   }
 
   private admit(batch: SendBatch): Admitted | Promise<Admitted> {
-    const { state, journal, clock, definitions, store } = this.deps;
+    const { state, journal, clock, definitions, space } = this.deps;
     const topic = definitions.topic(batch.topic);
     const { sequence } = batch;
     const verdict = sequence ? state.producers.judge(sequence, clock.wallMs()) : "new";
@@ -86,7 +86,8 @@ export class Sender {
         retryable: true,
       });
     }
-    if (store.spaceShortage) throw this.deps.holders.explain(store.spaceShortage);
+    const shortage = space.spaceShortage;
+    if (shortage) throw this.deps.holders.explain(shortage);
     if (batch.transaction && state.transactions.size + batch.messages.length > LIMITS.undecidedTransactions) {
       throw new GantryError(
         "BROKER_BUSY",

@@ -2,7 +2,7 @@ import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1
 import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
 import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
 import { JUMP_CAUSES } from "../messaging/jumps.js";
-import type { EventInit } from "../messaging/records.js";
+import { type EventInit, holdsMessages } from "../messaging/records.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import { INDEXER_VERSION, indexRecord } from "../messaging/terms.js";
 import type { Clock } from "../model/clock.js";
@@ -11,6 +11,7 @@ import type { Logger } from "../model/logger.js";
 import type { ShardApi } from "../model/shard-api.js";
 import type { Disk } from "../storage/disk.js";
 import type { LogCopy } from "../storage/log-copy.js";
+import type { Space } from "../storage/log-store.js";
 import { openLogStore } from "../storage/open-log-store.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
@@ -38,6 +39,8 @@ export interface ShardCopyOptions {
   readonly neighbours?: (() => readonly ShardCopy[]) | undefined;
   /** The log has synced more. */
   synced(): void;
+  /** The log's disk has become full, or has room again. */
+  spaceChanged?(): void;
   /** Every call and stream has been failed. Close the copy, and open it again. */
   failed(error: GantryError): void;
 }
@@ -50,6 +53,8 @@ export interface HeldDefinitions {
 export interface Lead extends Writer {
   /** False while another copy may need segments that are due to be deleted. */
   mayRemove(): boolean;
+  /** The room for messages on the copies that a commit needs. Default: that of this copy. */
+  readonly space?: Space;
   /** The topics that the name server has on this shard. */
   topics(): readonly TopicDefinition[];
   /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
@@ -88,6 +93,7 @@ export class ShardCopy {
         this.duty?.basics.journal.synced(position);
         options.synced();
       },
+      spaceChanged: (): void => options.spaceChanged?.(),
       failed: (error: GantryError): void => this.fail(error),
     });
   }
@@ -95,7 +101,7 @@ export class ShardCopy {
   static async open(options: ShardCopyOptions): Promise<ShardCopy> {
     const { id, directory, disk, clock, logger, segmentBytes } = options;
     const replayer = new Recovery(id);
-    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION };
+    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
     const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
     const copy = new ShardCopy(options, log, replayer);
@@ -156,6 +162,7 @@ export class ShardCopy {
     const { api, endStreams, measure } = startOperations(
       duty.basics,
       this.log,
+      lead.space ?? this.log,
       this.serials,
       new SpaceHolders(states, clock),
     );

@@ -14,15 +14,18 @@ import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, type MessageId } from "../model/ids.js";
 import { Semaphore } from "../model/semaphore.js";
 import type { Page } from "../model/shard-api.js";
+import type { Space } from "../storage/log-store.js";
 import { Enqueuing } from "./enqueuing.js";
 import { stepRecord } from "./held-records.js";
 import { halfIn, type IdHits, type LogReader } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 
-type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<LogReader, "byId"> };
+type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<LogReader, "byId">; space: Space };
 
 const READS_AT_ONCE = 8;
+/** A commit needs room for its message, and this much more for its framing and a last block. */
+const COMMIT_SLACK_BYTES = 64 * 1024;
 
 const NO_MESSAGE: MessageBytes = { bytes: Buffer.alloc(0), start: 0, end: 0 };
 
@@ -80,6 +83,9 @@ export async function endTransaction(
         hint: "Roll the transaction back, and send the message again.",
       });
     }
+    // A commit copies its message, which may use the room that sends leave, but not the reserve.
+    const { spaceShortage, freeBytes } = deps.space;
+    if (spaceShortage && freeBytes < message.end - message.start + COMMIT_SLACK_BYTES) throw spaceShortage;
     offset = enqueuing.addHeld(topic, message);
   }
   const step = {

@@ -5,14 +5,20 @@
  */
 export type OpenMode = "read" | "replace" | "durable";
 
+/** On a full disk, only an essential write may take room from the reserve. */
+export type Urgency = "essential" | "deferrable";
+
 /** A large synced write is fastest if it ends at a multiple of this. */
 export const BLOCK_BYTES = 4096;
 
 export interface DiskFile {
   /** Fills `into`, and returns fewer bytes only at the end of the file. */
   read(into: Uint8Array, offset: number): Promise<number>;
-  /** Writes all the chunks, back to back. They must not change until this settles. A failure may leave a part. */
-  write(chunks: readonly Uint8Array[], offset: number): Promise<void>;
+  /**
+   * Writes all the chunks, back to back. They must not change until this settles. A failure may leave a part.
+   * It is essential unless `urgency` says otherwise.
+   */
+  write(chunks: readonly Uint8Array[], offset: number, urgency?: Urgency): Promise<void>;
   truncate(sizeBytes: number): Promise<void>;
   /** Makes content and size last, but not the file's name: that takes `syncDirectory`. */
   sync(): Promise<void>;
@@ -36,6 +42,8 @@ export interface Disk {
   /** Makes the creates, renames and deletes in a directory last. */
   syncDirectory(directory: string): Promise<void>;
   freeBytes(directory: string): Promise<number>;
+  /** How many more files there are inodes for. Infinity on a file system that does not count them. */
+  freeFiles(directory: string): Promise<number>;
 }
 
 export function errorCode(caught: unknown): string | undefined {

@@ -36,7 +36,7 @@ import type { ShardDirectory } from "./shard-directory.js";
 import type { Snapshot } from "./snapshot-file.js";
 import { SnapshotStore } from "./snapshot-store.js";
 import { SpaceWatch } from "./space-watch.js";
-import { explainDiskError, storeClosed } from "./storage-errors.js";
+import { diskFull, explainDiskError, storeClosed } from "./storage-errors.js";
 import type { Survey } from "./survey.js";
 
 /** How often free space is measured, and writes that found none are tried again. */
@@ -88,6 +88,7 @@ export class FileLogStore implements LogCopy {
         this.index.seal(segment);
       },
       synced: (position: number): void => this.synced(position),
+      stalled: (): void => this.spaceChanged(),
       failed: (error: GantryError): void => this.failed(error),
     });
     this.reader = new LogReader(directory, this.files, this.table, this.writer, this.damageList);
@@ -99,6 +100,7 @@ export class FileLogStore implements LogCopy {
       syncedPosition: (): number => this.syncedPosition,
       storedBytes: (): number => survey.removed.countOutside({ start: 0, end: this.syncedPosition }),
       stalled: (): boolean => this.writer.stalled,
+      changed: (): void => this.spaceChanged(),
     });
     const { removed, removedEnd } = survey;
     this.index = new LogIndex(
@@ -168,6 +170,10 @@ export class FileLogStore implements LogCopy {
     return this.space.shortage;
   }
 
+  get isStalled(): boolean {
+    return this.writer.stalled;
+  }
+
   /** Rebuilds the owner's state and the Index. `markedEpoch` may be of records that damage has taken. */
   async start(snapshot: Snapshot | undefined, markedEpoch: number): Promise<void> {
     const { directory, index, epochs, damageList: damage } = this;
@@ -199,6 +205,7 @@ export class FileLogStore implements LogCopy {
     if (this.endPosition - this.openSegment > this.space.segmentBytesMax) this.writer.sealBeforeNextAppend();
     const refs = this.writer.append(records, epoch);
     for (let at = 0; at < records.length; at++) this.addToIndex(records[at]!, refs[at]!);
+    if (this.holdsMessages(records)) this.writer.noteMessages();
     this.following = false;
     this.epochs.note(epoch, this.endPosition);
     this.space.appended(this.endPosition);
@@ -210,6 +217,8 @@ export class FileLogStore implements LogCopy {
     if (this.writer.failure) throw this.writer.failure;
     const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
     const { records, stretches } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
+    const holdsMessages = this.holdsMessages(records.map(({ record }) => record));
+    if (holdsMessages && bytes.length > this.freeBytes) throw diskFull(this.directory.path);
     let indexedCount = 0;
     for (const { end, epoch, sealed } of stretches) {
       for (let next; (next = records[indexedCount]) && next.ref.position < end; indexedCount++) {
@@ -220,6 +229,7 @@ export class FileLogStore implements LogCopy {
       this.copiedEnd = end;
       this.following = true;
     }
+    if (holdsMessages) this.writer.noteMessages();
     this.space.appended(this.endPosition);
     return records;
   }
@@ -347,6 +357,15 @@ export class FileLogStore implements LogCopy {
       await Promise.all([this.index.close(), this.snapshots.idle(), this.table.idle(), this.segmentFiles.close()]);
       await Promise.all([this.mark.close(), this.files.close()]);
     }
+  }
+
+  private holdsMessages(records: readonly Buffer[]): boolean {
+    const { holdsMessages } = this.options;
+    return holdsMessages !== undefined && records.some(holdsMessages);
+  }
+
+  private spaceChanged(): void {
+    for (const listener of this.listeners) listener.spaceChanged?.();
   }
 
   private addToIndex(record: Buffer, ref: RecordRef): void {

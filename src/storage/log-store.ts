@@ -70,6 +70,8 @@ export interface LogStoreOptions {
   indexer: Indexer;
   /** Changes whenever `indexer` does. Index files of another version are rebuilt. */
   indexerVersion: number;
+  /** Whether a record brings messages into the log. Such records never get room from the disk's reserve. */
+  holdsMessages?: (record: Buffer) => boolean;
   replayer: Replayer;
 }
 
@@ -83,9 +85,14 @@ export interface Onward {
 export interface StoreListener {
   /** `syncedPosition` has advanced: to the end of an append, or of a sealed segment. */
   synced(position: number): void;
+  /** `spaceShortage` has begun or ended, or `isStalled` has begun. */
+  spaceChanged?(): void;
   /** A write or sync of the log failed. The store takes no more appends: close it and open it again. */
   failed(error: GantryError): void;
 }
+
+/** The room that there is for messages. */
+export type Space = Pick<LogStore, "spaceShortage" | "freeBytes">;
 
 /** One shard's CommitLog, with its Index and snapshots. */
 export interface LogStore {
@@ -115,9 +122,11 @@ export interface LogStore {
 
   /**
    * Set while the disk is too full for new messages. Small records, such as acknowledgements, still fit. If even they
-   * do not, the store does not fail: they wait in memory, and `syncedPosition` moves on when there is room.
+   * do not, the store stalls. Messages that find no room fail it instead, with DISK_FULL.
    */
   readonly spaceShortage: GantryError | undefined;
+  /** Records wait in memory for room, and `syncedPosition` moves on when there is some. */
+  readonly isStalled: boolean;
 
   /** Says that nothing below `position` will ever be cut. Index files wait for this, while memory allows. */
   markCommitted(position: number): void;

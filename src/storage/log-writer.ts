@@ -16,6 +16,8 @@ export interface WriterEvents {
   beforeWrite(): Promise<void> | undefined;
   sealed(segment: Range): void;
   synced(position: number): void;
+  /** A write has found the disk full, and waits for `resume`. */
+  stalled(): void;
   failed(error: GantryError): void;
 }
 
@@ -29,6 +31,9 @@ interface Waiter {
  * The appending end of a CommitLog. One durable write is in flight at a time, and carries all that arrived during the
  * last. So everything below the start of a write is synced, and a segment's file exists only once the one before it
  * is complete. Recovery relies on both.
+ *
+ * A full disk must keep its reserve for the records that free it, and those cannot pass what was appended before them.
+ * So if the disk is full while messages are unsynced, the log fails: that drops them, and nobody has been told of them.
  */
 export class LogWriter {
   readonly tail: TailBuffer;
@@ -44,6 +49,8 @@ export class LogWriter {
   private readonly sealEnds: number[] = [];
   /** Where the next new write will start. */
   private issuedEnd: number;
+  /** Where the last append that holds messages ends. */
+  private messagesEnd: number = 0;
   private busy: boolean = false;
   private mustSeal: boolean = false;
   private waiters: Waiter[] = [];
@@ -92,6 +99,11 @@ export class LogWriter {
     this.writeSoon();
   }
 
+  /** What was appended in this tick holds messages. */
+  noteMessages(): void {
+    this.messagesEnd = this.tail.end;
+  }
+
   /** For a damaged segment: records added to it could be lost with the rest of a bad unit. */
   sealBeforeNextAppend(): void {
     this.mustSeal = true;
@@ -115,7 +127,7 @@ export class LogWriter {
 
   fail(cause: unknown): void {
     if (this.failure) return;
-    this.failure = storageFailed(cause, this.file.path, true);
+    this.failure = isDiskFull(cause) ? diskFull(this.directory.path) : storageFailed(cause, this.file.path, true);
     this.rejectWaiters(this.failure);
     this.events.failed(this.failure);
   }
@@ -166,11 +178,12 @@ export class LogWriter {
     // A repeated write keeps its end, which later fragments already name as their mark.
     if (this.issuedEnd === start) this.issuedEnd = this.sealEnds[0] ?? this.tail.end;
     const end = this.issuedEnd;
+    const urgency = this.messagesEnd > start ? "deferrable" : "essential";
     const write = (): Promise<void> =>
-      this.file.write(this.tail.slices(start, end), start, end, end === this.sealEnds[0]);
+      this.file.write(this.tail.slices(start, end), start, end, end === this.sealEnds[0], urgency);
     this.inFlight = (this.events.beforeWrite()?.then(write) ?? write()).then(
       (): void => this.written(end),
-      (caught: unknown): void => this.refused(caught),
+      (caught: unknown) => this.refused(caught),
     );
   }
 
@@ -193,11 +206,17 @@ export class LogWriter {
     this.events.synced(end);
   }
 
-  private refused(caught: unknown): void {
-    this.busy = false;
+  private async refused(caught: unknown): Promise<void> {
     if (!isDiskFull(caught)) return this.fail(caught);
+    if (this.messagesEnd > this.syncedPosition) {
+      // Should the cut fail, recovery treats what is left as a torn tail.
+      await this.file.cut(this.syncedPosition).catch((): void => undefined);
+      return this.fail(caught);
+    }
+    this.busy = false;
     this.stalled = true;
     this.rejectWaiters(diskFull(this.directory.path));
+    this.events.stalled();
   }
 
   private rejectWaiters(error: GantryError): void {

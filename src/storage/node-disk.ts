@@ -1,9 +1,10 @@
 import fs from "node:fs";
 import { dirname, resolve } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { Semaphore } from "../model/semaphore.js";
 import { DirectFile } from "./direct-file.js";
-import { type Disk, type DiskFile, isAbsent, type OpenMode } from "./disk.js";
+import { type Disk, type DiskFile, errorCode, isAbsent, type OpenMode } from "./disk.js";
 
 // Plain descriptors cost less per call than FileHandles.
 const open = promisify(fs.open);
@@ -14,9 +15,12 @@ const fsync = promisify(fs.fsync);
 const ftruncate = promisify(fs.ftruncate);
 const close = promisify(fs.close);
 
-// Node's pool has four threads for the whole process. These leave at least one for the logs' durable writes.
+// Node has one pool of threads for the whole process. These leave some of it for the logs' durable writes.
 const reads: Semaphore = new Semaphore(2);
 const backgroundWrites: Semaphore = new Semaphore(1);
+
+const DESCRIPTOR_WAIT_MS = 20;
+const DESCRIPTOR_TRIES = 250;
 
 /** On Linux, O_DSYNC writes and syncs in one trip to the pool. Elsewhere it may stop at the drive's cache. */
 const WRITES_CAN_SYNC: boolean = process.platform === "linux";
@@ -108,9 +112,26 @@ function dropBytes(chunks: readonly Uint8Array[], byteCount: number): Uint8Array
   return left;
 }
 
+/** A burst of connections can take the last descriptor for a moment, which is no reason for a shard to fail. */
+async function withDescriptor<Result>(opening: () => Promise<Result>): Promise<Result> {
+  for (let tries = 1; ; tries++) {
+    try {
+      return await opening();
+    } catch (caught) {
+      const code = errorCode(caught);
+      if ((code !== "EMFILE" && code !== "ENFILE") || tries === DESCRIPTOR_TRIES) throw caught;
+      await sleep(DESCRIPTOR_WAIT_MS);
+    }
+  }
+}
+
+/** Blocks are counted in `frsize`, which older releases of Node leave out. On most file systems it equals `bsize`. */
+export function availableBytes({ bavail, bsize, frsize }: { bavail: number; bsize: number; frsize?: number }): number {
+  return bavail * (frsize ?? bsize);
+}
+
 async function syncDirectory(directory: string): Promise<void> {
-  if (process.platform === "win32") return; // It cannot open a directory.
-  const descriptor = await open(directory, O_RDONLY);
+  const descriptor = await withDescriptor(() => open(directory, O_RDONLY));
   try {
     await fsync(descriptor);
   } finally {
@@ -120,13 +141,13 @@ async function syncDirectory(directory: string): Promise<void> {
 
 export const nodeDisk: Disk = {
   async open(path: string, mode: OpenMode): Promise<DiskFile> {
-    return new NodeFile(await open(path, OPEN_FLAGS[mode], 0o600), mode);
+    return new NodeFile(await withDescriptor(() => open(path, OPEN_FLAGS[mode], 0o600)), mode);
   },
   async size(path: string): Promise<number> {
     return (await fs.promises.stat(path)).size;
   },
   async list(directory: string): Promise<string[]> {
-    return (await fs.promises.readdir(directory)).sort();
+    return (await withDescriptor(() => fs.promises.readdir(directory))).sort();
   },
   async makeDirectory(directory: string): Promise<void> {
     const path = resolve(directory);
@@ -151,7 +172,10 @@ export const nodeDisk: Disk = {
   },
   syncDirectory,
   async freeBytes(directory: string): Promise<number> {
-    const { bavail, bsize } = await fs.promises.statfs(directory);
-    return bavail * bsize;
+    return availableBytes(await fs.promises.statfs(directory));
+  },
+  async freeFiles(directory: string): Promise<number> {
+    const { files, ffree } = await fs.promises.statfs(directory);
+    return files > 0 ? ffree : Infinity;
   },
 };

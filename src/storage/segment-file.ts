@@ -1,4 +1,4 @@
-import { BLOCK_BYTES, type DiskFile, isDiskFull } from "./disk.js";
+import { BLOCK_BYTES, type DiskFile, isDiskFull, type Urgency } from "./disk.js";
 import type { ShardDirectory } from "./shard-directory.js";
 
 /**
@@ -28,10 +28,16 @@ export class SegmentFile {
   }
 
   /** Writes and syncs `[start, end)`. If that `seals` the segment, the file ends there. */
-  async write(chunks: readonly Uint8Array[], start: number, end: number, seals: boolean): Promise<void> {
+  async write(
+    chunks: readonly Uint8Array[],
+    start: number,
+    end: number,
+    seals: boolean,
+    urgency: Urgency,
+  ): Promise<void> {
     const file = (this.file ??= await this.directory.disk.open(this.path, "durable"));
     if (seals && this.filledBytes > end - this.base) await this.trim(start);
-    const writing = this.writeFilled(file, chunks, start - this.base, seals ? 0 : this.planFill(start, end));
+    const writing = this.writeFilled(file, chunks, start - this.base, seals ? 0 : this.planFill(start, end), urgency);
     if (this.nameSynced) return writing;
     for (const outcome of await Promise.allSettled([writing, this.directory.sync()])) {
       if (outcome.status === "rejected") throw outcome.reason;
@@ -41,7 +47,11 @@ export class SegmentFile {
 
   /** Drops the zeros that were laid past `end`. */
   async trim(end: number): Promise<void> {
-    if (this.filledBytes <= end - this.base) return;
+    if (this.filledBytes > end - this.base) await this.cut(end);
+  }
+
+  /** Gives back the room that a failed write has taken past `end`. */
+  async cut(end: number): Promise<void> {
     await this.file?.truncate(end - this.base);
     this.filledBytes = 0;
   }
@@ -55,13 +65,14 @@ export class SegmentFile {
     chunks: readonly Uint8Array[],
     offset: number,
     fillBytes: number,
+    urgency: Urgency,
   ): Promise<void> {
     try {
-      if (fillBytes > 0) return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset);
+      if (fillBytes > 0) return await file.write([...chunks, FILL.subarray(0, fillBytes)], offset, "deferrable");
     } catch (caught) {
       if (!isDiskFull(caught)) throw caught;
     }
-    return file.write(chunks, offset);
+    return file.write(chunks, offset, urgency);
   }
 
   /** How many zeros to lay after this write. */

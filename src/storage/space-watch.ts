@@ -5,6 +5,8 @@ import { diskFull, formatMebibytes } from "./storage-errors.js";
 
 const RESERVE_BYTES_MIN = 256 * 1024;
 const RESERVE_BYTES_MAX = 64 * 1024 * 1024;
+/** Inodes for the snapshots and the new segment that it takes to free old ones. */
+const RESERVE_FILES = 16;
 
 export interface LogExtent {
   endPosition(): number;
@@ -13,6 +15,8 @@ export interface LogExtent {
   storedBytes(): number;
   /** The last write found the disk full. */
   stalled(): boolean;
+  /** A look has found that a shortage has begun or ended. */
+  changed(): void;
 }
 
 /** Says when to refuse new messages, so that acknowledgements, snapshots and cleaning still find room. */
@@ -23,6 +27,9 @@ export class SpaceWatch {
   private fullAt: number = Infinity;
   private lookAgainAt: number = Infinity;
   private reserveBytes: number = 0;
+  private freeFiles: number = Infinity;
+  /** Whether there was a shortage at the last look. */
+  private wasShort: boolean = false;
   private looking: Promise<void> | undefined;
   private error: GantryError | undefined;
 
@@ -44,12 +51,16 @@ export class SpaceWatch {
 
   get shortage(): GantryError | undefined {
     // It takes a little more to end a shortage than to start one, so that it does not flap.
-    const short = this.log.stalled() || this.spareBytes < (this.error ? this.reserveBytes / 4 : 0);
+    const slack = this.error ? 1 / 4 : 0;
+    const lacksFiles = this.freeFiles < RESERVE_FILES * (1 + slack);
+    const short = this.log.stalled() || lacksFiles || this.spareBytes < this.reserveBytes * slack;
     if (short === (this.error !== undefined)) return this.error;
     const fields = { directory: this.directory.path, logBytes: this.log.storedBytes() };
     if (short) this.logger.warn(fields, "the disk is nearly full: refusing new messages");
     else this.logger.info(fields, "the disk has room again");
-    const detail = `: this shard's log takes ${formatMebibytes(fields.logBytes)} of it`;
+    const detail = lacksFiles
+      ? ": it has run out of inodes for new files"
+      : `: this shard's log takes ${formatMebibytes(fields.logBytes)} of it`;
     this.error = short ? diskFull(this.directory.path, detail) : undefined;
     return this.error;
   }
@@ -63,6 +74,9 @@ export class SpaceWatch {
   look(): Promise<void> {
     return (this.looking ??= this.measure().finally((): void => {
       this.looking = undefined;
+      if (this.wasShort === (this.shortage !== undefined)) return;
+      this.wasShort = !this.wasShort;
+      this.log.changed();
     }));
   }
 
@@ -71,6 +85,7 @@ export class SpaceWatch {
     const written = log.syncedPosition();
     try {
       const freeBytes = await directory.disk.freeBytes(directory.path);
+      this.freeFiles = await directory.disk.freeFiles(directory.path);
       const shareBytes = (freeBytes + log.storedBytes()) / 8;
       this.reserveBytes = Math.max(RESERVE_BYTES_MIN, Math.min(2 * this.segmentBytes, shareBytes, RESERVE_BYTES_MAX));
       this.segmentBytesMax = Math.max(RESERVE_BYTES_MIN, shareBytes / 2);
@@ -78,7 +93,7 @@ export class SpaceWatch {
       this.lookAgainAt = log.endPosition() + Math.max(this.spareBytes, this.reserveBytes) / 8;
     } catch (err) {
       this.logger.debug({ err, directory: directory.path }, "could not measure free space");
-      this.fullAt = this.lookAgainAt = Infinity;
+      this.fullAt = this.lookAgainAt = this.freeFiles = Infinity;
     }
   }
 }

@@ -1,4 +1,4 @@
-import type { Disk, DiskFile } from "./disk.js";
+import type { Disk, DiskFile, Urgency } from "./disk.js";
 
 /** The same disk, with some of its methods replaced. */
 export function wrapDisk(disk: Disk, replaced: Partial<Disk>): Disk {
@@ -12,15 +12,20 @@ export function wrapDisk(disk: Disk, replaced: Partial<Disk>): Disk {
     removeDirectory: disk.removeDirectory.bind(disk),
     syncDirectory: disk.syncDirectory.bind(disk),
     freeBytes: disk.freeBytes.bind(disk),
+    freeFiles: disk.freeFiles.bind(disk),
     ...replaced,
   };
 }
 
 /** The same file, with each write run by `around`. */
-export function wrapWrites(file: DiskFile, around: (write: () => Promise<void>) => Promise<void>): DiskFile {
+export function wrapWrites(
+  file: DiskFile,
+  around: (write: () => Promise<void>, urgency: Urgency) => Promise<void>,
+): DiskFile {
   return {
     read: file.read.bind(file),
-    write: (chunks: readonly Uint8Array[], offset: number) => around(() => file.write(chunks, offset)),
+    write: (chunks: readonly Uint8Array[], offset: number, urgency: Urgency = "essential") =>
+      around(() => file.write(chunks, offset, urgency), urgency),
     truncate: file.truncate.bind(file),
     sync: file.sync.bind(file),
     close: file.close.bind(file),

@@ -64,6 +64,10 @@ export class SlowDisk implements Disk {
     return this.disk.freeBytes(directory);
   }
 
+  freeFiles(directory: string): Promise<number> {
+    return this.disk.freeFiles(directory);
+  }
+
   private wait(syncs: boolean, changes?: string): Promise<void> {
     if (changes) this.pace.changing(changes);
     return new Promise((resolve) => this.process.schedule(this.pace.delayMs(syncs), resolve));

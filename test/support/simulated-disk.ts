@@ -296,6 +296,10 @@ export class SimulatedDisk implements Disk {
     return Math.max(0, this.capacityBytes - this.usedBytes);
   }
 
+  freeFiles(): Promise<number> {
+    return Promise.resolve(Infinity);
+  }
+
   /** Takes a few turns, so that calls in flight together finish in varying orders. */
   private async begin(operation: Operation, path: string): Promise<void> {
     if (!this.off) for (let turns = Math.floor(this.random() * 4); turns >= 0; turns--) await Promise.resolve();
