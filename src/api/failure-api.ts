@@ -47,10 +47,11 @@ export class FailureApi {
   async listDeadLetters(
     principal: Principal,
     request: ListDeadLettersRequest,
-  ): Promise<{ deadLetters: DeadLetter[]; nextPageToken: string }> {
+  ): Promise<{ deadLetters: DeadLetter[]; nextPageToken: string; damaged: boolean }> {
     const asked =
       request.selection && narrows(request.selection) ? request.selection : create(SelectionSchema, { all: true });
     const { ref, selection, shardIds } = this.target(principal, "consume", { ...request, selection: asked });
+    let damaged = false;
     const { items, nextPageToken } = await mergePages(
       this.context.shards,
       shardIds,
@@ -58,10 +59,11 @@ export class FailureApi {
       checkPage(request),
       async (shard: ShardApi, page: Page) => {
         const part = await shard.listDeadLetters(ref, selection, page);
+        damaged ||= part.damaged;
         return { items: part.deadLetters, nextPageToken: part.nextPageToken };
       },
     );
-    return { deadLetters: items, nextPageToken };
+    return { deadLetters: items, nextPageToken, damaged };
   }
 
   async redriveDeadLetters(

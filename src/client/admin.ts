@@ -38,14 +38,10 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   pageSize,
 };
 
-function lookupIncomplete(): GantryError {
-  return new GantryError(
-    "DATA_DAMAGED",
-    "Damage on disk hides messages that may have this key. All the intact ones were found.",
-    {
-      hint: "See what is hurt with: gantry verify",
-    },
-  );
+function incomplete(hidden: string): GantryError {
+  return new GantryError("DATA_DAMAGED", `Damage on disk hides ${hidden}. All the intact ones were found.`, {
+    hint: "To list the damage, run: gantry verify",
+  });
 }
 
 export async function* pages<Page extends { nextPageToken: string }>(
@@ -205,9 +201,12 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const listing = pages((pageToken: string) =>
       this.connection.call(method.listDeadLetters, { ...request, pageToken }, "read", options),
     );
+    let damaged = false;
     for await (const page of listing) {
       for (const letter of page.deadLetters) yield map.deadLetterFromProto(request.topic, letter);
+      damaged ||= page.damaged;
     }
+    if (damaged) throw incomplete("dead letters that may match");
   }
 
   async redriveDeadLetters(
@@ -277,7 +276,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
       for (const found of page.messages) yield map.foundFromProto(topic, found);
       damaged ||= page.damaged;
     }
-    if (damaged) throw lookupIncomplete();
+    if (damaged) throw incomplete("messages that may match");
   }
 
   async findOffsets(

@@ -5,6 +5,7 @@ import { GantryAdmin } from "./admin.js";
 import { checkFields, closeTimeoutMs, flag, invalid, oneOrMore, type Rules, text, waitMs } from "./check.js";
 import { Connection } from "./connection.js";
 import { closedError } from "./failures.js";
+import { watchEnd } from "./consumer-end.js";
 import { consume, consumeBatches } from "./handler-consumer.js";
 import { messageStream } from "./message-stream.js";
 import { GantryProducer } from "./producer.js";
@@ -86,7 +87,7 @@ class GantryClient implements sdk.Client {
     const forget = (): boolean => this.consumers.delete(consumer);
     this.consumers.add(consumer);
     consumer.closed.then(forget, forget);
-    return consumer;
+    return watchEnd(consumer, this.connection);
   }
 }
 

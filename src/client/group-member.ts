@@ -201,7 +201,10 @@ export class GroupMember implements PullListener {
     this.ready.reject(error ?? closedError("consumer"));
     if (!error) return this.closed.resolve();
     this.closed.reject(error);
-    // Nobody has to await `closed`, and a consumer must not go quiet unnoticed.
-    this.report(error);
+    // Nobody has to await `closed`, and a consumer must not go quiet unnoticed: this warning is never held back.
+    const { topic, group, onError } = this.options;
+    if (onError) return this.report(error);
+    const subject = `The consumer in group ${quote(group)} of topic ${quote(topic)}`;
+    process.emitWarning(`${subject} has stopped for good: ${error.message}`, "GantryWarning");
   }
 }

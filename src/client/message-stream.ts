@@ -4,11 +4,12 @@ import type { Dispatcher } from "./dispatcher.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failure } from "./handler-errors.js";
 import { leaseLost, SettleableMessage } from "./lease.js";
-import type { ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "./types.js";
+import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "./types.js";
 import { type Deferred, deferred } from "./waiting.js";
 import type { Job } from "./work-queue.js";
 
 const CONCURRENCY = 16;
+const LEFT_LOOP = "The loop was left, by a throw, a break or a return, before it had settled this message.";
 const DONE: IteratorReturnResult<undefined> = { done: true, value: undefined };
 
 const NACK_RULES: Rules<NackOptions> = {
@@ -50,12 +51,17 @@ function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
 export function messageStream(connection: Connection, options: ConsumeOptions): MessageStream {
   checkFields("the options of messages", options, CONSUME_RULES, ["topic", "group"]);
   const askers: Deferred<IteratorResult<LeasedMessage, undefined>>[] = [];
+  /** What the loop's body is working on: yielded, with the next one not yet asked for. */
+  let current: Job | undefined;
+  let isClosing = false;
   const member = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? CONCURRENCY,
     batchSize: 1,
     wantsWork: (): boolean => askers.length > 0,
-    start: (job: Job, dispatcher: Dispatcher): void =>
-      askers.shift()!.resolve({ done: false, value: lend(job, dispatcher) }),
+    start(job: Job, dispatcher: Dispatcher): void {
+      askers.shift()!.resolve({ done: false, value: lend(job, dispatcher) });
+      current = job;
+    },
   });
   const { dispatcher } = member;
   const consumer = member.start();
@@ -69,18 +75,24 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
 
   const iterator: AsyncIterator<LeasedMessage, undefined> = {
     next(): Promise<IteratorResult<LeasedMessage, undefined>> {
+      current = undefined;
       if (isOver) return ending;
       const asker = deferred<IteratorResult<LeasedMessage, undefined>>();
       askers.push(asker);
       dispatcher.pump();
       return asker.promise;
     },
-    /** Whoever leaves the loop will not settle what it left behind, so nothing waits for that. */
+    /**
+     * Whoever leaves the loop will not settle what it left behind, so nothing waits for that. JavaScript calls this in
+     * the same way for a throw, a break and a return. So the message in hand has failed, unless the program is stopping.
+     */
     async return(): Promise<typeof DONE> {
+      const failed = isClosing || options.signal?.aborted ? undefined : current;
       const closing = consumer.close();
       for (const job of dispatcher.running()) {
         const lease = job.leases[0]!;
-        dispatcher.book.release([lease]);
+        if (job === failed) dispatcher.book.nack([lease], failure(LEFT_LOOP));
+        else dispatcher.book.release([lease]);
         lease.lose(lease.lost ?? leaseLost("the loop was left before it was settled"));
         dispatcher.finish(job);
       }
@@ -88,5 +100,9 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
       return DONE;
     },
   };
-  return { ...consumer, [Symbol.asyncIterator]: (): typeof iterator => iterator };
+  const close = (closeOptions?: CloseOptions): Promise<void> => {
+    isClosing = true;
+    return consumer.close(closeOptions);
+  };
+  return { ...consumer, close, [Symbol.asyncIterator]: (): typeof iterator => iterator };
 }

@@ -268,9 +268,24 @@ export interface Standing {
   group: string;
   /** In a broadcast group, the member. */
   member: string | undefined;
-  /** `"acknowledged"` also covers a message that was skipped or purged, or that lies before the group's start. */
-  state: "waiting" | "in-flight" | "retrying" | "acknowledged" | "dead" | "filtered";
-  /** Failed attempts so far. */
+  /**
+   * Only `"acknowledged"` means that a member processed it. `"purged"` was a dead letter, `"missed"` could not be read
+   * when its turn came, and `"unknown"` is settled with nothing to say how.
+   */
+  state:
+    | "waiting"
+    | "in-flight"
+    | "retrying"
+    | "acknowledged"
+    | "dead"
+    | "filtered"
+    | "skipped"
+    | "purged"
+    | "passed-by-seek"
+    | "before-start"
+    | "missed"
+    | "unknown";
+  /** Failed attempts so far. They and the last error are kept for a message that was given up, not for an acknowledged one. */
   attempts: number;
   error: string | undefined;
   retryAt: Date | undefined;
@@ -282,6 +297,8 @@ export interface FoundMessage {
   state: "enqueued" | "delayed" | "undecided";
   /** For an enqueued message. */
   standings: Standing[];
+  /** There are more groups and broadcast members than fit, and the rest are left out. */
+  standingsCut?: true;
   /** For a delayed one. */
   dueAt: Date | undefined;
 }

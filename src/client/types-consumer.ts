@@ -55,7 +55,7 @@ export type BatchHandler = (messages: Delivery[]) => unknown;
 export interface Consumer {
   /** Resolves once it has joined the group. Rejects if it never does. */
   readonly ready: Promise<void>;
-  /** Resolves once it has closed. Rejects on a fatal error, such as a deleted group. */
+  /** Resolves once it has closed. Rejects on a fatal error, such as a deleted group. If the program never looks at that, its exit code is 1. */
   readonly closed: Promise<void>;
   /** Finishes running handlers within the deadline, stores their results, and hands back the rest. */
   close(options?: CloseOptions): Promise<void>;
@@ -84,7 +84,10 @@ export interface LeasedMessage extends Delivery {
   release(): Promise<void>;
 }
 
-/** Yields the next message of a sequence once the one before it is settled. Leaving the loop closes it. */
+/**
+ * Yields the next message of a sequence once the one before it is settled. Leaving the loop closes it, and costs the
+ * message in hand an attempt if it is not settled. Call its `release()` first to leave for free.
+ */
 export interface MessageStream extends Consumer, AsyncIterable<LeasedMessage> {}
 
 /** Messages that a read could not hand out. */

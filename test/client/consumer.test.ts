@@ -286,7 +286,10 @@ describe("the iterator", () => {
     const { client, producer } = await setUp();
     await Promise.all(range(10).map(() => producer.send("t", { orderKey: "k" })));
     for await (const message of client.messages(joining)) {
-      if (message.offset === 4) break;
+      if (message.offset === 4) {
+        void message.release();
+        break;
+      }
       void message.ack();
     }
     const rest: string[] = [];
@@ -295,6 +298,42 @@ describe("the iterator", () => {
       await ack();
     }
     expect(rest).toEqual(["4.1", "5.1", "6.1", "7.1", "8.1", "9.1"]);
+  });
+
+  it.each([undefined, 1])("makes a dead letter of a message that the loop throws on, with limit %s", async (limit) => {
+    const { client, admin, producer } = await setUp();
+    await admin.createGroup({ ...group, maxAttempts: 3, backoffMs: [0] });
+    for (const body of ["bad", "next"]) await producer.send("t", { body, orderKey: "k" });
+    const attempts: number[] = [];
+    const loop = async () => {
+      for await (const message of client.messages({ ...joining, limit })) {
+        attempts.push(message.attempt);
+        message.json();
+      }
+    };
+    for (let run = 0; run < 3; run++) await expect(loop()).rejects.toThrow();
+    expect(attempts).toEqual([1, 2, 3]);
+    expect(await backlog(client, group)).toMatchObject({ dead: 1, retrying: 0 });
+  });
+
+  it("charges only the message in hand, and none when the program is stopping", async () => {
+    const { client, admin, producer } = await setUp();
+    await admin.createGroup({ ...group, maxAttempts: 1 });
+    for (const body of ["a", "b"]) await producer.send("t", { body });
+    const stream = client.messages(joining);
+    for await (const _ of stream) {
+      void stream.close();
+      break;
+    }
+    const stop = new AbortController();
+    for await (const _ of client.messages({ ...joining, signal: stop.signal })) {
+      stop.abort();
+      break;
+    }
+    expect(await backlog(client, group)).toMatchObject({ ready: 2, dead: 0 });
+    let count = 0;
+    for await (const _ of client.messages(joining)) if (++count === 2) break;
+    expect(await backlog(client, group)).toMatchObject({ ready: 1, dead: 1 });
   });
 
   it("rejects a late acknowledgement, and throws a fatal error", async () => {

@@ -23,11 +23,14 @@ interface FindOptions extends ClientOptions {
 const BODY_CHARACTERS_MAX = 1000;
 
 function standingRow({ group, member, state, attempts, retryAt, error }: Standing): Cell[] {
-  const label = state === "retrying" && retryAt ? `retrying in ${formatWait(retryAt)}` : state.replace("-", " ");
+  const label = state === "retrying" && retryAt ? `retrying in ${formatWait(retryAt)}` : state.replaceAll("-", " ");
   return [member ? `${group} (${member})` : group, label, attempts, error];
 }
 
-function standingLines({ message, state, standings, dueAt }: FoundMessage, options: FindOptions): string[] {
+function standingLines(
+  { message, state, standings, standingsCut, dueAt }: FoundMessage,
+  options: FindOptions,
+): string[] {
   if (state === "delayed") {
     const due = dueAt ? ` until ${dueAt.toISOString()}, in ${formatWait(dueAt)}` : "";
     return [`It is delayed${due}. To cancel it: ${commandLine(options, "cancel", message.topic, message.id)}`];
@@ -38,7 +41,10 @@ function standingLines({ message, state, standings, dueAt }: FoundMessage, optio
     ];
   }
   if (standings.length === 0) return ["The topic has no groups."];
-  return table(["GROUP", "STATE", "FAILED ATTEMPTS", "LAST ERROR"], standings.map(standingRow));
+  const lines = table(["GROUP", "STATE", "FAILED ATTEMPTS", "LAST ERROR"], standings.map(standingRow));
+  if (standings.some((standing) => standing.state === "unknown"))
+    lines.push("Unknown: the group is done with it, but an older release or damage has left no record of how.");
+  return standingsCut ? [...lines, "There are more groups and members than can be shown."] : lines;
 }
 
 function foundLines(found: FoundMessage, options: FindOptions): string[] {
@@ -88,7 +94,9 @@ async function find(topic: string, options: FindOptions): Promise<void> {
     }
     if (count > 0) return;
     if (delayed) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
-    throw new CommandError(`No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire.`);
+    throw new CommandError(
+      `No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire, processed or not. Dead letters outlive them: see gantry dead-letter list.`,
+    );
   });
 }
 

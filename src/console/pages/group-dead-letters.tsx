@@ -60,15 +60,18 @@ function keyOf({ message, member }: DeadLetter): string {
 
 export function DeadLetters({ topic, group, query }: { topic: string; group: string; query: Query }): VNode {
   const choice = { topic, group, selection: query.q ? { errorContains: query.q } : { all: true } };
-  const loaded = useQuery(
-    () =>
-      list(
-        LISTED_MAX,
-        (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
-        (page) => page.deadLetters,
-      ),
-    [choice],
-  );
+  const loaded = useQuery(async () => {
+    let damaged = false;
+    const listed = await list(
+      LISTED_MAX,
+      (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
+      (page) => {
+        damaged ||= page.damaged;
+        return page.deadLetters;
+      },
+    );
+    return { ...listed, damaged };
+  }, [choice]);
   const letters = loaded.value?.items ?? [];
   const selected = letters.find((letter) => keyOf(letter) === query.message);
   const buttons = ({ message, member }: DeadLetter): VNode => (
@@ -92,9 +95,10 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
         )}
       </div>
       <When loaded={loaded}>
-        {({ more }) => (
+        {({ more, damaged }) => (
           <div class="split">
             <Card>
+              {damaged && <p class="problem">Damage on disk hides some dead letters. See gantry verify.</p>}
               <Table
                 rows={letters}
                 keyOf={keyOf}

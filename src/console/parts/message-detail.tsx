@@ -16,6 +16,12 @@ const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.ACKNOWLEDGED]: ["good", "Acknowledged"],
   [DeliveryState.DEAD]: ["bad", "Dead letter"],
   [DeliveryState.FILTERED]: ["plain", "Filtered out"],
+  [DeliveryState.SKIPPED]: ["bad", "Skipped"],
+  [DeliveryState.PURGED]: ["bad", "Purged dead letter"],
+  [DeliveryState.PASSED_BY_SEEK]: ["warn", "Passed by a seek"],
+  [DeliveryState.BEFORE_START]: ["plain", "Before the group began"],
+  [DeliveryState.MISSED]: ["bad", "Missed"],
+  [DeliveryState.UNKNOWN]: ["plain", "Settled, unknown how"],
 };
 
 function StandingItem({ topic, standing }: { topic: string; standing: Standing }): VNode {
@@ -62,6 +68,7 @@ export function Standings({ topic, found }: { topic: string; found: FoundMessage
       {standings.map((standing) => (
         <StandingItem key={`${standing.group}/${standing.member}`} topic={topic} standing={standing} />
       ))}
+      {found.standingsCut && <li class="muted">There are more groups and members than can be shown.</li>}
     </ul>
   );
 }
