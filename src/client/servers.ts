@@ -3,6 +3,7 @@ import { Health } from "../../gen/grpc/health/v1/health_pb.js";
 import { GantryError, withOutcome } from "../model/errors.js";
 import type { Answer } from "../routing/route-cache.js";
 import { type Channel, type ChannelOptions, openChannel } from "../rpc/channel.js";
+import { BULK_BYTES } from "../rpc/transport.js";
 import { closedError, isTransient } from "./failures.js";
 import { deferred, within } from "./waiting.js";
 
@@ -140,11 +141,14 @@ export class Servers {
 
   private async answersProbe(channel: Channel): Promise<boolean> {
     for (let probe = 0; probe < PROBES; probe++) {
+      const bytesBefore = channel.transferredBytes;
       try {
         await channel.unary(Health.method.check, {}, { timeoutMs: PROBE_TIMEOUT_MS });
         return true;
       } catch (caught) {
         if (!isTransient(GantryError.from(caught))) return true;
+        // On a slow link the probe queues behind data, which a frozen server would neither send nor take.
+        if (channel.transferredBytes - bytesBefore >= BULK_BYTES) return true;
       }
     }
     return false;

@@ -2,10 +2,13 @@ import type { DescMethod } from "@bufbuild/protobuf";
 import { GantryError } from "../model/errors.js";
 import { DEFAULTS } from "../model/limits.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
+import { BULK_BYTES, CLIENT_WINDOW_BYTES } from "../rpc/transport.js";
 import type { Connection } from "./connection.js";
 
 /** Counting ticks, not time, keeps a blocked event loop from passing for a silent server. */
 const SILENT_TICKS_MAX = 3;
+/** The most that a response can be queued behind, with its own size. Past that, the link is not what holds it up. */
+const QUEUED_BYTES_MAX = 4 * CLIENT_WINDOW_BYTES;
 
 export function streamEnded({ address }: Channel): GantryError {
   return new GantryError("UNAVAILABLE", `The server at ${address} ended the stream.`, {
@@ -19,12 +22,15 @@ export interface WatchedListener {
   end(error: GantryError | undefined): void;
 }
 
-/** A server stream that ends with TIMEOUT when its heartbeats stop. */
+/** A server stream that ends with TIMEOUT when its heartbeats stop, unless they are only queued behind data. */
 export class WatchedStream {
   readonly channel: Channel;
   private readonly stream: ClientStream;
   private silentTicks: number = 0;
   private paused: boolean = false;
+  /** What the connection had transferred at the last tick, and at the first tick of this silence. */
+  private bytesAtTick: number;
+  private bytesAtSilence: number | undefined;
 
   constructor(
     connection: Connection,
@@ -34,9 +40,11 @@ export class WatchedStream {
     listener: WatchedListener,
   ) {
     this.channel = channel;
+    this.bytesAtTick = channel.transferredBytes;
     this.stream = channel.serverStreamRaw(method, request, {
       message: (bytes: Buffer): void => {
         this.silentTicks = 0;
+        this.bytesAtSilence = undefined;
         connection.noteAnswer(channel);
         listener.message(bytes);
       },
@@ -46,7 +54,8 @@ export class WatchedStream {
       },
     });
     const watchdog = setInterval((): void => {
-      if (!this.paused && ++this.silentTicks >= SILENT_TICKS_MAX) this.cancel(connection.silence(channel.address));
+      if (this.isBehindData() || this.paused) return;
+      if (++this.silentTicks >= SILENT_TICKS_MAX) this.cancel(connection.silence(channel.address));
     }, DEFAULTS.heartbeatMs);
   }
 
@@ -70,5 +79,14 @@ export class WatchedStream {
     this.cancel(
       new GantryError("NOT_LEADER", `${this.channel.address} no longer leads the shard.`, { retryable: true }),
     );
+  }
+
+  /** Call it once at each tick. On a slow link, one large message takes longer than several heartbeats. */
+  private isBehindData(): boolean {
+    const bytes = this.channel.transferredBytes;
+    const isBusy = bytes - this.bytesAtTick >= BULK_BYTES;
+    this.bytesAtTick = bytes;
+    this.bytesAtSilence ??= bytes;
+    return isBusy && bytes - this.bytesAtSilence < QUEUED_BYTES_MAX;
   }
 }

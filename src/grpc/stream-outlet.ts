@@ -32,8 +32,19 @@ export class StreamOutlet implements Outlet {
     return this.stream.closed;
   }
 
+  get silent(): boolean {
+    return this.stream.silent;
+  }
+
   hasRoom(): boolean {
-    return !this.stream.closed && this.stream.bufferedBytes < BUFFERED_BYTES_MAX;
+    const { closed, silent, bufferedBytes } = this.stream;
+    const hasRoom = !closed && !silent && bufferedBytes < BUFFERED_BYTES_MAX;
+    this.wasFull ||= !hasRoom;
+    return hasRoom;
+  }
+
+  keepWhile(holdsLeases: () => boolean): void {
+    this.stream.keepsConnection = holdsLeases;
   }
 
   write(response: Buffer): void {

@@ -3,7 +3,7 @@ import { GantryError } from "../model/errors.js";
 import type { Acceptor, Link, LinkListener, Network } from "../model/network.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import { decode, encode } from "../rpc/codec.js";
-import type { CloseCause, DuplexStream } from "../rpc/server-stream.js";
+import type { DuplexStream } from "../rpc/server-stream.js";
 import type { ServiceImplementation } from "../rpc/service.js";
 import { isUnreachable } from "../rpc/status.js";
 import { encodeForLink } from "./link-codec.js";
@@ -87,9 +87,9 @@ function acceptLink<In extends DescMessage, Out extends DescMessage>(
     },
   });
   let failure: GantryError | undefined;
-  stream.onClose((cause: CloseCause): void => {
+  stream.onClose((): void => {
     if (closedHere) return;
-    listener.closed(failure ?? (cause === "lost" ? linkClosed("The other node closed the link.") : stopping()));
+    listener.closed(failure ?? (stream.closedByClient ? linkClosed("The other node closed the link.") : stopping()));
   });
   const fail = (error: GantryError): void => stream.end((failure = error));
   stream.receive({

@@ -5,6 +5,10 @@ export interface Outlet {
   readonly closed: boolean;
   /** False while the caller is behind with reading. Writing is then still possible, but adds to its buffer. */
   hasRoom(): boolean;
+  /** The caller has stopped answering, and has no room until it answers again. */
+  readonly silent?: boolean;
+  /** A silent caller is not given up for as long as `holdsLeases` returns true. */
+  keepWhile?(holdsLeases: () => boolean): void;
   write(response: Buffer): void;
   end(error?: GantryError): void;
   /** `listener` runs each time that room comes back. */

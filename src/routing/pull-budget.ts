@@ -39,6 +39,7 @@ export class PullBudget {
   private freeBytes: number;
   /** Of leases that the client has been sent. */
   private sentBytes: number = 0;
+  private leasedMessages: number = 0;
   private started: boolean = false;
 
   constructor(max: Amount, outlet: Outlet) {
@@ -47,6 +48,7 @@ export class PullBudget {
     this.freeMessages = max.messages;
     this.freeBytes = max.bytes;
     outlet.onRoom((): void => this.lend());
+    outlet.keepWhile?.((): boolean => this.leasedMessages > 0);
   }
 
   addShare(): Share {
@@ -69,6 +71,7 @@ export class PullBudget {
     this.freeMessages += surrendered.messages - leased.messages + refunded.messages;
     this.freeBytes += surrendered.bytes - leased.bytes + refunded.bytes;
     this.sentBytes -= refunded.bytes;
+    this.leasedMessages += leased.messages - refunded.messages;
     if (report.starved) {
       share.draining = share.messages > 0 || share.bytes > 0;
       if (!share.draining) this.starved.add(share);
@@ -90,7 +93,9 @@ export class PullBudget {
   }
 
   private lend(): void {
-    if (!this.started || !this.outlet.hasRoom()) return;
+    if (!this.started) return;
+    // A shard in another process cannot see that the client is silent, and would go on leasing to it.
+    if (!this.outlet.hasRoom()) return this.outlet.silent ? this.recall() : undefined;
     for (const share of this.starved) {
       if (this.freeMessages <= 0 || this.freeBytes <= 0) return this.recall();
       this.starved.delete(share);

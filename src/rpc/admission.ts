@@ -1,12 +1,18 @@
 import type { Http2Session } from "node:http2";
-import type { ServerInterceptingCall, ServerInterceptor, ServerMethodDefinition } from "@grpc/grpc-js";
+import type {
+  ServerInterceptingCall,
+  ServerInterceptingCallInterface,
+  ServerInterceptor,
+  ServerMethodDefinition,
+} from "@grpc/grpc-js";
 import { atLimit } from "../model/at-limit.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { type ConnectionLimits, connectionLimits, Connections } from "./connections.js";
 import { Expander } from "./expander.js";
+import { http2StreamOf, metadataOf } from "./grpc-internals.js";
 import { HeldBytes } from "./held-bytes.js";
-import { type BaseCall, baseCall, MeteredCall, type Meters, refuse } from "./metered-call.js";
+import { MeteredCall, type Meters, refuse } from "./metered-call.js";
 import type { CallInfo } from "./server-stream.js";
 import { WIDE_WINDOW_BYTES } from "./transport.js";
 
@@ -61,20 +67,27 @@ export class Admission {
   }
 
   /** Runs when a call's headers have arrived. It hands back the same call, and so adds no layer. */
-  readonly interceptor: ServerInterceptor = (method, intercepted): ServerInterceptingCall => {
-    const call = baseCall(intercepted);
-    const { session } = call.stream;
+  readonly interceptor: ServerInterceptor = (method, call): ServerInterceptingCall => {
+    const { session } = http2StreamOf(call);
     try {
       if (session) this.admit(method, call, session);
     } catch (caught) {
       refuse(call, GantryError.from(caught));
     }
-    return intercepted as ServerInterceptingCall;
+    return call as ServerInterceptingCall;
   };
 
-  private admit(method: ServerMethodDefinition<unknown, unknown>, call: BaseCall, session: Http2Session): void {
+  private admit(
+    method: ServerMethodDefinition<unknown, unknown>,
+    call: ServerInterceptingCallInterface,
+    session: Http2Session,
+  ): void {
     const { path, requestStream, responseStream } = method;
-    const standing = this.screen(path, call);
+    const standing = this.screen(path, {
+      metadata: metadataOf(call),
+      getAuthContext: () => call.getAuthContext(),
+      getPeer: () => call.getPeer(),
+    });
     const stranger = standing === "stranger";
     let connection = this.sessions.get(session);
     if (!stranger) this.connections.settle(call.getPeer(), standing);
@@ -89,7 +102,7 @@ export class Admission {
     open[kind]++;
     this.open[kind]++;
     const metered = new MeteredCall(call, connection, { requestStream, responseStream, stranger }, this.meters);
-    call.stream.once("close", (): void => {
+    http2StreamOf(call).once("close", (): void => {
       open[kind]--;
       this.open[kind]--;
       metered.close();

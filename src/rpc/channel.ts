@@ -6,14 +6,16 @@ import type {
   MessageInitShape,
   MessageShape,
 } from "@bufbuild/protobuf";
-import { Client, Metadata, type ServiceError } from "@grpc/grpc-js";
+import { Client, connectivityState, Metadata, type ServiceError, status } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { formatAddress, parseAddress } from "./address.js";
 import { cancelled, ClientStream, type StreamListener } from "./client-stream.js";
 import { type ClientTls, transportSecurity } from "./client-tls.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
+import { Dialer } from "./dialer.js";
 import { checkCarriesSecrets } from "./plaintext.js";
+import { ResetBudget } from "./reset-budget.js";
 import { errorFromStatus } from "./status.js";
 import { CLIENT_OPTIONS } from "./transport.js";
 
@@ -50,7 +52,11 @@ type Cancel = (error: GantryError) => void;
 /** One connection to one server. It connects on first use, and again whenever it must. Failures are GantryErrors. */
 export class Channel {
   readonly address: string;
-  private readonly client: Client;
+  private readonly dialer: Dialer = new Dialer((): boolean => this.isInUse());
+  private readonly newClient: () => Client;
+  private client: Client;
+  private resets: ResetBudget = new ResetBudget();
+  private calledSincePing: boolean = false;
   private readonly openCalls: Set<Cancel> = new Set();
   private readonly token: string | undefined;
   private closed: boolean = false;
@@ -72,11 +78,18 @@ export class Channel {
     this.address = formatAddress(parseAddress(address));
     const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
     // With the scheme named, a host called "unix" or "dns" is still a host.
-    this.client = new Client(`dns:${this.address}`, credentials, {
+    const clientOptions = {
       ...CLIENT_OPTIONS,
       ...securityOptions,
       "grpc.max_receive_message_length": responseBytesMax,
-    });
+    };
+    this.newClient = (): Client => this.dialer.adopt(new Client(`dns:${this.address}`, credentials, clientOptions));
+    this.client = this.newClient();
+  }
+
+  /** The bytes that have crossed the connection, both ways. They grow while a large message is still in transit. */
+  get transferredBytes(): number {
+    return this.dialer.transferredBytes;
   }
 
   async unary<Input extends DescMessage, Output extends DescMessage>(
@@ -90,7 +103,8 @@ export class Channel {
   unaryRaw(method: DescMethod, request: Buffer, options: CallOptions = {}): Promise<Buffer> {
     return new Promise((resolve: (response: Buffer) => void, reject: (error: GantryError) => void): void => {
       this.checkUsable(options);
-      const call = this.client.makeUnaryRequest(
+      const { client } = this;
+      const call = client.makeUnaryRequest(
         methodPath(method),
         sameBytes,
         sameBytes,
@@ -99,13 +113,14 @@ export class Channel {
         { deadline: Date.now() + Math.min(options.timeoutMs ?? TIMEOUT_MS, TIMEOUT_MS_MAX) },
         (error: ServiceError | null, response?: Buffer): void => {
           untrack();
+          if (error?.code === status.DEADLINE_EXCEEDED) this.countReset(client);
           if (error) reject(errorFromStatus(error, this.address));
           else resolve(response!);
         },
       );
       const untrack = this.track(options, (error: GantryError): void => {
         reject(error);
-        call.cancel();
+        this.reset(client, call);
       });
     });
   }
@@ -160,6 +175,33 @@ export class Channel {
     this.closed = true;
     for (const cancel of [...this.openCalls]) cancel(this.closedError(true));
     this.client.close();
+    this.dialer.close();
+  }
+
+  private isInUse(): boolean {
+    const inUse = this.calledSincePing || this.openCalls.size > 0;
+    this.calledSincePing = false;
+    return inUse;
+  }
+
+  /** Cancels a call of `client`. On a connection that was replaced, the cancellation must follow its GOAWAY. */
+  private reset(client: Client, call: { cancel(): void }): void {
+    this.countReset(client);
+    if (client === this.client) call.cancel();
+    else setImmediate((): void => call.cancel());
+  }
+
+  /**
+   * After too many resets, new calls go to a new connection. The old one is closed gracefully, so its open calls go on,
+   * and the server stops counting its resets.
+   */
+  private countReset(client: Client): void {
+    if (this.closed || client !== this.client || this.resets.spend()) return;
+    this.resets = new ResetBudget();
+    // Without a connection no reset was sent.
+    if (client.getChannel().getConnectivityState(false) !== connectivityState.READY) return;
+    this.client = this.newClient();
+    setImmediate((): void => client.close());
   }
 
   private follow(
@@ -167,7 +209,9 @@ export class Channel {
     listener: StreamListener<Buffer>,
     options: StreamOptions,
   ): ClientStream {
-    const stream = new ClientStream(call, this.address, {
+    const { client } = this;
+    const reset = (): void => this.reset(client, call);
+    const stream = new ClientStream(call, this.address, reset, {
       message: (bytes: Buffer): void => listener.message(bytes),
       end: (error: GantryError | undefined): void => {
         untrack();
@@ -183,6 +227,7 @@ export class Channel {
     const abort = (): void => cancel(cancelled());
     signal?.addEventListener("abort", abort);
     this.openCalls.add(cancel);
+    this.calledSincePing = true;
     return (): void => {
       signal?.removeEventListener("abort", abort);
       this.openCalls.delete(cancel);

@@ -19,11 +19,14 @@ type Call = ClientReadableStream<Buffer> | ClientDuplexStream<Buffer, Buffer>;
 /** The client's end of a streaming call. It reads from the start, until it is paused. */
 export class ClientStream {
   private readonly call: Call;
+  private readonly reset: () => void;
   private readonly gate: ReadGate;
   private readonly listener: StreamListener<Buffer>;
   private over: boolean = false;
 
-  constructor(call: Call, address: string, listener: StreamListener<Buffer>) {
+  /** `reset` cancels the call. */
+  constructor(call: Call, address: string, reset: () => void, listener: StreamListener<Buffer>) {
+    this.reset = reset;
     this.call = call;
     this.listener = listener;
     this.gate = new ReadGate(call);
@@ -61,7 +64,7 @@ export class ClientStream {
   cancel(error: GantryError = cancelled()): void {
     if (this.over) return;
     this.finish(error);
-    this.call.cancel();
+    this.reset();
   }
 
   private receive(bytes: Buffer): void {

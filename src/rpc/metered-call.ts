@@ -1,31 +1,20 @@
 /** grpc-js shows a request only once it has all of it. This counts the bytes before that, on the call's own object. */
-import { constants, type ServerHttp2Stream } from "node:http2";
+import { constants } from "node:http2";
 import type { ServerInterceptingCallInterface } from "@grpc/grpc-js";
-import { GantryError, invariant } from "../model/errors.js";
+import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Expander } from "./expander.js";
+import { http2StreamOf, overrideDecompression } from "./grpc-internals.js";
 import type { HeldBytes, Holder } from "./held-bytes.js";
-import type { CallInfo } from "./server-stream.js";
 import { errorToStatus } from "./status.js";
 
 const PREFIX_BYTES = 5;
 /** How long a refused client has to read why, before its stream is reset. */
 const REFUSAL_GRACE_MS = 2000;
 
-/** The call that grpc-js hands to the first interceptor, with three of its private members. */
-export interface BaseCall extends ServerInterceptingCallInterface, Pick<CallInfo, "metadata"> {
-  readonly stream: ServerHttp2Stream;
-  decompressMessage(framed: Buffer, encoding: string): Buffer | Promise<Buffer>;
-}
-
-export function baseCall(call: ServerInterceptingCallInterface): BaseCall {
-  invariant("stream" in call && "metadata" in call && "decompressMessage" in call, "grpc-js has changed its calls");
-  return call as BaseCall;
-}
-
 /** Ends a call, and drops whatever more the client sends on it. */
-export function refuse(call: BaseCall, error: GantryError): void {
-  const { stream } = call;
+export function refuse(call: ServerInterceptingCallInterface, error: GantryError): void {
+  const stream = http2StreamOf(call);
   call.sendStatus(errorToStatus(error));
   if (stream.destroyed) return;
   const reset = setTimeout((): void => {
@@ -55,7 +44,7 @@ function strangerSentTooMuch(): GantryError {
 
 export class MeteredCall implements Holder {
   readonly connection: object;
-  private readonly call: BaseCall;
+  private readonly call: ServerInterceptingCallInterface;
   private readonly kind: CallKind;
   private readonly meters: Meters;
   private receivedBytes: number = 0;
@@ -63,7 +52,7 @@ export class MeteredCall implements Holder {
   private answered: boolean = false;
   private over: boolean = false;
 
-  constructor(call: BaseCall, connection: object, kind: CallKind, meters: Meters) {
+  constructor(call: ServerInterceptingCallInterface, connection: object, kind: CallKind, meters: Meters) {
     this.call = call;
     this.connection = connection;
     this.kind = kind;
@@ -72,7 +61,8 @@ export class MeteredCall implements Holder {
     this.meterExpansion();
     this.meterResponses();
     // What came in one piece with the start of the connection is there already.
-    if (call.stream.readableLength > 0) this.receive(call.stream.readableLength);
+    const { readableLength } = http2StreamOf(call);
+    if (readableLength > 0) this.receive(readableLength);
   }
 
   get evictable(): boolean {
@@ -104,8 +94,9 @@ export class MeteredCall implements Holder {
   /** A stream's request counts until the handler has it, and a lone one for as long as its call. */
   private meterRequests(): void {
     const { call, kind, meters } = this;
-    const push = call.stream.push.bind(call.stream);
-    call.stream.push = (chunk: Buffer | null): boolean => {
+    const stream = http2StreamOf(call);
+    const push = stream.push.bind(stream);
+    stream.push = (chunk: Buffer | null): boolean => {
       if (chunk) this.receive(chunk.length);
       return (this.over && chunk !== null) || push(chunk);
     };
@@ -133,9 +124,8 @@ export class MeteredCall implements Holder {
   private meterExpansion(): void {
     const { call, connection, kind, meters } = this;
     const bytesMax = kind.stranger ? LIMITS.strangerBytes : LIMITS.expandedBytes;
-    const decompress = call.decompressMessage.bind(call);
-    call.decompressMessage = (framed: Buffer, encoding: string): Buffer | Promise<Buffer> => {
-      if (encoding !== "gzip" && encoding !== "deflate") return decompress(framed, encoding);
+    overrideDecompression(call, (framed: Buffer, encoding: string): Promise<Buffer> | undefined => {
+      if (encoding !== "gzip" && encoding !== "deflate") return undefined;
       const packed = framed.subarray(PREFIX_BYTES);
       return meters.expander
         .expand(connection, packed, bytesMax, (): boolean => !this.over)
@@ -150,7 +140,7 @@ export class MeteredCall implements Holder {
             return packed;
           },
         );
-    };
+    });
   }
 
   private meterResponses(): void {

@@ -13,6 +13,7 @@ import { GantryError, invariant } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import { tooLarge } from "../model/message-scan.js";
+import { AcceptedConnection } from "./accepted-connection.js";
 import { Admission } from "./admission.js";
 import { decode, encode, methodPath, sameBytes } from "./codec.js";
 import { checkItemCount } from "./count-items.js";
@@ -28,7 +29,7 @@ import type {
   UnaryHandler,
 } from "./service.js";
 import { errorToStatus } from "./status.js";
-import { SERVER_OPTIONS, widenServerWindow } from "./transport.js";
+import { configureServer, SERVER_OPTIONS } from "./transport.js";
 
 /** How long a stopping server waits for calls to finish, and for clients to read the last of their streams. */
 const SHUTDOWN_GRACE_MS = 2000;
@@ -67,7 +68,7 @@ export class RpcServer {
     this.server = new Server({ ...SERVER_OPTIONS, interceptors: [admission.interceptor] });
     this.listener = listener;
     this.logger = logger;
-    widenServerWindow(this.server);
+    configureServer(this.server, AcceptedConnection.watch);
     for (const { service, handlers } of services) {
       for (const method of service.methods) this.register(method, handlers[method.localName]);
     }

@@ -2,7 +2,9 @@ import type { PeerCertificate } from "node:tls";
 import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
 import type { Metadata, ServerDuplexStream, ServerWritableStream } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
+import { AcceptedConnection } from "./accepted-connection.js";
 import { encode } from "./codec.js";
+import { http2StreamOf, interceptedCallOf } from "./grpc-internals.js";
 import { ReadGate } from "./read-gate.js";
 import { errorToStatus } from "./status.js";
 
@@ -15,11 +17,16 @@ export interface CallInfo {
   getPeer(): string;
 }
 
-/** "ended": by the server. "lost": the client cancelled, or its connection went. */
+/**
+ * "ended": by the server, by the call's deadline, or on a connection that was closed gracefully. "lost": the client
+ * cancelled, or its connection broke.
+ */
 export type CloseCause = "ended" | "lost";
 
 /** Counted for each buffered response beside its bytes, so that tiny ones reach a bound too. */
 const RESPONSE_OVERHEAD_BYTES = 256;
+/** A client cancels at its own deadline, which comes a little before the server's. */
+const DEADLINE_SLACK_MS = 250;
 
 /** The server's end of a stream of responses. It never refuses a write: writers watch `bufferedBytes`. */
 export class ServerStream<Output extends DescMessage = DescMessage> implements CallInfo {
@@ -27,10 +34,15 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   /** Written, and not yet taken by the client's window. */
   bufferedBytes: number = 0;
   closed: boolean = false;
-  /** Called whenever `bufferedBytes` has fallen. */
+  /** Gracefully or not. */
+  closedByClient: boolean = false;
+  /** Called whenever `bufferedBytes` has fallen, or the client is no longer `silent`. */
   onFlush: (() => void) | undefined;
   /** Replaces ending the stream at once when the server stops. */
   onShutdown: ((error: GantryError) => void) | undefined;
+  /** While it returns true, the connection stays open however long the client is silent. */
+  keepsConnection: (() => boolean) | undefined;
+  private readonly connection: AcceptedConnection | undefined;
   private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
   private readonly output: Output;
   private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
@@ -40,7 +52,22 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.call = call;
     this.output = output;
     this.metadata = call.metadata;
-    call.once("cancelled", (): void => this.close("lost"));
+    const intercepted = interceptedCallOf(call);
+    const stream = intercepted && http2StreamOf(intercepted);
+    this.connection = AcceptedConnection.of(stream?.session);
+    this.connection?.streams.add(this);
+    // Node aborts a stream that goes before the server has sent its status.
+    let lost = !stream || stream.aborted;
+    stream?.once("aborted", (): void => {
+      this.closedByClient = true;
+      lost = !this.connection?.closingGracefully && Date.now() < Number(call.getDeadline()) - DEADLINE_SLACK_MS;
+    });
+    call.once("cancelled", (): void => this.close(lost ? "lost" : "ended"));
+  }
+
+  /** The client has stopped answering. It may be blocked, frozen or gone. */
+  get silent(): boolean {
+    return this.connection?.silent ?? false;
   }
 
   getAuthContext(): { sslPeerCertificate?: PeerCertificate } {
@@ -68,11 +95,11 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
 
   /**
    * For a stream that is answered once: sends all its responses together, and ends it. `write` gives each a turn of the
-   * event loop and a packet of its own, so this reaches past it to a private field of grpc-js.
+   * event loop and a packet of its own, so this writes to the call beneath.
    */
   endWith(responses: readonly MessageInitShape<Output>[]): void {
     if (this.closed) return;
-    const { call } = this.call as unknown as { call: { sendMessage(bytes: Buffer, sent: () => void): void } };
+    const call = interceptedCallOf(this.call)!;
     for (const response of responses.slice(0, -1)) call.sendMessage(encode(this.output, response), () => undefined);
     for (const last of responses.slice(-1)) this.send(last);
     this.end();
@@ -97,6 +124,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     if (this.closed) return;
     this.closed = true;
     this.cause = cause;
+    this.connection?.streams.delete(this);
     for (const listener of this.closeListeners.splice(0)) listener(cause);
   }
 }

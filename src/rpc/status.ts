@@ -6,6 +6,7 @@ import { StatusSchema } from "../../gen/google/rpc/status_pb.js";
 import { errorFromProto, errorToProto } from "../model/error-proto.js";
 import { ERROR_STATUS, GantryError, quote } from "../model/errors.js";
 import { encode } from "./codec.js";
+import { WORDING } from "./grpc-internals.js";
 
 const DETAILS_KEY = "grpc-status-details-bin";
 
@@ -40,10 +41,6 @@ function carriedError(metadata: Metadata | undefined): GantryError | undefined {
   return undefined;
 }
 
-/** How grpc-js words the failure of a call that never had a connection. Any other wording counts as "may have left". */
-export const NEVER_LEFT: RegExp =
-  /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i;
-
 /** How OpenSSL and Node word a failed handshake, what that means, and the next step. */
 const TLS_FAILURES: readonly (readonly [RegExp, string, string])[] = [
   [
@@ -64,8 +61,6 @@ const TLS_FAILURES: readonly (readonly [RegExp, string, string])[] = [
     "Give its authority with --tls-ca.",
   ],
 ];
-/** All that a client learns from a server that wants TLS, or does not trust its certificate. */
-const HUNG_UP = /Failed to connect|ECONNRESET|EPIPE/;
 
 export function isTlsFailure(error: GantryError): boolean {
   return isUnreachable(error) && error.reason.includes("(TLS: ");
@@ -77,8 +72,10 @@ function unreachable(address: string, details: string): GantryError {
     const reason = `Cannot reach a Gantry server at ${address} (TLS: ${problem}).`;
     return new GantryError("UNAVAILABLE", reason, { hint: advice, retryable: true });
   }
-  const ifTls = HUNG_UP.test(details) ? " If it uses TLS, give --tls, and any client certificate that it wants." : "";
-  const cause = /Name resolution failed/.test(details) ? "unknown host" : /\bE[A-Z]{4,}\b/.exec(details)?.[0];
+  const ifTls = WORDING.hungUp.test(details)
+    ? " If it uses TLS, give --tls, and any client certificate that it wants."
+    : "";
+  const cause = WORDING.unknownHost.test(details) ? "unknown host" : /\bE[A-Z]{4,}\b/.exec(details)?.[0];
   const why = cause === undefined ? "" : ` (${cause === "ECONNREFUSED" ? "connection refused" : cause})`;
   return new GantryError("UNAVAILABLE", `Cannot reach a Gantry server at ${address}${why}.`, {
     hint: `Start one with "gantry serve", or check the address.${ifTls}`,
@@ -95,7 +92,18 @@ export function isUnreachable({ code, reason }: GantryError): boolean {
 export function errorFromStatus({ code, details, metadata }: StatusObject, address: string): GantryError {
   const carried = carriedError(metadata);
   if (carried) return carried;
-  if (NEVER_LEFT.test(details)) return unreachable(address, details);
+  if (WORDING.neverLeft.test(details)) return unreachable(address, details);
+  if (WORDING.refused.test(details)) {
+    return new GantryError("UNAVAILABLE", `The connection to ${address} was closing, and did not take the call.`, {
+      hint: "Try again.",
+      retryable: true,
+    });
+  }
+  if (WORDING.proxyBodyLimit.test(details)) {
+    return new GantryError("LIMIT_EXCEEDED", `A proxy at ${address} refused the call as too large (HTTP 413).`, {
+      hint: "Lift its limit on request bodies. For nginx, set client_max_body_size 0.",
+    });
+  }
   if (code === status.DEADLINE_EXCEEDED) {
     return new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
       hint: "Check that it is running and not overloaded, or allow more time.",
@@ -103,7 +111,7 @@ export function errorFromStatus({ code, details, metadata }: StatusObject, addre
       outcomeUnknown: true,
     });
   }
-  if (code === status.RESOURCE_EXHAUSTED && /larger than/.test(details)) {
+  if (code === status.RESOURCE_EXHAUSTED && WORDING.messageTooLarge.test(details)) {
     return new GantryError("LIMIT_EXCEEDED", `The call to ${address} is too large: ${quote(details)}.`, {
       hint: "Send less at once.",
     });

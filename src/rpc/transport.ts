@@ -1,7 +1,8 @@
-import type { Http2Server, IncomingHttpHeaders, ServerHttp2Session } from "node:http2";
+import type { Http2Server, IncomingHttpHeaders, ServerHttp2Session, ServerOptions } from "node:http2";
+import { Server as NetServer } from "node:net";
 import type { ChannelOptions, Server } from "@grpc/grpc-js";
-import { invariant } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
+import { configureHttp2 } from "./grpc-internals.js";
 
 const MIB = 1024 * 1024;
 
@@ -13,14 +14,20 @@ export const SERVER_WINDOW_BYTES: number = MIB / 2;
 export const WIDE_WINDOW_BYTES: number = 4 * MIB;
 const SERVER_CONNECTION_WINDOW_BYTES = 16 * MIB;
 
+/** More than pings and heartbeats account for in a few seconds. An answer may be queued behind such traffic. */
+export const BULK_BYTES: number = 32 * 1024;
+
 /** Above the stated limit, so that a request somewhat past it gets an error that names the field. */
 export const TRANSPORT_REQUEST_BYTES: number = 4 * LIMITS.requestBytes;
 
-/** Long enough that a busy event loop does not pass for a frozen peer. */
-const KEEPALIVE: ChannelOptions = { "grpc.keepalive_time_ms": 10_000, "grpc.keepalive_timeout_ms": 10_000 };
+/**
+ * nghttp2 drops a connection, with all its calls, after 1,000 cancelled streams at once or 33 a second. A client may have
+ * far more open, and a proxy carries many clients' streams. Node has these options from 22.10 on.
+ */
+const RESET_LIMITS = { streamResetBurst: 4 * LIMITS.callsPerConnection, streamResetRate: LIMITS.callsPerConnection };
 
+/** Neither end turns on the keepalive of grpc-js: see `Liveness`. */
 export const CLIENT_OPTIONS: ChannelOptions = {
-  ...KEEPALIVE,
   "grpc-node.flow_control_window": CLIENT_WINDOW_BYTES,
   "grpc.initial_reconnect_backoff_ms": 100,
   "grpc.max_reconnect_backoff_ms": 500,
@@ -34,7 +41,6 @@ export const CLIENT_OPTIONS: ChannelOptions = {
 };
 
 export const SERVER_OPTIONS: ChannelOptions = {
-  ...KEEPALIVE,
   "grpc.max_receive_message_length": TRANSPORT_REQUEST_BYTES,
   "grpc.enable_channelz": 0,
 };
@@ -47,20 +53,16 @@ function dropDistantDeadline(_: unknown, headers: IncomingHttpHeaders): void {
   if (parseInt(timeout) * (TIMEOUT_UNIT_MS[timeout.slice(-1)] ?? 0) >= 2 ** 31) delete headers["grpc-timeout"];
 }
 
-/**
- * grpc-js has no server option for the window. This wraps one private method of one server, and does the rest through
- * Node's public API. Should the method go, the server fails to start instead of quietly running at half speed.
- */
-export function widenServerWindow(server: Server): void {
-  const internals = server as unknown as { createHttp2Server?: (...parameters: unknown[]) => Http2Server };
-  const createHttp2Server = internals.createHttp2Server?.bind(server);
-  invariant(createHttp2Server, "this release of grpc-js has no createHttp2Server");
-  internals.createHttp2Server = (...parameters: unknown[]): Http2Server => {
-    const http2Server = createHttp2Server(...parameters);
+/** Sets what grpc-js has no server option for. `onSession` sees each connection before its first call. */
+export function configureServer(server: Server, onSession: (session: ServerHttp2Session) => void): void {
+  configureHttp2(server, RESET_LIMITS as ServerOptions, (http2Server: Http2Server): void => {
+    // From Node 24 on, close() marks the sessions as closed, and grpc-js then does not wait for their calls.
+    http2Server.close = NetServer.prototype.close as Http2Server["close"];
     http2Server.updateSettings({ initialWindowSize: SERVER_WINDOW_BYTES });
     http2Server.prependListener("stream", dropDistantDeadline);
-    return http2Server.on("session", (session: ServerHttp2Session): void =>
-      session.setLocalWindowSize(SERVER_CONNECTION_WINDOW_BYTES),
-    );
-  };
+    http2Server.on("session", (session: ServerHttp2Session): void => {
+      session.setLocalWindowSize(SERVER_CONNECTION_WINDOW_BYTES);
+      onSession(session);
+    });
+  });
 }

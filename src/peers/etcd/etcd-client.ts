@@ -15,6 +15,7 @@ import { GantryError } from "../../model/errors.js";
 import { parseAddress } from "../../rpc/address.js";
 import { type ClientTls, transportSecurity } from "../../rpc/client-tls.js";
 import { decode, encode, methodPath, sameBytes } from "../../rpc/codec.js";
+import { Dialer } from "../../rpc/dialer.js";
 import { CLIENT_OPTIONS } from "../../rpc/transport.js";
 import { type Failure, isStaleToken, mayHaveArrived, refusalOf, unanswered } from "./etcd-errors.js";
 import type { Etcd, KeyRange, Transaction, WatchListener } from "./etcd.js";
@@ -44,6 +45,7 @@ type Method<Input extends DescMessage, Output extends DescMessage> = DescMethod 
 
 /** The connection to one member. */
 interface Member {
+  readonly dialer: Dialer;
   readonly client: Client;
   readonly calls: Set<ClientDuplexStream<Buffer, Buffer>>;
 }
@@ -179,14 +181,10 @@ export class EtcdClient implements Etcd {
     const { endpoints, tls } = this.access;
     const address = endpoints[this.turn++ % endpoints.length]!;
     const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
-    return (this.member = {
-      client: new Client(`dns:${address}`, credentials, {
-        ...CLIENT_OPTIONS,
-        ...securityOptions,
-        "grpc.max_receive_message_length": RESPONSE_BYTES_MAX,
-      }),
-      calls: new Set(),
-    });
+    const options = { ...CLIENT_OPTIONS, ...securityOptions, "grpc.max_receive_message_length": RESPONSE_BYTES_MAX };
+    const calls: Member["calls"] = new Set();
+    const dialer = new Dialer((): boolean => calls.size > 0);
+    return (this.member = { client: dialer.adopt(new Client(`dns:${address}`, credentials, options)), dialer, calls });
   }
 
   private leave(member: Member | undefined): void {
@@ -194,6 +192,7 @@ export class EtcdClient implements Etcd {
     this.member = undefined;
     for (const call of member.calls) call.cancel();
     member.client.close();
+    member.dialer.close();
   }
 }
 

@@ -1,6 +1,6 @@
 import { status, type StatusObject } from "@grpc/grpc-js";
 import { GantryError, quote } from "../../model/errors.js";
-import { NEVER_LEFT } from "../../rpc/status.js";
+import { WORDING } from "../../rpc/grpc-internals.js";
 
 export type Failure = Pick<StatusObject, "code" | "details">;
 
@@ -40,11 +40,11 @@ export function refusalOf({ code, details }: Failure): GantryError | undefined {
 }
 
 export function mayHaveArrived({ details }: Failure): boolean {
-  return !NEVER_LEFT.test(details);
+  return !WORDING.neverLeft.test(details);
 }
 
 export function unanswered(endpoints: readonly string[], { details }: Failure, outcomeUnknown: boolean): GantryError {
-  const cause = /Last error: (.*?)(?:\. Resolution note:.*)?$/s.exec(details)?.[1] ?? details;
+  const cause = WORDING.lastError.exec(details)?.[1] ?? details;
   return new GantryError("UNAVAILABLE", `etcd at ${endpoints.join(",")} is not answering: ${quote(cause)}.`, {
     hint: "Check that most of its members run, and that --etcd-ca and --etcd-cert fit them. Sending and consuming go on.",
     retryable: true,
