@@ -9,8 +9,8 @@ const STEP_TAG = fieldTag(FollowResponseSchema.field.bytes.number, DELIMITED);
 export function encodeForLink<Schema extends DescMessage>(schema: Schema, message: MessageInitShape<Schema>): Buffer {
   const { step } = message as MessageInitShape<typeof FollowResponseSchema>;
   if (schema.typeName !== FollowResponseSchema.typeName || step?.case !== "bytes") return encode(schema, message);
-  const { position, committed, bytes = new Uint8Array() } = step.value;
-  const numbers = encode(LogBytesSchema, { position, committed });
+  const { position, committed, more, bytes = new Uint8Array() } = step.value;
+  const numbers = encode(LogBytesSchema, { position, committed, more });
   const stepBytes = numbers.length + delimitedBytes(bytes.length);
   const target = Buffer.allocUnsafe(delimitedBytes(stepBytes));
   target[0] = STEP_TAG;

@@ -3,11 +3,14 @@ import { Fifo } from "../model/fifo.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";
+import { PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../model/sizes.js";
 import type { LogCopy } from "../storage/log-copy.js";
 import { breach } from "./copy-state.js";
 import type { Throttle } from "./throttle.js";
 
 const FRAME_BYTES = 1024 * 1024;
+/** Leaves room for the other fields. */
+const WHOLE_FRAME_BYTES_MAX = PEER_MESSAGE_BYTES_MAX - 1024;
 /** What may be sent and not confirmed. */
 const WINDOW_BYTES = 8 * 1024 * 1024;
 /** Past this many unconfirmed frames, small appends gather until they make a large one. */
@@ -157,7 +160,10 @@ export class FollowerFeed {
       this.state = "blocked";
       return this.passDamage();
     }
-    this.send(bytes);
+    let rest = bytes;
+    for (; rest.length > WHOLE_FRAME_BYTES_MAX; rest = rest.subarray(PART_BYTES))
+      this.send(rest.subarray(0, PART_BYTES), true);
+    this.send(rest);
     this.charge(bytes.length);
     this.sent += bytes.length;
     this.frameEnds.push(this.sent);
@@ -165,10 +171,10 @@ export class FollowerFeed {
     this.pump();
   }
 
-  private send(bytes: Buffer | undefined): void {
+  private send(bytes: Buffer | undefined, more: boolean = false): void {
     this.quietTicks = 0;
     this.toldCommitted = this.parts.committed();
-    const value = { position: this.sent, committed: this.toldCommitted, ...(bytes && { bytes }) };
+    const value = { position: this.sent, committed: this.toldCommitted, more, ...(bytes && { bytes }) };
     this.parts.link.send({ step: { case: "bytes", value } });
   }
 

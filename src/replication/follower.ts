@@ -14,6 +14,8 @@ import { asBuffer } from "../model/wire.js";
 import type { LogCopy, SeedTarget } from "../storage/log-copy.js";
 import { breach, type CopyName, describeCopy } from "./copy-state.js";
 
+const JOINED_BYTES_MAX = 1024 * 1024 * 1024;
+
 /** What the owner of the log has to do before it follows again. */
 export type FollowEnd =
   | { readonly next: "dial"; readonly error: GantryError | undefined }
@@ -55,6 +57,8 @@ export class Follower {
   private readonly link: Link<typeof FollowRequestSchema>;
   private readonly ticker: Timer;
   private resolve!: (end: FollowEnd | Promise<FollowEnd>) => void;
+  /** Of an append that is too large for one message. */
+  private readonly parts: Uint8Array[] = [];
   private leaderCommitted: number = 0;
   private seed: Promise<SeedTarget> | undefined;
   private seedChunks: number = 0;
@@ -117,14 +121,22 @@ export class Follower {
     this.synced();
   }
 
-  private append({ position, bytes, committed }: LogBytes): void {
+  private append({ position, bytes: part, committed, more }: LogBytes): void {
     const { log } = this.options;
     if (this.expectsSeed) return;
     if (position !== log.endPosition)
       throw breach(`it sent position ${position} to a log that ends at ${log.endPosition}`);
+    if (more) return this.holdPart(part);
+    const bytes = this.parts.length === 0 ? part : Buffer.concat([...this.parts.splice(0), part]);
     if (bytes.length > 0) this.options.ingest(asBuffer(bytes));
     this.leaderCommitted = committed;
     this.options.commit(Math.min(committed, log.syncedPosition));
+  }
+
+  private holdPart(part: Uint8Array): void {
+    const bytes = this.parts.reduce((sum: number, { length }: Uint8Array): number => sum + length, part.length);
+    if (bytes > JOINED_BYTES_MAX) throw breach(`it sent an append of more than ${JOINED_BYTES_MAX} bytes`);
+    this.parts.push(part);
   }
 
   private plant({ bytes, last }: SeedChunk): void {
