@@ -12,6 +12,7 @@ const PACKAGES = {
   javac: "default-jdk-headless",
   mvn: "maven",
   nft: "nftables",
+  nginx: "nginx-light",
   openssl: "openssl",
   promtool: "prometheus",
   python3: "python3-venv",

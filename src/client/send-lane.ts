@@ -21,6 +21,8 @@ const FRAMES_IN_FLIGHT_MAX = 16;
 /** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
 const SHORT_FRAMES_IN_FLIGHT_MAX = 2;
 const PROBE_TIMEOUT_MS = 1000;
+/** nginx counts a whole stream against its limit on a request's body, which is 1 MiB by default. */
+const PROXIED_STREAM_BYTES = 1_000_000;
 
 /** Once written, its number and its messages never change: the shard knows a resend by the number alone. */
 interface Frame {
@@ -69,8 +71,12 @@ export class SendLane {
   private readonly producer: Buffer = randomBytes(16);
   private readonly unsent: Fifo<PendingSend> = new Fifo();
   private unsentBytes: number = 0;
-  /** Unanswered, oldest first. While there is a stream, each has been written to it. */
+  /** Unanswered, oldest first. */
   private frames: Frame[] = [];
+  /** What has been written to the current stream. The unanswered ones are the first of `frames`. */
+  private written: { frames: number; bytes: number; unanswered: number } = { frames: 0, bytes: 0, unanswered: 0 };
+  /** Lowered when a proxy refuses a stream as too large. */
+  private streamBytesMax: number = Infinity;
   private nextNumber: number = 1;
   private stream: ClientStream | undefined;
   private flushing: NodeJS.Immediate | undefined;
@@ -155,6 +161,7 @@ export class SendLane {
   private flush(): void {
     if (this.resting) return;
     if (!this.stream && !this.open()) return;
+    if (!this.writeFrames()) return;
     while (this.unsent.size > 0 && !this.owner.holding) {
       const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
       if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
@@ -162,7 +169,7 @@ export class SendLane {
       if (sends.length === 0) return;
       const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), inDoubt: false };
       this.frames.push(frame);
-      this.write(frame);
+      if (!this.writeFrames()) return;
     }
   }
 
@@ -183,17 +190,37 @@ export class SendLane {
     return { sends, keysAtRisk };
   }
 
-  private write(frame: Frame): void {
+  /** Writes the frames that the stream lacks. False if it is full: once all are answered, a new one takes the rest. */
+  private writeFrames(): boolean {
+    const { written } = this;
+    for (let frame = this.frames[written.unanswered]; frame; frame = this.frames[written.unanswered]) {
+      const bytes = frameBytesMax(this.owner.head, frame.sends);
+      if (written.frames > 0 && written.bytes + bytes > this.streamBytesMax) {
+        if (written.unanswered > 0) return false;
+        this.stream!.end();
+        this.stream = undefined;
+        this.wake();
+        return false;
+      }
+      this.write(frame, bytes);
+      written.frames++;
+      written.unanswered++;
+      written.bytes += bytes;
+    }
+    return true;
+  }
+
+  private write(frame: Frame, bytesMax: number): void {
     const { number, sends, firstTryMs, inDoubt } = frame;
     const { head, ledger } = this.owner;
     const { producer, shard } = this;
     const firstPending = this.frames[0]!.number;
     const resendAgeMs = inDoubt ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
-    frame.buffer = ledger.spares.take(frameBytesMax(head, sends));
+    frame.buffer = ledger.spares.take(bytesMax);
     this.stream!.write(encodeFrame(head, sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
   }
 
-  /** Opens a stream if there is anything to send, and resends what is unanswered. */
+  /** Opens a stream if there is anything to send. */
   private open(): boolean {
     if (!this.hasPendingFrames) this.frames = [];
     if (this.isEmpty) return false;
@@ -210,7 +237,7 @@ export class SendLane {
       this.retryLater(GantryError.from(caught));
       return false;
     }
-    for (const frame of this.frames) this.write(frame);
+    this.written = { frames: 0, bytes: 0, unanswered: 0 };
     return true;
   }
 
@@ -222,6 +249,7 @@ export class SendLane {
     const sends = this.frames[0]?.sends;
     invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
     this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
+    this.written.unanswered--;
     this.trouble = undefined;
     this.failures = 0;
     const refused: PendingSend[] = [];
@@ -237,7 +265,7 @@ export class SendLane {
       }
     }
     if (refused.length > 0) this.owner.refused(refused);
-    if (this.unsent.size > 0) this.wake();
+    if (this.unsent.size > 0 || this.frames.length > this.written.unanswered) this.wake();
   }
 
   /** The oldest frame failed as a whole. */
@@ -258,6 +286,13 @@ export class SendLane {
   }
 
   private broken(error: GantryError): void {
+    if (error.code === "LIMIT_EXCEEDED" && this.written.frames > 1) {
+      // The frames were too large only together, and the first of them may have been stored.
+      this.streamBytesMax = Math.min(PROXIED_STREAM_BYTES, this.streamBytesMax / 2);
+      this.stream = undefined;
+      for (const frame of this.frames) frame.inDoubt = true;
+      return this.wake();
+    }
     if (!isTransient(error)) return this.batchFailed(error);
     this.stream = undefined;
     if (!neverLeft(error)) return this.doubt(error);
