@@ -2,6 +2,7 @@ import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import type { Timer } from "../model/clock.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { ShardApi } from "../model/shard-api.js";
+import { isNearCeiling, offsetCeilingOf } from "../nameserver/offset-ceiling.js";
 import { Leader } from "../replication/leader.js";
 import type { ShardCopy } from "../shard/shard-copy.js";
 import { reconcile } from "./reconcile.js";
@@ -11,6 +12,7 @@ import type { ReplicaContext } from "./replica-context.js";
 const RECONCILE_DELAY_MS = 1000;
 /** How long a handover waits for the last writes to commit, and then for the name server. */
 const HANDOVER_STEP_MS = 2000;
+const CEILING_REVIEW_MS = 60_000;
 
 /** One epoch of leading a shard. It serves calls while it is in touch with its in-sync set. */
 export class Leadership {
@@ -24,14 +26,16 @@ export class Leadership {
   /** Counts the starts and ends of service, so that a late step of an earlier one does nothing. */
   private turn: number = 0;
   private reconcileTimer: Timer | undefined;
-  private readonly forced: Pick<ShardRecord, "forcedAtEpoch" | "earlierForcedAtEpoch">;
+  private readonly forced: Pick<ShardRecord, "forcedAtEpoch" | "earlierForcedAtEpoch" | "offsetCeiling">;
+  private ceilingTimer: Timer | undefined;
   private handingOver: boolean = false;
   /** After a handover that failed, it serves until then before it tries again. */
   private nextHandoverMs: number = 0;
 
   constructor(context: ReplicaContext, copy: ShardCopy, record: ShardRecord) {
     const { name, nameServer, clock, logger, throttle } = context;
-    this.forced = { forcedAtEpoch: record.forcedAtEpoch, earlierForcedAtEpoch: record.earlierForcedAtEpoch };
+    const { forcedAtEpoch, earlierForcedAtEpoch } = record;
+    this.forced = { forcedAtEpoch, earlierForcedAtEpoch, offsetCeiling: offsetCeilingOf(record) };
     this.context = context;
     this.copy = copy;
     this.leader = new Leader({
@@ -127,6 +131,7 @@ export class Leadership {
     this.api = undefined;
     this.reconcileTimer?.cancel();
     this.reconcileTimer = undefined;
+    this.ceilingTimer?.cancel();
     this.copy.rest(error);
     this.context.changed();
   }
@@ -145,7 +150,11 @@ export class Leadership {
         topics: () => context.nameServer.assignment(context.name.shard).topics,
       });
       await this.reconcile(api);
+      // A jump may have passed the ceiling, and nobody may see such an offset before the name server knows.
+      while (turn === this.turn && !(await this.keepCeilingAhead()))
+        await new Promise<void>((resolve: () => void) => context.clock.after(RECONCILE_DELAY_MS, resolve));
       if (turn !== this.turn || copy.failure) return;
+      this.reviewCeilingSoon();
       this.api = api;
       context.logger.debug({ shard: api.id, epoch: leader.epoch }, "Serving a shard");
       context.changed();
@@ -158,11 +167,36 @@ export class Leadership {
     );
   }
 
+  /** Returns whether the offsets are below the ceiling, as far as the cluster keeps one. Never fails. */
+  private async keepCeilingAhead(): Promise<boolean> {
+    const { name, nameServer, logger } = this.context;
+    const { highestOffset } = this.copy;
+    const record = nameServer.shard(name.shard)!;
+    if (!nameServer.allowsFormat(2) || !isNearCeiling(record, highestOffset)) return true;
+    try {
+      return await nameServer.changes.raiseCeiling(name.shard, this.leader.epoch, highestOffset);
+    } catch (err) {
+      logger.debug({ shard: name.shard, err }, "The ceiling of a shard's offsets is not raised yet");
+      return highestOffset < offsetCeilingOf(record);
+    }
+  }
+
+  private reviewCeilingSoon(): void {
+    this.ceilingTimer?.cancel();
+    this.ceilingTimer = this.context.clock.after(CEILING_REVIEW_MS, (): void => {
+      this.reviewCeilingSoon();
+      void this.keepCeilingAhead();
+    });
+  }
+
   private reconcileSoon(): void {
     if (!this.api) return;
     this.reconcileTimer ??= this.context.clock.after(RECONCILE_DELAY_MS, (): void => {
       this.reconcileTimer = undefined;
-      if (this.api) void this.reconcile(this.api);
+      if (!this.api) return;
+      void this.reconcile(this.api);
+      // The format version may have just risen, under offsets that had jumped before.
+      void this.keepCeilingAhead();
     });
   }
 

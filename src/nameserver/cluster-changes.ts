@@ -4,6 +4,7 @@ import { type Catalog, keyOf } from "./catalog.js";
 import { type ClusterSettings, settingsOf } from "./cluster-settings.js";
 import { type ForceOrder, type Forcing, planForcing } from "./forced-leader.js";
 import type { Decision, Metadata } from "./metadata.js";
+import { raiseCeiling } from "./offset-ceiling.js";
 import { changeShard, without } from "./shard-records.js";
 
 /** Beyond this many, removed brokers that are down are forgotten, the oldest first. */
@@ -90,6 +91,13 @@ export class ClusterChanges {
       }
       return { result, put: [result.after], rely: [brokerNamed(catalog, result.after.leader)] };
     });
+  }
+
+  /** For a leader whose offsets near the shard's ceiling. False if its epoch is over. */
+  raiseCeiling(id: number, epoch: number, highestOffset: number): Promise<boolean> {
+    return this.metadata.change((catalog: Catalog): Decision<boolean> =>
+      raiseCeiling(catalog, id, epoch, highestOffset),
+    );
   }
 
   /** For a leader that has stopped serving. False if its epoch is over, or the successor is not in sync. */

@@ -15,6 +15,8 @@ const SHARE_MAX = 7 / 8;
 const SPARE_OFFSETS = 1e9;
 /** No log is older. */
 const ORIGIN_MS = Date.UTC(2026, 0, 1);
+/** Epochs have 32 bits, and a clock that is far ahead must not use them up. */
+const CLOCK_EPOCH_MAX = 2 ** 31;
 
 const LOSS_FILE = "loss";
 const LOSS_FORMAT: FileFormat = { kind: "accepted-loss", version: 1 };
@@ -31,9 +33,18 @@ export function jumpDistance(next: number, knownAtMs: number, nowMs: number): nu
   return Math.floor(Math.min(distance, (RANK_MAX - next) * SHARE_MAX));
 }
 
+/**
+ * How far a queue at `next` is from the first offset above the name server's `ceiling`. That holds without a clock. Time
+ * only adds to it, for a name server that was itself restored twice from one backup.
+ */
+export function distancePastCeiling(next: number, ceiling: number, knownAtMs: number, nowMs: number): number {
+  const byTime = knownAtMs > 0 ? Math.max(0, nowMs - knownAtMs) * LIFELONG_OFFSETS_PER_MS : 0;
+  return Math.floor(ceiling - next + Math.min(byTime, (RANK_MAX - ceiling) * (1 - SHARE_MAX)));
+}
+
 /** Message ids hold the epoch, and the name server may have forgotten epochs too. A shard takes less than one a second. */
 export function epochPastLost(lastKnown: number, nowMs: number): number {
-  return Math.max(lastKnown + 1, Math.floor((nowMs - ORIGIN_MS) / 1000));
+  return Math.max(lastKnown + 1, Math.min(Math.floor((nowMs - ORIGIN_MS) / 1000), CLOCK_EPOCH_MAX));
 }
 
 /** Makes the shard in this directory jump when it next leads. */

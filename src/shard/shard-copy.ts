@@ -14,13 +14,14 @@ import type { LogCopy } from "../storage/log-copy.js";
 import type { Space } from "../storage/log-store.js";
 import { openLogStore } from "../storage/open-log-store.js";
 import { explainDiskError } from "../storage/storage-errors.js";
-import { epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
+import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
 import { Duty, type DutyParts } from "./duty.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./measures.js";
 import { startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./sender.js";
+import { firstSerial } from "./serials.js";
 import { saveSnapshot } from "./snapshots.js";
 import { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
@@ -61,6 +62,8 @@ export interface Lead extends Writer {
   readonly forcedAtEpoch?: number;
   /** The same for the time before that. */
   readonly earlierForcedAtEpoch?: number;
+  /** An offset that no earlier leader has reached in any queue. */
+  readonly offsetCeiling?: number;
 }
 
 /** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
@@ -123,6 +126,14 @@ export class ShardCopy {
     return this.state.stamp(0);
   }
 
+  /** The next offset of the queue that has gone furthest. */
+  get highestOffset(): number {
+    let highest = 0;
+    for (const { queues } of this.state.topics.byId.values())
+      for (const { next } of queues.values()) highest = Math.max(highest, next);
+    return highest;
+  }
+
   definitions(): HeldDefinitions {
     const { topics, groups } = this.state;
     return {
@@ -151,7 +162,7 @@ export class ShardCopy {
     const jumps = this.jumps(lead);
     const duty = this.begin(lead, () => lead.mayRemove());
     const { journal } = duty.basics;
-    if (this.serials.epoch !== epoch) this.serials = { epoch, next: 0 };
+    if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
     journal.write([{ case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }, ...jumps]);
     await journal.committed();
     // So that the next start does not replay the damage, and jump again.
@@ -262,7 +273,7 @@ export class ShardCopy {
   }
 
   /** The records that keep offsets which lost messages may have had from being given out again. */
-  private jumps({ forcedAtEpoch = 0, earlierForcedAtEpoch = 0, topics }: Lead): EventInit[] {
+  private jumps({ forcedAtEpoch = 0, earlierForcedAtEpoch = 0, offsetCeiling = 0, topics }: Lead): EventInit[] {
     const { state, recovery } = this;
     const { id, clock, logger } = this.options;
     const accepted = forcedAtEpoch > 0 && state.epoch <= forcedAtEpoch ? JumpCause.FORCED_LEADER : this.loss;
@@ -270,9 +281,13 @@ export class ShardCopy {
     const why = { cause: accepted ?? JumpCause.DAMAGE, timeMs: Math.floor(clock.wallMs()) };
     // A jump that this log never saw may have been made from an older log, or an empty one, and so have gone further.
     const knownAtMs = earlierForcedAtEpoch > 0 && state.epoch <= earlierForcedAtEpoch ? 0 : state.knownAtMs;
-    const records = jumpRecords(state, topics(), why, (queue): number =>
-      accepted === undefined ? recovery!.hiddenOffsets(queue) : jumpDistance(queue?.next ?? 0, knownAtMs, why.timeMs),
-    );
+    const records = jumpRecords(state, topics(), why, (queue): number => {
+      if (accepted === undefined) return recovery!.hiddenOffsets(queue);
+      const next = queue?.next ?? 0;
+      const byClock = jumpDistance(next, knownAtMs, why.timeMs);
+      if (accepted !== JumpCause.FORCED_LEADER) return byClock;
+      return Math.max(byClock, distancePastCeiling(next, offsetCeiling, state.knownAtMs, why.timeMs));
+    });
     if (records.length > 0)
       logger.error({ shard: id }, `The newest messages may be lost, so offsets jump after ${JUMP_CAUSES[why.cause]}`);
     return records;

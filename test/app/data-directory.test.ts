@@ -94,7 +94,7 @@ describe("a data directory", () => {
 
   it("of a newer format is refused untouched", async () => {
     const data = await temporaryDirectory();
-    await writeFile(join(data, "identity"), encodeChecked({ kind: "identity", version: 2 }, Buffer.alloc(0)));
+    await writeFile(join(data, "identity"), encodeChecked({ kind: "identity", version: 3 }, Buffer.alloc(0)));
     await expect(startServer({ data })).rejects.toMatchObject({ code: "FORMAT_UNSUPPORTED" });
     expect(await readdir(data)).toEqual(["identity"]);
   });

@@ -276,6 +276,25 @@ describe("a forced leader", () => {
   );
 
   it(
+    "passes all earlier offsets whatever the clocks say",
+    story(async (stage) => {
+      const { a, world } = stage;
+      let [last] = await stage.send("first");
+      for (const stepDays of [365, 0, -1, 200 * 365, -20 * 365, 0, 0]) {
+        a.kill();
+        a.wipe();
+        world.wallStepMs = stepDays * 86_400_000;
+        a.start();
+        await world.sleep(5000);
+        await stage.force();
+        const [receipt] = await stage.send(`after ${last!.offset}`);
+        expect(receipt!.offset).toBeGreaterThan(last!.offset);
+        last = receipt;
+      }
+    }, SINGLE),
+  );
+
+  it(
     "on another broker leaves a dead broker's single shard on its disk",
     story(async (stage) => {
       const { a, world, cluster } = stage;

@@ -80,7 +80,7 @@ it("runs a local cluster that survives a kill, and leaves no process behind howe
   const first = await local();
   const status = JSON.parse((await first.run("cluster status --json")).stdout);
   expect(status.brokers).toEqual(
-    first.brokers.map(({ name, address }: never) => ({ name, address, live: true, protocol: 1 })),
+    first.brokers.map(({ name, address }: never) => ({ name, address, live: true, protocol: 2 })),
   );
   expect(status.shards.map(({ inSync }: { inSync: string[] }) => inSync.sort())).toEqual([BROKERS, BROKERS, BROKERS]);
   expect(await first.run("topic create t")).toMatchObject({ code: 0 });

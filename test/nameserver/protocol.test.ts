@@ -26,9 +26,9 @@ it.each(Object.keys(CALLS))(
       new Promise((resolve) =>
         network.dial(server.address, method, { message: resolve, closed: resolve }).send(first(protocol)),
       );
-    expect(await answerTo({ oldest: 2, newest: 3 })).toMatchObject({
+    expect(await answerTo({ oldest: 3, newest: 4 })).toMatchObject({
       code: "PROTOCOL_UNSUPPORTED",
-      message: expect.stringMatching(/speaks versions 2 to 3 and (.*) speaks version 1\. Upgrade \1,/),
+      message: expect.stringMatching(/speaks versions 3 to 4 and (.*) speaks versions 1 to 2\. Upgrade \1,/),
     });
     expect(await answerTo(undefined)).toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });
     expect(await answerTo({ oldest: 1, newest: 2 })).not.toMatchObject({ code: "PROTOCOL_UNSUPPORTED" });

@@ -152,7 +152,7 @@ describeWith(["etcd", "etcdctl"], "the store in etcd", () => {
   });
 
   it("refuses a newer format, a stranger's value, and a replacement that was cut short", SLOW, async () => {
-    await put(etcd, "/newer/metadata/cluster", encode(EtcdValueSchema, { format: 2 }));
+    await put(etcd, "/newer/metadata/cluster", encode(EtcdValueSchema, { format: 3 }));
     await expect(elect("/newer")).rejects.toMatchObject({ code: "FORMAT_UNSUPPORTED" });
     await put(etcd, "/stranger/metadata/cluster", Buffer.from("hello"));
     await expect(elect("/stranger")).rejects.toThrow("something that Gantry did not write");

@@ -94,7 +94,9 @@ describe("lookup", () => {
       await h.restart();
     }
     await h.clock.advance(50);
-    expect(await findBodies(h, topic, { by: { case: "lookupKey", value: "l" } }, 1)).toEqual(["m0", "m1", "m2"]);
+    const inOnePage = await findBodies(h, topic, { by: { case: "lookupKey", value: "l" } }, 10);
+    expect(inOnePage.toSorted()).toEqual(["m0", "m1", "m2"]);
+    expect(await findBodies(h, topic, { by: { case: "lookupKey", value: "l" } }, 1)).toEqual(inOnePage);
   });
 
   test("the offset at a time is that of the first message stored then or later", async () => {

@@ -41,8 +41,11 @@ export class World {
     this.random = seededRandom(seed);
   }
 
+  /** How far every wall clock has been set ahead, or back. */
+  wallStepMs = 0;
+
   get wallMs(): number {
-    return WALL_START_MS + Math.floor(this.nowMs);
+    return WALL_START_MS + this.wallStepMs + Math.floor(this.nowMs);
   }
 
   between(low: number, high: number): number {

@@ -1,0 +1,14 @@
+/**
+ * The serial is what makes a message's id differ between clusters. Shard and epoch do not: they are the same in every new
+ * cluster, and in two that were started from copies of one directory. So each epoch counts from a random serial.
+ */
+import { randomInt } from "node:crypto";
+
+/** Above every serial of the first release, which counted from 0. */
+const FIRST_SERIAL_MIN = 2 ** 42;
+/** Serials have 48 bits. This leaves an epoch 2^46 of them: over two years at a million messages a second. */
+const FIRST_SERIAL_MAX = 3 * 2 ** 46;
+
+export function firstSerial(): number {
+  return randomInt(FIRST_SERIAL_MIN, FIRST_SERIAL_MAX);
+}
