@@ -42,6 +42,18 @@ function scanSequence(request: Buffer, start: number, end: number): BatchSequenc
   };
 }
 
+/** A message that comes in parts is the parts joined. `request` has been walked once, and so is well formed. */
+function joinParts(request: Buffer, wanted: number): Buffer {
+  const joined = Buffer.allocUnsafeSlow(request.length);
+  let size = 0;
+  for (const reader = new WireReader(request); reader.at < reader.end;) {
+    const tag = reader.varint();
+    if (tag === wanted) size = copyBytes(request, reader.delimited(), reader.at, joined, size);
+    else reader.skip(tag);
+  }
+  return joined.subarray(0, size);
+}
+
 /**
  * Walks an encoded SendRequest without decoding its messages. A bad message is refused with the later ones of its order
  * key; a bad frame throws.
@@ -54,6 +66,8 @@ export function scanSend(request: Buffer): Send {
   let topic = "";
   let transaction: TransactionOptions | undefined;
   let sequence: BatchSequence | undefined;
+  let transactionParts = 0;
+  let sequenceParts = 0;
   while (reader.at < reader.end) {
     const tag = reader.varint();
     if (tag === MESSAGE) {
@@ -69,9 +83,11 @@ export function scanSend(request: Buffer): Send {
     } else if (tag === TOPIC) {
       topic = reader.text();
     } else if (tag === TRANSACTION) {
-      transaction = decode(TransactionOptionsSchema, request.subarray(reader.delimited(), reader.at));
+      const start = reader.delimited();
+      if (++transactionParts === 1) transaction = decode(TransactionOptionsSchema, request.subarray(start, reader.at));
     } else if (tag === SEQUENCE) {
-      sequence = scanSequence(request, reader.delimited(), reader.at);
+      const start = reader.delimited();
+      if (++sequenceParts === 1) sequence = scanSequence(request, start, reader.at);
     } else if (Math.floor(tag / 8) <= LAST_FIELD) {
       throw malformed(`field ${Math.floor(tag / 8)} has wire type ${tag % 8}`);
     } else {
@@ -79,5 +95,10 @@ export function scanSend(request: Buffer): Send {
     }
   }
   if (count > LIMITS.batchMessages) throw tooManyMessages(count);
+  if (transactionParts > 1) transaction = decode(TransactionOptionsSchema, joinParts(request, TRANSACTION));
+  if (sequenceParts > 1) {
+    const joined = joinParts(request, SEQUENCE);
+    sequence = scanSequence(joined, 0, joined.length);
+  }
   return { topic, messages, transaction, sequence };
 }

@@ -1,7 +1,8 @@
 import { isUtf8 } from "node:buffer";
+import { canonicalBytes, type WireShape } from "./canonical-bytes.js";
 import { GantryError } from "./errors.js";
 import { LIMITS } from "./limits.js";
-import { DELIMITED, fieldTag, malformed, VARINT, WireReader } from "./wire.js";
+import { DELIMITED, fieldTag, VARINT, WireReader } from "./wire.js";
 
 /** The tags of gantry.v1.Message. ReceivedMessage shares them. */
 export const MESSAGE_TAGS = {
@@ -19,6 +20,11 @@ export const MESSAGE_TAGS = {
 
 export const MAP_KEY_TAG: number = fieldTag(1, DELIMITED);
 export const MAP_VALUE_TAG: number = fieldTag(2, DELIMITED);
+
+const MESSAGE_SHAPE: WireShape = {
+  tags: Object.values(MESSAGE_TAGS),
+  nested: new Map([[MESSAGE_TAGS.property, { tags: [MAP_KEY_TAG, MAP_VALUE_TAG] }]]),
+};
 
 const ORIGIN_BYTES_MAX = 1024;
 
@@ -83,7 +89,7 @@ function emptyText(field: string): GantryError {
 const reader = new WireReader(Buffer.alloc(0));
 const entryReader = new WireReader(Buffer.alloc(0));
 
-/** Steps over one property, checks it, and returns the size of its name and value. */
+/** Steps over one property, checks it, and returns the size of its name and value, or -1 if it has to be rewritten. */
 function checkProperty(): number {
   const start = reader.delimited();
   entryReader.reset(reader.bytes, start, reader.at);
@@ -91,7 +97,7 @@ function checkProperty(): number {
   let totalBytes = 0;
   while (entryReader.at < entryReader.end) {
     const tag = entryReader.varint();
-    if (tag !== MAP_KEY_TAG && tag !== MAP_VALUE_TAG) throw malformed("a property has an unknown field");
+    if (tag !== MAP_KEY_TAG && tag !== MAP_VALUE_TAG) return -1;
     const textStart =
       tag === MAP_KEY_TAG
         ? checkText(entryReader, "property name", LIMITS.keyBytes)
@@ -100,12 +106,21 @@ function checkProperty(): number {
     totalBytes += entryReader.at - textStart;
   }
   if (nameBytes === 0) throw emptyText("property name");
-  return totalBytes;
+  return entryReader.sawPadding ? -1 : totalBytes;
+}
+
+/**
+ * For a message with padding or unknown fields, which are left out. Stored as it is, such a field could pass for one
+ * that the broker sets, or for one that a later release gives a meaning.
+ */
+function scanRewritten(bytes: Buffer, start: number, end: number): IncomingMessage {
+  const rewritten = canonicalBytes(MESSAGE_SHAPE, bytes, start, end);
+  return scanMessage(rewritten, 0, rewritten.length);
 }
 
 /**
  * Checks an encoded gantry.v1.Message against the wire format and the limits, and throws the reason if it fails.
- * What passes is stored and handed out as it is, so it must decode in every protobuf library.
+ * The bytes that it returns are stored and handed out as they are, so they must decode in every protobuf library.
  */
 export function scanMessage(bytes: Buffer, start: number, end: number): IncomingMessage {
   let orderKeyStart = 0;
@@ -141,7 +156,9 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       checkText(reader, "lookup key", LIMITS.keyBytes, false);
       lookupKeys++;
     } else if (tag === MESSAGE_TAGS.property) {
-      propertyBytes += checkProperty();
+      const size = checkProperty();
+      if (size < 0) return scanRewritten(bytes, start, end);
+      propertyBytes += size;
       properties++;
     } else if (tag === MESSAGE_TAGS.idempotencyKey) {
       const keyStart = checkText(reader, "idempotency key", LIMITS.keyBytes);
@@ -157,14 +174,10 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       const size = reader.at - originStart;
       if (size > ORIGIN_BYTES_MAX) throw tooLarge("origin", size, ORIGIN_BYTES_MAX, "bytes", "Leave it out.");
     } else {
-      // Stored as it is, it could pass for a field that the broker sets, or one that a later release gives a meaning.
-      throw new GantryError(
-        "INVALID_ARGUMENT",
-        `The message has field ${Math.floor(tag / 8)} of wire type ${tag % 8}, which this broker does not know.`,
-        { hint: "Generate the client from this broker's .proto files, or upgrade the broker." },
-      );
+      return scanRewritten(bytes, start, end);
     }
   }
+  if (reader.sawPadding) return scanRewritten(bytes, start, end);
   if (lookupKeys > LIMITS.lookupKeys)
     throw tooLarge("lookup keys", lookupKeys, LIMITS.lookupKeys, "keys", "Use fewer.");
   if (properties > LIMITS.properties)

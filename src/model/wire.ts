@@ -7,7 +7,11 @@ import { GantryError } from "./errors.js";
 export const VARINT = 0;
 export const FIXED64 = 1;
 export const DELIMITED = 2;
+const GROUP_START = 3;
+const GROUP_END = 4;
 const FIXED32 = 5;
+/** As deep as protobuf's own libraries go. */
+const GROUP_DEPTH_MAX = 100;
 
 export function fieldTag(field: number, wireType: number): number {
   return (field << 3) | wireType;
@@ -114,6 +118,8 @@ export class WireReader {
   bytes: Buffer;
   at: number;
   end: number;
+  /** A number since the last `reset` had zeros at its end. That is legal, but libraries disagree on how many. */
+  sawPadding: boolean = false;
 
   constructor(bytes: Buffer, at: number = 0, end: number = bytes.length) {
     this.bytes = bytes;
@@ -125,6 +131,7 @@ export class WireReader {
     this.bytes = bytes;
     this.at = at;
     this.end = end;
+    this.sawPadding = false;
   }
 
   /** Exact up to 2^53; larger values stay large. */
@@ -158,8 +165,7 @@ export class WireReader {
       const byte = this.bytes[this.at++]!;
       value += (byte & 127) * scale;
       if (byte >= 128) continue;
-      // Libraries disagree on how much padding they accept, and no encoder in use writes any.
-      if (byte === 0 && count > 0) throw malformed("a number is padded with zeros");
+      if (byte === 0 && count > 0) this.sawPadding = true;
       if (count === 9 && byte > 1) break;
       return value;
     }
@@ -178,13 +184,22 @@ export class WireReader {
   }
 
   /** Steps over the value that follows `tag`. */
-  skip(tag: number): void {
+  skip(tag: number, depth: number = 0): void {
     const wireType = tag % 8;
     if (wireType === VARINT) this.varint();
     else if (wireType === DELIMITED) this.delimited();
     else if (wireType === FIXED64) this.advance(8);
     else if (wireType === FIXED32) this.advance(4);
-    else throw malformed(`wire type ${wireType} is not in use`);
+    else if (wireType === GROUP_START) this.skipGroup(tag - GROUP_START + GROUP_END, depth + 1);
+    else
+      throw malformed(
+        wireType === GROUP_END ? "a group ends that did not start" : `wire type ${wireType} is not in use`,
+      );
+  }
+
+  private skipGroup(endTag: number, depth: number): void {
+    if (depth > GROUP_DEPTH_MAX) throw malformed("groups are nested too deeply");
+    for (let tag = this.varint(); tag !== endTag; tag = this.varint()) this.skip(tag, depth);
   }
 
   private advance(length: number): number {

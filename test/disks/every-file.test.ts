@@ -23,6 +23,8 @@ describe("a lone broker", () => {
     stored = await withServer(base, (client) => populate(client, base));
     // Its content means nothing, and copying it would take most of the time.
     fs.truncateSync(join(base, "reserve"), 4096);
+    // These are empty, and a start makes those that are missing.
+    fs.rmSync(join(base, "reserve-files"), { recursive: true, force: true });
   });
 
   test("has no kind of file that is not tried here", () => {

@@ -94,7 +94,7 @@ describe("a refused message", () => {
 
   it("is never stored if it is malformed protobuf", async () => {
     const { producer, readAll } = await start();
-    const malformed = [[10, 5, 1], [18, 1, 0xff], [8, 1], [88, 7], [42, 2, 26, 0], [11], [0, 0]];
+    const malformed = [[10, 5, 1], [18, 1, 0xff], [8, 1], [88], [42, 2, 26, 0], [11], [0, 0]];
     const { results } = await producer.send(rawSend(...malformed, [10, 2, 111, 107]));
     expect(results.map(({ error }) => error?.code)).toEqual([...malformed.map(() => "INVALID_ARGUMENT"), undefined]);
     for (const tail of [[18, 50, 1], [16, 1], [26, 1, 10], [0xff]]) {

@@ -36,7 +36,20 @@ describe.each(["v1", "v1alpha"])("reflection %s", (version) => {
     const [list] = fields(await reflect((await start()).grpc, version, LIST_SERVICES, "*"), 6);
     const names = fields(list, 1).map((service) => Buffer.from(fields(service, 1)[0]).toString());
     const own = ["Access", "Admin", "Consumer", "NameServer", "Producer"].map((name) => `gantry.v1.${name}`);
-    expect(names.sort()).toEqual([...own, "grpc.health.v1.Health"]);
+    const reflection = ["v1", "v1alpha"].map((one) => `grpc.reflection.${one}.ServerReflection`);
+    expect(names.sort()).toEqual([...own, "grpc.health.v1.Health", ...reflection]);
+  });
+
+  it("finds its own service, and an enum's value", async () => {
+    const { grpc } = await start();
+    const fileOf = async (symbol: string) => {
+      const response = await reflect(grpc, version, FILE_CONTAINING_SYMBOL, symbol);
+      expect(Buffer.from(fields(fields(response, 2)[0], FILE_CONTAINING_SYMBOL)[0]).toString()).toBe(symbol);
+      return fromBinary(FileDescriptorProtoSchema, fields(fields(response, 4)[0], 1)[0]);
+    };
+    expect((await fileOf(`grpc.reflection.${version}.ServerReflection`)).service[0]!.name).toBe("ServerReflection");
+    expect((await fileOf("gantry.v1.EDGE_LATEST")).name).toBe("gantry/v1/message.proto");
+    expect((await fileOf("grpc.health.v1.HealthCheckResponse.SERVING")).package).toBe("grpc.health.v1");
   });
 
   it("describes a service completely enough to call it", async () => {

@@ -56,12 +56,14 @@ function scan(encoded: Buffer): IncomingMessage {
 }
 
 function expectAgreement(encoded: Buffer, scanned: IncomingMessage): void {
-  const { $unknown, tag, orderKey, lookupKeys, properties, idempotencyKey, delayMs, deliverAtMs, queue } = fromBinary(
+  const { tag, orderKey, lookupKeys, properties, idempotencyKey, delayMs, deliverAtMs, queue } = fromBinary(
     MessageSchema,
     encoded,
   );
   const fields = new MessageFields(scanned);
-  expect($unknown).toBeUndefined();
+  expect(fromBinary(MessageSchema, scanned.bytes.subarray(scanned.start, scanned.end))).toEqual(
+    fromBinary(MessageSchema, encoded, { readUnknownFields: false }),
+  );
   expect([fields.tag, fields.orderKey, lookupKeysOf(scanned)]).toEqual([tag, orderKey, lookupKeys]);
   expect(scanned.bytes.toString("utf8", scanned.orderKeyStart, scanned.orderKeyEnd)).toBe(orderKey);
   expect([scanned.idempotencyKey, scanned.hasLookupKeys, scanned.delayMs]).toEqual([
@@ -117,8 +119,10 @@ test("whatever scanMessage accepts of mangled or joined messages decodes the sam
 
 test.each([
   ["a number past 64 bits, even if a later one replaces it", "38ffffffffffffffffff7f3801"],
-  ["a padded number", "308100"],
-  ["a field of the broker's own", "520161"],
+  ["a group that never ends", "53"],
+  ["a group that another's tag ends", "535c"],
+  ["groups nested past any library's limit", "53".repeat(200) + "54".repeat(200)],
+  ["field 0", "0001"],
   ["a known field of the wrong type", "0801"],
   ["text that is not UTF-8", "1202c328"],
   ["a surrogate", "1203eda080"],
