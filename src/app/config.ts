@@ -16,8 +16,21 @@ import {
 import { ETCD, ETCD_FILES } from "./etcd-settings.js";
 
 const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES, ...ETCD_FILES];
-/** Their defaults would start a broker on an empty directory as if all were lost, or leave it open. */
-const NEVER_BLANK: readonly SettingName[] = [...PATHS, "tlsRequireClientCert"];
+/**
+ * A template with a missing value leaves a blank. Only these then keep their default: that of any other setting could
+ * open the wrong directory, join the wrong cluster or turn a protection off.
+ */
+const MAY_BE_BLANK: readonly SettingName[] = [
+  "listen",
+  "advertise",
+  "httpHosts",
+  "rocketmq",
+  "segmentSize",
+  "shards",
+  "insecure",
+  "logLevel",
+  "logFormat",
+];
 
 export type Config<Command extends ServerCommand> = Pick<Settings, (typeof COMMAND_SETTINGS)[Command][number]>;
 
@@ -61,7 +74,7 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
-    if (text === undefined && !NEVER_BLANK.includes(name)) continue;
+    if (text === undefined && MAY_BE_BLANK.includes(name)) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
@@ -94,6 +107,10 @@ function usesEtcd(given: Layer): boolean {
   });
 }
 
+function emptyValue(): GantryError {
+  return new GantryError("INVALID_ARGUMENT", "it is empty.", { hint: "Give it a value, or remove it." });
+}
+
 /** Names every mistake at once. */
 function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<SettingName, unknown>> {
   const config: Partial<Record<SettingName, unknown>> = {};
@@ -105,6 +122,7 @@ function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<S
       continue;
     }
     try {
+      if (given.text.trim() === "") throw emptyValue();
       const value = PARSERS[name](given.text);
       config[name] = PATHS.includes(name) ? resolve(given.base ?? "", value as string) : value;
     } catch (error) {
@@ -116,20 +134,41 @@ function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<S
   return config;
 }
 
-export async function loadConfig<Command extends ServerCommand>(
-  command: Command,
-  { flags, environment }: ConfigSources,
-): Promise<Config<Command>> {
-  const names: readonly SettingName[] = COMMAND_SETTINGS[command];
+/** What the file, the environment and the flags give, each over the one before. */
+async function gather(names: readonly SettingName[], { flags, environment }: ConfigSources): Promise<Layer> {
   refuseMisspeltVariables(environment);
-  const file = flags.config ?? (environment.GANTRY_CONFIG || undefined);
-  const given: Layer = new Map([
-    ...layerOf(names, (name) => defaultOf(command, name), String),
+  const file = flags.config ?? environment.GANTRY_CONFIG;
+  if (file === "") {
+    const origin = flags.config === undefined ? variableOf("config") : flagOf("config");
+    throw new GantryError("INVALID_ARGUMENT", `${origin}: ${emptyValue().message}`);
+  }
+  const variable = (name: SettingName): string | undefined => {
+    const text = environment[variableOf(name)];
+    return text === "" && MAY_BE_BLANK.includes(name) ? undefined : text;
+  };
+  return new Map([
     ...(file === undefined ? [] : await fileLayer(names, file)),
-    ...layerOf(names, (name) => environment[variableOf(name)] || undefined, variableOf),
+    ...layerOf(names, variable, variableOf),
     ...layerOf(names, (name) => flags[name], flagOf),
   ]);
+}
 
+export async function loadConfig<Command extends ServerCommand>(
+  command: Command,
+  sources: ConfigSources,
+): Promise<Config<Command>> {
+  const names: readonly SettingName[] = COMMAND_SETTINGS[command];
+  const defaults = layerOf(names, (name) => defaultOf(command, name), String);
+  const given: Layer = new Map([...defaults, ...(await gather(names, sources))]);
   const isDiskless = command === "nameserver" && usesEtcd(given);
   return parseAll(isDiskless ? names.filter((name) => name !== "data") : names, given) as Config<Command>;
+}
+
+/** The directory that a server with these settings would open. The file may be that of any server command. */
+export async function loadDataDirectory(sources: ConfigSources): Promise<string> {
+  const given = await gather(Object.keys(SETTINGS) as SettingName[], sources);
+  // Only `serve` has a default. A broker's or a name server's directory must have been named in some other way.
+  const hasDefault = !given.has("etcd") && !given.has("nameserver");
+  if (hasDefault && !given.has("data")) given.set("data", { text: SETTINGS.data.default, origin: "data" });
+  return parseAll(["data"], given).data as string;
 }

@@ -4,6 +4,7 @@ import { parseBoolean } from "../app/config-values.js";
 import type { TlsOptions } from "../client/index.js";
 import { GantryError } from "../model/errors.js";
 import { UsageError } from "./errors.js";
+import { nonEmpty } from "./options.js";
 
 export interface TlsFlags {
   tls?: boolean;
@@ -17,17 +18,19 @@ export function tlsOptions(): Option[] {
   return [
     // Commander would take any value of the variable for "on".
     new Option("--tls", "connect with TLS; each of the next four implies it (env: GANTRY_TLS)"),
-    new Option("--tls-ca <file>", "the authority to trust, if it is not a public one").env("GANTRY_TLS_CA"),
-    new Option("--tls-cert <file>", "a client certificate, for mutual TLS").env("GANTRY_TLS_CERT"),
-    new Option("--tls-key <file>", "its private key").env("GANTRY_TLS_KEY"),
-    new Option("--tls-server-name <name>", "the name in the servers' certificates").env("GANTRY_TLS_SERVER_NAME"),
+    new Option("--tls-ca <file>", "the authority to trust, if it is not a public one").env("GANTRY_TLS_CA").argParser(nonEmpty),
+    new Option("--tls-cert <file>", "a client certificate, for mutual TLS").env("GANTRY_TLS_CERT").argParser(nonEmpty),
+    new Option("--tls-key <file>", "its private key").env("GANTRY_TLS_KEY").argParser(nonEmpty),
+    new Option("--tls-server-name <name>", "the name in the servers' certificates").env("GANTRY_TLS_SERVER_NAME").argParser(nonEmpty),
   ];
 }
 
 export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: TlsFlags): Promise<TlsOptions | false> {
   if (!tlsCert !== !tlsKey) throw new UsageError("A client certificate needs both --tls-cert and --tls-key.");
+  // Taking it for "off" would send messages in the clear because a template lacked a value.
+  if (process.env.GANTRY_TLS === "" && !tls) throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
   try {
-    if (!(tls || tlsCa || tlsCert || tlsServerName || parseBoolean(process.env.GANTRY_TLS || "false"))) return false;
+    if (!(tls || tlsCa || tlsCert || tlsServerName || parseBoolean(process.env.GANTRY_TLS ?? "false"))) return false;
     const { badFile, readKeyFile } = await import("../rpc/watched-files.js");
     const read = async (flag: string, path: string | undefined): Promise<string | undefined> => {
       if (!path) return undefined;
@@ -40,7 +43,7 @@ export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: Tl
       read("--tls-cert", tlsCert),
       read("--tls-key", tlsKey),
     ]);
-    return { ca, cert, key, serverName: tlsServerName || undefined };
+    return { ca, cert, key, serverName: tlsServerName };
   } catch (caught) {
     throw caught instanceof GantryError ? new UsageError(caught.message) : caught;
   }

@@ -27,7 +27,7 @@ export const start: Parser<Start> = argument(parseStart);
 
 /** An unset shell variable must not widen a selection to everything. */
 export const nonEmpty: Parser<string> = argument((text) => {
-  if (text === "") throw badValue(text, "is empty", "Give it a value, or leave the flag out.");
+  if (text === "") throw badValue(text, "is empty", "Give it a value, or leave it out.");
   return text;
 });
 
@@ -53,10 +53,14 @@ export interface FilterOptions {
   filter?: string;
 }
 
-export function addFilterOptions(command: Command): Command {
+/** Only where there is a filter to clear does an empty value mean that. Elsewhere it is an unset shell variable. */
+export function addFilterOptions(command: Command, { clears = false }: { clears?: boolean } = {}): Command {
+  const checked: Parser<string> = clears ? (text) => text : nonEmpty;
   return command
-    .option("--tags <a,b>", "only messages with one of these tags", listOf(nonEmpty))
-    .option("--filter <sql>", "only messages that meet a condition over properties, TAGS and ORDER_KEY");
+    .option("--tags <a,b>", "only messages with one of these tags", (text, tags?: string[]) =>
+      listOf(nonEmpty)(checked(text), tags),
+    )
+    .option("--filter <sql>", "only messages that meet a condition over properties, TAGS and ORDER_KEY", checked);
 }
 
 /** Scripts pass `--yes` to whatever changes something, so a command that does not ask takes it too. */

@@ -14,9 +14,13 @@ import { UsageError } from "./errors.js";
 
 export type Flags = Record<string, string | boolean | undefined>;
 
+export function addConfigOption(command: Command): Command {
+  return command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
+}
+
 /** Values stay text here: the schema checks them, as it does those from the environment and the file. */
 export function addSettingOptions(command: Command, name: ServerCommand): Command {
-  command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
+  addConfigOption(command);
   for (const key of COMMAND_SETTINGS[name]) {
     const setting = SETTINGS[key];
     const isSwitch = setting.value === "true|false";
@@ -32,7 +36,14 @@ export function addSettingOptions(command: Command, name: ServerCommand): Comman
 export async function readSettings<Name extends ServerCommand>(name: Name, given: Flags): Promise<Config<Name>> {
   const { loadConfig } = await import("../app/config.js");
   const flags = Object.fromEntries(Object.entries(given).map(([key, value]) => [key, value?.toString()]));
-  return loadConfig(name, { flags, environment: process.env }).catch((error: unknown) => {
-    throw error instanceof GantryError ? new UsageError(error.message) : error;
-  });
+  return loadConfig(name, { flags, environment: process.env }).catch(asUsageError);
+}
+
+export async function readDataDirectory({ data, config }: { data?: string; config?: string }): Promise<string> {
+  const { loadDataDirectory } = await import("../app/config.js");
+  return loadDataDirectory({ flags: { data, config }, environment: process.env }).catch(asUsageError);
+}
+
+function asUsageError(error: unknown): never {
+  throw error instanceof GantryError ? new UsageError(error.message) : error;
 }

@@ -1,8 +1,8 @@
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { afterAll, expect, it } from "vitest";
-import { SETTINGS, flagOf, variableOf } from "../../src/app/config-settings.js";
-import { loadConfig } from "../../src/app/config.js";
+import { COMMAND_SETTINGS, SETTINGS, flagOf, variableOf } from "../../src/app/config-settings.js";
+import { loadConfig, loadDataDirectory } from "../../src/app/config.js";
 import { PROJECT_ROOT, makeTemporaryDirectory } from "../support/gantry-process.js";
 
 const folder = await makeTemporaryDirectory();
@@ -55,9 +55,9 @@ it.each([
 
 it.each([
   ["data: a\nsegmentSise: 1MiB", /line 2: there is no setting "segmentSise". Did you mean "segmentSize"/],
-  ["data:", /data: "" is not a path/],
+  ["data:", /data: it is empty/],
   ...["", " \n", "# Production\n", "---\n", "null", "\ufeff"].map((content) => [content, /holds no settings/]),
-  ["tlsRequireClientCert:", /tlsRequireClientCert: "" is neither true nor false/],
+  ["tlsRequireClientCert:", /tlsRequireClientCert: it is empty/],
   ["dataDir: a", /Did you mean "data"/],
   ["log-level: info\nlogLevel: warn", /line 2: logLevel is set twice/],
   ["segmentSize: 16M", /line 1, segmentSize: "16M" is ambiguous/],
@@ -75,7 +75,37 @@ it.each([
 it("refuses a blank path to etcd's authority, which would turn TLS off", async () => {
   const config = join(folder, "etcd");
   await writeFile(config, "etcd: 127.0.0.1:2379\netcdCa:");
-  await expect(loadConfig("nameserver", { flags: { config }, environment: {} })).rejects.toThrow(/etcdCa: "" is not/);
+  await expect(loadConfig("nameserver", { flags: { config }, environment: {} })).rejects.toThrow(/etcdCa: it is empty/);
+});
+
+it("refuses an empty value from any source, unless the setting's default can do no harm", async () => {
+  const harmless = ["listen", "advertise", "httpHosts", "rocketmq", "segmentSize", "shards", "insecure", "logLevel", "logFormat"];
+  const config = join(folder, "blank");
+  for (const command of ["serve", "nameserver", "broker"] as const) {
+    for (const name of COMMAND_SETTINGS[command].filter((one) => !harmless.includes(one))) {
+      const flags = name.startsWith("etcd") && name !== "etcd" ? { etcd: "127.0.0.1:1" } : {};
+      await writeFile(config, `${name}:`);
+      for (const [origin, sources] of [
+        [variableOf(name), { flags, environment: { [variableOf(name)]: "" } }],
+        [flagOf(name), { flags: { ...flags, [name]: " " }, environment: {} }],
+        [`line 1, ${name}`, { flags: { ...flags, config }, environment: {} }],
+      ] as const)
+        await expect(loadConfig(command, sources)).rejects.toThrow(`${origin}: it is empty.`);
+    }
+  }
+  await expect(loadConfig("serve", { flags: {}, environment: { GANTRY_CONFIG: "" } })).rejects.toThrow(/^GANTRY_CONFIG/);
+  expect(await load("{}", { data: "/given" }, { GANTRY_DATA: "" })).toMatchObject({ data: resolve("/given") });
+});
+
+it("finds a server's data directory as the server would, and does not guess a broker's", async () => {
+  const config = join(folder, "broker");
+  await writeFile(config, "name: a\nnameserver: n:1\ndata: here");
+  expect(await loadDataDirectory({ flags: {}, environment: { GANTRY_CONFIG: config } })).toBe(join(folder, "here"));
+  expect(await loadDataDirectory({ flags: { config }, environment: { GANTRY_DATA: "there" } })).toBe(resolve("there"));
+  expect(await loadDataDirectory({ flags: {}, environment: {} })).toBe(resolve("gantry-data"));
+  await expect(loadDataDirectory({ flags: {}, environment: { GANTRY_DATA: "" } })).rejects.toThrow(/it is empty/);
+  await writeFile(config, "name: a\nnameserver: n:1");
+  await expect(loadDataDirectory({ flags: { config }, environment: {} })).rejects.toThrow("--data is required");
 });
 
 it("names every setting that is missing or wrong", async () => {

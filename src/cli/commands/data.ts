@@ -1,4 +1,4 @@
-import { type Command, Option } from "commander";
+import type { Command } from "commander";
 import { SETTINGS, variableOf } from "../../app/config-settings.js";
 import { formatSize } from "../../app/config-values.js";
 import type { DataReport } from "../../app/verify-data.js";
@@ -6,10 +6,12 @@ import { confirm, type ConfirmOptions } from "../confirm.js";
 import { CommandError } from "../errors.js";
 import { addExamples, nonEmpty, yesOption } from "../options.js";
 import { note, printResult, table } from "../output.js";
+import { addConfigOption, readDataDirectory } from "../server-settings.js";
 import { counted } from "../text.js";
 
 interface DataOptions {
-  data: string;
+  data?: string;
+  config?: string;
   json?: boolean;
 }
 
@@ -30,7 +32,7 @@ function damageIn({ findings }: DataReport): string {
 }
 
 async function verify(options: DataOptions): Promise<void> {
-  const report = await check(options.data);
+  const report = await check(await readDataDirectory(options));
   await printResult(options, report, reportLines(report), report.ok ? [`No damage found in ${report.data}`] : []);
   if (report.ok) return;
   throw new CommandError(
@@ -39,7 +41,7 @@ async function verify(options: DataOptions): Promise<void> {
 }
 
 async function repair(options: DataOptions & ConfirmOptions): Promise<void> {
-  const found = await check(options.data);
+  const found = await check(await readDataDirectory(options));
   if (found.ok) return printResult(options, { found, done: [], left: [] }, [`Nothing to repair in ${found.data}`]);
   for (const line of reportLines(found)) note(line);
   await confirm(options, `give up what is damaged in ${found.data}, and keep the files that it takes out`);
@@ -54,23 +56,23 @@ async function repair(options: DataOptions & ConfirmOptions): Promise<void> {
 }
 
 async function backup(options: DataOptions & { to: string }): Promise<void> {
-  const report = await check(await (await import("../../app/backup-data.js")).backUpData(options.data, options.to));
+  const from = await readDataDirectory(options);
+  const report = await check(await (await import("../../app/backup-data.js")).backUpData(from, options.to));
   await printResult(
     options,
-    report,
+    { ...report, from },
     reportLines(report),
-    report.ok ? [`Backed up to ${report.data}, and checked`] : [],
+    report.ok ? [`Backed up to ${report.data}, and checked. It is a copy of ${from}`] : [],
   );
   if (!report.ok)
     throw new CommandError(`The backup is complete, but has ${damageIn(report)}. Keep the older backups.`);
 }
 
 function addDataCommand(program: Command, name: string, description: string): Command {
-  const data = new Option("--data <dir>", "the data directory")
-    .default(SETTINGS.data.default)
-    .env(variableOf("data"))
-    .argParser(nonEmpty);
-  return program.command(name).description(description).addOption(data).option("--json", "print JSON, for scripts");
+  const help = `the data directory (default: ${SETTINGS.data.default}, env: ${variableOf("data")})`;
+  return addConfigOption(program.command(name).description(description))
+    .option("--data <dir>", help)
+    .option("--json", "print JSON, for scripts");
 }
 
 /** The commands that work on a data directory's files. */
