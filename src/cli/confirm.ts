@@ -20,3 +20,8 @@ export async function confirm(options: ConfirmOptions, action: string): Promise<
   prompt.close();
   if (!/^y(es)?$/i.test(answer.trim())) throw new CommandError("Nothing was changed.");
 }
+
+/** Asks once about all of `actions`, if there are any. */
+export async function confirmAll(options: ConfirmOptions, actions: readonly string[]): Promise<void> {
+  if (actions.length > 0) await confirm(options, actions.join(", and "));
+}

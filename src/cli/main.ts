@@ -4,6 +4,7 @@ import { GantryError } from "../model/errors.js";
 import { CommandError, OutputClosed, UsageError } from "./errors.js";
 import { note } from "./output.js";
 import { createProgram } from "./program.js";
+import { exitWhenFlushed, handleSignalsAsFirstProcess } from "./stop-signal.js";
 
 const EXIT = { done: 0, failed: 1, usage: 2 } as const;
 
@@ -24,8 +25,12 @@ function report(caught: unknown, asJson: boolean): number {
 // A failed write is reported to whoever made it.
 for (const stream of [process.stdout, process.stderr]) stream.on("error", () => undefined);
 
+handleSignalsAsFirstProcess();
+
+let code: number = EXIT.done;
 try {
   await createProgram().parseAsync();
 } catch (caught) {
-  process.exitCode = report(caught, process.argv.includes("--json"));
+  code = report(caught, process.argv.includes("--json"));
 }
+await exitWhenFlushed(code);

@@ -20,6 +20,15 @@ it("creates, shows, changes, purges and deletes a topic", async () => {
   expect(await run("topic describe life")).toMatchObject(failsWith(1, /does not exist/));
 });
 
+it("asks about new limits only if they cost something, and changes nothing until told to", async () => {
+  await admin.createTopic({ name: "limited", queues: 1 });
+  await producer.send("limited", { body: "unread" });
+  await text("topic update limited --max-age 30d --retention 2d --max-bytes 1GiB");
+  expect(await run("topic update limited --max-age 1s")).toMatchObject(failsWith(2, /remove 1 message .* even if unread/));
+  expect(await admin.describeTopic("limited")).toMatchObject({ maxAgeMs: 30 * 86_400_000 });
+  expect(await json("topic update limited --max-age 1s --yes")).toMatchObject([{ maxAgeMs: 1000 }]);
+});
+
 it("asks before it destroys, and refuses where it cannot ask", async () => {
   await producer.send("precious", { body: "a" });
   await admin.createGroup({ name: "keeper", topic: "precious" });
@@ -28,8 +37,15 @@ it("asks before it destroys, and refuses where it cannot ask", async () => {
     "topic delete precious",
     "group delete keeper",
     "group seek keeper --to latest",
-    "group skip keeper",
-    "dlq purge keeper",
+    "group skip keeper --all",
+    "dlq purge keeper --all",
+    "topic update precious --max-age 1s",
+    "topic update precious --max-bytes 1B",
+    "topic update precious --retention 1m",
+    "topic update precious --replication async",
+    "group update keeper --tags other",
+    "group update keeper --filter x=1",
+    "group update keeper --max-idle 1s",
     "tx rollback 1",
     "cancel precious 1",
   ];
@@ -68,7 +84,7 @@ it("creates, changes, moves, pauses and deletes a group", async () => {
   ]);
   expect(await text("group ls -t steer")).toMatch(/^pilot +steer +shared +queue +active +tags t,u; x IS NULL$/m);
   expect(await text("group describe pilot")).toMatch(
-    /No consumer is connected.*3 messages.*gantry consume steer --group pilot/s,
+    /No consumer is connected.*3 messages.*See the oldest: gantry find steer /s,
   );
 
   expect(await json("group seek pilot --to latest --dry-run")).toEqual([
@@ -122,7 +138,7 @@ it("lists, redrives and purges dead letters", async () => {
   expect(await text("consume redriven -g redriven -n 2")).toBe("pay\nship\n");
 
   await stuck("purged", 1);
-  expect(await json("dead-letter purge purged --yes")).toEqual([{ purged: 1 }]);
+  expect(await json("dead-letter purge purged --all --yes")).toEqual([{ purged: 1 }]);
   expect(await backlog("purged", "purged")).toMatchObject({ dead: 0, ready: 1 });
 });
 

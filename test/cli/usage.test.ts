@@ -23,9 +23,16 @@ it("gives every command examples, and parses each example in the help", async ()
   }
 });
 
-it("takes an empty variable for an unset one", async () => {
-  const env = { GANTRY_SERVER: nowhere, GANTRY_DIRECT: "", GANTRY_TLS: "", GANTRY_TLS_CA: "", GANTRY_TOKEN: "" };
+it("takes an empty variable for an unset one where that can do no harm", async () => {
+  const env = { GANTRY_SERVER: nowhere, GANTRY_DIRECT: "", GANTRY_TOKEN: "" };
   expect((await runGantry(["topic", "update", "t"], { env })).stderr).toMatch(/Name a setting/);
+});
+
+it.each(["GANTRY_TLS", "GANTRY_TLS_CA", "GANTRY_TLS_CERT"])("refuses an empty %s", async (variable) => {
+  expect(await runGantry(["topic", "list"], { env: { GANTRY_SERVER: nowhere, [variable]: "" } })).toMatchObject({
+    code: 2,
+    stderr: expect.stringMatching(new RegExp(`${variable}.* is empty`)),
+  });
 });
 
 it("prints help and its version", async () => {
@@ -45,6 +52,11 @@ it.each([
   ["consume t --group g --queue 1", /group seek/],
   ["find t --id a --order-key b", /exactly one/],
   ["dead-letter purge g --yes --order-key ", /is empty/],
+  ["dead-letter purge g --yes", /Choose the messages.*--all/],
+  ["group skip g --yes", /Choose the messages.*--all/],
+  ["consume t --group g --tags ", /is empty/],
+  ["group create g --topic t --filter ", /is empty/],
+  ["send t a --tag ", /is empty/],
   ["topic update t", /Name a setting/],
   ["topic list --server localhost", /HOST:PORT/],
   ["--tls-ca a cluster local", /does not take --tls-ca. See: gantry cluster local --help/],

@@ -5,7 +5,7 @@ import { addClientOptions, type ClientOptions, withClient } from "../client.js";
 import { CommandError, UsageError } from "../errors.js";
 import { addExamples, integer, positiveInteger, size } from "../options.js";
 import { note, printResult } from "../output.js";
-import { stopSignal } from "../stop-signal.js";
+import { interruptSignal } from "../stop-signal.js";
 import { counted } from "../text.js";
 import { BODY_BYTES_MIN } from "./payloads.js";
 import { formatResult } from "./report.js";
@@ -18,6 +18,8 @@ const KEYS_MAX = 10_000_000;
 const IN_FLIGHT_MAX = 65_536;
 const IN_FLIGHT_BYTES_MAX = 128 * MIB;
 const SINGLES_MAX = 1000;
+/** After a signal: time for a fully loaded server to remove the scratch topic. */
+const CLEAN_UP_MS = 5000;
 
 interface BenchOptions extends ClientOptions {
   size?: number;
@@ -73,7 +75,7 @@ function within(flag: string, value: number, least: number, most: number): numbe
 
 async function bench(options: BenchOptions): Promise<void> {
   const settings = settingsOf(options);
-  const signal = stopSignal();
+  const signal = interruptSignal(CLEAN_UP_MS);
   const { runBench } = await import("./run-bench.js");
   const onPhase = (phase: string): void => {
     if (process.stderr.isTTY) note(`${phase}…`);

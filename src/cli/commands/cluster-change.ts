@@ -42,21 +42,25 @@ async function awaitDrain(admin: Admin, name: string, options: Options): Promise
   }
 }
 
-/** Worded to follow the action. Empty if other brokers can take every copy. */
-function fewerCopies({ brokers, shards }: ClusterDescription, name: string): string {
+/** How many copies shards are left with, if that is too few. Undefined if other brokers can take every copy. */
+function copiesLeft({ brokers, shards }: ClusterDescription, name: string): 1 | 2 | undefined {
   const left = brokers.filter((one) => one.name !== name && !one.drain).length;
   const isThinned = shards.some(({ single, replicas }) => !single && replicas.includes(name) && replicas.length > left);
-  if (!isThinned || left === 0 || left > 2) return "";
-  return left === 1
-    ? ", leaving each shard with one copy, so that losing a disk loses messages"
-    : ", leaving each shard with two copies, so that losing either stops sends";
+  return isThinned && (left === 1 || left === 2) ? left : undefined;
 }
+
+/** Worded to follow the action. */
+const FEWER_COPIES = {
+  1: ", leaving each shard with one copy, so that losing a disk loses messages",
+  2: ", leaving each shard with two copies, so that losing either stops sends",
+} as const;
 
 async function drain(name: string, options: Options & { wait: boolean }): Promise<void> {
   await withClient(options, async ({ admin }) => {
-    const warning = fewerCopies(await admin.describeCluster(), name);
+    const left = copiesLeft(await admin.describeCluster(), name);
+    if (left === 1) await confirm(options, `drain broker ${name}${FEWER_COPIES[left]}`);
     await admin.drainBroker(name);
-    if (warning) note(`No broker is free to take the copies of ${name}${warning}.`);
+    if (left) note(`No broker is free to take the copies of ${name}${FEWER_COPIES[left]}.`);
     if (options.wait) await awaitDrain(admin, name, options);
   });
   await printResult(
@@ -76,8 +80,9 @@ async function undrain(name: string, options: Options): Promise<void> {
 async function remove(name: string, options: Options): Promise<void> {
   await withClient(options, async ({ admin }) => {
     const cluster = await admin.describeCluster();
+    const left = copiesLeft(cluster, name);
     if (cluster.brokers.some((one) => one.name === name))
-      await confirm(options, `move everything off broker ${name} and remove it${fewerCopies(cluster, name)}`);
+      await confirm(options, `move everything off broker ${name} and remove it${left ? FEWER_COPIES[left] : ""}`);
     await admin.drainBroker(name);
     await awaitDrain(admin, name, options);
     await admin.removeBroker(name);
@@ -148,7 +153,7 @@ export function registerClusterChanges(cluster: Command): void {
     onBroker("drain", "Move a broker's leaders and copies to other brokers")
       .option("--no-wait", "return at once; the drain goes on")
       .action(drain),
-    false,
+    true,
     "gantry cluster drain a",
   );
   add(

@@ -6,7 +6,7 @@ import { IdleTimer } from "../idle-timer.js";
 import { formatMessages } from "../message-output.js";
 import { refuseOffset } from "../options.js";
 import { note, write } from "../output.js";
-import { stopSignal } from "../stop-signal.js";
+import { SETTLE_MS, interruptSignal } from "../stop-signal.js";
 import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js";
 
 const BATCH_MESSAGES = 1000;
@@ -74,7 +74,8 @@ export async function consumeGroup(
     },
     printBatch,
   );
-  stopSignal().addEventListener("abort", () => finished.abort());
+  // A batch that a blocked stdout still holds by then goes back to the group at no cost in attempts.
+  interruptSignal().addEventListener("abort", () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined));
   try {
     // It may close, by its count or a signal, before it has joined on every broker.
     joined = await consumer.ready.then(

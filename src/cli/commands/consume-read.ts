@@ -6,7 +6,7 @@ import { CommandError } from "../errors.js";
 import { IdleTimer } from "../idle-timer.js";
 import { formatMessages } from "../message-output.js";
 import { note } from "../output.js";
-import { stopSignal } from "../stop-signal.js";
+import { interruptSignal } from "../stop-signal.js";
 import { counted } from "../text.js";
 import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js";
 
@@ -44,7 +44,7 @@ export async function readTopic(client: Client, topic: string, options: ConsumeO
     (messages) => formatMessages(messages, options),
     () => finished.abort(),
   );
-  stopSignal().addEventListener("abort", () => finished.abort());
+  interruptSignal().addEventListener("abort", () => finished.abort());
   let printed = 0;
   let missing = 0;
   const onGap = (gap: Gap): void => {

@@ -11,6 +11,8 @@ import {
   addSelectionOptions,
   addTopicOption,
   describeGroupName,
+  describeSelection,
+  requireSelection,
   selectionOf,
   withGroup,
 } from "./group-selection.js";
@@ -69,11 +71,12 @@ function redrive(name: string, options: SelectionOptions): Promise<void> {
 }
 
 function purge(name: string, options: SelectionOptions): Promise<void> {
+  requireSelection(options);
   return withGroup(name, options, async ({ admin }, group) => {
     const selection = selectionOf(group, options);
     await confirm(
       options,
-      `remove ${selection.all ? "all" : "the chosen"} dead letters of ${describeGroupName(group)}`,
+      `remove ${describeSelection(options, "dead letters")} in ${describeGroupName(group)}`,
     );
     const result = await admin.purgeDeadLetters(selection);
     await printResult(options, result, `Purged ${counted(result.purged, "dead letter")}.`);
@@ -98,5 +101,6 @@ export function registerDeadLetter(program: Command): void {
   verb("purge <group>", "Remove dead letters; sequences that they blocked go on", "purge billing --tags test --yes")
     .addOption(yesOption({ asks: true }))
     .action(purge);
-  deadLetter.commands.map(addSelectionOptions).forEach(addClientOptions);
+  for (const command of deadLetter.commands)
+    addClientOptions(addSelectionOptions(command, { destroys: command.name() === "purge" }));
 }

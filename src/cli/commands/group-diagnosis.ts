@@ -54,8 +54,13 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
   };
   const act = (noun: string, verb: string, ...flags: (string | number)[]): string =>
     commandLine(options, noun, verb, group.name, "--topic", group.topic, ...flags);
-  const join = (...flags: string[]): string =>
-    commandLine(options, "consume", group.topic, "--group", group.name, ...flags);
+  // Never `consume --group`: whoever pasted that to have a look would acknowledge the whole backlog.
+  const oldest = queues
+    .filter((queue) => queue.oldestStoredAt)
+    .sort((a, b) => Number(a.oldestStoredAt) - Number(b.oldestStoredAt))[0];
+  const seeOldest: Record<string, string> = oldest
+    ? { "See the oldest": commandLine(options, "find", group.topic, "--queue", oldest.queue, "--offset", oldest.offset) }
+    : {};
 
   if (group.paused) found("The group is paused, and hands out nothing new.", { "Resume it": act("group", "resume") });
 
@@ -88,10 +93,7 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
   }
 
   if (!members.some((member) => member.connected) && ready + retrying > 0) {
-    const away = members[0]?.name;
-    found(`No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}.`, {
-      "Start your consumer, or print and acknowledge them": away ? join("--member", away) : join(),
-    });
+    found(`No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}. Start your consumer.`, seeOldest);
   } else {
     for (const { name, since } of members.filter((member) => !member.connected).slice(0, FINDINGS_OF_A_KIND_MAX)) {
       found(`Member ${name} has been away for ${formatAge(since)}, and its messages wait for it.`);
@@ -112,25 +114,10 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
 
   if (findings.length === 0 && ready + inFlight === 0) found("The group is up to date.");
   else if (findings.length === 0) {
-    const oldest = queues
-      .filter((queue) => queue.oldestStoredAt)
-      .sort((a, b) => Number(a.oldestStoredAt) - Number(b.oldestStoredAt))[0];
     found(
       `Nothing has failed. Members are working on ${counted(inFlight, "message")}, with ${formatCount(ready)} to come. ` +
         "If these numbers do not fall, the handlers are too slow or hang.",
-      oldest
-        ? {
-            "See the oldest": commandLine(
-              options,
-              "find",
-              group.topic,
-              "--queue",
-              oldest.queue,
-              "--offset",
-              oldest.offset,
-            ),
-          }
-        : {},
+      seeOldest,
     );
   }
   if (missed > 0)

@@ -1,11 +1,13 @@
 // Naming a group, and choosing among its failed messages.
 import { type Command, Option } from "commander";
+import { flagOf } from "../../app/config-settings.js";
 import type { Admin, Client, GroupName, Selection } from "../../client/index.js";
 import { GantryError, quote } from "../../model/errors.js";
 import { type ClientOptions, commandLine, withClient } from "../client.js";
 import type { ConfirmOptions } from "../confirm.js";
 import { UsageError } from "../errors.js";
 import { type FilterOptions, integer, listOf, nonEmpty } from "../options.js";
+import { shellWord } from "../text.js";
 
 export interface GroupOptions extends ClientOptions, ConfirmOptions {
   topic?: string;
@@ -18,6 +20,7 @@ export interface SelectionOptions extends GroupOptions, FilterOptions {
   offset?: number;
   errorContains?: string;
   member?: string;
+  all?: boolean;
 }
 
 const NARROWING = ["id", "orderKey", "queue", "offset", "tags", "filter", "errorContains", "member"] as const;
@@ -48,9 +51,10 @@ export function addTopicOption(command: Command): Command {
   return command.option("-t, --topic <topic>", "the group's topic; needed if several have such a group", nonEmpty);
 }
 
-export function addSelectionOptions(command: Command): Command {
+/** A command that destroys has no default: see `requireSelection`. */
+export function addSelectionOptions(command: Command, { destroys = false }: { destroys?: boolean } = {}): Command {
   return command
-    .optionsGroup("Which messages (default: all):")
+    .optionsGroup(destroys ? "Which messages (give at least one):" : "Which messages (default: all):")
     .option("--id <id>", "the one with this id", nonEmpty)
     .option("-k, --order-key <key>", "those with this order key", nonEmpty)
     .option("-q, --queue <n>", "those in this queue", integer)
@@ -62,6 +66,19 @@ export function addSelectionOptions(command: Command): Command {
     .option("--error-contains <text>", "those whose last error has this text", nonEmpty)
     .option("--member <name>", "those of this broadcast member", nonEmpty)
     .addOption(new Option("--all", "every one").conflicts([...NARROWING]));
+}
+
+/** A forgotten flag must not mean "everything", even with --yes. */
+export function requireSelection(options: SelectionOptions): void {
+  if (options.all || NARROWING.some((key) => options[key] !== undefined)) return;
+  throw new UsageError("Choose the messages, with a flag such as --id or --order-key, or every one with --all.");
+}
+
+/** The selection as the user gave it, so that a question shows what it is about. */
+export function describeSelection(options: SelectionOptions, noun: string): string {
+  const given = NARROWING.filter((key) => options[key] !== undefined);
+  if (given.length === 0) return `all ${noun}`;
+  return `the ${noun} that match ${given.map((key) => `${flagOf(key)} ${shellWord(String(options[key]))}`).join(" ")}`;
 }
 
 export function selectionOf({ name, topic }: GroupName, options: SelectionOptions): Selection {

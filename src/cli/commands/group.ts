@@ -1,7 +1,7 @@
 import type { Command } from "commander";
 import type { Group, GroupMode, GroupOrder, OnDeadLetter } from "../../client/index.js";
 import { addClientOptions, commandLine, withClient } from "../client.js";
-import { confirm } from "../confirm.js";
+import { confirm, confirmAll } from "../confirm.js";
 import { UsageError } from "../errors.js";
 import {
   type FilterOptions,
@@ -29,9 +29,12 @@ import {
   addSelectionOptions,
   addTopicOption,
   describeGroupName,
+  describeSelection,
+  requireSelection,
   selectionOf,
   withGroup,
 } from "./group-selection.js";
+import { groupUpdateLosses } from "./update-losses.js";
 
 interface SettingOptions extends GroupOptions, FilterOptions {
   mode?: GroupMode;
@@ -124,6 +127,7 @@ function update(name: string, options: SettingOptions): Promise<void> {
       settings.tags ??= current.tags;
       settings.filter ??= current.filter;
     }
+    if (!options.yes) await confirmAll(options, groupUpdateLosses(await admin.describeGroup(named), settings));
     const group = await admin.updateGroup({ ...settings, ...named });
     await printResult(options, group, settingLines(group));
   });
@@ -174,11 +178,12 @@ function retry(name: string, options: SelectionOptions): Promise<void> {
 }
 
 function skip(name: string, options: SelectionOptions): Promise<void> {
+  requireSelection(options);
   return withGroup(name, options, async ({ admin }, group) => {
     const selection = selectionOf(group, options);
     await confirm(
       options,
-      `give up on ${selection.all ? "all" : "the chosen"} failed messages of ${describeGroupName(group)}`,
+      `give up on ${describeSelection(options, "failed messages")} in ${describeGroupName(group)}`,
     );
     const result = await admin.skipMessages(selection);
     await printResult(options, result, `Skipped ${counted(result.skipped, "message")}.`);
@@ -194,7 +199,7 @@ function remove(name: string, options: GroupOptions): Promise<void> {
 }
 
 function addSettingOptions(command: Command): Command {
-  return addFilterOptions(command)
+  return addFilterOptions(command, { clears: command.name() === "update" })
     .option("--max-attempts <n>", "deliveries before a message becomes a dead letter; default 16", positiveInteger)
     .option(
       "--backoff <duration,…>",
@@ -254,7 +259,7 @@ export function registerGroup(program: Command): void {
   addSettingOptions(
     change(
       "update <name>",
-      false,
+      true,
       "Change the settings given, while members run",
       "update billing --max-attempts 3",
       'update billing --tags "" --filter ""',
@@ -290,6 +295,7 @@ export function registerGroup(program: Command): void {
       "Give up on failed messages, so that those behind them go on",
       "skip billing --queue 3 --offset 120",
     ),
+    { destroys: true },
   ).action(skip);
   change("delete <name>", true, "Remove a group with its progress and dead letters", "delete billing --yes")
     .alias("rm")

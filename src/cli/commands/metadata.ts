@@ -6,7 +6,7 @@ import { UsageError } from "../errors.js";
 import { addExamples, argument } from "../options.js";
 import { printResult } from "../output.js";
 import { addSettingOptions, type Flags, readSettings } from "../server-settings.js";
-import { stopSignal } from "../stop-signal.js";
+import { interruptSignal } from "../stop-signal.js";
 import { counted, shellWord } from "../text.js";
 
 async function move(flags: Flags): Promise<void> {
@@ -36,7 +36,7 @@ function brokerNames(text: string): string[] {
 }
 
 async function rebuild(options: Flags & { brokers: string[]; without?: string[] }): Promise<void> {
-  const signal = stopSignal();
+  const signal = interruptSignal();
   const { brokers, without, ...flags } = options;
   const config = await readSettings("nameserver", flags);
   const [{ rebuildMetadata }, { createLogger }, { systemClock: clock }, { nodeDisk: disk }] = await Promise.all([

@@ -13,7 +13,7 @@ import { Source } from "../input/source.js";
 import { addExamples, argument, choice, duration, integer, nonEmpty, positiveInteger, time } from "../options.js";
 import { note, printResult } from "../output.js";
 import { showProgress } from "../progress.js";
-import { stopSignal } from "../stop-signal.js";
+import { SETTLE_MS, interruptSignal } from "../stop-signal.js";
 import { counted, formatCount } from "../text.js";
 
 interface SendOptions extends ClientOptions {
@@ -140,8 +140,12 @@ async function sendLines(client: Client, topic: string, source: Source, options:
     },
     messageMaker(options),
   );
-  const stop = stopSignal();
-  stop.addEventListener("abort", () => sender.interrupt(new CommandError(`interrupted by ${stop.reason}.`)));
+  const stop = interruptSignal();
+  stop.addEventListener("abort", () => {
+    sender.interrupt(new CommandError(`interrupted by ${stop.reason}.`));
+    // Sends that a silent server leaves unanswered then fail, and the account names them.
+    client.close({ timeoutMs: SETTLE_MS }).catch(() => undefined);
+  });
 
   const typing = (options.file ?? "-") === "-" && process.stdin.isTTY;
   if (typing) note(`Type one message a line for ${quote(topic)}. Ctrl-D ends.`);
@@ -199,7 +203,7 @@ export function registerSend(program: Command): void {
     .argument("<topic>")
     .argument("[body]", "without it, or with -, messages are read from --file or standard input")
     .optionsGroup("The message:")
-    .option("-t, --tag <tag>", "one label that groups can filter on")
+    .option("-t, --tag <tag>", "one label that groups can filter on", nonEmpty)
     .option("-k, --order-key <key>", "messages with the same one are processed in sequence", nonEmpty)
     .option("--lookup-key <key>", "a key to find it by; may be repeated", (key, keys: string[] = []) => [
       ...keys,

@@ -3,11 +3,12 @@ import { formatDuration, formatSize } from "../../app/config-values.js";
 import type { Replication, Routing, Topic, TopicSettings } from "../../client/index.js";
 import { quote } from "../../model/errors.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../client.js";
-import { type ConfirmOptions, confirm } from "../confirm.js";
+import { type ConfirmOptions, confirm, confirmAll } from "../confirm.js";
 import { UsageError } from "../errors.js";
 import { addVerb, choice, duration, nonEmpty, orUnlimited, positiveInteger, size, yesOption } from "../options.js";
 import { fields, note, printResult, table } from "../output.js";
 import { counted } from "../text.js";
+import { topicUpdateLosses } from "./update-losses.js";
 
 interface TopicOptions extends ClientOptions, ConfirmOptions {
   queues?: number;
@@ -120,7 +121,10 @@ async function update(name: string, options: TopicOptions): Promise<void> {
   if (Object.values(settings).every((value) => value === undefined)) {
     throw new UsageError("Name a setting to change, such as --retention 7d. See: gantry topic update --help");
   }
-  const topic = await withClient(options, ({ admin }) => admin.updateTopic({ name, ...settings }));
+  const topic = await withClient(options, async ({ admin }) => {
+    if (!options.yes) await confirmAll(options, await topicUpdateLosses(admin, name, settings));
+    return admin.updateTopic({ name, ...settings });
+  });
   await printResult(options, topic, fields(settingFields(topic)));
 }
 
@@ -185,7 +189,7 @@ export function registerTopic(program: Command): void {
     verb("update <name>", "Change the settings given", "update orders --retention forever --max-bytes 10GiB"),
   )
     .alias("edit")
-    .addOption(yesOption({ asks: false }))
+    .addOption(yesOption({ asks: true }))
     .action(update);
   verb("purge <name>", "Remove every enqueued message; offsets go on", "purge orders --yes")
     .addOption(yesOption({ asks: true }))

@@ -1,6 +1,8 @@
-import { createReadStream, fstatSync } from "node:fs";
-import { open } from "node:fs/promises";
+import { type Stats, createReadStream, fstatSync, open } from "node:fs";
+import { Socket } from "node:net";
 import { type Readable, addAbortSignal } from "node:stream";
+import { ReadStream, isatty } from "node:tty";
+import { promisify } from "node:util";
 import { quote } from "../../model/errors.js";
 import { LIMITS } from "../../model/limits.js";
 import { CommandError } from "../errors.js";
@@ -19,6 +21,12 @@ function unreadable(name: string, code: string | undefined): CommandError {
   return new CommandError(`The input ${name} ${problem}. Give --file a readable file, or - for standard input.`);
 }
 
+/** A pipe or a terminal is polled. Reading it as a file would block a thread that nothing, not even exit, can stop. */
+function streamOf(fd: number, stats: Stats): Readable {
+  if (stats.isFIFO()) return new Socket({ fd, readable: true, writable: false });
+  return isatty(fd) ? new ReadStream(fd) : createReadStream("", { fd, highWaterMark: CHUNK_BYTES });
+}
+
 /** A file, or standard input. */
 export class Source {
   bytesRead: number = 0;
@@ -32,13 +40,10 @@ export class Source {
   static async open(path: string): Promise<Source> {
     const name = path === "-" ? "standard input" : quote(path);
     try {
-      const file = path === "-" ? undefined : await open(path);
-      const stats = file ? await file.stat() : fstatSync(STDIN);
-      if (stats.isDirectory()) {
-        await file?.close();
-        throw unreadable(name, "EISDIR");
-      }
-      const stream = file ? createReadStream("", { fd: file, highWaterMark: CHUNK_BYTES }) : process.stdin;
+      const fd = path === "-" ? STDIN : await promisify(open)(path, "r");
+      const stats = fstatSync(fd);
+      if (stats.isDirectory()) throw unreadable(name, "EISDIR");
+      const stream = path === "-" ? process.stdin : streamOf(fd, stats);
       return new Source(name, stream, stats.isFile() ? stats.size : undefined);
     } catch (error) {
       throw error instanceof CommandError ? error : unreadable(name, (error as NodeJS.ErrnoException).code);
