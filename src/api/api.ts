@@ -35,7 +35,7 @@ export function createApi(
   options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean; transportClock?: Clock },
 ): Api {
   const audit = new Audit(options.access, options.logger);
-  const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger);
+  const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger, audit);
   const context = { ...options, access: audit.access, resolver };
   const { access, directory, transportClock = options.clock } = options;
   const quotaOf = (name: string): PrincipalRecord["quota"] =>

@@ -10,6 +10,12 @@ const SECRET_LIKE = /gantry_[0-9a-f]{16}_\w+|[0-9a-f]{48,}/gi;
 /** Longer than any id. */
 const ID_CHARACTERS_MAX = 31;
 
+/** For operations that can be asked what they would do: whether a request only asks. */
+const DRY_RUNS: Readonly<Record<string, (request: Record<string, unknown>) => boolean>> = {
+  "groups.seek": ({ dryRun }) => dryRun === true,
+  "changes.forceLeader": ({ acceptLossAtEpoch }) => acceptLossAtEpoch === undefined,
+};
+
 type Operation = (principal: Principal, ...rest: unknown[]) => unknown;
 
 function summarise(value: unknown): string {
@@ -61,6 +67,11 @@ export class Audit {
     return Object.fromEntries(covered) as Areas;
   }
 
+  /** A send or a pull needs no administrator, but may create what it names. */
+  logFirstUse(operation: "topics.create" | "groups.create", principal: Principal, request: object): void {
+    if (this.access.enforced) this.log(operation, principal, { ...request, firstUse: true }, undefined);
+  }
+
   private logged(operation: string, run: Operation): Operation {
     return (principal: Principal, ...rest: unknown[]): unknown => {
       const before = this.adminChecks;
@@ -83,6 +94,8 @@ export class Audit {
 
   private log(operation: string, { name, credential }: Principal, request: unknown, result: unknown): void {
     const error = result instanceof GantryError;
+    const isDryRun = DRY_RUNS[operation]?.(request as Record<string, unknown>) ?? false;
+    if (isDryRun && !error) return;
     const outcome = error ? result.code : "OK";
     // The credential that was made or revoked. Nothing else of a response is logged.
     const subject = (result as { credential?: { id: string } } | undefined)?.credential?.id;
@@ -95,7 +108,7 @@ export class Audit {
       subject,
       outcome,
     };
-    if (error) this.logger.warn(fields, "An admin change failed");
+    if (error) this.logger.warn(fields, isDryRun ? "A dry run failed" : "An admin change failed");
     else this.logger.info(fields, "An admin change was made");
   }
 }

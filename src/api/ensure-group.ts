@@ -28,6 +28,7 @@ export async function ensureGroup(
   context: ApiContext,
   principal: Principal,
   asked: Group,
+  { firstUse = true }: { firstUse?: boolean } = {},
 ): Promise<GroupRef & { created: boolean }> {
   const { resolver, directory, logger } = context;
   const known = directory.topic(asked.topic);
@@ -39,5 +40,7 @@ export async function ensureGroup(
   const result = await directory.createGroup(topic.id, settings);
   if (result.created)
     logger.info({ topic: asked.topic, group: asked.name, principal: principal.name }, "Created a group");
+  if (result.created && firstUse)
+    resolver.audit.logFirstUse("groups.create", principal, { group: { topic: asked.topic, name: asked.name } });
   return result;
 }

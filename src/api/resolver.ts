@@ -7,6 +7,7 @@ import { checkName, groupNotFound, topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { AccessRules, Principal } from "./access.js";
+import type { Audit } from "./audit.js";
 import { newTopic } from "./topic-settings.js";
 
 type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
@@ -20,7 +21,13 @@ export class Resolver {
   /** Topics that are being created. */
   private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();
 
-  constructor(names: Names, access: AccessRules, autoCreateTopics: boolean, logger: Logger) {
+  constructor(
+    names: Names,
+    access: AccessRules,
+    autoCreateTopics: boolean,
+    logger: Logger,
+    readonly audit: Pick<Audit, "logFirstUse">,
+  ) {
     this.names = names;
     this.access = access;
     this.autoCreateTopics = autoCreateTopics;
@@ -70,11 +77,13 @@ export class Resolver {
 
   private async create(principal: Principal, name: string): Promise<TopicDefinition> {
     const { topic, created } = await this.names.createTopic(newTopic(create(TopicSchema, { name })));
-    if (created)
+    if (created) {
+      this.audit.logFirstUse("topics.create", principal, { topic: { name } });
       this.logger.info(
         { topic: name, queues: topic.keyQueues, principal: principal.name },
         "Created a topic on its first use",
       );
+    }
     return topic;
   }
 }

@@ -18,17 +18,22 @@ export function tlsOptions(): Option[] {
   return [
     // Commander would take any value of the variable for "on".
     new Option("--tls", "connect with TLS; each of the next four implies it (env: GANTRY_TLS)"),
-    new Option("--tls-ca <file>", "the authority to trust, if it is not a public one").env("GANTRY_TLS_CA").argParser(nonEmpty),
+    new Option("--tls-ca <file>", "the authority to trust, if it is not a public one")
+      .env("GANTRY_TLS_CA")
+      .argParser(nonEmpty),
     new Option("--tls-cert <file>", "a client certificate, for mutual TLS").env("GANTRY_TLS_CERT").argParser(nonEmpty),
     new Option("--tls-key <file>", "its private key").env("GANTRY_TLS_KEY").argParser(nonEmpty),
-    new Option("--tls-server-name <name>", "the name in the servers' certificates").env("GANTRY_TLS_SERVER_NAME").argParser(nonEmpty),
+    new Option("--tls-server-name <name>", "the name in the servers' certificates")
+      .env("GANTRY_TLS_SERVER_NAME")
+      .argParser(nonEmpty),
   ];
 }
 
 export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: TlsFlags): Promise<TlsOptions | false> {
   if (!tlsCert !== !tlsKey) throw new UsageError("A client certificate needs both --tls-cert and --tls-key.");
   // Taking it for "off" would send messages in the clear because a template lacked a value.
-  if (process.env.GANTRY_TLS === "" && !tls) throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
+  if (process.env.GANTRY_TLS === "" && !tls)
+    throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
   try {
     if (!(tls || tlsCa || tlsCert || tlsServerName || parseBoolean(process.env.GANTRY_TLS ?? "false"))) return false;
     const { badFile, readKeyFile } = await import("../rpc/watched-files.js");

@@ -1,6 +1,6 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
-import { parseAddress, parseBoolean } from "../app/config-values.js";
+import { badValue, parseAddress, parseBoolean } from "../app/config-values.js";
 import type { Client } from "../client/index.js";
 import { DEFAULTS } from "../model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
@@ -28,7 +28,8 @@ function parseDirect(text: string): boolean {
 }
 
 function parseServers(text: string): string {
-  if (text === "") return DEFAULTS.address;
+  // The default would aim a command that was meant for one server at another.
+  if (text === "") throw badValue(text, "is empty", `Give HOST:PORT, or leave it out for ${DEFAULTS.address}.`);
   return text.split(",").map(parseAddress).join(",");
 }
 

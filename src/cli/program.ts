@@ -48,7 +48,7 @@ function acceptClientOptionsFirst(program: Command): void {
 function formatUsageError(text: string): string {
   // Our parsers' messages quote the value themselves.
   const once = text.replace(
-    /^error: option '[^']*?(--[\w-]+)[^']*' (?:argument|value) '.*' (from env '\w+' )?is invalid\. (?=")/s,
+    /^error: option '[^']*?(--[\w-]+)[^']*' (?:argument|value) '.*?' (from env '\w+' )?is invalid\. (?=")/s,
     "error: $1 $2",
   );
   return once.split("\n").map(printable).join("\n");

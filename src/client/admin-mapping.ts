@@ -4,7 +4,19 @@ import { type FoundMessage as FoundProto, MessageState } from "../../gen/gantry/
 import * as groups from "../../gen/gantry/v1/group_pb.js";
 import * as topics from "../../gen/gantry/v1/topic_pb.js";
 import type { Transaction as TransactionProto } from "../../gen/gantry/v1/transaction_pb.js";
-import { FILTER_RULES, flag, listOf, named, oneOf, type Rule, type Rules, text, uint32, uint64 } from "./check.js";
+import {
+  FILTER_RULES,
+  flag,
+  listOf,
+  named,
+  oneOf,
+  type Rule,
+  type Rules,
+  text,
+  uint32,
+  uint64,
+  invalid,
+} from "./check.js";
 import { messageFromProto, withoutOffset } from "./message-decoder.js";
 import { filterToProto, position, positionFromProto, positionToProto } from "./positions.js";
 import type * as sdk from "./types.js";
@@ -74,17 +86,23 @@ export const GROUP_RULES: Rules<sdk.Group> = {
   paused: flag,
 };
 
+/** The API takes an empty field for an absent one, which would select more messages than were meant. */
+function narrowing(value: unknown, field: string): void {
+  text(value, field);
+  if (value === "") throw invalid(`${field} is empty.`, "Give it a value, or leave it out.");
+}
+
 export const SELECTION_RULES: Rules<sdk.Selection> = {
   ...FILTER_RULES,
   topic: named("topic"),
   group: named("group"),
   all: flag,
-  id: text,
-  orderKey: text,
+  id: narrowing,
+  orderKey: narrowing,
   queue: uint32,
   offset: uint64,
-  errorContains: text,
-  member: text,
+  errorContains: narrowing,
+  member: narrowing,
 };
 
 function big(value: number | undefined): bigint | undefined {

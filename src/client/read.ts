@@ -117,7 +117,7 @@ class TopicRead {
     const { routes } = this.connection;
     const { topic } = this.plan;
     try {
-      this.adopt(await routes.fetch(topic, this.topicId === undefined));
+      this.adopt(await routes.fetch(topic, false));
       return undefined;
     } catch (caught) {
       const error = GantryError.from(caught);

@@ -24,7 +24,9 @@ it("asks about new limits only if they cost something, and changes nothing until
   await admin.createTopic({ name: "limited", queues: 1 });
   await producer.send("limited", { body: "unread" });
   await text("topic update limited --max-age 30d --retention 2d --max-bytes 1GiB");
-  expect(await run("topic update limited --max-age 1s")).toMatchObject(failsWith(2, /remove 1 message .* even if unread/));
+  expect(await run("topic update limited --max-age 1s")).toMatchObject(
+    failsWith(2, /remove 1 message .* even if unread/),
+  );
   expect(await admin.describeTopic("limited")).toMatchObject({ maxAgeMs: 30 * 86_400_000 });
   expect(await json("topic update limited --max-age 1s --yes")).toMatchObject([{ maxAgeMs: 1000 }]);
 });
@@ -79,7 +81,7 @@ it("creates, changes, moves, pauses and deletes a group", async () => {
       onDeadLetter: "continue",
     },
   ]);
-  expect(await json(["group", "update", "pilot", "--filter", "x IS NULL"])).toMatchObject([
+  expect(await json(["group", "update", "pilot", "--filter", "x IS NULL", "--yes"])).toMatchObject([
     { tags: ["t", "u"], filter: "x IS NULL", maxAttempts: 5 },
   ]);
   expect(await text("group ls -t steer")).toMatch(/^pilot +steer +shared +queue +active +tags t,u; x IS NULL$/m);
@@ -196,4 +198,9 @@ it("shows the cluster", async () => {
     })),
   );
   expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +PROTOCOL +ZONE\n.*live +1/);
+});
+
+it("does not let the SDK widen a selection with an empty field", async () => {
+  const selection = { topic: "t", group: "g", queue: 0, orderKey: "" };
+  await expect(admin.purgeDeadLetters(selection)).rejects.toThrow(/orderKey.* is empty/);
 });

@@ -79,7 +79,17 @@ it("refuses a blank path to etcd's authority, which would turn TLS off", async (
 });
 
 it("refuses an empty value from any source, unless the setting's default can do no harm", async () => {
-  const harmless = ["listen", "advertise", "httpHosts", "rocketmq", "segmentSize", "shards", "insecure", "logLevel", "logFormat"];
+  const harmless = [
+    "listen",
+    "advertise",
+    "httpHosts",
+    "rocketmq",
+    "segmentSize",
+    "shards",
+    "insecure",
+    "logLevel",
+    "logFormat",
+  ];
   const config = join(folder, "blank");
   for (const command of ["serve", "nameserver", "broker"] as const) {
     for (const name of COMMAND_SETTINGS[command].filter((one) => !harmless.includes(one))) {
@@ -93,7 +103,9 @@ it("refuses an empty value from any source, unless the setting's default can do 
         await expect(loadConfig(command, sources)).rejects.toThrow(`${origin}: it is empty.`);
     }
   }
-  await expect(loadConfig("serve", { flags: {}, environment: { GANTRY_CONFIG: "" } })).rejects.toThrow(/^GANTRY_CONFIG/);
+  await expect(loadConfig("serve", { flags: {}, environment: { GANTRY_CONFIG: "" } })).rejects.toThrow(
+    /^GANTRY_CONFIG/,
+  );
   expect(await load("{}", { data: "/given" }, { GANTRY_DATA: "" })).toMatchObject({ data: resolve("/given") });
 });
 

@@ -2,7 +2,7 @@ import { expect, it, onTestFinished } from "vitest";
 import { ServeProcess } from "../support/gantry-process.js";
 import { linesOf, numbered, startHarness } from "./harness.js";
 
-const { server, admin, producer, run, succeed, text, json, shell, terminal, backlog } = await startHarness();
+const { server, admin, producer, run, succeed, text, json, shell, terminal, backlog, stored } = await startHarness();
 
 it("acknowledges exactly what it printed, each queue in offset order", async () => {
   await Promise.all(
@@ -123,9 +123,19 @@ it("does not mistake a dead server for an idle topic", async () => {
   expect(await consuming.exited).toMatchObject({ code: 1, stderr: expect.stringContaining(doomed.address) });
 });
 
-it("waits on a topic that nobody has sent to yet", async () => {
-  const printed = text("consume not-yet -n 1");
+it("waits in a group on a topic that nobody has sent to yet", async () => {
+  const printed = text("consume not-yet -g early -n 1");
   await expect.poll(async () => (await run("topic describe not-yet")).code).toBe(0);
   await producer.send("not-yet", { body: "first" });
   expect(await printed).toBe("first\n");
+});
+
+it("fails to read a mistyped topic, and does not create it", async () => {
+  for (const flags of ["", " --count 1", " --idle 1s", " --follow"])
+    expect(await run(`consume ordres${flags}`)).toMatchObject({
+      code: 1,
+      stderr: expect.stringMatching(/does not exist/),
+    });
+  await expect(stored("ordres")).rejects.toMatchObject({ code: "TOPIC_NOT_FOUND" });
+  expect(await text("topic list")).not.toContain("ordres");
 });

@@ -139,6 +139,13 @@ describe("jsonl", () => {
     });
   });
 
+  it("keeps the delay of a line that only has an offset, and the due time of a message that is still delayed", () => {
+    expect(parse('{"body":"a","offset":5,"delayMs":9}')).toEqual({ body: "a", delayMs: 9 });
+    const dueAt = new Date(Date.now() + 3_600_000);
+    const pending = JSON.stringify({ body: "a", storedAt: new Date(), delayMs: 7_200_000, dueAt });
+    expect(parse(pending)).toEqual({ body: "a", deliverAt: dueAt });
+  });
+
   it.each([
     ["{body}", /not valid JSON/],
     ["1", /not a JSON object/],
@@ -153,6 +160,8 @@ describe("jsonl", () => {
     ['{"body":"a","deliverAt":"2026-01-01 10:00"}', /"deliverAt".*no time zone/],
     ['{"body":"a","delayMs":-1}', /"delayMs"/],
     ['{"body":"a","delayMs":99999999999}', /delay.*limit/],
+    ['{"body":"a","orderKey":""}', /order key is empty/],
+    ['{"body":"a","idempotencyKey":""}', /idempotency key is empty/],
     ['{"body":"a","lookupKeys":[""]}', /lookup key is empty/],
     ['{"body":"a","queue":1,"orderKey":"k"}', /both a queue and an order key/],
     [`{"body":"a","tag":"${"é".repeat(128)}"}`, /tag: 256 bytes/],

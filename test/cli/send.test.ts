@@ -111,6 +111,14 @@ it("stores a file once under an idempotency key, with a receipt for each line", 
   expect((await bodies("once")).sort()).toEqual(["a", "b", "c"]);
 });
 
+it("loses no line of another file under the same idempotency key, and repeats none of a corrected one", async () => {
+  const send = (input: string) => json("send reused -k k --idempotency-key daily", { input });
+  await send("a\na\nb\n");
+  expect(await send("x\ny\nz\n")).toMatchObject([{ sent: 3, duplicates: 0 }]);
+  expect(await send("\ufeffx\r\nY\r\nz")).toMatchObject([{ sent: 3, duplicates: 2 }]);
+  expect(await bodies("reused")).toEqual(["a", "a", "b", "x", "y", "z", "Y"]);
+});
+
 it("sends a slow pipe's lines as they come, and accounts for them when interrupted", async () => {
   const sending = server.spawn(["send", "slow", "--receipts"]);
   sending.child.stdin.write("a\n");

@@ -25,21 +25,27 @@ it.concurrent("ends a send to a frozen server, and says what may have been store
   await new Promise((resolve) => sending.child.stdin.write(`${"b".repeat(999)}\n`.repeat(1000), resolve));
   const result = await sending.end("SIGTERM");
   frozen.process.signal("SIGCONT");
-  expect(result).toMatchObject({ code: 1, stderr: expect.stringMatching(/line 2 .*1 message was sent.* may have been/) });
+  expect(result).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(/line 2 .*1 message was sent.* may have been/),
+  });
 });
 
-it.concurrent.each(["consume wide", "consume wide --group held"])("ends %s while nobody reads its output", async (line) => {
-  const consuming = server.spawn(line.split(" "));
-  await once(consuming.child.stdout, "data");
-  consuming.child.stdout.pause();
-  consuming.signal("SIGTERM");
-  await once(consuming.child, "exit");
-  consuming.child.stdout.resume();
-  const { stdout } = await consuming.exited;
-  if (!line.includes("--group")) return expect(stdout.length).toBeLessThan(200 * 10_000);
-  await expect.poll(() => backlog("wide", "held")).toMatchObject({ inFlight: 0, retrying: 0, dead: 0 });
-  expect((await backlog("wide", "held")).ready).toBeGreaterThanOrEqual(200 - Math.floor(stdout.length / 10_001));
-});
+it.concurrent.each(["consume wide", "consume wide --group held"])(
+  "ends %s while nobody reads its output",
+  async (line) => {
+    const consuming = server.spawn(line.split(" "));
+    await once(consuming.child.stdout, "data");
+    consuming.child.stdout.pause();
+    consuming.signal("SIGTERM");
+    await once(consuming.child, "exit");
+    consuming.child.stdout.resume();
+    const { stdout } = await consuming.exited;
+    if (!line.includes("--group")) return expect(stdout.length).toBeLessThan(200 * 10_000);
+    await expect.poll(() => backlog("wide", "held")).toMatchObject({ inFlight: 0, retrying: 0, dead: 0 });
+    expect((await backlog("wide", "held")).ready).toBeGreaterThanOrEqual(200 - Math.floor(stdout.length / 10_001));
+  },
+);
 
 it.concurrent.each([
   ["a signal", "", /interrupted by SIGINT/],

@@ -28,12 +28,15 @@ it("takes an empty variable for an unset one where that can do no harm", async (
   expect((await runGantry(["topic", "update", "t"], { env })).stderr).toMatch(/Name a setting/);
 });
 
-it.each(["GANTRY_TLS", "GANTRY_TLS_CA", "GANTRY_TLS_CERT"])("refuses an empty %s", async (variable) => {
-  expect(await runGantry(["topic", "list"], { env: { GANTRY_SERVER: nowhere, [variable]: "" } })).toMatchObject({
-    code: 2,
-    stderr: expect.stringMatching(new RegExp(`${variable}.* is empty`)),
-  });
-});
+it.each(["GANTRY_SERVER", "GANTRY_TLS", "GANTRY_TLS_CA", "GANTRY_TLS_CERT"])(
+  "refuses an empty %s",
+  async (variable) => {
+    expect(await runGantry(["topic", "list"], { env: { GANTRY_SERVER: nowhere, [variable]: "" } })).toMatchObject({
+      code: 2,
+      stderr: expect.stringMatching(new RegExp(`${variable}.* is empty`)),
+    });
+  },
+);
 
 it("prints help and its version", async () => {
   expect(await run("--help")).toMatchObject({ code: 0, stdout: expect.stringContaining("dead-letter") });

@@ -75,7 +75,10 @@ export async function consumeGroup(
     printBatch,
   );
   // A batch that a blocked stdout still holds by then goes back to the group at no cost in attempts.
-  interruptSignal().addEventListener("abort", () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined));
+  interruptSignal().addEventListener(
+    "abort",
+    () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined),
+  );
   try {
     // It may close, by its count or a signal, before it has joined on every broker.
     joined = await consumer.ready.then(

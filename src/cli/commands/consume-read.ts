@@ -14,9 +14,7 @@ import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js"
 async function planReads(client: Client, topic: string, options: ConsumeOptions): Promise<Partial<ReadOptions>[]> {
   const { from, until, queue, count, idle } = options;
   const follow = options.follow ?? (until === undefined && (count !== undefined || idle !== undefined));
-  // A reader may start before the first sender. A read, even an empty one, creates the topic if the server allows.
-  if (follow) await client.read({ topic, from: "latest" })[Symbol.asyncIterator]().next();
-  // Also makes sure of the server and the topic, so that later trouble is worth riding through.
+  // This also makes sure of the server and the topic, so that later trouble is worth riding through.
   const ends = await client.admin.findOffsets({ topic, at: "latest" });
   if (!follow || idle === undefined || until !== undefined) return [{ from, until, follow }];
   const end = queue === undefined ? ends : ends[queue];

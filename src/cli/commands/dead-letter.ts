@@ -74,10 +74,7 @@ function purge(name: string, options: SelectionOptions): Promise<void> {
   requireSelection(options);
   return withGroup(name, options, async ({ admin }, group) => {
     const selection = selectionOf(group, options);
-    await confirm(
-      options,
-      `remove ${describeSelection(options, "dead letters")} in ${describeGroupName(group)}`,
-    );
+    await confirm(options, `remove ${describeSelection(options, "dead letters")} in ${describeGroupName(group)}`);
     const result = await admin.purgeDeadLetters(selection);
     await printResult(options, result, `Purged ${counted(result.purged, "dead letter")}.`);
   });

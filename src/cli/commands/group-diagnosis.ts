@@ -59,7 +59,9 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
     .filter((queue) => queue.oldestStoredAt)
     .sort((a, b) => Number(a.oldestStoredAt) - Number(b.oldestStoredAt))[0];
   const seeOldest: Record<string, string> = oldest
-    ? { "See the oldest": commandLine(options, "find", group.topic, "--queue", oldest.queue, "--offset", oldest.offset) }
+    ? {
+        "See the oldest": commandLine(options, "find", group.topic, "--queue", oldest.queue, "--offset", oldest.offset),
+      }
     : {};
 
   if (group.paused) found("The group is paused, and hands out nothing new.", { "Resume it": act("group", "resume") });
@@ -93,7 +95,10 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
   }
 
   if (!members.some((member) => member.connected) && ready + retrying > 0) {
-    found(`No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}. Start your consumer.`, seeOldest);
+    found(
+      `No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}. Start your consumer.`,
+      seeOldest,
+    );
   } else {
     for (const { name, since } of members.filter((member) => !member.connected).slice(0, FINDINGS_OF_A_KIND_MAX)) {
       found(`Member ${name} has been away for ${formatAge(since)}, and its messages wait for it.`);

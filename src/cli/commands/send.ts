@@ -1,3 +1,4 @@
+import { createHash } from "node:crypto";
 import { type Command, Option } from "commander";
 import { badValue } from "../../app/config-values.js";
 import type { Client, OutgoingMessage, Producer, Receipt } from "../../client/index.js";
@@ -33,6 +34,7 @@ interface SendOptions extends ClientOptions {
   transactionGroup?: string;
 }
 
+const DIGEST_CHARACTERS = 16;
 const BUFFER_BYTES = 8 * 1024 * 1024;
 /** JSON may spell one byte as six. */
 const JSON_LINE_BYTES_MAX = 6 * LIMITS.requestBytes;
@@ -90,13 +92,17 @@ async function sendOne(topic: string, body: string | Buffer, options: SendOption
   await printResult(options, { topic, ...receipt }, ...describeReceipt(topic, receipt, options));
 }
 
+/** Only the same line in the same place is a duplicate, so another file under the same key loses nothing. */
+function keyOfLine(key: string, { number, bytes }: Line): string {
+  return `${key}:${number}:${createHash("sha256").update(bytes).digest("base64url").slice(0, DIGEST_CHARACTERS)}`;
+}
+
 function messageMaker(options: SendOptions): (line: Line) => OutgoingMessage | undefined {
   const flags = fieldsFromFlags(options);
   const { idempotencyKey, fromLine = 1 } = options;
   return ({ number, bytes }) => {
     if (number < fromLine) return undefined;
-    // Under one key, every line but the first would be dropped as a duplicate.
-    const fields = idempotencyKey && number > 1 ? { ...flags, idempotencyKey: `${idempotencyKey}:${number}` } : flags;
+    const fields = idempotencyKey ? { ...flags, idempotencyKey: keyOfLine(idempotencyKey, { number, bytes }) } : flags;
     if (options.format === "jsonl") return parseJsonMessage(bytes, fields);
     if (number === 1 && !options.format && /^\{"id":"\w+","topic":/.test(bytes.toString("latin1", 0, 64))) {
       note("This looks like the output of consume --json. To send the messages in it, add --format jsonl.");
@@ -217,7 +223,11 @@ export function registerSend(program: Command): void {
     )
     .option("--delay <duration>", "hold it back for this long", duration)
     .addOption(new Option("--deliver-at <time>", "hold it back until this time").argParser(time).conflicts("delay"))
-    .option("--idempotency-key <key>", "sending it again stores nothing; from line 2 on it is KEY:LINE", nonEmpty)
+    .option(
+      "--idempotency-key <key>",
+      "sending the same message, or the same line of a file, again stores nothing",
+      nonEmpty,
+    )
     .option("--transaction-group <name>", "send a half message, to commit or roll back later", nonEmpty)
     .optionsGroup("A file of messages:")
     .option("-f, --file <file>", "the file, or - for standard input", nonEmpty)

@@ -34,7 +34,8 @@ export async function topicUpdateLosses(
   if (tightens(maxBytes, topic.maxBytes)) {
     // Each shard keeps to its queues' share of the limit.
     const excess = new Map<number, number>();
-    for (const { shard, bytes } of queues) excess.set(shard, (excess.get(shard) ?? 0) + bytes - maxBytes / queues.length);
+    for (const { shard, bytes } of queues)
+      excess.set(shard, (excess.get(shard) ?? 0) + bytes - maxBytes / queues.length);
     const bytes = Math.ceil([...excess.values()].reduce((sum, over) => sum + Math.max(0, over), 0));
     if (bytes > 0) losses.push(`remove the oldest ${formatSize(bytes)} of topic ${quote(name)}, even if unread`);
   }
@@ -50,6 +51,8 @@ export function groupUpdateLosses(group: GroupDescription, { tags, filter, maxId
   if (hasBacklog && (dropsTags || (filter && filter !== group.filter)))
     losses.push(`make ${describeGroupName(group)} pass over its waiting messages that the new filter leaves out`);
   if (hasBacklog && tightens(maxIdleMs, group.maxIdleMs))
-    losses.push(`let the unread messages of ${describeGroupName(group)} expire after ${formatDuration(maxIdleMs)} without members`);
+    losses.push(
+      `let the unread messages of ${describeGroupName(group)} expire after ${formatDuration(maxIdleMs)} without members`,
+    );
   return losses;
 }

@@ -8,7 +8,7 @@ function atMost(field: string, size: number, limit: number, unit: string): void 
 }
 
 function checkKey(field: string, key: string): number {
-  if (key === "") throw new GantryError("INVALID_ARGUMENT", `a ${field} is empty.`, { hint: "Leave it out." });
+  if (key === "") throw new GantryError("INVALID_ARGUMENT", `its ${field} is empty.`, { hint: "Leave it out." });
   const bytes = Buffer.byteLength(key);
   atMost(field, bytes, LIMITS.keyBytes, "bytes");
   return bytes;
@@ -23,8 +23,8 @@ export function checkMessage(message: OutgoingMessage): void {
   const { body = "", tag, orderKey, idempotencyKey, lookupKeys, properties, delayMs, deliverAt, queue } = message;
   atMost("body", Buffer.byteLength(body), LIMITS.bodyBytes, "bytes");
   if (tag) atMost("tag", Buffer.byteLength(tag), LIMITS.tagBytes, "bytes");
-  if (orderKey) checkKey("order key", orderKey);
-  if (idempotencyKey) checkKey("idempotency key", idempotencyKey);
+  if (orderKey !== undefined) checkKey("order key", orderKey);
+  if (idempotencyKey !== undefined) checkKey("idempotency key", idempotencyKey);
   if (lookupKeys) {
     atMost("lookup keys", lookupKeys.length, LIMITS.lookupKeys, "keys");
     for (const key of lookupKeys) checkKey("lookup key", key);

@@ -119,7 +119,12 @@ export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): Outgo
   if (sources.properties) message.properties = { ...defaults.properties, ...readProperties(sources.properties) };
 
   // In a message that was stored before, the queue and the delay tell its history. They are not wishes for the copy.
-  if (sources.storedAt !== undefined || sources.offset !== undefined) return message;
+  if (sources.storedAt !== undefined) {
+    // A delay that has yet to end is not history: the copy must not arrive early.
+    const due = sources.dueAt ?? sources.deliverAt;
+    const deliverAt = due ? readValue(sources.dueAt ? "dueAt" : "deliverAt", due, parseTime) : undefined;
+    return deliverAt && deliverAt.getTime() > Date.now() ? { ...message, delayMs: undefined, deliverAt } : message;
+  }
   if (sources.queue) message.queue = readValue("queue", sources.queue, parseInteger);
   if (sources.delayMs || sources.deliverAt) {
     message.delayMs = sources.delayMs ? readValue("delayMs", sources.delayMs, parseInteger) : undefined;
