@@ -15,6 +15,7 @@ import {
 import type { Outlet } from "../routing/outlet.js";
 import { shardsOf } from "../routing/shard-lookup.js";
 import { encode } from "../rpc/codec.js";
+import { abandonedRisks } from "./abandoned.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
 import { clusterSettings } from "./cluster-change-api.js";
 import { clusterRisks } from "./cluster-risks.js";
@@ -62,7 +63,7 @@ export class ClusterApi {
     const visible = directory.topicNames().filter((topic: string) => access.allows(principal, "inspect", { topic }));
     const topics = visible.map((name: string) => directory.topic(name)!);
     const nameServers = [...directory.nameServers()];
-    const risks = clusterRisks(view, topics, nameServers.length);
+    const risks = [...clusterRisks(view, topics, nameServers.length), ...abandonedRisks(this.context, principal, view)];
     return create(DescribeClusterResponseSchema, {
       brokers,
       shards,

@@ -9,7 +9,7 @@ import type {
   ReadRequest,
   ReleaseRequest,
 } from "../../gen/gantry/v1/consumer_pb.js";
-import { GroupSchema } from "../../gen/gantry/v1/group_pb.js";
+import { GroupSchema, Mode } from "../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
 import { newPullId } from "../model/ids.js";
@@ -67,6 +67,8 @@ export class ConsumerApi {
     checkSubscription(ref.group.settings!, asked);
     const shardIds = request.shards.length > 0 ? [...new Set(request.shards)] : shardsOf(ref.topic);
     for (const id of shardIds) checkShardOf(ref.topic, id);
+    const isUnnamedBroadcaster = ref.group.settings!.mode === Mode.BROADCAST && request.member === "";
+    if (isUnnamedBroadcaster) checkQueues("start.offsets", ref.topic, queuesIn(asked.start));
     if (outlet.closed) return;
     this.endWhenTopicSpreads(ref.topic, outlet);
     const plan = {

@@ -10,6 +10,7 @@ import type {
 } from "../../gen/gantry/v1/admin_pb.js";
 import { type Group, GroupSchema, type GroupStatus } from "../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
+import { reclaimsIdleLimit } from "../messaging/idle-limit.js";
 import { GantryError, quote } from "../model/errors.js";
 import { groupNotFound } from "../model/names.js";
 import type { ShardApi } from "../model/shard-api.js";
@@ -49,7 +50,9 @@ export class GroupApi {
     this.context.access.check(principal, "admin", { topic: request.group?.topic, group: request.group?.name });
     const asked = checkGroup(request.group);
     const { created, ...ref } = await ensureGroup(this.context, principal, asked);
-    const differences = groupDifferences(ref.group.settings!, asked);
+    const reclaims = reclaimsIdleLimit(ref.group, asked);
+    const settings = reclaims ? { ...ref.group.settings!, maxIdleMs: asked.maxIdleMs } : ref.group.settings!;
+    const differences = groupDifferences(settings, asked);
     if (differences.length > 0) {
       const reason = `Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const update = `gantry group update ${asked.name} --topic ${asked.topic}`;
@@ -57,8 +60,10 @@ export class GroupApi {
         fixedDifferences(ref.group.settings!, asked).length > 0 ? "delete it first." : `change it with: ${update}`;
       throw new GantryError("GROUP_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
     }
-    await publishGroup(this.context, ref);
-    return { group: ref.group.settings!, created };
+    const stored = reclaims ? await this.context.directory.updateGroup(ref.group, settings) : ref;
+    if (!stored) return this.create(principal, request);
+    await publishGroup(this.context, stored);
+    return { group: settings, created };
   }
 
   list(principal: Principal, request: ListGroupsRequest): { groups: Group[]; nextPageToken: string } {
@@ -88,7 +93,7 @@ export class GroupApi {
     const asked = checkGroup(request.group);
     for (;;) {
       const seen = resolver.group(asked.topic, asked.name).group;
-      const ref = await directory.updateGroup(seen, updatedGroup(seen.settings!, asked));
+      const ref = await directory.updateGroup(seen, updatedGroup(seen.settings!, asked, request.filterParts));
       if (!ref) continue;
       await publishGroup(this.context, ref);
       logger.info({ topic: asked.topic, group: asked.name, version: ref.group.version }, "Updated a group");

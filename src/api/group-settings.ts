@@ -1,4 +1,5 @@
 import { create, equals } from "@bufbuild/protobuf";
+import { FilterParts, FilterPartsSchema } from "../../gen/gantry/v1/admin_pb.js";
 import {
   type Group,
   GroupSchema,
@@ -9,7 +10,13 @@ import {
   Order,
   OrderSchema,
 } from "../../gen/gantry/v1/group_pb.js";
-import { EdgeSchema, type Position, PositionSchema } from "../../gen/gantry/v1/message_pb.js";
+import {
+  EdgeSchema,
+  type Filter,
+  FilterSchema,
+  type Position,
+  PositionSchema,
+} from "../../gen/gantry/v1/message_pb.js";
 import { compileFilter, describeFilter, sameFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
@@ -67,7 +74,7 @@ export function newGroup(asked: Group): Group {
     ackTimeoutMs: BigInt(DEFAULTS.ackTimeoutMs),
     maxLeaseMs: BigInt(DEFAULTS.maxLeaseMs),
     onDeadLetter: OnDeadLetter.BLOCK,
-    maxIdleMs: BigInt(DEFAULTS.maxIdleMs),
+    maxIdleMs: 0n,
     paused: false,
   });
   return overlay(defaults, asked);
@@ -138,9 +145,36 @@ export function groupDifferences(existing: Group, asked: Group): Difference[] {
   ];
 }
 
-export function updatedGroup(existing: Group, asked: Group): Group {
+/** The parts of its filter that an update gives, when it does not say. */
+function impliedParts(existing: Filter, { tags, sql }: Filter): FilterParts {
+  if (tags.length > 0 === (sql !== "")) return FilterParts.BOTH;
+  const other = sql === "" ? existing.sql !== "" : existing.tags.length > 0;
+  const repeats = sameFilter(sql === "" ? { ...existing, sql } : { ...existing, tags }, { tags, sql });
+  // Sending one part back unchanged is how a client that replaces the whole filter removes the other part.
+  if (other && repeats) {
+    const [given, missing] = sql === "" ? ["tags", "SQL condition"] : ["SQL condition", "tags"];
+    const problem = `it repeats the group's ${given} alone, so it is not clear whether to remove the ${missing}`;
+    throw invalid("filter", problem, "Say which parts to change in filter_parts, or upgrade the SDK or the command.");
+  }
+  return sql === "" ? FilterParts.TAGS : FilterParts.SQL;
+}
+
+function updatedFilter(existing: Filter, asked: Filter, stated: FilterParts): Filter {
+  const parts = stated || impliedParts(existing, asked);
+  return {
+    ...asked,
+    tags: parts === FilterParts.SQL ? existing.tags : asked.tags,
+    sql: parts === FilterParts.TAGS ? existing.sql : asked.sql,
+  };
+}
+
+export function updatedGroup(existing: Group, asked: Group, parts: FilterParts = FilterParts.UNSPECIFIED): Group {
+  checkEnum("filter_parts", FilterPartsSchema, parts);
   const [fixed] = fixedDifferences(existing, asked);
-  if (!fixed) return overlay(existing, asked);
+  if (!fixed) {
+    const given = asked.filter ?? (parts === FilterParts.UNSPECIFIED ? undefined : create(FilterSchema));
+    return overlay(existing, { ...asked, filter: given && updatedFilter(existing.filter!, given, parts) });
+  }
   const hint =
     fixed.field === "from"
       ? `Move the group with: gantry group seek ${existing.name} --topic ${existing.topic}`

@@ -1,6 +1,6 @@
 import { type Group, Mode } from "../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
-import { randomId } from "../model/ids.js";
+import { newPullId, randomId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
@@ -16,7 +16,7 @@ import { publishGroup } from "./publish.js";
 export interface PollingOptions {
   /** Its topic, name and filter, which an existing group must match, and the settings for a new one. */
   readonly group: Group;
-  /** Shown to operators. In a broadcast group the member goes without, and is forgotten when it leaves. */
+  /** Shown to operators. In a broadcast group the member goes without, and starts at the latest message. */
   readonly member: string;
 }
 
@@ -50,7 +50,10 @@ export class PollApi {
     const name = ensured.group.settings!.mode === Mode.BROADCAST ? "" : options.member;
     const joining = { name, concurrency: 0, keepsSequence: false, retriesExpiredAtOnce: true };
     const newMember = (): PolledMember =>
-      new PolledMember({ shards, clock, group }, { ...joining, id: randomId(), owner: ownerOf(access, principal) });
+      new PolledMember(
+        { shards, clock, group },
+        { ...joining, id: newPullId(randomId()), owner: ownerOf(access, principal) },
+      );
     let member = newMember();
     /** By each credential that it has polled with. They last between polls, as its leases do. */
     const watches = new Map<string | undefined, () => void>();

@@ -44,6 +44,13 @@ export class QueueProgress {
     return floor;
   }
 
+  /** Unlike the floor that retention keeps to, it counts redriven messages and dead letters that block. */
+  get lowestUnsettled(): number {
+    let lowest = this.floor;
+    for (const offset of this.failures.keys()) lowest = Math.min(lowest, offset);
+    return lowest;
+  }
+
   /** It has passed every offset below some point, and there is nothing else to say. */
   get isPlain(): boolean {
     const others = this.failures.size + this.parked.size + this.dead + this.missed + this.skipped;
@@ -62,6 +69,14 @@ export class QueueProgress {
   unpassedBelow(next: number, jumps: readonly Jump[]): number {
     const below = (end: number): number => end - this.passed.countBelow(end);
     return jumps.reduce((count, { start, end }) => count - (below(end) - below(start)), below(next));
+  }
+
+  /** How many messages below `next` are not settled, dead letters aside. */
+  unsettledBelow(next: number, jumps: readonly Jump[]): number {
+    let count = this.unpassedBelow(next, jumps);
+    for (const parked of this.parked.values()) count += parked.count;
+    for (const { state } of this.failures.values()) if (state !== FailureState.DEAD) count++;
+    return count;
   }
 
   /** The scan, or its parked key, has yet to settle it. */
@@ -111,6 +126,11 @@ export class QueueProgress {
     else this.failed.delete(offset);
     this.suspects.remove(offset, offset + 1);
     this.dead++;
+  }
+
+  /** The group has another filter. */
+  refilter(): void {
+    for (const parked of this.parked.values()) parked.refiltered = true;
   }
 
   unblockDeadLetters(): void {

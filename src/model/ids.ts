@@ -16,11 +16,6 @@ export function memberIdOf(pullId: string): string {
   return pullId.split("/", 1)[0]!;
 }
 
-/** The part that no client chooses. */
-export function uniquePartOf(pullId: string): string {
-  return pullId.slice(pullId.indexOf("/") + 1);
-}
-
 /** A shard numbers the messages that it accepts in one epoch, so no restart or failover can use an id twice. */
 export interface MessageId {
   readonly shard: number;

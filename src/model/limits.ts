@@ -39,7 +39,16 @@ export const LIMITS = {
   failuresPerQueue: 10_000,
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
+  /** Connected at once. */
   membersPerGroup: 1024,
+  /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */
+  rememberedMembersPerGroup: 10_000,
+  /** For each shard: members times queues. It never allows fewer than `membersPerGroup`. */
+  rememberedMemberQueuesPerGroup: 1_000_000,
+  /** How long an unnamed broadcast member may take to reconnect. */
+  unnamedAwayMs: HOUR_MS,
+  /** Abandoned groups and members in one answer, and in one shard's metrics. */
+  abandonedListed: 20,
   /** In a cluster, as are `queues` and `groups`. */
   topics: 100_000,
   queues: 1_000_000,
@@ -91,7 +100,6 @@ export const DEFAULTS = {
   ),
   ackTimeoutMs: 30 * SECOND_MS,
   maxLeaseMs: 15 * MINUTE_MS,
-  maxIdleMs: 7 * DAY_MS,
   pullBytes: 8 * MIB,
   heartbeatMs: 5 * SECOND_MS,
   firstCheckMs: 6 * SECOND_MS,

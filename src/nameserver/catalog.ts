@@ -18,6 +18,7 @@ import {
 } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { type PrincipalRecord, PrincipalRecordSchema } from "../../gen/gantry/store/v1/principals_pb.js";
 import { formatVersionOf } from "../model/format-version.js";
+import { migrateIdleLimit } from "../messaging/idle-limit.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 
 export type Item =
@@ -155,7 +156,8 @@ export class Catalog {
   private set(key: string, value: Uint8Array | undefined, revision: number): void {
     // Keys of other kinds are a newer release's, and are passed on unread.
     const schema = schemaOf(key);
-    const item = schema && value && fromBinary(schema, value);
+    const decoded = schema && value && fromBinary(schema, value);
+    const item = decoded?.$typeName === "gantry.store.v1.GroupDefinition" ? migrateIdleLimit(decoded) : decoded;
     const previous = this.stored.get(key)?.item;
     if (previous) this.index(previous, false);
     if (item) this.index(item, true);

@@ -26,6 +26,7 @@ export async function mergePull(lookup: ShardLookup, plan: PullPlan, outlet: Out
   const budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, outlet);
   let group = plan.ref.group.settings!;
   let started = false;
+  const joinedAtMs = BigInt(Math.floor(clock.wallMs()));
 
   /** Every shard reports the same change. */
   const changed = (latest: Group): void => {
@@ -50,7 +51,7 @@ export async function mergePull(lookup: ShardLookup, plan: PullPlan, outlet: Out
     return membership.handle;
   });
   if (outlet.closed) return;
-  outlet.write(encode(PullResponseSchema, { group, members }));
+  outlet.write(encode(PullResponseSchema, { group, members, joinedAtMs }));
   started = true;
   budget.start();
 }

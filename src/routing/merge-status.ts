@@ -1,5 +1,7 @@
 import { create, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
 import {
+  type Abandoned,
+  AbandonedSchema,
   BlockerSchema,
   type GroupStatus,
   GroupStatusSchema,
@@ -9,12 +11,12 @@ import {
   QueueBacklogSchema,
 } from "../../gen/gantry/v1/group_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../gen/gantry/v1/topic_pb.js";
+import { addBacklog } from "../model/backlog-rows.js";
+import { LIMITS } from "../model/limits.js";
 import { itemBytes, PAGE_BYTES_MAX } from "./merge-pages.js";
 
 const BLOCKER_BYTES_MAX = 1024 * 1024;
 const MEMBER_BYTES_MAX = 512 * 1024;
-/** With this, a row for each of the most queues that a topic can have fits beside the blockers and members. */
-const SHORT_STALLED_CHARACTERS = 60;
 
 export function byQueue(a: { queue: number }, b: { queue: number }): number {
   return a.queue - b.queue;
@@ -56,27 +58,24 @@ function mergeMembers(all: readonly Member[]): Member[] {
     const shown = seen?.connected ? seen : member;
     members.set(key, { ...shown, inFlight: member.inFlight + (seen?.inFlight ?? 0n) });
   }
-  return [...members.values()];
+  // The list may be cut short, and those that are away matter least.
+  return [...members.values()].sort((a, b) => Number(b.connected) - Number(a.connected));
+}
+
+/** Adds up what several shards say of each. Those that hold the most messages come first. */
+export function mergeAbandoned(all: readonly Abandoned[]): Abandoned[] {
+  const merged = new Map<string, Abandoned>();
+  for (const one of all) {
+    const key = `${one.topic}/${one.group}/${one.member}`;
+    merged.set(key, { ...one, messages: one.messages + (merged.get(key)?.messages ?? 0n) });
+  }
+  return [...merged.values()].sort((a, b) => Number(b.messages - a.messages)).slice(0, LIMITS.abandonedListed);
 }
 
 /** One row for each queue, with the counts of a broadcast group's members added up. */
 function foldMembers(rows: readonly QueueBacklog[]): QueueBacklog[] {
   const folded = new Map<number, QueueBacklog>();
-  for (const row of rows) {
-    const stalled = row.stalled.slice(0, SHORT_STALLED_CHARACTERS);
-    const total = folded.get(row.queue);
-    if (!total) {
-      folded.set(row.queue, { ...row, member: "", stalled });
-      continue;
-    }
-    for (const count of ["ready", "inFlight", "retrying", "dead", "missed", "skipped"] as const)
-      total[count] += row[count];
-    if (row.offset < total.offset) total.offset = row.offset;
-    if (row.oldestStoredAtMs > 0n && (total.oldestStoredAtMs === 0n || row.oldestStoredAtMs < total.oldestStoredAtMs)) {
-      total.oldestStoredAtMs = row.oldestStoredAtMs;
-    }
-    total.stalled ||= stalled;
-  }
+  for (const row of rows) addBacklog(folded, row);
   return [...folded.values()];
 }
 
@@ -93,10 +92,12 @@ export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: numb
     MEMBER_BYTES_MAX,
   );
   const rows = parts.flatMap((part: GroupStatus) => part.queues).sort(byQueue);
-  const roomBytes = PAGE_BYTES_MAX - otherBytes - blockers.bytes - members.bytes;
+  const abandoned = take(AbandonedSchema, mergeAbandoned(parts.flatMap((part) => part.abandoned)), Infinity);
+  const roomBytes = PAGE_BYTES_MAX - otherBytes - blockers.bytes - members.bytes - abandoned.bytes;
   return create(GroupStatusSchema, {
     queues: take(QueueBacklogSchema, rows, roomBytes).items.length === rows.length ? rows : foldMembers(rows),
     members: members.items,
+    abandoned: abandoned.items,
     blockers: blockers.items,
     blockerCount: sum(parts, (part: GroupStatus): bigint => part.blockerCount),
   });

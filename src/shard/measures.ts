@@ -3,9 +3,9 @@ import type { GroupStatus } from "../../gen/gantry/v1/group_pb.js";
 import type { TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
 import { isParked } from "../messaging/transactions.js";
 import type { Durations } from "../model/durations.js";
-import type { Memberships } from "./memberships.js";
+import { describeGroup, type GroupStatusDeps } from "./group-status.js";
 import type { Needs } from "./parts.js";
-import { describeGroup, describeTopic } from "./reports.js";
+import { describeTopic } from "./reports.js";
 import type { GroupCounts, TopicCounts } from "./tally.js";
 
 /** The most topics, and the most groups, that one shard gives figures for: each adds series to the monitoring system. */
@@ -33,9 +33,7 @@ export interface ShardMeasures {
   readonly omitted: number;
 }
 
-export async function measureShard(
-  deps: Needs<"state" | "reader" | "tally"> & { memberships: Pick<Memberships, "dispatcherOf"> },
-): Promise<ShardMeasures> {
+export async function measureShard(deps: Needs<"tally"> & GroupStatusDeps): Promise<ShardMeasures> {
   const { state, tally } = deps;
   const beyond = (count: number): number => Math.max(0, count - MEASURED_MAX);
   const topics = [...state.topics.byId.values()]

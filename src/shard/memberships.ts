@@ -1,12 +1,19 @@
 import { PresenceChange } from "../../gen/gantry/store/v1/records_pb.js";
-import { type GroupState, type OffsetsByQueue, type Subscription, UNNAMED_PREFIX } from "../messaging/groups.js";
+import {
+  type GroupState,
+  type OffsetsByQueue,
+  RESUMABLE_PREFIX,
+  type Subscription,
+  UNNAMED_PREFIX,
+} from "../messaging/groups.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { LeaseSpan } from "../model/ids.js";
-import { uniquePartOf } from "../model/ids.js";
+import { memberIdOf } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import { groupNotFound } from "../model/names.js";
 import type { JoinOptions, Membership, PullSink, Settlement } from "../model/shard-api.js";
+import { makeRoomForMember } from "./absences.js";
 import type { DefinitionListener, OpenGroup } from "./definitions.js";
 import { Dispatcher, type DispatcherDeps } from "./dispatch/dispatcher.js";
 import { Member } from "./dispatch/member.js";
@@ -16,6 +23,13 @@ import type { Needs } from "./parts.js";
 const BUFFER_BYTES = 48 * 1024 * 1024;
 const DISPATCHER_BYTES_MIN = 64 * 1024;
 const DISPATCHER_BYTES_MAX = 8 * 1024 * 1024;
+
+/** The name of the subscription that a member belongs to. */
+function subscriptionName(group: GroupState, { id, name }: JoinOptions): string {
+  if (!group.isBroadcast) return "";
+  const memberId = memberIdOf(id);
+  return name || (memberId === id ? UNNAMED_PREFIX + id : RESUMABLE_PREFIX + memberId);
+}
 
 /** The members of a shard's groups, and a dispatcher for each subscription that has some. */
 export class Memberships implements DefinitionListener {
@@ -33,16 +47,19 @@ export class Memberships implements DefinitionListener {
     return this.dispatchers.get(subscription)?.dispatcher;
   }
 
-  join({ topic, group }: OpenGroup, options: JoinOptions, sink: PullSink): Membership {
+  /** `start` is what `startOf` gave. */
+  join({ topic, group }: OpenGroup, options: JoinOptions, sink: PullSink, start?: Map<number, number>): Membership {
     const { state, clock, background } = this.deps;
-    const name = group.isBroadcast ? options.name || UNNAMED_PREFIX + uniquePartOf(options.id) : "";
+    const name = subscriptionName(group, options);
     const known = group.subscriptions.get(name);
     const running = known && this.dispatcherOf(known);
-    if (Math.max(known ? 0 : group.subscriptions.size, running?.roster.members.length ?? 0) >= LIMITS.membersPerGroup) {
+    const connected = running?.roster.members ?? [...group.subscriptions.values()].filter(({ present }) => present);
+    if (connected.length >= LIMITS.membersPerGroup) {
       const reason = `Group ${quote(group.settings.name)} has ${LIMITS.membersPerGroup} members, which is the limit.`;
       throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
     }
-    const dispatcher = running ?? this.start(topic, group, name);
+    if (!known) makeRoomForMember(this.deps, topic, group);
+    const dispatcher = running ?? this.start(topic, group, name, start);
     const member = new Member(state.shard, options, sink, clock.wallMs());
     dispatcher.roster.add(member);
     this.byHandle.set(member.handle, { member, dispatcher });
@@ -54,9 +71,10 @@ export class Memberships implements DefinitionListener {
       },
       // The stream may end in the middle of a delivery, so the dispatcher hears of it after its step.
       leave: (reason: "lost" | "stopped"): void => {
-        const lost = reason === "lost" && member.state !== "leaving";
+        const saidSo = member.state === "leaving";
+        const lost = reason === "lost" && !saidSo;
         member.state = "leaving";
-        queueMicrotask(() => background.run(() => this.leave(member, dispatcher, lost)));
+        queueMicrotask(() => background.run(() => this.leave(member, dispatcher, lost, saidSo)));
       },
     };
   }
@@ -99,11 +117,19 @@ export class Memberships implements DefinitionListener {
     });
   }
 
-  private start(topic: TopicState, group: GroupState, name: string): Dispatcher {
+  private start(
+    topic: TopicState,
+    group: GroupState,
+    name: string,
+    asked: Map<number, number> | undefined,
+  ): Dispatcher {
     const starts: OffsetsByQueue = {};
     if (name.startsWith(UNNAMED_PREFIX)) {
-      for (const { number, earliest, committedNext } of topic.queues.values())
-        starts[number] = Math.max(earliest, committedNext);
+      const known = group.subscriptions.get(name);
+      for (const { number, earliest, committedNext } of topic.queues.values()) {
+        const offset = known?.queue(number).floor ?? (asked ? (asked.get(number) ?? 0) : committedNext);
+        starts[number] = Math.max(earliest, offset);
+      }
     }
     this.writePresence(group, name, PresenceChange.JOINED, starts);
     const subscription = group.subscriptions.get(name)!;
@@ -116,13 +142,14 @@ export class Memberships implements DefinitionListener {
     return dispatcher;
   }
 
-  private leave(member: Member, dispatcher: Dispatcher, lost: boolean): void {
+  private leave(member: Member, dispatcher: Dispatcher, lost: boolean, saidSo: boolean): void {
     if (!this.byHandle.delete(member.handle)) return;
     dispatcher.remove(member, lost);
     if (dispatcher.roster.members.length > 0) return;
-    const { group, member: name } = dispatcher.subscription;
+    const { group, member: name, isUnnamed, isTransient } = dispatcher.subscription;
     this.stop(dispatcher.subscription);
-    this.writePresence(group, name, name.startsWith(UNNAMED_PREFIX) ? PresenceChange.FORGOTTEN : PresenceChange.LEFT);
+    const isFinal = isTransient || (isUnnamed && saidSo);
+    this.writePresence(group, name, isFinal ? PresenceChange.FORGOTTEN : PresenceChange.LEFT);
   }
 
   private stop(subscription: Subscription, error?: GantryError): void {

@@ -1,9 +1,9 @@
-import { PresenceChange } from "../../gen/gantry/store/v1/records_pb.js";
 import type { Subscription } from "../messaging/groups.js";
 import { messagesBetween } from "../messaging/jumps.js";
 import { terms } from "../messaging/terms.js";
 import type { QueueState, TopicState } from "../messaging/topics.js";
 import type { IndexEntry, Rank } from "../storage/log-store.js";
+import { enforceIdleLimits } from "./absences.js";
 import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import type { Needs } from "./parts.js";
@@ -35,7 +35,7 @@ export class Retention {
   }
 
   async round(): Promise<void> {
-    this.forgetAbsentMembers();
+    enforceIdleLimits(this.deps);
     for (const topic of [...this.deps.state.topics.byId.values()]) await this.trim(topic);
   }
 
@@ -73,24 +73,6 @@ export class Retention {
     const timeMs = await this.deps.reader.timeAt(topic, number, earliest);
     if (timeMs < Infinity && queue.earliest === earliest) queue.oldestMs = timeMs;
     return timeMs;
-  }
-
-  private forgetAbsentMembers(): void {
-    const { state, journal, clock, logger } = this.deps;
-    const timeMs = clock.wallMs();
-    for (const group of state.groups.byId.values()) {
-      for (const subscription of group.isBroadcast ? [...group.subscriptions.values()] : []) {
-        if (!subscription.isIdle(timeMs)) continue;
-        const { member } = subscription;
-        journal.write([
-          { case: "presence", value: { groupId: group.id, member, change: PresenceChange.FORGOTTEN, timeMs } },
-        ]);
-        logger.warn(
-          { topic: group.settings.topic, group: group.settings.name, member },
-          "A member was away too long, and is forgotten",
-        );
-      }
-    }
   }
 
   private async trim(topic: TopicState): Promise<void> {

@@ -206,10 +206,13 @@ export class SubscriptionModel {
     );
   }
 
-  counts(queue: number): Record<"ready" | "inFlight" | "retrying" | "dead", number> {
-    const counts = { ready: 0, inFlight: 0, retrying: 0, dead: 0 };
-    for (const { state, lease, attempts, letters } of this.queues[queue] ?? []) {
-      if (state === "open") counts[lease ? "inFlight" : attempts > 0 ? "retrying" : "ready"]++;
+  counts(queue: number): Record<"ready" | "blocked" | "inFlight" | "retrying" | "dead", number> {
+    const counts = { ready: 0, blocked: 0, inFlight: 0, retrying: 0, dead: 0 };
+    const failing = new Set<Item["sequence"]>();
+    for (const { state, lease, attempts, letters, sequence } of this.queues[queue] ?? []) {
+      const waiting = failing.has(sequence) ? "blocked" : "ready";
+      if (state === "open") counts[lease ? "inFlight" : attempts > 0 ? "retrying" : waiting]++;
+      if (state !== "settled" && attempts > 0) failing.add(sequence);
       counts.dead += letters;
     }
     return counts;

@@ -398,14 +398,17 @@ class Simulation {
   private async compare(atEnd = false): Promise<void> {
     await this.rest();
     const { queues } = await this.harness.shard.describeGroup(this.ref);
-    assert.equal(queues.length, this.models.size * this.sent.length);
+    // A broadcast group also has rows for its first member until that comes, and for what former members have left.
+    const rows = queues.filter(({ member }) => member !== "" || this.ref.group.settings!.mode !== Mode.BROADCAST);
+    assert.equal(rows.length, this.models.size * this.sent.length);
     for (const model of this.all) {
       const own = queues.filter(({ member }) => member === model.member);
       for (const backlog of own) {
         for (const [name, count] of Object.entries(model.counts(backlog.queue))) {
           const shown = Number(backlog[name as "ready"]);
-          if (name !== "ready" || this.exact || atEnd)
-            assert.equal(shown, name === "ready" && atEnd ? 0 : count, `${name}: ${shown}, not ${count}`);
+          const waits = name === "ready" || name === "blocked";
+          if (!waits || this.exact || atEnd)
+            assert.equal(shown, waits && atEnd ? 0 : count, `${name}: ${shown}, not ${count}`);
         }
       }
       const total = (name: "missed" | "skipped") => own.reduce((sum, backlog) => sum + Number(backlog[name]), 0);

@@ -72,19 +72,22 @@ describe("what is kept", () => {
     expect(offsets(await h.read(topic))).toEqual(range(6, 4));
   });
 
-  test("a group stops holding after a week without members, unless it is set never to", async () => {
+  test("a group holds for ever without members, unless it has an idle limit", async () => {
     const h = await open();
     const [topic, other] = [await h.topic(), await h.topic({ name: "other" })];
-    const [idle] = [await h.group(topic), await h.group(other, { maxIdleMs: 0n })];
+    const [idle] = [await h.group(topic, { maxIdleMs: BigInt(6 * DAY) }), await h.group(other)];
     await Promise.all([h.send(topic, ten), h.send(other, ten)]);
     await h.pull(idle);
     await h.clock.jump(30 * DAY);
     await h.powerCut();
-    await h.clock.jump(7 * DAY - 2 * SECOND);
+    await h.clock.jump(6 * DAY - 2 * SECOND);
     expect(await span(h, topic)).toEqual([0, 10]);
     await h.clock.advance(2 * SECOND);
     expect([await span(h, topic), await span(h, other), await missed(h, idle)]).toEqual([[10, 10], [0, 10], 10]);
     expect(h.logs.filter(({ level, fields }) => level === "warn" && fields.missed === 10)).toHaveLength(1);
+    await h.clock.jump(400 * DAY);
+    await h.clock.advance(2 * SECOND);
+    expect(await span(h, other)).toEqual([0, 10]);
   });
 
   test("a limit on age removes what a group still needs, and the group counts it", async () => {
