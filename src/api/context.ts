@@ -10,6 +10,7 @@ export type Directory = Pick<
   NameServer,
   | "principals"
   | "changes"
+  | "allowsFormat"
   | "nameServers"
   | "broker"
   | "brokers"

@@ -1,13 +1,14 @@
-import type { MessageInitShape } from "@bufbuild/protobuf";
+import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
-import type {
-  BatchSequence,
-  CancelDelayedRequest,
-  CheckTransactionsRequest,
-  EndTransactionRequest,
-  EndTransactionResponse,
-  EndTransactionResultSchema,
-  EndTransactionsRequest,
+import {
+  type BatchSequence,
+  type CancelDelayedRequest,
+  type CheckTransactionsRequest,
+  type EndTransactionRequest,
+  type EndTransactionResponse,
+  EndTransactionResponseSchema,
+  type EndTransactionResultSchema,
+  type EndTransactionsRequest,
 } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome, OutcomeSchema, type TransactionOptions } from "../../gen/gantry/v1/transaction_pb.js";
 import { errorToProto } from "../model/error-proto.js";
@@ -148,12 +149,14 @@ export class ProducerApi {
   }
 
   async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {
-    const { access, shards } = this.context;
+    const { access, shards, directory } = this.context;
     access.check(principal, "send", ANY_TOPIC);
     const messageId = checkMessageId("id", id);
     checkEnum("outcome", OutcomeSchema, outcome);
     if (outcome === Outcome.UNSPECIFIED)
       throw invalid("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
+    // A leader that knows only format version 1 would take it for an end.
+    if (outcome === Outcome.UNKNOWN && !directory.allowsFormat(2)) return create(EndTransactionResponseSchema);
     const shard = shards.shard(messageId.shard);
     if (shard) return shard.endTransaction(messageId, outcome, callerOf(access, principal));
     throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${quote(id)}.`, {

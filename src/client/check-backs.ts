@@ -21,7 +21,7 @@ const SLOTS = 16;
 /** A check that takes longer runs on without its slot, so that hung ones cannot keep the others waiting. */
 const SLOT_MS = 1000;
 const RUNNING_MAX = 1024;
-/** At this many the streams pause. The broker counts only the checks that it sends. */
+/** At this many the streams pause. */
 const QUEUED_MAX = 32;
 
 const answerRule = oneOf("commit", "rollback", "unknown");
@@ -69,7 +69,7 @@ export class CheckBacks {
       fetchShards: (): Promise<number[]> => connection.routes.fetchShards(),
       knownShards: (): number[] => connection.routes.shardIds(),
       subscribe: (_: Channel, shards: number[]): Subscription => ({
-        request: encode(CheckTransactionsRequestSchema, { group, producer, shards }),
+        request: encode(CheckTransactionsRequestSchema, { group, producer, shards, answersUnknown: true }),
         message: (bytes: Buffer): void => this.receive(bytes),
         end: ignore,
       }),
@@ -89,6 +89,7 @@ export class CheckBacks {
     const controller = new AbortController();
     const { checkTransaction, checkTimeoutMs = CHECK_TIMEOUT_MS } = this.options;
     this.running.add(controller);
+    let answer: CheckAnswer = "unknown";
     try {
       const asking = (async (): Promise<CheckAnswer> =>
         checkTransaction!(message, { checks, signal: controller.signal }))();
@@ -97,13 +98,17 @@ export class CheckBacks {
         controller.abort(new GantryError("TIMEOUT", reason, { hint: "The broker will ask again.", retryable: true }));
         throw controller.signal.reason;
       }
-      const answer = await asking;
-      answerRule(answer, "The answer of checkTransaction");
+      answerRule(await asking, "The answer of checkTransaction");
+      answer = await asking;
       if (answer !== "unknown") await endTransaction(this.connection, message.id, answer);
     } catch (thrown) {
       if (!this.closed) this.report(asError(thrown));
     } finally {
       this.running.delete(controller);
+    }
+    // Only this makes a check-back count towards parking. If it is lost, the broker merely asks once more.
+    if (answer === "unknown" && checks > 0 && !this.closed) {
+      endTransaction(this.connection, message.id, answer).catch(ignore);
     }
   }
 

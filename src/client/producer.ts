@@ -1,5 +1,5 @@
 import { Producer as ProducerService } from "../../gen/gantry/v1/producer_pb.js";
-import { GantryError } from "../model/errors.js";
+import { GantryError, withOutcome } from "../model/errors.js";
 import { parseMessageId, randomId } from "../model/ids.js";
 import { WireReader } from "../model/wire.js";
 import { CheckBacks, LocalWork } from "./check-backs.js";
@@ -17,6 +17,7 @@ import {
   whole,
 } from "./check.js";
 import type { Connection } from "./connection.js";
+import { reporter } from "./failures.js";
 import { DecodedMessage, withoutOffset } from "./message-decoder.js";
 import { MessageEncoder } from "./message-encoder.js";
 import { Outbox, type TransactionInit } from "./outbox.js";
@@ -31,8 +32,9 @@ import type {
   ProducerOptions,
   Receipt,
   Transaction,
+  TransactionWork,
 } from "./types.js";
-import { ignore, within } from "./waiting.js";
+import { within } from "./waiting.js";
 
 const BUFFER_BYTES = 32 * 1024 * 1024;
 
@@ -77,6 +79,7 @@ export class GantryProducer implements Producer {
   /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
   private readonly calls: Set<Promise<unknown>> = new Set();
   private readonly active: Set<Producer>;
+  private readonly report: (error: Error) => void;
   private isSending: boolean = false;
 
   /** It is in `active` only while it has something to close, so that a producer for each request leaks nothing. */
@@ -86,6 +89,7 @@ export class GantryProducer implements Producer {
     const name = randomId();
     this.connection = connection;
     this.active = active;
+    this.report = reporter("Producer", options.onError);
     this.transactionInit = transactionInit(options, name);
     this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
       this.isSending = busy;
@@ -119,15 +123,17 @@ export class GantryProducer implements Producer {
 
   async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
     if (!this.transactionInit) throw needsGroup("A transaction");
-    const { id, queue, duplicate } = await this.submit(topic, message, options, this.transactionInit);
+    const receipt = await this.submit(topic, message, options, this.transactionInit);
+    if (receipt.duplicate) return repeated(receipt);
+    const { id, queue } = receipt;
     return {
       id,
       queue,
-      duplicate,
+      duplicate: false,
       commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
         id,
-        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions))),
-        duplicate,
+        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions)).catch(failedCommit)),
+        duplicate: false,
       }),
       rollback: async (callOptions?: CallOptions): Promise<void> => {
         await this.track(endTransaction(this.connection, id, "rollback", callOptions));
@@ -135,16 +141,22 @@ export class GantryProducer implements Producer {
     };
   }
 
+  transaction<T>(
+    topic: string,
+    message: OutgoingMessage,
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { duplicate: false; result: T }>;
   async transaction<T>(
     topic: string,
     message: OutgoingMessage,
-    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
+    work: TransactionWork<T>,
     options?: CallOptions,
-  ): Promise<Receipt & { result: T }> {
+  ): Promise<Receipt & { result: T | undefined }> {
     callback(work, "The transaction's work");
     const copy = snapshot(topic, message);
     const preparing = this.prepare(topic, message, options).then((transaction: Transaction): Transaction => {
-      this.work.running.add(transaction.id);
+      if (!transaction.duplicate) this.work.running.add(transaction.id);
       return transaction;
     });
     this.work.preparing.add(preparing);
@@ -198,24 +210,57 @@ export class GantryProducer implements Producer {
   private async carryOut<T>(
     transaction: Transaction,
     message: PendingMessage,
-    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
+    work: TransactionWork<T>,
     options: CallOptions,
-  ): Promise<Receipt & { result: T }> {
+  ): Promise<Receipt & { result: T | undefined }> {
     const { id, queue, duplicate } = transaction;
+    if (duplicate) return { ...(await transaction.commit()), result: undefined };
+    let isRolledBack = false;
+    const rollback = async (): Promise<void> => {
+      await transaction.rollback(options);
+      isRolledBack = true;
+    };
     let result: T;
     try {
-      result = await work({ id, duplicate });
+      result = await work({ id, duplicate, rollback });
     } catch (thrown) {
+      if (isRolledBack) throw thrown;
       // A database commit whose reply was lost throws too, so a throw does not prove that nothing happened.
       Object.assign(message, { id, queue, storedAt: new Date() });
       if (this.checkBacks) await this.checkBacks.decide({ message, checks: 0 });
-      else if (!duplicate) await transaction.rollback(options).catch(ignore);
+      else this.report(leftUndecided(id, thrown));
       throw thrown;
     } finally {
       this.work.running.delete(id);
     }
     return { ...(await transaction.commit(options).catch(afterWork)), result };
   }
+}
+
+/** What `prepare` gives for a key whose first message is enqueued, or will be when it is due. */
+function repeated(receipt: Receipt): Transaction {
+  const { id, queue } = receipt;
+  const reason = `The idempotency key was used before, and its message ${id} cannot be rolled back.`;
+  const hint = "Do not run the local transaction when `duplicate` is true.";
+  return {
+    id,
+    queue,
+    duplicate: true,
+    commit: (): Promise<Receipt> => Promise.resolve(receipt),
+    rollback: (): Promise<void> => Promise.reject(new GantryError("TRANSACTION_CONFLICT", reason, { hint })),
+  };
+}
+
+function leftUndecided(id: string, cause: unknown): GantryError {
+  const reason = `The work of transaction ${id} threw, and this producer cannot check whether it took effect.`;
+  const hint =
+    "Give the producer a checkTransaction. Another of its group, or gantry transaction, can settle this one.";
+  return new GantryError("OUTCOME_UNKNOWN", reason, { hint, outcomeUnknown: true, cause });
+}
+
+/** Unless it was rolled back, the half message is still there, and a check-back or an operator may yet commit it. */
+function failedCommit(error: GantryError): never {
+  throw withOutcome(error, error.code !== "TRANSACTION_CONFLICT");
 }
 
 /** The caller must not take a failed commit for failed work, and do the work again. */

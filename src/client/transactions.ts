@@ -6,8 +6,10 @@ import { parseMessageId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import { CALL_RULES, checkFields, text } from "./check.js";
 import type { Connection } from "./connection.js";
-import type { CallOptions } from "./types.js";
+import type { CallOptions, CheckAnswer } from "./types.js";
 import { type Deferred, deferred } from "./waiting.js";
+
+const OUTCOMES = { commit: Outcome.COMMIT, rollback: Outcome.ROLLBACK, unknown: Outcome.UNKNOWN } as const;
 
 interface Request {
   readonly id: string;
@@ -66,12 +68,12 @@ async function sendWithOthers(
 export async function endTransaction(
   connection: Connection,
   id: string,
-  outcome: "commit" | "rollback",
+  outcome: CheckAnswer,
   options: CallOptions = {},
 ): Promise<{ queue: number; offset: number | undefined }> {
   text(id, "The transaction's id");
   checkFields("the call's options", options, CALL_RULES);
-  const request = { id, outcome: outcome === "commit" ? Outcome.COMMIT : Outcome.ROLLBACK };
+  const request = { id, outcome: OUTCOMES[outcome] };
   const shard = parseMessageId(id)?.shard;
   // A signal must cancel no other caller's outcome.
   const { queue, offset, error } =

@@ -8,7 +8,7 @@ export interface Receipt {
   queue: number;
   /** `undefined` for a delayed message, which takes its offset when it is due. */
   offset: number | undefined;
-  /** The idempotency key was used before: nothing was stored, and this is the first send's receipt. */
+  /** The idempotency key was used before: nothing was stored, and this is the receipt of a message that stands. */
   duplicate: boolean;
 }
 
@@ -35,11 +35,11 @@ export interface ProducerOptions<Answer extends CheckAnswer = CheckAnswer> {
   firstCheckMs?: number;
   /** The wait between check-backs. Default 30 s. */
   checkIntervalMs?: number;
-  /** After this many unanswered check-backs a transaction is parked for an operator. Default 15. */
+  /** After this many checks that end in `"unknown"` a transaction is parked for an operator. Default 15. */
   maxChecks?: number;
   /** How long one `checkTransaction` call is waited for. Default 30 s. */
   checkTimeoutMs?: number;
-  /** Hears of checks that failed and of a lost check-back stream. Default: a process warning. */
+  /** Hears of failed checks, transactions left undecided and a lost check-back stream. Default: a process warning. */
   onError?: (error: GantryError | Error) => void;
 }
 
@@ -48,13 +48,23 @@ export interface Transaction {
   /** The message's id. */
   readonly id: string;
   readonly queue: number;
-  /** The idempotency key was used before, and this is the transaction of that first send. */
+  /** The idempotency key was used before, and that first message stands. Do not run the local transaction again. */
   readonly duplicate: boolean;
   /** Makes the message visible. Repeating it succeeds; after a rollback it fails with `TRANSACTION_CONFLICT`. */
   commit(options?: CallOptions): Promise<Receipt>;
   /** Drops the message. Repeating it succeeds; after a commit it fails with `TRANSACTION_CONFLICT`. */
   rollback(options?: CallOptions): Promise<void>;
 }
+
+/** The local side of `Producer.transaction`. */
+export type TransactionWork<T> = (transaction: {
+  /** The message's id. */
+  readonly id: string;
+  /** Always `false`: the work is not run for a duplicate. */
+  readonly duplicate: boolean;
+  /** Drops the message. For work that is certain that it has changed nothing, before it throws. */
+  rollback(this: void): Promise<void>;
+}) => T | Promise<T>;
 
 /** Sends messages. Keep one for the life of the process: it batches whatever is sent at the same time. */
 export interface Producer {
@@ -75,14 +85,24 @@ export interface Producer {
    * Prepares a half message, runs `work`, and commits if it returns. No check-back is answered while it runs.
    *
    * If `work` throws, so does this. The local commit may still have happened, so `checkTransaction` is asked at once
-   * and decides; a producer without one rolls back.
+   * and decides. A producer without one leaves the message undecided.
+   */
+  transaction<T>(
+    topic: string,
+    message: OutgoingMessage & { idempotencyKey?: undefined },
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T }>;
+  /**
+   * With an idempotency key that was used before, `work` is not run: `duplicate` is true and there is no `result`. While
+   * that first transaction is undecided, this fails with `TRANSACTION_UNDECIDED`.
    */
   transaction<T>(
     topic: string,
     message: OutgoingMessage,
-    work: (transaction: { readonly id: string; readonly duplicate: boolean }) => T | Promise<T>,
+    work: TransactionWork<T>,
     options?: CallOptions,
-  ): Promise<Receipt & { result: T }>;
+  ): Promise<Receipt & ({ duplicate: false; result: T } | { duplicate: true; result: undefined })>;
   /** Waits for pending sends, fails those left at the deadline with `CLOSED`, and stops answering check-backs. */
   close(options?: CloseOptions): Promise<void>;
 }

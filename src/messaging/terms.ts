@@ -1,12 +1,18 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
+import type { HeldMessage } from "../../gen/gantry/store/v1/records_pb.js";
+import { isBroughtId } from "../model/ids.js";
 import { MESSAGE_TAGS } from "../model/message-scan.js";
 import { WireReader } from "../model/wire.js";
 import type { Rank, Term, TermSink } from "../storage/log-store.js";
-import { isIndexedEvent, isRun, peekEvent } from "./records.js";
+import { identityOf, identityText } from "./idempotency.js";
+import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
 import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
 
-/** Raise it with any change to this file's terms or ranks: index files are then rebuilt. */
+/** Raise it with a change to this file that makes older index files mislead: they are then rebuilt from the whole log. */
 export const INDEXER_VERSION = 1;
+
+/** Above every time. Under its idempotency key a held message ranks from here on, and so is inside every window. */
+export const HELD_MAJOR: number = 2 ** 47;
 
 /** The top four bits of a term, so that no user's key can collide with a term of another kind. */
 const KIND = {
@@ -68,7 +74,10 @@ export const terms = {
   id: (epoch: number): Term => numberTerm(KIND.id, NO_SCOPE, epoch),
   orderKey: (topicId: string, key: string): Term => keyTerm(KIND.orderKey, topicId, key),
   lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
-  idempotencyKey: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, key),
+  idempotencyKey: (topicId: string, key: string, scope: string): Term =>
+    keyTerm(KIND.idempotencyKey, topicId, scope === "" ? key : identityText(key, scope)),
+  /** Finds a scoped key by itself. */
+  broughtId: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, identityText(key, "")),
   batch: (producer: Uint8Array): Term => bytesTerm(KIND.batch, NO_SCOPE, producer, 0, producer.length),
   timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
   deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
@@ -119,6 +128,13 @@ function indexRun(run: Run, sink: TermSink): void {
   if (run.hasKeys) indexKeys(run, scope, sink);
 }
 
+function indexHeldKey(held: HeldMessage, sink: TermSink): void {
+  const identity = identityOf(heldMessage(held));
+  if (!identity) return;
+  const { epoch, serial } = held.id!;
+  add(sink, terms.idempotencyKey(held.topicId, identity.key, identity.scope), HELD_MAJOR + epoch, serial);
+}
+
 export function indexRecord(record: Buffer, sink: TermSink): void {
   if (isRun(record)) return indexRun(readRun(record), sink);
   if (!isIndexedEvent(record)) return;
@@ -129,7 +145,11 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
     case "batchStored":
       return add(sink, terms.batch(value.producer), value.number, 0);
     case "idempotencyKeys":
-      for (const key of value.keys) add(sink, terms.idempotencyKey(value.topicId, key), value.timeMs, 0);
+      for (const [index, key] of value.keys.entries()) {
+        const scope = value.scopes[index] ?? "";
+        add(sink, terms.idempotencyKey(value.topicId, key, scope), value.timeMs, 0);
+        if (scope !== "" && isBroughtId(key)) add(sink, terms.broughtId(value.topicId, key), value.timeMs, 0);
+      }
       return;
     case "deadLetter":
       add(sink, terms.deadLetter(value.groupId), value.number, 0);
@@ -137,9 +157,11 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
     case "delayed":
     case "delayCancelled":
       addId(kind === "delayed" ? value.held!.id! : value.id!);
+      if (kind === "delayed") indexHeldKey(value.held!, sink);
       return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
     case "half":
-      return addId(value.held!.id!);
+      addId(value.held!.id!);
+      return indexHeldKey(value.held!, sink);
     case "transactionStep":
       addId(value.id!);
       return add(sink, terms.notice(value.topicId), value.timeMs, value.number);

@@ -24,6 +24,13 @@ export function isParked({ plan }: Undecided): boolean {
   return plan.checks >= plan.maxChecks;
 }
 
+const UNCHECKED_AFTER_MS = 60 * 1000;
+
+/** Its check-back is well overdue, since no producer that can answer has been there. It will never be parked so. */
+export function isUnchecked(undecided: Undecided, nowMs: number): boolean {
+  return !isParked(undecided) && nowMs - undecided.plan.nextCheckAtMs > UNCHECKED_AFTER_MS;
+}
+
 /** The undecided transactions of one shard. Outcomes are found through the Index. */
 export class Transactions {
   /** In the order of their ids. */

@@ -130,7 +130,9 @@ export type Settlement =
   | { readonly kind: "release"; readonly leavingMembers: readonly string[] };
 
 export interface CheckSink {
-  /** False while the stream's buffer is full. Only checks that are really sent count. */
+  /** As in CheckTransactionsRequest. */
+  readonly answersUnknown?: boolean;
+  /** False while the stream's buffer is full. Nothing is sent then, and nothing counts. */
   hasRoom(): boolean;
   deliver(check: CheckTransactionsResponse): void;
   end(error: GantryError): void;
@@ -159,6 +161,7 @@ export interface ShardApi {
 
   /** One outcome for each message. Batches are stored in the order of the calls. The caller bounds what is in flight. */
   send(batch: SendBatch): Promise<SendOutcome[]>;
+  /** `Outcome.UNKNOWN` ends nothing, and makes the last check-back count. */
   endTransaction(id: MessageId, outcome: Outcome, caller?: Caller): Promise<EndTransactionResponse>;
   /** Only asks about the owner's transactions. Returns the function that ends the watch. */
   watchTransactions(group: string, producer: string, sink: CheckSink, owner?: string): () => void;

@@ -93,9 +93,14 @@ export function serveRead(shard: ShardApi, topic: TopicDefinition, request: Read
   };
 }
 
-export function serveChecks(shard: ShardApi, { group, producer, owner }: TransactionWatch, reply: Reply): ServedStream {
+export function serveChecks(
+  shard: ShardApi,
+  { group, producer, owner, answersUnknown }: TransactionWatch,
+  reply: Reply,
+): ServedStream {
   let roomBytes = CHECK_WINDOW_BYTES;
   const sink: CheckSink = {
+    answersUnknown,
     hasRoom: (): boolean => roomBytes > 0,
     deliver: (check: CheckTransactionsResponse): void => {
       const value = encode(CheckTransactionsResponseSchema, check);

@@ -46,7 +46,13 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
     watchTransactions: (group, producer, sink, owner) =>
       watchRemote(
         line(),
-        { operation: { case: "watchTransactions", value: { group, producer, owner } }, mayIdle: true },
+        {
+          operation: {
+            case: "watchTransactions",
+            value: { group, producer, owner, answersUnknown: sink.answersUnknown },
+          },
+          mayIdle: true,
+        },
         sink,
       ),
     cancelDelayed: (topic, value) => write("cancelled", { topic }, { case: "cancelDelayed", value }),

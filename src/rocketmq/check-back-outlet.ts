@@ -15,9 +15,11 @@ export const TELEMETRY_BUFFER_BYTES: number = 2 * 1024 * 1024;
 export class CheckBackOutlet implements Outlet {
   closed: boolean = false;
   private readonly stream: TelemetryStream;
+  private readonly onSent: (transactionId: string) => void;
   private readonly closeListeners: ((cause: "ended") => void)[] = [];
 
-  constructor(stream: TelemetryStream) {
+  constructor(stream: TelemetryStream, onSent: (transactionId: string) => void) {
+    this.onSent = onSent;
     this.stream = stream;
   }
 
@@ -31,6 +33,7 @@ export class CheckBackOutlet implements Outlet {
     const topic = { name: transaction.topic, resourceNamespace: "" };
     const value = { transactionId: transaction.id, message: toDelivered(topic, message) };
     this.stream.send({ status: OK, command: { case: "recoverOrphanedTransactionCommand", value } });
+    this.onSent(transaction.id);
   }
 
   end(): void {

@@ -16,12 +16,11 @@ import {
 import { MessageSchema as GantryMessageSchema, type ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
 import { LIMITS } from "../model/limits.js";
 import { type IncomingMessage, scanMessage } from "../model/message-scan.js";
+import { ORIGIN_MARK, SEND_DIGEST_BYTES, SEND_DIGEST_MARK } from "../model/origin.js";
 import { decode, encode } from "../rpc/codec.js";
 import { Refusal } from "./status.js";
 import { fromMs, toMs } from "./time.js";
 
-/** Starts a stored origin, and stands for its format: a SystemProperties with the fields that Gantry has no place for. */
-const ORIGIN_MARK = Buffer.from("R1");
 const HOST_CHARACTERS_MAX = 128;
 const TRACE_CHARACTERS_MAX = 128;
 
@@ -51,8 +50,23 @@ function checkType({ messageType, liteTopic, priority, deliveryTimestamp }: Syst
   }
 }
 
-/** The client's message id becomes the idempotency key, so a resend stores nothing. */
-export function toIncoming({ body, userProperties, systemProperties: system }: Message): IncomingMessage {
+/**
+ * Covers what a resend keeps: clients stamp each try with a new birth time. Two producers in one process can make equal
+ * ids, also for equal bodies, so the client's own id is part of it.
+ */
+function sendDigest(clientId: string, { body, userProperties }: Message, system: SystemProperties): Buffer {
+  const { messageType, tag, keys, messageGroup, deliveryTimestamp } = system;
+  const properties = Object.keys(userProperties)
+    .sort()
+    .map((name: string): string[] => [name, userProperties[name]!]);
+  const dueAtMs = deliveryTimestamp && toMs(deliveryTimestamp);
+  const fields = JSON.stringify([clientId, messageType, tag, keys.toSorted(), messageGroup, dueAtMs, properties]);
+  return createHash("sha256").update(fields).update(body).digest().subarray(0, SEND_DIGEST_BYTES);
+}
+
+/** The client's message id becomes the idempotency key, within the scope of the digest, so only a resend is dropped. */
+export function toIncoming(clientId: string, message: Message): IncomingMessage {
+  const { body, userProperties, systemProperties: system } = message;
   if (!system?.messageId) throw new Refusal(Code.ILLEGAL_MESSAGE_ID, "The message has no id.");
   checkType(system);
   const deliverAtMs = system.deliveryTimestamp ? Math.max(0, toMs(system.deliveryTimestamp)) : 0;
@@ -69,7 +83,7 @@ export function toIncoming({ body, userProperties, systemProperties: system }: M
     properties: userProperties,
     deliverAtMs: BigInt(Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER)),
     idempotencyKey: system.messageId,
-    origin: Buffer.concat([ORIGIN_MARK, origin]),
+    origin: Buffer.concat([SEND_DIGEST_MARK, sendDigest(clientId, message, system), origin]),
   });
   return scanMessage(bytes, 0, bytes.length);
 }

@@ -18,6 +18,7 @@ import { costOf, SendBudget } from "../api/send-budget.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, parseMessageId } from "../model/ids.js";
+import { earlierSendFailed } from "../model/key-order.js";
 import { LIMITS } from "../model/limits.js";
 import type { Logger } from "../model/logger.js";
 import type { IncomingMessage } from "../model/message-scan.js";
@@ -26,6 +27,7 @@ import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { Caller } from "./caller.js";
 import { toIncoming } from "./messages.js";
 import { SendBatcher } from "./send-batcher.js";
+import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "./sessions.js";
 import { OK, overall, Refusal, reported } from "./status.js";
 import { toMs } from "./time.js";
@@ -50,17 +52,25 @@ interface Expansion {
   leftBytes: number;
 }
 
-function unpack(message: Message, expansion: Expansion): IncomingMessage {
-  if (message.systemProperties?.bodyEncoding !== Encoding.GZIP) return toIncoming(message);
+function unpack({ clientId }: Caller, message: Message, expansion: Expansion): IncomingMessage {
+  if (message.systemProperties?.bodyEncoding !== Encoding.GZIP) return toIncoming(clientId, message);
   if (expansion.leftBytes <= 0) {
     const text = `The request's compressed bodies expand past the limit of ${LIMITS.expandedBytes} bytes.`;
     throw new Refusal(Code.MESSAGE_BODY_TOO_LARGE, text);
   }
   // One that is refused may have cost as much as the largest.
   expansion.leftBytes -= LIMITS.bodyBytes;
-  const incoming = toIncoming(message);
+  const incoming = toIncoming(clientId, message);
   expansion.leftBytes += LIMITS.bodyBytes - incoming.end;
   return incoming;
+}
+
+function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
+  const { messageId, messageType, deliveryTimestamp } = systemProperties!;
+  const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
+  if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
+  if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
+  return entry;
 }
 
 /** The calls of producers. */
@@ -86,13 +96,13 @@ export class Producers {
     if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
     const expansion = { leftBytes: LIMITS.expandedBytes };
     const demand = { messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
-    const sends = messages.map((message: Message): (() => SendEntry | Promise<SendEntry>) => {
+    const all = messages.map((message: Message, place: number): Outgoing => {
       try {
-        const incoming = unpack(message, expansion);
+        const incoming = unpack(caller, message, expansion);
         demand.bytes += incoming.end;
-        return () => this.sendOne(caller, message, incoming);
+        return { place, message, incoming };
       } catch (caught) {
-        return () => this.failed(message, caught);
+        return { place, message, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };
       }
     });
     let entries: SendEntry[];
@@ -103,7 +113,8 @@ export class Producers {
       if (turn) await turn;
       this.budget.take(caller.peer, costOf(demand.bytes, messages.length));
       takenBytes = costOf(demand.bytes, messages.length);
-      entries = await Promise.all(sends.map(async (send) => send()));
+      entries = new Array<SendEntry>(messages.length);
+      await Promise.all(sequencesOf(all).map((parts: Part[]) => this.sendInOrder(caller, parts, entries)));
     } catch (caught) {
       entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
     } finally {
@@ -114,6 +125,7 @@ export class Producers {
 
   async endTransaction(caller: Caller, { transactionId: id, resolution }: EndTransactionRequest): Promise<object> {
     if (!parseMessageId(id)) throw new Refusal(Code.INVALID_TRANSACTION_ID, `${quote(id)} is not a transaction id.`);
+    this.deps.sessions.find(caller)?.noteChecker();
     // "Unknown" leaves it to the next check-back.
     if (resolution !== TransactionResolution.COMMIT && resolution !== TransactionResolution.ROLLBACK) return {};
     const outcome = resolution === TransactionResolution.COMMIT ? Outcome.COMMIT : Outcome.ROLLBACK;
@@ -135,25 +147,35 @@ export class Producers {
     return { status: reported(caught, this.deps.logger), messageId: systemProperties?.messageId ?? "" };
   }
 
-  private async sendOne(caller: Caller, message: Message, incoming: IncomingMessage): Promise<SendEntry> {
-    const { messageId, messageType, deliveryTimestamp } = message.systemProperties!;
-    try {
-      const receipt = await this.insist(caller, () => this.store(caller, message, incoming));
-      const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
-      if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
-      if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
-      return entry;
-    } catch (caught) {
-      return this.failed(message, caught);
+  /** Fills in the entries of one sequence. */
+  private async sendInOrder(caller: Caller, parts: readonly Part[], entries: SendEntry[]): Promise<void> {
+    let blocked: GantryError | undefined;
+    for (const part of parts) {
+      const outcomes = blocked
+        ? part.map((): Error => blocked!)
+        : await this.insist(caller, () => this.store(caller, part)).catch((error: Error) => part.map(() => error));
+      for (const [index, { place, message }] of part.entries()) {
+        const outcome = outcomes[index]!;
+        entries[place] = outcome instanceof Error ? this.failed(message, outcome) : stored(message, outcome);
+        if (!(outcome instanceof Error)) continue;
+        const cause = outcome instanceof GantryError ? outcome : new GantryError("INVALID_ARGUMENT", outcome.message);
+        blocked ??= earlierSendFailed(message.systemProperties?.messageGroup ?? "", cause);
+      }
     }
   }
 
-  private async store(caller: Caller, message: Message, incoming: IncomingMessage): Promise<Receipt> {
-    const outcome = await (message.systemProperties!.messageType === MessageType.TRANSACTION
-      ? this.prepare(caller, message, incoming)
-      : this.batcher.send(caller.principal, message.topic?.name ?? "", incoming));
-    if (outcome instanceof GantryError) throw outcome;
-    return outcome;
+  /** Throws an error that is the whole part's. */
+  private async store(caller: Caller, part: Part): Promise<(SendOutcome | Refusal)[]> {
+    const { message, incoming } = part[0]!;
+    if (incoming instanceof Error) return [incoming];
+    const messages = part.map((one: Outgoing) => one.incoming as IncomingMessage);
+    const outcomes =
+      message.systemProperties!.messageType === MessageType.TRANSACTION
+        ? [await this.prepare(caller, message, incoming)]
+        : await this.batcher.send(caller.principal, message.topic?.name ?? "", messages);
+    const [first] = outcomes;
+    if (first instanceof GantryError && outcomes.every((outcome: SendOutcome) => outcome === first)) throw first;
+    return outcomes;
   }
 
   /** The protocol has no producer groups, so the topic names the transaction group. */
@@ -167,6 +189,7 @@ export class Producers {
     const [outcome] = await this.deps.producer.send(caller.principal, { topic, messages: [incoming], transaction });
     // A topic first used after start-up is missing from the client's settings for minutes.
     session?.answerChecksOf(topic);
+    session?.noteChecker();
     return outcome!;
   }
 

@@ -6,13 +6,14 @@ import { LIMITS } from "../model/limits.js";
 import type { IncomingMessage } from "../model/message-scan.js";
 import type { SendOutcome } from "../model/send-results.js";
 
-const BATCH_MESSAGES_MAX = 256;
+export const BATCH_MESSAGES_MAX = 256;
 
 interface Batch {
   readonly principal: Principal;
   readonly topic: string;
   readonly messages: IncomingMessage[];
-  readonly answers: ((outcome: SendOutcome) => void)[];
+  /** Each is given the outcomes of the whole batch. */
+  readonly answers: ((outcomes: SendOutcome[]) => void)[];
   bytes: number;
 }
 
@@ -30,18 +31,25 @@ export class SendBatcher {
     this.clock = clock;
   }
 
-  send(principal: Principal, topic: string, message: IncomingMessage): Promise<SendOutcome> {
+  /** The messages stay together in one batch. */
+  send(principal: Principal, topic: string, messages: readonly IncomingMessage[]): Promise<SendOutcome[]> {
     const key = `${principal.credential ?? principal.name}/${topic}`;
-    const bytes = message.end - message.start;
+    const bytes = messages.reduce((sum: number, { start, end }: IncomingMessage): number => sum + end - start, 0);
     if (this.open.size === 0) this.clock.after(0, (): void => this.flush());
     let batch = this.open.get(key);
-    if (!batch || batch.messages.length === BATCH_MESSAGES_MAX || batch.bytes + bytes > LIMITS.requestBytes) {
+    if (
+      !batch ||
+      batch.messages.length + messages.length > BATCH_MESSAGES_MAX ||
+      batch.bytes + bytes > LIMITS.requestBytes
+    ) {
       if (batch) void this.store(batch);
       this.open.set(key, (batch = { principal, topic, messages: [], answers: [], bytes: 0 }));
     }
-    batch.messages.push(message);
+    const end = batch.messages.push(...messages);
     batch.bytes += bytes;
-    return new Promise((answer: (outcome: SendOutcome) => void): void => void batch.answers.push(answer));
+    return new Promise((answer: (outcomes: SendOutcome[]) => void): void => {
+      batch.answers.push((outcomes: SendOutcome[]): void => answer(outcomes.slice(end - messages.length, end)));
+    });
   }
 
   private flush(): void {
@@ -51,6 +59,7 @@ export class SendBatcher {
 
   private async store({ principal, topic, messages, answers }: Batch): Promise<void> {
     const outcomes = await this.producer.send(principal, { topic, messages }).catch(GantryError.from);
-    answers.forEach((answer, index) => answer(outcomes instanceof GantryError ? outcomes : outcomes[index]!));
+    const each = outcomes instanceof GantryError ? messages.map((): GantryError => outcomes) : outcomes;
+    for (const answer of answers) answer(each);
   }
 }

@@ -1,6 +1,7 @@
 import { create } from "@bufbuild/protobuf";
 import { Code, type Settings } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { CheckTransactionsRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
+import { CheckTransactionsRequestSchema, EndTransactionRequestSchema } from "../../gen/gantry/v1/producer_pb.js";
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { Principal } from "../api/access.js";
 import type { Poller } from "../api/poll-api.js";
 import type { ProducerApi } from "../api/producer-api.js";
@@ -38,6 +39,7 @@ export class Session {
   private readonly clock: Clock;
   private readonly subscriptions: Map<string, Subscription> = new Map();
   private readonly checkBacks: Map<string, CheckBackOutlet> = new Map();
+  private hasChecker: boolean = false;
   private telemetry: { stream: TelemetryStream; principal: Principal } | undefined;
 
   constructor(clientId: string, producer: ProducerApi, clock: Clock) {
@@ -74,14 +76,20 @@ export class Session {
     for (const { name } of pubSub.value.topics.slice(0, TOPICS_MAX)) this.answerChecksOf(name);
   }
 
+  /** It has begun or ended a transaction. A client's settings do not say whether it has a checker. */
+  noteChecker(): void {
+    this.hasChecker = true;
+  }
+
   answerChecksOf(topic: string): void {
     if (!this.telemetry || this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
-    const outlet = new CheckBackOutlet(this.telemetry.stream);
+    const { stream, principal } = this.telemetry;
+    const outlet = new CheckBackOutlet(stream, (id: string): void => this.countCheckBack(principal, id));
     this.checkBacks.set(topic, outlet);
     outlet.onClose((): void => void this.checkBacks.delete(topic));
-    const request = create(CheckTransactionsRequestSchema, { group: topic, producer: this.name });
+    const request = create(CheckTransactionsRequestSchema, { group: topic, producer: this.name, answersUnknown: true });
     try {
-      this.producer.checkTransactions(this.telemetry.principal, request, outlet);
+      this.producer.checkTransactions(principal, request, outlet);
     } catch (caught) {
       outlet.end();
       // Its sends to that topic are refused for the same reason, and say why.
@@ -132,6 +140,14 @@ export class Session {
       poller.leave(reason);
       this.subscriptions.delete(key);
     }
+  }
+
+  /** Clients keep "unknown" to themselves, so it is said for those that have a checker. Their real answer still stands. */
+  private countCheckBack(principal: Principal, id: string): void {
+    if (!this.hasChecker) return;
+    const request = create(EndTransactionRequestSchema, { id, outcome: Outcome.UNKNOWN });
+    // If it fails, the client is merely asked once more.
+    this.producer.endTransaction(principal, request).catch((): void => undefined);
   }
 
   private endCheckBacks(): void {

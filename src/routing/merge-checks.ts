@@ -12,10 +12,12 @@ interface Audience {
   readonly group: string;
   readonly producer: string;
   readonly owner?: string;
+  readonly answersUnknown?: boolean;
 }
 
-function sinkOf(outlet: Outlet, end: (error: GantryError) => void): CheckSink {
+function sinkOf(outlet: Outlet, answersUnknown: boolean | undefined, end: (error: GantryError) => void): CheckSink {
   return {
+    answersUnknown,
     hasRoom: (): boolean => outlet.hasRoom(),
     deliver: (check: CheckTransactionsResponse): void => outlet.write(encode(CheckTransactionsResponseSchema, check)),
     end,
@@ -26,11 +28,11 @@ function sinkOf(outlet: Outlet, end: (error: GantryError) => void): CheckSink {
 export function mergeChecks(
   lookup: ShardLookup,
   shardIds: readonly number[],
-  { group, producer, owner }: Audience,
+  { group, producer, owner, answersUnknown }: Audience,
   outlet: Outlet,
 ): void {
   const shards = shardIds.map((id: number): ShardApi => requireShard(lookup, id));
-  const sink = sinkOf(outlet, (error: GantryError): void => outlet.end(error));
+  const sink = sinkOf(outlet, answersUnknown, (error: GantryError): void => outlet.end(error));
   outlet.write(encode(CheckTransactionsResponseSchema, {}));
   for (const shard of shards) outlet.onClose(shard.watchTransactions(group, producer, sink, owner));
 }
@@ -41,7 +43,7 @@ export function mergeChecks(
  */
 export function mergeAllChecks(
   lookup: ShardLookup,
-  { group, producer, owner }: Audience,
+  { group, producer, owner, answersUnknown }: Audience,
   outlet: Outlet,
   clock: Clock,
 ): () => void {
@@ -63,7 +65,8 @@ export function mergeAllChecks(
         watchLater();
       };
       try {
-        watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sinkOf(outlet, ended), owner));
+        const sink = sinkOf(outlet, answersUnknown, ended);
+        watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sink, owner));
       } catch {
         watchLater();
       }

@@ -1,8 +1,9 @@
 import { create } from "@bufbuild/protobuf";
 import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { DueHeap } from "../messaging/due-heap.js";
+import type { StoredMessage } from "../messaging/run.js";
 import { isParked, type SerialId, type Undecided } from "../messaging/transactions.js";
-import type { GantryError } from "../model/errors.js";
+import { GantryError } from "../model/errors.js";
 import type { CheckSink } from "../model/shard-api.js";
 import { Alarm } from "./background.js";
 import type { Needs } from "./parts.js";
@@ -10,6 +11,7 @@ import { toReceivedMessage } from "./received-messages.js";
 import { describeTransaction } from "./transaction-outcomes.js";
 
 const FULL_STREAM_WAIT_MS = 100;
+const UNREADABLE_WAIT_MS = 10 * 1000;
 const DAMAGED_WAIT_MS = 60 * 60 * 1000;
 
 interface Watcher {
@@ -19,7 +21,6 @@ interface Watcher {
 
 /** A transaction group with a producer connected. Without one nothing is scheduled, so no check is spent. */
 interface Audience {
-  /** The next to be asked comes first. */
   readonly watchers: Set<Watcher>;
   readonly due: DueHeap<Undecided>;
   readonly alarm: Alarm;
@@ -35,6 +36,10 @@ function audienceKey({ owner, group }: { owner: string; group: string }): string
 export class CheckBacks {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
   private readonly audiences: Map<string, Audience> = new Map();
+  /** Those whose last check-back counts once its producer says that it cannot tell. */
+  private readonly awaitingAnswer: WeakSet<Undecided> = new WeakSet();
+  /** Each transaction goes round the producers by itself, so it reaches one that can answer if there is any. */
+  private readonly turns: WeakMap<Undecided, number> = new WeakMap();
 
   constructor(deps: CheckBacks["deps"]) {
     this.deps = deps;
@@ -57,6 +62,10 @@ export class CheckBacks {
     const undecided = this.deps.state.transactions.get(id)!;
     const audience = this.audiences.get(audienceKey(undecided.plan));
     if (audience) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+  }
+
+  answeredUnknown(undecided: Undecided): void {
+    if (this.awaitingAnswer.has(undecided)) this.count(undecided);
   }
 
   endAll(error: GantryError): void {
@@ -106,35 +115,56 @@ export class CheckBacks {
   private async ask(audience: Audience, undecided: Undecided): Promise<number> {
     const { state, journal, reader, clock, logger } = this.deps;
     if (!this.choose(audience, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
-    const message = await reader.halfMessage(undecided);
+    let message: StoredMessage | undefined;
+    try {
+      message = await reader.halfMessage(undecided);
+    } catch (caught) {
+      if (journal.stopped || GantryError.from(caught).code !== "STORAGE_FAILED") throw caught;
+      const transaction = describeTransaction(state, undecided).id;
+      logger.error({ transaction, err: caught }, "A half message cannot be read");
+      return clock.wallMs() + UNREADABLE_WAIT_MS;
+    }
     const watcher = this.choose(audience, undecided);
-    if (!watcher || !state.transactions.get(undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    if (!watcher || !state.transactions.get(undecided) || isParked(undecided))
+      return clock.wallMs() + FULL_STREAM_WAIT_MS;
     if (!message) {
       logger.error({ transaction: describeTransaction(state, undecided).id }, "A half message is damaged");
       return clock.wallMs() + DAMAGED_WAIT_MS;
     }
-    const { epoch, serial } = undecided;
-    journal.write([{ case: "transactionChecked", value: { id: { epoch, serial }, timeMs: clock.wallMs() } }]);
-    const transaction = describeTransaction(state, undecided);
-    audience.watchers.delete(watcher);
-    audience.watchers.add(watcher);
+    const { plan } = undecided;
+    const checks = plan.checks + 1;
+    if (watcher.sink.answersUnknown) this.awaitingAnswer.add(undecided);
+    else this.count(undecided);
+    this.turns.set(undecided, this.turnOf(undecided) + 1);
+    const transaction = { ...describeTransaction(state, undecided), checks };
     watcher.sink.deliver(
       create(CheckTransactionsResponseSchema, { transaction, message: toReceivedMessage(state.shard, message) }),
     );
-    if (transaction.parked) {
-      const { id, topic, group } = transaction;
-      logger.warn(
-        { transaction: id, topic, group },
-        "Last check-back sent: without an answer the transaction stays parked",
-      );
-    }
-    return undecided.plan.nextCheckAtMs;
+    return clock.wallMs() + plan.intervalMs;
+  }
+
+  private count(undecided: Undecided): void {
+    const { state, journal, clock, logger } = this.deps;
+    const { epoch, serial } = undecided;
+    this.awaitingAnswer.delete(undecided);
+    journal.write([{ case: "transactionChecked", value: { id: { epoch, serial }, timeMs: clock.wallMs() } }]);
+    if (!isParked(undecided)) return;
+    const { id, topic, group } = describeTransaction(state, undecided);
+    logger.warn(
+      { transaction: id, topic, group },
+      "Last check-back sent: without an answer the transaction stays parked",
+    );
+  }
+
+  private turnOf(undecided: Undecided): number {
+    return this.turns.get(undecided) ?? undecided.serial;
   }
 
   /** Only the producer that prepared it can know that its work is still running, so it alone is asked while it is there. */
-  private choose({ watchers }: Audience, { plan }: Undecided): Watcher | undefined {
+  private choose({ watchers }: Audience, undecided: Undecided): Watcher | undefined {
     const all = [...watchers];
-    const own = all.filter(({ producer }) => producer !== "" && producer === plan.producer);
-    return (own.length > 0 ? own : all).find(({ sink }) => sink.hasRoom());
+    const own = all.filter(({ producer }) => producer !== "" && producer === undecided.plan.producer);
+    const ready = (own.length > 0 ? own : all).filter(({ sink }) => sink.hasRoom());
+    return ready[this.turnOf(undecided) % ready.length];
   }
 }

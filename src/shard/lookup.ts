@@ -17,7 +17,7 @@ import { GantryError, quote } from "../model/errors.js";
 import { formatMessageId, isBroughtId, parseMessageId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
 import type { Page } from "../model/shard-api.js";
-import { receiptsOfKey } from "./earlier-sends.js";
+import { receiptsOfKey } from "./key-uses.js";
 import { type LogStore, RANK_MAX } from "../storage/log-store.js";
 import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";

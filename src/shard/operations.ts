@@ -1,3 +1,4 @@
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import type { LogStore, Space } from "../storage/log-store.js";
@@ -18,7 +19,7 @@ import { Scheduler } from "./scheduler.js";
 import { Sender, type Serials } from "./sender.js";
 import type { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
-import { endTransaction, listTransactions, pacedForOutcomes } from "./transaction-outcomes.js";
+import { answerUnknown, endTransaction, listTransactions, pacedForOutcomes } from "./transaction-outcomes.js";
 import { retryWaiting, skipWaiting } from "./waiting-failures.js";
 
 const CLEANING_INTERVAL_MS = 1000;
@@ -97,7 +98,12 @@ export function startOperations(
     dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
 
     send: (batch) => sender.send(batch),
-    endTransaction: (id, outcome, caller) => answer(() => endTransaction(forOutcomes, id, outcome, caller)),
+    endTransaction: (id, outcome, caller) =>
+      answer(() =>
+        outcome === Outcome.UNKNOWN
+          ? answerUnknown(state, id, caller, checkBacks.answeredUnknown.bind(checkBacks))
+          : endTransaction(forOutcomes, id, outcome, caller),
+      ),
     watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
     cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
 

@@ -1,5 +1,7 @@
 import type { Delayed } from "../../gen/gantry/store/v1/records_pb.js";
+import { enqueuedKeysRecords } from "../messaging/idempotency.js";
 import { decodeEvent, heldMessage } from "../messaging/records.js";
+import type { StoredMessage } from "../messaging/run.js";
 import { terms } from "../messaging/terms.js";
 import type { Slot } from "../messaging/timers.js";
 import type { TopicState } from "../messaging/topics.js";
@@ -129,15 +131,20 @@ export class Scheduler {
     const last = hits.at(-1);
     if (!last) return;
     const enqueuing = new Enqueuing(state.stamp(nowMs));
-    const enqueued: Record<string, number> = {};
+    const byTopic = new Map<string, StoredMessage[]>();
     for (const { held } of hits.flatMap((hit) => this.pendingIn(hit))) {
       const topic = state.topics.byId.get(held!.topicId);
       if (!topic) continue;
-      enqueuing.addHeld(topic, heldMessage(held!));
-      enqueued[topic.id] = (enqueued[topic.id] ?? 0) + 1;
+      const message = heldMessage(held!);
+      if (!byTopic.has(topic.id)) byTopic.set(topic.id, []);
+      byTopic.get(topic.id)!.push({ ...message, offset: enqueuing.addHeld(topic, message) });
     }
+    const enqueued = Object.fromEntries([...byTopic].map(([topicId, { length }]) => [topicId, length]));
+    const keys = [...byTopic].flatMap(([topicId, messages]) =>
+      enqueuedKeysRecords(topicId, state.shard, nowMs, messages),
+    );
     const through = { wheel, dueAtMs: last.major, number: last.minor };
-    journal.write([...enqueuing.records(), { case: "timersFired", value: { through, enqueued } }]);
+    journal.write([...enqueuing.records(), ...keys, { case: "timersFired", value: { through, enqueued } }]);
   }
 
   /** A cancellation has the same rank as its timer. */

@@ -1,18 +1,21 @@
 import { Replication } from "../../gen/gantry/v1/topic_pb.js";
+import { identityOf, identityText, keysRecord } from "../messaging/idempotency.js";
 import { encodeReceipts } from "../messaging/receipts.js";
 import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
 import { atLimit } from "../model/at-limit.js";
 import { GantryError } from "../model/errors.js";
+import { KeyOrder } from "../model/key-order.js";
 import { LIMITS } from "../model/limits.js";
 import type { IncomingMessage } from "../model/message-scan.js";
 import type { Receipt, SendOutcome } from "../model/send-results.js";
 import type { SendBatch } from "../model/shard-api.js";
 import type { Space } from "../storage/log-store.js";
 import type { Definitions } from "./definitions.js";
-import { firstOutcomes, firstReceipts, forgottenBatch } from "./earlier-sends.js";
+import { firstOutcomes, forgottenBatch } from "./earlier-sends.js";
 import { Enqueuing } from "./enqueuing.js";
 import { halfRecords, type Held, heldInit } from "./held-records.js";
+import { type KeyedSend, keyUndecided, KeyUses } from "./key-uses.js";
 import type { Needs } from "./parts.js";
 import type { SpaceHolders } from "./space-holders.js";
 import { Turns } from "./turns.js";
@@ -41,9 +44,32 @@ interface Admitted {
 interface Sorted {
   readonly byQueue: Map<number, number[]>;
   readonly held: { index: number; queue: number; dueAtMs: number }[];
-  /** The first message with each new idempotency key, and those that repeat one. */
+  /** By `identityText`, the first message with each new idempotency key. */
   readonly firstByKey: Map<string, number>;
-  readonly repeats: number[];
+  readonly repeats: { index: number; first: number }[];
+}
+
+/** The idempotency keys of a batch. */
+interface Keys {
+  /** By the index in the batch. */
+  readonly texts: Map<number, string>;
+  /** By `identityText`, as are the answers to those that are taken. */
+  readonly sends: Map<string, KeyedSend>;
+  readonly answers: ReadonlyMap<string, SendOutcome>;
+}
+
+function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
+  let keys: Omit<Keys, "answers"> | undefined;
+  for (let index = 0; index < messages.length; index++) {
+    const message = messages[index]!;
+    if (message instanceof GantryError || message.idempotencyKey === "") continue;
+    const identity = identityOf(message)!;
+    const text = identityText(identity.key, identity.scope);
+    keys ??= { texts: new Map(), sends: new Map() };
+    keys.texts.set(index, text);
+    keys.sends.set(text, { ...identity, queue: message.queue });
+  }
+  return keys;
 }
 
 /** Stores batches of messages: plain, delayed or half. */
@@ -98,27 +124,24 @@ export class Sender {
         },
       );
     }
-    const keys = new Set<string>();
-    for (const message of batch.messages) {
-      if (!(message instanceof GantryError) && message.idempotencyKey !== "") keys.add(message.idempotencyKey);
-    }
-    if (keys.size === 0) return this.store(batch, undefined);
-    return firstReceipts(this.deps, topic, [...keys]).then(
-      (used) => this.store(batch, used),
+    const keys = keysOf(batch);
+    if (!keys) return this.store(batch, undefined);
+    return new KeyUses(this.deps, topic, keys.sends).answers().then(
+      (answers) => this.store(batch, { ...keys, answers }),
       (caught: unknown) => {
         throw journal.stopped ?? caught;
       },
     );
   }
 
-  private store(batch: SendBatch, usedKeys: ReadonlyMap<string, SendOutcome> | undefined): Admitted {
+  private store(batch: SendBatch, keys: Keys | undefined): Admitted {
     const { state, journal, clock, definitions } = this.deps;
     const topic = definitions.topic(batch.topic);
     const wallMs = Math.floor(clock.wallMs());
     const storedAtMs = state.stamp(wallMs);
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
-    const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, usedKeys, outcomes, wallMs);
+    const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, keys, outcomes, wallMs);
     if (held.length > 0 && !batch.transaction && state.timers.size + held.length > LIMITS.pendingTimers) {
       throw atLimit("pending timers of a shard", LIMITS.pendingTimers, "Cancel some, or wait until they are due.");
     }
@@ -145,13 +168,13 @@ export class Sender {
         );
       else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
     }
-    for (const index of repeats) {
-      outcomes[index] = { ...(outcomes[firstByKey.get(messages[index]!.idempotencyKey)!] as Receipt), duplicate: true };
-    }
+    for (const { index, first } of repeats) outcomes[index] = { ...(outcomes[first] as Receipt), duplicate: true };
     if (firstByKey.size > 0) {
-      const receipts = encodeReceipts([...firstByKey.values()].map((index) => outcomes[index]!));
-      const value = { topicId: topic.id, timeMs: wallMs, keys: [...firstByKey.keys()], receipts };
-      records.push({ case: "idempotencyKeys", value });
+      const uses = [...firstByKey].map(([text, index]) => ({
+        identity: keys!.sends.get(text)!,
+        receipt: outcomes[index] as Receipt,
+      }));
+      records.push(keysRecord(topic.id, wallMs, uses));
     }
     if (batch.sequence) {
       const { producer, number, firstPending } = batch.sequence;
@@ -164,7 +187,7 @@ export class Sender {
       if (batch.transaction) this.listener.prepared(outcomes[index] as Receipt);
       else this.listener.delayed(dueAtMs);
     }
-    const isAsync = topic.definition.settings!.replication === Replication.ASYNC && held.length === 0 && !usedKeys;
+    const isAsync = topic.definition.settings!.replication === Replication.ASYNC && held.length === 0 && !keys;
     return { outcomes, committed: isAsync ? journal.syncedHere() : journal.committed() };
   }
 
@@ -172,25 +195,30 @@ export class Sender {
   private sort(
     batch: SendBatch,
     topic: TopicState,
-    usedKeys: ReadonlyMap<string, SendOutcome> | undefined,
+    keys: Keys | undefined,
     outcomes: SendOutcome[],
     wallMs: number,
   ): Sorted {
     const sorted: Sorted = { byQueue: new Map(), held: [], firstByKey: new Map(), repeats: [] };
     const nextQueue = this.spreader(batch, topic);
+    const order = new KeyOrder();
     for (let index = 0; index < batch.messages.length; index++) {
       const message = batch.messages[index]!;
       if (message instanceof GantryError) {
         outcomes[index] = message;
         continue;
       }
-      const key = message.idempotencyKey;
-      if (key !== "") {
-        const used = usedKeys?.get(key);
-        if (used) outcomes[index] = used;
-        else if (sorted.firstByKey.has(key)) sorted.repeats.push(index);
-        else sorted.firstByKey.set(key, index);
-        if (sorted.firstByKey.get(key) !== index) continue;
+      if (keys) {
+        const text = keys.texts.get(index);
+        const first = text === undefined ? undefined : sorted.firstByKey.get(text);
+        let answer = order.refusalOf(message) ?? (text === undefined ? undefined : keys.answers.get(text));
+        if (!answer && first !== undefined && batch.transaction && !keys.sends.get(text!)!.isDigested) {
+          answer = keyUndecided(message.idempotencyKey);
+        }
+        if (answer) outcomes[index] = answer instanceof GantryError ? order.refuse(message, answer) : answer;
+        else if (first !== undefined) sorted.repeats.push({ index, first });
+        else if (text !== undefined) sorted.firstByKey.set(text, index);
+        if (answer || first !== undefined) continue;
       }
       const queue = message.queue >= 0 ? message.queue : nextQueue();
       const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;

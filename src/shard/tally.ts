@@ -43,7 +43,7 @@ export class Tally {
   }
 
   countEvent({ case: kind, value }: Event): void {
-    if (kind === "transactionStep") {
+    if (kind === "transactionStep" && value.outcome !== Outcome.UNKNOWN) {
       const topic = this.state.topics.byId.get(value.topicId);
       if (topic) this.ofTopic(topic)[STEPS[value.outcome]]++;
     } else if (kind === "deadLetter") {

@@ -6,6 +6,7 @@ import {
 } from "../../gen/gantry/v1/admin_pb.js";
 import { type EndTransactionResponse, EndTransactionResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome, type Transaction, TransactionSchema } from "../../gen/gantry/v1/transaction_pb.js";
+import { enqueuedKeysRecords } from "../messaging/idempotency.js";
 import type { MessageBytes } from "../messaging/run.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import { isParked, type SerialId, type Undecided } from "../messaging/transactions.js";
@@ -96,8 +97,10 @@ export async function endTransaction(
     owner: plan.owner,
     offset,
   };
+  const committed = step.outcome === Outcome.COMMIT ? [{ ...message!, offset }] : [];
   journal.write([
     ...enqueuing.records(),
+    ...enqueuedKeysRecords(topic.id, state.shard, clock.wallMs(), committed),
     stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step),
   ]);
   if (caller && caller.name !== plan.owner) {
@@ -105,6 +108,22 @@ export async function endTransaction(
     logger.info({ audit: true, ...fields, outcome: Outcome[step.outcome] }, "An administrator settled a transaction");
   }
   return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome, caller);
+}
+
+/** A producer cannot tell yet. That is no news if the transaction has ended meanwhile. */
+export function answerUnknown(
+  state: ShardState,
+  id: MessageId,
+  caller: Caller | undefined,
+  count: (undecided: Undecided) => void,
+): EndTransactionResponse {
+  const undecided = state.transactions.get(id);
+  const topic = undecided && state.topics.byId.get(undecided.topicId);
+  if (topic) {
+    checkSettler(caller, id, undecided.plan.owner, topic.name);
+    count(undecided);
+  }
+  return create(EndTransactionResponseSchema);
 }
 
 async function repeatOutcome(

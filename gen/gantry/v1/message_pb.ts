@@ -68,7 +68,8 @@ export type Message = Message$1<"gantry.v1.Message"> & {
   deliverAtMs: bigint;
 
   /**
-   * A second send with this key inside the topic's window stores nothing and returns the first receipt.
+   * A second send with this key and the same order key inside the topic's window stores nothing and returns the first
+   * receipt. While the first is an undecided half message, it fails with TRANSACTION_UNDECIDED.
    *
    * @generated from field: string idempotency_key = 8;
    */

@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/producer.proto.
  */
 export const file_gantry_v1_producer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0IqgBChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlIl0KElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiewoKU2VuZFJlc3VsdBIKCgJpZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRITCgZvZmZzZXQYAyABKARIAIgBARIRCglkdXBsaWNhdGUYBCABKAgSHwoFZXJyb3IYBSABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJuCg1CYXRjaFNlcXVlbmNlEhAKCHByb2R1Y2VyGAEgASgMEg0KBXNoYXJkGAIgASgNEg4KBm51bWJlchgDIAEoBBIVCg1maXJzdF9wZW5kaW5nGAQgASgEEhUKDXJlc2VuZF9hZ2VfbXMYBSABKAQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJLChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNInUKGUNoZWNrVHJhbnNhY3Rpb25zUmVzcG9uc2USKwoLdHJhbnNhY3Rpb24YASABKAsyFi5nYW50cnkudjEuVHJhbnNhY3Rpb24SKwoHbWVzc2FnZRgCIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2UiMQoUQ2FuY2VsRGVsYXllZFJlcXVlc3QSDQoFdG9waWMYASABKAkSCgoCaWQYAiABKAkiKgoVQ2FuY2VsRGVsYXllZFJlc3BvbnNlEhEKCWNhbmNlbGxlZBgBIAEoCDL5AwoIUHJvZHVjZXISNwoEU2VuZBIWLmdhbnRyeS52MS5TZW5kUmVxdWVzdBoXLmdhbnRyeS52MS5TZW5kUmVzcG9uc2USTQoKU2VuZFN0cmVhbRIcLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVxdWVzdBodLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVzcG9uc2UoATABElUKDkVuZFRyYW5zYWN0aW9uEiAuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVxdWVzdBohLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlElgKD0VuZFRyYW5zYWN0aW9ucxIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEmAKEUNoZWNrVHJhbnNhY3Rpb25zEiMuZ2FudHJ5LnYxLkNoZWNrVHJhbnNhY3Rpb25zUmVxdWVzdBokLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1Jlc3BvbnNlMAESUgoNQ2FuY2VsRGVsYXllZBIfLmdhbnRyeS52MS5DYW5jZWxEZWxheWVkUmVxdWVzdBogLmdhbnRyeS52MS5DYW5jZWxEZWxheWVkUmVzcG9uc2VCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0IqgBChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlIl0KElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiewoKU2VuZFJlc3VsdBIKCgJpZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRITCgZvZmZzZXQYAyABKARIAIgBARIRCglkdXBsaWNhdGUYBCABKAgSHwoFZXJyb3IYBSABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJuCg1CYXRjaFNlcXVlbmNlEhAKCHByb2R1Y2VyGAEgASgMEg0KBXNoYXJkGAIgASgNEg4KBm51bWJlchgDIAEoBBIVCg1maXJzdF9wZW5kaW5nGAQgASgEEhUKDXJlc2VuZF9hZ2VfbXMYBSABKAQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJkChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCJ1ChlDaGVja1RyYW5zYWN0aW9uc1Jlc3BvbnNlEisKC3RyYW5zYWN0aW9uGAEgASgLMhYuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uEisKB21lc3NhZ2UYAiABKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlIjEKFENhbmNlbERlbGF5ZWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEgoKAmlkGAIgASgJIioKFUNhbmNlbERlbGF5ZWRSZXNwb25zZRIRCgljYW5jZWxsZWQYASABKAgy+QMKCFByb2R1Y2VyEjcKBFNlbmQSFi5nYW50cnkudjEuU2VuZFJlcXVlc3QaFy5nYW50cnkudjEuU2VuZFJlc3BvbnNlEk0KClNlbmRTdHJlYW0SHC5nYW50cnkudjEuU2VuZFN0cmVhbVJlcXVlc3QaHS5nYW50cnkudjEuU2VuZFN0cmVhbVJlc3BvbnNlKAEwARJVCg5FbmRUcmFuc2FjdGlvbhIgLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlcXVlc3QaIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXNwb25zZRJYCg9FbmRUcmFuc2FjdGlvbnMSIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBoiLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXNwb25zZRJgChFDaGVja1RyYW5zYWN0aW9ucxIjLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QaJC5nYW50cnkudjEuQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZTABElIKDUNhbmNlbERlbGF5ZWQSHy5nYW50cnkudjEuQ2FuY2VsRGVsYXllZFJlcXVlc3QaIC5nYW50cnkudjEuQ2FuY2VsRGVsYXllZFJlc3BvbnNlQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.SendRequest
@@ -159,14 +159,15 @@ export type SendResult = Message<"gantry.v1.SendResult"> & {
   offset?: bigint | undefined;
 
   /**
-   * The idempotency key was used before, and this is the first send's receipt.
+   * The idempotency key was used before, by a message that is enqueued or will be when it is due. This is its receipt.
+   * No transaction was begun, so do not run the local work.
    *
    * @generated from field: bool duplicate = 4;
    */
   duplicate: boolean;
 
   /**
-   * Set if the message was not stored.
+   * Set if the message was not stored. Later ones of the batch with its order key then fail with EARLIER_SEND_FAILED.
    *
    * @generated from field: gantry.v1.Error error = 5;
    */
@@ -332,7 +333,7 @@ export type EndTransactionResult = Message<"gantry.v1.EndTransactionResult"> & {
   offset?: bigint | undefined;
 
   /**
-   * Set if the outcome was refused.
+   * Set if this one failed.
    *
    * @generated from field: gantry.v1.Error error = 3;
    */
@@ -368,6 +369,14 @@ export type CheckTransactionsRequest = Message<"gantry.v1.CheckTransactionsReque
    * @generated from field: repeated uint32 shards = 3;
    */
   shards: number[];
+
+  /**
+   * This producer answers OUTCOME_UNKNOWN when it cannot tell, and only those check-backs count towards parking. So
+   * none is spent while it is frozen, or still at the work. Otherwise each one counts as it is sent.
+   *
+   * @generated from field: bool answers_unknown = 4;
+   */
+  answersUnknown: boolean;
 };
 
 /**
@@ -482,8 +491,8 @@ export const Producer: GenService<{
     output: typeof EndTransactionResponseSchema;
   },
   /**
-   * The same for many at once. A failure that may pass, or whose outcome is unknown, fails the whole call, which is
-   * safe to repeat. Otherwise look at each result.
+   * The same for many at once. A shard that is busy or out of reach fails the whole call, which is safe to repeat.
+   * Otherwise look at each result.
    *
    * @generated from rpc gantry.v1.Producer.EndTransactions
    */
@@ -493,7 +502,7 @@ export const Producer: GenService<{
     output: typeof EndTransactionsResponseSchema;
   },
   /**
-   * A long-lived stream of check-backs. Answer each with EndTransaction, or not at all if the outcome is not known yet.
+   * A long-lived stream of check-backs. Answer each with EndTransaction.
    *
    * @generated from rpc gantry.v1.Producer.CheckTransactions
    */

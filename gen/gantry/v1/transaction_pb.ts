@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/transaction.proto.
  */
 export const file_gantry_v1_transaction: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvdjEvdHJhbnNhY3Rpb24ucHJvdG8SCWdhbnRyeS52MSLDAQoSVHJhbnNhY3Rpb25PcHRpb25zEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhsKDmZpcnN0X2NoZWNrX21zGAMgASgESACIAQESHgoRY2hlY2tfaW50ZXJ2YWxfbXMYBCABKARIAYgBARIXCgptYXhfY2hlY2tzGAUgASgNSAKIAQFCEQoPX2ZpcnN0X2NoZWNrX21zQhQKEl9jaGVja19pbnRlcnZhbF9tc0INCgtfbWF4X2NoZWNrcyJvCgtUcmFuc2FjdGlvbhIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIWCg5wcmVwYXJlZF9hdF9tcxgEIAEoBBIOCgZjaGVja3MYBSABKA0SDgoGcGFya2VkGAYgASgIIucBChFUcmFuc2FjdGlvbk5vdGljZRIKCgJpZBgBIAEoCRIjCgdvdXRjb21lGAIgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDQoFZ3JvdXAYAyABKAkSCwoDdGFnGAQgASgJEhEKCW9yZGVyX2tleRgFIAEoCRITCgtsb29rdXBfa2V5cxgGIAMoCRINCgVxdWV1ZRgHIAEoDRITCgZvZmZzZXQYCCABKARIAIgBARIPCgd0aW1lX21zGAkgASgEEg0KBXNoYXJkGAogASgNEg4KBmN1cnNvchgLIAEoCUIJCgdfb2Zmc2V0KkwKB091dGNvbWUSFwoTT1VUQ09NRV9VTlNQRUNJRklFRBAAEhIKDk9VVENPTUVfQ09NTUlUEAESFAoQT1VUQ09NRV9ST0xMQkFDSxACQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
+  fileDesc("ChtnYW50cnkvdjEvdHJhbnNhY3Rpb24ucHJvdG8SCWdhbnRyeS52MSLDAQoSVHJhbnNhY3Rpb25PcHRpb25zEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhsKDmZpcnN0X2NoZWNrX21zGAMgASgESACIAQESHgoRY2hlY2tfaW50ZXJ2YWxfbXMYBCABKARIAYgBARIXCgptYXhfY2hlY2tzGAUgASgNSAKIAQFCEQoPX2ZpcnN0X2NoZWNrX21zQhQKEl9jaGVja19pbnRlcnZhbF9tc0INCgtfbWF4X2NoZWNrcyJvCgtUcmFuc2FjdGlvbhIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIWCg5wcmVwYXJlZF9hdF9tcxgEIAEoBBIOCgZjaGVja3MYBSABKA0SDgoGcGFya2VkGAYgASgIIucBChFUcmFuc2FjdGlvbk5vdGljZRIKCgJpZBgBIAEoCRIjCgdvdXRjb21lGAIgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDQoFZ3JvdXAYAyABKAkSCwoDdGFnGAQgASgJEhEKCW9yZGVyX2tleRgFIAEoCRITCgtsb29rdXBfa2V5cxgGIAMoCRINCgVxdWV1ZRgHIAEoDRITCgZvZmZzZXQYCCABKARIAIgBARIPCgd0aW1lX21zGAkgASgEEg0KBXNoYXJkGAogASgNEg4KBmN1cnNvchgLIAEoCUIJCgdfb2Zmc2V0KmEKB091dGNvbWUSFwoTT1VUQ09NRV9VTlNQRUNJRklFRBAAEhIKDk9VVENPTUVfQ09NTUlUEAESFAoQT1VUQ09NRV9ST0xMQkFDSxACEhMKD09VVENPTUVfVU5LTk9XThADQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
 
 /**
  * Makes the messages of a send half messages: durable, but invisible until each is committed.
@@ -47,7 +47,7 @@ export type TransactionOptions = Message<"gantry.v1.TransactionOptions"> & {
   checkIntervalMs?: bigint | undefined;
 
   /**
-   * After this many unanswered check-backs the transaction is parked for an operator. Default 15.
+   * After this many check-backs that found no outcome, the transaction is parked for an operator. Default 15.
    *
    * @generated from field: optional uint32 max_checks = 5;
    */
@@ -90,7 +90,7 @@ export type Transaction = Message<"gantry.v1.Transaction"> & {
   preparedAtMs: bigint;
 
   /**
-   * Check-backs sent so far.
+   * Check-backs that have counted so far. In a check-back, that one is included.
    *
    * @generated from field: uint32 checks = 5;
    */
@@ -204,6 +204,13 @@ export enum Outcome {
    * @generated from enum value: OUTCOME_ROLLBACK = 2;
    */
   ROLLBACK = 2,
+
+  /**
+   * Only as the answer to a check-back: the producer has looked, and cannot tell yet. It ends nothing.
+   *
+   * @generated from enum value: OUTCOME_UNKNOWN = 3;
+   */
+  UNKNOWN = 3,
 }
 
 /**

@@ -1,0 +1,14 @@
+/** The part of a message's `origin` that a shard reads. The rest belongs to the gateway. */
+
+/** Starts a stored origin, and stands for its format: a SystemProperties with the fields that Gantry has no place for. */
+export const ORIGIN_MARK: Buffer = Buffer.from("R1");
+export const SEND_DIGEST_BYTES = 16;
+/** The digest comes first, as field 2047, which SystemProperties does not have. */
+export const SEND_DIGEST_MARK: Buffer = Buffer.from([...ORIGIN_MARK, 0xfa, 0x7f, SEND_DIGEST_BYTES]);
+
+/** Tells a resend from another message that a client library gave the same id. */
+export function sendDigestIn(origin: Buffer): string | undefined {
+  const start = SEND_DIGEST_MARK.length;
+  if (origin.length < start + SEND_DIGEST_BYTES || SEND_DIGEST_MARK.compare(origin, 0, start) !== 0) return undefined;
+  return origin.toString("base64url", start, start + SEND_DIGEST_BYTES);
+}
