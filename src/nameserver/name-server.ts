@@ -215,6 +215,7 @@ export class NameServer {
         settings,
         queueShards: placeQueues(settings, [], [...catalog.shards.values(), ...added], this.lastTurn),
         keyQueues: settings.queues!,
+        ...(catalog.allowsFormat(2) && { createdInFormat: catalog.formatVersion }),
       });
       return { result: { topic, created: true }, put: [topic, ...added] };
     });

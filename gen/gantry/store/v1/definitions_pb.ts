@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/definitions.proto.
  */
 export const file_gantry_store_v1_definitions: GenFile = /*@__PURE__*/
-  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSJ8Cg9Ub3BpY0RlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIiCghzZXR0aW5ncxgDIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIUCgxxdWV1ZV9zaGFyZHMYBCADKA0SEgoKa2V5X3F1ZXVlcxgFIAEoDSLcAQoPR3JvdXBEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SEAoIdG9waWNfaWQYAyABKAkSIgoIc2V0dGluZ3MYBCABKAsyEC5nYW50cnkudjEuR3JvdXASIwoEc2VlaxgFIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5TZWVrEhQKDHRvcGljX3F1ZXVlcxgGIAEoDRI7ChFpZGxlX2xpbWl0X29yaWdpbhgHIAEoDjIgLmdhbnRyeS5zdG9yZS52MS5JZGxlTGltaXRPcmlnaW4iXgoEU2VlaxIPCgd2ZXJzaW9uGAEgASgNEh8KAnRvGAIgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEg4KBnF1ZXVlcxgDIAMoDRIUCgx0b3BpY19xdWV1ZXMYBCABKA0qcgoPSWRsZUxpbWl0T3JpZ2luEiEKHUlETEVfTElNSVRfT1JJR0lOX1VOU1BFQ0lGSUVEEAASHgoaSURMRV9MSU1JVF9PUklHSU5fTUlHUkFURUQQARIcChhJRExFX0xJTUlUX09SSUdJTl9DSE9TRU4QAmIGcHJvdG8z", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
+  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKXAQoPVG9waWNEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SIgoIc2V0dGluZ3MYAyABKAsyEC5nYW50cnkudjEuVG9waWMSFAoMcXVldWVfc2hhcmRzGAQgAygNEhIKCmtleV9xdWV1ZXMYBSABKA0SGQoRY3JlYXRlZF9pbl9mb3JtYXQYCiABKA0i3AEKD0dyb3VwRGVmaW5pdGlvbhIKCgJpZBgBIAEoCRIPCgd2ZXJzaW9uGAIgASgNEhAKCHRvcGljX2lkGAMgASgJEiIKCHNldHRpbmdzGAQgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEiMKBHNlZWsYBSABKAsyFS5nYW50cnkuc3RvcmUudjEuU2VlaxIUCgx0b3BpY19xdWV1ZXMYBiABKA0SOwoRaWRsZV9saW1pdF9vcmlnaW4YByABKA4yIC5nYW50cnkuc3RvcmUudjEuSWRsZUxpbWl0T3JpZ2luIl4KBFNlZWsSDwoHdmVyc2lvbhgBIAEoDRIfCgJ0bxgCIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYAyADKA0SFAoMdG9waWNfcXVldWVzGAQgASgNKnIKD0lkbGVMaW1pdE9yaWdpbhIhCh1JRExFX0xJTUlUX09SSUdJTl9VTlNQRUNJRklFRBAAEh4KGklETEVfTElNSVRfT1JJR0lOX01JR1JBVEVEEAESHAoYSURMRV9MSU1JVF9PUklHSU5fQ0hPU0VOEAJiBnByb3RvMw", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
 
 /**
  * A topic as the name server keeps it and shards log it.
@@ -58,6 +58,13 @@ export type TopicDefinition = Message<"gantry.store.v1.TopicDefinition"> & {
    * @generated from field: uint32 key_queues = 5;
    */
   keyQueues: number;
+
+  /**
+   * The cluster's format version when the topic was created. Absent means 1, when gateways ignored namespaces.
+   *
+   * @generated from field: uint32 created_in_format = 10;
+   */
+  createdInFormat: number;
 };
 
 /**
