@@ -34,9 +34,12 @@ spec:
             - --name=$(POD)
             - --advertise=$(POD).gantry-broker:7440
             - --nameserver=gantry-nameserver-0.gantry-nameserver:7440,gantry-nameserver-1.gantry-nameserver:7440
+            - --http-hosts=gantry
             - --cluster-key=/etc/gantry/gantry.key
-          readinessProbe: { httpGet: { path: "/readyz?in-sync", port: 7441 } }
-          livenessProbe: { httpGet: { path: /healthz, port: 7441 }, timeoutSeconds: 5, failureThreshold: 6 }
+            - --tls-dir=/etc/gantry
+          readinessProbe: { httpGet: { path: "/readyz?in-sync", port: 7441, scheme: HTTPS } }
+          livenessProbe:
+            { httpGet: { path: /healthz, port: 7441, scheme: HTTPS }, timeoutSeconds: 5, failureThreshold: 6 }
           resources: { requests: { cpu: "1", memory: 1Gi } }
           securityContext: { allowPrivilegeEscalation: false, readOnlyRootFilesystem: true }
           volumeMounts: [{ name: data, mountPath: /data }, { name: key, mountPath: /etc/gantry }]

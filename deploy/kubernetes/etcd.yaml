@@ -32,17 +32,28 @@ spec:
           args:
             - --name=$(POD)
             - --data-dir=/data/etcd
-            - --listen-client-urls=http://0.0.0.0:2379
-            - --listen-peer-urls=http://0.0.0.0:2380
-            - --advertise-client-urls=http://$(POD).gantry-etcd:2379
-            - --initial-advertise-peer-urls=http://$(POD).gantry-etcd:2380
-            - --initial-cluster=gantry-etcd-0=http://gantry-etcd-0.gantry-etcd:2380,gantry-etcd-1=http://gantry-etcd-1.gantry-etcd:2380,gantry-etcd-2=http://gantry-etcd-2.gantry-etcd:2380
+            - --listen-client-urls=https://0.0.0.0:2379
+            - --listen-peer-urls=https://0.0.0.0:2380
+            - --advertise-client-urls=https://$(POD).gantry-etcd:2379
+            - --initial-advertise-peer-urls=https://$(POD).gantry-etcd:2380
+            - --initial-cluster=gantry-etcd-0=https://gantry-etcd-0.gantry-etcd:2380,gantry-etcd-1=https://gantry-etcd-1.gantry-etcd:2380,gantry-etcd-2=https://gantry-etcd-2.gantry-etcd:2380
             - --auto-compaction-retention=1h
             - --pre-vote
-          readinessProbe: { httpGet: { path: /health, port: 2379 } }
+            - --cert-file=/etc/gantry-etcd/node.pem
+            - --key-file=/etc/gantry-etcd/node.key
+            - --trusted-ca-file=/etc/gantry-etcd/ca.pem
+            - --client-cert-auth
+            - --peer-cert-file=/etc/gantry-etcd/node.pem
+            - --peer-key-file=/etc/gantry-etcd/node.key
+            - --peer-trusted-ca-file=/etc/gantry-etcd/ca.pem
+            - --peer-client-cert-auth
+            # For the probe, which has no certificate. This port serves only health and metrics.
+            - --listen-metrics-urls=http://0.0.0.0:2381
+          readinessProbe: { httpGet: { path: /health, port: 2381 } }
           resources: { requests: { cpu: 100m, memory: 256Mi } }
           securityContext: { allowPrivilegeEscalation: false, readOnlyRootFilesystem: true }
-          volumeMounts: [{ name: data, mountPath: /data }]
+          volumeMounts: [{ name: data, mountPath: /data }, { name: tls, mountPath: /etc/gantry-etcd }]
+      volumes: [{ name: tls, secret: { secretName: gantry-etcd } }]
   volumeClaimTemplates:
     - metadata: { name: data }
       spec: { accessModes: [ReadWriteOnce], resources: { requests: { storage: 4Gi } } }
@@ -54,7 +65,7 @@ spec:
   maxUnavailable: 1
   selector: { matchLabels: { app: gantry-etcd } }
 ---
-# etcd asks for no password here, so only the name servers may reach it.
+# etcd asks for a certificate of its own authority. Besides, only the name servers may reach it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: { name: gantry-etcd }

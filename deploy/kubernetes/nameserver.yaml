@@ -33,13 +33,18 @@ spec:
             - nameserver
             - --advertise=$(POD).gantry-nameserver:7440
             - --etcd=gantry-etcd-0.gantry-etcd:2379,gantry-etcd-1.gantry-etcd:2379,gantry-etcd-2.gantry-etcd:2379
+            - --etcd-ca=/etc/gantry-etcd/ca.pem
+            - --etcd-cert=/etc/gantry-etcd/node.pem
+            - --etcd-key=/etc/gantry-etcd/node.key
             - --cluster-key=/etc/gantry/gantry.key
-          readinessProbe: { httpGet: { path: /readyz, port: 7441 } }
-          livenessProbe: { httpGet: { path: /healthz, port: 7441 }, timeoutSeconds: 5, failureThreshold: 6 }
+            - --tls-dir=/etc/gantry
+          readinessProbe: { httpGet: { path: /readyz, port: 7441, scheme: HTTPS } }
+          livenessProbe:
+            { httpGet: { path: /healthz, port: 7441, scheme: HTTPS }, timeoutSeconds: 5, failureThreshold: 6 }
           resources: { requests: { cpu: 100m, memory: 256Mi } }
           securityContext: { allowPrivilegeEscalation: false, readOnlyRootFilesystem: true }
-          volumeMounts: [{ name: key, mountPath: /etc/gantry }]
-      volumes: [{ name: key, secret: { secretName: gantry } }]
+          volumeMounts: [{ name: key, mountPath: /etc/gantry }, { name: etcd, mountPath: /etc/gantry-etcd }]
+      volumes: [{ name: key, secret: { secretName: gantry } }, { name: etcd, secret: { secretName: gantry-etcd } }]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

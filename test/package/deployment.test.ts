@@ -1,20 +1,23 @@
 // There is no container engine here. The Dockerfile's steps run in folders, and each container's command runs as a
-// process, with a loopback address of its own in the place of its host name.
-import { execFileSync, execSync, spawnSync } from "node:child_process";
-import { randomBytes, randomInt } from "node:crypto";
-import { cpSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { join } from "node:path";
+// process in one private network namespace, where its host name resolves to an address of its own beyond loopback.
+import { execSync, spawnSync } from "node:child_process";
+import { randomBytes } from "node:crypto";
+import { cpSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { basename, join } from "node:path";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { parse, parseAllDocuments } from "yaml";
-import { makeTemporaryDirectory, PROJECT_ROOT, RunningProcess } from "../support/gantry-process.js";
+import { makeTemporaryDirectory, PROJECT_ROOT } from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";
+import { PrivateNetwork } from "../support/private-network.js";
 
 interface Container {
   host: string;
   isEtcd: boolean;
   args: string[];
   env: Record<string, string>;
-  readyAt?: { port: number; path: string };
+  /** By path in the container, the files of the user's folder that are mounted there. */
+  mounts: Record<string, string>;
+  readyAt?: { port: number; path: string; scheme?: string };
 }
 
 const read = (path: string) => readFileSync(join(PROJECT_ROOT, path), "utf8");
@@ -42,99 +45,134 @@ beforeAll(async () => {
   for (const [, from, to] of dockerfile.matchAll(/^COPY --from=build (\S+) (\S+)/gm)) {
     cpSync(join(root, from!), join(root, "image", to!), { recursive: true });
   }
-  writeFileSync(join(root, "key"), randomBytes(32).toString("hex"));
 });
 
 afterAll(() => rmSync(root, { recursive: true, force: true }));
 
-/** Returns each host's address. */
-function start(containers: Container[]) {
-  const network = `127.${randomInt(1, 255)}.${randomInt(1, 255)}`;
-  const addresses = new Map(containers.map(({ host }, index) => [host, `${network}.${index + 1}`]));
-  for (const { host, isEtcd, args, env } of containers) {
-    mkdirSync(join(root, addresses.get(host)!));
+/** The words of each line in a section of the manual that starts with `start`. */
+function documented(section: string, start: string) {
+  const text = read("docs/deployment.md")
+    .split(/^## /m)
+    .find((part) => part.startsWith(section))!;
+  return text.split("\n").flatMap((line) => (line.startsWith(start) ? [line.split(" ")] : []));
+}
+
+/** The user's folder, after the manual's steps. */
+function prepare(section: string) {
+  const cwd = mkdtempSync(join(root, "user-"));
+  writeFileSync(join(cwd, "gantry.key"), randomBytes(32).toString("hex"));
+  for (const [, ...args] of documented(section, "gantry tls init")) {
+    expect(spawnSync(gantry(), args, { cwd }).status).toBe(0);
+  }
+  return cwd;
+}
+
+/** Each container's files are in `folder`, under its host name. `aliases` are more names of the first broker. */
+async function start(folder: string, containers: Container[], aliases: string[] = []) {
+  const broker = containers.find(({ args }) => args[0] === "broker");
+  const network = await PrivateNetwork.start(containers.map((one) => [one.host, ...(one === broker ? aliases : [])]));
+  onTestFinished(() => network.close());
+  for (const { host, isEtcd, args, env, mounts } of containers) {
+    mkdirSync(join(folder, host, "data"), { recursive: true });
+    for (const [path, source] of Object.entries(mounts)) cpSync(join(folder, source), join(folder, host, path));
     const local = (text: string) =>
-      text
-        .replace(/[\w.-]+(?=:\d{4})/g, (name) => addresses.get(name === "0.0.0.0" ? host : name)!)
-        .replace(/(?<=^|=)\/data/, join(root, addresses.get(host)!))
-        .replace(/\/(run\/secrets|etc\/gantry)\/.*key$/, join(root, "key"));
+      text.replace("0.0.0.0", network.addressOf(host)).replace(/(?<=^|=)(?=\/(data|run|etc))/, join(folder, host));
     const settings = Object.entries<string>({ ...IMAGE_ENV, ...env }).map(([name, value]) => [name, local(value)]);
-    const running = new RunningProcess(isEtcd ? "etcd" : gantry(), args.map(local), {
-      env: Object.fromEntries(settings),
-    });
-    onTestFinished(async () => void (await running.end("SIGKILL")));
+    network.spawn(isEtcd ? "etcd" : gantry(), args.map(local), { env: Object.fromEntries(settings) });
   }
-  return addresses;
+  return network;
 }
 
-async function get(url: string, token = "") {
-  const response = await fetch(url, { headers: { authorization: `Bearer ${token}` } }).catch(() => undefined);
-  return response?.ok ? response.text() : undefined;
-}
-
-async function expectCluster(containers: Container[]) {
-  const addresses = start(containers);
+async function expectCluster(cwd: string, containers: Container[], service?: string) {
+  const network = await start(cwd, containers, service ? [service] : []);
+  const ca = join(cwd, "tls/ca.pem");
   for (const { host, readyAt } of containers) {
-    if (readyAt)
-      await expect
-        .poll(() => get(`http://${addresses.get(host)}:${readyAt.port}${readyAt.path}`), { timeout: 120_000 })
-        .toBeDefined();
+    if (!readyAt) continue;
+    const url = `${readyAt.scheme ?? "http"}://${host}:${readyAt.port}${readyAt.path}`;
+    await expect.poll(() => network.get(url, { ca }), { timeout: 120_000, interval: 500 }).toBeDefined();
   }
-  const broker = addresses.get(containers.find(({ args }) => args[0] === "broker")!.host);
-  const env = { ...process.env, GANTRY_SERVER: `${broker}:7440`, GANTRY_DIRECT: "false", GANTRY_TOKEN: "" };
-  const run = (...args: string[]) => execFileSync(gantry(), args, { env, encoding: "utf8", stdio: "pipe" });
-  env.GANTRY_TOKEN = run("token", "bootstrap", "--cluster-key", join(root, "key")).trim();
+  const broker = service ?? containers.find(({ args }) => args[0] === "broker")!.host;
+  const env: Record<string, string> = { GANTRY_SERVER: `${broker}:7440`, GANTRY_TLS_CA: ca };
+  const run = async (...args: string[]) => {
+    const { code, stdout, stderr } = await network.spawn(gantry(), args, { cwd, env, input: "" }).exited;
+    if (code !== 0) throw new Error(stderr);
+    return stdout;
+  };
+  const token = (env.GANTRY_TOKEN = (await run("token", "bootstrap", "--cluster-key", "gantry.key")).trim());
   await expect
-    .poll(() => JSON.parse(run("cluster", "status", "--json")))
+    .poll(async () => JSON.parse(await run("cluster", "status", "--json")))
     .toMatchObject({ brokers: [{ live: true }, { live: true }, { live: true }], risks: [] });
-  run("topic", "create", "orders");
-  run("send", "orders", "hello");
-  expect(run("consume", "orders", "--group", "billing", "--count", "1")).toBe("hello\n");
-  await expect.poll(() => get(`http://${broker}:7441/`)).toContain("<title>");
+  await run("topic", "create", "orders");
+  await run("send", "orders", "hello");
+  expect(await run("consume", "orders", "--group", "billing", "--count", "1")).toBe("hello\n");
+  expect(await network.get(`https://${broker}:7441/`, { ca })).toContain("<title>");
+  expect(await network.get(`http://${broker}:7441/healthz`)).toBeUndefined();
   await expect
-    .poll(() => get(`http://${broker}:7441/metrics`, env.GANTRY_TOKEN))
+    .poll(() => network.get(`https://${broker}:7441/metrics`, { ca, token }))
     .toMatch(/^gantry_replica_lag_bytes.* 0$/m);
 }
 
-it("the image's own command starts a server that asks for a token", async () => {
-  const args = JSON.parse(/^CMD (.*)/m.exec(dockerfile)![1]!);
-  const address = start([{ host: "gantry", isEtcd: false, args, env: {} }]).get("gantry");
-  await expect.poll(() => get(`http://${address}:7441/readyz`)).toBeDefined();
-  const refused = spawnSync(gantry(), ["topic", "list", "--server", `${address}:7440`], { encoding: "utf8" });
-  expect(refused).toMatchObject({ status: 1, stderr: expect.stringMatching(/token/) });
+describeWith(["root", "ip"], "the image", () => {
+  it("starts a server that speaks only TLS and asks for a token", async () => {
+    const folder = mkdtempSync(join(root, "user-"));
+    const args = JSON.parse(/^CMD (.*)/m.exec(dockerfile)![1]!);
+    const network = await start(folder, [{ host: "gantry", isEtcd: false, args, env: {}, mounts: {} }]);
+    const [address, data] = [network.addressOf("gantry"), join(folder, "gantry/data")];
+    const ca = join(data, "tls/ca.pem");
+    await expect.poll(() => network.get(`https://${address}:7441/readyz`, { ca }), { interval: 500 }).toBeDefined();
+    const run = (...words: string[]) => network.spawn(gantry(), [...words, "--server", `${address}:7440`]).exited;
+    const bootstrap = ["token", "bootstrap", "--cluster-key", join(data, "gantry.key")];
+    expect(await run("topic", "list", "--tls-ca", ca)).toMatchObject({
+      code: 1,
+      stderr: expect.stringMatching(/token/),
+    });
+    expect((await run(...bootstrap)).stderr).toMatch(/without TLS/);
+    expect((await run(...bootstrap, "--allow-plaintext")).code).not.toBe(0);
+    expect((await run(...bootstrap, "--tls-ca", ca)).stdout).toMatch(/^gantry_/);
+  });
 });
 
-describeWith(["etcd"], "a cluster with no single point of failure", () => {
+describeWith(["root", "ip", "etcd"], "a cluster with no single point of failure", () => {
   it("comes of the Compose file", async () => {
-    const { services } = parse(read("deploy/compose.yaml"), { merge: true });
+    const { services, secrets } = parse(read("deploy/compose.yaml"), { merge: true });
     await expectCluster(
+      prepare("Compose"),
       Object.keys(services).map((host) => {
-        const { build, command: args = [], environment: env } = services[host];
+        const { build, command: args = [], environment: env, secrets: names } = services[host];
         const isEtcd = build.target === "etcd";
-        return { host, isEtcd, args, env, readyAt: isEtcd ? undefined : { port: 7441, path: "/readyz" } };
+        const mounts = Object.fromEntries(names.map((name) => [`/run/secrets/${name}`, secrets[name].file]));
+        const readyAt = isEtcd ? undefined : { port: 7441, path: "/readyz", scheme: "https" };
+        return { host, isEtcd, args, env, mounts, readyAt };
       }),
     );
   });
 
   it("comes of the Kubernetes manifests", async () => {
+    const secrets = new Map(
+      documented("Kubernetes", "kubectl create secret").map((words) => [words[4], words.at(-1)!.split(",")]),
+    );
     const sets = readdirSync(join(PROJECT_ROOT, "deploy/kubernetes"))
       .flatMap((name) => parseAllDocuments(read(`deploy/kubernetes/${name}`)).map((document) => document.toJS()))
       .filter(({ kind }) => kind === "StatefulSet");
-    await expectCluster(
-      sets.flatMap(({ metadata, spec: { replicas, serviceName, template } }) =>
-        Array.from({ length: replicas }, (_, index) => {
-          const pod = `${metadata.name}-${index}`;
-          const [{ image, args, readinessProbe }] = template.spec.containers;
-          return {
-            host: `${pod}.${serviceName}`,
-            isEtcd: image.includes("etcd"),
-            args: args.map((text) => text.replace("$(POD)", pod)),
-            env: {},
-            readyAt: readinessProbe.httpGet,
-          };
-        }),
-      ),
+    const containers = sets.flatMap(({ metadata, spec: { replicas, serviceName, template } }) =>
+      Array.from({ length: replicas }, (_, index) => {
+        const pod = `${metadata.name}-${index}`;
+        const [{ image, args, readinessProbe, volumeMounts }] = template.spec.containers;
+        const mounts = template.spec.volumes.flatMap(({ name, secret }) => {
+          const { mountPath } = volumeMounts.find((mount) => mount.name === name);
+          return secrets.get(secret.secretName)!.map((file) => [join(mountPath, basename(file)), file]);
+        });
+        return {
+          host: `${pod}.${serviceName}`,
+          isEtcd: image.includes("etcd"),
+          args: args.map((text) => text.replace("$(POD)", pod)),
+          env: {},
+          mounts: Object.fromEntries(mounts),
+          readyAt: readinessProbe.httpGet,
+        };
+      }),
     );
+    await expectCluster(prepare("Kubernetes"), containers, "gantry");
   });
 });
 

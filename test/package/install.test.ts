@@ -37,7 +37,7 @@ let quickStart: string[];
 beforeAll(async () => {
   scratch = await makeTemporaryDirectory();
   repository = join(scratch, "repository");
-  const ignored = ["node_modules", "dist", ".git", "gantry-data"];
+  const ignored = ["node_modules", "dist", ".git", ".nodes", "gantry-data"];
   await cp(PROJECT_ROOT, repository, {
     recursive: true,
     filter: (path) => !ignored.includes(relative(PROJECT_ROOT, path)),
@@ -95,7 +95,8 @@ describe.each(["a tarball", "a git URL"])("installed from %s", (source) => {
     await mkdir(project);
     await writeFile(join(project, "package.json"), JSON.stringify({ type: "module", private: true }));
     if (source === "a tarball") await shell(`npm pack --pack-destination "${project}"`, repository);
-    const specifier = source === "a tarball" ? "./gantrymq-*.tgz" : `"git+${pathToFileURL(repository).href}"`;
+    const fromGit = `--allow-git=all "git+${pathToFileURL(repository).href}"`;
+    const specifier = source === "a tarball" ? "./gantrymq-*.tgz" : fromGit;
     await shell(`npm install --engine-strict --prefer-offline ${specifier}`, project);
   });
 
