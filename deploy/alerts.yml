@@ -55,6 +55,21 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Group {{ $labels.group }} of {{ $labels.topic }} is over ten minutes behind. See: gantry group describe"
+      - alert: GantryGroupAbandoned
+        expr: sum by (topic, group) (gantry_group_abandoned_messages{member=""}) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Group {{ $labels.group }} of {{ $labels.topic }} has long had no consumer, and keeps its messages on disk.
+            Start its consumer, or remove it with: gantry group delete {{ $labels.group }} --topic {{ $labels.topic }}
+      - alert: GantryMemberAbandoned
+        expr: sum by (topic, group, member) (gantry_group_abandoned_messages{member!=""}) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            Member {{ $labels.member }} of group {{ $labels.group }} has long been away, and keeps its messages on disk.
+            Start its consumer, or remove it with:
+            gantry group delete-member {{ $labels.group }} --topic {{ $labels.topic }} --member {{ $labels.member }}
       - alert: GantryDeadLetters
         expr: sum by (topic, group) (gantry_group_dead_letters) > 0
         labels: { severity: warning }

@@ -100,6 +100,7 @@ export class Replica {
       newestMs: copy?.newestMs ?? 0,
       diskFull: copy?.log.spaceShortage !== undefined,
       damaged: (copy?.log.damage.length ?? 0) > 0,
+      abandoned: copy?.abandoned() ?? [],
     });
   }
 

@@ -211,6 +211,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       offset: Number(queue.offset),
       nextOffset: Number(queue.nextOffset),
       ready: Number(queue.ready),
+      blocked: Number(queue.blocked),
       inFlight: Number(queue.inFlight),
       retrying: Number(queue.retrying),
       dead: Number(queue.dead),
@@ -238,6 +239,11 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       waiting: Number(blocker.waiting),
     })),
     blockerCount: Number(status.blockerCount),
+    abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({
+      member: member || undefined,
+      since: time(sinceMs),
+      messages: Number(messages),
+    })),
   };
 }
 

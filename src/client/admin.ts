@@ -1,6 +1,6 @@
 import { GantryError } from "../model/errors.js";
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import { Admin, type FindMessagesRequestSchema, type QueueMove } from "../../gen/gantry/v1/admin_pb.js";
+import { Admin, FilterParts, type FindMessagesRequestSchema, type QueueMove } from "../../gen/gantry/v1/admin_pb.js";
 import { LIMITS } from "../model/limits.js";
 import * as map from "./admin-mapping.js";
 import {
@@ -84,6 +84,11 @@ function checkedGroup(group: sdk.GroupSettings): ReturnType<typeof map.groupToPr
   return map.groupToProto(group);
 }
 
+function filterPartsOf({ tags, filter }: sdk.GroupSettings): FilterParts {
+  if (tags === undefined) return filter === undefined ? FilterParts.UNSPECIFIED : FilterParts.SQL;
+  return filter === undefined ? FilterParts.TAGS : FilterParts.BOTH;
+}
+
 function checkedGroupName(group: sdk.GroupName): { topic: string; group: string } {
   // A whole group, as a listing gives it, names itself too.
   checkFields("the group", group, map.GROUP_RULES, ["name", "topic"]);
@@ -152,7 +157,8 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   }
 
   async updateGroup(group: sdk.GroupSettings, options?: sdk.CallOptions): Promise<sdk.Group> {
-    const reply = await this.connection.call(method.updateGroup, { group: checkedGroup(group) }, "repeatable", options);
+    const request = { group: checkedGroup(group), filterParts: filterPartsOf(group) };
+    const reply = await this.connection.call(method.updateGroup, request, "repeatable", options);
     return map.groupFromProto(reply.group!);
   }
 

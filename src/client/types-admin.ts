@@ -95,16 +95,16 @@ export interface Group extends GroupName {
   maxLeaseMs: number;
   /** Default `"block"`. */
   onDeadLetter: OnDeadLetter;
-  /** After this long without members it stops holding messages past retention. Default 7 days; 0 means never. */
+  /**
+   * After this long without members it stops holding messages past retention. Time does not count while it is paused or
+   * the broker is down. Default 0, which means never.
+   */
   maxIdleMs: number;
   /** A paused group hands out nothing new. */
   paused: boolean;
 }
 
-/**
- * A setting that is left out takes its default (create) or stays as it is (update). `tags` and `filter` are one setting:
- * giving either replaces both.
- */
+/** A setting that is left out takes its default (create) or stays as it is (update). */
 export type GroupSettings = GroupName & Partial<Group>;
 
 /** Where a group stands in one queue. */
@@ -116,8 +116,10 @@ export interface QueueBacklog {
   offset: number;
   /** The offset that the queue's next message will take. */
   nextOffset: number;
-  /** Waiting for a member, or behind their own order key. Includes messages that the filter has yet to see. */
+  /** Waiting for a member, and not blocked. Includes messages that the filter has yet to see. */
   ready: number;
+  /** Waiting behind a failed message of their sequence, where no member can have them. */
+  blocked: number;
   inFlight: number;
   /** Failed, and waiting for another attempt. */
   retrying: number;
@@ -160,16 +162,26 @@ export interface Blocker {
   waiting: number;
 }
 
+/** A group, or a named broadcast member, that has long had no consumer and keeps messages on disk. */
+export interface Abandoned {
+  /** Undefined for the group as a whole. */
+  member: string | undefined;
+  since: Date;
+  messages: number;
+}
+
 /** A group's settings, and where it stands. */
 export interface GroupDescription extends Group {
   status: {
-    /** One for each queue; in a broadcast group, one for each queue and member. */
+    /** One for each queue; in a broadcast group, one for each queue and member, unless those are too many. */
     queues: QueueBacklog[];
     members: Member[];
     /** Lowest offsets first; at most 1,000 from each shard. */
     blockers: Blocker[];
     /** How many there are in all. */
     blockerCount: number;
+    /** Those with the most messages first; at most 20. */
+    abandoned: Abandoned[];
   };
 }
 

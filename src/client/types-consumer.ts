@@ -18,7 +18,10 @@ export interface ConsumeOptions extends MessageFilter {
   order?: GroupOrder;
   /** Shown to operators. A broadcast group keeps progress under it. */
   member?: string;
-  /** Where a new group starts. An existing group ignores it. Default `"earliest"`. */
+  /**
+   * Where a new group starts (default `"earliest"`), and where an unnamed member of a broadcast group does (default
+   * `"latest"`). Otherwise it is ignored.
+   */
   from?: Position;
   /** Starts exactly this many messages, then closes by itself. The others go back at no cost in attempts. */
   limit?: number;

@@ -37,13 +37,18 @@ function addTopic(page: Exposition, shard: Labels, { topic, counts, status }: To
 
 function addGroup(page: Exposition, shard: Labels, { topic, group, counts, status }: GroupMeasures): void {
   const at = { ...shard, topic, group };
-  const total = (field: "ready" | "inFlight" | "retrying" | "dead" | "missed"): number =>
+  const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed"): number =>
     sum(status.queues, (queue: QueueBacklog) => queue[field]);
   page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
   page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
   page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.buried);
   page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
-  const backlog = { ready: total("ready"), in_flight: total("inFlight"), retrying: total("retrying") };
+  const backlog = {
+    ready: total("ready"),
+    blocked: total("blocked"),
+    in_flight: total("inFlight"),
+    retrying: total("retrying"),
+  };
   for (const [state, count] of Object.entries(backlog)) {
     page.gauge("gantry_group_backlog_messages", "Messages not acknowledged yet.", { ...at, state }, count);
   }
@@ -71,6 +76,10 @@ async function addCopy(page: Exposition, at: Labels, copy: ShardCopy): Promise<v
   page.histogram("gantry_send_duration_seconds", "From a batch's arrival to its commit.", at, measures.sends);
   page.gauge("gantry_parked_transactions", "Transactions that wait for an operator.", at, measures.parked);
   page.gauge("gantry_metrics_omitted", "Topics and groups that have no series.", at, measures.omitted);
+  for (const { topic, group, member, messages } of copy.abandoned()) {
+    const help = "Messages held by a group or member that has long had no consumer.";
+    page.gauge("gantry_group_abandoned_messages", help, { ...at, topic, group, member }, messages);
+  }
   for (const topic of measures.topics) addTopic(page, at, topic);
   for (const group of measures.groups) addGroup(page, at, group);
 }

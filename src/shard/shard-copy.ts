@@ -1,3 +1,4 @@
+import type { Abandoned } from "../../gen/gantry/v1/group_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
 import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
@@ -15,6 +16,7 @@ import type { Space } from "../storage/log-store.js";
 import { openLogStore } from "../storage/open-log-store.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
+import { AbandonedSurvey } from "./absences.js";
 import { Duty, type DutyParts } from "./duty.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./measures.js";
@@ -72,6 +74,7 @@ export class ShardCopy {
   committed: number;
   failure: GantryError | undefined;
   private readonly options: ShardCopyOptions;
+  private readonly abandonedSurvey: AbandonedSurvey = new AbandonedSurvey();
   private readonly state: ShardState;
   /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
   private recovery: Recovery | undefined;
@@ -145,6 +148,11 @@ export class ShardCopy {
   /** Undefined unless it leads. */
   measure(): Promise<ShardMeasures> | undefined {
     return this.duty?.measure?.();
+  }
+
+  /** Empty unless it leads. */
+  abandoned(): Abandoned[] {
+    return this.duty?.measure ? this.abandonedSurvey.of(this.state, this.options.clock) : [];
   }
 
   commit(position: number): void {

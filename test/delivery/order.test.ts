@@ -68,7 +68,7 @@ test("a failing key with a long backlog holds up only itself, in bounded memory,
   await send([{ orderKey: "good", body: "later" }]);
   expect((await harness.drain(member)).map(bodyOf)).toEqual(["later"]);
   expect(await describe()).toMatchObject({
-    queues: [{ ready: BigInt(count - 1), retrying: 1n, offset: 0n, stalled: "" }],
+    queues: [{ ready: 0n, blocked: BigInt(count - 1), retrying: 1n, offset: 0n, stalled: "" }],
     blockers: [{ orderKey: "bad", error: "card declined", attempts: 1, waiting: BigInt(count - 1) }],
   });
 

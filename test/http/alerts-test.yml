@@ -14,3 +14,24 @@ tests:
         exp_samples:
           - { labels: '{alertname="GantryShardUnderReplicated"}', value: 1 }
           - { labels: '{alertname="GantryGroupBehind",group="stuck"}', value: 1 }
+  - interval: 1m
+    input_series:
+      - { series: 'gantry_group_abandoned_messages{topic="orders",group="old",shard="0"}', values: 5x3 }
+      - { series: 'gantry_group_abandoned_messages{topic="orders",group="cache",member="pod-1"}', values: 5x3 }
+    alert_rule_test:
+      - alertname: GantryGroupAbandoned
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, topic: orders, group: old }
+            exp_annotations:
+              summary: >-
+                Group old of orders has long had no consumer, and keeps its messages on disk.
+                Start its consumer, or remove it with: gantry group delete old --topic orders
+      - alertname: GantryMemberAbandoned
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: warning, topic: orders, group: cache, member: pod-1 }
+            exp_annotations:
+              summary: >-
+                Member pod-1 of group cache has long been away, and keeps its messages on disk.
+                Start its consumer, or remove it with: gantry group delete-member cache --topic orders --member pod-1

@@ -34,7 +34,9 @@ function stateOf(shard: Shard, { brokers, risks }: ClusterDescription): string {
 
 async function status(options: ClientOptions): Promise<void> {
   const cluster = await withClient(options, ({ admin }) => admin.describeCluster());
-  const { brokers, shards, nameServers, risks } = cluster;
+  const { brokers, shards, nameServers } = cluster;
+  const abandoned = cluster.risks.filter(({ kind }) => kind === "abandoned-group");
+  const risks = cluster.risks.filter((risk) => !abandoned.includes(risk));
   const drains = brokers.flatMap(({ name, drain }) =>
     drain?.copies ? [`Draining ${name}: ${formatDrain(drain)}. ${drain.obstacle ?? ""}`.trim()] : [],
   );
@@ -69,6 +71,7 @@ async function status(options: ClientOptions): Promise<void> {
     risks.length > 0
       ? ["What this cluster would not survive:", ...risks.map(({ text }) => `- ${text}`)]
       : "This cluster survives the loss of any one broker or name server.",
+    abandoned.length > 0 ? ["", "Abandoned:", ...abandoned.map(({ text }) => `- ${text}`)] : [],
   );
 }
 

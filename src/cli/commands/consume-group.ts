@@ -16,7 +16,8 @@ const HAND_BACK_MS = 500;
 /** Someone who expects a replay would otherwise wait for it in vain. */
 async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeOptions): Promise<void> {
   try {
-    await client.admin.describeGroup({ topic, name });
+    const { mode } = await client.admin.describeGroup({ topic, name });
+    if (mode === "broadcast" && options.member === undefined) return;
   } catch (error) {
     if (error instanceof GantryError && error.code.endsWith("_NOT_FOUND")) return;
     throw error;

@@ -10,7 +10,7 @@ export interface Finding {
   readonly next: readonly { readonly purpose: string; readonly command: string }[];
 }
 
-export type Totals = Pick<QueueBacklog, "ready" | "inFlight" | "retrying" | "dead" | "missed" | "skipped">;
+export type Totals = Pick<QueueBacklog, "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "skipped">;
 
 const FINDINGS_OF_A_KIND_MAX = 3;
 
@@ -18,6 +18,7 @@ export function totalsOf(queues: readonly QueueBacklog[]): Totals {
   const sum = (key: keyof Totals): number => queues.reduce((total, queue) => total + queue[key], 0);
   return {
     ready: sum("ready"),
+    blocked: sum("blocked"),
     inFlight: sum("inFlight"),
     retrying: sum("retrying"),
     dead: sum("dead"),
@@ -46,8 +47,8 @@ function describeBlocker(group: GroupDescription, blocker: Blocker): string {
 
 /** What holds the group up, worst first. There is always at least one finding. */
 export function diagnose(group: GroupDescription, options: ClientOptions): Finding[] {
-  const { queues, members, blockers, blockerCount } = group.status;
-  const { ready, inFlight, retrying, dead, missed } = totalsOf(queues);
+  const { queues, members, blockers, blockerCount, abandoned } = group.status;
+  const { ready, blocked, inFlight, retrying, dead, missed } = totalsOf(queues);
   const findings: Finding[] = [];
   const found = (text: string, next: Record<string, string> = {}): void => {
     findings.push({ text, next: Object.entries(next).map(([purpose, command]) => ({ purpose, command })) });
@@ -94,13 +95,25 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
     });
   }
 
-  if (!members.some((member) => member.connected) && ready + retrying > 0) {
+  for (const { member, since, messages } of abandoned.slice(0, FINDINGS_OF_A_KIND_MAX)) {
+    const absence = member === undefined ? "The group has had no consumer" : `Member ${member} has been away`;
+    found(`${absence} for ${formatAge(since)}, and keeps ${counted(messages, "message")} on disk.`, {
+      "If it is no longer used":
+        member === undefined ? act("group", "delete") : act("group", "delete-member", "--member", member),
+    });
+  }
+
+  const backlog = ready + blocked + retrying;
+  if (!members.some((member) => member.connected) && backlog > 0) {
     found(
-      `No consumer is connected, and the backlog is ${counted(ready + retrying, "message")}. Start your consumer.`,
+      `No consumer is connected, and the backlog is ${counted(backlog, "message")}. Start your consumer.`,
       seeOldest,
     );
   } else {
-    for (const { name, since } of members.filter((member) => !member.connected).slice(0, FINDINGS_OF_A_KIND_MAX)) {
+    const away = members.filter(
+      ({ name, connected }) => !connected && !abandoned.some(({ member }) => member === name),
+    );
+    for (const { name, since } of away.slice(0, FINDINGS_OF_A_KIND_MAX)) {
       found(`Member ${name} has been away for ${formatAge(since)}, and its messages wait for it.`);
     }
   }
@@ -126,6 +139,6 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Findi
     );
   }
   if (missed > 0)
-    found(`It missed ${counted(missed, "message")}: purged, past a hard limit, or damaged before it got there.`);
+    found(`It missed ${counted(missed, "message")}: purged, past a limit, or damaged before it got there.`);
   return findings;
 }

@@ -28,9 +28,9 @@ export function settingLines(group: Group): string[] {
 function backlogLines({ mode, status: { queues } }: GroupDescription): string[] {
   const memberColumn = (cell: string | undefined): (string | undefined)[] => (mode === "broadcast" ? [cell] : []);
   const counts = (some: typeof queues): (number | string | undefined)[] => {
-    const { ready, inFlight, retrying, dead, missed, skipped } = totalsOf(some);
+    const { ready, blocked, inFlight, retrying, dead, missed, skipped } = totalsOf(some);
     const oldest = oldestOf(some);
-    return [ready, inFlight, retrying, dead, missed, skipped, oldest && formatAge(oldest)];
+    return [ready, blocked, inFlight, retrying, dead, missed, skipped, oldest && formatAge(oldest)];
   };
   return table(
     [
@@ -39,6 +39,7 @@ function backlogLines({ mode, status: { queues } }: GroupDescription): string[] 
       "OFFSET",
       "NEXT",
       "READY",
+      "BLOCKED",
       "IN FLIGHT",
       "RETRYING",
       "DEAD",

@@ -121,12 +121,6 @@ function update(name: string, options: SettingOptions): Promise<void> {
     throw new UsageError("Name a setting to change, such as --max-attempts 5. See: gantry group update --help");
   }
   return withGroup(name, options, async ({ admin }, named) => {
-    // The broker replaces tags and filter together, but each flag is to change only its own part.
-    if ((settings.tags === undefined) !== (settings.filter === undefined)) {
-      const current = await admin.describeGroup(named);
-      settings.tags ??= current.tags;
-      settings.filter ??= current.filter;
-    }
     if (!options.yes) await confirmAll(options, groupUpdateLosses(await admin.describeGroup(named), settings));
     const group = await admin.updateGroup({ ...settings, ...named });
     await printResult(options, group, settingLines(group));
@@ -215,7 +209,7 @@ function addSettingOptions(command: Command): Command {
     )
     .option(
       "--max-idle <duration>",
-      "stop holding messages after this long without members, or never; default 7d",
+      "stop holding messages after this long without members, or never (default)",
       orUnlimited(duration),
     );
 }

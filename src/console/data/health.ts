@@ -1,6 +1,7 @@
 /** Answers "is it healthy?" and "why is this group stuck?". */
 import type { Group, GroupStatus } from "../../../gen/gantry/v1/group_pb.js";
 import type { DescribeClusterResponse, Risk } from "../../../gen/gantry/v1/name_server_pb.js";
+import { describeAbandoned, removalCommand } from "../../model/abandoned.js";
 import { GantryError } from "../../model/errors.js";
 import { age, count, counted, sum } from "./format.js";
 import { groupLink, link } from "./route.js";
@@ -17,6 +18,7 @@ export interface Finding {
 
 /** A backlog this old is worth a look even though nothing has failed. */
 const BEHIND_MS = 5 * 60_000;
+const ABANDONED_MAX = 3;
 
 export type GroupFinding = Finding & { readonly label: string };
 
@@ -36,6 +38,10 @@ export function diagnose(group: Group, status: GroupStatus): GroupFinding[] {
     const some = blockerCount > blockers.length ? "At least " : "";
     const text = `${some}${counted(stuck, "dead letter")} ${stuck === 1 ? "blocks the messages behind it" : "block the messages behind them"}.`;
     found("bad", "Blocked", text, "Fix the cause and retry, or skip to go on without them.");
+  }
+  for (const one of status.abandoned.slice(0, ABANDONED_MAX)) {
+    const advice = `Start its consumer, or remove it with: ${removalCommand(one)}`;
+    found("warn", "Abandoned", describeAbandoned(one, Date.now()), advice);
   }
   if (group.paused)
     found("warn", "Paused", "It is paused, and hands out nothing new.", "Resume it when you are ready.");
@@ -115,6 +121,11 @@ export function problemsOf({ cluster, topics, groups, parked }: Survey): Finding
   for (const { settings, status } of groups) {
     const worst = status && diagnose(settings, status)[0];
     if (worst?.tone !== "bad" && worst?.tone !== "warn") continue;
+    // That finding names its group itself.
+    if (worst.label === "Abandoned") {
+      problems.push(worst);
+      continue;
+    }
     const text = `Group ${settings.name} of ${settings.topic}: ${worst.text.replace(/^./, (first) => first.toLowerCase())}`;
     problems.push({ ...worst, text });
   }

@@ -47,8 +47,8 @@ const JUMP_OFFSETS_MIN = 1e8;
 const CALLS_AT_ONCE = 3;
 const HISTORY_MS = 10 * 60_000;
 
-function backlogIn({ ready, inFlight, retrying }: QueueBacklog): bigint {
-  return ready + inFlight + retrying;
+function backlogIn({ ready, blocked, inFlight, retrying }: QueueBacklog): bigint {
+  return ready + blocked + inFlight + retrying;
 }
 
 export function backlogOf(status: GroupStatus | undefined): number {
