@@ -123,6 +123,28 @@ describeWith(["chromium"], "the console", () => {
     await shows("No dead letters");
   });
 
+  it("purges the dead letters that match the text in the box, entered or not, and says which", async () => {
+    const group = { topic: "sorted", group: "sorter" };
+    await client.admin.createGroup({ topic: group.topic, name: group.group, maxAttempts: 1 });
+    const consumer = client.consume({ ...group, onError: () => undefined }, (message) => {
+      throw new Error(message.text());
+    });
+    onTestFinished(() => consumer.close());
+    for (const body of ["timeout", "timeout", "timeout", "junk"]) await client.producer().send(group.topic, { body });
+    const left = async () => (await collect(client.admin.listDeadLetters(group))).map(({ message }) => message.text());
+    await expect.poll(left).toHaveLength(4);
+    await visit("groups/sorted/sorter?tab=dead-letters");
+    const box = page.getByRole("searchbox", { name: "Find by text in the last error" });
+    await box.fill("timeout");
+    await box.press("Enter");
+    await button("Purge matching").waitFor();
+    await box.fill("junk");
+    await button("Purge matching").click();
+    await shows("That is 1 dead letter with junk in the last error.", "dialog");
+    await button("Purge matching", page.getByRole("dialog")).click();
+    await expect.poll(left).toEqual(["timeout", "timeout", "timeout"]);
+  });
+
   it("seeks to the offsets of its preview, and deletes only once the name is typed", async () => {
     const group = { topic: "audit", name: "archive" };
     for (const body of ["a", "b", "c"]) await client.producer().send("audit", { body });

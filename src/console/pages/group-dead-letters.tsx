@@ -1,4 +1,5 @@
 import type { VNode } from "preact";
+import { useState } from "preact/hooks";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { call, list } from "../data/api.js";
@@ -6,7 +7,7 @@ import { clockTime, count, counted } from "../data/format.js";
 import { here, type Query } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
-import { Badge, Card, Empty, When } from "../parts/layout.js";
+import { Badge, Card, Empty, type Parent, When } from "../parts/layout.js";
 import { MessageDetail } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
@@ -38,13 +39,15 @@ async function purge(choice: Choice): Promise<string> {
   return `Purged ${counted(purged, "dead letter")}.`;
 }
 
-function Buttons({ choice, suffix, what }: { choice: Choice; suffix: string; what: string }): VNode {
+function Buttons({ choice, suffix, what, children }: Parent & { choice: Choice; suffix: string; what: string }): VNode {
   return (
     <>
       <Action label={`Redrive${suffix}`} title={`Redrive ${what}?`} run={() => redrive(choice)}>
+        {children}
         <p>Only {choice.group} gets a redriven message again, with the same id and a fresh count of attempts.</p>
       </Action>
       <Action label={`Purge${suffix}`} look="danger" title={`Purge ${what}?`} run={() => purge(choice)}>
+        {children}
         <p>
           {choice.group} never processes a purged message, and goes on with those that it blocked. This cannot be
           undone.
@@ -72,6 +75,9 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
     );
     return { ...listed, damaged };
   }, [choice]);
+  // The buttons act on what is listed, so they wait until the list is of the text in the box.
+  const [typed, setTyped] = useState(query.q ?? "");
+  const isCurrent = typed === (query.q ?? "");
   const letters = loaded.value?.items ?? [];
   const selected = letters.find((letter) => keyOf(letter) === query.message);
   const buttons = ({ message, member }: DeadLetter): VNode => (
@@ -85,13 +91,24 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
   return (
     <>
       <div class="toolbar">
-        <SearchBox label="Find by text in the last error" text={query.q} />
-        {letters.length > 0 && (
+        <SearchBox label="Find by text in the last error" text={query.q} instant onText={setTyped} />
+        {isCurrent && letters.length > 0 && (
           <Buttons
             choice={choice}
             suffix={query.q ? " matching" : " all"}
             what={query.q ? "every dead letter that matches" : "every dead letter"}
-          />
+          >
+            <p>
+              That is {loaded.value!.more && "more than "}
+              {counted(letters.length, "dead letter")}
+              {query.q && (
+                <>
+                  {" "}with <code><UserText text={query.q} /></code> in the last error
+                </>
+              )}
+              .
+            </p>
+          </Buttons>
         )}
       </div>
       <When loaded={loaded}>

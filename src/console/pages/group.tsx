@@ -74,8 +74,8 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
             { title: "In flight", count: (member) => member.inFlight },
           ]}
           empty={
-            <Empty title="No consumer is connected" command={`gantry consume ${group.topic} --group ${group.name}`}>
-              Start your consumer. This command would print and acknowledge the messages.
+            <Empty title="No consumer is connected" command={`gantry consume ${group.topic}`}>
+              Start your consumer. This command prints the topic's messages, and acknowledges nothing.
             </Empty>
           }
         />

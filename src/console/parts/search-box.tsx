@@ -2,13 +2,22 @@ import type { VNode } from "preact";
 import { useEffect, useRef } from "preact/hooks";
 import { go, here } from "../data/route.js";
 
+interface SearchBoxProps {
+  label: string;
+  text?: string;
+  instant?: boolean;
+  /** Hears what the box holds, which the URL may not have yet. */
+  onText?: (text: string) => void;
+}
+
 /** Keeps its text in the URL as `q`: on Enter, or with `instant` as it is typed. */
-export function SearchBox({ label, text = "", instant }: { label: string; text?: string; instant?: boolean }): VNode {
+export function SearchBox({ label, text = "", instant, onText }: SearchBoxProps): VNode {
   const input = useRef<HTMLInputElement>(null);
   const typed = (): string => input.current!.value.trim();
   useEffect(() => {
     const isTyping = instant && document.activeElement === input.current;
     if (!isTyping && typed() !== text) input.current!.value = text;
+    onText?.(typed());
   }, [text]);
   const target = (): string => here({ q: typed(), message: undefined, live: undefined });
   const submit = (event: Event): void => {
@@ -16,6 +25,7 @@ export function SearchBox({ label, text = "", instant }: { label: string; text?:
     go(target());
   };
   const changed = (): void => {
+    onText?.(typed());
     if (instant || (text !== "" && typed() === "")) location.replace(target());
   };
   return (
