@@ -42,7 +42,6 @@ import { surveyShards } from "./survey-shards.js";
 
 /** The name of the broker in a directory that a lone server made. */
 const FIRST_BROKER = "main";
-const REPLICAS = 3;
 
 export interface RoleOptions {
   readonly data: string;
@@ -140,7 +139,7 @@ async function openMetadata(
 export async function startNameServerRole(
   options: RoleOptions & { replicas?: number | undefined },
 ): Promise<Roles & { registry: Registry }> {
-  const { data, disk, clock, logger, replicas = REPLICAS } = options;
+  const { data, disk, clock, logger, replicas } = options;
   const { metadata, nameServer, identity } = await openMetadata(
     options,
     () => "",
@@ -169,7 +168,7 @@ export interface ElectedRoleOptions
 
 /** One of several name servers. Resolves once it is the active one, or mirrors that. */
 export async function startElectedNameServerRole(options: ElectedRoleOptions): Promise<Roles> {
-  const { election, address, network, clock, logger, signal, replicas = REPLICAS } = options;
+  const { election, address, network, clock, logger, signal, replicas } = options;
   const metadata = new ElectedMetadata({
     ...{ election, address, network, clock, logger },
     async prepare(stored: StoredMetadata): Promise<void> {
@@ -218,7 +217,7 @@ async function settleShards(
 export async function startBothRoles(
   options: RoleOptions & BrokerPlace & { shards?: number | undefined; replicas?: number | undefined },
 ): Promise<Required<Roles> & { registry: Registry }> {
-  const { data, disk, clock, logger, address, advertised, zone = "", replicas = REPLICAS } = options;
+  const { data, disk, clock, logger, address, advertised, zone = "", replicas } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
   const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
   const { clusterId, broker: name, directoryId } = identity;

@@ -13,10 +13,11 @@ import type { Link, LinkListener } from "../model/network.js";
 import { checkProtocol } from "../model/protocol.js";
 import { checkBroker, checkStandby } from "./admission.js";
 import { BrokerSession } from "./broker-session.js";
-import type { Catalog } from "./catalog.js";
+import type { Catalog, Item } from "./catalog.js";
 import { nextChanges } from "./failover.js";
 import { formatRefusal, mayRaiseFormat, raiseFormat } from "./format-upgrade.js";
 import type { Decision } from "./metadata.js";
+import { recordReplicaCount, replicaCount } from "./replica-count.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
 import { Steadiness } from "./steadiness.js";
 import { storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
@@ -32,8 +33,8 @@ const SPREAD_TICKS = 3 * HEARTBEAT_TICKS;
 
 export interface RegistryOptions {
   readonly metadata: StoredMetadata;
-  /** How many copies a shard should have. */
-  readonly replicas: number;
+  /** How many copies a shard should have. Default: what the cluster had. */
+  readonly replicas: number | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
   /** The broker in the name server's own process, which needs no session. */
@@ -54,6 +55,7 @@ function callerOf({ broker, standby }: Registration): string {
 /** Holds the brokers' sessions, watches their health, and acts on it. */
 export class Registry implements Mirrors, Sightings {
   private readonly options: RegistryOptions;
+  private readonly replicas: number;
   private readonly sessions: Map<string, BrokerSession> = new Map();
   /** For brokers without a session: the ticks left in which they still count as live. */
   private readonly grace: Map<string, number> = new Map();
@@ -72,6 +74,7 @@ export class Registry implements Mirrors, Sightings {
 
   constructor(options: RegistryOptions) {
     this.options = options;
+    this.replicas = replicaCount(options.metadata.catalog, options.replicas);
     options.metadata.mirrors = this;
     // They may have been serving all along, and have yet to find the name server again.
     for (const { name, live } of options.metadata.catalog.brokers.values()) {
@@ -332,13 +335,16 @@ export class Registry implements Mirrors, Sightings {
   }
 
   private act(): void {
-    const { metadata, replicas, logger } = this.options;
-    if (this.acting || this.closed || metadata.refusal || nextChanges(metadata.catalog, this, replicas).length === 0)
-      return;
+    const { metadata, logger } = this.options;
+    const changes = (catalog: Catalog): Item[] => [
+      ...nextChanges(catalog, this, this.replicas),
+      ...recordReplicaCount(catalog, this.replicas),
+    ];
+    if (this.acting || this.closed || metadata.refusal || changes(metadata.catalog).length === 0) return;
     this.acting = true;
     metadata
       .change((catalog: Catalog) => {
-        const put = nextChanges(catalog, this, replicas).slice(0, WRITES_PER_CHANGE_MAX);
+        const put = changes(catalog).slice(0, WRITES_PER_CHANGE_MAX);
         const moves = put.filter((item) => "leader" in item && item.leader !== catalog.shards.get(item.id)!.leader);
         return { put, result: put.filter((item) => "live" in item || moves.includes(item)) };
       })
@@ -349,7 +355,7 @@ export class Registry implements Mirrors, Sightings {
               { broker: item.name },
               item.live ? "A broker is back" : "A broker is down",
             );
-          else {
+          else if ("leader" in item) {
             this.idle.delete(item.id);
             logger.warn({ shard: item.id, leader: item.leader, inSync: item.inSync }, "A shard has a new leader");
           }

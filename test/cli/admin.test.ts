@@ -184,7 +184,7 @@ it("prepares, lists, commits and rolls back half messages", async () => {
 it("shows the cluster", async () => {
   const [{ brokers, shards }] = await json("cluster status");
   const { name } = brokers[0];
-  expect(brokers).toEqual([{ name, address: expect.any(String), live: true, protocol: 1 }]);
+  expect(brokers).toEqual([{ name, address: expect.any(String), live: true, protocol: 2 }]);
   expect(shards).toEqual(
     [0, 1].map(() => ({
       id: expect.any(Number),
@@ -197,7 +197,7 @@ it("shows the cluster", async () => {
       lagBytes: {},
     })),
   );
-  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +PROTOCOL +ZONE\n.*live +1/);
+  expect(await text("cluster status")).toMatch(/BROKER +ADDRESS +STATE +PROTOCOL +ZONE\n.*live +2/);
 });
 
 it("does not let the SDK widen a selection with an empty field", async () => {

@@ -103,7 +103,12 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
               {counted(letters.length, "dead letter")}
               {query.q && (
                 <>
-                  {" "}with <code><UserText text={query.q} /></code> in the last error
+                  {" "}
+                  with{" "}
+                  <code>
+                    <UserText text={query.q} />
+                  </code>{" "}
+                  in the last error
                 </>
               )}
               .
