@@ -3,6 +3,7 @@ import type { CopyReport } from "../../gen/gantry/peer/v1/registry_pb.js";
 import {
   type GroupDefinition,
   GroupDefinitionSchema,
+  IdleLimitOrigin,
   SeekSchema,
   type TopicDefinition,
   TopicDefinitionSchema,
@@ -17,6 +18,7 @@ import {
 import type { Group } from "../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import type { Topic } from "../../gen/gantry/v1/topic_pb.js";
+import { idleLimitOriginAfter } from "../messaging/idle-limit.js";
 import { GantryError } from "../model/errors.js";
 import { FORMAT_VERSION } from "../model/format-version.js";
 import { randomId } from "../model/ids.js";
@@ -260,6 +262,7 @@ export class NameServer {
       checkRoom("groups", catalog.groupCount, 1);
       const topicQueues = topic.queueShards.length;
       const group = create(GroupDefinitionSchema, { id: randomId(), version: 1, topicId, settings, topicQueues });
+      group.idleLimitOrigin = IdleLimitOrigin.CHOSEN;
       return { result: { topic, group, created: true }, put: [group], rely: [topic] };
     });
   }
@@ -274,7 +277,8 @@ export class NameServer {
       const topic = catalog.topicsById.get(seen.topicId);
       const current = catalog.groups.get(seen.topicId)?.get(settings.name);
       if (!topic || current?.id !== seen.id || current.version !== seen.version) return { result: undefined };
-      const group = { ...seen, version: seen.version + 1, settings };
+      const idleLimitOrigin = idleLimitOriginAfter(seen, settings);
+      const group = { ...seen, version: seen.version + 1, settings, idleLimitOrigin };
       const topicQueues = topic.queueShards.length;
       if (seek)
         group.seek = create(SeekSchema, { version: group.version, to: seek.to, queues: [...seek.queues], topicQueues });
