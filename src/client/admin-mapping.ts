@@ -49,12 +49,19 @@ const MESSAGE_STATES = mapping({
   undecided: MessageState.UNDECIDED,
 });
 const DELIVERY_STATES = mapping({
+  // First, so that it stands for any state that a later server has.
+  unknown: DeliveryState.UNKNOWN,
   waiting: DeliveryState.WAITING,
   "in-flight": DeliveryState.IN_FLIGHT,
   retrying: DeliveryState.RETRYING,
   acknowledged: DeliveryState.ACKNOWLEDGED,
   dead: DeliveryState.DEAD,
   filtered: DeliveryState.FILTERED,
+  skipped: DeliveryState.SKIPPED,
+  purged: DeliveryState.PURGED,
+  "passed-by-seek": DeliveryState.PASSED_BY_SEEK,
+  "before-start": DeliveryState.BEFORE_START,
+  missed: DeliveryState.MISSED,
 });
 
 export const TOPIC_RULES: Rules<sdk.Topic> = {
@@ -297,6 +304,7 @@ export function foundFromProto(topic: string, found: FoundProto): sdk.FoundMessa
       error: standing.error || undefined,
       retryAt: timeIfSet(standing.retryAtMs),
     })),
+    ...(found.standingsCut && { standingsCut: true }),
     dueAt: timeIfSet(found.dueAtMs),
   };
 }

@@ -1,4 +1,5 @@
 import { LIMITS } from "../model/limits.js";
+import { endOf } from "./history.js";
 import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
 import { readRun, runEnd } from "./run.js";
 import type { ShardState } from "./shard-state.js";
@@ -22,6 +23,12 @@ export function isLive(state: ShardState, record: Buffer, nowMs: number): boolea
       const group = state.groups.byId.get(value.groupId);
       const failure = group?.subscriptions.get(value.member)?.queue(value.held!.queue).failures.get(value.offset);
       return group !== undefined && (group.deadLetters.has(value.number) || failure?.deadLetter === value.number);
+    }
+    case "history": {
+      const group = state.groups.byId.get(value.groupId);
+      const topic = group && topics.get(group.topicId);
+      if (!topic || !(value.kind.case === "replacedFilter" || group.subscriptions.has(value.member))) return false;
+      return endOf(value) > topic.queue(value.queue).earliest;
     }
     case "delayed":
       return topics.has(value.held!.topicId) && state.timers.isAhead(value.slot!);

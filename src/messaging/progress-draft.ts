@@ -1,4 +1,5 @@
 import { create } from "@bufbuild/protobuf";
+import type { Verdict } from "../../gen/gantry/store/v1/history_pb.js";
 import {
   type Failure,
   type ParkedKey,
@@ -9,12 +10,15 @@ import {
   UnparkedSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
 import { PART_BYTES } from "../model/sizes.js";
+import { historyEntry, type HistoryKind } from "./history.js";
 import { PassedRanges } from "./passed-ranges.js";
 import { RangeSet } from "./range-set.js";
 import type { EventInit } from "./records.js";
 
 /** The most that one change adds to a record, beside its texts. */
 const CHANGE_BYTES = 64;
+/** The same for an entry of the history, which names its member. */
+const ENTRY_BYTES = 256;
 
 /** Changes to one queue's progress, gathered for one record. */
 export class QueueDraft {
@@ -23,8 +27,10 @@ export class QueueDraft {
   readonly trusted: RangeSet = new RangeSet();
   readonly resolved: number[] = [];
   readonly revived: number[] = [];
-  missed: number = 0;
   skipped: number = 0;
+  /** Written in one append with the changes. */
+  readonly history: HistoryKind[] = [];
+  private missed: number = 0;
   private readonly failures: Failure[] = [];
   private readonly parked: Map<string, ParkedKey> = new Map();
   private readonly unparked: Map<string, Unparked> = new Map();
@@ -35,6 +41,24 @@ export class QueueDraft {
   setFailure(failure: Failure): void {
     this.failures.push(failure);
     this.size.bytes += Buffer.byteLength(failure.error) + Buffer.byteLength(failure.orderKey);
+  }
+
+  /** Says what an operator has decided. */
+  setVerdict({ offset, state, attempts, error, deadLetter }: Omit<Verdict, "$typeName">): void {
+    this.history.push({ case: "verdict", value: { offset, state, attempts, error, deadLetter } });
+    this.size.bytes += ENTRY_BYTES + Buffer.byteLength(error);
+  }
+
+  /** Counts damaged messages. */
+  miss(start: number, end: number): void {
+    this.missed += end - start;
+    this.noteMissed(start, end, "");
+  }
+
+  /** Damage has taken some of a parked key's messages in this range. They are counted when its parking ends. */
+  missSome(key: string, start: number, end: number): void {
+    this.unpark(key, 0, 0, true);
+    this.noteMissed(start, end, key);
   }
 
   park(key: string, offset: number): void {
@@ -76,6 +100,11 @@ export class QueueDraft {
       skipped,
     });
   }
+
+  private noteMissed(start: number, end: number, orderKey: string): void {
+    this.history.push({ case: "missed", value: { start, end, orderKey } });
+    this.size.bytes += ENTRY_BYTES + Buffer.byteLength(orderKey);
+  }
 }
 
 /** Gathers what one step decides about a subscription. Nothing has changed until the record is written. */
@@ -113,14 +142,16 @@ export class ProgressDraft {
     this.passed.add(queue, offset, offset + 1);
   }
 
-  /** The record, if there is anything to say. Leaves the draft empty. */
+  /** The records for one append, if there is anything to say. Leaves the draft empty. */
   take(): EventInit[] {
     if (this.queues.size === 0 && this.passed.isEmpty) return [];
+    const { groupId, member } = this;
     const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
+    const records: EventInit[] = [{ case: "progress", value: { groupId, member, queues, passed: this.passed.take() } }];
+    for (const [queue, { history }] of this.queues)
+      for (const kind of history) records.push(historyEntry(groupId, member, queue, kind));
     this.queues.clear();
     this.size.bytes = 0;
-    return [
-      { case: "progress", value: { groupId: this.groupId, member: this.member, queues, passed: this.passed.take() } },
-    ];
+    return records;
   }
 }

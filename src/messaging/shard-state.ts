@@ -42,6 +42,8 @@ export class ShardState {
   /** Keeps a caller with an old definition from bringing a topic or group back. */
   readonly droppedIds: Set<string> = new Set();
   epoch: number = 0;
+  /** The groups' history accounts for every message that they have settled. */
+  keepsHistory: boolean = false;
   private timeMs: number = 0;
   private epochStartedAtMs: number = 0;
 
@@ -117,6 +119,9 @@ export class ShardState {
         return this.transactions.applyStep(value);
       case "segmentRemoved":
         return this.segments.applyRemoved(value);
+      case "historyKept":
+        return void (this.keepsHistory = value);
+      case "history":
       case "idempotencyKeys":
       case undefined:
         return;
@@ -130,6 +135,7 @@ export class ShardState {
       epoch,
       timeMs,
       epochStartedAtMs,
+      keepsHistory: this.keepsHistory,
       droppedIds: [...this.droppedIds],
     };
     const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
@@ -141,6 +147,7 @@ export class ShardState {
     const empty = new Uint8Array();
     const own = refuseNewerState(sections);
     this.epoch = own.epoch;
+    this.keepsHistory = own.keepsHistory;
     this.timeMs = own.timeMs;
     this.epochStartedAtMs = own.epochStartedAtMs;
     for (const id of own.droppedIds) this.droppedIds.add(id);

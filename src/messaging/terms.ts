@@ -1,9 +1,10 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
 import type { HeldMessage } from "../../gen/gantry/store/v1/records_pb.js";
 import { isBroughtId } from "../model/ids.js";
+import type { HistoryEntry } from "../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../model/message-scan.js";
 import { WireReader } from "../model/wire.js";
-import type { Rank, Term, TermSink } from "../storage/log-store.js";
+import { type Rank, RANK_MAX, type Term, type TermSink } from "../storage/log-store.js";
 import { identityOf, identityText } from "./idempotency.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
 import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
@@ -27,6 +28,9 @@ const KIND = {
   deadLetter: 9,
   deadLetterAt: 10,
   notice: 11,
+  verdict: 13,
+  checkpoint: 14,
+  filter: 15,
 } as const;
 
 function mix(value: number): number {
@@ -63,9 +67,9 @@ function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, 
   return finish(kind, high, low);
 }
 
-function keyTerm(kind: number, topicId: string, key: string): Term {
+function keyTerm(kind: number, scopeId: string, key: string): Term {
   const bytes = Buffer.from(key);
-  return bytesTerm(kind, scopeOf(topicId), bytes, 0, bytes.length);
+  return bytesTerm(kind, scopeOf(scopeId), bytes, 0, bytes.length);
 }
 
 export const terms = {
@@ -83,6 +87,11 @@ export const terms = {
   deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
   deadLetterAt: (groupId: string, queue: number): Term => numberTerm(KIND.deadLetterAt, scopeOf(groupId), queue),
   notice: (topicId: string): Term => numberTerm(KIND.notice, scopeOf(topicId), 0),
+  verdicts: (groupId: string, member: string, queue: number): Term =>
+    keyTerm(KIND.verdict, groupId, `${member}/${queue}`),
+  checkpoints: (groupId: string, member: string, queue: number): Term =>
+    keyTerm(KIND.checkpoint, groupId, `${member}/${queue}`),
+  filters: (groupId: string): Term => numberTerm(KIND.filter, scopeOf(groupId), 0),
 } as const;
 
 function add(sink: TermSink, term: Term, major: number, minor: number): void {
@@ -135,6 +144,14 @@ function indexHeldKey(held: HeldMessage, sink: TermSink): void {
   add(sink, terms.idempotencyKey(held.topicId, identity.key, identity.scope), HELD_MAJOR + epoch, serial);
 }
 
+/** Newest first, so that a bounded read leaves out the oldest. */
+function indexHistory({ groupId, member, queue, position, kind }: HistoryEntry, sink: TermSink): void {
+  const minor = RANK_MAX - position;
+  if (kind.case === "verdict") add(sink, terms.verdicts(groupId, member, queue), kind.value.offset, minor);
+  else if (kind.case === "replacedFilter") add(sink, terms.filters(groupId), 0, minor);
+  else add(sink, terms.checkpoints(groupId, member, queue), 0, minor);
+}
+
 export function indexRecord(record: Buffer, sink: TermSink): void {
   if (isRun(record)) return indexRun(readRun(record), sink);
   if (!isIndexedEvent(record)) return;
@@ -159,6 +176,8 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       addId(kind === "delayed" ? value.held!.id! : value.id!);
       if (kind === "delayed") indexHeldKey(value.held!, sink);
       return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
+    case "history":
+      return indexHistory(value, sink);
     case "half":
       addId(value.held!.id!);
       return indexHeldKey(value.held!, sink);

@@ -73,7 +73,7 @@ export class Burials {
     } else {
       const draft = new ProgressDraft(group.id, member);
       draft.of(queue).resolved.push(offset);
-      draft.of(queue).missed++;
+      draft.of(queue).miss(offset, offset + 1);
       journal.write(draft.take());
       logger.error(place, "A message that is out of attempts is damaged, and is counted as missed");
     }

@@ -1,5 +1,5 @@
 import { isLive } from "../messaging/liveness.js";
-import { carriedCopy, isRun } from "../messaging/records.js";
+import { carriedCopy, type EventInit, isRun } from "../messaging/records.js";
 import { readRun } from "../messaging/run.js";
 import type { LogStore, SegmentInfo, Space } from "../storage/log-store.js";
 import type { Needs } from "./parts.js";
@@ -100,7 +100,14 @@ export class Compactor {
   /** For a repair: frees a segment whatever it holds. */
   async evacuate(segment: SegmentInfo): Promise<void> {
     await this.carry(segment.base);
-    this.deps.journal.write([{ case: "segmentRemoved", value: { base: segment.base, end: segment.end } }]);
+    this.remove(segment, true);
+  }
+
+  private remove({ base, end }: SegmentInfo, isDamaged: boolean): void {
+    const { state, journal } = this.deps;
+    // With the segment goes the last sign that an entry of the groups' history may be missing.
+    const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
+    journal.write([...gap, { case: "segmentRemoved", value: { base, end } }]);
   }
 
   private async mayHaveLostLive(base: number): Promise<boolean> {
@@ -136,15 +143,16 @@ export class Compactor {
   private carry(base: number): Promise<number> {
     const { journal } = this.deps;
     return this.visitLive(base, async (records: Buffer[]): Promise<void> => {
-      journal.write(records.map(carriedCopy));
+      journal.writeInParts(records.map(carriedCopy));
       await journal.committed();
     });
   }
 
-  private logRemoval({ base, end }: SegmentInfo, carriedBytes: number, damagedBytes: number): void {
-    const { state, journal, logger } = this.deps;
+  private logRemoval(segment: SegmentInfo, carriedBytes: number, damagedBytes: number): void {
+    const { state, logger } = this.deps;
+    const { base } = segment;
     // Once this is committed, so is every record that made the rest of the segment dead.
-    journal.write([{ case: "segmentRemoved", value: { base, end } }]);
+    this.remove(segment, damagedBytes > 0);
     this.postponed.delete(base);
     const fields = { shard: state.shard, segment: base, carriedBytes };
     if (damagedBytes > 0) logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment that is no longer needed");

@@ -8,8 +8,9 @@ import {
   type RedriveDeadLettersResponse,
   RedriveDeadLettersResponseSchema,
 } from "../../gen/gantry/v1/admin_pb.js";
-import { DeadLetterSchema, type Selection } from "../../gen/gantry/v1/group_pb.js";
+import { DeadLetterSchema, DeliveryState, type Selection } from "../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../messaging/groups.js";
+import { gapEntries } from "../messaging/history.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
 import { heldMessage } from "../messaging/records.js";
 import type { StoredMessage } from "../messaging/run.js";
@@ -40,20 +41,28 @@ async function choose(
   selection: Selection,
   token: string,
   enough: number = Infinity,
-): Promise<{ chosen: Chosen[]; last: number; tokenAt: (number?: number) => string }> {
+): Promise<{ chosen: Chosen[]; damaged: number; last: number; tokenAt: (number?: number) => string }> {
   const selector = compileSelection(selection, state.shard);
   const [first, lastGiven] = parseToken(token, 2) as [number, number];
   const last = lastGiven || group.lastDeadLetter;
   const chosen: Chosen[] = [];
+  let damaged = 0;
   let next = group.deadLetters.nextPresent(first);
   for (let reads = 0; reads < READS_PER_CALL && next <= last && chosen.length < enough; reads++) {
     const found = await reader.deadLetters(group.id, next, LETTERS_PER_READ);
-    for (const { number, letter } of found) {
-      if (number > last || !group.deadLetters.has(number)) continue;
-      if (!letter) {
+    // Damage may also have kept a letter out of the Index.
+    const through = Math.min(last, found.at(-1)?.number ?? last);
+    const intact = new Set(found.flatMap(({ number, letter }) => (letter ? number : [])));
+    for (
+      let number = group.deadLetters.nextPresent(next);
+      number <= through;
+      number = group.deadLetters.nextPresent(number + 1)
+    ) {
+      if (!intact.has(number) && damaged++ === 0)
         logger.error({ topic: group.settings.topic, group: group.settings.name, number }, "A dead letter is damaged");
-        continue;
-      }
+    }
+    for (const { number, letter } of found) {
+      if (!letter || number > last || !group.deadLetters.has(number)) continue;
       const { member, offset, error } = letter;
       const message = heldMessage(letter.held!, offset);
       const facts = { member, queue: message.queue, offset, orderKey: orderKeyOf(message), error };
@@ -61,7 +70,12 @@ async function choose(
     }
     next = found.length === 0 ? Infinity : group.deadLetters.nextPresent(found.at(-1)!.number + 1);
   }
-  return { chosen, last, tokenAt: (number: number = next): string => (number > last ? "" : formatToken(number, last)) };
+  return {
+    chosen,
+    damaged,
+    last,
+    tokenAt: (number: number = next): string => (number > last ? "" : formatToken(number, last)),
+  };
 }
 
 function isBlocking(group: GroupState, { member, queue, offset, letter }: Chosen): boolean {
@@ -75,8 +89,8 @@ export async function listDeadLetters(
   selection: Selection,
   page: Page,
 ): Promise<ListDeadLettersResponse> {
-  const { chosen, tokenAt } = await choose(deps, group, selection, page.token, page.size);
-  const response = create(ListDeadLettersResponseSchema, { nextPageToken: tokenAt() });
+  const { chosen, damaged, tokenAt } = await choose(deps, group, selection, page.token, page.size);
+  const response = create(ListDeadLettersResponseSchema, { nextPageToken: tokenAt(), damaged: damaged > 0 });
   const budget = new PageBudget(page.size);
   for (const one of chosen) {
     const { number, attempts, error, diedAtMs, member } = one.letter;
@@ -98,8 +112,9 @@ export async function redriveDeadLetters(
   selection: Selection,
   token: string,
 ): Promise<RedriveDeadLettersResponse> {
-  const { chosen, tokenAt } = await choose(deps, group, selection, token);
-  const response = create(RedriveDeadLettersResponseSchema, { nextPageToken: tokenAt() });
+  const { chosen, damaged, tokenAt } = await choose(deps, group, selection, token);
+  const left = BigInt(choosesAll(selection) ? damaged : 0);
+  const response = create(RedriveDeadLettersResponseSchema, { left, nextPageToken: tokenAt() });
   const intervention = new Intervention(deps, group);
   for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
     const progress = group.subscriptions.get(one.member)?.queue(one.queue);
@@ -131,6 +146,7 @@ export async function purgeDeadLetters(
   for (const one of live) {
     const draft = intervention.change(one);
     draft.revived.push(one.letter.number);
+    draft.setVerdict({ ...one.letter, state: DeliveryState.PURGED, deadLetter: one.letter.number });
     if (isBlocking(group, one)) draft.resolved.push(one.offset);
   }
   intervention.write();
@@ -156,6 +172,8 @@ function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number
     left.add(number);
   const count = left.size;
   if (count === 0) return 0;
+  // Nothing says which messages they were, so any that the group has settled may be one of them.
+  deps.journal.writeInParts(gapEntries(deps.state.topics.byId.get(group.topicId)!, group));
   const intervention = new Intervention(deps, group);
   const places = [...group.subscriptions.values()].flatMap(({ member, queues }) =>
     [...queues].map(([queue, { dead, failures }]) => ({ member, queue, dead, failures })),

@@ -1,8 +1,11 @@
 import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
-import type { GroupState, OffsetsByQueue } from "../messaging/groups.js";
+import type { GroupState, OffsetsByQueue, Subscription } from "../messaging/groups.js";
+import { changeEntries, startEntries } from "../messaging/history.js";
+import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
 import { groupNotFound, topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
+import type { Dispatcher } from "./dispatch/dispatcher.js";
 import type { Needs } from "./parts.js";
 import { ownQueues, resolvePosition } from "./positions.js";
 import { Turns } from "./turns.js";
@@ -15,6 +18,7 @@ export interface OpenGroup {
 export interface DefinitionListener {
   groupChanged(group: GroupState, movedQueues: readonly number[]): void;
   groupDropped(group: GroupState): void;
+  dispatcherOf(subscription: Subscription): Pick<Dispatcher, "scannedTo"> | undefined;
 }
 
 /** A queue that came later holds only later messages, however late its shard hears of the group or the seek. */
@@ -85,8 +89,18 @@ export class Definitions {
       const { earliest, next } = topic.queue(queue);
       if (next > 0) starts[queue] = Math.min(Math.max(offset, earliest), next);
     }
-    journal.write([{ case: "groupDefined", value: { definition: ref.group, starts, timeMs: clock.wallMs() } }]);
+    const defined = { definition: ref.group, starts, timeMs: clock.wallMs() };
+    journal.writeInParts([...this.historyOf(topic, ref.group, starts), { case: "groupDefined", value: defined }]);
     this.listener.groupChanged(state.groups.byId.get(ref.group.id)!, Object.keys(starts).map(Number));
+  }
+
+  private historyOf(topic: TopicState, definition: GroupDefinition, starts: OffsetsByQueue): EventInit[] {
+    const group = this.deps.state.groups.byId.get(definition.id);
+    const scannedTo = (one: Subscription, queue: number): number =>
+      this.listener.dispatcherOf(one)?.scannedTo(queue) ?? 0;
+    if (group) return changeEntries(topic, group, definition, starts, scannedTo);
+    const startsLate = Object.entries(starts).some(([queue, start]) => start > topic.queue(Number(queue)).earliest);
+    return startsLate ? startEntries(topic, { id: definition.id, lastDeadLetter: 0 }, "", starts) : [];
   }
 
   /** Where this version puts the group: everywhere if it is new, and wherever a seek not yet made leads. */

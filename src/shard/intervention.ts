@@ -1,5 +1,6 @@
 import { create } from "@bufbuild/protobuf";
 import { FailureSchema, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
+import { DeliveryState } from "../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../messaging/groups.js";
 import { ProgressDraft, type QueueDraft } from "../messaging/progress-draft.js";
 import type { EventInit } from "../messaging/records.js";
@@ -23,7 +24,7 @@ export class Intervention {
   private readonly group: GroupState;
   private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
 
-  private readonly records: EventInit[] = [];
+  private readonly appends: EventInit[][] = [];
 
   constructor(deps: InterventionDeps, group: GroupState) {
     this.deps = deps;
@@ -43,7 +44,7 @@ export class Intervention {
     let changes = this.byMember.get(member);
     if (!changes)
       this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
-    if (changes.draft.isFull) this.records.push(...changes.draft.take());
+    if (changes.draft.isFull) this.appends.push(changes.draft.take());
     return changes.draft.of(queue);
   }
 
@@ -57,6 +58,7 @@ export class Intervention {
     const { number, orderKey, error } = letter;
     const draft = this.change(target);
     draft.revived.push(number);
+    draft.setVerdict({ offset: target.offset, state: DeliveryState.WAITING, attempts: 0, error: "", deadLetter: 0 });
     draft.setFailure(
       create(FailureSchema, {
         offset: target.offset,
@@ -70,7 +72,8 @@ export class Intervention {
 
   write(): void {
     const { journal, memberships } = this.deps;
-    journal.writeInParts([...this.records, ...[...this.byMember.values()].flatMap(({ draft }) => draft.take())]);
+    for (const records of this.appends) journal.write(records);
+    for (const { draft } of this.byMember.values()) journal.write(draft.take());
     for (const [member, { offsets }] of this.byMember) {
       const subscription = this.group.subscriptions.get(member);
       const dispatcher = subscription && memberships.dispatcherOf(subscription);

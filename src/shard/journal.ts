@@ -93,11 +93,6 @@ export class Journal {
     return this.store.endPosition - this.committedPosition > UNCOMMITTED_BYTES_MAX;
   }
 
-  /** The position at which the next record starts. It only grows, so it also puts records in order. */
-  get endPosition(): number {
-    return this.store.endPosition;
-  }
-
   /** Every node of the cluster knows this format version, so the records and fields that came with it may be written. */
   allowsFormat(version: number): boolean {
     return this.writer?.allowsFormat(version) ?? false;
@@ -106,13 +101,13 @@ export class Journal {
   /** Appends and applies the records. After a crash they are all there, or none is. Too many at once are refused. */
   write(items: readonly (Buffer | EventInit)[]): void {
     if (this.stopped) throw this.stopped;
-    if (items.length > 0) this.append(items.map(encodeItem));
+    this.append(this.encode(items));
   }
 
   /** Like `write`, for any number of records. If one append cannot hold them, a crash may leave only the first ones. */
   writeInParts(items: readonly (Buffer | EventInit)[]): void {
     if (this.stopped) throw this.stopped;
-    for (const part of inParts(items.map(encodeItem), appendedBytes, APPEND_BYTES_MAX)) this.append(part);
+    for (const part of inParts(this.encode(items), appendedBytes, APPEND_BYTES_MAX)) this.append(part);
   }
 
   /** Appends and applies bytes of the leader's log. */
@@ -181,8 +176,21 @@ export class Journal {
     for (const waiters of [this.waiters, this.syncWaiters]) waiters.fail(outcomeUnknown(error));
   }
 
+  /** Gives history entries their position, or leaves them out while the cluster's format has no place for them. */
+  private encode(items: readonly (Buffer | EventInit)[]): Encoded[] {
+    const encoded: Encoded[] = [];
+    for (const item of items) {
+      if (Buffer.isBuffer(item)) encoded.push({ record: item, event: undefined });
+      else if (item.case !== "history") encoded.push(encodeEvent(item));
+      else if (this.state.keepsHistory || this.allowsFormat(2))
+        encoded.push(encodeEvent({ case: "history", value: { ...item.value, position: this.store.endPosition } }));
+    }
+    return encoded;
+  }
+
   private append(encoded: readonly Encoded[]): void {
     const { store, writer } = this;
+    if (encoded.length === 0) return;
     invariant(writer, "a follower wrote to its log");
     let bytes = 0;
     for (const one of encoded) bytes += appendedBytes(one);
@@ -240,10 +248,6 @@ export class Journal {
     for (const watcher of [...(this.watchers.get(topicId) ?? [])]) watcher.end(error);
     this.watchers.delete(topicId);
   }
-}
-
-function encodeItem(item: Buffer | EventInit): Encoded {
-  return Buffer.isBuffer(item) ? { record: item, event: undefined } : encodeEvent(item);
 }
 
 function appendedBytes({ record }: Encoded): number {

@@ -64,7 +64,8 @@ export class Lookup {
     else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);
     else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
     const isByKey = by.case === "orderKey" || by.case === "lookupKey";
-    const damaged = this.metDamage || (isByKey && this.deps.store.hasUnindexedDamage);
+    const mayLack = isByKey || (by.case === "id" && this.messages.length === 0);
+    const damaged = this.metDamage || (mayLack && this.deps.store.hasUnindexedDamage);
     return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken, damaged });
   }
 
@@ -172,11 +173,13 @@ export class Lookup {
   private async add(stored: StoredMessage): Promise<boolean> {
     const { earliest, committedNext } = this.topic.queue(stored.queue);
     if (stored.offset < earliest || stored.offset >= committedNext) return true;
-    const standings = await this.standings.of(stored);
+    const { standings, standingsCut } = await this.standings.of(stored);
+    // A trim during the read leaves it settled in every group, processed or not.
+    if (stored.offset < this.topic.queue(stored.queue).earliest) return true;
     const bytes = standings.reduce((sum, standing) => sum + standingBytes(standing), stored.end - stored.start);
     if (!this.budget.take(bytes + OVERHEAD_BYTES_MAX)) return false;
     const message = toReceivedMessage(this.deps.state.shard, stored);
-    this.messages.push(create(FoundMessageSchema, { message, state: MessageState.ENQUEUED, standings }));
+    this.messages.push(create(FoundMessageSchema, { message, state: MessageState.ENQUEUED, standings, standingsCut }));
     return true;
   }
 

@@ -6,6 +6,8 @@ import {
   type Subscription,
   UNNAMED_PREFIX,
 } from "../messaging/groups.js";
+import { startEntries } from "../messaging/history.js";
+import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
 import type { LeaseSpan } from "../model/ids.js";
@@ -131,7 +133,10 @@ export class Memberships implements DefinitionListener {
         starts[number] = Math.max(earliest, offset);
       }
     }
-    this.writePresence(group, name, PresenceChange.JOINED, starts);
+    const history = group.subscriptions.has(name)
+      ? []
+      : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
+    this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
     const dispatcher = new Dispatcher(this.deps, topic, subscription);
     const unwatch = this.deps.journal.watch(topic.id, {
@@ -164,8 +169,17 @@ export class Memberships implements DefinitionListener {
     }
   }
 
-  private writePresence(group: GroupState, member: string, change: PresenceChange, starts: OffsetsByQueue = {}): void {
+  private writePresence(
+    group: GroupState,
+    member: string,
+    change: PresenceChange,
+    starts: OffsetsByQueue = {},
+    history: EventInit[] = [],
+  ): void {
     const { journal, clock } = this.deps;
-    journal.write([{ case: "presence", value: { groupId: group.id, member, change, starts, timeMs: clock.wallMs() } }]);
+    journal.write([
+      ...history,
+      { case: "presence", value: { groupId: group.id, member, change, starts, timeMs: clock.wallMs() } },
+    ]);
   }
 }

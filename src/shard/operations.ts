@@ -1,5 +1,5 @@
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
-import type { GantryError } from "../model/errors.js";
+import { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import type { LogStore, Space } from "../storage/log-store.js";
 import { Burials } from "./burials.js";
@@ -8,6 +8,7 @@ import { Compactor } from "./compactor.js";
 import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./dead-letters.js";
 import { Definitions, type OpenGroup } from "./definitions.js";
 import { describeGroup } from "./group-status.js";
+import { keepHistory } from "./group-history.js";
 import { Lookup } from "./lookup.js";
 import { measureShard, type ShardMeasures } from "./measures.js";
 import { Memberships } from "./memberships.js";
@@ -63,6 +64,8 @@ export function startOperations(
   background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
   background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
   background.repeat(CLEANING_INTERVAL_MS, () => scheduler.recount());
+  background.repeat(CLEANING_INTERVAL_MS, () => Promise.resolve(keepHistory(basics)));
+  keepHistory(basics);
   scheduler.start();
   burials.start();
 
@@ -72,6 +75,7 @@ export function startOperations(
     try {
       return await work();
     } catch (caught) {
+      if (caught instanceof GantryError && caught.outcomeUnknown) throw caught;
       throw journal.stopped ?? caught;
     } finally {
       await journal.committed();

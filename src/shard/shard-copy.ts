@@ -171,7 +171,8 @@ export class ShardCopy {
     const duty = this.begin(lead, () => lead.mayRemove());
     const { journal } = duty.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
-    journal.write([{ case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }, ...jumps]);
+    // The epoch comes last: a log that a crash leaves with only some of the jumps makes them all again.
+    journal.writeInParts([...jumps, { case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }]);
     await journal.committed();
     // So that the next start does not replay the damage, and jump again.
     if (jumps.length > 0) await duty.snapshots.take();

@@ -4,10 +4,9 @@ import { DeliveryState, type Standing, StandingSchema } from "../../gen/gantry/v
 import type { Subscription } from "../messaging/groups.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
 import type { StoredMessage } from "../messaging/run.js";
-import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
+import { type HistoryDeps, readFate } from "./group-history.js";
 import type { Memberships } from "./memberships.js";
-import type { Needs } from "./parts.js";
 
 /** What the largest message leaves of a response. */
 const STANDINGS_BYTES_MAX = 96 * 1024;
@@ -20,7 +19,7 @@ export function standingBytes({ group, member, error }: Standing): number {
 
 /** Says where messages stand in each group of their topic. Make one for each call. */
 export class Standings {
-  private readonly deps: Needs<"state" | "reader"> & { memberships: Pick<Memberships, "dispatcherOf"> };
+  private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> };
   private readonly subscriptions: Subscription[];
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
@@ -29,7 +28,7 @@ export class Standings {
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
   }
 
-  async of(message: StoredMessage): Promise<Standing[]> {
+  async of(message: StoredMessage): Promise<{ standings: Standing[]; standingsCut: boolean }> {
     const standings: Standing[] = [];
     let bytes = 0;
     for (const subscription of this.subscriptions) {
@@ -39,10 +38,10 @@ export class Standings {
         member: subscription.member,
         ...details,
       });
-      if ((bytes += standingBytes(standing)) > STANDINGS_BYTES_MAX) break;
+      if ((bytes += standingBytes(standing)) > STANDINGS_BYTES_MAX) return { standings, standingsCut: true };
       standings.push(standing);
     }
-    return standings;
+    return { standings, standingsCut: false };
   }
 
   private unsettled(subscription: Subscription, message: StoredMessage): Details | undefined {
@@ -60,17 +59,10 @@ export class Standings {
     return { state: subscription.group.passes(message) ? DeliveryState.WAITING : DeliveryState.FILTERED };
   }
 
-  private async settled({ group, member }: Subscription, message: StoredMessage): Promise<Details> {
-    const { reader } = this.deps;
-    const { queue, offset } = message;
-    const term = terms.deadLetterAt(group.id, queue);
-    const entries = group.deadLetters.isEmpty ? [] : await reader.scan(term, { major: offset, minor: 0 }, 2048, offset);
-    for (const { minor: number } of entries.filter(({ minor }) => group.deadLetters.has(minor))) {
-      const letter = (await reader.deadLetters(group.id, number, 1))[0]?.letter;
-      if (letter?.member === member)
-        return { state: DeliveryState.DEAD, attempts: letter.attempts, error: letter.error };
-    }
-    return { state: group.passes(message) ? DeliveryState.ACKNOWLEDGED : DeliveryState.FILTERED };
+  private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {
+    const fate = await readFate(this.deps, subscription, message);
+    // A seek or a redrive may have come during the read.
+    return this.unsettled(subscription, message) ?? fate;
   }
 
   private leasedIn(subscription: Subscription): Set<string> {

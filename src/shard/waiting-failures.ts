@@ -1,6 +1,6 @@
 /** `retry` and `skip`: they act on messages that wait for another attempt, and on dead letters that block a sequence. */
 import { type Failure, FailureState } from "../../gen/gantry/store/v1/records_pb.js";
-import type { Selection } from "../../gen/gantry/v1/group_pb.js";
+import { DeliveryState, type Selection } from "../../gen/gantry/v1/group_pb.js";
 import type { GroupState, Subscription } from "../messaging/groups.js";
 import { compileSelection } from "../messaging/selection.js";
 import { GantryError } from "../model/errors.js";
@@ -81,6 +81,7 @@ export async function skipWaiting(deps: InterventionDeps, open: OpenGroup, selec
     draft.resolved.push(offset);
     draft.trusted.add(offset, offset + 1);
     draft.skipped++;
+    draft.setVerdict({ ...failure, state: DeliveryState.SKIPPED, deadLetter: 0 });
     if (failure.state === FailureState.DEAD) draft.revived.push(failure.deadLetter);
   });
   if (skipped > 0)

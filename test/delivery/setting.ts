@@ -1,11 +1,17 @@
 import { onTestFinished } from "vitest";
 import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
 import type { GroupRef } from "../../src/model/shard-api.js";
-import { type GroupInit, type MessageInit, ShardHarness, type TopicInit } from "../support/shard-harness.js";
+import {
+  type GroupInit,
+  type HarnessOptions,
+  type MessageInit,
+  ShardHarness,
+  type TopicInit,
+} from "../support/shard-harness.js";
 
 /** A shard on a simulated disk with one topic and one group, closed when the test ends. */
-export async function setUp(group: GroupInit = {}, topicInit: TopicInit = {}) {
-  const harness = await ShardHarness.open({ segmentBytes: 16 * 1024 * 1024 });
+export async function setUp(group: GroupInit = {}, topicInit: TopicInit = {}, options: HarnessOptions = {}) {
+  const harness = await ShardHarness.open({ segmentBytes: 16 * 1024 * 1024, ...options });
   onTestFinished(async () => {
     await harness.close();
     for (const failure of harness.failures) throw failure;

@@ -178,6 +178,7 @@ export interface HarnessOptions {
   disk?: "real" | SimulatedDisk;
   seed?: number;
   segmentBytes?: number;
+  formatVersion?: number;
 }
 
 /** One real shard on a manual clock, with a stand-in for the name server. `shard` and `disk` change with restarts. */
@@ -187,6 +188,8 @@ export class ShardHarness {
   readonly logs: { level: keyof Logger; fields: Record<string, unknown>; text: string }[] = [];
   /** What the shard has stopped for. */
   readonly failures: GantryError[] = [];
+  /** What the cluster allows the shard to write. */
+  formatVersion: number;
   disk: Disk;
   shard!: Shard;
   private readonly segmentBytes: number;
@@ -199,7 +202,8 @@ export class ShardHarness {
     return harness;
   }
 
-  private constructor({ disk, seed = 1, segmentBytes = 1024 * 1024 }: HarnessOptions) {
+  private constructor({ disk, seed = 1, segmentBytes = 1024 * 1024, formatVersion = Infinity }: HarnessOptions) {
+    this.formatVersion = formatVersion;
     this.disk = disk === "real" ? nodeDisk : (disk ?? new SimulatedDisk({ seed }));
     this.directory = disk === "real" ? mkdtempSync(join(tmpdir(), "gantry-shard-")) : "/shard";
     this.segmentBytes = segmentBytes;
@@ -225,6 +229,7 @@ export class ShardHarness {
       segmentBytes,
       logger: { debug: log("debug"), info: log("info"), warn: log("warn"), error: log("error") },
       nextEpoch: (lastInLog) => Promise.resolve((this.epoch = Math.max(this.epoch, lastInLog) + 1)),
+      allowsFormat: (version) => version <= this.formatVersion,
       onFailure: (error) => void this.failures.push(error),
     });
   }

@@ -14,7 +14,17 @@ const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "attempt"] as const;
 
 /** What `find` and `dead-letter list` add. */
-const REPORT_FIELDS = ["state", "standings", "dueAt", "attempts", "error", "diedAt", "member", "blocking"] as const;
+const REPORT_FIELDS = [
+  "state",
+  "standings",
+  "standingsCut",
+  "dueAt",
+  "attempts",
+  "error",
+  "diedAt",
+  "member",
+  "blocking",
+] as const;
 
 const FIELDS = [...SENT_FIELDS, ...STORED_FIELDS, ...REPORT_FIELDS] as const;
 const EXACT_NAMES = new Set<string>(FIELDS);

@@ -228,7 +228,7 @@ export class Backlog {
   lose(entry: Entry, cause: "trimmed" | "damaged"): void {
     if (cause === "damaged") {
       this.settle(entry);
-      this.draftOf(entry.feed).missed++;
+      this.draftOf(entry.feed).miss(entry.offset, entry.offset + 1);
     }
     this.remove(entry, true);
   }

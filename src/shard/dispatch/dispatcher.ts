@@ -127,6 +127,11 @@ export class Dispatcher {
     for (const member of this.roster.members) yield* member.leases.values();
   }
 
+  /** Messages below this have met the group's filter. */
+  scannedTo(queue: number): number {
+    return this.feeds.get(queue)?.next ?? 0;
+  }
+
   isLeasedFailure(queue: number, offset: number): boolean {
     return this.feeds.get(queue)?.failed.get(offset)?.member !== undefined;
   }

@@ -111,7 +111,7 @@ export class Handout {
     const draft = this.parts.backlog.draftOf(feed);
     draft.passed.add(start, end);
     if (jump) return;
-    draft.missed += end - start;
+    draft.miss(start, end);
     this.parts.rereader.reportDamage(feed.queue, start, end);
   };
 

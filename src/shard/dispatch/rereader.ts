@@ -152,7 +152,7 @@ export class Rereader {
       }
       if (damaged || comesUpShort(sequence, parking)) {
         this.reportDamage(feed.queue, from, next);
-        backlog.draftOf(feed).unpark(key, 0, 0, true);
+        backlog.draftOf(feed).missSome(key, from, next);
       }
       backlog.review(sequence);
     }

@@ -56,7 +56,7 @@ export type ShardSection = Message<"gantry.store.v1.ShardSection"> & {
   epochStartedAtMs: number;
 
   /**
-   * See HistoryKept.
+   * See Record.history_kept.
    *
    * @generated from field: bool keeps_history = 16;
    */
