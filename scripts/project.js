@@ -17,7 +17,7 @@ import { fileURLToPath } from "node:url";
 import { bundleConsole } from "./bundle-console.js";
 
 export const root = fileURLToPath(new URL("..", import.meta.url));
-export const command = join(root, "dist/src/cli/main.js");
+export const command = join(root, "dist/src/cli/gantry.cjs");
 
 const SOURCE_FOLDERS = ["src", "gen"];
 const stampFile = join(root, "dist/sources.sha256");
@@ -68,7 +68,7 @@ function publish(staging) {
   for (const file of built) {
     const staged = join(root, staging, file.slice("dist".length));
     const target = join(root, file);
-    if (target === command) chmodSync(staged, 0o755);
+    if (readFileSync(staged, "latin1").startsWith("#!")) chmodSync(staged, 0o755);
     mkdirSync(dirname(target), { recursive: true });
     renameSync(staged, target);
   }

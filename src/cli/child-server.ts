@@ -33,7 +33,7 @@ export class ChildServer {
     // In a group of its own, it hears of Ctrl-C from its parent only, and so in the right order.
     this.child = fork(main, [...words, "--log-format", "text"], {
       env,
-      detached: process.platform !== "win32",
+      detached: true,
       stdio: ["ignore", "pipe", descriptor, "ipc"],
     });
     closeSync(descriptor);
@@ -70,7 +70,7 @@ export class ChildServer {
   async stop(): Promise<void> {
     this.child.kill("SIGTERM");
     // Someone may have frozen it to watch a failover.
-    if (process.platform !== "win32") this.child.kill("SIGCONT");
+    this.child.kill("SIGCONT");
     const timer = setTimeout(() => this.child.kill("SIGKILL"), STOP_MS_MAX);
     await this.ended;
     clearTimeout(timer);

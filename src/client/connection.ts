@@ -89,6 +89,11 @@ export class Connection {
     };
   }
 
+  /** Where calls for a shard go, as far as that is known. */
+  addressOf(shard?: number): string {
+    return (this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined) ?? this.servers.entry;
+  }
+
   /** Throws a transient error if the shard has no leader. */
   channelFor(shard: number): Channel {
     const address = this.direct ? this.routes.leaderOf(shard) : this.servers.entry;

@@ -55,7 +55,11 @@ function startMember<Input extends Delivery | Delivery[]>(
         const input = prepare(job);
         const tracing = activeTracing();
         result = tracing
-          ? tracing.process(options.group, [input].flat() as Delivery[], handler.bind(undefined, input))
+          ? tracing.process(
+              job.leases[0]!.member.settler.source,
+              [input].flat() as Delivery[],
+              handler.bind(undefined, input),
+            )
           : handler(input);
         if (!isThenable(result)) return succeed(job, dispatcher);
       } catch (thrown) {

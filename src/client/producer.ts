@@ -184,7 +184,10 @@ export class GantryProducer implements Producer {
   ): Promise<Receipt> {
     const tracing = activeTracing();
     if (!tracing) return this.outbox.send(topic, message, options, init);
-    return tracing.send(topic, message, (traced: OutgoingMessage) => this.outbox.send(topic, traced, options, init));
+    const addressOf = (shard?: number): string => this.connection.addressOf(shard);
+    return tracing.send(topic, message, addressOf, (traced: OutgoingMessage) =>
+      this.outbox.send(topic, traced, options, init),
+    );
   }
 
   private async settled(): Promise<void> {

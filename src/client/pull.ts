@@ -1,4 +1,4 @@
-import { PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
+import { PullRequestSchema, PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { type Group, Order } from "../../gen/gantry/v1/group_pb.js";
 import { type GantryError, invariant } from "../model/errors.js";
 import { parseLease } from "../model/ids.js";
@@ -36,7 +36,8 @@ export class Pull implements Subscription {
   constructor(channel: Channel, request: Buffer, listener: PullListener) {
     this.request = request;
     this.listener = listener;
-    this.settler = new Settler(channel, listener, listener.prefetch);
+    const { topic, group } = decode(PullRequestSchema, request);
+    this.settler = new Settler(channel, listener, listener.prefetch, { topic, group, address: channel.address });
   }
 
   message(bytes: Buffer): void {

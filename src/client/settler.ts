@@ -16,7 +16,8 @@ import { decode, encode } from "../rpc/codec.js";
 import { AckPace, LINGER_MS } from "./ack-pace.js";
 import { isTransient } from "./failures.js";
 import type { Failure } from "./handler-errors.js";
-import { inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
+import { DeliveredMessage, inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
+import { activeTracing, LINKS_MAX, type Source } from "./tracing.js";
 import { backOff, type Deferred, deferred, within } from "./waiting.js";
 
 const CALL_TIMEOUT_MS = 10_000;
@@ -69,7 +70,12 @@ export class Settler {
   private current: Round | undefined;
   private extension: { leases: (readonly Lease[])[]; stale: Promise<Set<Lease>> } | undefined;
 
-  constructor(channel: Channel, listener: SettlerListener, prefetch: number) {
+  constructor(
+    channel: Channel,
+    listener: SettlerListener,
+    prefetch: number,
+    readonly source: Source,
+  ) {
     this.pace = new AckPace(prefetch);
     this.channel = channel;
     this.listener = listener;
@@ -166,6 +172,20 @@ export class Settler {
   }
 
   private async settle(method: DescMethod, request: Buffer, leases: readonly Lease[]): Promise<void> {
+    const tracing = activeTracing();
+    if (!tracing) return void (await this.settleUntraced(method, request, leases));
+    const linked = leases.slice(0, LINKS_MAX).map((lease) => new DeliveredMessage(lease));
+    await tracing.settle(method.localName, this.source, linked, leases.length, () =>
+      this.settleUntraced(method, request, leases),
+    );
+  }
+
+  /** Returns the error of the leases that were lost, if any were. */
+  private async settleUntraced(
+    method: DescMethod,
+    request: Buffer,
+    leases: readonly Lease[],
+  ): Promise<GantryError | undefined> {
     const { stale, inDoubt } = await this.call(method, request, leases);
     let error: GantryError | undefined;
     for (const lease of leases) {
@@ -182,6 +202,7 @@ export class Settler {
       else if (method === Consumer.method.ack && !inDoubt && !this.lifetime.signal.aborted)
         this.listener.stale(lease, error);
     }
+    return error;
   }
 
   /** Tries until the broker answers or the stream ends, after which every lease is stale. */

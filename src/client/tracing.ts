@@ -2,7 +2,9 @@
 import { createRequire } from "node:module";
 import type * as OpenTelemetry from "@opentelemetry/api";
 import { GantryError } from "../model/errors.js";
+import { parseMessageId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
+import { parseAddress } from "../rpc/address.js";
 import { isRecord } from "./check.js";
 import { asError } from "./failures.js";
 import type { Delivery, OutgoingMessage, Receipt } from "./types.js";
@@ -12,6 +14,17 @@ type Properties = Readonly<Record<string, string>>;
 
 /** Where OpenTelemetry keeps what an application has registered. */
 const REGISTRY = Symbol.for("opentelemetry.js.api.1");
+
+/** OpenTelemetry's SDK keeps no more links of a span, by default. */
+export const LINKS_MAX = 128;
+
+/** Where messages are consumed from. */
+export interface Source {
+  readonly topic: string;
+  readonly group: string;
+  /** The broker's HOST:PORT. */
+  readonly address: string;
+}
 
 /** The context goes along only where it fits: tracing must not make a send fail. */
 function withContext(message: OutgoingMessage, carrier: Properties): OutgoingMessage {
@@ -27,10 +40,25 @@ function placeOf({ id, queue }: Pick<Receipt, "id" | "queue">): OpenTelemetry.At
   return { "messaging.message.id": id, "messaging.destination.partition.id": String(queue) };
 }
 
+function serverAt(address: string): OpenTelemetry.Attributes {
+  const { host, port } = parseAddress(address);
+  return { "server.address": host, "server.port": port };
+}
+
+function sourceOf({ group, address }: Source): OpenTelemetry.Attributes {
+  return { "messaging.consumer.group.name": group, ...serverAt(address) };
+}
+
 class Tracing {
   constructor(private readonly api: Api) {}
 
-  send(topic: string, message: OutgoingMessage, send: (traced: OutgoingMessage) => Promise<Receipt>): Promise<Receipt> {
+  /** Which broker takes a message is known only from its receipt. Until then, `addressOf` is asked without a shard. */
+  send(
+    topic: string,
+    message: OutgoingMessage,
+    addressOf: (shard?: number) => string,
+    send: (traced: OutgoingMessage) => Promise<Receipt>,
+  ): Promise<Receipt> {
     const { context, propagation, SpanKind, trace } = this.api;
     if (!isRecord(message as unknown) || !isRecord(message.properties ?? {})) return send(message);
     // A message from an outbox keeps the context that it was made in.
@@ -38,18 +66,19 @@ class Tracing {
     const span = this.start("send", topic, context.active(), {
       kind: links.length > 0 ? SpanKind.CLIENT : SpanKind.PRODUCER,
       links,
+      attributes: serverAt(addressOf()),
     });
     const carrier: Record<string, string> = {};
     if (links.length === 0) propagation.inject(trace.setSpan(context.active(), span), carrier);
     return this.endAfter(span, async (): Promise<Receipt> => {
       const receipt = await send(withContext(message, carrier));
-      span.setAttributes(placeOf(receipt));
+      span.setAttributes({ ...placeOf(receipt), ...serverAt(addressOf(parseMessageId(receipt.id)?.shard)) });
       return receipt;
     });
   }
 
   /** A lone message's span is a child of its send. A batch has many senders, and only links to them. */
-  process(group: string, messages: readonly Delivery[], handle: () => unknown): Promise<unknown> {
+  process(source: Source, messages: readonly Delivery[], handle: () => unknown): Promise<unknown> {
     const { context, propagation, ROOT_CONTEXT, SpanKind, trace } = this.api;
     const first = messages[0]!;
     const isLone = messages.length === 1;
@@ -58,13 +87,36 @@ class Tracing {
       kind: SpanKind.CONSUMER,
       links: this.linksTo(messages.map(({ properties }: Delivery): Properties => properties)),
       attributes: {
-        "messaging.consumer.group.name": group,
+        ...sourceOf(source),
         ...(isLone
           ? { ...placeOf(first), "messaging.gantry.message.attempt": first.attempt }
           : { "messaging.batch.message_count": messages.length }),
       },
     });
     return this.endAfter(span, (): unknown => context.with(trace.setSpan(parent, span), handle));
+  }
+
+  /** One call settles many messages, of many traces. `linked` are the first of its `count`. `call` returns its failure. */
+  settle(
+    operation: string,
+    source: Source,
+    linked: readonly Delivery[],
+    count: number,
+    call: () => Promise<Error | undefined>,
+  ): Promise<void> {
+    const span = this.start(operation, source.topic, this.api.ROOT_CONTEXT, {
+      kind: this.api.SpanKind.CLIENT,
+      links: this.linksTo(linked.map(({ properties }) => properties)),
+      attributes: {
+        "messaging.operation.type": "settle",
+        ...sourceOf(source),
+        ...(count === 1 ? placeOf(linked[0]!) : { "messaging.batch.message_count": count }),
+      },
+    });
+    return this.endAfter(span, async (): Promise<void> => {
+      const failure = await call();
+      if (failure) this.markFailed(span, failure);
+    });
   }
 
   private linksTo(carriers: readonly Properties[]): OpenTelemetry.Link[] {
@@ -76,7 +128,7 @@ class Tracing {
   }
 
   private start(
-    operation: "send" | "process",
+    operation: string,
     topic: string,
     parent: OpenTelemetry.Context,
     options: OpenTelemetry.SpanOptions,
@@ -91,13 +143,16 @@ class Tracing {
     return this.api.trace.getTracer("gantrymq").startSpan(`${operation} ${topic}`, { ...options, attributes }, parent);
   }
 
+  private markFailed(span: OpenTelemetry.Span, error: Error): void {
+    span.setAttribute("error.type", error instanceof GantryError ? error.code : error.name);
+    span.setStatus({ code: this.api.SpanStatusCode.ERROR, message: error.message });
+  }
+
   private async endAfter<Result>(span: OpenTelemetry.Span, work: () => Result | Promise<Result>): Promise<Result> {
     try {
       return await work();
     } catch (thrown) {
-      const error = asError(thrown);
-      span.setAttribute("error.type", error instanceof GantryError ? error.code : error.name);
-      span.setStatus({ code: this.api.SpanStatusCode.ERROR, message: error.message });
+      this.markFailed(span, asError(thrown));
       throw thrown;
     } finally {
       span.end();

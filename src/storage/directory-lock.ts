@@ -1,5 +1,5 @@
 import { spawn } from "node:child_process";
-import { createHash, randomBytes } from "node:crypto";
+import { randomBytes } from "node:crypto";
 import fs from "node:fs";
 import net from "node:net";
 import { join } from "node:path";
@@ -20,8 +20,17 @@ const SOCKET_PATH_BYTES_MAX = 103;
 /** A probe, or a rival that backs off, holds the lock for a moment. */
 const ATTEMPTS = 3;
 
+/** Windows cannot sync a directory, so a power cut could take a file of acknowledged messages with it. */
+export function checkSystem(): void {
+  if (process.platform !== "win32") return;
+  throw new GantryError("DIRECTORY_UNUSABLE", "Gantry cannot keep a data directory safely on Windows.", {
+    hint: "Run the server in WSL 2 or a container. The SDK and the client commands need neither.",
+  });
+}
+
 /** Locks an existing directory until `release` or the end of this process, however it ends. */
 export async function lockDirectory(path: string): Promise<DirectoryLock> {
+  checkSystem();
   try {
     for (let attempt = 1; attempt <= ATTEMPTS; attempt++) {
       const lock = await tryLock(path);
@@ -108,7 +117,6 @@ async function trySocket(path: string): Promise<DirectoryLock | undefined> {
     await fs.promises.rm(join(path, name), { force: true });
     await new Promise((resolve: (outcome: unknown) => void): void => void server.close(resolve));
   };
-  if (process.platform === "win32") return { release }; // A pipe's name is exclusive by itself.
   let won = false;
   try {
     const { live, dead } = await probeSockets(path, name);
@@ -122,10 +130,9 @@ async function trySocket(path: string): Promise<DirectoryLock | undefined> {
 }
 
 async function probeSockets(path: string, except?: string): Promise<{ live: number; dead: string[] }> {
-  const names =
-    process.platform === "win32"
-      ? [LOCK_FILE]
-      : (await fs.promises.readdir(path)).filter((name: string): boolean => SOCKET_NAME.test(name) && name !== except);
+  const names = (await fs.promises.readdir(path)).filter(
+    (name: string): boolean => SOCKET_NAME.test(name) && name !== except,
+  );
   const dead: string[] = [];
   for (const name of names) if (!(await withAddress(path, name, answers))) dead.push(name);
   return { live: names.length - dead.length, dead };
@@ -142,9 +149,6 @@ function answers(address: string): Promise<boolean> {
 }
 
 async function withAddress<T>(path: string, name: string, use: (address: string) => Promise<T>): Promise<T> {
-  if (process.platform === "win32") {
-    return use(`\\\\.\\pipe\\gantry-${createHash("sha256").update(fs.realpathSync.native(path)).digest("hex")}`);
-  }
   const address = join(path, name);
   if (Buffer.byteLength(address) <= SOCKET_PATH_BYTES_MAX) return use(address);
   // A short link leads to the same socket.

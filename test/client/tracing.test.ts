@@ -65,6 +65,24 @@ it("continues the sender's trace in the handler, and marks a failed attempt", as
   const [failed, done] = spans("process orders");
   expect(active).toEqual([failed!.spanContext().spanId, done!.spanContext().spanId]);
   expect(failed).toMatchObject({ status: { code: SpanStatusCode.ERROR }, attributes: { "error.type": "RangeError" } });
+  const broker = { "server.address": "127.0.0.1", "server.port": Number(server.address.split(":")[1]) };
+  for (const span of [send, done]) expect(span!.attributes).toMatchObject(broker);
+  for (const operation of ["nack", "ack"]) {
+    expect(spans(`${operation} orders`)).toMatchObject([
+      {
+        kind: SpanKind.CLIENT,
+        status: { code: SpanStatusCode.UNSET },
+        links: [{ context: { traceId, spanId } }],
+        attributes: {
+          ...broker,
+          "messaging.operation.name": operation,
+          "messaging.operation.type": "settle",
+          "messaging.consumer.group.name": "billing",
+          "messaging.message.id": id,
+        },
+      },
+    ]);
+  }
   expect(done).toMatchObject({
     kind: SpanKind.CONSUMER,
     status: { code: SpanStatusCode.UNSET },

@@ -78,7 +78,7 @@ describe("a lone broker", () => {
       const bytes = fs.existsSync(path)
         ? fs.readFileSync(path)
         : encodeChecked({ kind: "new", version: 1 }, Buffer.of(1));
-      bytes.writeUInt16LE(2, 8);
+      bytes.writeUInt16LE(3, 8);
       bytes.writeUInt32LE(crc32(bytes, 8, 16 + bytes.readUInt16LE(10) + bytes.readUInt32LE(12)), 4);
       fs.writeFileSync(path, bytes);
       fs.rmSync(join(data, "lock"));

@@ -183,9 +183,29 @@ describe("a failing disk", () => {
     ]);
   });
 
+  test.each(["write", "open"] as const)(
+    "no room for the %s of a segment fails its sends, and keeps the rest",
+    async (operation) => {
+      const h = await open();
+      const topic = await h.topic();
+      const confirmed = ["first"];
+      await h.send(topic, confirmed);
+      h.simulated.failNext(operation, /\.log$/, "ENOSPC");
+      for (let index = 0; h.failures.length === 0; index++) {
+        await h.send(topic, [padded(`m${index}`)]).then(
+          () => confirmed.push(`m${index}`),
+          (error) => expect(error).toMatchObject({ code: "DISK_FULL", retryable: true }),
+        );
+      }
+      expect(h.failures.splice(0)).toMatchObject([{ code: "DISK_FULL" }]);
+      await h.restart();
+      await h.send(topic, ["last"]);
+      await h.powerCut();
+      expect(bodies(await h.read(topic))).toEqual([...confirmed, "last"]);
+    },
+  );
+
   test.each([
-    ["write", /\.log$/],
-    ["open", /\.log/],
     ["write", /\.index/],
     ["write", /\.snapshot/],
   ] as const)("no room for one %s of %s loses nothing and needs no restart", async (operation, path) => {

@@ -1,0 +1,13 @@
+#!/usr/bin/env node
+// Node starts its pool of threads at the first use, and loading an ES module is one. So the command starts as CommonJS.
+
+// Name look-ups may hold half of the pool for seconds. Of the default four threads, that could leave the logs none.
+process.env.UV_THREADPOOL_SIZE ??= "16";
+
+/** As Node does for an ES module, so that a command which never came to its end does not pass for done. */
+function reportUnfinished(): void {
+  process.exitCode ||= 13;
+}
+
+process.once("beforeExit", reportUnfinished);
+void import("./main.js").then(() => process.off("beforeExit", reportUnfinished));
