@@ -96,7 +96,7 @@ export class ConsumerApi {
     compileFilter(request.filter);
     for (const cursor of Object.values(request.noticesAfter)) checkKey("notices_after", cursor);
 
-    const topic = await resolver.topicForUse(principal, request.topic);
+    const topic = resolver.topic(request.topic);
     const queues = checkQueues("queues", topic, request.queues);
     checkQueues("start.offsets", topic, queuesIn(start));
     checkQueues("until.offsets", topic, queuesIn(until));

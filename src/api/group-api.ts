@@ -49,7 +49,7 @@ export class GroupApi {
   async create(principal: Principal, request: CreateGroupRequest): Promise<{ group: Group; created: boolean }> {
     this.context.access.check(principal, "admin", { topic: request.group?.topic, group: request.group?.name });
     const asked = checkGroup(request.group);
-    const { created, ...ref } = await ensureGroup(this.context, principal, asked);
+    const { created, ...ref } = await ensureGroup(this.context, principal, asked, { firstUse: false });
     const reclaims = reclaimsIdleLimit(ref.group, asked);
     const settings = reclaims ? { ...ref.group.settings!, maxIdleMs: asked.maxIdleMs } : ref.group.settings!;
     const differences = groupDifferences(settings, asked);

@@ -279,3 +279,31 @@ it("keeps no principals while authentication is off, and then listens on loopbac
   await made.close();
   await open.close();
 });
+
+it("audits topics and groups that their first use made, once each, and no dry run", async () => {
+  const { client } = await clients.principal(
+    "pioneer",
+    { right: "admin", topic: "new-*" },
+    { right: "send", topic: "new-*" },
+    { right: "consume", topic: "new-*" },
+  );
+  const producer = client.producer();
+  await Promise.all(["a", "b"].map((body) => producer.send("new-sent", { body })));
+  await client.consume({ topic: "new-pulled", group: "joined" }, () => undefined).ready;
+  await client.admin.createGroup({ topic: "new-named", name: "made" });
+  await client.admin.seekGroup({ topic: "new-named", name: "made", to: "latest", dryRun: true });
+  await client.admin.seekGroup({ topic: "new-named", name: "made", to: "latest" });
+  const changes = (logger.lines as Record<string, unknown>[]).filter(
+    (line) => line.audit && line.principal === "pioneer",
+  );
+  expect(changes.map(({ operation, request }) => `${operation} ${request}`)).toEqual(
+    [
+      /^topics.create .*new-sent.*"firstUse":true/,
+      /^topics.create .*new-pulled.*"firstUse":true/,
+      /^groups.create .*joined.*"firstUse":true/,
+      /^topics.create .*new-named.*"firstUse":true/,
+      /^groups.create .*made/,
+      /^groups.seek .*"dryRun":false/,
+    ].map((pattern) => expect.stringMatching(pattern)),
+  );
+});
