@@ -2,7 +2,7 @@ import { createServer, type IncomingMessage, type RequestListener, type Server, 
 import type { Socket } from "node:net";
 import type { Logger } from "../model/logger.js";
 import { formatAddress, parseAddress } from "../rpc/address.js";
-import { Connections } from "../rpc/connections.js";
+import { connectionLimits, Connections } from "../rpc/connections.js";
 import { Listener } from "../rpc/listener.js";
 import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServerTls } from "../rpc/server-tls.js";
@@ -72,7 +72,7 @@ export class HttpFront {
   private backend: Backend | undefined;
   private health: Readiness = { serving: false };
   private routes: Promise<RequestListener> | undefined;
-  private readonly connections: Connections = new Connections(CONNECTION_LIMITS);
+  private readonly connections: Connections = new Connections(connectionLimits("http", CONNECTION_LIMITS));
 
   private constructor(
     listener: Listener,

@@ -9,24 +9,25 @@ function readLimit(): number {
   }
 }
 
-/** How many file descriptors each use may take. */
-export interface DescriptorBudget {
-  /** Of one port. */
-  readonly connections: number;
-  readonly newConnections: number;
-  /** Files that are kept open for reading, by all shards together. */
-  readonly cachedFiles: number;
-}
+/** The share of the limit on open files that each use may take. The rest is for open segments, other nodes and Node. */
+const SHARES = {
+  grpcConnections: 1 / 3,
+  grpcNewConnections: 1 / 8,
+  rocketmqConnections: 1 / 6,
+  rocketmqNewConnections: 1 / 32,
+  httpConnections: 1 / 32,
+  httpNewConnections: 1 / 32,
+  /** By all shards together. A file that is also read past the page cache takes a second descriptor beside this. */
+  cachedFiles: 1 / 16,
+} as const;
+
+/** However low the limit is, each use needs a few. */
+const DESCRIPTORS_MIN = 4;
 
 let limit: number | undefined;
 
-/** Shares out the process's limit on open files. What is left is for the logs' open segments, other nodes and Node. */
-export function descriptorBudget(): DescriptorBudget {
+/** How many of the process's file descriptors a use may take, if it would like to have `wanted`. */
+export function descriptorsFor(use: keyof typeof SHARES, wanted: number): number {
   limit ??= readLimit();
-  return {
-    connections: Math.floor(limit / 3),
-    newConnections: Math.floor(limit / 8),
-    // An eighth of the limit, since a file that is also read past the page cache takes two.
-    cachedFiles: Math.floor(limit / 16),
-  };
+  return Math.min(wanted, Math.max(DESCRIPTORS_MIN, Math.floor(limit * SHARES[use])));
 }

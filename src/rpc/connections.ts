@@ -1,7 +1,7 @@
-import { readFileSync } from "node:fs";
 import type { Socket } from "node:net";
 import { atLimit } from "../model/at-limit.js";
 import { LIMITS } from "../model/limits.js";
+import { descriptorsFor } from "../model/open-files.js";
 
 export interface ConnectionLimits {
   readonly connections: number;
@@ -10,18 +10,15 @@ export interface ConnectionLimits {
 }
 
 /** The stated limits, or less where they would leave the log and the other nodes without file descriptors. */
-export function connectionLimits(): ConnectionLimits {
-  let files = Infinity;
-  try {
-    files = Number(/^Max open files +(\d+)/m.exec(readFileSync("/proc/self/limits", "utf8"))?.[1] ?? Infinity);
-  } catch {
-    // Only Linux says.
-  }
-  const connections = Math.min(LIMITS.connections, Math.floor(files / 3));
+export function connectionLimits(
+  port: "grpc" | "rocketmq" | "http" = "grpc",
+  stated: ConnectionLimits = LIMITS,
+): ConnectionLimits {
+  const connections = descriptorsFor(`${port}Connections`, stated.connections);
   return {
     connections,
-    connectionsPerAddress: Math.min(LIMITS.connectionsPerAddress, Math.ceil(connections / 2)),
-    newConnections: Math.min(LIMITS.newConnections, Math.floor(files / 8)),
+    connectionsPerAddress: Math.min(stated.connectionsPerAddress, Math.ceil(connections / 2)),
+    newConnections: descriptorsFor(`${port}NewConnections`, stated.newConnections),
   };
 }
 

@@ -1,9 +1,8 @@
-import { descriptorBudget } from "../model/open-files.js";
+import { descriptorsFor } from "../model/open-files.js";
 import { Semaphore } from "../model/semaphore.js";
 import type { Disk, DiskFile } from "./disk.js";
 import { storeClosed } from "./storage-errors.js";
 
-const OPEN_FILES_MIN = 4;
 const OPEN_FILES_MAX = 4096;
 
 interface Entry {
@@ -16,7 +15,7 @@ interface Entry {
 
 /** What the caches of one disk, and so of one broker, share. */
 class FilePool {
-  readonly capacity: number = Math.max(OPEN_FILES_MIN, Math.min(OPEN_FILES_MAX, descriptorBudget().cachedFiles));
+  readonly capacity: number = descriptorsFor("cachedFiles", OPEN_FILES_MAX);
   /** No more reads run than files may be open, so a read that needs room always finds an idle file. */
   readonly reads: Semaphore = new Semaphore(this.capacity);
   /** The open files that nobody reads, least recently read first. */
