@@ -74,6 +74,7 @@ export const PARSERS = {
   zone: parseZone,
   replicas: parseReplicas,
   rocketmq: parseAddress,
+  rocketmqIgnoreNamespaces: (text: string) => text.split(",").map((name) => name.trim()),
   segmentSize: parseSegmentSize,
   shards: (text: string) => parseInteger(text, 1, SHARDS_MAX),
   autoCreateTopics: parseBoolean,

@@ -26,6 +26,7 @@ export const SETTINGS = {
   zone: { value: "name", help: "where it runs, such as a rack; a shard's copies are spread over zones" },
   replicas: { value: "n|all", help: "how many copies a shard has once there are enough brokers; 3 unless given" },
   rocketmq: { value: "host:port", help: "opens a gateway for RocketMQ 5's gRPC clients on this address" },
+  rocketmqIgnoreNamespaces: { value: "names", help: "RocketMQ namespaces whose topics get no prefix, with commas" },
   segmentSize: { value: "size", help: "the size of each file of the log", default: "16MiB" },
   shards: { value: "n", help: "how many logs a new data directory spreads its queues over" },
   autoCreateTopics: { value: "true|false", help: "create a topic on its first use", default: "true" },
@@ -55,14 +56,15 @@ export function isSegmentSize(bytes: number): boolean {
 
 export const SECURITY_FILES = ["clusterKey", "tlsDir", "tlsCert", "tlsKey", "tlsCa"] as const;
 export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure", "allowPlaintext"] as const;
+const GATEWAY = ["rocketmq", "rocketmqIgnoreNamespaces"] as const;
 const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
 
 /** The settings of each server command. */
 export const COMMAND_SETTINGS = {
-  serve: ["data", "listen", "advertise", "zone", "rocketmq", "segmentSize", "shards", "replicas", ...COMMON],
+  serve: ["data", "listen", "advertise", "zone", ...GATEWAY, "segmentSize", "shards", "replicas", ...COMMON],
   nameserver: ["data", ...ETCD, "listen", "advertise", "replicas", ...COMMON],
   move: ["data", ...ETCD, "allowPlaintext"],
-  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", "rocketmq", "segmentSize", ...COMMON],
+  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", ...GATEWAY, "segmentSize", ...COMMON],
 } as const satisfies Record<string, readonly SettingName[]>;
 
 export type ServerCommand = keyof typeof COMMAND_SETTINGS;

@@ -25,6 +25,8 @@ const MAY_BE_BLANK: readonly SettingName[] = [
   "advertise",
   "httpHosts",
   "rocketmq",
+  "rocketmqIgnoreNamespaces",
+  "allowPlaintext",
   "segmentSize",
   "shards",
   "insecure",

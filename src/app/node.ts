@@ -21,6 +21,7 @@ export interface CommonOptions extends SecurityOptions, KeyOptions, HttpOptions 
   listen?: string | undefined;
   /** HOST:PORT for RocketMQ's clients. */
   rocketmq?: string | undefined;
+  rocketmqIgnoreNamespaces?: readonly string[] | undefined;
   autoCreateTopics?: boolean | undefined;
   logger?: Logger | undefined;
   disk: Disk;
@@ -92,7 +93,8 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     cleanups.push((): void => front?.close());
     const monitor = front && new Monitor(disk, data);
     cleanups.push((): void => monitor?.close());
-    const gateway = options.rocketmq ? await bindGateway(options.rocketmq, security, logger) : undefined;
+    const { rocketmq, rocketmqIgnoreNamespaces = [] } = options;
+    const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger) : undefined;
     cleanups.push((): void => gateway?.close());
     if (data) {
       await prepareDirectory(disk, data);

@@ -15,6 +15,8 @@ export interface ServerOptions extends SecurityOptions {
   http?: string | undefined;
   /** HOST:PORT for RocketMQ's gRPC clients; port 0 picks one. Default: no gateway. */
   rocketmq?: string | undefined;
+  /** RocketMQ namespaces whose topics keep their plain names. Default: "orders" in "shop" is "shop.orders". */
+  rocketmqIgnoreNamespaces?: readonly string[] | undefined;
   /** The size of each file of the log: a multiple of 8 KiB, from 64 KiB to 1 GiB. Default 16 MiB. */
   segmentBytes?: number | undefined;
   /** How many logs a new data directory spreads its queues over, from 1 to 64. Default 1. */
@@ -50,6 +52,10 @@ const RULES: Record<keyof ServerOptions, { expected: string; holds(value: unknow
     holds: (value: unknown) => typeof value === "string" && parseAddress(value).port > 0,
   },
   rocketmq: ADDRESS,
+  rocketmqIgnoreNamespaces: {
+    expected: "an array of names",
+    holds: (value: unknown) => Array.isArray(value) && value.every((name) => typeof name === "string"),
+  },
   segmentBytes: {
     expected: "a multiple of 8 KiB, from 64 KiB to 1 GiB",
     holds: (value: unknown) => typeof value === "number" && isSegmentSize(value),

@@ -96,7 +96,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const admission = new Admission(gate.screen, options.portLimits);
   const server = new RpcServer(site.listener, guarded, logger, site.security.tls, admission);
   site.onClose((): Promise<void> => server.close());
-  if (site.gateway) site.onClose(site.gateway.serve(api, transportClock));
+  if (site.gateway) site.onClose(site.gateway.serve(api, directory, transportClock));
   if (local) site.onClose((): Promise<void> => local.leave());
   const metrics = (call: CallInfo): Promise<string> => {
     access.check(gate.identify(call), "inspect", {});

@@ -353,7 +353,8 @@ export class SendLane {
     if (this.isEmpty) return;
     if (!this.trouble) this.troubleSinceMs = performance.now();
     this.trouble = error;
-    if (this.owner.connection.isHopeless(error, performance.now() - this.troubleSinceMs, true)) {
+    const isFinal = !isTransient(error) && !error.retryable;
+    if (isFinal || this.owner.connection.isHopeless(error, performance.now() - this.troubleSinceMs, true)) {
       this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
     }
     this.owner.refreshRoute();

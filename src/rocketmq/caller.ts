@@ -3,6 +3,7 @@ import { type AccessRules, ANONYMOUS, type Principal } from "../api/access.js";
 import { GantryError } from "../model/errors.js";
 import type { Standing } from "../rpc/admission.js";
 import type { CallInfo } from "../rpc/server-stream.js";
+import type { ClientTopic, Namespaces } from "./namespaces.js";
 
 export interface Caller {
   readonly principal: Principal;
@@ -10,6 +11,10 @@ export interface Caller {
   readonly clientId: string;
   /** HOST:PORT of its connection. */
   readonly peer: string;
+  /** Empty if it sent none. */
+  readonly namespace: string;
+  /** Gantry's name for a topic that this caller names. */
+  readonly topicOf: (topic: ClientTopic | undefined) => string;
 }
 
 const CLIENT_ID_CHARACTERS_MAX = 256;
@@ -46,7 +51,14 @@ export function standingOf(access: AccessRules, call: CallInfo): Standing {
   }
 }
 
-export function identify(access: AccessRules, call: CallInfo): Caller {
+export function identify(access: AccessRules, namespaces: Namespaces, call: CallInfo): Caller {
   const principal = access.enforced ? authenticate(access, call) : ANONYMOUS;
-  return { principal, peer: call.getPeer(), clientId: header(call, "x-mq-client-id").slice(-CLIENT_ID_CHARACTERS_MAX) };
+  const namespace = header(call, "x-mq-namespace");
+  return {
+    principal,
+    peer: call.getPeer(),
+    clientId: header(call, "x-mq-client-id").slice(-CLIENT_ID_CHARACTERS_MAX),
+    namespace,
+    topicOf: (topic) => namespaces.topicOf(principal, namespace, topic),
+  };
 }

@@ -4,6 +4,7 @@ import type { Outlet } from "../routing/outlet.js";
 import { decode } from "../rpc/codec.js";
 import type { ServerStream } from "../rpc/server-stream.js";
 import { toDelivered } from "./messages.js";
+import type { ClientTopic } from "./namespaces.js";
 import { OK } from "./status.js";
 
 export type TelemetryStream = ServerStream<typeof TelemetryCommandSchema>;
@@ -15,10 +16,13 @@ export const TELEMETRY_BUFFER_BYTES: number = 2 * 1024 * 1024;
 export class CheckBackOutlet implements Outlet {
   closed: boolean = false;
   private readonly stream: TelemetryStream;
+  /** The topic, as Gantry names it and as the client does. */
+  private readonly names: { own: string; client: ClientTopic };
   private readonly onSent: (transactionId: string) => void;
   private readonly closeListeners: ((cause: "ended") => void)[] = [];
 
-  constructor(stream: TelemetryStream, onSent: (transactionId: string) => void) {
+  constructor(stream: TelemetryStream, names: CheckBackOutlet["names"], onSent: (transactionId: string) => void) {
+    this.names = names;
     this.onSent = onSent;
     this.stream = stream;
   }
@@ -30,7 +34,8 @@ export class CheckBackOutlet implements Outlet {
   write(response: Buffer): void {
     const { transaction, message } = decode(CheckTransactionsResponseSchema, response);
     if (!transaction || !message) return;
-    const topic = { name: transaction.topic, resourceNamespace: "" };
+    const { own, client } = this.names;
+    const topic = transaction.topic === own ? client : { name: transaction.topic, resourceNamespace: "" };
     const value = { transactionId: transaction.id, message: toDelivered(topic, message) };
     this.stream.send({ status: OK, command: { case: "recoverOrphanedTransactionCommand", value } });
     this.onSent(transaction.id);

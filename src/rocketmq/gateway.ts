@@ -11,6 +11,7 @@ import type { CallInfo } from "../rpc/server-stream.js";
 import type { ServerTls } from "../rpc/server-tls.js";
 import { implement } from "../rpc/service.js";
 import { type Caller, identify, standingOf } from "./caller.js";
+import type { Namespaces } from "./namespaces.js";
 import { OPTIONAL_TLS } from "./optional-tls.js";
 import { Producers } from "./producers.js";
 import { Receiver } from "./receiver.js";
@@ -24,6 +25,7 @@ export interface GatewayOptions {
   readonly listener: Listener;
   readonly api: Api;
   readonly access: AccessRules;
+  readonly namespaces: Namespaces;
   /** With it the port takes TLS only, since a signature seen in the clear can be replayed. */
   readonly tls: ServerTls | undefined;
   /** Times what clients time by their own clocks. */
@@ -38,7 +40,9 @@ const NO_OFFSETS = notImplemented(
 const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message groups, or a topic for each.");
 
 /** Serves until the function that it returns is called. */
-export function serveGateway({ listener, api, access, tls, clock, logger }: GatewayOptions): () => Promise<void> {
+export function serveGateway(options: GatewayOptions): () => Promise<void> {
+  const { listener, api, access, namespaces, tls, clock, logger } = options;
+  const callerOf = (call: CallInfo): Caller => identify(access, namespaces, call);
   let closed = false;
   const sessions = new Sessions(api.producer, clock);
   const producers = new Producers({
@@ -55,20 +59,20 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     <Request, Response extends object>(run: (caller: Caller, request: Request) => Response | Promise<Response>) =>
     async (request: Request, call: CallInfo): Promise<{ status: Status }> => {
       try {
-        return { status: OK, ...(await run(identify(access, call), request)) };
+        return { status: OK, ...(await run(callerOf(call), request)) };
       } catch (caught) {
         return { status: reported(caught, logger) };
       }
     };
 
   const service = implement(MessagingService, {
-    queryRoute: unary(async ({ principal }, request) => ({
-      messageQueues: [await onlyQueue(api, principal, request)],
+    queryRoute: unary(async (caller, request) => ({
+      messageQueues: [await onlyQueue(api, caller, request)],
     })),
-    queryAssignment: unary(async ({ principal }, request) => ({
-      assignments: [{ messageQueue: await onlyQueue(api, principal, request) }],
+    queryAssignment: unary(async (caller, request) => ({
+      assignments: [{ messageQueue: await onlyQueue(api, caller, request) }],
     })),
-    telemetry: (stream) => serveTelemetry(stream, access, sessions, logger),
+    telemetry: (stream) => serveTelemetry(stream, callerOf, access, sessions, logger),
     heartbeat: unary((caller) => {
       sessions.find(caller);
       return {};
@@ -82,13 +86,13 @@ export function serveGateway({ listener, api, access, tls, clock, logger }: Gate
     recallMessage: unary((caller, request) => producers.recall(caller, request)),
     async receiveMessage(request, stream): Promise<void> {
       try {
-        stream.endWith(await receiver.receive(identify(access, stream), request, stream));
+        stream.endWith(await receiver.receive(callerOf(stream), request, stream));
       } catch (caught) {
         stream.endWith([{ content: { case: "status", value: reported(caught, logger) } }]);
       }
     },
     ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request, logger)),
-    changeInvisibleDuration: unary(({ principal }, request) => changeInvisibleTime(api, principal, request)),
+    changeInvisibleDuration: unary((caller, request) => changeInvisibleTime(api, caller, request)),
     forwardMessageToDeadLetterQueue: unary(({ principal }, request) => giveUp(api, principal, request)),
     pullMessage: (_, stream) => stream.endWith([{ content: { case: "status", value: NO_OFFSETS } }]),
     getOffset: () => ({ status: NO_OFFSETS }),

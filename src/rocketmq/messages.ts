@@ -1,6 +1,6 @@
 /** A message in RocketMQ's terms and in Gantry's. */
 import { createHash } from "node:crypto";
-import { gunzipSync } from "node:zlib";
+import { unzipSync } from "node:zlib";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
   Code,
@@ -9,7 +9,6 @@ import {
   type Message,
   type MessageSchema,
   MessageType,
-  type Resource,
   type SystemProperties,
   SystemPropertiesSchema,
 } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
@@ -18,6 +17,7 @@ import { LIMITS } from "../model/limits.js";
 import { type IncomingMessage, scanMessage } from "../model/message-scan.js";
 import { ORIGIN_MARK, SEND_DIGEST_BYTES, SEND_DIGEST_MARK } from "../model/origin.js";
 import { decode, encode } from "../rpc/codec.js";
+import type { ClientTopic } from "./namespaces.js";
 import { Refusal } from "./status.js";
 import { fromMs, toMs } from "./time.js";
 
@@ -28,7 +28,8 @@ function plainBody(body: Uint8Array, encoding: Encoding): Uint8Array {
   if (encoding === Encoding.IDENTITY || encoding === Encoding.ENCODING_UNSPECIFIED) return body;
   if (encoding !== Encoding.GZIP) throw new Refusal(Code.UNSUPPORTED, "Send the body as it is, or in GZIP.");
   try {
-    return gunzipSync(body, { maxOutputLength: LIMITS.bodyBytes });
+    // The C++ client sends zlib's framing under the name GZIP.
+    return unzipSync(body, { maxOutputLength: LIMITS.bodyBytes });
   } catch (caught) {
     if (!(caught instanceof RangeError)) throw new Refusal(Code.MESSAGE_CORRUPTED, "The body is not valid GZIP.");
     throw new Refusal(
@@ -100,7 +101,7 @@ function originOf({ origin }: ReceivedMessage): SystemProperties | undefined {
 }
 
 export function toDelivered(
-  topic: Pick<Resource, "name" | "resourceNamespace">,
+  topic: ClientTopic,
   message: ReceivedMessage,
   receiptHandle?: string,
 ): MessageInitShape<typeof MessageSchema> {

@@ -97,12 +97,14 @@ export class Producers {
     const expansion = { leftBytes: LIMITS.expandedBytes };
     const demand = { messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
     const all = messages.map((message: Message, place: number): Outgoing => {
+      let topic = "";
       try {
+        topic = caller.topicOf(message.topic);
         const incoming = unpack(caller, message, expansion);
         demand.bytes += incoming.end;
-        return { place, message, incoming };
+        return { place, message, topic, incoming };
       } catch (caught) {
-        return { place, message, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };
+        return { place, message, topic, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };
       }
     });
     let entries: SendEntry[];
@@ -137,7 +139,7 @@ export class Producers {
   async recall(caller: Caller, { topic, recallHandle }: RecallMessageRequest): Promise<{ messageId: string }> {
     const [, id = "", messageId = ""] = /^(\w+):(.*)$/s.exec(recallHandle) ?? [];
     if (!parseMessageId(id)) throw new Refusal(Code.BAD_REQUEST, `${quote(recallHandle)} is not a recall handle.`);
-    const request = create(CancelDelayedRequestSchema, { topic: topic?.name, id });
+    const request = create(CancelDelayedRequestSchema, { topic: caller.topicOf(topic), id });
     const { cancelled } = await this.insist(caller, () => this.deps.producer.cancelDelayed(caller.principal, request));
     if (cancelled) return { messageId };
     throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
@@ -166,21 +168,25 @@ export class Producers {
 
   /** Throws an error that is the whole part's. */
   private async store(caller: Caller, part: Part): Promise<(SendOutcome | Refusal)[]> {
-    const { message, incoming } = part[0]!;
+    const { message, topic, incoming } = part[0]!;
     if (incoming instanceof Error) return [incoming];
     const messages = part.map((one: Outgoing) => one.incoming as IncomingMessage);
     const outcomes =
       message.systemProperties!.messageType === MessageType.TRANSACTION
-        ? [await this.prepare(caller, message, incoming)]
-        : await this.batcher.send(caller.principal, message.topic?.name ?? "", messages);
+        ? [await this.prepare(caller, topic, message, incoming)]
+        : await this.batcher.send(caller.principal, topic, messages);
     const [first] = outcomes;
     if (first instanceof GantryError && outcomes.every((outcome: SendOutcome) => outcome === first)) throw first;
     return outcomes;
   }
 
   /** The protocol has no producer groups, so the topic names the transaction group. */
-  private async prepare(caller: Caller, message: Message, incoming: IncomingMessage): Promise<SendOutcome> {
-    const topic = message.topic?.name ?? "";
+  private async prepare(
+    caller: Caller,
+    topic: string,
+    message: Message,
+    incoming: IncomingMessage,
+  ): Promise<SendOutcome> {
     checkName("topic", topic);
     const session = this.deps.sessions.find(caller);
     const firstCheck = message.systemProperties!.orphanedTransactionRecoveryDuration;
@@ -188,7 +194,7 @@ export class Producers {
     const transaction = create(TransactionOptionsSchema, { group: topic, producer: session?.name, firstCheckMs });
     const [outcome] = await this.deps.producer.send(caller.principal, { topic, messages: [incoming], transaction });
     // A topic first used after start-up is missing from the client's settings for minutes.
-    session?.answerChecksOf(topic);
+    session?.answerChecksOf(message.topic!);
     session?.noteChecker();
     return outcome!;
   }

@@ -31,10 +31,11 @@ const BATCH_MESSAGES_MAX = 1024;
 /** A poll that does not wait at all would miss messages that are still being read from disk. */
 const WAIT_MS_MIN = 500;
 const WAIT_MS_MAX = 60_000;
+/** Of the time until a call's deadline, this much is left for the answer to travel. */
+const MARGIN = { share: 0.2, msMax: 1000 };
 const WARNING_INTERVAL_MS = 60_000;
 /** Room for the most tags that a filter may have, each at its longest. */
 const EXPRESSION_CHARACTERS_MAX = LIMITS.filterTags * (LIMITS.tagBytes + " || ".length);
-const NAMESPACE_CHARACTERS_MAX = 255;
 const ATTEMPT_ID_CHARACTERS_MAX = 255;
 
 const NOTHING_NEW = toStatus(new Refusal(Code.MESSAGE_NOT_FOUND, "There is no new message."));
@@ -48,15 +49,11 @@ function toFilter(filter: FilterExpression | undefined): { tags?: string[]; sql?
   return tags?.includes("*") ? {} : { tags: tags?.filter((tag: string): boolean => tag !== "") };
 }
 
-/** A subscription keeps the expression and the attempt's id, and each message of a batch repeats the namespace. */
-function checkSizes({ filterExpression, messageQueue, attemptId = "" }: ReceiveMessageRequest): void {
+/** A subscription keeps the expression and the attempt's id. */
+function checkSizes({ filterExpression, attemptId = "" }: ReceiveMessageRequest): void {
   if ((filterExpression?.expression.length ?? 0) > EXPRESSION_CHARACTERS_MAX) {
     const text = `The filter expression is over the limit of ${EXPRESSION_CHARACTERS_MAX} characters. Shorten it.`;
     throw new Refusal(Code.ILLEGAL_FILTER_EXPRESSION, text);
-  }
-  if ((messageQueue?.topic?.resourceNamespace.length ?? 0) > NAMESPACE_CHARACTERS_MAX) {
-    const text = `The namespace is over the limit of ${NAMESPACE_CHARACTERS_MAX} characters. Leave it out.`;
-    throw new Refusal(Code.BAD_REQUEST, text);
   }
   if (attemptId.length > ATTEMPT_ID_CHARACTERS_MAX) {
     const text = `The attempt's id is over the limit of ${ATTEMPT_ID_CHARACTERS_MAX} characters. Use a UUID.`;
@@ -64,10 +61,17 @@ function checkSizes({ filterExpression, messageQueue, attemptId = "" }: ReceiveM
   }
 }
 
+/** Some clients name no time to wait, and some name their whole deadline. `leftMs` is Infinity without a deadline. */
+function waitMsOf({ longPollingTimeout }: ReceiveMessageRequest, leftMs: number): number {
+  const usableMs = Math.max(0, Math.floor(leftMs - Math.min(leftMs * MARGIN.share, MARGIN.msMax)));
+  const askedMs = longPollingTimeout ? toMs(longPollingTimeout) : usableMs < Infinity ? usableMs : 0;
+  return Math.min(Math.max(askedMs, WAIT_MS_MIN), WAIT_MS_MAX, usableMs);
+}
+
 /** A group that a RocketMQ client creates behaves as it would there. */
-function wantedGroup({ group, messageQueue, filterExpression }: ReceiveMessageRequest): Group {
+function wantedGroup(topic: string, { group, filterExpression }: ReceiveMessageRequest): Group {
   return create(GroupSchema, {
-    topic: messageQueue?.topic?.name,
+    topic,
     name: group?.name,
     filter: toFilter(filterExpression),
     maxAttempts: ROCKETMQ_ATTEMPTS,
@@ -116,7 +120,7 @@ export class Receiver {
     request: ReceiveMessageRequest,
     stream: Responses,
   ): Promise<ReceivedMessage[]> {
-    const { batchSize, longPollingTimeout, invisibleDuration, attemptId } = request;
+    const { batchSize, invisibleDuration, attemptId } = request;
     if (batchSize < 1) throw new Refusal(Code.BAD_REQUEST, "The batch size must be at least 1.");
     checkSizes(request);
     const subscription = await this.subscribe(caller, session, request);
@@ -125,7 +129,7 @@ export class Receiver {
     const messages = await poller.poll(caller.principal, {
       maxMessages: Math.min(batchSize, BATCH_MESSAGES_MAX),
       leaseMs: isPush ? PUSH_LEASE_MS : checkInvisibleMs(invisibleDuration, poller.settings()),
-      waitMs: Math.min(Math.max(longPollingTimeout ? toMs(longPollingTimeout) : 0, WAIT_MS_MIN), WAIT_MS_MAX),
+      waitMs: waitMsOf(request, stream.deadlineMs - Date.now()),
       onAbandon: (abandon: () => void): void => stream.onClose(abandon),
     });
     if (attemptId) subscription.lastAttempt = { id: attemptId, leases: messages.map(({ lease }) => lease) };
@@ -135,10 +139,14 @@ export class Receiver {
   /** The filter is compared when a client first names it, so a running client follows an operator's change. */
   private async subscribe(caller: Caller, session: Session, request: ReceiveMessageRequest): Promise<Subscription> {
     const { group, messageQueue, filterExpression: filter, autoRenew: isPush } = request;
-    const key = JSON.stringify([messageQueue?.topic?.name, group?.name, isPush, filter?.type, filter?.expression]);
+    const topic = caller.topicOf(messageQueue?.topic);
+    const key = JSON.stringify([topic, group?.name, isPush, filter?.type, filter?.expression]);
     const known = session.subscription(key);
     if (known) return known;
-    const poller = await this.deps.polls.join(caller.principal, { group: wantedGroup(request), member: session.name });
+    const poller = await this.deps.polls.join(caller.principal, {
+      group: wantedGroup(topic, request),
+      member: session.name,
+    });
     return session.subscribe(key, { poller, isPush });
   }
 

@@ -7,8 +7,8 @@ import {
   type QueryRouteRequest,
 } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { GetRouteRequestSchema } from "../../gen/gantry/v1/name_server_pb.js";
-import type { Principal } from "../api/access.js";
 import type { Api } from "../api/api.js";
+import type { Caller } from "./caller.js";
 import { Refusal } from "./status.js";
 
 const ACCEPTED_TYPES = [MessageType.NORMAL, MessageType.FIFO, MessageType.DELAY, MessageType.TRANSACTION];
@@ -19,10 +19,13 @@ const ACCEPTED_TYPES = [MessageType.NORMAL, MessageType.FIFO, MessageType.DELAY,
  */
 export async function onlyQueue(
   api: Api,
-  principal: Principal,
+  caller: Caller,
   { topic, endpoints }: Pick<QueryRouteRequest, "topic" | "endpoints">,
 ): Promise<MessageInitShape<typeof MessageQueueSchema>> {
-  await api.cluster.getRoute(principal, create(GetRouteRequestSchema, { topic: topic?.name, create: true }));
+  await api.cluster.getRoute(
+    caller.principal,
+    create(GetRouteRequestSchema, { topic: caller.topicOf(topic), create: true }),
+  );
   if (!endpoints?.addresses.length) {
     throw new Refusal(Code.ILLEGAL_ACCESS_POINT, "The request does not name the endpoints that the client dialled.");
   }

@@ -10,6 +10,8 @@ export interface Outgoing {
   /** In the request. */
   readonly place: number;
   readonly message: Message;
+  /** Gantry's name for it. Empty if that is what is refused. */
+  readonly topic: string;
   /** Or why it is refused. */
   readonly incoming: IncomingMessage | GantryError | Refusal;
 }
@@ -30,9 +32,7 @@ export function sequencesOf(all: readonly Outgoing[]): Part[][] {
   const sequences = new Map<string | number, { parts: Part[]; lastBytes: number }>();
   for (const one of all) {
     const group = one.message.systemProperties?.messageGroup;
-    const key = group
-      ? JSON.stringify([one.message.topic?.resourceNamespace, one.message.topic?.name, group])
-      : one.place;
+    const key = group ? JSON.stringify([one.topic, group]) : one.place;
     const sequence = sequences.get(key) ?? { parts: [], lastBytes: 0 };
     sequences.set(key, sequence);
     const last = sequence.parts.at(-1);

@@ -8,7 +8,9 @@ import type { ProducerApi } from "../api/producer-api.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
+import type { Caller } from "./caller.js";
 import { CheckBackOutlet, type TelemetryStream } from "./check-back-outlet.js";
+import type { ClientTopic } from "./namespaces.js";
 import { Refusal } from "./status.js";
 import { toMs } from "./time.js";
 
@@ -40,7 +42,7 @@ export class Session {
   private readonly subscriptions: Map<string, Subscription> = new Map();
   private readonly checkBacks: Map<string, CheckBackOutlet> = new Map();
   private hasChecker: boolean = false;
-  private telemetry: { stream: TelemetryStream; principal: Principal } | undefined;
+  private telemetry: { stream: TelemetryStream; caller: Caller } | undefined;
 
   constructor(clientId: string, producer: ProducerApi, clock: Clock) {
     this.name = clientId
@@ -60,9 +62,9 @@ export class Session {
   }
 
   /** The newest stream speaks for the client. */
-  connect(stream: TelemetryStream, principal: Principal): void {
+  connect(stream: TelemetryStream, caller: Caller): void {
     this.endCheckBacks();
-    this.telemetry = { stream, principal };
+    this.telemetry = { stream, caller };
     stream.onClose((cause: "ended" | "lost"): void => {
       if (this.telemetry?.stream !== stream) return;
       this.telemetry = undefined;
@@ -73,7 +75,7 @@ export class Session {
   configure({ requestTimeout, pubSub }: Settings): void {
     this.requestTimeoutMs = requestTimeout ? toMs(requestTimeout) : 0;
     if (pubSub.case !== "publishing") return;
-    for (const { name } of pubSub.value.topics.slice(0, TOPICS_MAX)) this.answerChecksOf(name);
+    for (const topic of pubSub.value.topics.slice(0, TOPICS_MAX)) this.answerChecksOf(topic);
   }
 
   /** It has begun or ended a transaction. A client's settings do not say whether it has a checker. */
@@ -81,19 +83,27 @@ export class Session {
     this.hasChecker = true;
   }
 
-  answerChecksOf(topic: string): void {
-    if (!this.telemetry || this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
-    const { stream, principal } = this.telemetry;
-    const outlet = new CheckBackOutlet(stream, (id: string): void => this.countCheckBack(principal, id));
-    this.checkBacks.set(topic, outlet);
-    outlet.onClose((): void => void this.checkBacks.delete(topic));
-    const request = create(CheckTransactionsRequestSchema, { group: topic, producer: this.name, answersUnknown: true });
+  answerChecksOf({ name, resourceNamespace }: ClientTopic): void {
+    if (!this.telemetry) return;
+    const { stream, caller } = this.telemetry;
+    let outlet: CheckBackOutlet | undefined;
     try {
-      this.producer.checkTransactions(principal, request, outlet);
+      const topic = caller.topicOf({ name, resourceNamespace });
+      if (this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
+      const names = { own: topic, client: { name, resourceNamespace } };
+      outlet = new CheckBackOutlet(stream, names, (id: string): void => this.countCheckBack(caller.principal, id));
+      this.checkBacks.set(topic, outlet);
+      outlet.onClose((): void => void this.checkBacks.delete(topic));
+      const request = create(CheckTransactionsRequestSchema, {
+        group: topic,
+        producer: this.name,
+        answersUnknown: true,
+      });
+      this.producer.checkTransactions(caller.principal, request, outlet);
     } catch (caught) {
-      outlet.end();
+      outlet?.end();
       // Its sends to that topic are refused for the same reason, and say why.
-      if (!(caught instanceof GantryError)) throw caught;
+      if (!(caught instanceof GantryError || caught instanceof Refusal)) throw caught;
     }
   }
 

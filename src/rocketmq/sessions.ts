@@ -1,6 +1,7 @@
 import { Code } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import type { ProducerApi } from "../api/producer-api.js";
 import type { Clock, Timer } from "../model/clock.js";
+import { LIMITS } from "../model/limits.js";
 import type { Caller } from "./caller.js";
 import { Session } from "./session.js";
 import { Refusal } from "./status.js";
@@ -13,8 +14,8 @@ const SWEEP_MS = 5000;
 const SILENCE_MS = 60_000;
 
 /** The principal is part of it, so that nobody can speak for another's client. */
-function keyOf({ principal, clientId }: Caller): string {
-  return `${principal.name} ${clientId}`;
+function keyOf({ principal, namespace, clientId }: Caller): string {
+  return JSON.stringify([principal.name, namespace.slice(0, LIMITS.nameCharacters), clientId]);
 }
 
 /** The clients that this gateway knows. */

@@ -12,6 +12,7 @@ import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../
 import type { Principal } from "../api/access.js";
 import type { Api } from "../api/api.js";
 import type { Logger } from "../model/logger.js";
+import type { Caller } from "./caller.js";
 import { parseHandle } from "./receipt-handle.js";
 import { checkInvisibleMs } from "./invisible-time.js";
 import { OK, overall, Refusal, reported } from "./status.js";
@@ -53,7 +54,7 @@ export async function acknowledge(
 /** From a push consumer it is a failed attempt, and the group's backoff replaces the time asked for. */
 export async function changeInvisibleTime(
   { consumer, polls }: Api,
-  principal: Principal,
+  { principal, topicOf }: Caller,
   { topic, group, receiptHandle, invisibleDuration }: ChangeInvisibleDurationRequest,
 ): Promise<{ receiptHandle: string }> {
   const { lease, isPush } = parseHandle(receiptHandle);
@@ -62,7 +63,7 @@ export async function changeInvisibleTime(
     const error = "The push consumer's listener failed.";
     checkHeld(await consumer.nack(principal, create(NackRequestSchema, { leases, error })));
   } else {
-    const settings = polls.settings(principal, topic?.name ?? "", group?.name ?? "");
+    const settings = polls.settings(principal, topicOf(topic), group?.name ?? "");
     const durationMs = BigInt(checkInvisibleMs(invisibleDuration, settings));
     checkHeld(await consumer.extend(principal, create(ExtendRequestSchema, { leases, durationMs })));
   }

@@ -2,8 +2,8 @@ import { TelemetryCommandSchema } from "../../gen/apache/rocketmq/v2/messaging_p
 import type { AccessRules } from "../api/access.js";
 import type { Logger } from "../model/logger.js";
 import { decode } from "../rpc/codec.js";
-import type { DuplexStream } from "../rpc/server-stream.js";
-import { identify } from "./caller.js";
+import type { CallInfo, DuplexStream } from "../rpc/server-stream.js";
+import type { Caller } from "./caller.js";
 import { TELEMETRY_BUFFER_BYTES } from "./check-back-outlet.js";
 import type { Session } from "./session.js";
 import type { Sessions } from "./sessions.js";
@@ -13,6 +13,7 @@ import { OK, reported } from "./status.js";
 /** A client's long-lived stream: settings go both ways, and check-backs go out. */
 export function serveTelemetry(
   stream: DuplexStream<typeof TelemetryCommandSchema>,
+  callerOf: (call: CallInfo) => Caller,
   access: AccessRules,
   sessions: Sessions,
   logger: Logger,
@@ -23,9 +24,9 @@ export function serveTelemetry(
     stream.end();
   };
   const connect = (): Session => {
-    const caller = identify(access, stream);
+    const caller = callerOf(stream);
     const opened = sessions.open(caller);
-    opened.connect(stream, caller.principal);
+    opened.connect(stream, caller);
     stream.onClose(access.watch(caller.principal, refuse));
     return opened;
   };

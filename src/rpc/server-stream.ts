@@ -78,6 +78,11 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     return this.call.getPeer();
   }
 
+  /** When the client stops waiting, by the system's clock. Infinity if it has set no deadline. */
+  get deadlineMs(): number {
+    return Number(this.call.getDeadline());
+  }
+
   send(response: MessageInitShape<Output>): void {
     this.write(encode(this.output, response));
   }

@@ -74,7 +74,7 @@ function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
 
 /** Stores batches of messages: plain, delayed or half. */
 export class Sender {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "tally"> & {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "tally"> & {
     definitions: Pick<Definitions, "topic">;
     space: Space;
     serials: Serials;
@@ -113,7 +113,8 @@ export class Sender {
       });
     }
     const shortage = space.spaceShortage;
-    if (shortage) throw this.deps.holders.explain(shortage);
+    const { holders, logger } = this.deps;
+    if (shortage) throw batch.owner ? holders.conceal(shortage, logger) : holders.explain(shortage);
     if (batch.transaction && state.transactions.size + batch.messages.length > LIMITS.undecidedTransactions) {
       throw new GantryError(
         "BROKER_BUSY",

@@ -3,10 +3,12 @@ import type { ShardState } from "../messaging/shard-state.js";
 import type { TopicState } from "../messaging/topics.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError, quote } from "../model/errors.js";
+import type { Logger } from "../model/logger.js";
 import { formatMebibytes } from "../storage/storage-errors.js";
 
 const NAMED_MAX = 3;
 const FRESH_MS = 500;
+const LOG_INTERVAL_MS = 60_000;
 const HOUR_MS = 60 * 60 * 1000;
 
 interface Holder {
@@ -49,6 +51,7 @@ function describe({ topic, bytes, backlogs }: Holder): string {
 /** Adds to a full disk's error which topics hold the space, and what keeps their messages. */
 export class SpaceHolders {
   private last: { error: GantryError; atMs: number } | undefined;
+  private loggedAtMs: number = -Infinity;
 
   /** `states` are those of all the shards on the disk. */
   constructor(
@@ -60,6 +63,19 @@ export class SpaceHolders {
     const atMs = this.clock.monotonicMs();
     if (!this.last || atMs - this.last.atMs >= FRESH_MS) this.last = { error: this.explained(shortage), atMs };
     return this.last.error;
+  }
+
+  /** For a sender with a principal, who may not know of others' topics. The broker's log gets the whole explanation. */
+  conceal(shortage: GantryError, logger: Logger): GantryError {
+    const atMs = this.clock.monotonicMs();
+    if (atMs - this.loggedAtMs >= LOG_INTERVAL_MS) {
+      this.loggedAtMs = atMs;
+      logger.warn({ reason: this.explain(shortage).message }, "Refused sends for want of disk space");
+    }
+    return new GantryError(shortage.code, "The broker's disk is full.", {
+      hint: "Tell an operator: the broker's log names the topics that hold the space. Sends resume by themselves.",
+      retryable: shortage.retryable,
+    });
   }
 
   private explained({ code, reason, retryable }: GantryError): GantryError {

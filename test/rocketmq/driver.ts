@@ -41,6 +41,7 @@ export interface Outgoing extends Partial<Pick<Seen, "tag" | "keys" | "group" | 
 export interface ClientOptions {
   endpoints: string;
   topic: string;
+  namespace?: string;
   group?: string;
   filter?: string;
   sql?: boolean;
@@ -145,7 +146,7 @@ export class Driver {
     this.clients.push(opened);
     // The clients' own 3 s are too few for a loaded machine.
     const defaults = { group: "workers", filter: "*", sql: false, key: "", secret: "", tls: false, timeoutS: 20 };
-    await call("open", { ...defaults, ...options, kind });
+    await call("open", { ...defaults, namespace: "", ...options, kind });
     return opened;
   }
 

@@ -2,7 +2,7 @@
 import { createHmac } from "node:crypto";
 import { createRequire } from "node:module";
 import { dirname, join } from "node:path";
-import { credentials, Client, Metadata, type ServiceDefinition } from "@grpc/grpc-js";
+import { type CallOptions, credentials, Client, Metadata, type ServiceDefinition } from "@grpc/grpc-js";
 import { loadSync } from "@grpc/proto-loader";
 
 const PACKAGE = dirname(createRequire(import.meta.url).resolve("rocketmq-client-nodejs/package.json"));
@@ -50,9 +50,16 @@ export class RawClient {
     });
   }
 
-  stream(method: string, request: object) {
+  stream(method: string, request: object, options: CallOptions = {}) {
     const { path, requestSerialize, responseDeserialize } = SERVICE[method]!;
-    return this.client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, request, this.metadata);
+    return this.client.makeServerStreamRequest(
+      path,
+      requestSerialize,
+      responseDeserialize,
+      request,
+      this.metadata,
+      options,
+    );
   }
 
   /** Resolves with the stream and the server's first frame. */
@@ -71,10 +78,10 @@ export class RawClient {
     return this.call("SendMessage", { messages: [{ ...message, systemProperties: { messageId, ...system } }] });
   }
 
-  async receive(topic: string, fields: object = {}) {
+  async receive(topic: string, fields: object = {}, options: CallOptions = {}) {
     const request = { group: { name: "workers" }, messageQueue: { topic: { name: topic } }, batchSize: 16 };
     const times = { invisibleDuration: { seconds: 600 }, longPollingTimeout: { seconds: 30 } };
-    const frames: Loose[] = await this.stream("ReceiveMessage", { ...request, ...times, ...fields }).toArray();
+    const frames: Loose[] = await this.stream("ReceiveMessage", { ...request, ...times, ...fields }, options).toArray();
     const status = frames.find((frame) => frame.status).status;
     const messages = frames.flatMap(({ message }) => (message ? [{ ...message, ...message.systemProperties }] : []));
     return { status, messages: messages as Loose[] };

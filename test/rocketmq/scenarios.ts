@@ -118,6 +118,22 @@ export const SCENARIOS: Record<string, (stage: Stage) => Promise<void>> = {
     expect(await storedBodies(stage)).toEqual(["kept"]);
   },
 
+  async "keeps namespaces apart"({ topic, open }) {
+    const tenant = async (namespace: string) => {
+      const [producer, consumer] = await Promise.all([open("producer", { namespace }), open("simple", { namespace })]);
+      await producer.send(`sent by ${namespace}`);
+      const half = await producer.send(`checked by ${namespace}`, {
+        transaction: true,
+        properties: { outcome: "commit" },
+      });
+      const taken = await consumer.take(2);
+      expect(bodies(taken).sort()).toEqual([`checked by ${namespace}`, `sent by ${namespace}`]);
+      expect([...taken, ...producer.seen].map((message) => message.topic)).toEqual([topic, topic, topic]);
+      expect(producer.seen.map(({ id }) => id)).toEqual([half.id]);
+    };
+    await Promise.all(["shop", "bank"].map(tenant));
+  },
+
   async "filters by tags and by SQL"({ topic, gantry, open }) {
     const [producer, tagged, queried] = await Promise.all([
       open("producer"),

@@ -20,7 +20,7 @@ type command struct {
 	SQL, Transaction                              bool
 	Command, Client, Kind, Endpoints, Key, Secret string
 	Topic, Group, Filter, Body, Tag, ID           string
-	RecallHandle                                  string
+	RecallHandle, Namespace                       string
 	Keys                                          []string
 	Properties                                    map[string]string
 }
@@ -64,7 +64,7 @@ func view(m *rmq.MessageView) object {
 
 // TLS stays on, as it is by default.
 func build(c command) (client, error) {
-	config := &rmq.Config{Endpoint: c.Endpoints, ConsumerGroup: c.Group,
+	config := &rmq.Config{Endpoint: c.Endpoints, NameSpace: c.Namespace, ConsumerGroup: c.Group,
 		Credentials: &credentials.SessionCredentials{AccessKey: c.Key, AccessSecret: c.Secret}}
 	subscription := map[string]*rmq.FilterExpression{c.Topic: rmq.NewFilterExpression(c.Filter)}
 	if c.SQL {

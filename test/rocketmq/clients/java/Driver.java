@@ -18,7 +18,7 @@ public class Driver {
     int call, max, invisibleS, timeoutS;
     long deliverAtMs;
     boolean sql, transaction;
-    String command, client, kind, endpoints, key, secret, topic, group, filter, body, tag, id, recallHandle;
+    String command, client, kind, endpoints, namespace, key, secret, topic, group, filter, body, tag, id, recallHandle;
     String[] keys;
     Map<String, String> properties;
   }
@@ -49,6 +49,7 @@ public class Driver {
   static AutoCloseable open(Command c) throws ClientException {
     ClientConfigurationBuilder builder =
         ClientConfiguration.newBuilder().setEndpoints(c.endpoints).setRequestTimeout(Duration.ofSeconds(c.timeoutS));
+    builder.setNamespace(c.namespace);
     if (!c.key.isEmpty()) builder.setCredentialProvider(new StaticSessionCredentialsProvider(c.key, c.secret));
     ClientConfiguration configuration = builder.build();
     Map<String, FilterExpression> subscription =

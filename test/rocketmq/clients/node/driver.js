@@ -18,10 +18,10 @@ function view({ messageId: id, topic, body, tag, keys, messageGroup: group, prop
 }
 
 const COMMANDS = {
-  async open({ client, kind, endpoints, tls, key, secret, topic, group, filter, sql, timeoutS }) {
+  async open({ client, kind, endpoints, namespace, tls, key, secret, topic, group, filter, sql, timeoutS }) {
     const options = {
       endpoints,
-      namespace: "",
+      namespace,
       logger,
       sslEnabled: tls,
       requestTimeout: timeoutS * 1000,

@@ -39,7 +39,8 @@ class Callbacks(MessageListener, TransactionChecker):
 
 
 def open_client(c):
-    configuration = ClientConfiguration(c["endpoints"], Credentials(c["key"], c["secret"]), request_timeout=c["timeoutS"])
+    credentials = Credentials(c["key"], c["secret"])
+    configuration = ClientConfiguration(c["endpoints"], credentials, c["namespace"], request_timeout=c["timeoutS"])
     subscription = {c["topic"]: FilterExpression(c["filter"], FilterType.SQL if c["sql"] else FilterType.TAG)}
     callbacks = Callbacks(c["client"])
     if c["kind"] == "producer":
