@@ -80,6 +80,7 @@ export class ConsumerApi {
         owner: ownerOf(access, principal),
         concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
         keepsSequence: request.keepsSequence,
+        start: isUnnamedBroadcaster ? asked.start : undefined,
       },
       maxMessages: request.maxMessages || 1,
       maxBytes: request.maxBytes || DEFAULTS.pullBytes,

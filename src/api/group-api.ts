@@ -2,6 +2,7 @@ import type { GroupDefinition, TopicDefinition } from "../../gen/gantry/store/v1
 import type {
   CreateGroupRequest,
   DeleteGroupRequest,
+  DeleteMemberRequest,
   DescribeGroupRequest,
   ListGroupsRequest,
   QueueMove,
@@ -12,11 +13,11 @@ import { type Group, GroupSchema, type GroupStatus } from "../../gen/gantry/v1/g
 import type { Position } from "../../gen/gantry/v1/message_pb.js";
 import { reclaimsIdleLimit } from "../messaging/idle-limit.js";
 import { GantryError, quote } from "../model/errors.js";
-import { groupNotFound } from "../model/names.js";
+import { checkName, groupNotFound, memberConnected } from "../model/names.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { invalidPageToken, itemBytes } from "../routing/merge-pages.js";
 import { byQueue, mergeGroupStatus } from "../routing/merge-status.js";
-import { askEach, shardsOf } from "../routing/shard-lookup.js";
+import { askEach, shardsOf, writeEach } from "../routing/shard-lookup.js";
 import { ANY_TOPIC, type Principal } from "./access.js";
 import { checkPage, checkPosition, checkQueues, invalid, queuesIn } from "./checks.js";
 import type { ApiContext } from "./context.js";
@@ -131,6 +132,21 @@ export class GroupApi {
     logger.info({ topic: request.topic, group: request.group }, "Deleted a group");
     await publishDrop(this.context, tombstone);
     return {};
+  }
+
+  async deleteMember(principal: Principal, request: DeleteMemberRequest): Promise<{ deleted: boolean }> {
+    const { access, resolver, shards, logger } = this.context;
+    const { topic, group, member } = request;
+    access.check(principal, "admin", { topic, group });
+    checkName("member", member);
+    const ref = resolver.group(topic, group);
+    // A member that is connected to some shards must not lose its progress on the others.
+    const parts = await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.describeGroup(ref));
+    if (parts.some(({ members }) => members.some(({ name, connected }) => connected && name === member)))
+      throw memberConnected(member);
+    const found = await writeEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.deleteMember(ref, member));
+    if (found.includes(true)) logger.info({ topic, group, member }, "Deleted a member");
+    return { deleted: found.includes(true) };
   }
 
   private *groupsFrom(

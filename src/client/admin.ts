@@ -188,6 +188,15 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     await this.connection.call(method.deleteGroup, checkedGroupName(group), "once", options);
   }
 
+  async deleteMember(
+    asked: sdk.GroupName & { member: string },
+    options?: sdk.CallOptions,
+  ): Promise<{ deleted: boolean }> {
+    checkFields("the member", asked, { ...map.GROUP_NAME_RULES, member: named("member") }, ["name", "topic", "member"]);
+    const request = { topic: asked.topic, group: asked.name, member: asked.member };
+    return { deleted: (await this.connection.call(method.deleteMember, request, "once", options)).deleted };
+  }
+
   async retryMessages(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ retried: number }> {
     const { retried } = await this.connection.call(method.retryMessages, checkedSelection(selection), "once", options);
     return { retried: Number(retried) };

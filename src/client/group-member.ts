@@ -68,6 +68,8 @@ export class GroupMember implements PullListener {
   private readonly onAbort: () => void = (): void => void this.close();
   private state: "running" | "draining" | "closed" = "running";
   private hasJoined: boolean = false;
+  /** By the broker's clock. */
+  private firstJoinedAt: Date | undefined;
   private lastTrouble: string = "";
 
   constructor(connection: Connection, options: ConsumeOptions, worker: Worker) {
@@ -121,7 +123,8 @@ export class GroupMember implements PullListener {
     await this.closed.promise.catch(ignore);
   }
 
-  joined(pull: Pull, group: Group): void {
+  joined(pull: Pull, group: Group, atMs: number): void {
+    if (!this.hasJoined && atMs > 0) this.firstJoinedAt = new Date(atMs);
     this.hasJoined = true;
     const ackTimeoutMs = Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs);
     this.dispatcher.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
@@ -149,9 +152,11 @@ export class GroupMember implements PullListener {
   private request(shards: number[]): Buffer {
     const { topic, group, member, mode, order, from } = this.options;
     const { concurrency } = demandOf(this.worker);
+    // A shard that has not met this unnamed broadcast member, or has forgotten it, must not start it at its own latest.
+    const began = from === undefined || from === "latest" ? this.firstJoinedAt : from;
     // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
     const expected = this.hasJoined
-      ? { mustExist: true }
+      ? { mustExist: true, start: positionToProto(began) }
       : {
           mode: MODES.toProto(mode),
           order: ORDERS.toProto(order),

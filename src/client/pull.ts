@@ -19,7 +19,8 @@ export interface PullListener extends SettlerListener {
   readonly book: LeaseBook;
   /** The most messages that one stream may have unsettled. */
   readonly prefetch: number;
-  joined(pull: Pull, group: Group): void;
+  /** `atMs` is the broker's time in the stream's first response, and otherwise 0. */
+  joined(pull: Pull, group: Group, atMs: number): void;
   received(): void;
   ended(pull: Pull): void;
 }
@@ -43,10 +44,10 @@ export class Pull implements Subscription {
   message(bytes: Buffer): void {
     const { bounds, rest } = splitResponse(bytes);
     if (rest.length > 0) {
-      const { withdrawn, group, members } = decode(PullResponseSchema, rest);
+      const { withdrawn, group, members, joinedAtMs } = decode(PullResponseSchema, rest);
       for (const handle of members) this.memberOf(handle);
       if (group) this.order = group.order;
-      if (group) this.listener.joined(this, group);
+      if (group) this.listener.joined(this, group, Number(joinedAtMs));
       for (const range of withdrawn) this.withdraw(range);
     }
     if (bounds.length === 0) return;

@@ -346,6 +346,8 @@ export interface Admin extends ClusterAdmin {
   seekGroup(request: SeekRequest, options?: CallOptions): Promise<QueueMove[]>;
   /** Removes the group with its progress and its dead letters. */
   deleteGroup(group: GroupName, options?: CallOptions): Promise<void>;
+  /** Forgets a named broadcast member that is away, with its progress and retries. Its dead letters stay. */
+  deleteMember(member: GroupName & { member: string }, options?: CallOptions): Promise<{ deleted: boolean }>;
   /** Ends the backoff of failed messages now, and redrives dead letters that block a sequence. */
   retryMessages(selection: Selection, options?: CallOptions): Promise<{ retried: number }>;
   /** Gives up on messages that wait for a retry, and on dead letters that block a sequence. */

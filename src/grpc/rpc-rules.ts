@@ -39,6 +39,7 @@ export const RPC_RULES: Readonly<Record<string, Readonly<Record<string, RpcRule>
     UpdateGroup: "admin",
     SeekGroup: "admin",
     DeleteGroup: "admin",
+    DeleteMember: "admin",
     RetryMessages: "admin",
     SkipMessages: "admin",
     ListDeadLetters: "consume",

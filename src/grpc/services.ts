@@ -99,6 +99,7 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
       updateGroup: call(groups, groups.update),
       seekGroup: call(groups, groups.seek),
       deleteGroup: call(groups, groups.delete),
+      deleteMember: call(groups, groups.deleteMember),
       retryMessages: call(failures, failures.retry),
       skipMessages: call(failures, failures.skip),
       listDeadLetters: call(failures, failures.listDeadLetters),

@@ -27,3 +27,9 @@ export function groupNotFound(topic: string, group: string): GantryError {
     hint: `Create it with: gantry group create ${group} --topic ${topic}`,
   });
 }
+
+export function memberConnected(member: string): GantryError {
+  return new GantryError("MEMBER_CONNECTED", `Member ${quote(member)} is connected.`, {
+    hint: "Stop its consumer, and then delete it.",
+  });
+}

@@ -53,6 +53,8 @@ export interface JoinOptions {
   readonly keepsSequence: boolean;
   /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
   readonly retriesExpiredAtOnce?: boolean;
+  /** Where a new unnamed member of a broadcast group starts. Default: the latest message. */
+  readonly start?: Position | undefined;
   /** Nobody else can settle its leases. */
   readonly owner?: string;
 }
@@ -169,6 +171,8 @@ export interface ShardApi {
 
   /** Nothing is delivered before the first `wake`. */
   join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
+  /** Forgets a named broadcast member that is away. False if there is none of that name. */
+  deleteMember(ref: GroupRef, member: string): Promise<boolean>;
   /** Takes effect in the order of the calls. Returns the leases that had already ended. */
   settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
   /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */

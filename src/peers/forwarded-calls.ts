@@ -65,6 +65,8 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       return { case: "count", value: await shard.purgeTopic(topicOf(call)) };
     case "describeGroup":
       return { case: "groupStatus", value: await shard.describeGroup(groupOf(call)) };
+    case "deleteMember":
+      return { case: "count", value: Number(await shard.deleteMember(groupOf(call), operation.value)) };
     case "previewSeek": {
       const { to = create(PositionSchema), queues } = operation.value;
       return { case: "moves", value: { moves: await shard.previewSeek(groupOf(call), to, queues) } };

@@ -61,6 +61,7 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
       invariant(account, "a pull on another node's shard needs an account");
       return joinRemote(line(), { ...ref, operation: { case: "join", value } }, account);
     },
+    deleteMember: async (ref, value) => (await write("count", ref, { case: "deleteMember", value })) > 0,
     async settle(leases, settlement, owner) {
       const value = { leases: [...leases], kind: packSettlement(settlement), owner };
       return (await write("stale", {}, { case: "settle", value })).spans;

@@ -13,13 +13,14 @@ import { GantryError, quote } from "../model/errors.js";
 import type { LeaseSpan } from "../model/ids.js";
 import { memberIdOf } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
-import { groupNotFound } from "../model/names.js";
+import { groupNotFound, memberConnected } from "../model/names.js";
 import type { JoinOptions, Membership, PullSink, Settlement } from "../model/shard-api.js";
 import { makeRoomForMember } from "./absences.js";
 import type { DefinitionListener, OpenGroup } from "./definitions.js";
 import { Dispatcher, type DispatcherDeps } from "./dispatch/dispatcher.js";
 import { Member } from "./dispatch/member.js";
 import type { Needs } from "./parts.js";
+import { checkOffsets, resolvePosition } from "./positions.js";
 
 /** The buffers of all of a shard's dispatchers share this, within the two bounds below. */
 const BUFFER_BYTES = 48 * 1024 * 1024;
@@ -47,6 +48,15 @@ export class Memberships implements DefinitionListener {
 
   dispatcherOf(subscription: Subscription): Dispatcher | undefined {
     return this.dispatchers.get(subscription)?.dispatcher;
+  }
+
+  /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
+  async startOf({ topic, group }: OpenGroup, options: JoinOptions): Promise<Map<number, number> | undefined> {
+    const name = subscriptionName(group, options);
+    if (!options.start || !name.startsWith(UNNAMED_PREFIX) || group.subscriptions.has(name)) return undefined;
+    const offsets = await resolvePosition(this.deps.reader, topic, topic.ownQueues, options.start);
+    if (options.start.place.case === "offsets") checkOffsets(topic, offsets);
+    return offsets;
   }
 
   /** `start` is what `startOf` gave. */
@@ -95,6 +105,14 @@ export class Memberships implements DefinitionListener {
       const found = this.byHandle.get(handle);
       return found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
     });
+  }
+
+  /** Forgets a named broadcast member that is away. False if there is none of that name. */
+  deleteMember(group: GroupState, member: string): boolean {
+    const subscription = group.isBroadcast && member !== "" ? group.subscriptions.get(member) : undefined;
+    if (subscription?.present) throw memberConnected(member);
+    if (subscription) this.writePresence(group, member, PresenceChange.FORGOTTEN);
+    return subscription !== undefined;
   }
 
   groupChanged(group: GroupState, movedQueues: readonly number[]): void {

@@ -111,7 +111,12 @@ export function startOperations(
     watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
     cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
 
-    join: (ref, options, sink) => answerFor(ref, (open) => memberships.join(open, options, sink)),
+    join: (ref, options, sink) =>
+      answerFor(ref, async (open) => {
+        const start = options.start && (await memberships.startOf(open, options));
+        return memberships.join(definitions.current(ref), options, sink, start);
+      }),
+    deleteMember: (ref, member) => answerFor(ref, ({ group }) => memberships.deleteMember(group, member)),
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
       const stale = memberships.settle(leases, settlement, owner);

@@ -1,3 +1,4 @@
+import { Mode } from "../../gen/gantry/v1/group_pb.js";
 import { randomBytes } from "node:crypto";
 import { describe, expect, it } from "vitest";
 import { Routing } from "../../gen/gantry/v1/topic_pb.js";
@@ -124,6 +125,22 @@ describe.each(["a", "b", "c", "the name server"])("a plain client at %s", (node)
     expect(await count("inFlight")).toBe(3);
     expect((await consumer.ack({ leases })).stale).toEqual([]);
     expect(await count("inFlight")).toBe(0);
+  });
+
+  it("starts an unnamed broadcast member where it asks, and deletes a named one", async () => {
+    const client = at(node);
+    const { consumer, admin } = client;
+    const { topic, fill, count } = await newTopic(client);
+    await fill();
+    const named = consumer.pull({ topic, group, mode: Mode.BROADCAST, member: "pod" });
+    await named.next();
+    await expect(admin.deleteMember({ topic, group, member: "pod" })).rejects.toThrow(/is connected/);
+    const start = { place: { case: "timeMs", value: 1n } } as const;
+    expect(await consumer.pull({ topic, group, start, maxMessages: 3 }).take(3)).toHaveLength(3);
+    named.cancel();
+    await expect.poll(() => count("inFlight")).toBe(3);
+    expect((await admin.deleteMember({ topic, group, member: "pod" })).deleted).toBe(true);
+    expect(await count("ready")).toBe(0);
   });
 
   it("manages topics and groups", async () => {

@@ -323,9 +323,9 @@ export class ShardHarness {
 
   /** A member that has joined and is sent nothing until `membership.wake()`. */
   async join(ref: GroupRef, options: PullOptions = {}): Promise<RecordingMember> {
-    const { id = this.nextId(), name = "", concurrency = 0, keepsSequence = false } = options;
+    const { id = this.nextId(), name = "", concurrency = 0, keepsSequence = false, start } = options;
     const member = new RecordingMember(this.shard, options);
-    member.membership = await this.shard.join(ref, { id, name, concurrency, keepsSequence }, member);
+    member.membership = await this.shard.join(ref, { id, name, concurrency, keepsSequence, start }, member);
     return member;
   }
 

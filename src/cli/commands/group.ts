@@ -2,7 +2,7 @@ import type { Command } from "commander";
 import type { Group, GroupMode, GroupOrder, OnDeadLetter } from "../../client/index.js";
 import { addClientOptions, commandLine, withClient } from "../client.js";
 import { confirm, confirmAll } from "../confirm.js";
-import { UsageError } from "../errors.js";
+import { CommandError, UsageError } from "../errors.js";
 import {
   type FilterOptions,
   addVerb,
@@ -192,6 +192,20 @@ function remove(name: string, options: GroupOptions): Promise<void> {
   });
 }
 
+function removeMember(name: string, options: GroupOptions & { member: string }): Promise<void> {
+  const { member } = options;
+  return withGroup(name, options, async ({ admin }, group) => {
+    const words = `member ${member} of ${describeGroupName(group)}`;
+    await confirm(options, `delete ${words} with its progress, and stop holding messages for it`);
+    const { deleted } = await admin.deleteMember({ ...group, member });
+    if (!deleted) {
+      const next = commandLine(options, "group", "describe", name, "--topic", group.topic);
+      throw new CommandError(`There is no ${words}. See its members with: ${next}`);
+    }
+    await printResult(options, { ...group, member, deleted }, `Deleted ${words}.`);
+  });
+}
+
 function addSettingOptions(command: Command): Command {
   return addFilterOptions(command, { clears: command.name() === "update" })
     .option("--max-attempts <n>", "deliveries before a message becomes a dead letter; default 16", positiveInteger)
@@ -294,5 +308,8 @@ export function registerGroup(program: Command): void {
   change("delete <name>", true, "Remove a group with its progress and dead letters", "delete billing --yes")
     .alias("rm")
     .action(remove);
+  change("delete-member <name>", true, "Forget a broadcast member that is away", "delete-member cache --member pod-7")
+    .requiredOption("--member <name>", "the member's name", nonEmpty)
+    .action(removeMember);
   group.commands.forEach(addClientOptions);
 }

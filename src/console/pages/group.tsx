@@ -21,6 +21,18 @@ const ORDERS: Partial<Record<Order, string>> = {
   [Order.NONE]: "in no order",
 };
 
+function DeleteMember({ group: { topic, name }, member }: { group: Group; member: string }): VNode {
+  const run = async (): Promise<string> => {
+    await call(Admin.method.deleteMember, { topic, group: name, member });
+    return `Deleted the member ${member}.`;
+  };
+  return (
+    <Action label="Delete member" look="danger" title={`Delete ${member}?`} run={run}>
+      <p>Its progress and retries are removed for good, and no messages are held for it any more.</p>
+    </Action>
+  );
+}
+
 function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNode {
   return (
     <>
@@ -39,6 +51,7 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
               ),
             },
             { title: "Ready", count: (queue) => queue.ready },
+            { title: "Blocked", count: (queue) => queue.blocked },
             { title: "In flight", count: (queue) => queue.inFlight },
             { title: "Retrying", count: (queue) => queue.retrying },
             { title: "Dead", count: (queue) => queue.dead },
@@ -72,6 +85,7 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
             },
             { title: "For", look: "number", cell: ({ sinceMs }) => age(sinceMs) },
             { title: "In flight", count: (member) => member.inFlight },
+            { title: "", cell: ({ name, connected }) => !connected && <DeleteMember group={group} member={name} /> },
           ]}
           empty={
             <Empty title="No consumer is connected" command={`gantry consume ${group.topic}`}>
@@ -107,6 +121,7 @@ function Settings({ group }: { group: Group }): VNode {
             Backoff: group.backoffMs.map(duration).join(", "),
             "Ack timeout": duration(group.ackTimeoutMs ?? 0),
             "Longest lease": duration(group.maxLeaseMs ?? 0),
+            "Without consumers": group.maxIdleMs ? `Holds messages for ${duration(group.maxIdleMs)}` : "Holds messages",
             "A dead letter":
               group.onDeadLetter === OnDeadLetter.CONTINUE ? "Lets its sequence go on" : "Blocks its sequence",
           }}
@@ -152,7 +167,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
     </>
   );
   const content = (group: Group, status: GroupStatus): VNode => {
-    const total = (key: "ready" | "inFlight" | "retrying" | "dead"): string =>
+    const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "dead"): string =>
       count(sum(status.queues, (queue) => queue[key]));
     const oldest = oldestOf(status) < Infinity ? age(oldestOf(status)) : "–";
     return (
@@ -168,6 +183,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
           look="stats"
           of={{
             Ready: total("ready"),
+            Blocked: total("blocked"),
             "In flight": total("inFlight"),
             Retrying: total("retrying"),
             "Dead letters": total("dead"),
