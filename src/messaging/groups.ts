@@ -15,6 +15,7 @@ import {
 } from "../../gen/gantry/store/v1/snapshot_pb.js";
 import { type Group, Mode, OnDeadLetter } from "../../gen/gantry/v1/group_pb.js";
 import { LIMITS } from "../model/limits.js";
+import type { Footprint } from "./counted-map.js";
 import { sameFilter } from "./filter/compile-filter.js";
 import { migrateIdleLimit } from "./idle-limit.js";
 import { type MessageFilter, messageFilter } from "./message-filter.js";
@@ -30,7 +31,7 @@ export const UNNAMED_PREFIX = "~";
 /** Begins the name of an unnamed member whose client chose an id, and so can come back to it. */
 export const RESUMABLE_PREFIX = "~~";
 
-const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress();
+const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress({ bytes: 0 });
 
 /** One reader of a topic's messages: a shared group as a whole, or one member of a broadcast group. */
 export class Subscription {
@@ -44,6 +45,7 @@ export class Subscription {
   idleMs: number = 0;
   countedAtMs: number;
   readonly queues: Map<number, QueueProgress> = new Map();
+  private readonly footprint: Footprint = { bytes: 0 };
 
   constructor(group: GroupState, member: string, sinceMs: number) {
     this.group = group;
@@ -78,7 +80,7 @@ export class Subscription {
 
   use(number: number): QueueProgress {
     let progress = this.queues.get(number);
-    if (!progress) this.queues.set(number, (progress = new QueueProgress()));
+    if (!progress) this.queues.set(number, (progress = new QueueProgress(this.footprint)));
     return progress;
   }
 

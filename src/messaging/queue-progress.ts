@@ -8,10 +8,22 @@ import {
   QueueChangeSchema,
 } from "../../gen/gantry/store/v1/records_pb.js";
 import { LIMITS } from "../model/limits.js";
+import { CountedMap, type Footprint } from "./counted-map.js";
 import type { Jump } from "./jumps.js";
 import { RangeSet } from "./range-set.js";
 
 const NONE: Map<never, never> = new Map<never, never>();
+
+/** What a failure or a parked key takes in memory beside its texts, which is more than in a snapshot. */
+const ITEM_BYTES = 128;
+
+function failureBytes({ error, orderKey }: Failure): number {
+  return ITEM_BYTES + Buffer.byteLength(error) + Buffer.byteLength(orderKey);
+}
+
+function parkedBytes({ key }: ParkedKey): number {
+  return ITEM_BYTES + Buffer.byteLength(key);
+}
 
 /**
  * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
@@ -27,6 +39,9 @@ export class QueueProgress {
   dead: number = 0;
   missed: number = 0;
   skipped: number = 0;
+
+  /** `footprint` is that of the failures and parked keys in all of the subscription's queues. */
+  constructor(private readonly footprint: Footprint) {}
 
   get failures(): ReadonlyMap<number, Failure> {
     return this.failed;
@@ -62,6 +77,8 @@ export class QueueProgress {
     if (this.failures.size >= LIMITS.failuresPerQueue) {
       return `${LIMITS.failuresPerQueue} messages wait for a retry or block a sequence`;
     }
+    if (this.footprint.bytes >= LIMITS.failureBytes)
+      return "the group's failed messages fill the memory that they may take";
     return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
   }
 
@@ -94,7 +111,7 @@ export class QueueProgress {
     for (const added of change.parked) {
       const parked = this.parked.get(added.key);
       if (!parked) {
-        if (this.keys === NONE) this.keys = new Map();
+        if (this.keys === NONE) this.keys = new CountedMap(this.footprint, parkedBytes);
         this.keys.set(added.key, { ...added });
         continue;
       }
@@ -110,7 +127,7 @@ export class QueueProgress {
       parked.cut ||= cut;
       this.closeIfEmpty(parked);
     }
-    if (this.failed === NONE && change.failures.length > 0) this.failed = new Map();
+    if (this.failed === NONE && change.failures.length > 0) this.failed = new CountedMap(this.footprint, failureBytes);
     for (const failure of change.failures) this.failed.set(failure.offset, failure);
     for (const offset of change.resolved) this.failed.delete(offset);
     this.suspects.addPairs(change.suspected);
@@ -160,6 +177,8 @@ export class QueueProgress {
     this.passed = new RangeSet();
     this.passed.add(0, offset);
     this.suspects = new RangeSet();
+    this.failed.clear();
+    this.keys.clear();
     this.failed = NONE;
     this.keys = NONE;
   }

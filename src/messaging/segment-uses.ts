@@ -14,6 +14,8 @@ export class SegmentUses {
   readonly bySegment: Map<number, Map<string, Use>> = new Map();
   /** The positions whose removal is logged. Their files may still be there. */
   readonly removed: RangeSet = new RangeSet();
+  /** By topic id: a repair has given up some of the messages that were stored until this time. */
+  readonly lostThroughMs: Map<string, number> = new Map();
 
   add(segment: number, topicId: string, bytes: number, storedAtMs: number): void {
     let uses = this.bySegment.get(segment);
@@ -24,21 +26,29 @@ export class SegmentUses {
     use.newestMs = Math.max(use.newestMs, storedAtMs);
   }
 
-  applyRemoved({ base, end }: SegmentRemoved): void {
+  applyRemoved({ base, end, lostThroughMs }: SegmentRemoved): void {
     this.bySegment.delete(base);
     this.removed.add(base, end);
+    this.noteLosses(lostThroughMs);
   }
 
   save(): Uint8Array {
     const uses = [...this.bySegment].flatMap(([segment, byTopic]) =>
       [...byTopic].map(([topicId, use]) => ({ segment, topicId, ...use })),
     );
-    return toBinary(SegmentsSectionSchema, create(SegmentsSectionSchema, { uses, removed: this.removed.toPairs() }));
+    const section = { uses, removed: this.removed.toPairs(), lostThroughMs: Object.fromEntries(this.lostThroughMs) };
+    return toBinary(SegmentsSectionSchema, create(SegmentsSectionSchema, section));
   }
 
   restore(section: Uint8Array): void {
-    const { uses, removed } = fromBinary(SegmentsSectionSchema, section);
+    const { uses, removed, lostThroughMs } = fromBinary(SegmentsSectionSchema, section);
     for (const { segment, topicId, bytes, newestMs } of uses) this.add(segment, topicId, bytes, newestMs);
     this.removed.addPairs(removed);
+    this.noteLosses(lostThroughMs);
+  }
+
+  private noteLosses(losses: Record<string, number>): void {
+    for (const [topicId, timeMs] of Object.entries(losses))
+      this.lostThroughMs.set(topicId, Math.max(timeMs, this.lostThroughMs.get(topicId) ?? 0));
   }
 }

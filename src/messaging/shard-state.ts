@@ -164,6 +164,7 @@ export class ShardState {
     this.topics.byId.delete(topicId);
     this.transactions.dropTopic(topicId);
     this.timers.dropTopic(topicId);
+    this.segments.lostThroughMs.delete(topicId);
     this.rememberDropped(topicId);
   }
 

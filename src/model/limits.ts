@@ -40,6 +40,8 @@ export const LIMITS = {
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
   /** Connected at once. */
+  /** For each group on one shard: what those two take in all of its queues, and so in a snapshot. At it, they all pause. */
+  failureBytes: 128 * MIB,
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */
   rememberedMembersPerGroup: 10_000,

@@ -2,6 +2,7 @@ import type { Http2Server, IncomingHttpHeaders, ServerHttp2Session, ServerOption
 import { Server as NetServer } from "node:net";
 import type { ChannelOptions, Server } from "@grpc/grpc-js";
 import { LIMITS } from "../model/limits.js";
+import { PEER_MESSAGE_BYTES_MAX } from "../model/sizes.js";
 import { configureHttp2 } from "./grpc-internals.js";
 
 const MIB = 1024 * 1024;
@@ -18,7 +19,7 @@ const SERVER_CONNECTION_WINDOW_BYTES = 16 * MIB;
 export const BULK_BYTES: number = 32 * 1024;
 
 /** Above the stated limit, so that a request somewhat past it gets an error that names the field. */
-export const TRANSPORT_REQUEST_BYTES: number = 4 * LIMITS.requestBytes;
+export const TRANSPORT_REQUEST_BYTES: number = PEER_MESSAGE_BYTES_MAX;
 
 /**
  * nghttp2 drops a connection, with all its calls, after 1,000 cancelled streams at once or 33 a second. A client may have

@@ -97,25 +97,26 @@ export class Compactor {
     this.logRemoval(segment, liveBytes, damagedBytes);
   }
 
-  /** For a repair: frees a segment whatever it holds. */
-  async evacuate(segment: SegmentInfo): Promise<void> {
+  /** For a repair: frees a segment whatever it holds. `isCounted` says that replay has seen all of its runs. */
+  async evacuate(segment: SegmentInfo, isCounted: boolean): Promise<void> {
+    const { state, clock } = this.deps;
+    const losses = isCounted
+      ? await this.lossesIn(segment.base)
+      : [...state.topics.byId.keys()].map((id) => [id, state.stamp(clock.wallMs())] as const);
     await this.carry(segment.base);
-    this.remove(segment, true);
+    this.remove(segment, true, Object.fromEntries(losses));
   }
 
-  private remove({ base, end }: SegmentInfo, isDamaged: boolean): void {
+  private remove({ base, end }: SegmentInfo, isDamaged: boolean, lostThroughMs: Record<string, number> = {}): void {
     const { state, journal } = this.deps;
     // With the segment goes the last sign that an entry of the groups' history may be missing.
     const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
-    journal.write([...gap, { case: "segmentRemoved", value: { base, end } }]);
+    journal.write([...gap, { case: "segmentRemoved", value: { base, end, lostThroughMs } }]);
   }
 
-  private async mayHaveLostLive(base: number): Promise<boolean> {
-    const { state, store, retention } = this.deps;
-    const { segments, topics, timers, transactions, groups } = state;
-    const uses = segments.bySegment.get(base);
-    // Replay counts no runs in a segment that it cannot read.
-    if (!uses && segments.removed.end <= base) return true;
+  /** The topics that have damaged runs in a segment, each with the time of its newest run there. */
+  private async lossesIn(base: number): Promise<Map<string, number>> {
+    const { state, store } = this.deps;
     const intactBytes = new Map<string, number>();
     for await (const items of store.readSegment(base)) {
       for (const { topicId, record } of items.flatMap((item) =>
@@ -123,10 +124,20 @@ export class Compactor {
       ))
         intactBytes.set(topicId, (intactBytes.get(topicId) ?? 0) + record.length);
     }
-    for (const [topicId, { bytes, newestMs }] of uses ?? []) {
+    const losses = new Map<string, number>();
+    for (const [topicId, { bytes, newestMs }] of state.segments.bySegment.get(base) ?? [])
+      if (state.topics.byId.has(topicId) && bytes > (intactBytes.get(topicId) ?? 0)) losses.set(topicId, newestMs);
+    return losses;
+  }
+
+  private async mayHaveLostLive(base: number): Promise<boolean> {
+    const { state, retention } = this.deps;
+    const { segments, topics, timers, transactions, groups } = state;
+    // Replay counts no runs in a segment that it cannot read.
+    if (!segments.bySegment.has(base) && segments.removed.end <= base) return true;
+    for (const [topicId, newestMs] of await this.lossesIn(base)) {
       const topic = topics.byId.get(topicId);
-      if (topic && bytes > (intactBytes.get(topicId) ?? 0) && newestMs >= (await retention.oldestMsOf(topic)))
-        return true;
+      if (topic && newestMs >= (await retention.oldestMsOf(topic))) return true;
     }
     const holdsOthers =
       timers.hasPending ||

@@ -65,8 +65,20 @@ export class Lookup {
     else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
     const isByKey = by.case === "orderKey" || by.case === "lookupKey";
     const mayLack = isByKey || (by.case === "id" && this.messages.length === 0);
-    const damaged = this.metDamage || (mayLack && this.deps.store.hasUnindexedDamage);
+    const damaged =
+      this.metDamage || (mayLack && (this.deps.store.hasUnindexedDamage || (await this.spansRepairedLoss())));
     return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken, damaged });
+  }
+
+  /** A repair takes damaged messages out of the Index. Until they would have expired, they may be the ones wanted. */
+  private async spansRepairedLoss(): Promise<boolean> {
+    const { state, reader } = this.deps;
+    const { topic } = this;
+    const throughMs = state.segments.lostThroughMs.get(topic.id);
+    if (throughMs === undefined || this.request.sinceMs > throughMs) return false;
+    for (const queue of [...topic.queues.values()])
+      if (queue.earliest < (await reader.offsetAt(topic, queue.number, throughMs + 1))) return true;
+    return false;
   }
 
   private async byBroughtId(text: string): Promise<void> {

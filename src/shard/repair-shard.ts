@@ -60,7 +60,7 @@ export async function repairShard(repair: ShardRepair): Promise<void> {
 async function clearDamage(
   { clock, directory, keep, did }: ShardRepair,
   log: LogCopy,
-  { state }: Recovery,
+  { state, metDamage }: Recovery,
 ): Promise<void> {
   for (const steps = log.check(); !(await steps.next()).done;);
   const fail = (error: GantryError): void => duty.abandon(error);
@@ -93,7 +93,7 @@ async function clearDamage(
     const damage = log.damage;
     const hurt = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
     for (const { file } of damage) await keep(file);
-    for (const segment of hurt) await compactor.evacuate(segment);
+    for (const segment of hurt) await compactor.evacuate(segment, !metDamage);
     await dropLostTimers(duty.basics);
     await journal.committed();
     for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());

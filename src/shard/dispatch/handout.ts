@@ -20,7 +20,7 @@ type Stop = "turn" | "empty" | "paused" | "full";
 
 /** Decides which message goes to which member: those that have waited first, then new ones in offset order. */
 export class Handout {
-  /** Feeds whose scan waits for a busy key, and is to look again soon. */
+  /** Feeds whose scan waits for a busy key or for failures to clear, and is to look again soon. */
   readonly impatient: Set<Feed> = new Set();
   private readonly parts: {
     group: GroupState;
@@ -125,7 +125,11 @@ export class Handout {
         for (const sequence of [...feed.sequences.values()]) backlog.review(sequence);
       }
       if (!message) return "empty";
-      if (stalled && feed.caughtUp) return "paused";
+      if (stalled && feed.caughtUp) {
+        // What ends the stall may happen in another queue.
+        this.impatient.add(feed);
+        return "paused";
+      }
       if (!group.passes(message)) {
         backlog.draftOf(feed).passed.add(message.offset, message.offset + 1);
       } else {
