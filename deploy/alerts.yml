@@ -85,3 +85,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Transactions wait for an operator. See: gantry transaction list"
+      - alert: GantryTransactionsUnchecked
+        expr: sum(gantry_unchecked_transactions) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Half messages wait, and no producer answers their check-backs. See: gantry transaction list"

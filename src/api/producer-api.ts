@@ -181,10 +181,13 @@ export class ProducerApi {
         return begun.get(key)!;
       }),
     );
+    const hasAllFailed = ends.every(
+      (end: EndTransactionResponse | GantryError) => end instanceof GantryError && end.retryable,
+    );
     const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
       if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };
       // Others of the call may have been stored.
-      if (SHARD_TROUBLE.has(end.code)) throw withOutcome(end, true);
+      if (hasAllFailed || SHARD_TROUBLE.has(end.code)) throw withOutcome(end, true);
       return { error: errorToProto(end) };
     });
     return { results };

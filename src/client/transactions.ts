@@ -2,10 +2,12 @@
 import { type EndTransactionResult, Producer } from "../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { errorFromProto } from "../model/error-proto.js";
+import { type GantryError, withOutcome } from "../model/errors.js";
 import { parseMessageId } from "../model/ids.js";
 import { LIMITS } from "../model/limits.js";
 import { CALL_RULES, checkFields, text } from "./check.js";
 import type { Connection } from "./connection.js";
+import { isTransient } from "./failures.js";
 import type { CallOptions, CheckAnswer } from "./types.js";
 import { type Deferred, deferred } from "./waiting.js";
 
@@ -75,11 +77,23 @@ export async function endTransaction(
   checkFields("the call's options", options, CALL_RULES);
   const request = { id, outcome: OUTCOMES[outcome] };
   const shard = parseMessageId(id)?.shard;
+  const { timeoutMs = connection.timeoutMs } = options;
+  const deadlineMs = performance.now() + timeoutMs;
   // A signal must cancel no other caller's outcome.
-  const { queue, offset, error } =
+  let result =
     options.signal || shard === undefined
       ? (await send(connection, [request], options, shard))[0]!
       : await sendWithOthers(connection, request, { timeoutMs: options.timeoutMs }, shard);
-  if (error) throw errorFromProto(error);
+  const failure = result.error && errorFromProto(result.error);
+  if (failure) {
+    const leftMs = Math.floor(deadlineMs - performance.now());
+    if (!isTransient(failure) || leftMs < 1) throw failure;
+    // It goes on by itself, and so holds up none of those that it shared a call with.
+    const again = send(connection, [request], { timeoutMs: leftMs }, shard).catch((error: GantryError): never => {
+      throw withOutcome(error, error.outcomeUnknown || failure.outcomeUnknown);
+    });
+    result = (await again)[0]!;
+  }
+  const { queue, offset } = result;
   return { queue, offset: offset === undefined ? undefined : Number(offset) };
 }

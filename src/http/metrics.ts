@@ -75,6 +75,7 @@ async function addCopy(page: Exposition, at: Labels, copy: ShardCopy): Promise<v
   if (!measures) return;
   page.histogram("gantry_send_duration_seconds", "From a batch's arrival to its commit.", at, measures.sends);
   page.gauge("gantry_parked_transactions", "Transactions that wait for an operator.", at, measures.parked);
+  page.gauge("gantry_unchecked_transactions", "Transactions that no producer answers for.", at, measures.unchecked);
   page.gauge("gantry_metrics_omitted", "Topics and groups that have no series.", at, measures.omitted);
   for (const { topic, group, member, messages } of copy.abandoned()) {
     const help = "Messages held by a group or member that has long had no consumer.";

@@ -1,7 +1,7 @@
 /** What a leader knows of its shard, for monitoring. It waits for no commit, so it works while replication is stuck. */
 import type { GroupStatus } from "../../gen/gantry/v1/group_pb.js";
 import type { TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
-import { isParked } from "../messaging/transactions.js";
+import { isParked, isUnchecked } from "../messaging/transactions.js";
 import type { Durations } from "../model/durations.js";
 import { describeGroup, type GroupStatusDeps } from "./group-status.js";
 import type { Needs } from "./parts.js";
@@ -27,13 +27,14 @@ export interface GroupMeasures {
 export interface ShardMeasures {
   readonly sends: Durations;
   readonly parked: number;
+  readonly unchecked: number;
   readonly topics: TopicMeasures[];
   readonly groups: GroupMeasures[];
   /** The topics and groups past the limit: the newest. */
   readonly omitted: number;
 }
 
-export async function measureShard(deps: Needs<"tally"> & GroupStatusDeps): Promise<ShardMeasures> {
+export async function measureShard(deps: Needs<"tally" | "clock"> & GroupStatusDeps): Promise<ShardMeasures> {
   const { state, tally } = deps;
   const beyond = (count: number): number => Math.max(0, count - MEASURED_MAX);
   const topics = [...state.topics.byId.values()]
@@ -46,7 +47,10 @@ export async function measureShard(deps: Needs<"tally"> & GroupStatusDeps): Prom
     const status = await describeGroup(deps, { topic, group });
     groups.push({ topic: topic.name, group: group.settings.name, counts: tally.ofGroup(group), status });
   }
-  const parked = [...state.transactions.all()].filter(isParked).length;
+  const undecided = [...state.transactions.all()];
+  const nowMs = deps.clock.wallMs();
+  const parked = undecided.filter(isParked).length;
+  const unchecked = undecided.filter((one): boolean => isUnchecked(one, nowMs)).length;
   const omitted = beyond(state.topics.byId.size) + beyond(state.groups.byId.size);
-  return { sends: tally.sends, parked, topics, groups, omitted };
+  return { sends: tally.sends, parked, unchecked, topics, groups, omitted };
 }

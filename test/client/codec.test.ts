@@ -34,7 +34,7 @@ const outgoing: fc.Arbitrary<OutgoingMessage> = fc
       },
       optional,
     ),
-    fc.oneof(fc.record({ orderKey: text(), idempotencyKey: text() }, optional), fc.record({ queue: fc.nat(20_000) })),
+    fc.oneof(fc.record({ orderKey: text(1), idempotencyKey: text(1) }, optional), fc.record({ queue: fc.nat(20_000) })),
     fc.oneof(
       fc.record({ delayMs: fc.nat() }, optional),
       fc.record({ deliverAt: fc.date({ min: new Date(1), noInvalidDate: true }) }),

@@ -1,7 +1,13 @@
-import { describe, expect, it } from "vitest";
+import { describe, expect, it, onTestFinished, vi } from "vitest";
+import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
+import { startServer } from "../../src/app/server.js";
 import type { CheckAnswer, PendingMessage } from "../../src/client/index.js";
 import { errorToProto } from "../../src/model/error-proto.js";
 import { GantryError } from "../../src/model/errors.js";
+import { parseMessageId } from "../../src/model/ids.js";
+import { LogReader } from "../../src/shard/log-reader.js";
+import { storageFailed } from "../../src/storage/storage-errors.js";
+import { connectTo } from "../grpc/harness.js";
 import { all, bodies, clientOf, failure, gate, quiet, range, setUp } from "./harness.js";
 import { Relay } from "./relay.js";
 
@@ -72,6 +78,38 @@ describe("transactions", () => {
     expect(receipt.id).toBe(prepared[1]!.id);
   });
 
+  it("fail alone when their half message cannot be read, and are then tried again alone", async () => {
+    const { client, address } = await setUp();
+    const producer = client.producer({ transactionGroup: "checkout" });
+    const prepared = await Promise.all(range(6).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
+    const { byId } = LogReader.prototype;
+    const unreadable = new Set([0, 3].map((n) => parseMessageId(prepared[n]!.id)!.serial));
+    const spy = vi.spyOn(LogReader.prototype, "byId").mockImplementation(function (this: LogReader, id) {
+      if (!unreadable.delete(id.serial)) return byId.call(this, id);
+      return Promise.reject(storageFailed(new Error("EIO"), "segment", false));
+    });
+    onTestFinished(() => spy.mockRestore());
+    const transactions = prepared.slice(0, 3).map(({ id }) => ({ id, outcome: Outcome.COMMIT }));
+    const { results } = await connectTo(address).producer.endTransactions({ transactions });
+    expect(results.map(({ error }) => error?.code)).toEqual(["STORAGE_FAILED", undefined, undefined]);
+    await Promise.all(prepared.slice(3).map(({ commit }) => commit()));
+    expect((await bodies(client, "t")).sort()).toEqual(["1", "2", "3", "4", "5"]);
+  });
+
+  it("count as unchecked while no producer answers for them", async () => {
+    const server = await startServer({ http: "127.0.0.1:0" });
+    onTestFinished(() => server.close());
+    const client = clientOf(server.address);
+    const unchecked = async () =>
+      /^gantry_unchecked_transactions\S* (\d+)/m.exec(await (await fetch(`${server.url}/metrics`)).text())![1];
+    await client.producer({ transactionGroup: "checkout" }).prepare("t", {});
+    expect(await unchecked()).toBe("0");
+    await server.advanceClock(70_000);
+    expect(await unchecked()).toBe("1");
+    client.producer({ ...eager, checkTransaction: () => "unknown" });
+    await expect.poll(unchecked).toBe("0");
+  });
+
   it("need a transaction group", async () => {
     const { client, producer } = await setUp();
     expect((await failure(producer.prepare("t", {}))).hint).toMatch(/transactionGroup/);
@@ -136,35 +174,84 @@ describe("transactions", () => {
 });
 
 describe("the one-call form", () => {
-  it("answers no check-back while its work runs, even one that overtakes the receipt", async () => {
+  it("answers and spends no check-back while its work runs, even one that overtakes the receipt", async () => {
     const server = await setUp();
     const relay = await Relay.start(server.address);
-    const checks = async () => (await all(server.admin.listTransactions()))[0]?.checks ?? 0;
+    let asked = 0;
+    const checks = () => asked;
     const receipt = gate();
-    relay.onResponse = (name) => name === "SendStream" && receipt.opened;
-    const producer = clientOf(relay.address).producer({ ...eager, checkTransaction: () => "rollback" });
+    relay.onResponse = (name, response) => {
+      if (name === "CheckTransactions" && response.transaction) asked++;
+      return name === "SendStream" && receipt.opened;
+    };
+    const producer = clientOf(relay.address).producer({ ...eager, maxChecks: 2, checkTransaction: () => "rollback" });
     const work = gate<string>();
     const done = producer.transaction("t", { body: "placed" }, () => work.opened);
     await expect.poll(checks).toBeGreaterThan(1);
     receipt.open();
-    await expect.poll(checks).toBeGreaterThan((await checks()) + 2);
+    await expect.poll(checks).toBeGreaterThan(asked + 2);
+    expect(await all(server.admin.listTransactions())).toMatchObject([{ checks: 0, parked: false }]);
     work.open("row 7");
     expect(await done).toMatchObject({ result: "row 7", offset: 0 });
     expect(await bodies(server.client, "t")).toEqual(["placed"]);
   });
 
-  it("lets checkTransaction decide when the work throws, and otherwise rolls back", async () => {
+  it("lets checkTransaction decide when the work throws, and otherwise leaves it undecided", async () => {
     const { client } = await setUp();
     const checked = client.producer({
       transactionGroup: "a",
       checkTransaction: (message) => message.text() as CheckAnswer,
     });
-    const unchecked = client.producer({ transactionGroup: "b" });
+    const errors: Error[] = [];
+    const unchecked = client.producer({ ...eager, onError: (error) => errors.push(error) });
     const work = () => Promise.reject(new Error("reply lost"));
     await expect(checked.transaction("t", { body: "commit" }, work)).rejects.toThrow("reply lost");
     await expect(checked.transaction("t", { body: "rollback" }, work)).rejects.toThrow("reply lost");
     await expect(unchecked.transaction("t", { body: "unchecked" }, work)).rejects.toThrow("reply lost");
-    expect([await bodies(client, "t"), await all(client.admin.listTransactions())]).toEqual([["commit"], []]);
+    const declined = unchecked.transaction("t", { body: "declined" }, async ({ rollback }) => {
+      await rollback();
+      throw new Error("declined");
+    });
+    await expect(declined).rejects.toThrow("declined");
+    const left = await all(client.admin.listTransactions());
+    expect([await bodies(client, "t"), left.length]).toEqual([["commit"], 1]);
+    expect(errors).toMatchObject([{ outcomeUnknown: true, reason: expect.stringContaining(left[0]!.id) }]);
+    client.producer({ ...eager, checkTransaction: () => "commit" });
+    await expect.poll(async () => (await bodies(client, "t")).sort()).toEqual(["commit", "unchecked"]);
+  });
+
+  it("runs the work once for one idempotency key, and commits nobody else's message", async () => {
+    const { client } = await setUp();
+    const shop = client.producer({ transactionGroup: "a", checkTransaction: () => "rollback" });
+    const other = client.producer({ transactionGroup: "a" });
+    const message = { body: "charged", idempotencyKey: "payment-81" };
+    let charges = 0;
+    const charge = () => ++charges;
+    const declining = gate();
+    const first = shop.transaction("t", message, () => declining.opened.then(() => Promise.reject(new Error("no"))));
+    const undecided = { code: "TRANSACTION_UNDECIDED", retryable: true, outcomeUnknown: false };
+    expect(await failure(shop.transaction("t", message, charge))).toMatchObject(undecided);
+    expect(await failure(other.transaction("t", message, charge))).toMatchObject(undecided);
+    declining.open();
+    await expect(first).rejects.toThrow("no");
+    expect([charges, await bodies(client, "t")]).toEqual([0, []]);
+
+    const receipt = await shop.transaction("t", message, charge);
+    expect(receipt).toMatchObject({ duplicate: false, result: 1, offset: 0 });
+    expect(await other.transaction("t", message, charge)).toEqual({ ...receipt, duplicate: true, result: undefined });
+    const plain = await shop.send("u", message);
+    expect(await shop.transaction("u", message, charge)).toEqual({ ...plain, duplicate: true, result: undefined });
+    expect((await failure((await shop.prepare("u", message)).rollback())).code).toBe("TRANSACTION_CONFLICT");
+    expect([charges, await bodies(client, "t")]).toEqual([1, ["charged"]]);
+  });
+
+  it("says that the outcome is unknown when the broker stops during the work", async () => {
+    const { client, stop, restart } = await setUp();
+    const producer = client.producer({ ...eager, firstCheckMs: 1000, checkTransaction: () => "commit" });
+    const error = await failure(producer.transaction("t", { body: "placed" }, stop, { timeoutMs: 2000 }));
+    expect(error).toMatchObject({ outcomeUnknown: true, retryable: false });
+    await restart();
+    await expect.poll(() => bodies(client, "t")).toEqual(["placed"]);
   });
 
   it("is finished by close", async () => {

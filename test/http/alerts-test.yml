@@ -35,3 +35,14 @@ tests:
               summary: >-
                 Member pod-1 of group cache has long been away, and keeps its messages on disk.
                 Start its consumer, or remove it with: gantry group delete-member cache --topic orders --member pod-1
+  - interval: 1m
+    input_series:
+      - { series: 'gantry_unchecked_transactions{shard="0"}', values: 0 1 1 0 2x10 }
+    alert_rule_test:
+      - { alertname: GantryTransactionsUnchecked, eval_time: 7m, exp_alerts: [] }
+      - alertname: GantryTransactionsUnchecked
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: "Half messages wait, and no producer answers their check-backs. See: gantry transaction list"

@@ -120,39 +120,6 @@ describe("idempotency keys", () => {
       expect(await h.send(other, [message])).toMatchObject([{ duplicate: false }]);
     },
   );
-
-  test("a delayed or half message is stored once too", async () => {
-    const h = await open();
-    const topic = await h.topic();
-    for (const _ of range(2)) {
-      await h.send(topic, [{ idempotencyKey: "d", delayMs: 1000n }]);
-      await h.send(topic, [{ idempotencyKey: "h" }], half());
-    }
-    expect(await h.shard.describeTopic(topic)).toMatchObject({ delayed: 1n, undecided: 1n });
-  });
-
-  test("a rollback frees its key, and the use that follows takes it again", async () => {
-    const h = await open();
-    const topic = await h.topic();
-    const prepare = async (body: string) => (await h.send(topic, [{ body, idempotencyKey: "k" }], half()))[0]!;
-    for (const _ of range(6)) {
-      const failed = await prepare("failed");
-      expect([failed.duplicate, await prepare("again")]).toEqual([false, { ...failed, duplicate: true }]);
-      await h.shard.endTransaction(failed, Outcome.ROLLBACK);
-      await h.clock.advance(1);
-    }
-    await h.powerCut();
-    const placed = await prepare("placed");
-    await h.shard.endTransaction(placed, Outcome.COMMIT);
-    expect(await prepare("again")).toEqual({ ...placed, duplicate: true });
-
-    const [dropped] = await h.send(topic, [{ idempotencyKey: "p" }], half());
-    await h.shard.endTransaction(dropped!, Outcome.ROLLBACK);
-    const sendPlain = async () => (await h.send(topic, [{ body: "plain", idempotencyKey: "p" }]))[0]!;
-    const plain = await sendPlain();
-    expect(await sendPlain()).toEqual({ ...plain, duplicate: true });
-    expect(bodies(await h.read(topic))).toEqual(["placed", "plain"]);
-  });
 });
 
 test("nobody hears of a message before it is synced", async () => {

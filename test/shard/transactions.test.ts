@@ -6,6 +6,7 @@ import type { GantryError } from "../../src/model/errors.js";
 import { formatMessageId } from "../../src/model/ids.js";
 import type { Receipt } from "../../src/model/send-results.js";
 import { LogReader } from "../../src/shard/log-reader.js";
+import { storageFailed } from "../../src/storage/storage-errors.js";
 import { incoming, SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
 import {
   bodies,
@@ -22,16 +23,17 @@ import {
   useShards,
 } from "./helpers.js";
 
-const { COMMIT, ROLLBACK, UNSPECIFIED } = Outcome;
+const { COMMIT, ROLLBACK, UNKNOWN, UNSPECIFIED } = Outcome;
 const open = useShards();
 
-function watch(h: ShardHarness, producer = "p1", group = "shop") {
+function watch(h: ShardHarness, producer = "p1", group = "shop", answersUnknown = false) {
   const watcher = {
     checks: [] as CheckTransactionsResponse[],
     room: true,
     ended: undefined as GantryError | undefined,
   };
   const stop = h.shard.watchTransactions(group, producer, {
+    answersUnknown,
     hasRoom: () => watcher.room,
     deliver: (check) => void watcher.checks.push(check),
     end: (error) => void (watcher.ended = error),
@@ -161,6 +163,41 @@ describe("check-backs", () => {
     expect(await undecided(h, { parkedOnly: true })).toMatchObject([{ id: formatMessageId(id!), checks: 2 }]);
     await h.shard.endTransaction(id!, COMMIT);
     expect(bodies(await h.read(topic))).toEqual(["m"]);
+  });
+
+  test("for a producer that answers unknown, only those answers count, each check at most once", async () => {
+    const h = await open();
+    const topic = await h.topic();
+    const [id] = await h.send(topic, ["m"], half({ maxChecks: 2 }));
+    const { checks } = watch(h, "p1", "shop", true);
+    await h.shard.endTransaction(id!, UNKNOWN);
+    await h.clock.advance(126 * SECOND);
+    expect(checks.map(({ transaction }) => transaction!.checks)).toEqual([1, 1, 1, 1, 1]);
+    for (const _ of range(3)) await h.shard.endTransaction(id!, UNKNOWN);
+    expect(await undecided(h)).toMatchObject([{ checks: 1, parked: false }]);
+    await h.clock.advance(30 * SECOND);
+    await h.shard.endTransaction(id!, UNKNOWN);
+    await h.clock.advance(90 * SECOND);
+    expect([checks.length, await undecided(h)]).toMatchObject([6, [{ checks: 2, parked: true }]]);
+  });
+
+  test("each transaction goes round all the producers", async () => {
+    const h = await open();
+    const watchers = range(3).map((n) => watch(h, `other${n}`, "shop", true));
+    await h.send(await h.topic(), ["a", "b", "c"], half());
+    await h.clock.advance(66 * SECOND);
+    for (const { checks } of watchers)
+      expect(bodies(checks.map(({ message }) => message!)).sort()).toEqual(["a", "b", "c"]);
+  });
+
+  test("a half message that cannot be read is asked about later, and the shard goes on", async () => {
+    const h = await open();
+    await h.send(await h.topic(), ["m"], half());
+    const { checks } = watch(h);
+    const failed = storageFailed(new Error("EIO"), "segment", false);
+    const spy = vi.spyOn(LogReader.prototype, "halfMessage").mockRejectedValueOnce(failed);
+    await h.clock.advance(20 * SECOND).finally(() => spy.mockRestore());
+    expect([checks.length, h.failures]).toEqual([1, []]);
   });
 
   test("a stuck producer and 100,000 finished transactions delay nobody's check", async () => {
