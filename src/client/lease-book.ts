@@ -173,12 +173,15 @@ export class LeaseBook {
         else inSequence.add(lease);
       }
       if (inSequence.size === 0) continue;
-      const broken = new Set<SequenceKey | undefined>();
+      const broken = new Map<SequenceKey | undefined, Lease>();
       for (const lease of member.leases.values()) {
-        if (broken.has(lease.key)) {
-          lease.end();
+        const first = broken.get(lease.key);
+        if (first) {
+          // In a batch it runs beside the first, and has a signal of its own.
+          if (first.lost && lease.state === "running") lease.lose(first.lost);
+          else lease.end();
         } else if (inSequence.has(lease)) {
-          broken.add(lease.key);
+          broken.set(lease.key, lease);
           end(lease);
           this.fence(lease);
         }

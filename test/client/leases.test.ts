@@ -45,6 +45,21 @@ describe("leases", () => {
     await expect.poll(() => seen).toEqual(["a1.1", "LEASE_LOST", "a1.2", "a2.1"]);
   });
 
+  it("that end abort the signal of every message in a batch, also within one key", async () => {
+    const { admin, producer, proxied } = await setUp();
+    await admin.createGroup({ ...group, ackTimeoutMs: 600, maxLeaseMs: 600, backoffMs: [600_000] });
+    await Promise.all(["a1", "a2", "a3"].map((body) => producer.send("t", { body, orderKey: "a" })));
+    // The broker's withdrawal is lost, so the consumer has to notice by itself.
+    const { proxy, client: cutOff } = await proxied();
+    const signals: AbortSignal[] = [];
+    cutOff.consumeBatches(joining, (messages) => {
+      proxy.dropReplies();
+      signals.push(...messages.map(({ signal }) => signal));
+      return new Promise(() => undefined);
+    });
+    await expect.poll(() => signals.map(({ aborted }) => aborted)).toEqual([true, true, true]);
+  });
+
   it("that ran out while the event loop was blocked start nothing, and their result is ignored", async () => {
     const { client, admin, producer } = await setUp();
     await admin.createGroup({ ...group, ackTimeoutMs: 600, backoffMs: [0] });

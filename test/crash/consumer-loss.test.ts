@@ -95,6 +95,8 @@ it("takes a frozen member's messages away, and the member starts none of them wh
   await test.send(400, 10);
   const frozen = test.spawn("frozen", "SIGSTOP", "any");
   await expect.poll(test.events).toContainEqual({ member: "frozen", type: "lost", lease: 50 });
+  // The member notes the loss before it stops itself, and a SIGCONT in between would leave it stopped for good.
+  await expect.poll(() => readFileSync(`/proc/${frozen.child.pid}/status`, "utf8")).toMatch(/^State:\s+T/m);
   const healthy = test.spawn("healthy");
   await test.recording.drainGroup(group);
 

@@ -12,7 +12,7 @@ import { announce, launcher } from "../announce.js";
 import { commandLine } from "../client.js";
 import { addExamples } from "../options.js";
 import { addSettingOptions, type Flags, readSettings } from "../server-settings.js";
-import { stopSignal } from "../stop-signal.js";
+import { type ServerStop, serverStop } from "../stop-signal.js";
 
 /** What differs between the commands. */
 interface Role {
@@ -31,7 +31,7 @@ type CommonConfig = Pick<
   "data" | "listen" | "http" | "httpHosts" | "autoCreateTopics" | "logLevel" | "logFormat" | (typeof SECURITY)[number]
 >;
 
-async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise<void> {
+async function run({ signal: stop, started }: ServerStop, config: CommonConfig, role: Role): Promise<void> {
   const { data, listen, http, httpHosts, autoCreateTopics, logLevel, logFormat } = config;
   const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }] = await Promise.all([
     import("../../app/logging.js"),
@@ -59,6 +59,7 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
     throw error;
   });
   if (node) {
+    started();
     logger.info({ address: node.address, url: node.url, data }, "Started");
     announce(...role.welcome(node).toSpliced(1, 0, ...(node.url ? [`Console: ${node.url}`] : [])));
     if (node.rocketmq) announce(`RocketMQ clients: ${node.rocketmq}`);
@@ -70,7 +71,7 @@ async function run(stop: AbortSignal, config: CommonConfig, role: Role): Promise
 }
 
 async function serve(flags: Flags): Promise<void> {
-  const stop = stopSignal();
+  const stop = serverStop();
   const config = await readSettings("serve", flags);
   const { advertise, zone, rocketmq, segmentSize: segmentBytes, shards, replicas } = config;
   await run(stop, config, {
@@ -97,7 +98,7 @@ async function serve(flags: Flags): Promise<void> {
 }
 
 async function nameServer(flags: Flags): Promise<void> {
-  const stop = stopSignal();
+  const stop = serverStop();
   const config = await readSettings("nameserver", flags);
   const { replicas, advertise } = config;
   const etcd = etcdSettingsOf(config, process.env);
@@ -115,7 +116,7 @@ async function nameServer(flags: Flags): Promise<void> {
 }
 
 async function broker(flags: Flags): Promise<void> {
-  const stop = stopSignal();
+  const stop = serverStop();
   const config = await readSettings("broker", flags);
   const { name, nameserver: nameServers, advertise, zone, rocketmq, segmentSize: segmentBytes } = config;
   await run(stop, config, {
