@@ -4,7 +4,7 @@ import globals from "globals";
 import typescript from "typescript-eslint";
 
 export default defineConfig(
-  { ignores: ["dist/", "gen/", "gantry-data/", "examples/*/gantry/", "examples/python/"] },
+  { ignores: [".release/", "dist/", "gen/", "gantry-data/", "examples/*/gantry/", "examples/python/"] },
   js.configs.recommended,
   { languageOptions: { globals: globals.node }, rules: { eqeqeq: ["error", "smart"] } },
   {

@@ -15,6 +15,9 @@ const builtProduct = {
   },
 };
 
+/** Folders of tests that need more than a build, and have a script each in package.json. */
+const OWN_RUNS = ["package", "chaos", "release"];
+
 /** The longest runs. Those that only compute lead, since CI installs the package beside them. */
 const SLOW = ["simulation/", "fuzz/", "power-cut", "delivery/model", "rocketmq/cl", "crash/", "test/cluster/", "etcd"];
 
@@ -38,8 +41,9 @@ export default defineConfig(({ mode }) => {
     plugins: isBuilt() ? [builtProduct] : [],
     test: {
       server: { deps: { external: [/\/dist\/(src|gen)\//] } },
-      include:
-        installs || mode === "chaos" ? [`test/${mode}/*.test.ts`] : ["test/**/*.test.ts", "!test/{package,chaos}/**"],
+      include: OWN_RUNS.includes(mode)
+        ? [`test/${mode}/*.test.ts`]
+        : ["test/**/*.test.ts", `!test/{${OWN_RUNS.join()}}/**`],
       // Node parses every authority that it knows at each start if this is set. Only installing talks to a registry.
       env: installs ? {} : { NODE_EXTRA_CA_CERTS: "" },
       sequence: { sequencer: SlowFirst },

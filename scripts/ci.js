@@ -5,6 +5,7 @@ import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { root } from "./project.js";
+import { releaseRoot } from "./release.js";
 
 const STEP_TIMEOUT_MS = 30 * 60_000;
 
@@ -55,14 +56,21 @@ async function checkSources() {
   await check("direction of imports", "node scripts/check-imports.js");
 }
 
+async function checkAgainstRelease() {
+  if (await check("the release's build", "node scripts/release.js"))
+    await check("protos against the release", `buf breaking --against "${releaseRoot}"`);
+}
+
 // Installing mostly waits for downloads, and each check uses one core, so they run side by side.
 const programs = check("outside programs", "node scripts/install-programs.js");
 if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
   const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
-  await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), clients]);
+  await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), clients, checkAgainstRelease()]);
   // Tests often wait, so two runs at once keep the cores busy. Both need the build.
   await check("build", "node scripts/ready.js");
-  const slow = tests("package", "npm run test:package").then(() => tests("chaos", "npm run chaos"));
+  const slow = tests("package", "npm run test:package")
+    .then(() => tests("chaos", "npm run chaos"))
+    .then(() => tests("release", "npm run test:release"));
   await Promise.all([tests("tests", "npm test"), slow]);
 }
 await programs;

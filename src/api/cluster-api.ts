@@ -70,6 +70,7 @@ export class ClusterApi {
       nameServers,
       risks,
       settings: clusterSettings(directory),
+      formatVersion: directory.formatVersion,
     });
   }
 

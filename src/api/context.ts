@@ -11,6 +11,7 @@ export type Directory = Pick<
   | "principals"
   | "changes"
   | "allowsFormat"
+  | "formatVersion"
   | "nameServers"
   | "broker"
   | "brokers"

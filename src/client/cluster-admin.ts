@@ -7,6 +7,7 @@ import {
   type Shard,
 } from "../../gen/gantry/v1/name_server_pb.js";
 import { checkFields, named, uint32, uint64 } from "./check.js";
+import { formatVersionOf } from "../model/format-version.js";
 import type { Connection } from "./connection.js";
 import type * as sdk from "./types.js";
 
@@ -36,13 +37,14 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
   }
 
   async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
-    const { brokers, shards, nameServers, risks, settings } = await this.connection.call(
+    const { brokers, shards, nameServers, risks, settings, formatVersion } = await this.connection.call(
       method.describeCluster,
       {},
       "read",
       options,
     );
     return {
+      formatVersion: formatVersionOf({ formatVersion }),
       nameServers: nameServers.map(({ address, active, protocol }) => ({ address, active, protocol })),
       brokers: brokers.map(({ name, address, live, zone, drain, protocol }: Broker) => ({
         name,

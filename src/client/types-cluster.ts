@@ -77,6 +77,8 @@ export interface ClusterDescription {
     shards: number[];
   }[];
   settings: ClusterSettings;
+  /** What the cluster stores. It rises by itself once every node's `protocol` has, and never falls. */
+  formatVersion: number;
 }
 
 /** Shows and changes the cluster. */

@@ -8,6 +8,7 @@ import { PATIENCE_MS } from "../crash/recording.js";
 import type { History } from "../support/checker.js";
 import {
   freePort,
+  GANTRY_COMMAND,
   makeTemporaryDirectory,
   runGantry,
   type RunningProcess,
@@ -23,6 +24,8 @@ export const PATIENT = { timeout: PATIENCE_MS, interval: 100 };
 export type Shard = ClusterDescription["shards"][number];
 
 export class Node {
+  /** What its next start runs. */
+  command = GANTRY_COMMAND;
   protected readonly lives: RunningProcess[] = [];
 
   constructor(
@@ -44,7 +47,7 @@ export class Node {
 
   async start(...flags: string[]): Promise<void> {
     const place = [...(this.data ? ["--data", this.data] : []), "--listen", this.address, "--log-format", "text"];
-    this.lives.push(spawnGantry([...this.words, ...place, ...flags]));
+    this.lives.push(spawnGantry([...this.words, ...place, ...flags], { command: this.command }));
     await this.process.waitFor("stdout", /listening on/);
   }
 
@@ -105,6 +108,13 @@ export class ProcessCluster {
 
   /** Resolves once every copy is in sync. It all ends with the test, and a failed test prints the logs. */
   static async start(...brokerFlags: string[]): Promise<ProcessCluster> {
+    const cluster = await ProcessCluster.plan(...brokerFlags);
+    await cluster.start();
+    return cluster;
+  }
+
+  /** The same, with no process started yet. */
+  static async plan(...brokerFlags: string[]): Promise<ProcessCluster> {
     const root = await makeTemporaryDirectory();
     const ports = new Set<number>();
     while (ports.size <= BROKERS.length) ports.add(await freePort());
@@ -114,10 +124,7 @@ export class ProcessCluster {
       const words = ["broker", "--name", name, "--nameserver", own, ...brokerFlags];
       return new Node(name, addresses[index]!, join(root, name), words);
     });
-    const cluster = ProcessCluster.of(root, nameServer, brokers);
-    await Promise.all(cluster.nodes.map((node) => node.start()));
-    await cluster.inSync();
-    return cluster;
+    return ProcessCluster.of(root, nameServer, brokers);
   }
 
   /** Starts nothing. `others` are only ended and logged with the rest. */
@@ -134,6 +141,11 @@ export class ProcessCluster {
 
   get nodes(): Node[] {
     return [this.nameServer, ...this.brokers, ...this.others];
+  }
+
+  async start(): Promise<void> {
+    await Promise.all(this.nodes.map((node) => node.start()));
+    await this.inSync();
   }
 
   broker(name: string | undefined): Node {

@@ -1,7 +1,7 @@
 // A cluster under load through the SDK, and the judgement on it afterwards.
 import { expect, onTestFinished } from "vitest";
 import { Load } from "../crash/load.js";
-import { Recording } from "../crash/recording.js";
+import { Recording, TODAYS_SDK } from "../crash/recording.js";
 import { isImpatient, type StartWorkload, type Workload } from "../crash/workloads.js";
 import { check } from "../support/checker.js";
 import { PATIENT, ProcessCluster } from "./process-cluster.js";
@@ -33,9 +33,9 @@ export class Trial {
     cluster: ProcessCluster,
     address: string,
     starters: StartWorkload[],
-    { pauseMs = LANE_PAUSE_MS, nowMs = Date.now } = {},
+    { pauseMs = LANE_PAUSE_MS, nowMs = Date.now, sdk = TODAYS_SDK } = {},
   ): Promise<Trial> {
-    const recording = new Recording(address, nowMs);
+    const recording = new Recording(address, nowMs, sdk);
     onTestFinished(() => recording.client.close({ timeoutMs: 0 }));
     const workloads: Workload[] = [];
     for (const start of starters) workloads.push(await start(recording));

@@ -20,6 +20,8 @@ import {
   type Sighting,
 } from "../support/checker.js";
 
+export const TODAYS_SDK = { connect, GantryError };
+
 /** Long enough to outlast any restart on a busy machine. It only catches hangs. */
 export const PATIENCE_MS = 90_000;
 
@@ -62,9 +64,13 @@ export class Recording {
   private readonly consumers: { close(): Promise<void>; closed: Promise<void> }[] = [];
 
   /** `nowMs` is the fastest of the servers' clocks. */
-  constructor(address: string, nowMs = Date.now) {
+  constructor(
+    address: string,
+    nowMs = Date.now,
+    private readonly sdk = TODAYS_SDK,
+  ) {
     this.history = new History(nowMs);
-    this.client = connect(address, { timeoutMs: PATIENCE_MS, connectTimeoutMs: PATIENCE_MS });
+    this.client = sdk.connect(address, { timeoutMs: PATIENCE_MS, connectTimeoutMs: PATIENCE_MS });
   }
 
   async createTopic(settings: TopicSettings): Promise<void> {
@@ -90,7 +96,7 @@ export class Recording {
   }
 
   failure(operation: Operation, error: unknown): void {
-    if (!(error instanceof GantryError)) throw error;
+    if (!(error instanceof this.sdk.GantryError)) throw error;
     this.errors.push({ kind: operation.kind, value: operation.value, code: error.code, reason: error.reason });
     if (!error.outcomeUnknown) operation.failed();
   }

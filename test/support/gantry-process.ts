@@ -12,6 +12,8 @@ export const PROJECT_ROOT = fileURLToPath(new URL("../..", import.meta.url));
 export const GANTRY_COMMAND = join(PROJECT_ROOT, "dist/src/cli/main.js");
 
 export interface RunOptions {
+  /** Another build's main.js, in place of today's. */
+  command?: string;
   /** Written to stdin, which is then closed. */
   input?: string | Uint8Array;
   env?: Record<string, string>;
@@ -103,7 +105,7 @@ export class RunningProcess {
 
 /** Starts the command. Without `input`, its stdin stays open. */
 export function spawnGantry(args: readonly string[], options: RunOptions = {}): RunningProcess {
-  return new RunningProcess(process.execPath, [GANTRY_COMMAND, ...args], options);
+  return new RunningProcess(process.execPath, [options.command ?? GANTRY_COMMAND, ...args], options);
 }
 
 /** Runs the command to its end. */

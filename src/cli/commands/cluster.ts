@@ -32,6 +32,14 @@ function stateOf(shard: Shard, { brokers, risks }: ClusterDescription): string {
   return liveCopies < replicas.length ? "degraded" : "ok";
 }
 
+function formatVersionLine({ formatVersion, brokers, nameServers }: ClusterDescription): string {
+  const nodes = [...brokers, ...nameServers.map(({ address, protocol }) => ({ name: address, protocol }))];
+  const line = `Stored format: version ${formatVersion}.`;
+  if (nodes.every(({ protocol }) => protocol <= formatVersion)) return line;
+  const behind = nodes.filter(({ protocol }) => protocol <= formatVersion).map(({ name }) => name);
+  return `${line} It rises once these are upgraded: ${behind.join(", ") || "the name server"}.`;
+}
+
 async function status(options: ClientOptions): Promise<void> {
   const cluster = await withClient(options, ({ admin }) => admin.describeCluster());
   const { brokers, shards, nameServers } = cluster;
@@ -67,6 +75,8 @@ async function status(options: ClientOptions): Promise<void> {
       ]),
     ),
     drains.length > 0 ? ["", ...drains] : [],
+    "",
+    formatVersionLine(cluster),
     "",
     risks.length > 0
       ? ["What this cluster would not survive:", ...risks.map(({ text }) => `- ${text}`)]
