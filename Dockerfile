@@ -1,4 +1,4 @@
-# For the Compose file and the Kubernetes manifests. etcd's own image has no folder that a user other than root can write to.
+# For the Compose file and the Kubernetes manifests. etcd's own image has no folder that user 1000 may write to.
 ARG ETCD_VERSION=v3.6.18
 FROM gcr.io/etcd-development/etcd:${ETCD_VERSION} AS etcd-release
 FROM debian:bookworm-slim AS etcd
@@ -17,7 +17,7 @@ WORKDIR /opt/gantry
 COPY --from=build /build/package.json ./package.json
 COPY --from=build /build/node_modules ./node_modules
 COPY --from=build /build/dist ./dist
-RUN ln -s /opt/gantry/dist/src/cli/main.js /usr/local/bin/gantry && install -d -o 1000 -g 1000 -m 700 /data
+RUN ln -s /opt/gantry/dist/src/cli/gantry.cjs /usr/local/bin/gantry && install -d -o 1000 -g 1000 -m 700 /data
 USER 1000
 ENV GANTRY_DATA=/data/gantry GANTRY_LISTEN=0.0.0.0:7440
 VOLUME /data

@@ -30,7 +30,7 @@ const IMAGE_ENV = Object.fromEntries(
 );
 
 let root: string;
-const gantry = () => join(root, "image/dist/src/cli/main.js");
+const gantry = () => join(root, "image/dist/src/cli/gantry.cjs");
 
 beforeAll(async () => {
   root = await makeTemporaryDirectory();

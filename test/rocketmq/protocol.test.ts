@@ -1,4 +1,4 @@
-import { gzipSync } from "node:zlib";
+import { deflateSync, gzipSync } from "node:zlib";
 import { afterAll, beforeAll, describe, expect, it, onTestFinished, vi } from "vitest";
 import { ConsumerApi } from "../../src/api/consumer-api.js";
 import { ProducerApi } from "../../src/api/producer-api.js";
@@ -284,3 +284,21 @@ describe("the rest of the protocol", () => {
     expect(reply.status.message).toContain("gantry topic create absent");
   });
 });
+
+it("takes zlib's framing under the name GZIP, as the C++ client sends it", async () => {
+  const send = (body: Buffer) =>
+    raw.send("deflated", `${body.length}`, { bodyEncoding: "GZIP" }, { body: deflateSync(body) });
+  expect((await send(Buffer.from("plain"))).status.code).toBe("OK");
+  expect((await send(Buffer.alloc(4_000_001))).status.code).toBe("MESSAGE_BODY_TOO_LARGE");
+  expect(await stored("deflated")).toEqual(["plain"]);
+});
+
+it.concurrent.each([{ seconds: 5 }, { seconds: 40 }, undefined])(
+  "waits until shortly before the call's deadline, asked for %j",
+  async (longPollingTimeout) => {
+    const deadline = Date.now() + 5000;
+    const { status } = await raw.receive("quiet", { longPollingTimeout }, { deadline });
+    expect(status.code).toBe("MESSAGE_NOT_FOUND");
+    expect(deadline - Date.now()).toBeLessThan(1500);
+  },
+);
