@@ -14,7 +14,7 @@ export interface OutgoingMessage {
   delayMs?: number;
   /** Holds the message back until this time. Not together with `delayMs`. */
   deliverAt?: Date;
-  /** A second send with this key inside the topic's window stores nothing and returns the first receipt. */
+  /** A second send with this key and order key inside the topic's window stores nothing, and gets the first receipt. */
   idempotencyKey?: string;
   /** Picks the queue by hand. Not together with `orderKey` or `idempotencyKey`, which pick it themselves. */
   queue?: number;
