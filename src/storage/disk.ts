@@ -27,7 +27,8 @@ export interface DiskFile {
 
 /** All file access goes through this, so that tests can cut the power. Failures carry Node's `code`. */
 export interface Disk {
-  open(path: string, mode: OpenMode): Promise<DiskFile>;
+  /** `urgency` is that of creating the file. */
+  open(path: string, mode: OpenMode, urgency?: Urgency): Promise<DiskFile>;
   size(path: string): Promise<number>;
   /** The names of a directory's files and folders, sorted. */
   list(directory: string): Promise<string[]>;

@@ -46,10 +46,10 @@ export class ReserveFile {
     this.spareFolder = join(directory, SPARE_FILES_NAME);
     const create = <Result>(work: () => Promise<Result>, urgency: Urgency = "essential"): Promise<Result> =>
       this.withRoom(work, urgency, () => this.giveForNewFile());
-    const open = async (path: string, mode: OpenMode): Promise<DiskFile> => {
+    const open = async (path: string, mode: OpenMode, ofOpening?: Urgency): Promise<DiskFile> => {
       if (mode === "read") return plain.open(path, mode);
       const ofFile = DEFERRABLE_FILE.test(path) ? "deferrable" : undefined;
-      const file = await create(() => plain.open(path, mode), ofFile);
+      const file = await create(() => plain.open(path, mode), ofFile ?? ofOpening);
       return wrapWrites(file, (write, urgency) => this.withRoom(write, ofFile ?? urgency, () => this.givePiece()));
     };
     this.disk = wrapDisk(plain, {

@@ -35,7 +35,7 @@ export class SegmentFile {
     seals: boolean,
     urgency: Urgency,
   ): Promise<void> {
-    const file = (this.file ??= await this.directory.disk.open(this.path, "durable"));
+    const file = (this.file ??= await this.directory.disk.open(this.path, "durable", urgency));
     if (seals && this.filledBytes > end - this.base) await this.trim(start);
     const writing = this.writeFilled(file, chunks, start - this.base, seals ? 0 : this.planFill(start, end), urgency);
     if (this.nameSynced) return writing;

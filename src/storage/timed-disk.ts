@@ -1,6 +1,6 @@
 import type { Clock } from "../model/clock.js";
 import type { Durations } from "../model/durations.js";
-import type { Disk, DiskFile, OpenMode } from "./disk.js";
+import type { Disk, DiskFile, OpenMode, Urgency } from "./disk.js";
 import { wrapDisk, wrapWrites } from "./wrapped-disk.js";
 
 /** The same disk, with the time of each synced write added to `durations`. */
@@ -10,8 +10,8 @@ export function timedDisk(disk: Disk, clock: Clock, durations: Durations): Disk 
     await write();
     durations.add(clock.monotonicMs() - startedMs);
   };
-  const open = async (path: string, mode: OpenMode): Promise<DiskFile> => {
-    const file = await disk.open(path, mode);
+  const open = async (path: string, mode: OpenMode, urgency?: Urgency): Promise<DiskFile> => {
+    const file = await disk.open(path, mode, urgency);
     return mode === "durable" ? wrapWrites(file, timed) : file;
   };
   return wrapDisk(disk, { open });

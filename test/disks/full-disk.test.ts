@@ -1,20 +1,20 @@
-import { execFileSync } from "node:child_process";
 import fs from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { connect } from "../../src/client/index.js";
-import { ServeProcess } from "../support/gantry-process.js";
+import { freePort, ServeProcess } from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";
 import { body, readAll, useFolders } from "./harness.js";
+import { mountSmallDisk } from "./small-disk.js";
 
 const folder = useFolders();
 
 /** A server with the default segment size, on a disk that is no larger than one segment. */
-async function onSmallDisk(args: string[] = []) {
-  const mount = folder();
-  execFileSync("mount", ["-t", "tmpfs", "-o", "size=16m", "tmpfs", mount]);
-  onTestFinished(() => void execFileSync("umount", [mount]));
-  const server = await ServeProcess.start({ data: join(mount, "data"), args });
+async function onSmallDisk(args: string[] = [], mountOptions = "size=16m") {
+  const disk = mountSmallDisk(folder(), mountOptions);
+  const http = `127.0.0.1:${await freePort()}`;
+  const server = await ServeProcess.start({ data: disk.data, args: [...args, "--http", http] });
+  const readiness = async () => (await fetch(`http://${http}/readyz`)).status;
   onTestFinished(() => server.dispose());
   const client = connect(server.address);
   onTestFinished(() => client.close());
@@ -43,9 +43,7 @@ async function onSmallDisk(args: string[] = []) {
     await expect.poll(left).toEqual([]);
     await consumer.close();
   };
-  const hog = join(mount, "hog");
-  const fillUp = () => expect(() => fs.appendFileSync(hog, Buffer.alloc(16 * 2 ** 20))).toThrow(/ENOSPC/);
-  return { server, client, send, stored, refusal, consumeAll, hog, fillUp };
+  return { server, client, send, stored, refusal, consumeAll, readiness, ...disk };
 }
 
 describeWith(["root", "mount"], "a really full disk", () => {
@@ -72,7 +70,7 @@ describeWith(["root", "mount"], "a really full disk", () => {
   });
 
   test("that another program has filled to the last byte still takes acknowledgements, a restart and a deletion", async () => {
-    const { server, client, send, stored, refusal, consumeAll, hog, fillUp } = await onSmallDisk();
+    const { server, client, send, stored, refusal, consumeAll, free, fillUp } = await onSmallDisk();
     for (let count = 0; count < 20; count++) await send("orders");
     await client.admin.createTopic({ name: "other" });
     fillUp();
@@ -86,7 +84,53 @@ describeWith(["root", "mount"], "a really full disk", () => {
     await client.admin.deleteTopic("orders");
     await expect.poll(() => send("other")).toBeUndefined();
     await refusal("other");
-    fs.rmSync(hog);
+    free();
     await expect.poll(() => send("other")).toBeUndefined();
+  });
+
+  test.each([
+    ["bytes", "fillUp", /is full/],
+    ["inodes", "takeInodes", /run out of inodes/],
+  ] as const)("that loses its last %s under a burst refuses it whole, and serves on", async (_, exhaust, says) => {
+    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=64m,nr_inodes=300");
+    const { client, send, stored } = disk;
+    await client.admin.createGroup({ topic: "orders", name: "billing" });
+    const half = await client
+      .producer({ transactionGroup: "shop", checkTransaction: () => Promise.resolve("unknown"), onError() {} })
+      .prepare("orders", { body: body("half", 3_000_000) });
+    for (let count = 0; count < 60; count++) expect(await send("orders")).toBeUndefined();
+    const reserveBytes = disk.reserveBytes();
+    disk[exhaust]();
+    const producer = client.producer();
+    const burst = await Promise.allSettled(
+      Array.from({ length: 40 }, () => producer.send("orders", { body: body("m", 200_000) }, { timeoutMs: 2500 })),
+    );
+    const refusals = burst.flatMap((outcome) => (outcome.status === "rejected" ? [outcome.reason] : []));
+    expect(new Set(refusals.map(({ code }) => code))).toEqual(new Set(["DISK_FULL"]));
+    expect((await disk.refusal("orders")).message).toMatch(says);
+    if (exhaust === "fillUp")
+      await expect(half.commit({ timeoutMs: 300 })).rejects.toMatchObject({ code: "DISK_FULL" });
+    expect(disk.reserveBytes()).toBeGreaterThan(reserveBytes * 0.75);
+    expect([await stored("orders"), await disk.readiness()]).toEqual([100 - refusals.length, 200]);
+    await disk.consumeAll("orders", "billing");
+    await client.admin.purgeTopic("orders");
+    await expect.poll(() => send("orders")).toBeUndefined();
+    await half.commit();
+  });
+
+  test("whose reserve has gone too refuses calls and is not ready, until there is room", async () => {
+    const { client, data, send, stored, readiness, fillUp, free } = await onSmallDisk();
+    await client.admin.createTopic({ name: "orders", queues: 2000 });
+    const producer = client.producer();
+    await Promise.all(Array.from({ length: 2000 }, (_, queue) => producer.send("orders", { body: "m", queue })));
+    // As when the other program takes every piece that is given back.
+    fs.truncateSync(join(data, "reserve"));
+    fillUp();
+    await expect(client.admin.purgeTopic("orders", { timeoutMs: 1500 })).rejects.toMatchObject({ code: "DISK_FULL" });
+    expect(await readiness()).toBe(503);
+    free();
+    await expect.poll(readiness).toBe(200);
+    await expect.poll(() => send("orders")).toBeUndefined();
+    expect(await stored("orders")).toBe(1);
   });
 });
