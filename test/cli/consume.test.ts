@@ -124,10 +124,10 @@ it("does not mistake a dead server for an idle topic", async () => {
 });
 
 it("waits in a group on a topic that nobody has sent to yet", async () => {
-  const printed = text("consume not-yet -g early -n 1");
+  const printed = succeed("consume not-yet -g early -n 1");
   await expect.poll(async () => (await run("topic describe not-yet")).code).toBe(0);
   await producer.send("not-yet", { body: "first" });
-  expect(await printed).toBe("first\n");
+  expect(await printed).toMatchObject({ stdout: "first\n", stderr: expect.stringContaining("did not exist") });
 });
 
 it("fails to read a mistyped topic, and does not create it", async () => {

@@ -1,6 +1,6 @@
 // `consume --group`.
 import type { Client, Delivery } from "../../client/index.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError, quote } from "../../model/errors.js";
 import { commandLine } from "../client.js";
 import { IdleTimer } from "../idle-timer.js";
 import { formatMessages } from "../message-output.js";
@@ -24,6 +24,16 @@ async function noteIgnoredStart(client: Client, topic: string, name: string, opt
   }
   const seek = commandLine(options, "group", "seek", name, "--topic", topic, "--to", "START");
   note(`Group ${name} exists, so it goes on from its own place and ignores --from. To move it: ${seek}`);
+}
+
+function isMissing(client: Client, topic: string): Promise<boolean> {
+  return client.admin.describeTopic(topic).then(
+    () => false,
+    (error: unknown) => {
+      if (error instanceof GantryError && error.code === "TOPIC_NOT_FOUND") return true;
+      throw error;
+    },
+  );
 }
 
 /** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
@@ -57,6 +67,7 @@ export async function consumeGroup(
   };
   const from = refuseOffset("--from", options.from);
   if (from !== undefined) await noteIgnoredStart(client, topic, group, options);
+  const isNewTopic = await isMissing(client, topic);
   const consumer = client.consumeBatches(
     {
       topic,
@@ -87,6 +98,8 @@ export async function consumeGroup(
       () => false,
     );
     if (joined) {
+      // A member may start before the first sender, but so may one whose topic is mistyped.
+      if (isNewTopic) note(`warning: Topic ${quote(topic)} did not exist, and has been created. Check its name.`);
       if (options.count === undefined) noteWaiting(options);
       if (!started) idle.restart();
     }
