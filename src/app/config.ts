@@ -25,8 +25,6 @@ const MAY_BE_BLANK: readonly SettingName[] = [
   "advertise",
   "httpHosts",
   "rocketmq",
-  "rocketmqIgnoreNamespaces",
-  "allowPlaintext",
   "segmentSize",
   "shards",
   "insecure",

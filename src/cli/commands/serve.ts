@@ -73,10 +73,10 @@ async function run({ signal: stop, started }: ServerStop, config: CommonConfig, 
 async function serve(flags: Flags): Promise<void> {
   const stop = serverStop();
   const config = await readSettings("serve", flags);
-  const { advertise, zone, rocketmq, segmentSize: segmentBytes, shards, replicas } = config;
+  const { advertise, zone, rocketmq, rocketmqIgnoreNamespaces, segmentSize: segmentBytes, shards, replicas } = config;
   await run(stop, config, {
     start: ({ startNode }, common) =>
-      startNode({ ...common, advertise, zone, rocketmq, segmentBytes, shards, replicas }),
+      startNode({ ...common, advertise, zone, rocketmq, rocketmqIgnoreNamespaces, segmentBytes, shards, replicas }),
     welcome({ address, data }) {
       const server = dialable(address);
       const tls = config.tlsCert ? ["--tls"] : config.tlsDir ? ["--tls-ca", join(config.tlsDir, "ca.pem")] : [];
@@ -118,12 +118,30 @@ async function nameServer(flags: Flags): Promise<void> {
 async function broker(flags: Flags): Promise<void> {
   const stop = serverStop();
   const config = await readSettings("broker", flags);
-  const { name, nameserver: nameServers, advertise, zone, rocketmq, segmentSize: segmentBytes } = config;
+  const {
+    name,
+    nameserver: nameServers,
+    advertise,
+    zone,
+    rocketmq,
+    rocketmqIgnoreNamespaces,
+    segmentSize: segmentBytes,
+  } = config;
   await run(stop, config, {
     start({ startBroker }, common, signal) {
       const waiting = `Broker ${name} is waiting for its name server at ${nameServers.join(",")}`;
       const timer = setTimeout(() => announce(waiting), WAITING_NOTE_MS);
-      const options = { ...common, name, nameServers, advertise, zone, rocketmq, segmentBytes, signal };
+      const options = {
+        ...common,
+        name,
+        nameServers,
+        advertise,
+        zone,
+        rocketmq,
+        rocketmqIgnoreNamespaces,
+        segmentBytes,
+        signal,
+      };
       return startBroker(options).finally(() => clearTimeout(timer));
     },
     welcome: ({ address, data }) => [`Broker ${name} is listening on ${address}, with its data in ${data}`],
