@@ -1,3 +1,4 @@
+import type { ServerHttp2Stream } from "node:http2";
 import type { PeerCertificate } from "node:tls";
 import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
 import type { Metadata, ServerDuplexStream, ServerWritableStream } from "@grpc/grpc-js";
@@ -6,6 +7,7 @@ import { AcceptedConnection } from "./accepted-connection.js";
 import { encode } from "./codec.js";
 import { http2StreamOf, interceptedCallOf } from "./grpc-internals.js";
 import { ReadGate } from "./read-gate.js";
+import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "./sliced-writes.js";
 import { errorToStatus } from "./status.js";
 
 /** What a handler knows of its caller. */
@@ -42,6 +44,8 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   onShutdown: ((error: GantryError) => void) | undefined;
   /** While it returns true, the connection stays open however long the client is silent. */
   keepsConnection: (() => boolean) | undefined;
+  /** Undefined for a call over the HTTP port. */
+  private readonly http2Stream: ServerHttp2Stream | undefined;
   private readonly connection: AcceptedConnection | undefined;
   private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
   private readonly output: Output;
@@ -53,7 +57,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.output = output;
     this.metadata = call.metadata;
     const intercepted = interceptedCallOf(call);
-    const stream = intercepted && http2StreamOf(intercepted);
+    const stream = (this.http2Stream = intercepted && http2StreamOf(intercepted));
     this.connection = AcceptedConnection.of(stream?.session);
     this.connection?.streams.add(this);
     // Node aborts a stream that goes before the server has sent its status.
@@ -92,6 +96,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     if (this.closed) return;
     const bytes = response.length + RESPONSE_OVERHEAD_BYTES;
     this.bufferedBytes += bytes;
+    if (response.length > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
     this.call.write(response, (): void => {
       this.bufferedBytes -= bytes;
       if (!this.closed) this.onFlush?.();

@@ -12,6 +12,7 @@ import type { Entry } from "./entry.js";
 const PACE_INTERVAL_MS = 50;
 /** Even a slow member gets a few messages ahead, so that it does not wait for each. */
 const WINDOW_MIN = 8;
+const LARGE_MESSAGE_BYTES = 1024 * 1024;
 
 /** One pull's share of one shard: its leases, its pace, and what is about to be sent to it. */
 export class Member {
@@ -93,6 +94,8 @@ export class Member {
     this.sink.charge(entry.leasedBytes);
     this.batch.add(message);
     this.attempts.push((entry.failure?.attempts ?? 0) + 1);
+    // The stream must count it before the next is leased, or that lease could run out while it queues on a slow link.
+    if (entry.leasedBytes >= LARGE_MESSAGE_BYTES) this.flush();
   }
 
   /** Ends a lease. The member is told only of those that it did not end itself. */
