@@ -51,6 +51,31 @@ describe("a process", () => {
     expect(await node(["--input-type=module", "-e", script])).toMatchObject({ code: 0, stdout: "0\n", stderr: "" });
   });
 
+  it.each([
+    ["nothing looks at it", "", 1, 1],
+    ["only onError hears of it", "", 1, 0],
+    ["the program awaits it", "await consumer.closed.catch(() => undefined);", 0, 1],
+  ])("whose consumer ends for good says so: %s", async (name, rest, code, warnings) => {
+    const { address } = await setUp();
+    const script = `
+      import { connect } from "gantrymq";
+      const client = connect("${address}");
+      const producer = client.producer();
+      await producer.send("t", {});
+      await producer.close();
+      const consumer = client.consume({ topic: "t", group: "g", ${name.includes("onError") ? "onError() {}" : ""} }, () => {
+        // The warning of this throw must not hold back the one that matters.
+        setTimeout(() => client.admin.deleteGroup({ topic: "t", name: "g" }));
+        throw new Error("a passing failure");
+      });
+      await consumer.ready;
+      ${rest}
+    `;
+    const ended = await node(["--input-type=module", "-e", script]);
+    expect(ended.code).toBe(code);
+    expect(ended.stderr.match(/has stopped for good: .*"g"/g) ?? []).toHaveLength(warnings);
+  });
+
   it("sends through a kill -9 of the server with no error, duplicate or reordering", async () => {
     const server = await ServeProcess.start();
     onTestFinished(() => server.dispose());

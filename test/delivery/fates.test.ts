@@ -147,3 +147,85 @@ test("what was settled before the format allowed a history is unknown, and only 
   await harness.restart();
   expect(await fates(harness, topic, upTo(4))).toEqual(["UNKNOWN", "UNKNOWN", "PURGED failed", "ACKNOWLEDGED"]);
 });
+
+/** Flips a bit in the log where this text last is. */
+async function damage(harness: ShardHarness, text: string) {
+  await harness.stop();
+  const disk = harness.simulated;
+  const path = disk.paths().findLast((one) => one.endsWith(".log") && disk.getFile(one).includes(text))!;
+  const bytes = Buffer.from(disk.getFile(path));
+  bytes[bytes.lastIndexOf(text)]! ^= 1;
+  disk.setFile(path, bytes);
+  await harness.start();
+}
+
+test("a damaged verdict is not taken for an acknowledgement", async () => {
+  const { harness, topic, ref, send } = await setUp();
+  await send(["a"]);
+  const member = await harness.pull(ref);
+  await member.nack(member.holding, { error: "declined" });
+  await harness.shard.skip(ref, select());
+  await harness.send(await harness.topic({ name: "other" }), [{ body: new Uint8Array(20_000) }]);
+  await damage(harness, "declined");
+  expect(await fates(harness, topic, [0])).toEqual(["UNKNOWN"]);
+});
+
+test("a listing and a redrive own up to a damaged dead letter", async () => {
+  const { harness, topic, ref, send } = await setUp();
+  await send(["a"]);
+  const member = await harness.pull(ref);
+  await member.nack(member.holding, { error: "declined", giveUp: true });
+  await harness.send(await harness.topic({ name: "other" }), [{ body: new Uint8Array(20_000) }]);
+  await damage(harness, "declined");
+  expect(await harness.shard.listDeadLetters(ref, select(), firstPage)).toMatchObject({
+    deadLetters: [],
+    damaged: true,
+  });
+  expect(await harness.shard.redriveDeadLetters(ref, select(), "")).toMatchObject({ redriven: 0n, left: 1n });
+  expect(await harness.shard.purgeDeadLetters(ref, select(), "")).toMatchObject({ purged: 1n });
+  expect(await fates(harness, topic, [0])).toEqual(["UNKNOWN"]);
+});
+
+test.each(upTo(20))("only what a member acknowledged is called acknowledged, seed %i", async (seed) => {
+  let state = seed + 1;
+  const below = (count: number) => (state = (state * 48271) % 0x7fffffff) % count;
+  const { harness, topic, send, ref: first } = await setUp({ backoffMs: [3_600_000n], onDeadLetter: 1 + (seed % 2) });
+  let ref = first;
+  let sent = 0;
+  const acknowledged = new Set<number>();
+  const failed = new Set<number>();
+  const work = async () => {
+    const member = await harness.pull(ref, { maxMessages: 4, concurrency: 4 });
+    for (const message of member.holding) {
+      const how = below(4);
+      if (how < 2) await member.ack([message]);
+      else await member.nack([message], { giveUp: how === 3 });
+      (how < 2 ? acknowledged : failed).add(Number(message.offset));
+    }
+    member.leave();
+  };
+  const offsets = () => ({ place: { case: "offsets", value: { queues: { 0: BigInt(below(sent + 1)) } } } }) as const;
+  const steps = [
+    () => send(times(3, () => (sent++, { tag: "ab"[below(2)]!, orderKey: ["", "k", "l"][below(3)]! }))),
+    work,
+    work,
+    work,
+    () => harness.shard.skip(ref, at(below(sent + 1))),
+    () => harness.shard.retry(ref, select()),
+    () => harness.shard.purgeDeadLetters(ref, at(below(sent + 1)), ""),
+    () => harness.shard.redriveDeadLetters(ref, at(below(sent + 1)), ""),
+    async () => (ref = await harness.seek(ref, offsets())),
+    async () => (ref = await harness.updateGroup(ref, { filter: { tags: [["a"], ["b"], ["a", "b"]][below(3)]! } })),
+    () => harness.powerCut(),
+  ];
+  for (let step = 0; step < 80; step++) {
+    await steps[below(steps.length)]!();
+    await harness.clock.idle();
+  }
+  for (const [offset, fate] of (await fates(harness, topic, upTo(sent))).entries()) {
+    if (fate === "ACKNOWLEDGED") expect(acknowledged, `offset ${offset}`).toContain(offset);
+    else if (acknowledged.has(offset) && !failed.has(offset))
+      expect(fate, `offset ${offset}`).toMatch(/WAITING|FILTERED/);
+    if (/SKIPPED|PURGED|DEAD/.test(fate)) expect(failed, `offset ${offset}`).toContain(offset);
+  }
+});

@@ -113,3 +113,18 @@ test("the scrub finds damage that nobody has read, and a lookup owns up to it", 
     expect((await admin.describeCluster()).risks[0]).toMatchObject({ kind: "damage", shards: [0] });
   });
 });
+
+test("a lookup still owns up to a lost message after a repair", async () => {
+  const data = folder(base);
+  damageText(data, "order 20.");
+  await repairData(await verifyData(data));
+  await withServer(data, async ({ admin }) => {
+    let count = 0;
+    const find = async (since?: Date) => {
+      for await (const _ of admin.findMessages({ topic: "orders", lookupKey: "all", since })) count++;
+    };
+    await expect(find()).rejects.toMatchObject({ code: "DATA_DAMAGED" });
+    await find(new Date(Date.now() + 3_600_000));
+    expect(count).toBe(59);
+  });
+});
