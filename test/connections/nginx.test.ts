@@ -1,6 +1,9 @@
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect, it } from "vitest";
 import { all, backlog, clientOf, failure, gate, range, SETTLED, setUp } from "../client/harness.js";
+import { PROJECT_ROOT } from "../support/gantry-process.js";
 import { startNginx } from "../support/nginx.js";
 import { describeWith } from "../support/outside-programs.js";
 
@@ -61,7 +64,8 @@ describeWith(["nginx"], "behind nginx", () => {
   });
 
   it("the largest message goes both ways with the documented settings", async () => {
-    const { client } = await behindNginx("client_max_body_size 0; client_body_timeout 1h; grpc_read_timeout 1h;");
+    const page = await readFile(join(PROJECT_ROOT, "docs/deployment.md"), "utf8");
+    const { client } = await behindNginx(/listen 7440 http2;(.*?)location/s.exec(page)![1]);
     await client.producer().send("t", { body: Buffer.alloc(4_000_000) });
     expect((await all(client.read({ topic: "t" }))).map(({ body }) => body.length)).toEqual([4_000_000]);
   });

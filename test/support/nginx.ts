@@ -5,7 +5,7 @@ import { expect, onTestFinished } from "vitest";
 import { freePort, makeTemporaryDirectory, RunningProcess } from "./gantry-process.js";
 import { findProgram } from "./outside-programs.js";
 
-export function accepts(address: string): Promise<boolean> {
+function accepts(address: string): Promise<boolean> {
   const [host, port] = address.split(":");
   return new Promise((resolve) => {
     const socket = connect({ host, port: Number(port) });
