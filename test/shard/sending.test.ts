@@ -1,9 +1,8 @@
 import { describe, expect, test } from "vitest";
-import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../src/model/errors.js";
 import { LIMITS } from "../../src/model/limits.js";
 import { incoming } from "../support/shard-harness.js";
-import { bodies, churn, codeOf, DAY, files, half, HOUR, numbered, offsets, range, useShards } from "./helpers.js";
+import { bodies, churn, codeOf, DAY, files, HOUR, numbered, offsets, range, useShards } from "./helpers.js";
 import { recoveredState } from "./inspect.js";
 
 const open = useShards();
