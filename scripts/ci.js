@@ -8,6 +8,20 @@ import { root } from "./project.js";
 import { releaseRoot } from "./release.js";
 
 const STEP_TIMEOUT_MS = 30 * 60_000;
+/** HTTP/2, TLS and npm differ between versions of Node, so these tests also run on the ones that most users have. */
+const OTHER_NODES = [24, 26];
+const TRANSPORT_TESTS = [
+  "test/rpc/",
+  "test/connections/shutdown",
+  "test/connections/resets",
+  "test/connections/dialing",
+  "test/grpc/streams",
+  "test/peers/faults",
+  "test/cli/serve",
+  "test/security/tls",
+  "test/nameserver/stores",
+];
+const PACKAGE_TESTS = ["test/package/install"];
 
 const scratch = mkdtempSync(join(tmpdir(), "gantry-ci-"));
 const failedSteps = [];
@@ -61,16 +75,31 @@ async function checkAgainstRelease() {
     await check("protos against the release", `buf breaking --against "${releaseRoot}"`);
 }
 
+async function installOtherNodes() {
+  for (const version of OTHER_NODES)
+    await check(`Node ${version}`, `node scripts/with-node.js ${version} node --version`);
+}
+
+async function testOnOtherNodes() {
+  for (const version of OTHER_NODES) {
+    const npm = `node scripts/with-node.js ${version} npm`;
+    await tests(`transport on Node ${version}`, `${npm} test ${TRANSPORT_TESTS.join(" ")}`);
+    await tests(`package on Node ${version}`, `${npm} run test:package ${PACKAGE_TESTS.join(" ")}`);
+  }
+}
+
 // Installing mostly waits for downloads, and each check uses one core, so they run side by side.
 const programs = check("outside programs", "node scripts/install-programs.js");
 if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
   const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
-  await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), clients, checkAgainstRelease()]);
+  const downloads = clients.then(installOtherNodes);
+  await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), downloads, checkAgainstRelease()]);
   // Tests often wait, so two runs at once keep the cores busy. Both need the build.
   await check("build", "node scripts/ready.js");
   const slow = tests("package", "npm run test:package")
     .then(() => tests("chaos", "npm run chaos"))
-    .then(() => tests("release", "npm run test:release"));
+    .then(() => tests("release", "npm run test:release"))
+    .then(testOnOtherNodes);
   await Promise.all([tests("tests", "npm test"), slow]);
 }
 await programs;
