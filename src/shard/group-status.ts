@@ -35,6 +35,8 @@ const ROWS_AT_ONCE = 16_384;
 interface Leased {
   all: number;
   failures: number;
+  /** Those behind a failed message that is being tried again, by order key. */
+  readonly behindRetry: Map<string, number>;
 }
 
 /** One subscription, as it is in one tick. */
@@ -47,17 +49,18 @@ interface View {
 
 function leasedByQueue({ dispatcher }: View): Map<number, Leased> {
   const byQueue = new Map<number, Leased>();
-  for (const { feed, failure } of dispatcher?.leased() ?? []) {
-    const leased = byQueue.get(feed.queue) ?? { all: 0, failures: 0 };
+  for (const { feed, failure, sequence, orderKey } of dispatcher?.leased() ?? []) {
+    const leased = byQueue.get(feed.queue) ?? { all: 0, failures: 0, behindRetry: new Map<string, number>() };
     leased.all++;
     if (failure) leased.failures++;
+    else if (sequence?.head?.failure) leased.behindRetry.set(orderKey, (leased.behindRetry.get(orderKey) ?? 0) + 1);
     byQueue.set(feed.queue, leased);
   }
   return byQueue;
 }
 
 /** How many messages wait behind each failure that blocks an order key. */
-function waitingByFailure({ subscription, dispatcher, keys }: View, queue: number): Map<Failure, number> {
+function waitingByFailure({ subscription, dispatcher, keys }: View, queue: number, leased?: Leased): Map<Failure, number> {
   const { parked, failures } = subscription.queue(queue);
   const blocking = blockingFailures(subscription, queue);
   const waiting = new Map<Failure, number>();
@@ -66,7 +69,10 @@ function waitingByFailure({ subscription, dispatcher, keys }: View, queue: numbe
     const inMemory = dispatcher?.waitingBehind(queue, failure.offset) ?? 0;
     const unparked = keys.unparkedBehind(subscription, queue, failure);
     // Messages in memory come before a parked stretch. With no such stretch, the count in the log includes them.
-    waiting.set(failure, stretch ? inMemory + keys.parked(subscription, queue, stretch) + unparked : unparked);
+    const count = stretch
+      ? inMemory + keys.parked(subscription, queue, stretch) + unparked
+      : unparked - (leased?.behindRetry.get(key) ?? 0);
+    waiting.set(failure, Math.max(0, count));
   }
   for (const { orderKey, attempts, offset } of failures.values()) {
     const ahead = blocking.get(orderKey);
@@ -76,7 +82,7 @@ function waitingByFailure({ subscription, dispatcher, keys }: View, queue: numbe
 }
 
 /** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
-function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number): number {
+function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: Leased): number {
   const { group, member } = view.subscription;
   const blocking = [...view.subscription.queue(queue).failures.values()].filter(
     ({ orderKey, attempts }) => attempts > 0 && isSequenced(group.settings, orderKey),
@@ -84,7 +90,7 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
   if (blocking.length === 0) return 0;
   blocking.sort((a, b) => a.offset - b.offset);
   const behind =
-    group.settings.order === Order.QUEUE ? new Map([[blocking[0]!, waiting]]) : waitingByFailure(view, queue);
+    group.settings.order === Order.QUEUE ? new Map([[blocking[0]!, waiting]]) : waitingByFailure(view, queue, leased);
   status.blockerCount += BigInt(blocking.length);
   for (const failure of blocking.slice(0, BLOCKERS_MAX - status.blockers.length)) {
     const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
@@ -127,7 +133,7 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     else retrying++;
   }
   waiting = Math.max(0, waiting);
-  const blocked = progress.failures.size > 0 ? addBlockers(status, view, queue, waiting) : 0;
+  const blocked = progress.failures.size > 0 ? addBlockers(status, view, queue, waiting, leased) : 0;
   return create(QueueBacklogSchema, {
     queue,
     member: subscription.member,

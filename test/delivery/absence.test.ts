@@ -155,6 +155,7 @@ test("an unnamed member with an id is waited for through any downtime, and for a
   const back = await harness.pull(ref, { id: "me/2" });
   expect(back.received.map(bodyOf)).toEqual(["a"]);
   back.leave("lost");
+  await harness.clock.idle();
   await pass(HOUR / 2);
   expect([await kept(), await total("ready")]).toEqual([1, 0]);
   await pass(HOUR / 2);

@@ -21,6 +21,16 @@ test("messages behind a blocked key are blocked, also those sent while no member
   expect(await backlog()).toMatchObject({ ready: 23_006n, blocked: 0n });
 });
 
+test("messages in flight behind a retry are not counted as blocked too", async () => {
+  const { harness, ref, send, backlog } = await setUp({ backoffMs: [0n] });
+  await send(keyed("k", 1));
+  const member = await harness.pull(ref, { maxMessages: 4, keepsSequence: true });
+  await member.nack(member.holding.slice(0, 1));
+  await send([...keyed("k", 9), ...keyed("other", 7)]);
+  expect(member.holding.map(({ orderKey }) => orderKey)).toEqual(["k", "k", "k", "k"]);
+  expect(await backlog()).toMatchObject({ inFlight: 4n, blocked: 6n, ready: 7n });
+});
+
 test("in queue order a failure blocks the whole queue, and in no order nothing", async () => {
   for (const [order, counts] of [
     [Order.QUEUE, { ready: 0n, blocked: 2n }],

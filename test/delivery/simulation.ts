@@ -316,7 +316,7 @@ class Simulation {
     for (const { queue, earliestOffset } of (await harness.shard.describeTopic(this.ref.topic)).queues) {
       this.trim(queue, Number(earliestOffset));
     }
-    this.exact = this.trimming = false;
+    this.trimming = false;
     for (const player of this.players) this.choke(player, true);
   }
 

@@ -1,6 +1,6 @@
-import { Mode } from "../../gen/gantry/v1/group_pb.js";
 import { randomBytes } from "node:crypto";
 import { describe, expect, it } from "vitest";
+import { Mode } from "../../gen/gantry/v1/group_pb.js";
 import { Routing } from "../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { bytesOf, textOf } from "../support/plain-client.js";
