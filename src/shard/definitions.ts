@@ -6,6 +6,7 @@ import type { TopicState } from "../messaging/topics.js";
 import { groupNotFound, topicNotFound } from "../model/names.js";
 import type { GroupRef } from "../model/shard-api.js";
 import type { Dispatcher } from "./dispatch/dispatcher.js";
+import { KeyCounts } from "./key-counts.js";
 import type { Needs } from "./parts.js";
 import { ownQueues, resolvePosition } from "./positions.js";
 import { Turns } from "./turns.js";
@@ -24,6 +25,15 @@ export interface DefinitionListener {
 /** A queue that came later holds only later messages, however late its shard hears of the group or the seek. */
 function existedThen(queues: readonly number[], { topicQueues }: { topicQueues: number }): readonly number[] {
   return topicQueues === 0 ? queues : queues.filter((queue: number): boolean => queue < topicQueues);
+}
+
+/** A seek drops the parked keys, and with them what a trim has taken from them and is not yet counted. */
+function missedBeforeSeek(keys: KeyCounts, subscription: Subscription, starts: OffsetsByQueue): EventInit[] {
+  const queues = [...subscription.queues.keys()]
+    .map((queue) => ({ queue, missed: queue in starts ? keys.cutFromParked(subscription, queue) : 0 }))
+    .filter(({ missed }) => missed > 0);
+  const { group, member } = subscription;
+  return queues.length > 0 ? [{ case: "progress", value: { groupId: group.id, member, queues } }] : [];
 }
 
 /** Logs the name server's definitions before the shard acts on them. */
@@ -82,6 +92,10 @@ export class Definitions {
   private async define(ref: GroupRef): Promise<void> {
     const { state, journal, clock } = this.deps;
     const offsets = await this.startsOf(this.topic(ref.topic), ref.group);
+    const subscriptions =
+      offsets.size > 0 ? [...(state.groups.byId.get(ref.group.id)?.subscriptions.values() ?? [])] : [];
+    const keys = new KeyCounts(this.deps.reader, this.topic(ref.topic));
+    for (const subscription of subscriptions) await keys.refresh(subscription);
     const topic = this.topic(ref.topic);
     if (!this.isNew(ref)) return;
     const starts: OffsetsByQueue = {};
@@ -90,7 +104,12 @@ export class Definitions {
       if (next > 0) starts[queue] = Math.min(Math.max(offset, earliest), next);
     }
     const defined = { definition: ref.group, starts, timeMs: clock.wallMs() };
-    journal.writeInParts([...this.historyOf(topic, ref.group, starts), { case: "groupDefined", value: defined }]);
+    const missed = subscriptions.flatMap((one) => missedBeforeSeek(keys, one, starts));
+    journal.writeInParts([
+      ...missed,
+      ...this.historyOf(topic, ref.group, starts),
+      { case: "groupDefined", value: defined },
+    ]);
     this.listener.groupChanged(state.groups.byId.get(ref.group.id)!, Object.keys(starts).map(Number));
   }
 

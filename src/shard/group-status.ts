@@ -60,25 +60,36 @@ function leasedByQueue({ dispatcher }: View): Map<number, Leased> {
 }
 
 /** How many messages wait behind each failure that blocks an order key. */
-function waitingByFailure({ subscription, dispatcher, keys }: View, queue: number, leased?: Leased): Map<Failure, number> {
+function waitingByFailure(
+  { subscription, dispatcher, keys }: View,
+  queue: number,
+  leased?: Leased,
+): Map<Failure, number> {
   const { parked, failures } = subscription.queue(queue);
   const blocking = blockingFailures(subscription, queue);
   const waiting = new Map<Failure, number>();
   for (const [key, failure] of blocking) {
     const stretch = parked.get(key);
-    const inMemory = dispatcher?.waitingBehind(queue, failure.offset) ?? 0;
     const unparked = keys.unparkedBehind(subscription, queue, failure);
     // Messages in memory come before a parked stretch. With no such stretch, the count in the log includes them.
     const count = stretch
-      ? inMemory + keys.parked(subscription, queue, stretch) + unparked
-      : unparked - (leased?.behindRetry.get(key) ?? 0);
-    waiting.set(failure, Math.max(0, count));
+      ? (dispatcher?.waitingBehind(queue, failure.offset) ?? 0) + keys.parked(subscription, queue, stretch) + unparked
+      : unparked;
+    waiting.set(failure, Math.max(0, count - (leased?.behindRetry.get(key) ?? 0)));
   }
   for (const { orderKey, attempts, offset } of failures.values()) {
     const ahead = blocking.get(orderKey);
     if (attempts === 0 && ahead && ahead.offset < offset) waiting.set(ahead, waiting.get(ahead)! + 1);
   }
   return waiting;
+}
+
+/** In queue order, everything waits for the first failure but the redriven messages ahead of it. */
+function waitingInQueue({ subscription, dispatcher }: View, queue: number, first: Failure, waiting: number): number {
+  const ahead = [...subscription.queue(queue).failures.keys()].filter(
+    (offset) => offset < first.offset && !dispatcher?.isLeasedFailure(queue, offset),
+  );
+  return waiting - ahead.length;
 }
 
 /** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
@@ -90,7 +101,9 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
   if (blocking.length === 0) return 0;
   blocking.sort((a, b) => a.offset - b.offset);
   const behind =
-    group.settings.order === Order.QUEUE ? new Map([[blocking[0]!, waiting]]) : waitingByFailure(view, queue, leased);
+    group.settings.order === Order.QUEUE
+      ? new Map([[blocking[0]!, waitingInQueue(view, queue, blocking[0]!, waiting)]])
+      : waitingByFailure(view, queue, leased);
   status.blockerCount += BigInt(blocking.length);
   for (const failure of blocking.slice(0, BLOCKERS_MAX - status.blockers.length)) {
     const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
@@ -119,13 +132,9 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
   let waiting = progress.unpassedBelow(next, jumps) - (leased ? leased.all - leased.failures : 0);
-  let { missed } = progress;
   let retrying = 0;
   for (const parked of progress.parked.values()) {
-    const left = keys.parked(subscription, queue, parked);
-    waiting += left;
-    // Stored progress counts these as missed only when the key has run dry.
-    if (parked.cut) missed += Math.max(0, parked.count - left);
+    waiting += keys.parked(subscription, queue, parked);
   }
   for (const { state, offset, attempts } of progress.failures.values()) {
     if (state === FailureState.DEAD || dispatcher?.isLeasedFailure(queue, offset)) continue;
@@ -144,7 +153,7 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     inFlight: BigInt(leased?.all ?? 0),
     retrying: BigInt(retrying),
     dead: BigInt(progress.dead),
-    missed: BigInt(missed),
+    missed: BigInt(progress.missed + keys.cutFromParked(subscription, queue)),
     skipped: BigInt(progress.skipped),
     stalled: progress.stalled,
   });

@@ -87,6 +87,14 @@ export class KeyCounts {
     return Math.max(0, parked.count - recount.stored + recount.found);
   }
 
+  /** How many are gone from the queue's parked keys. Stored progress counts them as missed only when a key runs dry. */
+  cutFromParked(subscription: Subscription, queue: number): number {
+    let count = 0;
+    for (const parked of subscription.queue(queue).parked.values())
+      if (parked.cut) count += Math.max(0, parked.count - this.parked(subscription, queue, parked));
+    return count;
+  }
+
   /** How many messages wait behind a failed one, past those that are parked. */
   unparkedBehind(subscription: Subscription, queue: number, failure: Failure): number {
     return this.tailOf(subscription, queue, failure).found;

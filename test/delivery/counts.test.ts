@@ -1,5 +1,6 @@
 import { expect, test } from "vitest";
 import { Mode, Order } from "../../gen/gantry/v1/group_pb.js";
+import { Edge } from "../../gen/gantry/v1/message_pb.js";
 import { select } from "../support/shard-harness.js";
 import { keyed, setUp, times } from "./setting.js";
 
@@ -74,6 +75,17 @@ test("what a trim takes from behind a key counts as missed at once", async () =>
   await harness.shard.skip(ref, select());
   expect(await harness.drain(member)).toHaveLength(60);
   expect(await backlog()).toMatchObject({ ready: 0n, blocked: 0n, missed: 40n });
+});
+
+test("what a trim has taken from behind a key stays counted after a seek", async () => {
+  const { harness, clock, ref, send, backlog } = await setUp({}, { maxAgeMs: 10_000n });
+  await send(keyed("k", 41));
+  await clock.advance(6000);
+  await send(keyed("k", 60));
+  await (await harness.pull(ref, { maxMessages: 2 })).nack(undefined, { giveUp: true });
+  await clock.advance(6000);
+  await harness.seek(ref, { place: { case: "edge", value: Edge.LATEST } });
+  expect(await backlog()).toMatchObject({ ready: 0n, missed: 40n });
 });
 
 test("a broadcast group with too many rows to list has all its members counted", async () => {

@@ -45,8 +45,8 @@ class Simulation {
   private readonly pending: Promise<unknown>[] = [];
   private readonly problems: unknown[] = [];
   private readonly filters: boolean;
-  /** A filter, or a trim in the midst of a parked key, makes `ready` and `missed` estimates for a while. */
-  private exact: boolean;
+  /** Messages that a filter has yet to see make `ready` and `missed` estimates for a while. */
+  private readonly exact: boolean;
   private trimming = false;
   private onChange: (() => void) | undefined;
 

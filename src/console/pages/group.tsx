@@ -85,7 +85,11 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
             },
             { title: "For", look: "number", cell: ({ sinceMs }) => age(sinceMs) },
             { title: "In flight", count: (member) => member.inFlight },
-            { title: "Actions", look: "buttons", cell: ({ name, connected }) => !connected && <DeleteMember group={group} member={name} /> },
+            {
+              title: "Actions",
+              look: "buttons",
+              cell: ({ name, connected }) => !connected && <DeleteMember group={group} member={name} />,
+            },
           ]}
           empty={
             <Empty title="No consumer is connected" command={`gantry consume ${group.topic}`}>

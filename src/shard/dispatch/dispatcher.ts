@@ -136,10 +136,12 @@ export class Dispatcher {
     return this.feeds.get(queue)?.failed.get(offset)?.member !== undefined;
   }
 
-  /** How many messages wait in memory behind a failed one, and are not counted under its parked key. */
+  /** How many messages in memory are behind a failed one, and are neither failures nor counted under its parked key. */
   waitingBehind(queue: number, offset: number): number {
-    const sequence = this.feeds.get(queue)?.failed.get(offset)?.sequence;
-    return sequence ? Math.max(0, sequence.waitingCount - 1 - (sequence.parking?.entries ?? 0)) : 0;
+    let count = 0;
+    for (let entry = this.feeds.get(queue)?.failed.get(offset)?.next; entry; entry = entry.next)
+      if (!entry.parked && !entry.failure) count++;
+    return count;
   }
 
   close(): void {
