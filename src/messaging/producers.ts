@@ -58,6 +58,14 @@ export class Producers {
     if (this.byId.size > LIMITS.rememberedProducers || timeMs - this.sweptAtMs >= SWEEP_INTERVAL_MS) this.sweep(timeMs);
   }
 
+  /** A time in the future would keep the quiet ones for as long, and have every newcomer's resend refused. */
+  applyClockStep(toMs: number): void {
+    this.forgottenAtMs = Math.min(this.forgottenAtMs, toMs);
+    this.sweptAtMs = Math.min(this.sweptAtMs, toMs);
+    for (const [key, producer] of this.byId)
+      if (producer.heardAtMs > toMs) this.byId.set(key, { ...producer, heardAtMs: toMs });
+  }
+
   save(): Uint8Array {
     const producers = Buffer.alloc(this.byId.size * SAVED_BYTES);
     let at = 0;

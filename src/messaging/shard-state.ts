@@ -7,6 +7,7 @@ import { Producers } from "./producers.js";
 import { decodeEvent, type Event, isCarried, isRun, newerFormat, RECORD_FORMAT_VERSION } from "./records.js";
 import { readRun, type Run } from "./run.js";
 import { SegmentUses } from "./segment-uses.js";
+import { StoredTime } from "./stored-time.js";
 import { Timers } from "./timers.js";
 import { type QueueState, Topics } from "./topics.js";
 import { Transactions } from "./transactions.js";
@@ -38,13 +39,13 @@ export class ShardState {
   readonly producers: Producers = new Producers();
   readonly transactions: Transactions = new Transactions();
   readonly timers: Timers = new Timers();
+  readonly time: StoredTime = new StoredTime();
   readonly segments: SegmentUses = new SegmentUses();
   /** Keeps a caller with an old definition from bringing a topic or group back. */
   readonly droppedIds: Set<string> = new Set();
   epoch: number = 0;
   /** The groups' history accounts for every message that they have settled. */
   keepsHistory: boolean = false;
-  private timeMs: number = 0;
   private epochStartedAtMs: number = 0;
 
   constructor(shard: number) {
@@ -54,12 +55,7 @@ export class ShardState {
 
   /** A time at which no queue had gone further than this state says. */
   get knownAtMs(): number {
-    return Math.max(this.timeMs, this.epochStartedAtMs);
-  }
-
-  /** The time to store with a message. It never steps back, so a queue is in time order too. */
-  stamp(wallMs: number): number {
-    return Math.max(this.timeMs, Math.floor(wallMs));
+    return Math.max(this.time.latestMs, this.epochStartedAtMs);
   }
 
   /** Applies a stored record, and returns it if it is a run that adds messages. */
@@ -71,7 +67,7 @@ export class ShardState {
     const run = readRun(record);
     this.segments.add(segment, run.topicId, record.length, run.storedAtMs);
     if (isCarried(record)) return undefined;
-    this.timeMs = this.stamp(run.storedAtMs);
+    this.time.applyStored(run.storedAtMs);
     return { run, queue: this.topics.applyRun(run, placeholderTopic) };
   }
 
@@ -81,6 +77,10 @@ export class ShardState {
         this.epoch = value.epoch;
         this.epochStartedAtMs = value.timeMs;
         return this.groups.applyEpoch(value.timeMs);
+      case "clockStep":
+        this.time.applyStep(value);
+        this.producers.applyClockStep(value.toMs);
+        return this.topics.applyClockStep();
       case "topicDefined":
         return void this.topics.define(value);
       case "topicDropped":
@@ -115,7 +115,7 @@ export class ShardState {
       case "transactionChecked":
         return this.transactions.applyChecked(value);
       case "transactionStep":
-        this.timeMs = this.stamp(value.timeMs);
+        this.time.applyStored(value.timeMs);
         return this.transactions.applyStep(value);
       case "segmentRemoved":
         return this.segments.applyRemoved(value);
@@ -129,11 +129,13 @@ export class ShardState {
   }
 
   save(): SnapshotSections {
-    const { epoch, timeMs, epochStartedAtMs } = this;
+    const { epoch, time, epochStartedAtMs } = this;
     const own = {
       formatVersion: RECORD_FORMAT_VERSION,
       epoch,
-      timeMs,
+      timeMs: time.latestMs,
+      highestMs: time.highestMs,
+      ...(time.lastStep && { lastClockStep: time.lastStep }),
       epochStartedAtMs,
       keepsHistory: this.keepsHistory,
       droppedIds: [...this.droppedIds],
@@ -148,7 +150,9 @@ export class ShardState {
     const own = refuseNewerState(sections);
     this.epoch = own.epoch;
     this.keepsHistory = own.keepsHistory;
-    this.timeMs = own.timeMs;
+    this.time.latestMs = own.timeMs;
+    this.time.highestMs = own.highestMs;
+    this.time.lastStep = own.lastClockStep;
     this.epochStartedAtMs = own.epochStartedAtMs;
     for (const id of own.droppedIds) this.droppedIds.add(id);
     for (const [name, section] of this.sections()) section.restore(sections.get(name) ?? empty);

@@ -183,7 +183,7 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       return indexHeldKey(value.held!, sink);
     case "transactionStep":
       addId(value.id!);
-      return add(sink, terms.notice(value.topicId), value.timeMs, value.number);
+      return add(sink, terms.notice(value.topicId), value.rankMs || value.timeMs, value.number);
     default:
   }
 }

@@ -12,16 +12,28 @@ export interface QueueState {
   bytes: number;
   /** Those that end above `earliest`, in order. */
   jumps: readonly Jump[];
+  /** The offsets at which the clock stepped back, in order. Between them its messages are in time order. */
+  clockSteps: readonly number[];
   /** `next` as of the commit point, which is all that readers may see. Not stored. */
   committedNext: number;
   /** When its oldest message was stored, if that is known without a search of the Index. Not stored. */
   oldestMs: number | undefined;
 }
 
-const NO_JUMPS: readonly Jump[] = [];
+const NONE: readonly never[] = [];
+const CLOCK_STEPS_MAX = 64;
 
 function unusedQueue(number: number): QueueState {
-  return { number, earliest: 0, next: 0, bytes: 0, jumps: NO_JUMPS, committedNext: 0, oldestMs: undefined };
+  return {
+    number,
+    earliest: 0,
+    next: 0,
+    bytes: 0,
+    jumps: NONE,
+    clockSteps: NONE,
+    committedNext: 0,
+    oldestMs: undefined,
+  };
 }
 
 export class TopicState {
@@ -108,23 +120,38 @@ export class Topics {
     }
   }
 
+  applyClockStep(): void {
+    for (const { queues } of this.byId.values()) {
+      for (const queue of queues.values()) {
+        const earlier = queue.clockSteps.filter((offset) => offset > queue.earliest && offset < queue.next);
+        queue.clockSteps = [...earlier, queue.next].slice(-CLOCK_STEPS_MAX);
+        queue.oldestMs = undefined;
+      }
+    }
+  }
+
   save(): Uint8Array {
     const topics = [...this.byId.values()].map(({ definition, queues }) => ({
       definition,
       queues: [...queues.values()].flatMap(({ number, earliest, next, bytes }) => [number, earliest, next, bytes]),
       jumps: [...queues.values()].flatMap(({ number, jumps }) => jumps.map((jump) => ({ queue: number, ...jump }))),
+      clockSteps: [...queues.values()].flatMap(({ number, clockSteps }) => clockSteps.flatMap((at) => [number, at])),
     }));
     return toBinary(TopicsSectionSchema, create(TopicsSectionSchema, { topics }));
   }
 
   restore(section: Uint8Array): void {
-    for (const { definition, queues, jumps } of fromBinary(TopicsSectionSchema, section).topics) {
+    for (const { definition, queues, jumps, clockSteps } of fromBinary(TopicsSectionSchema, section).topics) {
       const topic = this.define(definition!);
       for (let at = 0; at < queues.length; at += 4) {
         const queue = topic.use(queues[at]!);
         queue.earliest = queues[at + 1]!;
         queue.next = queues[at + 2]!;
         queue.bytes = queues[at + 3]!;
+      }
+      for (let at = 0; at < clockSteps.length; at += 2) {
+        const queue = topic.use(clockSteps[at]!);
+        queue.clockSteps = [...queue.clockSteps, clockSteps[at + 1]!];
       }
       for (const { queue, start, end, cause, timeMs } of jumps)
         topic.use(queue).jumps = [...topic.queue(queue).jumps, { start, end, cause, timeMs }];

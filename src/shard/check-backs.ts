@@ -2,6 +2,7 @@ import { create } from "@bufbuild/protobuf";
 import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { DueHeap } from "../messaging/due-heap.js";
 import type { StoredMessage } from "../messaging/run.js";
+import { STEP_WAITED_OUT_MS } from "../messaging/stored-time.js";
 import { isParked, type SerialId, type Undecided } from "../messaging/transactions.js";
 import { GantryError } from "../model/errors.js";
 import type { CheckSink } from "../model/shard-api.js";
@@ -22,7 +23,7 @@ interface Watcher {
 /** A transaction group with a producer connected. Without one nothing is scheduled, so no check is spent. */
 interface Audience {
   readonly watchers: Set<Watcher>;
-  readonly due: DueHeap<Undecided>;
+  due: DueHeap<Undecided>;
   readonly alarm: Alarm;
   asking: boolean;
 }
@@ -68,6 +69,14 @@ export class CheckBacks {
     if (this.awaitingAnswer.has(undecided)) this.count(undecided);
   }
 
+  /** Without this, a transaction that was prepared under a clock far ahead would wait until that time came. */
+  clockSteppedBack(): void {
+    for (const [key, audience] of this.audiences) {
+      audience.due = this.newHeap();
+      this.fill(key, audience);
+    }
+  }
+
   endAll(error: GantryError): void {
     const watchers = [...this.audiences.values()].flatMap((audience) => [...audience.watchers]);
     this.audiences.clear();
@@ -75,18 +84,31 @@ export class CheckBacks {
   }
 
   private open(key: string): Audience {
-    const { transactions } = this.deps.state;
     const audience: Audience = {
       watchers: new Set(),
-      due: new DueHeap((undecided: Undecided): boolean => transactions.get(undecided) !== undefined),
+      due: this.newHeap(),
       alarm: new Alarm(this.deps, () => this.askAll(audience)),
       asking: false,
     };
     this.audiences.set(key, audience);
-    for (const undecided of transactions.all()) {
-      if (audienceKey(undecided.plan) === key) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
-    }
+    this.fill(key, audience);
     return audience;
+  }
+
+  private newHeap(): DueHeap<Undecided> {
+    return new DueHeap((undecided: Undecided): boolean => this.deps.state.transactions.get(undecided) !== undefined);
+  }
+
+  private fill(key: string, audience: Audience): void {
+    const { state, clock } = this.deps;
+    const nowMs = clock.wallMs();
+    for (const undecided of state.transactions.all()) {
+      const { plan, preparedAtMs } = undecided;
+      if (audienceKey(plan) !== key) continue;
+      // No wait is longer than it was set to be, though it was set under a clock far ahead.
+      const waitMs = plan.checks > 0 ? plan.intervalMs : plan.nextCheckAtMs - preparedAtMs + STEP_WAITED_OUT_MS;
+      this.schedule(audience, undecided, Math.min(plan.nextCheckAtMs, nowMs + waitMs));
+    }
   }
 
   private schedule(audience: Audience, undecided: Undecided, dueAtMs: number): void {

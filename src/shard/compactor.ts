@@ -2,6 +2,7 @@ import { isLive } from "../messaging/liveness.js";
 import { carriedCopy, type EventInit, isRun } from "../messaging/records.js";
 import { readRun } from "../messaging/run.js";
 import type { LogStore, SegmentInfo, Space } from "../storage/log-store.js";
+import type { ClockWatch } from "./clock-watch.js";
 import type { Needs } from "./parts.js";
 import type { Retention } from "./retention.js";
 
@@ -27,6 +28,7 @@ export class Compactor {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
     store: Pick<LogStore, "segments" | "readSegment" | "openSegment">;
     space: Space;
+    clockWatch: Pick<ClockWatch, "expiryMs">;
     retention: Pick<Retention, "oldestMsOf">;
   };
   private readonly postponed: Map<number, Postponement> = new Map();
@@ -70,7 +72,9 @@ export class Compactor {
     const uses = [...state.segments.bySegment].flatMap(([segment, byTopic]) =>
       [...byTopic].flatMap(([topicId, { bytes, newestMs }]) => {
         const topic = topics.get(topicId);
-        return topic && newestMs >= topic.oldestMs ? [{ segment, topic, bytes }] : [];
+        return topic && state.time.credited(newestMs, this.deps.clock.wallMs()) >= topic.oldestMs
+          ? [{ segment, topic, bytes }]
+          : [];
       }),
     );
     for (const { topic, bytes } of uses) topic.usedBytes += bytes;
@@ -102,7 +106,7 @@ export class Compactor {
     const { state, clock } = this.deps;
     const losses = isCounted
       ? await this.lossesIn(segment.base)
-      : [...state.topics.byId.keys()].map((id) => [id, state.stamp(clock.wallMs())] as const);
+      : [...state.topics.byId.keys()].map((id) => [id, state.time.stamp(clock.wallMs())] as const);
     await this.carry(segment.base);
     this.remove(segment, true, Object.fromEntries(losses));
   }
@@ -175,13 +179,13 @@ export class Compactor {
    * carried in order, so those that an interrupted try has dealt with come first: one search usually shows there are none.
    */
   private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<number> {
-    const { state, journal, reader, store, clock, background } = this.deps;
+    const { state, journal, reader, store, background } = this.deps;
     let looked = 0;
     let damagedBytes = 0;
     let mayBeCarried = true;
     for await (const items of store.readSegment(base)) {
       if (journal.stopped) throw journal.stopped;
-      const nowMs = clock.wallMs();
+      const nowMs = this.deps.clockWatch.expiryMs();
       const live: Buffer[] = [];
       for (const item of items) {
         if (!("record" in item)) {

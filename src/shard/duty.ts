@@ -39,16 +39,19 @@ export class Duty {
     const tally = new Tally(state);
     const journal = new Journal(log, state, committed, writer, tally, (error) => parts.fail(error));
     const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
-    const reader = new LogReader({
-      scan: log.scan.bind(log),
-      readOnward: log.readOnward.bind(log),
-      // Damage that another copy may mend ends the duty, and must not be taken for a loss.
-      read: async (refs: readonly RecordRef[]) => {
-        const records = await log.read(refs);
-        if (journal.stopped && records.includes("damaged")) throw journal.stopped;
-        return records;
+    const reader = new LogReader(
+      {
+        scan: log.scan.bind(log),
+        readOnward: log.readOnward.bind(log),
+        // Damage that another copy may mend ends the duty, and must not be taken for a loss.
+        read: async (refs: readonly RecordRef[]) => {
+          const records = await log.read(refs);
+          if (journal.stopped && records.includes("damaged")) throw journal.stopped;
+          return records;
+        },
       },
-    });
+      (storedAtMs: number): number => state.time.credited(storedAtMs, clock.wallMs()),
+    );
     this.basics = { state, journal, background, clock, logger, reader, tally };
     const snapshots = (this.snapshots = new Snapshots({ ...this.basics, store: log, segmentBytes }));
     const sweeper = new Sweeper({ ...this.basics, store: log, snapshots, mayRemove });

@@ -3,6 +3,7 @@ import { Outcome, type TransactionOptions } from "../../gen/gantry/v1/transactio
 import { lookupKeysOf, orderKeyOf, tagOf } from "../messaging/message-fields.js";
 import { type EventInit, viewOf } from "../messaging/records.js";
 import type { MessageBytes } from "../messaging/run.js";
+import type { StoredTime } from "../messaging/stored-time.js";
 import type { SerialId } from "../messaging/transactions.js";
 
 /** A message that has its id and queue, but no offset yet. */
@@ -29,28 +30,38 @@ export interface Step {
   readonly offset: number;
 }
 
-export function stepRecord({ topicId, queue, id: { epoch, serial }, message }: Held, step: Step): EventInit {
+export function stepRecord(
+  { topicId, queue, id: { epoch, serial }, message }: Held,
+  step: Step,
+  time: StoredTime,
+): EventInit {
+  const rankMs = time.lastStep ? time.noticeRank(step.timeMs) : 0;
   const fields = { tag: tagOf(message), orderKey: orderKeyOf(message), lookupKeys: lookupKeysOf(message) };
-  return { case: "transactionStep", value: { topicId, queue, id: { epoch, serial }, ...step, ...fields } };
+  return { case: "transactionStep", value: { topicId, queue, id: { epoch, serial }, ...step, ...fields, rankMs } };
 }
 
 export function halfRecords(
   held: Held,
   options: TransactionOptions & { owner: string | undefined },
   at: { wallMs: number; storedAtMs: number; stepNumber: number },
+  time: StoredTime,
 ): EventInit[] {
   const { group, owner, producer, maxChecks } = options;
   const nextCheckAtMs = at.wallMs + Number(options.firstCheckMs);
   const plan = { group, owner, producer, maxChecks, nextCheckAtMs, intervalMs: Number(options.checkIntervalMs) };
   return [
     { case: "half", value: { held: heldInit(held, at.storedAtMs), plan } },
-    stepRecord(held, {
-      outcome: Outcome.UNSPECIFIED,
-      number: at.stepNumber,
-      timeMs: at.storedAtMs,
-      group,
-      owner,
-      offset: 0,
-    }),
+    stepRecord(
+      held,
+      {
+        outcome: Outcome.UNSPECIFIED,
+        number: at.stepNumber,
+        timeMs: at.storedAtMs,
+        group,
+        owner,
+        offset: 0,
+      },
+      time,
+    ),
   ];
 }

@@ -1,6 +1,7 @@
 import { Fifo } from "../model/fifo.js";
 import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../messaging/records.js";
 import type { ShardState } from "../messaging/shard-state.js";
+import { STEP_WAITED_OUT_MS } from "../messaging/stored-time.js";
 import type { QueueState } from "../messaging/topics.js";
 import { GantryError, invariant } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
@@ -96,6 +97,14 @@ export class Journal {
   /** Every node of the cluster knows this format version, so the records and fields that came with it may be written. */
   allowsFormat(version: number): boolean {
     return this.writer?.allowsFormat(version) ?? false;
+  }
+
+  /** The time to store with a message. If the clock has stepped far back, that is logged first. */
+  stamp(wallMs: number): number {
+    const { time } = this.state;
+    if (wallMs < time.latestMs - STEP_WAITED_OUT_MS && this.allowsFormat(2))
+      this.write([{ case: "clockStep", value: { fromMs: time.latestMs, toMs: Math.floor(wallMs) } }]);
+    return time.stamp(wallMs);
   }
 
   /** Appends and applies the records. After a crash they are all there, or none is. Too many at once are refused. */

@@ -71,7 +71,11 @@ function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefi
 export class LogReader {
   private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
 
-  constructor(store: LogReader["store"]) {
+  /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
+  private readonly credited: (storedAtMs: number) => number;
+
+  constructor(store: LogReader["store"], credited: LogReader["credited"] = (storedAtMs: number) => storedAtMs) {
+    this.credited = credited;
     this.store = store;
   }
 
@@ -195,16 +199,49 @@ export class LogReader {
 
   /** The first offset stored at or after the time, or the queue's committed end. */
   async offsetAt(topic: TopicState, queue: number, timeMs: number): Promise<number> {
-    const { committedNext } = topic.queue(queue);
-    const from = { major: Math.max(0, Math.min(Math.ceil(timeMs), RANK_MAX)), minor: 0 };
-    const [entry] = committedNext === 0 ? [] : await this.scan(terms.time(topic.id, queue), from, 1);
-    return Math.max(topic.queue(queue).earliest, Math.min(entry?.minor ?? Infinity, committedNext));
+    const { earliest, committedNext, clockSteps } = topic.queue(queue);
+    let start = earliest;
+    let offset: number | undefined;
+    for (const end of clockSteps) {
+      offset ??= await this.bisect(topic, queue, timeMs, start, end);
+      start = Math.max(start, end);
+    }
+    if (offset === undefined && committedNext > 0) {
+      const from = { major: Math.max(0, Math.min(Math.ceil(timeMs), RANK_MAX)), minor: 0 };
+      offset = (await this.scan(terms.time(topic.id, queue), from, 1))[0]?.minor;
+      // By time, runs from before a step lie among those after it.
+      if (offset !== undefined && offset < (clockSteps.at(-1) ?? 0))
+        offset = await this.bisect(topic, queue, timeMs, start, committedNext);
+    }
+    return Math.max(topic.queue(queue).earliest, Math.min(offset ?? Infinity, committedNext));
+  }
+
+  /** The first offset stored at or after the time among `[start, end)`, which are in time order. */
+  private async bisect(
+    topic: TopicState,
+    queue: number,
+    timeMs: number,
+    start: number,
+    end: number,
+  ): Promise<number | undefined> {
+    let low = start;
+    let storedAtMs: number | undefined;
+    for (let high = end; low < high;) {
+      const middle = Math.floor((low + high) / 2);
+      const [entry] = await this.scan(terms.offset(topic.id, queue), { major: middle, minor: 0 }, 1, end - 1);
+      if (entry && entry.minor < timeMs) low = entry.major + 1;
+      else {
+        high = middle;
+        storedAtMs = entry?.minor;
+      }
+    }
+    return storedAtMs !== undefined && this.credited(storedAtMs) >= timeMs ? low : undefined;
   }
 
   /** When the first message from this offset on was stored, or Infinity. */
   async timeAt(topic: TopicState, queue: number, offset: number): Promise<number> {
     const [entry] = await this.scan(terms.offset(topic.id, queue), { major: offset, minor: 0 }, 1);
-    return entry?.minor ?? Infinity;
+    return entry ? this.credited(entry.minor) : Infinity;
   }
 
   async byId({ epoch, serial }: SerialId): Promise<IdHits> {

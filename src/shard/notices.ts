@@ -14,8 +14,9 @@ import type { Needs } from "./parts.js";
 export class NoticeCursor {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
   private readonly topicId: string;
-  /** A notice's rank is its time and its number, and both only rise. */
+  /** A notice's rank only rises. It is its number and its time, or after a step of the clock a time that is later. */
   private last: Rank;
+  private readonly sinceMs: number = 0;
 
   constructor(deps: NoticeCursor["deps"], topicId: string, from: Position | undefined, cursor: string | undefined) {
     this.deps = deps;
@@ -25,9 +26,11 @@ export class NoticeCursor {
     // Older notices linger until their segment goes, so a transaction's first could be there without its last.
     const oldestMs = Math.max(0, Math.floor(deps.clock.wallMs()) - LIMITS.outcomeMs + 1);
     const sinceMs = place?.case === "timeMs" ? Math.min(Number(place.value), RANK_MAX) : 0;
+    const { time, transactions } = deps.state;
+    if (place?.value !== Edge.LATEST) this.sinceMs = cursor ? sinceMs : Math.max(sinceMs, oldestMs);
     if (cursor) this.last = { major, minor };
-    else if (place?.value !== Edge.LATEST) this.last = { major: Math.max(sinceMs, oldestMs), minor: 0 };
-    else this.last = { major: deps.state.stamp(0), minor: deps.state.transactions.lastStep };
+    else if (place?.value !== Edge.LATEST) this.last = { major: this.sinceMs, minor: 0 };
+    else this.last = { major: time.noticeRank(time.latestMs), minor: transactions.lastStep };
   }
 
   get token(): string {
@@ -41,7 +44,7 @@ export class NoticeCursor {
     await journal.committed();
     const search = { term: terms.notice(this.topicId), from: rankAfter(this.last), limit: 256, bytesMax: 256 * 1024 };
     const hits = (await reader.search(search)).filter(
-      ({ major, minor }) => minor <= committedNumber && major < untilMs,
+      ({ major, minor }) => minor <= committedNumber && (major < untilMs || major <= state.time.highestMs),
     );
     if (hits.length === 0) return undefined;
     return hits.flatMap(({ major, minor, records: [record] }) => {
@@ -49,6 +52,7 @@ export class NoticeCursor {
       const event = record && decodeEvent(record);
       if (event?.case !== "transactionStep") return [];
       const { id, outcome, group, tag, orderKey, lookupKeys, queue, offset, timeMs } = event.value;
+      if (timeMs < this.sinceMs || timeMs >= untilMs) return [];
       const { shard } = state;
       const notice = { outcome, group, tag, orderKey, lookupKeys, queue, shard, cursor: this.token };
       return create(TransactionNoticeSchema, {

@@ -4,6 +4,7 @@ import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import type { LogStore, Space } from "../storage/log-store.js";
 import { Burials } from "./burials.js";
 import { CheckBacks } from "./check-backs.js";
+import { ClockWatch } from "./clock-watch.js";
 import { Compactor } from "./compactor.js";
 import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./dead-letters.js";
 import { Definitions, type OpenGroup } from "./definitions.js";
@@ -21,7 +22,7 @@ import { Sender, type Serials } from "./sender.js";
 import type { SpaceHolders } from "./space-holders.js";
 import { TopicRead } from "./topic-read.js";
 import { answerUnknown, endTransaction, listTransactions, pacedForOutcomes } from "./transaction-outcomes.js";
-import { retryWaiting, skipWaiting } from "./waiting-failures.js";
+import { bringRetriesForward, retryWaiting, skipWaiting } from "./waiting-failures.js";
 
 const CLEANING_INTERVAL_MS = 1000;
 
@@ -39,6 +40,7 @@ export function startOperations(
   space: Space,
   serials: Serials,
   holders: SpaceHolders,
+  knownAtMs: number,
 ): Operations {
   const { state, journal, reader, background } = basics;
   const burials: Burials = new Burials(basics, (subscription, queue, offset) =>
@@ -58,9 +60,14 @@ export function startOperations(
     },
   );
   const forOutcomes = pacedForOutcomes({ ...basics, space });
-  const retention = new Retention(withMembers);
-  const compactor = new Compactor({ ...basics, store, space, retention });
+  const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
+    checkBacks.clockSteppedBack();
+    return bringRetriesForward(withMembers, byMs);
+  });
+  const retention = new Retention({ ...withMembers, clockWatch });
+  const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
 
+  background.repeat(CLEANING_INTERVAL_MS, () => clockWatch.round());
   background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
   background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
   background.repeat(CLEANING_INTERVAL_MS, () => scheduler.recount());

@@ -89,6 +89,7 @@ async function clearDamage(
       store: log,
       space: log,
       retention: { oldestMsOf: () => Promise.resolve(0) },
+      clockWatch: { expiryMs: () => clock.wallMs() },
     });
     const damage = log.damage;
     const hurt = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));

@@ -4,6 +4,7 @@ import { terms } from "../messaging/terms.js";
 import type { QueueState, TopicState } from "../messaging/topics.js";
 import type { IndexEntry, Rank } from "../storage/log-store.js";
 import { enforceIdleLimits } from "./absences.js";
+import type { ClockWatch } from "./clock-watch.js";
 import { rankAfter } from "./log-reader.js";
 import type { Memberships } from "./memberships.js";
 import type { Needs } from "./parts.js";
@@ -27,6 +28,7 @@ interface Cut {
 /** Decides which messages go, and logs it. The compactor frees their space. */
 export class Retention {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {
+    clockWatch: Pick<ClockWatch, "expiryMs">;
     memberships: Pick<Memberships, "trimmed">;
   };
 
@@ -76,10 +78,10 @@ export class Retention {
   }
 
   private async trim(topic: TopicState): Promise<void> {
-    const { state, reader, clock, background } = this.deps;
+    const { state, clockWatch, background } = this.deps;
     const { retentionMs = 0n, maxAgeMs = 0n, maxBytes = 0n } = topic.definition.settings!;
     const { version } = topic.definition;
-    const nowMs = clock.wallMs();
+    const nowMs = clockWatch.expiryMs();
     const expiredBeforeMs = retentionMs > 0n ? nowMs - Number(retentionMs) : 0;
     const forcedBeforeMs = maxAgeMs > 0n ? nowMs - Number(maxAgeMs) : 0;
     // Each shard keeps to its queues' share, so that the whole topic keeps to the limit.
@@ -95,13 +97,13 @@ export class Retention {
       const { number, earliest: from } = queue;
       const oldestMs = queue.oldestMs ?? (await this.findOldestMs(topic, queue));
       const forced = Math.max(
-        oldestMs < forcedBeforeMs ? await reader.offsetAt(topic, number, forcedBeforeMs) : from,
+        oldestMs < forcedBeforeMs ? await this.firstUnexpired(topic, number, forcedBeforeMs, nowMs) : from,
         afterExcess?.get(number) ?? from,
       );
       const floor = oldestMs < expiredBeforeMs ? floorOf(before, number) : from;
       const earliest =
         floor > forced
-          ? Math.max(forced, Math.min(floor, await reader.offsetAt(topic, number, expiredBeforeMs)))
+          ? Math.max(forced, Math.min(floor, await this.firstUnexpired(topic, number, expiredBeforeMs, nowMs)))
           : forced;
       if (earliest > from)
         cuts.push({ queue: number, from, earliest, forced, bytes: await this.bytesOf(topic, number, from, earliest) });
@@ -124,6 +126,15 @@ export class Retention {
           topic.queue(queue).earliest === from && earliest <= Math.max(forced, floorOf(after, queue)),
       ),
     );
+  }
+
+  private async firstUnexpired(topic: TopicState, queue: number, cutoffMs: number, nowMs: number): Promise<number> {
+    const { state, reader } = this.deps;
+    const offset = await reader.offsetAt(topic, queue, cutoffMs);
+    const sinceStepMs = state.time.cutoffSinceStep(cutoffMs, nowMs);
+    if (sinceStepMs === cutoffMs) return offset;
+    const stepOffset = topic.queue(queue).clockSteps.at(-1) ?? 0;
+    return Math.min(offset, Math.max(stepOffset, await reader.offsetAt(topic, queue, sinceStepMs)));
   }
 
   /** The size of the runs that end within `[from, until)`. */
@@ -152,7 +163,7 @@ export class Retention {
       if (entries.length >= limit) horizonMs = Math.min(horizonMs, entries.at(-1)!.minor);
       for (const [turn, entry] of distinct(entries).entries()) oldest.push({ queue, turn, entry });
     }
-    // Any number of runs can share one time: after the clock has stepped back, all do.
+    // Any number of runs can share one time: while a step back of the clock is waited out, all do.
     oldest.sort((a, b) => a.entry.minor - b.entry.minor || a.turn - b.turn);
     const offsets = new Map<number, number>();
     let left = bytes;

@@ -130,7 +130,7 @@ export class Scheduler {
     const hits = found.filter(({ major }) => major <= Math.min(this.addedDueAtMs, nowMs));
     const last = hits.at(-1);
     if (!last) return;
-    const enqueuing = new Enqueuing(state.stamp(nowMs));
+    const enqueuing = new Enqueuing(this.deps.journal.stamp(nowMs));
     const byTopic = new Map<string, StoredMessage[]>();
     for (const { held } of hits.flatMap((hit) => this.pendingIn(hit))) {
       const topic = state.topics.byId.get(held!.topicId);

@@ -139,7 +139,7 @@ export class Sender {
     const { state, journal, clock, definitions } = this.deps;
     const topic = definitions.topic(batch.topic);
     const wallMs = Math.floor(clock.wallMs());
-    const storedAtMs = state.stamp(wallMs);
+    const storedAtMs = journal.stamp(wallMs);
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
     const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, keys, outcomes, wallMs);
@@ -165,7 +165,12 @@ export class Sender {
       const stepNumber = state.transactions.lastStep + count + 1;
       if (batch.transaction)
         records.push(
-          ...halfRecords(kept, { ...batch.transaction, owner: batch.owner }, { wallMs, storedAtMs, stepNumber }),
+          ...halfRecords(
+            kept,
+            { ...batch.transaction, owner: batch.owner },
+            { wallMs, storedAtMs, stepNumber },
+            state.time,
+          ),
         );
       else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
     }

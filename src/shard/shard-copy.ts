@@ -126,7 +126,7 @@ export class ShardCopy {
 
   /** When its newest message was stored, or 0. */
   get newestMs(): number {
-    return this.state.stamp(0);
+    return this.state.time.latestMs;
   }
 
   /** The next offset of the queue that has gone furthest. */
@@ -168,6 +168,7 @@ export class ShardCopy {
     const { clock } = this.options;
     const { epoch } = lead;
     const jumps = this.jumps(lead);
+    const { knownAtMs } = this.state;
     const duty = this.begin(lead, () => lead.mayRemove());
     const { journal } = duty.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
@@ -185,6 +186,7 @@ export class ShardCopy {
       lead.space ?? this.log,
       this.serials,
       new SpaceHolders(states, clock),
+      knownAtMs,
     );
     duty.endStreams = endStreams;
     duty.measure = measure;

@@ -72,7 +72,7 @@ export async function endTransaction(
   if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
   const { queue, plan } = undecided;
   checkSettler(caller, id, plan.owner, topic.name);
-  const timeMs = state.stamp(clock.wallMs());
+  const timeMs = journal.stamp(clock.wallMs());
   const enqueuing = new Enqueuing(timeMs);
   // Undecided and yet enqueued: damage has taken the record of its commit, which still stands.
   const enqueued = found.enqueued?.message;
@@ -101,7 +101,7 @@ export async function endTransaction(
   journal.write([
     ...enqueuing.records(),
     ...enqueuedKeysRecords(topic.id, state.shard, clock.wallMs(), committed),
-    stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step),
+    stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step, state.time),
   ]);
   if (caller && caller.name !== plan.owner) {
     const fields = { principal: caller.name, transaction: formatMessageId(id), topic: topic.name, owner: plan.owner };

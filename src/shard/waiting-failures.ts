@@ -7,6 +7,7 @@ import { GantryError } from "../model/errors.js";
 import type { OpenGroup } from "./definitions.js";
 import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
 import { outcomeUnknown } from "./journal.js";
+import type { Needs } from "./parts.js";
 
 interface Waiting extends Target {
   readonly subscription: Subscription;
@@ -72,6 +73,27 @@ export function retryWaiting(deps: InterventionDeps, open: OpenGroup, selection:
     if (failure.state === FailureState.DEAD) intervention.redrive(waiting, { ...failure, number: failure.deadLetter });
     else intervention.change(waiting).setFailure({ ...failure, retryAtMs: 0 });
   });
+}
+
+/** After the clock has stepped back: each retry keeps what was left of its wait. */
+export async function bringRetriesForward(deps: InterventionDeps & Needs<"clock">, byMs: number): Promise<void> {
+  const { state, journal, clock, memberships } = deps;
+  const nowMs = clock.wallMs();
+  for (const group of [...state.groups.byId.values()]) {
+    for (const slice of slicesOf(group)) {
+      if (state.groups.byId.get(group.id) !== group) break;
+      const intervention = new Intervention(deps, group);
+      for (const waiting of slice) {
+        const { subscription, queue, offset, failure } = waiting;
+        if (failure.state !== FailureState.RETRYING || failure.retryAtMs <= nowMs) continue;
+        if (subscription.queue(queue).failures.get(offset) !== failure) continue;
+        if (memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset)) continue;
+        intervention.change(waiting).setFailure({ ...failure, retryAtMs: Math.max(nowMs, failure.retryAtMs - byMs) });
+      }
+      intervention.write();
+      await journal.committed();
+    }
+  }
 }
 
 export async function skipWaiting(deps: InterventionDeps, open: OpenGroup, selection: Selection): Promise<number> {

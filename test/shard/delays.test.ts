@@ -151,7 +151,7 @@ test("when the clock steps back, nothing fires early or again, and due order hol
   await h.clock.advance(SECOND);
   const read = await h.read(topic);
   expect(bodies(read)).toEqual(["first", "relative", "a", "b", "c", "d"]);
-  expect(read[1]!.storedAtMs).toBeGreaterThanOrEqual(read[0]!.storedAtMs);
+  expect(read[1]!.storedAtMs - read[0]!.storedAtMs).toBe(BigInt(2 * SECOND - HOUR));
 });
 
 test("a deleted topic's timers hold up nobody else's", async () => {

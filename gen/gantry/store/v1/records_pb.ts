@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIt0ICgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEhYKDGhpc3Rvcnlfa2VwdBgUIAEoCEgAEjQKDGJhdGNoX3N0b3JlZBggIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5CYXRjaFN0b3JlZEgAEjwKEGlkZW1wb3RlbmN5X2tleXMYISABKAsyIC5nYW50cnkuc3RvcmUudjEuSWRlbXBvdGVuY3lLZXlzSAASOAoLZGVhZF9sZXR0ZXIYIiABKAsyIS5nYW50cnkuc3RvcmUudjEuRGVhZExldHRlclN0b3JlZEgAEisKB2RlbGF5ZWQYIyABKAsyGC5nYW50cnkuc3RvcmUudjEuRGVsYXllZEgAEjoKD2RlbGF5X2NhbmNlbGxlZBgkIAEoCzIfLmdhbnRyeS5zdG9yZS52MS5EZWxheUNhbmNlbGxlZEgAEiUKBGhhbGYYJSABKAsyFS5nYW50cnkuc3RvcmUudjEuSGFsZkgAEjwKEHRyYW5zYWN0aW9uX3N0ZXAYJiABKAsyIC5nYW50cnkuc3RvcmUudjEuVHJhbnNhY3Rpb25TdGVwSAASMAoHaGlzdG9yeRgwIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5IaXN0b3J5RW50cnlIAEIHCgVldmVudCInCgZTZXJpYWwSDQoFZXBvY2gYASABKA0SDgoGc2VyaWFsGAIgASgBInoKC0hlbGRNZXNzYWdlEhAKCHRvcGljX2lkGAEgASgJEg0KBXF1ZXVlGAIgASgNEiMKAmlkGAMgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIUCgxzdG9yZWRfYXRfbXMYBCABKAESDwoHbWVzc2FnZRgFIAEoDCIuCgxFcG9jaFN0YXJ0ZWQSDQoFZXBvY2gYASABKA0SDwoHdGltZV9tcxgCIAEoASK/AQoMR3JvdXBEZWZpbmVkEjQKCmRlZmluaXRpb24YASABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEjkKBnN0YXJ0cxgCIAMoCzIpLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluZWQuU3RhcnRzRW50cnkSDwoHdGltZV9tcxgDIAEoARotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIroCCghQcmVzZW5jZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLwoGY2hhbmdlGAMgASgOMh8uZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlQ2hhbmdlEg8KB3RpbWVfbXMYBCABKAESNQoGc3RhcnRzGAUgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLlN0YXJ0c0VudHJ5EjUKBm1pc3NlZBgGIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZS5NaXNzZWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGi0KC01pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiagoIUHJvZ3Jlc3MSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEiwKBnF1ZXVlcxgDIAMoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIOCgZwYXNzZWQYBCABKAwimQIKC1F1ZXVlQ2hhbmdlEg0KBXF1ZXVlGAEgASgNEg4KBnBhc3NlZBgCIAMoARIqCgZwYXJrZWQYAyADKAsyGi5nYW50cnkuc3RvcmUudjEuUGFya2VkS2V5EisKCHVucGFya2VkGAQgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlVucGFya2VkEioKCGZhaWx1cmVzGAUgAygLMhguZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmUSEAoIcmVzb2x2ZWQYBiADKAESEQoJc3VzcGVjdGVkGAcgAygBEg8KB3RydXN0ZWQYCCADKAESDwoHcmV2aXZlZBgJIAMoARIOCgZtaXNzZWQYCiABKAESDwoHc2tpcHBlZBgLIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgipQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAEixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iOwoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBIq4BCg5TZWdtZW50UmVtb3ZlZBIMCgRiYXNlGAEgASgBEgsKA2VuZBgCIAEoARJLCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMi5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWQuTG9zdFRocm91Z2hNc0VudHJ5GjQKEkxvc3RUaHJvdWdoTXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIrwBCg1PZmZzZXRzSnVtcGVkEhAKCHRvcGljX2lkGAEgASgJEjYKBG5leHQYAiADKAsyKC5nYW50cnkuc3RvcmUudjEuT2Zmc2V0c0p1bXBlZC5OZXh0RW50cnkSIwoFY2F1c2UYAyABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBCABKAEaKwoJTmV4dEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiaQoLQmF0Y2hTdG9yZWQSEAoIcHJvZHVjZXIYASABKAwSDgoGbnVtYmVyGAIgASgBEhUKDWZpcnN0X3BlbmRpbmcYAyABKAESDwoHdGltZV9tcxgEIAEoARIQCghyZWNlaXB0cxgFIAEoDCJkCg9JZGVtcG90ZW5jeUtleXMSEAoIdG9waWNfaWQYASABKAkSDwoHdGltZV9tcxgCIAEoARIMCgRrZXlzGAMgAygJEhAKCHJlY2VpcHRzGAQgASgMEg4KBnNjb3BlcxgFIAMoCSI9CglUaW1lclNsb3QSDQoFd2hlZWwYASABKA0SEQoJZHVlX2F0X21zGAIgASgBEg4KBm51bWJlchgDIAEoASJfCgdEZWxheWVkEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEc2xvdBgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QiggEKDkRlbGF5Q2FuY2VsbGVkEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIoCgRzbG90GAMgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIPCgd0aW1lX21zGAQgASgBIqkBCgtUaW1lcnNGaXJlZBIrCgd0aHJvdWdoGAEgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBI8CghlbnF1ZXVlZBgCIAMoCzIqLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNGaXJlZC5FbnF1ZXVlZEVudHJ5Gi8KDUVucXVldWVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJ0CgpUaW1lcnNMb3N0EjcKBmNvdW50cxgBIAMoCzInLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNMb3N0LkNvdW50c0VudHJ5Gi0KC0NvdW50c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEiXAoESGFsZhIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHBsYW4YAiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2hlY2tQbGFuIo4BCglDaGVja1BsYW4SDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSGAoQbmV4dF9jaGVja19hdF9tcxgDIAEoARITCgtpbnRlcnZhbF9tcxgEIAEoARISCgptYXhfY2hlY2tzGAUgASgNEg4KBmNoZWNrcxgGIAEoDRINCgVvd25lchgHIAEoCSJKChJUcmFuc2FjdGlvbkNoZWNrZWQSIwoCaWQYASABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEg8KB3RpbWVfbXMYAiABKAEigAIKD1RyYW5zYWN0aW9uU3RlcBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSIwoHb3V0Y29tZRgDIAEoDjISLmdhbnRyeS52MS5PdXRjb21lEg4KBm51bWJlchgEIAEoARIPCgd0aW1lX21zGAUgASgBEg0KBXF1ZXVlGAYgASgNEg4KBm9mZnNldBgHIAEoARINCgVncm91cBgIIAEoCRILCgN0YWcYCSABKAkSEQoJb3JkZXJfa2V5GAogASgJEhMKC2xvb2t1cF9rZXlzGAsgAygJEg0KBW93bmVyGAwgASgJKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqfgoMRmFpbHVyZVN0YXRlEh0KGUZBSUxVUkVfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZGQUlMVVJFX1NUQVRFX1JFVFJZSU5HEAESGwoXRkFJTFVSRV9TVEFURV9FWEhBVVNURUQQAhIWChJGQUlMVVJFX1NUQVRFX0RFQUQQA2IGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIo8JCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABIwCgdoaXN0b3J5GDAgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkhpc3RvcnlFbnRyeUgAQgcKBWV2ZW50IicKBlNlcmlhbBINCgVlcG9jaBgBIAEoDRIOCgZzZXJpYWwYAiABKAEiegoLSGVsZE1lc3NhZ2USEAoIdG9waWNfaWQYASABKAkSDQoFcXVldWUYAiABKA0SIwoCaWQYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhQKDHN0b3JlZF9hdF9tcxgEIAEoARIPCgdtZXNzYWdlGAUgASgMIisKCUNsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBIi4KDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCKZAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBImcKCVBhcmtlZEtleRILCgNrZXkYASABKAkSDAoEZnJvbRgCIAEoARIPCgd0aHJvdWdoGAMgASgBEg0KBWNvdW50GAQgASgBEgsKA2N1dBgFIAEoCBISCgpyZWZpbHRlcmVkGAYgASgIIkEKCFVucGFya2VkEgsKA2tleRgBIAEoCRIMCgRuZXh0GAIgASgBEg0KBWNvdW50GAMgASgBEgsKA2N1dBgEIAEoCCKlAQoHRmFpbHVyZRIOCgZvZmZzZXQYASABKAESEQoJb3JkZXJfa2V5GAIgASgJEiwKBXN0YXRlGAMgASgOMh0uZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVTdGF0ZRIQCghhdHRlbXB0cxgEIAEoDRINCgVlcnJvchgFIAEoCRITCgtyZXRyeV9hdF9tcxgGIAEoARITCgtkZWFkX2xldHRlchgHIAEoASLFAQoQRGVhZExldHRlclN0b3JlZBIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDgoGbnVtYmVyGAMgASgBEioKBGhlbGQYBCABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USDgoGb2Zmc2V0GAUgASgBEhAKCGF0dGVtcHRzGAYgASgNEg0KBWVycm9yGAcgASgJEhIKCmRpZWRfYXRfbXMYCCABKAESDgoGYmxvY2tzGAkgASgIIkQKBFRyaW0SEAoIdG9waWNfaWQYASABKAkSKgoGcXVldWVzGAIgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlVHJpbSI7CglRdWV1ZVRyaW0SDQoFcXVldWUYASABKA0SEAoIZWFybGllc3QYAiABKAESDQoFYnl0ZXMYAyABKAEirgEKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEivAEKDU9mZnNldHNKdW1wZWQSEAoIdG9waWNfaWQYASABKAkSNgoEbmV4dBgCIAMoCzIoLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkLk5leHRFbnRyeRIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoARorCglOZXh0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJpCgtCYXRjaFN0b3JlZBIQCghwcm9kdWNlchgBIAEoDBIOCgZudW1iZXIYAiABKAESFQoNZmlyc3RfcGVuZGluZxgDIAEoARIPCgd0aW1lX21zGAQgASgBEhAKCHJlY2VpcHRzGAUgASgMImQKD0lkZW1wb3RlbmN5S2V5cxIQCgh0b3BpY19pZBgBIAEoCRIPCgd0aW1lX21zGAIgASgBEgwKBGtleXMYAyADKAkSEAoIcmVjZWlwdHMYBCABKAwSDgoGc2NvcGVzGAUgAygJIj0KCVRpbWVyU2xvdBINCgV3aGVlbBgBIAEoDRIRCglkdWVfYXRfbXMYAiABKAESDgoGbnVtYmVyGAMgASgBIl8KB0RlbGF5ZWQSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRzbG90GAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdCKCAQoORGVsYXlDYW5jZWxsZWQSEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEigKBHNsb3QYAyABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90Eg8KB3RpbWVfbXMYBCABKAEiqQEKC1RpbWVyc0ZpcmVkEisKB3Rocm91Z2gYASABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EjwKCGVucXVldWVkGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkLkVucXVldWVkRW50cnkaLwoNRW5xdWV1ZWRFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBInQKClRpbWVyc0xvc3QSNwoGY291bnRzGAEgAygLMicuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0xvc3QuQ291bnRzRW50cnkaLQoLQ291bnRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJcCgRIYWxmEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEcGxhbhgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5DaGVja1BsYW4ijgEKCUNoZWNrUGxhbhINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIYChBuZXh0X2NoZWNrX2F0X21zGAMgASgBEhMKC2ludGVydmFsX21zGAQgASgBEhIKCm1heF9jaGVja3MYBSABKA0SDgoGY2hlY2tzGAYgASgNEg0KBW93bmVyGAcgASgJIkoKElRyYW5zYWN0aW9uQ2hlY2tlZBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHdGltZV9tcxgCIAEoASKRAgoPVHJhbnNhY3Rpb25TdGVwEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIjCgdvdXRjb21lGAMgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDgoGbnVtYmVyGAQgASgBEg8KB3RpbWVfbXMYBSABKAESDQoFcXVldWUYBiABKA0SDgoGb2Zmc2V0GAcgASgBEg0KBWdyb3VwGAggASgJEgsKA3RhZxgJIAEoCRIRCglvcmRlcl9rZXkYCiABKAkSEwoLbG9va3VwX2tleXMYCyADKAkSDQoFb3duZXIYDCABKAkSDwoHcmFua19tcxgNIAEoASqGAQoOUHJlc2VuY2VDaGFuZ2USHwobUFJFU0VOQ0VfQ0hBTkdFX1VOU1BFQ0lGSUVEEAASGgoWUFJFU0VOQ0VfQ0hBTkdFX0pPSU5FRBABEhgKFFBSRVNFTkNFX0NIQU5HRV9MRUZUEAISHQoZUFJFU0VOQ0VfQ0hBTkdFX0ZPUkdPVFRFThADKn4KDEZhaWx1cmVTdGF0ZRIdChlGQUlMVVJFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWRkFJTFVSRV9TVEFURV9SRVRSWUlORxABEhsKF0ZBSUxVUkVfU1RBVEVfRVhIQVVTVEVEEAISFgoSRkFJTFVSRV9TVEFURV9ERUFEEANiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -111,6 +111,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
      */
     value: TimersLost;
     case: "timersLost";
+  } | {
+    /**
+     * @generated from field: gantry.store.v1.ClockStep clock_step = 14;
+     */
+    value: ClockStep;
+    case: "clockStep";
   } | {
     /**
      * True: from here on, the groups' history is complete. False: damage may have taken some of it.
@@ -245,6 +251,30 @@ export const HeldMessageSchema: GenMessage<HeldMessage> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 2);
 
 /**
+ * The wall clock has stepped back, and the times stored go back with it. Format version 2.
+ *
+ * @generated from message gantry.store.v1.ClockStep
+ */
+export type ClockStep = Message<"gantry.store.v1.ClockStep"> & {
+  /**
+   * @generated from field: double from_ms = 1;
+   */
+  fromMs: number;
+
+  /**
+   * @generated from field: double to_ms = 2;
+   */
+  toMs: number;
+};
+
+/**
+ * Describes the message gantry.store.v1.ClockStep.
+ * Use `create(ClockStepSchema)` to create a new message.
+ */
+export const ClockStepSchema: GenMessage<ClockStep> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 3);
+
+/**
  * Every member of the last epoch is gone.
  *
  * @generated from message gantry.store.v1.EpochStarted
@@ -266,7 +296,7 @@ export type EpochStarted = Message<"gantry.store.v1.EpochStarted"> & {
  * Use `create(EpochStartedSchema)` to create a new message.
  */
 export const EpochStartedSchema: GenMessage<EpochStarted> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 3);
+  messageDesc(file_gantry_store_v1_records, 4);
 
 /**
  * Logged again unchanged, it records that the shard was up until time_ms, which counts towards max_idle_ms.
@@ -297,7 +327,7 @@ export type GroupDefined = Message<"gantry.store.v1.GroupDefined"> & {
  * Use `create(GroupDefinedSchema)` to create a new message.
  */
 export const GroupDefinedSchema: GenMessage<GroupDefined> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 4);
+  messageDesc(file_gantry_store_v1_records, 5);
 
 /**
  * A subscription got its first member or lost its last. A shared group is one subscription, with an empty member name;
@@ -346,7 +376,7 @@ export type Presence = Message<"gantry.store.v1.Presence"> & {
  * Use `create(PresenceSchema)` to create a new message.
  */
 export const PresenceSchema: GenMessage<Presence> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 5);
+  messageDesc(file_gantry_store_v1_records, 6);
 
 /**
  * @generated from message gantry.store.v1.Progress
@@ -380,7 +410,7 @@ export type Progress = Message<"gantry.store.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 6);
+  messageDesc(file_gantry_store_v1_records, 7);
 
 /**
  * Applied in the order of the fields.
@@ -463,7 +493,7 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
  * Use `create(QueueChangeSchema)` to create a new message.
  */
 export const QueueChangeSchema: GenMessage<QueueChange> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 7);
+  messageDesc(file_gantry_store_v1_records, 8);
 
 /**
  * The messages with this order key from offset `from` through offset `through` wait in the log.
@@ -511,7 +541,7 @@ export type ParkedKey = Message<"gantry.store.v1.ParkedKey"> & {
  * Use `create(ParkedKeySchema)` to create a new message.
  */
 export const ParkedKeySchema: GenMessage<ParkedKey> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 8);
+  messageDesc(file_gantry_store_v1_records, 9);
 
 /**
  * `count` messages of a parked key, all below offset `next`, are parked no longer.
@@ -545,7 +575,7 @@ export type Unparked = Message<"gantry.store.v1.Unparked"> & {
  * Use `create(UnparkedSchema)` to create a new message.
  */
 export const UnparkedSchema: GenMessage<Unparked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 9);
+  messageDesc(file_gantry_store_v1_records, 10);
 
 /**
  * A message that has failed and is not settled.
@@ -596,7 +626,7 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
  * Use `create(FailureSchema)` to create a new message.
  */
 export const FailureSchema: GenMessage<Failure> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 10);
+  messageDesc(file_gantry_store_v1_records, 11);
 
 /**
  * Has its own copy of the message, and so outlives the topic's retention.
@@ -657,7 +687,7 @@ export type DeadLetterStored = Message<"gantry.store.v1.DeadLetterStored"> & {
  * Use `create(DeadLetterStoredSchema)` to create a new message.
  */
 export const DeadLetterStoredSchema: GenMessage<DeadLetterStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 11);
+  messageDesc(file_gantry_store_v1_records, 12);
 
 /**
  * @generated from message gantry.store.v1.Trim
@@ -679,7 +709,7 @@ export type Trim = Message<"gantry.store.v1.Trim"> & {
  * Use `create(TrimSchema)` to create a new message.
  */
 export const TrimSchema: GenMessage<Trim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 12);
+  messageDesc(file_gantry_store_v1_records, 13);
 
 /**
  * @generated from message gantry.store.v1.QueueTrim
@@ -708,7 +738,7 @@ export type QueueTrim = Message<"gantry.store.v1.QueueTrim"> & {
  * Use `create(QueueTrimSchema)` to create a new message.
  */
 export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 13);
+  messageDesc(file_gantry_store_v1_records, 14);
 
 /**
  * The live records of positions [base, end) have been carried forward. Each copy of the shard deletes the file itself.
@@ -739,7 +769,7 @@ export type SegmentRemoved = Message<"gantry.store.v1.SegmentRemoved"> & {
  * Use `create(SegmentRemovedSchema)` to create a new message.
  */
 export const SegmentRemovedSchema: GenMessage<SegmentRemoved> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 14);
+  messageDesc(file_gantry_store_v1_records, 15);
 
 /**
  * Messages may be lost, so these queues go on past any offset that those can have had.
@@ -773,7 +803,7 @@ export type OffsetsJumped = Message<"gantry.store.v1.OffsetsJumped"> & {
  * Use `create(OffsetsJumpedSchema)` to create a new message.
  */
 export const OffsetsJumpedSchema: GenMessage<OffsetsJumped> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 15);
+  messageDesc(file_gantry_store_v1_records, 16);
 
 /**
  * The answer to one numbered batch, for a resend.
@@ -814,7 +844,7 @@ export type BatchStored = Message<"gantry.store.v1.BatchStored"> & {
  * Use `create(BatchStoredSchema)` to create a new message.
  */
 export const BatchStoredSchema: GenMessage<BatchStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 16);
+  messageDesc(file_gantry_store_v1_records, 17);
 
 /**
  * Appended when messages with keys are accepted, and again when a delayed or half one is enqueued.
@@ -858,7 +888,7 @@ export type IdempotencyKeys = Message<"gantry.store.v1.IdempotencyKeys"> & {
  * Use `create(IdempotencyKeysSchema)` to create a new message.
  */
 export const IdempotencyKeysSchema: GenMessage<IdempotencyKeys> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 17);
+  messageDesc(file_gantry_store_v1_records, 18);
 
 /**
  * A timer's place in firing order. A new wheel begins when the clock steps back behind the last one's cursor.
@@ -889,7 +919,7 @@ export type TimerSlot = Message<"gantry.store.v1.TimerSlot"> & {
  * Use `create(TimerSlotSchema)` to create a new message.
  */
 export const TimerSlotSchema: GenMessage<TimerSlot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 18);
+  messageDesc(file_gantry_store_v1_records, 19);
 
 /**
  * @generated from message gantry.store.v1.Delayed
@@ -911,7 +941,7 @@ export type Delayed = Message<"gantry.store.v1.Delayed"> & {
  * Use `create(DelayedSchema)` to create a new message.
  */
 export const DelayedSchema: GenMessage<Delayed> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 19);
+  messageDesc(file_gantry_store_v1_records, 20);
 
 /**
  * @generated from message gantry.store.v1.DelayCancelled
@@ -943,7 +973,7 @@ export type DelayCancelled = Message<"gantry.store.v1.DelayCancelled"> & {
  * Use `create(DelayCancelledSchema)` to create a new message.
  */
 export const DelayCancelledSchema: GenMessage<DelayCancelled> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 20);
+  messageDesc(file_gantry_store_v1_records, 21);
 
 /**
  * Appended with the runs that enqueue the messages.
@@ -971,7 +1001,7 @@ export type TimersFired = Message<"gantry.store.v1.TimersFired"> & {
  * Use `create(TimersFiredSchema)` to create a new message.
  */
 export const TimersFiredSchema: GenMessage<TimersFired> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 21);
+  messageDesc(file_gantry_store_v1_records, 22);
 
 /**
  * Damage has taken pending timers.
@@ -992,7 +1022,7 @@ export type TimersLost = Message<"gantry.store.v1.TimersLost"> & {
  * Use `create(TimersLostSchema)` to create a new message.
  */
 export const TimersLostSchema: GenMessage<TimersLost> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 22);
+  messageDesc(file_gantry_store_v1_records, 23);
 
 /**
  * @generated from message gantry.store.v1.Half
@@ -1014,7 +1044,7 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  * Use `create(HalfSchema)` to create a new message.
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 23);
+  messageDesc(file_gantry_store_v1_records, 24);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1063,7 +1093,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 24);
+  messageDesc(file_gantry_store_v1_records, 25);
 
 /**
  * One check-back has counted towards parking.
@@ -1087,7 +1117,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 25);
+  messageDesc(file_gantry_store_v1_records, 26);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1160,6 +1190,13 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
    * @generated from field: string owner = 12;
    */
   owner: string;
+
+  /**
+   * Set after a ClockStep: its rank among the notices, in place of time_ms.
+   *
+   * @generated from field: double rank_ms = 13;
+   */
+  rankMs: number;
 };
 
 /**
@@ -1167,7 +1204,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 26);
+  messageDesc(file_gantry_store_v1_records, 27);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange

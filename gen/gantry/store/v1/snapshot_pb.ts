@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/snapshot.proto.
  */
 export const file_gantry_store_v1_snapshot: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKPAQoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARIVCg1rZWVwc19oaXN0b3J5GBAgASgIIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QigAEKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcCJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3Qi5AQKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARIWCg5oYXNfaGFkX21lbWJlchgGIAEoCBI2Cgd2YWNhbmN5GAcgASgLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EkcKDWZvcm1lcl9taXNzZWQYCCADKAsyMC5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5Gb3JtZXJNaXNzZWRFbnRyeRJDCgtmb3JtZXJfZGVhZBgJIAMoCzIuLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lckRlYWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGjMKEUZvcm1lck1pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMQoPRm9ybWVyRGVhZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEisQEKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Eg4KBnBhc3NlZBgFIAEoDBIPCgdpZGxlX21zGAYgASgBEhUKDWNvdW50ZWRfYXRfbXMYByABKAEiTQoNUXVldWVTbmFwc2hvdBIuCghwcm9ncmVzcxgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIMCgRkZWFkGAIgASgBIlMKEFByb2R1Y2Vyc1NlY3Rpb24SEQoJcHJvZHVjZXJzGAEgASgMEhcKD2ZvcmdvdHRlbl9hdF9tcxgCIAEoARITCgtzd2VwdF9hdF9tcxgDIAEoASJSChNUcmFuc2FjdGlvbnNTZWN0aW9uEigKCXVuZGVjaWRlZBgBIAMoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmEhEKCWxhc3Rfc3RlcBgCIAEoASLXAQoNVGltZXJzU2VjdGlvbhIrCgdjdXJzb3JzGAEgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIWCg5sYXN0X2R1ZV9hdF9tcxgCIAMoARITCgtsYXN0X251bWJlchgDIAEoARI8CgdwZW5kaW5nGAQgAygLMisuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc1NlY3Rpb24uUGVuZGluZ0VudHJ5Gi4KDFBlbmRpbmdFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBItEBCg9TZWdtZW50c1NlY3Rpb24SKQoEdXNlcxgBIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50VXNlEg8KB3JlbW92ZWQYAiADKAESTAoPbG9zdF90aHJvdWdoX21zGAMgAygLMjMuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRzU2VjdGlvbi5Mb3N0VGhyb3VnaE1zRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEiUQoKU2VnbWVudFVzZRIPCgdzZWdtZW50GAEgASgBEhAKCHRvcGljX2lkGAIgASgJEg0KBWJ5dGVzGAMgASgBEhEKCW5ld2VzdF9tcxgEIAEoAWIGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSLcAQoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARI3Cg9sYXN0X2Nsb2NrX3N0ZXAYBiABKAsyHi5nYW50cnkuc3RvcmUudjEuTGFzdENsb2NrU3RlcBISCgpoaWdoZXN0X21zGAcgASgBEhUKDWtlZXBzX2hpc3RvcnkYECABKAgiQwoNTGFzdENsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBEhIKCnJlYWNoZWRfbXMYAyABKAEiPwoNVG9waWNzU2VjdGlvbhIuCgZ0b3BpY3MYASADKAsyHi5nYW50cnkuc3RvcmUudjEuVG9waWNTbmFwc2hvdCKVAQoNVG9waWNTbmFwc2hvdBI0CgpkZWZpbml0aW9uGAEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbhIOCgZxdWV1ZXMYAiADKAESKQoFanVtcHMYAyADKAsyGi5nYW50cnkuc3RvcmUudjEuUXVldWVKdW1wEhMKC2Nsb2NrX3N0ZXBzGAQgAygBImwKCVF1ZXVlSnVtcBINCgVxdWV1ZRgBIAEoDRINCgVzdGFydBgCIAEoARILCgNlbmQYAyABKAESIwoFY2F1c2UYBCABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBSABKAEiPwoNR3JvdXBzU2VjdGlvbhIuCgZncm91cHMYASADKAsyHi5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdCLkBAoNR3JvdXBTbmFwc2hvdBI0CgpkZWZpbml0aW9uGAEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5pdGlvbhI6CgZzdGFydHMYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5TdGFydHNFbnRyeRI8Cg1zdWJzY3JpcHRpb25zGAMgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EhQKDGRlYWRfbGV0dGVycxgEIAMoARIYChBsYXN0X2RlYWRfbGV0dGVyGAUgASgBEhYKDmhhc19oYWRfbWVtYmVyGAYgASgIEjYKB3ZhY2FuY3kYByABKAsyJS5nYW50cnkuc3RvcmUudjEuU3Vic2NyaXB0aW9uU25hcHNob3QSRwoNZm9ybWVyX21pc3NlZBgIIAMoCzIwLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lck1pc3NlZEVudHJ5EkMKC2Zvcm1lcl9kZWFkGAkgAygLMi4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuRm9ybWVyRGVhZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMwoRRm9ybWVyTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ARoxCg9Gb3JtZXJEZWFkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASKxAQoUU3Vic2NyaXB0aW9uU25hcHNob3QSDgoGbWVtYmVyGAEgASgJEg8KB3ByZXNlbnQYAiABKAgSEAoIc2luY2VfbXMYAyABKAESLgoGcXVldWVzGAQgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlU25hcHNob3QSDgoGcGFzc2VkGAUgASgMEg8KB2lkbGVfbXMYBiABKAESFQoNY291bnRlZF9hdF9tcxgHIAEoASJNCg1RdWV1ZVNuYXBzaG90Ei4KCHByb2dyZXNzGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEgwKBGRlYWQYAiABKAEiUwoQUHJvZHVjZXJzU2VjdGlvbhIRCglwcm9kdWNlcnMYASABKAwSFwoPZm9yZ290dGVuX2F0X21zGAIgASgBEhMKC3N3ZXB0X2F0X21zGAMgASgBIlIKE1RyYW5zYWN0aW9uc1NlY3Rpb24SKAoJdW5kZWNpZGVkGAEgAygLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGYSEQoJbGFzdF9zdGVwGAIgASgBItcBCg1UaW1lcnNTZWN0aW9uEisKB2N1cnNvcnMYASADKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhYKDmxhc3RfZHVlX2F0X21zGAIgAygBEhMKC2xhc3RfbnVtYmVyGAMgASgBEjwKB3BlbmRpbmcYBCADKAsyKy5nYW50cnkuc3RvcmUudjEuVGltZXJzU2VjdGlvbi5QZW5kaW5nRW50cnkaLgoMUGVuZGluZ0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEi0QEKD1NlZ21lbnRzU2VjdGlvbhIpCgR1c2VzGAEgAygLMhsuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRVc2USDwoHcmVtb3ZlZBgCIAMoARJMCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMy5nYW50cnkuc3RvcmUudjEuU2VnbWVudHNTZWN0aW9uLkxvc3RUaHJvdWdoTXNFbnRyeRo0ChJMb3N0VGhyb3VnaE1zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJRCgpTZWdtZW50VXNlEg8KB3NlZ21lbnQYASABKAESEAoIdG9waWNfaWQYAiABKAkSDQoFYnl0ZXMYAyABKAESEQoJbmV3ZXN0X21zGAQgASgBYgZwcm90bzM", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
 
 /**
  * @generated from message gantry.store.v1.ShardSection
@@ -56,6 +56,18 @@ export type ShardSection = Message<"gantry.store.v1.ShardSection"> & {
   epochStartedAtMs: number;
 
   /**
+   * @generated from field: gantry.store.v1.LastClockStep last_clock_step = 6;
+   */
+  lastClockStep?: LastClockStep | undefined;
+
+  /**
+   * The latest time that a record was stamped with before that step.
+   *
+   * @generated from field: double highest_ms = 7;
+   */
+  highestMs: number;
+
+  /**
    * See Record.history_kept.
    *
    * @generated from field: bool keeps_history = 16;
@@ -69,6 +81,35 @@ export type ShardSection = Message<"gantry.store.v1.ShardSection"> & {
  */
 export const ShardSectionSchema: GenMessage<ShardSection> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_snapshot, 0);
+
+/**
+ * @generated from message gantry.store.v1.LastClockStep
+ */
+export type LastClockStep = Message<"gantry.store.v1.LastClockStep"> & {
+  /**
+   * @generated from field: double from_ms = 1;
+   */
+  fromMs: number;
+
+  /**
+   * @generated from field: double to_ms = 2;
+   */
+  toMs: number;
+
+  /**
+   * The latest time stored since that is still below from_ms.
+   *
+   * @generated from field: double reached_ms = 3;
+   */
+  reachedMs: number;
+};
+
+/**
+ * Describes the message gantry.store.v1.LastClockStep.
+ * Use `create(LastClockStepSchema)` to create a new message.
+ */
+export const LastClockStepSchema: GenMessage<LastClockStep> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_snapshot, 1);
 
 /**
  * @generated from message gantry.store.v1.TopicsSection
@@ -85,7 +126,7 @@ export type TopicsSection = Message<"gantry.store.v1.TopicsSection"> & {
  * Use `create(TopicsSectionSchema)` to create a new message.
  */
 export const TopicsSectionSchema: GenMessage<TopicsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 1);
+  messageDesc(file_gantry_store_v1_snapshot, 2);
 
 /**
  * @generated from message gantry.store.v1.TopicSnapshot
@@ -107,6 +148,13 @@ export type TopicSnapshot = Message<"gantry.store.v1.TopicSnapshot"> & {
    * @generated from field: repeated gantry.store.v1.QueueJump jumps = 3;
    */
   jumps: QueueJump[];
+
+  /**
+   * Two numbers for each step of the clock that a queue remembers: the queue, and its next offset then.
+   *
+   * @generated from field: repeated double clock_steps = 4;
+   */
+  clockSteps: number[];
 };
 
 /**
@@ -114,7 +162,7 @@ export type TopicSnapshot = Message<"gantry.store.v1.TopicSnapshot"> & {
  * Use `create(TopicSnapshotSchema)` to create a new message.
  */
 export const TopicSnapshotSchema: GenMessage<TopicSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 2);
+  messageDesc(file_gantry_store_v1_snapshot, 3);
 
 /**
  * Offsets [start, end) were skipped.
@@ -153,7 +201,7 @@ export type QueueJump = Message<"gantry.store.v1.QueueJump"> & {
  * Use `create(QueueJumpSchema)` to create a new message.
  */
 export const QueueJumpSchema: GenMessage<QueueJump> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 3);
+  messageDesc(file_gantry_store_v1_snapshot, 4);
 
 /**
  * @generated from message gantry.store.v1.GroupsSection
@@ -170,7 +218,7 @@ export type GroupsSection = Message<"gantry.store.v1.GroupsSection"> & {
  * Use `create(GroupsSectionSchema)` to create a new message.
  */
 export const GroupsSectionSchema: GenMessage<GroupsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 4);
+  messageDesc(file_gantry_store_v1_snapshot, 5);
 
 /**
  * @generated from message gantry.store.v1.GroupSnapshot
@@ -233,7 +281,7 @@ export type GroupSnapshot = Message<"gantry.store.v1.GroupSnapshot"> & {
  * Use `create(GroupSnapshotSchema)` to create a new message.
  */
 export const GroupSnapshotSchema: GenMessage<GroupSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 5);
+  messageDesc(file_gantry_store_v1_snapshot, 6);
 
 /**
  * @generated from message gantry.store.v1.SubscriptionSnapshot
@@ -284,7 +332,7 @@ export type SubscriptionSnapshot = Message<"gantry.store.v1.SubscriptionSnapshot
  * Use `create(SubscriptionSnapshotSchema)` to create a new message.
  */
 export const SubscriptionSnapshotSchema: GenMessage<SubscriptionSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 6);
+  messageDesc(file_gantry_store_v1_snapshot, 7);
 
 /**
  * @generated from message gantry.store.v1.QueueSnapshot
@@ -308,7 +356,7 @@ export type QueueSnapshot = Message<"gantry.store.v1.QueueSnapshot"> & {
  * Use `create(QueueSnapshotSchema)` to create a new message.
  */
 export const QueueSnapshotSchema: GenMessage<QueueSnapshot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 7);
+  messageDesc(file_gantry_store_v1_snapshot, 8);
 
 /**
  * @generated from message gantry.store.v1.ProducersSection
@@ -339,7 +387,7 @@ export type ProducersSection = Message<"gantry.store.v1.ProducersSection"> & {
  * Use `create(ProducersSectionSchema)` to create a new message.
  */
 export const ProducersSectionSchema: GenMessage<ProducersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 8);
+  messageDesc(file_gantry_store_v1_snapshot, 9);
 
 /**
  * @generated from message gantry.store.v1.TransactionsSection
@@ -363,7 +411,7 @@ export type TransactionsSection = Message<"gantry.store.v1.TransactionsSection">
  * Use `create(TransactionsSectionSchema)` to create a new message.
  */
 export const TransactionsSectionSchema: GenMessage<TransactionsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 9);
+  messageDesc(file_gantry_store_v1_snapshot, 10);
 
 /**
  * @generated from message gantry.store.v1.TimersSection
@@ -401,7 +449,7 @@ export type TimersSection = Message<"gantry.store.v1.TimersSection"> & {
  * Use `create(TimersSectionSchema)` to create a new message.
  */
 export const TimersSectionSchema: GenMessage<TimersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 10);
+  messageDesc(file_gantry_store_v1_snapshot, 11);
 
 /**
  * @generated from message gantry.store.v1.SegmentsSection
@@ -432,7 +480,7 @@ export type SegmentsSection = Message<"gantry.store.v1.SegmentsSection"> & {
  * Use `create(SegmentsSectionSchema)` to create a new message.
  */
 export const SegmentsSectionSchema: GenMessage<SegmentsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 11);
+  messageDesc(file_gantry_store_v1_snapshot, 12);
 
 /**
  * The runs of one topic in one segment.
@@ -466,5 +514,5 @@ export type SegmentUse = Message<"gantry.store.v1.SegmentUse"> & {
  * Use `create(SegmentUseSchema)` to create a new message.
  */
 export const SegmentUseSchema: GenMessage<SegmentUse> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 12);
+  messageDesc(file_gantry_store_v1_snapshot, 13);
 
