@@ -95,12 +95,16 @@ export async function printListing<Item>(
 ): Promise<void> {
   const rows: Cell[][] = [];
   let count = 0;
-  for await (const item of items) {
-    if (options.json) await printJson(listing.json(item));
-    else rows.push(listing.row(item));
-    if (rows.length === TABLE_BLOCK_ROWS) await print(table(listing.headings, rows.splice(0)));
-    if (++count === options.count) break;
+  try {
+    for await (const item of items) {
+      if (options.json) await printJson(listing.json(item));
+      else rows.push(listing.row(item));
+      if (rows.length === TABLE_BLOCK_ROWS) await print(table(listing.headings, rows.splice(0)));
+      if (++count === options.count) break;
+    }
+  } finally {
+    // A listing that ends in an error has still found these.
+    if (rows.length > 0) await print(table(listing.headings, rows));
   }
-  if (rows.length > 0) await print(table(listing.headings, rows));
   if (count === 0 && !options.json) note(listing.empty);
 }
