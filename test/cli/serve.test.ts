@@ -117,3 +117,17 @@ it("verifies a directory without changing it, and names what is damaged", async 
     expect(report.findings).toContainEqual(expect.objectContaining({ severity: "damage", file: damaged }));
   }
 });
+
+it("backs up and verifies the directory that the config file names", async () => {
+  const cwd = await makeTemporaryDirectory();
+  onTestFinished(() => rm(cwd, { recursive: true }));
+  for (const name of ["gantry-data", "real"]) await (await ServeProcess.start({ data: join(cwd, name) })).stop();
+  await writeFile(join(cwd, "gantry.yaml"), "data: real\nlisten: 127.0.0.1:0\n");
+  const json = async (line: string, env = {}) => JSON.parse((await runGantry(line.split(" "), { cwd, env })).stdout);
+  expect(await json("backup --config gantry.yaml --to copy --json")).toMatchObject({
+    from: expect.stringMatching(/real$/),
+  });
+  const env = { GANTRY_CONFIG: "gantry.yaml" };
+  expect(await json("verify --json", env)).toMatchObject({ data: expect.stringMatching(/real$/) });
+  expect(await json("repair --json", env)).toMatchObject({ found: { data: expect.stringMatching(/real$/) } });
+});

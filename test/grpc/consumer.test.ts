@@ -220,9 +220,9 @@ describe("Read", () => {
 });
 
 describe("first use", () => {
-  it("creates the topic for Read, Pull, CreateGroup and GetRoute with create, and for no other call", async () => {
+  it("creates the topic for Pull, CreateGroup and GetRoute with create, and for no other call", async () => {
     const { consumer, admin, nameServer } = await start();
-    await consumer.read({ topic: "a" }).rest();
+    await expect(consumer.read({ topic: "a" }).rest()).rejects.toMatchObject({ code: "TOPIC_NOT_FOUND" });
     await consumer.pull({ topic: "b", group }).next();
     await admin.createGroup({ group: { topic: "c", name: group } });
     await nameServer.getRoute({ topic: "d", create: true });
@@ -235,7 +235,7 @@ describe("first use", () => {
     ]) {
       await expect(call({ topic: "e" })).rejects.toMatchObject({ status: "NOT_FOUND", code: "TOPIC_NOT_FOUND" });
     }
-    expect((await admin.listTopics()).topics.map(({ name }) => name)).toEqual(["a", "b", "c", "d"]);
+    expect((await admin.listTopics()).topics.map(({ name }) => name)).toEqual(["b", "c", "d"]);
   });
 
   it("creates none when that is turned off", async () => {

@@ -62,6 +62,7 @@ describe("SendStream", () => {
 
 it("holds little for a client that stops reading while 1 GiB is sent, and serves others", async () => {
   const { server, producer, consumer, admin, nameServer, count } = await start({ shards: 1, segmentBytes: 16 * MIB });
+  for (const name of [topic, "other"]) await admin.createTopic({ topic: { name } });
   const stalled = connectTo(server.address).consumer;
   const pull = stalled.pull({ topic, group, order: Order.NONE, maxMessages: 65_536, maxBytes: 64 * MIB });
   const read = stalled.read({ topic, follow: true, reportStarts: true });
@@ -101,7 +102,8 @@ it("holds little for a client that stops reading while 1 GiB is sent, and serves
 describe("a quiet stream", () => {
   it("carries heartbeats", async () => {
     const transportClock = new AdjustableClock(systemClock);
-    const { consumer, producer } = await startSimulated(undefined, { transportClock });
+    const { consumer, producer, admin } = await startSimulated(undefined, { transportClock });
+    await admin.createTopic({ topic: { name: topic } });
     const pull = consumer.pull({ topic, group });
     const read = consumer.read({ topic, queues: [0], follow: true, reportStarts: true });
     const checks = producer.checkTransactions({ group });
