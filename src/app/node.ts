@@ -4,7 +4,7 @@ import type { Clock } from "../model/clock.js";
 import { type Logger, silentLogger } from "../model/logger.js";
 import type { PortLimits } from "../rpc/admission.js";
 import { Listener } from "../rpc/listener.js";
-import { type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
+import { checkSystem, type DirectoryLock, lockDirectory } from "../storage/directory-lock.js";
 import type { Disk } from "../storage/disk.js";
 import { ReserveFile } from "../storage/reserve-file.js";
 import { prepareDirectory } from "./data-directory.js";
@@ -97,6 +97,7 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger) : undefined;
     cleanups.push((): void => gateway?.close());
     if (data) {
+      checkSystem();
       await prepareDirectory(disk, data);
       await refuseNewerData(disk, data);
       const held = await lock(data);

@@ -70,8 +70,8 @@ export class Replica {
   get api(): ShardApi {
     if (this.leadership?.api) return this.leadership.api;
     if (this.leadership) throw this.leadership.unavailable;
+    if (this.copy?.log.isStalled) throw diskFull(this.context.directory);
     const cause = this.closed ? undefined : this.lastFailure;
-    if (this.copy?.log.isStalled || cause?.code === "DISK_FULL") throw diskFull(this.context.directory);
     const state = cause ? `being reopened after a failure: ${cause.reason}` : "not ready.";
     const hint = cause?.hint || "Try again shortly.";
     throw new GantryError("UNAVAILABLE", `Shard ${this.context.name.shard} is ${state}`, { hint, retryable: true });

@@ -5,6 +5,7 @@ import type { Api } from "../api/api.js";
 import type { Clock } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
 import { Admission } from "../rpc/admission.js";
+import { connectionLimits } from "../rpc/connections.js";
 import type { Listener } from "../rpc/listener.js";
 import { RpcServer } from "../rpc/rpc-server.js";
 import type { CallInfo } from "../rpc/server-stream.js";
@@ -101,7 +102,7 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
     syncLiteSubscription: () => ({ status: NO_LITE_TOPICS }),
   });
 
-  const admission = new Admission((_, call: CallInfo) => standingOf(access, call));
+  const admission = new Admission((_, call: CallInfo) => standingOf(access, call), connectionLimits("rocketmq"));
   const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS, admission);
   return async (): Promise<void> => {
     closed = true;

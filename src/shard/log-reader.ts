@@ -1,4 +1,4 @@
-import type { DeadLetterStored } from "../../gen/gantry/store/v1/records_pb.js";
+import type { DeadLetterStored, Delayed } from "../../gen/gantry/store/v1/records_pb.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../messaging/records.js";
 import { messagesMentioning, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../messaging/run.js";
@@ -24,6 +24,8 @@ export interface Hit extends Rank {
   readonly records: Buffer[];
   /** Some record of this rank could not be read. */
   damaged: boolean;
+  /** The sizes of those records, which the Index still knows. */
+  damagedSizes?: number[];
   /** It is known that the search would find nothing after this. */
   isLast: boolean;
 }
@@ -37,6 +39,17 @@ export interface IdHits {
 
 export function rankAfter({ major, minor }: Rank): Rank {
   return minor < RANK_MAX ? { major, minor: minor + 1 } : { major: major + 1, minor: 0 };
+}
+
+/**
+ * The timer at one rank of a wheel, unless it is cancelled or damaged. Only copies of it and its cancellation share its
+ * rank, so a damaged record of another size is a cancellation.
+ */
+export function pendingTimerIn({ records, damagedSizes = [] }: Hit): Delayed | undefined {
+  const events = records.map(decodeEvent);
+  if (events.some((event) => event.case === "delayCancelled")) return undefined;
+  if (damagedSizes.some((size) => size !== records[0]?.length)) return undefined;
+  return events.find((event) => event.case === "delayed")?.value;
 }
 
 export function halfIn({ events }: IdHits): StoredMessage | undefined {
@@ -102,12 +115,15 @@ export class LogReader {
       const records = await this.store.read(entries);
       if (records.includes("removed")) continue;
       const hits: Hit[] = [];
-      for (const [index, { major, minor }] of entries.entries()) {
+      for (const [index, { major, minor, byteLength }] of entries.entries()) {
         if (!sameRank(hits.at(-1), { major, minor }))
           hits.push({ major, minor, records: [], damaged: false, isLast: false });
         const record = records[index]!;
-        if (typeof record === "string") hits.at(-1)!.damaged = true;
-        else hits.at(-1)!.records.push(record);
+        const hit = hits.at(-1)!;
+        if (typeof record === "string") {
+          hit.damaged = true;
+          (hit.damagedSizes ??= []).push(byteLength);
+        } else hit.records.push(record);
       }
       hits.at(-1)!.isLast = entries.length === scanned.length && scanned.length < search.limit;
       return hits;

@@ -5,11 +5,11 @@ import {
   FoundMessageSchema,
   MessageState,
 } from "../../gen/gantry/v1/admin_pb.js";
-import { decodeEvent, heldMessage } from "../messaging/records.js";
+import { heldMessage } from "../messaging/records.js";
 import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import type { Page } from "../model/shard-api.js";
-import { rankAfter } from "./log-reader.js";
+import { pendingTimerIn, rankAfter } from "./log-reader.js";
 import { formatToken, PageBudget, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
@@ -39,10 +39,8 @@ export async function listPendingTimers(
       const hits = await reader.search({ term: terms.timer(wheel), from, limit: 256, bytesMax: 1024 * 1024 });
       if (hits.length === 0) break;
       for (const hit of hits) {
-        // A cancellation has the same rank as its timer.
-        const events = hit.records.map(decodeEvent);
-        const held = events.find((event) => event.case === "delayed")?.value.held;
-        if (held?.topicId !== topic.id || events.some((event) => event.case === "delayCancelled")) continue;
+        const held = pendingTimerIn(hit)?.held;
+        if (held?.topicId !== topic.id) continue;
         const stored = heldMessage(held);
         if (!budget.take(stored.end - stored.start + OVERHEAD_BYTES_MAX)) return endAt(wheel, hit.major, hit.minor);
         const message = toReceivedMessage(state.shard, stored);

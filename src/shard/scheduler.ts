@@ -1,6 +1,6 @@
 import type { Delayed } from "../../gen/gantry/store/v1/records_pb.js";
 import { enqueuedKeysRecords } from "../messaging/idempotency.js";
-import { decodeEvent, heldMessage } from "../messaging/records.js";
+import { heldMessage } from "../messaging/records.js";
 import type { StoredMessage } from "../messaging/run.js";
 import { terms } from "../messaging/terms.js";
 import type { Slot } from "../messaging/timers.js";
@@ -10,7 +10,7 @@ import { formatMessageId, type MessageId } from "../model/ids.js";
 import type { LogStore, Rank, Space } from "../storage/log-store.js";
 import { Alarm } from "./background.js";
 import { Enqueuing } from "./enqueuing.js";
-import type { Hit } from "./log-reader.js";
+import { type Hit, pendingTimerIn } from "./log-reader.js";
 import type { Needs } from "./parts.js";
 import { dropLostTimers } from "./timer-count.js";
 import { Turns } from "./turns.js";
@@ -147,18 +147,13 @@ export class Scheduler {
     journal.write([...enqueuing.records(), ...keys, { case: "timersFired", value: { through, enqueued } }]);
   }
 
-  /** A cancellation has the same rank as its timer. */
-  private pendingIn({ major, records, damaged }: Hit): Delayed[] {
-    const events = records.map(decodeEvent);
-    if (events.some((event) => event.case === "delayCancelled")) return [];
-    const delayed = events.find((event) => event.case === "delayed");
-    if (damaged) {
-      const text = delayed
-        ? "A delayed message is enqueued though its cancellation may be damaged"
-        : "A delayed message is damaged, and is not delivered";
-      this.deps.logger.error({ shard: this.deps.state.shard, dueAtMs: major }, text);
+  private pendingIn(hit: Hit): Delayed[] {
+    const delayed = pendingTimerIn(hit);
+    if (hit.damaged && hit.records.length === 0) {
+      const fields = { shard: this.deps.state.shard, dueAtMs: hit.major };
+      this.deps.logger.error(fields, "A delayed message is damaged, and is not delivered");
     }
-    return delayed ? [delayed.value] : [];
+    return delayed ? [delayed] : [];
   }
 
   /** The next timer of each wheel, earliest first. Retires the old wheels that have none. */

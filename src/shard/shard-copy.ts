@@ -332,7 +332,8 @@ export class ShardCopy {
       { shard: id, err: cause.cause ?? cause },
       "The shard has stopped, and will be recovered from its disk",
     );
-    const code = cause.code === "DISK_FULL" ? cause.code : "STORAGE_FAILED";
+    // After a full disk it is back in a moment, and callers that try again get a definite answer.
+    const code = cause.code === "DISK_FULL" ? "UNAVAILABLE" : "STORAGE_FAILED";
     this.rest(new GantryError(code, `Shard ${id} has stopped: ${cause.reason}`, { hint: cause.hint, retryable: true }));
     this.options.failed(cause);
   }

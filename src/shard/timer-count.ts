@@ -1,7 +1,6 @@
-import { decodeEvent } from "../messaging/records.js";
 import { terms } from "../messaging/terms.js";
 import type { Rank } from "../storage/log-store.js";
-import { rankAfter } from "./log-reader.js";
+import { pendingTimerIn, rankAfter } from "./log-reader.js";
 import type { Needs } from "./parts.js";
 
 /**
@@ -18,11 +17,9 @@ export async function dropLostTimers(deps: Needs<"state" | "journal" | "reader" 
       if (journal.stopped) return;
       const hits = await reader.search({ term: terms.timer(wheel), from, limit: 512, bytesMax: 1024 * 1024 });
       if (hits.length === 0) break;
-      for (const { minor: number, records } of hits) {
-        const events = records.map(decodeEvent);
-        const topicId = events.find((event) => event.case === "delayed")?.value.held!.topicId;
-        if (topicId === undefined || number > lastNumber || events.some((event) => event.case === "delayCancelled"))
-          continue;
+      for (const hit of hits) {
+        const topicId = pendingTimerIn(hit)?.held!.topicId;
+        if (topicId === undefined || hit.minor > lastNumber) continue;
         missing.set(topicId, (missing.get(topicId) ?? 0) - 1);
       }
       from = rankAfter(hits.at(-1)!);

@@ -4,6 +4,7 @@ import fs from "node:fs";
 import net from "node:net";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { promisify } from "node:util";
 import { GantryError } from "../model/errors.js";
 import { errorCode, isAbsent } from "./disk.js";
 import { quotePath } from "./storage-errors.js";
@@ -51,8 +52,11 @@ export async function isDirectoryLocked(path: string): Promise<boolean> {
   let descriptor: number | undefined;
   try {
     descriptor = fs.openSync(join(path, LOCK_FILE), "r");
-    return (await flock(descriptor, "-s")) === "held" || (await probeSockets(path)).live > 0;
+    const outcome = await flock(descriptor, "-s");
+    if (outcome === "unavailable") refuseIfMarked(path, descriptor);
+    return outcome === "held" || (await probeSockets(path)).live > 0;
   } catch (cause) {
+    if (cause instanceof GantryError) throw cause;
     if (isAbsent(cause)) return false;
     throw unusable(path, errorCode(cause) ?? String(cause), cause);
   } finally {
@@ -67,18 +71,35 @@ function unusable(path: string, why: string, cause?: unknown): GantryError {
   });
 }
 
+/** A process without `flock` cannot see a lock that was taken with it. So the holder also makes the file one byte long. */
+function refuseIfMarked(path: string, descriptor: number): void {
+  if (fs.fstatSync(descriptor).size === 0) return;
+  const reason = `The data directory ${quotePath(path)} may be in use: it was locked with flock, which cannot be run here.`;
+  throw new GantryError("DIRECTORY_LOCKED", reason, {
+    hint: `Install flock. Or, if you are sure that no server uses the directory, delete its file "${LOCK_FILE}".`,
+  });
+}
+
 async function tryLock(path: string): Promise<DirectoryLock | undefined> {
   let descriptor: number | undefined = fs.openSync(join(path, LOCK_FILE), "a", 0o600);
-  const release = (): Promise<void> => {
-    if (descriptor !== undefined) fs.closeSync(descriptor);
+  let marked = false;
+  const release = async (): Promise<void> => {
+    const held = descriptor;
     descriptor = undefined;
-    return Promise.resolve();
+    if (held === undefined) return;
+    // A mark that stays is as harmless as one left by a crash.
+    if (marked) await promisify(fs.ftruncate)(held, 0).catch((): void => undefined);
+    fs.closeSync(held);
   };
   let kept = false;
   try {
     const outcome = await flock(descriptor, "-x");
-    if (outcome === "unavailable") return await trySocket(path);
-    kept = outcome === "taken" && (await probeSockets(path)).live === 0;
+    if (outcome === "unavailable") return await trySocket(path, descriptor);
+    if (outcome === "held") return undefined;
+    // Before the probe, as a rival listens before it looks at the mark. A hole takes no room on a full disk.
+    fs.ftruncateSync(descriptor, 1);
+    marked = true;
+    kept = (await probeSockets(path)).live === 0;
     return kept ? { release } : undefined;
   } finally {
     if (!kept) await release();
@@ -97,7 +118,7 @@ function flock(descriptor: number, mode: "-x" | "-s"): Promise<"taken" | "held" 
 }
 
 /** Each starter listens under a name of its own and only then looks for others, so two can never both win. */
-async function trySocket(path: string): Promise<DirectoryLock | undefined> {
+async function trySocket(path: string, lockDescriptor: number): Promise<DirectoryLock | undefined> {
   const name = `lock-${randomBytes(4).toString("hex")}.sock`;
   const server = net.createServer((socket: net.Socket): void => void socket.destroy()).unref();
   try {
@@ -119,6 +140,7 @@ async function trySocket(path: string): Promise<DirectoryLock | undefined> {
   };
   let won = false;
   try {
+    refuseIfMarked(path, lockDescriptor);
     const { live, dead } = await probeSockets(path, name);
     if (live > 0 || !fs.existsSync(join(path, name))) return undefined;
     for (const stale of dead) await fs.promises.rm(join(path, stale), { force: true });

@@ -194,7 +194,7 @@ describe("a failing disk", () => {
       for (let index = 0; h.failures.length === 0; index++) {
         await h.send(topic, [padded(`m${index}`)]).then(
           () => confirmed.push(`m${index}`),
-          (error) => expect(error).toMatchObject({ code: "DISK_FULL", retryable: true }),
+          (error) => expect(error).toMatchObject({ code: "UNAVAILABLE", retryable: true }),
         );
       }
       expect(h.failures.splice(0)).toMatchObject([{ code: "DISK_FULL" }]);
@@ -298,6 +298,25 @@ describe("damage in the middle of the log", () => {
     expect(h.logs.some(({ level, text }) => level === "error" && text.includes("delayed message is damaged"))).toBe(
       true,
     );
+  });
+
+  test("a delayed message whose cancellation is damaged stays cancelled", async () => {
+    const h = await open();
+    const [topic, filler] = [await h.topic(), await h.topic({ name: "filler" })];
+    const [id] = await h.send(topic, [{ body: "cancelled", delayMs: 5000n }]);
+    await h.send(topic, [{ body: "intact", delayMs: 6000n }]);
+    await fill(h, filler, 2);
+    await h.clock.advance(7);
+    await h.shard.cancelDelayed(topic, id!);
+    const cancelledAt = Buffer.alloc(8);
+    cancelledAt.writeDoubleLE(h.clock.wallMs());
+    await fill(h, filler, 2);
+    await h.clock.idle();
+    await h.stop();
+    damage(h.simulated, cancelledAt);
+    await h.start();
+    await h.clock.advance(6000);
+    expect(bodies(await h.read(topic))).toEqual(["intact"]);
   });
 
   test("a commit whose record is damaged still stands", async () => {

@@ -57,6 +57,28 @@ describe.each([
   });
 });
 
+it("keeps a process without flock out of a directory that was locked with it, until that is released", async () => {
+  const { directory } = realPlace();
+  const lock = await lockDirectory(directory);
+  vi.stubEnv("PATH", "/nowhere");
+  onTestFinished(() => void vi.unstubAllEnvs());
+  for (const use of [lockDirectory, isDirectoryLocked])
+    await expect(use(directory)).rejects.toMatchObject({
+      code: "DIRECTORY_LOCKED",
+      hint: expect.stringMatching(/flock/),
+    });
+  await lock.release();
+  await (await lockDirectory(directory)).release();
+  expect(fs.readdirSync(directory)).toEqual(["lock"]);
+});
+
+it("refuses a data directory on Windows", async () => {
+  const { directory } = realPlace();
+  const platform = vi.spyOn(process, "platform", "get").mockReturnValue("win32");
+  onTestFinished(() => platform.mockRestore());
+  await expect(lockDirectory(directory)).rejects.toThrow(/on Windows.*WSL/);
+});
+
 it("says why a directory cannot be locked", async () => {
   await expect(lockDirectory(join(realPlace().directory, "absent"))).rejects.toMatchObject({
     code: "DIRECTORY_UNUSABLE",
