@@ -46,6 +46,8 @@ export class ShardState {
   epoch: number = 0;
   /** The groups' history accounts for every message that they have settled. */
   keepsHistory: boolean = false;
+  /** Idempotency keys up to this time may be stored or indexed without their scopes, as format version 1 does. */
+  unscopedKeysUntilMs: number | undefined;
   private epochStartedAtMs: number = 0;
 
   constructor(shard: number) {
@@ -76,6 +78,7 @@ export class ShardState {
       case "epochStarted":
         this.epoch = value.epoch;
         this.epochStartedAtMs = value.timeMs;
+        if (value.scopesKeys) this.unscopedKeysUntilMs ??= this.topics.byId.size > 0 ? value.timeMs : -1;
         return this.groups.applyEpoch(value.timeMs);
       case "clockStep":
         this.time.applyStep(value);
@@ -138,6 +141,7 @@ export class ShardState {
       ...(time.lastStep && { lastClockStep: time.lastStep }),
       epochStartedAtMs,
       keepsHistory: this.keepsHistory,
+      unscopedKeysUntilMs: this.unscopedKeysUntilMs,
       droppedIds: [...this.droppedIds],
     };
     const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
@@ -149,6 +153,7 @@ export class ShardState {
     const empty = new Uint8Array();
     const own = refuseNewerState(sections);
     this.epoch = own.epoch;
+    this.unscopedKeysUntilMs = own.unscopedKeysUntilMs;
     this.keepsHistory = own.keepsHistory;
     this.time.latestMs = own.timeMs;
     this.time.highestMs = own.highestMs;

@@ -138,8 +138,8 @@ export class KeyUses {
 
   private async trailsOf({ key, scope }: KeyedSend): Promise<Trail[]> {
     const trails: Trail[] = [];
-    // Format version 1 indexes every key without its scope.
-    for (const one of scope === "" ? [""] : [scope, ""]) {
+    const mayLackScope = scope !== "" && this.from.major <= (this.deps.state.unscopedKeysUntilMs ?? Infinity);
+    for (const one of mayLackScope ? [scope, ""] : [scope]) {
       const term = terms.idempotencyKey(this.topic.id, key, one);
       let records: IndexEntry[] = [];
       let held: SerialId | undefined;

@@ -173,7 +173,8 @@ export class ShardCopy {
     const { journal } = duty.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
     // The epoch comes last: a log that a crash leaves with only some of the jumps makes them all again.
-    journal.writeInParts([...jumps, { case: "epochStarted", value: { epoch, timeMs: clock.wallMs() } }]);
+    const value = { epoch, timeMs: clock.wallMs(), scopesKeys: journal.allowsFormat(2) };
+    journal.writeInParts([...jumps, { case: "epochStarted", value }]);
     await journal.committed();
     // So that the next start does not replay the damage, and jump again.
     if (jumps.length > 0) await duty.snapshots.take();

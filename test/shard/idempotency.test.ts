@@ -1,5 +1,6 @@
 import { describe, expect, test, vi } from "vitest";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
+import { terms } from "../../src/messaging/terms.js";
 import { GantryError } from "../../src/model/errors.js";
 import { Journal } from "../../src/shard/journal.js";
 import { LogReader } from "../../src/shard/log-reader.js";
@@ -105,15 +106,28 @@ test("a key counts for one order key, and many of those cost no reads", async ()
   spy.mockRestore();
 });
 
-test("a key that was stored without its scope counts for its queue", async () => {
-  const { send } = await setUp();
+test("a key that format version 1 stored counts for its queue, and costs a search until its window ends", async () => {
+  const h = await open({ formatVersion: 1 });
+  const topic = await h.topic();
+  const send = async (fields: MessageInit) => (await h.send(topic, [{ idempotencyKey: "k", ...fields }]))[0]!;
   const { write } = Journal.prototype;
   const spy = vi.spyOn(Journal.prototype, "write").mockImplementation(function (this: Journal, records) {
     for (const record of records) if ("case" in record && record.case === "idempotencyKeys") record.value.scopes = [];
     return write.call(this, records);
   });
   const first = await send({ orderKey: "order-17" }).finally(() => spy.mockRestore());
+  h.formatVersion = 2;
+  await h.restart();
+  await h.clock.jump(DAY - HOUR);
+  await h.restart();
   expect(await send({ orderKey: "order-17" })).toEqual({ ...first, duplicate: true });
+  await h.clock.jump(2 * HOUR);
+  const scans = vi.spyOn(LogReader.prototype, "scan");
+  await send({ orderKey: "order-17" });
+  const kindOf = ({ high }: { high: number }) => high >>> 28;
+  const keyKind = kindOf(terms.idempotencyKey(topic.id, "k", ""));
+  expect(scans.mock.calls.filter(([term]) => kindOf(term) === keyKind)).toHaveLength(1);
+  scans.mockRestore();
 });
 
 test("a refused key takes the later messages of its order key with it", async () => {
