@@ -1,5 +1,6 @@
 /** Keeps a wall clock that is wrong for a while from doing lasting harm to a shard. */
 import { type LastStep, STEP_WAITED_OUT_MS } from "../messaging/stored-time.js";
+import type { Clock } from "../model/clock.js";
 import type { Needs } from "./parts.js";
 
 /** A leap ahead of more than this may be a mistake. */
@@ -8,6 +9,12 @@ const LEAP_MIN_MS = 60_000;
 const LEAP_DOUBTED_MS = 60 * 60 * 1000;
 
 export class ClockWatch {
+  /** For whoever only asks the time to see what has expired. */
+  readonly expiryClock: Clock = {
+    wallMs: () => this.expiryMs(),
+    monotonicMs: () => this.deps.clock.monotonicMs(),
+    after: (delayMs: number, action: () => void) => this.deps.clock.after(delayMs, action),
+  };
   private readonly deps: Needs<"state" | "journal" | "clock" | "logger">;
   private readonly steppedBack: (byMs: number) => Promise<void>;
   /** The latest time that a wait may have been counted from. */

@@ -51,8 +51,12 @@ export function startOperations(
   const definitions = new Definitions(basics, memberships);
   const scheduler = new Scheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
+  const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
+    checkBacks.clockSteppedBack();
+    return bringRetriesForward(withMembers, byMs);
+  });
   const sender = new Sender(
-    { ...basics, definitions, space, serials, holders },
+    { ...basics, definitions, space, serials, holders, expiryClock: clockWatch.expiryClock },
     {
       delayed: scheduler.added.bind(scheduler),
       hasDueTimers: scheduler.isBehind.bind(scheduler),
@@ -60,10 +64,6 @@ export function startOperations(
     },
   );
   const forOutcomes = pacedForOutcomes({ ...basics, space });
-  const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
-    checkBacks.clockSteppedBack();
-    return bringRetriesForward(withMembers, byMs);
-  });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
 

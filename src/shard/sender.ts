@@ -4,6 +4,7 @@ import { encodeReceipts } from "../messaging/receipts.js";
 import type { EventInit } from "../messaging/records.js";
 import type { TopicState } from "../messaging/topics.js";
 import { atLimit } from "../model/at-limit.js";
+import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { KeyOrder } from "../model/key-order.js";
 import { LIMITS } from "../model/limits.js";
@@ -77,6 +78,8 @@ export class Sender {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "tally"> & {
     definitions: Pick<Definitions, "topic">;
     space: Space;
+    /** A leap of the wall clock must not make it forget which sends it has stored. */
+    expiryClock: Clock;
     serials: Serials;
     holders: SpaceHolders;
   };
@@ -100,10 +103,10 @@ export class Sender {
   }
 
   private admit(batch: SendBatch): Admitted | Promise<Admitted> {
-    const { state, journal, clock, definitions, space } = this.deps;
+    const { state, journal, expiryClock, definitions, space } = this.deps;
     const topic = definitions.topic(batch.topic);
     const { sequence } = batch;
-    const verdict = sequence ? state.producers.judge(sequence, clock.wallMs()) : "new";
+    const verdict = sequence ? state.producers.judge(sequence, expiryClock.wallMs()) : "new";
     if (verdict === "seen") return { outcomes: undefined, committed: journal.committed() };
     if (verdict === "unknown") throw forgottenBatch(sequence!);
     if (verdict === "early") {
@@ -127,7 +130,7 @@ export class Sender {
     }
     const keys = keysOf(batch);
     if (!keys) return this.store(batch, undefined);
-    return new KeyUses(this.deps, topic, keys.sends).answers().then(
+    return new KeyUses({ ...this.deps, clock: expiryClock }, topic, keys.sends).answers().then(
       (answers) => this.store(batch, { ...keys, answers }),
       (caught: unknown) => {
         throw journal.stopped ?? caught;
@@ -184,7 +187,11 @@ export class Sender {
     }
     if (batch.sequence) {
       const { producer, number, firstPending } = batch.sequence;
-      const numbers = { number: Number(number), firstPending: Number(firstPending), timeMs: wallMs };
+      const numbers = {
+        number: Number(number),
+        firstPending: Number(firstPending),
+        timeMs: Math.floor(this.deps.expiryClock.wallMs()),
+      };
       records.push({ case: "batchStored", value: { producer, ...numbers, receipts: encodeReceipts(outcomes) } });
     }
     journal.write(records);

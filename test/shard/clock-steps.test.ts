@@ -3,7 +3,7 @@ import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.j
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { seededRandom } from "../crash/recording.js";
 import { SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
-import { bodies, DAY, half, HOUR, range, SECOND, useShards } from "./helpers.js";
+import { bodies, DAY, half, HOUR, numbered, range, SECOND, useShards } from "./helpers.js";
 
 const YEAR = 365 * DAY;
 const open = useShards();
@@ -110,6 +110,18 @@ test("a leap ahead expires nothing until it has stood for an hour", async () => 
   expect(bodies(await h.read(topic))).toEqual(["a"]);
   await later(h, HOUR * 0.1);
   expect(await h.read(topic)).toEqual([]);
+});
+
+test("a leap ahead makes no resend be stored again", async () => {
+  const h = await open();
+  const topic = await h.topic();
+  await h.send(topic, [{ body: "keyed", idempotencyKey: "once" }]);
+  await h.send(topic, ["numbered"], numbered(1, 1));
+  h.clock.stepWall(YEAR);
+  await h.send(topic, ["another producer's"], numbered(2, 1));
+  await h.send(topic, [{ body: "keyed", idempotencyKey: "once" }]);
+  await h.send(topic, ["numbered"], numbered(1, 1, 1, 100));
+  expect(bodies(await h.read(topic))).toEqual(["keyed", "numbered", "another producer's"]);
 });
 
 test("a clock that was a year behind makes no message expire early", async () => {

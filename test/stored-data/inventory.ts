@@ -21,7 +21,17 @@ export async function all<Item>(items: AsyncIterable<Item>): Promise<Item[]> {
 
 function plain(message: Message | PendingMessage) {
   const { id, tag, orderKey, lookupKeys, properties, queue, offset, storedAt, body } = message as Message;
-  return { id, tag, orderKey, lookupKeys, properties, queue, offset, storedAt, body: Buffer.from(body).toString("hex") };
+  return {
+    id,
+    tag,
+    orderKey,
+    lookupKeys,
+    properties,
+    queue,
+    offset,
+    storedAt,
+    body: Buffer.from(body).toString("hex"),
+  };
 }
 
 async function ofGroup({ admin }: Client, topic: string, name: string) {

@@ -7,11 +7,11 @@ import { listShardIds, readIdentity, shardDirectory } from "../../src/app/data-d
 import { startBroker, startNameServer, startNode } from "../../src/app/start-node.js";
 import { type Client, connect } from "../../src/client/index.js";
 import { decodeEvent, isCarried, isRun } from "../../src/messaging/records.js";
+import { INDEXER_VERSION, indexRecord } from "../../src/messaging/terms.js";
 import { AdjustableClock } from "../../src/model/adjustable-clock.js";
 import { systemClock } from "../../src/model/clock.js";
-import { silentLogger } from "../../src/model/logger.js";
-import { ShardCopy } from "../../src/shard/shard-copy.js";
 import { nodeDisk as disk } from "../../src/storage/node-disk.js";
+import { verifyLogStore } from "../../src/storage/verify.js";
 import { temporaryDirectory } from "../grpc/harness.js";
 import { runGantry } from "../support/gantry-process.js";
 import { all, CLUSTER_KEY, type Manifest, takeInventory, TOPICS } from "./inventory.js";
@@ -36,7 +36,9 @@ async function open({ root, manifest }: Awaited<ReturnType<typeof unpack>>, afte
   const isLone = existsSync(join(root, "server"));
   const first = await (isLone ? startNode(at("server")) : startNameServer(at("nameserver")));
   const names = isLone ? [] : DIRECTORIES.cluster.slice(1);
-  const brokers = await Promise.all(names.map((name) => startBroker({ ...at(name), name, nameServers: [first.address] })));
+  const brokers = await Promise.all(
+    names.map((name) => startBroker({ ...at(name), name, nameServers: [first.address] })),
+  );
   const client = connect(first.address, { token: manifest.token });
   const close = async () => {
     await client.close();
@@ -142,15 +144,17 @@ it("has every kind of record that the release wrote", async () => {
   for (const archive of ["lone", "damaged"] as const) {
     const [data] = (await unpack(archive)).directories as [string];
     for (const id of await listShardIds(disk, data)) {
-      const place = { id, directory: shardDirectory(data, id), disk, clock: systemClock, logger: silentLogger };
-      const copy = await ShardCopy.open({ ...place, segmentBytes: 2 ** 24, synced() {}, failed() {} });
-      for (const { base } of copy.log.segments()) {
-        for await (const items of copy.log.readSegment(base)) {
-          for (const { record } of items.filter((item) => "record" in item))
-            kinds.add(`${isCarried(record) ? "carried " : ""}${isRun(record) ? "run" : decodeEvent(record).case}`);
-        }
-      }
-      await copy.close();
+      await verifyLogStore({
+        ...{
+          disk,
+          shard: id,
+          directory: shardDirectory(data, id),
+          indexer: indexRecord,
+          indexerVersion: INDEXER_VERSION,
+        },
+        onRecord: (record) =>
+          kinds.add(`${isCarried(record) ? "carried " : ""}${isRun(record) ? "run" : decodeEvent(record).case}`),
+      });
     }
   }
   const expected = `run, carried run, carried delayed, epochStarted, topicDefined, topicDropped, groupDefined, groupDropped,

@@ -5,7 +5,13 @@ import { mkdirSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Client, ConsumeOptions, Delivery } from "../../src/client/index.js";
-import { freePort, makeTemporaryDirectory, type RunningProcess, runGantry, spawnGantry } from "../support/gantry-process.js";
+import {
+  freePort,
+  makeTemporaryDirectory,
+  type RunningProcess,
+  runGantry,
+  spawnGantry,
+} from "../support/gantry-process.js";
 import { RELEASE_COMMAND, releaseSdk } from "../support/release.js";
 import { all, CLUSTER_KEY, type Manifest, takeInventory, TOPICS } from "./inventory.js";
 
@@ -57,7 +63,10 @@ class Site {
     const copies = Math.max(1, this.brokers.length);
     await until(async () => {
       const { shards } = await this.client.admin.describeCluster();
-      return shards.every(({ single, lagBytes, inSync }) => single || (inSync.length === copies && Object.keys(lagBytes).length === copies - 1));
+      return shards.every(
+        ({ single, lagBytes, inSync }) =>
+          single || (inSync.length === copies && Object.keys(lagBytes).length === copies - 1),
+      );
     });
   }
 
@@ -68,7 +77,11 @@ class Site {
 
   /** Ends as a crash does, so that what came since the last start is replayed. */
   async archive(name: string): Promise<void> {
-    const manifest: Manifest = { writtenAtMs: Date.now(), token: this.token, inventory: await takeInventory(this.client) };
+    const manifest: Manifest = {
+      writtenAtMs: Date.now(),
+      token: this.token,
+      inventory: await takeInventory(this.client),
+    };
     await this.stop("SIGKILL");
     writeFileSync(join(this.root, "manifest.json"), JSON.stringify(manifest));
     const folder = join(import.meta.dirname, await gantry("--version"));
@@ -129,12 +142,23 @@ async function writeEverything(client: Client, topic: string, dueAt: Date): Prom
   const { admin, access } = client;
   const producer = client.producer();
   // First in its epoch, so that the two have the same serial and fire together.
-  await producer.send("carried", { body: `with ${topic}`, deliverAt: dueAt, orderKey: "old", lookupKeys: ["together"] });
+  await producer.send("carried", {
+    body: `with ${topic}`,
+    deliverAt: dueAt,
+    orderKey: "old",
+    lookupKeys: ["together"],
+  });
   await admin.createTopic({ name: topic, queues: 3, retentionMs: 0, maxBytes: 2 ** 30 });
   for (const step of ["0", "1"]) {
     for (const orderKey of ["done", "dead", "retried", "skipped"]) {
       const body = `${orderKey} ${step}`;
-      await producer.send(topic, { body, orderKey, tag: "order", lookupKeys: [body], properties: { step, city: "Zürich" } });
+      await producer.send(topic, {
+        body,
+        orderKey,
+        tag: "order",
+        lookupKeys: [body],
+        properties: { step, city: "Zürich" },
+      });
     }
   }
   await producer.send(topic, { body: Uint8Array.of(0, 255, 128) });
@@ -195,7 +219,10 @@ async function writeDamaged(): Promise<void> {
     await producer.send("reminders", { body, ...(!body.startsWith("filler") && { delayMs: DAY_MS }) });
   await site.stop("SIGTERM");
   const shard = join(site.root, "server", "shards", "0");
-  const path = join(shard, readdirSync(shard).find((name) => name.endsWith(".log"))!);
+  const path = join(
+    shard,
+    readdirSync(shard).find((name) => name.endsWith(".log"))!,
+  );
   const bytes = readFileSync(path);
   bytes[bytes.indexOf("lostlost") + 10_000]! ^= 1;
   writeFileSync(path, bytes);
