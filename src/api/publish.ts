@@ -5,6 +5,7 @@ import { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import { shardsOf, tellEach } from "../routing/shard-lookup.js";
 import type { ApiContext } from "./context.js";
+import { spreadMembers } from "./spread-members.js";
 
 /** The change was not refused: it is stored, and only a shard's word is missing. */
 function notConfirmed(caught: unknown): never {
@@ -18,12 +19,13 @@ function notConfirmed(caught: unknown): never {
   });
 }
 
-/** The topic's groups go with it to the shards in `gained`. */
+/** The topic's groups, with their named members, go with it to the shards in `gained`. */
 export async function publishTopic(
-  { shards, directory }: Pick<ApiContext, "shards" | "directory">,
+  context: Pick<ApiContext, "shards" | "directory" | "clock">,
   topic: TopicDefinition,
   gained: readonly number[] = [],
 ): Promise<void> {
+  const { shards, directory } = context;
   await tellEach(shards, shardsOf(topic), (shard: ShardApi): Promise<unknown> => {
     const groups = gained.includes(shard.id) ? directory.groups(topic.id) : [];
     return Promise.all([
@@ -31,6 +33,7 @@ export async function publishTopic(
       ...groups.map((group: GroupDefinition): Promise<void> => shard.defineGroup({ topic, group })),
     ]);
   }).catch(notConfirmed);
+  await spreadMembers(context, topic, gained).catch(notConfirmed);
 }
 
 export async function publishGroup({ shards }: Pick<ApiContext, "shards">, ref: GroupRef): Promise<void> {

@@ -55,7 +55,7 @@ describe("admin", () => {
     expect(await admin.listGroups({ topic: "t" })).toEqual([made]);
     expect(await admin.pauseGroup(group)).toEqual({ ...made, paused: true });
     expect(await admin.resumeGroup(made)).toEqual(made);
-    expect(await admin.updateGroup({ ...group, tags: [] })).toEqual({ ...made, tags: [], filter: "" });
+    expect(await admin.updateGroup({ ...group, tags: [] })).toEqual({ ...made, tags: [] });
     const seek = { ...group, queue: 0, to: 3 };
     expect(await admin.seekGroup({ ...seek, dryRun: true })).toEqual([{ queue: 0, fromOffset: 0, toOffset: 3 }]);
     expect(await backlog(client, group)).toEqual({ ...SETTLED, ready: 5 });

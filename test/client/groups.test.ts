@@ -97,6 +97,33 @@ describe("an unnamed broadcast member", () => {
   });
 });
 
+it("a named broadcast member that is away has its messages held on a shard that its topic spreads to", async () => {
+  const { admin, client, producer, advanceClock } = await setUp();
+  await admin.createTopic({ name: "t", queues: 1 });
+  const seen: string[] = [];
+  const join = (member: string) =>
+    client.consume({ ...joining, mode: "broadcast", member }, (message) => seen.push(`${member} ${message.text()}`));
+  const away = join("away");
+  await away.ready;
+  await away.close();
+  await admin.updateTopic({ name: "t", queues: 2 });
+  await producer.send("t", { body: "new", queue: 1 });
+  await producer.send("unread", { body: "" });
+  join("here");
+  await expect
+    .poll(async () => (await admin.describeGroup(group)).status.queues)
+    .toContainEqual(expect.objectContaining({ member: "here", queue: 1, offset: 1 }));
+  await advanceClock(100 * HOUR);
+  await expect
+    .poll(async () => (await admin.describeTopic("unread")).status.queues.some((one) => one.messages))
+    .toBe(false);
+  expect((await admin.describeGroup(group)).status.queues).toContainEqual(
+    expect.objectContaining({ member: "away", queue: 1, ready: 1 }),
+  );
+  join("away");
+  await expect.poll(() => seen).toEqual(["here new", "away new"]);
+});
+
 it("the cluster names abandoned groups and members, until they are deleted", async () => {
   const { admin, client, producer, advanceClock } = await setUp();
   await admin.createGroup(group);

@@ -168,6 +168,24 @@ describeWith(["chromium"], "the console", () => {
     await shows('"archive"', "[role=alert]");
   });
 
+  it("names an abandoned member with the command that removes it, and deletes it", async () => {
+    const own = await startServer({ http: "127.0.0.1:0" });
+    const ownClient = connect(own.address);
+    onTestFinished(() => visit("").then(() => ownClient.close().then(() => own.close())));
+    const pod = ownClient.consume({ topic: "t", group: "cache", mode: "broadcast", member: "pod" }, () => undefined);
+    await pod.ready;
+    await pod.close();
+    const members = async () => (await ownClient.admin.describeGroup({ topic: "t", name: "cache" })).status.members;
+    await expect.poll(members).toMatchObject([{ connected: false }]);
+    await ownClient.producer().send("t", { body: "" });
+    await own.advanceClock(8 * 86_400_000);
+    await visit("", own.url);
+    await shows("gantry group delete-member cache --topic t --member pod");
+    await page.getByText(/Member "pod" of group "cache"/).click();
+    await confirm("Delete member");
+    expect(await members()).toEqual([]);
+  });
+
   it("commits a transaction, and cancels a timer", async () => {
     const producer = client.producer({ transactionGroup: "checkout", checkTransaction: () => "unknown" });
     await producer.prepare("later", { body: "placed" });

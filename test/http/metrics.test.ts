@@ -73,6 +73,7 @@ it("counts what happened", () => {
 
 it("has the metrics that the manual lists, and all that the alerts use", () => {
   const served = namesIn(page).add("gantry_replica_lag_bytes"); // The Compose test sees that one.
+  served.add("gantry_group_abandoned_messages"); // And cli/abandoned this one.
   expect(namesIn(readFileSync(join(PROJECT_ROOT, "docs/monitoring.md"), "utf8"))).toEqual(served);
   expect([...served]).toEqual(expect.arrayContaining([...namesIn(readFileSync(ALERTS, "utf8"))]));
 });
