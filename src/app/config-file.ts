@@ -2,6 +2,7 @@ import { createReadStream } from "node:fs";
 import { buffer } from "node:stream/consumers";
 import { LineCounter, isMap, isScalar, parseDocument } from "yaml";
 import { GantryError, quote } from "../model/errors.js";
+import { decodeText } from "../model/text-decoder.js";
 
 const FILE_BYTES_MAX = 64 * 1024;
 
@@ -26,13 +27,6 @@ async function readBytes(path: string): Promise<Buffer> {
   throw refuse(`The config file ${quote(path)} is larger than 64 KiB.`, "Check that it is the right file.");
 }
 
-/** YAML's own rule: a byte-order mark, or else where the first character's zero byte lies. */
-function encodingOf(bytes: Buffer): string {
-  if ((bytes[0] === 0xfe && bytes[1] === 0xff) || bytes[0] === 0) return "utf-16be";
-  if ((bytes[0] === 0xff && bytes[1] === 0xfe) || bytes[1] === 0) return "utf-16le";
-  return "utf-8";
-}
-
 /** Blanks out what editors and web pages add around settings. Every line keeps its number. */
 function tidy(source: string): string {
   return source
@@ -43,8 +37,9 @@ function tidy(source: string): string {
 
 /** The keys and values of a YAML or JSON file. JSON is YAML, so one parser gives both the same messages. */
 export async function readConfigFile(path: string): Promise<FileEntry[]> {
-  const bytes = await readBytes(path);
-  const source = tidy(new TextDecoder(encodingOf(bytes)).decode(bytes));
+  const text = decodeText(await readBytes(path));
+  if (text === undefined) throw refuse(`The config file ${quote(path)} is not UTF-8 text.`, "Save it as UTF-8.");
+  const source = tidy(text);
   const lineCounter = new LineCounter();
   const document = parseDocument(source, { lineCounter, prettyErrors: false, uniqueKeys: false });
   const originAt = (position: number): string => `${quote(path)}, line ${lineCounter.linePos(position).line}`;
@@ -70,7 +65,6 @@ export async function readConfigFile(path: string): Promise<FileEntry[]> {
     if (!isScalar(key) || !isScalar(value)) {
       throw refuse(`${origin}: ${quote(String(key))} needs one plain value.`, `Settings are not nested. ${shape}`);
     }
-    if (value.source.includes("\ufffd")) throw refuse(`${origin} is not valid UTF-8.`, "Save the file as UTF-8.");
     return { key: key.source, text: value.value === null ? undefined : value.source, origin };
   });
 }

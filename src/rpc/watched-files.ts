@@ -2,6 +2,7 @@ import { createReadStream } from "node:fs";
 import { buffer } from "node:stream/consumers";
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
+import { decodeText } from "../model/text-decoder.js";
 
 /** Files are read again rather than watched, which also sees a swapped link or a mounted volume change. */
 const POLL_MS = 1000;
@@ -25,7 +26,7 @@ export function badFile({ flag, path }: NamedFile, problem: string, hint: string
   return new GantryError("INVALID_ARGUMENT", `${flag}: ${quote(path)} ${problem}.`, { hint });
 }
 
-/** A key's or certificate's file as trimmed lines, however an editor or a shell has encoded it. */
+/** A key's or certificate's file as trimmed lines. */
 export async function readKeyFile(file: NamedFile): Promise<string> {
   checkIsPath(file);
   const bytes = await buffer(createReadStream(file.path, { end: FILE_BYTES_MAX })).catch(
@@ -35,10 +36,10 @@ export async function readKeyFile(file: NamedFile): Promise<string> {
     },
   );
   if (bytes.length > FILE_BYTES_MAX) throw badFile(file, "is larger than 1 MiB", "Check that it is the right file.");
-  const isBigEndian = bytes[0] === 0xfe || bytes[0] === 0;
-  const encoding = isBigEndian ? "utf-16be" : bytes[0] === 0xff || bytes[1] === 0 ? "utf-16le" : "utf-8";
-  const lines = new TextDecoder(encoding).decode(bytes).split(/[\r\n]+/);
-  return lines
+  const text = decodeText(bytes);
+  if (text === undefined) throw badFile(file, "is not UTF-8 text", "Save it as UTF-8, and a certificate in PEM form.");
+  return text
+    .split(/[\r\n]+/)
     .map((line: string): string => line.trim())
     .filter(Boolean)
     .join("\n");

@@ -68,6 +68,7 @@ it.each([
   ['{"data": "a"', /not valid YAML or JSON/],
   ["data=a", /no keys and values/],
   [Buffer.from("data: café", "latin1"), /UTF-8/],
+  [Buffer.from("data: a", "utf16le"), /UTF-8/],
 ])("refuses %j", async (content, message) => {
   await expect(load(content)).rejects.toThrow(message);
 });

@@ -64,14 +64,23 @@ describe("lines", () => {
     );
   });
 
-  it.each(["fffe", "fffe0001", "fffe8081", "fffe41", "636166e9", "610062"])("keep the bytes %s", async (hex) => {
-    const { lines } = await readLines(Buffer.from(`${hex}0a`, "hex"));
-    expect(lines.map((line) => line.toString("hex"))).toEqual([hex]);
+  it.each([
+    ["a PNG", Buffer.from("89504e470d0a1a0a0000000d", "hex"), 1],
+    ["a PDF", Buffer.from("%PDF-1.7\n%\xe2\xe3\xcf\xd3\n", "latin1"), 2],
+    ["Latin-1", Buffer.from("a\n\ncaf\xe9\nb\n", "latin1"), 3],
+    ["a tar file", Buffer.from("a.txt\0\0\0\n"), 1],
+    ["gzip", gzipSync("a\n"), 1],
+    ["UTF-16 with no mark", Buffer.from("one\ntwo\n", "utf16le"), 1],
+    ["UTF-16 with half a pair", Buffer.from("\ufeff上\n\ud800b\n", "utf16le"), 2],
+    ["UTF-32", Buffer.from("fffe0000610000000a000000", "hex"), 1],
+  ])("are not taken from %s", async (_, bytes, line) => {
+    const error = expect.stringMatching(`^1: line ${line} is not UTF-8 text.*--format raw`);
+    expect(await readLines(bytes)).toMatchObject({ texts: [], error });
   });
 
-  it("are read from UTF-16 with no mark, and say what was changed", async () => {
-    expect(await readLines(Buffer.from("one\r\n\r\ntwo\r\n", "utf16le"))).toMatchObject({
-      texts: ["one", "two"],
+  it("say what was changed, and keep a replacement character that is really there", async () => {
+    expect(await readLines(Buffer.from("\ufeffone\r\n\r\n\ufffd\r\n", "utf16le"))).toMatchObject({
+      texts: ["one", "\ufffd"],
       notes: expect.stringMatching(/UTF-16.*3 CRLF.*1 blank line/),
     });
   });
@@ -83,9 +92,8 @@ describe("lines", () => {
       "cut inside a character",
       Buffer.from("\ufeffa\nb\nc", "utf16le").subarray(0, -1),
       ["a", "b"],
-      /^3: .*half a character/,
+      /^3: line 3 is not UTF-8/,
     ],
-    ["compressed", gzipSync("a\n"), [], /^1: .*gunzip/],
   ])("stop at the one that is %s", async (_, bytes, texts, error) => {
     expect(await readLines(bytes, { lineBytesMax: 5 })).toMatchObject({ texts, error: expect.stringMatching(error) });
   });

@@ -2,7 +2,7 @@ import { randomBytes } from "node:crypto";
 import { rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, expect, it, onTestFinished } from "vitest";
-import { ServeProcess, makeTemporaryDirectory } from "../support/gantry-process.js";
+import { PROJECT_ROOT, ServeProcess, makeTemporaryDirectory } from "../support/gantry-process.js";
 import { linesOf, numbered, startHarness } from "./harness.js";
 
 const { server, admin, run, succeed, text, json, shell, terminal, stored } = await startHarness();
@@ -52,9 +52,17 @@ it("tidies a file from Windows, and says so", async () => {
   expect(await bodies("windows")).toEqual(["café", "注文"]);
 });
 
-it("keeps bytes that are not text, in lines and raw", async () => {
+it("sends nothing of a binary file that it was not told how to read", async () => {
+  expect(await run(["send", "images", "--file", join(PROJECT_ROOT, "docs/images/console.png")])).toMatchObject({
+    code: 1,
+    stderr: expect.stringMatching(/not UTF-8 text.*--format raw.* 0 messages were sent/),
+  });
+  expect(await text("topic list")).not.toContain("images");
+});
+
+it("keeps bytes that are not text, with --exact and in raw", async () => {
   const input = Buffer.from("caf\xe9\n\x00\xff\x1b\n", "latin1");
-  await succeed("send latin - -k k", { input });
+  await succeed("send latin - -k k --exact", { input });
   expect((await succeed("consume latin")).stdoutBytes).toEqual(input);
 
   const largest = randomBytes(4_000_000);

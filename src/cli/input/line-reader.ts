@@ -1,6 +1,6 @@
 import { GantryError } from "../../model/errors.js";
 import { counted, formatCount } from "../text.js";
-import { type Encoding, toUtf8 } from "./encoding.js";
+import { toUtf8 } from "./encoding.js";
 
 const LINE_FEED = 0x0a;
 const CARRIAGE_RETURN = 0x0d;
@@ -27,7 +27,7 @@ export class LineReader {
   /** The line being read. If reading fails, it is the one to blame. */
   lineNumber: number = 1;
   blankLines: number = 0;
-  private encoding: Encoding = "utf-8";
+  private encoding: string = "utf-8";
   private carriageReturns: number = 0;
   private separator: number = LINE_FEED;
   private partial: Buffer[] = [];
@@ -45,7 +45,6 @@ export class LineReader {
   /** What was changed, as sentences. */
   notes(): string[] {
     return [
-      this.encoding === "utf-8-bom" && "Dropped a byte-order mark.",
       this.encoding.startsWith("utf-16") && "Converted the input from UTF-16 to UTF-8.",
       this.carriageReturns > 0 && `Dropped the CR of ${counted(this.carriageReturns, "CRLF line end")}.`,
       this.separator === CARRIAGE_RETURN && "Took CR as the line end, since the input has no LF.",
