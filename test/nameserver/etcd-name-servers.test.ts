@@ -100,7 +100,7 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
     expect(await client(first).admin.listTopics()).toMatchObject([{ name: "orders" }]);
     const status = await runGantry(["cluster", "status", "--server", second.address]);
     expect(status.stdout).toMatch(/NAME SERVER +STATE +PROTOCOL\n/);
-    expect(status.stdout.match(/ (active|standby) +1/g)).toHaveLength(2);
+    expect(status.stdout.match(/ (active|standby) +2/g)).toHaveLength(2);
     await admin.configureCluster({ rebalanceAfterMs: 0 });
     const before = await shards();
     await first.close();
