@@ -60,10 +60,11 @@ test("a walk is given up in another topic's bytes, and at a record larger than i
   await sendRounds(setting, 1);
   await harness.send(other, [{ body: Buffer.alloc(600_000) }]);
   await sendRounds(setting, 4, 0, 1);
-  await harness.send(
-    other,
-    times(300, () => ({ body: Buffer.alloc(60_000) })),
-  );
+  for (let batch = 0; batch < 5; batch++)
+    await harness.send(
+      other,
+      times(60, () => ({ body: Buffer.alloc(60_000) })),
+    );
   await sendRounds(setting, 1, 0, 5);
   const steps = vi.spyOn(LogReader.prototype, "onward");
   expectInOrder(await harness.drain(await harness.pull(ref, { maxMessages: 500 })), 6);

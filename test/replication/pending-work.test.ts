@@ -1,4 +1,9 @@
+import { create } from "@bufbuild/protobuf";
 import { expect, it, vi } from "vitest";
+import { SeekSchema } from "../../gen/gantry/store/v1/definitions_pb.js";
+import { FindMessagesRequestSchema } from "../../gen/gantry/v1/admin_pb.js";
+import { DeliveryState } from "../../gen/gantry/v1/group_pb.js";
+import { Edge } from "../../gen/gantry/v1/message_pb.js";
 import { Replication } from "../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { FollowerFeed } from "../../src/replication/follower-feed.js";
@@ -81,4 +86,22 @@ it(
     },
     { brokers: 2, segmentBytes: 4 * MIB, topic: { replication: Replication.ASYNC } },
   ),
+);
+
+it(
+  "a new leader knows that a seek passed a message",
+  story(async (stage) => {
+    const { a, b, c, client, cluster, shard, topic } = stage;
+    const { group } = await cluster.group(topic, { name: "billing" });
+    await client.insist(shard, (api) => api.defineGroup({ topic, group }));
+    await stage.send("passed");
+    const version = group.version + 1;
+    const seek = create(SeekSchema, { version, to: { place: { case: "edge", value: Edge.LATEST } } });
+    await client.insist(shard, (api) => api.defineGroup({ topic, group: { ...group, version, seek } }));
+    a.cutPower();
+    await stage.ledBy(b, c);
+    const request = create(FindMessagesRequestSchema, { by: { case: "at", value: {} } });
+    const { messages } = await client.insist(shard, (api) => api.find(topic, request, { size: 1, token: "" }));
+    expect(messages[0]!.standings).toMatchObject([{ state: DeliveryState.PASSED_BY_SEEK }]);
+  }),
 );
