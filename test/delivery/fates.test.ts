@@ -71,7 +71,7 @@ test("tells each way of settling a message apart, through a power cut and cleani
 test("a seek back gives a message a new fate, and a seek forward again keeps the first", async () => {
   const { harness, topic, ref: first, send } = await setUp({ order: Order.NONE });
   await send(["a", "b", "c", "d"]);
-  let member = await harness.pull(first, { maxMessages: 4, concurrency: 4 });
+  const member = await harness.pull(first, { maxMessages: 4, concurrency: 4 });
   const [a, b, c, d] = member.holding;
   await member.ack([a!]);
   await member.nack([b!]);
@@ -86,7 +86,7 @@ test("a seek back gives a message a new fate, and a seek forward again keeps the
     "DEAD failed",
   ]);
   ref = await harness.seek(ref, EARLIEST);
-  await harness.drain((member = await harness.pull(ref)));
+  await harness.drain(await harness.pull(ref));
   await harness.shard.purgeDeadLetters(ref, at(2), "");
   expect(await fates(harness, topic, upTo(4))).toEqual(times(4, () => "ACKNOWLEDGED"));
 });
