@@ -296,7 +296,7 @@ export class SimulatedDisk implements Disk {
     return Math.max(0, this.capacityBytes - this.usedBytes);
   }
 
-  freeFiles(): Promise<number> {
+  freeFiles(_directory: string): Promise<number> {
     return Promise.resolve(Infinity);
   }
 
