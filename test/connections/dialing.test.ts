@@ -3,7 +3,7 @@ import { Server } from "@grpc/grpc-js";
 import { describe, expect, it, onTestFinished, vi } from "vitest";
 import { startServer } from "../../src/app/server.js";
 import { clientOf, failure, setUp } from "../client/harness.js";
-import { freePort, PROJECT_ROOT, RunningProcess } from "../support/gantry-process.js";
+import { freePort, PROJECT_ROOT, RunningProcess, ServeProcess } from "../support/gantry-process.js";
 import { silentServer } from "./silent-server.js";
 
 it("gives up an attempt that is never answered, closes its socket, and looks the name up again", async () => {
@@ -34,6 +34,22 @@ describe("a program exits after close", () => {
     await expect.poll(() => sockets.length).toBeGreaterThan(0);
     program.child.stdin.end();
     expect(await program.exited).toMatchObject({ code: 0, stdout: "CLOSED\n" });
+  });
+
+  it("while a write to a frozen server cannot finish", async () => {
+    const server = await ServeProcess.start();
+    onTestFinished(() => server.dispose());
+    const script = `
+      import { connect } from "gantrymq";
+      const client = connect("${server.address}");
+      const producer = client.producer();
+      await producer.send("t", {});
+      process.kill(${server.process.child.pid}, "SIGSTOP");
+      for (let count = 0; count < 4; count++) producer.send("t", { body: Buffer.alloc(4_000_000) }).catch(() => {});
+      await client.close({ timeoutMs: 200 });
+    `;
+    const program = new RunningProcess(process.execPath, ["--input-type=module", "-e", script], { cwd: PROJECT_ROOT });
+    expect(await program.exited).toMatchObject({ code: 0, stderr: "" });
   });
 });
 

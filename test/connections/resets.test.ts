@@ -72,8 +72,7 @@ describe("a pull that ends three times while it holds a message", () => {
     await producer.send("jobs", { body: "the job" });
     for (let round = 0; round < 3; round++) {
       const held = await pull(address, headers);
-      await end(held);
-      await held.closed;
+      await Promise.all([Promise.resolve(end(held)), held.closed]);
     }
     const { value } = await client.messages({ topic: "jobs", group: "g" })[Symbol.asyncIterator]().next();
     expect(value.attempt).toBe(attempt);
