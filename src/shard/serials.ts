@@ -2,7 +2,7 @@
  * The serial is what makes a message's id differ between clusters. Shard and epoch do not: they are the same in every new
  * cluster, and in two that were started from copies of one directory. So each epoch counts from a random serial.
  */
-import { randomInt } from "node:crypto";
+import { randomBytes } from "node:crypto";
 
 /** Above every serial of the first release, which counted from 0. */
 const FIRST_SERIAL_MIN = 2 ** 42;
@@ -10,5 +10,6 @@ const FIRST_SERIAL_MIN = 2 ** 42;
 const FIRST_SERIAL_MAX = 3 * 2 ** 46;
 
 export function firstSerial(): number {
-  return randomInt(FIRST_SERIAL_MIN, FIRST_SERIAL_MAX);
+  const share = randomBytes(6).readUIntLE(0, 6) / 2 ** 48;
+  return FIRST_SERIAL_MIN + Math.floor(share * (FIRST_SERIAL_MAX - FIRST_SERIAL_MIN));
 }
