@@ -15,6 +15,7 @@ const TRANSPORT_TESTS = [
   "test/connections/shutdown",
   "test/connections/resets",
   "test/connections/dialing",
+  "test/connections/liveness",
   "test/grpc/streams",
   "test/peers/faults",
   "test/cli/serve",

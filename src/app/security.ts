@@ -10,7 +10,7 @@ import { isLoopback, parseAddress } from "../rpc/address.js";
 import { checkTokenIsSafe } from "../rpc/channel.js";
 import { checkCarriesSecrets } from "../rpc/plaintext.js";
 import { ServerTls, type TlsPaths } from "../rpc/server-tls.js";
-import { WatchedFiles } from "../rpc/watched-files.js";
+import { badFile, WatchedFiles } from "../rpc/watched-files.js";
 import { clusterKeyFile, createClusterKey, parseClusterKeys } from "./cluster-key.js";
 import { nodeFiles, writeCertificate } from "./tls-directory.js";
 
@@ -49,7 +49,12 @@ function needs(flag: string, other: string): GantryError {
 async function openTlsDirectory(directory: string, options: KeyOptions, logger: Logger): Promise<Partial<TlsPaths>> {
   const { sharesKey = false, advertise, listen, httpHosts = [] } = options;
   const files = nodeFiles(directory);
-  if (sharesKey || Object.values(files).some((path) => existsSync(path))) return files;
+  const missing = Object.values(files).filter((path) => !existsSync(path));
+  if (missing.length === 0) return files;
+  if (sharesKey || missing.length < Object.keys(files).length) {
+    const hint = "Copy ca.pem, node.pem and node.key from the folder that gantry tls init wrote.";
+    throw badFile({ flag: "--tls-dir", path: missing[0]! }, "does not exist", hint);
+  }
   const dialled = [advertise, listen].flatMap((address) => (address ? parseAddress(address).host : []));
   const own = [hostname(), ...dialled, ...httpHosts].filter(
     (host) => /^[\w.:-]+$/.test(host) && !/^[0.:]+$/.test(host),

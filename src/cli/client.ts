@@ -4,6 +4,7 @@ import { badValue, parseAddress, parseBoolean } from "../app/config-values.js";
 import type { Client } from "../client/index.js";
 import { DEFAULTS } from "../model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
+import { UsageError } from "./errors.js";
 import { argument, duration } from "./options.js";
 import { shellWord } from "./text.js";
 
@@ -55,6 +56,14 @@ export function addClientOptions(command: Command): Command {
   return command;
 }
 
+function environmentAllowsPlaintext(): boolean {
+  try {
+    return parseBoolean(process.env.GANTRY_ALLOW_PLAINTEXT || "false");
+  } catch (caught) {
+    throw new UsageError(`GANTRY_ALLOW_PLAINTEXT: ${(caught as Error).message}`);
+  }
+}
+
 /** Loads the SDK only now, so that help and usage errors are quick. */
 async function openClient(options: ClientOptions): Promise<Client> {
   const { connect } = await import("../client/index.js");
@@ -62,7 +71,7 @@ async function openClient(options: ClientOptions): Promise<Client> {
     token: options.token?.trim() || undefined,
     direct: options.direct,
     tls: await readTls(options),
-    allowPlaintext: options.allowPlaintext ?? parseBoolean(process.env.GANTRY_ALLOW_PLAINTEXT || "false"),
+    allowPlaintext: options.allowPlaintext ?? environmentAllowsPlaintext(),
     timeoutMs: options.timeout,
     connectTimeoutMs: CONNECT_TIMEOUT_MS,
   });

@@ -58,7 +58,6 @@ export function createRoutes(
     // Scrapers on other machines use whatever name service discovery gave them.
     if (guard.onLoopback || req.path !== "/metrics") guard.checkHost(req.header("host"));
     guard.checkOrigin(req.header("origin"), req.header("host"));
-    guard.checkEncrypted(req.header("origin"));
     return next();
   });
 
@@ -78,6 +77,8 @@ export function createRoutes(
   app.post("/api/*", async (context) => {
     const path = context.req.path.slice("/api".length);
     if (!calls.has(path)) return context.notFound();
+    // Only calls: the console needs its script to show the refusal.
+    guard.checkEncrypted(context.req.header("origin"));
     // A form on another site cannot send this type, and a script there must first ask, which nothing here answers.
     if (!/^application\/json\s*(;|$)/i.test(context.req.header("content-type") ?? "")) {
       throw new GantryError("INVALID_ARGUMENT", "The body is not marked as JSON.", {

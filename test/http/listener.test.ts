@@ -12,7 +12,11 @@ afterEach(async () => {
 });
 
 async function open(http: string, listen?: string, logger = silentLogger) {
-  const front = (await HttpFront.open({ http, listen }, logger, { checkListener: () => undefined }))!;
+  const front = (await HttpFront.open({ http, listen }, logger, {
+    access: { enforced: false },
+    allowPlaintext: false,
+    checkListener: () => undefined,
+  }))!;
   cleanups.push(() => front.close());
   return front;
 }

@@ -7,7 +7,8 @@ import { ManualClock } from "../support/manual-clock.js";
 test("a principal that fills a gateway with clients leaves room for the others, and gets its own back", async () => {
   const clock = new ManualClock();
   const sessions = new Sessions({} as ProducerApi, clock);
-  const open = (name: string, id: number) => sessions.open({ principal: { name }, clientId: `c${id}` } as Caller);
+  const open = (name: string, id: number) =>
+    sessions.open({ principal: { name }, namespace: "", clientId: `c${id}` } as Caller);
   for (let id = 0; id < 50_000; id++) open("greedy", id);
   expect(() => open("greedy", -1)).toThrow(/50000 clients/);
   for (let id = 0; id < 100; id++) open("shop", id);

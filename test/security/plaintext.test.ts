@@ -69,16 +69,17 @@ it.each(["listen", "http", "rocketmq"])(
 );
 
 it("keeps a console that a proxy serves without TLS from asking for a token", async () => {
-  const statusOf = (url: string, origin: string) =>
+  const statusOf = (url: string, origin: string, method = "POST", path = "/api/gantry.v1.Access/WhoAmI") =>
     new Promise((resolve) => {
       const headers = { origin, host: new URL(origin).host, "content-type": "application/json" };
-      request(`${url}/api/gantry.v1.Access/WhoAmI`, { method: "POST", headers, agent: false }, (response) =>
-        resolve(response.resume().statusCode),
-      ).end("{}");
+      request(url + path, { method, headers, agent: false }, (response) => resolve(response.resume().statusCode)).end(
+        method === "POST" ? "{}" : undefined,
+      );
     });
   const strict = (await start({ http: "127.0.0.1:0" })).url!;
   const lenient = (await start({ http: "127.0.0.1:0", allowPlaintext: true })).url!;
   expect(await statusOf(strict, "http://192.0.2.1")).toBe(403);
+  expect(await statusOf(strict, "http://192.0.2.1", "GET", "/console.js")).toBe(200);
   expect(await statusOf(strict, "https://192.0.2.1")).toBe(401);
   expect(await statusOf(strict, "http://gantry.localhost:8080")).toBe(401);
   expect(await statusOf(lenient, "http://192.0.2.1")).toBe(401);

@@ -117,7 +117,7 @@ it("makes a lone server's --tls-dir at its first start, and keeps it after that"
   await serve({ tlsDir }, ca);
   expect(await contents(tlsDir)).toEqual(first);
   await rm(join(tlsDir, "node.pem"));
-  await expect(startServer({ tlsDir })).rejects.toThrow(/node\.pem.* does not exist/);
+  await expect(startServer({ tlsDir })).rejects.toThrow(/^--tls-dir: .* does not exist/);
 });
 
 describeWith(["openssl"], "beside OpenSSL", () => {
