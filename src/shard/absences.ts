@@ -13,6 +13,8 @@ const DAY_MS = 24 * 60 * 60 * 1000;
 /** Idle time is logged this often within a limit. A restart forgets what has passed since, and so errs on holding. */
 const CHECKPOINTS_PER_LIMIT = 100;
 const SURVEY_FRESH_MS = 1000;
+/** With very many groups the survey is repeated less often, to keep to this share of the time. */
+const SURVEY_TIME_SHARE = 0.005;
 
 type Deps = Needs<"state" | "journal" | "clock" | "logger">;
 
@@ -99,12 +101,14 @@ export function abandonedIn(state: ShardState, groups: Iterable<GroupState>, now
 
 /** What a shard's reports say is abandoned. They are asked for far more often than that changes. */
 export class AbandonedSurvey {
-  private last: { found: Abandoned[]; atMs: number } | undefined;
+  private found: Abandoned[] = [];
+  private staleAtMs: number = -Infinity;
 
   of(state: ShardState, clock: Clock): Abandoned[] {
-    const atMs = clock.monotonicMs();
-    if (!this.last || atMs - this.last.atMs >= SURVEY_FRESH_MS)
-      this.last = { found: abandonedIn(state, state.groups.byId.values(), clock.wallMs()), atMs };
-    return this.last.found;
+    const startMs = clock.monotonicMs();
+    if (startMs < this.staleAtMs) return this.found;
+    this.found = abandonedIn(state, state.groups.byId.values(), clock.wallMs());
+    this.staleAtMs = startMs + Math.max(SURVEY_FRESH_MS, (clock.monotonicMs() - startMs) / SURVEY_TIME_SHARE);
+    return this.found;
   }
 }
