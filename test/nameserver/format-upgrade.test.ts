@@ -10,7 +10,7 @@ import { SimulatedDisk } from "../support/simulated-disk.js";
 
 /** A cluster of format version 1, with one upgraded broker. */
 async function oldCluster() {
-  const disk = new SimulatedDisk();
+  const disk = new SimulatedDisk({ seed: 1 });
   await disk.makeDirectory("/data");
   const metadata = await StoredMetadata.load(await openFileStore(disk, "/data/metadata", silentLogger));
   onTestFinished(() => metadata.close());

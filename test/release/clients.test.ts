@@ -1,5 +1,6 @@
 // The release's SDK and command against today's server. upgrade.test.ts has that SDK under load.
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
+import { SLOW } from "../cluster/process-cluster.js";
 import { ServeProcess } from "../support/gantry-process.js";
 import { RELEASE_COMMAND, releaseSdk } from "../support/release.js";
 
@@ -19,7 +20,7 @@ async function all<Item>(items: AsyncIterable<Item>): Promise<Item[]> {
   return list;
 }
 
-it("serves the release's command", async () => {
+it("serves the release's command", SLOW, async () => {
   await gantry("topic create orders --queues 2 --retention 7d");
   await gantry("group create billing --topic orders --max-attempts 5 --backoff 1s,10s");
   const { id } = JSON.parse(await gantry("send orders placed -k order-17 --lookup-key invoice-81 --json"));
