@@ -7,11 +7,11 @@ import type { Principals } from "../nameserver/principals.js";
 import {
   type AccessRules,
   CLUSTER_KEY_NAME,
-  type Need,
+  type Permission,
   type Principal,
   type Resource,
   type Right,
-  type Shown,
+  type Credentials,
 } from "./access.js";
 import { CredentialIndex, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
 import { CLUSTER_ADMIN, grants } from "./rules.js";
@@ -22,7 +22,7 @@ const TOKEN_HINT =
 
 interface Watch {
   readonly principal: Principal;
-  readonly needs: Need | undefined;
+  readonly needs: Permission | undefined;
   lost(error: GantryError): void;
 }
 
@@ -30,7 +30,7 @@ function unauthenticated(reason: string, hint: string = "Ask an administrator fo
   return new GantryError("UNAUTHENTICATED", reason, { hint });
 }
 
-function denied({ name }: Principal, { right, resource: { topic, group, anyTopic } }: Need): GantryError {
+function denied({ name }: Principal, { right, resource: { topic, group, anyTopic } }: Permission): GantryError {
   const inGroup = group !== undefined && topic !== undefined;
   const place = anyTopic ? "any topic" : topic === undefined ? "the cluster" : `topic ${quote(topic)}`;
   const reason = `Principal ${quote(name)} has no right to ${right} on ${place}${inGroup ? `, group ${quote(group)}` : ""}.`;
@@ -65,7 +65,7 @@ export class AccessControl implements AccessRules {
     return principals.watch((): void => this.review());
   }
 
-  identify({ token, certificate }: Shown): Principal {
+  identify({ token, certificate }: Credentials): Principal {
     if (token === undefined) {
       if (certificate) return this.identifyCertificate(certificate);
       throw unauthenticated("This server needs a token or a client certificate.", TOKEN_HINT);
@@ -98,7 +98,7 @@ export class AccessControl implements AccessRules {
     return this.rulesOf(principal).some((rule: Rule): boolean => grants(rule, right, resource));
   }
 
-  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Need): () => void {
+  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void {
     const watch = { principal, needs, lost };
     this.watches.add(watch);
     // It may have been identified some time ago.

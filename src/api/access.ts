@@ -1,7 +1,7 @@
 import type { PeerCertificate } from "node:tls";
 import type { Rule } from "../../gen/gantry/v1/access_pb.js";
 import type { GantryError } from "../model/errors.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import { CLUSTER_ADMIN } from "./rules.js";
 
 /** Who is calling. Only `AccessRules` makes one. */
@@ -30,7 +30,7 @@ export interface Resource {
 export const ANY_TOPIC: Resource = { anyTopic: true };
 
 /** What a caller has shown. A token counts before a certificate. */
-export interface Shown {
+export interface Credentials {
   readonly token?: string | undefined;
   /** Only one that TLS has verified. */
   readonly certificate?: PeerCertificate | undefined;
@@ -41,7 +41,7 @@ export interface AccessRules {
   /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
   readonly enforced: boolean;
   /** Throws UNAUTHENTICATED to refuse. */
-  identify(shown: Shown): Principal;
+  identify(shown: Credentials): Principal;
   /** The same for an access key. `isProven` checks the caller's signature, in constant time. */
   identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal;
   /** Throws UNAUTHENTICATED if the credential has been revoked since. So do `check` and `allows`. */
@@ -54,10 +54,10 @@ export interface AccessRules {
    * Calls `lost` once, when the credential is revoked or the principal no longer has what it `needs`. Never calls it
    * before it returns. Returns the function that ends the watch.
    */
-  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Need): () => void;
+  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void;
 }
 
-export interface Need {
+export interface Permission {
   readonly right: Right;
   readonly resource: Resource;
 }
@@ -74,9 +74,9 @@ export const OPEN_ACCESS: AccessRules = {
 };
 
 /** Checks now, and ends the stream if the check stops holding. */
-export function checkWhileOpen(access: AccessRules, principal: Principal, needs: Need, outlet: Outlet): void {
+export function checkWhileOpen(access: AccessRules, principal: Principal, needs: Permission, responses: ResponseStream): void {
   access.check(principal, needs.right, needs.resource);
-  outlet.onClose(access.watch(principal, (error: GantryError): void => outlet.end(error), needs));
+  responses.onClose(access.watch(principal, (error: GantryError): void => responses.end(error), needs));
 }
 
 /** The token in an `authorization` header. A header of another kind gives one that matches nothing. */

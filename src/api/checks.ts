@@ -5,7 +5,7 @@ import type { Selection } from "../../gen/gantry/v1/group_pb.js";
 import { Edge, EdgeSchema, type Position, PositionSchema } from "../../gen/gantry/v1/message_pb.js";
 import { compileFilter } from "../messaging/filter/compile-filter.js";
 import { GantryError, quote } from "../model/errors.js";
-import { isBroughtId, type MessageId, parseMessageId } from "../model/ids.js";
+import { isSenderId, type MessageId, parseMessageId } from "../model/ids.js";
 import { DEFAULTS, LIMITS } from "../model/limits.js";
 import { checkName } from "../model/names.js";
 import type { Page } from "../model/shard-api.js";
@@ -117,7 +117,7 @@ export function checkSelection(topic: TopicDefinition, selection: Selection | un
   }
   if (selection.all && narrowed)
     throw invalid("selection", '"all" is set beside other fields', "Set one or the other.");
-  if (selection.id !== "" && !isBroughtId(selection.id)) checkMessageId("selection.id", selection.id);
+  if (selection.id !== "" && !isSenderId(selection.id)) checkMessageId("selection.id", selection.id);
   if (selection.member !== "") checkName("member", selection.member);
   if (selection.queue !== undefined) checkQueue("selection.queue", topic, selection.queue);
   else if (selection.offset !== undefined) throw invalid("selection.offset", "it has no queue", "Set the queue too.");

@@ -12,7 +12,7 @@ import {
   ShardSchema,
   WatchClusterResponseSchema,
 } from "../../gen/gantry/v1/name_server_pb.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import { shardsOf } from "../routing/shard-lookup.js";
 import { encode } from "../rpc/codec.js";
 import { abandonedRisks } from "./abandoned.js";
@@ -75,16 +75,16 @@ export class ClusterApi {
   }
 
   /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
-  watch(principal: Principal, outlet: Outlet): void {
-    checkWhileOpen(this.context.access, principal, { right: "inspect", resource: ANY_TOPIC }, outlet);
+  watch(principal: Principal, responses: ResponseStream): void {
+    checkWhileOpen(this.context.access, principal, { right: "inspect", resource: ANY_TOPIC }, responses);
     let sent: Buffer | undefined;
     const report = (): void => {
-      if (outlet.closed || !outlet.hasRoom()) return;
+      if (responses.closed || !responses.hasRoom()) return;
       this.latest ??= encode(WatchClusterResponseSchema, { brokers: this.brokers(), shards: this.shards() });
-      if (!sent?.equals(this.latest)) outlet.write((sent = this.latest));
+      if (!sent?.equals(this.latest)) responses.write((sent = this.latest));
     };
-    outlet.onRoom(report);
-    outlet.onClose(this.addWatcher(report));
+    responses.onRoom(report);
+    responses.onClose(this.addWatcher(report));
     report();
   }
 

@@ -38,7 +38,7 @@ function zoneRisk(copies: readonly string[], view: ClusterView): Finding | undef
 }
 
 function shardRisk(shard: ShardRecord, view: ClusterView): Finding | undefined {
-  const copies = view.liveCopies(shard).sort();
+  const copies = view.liveReplicas(shard).sort();
   const down = shard.inSync.filter((name: string): boolean => !view.isLive(name)).sort();
   if (view.isOrphaned(shard)) {
     const remedy = `Bring one back with its data. If they are gone for good: gantry cluster force-leader ${shard.id}`;

@@ -35,7 +35,7 @@ export class ClusterView {
     return [...this.reports.values()].flat();
   }
 
-  liveCopies({ inSync }: ShardRecord): string[] {
+  liveReplicas({ inSync }: ShardRecord): string[] {
     return inSync.filter(this.isLive);
   }
 

@@ -18,7 +18,7 @@ import { checkName } from "../model/names.js";
 import type { Settlement } from "../model/shard-api.js";
 import { mergePull } from "../routing/merge-pull.js";
 import { mergeRead } from "../routing/merge-read.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import { routeSettlement } from "../routing/route-settlement.js";
 import { checkShardOf, shardsOf } from "../routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
@@ -48,10 +48,10 @@ export class ConsumerApi {
   }
 
   /** Resolves once the member has joined, and writes encoded PullResponses until the outlet closes. */
-  async pull(principal: Principal, request: PullRequest, outlet: Outlet): Promise<void> {
+  async pull(principal: Principal, request: PullRequest, responses: ResponseStream): Promise<void> {
     const { access, resolver, shards, clock } = this.context;
     const { topic, group: name, mode, order, filter, start } = request;
-    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, outlet);
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, responses);
     const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
     checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
     checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
@@ -69,8 +69,8 @@ export class ConsumerApi {
     for (const id of shardIds) checkShardOf(ref.topic, id);
     const isUnnamedBroadcaster = ref.group.settings!.mode === Mode.BROADCAST && request.member === "";
     if (isUnnamedBroadcaster) checkQueues("start.offsets", ref.topic, queuesIn(asked.start));
-    if (outlet.closed) return;
-    this.endWhenTopicSpreads(ref.topic, outlet);
+    if (responses.closed) return;
+    this.endWhenTopicSpreads(ref.topic, responses);
     const plan = {
       ref,
       shards: shardIds,
@@ -85,13 +85,13 @@ export class ConsumerApi {
       maxMessages: request.maxMessages || 1,
       maxBytes: request.maxBytes || DEFAULTS.pullBytes,
     };
-    await mergePull(shards, plan, outlet, clock);
+    await mergePull(shards, plan, responses, clock);
   }
 
   /** Writes encoded ReadResponses, and ends the outlet when the read is complete. */
-  async read(principal: Principal, request: ReadRequest, outlet: Outlet): Promise<void> {
+  async read(principal: Principal, request: ReadRequest, responses: ResponseStream): Promise<void> {
     const { access, resolver, shards } = this.context;
-    checkWhileOpen(access, principal, { right: "consume", resource: { topic: request.topic } }, outlet);
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic: request.topic } }, responses);
     const start = checkPosition("start", request.start);
     const until = isUnset(request.until) ? undefined : checkPosition("until", request.until);
     compileFilter(request.filter);
@@ -101,10 +101,10 @@ export class ConsumerApi {
     const queues = checkQueues("queues", topic, request.queues);
     checkQueues("start.offsets", topic, queuesIn(start));
     checkQueues("until.offsets", topic, queuesIn(until));
-    if (outlet.closed) return;
-    if (request.follow && queues.length === 0) this.endWhenTopicSpreads(topic, outlet);
-    await mergeRead(shards, topic, { ...request, queues, start, until }, outlet);
-    outlet.end();
+    if (responses.closed) return;
+    if (request.follow && queues.length === 0) this.endWhenTopicSpreads(topic, responses);
+    await mergeRead(shards, topic, { ...request, queues, start, until }, responses);
+    responses.end();
   }
 
   async ack(principal: Principal, request: AckRequest): Promise<Settled> {
@@ -143,12 +143,12 @@ export class ConsumerApi {
   }
 
   /** A stream covers the shards that its topic had when it began. */
-  private endWhenTopicSpreads(topic: TopicDefinition, outlet: Outlet): void {
+  private endWhenTopicSpreads(topic: TopicDefinition, responses: ResponseStream): void {
     const unwatch = this.context.directory.watchTopics((updated: TopicDefinition): void => {
       if (updated.id !== topic.id || shardsOf(updated).length === shardsOf(topic).length) return;
       const reason = `Topic ${quote(topic.settings!.name)} has new queues on another shard.`;
-      outlet.end(new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true }));
+      responses.end(new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true }));
     });
-    outlet.onClose(unwatch);
+    responses.onClose(unwatch);
   }
 }

@@ -8,7 +8,7 @@ import {
 } from "../../gen/gantry/v1/admin_pb.js";
 import type { Standing } from "../../gen/gantry/v1/group_pb.js";
 import { type Transaction, TransactionSchema } from "../../gen/gantry/v1/transaction_pb.js";
-import { isBroughtId } from "../model/ids.js";
+import { isSenderId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
 import { checkName } from "../model/names.js";
 import type { Page, ShardApi } from "../model/shard-api.js";
@@ -38,7 +38,7 @@ function checkSearchKey(field: string, key: string): void {
 function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): readonly number[] {
   switch (by.case) {
     case "id": {
-      if (isBroughtId(by.value)) return shardsOf(topic);
+      if (isSenderId(by.value)) return shardsOf(topic);
       const { shard } = checkMessageId("id", by.value);
       return shardsOf(topic).filter((id: number): boolean => id === shard);
     }

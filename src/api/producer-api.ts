@@ -19,7 +19,7 @@ import { delayedHalf, type IncomingMessage, tooLarge } from "../model/message-sc
 import { checkName } from "../model/names.js";
 import type { SendOutcome } from "../model/send-results.js";
 import { mergeAllChecks, mergeChecks } from "../routing/merge-checks.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import { routeSend } from "../routing/route-send.js";
 import { requireShard, shardsOf } from "../routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "./access.js";
@@ -194,14 +194,14 @@ export class ProducerApi {
   }
 
   /** Writes encoded CheckTransactionsResponses until the outlet closes. */
-  checkTransactions(principal: Principal, request: CheckTransactionsRequest, outlet: Outlet): void {
+  checkTransactions(principal: Principal, request: CheckTransactionsRequest, responses: ResponseStream): void {
     const { access, shards, directory, clock } = this.context;
-    checkWhileOpen(access, principal, { right: "send", resource: ANY_TOPIC }, outlet);
+    checkWhileOpen(access, principal, { right: "send", resource: ANY_TOPIC }, responses);
     checkName("transaction group", request.group);
     if (request.producer !== "") checkName("producer", request.producer);
     const audience = { ...request, owner: ownerOf(access, principal) };
-    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], audience, outlet);
-    else outlet.onClose(directory.watchCluster(mergeAllChecks(shards, audience, outlet, clock)));
+    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], audience, responses);
+    else responses.onClose(directory.watchCluster(mergeAllChecks(shards, audience, responses, clock)));
   }
 
   async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {

@@ -6,7 +6,7 @@ import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../model/errors.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
 import { markLoss } from "../shard/accepted-loss.js";
-import { LiveCopy } from "../storage/copy/live-copy.js";
+import { ShardBackup } from "../storage/copy/live-copy.js";
 import { isDirectoryLocked } from "../storage/directory-lock.js";
 import { isAbsent, isDiskFull, readWholeFile, writeWholeFile } from "../storage/disk.js";
 import { nodeDisk as disk } from "../storage/node-disk.js";
@@ -57,12 +57,12 @@ async function readMetadataBytes(data: string, isLive: boolean): Promise<Uint8Ar
 
 async function copyShards(data: string, target: string): Promise<void> {
   const isLive = await isDirectoryLocked(data);
-  const copies = new Map<number, LiveCopy>();
+  const copies = new Map<number, ShardBackup>();
   const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
   const approachNew = async (): Promise<void> => {
     for (const id of await listShardIds(disk, data)) {
       if (copies.has(id)) continue;
-      copies.set(id, new LiveCopy(place(data, id), place(target, id)));
+      copies.set(id, new ShardBackup(place(data, id), place(target, id)));
       await copies.get(id)!.approach();
     }
   };

@@ -1,6 +1,6 @@
 import type { MetricsSource } from "../http/metrics.js";
 import { type Clock, systemClock, type Timer } from "../model/clock.js";
-import { Durations } from "../model/durations.js";
+import { Histogram } from "../model/durations.js";
 import type { Disk } from "../storage/disk.js";
 import { timedDisk } from "../storage/timed-disk.js";
 
@@ -8,8 +8,8 @@ const PROBE_MS = 100;
 
 /** What a process measures of itself from its start, and the way to the rest of its metrics. */
 export class Monitor {
-  private readonly syncs: Durations = new Durations();
-  private readonly eventLoopDelays: Durations = new Durations();
+  private readonly syncs: Histogram = new Histogram();
+  private readonly eventLoopDelays: Histogram = new Histogram();
   private probe: Timer | undefined;
   private scraping: Promise<string> | undefined;
 

@@ -2,7 +2,7 @@ import { Registry } from "../../gen/gantry/peer/v1/registry_pb.js";
 import { Gate } from "../grpc/gate.js";
 import { Catalog } from "../nameserver/catalog.js";
 import { openFileStore } from "../nameserver/file-store.js";
-import { Inquiry } from "../nameserver/inquiry.js";
+import { BrokerReports } from "../nameserver/inquiry.js";
 import { rebuildCatalog } from "../nameserver/rebuild.js";
 import { listUnlessDamaged, type Store, type StoreEntry } from "../nameserver/store.js";
 import { linkService } from "../peers/grpc-network.js";
@@ -49,7 +49,7 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     const { listener, security, data, logger } = site;
     const store = await openStore(options, site);
     const stored = new Catalog(await listUnlessDamaged(store), store.revision);
-    const inquiry = new Inquiry(brokers, logger);
+    const inquiry = new BrokerReports(brokers, logger);
     const services = [linkService(Registry, { session: (link) => inquiry.accept(link) })];
     const server = new RpcServer(
       listener,
@@ -59,8 +59,8 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     );
     site.onClose((): Promise<void> => server.close());
     const stopped = whenAborted(signal, "The rebuild was stopped, and changed nothing.");
-    const testimonies = await Promise.race([inquiry.done, stopped]);
-    catalog = await rebuildCatalog({ testimonies, stored, without, nowMs: clock.wallMs() }, logger);
+    const reports = await Promise.race([inquiry.done, stopped]);
+    catalog = await rebuildCatalog({ reports, stored, without, nowMs: clock.wallMs() }, logger);
     await store.replace(new Map(catalog.entries().map(({ key, value }: StoreEntry) => [key, value])), catalog.revision);
     if (!etcd)
       await writeIdentity(disk, data, { clusterId: catalog.cluster!.id, formatVersion: catalog.formatVersion });

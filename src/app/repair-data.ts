@@ -1,7 +1,7 @@
 // Gets a stopped lone broker's directory going again. Whatever it takes out goes to a folder of its own.
 import { copyFile, link } from "node:fs/promises";
 import { basename, dirname, join, relative, resolve } from "node:path";
-import { CopyMark } from "../broker/copy-mark.js";
+import { ReplicaMark } from "../broker/copy-mark.js";
 import { systemClock as clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { silentLogger } from "../model/logger.js";
@@ -58,7 +58,7 @@ class Repair {
     for (const id of new Set([...present, ...found.missingShards])) {
       const directory = shardDirectory(data, id);
       if (!isHurt(directory)) continue;
-      const mark = new CopyMark(disk, directory, identity?.clusterId ?? catalog.cluster?.id ?? "");
+      const mark = new ReplicaMark(disk, directory, identity?.clusterId ?? catalog.cluster?.id ?? "");
       await mark.read().catch((caught: unknown): void => {
         // Nothing is left to say which cluster is this one.
         if (identity || catalog.cluster || !mark.replicated) throw caught;

@@ -19,7 +19,7 @@ import { ElectedMetadata } from "../nameserver/elected-metadata.js";
 import type { Election } from "../nameserver/election.js";
 import { openFileStore } from "../nameserver/file-store.js";
 import { raiseFormat } from "../nameserver/format-upgrade.js";
-import type { Survey } from "../nameserver/inquiry.js";
+import type { InspectShards } from "../nameserver/inquiry.js";
 import { MirroredMetadata } from "../nameserver/mirrored-metadata.js";
 import { NameServer } from "../nameserver/name-server.js";
 import { refer } from "../nameserver/referral.js";
@@ -38,7 +38,7 @@ import {
 } from "./data-directory.js";
 import { refuseMoved, wrongDirectory } from "./directory-owner.js";
 import type { Cleanup } from "./node.js";
-import { surveyShards } from "./survey-shards.js";
+import { inspectShards } from "./survey-shards.js";
 
 /** The name of the broker in a directory that a lone server made. */
 const FIRST_BROKER = "main";
@@ -305,9 +305,9 @@ export async function startBrokerRole(
     ...{ addresses: options.nameServers, clusterId: identity.clusterId, network, clock, logger },
     broker: create(BrokerRecordSchema, { name, address, advertised, zone, directoryId: identity.directoryId }),
     reports: (): CopyReport[] => broker?.reports() ?? [],
-    survey: (): Promise<Survey> =>
-      surveys.run(async (): Promise<Survey> => {
-        return broker ? { copies: broker.reports(), topics: [], groups: [] } : surveyShards(options, identity);
+    survey: (): Promise<InspectShards> =>
+      surveys.run(async (): Promise<InspectShards> => {
+        return broker ? { copies: broker.reports(), topics: [], groups: [] } : inspectShards(options, identity);
       }),
     refused(error: GantryError): void {
       // The process that it replaces may be dead, and not yet missed.

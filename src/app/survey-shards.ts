@@ -1,18 +1,18 @@
 import { create } from "@bufbuild/protobuf";
 import { CopyReportSchema, Fitness, HeldGroupSchema, HeldTopicSchema } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { Identity } from "../../gen/gantry/store/v1/metadata_pb.js";
-import { CopyMark } from "../broker/copy-mark.js";
+import { ReplicaMark } from "../broker/copy-mark.js";
 import { GantryError } from "../model/errors.js";
 import { DEFAULTS } from "../model/limits.js";
-import type { Survey } from "../nameserver/inquiry.js";
-import { ShardCopy } from "../shard/shard-copy.js";
+import type { InspectShards } from "../nameserver/inquiry.js";
+import { ShardReplica } from "../shard/shard-copy.js";
 import { listShardIds, shardDirectory } from "./data-directory.js";
 import type { BrokerPlace, RoleOptions } from "./roles.js";
 
 /** Opens each shard of a broker that has yet to start, to see what it holds. */
-export async function surveyShards(options: RoleOptions & BrokerPlace, identity: Identity): Promise<Survey> {
+export async function inspectShards(options: RoleOptions & BrokerPlace, identity: Identity): Promise<InspectShards> {
   const { data, disk, clock, logger, segmentBytes = DEFAULTS.segmentBytes } = options;
-  const survey: Survey = { copies: [], topics: [], groups: [] };
+  const survey: InspectShards = { copies: [], topics: [], groups: [] };
   const ignore = (): void => undefined;
   for (const shard of await listShardIds(disk, data)) {
     const directory = shardDirectory(data, shard);
@@ -21,10 +21,10 @@ export async function surveyShards(options: RoleOptions & BrokerPlace, identity:
       continue;
     const report = create(CopyReportSchema, { shard, broker: identity.broker });
     survey.copies.push(report);
-    const mark = new CopyMark(disk, directory, identity.clusterId);
+    const mark = new ReplicaMark(disk, directory, identity.clusterId);
     await mark.read();
     const opening = { id: shard, directory, disk, clock, logger, segmentBytes, synced: ignore, failed: ignore };
-    const copy = await ShardCopy.open(opening).catch((caught: unknown): undefined => {
+    const copy = await ShardReplica.open(opening).catch((caught: unknown): undefined => {
       if (GantryError.from(caught).code !== "DATA_DAMAGED") throw caught;
       return void logger.error({ shard, err: caught }, "A copy cannot be opened, and counts as empty in the rebuild");
     });

@@ -1,6 +1,6 @@
 // Checks a data directory offline. It only reads.
 import { join, resolve } from "node:path";
-import { CopyMark } from "../broker/copy-mark.js";
+import { ReplicaMark } from "../broker/copy-mark.js";
 import { GantryError } from "../model/errors.js";
 import { Catalog } from "../nameserver/catalog.js";
 import { readMetadataFile } from "../nameserver/file-store.js";
@@ -62,7 +62,7 @@ async function checkCopies(
 ): Promise<void> {
   for (const id of shardIds) {
     const file = join(shardDirectory(data, id), "copy");
-    const mark = new CopyMark(disk, shardDirectory(data, id), clusterId);
+    const mark = new ReplicaMark(disk, shardDirectory(data, id), clusterId);
     try {
       await mark.read();
       if (mark.whole) continue;

@@ -16,9 +16,9 @@ import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replication/copy-state.js";
 import { answerRepair } from "../replication/repair.js";
 import { Throttle } from "../replication/throttle.js";
-import type { HeldDefinitions, ShardCopy } from "../shard/shard-copy.js";
+import type { HeldDefinitions, ShardReplica } from "../shard/shard-copy.js";
 import { awaitDeparture } from "./departure.js";
-import { FormerCopies } from "./former-copies.js";
+import { FormerReplicas } from "./former-copies.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { Replica } from "./replica.js";
 
@@ -45,7 +45,7 @@ export class Broker {
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
   private readonly throttle: Throttle;
-  private readonly former: FormerCopies;
+  private readonly former: FormerReplicas;
   private leaving: boolean = false;
   private removed: boolean = false;
   private unwatch: (() => void) | undefined;
@@ -53,7 +53,7 @@ export class Broker {
   constructor(options: BrokerOptions) {
     this.options = options;
     this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
-    this.former = new FormerCopies(options, (): void => this.review());
+    this.former = new FormerReplicas(options, (): void => this.review());
     this.adopt();
   }
 
@@ -130,7 +130,7 @@ export class Broker {
   }
 
   /** The copies that are open, by shard. */
-  copies(): Map<number, ShardCopy> {
+  copies(): Map<number, ShardReplica> {
     return new Map([...this.replicas].flatMap(([id, { copy }]) => (copy ? [[id, copy]] : [])));
   }
 
@@ -160,13 +160,13 @@ export class Broker {
         const copy = replica?.copy;
         if (!copy || copy.failure)
           throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
-        const { isWhole } = replica;
+        const { isComplete } = replica;
         answerRepair(
           copy.log,
           { committed: copy.committed, forcedAtEpoch: replica.record.forcedAtEpoch },
           request,
         ).then(
-          (response): void => link.send(isWhole || response.bytes ? response : { damaged: true }),
+          (response): void => link.send(isComplete || response.bytes ? response : { damaged: true }),
           (caught: unknown): void => link.close(GantryError.from(caught)),
         );
       },
@@ -224,7 +224,7 @@ export class Broker {
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
-    const neighbours = (): ShardCopy[] => [...this.replicas.values()].flatMap(({ copy }) => copy ?? []);
+    const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ copy }) => copy ?? []);
     const shared = { throttle: this.throttle, changed: () => this.announce(), isLeaving: () => this.leaving };
     return nameServer
       .shards()

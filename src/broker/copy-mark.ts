@@ -12,7 +12,7 @@ const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
  * it, and so cannot lead, until it has caught up. It holds the cluster's id (8 bytes), and a byte that is 1 once the
  * shard has had other copies.
  */
-export class CopyMark {
+export class ReplicaMark {
   whole: boolean = false;
   replicated: boolean = false;
   /** Until then, `whole` says nothing. */

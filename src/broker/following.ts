@@ -1,8 +1,8 @@
 import { GantryError } from "../model/errors.js";
 import { type FollowEnd, Follower } from "../replication/follower.js";
-import type { ShardCopy } from "../shard/shard-copy.js";
-import { openSeedTarget } from "../storage/copy/seed-target.js";
-import type { CopyMark } from "./copy-mark.js";
+import type { ShardReplica } from "../shard/shard-copy.js";
+import { openSnapshotTarget } from "../storage/copy/seed-target.js";
+import type { ReplicaMark } from "./copy-mark.js";
 import type { ReplicaContext } from "./replica-context.js";
 
 /** One try at following the leader that a shard's record names. */
@@ -10,12 +10,12 @@ export class Following {
   readonly leader: string;
   readonly ended: Promise<FollowEnd>;
   private readonly context: ReplicaContext;
-  private readonly mark: CopyMark;
+  private readonly mark: ReplicaMark;
   private readonly address: string;
   private readonly follower: Follower;
   private marking: boolean = false;
 
-  constructor(context: ReplicaContext, copy: ShardCopy, mark: CopyMark, wantsSeed: boolean) {
+  constructor(context: ReplicaContext, copy: ShardReplica, mark: ReplicaMark, wantsSeed: boolean) {
     const { name, nameServer, network, clock, disk, directory } = context;
     const { leader, epoch } = nameServer.shard(name.shard)!;
     this.context = context;
@@ -28,10 +28,10 @@ export class Following {
       welcomed: (): void => void (ingest = copy.follow()),
       ingest: (bytes: Buffer): void => ingest!(bytes),
       commit: (position: number): void => copy.commit(position),
-      isWhole: (): boolean => mark.whole,
+      isComplete: (): boolean => mark.whole,
       isLeaving: (): boolean => context.isLeaving(),
       caughtUp: (): void => this.markWhole(),
-      openSeed: () => openSeedTarget({ disk, directory, shard: name.shard }),
+      openTransfer: () => openSnapshotTarget({ disk, directory, shard: name.shard }),
     });
     this.ended = this.follower.ended;
   }
@@ -40,8 +40,8 @@ export class Following {
     return this.follower.welcome !== undefined;
   }
 
-  get expectsSeed(): boolean {
-    return this.follower.expectsSeed;
+  get expectsSnapshot(): boolean {
+    return this.follower.expectsSnapshot;
   }
 
   /** The shard has another leader or epoch by now, or the leader another address. */

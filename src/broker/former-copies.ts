@@ -5,7 +5,7 @@ import { replaceLog } from "../storage/copy/installing.js";
 import { isAbsent } from "../storage/disk.js";
 import { ShardDirectory } from "../storage/shard-directory.js";
 import type { BrokerOptions } from "./broker.js";
-import { CopyMark } from "./copy-mark.js";
+import { ReplicaMark } from "./copy-mark.js";
 
 const RETRY_MS = 1000;
 
@@ -13,7 +13,7 @@ const RETRY_MS = 1000;
  * Closes the copies that a broker no longer holds. It deletes one only when the shard's record says so by name and its
  * leader is up: metadata that is missing or old is never a reason to delete messages.
  */
-export class FormerCopies {
+export class FormerReplicas {
   private readonly options: BrokerOptions;
   private readonly finished: () => void;
   private readonly work: Map<number, Promise<void>> = new Map();
@@ -73,7 +73,7 @@ export class FormerCopies {
       throw caught;
     });
     if (names.length > 0) {
-      await new CopyMark(disk, directory, clusterId).remove();
+      await new ReplicaMark(disk, directory, clusterId).remove();
       await replaceLog(new ShardDirectory(disk, directory, shard), (): Promise<void> => Promise.resolve());
       for (const file of await disk.list(directory)) await disk.remove(join(directory, file));
       await disk.syncDirectory(directory);

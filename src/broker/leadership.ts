@@ -4,7 +4,7 @@ import { GantryError, quote } from "../model/errors.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { isNearCeiling, offsetCeilingOf } from "../nameserver/offset-ceiling.js";
 import { Leader } from "../replication/leader.js";
-import type { ShardCopy } from "../shard/shard-copy.js";
+import type { ShardReplica } from "../shard/shard-copy.js";
 import { reconcile } from "./reconcile.js";
 import type { ReplicaContext } from "./replica-context.js";
 
@@ -20,7 +20,7 @@ export class Leadership {
   /** Set while it serves. */
   api: ShardApi | undefined;
   private readonly context: ReplicaContext;
-  private readonly copy: ShardCopy;
+  private readonly copy: ShardReplica;
   private readonly unwatch: () => void;
   private waitingFor: readonly string[] = [];
   /** Counts the starts and ends of service, so that a late step of an earlier one does nothing. */
@@ -32,7 +32,7 @@ export class Leadership {
   /** After a handover that failed, it serves until then before it tries again. */
   private nextHandoverMs: number = 0;
 
-  constructor(context: ReplicaContext, copy: ShardCopy, record: ShardRecord) {
+  constructor(context: ReplicaContext, copy: ShardReplica, record: ShardRecord) {
     const { name, nameServer, clock, logger, throttle } = context;
     const { forcedAtEpoch, earlierForcedAtEpoch } = record;
     this.forced = { forcedAtEpoch, earlierForcedAtEpoch, offsetCeiling: offsetCeilingOf(record) };
@@ -76,8 +76,8 @@ export class Leadership {
   }
 
   /** The followers that it could hand over to now. */
-  heirs(): string[] {
-    return this.api && this.context.clock.monotonicMs() >= this.nextHandoverMs ? this.leader.heirs() : [];
+  eligibleFollowers(): string[] {
+    return this.api && this.context.clock.monotonicMs() >= this.nextHandoverMs ? this.leader.eligibleFollowers() : [];
   }
 
   /**
@@ -132,7 +132,7 @@ export class Leadership {
     this.reconcileTimer?.cancel();
     this.reconcileTimer = undefined;
     this.ceilingTimer?.cancel();
-    this.copy.rest(error);
+    this.copy.stepDown(error);
     this.context.changed();
   }
 

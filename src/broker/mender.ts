@@ -1,6 +1,6 @@
 import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { repairFromPeers } from "../replication/repair.js";
-import type { ShardCopy } from "../shard/shard-copy.js";
+import type { ShardReplica } from "../shard/shard-copy.js";
 import type { Damage } from "../storage/log-store.js";
 import type { ReplicaContext } from "./replica-context.js";
 
@@ -15,7 +15,7 @@ function keyOf({ start, end }: Damage): string {
 }
 
 /** Decides what to do about one copy's damage. */
-export class Mender {
+export class RepairPolicy {
   private readonly context: ReplicaContext;
   private readonly lost: Set<string> = new Set();
   /** Every in-sync copy has been asked for these, so none that is away is waited for again. */
@@ -29,13 +29,13 @@ export class Mender {
   }
 
   /** Damage that other copies have not been asked about. A lone copy has nobody to ask. */
-  pending({ log }: ShardCopy, { replicas, leader }: ShardRecord): Damage[] {
+  pending({ log }: ShardReplica, { replicas, leader }: ShardRecord): Damage[] {
     if (log.damage.length === 0 || replicas.length === 1) return [];
     if (leader !== this.lostUnder && leader !== this.context.name.broker) this.lost.clear();
     return log.damage.filter((damage: Damage): boolean => !this.lost.has(keyOf(damage)));
   }
 
-  async mend(copy: ShardCopy, record: ShardRecord): Promise<Remedy> {
+  async repair(copy: ShardReplica, record: ShardRecord): Promise<Remedy> {
     const { name, nameServer, network, clock, logger } = this.context;
     const others = record.replicas.filter((broker: string): boolean => broker !== name.broker);
     const peers = new Map(others.map((broker: string) => [broker, nameServer.broker(broker)!.address]));

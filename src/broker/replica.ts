@@ -7,17 +7,17 @@ import { TICK_MS } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { ShardApi } from "../model/shard-api.js";
 import { metadataBehind } from "../nameserver/shard-records.js";
-import { ShardCopy } from "../shard/shard-copy.js";
+import { ShardReplica } from "../shard/shard-copy.js";
 import { diskFull, quotePath } from "../storage/storage-errors.js";
-import { CopyMark } from "./copy-mark.js";
+import { ReplicaMark } from "./copy-mark.js";
 import { Following } from "./following.js";
 import { Leadership } from "./leadership.js";
-import { Mender } from "./mender.js";
+import { RepairPolicy } from "./mender.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { scrub } from "./scrub.js";
 import { setShardAside } from "./set-aside.js";
 import { Signal } from "./signal.js";
-import { operate, type Surgery } from "./surgery.js";
+import { truncateOrInstall, type Truncation } from "./surgery.js";
 
 const REDIAL_MS_MIN = 50;
 const REDIAL_MS_MAX = 10_000;
@@ -35,12 +35,12 @@ export function shardMissing(directory: string, lastResort: string = ""): Gantry
 
 /** Keeps one copy of a shard open and in the role that its record gives it. One loop does it all, a step at a time. */
 export class Replica {
-  copy: ShardCopy | undefined;
+  copy: ShardReplica | undefined;
   leadership: Leadership | undefined;
   lastFailure: GantryError | undefined;
   private readonly context: ReplicaContext;
-  private readonly mark: CopyMark;
-  private readonly mender: Mender;
+  private readonly mark: ReplicaMark;
+  private readonly repairPolicy: RepairPolicy;
   private readonly signal: Signal;
   private following: Following | undefined;
   private redialMs: number = REDIAL_MS_MIN;
@@ -52,8 +52,8 @@ export class Replica {
 
   constructor(context: ReplicaContext) {
     this.context = context;
-    this.mark = new CopyMark(context.disk, context.directory, context.name.clusterId);
-    this.mender = new Mender(context);
+    this.mark = new ReplicaMark(context.disk, context.directory, context.name.clusterId);
+    this.repairPolicy = new RepairPolicy(context);
     this.signal = new Signal(context.clock);
   }
 
@@ -62,7 +62,7 @@ export class Replica {
   }
 
   /** It has lost nothing that it once confirmed, but for damage that it knows of. */
-  get isWhole(): boolean {
+  get isComplete(): boolean {
     return this.mark.whole;
   }
 
@@ -105,10 +105,10 @@ export class Replica {
   }
 
   /** Recovers the copy. The loop does this itself, but a caller that does it first hears of a failure. */
-  async open(): Promise<ShardCopy> {
+  async open(): Promise<ShardReplica> {
     const { name, directory, disk, clock, logger, segmentBytes, neighbours } = this.context;
     await this.mark.read();
-    const copy = await ShardCopy.open({
+    const copy = await ShardReplica.open({
       ...{ id: name.shard, directory, disk, clock, logger, segmentBytes, neighbours },
       synced: (): void => {
         this.leadership?.leader.advance();
@@ -119,7 +119,7 @@ export class Replica {
       failed: (): void => this.interrupt(),
     });
     copy.log.onDamage((): void => {
-      if (this.mender.pending(copy, this.record).length > 0) this.interrupt();
+      if (this.repairPolicy.pending(copy, this.record).length > 0) this.interrupt();
     });
     this.unreadable = false;
     return (this.copy = copy);
@@ -149,7 +149,7 @@ export class Replica {
       copy.failure ||
       copy.log.isStalled ||
       !this.mark.whole ||
-      this.mender.pending(copy, this.record).length > 0
+      this.repairPolicy.pending(copy, this.record).length > 0
     )
       return Fitness.UNSPECIFIED;
     return copy.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
@@ -163,7 +163,7 @@ export class Replica {
         const surgery = await this.work(this.copy ?? (await this.openOrSetAside()));
         if (this.closed) return await (surgery?.next === "install" ? surgery.seed.abandon() : undefined);
         await this.closeCopy();
-        await operate(this.context, this.mark, surgery);
+        await truncateOrInstall(this.context, this.mark, surgery);
       } catch (caught) {
         this.lastFailure = GantryError.from(caught);
         if (clock.monotonicMs() - startedMs >= RECOVERED_MS) backoffMs = REOPEN_MS_MIN;
@@ -183,7 +183,7 @@ export class Replica {
   }
 
   /** A directory too damaged to open can be filled again, if another copy leads. */
-  private async openOrSetAside(): Promise<ShardCopy> {
+  private async openOrSetAside(): Promise<ShardReplica> {
     const { name, directory, disk, logger } = this.context;
     try {
       return await this.open();
@@ -205,14 +205,14 @@ export class Replica {
   }
 
   /** Returns when the copy has to be closed. */
-  private async work(copy: ShardCopy): Promise<Surgery> {
+  private async work(copy: ShardReplica): Promise<Truncation> {
     const { broker } = this.context.name;
     while (!this.closed) {
       if (copy.failure) throw copy.failure;
       await this.reviewMark(copy);
       this.scrubber ??= scrub(copy, this.context.clock, this.context.logger, this.context.name.shard);
       const remedy =
-        this.mender.pending(copy, this.record).length > 0 ? await this.mender.mend(copy, this.record) : undefined;
+        this.repairPolicy.pending(copy, this.record).length > 0 ? await this.repairPolicy.repair(copy, this.record) : undefined;
       if (remedy === "reopen") return undefined;
       if (remedy === "wait" || this.closed) await this.signal.wait(RETRY_MS);
       // A disk that syncs nothing must not be handed more, or hold up a leader, each time it dials.
@@ -227,7 +227,7 @@ export class Replica {
   }
 
   /** A shard's first copy is whole from birth, and its only in-sync copy is as whole as the shard can be. */
-  private async reviewMark({ log }: ShardCopy): Promise<void> {
+  private async reviewMark({ log }: ShardReplica): Promise<void> {
     const { name, directory } = this.context;
     const { replicas, inSync, epoch, hadCopies, forcedAtEpoch } = this.record;
     if (this.mark.replicated && replicas.length === 1 && !hadCopies) throw metadataBehind(name.shard);
@@ -238,7 +238,7 @@ export class Replica {
     if (isOnly || this.mark.whole) await this.mark.write(replicas.length > 1);
   }
 
-  private async lead(copy: ShardCopy): Promise<void> {
+  private async lead(copy: ShardReplica): Promise<void> {
     const { name, nameServer, logger } = this.context;
     let taken: ShardRecord;
     try {
@@ -276,15 +276,15 @@ export class Replica {
    */
   private chooseSuccessor(leadership: Leadership): string | undefined {
     const { id, successor } = this.record;
-    const heirs = leadership.heirs();
-    if (heirs.includes(successor)) return successor;
-    const withRoom = heirs.filter((broker) => leadership.leader.space.hasRoomOn(broker));
+    const eligibleFollowers = leadership.eligibleFollowers();
+    if (eligibleFollowers.includes(successor)) return successor;
+    const withRoom = eligibleFollowers.filter((broker) => leadership.leader.space.hasRoomOn(broker));
     if (!this.context.isLeaving() && !(this.copy?.log.spaceShortage && withRoom.length >= 2)) return undefined;
     const staying = withRoom.filter((broker) => !this.context.nameServer.broker(broker)?.draining);
-    return staying[id % staying.length] ?? withRoom[0] ?? heirs[0];
+    return staying[id % staying.length] ?? withRoom[0] ?? eligibleFollowers[0];
   }
 
-  private async follow(copy: ShardCopy, wantsSeed: boolean): Promise<Surgery> {
+  private async follow(copy: ShardReplica, wantsSeed: boolean): Promise<Truncation> {
     const { name, logger } = this.context;
     const following = (this.following = new Following(this.context, copy, this.mark, wantsSeed));
     void following.ended.then((): void => this.signal.raise());
@@ -294,7 +294,7 @@ export class Replica {
     this.endRole();
     const end = await following.ended;
     if (end.next !== "dial") return end;
-    if (end.error?.code === "DISK_FULL" && following.expectsSeed && this.isDispensable(copy))
+    if (end.error?.code === "DISK_FULL" && following.expectsSnapshot && this.isDispensable(copy))
       return { next: "discard" };
     // A refusal, or a seed that this disk cannot take, will not pass at once; and a learner keeps its leader from deleting.
     const trouble =
@@ -316,7 +316,7 @@ export class Replica {
    * A seed is gathered beside the log that it replaces. If that log is what fills the disk, only deleting it ever makes
    * room. Nothing is lost by that while two live copies are in sync and this one is not.
    */
-  private isDispensable({ log }: ShardCopy): boolean {
+  private isDispensable({ log }: ShardReplica): boolean {
     const { name, nameServer } = this.context;
     const { inSync } = this.record;
     const live = inSync.filter((broker) => nameServer.broker(broker)?.live);
@@ -324,11 +324,11 @@ export class Replica {
   }
 
   /** Not even the reserve has room. Calls are refused, where they would wait for ever, until the log has synced. */
-  private suspend(copy: ShardCopy): void {
+  private suspend(copy: ShardReplica): void {
     if (!this.leadership && !this.following) return;
     const { name, directory, logger } = this.context;
     logger.error({ shard: name.shard }, "A shard takes no calls until its disk has room");
-    copy.rest(diskFull(directory));
+    copy.stepDown(diskFull(directory));
     this.interrupt();
   }
 
@@ -347,7 +347,7 @@ export class Replica {
     });
     following?.stop();
     leadership?.stop(error);
-    this.copy?.rest(error);
+    this.copy?.stepDown(error);
   }
 
   private async closeCopy(): Promise<void> {

@@ -1,6 +1,6 @@
 import type { Clock, Timer } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
-import type { ShardCopy } from "../shard/shard-copy.js";
+import type { ShardReplica } from "../shard/shard-copy.js";
 
 const START_MS = 250;
 const BYTES_PER_SECOND = 4 * 1024 * 1024;
@@ -10,7 +10,7 @@ const REST_MS = 6 * 60 * 60 * 1000;
 const REST_AFTER_FAILURE_MS = 60 * 1000;
 
 /** Reads a copy's files slowly, again and again, so that damage is met while it can still be mended. */
-export function scrub(copy: Pick<ShardCopy, "check">, clock: Clock, logger: Logger, shard: number): Timer {
+export function scrub(copy: Pick<ShardReplica, "check">, clock: Clock, logger: Logger, shard: number): Timer {
   let pass: AsyncGenerator<number> | undefined;
   let cancelled = false;
   /** Returns how long to wait. */

@@ -1,19 +1,19 @@
 import { INDEXER_VERSION } from "../messaging/terms.js";
 import type { FollowEnd } from "../replication/follower.js";
-import { cutLog } from "../storage/copy/cut-log.js";
+import { truncateLog } from "../storage/copy/cut-log.js";
 import { replaceLog } from "../storage/copy/installing.js";
 import { ShardDirectory } from "../storage/shard-directory.js";
-import type { CopyMark } from "./copy-mark.js";
+import type { ReplicaMark } from "./copy-mark.js";
 import type { ReplicaContext } from "./replica-context.js";
 import { setShardAside } from "./set-aside.js";
 
 /** What has to be done to the directory while the copy is closed. */
-export type Surgery = Exclude<FollowEnd, { next: "dial" }> | { readonly next: "discard" } | undefined;
+export type Truncation = Exclude<FollowEnd, { next: "dial" }> | { readonly next: "discard" } | undefined;
 
-export async function operate(context: ReplicaContext, mark: CopyMark, surgery: Surgery): Promise<void> {
+export async function truncateOrInstall(context: ReplicaContext, mark: ReplicaMark, surgery: Truncation): Promise<void> {
   const { name, directory, disk, logger } = context;
   if (surgery?.next === "cut") {
-    await cutLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
+    await truncateLog({ disk, logger, directory, shard: name.shard, indexerVersion: INDEXER_VERSION }, surgery.position);
   } else if (surgery?.next === "set aside") {
     await mark.remove();
     const keptIn = await setShardAside(disk, directory, `superseded-${surgery.epoch}-${surgery.end}`);

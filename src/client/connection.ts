@@ -107,7 +107,7 @@ export class Connection {
     const leader = this.routes.leaderOf(shard);
     const suits = ({ name, address }: KnownBroker): boolean =>
       preferred === true ? address !== leader : name === preferred;
-    const copies = this.routes.copiesOf(shard).filter(suits);
+    const copies = this.routes.replicasOf(shard).filter(suits);
     const copy = copies[Math.floor(Math.random() * copies.length)];
     return copy && this.servers.channelTo(copy.address);
   }
@@ -119,7 +119,7 @@ export class Connection {
 
   /** The same, for a channel that `replicaFor` gave. */
   hasReplicaMoved(shard: number, channel: Channel): boolean {
-    const isCopy = this.routes.copiesOf(shard).some(({ address }: KnownBroker) => address === channel.address);
+    const isCopy = this.routes.replicasOf(shard).some(({ address }: KnownBroker) => address === channel.address);
     return !(this.direct && isCopy) && this.hasMoved(shard, channel);
   }
 
@@ -147,7 +147,7 @@ export class Connection {
    * Whether to stop trying before the call's own time is up, because `error` came from an address that has never
    * answered. A patient call does so only if the user has set a limit.
    */
-  isHopeless(error: GantryError, triedMs: number, patient: boolean): boolean {
+  shouldGiveUp(error: GantryError, triedMs: number, patient: boolean): boolean {
     const address = this.strangers.get(error);
     if (address === undefined) return false;
     const isSeed = this.seeds.includes(address);
@@ -179,7 +179,7 @@ export class Connection {
       if (signal?.aborted) throw withOutcome(cancelledError(signal), outcomeUnknown);
       let channel: Channel | undefined;
       try {
-        if (servers.answered.size === 0) await this.greet(leftMs(), signal);
+        if (servers.answered.size === 0) await this.probe(leftMs(), signal);
         const leader = this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined;
         channel = servers.channelTo(leader === undefined || leader === failedAt ? servers.entry : leader);
         const limits = { timeoutMs: Math.max(1, leftMs()), signal };
@@ -194,7 +194,7 @@ export class Connection {
         outcomeUnknown ||= channel !== undefined && effect !== "read" && error.outcomeUnknown;
         if (outcomeUnknown) onDoubt?.();
         const mayRepeat = isTransient(error) && !(outcomeUnknown && effect === "once");
-        const hopeless = !channel && this.isHopeless(error, performance.now() - startMs, false);
+        const hopeless = !channel && this.shouldGiveUp(error, performance.now() - startMs, false);
         if (mayRepeat && !hopeless && leftMs() > 0) await backOff(failures, signal, this.signal);
         if (!mayRepeat || hopeless || leftMs() <= 0) throw withOutcome(error, outcomeUnknown);
       }
@@ -252,7 +252,7 @@ export class Connection {
   }
 
   /** Finds a server that answers, so that a call with a long timeout is not spent on an address that never will. */
-  private async greet(timeoutMs: number, signal: AbortSignal | undefined): Promise<void> {
+  private async probe(timeoutMs: number, signal: AbortSignal | undefined): Promise<void> {
     const greeting = this.routes.fetchShards();
     if (!(await within(greeting, timeoutMs, signal))) {
       throw signal?.aborted ? cancelledError(signal) : this.silence();

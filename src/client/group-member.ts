@@ -170,7 +170,7 @@ export class GroupMember implements PullListener {
   private streamFailed(error: GantryError): boolean {
     const triedMs = performance.now() - this.startMs;
     const neverJoins =
-      !this.hasJoined && (triedMs >= this.connection.timeoutMs || this.connection.isHopeless(error, triedMs, true));
+      !this.hasJoined && (triedMs >= this.connection.timeoutMs || this.connection.shouldGiveUp(error, triedMs, true));
     if (neverJoins || !(isTransient(error) || error.retryable)) {
       this.end(error);
       return false;

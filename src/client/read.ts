@@ -200,7 +200,7 @@ class TopicRead {
   private async rideOut(error: GantryError, outage: Outage, hasStarted: boolean): Promise<void> {
     const triedMs = performance.now() - outage.sinceMs;
     const outOfTime = triedMs >= this.connection.timeoutMs && !(hasStarted && this.plan.follow);
-    if (!isTransient(error) || outOfTime || (!hasStarted && this.connection.isHopeless(error, triedMs, false)))
+    if (!isTransient(error) || outOfTime || (!hasStarted && this.connection.shouldGiveUp(error, triedMs, false)))
       throw error;
     if (error.reason !== outage.reason) this.report(error);
     outage.reason = error.reason;

@@ -354,7 +354,7 @@ export class SendLane {
     if (!this.trouble) this.troubleSinceMs = performance.now();
     this.trouble = error;
     const isFinal = !isTransient(error) && !error.retryable;
-    if (isFinal || this.owner.connection.isHopeless(error, performance.now() - this.troubleSinceMs, true)) {
+    if (isFinal || this.owner.connection.shouldGiveUp(error, performance.now() - this.troubleSinceMs, true)) {
       this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
     }
     this.owner.refreshRoute();

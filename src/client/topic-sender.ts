@@ -197,7 +197,7 @@ export class TopicSender implements LaneOwner {
         if (!isTransient(error)) return undefined;
         const known = this.route ?? this.connection.routes.cached(this.topic);
         if (known) return known;
-        if (this.connection.isHopeless(error, performance.now() - startMs, true)) return undefined;
+        if (this.connection.shouldGiveUp(error, performance.now() - startMs, true)) return undefined;
         await backOff(failures, this.lifetime.signal);
         if (this.waiting.length === 0) return undefined;
       }

@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
-import { type Survey, survey } from "./data/survey.js";
+import { type ClusterSummary, survey } from "./data/survey.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
 import { Brokers } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
@@ -31,8 +31,8 @@ export function applyTheme(): void {
 }
 
 /** A page about one thing does not wait for the survey of all. */
-function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Survey>): VNode {
-  const surveyed = (page: (survey: Survey) => VNode): VNode => <When loaded={loaded}>{page}</When>;
+function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<ClusterSummary>): VNode {
+  const surveyed = (page: (survey: ClusterSummary) => VNode): VNode => <When loaded={loaded}>{page}</When>;
   if (section === undefined) return surveyed((survey) => <Overview survey={survey} stale={!!loaded.error} />);
   if (section === "topics" && first) return <TopicPage key={first} topic={first} survey={loaded} query={query} />;
   if (section === "topics") return surveyed((survey) => <Topics survey={survey} query={query} />);
@@ -56,7 +56,7 @@ function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded
 export function Shell(): VNode {
   const route = useRoute();
   const main = useRef<HTMLElement>(null);
-  const last = useRef<Survey | undefined>(undefined);
+  const last = useRef<ClusterSummary | undefined>(undefined);
   const loaded = useQuery(async () => (last.current = await survey(last.current)), []);
   const [, setTheme] = useState("");
   const isDark = document.documentElement.dataset.theme === "dark";

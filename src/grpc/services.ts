@@ -16,7 +16,7 @@ import type { CallInfo, DuplexStream, ServerStream } from "../rpc/server-stream.
 import { implement, type ServiceImplementation } from "../rpc/service.js";
 import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
-import { StreamOutlet } from "./stream-outlet.js";
+import { GrpcResponseStream } from "./stream-outlet.js";
 
 export interface FrontOptions {
   readonly api: Api;
@@ -73,14 +73,14 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
       endTransaction: call(producer, producer.endTransaction),
       endTransactions: call(producer, producer.endTransactions),
       checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>
-        producer.checkTransactions(identify(stream), request, new StreamOutlet(stream, clock)),
+        producer.checkTransactions(identify(stream), request, new GrpcResponseStream(stream, clock)),
       cancelDelayed: call(producer, producer.cancelDelayed),
     }),
     implement(Consumer, {
       pull: (request: PullRequest, stream: ServerStream): Promise<void> =>
-        consumer.pull(identify(stream), request, new StreamOutlet(stream, clock)),
+        consumer.pull(identify(stream), request, new GrpcResponseStream(stream, clock)),
       read: (request: ReadRequest, stream: ServerStream): Promise<void> =>
-        consumer.read(identify(stream), request, new StreamOutlet(stream, clock)),
+        consumer.read(identify(stream), request, new GrpcResponseStream(stream, clock)),
       ack: call(consumer, consumer.ack),
       nack: call(consumer, consumer.nack),
       extend: call(consumer, consumer.extend),
@@ -117,7 +117,7 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
       forceLeader: call(api.changes, api.changes.forceLeader),
       configureCluster: call(api.changes, api.changes.configure),
       watchCluster: (_: unknown, stream: ServerStream): void =>
-        cluster.watch(identify(stream), new StreamOutlet(stream, clock)),
+        cluster.watch(identify(stream), new GrpcResponseStream(stream, clock)),
     }),
   ];
 }

@@ -1,7 +1,7 @@
 import type { Clock, Timer } from "../model/clock.js";
 import type { GantryError } from "../model/errors.js";
 import { DEFAULTS } from "../model/limits.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import type { CloseCause, ServerStream } from "../rpc/server-stream.js";
 
 /** Past this, a stream takes no more messages until its client has read some. */
@@ -11,7 +11,7 @@ const BUFFERED_BYTES_MAX = 2 * 1024 * 1024;
 const HEARTBEAT = Buffer.alloc(0);
 
 /** A gRPC stream as an outlet, with a bounded buffer and heartbeats while it is quiet. */
-export class StreamOutlet implements Outlet {
+export class GrpcResponseStream implements ResponseStream {
   private readonly stream: ServerStream;
   private readonly clock: Clock;
   private readonly roomListeners: (() => void)[] = [];

@@ -1,5 +1,5 @@
 import { type Metric, Registry } from "prom-client";
-import { DURATION_BOUNDS_MS, type Durations } from "../model/durations.js";
+import { DURATION_BOUNDS_MS, type Histogram } from "../model/durations.js";
 
 export type Labels = Readonly<Record<string, string | number>>;
 
@@ -22,7 +22,7 @@ export class Exposition {
     this.valuesOf(name, help, "gauge").push({ labels, value: Number(value) });
   }
 
-  histogram(name: string, help: string, labels: Labels, { counts, sumMs }: Durations): void {
+  histogram(name: string, help: string, labels: Labels, { counts, sumMs }: Histogram): void {
     const values = this.valuesOf(name, help, "histogram");
     let total = 0;
     for (const [bucket, count] of counts.entries()) {

@@ -2,17 +2,17 @@
 import type { QueueBacklog } from "../../gen/gantry/v1/group_pb.js";
 import type { QueueStatus } from "../../gen/gantry/v1/topic_pb.js";
 import type { Broker } from "../broker/broker.js";
-import type { Durations } from "../model/durations.js";
+import type { Histogram } from "../model/durations.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { GroupMeasures, TopicMeasures } from "../shard/measures.js";
-import type { ShardCopy } from "../shard/shard-copy.js";
+import type { ShardReplica } from "../shard/shard-copy.js";
 import { Exposition, type Labels } from "./exposition.js";
 
 export interface MetricsSource {
   readonly directory: Pick<NameServer, "brokers" | "shards">;
   readonly broker: Pick<Broker, "copies" | "reports"> | undefined;
-  readonly syncs: Durations;
-  readonly eventLoopDelays: Durations;
+  readonly syncs: Histogram;
+  readonly eventLoopDelays: Histogram;
   freeBytes(): Promise<number>;
 }
 
@@ -41,7 +41,7 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
     sum(status.queues, (queue: QueueBacklog) => queue[field]);
   page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
   page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
-  page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.buried);
+  page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.deadLettered);
   page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
   const backlog = {
     ready: total("ready"),
@@ -64,7 +64,7 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
   page.gauge("gantry_group_oldest_timestamp_seconds", "When the backlog's oldest was stored.", at, oldestMs / 1000);
 }
 
-async function addCopy(page: Exposition, at: Labels, copy: ShardCopy): Promise<void> {
+async function addCopy(page: Exposition, at: Labels, copy: ShardReplica): Promise<void> {
   const { log } = copy;
   const bytes = sum(log.segments(), ({ base, end }): number => end - base);
   page.gauge("gantry_log_bytes", "The size of this copy's log.", at, bytes);

@@ -3,7 +3,7 @@ import { type Checkpoint, CheckpointCause, type HistoryEntry } from "../../gen/g
 import { DeliveryState, type Standing } from "../../gen/gantry/v1/group_pb.js";
 import { RangeSet } from "./range-set.js";
 
-export type Fate = Pick<Standing, "state"> & Partial<Pick<Standing, "attempts" | "error">>;
+export type MessageOutcome = Pick<Standing, "state"> & Partial<Pick<Standing, "attempts" | "error">>;
 
 export interface Subject {
   readonly offset: number;
@@ -16,15 +16,15 @@ export interface Evidence {
   /** The subscription's checkpoints and missed ranges in the message's queue, and the verdicts on the message. */
   readonly entries: readonly Pick<HistoryEntry, "position" | "kind">[];
   /** Its dead letters that are still listed. */
-  readonly letters: readonly { number: number; fate: Fate }[];
+  readonly letters: readonly { number: number; fate: MessageOutcome }[];
   /** Positions at or before which entries may be missing. */
   readonly lostAt: readonly number[];
 }
 
-const UNKNOWN: Fate = { state: DeliveryState.UNKNOWN };
+const UNKNOWN: MessageOutcome = { state: DeliveryState.UNKNOWN };
 
 class Replay {
-  fate: Fate | undefined;
+  fate: MessageOutcome | undefined;
   /** The group has yet to settle it, as far as the entries so far say. */
   private isOpen: boolean = true;
   /** No entry is missing since it was last known to be open. */
@@ -35,7 +35,7 @@ class Replay {
 
   constructor(private readonly subject: Subject) {}
 
-  decide(fate: Fate, isDeadLetter: boolean = false): void {
+  decide(fate: MessageOutcome, isDeadLetter: boolean = false): void {
     this.fate = fate;
     this.isOpen = false;
     this.isDeadLetter = isDeadLetter;
@@ -107,7 +107,7 @@ class Replay {
 }
 
 /** For a message that its subscription has settled. */
-export function fateOf(subject: Subject, { entries, letters, lostAt }: Evidence): Fate {
+export function outcomeOf(subject: Subject, { entries, letters, lostAt }: Evidence): MessageOutcome {
   const replay = new Replay(subject);
   const checkpoints = entries.flatMap(({ position, kind }) =>
     kind.case === "checkpoint" ? { position, checkpoint: kind.value } : [],

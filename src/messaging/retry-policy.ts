@@ -3,30 +3,30 @@ import { type Failure, FailureSchema, FailureState } from "../../gen/gantry/stor
 import { type Group, OnDeadLetter, Order } from "../../gen/gantry/v1/group_pb.js";
 
 /** Why an attempt failed, and what its member asks for. */
-export interface Setback {
+export interface FailedAttempt {
   readonly error: string;
   readonly delayMs?: number | undefined;
   readonly giveUp?: boolean;
 }
 
 /** What is known of a message after one more failed attempt. */
-export function afterSetback(
+export function afterFailedAttempt(
   settings: Group,
   message: { offset: number; orderKey: string },
   before: Failure | undefined,
-  setback: Setback,
+  failedAttempt: FailedAttempt,
   nowMs: number,
 ): Failure {
   const attempts = (before?.attempts ?? 0) + 1;
-  const exhausted = setback.giveUp === true || attempts >= settings.maxAttempts!;
+  const exhausted = failedAttempt.giveUp === true || attempts >= settings.maxAttempts!;
   const { backoffMs } = settings;
-  const delayMs = setback.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
+  const delayMs = failedAttempt.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
   return create(FailureSchema, {
     offset: message.offset,
     orderKey: message.orderKey,
     state: exhausted ? FailureState.EXHAUSTED : FailureState.RETRYING,
     attempts,
-    error: setback.error,
+    error: failedAttempt.error,
     retryAtMs: exhausted ? 0 : nowMs + delayMs,
     deadLetter: before?.deadLetter ?? 0,
   });

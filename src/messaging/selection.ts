@@ -1,5 +1,5 @@
 import type { Selection } from "../../gen/gantry/v1/group_pb.js";
-import { formatMessageId, isBroughtId } from "../model/ids.js";
+import { formatMessageId, isSenderId } from "../model/ids.js";
 import { idempotencyKeyOf } from "./message-fields.js";
 import { messageFilter } from "./message-filter.js";
 import type { StoredMessage } from "./run.js";
@@ -24,7 +24,7 @@ export function compileSelection(selection: Selection, shard: number): Selector 
   const id = selection.id.toLowerCase();
   const passes = messageFilter(filter);
   const idOf = (message: StoredMessage): string =>
-    isBroughtId(id) ? idempotencyKeyOf(message).toLowerCase() : formatMessageId({ ...message, shard });
+    isSenderId(id) ? idempotencyKeyOf(message).toLowerCase() : formatMessageId({ ...message, shard });
   const matches = (message: StoredMessage): boolean => passes(message) && (id === "" || id === idOf(message));
   return {
     mayMatch: (facts: FailureFacts): boolean =>

@@ -1,6 +1,6 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
 import type { HeldMessage } from "../../gen/gantry/store/v1/records_pb.js";
-import { isBroughtId } from "../model/ids.js";
+import { isSenderId } from "../model/ids.js";
 import type { HistoryEntry } from "../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../model/message-scan.js";
 import { WireReader } from "../model/wire.js";
@@ -165,7 +165,7 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       for (const [index, key] of value.keys.entries()) {
         const scope = value.scopes[index] ?? "";
         add(sink, terms.idempotencyKey(value.topicId, key, scope), value.timeMs, 0);
-        if (scope !== "" && isBroughtId(key)) add(sink, terms.broughtId(value.topicId, key), value.timeMs, 0);
+        if (scope !== "" && isSenderId(key)) add(sink, terms.broughtId(value.topicId, key), value.timeMs, 0);
       }
       return;
     case "deadLetter":

@@ -41,7 +41,7 @@ export function parseMessageId(text: string): MessageId | undefined {
 }
 
 /** An id that a sender made, and brought along as the idempotency key. It finds the message as the broker's own does. */
-export function isBroughtId(text: string): boolean {
+export function isSenderId(text: string): boolean {
   return /^[0-9a-f]{32,64}$/i.test(text);
 }
 

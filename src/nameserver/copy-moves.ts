@@ -5,13 +5,13 @@
 import { Fitness } from "../../gen/gantry/peer/v1/registry_pb.js";
 import type { ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { changeShard, without } from "./shard-records.js";
-import type { Host, Survey } from "./survey.js";
+import type { Host, ClusterSnapshot } from "./survey.js";
 
 function inZone(hosts: readonly Host[], zone: string): number {
   return hosts.filter((host: Host): boolean => host.zone === zone).length;
 }
 
-function holders({ replicas }: ShardRecord, survey: Survey): Host[] {
+function holders({ replicas }: ShardRecord, survey: ClusterSnapshot): Host[] {
   return replicas.map((name: string): Host => survey.host(name));
 }
 
@@ -40,7 +40,7 @@ function dropCopy(shard: ShardRecord, { name }: Host): ShardRecord {
 }
 
 /** The copy that the shard can best do without. */
-function spareCopy(shard: ShardRecord, survey: Survey): Host {
+function spareCopy(shard: ShardRecord, survey: ClusterSnapshot): Host {
   const hosts = holders(shard, survey);
   const rank = (host: Host): number[] => [
     Number(host.unwanted),
@@ -54,7 +54,7 @@ function spareCopy(shard: ShardRecord, survey: Survey): Host {
 }
 
 /** The followers that could take over, the best first. */
-function heirs(shard: ShardRecord, survey: Survey): Host[] {
+function eligibleFollowers(shard: ShardRecord, survey: ClusterSnapshot): Host[] {
   const isHurt = ({ name }: Host): number => Number(survey.seen.report(name, shard.id)?.fitness === Fitness.HURT);
   const leaderHurt = isHurt(survey.host(shard.leader));
   return holders(shard, survey)
@@ -64,7 +64,7 @@ function heirs(shard: ShardRecord, survey: Survey): Host[] {
 }
 
 /** A copy is dropped only once enough others are in sync, so a move never lessens what the shard survives. */
-function shed(shard: ShardRecord, survey: Survey): ShardRecord | undefined {
+function shed(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord | undefined {
   const hosts = holders(shard, survey);
   const followers = hosts.filter(({ name }: Host): boolean => name !== shard.leader);
   // It is no use to the shard, and no other is about to become so.
@@ -75,13 +75,13 @@ function shed(shard: ShardRecord, survey: Survey): ShardRecord | undefined {
   const sound = hosts.filter((host) => host !== spare && !host.unwanted && survey.isSound(shard, host.name));
   if (sound.length < survey.wanted(shard)) return undefined;
   if (spare.name !== shard.leader) return survey.serves(shard) || !spare.live ? dropCopy(shard, spare) : undefined;
-  const [heir] = shard.successor === "" ? heirs(shard, survey) : [];
+  const [heir] = shard.successor === "" ? eligibleFollowers(shard, survey) : [];
   return heir && changeShard(shard, { successor: heir.name });
 }
 
-function reviewLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefined {
+function reviewLeader(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord | undefined {
   const leader = survey.host(shard.leader);
-  const candidates = heirs(shard, survey);
+  const candidates = eligibleFollowers(shard, survey);
   if (shard.successor !== "") {
     const stands = candidates.some(({ name }: Host): boolean => name === shard.successor);
     return stands ? undefined : changeShard(shard, { successor: "" });
@@ -96,14 +96,14 @@ function reviewLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefin
 }
 
 /** The next step that a shard with a live leader needs, if any. */
-export function nextMove(shard: ShardRecord, survey: Survey): ShardRecord | undefined {
+export function nextMove(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord | undefined {
   const staying = holders(shard, survey).filter(({ unwanted }: Host): boolean => !unwanted);
   const taker = staying.length < survey.wanted(shard) ? bestTaker(shard, survey.takers, staying) : undefined;
   return taker ? addCopy(shard, taker) : (reviewLeader(shard, survey) ?? shed(shard, survey));
 }
 
 /** Begins one move that spreads a shard over more zones, or copies more evenly. It waits for any move under way. */
-export function nextSpread(shards: readonly ShardRecord[], survey: Survey): ShardRecord | undefined {
+export function nextSpread(shards: readonly ShardRecord[], survey: ClusterSnapshot): ShardRecord | undefined {
   const isMoving = (shard: ShardRecord): boolean =>
     survey.serves(shard) && shard.replicas.length > survey.wanted(shard);
   if (shards.some(isMoving)) return undefined;

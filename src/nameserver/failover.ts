@@ -5,12 +5,12 @@ import { SILENCE_TICKS } from "../model/cluster-timing.js";
 import type { Catalog } from "./catalog.js";
 import { nextMove, nextSpread } from "./copy-moves.js";
 import { changeShard } from "./shard-records.js";
-import { type Sightings, Survey } from "./survey.js";
+import { type BrokerLiveness, ClusterSnapshot } from "./survey.js";
 
 /** Long enough for a leader to open its shard again, or to mend it. */
 const UNFIT_TICKS = 10;
 
-function replaceLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefined {
+function replaceLeader(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord | undefined {
   const { seen } = survey;
   const leads = (broker: string): number => survey.host(broker).leads;
   const { id, leader } = shard;
@@ -35,8 +35,8 @@ function replaceLeader(shard: ShardRecord, survey: Survey): ShardRecord | undefi
 }
 
 /** The records that should change now. */
-export function nextChanges(catalog: Catalog, seen: Sightings, replicas: number): (BrokerRecord | ShardRecord)[] {
-  const survey = new Survey(catalog, seen, replicas);
+export function nextChanges(catalog: Catalog, seen: BrokerLiveness, replicas: number): (BrokerRecord | ShardRecord)[] {
+  const survey = new ClusterSnapshot(catalog, seen, replicas);
   const shards = [...catalog.shards.values()].filter(({ id }: ShardRecord): boolean => seen.isChecked(id));
   const failovers: ShardRecord[] = [];
   const moves: ShardRecord[] = [];

@@ -16,13 +16,13 @@ import type { Link, LinkListener } from "../model/network.js";
 import { checkProtocol } from "../model/protocol.js";
 import { inParts } from "../model/sizes.js";
 import type { Catalog } from "./catalog.js";
-import type { Testimony } from "./rebuild.js";
+import type { BrokerFindings } from "./rebuild.js";
 import { entryBytes } from "./store-change.js";
 
 /** What a broker's shards hold. */
-export type Survey = Pick<Knowledge, "copies" | "topics" | "groups">;
+export type InspectShards = Pick<Knowledge, "copies" | "topics" | "groups">;
 
-export function testify(link: Link<typeof SessionRequestSchema>, catalog: Catalog, survey: Survey): void {
+export function reportShards(link: Link<typeof SessionRequestSchema>, catalog: Catalog, survey: InspectShards): void {
   const send = (value: MessageInitShape<typeof KnowledgeSchema>): void =>
     link.send({ step: { case: "knowledge", value } });
   for (const entries of inParts(catalog.entries(), entryBytes)) send({ entries });
@@ -36,12 +36,12 @@ function comeBack(): GantryError {
 }
 
 /** Stands in for a name server until each of the named brokers has told what it knows. */
-export class Inquiry {
-  readonly done: Promise<Testimony[]>;
+export class BrokerReports {
+  readonly done: Promise<BrokerFindings[]>;
   private readonly awaited: Set<string>;
   private readonly logger: Logger;
-  private readonly testimonies: Testimony[] = [];
-  private finish!: (all: Testimony[]) => void;
+  private readonly reports: BrokerFindings[] = [];
+  private finish!: (all: BrokerFindings[]) => void;
   private fail!: (error: GantryError) => void;
 
   constructor(brokers: readonly string[], logger: Logger) {
@@ -77,7 +77,7 @@ export class Inquiry {
     if (!broker) throw comeBack();
     checkProtocol(protocol, `broker ${quote(broker.name)}`, "the rebuild");
     if (this.awaited.has(broker.name)) return;
-    if (clusterId !== "" && !this.testimonies.some((one: Testimony): boolean => one.broker.name === broker.name)) {
+    if (clusterId !== "" && !this.reports.some((one: BrokerFindings): boolean => one.broker.name === broker.name)) {
       const reason = `Broker ${quote(broker.name)} is running, and is not among --brokers.`;
       this.fail(new GantryError("INVALID_ARGUMENT", reason, { hint: "Nothing was changed. Add it, or stop it." }));
     }
@@ -87,13 +87,13 @@ export class Inquiry {
   private hear({ broker, clusterId, protocol }: Registration, parts: readonly Knowledge[]): void {
     if (!this.awaited.delete(broker!.name)) return;
     const { copies, revision } = parts.at(-1)!;
-    this.testimonies.push({
+    this.reports.push({
       ...{ broker: { ...broker!, protocol: protocol!.newest }, clusterId, copies, revision },
       entries: parts.flatMap(({ entries }: Knowledge) => entries),
       topics: parts.flatMap(({ topics }: Knowledge) => topics),
       groups: parts.flatMap(({ groups }: Knowledge) => groups),
     });
     this.logger.info({ broker: broker!.name, waitingFor: [...this.awaited] }, "A broker has told what it knows");
-    if (this.awaited.size === 0) this.finish(this.testimonies);
+    if (this.awaited.size === 0) this.finish(this.reports);
   }
 }

@@ -8,7 +8,7 @@ import type { Logger } from "../model/logger.js";
 import type { Network } from "../model/network.js";
 import { PROTOCOL } from "../model/protocol.js";
 import { Catalog } from "./catalog.js";
-import { type Survey, testify } from "./inquiry.js";
+import { type InspectShards, reportShards } from "./inquiry.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
 import { isRefusal, NameServerSearch, type SessionLink } from "./name-server-search.js";
 import { fromWireWrites, toWireWrites } from "./store-change.js";
@@ -35,7 +35,7 @@ export interface MirrorOptions {
   readonly logger: Logger;
   reports(): CopyReport[];
   /** What a broker's shards hold, for a rebuild. */
-  survey?(): Promise<Survey>;
+  survey?(): Promise<InspectShards>;
   /** The name server has turned this broker away. It is asked again all the same. */
   refused(error: GantryError): void;
 }
@@ -175,7 +175,7 @@ export class MirroredMetadata extends Metadata {
     else if (step.case === "nameServers") this.meet(step.value.nameServers);
     else if (step.case === "askKnowledge") {
       this.options.survey?.().then(
-        (survey: Survey): void => testify(link, this.catalog, survey),
+        (survey: InspectShards): void => reportShards(link, this.catalog, survey),
         (err: unknown): void => this.options.logger.error({ err }, "The shards could not be read for the rebuild"),
       );
     }

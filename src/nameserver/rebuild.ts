@@ -20,14 +20,14 @@ import type { StoreChange } from "./store.js";
 const LEAP = 2 ** 20;
 
 /** What one broker has told. */
-export interface Testimony extends Pick<Knowledge, "entries" | "revision" | "copies" | "topics" | "groups"> {
+export interface BrokerFindings extends Pick<Knowledge, "entries" | "revision" | "copies" | "topics" | "groups"> {
   readonly broker: BrokerRecord;
   /** Empty for a new or wiped directory. */
   readonly clusterId: string;
 }
 
 export interface Evidence {
-  readonly testimonies: readonly Testimony[];
+  readonly reports: readonly BrokerFindings[];
   /** What the store still has. */
   readonly stored: Catalog;
   /** Brokers that the operator has given up. */
@@ -54,23 +54,23 @@ function refusal(reason: string, hint: string): GantryError {
 }
 
 /** A broker that has been restarted since the loss remembers nothing, and leads nothing. */
-function remembers({ entries }: Testimony): boolean {
+function remembers({ entries }: BrokerFindings): boolean {
   return entries.length > 0;
 }
 
 /** The newest metadata that anyone has. */
-function chooseBase({ testimonies, stored, without }: Evidence): { base: Catalog; clusterId: string } {
-  const ids = new Set(testimonies.map(({ clusterId }: Testimony): string => clusterId).filter(Boolean));
+function chooseBase({ reports, stored, without }: Evidence): { base: Catalog; clusterId: string } {
+  const ids = new Set(reports.map(({ clusterId }: BrokerFindings): string => clusterId).filter(Boolean));
   const [clusterId] = ids;
   if (!clusterId || ids.size > 1)
     throw refusal(`These brokers belong to ${clusterId ? "different clusters" : "no cluster"}.`, "Check --brokers.");
   const isOurs = stored.cluster?.id === clusterId;
   if (!isOurs && stored.topics.size > 0)
     throw refusal("The store holds another cluster.", "Check --data, or --etcd and --etcd-prefix.");
-  const [newest] = testimonies.filter(remembers).sort((a: Testimony, b: Testimony) => b.revision - a.revision);
+  const [newest] = reports.filter(remembers).sort((a: BrokerFindings, b: BrokerFindings) => b.revision - a.revision);
   let base = isOurs ? stored : new Catalog([]);
   if (newest && newest.revision >= base.revision) base = new Catalog(newest.entries, newest.revision);
-  const named = new Set([...without, ...testimonies.map(({ broker }: Testimony): string => broker.name)]);
+  const named = new Set([...without, ...reports.map(({ broker }: BrokerFindings): string => broker.name)]);
   const unheard = [...base.brokers.values()].filter(({ name, removed }) => !removed && !named.has(name));
   if (unheard.length === 0) return { base, clusterId };
   throw refusal(
@@ -84,7 +84,7 @@ function fitnessOf({ fitness, damaged, incomplete }: CopyReport): Fitness {
   return damaged && !incomplete ? Fitness.HURT : fitness;
 }
 
-function isWhole(copy: CopyReport): boolean {
+function isComplete(copy: CopyReport): boolean {
   return fitnessOf(copy) !== Fitness.UNSPECIFIED;
 }
 
@@ -94,29 +94,29 @@ function byLength(a: CopyReport, b: CopyReport): number {
 
 /** The newest log has all that was ever committed: each leader began with that, and wrote all that came after. */
 function byPromise(a: CopyReport, b: CopyReport): number {
-  return Number(isWhole(b)) - Number(isWhole(a)) || byLength(a, b) || fitnessOf(a) - fitnessOf(b);
+  return Number(isComplete(b)) - Number(isComplete(a)) || byLength(a, b) || fitnessOf(a) - fitnessOf(b);
 }
 
 /** Copies that are missing or not whole may have been the whole in-sync set, while the best one had fallen behind. */
 function mayBeBehind(best: CopyReport, copies: CopyReport[], replicas: string[], known?: ShardRecord): boolean {
-  const isInDoubt = (name: string): boolean => !copies.some((copy) => copy.broker === name && isWhole(copy));
+  const isInDoubt = (name: string): boolean => !copies.some((copy) => copy.broker === name && isComplete(copy));
   if (copies.some((copy: CopyReport): boolean => byLength(copy, best) < 0)) return true;
   return replicas.filter(isInDoubt).length >= 2 || (known?.inSync.every(isInDoubt) ?? false);
 }
 
 function rebuildShard(copies: CopyReport[], known: ShardRecord | undefined, evidence: Evidence): ShardRecord {
-  const { testimonies, without, nowMs } = evidence;
+  const { reports, without, nowMs } = evidence;
   const epoch = Math.max(...copies.map((copy: CopyReport): number => copy.epoch));
-  const leader = testimonies.find(({ broker }: Testimony): boolean => broker.name === known?.leader);
+  const leader = reports.find(({ broker }: BrokerFindings): boolean => broker.name === known?.leader);
   // Only a leader changes the in-sync set, so one that has run throughout knows it. Its logs may be growing even now.
   if (known && known.epoch >= epoch && leader && remembers(leader)) return known;
 
   const best = copies.sort(byPromise)[0]!;
   const holders = copies.map(({ broker }: CopyReport): string => broker).filter((one) => !known?.former.includes(one));
   const replicas = [...new Set([...(known?.replicas ?? []), best.broker, ...holders])];
-  const wiped = testimonies.filter(({ clusterId }: Testimony) => clusterId === "").map(({ broker }) => broker.name);
+  const wiped = reports.filter(({ clusterId }: BrokerFindings) => clusterId === "").map(({ broker }) => broker.name);
   const mayHaveLost =
-    !isWhole(best) ||
+    !isComplete(best) ||
     mayBeBehind(best, copies, replicas, known) ||
     [...without, ...wiped].some((one) => !known || replicas.includes(one));
   const lastEpoch = Math.max(epoch, known?.epoch ?? 0);
@@ -133,17 +133,17 @@ function rebuildShard(copies: CopyReport[], known: ShardRecord | undefined, evid
 }
 
 export async function rebuildCatalog(evidence: Evidence, logger: Logger): Promise<Catalog> {
-  const { testimonies } = evidence;
+  const { reports } = evidence;
   const { base, clusterId } = chooseBase(evidence);
   const draft = new Draft();
   const catalog = (draft.catalog = new Catalog(base.entries(), base.revision + LEAP));
   if (!base.cluster) await draft.put(create(ClusterRecordSchema, { id: clusterId }));
-  for (const { broker } of testimonies) {
+  for (const { broker } of reports) {
     const { draining = false, removed = false } = base.brokers.get(broker.name) ?? {};
     await draft.put({ ...broker, draining, removed, live: true });
   }
 
-  const copies = testimonies.flatMap((one: Testimony): CopyReport[] => one.copies);
+  const copies = reports.flatMap((one: BrokerFindings): CopyReport[] => one.copies);
   for (const id of new Set(copies.map(({ shard }: CopyReport): number => shard))) {
     const own = copies.filter(({ shard }: CopyReport): boolean => shard === id);
     await draft.put(rebuildShard(own, base.shards.get(id), evidence));
@@ -151,11 +151,11 @@ export async function rebuildCatalog(evidence: Evidence, logger: Logger): Promis
 
   // A copy that is behind may hold what has been deleted since, so only leaders are believed.
   const leaderOf = (shard: number): string | undefined => catalog.shards.get(shard)?.leader;
-  const held = <Kind extends { shard: number }>(pick: (one: Testimony) => Kind[]): Kind[] =>
-    testimonies.flatMap((one: Testimony) => pick(one).filter(({ shard }) => leaderOf(shard) === one.broker.name));
+  const held = <Kind extends { shard: number }>(pick: (one: BrokerFindings) => Kind[]): Kind[] =>
+    reports.flatMap((one: BrokerFindings) => pick(one).filter(({ shard }) => leaderOf(shard) === one.broker.name));
   const topics = held((one) => one.topics).map(({ topic }) => topic!);
   const groups = held((one) => one.groups).map(({ group }) => group!);
-  if (testimonies.some(remembers)) {
+  if (reports.some(remembers)) {
     for (const topic of base.topics.values()) topics.push(topic);
     for (const topic of base.topics.values()) groups.push(...base.groupsOf(topic.id));
   }

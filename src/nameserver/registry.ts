@@ -19,10 +19,10 @@ import { formatRefusal, mayRaiseFormat, raiseFormat } from "./format-upgrade.js"
 import type { Decision } from "./metadata.js";
 import { recordReplicaCount, replicaCount } from "./replica-count.js";
 import { admitBroker, metadataBehind } from "./shard-records.js";
-import { Steadiness } from "./steadiness.js";
+import { Uptime } from "./steadiness.js";
 import { storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "./store.js";
 import type { Mirrors, StoredMetadata } from "./stored-metadata.js";
-import type { Sightings } from "./survey.js";
+import type { BrokerLiveness } from "./survey.js";
 
 /** At a start, brokers that have yet to come are waited for this long after each that does. */
 const ARRIVAL_TICKS = SILENCE_TICKS / 2;
@@ -53,7 +53,7 @@ function callerOf({ broker, standby }: Registration): string {
 }
 
 /** Holds the brokers' sessions, watches their health, and acts on it. */
-export class Registry implements Mirrors, Sightings {
+export class Registry implements Mirrors, BrokerLiveness {
   private readonly options: RegistryOptions;
   private readonly replicas: number;
   private readonly sessions: Map<string, BrokerSession> = new Map();
@@ -63,7 +63,7 @@ export class Registry implements Mirrors, Sightings {
   private readonly expected: Set<string> = new Set();
   private hasArrival: boolean = false;
   private readonly idle: Map<number, { leader: string; ticks: number }> = new Map();
-  private readonly steadiness: Steadiness = new Steadiness();
+  private readonly uptime: Uptime = new Uptime();
   private localReports: Map<number, CopyReport> = new Map();
   private spreading: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
   private ticker: Timer | undefined;
@@ -128,7 +128,7 @@ export class Registry implements Mirrors, Sightings {
   }
 
   steadyTicks(broker: string): number {
-    return this.steadiness.ticksOf(broker, this.isLive(broker));
+    return this.uptime.ticksOf(broker, this.isLive(broker));
   }
 
   idleTicks(shard: number): number {
@@ -319,7 +319,7 @@ export class Registry implements Mirrors, Sightings {
     this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
     this.compareWithStore([...this.localReports.values()]);
     this.ticks++;
-    this.steadiness.tick(metadata.catalog.brokers);
+    this.uptime.tick(metadata.catalog.brokers);
     this.reviewUnchecked();
     for (const { id, leader } of metadata.catalog.shards.values()) {
       const isIdle =

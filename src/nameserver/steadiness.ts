@@ -1,7 +1,7 @@
 import type { BrokerRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 
 /** Counts how long each broker has been up, or down. A name server that takes over starts again, and so only waits longer. */
-export class Steadiness {
+export class Uptime {
   private readonly brokers: Map<string, { live: boolean; ticks: number }> = new Map();
 
   ticksOf(broker: string, live: boolean): number {

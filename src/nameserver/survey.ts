@@ -5,7 +5,7 @@ import type { Catalog } from "./catalog.js";
 import { settingsOf } from "./cluster-settings.js";
 
 /** What the name server has seen lately. */
-export interface Sightings {
+export interface BrokerLiveness {
   isLive(broker: string): boolean;
   /** How long the broker has been up, or down. */
   steadyTicks(broker: string): number;
@@ -35,14 +35,14 @@ export interface Host {
 }
 
 /** The cluster for one round of decisions. Each decision is counted at once, so that the next goes elsewhere. */
-export class Survey {
-  readonly seen: Sightings;
+export class ClusterSnapshot {
+  readonly seen: BrokerLiveness;
   /** The brokers that may be given a copy. */
   readonly takers: readonly Host[];
   private readonly hosts: Map<string, Host> = new Map();
   private readonly copiesWanted: number;
 
-  constructor(catalog: Catalog, seen: Sightings, replicas: number) {
+  constructor(catalog: Catalog, seen: BrokerLiveness, replicas: number) {
     const { replaceAfterMs, rebalanceAfterMs } = settingsOf(catalog.cluster);
     this.seen = seen;
     for (const { name, zone, draining } of catalog.brokers.values()) {

@@ -112,7 +112,7 @@ export class ClusterShards implements ShardLookup {
     return sends.send(batch);
   }
 
-  async insist(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
+  async retry(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
     const { clock } = this.options;
     const deadlineMs = clock.monotonicMs() + this.patienceMs(id);
     for (let pauseMs = RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, RETRY_MS_MAX)) {

@@ -29,7 +29,7 @@ export function itemCost(item: Uint8Array): number {
 }
 
 /** Counts the ticks since one end of a stream last spoke, and last heard the other. */
-export class Pulse {
+export class StreamHeartbeat {
   silentTicks: number = 0;
   private quietTicks: number = 0;
 

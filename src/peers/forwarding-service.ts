@@ -19,7 +19,7 @@ import { decode, encode } from "../rpc/codec.js";
 import type { DuplexStream, RequestListener } from "../rpc/server-stream.js";
 import { implement, type ServiceImplementation } from "../rpc/service.js";
 import { TRANSPORT_REQUEST_BYTES } from "../rpc/transport.js";
-import { Pulse, type ResponseStep, TOPIC_SLOTS } from "./forward-protocol.js";
+import { StreamHeartbeat, type ResponseStep, TOPIC_SLOTS } from "./forward-protocol.js";
 import { answerCall, groupOf, topicOf } from "./forwarded-calls.js";
 import {
   type Reply,
@@ -51,7 +51,7 @@ class ServedLine implements RequestListener {
   private readonly stream: DuplexStream;
   /** Shared by all lines. */
   private readonly load: { unansweredBytes: number };
-  private readonly pulse: Pulse = new Pulse();
+  private readonly pulse: StreamHeartbeat = new StreamHeartbeat();
   private readonly topics: Map<number, TopicDefinition> = new Map();
   private readonly streams: Map<number, ServedStream> = new Map();
   private hello: ForwardHello | undefined;
@@ -79,7 +79,7 @@ class ServedLine implements RequestListener {
     this.pulse.heard();
     try {
       const { number, step } = decode(ForwardRequestSchema, request);
-      if (!this.hello) this.greet(step.case === "hello" ? step.value : undefined);
+      if (!this.hello) this.probe(step.case === "hello" ? step.value : undefined);
       else if (step.case === "call") this.begin(number, step.value, request.length + CALL_OVERHEAD_BYTES);
       else if (step.case === "hangup") this.stopStream(number, step.value.lost ? "lost" : "stopped");
       else if (step.case === "goodbye") this.stopStreams("stopped");
@@ -96,7 +96,7 @@ class ServedLine implements RequestListener {
     this.stream.end();
   }
 
-  private greet(hello: ForwardHello | undefined): void {
+  private probe(hello: ForwardHello | undefined): void {
     checkProtocol(hello?.protocol, "the node that forwards", "the shard's leader");
     if (hello?.clusterId !== this.options.clusterId) {
       throw new GantryError("ADDRESS_UNUSABLE", "The node at that address belongs to another cluster.", {

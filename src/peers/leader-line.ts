@@ -13,7 +13,7 @@ import { PROTOCOL } from "../model/protocol.js";
 import type { Page } from "../model/shard-api.js";
 import type { Channel, ClientStream } from "../rpc/channel.js";
 import { decode, encode } from "../rpc/codec.js";
-import { type Operation, Pulse, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
+import { type Operation, StreamHeartbeat, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
 /** A leader that is there has this long for a call. */
@@ -71,7 +71,7 @@ export class LeaderLine {
   private readonly channel: Channel;
   private readonly stream: ClientStream;
   private readonly ticker: Timer;
-  private readonly pulse: Pulse = new Pulse();
+  private readonly pulse: StreamHeartbeat = new StreamHeartbeat();
   private readonly calls: Map<number, Pending> = new Map();
   /** By topic id, oldest first. */
   private readonly slots: Map<string, { slot: number; version: number }> = new Map();

@@ -2,22 +2,22 @@ import { create } from "@bufbuild/protobuf";
 import { type CopyState, CopyStateSchema } from "../../gen/gantry/peer/v1/replication_pb.js";
 import { GantryError, quote } from "../model/errors.js";
 import { checkProtocol, PROTOCOL } from "../model/protocol.js";
-import type { LogCopy } from "../storage/log-copy.js";
+import type { LogTransfer } from "../storage/log-copy.js";
 import type { History } from "./history.js";
 
 /** Names one copy of one shard. */
-export interface CopyName {
+export interface ReplicaName {
   readonly clusterId: string;
   readonly shard: number;
   readonly broker: string;
   readonly directoryId: string;
 }
 
-export function historyOf(log: Pick<LogCopy, "epochStarts" | "endPosition">): History {
+export function historyOf(log: Pick<LogTransfer, "epochStarts" | "endPosition">): History {
   return { epochs: log.epochStarts(), end: log.endPosition };
 }
 
-export function describeCopy(name: CopyName, log: LogCopy, committed: number): CopyState {
+export function describeReplica(name: ReplicaName, log: LogTransfer, committed: number): CopyState {
   return create(CopyStateSchema, {
     ...name,
     epochs: [...log.epochStarts()],
@@ -36,7 +36,7 @@ export function checkCluster(copy: CopyState | undefined, clusterId: string): Co
 }
 
 /** A peer said something that cannot be true. */
-export function breach(what: string): GantryError {
+export function protocolViolation(what: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `The other copy is refused: ${what}.`, {
     hint: "Check that every broker runs on its own data directory.",
   });

@@ -4,8 +4,8 @@ import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../model/cluster-timing.js";
 import { GantryError } from "../model/errors.js";
 import type { Link } from "../model/network.js";
 import { PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../model/sizes.js";
-import type { LogCopy } from "../storage/log-copy.js";
-import { breach } from "./copy-state.js";
+import type { LogTransfer } from "../storage/log-copy.js";
+import { protocolViolation } from "./copy-state.js";
 import type { Throttle } from "./throttle.js";
 
 const FRAME_BYTES = 1024 * 1024;
@@ -19,7 +19,7 @@ const SMALL_FRAME_BYTES = 256 * 1024;
 const SEED_WINDOW_CHUNKS = 8;
 
 export interface FeedParts {
-  readonly log: Pick<LogCopy, "endPosition" | "snapshotPosition" | "readRaw" | "seed">;
+  readonly log: Pick<LogTransfer, "endPosition" | "snapshotPosition" | "readRaw" | "seed">;
   readonly link: Link<typeof FollowResponseSchema>;
   committed(): number;
   /** Undefined while the shard waits for this follower, or soon may. */
@@ -36,7 +36,7 @@ export class FollowerFeed {
   hasConfirmed: boolean = false;
   leaving: boolean = false;
   /** How much of a seed it has been sent. */
-  seededBytes: number = 0;
+  transferredBytes: number = 0;
   private readonly parts: FeedParts;
   private sent: number;
   /** The follower is whole once it has this much. */
@@ -68,16 +68,16 @@ export class FollowerFeed {
     return Math.max(this.silentTicks, this.stuckTicks) >= SILENCE_TICKS;
   }
 
-  confirm({ synced, whole, seedChunks, leaving }: Confirm): void {
+  confirm({ synced, whole, seedChunks: snapshotChunks, leaving }: Confirm): void {
     this.leaving = leaving;
     this.silentTicks = 0;
     this.hasConfirmed = true;
     if (this.state === "seeding") {
-      if (seedChunks > this.seedChunksWritten) this.stuckTicks = 0;
-      this.seedChunksWritten = seedChunks;
+      if (snapshotChunks > this.seedChunksWritten) this.stuckTicks = 0;
+      this.seedChunksWritten = snapshotChunks;
       return this.seedConfirmed();
     }
-    if (!(synced <= this.sent)) throw breach(`it confirms position ${synced}, and was sent only ${this.sent}`);
+    if (!(synced <= this.sent)) throw protocolViolation(`it confirms position ${synced}, and was sent only ${this.sent}`);
     if (synced > this.synced) this.stuckTicks = 0;
     this.synced = Math.max(this.synced, synced);
     this.whole = whole;
@@ -98,7 +98,7 @@ export class FollowerFeed {
     this.run(this.sendFrame(Math.min(allowedBytes, FRAME_BYTES)));
   }
 
-  startSeed(): void {
+  startSnapshotTransfer(): void {
     this.state = "seeding";
     this.synced = 0;
     this.whole = false;
@@ -138,7 +138,7 @@ export class FollowerFeed {
   /** A seed from before the damage would only bring the follower back here, so it gets at most one such. */
   private passDamage(): void {
     if (this.state !== "blocked") return;
-    if (this.parts.log.snapshotPosition > this.sent || (this.hasConfirmed && !this.awaitsSnapshot)) this.startSeed();
+    if (this.parts.log.snapshotPosition > this.sent || (this.hasConfirmed && !this.awaitsSnapshot)) this.startSnapshotTransfer();
   }
 
   private allowedBytes(): number {
@@ -155,7 +155,7 @@ export class FollowerFeed {
   private async sendFrame(bytesMax: number): Promise<void> {
     const bytes = await this.parts.log.readRaw(this.sent, bytesMax);
     if (this.state !== "reading") return;
-    if (bytes === "removed") return this.startSeed();
+    if (bytes === "removed") return this.startSnapshotTransfer();
     if (bytes === "damaged") {
       this.state = "blocked";
       return this.passDamage();
@@ -185,7 +185,7 @@ export class FollowerFeed {
       link.send({ step: { case: "seed", value: { bytes } } });
       chunks++;
       this.charge(bytes.length);
-      this.seededBytes += bytes.length;
+      this.transferredBytes += bytes.length;
       while (
         this.state === "seeding" &&
         (chunks - this.seedChunksWritten >= SEED_WINDOW_CHUNKS || this.allowedBytes() <= 0)

@@ -11,8 +11,8 @@ import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-t
 import { GantryError } from "../model/errors.js";
 import type { Link, Network } from "../model/network.js";
 import { asBuffer } from "../model/wire.js";
-import type { LogCopy, SeedTarget } from "../storage/log-copy.js";
-import { breach, type CopyName, describeCopy } from "./copy-state.js";
+import type { LogTransfer, SnapshotTarget } from "../storage/log-copy.js";
+import { protocolViolation, type ReplicaName, describeReplica } from "./copy-state.js";
 
 const JOINED_BYTES_MAX = 1024 * 1024 * 1024;
 
@@ -21,11 +21,11 @@ export type FollowEnd =
   | { readonly next: "dial"; readonly error: GantryError | undefined }
   | { readonly next: "cut"; readonly position: number }
   | { readonly next: "set aside"; readonly epoch: number; readonly end: number }
-  | { readonly next: "install"; readonly seed: SeedTarget };
+  | { readonly next: "install"; readonly seed: SnapshotTarget };
 
 export interface FollowerOptions {
-  readonly log: LogCopy;
-  readonly name: CopyName;
+  readonly log: LogTransfer;
+  readonly name: ReplicaName;
   readonly address: string;
   /** The highest epoch that this broker knows the shard to have had. */
   readonly epoch: number;
@@ -38,11 +38,11 @@ export interface FollowerOptions {
   /** Appends the leader's bytes, and applies their records. */
   ingest(bytes: Buffer): void;
   commit(position: number): void;
-  isWhole(): boolean;
+  isComplete(): boolean;
   isLeaving(): boolean;
   /** The log now holds all that was ever committed. */
   caughtUp(): void;
-  openSeed(): Promise<SeedTarget>;
+  openTransfer(): Promise<SnapshotTarget>;
 }
 
 /** Follows one leader over one connection. It confirms only what is synced, and nothing once it has ended. */
@@ -52,7 +52,7 @@ export class Follower {
   welcome: Welcome | undefined;
   over: boolean = false;
   /** The leader replaces this log with a seed. */
-  expectsSeed: boolean = false;
+  expectsSnapshot: boolean = false;
   private readonly options: FollowerOptions;
   private readonly link: Link<typeof FollowRequestSchema>;
   private readonly ticker: Timer;
@@ -60,8 +60,8 @@ export class Follower {
   /** Of an append that is too large for one message. */
   private readonly parts: Uint8Array[] = [];
   private leaderCommitted: number = 0;
-  private seed: Promise<SeedTarget> | undefined;
-  private seedChunks: number = 0;
+  private seed: Promise<SnapshotTarget> | undefined;
+  private snapshotChunks: number = 0;
   private quietTicks: number = 0;
   private silentTicks: number = 0;
 
@@ -73,7 +73,7 @@ export class Follower {
       message: (response: FollowResponse): void => this.receive(response),
       closed: (error: GantryError): void => this.stop(error),
     });
-    this.link.send({ step: { case: "hello", value: { copy: describeCopy(name, log, committed), epoch, wantsSeed } } });
+    this.link.send({ step: { case: "hello", value: { copy: describeReplica(name, log, committed), epoch, wantsSeed } } });
     this.ticker = startTicking(clock, () => this.tick());
   }
 
@@ -82,7 +82,7 @@ export class Follower {
     if (this.over || !this.welcome) return;
     const { log } = this.options;
     this.confirm();
-    if (this.expectsSeed) return;
+    if (this.expectsSnapshot) return;
     this.options.commit(Math.min(this.leaderCommitted, log.syncedPosition));
     if (log.syncedPosition >= this.welcome.end) this.options.caughtUp();
   }
@@ -103,29 +103,29 @@ export class Follower {
   private receive({ step }: FollowResponse): void {
     this.silentTicks = 0;
     if (step.case === "welcome") this.welcomed(step.value);
-    else if (!this.welcome) throw breach("it did not begin with a welcome");
+    else if (!this.welcome) throw protocolViolation("it did not begin with a welcome");
     else if (step.case === "bytes") this.append(step.value);
     else if (step.case === "seed") this.plant(step.value);
   }
 
   private welcomed(welcome: Welcome): void {
     const { log, epoch, committed } = this.options;
-    if (welcome.epoch < Math.max(epoch, log.lastEpoch)) throw breach(`its epoch ${welcome.epoch} is over`);
+    if (welcome.epoch < Math.max(epoch, log.lastEpoch)) throw protocolViolation(`its epoch ${welcome.epoch} is over`);
     if (welcome.superseded) return this.end({ next: "set aside", epoch: log.lastEpoch, end: log.endPosition });
-    this.expectsSeed = welcome.seeds;
-    if (!this.expectsSeed && welcome.sharedEnd < committed) throw breach("it lacks records that are committed");
-    if (!this.expectsSeed && welcome.sharedEnd < log.endPosition)
+    this.expectsSnapshot = welcome.seeds;
+    if (!this.expectsSnapshot && welcome.sharedEnd < committed) throw protocolViolation("it lacks records that are committed");
+    if (!this.expectsSnapshot && welcome.sharedEnd < log.endPosition)
       return this.end({ next: "cut", position: welcome.sharedEnd });
     this.welcome = welcome;
-    if (!this.expectsSeed) this.options.welcomed();
+    if (!this.expectsSnapshot) this.options.welcomed();
     this.synced();
   }
 
   private append({ position, bytes: part, committed, more }: LogBytes): void {
     const { log } = this.options;
-    if (this.expectsSeed) return;
+    if (this.expectsSnapshot) return;
     if (position !== log.endPosition)
-      throw breach(`it sent position ${position} to a log that ends at ${log.endPosition}`);
+      throw protocolViolation(`it sent position ${position} to a log that ends at ${log.endPosition}`);
     if (more) return this.holdPart(part);
     const bytes = this.parts.length === 0 ? part : Buffer.concat([...this.parts.splice(0), part]);
     if (bytes.length > 0) this.options.ingest(asBuffer(bytes));
@@ -135,19 +135,19 @@ export class Follower {
 
   private holdPart(part: Uint8Array): void {
     const bytes = this.parts.reduce((sum: number, { length }: Uint8Array): number => sum + length, part.length);
-    if (bytes > JOINED_BYTES_MAX) throw breach(`it sent an append of more than ${JOINED_BYTES_MAX} bytes`);
+    if (bytes > JOINED_BYTES_MAX) throw protocolViolation(`it sent an append of more than ${JOINED_BYTES_MAX} bytes`);
     this.parts.push(part);
   }
 
   private plant({ bytes, last }: SeedChunk): void {
-    this.expectsSeed = true;
-    const written = (this.seed ?? this.options.openSeed()).then(async (seed: SeedTarget): Promise<SeedTarget> => {
+    this.expectsSnapshot = true;
+    const written = (this.seed ?? this.options.openTransfer()).then(async (seed: SnapshotTarget): Promise<SnapshotTarget> => {
       try {
         if (bytes.length > 0 && !this.over) await seed.write(asBuffer(bytes));
       } catch (caught) {
         this.stop(GantryError.from(caught));
       }
-      this.seedChunks++;
+      this.snapshotChunks++;
       if (this.over) return seed;
       if (last) this.end({ next: "install", seed });
       else this.confirm();
@@ -160,11 +160,11 @@ export class Follower {
   private confirm(): void {
     const { log } = this.options;
     this.quietTicks = 0;
-    const value = this.expectsSeed
-      ? { seedChunks: this.seedChunks }
+    const value = this.expectsSnapshot
+      ? { seedChunks: this.snapshotChunks }
       : {
           synced: log.syncedPosition,
-          whole: this.options.isWhole(),
+          whole: this.options.isComplete(),
           leaving: this.options.isLeaving(),
           diskFull: log.spaceShortage !== undefined,
           ...(log.freeBytes < Infinity && { freeBytes: log.freeBytes }),

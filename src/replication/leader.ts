@@ -5,8 +5,8 @@ import { REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../model/cluster-timi
 import { GantryError, quote } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import type { Link, LinkListener } from "../model/network.js";
-import type { LogCopy } from "../storage/log-copy.js";
-import { breach, historyOf } from "./copy-state.js";
+import type { LogTransfer } from "../storage/log-copy.js";
+import { protocolViolation, historyOf } from "./copy-state.js";
 import { FollowerFeed } from "./follower-feed.js";
 import { isBeyondMemory, lastEpochOf, sharedEnd } from "./history.js";
 import { ReplicatedSpace } from "./replicated-space.js";
@@ -28,7 +28,7 @@ const DEAF: LinkListener<typeof FollowRequestSchema> = {
 };
 
 export interface LeaderOptions {
-  readonly log: LogCopy;
+  readonly log: LogTransfer;
   readonly broker: string;
   /** As of taking the epoch, which it names. */
   readonly record: ShardRecord;
@@ -96,15 +96,15 @@ export class Leader {
   /** By follower, for those that are connected. */
   lagBytes(): Record<string, number> {
     return Object.fromEntries(
-      [...this.feeds].map(([broker, { synced, seededBytes }]) => [
+      [...this.feeds].map(([broker, { synced, transferredBytes }]) => [
         broker,
-        this.options.log.endPosition - synced - seededBytes,
+        this.options.log.endPosition - synced - transferredBytes,
       ]),
     );
   }
 
   /** The followers that could take over at once. None while the commit point is held up, since a handover waits for it. */
-  heirs(): string[] {
+  eligibleFollowers(): string[] {
     const followers = this.followersIn(this.record.inSync);
     const isClose = (broker: string): boolean => {
       const feed = this.feeds.get(broker);
@@ -161,7 +161,7 @@ export class Leader {
       throw new GantryError("NOT_LEADER", reason, { retryable: true });
     }
     if (lastEpochOf(copy) === this.epoch && !(copy.end <= log.endPosition)) {
-      throw breach(`it claims ${copy.end} bytes of a log that has ${log.endPosition}`);
+      throw protocolViolation(`it claims ${copy.end} bytes of a log that has ${log.endPosition}`);
     }
     const shared = sharedEnd(copy, historyOf(log));
     const { forcedAtEpoch } = this.record;
@@ -170,7 +170,7 @@ export class Leader {
       return DEAF;
     }
     const needsSeed = hello.wantsSeed || isBeyondMemory(copy, historyOf(log));
-    if (!needsSeed && shared < copy.committed) throw breach("it holds committed records that this leader lacks");
+    if (!needsSeed && shared < copy.committed) throw protocolViolation("it holds committed records that this leader lacks");
     const lose = (error: GantryError): void => {
       if (this.feeds.get(broker) !== feed) return;
       logger.debug({ shard: this.record.id, broker, error: error.reason }, "A follower has gone");
@@ -195,7 +195,7 @@ export class Leader {
     this.feeds.set(broker, feed);
     this.patience.delete(broker);
     this.learnerTicks = SILENCE_TICKS;
-    if (needsSeed) feed.startSeed();
+    if (needsSeed) feed.startSnapshotTransfer();
     else feed.pump();
     return {
       message: ({ step }): void => {

@@ -9,16 +9,16 @@ import {
 import type { Clock } from "../model/clock.js";
 import { SILENCE_TICKS, TICK_MS } from "../model/cluster-timing.js";
 import type { Network } from "../model/network.js";
-import type { LogCopy } from "../storage/log-copy.js";
+import type { LogTransfer } from "../storage/log-copy.js";
 import type { Damage } from "../storage/log-store.js";
-import { breach, type CopyName, describeCopy, historyOf } from "./copy-state.js";
+import { protocolViolation, type ReplicaName, describeReplica, historyOf } from "./copy-state.js";
 import { lastEpochOf, sharedEnd } from "./history.js";
 
 const REPAIR_BYTES_MAX = 1024 * 1024;
 
 /** Gives bytes only where it is certain that the other copy had the same ones. */
 export async function answerRepair(
-  log: LogCopy,
+  log: LogTransfer,
   { committed, forcedAtEpoch }: { committed: number; forcedAtEpoch: number },
   { copy, start, end }: RepairRequest,
 ): Promise<MessageInitShape<typeof RepairResponseSchema>> {
@@ -29,7 +29,7 @@ export async function answerRepair(
     end <= start ||
     end - start > REPAIR_BYTES_MAX
   ) {
-    throw breach(`it asks for positions ${start} to ${end}`);
+    throw protocolViolation(`it asks for positions ${start} to ${end}`);
   }
   // A later epoch began with all that was committed before it, unless a leader was forced in between.
   const isLater = lastEpochOf(copy!) > log.lastEpoch && log.lastEpoch > forcedAtEpoch;
@@ -41,8 +41,8 @@ export async function answerRepair(
 }
 
 export interface RepairOptions {
-  readonly log: LogCopy;
-  readonly name: CopyName;
+  readonly log: LogTransfer;
+  readonly name: ReplicaName;
   readonly committed: number;
   /** The other copies' addresses, by broker. */
   readonly peers: ReadonlyMap<string, string>;
@@ -67,7 +67,7 @@ function ask(options: RepairOptions, address: string, start: number, end: number
     };
     const timer = clock.after(SILENCE_TICKS * TICK_MS, finish);
     const link = network.dial(address, Replication.method.repair, { message: finish, closed: (): void => finish() });
-    link.send({ copy: describeCopy(name, log, committed), start, end });
+    link.send({ copy: describeReplica(name, log, committed), start, end });
   });
 }
 

@@ -1,6 +1,6 @@
 import type { TelemetryCommandSchema } from "../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { CheckTransactionsResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
-import type { Outlet } from "../routing/outlet.js";
+import type { ResponseStream } from "../routing/outlet.js";
 import { decode } from "../rpc/codec.js";
 import type { ServerStream } from "../rpc/server-stream.js";
 import { toDelivered } from "./messages.js";
@@ -13,7 +13,7 @@ export type TelemetryStream = ServerStream<typeof TelemetryCommandSchema>;
 export const TELEMETRY_BUFFER_BYTES: number = 2 * 1024 * 1024;
 
 /** One topic's check-backs, as commands on a producer's Telemetry stream. Ending it leaves that stream open. */
-export class CheckBackOutlet implements Outlet {
+export class CheckBackStream implements ResponseStream {
   closed: boolean = false;
   private readonly stream: TelemetryStream;
   /** The topic, as Gantry names it and as the client does. */
@@ -21,7 +21,7 @@ export class CheckBackOutlet implements Outlet {
   private readonly onSent: (transactionId: string) => void;
   private readonly closeListeners: ((cause: "ended") => void)[] = [];
 
-  constructor(stream: TelemetryStream, names: CheckBackOutlet["names"], onSent: (transactionId: string) => void) {
+  constructor(stream: TelemetryStream, names: CheckBackStream["names"], onSent: (transactionId: string) => void) {
     this.names = names;
     this.onSent = onSent;
     this.stream = stream;

@@ -132,7 +132,7 @@ export class Producers {
     if (resolution !== TransactionResolution.COMMIT && resolution !== TransactionResolution.ROLLBACK) return {};
     const outcome = resolution === TransactionResolution.COMMIT ? Outcome.COMMIT : Outcome.ROLLBACK;
     const request = create(EndTransactionRequestSchema, { id, outcome });
-    await this.insist(caller, () => this.deps.producer.endTransaction(caller.principal, request));
+    await this.retry(caller, () => this.deps.producer.endTransaction(caller.principal, request));
     return {};
   }
 
@@ -140,7 +140,7 @@ export class Producers {
     const [, id = "", messageId = ""] = /^(\w+):(.*)$/s.exec(recallHandle) ?? [];
     if (!parseMessageId(id)) throw new Refusal(Code.BAD_REQUEST, `${quote(recallHandle)} is not a recall handle.`);
     const request = create(CancelDelayedRequestSchema, { topic: caller.topicOf(topic), id });
-    const { cancelled } = await this.insist(caller, () => this.deps.producer.cancelDelayed(caller.principal, request));
+    const { cancelled } = await this.retry(caller, () => this.deps.producer.cancelDelayed(caller.principal, request));
     if (cancelled) return { messageId };
     throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
   }
@@ -155,7 +155,7 @@ export class Producers {
     for (const part of parts) {
       const outcomes = blocked
         ? part.map((): Error => blocked!)
-        : await this.insist(caller, () => this.store(caller, part)).catch((error: Error) => part.map(() => error));
+        : await this.retry(caller, () => this.store(caller, part)).catch((error: Error) => part.map(() => error));
       for (const [index, { place, message }] of part.entries()) {
         const outcome = outcomes[index]!;
         entries[place] = outcome instanceof Error ? this.failed(message, outcome) : stored(message, outcome);
@@ -200,7 +200,7 @@ export class Producers {
   }
 
   /** Clients spend their three tries at once, so a call that is safe to repeat waits here for a new leader. */
-  private async insist<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
+  private async retry<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
     const { clock, sessions, closed } = this.deps;
     const startMs = clock.monotonicMs();
     let doubt: GantryError | undefined;

@@ -9,7 +9,7 @@ import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import type { Caller } from "./caller.js";
-import { CheckBackOutlet, type TelemetryStream } from "./check-back-outlet.js";
+import { CheckBackStream, type TelemetryStream } from "./check-back-outlet.js";
 import type { ClientTopic } from "./namespaces.js";
 import { Refusal } from "./status.js";
 import { toMs } from "./time.js";
@@ -40,7 +40,7 @@ export class Session {
   private readonly producer: ProducerApi;
   private readonly clock: Clock;
   private readonly subscriptions: Map<string, Subscription> = new Map();
-  private readonly checkBacks: Map<string, CheckBackOutlet> = new Map();
+  private readonly checkBacks: Map<string, CheckBackStream> = new Map();
   private hasChecker: boolean = false;
   private telemetry: { stream: TelemetryStream; caller: Caller } | undefined;
 
@@ -86,22 +86,22 @@ export class Session {
   answerChecksOf({ name, resourceNamespace }: ClientTopic): void {
     if (!this.telemetry) return;
     const { stream, caller } = this.telemetry;
-    let outlet: CheckBackOutlet | undefined;
+    let responses: CheckBackStream | undefined;
     try {
       const topic = caller.topicOf({ name, resourceNamespace });
       if (this.checkBacks.has(topic) || this.checkBacks.size >= TOPICS_MAX) return;
       const names = { own: topic, client: { name, resourceNamespace } };
-      outlet = new CheckBackOutlet(stream, names, (id: string): void => this.countCheckBack(caller.principal, id));
-      this.checkBacks.set(topic, outlet);
-      outlet.onClose((): void => void this.checkBacks.delete(topic));
+      responses = new CheckBackStream(stream, names, (id: string): void => this.countCheckBack(caller.principal, id));
+      this.checkBacks.set(topic, responses);
+      responses.onClose((): void => void this.checkBacks.delete(topic));
       const request = create(CheckTransactionsRequestSchema, {
         group: topic,
         producer: this.name,
         answersUnknown: true,
       });
-      this.producer.checkTransactions(caller.principal, request, outlet);
+      this.producer.checkTransactions(caller.principal, request, responses);
     } catch (caught) {
-      outlet?.end();
+      responses?.end();
       // Its sends to that topic are refused for the same reason, and say why.
       if (!(caught instanceof GantryError || caught instanceof Refusal)) throw caught;
     }
@@ -161,6 +161,6 @@ export class Session {
   }
 
   private endCheckBacks(): void {
-    for (const outlet of this.checkBacks.values()) outlet.end();
+    for (const responses of this.checkBacks.values()) responses.end();
   }
 }

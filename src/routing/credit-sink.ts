@@ -5,11 +5,11 @@ import type { Amount, CreditAccount, CreditHolder, CreditReport, PullSink } from
 
 const NO_RESPONSE = Buffer.alloc(0);
 
-type Tally = { -readonly [Field in keyof Amount]: number };
-type Draft = { leased: Tally; surrendered: Tally; refunded: Tally; lastBytes: number; starved: boolean };
+type Counters = { -readonly [Field in keyof Amount]: number };
+type Draft = { leased: Counters; surrendered: Counters; refunded: Counters; lastBytes: number; starved: boolean };
 
 function emptyDraft(): Draft {
-  const none = (): Tally => ({ messages: 0, bytes: 0 });
+  const none = (): Counters => ({ messages: 0, bytes: 0 });
   return { leased: none(), surrendered: none(), refunded: none(), lastBytes: 0, starved: false };
 }
 
@@ -20,7 +20,7 @@ export class CreditSink implements PullSink, CreditHolder {
   wake: () => void = (): void => undefined;
   private readonly clock: Clock;
   private readonly hasRoom: () => boolean;
-  private readonly credit: Tally = { messages: 0, bytes: 0 };
+  private readonly credit: Counters = { messages: 0, bytes: 0 };
   private draft: Draft | undefined;
   private hasAsked: boolean = false;
   private recallTimer: Timer | undefined;

@@ -3,7 +3,7 @@ import type { Clock, Timer } from "../model/clock.js";
 import type { GantryError } from "../model/errors.js";
 import type { CheckSink, ShardApi } from "../model/shard-api.js";
 import { encode } from "../rpc/codec.js";
-import type { Outlet } from "./outlet.js";
+import type { ResponseStream } from "./outlet.js";
 import { requireShard, type ShardLookup } from "./shard-lookup.js";
 
 const REWATCH_MS = 500;
@@ -15,11 +15,11 @@ interface Audience {
   readonly answersUnknown?: boolean;
 }
 
-function sinkOf(outlet: Outlet, answersUnknown: boolean | undefined, end: (error: GantryError) => void): CheckSink {
+function sinkOf(responses: ResponseStream, answersUnknown: boolean | undefined, end: (error: GantryError) => void): CheckSink {
   return {
     answersUnknown,
-    hasRoom: (): boolean => outlet.hasRoom(),
-    deliver: (check: CheckTransactionsResponse): void => outlet.write(encode(CheckTransactionsResponseSchema, check)),
+    hasRoom: (): boolean => responses.hasRoom(),
+    deliver: (check: CheckTransactionsResponse): void => responses.write(encode(CheckTransactionsResponseSchema, check)),
     end,
   };
 }
@@ -29,12 +29,12 @@ export function mergeChecks(
   lookup: ShardLookup,
   shardIds: readonly number[],
   { group, producer, owner, answersUnknown }: Audience,
-  outlet: Outlet,
+  responses: ResponseStream,
 ): void {
   const shards = shardIds.map((id: number): ShardApi => requireShard(lookup, id));
-  const sink = sinkOf(outlet, answersUnknown, (error: GantryError): void => outlet.end(error));
-  outlet.write(encode(CheckTransactionsResponseSchema, {}));
-  for (const shard of shards) outlet.onClose(shard.watchTransactions(group, producer, sink, owner));
+  const sink = sinkOf(responses, answersUnknown, (error: GantryError): void => responses.end(error));
+  responses.write(encode(CheckTransactionsResponseSchema, {}));
+  for (const shard of shards) responses.onClose(shard.watchTransactions(group, producer, sink, owner));
 }
 
 /**
@@ -44,14 +44,14 @@ export function mergeChecks(
 export function mergeAllChecks(
   lookup: ShardLookup,
   { group, producer, owner, answersUnknown }: Audience,
-  outlet: Outlet,
+  responses: ResponseStream,
   clock: Clock,
 ): () => void {
   const watches = new Map<number, () => void>();
   let timer: Timer | undefined;
 
   const watchLater = (): void => {
-    if (outlet.closed) return;
+    if (responses.closed) return;
     timer ??= clock.after(REWATCH_MS, (): void => {
       timer = undefined;
       watchAll();
@@ -59,13 +59,13 @@ export function mergeAllChecks(
   };
   const watchAll = (): void => {
     for (const id of lookup.shardIds()) {
-      if (watches.has(id) || outlet.closed) continue;
+      if (watches.has(id) || responses.closed) continue;
       const ended = (): void => {
         watches.delete(id);
         watchLater();
       };
       try {
-        const sink = sinkOf(outlet, answersUnknown, ended);
+        const sink = sinkOf(responses, answersUnknown, ended);
         watches.set(id, requireShard(lookup, id).watchTransactions(group, producer, sink, owner));
       } catch {
         watchLater();
@@ -73,9 +73,9 @@ export function mergeAllChecks(
     }
   };
 
-  outlet.write(encode(CheckTransactionsResponseSchema, {}));
+  responses.write(encode(CheckTransactionsResponseSchema, {}));
   watchAll();
-  outlet.onClose((): void => {
+  responses.onClose((): void => {
     timer?.cancel();
     for (const unwatch of watches.values()) unwatch();
   });

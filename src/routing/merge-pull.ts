@@ -6,7 +6,7 @@ import type { GantryError } from "../model/errors.js";
 import type { CreditAccount, CreditReport, GroupRef, JoinOptions, ShardApi } from "../model/shard-api.js";
 import { encode } from "../rpc/codec.js";
 import { CreditSink } from "./credit-sink.js";
-import type { Outlet } from "./outlet.js";
+import type { ResponseStream } from "./outlet.js";
 import { PullBudget } from "./pull-budget.js";
 import { askEach, type ShardLookup } from "./shard-lookup.js";
 
@@ -22,8 +22,8 @@ export interface PullPlan {
  * Joins every shard and starts the stream, under one budget. If this throws, ending the outlet leaves the shards that
  * were joined.
  */
-export async function mergePull(lookup: ShardLookup, plan: PullPlan, outlet: Outlet, clock: Clock): Promise<void> {
-  const budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, outlet);
+export async function mergePull(lookup: ShardLookup, plan: PullPlan, responses: ResponseStream, clock: Clock): Promise<void> {
+  const budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, responses);
   let group = plan.ref.group.settings!;
   let started = false;
   const joinedAtMs = BigInt(Math.floor(clock.wallMs()));
@@ -32,7 +32,7 @@ export async function mergePull(lookup: ShardLookup, plan: PullPlan, outlet: Out
   const changed = (latest: Group): void => {
     if (equals(GroupSchema, latest, group)) return;
     group = latest;
-    if (started) outlet.write(encode(PullResponseSchema, { group }));
+    if (started) responses.write(encode(PullResponseSchema, { group }));
   };
 
   const members = await askEach(lookup, plan.shards, async (shard: ShardApi): Promise<string> => {
@@ -40,18 +40,18 @@ export async function mergePull(lookup: ShardLookup, plan: PullPlan, outlet: Out
     const account: CreditAccount = {
       report: (report: CreditReport): void => budget.report(share, report),
       changed,
-      end: (error: GantryError): void => outlet.end(error),
+      end: (error: GantryError): void => responses.end(error),
     };
-    const sink = new CreditSink(account, clock, (): boolean => outlet.hasRoom());
+    const sink = new CreditSink(account, clock, (): boolean => responses.hasRoom());
     const membership = await shard.join(plan.ref, plan.member, sink);
     sink.wake = (): void => membership.wake();
     share.holder = membership.remoteCredit ?? sink;
     share.isRemote = membership.remoteCredit !== undefined;
-    outlet.onClose((cause: "ended" | "lost"): void => membership.leave(cause === "lost" ? "lost" : "stopped"));
+    responses.onClose((cause: "ended" | "lost"): void => membership.leave(cause === "lost" ? "lost" : "stopped"));
     return membership.handle;
   });
-  if (outlet.closed) return;
-  outlet.write(encode(PullResponseSchema, { group, members, joinedAtMs }));
+  if (responses.closed) return;
+  responses.write(encode(PullResponseSchema, { group, members, joinedAtMs }));
   started = true;
   budget.start();
 }

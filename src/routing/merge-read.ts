@@ -1,7 +1,7 @@
 import type { TopicDefinition } from "../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReadRequest } from "../../gen/gantry/v1/consumer_pb.js";
 import type { ShardApi } from "../model/shard-api.js";
-import type { Outlet } from "./outlet.js";
+import type { ResponseStream } from "./outlet.js";
 import { requireShard, type ShardLookup, shardsOf } from "./shard-lookup.js";
 
 type Reader = Pick<ShardApi, "read">;
@@ -14,7 +14,7 @@ export async function mergeRead(
   lookup: ShardLookup,
   topic: TopicDefinition,
   request: ReadRequest,
-  outlet: Outlet,
+  responses: ResponseStream,
 ): Promise<void> {
   const shards = shardsOf(topic, request.queues).map(
     (id: number): Reader =>
@@ -22,17 +22,17 @@ export async function mergeRead(
   );
   const waiting: (() => void)[] = [];
   const wakeAll = (): void => waiting.splice(0).forEach((wake: () => void): void => wake());
-  outlet.onRoom(wakeAll);
-  outlet.onClose(wakeAll);
+  responses.onRoom(wakeAll);
+  responses.onClose(wakeAll);
 
   const pump = async (shard: Reader): Promise<void> => {
     const abort = new AbortController();
-    outlet.onClose((): void => abort.abort());
+    responses.onClose((): void => abort.abort());
     for await (const response of shard.read(topic, request, abort.signal)) {
       // All who waited write once they are woken, so that no shard can keep another waiting.
-      if (!outlet.closed && !outlet.hasRoom()) await new Promise<void>((wake: () => void) => waiting.push(wake));
-      if (outlet.closed) return;
-      outlet.write(response);
+      if (!responses.closed && !responses.hasRoom()) await new Promise<void>((wake: () => void) => waiting.push(wake));
+      if (responses.closed) return;
+      responses.write(response);
     }
   };
   await Promise.all(shards.map(pump));

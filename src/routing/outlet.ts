@@ -1,7 +1,7 @@
 import type { GantryError } from "../model/errors.js";
 
 /** A stream of encoded responses to one caller. Fronts provide it. */
-export interface Outlet {
+export interface ResponseStream {
   readonly closed: boolean;
   /** False while the caller is behind with reading. Writing is then still possible, but adds to its buffer. */
   hasRoom(): boolean;

@@ -38,14 +38,14 @@ interface Poll {
   readonly request: PollRequest;
   readonly timer: Timer;
   /** The shard that has been lent credit for it. */
-  seat: Seat | undefined;
+  seat: ShardMembership | undefined;
   state: "waiting" | "overdue" | "over";
   resolve(messages: ReceivedMessage[]): void;
   reject(error: GantryError): void;
 }
 
 /** The membership of one shard. It holds credit only while it fills a poll. */
-interface Seat {
+interface ShardMembership {
   joined?: { membership: Membership; holder: CreditHolder };
   held: number;
   /** It has said that it has more, while it was filling a poll. */
@@ -66,9 +66,9 @@ function spansOf(leases: readonly string[]): LeaseSpan[] {
 export class PolledMember {
   private readonly deps: { shards: ShardLookup; clock: Clock; group(): GroupRef };
   private readonly options: JoinOptions;
-  private readonly seats: Map<number, Seat> = new Map();
+  private readonly seats: Map<number, ShardMembership> = new Map();
   /** Those that have said that they have a message, in the order in which they said it. */
-  private readonly offering: Set<Seat> = new Set();
+  private readonly offering: Set<ShardMembership> = new Set();
   private readonly polls: Set<Poll> = new Set();
   private rejoin: Timer | undefined;
   private left: GantryError | undefined;
@@ -133,13 +133,13 @@ export class PolledMember {
     const ref = this.deps.group();
     for (const id of shardsOf(ref.topic)) {
       if (this.seats.has(id)) continue;
-      const seat: Seat = { held: 0 };
+      const seat: ShardMembership = { held: 0 };
       this.seats.set(id, seat);
       this.join(ref, id, seat).catch((caught: unknown): void => this.unseat(id, seat, GantryError.from(caught)));
     }
   }
 
-  private async join(ref: GroupRef, id: number, seat: Seat): Promise<void> {
+  private async join(ref: GroupRef, id: number, seat: ShardMembership): Promise<void> {
     const account: CreditAccount = {
       report: (report: CreditReport): void => void (this.seats.get(id) === seat && this.report(seat, report)),
       changed: (): void => undefined,
@@ -154,7 +154,7 @@ export class PolledMember {
     seat.joined.holder.grant({ messages: 0, bytes: 0 });
   }
 
-  private unseat(id: number, seat: Seat, error: GantryError): void {
+  private unseat(id: number, seat: ShardMembership, error: GantryError): void {
     if (this.seats.get(id) !== seat) return;
     this.seats.delete(id);
     this.offering.delete(seat);
@@ -191,7 +191,7 @@ export class PolledMember {
     }
   }
 
-  private report(seat: Seat, { response, leased, surrendered, refunded, starved }: CreditReport): void {
+  private report(seat: ShardMembership, { response, leased, surrendered, refunded, starved }: CreditReport): void {
     seat.held += leased.messages - refunded.messages;
     const { filling } = seat;
     seat.offered ||= starved;

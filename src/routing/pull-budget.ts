@@ -1,5 +1,5 @@
 import type { Amount, CreditHolder, CreditReport } from "../model/shard-api.js";
-import type { Outlet } from "./outlet.js";
+import type { ResponseStream } from "./outlet.js";
 
 /** A shard in another process cannot see the stream's buffer fill, so this bounds what it adds to it. */
 const REMOTE_CREDIT_BYTES_MAX = 2 * 1024 * 1024;
@@ -30,7 +30,7 @@ export class Share {
  */
 export class PullBudget {
   private readonly max: Amount;
-  private readonly outlet: Outlet;
+  private readonly responses: ResponseStream;
   private readonly shares: Share[] = [];
   /** In the order in which they asked. */
   private readonly starved: Set<Share> = new Set();
@@ -42,13 +42,13 @@ export class PullBudget {
   private leasedMessages: number = 0;
   private started: boolean = false;
 
-  constructor(max: Amount, outlet: Outlet) {
+  constructor(max: Amount, responses: ResponseStream) {
     this.max = max;
-    this.outlet = outlet;
+    this.responses = responses;
     this.freeMessages = max.messages;
     this.freeBytes = max.bytes;
-    outlet.onRoom((): void => this.lend());
-    outlet.keepWhile?.((): boolean => this.leasedMessages > 0);
+    responses.onRoom((): void => this.lend());
+    responses.keepWhile?.((): boolean => this.leasedMessages > 0);
   }
 
   addShare(): Share {
@@ -88,14 +88,14 @@ export class PullBudget {
       if (leased.messages > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes) return;
       waiting.shift();
       this.sentBytes += leased.bytes;
-      this.outlet.write(response);
+      this.responses.write(response);
     }
   }
 
   private lend(): void {
     if (!this.started) return;
     // A shard in another process cannot see that the client is silent, and would go on leasing to it.
-    if (!this.outlet.hasRoom()) return this.outlet.silent ? this.recall() : undefined;
+    if (!this.responses.hasRoom()) return this.responses.silent ? this.recall() : undefined;
     for (const share of this.starved) {
       if (this.freeMessages <= 0 || this.freeBytes <= 0) return this.recall();
       this.starved.delete(share);

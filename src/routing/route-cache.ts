@@ -101,7 +101,7 @@ export class RouteCache {
   }
 
   /** The live brokers that have an in-sync copy of a shard, its leader too. */
-  copiesOf(shard: number): KnownBroker[] {
+  replicasOf(shard: number): KnownBroker[] {
     const names = this.shards.get(shard)?.inSync ?? [];
     return names.flatMap((name: string) => this.brokers.get(name) ?? []).filter(({ live }: KnownBroker) => live);
   }

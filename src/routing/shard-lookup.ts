@@ -14,7 +14,7 @@ export interface ShardLookup {
   /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */
   sendPatiently?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
   /** Repeats a call that is safe to repeat, for a few seconds, while the shard is new or changing its leader. */
-  insist?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
+  retry?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
 }
 
 export function requireShard(lookup: ShardLookup, id: number): ShardApi {
@@ -94,7 +94,7 @@ export async function tellEach(
   tell: (shard: ShardApi) => Promise<unknown>,
 ): Promise<void> {
   const answers = ids.map(
-    async (id: number): Promise<unknown> => lookup.insist?.(id, tell) ?? tell(requireShard(lookup, id)),
+    async (id: number): Promise<unknown> => lookup.retry?.(id, tell) ?? tell(requireShard(lookup, id)),
   );
   await Promise.allSettled(answers);
   await Promise.all(answers);

@@ -9,7 +9,7 @@ import { atLimit } from "../model/at-limit.js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
 import { type ConnectionLimits, connectionLimits, Connections } from "./connections.js";
-import { Expander } from "./expander.js";
+import { Decompressor } from "./expander.js";
 import { http2StreamOf, metadataOf } from "./grpc-internals.js";
 import { HeldBytes } from "./held-bytes.js";
 import { MeteredCall, type Meters, refuse } from "./metered-call.js";
@@ -62,7 +62,7 @@ export class Admission {
     this.meters = {
       requests: new HeldBytes("request bytes in flight", bytes),
       responses: new HeldBytes("response bytes in flight", bytes),
-      expander: new Expander(),
+      decompressor: new Decompressor(),
     };
   }
 
@@ -88,20 +88,20 @@ export class Admission {
       getAuthContext: () => call.getAuthContext(),
       getPeer: () => call.getPeer(),
     });
-    const stranger = standing === "stranger";
+    const unauthenticated = standing === "stranger";
     let connection = this.sessions.get(session);
-    if (!stranger) this.connections.settle(call.getPeer(), standing);
+    if (!unauthenticated) this.connections.settle(call.getPeer(), standing);
     if (!connection) this.sessions.set(session, (connection = { open: noCalls(), wide: false }));
-    if (!stranger && requestStream) this.widen(session, connection, standing);
+    if (!unauthenticated && requestStream) this.widen(session, connection, standing);
     if (standing === "node") return;
 
     const unaryKind = /\/Send(Message)?$/.test(path) ? "sends" : "other calls";
-    const kind = stranger ? "calls without a credential" : responseStream ? "streams" : unaryKind;
+    const kind = unauthenticated ? "calls without a credential" : responseStream ? "streams" : unaryKind;
     const { open } = connection;
     this.checkRoom(kind, open[kind]);
     open[kind]++;
     this.open[kind]++;
-    const metered = new MeteredCall(call, connection, { requestStream, responseStream, stranger }, this.meters);
+    const metered = new MeteredCall(call, connection, { requestStream, responseStream, unauthenticated }, this.meters);
     http2StreamOf(call).once("close", (): void => {
       open[kind]--;
       this.open[kind]--;

@@ -6,7 +6,7 @@ import { malformed } from "../model/wire.js";
 const ignore = (): void => undefined;
 
 /** Unpacks compressed requests one at a time, since zlib shares its threads with the disk. Connections take turns. */
-export class Expander {
+export class Decompressor {
   private last: Promise<void> = Promise.resolve();
   private readonly lastOf: WeakMap<object, Promise<void>> = new WeakMap();
 

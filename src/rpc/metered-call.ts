@@ -3,7 +3,7 @@ import { constants } from "node:http2";
 import type { ServerInterceptingCallInterface } from "@grpc/grpc-js";
 import { GantryError } from "../model/errors.js";
 import { LIMITS } from "../model/limits.js";
-import type { Expander } from "./expander.js";
+import type { Decompressor } from "./expander.js";
 import { http2StreamOf, overrideDecompression } from "./grpc-internals.js";
 import type { HeldBytes, Holder } from "./held-bytes.js";
 import { errorToStatus } from "./status.js";
@@ -27,14 +27,14 @@ export function refuse(call: ServerInterceptingCallInterface, error: GantryError
 export interface Meters {
   readonly requests: HeldBytes;
   readonly responses: HeldBytes;
-  readonly expander: Expander;
+  readonly decompressor: Decompressor;
 }
 
 export interface CallKind {
   readonly requestStream: boolean;
   readonly responseStream: boolean;
   /** It has shown no credential. */
-  readonly stranger: boolean;
+  readonly unauthenticated: boolean;
 }
 
 function strangerSentTooMuch(): GantryError {
@@ -87,7 +87,7 @@ export class MeteredCall implements Holder {
 
   private receive(bytes: number): void {
     this.receivedBytes += bytes;
-    if (this.kind.stranger && this.receivedBytes > LIMITS.strangerBytes) this.evict(strangerSentTooMuch);
+    if (this.kind.unauthenticated && this.receivedBytes > LIMITS.strangerBytes) this.evict(strangerSentTooMuch);
     else this.count(this.meters.requests, bytes);
   }
 
@@ -123,11 +123,11 @@ export class MeteredCall implements Holder {
 
   private meterExpansion(): void {
     const { call, connection, kind, meters } = this;
-    const bytesMax = kind.stranger ? LIMITS.strangerBytes : LIMITS.expandedBytes;
+    const bytesMax = kind.unauthenticated ? LIMITS.strangerBytes : LIMITS.expandedBytes;
     overrideDecompression(call, (framed: Buffer, encoding: string): Promise<Buffer> | undefined => {
       if (encoding !== "gzip" && encoding !== "deflate") return undefined;
       const packed = framed.subarray(PREFIX_BYTES);
-      return meters.expander
+      return meters.decompressor
         .expand(connection, packed, bytesMax, (): boolean => !this.over)
         .then(
           (request: Buffer): Buffer => {
@@ -161,6 +161,6 @@ export class MeteredCall implements Holder {
       });
     };
     // Reflection would answer every request, whether or not the answers are read.
-    if (kind.stranger) call.startRead = (): void => void ((readWanted = writing) || startRead());
+    if (kind.unauthenticated) call.startRead = (): void => void ((readWanted = writing) || startRead());
   }
 }

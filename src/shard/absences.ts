@@ -100,7 +100,7 @@ export function abandonedIn(state: ShardState, groups: Iterable<GroupState>, now
 }
 
 /** What a shard's reports say is abandoned. They are asked for far more often than that changes. */
-export class AbandonedSurvey {
+export class AbandonedScan {
   private found: Abandoned[] = [];
   private staleAtMs: number = -Infinity;
 

@@ -46,7 +46,7 @@ export class Background {
   }
 
   /** Lets pending I/O be handled, between slices of long work. */
-  breathe(): Promise<void> {
+  yieldTurn(): Promise<void> {
     return new Promise((resolve) => this.clock.after(0, resolve));
   }
 

@@ -11,14 +11,14 @@ import { Turns } from "./turns.js";
  * Turns messages that are out of attempts into dead letters. That takes a read, so it is a second record; a message left
  * between the two by a crash is picked up at the next start.
  */
-export class Burials {
+export class DeadLettering {
   private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
-  private readonly buried: (subscription: Subscription, queue: number, offset: number) => void;
+  private readonly deadLettered: (subscription: Subscription, queue: number, offset: number) => void;
   private readonly turns: Turns = new Turns();
 
-  constructor(deps: Burials["deps"], buried: Burials["buried"]) {
+  constructor(deps: DeadLettering["deps"], deadLettered: DeadLettering["deadLettered"]) {
     this.deps = deps;
-    this.buried = buried;
+    this.deadLettered = deadLettered;
   }
 
   start(): void {
@@ -34,7 +34,7 @@ export class Burials {
   }
 
   add(subscription: Subscription, queue: number, offset: number): void {
-    this.deps.background.run(() => this.turns.run(() => this.bury(subscription, queue, offset)));
+    this.deps.background.run(() => this.turns.run(() => this.deadLetter(subscription, queue, offset)));
   }
 
   /** Settles when those added so far are written. */
@@ -42,7 +42,7 @@ export class Burials {
     await this.turns.run(() => undefined);
   }
 
-  private async bury(subscription: Subscription, queue: number, offset: number): Promise<void> {
+  private async deadLetter(subscription: Subscription, queue: number, offset: number): Promise<void> {
     const { state, journal, reader, clock, logger, background } = this.deps;
     const { group, member } = subscription;
     const topic = state.topics.byId.get(group.topicId);
@@ -78,6 +78,6 @@ export class Burials {
       logger.error(place, "A message that is out of attempts is damaged, and is counted as missed");
     }
     // Until this is committed a failover may bring the message back, so the rest of its sequence still waits.
-    background.run(() => journal.committed().then(() => this.buried(subscription, queue, offset)));
+    background.run(() => journal.committed().then(() => this.deadLettered(subscription, queue, offset)));
   }
 }

@@ -17,7 +17,7 @@ export function topicWords({ id, name }: Pick<TopicState, "id" | "name">): strin
 }
 
 /** Notes which messages a log really holds, to compare that with what its state counts on. */
-export class Census {
+export class MessageAudit {
   /** By topic id, then queue. */
   readonly offsets: Map<string, Map<number, RangeSet>> = new Map();
   /** By number. */

@@ -192,7 +192,7 @@ export class Compactor {
           damagedBytes += item.end - item.start;
           continue;
         }
-        if (!isRun(item.record) && ++looked % EVENTS_PER_SLICE === 0) await background.breathe();
+        if (!isRun(item.record) && ++looked % EVENTS_PER_SLICE === 0) await background.yieldTurn();
         if (!isLive(state, item.record, nowMs)) continue;
         mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
         if (!mayBeCarried) live.push(item.record);

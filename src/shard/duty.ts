@@ -2,21 +2,21 @@ import type { ShardState } from "../messaging/shard-state.js";
 import type { Clock } from "../model/clock.js";
 import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
-import type { LogCopy } from "../storage/log-copy.js";
+import type { LogTransfer } from "../storage/log-copy.js";
 import type { RecordRef } from "../storage/log-store.js";
 import { Background } from "./background.js";
 import { Journal, type Writer } from "./journal.js";
-import { LogReader } from "./log-reader.js";
+import { RecordFinder } from "./log-reader.js";
 import type { ShardMeasures } from "./measures.js";
 import type { Needs } from "./parts.js";
 import { Snapshots } from "./snapshots.js";
 import { Sweeper } from "./sweeper.js";
-import { Tally } from "./tally.js";
+import { Counters } from "./tally.js";
 
 const SWEEP_INTERVAL_MS = 1000;
 
-export interface DutyParts {
-  readonly log: LogCopy;
+export interface RoleParts {
+  readonly log: LogTransfer;
   readonly state: ShardState;
   readonly committed: number;
   readonly clock: Clock;
@@ -26,20 +26,20 @@ export interface DutyParts {
 }
 
 /** One stretch of leading or following: a journal, and the upkeep that every copy does for itself. */
-export class Duty {
-  readonly basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "tally">;
+export class Role {
+  readonly basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">;
   readonly snapshots: Snapshots;
   /** Ends the streams that the journal does not know of. */
   endStreams: (error: GantryError) => void = () => undefined;
   /** Set once a leader takes calls. */
   measure: (() => Promise<ShardMeasures>) | undefined;
 
-  constructor(parts: DutyParts, writer: Writer | undefined, mayRemove: () => boolean) {
+  constructor(parts: RoleParts, writer: Writer | undefined, mayRemove: () => boolean) {
     const { log, state, committed, clock, logger, segmentBytes } = parts;
-    const tally = new Tally(state);
-    const journal = new Journal(log, state, committed, writer, tally, (error) => parts.fail(error));
+    const counters = new Counters(state);
+    const journal = new Journal(log, state, committed, writer, counters, (error) => parts.fail(error));
     const background = new Background(clock, (caught: unknown): void => parts.fail(GantryError.from(caught)));
-    const reader = new LogReader(
+    const reader = new RecordFinder(
       {
         scan: log.scan.bind(log),
         readOnward: log.readOnward.bind(log),
@@ -52,7 +52,7 @@ export class Duty {
       },
       (storedAtMs: number): number => state.time.credited(storedAtMs, clock.wallMs()),
     );
-    this.basics = { state, journal, background, clock, logger, reader, tally };
+    this.basics = { state, journal, background, clock, logger, reader, counters };
     const snapshots = (this.snapshots = new Snapshots({ ...this.basics, store: log, segmentBytes }));
     const sweeper = new Sweeper({ ...this.basics, store: log, snapshots, mayRemove });
     background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());

@@ -1,7 +1,7 @@
 /** Begins the groups' history on a shard, and reads it back through the Index. */
 import type { HistoryEntry } from "../../gen/gantry/store/v1/history_pb.js";
 import { DeliveryState } from "../../gen/gantry/v1/group_pb.js";
-import { type Evidence, type Fate, fateOf } from "../messaging/fate.js";
+import { type Evidence, type MessageOutcome, outcomeOf } from "../messaging/fate.js";
 import type { GroupState, Subscription } from "../messaging/groups.js";
 import { gapEntries } from "../messaging/history.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
@@ -56,7 +56,7 @@ async function lettersOf(
   const found = group.deadLetters.isEmpty
     ? []
     : await reader.scan(term, { major: offset, minor: 0 }, LETTERS_MAX, offset);
-  const letters: { number: number; fate: Fate }[] = [];
+  const letters: { number: number; fate: MessageOutcome }[] = [];
   for (const { minor: number } of found.filter(({ minor }) => group.deadLetters.has(minor))) {
     const [hit] = await reader.deadLetters(group.id, number, 1);
     if (hit?.number !== number) continue;
@@ -81,7 +81,7 @@ function passedAt(
 }
 
 /** For a message that the subscription has settled. */
-export async function readFate(deps: HistoryDeps, subscription: Subscription, message: StoredMessage): Promise<Fate> {
+export async function readOutcome(deps: HistoryDeps, subscription: Subscription, message: StoredMessage): Promise<MessageOutcome> {
   const { group, member } = subscription;
   const { queue, offset } = message;
   const isOurs = (entry: HistoryEntry): boolean =>
@@ -95,5 +95,5 @@ export async function readFate(deps: HistoryDeps, subscription: Subscription, me
   if (!deps.state.keepsHistory || deps.store.hasUnindexedDamage) lostAt.push(Infinity);
   const passes = (position: number): boolean => passedAt(group, filters.entries, message, position);
   const entries = [...verdicts.entries, ...checkpoints.entries];
-  return fateOf({ offset, orderKey: orderKeyOf(message), passes }, { entries, letters, lostAt });
+  return outcomeOf({ offset, orderKey: orderKeyOf(message), passes }, { entries, letters, lostAt });
 }

@@ -209,7 +209,7 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
   for (const subscription of shown) {
     if (rows >= ROWS_AT_ONCE) {
       rows = 0;
-      await background.breathe();
+      await background.yieldTurn();
     }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
     const view = { topic, subscription, keys, dispatcher: memberships.dispatcherOf(subscription) };

@@ -7,8 +7,8 @@ import { GantryError, invariant } from "../model/errors.js";
 import { topicNotFound } from "../model/names.js";
 import { APPEND_BYTES_MAX, inParts } from "../model/sizes.js";
 import { FRAGMENT_HEADER_BYTES } from "../storage/fragments.js";
-import type { LogCopy } from "../storage/log-copy.js";
-import type { Tally } from "./tally.js";
+import type { LogTransfer } from "../storage/log-copy.js";
+import type { Counters } from "./tally.js";
 import { Waiters } from "./waiters.js";
 
 /** Follows a topic's committed growth. */
@@ -56,10 +56,10 @@ export class Journal {
   /** Why the journal takes no more writes. */
   stopped: GantryError | undefined;
   private abandoned: boolean = false;
-  private readonly store: Pick<LogCopy, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
+  private readonly store: Pick<LogTransfer, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
   private readonly state: ShardState;
   private readonly writer: Writer | undefined;
-  private readonly tally: Tally;
+  private readonly counters: Counters;
   private readonly publications: Fifo<Publication> = new Fifo();
   private readonly waiters: Waiters = new Waiters();
   private readonly syncWaiters: Waiters = new Waiters();
@@ -71,10 +71,10 @@ export class Journal {
     state: ShardState,
     committedPosition: number,
     writer: Writer | undefined,
-    tally: Tally,
+    counters: Counters,
     private readonly fail: (error: GantryError) => void,
   ) {
-    this.tally = tally;
+    this.counters = counters;
     this.store = store;
     this.state = state;
     this.committedPosition = committedPosition;
@@ -237,12 +237,12 @@ export class Journal {
       const added = this.state.apply(record, segment);
       if (!added) return;
       this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
-      this.tally.countRun(added.run);
+      this.counters.countRun(added.run);
       return;
     }
     const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
     this.state.applyEvent(event);
-    this.tally.countEvent(event);
+    this.counters.countEvent(event);
     if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
     if (event.case === "offsetsJumped") {
       const { topicId, next } = event.value;

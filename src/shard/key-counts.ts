@@ -2,7 +2,7 @@ import type { Failure, ParkedKey } from "../../gen/gantry/store/v1/records_pb.js
 import type { Subscription } from "../messaging/groups.js";
 import type { MessageFilter } from "../messaging/message-filter.js";
 import type { TopicState } from "../messaging/topics.js";
-import type { LogReader } from "./log-reader.js";
+import type { RecordFinder } from "./log-reader.js";
 
 /** How many reads of the log one report may cost. A longer count goes on in the next report. */
 const READS_PER_REPORT = 2048;
@@ -55,7 +55,7 @@ export class KeyCounts {
 
   /** Make one for each report. */
   constructor(
-    private readonly reader: Pick<LogReader, "messagesOfKey">,
+    private readonly reader: Pick<RecordFinder, "messagesOfKey">,
     private readonly topic: TopicState,
   ) {}
 

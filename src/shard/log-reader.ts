@@ -81,13 +81,13 @@ function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefi
 }
 
 /** Finds records through the Index, and reads them. */
-export class LogReader {
+export class RecordFinder {
   private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
 
   /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
   private readonly credited: (storedAtMs: number) => number;
 
-  constructor(store: LogReader["store"], credited: LogReader["credited"] = (storedAtMs: number) => storedAtMs) {
+  constructor(store: RecordFinder["store"], credited: RecordFinder["credited"] = (storedAtMs: number) => storedAtMs) {
     this.credited = credited;
     this.store = store;
   }

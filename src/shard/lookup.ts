@@ -14,7 +14,7 @@ import { messagesMentioning, readRun, type StoredMessage } from "../messaging/ru
 import { terms } from "../messaging/terms.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
-import { formatMessageId, isBroughtId, parseMessageId } from "../model/ids.js";
+import { formatMessageId, isSenderId, parseMessageId } from "../model/ids.js";
 import { queueOfKey } from "../model/key-hash.js";
 import type { Page } from "../model/shard-api.js";
 import { receiptsOfKey } from "./key-uses.js";
@@ -26,7 +26,7 @@ import type { Needs } from "./parts.js";
 import { listPendingTimers } from "./pending-timers.js";
 import { lostOffsets, offsetOutOfRange } from "./positions.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "./received-messages.js";
-import { standingBytes, Standings } from "./standings.js";
+import { standingBytes, GroupStates } from "./standings.js";
 
 /** A page ends after this many reads, full or not. */
 const READS_PER_PAGE = 32;
@@ -41,7 +41,7 @@ export class Lookup {
   private readonly request: FindMessagesRequest;
   private readonly page: Page;
   private readonly budget: PageBudget;
-  private readonly standings: Standings;
+  private readonly standings: GroupStates;
   private readonly messages: FoundMessage[] = [];
   private metDamage: boolean = false;
 
@@ -51,14 +51,14 @@ export class Lookup {
     this.request = request;
     this.page = page;
     this.budget = new PageBudget(page.size);
-    this.standings = new Standings(deps, topic);
+    this.standings = new GroupStates(deps, topic);
   }
 
   async run(): Promise<FindMessagesResponse> {
     const { by } = this.request;
     if (by.case === "delayed") return listPendingTimers(this.deps, this.topic, this.page);
     let nextPageToken = "";
-    if (by.case === "id" && isBroughtId(by.value)) await this.byBroughtId(by.value);
+    if (by.case === "id" && isSenderId(by.value)) await this.byBroughtId(by.value);
     else if (by.case === "id") await this.byId(by.value);
     else if (by.case === "at") await this.at(by.value.queue, Number(by.value.offset));
     else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);

@@ -2,7 +2,7 @@
 import type { GroupStatus } from "../../gen/gantry/v1/group_pb.js";
 import type { TopicStatus } from "../../gen/gantry/v1/topic_pb.js";
 import { isParked, isUnchecked } from "../messaging/transactions.js";
-import type { Durations } from "../model/durations.js";
+import type { Histogram } from "../model/durations.js";
 import { describeGroup, type GroupStatusDeps } from "./group-status.js";
 import type { Needs } from "./parts.js";
 import { describeTopic } from "./reports.js";
@@ -25,7 +25,7 @@ export interface GroupMeasures {
 }
 
 export interface ShardMeasures {
-  readonly sends: Durations;
+  readonly sends: Histogram;
   readonly parked: number;
   readonly unchecked: number;
   readonly topics: TopicMeasures[];
@@ -34,23 +34,23 @@ export interface ShardMeasures {
   readonly omitted: number;
 }
 
-export async function measureShard(deps: Needs<"tally" | "clock"> & GroupStatusDeps): Promise<ShardMeasures> {
-  const { state, tally } = deps;
+export async function measureShard(deps: Needs<"counters" | "clock"> & GroupStatusDeps): Promise<ShardMeasures> {
+  const { state, counters } = deps;
   const beyond = (count: number): number => Math.max(0, count - MEASURED_MAX);
   const topics = [...state.topics.byId.values()]
     .slice(0, MEASURED_MAX)
-    .map((topic) => ({ topic: topic.name, counts: tally.ofTopic(topic), status: describeTopic(state, topic) }));
+    .map((topic) => ({ topic: topic.name, counts: counters.ofTopic(topic), status: describeTopic(state, topic) }));
   const groups: GroupMeasures[] = [];
   for (const group of [...state.groups.byId.values()].slice(0, MEASURED_MAX)) {
     const topic = state.topics.byId.get(group.topicId);
     if (!topic) continue;
     const status = await describeGroup(deps, { topic, group });
-    groups.push({ topic: topic.name, group: group.settings.name, counts: tally.ofGroup(group), status });
+    groups.push({ topic: topic.name, group: group.settings.name, counts: counters.ofGroup(group), status });
   }
   const undecided = [...state.transactions.all()];
   const nowMs = deps.clock.wallMs();
   const parked = undecided.filter(isParked).length;
   const unchecked = undecided.filter((one): boolean => isUnchecked(one, nowMs)).length;
   const omitted = beyond(state.topics.byId.size) + beyond(state.groups.byId.size);
-  return { sends: tally.sends, parked, unchecked, topics, groups, omitted };
+  return { sends: counters.sends, parked, unchecked, topics, groups, omitted };
 }

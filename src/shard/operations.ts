@@ -2,7 +2,7 @@ import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../model/errors.js";
 import type { GroupRef, ShardApi } from "../model/shard-api.js";
 import type { LogStore, Space } from "../storage/log-store.js";
-import { Burials } from "./burials.js";
+import { DeadLettering } from "./burials.js";
 import { CheckBacks } from "./check-backs.js";
 import { ClockWatch } from "./clock-watch.js";
 import { Compactor } from "./compactor.js";
@@ -35,7 +35,7 @@ export interface Operations {
 
 /** Wires a leader's parts together, and starts their background work. */
 export function startOperations(
-  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "tally">,
+  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">,
   store: LogStore,
   space: Space,
   serials: Serials,
@@ -43,10 +43,10 @@ export function startOperations(
   knownAtMs: number,
 ): Operations {
   const { state, journal, reader, background } = basics;
-  const burials: Burials = new Burials(basics, (subscription, queue, offset) =>
+  const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offset) =>
     memberships.dispatcherOf(subscription)?.reconcile(queue, [offset]),
   );
-  const memberships = new Memberships({ ...basics, exhausted: burials.add.bind(burials) });
+  const memberships = new Memberships({ ...basics, exhausted: deadLettering.add.bind(deadLettering) });
   const withMembers = { ...basics, memberships };
   const definitions = new Definitions(basics, memberships);
   const scheduler = new Scheduler({ ...basics, store, space });
@@ -74,7 +74,7 @@ export function startOperations(
   background.repeat(CLEANING_INTERVAL_MS, () => Promise.resolve(keepHistory(basics)));
   keepHistory(basics);
   scheduler.start();
-  burials.start();
+  deadLettering.start();
 
   /** An answer, or a refusal, may rest on records that are not committed yet, so it waits for them. */
   async function answer<Result>(work: () => Result | Promise<Result>): Promise<Result> {
@@ -127,7 +127,7 @@ export function startOperations(
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
       const stale = memberships.settle(leases, settlement, owner);
-      if (settlement.kind === "nack") await burials.done();
+      if (settlement.kind === "nack") await deadLettering.done();
       // Leases live in memory, so moving or releasing one has nothing to wait for.
       if (settlement.kind === "ack" || settlement.kind === "nack") await journal.committed();
       return stale;

@@ -3,17 +3,17 @@ import type { Clock } from "../model/clock.js";
 import type { Logger } from "../model/logger.js";
 import type { Background } from "./background.js";
 import type { Journal } from "./journal.js";
-import type { LogReader } from "./log-reader.js";
-import type { Tally } from "./tally.js";
+import type { RecordFinder } from "./log-reader.js";
+import type { Counters } from "./tally.js";
 
 interface Basics {
   readonly state: ShardState;
   readonly journal: Journal;
-  readonly reader: LogReader;
+  readonly reader: RecordFinder;
   readonly background: Background;
   readonly clock: Clock;
   readonly logger: Logger;
-  readonly tally: Tally;
+  readonly counters: Counters;
 }
 
 /** Each part of a shard names the few basics that it needs. */

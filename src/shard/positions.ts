@@ -3,7 +3,7 @@ import { JumpCause } from "../../gen/gantry/v1/topic_pb.js";
 import { JUMP_CAUSES, type Stretch } from "../messaging/jumps.js";
 import type { TopicState } from "../messaging/topics.js";
 import { GantryError, quote } from "../model/errors.js";
-import type { LogReader } from "./log-reader.js";
+import type { RecordFinder } from "./log-reader.js";
 
 export function offsetOutOfRange(topic: TopicState, queue: number, offset: number): GantryError {
   const { earliest, next } = topic.queue(queue);
@@ -36,7 +36,7 @@ export function ownQueues(topic: TopicState, chosen: readonly number[]): readonl
 
 /** The offset of a position in each queue. No position means the earliest. Given offsets come back as they are. */
 export async function resolvePosition(
-  reader: LogReader,
+  reader: RecordFinder,
   topic: TopicState,
   queues: readonly number[],
   position: Position | undefined,

@@ -23,9 +23,9 @@ import { EpochList } from "../storage/epochs.js";
 import { SegmentScanner } from "../storage/segment-scanner.js";
 import type { ShardDirectory } from "../storage/shard-directory.js";
 import { encodeSnapshot, SNAPSHOT_FORMAT } from "../storage/snapshot-file.js";
-import { surveyDirectory } from "../storage/survey.js";
+import { inspectDirectory } from "../storage/survey.js";
 import { recoverTail } from "../storage/tail-recovery.js";
-import { Census } from "./census.js";
+import { MessageAudit } from "./census.js";
 import type { HeldDefinitions } from "./shard-copy.js";
 
 function keyOf({ epoch, serial }: SerialId): string {
@@ -35,7 +35,7 @@ function keyOf({ epoch, serial }: SerialId): string {
 /** Where the log leaves it open whether a message was delivered, it is delivered again. */
 class Salvage {
   readonly state: ShardState;
-  private readonly census: Census = new Census();
+  private readonly audit: MessageAudit = new MessageAudit();
   private readonly groups: Map<string, GroupDefinition> = new Map();
   /** By message id. Cleaning may have moved a record behind what became of it, so they are judged at the end. */
   private readonly delayed: Map<string, Extract<Event, { case: "delayed" }>> = new Map();
@@ -54,7 +54,7 @@ class Salvage {
 
   note(record: Buffer, segment: number): void {
     const { state } = this;
-    this.census.note(record);
+    this.audit.note(record);
     if (isRun(record)) {
       const run = readRun(record);
       state.apply(Buffer.concat([Buffer.of(RUN_KIND), record.subarray(1)]), segment);
@@ -126,7 +126,7 @@ class Salvage {
   /** Nothing says any more why offsets between two runs are empty, so they count as jumped over. */
   private settleOffsets(topic: TopicState, timeMs: number): void {
     for (const queue of topic.queues.values()) {
-      const edges = this.census.offsets.get(topic.id)!.get(queue.number)!.toPairs();
+      const edges = this.audit.offsets.get(topic.id)!.get(queue.number)!.toPairs();
       queue.earliest = Math.max(edges[0] ?? 0, this.trims.get(`${topic.id}.${queue.number}`) ?? 0);
       queue.next = Math.max(edges.at(-1) ?? 0, queue.earliest);
       if (queue.earliest === queue.next) queue.bytes = 0;
@@ -146,7 +146,7 @@ class Salvage {
       const through = { wheel, dueAtMs, number };
       if (timers.isAhead(through)) timers.applyFired(create(TimersFiredSchema, { through }));
     }
-    const pending = this.census.pendingTimers(state);
+    const pending = this.audit.pendingTimers(state);
     const topicIds = new Set([...this.delayed.values()].map(({ value }) => value.held!.topicId));
     const over = [...topicIds].map(
       (id) => [id, timers.pending(id) - (state.topics.byId.has(id) ? (pending.get(id) ?? 0) : 0)] as const,
@@ -162,7 +162,7 @@ export async function rebuildState(
   timeMs: number,
   logger: Logger,
 ): Promise<void> {
-  const survey = await surveyDirectory(directory, INDEXER_VERSION);
+  const survey = await inspectDirectory(directory, INDEXER_VERSION);
   const { end } = await recoverTail(directory, survey.tail, logger);
   const salvage = new Salvage(directory.shard, known);
   const epochs = new EpochList([], 0);

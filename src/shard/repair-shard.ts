@@ -5,13 +5,13 @@ import type { GantryError } from "../model/errors.js";
 import { DEFAULTS } from "../model/limits.js";
 import { silentLogger as logger } from "../model/logger.js";
 import type { Disk } from "../storage/disk.js";
-import type { LogCopy } from "../storage/log-copy.js";
+import type { LogTransfer } from "../storage/log-copy.js";
 import { openLogStore } from "../storage/open-log-store.js";
 import { ShardDirectory } from "../storage/shard-directory.js";
 import { diskFull } from "../storage/storage-errors.js";
 import { markLoss } from "./accepted-loss.js";
 import { Compactor } from "./compactor.js";
-import { Duty } from "./duty.js";
+import { Role } from "./duty.js";
 import { rebuildState } from "./rebuild-state.js";
 import { Recovery } from "./recovery.js";
 import type { HeldDefinitions } from "./shard-copy.js";
@@ -59,13 +59,13 @@ export async function repairShard(repair: ShardRepair): Promise<void> {
 
 async function clearDamage(
   { clock, directory, keep, did }: ShardRepair,
-  log: LogCopy,
+  log: LogTransfer,
   { state, metDamage }: Recovery,
 ): Promise<void> {
   for (const steps = log.check(); !(await steps.next()).done;);
   const fail = (error: GantryError): void => duty.abandon(error);
   const parts = { log, state, committed: log.endPosition, clock, logger, segmentBytes: DEFAULTS.segmentBytes, fail };
-  const duty: Duty = new Duty(
+  const duty: Role = new Role(
     parts,
     // The cluster's format version is not known here, so a repair writes only what every release reads.
     { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined, allowsFormat: (): boolean => false },

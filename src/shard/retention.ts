@@ -113,7 +113,7 @@ export class Retention {
       (afterExcess !== undefined || (queue.oldestMs ?? -1) < Math.max(expiredBeforeMs, forcedBeforeMs));
     const due = [...topic.queues.values()].filter(isDue);
     for (let first = 0; first < due.length; first += QUEUES_AT_ONCE) {
-      if (first > 0) await background.breathe();
+      if (first > 0) await background.yieldTurn();
       await Promise.all(due.slice(first, first + QUEUES_AT_ONCE).map(consider));
     }
     // Meanwhile the settings may have changed, a group may have been made or moved back, or the topic purged.

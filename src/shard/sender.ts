@@ -75,7 +75,7 @@ function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
 
 /** Stores batches of messages: plain, delayed or half. */
 export class Sender {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "tally"> & {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "counters"> & {
     definitions: Pick<Definitions, "topic">;
     space: Space;
     /** A leap of the wall clock must not make it forget which sends it has stored. */
@@ -94,11 +94,11 @@ export class Sender {
   }
 
   async send(batch: SendBatch): Promise<SendOutcome[]> {
-    const { clock, tally } = this.deps;
+    const { clock, counters } = this.deps;
     const startedMs = clock.monotonicMs();
     const { outcomes, committed } = await this.turns.run(() => this.admit(batch));
     await committed;
-    tally.sends.add(clock.monotonicMs() - startedMs);
+    counters.sends.add(clock.monotonicMs() - startedMs);
     return outcomes ?? firstOutcomes(this.deps, batch);
   }
 

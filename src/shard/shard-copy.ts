@@ -11,13 +11,13 @@ import { GantryError } from "../model/errors.js";
 import type { Logger } from "../model/logger.js";
 import type { ShardApi } from "../model/shard-api.js";
 import type { Disk } from "../storage/disk.js";
-import type { LogCopy } from "../storage/log-copy.js";
+import type { LogTransfer } from "../storage/log-copy.js";
 import type { Space } from "../storage/log-store.js";
 import { openLogStore } from "../storage/open-log-store.js";
 import { explainDiskError } from "../storage/storage-errors.js";
 import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
-import { AbandonedSurvey } from "./absences.js";
-import { Duty, type DutyParts } from "./duty.js";
+import { AbandonedScan } from "./absences.js";
+import { Role, type RoleParts } from "./duty.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./measures.js";
 import { startOperations } from "./operations.js";
@@ -31,7 +31,7 @@ import { TopicRead } from "./topic-read.js";
 /** How long a clean stop waits for its last writes to commit. */
 const DRAIN_MS = 1000;
 
-export interface ShardCopyOptions {
+export interface ShardReplicaOptions {
   readonly id: number;
   readonly directory: string;
   readonly disk: Disk;
@@ -39,7 +39,7 @@ export interface ShardCopyOptions {
   readonly logger: Logger;
   readonly segmentBytes: number;
   /** The open copies on the same disk, this one too. */
-  readonly neighbours?: (() => readonly ShardCopy[]) | undefined;
+  readonly neighbours?: (() => readonly ShardReplica[]) | undefined;
   /** The log has synced more. */
   synced(): void;
   /** The log's disk has become full, or has room again. */
@@ -69,25 +69,25 @@ export interface Lead extends Writer {
 }
 
 /** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
-export class ShardCopy {
-  readonly log: LogCopy;
+export class ShardReplica {
+  readonly log: LogTransfer;
   committed: number;
   failure: GantryError | undefined;
-  private readonly options: ShardCopyOptions;
-  private readonly abandonedSurvey: AbandonedSurvey = new AbandonedSurvey();
+  private readonly options: ShardReplicaOptions;
+  private readonly abandonedSurvey: AbandonedScan = new AbandonedScan();
   private readonly state: ShardState;
   /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
   private recovery: Recovery | undefined;
   /** The loss that a repair or a backup has marked this directory with. */
   private loss: JumpCause | undefined;
-  private duty: Duty | undefined;
+  private duty: Role | undefined;
   /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
   private readableFrom: number = Infinity;
   private serials: Serials & { epoch: number } = { epoch: 0, next: 0 };
   /** Work of earlier duties that may still be using the log. */
   private leftovers: Promise<unknown> = Promise.resolve();
 
-  private constructor(options: ShardCopyOptions, log: LogCopy, recovery: Recovery) {
+  private constructor(options: ShardReplicaOptions, log: LogTransfer, recovery: Recovery) {
     this.options = options;
     this.log = log;
     this.recovery = recovery;
@@ -104,13 +104,13 @@ export class ShardCopy {
     });
   }
 
-  static async open(options: ShardCopyOptions): Promise<ShardCopy> {
+  static async open(options: ShardReplicaOptions): Promise<ShardReplica> {
     const { id, directory, disk, clock, logger, segmentBytes } = options;
     const replayer = new Recovery(id);
     const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
     const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
-    const copy = new ShardCopy(options, log, replayer);
+    const copy = new ShardReplica(options, log, replayer);
     copy.loss = loss;
     return copy;
   }
@@ -248,7 +248,7 @@ export class ShardCopy {
   }
 
   /** Ends the duty, if there is one: its calls and streams fail with `error`. */
-  rest(error: GantryError): void {
+  stepDown(error: GantryError): void {
     const { duty } = this;
     if (!duty) return;
     this.duty = undefined;
@@ -262,11 +262,11 @@ export class ShardCopy {
     const { duty } = this;
     if (!duty) return false;
     duty.stop(error);
-    const timer = this.options.clock.after(limitMs, () => this.rest(error));
+    const timer = this.options.clock.after(limitMs, () => this.stepDown(error));
     await duty.basics.journal.committed().catch(() => undefined);
     timer.cancel();
     if (this.duty !== duty) return false;
-    this.rest(error);
+    this.stepDown(error);
     return true;
   }
 
@@ -279,7 +279,7 @@ export class ShardCopy {
   }
 
   async close(): Promise<void> {
-    this.rest(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
+    this.stepDown(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
     await this.leftovers;
     await this.log.close();
   }
@@ -315,14 +315,14 @@ export class ShardCopy {
     }
   }
 
-  private begin(writer: Writer | undefined, mayRemove: () => boolean): Duty {
+  private begin(writer: Writer | undefined, mayRemove: () => boolean): Role {
     if (this.failure) throw this.failure;
     const { clock, logger, segmentBytes, id } = this.options;
-    this.rest(new GantryError("NOT_LEADER", `Shard ${id} has a new leader.`, { retryable: true }));
+    this.stepDown(new GantryError("NOT_LEADER", `Shard ${id} has a new leader.`, { retryable: true }));
     if (writer) this.recovery = undefined;
     const { log, state, committed } = this;
-    const parts: DutyParts = { log, state, committed, clock, logger, segmentBytes, fail: (error) => this.fail(error) };
-    return (this.duty = new Duty(parts, writer, mayRemove));
+    const parts: RoleParts = { log, state, committed, clock, logger, segmentBytes, fail: (error) => this.fail(error) };
+    return (this.duty = new Role(parts, writer, mayRemove));
   }
 
   private fail(cause: GantryError): void {
@@ -335,7 +335,7 @@ export class ShardCopy {
     );
     // After a full disk it is back in a moment, and callers that try again get a definite answer.
     const code = cause.code === "DISK_FULL" ? "UNAVAILABLE" : "STORAGE_FAILED";
-    this.rest(new GantryError(code, `Shard ${id} has stopped: ${cause.reason}`, { hint: cause.hint, retryable: true }));
+    this.stepDown(new GantryError(code, `Shard ${id} has stopped: ${cause.reason}`, { hint: cause.hint, retryable: true }));
     this.options.failed(cause);
   }
 }

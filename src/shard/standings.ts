@@ -5,7 +5,7 @@ import type { Subscription } from "../messaging/groups.js";
 import { orderKeyOf } from "../messaging/message-fields.js";
 import type { StoredMessage } from "../messaging/run.js";
 import type { TopicState } from "../messaging/topics.js";
-import { type HistoryDeps, readFate } from "./group-history.js";
+import { type HistoryDeps, readOutcome } from "./group-history.js";
 import type { Memberships } from "./memberships.js";
 
 /** What the largest message leaves of a response. */
@@ -18,12 +18,12 @@ export function standingBytes({ group, member, error }: Standing): number {
 }
 
 /** Says where messages stand in each group of their topic. Make one for each call. */
-export class Standings {
+export class GroupStates {
   private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> };
   private readonly subscriptions: Subscription[];
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
-  constructor(deps: Standings["deps"], topic: TopicState) {
+  constructor(deps: GroupStates["deps"], topic: TopicState) {
     this.deps = deps;
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
   }
@@ -60,7 +60,7 @@ export class Standings {
   }
 
   private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {
-    const fate = await readFate(this.deps, subscription, message);
+    const fate = await readOutcome(this.deps, subscription, message);
     // A seek or a redrive may have come during the read.
     return this.unsettled(subscription, message) ?? fate;
   }

@@ -4,7 +4,7 @@ import type { Event } from "../messaging/records.js";
 import type { Run } from "../messaging/run.js";
 import type { ShardState } from "../messaging/shard-state.js";
 import type { TopicState } from "../messaging/topics.js";
-import { Durations } from "../model/durations.js";
+import { Histogram } from "../model/durations.js";
 
 const STEPS = {
   [Outcome.UNSPECIFIED]: "prepared",
@@ -24,13 +24,13 @@ export class TopicCounts {
 export class GroupCounts {
   acknowledged: number = 0;
   failed: number = 0;
-  buried: number = 0;
+  deadLettered: number = 0;
 }
 
 /** What a shard has done since this leader took over. A topic's or group's counts go when it goes. */
-export class Tally {
+export class Counters {
   /** From a batch's arrival to its answer. */
-  readonly sends: Durations = new Durations();
+  readonly sends: Histogram = new Histogram();
   private readonly topics: WeakMap<TopicState, TopicCounts> = new WeakMap();
   private readonly groups: WeakMap<GroupState, GroupCounts> = new WeakMap();
 
@@ -48,7 +48,7 @@ export class Tally {
       if (topic) this.ofTopic(topic)[STEPS[value.outcome]]++;
     } else if (kind === "deadLetter") {
       const group = this.state.groups.byId.get(value.groupId);
-      if (group) this.ofGroup(group).buried++;
+      if (group) this.ofGroup(group).deadLettered++;
     }
   }
 

@@ -97,7 +97,7 @@ export class TopicRead {
             sent = true;
             yield response;
           }
-          if (!sent) await background.breathe();
+          if (!sent) await background.yieldTurn();
         } else if (!(notices && this.noticesDue) && !this.error && !signal.aborted) {
           if (this.isOver()) return;
           if (this.awaitsTime) alarm.atWallTime(this.untilMs);

@@ -18,11 +18,11 @@ import type { Page } from "../model/shard-api.js";
 import type { Space } from "../storage/log-store.js";
 import { Enqueuing } from "./enqueuing.js";
 import { stepRecord } from "./held-records.js";
-import { halfIn, type IdHits, type LogReader } from "./log-reader.js";
+import { halfIn, type IdHits, type RecordFinder } from "./log-reader.js";
 import { formatToken, parseToken } from "./page-token.js";
 import type { Needs } from "./parts.js";
 
-type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<LogReader, "byId">; space: Space };
+type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<RecordFinder, "byId">; space: Space };
 
 const READS_AT_ONCE = 8;
 /** A commit needs room for its message, and this much more for its framing and a last block. */

@@ -4,7 +4,7 @@ import type { Disk } from "../storage/disk.js";
 import type { Damage, RecordRef } from "../storage/log-store.js";
 import type { Snapshot } from "../storage/snapshot-file.js";
 import { verifyLogStore } from "../storage/verify.js";
-import { Census, topicWords } from "./census.js";
+import { MessageAudit, topicWords } from "./census.js";
 import { Recovery } from "./recovery.js";
 
 export interface ShardFinding {
@@ -43,7 +43,7 @@ function* unknownEnds(recovery: Recovery): Generator<string> {
 /** Checks a shard's directory and changes nothing. It says which messages damage has taken. */
 export async function verifyShard(options: { disk: Disk; directory: string; id: number }): Promise<ShardReport> {
   const recovery = new Recovery(options.id);
-  const census = new Census();
+  const audit = new MessageAudit();
   let replayFrom = 0;
   const report = await verifyLogStore({
     ...options,
@@ -58,7 +58,7 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
       if (damage.end > replayFrom) recovery.skip(damage);
     },
     onRecord(record: Buffer, ref: RecordRef, segment: number): void {
-      census.note(record);
+      audit.note(record);
       if (ref.position >= replayFrom) recovery.replay(record, ref, segment);
     },
   });
@@ -68,7 +68,7 @@ export async function verifyShard(options: { disk: Disk; directory: string; id: 
     text,
   }));
   const { segmentCount: segments, recordCount: records, logBytes: bytes, canOpen } = report;
-  const losses = canOpen ? [...census.losses(recovery.state), ...unknownEnds(recovery)] : [];
+  const losses = canOpen ? [...audit.losses(recovery.state), ...unknownEnds(recovery)] : [];
   const unnamed = losses.splice(NAMED_LOSSES_MAX).length;
   if (unnamed > 0) losses.push(`There are ${unnamed} more losses like these.`);
   // Without damage, they are what an earlier repair gave up.

@@ -3,14 +3,14 @@ import { type GantryError, invariant } from "../model/errors.js";
 import { parseCopied } from "./copy/copied-bytes.js";
 import { RawReader } from "./copy/raw-reader.js";
 import { type Fetch, Repairer } from "./copy/repairer.js";
-import { seedChunks } from "./copy/seed-source.js";
+import { snapshotChunks } from "./copy/seed-source.js";
 import { SegmentFiles } from "./copy/segment-files.js";
 import { DamageList } from "./damage-list.js";
 import { EPOCH_MAX, EpochList, type EpochStart } from "./epochs.js";
 import { FileCache } from "./file-cache.js";
 import { UNIT_BYTES } from "./fragments.js";
 import { LogIndex } from "./index/log-index.js";
-import type { CopiedRecord, LogCopy, Unreadable } from "./log-copy.js";
+import type { CopiedRecord, LogTransfer, Unreadable } from "./log-copy.js";
 import { LogReader, type ReadOutcome } from "./log-reader.js";
 import {
   type Damage,
@@ -37,13 +37,13 @@ import type { Snapshot } from "./snapshot-file.js";
 import { SnapshotStore } from "./snapshot-store.js";
 import { SpaceWatch } from "./space-watch.js";
 import { diskFull, explainDiskError, storeClosed } from "./storage-errors.js";
-import type { Survey } from "./survey.js";
+import type { DirectoryContents } from "./survey.js";
 
 /** How often free space is measured, and writes that found none are tried again. */
 const UPKEEP_INTERVAL_MS = 500;
 
 /** Joins the CommitLog, the Index and the snapshots of one shard. */
-export class FileLogStore implements LogCopy {
+export class FileLogStore implements LogTransfer {
   private readonly files: FileCache;
   private readonly table: SegmentTable;
   private readonly writer: LogWriter;
@@ -69,7 +69,7 @@ export class FileLogStore implements LogCopy {
   constructor(
     private readonly options: LogStoreOptions,
     private readonly directory: ShardDirectory,
-    survey: Survey,
+    survey: DirectoryContents,
     open: Range,
   ) {
     const { logger, clock, indexer, indexerVersion } = options;
@@ -255,7 +255,7 @@ export class FileLogStore implements LogCopy {
   }
 
   seed(): AsyncIterable<Buffer> {
-    return seedChunks(this.segmentFiles, this.snapshots);
+    return snapshotChunks(this.segmentFiles, this.snapshots);
   }
 
   markCommitted(position: number): void {

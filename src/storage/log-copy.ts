@@ -12,7 +12,7 @@ export interface CopiedRecord {
 }
 
 /** A shard's directory being filled from another copy's `seed`. Until `install`, the old content is untouched. */
-export interface SeedTarget {
+export interface SnapshotTarget {
   write(chunk: Buffer): Promise<void>;
   /** Replaces the log of the closed directory. After a crash it opens as the old log, an empty one or the new one. */
   install(): Promise<void>;
@@ -20,7 +20,7 @@ export interface SeedTarget {
 }
 
 /** What replication needs of a store, beside what a lone shard does. Copies hold the same bytes at the same positions. */
-export interface LogCopy extends LogStore {
+export interface LogTransfer extends LogStore {
   /**
    * Where each epoch's first byte lies, counting padding, seals and segment headers. Two logs that share an epoch are
    * identical up to the nearer of their two ends of it, and can be cut there.

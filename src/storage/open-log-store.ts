@@ -3,11 +3,11 @@ import type { Logger } from "../model/logger.js";
 import { discardHalfInstalled } from "./copy/installing.js";
 import { FileLogStore } from "./file-log-store.js";
 import { UNIT_BYTES } from "./fragments.js";
-import type { LogCopy } from "./log-copy.js";
+import type { LogTransfer } from "./log-copy.js";
 import type { LogStoreOptions } from "./log-store.js";
 import { ShardDirectory } from "./shard-directory.js";
 import { explainDiskError } from "./storage-errors.js";
-import { missingStateError, type Survey, surveyDirectory } from "./survey.js";
+import { missingStateError, type DirectoryContents, inspectDirectory } from "./survey.js";
 import { recoverTail } from "./tail-recovery.js";
 
 const SEGMENT_BYTES_MIN: number = UNIT_BYTES;
@@ -15,7 +15,7 @@ const SEGMENT_BYTES_MIN: number = UNIT_BYTES;
 const SEGMENT_BYTES_MAX: number = 2 ** 31;
 
 /** Opens a shard's directory, or creates it: recovers the log, restores the snapshot and replays what follows it. */
-export async function openLogStore(options: LogStoreOptions): Promise<LogCopy> {
+export async function openLogStore(options: LogStoreOptions): Promise<LogTransfer> {
   const { disk, logger, segmentBytes } = options;
   invariant(segmentBytes >= SEGMENT_BYTES_MIN && segmentBytes <= SEGMENT_BYTES_MAX, "segment size", { segmentBytes });
   const directory = new ShardDirectory(disk, options.directory, options.shard);
@@ -23,7 +23,7 @@ export async function openLogStore(options: LogStoreOptions): Promise<LogCopy> {
   try {
     await disk.makeDirectory(directory.path);
     await discardHalfInstalled(directory);
-    const survey = await surveyDirectory(directory, options.indexerVersion);
+    const survey = await inspectDirectory(directory, options.indexerVersion);
     const refusal = missingStateError(directory, survey);
     if (refusal) throw refusal;
     reportLosses(directory, survey, logger);
@@ -41,7 +41,7 @@ export async function openLogStore(options: LogStoreOptions): Promise<LogCopy> {
   }
 }
 
-function reportLosses(directory: ShardDirectory, survey: Survey, logger: Logger): void {
+function reportLosses(directory: ShardDirectory, survey: DirectoryContents, logger: Logger): void {
   for (const { path, missing } of survey.snapshots.unusable) {
     logger.warn({ file: path, missing }, "a snapshot is unusable: doing without it");
   }

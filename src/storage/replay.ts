@@ -21,7 +21,7 @@ export interface ReplayParts {
 export async function replayLog(parts: ReplayParts, sealed: readonly Range[], open: Range): Promise<void> {
   const { index } = parts;
   for (const segment of sealed) {
-    const indexed = index.hasRunFor(segment);
+    const indexed = index.hasFileFor(segment);
     await replaySegment(parts, segment, indexed);
     if (indexed) continue;
     index.seal(segment);

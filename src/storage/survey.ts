@@ -3,7 +3,7 @@ import { GantryError } from "../model/errors.js";
 import { TEMPORARY_SUFFIX } from "./checked-file.js";
 import { INSTALLING_NAME } from "./copy/installing.js";
 import { SEGMENT_HEADER_BYTES } from "./fragments.js";
-import { inspectRuns, type RunInventory } from "./index/run-inventory.js";
+import { inspectIndexFiles, type IndexInventory } from "./index/run-inventory.js";
 import type { Damage } from "./log-store.js";
 import { type MarkReading, readMark } from "./mark-file.js";
 import { PositionSet, type Range } from "./ranges.js";
@@ -22,7 +22,7 @@ export interface Tail {
 }
 
 /** What a shard's directory holds. */
-export interface Survey extends MarkReading {
+export interface DirectoryContents extends MarkReading {
   readonly names: readonly string[];
   readonly sealed: Range[];
   readonly removed: PositionSet;
@@ -32,13 +32,13 @@ export interface Survey extends MarkReading {
   /** What the names and sizes of files show to be missing. */
   readonly damage: readonly Damage[];
   readonly snapshots: SnapshotInventory;
-  readonly runs: RunInventory;
+  readonly runs: IndexInventory;
   /** Files that an interrupted job left behind. */
   readonly leftovers: readonly string[];
 }
 
 /** Changes nothing, so a directory of another shard or format version is refused untouched. */
-export async function surveyDirectory(directory: ShardDirectory, indexerVersion: number): Promise<Survey> {
+export async function inspectDirectory(directory: ShardDirectory, indexerVersion: number): Promise<DirectoryContents> {
   const listed = await directory.disk.list(directory.path);
   const isVoid = listed.includes(INSTALLING_NAME);
   const names = isVoid ? [] : listed;
@@ -51,7 +51,7 @@ export async function surveyDirectory(directory: ShardDirectory, indexerVersion:
   const removedEnd = Math.max(removed.end, mark?.removedEnd ?? 0);
   const expected = mark ? [mark.newestSnapshot, mark.olderSnapshot] : [];
   const snapshots = await inspectSnapshots(directory, names, expected, removedEnd);
-  const runs = await inspectRuns(directory, names, indexerVersion);
+  const runs = await inspectIndexFiles(directory, names, indexerVersion);
 
   const sizes = new Map<number, number>();
   await Promise.all(
@@ -70,7 +70,7 @@ export async function surveyDirectory(directory: ShardDirectory, indexerVersion:
 }
 
 /** Without a snapshot, the state follows only from a log that is complete from its start. */
-export function missingStateError(directory: ShardDirectory, survey: Survey): GantryError | undefined {
+export function missingStateError(directory: ShardDirectory, survey: DirectoryContents): GantryError | undefined {
   if (survey.snapshots.newest || survey.removedEnd === 0) return undefined;
   const files = survey.snapshots.unusable.map(
     ({ path, missing }: { path: string; missing: boolean }): string =>

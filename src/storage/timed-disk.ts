@@ -1,10 +1,10 @@
 import type { Clock } from "../model/clock.js";
-import type { Durations } from "../model/durations.js";
+import type { Histogram } from "../model/durations.js";
 import type { Disk, DiskFile, OpenMode, Urgency } from "./disk.js";
 import { wrapDisk, wrapWrites } from "./wrapped-disk.js";
 
 /** The same disk, with the time of each synced write added to `durations`. */
-export function timedDisk(disk: Disk, clock: Clock, durations: Durations): Disk {
+export function timedDisk(disk: Disk, clock: Clock, durations: Histogram): Disk {
   const timed = async (write: () => Promise<void>): Promise<void> => {
     const startedMs = clock.monotonicMs();
     await write();

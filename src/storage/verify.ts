@@ -2,13 +2,13 @@ import { silentLogger } from "../model/logger.js";
 import { DamageList } from "./damage-list.js";
 import type { Disk } from "./disk.js";
 import { SEGMENT_HEADER_BYTES } from "./fragments.js";
-import { RunAudit } from "./index/run-audit.js";
+import { IndexAudit } from "./index/run-audit.js";
 import type { Damage, Indexer, RecordRef } from "./log-store.js";
 import { SegmentScanner } from "./segment-scanner.js";
 import { ShardDirectory } from "./shard-directory.js";
 import type { Snapshot } from "./snapshot-file.js";
 import { explainDiskError } from "./storage-errors.js";
-import { missingStateError, type Survey, surveyDirectory } from "./survey.js";
+import { missingStateError, type DirectoryContents, inspectDirectory } from "./survey.js";
 import { findLogEnd } from "./tail-recovery.js";
 
 export interface VerifyOptions {
@@ -63,12 +63,12 @@ export async function verifyLogStore(options: VerifyOptions): Promise<VerifyRepo
 }
 
 async function verify(directory: ShardDirectory, options: VerifyOptions): Promise<VerifyReport> {
-  const survey = await surveyDirectory(directory, options.indexerVersion);
+  const survey = await inspectDirectory(directory, options.indexerVersion);
   const { end: endPosition, torn } = await findLogEnd(directory, survey.tail);
   const open = { start: survey.tail.base, end: endPosition };
   const segments = open.end > open.start ? [...survey.sealed, open] : survey.sealed;
   const present = new Set(directory.select(survey.names, "log").map(({ path }: { path: string }): string => path));
-  const audit = new RunAudit(directory, survey.runs.usable, survey.removed, options.indexer);
+  const audit = new IndexAudit(directory, survey.runs.usable, survey.removed, options.indexer);
   const damage = new DamageList(silentLogger);
   const findings: Finding[] = [];
   let recordCount = 0;
@@ -120,7 +120,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
     const text = `It ends with ${torn.end - torn.start} bytes of an unfinished write. The next start sets them aside.`;
     findings.push({ severity: "torn", part: "segment", file: directory.pathOf("log", open.start), text });
   }
-  for (const file of [...survey.runs.damaged, ...(await audit.findWrongRuns())]) {
+  for (const file of [...survey.runs.damaged, ...(await audit.findWrongFiles())]) {
     findings.push({
       severity: "rebuildable",
       part: "index",
@@ -141,7 +141,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
   };
 }
 
-function stateFindings(directory: ShardDirectory, survey: Survey, canOpen: boolean, endPosition: number): Finding[] {
+function stateFindings(directory: ShardDirectory, survey: DirectoryContents, canOpen: boolean, endPosition: number): Finding[] {
   const findings: Finding[] = [];
   const severity = canOpen ? "rebuildable" : "lost";
   const outlook = canOpen

@@ -115,7 +115,7 @@ describe("a damaged copy", () => {
       for (const machine of cluster.brokers) machine.start();
       expect(await stage.send("after")).toMatchObject([{ offset: 4 }]);
       await stage.inSync(a, b, c);
-      await stage.world.until("both seeds", () => [b, c].every((one) => one.replica(stage.shard)?.isWhole));
+      await stage.world.until("both seeds", () => [b, c].every((one) => one.replica(stage.shard)?.isComplete));
       a.kill();
       expect(await stage.send("at a seeded copy")).toMatchObject([{ offset: 5 }]);
     }),

@@ -5,7 +5,7 @@ import type { CheckAnswer, PendingMessage } from "../../src/client/index.js";
 import { errorToProto } from "../../src/model/error-proto.js";
 import { GantryError } from "../../src/model/errors.js";
 import { parseMessageId } from "../../src/model/ids.js";
-import { LogReader } from "../../src/shard/log-reader.js";
+import { RecordFinder } from "../../src/shard/log-reader.js";
 import { storageFailed } from "../../src/storage/storage-errors.js";
 import { connectTo } from "../grpc/harness.js";
 import { all, bodies, clientOf, failure, gate, quiet, range, setUp } from "./harness.js";
@@ -82,9 +82,9 @@ describe("transactions", () => {
     const { client, address } = await setUp();
     const producer = client.producer({ transactionGroup: "checkout" });
     const prepared = await Promise.all(range(6).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
-    const { byId } = LogReader.prototype;
+    const { byId } = RecordFinder.prototype;
     const unreadable = new Set([0, 3].map((n) => parseMessageId(prepared[n]!.id)!.serial));
-    const spy = vi.spyOn(LogReader.prototype, "byId").mockImplementation(function (this: LogReader, id) {
+    const spy = vi.spyOn(RecordFinder.prototype, "byId").mockImplementation(function (this: RecordFinder, id) {
       if (!unreadable.delete(id.serial)) return byId.call(this, id);
       return Promise.reject(storageFailed(new Error("EIO"), "segment", false));
     });

@@ -1,7 +1,7 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { Order } from "../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
-import { LogReader } from "../../src/shard/log-reader.js";
+import { RecordFinder } from "../../src/shard/log-reader.js";
 import { bodyOf } from "../support/shard-harness.js";
 import { setUp, times } from "./setting.js";
 
@@ -28,7 +28,7 @@ test("a backlog on disk and what follows it are delivered without a read for eac
   const { harness, ref, describe } = setting;
   await sendRounds(setting, 6, 1000);
   await harness.restart();
-  const reads = vi.spyOn(LogReader.prototype, "runs");
+  const reads = vi.spyOn(RecordFinder.prototype, "runs");
   const member = await harness.pull(ref, { maxMessages: 500 });
   await harness.drain(member);
   await sendRounds(setting, 2, 0, 6);
@@ -66,7 +66,7 @@ test("a walk is given up in another topic's bytes, and at a record larger than i
       times(60, () => ({ body: Buffer.alloc(60_000) })),
     );
   await sendRounds(setting, 1, 0, 5);
-  const steps = vi.spyOn(LogReader.prototype, "onward");
+  const steps = vi.spyOn(RecordFinder.prototype, "onward");
   expectInOrder(await harness.drain(await harness.pull(ref, { maxMessages: 500 })), 6);
   expect(steps.mock.calls.length).toBeLessThan(25);
 });

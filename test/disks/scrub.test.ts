@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { scrub } from "../../src/broker/scrub.js";
-import { ShardCopy } from "../../src/shard/shard-copy.js";
+import { ShardReplica } from "../../src/shard/shard-copy.js";
 import { verifyShard } from "../../src/shard/verify-shard.js";
 import { silentLogger } from "../../src/model/logger.js";
 import { damage, files, fill, HOUR, SECOND, SEGMENT, useShards } from "../shard/helpers.js";
@@ -30,7 +30,7 @@ test("a pass meets what has rotted since the start: in the open segment, an inde
   await h.send(topic, ["the newest"]);
   await h.stop();
   const { simulated: disk, directory, clock } = h;
-  const copy: ShardCopy = await ShardCopy.open({
+  const copy: ShardReplica = await ShardReplica.open({
     ...{ id: SHARD_ID, disk, directory, clock, logger: silentLogger, segmentBytes: SEGMENT },
     synced: () => copy.commit(copy.log.syncedPosition),
     failed: () => undefined,

@@ -15,7 +15,7 @@ import {
   blockEnd,
   blockLevel,
   bytesOf,
-  decodeRunHeader,
+  decodeIndexFileHeader,
   finishBlock,
 } from "../../src/storage/index/run-format.js";
 import { type Dice, mutate, scramble } from "./fuzz.js";
@@ -56,7 +56,7 @@ export function forgeFragment(dice: Dice, bytes: Buffer, path: string, shard: nu
 }
 
 export function forgeIndexBlock(dice: Dice, bytes: Buffer, path: string): Buffer {
-  const header = decodeRunHeader(bytes, path)!;
+  const header = decodeIndexFileHeader(bytes, path)!;
   const number = 1 + dice.below(header.blockCount);
   const block = new Uint32Array(
     Uint8Array.from(bytes.subarray(number * BLOCK_BYTES, (number + 1) * BLOCK_BYTES)).buffer,

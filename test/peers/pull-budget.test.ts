@@ -1,6 +1,6 @@
 import { expect, it } from "vitest";
 import { CreditSink } from "../../src/routing/credit-sink.js";
-import type { Outlet } from "../../src/routing/outlet.js";
+import type { ResponseStream } from "../../src/routing/outlet.js";
 import { PullBudget } from "../../src/routing/pull-budget.js";
 import { seededRandom } from "../support/simulated-disk.js";
 
@@ -46,7 +46,7 @@ async function run(seed: number) {
       client.full = true;
       reading.push(() => ((client.full = false), client.onRoom()));
     },
-  } as Outlet;
+  } as ResponseStream;
   const budget = new PullBudget(max, outlet);
 
   let total = 0;

@@ -3,7 +3,7 @@ import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import { terms } from "../../src/messaging/terms.js";
 import { GantryError } from "../../src/model/errors.js";
 import { Journal } from "../../src/shard/journal.js";
-import { LogReader } from "../../src/shard/log-reader.js";
+import { RecordFinder } from "../../src/shard/log-reader.js";
 import { incoming, type MessageInit, type TopicInit } from "../support/shard-harness.js";
 import { bodies, churn, codeOf, DAY, half, HOUR, range, SECOND, useShards } from "./helpers.js";
 
@@ -100,7 +100,7 @@ test("a key counts for one order key, and many of those cost no reads", async ()
   const messages = ["", ...range(300).map(String)].map((orderKey) => ({ idempotencyKey: "paid", orderKey }));
   const first = await h.send(topic, messages);
   expect(first.map(({ offset }) => offset)).toEqual(range(301));
-  const spy = vi.spyOn(LogReader.prototype, "search");
+  const spy = vi.spyOn(RecordFinder.prototype, "search");
   expect(await h.send(topic, messages)).toEqual(first.map((receipt) => ({ ...receipt, duplicate: true })));
   expect(spy).toHaveBeenCalledTimes(1);
   spy.mockRestore();
@@ -122,7 +122,7 @@ test("a key that format version 1 stored counts for its queue, and costs a searc
   await h.restart();
   expect(await send({ orderKey: "order-17" })).toEqual({ ...first, duplicate: true });
   await h.clock.jump(2 * HOUR);
-  const scans = vi.spyOn(LogReader.prototype, "scan");
+  const scans = vi.spyOn(RecordFinder.prototype, "scan");
   await send({ orderKey: "order-17" });
   const kindOf = ({ high }: { high: number }) => high >>> 28;
   const keyKind = kindOf(terms.idempotencyKey(topic.id, "k", ""));

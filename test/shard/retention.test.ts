@@ -1,7 +1,7 @@
 import { describe, expect, test, vi } from "vitest";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GroupRef } from "../../src/model/shard-api.js";
-import { LogReader } from "../../src/shard/log-reader.js";
+import { RecordFinder } from "../../src/shard/log-reader.js";
 import { select, type ShardHarness } from "../support/shard-harness.js";
 import {
   bodies,
@@ -44,7 +44,7 @@ describe("what is kept", () => {
   });
 
   test("the age of a new queue is known without a search, and is looked up after a trim", async () => {
-    const searches = vi.spyOn(LogReader.prototype, "timeAt");
+    const searches = vi.spyOn(RecordFinder.prototype, "timeAt");
     const h = await open();
     const topic = await h.topic();
     await h.send(topic, ten);

@@ -5,7 +5,7 @@ import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
 import type { GantryError } from "../../src/model/errors.js";
 import { formatMessageId } from "../../src/model/ids.js";
 import type { Receipt } from "../../src/model/send-results.js";
-import { LogReader } from "../../src/shard/log-reader.js";
+import { RecordFinder } from "../../src/shard/log-reader.js";
 import { storageFailed } from "../../src/storage/storage-errors.js";
 import { incoming, SHARD_ID, type ShardHarness } from "../support/shard-harness.js";
 import {
@@ -60,9 +60,9 @@ describe("outcomes", () => {
     const h = await open();
     const topic = await h.topic();
     const ids = await h.send(topic, range(100).map(String), half());
-    const { byId } = LogReader.prototype;
+    const { byId } = RecordFinder.prototype;
     let [reading, most] = [0, 0];
-    const spy = vi.spyOn(LogReader.prototype, "byId").mockImplementation(function (this: LogReader, id) {
+    const spy = vi.spyOn(RecordFinder.prototype, "byId").mockImplementation(function (this: RecordFinder, id) {
       most = Math.max(most, ++reading);
       return byId.call(this, id).finally(() => reading--);
     });
@@ -195,7 +195,7 @@ describe("check-backs", () => {
     await h.send(await h.topic(), ["m"], half());
     const { checks } = watch(h);
     const failed = storageFailed(new Error("EIO"), "segment", false);
-    const spy = vi.spyOn(LogReader.prototype, "halfMessage").mockRejectedValueOnce(failed);
+    const spy = vi.spyOn(RecordFinder.prototype, "halfMessage").mockRejectedValueOnce(failed);
     await h.clock.advance(20 * SECOND).finally(() => spy.mockRestore());
     expect([checks.length, h.failures]).toEqual([1, []]);
   });

@@ -1,6 +1,6 @@
 // Each takes one safety rule out of the product, to show that the simulation would notice.
-import { CopyMark } from "../../src/broker/copy-mark.js";
-import { Mender } from "../../src/broker/mender.js";
+import { ReplicaMark } from "../../src/broker/copy-mark.js";
+import { RepairPolicy } from "../../src/broker/mender.js";
 import { Follower } from "../../src/replication/follower.js";
 import { Leader } from "../../src/replication/leader.js";
 import { Journal } from "../../src/shard/journal.js";
@@ -54,11 +54,11 @@ export const MUTANTS: Record<string, () => () => void> = {
       }
     }),
   "barring-a-wiped-copy": () =>
-    replace(CopyMark.prototype, "read", async (mark, original) => {
+    replace(ReplicaMark.prototype, "read", async (mark, original) => {
       await original();
       mark.whole = true;
     }),
-  "mending-damage": () => replace(Mender.prototype, "pending", () => []),
+  "mending-damage": () => replace(RepairPolicy.prototype, "pending", () => []),
 };
 
 export async function without(rule: string, work: () => Promise<unknown>): Promise<void> {

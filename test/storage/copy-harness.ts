@@ -1,23 +1,23 @@
 import { basename } from "node:path";
 import { expect } from "vitest";
 import { silentLogger } from "../../src/model/logger.js";
-import { cutLog } from "../../src/storage/copy/cut-log.js";
-import { openSeedTarget } from "../../src/storage/copy/seed-target.js";
-import type { CopiedRecord, LogCopy } from "../../src/storage/log-copy.js";
+import { truncateLog } from "../../src/storage/copy/cut-log.js";
+import { openSnapshotTarget } from "../../src/storage/copy/seed-target.js";
+import type { CopiedRecord, LogTransfer } from "../../src/storage/log-copy.js";
 import { files, getFile, KiB, type Place } from "./harness.js";
 
 export const cut = (place: Place, position: number) =>
-  cutLog({ ...place, logger: silentLogger, shard: 7, indexerVersion: 1 }, position);
+  truncateLog({ ...place, logger: silentLogger, shard: 7, indexerVersion: 1 }, position);
 
-export const seedTarget = (place: Place) => openSeedTarget({ ...place, shard: 7 });
+export const seedTarget = (place: Place) => openSnapshotTarget({ ...place, shard: 7 });
 
-export async function raw(from: LogCopy, start: number, bytesMax = 1024 * KiB) {
+export async function raw(from: LogTransfer, start: number, bytesMax = 1024 * KiB) {
   const bytes = await from.readRaw(start, bytesMax);
   if (typeof bytes === "string") throw new Error(`position ${start} is ${bytes}`);
   return bytes;
 }
 
-export async function copyAll(from: LogCopy, to: LogCopy, bytesMax?: number) {
+export async function copyAll(from: LogTransfer, to: LogTransfer, bytesMax?: number) {
   const records: CopiedRecord[] = [];
   while (to.endPosition < from.endPosition) {
     for (const copied of to.appendRaw(await raw(from, to.endPosition, bytesMax))) {
@@ -27,15 +27,15 @@ export async function copyAll(from: LogCopy, to: LogCopy, bytesMax?: number) {
   return records;
 }
 
-export async function chunksOf(from: LogCopy) {
+export async function chunksOf(from: LogTransfer) {
   const chunks: Buffer[] = [];
   for await (const chunk of from.seed()) chunks.push(chunk);
   return chunks;
 }
 
 /** How far two logs are the same, judged by their epochs alone. */
-export function sharedEnd(a: LogCopy, b: LogCopy) {
-  const endOf = (store: LogCopy, epoch: number) =>
+export function sharedEnd(a: LogTransfer, b: LogTransfer) {
+  const endOf = (store: LogTransfer, epoch: number) =>
     store.epochStarts().find((start) => start.epoch > epoch)?.position ?? store.endPosition;
   const shared = a.epochStarts().findLast(({ epoch }) => b.epochStarts().some((start) => start.epoch === epoch));
   return shared ? Math.min(endOf(a, shared.epoch), endOf(b, shared.epoch)) : 0;
@@ -43,7 +43,7 @@ export function sharedEnd(a: LogCopy, b: LogCopy) {
 
 /** Asks each copy in turn. */
 export const fetchFrom =
-  (...copies: LogCopy[]) =>
+  (...copies: LogTransfer[]) =>
   async (start: number, end: number) => {
     for (const copy of copies) {
       const bytes = await copy.readForRepair(start, end);
@@ -53,7 +53,7 @@ export const fetchFrom =
   };
 
 /** Reads every sealed segment, so that the store knows its damage. */
-export async function scrub(store: LogCopy) {
+export async function scrub(store: LogTransfer) {
   for (const { base } of store.segments().slice(0, -1)) for await (const batch of store.readSegment(base)) void batch;
 }
 

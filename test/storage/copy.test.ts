@@ -1,8 +1,8 @@
 import { join } from "node:path";
 import { describe, expect, test } from "vitest";
 import {
-  decodeSeedChunk,
-  encodeSeedChunk,
+  decodeSnapshotChunk,
+  encodeSnapshotChunk,
   REMOVED,
   type SeedChunk,
   SEGMENT,
@@ -336,9 +336,9 @@ describe("seeding", () => {
 
   test("refuses chunks that are damaged, missing, repeated or out of bounds, and keeps the old log", async () => {
     const chunks = await chunksOf((await source()).store);
-    const decoded = chunks.map((chunk) => decodeSeedChunk(chunk, "")!);
+    const decoded = chunks.map((chunk) => decodeSnapshotChunk(chunk, "")!);
     const changed = (at: number, change: Partial<SeedChunk>) =>
-      chunks.map((chunk, index) => (index === at ? encodeSeedChunk({ ...decoded[at]!, ...change }) : chunk));
+      chunks.map((chunk, index) => (index === at ? encodeSnapshotChunk({ ...decoded[at]!, ...change }) : chunk));
     const segment = decoded.findLastIndex(({ part }) => part === SEGMENT);
     const removed = decoded.findIndex(({ part }) => part === REMOVED);
     const { start, end, data } = decoded[segment]!;

@@ -1,5 +1,5 @@
 import { expect, it, onTestFinished, vi } from "vitest";
-import { Run } from "../../src/storage/index/run.js";
+import { IndexFile } from "../../src/storage/index/run.js";
 import { fill, KiB, open, range, realPlace, START } from "./harness.js";
 
 const TERMS = 20_000;
@@ -11,7 +11,7 @@ it("finds every term of an index file, and reads few leaves for terms that it la
   const opened = await open(realPlace(), { indexer, segmentBytes: 32 * KiB });
   onTestFinished(() => opened.store.close());
   await fill(opened, range(6), 10 * KiB);
-  const blocks = vi.spyOn(Run.prototype, "block");
+  const blocks = vi.spyOn(IndexFile.prototype, "block");
   onTestFinished(() => blocks.mockRestore());
   const search = async (lowOf) => {
     blocks.mockClear();

@@ -1,6 +1,6 @@
 import { GantryError } from "../../src/model/errors.js";
 import type { ShardApi } from "../../src/model/shard-api.js";
-import { type HeldDefinitions, ShardCopy, type ShardCopyOptions } from "../../src/shard/shard-copy.js";
+import { type HeldDefinitions, ShardReplica, type ShardReplicaOptions } from "../../src/shard/shard-copy.js";
 
 export interface Shard extends ShardApi {
   readonly epoch: number;
@@ -8,7 +8,7 @@ export interface Shard extends ShardApi {
   close(): Promise<void>;
 }
 
-interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
+interface Options extends Omit<ShardReplicaOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
   /** Default: every version is allowed. */
   allowsFormat?(version: number): boolean;
@@ -20,7 +20,7 @@ interface Options extends Omit<ShardCopyOptions, "synced" | "failed"> {
 /** A shard with one copy and no broker around it: whatever is synced is committed. */
 export async function openShard(options: Options): Promise<Shard> {
   let reports = false;
-  const copy: ShardCopy = await ShardCopy.open({
+  const copy: ShardReplica = await ShardReplica.open({
     ...options,
     synced: () => copy.commit(copy.log.syncedPosition),
     failed: (error) => void (reports && options.onFailure(error)),

@@ -25,11 +25,11 @@ function brokerState({ live, drain }: ClusterDescription["brokers"][number]): st
 function stateOf(shard: Shard, { brokers, risks }: ClusterDescription): string {
   const { id, leader, replicas, inSync, single } = shard;
   const isLive = (broker?: string): boolean => brokers.some(({ name, live }) => live && name === broker);
-  const liveCopies = inSync.filter(isLive).length;
+  const liveReplicas = inSync.filter(isLive).length;
   if (risks.some(({ kind, shards }) => kind === "shard-down" && shards.includes(id))) return "unavailable";
-  if (!isLive(leader) || liveCopies < Math.min(2, inSync.length)) return "unavailable";
+  if (!isLive(leader) || liveReplicas < Math.min(2, inSync.length)) return "unavailable";
   if (single) return "single";
-  return liveCopies < replicas.length ? "degraded" : "ok";
+  return liveReplicas < replicas.length ? "degraded" : "ok";
 }
 
 function formatVersionLine({ formatVersion, brokers, nameServers }: ClusterDescription): string {

@@ -5,7 +5,7 @@ import { describeAbandoned, removalCommand } from "../../model/abandoned.js";
 import { GantryError } from "../../model/errors.js";
 import { age, count, counted, sum } from "./format.js";
 import { groupLink, link } from "./route.js";
-import { backlogOf, oldestOf, type Survey } from "./survey.js";
+import { backlogOf, oldestOf, type ClusterSummary } from "./survey.js";
 
 export type Tone = "good" | "warn" | "bad" | "info" | "plain";
 
@@ -110,7 +110,7 @@ export function clusterFindings({ brokers, shards, risks }: DescribeClusterRespo
 }
 
 /** All that wants a person's attention, worst first. */
-export function problemsOf({ cluster, topics, groups, parked }: Survey): Finding[] {
+export function problemsOf({ cluster, topics, groups, parked }: ClusterSummary): Finding[] {
   const problems = cluster instanceof GantryError ? [] : clusterFindings(cluster);
   if (cluster instanceof GantryError && cluster.code !== "PERMISSION_DENIED") {
     problems.push({ tone: "bad", text: "The cluster cannot be described.", advice: cluster.message });
@@ -141,7 +141,7 @@ export function problemsOf({ cluster, topics, groups, parked }: Survey): Finding
 }
 
 /** Health in one sentence. */
-export function verdictOf({ cluster, groups, partial }: Survey, problems: readonly Finding[]): Finding {
+export function verdictOf({ cluster, groups, partial }: ClusterSummary, problems: readonly Finding[]): Finding {
   const seen = cluster instanceof GantryError ? undefined : cluster;
   const up = seen?.brokers.filter(({ live }) => live).length;
   const brokers =

@@ -29,7 +29,7 @@ export interface Sample {
   readonly backlog: number | null;
 }
 
-export interface Survey {
+export interface ClusterSummary {
   /** An error for one who may not see the whole cluster. */
   readonly cluster: DescribeClusterResponse | GantryError;
   readonly topics: readonly TopicRow[];
@@ -120,7 +120,7 @@ function totalRate(rows: readonly { rate?: number }[]): number | null {
   return rows.length > 0 && rows.every(({ rate }) => rate === undefined) ? null : sum(rows, ({ rate }) => rate ?? 0);
 }
 
-export async function survey(before: Survey | undefined): Promise<Survey> {
+export async function survey(before: ClusterSummary | undefined): Promise<ClusterSummary> {
   const { method } = Admin;
   const [cluster, listedTopics, listedGroups, parked] = await Promise.all([
     call(NameServer.method.describeCluster, {}).catch(GantryError.from),

@@ -3,7 +3,7 @@ import type { Broker, DescribeClusterResponse, Shard } from "../../../gen/gantry
 import { GantryError } from "../../model/errors.js";
 import { size } from "../data/format.js";
 import { clusterFindings, isPresent } from "../data/health.js";
-import type { Survey } from "../data/survey.js";
+import type { ClusterSummary } from "../data/survey.js";
 import { Badge, Card, Empty, Findings, Page, Problem } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 
@@ -102,7 +102,7 @@ function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
   );
 }
 
-export function Brokers({ survey: { cluster } }: { survey: Survey }): VNode {
+export function Brokers({ survey: { cluster } }: { survey: ClusterSummary }): VNode {
   return (
     <Page title="Brokers">
       {cluster instanceof GantryError ? <Problem error={cluster} /> : <Cluster cluster={cluster} />}

@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { duration, rate, size, sum } from "../data/format.js";
 import { link, type Query } from "../data/route.js";
-import type { Survey } from "../data/survey.js";
+import type { ClusterSummary } from "../data/survey.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Badge, Card, Empty, Page } from "../parts/layout.js";
 import { SearchBox } from "../parts/search-box.js";
@@ -16,7 +16,7 @@ function NoMatch(): VNode {
   return <Empty title="No name matches">Shorten the filter, or clear it.</Empty>;
 }
 
-export function Topics({ survey, query }: { survey: Survey; query: Query }): VNode {
+export function Topics({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
   const none = (
     <Empty title="No topics yet" command="gantry topic create orders">
       Send a message, or create a topic from a terminal.
@@ -74,7 +74,7 @@ export function Topics({ survey, query }: { survey: Survey; query: Query }): VNo
   );
 }
 
-export function Groups({ survey, query }: { survey: Survey; query: Query }): VNode {
+export function Groups({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
   const groups = survey.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
   return (
     <Page title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>

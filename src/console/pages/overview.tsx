@@ -2,13 +2,13 @@ import type { VNode } from "preact";
 import { count, rate, size, sum } from "../data/format.js";
 import { problemsOf, verdictOf } from "../data/health.js";
 import { link } from "../data/route.js";
-import { DESCRIBED_MAX, type Survey } from "../data/survey.js";
+import { DESCRIBED_MAX, type ClusterSummary } from "../data/survey.js";
 import { Chart } from "../parts/chart.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Card, Empty, Facts, Findings, Page } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 
-export function Overview({ survey, stale }: { survey: Survey; stale: boolean }): VNode {
+export function Overview({ survey, stale }: { survey: ClusterSummary; stale: boolean }): VNode {
   const { topics, groups, history, partial } = survey;
   const problems = problemsOf(survey);
   const verdict = stale

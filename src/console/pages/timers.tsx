@@ -5,7 +5,7 @@ import { call } from "../data/api.js";
 import { count, timestamp, wait } from "../data/format.js";
 import { find } from "../data/messages.js";
 import { link, messageLink, type Query } from "../data/route.js";
-import type { Survey } from "../data/survey.js";
+import type { ClusterSummary } from "../data/survey.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
@@ -69,7 +69,7 @@ function Pending({ topic }: { topic: string }): VNode {
   );
 }
 
-export function Timers({ survey, query }: { survey: Survey; query: Query }): VNode {
+export function Timers({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
   const topics = survey.topics.filter(({ settings, status }) => status?.delayed || settings.name === query.topic);
   const topic = query.topic ?? topics[0]?.settings.name;
   const tabs = Object.fromEntries(

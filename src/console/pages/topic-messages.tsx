@@ -9,7 +9,7 @@ import { go, here, type Query } from "../data/route.js";
 import { type Loaded, POLL_MS, rest, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { Badge, Card, Empty, When } from "../parts/layout.js";
-import { MessageDetail, Standings } from "../parts/message-detail.js";
+import { MessageDetail, GroupStates } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
@@ -106,7 +106,7 @@ function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHr
               enqueued={found.state === MessageState.ENQUEUED}
               closeHref={closeHref}
             >
-              <Standings topic={topic} found={found} />
+              <GroupStates topic={topic} found={found} />
             </MessageDetail>
           ) : (
             <Card>

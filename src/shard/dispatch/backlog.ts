@@ -4,7 +4,7 @@ import { DueHeap } from "../../messaging/due-heap.js";
 import { Fifo } from "../../model/fifo.js";
 import type { Subscription } from "../../messaging/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../messaging/progress-draft.js";
-import { afterSetback, isSequenced, type Setback } from "../../messaging/retry-policy.js";
+import { afterFailedAttempt, isSequenced, type FailedAttempt } from "../../messaging/retry-policy.js";
 import { detach, type StoredMessage } from "../../messaging/run.js";
 import type { Needs } from "../parts.js";
 import type { GroupCounts } from "../tally.js";
@@ -43,7 +43,7 @@ export class Backlog {
   /** How many times an entry has been listed. */
   offers: number = 0;
   private waitingCount: number = 0;
-  private readonly deps: Needs<"journal" | "clock" | "tally"> & { budgetBytes(): number };
+  private readonly deps: Needs<"journal" | "clock" | "counters"> & { budgetBytes(): number };
   private readonly counts: GroupCounts;
   private readonly subscription: Subscription;
   private readonly listener: BacklogListener;
@@ -54,7 +54,7 @@ export class Backlog {
     this.deps = deps;
     this.subscription = subscription;
     this.listener = listener;
-    this.counts = deps.tally.ofGroup(subscription.group);
+    this.counts = deps.counters.ofGroup(subscription.group);
     this.draft = new ProgressDraft(subscription.group.id, subscription.member);
   }
 
@@ -190,19 +190,19 @@ export class Backlog {
   }
 
   /** Counts a failed attempt of a leased entry that is first in its sequence. */
-  fail(entry: Entry, setback: Setback, how: "settled" | "withdrawn", lost: boolean = false): void {
+  fail(entry: Entry, failedAttempt: FailedAttempt, how: "settled" | "withdrawn", lost: boolean = false): void {
     const { feed } = entry;
-    const failure = afterSetback(
+    const failure = afterFailedAttempt(
       this.subscription.group.settings,
       entry,
       entry.failure,
-      setback,
+      failedAttempt,
       this.deps.clock.wallMs(),
     );
     this.counts.failed++;
     this.takeBack(entry, how);
     if (!entry.failure) this.pass(entry);
-    if (!lost) this.trust(entry);
+    if (!lost) this.clearSuspect(entry);
     this.draftOf(feed).setFailure(failure);
     entry.failure = failure;
     feed.failed.set(entry.offset, entry);
@@ -219,7 +219,7 @@ export class Backlog {
     this.offer(entry);
   }
 
-  accuse(entry: Entry): void {
+  markSuspect(entry: Entry): void {
     entry.suspect = true;
     this.draftOf(entry.feed).suspected.add(entry.offset, entry.offset + 1);
   }
@@ -352,7 +352,7 @@ export class Backlog {
   private settle(entry: Entry): void {
     if (entry.failure) this.draftOf(entry.feed).resolved.push(entry.offset);
     else this.pass(entry);
-    this.trust(entry);
+    this.clearSuspect(entry);
   }
 
   /** Takes it out of the scan's care, or its parked key's. */
@@ -367,7 +367,7 @@ export class Backlog {
     entry.parked = false;
   }
 
-  private trust(entry: Entry): void {
+  private clearSuspect(entry: Entry): void {
     if (entry.suspect) this.draftOf(entry.feed).trusted.add(entry.offset, entry.offset + 1);
     entry.suspect = false;
   }

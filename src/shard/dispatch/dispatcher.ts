@@ -17,7 +17,7 @@ import { Roster } from "./roster.js";
 /** Finding expired leases looks at all of a member's, so it is not done for each one. */
 const EXPIRY_INTERVAL_MS = 10;
 
-export type DispatcherDeps = Needs<"journal" | "reader" | "clock" | "background" | "logger" | "tally"> & {
+export type DispatcherDeps = Needs<"journal" | "reader" | "clock" | "background" | "logger" | "counters"> & {
   /** What one dispatcher may keep in read-ahead, and as much again for waiting messages. */
   budgetBytes(): number;
   exhausted(subscription: Subscription, queue: number, offset: number): void;

@@ -105,7 +105,7 @@ export function expireLeases({ backlog, nowMs }: LeaseContext, member: Member): 
 /** Takes back all that a member held. If it was lost, it may have crashed on any one of them. */
 export function abandonLeases(backlog: Backlog, member: Member, lost: boolean): void {
   const { suspect } = member;
-  if (lost) for (const entry of member.leases.values()) backlog.accuse(entry);
+  if (lost) for (const entry of member.leases.values()) backlog.markSuspect(entry);
   if (lost && suspect)
     backlog.fail(suspect, { error: "The consumer was lost while it held this message." }, "withdrawn", true);
   for (const entry of member.leases.values()) backlog.recall(entry, "withdrawn");

@@ -109,7 +109,7 @@ export class ReadAhead {
     const stepBytes = Math.max(STEP_BYTES.min, Math.min(this.deps.budgetBytes() / 16, STEP_BYTES.max));
     this.walking = "stepping";
     const onward = await reader.onward(position, Math.min(position + Math.floor(stepBytes), journal.committedPosition));
-    if (this.needsBreath(onward.next - position)) await this.deps.background.breathe();
+    if (this.needsBreath(onward.next - position)) await this.deps.background.yieldTurn();
     this.walking = "no";
     if (!walk.step(onward, journal.committedPosition)) this.endWalk();
     this.listener.wake();
@@ -147,7 +147,7 @@ export class ReadAhead {
     this.readsBeforeWalk--;
     const { runs, next } = await this.deps.reader.runs(this.topic, feed.queue, from, until, this.readBytes);
     if (this.needsBreath(runs.reduce((sum, { record }) => sum + record.length, 0)))
-      await this.deps.background.breathe();
+      await this.deps.background.yieldTurn();
     this.reads--;
     feed.reading = "no";
     // If the buffer was dropped or supplied meanwhile, these runs no longer follow it.

@@ -8,29 +8,29 @@ import type { Range } from "../ranges.js";
 import { SegmentScanner } from "../segment-scanner.js";
 import { type NumberedFile, ShardDirectory } from "../shard-directory.js";
 import { explainDiskError } from "../storage-errors.js";
-import { type Survey, surveyDirectory } from "../survey.js";
+import { type DirectoryContents, inspectDirectory } from "../survey.js";
 import { keepAside, recoverTail } from "../tail-recovery.js";
 import { endsAppend } from "./fragment-cursor.js";
 import { type Fragment, intactFragments } from "./repairer.js";
 
 const KEPT_BYTES_MAX = 16 * 1024 * 1024;
 
-export type CutOptions = Pick<LogStoreOptions, "disk" | "logger" | "directory" | "shard" | "indexerVersion">;
+export type TruncateOptions = Pick<LogStoreOptions, "disk" | "logger" | "directory" | "shard" | "indexerVersion">;
 
 /**
  * Ends a closed directory's log at `position`, where an append or a seal ended, at or above every snapshot. A crash
  * leaves a prefix of the old log that is no shorter. Once this resolves, nothing that was cut comes back.
  */
-export async function cutLog(options: CutOptions, position: number): Promise<void> {
+export async function truncateLog(options: TruncateOptions, position: number): Promise<void> {
   const directory = new ShardDirectory(options.disk, options.directory, options.shard);
   try {
-    await cut(directory, await surveyDirectory(directory, options.indexerVersion), position, options.logger);
+    await cut(directory, await inspectDirectory(directory, options.indexerVersion), position, options.logger);
   } catch (caught) {
     throw explainDiskError(caught, directory.path);
   }
 }
 
-async function cut(directory: ShardDirectory, survey: Survey, position: number, logger: Logger): Promise<void> {
+async function cut(directory: ShardDirectory, survey: DirectoryContents, position: number, logger: Logger): Promise<void> {
   const { disk } = directory;
   const { names, snapshots, removedEnd, tail } = survey;
   const committed = Math.max(snapshots.newest?.position ?? 0, removedEnd);

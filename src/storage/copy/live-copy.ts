@@ -29,7 +29,7 @@ async function stampOf(path: string): Promise<string | undefined> {
  * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
  * left. Those are then opened at one moment, which keeps them readable even if cleaning deletes them.
  */
-export class LiveCopy {
+export class ShardBackup {
   /** The stamp of each file when it was copied. */
   private readonly copied: Map<string, string> = new Map();
   private readonly held: Map<string, DiskFile> = new Map();

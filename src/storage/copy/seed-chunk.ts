@@ -6,7 +6,7 @@ const FIELDS = ["shard", "number", "part", "start", "end"] as const;
 
 const SEED_CHUNK_BYTES_MAX: number = 1024 * 1024;
 /** Leaves room for the envelope and the fields. */
-export const SEED_DATA_BYTES_MAX: number = SEED_CHUNK_BYTES_MAX - 8192;
+export const CHUNK_DATA_BYTES_MAX: number = SEED_CHUNK_BYTES_MAX - 8192;
 
 /** Comes first. The copy ends at `end`, in the segment whose base is `start`. */
 export const HEAD = 1;
@@ -23,12 +23,12 @@ export interface SeedChunk extends Readonly<Record<(typeof FIELDS)[number], numb
   readonly data: Buffer;
 }
 
-export function encodeSeedChunk(chunk: SeedChunk): Buffer {
+export function encodeSnapshotChunk(chunk: SeedChunk): Buffer {
   return encodeChecked(FORMAT, Buffer.concat([encodeFields(FIELDS, chunk), chunk.data]));
 }
 
 /** Undefined if it fails its checks. Throws if it is of another format version. */
-export function decodeSeedChunk(bytes: Buffer, path: string): SeedChunk | undefined {
+export function decodeSnapshotChunk(bytes: Buffer, path: string): SeedChunk | undefined {
   const payload = bytes.length <= SEED_CHUNK_BYTES_MAX ? decodeChecked(bytes, FORMAT, path) : undefined;
   const fields = decodeFields(FIELDS, payload);
   if (!payload || !fields || !Object.values(fields).every(Number.isSafeInteger)) return undefined;

@@ -5,7 +5,7 @@ import type { ShardDirectory } from "../shard-directory.js";
 import { SNAPSHOT_FORMAT } from "../snapshot-file.js";
 import type { SnapshotStore } from "../snapshot-store.js";
 import { explainDiskError, fileDamaged } from "../storage-errors.js";
-import { encodeSeedChunk, FINISH, HEAD, REMOVED, SEED_DATA_BYTES_MAX, SEGMENT, SNAPSHOT } from "./seed-chunk.js";
+import { encodeSnapshotChunk, FINISH, HEAD, REMOVED, CHUNK_DATA_BYTES_MAX, SEGMENT, SNAPSHOT } from "./seed-chunk.js";
 import type { SegmentFiles } from "./segment-files.js";
 
 /** A removal that began before the seed did may end during it. The other copy simply asks again. */
@@ -14,19 +14,19 @@ function overtaken(): GantryError {
 }
 
 /** The newest snapshot and the log below it. Without a snapshot there are no chunks. */
-export async function* seedChunks(files: SegmentFiles, snapshots: Pick<SnapshotStore, "kept">): AsyncGenerator<Buffer> {
+export async function* snapshotChunks(files: SegmentFiles, snapshots: Pick<SnapshotStore, "kept">): AsyncGenerator<Buffer> {
   const { directory } = files;
   const { removed } = files.table;
   const snapshot = await readNewestSnapshot(directory, snapshots);
   if (!snapshot) return;
   let number = 0;
   const chunk = (part: number, start: number, end: number, data: Buffer = Buffer.alloc(0)): Buffer =>
-    encodeSeedChunk({ shard: directory.shard, number: number++, part, start, end, data });
+    encodeSnapshotChunk({ shard: directory.shard, number: number++, part, start, end, data });
 
   if (removed.end > snapshot.position) throw overtaken();
   yield chunk(HEAD, files.segmentAt(snapshot.position).start, snapshot.position);
-  for (let offset = 0; offset < snapshot.bytes.length; offset += SEED_DATA_BYTES_MAX) {
-    yield chunk(SNAPSHOT, offset, snapshot.bytes.length, snapshot.bytes.subarray(offset, offset + SEED_DATA_BYTES_MAX));
+  for (let offset = 0; offset < snapshot.bytes.length; offset += CHUNK_DATA_BYTES_MAX) {
+    yield chunk(SNAPSHOT, offset, snapshot.bytes.length, snapshot.bytes.subarray(offset, offset + CHUNK_DATA_BYTES_MAX));
   }
   for (let base = 0, end; base < snapshot.position; base = end) {
     if (removed.has(base)) {
@@ -35,11 +35,11 @@ export async function* seedChunks(files: SegmentFiles, snapshots: Pick<SnapshotS
       continue;
     }
     end = Math.min(files.segmentAt(base).end, snapshot.position);
-    for (let start = base; start < end; start += SEED_DATA_BYTES_MAX) {
-      const data = await files.read(base, { start, end: Math.min(start + SEED_DATA_BYTES_MAX, end) });
+    for (let start = base; start < end; start += CHUNK_DATA_BYTES_MAX) {
+      const data = await files.read(base, { start, end: Math.min(start + CHUNK_DATA_BYTES_MAX, end) });
       if (removed.has(base)) throw overtaken();
       if (data.length > 0) yield chunk(SEGMENT, base, start + data.length, data);
-      if (data.length < SEED_DATA_BYTES_MAX) break;
+      if (data.length < CHUNK_DATA_BYTES_MAX) break;
     }
   }
   yield chunk(FINISH, 0, 0);

@@ -4,7 +4,7 @@ import { Semaphore } from "../../model/semaphore.js";
 import { TEMPORARY_SUFFIX } from "../checked-file.js";
 import { type DiskFile, readWholeFile } from "../disk.js";
 import { checkSegmentHeader, UNIT_BYTES } from "../fragments.js";
-import type { SeedTarget } from "../log-copy.js";
+import type { SnapshotTarget } from "../log-copy.js";
 import type { LogStoreOptions } from "../log-store.js";
 import { readMark, writeMark } from "../mark-file.js";
 import type { Range } from "../ranges.js";
@@ -12,7 +12,7 @@ import { ShardDirectory } from "../shard-directory.js";
 import { readSnapshot } from "../snapshot-file.js";
 import { explainDiskError, storeClosed } from "../storage-errors.js";
 import { replaceLog } from "./installing.js";
-import { decodeSeedChunk, FINISH, HEAD, REMOVED, type SeedChunk, SEGMENT, SNAPSHOT } from "./seed-chunk.js";
+import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SeedChunk, SEGMENT, SNAPSHOT } from "./seed-chunk.js";
 
 /** A store that opens deletes these with its own temporary files. */
 const STAGED_SUFFIX = `.seed${TEMPORARY_SUFFIX}`;
@@ -22,10 +22,10 @@ const FILE_BYTES_MAX = 2 ** 32;
 const OLDER_SNAPSHOT = 1;
 const NEWEST_SNAPSHOT = 2;
 
-export type SeedTargetOptions = Pick<LogStoreOptions, "disk" | "directory" | "shard">;
+export type SnapshotTargetOptions = Pick<LogStoreOptions, "disk" | "directory" | "shard">;
 
 /** One at a time for a directory. Its store may stay open until `install`, but may not be opened anew. */
-export async function openSeedTarget(options: SeedTargetOptions): Promise<SeedTarget> {
+export async function openSnapshotTarget(options: SnapshotTargetOptions): Promise<SnapshotTarget> {
   const directory = new ShardDirectory(options.disk, options.directory, options.shard);
   try {
     await directory.disk.makeDirectory(directory.path);
@@ -51,7 +51,7 @@ interface StagedFile {
 }
 
 /** Gathers a seed's files under temporary names, beside the log that they will replace. */
-class StagedSeed implements SeedTarget {
+class StagedSeed implements SnapshotTarget {
   private readonly turns: Semaphore = new Semaphore(1);
   private readonly staged: StagedFile[] = [];
   /** The last of `staged`, while it is being written. */
@@ -72,7 +72,7 @@ class StagedSeed implements SeedTarget {
   write(bytes: Buffer): Promise<void> {
     return this.step(async (): Promise<void> => {
       const { path, shard } = this.directory;
-      const chunk = decodeSeedChunk(bytes, path);
+      const chunk = decodeSnapshotChunk(bytes, path);
       this.demand(chunk !== undefined, "a chunk fails its check");
       this.demand(chunk.shard === shard, `it is of shard ${chunk.shard}`);
       const inOrder = chunk.number === this.chunkCount && (chunk.part === HEAD) === (chunk.number === 0);

@@ -14,9 +14,9 @@ import { Cursor, type Source } from "./cursor.js";
 import { MemoryTable, type SortedChunk } from "./memory-table.js";
 import { Merger } from "./merger.js";
 import { BLOCK_WORDS } from "./run-format.js";
-import type { RunInventory } from "./run-inventory.js";
-import { RunSet } from "./run-set.js";
-import { type Run, RunUnreadable } from "./run.js";
+import type { IndexInventory } from "./run-inventory.js";
+import { IndexFileSet } from "./run-set.js";
+import { type IndexFile, IndexFileUnreadable } from "./run.js";
 import { Searcher, searchKey } from "./searcher.js";
 
 /** Past this, sealed segments' entries are written out without waiting for the commit point. */
@@ -47,7 +47,7 @@ export class LogIndex {
   private readonly open: MemoryTable;
   private openIsPartial: boolean = false;
   private waiting: WaitingTable[] = [];
-  private readonly runs: RunSet;
+  private readonly runs: IndexFileSet;
   /** What damaged runs covered. Searches wait until it is indexed again. */
   private readonly gaps: Range[] = [];
   private readonly searcher: Searcher;
@@ -67,13 +67,13 @@ export class LogIndex {
 
   constructor(
     private readonly parts: IndexParts,
-    inventory: RunInventory,
+    inventory: IndexInventory,
   ) {
     invariant(endianness() === "LE", "index files are little-endian, and are used as they lie");
     const { removed } = parts.segments;
     this.open = this.newTable();
     this.searcher = new Searcher(removed);
-    this.runs = new RunSet({ ...parts, removed, lastGeneration: inventory.lastGeneration });
+    this.runs = new IndexFileSet({ ...parts, removed, lastGeneration: inventory.lastGeneration });
     for (const header of inventory.usable) this.runs.add(header, ++this.lastSerial);
     this.merger = new Merger({
       runs: this.runs,
@@ -107,13 +107,13 @@ export class LogIndex {
           yield words.byteLength;
         }
       } catch (caught) {
-        if (!(caught instanceof RunUnreadable)) throw caught;
+        if (!(caught instanceof IndexFileUnreadable)) throw caught;
         this.discard(run);
       }
     }
   }
 
-  hasRunFor(segment: Range): boolean {
+  hasFileFor(segment: Range): boolean {
     return this.runs.covers(segment);
   }
 
@@ -178,7 +178,7 @@ export class LogIndex {
         // A record carried out of a segment that went meanwhile is in neither place that this search looked.
         if (removed.additions === removals) return entries;
       } catch (caught) {
-        if (!(caught instanceof RunUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
+        if (!(caught instanceof IndexFileUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
         const { run } = caught;
         if (!run.retired && run.serial >= firstFreshSerial && ++rebuildCount > REBUILDS_PER_SEARCH_MAX) {
           throw fileDamaged(run.path, "it fails its checks each time it is rebuilt");
@@ -238,7 +238,7 @@ export class LogIndex {
   private spawn(kind: "flush" | "merge", work: Promise<void>): Promise<void> {
     const job = work
       .catch((err: unknown): void => {
-        if (err instanceof RunUnreadable) return this.discard(err.run);
+        if (err instanceof IndexFileUnreadable) return this.discard(err.run);
         if (errorCode(err) === "CLOSED") return;
         this.paused.add(kind);
         const level = this.warned ? "debug" : "warn";
@@ -254,7 +254,7 @@ export class LogIndex {
   }
 
   /** Replaces a damaged run by indexing its segments again. One that a merge has just replaced needs nothing. */
-  private discard(run: Run): void {
+  private discard(run: IndexFile): void {
     if (run.retired || this.closed) return;
     this.parts.logger.warn({ file: run.path }, "an index file is damaged or missing: rebuilding it from the log");
     this.gaps.push({ start: run.start, end: run.end });

@@ -4,8 +4,8 @@ import { storeClosed } from "../storage-errors.js";
 import type { Cursor } from "./cursor.js";
 import { ENTRY_BYTES } from "./entries.js";
 import { type Candidate, chooseMerge } from "./merge-policy.js";
-import type { RunSet } from "./run-set.js";
-import type { Run } from "./run.js";
+import type { IndexFileSet } from "./run-set.js";
+import type { IndexFile } from "./run.js";
 
 const MERGES_AT_ONCE = 3;
 /** A merge starts beside others only if it is this much smaller, so small runs do not pile up behind a long one. */
@@ -14,7 +14,7 @@ const OVERTAKING_RATIO = 5;
 const BACKLOG_RUNS = 24;
 
 export interface MergerParts {
-  readonly runs: RunSet;
+  readonly runs: IndexFileSet;
   readonly removed: PositionSet;
   committedPosition(): number;
   /** Live parts of the log that are in no run. No merge may span one. */
@@ -36,12 +36,12 @@ export class Merger {
   /** Starts whatever is worth doing now. */
   plan(): void {
     const { runs, removed, space } = this.parts;
-    const dead = runs.all.filter((run: Run): boolean => !run.merging && removed.countOutside(run) === 0);
+    const dead = runs.all.filter((run: IndexFile): boolean => !run.merging && removed.countOutside(run) === 0);
     if (dead.length > 0) this.parts.spawn((): Promise<void> => runs.retire(dead));
     for (const group of this.mergeableGroups()) {
       if (this.runningWeights.length >= MERGES_AT_ONCE) return;
       const choice = chooseMerge(
-        group.map((run: Run): Candidate => ({
+        group.map((run: IndexFile): Candidate => ({
           entryCount: run.header.entryCount,
           liveShare: removed.countOutside(run) / run.header.liveBytes,
         })),
@@ -54,11 +54,11 @@ export class Merger {
     }
   }
 
-  private mergeableGroups(): Run[][] {
+  private mergeableGroups(): IndexFile[][] {
     const unwritten = this.parts.unwritten();
     const committed = this.parts.committedPosition();
-    const groups: Run[][] = [];
-    let previous: Run | undefined;
+    const groups: IndexFile[][] = [];
+    let previous: IndexFile | undefined;
     for (const run of this.parts.runs.all) {
       if (run.merging || run.header.partial || run.end > committed) {
         previous = undefined;
@@ -74,9 +74,9 @@ export class Merger {
     return groups;
   }
 
-  private async merge(inputs: readonly Run[], weight: number): Promise<void> {
+  private async merge(inputs: readonly IndexFile[], weight: number): Promise<void> {
     const { runs } = this.parts;
-    const abandoned = (): boolean => this.parts.cancelled() || inputs.some((run: Run): boolean => run.retired);
+    const abandoned = (): boolean => this.parts.cancelled() || inputs.some((run: IndexFile): boolean => run.retired);
     const afterSlice = async (): Promise<void> => {
       // A search needs several turns of the event loop, and would otherwise wait for a slice in each.
       if (runs.all.length <= BACKLOG_RUNS) await this.parts.lastSearch().catch((): void => undefined);
@@ -96,7 +96,7 @@ export class Merger {
         throw caught;
       }
       if (abandoned()) return await runs.delete(header);
-      runs.add(header, Math.max(...inputs.map((run: Run): number => run.serial)));
+      runs.add(header, Math.max(...inputs.map((run: IndexFile): number => run.serial)));
       await runs.retire(inputs);
     } finally {
       for (const run of inputs) run.merging = false;

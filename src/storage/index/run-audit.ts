@@ -4,8 +4,8 @@ import { firstEndingAfter, overlap, type PositionSet, type Range } from "../rang
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import { ENTRY_WORDS, positionAt, putEntry } from "./entries.js";
-import { type RunHeader, runPath } from "./run-format.js";
-import { Run, RunUnreadable } from "./run.js";
+import { type IndexFileHeader, indexFilePath } from "./run-format.js";
+import { IndexFile, IndexFileUnreadable } from "./run.js";
 
 interface Expectation {
   /** The sum of its entries' hashes, which does not depend on their order. */
@@ -24,7 +24,7 @@ function hashEntry(words: Uint32Array, at: number): number {
 }
 
 /** Compares index files with the records that they cover, in constant memory. */
-export class RunAudit implements TermSink {
+export class IndexAudit implements TermSink {
   private readonly expectations: Expectation[];
   private readonly entry: Uint32Array = new Uint32Array(ENTRY_WORDS);
   private current: Expectation | undefined;
@@ -32,7 +32,7 @@ export class RunAudit implements TermSink {
 
   constructor(
     private readonly directory: ShardDirectory,
-    private readonly runs: readonly RunHeader[],
+    private readonly runs: readonly IndexFileHeader[],
     private readonly removed: PositionSet,
     private readonly indexer: Indexer,
   ) {
@@ -62,12 +62,12 @@ export class RunAudit implements TermSink {
   }
 
   /** The paths of the runs that fail a checksum, or differ from their records. */
-  async findWrongRuns(): Promise<string[]> {
+  async findWrongFiles(): Promise<string[]> {
     const files = new FileCache(this.directory.disk);
     const wrong: string[] = [];
     try {
       for (const [at, header] of this.runs.entries()) {
-        const run = new Run(runPath(this.directory, header), header, 0, 0, new BlockCache(), files);
+        const run = new IndexFile(indexFilePath(this.directory, header), header, 0, 0, new BlockCache(), files);
         const { sum, excused } = this.expectations[at]!;
         const found = await this.sumOf(run);
         if (found === undefined || (found !== sum && !excused)) wrong.push(run.path);
@@ -78,7 +78,7 @@ export class RunAudit implements TermSink {
     return wrong;
   }
 
-  private async sumOf(run: Run): Promise<number | undefined> {
+  private async sumOf(run: IndexFile): Promise<number | undefined> {
     let sum = 0;
     try {
       for (const cursor = await run.stream(); cursor.at < cursor.end; await cursor.refill()) {
@@ -88,7 +88,7 @@ export class RunAudit implements TermSink {
         }
       }
     } catch (caught) {
-      if (caught instanceof RunUnreadable) return undefined;
+      if (caught instanceof IndexFileUnreadable) return undefined;
       throw caught;
     }
     return sum;

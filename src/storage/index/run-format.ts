@@ -38,21 +38,21 @@ const FIELDS = [
  * `start` and `end` are the positions covered, and `liveBytes` how many of them were not yet removed. `generation`
  * rises with every run written. `partial` is 1 if damage kept some records from being indexed.
  */
-export type RunHeader = Readonly<Record<(typeof FIELDS)[number], number>>;
+export type IndexFileHeader = Readonly<Record<(typeof FIELDS)[number], number>>;
 
-export type RunName = Pick<RunHeader, "shard" | "start" | "end" | "generation">;
+export type IndexFileName = Pick<IndexFileHeader, "shard" | "start" | "end" | "generation">;
 
-export function runPath(directory: ShardDirectory, { start, end, generation }: RunName): string {
+export function indexFilePath(directory: ShardDirectory, { start, end, generation }: IndexFileName): string {
   return directory.pathOf("index", start, end, generation);
 }
 
-export function encodeRunHeader(header: RunHeader): Buffer {
+export function encodeIndexFileHeader(header: IndexFileHeader): Buffer {
   const block = Buffer.alloc(BLOCK_BYTES);
   encodeChecked(FORMAT, encodeFields(FIELDS, header)).copy(block);
   return block;
 }
 
-export function decodeRunHeader(block: Buffer, path: string): RunHeader | undefined {
+export function decodeIndexFileHeader(block: Buffer, path: string): IndexFileHeader | undefined {
   return decodeFields(FIELDS, decodeChecked(block, FORMAT, path));
 }
 
@@ -75,19 +75,19 @@ export function entriesPerBlock(level: number): number {
 }
 
 /** Completes a block whose content is in place. */
-export function finishBlock(block: Uint32Array, run: RunName, number: number, level: number, count: number): void {
+export function finishBlock(block: Uint32Array, run: IndexFileName, number: number, level: number, count: number): void {
   block[LEVEL_WORD] = level;
   block[COUNT_WORD] = count;
   block[CHECKSUM_WORD] = blockChecksum(block, run, number);
 }
 
-export function isBlockIntact(block: Uint32Array, run: RunName, number: number): boolean {
+export function isBlockIntact(block: Uint32Array, run: IndexFileName, number: number): boolean {
   const count = block[COUNT_WORD]!;
   const fits = count > 0 && count <= entriesPerBlock(blockLevel(block));
   return fits && block[CHECKSUM_WORD] === blockChecksum(block, run, number);
 }
 
-function blockChecksum(block: Uint32Array, run: RunName, number: number): number {
+function blockChecksum(block: Uint32Array, run: IndexFileName, number: number): number {
   const seed = checksumSeed(run.shard, run.start + number) ^ Math.imul(run.generation, 0xc2b2ae35);
   return crc32(bytesOf(block), 0, CHECKSUM_WORD * 4, seed >>> 0);
 }

@@ -1,11 +1,11 @@
 import { type DiskFile, readRange, withFile } from "../disk.js";
 import { byStart, firstEndingAfter, overlap } from "../ranges.js";
 import type { NumberedFile, ShardDirectory } from "../shard-directory.js";
-import { BLOCK_BYTES, decodeRunHeader, type RunHeader, runPath } from "./run-format.js";
+import { BLOCK_BYTES, decodeIndexFileHeader, type IndexFileHeader, indexFilePath } from "./run-format.js";
 
-export interface RunInventory {
+export interface IndexInventory {
   /** In order, and disjoint. */
-  readonly usable: readonly RunHeader[];
+  readonly usable: readonly IndexFileHeader[];
   /** Files whose header or size is wrong. */
   readonly damaged: readonly string[];
   /** Files that a merge has replaced, that another indexer made, or that were made from a damaged segment. */
@@ -14,25 +14,25 @@ export interface RunInventory {
 }
 
 /** Reads the header of each index file. Changes nothing. */
-export async function inspectRuns(
+export async function inspectIndexFiles(
   directory: ShardDirectory,
   names: readonly string[],
   indexerVersion: number,
-): Promise<RunInventory> {
+): Promise<IndexInventory> {
   const { disk } = directory;
   const files = directory.select(names, "index");
   files.sort((a: NumberedFile, b: NumberedFile): number => b.numbers[2]! - a.numbers[2]!);
-  const usable: RunHeader[] = [];
+  const usable: IndexFileHeader[] = [];
   const damaged: string[] = [];
   const obsolete: string[] = [];
   for (const { path } of files) {
     const block = await withFile(disk, path, "read", (file: DiskFile): Promise<Buffer> =>
       readRange(file, 0, BLOCK_BYTES),
     );
-    const header = decodeRunHeader(block, path);
+    const header = decodeIndexFileHeader(block, path);
     if (
       header?.shard !== directory.shard ||
-      runPath(directory, header) !== path ||
+      indexFilePath(directory, header) !== path ||
       (await disk.size(path)) !== (1 + header.blockCount) * BLOCK_BYTES
     ) {
       damaged.push(path);

@@ -4,11 +4,11 @@ import { byStart, firstEndingAfter, overlap, type PositionSet, type Range } from
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import type { Cursor } from "./cursor.js";
-import { type RunHeader, runPath } from "./run-format.js";
-import { type AfterSlice, writeRun } from "./run-writer.js";
-import { Run } from "./run.js";
+import { type IndexFileHeader, indexFilePath } from "./run-format.js";
+import { type AfterSlice, writeIndexFile } from "./run-writer.js";
+import { IndexFile } from "./run.js";
 
-export interface RunSetParts {
+export interface IndexFileSetParts {
   readonly directory: ShardDirectory;
   readonly files: FileCache;
   readonly removed: PositionSet;
@@ -18,15 +18,15 @@ export interface RunSetParts {
 }
 
 /** The index files in use, from their writing to their deletion. */
-export class RunSet {
+export class IndexFileSet {
   /** In order, and disjoint. */
-  all: readonly Run[] = [];
+  all: readonly IndexFile[] = [];
 
   private readonly cache: BlockCache = new BlockCache();
   private nextCacheKey: number = 0;
   private lastGeneration: number;
 
-  constructor(private readonly parts: RunSetParts) {
+  constructor(private readonly parts: IndexFileSetParts) {
     this.lastGeneration = parts.lastGeneration;
   }
 
@@ -36,35 +36,35 @@ export class RunSet {
   }
 
   /** Writes a file, which is not in use until it is added. */
-  write(range: Range, partial: boolean, cursors: readonly Cursor[], afterSlice?: AfterSlice): Promise<RunHeader> {
+  write(range: Range, partial: boolean, cursors: readonly Cursor[], afterSlice?: AfterSlice): Promise<IndexFileHeader> {
     const { directory, indexerVersion, removed } = this.parts;
     const { start, end } = range;
     const generation = ++this.lastGeneration;
     const plan = { shard: directory.shard, indexerVersion, start, end, generation, partial: Number(partial) };
-    return writeRun(directory, plan, cursors, removed, afterSlice);
+    return writeIndexFile(directory, plan, cursors, removed, afterSlice);
   }
 
-  add(header: RunHeader, serial: number): void {
+  add(header: IndexFileHeader, serial: number): void {
     const { directory, files } = this.parts;
-    const run = new Run(runPath(directory, header), header, serial, this.nextCacheKey, this.cache, files);
+    const run = new IndexFile(indexFilePath(directory, header), header, serial, this.nextCacheKey, this.cache, files);
     this.nextCacheKey += header.blockCount;
     this.all = [...this.all, run].sort(byStart);
   }
 
   /** Takes runs out of use at once, then deletes their files. Never rejects. */
-  async retire(runs: readonly Run[]): Promise<void> {
+  async retire(runs: readonly IndexFile[]): Promise<void> {
     for (const run of runs) {
       run.retired = true;
       this.parts.files.evict(run.path);
     }
-    this.all = this.all.filter((run: Run): boolean => !run.retired);
+    this.all = this.all.filter((run: IndexFile): boolean => !run.retired);
     for (const run of runs) await this.delete(run.header);
   }
 
   /** Never rejects: the next start deletes what is left over. */
-  async delete(header: RunHeader): Promise<void> {
+  async delete(header: IndexFileHeader): Promise<void> {
     const { directory, logger } = this.parts;
-    const file = runPath(directory, header);
+    const file = indexFilePath(directory, header);
     await directory.disk.remove(file).catch((err: unknown): void => {
       logger.warn({ err, file }, "could not delete an old index file");
     });

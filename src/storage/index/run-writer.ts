@@ -9,12 +9,12 @@ import {
   BLOCK_ENTRIES,
   BLOCK_WORDS,
   bytesOf,
-  encodeRunHeader,
+  encodeIndexFileHeader,
   entriesPerBlock,
   finishBlock,
-  type RunHeader,
-  type RunName,
-  runPath,
+  type IndexFileHeader,
+  type IndexFileName,
+  indexFilePath,
   TWIG_LEVEL,
 } from "./run-format.js";
 import { addTerm } from "./term-filter.js";
@@ -26,7 +26,7 @@ const LEVELS_MAX = 8;
 /** A sync of much more would hold up the log's own. */
 const UNSYNCED_BLOCKS_MAX = 2048;
 
-export type RunPlan = Omit<RunHeader, "entryCount" | "blockCount" | "liveBytes">;
+export type IndexFilePlan = Omit<IndexFileHeader, "entryCount" | "blockCount" | "liveBytes">;
 
 /** May wait, to let other work go first, or reject, to give the run up. */
 export type AfterSlice = (() => Promise<void>) | undefined;
@@ -49,7 +49,7 @@ class TreeBuilder {
   private readonly pending: Uint32Array = new Uint32Array((SLICE_BLOCKS + 2 * LEVELS_MAX) * BLOCK_WORDS);
   private readonly levels: OpenBlock[] = [openBlock(), openBlock()];
 
-  constructor(private readonly run: RunName) {}
+  constructor(private readonly run: IndexFileName) {}
 
   add(words: Uint32Array, at: number): void {
     const leaf = this.levels[0]!;
@@ -104,22 +104,22 @@ function fillSlice(
  * Streams the cursors' entries into a new run, but for those of removed segments. The file appears whole or not at
  * all. Its name lasts only once the directory is synced.
  */
-export async function writeRun(
+export async function writeIndexFile(
   directory: ShardDirectory,
-  plan: RunPlan,
+  plan: IndexFilePlan,
   cursors: readonly Cursor[],
   removed: PositionSet,
   afterSlice: AfterSlice,
-): Promise<RunHeader> {
+): Promise<IndexFileHeader> {
   const { disk } = directory;
-  const path = runPath(directory, plan);
+  const path = indexFilePath(directory, plan);
   const temporary = path + TEMPORARY_SUFFIX;
   const liveBytes = removed.countOutside(plan);
   const filter = liveBytes < plan.end - plan.start ? removed : undefined;
   const merged = new MergedCursors(cursors);
   const tree = new TreeBuilder(plan);
   try {
-    const header = await withFile(disk, temporary, "replace", async (file: DiskFile): Promise<RunHeader> => {
+    const header = await withFile(disk, temporary, "replace", async (file: DiskFile): Promise<IndexFileHeader> => {
       for (let syncedBlockCount = 0; merged.first;) {
         await fillSlice(merged, tree, filter);
         if (tree.pendingBlockCount < SLICE_BLOCKS) continue;
@@ -132,7 +132,7 @@ export async function writeRun(
       tree.finish();
       await tree.writePending(file);
       const complete = { ...plan, entryCount: tree.entryCount, blockCount: tree.blockCount, liveBytes };
-      await file.write([encodeRunHeader(complete)], 0);
+      await file.write([encodeIndexFileHeader(complete)], 0);
       await file.sync();
       return complete;
     });

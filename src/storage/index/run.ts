@@ -4,7 +4,7 @@ import type { Range } from "../ranges.js";
 import type { BlockCache } from "./block-cache.js";
 import { Cursor, type Source } from "./cursor.js";
 import { ENTRY_WORDS, lowerBound } from "./entries.js";
-import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type RunHeader, TWIG_LEVEL } from "./run-format.js";
+import { BLOCK_WORDS, blockEnd, blockLevel, bytesOf, isBlockIntact, type IndexFileHeader, TWIG_LEVEL } from "./run-format.js";
 import { mayHaveTerm } from "./term-filter.js";
 
 const READ_AHEAD_BLOCKS = 64;
@@ -14,14 +14,14 @@ const NO_WORDS: Uint32Array = new Uint32Array(0);
 const NO_ENTRIES: Cursor = new Cursor(NO_WORDS, 0, 0);
 
 /** A run's file is gone or fails its checks. */
-export class RunUnreadable extends Error {
-  constructor(readonly run: Run) {
+export class IndexFileUnreadable extends Error {
+  constructor(readonly run: IndexFile) {
     super(`The index file ${run.path} cannot be read.`);
   }
 }
 
 /** An index file, open for searching. */
-export class Run implements Source, Range {
+export class IndexFile implements Source, Range {
   readonly start: number;
   readonly end: number;
   /** It is no longer part of the Index, and its file may be gone. */
@@ -30,7 +30,7 @@ export class Run implements Source, Range {
 
   constructor(
     readonly path: string,
-    readonly header: RunHeader,
+    readonly header: IndexFileHeader,
     readonly serial: number,
     /** Plus a block's number, its key in the cache. */
     private readonly cacheKey: number,
@@ -68,9 +68,9 @@ export class Run implements Source, Range {
       if (isAbsent(caught) || errorCode(caught) === "EIO") return 0;
       throw caught;
     });
-    if (filled < bytes.length) throw new RunUnreadable(this);
+    if (filled < bytes.length) throw new IndexFileUnreadable(this);
     for (let at = 0, number = first; at < into.length; at += BLOCK_WORDS, number++) {
-      if (!isBlockIntact(into.subarray(at, at + BLOCK_WORDS), this.header, number)) throw new RunUnreadable(this);
+      if (!isBlockIntact(into.subarray(at, at + BLOCK_WORDS), this.header, number)) throw new IndexFileUnreadable(this);
     }
   }
 
@@ -99,7 +99,7 @@ export class Run implements Source, Range {
     if (blockLevel(block) === TWIG_LEVEL && at < end && !mayHaveTerm(block, key)) return NO_ENTRIES;
     if (blockLevel(block) > 0) {
       const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
-      if (child < 1 || child >= number) throw new RunUnreadable(this);
+      if (child < 1 || child >= number) throw new IndexFileUnreadable(this);
       return this.descend(child, key);
     }
     const cursor = new LeafCursor(this, number, block, at);
@@ -109,7 +109,7 @@ export class Run implements Source, Range {
 
 class LeafCursor extends Cursor {
   constructor(
-    private readonly run: Run,
+    private readonly run: IndexFile,
     private number: number,
     leaf: Uint32Array,
     at: number,
@@ -140,7 +140,7 @@ class StreamCursor extends Cursor {
   private nextNumber: number = 1;
   private ahead: Promise<Uint32Array> | undefined;
 
-  constructor(private readonly run: Run) {
+  constructor(private readonly run: IndexFile) {
     super(NO_WORDS, 0, 0);
     this.readAhead();
   }
