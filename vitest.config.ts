@@ -42,8 +42,8 @@ export default defineConfig(({ mode }) => {
     test: {
       server: { deps: { external: [/\/dist\/(src|gen)\//] } },
       include: OWN_RUNS.includes(mode)
-        ? [`test/${mode}/*.test.ts`]
-        : ["test/**/*.test.ts", `!test/{${OWN_RUNS.join()}}/**`],
+        ? [`test/system/${mode}/*.test.ts`]
+        : ["test/**/*.test.ts", `!test/system/{${OWN_RUNS.join()}}/**`],
       // Node parses every authority that it knows at each start if this is set. Only installing talks to a registry.
       env: installs ? {} : { NODE_EXTRA_CA_CERTS: "" },
       sequence: { sequencer: SlowFirst },

@@ -11,18 +11,18 @@ const STEP_TIMEOUT_MS = 30 * 60_000;
 /** HTTP/2, TLS and npm differ between versions of Node, so these tests also run on the ones that most users have. */
 const OTHER_NODES = [24, 26];
 const TRANSPORT_TESTS = [
-  "test/rpc/",
-  "test/connections/shutdown",
-  "test/connections/resets",
-  "test/connections/dialing",
-  "test/connections/liveness",
-  "test/grpc/streams",
-  "test/peers/faults",
+  "test/common/rpc/",
+  "test/system/connections/shutdown",
+  "test/system/connections/resets",
+  "test/system/connections/dialing",
+  "test/system/connections/liveness",
+  "test/server/grpc/streams",
+  "test/cluster/peers/faults",
   "test/cli/serve",
-  "test/security/tls",
-  "test/nameserver/stores",
+  "test/server/security/tls",
+  "test/cluster/nameserver/stores",
 ];
-const PACKAGE_TESTS = ["test/package/install"];
+const PACKAGE_TESTS = ["test/system/package/install"];
 
 const scratch = mkdtempSync(join(tmpdir(), "gantry-ci-"));
 const failedSteps = [];
@@ -92,7 +92,7 @@ async function testOnOtherNodes() {
 // Installing mostly waits for downloads, and each check uses one core, so they run side by side.
 const programs = check("outside programs", "node scripts/install-programs.js");
 if (await check("install", "npm ci --engine-strict --include=dev --no-audit --no-fund")) {
-  const clients = programs.then(() => check("RocketMQ's clients", "node test/rocketmq/clients/install.js"));
+  const clients = programs.then(() => check("RocketMQ's clients", "node test/server/rocketmq/clients/install.js"));
   const downloads = clients.then(installOtherNodes);
   await Promise.all([check("lint", "eslint --max-warnings 0 ."), checkSources(), downloads, checkAgainstRelease()]);
   // Tests often wait, so two runs at once keep the cores busy. Both need the build.

@@ -1,4 +1,4 @@
-// Runs a command on another version of Node: node scripts/with-node.js 24 vitest run test/rpc
+// Runs a command on another version of Node: node scripts/with-node.js 24 vitest run test/common/rpc
 // The official build comes from npm, and is kept in .nodes/. Delete that folder to get newer ones.
 import { spawnSync } from "node:child_process";
 import { existsSync, mkdirSync, mkdtempSync, renameSync, rmSync } from "node:fs";
@@ -7,7 +7,7 @@ import { root } from "./project.js";
 
 const [version = "", program, ...args] = process.argv.slice(2);
 if (!/^\d+(\.\d+){0,2}$/.test(version) || program === undefined) {
-  console.error("Usage: node scripts/with-node.js VERSION COMMAND…, such as: 24 vitest run test/rpc");
+  console.error("Usage: node scripts/with-node.js VERSION COMMAND…, such as: 24 vitest run test/common/rpc");
   process.exit(2);
 }
 

@@ -1,7 +1,7 @@
 // One workload on one running system.
 import { execFileSync } from "node:child_process";
 import { tmpdir } from "node:os";
-import { summarizeLatency } from "../../src/cli/bench/latency.js";
+import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { measureCeiling } from "../ceiling/measure.js";
 import { type Figure, Figures } from "../figures.js";
 import type { Child } from "../processes.js";

@@ -1,8 +1,8 @@
 // The `gantry` command, which also prints the largest transaction that it has sent to etcd.
 import { type TxnResponse, TxnRequestSchema } from "../../gen/etcd/etcd_pb.js";
-import { EtcdClient } from "../../src/peers/etcd/etcd-client.js";
-import type { Transaction } from "../../src/peers/etcd/etcd.js";
-import { encode } from "../../src/rpc/codec.js";
+import { EtcdClient } from "../../src/cluster/nameserver/etcd/etcd-client.js";
+import type { Transaction } from "../../src/cluster/nameserver/etcd/etcd.js";
+import { encode } from "../../src/common/rpc/codec.js";
 
 const largest = { operations: 0, bytes: 0 };
 const { transact } = EtcdClient.prototype;

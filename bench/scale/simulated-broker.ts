@@ -1,13 +1,13 @@
 import { create } from "@bufbuild/protobuf";
 import { type CopyReport, CopyReportSchema, Fitness } from "../../gen/gantry/peer/v1/registry_pb.js";
 import { BrokerRecordSchema, type ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
-import { systemClock } from "../../src/model/clock.js";
-import { silentLogger as logger } from "../../src/model/logger.js";
-import type { Network } from "../../src/model/network.js";
-import { Catalog } from "../../src/nameserver/catalog.js";
-import { MirroredMetadata, type MirrorOptions } from "../../src/nameserver/mirrored-metadata.js";
-import { NameServer } from "../../src/nameserver/name-server.js";
-import type { StoreChange } from "../../src/nameserver/store.js";
+import { systemClock } from "../../src/common/util/clock.js";
+import { silentLogger as logger } from "../../src/common/util/logger.js";
+import type { Network } from "../../src/common/model/network.js";
+import { Catalog } from "../../src/cluster/nameserver/store/catalog.js";
+import { MirroredMetadata, type MirrorOptions } from "../../src/cluster/nameserver/metadata/mirrored-metadata.js";
+import { NameServer } from "../../src/cluster/nameserver/name-server.js";
+import type { StoreChange } from "../../src/cluster/nameserver/store/store.js";
 
 /** Receives every topic but keeps none, so that a hundred fit one process. It gives the digest of one that does. */
 class ForgetfulMirror extends MirroredMetadata {

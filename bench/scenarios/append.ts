@@ -1,16 +1,16 @@
 import { EventEmitter, once } from "node:events";
 import { crc32 } from "node:zlib";
 import { MessageSchema } from "../../gen/gantry/v1/message_pb.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
-import { framedBytes, type MessageBytes, RUN_HEADER_BYTES, writeRun } from "../../src/messaging/run.js";
-import { INDEXER_VERSION, indexRecord } from "../../src/messaging/terms.js";
-import { systemClock } from "../../src/model/clock.js";
-import { DEFAULTS } from "../../src/model/limits.js";
-import { silentLogger } from "../../src/model/logger.js";
-import { encode } from "../../src/rpc/codec.js";
-import type { LogStore } from "../../src/storage/log-store.js";
-import { nodeDisk } from "../../src/storage/node-disk.js";
-import { openLogStore } from "../../src/storage/open-log-store.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { framedBytes, type MessageBytes, RUN_HEADER_BYTES, writeRun } from "../../src/engine/state/records/run.js";
+import { INDEXER_VERSION, indexRecord } from "../../src/engine/state/records/terms.js";
+import { systemClock } from "../../src/common/util/clock.js";
+import { DEFAULTS } from "../../src/common/model/limits.js";
+import { silentLogger } from "../../src/common/util/logger.js";
+import { encode } from "../../src/common/rpc/codec.js";
+import type { LogStore } from "../../src/engine/log/log-store.js";
+import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
+import { openLogStore } from "../../src/engine/log/open-log-store.js";
 import { withDirectory } from "../processes.js";
 import { type Context, ensure, formatBodySize, type Scenario } from "../scenario.js";
 

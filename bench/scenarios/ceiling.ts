@@ -1,4 +1,4 @@
-import { runBench } from "../../src/cli/bench/run-bench.js";
+import { runBench } from "../../src/cli/commands/bench/run-bench.js";
 import type { Broker } from "../broker.js";
 import { measureCeiling } from "../ceiling/measure.js";
 import { CONCURRENCY, type Context, formatBodySize, IN_FLIGHT, type Scenario } from "../scenario.js";

@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { NameServer, type WatchClusterResponse } from "../../gen/gantry/v1/name_server_pb.js";
-import { measureConsume, measureSend } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { measureConsume, measureSend } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Client } from "../../src/client/index.js";
-import { openChannel } from "../../src/rpc/channel.js";
+import { openChannel } from "../../src/common/rpc/client/channel.js";
 import type { Broker } from "../broker.js";
 import { Cluster } from "../cluster.js";
 import { CONCURRENCY, type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";

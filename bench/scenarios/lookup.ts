@@ -1,7 +1,7 @@
 import { randomInt } from "node:crypto";
-import { summarizeLatency } from "../../src/cli/bench/latency.js";
-import { measureSend } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
+import { measureSend } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { FindQuery, Receipt } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";

@@ -1,7 +1,7 @@
 import { setTimeout } from "node:timers/promises";
-import { summarizeLatency } from "../../src/cli/bench/latency.js";
-import { measureSend } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
+import { measureSend } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import { type Broker, GANTRY_COMMAND } from "../broker.js";
 import { Child } from "../processes.js";
 import { CONCURRENCY, type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";

@@ -1,5 +1,5 @@
-import { measureConsume, measureSend } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { measureConsume, measureSend } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { GroupOrder } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { CONCURRENCY, type Context, formatBodySize, IN_FLIGHT, type Scenario } from "../scenario.js";

@@ -1,5 +1,5 @@
-import { measureConsume, measureSend, type Rate } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { measureConsume, measureSend, type Rate } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { OutgoingMessage } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { type Cost, withCost } from "../cpu.js";

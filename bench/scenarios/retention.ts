@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, type Scenario } from "../scenario.js";
 

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Delivery } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { CONCURRENCY, type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";

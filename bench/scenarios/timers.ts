@@ -1,6 +1,6 @@
-import { summarizeLatency } from "../../src/cli/bench/latency.js";
-import { measureSend } from "../../src/cli/bench/measure.js";
-import { Payloads } from "../../src/cli/bench/payloads.js";
+import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
+import { measureSend } from "../../src/cli/commands/bench/measure.js";
+import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
 

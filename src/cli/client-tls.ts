@@ -1,8 +1,8 @@
 // The TLS flags of client commands.
 import { Option } from "commander";
-import { parseBoolean } from "../app/config-values.js";
+import { parseBoolean } from "../server/config/config-values.js";
 import type { TlsOptions } from "../client/index.js";
-import { GantryError } from "../model/errors.js";
+import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";
 import { nonEmpty } from "./options.js";
 
@@ -36,7 +36,7 @@ export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: Tl
     throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
   try {
     if (!(tls || tlsCa || tlsCert || tlsServerName || parseBoolean(process.env.GANTRY_TLS ?? "false"))) return false;
-    const { badFile, readKeyFile } = await import("../rpc/watched-files.js");
+    const { badFile, readKeyFile } = await import("../common/rpc/server/watched-files.js");
     const read = async (flag: string, path: string | undefined): Promise<string | undefined> => {
       if (!path) return undefined;
       const text = await readKeyFile({ flag, path });

@@ -1,12 +1,12 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
-import { badValue, parseAddress, parseBoolean } from "../app/config-values.js";
+import { badValue, parseAddress, parseBoolean } from "../server/config/config-values.js";
 import type { Client } from "../client/index.js";
-import { DEFAULTS } from "../model/limits.js";
+import { DEFAULTS } from "../common/model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
 import { UsageError } from "./errors.js";
 import { argument, duration } from "./options.js";
-import { shellWord } from "./text.js";
+import { shellWord } from "./output/text.js";
 
 export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */

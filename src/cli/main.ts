@@ -1,8 +1,8 @@
 #!/usr/bin/env node
 import { CommanderError } from "commander";
-import { GantryError } from "../model/errors.js";
+import { GantryError } from "../common/model/errors.js";
 import { CommandError, OutputClosed, UsageError } from "./errors.js";
-import { note } from "./output.js";
+import { note } from "./output/output.js";
 import { createProgram } from "./program.js";
 import { exitWhenFlushed, handleSignalsAsFirstProcess } from "./stop-signal.js";
 

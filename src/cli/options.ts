@@ -1,7 +1,7 @@
 // Flags that several commands share, and the parsers of their values.
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from "../app/config-values.js";
-import { GantryError } from "../model/errors.js";
+import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from "../server/config/config-values.js";
+import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";
 import { type Start, parseStart, parseTime } from "./time.js";
 

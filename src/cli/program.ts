@@ -1,26 +1,26 @@
 import { readFileSync } from "node:fs";
 import { Command } from "commander";
-import { flagOf } from "../app/config-settings.js";
-import { registerBench } from "./bench/command.js";
+import { flagOf } from "../server/config/config-settings.js";
+import { registerBench } from "./commands/bench/command.js";
 import { clientOptions } from "./client.js";
-import { registerCancel } from "./commands/cancel.js";
-import { registerCluster } from "./commands/cluster.js";
-import { registerConsume } from "./commands/consume.js";
-import { registerCredentials } from "./commands/credential.js";
-import { registerDataCommands } from "./commands/data.js";
-import { registerDeadLetter } from "./commands/dead-letter.js";
-import { registerFind } from "./commands/find.js";
-import { registerGroup } from "./commands/group.js";
-import { registerMetadata } from "./commands/metadata.js";
-import { registerPrincipal } from "./commands/principal.js";
-import { registerSend } from "./commands/send.js";
-import { registerServe } from "./commands/serve.js";
-import { registerTls } from "./commands/tls.js";
-import { registerTopic } from "./commands/topic.js";
-import { registerTransaction } from "./commands/transaction.js";
+import { registerCancel } from "./commands/messages/cancel.js";
+import { registerCluster } from "./commands/cluster/cluster.js";
+import { registerConsume } from "./commands/messages/consume.js";
+import { registerCredentials } from "./commands/access/credential.js";
+import { registerDataCommands } from "./commands/server/data.js";
+import { registerDeadLetter } from "./commands/groups/dead-letter.js";
+import { registerFind } from "./commands/messages/find.js";
+import { registerGroup } from "./commands/groups/group.js";
+import { registerMetadata } from "./commands/server/metadata.js";
+import { registerPrincipal } from "./commands/access/principal.js";
+import { registerSend } from "./commands/messages/send.js";
+import { registerServe } from "./commands/server/serve.js";
+import { registerTls } from "./commands/access/tls.js";
+import { registerTopic } from "./commands/topics/topic.js";
+import { registerTransaction } from "./commands/messages/transaction.js";
 import { UsageError } from "./errors.js";
 import { addExamples } from "./options.js";
-import { printable } from "./text.js";
+import { printable } from "./output/text.js";
 
 function readVersion(): string {
   // This file runs from dist/src/cli, or in development from src/cli.

@@ -1,6 +1,6 @@
 // How the process ends: on SIGINT or SIGTERM, and when its work is done.
 import { constants } from "node:os";
-import { note } from "./output.js";
+import { note } from "./output/output.js";
 
 const SIGNALS = ["SIGINT", "SIGTERM"] as const;
 type Signal = (typeof SIGNALS)[number];

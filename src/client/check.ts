@@ -1,7 +1,7 @@
 /** Checks what callers hand in. JavaScript callers have no compiler to catch a misspelt field or a wrong type. */
 import { closest, distance } from "fastest-levenshtein";
-import { GantryError, quote } from "../model/errors.js";
-import { checkName, type NameKind } from "../model/names.js";
+import { GantryError, quote } from "../common/model/errors.js";
+import { checkName, type NameKind } from "../common/model/names.js";
 
 /** Throws unless `value` suits the field. It is not called for an optional field that is undefined. */
 export type Rule = (value: unknown, field: string) => void;

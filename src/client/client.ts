@@ -1,16 +1,16 @@
-import { DEFAULTS } from "../model/limits.js";
-import { formatAddress, parseAddress } from "../rpc/address.js";
-import { GantryAccess } from "./access.js";
-import { GantryAdmin } from "./admin.js";
+import { DEFAULTS } from "../common/model/limits.js";
+import { formatAddress, parseAddress } from "../common/rpc/address.js";
+import { GantryAccess } from "./admin/access.js";
+import { GantryAdmin } from "./admin/admin.js";
 import { checkFields, closeTimeoutMs, flag, invalid, oneOrMore, type Rules, text, waitMs } from "./check.js";
-import { Connection } from "./connection.js";
-import { closedError } from "./failures.js";
-import { watchEnd } from "./consumer-end.js";
-import { consume, consumeBatches } from "./handler-consumer.js";
-import { messageStream } from "./message-stream.js";
-import { GantryProducer } from "./producer.js";
-import { read } from "./read.js";
-import { checkTls } from "./tls.js";
+import { Connection } from "./connection/connection.js";
+import { closedError } from "./connection/failures.js";
+import { watchEnd } from "./consumer/consumer-end.js";
+import { consume, consumeBatches } from "./consumer/handler-consumer.js";
+import { messageStream } from "./consumer/message-stream.js";
+import { GantryProducer } from "./producer/producer.js";
+import { read } from "./reader/read.js";
+import { checkTls } from "./connection/tls.js";
 import type * as sdk from "./types.js";
 
 /** Consumers may use up the deadline of `close`, and what their handlers sent still gets this long. */

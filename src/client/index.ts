@@ -1,4 +1,4 @@
 export { connect } from "./client.js";
-export { GiveUpError, RetryLaterError } from "./handler-errors.js";
-export { type ErrorCode, GantryError } from "../model/errors.js";
+export { GiveUpError, RetryLaterError } from "./consumer/handler-errors.js";
+export { type ErrorCode, GantryError } from "../common/model/errors.js";
 export type * from "./types.js";

@@ -1,12 +1,12 @@
 /** OpenTelemetry spans. Its conventions for messaging may still change, so their names stand only here. */
 import { createRequire } from "node:module";
 import type * as OpenTelemetry from "@opentelemetry/api";
-import { GantryError } from "../model/errors.js";
-import { parseMessageId } from "../model/ids.js";
-import { LIMITS } from "../model/limits.js";
-import { parseAddress } from "../rpc/address.js";
+import { GantryError } from "../common/model/errors.js";
+import { parseMessageId } from "../common/model/ids.js";
+import { LIMITS } from "../common/model/limits.js";
+import { parseAddress } from "../common/rpc/address.js";
 import { isRecord } from "./check.js";
-import { asError } from "./failures.js";
+import { asError } from "./connection/failures.js";
 import type { Delivery, OutgoingMessage, Receipt } from "./types.js";
 
 type Api = typeof OpenTelemetry;

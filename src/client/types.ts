@@ -1,5 +1,5 @@
-import type { Access, TlsOptions } from "./types-access.js";
-import type { Admin } from "./types-admin.js";
+import type { Access, TlsOptions } from "./admin/types-access.js";
+import type { Admin } from "./admin/types-admin.js";
 import type {
   BatchHandler,
   ConsumeBatchesOptions,
@@ -8,16 +8,16 @@ import type {
   Handler,
   MessageStream,
   ReadOptions,
-} from "./types-consumer.js";
-import type { CloseOptions, Message } from "./types-messages.js";
-import type { CheckAnswer, Producer, ProducerOptions } from "./types-producer.js";
+} from "./consumer/types.js";
+import type { CloseOptions, Message } from "./messages/types.js";
+import type { CheckAnswer, Producer, ProducerOptions } from "./producer/types.js";
 
-export type * from "./types-access.js";
-export type * from "./types-admin.js";
-export type * from "./types-cluster.js";
-export type * from "./types-consumer.js";
-export type * from "./types-messages.js";
-export type * from "./types-producer.js";
+export type * from "./admin/types-access.js";
+export type * from "./admin/types-admin.js";
+export type * from "./admin/types-cluster.js";
+export type * from "./consumer/types.js";
+export type * from "./messages/types.js";
+export type * from "./producer/types.js";
 
 /** Settings of a client. */
 export interface ConnectOptions {

@@ -1,4 +1,4 @@
-import { systemClock } from "../model/clock.js";
+import { systemClock } from "../common/util/clock.js";
 
 export interface Deferred<Value> {
   readonly promise: Promise<Value>;

@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
-import { type ClusterSummary, survey } from "./data/survey.js";
+import { type ClusterSummary, survey } from "./data/cluster-summary.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
 import { Brokers } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";

@@ -1,5 +1,5 @@
 import { expect, it, onTestFinished } from "vitest";
-import { startServer } from "../../src/app/server.js";
+import { startServer } from "../../src/server/server.js";
 import { clientOf } from "../client/harness.js";
 import { runGantry } from "../support/gantry-process.js";
 

@@ -1,8 +1,8 @@
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { afterAll, expect, it } from "vitest";
-import { COMMAND_SETTINGS, SETTINGS, flagOf, variableOf } from "../../src/app/config-settings.js";
-import { loadConfig, loadDataDirectory } from "../../src/app/config.js";
+import { COMMAND_SETTINGS, SETTINGS, flagOf, variableOf } from "../../src/server/config/config-settings.js";
+import { loadConfig, loadDataDirectory } from "../../src/server/config/config.js";
 import { PROJECT_ROOT, makeTemporaryDirectory } from "../support/gantry-process.js";
 
 const folder = await makeTemporaryDirectory();

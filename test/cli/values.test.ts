@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { formatDuration, parseAddress, parseDuration, parseSize } from "../../src/app/config-values.js";
-import { printable, printableBytes } from "../../src/cli/text.js";
+import { formatDuration, parseAddress, parseDuration, parseSize } from "../../src/server/config/config-values.js";
+import { printable, printableBytes } from "../../src/cli/output/text.js";
 import { parseStart, parseTime } from "../../src/cli/time.js";
-import { GantryError } from "../../src/model/errors.js";
+import { GantryError } from "../../src/common/model/errors.js";
 
 const seeded = { seed: 1, numRuns: 500 };
 

@@ -4,14 +4,14 @@ import { describe, expect, it } from "vitest";
 import { ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { SendStreamRequestSchema, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { GantryError, type OutgoingMessage } from "../../src/client/index.js";
-import { DecodedMessage, readDeliveryHead } from "../../src/client/message-decoder.js";
-import { MessageEncoder } from "../../src/client/message-encoder.js";
-import { decodeResults, encodeFrame, frameBytesMax } from "../../src/client/send-frames.js";
-import { queueOfKey } from "../../src/model/key-hash.js";
-import { LIMITS } from "../../src/model/limits.js";
-import { scanMessage } from "../../src/model/message-scan.js";
-import { WireReader } from "../../src/model/wire.js";
-import { encode } from "../../src/rpc/codec.js";
+import { DecodedMessage, readDeliveryHead } from "../../src/client/messages/message-decoder.js";
+import { MessageEncoder } from "../../src/client/producer/message-encoder.js";
+import { decodeResults, encodeFrame, frameBytesMax } from "../../src/client/producer/send-frames.js";
+import { queueOfKey } from "../../src/common/model/key-hash.js";
+import { LIMITS } from "../../src/common/model/limits.js";
+import { scanMessage } from "../../src/common/model/encoding/message-scan.js";
+import { WireReader } from "../../src/common/model/encoding/wire.js";
+import { encode } from "../../src/common/rpc/codec.js";
 
 const SEEDED = { seed: 20_240, numRuns: 300 };
 const text = (minLength = 0) =>

@@ -1,6 +1,6 @@
 import { rm } from "node:fs/promises";
 import { expect, onTestFinished } from "vitest";
-import { type Server, type ServerOptions, startServer } from "../../src/app/server.js";
+import { type Server, type ServerOptions, startServer } from "../../src/server/server.js";
 import { type Client, connect, type ConnectOptions, GantryError, type GroupName } from "../../src/client/index.js";
 import { freePort, makeTemporaryDirectory } from "../support/gantry-process.js";
 import { TcpProxy } from "../support/tcp-proxy.js";

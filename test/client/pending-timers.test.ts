@@ -1,7 +1,7 @@
 import { expect, it, onTestFinished } from "vitest";
-import { startServer } from "../../src/app/server.js";
+import { startServer } from "../../src/server/server.js";
 import { connect } from "../../src/client/index.js";
-import { collect } from "../security/harness.js";
+import { collect } from "../server/security/harness.js";
 
 it("lists a topic's pending timers in due order, across pages and past those of other topics", async () => {
   const server = await startServer();

@@ -1,6 +1,6 @@
 import { describe, expect, it, onTestFinished } from "vitest";
-import { startServer } from "../../src/app/server.js";
-import { start, topic } from "../grpc/harness.js";
+import { startServer } from "../../src/server/server.js";
+import { start, topic } from "../server/grpc/harness.js";
 import { bytesOf, textOf } from "../support/plain-client.js";
 import { bodies, failure, range, setUp } from "./harness.js";
 

@@ -4,14 +4,14 @@ import { Admin } from "../../gen/gantry/v1/admin_pb.js";
 import { Consumer } from "../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { Producer, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
-import { errorToProto } from "../../src/model/error-proto.js";
-import { GantryError } from "../../src/model/errors.js";
-import { silentLogger } from "../../src/model/logger.js";
-import { type Channel, openChannel } from "../../src/rpc/channel.js";
-import { decode, encode } from "../../src/rpc/codec.js";
-import { Listener } from "../../src/rpc/listener.js";
-import { RpcServer } from "../../src/rpc/rpc-server.js";
-import type { CallInfo, DuplexStream, ServerStream } from "../../src/rpc/server-stream.js";
+import { errorToProto } from "../../src/common/model/encoding/error-proto.js";
+import { GantryError } from "../../src/common/model/errors.js";
+import { silentLogger } from "../../src/common/util/logger.js";
+import { type Channel, openChannel } from "../../src/common/rpc/client/channel.js";
+import { decode, encode } from "../../src/common/rpc/codec.js";
+import { Listener } from "../../src/common/rpc/server/listener.js";
+import { RpcServer } from "../../src/common/rpc/server/rpc-server.js";
+import type { CallInfo, DuplexStream, ServerStream } from "../../src/common/rpc/server/server-stream.js";
 
 // Hooks look into whichever message the method has.
 // eslint-disable-next-line @typescript-eslint/no-explicit-any

@@ -1,9 +1,9 @@
 import { expect, it, onTestFinished } from "vitest";
-import { startNode } from "../../src/app/start-node.js";
-import { AdjustableClock } from "../../src/model/adjustable-clock.js";
-import { systemClock } from "../../src/model/clock.js";
-import { nodeDisk } from "../../src/storage/node-disk.js";
-import { temporaryDirectory } from "../grpc/harness.js";
+import { startNode } from "../../src/server/node/start-node.js";
+import { AdjustableClock } from "../../src/common/util/adjustable-clock.js";
+import { systemClock } from "../../src/common/util/clock.js";
+import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
+import { temporaryDirectory } from "../server/grpc/harness.js";
 import { backlog, bodies, clientOf, gate, range, SETTLED, setUp } from "./harness.js";
 
 const HOUR_MS = 3_600_000;

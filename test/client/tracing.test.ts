@@ -1,9 +1,9 @@
 import { context, propagation, SpanKind, SpanStatusCode, trace } from "@opentelemetry/api";
 import { InMemorySpanExporter, NodeTracerProvider, SimpleSpanProcessor } from "@opentelemetry/sdk-trace-node";
 import { afterAll, afterEach, beforeAll, expect, it } from "vitest";
-import { startServer } from "../../src/app/server.js";
+import { startServer } from "../../src/server/server.js";
 import { connect } from "../../src/client/index.js";
-import { LIMITS } from "../../src/model/limits.js";
+import { LIMITS } from "../../src/common/model/limits.js";
 
 let server;
 let client;

@@ -1,13 +1,13 @@
 import { describe, expect, it, onTestFinished, vi } from "vitest";
 import { Outcome } from "../../gen/gantry/v1/transaction_pb.js";
-import { startServer } from "../../src/app/server.js";
+import { startServer } from "../../src/server/server.js";
 import type { CheckAnswer, PendingMessage } from "../../src/client/index.js";
-import { errorToProto } from "../../src/model/error-proto.js";
-import { GantryError } from "../../src/model/errors.js";
-import { parseMessageId } from "../../src/model/ids.js";
-import { RecordFinder } from "../../src/shard/log-reader.js";
-import { storageFailed } from "../../src/storage/storage-errors.js";
-import { connectTo } from "../grpc/harness.js";
+import { errorToProto } from "../../src/common/model/encoding/error-proto.js";
+import { GantryError } from "../../src/common/model/errors.js";
+import { parseMessageId } from "../../src/common/model/ids.js";
+import { RecordFinder } from "../../src/engine/shard/record-finder.js";
+import { storageFailed } from "../../src/engine/log/disk/storage-errors.js";
+import { connectTo } from "../server/grpc/harness.js";
 import { all, bodies, clientOf, failure, gate, quiet, range, setUp } from "./harness.js";
 import { Relay } from "./relay.js";
 

@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { AckPace } from "../../src/client/ack-pace.js";
-import { Arena, SpareBuffers } from "../../src/client/arena.js";
-import { IdReader } from "../../src/client/id-reader.js";
-import { WireReader } from "../../src/model/wire.js";
+import { AckPace } from "../../src/client/consumer/ack-pace.js";
+import { Arena, SpareBuffers } from "../../src/client/producer/arena.js";
+import { IdReader } from "../../src/client/messages/id-reader.js";
+import { WireReader } from "../../src/common/model/encoding/wire.js";
 
 const SEEDED = { seed: 4711, numRuns: 200 };
 

@@ -1,8 +1,8 @@
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it, onTestFinished } from "vitest";
-import { loadConfig } from "../../src/app/config.js";
-import { isDirectoryLocked } from "../../src/storage/directory-lock.js";
+import { loadConfig } from "../../src/server/config/config.js";
+import { isDirectoryLocked } from "../../src/engine/log/disk/directory-lock.js";
 import { freePort, makeTemporaryDirectory, runGantry, ServeProcess, spawnGantry } from "../support/gantry-process.js";
 import { BROKERS, PATIENT, SLOW } from "./process-cluster.js";
 

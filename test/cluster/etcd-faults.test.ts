@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { expect, it, onTestFinished } from "vitest";
-import { WORKLOADS } from "../crash/workloads.js";
+import { WORKLOADS } from "../system/crash/workloads.js";
 import { EtcdCluster } from "../support/etcd-cluster.js";
 import { freePort, makeTemporaryDirectory } from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";

@@ -1,7 +1,7 @@
 import { rm } from "node:fs/promises";
 import { expect, it } from "vitest";
-import { bodyOf } from "../crash/recording.js";
-import { type StartWorkload, WORKLOADS } from "../crash/workloads.js";
+import { bodyOf } from "../system/crash/recording.js";
+import { type StartWorkload, WORKLOADS } from "../system/crash/workloads.js";
 import { type Node, PATIENT, SLOW } from "./process-cluster.js";
 import { Trial } from "./trial.js";
 

@@ -4,7 +4,7 @@ import { readdir, readFile, rm } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, onTestFinished } from "vitest";
 import { type Client, type ClusterDescription, connect, type ConnectOptions } from "../../src/client/index.js";
-import { PATIENCE_MS } from "../crash/recording.js";
+import { PATIENCE_MS } from "../system/crash/recording.js";
 import type { History } from "../support/checker.js";
 import {
   freePort,

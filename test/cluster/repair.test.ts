@@ -1,7 +1,7 @@
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { expect, it } from "vitest";
-import { bodyOf, type Recording } from "../crash/recording.js";
-import { type StartWorkload, WORKLOADS } from "../crash/workloads.js";
+import { bodyOf, type Recording } from "../system/crash/recording.js";
+import { type StartWorkload, WORKLOADS } from "../system/crash/workloads.js";
 import { type Node, PATIENT, SLOW } from "./process-cluster.js";
 import { Trial } from "./trial.js";
 

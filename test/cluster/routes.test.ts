@@ -2,7 +2,7 @@ import { create } from "@bufbuild/protobuf";
 import { expect, it, onTestFinished } from "vitest";
 import { DescribeClusterResponseSchema, type Route } from "../../gen/gantry/v1/name_server_pb.js";
 import { connect } from "../../src/client/index.js";
-import { RouteCache } from "../../src/routing/route-cache.js";
+import { RouteCache } from "../../src/common/rpc/client/route-cache.js";
 import { Relay } from "../client/relay.js";
 import { LocalCluster } from "../support/local-cluster.js";
 

@@ -1,8 +1,8 @@
 // A cluster under load through the SDK, and the judgement on it afterwards.
 import { expect, onTestFinished } from "vitest";
-import { Load } from "../crash/load.js";
-import { Recording, TODAYS_SDK } from "../crash/recording.js";
-import { isImpatient, type StartWorkload, type Workload } from "../crash/workloads.js";
+import { Load } from "../system/crash/load.js";
+import { Recording, TODAYS_SDK } from "../system/crash/recording.js";
+import { isImpatient, type StartWorkload, type Workload } from "../system/crash/workloads.js";
 import { check } from "../support/checker.js";
 import { PATIENT, ProcessCluster } from "./process-cluster.js";
 

@@ -1,9 +1,9 @@
 import { rm } from "node:fs/promises";
 import type { Browser, Locator, Page } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, it, onTestFinished } from "vitest";
-import { type Server, startServer } from "../../src/app/server.js";
+import { type Server, startServer } from "../../src/server/server.js";
 import { type Client, connect } from "../../src/client/index.js";
-import { Clients, collect, writeClusterKey } from "../security/harness.js";
+import { Clients, collect, writeClusterKey } from "../server/security/harness.js";
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { LocalCluster } from "../support/local-cluster.js";
 import { describeWith } from "../support/outside-programs.js";

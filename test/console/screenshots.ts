@@ -4,10 +4,10 @@ import { join } from "node:path";
 import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
-import { startBroker, startNameServer } from "../../src/app/start-node.js";
+import { startBroker, startNameServer } from "../../src/server/node/start-node.js";
 import { connect } from "../../src/client/index.js";
-import { systemClock } from "../../src/model/clock.js";
-import { nodeDisk } from "../../src/storage/node-disk.js";
+import { systemClock } from "../../src/common/util/clock.js";
+import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 import { launchBrowser } from "./browser.js";
 
 const [folder = ".", ...only] = process.argv.slice(2);

@@ -1,5 +1,5 @@
 // Puts command lines through the real command's parser, and runs none of them.
-import { loadConfig } from "../../src/app/config.js";
+import { loadConfig } from "../../src/server/config/config.js";
 import { createProgram } from "../../src/cli/program.js";
 
 const SERVERS = ["serve", "nameserver", "broker"];

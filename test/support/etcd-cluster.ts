@@ -1,7 +1,7 @@
 // A real etcd on loopback. Tests that use it go in `describeWith(["etcd"], …)`.
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
-import { type EtcdAccess, EtcdClient } from "../../src/peers/etcd/etcd-client.js";
+import { type EtcdAccess, EtcdClient } from "../../src/cluster/nameserver/etcd/etcd-client.js";
 import { freePort, makeTemporaryDirectory, RunningProcess } from "./gantry-process.js";
 
 export interface EtcdOptions {

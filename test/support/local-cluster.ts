@@ -2,10 +2,15 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect } from "vitest";
-import { type BrokerOptions, type RunningNode, startBroker, startNameServer } from "../../src/app/start-node.js";
+import {
+  type BrokerOptions,
+  type RunningNode,
+  startBroker,
+  startNameServer,
+} from "../../src/server/node/start-node.js";
 import { connect } from "../../src/client/index.js";
-import { systemClock } from "../../src/model/clock.js";
-import { nodeDisk } from "../../src/storage/node-disk.js";
+import { systemClock } from "../../src/common/util/clock.js";
+import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 
 type Extra = Partial<
   Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http">

@@ -1,6 +1,6 @@
-import { GantryError } from "../../src/model/errors.js";
-import type { ShardApi } from "../../src/model/shard-api.js";
-import { type HeldDefinitions, ShardReplica, type ShardReplicaOptions } from "../../src/shard/shard-copy.js";
+import { GantryError } from "../../src/common/model/errors.js";
+import type { ShardApi } from "../../src/common/model/shard-api.js";
+import { type HeldDefinitions, ShardReplica, type ShardReplicaOptions } from "../../src/engine/shard/shard-replica.js";
 
 export interface Shard extends ShardApi {
   readonly epoch: number;

@@ -1,4 +1,4 @@
-import type { Clock, Timer } from "../../src/model/clock.js";
+import type { Clock, Timer } from "../../src/common/util/clock.js";
 
 const nextTurn = () => new Promise<void>((resolve) => setImmediate(resolve));
 

@@ -18,18 +18,25 @@ import {
 import { type Group, GroupSchema, SelectionSchema } from "../../gen/gantry/v1/group_pb.js";
 import { MessageSchema, type PositionSchema, type ReceivedMessage } from "../../gen/gantry/v1/message_pb.js";
 import { TopicSchema } from "../../gen/gantry/v1/topic_pb.js";
-import { newGroup, updatedGroup } from "../../src/api/group-settings.js";
-import { newTopic, updatedTopic } from "../../src/api/topic-settings.js";
-import { GantryError } from "../../src/model/errors.js";
-import { formatLease, type LeaseSpan, parseLease } from "../../src/model/ids.js";
-import { queueOfKey } from "../../src/model/key-hash.js";
-import type { Logger } from "../../src/model/logger.js";
-import { type IncomingMessage, scanMessage } from "../../src/model/message-scan.js";
-import type { Receipt } from "../../src/model/send-results.js";
-import type { GroupRef, JoinOptions, Membership, PullSink, SendBatch, Settlement } from "../../src/model/shard-api.js";
+import { newGroup, updatedGroup } from "../../src/server/api/admin/group-settings.js";
+import { newTopic, updatedTopic } from "../../src/server/api/admin/topic-settings.js";
+import { GantryError } from "../../src/common/model/errors.js";
+import { formatLease, type LeaseSpan, parseLease } from "../../src/common/model/ids.js";
+import { queueOfKey } from "../../src/common/model/key-hash.js";
+import type { Logger } from "../../src/common/util/logger.js";
+import { type IncomingMessage, scanMessage } from "../../src/common/model/encoding/message-scan.js";
+import type { Receipt } from "../../src/common/model/encoding/send-results.js";
+import type {
+  GroupRef,
+  JoinOptions,
+  Membership,
+  PullSink,
+  SendBatch,
+  Settlement,
+} from "../../src/common/model/shard-api.js";
 import { openShard, type Shard } from "./lone-shard.js";
-import type { Disk } from "../../src/storage/disk.js";
-import { nodeDisk } from "../../src/storage/node-disk.js";
+import type { Disk } from "../../src/engine/log/disk/disk.js";
+import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 import { ManualClock } from "./manual-clock.js";
 import { SimulatedDisk } from "./simulated-disk.js";
 

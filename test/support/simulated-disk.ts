@@ -1,5 +1,5 @@
 import { posix } from "node:path";
-import type { Disk, DiskFile, OpenMode } from "../../src/storage/disk.js";
+import type { Disk, DiskFile, OpenMode } from "../../src/engine/log/disk/disk.js";
 
 const SECTOR_BYTES = 512;
 

@@ -1,4 +1,4 @@
-import { Payloads } from "../../../src/cli/bench/payloads.js";
+import { Payloads } from "../../../src/cli/commands/bench/payloads.js";
 import type { Settings } from "../workloads.js";
 
 export function fail(problem: unknown): never {

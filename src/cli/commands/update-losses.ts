@@ -1,9 +1,9 @@
 // What a change of settings would cost, worded for `confirm`. A change that costs nothing is made without asking.
-import { formatDuration, formatSize } from "../../app/config-values.js";
+import { formatDuration, formatSize } from "../../server/config/config-values.js";
 import type { Admin, Group, GroupDescription, TopicSettings } from "../../client/index.js";
-import { quote } from "../../model/errors.js";
-import { counted } from "../text.js";
-import { describeGroupName } from "./group-selection.js";
+import { quote } from "../../common/model/errors.js";
+import { counted } from "../output/text.js";
+import { describeGroupName } from "./groups/group-selection.js";
 
 /** A message that a new age limit removes this soon counts as removed by the change. */
 const SOON_MS = 3_600_000;

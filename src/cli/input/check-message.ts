@@ -1,7 +1,7 @@
 import type { OutgoingMessage } from "../../client/index.js";
-import { GantryError } from "../../model/errors.js";
-import { LIMITS } from "../../model/limits.js";
-import { tooLarge } from "../../model/message-scan.js";
+import { GantryError } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { tooLarge } from "../../common/model/encoding/message-scan.js";
 
 function atMost(field: string, size: number, limit: number, unit: string): void {
   if (size > limit) throw tooLarge(field, size, limit, unit, "Make it smaller.");

@@ -1,5 +1,5 @@
 // Turns a stream of text into UTF-8 with no byte-order mark, and refuses a stream that is not text.
-import { textDecoder } from "../../model/text-decoder.js";
+import { textDecoder } from "../../common/util/text-decoder.js";
 import { CommandError } from "../errors.js";
 
 const MARK_BYTES_MAX = 3;

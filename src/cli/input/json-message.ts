@@ -1,10 +1,10 @@
 // One line of `send --format jsonl`.
 import { isUtf8 } from "node:buffer";
-import { matchName, suggestName } from "../../app/config-names.js";
-import { parseInteger } from "../../app/config-values.js";
+import { matchName, suggestName } from "../../server/config/config-names.js";
+import { parseInteger } from "../../server/config/config-values.js";
 import type { OutgoingMessage } from "../../client/index.js";
-import { GantryError, quote } from "../../model/errors.js";
-import { OUTGOING_FIELDS } from "../../model/outgoing-fields.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
 import { parseTime } from "../time.js";
 import { jsonMembers, parseString } from "./json-members.js";
 

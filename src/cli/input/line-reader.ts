@@ -1,5 +1,5 @@
-import { GantryError } from "../../model/errors.js";
-import { counted, formatCount } from "../text.js";
+import { GantryError } from "../../common/model/errors.js";
+import { counted, formatCount } from "../output/text.js";
 import { toUtf8 } from "./encoding.js";
 
 const LINE_FEED = 0x0a;

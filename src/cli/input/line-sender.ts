@@ -1,6 +1,6 @@
 import type { OutgoingMessage, Receipt } from "../../client/index.js";
-import { GantryError } from "../../model/errors.js";
-import { counted, formatCount } from "../text.js";
+import { GantryError } from "../../common/model/errors.js";
+import { counted, formatCount } from "../output/text.js";
 import { checkMessage } from "./check-message.js";
 import type { Line, LineReader } from "./line-reader.js";
 

@@ -3,10 +3,10 @@ import { Socket } from "node:net";
 import { type Readable, addAbortSignal } from "node:stream";
 import { ReadStream, isatty } from "node:tty";
 import { promisify } from "node:util";
-import { quote } from "../../model/errors.js";
-import { LIMITS } from "../../model/limits.js";
+import { quote } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
 import { CommandError } from "../errors.js";
-import { formatCount } from "../text.js";
+import { formatCount } from "../output/text.js";
 
 const STDIN = 0;
 const CHUNK_BYTES = 256 * 1024;

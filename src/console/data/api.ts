@@ -10,8 +10,8 @@ import {
   toJsonString,
 } from "@bufbuild/protobuf";
 import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
-import { errorFromProto } from "../../model/error-proto.js";
-import { GantryError } from "../../model/errors.js";
+import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+import { GantryError } from "../../common/model/errors.js";
 import { session } from "./session.js";
 
 type Method<Input, Output> = Pick<DescMethod, "name" | "parent"> & { input: Input; output: Output };

@@ -1,11 +1,11 @@
 /** Answers "is it healthy?" and "why is this group stuck?". */
 import type { Group, GroupStatus } from "../../../gen/gantry/v1/group_pb.js";
 import type { DescribeClusterResponse, Risk } from "../../../gen/gantry/v1/name_server_pb.js";
-import { describeAbandoned, removalCommand } from "../../model/abandoned.js";
-import { GantryError } from "../../model/errors.js";
+import { describeAbandoned, removalCommand } from "../../common/model/abandoned.js";
+import { GantryError } from "../../common/model/errors.js";
 import { age, count, counted, sum } from "./format.js";
 import { groupLink, link } from "./route.js";
-import { backlogOf, oldestOf, type ClusterSummary } from "./survey.js";
+import { backlogOf, oldestOf, type ClusterSummary } from "./cluster-summary.js";
 
 export type Tone = "good" | "warn" | "bad" | "info" | "plain";
 

@@ -3,7 +3,7 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Admin, type FindMessagesRequestSchema, type FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
 import type { Position, ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 import { call, list, type Listed, stream } from "./api.js";
 import { sum } from "./format.js";
 

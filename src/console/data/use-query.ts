@@ -1,5 +1,5 @@
 import { useEffect, useState } from "preact/hooks";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 
 export interface Loaded<Value> {
   /** The last answer. It stays while a later load fails. */

@@ -1,9 +1,9 @@
 import type { VNode } from "preact";
 import type { Broker, DescribeClusterResponse, Shard } from "../../../gen/gantry/v1/name_server_pb.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 import { size } from "../data/format.js";
 import { clusterFindings, isPresent } from "../data/health.js";
-import type { ClusterSummary } from "../data/survey.js";
+import type { ClusterSummary } from "../data/cluster-summary.js";
 import { Badge, Card, Empty, Findings, Page, Problem } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 

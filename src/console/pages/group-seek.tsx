@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { Admin, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
 import { Edge } from "../../../gen/gantry/v1/message_pb.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { count, counted, sum, timestamp } from "../data/format.js";
 import { useQuery } from "../data/use-query.js";

@@ -5,7 +5,7 @@ import { call } from "../data/api.js";
 import { age, count, duration, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
 import { go, groupLink, link, messageLink, type Query } from "../data/route.js";
-import { membersOf, oldestOf } from "../data/survey.js";
+import { membersOf, oldestOf } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card, Empty, Facts, Findings, Page, Tabs, When } from "../parts/layout.js";

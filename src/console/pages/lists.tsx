@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { duration, rate, size, sum } from "../data/format.js";
 import { link, type Query } from "../data/route.js";
-import type { ClusterSummary } from "../data/survey.js";
+import type { ClusterSummary } from "../data/cluster-summary.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Badge, Card, Empty, Page } from "../parts/layout.js";
 import { SearchBox } from "../parts/search-box.js";

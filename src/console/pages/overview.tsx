@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { count, rate, size, sum } from "../data/format.js";
 import { problemsOf, verdictOf } from "../data/health.js";
 import { link } from "../data/route.js";
-import { DESCRIBED_MAX, type ClusterSummary } from "../data/survey.js";
+import { DESCRIBED_MAX, type ClusterSummary } from "../data/cluster-summary.js";
 import { Chart } from "../parts/chart.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Card, Empty, Facts, Findings, Page } from "../parts/layout.js";

@@ -5,7 +5,7 @@ import { call } from "../data/api.js";
 import { count, timestamp, wait } from "../data/format.js";
 import { find } from "../data/messages.js";
 import { link, messageLink, type Query } from "../data/route.js";
-import type { ClusterSummary } from "../data/survey.js";
+import type { ClusterSummary } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";

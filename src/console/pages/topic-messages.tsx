@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 import { clockTime, counted } from "../data/format.js";
 import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
 import { go, here, type Query } from "../data/route.js";

@@ -4,7 +4,7 @@ import { Replication, Routing, type Topic, type TopicStatus } from "../../../gen
 import { call } from "../data/api.js";
 import { counted, duration, size, sum } from "../data/format.js";
 import { go, link, type Query } from "../data/route.js";
-import type { ClusterSummary } from "../data/survey.js";
+import type { ClusterSummary } from "../data/cluster-summary.js";
 import { type Loaded, useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
@@ -74,7 +74,15 @@ function Settings({ settings }: { settings: Topic }): VNode {
 
 const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Settings" };
 
-export function TopicPage({ topic, survey, query }: { topic: string; survey: Loaded<ClusterSummary>; query: Query }): VNode {
+export function TopicPage({
+  topic,
+  survey,
+  query,
+}: {
+  topic: string;
+  survey: Loaded<ClusterSummary>;
+  query: Query;
+}): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
   const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
   const queues = loaded.value?.status!.queues;

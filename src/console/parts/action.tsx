@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
 import { useId, useLayoutEffect, useRef, useState } from "preact/hooks";
-import { GantryError } from "../../model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
 import { refresh } from "../data/use-query.js";
 import { type Parent, Problem } from "./layout.js";
 

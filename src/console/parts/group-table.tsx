@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { age, rate, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
 import { groupLink, link } from "../data/route.js";
-import { backlogOf, type GroupRow, membersOf, oldestOf } from "../data/survey.js";
+import { backlogOf, type GroupRow, membersOf, oldestOf } from "../data/cluster-summary.js";
 import { Badge, Empty } from "./layout.js";
 import { Table } from "./table.js";
 

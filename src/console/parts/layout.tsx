@@ -1,6 +1,6 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useEffect } from "preact/hooks";
-import type { GantryError } from "../../model/errors.js";
+import type { GantryError } from "../../common/model/errors.js";
 import type { Finding, Tone } from "../data/health.js";
 import type { Loaded } from "../data/use-query.js";
 import { UserText } from "./text.js";

@@ -1,7 +1,7 @@
 import type { VNode } from "preact";
 import { useRef } from "preact/hooks";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
-import { GantryError, quote } from "../../model/errors.js";
+import { GantryError, quote } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { go, messageLink } from "../data/route.js";
 import { Action, field } from "./action.js";

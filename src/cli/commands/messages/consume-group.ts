@@ -1,0 +1,115 @@
+// `consume --group`.
+import type { Client, Delivery } from "../../../client/index.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import { commandLine } from "../../client.js";
+import { IdleTimer } from "./idle-timer.js";
+import { formatMessages } from "../../output/message-output.js";
+import { refuseOffset } from "../../options.js";
+import { note, write } from "../../output/output.js";
+import { SETTLE_MS, interruptSignal } from "../../stop-signal.js";
+import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js";
+
+const BATCH_MESSAGES = 1000;
+/** After a failed write: time to store the acknowledgements of what was written before it. */
+const HAND_BACK_MS = 500;
+
+/** Someone who expects a replay would otherwise wait for it in vain. */
+async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeOptions): Promise<void> {
+  try {
+    const { mode } = await client.admin.describeGroup({ topic, name });
+    if (mode === "broadcast" && options.member === undefined) return;
+  } catch (error) {
+    if (error instanceof GantryError && error.code.endsWith("_NOT_FOUND")) return;
+    throw error;
+  }
+  const seek = commandLine(options, "group", "seek", name, "--topic", topic, "--to", "START");
+  note(`Group ${name} exists, so it goes on from its own place and ignores --from. To move it: ${seek}`);
+}
+
+function isMissing(client: Client, topic: string): Promise<boolean> {
+  return client.admin.describeTopic(topic).then(
+    () => false,
+    (error: unknown) => {
+      if (error instanceof GantryError && error.code === "TOPIC_NOT_FOUND") return true;
+      throw error;
+    },
+  );
+}
+
+/** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
+export async function consumeGroup(
+  client: Client,
+  topic: string,
+  group: string,
+  options: ConsumeOptions,
+): Promise<void> {
+  const { tags, filter, member, mode, order } = options;
+  const warnings = new Warnings();
+  const finished = new AbortController();
+  const idle = new IdleTimer(options.idle, () => finished.abort());
+  let failure: Error | undefined;
+  let started = false;
+  let joined = false;
+
+  const printBatch = async (messages: Delivery[]): Promise<void> => {
+    started = true;
+    idle.pause();
+    try {
+      await write(formatMessages(messages, options));
+      idle.restart();
+    } catch (error) {
+      failure ??= error as Error;
+      // Throwing would cost the messages an attempt. A batch that is still running at close is handed back free.
+      consumer.close({ timeoutMs: HAND_BACK_MS }).catch(() => undefined);
+      await consumer.closed;
+      throw error;
+    }
+  };
+  const from = refuseOffset("--from", options.from);
+  if (from !== undefined) await noteIgnoredStart(client, topic, group, options);
+  const isNewTopic = await isMissing(client, topic);
+  const consumer = client.consumeBatches(
+    {
+      topic,
+      group,
+      tags,
+      filter,
+      member,
+      mode,
+      order,
+      from,
+      limit: options.count,
+      batchSize: BATCH_MESSAGES,
+      signal: finished.signal,
+      // Until it has joined, trouble either passes or ends the command with its own error.
+      onError: (error) => joined && !failure && warnings.hear(error),
+    },
+    printBatch,
+  );
+  // A batch that a blocked stdout still holds by then goes back to the group at no cost in attempts.
+  interruptSignal().addEventListener(
+    "abort",
+    () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined),
+  );
+  try {
+    // It may close, by its count or a signal, before it has joined on every broker.
+    joined = await consumer.ready.then(
+      () => true,
+      () => false,
+    );
+    if (joined) {
+      // A member may start before the first sender, but so may one whose topic is mistyped.
+      if (isNewTopic) note(`warning: Topic ${quote(topic)} did not exist, and has been created. Check its name.`);
+      if (options.count === undefined) noteWaiting(options);
+      if (!started) idle.restart();
+    }
+    await consumer.closed;
+  } catch (error) {
+    warnings.dropPending();
+    throw failure ?? error;
+  } finally {
+    idle.pause();
+  }
+  if (failure) throw failure;
+  await warnings.requireServer(client, topic);
+}

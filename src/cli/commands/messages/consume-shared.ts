@@ -1,0 +1,54 @@
+// What reading a topic and consuming in a group have in common.
+import { formatDuration } from "../../../server/config/config-values.js";
+import type { Client, GroupMode, GroupOrder } from "../../../client/index.js";
+import type { ClientOptions } from "../../client.js";
+import type { MessageFormat } from "../../output/message-output.js";
+import type { FilterOptions } from "../../options.js";
+import { note } from "../../output/output.js";
+import type { Start } from "../../time.js";
+
+export interface ConsumeOptions extends ClientOptions, FilterOptions, MessageFormat {
+  group?: string;
+  queue?: number;
+  from?: Start;
+  until?: Start;
+  count?: number;
+  idle?: number;
+  follow?: boolean;
+  preferReplica?: string;
+  member?: string;
+  mode?: GroupMode;
+  order?: GroupOrder;
+}
+
+const PROBE_MS = 1000;
+const WARNING_INTERVAL_MS = 10_000;
+
+/** Reports trouble that the SDK rides through, without flooding the screen. */
+export class Warnings {
+  private lastAtMs: number | undefined;
+  private pending: NodeJS.Immediate | undefined;
+
+  readonly hear: (error: Error) => void = (error) => {
+    if (this.lastAtMs !== undefined && performance.now() - this.lastAtMs < WARNING_INTERVAL_MS) return;
+    this.lastAtMs = performance.now();
+    // The SDK also reports a fatal error here. The command then ends with it before this turn is over.
+    this.pending = setImmediate(() => note(`warning: ${error.message}`));
+  };
+
+  dropPending(): void {
+    clearImmediate(this.pending);
+  }
+
+  /** A quiet topic and a server that has gone look alike to `--idle`, but only the first is success. */
+  async requireServer(client: Client, topic: string): Promise<void> {
+    if (this.lastAtMs !== undefined) await client.admin.describeTopic(topic, { timeoutMs: PROBE_MS });
+  }
+}
+
+export function noteWaiting({ idle }: ConsumeOptions): void {
+  if (!process.stderr.isTTY) return;
+  note(
+    `Waiting for messages. Ctrl-C stops${idle === undefined ? "" : `, and so does ${formatDuration(idle)} without one`}.`,
+  );
+}

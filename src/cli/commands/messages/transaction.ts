@@ -1,0 +1,68 @@
+import type { Command } from "commander";
+import { type ClientOptions, addClientOptions, withClient } from "../../client.js";
+import { type ConfirmOptions, confirm } from "../../output/confirm.js";
+import { addExamples, addVerb, nonEmpty, positiveInteger, yesOption } from "../../options.js";
+import { printListing, printResult } from "../../output/output.js";
+import { formatAge } from "../../output/text.js";
+
+interface ListOptions extends ClientOptions {
+  topic?: string;
+  transactionGroup?: string;
+  parked?: boolean;
+  count?: number;
+}
+
+function list(options: ListOptions): Promise<void> {
+  const query = { topic: options.topic, transactionGroup: options.transactionGroup, parkedOnly: options.parked };
+  return withClient(options, ({ admin }) =>
+    printListing(options, admin.listTransactions(query), {
+      headings: ["ID", "TOPIC", "TRANSACTION GROUP", "AGE", "CHECKS", "STATE"],
+      row: ({ id, topic, transactionGroup, preparedAt, checks, parked }) => [
+        id,
+        topic,
+        transactionGroup,
+        formatAge(preparedAt),
+        checks,
+        parked ? "parked" : "undecided",
+      ],
+      json: (transaction) => transaction,
+      empty: `There are no ${options.parked ? "parked" : "undecided"} transactions.`,
+    }),
+  );
+}
+
+async function commit(id: string, options: ClientOptions): Promise<void> {
+  const { queue, offset } = await withClient(options, ({ admin }) => admin.commitTransaction(id));
+  const place = offset === undefined ? "it takes its offset when it is due" : `offset ${offset}`;
+  await printResult(options, { id, outcome: "commit", queue, offset }, `Committed ${id}: queue ${queue}, ${place}.`);
+}
+
+async function rollback(id: string, options: ClientOptions & ConfirmOptions): Promise<void> {
+  await confirm(options, `drop the half message ${id} for good`);
+  await withClient(options, ({ admin }) => admin.rollbackTransaction(id));
+  await printResult(options, { id, outcome: "rollback" }, `Rolled back ${id}. It will never be delivered.`);
+}
+
+export function registerTransaction(program: Command): void {
+  const transaction = program
+    .command("transaction")
+    .aliases(["transactions", "tx"])
+    .description("List half messages, and settle them by hand");
+  addExamples(transaction, "gantry send orders placed --transaction-group checkout", "gantry transaction list");
+  const verb = addVerb.bind(undefined, transaction);
+
+  verb("list", "List half messages that have no outcome", "list --parked")
+    .alias("ls")
+    .option("-t, --topic <topic>", "only this topic's", nonEmpty)
+    .option("--transaction-group <name>", "only this transaction group's", nonEmpty)
+    .option("--parked", "only those that are no longer checked, and wait for you")
+    .option("-n, --count <n>", "list at most this many", positiveInteger)
+    .action(list);
+  verb("commit <id>", "Make a half message visible", "commit 000000000001000000000007")
+    .addOption(yesOption({ asks: false }))
+    .action(commit);
+  verb("rollback <id>", "Drop a half message", "rollback 000000000001000000000007 --yes")
+    .addOption(yesOption({ asks: true }))
+    .action(rollback);
+  transaction.commands.forEach(addClientOptions);
+}

@@ -1,0 +1,78 @@
+import { type ChildProcess, fork } from "node:child_process";
+import { closeSync, openSync, readFileSync, statSync } from "node:fs";
+import { extname } from "node:path";
+import { createInterface } from "node:readline";
+import { fileURLToPath } from "node:url";
+import { CommandError } from "../../errors.js";
+
+const STOP_MS_MAX = 15_000;
+
+/** A server command in a child process, with its log in a file. */
+export class ChildServer {
+  readonly name: string;
+  readonly words: readonly string[];
+  /** Resolves with its address once it takes calls. Rejects if it ends first. */
+  readonly listening: Promise<string>;
+  /** Resolves with the signal or the exit code that it ended by. */
+  readonly ended: Promise<string>;
+  /** Its console's URL, once it has printed that. */
+  url: string | undefined;
+  private readonly child: ChildProcess;
+  private readonly log: string;
+  private readonly logStart: number;
+
+  constructor(name: string, words: readonly string[], log: string) {
+    this.name = name;
+    this.words = words;
+    this.log = log;
+    const descriptor = openSync(log, "a");
+    this.logStart = statSync(log).size;
+    const main = fileURLToPath(new URL(`child-main${extname(import.meta.url)}`, import.meta.url));
+    // Settings that are meant for one server would make several collide.
+    const env = Object.fromEntries(Object.entries(process.env).filter(([key]) => !key.startsWith("GANTRY_")));
+    // In a group of its own, it hears of Ctrl-C from its parent only, and so in the right order.
+    this.child = fork(main, [...words, "--log-format", "text"], {
+      env,
+      detached: true,
+      stdio: ["ignore", "pipe", descriptor, "ipc"],
+    });
+    closeSync(descriptor);
+    this.ended = new Promise((resolve) => {
+      this.child.on("error", (error) => resolve(error.message));
+      this.child.once("exit", (code, signal) => resolve(signal ?? `exit code ${code}`));
+    });
+    this.listening = new Promise((resolve, reject) => {
+      createInterface(this.child.stdout!).on("line", (line) => {
+        const address = / is listening on (\S+),/.exec(line)?.[1];
+        if (address) resolve(address);
+        this.url ??= /^Console: (\S+)$/.exec(line)?.[1];
+      });
+      void this.ended.then((how) => reject(this.failure(how)));
+    });
+    this.listening.catch(() => undefined);
+  }
+
+  get pid(): number {
+    return this.child.pid!;
+  }
+
+  /** Why it ended, in its own words if it left any. */
+  failure(how: string): CommandError {
+    let cause: string | undefined;
+    try {
+      cause = /^error: (.*)$/m.exec(readFileSync(this.log).toString("utf8", this.logStart))?.[1];
+    } catch {
+      // How it ended is all there is to say.
+    }
+    return new CommandError(`The process "${this.name}" ended (${how}). ${cause ?? `See ${this.log}`}`);
+  }
+
+  async stop(): Promise<void> {
+    this.child.kill("SIGTERM");
+    // Someone may have frozen it to watch a failover.
+    this.child.kill("SIGCONT");
+    const timer = setTimeout(() => this.child.kill("SIGKILL"), STOP_MS_MAX);
+    await this.ended;
+    clearTimeout(timer);
+  }
+}

@@ -1,0 +1,202 @@
+import type { Command } from "commander";
+import { formatDuration, formatSize } from "../../../server/config/config-values.js";
+import type { Replication, Routing, Topic, TopicSettings } from "../../../client/index.js";
+import { quote } from "../../../common/model/errors.js";
+import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
+import { type ConfirmOptions, confirm, confirmAll } from "../../output/confirm.js";
+import { UsageError } from "../../errors.js";
+import { addVerb, choice, duration, nonEmpty, orUnlimited, positiveInteger, size, yesOption } from "../../options.js";
+import { fields, note, printResult, table } from "../../output/output.js";
+import { counted } from "../../output/text.js";
+import { topicUpdateLosses } from "../update-losses.js";
+
+interface TopicOptions extends ClientOptions, ConfirmOptions {
+  queues?: number;
+  routing?: Routing | "broadcast";
+  broker?: string;
+  replication?: Replication;
+  retention?: number;
+  maxAge?: number;
+  maxBytes?: number;
+  idempotencyWindow?: number;
+}
+
+function settingsOf(options: TopicOptions): Omit<TopicSettings, "name"> {
+  const { queues, broker, replication, maxBytes } = options;
+  const routing = options.routing === "broadcast" ? "single" : options.routing;
+  const { retention: retentionMs, maxAge: maxAgeMs, idempotencyWindow: idempotencyWindowMs } = options;
+  return { queues, routing, broker, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs };
+}
+
+function formatRetention({ retentionMs }: Topic): string {
+  return retentionMs === 0 ? "forever" : formatDuration(retentionMs);
+}
+
+function settingFields(topic: Topic): Record<string, string | number | undefined> {
+  return {
+    Topic: topic.name,
+    Queues: topic.queues,
+    Routing: topic.broker ? `${topic.routing}, on ${topic.broker}` : topic.routing,
+    Replication: topic.replication,
+    Retention: formatRetention(topic),
+    "Max age": topic.maxAgeMs ? formatDuration(topic.maxAgeMs) : undefined,
+    "Max bytes": topic.maxBytes ? formatSize(topic.maxBytes) : undefined,
+    "Idempotency window": formatDuration(topic.idempotencyWindowMs),
+  };
+}
+
+async function create(name: string, options: TopicOptions): Promise<void> {
+  const topic = await withClient(options, ({ admin }) => admin.createTopic({ name, ...settingsOf(options) }));
+  const queues = counted(topic.queues, "queue");
+  const line = topic.created
+    ? `Created topic ${name} with ${queues}.`
+    : `Topic ${name} already exists, with ${queues}.`;
+  const oneCopy = `Its routing is single: there is one copy, on broker ${topic.broker}.`;
+  await printResult(options, topic, line, topic.routing === "single" ? oneCopy : []);
+  if (options.routing !== "broadcast") return;
+  if (options.json) note(oneCopy);
+  note("--routing broadcast means single. To give every consumer every message, create a group with --mode broadcast.");
+}
+
+async function list(options: TopicOptions): Promise<void> {
+  const topics = await withClient(options, ({ admin }) => admin.listTopics());
+  if (topics.length === 0 && !options.json) {
+    return note(`There are no topics yet. Create one with: ${commandLine(options, "topic", "create", "NAME")}`);
+  }
+  const rows = topics.map((topic) => [
+    topic.name,
+    topic.queues,
+    topic.routing,
+    topic.replication,
+    formatRetention(topic),
+  ]);
+  await printResult(options, topics, table(["TOPIC", "QUEUES", "ROUTING", "REPLICATION", "RETENTION"], rows));
+}
+
+async function describe(name: string, options: TopicOptions): Promise<void> {
+  const [topic, groups] = await withClient(
+    options,
+    async ({ admin }) => [await admin.describeTopic(name), await admin.listGroups({ topic: name })] as const,
+  );
+  const { queues, delayed, undecided } = topic.status;
+  const jumps = queues.flatMap(({ queue, jumps }) =>
+    jumps.map(({ fromOffset, toOffset, cause, at }) => [queue, fromOffset, toOffset, cause, at.toISOString()]),
+  );
+  const groupNames = groups.map((group) => group.name);
+  await printResult(
+    options,
+    { ...topic, groups: groupNames },
+    fields({
+      ...settingFields(topic),
+      Messages: queues.reduce((sum, queue) => sum + queue.messages, 0),
+      Size: formatSize(queues.reduce((sum, queue) => sum + queue.bytes, 0)),
+      Delayed: delayed,
+      "Half messages": undecided,
+      Groups: groupNames.join(", ") || "none",
+    }),
+    "",
+    table(
+      ["QUEUE", "SHARD", "EARLIEST", "NEXT", "MESSAGES", "SIZE"],
+      queues.map(({ queue, shard, earliestOffset, nextOffset, messages, bytes }) => [
+        queue,
+        shard,
+        earliestOffset,
+        nextOffset,
+        messages,
+        formatSize(bytes),
+      ]),
+    ),
+    ...(jumps.length > 0
+      ? [
+          "",
+          "Messages may have been lost where offsets jumped:",
+          table(["QUEUE", "FROM", "TO", "CAUSE", "TIME"], jumps),
+        ]
+      : []),
+  );
+}
+
+async function update(name: string, options: TopicOptions): Promise<void> {
+  const settings = settingsOf(options);
+  if (Object.values(settings).every((value) => value === undefined)) {
+    throw new UsageError("Name a setting to change, such as --retention 7d. See: gantry topic update --help");
+  }
+  const topic = await withClient(options, async ({ admin }) => {
+    if (!options.yes) await confirmAll(options, await topicUpdateLosses(admin, name, settings));
+    return admin.updateTopic({ name, ...settings });
+  });
+  await printResult(options, topic, fields(settingFields(topic)));
+}
+
+async function purge(name: string, options: TopicOptions): Promise<void> {
+  await confirm(options, `remove every message of topic ${quote(name)}, also those that groups still need`);
+  const result = await withClient(options, ({ admin }) => admin.purgeTopic(name));
+  await printResult(options, result, `Purged ${counted(result.purged, "message")} from ${name}.`);
+}
+
+async function remove(name: string, options: TopicOptions): Promise<void> {
+  await confirm(options, `delete topic ${quote(name)} with its messages and its groups`);
+  await withClient(options, ({ admin }) => admin.deleteTopic(name));
+  await printResult(options, { name, deleted: true }, `Deleted topic ${name}.`);
+}
+
+function addSettingOptions(command: Command): Command {
+  return command
+    .option("--queues <n>", "how many queues; 8 at first, and it can only grow", positiveInteger)
+    .option(
+      "--replication <mode>",
+      "what a send waits for: sync (default), every copy; async, the leader",
+      choice("sync", "async"),
+    )
+    .option(
+      "--retention <duration>",
+      "keep messages at least this long, or forever; default 72h",
+      orUnlimited(duration),
+    )
+    .option("--max-age <duration>", "remove older messages even if a group needs them, or none", orUnlimited(duration))
+    .option(
+      "--max-bytes <size>",
+      "past this size remove the oldest even if a group needs them, or none",
+      orUnlimited(size),
+    )
+    .option("--idempotency-window <duration>", "how long an idempotency key is remembered; default 24h", duration);
+}
+
+export function registerTopic(program: Command): void {
+  const topic = program.command("topic").alias("topics").description("Create, inspect and remove topics");
+  const verb = addVerb.bind(undefined, topic);
+
+  addSettingOptions(
+    verb(
+      "create <name>",
+      "Create a topic; doing it again with the same settings succeeds",
+      "create orders --queues 16 --retention 7d",
+    ),
+  )
+    .alias("add")
+    .option(
+      "--routing <routing>",
+      "cluster (default): spread over replicated shards; single, also called broadcast: one copy on one broker",
+      choice("cluster", "single", "broadcast"),
+    )
+    .option("--broker <name>", "with --routing single, the broker that holds it", nonEmpty)
+    .action(create);
+  verb("list", "List topics", "list --json").alias("ls").action(list);
+  verb("describe <name>", "Show a topic's settings, and what each queue holds", "describe orders")
+    .aliases(["info", "show"])
+    .action(describe);
+  addSettingOptions(
+    verb("update <name>", "Change the settings given", "update orders --retention forever --max-bytes 10GiB"),
+  )
+    .alias("edit")
+    .addOption(yesOption({ asks: true }))
+    .action(update);
+  verb("purge <name>", "Remove every enqueued message; offsets go on", "purge orders --yes")
+    .addOption(yesOption({ asks: true }))
+    .action(purge);
+  verb("delete <name>", "Remove a topic with its messages and groups", "delete orders --yes")
+    .alias("rm")
+    .addOption(yesOption({ asks: true }))
+    .action(remove);
+  topic.commands.forEach(addClientOptions);
+}

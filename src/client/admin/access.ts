@@ -1,0 +1,157 @@
+import * as wire from "../../../gen/gantry/v1/access_pb.js";
+import { idOfToken } from "../../common/model/tokens.js";
+import { pages } from "./admin.js";
+import { checkFields, flag, named, oneOf, type Rule, type Rules, text, uint64, wrongType } from "../check.js";
+import type { Connection } from "../connection/connection.js";
+import type * as sdk from "../types.js";
+
+const { method } = wire.Access;
+const principalName = named("principal");
+
+const RIGHTS: readonly sdk.Right[] = ["inspect", "send", "consume", "admin"];
+const KINDS: readonly sdk.Credential["kind"][] = ["token", "access-key", "certificate"];
+const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
+const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
+const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text };
+
+const ruleList: Rule = (value: unknown, field: string): void => {
+  if (!Array.isArray(value)) throw wrongType(field, "an array of rules", value);
+  for (const rule of value as sdk.Rule[]) {
+    checkFields("a rule", rule, RULE_RULES, ["right"]);
+    // On the wire it would mean every group.
+    if (rule.group === "") throw wrongType("group", "a name or a prefix", "", "Leave it out for every group.");
+  }
+};
+
+/** Both lists are in the order of their enums, which start at 1. */
+function rulesToProto(rules: readonly sdk.Rule[] = []): (Omit<sdk.Rule, "right"> & { right: wire.Right })[] {
+  return rules.map((rule: sdk.Rule) => ({ ...rule, right: RIGHTS.indexOf(rule.right) + 1 }));
+}
+
+function ruleFromProto({ right, topic, group, cluster }: wire.Rule): sdk.Rule {
+  return { right: RIGHTS[right - 1]!, ...(cluster ? { cluster } : { topic }), ...(group && { group }) };
+}
+
+function credentialFromProto(credential: wire.Credential): sdk.Credential {
+  const { id, kind, principal, createdAtMs, note, certificateName } = credential;
+  const optional = { ...(note && { note }), ...(certificateName && { certificateName }) };
+  return { id, kind: KINDS[kind - 1]!, principal, createdAt: new Date(Number(createdAtMs)), ...optional };
+}
+
+function principalFromProto({ name, rules, credentials, quota }: wire.Principal): sdk.Principal {
+  const principal: sdk.Principal = {
+    name,
+    rules: rules.map(ruleFromProto),
+    credentials: credentials.map(credentialFromProto),
+  };
+  for (const rate of RATES) if (quota?.[rate]) (principal.quota ??= {})[rate] = Number(quota[rate]);
+  return principal;
+}
+
+export class GantryAccess implements sdk.Access {
+  private readonly connection: Connection;
+
+  constructor(connection: Connection) {
+    this.connection = connection;
+  }
+
+  async createPrincipal(
+    asked: { name: string; rules?: sdk.Rule[] },
+    options?: sdk.CallOptions,
+  ): Promise<sdk.Principal> {
+    checkFields("the principal", asked, { name: principalName, rules: ruleList }, ["name"]);
+    const request = { name: asked.name, rules: rulesToProto(asked.rules) };
+    const { principal } = await this.connection.call(method.createPrincipal, request, "repeatable", options);
+    return principalFromProto(principal!);
+  }
+
+  async *listPrincipals(options?: sdk.CallOptions): AsyncIterable<sdk.Principal> {
+    const fetch = (pageToken: string): Promise<wire.ListPrincipalsResponse> =>
+      this.connection.call(method.listPrincipals, { pageToken }, "read", options);
+    for await (const { principals } of pages(fetch)) yield* principals.map(principalFromProto);
+  }
+
+  async describePrincipal(name: string, options?: sdk.CallOptions): Promise<sdk.Principal> {
+    principalName(name, "The principal's name");
+    const { principal } = await this.connection.call(method.describePrincipal, { name }, "read", options);
+    return principalFromProto(principal!);
+  }
+
+  async updatePrincipal(
+    change: { name: string; grant?: sdk.Rule[]; revoke?: sdk.Rule[] },
+    options?: sdk.CallOptions,
+  ): Promise<sdk.Principal> {
+    checkFields("the change", change, { name: principalName, grant: ruleList, revoke: ruleList }, ["name"]);
+    const request = { name: change.name, grant: rulesToProto(change.grant), revoke: rulesToProto(change.revoke) };
+    const effect = request.revoke.length > 0 ? "once" : "repeatable";
+    return principalFromProto(
+      (await this.connection.call(method.updatePrincipal, request, effect, options)).principal!,
+    );
+  }
+
+  async setQuota(change: { name: string } & sdk.Quota, options?: sdk.CallOptions): Promise<sdk.Principal> {
+    const rules = { name: principalName, messagesPerSecond: uint64, bytesPerSecond: uint64 };
+    checkFields("the quota", change, rules, ["name"]);
+    const [messagesPerSecond, bytesPerSecond] = RATES.map((rate) =>
+      change[rate] === undefined ? undefined : BigInt(change[rate]),
+    );
+    const request = { name: change.name, messagesPerSecond, bytesPerSecond };
+    const { principal } = await this.connection.call(method.updatePrincipal, request, "repeatable", options);
+    return principalFromProto(principal!);
+  }
+
+  async deletePrincipal(name: string, options?: sdk.CallOptions): Promise<void> {
+    principalName(name, "The principal's name");
+    await this.connection.call(method.deletePrincipal, { name }, "once", options);
+  }
+
+  async createToken(
+    settings: sdk.CredentialSettings,
+    options?: sdk.CallOptions,
+  ): Promise<sdk.Credential & { token: string }> {
+    checkFields("the token's settings", settings, CREDENTIAL_RULES, ["principal"]);
+    const [credential, token] = await this.create(wire.CredentialKind.TOKEN, settings, options);
+    return { ...credential, token };
+  }
+
+  async createAccessKey(
+    settings: sdk.CredentialSettings,
+    options?: sdk.CallOptions,
+  ): Promise<sdk.Credential & { secret: string }> {
+    checkFields("the access key's settings", settings, CREDENTIAL_RULES, ["principal"]);
+    const [credential, secret] = await this.create(wire.CredentialKind.ACCESS_KEY, settings, options);
+    return { ...credential, secret };
+  }
+
+  async addCertificate(
+    settings: sdk.CredentialSettings & { certificateName: string },
+    options?: sdk.CallOptions,
+  ): Promise<sdk.Credential> {
+    const rules = { ...CREDENTIAL_RULES, certificateName: text };
+    checkFields("the certificate's settings", settings, rules, ["principal", "certificateName"]);
+    return (await this.create(wire.CredentialKind.CERTIFICATE, settings, options))[0];
+  }
+
+  async revokeCredential(id: string, options?: sdk.CallOptions): Promise<sdk.Credential> {
+    text(id, "The credential's id");
+    // Given a whole token, only its id travels.
+    const request = { id: idOfToken(id) ?? id };
+    const { credential } = await this.connection.call(method.revokeCredential, request, "once", options);
+    return credentialFromProto(credential!);
+  }
+
+  async whoAmI(options?: sdk.CallOptions): Promise<{ name: string; rules: sdk.Rule[] }> {
+    const { principal } = await this.connection.call(method.whoAmI, {}, "read", options);
+    const { name, rules } = principalFromProto(principal!);
+    return { name, rules };
+  }
+
+  private async create(
+    kind: wire.CredentialKind,
+    settings: sdk.CredentialSettings,
+    options: sdk.CallOptions | undefined,
+  ): Promise<[sdk.Credential, string]> {
+    const created = await this.connection.call(method.createCredential, { ...settings, kind }, "once", options);
+    return [credentialFromProto(created.credential!), created.secret];
+  }
+}

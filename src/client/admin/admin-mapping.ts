@@ -1,0 +1,310 @@
+/** Between the Admin service's protobuf messages and the SDK's plain data. */
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import { type FoundMessage as FoundProto, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
+import * as groups from "../../../gen/gantry/v1/group_pb.js";
+import * as topics from "../../../gen/gantry/v1/topic_pb.js";
+import type { Transaction as TransactionProto } from "../../../gen/gantry/v1/transaction_pb.js";
+import {
+  FILTER_RULES,
+  flag,
+  listOf,
+  named,
+  oneOf,
+  type Rule,
+  type Rules,
+  text,
+  uint32,
+  uint64,
+  invalid,
+} from "../check.js";
+import { messageFromProto, withoutOffset } from "../messages/message-decoder.js";
+import { filterToProto, position, positionFromProto, positionToProto } from "../reader/positions.js";
+import type * as sdk from "../types.js";
+
+export interface EnumMapping<Name extends string> {
+  readonly rule: Rule;
+  toProto(name: Name | undefined): number;
+  /** An unset value is the first name, the default. */
+  fromProto(value: number): Name;
+}
+
+function mapping<Name extends string>(values: Record<Name, number>): EnumMapping<Name> {
+  const names = Object.keys(values) as Name[];
+  return {
+    rule: oneOf(...names),
+    toProto: (name: Name | undefined): number => (name === undefined ? 0 : values[name]),
+    fromProto: (value: number): Name => names.find((name: Name): boolean => values[name] === value) ?? names[0]!,
+  };
+}
+
+const { Mode, Order, OnDeadLetter, DeliveryState } = groups;
+export const MODES: EnumMapping<sdk.GroupMode> = mapping({ shared: Mode.SHARED, broadcast: Mode.BROADCAST });
+export const ORDERS: EnumMapping<sdk.GroupOrder> = mapping({ key: Order.KEY, queue: Order.QUEUE, none: Order.NONE });
+const ON_DEAD_LETTER = mapping({ block: OnDeadLetter.BLOCK, continue: OnDeadLetter.CONTINUE });
+const ROUTINGS = mapping({ cluster: topics.Routing.CLUSTER, single: topics.Routing.SINGLE });
+const REPLICATIONS = mapping({ sync: topics.Replication.SYNC, async: topics.Replication.ASYNC });
+const MESSAGE_STATES = mapping({
+  enqueued: MessageState.ENQUEUED,
+  delayed: MessageState.DELAYED,
+  undecided: MessageState.UNDECIDED,
+});
+const DELIVERY_STATES = mapping({
+  // First, so that it stands for any state that a later server has.
+  unknown: DeliveryState.UNKNOWN,
+  waiting: DeliveryState.WAITING,
+  "in-flight": DeliveryState.IN_FLIGHT,
+  retrying: DeliveryState.RETRYING,
+  acknowledged: DeliveryState.ACKNOWLEDGED,
+  dead: DeliveryState.DEAD,
+  filtered: DeliveryState.FILTERED,
+  skipped: DeliveryState.SKIPPED,
+  purged: DeliveryState.PURGED,
+  "passed-by-seek": DeliveryState.PASSED_BY_SEEK,
+  "before-start": DeliveryState.BEFORE_START,
+  missed: DeliveryState.MISSED,
+});
+
+export const TOPIC_RULES: Rules<sdk.Topic> = {
+  name: named("topic"),
+  queues: uint32,
+  routing: ROUTINGS.rule,
+  broker: named("broker"),
+  replication: REPLICATIONS.rule,
+  retentionMs: uint64,
+  maxAgeMs: uint64,
+  maxBytes: uint64,
+  idempotencyWindowMs: uint64,
+};
+
+export const GROUP_NAME_RULES: Rules<sdk.GroupName> = { name: named("group"), topic: named("topic") };
+
+export const GROUP_RULES: Rules<sdk.Group> = {
+  ...GROUP_NAME_RULES,
+  ...FILTER_RULES,
+  mode: MODES.rule,
+  order: ORDERS.rule,
+  from: position,
+  maxAttempts: uint32,
+  backoffMs: listOf(uint64),
+  ackTimeoutMs: uint64,
+  maxLeaseMs: uint64,
+  onDeadLetter: ON_DEAD_LETTER.rule,
+  maxIdleMs: uint64,
+  paused: flag,
+};
+
+/** The API takes an empty field for an absent one, which would select more messages than were meant. */
+function narrowing(value: unknown, field: string): void {
+  text(value, field);
+  if (value === "") throw invalid(`${field} is empty.`, "Give it a value, or leave it out.");
+}
+
+export const SELECTION_RULES: Rules<sdk.Selection> = {
+  ...FILTER_RULES,
+  topic: named("topic"),
+  group: named("group"),
+  all: flag,
+  id: narrowing,
+  orderKey: narrowing,
+  queue: uint32,
+  offset: uint64,
+  errorContains: narrowing,
+  member: narrowing,
+};
+
+function big(value: number | undefined): bigint | undefined {
+  return value === undefined ? undefined : BigInt(value);
+}
+
+function time(timeMs: bigint): Date {
+  return new Date(Number(timeMs));
+}
+
+function timeIfSet(timeMs: bigint): Date | undefined {
+  return timeMs === 0n ? undefined : time(timeMs);
+}
+
+export function topicToProto(topic: sdk.TopicSettings): MessageInitShape<typeof topics.TopicSchema> {
+  return {
+    name: topic.name,
+    queues: topic.queues,
+    routing: ROUTINGS.toProto(topic.routing),
+    broker: topic.broker,
+    replication: REPLICATIONS.toProto(topic.replication),
+    retentionMs: big(topic.retentionMs),
+    maxAgeMs: big(topic.maxAgeMs),
+    maxBytes: big(topic.maxBytes),
+    idempotencyWindowMs: big(topic.idempotencyWindowMs),
+  };
+}
+
+export function topicFromProto(topic: topics.Topic): sdk.Topic {
+  return {
+    name: topic.name,
+    queues: topic.queues ?? 0,
+    routing: ROUTINGS.fromProto(topic.routing),
+    broker: topic.broker || undefined,
+    replication: REPLICATIONS.fromProto(topic.replication),
+    retentionMs: Number(topic.retentionMs ?? 0),
+    maxAgeMs: Number(topic.maxAgeMs ?? 0),
+    maxBytes: Number(topic.maxBytes ?? 0),
+    idempotencyWindowMs: Number(topic.idempotencyWindowMs ?? 0),
+  };
+}
+
+export function topicStatusFromProto(status: topics.TopicStatus): sdk.TopicDescription["status"] {
+  return {
+    queues: status.queues.map((queue: topics.QueueStatus): sdk.QueueStatus => ({
+      queue: queue.queue,
+      shard: queue.shard,
+      earliestOffset: Number(queue.earliestOffset),
+      nextOffset: Number(queue.nextOffset),
+      bytes: Number(queue.bytes),
+      messages: Number(queue.messages),
+      jumps: queue.jumps.map(({ fromOffset, toOffset, cause, timeMs }) => ({
+        fromOffset: Number(fromOffset),
+        toOffset: Number(toOffset),
+        cause: (["unknown", "damage", "forced-leader", "repair", "restore"] as const)[cause] ?? "unknown",
+        at: new Date(Number(timeMs)),
+      })),
+    })),
+    delayed: Number(status.delayed),
+    undecided: Number(status.undecided),
+  };
+}
+
+export function groupToProto(group: sdk.GroupSettings): MessageInitShape<typeof groups.GroupSchema> {
+  return {
+    name: group.name,
+    topic: group.topic,
+    mode: MODES.toProto(group.mode),
+    order: ORDERS.toProto(group.order),
+    filter: filterToProto(group),
+    start: positionToProto(group.from),
+    maxAttempts: group.maxAttempts,
+    backoffMs: group.backoffMs?.map(BigInt),
+    ackTimeoutMs: big(group.ackTimeoutMs),
+    maxLeaseMs: big(group.maxLeaseMs),
+    onDeadLetter: ON_DEAD_LETTER.toProto(group.onDeadLetter),
+    maxIdleMs: big(group.maxIdleMs),
+    paused: group.paused,
+  };
+}
+
+export function groupFromProto(group: groups.Group): sdk.Group {
+  return {
+    name: group.name,
+    topic: group.topic,
+    mode: MODES.fromProto(group.mode),
+    order: ORDERS.fromProto(group.order),
+    tags: group.filter?.tags ?? [],
+    filter: group.filter?.sql ?? "",
+    from: positionFromProto(group.start),
+    maxAttempts: group.maxAttempts ?? 0,
+    backoffMs: group.backoffMs.map(Number),
+    ackTimeoutMs: Number(group.ackTimeoutMs ?? 0),
+    maxLeaseMs: Number(group.maxLeaseMs ?? 0),
+    onDeadLetter: ON_DEAD_LETTER.fromProto(group.onDeadLetter),
+    maxIdleMs: Number(group.maxIdleMs ?? 0),
+    paused: group.paused ?? false,
+  };
+}
+
+export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescription["status"] {
+  return {
+    queues: status.queues.map((queue: groups.QueueBacklog): sdk.QueueBacklog => ({
+      queue: queue.queue,
+      member: queue.member || undefined,
+      offset: Number(queue.offset),
+      nextOffset: Number(queue.nextOffset),
+      ready: Number(queue.ready),
+      blocked: Number(queue.blocked),
+      inFlight: Number(queue.inFlight),
+      retrying: Number(queue.retrying),
+      dead: Number(queue.dead),
+      missed: Number(queue.missed),
+      skipped: Number(queue.skipped),
+      oldestStoredAt: timeIfSet(queue.oldestStoredAtMs),
+      stalled: queue.stalled || undefined,
+    })),
+    members: status.members.map((member: groups.Member): sdk.Member => ({
+      id: member.id,
+      name: member.name || undefined,
+      connected: member.connected,
+      since: time(member.sinceMs),
+      inFlight: Number(member.inFlight),
+    })),
+    blockers: status.blockers.map((blocker: groups.Blocker): sdk.Blocker => ({
+      queue: blocker.queue,
+      offset: Number(blocker.offset),
+      orderKey: blocker.orderKey || undefined,
+      member: blocker.member || undefined,
+      attempts: blocker.attempts,
+      error: blocker.error,
+      dead: blocker.dead,
+      retryAt: timeIfSet(blocker.retryAtMs),
+      waiting: Number(blocker.waiting),
+    })),
+    blockerCount: Number(status.blockerCount),
+    abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({
+      member: member || undefined,
+      since: time(sinceMs),
+      messages: Number(messages),
+    })),
+  };
+}
+
+export function selectionToProto(selection: sdk.Selection): {
+  topic: string;
+  group: string;
+  selection: MessageInitShape<typeof groups.SelectionSchema> | undefined;
+} {
+  const { topic, group, all, id, orderKey, queue, offset, errorContains, member } = selection;
+  const chosen = {
+    all,
+    id,
+    orderKey,
+    queue,
+    offset: big(offset),
+    errorContains,
+    member,
+    filter: filterToProto(selection),
+  };
+  const isEmpty = Object.values(chosen).every((value: unknown): boolean => value === undefined || value === false);
+  return { topic, group, selection: isEmpty ? undefined : chosen };
+}
+
+export function deadLetterFromProto(topic: string, letter: groups.DeadLetter): sdk.DeadLetter {
+  return {
+    message: messageFromProto(topic, letter.message),
+    attempts: letter.attempts,
+    error: letter.error,
+    diedAt: time(letter.diedAtMs),
+    member: letter.member || undefined,
+    blocking: letter.blocking,
+  };
+}
+
+export function transactionFromProto(transaction: TransactionProto): sdk.UndecidedTransaction {
+  const { id, topic, group, preparedAtMs, checks, parked } = transaction;
+  return { id, topic, transactionGroup: group, preparedAt: time(preparedAtMs), checks, parked };
+}
+
+export function foundFromProto(topic: string, found: FoundProto): sdk.FoundMessage {
+  const message = messageFromProto(topic, found.message);
+  const state = MESSAGE_STATES.fromProto(found.state);
+  return {
+    message: state === "enqueued" ? message : withoutOffset(message),
+    state,
+    standings: found.standings.map((standing: groups.Standing): sdk.Standing => ({
+      group: standing.group,
+      member: standing.member || undefined,
+      state: DELIVERY_STATES.fromProto(standing.state),
+      attempts: standing.attempts,
+      error: standing.error || undefined,
+      retryAt: timeIfSet(standing.retryAtMs),
+    })),
+    ...(found.standingsCut && { standingsCut: true }),
+    dueAt: timeIfSet(found.dueAtMs),
+  };
+}

@@ -1,0 +1,377 @@
+import type { ClusterAdmin } from "./types-cluster.js";
+import type { CallOptions, Message, MessageFilter, PendingMessage, Position, QueueOffsets } from "../messages/types.js";
+
+/** `"cluster"` spreads queues over replicated shards. With `"single"`, one broker holds the only copy. */
+export type Routing = "cluster" | "single";
+/** Whether a send waits for every in-sync replica, or for the leader alone. */
+export type Replication = "sync" | "async";
+/** Members split the messages, or each gets them all. */
+export type GroupMode = "shared" | "broadcast";
+/** What is processed in sequence: each order key, each queue, or nothing. */
+export type GroupOrder = "key" | "queue" | "none";
+/** Whether the rest of a sequence waits for its dead letter, or goes on without it. */
+export type OnDeadLetter = "block" | "continue";
+
+/** A topic's settings. */
+export interface Topic {
+  name: string;
+  /** Default 8. It can only grow; queues added later take no keyed messages. */
+  queues: number;
+  /** Fixed at creation. Default `"cluster"`. */
+  routing: Routing;
+  /** With `"single"` routing, the broker that holds the topic. */
+  broker: string | undefined;
+  /** Default `"sync"`. */
+  replication: Replication;
+  /** A message goes when it is older than this and no group still needs it. Default 72 hours; 0 keeps it for ever. */
+  retentionMs: number;
+  /** A message older than this goes even if a group needs it. Default 0: no limit. */
+  maxAgeMs: number;
+  /** Past this size the oldest messages go, even if a group needs them. Default 0: no limit. */
+  maxBytes: number;
+  /** How long an idempotency key is remembered. Default 24 hours. */
+  idempotencyWindowMs: number;
+}
+
+/** A setting that is left out takes its default (create) or stays as it is (update). */
+export type TopicSettings = Pick<Topic, "name"> & Partial<Topic>;
+
+/** What one queue holds. */
+export interface QueueStatus {
+  queue: number;
+  shard: number;
+  /** The offset of the oldest message still kept. */
+  earliestOffset: number;
+  /** The offset that the next message will take. */
+  nextOffset: number;
+  bytes: number;
+  /** How many messages it holds. Offsets that were jumped over do not count. */
+  messages: number;
+  /** Offsets that it skipped after a loss, until retention has passed them. It went on at `toOffset`. */
+  jumps: {
+    fromOffset: number;
+    toOffset: number;
+    cause: "unknown" | "damage" | "forced-leader" | "repair" | "restore";
+    at: Date;
+  }[];
+}
+
+/** A topic's settings, and what it holds. */
+export interface TopicDescription extends Topic {
+  status: {
+    queues: QueueStatus[];
+    /** Delayed messages that are not due yet. */
+    delayed: number;
+    /** Half messages with no outcome yet. */
+    undecided: number;
+  };
+}
+
+/** Names a group. */
+export interface GroupName {
+  name: string;
+  topic: string;
+}
+
+/** A group's settings. */
+export interface Group extends GroupName {
+  /** Fixed at creation. Default `"shared"`. */
+  mode: GroupMode;
+  /** Fixed at creation. Default `"key"`. */
+  order: GroupOrder;
+  /** Passes a message with any of these tags. Empty passes everything. */
+  tags: readonly string[];
+  /** An SQL-92 condition over properties, `TAGS` and `ORDER_KEY`. Empty passes everything. */
+  filter: string;
+  /** Where the group began. Default `"earliest"`. `seekGroup` moves a group later on. */
+  from: Position;
+  /** Deliveries before a message becomes a dead letter. Default 16. */
+  maxAttempts: number;
+  /** The wait after the first failure, the second, and so on; the last one repeats. Default: from 1 s to 2 h. */
+  backoffMs: readonly number[];
+  /** How long a lease lasts unless it is renewed. Default 30 s. */
+  ackTimeoutMs: number;
+  /** How long after delivery a lease ends however often it was renewed. Default 15 minutes. */
+  maxLeaseMs: number;
+  /** Default `"block"`. */
+  onDeadLetter: OnDeadLetter;
+  /**
+   * After this long without members it stops holding messages past retention. Time does not count while it is paused or
+   * the broker is down. Default 0, which means never.
+   */
+  maxIdleMs: number;
+  /** A paused group hands out nothing new. */
+  paused: boolean;
+}
+
+/** A setting that is left out takes its default (create) or stays as it is (update). */
+export type GroupSettings = GroupName & Partial<Group>;
+
+/** Where a group stands in one queue. */
+export interface QueueBacklog {
+  queue: number;
+  /** In a broadcast group, whose backlog this is. */
+  member: string | undefined;
+  /** The lowest offset that is not settled. */
+  offset: number;
+  /** The offset that the queue's next message will take. */
+  nextOffset: number;
+  /** Waiting for a member, and not blocked. Includes messages that the filter has yet to see. */
+  ready: number;
+  /** Waiting behind a failed message of their sequence, where no member can have them. */
+  blocked: number;
+  inFlight: number;
+  /** Failed, and waiting for another attempt. */
+  retrying: number;
+  dead: number;
+  /** Removed by a hard limit or a purge, or damaged, before the group had acknowledged them. */
+  missed: number;
+  /** Given up by an operator. */
+  skipped: number;
+  /** When the oldest unsettled message was stored. */
+  oldestStoredAt: Date | undefined;
+  /** Why the queue hands out no new messages, when it has reached a bound. */
+  stalled: string | undefined;
+}
+
+/** A member of a group. */
+export interface Member {
+  /** Tells members apart, also those with one name. */
+  id: string;
+  name: string | undefined;
+  /** False for a named broadcast member that is away. */
+  connected: boolean;
+  /** When it joined or, if it is away, left. */
+  since: Date;
+  inFlight: number;
+}
+
+/** A failed message that the rest of its sequence waits for. */
+export interface Blocker {
+  queue: number;
+  offset: number;
+  orderKey: string | undefined;
+  member: string | undefined;
+  attempts: number;
+  error: string;
+  /** It is a dead letter, and waits for an operator. */
+  dead: boolean;
+  /** Otherwise, when it is tried again. */
+  retryAt: Date | undefined;
+  /** How many messages are known to wait behind it. */
+  waiting: number;
+}
+
+/** A group, or a named broadcast member, that has long had no consumer and keeps messages on disk. */
+export interface Abandoned {
+  /** Undefined for the group as a whole. */
+  member: string | undefined;
+  since: Date;
+  messages: number;
+}
+
+/** A group's settings, and where it stands. */
+export interface GroupDescription extends Group {
+  status: {
+    /** One for each queue; in a broadcast group, one for each queue and member, unless those are too many. */
+    queues: QueueBacklog[];
+    members: Member[];
+    /** Lowest offsets first; at most 1,000 from each shard. */
+    blockers: Blocker[];
+    /** How many there are in all. */
+    blockerCount: number;
+    /** Those with the most messages first; at most 20. */
+    abandoned: Abandoned[];
+  };
+}
+
+/** Moves a group. */
+export interface SeekRequest extends GroupName {
+  /** With offsets, only the queues named move. With one `queue`, also an offset. */
+  to: Position | number;
+  /** Only this queue, or these. Default: all. */
+  queue?: number | readonly number[];
+  /** Reports the moves and makes none. */
+  dryRun?: boolean;
+}
+
+/** The lowest unsettled offset of a queue before a seek, and after it. */
+export interface QueueMove {
+  queue: number;
+  fromOffset: number;
+  toOffset: number;
+}
+
+/** Chooses failed messages of a group. Every field that is set must match. */
+export interface Selection extends MessageFilter {
+  topic: string;
+  group: string;
+  /** Must be set, alone, to act on everything: a call that changes messages refuses an empty selection. */
+  all?: boolean;
+  id?: string;
+  orderKey?: string;
+  queue?: number;
+  /** Needs `queue`. */
+  offset?: number;
+  /** Text that the last error contains. */
+  errorContains?: string;
+  /** A broadcast member's name. */
+  member?: string;
+}
+
+/** A listing is fetched a page at a time, as the loop asks for it. */
+export interface Paged {
+  /** Default 100, at most 1,000. */
+  pageSize?: number;
+}
+
+/** A message that a group gave up on. */
+export interface DeadLetter {
+  message: Message;
+  attempts: number;
+  /** The last one. */
+  error: string;
+  diedAt: Date;
+  /** In a broadcast group, the member that gave up. */
+  member: string | undefined;
+  /** The rest of its sequence waits for it. */
+  blocking: boolean;
+}
+
+/** Chooses undecided transactions. Default: all. */
+export interface TransactionQuery extends Paged {
+  topic?: string;
+  transactionGroup?: string;
+  parkedOnly?: boolean;
+}
+
+/** A half message with no outcome yet. */
+export interface UndecidedTransaction {
+  /** The message's id. */
+  id: string;
+  topic: string;
+  transactionGroup: string;
+  preparedAt: Date;
+  /** Check-backs sent so far. */
+  checks: number;
+  /** No more check-backs are sent: it waits for an operator. */
+  parked: boolean;
+}
+
+/** Looks messages up by exactly one of: `id`, `lookupKey`, `orderKey`, or `queue` with `offset`. */
+export interface FindQuery extends Paged {
+  topic: string;
+  /** Also finds a pending delayed message or an undecided half message. */
+  id?: string;
+  lookupKey?: string;
+  orderKey?: string;
+  queue?: number;
+  offset?: number;
+  /** Every delayed message that is still pending, soonest first within each shard. */
+  delayed?: boolean;
+  /** With a key: only messages stored at or after this. */
+  since?: Date;
+  /** With a key: only messages stored before this. */
+  until?: Date;
+}
+
+/** Where one message stands in one group. */
+export interface Standing {
+  group: string;
+  /** In a broadcast group, the member. */
+  member: string | undefined;
+  /**
+   * Only `"acknowledged"` means that a member processed it. `"purged"` was a dead letter, `"missed"` could not be read
+   * when its turn came, and `"unknown"` is settled with nothing to say how.
+   */
+  state:
+    | "waiting"
+    | "in-flight"
+    | "retrying"
+    | "acknowledged"
+    | "dead"
+    | "filtered"
+    | "skipped"
+    | "purged"
+    | "passed-by-seek"
+    | "before-start"
+    | "missed"
+    | "unknown";
+  /** Failed attempts so far. They and the last error are kept for a message that was given up, not for an acknowledged one. */
+  attempts: number;
+  error: string | undefined;
+  retryAt: Date | undefined;
+}
+
+/** The result of a lookup. */
+export interface FoundMessage {
+  message: Message | PendingMessage;
+  state: "enqueued" | "delayed" | "undecided";
+  /** For an enqueued message. */
+  standings: Standing[];
+  /** There are more groups and broadcast members than fit, and the rest are left out. */
+  standingsCut?: true;
+  /** For a delayed one. */
+  dueAt: Date | undefined;
+}
+
+/** Manages topics and groups, and shows what is in them. */
+export interface Admin extends ClusterAdmin {
+  /** Succeeds, with `created: false`, if the topic exists with these settings. With others: `TOPIC_EXISTS`. */
+  createTopic(topic: TopicSettings, options?: CallOptions): Promise<Topic & { created: boolean }>;
+  /** Every topic. */
+  listTopics(options?: CallOptions): Promise<Topic[]>;
+  /** Settings, offsets and sizes. */
+  describeTopic(name: string, options?: CallOptions): Promise<TopicDescription>;
+  /** Changes the settings given. */
+  updateTopic(topic: TopicSettings, options?: CallOptions): Promise<Topic>;
+  /** Removes every enqueued message, needed or not. Delayed and half messages and dead letters stay. */
+  purgeTopic(name: string, options?: CallOptions): Promise<{ purged: number }>;
+  /** Removes the topic with its groups and everything in them. */
+  deleteTopic(name: string, options?: CallOptions): Promise<void>;
+
+  /** Succeeds, with `created: false`, if the group exists with these settings. With others: `GROUP_EXISTS`. */
+  createGroup(group: GroupSettings, options?: CallOptions): Promise<Group & { created: boolean }>;
+  /** Every group, or those of one topic. */
+  listGroups(query?: { topic?: string }, options?: CallOptions): Promise<Group[]>;
+  /** Settings, backlog, members, and what is blocked by which error. */
+  describeGroup(group: GroupName, options?: CallOptions): Promise<GroupDescription>;
+  /** Changes the settings given. It takes effect while members run. */
+  updateGroup(group: GroupSettings, options?: CallOptions): Promise<Group>;
+  /** Stops handing out messages. */
+  pauseGroup(group: GroupName, options?: CallOptions): Promise<Group>;
+  /** Hands out messages again. */
+  resumeGroup(group: GroupName, options?: CallOptions): Promise<Group>;
+  /** Moves the group. Leases and retries in the moved queues are void; dead letters stay, and block nothing. */
+  seekGroup(request: SeekRequest, options?: CallOptions): Promise<QueueMove[]>;
+  /** Removes the group with its progress and its dead letters. */
+  deleteGroup(group: GroupName, options?: CallOptions): Promise<void>;
+  /** Forgets a named broadcast member that is away, with its progress and retries. Its dead letters stay. */
+  deleteMember(member: GroupName & { member: string }, options?: CallOptions): Promise<{ deleted: boolean }>;
+  /** Ends the backoff of failed messages now, and redrives dead letters that block a sequence. */
+  retryMessages(selection: Selection, options?: CallOptions): Promise<{ retried: number }>;
+  /** Gives up on messages that wait for a retry, and on dead letters that block a sequence. */
+  skipMessages(selection: Selection, options?: CallOptions): Promise<{ skipped: number }>;
+
+  /** A group's dead letters: all, unless the selection says otherwise. */
+  listDeadLetters(selection: Selection & Paged, options?: CallOptions): AsyncIterable<DeadLetter>;
+  /**
+   * Hands dead letters to their group again, with a fresh count of attempts. `left` counts those whose queue already
+   * holds as many retries as it may: redrive again once members have worked those off.
+   */
+  redriveDeadLetters(selection: Selection, options?: CallOptions): Promise<{ redriven: number; left: number }>;
+  /** Removes dead letters. Sequences that they blocked go on. */
+  purgeDeadLetters(selection: Selection, options?: CallOptions): Promise<{ purged: number }>;
+
+  /** Half messages with no outcome. */
+  listTransactions(query?: TransactionQuery, options?: CallOptions): AsyncIterable<UndecidedTransaction>;
+  /** Commits a half message by its id. The first outcome stands: see `Transaction`. */
+  commitTransaction(id: string, options?: CallOptions): Promise<{ queue: number; offset: number | undefined }>;
+  /** Rolls a half message back by its id. */
+  rollbackTransaction(id: string, options?: CallOptions): Promise<void>;
+
+  /** Looks messages up, and says where each stands in every group. Oldest first within each shard. */
+  findMessages(query: FindQuery, options?: CallOptions): AsyncIterable<FoundMessage>;
+  /** The offset at a time, or at either end, in each queue. */
+  findOffsets(query: { topic: string; at: "earliest" | "latest" | Date }, options?: CallOptions): Promise<QueueOffsets>;
+}

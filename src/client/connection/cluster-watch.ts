@@ -1,0 +1,95 @@
+import { NameServer, WatchClusterResponseSchema } from "../../../gen/gantry/v1/name_server_pb.js";
+import type { GantryError } from "../../common/model/errors.js";
+import { decode } from "../../common/rpc/codec.js";
+import type { Connection } from "./connection.js";
+import { isTransient } from "./failures.js";
+import type { Servers } from "./servers.js";
+import { backoffMs } from "../waiting.js";
+import { WatchedStream } from "./watched-stream.js";
+
+const AFTER_REFUSAL_MS = 5000;
+
+/** A client's one stream of route changes. It is open while something in the client has a leader to follow. */
+export class ClusterWatch {
+  private readonly connection: Connection;
+  private readonly servers: Servers;
+  /** Where it has broken since it last had an answer. */
+  private readonly failed: Set<string> = new Set();
+  private stream: WatchedStream | undefined;
+  private resting: NodeJS.Timeout | undefined;
+  private wanted: boolean = false;
+  private failures: number = 0;
+
+  constructor(connection: Connection, servers: Servers) {
+    this.connection = connection;
+    this.servers = servers;
+  }
+
+  /** It listens to a server that leads nothing, and so cannot freeze together with a leader. */
+  get hearsNameServer(): boolean {
+    return this.stream !== undefined && this.failures === 0 && !this.isBroker(this.stream.channel.address);
+  }
+
+  /** Opens, moves or closes the stream, as needed. */
+  review(wanted: boolean): void {
+    this.wanted = wanted;
+    if (!wanted) {
+      clearTimeout(this.resting);
+      this.resting = undefined;
+    }
+    if (this.stream && (!wanted || this.shouldMove(this.stream.channel.address))) {
+      this.stream.cancel();
+      this.stream = undefined;
+    }
+    if (wanted && !this.stream && !this.resting) this.open(this.choose());
+  }
+
+  private isBroker(address: string): boolean {
+    return this.connection.routes.brokerAt(address) !== undefined;
+  }
+
+  /** A name server is given the benefit of the doubt: while it is really frozen, there is no news to miss. */
+  private shouldMove(address: string): boolean {
+    const { servers } = this;
+    const isBad = this.isBroker(address) ? servers.isDoubtful(address) : servers.isAbandoned(address);
+    return isBad && !servers.isDoubtful(this.choose());
+  }
+
+  private choose(): string {
+    const { servers, failed } = this;
+    const all = servers.all();
+    if (all.every((address: string): boolean => failed.has(address))) failed.clear();
+    const rank = (address: string): number =>
+      4 * Number(failed.has(address)) + 2 * Number(servers.isDoubtful(address)) + Number(this.isBroker(address));
+    return all.sort((a: string, b: string): number => rank(a) - rank(b))[0]!;
+  }
+
+  private open(address: string): void {
+    const { connection } = this;
+    const channel = this.servers.channelTo(address);
+    const stream = new WatchedStream(connection, channel, NameServer.method.watchCluster, Buffer.alloc(0), {
+      message: (bytes: Buffer): void => {
+        this.failed.clear();
+        this.failures = 0;
+        if (bytes.length > 0) connection.routes.learnAll(decode(WatchClusterResponseSchema, bytes), address);
+      },
+      end: (error: GantryError | undefined): void => {
+        if (this.stream === stream) this.broken(address, error);
+      },
+    });
+    this.stream = stream;
+  }
+
+  private broken(address: string, error: GantryError | undefined): void {
+    this.stream = undefined;
+    this.failed.add(address);
+    const restMs = backoffMs(this.failures++);
+    this.resting = setTimeout(
+      (): void => {
+        this.resting = undefined;
+        this.review(this.wanted);
+      },
+      error && !isTransient(error) ? AFTER_REFUSAL_MS : restMs,
+    );
+  }
+}

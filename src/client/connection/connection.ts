@@ -1,0 +1,296 @@
+import { setMaxListeners } from "node:events";
+import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
+import { GantryError, quote, withOutcome } from "../../common/model/errors.js";
+import { type KnownBroker, RouteCache } from "../../common/rpc/client/route-cache.js";
+import { type Channel, checkTokenIsSafe } from "../../common/rpc/client/channel.js";
+import { encode, decode } from "../../common/rpc/codec.js";
+import { mayCarrySecrets } from "../../common/rpc/plaintext.js";
+import { isTlsFailure } from "../../common/rpc/status.js";
+import { CALL_RULES, checkFields } from "../check.js";
+import { ClusterWatch } from "./cluster-watch.js";
+import { cancelledError, closedError, isTransient, neverLeft } from "./failures.js";
+import { Servers } from "./servers.js";
+import { clientTls } from "./tls.js";
+import type { CallOptions, ConnectOptions } from "../types.js";
+import { backOff, within } from "../waiting.js";
+
+/** "read" changes nothing. "repeatable" may be sent again when its outcome is unknown; "once" may not. */
+export type Effect = "read" | "repeatable" | "once";
+
+const TIMEOUT_MS = 30_000;
+const CONNECT_TIMEOUT_MS = 2000;
+/** Outlasts the replacement of a leader that has died or frozen. */
+export const FAILOVER_MS = 6000;
+/** A call that takes this long starts to ask whether its server is frozen. */
+const STALL_MS = 500;
+/** Routes are polled for new queues, and more often where the server that pushes them may itself be a frozen leader. */
+const ROUTE_POLL_MS = { usual: 5000, unsure: 1500 };
+
+/** The channels of one client, the routes that say which to use, and calls that ride through an outage. */
+export class Connection {
+  readonly routes: RouteCache;
+  readonly direct: boolean;
+  readonly timeoutMs: number;
+  closed: boolean = false;
+  private readonly seeds: readonly string[];
+  private readonly options: ConnectOptions;
+  private readonly servers: Servers;
+  private readonly watch: ClusterWatch;
+  private readonly listeners: Set<() => void> = new Set();
+  private readonly lifetime: AbortController = new AbortController();
+  /** The addresses behind errors of servers that have never answered. */
+  private readonly strangers: WeakMap<GantryError, string> = new WeakMap();
+  private announcing: boolean = false;
+
+  constructor(seeds: readonly string[], options: ConnectOptions) {
+    this.seeds = seeds;
+    this.options = options;
+    this.direct = options.direct ?? true;
+    this.timeoutMs = options.timeoutMs ?? TIMEOUT_MS;
+    setMaxListeners(0, this.lifetime.signal);
+    const credentials = { token: options.token, tls: clientTls(options.tls), allowPlaintext: options.allowPlaintext };
+    for (const seed of seeds) checkTokenIsSafe(seed, credentials);
+    const isDialable = (address: string): boolean => !credentials.token || mayCarrySecrets(address, credentials);
+    this.servers = new Servers(seeds, credentials, {
+      learnt: (): string[] => (this.direct ? this.routes.brokerAddresses().filter(isDialable) : []),
+      isDown: (address: string): boolean => this.direct && this.routes.brokerAt(address)?.live === false,
+      noteFailure: (channel: Channel, error: GantryError): GantryError => this.noteFailure(channel, error),
+      changed: (): void => this.announce(),
+    });
+    this.routes = new RouteCache({
+      getRoute: async (topic: string, create: boolean) => {
+        const { value, dialled } = await this.servers.lookUp(NameServer.method.getRoute, { topic, create });
+        return { value: value.route!, dialled };
+      },
+      describeCluster: () => this.servers.lookUp(NameServer.method.describeCluster, {}),
+      changed: (): void => this.announce(),
+    });
+    this.watch = new ClusterWatch(this, this.servers);
+  }
+
+  /** Aborts when the client has closed. */
+  get signal(): AbortSignal {
+    return this.lifetime.signal;
+  }
+
+  get routePollMs(): number {
+    const hasChoice = this.direct ? this.routes.brokerCount > 1 : this.seeds.length > 1;
+    return hasChoice && !this.watch.hearsNameServer ? ROUTE_POLL_MS.unsure : ROUTE_POLL_MS.usual;
+  }
+
+  /** Calls `listener` whenever `hasMoved` may have a new answer. Returns the function that ends that. */
+  onRouteChange(listener: () => void): () => void {
+    this.listeners.add(listener);
+    this.reviewWatch();
+    return (): void => {
+      this.listeners.delete(listener);
+      this.reviewWatch();
+    };
+  }
+
+  /** Where calls for a shard go, as far as that is known. */
+  addressOf(shard?: number): string {
+    return (this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined) ?? this.servers.entry;
+  }
+
+  /** Throws a transient error if the shard has no leader. */
+  channelFor(shard: number): Channel {
+    const address = this.direct ? this.routes.leaderOf(shard) : this.servers.entry;
+    if (address === undefined) throw this.routes.noLeader(shard);
+    return this.servers.channelTo(address);
+  }
+
+  /** The named broker, or with `true` any follower, if it has an in-sync copy of the shard. */
+  replicaFor(shard: number, preferred: string | true): Channel | undefined {
+    if (!this.direct) return this.channelFor(shard);
+    const leader = this.routes.leaderOf(shard);
+    const suits = ({ name, address }: KnownBroker): boolean =>
+      preferred === true ? address !== leader : name === preferred;
+    const copies = this.routes.replicasOf(shard).filter(suits);
+    const copy = copies[Math.floor(Math.random() * copies.length)];
+    return copy && this.servers.channelTo(copy.address);
+  }
+
+  /** Whether calls for the shard should now go elsewhere than to `channel`. */
+  hasMoved(shard: number, { address }: Channel): boolean {
+    return this.direct ? (this.routes.leaderOf(shard) ?? address) !== address : this.servers.isAbandoned(address);
+  }
+
+  /** The same, for a channel that `replicaFor` gave. */
+  hasReplicaMoved(shard: number, channel: Channel): boolean {
+    const isCopy = this.routes.replicasOf(shard).some(({ address }: KnownBroker) => address === channel.address);
+    return !(this.direct && isCopy) && this.hasMoved(shard, channel);
+  }
+
+  noteAnswer(channel: Channel): void {
+    this.servers.noteAnswer(channel.address);
+  }
+
+  /** An answer from it is overdue. */
+  noteStall(channel: Channel): void {
+    this.servers.suspect(channel.address);
+  }
+
+  /** Moves away from a server that failed, and returns the error as the user should see it. */
+  noteFailure({ address }: Channel, error: GantryError): GantryError {
+    if (!isTransient(error)) return error;
+    this.servers.leave(address);
+    if (!neverLeft(error) && error.code !== "TIMEOUT") return error;
+    if (neverLeft(error)) this.routes.doubt(address);
+    const explained = this.explain(address, error);
+    if (!this.servers.answered.has(address)) this.strangers.set(explained, address);
+    return explained;
+  }
+
+  /**
+   * Whether to stop trying before the call's own time is up, because `error` came from an address that has never
+   * answered. A patient call does so only if the user has set a limit.
+   */
+  shouldGiveUp(error: GantryError, triedMs: number, patient: boolean): boolean {
+    const address = this.strangers.get(error);
+    if (address === undefined) return false;
+    const isSeed = this.seeds.includes(address);
+    if (isSeed && this.servers.answered.size > 0) return false;
+    if (triedMs < FAILOVER_MS && this.routes.mayFailOver(address)) return false;
+    const defaultMs = patient ? Infinity : isSeed ? CONNECT_TIMEOUT_MS : FAILOVER_MS;
+    return triedMs >= (this.options.connectTimeoutMs ?? defaultMs);
+  }
+
+  /** A unary call that any server takes. With `shard`, it goes to that shard's leader unless that has just failed it. */
+  async call<Input extends DescMessage, Output extends DescMessage>(
+    method: DescMethodUnary<Input, Output>,
+    request: MessageInitShape<Input>,
+    effect: Effect,
+    options: CallOptions = {},
+    shard?: number,
+    onDoubt?: () => void,
+  ): Promise<MessageShape<Output>> {
+    checkFields("the call's options", options, CALL_RULES);
+    const { signal, timeoutMs = this.timeoutMs } = options;
+    const { servers } = this;
+    const bytes = encode(method.input, request);
+    const startMs = performance.now();
+    const leftMs = (): number => startMs + timeoutMs - performance.now();
+    let outcomeUnknown = false;
+    let failedAt: string | undefined;
+    for (let failures = 0; ; failures++) {
+      if (this.closed) throw withOutcome(closedError("client"), outcomeUnknown);
+      if (signal?.aborted) throw withOutcome(cancelledError(signal), outcomeUnknown);
+      let channel: Channel | undefined;
+      try {
+        if (servers.answered.size === 0) await this.probe(leftMs(), signal);
+        const leader = this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined;
+        channel = servers.channelTo(leader === undefined || leader === failedAt ? servers.entry : leader);
+        const limits = { timeoutMs: Math.max(1, leftMs()), signal };
+        const response = await (effect === "once" || servers.all().length === 1
+          ? channel.unaryRaw(method, bytes, limits)
+          : this.callUnlessFrozen(channel, method, bytes, limits, shard));
+        this.noteAnswer(channel);
+        return decode(method.output, response);
+      } catch (caught) {
+        const error = channel ? this.noteFailure(channel, GantryError.from(caught)) : GantryError.from(caught);
+        failedAt = channel?.address;
+        outcomeUnknown ||= channel !== undefined && effect !== "read" && error.outcomeUnknown;
+        if (outcomeUnknown) onDoubt?.();
+        const mayRepeat = isTransient(error) && !(outcomeUnknown && effect === "once");
+        const hopeless = !channel && this.shouldGiveUp(error, performance.now() - startMs, false);
+        if (mayRepeat && !hopeless && leftMs() > 0) await backOff(failures, signal, this.signal);
+        if (!mayRepeat || hopeless || leftMs() <= 0) throw withOutcome(error, outcomeUnknown);
+      }
+    }
+  }
+
+  close(): void {
+    this.closed = true;
+    this.lifetime.abort();
+    this.reviewWatch();
+    this.servers.close();
+  }
+
+  /** The error for a wait that ended with no other to show. */
+  silence(address: string = this.servers.entry): GantryError {
+    const error = new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
+      hint: "Check the address and that the server is not overloaded, or allow more time.",
+      retryable: true,
+    });
+    return this.explain(address, error);
+  }
+
+  /** One try, which fails early if its server is found silent or its shard gets another leader. */
+  private async callUnlessFrozen(
+    channel: Channel,
+    method: DescMethod,
+    bytes: Buffer,
+    { timeoutMs, signal }: CallOptions,
+    shard: number | undefined,
+  ): Promise<Buffer> {
+    const leaderNow = (): string | undefined => (shard === undefined ? undefined : this.routes.leaderOf(shard));
+    const leader = leaderNow();
+    const ending = new AbortController();
+    const end = (): void => ending.abort();
+    const review = (): void => {
+      // A leader that is only slow is still the one to wait for.
+      if (leader === channel.address ? leaderNow() !== leader : this.servers.isAbandoned(channel.address)) end();
+    };
+    let unwatch: (() => void) | undefined;
+    const timer = setInterval((): void => {
+      this.noteStall(channel);
+      unwatch ??= this.onRouteChange(review);
+      review();
+    }, STALL_MS);
+    signal?.addEventListener("abort", end);
+    try {
+      return await channel.unaryRaw(method, bytes, { timeoutMs, signal: ending.signal });
+    } catch (caught) {
+      throw ending.signal.aborted && !signal?.aborted ? withOutcome(this.silence(channel.address), true) : caught;
+    } finally {
+      clearInterval(timer);
+      unwatch?.();
+      signal?.removeEventListener("abort", end);
+    }
+  }
+
+  /** Finds a server that answers, so that a call with a long timeout is not spent on an address that never will. */
+  private async probe(timeoutMs: number, signal: AbortSignal | undefined): Promise<void> {
+    const greeting = this.routes.fetchShards();
+    if (!(await within(greeting, timeoutMs, signal))) {
+      throw signal?.aborted ? cancelledError(signal) : this.silence();
+    }
+    await greeting.catch((error: GantryError): void => {
+      // A refusal is an answer too, and the call itself will get its own.
+      if (isTransient(error)) throw error;
+    });
+  }
+
+  /** Listeners run by themselves, never in the middle of whatever brought the news. */
+  private announce(): void {
+    if (this.announcing) return;
+    this.announcing = true;
+    queueMicrotask((): void => {
+      this.announcing = false;
+      this.reviewWatch();
+      if (!this.closed) for (const listener of this.listeners) listener();
+    });
+  }
+
+  private reviewWatch(): void {
+    this.watch.review(!this.closed && this.direct && this.listeners.size > 0 && this.routes.brokerCount > 1);
+  }
+
+  /** Names the broker behind an address that does not answer, unless it is all that the user knows as "the server". */
+  private explain(address: string, error: GantryError): GantryError {
+    const broker = this.direct ? this.routes.brokerAt(address) : undefined;
+    const isSeed = this.seeds.includes(address);
+    if (!broker || isTlsFailure(error) || (isSeed && this.servers.all().length === 1)) return error;
+    const isWrongAddress = broker.live && !isSeed && !this.servers.answered.has(address);
+    const hint = isWrongAddress
+      ? "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }."
+      : "Check that it is running, with: gantry cluster status";
+    return new GantryError(error.code, `Broker ${quote(broker.name)} does not answer at ${address}.`, {
+      hint,
+      retryable: true,
+      outcomeUnknown: error.outcomeUnknown,
+    });
+  }
+}

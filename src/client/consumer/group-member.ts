@@ -1,0 +1,215 @@
+import { Consumer as ConsumerService, PullRequestSchema } from "../../../gen/gantry/v1/consumer_pb.js";
+import type { Group } from "../../../gen/gantry/v1/group_pb.js";
+import { type GantryError, quote } from "../../common/model/errors.js";
+import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
+import { randomId } from "../../common/model/ids.js";
+import type { Channel } from "../../common/rpc/client/channel.js";
+import { encode } from "../../common/rpc/codec.js";
+import { MODES, ORDERS } from "../admin/admin-mapping.js";
+import { callback, closeTimeoutMs, FILTER_RULES, named, type Rules, signal, whole } from "../check.js";
+import { type Connection, FAILOVER_MS } from "../connection/connection.js";
+import { Dispatcher, type Worker } from "./dispatcher.js";
+import { closedError, isTransient, reporter } from "../connection/failures.js";
+import type { LeaseBook } from "./lease-book.js";
+import { DeliveredMessage, type Lease } from "./lease.js";
+import { filterToProto, position, positionToProto } from "../reader/positions.js";
+import { Pull, type PullListener } from "./pull.js";
+import { ShardStreams } from "../connection/shard-streams.js";
+import type { CloseOptions, ConsumeOptions, Consumer, Delivery } from "../types.js";
+import { type Deferred, deferred, ignore, within } from "../waiting.js";
+
+const PREFETCH = 8192;
+const PREFETCH_BATCHES = 4;
+/** However short the deadline of `close`, results that are ready get this long to reach the broker. */
+const FLUSH_MS_MIN = 1000;
+
+export const CONSUME_RULES: Rules<ConsumeOptions> = {
+  topic: named("topic"),
+  group: named("group"),
+  concurrency: whole(1, LIMITS.pullMessages),
+  mode: MODES.rule,
+  order: ORDERS.rule,
+  member: named("member"),
+  from: position,
+  limit: whole(1),
+  prefetch: whole(1, LIMITS.pullMessages),
+  signal,
+  onError: callback,
+  ...FILTER_RULES,
+};
+
+/** What the broker is told of a member's appetite. */
+function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; prefetch: number } {
+  // To fill a declared concurrency the broker lets keys pass each other, and a lone batch handler wants offset order.
+  if (concurrency === 1 && batchSize > 1) {
+    return { concurrency: 0, prefetch: Math.min(LIMITS.pullMessages, PREFETCH_BATCHES * batchSize) };
+  }
+  const atOnce = Math.min(LIMITS.pullMessages, concurrency * batchSize);
+  return { concurrency: atOnce, prefetch: Math.max(PREFETCH, atOnce) };
+}
+
+/** A consumer's life: joining its group on every broker, staying in it, and leaving. */
+export class GroupMember implements PullListener {
+  readonly topic: string;
+  readonly book: LeaseBook;
+  readonly dispatcher: Dispatcher;
+  readonly prefetch: number;
+  readonly report: (error: Error, message?: Delivery) => void;
+  private readonly connection: Connection;
+  private readonly options: ConsumeOptions;
+  private readonly worker: Worker;
+  private readonly streams: ShardStreams;
+  private readonly pulls: Set<Pull> = new Set();
+  private readonly leaving: Promise<void>[] = [];
+  private readonly ready: Deferred<void> = deferred();
+  private readonly closed: Deferred<void> = deferred();
+  private readonly memberId: string = randomId();
+  private readonly startMs: number = performance.now();
+  private readonly onAbort: () => void = (): void => void this.close();
+  private state: "running" | "draining" | "closed" = "running";
+  private hasJoined: boolean = false;
+  /** By the broker's clock. */
+  private firstJoinedAt: Date | undefined;
+  private lastTrouble: string = "";
+
+  constructor(connection: Connection, options: ConsumeOptions, worker: Worker) {
+    const { topic, group } = options;
+    this.connection = connection;
+    this.options = { ...options };
+    this.worker = worker;
+    this.topic = topic;
+    this.prefetch = Math.min(options.limit ?? Infinity, options.prefetch ?? demandOf(worker).prefetch);
+    this.report = reporter(`Group ${quote(group)} of topic ${quote(topic)}`, options.onError);
+    this.dispatcher = new Dispatcher(
+      worker,
+      options.limit ?? Infinity,
+      (): void => void this.close({ timeoutMs: Infinity }),
+      (lease: Lease, error: GantryError): void => this.stale(lease, error),
+    );
+    this.book = this.dispatcher.book;
+    this.streams = new ShardStreams(connection, {
+      method: ConsumerService.method.pull,
+      fetchShards: async () => (await connection.routes.fetch(topic, !this.hasJoined)).shards,
+      knownShards: (): readonly number[] => connection.routes.cached(topic)?.shards ?? [],
+      subscribe: (channel: Channel, shards: number[]): Pull => new Pull(channel, this.request(shards), this),
+      covered: (): void => {
+        this.lastTrouble = "";
+        this.ready.resolve();
+      },
+      failed: (error: GantryError): boolean => this.streamFailed(error),
+    });
+  }
+
+  /** Joins, and returns all that users see of it. */
+  start(): Consumer {
+    this.options.signal?.addEventListener("abort", this.onAbort);
+    if (this.options.signal?.aborted) this.onAbort();
+    else this.streams.start();
+    return {
+      ready: this.ready.promise,
+      closed: this.closed.promise,
+      close: (options?: CloseOptions): Promise<void> => this.close(options),
+    };
+  }
+
+  async close(options: CloseOptions = {}): Promise<void> {
+    const timeoutMs = closeTimeoutMs(options);
+    const deadlineMs = performance.now() + timeoutMs;
+    if (this.state === "running") this.drain();
+    await within(this.dispatcher.drained.promise, timeoutMs);
+    const flushMs = Math.min(this.connection.timeoutMs, deadlineMs - performance.now());
+    await within(this.flush(), Math.max(FLUSH_MS_MIN, flushMs));
+    this.end(undefined);
+    await this.closed.promise.catch(ignore);
+  }
+
+  joined(pull: Pull, group: Group, atMs: number): void {
+    if (!this.hasJoined && atMs > 0) this.firstJoinedAt = new Date(atMs);
+    this.hasJoined = true;
+    const ackTimeoutMs = Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs);
+    this.dispatcher.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
+    if (this.pulls.has(pull)) return;
+    this.pulls.add(pull);
+    if (this.state === "draining") this.leaving.push(pull.leave());
+  }
+
+  received(): void {
+    this.dispatcher.wake();
+  }
+
+  ended(pull: Pull): void {
+    this.pulls.delete(pull);
+  }
+
+  stale(lease: Lease, error: GantryError): void {
+    queueMicrotask((): void => this.report(error, new DeliveredMessage(lease)));
+  }
+
+  refused(error: GantryError): void {
+    this.end(error);
+  }
+
+  private request(shards: number[]): Buffer {
+    const { topic, group, member, mode, order, from } = this.options;
+    const { concurrency } = demandOf(this.worker);
+    // A shard that has not met this unnamed broadcast member, or has forgotten it, must not start it at its own latest.
+    const began = from === undefined || from === "latest" ? this.firstJoinedAt : from;
+    // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
+    const expected = this.hasJoined
+      ? { mustExist: true, start: positionToProto(began) }
+      : {
+          mode: MODES.toProto(mode),
+          order: ORDERS.toProto(order),
+          filter: filterToProto(this.options),
+          start: positionToProto(from),
+        };
+    const request = { topic, group, member, shards, maxMessages: this.prefetch, concurrency, keepsSequence: true };
+    return encode(PullRequestSchema, { ...request, ...expected, memberId: this.memberId });
+  }
+
+  private streamFailed(error: GantryError): boolean {
+    const triedMs = performance.now() - this.startMs;
+    const neverJoins =
+      !this.hasJoined && (triedMs >= this.connection.timeoutMs || this.connection.shouldGiveUp(error, triedMs, true));
+    if (neverJoins || !(isTransient(error) || error.retryable)) {
+      this.end(error);
+      return false;
+    }
+    // A shard that stays down must not keep the application from starting on the others.
+    if (this.hasJoined && triedMs >= FAILOVER_MS) this.ready.resolve();
+    if (error.reason !== this.lastTrouble) this.report(error);
+    this.lastTrouble = error.reason;
+    return true;
+  }
+
+  private drain(): void {
+    this.state = "draining";
+    this.streams.stopOpening();
+    for (const pull of this.pulls) this.leaving.push(pull.leave());
+    // Released before the broker knows that we are leaving, the waiting messages would come straight back.
+    this.dispatcher.stopStarting();
+    void Promise.all(this.leaving).then((): void => this.dispatcher.handBack());
+  }
+
+  private async flush(): Promise<void> {
+    await Promise.all(this.leaving);
+    this.dispatcher.handBack();
+    await Promise.all([...this.pulls].map((pull: Pull): Promise<void> => pull.settler.flushed()));
+  }
+
+  private end(error: GantryError | undefined): void {
+    if (this.state === "closed") return;
+    this.state = "closed";
+    this.options.signal?.removeEventListener("abort", this.onAbort);
+    this.dispatcher.close();
+    this.streams.close();
+    this.ready.reject(error ?? closedError("consumer"));
+    if (!error) return this.closed.resolve();
+    this.closed.reject(error);
+    // Nobody has to await `closed`, and a consumer must not go quiet unnoticed: this warning is never held back.
+    const { topic, group, onError } = this.options;
+    if (onError) return this.report(error);
+    const subject = `The consumer in group ${quote(group)} of topic ${quote(topic)}`;
+    process.emitWarning(`${subject} has stopped for good: ${error.message}`, "GantryWarning");
+  }
+}

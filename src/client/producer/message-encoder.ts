@@ -1,0 +1,189 @@
+/** Checks an OutgoingMessage and writes it as gantry.v1.Message, without building an object on the way. */
+import { types } from "node:util";
+import { crc32 } from "../../common/util/crc32.js";
+import type { GantryError } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS, tooLarge } from "../../common/model/encoding/message-scan.js";
+import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
+import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../../common/model/encoding/wire.js";
+import { checkWellFormed, date, invalid, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
+import type { OutgoingMessage } from "../types.js";
+
+const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
+
+/** SendStreamRequest.messages. */
+const ENTRY_TAG = fieldTag(2, DELIMITED);
+/** Holds every field but the body, each at its limit. */
+const FIELDS_BYTES_MAX = 64 * 1024;
+/** Up to here a loop beats a call into Node. */
+const SHORT_TEXT_CHARACTERS = 32;
+
+function textBytes(value: unknown, field: string): number {
+  if (typeof value !== "string") throw wrongType(field, "a string", value);
+  const bytes = Buffer.byteLength(value);
+  if (bytes !== value.length) checkWellFormed(value, field);
+  return bytes;
+}
+
+function limitedTextBytes(value: unknown, field: string, bytesMax: number): number {
+  const bytes = textBytes(value, field);
+  if (bytes > bytesMax) throw tooLarge(field, bytes, bytesMax, "bytes", "Shorten it.");
+  return bytes;
+}
+
+function writeText(target: Buffer, position: number, tag: number, value: string, bytes: number): number {
+  target[position] = tag;
+  const start = writeVarint(target, position + 1, bytes);
+  if (bytes !== value.length || bytes > SHORT_TEXT_CHARACTERS) target.write(value, start, bytes);
+  else for (let index = 0; index < bytes; index++) target[start + index] = value.charCodeAt(index);
+  return start + bytes;
+}
+
+function conflict(first: string, second: string): GantryError {
+  return invalid(`A message cannot have both ${first} and ${second}.`, "Leave one of them out.");
+}
+
+function empty(field: string): GantryError {
+  return invalid(`${field} is empty.`, "Give it a value, or leave it out.");
+}
+
+/** `load` a message, choose its place from the public fields, then `write` it there. Nothing may come between. */
+export class MessageEncoder {
+  /** Empty if there is none. */
+  orderKey: string = "";
+  /** The CRC-32 of the key that picks the queue, or -1. */
+  keyHash: number = -1;
+  /** The queue picked by hand, or -1. */
+  queue: number = -1;
+  isDelayed: boolean = false;
+  /** Only the broker can judge it: by its own clock, or by what was sent under the key before. */
+  mayBeRefused: boolean = false;
+  /** What `write` will take. */
+  entryBytes: number = 0;
+  private readonly fields: Buffer = Buffer.allocUnsafe(FIELDS_BYTES_MAX);
+  private fieldsEnd: number = 0;
+  private body: string | Uint8Array = "";
+  private bodyBytes: number = 0;
+  private messageBytes: number = 0;
+
+  /** Throws the reason if the broker would refuse the message. */
+  load(message: OutgoingMessage): void {
+    if (!isRecord(message as unknown)) throw wrongType("The message", "an object", message, "Write { body: … }.");
+    for (const field in message) if (!FIELDS.has(field)) throw unknownField("the message", field, [...FIELDS]);
+    const { body = "", tag, orderKey, lookupKeys, properties, delayMs, deliverAt, idempotencyKey, queue } = message;
+    this.fieldsEnd = 0;
+    this.keyHash = -1;
+    this.loadBody(body);
+    if (tag !== undefined) this.addText(MESSAGE_TAGS.tag, tag, "tag", LIMITS.tagBytes);
+    if (orderKey !== undefined) this.addKey(MESSAGE_TAGS.orderKey, orderKey, "orderKey");
+    if (lookupKeys !== undefined) this.addLookupKeys(lookupKeys);
+    if (properties !== undefined) this.addProperties(properties);
+    if (delayMs !== undefined || deliverAt !== undefined) this.addDelay(delayMs, deliverAt);
+    if (idempotencyKey !== undefined) this.addKey(MESSAGE_TAGS.idempotencyKey, idempotencyKey, "idempotencyKey");
+    if (queue !== undefined) {
+      uint32(queue, "queue");
+      if (this.keyHash >= 0) throw conflict("queue", orderKey ? "orderKey" : "idempotencyKey");
+      this.addNumber(MESSAGE_TAGS.queue, queue);
+    }
+    this.orderKey = orderKey ?? "";
+    this.isDelayed = (delayMs ?? deliverAt?.getTime() ?? 0) > 0;
+    this.mayBeRefused = idempotencyKey !== undefined || deliverAt !== undefined;
+    this.queue = queue ?? -1;
+    this.messageBytes = (this.bodyBytes > 0 ? delimitedBytes(this.bodyBytes) : 0) + this.fieldsEnd;
+    this.entryBytes = delimitedBytes(this.messageBytes);
+  }
+
+  /** Writes the message as one entry of SendStreamRequest.messages. */
+  write(target: Buffer, position: number): void {
+    const { body, bodyBytes } = this;
+    target[position] = ENTRY_TAG;
+    let at = writeVarint(target, position + 1, this.messageBytes);
+    if (bodyBytes > 0 && typeof body === "string") {
+      at = writeText(target, at, MESSAGE_TAGS.body, body, bodyBytes);
+    } else if (bodyBytes > 0) {
+      target[at] = MESSAGE_TAGS.body;
+      at = writeVarint(target, at + 1, bodyBytes);
+      target.set(body as Uint8Array, at);
+      at += bodyBytes;
+    }
+    copyBytes(this.fields, 0, this.fieldsEnd, target, at);
+    this.body = "";
+  }
+
+  private loadBody(body: string | Uint8Array): void {
+    if (typeof body === "string") this.bodyBytes = textBytes(body, "body");
+    else if (body instanceof Uint8Array || types.isUint8Array(body)) this.bodyBytes = body.length;
+    else throw wrongType("body", "a string or a Uint8Array", body, "Encode other values, as with JSON.stringify.");
+    if (this.bodyBytes > LIMITS.bodyBytes) {
+      const hint = "Split it, or store it elsewhere and send a reference.";
+      throw tooLarge("body", this.bodyBytes, LIMITS.bodyBytes, "bytes", hint);
+    }
+    this.body = body;
+  }
+
+  private addText(tag: number, value: string, field: string, bytesMax: number): number {
+    const bytes = limitedTextBytes(value, field, bytesMax);
+    if (bytes > 0) this.fieldsEnd = writeText(this.fields, this.fieldsEnd, tag, value, bytes);
+    return bytes;
+  }
+
+  private addNumber(tag: number, value: number): void {
+    this.fields[this.fieldsEnd] = tag;
+    this.fieldsEnd = writeVarint(this.fields, this.fieldsEnd + 1, value);
+  }
+
+  /** The first key added picks the queue. */
+  private addKey(tag: number, key: string, field: string): void {
+    const bytes = this.addText(tag, key, field, LIMITS.keyBytes);
+    if (bytes === 0) throw empty(field);
+    if (this.keyHash < 0) this.keyHash = crc32(this.fields, this.fieldsEnd - bytes, this.fieldsEnd);
+  }
+
+  private addLookupKeys(keys: readonly string[]): void {
+    if (!Array.isArray(keys)) throw wrongType("lookupKeys", "an array of strings", keys);
+    if (keys.length > LIMITS.lookupKeys) {
+      throw tooLarge("lookupKeys", keys.length, LIMITS.lookupKeys, "keys", "Use fewer.");
+    }
+    const field = "A key in lookupKeys";
+    for (const key of keys)
+      if (this.addText(MESSAGE_TAGS.lookupKey, key, field, LIMITS.keyBytes) === 0) throw empty(field);
+  }
+
+  private addProperties(properties: Readonly<Record<string, string>>): void {
+    if (!isRecord(properties)) throw wrongType("properties", "a plain object of strings", properties);
+    const names = Object.keys(properties);
+    if (names.length > LIMITS.properties) {
+      throw tooLarge("properties", names.length, LIMITS.properties, "entries", "Use fewer.");
+    }
+    let totalBytes = 0;
+    for (const name of names) {
+      const value = properties[name]!;
+      const nameBytes = limitedTextBytes(name, "A name in properties", LIMITS.keyBytes);
+      if (nameBytes === 0) throw empty("A name in properties");
+      if (typeof value !== "string") throw wrongType(`properties[${JSON.stringify(name)}]`, "a string", value);
+      const valueBytes = textBytes(value, "A value in properties");
+      totalBytes += nameBytes + valueBytes;
+      if (totalBytes > LIMITS.propertyBytes) continue;
+      this.addNumber(MESSAGE_TAGS.property, delimitedBytes(nameBytes) + delimitedBytes(valueBytes));
+      this.fieldsEnd = writeText(this.fields, this.fieldsEnd, MAP_KEY_TAG, name, nameBytes);
+      this.fieldsEnd = writeText(this.fields, this.fieldsEnd, MAP_VALUE_TAG, value, valueBytes);
+    }
+    if (totalBytes > LIMITS.propertyBytes) {
+      throw tooLarge("properties", totalBytes, LIMITS.propertyBytes, "bytes", "Move large values into the body.");
+    }
+  }
+
+  private addDelay(delayMs: number | undefined, deliverAt: Date | undefined): void {
+    if (delayMs !== undefined && deliverAt !== undefined) throw conflict("delayMs", "deliverAt");
+    if (delayMs !== undefined) {
+      waitMs(delayMs, "delayMs");
+      if (delayMs > LIMITS.delayMs)
+        throw tooLarge("delayMs", delayMs, LIMITS.delayMs, "ms", "Delay it by a year at most.");
+      if (delayMs > 0) this.addNumber(MESSAGE_TAGS.delayMs, Math.ceil(delayMs));
+      return;
+    }
+    // How far ahead it lies is for the broker to judge, by its own clock.
+    date(deliverAt, "deliverAt");
+    if (deliverAt!.getTime() > 0) this.addNumber(MESSAGE_TAGS.deliverAtMs, deliverAt!.getTime());
+  }
+}

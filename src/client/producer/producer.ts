@@ -1,0 +1,279 @@
+import { Producer as ProducerService } from "../../../gen/gantry/v1/producer_pb.js";
+import { GantryError, withOutcome } from "../../common/model/errors.js";
+import { parseMessageId, randomId } from "../../common/model/ids.js";
+import { WireReader } from "../../common/model/encoding/wire.js";
+import { CheckBacks, LocalWork } from "./check-backs.js";
+import {
+  callback,
+  checkFields,
+  closeTimeoutMs,
+  invalid,
+  named,
+  type Rules,
+  text,
+  uint32,
+  uint64,
+  waitMs,
+  whole,
+} from "../check.js";
+import type { Connection } from "../connection/connection.js";
+import { reporter } from "../connection/failures.js";
+import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
+import { MessageEncoder } from "./message-encoder.js";
+import { Outbox, type TransactionInit } from "./outbox.js";
+import { activeTracing } from "../tracing.js";
+import { endTransaction } from "./transactions.js";
+import type {
+  CallOptions,
+  CloseOptions,
+  OutgoingMessage,
+  PendingMessage,
+  Producer,
+  ProducerOptions,
+  Receipt,
+  Transaction,
+  TransactionWork,
+} from "../types.js";
+import { within } from "../waiting.js";
+
+const BUFFER_BYTES = 32 * 1024 * 1024;
+
+const RULES: Rules<ProducerOptions> = {
+  bufferBytes: whole(1),
+  transactionGroup: named("transaction group"),
+  checkTransaction: callback,
+  firstCheckMs: uint64,
+  checkIntervalMs: uint64,
+  maxChecks: uint32,
+  checkTimeoutMs: waitMs,
+  onError: callback,
+};
+
+const encoder = new MessageEncoder();
+
+function needsGroup(what: string): GantryError {
+  return invalid(`${what} needs a transaction group.`, 'Make the producer with { transactionGroup: "NAME" }.');
+}
+
+function transactionInit(options: ProducerOptions, producer: string): TransactionInit | undefined {
+  const { transactionGroup: group, firstCheckMs, checkIntervalMs, maxChecks } = options;
+  const big = (value: number | undefined): bigint | undefined => (value === undefined ? undefined : BigInt(value));
+  if (group === undefined) return undefined;
+  return { group, producer, firstCheckMs: big(firstCheckMs), checkIntervalMs: big(checkIntervalMs), maxChecks };
+}
+
+/** The message as a check-back would bring it, as of now. */
+function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
+  encoder.load(message);
+  const reader = new WireReader(Buffer.allocUnsafe(encoder.entryBytes), 1);
+  encoder.write(reader.bytes, 0);
+  return withoutOffset(new DecodedMessage(topic, reader.bytes, reader.delimited(), reader.end));
+}
+
+export class GantryProducer implements Producer {
+  private readonly connection: Connection;
+  private readonly outbox: Outbox;
+  private readonly transactionInit: TransactionInit | undefined;
+  private readonly checkBacks: CheckBacks | undefined;
+  private readonly work: LocalWork = new LocalWork();
+  /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
+  private readonly calls: Set<Promise<unknown>> = new Set();
+  private readonly active: Set<Producer>;
+  private readonly report: (error: Error) => void;
+  private isSending: boolean = false;
+
+  /** It is in `active` only while it has something to close, so that a producer for each request leaks nothing. */
+  constructor(connection: Connection, options: ProducerOptions, active: Set<Producer>) {
+    checkFields("the options of producer", options, RULES);
+    if (options.checkTransaction && options.transactionGroup === undefined) throw needsGroup("checkTransaction");
+    const name = randomId();
+    this.connection = connection;
+    this.active = active;
+    this.report = reporter("Producer", options.onError);
+    this.transactionInit = transactionInit(options, name);
+    this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
+      this.isSending = busy;
+      this.noteActivity();
+    });
+    if (!options.checkTransaction) return;
+    this.checkBacks = new CheckBacks(connection, name, { ...options }, this.work);
+    active.add(this);
+  }
+
+  send(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Receipt> {
+    return this.submit(topic, message, options);
+  }
+
+  waitForRoom(): Promise<void> {
+    return this.outbox.ledger.waitForRoom();
+  }
+
+  flush(): Promise<void> {
+    return this.outbox.ledger.flush();
+  }
+
+  async cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean> {
+    named("topic")(topic, "The topic");
+    text(id, "The message's id");
+    const { cancelDelayed } = ProducerService.method;
+    const shard = parseMessageId(id)?.shard;
+    const call = this.connection.call(cancelDelayed, { topic, id }, "repeatable", options, shard);
+    return (await this.track(call)).cancelled;
+  }
+
+  async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
+    if (!this.transactionInit) throw needsGroup("A transaction");
+    const receipt = await this.submit(topic, message, options, this.transactionInit);
+    if (receipt.duplicate) return repeated(receipt);
+    const { id, queue } = receipt;
+    return {
+      id,
+      queue,
+      duplicate: false,
+      commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
+        id,
+        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions)).catch(failedCommit)),
+        duplicate: false,
+      }),
+      rollback: async (callOptions?: CallOptions): Promise<void> => {
+        await this.track(endTransaction(this.connection, id, "rollback", callOptions));
+      },
+    };
+  }
+
+  transaction<T>(
+    topic: string,
+    message: OutgoingMessage,
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { duplicate: false; result: T }>;
+  async transaction<T>(
+    topic: string,
+    message: OutgoingMessage,
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T | undefined }> {
+    callback(work, "The transaction's work");
+    const copy = snapshot(topic, message);
+    const preparing = this.prepare(topic, message, options).then((transaction: Transaction): Transaction => {
+      if (!transaction.duplicate) this.work.running.add(transaction.id);
+      return transaction;
+    });
+    this.work.preparing.add(preparing);
+    const outcome = preparing
+      .finally((): boolean => this.work.preparing.delete(preparing))
+      .then((transaction: Transaction) => this.carryOut(transaction, copy, work, { timeoutMs: options?.timeoutMs }));
+    return this.track(outcome);
+  }
+
+  async close(options: CloseOptions = {}): Promise<void> {
+    const timeoutMs = closeTimeoutMs(options);
+    this.outbox.accepting = false;
+    await within(this.settled(), timeoutMs);
+    this.outbox.close();
+    this.isSending = false;
+    this.checkBacks?.close();
+    this.active.delete(this);
+  }
+
+  private submit(
+    topic: string,
+    message: OutgoingMessage,
+    options?: CallOptions,
+    init?: TransactionInit,
+  ): Promise<Receipt> {
+    const tracing = activeTracing();
+    if (!tracing) return this.outbox.send(topic, message, options, init);
+    const addressOf = (shard?: number): string => this.connection.addressOf(shard);
+    return tracing.send(topic, message, addressOf, (traced: OutgoingMessage) =>
+      this.outbox.send(topic, traced, options, init),
+    );
+  }
+
+  private async settled(): Promise<void> {
+    await this.flush();
+    while (this.calls.size > 0) await Promise.allSettled(this.calls);
+  }
+
+  private track<T>(call: Promise<T>): Promise<T> {
+    this.calls.add(call);
+    this.noteActivity();
+    return call.finally((): void => {
+      this.calls.delete(call);
+      this.noteActivity();
+    });
+  }
+
+  private noteActivity(): void {
+    const answersChecks = this.checkBacks !== undefined && this.outbox.accepting;
+    if (this.isSending || this.calls.size > 0) this.active.add(this);
+    else if (!answersChecks) this.active.delete(this);
+  }
+
+  private async carryOut<T>(
+    transaction: Transaction,
+    message: PendingMessage,
+    work: TransactionWork<T>,
+    options: CallOptions,
+  ): Promise<Receipt & { result: T | undefined }> {
+    const { id, queue, duplicate } = transaction;
+    if (duplicate) return { ...(await transaction.commit()), result: undefined };
+    let isRolledBack = false;
+    const rollback = async (): Promise<void> => {
+      await transaction.rollback(options);
+      isRolledBack = true;
+    };
+    let result: T;
+    try {
+      result = await work({ id, duplicate, rollback });
+    } catch (thrown) {
+      if (isRolledBack) throw thrown;
+      // A database commit whose reply was lost throws too, so a throw does not prove that nothing happened.
+      Object.assign(message, { id, queue, storedAt: new Date() });
+      if (this.checkBacks) await this.checkBacks.decide({ message, checks: 0 });
+      else this.report(leftUndecided(id, thrown));
+      throw thrown;
+    } finally {
+      this.work.running.delete(id);
+    }
+    return { ...(await transaction.commit(options).catch(afterWork)), result };
+  }
+}
+
+/** What `prepare` gives for a key whose first message is enqueued, or will be when it is due. */
+function repeated(receipt: Receipt): Transaction {
+  const { id, queue } = receipt;
+  const reason = `The idempotency key was used before, and its message ${id} cannot be rolled back.`;
+  const hint = "Do not run the local transaction when `duplicate` is true.";
+  return {
+    id,
+    queue,
+    duplicate: true,
+    commit: (): Promise<Receipt> => Promise.resolve(receipt),
+    rollback: (): Promise<void> => Promise.reject(new GantryError("TRANSACTION_CONFLICT", reason, { hint })),
+  };
+}
+
+function leftUndecided(id: string, cause: unknown): GantryError {
+  const reason = `The work of transaction ${id} threw, and this producer cannot check whether it took effect.`;
+  const hint =
+    "Give the producer a checkTransaction. Another of its group, or gantry transaction, can settle this one.";
+  return new GantryError("OUTCOME_UNKNOWN", reason, { hint, outcomeUnknown: true, cause });
+}
+
+/** Unless it was rolled back, the half message is still there, and a check-back or an operator may yet commit it. */
+function failedCommit(error: GantryError): never {
+  throw withOutcome(error, error.code !== "TRANSACTION_CONFLICT");
+}
+
+/** The caller must not take a failed commit for failed work, and do the work again. */
+function afterWork({ code, reason, outcomeUnknown }: GantryError): never {
+  const hint =
+    code === "TRANSACTION_CONFLICT"
+      ? "Have checkTransaction fence the local transaction before it answers rollback."
+      : "Do not repeat the work: a check-back or an operator will settle the message.";
+  throw new GantryError(code, `The work succeeded, but its message's commit failed: ${reason}`, {
+    hint,
+    outcomeUnknown,
+  });
+}

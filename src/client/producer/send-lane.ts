@@ -1,0 +1,372 @@
+import { randomBytes } from "node:crypto";
+import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { Health } from "../../../gen/grpc/health/v1/health_pb.js";
+import { GantryError, invariant, withOutcome } from "../../common/model/errors.js";
+import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
+import type { Connection } from "../connection/connection.js";
+import { isTransient, neverLeft } from "../connection/failures.js";
+import { Fifo } from "../../common/util/fifo.js";
+import { Arena } from "./arena.js";
+import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
+import { decodeResults, encodeFrame, frameBytesMax } from "./send-frames.js";
+import type { Receipt } from "../types.js";
+import { backoffMs } from "../waiting.js";
+import { streamEnded } from "../connection/watched-stream.js";
+
+/** A frame costs both ends, and the disk, much the same whatever its size. At 128 KiB, sends were a fifth slower. */
+const FRAME_BYTES = 512 * 1024;
+const FRAME_MESSAGES = 1024;
+/** Enough that the client, the broker and its disk each have a batch to work on. */
+const FRAMES_IN_FLIGHT_MAX = 16;
+/** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
+const SHORT_FRAMES_IN_FLIGHT_MAX = 2;
+const PROBE_TIMEOUT_MS = 1000;
+/** nginx counts a whole stream against its limit on a request's body, which is 1 MiB by default. */
+const PROXIED_STREAM_BYTES = 1_000_000;
+
+/** Once written, its number and its messages never change: the shard knows a resend by the number alone. */
+interface Frame {
+  readonly number: number;
+  readonly sends: readonly PendingSend[];
+  /** The order keys of its sends that the broker may refuse alone. No later frame has one until this is answered. */
+  readonly keysAtRisk: ReadonlySet<string> | undefined;
+  readonly firstTryMs: number;
+  /** An earlier try went unanswered, so no later refusal proves that it is not stored. */
+  inDoubt: boolean;
+  /** Holds its latest try, which the transport may read until that is answered. */
+  buffer?: Buffer;
+}
+
+function hasKey(sets: readonly ReadonlySet<string>[], orderKey: string): boolean {
+  return sets.some((keys: ReadonlySet<string>): boolean => keys.has(orderKey));
+}
+
+export interface LaneOwner {
+  readonly connection: Connection;
+  readonly ledger: SendLedger;
+  /** An encoded request with the topic and the transaction options. */
+  readonly head: Buffer;
+  /** No new frame may leave. */
+  readonly holding: boolean;
+  /** The broker has answered these sends with an error, which is their `refusal`. */
+  refused(sends: readonly PendingSend[]): void;
+  /** These sends are lost to us: fail them, and those behind them. */
+  failed(sends: readonly PendingSend[], error: GantryError): void;
+  refreshRoute(): void;
+}
+
+/**
+ * One topic's sends to one shard, in order, as numbered frames on one stream.
+ *
+ * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
+ * So a frame is given up only together with all that left after it, and no message overtakes another.
+ */
+export class SendLane {
+  readonly shard: number;
+  readonly arena: Arena;
+  /** Why the last try failed, until one succeeds. */
+  trouble: GantryError | undefined;
+  channel: Channel | undefined;
+  private readonly owner: LaneOwner;
+  private readonly producer: Buffer = randomBytes(16);
+  private readonly unsent: Fifo<PendingSend> = new Fifo();
+  private unsentBytes: number = 0;
+  /** Unanswered, oldest first. */
+  private frames: Frame[] = [];
+  /** What has been written to the current stream. The unanswered ones are the first of `frames`. */
+  private written: { frames: number; bytes: number; unanswered: number } = { frames: 0, bytes: 0, unanswered: 0 };
+  /** Lowered when a proxy refuses a stream as too large. */
+  private streamBytesMax: number = Infinity;
+  private nextNumber: number = 1;
+  private stream: ClientStream | undefined;
+  private flushing: NodeJS.Immediate | undefined;
+  private resting: NodeJS.Timeout | undefined;
+  private unreachable: boolean = false;
+  private probing: boolean = false;
+  private failures: number = 0;
+  private troubleSinceMs: number = 0;
+  private silentTicks: number = 0;
+
+  constructor(owner: LaneOwner, shard: number) {
+    this.owner = owner;
+    this.shard = shard;
+    this.arena = new Arena(owner.ledger.spares);
+  }
+
+  get isEmpty(): boolean {
+    return this.unsent.size === 0 && !this.hasPendingFrames;
+  }
+
+  get hasPendingFrames(): boolean {
+    return this.frames.some((frame: Frame): boolean => frame.sends.some(isPending));
+  }
+
+  add(send: PendingSend): void {
+    this.unsent.push(send);
+    this.unsentBytes += send.end - send.start;
+    this.wake();
+  }
+
+  /** Flushes once the sends of this turn of the event loop have gathered. */
+  wake(): void {
+    this.flushing ??= setImmediate((): void => {
+      this.flushing = undefined;
+      this.flush();
+    });
+  }
+
+  /** Shows every send in call order, and forgets the unsent ones that `visitor` settles. */
+  visit(visitor: (send: PendingSend, mayBeStored: boolean) => void): void {
+    for (const frame of this.frames) for (const send of frame.sends) visitor(send, true);
+    const unsent = this.unsent.toArray();
+    for (const send of unsent) visitor(send, false);
+    this.setUnsent(unsent);
+  }
+
+  takeUnsent(): PendingSend[] {
+    const unsent = this.unsent.toArray();
+    this.setUnsent([]);
+    return unsent;
+  }
+
+  /** Once a second. A frozen leader breaks no stream: only the name server can say that it has been replaced. */
+  tick(): void {
+    // With nothing left to send, no try would ever show that the trouble is over.
+    if (this.isEmpty && !this.resting) this.trouble = undefined;
+    if (this.frames.length === 0) this.silentTicks = 0;
+    else if (++this.silentTicks > 1) {
+      if (this.stream) this.owner.connection.noteStall(this.channel!);
+      this.owner.refreshRoute();
+    }
+  }
+
+  followLeader(): void {
+    if (!this.channel || !this.owner.connection.hasMoved(this.shard, this.channel)) return;
+    this.failures = this.silentTicks = 0;
+    if (this.probing) return;
+    if (this.stream) for (const frame of this.frames) frame.inDoubt = true;
+    this.dropStream();
+    clearTimeout(this.resting);
+    this.resting = undefined;
+    this.unreachable = false;
+    this.wake();
+  }
+
+  close(): void {
+    clearImmediate(this.flushing);
+    clearTimeout(this.resting);
+    this.dropStream();
+  }
+
+  private flush(): void {
+    if (this.resting) return;
+    if (!this.stream && !this.open()) return;
+    if (!this.writeFrames()) return;
+    while (this.unsent.size > 0 && !this.owner.holding) {
+      const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
+      if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
+      const { sends, keysAtRisk } = this.cut();
+      if (sends.length === 0) return;
+      const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), inDoubt: false };
+      this.frames.push(frame);
+      if (!this.writeFrames()) return;
+    }
+  }
+
+  private cut(): Pick<Frame, "sends" | "keysAtRisk"> {
+    const awaited = this.frames.flatMap((frame: Frame) => frame.keysAtRisk ?? []);
+    let keysAtRisk: Set<string> | undefined;
+    const sends: PendingSend[] = [];
+    let bytes = 0;
+    for (let send = this.unsent.at(0); send && sends.length < FRAME_MESSAGES; send = this.unsent.at(0)) {
+      if (sends.length > 0 && bytes + send.end - send.start > FRAME_BYTES) break;
+      const { orderKey } = send;
+      if (awaited.length > 0 && hasKey(awaited, orderKey)) break;
+      if (send.mayBeRefused && orderKey !== "") (keysAtRisk ??= new Set()).add(orderKey);
+      bytes += send.end - send.start;
+      sends.push(this.unsent.shift()!);
+    }
+    this.unsentBytes -= bytes;
+    return { sends, keysAtRisk };
+  }
+
+  /** Writes the frames that the stream lacks. False if it is full: once all are answered, a new one takes the rest. */
+  private writeFrames(): boolean {
+    const { written } = this;
+    for (let frame = this.frames[written.unanswered]; frame; frame = this.frames[written.unanswered]) {
+      const bytes = frameBytesMax(this.owner.head, frame.sends);
+      if (written.frames > 0 && written.bytes + bytes > this.streamBytesMax) {
+        if (written.unanswered > 0) return false;
+        this.stream!.end();
+        this.stream = undefined;
+        this.wake();
+        return false;
+      }
+      this.write(frame, bytes);
+      written.frames++;
+      written.unanswered++;
+      written.bytes += bytes;
+    }
+    return true;
+  }
+
+  private write(frame: Frame, bytesMax: number): void {
+    const { number, sends, firstTryMs, inDoubt } = frame;
+    const { head, ledger } = this.owner;
+    const { producer, shard } = this;
+    const firstPending = this.frames[0]!.number;
+    const resendAgeMs = inDoubt ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
+    frame.buffer = ledger.spares.take(bytesMax);
+    this.stream!.write(encodeFrame(head, sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
+  }
+
+  /** Opens a stream if there is anything to send. */
+  private open(): boolean {
+    if (!this.hasPendingFrames) this.frames = [];
+    if (this.isEmpty) return false;
+    try {
+      this.channel = this.owner.connection.channelFor(this.shard);
+      const stream: ClientStream = this.channel.duplexRaw(Producer.method.sendStream, {
+        message: (bytes: Buffer): void => this.receive(bytes),
+        end: (error: GantryError | undefined): void => {
+          if (this.stream === stream) this.broken(error ?? streamEnded(this.channel!));
+        },
+      });
+      this.stream = stream;
+    } catch (caught) {
+      this.retryLater(GantryError.from(caught));
+      return false;
+    }
+    this.written = { frames: 0, bytes: 0, unanswered: 0 };
+    return true;
+  }
+
+  private receive(bytes: Buffer): void {
+    const results = decodeResults(bytes);
+    this.silentTicks = 0;
+    this.owner.connection.noteAnswer(this.channel!);
+    if (results instanceof GantryError) return this.batchFailed(results);
+    const sends = this.frames[0]?.sends;
+    invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
+    this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
+    this.written.unanswered--;
+    this.trouble = undefined;
+    this.failures = 0;
+    const refused: PendingSend[] = [];
+    for (let index = 0; index < sends.length; index++) {
+      const send = sends[index]!;
+      const result: Receipt | GantryError = results[index]!;
+      if (result instanceof GantryError) {
+        send.refusal = result;
+        refused.push(send);
+      } else {
+        this.arena.release(send.slab);
+        this.owner.ledger.succeed(send, result);
+      }
+    }
+    if (refused.length > 0) this.owner.refused(refused);
+    if (this.unsent.size > 0 || this.frames.length > this.written.unanswered) this.wake();
+  }
+
+  /** The oldest frame failed as a whole. */
+  private batchFailed(error: GantryError): void {
+    this.dropStream();
+    const oldest = this.frames[0];
+    if (!oldest) return this.wake();
+    if (oldest.inDoubt || error.outcomeUnknown) return this.doubt(error);
+    // Its number is unused, so the shard refuses those behind it too. They go again under numbers never used before.
+    if (isTransient(error)) {
+      this.takeBack(0);
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+    }
+    this.frames.shift();
+    this.takeBack(0);
+    for (const send of oldest.sends) send.refusal = error;
+    this.owner.refused(oldest.sends);
+  }
+
+  private broken(error: GantryError): void {
+    if (error.code === "LIMIT_EXCEEDED" && this.written.frames > 1) {
+      // The frames were too large only together, and the first of them may have been stored.
+      this.streamBytesMax = Math.min(PROXIED_STREAM_BYTES, this.streamBytesMax / 2);
+      this.stream = undefined;
+      for (const frame of this.frames) frame.inDoubt = true;
+      return this.wake();
+    }
+    if (!isTransient(error)) return this.batchFailed(error);
+    this.stream = undefined;
+    if (!neverLeft(error)) return this.doubt(error);
+    const firstNew = this.frames.findIndex((frame: Frame): boolean => !frame.inDoubt);
+    if (firstNew >= 0) {
+      this.nextNumber = this.frames[firstNew]!.number;
+      this.takeBack(firstNew);
+    }
+    this.unreachable = true;
+    this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+  }
+
+  /** A frame that is written counts as possibly stored, so none is written for as long as the leader is unreachable. */
+  private async probe(): Promise<void> {
+    const { connection } = this.owner;
+    let trouble: GantryError | undefined;
+    let channel: Channel | undefined;
+    this.probing = true;
+    try {
+      channel = this.channel = connection.channelFor(this.shard);
+      await channel.unary(Health.method.check, {}, { timeoutMs: PROBE_TIMEOUT_MS });
+    } catch (caught) {
+      const error = GantryError.from(caught);
+      if (!channel) trouble = error;
+      else if (neverLeft(error)) trouble = connection.noteFailure(channel, error);
+    }
+    this.probing = false;
+    this.resting = undefined;
+    if (trouble) return this.retryLater(trouble);
+    this.unreachable = false;
+    this.flush();
+  }
+
+  /** Any of the frames may be stored. Only a resend can tell. */
+  private doubt(error: GantryError): void {
+    for (const frame of this.frames) frame.inDoubt = true;
+    if (isTransient(error) || (error.retryable && error.code !== "OUTCOME_UNKNOWN")) {
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+    }
+    const sends = this.frames.flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
+    this.owner.failed(sends, withOutcome(error, true));
+    this.wake();
+  }
+
+  /** Frames from `index` on are known not to be stored. */
+  private takeBack(index: number): void {
+    const sends = this.frames.splice(index).flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
+    this.setUnsent(sends.concat(this.unsent.toArray()));
+  }
+
+  private setUnsent(sends: PendingSend[]): void {
+    const pending = sends.filter(isPending);
+    this.unsent.replace(pending);
+    this.unsentBytes = pending.reduce((sum: number, send: PendingSend): number => sum + send.end - send.start, 0);
+  }
+
+  private retryLater(error: GantryError): void {
+    if (this.isEmpty) return;
+    if (!this.trouble) this.troubleSinceMs = performance.now();
+    this.trouble = error;
+    const isFinal = !isTransient(error) && !error.retryable;
+    if (isFinal || this.owner.connection.shouldGiveUp(error, performance.now() - this.troubleSinceMs, true)) {
+      this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
+    }
+    this.owner.refreshRoute();
+    this.resting = setTimeout((): void => {
+      if (this.unreachable) return void this.probe();
+      this.resting = undefined;
+      this.flush();
+    }, backoffMs(this.failures++));
+  }
+
+  private dropStream(): void {
+    this.stream?.cancel();
+    this.stream = undefined;
+  }
+}

@@ -1,0 +1,261 @@
+import { systemClock, type Timer } from "../../common/util/clock.js";
+import { GantryError, withOutcome } from "../../common/model/errors.js";
+import { earlierSendFailed } from "../../common/model/key-order.js";
+import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
+import type { Connection } from "../connection/connection.js";
+import { cancelledError, isTransient } from "../connection/failures.js";
+import type { MessageEncoder } from "./message-encoder.js";
+import { Arena } from "./arena.js";
+import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
+import { noSuchQueue } from "../reader/positions.js";
+import { type LaneOwner, SendLane } from "./send-lane.js";
+import { backOff, ignore, within } from "../waiting.js";
+
+const ROUTE_REFRESH_TICKS = 10;
+const IDLE_TICKS = 30;
+/** A sweep visits every pending send, so deadlines that are close together share one. */
+const SWEEP_GAP_MS_MIN = 10;
+const DRAIN_POLL_MS = 10;
+
+/** Says why a send must fail now, if it must. */
+type Verdict = (send: PendingSend, lane: SendLane | undefined) => GantryError | undefined;
+
+/** One producer's sends to one topic: picks each one's lane, and fails those that cannot wait any longer. */
+export class TopicSender implements LaneOwner {
+  readonly connection: Connection;
+  readonly ledger: SendLedger;
+  readonly head: Buffer;
+  /** While the route is unknown or in question, new sends wait in call order and no new frame leaves. */
+  holding: boolean = false;
+  /** Order keys of sends that were refused at the call, until the caller can have seen that. */
+  readonly justFailed: Map<string, GantryError> = new Map();
+  private readonly topic: string;
+  private readonly lanes: Map<number, SendLane> = new Map();
+  private readonly waitingArena: Arena;
+  private readonly lifetime: AbortController = new AbortController();
+  private readonly unwatch: () => void;
+  private route: TopicRoute | undefined;
+  private queueLanes: SendLane[] = [];
+  private nextQueue: number = Math.floor(Math.random() * 1024);
+  private waiting: PendingSend[] = [];
+  private refusals: PendingSend[] = [];
+  private routeTrouble: GantryError | undefined;
+  private deadlineTimer: Timer | undefined;
+  private nextDeadlineMs: number = Infinity;
+  private ticks: number = 0;
+  private idleTicks: number = 0;
+
+  constructor(connection: Connection, ledger: SendLedger, topic: string, head: Buffer) {
+    this.connection = connection;
+    this.ledger = ledger;
+    this.topic = topic;
+    this.waitingArena = new Arena(ledger.spares);
+    this.head = head;
+    this.unwatch = connection.onRouteChange((): void => {
+      for (const lane of this.lanes.values()) lane.followLeader();
+    });
+  }
+
+  /** Takes the message that `encoder` has loaded. */
+  add(send: PendingSend, encoder: MessageEncoder): void {
+    send.orderKey = encoder.orderKey;
+    send.mayBeRefused = encoder.mayBeRefused;
+    send.keyHash = encoder.keyHash;
+    send.queue = encoder.queue;
+    const lane = this.holding ? undefined : this.laneOf(send);
+    const arena = lane ? lane.arena : this.waitingArena;
+    send.start = arena.reserve(encoder.entryBytes);
+    send.end = send.start + encoder.entryBytes;
+    send.slab = arena.slab;
+    encoder.write(send.slab.bytes, send.start);
+    this.ledger.open(send);
+    this.idleTicks = 0;
+    if (send.deadlineMs < this.nextDeadlineMs) this.expireAt(send.deadlineMs);
+    if (lane) return lane.add(send);
+    this.waiting.push(send);
+    this.hold();
+  }
+
+  refused(sends: readonly PendingSend[]): void {
+    this.refusals.push(...sends);
+    this.hold();
+  }
+
+  failed(sends: readonly PendingSend[], error: GantryError): void {
+    const chosen = new Set(sends);
+    this.sweep((send: PendingSend) => (chosen.has(send) ? error : undefined), true);
+  }
+
+  failAborted(): void {
+    const errors = new Map<AbortSignal, GantryError>();
+    this.sweep(({ signal }: PendingSend): GantryError | undefined => {
+      if (!signal?.aborted) return undefined;
+      if (!errors.has(signal)) errors.set(signal, cancelledError(signal));
+      return errors.get(signal);
+    }, false);
+  }
+
+  refreshRoute(): void {
+    if (this.holding) return;
+    this.connection.routes.fetch(this.topic, false).then((route: TopicRoute): void => {
+      if (this.lifetime.signal.aborted) return;
+      if (route.topicId !== this.route?.topicId) this.hold();
+      else if (!this.holding) this.adopt(route);
+    }, ignore);
+  }
+
+  /** Once a second. Returns false once it has been idle for long enough to be closed. */
+  tick(): boolean {
+    for (const lane of this.lanes.values()) lane.tick();
+    if (++this.ticks % ROUTE_REFRESH_TICKS === 0) this.refreshRoute();
+    const isIdle = !this.holding && this.everyLane((lane: SendLane): boolean => lane.isEmpty);
+    this.idleTicks = isIdle ? this.idleTicks + 1 : 0;
+    return this.idleTicks < IDLE_TICKS;
+  }
+
+  close(error: GantryError): void {
+    this.sweep((): GantryError => error, true);
+    this.lifetime.abort();
+    this.unwatch();
+    this.deadlineTimer?.cancel();
+    for (const lane of this.lanes.values()) lane.close();
+  }
+
+  private everyLane(holds: (lane: SendLane) => boolean): boolean {
+    return [...this.lanes.values()].every(holds);
+  }
+
+  /** Undefined if the route is unknown, or has no such queue. */
+  private laneOf({ keyHash, queue }: PendingSend): SendLane | undefined {
+    const { route, queueLanes } = this;
+    if (!route) return undefined;
+    if (keyHash >= 0) return queueLanes[keyHash % route.keyQueues];
+    if (queue >= 0) return queueLanes[queue];
+    this.nextQueue = (this.nextQueue + 1) % queueLanes.length;
+    const lane = queueLanes[this.nextQueue]!;
+    if (lane.trouble) for (const other of this.lanes.values()) if (!other.trouble) return other;
+    return lane;
+  }
+
+  private adopt(route: TopicRoute): void {
+    this.route = route;
+    for (const [shard, lane] of this.lanes) {
+      if (route.shards.includes(shard)) continue;
+      lane.close();
+      this.lanes.delete(shard);
+    }
+    for (const shard of route.shards) if (!this.lanes.has(shard)) this.lanes.set(shard, new SendLane(this, shard));
+    this.queueLanes = route.queueShards.map((shard: number): SendLane => this.lanes.get(shard)!);
+  }
+
+  private hold(): void {
+    if (this.holding) return;
+    this.holding = true;
+    void this.settleRoute();
+  }
+
+  /** A refusal may only mean that the topic was deleted and made again, with its queues elsewhere. */
+  private async settleRoute(): Promise<void> {
+    const { signal } = this.lifetime;
+    const route = await this.fetchRoute();
+    if (route && route.topicId !== this.route?.topicId) {
+      while (!signal.aborted && !this.everyLane((lane: SendLane): boolean => !lane.hasPendingFrames)) {
+        await within(undefined, DRAIN_POLL_MS, signal);
+      }
+      const unsent = [...this.lanes.values()].flatMap((lane: SendLane): PendingSend[] => lane.takeUnsent());
+      for (const send of this.refusals) send.refusal = undefined;
+      this.waiting = this.refusals.concat(unsent, this.waiting);
+      this.refusals = [];
+    }
+    if (signal.aborted) return;
+    if (route) this.adopt(route);
+    if (this.refusals.length > 0) this.sweep((send: PendingSend) => send.refusal, true);
+    this.holding = false;
+    for (const send of this.waiting.filter(isPending)) {
+      const lane = this.laneOf(send);
+      if (lane) lane.add(send);
+      else
+        this.ledger.fail(
+          send,
+          this.route ? noSuchQueue(this.topic, send.queue, this.queueLanes.length) : this.routeTrouble!,
+        );
+    }
+    this.waiting = [];
+    for (const lane of this.lanes.values()) lane.wake();
+  }
+
+  /** The freshest route to be had. Without any, `routeTrouble` says why. */
+  private async fetchRoute(): Promise<TopicRoute | undefined> {
+    const startMs = performance.now();
+    for (let failures = 0; ; failures++) {
+      try {
+        const route = await this.connection.routes.fetch(this.topic, true);
+        this.routeTrouble = undefined;
+        return route;
+      } catch (caught) {
+        const error = (this.routeTrouble = GantryError.from(caught));
+        if (!isTransient(error)) return undefined;
+        const known = this.route ?? this.connection.routes.cached(this.topic);
+        if (known) return known;
+        if (this.connection.shouldGiveUp(error, performance.now() - startMs, true)) return undefined;
+        await backOff(failures, this.lifetime.signal);
+        if (this.waiting.length === 0) return undefined;
+      }
+    }
+  }
+
+  private expireAt(deadlineMs: number): void {
+    this.deadlineTimer?.cancel();
+    this.nextDeadlineMs = deadlineMs;
+    const delayMs = Math.max(SWEEP_GAP_MS_MIN, deadlineMs - performance.now());
+    this.deadlineTimer = systemClock.after(delayMs, (): void => this.expire());
+  }
+
+  private expire(): void {
+    const nowMs = performance.now();
+    const errors = new Map<SendLane | undefined, GantryError>();
+    let nextMs = Infinity;
+    this.sweep((send: PendingSend, lane: SendLane | undefined): GantryError | undefined => {
+      if (send.deadlineMs > nowMs) return void (nextMs = Math.min(nextMs, send.deadlineMs));
+      if (!errors.has(lane)) {
+        errors.set(lane, (lane ? lane.trouble : this.routeTrouble) ?? this.connection.silence(lane?.channel?.address));
+      }
+      return send.refusal ?? errors.get(lane);
+    }, false);
+    this.nextDeadlineMs = Infinity;
+    // However many are pending, sweeps take a small share of the time.
+    if (nextMs < Infinity) this.expireAt(Math.max(nextMs, nowMs + 5 * (performance.now() - nowMs)));
+  }
+
+  /**
+   * Fails the sends that `verdict` picks, and those behind them with the same order key. With `verdictFirst`, a send
+   * that is both gets the verdict. Each error says truthfully whether its own message may be stored.
+   */
+  private sweep(verdict: Verdict, verdictFirst: boolean): void {
+    const failedKeys = new Map<string, GantryError>();
+    const followerErrors = new Map<string, GantryError>();
+    const opposites = new Map<GantryError, GantryError>();
+    const visit = (send: PendingSend, mayBeStored: boolean, lane?: SendLane): void => {
+      if (send.settled) return;
+      const { orderKey } = send;
+      const cause = failedKeys.get(orderKey);
+      let error = cause && !verdictFirst ? undefined : verdict(send, lane);
+      if (cause && !error) {
+        if (!followerErrors.has(orderKey)) followerErrors.set(orderKey, earlierSendFailed(orderKey, cause));
+        error = followerErrors.get(orderKey);
+      }
+      if (!error) return;
+      if (!cause && orderKey !== "") failedKeys.set(orderKey, error);
+      if (error.outcomeUnknown === mayBeStored) return this.ledger.fail(send, error);
+      if (!opposites.has(error)) opposites.set(error, withOutcome(error, mayBeStored));
+      this.ledger.fail(send, opposites.get(error)!);
+    };
+    for (const send of this.refusals) visit(send, send.refusal!.outcomeUnknown);
+    for (const lane of this.lanes.values()) {
+      lane.visit((send: PendingSend, mayBeStored: boolean): void => visit(send, mayBeStored, lane));
+    }
+    for (const send of this.waiting) visit(send, false);
+    this.refusals = this.refusals.filter(isPending);
+    this.waiting = this.waiting.filter(isPending);
+  }
+}

@@ -1,0 +1,99 @@
+/** Commits and rollbacks. Those made in one turn of the event loop share a call, which costs far more than they do. */
+import { type EndTransactionResult, Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+import { type GantryError, withOutcome } from "../../common/model/errors.js";
+import { parseMessageId } from "../../common/model/ids.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { CALL_RULES, checkFields, text } from "../check.js";
+import type { Connection } from "../connection/connection.js";
+import { isTransient } from "../connection/failures.js";
+import type { CallOptions, CheckAnswer } from "../types.js";
+import { type Deferred, deferred } from "../waiting.js";
+
+const OUTCOMES = { commit: Outcome.COMMIT, rollback: Outcome.ROLLBACK, unknown: Outcome.UNKNOWN } as const;
+
+interface Request {
+  readonly id: string;
+  readonly outcome: Outcome;
+}
+
+type Result = Pick<EndTransactionResult, "queue" | "offset" | "error">;
+
+interface Batch {
+  readonly requests: Request[];
+  readonly results: Deferred<Result[]>;
+}
+
+/** By shard and timeout. */
+const gathering: WeakMap<Connection, Map<string, Batch>> = new WeakMap();
+
+async function send(
+  connection: Connection,
+  requests: Request[],
+  options: CallOptions,
+  shard?: number,
+): Promise<Result[]> {
+  const { endTransaction: one, endTransactions: many } = Producer.method;
+  if (requests.length === 1) return [await connection.call(one, requests[0]!, "repeatable", options, shard)];
+  let inDoubt = false;
+  const doubt = (): void => void (inDoubt = true);
+  const { results } = await connection.call(many, { transactions: requests }, "repeatable", options, shard, doubt);
+  // An earlier try may have stored what this one refuses.
+  for (const { error } of results) if (error && inDoubt) error.outcomeUnknown = true;
+  return results;
+}
+
+async function sendWithOthers(
+  connection: Connection,
+  request: Request,
+  options: CallOptions,
+  shard: number,
+): Promise<Result> {
+  if (!gathering.has(connection)) gathering.set(connection, new Map());
+  const batches = gathering.get(connection)!;
+  const key = `${shard} ${options.timeoutMs}`;
+  if (!batches.has(key)) {
+    const opened: Batch = { requests: [], results: deferred() };
+    batches.set(key, opened);
+    setImmediate((): void => {
+      if (batches.get(key) === opened) batches.delete(key);
+      send(connection, opened.requests, options, shard).then(opened.results.resolve, opened.results.reject);
+    });
+  }
+  const { requests, results } = batches.get(key)!;
+  const place = requests.push(request) - 1;
+  if (requests.length === LIMITS.outcomesPerCall) batches.delete(key);
+  return (await results.promise)[place]!;
+}
+
+export async function endTransaction(
+  connection: Connection,
+  id: string,
+  outcome: CheckAnswer,
+  options: CallOptions = {},
+): Promise<{ queue: number; offset: number | undefined }> {
+  text(id, "The transaction's id");
+  checkFields("the call's options", options, CALL_RULES);
+  const request = { id, outcome: OUTCOMES[outcome] };
+  const shard = parseMessageId(id)?.shard;
+  const { timeoutMs = connection.timeoutMs } = options;
+  const deadlineMs = performance.now() + timeoutMs;
+  // A signal must cancel no other caller's outcome.
+  let result =
+    options.signal || shard === undefined
+      ? (await send(connection, [request], options, shard))[0]!
+      : await sendWithOthers(connection, request, { timeoutMs: options.timeoutMs }, shard);
+  const failure = result.error && errorFromProto(result.error);
+  if (failure) {
+    const leftMs = Math.floor(deadlineMs - performance.now());
+    if (!isTransient(failure) || leftMs < 1) throw failure;
+    // It goes on by itself, and so holds up none of those that it shared a call with.
+    const again = send(connection, [request], { timeoutMs: leftMs }, shard).catch((error: GantryError): never => {
+      throw withOutcome(error, error.outcomeUnknown || failure.outcomeUnknown);
+    });
+    result = (await again)[0]!;
+  }
+  const { queue, offset } = result;
+  return { queue, offset: offset === undefined ? undefined : Number(offset) };
+}

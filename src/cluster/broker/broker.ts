@@ -1,0 +1,239 @@
+import type { CopyReport } from "../../../gen/gantry/peer/v1/registry_pb.js";
+import type {
+  CopyState,
+  FollowRequest,
+  FollowRequestSchema,
+  FollowResponseSchema,
+  RepairRequest,
+  RepairRequestSchema,
+  RepairResponseSchema,
+} from "../../../gen/gantry/peer/v1/replication_pb.js";
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import type { Link, LinkListener } from "../../common/model/network.js";
+import type { ShardApi } from "../../common/model/shard-api.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import { checkCluster } from "../replica/replica-state.js";
+import { answerRepair } from "../replica/repair/repair.js";
+import { Throttle } from "../replica/leader/throttle.js";
+import type { HeldDefinitions, ShardReplica } from "../../engine/shard/shard-replica.js";
+import { awaitDeparture } from "./departure.js";
+import { FormerReplicas } from "./former-replicas.js";
+import type { ReplicaContext } from "../replica/replica-context.js";
+import { Replica } from "../replica/replica.js";
+
+export interface BrokerOptions extends Omit<
+  ReplicaContext,
+  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours"
+> {
+  readonly name: string;
+  readonly clusterId: string;
+  readonly directoryId: string;
+  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster" | "reports">;
+  shardDirectory(id: number): string;
+}
+
+/** Waits for all, so that nothing is still running when one of them has failed. */
+async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
+  await Promise.allSettled(work);
+  return Promise.all(work);
+}
+
+/** Hosts the copies of shards that the name server gives it. */
+export class Broker {
+  private readonly options: BrokerOptions;
+  private readonly replicas: Map<number, Replica> = new Map();
+  private readonly watchers: Set<() => void> = new Set();
+  private readonly throttle: Throttle;
+  private readonly former: FormerReplicas;
+  private leaving: boolean = false;
+  private removed: boolean = false;
+  private unwatch: (() => void) | undefined;
+
+  constructor(options: BrokerOptions) {
+    this.options = options;
+    this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
+    this.former = new FormerReplicas(options, (): void => this.review());
+    this.adopt();
+  }
+
+  /** Recovers the shards that have no other copy, and returns what they hold. A failure is the caller's to report. */
+  async openLoneShards(): Promise<HeldDefinitions> {
+    const copies = await settleAll(this.lone().map((replica: Replica) => replica.open()));
+    const held = copies.map((copy): HeldDefinitions => copy.definitions());
+    return { topics: held.flatMap(({ topics }) => topics), groups: held.flatMap(({ groups }) => groups) };
+  }
+
+  start(): void {
+    for (const replica of this.replicas.values()) replica.start();
+    this.unwatch = this.options.nameServer.watchCluster((): void => this.review());
+    this.review();
+  }
+
+  /** Before a stop: hands its shards over and leaves their in-sync sets, as far as that can be done in a few seconds. */
+  async leave(): Promise<void> {
+    const { name, nameServer, clock, logger } = this.options;
+    this.leaving = true;
+    for (const replica of this.replicas.values()) replica.changed();
+    this.announce();
+    const shards = await awaitDeparture(name, nameServer, clock);
+    if (shards.length > 0) logger.warn({ shards }, "Stopping before these shards could do without this broker");
+  }
+
+  /** Resolves when every shard with no other copy takes calls, or rejects with the first one's failure. */
+  loneShardsServe(): Promise<void> {
+    return new Promise((resolve, reject): void => {
+      const check = (): void => {
+        // One whose copy is not in sync gets no leader until an operator forces one, which needs a running server.
+        const waiting = this.lone().filter(
+          ({ leadership, record }) => !leadership?.api && record.inSync.includes(this.options.name),
+        );
+        const failure = waiting.find(({ lastFailure }) => lastFailure)?.lastFailure;
+        if (waiting.length > 0 && !failure) return;
+        unwatch();
+        if (failure) reject(failure);
+        else resolve();
+      };
+      const unwatch = this.watch(check);
+      check();
+    });
+  }
+
+  /** Every shard that it should lead takes calls. */
+  get serving(): boolean {
+    return [...this.replicas.values()].every(
+      ({ record, leadership }) => record.leader !== this.options.name || leadership?.api,
+    );
+  }
+
+  /** Every copy that it should hold is in its shard's in-sync set. */
+  get inSync(): boolean {
+    const { name, nameServer } = this.options;
+    return nameServer.shards().every(({ replicas, inSync }) => !replicas.includes(name) || inSync.includes(name));
+  }
+
+  /** Calls `changed` when a shard begins or ceases to serve. Returns the function that ends the watch. */
+  watch(changed: () => void): () => void {
+    this.watchers.add(changed);
+    return (): void => void this.watchers.delete(changed);
+  }
+
+  /** Undefined unless this broker should lead it. Throws UNAVAILABLE while it does not serve. */
+  shard(id: number): ShardApi | undefined {
+    const replica = this.replicas.get(id);
+    return replica?.record.leader === this.options.name ? replica.api : undefined;
+  }
+
+  /** Undefined unless this broker follows the shard, in sync. */
+  replicaReader(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    return this.replicas.get(id)?.reader(topic);
+  }
+
+  /** The copies that are open, by shard. */
+  copies(): Map<number, ShardReplica> {
+    return new Map([...this.replicas].flatMap(([id, { copy }]) => (copy ? [[id, copy]] : [])));
+  }
+
+  reports(): CopyReport[] {
+    return [...this.replicas.values()].map((replica: Replica): CopyReport => replica.report());
+  }
+
+  acceptFollower(link: Link<typeof FollowResponseSchema>): LinkListener<typeof FollowRequestSchema> {
+    let listener: LinkListener<typeof FollowRequestSchema> | undefined;
+    return {
+      message: (request: FollowRequest): void => {
+        if (listener || request.step.case !== "hello") return listener?.message(request);
+        const leader = this.replicaFor(request.step.value.copy)?.leadership?.leader;
+        if (!leader)
+          throw new GantryError("NOT_LEADER", "This broker does not lead that shard now.", { retryable: true });
+        this.checkDirectory(request.step.value.copy!);
+        listener = leader.accept(link, request.step.value);
+      },
+      closed: (error: GantryError): void => listener?.closed(error),
+    };
+  }
+
+  acceptRepair(link: Link<typeof RepairResponseSchema>): LinkListener<typeof RepairRequestSchema> {
+    return {
+      message: (request: RepairRequest): void => {
+        const replica = this.replicaFor(request.copy);
+        const copy = replica?.copy;
+        if (!copy || copy.failure)
+          throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
+        const { isComplete } = replica;
+        answerRepair(
+          copy.log,
+          { committed: copy.committed, forcedAtEpoch: replica.record.forcedAtEpoch },
+          request,
+        ).then(
+          (response): void => link.send(isComplete || response.bytes ? response : { damaged: true }),
+          (caught: unknown): void => link.close(GantryError.from(caught)),
+        );
+      },
+      closed: (): void => undefined,
+    };
+  }
+
+  async close(): Promise<void> {
+    this.unwatch?.();
+    const closing = [...this.replicas.values()].map((replica: Replica): Promise<void> => replica.close());
+    await settleAll([...closing, this.former.close()]);
+  }
+
+  private announce(): void {
+    for (const watcher of [...this.watchers]) watcher();
+  }
+
+  private review(): void {
+    const { name, nameServer, logger } = this.options;
+    for (const [id, replica] of this.replicas) {
+      if (replica.record.replicas.includes(name)) {
+        replica.changed();
+        continue;
+      }
+      this.replicas.delete(id);
+      this.former.release(id, replica.close());
+    }
+    for (const replica of this.adopt()) replica.start();
+    for (const record of nameServer.shards()) this.former.review(record);
+    const removed = nameServer.broker(name)?.removed ?? false;
+    if (removed && !this.removed)
+      logger.warn(
+        {},
+        `This broker was removed from its cluster. Stop it, or take it back with: gantry cluster undrain ${name}`,
+      );
+    this.removed = removed;
+  }
+
+  private lone(): Replica[] {
+    return [...this.replicas.values()].filter(({ record }) => record.replicas.length === 1);
+  }
+
+  private replicaFor(copy: CopyState | undefined): Replica | undefined {
+    return this.replicas.get(checkCluster(copy, this.options.clusterId).shard);
+  }
+
+  /** A broker that was replaced while it was cut off must not confirm what its successor, who may be elected, lacks. */
+  private checkDirectory({ broker, directoryId }: CopyState): void {
+    if (this.options.nameServer.broker(broker)?.directoryId === directoryId) return;
+    throw new GantryError("UNAVAILABLE", `Broker ${quote(broker)} is not known to run on that data directory.`, {
+      retryable: true,
+    });
+  }
+
+  /** Makes a replica for each shard that has newly been given to this broker. */
+  private adopt(): Replica[] {
+    const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
+    const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ copy }) => copy ?? []);
+    const shared = { throttle: this.throttle, changed: () => this.announce(), isLeaving: () => this.leaving };
+    return nameServer
+      .shards()
+      .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))
+      .map(({ id }): Replica => {
+        const name = { clusterId, shard: id, broker, directoryId };
+        const replica = new Replica({ ...this.options, ...shared, neighbours, name, directory: shardDirectory(id) });
+        this.replicas.set(id, replica);
+        return replica;
+      });
+  }
+}

@@ -1,0 +1,160 @@
+import type {
+  CopyReport,
+  SessionRequestSchema,
+  SessionResponseSchema,
+} from "../../../../gen/gantry/peer/v1/registry_pb.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { GantryError } from "../../../common/model/errors.js";
+import type { Logger } from "../../../common/util/logger.js";
+import type { Link, LinkListener, Network } from "../../../common/model/network.js";
+import type { Catalog } from "../store/catalog.js";
+import type { Election } from "../store/election.js";
+import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
+import { MirroredMetadata } from "./mirrored-metadata.js";
+import { refer } from "../sessions/referral.js";
+import type { Registry } from "../sessions/registry.js";
+import { type Store, storeBehind } from "../store/store.js";
+import { StoredMetadata } from "./stored-metadata.js";
+
+export interface ElectedOptions {
+  readonly election: Election;
+  /** Where the other nodes reach this name server. */
+  readonly address: string;
+  readonly network: Network;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  /** Readies the metadata at the start of a term. */
+  prepare(metadata: StoredMetadata): Promise<void>;
+  newRegistry(metadata: StoredMetadata): Registry;
+}
+
+/**
+ * The metadata of one of several name servers. While it is the active one it has the store, and a registry of the
+ * brokers. Otherwise it mirrors the active one, as a broker does. Between the two it answers from what it last knew.
+ */
+export class ElectedMetadata extends Metadata {
+  /** Resolves when the catalog is first filled. Rejects if that is refused. */
+  readonly ready: Promise<void>;
+  /** Set while it is active. */
+  registry: Registry | undefined;
+  private readonly options: ElectedOptions;
+  private source: StoredMetadata | MirroredMetadata | undefined;
+  private unwatch: (() => void) | undefined;
+  /** The store of the current term, from before it is loaded. */
+  private store: Store | undefined;
+  private becomeReady!: () => void;
+  private giveUp!: (error: GantryError) => void;
+  private lastTrouble: string | undefined;
+  private closed: boolean = false;
+
+  constructor(options: ElectedOptions) {
+    super();
+    this.options = options;
+    this.ready = new Promise((resolve: () => void, reject: (error: GantryError) => void): void => {
+      this.becomeReady = resolve;
+      this.giveUp = reject;
+    });
+    this.standBy();
+    options.election.start({
+      elected: (store: Store): void => void this.takeOver(store),
+      deposed: (): void => this.stepDown(),
+      members: (all: readonly NameServerInfo[]): void => this.meet(all),
+      troubled: (caught: unknown): void => this.note(GantryError.from(caught)),
+    });
+  }
+
+  change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
+    return this.source!.change(decide);
+  }
+
+  reports(): Promise<CopyReport[]> {
+    if (this.source instanceof MirroredMetadata) return this.source.reports();
+    return Promise.resolve(this.registry?.reports() ?? []);
+  }
+
+  accept(link: Link<typeof SessionResponseSchema>): LinkListener<typeof SessionRequestSchema> {
+    return this.registry?.accept(link) ?? refer(this, link);
+  }
+
+  async close(): Promise<void> {
+    this.closed = true;
+    this.leaveSource();
+    await this.options.election.close();
+  }
+
+  private async takeOver(store: Store): Promise<void> {
+    const { election, logger } = this.options;
+    this.store = store;
+    try {
+      const metadata = await StoredMetadata.load(store);
+      const isBehind = this.catalog.brokers.size > 0 && !metadata.catalog.continues(this.catalog);
+      if (isBehind) metadata.refusal = storeBehind("this name server");
+      else await this.options.prepare(metadata);
+      if (this.store !== store) return;
+      this.leaveSource();
+      metadata.nameServers = this.nameServers;
+      this.registry = this.options.newRegistry(metadata);
+      if (metadata.refusal) {
+        this.source = metadata;
+        return logger.error({}, metadata.refusal.message);
+      }
+      this.follow(metadata);
+      this.adopt(metadata.catalog);
+      this.lastTrouble = undefined;
+      logger.info({ revision: metadata.catalog.revision }, "This name server is the active one");
+    } catch (caught) {
+      if (this.store !== store) return;
+      this.note(GantryError.from(caught));
+      election.resign();
+    }
+  }
+
+  private stepDown(): void {
+    this.store = undefined;
+    if (!this.registry) return;
+    this.options.logger.warn({}, "This name server is no longer the active one");
+    this.meet(this.nameServers.map((one) => (one.address === this.options.address ? { ...one, active: false } : one)));
+    this.leaveSource();
+    this.standBy();
+  }
+
+  private standBy(): void {
+    if (this.closed) return;
+    const { address, network, clock, logger } = this.options;
+    const mirror = new MirroredMetadata({
+      ...{ addresses: [], clusterId: "", standby: address, catalog: this.catalog, network, clock, logger },
+      reports: (): CopyReport[] => [],
+      refused: (error: GantryError): void => this.giveUp(error),
+    });
+    mirror.nameServers = this.nameServers;
+    this.follow(mirror);
+    void mirror.ready.then((): void => void (this.source === mirror && this.becomeReady()));
+  }
+
+  private follow(source: StoredMetadata | MirroredMetadata): void {
+    this.source = source;
+    this.unwatch = source.watch((keys: readonly string[]): void => {
+      this.catalog = source.catalog;
+      this.announce(keys);
+    });
+    if (source instanceof StoredMetadata) this.becomeReady();
+  }
+
+  private leaveSource(): void {
+    this.unwatch?.();
+    this.registry?.close();
+    this.registry = undefined;
+    void this.source?.close();
+  }
+
+  private meet(all: readonly NameServerInfo[]): void {
+    this.nameServers = this.source!.nameServers = all;
+    this.registry?.tellNameServers();
+  }
+
+  private note(error: GantryError): void {
+    if (!error.retryable) this.giveUp(error);
+    if (this.lastTrouble !== error.code) this.options.logger.error({ error: error.message }, "Waiting for etcd");
+    this.lastTrouble = error.code;
+  }
+}

@@ -1,0 +1,236 @@
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
+import type { Clock, Timer } from "../../common/util/clock.js";
+import { SILENCE_TICKS } from "../../common/model/cluster-timing.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+import type { SendOutcome } from "../../common/model/encoding/send-results.js";
+import type { SendBatch, ShardApi } from "../../common/model/shard-api.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import { requireShard, type ShardLookup } from "../routing/shard-lookup.js";
+import { LeaderLine } from "./forwarding/leader-line.js";
+import type { LocalShards } from "./local-shards.js";
+import type { PeerCredentials } from "./peer-channel.js";
+import { PatientSends } from "./forwarding/patient-sends.js";
+import { remoteShard } from "./forwarding/remote-shard.js";
+
+/** Long enough for a failover, or for a new shard to open. */
+const PATIENCE_MS = 5000;
+/** No other copy can take over, so there is only its own reopening to wait for. */
+const ONLY_COPY_PATIENCE_MS = 1000;
+/** A leader that has handed over has answered its calls, but the news may arrive ahead of the answers. */
+const LAST_ANSWERS_MS = 2000;
+const RETRY_MS_MIN = 5;
+const RETRY_MS_MAX = 100;
+/** `live` goes stale while the name server is away, so a broker that is marked down is still dialled, briefly. */
+const DOWN_DIAL_TICKS = 10;
+
+export interface ClusterShardsOptions {
+  readonly clusterId: string;
+  /** The broker in this process, and its shards. A lone name server has neither. */
+  readonly broker: string | undefined;
+  readonly local: LocalShards | undefined;
+  readonly directory: Pick<NameServer, "shard" | "shards" | "broker" | "watchCluster">;
+  readonly credentials?: PeerCredentials;
+  readonly clock: Clock;
+  readonly logger: Logger;
+}
+
+/** A line, and the leader that it was dialled for. */
+interface Dialled {
+  readonly line: LeaderLine;
+  readonly leader: string;
+  readonly epoch: number;
+  readonly address: string;
+}
+
+function unavailable(reason: string, hint: string, outcomeUnknown: boolean = false): GantryError {
+  return new GantryError("UNAVAILABLE", reason, { hint, retryable: true, outcomeUnknown });
+}
+
+function shuttingDown(outcomeUnknown: boolean): GantryError {
+  return unavailable(
+    "The server is shutting down.",
+    "Try again when it is back, or at another broker.",
+    outcomeUnknown,
+  );
+}
+
+/** Every shard of the cluster: those led here as they are, and the others by way of their leaders. */
+export class ClusterShards implements ShardLookup {
+  private readonly options: ClusterShardsOptions;
+  private readonly remotes: Map<number, ShardApi> = new Map();
+  private readonly lines: Map<number, Dialled> = new Map();
+  private readonly retired: Map<LeaderLine, Timer> = new Map();
+  private readonly sends: Map<number, PatientSends> = new Map();
+  /** Ends the pauses of calls that wait for a shard. */
+  private readonly sleepers: Set<() => void> = new Set();
+  private readonly unwatch: readonly ((() => void) | undefined)[];
+  private closed: boolean = false;
+
+  constructor(options: ClusterShardsOptions) {
+    this.options = options;
+    this.unwatch = [
+      options.directory.watchCluster((): void => this.review()),
+      options.local?.watch((): void => this.wake()),
+    ];
+  }
+
+  shardIds(): readonly number[] {
+    return this.options.directory.shards().map(({ id }: ShardRecord): number => id);
+  }
+
+  shard(id: number): ShardApi | undefined {
+    const { directory, broker, local } = this.options;
+    const record = directory.shard(id);
+    if (!record) return undefined;
+    if (record.leader === broker) {
+      const shard = local?.shard(id);
+      if (shard) return shard;
+      throw unavailable(`Shard ${id} is not ready.`, "Try again shortly.");
+    }
+    if (!this.remotes.has(id))
+      this.remotes.set(
+        id,
+        remoteShard(id, (): LeaderLine => this.lineTo(id)),
+      );
+    return this.remotes.get(id);
+  }
+
+  replicaReader(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    return this.options.local?.replicaReader(id, topic);
+  }
+
+  sendPatiently(id: number, batch: SendBatch): Promise<SendOutcome[]> {
+    const { directory, clock } = this.options;
+    const send = (part: SendBatch): Promise<SendOutcome[]> => requireShard(this, id).send(part);
+    let sends = this.sends.get(id);
+    if ((directory.shard(id)?.replicas.length ?? 1) === 1 && (sends?.isIdle ?? true)) return send(batch);
+    const term = (): string => `${directory.shard(id)?.leader} ${directory.shard(id)?.epoch}`;
+    const patienceMs = (): number => (this.closed ? 0 : this.patienceMs(id));
+    if (!sends) this.sends.set(id, (sends = new PatientSends({ clock, term, patienceMs, send })));
+    return sends.send(batch);
+  }
+
+  async retry(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
+    const { clock } = this.options;
+    const deadlineMs = clock.monotonicMs() + this.patienceMs(id);
+    for (let pauseMs = RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, RETRY_MS_MAX)) {
+      try {
+        await call(requireShard(this, id));
+        return;
+      } catch (caught) {
+        const { code } = GantryError.from(caught);
+        const mayPass = code === "UNAVAILABLE" || code === "NOT_LEADER";
+        if (!mayPass || this.closed || clock.monotonicMs() >= deadlineMs) throw caught;
+      }
+      await this.sleep(pauseMs);
+    }
+  }
+
+  /** Forwarded calls fail. Leaders are told that this node's members have stopped, and were not lost. */
+  close(): void {
+    this.closed = true;
+    for (const unwatch of this.unwatch) unwatch?.();
+    for (const { line } of this.lines.values()) line.close(shuttingDown(true));
+    this.lines.clear();
+    for (const [line, timer] of this.retired) {
+      timer.cancel();
+      line.close(shuttingDown(true));
+    }
+    this.wake();
+  }
+
+  private patienceMs(id: number): number {
+    const { directory } = this.options;
+    const record = directory.shard(id);
+    if (!record || record.replicas.length > 1) return PATIENCE_MS;
+    if (!directory.broker(record.leader)?.live) return 0;
+    return record.epoch === 0 ? PATIENCE_MS : ONLY_COPY_PATIENCE_MS;
+  }
+
+  private sleep(delayMs: number): Promise<void> {
+    return new Promise((resolve: () => void): void => {
+      const wake = (): void => {
+        timer.cancel();
+        this.sleepers.delete(wake);
+        resolve();
+      };
+      const timer = this.options.clock.after(delayMs, wake);
+      this.sleepers.add(wake);
+    });
+  }
+
+  private wake(): void {
+    for (const wake of [...this.sleepers]) wake();
+  }
+
+  private review(): void {
+    for (const id of [...this.lines.keys()]) this.currentLine(id);
+    this.wake();
+  }
+
+  /** Closes a line whose leader has been replaced. That one may be frozen, so its calls are not left to wait. */
+  private currentLine(id: number): LeaderLine | undefined {
+    const { directory } = this.options;
+    const dialled = this.lines.get(id);
+    if (!dialled) return undefined;
+    const { line, leader, epoch, address } = dialled;
+    const record = directory.shard(id);
+    const isCurrent =
+      record?.leader === leader && record.epoch === epoch && directory.broker(leader)?.address === address;
+    if (isCurrent && !line.closed) return line;
+    this.lines.delete(id);
+    const reason = `Shard ${id} changed its leader while broker ${quote(leader)} had the call.`;
+    const close = (): void => {
+      this.retired.delete(line);
+      line.close(new GantryError("NOT_LEADER", reason, { hint: "Try again.", retryable: true, outcomeUnknown: true }));
+    };
+    if (record?.handedOver && !line.closed) this.retired.set(line, this.options.clock.after(LAST_ANSWERS_MS, close));
+    else close();
+    return undefined;
+  }
+
+  private lineTo(id: number): LeaderLine {
+    const { directory, clusterId, clock } = this.options;
+    if (this.closed) throw shuttingDown(false);
+    const current = this.currentLine(id);
+    if (current) return current;
+    const record = directory.shard(id);
+    const broker = record && directory.broker(record.leader);
+    if (!broker)
+      throw unavailable(`Shard ${id} has no leader.`, "See which brokers are down with: gantry cluster status");
+    const { name, address, live } = broker;
+    const line = new LeaderLine({
+      hello: { clusterId, shard: id, broker: name, address },
+      credentials: this.options.credentials,
+      clock,
+      dialTicks: live ? SILENCE_TICKS : DOWN_DIAL_TICKS,
+      explain: (cause: GantryError, wasWelcomed: boolean): GantryError =>
+        this.explain(record, address, cause, wasWelcomed),
+    });
+    this.lines.set(id, { line, leader: name, epoch: record.epoch, address });
+    return line;
+  }
+
+  private explain(
+    { id, leader, replicas }: ShardRecord,
+    address: string,
+    cause: GantryError,
+    wasWelcomed: boolean,
+  ): GantryError {
+    const { directory, logger } = this.options;
+    logger.debug({ shard: id, leader, address, cause: cause.reason }, "A shard's leader is out of reach");
+    const isOnlyCopy = replicas.length === 1;
+    const isDown = !directory.broker(leader)?.live;
+    const state = isDown ? "is down" : wasWelcomed ? "has gone away" : "cannot be reached";
+    const role = isOnlyCopy ? "holds the only copy of" : "leads";
+    const reason = `Broker ${quote(leader)} at ${address}, which ${role} shard ${id}, ${state}. ${cause.reason}`;
+    const remedy = isOnlyCopy ? "Try again once it is back" : "Try again shortly, as another broker may take over";
+    const check =
+      isDown || wasWelcomed
+        ? "see which brokers are down with: gantry cluster status"
+        : "if it is running, give it an address that other nodes can reach, with --advertise HOST:PORT.";
+    return unavailable(reason, `${remedy}; ${check}`, cause.outcomeUnknown);
+  }
+}

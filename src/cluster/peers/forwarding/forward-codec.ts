@@ -1,0 +1,146 @@
+/** Batches, their outcomes and settlements, to and from their forwarded form. */
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import type {
+  ForwardedBatch,
+  ForwardedBatchSchema,
+  ForwardedOutcomes,
+  ForwardedOutcomesSchema,
+  Settle,
+  SettleSchema,
+} from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import type { Error as ErrorProto } from "../../../../gen/gantry/v1/error_pb.js";
+import { errorFromProto, errorToProto } from "../../../common/model/encoding/error-proto.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
+import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
+import type { SendBatch, Settlement } from "../../../common/model/shard-api.js";
+import { asBuffer, copyBytes, malformed } from "../../../common/model/encoding/wire.js";
+
+const RECEIPT_BYTES = 25;
+
+type Refusals = Record<number, ErrorProto>;
+
+function takeOutRefusals<Item>(entries: readonly (Item | GantryError)[]): { items: Item[]; refusals: Refusals } {
+  const items: Item[] = [];
+  const refusals: Refusals = {};
+  entries.forEach((entry: Item | GantryError, place: number): void => {
+    if (entry instanceof GantryError) refusals[place] = errorToProto(entry);
+    else items.push(entry);
+  });
+  return { items, refusals };
+}
+
+function putBackRefusals<Item>(items: Item[], refusals: Refusals): (Item | GantryError)[] {
+  const count = Object.keys(refusals).length;
+  if (count === 0) return items;
+  let next = 0;
+  return Array.from({ length: items.length + count }, (_: unknown, place: number): Item | GantryError => {
+    const entry = refusals[place] ? errorFromProto(refusals[place]) : items[next++];
+    if (entry === undefined) throw malformed("a refusal has no place in its batch");
+    return entry;
+  });
+}
+
+export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBatchSchema> {
+  const { items, refusals } = takeOutRefusals(batch.messages);
+  const lengths = items.map(({ start, end }: IncomingMessage): number => end - start);
+  const messages = Buffer.allocUnsafe(lengths.reduce((sum: number, length: number): number => sum + length, 0));
+  let at = 0;
+  for (const { bytes, start, end } of items) at = copyBytes(bytes, start, end, messages, at);
+  const queues = items.map(({ queue }: IncomingMessage): number => queue);
+  return {
+    messages,
+    lengths,
+    queues,
+    refusals,
+    transaction: batch.transaction,
+    sequence: batch.sequence,
+    owner: batch.owner,
+  };
+}
+
+/** The messages are scanned again: whatever passes is stored as it is. */
+export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shard: number): SendBatch {
+  const bytes = asBuffer(packed.messages);
+  let at = 0;
+  const items = packed.lengths.map((length: number, index: number): IncomingMessage => {
+    const queue = packed.queues[index] ?? -1;
+    if (at + length > bytes.length) throw malformed("a message is cut off");
+    if (queue >= 0 && topic.queueShards[queue] !== shard) throw malformed("a message's queue is on another shard");
+    const message = scanMessage(bytes, at, (at += length));
+    message.queue = queue;
+    return message;
+  });
+  // A copy, since a shard remembers the producer's id for longer than the request should live.
+  const sequence = packed.sequence && { ...packed.sequence, producer: new Uint8Array(packed.sequence.producer) };
+  return {
+    topic,
+    messages: putBackRefusals(items, packed.refusals),
+    transaction: packed.transaction,
+    sequence,
+    owner: packed.owner,
+  };
+}
+
+export function packOutcomes(outcomes: readonly SendOutcome[]): MessageInitShape<typeof ForwardedOutcomesSchema> {
+  const { items, refusals } = takeOutRefusals(outcomes);
+  const view = new DataView(new ArrayBuffer(items.length * RECEIPT_BYTES));
+  items.forEach(({ epoch, queue, serial, offset, duplicate }: Receipt, index: number): void => {
+    const at = index * RECEIPT_BYTES;
+    view.setUint32(at, epoch, true);
+    view.setUint32(at + 4, queue, true);
+    view.setFloat64(at + 8, serial, true);
+    view.setFloat64(at + 16, offset, true);
+    view.setUint8(at + 24, duplicate ? 1 : 0);
+  });
+  return { receipts: new Uint8Array(view.buffer), refusals };
+}
+
+export function unpackOutcomes({ receipts, refusals }: ForwardedOutcomes, shard: number): SendOutcome[] {
+  const view = new DataView(receipts.buffer, receipts.byteOffset, receipts.byteLength);
+  const items: Receipt[] = [];
+  for (let at = 0; at < receipts.length; at += RECEIPT_BYTES) {
+    items.push({
+      shard,
+      epoch: view.getUint32(at, true),
+      serial: view.getFloat64(at + 8, true),
+      queue: view.getUint32(at + 4, true),
+      offset: view.getFloat64(at + 16, true),
+      duplicate: view.getUint8(at + 24) === 1,
+    });
+  }
+  return putBackRefusals(items, refusals);
+}
+
+export function packSettlement(settlement: Settlement): MessageInitShape<typeof SettleSchema>["kind"] {
+  switch (settlement.kind) {
+    case "ack":
+      return { case: "ack", value: {} };
+    case "nack": {
+      const { error, delayMs, giveUp } = settlement;
+      return { case: "nack", value: { error, giveUp, delayMs: delayMs === undefined ? undefined : BigInt(delayMs) } };
+    }
+    case "extend":
+      return { case: "extend", value: { durationMs: BigInt(settlement.durationMs) } };
+    case "release":
+      return { case: "release", value: { members: [...settlement.leavingMembers] } };
+  }
+}
+
+export function unpackSettlement({ kind }: Settle): Settlement {
+  switch (kind.case) {
+    case "ack":
+      return { kind: "ack" };
+    case "nack": {
+      const { error, delayMs, giveUp } = kind.value;
+      return { kind: "nack", error, giveUp, delayMs: delayMs === undefined ? undefined : Number(delayMs) };
+    }
+    case "extend":
+      return { kind: "extend", durationMs: Number(kind.value.durationMs) };
+    case "release":
+      return { kind: "release", leavingMembers: kind.value.members };
+    case undefined:
+      throw malformed("a settlement has no kind");
+  }
+}

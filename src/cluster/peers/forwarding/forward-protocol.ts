@@ -1,0 +1,49 @@
+/** What both ends of a forwarding stream agree on. */
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import type {
+  AnswerSchema,
+  CallSchema,
+  ForwardRequestSchema,
+  ForwardResponseSchema,
+} from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
+import { HEARTBEAT_TICKS } from "../../../common/model/cluster-timing.js";
+
+export type RequestStep = MessageInitShape<typeof ForwardRequestSchema>["step"];
+export type ResponseStep = MessageInitShape<typeof ForwardResponseSchema>["step"];
+export type Operation = NonNullable<MessageInitShape<typeof CallSchema>["operation"]>;
+export type Result = NonNullable<MessageInitShape<typeof AnswerSchema>["result"]>;
+
+/** How many topics' definitions a leader keeps for one stream. */
+export const TOPIC_SLOTS = 256;
+
+/** The cost of the items that a leader may send before it hears that they were taken. The last may overshoot. */
+export const READ_WINDOW_BYTES: number = 2 * 1024 * 1024;
+/** Small, since a check-back counts as asked once it has left the shard. */
+export const CHECK_WINDOW_BYTES: number = 16 * 1024;
+
+/** So that tiny items reach the bound too. */
+const ITEM_OVERHEAD_BYTES = 256;
+
+export function itemCost(item: Uint8Array): number {
+  return item.length + ITEM_OVERHEAD_BYTES;
+}
+
+/** Counts the ticks since one end of a stream last spoke, and last heard the other. */
+export class StreamHeartbeat {
+  silentTicks: number = 0;
+  private quietTicks: number = 0;
+
+  heard(): void {
+    this.silentTicks = 0;
+  }
+
+  spoke(): void {
+    this.quietTicks = 0;
+  }
+
+  /** True when a heartbeat is due. */
+  tick(): boolean {
+    this.silentTicks++;
+    return ++this.quietTicks >= HEARTBEAT_TICKS;
+  }
+}

@@ -1,0 +1,79 @@
+import { join } from "node:path";
+import { GantryError } from "../../common/model/errors.js";
+import { Semaphore } from "../../common/util/semaphore.js";
+import { type FileFormat, readCheckedFile, writeCheckedFile } from "../../engine/log/disk/checked-file.js";
+import type { Disk } from "../../engine/log/disk/disk.js";
+import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+
+const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
+
+/**
+ * A file that says that a shard's directory has lost nothing that it once confirmed. A wiped or reseeded directory lacks
+ * it, and so cannot lead, until it has caught up. It holds the cluster's id (8 bytes), and a byte that is 1 once the
+ * shard has had other copies.
+ */
+export class ReplicaMark {
+  whole: boolean = false;
+  replicated: boolean = false;
+  /** Until then, `whole` says nothing. */
+  wasRead: boolean = false;
+  private readonly disk: Disk;
+  private readonly directory: string;
+  private readonly path: string;
+  private readonly clusterId: string;
+  private readonly turns: Semaphore = new Semaphore(1);
+
+  constructor(disk: Disk, directory: string, clusterId: string) {
+    this.disk = disk;
+    this.directory = directory;
+    this.path = join(directory, "copy");
+    this.clusterId = clusterId;
+  }
+
+  /** A damaged mark counts as none. */
+  read(): Promise<void> {
+    return this.turns.run(async (): Promise<void> => {
+      const payload = await readCheckedFile(this.disk, this.path, FORMAT).catch((caught: unknown): undefined => {
+        if (caught instanceof GantryError && caught.code === "DATA_DAMAGED") return undefined;
+        throw caught;
+      });
+      this.wasRead = true;
+      this.whole = payload !== undefined;
+      this.replicated = payload?.[8] === 1;
+      if (!payload || !this.replicated || Buffer.from(payload).toString("hex", 0, 8) === this.clusterId) return;
+      throw new GantryError(
+        "DIRECTORY_UNUSABLE",
+        `The shard in ${quotePath(this.directory)} is a copy from another cluster.`,
+        {
+          hint: "Put this broker's own files back, or move that folder away.",
+        },
+      );
+    });
+  }
+
+  write(replicated: boolean): Promise<void> {
+    return this.turns.run(async (): Promise<void> => {
+      if (this.whole && (this.replicated || !replicated)) return;
+      await writeCheckedFile(
+        this.disk,
+        this.path,
+        FORMAT,
+        Buffer.from(`${this.clusterId}0${Number(replicated)}`, "hex"),
+      );
+      this.whole = true;
+      this.replicated = replicated;
+    });
+  }
+
+  remove(): Promise<void> {
+    return this.turns.run(async (): Promise<void> => {
+      this.whole = false;
+      try {
+        await this.disk.remove(this.path);
+        await this.disk.syncDirectory(this.directory);
+      } catch (caught) {
+        throw explainDiskError(caught, this.path);
+      }
+    });
+  }
+}

@@ -1,0 +1,111 @@
+import type { Group } from "../../../gen/gantry/v1/group_pb.js";
+import type { Clock, Timer } from "../../common/util/clock.js";
+import type { GantryError } from "../../common/model/errors.js";
+import type { Amount, CreditAccount, CreditHolder, CreditReport, PullSink } from "../../common/model/shard-api.js";
+
+const NO_RESPONSE = Buffer.alloc(0);
+
+type Counters = { -readonly [Field in keyof Amount]: number };
+type Draft = { leased: Counters; surrendered: Counters; refunded: Counters; lastBytes: number; starved: boolean };
+
+function emptyDraft(): Draft {
+  const none = (): Counters => ({ messages: 0, bytes: 0 });
+  return { leased: none(), surrendered: none(), refunded: none(), lastBytes: 0, starved: false };
+}
+
+/** Stands beside a shard, and spends the part of a pull's budget that the shard has been lent. */
+export class CreditSink implements PullSink, CreditHolder {
+  readonly account: CreditAccount;
+  /** Wakes the shard's member. Set it once that has joined. */
+  wake: () => void = (): void => undefined;
+  private readonly clock: Clock;
+  private readonly hasRoom: () => boolean;
+  private readonly credit: Counters = { messages: 0, bytes: 0 };
+  private draft: Draft | undefined;
+  private hasAsked: boolean = false;
+  private recallTimer: Timer | undefined;
+
+  constructor(account: CreditAccount, clock: Clock, hasRoom: () => boolean = (): boolean => true) {
+    this.account = account;
+    this.clock = clock;
+    this.hasRoom = hasRoom;
+  }
+
+  grant({ messages, bytes }: Amount): void {
+    this.credit.messages += messages;
+    this.credit.bytes += bytes;
+    this.hasAsked = false;
+    this.recallTimer?.cancel();
+    this.recallTimer = undefined;
+    this.wake();
+  }
+
+  /** The shard first gets the pass that the last grant woke it for. */
+  recall(): void {
+    this.recallTimer ??= this.clock.after(0, (): void => {
+      this.recallTimer = undefined;
+      if (this.credit.messages > 0 || this.credit.bytes > 0) this.surrender(this.credit);
+    });
+  }
+
+  roomMessages(): number {
+    return this.credit.bytes > 0 && this.hasRoom() ? this.credit.messages : 0;
+  }
+
+  roomBytes(): number {
+    return this.credit.bytes;
+  }
+
+  starved(): void {
+    if (this.hasAsked) return;
+    this.hasAsked = true;
+    this.surrender(this.credit).starved = true;
+  }
+
+  charge(bytes: number): void {
+    const draft = this.surrender({ messages: 1, bytes: Math.min(bytes, this.credit.bytes) });
+    draft.leased.messages++;
+    draft.leased.bytes += bytes;
+    draft.lastBytes = bytes;
+  }
+
+  refund(messages: number, bytes: number): void {
+    const { refunded } = this.note();
+    refunded.messages += messages;
+    refunded.bytes += bytes;
+  }
+
+  deliver(response: Buffer): void {
+    this.report(response);
+  }
+
+  changed(group: Group): void {
+    this.account.changed(group);
+  }
+
+  end(error: GantryError): void {
+    this.account.end(error);
+  }
+
+  private surrender({ messages, bytes }: Amount): Draft {
+    const draft = this.note();
+    draft.surrendered.messages += messages;
+    draft.surrendered.bytes += bytes;
+    this.credit.messages -= messages;
+    this.credit.bytes -= bytes;
+    return draft;
+  }
+
+  /** What is noted goes out with the next response, or by itself once the shard's step is over. */
+  private note(): Draft {
+    if (this.draft) return this.draft;
+    queueMicrotask((): void => this.draft && this.report(NO_RESPONSE));
+    return (this.draft = emptyDraft());
+  }
+
+  private report(response: Buffer): void {
+    const report: CreditReport = { ...(this.draft ?? emptyDraft()), response };
+    this.draft = undefined;
+    this.account.report(report);
+  }
+}

@@ -1,0 +1,104 @@
+import { create, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
+import {
+  type Abandoned,
+  AbandonedSchema,
+  BlockerSchema,
+  type GroupStatus,
+  GroupStatusSchema,
+  type Member,
+  MemberSchema,
+  type QueueBacklog,
+  QueueBacklogSchema,
+} from "../../../gen/gantry/v1/group_pb.js";
+import { type TopicStatus, TopicStatusSchema } from "../../../gen/gantry/v1/topic_pb.js";
+import { addBacklog } from "../../common/model/backlog-rows.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { itemBytes, PAGE_BYTES_MAX } from "./merge-pages.js";
+
+const BLOCKER_BYTES_MAX = 1024 * 1024;
+const MEMBER_BYTES_MAX = 512 * 1024;
+
+export function byQueue(a: { queue: number }, b: { queue: number }): number {
+  return a.queue - b.queue;
+}
+
+function sum<Part>(parts: readonly Part[], of: (part: Part) => bigint): bigint {
+  return parts.reduce((total: bigint, part: Part): bigint => total + of(part), 0n);
+}
+
+/** The leading items that fit, and their size. */
+function take<Schema extends DescMessage>(
+  schema: Schema,
+  all: MessageShape<Schema>[],
+  bytesMax: number,
+): { items: MessageShape<Schema>[]; bytes: number } {
+  let bytes = 0;
+  for (const [index, item] of all.entries()) {
+    const next = bytes + itemBytes(schema, item);
+    if (next > bytesMax) return { items: all.slice(0, index), bytes };
+    bytes = next;
+  }
+  return { items: all, bytes };
+}
+
+export function mergeTopicStatus(parts: readonly TopicStatus[]): TopicStatus {
+  return create(TopicStatusSchema, {
+    queues: parts.flatMap((part: TopicStatus) => part.queues).sort(byQueue),
+    delayed: sum(parts, (part: TopicStatus): bigint => part.delayed),
+    undecided: sum(parts, (part: TopicStatus): bigint => part.undecided),
+  });
+}
+
+/** A consumer is a member of every shard, under one id. */
+function mergeMembers(all: readonly Member[]): Member[] {
+  const members = new Map<string, Member>();
+  for (const member of all) {
+    const key = member.id || member.name;
+    const seen = members.get(key);
+    const shown = seen?.connected ? seen : member;
+    members.set(key, { ...shown, inFlight: member.inFlight + (seen?.inFlight ?? 0n) });
+  }
+  // The list may be cut short, and those that are away matter least.
+  return [...members.values()].sort((a, b) => Number(b.connected) - Number(a.connected));
+}
+
+/** Adds up what several shards say of each. Those that hold the most messages come first. */
+export function mergeAbandoned(all: readonly Abandoned[]): Abandoned[] {
+  const merged = new Map<string, Abandoned>();
+  for (const one of all) {
+    const key = `${one.topic}/${one.group}/${one.member}`;
+    merged.set(key, { ...one, messages: one.messages + (merged.get(key)?.messages ?? 0n) });
+  }
+  return [...merged.values()].sort((a, b) => Number(b.messages - a.messages)).slice(0, LIMITS.abandonedListed);
+}
+
+/** One row for each queue, with the counts of a broadcast group's members added up. */
+function foldMembers(rows: readonly QueueBacklog[]): QueueBacklog[] {
+  const folded = new Map<number, QueueBacklog>();
+  for (const row of rows) addBacklog(folded, row);
+  return [...folded.values()];
+}
+
+/** Fits one response, together with `otherBytes` of other fields. */
+export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: number): GroupStatus {
+  const blockers = take(
+    BlockerSchema,
+    parts.flatMap((part: GroupStatus) => part.blockers),
+    BLOCKER_BYTES_MAX,
+  );
+  const members = take(
+    MemberSchema,
+    mergeMembers(parts.flatMap((part: GroupStatus) => part.members)),
+    MEMBER_BYTES_MAX,
+  );
+  const rows = parts.flatMap((part: GroupStatus) => part.queues).sort(byQueue);
+  const abandoned = take(AbandonedSchema, mergeAbandoned(parts.flatMap((part) => part.abandoned)), Infinity);
+  const roomBytes = PAGE_BYTES_MAX - otherBytes - blockers.bytes - members.bytes - abandoned.bytes;
+  return create(GroupStatusSchema, {
+    queues: take(QueueBacklogSchema, rows, roomBytes).items.length === rows.length ? rows : foldMembers(rows),
+    members: members.items,
+    abandoned: abandoned.items,
+    blockers: blockers.items,
+    blockerCount: sum(parts, (part: GroupStatus): bigint => part.blockerCount),
+  });
+}

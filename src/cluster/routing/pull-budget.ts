@@ -1,0 +1,135 @@
+import type { Amount, CreditHolder, CreditReport } from "../../common/model/shard-api.js";
+import type { ResponseStream } from "./response-stream.js";
+
+/** A shard in another process cannot see the stream's buffer fill, so this bounds what it adds to it. */
+const REMOTE_CREDIT_BYTES_MAX = 2 * 1024 * 1024;
+/** Each holder's last message may overshoot its credit, so a small budget of bytes goes to one at a time. */
+const PORTION_BYTES_MIN = 256 * 1024;
+
+/** One shard's standing in the budget. */
+export class Share {
+  holder: CreditHolder | undefined;
+  isRemote: boolean = false;
+  /** Lent, and not yet reported as spent or given back. */
+  messages: number = 0;
+  bytes: number = 0;
+  /** It is kept supplied. One whose credit was recalled has to ask first. */
+  active: boolean = true;
+  /**
+   * It gave everything back while a grant was on its way, which may be of messages or of bytes alone. It gets no more
+   * until that is used or back too, or the two halves could chase each other for ever.
+   */
+  draining: boolean = false;
+  /** Responses that would take the client past its bytes, and those behind them. */
+  readonly waiting: CreditReport[] = [];
+}
+
+/**
+ * Lends one pull's budget to its shards. While there is enough, each holds a portion, and so delivers without asking.
+ * Once one is starved, the others' unused credit is recalled, and the starved are served in turn.
+ */
+export class PullBudget {
+  private readonly max: Amount;
+  private readonly responses: ResponseStream;
+  private readonly shares: Share[] = [];
+  /** In the order in which they asked. */
+  private readonly starved: Set<Share> = new Set();
+  /** Neither lent nor leased. Bytes fall below 0 when a last message overshoots. */
+  private freeMessages: number;
+  private freeBytes: number;
+  /** Of leases that the client has been sent. */
+  private sentBytes: number = 0;
+  private leasedMessages: number = 0;
+  private started: boolean = false;
+
+  constructor(max: Amount, responses: ResponseStream) {
+    this.max = max;
+    this.responses = responses;
+    this.freeMessages = max.messages;
+    this.freeBytes = max.bytes;
+    responses.onRoom((): void => this.lend());
+    responses.keepWhile?.((): boolean => this.leasedMessages > 0);
+  }
+
+  addShare(): Share {
+    const share = new Share();
+    this.shares.push(share);
+    return share;
+  }
+
+  /** Every share has its holder by now. Even an empty grant starts its member. */
+  start(): void {
+    this.started = true;
+    this.lend();
+    for (const share of this.shares) if (share.messages === 0) share.holder!.grant({ messages: 0, bytes: 0 });
+  }
+
+  report(share: Share, report: CreditReport): void {
+    const { leased, surrendered, refunded } = report;
+    share.messages -= surrendered.messages;
+    share.bytes -= surrendered.bytes;
+    this.freeMessages += surrendered.messages - leased.messages + refunded.messages;
+    this.freeBytes += surrendered.bytes - leased.bytes + refunded.bytes;
+    this.sentBytes -= refunded.bytes;
+    this.leasedMessages += leased.messages - refunded.messages;
+    if (report.starved) {
+      share.draining = share.messages > 0 || share.bytes > 0;
+      if (!share.draining) this.starved.add(share);
+    }
+    if (report.response.length > 0) share.waiting.push(report);
+    this.write(share);
+    if (refunded.bytes > 0) for (const other of this.shares) this.write(other);
+    this.lend();
+  }
+
+  private write({ waiting }: Share): void {
+    for (let next = waiting[0]; next; next = waiting[0]) {
+      const { leased, lastBytes, response } = next;
+      if (leased.messages > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes) return;
+      waiting.shift();
+      this.sentBytes += leased.bytes;
+      this.responses.write(response);
+    }
+  }
+
+  private lend(): void {
+    if (!this.started) return;
+    // A shard in another process cannot see that the client is silent, and would go on leasing to it.
+    if (!this.responses.hasRoom()) return this.responses.silent ? this.recall() : undefined;
+    for (const share of this.starved) {
+      if (this.freeMessages <= 0 || this.freeBytes <= 0) return this.recall();
+      this.starved.delete(share);
+      share.active = true;
+      this.topUp(share);
+    }
+    for (const share of this.shares) if (share.active && !share.draining) this.topUp(share);
+  }
+
+  private topUp(share: Share): void {
+    let holders = 0;
+    for (const other of this.shares) if (other.active || this.starved.has(other)) holders++;
+    const portionMessages = Math.ceil(this.max.messages / holders);
+    let portionBytes = Math.min(this.max.bytes, Math.max(Math.ceil(this.max.bytes / holders), PORTION_BYTES_MIN));
+    if (share.isRemote) {
+      portionBytes = Math.min(portionBytes, REMOTE_CREDIT_BYTES_MAX);
+      // A grant costs a message on the network.
+      if (share.messages > portionMessages / 2 && share.bytes > portionBytes / 2) return;
+    }
+    const messages = Math.max(0, Math.min(this.freeMessages, portionMessages - share.messages));
+    const bytes = Math.max(0, Math.min(this.freeBytes, portionBytes - share.bytes));
+    if (messages + bytes === 0 || share.messages + messages === 0 || share.bytes + bytes === 0) return;
+    share.messages += messages;
+    share.bytes += bytes;
+    this.freeMessages -= messages;
+    this.freeBytes -= bytes;
+    share.holder!.grant({ messages, bytes });
+  }
+
+  private recall(): void {
+    for (const share of this.shares) {
+      if (!share.active) continue;
+      share.active = false;
+      if (share.messages > 0 || share.bytes > 0) share.holder!.recall();
+    }
+  }
+}

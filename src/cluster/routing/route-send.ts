@@ -1,0 +1,88 @@
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { GantryError } from "../../common/model/errors.js";
+import { queueOfKey, queueOfKeyBytes } from "../../common/model/key-hash.js";
+import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
+import type { SendOutcome } from "../../common/model/encoding/send-results.js";
+import type { SendBatch } from "../../common/model/shard-api.js";
+import { checkShardOf, requireShard, type ShardLookup, shardsOf, staleRoute } from "./shard-lookup.js";
+
+type Entry = IncomingMessage | GantryError;
+
+function assignQueues({ topic: { keyQueues }, messages }: SendBatch): void {
+  for (const message of messages) {
+    if (message instanceof GantryError) continue;
+    if (message.orderKeyEnd > message.orderKeyStart) {
+      message.queue = queueOfKeyBytes(message.bytes, message.orderKeyStart, message.orderKeyEnd, keyQueues);
+    } else if (message.idempotencyKey !== "") {
+      message.queue = queueOfKey(message.idempotencyKey, keyQueues);
+    }
+  }
+}
+
+/** The shard numbers whole batches, so it must see this one even if it can store none of it. */
+function confine(batch: SendBatch, shard: number): SendBatch {
+  const { topic } = batch;
+  checkShardOf(topic, shard);
+  if (shardsOf(topic).length === 1) return batch;
+  let refusal: GantryError | undefined;
+  const messages = batch.messages.map((message: Entry): Entry => {
+    if (message instanceof GantryError || message.queue < 0 || topic.queueShards[message.queue] === shard)
+      return message;
+    return (refusal ??= staleRoute(`The message's queue is not on shard ${shard}, which its batch names.`));
+  });
+  return { ...batch, messages };
+}
+
+/** For a batch that has no number, and that its client therefore cannot safely resend. */
+function sendOnce(lookup: ShardLookup, shard: number, batch: SendBatch): Promise<SendOutcome[]> {
+  return lookup.sendPatiently?.(shard, batch) ?? requireShard(lookup, shard).send(batch);
+}
+
+/** For each topic, the queue whose shard takes the next unkeyed message. */
+const turns = new WeakMap<TopicDefinition, number>();
+
+async function sendSplit(lookup: ShardLookup, batch: SendBatch): Promise<SendOutcome[]> {
+  const { topic, messages } = batch;
+  const outcomes = new Array<SendOutcome>(messages.length);
+  const parts = new Map<number, { messages: IncomingMessage[]; places: number[] }>();
+  let turn = turns.get(topic) ?? 0;
+  messages.forEach((message: Entry, place: number): void => {
+    if (message instanceof GantryError) return void (outcomes[place] = message);
+    const shard = topic.queueShards[message.queue < 0 ? turn++ % topic.queueShards.length : message.queue]!;
+    let part = parts.get(shard);
+    if (!part) parts.set(shard, (part = { messages: [], places: [] }));
+    part.messages.push(message);
+    part.places.push(place);
+  });
+  turns.set(topic, turn % topic.queueShards.length);
+
+  await Promise.all(
+    [...parts].map(
+      async ([shard, part]: [number, { messages: IncomingMessage[]; places: number[] }]): Promise<void> => {
+        try {
+          const stored = await sendOnce(lookup, shard, { ...batch, messages: part.messages });
+          part.places.forEach((place: number, index: number): void => void (outcomes[place] = stored[index]!));
+        } catch (caught) {
+          const error = GantryError.from(caught);
+          for (const place of part.places) outcomes[place] = error;
+        }
+      },
+    ),
+  );
+  return outcomes;
+}
+
+/**
+ * One outcome for each message. Shards get their parts before this returns, so batches keep the order of the calls.
+ * Where a batch is split, a shard's failure is the outcome of its own messages only.
+ */
+export function routeSend(lookup: ShardLookup, batch: SendBatch): Promise<SendOutcome[]> {
+  assignQueues(batch);
+  const { topic, sequence } = batch;
+  if (sequence) {
+    const confined = confine(batch, sequence.shard);
+    return requireShard(lookup, sequence.shard).send(confined);
+  }
+  const shards = shardsOf(topic);
+  return shards.length === 1 ? sendOnce(lookup, shards[0]!, batch) : sendSplit(lookup, batch);
+}

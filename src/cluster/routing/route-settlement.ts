@@ -1,0 +1,31 @@
+import { type LeaseSpan, shardOfMemberHandle } from "../../common/model/ids.js";
+import type { Settlement, ShardApi } from "../../common/model/shard-api.js";
+import { type ShardLookup, writeEach } from "./shard-lookup.js";
+
+/** Hands each shard its own leases, before this returns. Handles must be well formed. Returns the stale leases. */
+export async function routeSettlement(
+  lookup: ShardLookup,
+  leases: readonly LeaseSpan[],
+  settlement: Settlement,
+  owner?: string,
+): Promise<LeaseSpan[]> {
+  const parts = new Map<number, { leases: LeaseSpan[]; leaving: string[] }>();
+  const partOf = (member: string): { leases: LeaseSpan[]; leaving: string[] } => {
+    const shard = shardOfMemberHandle(member)!;
+    if (!parts.has(shard)) parts.set(shard, { leases: [], leaving: [] });
+    return parts.get(shard)!;
+  };
+  for (const span of leases) partOf(span.member).leases.push(span);
+  if (settlement.kind === "release")
+    for (const member of settlement.leavingMembers) partOf(member).leaving.push(member);
+
+  const stale = await writeEach(lookup, [...parts.keys()], (shard: ShardApi): Promise<LeaseSpan[]> => {
+    const part = parts.get(shard.id)!;
+    return shard.settle(
+      part.leases,
+      settlement.kind === "release" ? { kind: "release", leavingMembers: part.leaving } : settlement,
+      owner,
+    );
+  });
+  return stale.flat();
+}

@@ -1,0 +1,198 @@
+import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type {
+  FindMessagesRequest,
+  FindMessagesResponse,
+  ListDeadLettersResponse,
+  ListTransactionsRequest,
+  ListTransactionsResponse,
+  PurgeDeadLettersResponse,
+  QueueMove,
+  RedriveDeadLettersResponse,
+} from "../../../gen/gantry/v1/admin_pb.js";
+import type { ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
+import type { Group, GroupStatus, Selection } from "../../../gen/gantry/v1/group_pb.js";
+import type { Position } from "../../../gen/gantry/v1/message_pb.js";
+import type {
+  BatchSequence,
+  CheckTransactionsResponse,
+  EndTransactionResponse,
+} from "../../../gen/gantry/v1/producer_pb.js";
+import type { TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import type { Outcome, TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
+import type { Caller } from "./caller.js";
+import type { GantryError } from "./errors.js";
+import type { LeaseSpan, MessageId } from "./ids.js";
+import type { IncomingMessage } from "./encoding/message-scan.js";
+import type { SendOutcome } from "./encoding/send-results.js";
+
+export interface SendBatch {
+  readonly topic: TopicDefinition;
+  /**
+   * A message's `queue` is one of this shard's, or -1 if any will do. A message that was already refused keeps its place
+   * as an error and comes back as it is, so that a resend lines up with the first try.
+   */
+  readonly messages: readonly (IncomingMessage | GantryError)[];
+  /** With every default filled in. */
+  readonly transaction?: TransactionOptions;
+  readonly sequence?: BatchSequence;
+  /** The principal that a transaction is to belong to. Here and below, an owner is empty without authentication. */
+  readonly owner?: string;
+}
+
+export interface GroupRef {
+  readonly topic: TopicDefinition;
+  readonly group: GroupDefinition;
+}
+
+export interface JoinOptions {
+  /** The same on every shard of one pull. */
+  readonly id: string;
+  readonly name: string;
+  /** 0 if the client did not say. */
+  readonly concurrency: number;
+  readonly keepsSequence: boolean;
+  /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
+  readonly retriesExpiredAtOnce?: boolean;
+  /** Where a new unnamed member of a broadcast group starts. Default: the latest message. */
+  readonly start?: Position | undefined;
+  /** Nobody else can settle its leases. */
+  readonly owner?: string;
+}
+
+/** Where one shard's share of a pull goes. The shard calls it synchronously, so shards can share one budget. */
+export interface PullSink {
+  /** How many more messages may go out now: 0 at either limit, and while the stream's buffer is full. */
+  roomMessages(): number;
+  /** How many more bytes may. The last message may overshoot. */
+  roomBytes(): number;
+  /** A message has been leased: count it now. It follows in `deliver`, within the same tick. */
+  charge(bytes: number): void;
+  /** Leases have ended, for whatever reason. Wake the other shards' members. */
+  refund(messages: number, bytes: number): void;
+  /** An encoded PullResponse, with messages or withdrawn leases or both. */
+  deliver(response: Buffer): void;
+  changed(group: Group): void;
+  /** The shard has ended the membership. */
+  end(error: GantryError): void;
+  /** The shard has a message that this member could take, and found no room at all. */
+  starved?(): void;
+  /** A shard in another process cannot call the sink synchronously. It works on credit, and reports here instead. */
+  readonly account?: CreditAccount;
+}
+
+export interface Amount {
+  readonly messages: number;
+  readonly bytes: number;
+}
+
+/** What a shard has done with a pull's credit since its last report. */
+export interface CreditReport {
+  /** An encoded PullResponse, or empty. */
+  readonly response: Buffer;
+  /** The messages in it, and the size of the last. */
+  readonly leased: Amount;
+  readonly lastBytes: number;
+  /** Credit that it has spent or gives back. */
+  readonly surrendered: Amount;
+  /** Leases that have ended. */
+  readonly refunded: Amount;
+  /** It has a message for the member, and no credit. */
+  readonly starved: boolean;
+}
+
+export interface CreditAccount extends Pick<PullSink, "changed" | "end"> {
+  report(report: CreditReport): void;
+}
+
+/** Neither method reports before it returns. */
+export interface CreditHolder {
+  grant(amount: Amount): void;
+  /** Give back the credit that there is no use for now. */
+  recall(): void;
+}
+
+export interface Membership {
+  readonly handle: string;
+  /** The sink may have room again. Cheap, and never calls the sink before it returns. */
+  wake(): void;
+  /**
+   * The stream is over. "lost" marks its messages as suspect, unless the member had said that it was leaving; "stopped"
+   * is for when the broker itself ends the stream. Doing it twice is harmless.
+   */
+  leave(reason: "lost" | "stopped"): void;
+  /** Set by a shard in another process. */
+  readonly remoteCredit?: CreditHolder;
+}
+
+export type Settlement =
+  | { readonly kind: "ack" }
+  | { readonly kind: "nack"; readonly error: string; readonly delayMs: number | undefined; readonly giveUp: boolean }
+  /** A `durationMs` of 0 means the group's timeout. */
+  | { readonly kind: "extend"; readonly durationMs: number }
+  | { readonly kind: "release"; readonly leavingMembers: readonly string[] };
+
+export interface CheckSink {
+  /** As in CheckTransactionsRequest. */
+  readonly answersUnknown?: boolean;
+  /** False while the stream's buffer is full. Nothing is sent then, and nothing counts. */
+  hasRoom(): boolean;
+  deliver(check: CheckTransactionsResponse): void;
+  end(error: GantryError): void;
+}
+
+/** One shard's part of a listing. `token` is the shard's own, and empty at first. */
+export interface Page {
+  readonly size: number;
+  readonly token: string;
+}
+
+/**
+ * What a shard's leader does for callers. Arguments have been validated. Each call covers the queues on this shard and
+ * ignores others that it is told of, logs any definition newer than the one it has, and settles only once what it wrote
+ * or saw is committed. Failures are GantryErrors.
+ */
+export interface ShardApi {
+  readonly id: number;
+
+  defineTopic(topic: TopicDefinition): Promise<void>;
+  /** Also carries out the definition's seek. A new group's start is fixed when this settles. */
+  defineGroup(ref: GroupRef): Promise<void>;
+  /** Ends its streams. Later calls with that id get TOPIC_NOT_FOUND. Dropping an unknown id succeeds. */
+  dropTopic(topicId: string): Promise<void>;
+  dropGroup(groupId: string): Promise<void>;
+
+  /** One outcome for each message. Batches are stored in the order of the calls. The caller bounds what is in flight. */
+  send(batch: SendBatch): Promise<SendOutcome[]>;
+  /** `Outcome.UNKNOWN` ends nothing, and makes the last check-back count. */
+  endTransaction(id: MessageId, outcome: Outcome, caller?: Caller): Promise<EndTransactionResponse>;
+  /** Only asks about the owner's transactions. Returns the function that ends the watch. */
+  watchTransactions(group: string, producer: string, sink: CheckSink, owner?: string): () => void;
+  cancelDelayed(topic: TopicDefinition, id: MessageId): Promise<boolean>;
+
+  /** Nothing is delivered before the first `wake`. */
+  join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
+  /** Forgets a named broadcast member that is away. False if there is none of that name. */
+  deleteMember(ref: GroupRef, member: string): Promise<boolean>;
+  /** Takes effect in the order of the calls. Returns the leases that had already ended. */
+  settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
+  /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */
+  read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;
+
+  describeTopic(topic: TopicDefinition): Promise<TopicStatus>;
+  purgeTopic(topic: TopicDefinition): Promise<number>;
+  describeGroup(ref: GroupRef): Promise<GroupStatus>;
+  /** What a seek would do. Fails with OFFSET_OUT_OF_RANGE for an offset that the queue does not hold. */
+  previewSeek(ref: GroupRef, to: Position, queues: readonly number[]): Promise<QueueMove[]>;
+  retry(ref: GroupRef, selection: Selection): Promise<number>;
+  skip(ref: GroupRef, selection: Selection): Promise<number>;
+
+  /** A page of this or of `find` fills up to one response: do not join two shards' full pages. */
+  listDeadLetters(ref: GroupRef, selection: Selection, page: Page): Promise<ListDeadLettersResponse>;
+  redriveDeadLetters(ref: GroupRef, selection: Selection, token: string): Promise<RedriveDeadLettersResponse>;
+  purgeDeadLetters(ref: GroupRef, selection: Selection, token: string): Promise<PurgeDeadLettersResponse>;
+  listTransactions(request: ListTransactionsRequest, page: Page): Promise<ListTransactionsResponse>;
+  /** Finding nothing is an empty page. An offset below the earliest fails with OFFSET_OUT_OF_RANGE. */
+  find(topic: TopicDefinition, request: FindMessagesRequest, page: Page): Promise<FindMessagesResponse>;
+  /** Offset by queue. */
+  findOffsets(topic: TopicDefinition, at: Position): Promise<Map<number, number>>;
+}

@@ -1,0 +1,133 @@
+import type { Http2Session } from "node:http2";
+import type {
+  ServerInterceptingCall,
+  ServerInterceptingCallInterface,
+  ServerInterceptor,
+  ServerMethodDefinition,
+} from "@grpc/grpc-js";
+import { atLimit } from "../../model/at-limit.js";
+import { GantryError } from "../../model/errors.js";
+import { LIMITS } from "../../model/limits.js";
+import { type ConnectionLimits, connectionLimits, Connections } from "./connections.js";
+import { Decompressor } from "./decompression.js";
+import { http2StreamOf, metadataOf } from "../grpc-internals.js";
+import { HeldBytes } from "./held-bytes.js";
+import { MeteredCall, type Meters, refuse } from "./metered-call.js";
+import type { CallInfo } from "./server-stream.js";
+import { WIDE_WINDOW_BYTES } from "../transport.js";
+
+/** A "stranger" makes a call that needs no credential, or whose handler will refuse it. */
+export type Standing = "node" | "client" | "stranger";
+
+/** Says from a call's headers alone whose it is, or throws to refuse it unread. */
+export type Screen = (path: string, call: CallInfo) => Standing;
+
+export type PortLimits = ConnectionLimits &
+  Record<"callsPerConnection" | "calls" | "bytesInFlightPerConnection" | "bytesInFlight", number>;
+
+/** Each is counted by itself, so that no number of streams or sends holds up an acknowledgement. */
+type Kind = "streams" | "sends" | "other calls" | "calls without a credential";
+
+/** What a connection may have open of each kind, however many the others have. */
+const ASSURED_CALLS = 8;
+const WIDE_CLIENTS_MAX = 16;
+
+interface Connection {
+  readonly open: Record<Kind, number>;
+  wide: boolean;
+}
+
+function noCalls(): Record<Kind, number> {
+  return { streams: 0, sends: 0, "other calls": 0, "calls without a credential": 0 };
+}
+
+/**
+ * Holds one gRPC port to its limits. HTTP/2's own cap on streams is not used: past it, clients queue calls silently.
+ * Nodes count against nothing.
+ */
+export class Admission {
+  readonly connections: Connections;
+  private readonly screen: Screen;
+  private readonly limits: PortLimits;
+  private readonly meters: Meters;
+  private readonly sessions: WeakMap<Http2Session, Connection> = new WeakMap();
+  private readonly open: Record<Kind, number> = noCalls();
+  private wideClients: number = 0;
+
+  constructor(screen: Screen = (): Standing => "client", limits: Partial<PortLimits> = {}) {
+    this.screen = screen;
+    this.limits = { ...LIMITS, ...connectionLimits(), ...limits };
+    this.connections = new Connections(this.limits);
+    const bytes = { perConnection: this.limits.bytesInFlightPerConnection, inAll: this.limits.bytesInFlight };
+    this.meters = {
+      requests: new HeldBytes("request bytes in flight", bytes),
+      responses: new HeldBytes("response bytes in flight", bytes),
+      decompressor: new Decompressor(),
+    };
+  }
+
+  /** Runs when a call's headers have arrived. It hands back the same call, and so adds no layer. */
+  readonly interceptor: ServerInterceptor = (method, call): ServerInterceptingCall => {
+    const { session } = http2StreamOf(call);
+    try {
+      if (session) this.admit(method, call, session);
+    } catch (caught) {
+      refuse(call, GantryError.from(caught));
+    }
+    return call as ServerInterceptingCall;
+  };
+
+  private admit(
+    method: ServerMethodDefinition<unknown, unknown>,
+    call: ServerInterceptingCallInterface,
+    session: Http2Session,
+  ): void {
+    const { path, requestStream, responseStream } = method;
+    const standing = this.screen(path, {
+      metadata: metadataOf(call),
+      getAuthContext: () => call.getAuthContext(),
+      getPeer: () => call.getPeer(),
+    });
+    const unauthenticated = standing === "stranger";
+    let connection = this.sessions.get(session);
+    if (!unauthenticated) this.connections.settle(call.getPeer(), standing);
+    if (!connection) this.sessions.set(session, (connection = { open: noCalls(), wide: false }));
+    if (!unauthenticated && requestStream) this.widen(session, connection, standing);
+    if (standing === "node") return;
+
+    const unaryKind = /\/Send(Message)?$/.test(path) ? "sends" : "other calls";
+    const kind = unauthenticated ? "calls without a credential" : responseStream ? "streams" : unaryKind;
+    const { open } = connection;
+    this.checkRoom(kind, open[kind]);
+    open[kind]++;
+    this.open[kind]++;
+    const metered = new MeteredCall(call, connection, { requestStream, responseStream, unauthenticated }, this.meters);
+    http2StreamOf(call).once("close", (): void => {
+      open[kind]--;
+      this.open[kind]--;
+      metered.close();
+    });
+  }
+
+  private checkRoom(kind: Kind, own: number): void {
+    const [perConnection, inAll] =
+      kind === "calls without a credential"
+        ? [LIMITS.strangerCallsPerConnection, LIMITS.strangerCalls]
+        : [this.limits.callsPerConnection, this.limits.calls];
+    const hint = "Wait for some to end, and cancel those that are no longer needed.";
+    if (own >= perConnection) throw atLimit(`open ${kind} of one connection`, perConnection, hint);
+    if (own >= ASSURED_CALLS && this.open[kind] >= inAll) throw atLimit(`open ${kind}`, inAll, hint);
+  }
+
+  /** A paused stream holds its whole window, and a window cannot safely be taken back, so few clients get a wide one. */
+  private widen(session: Http2Session, connection: Connection, standing: Standing): void {
+    if (connection.wide || session.closed || session.destroyed) return;
+    if (standing === "client") {
+      if (this.wideClients >= WIDE_CLIENTS_MAX) return;
+      this.wideClients++;
+      session.once("close", (): void => void this.wideClients--);
+    }
+    connection.wide = true;
+    session.settings({ initialWindowSize: WIDE_WINDOW_BYTES });
+  }
+}

@@ -1,0 +1,181 @@
+import type { ServerHttp2Stream } from "node:http2";
+import type { PeerCertificate } from "node:tls";
+import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
+import type { Metadata, ServerDuplexStream, ServerWritableStream } from "@grpc/grpc-js";
+import { GantryError } from "../../model/errors.js";
+import { AcceptedConnection } from "./accepted-connection.js";
+import { encode } from "../codec.js";
+import { http2StreamOf, interceptedCallOf } from "../grpc-internals.js";
+import { ReadGate } from "./read-gate.js";
+import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "../sliced-writes.js";
+import { errorToStatus } from "../status.js";
+
+/** What a handler knows of its caller. */
+export interface CallInfo {
+  readonly metadata: Metadata;
+  /** Has the client's certificate only if TLS has verified it. */
+  getAuthContext(): { sslPeerCertificate?: PeerCertificate };
+  /** The client's HOST:PORT. */
+  getPeer(): string;
+}
+
+/**
+ * "ended": by the server, by the call's deadline, or on a connection that was closed gracefully. "lost": the client
+ * cancelled, or its connection broke.
+ */
+export type CloseCause = "ended" | "lost";
+
+/** Counted for each buffered response beside its bytes, so that tiny ones reach a bound too. */
+const RESPONSE_OVERHEAD_BYTES = 256;
+/** A client cancels at its own deadline, which comes a little before the server's. */
+const DEADLINE_SLACK_MS = 250;
+
+/** The server's end of a stream of responses. It never refuses a write: writers watch `bufferedBytes`. */
+export class ServerStream<Output extends DescMessage = DescMessage> implements CallInfo {
+  readonly metadata: Metadata;
+  /** Written, and not yet taken by the client's window. */
+  bufferedBytes: number = 0;
+  closed: boolean = false;
+  /** Gracefully or not. */
+  closedByClient: boolean = false;
+  /** Called whenever `bufferedBytes` has fallen, or the client is no longer `silent`. */
+  onFlush: (() => void) | undefined;
+  /** Replaces ending the stream at once when the server stops. */
+  onShutdown: ((error: GantryError) => void) | undefined;
+  /** While it returns true, the connection stays open however long the client is silent. */
+  keepsConnection: (() => boolean) | undefined;
+  /** Undefined for a call over the HTTP port. */
+  private readonly http2Stream: ServerHttp2Stream | undefined;
+  private readonly connection: AcceptedConnection | undefined;
+  private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
+  private readonly output: Output;
+  private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
+  private cause: CloseCause = "ended";
+
+  constructor(call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>, output: Output) {
+    this.call = call;
+    this.output = output;
+    this.metadata = call.metadata;
+    const intercepted = interceptedCallOf(call);
+    const stream = (this.http2Stream = intercepted && http2StreamOf(intercepted));
+    this.connection = AcceptedConnection.of(stream?.session);
+    this.connection?.streams.add(this);
+    // Node aborts a stream that goes before the server has sent its status.
+    let lost = !stream || stream.aborted;
+    stream?.once("aborted", (): void => {
+      this.closedByClient = true;
+      lost = !this.connection?.closingGracefully && Date.now() < Number(call.getDeadline()) - DEADLINE_SLACK_MS;
+    });
+    call.once("cancelled", (): void => this.close(lost ? "lost" : "ended"));
+  }
+
+  /** The client has stopped answering. It may be blocked, frozen or gone. */
+  get silent(): boolean {
+    return this.connection?.silent ?? false;
+  }
+
+  getAuthContext(): { sslPeerCertificate?: PeerCertificate } {
+    return this.call.getAuthContext();
+  }
+
+  getPeer(): string {
+    return this.call.getPeer();
+  }
+
+  /** When the client stops waiting, by the system's clock. Infinity if it has set no deadline. */
+  get deadlineMs(): number {
+    return Number(this.call.getDeadline());
+  }
+
+  send(response: MessageInitShape<Output>): void {
+    this.write(encode(this.output, response));
+  }
+
+  /** Sends a response that is already encoded. Does nothing once the stream is closed. */
+  write(response: Buffer): void {
+    if (this.closed) return;
+    const bytes = response.length + RESPONSE_OVERHEAD_BYTES;
+    this.bufferedBytes += bytes;
+    if (response.length > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
+    this.call.write(response, (): void => {
+      this.bufferedBytes -= bytes;
+      if (!this.closed) this.onFlush?.();
+    });
+  }
+
+  /**
+   * For a stream that is answered once: sends all its responses together, and ends it. `write` gives each a turn of the
+   * event loop and a packet of its own, so this writes to the call beneath.
+   */
+  endWith(responses: readonly MessageInitShape<Output>[]): void {
+    if (this.closed) return;
+    const call = interceptedCallOf(this.call)!;
+    for (const response of responses.slice(0, -1)) call.sendMessage(encode(this.output, response), () => undefined);
+    for (const last of responses.slice(-1)) this.send(last);
+    this.end();
+  }
+
+  /** The status follows the responses already written. */
+  end(error?: GantryError): void {
+    if (this.closed) return;
+    // grpc-js sends no status after destroy(error).
+    if (error) this.call.emit("error", errorToStatus(error));
+    else this.call.end();
+    this.close("ended");
+  }
+
+  /** Runs at once if the stream is closed already. */
+  onClose(listener: (cause: CloseCause) => void): void {
+    if (this.closed) listener(this.cause);
+    else this.closeListeners.push(listener);
+  }
+
+  private close(cause: CloseCause): void {
+    if (this.closed) return;
+    this.closed = true;
+    this.cause = cause;
+    this.connection?.streams.delete(this);
+    for (const listener of this.closeListeners.splice(0)) listener(cause);
+  }
+}
+
+export interface RequestListener {
+  message(request: Buffer): void;
+  /** The client has sent its last request. */
+  end(): void;
+}
+
+/** A stream of responses that also takes encoded requests. */
+export class DuplexStream<Output extends DescMessage = DescMessage> extends ServerStream<Output> {
+  private readonly requests: ServerDuplexStream<Buffer, Buffer>;
+  private readonly gate: ReadGate;
+
+  constructor(call: ServerDuplexStream<Buffer, Buffer>, output: Output) {
+    super(call, output);
+    this.requests = call;
+    this.gate = new ReadGate(call);
+    // Node keeps a stream until its requests have been read.
+    this.onClose((): void => this.gate.resume());
+  }
+
+  receive(listener: RequestListener): void {
+    const guarded = (action: () => void): void => {
+      try {
+        if (!this.closed) action();
+      } catch (caught) {
+        this.end(GantryError.from(caught));
+      }
+    };
+    this.requests.on("data", (request: Buffer): void => guarded((): void => listener.message(request)));
+    this.requests.on("end", (): void => guarded((): void => listener.end()));
+  }
+
+  /** One more request may still arrive. */
+  pause(): void {
+    if (!this.closed) this.gate.pause();
+  }
+
+  resume(): void {
+    this.gate.resume();
+  }
+}

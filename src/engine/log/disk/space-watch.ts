@@ -1,0 +1,99 @@
+import type { GantryError } from "../../../common/model/errors.js";
+import type { Logger } from "../../../common/util/logger.js";
+import type { ShardDirectory } from "../shard-directory.js";
+import { diskFull, formatMebibytes } from "./storage-errors.js";
+
+const RESERVE_BYTES_MIN = 256 * 1024;
+const RESERVE_BYTES_MAX = 64 * 1024 * 1024;
+/** Inodes for the snapshots and the new segment that it takes to free old ones. */
+const RESERVE_FILES = 16;
+
+export interface LogExtent {
+  endPosition(): number;
+  syncedPosition(): number;
+  /** What the log's files hold. */
+  storedBytes(): number;
+  /** The last write found the disk full. */
+  stalled(): boolean;
+  /** A look has found that a shortage has begun or ended. */
+  changed(): void;
+}
+
+/** Says when to refuse new messages, so that acknowledgements, snapshots and cleaning still find room. */
+export class SpaceWatch {
+  /** Only sealed segments can be freed, so on a small disk they are sealed early. */
+  segmentBytesMax: number = Infinity;
+  /** The position at which the log would fill the disk, as of the last look. */
+  private fullAt: number = Infinity;
+  private lookAgainAt: number = Infinity;
+  private reserveBytes: number = 0;
+  private freeFiles: number = Infinity;
+  /** Whether there was a shortage at the last look. */
+  private wasShort: boolean = false;
+  private looking: Promise<void> | undefined;
+  private error: GantryError | undefined;
+
+  constructor(
+    private readonly directory: ShardDirectory,
+    private readonly segmentBytes: number,
+    private readonly logger: Logger,
+    private readonly log: LogExtent,
+  ) {}
+
+  get freeBytes(): number {
+    return this.fullAt - this.log.endPosition();
+  }
+
+  /** Free bytes beyond the reserve. */
+  get spareBytes(): number {
+    return this.freeBytes - this.reserveBytes;
+  }
+
+  get shortage(): GantryError | undefined {
+    // It takes a little more to end a shortage than to start one, so that it does not flap.
+    const slack = this.error ? 1 / 4 : 0;
+    const lacksFiles = this.freeFiles < RESERVE_FILES * (1 + slack);
+    const short = this.log.stalled() || lacksFiles || this.spareBytes < this.reserveBytes * slack;
+    if (short === (this.error !== undefined)) return this.error;
+    const fields = { directory: this.directory.path, logBytes: this.log.storedBytes() };
+    if (short) this.logger.warn(fields, "the disk is nearly full: refusing new messages");
+    else this.logger.info(fields, "the disk has room again");
+    const detail = lacksFiles
+      ? ": it has run out of inodes for new files"
+      : `: this shard's log takes ${formatMebibytes(fields.logBytes)} of it`;
+    this.error = short ? diskFull(this.directory.path, detail) : undefined;
+    return this.error;
+  }
+
+  /** Looks more often as the room shrinks, since others write to the disk too. */
+  appended(endPosition: number): void {
+    if (endPosition >= this.lookAgainAt) void this.look();
+  }
+
+  /** Never rejects. */
+  look(): Promise<void> {
+    return (this.looking ??= this.measure().finally((): void => {
+      this.looking = undefined;
+      if (this.wasShort === (this.shortage !== undefined)) return;
+      this.wasShort = !this.wasShort;
+      this.log.changed();
+    }));
+  }
+
+  private async measure(): Promise<void> {
+    const { directory, log } = this;
+    const written = log.syncedPosition();
+    try {
+      const freeBytes = await directory.disk.freeBytes(directory.path);
+      this.freeFiles = await directory.disk.freeFiles(directory.path);
+      const shareBytes = (freeBytes + log.storedBytes()) / 8;
+      this.reserveBytes = Math.max(RESERVE_BYTES_MIN, Math.min(2 * this.segmentBytes, shareBytes, RESERVE_BYTES_MAX));
+      this.segmentBytesMax = Math.max(RESERVE_BYTES_MIN, shareBytes / 2);
+      this.fullAt = written + freeBytes;
+      this.lookAgainAt = log.endPosition() + Math.max(this.spareBytes, this.reserveBytes) / 8;
+    } catch (err) {
+      this.logger.debug({ err, directory: directory.path }, "could not measure free space");
+      this.fullAt = this.lookAgainAt = this.freeFiles = Infinity;
+    }
+  }
+}

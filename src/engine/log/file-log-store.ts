@@ -1,0 +1,409 @@
+import type { Timer } from "../../common/util/clock.js";
+import { type GantryError, invariant } from "../../common/model/errors.js";
+import { parseCopied } from "./transfer/copied-bytes.js";
+import { RawReader } from "./transfer/raw-reader.js";
+import { type Fetch, Repairer } from "./transfer/repairer.js";
+import { snapshotChunks } from "./transfer/snapshot-source.js";
+import { SegmentFiles } from "./transfer/segment-files.js";
+import { DamageList } from "./segments/damage-list.js";
+import { EPOCH_MAX, EpochList, type EpochStart } from "./segments/epochs.js";
+import { FileCache } from "./disk/file-cache.js";
+import { UNIT_BYTES } from "./segments/fragments.js";
+import { LogIndex } from "./index/log-index.js";
+import type { CopiedRecord, LogTransfer, Unreadable } from "./transfer/log-transfer.js";
+import { LogReader, type ReadOutcome } from "./segments/log-reader.js";
+import {
+  type Damage,
+  type IndexEntry,
+  type LogStoreOptions,
+  type Onward,
+  type Rank,
+  RANK_MAX,
+  type RecordRef,
+  type SegmentInfo,
+  type SnapshotSections,
+  type StoreListener,
+  type Term,
+} from "./log-store.js";
+import { LogWriter } from "./segments/log-writer.js";
+import { type Mark, MarkWriter } from "./segments/mark-file.js";
+import { readOnward } from "./segments/onward-reader.js";
+import type { Range } from "./segments/ranges.js";
+import { replayLog } from "./replay.js";
+import { type ScannedRecord, SegmentScanner } from "./segments/segment-scanner.js";
+import { SegmentTable } from "./segments/segment-table.js";
+import type { ShardDirectory } from "./shard-directory.js";
+import type { Snapshot } from "./snapshots/snapshot-file.js";
+import { SnapshotStore } from "./snapshots/snapshot-store.js";
+import { SpaceWatch } from "./disk/space-watch.js";
+import { diskFull, explainDiskError, storeClosed } from "./disk/storage-errors.js";
+import type { DirectoryContents } from "./inspect-directory.js";
+
+/** How often free space is measured, and writes that found none are tried again. */
+const UPKEEP_INTERVAL_MS = 500;
+
+/** Joins the CommitLog, the Index and the snapshots of one shard. */
+export class FileLogStore implements LogTransfer {
+  private readonly files: FileCache;
+  private readonly table: SegmentTable;
+  private readonly writer: LogWriter;
+  private readonly reader: LogReader;
+  private readonly index: LogIndex;
+  private readonly snapshots: SnapshotStore;
+  private readonly epochs: EpochList;
+  private readonly damageList: DamageList;
+  private readonly mark: MarkWriter;
+  private readonly space: SpaceWatch;
+  private readonly segmentFiles: SegmentFiles;
+  private readonly rawReader: RawReader;
+  private readonly repairer: Repairer;
+  private readonly listeners: StoreListener[] = [];
+  private committedPosition: number;
+  /** Where the last bytes from another copy end. The marks in them are not true here until they are synced. */
+  private copiedEnd: number = 0;
+  private following: boolean = false;
+  private upkeep: Timer | undefined;
+  private closing: Promise<void> | undefined;
+
+  /** `open` is the last segment, whose tail has been recovered. Call `start` next. */
+  constructor(
+    private readonly options: LogStoreOptions,
+    private readonly directory: ShardDirectory,
+    survey: DirectoryContents,
+    open: Range,
+  ) {
+    const { logger, clock, indexer, indexerVersion } = options;
+    const segmentBytes = options.segmentBytes - (options.segmentBytes % UNIT_BYTES);
+    this.committedPosition = survey.snapshots.newest?.position ?? 0;
+    this.epochs = new EpochList(survey.snapshots.newest?.epochs ?? [], this.committedPosition);
+    this.damageList = new DamageList(logger);
+    for (const damage of survey.damage) this.damageList.add(damage);
+    this.files = new FileCache(directory.disk);
+    this.table = new SegmentTable(directory, this.files, survey.sealed, survey.removed);
+    this.writer = new LogWriter(directory, segmentBytes, open, {
+      beforeWrite: (): Promise<void> | undefined =>
+        this.syncedPosition < this.copiedEnd ? this.mark.storeCopying() : undefined,
+      sealed: (segment: Range): void => {
+        this.table.sealed.push(segment);
+        this.index.seal(segment);
+      },
+      synced: (position: number): void => this.synced(position),
+      stalled: (): void => this.spaceChanged(),
+      failed: (error: GantryError): void => this.failed(error),
+    });
+    this.reader = new LogReader(directory, this.files, this.table, this.writer, this.damageList);
+    this.segmentFiles = new SegmentFiles(directory, this.files, this.table, this.writer, this.damageList);
+    this.rawReader = new RawReader(this.segmentFiles, this.writer);
+    this.repairer = new Repairer(this.segmentFiles, this.epochs);
+    this.space = new SpaceWatch(directory, segmentBytes, logger, {
+      endPosition: (): number => this.endPosition,
+      syncedPosition: (): number => this.syncedPosition,
+      storedBytes: (): number => survey.removed.countOutside({ start: 0, end: this.syncedPosition }),
+      stalled: (): boolean => this.writer.stalled,
+      changed: (): void => this.spaceChanged(),
+    });
+    const { removed, removedEnd } = survey;
+    this.index = new LogIndex(
+      {
+        directory,
+        files: this.files,
+        segments: this.table,
+        logger,
+        indexer,
+        indexerVersion,
+        readSegment: (segment: Range): AsyncIterable<(ScannedRecord | Damage)[]> => this.readSegment(segment.start),
+        space: this.space,
+      },
+      survey.runs,
+    );
+    this.snapshots = new SnapshotStore(
+      directory,
+      survey.snapshots,
+      (position: number): Promise<void> => this.writer.whenSynced(position),
+      (): void => this.mark.touch(),
+    );
+    const epochAtStart = survey.mark?.lastEpoch ?? 0;
+    this.mark = new MarkWriter(directory, clock, logger, survey.mark?.sequence ?? 0, (): Mark => ({
+      syncedPosition: this.syncedPosition,
+      syncedBase: this.writer.syncedBase,
+      lastEpoch: Math.max(epochAtStart, this.epochs.below(this.syncedPosition).at(-1)?.epoch ?? 0),
+      removedEnd: Math.max(removedEnd, removed.end),
+      newestSnapshot: this.snapshots.kept[0]?.sequence ?? 0,
+      olderSnapshot: this.snapshots.kept[1]?.sequence ?? 0,
+      copying: Number(this.following || this.syncedPosition < this.copiedEnd),
+    }));
+  }
+
+  get endPosition(): number {
+    return this.writer.tail.end;
+  }
+
+  get syncedPosition(): number {
+    return this.writer.syncedPosition;
+  }
+
+  get lastEpoch(): number {
+    return this.epochs.last;
+  }
+
+  get openSegment(): number {
+    return this.writer.openBase;
+  }
+
+  get snapshotPosition(): number {
+    return this.snapshots.kept[0]?.position ?? 0;
+  }
+
+  get damage(): readonly Damage[] {
+    return this.damageList.all;
+  }
+
+  get hasUnindexedDamage(): boolean {
+    return this.damage.length > 0 && this.index.isPartial;
+  }
+
+  get freeBytes(): number {
+    return this.space.freeBytes;
+  }
+
+  get spaceShortage(): GantryError | undefined {
+    return this.space.shortage;
+  }
+
+  get isStalled(): boolean {
+    return this.writer.stalled;
+  }
+
+  /** Rebuilds the owner's state and the Index. `markedEpoch` may be of records that damage has taken. */
+  async start(snapshot: Snapshot | undefined, markedEpoch: number): Promise<void> {
+    const { directory, index, epochs, damageList: damage } = this;
+    const { replayer } = this.options;
+    const open = { start: this.openSegment, end: this.endPosition };
+    await this.space.look();
+    if (snapshot) replayer.restore(snapshot.sections);
+    index.advance(open.end, this.committedPosition);
+    await replayLog(
+      { directory, index, epochs, damage, replayer, from: this.snapshotPosition },
+      this.table.sealed,
+      open,
+    );
+    epochs.note(markedEpoch, open.end);
+    if (damage.all.some((hurt: Damage): boolean => hurt.end > open.start)) this.writer.sealBeforeNextAppend();
+    await this.mark.writeAllSlots();
+    await directory.sync();
+    this.keepUp();
+  }
+
+  listen(listener: StoreListener): void {
+    this.listeners.push(listener);
+  }
+
+  append(records: readonly Buffer[], epoch: number): RecordRef[] {
+    if (this.closing) throw storeClosed();
+    invariant(epoch >= this.epochs.last && epoch <= EPOCH_MAX, "an append's epoch is out of order");
+    if (records.length === 0) return [];
+    if (this.endPosition - this.openSegment > this.space.segmentBytesMax) this.writer.sealBeforeNextAppend();
+    const refs = this.writer.append(records, epoch);
+    for (let at = 0; at < records.length; at++) this.addToIndex(records[at]!, refs[at]!);
+    if (this.holdsMessages(records)) this.writer.noteMessages();
+    this.following = false;
+    this.epochs.note(epoch, this.endPosition);
+    this.space.appended(this.endPosition);
+    return refs;
+  }
+
+  appendRaw(bytes: Buffer): CopiedRecord[] {
+    if (this.closing) throw storeClosed();
+    if (this.writer.failure) throw this.writer.failure;
+    const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
+    const { records, stretches } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
+    const holdsMessages = this.holdsMessages(records.map(({ record }) => record));
+    if (holdsMessages && bytes.length > this.freeBytes) throw diskFull(this.directory.path);
+    let indexedCount = 0;
+    for (const { end, epoch, sealed } of stretches) {
+      for (let next; (next = records[indexedCount]) && next.ref.position < end; indexedCount++) {
+        this.addToIndex(next.record, next.ref);
+      }
+      this.writer.appendFramed(bytes.subarray(this.endPosition - start, end - start), sealed);
+      this.epochs.note(epoch, end);
+      this.copiedEnd = end;
+      this.following = true;
+    }
+    if (holdsMessages) this.writer.noteMessages();
+    this.space.appended(this.endPosition);
+    return records;
+  }
+
+  epochStarts(): readonly EpochStart[] {
+    return this.epochs.below(Infinity);
+  }
+
+  readRaw(start: number, bytesMax: number): Promise<Buffer | Unreadable> {
+    return this.closing ? Promise.reject(storeClosed()) : this.rawReader.read(start, bytesMax);
+  }
+
+  onDamage(listener: (damage: Damage) => void): void {
+    this.damageList.listeners.push(listener);
+  }
+
+  readForRepair(start: number, end: number): Promise<Buffer | Unreadable> {
+    return this.closing ? Promise.reject(storeClosed()) : this.repairer.read({ start, end });
+  }
+
+  repair(damage: Damage, fetch: Fetch): Promise<boolean> {
+    return this.closing ? Promise.reject(storeClosed()) : this.repairer.repair(damage, fetch);
+  }
+
+  seed(): AsyncIterable<Buffer> {
+    return snapshotChunks(this.segmentFiles, this.snapshots);
+  }
+
+  markCommitted(position: number): void {
+    if (position <= this.committedPosition) return;
+    invariant(position <= this.endPosition, "committed past the end of the log");
+    this.committedPosition = position;
+    this.index.advance(this.syncedPosition, position);
+  }
+
+  read(refs: readonly RecordRef[]): Promise<ReadOutcome[]> {
+    return this.closing ? Promise.reject(storeClosed()) : this.reader.read(refs);
+  }
+
+  readOnward(start: number, limit: number): Promise<Onward> {
+    return this.closing ? Promise.reject(storeClosed()) : readOnward(this.segmentFiles, this.writer.tail, start, limit);
+  }
+
+  scan(term: Term, from: Rank, limit: number, throughMajor: number = RANK_MAX): Promise<IndexEntry[]> {
+    return this.index.scan(term, from, limit, throughMajor);
+  }
+
+  async saveSnapshot(position: number, sections: SnapshotSections): Promise<void> {
+    if (this.closing) throw storeClosed();
+    this.markCommitted(position);
+    await this.explained(this.snapshots.save({ position, epochs: this.epochs.below(position), sections }));
+  }
+
+  segments(): SegmentInfo[] {
+    const { coveredEnd } = this.snapshots;
+    const open = { start: this.openSegment, end: this.endPosition };
+    return [...this.table.sealed, open].map((segment: Range): SegmentInfo => ({
+      base: segment.start,
+      end: segment.end,
+      removable: segment !== open && segment.end <= coveredEnd,
+    }));
+  }
+
+  async *readSegment(base: number): AsyncGenerator<(ScannedRecord | Damage)[]> {
+    if (this.table.removed.has(base)) return;
+    const segment = this.table.find(base);
+    invariant(segment?.start === base, "no sealed segment starts here", { base });
+    try {
+      await this.writer.whenSynced(segment.end);
+      for await (const batch of new SegmentScanner(this.directory, base).records(segment)) {
+        if (this.closing) throw storeClosed();
+        if (this.table.removed.has(base)) return;
+        for (const item of batch) if (!("record" in item)) this.damageList.add(item);
+        yield batch;
+      }
+    } catch (caught) {
+      throw explainDiskError(caught, this.directory.pathOf("log", base));
+    }
+  }
+
+  async *check(): AsyncGenerator<number> {
+    const open = this.segmentFiles.segmentAt(this.openSegment);
+    for (const segment of [
+      ...this.table.sealed.filter(({ end }: Range): boolean => end <= this.syncedPosition),
+      open,
+    ]) {
+      yield* this.segmentFiles.check(segment);
+      if (this.damage.some(({ end }: Damage): boolean => end > this.openSegment)) this.writer.sealBeforeNextAppend();
+    }
+    yield* this.index.check();
+  }
+
+  async dropDamagedSnapshots(): Promise<number> {
+    const files = await this.snapshots.dropDamaged();
+    for (const file of files) this.options.logger.warn({ file }, "a snapshot is damaged or missing: taking another");
+    return files.length;
+  }
+
+  async removeSegment(base: number): Promise<void> {
+    if (this.closing) throw storeClosed();
+    if (this.table.removed.has(base)) return;
+    const segment = this.table.find(base);
+    invariant(segment?.start === base && segment.end <= this.snapshots.coveredEnd, "not removable", { base });
+    await this.explained(this.table.remove(segment));
+    this.damageList.forget(segment);
+    this.mark.touch();
+    await this.space.look();
+    this.index.tidy();
+  }
+
+  /** Resolves when no index file is being written, merged or rebuilt. */
+  idle(): Promise<void> {
+    return this.index.idle();
+  }
+
+  close(): Promise<void> {
+    return (this.closing ??= this.explained(this.shutDown()));
+  }
+
+  private async shutDown(): Promise<void> {
+    this.upkeep?.cancel();
+    try {
+      await this.writer.close();
+    } finally {
+      await Promise.all([this.index.close(), this.snapshots.idle(), this.table.idle(), this.segmentFiles.close()]);
+      await Promise.all([this.mark.close(), this.files.close()]);
+    }
+  }
+
+  private holdsMessages(records: readonly Buffer[]): boolean {
+    const { holdsMessages } = this.options;
+    return holdsMessages !== undefined && records.some(holdsMessages);
+  }
+
+  private spaceChanged(): void {
+    for (const listener of this.listeners) listener.spaceChanged?.();
+  }
+
+  private addToIndex(record: Buffer, ref: RecordRef): void {
+    try {
+      this.index.add(record, ref);
+    } catch (caught) {
+      // A record that cannot be indexed must not reach the disk, or no later start could index it either.
+      this.writer.fail(caught);
+      throw caught;
+    }
+  }
+
+  private synced(position: number): void {
+    for (const listener of this.listeners) listener.synced(position);
+    this.index.advance(position, this.committedPosition);
+    this.mark.touch();
+  }
+
+  private failed(error: GantryError): void {
+    this.options.logger.error({ err: error, directory: this.directory.path }, "the log could not be written");
+    for (const listener of this.listeners) listener.failed(error);
+  }
+
+  private keepUp(): void {
+    this.index.retry();
+    this.upkeep = this.options.clock.after(UPKEEP_INTERVAL_MS, (): void => {
+      this.writer.resume();
+      void this.space.look();
+      this.snapshots.retry().catch((err: unknown): void => this.options.logger.debug({ err }, "no snapshot yet"));
+      this.keepUp();
+    });
+  }
+
+  private async explained(work: Promise<void>): Promise<void> {
+    try {
+      await work;
+    } catch (caught) {
+      throw explainDiskError(caught, this.directory.path);
+    }
+  }
+}

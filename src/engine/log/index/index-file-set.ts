@@ -1,0 +1,72 @@
+import type { Logger } from "../../../common/util/logger.js";
+import type { FileCache } from "../disk/file-cache.js";
+import { byStart, firstEndingAfter, overlap, type PositionSet, type Range } from "../segments/ranges.js";
+import type { ShardDirectory } from "../shard-directory.js";
+import { BlockCache } from "./block-cache.js";
+import type { Cursor } from "./cursor.js";
+import { type IndexFileHeader, indexFilePath } from "./index-file-format.js";
+import { type AfterSlice, writeIndexFile } from "./index-file-writer.js";
+import { IndexFile } from "./index-file.js";
+
+export interface IndexFileSetParts {
+  readonly directory: ShardDirectory;
+  readonly files: FileCache;
+  readonly removed: PositionSet;
+  readonly logger: Logger;
+  readonly indexerVersion: number;
+  readonly lastGeneration: number;
+}
+
+/** The index files in use, from their writing to their deletion. */
+export class IndexFileSet {
+  /** In order, and disjoint. */
+  all: readonly IndexFile[] = [];
+
+  private readonly cache: BlockCache = new BlockCache();
+  private nextCacheKey: number = 0;
+  private lastGeneration: number;
+
+  constructor(private readonly parts: IndexFileSetParts) {
+    this.lastGeneration = parts.lastGeneration;
+  }
+
+  covers(segment: Range): boolean {
+    const run = this.all[firstEndingAfter(this.all, segment.start)];
+    return run !== undefined && overlap(run, segment);
+  }
+
+  /** Writes a file, which is not in use until it is added. */
+  write(range: Range, partial: boolean, cursors: readonly Cursor[], afterSlice?: AfterSlice): Promise<IndexFileHeader> {
+    const { directory, indexerVersion, removed } = this.parts;
+    const { start, end } = range;
+    const generation = ++this.lastGeneration;
+    const plan = { shard: directory.shard, indexerVersion, start, end, generation, partial: Number(partial) };
+    return writeIndexFile(directory, plan, cursors, removed, afterSlice);
+  }
+
+  add(header: IndexFileHeader, serial: number): void {
+    const { directory, files } = this.parts;
+    const run = new IndexFile(indexFilePath(directory, header), header, serial, this.nextCacheKey, this.cache, files);
+    this.nextCacheKey += header.blockCount;
+    this.all = [...this.all, run].sort(byStart);
+  }
+
+  /** Takes runs out of use at once, then deletes their files. Never rejects. */
+  async retire(runs: readonly IndexFile[]): Promise<void> {
+    for (const run of runs) {
+      run.retired = true;
+      this.parts.files.evict(run.path);
+    }
+    this.all = this.all.filter((run: IndexFile): boolean => !run.retired);
+    for (const run of runs) await this.delete(run.header);
+  }
+
+  /** Never rejects: the next start deletes what is left over. */
+  async delete(header: IndexFileHeader): Promise<void> {
+    const { directory, logger } = this.parts;
+    const file = indexFilePath(directory, header);
+    await directory.disk.remove(file).catch((err: unknown): void => {
+      logger.warn({ err, file }, "could not delete an old index file");
+    });
+  }
+}

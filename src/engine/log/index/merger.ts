@@ -1,0 +1,106 @@
+import type { PositionSet, Range } from "../segments/ranges.js";
+import type { SpaceWatch } from "../disk/space-watch.js";
+import { storeClosed } from "../disk/storage-errors.js";
+import type { Cursor } from "./cursor.js";
+import { ENTRY_BYTES } from "./entries.js";
+import { type Candidate, chooseMerge } from "./merge-policy.js";
+import type { IndexFileSet } from "./index-file-set.js";
+import type { IndexFile } from "./index-file.js";
+
+const MERGES_AT_ONCE = 3;
+/** A merge starts beside others only if it is this much smaller, so small runs do not pile up behind a long one. */
+const OVERTAKING_RATIO = 5;
+/** With more runs than this, merging is the best thing to do for searches. */
+const BACKLOG_RUNS = 24;
+
+export interface MergerParts {
+  readonly runs: IndexFileSet;
+  readonly removed: PositionSet;
+  committedPosition(): number;
+  /** Live parts of the log that are in no run. No merge may span one. */
+  unwritten(): readonly Range[];
+  readonly space: Pick<SpaceWatch, "freeBytes" | "spareBytes">;
+  syncDirectory(): Promise<void>;
+  /** Runs a job in the background, and calls `plan` again after it. */
+  spawn(job: () => Promise<void>): void;
+  lastSearch(): Promise<unknown>;
+  cancelled(): boolean;
+}
+
+/** Keeps the runs few, and free of the entries of removed segments. */
+export class Merger {
+  private readonly runningWeights: number[] = [];
+
+  constructor(private readonly parts: MergerParts) {}
+
+  /** Starts whatever is worth doing now. */
+  plan(): void {
+    const { runs, removed, space } = this.parts;
+    const dead = runs.all.filter((run: IndexFile): boolean => !run.merging && removed.countOutside(run) === 0);
+    if (dead.length > 0) this.parts.spawn((): Promise<void> => runs.retire(dead));
+    for (const group of this.mergeableGroups()) {
+      if (this.runningWeights.length >= MERGES_AT_ONCE) return;
+      const choice = chooseMerge(
+        group.map((run: IndexFile): Candidate => ({
+          entryCount: run.header.entryCount,
+          liveShare: removed.countOutside(run) / run.header.liveBytes,
+        })),
+      );
+      if (!choice || choice.weight * OVERTAKING_RATIO > Math.min(...this.runningWeights)) continue;
+      const inputs = group.slice(choice.first, choice.first + choice.count);
+      // Rewriting one run gives space back, so it may use some of the reserve.
+      if (choice.weight * ENTRY_BYTES > (inputs.length > 1 ? space.spareBytes : space.freeBytes / 2)) continue;
+      this.parts.spawn((): Promise<void> => this.merge(inputs, choice.weight));
+    }
+  }
+
+  private mergeableGroups(): IndexFile[][] {
+    const unwritten = this.parts.unwritten();
+    const committed = this.parts.committedPosition();
+    const groups: IndexFile[][] = [];
+    let previous: IndexFile | undefined;
+    for (const run of this.parts.runs.all) {
+      if (run.merging || run.header.partial || run.end > committed) {
+        previous = undefined;
+        continue;
+      }
+      const after = previous?.end;
+      const follows =
+        after !== undefined && !unwritten.some((range: Range): boolean => range.end > after && range.start < run.start);
+      if (follows) groups.at(-1)!.push(run);
+      else groups.push([run]);
+      previous = run;
+    }
+    return groups;
+  }
+
+  private async merge(inputs: readonly IndexFile[], weight: number): Promise<void> {
+    const { runs } = this.parts;
+    const abandoned = (): boolean => this.parts.cancelled() || inputs.some((run: IndexFile): boolean => run.retired);
+    const afterSlice = async (): Promise<void> => {
+      // A search needs several turns of the event loop, and would otherwise wait for a slice in each.
+      if (runs.all.length <= BACKLOG_RUNS) await this.parts.lastSearch().catch((): void => undefined);
+      if (abandoned()) throw storeClosed();
+    };
+    this.runningWeights.push(weight);
+    for (const run of inputs) run.merging = true;
+    try {
+      const cursors: Cursor[] = [];
+      for (const run of inputs) cursors.push(await run.stream());
+      const header = await runs.write({ start: inputs[0]!.start, end: inputs.at(-1)!.end }, false, cursors, afterSlice);
+      try {
+        // Or a crash could keep the deletion of the inputs and lose their replacement.
+        await this.parts.syncDirectory();
+      } catch (caught) {
+        await runs.delete(header);
+        throw caught;
+      }
+      if (abandoned()) return await runs.delete(header);
+      runs.add(header, Math.max(...inputs.map((run: IndexFile): number => run.serial)));
+      await runs.retire(inputs);
+    } finally {
+      for (const run of inputs) run.merging = false;
+      this.runningWeights.splice(this.runningWeights.indexOf(weight), 1);
+    }
+  }
+}

@@ -1,0 +1,89 @@
+import { type IndexEntry, type Rank, RANK_MAX, type Term } from "../log-store.js";
+import type { PositionSet } from "../segments/ranges.js";
+import { type Cursor, MergedCursors, type Source } from "./cursor.js";
+import { ENTRY_WORDS, entryAt, hasTerm, KEY_WORDS, precedes, putKey } from "./entries.js";
+
+const SLOT_BITS = 13;
+
+/** The least possible entry of a term at or after a rank. Undefined if no rank is that high. */
+export function searchKey(term: Term, from: Rank): Uint32Array | undefined {
+  const [major, minor] = from.minor > RANK_MAX ? [from.major + 1, 0] : [from.major, Math.max(0, from.minor)];
+  if (major > RANK_MAX) return undefined;
+  const key = new Uint32Array(ENTRY_WORDS);
+  if (major < 0) putKey(key, 0, term.high, term.low, 0, 0);
+  else putKey(key, 0, term.high, term.low, major, minor);
+  return key;
+}
+
+export interface Query {
+  readonly key: Uint32Array;
+  readonly limit: number;
+  readonly throughMajor: number;
+}
+
+/**
+ * Searches many sources as one. Ranks need not rise with position, so any source may hold the next entry. But sources
+ * never change: for recently searched terms it remembers up to which serial they had nothing past a rank. A reader at
+ * the end of a term therefore touches only what is new.
+ */
+export class Searcher {
+  private readonly spentKeys: Uint32Array = new Uint32Array(2 ** SLOT_BITS * ENTRY_WORDS);
+  private readonly spentSerials: Float64Array = new Float64Array(2 ** SLOT_BITS);
+
+  constructor(private readonly removed: PositionSet) {}
+
+  /** `sources` and `unsorted` must be all there is, with no serial above `lastSerial`. */
+  async search(
+    { key, limit, throughMajor }: Query,
+    sources: readonly Source[],
+    unsorted: Cursor | undefined,
+    lastSerial: number,
+  ): Promise<IndexEntry[]> {
+    const slot = Math.imul(key[0]! ^ Math.imul(key[1]!, 0x85ebca6b), 0x9e3779b1) >>> (32 - SLOT_BITS);
+    const at = slot * ENTRY_WORDS;
+    const known = hasTerm(this.spentKeys, at, key) && !precedes(key, 0, this.spentKeys, at);
+    const skipThrough = known ? this.spentSerials[slot]! : 0;
+    const searched = sources.filter((source: Source): boolean => source.serial > skipThrough);
+    const seeks = searched.map((source: Source): Cursor | Promise<Cursor> => seekSafely(source, key));
+    const reads: Promise<unknown>[] = [];
+    seeks.forEach((seek: Cursor | Promise<Cursor>, index: number): void => {
+      if (seek instanceof Promise) reads.push(seek.then((cursor: Cursor): Cursor => (seeks[index] = cursor)));
+    });
+    if (reads.length > 0) await Promise.all(reads);
+
+    const cursors = unsorted ? [unsorted] : [];
+    let spentSerial = lastSerial;
+    for (let index = 0; index < seeks.length; index++) {
+      const cursor = seeks[index] as Cursor;
+      if (cursor.at >= cursor.end || !hasTerm(cursor.words, cursor.at, key)) continue;
+      cursors.push(cursor);
+      spentSerial = Math.min(spentSerial, searched[index]!.serial - 1);
+    }
+    if (spentSerial > skipThrough) {
+      this.spentKeys.set(key.subarray(0, KEY_WORDS), at);
+      this.spentSerials[slot] = spentSerial;
+    }
+
+    const entries: IndexEntry[] = [];
+    const merged = new MergedCursors(cursors);
+    for (let cursor = merged.first; cursor && hasTerm(cursor.words, cursor.at, key); cursor = merged.first) {
+      const entry = entryAt(cursor.words, cursor.at);
+      if (entry.major > throughMajor) break;
+      const last = entries.length >= limit ? entries.at(-1)! : undefined;
+      if (last && (entry.major !== last.major || entry.minor !== last.minor)) break;
+      if (!this.removed.has(entry.position)) entries.push(entry);
+      const waiting = merged.advance();
+      if (waiting) await waiting;
+    }
+    return entries;
+  }
+}
+
+/** A throw would leave the seeks before it with nobody to hear of their failure. */
+function seekSafely(source: Source, key: Uint32Array): Cursor | Promise<Cursor> {
+  try {
+    return source.seek(key);
+  } catch (caught) {
+    return Promise.reject(caught instanceof Error ? caught : new Error(String(caught)));
+  }
+}

@@ -1,0 +1,142 @@
+import { join } from "node:path";
+import { GantryError } from "../../common/model/errors.js";
+import { TEMPORARY_SUFFIX } from "./disk/checked-file.js";
+import { INSTALLING_NAME } from "./transfer/installing.js";
+import { SEGMENT_HEADER_BYTES } from "./segments/fragments.js";
+import { inspectIndexFiles, type IndexInventory } from "./index/index-inventory.js";
+import type { Damage } from "./log-store.js";
+import { type MarkReading, readMark } from "./segments/mark-file.js";
+import { PositionSet, type Range } from "./segments/ranges.js";
+import { SegmentScanner } from "./segments/segment-scanner.js";
+import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
+import { inspectSnapshots, type SnapshotInventory } from "./snapshots/snapshot-store.js";
+import { quotePath } from "./disk/storage-errors.js";
+
+/** The last segment, before it is known where its intact appends end. */
+export interface Tail {
+  readonly base: number;
+  /** Undefined if there is no such file. */
+  readonly fileBytes: number | undefined;
+  /** Known to have been synced. Bad bytes below it are damage, and from it on a torn tail. */
+  readonly floor: number;
+}
+
+/** What a shard's directory holds. */
+export interface DirectoryContents extends MarkReading {
+  readonly names: readonly string[];
+  readonly sealed: Range[];
+  readonly removed: PositionSet;
+  /** No position from here on was ever removed. */
+  readonly removedEnd: number;
+  readonly tail: Tail;
+  /** What the names and sizes of files show to be missing. */
+  readonly damage: readonly Damage[];
+  readonly snapshots: SnapshotInventory;
+  readonly runs: IndexInventory;
+  /** Files that an interrupted job left behind. */
+  readonly leftovers: readonly string[];
+}
+
+/** Changes nothing, so a directory of another shard or format version is refused untouched. */
+export async function inspectDirectory(directory: ShardDirectory, indexerVersion: number): Promise<DirectoryContents> {
+  const listed = await directory.disk.list(directory.path);
+  const isVoid = listed.includes(INSTALLING_NAME);
+  const names = isVoid ? [] : listed;
+  const reading = isVoid ? { mark: undefined, intactSlotCount: 0 } : await readMark(directory);
+  const { mark } = reading;
+  const leftovers = names
+    .filter((name: string): boolean => /^\d{16}/.test(name) && name.endsWith(TEMPORARY_SUFFIX))
+    .map((name: string): string => join(directory.path, name));
+  const removed = readRemovals(directory, names, leftovers);
+  const removedEnd = Math.max(removed.end, mark?.removedEnd ?? 0);
+  const expected = mark ? [mark.newestSnapshot, mark.olderSnapshot] : [];
+  const snapshots = await inspectSnapshots(directory, names, expected, removedEnd);
+  const runs = await inspectIndexFiles(directory, names, indexerVersion);
+
+  const sizes = new Map<number, number>();
+  await Promise.all(
+    directory.select(names, "log").map(async ({ path, numbers }: NumberedFile): Promise<void> => {
+      if (removed.has(numbers[0]!)) leftovers.push(path);
+      else sizes.set(numbers[0]!, await directory.disk.size(path));
+    }),
+  );
+  const bases = [...sizes.keys()].sort((a: number, b: number): number => a - b);
+  // Each of these came to be only after everything below it was synced, and each lies between two segments.
+  const base = Math.max(bases.at(-1) ?? 0, mark?.syncedBase ?? 0, removedEnd, runs.usable.at(-1)?.end ?? 0);
+  const floor = Math.max(base, mark?.syncedPosition ?? 0, snapshots.newest?.position ?? 0);
+  const tail = await surveyTail(directory, { base, fileBytes: sizes.get(base), floor }, !mark?.copying);
+  const { sealed, damage } = await surveySealed(directory, sizes, removed, tail.base);
+  return { ...reading, names, sealed, removed, removedEnd, tail, damage, snapshots, runs, leftovers };
+}
+
+/** Without a snapshot, the state follows only from a log that is complete from its start. */
+export function missingStateError(directory: ShardDirectory, survey: DirectoryContents): GantryError | undefined {
+  if (survey.snapshots.newest || survey.removedEnd === 0) return undefined;
+  const files = survey.snapshots.unusable.map(
+    ({ path, missing }: { path: string; missing: boolean }): string =>
+      `${quotePath(path)} is ${missing ? "missing" : "damaged"}`,
+  );
+  const cause =
+    files.length > 0 ? files.slice(0, 2).join(" and ") : `${quotePath(directory.path)} has no .snapshot file`;
+  return new GantryError(
+    "DATA_DAMAGED",
+    `Shard ${directory.shard} has no usable snapshot, and retention has removed the records to rebuild one: ${cause}.`,
+    { hint: "Nothing was changed. Restore the directory from a backup, or save what is left with: gantry repair" },
+  );
+}
+
+function readRemovals(directory: ShardDirectory, names: readonly string[], leftovers: string[]): PositionSet {
+  const removed = new PositionSet();
+  const files = directory.select(names, "removed");
+  const rangeOf = ({ numbers }: NumberedFile): Range => ({ start: numbers[0]!, end: numbers[1]! });
+  for (const file of files) removed.add(rangeOf(file));
+  const paths = new Set(files.map((file: NumberedFile): string => file.path));
+  for (const file of files) {
+    const { start, end } = removed.joined(rangeOf(file));
+    const widest = directory.pathOf("removed", start, end);
+    if (widest !== file.path && paths.has(widest)) leftovers.push(file.path);
+  }
+  return removed;
+}
+
+async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: boolean): Promise<Tail> {
+  if (tail.fileBytes === undefined) return tail;
+  const scanner = new SegmentScanner(directory, tail.base);
+  await scanner.hasIntactHeader();
+  const fileEnd = tail.base + tail.fileBytes;
+  if (fileEnd <= tail.floor && (await scanner.isSealedAt(fileEnd))) {
+    return { base: fileEnd, fileBytes: undefined, floor: tail.floor };
+  }
+  const mark = marksAreOwn ? await scanner.highestMark({ start: tail.floor, end: fileEnd }) : 0;
+  return { ...tail, floor: Math.max(tail.floor, mark) };
+}
+
+/** Every position below the tail is in a file, removed on purpose, or lost. */
+async function surveySealed(
+  directory: ShardDirectory,
+  sizes: ReadonlyMap<number, number>,
+  removed: PositionSet,
+  tailBase: number,
+): Promise<{ sealed: Range[]; damage: Damage[] }> {
+  const edges = new Set([0, tailBase, ...sizes.keys()]);
+  for (const { start, end } of removed.all) edges.add(start).add(end);
+  const sorted = [...edges].sort((a: number, b: number): number => a - b);
+  const sealed: Range[] = [];
+  const damage: Damage[] = [];
+  for (const [index, edge] of sorted.entries()) {
+    if (edge >= tailBase || removed.has(edge)) continue;
+    const end = sorted[index + 1]!;
+    let start = edge;
+    const fileEnd = start + (sizes.get(start) ?? 0);
+    if (fileEnd < end) {
+      if (await new SegmentScanner(directory, start).isSealedAt(fileEnd)) {
+        sealed.push({ start, end: fileEnd });
+        start = fileEnd;
+      }
+      const lostFrom = fileEnd < start + SEGMENT_HEADER_BYTES ? start : fileEnd;
+      damage.push({ start: lostFrom, end, file: directory.pathOf("log", start) });
+    }
+    sealed.push({ start, end });
+  }
+  return { sealed, damage };
+}

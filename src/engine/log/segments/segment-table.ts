@@ -1,0 +1,51 @@
+import { Semaphore } from "../../../common/util/semaphore.js";
+import { withFile } from "../disk/disk.js";
+import type { FileCache } from "../disk/file-cache.js";
+import { firstEndingAfter, type PositionSet, type Range } from "./ranges.js";
+import type { ShardDirectory } from "../shard-directory.js";
+
+/**
+ * The sealed segments, and the positions removed on purpose. Together they cover the log up to the open segment.
+ * A removal is recorded in the name of an empty file, which needs no free space and has no content to be damaged.
+ */
+export class SegmentTable {
+  private readonly removals: Semaphore = new Semaphore(1);
+
+  constructor(
+    private readonly directory: ShardDirectory,
+    private readonly files: FileCache,
+    /** In order. Includes those whose file is missing. */
+    readonly sealed: Range[],
+    readonly removed: PositionSet,
+  ) {}
+
+  /** The sealed segment that holds `position`. */
+  find(position: number): Range | undefined {
+    const segment = this.sealed[firstEndingAfter(this.sealed, position)];
+    return segment && segment.start <= position ? segment : undefined;
+  }
+
+  remove(segment: Range): Promise<void> {
+    const { directory } = this;
+    const { disk } = directory;
+    return this.removals.run(async (): Promise<void> => {
+      if (this.removed.has(segment.start)) return;
+      const superseded = this.removed.touching(segment);
+      const { start, end } = this.removed.joined(segment);
+      await withFile(disk, directory.pathOf("removed", start, end), "replace", (): Promise<void> => Promise.resolve());
+      await directory.sync();
+      // From here on a restart finishes the job.
+      this.removed.add(segment);
+      this.sealed.splice(this.sealed.indexOf(segment), 1);
+      const path = directory.pathOf("log", segment.start);
+      this.files.evict(path);
+      await disk.remove(path);
+      for (const range of superseded) await disk.remove(directory.pathOf("removed", range.start, range.end));
+    });
+  }
+
+  /** Resolves when no removal is under way. */
+  idle(): Promise<void> {
+    return this.removals.idle();
+  }
+}

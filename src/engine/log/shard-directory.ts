@@ -1,0 +1,46 @@
+import { join } from "node:path";
+import type { Disk } from "./disk/disk.js";
+
+/** The endings of a shard's numbered files, and how many numbers each name holds. */
+const NUMBER_COUNTS = { log: 1, removed: 2, index: 3, snapshot: 1, torn: 1 } as const;
+const DIGITS = 16;
+
+export type FileKind = keyof typeof NUMBER_COUNTS;
+
+export interface NumberedFile {
+  readonly path: string;
+  readonly numbers: readonly number[];
+}
+
+/** Where one shard's files are, and what they are called. */
+export class ShardDirectory {
+  constructor(
+    readonly disk: Disk,
+    readonly path: string,
+    readonly shard: number,
+  ) {}
+
+  get markPath(): string {
+    return join(this.path, "synced");
+  }
+
+  pathOf(kind: FileKind, ...numbers: number[]): string {
+    const stem = numbers.map((value: number): string => String(value).padStart(DIGITS, "0")).join("-");
+    return join(this.path, `${stem}.${kind}`);
+  }
+
+  /** Those of `names` that are files of a kind, in the same order. */
+  select(names: readonly string[], kind: FileKind): NumberedFile[] {
+    const pattern = new RegExp(`^\\d{${DIGITS}}(-\\d{${DIGITS}}){${NUMBER_COUNTS[kind] - 1}}\\.${kind}$`);
+    return names
+      .filter((name: string): boolean => pattern.test(name))
+      .map((name: string): NumberedFile => ({
+        path: join(this.path, name),
+        numbers: name.split(".")[0]!.split("-").map(Number),
+      }));
+  }
+
+  sync(): Promise<void> {
+    return this.disk.syncDirectory(this.path);
+  }
+}

@@ -1,0 +1,48 @@
+import { GantryError } from "../../../common/model/errors.js";
+import { RECORD_END, RECORD_START, SEAL } from "../segments/fragments.js";
+import type { CopiedRecord } from "./log-transfer.js";
+import { endsAppend, FragmentCursor, type Resumption } from "./fragment-cursor.js";
+
+/** Neighbouring bytes of one segment and one epoch. It starts where the one before it ends. */
+export interface Stretch {
+  end: number;
+  readonly epoch: number;
+  sealed: boolean;
+}
+
+export interface CopiedBytes {
+  /** Most are views of the bytes. */
+  readonly records: CopiedRecord[];
+  readonly stretches: Stretch[];
+}
+
+/** Checks every byte that another copy sent to go on at `from`. Throws DATA_DAMAGED. */
+export function parseCopied(bytes: Buffer, from: Resumption): CopiedBytes {
+  const records: CopiedRecord[] = [];
+  const stretches: Stretch[] = [];
+  const cursor = new FragmentCursor(bytes, from, "network");
+  let stretch: Stretch | undefined;
+  let position = 0;
+  let parts: Buffer[] = [];
+  while (cursor.next()) {
+    const { flags, epoch, end } = cursor;
+    if (stretch?.epoch !== epoch || stretch.sealed) stretches.push((stretch = { end, epoch, sealed: false }));
+    stretch.end = end;
+    stretch.sealed = flags === SEAL;
+    if (stretch.sealed) continue;
+    if (flags & RECORD_START) position = cursor.position;
+    if (!(flags & RECORD_END)) {
+      parts.push(cursor.payload);
+      continue;
+    }
+    let record = cursor.payload;
+    if (parts.length > 0) [record, parts] = [Buffer.concat([...parts, record]), []];
+    records.push({ record, ref: { position, byteLength: record.length }, segment: cursor.base });
+  }
+  if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, stretches };
+  throw new GantryError(
+    "DATA_DAMAGED",
+    `Bytes copied for shard ${from.shard} do not continue its log: they fail their checks after position ${cursor.end}.`,
+    { hint: "Nothing was stored. If it happens again, check the network and the memory of both brokers." },
+  );
+}

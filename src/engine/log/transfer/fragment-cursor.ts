@@ -1,0 +1,108 @@
+import {
+  APPEND_END,
+  encodeSegmentHeader,
+  FRAGMENT_HEADER_BYTES,
+  fragmentEpoch,
+  fragmentFlags,
+  fragmentLength,
+  fragmentStart,
+  isFragment,
+  RECORD_END,
+  RECORD_START,
+  SEAL,
+  SEGMENT_HEADER_BYTES,
+  UNIT_BYTES,
+} from "../segments/fragments.js";
+
+/** A place in a log where an append or a seal ended. */
+export interface Resumption {
+  readonly shard: number;
+  readonly start: number;
+  /** Of the segment in which the log goes on. */
+  readonly base: number;
+  /** No fragment from here on has a lower one. */
+  readonly epoch: number;
+}
+
+export interface FragmentHead {
+  readonly flags: number;
+  readonly epoch: number;
+}
+
+/** Whether a log may end after a fragment with these flags. */
+export function endsAppend(flags: number): boolean {
+  return (flags & (APPEND_END | SEAL)) !== 0;
+}
+
+/** Whether a writer could have put a fragment with `flags` and `epoch` straight after `last`. */
+export function mayFollow(last: FragmentHead, flags: number, epoch: number): boolean {
+  if (flags & APPEND_END && !(flags & RECORD_END)) return false;
+  if (endsAppend(last.flags)) return (flags & (RECORD_START | SEAL)) !== 0 && epoch >= last.epoch;
+  return flags !== SEAL && epoch === last.epoch && !(flags & RECORD_START) === !(last.flags & RECORD_END);
+}
+
+/**
+ * How far bytes are trusted.
+ * - `network`: not at all.
+ * - `disk`: fragments are checked. Padding and segment headers hold no news, so they are put right in place.
+ * - `memory`: this store framed or checked them. Only the first fragment is checked, which tests the start.
+ */
+export type Origin = "network" | "disk" | "memory";
+
+/** Steps through a gapless run of the log, across seals. Its fields describe the last fragment passed. */
+export class FragmentCursor implements FragmentHead {
+  flags: number = APPEND_END;
+  epoch: number;
+  position: number;
+  end: number;
+  /** Of the segment in which the log goes on at `end`. */
+  base: number;
+  /** The cursor stopped at a bad byte, and not for want of bytes. */
+  bad: boolean = false;
+
+  constructor(
+    private readonly bytes: Buffer,
+    private readonly from: Resumption,
+    private readonly origin: Origin,
+  ) {
+    this.epoch = from.epoch;
+    this.position = this.end = from.start;
+    this.base = from.base;
+  }
+
+  get payload(): Buffer {
+    const { start } = this.from;
+    return this.bytes.subarray(this.position - start + FRAGMENT_HEADER_BYTES, this.end - start);
+  }
+
+  next(): boolean {
+    const { bytes, end, origin } = this;
+    const { shard, start } = this.from;
+    const position = end === this.base ? end + SEGMENT_HEADER_BYTES : fragmentStart(end);
+    const at = position - start;
+    if (at + FRAGMENT_HEADER_BYTES > bytes.length) return false;
+    const size = FRAGMENT_HEADER_BYTES + fragmentLength(bytes, at);
+    if (at + size > bytes.length) return false;
+    const flags = fragmentFlags(bytes, at);
+    const epoch = fragmentEpoch(bytes, at);
+    this.bad =
+      ((origin !== "memory" || end === start) && !isFragment(bytes, at, position, shard)) ||
+      !mayFollow(this, flags, epoch) ||
+      (flags === SEAL && (position + size) % UNIT_BYTES !== 0) ||
+      (position > end && !this.passFiller(bytes.subarray(end - start, at)));
+    if (this.bad) return false;
+    this.flags = flags;
+    this.epoch = epoch;
+    this.position = position;
+    this.end = position + size;
+    if (flags === SEAL) this.base = this.end;
+    return true;
+  }
+
+  private passFiller(found: Buffer): boolean {
+    const right = this.end === this.base ? encodeSegmentHeader(this.from.shard, this.base) : Buffer.alloc(found.length);
+    if (this.origin === "network") return found.equals(right);
+    found.set(right);
+    return true;
+  }
+}

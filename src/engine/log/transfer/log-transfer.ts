@@ -1,0 +1,61 @@
+import type { EpochStart } from "../segments/epochs.js";
+import type { Damage, LogStore, RecordRef } from "../log-store.js";
+
+/** Why bytes of the log cannot be had. */
+export type Unreadable = "removed" | "damaged";
+
+export interface CopiedRecord {
+  /** Valid until the next call. */
+  readonly record: Buffer;
+  readonly ref: RecordRef;
+  readonly segment: number;
+}
+
+/** A shard's directory being filled from another copy's `seed`. Until `install`, the old content is untouched. */
+export interface SnapshotTarget {
+  write(chunk: Buffer): Promise<void>;
+  /** Replaces the log of the closed directory. After a crash it opens as the old log, an empty one or the new one. */
+  install(): Promise<void>;
+  abandon(): Promise<void>;
+}
+
+/** What replication needs of a store, beside what a lone shard does. Copies hold the same bytes at the same positions. */
+export interface LogTransfer extends LogStore {
+  /**
+   * Where each epoch's first byte lies, counting padding, seals and segment headers. Two logs that share an epoch are
+   * identical up to the nearer of their two ends of it, and can be cut there.
+   */
+  epochStarts(): readonly EpochStart[];
+
+  /**
+   * The log's bytes from `start`, synced or not, checked. They end where a follower's log may end: after an append or a
+   * seal. `start` is such a place too, below `endPosition`. It passes `bytesMax` only to finish its first append.
+   */
+  readRaw(start: number, bytesMax: number): Promise<Buffer | Unreadable>;
+
+  /**
+   * Adds bytes from another copy's `readRaw` at `endPosition`, like `append`. If they fail their checks it throws
+   * DATA_DAMAGED and nothing has changed.
+   */
+  appendRaw(bytes: Buffer): CopiedRecord[];
+
+  /** `listener` runs when new damage is met, before the read that met it returns. */
+  onDamage(listener: (damage: Damage) => void): void;
+
+  /** Bytes `[start, end)` of the synced log, at most 1 MiB, if every fragment that they touch is intact. */
+  readForRepair(start: number, end: number): Promise<Buffer | Unreadable>;
+
+  /**
+   * Mends one damaged stretch, a missing or short file too, with what `fetch` gets from other copies' `readForRepair`.
+   * False if `fetch` gave undefined, or the result does not pass its checks. Intact bytes are never at risk. Close the
+   * store and open it again afterwards: its state and index are then whole.
+   */
+  repair(damage: Damage, fetch: (start: number, end: number) => Promise<Buffer | undefined>): Promise<boolean>;
+
+  /**
+   * The newest snapshot, the segments up to its position, and which were removed, in chunks of at most 1 MiB for a
+   * `SeedTarget`. The copy ends at or after that position and within what is committed; without a snapshot it is empty.
+   * Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
+   */
+  seed(): AsyncIterable<Buffer>;
+}

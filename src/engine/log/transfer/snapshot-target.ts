@@ -1,0 +1,217 @@
+import { join } from "node:path";
+import { GantryError } from "../../../common/model/errors.js";
+import { Semaphore } from "../../../common/util/semaphore.js";
+import { TEMPORARY_SUFFIX } from "../disk/checked-file.js";
+import { type DiskFile, readWholeFile } from "../disk/disk.js";
+import { checkSegmentHeader, UNIT_BYTES } from "../segments/fragments.js";
+import type { SnapshotTarget } from "./log-transfer.js";
+import type { LogStoreOptions } from "../log-store.js";
+import { readMark, writeMark } from "../segments/mark-file.js";
+import type { Range } from "../segments/ranges.js";
+import { ShardDirectory } from "../shard-directory.js";
+import { readSnapshot } from "../snapshots/snapshot-file.js";
+import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
+import { replaceLog } from "./installing.js";
+import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SeedChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
+
+/** A store that opens deletes these with its own temporary files. */
+const STAGED_SUFFIX = `.seed${TEMPORARY_SUFFIX}`;
+/** Lengths in snapshots and distances in segments take 32 bits. */
+const FILE_BYTES_MAX = 2 ** 32;
+/** The snapshot is stored twice, since the removed segments cannot stand in for a damaged one. */
+const OLDER_SNAPSHOT = 1;
+const NEWEST_SNAPSHOT = 2;
+
+export type SnapshotTargetOptions = Pick<LogStoreOptions, "disk" | "directory" | "shard">;
+
+/** One at a time for a directory. Its store may stay open until `install`, but may not be opened anew. */
+export async function openSnapshotTarget(options: SnapshotTargetOptions): Promise<SnapshotTarget> {
+  const directory = new ShardDirectory(options.disk, options.directory, options.shard);
+  try {
+    await directory.disk.makeDirectory(directory.path);
+    // Refuses a directory of another shard or format version.
+    await readMark(directory);
+    await removeStaged(directory);
+  } catch (caught) {
+    throw explainDiskError(caught, directory.path);
+  }
+  return new StagedSeed(directory);
+}
+
+async function removeStaged({ disk, path }: ShardDirectory): Promise<void> {
+  for (const name of await disk.list(path)) {
+    if (/^\d{16}/.test(name) && name.endsWith(STAGED_SUFFIX)) await disk.remove(join(path, name));
+  }
+}
+
+interface StagedFile {
+  /** Its name once it is installed. */
+  readonly path: string;
+  byteLength: number;
+}
+
+/** Gathers a seed's files under temporary names, beside the log that they will replace. */
+class StagedSeed implements SnapshotTarget {
+  private readonly turns: Semaphore = new Semaphore(1);
+  private readonly staged: StagedFile[] = [];
+  /** The last of `staged`, while it is being written. */
+  private file: DiskFile | undefined;
+  private chunkCount: number = 0;
+  private lastPart: number = 0;
+  /** The new log's last segment. */
+  private tail: Range = { start: 0, end: 0 };
+  /** Segments and removed ranges come in order, and have reached this. */
+  private reached: number = 0;
+  private removedEnd: number = 0;
+  private lastEpoch: number = 0;
+  /** Why no more can be written or installed. */
+  private ended: { readonly error: unknown } | undefined;
+
+  constructor(private readonly directory: ShardDirectory) {}
+
+  write(bytes: Buffer): Promise<void> {
+    return this.step(async (): Promise<void> => {
+      const { path, shard } = this.directory;
+      const chunk = decodeSnapshotChunk(bytes, path);
+      this.demand(chunk !== undefined, "a chunk fails its check");
+      this.demand(chunk.shard === shard, `it is of shard ${chunk.shard}`);
+      const inOrder = chunk.number === this.chunkCount && (chunk.part === HEAD) === (chunk.number === 0);
+      this.demand(inOrder && this.lastPart !== FINISH, "a chunk is missing or out of order");
+      await this.take(chunk);
+      this.chunkCount++;
+      this.lastPart = chunk.part;
+    });
+  }
+
+  install(): Promise<void> {
+    return this.step(async (): Promise<void> => {
+      const { directory, staged } = this;
+      const { disk } = directory;
+      this.demand(this.chunkCount === 0 || this.lastPart === FINISH, "its last chunks are missing");
+      for (const { path, byteLength } of staged) {
+        this.demand((await disk.size(path + STAGED_SUFFIX)) === byteLength, "one of its files has changed");
+      }
+      await replaceLog(directory, async (): Promise<void> => {
+        if (staged.length === 0) return;
+        for (const { path } of staged) await disk.rename(path + STAGED_SUFFIX, path);
+        await writeMark(directory, 0, {
+          syncedPosition: this.tail.end,
+          syncedBase: this.tail.start,
+          lastEpoch: this.lastEpoch,
+          removedEnd: this.removedEnd,
+          newestSnapshot: NEWEST_SNAPSHOT,
+          olderSnapshot: OLDER_SNAPSHOT,
+          copying: 0,
+        });
+      });
+      this.ended = { error: storeClosed() };
+    });
+  }
+
+  /** Never rejects: the next seed or start deletes what is left over. */
+  abandon(): Promise<void> {
+    return this.turns.run((): Promise<void> => this.giveUp(storeClosed()));
+  }
+
+  /** Any failure ends the seed, and gives its space back. */
+  private step(work: () => Promise<void>): Promise<void> {
+    return this.turns.run(async (): Promise<void> => {
+      if (this.ended) throw this.ended.error;
+      try {
+        await work();
+      } catch (caught) {
+        const error = explainDiskError(caught, this.directory.path);
+        await this.giveUp(error);
+        throw error;
+      }
+    });
+  }
+
+  private async giveUp(error: unknown): Promise<void> {
+    if (this.ended) return;
+    this.ended = { error };
+    await this.file?.close().catch((): void => undefined);
+    await removeStaged(this.directory).catch((): void => undefined);
+  }
+
+  private async take({ part, start, end, data }: SeedChunk): Promise<void> {
+    const { directory, tail } = this;
+    const current = this.staged.at(-1);
+    const misplaced = "a chunk lies outside its place";
+    switch (part) {
+      case HEAD:
+        this.demand(start % UNIT_BYTES === 0 && start <= end, misplaced);
+        this.tail = { start, end };
+        return this.startFile(directory.pathOf("snapshot", NEWEST_SNAPSHOT));
+      case SNAPSHOT:
+        this.demand(
+          this.lastPart <= SNAPSHOT && start === current!.byteLength && start + data.length <= end,
+          misplaced,
+        );
+        return this.extendFile(data);
+      case REMOVED:
+        this.demand(start % UNIT_BYTES === 0 && end % UNIT_BYTES === 0, misplaced);
+        this.demand(this.reached <= start && start < end && end <= tail.start, misplaced);
+        this.reached = this.removedEnd = end;
+        return this.startFile(directory.pathOf("removed", start, end));
+      case SEGMENT: {
+        const path = directory.pathOf("log", start);
+        const offset = path === current!.path ? current!.byteLength : 0;
+        this.demand(start % UNIT_BYTES === 0 && this.reached <= start + offset && data.length > 0, misplaced);
+        this.demand(
+          end === start + offset + data.length && end <= (start === tail.start ? tail.end : tail.start),
+          misplaced,
+        );
+        this.reached = end;
+        if (offset === 0) {
+          // A damaged header is copied as it is. One of another shard or version would keep the store from opening.
+          checkSegmentHeader(data, directory, start);
+          await this.startFile(path);
+        }
+        return this.extendFile(data);
+      }
+      default:
+        this.demand(part === FINISH, "a chunk is of an unknown kind");
+        return this.finish();
+    }
+  }
+
+  private async finish(): Promise<void> {
+    const { directory } = this;
+    const path = this.staged[0]!.path + STAGED_SUFFIX;
+    await this.startFile(directory.pathOf("snapshot", OLDER_SNAPSHOT));
+    const snapshot = await readSnapshot(directory, path);
+    const bytes = await readWholeFile(directory.disk, path);
+    this.demand(bytes !== undefined && snapshot?.position === this.tail.end, "its snapshot fails its check");
+    this.lastEpoch = snapshot.epochs.at(-1)?.epoch ?? 0;
+    await this.extendFile(bytes);
+    await this.endFile();
+  }
+
+  private async startFile(path: string): Promise<void> {
+    await this.endFile();
+    this.file = await this.directory.disk.open(path + STAGED_SUFFIX, "replace");
+    this.staged.push({ path, byteLength: 0 });
+  }
+
+  private async extendFile(data: Buffer): Promise<void> {
+    const current = this.staged.at(-1)!;
+    this.demand(current.byteLength + data.length <= FILE_BYTES_MAX, "one of its files is too large");
+    await this.file!.write([data], current.byteLength);
+    current.byteLength += data.length;
+  }
+
+  private async endFile(): Promise<void> {
+    await this.file?.sync();
+    const { file } = this;
+    this.file = undefined;
+    await file?.close();
+  }
+
+  private demand(condition: boolean, problem: string): asserts condition {
+    if (condition) return;
+    throw new GantryError("DATA_DAMAGED", `A copy sent for shard ${this.directory.shard} is unusable: ${problem}.`, {
+      hint: "The log here is unchanged. If it happens again, check the network and run `gantry verify` on the sender.",
+    });
+  }
+}

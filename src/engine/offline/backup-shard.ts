@@ -1,0 +1,146 @@
+import fs from "node:fs/promises";
+import { join } from "node:path";
+import { GantryError } from "../../common/model/errors.js";
+import { type DiskFile, isAbsent, readRange, readWholeFile, withFile, writeWholeFile } from "../log/disk/disk.js";
+import { readMark } from "../log/segments/mark-file.js";
+import { SegmentScanner } from "../log/segments/segment-scanner.js";
+import type { ShardDirectory } from "../log/shard-directory.js";
+import { quotePath } from "../log/disk/storage-errors.js";
+import { INSTALLING_NAME } from "../log/transfer/installing.js";
+
+const CHUNK_BYTES = 1024 * 1024;
+/** The last step holds open all the files that it has yet to copy. */
+const OPEN_FILES_MAX = 64;
+const PASSES_MAX = 200;
+const LOG_FILE = /^[\d-]+\.(log|index|snapshot|removed)$/;
+
+/** Tells one content of a file from another. Undefined if it is absent. */
+async function stampOf(path: string): Promise<string | undefined> {
+  try {
+    const { ino, size, mtimeNs } = await fs.stat(path, { bigint: true });
+    return `${ino} ${size} ${mtimeNs}`;
+  } catch (caught) {
+    if (isAbsent(caught)) return undefined;
+    throw caught;
+  }
+}
+
+/**
+ * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
+ * left. Those are then opened at one moment, which keeps them readable even if cleaning deletes them.
+ */
+export class ShardBackup {
+  /** The stamp of each file when it was copied. */
+  private readonly copied: Map<string, string> = new Map();
+  private readonly held: Map<string, DiskFile> = new Map();
+  private names: string[] = [];
+  private mark: Buffer | undefined;
+
+  constructor(
+    private readonly from: ShardDirectory,
+    private readonly to: ShardDirectory,
+  ) {}
+
+  /** Copies the bulk. */
+  async approach(): Promise<void> {
+    const { disk, path } = this.from;
+    await disk.makeDirectory(this.to.path);
+    for (const [name, stamp] of await this.outdated(await this.list())) {
+      try {
+        await withFile(disk, join(path, name), "read", (file: DiskFile) => this.copy(name, file));
+        this.copied.set(name, stamp);
+      } catch (caught) {
+        if (!isAbsent(caught)) throw caught;
+      }
+    }
+  }
+
+  /** Fixes the set of files that the copy will have. */
+  async hold(): Promise<void> {
+    for (let pass = 0; pass < PASSES_MAX; pass++) {
+      if (await this.tryToHold()) return;
+      await this.release();
+      await this.approach();
+    }
+    throw new GantryError("UNAVAILABLE", `${quotePath(this.from.path)} changes faster than it can be copied.`, {
+      hint: "Try again at a quieter time, or with a faster disk.",
+    });
+  }
+
+  /** `isLive`: the last segment was being written, so the copy may have caught a write in the middle. */
+  async finish(isLive: boolean): Promise<void> {
+    const { disk, path, markPath } = this.to;
+    for (const [name, file] of [...this.held].reverse()) await this.copy(name, file);
+    const wanted = new Set(this.names);
+    for (const name of this.copied.keys()) if (!wanted.has(name)) await disk.remove(join(path, name));
+    if (this.mark) await writeWholeFile(disk, markPath, this.mark);
+    if (isLive) await this.cutAfterLastAppend();
+    await this.to.sync();
+  }
+
+  async release(): Promise<void> {
+    await Promise.all([...this.held.values()].map((file: DiskFile) => file.close()));
+    this.held.clear();
+  }
+
+  private async tryToHold(): Promise<boolean> {
+    const { disk, path, markPath } = this.from;
+    const names = await this.list();
+    if (names.includes(INSTALLING_NAME)) return false;
+    // A file's time is too coarse to show every write, so the segments that may have been open are always copied.
+    const lastCopied = [...this.copied.keys()]
+      .filter((name) => name.endsWith(".log"))
+      .sort()
+      .at(-1);
+    const due = new Set([...(await this.outdated(names)).keys(), ...names.filter((name) => name === lastCopied)]);
+    if (due.size > OPEN_FILES_MAX) return false;
+    try {
+      for (const name of due) this.held.set(name, await disk.open(join(path, name), "read"));
+    } catch (caught) {
+      if (isAbsent(caught)) return false;
+      throw caught;
+    }
+    this.mark = await readWholeFile(disk, markPath);
+    this.names = await this.list();
+    return this.names.join() === names.join();
+  }
+
+  private async list(): Promise<string[]> {
+    return (await this.from.disk.list(this.from.path)).filter(
+      (name) => LOG_FILE.test(name) || name === INSTALLING_NAME,
+    );
+  }
+
+  private async outdated(names: readonly string[]): Promise<Map<string, string>> {
+    const stamps = await Promise.all(
+      names.map(async (name) => [name, (await stampOf(join(this.from.path, name))) ?? ""] as const),
+    );
+    return new Map(stamps.filter(([name, stamp]) => stamp !== this.copied.get(name)));
+  }
+
+  private copy(name: string, source: DiskFile): Promise<void> {
+    return withFile(this.to.disk, join(this.to.path, name), "replace", async (target: DiskFile): Promise<void> => {
+      for (let offset = 0; ; offset += CHUNK_BYTES) {
+        const bytes = await readRange(source, offset, CHUNK_BYTES);
+        await target.write([bytes], offset);
+        if (bytes.length < CHUNK_BYTES) return target.sync();
+      }
+    });
+  }
+
+  /** Everything below the mark was written before the segment was read. Above it, whole appends are kept. */
+  private async cutAfterLastAppend(): Promise<void> {
+    const { to } = this;
+    const last = to.select(this.names, "log").at(-1);
+    const { mark } = await readMark(to);
+    if (!last || !mark) return;
+    const base = last.numbers[0]!;
+    const range = { start: Math.max(base, mark.syncedPosition), end: base + (await to.disk.size(last.path)) };
+    if (range.start >= range.end) return;
+    const { end } = await new SegmentScanner(to, base).followAppends(range);
+    await withFile(to.disk, last.path, "durable", async (file: DiskFile): Promise<void> => {
+      await file.truncate(end - base);
+      await file.sync();
+    });
+  }
+}

@@ -1,0 +1,87 @@
+import { stretchesOf } from "../state/jumps.js";
+import { RangeSet } from "../../common/util/range-set.js";
+import { decodeEvent, isIndexedEvent, isRun } from "../state/records/records.js";
+import { readRun, runEnd } from "../state/records/run.js";
+import type { ShardState } from "../state/shard-state.js";
+import type { Slot } from "../state/timers.js";
+import type { TopicState } from "../state/topics.js";
+import { quote } from "../../common/model/errors.js";
+import { formatMessageId } from "../../common/model/ids.js";
+
+function entry<Key, Value>(map: Map<Key, Value>, key: Key, make: () => Value): Value {
+  return map.get(key) ?? map.set(key, make()).get(key)!;
+}
+
+export function topicWords({ id, name }: Pick<TopicState, "id" | "name">): string {
+  return name === "" ? `the topic with id ${id}` : `topic ${quote(name)}`;
+}
+
+/** Notes which messages a log really holds, to compare that with what its state counts on. */
+export class MessageAudit {
+  /** By topic id, then queue. */
+  readonly offsets: Map<string, Map<number, RangeSet>> = new Map();
+  /** By number. */
+  private readonly timers: Map<number, { topicId: string; slot: Slot }> = new Map();
+  private readonly cancelled: Set<number> = new Set();
+  private readonly halves: Set<string> = new Set();
+  /** By group id. */
+  private readonly letters: Map<string, RangeSet> = new Map();
+
+  note(record: Buffer): void {
+    if (isRun(record)) {
+      const run = readRun(record);
+      const queues = entry(this.offsets, run.topicId, () => new Map<number, RangeSet>());
+      return entry(queues, run.queue, () => new RangeSet()).add(run.firstOffset, runEnd(run));
+    }
+    if (!isIndexedEvent(record)) return;
+    const { case: kind, value } = decodeEvent(record);
+    if (kind === "delayed") this.timers.set(value.slot!.number, { topicId: value.held!.topicId, slot: value.slot! });
+    else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
+    else if (kind === "half") this.halves.add(formatMessageId({ ...value.held!.id!, shard: 0 }));
+    else if (kind === "deadLetter")
+      entry(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);
+  }
+
+  /** How many of each topic's timers are there and still to fire. */
+  pendingTimers(state: ShardState): Map<string, number> {
+    const counts = new Map<string, number>();
+    for (const [number, { topicId, slot }] of this.timers) {
+      if (state.timers.isAhead(slot) && !this.cancelled.has(number))
+        counts.set(topicId, (counts.get(topicId) ?? 0) + 1);
+    }
+    return counts;
+  }
+
+  /** A sentence for each thing that the state counts on and the log lacks. */
+  *losses(state: ShardState): Generator<string> {
+    const timers = this.pendingTimers(state);
+    for (const topic of state.topics.byId.values()) {
+      yield* this.lostOffsets(topic);
+      const count = state.timers.pending(topic.id) - (timers.get(topic.id) ?? 0);
+      if (count > 0) yield `Delayed messages lost in ${topicWords(topic)}: ${count}.`;
+      for (const { id, deadLetters, settings } of state.groups.ofTopic(topic.id)) {
+        const lost = new RangeSet();
+        lost.addPairs(deadLetters.toPairs());
+        lost.removePairs(this.letters.get(id)?.toPairs() ?? []);
+        if (!lost.isEmpty)
+          yield `Dead letters lost in group ${quote(settings.name)} of ${topicWords(topic)}: ${lost.countBelow(Infinity)}.`;
+      }
+    }
+    for (const half of state.transactions.all()) {
+      if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
+      const topic = topicWords(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
+      yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
+    }
+  }
+
+  private *lostOffsets(topic: TopicState): Generator<string> {
+    for (const { number, earliest, next, jumps } of topic.queues.values()) {
+      const lost = new RangeSet();
+      for (const { start, end, jump } of stretchesOf(jumps, earliest, next)) if (!jump) lost.add(start, end);
+      lost.removePairs(this.offsets.get(topic.id)?.get(number)?.toPairs() ?? []);
+      const pairs = lost.toPairs();
+      for (let at = 0; at < pairs.length; at += 2)
+        yield `Offsets ${pairs[at]} to ${pairs[at + 1]! - 1} of queue ${number} in ${topicWords(topic)} are lost.`;
+    }
+  }
+}

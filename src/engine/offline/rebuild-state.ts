@@ -1,0 +1,181 @@
+/** For a repair: makes up a state for a shard whose snapshots are lost, from what retention has left of its log. */
+import { create } from "@bufbuild/protobuf";
+import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  type DeadLetterStored,
+  GroupDefinedSchema,
+  TimersFiredSchema,
+  TimersLostSchema,
+} from "../../../gen/gantry/store/v1/records_pb.js";
+import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import type { Jump } from "../state/jumps.js";
+import { decodeEvent, type Event, isRun } from "../state/records/records.js";
+import { readRun, RUN_KIND } from "../state/records/run.js";
+import { ShardState } from "../state/shard-state.js";
+import { INDEXER_VERSION } from "../state/records/terms.js";
+import type { Slot } from "../state/timers.js";
+import type { TopicState } from "../state/topics.js";
+import type { SerialId } from "../state/transactions.js";
+import type { Logger } from "../../common/util/logger.js";
+import { writeCheckedFile } from "../log/disk/checked-file.js";
+import { EpochList } from "../log/segments/epochs.js";
+import { SegmentScanner } from "../log/segments/segment-scanner.js";
+import type { ShardDirectory } from "../log/shard-directory.js";
+import { encodeSnapshot, SNAPSHOT_FORMAT } from "../log/snapshots/snapshot-file.js";
+import { inspectDirectory } from "../log/inspect-directory.js";
+import { recoverTail } from "../log/segments/tail-recovery.js";
+import { MessageAudit } from "./message-audit.js";
+import type { HeldDefinitions } from "../shard/shard-replica.js";
+
+function keyOf({ epoch, serial }: SerialId): string {
+  return `${epoch}.${serial}`;
+}
+
+/** Where the log leaves it open whether a message was delivered, it is delivered again. */
+class Salvage {
+  readonly state: ShardState;
+  private readonly audit: MessageAudit = new MessageAudit();
+  private readonly groups: Map<string, GroupDefinition> = new Map();
+  /** By message id. Cleaning may have moved a record behind what became of it, so they are judged at the end. */
+  private readonly delayed: Map<string, Extract<Event, { case: "delayed" }>> = new Map();
+  private readonly fired: Slot[] = [];
+  private readonly decided: Set<string> = new Set();
+  private readonly letters: DeadLetterStored[] = [];
+  /** By topic id and queue. */
+  private readonly trims: Map<string, number> = new Map();
+  private lastStep: number = 0;
+
+  constructor(shard: number, known: HeldDefinitions) {
+    this.state = new ShardState(shard);
+    for (const topic of known.topics) this.defineTopic(topic);
+    for (const group of known.groups) this.groups.set(group.id, group);
+  }
+
+  note(record: Buffer, segment: number): void {
+    const { state } = this;
+    this.audit.note(record);
+    if (isRun(record)) {
+      const run = readRun(record);
+      state.apply(Buffer.concat([Buffer.of(RUN_KIND), record.subarray(1)]), segment);
+      // A message that was held back is enqueued in a run of its own.
+      const key = keyOf({ epoch: run.epoch, serial: run.firstSerial });
+      const slot = this.delayed.get(key)?.value.slot;
+      if (slot) this.fired.push(slot);
+      if (state.transactions.get({ epoch: run.epoch, serial: run.firstSerial })) this.decided.add(key);
+      return;
+    }
+    const event = decodeEvent(Buffer.from(record));
+    switch (event.case) {
+      case "topicDefined":
+        return this.defineTopic(event.value);
+      case "groupDefined": {
+        const group = event.value.definition!;
+        if (group.version > (this.groups.get(group.id)?.version ?? 0)) this.groups.set(group.id, group);
+        return;
+      }
+      case "topicDropped":
+      case "groupDropped":
+      case "half":
+        return state.applyEvent(event);
+      case "trim":
+        for (const { queue, earliest } of event.value.queues)
+          this.trims.set(`${event.value.topicId}.${queue}`, earliest);
+        return;
+      case "delayed":
+        event.value.held!.message = new Uint8Array();
+        return void this.delayed.set(keyOf(event.value.held!.id!), event);
+      case "timersFired":
+        return void this.fired.push(event.value.through!);
+      case "transactionStep":
+        if (event.value.outcome !== Outcome.UNSPECIFIED) this.decided.add(keyOf(event.value.id!));
+        this.lastStep = Math.max(this.lastStep, event.value.number);
+        return;
+      case "deadLetter":
+        event.value.held!.message = new Uint8Array();
+        return void this.letters.push({ ...event.value, blocks: false });
+      default:
+        return;
+    }
+  }
+
+  finish(timeMs: number): void {
+    const { state } = this;
+    for (const id of [...state.droppedIds])
+      if (state.topics.byId.has(id)) state.applyEvent({ case: "topicDropped", value: id });
+    for (const topic of state.topics.byId.values()) this.settleOffsets(topic, timeMs);
+    for (const definition of this.groups.values()) {
+      const topic = state.topics.byId.get(definition.topicId);
+      if (!topic || state.droppedIds.has(definition.id)) continue;
+      const starts = Object.fromEntries([...topic.queues.values()].map(({ number, earliest }) => [number, earliest]));
+      state.groups.define(create(GroupDefinedSchema, { definition, starts, timeMs }));
+    }
+    for (const letter of this.letters.sort((a, b) => a.number - b.number))
+      if (!state.groups.byId.get(letter.groupId)?.deadLetters.has(letter.number)) state.groups.applyDeadLetter(letter);
+    for (const half of [...state.transactions.all()])
+      if (this.decided.has(keyOf(half)) || !state.topics.byId.has(half.topicId)) state.transactions.forget(half);
+    state.transactions.lastStep = this.lastStep;
+    this.settleTimers();
+  }
+
+  private defineTopic(topic: TopicDefinition): void {
+    const { topics } = this.state;
+    if (topic.version > (topics.byId.get(topic.id)?.definition.version ?? 0)) topics.define(topic);
+  }
+
+  /** Nothing says any more why offsets between two runs are empty, so they count as jumped over. */
+  private settleOffsets(topic: TopicState, timeMs: number): void {
+    for (const queue of topic.queues.values()) {
+      const edges = this.audit.offsets.get(topic.id)!.get(queue.number)!.toPairs();
+      queue.earliest = Math.max(edges[0] ?? 0, this.trims.get(`${topic.id}.${queue.number}`) ?? 0);
+      queue.next = Math.max(edges.at(-1) ?? 0, queue.earliest);
+      if (queue.earliest === queue.next) queue.bytes = 0;
+      const jumps: Jump[] = [];
+      for (let at = 1; at < edges.length - 1; at += 2)
+        jumps.push({ start: edges[at]!, end: edges[at + 1]!, cause: JumpCause.REPAIR, timeMs });
+      queue.jumps = jumps.filter(({ end }: Jump): boolean => end > queue.earliest);
+    }
+  }
+
+  private settleTimers(): void {
+    const { state } = this;
+    const { timers } = state;
+    for (const event of [...this.delayed.values()].sort((a, b) => a.value.slot!.number - b.value.slot!.number))
+      state.applyEvent(event);
+    for (const { wheel, dueAtMs, number } of this.fired) {
+      const through = { wheel, dueAtMs, number };
+      if (timers.isAhead(through)) timers.applyFired(create(TimersFiredSchema, { through }));
+    }
+    const pending = this.audit.pendingTimers(state);
+    const topicIds = new Set([...this.delayed.values()].map(({ value }) => value.held!.topicId));
+    const over = [...topicIds].map(
+      (id) => [id, timers.pending(id) - (state.topics.byId.has(id) ? (pending.get(id) ?? 0) : 0)] as const,
+    );
+    timers.applyLost(create(TimersLostSchema, { counts: Object.fromEntries(over) }));
+  }
+}
+
+/** Writes a snapshot at the end of the log. `known` is what the name server has on this shard. */
+export async function rebuildState(
+  directory: ShardDirectory,
+  known: HeldDefinitions,
+  timeMs: number,
+  logger: Logger,
+): Promise<void> {
+  const survey = await inspectDirectory(directory, INDEXER_VERSION);
+  const { end } = await recoverTail(directory, survey.tail, logger);
+  const salvage = new Salvage(directory.shard, known);
+  const epochs = new EpochList([], 0);
+  for (const segment of [...survey.sealed, { start: survey.tail.base, end }]) {
+    for await (const batch of new SegmentScanner(directory, segment.start).records(segment, epochs))
+      for (const item of batch) if ("record" in item) salvage.note(item.record, segment.start);
+  }
+  salvage.finish(timeMs);
+  const { state } = salvage;
+  state.epoch = epochs.last;
+  for (const range of survey.removed.all) state.segments.removed.add(range.start, range.end);
+  const payload = encodeSnapshot(directory.shard, { position: end, epochs: epochs.below(end), sections: state.save() });
+  // Two, as every shard keeps.
+  for (const sequence of [survey.snapshots.lastSequence + 1, survey.snapshots.lastSequence + 2])
+    await writeCheckedFile(directory.disk, directory.pathOf("snapshot", sequence), SNAPSHOT_FORMAT, payload);
+}

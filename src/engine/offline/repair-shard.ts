@@ -1,0 +1,108 @@
+import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
+import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
+import type { Clock } from "../../common/util/clock.js";
+import type { GantryError } from "../../common/model/errors.js";
+import { DEFAULTS } from "../../common/model/limits.js";
+import { silentLogger as logger } from "../../common/util/logger.js";
+import type { Disk } from "../log/disk/disk.js";
+import type { LogTransfer } from "../log/transfer/log-transfer.js";
+import { openLogStore } from "../log/open-log-store.js";
+import { ShardDirectory } from "../log/shard-directory.js";
+import { diskFull } from "../log/disk/storage-errors.js";
+import { markLoss } from "../shard/accepted-loss.js";
+import { Compactor } from "../shard/retention/compactor.js";
+import { Role } from "../shard/role.js";
+import { rebuildState } from "./rebuild-state.js";
+import { Recovery } from "../shard/recovery.js";
+import type { HeldDefinitions } from "../shard/shard-replica.js";
+import { dropLostTimers } from "../shard/timers/timer-count.js";
+import type { ShardReport } from "./verify-shard.js";
+
+export interface ShardRepair {
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly directory: string;
+  readonly id: number;
+  readonly report: ShardReport;
+  /** What the name server has on this shard. */
+  readonly known: HeldDefinitions;
+  /** Saves a file that is about to go, if it exists. */
+  keep(path: string): Promise<void>;
+  did(text: string): void;
+}
+
+/**
+ * Leaves a stopped shard that has no other copy free of damage. The intact records of damaged segments are carried
+ * forward, as cleaning does it. A repair that is cut short can be run again.
+ */
+export async function repairShard(repair: ShardRepair): Promise<void> {
+  const { disk, clock, directory, id, report, known, keep, did } = repair;
+  if (report.mayReuseOffsets) await markLoss(disk, directory, JumpCause.REPAIR);
+  for (const { file } of report.findings) if (/\.(log|snapshot)$/.test(file)) await keep(file);
+  // They may name damaged records, or be damaged themselves.
+  for (const { file } of report.findings) if (file.endsWith(".index")) await disk.remove(file);
+  if (!report.canOpen) {
+    await rebuildState(new ShardDirectory(disk, directory, id), known, Math.floor(clock.wallMs()), logger);
+    did(`Rebuilt the state of shard ${id} from its log. Its groups start again from their earliest messages.`);
+  }
+  const replayer = new Recovery(id);
+  const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, segmentBytes: DEFAULTS.segmentBytes };
+  const log = await openLogStore({ shard: id, directory, disk, clock, logger, replayer, ...indexing });
+  try {
+    await clearDamage(repair, log, replayer);
+  } finally {
+    await log.close();
+  }
+  if (report.mayReuseOffsets)
+    did(`The offsets of shard ${id} will jump at the next start, past any that lost messages had.`);
+}
+
+async function clearDamage(
+  { clock, directory, keep, did }: ShardRepair,
+  log: LogTransfer,
+  { state, metDamage }: Recovery,
+): Promise<void> {
+  for (const steps = log.check(); !(await steps.next()).done;);
+  const fail = (error: GantryError): void => duty.abandon(error);
+  const parts = { log, state, committed: log.endPosition, clock, logger, segmentBytes: DEFAULTS.segmentBytes, fail };
+  const duty: Role = new Role(
+    parts,
+    // The cluster's format version is not known here, so a repair writes only what every release reads.
+    { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined, allowsFormat: (): boolean => false },
+    () => false,
+  );
+  const { journal, background } = duty.basics;
+  const commit = (position: number): void => {
+    log.markCommitted(position);
+    journal.commit(position);
+  };
+  log.listen({ synced: commit, failed: fail });
+  // A server waits for room. A command must end.
+  background.repeat(250, () =>
+    Promise.resolve(log.spaceShortage && log.freeBytes < 0 ? fail(diskFull(directory)) : undefined),
+  );
+  try {
+    // Any append seals an open segment that is damaged. This one changes nothing else.
+    journal.write([{ case: "progress", value: {} }]);
+    const compactor = new Compactor({
+      ...duty.basics,
+      store: log,
+      space: log,
+      retention: { oldestMsOf: () => Promise.resolve(0) },
+      clockWatch: { expiryMs: () => clock.wallMs() },
+    });
+    const damage = log.damage;
+    const hurt = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
+    for (const { file } of damage) await keep(file);
+    for (const segment of hurt) await compactor.evacuate(segment, !metDamage);
+    await dropLostTimers(duty.basics);
+    await journal.committed();
+    for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());
+    for (const { base } of hurt) await log.removeSegment(base);
+    for (const file of new Set(damage.map(({ file }) => file)))
+      did(`Took ${file} out of the log, and carried its intact records forward.`);
+  } finally {
+    background.stop();
+    await background.settled();
+  }
+}

@@ -1,0 +1,203 @@
+import { PresenceChange } from "../../../../gen/gantry/store/v1/records_pb.js";
+import {
+  type GroupState,
+  type OffsetsByQueue,
+  RESUMABLE_PREFIX,
+  type Subscription,
+  UNNAMED_PREFIX,
+} from "../../state/groups/groups.js";
+import { startEntries } from "../../state/groups/history.js";
+import type { EventInit } from "../../state/records/records.js";
+import type { TopicState } from "../../state/topics.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import type { LeaseSpan } from "../../../common/model/ids.js";
+import { memberIdOf } from "../../../common/model/ids.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { groupNotFound, memberConnected } from "../../../common/model/names.js";
+import type { JoinOptions, Membership, PullSink, Settlement } from "../../../common/model/shard-api.js";
+import { makeRoomForMember } from "../retention/absences.js";
+import type { DefinitionListener, OpenGroup } from "../definitions.js";
+import { Dispatcher, type DispatcherDeps } from "./dispatch/dispatcher.js";
+import { Member } from "./dispatch/member.js";
+import type { Needs } from "../parts.js";
+import { checkOffsets, resolvePosition } from "./positions.js";
+
+/** The buffers of all of a shard's dispatchers share this, within the two bounds below. */
+const BUFFER_BYTES = 48 * 1024 * 1024;
+const DISPATCHER_BYTES_MIN = 64 * 1024;
+const DISPATCHER_BYTES_MAX = 8 * 1024 * 1024;
+
+/** The name of the subscription that a member belongs to. */
+function subscriptionName(group: GroupState, { id, name }: JoinOptions): string {
+  if (!group.isBroadcast) return "";
+  const memberId = memberIdOf(id);
+  return name || (memberId === id ? UNNAMED_PREFIX + id : RESUMABLE_PREFIX + memberId);
+}
+
+/** The members of a shard's groups, and a dispatcher for each subscription that has some. */
+export class Memberships implements DefinitionListener {
+  private readonly deps: Needs<"state"> & DispatcherDeps;
+  private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
+  private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
+
+  constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
+    const budgetBytes = (): number =>
+      Math.max(DISPATCHER_BYTES_MIN, Math.min(BUFFER_BYTES / this.dispatchers.size, DISPATCHER_BYTES_MAX));
+    this.deps = { ...deps, budgetBytes };
+  }
+
+  dispatcherOf(subscription: Subscription): Dispatcher | undefined {
+    return this.dispatchers.get(subscription)?.dispatcher;
+  }
+
+  /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
+  async startOf({ topic, group }: OpenGroup, options: JoinOptions): Promise<Map<number, number> | undefined> {
+    const name = subscriptionName(group, options);
+    if (!options.start || !name.startsWith(UNNAMED_PREFIX) || group.subscriptions.has(name)) return undefined;
+    const offsets = await resolvePosition(this.deps.reader, topic, topic.ownQueues, options.start);
+    if (options.start.place.case === "offsets") checkOffsets(topic, offsets);
+    return offsets;
+  }
+
+  /** `start` is what `startOf` gave. */
+  join({ topic, group }: OpenGroup, options: JoinOptions, sink: PullSink, start?: Map<number, number>): Membership {
+    const { state, clock, background } = this.deps;
+    const name = subscriptionName(group, options);
+    const known = group.subscriptions.get(name);
+    const running = known && this.dispatcherOf(known);
+    const connected = running?.roster.members ?? [...group.subscriptions.values()].filter(({ present }) => present);
+    if (connected.length >= LIMITS.membersPerGroup) {
+      const reason = `Group ${quote(group.settings.name)} has ${LIMITS.membersPerGroup} members, which is the limit.`;
+      throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
+    }
+    if (!known) makeRoomForMember(this.deps, topic, group);
+    const dispatcher = running ?? this.start(topic, group, name, start);
+    const member = new Member(state.shard, options, sink, clock.wallMs());
+    dispatcher.roster.add(member);
+    this.byHandle.set(member.handle, { member, dispatcher });
+    return {
+      handle: member.handle,
+      wake: (): void => {
+        if (member.state === "joining") member.state = "active";
+        dispatcher.wake();
+      },
+      // The stream may end in the middle of a delivery, so the dispatcher hears of it after its step.
+      leave: (reason: "lost" | "stopped"): void => {
+        const saidSo = member.state === "leaving";
+        const lost = reason === "lost" && !saidSo;
+        member.state = "leaving";
+        queueMicrotask(() => background.run(() => this.leave(member, dispatcher, lost, saidSo)));
+      },
+    };
+  }
+
+  settle(leases: readonly LeaseSpan[], settlement: Settlement, owner: string = ""): LeaseSpan[] {
+    const byMember = new Map<string, LeaseSpan[]>();
+    for (const span of leases)
+      if (byMember.get(span.member)?.push(span) === undefined) byMember.set(span.member, [span]);
+    const leaving = settlement.kind === "release" ? settlement.leavingMembers : [];
+    for (const handle of [...byMember.keys(), ...leaving]) this.checkOwner(handle, owner);
+    for (const handle of leaving) {
+      const found = this.byHandle.get(handle);
+      if (found) found.member.state = "leaving";
+    }
+    return [...byMember].flatMap(([handle, spans]) => {
+      const found = this.byHandle.get(handle);
+      return found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
+    });
+  }
+
+  /** Forgets a named broadcast member that is away. False if there is none of that name. */
+  deleteMember(group: GroupState, member: string): boolean {
+    const subscription = group.isBroadcast && member !== "" ? group.subscriptions.get(member) : undefined;
+    if (subscription?.present) throw memberConnected(member);
+    if (subscription) this.writePresence(group, member, PresenceChange.FORGOTTEN);
+    return subscription !== undefined;
+  }
+
+  groupChanged(group: GroupState, movedQueues: readonly number[]): void {
+    for (const subscription of group.subscriptions.values()) this.dispatcherOf(subscription)?.redefined(movedQueues);
+  }
+
+  groupDropped(group: GroupState): void {
+    const error = groupNotFound(group.settings.topic, group.settings.name);
+    for (const subscription of group.subscriptions.values()) this.stop(subscription, error);
+  }
+
+  trimmed(topic: TopicState, queues: readonly number[]): void {
+    for (const subscription of this.deps.state.groups.subscriptionsOf(topic.id))
+      this.dispatcherOf(subscription)?.trimmed(queues);
+  }
+
+  private checkOwner(handle: string, owner: string): void {
+    const member = this.byHandle.get(handle)?.member;
+    if (!member || (member.options.owner ?? "") === owner) return;
+    throw new GantryError("PERMISSION_DENIED", `A lease was given to another principal than ${quote(owner)}.`, {
+      hint: "Settle a message as the principal that pulled it.",
+    });
+  }
+
+  private start(
+    topic: TopicState,
+    group: GroupState,
+    name: string,
+    asked: Map<number, number> | undefined,
+  ): Dispatcher {
+    const starts: OffsetsByQueue = {};
+    if (name.startsWith(UNNAMED_PREFIX)) {
+      const known = group.subscriptions.get(name);
+      for (const { number, earliest, committedNext } of topic.queues.values()) {
+        const offset = known?.queue(number).floor ?? (asked ? (asked.get(number) ?? 0) : committedNext);
+        starts[number] = Math.max(earliest, offset);
+      }
+    }
+    const history = group.subscriptions.has(name)
+      ? []
+      : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
+    this.writePresence(group, name, PresenceChange.JOINED, starts, history);
+    const subscription = group.subscriptions.get(name)!;
+    const dispatcher = new Dispatcher(this.deps, topic, subscription);
+    const unwatch = this.deps.journal.watch(topic.id, {
+      grew: (queue: number): void => dispatcher.grew(queue),
+      end: (error: GantryError): void => this.stop(subscription, error),
+    });
+    this.dispatchers.set(subscription, { dispatcher, unwatch });
+    return dispatcher;
+  }
+
+  private leave(member: Member, dispatcher: Dispatcher, lost: boolean, saidSo: boolean): void {
+    if (!this.byHandle.delete(member.handle)) return;
+    dispatcher.remove(member, lost);
+    if (dispatcher.roster.members.length > 0) return;
+    const { group, member: name, isUnnamed, isTransient } = dispatcher.subscription;
+    this.stop(dispatcher.subscription);
+    const isFinal = isTransient || (isUnnamed && saidSo);
+    this.writePresence(group, name, isFinal ? PresenceChange.FORGOTTEN : PresenceChange.LEFT);
+  }
+
+  private stop(subscription: Subscription, error?: GantryError): void {
+    const running = this.dispatchers.get(subscription);
+    if (!running) return;
+    this.dispatchers.delete(subscription);
+    running.unwatch();
+    running.dispatcher.close();
+    for (const { handle, sink } of running.dispatcher.roster.members) {
+      this.byHandle.delete(handle);
+      if (error) sink.end(error);
+    }
+  }
+
+  private writePresence(
+    group: GroupState,
+    member: string,
+    change: PresenceChange,
+    starts: OffsetsByQueue = {},
+    history: EventInit[] = [],
+  ): void {
+    const { journal, clock } = this.deps;
+    journal.write([
+      ...history,
+      { case: "presence", value: { groupId: group.id, member, change, starts, timeMs: clock.wallMs() } },
+    ]);
+  }
+}

@@ -1,0 +1,87 @@
+import { create } from "@bufbuild/protobuf";
+import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
+import type { GroupState } from "../../state/groups/groups.js";
+import { ProgressDraft, type QueueDraft } from "../../state/groups/progress-draft.js";
+import type { EventInit } from "../../state/records/records.js";
+import type { Memberships } from "../delivery/memberships.js";
+import type { Needs } from "../parts.js";
+
+export type InterventionDeps = Needs<"state" | "journal" | "reader" | "logger"> & {
+  memberships: Pick<Memberships, "dispatcherOf">;
+};
+
+/** A failed message of one subscription. */
+export interface Target {
+  readonly member: string;
+  readonly queue: number;
+  readonly offset: number;
+}
+
+/** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
+export class Intervention {
+  private readonly deps: InterventionDeps;
+  private readonly group: GroupState;
+  private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
+
+  private readonly appends: EventInit[][] = [];
+
+  constructor(deps: InterventionDeps, group: GroupState) {
+    this.deps = deps;
+    this.group = group;
+  }
+
+  /** Call it once for each message, so that a record never ends amid one message's changes. */
+  change({ member, queue, offset }: Target): QueueDraft {
+    const draft = this.changeQueue(member, queue);
+    const { offsets } = this.byMember.get(member)!;
+    if (offsets.get(queue)?.push(offset) === undefined) offsets.set(queue, [offset]);
+    return draft;
+  }
+
+  /** For a change that concerns no offset. */
+  changeQueue(member: string, queue: number): QueueDraft {
+    let changes = this.byMember.get(member);
+    if (!changes)
+      this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
+    if (changes.draft.isFull) this.appends.push(changes.draft.take());
+    return changes.draft.of(queue);
+  }
+
+  /** The offsets changed so far in one queue. */
+  changed({ member, queue }: Target): readonly number[] {
+    return this.byMember.get(member)?.offsets.get(queue) ?? [];
+  }
+
+  /** Makes a dead letter due now, with all its attempts ahead of it. */
+  redrive(target: Target, letter: { number: number; orderKey: string; error: string }): void {
+    const { number, orderKey, error } = letter;
+    const draft = this.change(target);
+    draft.revived.push(number);
+    draft.setVerdict({ offset: target.offset, state: DeliveryState.WAITING, attempts: 0, error: "", deadLetter: 0 });
+    draft.setFailure(
+      create(FailureSchema, {
+        offset: target.offset,
+        orderKey,
+        error,
+        state: FailureState.RETRYING,
+        deadLetter: number,
+      }),
+    );
+  }
+
+  write(): void {
+    const { journal, memberships } = this.deps;
+    for (const records of this.appends) journal.write(records);
+    for (const { draft } of this.byMember.values()) journal.write(draft.take());
+    for (const [member, { offsets }] of this.byMember) {
+      const subscription = this.group.subscriptions.get(member);
+      const dispatcher = subscription && memberships.dispatcherOf(subscription);
+      for (const [queue, changed] of offsets)
+        dispatcher?.reconcile(
+          queue,
+          changed.sort((a, b) => a - b),
+        );
+    }
+  }
+}

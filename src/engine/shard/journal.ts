@@ -1,0 +1,268 @@
+import { Fifo } from "../../common/util/fifo.js";
+import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../state/records/records.js";
+import type { ShardState } from "../state/shard-state.js";
+import { STEP_WAITED_OUT_MS } from "../state/stored-time.js";
+import type { QueueState } from "../state/topics.js";
+import { GantryError, invariant } from "../../common/model/errors.js";
+import { topicNotFound } from "../../common/model/names.js";
+import { APPEND_BYTES_MAX, inParts } from "../../common/model/sizes.js";
+import { FRAGMENT_HEADER_BYTES } from "../log/segments/fragments.js";
+import type { LogTransfer } from "../log/transfer/log-transfer.js";
+import type { Counters } from "./queries/counters.js";
+import { Waiters } from "./waiters.js";
+
+/** Follows a topic's committed growth. */
+export interface TopicWatcher {
+  grew(queue: number): void;
+  /** A transaction was prepared or ended. */
+  noticed?(): void;
+  /** The topic was dropped, or the shard has stopped. */
+  end(error: GantryError): void;
+}
+
+interface Publication {
+  readonly position: number;
+  readonly topicId: string;
+  /** Absent for a transaction's notice. */
+  readonly queue: QueueState | undefined;
+  readonly next: number;
+}
+
+interface Encoded {
+  readonly record: Buffer;
+  /** Absent for a run or a carried copy. */
+  readonly event: Event | undefined;
+}
+
+/** The leader that a journal writes for. */
+export interface Writer {
+  readonly epoch: number;
+  appended(): void;
+  allowsFormat(version: number): boolean;
+}
+
+/** The most that a failover can take of what async topics have confirmed. */
+const UNCOMMITTED_BYTES_MAX = 16 * 1024 * 1024;
+
+/**
+ * The only way to change a shard's state. A record is applied as it is appended, so that the next decision sees it; but
+ * readers see a message, and callers get an answer, only once it is committed. If it is cut off instead, the whole state
+ * is thrown away and replayed from the disk.
+ */
+export class Journal {
+  committedPosition: number;
+  /** Records since the shard opened. */
+  recordCount: number = 0;
+  /** Why the journal takes no more writes. */
+  stopped: GantryError | undefined;
+  private abandoned: boolean = false;
+  private readonly store: Pick<LogTransfer, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
+  private readonly state: ShardState;
+  private readonly writer: Writer | undefined;
+  private readonly counters: Counters;
+  private readonly publications: Fifo<Publication> = new Fifo();
+  private readonly waiters: Waiters = new Waiters();
+  private readonly syncWaiters: Waiters = new Waiters();
+  private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
+
+  /** A follower's journal has no writer. `fail` stops the shard. */
+  constructor(
+    store: Journal["store"],
+    state: ShardState,
+    committedPosition: number,
+    writer: Writer | undefined,
+    counters: Counters,
+    private readonly fail: (error: GantryError) => void,
+  ) {
+    this.counters = counters;
+    this.store = store;
+    this.state = state;
+    this.committedPosition = committedPosition;
+    this.writer = writer;
+    const position = store.endPosition;
+    for (const { id: topicId, queues } of state.topics.byId.values()) {
+      for (const queue of queues.values()) {
+        if (position <= committedPosition) queue.committedNext = queue.next;
+        else if (queue.committedNext < queue.next)
+          this.publications.push({ position, topicId, queue, next: queue.next });
+      }
+    }
+  }
+
+  /** Much is written and not yet committed. */
+  get isCongested(): boolean {
+    return this.store.endPosition - this.committedPosition > UNCOMMITTED_BYTES_MAX;
+  }
+
+  /** Every node of the cluster knows this format version, so the records and fields that came with it may be written. */
+  allowsFormat(version: number): boolean {
+    return this.writer?.allowsFormat(version) ?? false;
+  }
+
+  /** The time to store with a message. If the clock has stepped far back, that is logged first. */
+  stamp(wallMs: number): number {
+    const { time } = this.state;
+    if (wallMs < time.latestMs - STEP_WAITED_OUT_MS && this.allowsFormat(2))
+      this.write([{ case: "clockStep", value: { fromMs: time.latestMs, toMs: Math.floor(wallMs) } }]);
+    return time.stamp(wallMs);
+  }
+
+  /** Appends and applies the records. After a crash they are all there, or none is. Too many at once are refused. */
+  write(items: readonly (Buffer | EventInit)[]): void {
+    if (this.stopped) throw this.stopped;
+    this.append(this.encode(items));
+  }
+
+  /** Like `write`, for any number of records. If one append cannot hold them, a crash may leave only the first ones. */
+  writeInParts(items: readonly (Buffer | EventInit)[]): void {
+    if (this.stopped) throw this.stopped;
+    for (const part of inParts(this.encode(items), appendedBytes, APPEND_BYTES_MAX)) this.append(part);
+  }
+
+  /** Appends and applies bytes of the leader's log. */
+  copy(bytes: Buffer): void {
+    if (this.stopped) throw this.stopped;
+    for (const { record, segment } of this.store.appendRaw(bytes)) {
+      this.apply(record, isRun(record) || isCarried(record) ? undefined : decodeEvent(record), segment);
+    }
+  }
+
+  /** Settles once everything written so far is committed. */
+  committed(): Promise<void> {
+    const position = this.store.endPosition;
+    if (position <= this.committedPosition) return Promise.resolve();
+    return this.waitIn(this.waiters, position);
+  }
+
+  /** Settles once everything written so far is synced here. With too much uncommitted, it waits for the commit. */
+  syncedHere(): Promise<void> {
+    const position = this.store.endPosition;
+    if (this.isCongested) return this.committed();
+    return position <= this.store.syncedPosition ? Promise.resolve() : this.waitIn(this.syncWaiters, position);
+  }
+
+  /** The store has synced more. */
+  synced(position: number): void {
+    this.syncWaiters.reach(position);
+  }
+
+  /** The commit point has moved. */
+  commit(position: number): void {
+    if (position <= this.committedPosition) return;
+    this.committedPosition = position;
+    while ((this.publications.at(0)?.position ?? Infinity) <= position) {
+      const { topicId, queue, next } = this.publications.shift()!;
+      if (queue) queue.committedNext = next;
+      for (const watcher of this.watchers.get(topicId) ?? []) {
+        if (queue) watcher.grew(queue.number);
+        else watcher.noticed?.();
+      }
+    }
+    this.waiters.reach(position);
+  }
+
+  /** Returns the function that ends the watch. */
+  watch(topicId: string, watcher: TopicWatcher): () => void {
+    if (this.stopped) throw this.stopped;
+    const watchers = this.watchers.get(topicId) ?? new Set();
+    this.watchers.set(topicId, watchers.add(watcher));
+    return (): void => {
+      if (watchers.delete(watcher) && watchers.size === 0) this.watchers.delete(topicId);
+    };
+  }
+
+  /** Refuses further writes. Those already made may still commit. */
+  stop(error: GantryError): void {
+    this.stopped ??= error;
+    for (const topicId of [...this.watchers.keys()]) this.endWatchers(topicId, error);
+  }
+
+  /** Gives up on the writes that are not committed yet. */
+  abandon(error: GantryError): void {
+    this.stop(error);
+    this.publications.clear();
+    this.abandoned = true;
+    for (const waiters of [this.waiters, this.syncWaiters]) waiters.fail(outcomeUnknown(error));
+  }
+
+  /** Gives history entries their position, or leaves them out while the cluster's format has no place for them. */
+  private encode(items: readonly (Buffer | EventInit)[]): Encoded[] {
+    const encoded: Encoded[] = [];
+    for (const item of items) {
+      if (Buffer.isBuffer(item)) encoded.push({ record: item, event: undefined });
+      else if (item.case !== "history") encoded.push(encodeEvent(item));
+      else if (this.state.keepsHistory || this.allowsFormat(2))
+        encoded.push(encodeEvent({ case: "history", value: { ...item.value, position: this.store.endPosition } }));
+    }
+    return encoded;
+  }
+
+  private append(encoded: readonly Encoded[]): void {
+    const { store, writer } = this;
+    if (encoded.length === 0) return;
+    invariant(writer, "a follower wrote to its log");
+    let bytes = 0;
+    for (const one of encoded) bytes += appendedBytes(one);
+    if (bytes > APPEND_BYTES_MAX) {
+      const reason = `This would take ${bytes} bytes of the log at once, and the limit is ${APPEND_BYTES_MAX}.`;
+      throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Nothing was stored. Send fewer messages at once." });
+    }
+    const start = store.endPosition;
+    try {
+      store.append(
+        encoded.map(({ record }) => record),
+        writer.epoch,
+      );
+      for (const { record, event } of encoded) this.apply(record, event, store.openSegment);
+    } catch (caught) {
+      if (store.endPosition === start) throw caught;
+      // The log has the records and the state only some of them, so no further decision may rest on that state.
+      const error = GantryError.from(caught);
+      this.fail(error);
+      throw outcomeUnknown(this.stopped ?? error);
+    }
+    writer.appended();
+  }
+
+  private waitIn(waiters: Waiters, position: number): Promise<void> {
+    const promise = waiters.at(position);
+    if (this.abandoned) waiters.fail(outcomeUnknown(this.stopped!));
+    return promise;
+  }
+
+  private apply(record: Buffer, event: Event | undefined, segment: number): void {
+    const position = this.store.endPosition;
+    this.recordCount++;
+    if (!event) {
+      const added = this.state.apply(record, segment);
+      if (!added) return;
+      this.publications.push({ position, topicId: added.run.topicId, queue: added.queue, next: added.queue.next });
+      this.counters.countRun(added.run);
+      return;
+    }
+    const dropped = event.case === "topicDropped" ? this.state.topics.byId.get(event.value) : undefined;
+    this.state.applyEvent(event);
+    this.counters.countEvent(event);
+    if (dropped) this.endWatchers(dropped.id, topicNotFound(dropped.name));
+    if (event.case === "offsetsJumped") {
+      const { topicId, next } = event.value;
+      for (const queue of this.state.topics.byId.get(topicId)?.queues.values() ?? [])
+        if (queue.number in next) this.publications.push({ position, topicId, queue, next: queue.next });
+    }
+    if (event.case === "transactionStep")
+      this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
+  }
+
+  private endWatchers(topicId: string, error: GantryError): void {
+    for (const watcher of [...(this.watchers.get(topicId) ?? [])]) watcher.end(error);
+    this.watchers.delete(topicId);
+  }
+}
+
+function appendedBytes({ record }: Encoded): number {
+  return record.length + FRAGMENT_HEADER_BYTES;
+}
+
+export function outcomeUnknown({ code, reason, hint }: GantryError): GantryError {
+  return new GantryError(code, reason, { hint, retryable: true, outcomeUnknown: true });
+}

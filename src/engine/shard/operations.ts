@@ -1,0 +1,175 @@
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import { GantryError } from "../../common/model/errors.js";
+import type { GroupRef, ShardApi } from "../../common/model/shard-api.js";
+import type { LogStore, Space } from "../log/log-store.js";
+import { DeadLettering } from "./failures/dead-lettering.js";
+import { CheckBacks } from "./transactions/check-backs.js";
+import { ClockWatch } from "./retention/clock-watch.js";
+import { Compactor } from "./retention/compactor.js";
+import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./failures/dead-letters.js";
+import { Definitions, type OpenGroup } from "./definitions.js";
+import { describeGroup } from "./queries/group-status.js";
+import { keepHistory } from "./retention/group-history.js";
+import { Lookup } from "./queries/lookup.js";
+import { measureShard, type ShardMeasures } from "./queries/measures.js";
+import { Memberships } from "./delivery/memberships.js";
+import type { Needs } from "./parts.js";
+import { resolvePosition } from "./delivery/positions.js";
+import { describeTopic, previewSeek } from "./queries/reports.js";
+import { Retention } from "./retention/retention.js";
+import { Scheduler } from "./timers/scheduler.js";
+import { Sender, type Serials } from "./send/sender.js";
+import type { SpaceHolders } from "./retention/space-holders.js";
+import { TopicRead } from "./delivery/topic-read.js";
+import {
+  answerUnknown,
+  endTransaction,
+  listTransactions,
+  pacedForOutcomes,
+} from "./transactions/transaction-outcomes.js";
+import { bringRetriesForward, retryWaiting, skipWaiting } from "./failures/waiting-failures.js";
+
+const CLEANING_INTERVAL_MS = 1000;
+
+export interface Operations {
+  readonly api: ShardApi;
+  /** Ends the streams that the journal does not know of. */
+  endStreams(error: GantryError): void;
+  measure(): Promise<ShardMeasures>;
+}
+
+/** Wires a leader's parts together, and starts their background work. */
+export function startOperations(
+  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">,
+  store: LogStore,
+  space: Space,
+  serials: Serials,
+  holders: SpaceHolders,
+  knownAtMs: number,
+): Operations {
+  const { state, journal, reader, background } = basics;
+  const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offset) =>
+    memberships.dispatcherOf(subscription)?.reconcile(queue, [offset]),
+  );
+  const memberships = new Memberships({ ...basics, exhausted: deadLettering.add.bind(deadLettering) });
+  const withMembers = { ...basics, memberships };
+  const definitions = new Definitions(basics, memberships);
+  const scheduler = new Scheduler({ ...basics, store, space });
+  const checkBacks = new CheckBacks(basics);
+  const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
+    checkBacks.clockSteppedBack();
+    return bringRetriesForward(withMembers, byMs);
+  });
+  const sender = new Sender(
+    { ...basics, definitions, space, serials, holders, expiryClock: clockWatch.expiryClock },
+    {
+      delayed: scheduler.added.bind(scheduler),
+      hasDueTimers: scheduler.isBehind.bind(scheduler),
+      prepared: checkBacks.prepared.bind(checkBacks),
+    },
+  );
+  const forOutcomes = pacedForOutcomes({ ...basics, space });
+  const retention = new Retention({ ...withMembers, clockWatch });
+  const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
+
+  background.repeat(CLEANING_INTERVAL_MS, () => clockWatch.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => retention.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
+  background.repeat(CLEANING_INTERVAL_MS, () => scheduler.recount());
+  background.repeat(CLEANING_INTERVAL_MS, () => Promise.resolve(keepHistory(basics)));
+  keepHistory(basics);
+  scheduler.start();
+  deadLettering.start();
+
+  /** An answer, or a refusal, may rest on records that are not committed yet, so it waits for them. */
+  async function answer<Result>(work: () => Result | Promise<Result>): Promise<Result> {
+    if (journal.stopped) throw journal.stopped;
+    try {
+      return await work();
+    } catch (caught) {
+      if (caught instanceof GantryError && caught.outcomeUnknown) throw caught;
+      throw journal.stopped ?? caught;
+    } finally {
+      await journal.committed();
+    }
+  }
+
+  function answerFor<Result>(ref: GroupRef, work: (open: OpenGroup) => Result | Promise<Result>): Promise<Result> {
+    return answer(async () => {
+      await definitions.group(ref);
+      return work(definitions.current(ref));
+    });
+  }
+
+  /** For calls that make much of the log dead at once. */
+  function freeing<Result>(work: () => Result | Promise<Result>): Promise<Result> {
+    return answer(work).finally(() => compactor.lookAgain());
+  }
+
+  const api: ShardApi = {
+    id: state.shard,
+    defineTopic: (topic) => answer(() => void definitions.topic(topic)),
+    defineGroup: (ref) => answerFor(ref, () => undefined),
+    dropTopic: (topicId) => freeing(() => definitions.dropTopic(topicId)),
+    dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
+
+    send: (batch) => sender.send(batch),
+    endTransaction: (id, outcome, caller) =>
+      answer(() =>
+        outcome === Outcome.UNKNOWN
+          ? answerUnknown(state, id, caller, checkBacks.answeredUnknown.bind(checkBacks))
+          : endTransaction(forOutcomes, id, outcome, caller),
+      ),
+    watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
+    cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
+
+    join: (ref, options, sink) =>
+      answerFor(ref, async (open) => {
+        const start = options.start && (await memberships.startOf(open, options));
+        return memberships.join(definitions.current(ref), options, sink, start);
+      }),
+    deleteMember: (ref, member) => answerFor(ref, ({ group }) => memberships.deleteMember(group, member)),
+    async settle(leases, settlement, owner) {
+      if (journal.stopped) throw journal.stopped;
+      const stale = memberships.settle(leases, settlement, owner);
+      if (settlement.kind === "nack") await deadLettering.done();
+      // Leases live in memory, so moving or releasing one has nothing to wait for.
+      if (settlement.kind === "ack" || settlement.kind === "nack") await journal.committed();
+      return stale;
+    },
+    async *read(topic, request, signal) {
+      try {
+        yield* new TopicRead(basics, definitions.topic(topic), request).responses(signal);
+      } catch (caught) {
+        throw journal.stopped ?? caught;
+      }
+    },
+
+    describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
+    purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),
+    describeGroup: (ref) => answerFor(ref, (open) => describeGroup(withMembers, open)),
+    previewSeek: (ref, to, queues) => answerFor(ref, (open) => previewSeek(withMembers, open, to, queues)),
+    retry: (ref, selection) => answerFor(ref, (open) => retryWaiting(withMembers, open, selection)),
+    skip: (ref, selection) => answerFor(ref, (open) => skipWaiting(withMembers, open, selection)),
+
+    listDeadLetters: (ref, selection, page) =>
+      answerFor(ref, ({ group }) => listDeadLetters(withMembers, group, selection, page)),
+    redriveDeadLetters: (ref, selection, token) =>
+      answerFor(ref, ({ group }) => redriveDeadLetters(withMembers, group, selection, token)),
+    purgeDeadLetters: (ref, selection, token) =>
+      answerFor(ref, ({ group }) => purgeDeadLetters(withMembers, group, selection, token)),
+    listTransactions: (request, page) => answer(() => listTransactions(state, request, page)),
+    find: (topic, request, page) =>
+      answer(() => new Lookup({ ...withMembers, store }, definitions.topic(topic), request, page).run()),
+    findOffsets: (definition, at) =>
+      answer(() => {
+        const topic = definitions.topic(definition);
+        return resolvePosition(reader, topic, topic.ownQueues, at);
+      }),
+  };
+  return {
+    api,
+    endStreams: (error: GantryError): void => checkBacks.endAll(error),
+    measure: () => measureShard(withMembers),
+  };
+}

@@ -1,0 +1,76 @@
+import { create } from "@bufbuild/protobuf";
+import { FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { DeliveryState, type Standing, StandingSchema } from "../../../../gen/gantry/v1/group_pb.js";
+import type { Subscription } from "../../state/groups/groups.js";
+import { orderKeyOf } from "../../state/records/message-fields.js";
+import type { StoredMessage } from "../../state/records/run.js";
+import type { TopicState } from "../../state/topics.js";
+import { type HistoryDeps, readOutcome } from "../retention/group-history.js";
+import type { Memberships } from "../delivery/memberships.js";
+
+/** What the largest message leaves of a response. */
+const STANDINGS_BYTES_MAX = 96 * 1024;
+
+type Details = Partial<Pick<Standing, "attempts" | "error" | "retryAtMs">> & Pick<Standing, "state">;
+
+export function standingBytes({ group, member, error }: Standing): number {
+  return group.length + member.length + Buffer.byteLength(error) + 32;
+}
+
+/** Says where messages stand in each group of their topic. Make one for each call. */
+export class GroupStates {
+  private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> };
+  private readonly subscriptions: Subscription[];
+  private readonly leased: Map<Subscription, Set<string>> = new Map();
+
+  constructor(deps: GroupStates["deps"], topic: TopicState) {
+    this.deps = deps;
+    this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
+  }
+
+  async of(message: StoredMessage): Promise<{ standings: Standing[]; standingsCut: boolean }> {
+    const standings: Standing[] = [];
+    let bytes = 0;
+    for (const subscription of this.subscriptions) {
+      const details = this.unsettled(subscription, message) ?? (await this.settled(subscription, message));
+      const standing = create(StandingSchema, {
+        group: subscription.group.settings.name,
+        member: subscription.member,
+        ...details,
+      });
+      if ((bytes += standingBytes(standing)) > STANDINGS_BYTES_MAX) return { standings, standingsCut: true };
+      standings.push(standing);
+    }
+    return { standings, standingsCut: false };
+  }
+
+  private unsettled(subscription: Subscription, message: StoredMessage): Details | undefined {
+    const { queue, offset } = message;
+    const progress = subscription.queue(queue);
+    const failure = progress.failures.get(offset);
+    const history = { attempts: failure?.attempts ?? 0, error: failure?.error ?? "" };
+    if (this.leasedIn(subscription).has(`${queue}:${offset}`)) return { ...history, state: DeliveryState.IN_FLIGHT };
+    if (failure?.attempts === 0) return { ...history, state: DeliveryState.WAITING };
+    if (failure?.state === FailureState.RETRYING) {
+      return { ...history, state: DeliveryState.RETRYING, retryAtMs: BigInt(Math.floor(failure.retryAtMs)) };
+    }
+    if (failure) return { ...history, state: DeliveryState.DEAD };
+    if (!progress.isQueued(orderKeyOf(message), offset)) return undefined;
+    return { state: subscription.group.passes(message) ? DeliveryState.WAITING : DeliveryState.FILTERED };
+  }
+
+  private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {
+    const fate = await readOutcome(this.deps, subscription, message);
+    // A seek or a redrive may have come during the read.
+    return this.unsettled(subscription, message) ?? fate;
+  }
+
+  private leasedIn(subscription: Subscription): Set<string> {
+    let leased = this.leased.get(subscription);
+    if (leased) return leased;
+    this.leased.set(subscription, (leased = new Set()));
+    for (const { feed, offset } of this.deps.memberships.dispatcherOf(subscription)?.leased() ?? [])
+      leased.add(`${feed.queue}:${offset}`);
+    return leased;
+  }
+}

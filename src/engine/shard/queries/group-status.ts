@@ -1,0 +1,229 @@
+/** What a shard says of one group: its backlog, its members, and what blocks it. */
+import { create } from "@bufbuild/protobuf";
+import { type Failure, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import {
+  BlockerSchema,
+  type GroupStatus,
+  GroupStatusSchema,
+  type Member,
+  MemberSchema,
+  Order,
+  type QueueBacklog,
+  QueueBacklogSchema,
+} from "../../../../gen/gantry/v1/group_pb.js";
+import type { GroupState, Subscription } from "../../state/groups/groups.js";
+import { isSequenced } from "../../state/groups/retry-policy.js";
+import type { TopicState } from "../../state/topics.js";
+import { addBacklog } from "../../../common/model/backlog-rows.js";
+import { memberIdOf } from "../../../common/model/ids.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { abandonedIn } from "../retention/absences.js";
+import type { OpenGroup } from "../definitions.js";
+import type { Dispatcher } from "../delivery/dispatch/dispatcher.js";
+import { blockingFailures, KeyCounts } from "./key-counts.js";
+import type { Memberships } from "../delivery/memberships.js";
+import type { Needs } from "../parts.js";
+
+export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background"> & {
+  memberships: Pick<Memberships, "dispatcherOf">;
+};
+
+const BLOCKERS_MAX = 1000;
+/** Rows that are worked out between two turns of the event loop. */
+const ROWS_AT_ONCE = 16_384;
+
+interface Leased {
+  all: number;
+  failures: number;
+  /** Those behind a failed message that is being tried again, by order key. */
+  readonly behindRetry: Map<string, number>;
+}
+
+/** One subscription, as it is in one tick. */
+interface View {
+  readonly topic: TopicState;
+  readonly subscription: Subscription;
+  readonly dispatcher: Dispatcher | undefined;
+  readonly keys: KeyCounts;
+}
+
+function leasedByQueue({ dispatcher }: View): Map<number, Leased> {
+  const byQueue = new Map<number, Leased>();
+  for (const { feed, failure, sequence, orderKey } of dispatcher?.leased() ?? []) {
+    const leased = byQueue.get(feed.queue) ?? { all: 0, failures: 0, behindRetry: new Map<string, number>() };
+    leased.all++;
+    if (failure) leased.failures++;
+    else if (sequence?.head?.failure) leased.behindRetry.set(orderKey, (leased.behindRetry.get(orderKey) ?? 0) + 1);
+    byQueue.set(feed.queue, leased);
+  }
+  return byQueue;
+}
+
+/** How many messages wait behind each failure that blocks an order key. */
+function waitingByFailure(
+  { subscription, dispatcher, keys }: View,
+  queue: number,
+  leased?: Leased,
+): Map<Failure, number> {
+  const { parked, failures } = subscription.queue(queue);
+  const blocking = blockingFailures(subscription, queue);
+  const waiting = new Map<Failure, number>();
+  for (const [key, failure] of blocking) {
+    const stretch = parked.get(key);
+    const unparked = keys.unparkedBehind(subscription, queue, failure);
+    // Messages in memory come before a parked stretch. With no such stretch, the count in the log includes them.
+    const count = stretch
+      ? (dispatcher?.waitingBehind(queue, failure.offset) ?? 0) + keys.parked(subscription, queue, stretch) + unparked
+      : unparked;
+    waiting.set(failure, Math.max(0, count - (leased?.behindRetry.get(key) ?? 0)));
+  }
+  for (const { orderKey, attempts, offset } of failures.values()) {
+    const ahead = blocking.get(orderKey);
+    if (attempts === 0 && ahead && ahead.offset < offset) waiting.set(ahead, waiting.get(ahead)! + 1);
+  }
+  return waiting;
+}
+
+/** In queue order, everything waits for the first failure but the redriven messages ahead of it. */
+function waitingInQueue({ subscription, dispatcher }: View, queue: number, first: Failure, waiting: number): number {
+  const ahead = [...subscription.queue(queue).failures.keys()].filter(
+    (offset) => offset < first.offset && !dispatcher?.isLeasedFailure(queue, offset),
+  );
+  return waiting - ahead.length;
+}
+
+/** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
+function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: Leased): number {
+  const { group, member } = view.subscription;
+  const blocking = [...view.subscription.queue(queue).failures.values()].filter(
+    ({ orderKey, attempts }) => attempts > 0 && isSequenced(group.settings, orderKey),
+  );
+  if (blocking.length === 0) return 0;
+  blocking.sort((a, b) => a.offset - b.offset);
+  const behind =
+    group.settings.order === Order.QUEUE
+      ? new Map([[blocking[0]!, waitingInQueue(view, queue, blocking[0]!, waiting)]])
+      : waitingByFailure(view, queue, leased);
+  status.blockerCount += BigInt(blocking.length);
+  for (const failure of blocking.slice(0, BLOCKERS_MAX - status.blockers.length)) {
+    const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
+    status.blockers.push(
+      create(BlockerSchema, {
+        queue,
+        member,
+        orderKey,
+        attempts,
+        error,
+        offset: BigInt(offset),
+        dead: state !== FailureState.RETRYING,
+        retryAtMs: state === FailureState.RETRYING ? BigInt(Math.floor(retryAtMs)) : 0n,
+        waiting: BigInt(behind.get(failure) ?? 0),
+      }),
+    );
+  }
+  return Math.min(
+    waiting,
+    [...behind.values()].reduce((sum, count) => sum + count, 0),
+  );
+}
+
+function backlogOf(status: GroupStatus, view: View, queue: number, leased: Leased | undefined): QueueBacklog {
+  const { topic, subscription, dispatcher, keys } = view;
+  const progress = subscription.queue(queue);
+  const { next, jumps } = topic.queue(queue);
+  let waiting = progress.unpassedBelow(next, jumps) - (leased ? leased.all - leased.failures : 0);
+  let retrying = 0;
+  for (const parked of progress.parked.values()) {
+    waiting += keys.parked(subscription, queue, parked);
+  }
+  for (const { state, offset, attempts } of progress.failures.values()) {
+    if (state === FailureState.DEAD || dispatcher?.isLeasedFailure(queue, offset)) continue;
+    if (attempts === 0) waiting++;
+    else retrying++;
+  }
+  waiting = Math.max(0, waiting);
+  const blocked = progress.failures.size > 0 ? addBlockers(status, view, queue, waiting, leased) : 0;
+  return create(QueueBacklogSchema, {
+    queue,
+    member: subscription.member,
+    offset: BigInt(progress.lowestUnsettled),
+    nextOffset: BigInt(next),
+    ready: BigInt(waiting - blocked),
+    blocked: BigInt(blocked),
+    inFlight: BigInt(leased?.all ?? 0),
+    retrying: BigInt(retrying),
+    dead: BigInt(progress.dead),
+    missed: BigInt(progress.missed + keys.cutFromParked(subscription, queue)),
+    skipped: BigInt(progress.skipped),
+    stalled: progress.stalled,
+  });
+}
+
+function membersOf({ subscription: { member, sinceMs }, dispatcher }: View): Member[] {
+  if (!dispatcher)
+    return member === ""
+      ? []
+      : [create(MemberSchema, { id: member, name: member, sinceMs: BigInt(Math.floor(sinceMs)) })];
+  return dispatcher.roster.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
+    create(MemberSchema, {
+      id: memberIdOf(id),
+      name,
+      connected: true,
+      sinceMs: BigInt(Math.floor(joinedAtMs)),
+      inFlight: BigInt(leases.size),
+    }),
+  );
+}
+
+/** The dead letters and missed messages of members that have no rows of their own. */
+function leftBehind(topic: TopicState, group: GroupState, hidden: readonly Subscription[]): QueueBacklog[] {
+  if (!group.isBroadcast) return [];
+  return topic.ownQueues.flatMap((queue) => {
+    const dead = hidden.reduce((sum, one) => sum + one.queue(queue).dead, group.formerDead[queue] ?? 0);
+    const missed = group.formerMissed[queue] ?? 0;
+    if (dead + missed === 0) return [];
+    const next = BigInt(topic.queue(queue).next);
+    return create(QueueBacklogSchema, {
+      queue,
+      offset: next,
+      nextOffset: next,
+      dead: BigInt(dead),
+      missed: BigInt(missed),
+    });
+  });
+}
+
+export async function describeGroup(deps: GroupStatusDeps, { topic, group }: OpenGroup): Promise<GroupStatus> {
+  const { state, reader, memberships, clock, background } = deps;
+  const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
+  // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
+  const isHidden = ({ isUnnamed, present }: Subscription): boolean => isUnnamed && !present;
+  const subscriptions = [...group.subscriptions.values()];
+  const shown = subscriptions.filter((one) => !isHidden(one));
+  const former = leftBehind(topic, group, subscriptions.filter(isHidden));
+  const folds = shown.length * topic.ownQueues.length + former.length > LIMITS.queuesPerTopic;
+  const folded = new Map<number, QueueBacklog>();
+  const add = (row: QueueBacklog): void => (folds ? addBacklog(folded, row) : void status.queues.push(row));
+  const keys = new KeyCounts(reader, topic);
+  let rows = 0;
+  for (const subscription of shown) {
+    if (rows >= ROWS_AT_ONCE) {
+      rows = 0;
+      await background.yieldTurn();
+    }
+    if (group.settings.order === Order.KEY) await keys.refresh(subscription);
+    const view = { topic, subscription, keys, dispatcher: memberships.dispatcherOf(subscription) };
+    const leased = leasedByQueue(view);
+    status.members.push(...membersOf(view));
+    for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased.get(queue)));
+    rows += topic.ownQueues.length;
+  }
+  former.forEach(add);
+  if (folds) status.queues = [...folded.values()];
+  for (const backlog of status.queues) {
+    const timeMs =
+      backlog.offset < backlog.nextOffset ? await reader.timeAt(topic, backlog.queue, Number(backlog.offset)) : 0;
+    backlog.oldestStoredAtMs = timeMs === Infinity ? 0n : BigInt(timeMs);
+  }
+  return status;
+}

@@ -1,0 +1,305 @@
+import type { DeadLetterStored, Delayed } from "../../../gen/gantry/store/v1/records_pb.js";
+import { orderKeyOf } from "../state/records/message-fields.js";
+import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
+import { messagesMentioning, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../state/records/run.js";
+import { firstEntryOf, terms } from "../state/records/terms.js";
+import type { TopicState } from "../state/topics.js";
+import type { SerialId } from "../state/transactions.js";
+import { invariant } from "../../common/model/errors.js";
+import { type IndexEntry, type LogStore, type Onward, type Rank, RANK_MAX, type Term } from "../log/log-store.js";
+
+export interface Search {
+  readonly term: Term;
+  readonly from: Rank;
+  readonly limit: number;
+  readonly bytesMax?: number;
+  /** Leaves out entries above this major. */
+  readonly throughMajor?: number;
+  /** Ends with the first entry at or above this major. */
+  readonly reachMajor?: number;
+}
+
+/** The intact records of one rank. There are several while the cleaner moves one, and none if all are damaged. */
+export interface Hit extends Rank {
+  readonly records: Buffer[];
+  /** Some record of this rank could not be read. */
+  damaged: boolean;
+  /** The sizes of those records, which the Index still knows. */
+  damagedSizes?: number[];
+  /** It is known that the search would find nothing after this. */
+  isLast: boolean;
+}
+
+/** Everything in the log that bears one id. */
+export interface IdHits {
+  readonly enqueued: { topicId: string; message: StoredMessage } | undefined;
+  readonly events: Event[];
+  readonly damaged: boolean;
+}
+
+export function rankAfter({ major, minor }: Rank): Rank {
+  return minor < RANK_MAX ? { major, minor: minor + 1 } : { major: major + 1, minor: 0 };
+}
+
+/**
+ * The timer at one rank of a wheel, unless it is cancelled or damaged. Only copies of it and its cancellation share its
+ * rank, so a damaged record of another size is a cancellation.
+ */
+export function pendingTimerIn({ records, damagedSizes = [] }: Hit): Delayed | undefined {
+  const events = records.map(decodeEvent);
+  if (events.some((event) => event.case === "delayCancelled")) return undefined;
+  if (damagedSizes.some((size) => size !== records[0]?.length)) return undefined;
+  return events.find((event) => event.case === "delayed")?.value;
+}
+
+export function halfIn({ events }: IdHits): StoredMessage | undefined {
+  const half = events.find((event) => event.case === "half");
+  return half && heldMessage(half.value.held!);
+}
+
+function sameRank(a: Rank | undefined, b: Rank): boolean {
+  return a !== undefined && a.major === b.major && a.minor === b.minor;
+}
+
+function withinBounds(entries: IndexEntry[], { bytesMax = Infinity, reachMajor = Infinity }: Search): IndexEntry[] {
+  let bytes = 0;
+  for (const [index, entry] of entries.entries()) {
+    bytes += entry.byteLength;
+    if ((bytes >= bytesMax || entry.major >= reachMajor) && !sameRank(entries[index + 1], entry)) {
+      return entries.slice(0, index + 1);
+    }
+  }
+  return entries;
+}
+
+function isCopyOf(other: Buffer | string, record: Buffer): boolean {
+  return typeof other !== "string" && other.equals(carriedCopy(record));
+}
+
+function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefined {
+  return records.map(readRun).find((run) => run.topicId === topic.id && run.queue === queue);
+}
+
+/** Finds records through the Index, and reads them. */
+export class RecordFinder {
+  private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
+
+  /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
+  private readonly credited: (storedAtMs: number) => number;
+
+  constructor(store: RecordFinder["store"], credited: RecordFinder["credited"] = (storedAtMs: number) => storedAtMs) {
+    this.credited = credited;
+    this.store = store;
+  }
+
+  scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]> {
+    return this.store.scan(term, from, limit, throughMajor);
+  }
+
+  onward(start: number, limit: number): Promise<Onward> {
+    return this.store.readOnward(start, limit);
+  }
+
+  /** Where in the log the first run from this offset on lies, or Infinity. */
+  async positionOf(topic: TopicState, queue: number, offset: number): Promise<number> {
+    const [entry] = await this.scan(terms.offset(topic.id, queue), { major: offset, minor: 0 }, 1);
+    return entry?.position ?? Infinity;
+  }
+
+  async search(search: Search): Promise<Hit[]> {
+    for (let tries = 0; ; tries++) {
+      invariant(tries < 100, "the Index keeps naming removed segments");
+      const scanned = await this.scan(search.term, search.from, search.limit, search.throughMajor);
+      const entries = withinBounds(scanned, search);
+      if (entries.length === 0) return [];
+      const records = await this.store.read(entries);
+      if (records.includes("removed")) continue;
+      const hits: Hit[] = [];
+      for (const [index, { major, minor, byteLength }] of entries.entries()) {
+        if (!sameRank(hits.at(-1), { major, minor }))
+          hits.push({ major, minor, records: [], damaged: false, isLast: false });
+        const record = records[index]!;
+        const hit = hits.at(-1)!;
+        if (typeof record === "string") {
+          hit.damaged = true;
+          (hit.damagedSizes ??= []).push(byteLength);
+        } else hit.records.push(record);
+      }
+      hits.at(-1)!.isLast = entries.length === scanned.length && scanned.length < search.limit;
+      return hits;
+    }
+  }
+
+  /** Whether an intact copy of this indexed record lies further on in the log. */
+  async hasLaterCopy(record: Buffer, position: number): Promise<boolean> {
+    const { term, rank } = firstEntryOf(record);
+    const entries = await this.scan(term, rank, 1, rank.major);
+    const later = entries.filter((entry) => entry.position > position && entry.byteLength === record.length);
+    return later.length > 0 && (await this.store.read(later)).some((other) => isCopyOf(other, record));
+  }
+
+  /** The first runs that overlap `[from, until)`. Offsets below `next` that they lack are removed or damaged. */
+  async runs(
+    topic: TopicState,
+    queue: number,
+    from: number,
+    until: number,
+    bytesMax: number,
+  ): Promise<{ runs: Run[]; next: number }> {
+    const hits = await this.search({
+      term: terms.offset(topic.id, queue),
+      from: { major: from, minor: 0 },
+      limit: Math.min(until - from, Math.ceil(bytesMax / 2048), 256),
+      bytesMax,
+      reachMajor: until - 1,
+    });
+    const runs = hits.flatMap((hit) => runOf(hit, topic, queue) ?? []).filter((run) => run.firstOffset < until);
+    return { runs, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1) };
+  }
+
+  /** Reads as many of the rising `offsets` as `bytesMax` allows, and at least one. One that is gone maps to undefined. */
+  async messagesAt(
+    topic: TopicState,
+    queue: number,
+    offsets: readonly number[],
+    bytesMax: number,
+  ): Promise<Map<number, StoredMessage | undefined>> {
+    const found = new Map<number, StoredMessage | undefined>();
+    let cursor: RunCursor | undefined;
+    let bytes = 0;
+    for (const offset of offsets) {
+      if (found.has(offset)) continue;
+      if (!cursor || offset >= runEnd(cursor.run)) {
+        if (bytes >= bytesMax) break;
+        const [run] = (await this.runs(topic, queue, offset, offset + 1, 1)).runs;
+        cursor = run && new RunCursor(run);
+        bytes += run?.record.length ?? 0;
+      }
+      found.set(offset, cursor?.take(offset));
+    }
+    return found;
+  }
+
+  async messageAt(topic: TopicState, queue: number, offset: number): Promise<StoredMessage | undefined> {
+    return (await this.messagesAt(topic, queue, [offset], 1)).get(offset);
+  }
+
+  /** The first messages with this order key in `[from, until)`. The search goes on at `next`. */
+  async messagesOfKey(
+    topic: TopicState,
+    queue: number,
+    key: string,
+    span: { from: number; until: number; limit: number },
+  ): Promise<{ messages: StoredMessage[]; next: number; damaged: boolean }> {
+    const { from, until, limit } = span;
+    const hits = await this.search({
+      term: terms.orderKey(topic.id, key),
+      from: { major: from, minor: 0 },
+      limit: Math.min(limit, 64),
+      bytesMax: 512 * 1024,
+      reachMajor: until - 1,
+    });
+    const messages: StoredMessage[] = [];
+    let damaged = false;
+    for (const hit of hits) {
+      damaged ||= hit.records.length === 0;
+      const run = runOf(hit, topic, queue);
+      for (const message of run ? messagesMentioning(run, key) : []) {
+        if (message.offset < from || message.offset >= until || orderKeyOf(message) !== key) continue;
+        if (messages.push(message) === limit) return { messages, next: message.offset + 1, damaged };
+      }
+    }
+    const last = hits.at(-1);
+    return { messages, next: !last || last.isLast ? until : Math.min(until, last.major + 1), damaged };
+  }
+
+  /** The first offset stored at or after the time, or the queue's committed end. */
+  async offsetAt(topic: TopicState, queue: number, timeMs: number): Promise<number> {
+    const { earliest, committedNext, clockSteps } = topic.queue(queue);
+    let start = earliest;
+    let offset: number | undefined;
+    for (const end of clockSteps) {
+      offset ??= await this.bisect(topic, queue, timeMs, start, end);
+      start = Math.max(start, end);
+    }
+    if (offset === undefined && committedNext > 0) {
+      const from = { major: Math.max(0, Math.min(Math.ceil(timeMs), RANK_MAX)), minor: 0 };
+      offset = (await this.scan(terms.time(topic.id, queue), from, 1))[0]?.minor;
+      // By time, runs from before a step lie among those after it.
+      if (offset !== undefined && offset < (clockSteps.at(-1) ?? 0))
+        offset = await this.bisect(topic, queue, timeMs, start, committedNext);
+    }
+    return Math.max(topic.queue(queue).earliest, Math.min(offset ?? Infinity, committedNext));
+  }
+
+  /** The first offset stored at or after the time among `[start, end)`, which are in time order. */
+  private async bisect(
+    topic: TopicState,
+    queue: number,
+    timeMs: number,
+    start: number,
+    end: number,
+  ): Promise<number | undefined> {
+    let low = start;
+    let storedAtMs: number | undefined;
+    for (let high = end; low < high;) {
+      const middle = Math.floor((low + high) / 2);
+      const [entry] = await this.scan(terms.offset(topic.id, queue), { major: middle, minor: 0 }, 1, end - 1);
+      if (entry && entry.minor < timeMs) low = entry.major + 1;
+      else {
+        high = middle;
+        storedAtMs = entry?.minor;
+      }
+    }
+    return storedAtMs !== undefined && this.credited(storedAtMs) >= timeMs ? low : undefined;
+  }
+
+  /** When the first message from this offset on was stored, or Infinity. */
+  async timeAt(topic: TopicState, queue: number, offset: number): Promise<number> {
+    const [entry] = await this.scan(terms.offset(topic.id, queue), { major: offset, minor: 0 }, 1);
+    return entry ? this.credited(entry.minor) : Infinity;
+  }
+
+  async byId({ epoch, serial }: SerialId): Promise<IdHits> {
+    const [hit] = await this.search({ term: terms.id(epoch), from: { major: serial, minor: 0 }, limit: 1 });
+    if (!hit || hit.minor > serial) return { enqueued: undefined, events: [], damaged: false };
+    const run = hit.records.filter(isRun).map(readRun)[0];
+    return {
+      enqueued: run && {
+        topicId: run.topicId,
+        message: new RunCursor(run).take(run.firstOffset + serial - run.firstSerial),
+      },
+      events: hit.records.filter((record) => !isRun(record)).map(decodeEvent),
+      damaged: hit.damaged,
+    };
+  }
+
+  async halfMessage(id: SerialId): Promise<StoredMessage | undefined> {
+    return halfIn(await this.byId(id));
+  }
+
+  /** The first dead letters numbered `from` or more, live or not. A damaged one is there without its `letter`. */
+  async deadLetters(
+    groupId: string,
+    from: number,
+    limit: number,
+  ): Promise<{ number: number; letter?: DeadLetterStored }[]> {
+    const search = { term: terms.deadLetter(groupId), from: { major: from, minor: 0 }, limit, bytesMax: 1024 * 1024 };
+    return (await this.search(search)).map(({ major: number, records: [record] }) => {
+      const event = record && decodeEvent(record);
+      return event?.case === "deadLetter" ? { number, letter: event.value } : { number };
+    });
+  }
+
+  /** A failed message: from its dead letter if it has one, since the queue may have dropped it. */
+  async failedMessage(
+    topic: TopicState,
+    groupId: string,
+    queue: number,
+    failure: { offset: number; deadLetter: number },
+  ): Promise<StoredMessage | undefined> {
+    const [found] = failure.deadLetter > 0 ? await this.deadLetters(groupId, failure.deadLetter, 1) : [];
+    if (found?.letter?.number === failure.deadLetter) return heldMessage(found.letter.held!, failure.offset);
+    return this.messageAt(topic, queue, failure.offset);
+  }
+}

@@ -1,0 +1,227 @@
+/** What became of the messages that were sent under idempotency keys. */
+import { Outcome } from "../../../../gen/gantry/v1/transaction_pb.js";
+import { identityOf, identityText, type SendIdentity } from "../../state/records/idempotency.js";
+import { decodeReceipts } from "../../state/records/receipts.js";
+import { decodeEvent, heldMessage } from "../../state/records/records.js";
+import type { StoredMessage } from "../../state/records/run.js";
+import { HELD_MAJOR, terms } from "../../state/records/terms.js";
+import type { TopicState } from "../../state/topics.js";
+import type { SerialId } from "../../state/transactions.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import { formatMessageId } from "../../../common/model/ids.js";
+import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
+import type { IndexEntry, Rank, Term } from "../../log/log-store.js";
+import { halfIn, type Hit, rankAfter } from "../record-finder.js";
+import type { Needs } from "../parts.js";
+
+type Deps = Needs<"state" | "reader" | "clock">;
+
+const LOOKUPS_AT_ONCE = 16;
+const USES_LISTED = 16;
+const USES_PER_SCAN = 1024;
+/** More than one, since a clock that steps back can rank the latest use below an earlier one. */
+const LAST_USES_READ = 4;
+
+/** A message with an idempotency key, on its way to a queue. */
+export interface KeyedSend extends SendIdentity {
+  readonly queue: number;
+}
+
+interface StoredUse {
+  readonly key: string;
+  /** Undefined in format version 1. */
+  readonly scope: string | undefined;
+  readonly receipt: Receipt;
+}
+
+/** The end of one term in the Index. A key has one use, and one more after each rollback or cancellation. */
+interface Trail {
+  readonly term: Term;
+  readonly records: IndexEntry[];
+  /** The last delayed or half message, however old. */
+  readonly held: SerialId | undefined;
+}
+
+function* usesIn(hits: readonly Hit[], topic: TopicState, shard: number): Generator<StoredUse> {
+  for (const { case: kind, value } of hits.flatMap(({ records }) => records.map(decodeEvent))) {
+    if (kind !== "idempotencyKeys" || value.topicId !== topic.id) continue;
+    const receipts = decodeReceipts(value.receipts, shard) as Receipt[];
+    for (const [index, key] of value.keys.entries()) {
+      yield { key, scope: value.scopes[index], receipt: { ...receipts[index]!, duplicate: true } };
+    }
+  }
+}
+
+/** The messages that were stored under an id that their sender brought, inside the window or before it. */
+export async function receiptsOfKey(
+  { state, reader }: Needs<"state" | "reader">,
+  topic: TopicState,
+  key: string,
+): Promise<Receipt[]> {
+  const search = { from: { major: 0, minor: 0 }, limit: USES_LISTED, throughMajor: HELD_MAJOR - 1 };
+  const hits = [
+    ...(await reader.search({ term: terms.idempotencyKey(topic.id, key, ""), ...search })),
+    ...(await reader.search({ term: terms.broughtId(topic.id, key), ...search })),
+  ];
+  const uses = [...usesIn(hits, topic, state.shard)].filter((use: StoredUse): boolean => use.key === key);
+  return [...new Map(uses.map(({ receipt }) => [`${receipt.epoch}.${receipt.serial}`, receipt])).values()];
+}
+
+export function keyUndecided(key: string, first?: Receipt): GantryError {
+  const holder = first ? `transaction ${formatMessageId(first)}` : "a transaction that began at the same time";
+  const reason = `Idempotency key ${quote(key)} belongs to ${holder}, which has no outcome yet.`;
+  return new GantryError("TRANSACTION_UNDECIDED", reason, {
+    hint: "Send it again once that has ended. See: gantry transaction list",
+    retryable: true,
+  });
+}
+
+/** One that is enqueued settles the question. Of the others, only the latest can still be on its way. */
+function outranks(receipt: Receipt, other: Receipt): boolean {
+  if (other.offset >= 0 || receipt.offset >= 0) return other.offset < 0;
+  return (receipt.epoch - other.epoch || receipt.serial - other.serial) > 0;
+}
+
+async function mapPaced<Item, Result>(items: readonly Item[], map: (item: Item) => Promise<Result>): Promise<Result[]> {
+  const results: Result[] = [];
+  for (let at = 0; at < items.length; at += LOOKUPS_AT_ONCE) {
+    results.push(...(await Promise.all(items.slice(at, at + LOOKUPS_AT_ONCE).map(map))));
+  }
+  return results;
+}
+
+/**
+ * Looks one batch's keys up. A key is taken only on proof that its message is enqueued or still held: one that was
+ * rolled back or cancelled, however long ago, must not swallow a new send.
+ */
+export class KeyUses {
+  private readonly deps: Deps;
+  private readonly topic: TopicState;
+  private readonly sends: ReadonlyMap<string, KeyedSend>;
+  private readonly keys: ReadonlySet<string>;
+  private readonly windowMs: number;
+  private readonly from: Rank;
+  /** By `identityText`. */
+  private readonly recorded: Map<string, Receipt> = new Map();
+  /** The same for uses without a scope, with their queue in its place. */
+  private readonly recordedInQueue: Map<string, Receipt> = new Map();
+  /** By position: whether the record was intact. One holds a whole batch's keys, so a repeated batch needs one read. */
+  private readonly read: Map<number, boolean> = new Map();
+
+  /** `sends` is by `identityText`. */
+  constructor(deps: Deps, topic: TopicState, sends: ReadonlyMap<string, KeyedSend>) {
+    this.deps = deps;
+    this.topic = topic;
+    this.sends = sends;
+    this.keys = new Set([...sends.values()].map(({ key }: KeyedSend): string => key));
+    this.windowMs = Number(topic.definition.settings!.idempotencyWindowMs);
+    this.from = { major: Math.max(0, Math.floor(deps.clock.wallMs()) - this.windowMs + 1), minor: 0 };
+  }
+
+  /** The answer to each send whose key is taken, by `identityText`. */
+  async answers(): Promise<Map<string, SendOutcome>> {
+    const answers = new Map<string, SendOutcome>();
+    if (this.windowMs === 0) return answers;
+    const all = await mapPaced([...this.sends], async ([text, send]) => ({
+      text,
+      send,
+      trails: await this.trailsOf(send),
+    }));
+    const used = all.filter(({ trails }) => trails.length > 0);
+    for (const trail of used.flatMap(({ trails }) => trails)) await this.readRecords(trail);
+    await mapPaced(used, async ({ text, send, trails }): Promise<void> => {
+      const answer = await this.answer(text, send, trails);
+      if (answer) answers.set(text, answer);
+    });
+    return answers;
+  }
+
+  private async trailsOf({ key, scope }: KeyedSend): Promise<Trail[]> {
+    const trails: Trail[] = [];
+    const mayLackScope = scope !== "" && this.from.major <= (this.deps.state.unscopedKeysUntilMs ?? Infinity);
+    for (const one of mayLackScope ? [scope, ""] : [scope]) {
+      const term = terms.idempotencyKey(this.topic.id, key, one);
+      let records: IndexEntry[] = [];
+      let held: SerialId | undefined;
+      for (let from = this.from; ;) {
+        const entries = await this.deps.reader.scan(term, from, USES_PER_SCAN);
+        const last = entries.at(-1);
+        if (!last) break;
+        records = [...records, ...entries.filter(({ major }) => major < HELD_MAJOR)].slice(-LAST_USES_READ);
+        if (last.major >= HELD_MAJOR && one === scope) held = { epoch: last.major - HELD_MAJOR, serial: last.minor };
+        if (entries.length < USES_PER_SCAN) break;
+        from = rankAfter(last);
+      }
+      if (records.length > 0 || held) trails.push({ term, records, held });
+    }
+    return trails;
+  }
+
+  private async readRecords({ term, records }: Trail): Promise<void> {
+    if (records.every(({ position }: IndexEntry): boolean => this.read.has(position))) return;
+    const { reader, state } = this.deps;
+    const hits = await reader.search({ term, from: records[0]!, limit: LAST_USES_READ, throughMajor: HELD_MAJOR - 1 });
+    for (const { position, major } of records) {
+      this.read.set(position, !hits.some((hit: Hit): boolean => hit.major === major && hit.records.length === 0));
+    }
+    for (const { key, scope, receipt } of usesIn(hits, this.topic, state.shard)) {
+      if (!this.keys.has(key)) continue;
+      const uses = scope === undefined ? this.recordedInQueue : this.recorded;
+      const text = identityText(key, scope ?? String(receipt.queue));
+      if (!uses.has(text) || outranks(receipt, uses.get(text)!)) uses.set(text, receipt);
+    }
+  }
+
+  private async answer(text: string, send: KeyedSend, trails: readonly Trail[]): Promise<SendOutcome | undefined> {
+    const recorded = [this.recorded.get(text), this.recordedInQueue.get(identityText(send.key, String(send.queue)))];
+    for (const receipt of recorded) {
+      const answer = receipt && (receipt.offset >= 0 ? receipt : await this.answerFromHeld(send, receipt, receipt));
+      if (answer) return answer;
+    }
+    const { held } = trails[0]!;
+    if (held && !recorded.some((receipt) => receipt?.epoch === held.epoch && receipt.serial === held.serial)) {
+      const answer = await this.answerFromHeld(send, held, undefined);
+      if (answer) return answer;
+    }
+    if (trails.every(({ records }) => records.every(({ position }) => this.read.get(position)))) return undefined;
+    const reason = `Idempotency key ${quote(send.key)} was used before, but its receipt is damaged.`;
+    return new GantryError("DATA_DAMAGED", reason, { hint: "Look the first message up, or use a new key." });
+  }
+
+  /** Without `recorded`, only the Index ties the message to the key, and it may have been enqueued before the window. */
+  private async answerFromHeld(
+    send: KeyedSend,
+    id: SerialId,
+    recorded: Receipt | undefined,
+    mayMove: boolean = true,
+  ): Promise<SendOutcome | undefined> {
+    const { state, reader } = this.deps;
+    // Asked first, so that the read finds any outcome that came before.
+    const wasUndecided = state.transactions.get(id) !== undefined;
+    const found = await reader.byId(id);
+    const receiptOf = (message: StoredMessage | undefined, offset: number): Receipt | undefined => {
+      if (recorded) return { ...recorded, offset };
+      const identity = message && identityOf(message);
+      if (!message || identity?.key !== send.key || identity.scope !== send.scope) return undefined;
+      return { shard: state.shard, epoch: id.epoch, serial: id.serial, queue: message.queue, offset, duplicate: true };
+    };
+    const enqueued = found.enqueued?.message;
+    if (enqueued) {
+      return recorded || enqueued.storedAtMs >= this.from.major ? receiptOf(enqueued, enqueued.offset) : undefined;
+    }
+    for (const { case: kind, value } of found.events) {
+      if (kind === "delayCancelled") return undefined;
+      if (kind !== "transactionStep" || value.outcome === Outcome.UNSPECIFIED) continue;
+      return value.outcome === Outcome.COMMIT ? receiptOf(undefined, value.offset) : undefined;
+    }
+    if (wasUndecided) {
+      const first = receiptOf(halfIn(found), -1);
+      return first && !send.isDigested ? keyUndecided(send.key, first) : first;
+    }
+    const delayed = found.events.find((event) => event.case === "delayed")?.value;
+    if (!delayed) return undefined;
+    if (state.timers.isAhead(delayed.slot!)) return receiptOf(heldMessage(delayed.held!), -1);
+    // It may have been enqueued during the read.
+    return mayMove ? this.answerFromHeld(send, id, recorded, false) : undefined;
+  }
+}

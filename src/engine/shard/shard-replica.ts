@@ -1,0 +1,343 @@
+import type { Abandoned } from "../../../gen/gantry/v1/group_pb.js";
+import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type { ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
+import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
+import { JUMP_CAUSES } from "../state/jumps.js";
+import { type EventInit, holdsMessages } from "../state/records/records.js";
+import type { ShardState } from "../state/shard-state.js";
+import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
+import type { Clock } from "../../common/util/clock.js";
+import { GantryError } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+import type { ShardApi } from "../../common/model/shard-api.js";
+import type { Disk } from "../log/disk/disk.js";
+import type { LogTransfer } from "../log/transfer/log-transfer.js";
+import type { Space } from "../log/log-store.js";
+import { openLogStore } from "../log/open-log-store.js";
+import { explainDiskError } from "../log/disk/storage-errors.js";
+import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
+import { AbandonedScan } from "./retention/absences.js";
+import { Role, type RoleParts } from "./role.js";
+import type { Writer } from "./journal.js";
+import type { ShardMeasures } from "./queries/measures.js";
+import { startOperations } from "./operations.js";
+import { jumpRecords, Recovery } from "./recovery.js";
+import type { Serials } from "./send/sender.js";
+import { firstSerial } from "./send/serials.js";
+import { saveSnapshot } from "./snapshots.js";
+import { SpaceHolders } from "./retention/space-holders.js";
+import { TopicRead } from "./delivery/topic-read.js";
+
+/** How long a clean stop waits for its last writes to commit. */
+const DRAIN_MS = 1000;
+
+export interface ShardReplicaOptions {
+  readonly id: number;
+  readonly directory: string;
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  readonly segmentBytes: number;
+  /** The open copies on the same disk, this one too. */
+  readonly neighbours?: (() => readonly ShardReplica[]) | undefined;
+  /** The log has synced more. */
+  synced(): void;
+  /** The log's disk has become full, or has room again. */
+  spaceChanged?(): void;
+  /** Every call and stream has been failed. Close the copy, and open it again. */
+  failed(error: GantryError): void;
+}
+
+export interface HeldDefinitions {
+  readonly topics: TopicDefinition[];
+  readonly groups: GroupDefinition[];
+}
+
+export interface Lead extends Writer {
+  /** False while another copy may need segments that are due to be deleted. */
+  mayRemove(): boolean;
+  /** The room for messages on the copies that a commit needs. Default: that of this copy. */
+  readonly space?: Space;
+  /** The topics that the name server has on this shard. */
+  topics(): readonly TopicDefinition[];
+  /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
+  readonly forcedAtEpoch?: number;
+  /** The same for the time before that. */
+  readonly earlierForcedAtEpoch?: number;
+  /** An offset that no earlier leader has reached in any queue. */
+  readonly offsetCeiling?: number;
+}
+
+/** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
+export class ShardReplica {
+  readonly log: LogTransfer;
+  committed: number;
+  failure: GantryError | undefined;
+  private readonly options: ShardReplicaOptions;
+  private readonly abandonedSurvey: AbandonedScan = new AbandonedScan();
+  private readonly state: ShardState;
+  /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
+  private recovery: Recovery | undefined;
+  /** The loss that a repair or a backup has marked this directory with. */
+  private loss: JumpCause | undefined;
+  private duty: Role | undefined;
+  /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
+  private readableFrom: number = Infinity;
+  private serials: Serials & { epoch: number } = { epoch: 0, next: 0 };
+  /** Work of earlier duties that may still be using the log. */
+  private leftovers: Promise<unknown> = Promise.resolve();
+
+  private constructor(options: ShardReplicaOptions, log: LogTransfer, recovery: Recovery) {
+    this.options = options;
+    this.log = log;
+    this.recovery = recovery;
+    this.state = recovery.state;
+    this.committed = log.snapshotPosition;
+    log.listen({
+      synced: (position: number): void => {
+        if (this.failure) return;
+        this.duty?.basics.journal.synced(position);
+        options.synced();
+      },
+      spaceChanged: (): void => options.spaceChanged?.(),
+      failed: (error: GantryError): void => this.fail(error),
+    });
+  }
+
+  static async open(options: ShardReplicaOptions): Promise<ShardReplica> {
+    const { id, directory, disk, clock, logger, segmentBytes } = options;
+    const replayer = new Recovery(id);
+    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
+    const loss = await markedLoss(disk, directory);
+    const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
+    const copy = new ShardReplica(options, log, replayer);
+    copy.loss = loss;
+    return copy;
+  }
+
+  get lastEpoch(): number {
+    return Math.max(this.log.lastEpoch, this.state.epoch);
+  }
+
+  /** The highest epoch that a shard with no other copy can have had. */
+  get lastPossibleEpoch(): number {
+    return this.loss === undefined ? this.lastEpoch : epochPastLost(this.lastEpoch, this.options.clock.wallMs());
+  }
+
+  /** When its newest message was stored, or 0. */
+  get newestMs(): number {
+    return this.state.time.latestMs;
+  }
+
+  /** The next offset of the queue that has gone furthest. */
+  get highestOffset(): number {
+    let highest = 0;
+    for (const { queues } of this.state.topics.byId.values())
+      for (const { next } of queues.values()) highest = Math.max(highest, next);
+    return highest;
+  }
+
+  definitions(): HeldDefinitions {
+    const { topics, groups } = this.state;
+    return {
+      topics: [...topics.byId.values()].map(({ definition }) => definition).filter(({ version }) => version > 0),
+      groups: [...groups.byId.values()].map(({ definition }) => definition),
+    };
+  }
+
+  /** Undefined unless it leads. */
+  measure(): Promise<ShardMeasures> | undefined {
+    return this.duty?.measure?.();
+  }
+
+  /** Empty unless it leads. */
+  abandoned(): Abandoned[] {
+    return this.duty?.measure ? this.abandonedSurvey.of(this.state, this.options.clock) : [];
+  }
+
+  commit(position: number): void {
+    if (position <= this.committed || this.failure) return;
+    this.committed = position;
+    this.log.markCommitted(position);
+    this.duty?.basics.journal.commit(position);
+    this.duty?.snapshots.takeIfDue();
+  }
+
+  /** Resolves once the epoch's record is committed. Rejects if the duty ends first. */
+  async lead(lead: Lead): Promise<ShardApi> {
+    const { clock } = this.options;
+    const { epoch } = lead;
+    const jumps = this.jumps(lead);
+    const { knownAtMs } = this.state;
+    const duty = this.begin(lead, () => lead.mayRemove());
+    const { journal } = duty.basics;
+    if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
+    // The epoch comes last: a log that a crash leaves with only some of the jumps makes them all again.
+    const value = { epoch, timeMs: clock.wallMs(), scopesKeys: journal.allowsFormat(2) };
+    journal.writeInParts([...jumps, { case: "epochStarted", value }]);
+    await journal.committed();
+    // So that the next start does not replay the damage, and jump again.
+    if (jumps.length > 0) await duty.snapshots.take();
+    if (this.loss !== undefined) await this.forgetLoss();
+    if (journal.stopped) throw journal.stopped;
+    const states = (): ShardState[] => (this.options.neighbours?.() ?? [this]).map(({ state }) => state);
+    const { api, endStreams, measure } = startOperations(
+      duty.basics,
+      this.log,
+      lead.space ?? this.log,
+      this.serials,
+      new SpaceHolders(states, clock),
+      knownAtMs,
+    );
+    duty.endStreams = endStreams;
+    duty.measure = measure;
+    return api;
+  }
+
+  /** Returns the function that appends and applies the leader's bytes. */
+  follow(): (bytes: Buffer) => void {
+    const { journal } = this.begin(undefined, () => true).basics;
+    this.readableFrom = this.log.endPosition;
+    // Its leader has either lost nothing, or jumped already.
+    if (this.loss !== undefined) this.leftovers = Promise.all([this.leftovers, this.forgetLoss()]);
+    return (bytes: Buffer): void => {
+      const end = this.log.endPosition;
+      try {
+        journal.copy(bytes);
+      } catch (caught) {
+        // The state may have taken only some of the records.
+        if (this.log.endPosition !== end) this.fail(GantryError.from(caught));
+        throw caught;
+      }
+    };
+  }
+
+  /** Reads from a follower's own copy, if it knows this version of the topic. */
+  reader(definition: TopicDefinition): Pick<ShardApi, "read"> | undefined {
+    const basics = this.duty?.basics;
+    const topic = this.state.topics.byId.get(definition.id);
+    if (!basics || this.committed < this.readableFrom || !topic || topic.definition.version < definition.version)
+      return undefined;
+    return {
+      async *read(_: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncGenerator<Buffer> {
+        try {
+          yield* new TopicRead(basics, topic, request).responses(signal);
+        } catch (caught) {
+          throw basics.journal.stopped ?? caught;
+        }
+      },
+    };
+  }
+
+  /** Captures the state as of the log's end. Returns the function that saves it, for when that end can never be cut. */
+  capture(): () => Promise<void> {
+    const { state, log } = this;
+    const position = log.endPosition;
+    const sections = state.save();
+    return (): Promise<void> => {
+      const saving = saveSnapshot({ state, store: log, logger: this.options.logger }, position, sections);
+      this.leftovers = Promise.all([this.leftovers, saving]).then(() => undefined);
+      return saving;
+    };
+  }
+
+  /** Reads every file once, and replaces a damaged snapshot. Yields how many bytes each step has read. */
+  async *check(): AsyncGenerator<number> {
+    for (let lost = await this.log.dropDamagedSnapshots(); lost > 0; lost--) await this.duty?.snapshots.take();
+    yield* this.log.check();
+  }
+
+  /** Ends the duty, if there is one: its calls and streams fail with `error`. */
+  stepDown(error: GantryError): void {
+    const { duty } = this;
+    if (!duty) return;
+    this.duty = undefined;
+    this.readableFrom = Infinity;
+    duty.abandon(error);
+    this.leftovers = Promise.all([this.leftovers, duty.basics.background.settled()]).then(() => undefined);
+  }
+
+  /** Takes no more calls, lets the last writes commit, and ends the duty. False if they did not in time. */
+  async settle(error: GantryError, limitMs: number): Promise<boolean> {
+    const { duty } = this;
+    if (!duty) return false;
+    duty.stop(error);
+    const timer = this.options.clock.after(limitMs, () => this.stepDown(error));
+    await duty.basics.journal.committed().catch(() => undefined);
+    timer.cancel();
+    if (this.duty !== duty) return false;
+    this.stepDown(error);
+    return true;
+  }
+
+  /** For a clean stop: settles, and saves the state. */
+  async drain(error: GantryError): Promise<void> {
+    const { duty } = this;
+    if (!duty || !(await this.settle(error, DRAIN_MS))) return;
+    await this.leftovers;
+    if (!this.failure) await duty.snapshots.takeLast();
+  }
+
+  async close(): Promise<void> {
+    this.stepDown(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
+    await this.leftovers;
+    await this.log.close();
+  }
+
+  /** The records that keep offsets which lost messages may have had from being given out again. */
+  private jumps({ forcedAtEpoch = 0, earlierForcedAtEpoch = 0, offsetCeiling = 0, topics }: Lead): EventInit[] {
+    const { state, recovery } = this;
+    const { id, clock, logger } = this.options;
+    const accepted = forcedAtEpoch > 0 && state.epoch <= forcedAtEpoch ? JumpCause.FORCED_LEADER : this.loss;
+    if (accepted === undefined && !recovery?.metDamage) return [];
+    const why = { cause: accepted ?? JumpCause.DAMAGE, timeMs: Math.floor(clock.wallMs()) };
+    // A jump that this log never saw may have been made from an older log, or an empty one, and so have gone further.
+    const knownAtMs = earlierForcedAtEpoch > 0 && state.epoch <= earlierForcedAtEpoch ? 0 : state.knownAtMs;
+    const records = jumpRecords(state, topics(), why, (queue): number => {
+      if (accepted === undefined) return recovery!.hiddenOffsets(queue);
+      const next = queue?.next ?? 0;
+      const byClock = jumpDistance(next, knownAtMs, why.timeMs);
+      if (accepted !== JumpCause.FORCED_LEADER) return byClock;
+      return Math.max(byClock, distancePastCeiling(next, offsetCeiling, state.knownAtMs, why.timeMs));
+    });
+    if (records.length > 0)
+      logger.error({ shard: id }, `The newest messages may be lost, so offsets jump after ${JUMP_CAUSES[why.cause]}`);
+    return records;
+  }
+
+  private async forgetLoss(): Promise<void> {
+    const { disk, directory } = this.options;
+    this.loss = undefined;
+    try {
+      await unmarkLoss(disk, directory);
+    } catch (caught) {
+      this.fail(GantryError.from(explainDiskError(caught, directory)));
+    }
+  }
+
+  private begin(writer: Writer | undefined, mayRemove: () => boolean): Role {
+    if (this.failure) throw this.failure;
+    const { clock, logger, segmentBytes, id } = this.options;
+    this.stepDown(new GantryError("NOT_LEADER", `Shard ${id} has a new leader.`, { retryable: true }));
+    if (writer) this.recovery = undefined;
+    const { log, state, committed } = this;
+    const parts: RoleParts = { log, state, committed, clock, logger, segmentBytes, fail: (error) => this.fail(error) };
+    return (this.duty = new Role(parts, writer, mayRemove));
+  }
+
+  private fail(cause: GantryError): void {
+    const { id, logger } = this.options;
+    if (this.failure) return;
+    this.failure = cause;
+    logger.error(
+      { shard: id, err: cause.cause ?? cause },
+      "The shard has stopped, and will be recovered from its disk",
+    );
+    // After a full disk it is back in a moment, and callers that try again get a definite answer.
+    const code = cause.code === "DISK_FULL" ? "UNAVAILABLE" : "STORAGE_FAILED";
+    this.stepDown(
+      new GantryError(code, `Shard ${id} has stopped: ${cause.reason}`, { hint: cause.hint, retryable: true }),
+    );
+    this.options.failed(cause);
+  }
+}

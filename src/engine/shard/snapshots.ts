@@ -1,0 +1,69 @@
+import { GantryError } from "../../common/model/errors.js";
+import type { LogStore } from "../log/log-store.js";
+import type { Needs } from "./parts.js";
+
+/** Start-up replays at most about this many segments, or this many records. */
+const INTERVAL_SEGMENTS = 2;
+const INTERVAL_RECORDS = 50_000;
+/** A large state is saved less often, so that snapshots stay a small share of what is written. */
+const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
+
+/** Never fails: the log still has everything, so the next one can make up for it. */
+export async function saveSnapshot(
+  { state, store, logger }: Pick<Snapshots["deps"], "state" | "store" | "logger">,
+  position: number,
+  sections: Parameters<LogStore["saveSnapshot"]>[1],
+): Promise<void> {
+  try {
+    if (position >= store.snapshotPosition) await store.saveSnapshot(position, sections);
+  } catch (caught) {
+    logger.warn({ shard: state.shard, error: GantryError.from(caught).message }, "Could not save a snapshot");
+  }
+}
+
+/** Saves the state from time to time. It is captured at once, and written when its position is committed. */
+export class Snapshots {
+  private readonly deps: Needs<"state" | "journal" | "background" | "logger"> & {
+    store: Pick<LogStore, "saveSnapshot" | "endPosition" | "snapshotPosition">;
+    segmentBytes: number;
+  };
+  private position: number;
+  private recordCount: number = 0;
+  private bytes: number = 0;
+  private saving: Promise<void> | undefined;
+
+  constructor(deps: Snapshots["deps"]) {
+    this.deps = deps;
+    this.position = deps.store.snapshotPosition;
+  }
+
+  takeIfDue(): void {
+    const { store, journal, segmentBytes, background } = this.deps;
+    const logBytes = store.endPosition - this.position;
+    if (this.saving || logBytes < this.bytes * LOG_BYTES_PER_SNAPSHOT_BYTE) return;
+    if (logBytes >= segmentBytes * INTERVAL_SEGMENTS || journal.recordCount - this.recordCount >= INTERVAL_RECORDS) {
+      background.run(() => this.take());
+    }
+  }
+
+  /** Takes one, unless one is being taken. Two at one position count as two. */
+  take(): Promise<void> {
+    return (this.saving ??= this.save().finally(() => (this.saving = undefined)));
+  }
+
+  /** For a clean stop, after the last write: the next start then has nothing to replay. */
+  async takeLast(): Promise<void> {
+    const { store } = this.deps;
+    if (store.endPosition > store.snapshotPosition) await this.save();
+  }
+
+  private async save(): Promise<void> {
+    const { state, journal, store } = this.deps;
+    const position = (this.position = store.endPosition);
+    const sections = state.save();
+    this.recordCount = journal.recordCount;
+    this.bytes = [...sections.values()].reduce((sum, section) => sum + section.length, 0);
+    if (journal.committedPosition < position) await journal.committed();
+    await saveSnapshot(this.deps, position, sections);
+  }
+}

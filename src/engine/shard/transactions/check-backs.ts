@@ -1,0 +1,192 @@
+import { create } from "@bufbuild/protobuf";
+import { CheckTransactionsResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
+import { DueHeap } from "../../../common/util/due-heap.js";
+import type { StoredMessage } from "../../state/records/run.js";
+import { STEP_WAITED_OUT_MS } from "../../state/stored-time.js";
+import { isParked, type SerialId, type Undecided } from "../../state/transactions.js";
+import { GantryError } from "../../../common/model/errors.js";
+import type { CheckSink } from "../../../common/model/shard-api.js";
+import { Alarm } from "../background.js";
+import type { Needs } from "../parts.js";
+import { toReceivedMessage } from "../delivery/received-messages.js";
+import { describeTransaction } from "./transaction-outcomes.js";
+
+const FULL_STREAM_WAIT_MS = 100;
+const UNREADABLE_WAIT_MS = 10 * 1000;
+const DAMAGED_WAIT_MS = 60 * 60 * 1000;
+
+interface Watcher {
+  readonly producer: string;
+  readonly sink: CheckSink;
+}
+
+/** A transaction group with a producer connected. Without one nothing is scheduled, so no check is spent. */
+interface Audience {
+  readonly watchers: Set<Watcher>;
+  due: DueHeap<Undecided>;
+  readonly alarm: Alarm;
+  asking: boolean;
+}
+
+/** Each principal has transaction groups of its own. */
+function audienceKey({ owner, group }: { owner: string; group: string }): string {
+  return `${owner}/${group}`;
+}
+
+/** Asks producers how their undecided transactions ended. */
+export class CheckBacks {
+  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
+  private readonly audiences: Map<string, Audience> = new Map();
+  /** Those whose last check-back counts once its producer says that it cannot tell. */
+  private readonly awaitingAnswer: WeakSet<Undecided> = new WeakSet();
+  /** Each transaction goes round the producers by itself, so it reaches one that can answer if there is any. */
+  private readonly turns: WeakMap<Undecided, number> = new WeakMap();
+
+  constructor(deps: CheckBacks["deps"]) {
+    this.deps = deps;
+  }
+
+  watch(group: string, producer: string, sink: CheckSink, owner: string = ""): () => void {
+    if (this.deps.journal.stopped) throw this.deps.journal.stopped;
+    const key = audienceKey({ owner, group });
+    const audience = this.audiences.get(key) ?? this.open(key);
+    const watcher: Watcher = { producer, sink };
+    audience.watchers.add(watcher);
+    return (): void => {
+      if (!audience.watchers.delete(watcher) || audience.watchers.size > 0) return;
+      audience.alarm.cancel();
+      this.audiences.delete(key);
+    };
+  }
+
+  prepared(id: SerialId): void {
+    const undecided = this.deps.state.transactions.get(id)!;
+    const audience = this.audiences.get(audienceKey(undecided.plan));
+    if (audience) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+  }
+
+  answeredUnknown(undecided: Undecided): void {
+    if (this.awaitingAnswer.has(undecided)) this.count(undecided);
+  }
+
+  /** Without this, a transaction that was prepared under a clock far ahead would wait until that time came. */
+  clockSteppedBack(): void {
+    for (const [key, audience] of this.audiences) {
+      audience.due = this.newHeap();
+      this.fill(key, audience);
+    }
+  }
+
+  endAll(error: GantryError): void {
+    const watchers = [...this.audiences.values()].flatMap((audience) => [...audience.watchers]);
+    this.audiences.clear();
+    for (const { sink } of watchers) sink.end(error);
+  }
+
+  private open(key: string): Audience {
+    const audience: Audience = {
+      watchers: new Set(),
+      due: this.newHeap(),
+      alarm: new Alarm(this.deps, () => this.askAll(audience)),
+      asking: false,
+    };
+    this.audiences.set(key, audience);
+    this.fill(key, audience);
+    return audience;
+  }
+
+  private newHeap(): DueHeap<Undecided> {
+    return new DueHeap((undecided: Undecided): boolean => this.deps.state.transactions.get(undecided) !== undefined);
+  }
+
+  private fill(key: string, audience: Audience): void {
+    const { state, clock } = this.deps;
+    const nowMs = clock.wallMs();
+    for (const undecided of state.transactions.all()) {
+      const { plan, preparedAtMs } = undecided;
+      if (audienceKey(plan) !== key) continue;
+      // No wait is longer than it was set to be, though it was set under a clock far ahead.
+      const waitMs = plan.checks > 0 ? plan.intervalMs : plan.nextCheckAtMs - preparedAtMs + STEP_WAITED_OUT_MS;
+      this.schedule(audience, undecided, Math.min(plan.nextCheckAtMs, nowMs + waitMs));
+    }
+  }
+
+  private schedule(audience: Audience, undecided: Undecided, dueAtMs: number): void {
+    if (isParked(undecided)) return;
+    audience.due.push(dueAtMs, undecided);
+    audience.alarm.atWallTime(dueAtMs);
+  }
+
+  private async askAll(audience: Audience): Promise<void> {
+    const { journal, clock } = this.deps;
+    if (audience.asking) return;
+    audience.asking = true;
+    const nowMs = clock.wallMs();
+    const due: Undecided[] = [];
+    for (let next = audience.due.takeDue(nowMs); next; next = audience.due.takeDue(nowMs)) due.push(next);
+    // Nobody hears of a half message that a crash could still undo.
+    await journal.committed();
+    for (const undecided of due) {
+      if (audience.watchers.size > 0) this.schedule(audience, undecided, await this.ask(audience, undecided));
+    }
+    audience.asking = false;
+    if (audience.watchers.size > 0) audience.alarm.atWallTime(audience.due.nextDueMs);
+  }
+
+  /** Returns when to ask again. */
+  private async ask(audience: Audience, undecided: Undecided): Promise<number> {
+    const { state, journal, reader, clock, logger } = this.deps;
+    if (!this.choose(audience, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    let message: StoredMessage | undefined;
+    try {
+      message = await reader.halfMessage(undecided);
+    } catch (caught) {
+      if (journal.stopped || GantryError.from(caught).code !== "STORAGE_FAILED") throw caught;
+      const transaction = describeTransaction(state, undecided).id;
+      logger.error({ transaction, err: caught }, "A half message cannot be read");
+      return clock.wallMs() + UNREADABLE_WAIT_MS;
+    }
+    const watcher = this.choose(audience, undecided);
+    if (!watcher || !state.transactions.get(undecided) || isParked(undecided))
+      return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    if (!message) {
+      logger.error({ transaction: describeTransaction(state, undecided).id }, "A half message is damaged");
+      return clock.wallMs() + DAMAGED_WAIT_MS;
+    }
+    const { plan } = undecided;
+    const checks = plan.checks + 1;
+    if (watcher.sink.answersUnknown) this.awaitingAnswer.add(undecided);
+    else this.count(undecided);
+    this.turns.set(undecided, this.turnOf(undecided) + 1);
+    const transaction = { ...describeTransaction(state, undecided), checks };
+    watcher.sink.deliver(
+      create(CheckTransactionsResponseSchema, { transaction, message: toReceivedMessage(state.shard, message) }),
+    );
+    return clock.wallMs() + plan.intervalMs;
+  }
+
+  private count(undecided: Undecided): void {
+    const { state, journal, clock, logger } = this.deps;
+    const { epoch, serial } = undecided;
+    this.awaitingAnswer.delete(undecided);
+    journal.write([{ case: "transactionChecked", value: { id: { epoch, serial }, timeMs: clock.wallMs() } }]);
+    if (!isParked(undecided)) return;
+    const { id, topic, group } = describeTransaction(state, undecided);
+    logger.warn(
+      { transaction: id, topic, group },
+      "Last check-back sent: without an answer the transaction stays parked",
+    );
+  }
+
+  private turnOf(undecided: Undecided): number {
+    return this.turns.get(undecided) ?? undecided.serial;
+  }
+
+  /** Only the producer that prepared it can know that its work is still running, so it alone is asked while it is there. */
+  private choose({ watchers }: Audience, undecided: Undecided): Watcher | undefined {
+    const all = [...watchers];
+    const own = all.filter(({ producer }) => producer !== "" && producer === undecided.plan.producer);
+    const ready = (own.length > 0 ? own : all).filter(({ sink }) => sink.hasRoom());
+    return ready[this.turnOf(undecided) % ready.length];
+  }
+}

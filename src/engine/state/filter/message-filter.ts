@@ -1,0 +1,13 @@
+import type { Filter } from "../../../../gen/gantry/v1/message_pb.js";
+import { compileFilter } from "./compile-filter.js";
+import { MessageFields } from "../records/message-fields.js";
+import type { MessageBytes } from "../records/run.js";
+
+export type MessageFilter = (message: MessageBytes) => boolean;
+
+const passAll: MessageFilter = () => true;
+
+export function messageFilter(filter: Filter | undefined): MessageFilter {
+  const passes = compileFilter(filter);
+  return passes ? (message: MessageBytes): boolean => passes(new MessageFields(message)) : passAll;
+}

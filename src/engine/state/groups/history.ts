@@ -1,0 +1,113 @@
+/**
+ * Progress says only that a message is settled. A group's history says how, wherever that was not by an acknowledgement,
+ * so acknowledging writes nothing here. This file makes the entries, and fate.ts reads them.
+ */
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import type { GroupDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  CheckpointCause,
+  type HistoryEntry,
+  type HistoryEntrySchema,
+} from "../../../../gen/gantry/store/v1/history_pb.js";
+import { FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
+import { sameFilter } from "../filter/compile-filter.js";
+import type { GroupState, OffsetsByQueue, Subscription } from "./groups.js";
+import type { EventInit } from "../records/records.js";
+import type { QueueState, TopicState } from "../topics.js";
+
+export type HistoryKind = NonNullable<MessageInitShape<typeof HistoryEntrySchema>["kind"]>;
+
+/** Past either count a checkpoint is abridged, which keeps it to a few mebibytes. */
+const CHECKPOINT_EDGES_MAX = 200_000;
+const CHECKPOINT_KEYS_MAX = 12_000;
+
+/** The journal fills in its position. */
+export function historyEntry(groupId: string, member: string, queue: number, kind: HistoryKind): EventInit {
+  return { case: "history", value: { groupId, member, queue, kind } };
+}
+
+/** It concerns only offsets below this. */
+export function endOf({ kind }: HistoryEntry): number {
+  if (kind.case === "verdict") return kind.value.offset + 1;
+  if (kind.case === "checkpoint") return kind.value.next;
+  return kind.case === "missed" ? kind.value.end : Infinity;
+}
+
+/** Only a message that is still there can be asked about. */
+function queuesWithMessages(topic: TopicState): QueueState[] {
+  return [...topic.queues.values()].filter(({ earliest, next }) => earliest < next);
+}
+
+function checkpoint(
+  subscription: Subscription,
+  { number, next }: QueueState,
+  change: { cause: CheckpointCause; to?: number; scanned?: number },
+): EventInit {
+  const { group, member } = subscription;
+  const progress = subscription.queue(number);
+  const passed = progress.passed.toPairs();
+  const failed = [...progress.failures.values()].flatMap(({ offset, state }) =>
+    state === FailureState.DEAD ? [] : offset,
+  );
+  const parked = [...progress.parked.values()].map(({ key, from, through }) => ({ key, from, through }));
+  const unsettled =
+    passed.length + failed.length > CHECKPOINT_EDGES_MAX || parked.length > CHECKPOINT_KEYS_MAX
+      ? { abridged: true, passed: [0, failed.reduce((a, b) => Math.min(a, b), progress.floor)] }
+      : { passed, failed, parked };
+  const value = { ...change, ...unsettled, next, lastDeadLetter: group.lastDeadLetter };
+  return historyEntry(group.id, member, number, { case: "checkpoint", value });
+}
+
+/** For a subscription that is about to begin at `starts`. An earlier one of its name may have left entries. */
+export function startEntries(
+  topic: TopicState,
+  { id, lastDeadLetter }: Pick<GroupState, "id" | "lastDeadLetter">,
+  member: string,
+  starts: OffsetsByQueue,
+): EventInit[] {
+  return queuesWithMessages(topic).map(({ number, next }) => {
+    const value = { cause: CheckpointCause.START, to: starts[number] ?? 0, next, lastDeadLetter };
+    return historyEntry(id, member, number, { case: "checkpoint", value });
+  });
+}
+
+/** For a group that is about to take a new definition, and to move to `starts`. */
+export function changeEntries(
+  topic: TopicState,
+  group: GroupState,
+  { settings }: GroupDefinition,
+  starts: OffsetsByQueue,
+  scannedTo: (subscription: Subscription, queue: number) => number,
+): EventInit[] {
+  const refilters = !sameFilter(settings!.filter, group.settings.filter);
+  const entries: EventInit[] = [];
+  if (refilters)
+    entries.push(historyEntry(group.id, "", 0, { case: "replacedFilter", value: group.settings.filter ?? {} }));
+  for (const queue of queuesWithMessages(topic)) {
+    const to = starts[queue.number];
+    if (to === undefined && !refilters) continue;
+    for (const subscription of group.subscriptions.values()) {
+      if (to === undefined) {
+        const scanned = scannedTo(subscription, queue.number);
+        entries.push(checkpoint(subscription, queue, { cause: CheckpointCause.FILTER, scanned }));
+        continue;
+      }
+      for (const { offset, state, attempts, error } of subscription.queue(queue.number).failures.values()) {
+        if (offset >= to || state === FailureState.DEAD) continue;
+        const value = { offset, state: DeliveryState.PASSED_BY_SEEK, attempts, error };
+        entries.push(historyEntry(group.id, subscription.member, queue.number, { case: "verdict", value }));
+      }
+      entries.push(checkpoint(subscription, queue, { cause: CheckpointCause.SEEK, to }));
+    }
+  }
+  return entries;
+}
+
+/** They say that nothing is known of how the group has settled its messages so far. */
+export function gapEntries(topic: TopicState, group: GroupState): EventInit[] {
+  const queues = queuesWithMessages(topic);
+  return [...group.subscriptions.values()].flatMap((subscription) =>
+    queues.map((queue) => checkpoint(subscription, queue, { cause: CheckpointCause.GAP })),
+  );
+}

@@ -1,0 +1,142 @@
+/** Works out how a settled message was settled, by replaying its subscription's history for that one message. */
+import { type Checkpoint, CheckpointCause, type HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
+import { DeliveryState, type Standing } from "../../../../gen/gantry/v1/group_pb.js";
+import { RangeSet } from "../../../common/util/range-set.js";
+
+export type MessageOutcome = Pick<Standing, "state"> & Partial<Pick<Standing, "attempts" | "error">>;
+
+export interface Subject {
+  readonly offset: number;
+  readonly orderKey: string;
+  /** Whether the filter that the group had just before this position passes it. */
+  passes(position: number): boolean;
+}
+
+export interface Evidence {
+  /** The subscription's checkpoints and missed ranges in the message's queue, and the verdicts on the message. */
+  readonly entries: readonly Pick<HistoryEntry, "position" | "kind">[];
+  /** Its dead letters that are still listed. */
+  readonly letters: readonly { number: number; fate: MessageOutcome }[];
+  /** Positions at or before which entries may be missing. */
+  readonly lostAt: readonly number[];
+}
+
+const UNKNOWN: MessageOutcome = { state: DeliveryState.UNKNOWN };
+
+class Replay {
+  fate: MessageOutcome | undefined;
+  /** The group has yet to settle it, as far as the entries so far say. */
+  private isOpen: boolean = true;
+  /** No entry is missing since it was last known to be open. */
+  private isComplete: boolean = true;
+  /** Whether it got past the filter: one that did is delivered whatever the filter becomes. */
+  private admitted: "yes" | "perhaps" | "no" = "no";
+  private isDeadLetter: boolean = false;
+
+  constructor(private readonly subject: Subject) {}
+
+  decide(fate: MessageOutcome, isDeadLetter: boolean = false): void {
+    this.fate = fate;
+    this.isOpen = false;
+    this.isDeadLetter = isDeadLetter;
+  }
+
+  lose(): void {
+    this.decide(UNKNOWN);
+    this.isOpen = true;
+    this.isComplete = false;
+  }
+
+  redrive(): void {
+    this.fate = undefined;
+    this.open("yes");
+  }
+
+  /** It is settled by this position. If no entry has said how, a member acknowledged it or the filter dropped it. */
+  close(position: number): void {
+    if (!this.isOpen) return;
+    if (!this.isComplete) this.decide(UNKNOWN);
+    else if (this.admitted === "yes" || this.subject.passes(position))
+      this.decide({ state: DeliveryState.ACKNOWLEDGED });
+    else if (this.admitted === "perhaps") this.decide(UNKNOWN);
+    else this.passOver(DeliveryState.FILTERED);
+  }
+
+  reach(position: number, checkpoint: Checkpoint): void {
+    const { offset } = this.subject;
+    const { cause, to, scanned } = checkpoint;
+    if (cause === CheckpointCause.START) {
+      this.fate = undefined;
+      return offset < to ? this.decide({ state: DeliveryState.BEFORE_START }) : this.open("no");
+    }
+    const passes = (): boolean => this.subject.passes(position);
+    const was = this.stateAt(checkpoint);
+    if (was === "unclear") this.lose();
+    else if (was === "failed") this.open("yes");
+    else if (was === "queued") this.open(this.admitted !== "no" || (offset < scanned && passes()) ? "perhaps" : "no");
+    else if (cause !== CheckpointCause.GAP) this.close(position);
+    else if (this.isOpen || !this.isDeadLetter) this.decide(UNKNOWN);
+    if (cause !== CheckpointCause.SEEK) return;
+    if (offset >= to) this.open("no");
+    else if (this.isOpen)
+      this.passOver(was === "failed" || passes() ? DeliveryState.PASSED_BY_SEEK : DeliveryState.FILTERED);
+  }
+
+  private open(admitted: Replay["admitted"]): void {
+    this.isOpen = this.isComplete = true;
+    this.admitted = admitted;
+  }
+
+  /** After a seek back, passing over a message does not undo what came of it the first time. */
+  private passOver(state: DeliveryState): void {
+    const earlier = this.fate?.state ?? DeliveryState.BEFORE_START;
+    if (earlier === DeliveryState.BEFORE_START || earlier === DeliveryState.FILTERED) this.decide({ state });
+    this.isOpen = false;
+  }
+
+  private stateAt({ passed, failed, parked, abridged, next }: Checkpoint): "settled" | "failed" | "queued" | "unclear" {
+    const { offset, orderKey } = this.subject;
+    if (failed.includes(offset)) return "failed";
+    const ranges = new RangeSet();
+    ranges.addPairs(passed);
+    if (!ranges.has(offset)) return abridged && offset < next ? "unclear" : "queued";
+    return parked.some(({ key, from, through }) => key === orderKey && from <= offset && offset <= through)
+      ? "queued"
+      : "settled";
+  }
+}
+
+/** For a message that its subscription has settled. */
+export function outcomeOf(subject: Subject, { entries, letters, lostAt }: Evidence): MessageOutcome {
+  const replay = new Replay(subject);
+  const checkpoints = entries.flatMap(({ position, kind }) =>
+    kind.case === "checkpoint" ? { position, checkpoint: kind.value } : [],
+  );
+  // A dead letter belongs to the time when it died, however long it has been listed since.
+  const diedBefore = (number: number, latest: number): number =>
+    Math.min(
+      latest,
+      ...checkpoints.flatMap(({ position, checkpoint }) => (checkpoint.lastDeadLetter >= number ? position : [])),
+    );
+  // Steps of one position are taken in the order in which they are added.
+  const steps: [number, () => void][] = lostAt.map((position) => [position, (): void => replay.lose()]);
+  for (const { position, kind } of entries) {
+    if (kind.case === "verdict") {
+      const { state, attempts, error, deadLetter } = kind.value;
+      const decide = (): void => replay.decide({ state, attempts, error }, deadLetter > 0);
+      if (state === DeliveryState.WAITING) steps.push([position, (): void => replay.redrive()]);
+      else steps.push([deadLetter > 0 ? diedBefore(deadLetter, position) : position, decide]);
+    } else if (kind.case === "missed") {
+      const { start, end, orderKey } = kind.value;
+      if (subject.offset < start || subject.offset >= end || ![subject.orderKey, ""].includes(orderKey)) continue;
+      steps.push([position, (): void => replay.decide(orderKey === "" ? { state: DeliveryState.MISSED } : UNKNOWN)]);
+    }
+  }
+  for (const { number, fate } of letters)
+    steps.push([diedBefore(number, Infinity), (): void => replay.decide(fate, true)]);
+  for (const { position, checkpoint } of checkpoints)
+    steps.push([position, (): void => replay.reach(position, checkpoint)]);
+  for (const [, step] of steps.sort(([a], [b]) => (a === b ? 0 : a - b))) step();
+  replay.close(Infinity);
+  return replay.fate!;
+}

@@ -1,0 +1,157 @@
+import { create } from "@bufbuild/protobuf";
+import type { Verdict } from "../../../../gen/gantry/store/v1/history_pb.js";
+import {
+  type Failure,
+  type ParkedKey,
+  ParkedKeySchema,
+  QueueChangeSchema,
+  type QueueChange,
+  type Unparked,
+  UnparkedSchema,
+} from "../../../../gen/gantry/store/v1/records_pb.js";
+import { PART_BYTES } from "../../../common/model/sizes.js";
+import { historyEntry, type HistoryKind } from "./history.js";
+import { PassedRanges } from "../records/passed-ranges.js";
+import { RangeSet } from "../../../common/util/range-set.js";
+import type { EventInit } from "../records/records.js";
+
+/** The most that one change adds to a record, beside its texts. */
+const CHANGE_BYTES = 64;
+/** The same for an entry of the history, which names its member. */
+const ENTRY_BYTES = 256;
+
+/** Changes to one queue's progress, gathered for one record. */
+export class QueueDraft {
+  readonly passed: RangeSet = new RangeSet();
+  readonly suspected: RangeSet = new RangeSet();
+  readonly trusted: RangeSet = new RangeSet();
+  readonly resolved: number[] = [];
+  readonly revived: number[] = [];
+  skipped: number = 0;
+  /** Written in one append with the changes. */
+  readonly history: HistoryKind[] = [];
+  private missed: number = 0;
+  private readonly failures: Failure[] = [];
+  private readonly parked: Map<string, ParkedKey> = new Map();
+  private readonly unparked: Map<string, Unparked> = new Map();
+
+  /** `size` is that of the whole record. */
+  constructor(private readonly size: { bytes: number }) {}
+
+  setFailure(failure: Failure): void {
+    this.failures.push(failure);
+    this.size.bytes += Buffer.byteLength(failure.error) + Buffer.byteLength(failure.orderKey);
+  }
+
+  /** Says what an operator has decided. */
+  setVerdict({ offset, state, attempts, error, deadLetter }: Omit<Verdict, "$typeName">): void {
+    this.history.push({ case: "verdict", value: { offset, state, attempts, error, deadLetter } });
+    this.size.bytes += ENTRY_BYTES + Buffer.byteLength(error);
+  }
+
+  /** Counts damaged messages. */
+  miss(start: number, end: number): void {
+    this.missed += end - start;
+    this.noteMissed(start, end, "");
+  }
+
+  /** Damage has taken some of a parked key's messages in this range. They are counted when its parking ends. */
+  missSome(key: string, start: number, end: number): void {
+    this.unpark(key, 0, 0, true);
+    this.noteMissed(start, end, key);
+  }
+
+  park(key: string, offset: number): void {
+    let parked = this.parked.get(key);
+    if (!parked) {
+      this.parked.set(key, (parked = create(ParkedKeySchema, { key, from: offset })));
+      this.size.bytes += Buffer.byteLength(key);
+    }
+    parked.from = Math.min(parked.from, offset);
+    parked.through = Math.max(parked.through, offset);
+    parked.count++;
+    this.passed.add(offset, offset + 1);
+  }
+
+  unpark(key: string, next: number, count: number, cut: boolean): void {
+    let unparked = this.unparked.get(key);
+    if (!unparked) {
+      this.unparked.set(key, (unparked = create(UnparkedSchema, { key })));
+      this.size.bytes += Buffer.byteLength(key);
+    }
+    unparked.next = Math.max(unparked.next, next);
+    unparked.count += count;
+    unparked.cut ||= cut;
+  }
+
+  toChange(queue: number): QueueChange {
+    const { failures, resolved, revived, missed, skipped } = this;
+    return create(QueueChangeSchema, {
+      queue,
+      passed: this.passed.toPairs(),
+      parked: [...this.parked.values()],
+      unparked: [...this.unparked.values()],
+      suspected: this.suspected.toPairs(),
+      trusted: this.trusted.toPairs(),
+      failures,
+      resolved,
+      revived,
+      missed,
+      skipped,
+    });
+  }
+
+  private noteMissed(start: number, end: number, orderKey: string): void {
+    this.history.push({ case: "missed", value: { start, end, orderKey } });
+    this.size.bytes += ENTRY_BYTES + Buffer.byteLength(orderKey);
+  }
+}
+
+/** Gathers what one step decides about a subscription. Nothing has changed until the record is written. */
+export class ProgressDraft {
+  private readonly groupId: string;
+  private readonly member: string;
+  private readonly queues: Map<number, QueueDraft> = new Map();
+  private readonly passed: PassedRanges = new PassedRanges();
+  /** Leaves out `passed`, which grows by a few bytes for each lease that one call settles. */
+  private readonly size: { bytes: number } = { bytes: 0 };
+
+  constructor(groupId: string, member: string) {
+    this.groupId = groupId;
+    this.member = member;
+  }
+
+  /**
+   * The record is large enough. Write it before the next message's changes, and never amid one message's: a crash may
+   * come between two records.
+   */
+  get isFull(): boolean {
+    return this.size.bytes >= PART_BYTES;
+  }
+
+  /** Call it for each change. */
+  of(queue: number): QueueDraft {
+    this.size.bytes += CHANGE_BYTES;
+    let draft = this.queues.get(queue);
+    if (!draft) this.queues.set(queue, (draft = new QueueDraft(this.size)));
+    return draft;
+  }
+
+  /** The common change, which needs no draft of the queue. */
+  pass(queue: number, offset: number): void {
+    this.passed.add(queue, offset, offset + 1);
+  }
+
+  /** The records for one append, if there is anything to say. Leaves the draft empty. */
+  take(): EventInit[] {
+    if (this.queues.size === 0 && this.passed.isEmpty) return [];
+    const { groupId, member } = this;
+    const queues = [...this.queues].map(([queue, draft]) => draft.toChange(queue));
+    const records: EventInit[] = [{ case: "progress", value: { groupId, member, queues, passed: this.passed.take() } }];
+    for (const [queue, { history }] of this.queues)
+      for (const kind of history) records.push(historyEntry(groupId, member, queue, kind));
+    this.queues.clear();
+    this.size.bytes = 0;
+    return records;
+  }
+}

@@ -1,0 +1,204 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type DeadLetterStored,
+  type Failure,
+  FailureState,
+  type ParkedKey,
+  type QueueChange,
+  QueueChangeSchema,
+} from "../../../../gen/gantry/store/v1/records_pb.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { CountedMap, type Footprint } from "../../../common/util/counted-map.js";
+import type { Jump } from "../jumps.js";
+import { RangeSet } from "../../../common/util/range-set.js";
+
+const NONE: Map<never, never> = new Map<never, never>();
+
+/** What a failure or a parked key takes in memory beside its texts, which is more than in a snapshot. */
+const ITEM_BYTES = 128;
+
+function failureBytes({ error, orderKey }: Failure): number {
+  return ITEM_BYTES + Buffer.byteLength(error) + Buffer.byteLength(orderKey);
+}
+
+function parkedBytes({ key }: ParkedKey): number {
+  return ITEM_BYTES + Buffer.byteLength(key);
+}
+
+/**
+ * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
+ * among `failures`, or under a `parked` key. For one key, those outside `passed` all come before the parked ones.
+ */
+export class QueueProgress {
+  passed: RangeSet = new RangeSet();
+  /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
+  private failed: Map<number, Failure> = NONE;
+  private keys: Map<string, ParkedKey> = NONE;
+  /** Held by a member when it was lost. */
+  suspects: RangeSet = new RangeSet();
+  dead: number = 0;
+  missed: number = 0;
+  skipped: number = 0;
+
+  /** `footprint` is that of the failures and parked keys in all of the subscription's queues. */
+  constructor(private readonly footprint: Footprint) {}
+
+  get failures(): ReadonlyMap<number, Failure> {
+    return this.failed;
+  }
+
+  get parked(): ReadonlyMap<string, ParkedKey> {
+    return this.keys;
+  }
+
+  /** The lowest offset that the group will still read from the queue. A dead letter has its own copy. */
+  get floor(): number {
+    let floor = this.passed.nextAbsent(0);
+    for (const { offset, deadLetter } of this.failures.values()) if (deadLetter === 0) floor = Math.min(floor, offset);
+    for (const { from } of this.parked.values()) floor = Math.min(floor, from);
+    return floor;
+  }
+
+  /** Unlike the floor that retention keeps to, it counts redriven messages and dead letters that block. */
+  get lowestUnsettled(): number {
+    let lowest = this.floor;
+    for (const offset of this.failures.keys()) lowest = Math.min(lowest, offset);
+    return lowest;
+  }
+
+  /** It has passed every offset below some point, and there is nothing else to say. */
+  get isPlain(): boolean {
+    const others = this.failures.size + this.parked.size + this.dead + this.missed + this.skipped;
+    return others === 0 && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
+  }
+
+  /** Why no new message may go out, or "". */
+  get stalled(): string {
+    if (this.failures.size >= LIMITS.failuresPerQueue) {
+      return `${LIMITS.failuresPerQueue} messages wait for a retry or block a sequence`;
+    }
+    if (this.footprint.bytes >= LIMITS.failureBytes)
+      return "the group's failed messages fill the memory that they may take";
+    return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
+  }
+
+  /** How many messages below `next` the scan has yet to settle. */
+  unpassedBelow(next: number, jumps: readonly Jump[]): number {
+    const below = (end: number): number => end - this.passed.countBelow(end);
+    return jumps.reduce((count, { start, end }) => count - (below(end) - below(start)), below(next));
+  }
+
+  /** How many messages below `next` are not settled, dead letters aside. */
+  unsettledBelow(next: number, jumps: readonly Jump[]): number {
+    let count = this.unpassedBelow(next, jumps);
+    for (const parked of this.parked.values()) count += parked.count;
+    for (const { state } of this.failures.values()) if (state !== FailureState.DEAD) count++;
+    return count;
+  }
+
+  /** The scan, or its parked key, has yet to settle it. */
+  isQueued(key: string, offset: number): boolean {
+    return !this.passed.has(offset) || this.isParked(key, offset);
+  }
+
+  private isParked(key: string, offset: number): boolean {
+    const parked = this.parked.get(key);
+    return parked !== undefined && offset >= parked.from && offset <= parked.through;
+  }
+
+  apply(change: QueueChange): void {
+    this.passed.addPairs(change.passed);
+    for (const added of change.parked) {
+      const parked = this.parked.get(added.key);
+      if (!parked) {
+        if (this.keys === NONE) this.keys = new CountedMap(this.footprint, parkedBytes);
+        this.keys.set(added.key, { ...added });
+        continue;
+      }
+      parked.from = Math.min(parked.from, added.from);
+      parked.through = Math.max(parked.through, added.through);
+      parked.count += added.count;
+    }
+    for (const { key, next, count, cut } of change.unparked) {
+      const parked = this.parked.get(key);
+      if (!parked) continue;
+      parked.from = Math.max(parked.from, next);
+      parked.count = Math.max(0, parked.count - count);
+      parked.cut ||= cut;
+      this.closeIfEmpty(parked);
+    }
+    if (this.failed === NONE && change.failures.length > 0) this.failed = new CountedMap(this.footprint, failureBytes);
+    for (const failure of change.failures) this.failed.set(failure.offset, failure);
+    for (const offset of change.resolved) this.failed.delete(offset);
+    this.suspects.addPairs(change.suspected);
+    this.suspects.removePairs(change.trusted);
+    this.dead = Math.max(0, this.dead - change.revived.length);
+    this.missed += change.missed;
+    this.skipped += change.skipped;
+  }
+
+  applyDeadLetter({ offset, number, blocks }: DeadLetterStored): void {
+    const failure = this.failures.get(offset);
+    if (failure && blocks) this.failed.set(offset, { ...failure, state: FailureState.DEAD, deadLetter: number });
+    else this.failed.delete(offset);
+    this.suspects.remove(offset, offset + 1);
+    this.dead++;
+  }
+
+  /** The group has another filter. */
+  refilter(): void {
+    for (const parked of this.parked.values()) parked.refiltered = true;
+  }
+
+  unblockDeadLetters(): void {
+    for (const { offset, state } of this.failures.values()) if (state === FailureState.DEAD) this.failed.delete(offset);
+  }
+
+  /** Messages below `earliest` are gone. Those that were not settled count as missed. */
+  trim(earliest: number, jumps: readonly Jump[] = []): void {
+    for (const { start, end } of jumps) this.passed.add(start, Math.min(end, earliest));
+    this.missed += earliest - this.passed.countBelow(earliest);
+    this.passed.add(0, earliest);
+    this.suspects.remove(0, earliest);
+    for (const { offset, deadLetter } of this.failures.values()) {
+      if (offset >= earliest || deadLetter !== 0) continue;
+      this.failed.delete(offset);
+      this.missed++;
+    }
+    for (const parked of this.parked.values()) {
+      if (parked.from >= earliest) continue;
+      parked.from = earliest;
+      parked.cut = true;
+      this.closeIfEmpty(parked);
+    }
+  }
+
+  moveTo(offset: number): void {
+    this.passed = new RangeSet();
+    this.passed.add(0, offset);
+    this.suspects = new RangeSet();
+    this.failed.clear();
+    this.keys.clear();
+    this.failed = NONE;
+    this.keys = NONE;
+  }
+
+  /** The one change that leads from nothing to this, but for `dead`. */
+  toChange(queue: number): QueueChange {
+    return create(QueueChangeSchema, {
+      queue,
+      passed: this.passed.toPairs(),
+      parked: [...this.parked.values()],
+      failures: [...this.failures.values()],
+      suspected: this.suspects.toPairs(),
+      missed: this.missed,
+      skipped: this.skipped,
+    });
+  }
+
+  private closeIfEmpty(parked: ParkedKey): void {
+    if (parked.from <= parked.through) return;
+    if (parked.cut) this.missed += parked.count;
+    this.keys.delete(parked.key);
+  }
+}

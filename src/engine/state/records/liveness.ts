@@ -1,0 +1,46 @@
+import { LIMITS } from "../../../common/model/limits.js";
+import { endOf } from "../groups/history.js";
+import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
+import { readRun, runEnd } from "./run.js";
+import type { ShardState } from "../shard-state.js";
+
+/** Whether anyone may still read this record, other than to replay it. No later record revives a dead one. */
+export function isLive(state: ShardState, record: Buffer, nowMs: number): boolean {
+  const topics = state.topics.byId;
+  if (isRun(record)) {
+    const run = readRun(record);
+    const topic = topics.get(run.topicId);
+    return topic !== undefined && runEnd(run) > topic.queue(run.queue).earliest;
+  }
+  if (!isIndexedEvent(record)) return false;
+  const { case: kind, value } = decodeEvent(record);
+  switch (kind) {
+    case "batchStored":
+      return state.producers.awaits(value, nowMs);
+    case "idempotencyKeys":
+      return nowMs - value.timeMs < Number(topics.get(value.topicId)?.definition.settings!.idempotencyWindowMs ?? 0);
+    case "deadLetter": {
+      const group = state.groups.byId.get(value.groupId);
+      const failure = group?.subscriptions.get(value.member)?.queue(value.held!.queue).failures.get(value.offset);
+      return group !== undefined && (group.deadLetters.has(value.number) || failure?.deadLetter === value.number);
+    }
+    case "history": {
+      const group = state.groups.byId.get(value.groupId);
+      const topic = group && topics.get(group.topicId);
+      if (!topic || !(value.kind.case === "replacedFilter" || group.subscriptions.has(value.member))) return false;
+      return endOf(value) > topic.queue(value.queue).earliest;
+    }
+    case "delayed":
+      return topics.has(value.held!.topicId) && state.timers.isAhead(value.slot!);
+    case "delayCancelled":
+      return (
+        topics.has(value.topicId) && (state.timers.isAhead(value.slot!) || nowMs - value.timeMs < LIMITS.outcomeMs)
+      );
+    case "half":
+      return state.transactions.get(value.held!.id!) !== undefined;
+    case "transactionStep":
+      return topics.has(value.topicId) && nowMs - value.timeMs < LIMITS.outcomeMs;
+    default:
+      return false;
+  }
+}

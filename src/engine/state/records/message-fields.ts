@@ -1,0 +1,95 @@
+import { MAP_KEY_TAG, MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
+import { WireReader } from "../../../common/model/encoding/wire.js";
+import type { FilterSubject } from "../filter/compile-filter.js";
+import type { MessageBytes } from "./run.js";
+
+const reader = new WireReader(Buffer.alloc(0));
+
+/** Empty if there is none. As in every protobuf library, the last value of a field wins. */
+function findField({ bytes, start, end }: MessageBytes, wanted: number): { start: number; end: number } {
+  const found = { start: 0, end: 0 };
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag === wanted) {
+      found.start = reader.delimited();
+      found.end = reader.at;
+    } else reader.skip(tag);
+  }
+  return found;
+}
+
+function textField(message: MessageBytes, wanted: number): string {
+  const { start, end } = findField(message, wanted);
+  return end > start ? message.bytes.toString("utf8", start, end) : "";
+}
+
+export function originOf(message: MessageBytes): Buffer {
+  const { start, end } = findField(message, MESSAGE_TAGS.origin);
+  return message.bytes.subarray(start, end);
+}
+
+export function orderKeyOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.orderKey);
+}
+
+export function tagOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.tag);
+}
+
+export function idempotencyKeyOf(message: MessageBytes): string {
+  return textField(message, MESSAGE_TAGS.idempotencyKey);
+}
+
+export function lookupKeysOf({ bytes, start, end }: MessageBytes): string[] {
+  const keys: string[] = [];
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag === MESSAGE_TAGS.lookupKey) keys.push(reader.text());
+    else reader.skip(tag);
+  }
+  return keys;
+}
+
+function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> {
+  const properties = new Map<string, string>();
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag !== MESSAGE_TAGS.property) {
+      reader.skip(tag);
+      continue;
+    }
+    const entryBytes = reader.varint();
+    let name = "";
+    let value = "";
+    for (const entryEnd = reader.at + entryBytes; reader.at < entryEnd;) {
+      if (reader.varint() === MAP_KEY_TAG) name = reader.text();
+      else value = reader.text();
+    }
+    properties.set(name, value);
+  }
+  return properties;
+}
+
+/** Shows a stored message to a filter, decoding only what the filter asks for. */
+export class MessageFields implements FilterSubject {
+  private readonly message: MessageBytes;
+  private tagText: string | undefined;
+  private orderKeyText: string | undefined;
+  private properties: Map<string, string> | undefined;
+
+  constructor(message: MessageBytes) {
+    this.message = message;
+  }
+
+  get tag(): string {
+    return (this.tagText ??= tagOf(this.message));
+  }
+
+  get orderKey(): string {
+    return (this.orderKeyText ??= orderKeyOf(this.message));
+  }
+
+  property(name: string): string | undefined {
+    return (this.properties ??= propertiesOf(this.message)).get(name);
+  }
+}

@@ -1,0 +1,126 @@
+/** A record's first byte is its kind: a run of messages (run.ts), or an event in protobuf (records.proto). */
+import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import {
+  type BatchStored,
+  BatchStoredSchema,
+  type HeldMessage,
+  type Record,
+  RecordSchema,
+} from "../../../../gen/gantry/store/v1/records_pb.js";
+import { GantryError } from "../../../common/model/errors.js";
+import {
+  asBuffer,
+  DELIMITED,
+  delimitedBytes,
+  fieldTag,
+  FIXED64,
+  writeDelimited,
+  writeVarint,
+} from "../../../common/model/encoding/wire.js";
+import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
+
+/** Of the records and the snapshot's sections. */
+export const RECORD_FORMAT_VERSION = 1;
+
+const EVENT_KIND = 2;
+/** Set in the kind of a copy that the cleaner appended. It is indexed like the original, and changes no state. */
+const CARRIED = 0x80;
+const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
+const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
+  fieldTag(number, DELIMITED),
+);
+
+export type Event = Record["event"];
+export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;
+
+export function newerFormat(what: string): GantryError {
+  return new GantryError("FORMAT_UNSUPPORTED", `The data holds ${what}, which this release does not know.`, {
+    hint: "Open it with the release of Gantry that wrote it, or a later one.",
+  });
+}
+
+export function isRun(record: Buffer): boolean {
+  return (record[0]! & ~CARRIED) === RUN_KIND;
+}
+
+export function isCarried(record: Buffer): boolean {
+  return (record[0]! & CARRIED) !== 0;
+}
+
+/** Events from field 32 on, whose tag takes two bytes, are the ones that are looked up later. */
+export function isIndexedEvent(record: Buffer): boolean {
+  return !isRun(record) && record[1]! >= 0x80;
+}
+
+/** A record that brings messages into the log, in a queue or on their way to one, or that moves a record within it. */
+export function holdsMessages(record: Buffer): boolean {
+  if (isRun(record) || isCarried(record)) return true;
+  return isIndexedEvent(record) && HELD_MESSAGE_TAGS.includes((record[1]! & 0x7f) | (record[2]! << 7));
+}
+
+export function carriedCopy(record: Buffer): Buffer {
+  const copy = Buffer.from(record);
+  copy[0] = record[0]! | CARRIED;
+  return copy;
+}
+
+/** A record is indexed straight after it is encoded, and need not be decoded for that. */
+const encodedEvents: WeakMap<Buffer, Event> = new WeakMap();
+
+export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
+  const encoded = init.case === "batchStored" ? encodeBatchStored(init.value as BatchFields) : encodeAny(init);
+  if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
+  return encoded;
+}
+
+function encodeAny(init: EventInit): { event: Event; record: Buffer } {
+  const message = create(RecordSchema, { event: init });
+  const encoded = toBinary(RecordSchema, message);
+  const record = Buffer.allocUnsafe(encoded.length + 1);
+  record[0] = EVENT_KIND;
+  record.set(encoded, 1);
+  return { event: message.event, record };
+}
+
+type BatchFields = Omit<BatchStored, "$typeName">;
+
+/** Every frame has one, so it is written by hand: the generated code took a quarter of storing a lone send. */
+function encodeBatchStored(fields: BatchFields): { event: Event; record: Buffer } {
+  const { producer, number, firstPending, timeMs, receipts } = fields;
+  const numbers = [number, firstPending, timeMs];
+  const size = 9 * numbers.length + delimitedBytes(producer.length) + delimitedBytes(receipts.length);
+  const record = Buffer.allocUnsafe(2 + delimitedBytes(size));
+  record[0] = EVENT_KIND;
+  let at = writeVarint(record, writeVarint(record, 1, BATCH_STORED_TAG), size);
+  at = writeDelimited(record, at, 1, producer);
+  for (let index = 0; index < numbers.length; index++) {
+    record[at] = fieldTag(2 + index, FIXED64);
+    at = record.writeDoubleLE(numbers[index]!, at + 1);
+  }
+  writeDelimited(record, at, 5, receipts);
+  const value = { $typeName: BatchStoredSchema.typeName, producer, number, firstPending, timeMs, receipts };
+  return { event: { case: "batchStored", value }, record };
+}
+
+/** Like `decodeEvent`, for a caller that keeps nothing of it. */
+export function peekEvent(record: Buffer): Event {
+  return encodedEvents.get(record) ?? decodeEvent(record);
+}
+
+/** Its byte fields point into `record`. */
+export function decodeEvent(record: Buffer): Event {
+  if ((record[0]! & ~CARRIED) !== EVENT_KIND) throw newerFormat(`a record of kind ${record[0]}`);
+  const { event } = fromBinary(RecordSchema, record.subarray(1));
+  if (event.case === undefined) throw newerFormat("an event");
+  return event;
+}
+
+export function viewOf({ bytes, start, end }: MessageBytes): Buffer {
+  return bytes.subarray(start, end);
+}
+
+export function heldMessage(held: HeldMessage, offset: number = 0): StoredMessage {
+  const bytes = asBuffer(held.message);
+  const { epoch, serial } = held.id!;
+  return { bytes, start: 0, end: bytes.length, queue: held.queue, offset, storedAtMs: held.storedAtMs, epoch, serial };
+}

@@ -1,0 +1,183 @@
+/**
+ * A run is the record that holds messages: consecutive offsets of one queue, with consecutive ids. Little-endian:
+ *
+ *    0 kind u8     1 flags u8    2 count u16    4 queue u32    8 topic id (8 bytes)
+ *   16 first offset u48    22 stored at u48    28 epoch u32    32 first serial u48
+ *   38 the messages, each a varint length and a gantry.v1.Message as its producer encoded it
+ */
+import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../common/model/encoding/wire.js";
+
+export const RUN_KIND = 1;
+export const RUN_HEADER_BYTES = 38;
+/** A longer run is split, so that reading one message never reads much more than itself. */
+export const RUN_BYTES_MAX: number = 64 * 1024;
+
+/** Some message has an order key or a lookup key. Without it nobody need look inside. */
+const HAS_KEYS = 1;
+
+export interface RunHeader {
+  readonly topicId: string;
+  readonly queue: number;
+  readonly firstOffset: number;
+  readonly count: number;
+  readonly storedAtMs: number;
+  readonly epoch: number;
+  readonly firstSerial: number;
+  readonly hasKeys: boolean;
+}
+
+export interface Run extends RunHeader {
+  readonly record: Buffer;
+}
+
+/** An encoded gantry.v1.Message, inside a larger buffer. */
+export interface MessageBytes {
+  readonly bytes: Buffer;
+  readonly start: number;
+  readonly end: number;
+}
+
+export interface StoredMessage extends MessageBytes {
+  readonly queue: number;
+  readonly offset: number;
+  readonly storedAtMs: number;
+  readonly epoch: number;
+  readonly serial: number;
+}
+
+/** Neighbouring runs are mostly of one topic, and turning its id to or from hex costs more than the rest of a header. */
+const lastTopic = { id: "0".repeat(16), high: 0, low: 0 };
+
+function readUint32(bytes: Buffer, at: number): number {
+  return (bytes[at]! | (bytes[at + 1]! << 8) | (bytes[at + 2]! << 16) | (bytes[at + 3]! << 24)) >>> 0;
+}
+
+function readUint48(bytes: Buffer, at: number): number {
+  const high = bytes[at + 4]! | (bytes[at + 5]! << 8);
+  return high === 0 ? readUint32(bytes, at) : readUint32(bytes, at) + high * 2 ** 32;
+}
+
+function readTopicId(bytes: Buffer, at: number): string {
+  const high = readUint32(bytes, at);
+  const low = readUint32(bytes, at + 4);
+  if (high !== lastTopic.high || low !== lastTopic.low) {
+    Object.assign(lastTopic, { id: bytes.toString("hex", at, at + 8), high, low });
+  }
+  return lastTopic.id;
+}
+
+function writeTopicId(bytes: Buffer, at: number, id: string): void {
+  if (id !== lastTopic.id) readTopicId(Buffer.from(id, "hex"), 0);
+  bytes.writeUInt32LE(lastTopic.high, at);
+  bytes.writeUInt32LE(lastTopic.low, at + 4);
+}
+
+export function framedBytes({ start, end }: MessageBytes): number {
+  return varintBytes(end - start) + end - start;
+}
+
+/** Writes a run of `messages[from, from + header.count)` at `position`, and returns the position after it. */
+export function writeRun(
+  target: Buffer,
+  position: number,
+  header: RunHeader,
+  messages: readonly MessageBytes[],
+  from: number,
+): number {
+  target[position] = RUN_KIND;
+  target[position + 1] = header.hasKeys ? HAS_KEYS : 0;
+  target.writeUInt16LE(header.count, position + 2);
+  target.writeUInt32LE(header.queue, position + 4);
+  writeTopicId(target, position + 8, header.topicId);
+  target.writeUIntLE(header.firstOffset, position + 16, 6);
+  target.writeUIntLE(header.storedAtMs, position + 22, 6);
+  target.writeUInt32LE(header.epoch, position + 28);
+  target.writeUIntLE(header.firstSerial, position + 32, 6);
+  let at = position + RUN_HEADER_BYTES;
+  for (let index = from; index < from + header.count; index++) {
+    const { bytes, start, end } = messages[index]!;
+    at = copyBytes(bytes, start, end, target, writeVarint(target, at, end - start));
+  }
+  return at;
+}
+
+export function readRun(record: Buffer): Run {
+  return {
+    record,
+    hasKeys: (record[1]! & HAS_KEYS) !== 0,
+    count: record.readUInt16LE(2),
+    queue: readUint32(record, 4),
+    topicId: readTopicId(record, 8),
+    firstOffset: readUint48(record, 16),
+    storedAtMs: readUint48(record, 22),
+    epoch: readUint32(record, 28),
+    firstSerial: readUint48(record, 32),
+  };
+}
+
+export function runEnd({ firstOffset, count }: RunHeader): number {
+  return firstOffset + count;
+}
+
+/** Walks a run's messages forward. */
+export class RunCursor {
+  readonly run: Run;
+  private readonly reader: WireReader;
+  private offset: number;
+
+  constructor(run: Run) {
+    this.run = run;
+    this.reader = new WireReader(run.record, RUN_HEADER_BYTES);
+    this.offset = run.firstOffset;
+  }
+
+  /** The message at `offset`, which must be in the run and above any taken before. */
+  take(offset: number): StoredMessage {
+    const { run, reader } = this;
+    for (; this.offset < offset; this.offset++) reader.delimited();
+    const start = reader.delimited();
+    this.offset++;
+    return {
+      bytes: run.record,
+      start,
+      end: reader.at,
+      queue: run.queue,
+      offset,
+      storedAtMs: run.storedAtMs,
+      epoch: run.epoch,
+      serial: run.firstSerial + offset - run.firstOffset,
+    };
+  }
+}
+
+export function messagesOf(run: Run, from: number = 0, until: number = Infinity): StoredMessage[] {
+  const cursor = new RunCursor(run);
+  const messages: StoredMessage[] = [];
+  const end = Math.min(until, runEnd(run));
+  for (let offset = Math.max(from, run.firstOffset); offset < end; offset++) messages.push(cursor.take(offset));
+  return messages;
+}
+
+/** The messages in whose bytes `text` occurs. It spares decoding the many that cannot have a key. */
+export function messagesMentioning(run: Run, text: string): StoredMessage[] {
+  const wanted = Buffer.from(text);
+  const reader = new WireReader(run.record, RUN_HEADER_BYTES);
+  const cursor = new RunCursor(run);
+  const messages: StoredMessage[] = [];
+  let found = run.record.indexOf(wanted, reader.at);
+  for (let offset = run.firstOffset; found >= 0 && offset < runEnd(run); offset++) {
+    reader.delimited();
+    if (found >= reader.at) continue;
+    messages.push(cursor.take(offset));
+    found = run.record.indexOf(wanted, reader.at);
+  }
+  return messages;
+}
+
+/** A copy that does not keep the rest of its run in memory. */
+export function detach(message: StoredMessage): StoredMessage {
+  const { queue, offset, storedAtMs, epoch, serial } = message;
+  const bytes = Buffer.allocUnsafe(message.end - message.start);
+  copyBytes(message.bytes, message.start, message.end, bytes, 0);
+  return { bytes, start: 0, end: bytes.length, queue, offset, storedAtMs, epoch, serial };
+}

@@ -1,0 +1,198 @@
+/** What the Index is searched by. docs/records.md lists each term with its rank. */
+import type { HeldMessage } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { isSenderId } from "../../../common/model/ids.js";
+import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
+import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
+import { WireReader } from "../../../common/model/encoding/wire.js";
+import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
+import { identityOf, identityText } from "./idempotency.js";
+import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
+import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
+
+/** Raise it with a change to this file that makes older index files mislead: they are then rebuilt from the whole log. */
+export const INDEXER_VERSION = 1;
+
+/** Above every time. Under its idempotency key a held message ranks from here on, and so is inside every window. */
+export const HELD_MAJOR: number = 2 ** 47;
+
+/** The top four bits of a term, so that no user's key can collide with a term of another kind. */
+const KIND = {
+  offset: 1,
+  time: 2,
+  id: 3,
+  orderKey: 4,
+  lookupKey: 5,
+  idempotencyKey: 6,
+  batch: 7,
+  timer: 8,
+  deadLetter: 9,
+  deadLetterAt: 10,
+  notice: 11,
+  verdict: 13,
+  checkpoint: 14,
+  filter: 15,
+} as const;
+
+function mix(value: number): number {
+  let mixed = Math.imul(value ^ (value >>> 16), 0x85ebca6b);
+  mixed = Math.imul(mixed ^ (mixed >>> 13), 0xc2b2ae35);
+  return mixed ^ (mixed >>> 16);
+}
+
+function finish(kind: number, high: number, low: number): Term {
+  const mixedHigh = mix(high);
+  const mixedLow = mix(low ^ mixedHigh);
+  return { high: ((kind << 28) | (mix(mixedHigh + mixedLow) >>> 4)) >>> 0, low: mixedLow >>> 0 };
+}
+
+/** A topic's or group's random id, as the seed of its terms. */
+function scopeOf(id: string): Term {
+  return { high: parseInt(id.slice(0, 8), 16), low: parseInt(id.slice(8), 16) };
+}
+
+const NO_SCOPE: Term = { high: 0, low: 0 };
+
+function numberTerm(kind: number, scope: Term, value: number): Term {
+  return finish(kind, scope.high, scope.low + value);
+}
+
+/** Not collision-proof: whoever reads by a key checks the key in the record. */
+function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, end: number): Term {
+  let high = scope.high | 0;
+  let low = (scope.low + end - start) | 0;
+  for (let at = start; at < end; at++) {
+    high = Math.imul(high ^ bytes[at]!, 0x01000193);
+    low = Math.imul(((low << 13) | (low >>> 19)) ^ bytes[at]!, 0x9e3779b1);
+  }
+  return finish(kind, high, low);
+}
+
+function keyTerm(kind: number, scopeId: string, key: string): Term {
+  const bytes = Buffer.from(key);
+  return bytesTerm(kind, scopeOf(scopeId), bytes, 0, bytes.length);
+}
+
+export const terms = {
+  offset: (topicId: string, queue: number): Term => numberTerm(KIND.offset, scopeOf(topicId), queue),
+  time: (topicId: string, queue: number): Term => numberTerm(KIND.time, scopeOf(topicId), queue),
+  id: (epoch: number): Term => numberTerm(KIND.id, NO_SCOPE, epoch),
+  orderKey: (topicId: string, key: string): Term => keyTerm(KIND.orderKey, topicId, key),
+  lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
+  idempotencyKey: (topicId: string, key: string, scope: string): Term =>
+    keyTerm(KIND.idempotencyKey, topicId, scope === "" ? key : identityText(key, scope)),
+  /** Finds a scoped key by itself. */
+  broughtId: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, identityText(key, "")),
+  batch: (producer: Uint8Array): Term => bytesTerm(KIND.batch, NO_SCOPE, producer, 0, producer.length),
+  timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
+  deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
+  deadLetterAt: (groupId: string, queue: number): Term => numberTerm(KIND.deadLetterAt, scopeOf(groupId), queue),
+  notice: (topicId: string): Term => numberTerm(KIND.notice, scopeOf(topicId), 0),
+  verdicts: (groupId: string, member: string, queue: number): Term =>
+    keyTerm(KIND.verdict, groupId, `${member}/${queue}`),
+  checkpoints: (groupId: string, member: string, queue: number): Term =>
+    keyTerm(KIND.checkpoint, groupId, `${member}/${queue}`),
+  filters: (groupId: string): Term => numberTerm(KIND.filter, scopeOf(groupId), 0),
+} as const;
+
+function add(sink: TermSink, term: Term, major: number, minor: number): void {
+  sink.add(term.high, term.low, major, minor);
+}
+
+/** Remembers recent terms of one run, so that a key that fills it gets one entry and not one for each message. */
+const recent = { high: new Uint32Array(256), low: new Uint32Array(256), run: new Float64Array(256), runs: 0 };
+
+function addOnce(sink: TermSink, term: Term, major: number, minor: number): void {
+  const slot = term.low & 255;
+  if (recent.run[slot] === recent.runs && recent.low[slot] === term.low && recent.high[slot] === term.high) return;
+  recent.run[slot] = recent.runs;
+  recent.low[slot] = term.low;
+  recent.high[slot] = term.high;
+  sink.add(term.high, term.low, major, minor);
+}
+
+function indexKeys(run: Run, scope: Term, sink: TermSink): void {
+  const { record, storedAtMs } = run;
+  const reader = new WireReader(record, RUN_HEADER_BYTES);
+  recent.runs++;
+  while (reader.at < record.length) {
+    const messageBytes = reader.varint();
+    for (const end = reader.at + messageBytes; reader.at < end;) {
+      const tag = reader.varint();
+      if (tag === MESSAGE_TAGS.orderKey) {
+        const start = reader.delimited();
+        addOnce(sink, bytesTerm(KIND.orderKey, scope, record, start, reader.at), runEnd(run) - 1, storedAtMs);
+      } else if (tag === MESSAGE_TAGS.lookupKey) {
+        const start = reader.delimited();
+        addOnce(sink, bytesTerm(KIND.lookupKey, scope, record, start, reader.at), storedAtMs, run.firstSerial);
+      } else reader.skip(tag);
+    }
+  }
+}
+
+function indexRun(run: Run, sink: TermSink): void {
+  const scope: Term = { high: run.record.readUInt32BE(8), low: run.record.readUInt32BE(12) };
+  add(sink, numberTerm(KIND.offset, scope, run.queue), runEnd(run) - 1, run.storedAtMs);
+  add(sink, numberTerm(KIND.time, scope, run.queue), run.storedAtMs, run.firstOffset);
+  add(sink, terms.id(run.epoch), run.firstSerial + run.count - 1, run.firstSerial);
+  if (run.hasKeys) indexKeys(run, scope, sink);
+}
+
+function indexHeldKey(held: HeldMessage, sink: TermSink): void {
+  const identity = identityOf(heldMessage(held));
+  if (!identity) return;
+  const { epoch, serial } = held.id!;
+  add(sink, terms.idempotencyKey(held.topicId, identity.key, identity.scope), HELD_MAJOR + epoch, serial);
+}
+
+/** Newest first, so that a bounded read leaves out the oldest. */
+function indexHistory({ groupId, member, queue, position, kind }: HistoryEntry, sink: TermSink): void {
+  const minor = RANK_MAX - position;
+  if (kind.case === "verdict") add(sink, terms.verdicts(groupId, member, queue), kind.value.offset, minor);
+  else if (kind.case === "replacedFilter") add(sink, terms.filters(groupId), 0, minor);
+  else add(sink, terms.checkpoints(groupId, member, queue), 0, minor);
+}
+
+export function indexRecord(record: Buffer, sink: TermSink): void {
+  if (isRun(record)) return indexRun(readRun(record), sink);
+  if (!isIndexedEvent(record)) return;
+  const addId = ({ epoch, serial }: { epoch: number; serial: number }): void =>
+    add(sink, terms.id(epoch), serial, serial);
+  const { case: kind, value } = peekEvent(record);
+  switch (kind) {
+    case "batchStored":
+      return add(sink, terms.batch(value.producer), value.number, 0);
+    case "idempotencyKeys":
+      for (const [index, key] of value.keys.entries()) {
+        const scope = value.scopes[index] ?? "";
+        add(sink, terms.idempotencyKey(value.topicId, key, scope), value.timeMs, 0);
+        if (scope !== "" && isSenderId(key)) add(sink, terms.broughtId(value.topicId, key), value.timeMs, 0);
+      }
+      return;
+    case "deadLetter":
+      add(sink, terms.deadLetter(value.groupId), value.number, 0);
+      return add(sink, terms.deadLetterAt(value.groupId, value.held!.queue), value.offset, value.number);
+    case "delayed":
+    case "delayCancelled":
+      addId(kind === "delayed" ? value.held!.id! : value.id!);
+      if (kind === "delayed") indexHeldKey(value.held!, sink);
+      return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
+    case "history":
+      return indexHistory(value, sink);
+    case "half":
+      addId(value.held!.id!);
+      return indexHeldKey(value.held!, sink);
+    case "transactionStep":
+      addId(value.id!);
+      return add(sink, terms.notice(value.topicId), value.rankMs || value.timeMs, value.number);
+    default:
+  }
+}
+
+/** One way to find a record that has terms. */
+export function firstEntryOf(record: Buffer): { term: Term; rank: Rank } {
+  let first: { term: Term; rank: Rank } | undefined;
+  indexRecord(record, {
+    add: (high, low, major, minor) => void (first ??= { term: { high, low }, rank: { major, minor } }),
+  });
+  return first!;
+}

@@ -1,0 +1,160 @@
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type { OffsetsJumped, Trim } from "../../../gen/gantry/store/v1/records_pb.js";
+import { TopicsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
+import type { Jump } from "./jumps.js";
+import { type Run, runEnd } from "./records/run.js";
+
+export interface QueueState {
+  readonly number: number;
+  earliest: number;
+  next: number;
+  bytes: number;
+  /** Those that end above `earliest`, in order. */
+  jumps: readonly Jump[];
+  /** The offsets at which the clock stepped back, in order. Between them its messages are in time order. */
+  clockSteps: readonly number[];
+  /** `next` as of the commit point, which is all that readers may see. Not stored. */
+  committedNext: number;
+  /** When its oldest message was stored, if that is known without a search of the Index. Not stored. */
+  oldestMs: number | undefined;
+}
+
+const NONE: readonly never[] = [];
+const CLOCK_STEPS_MAX = 64;
+
+function unusedQueue(number: number): QueueState {
+  return {
+    number,
+    earliest: 0,
+    next: 0,
+    bytes: 0,
+    jumps: NONE,
+    clockSteps: NONE,
+    committedNext: 0,
+    oldestMs: undefined,
+  };
+}
+
+export class TopicState {
+  readonly id: string;
+  definition: TopicDefinition;
+  /** The queues on this shard. */
+  ownQueues: readonly number[] = [];
+  /** Those that were ever used. */
+  readonly queues: Map<number, QueueState> = new Map();
+
+  constructor(definition: TopicDefinition) {
+    this.id = definition.id;
+    this.definition = definition;
+  }
+
+  get name(): string {
+    return this.definition.settings!.name;
+  }
+
+  /** For reading. An unused queue stays unrecorded. */
+  queue(number: number): Readonly<QueueState> {
+    return this.queues.get(number) ?? unusedQueue(number);
+  }
+
+  use(number: number): QueueState {
+    let queue = this.queues.get(number);
+    if (!queue) this.queues.set(number, (queue = this.queue(number)));
+    return queue;
+  }
+
+  get bytes(): number {
+    let bytes = 0;
+    for (const queue of this.queues.values()) bytes += queue.bytes;
+    return bytes;
+  }
+}
+
+/** The topics of one shard, and the offsets of their queues. */
+export class Topics {
+  readonly byId: Map<string, TopicState> = new Map();
+  private readonly shard: number;
+
+  constructor(shard: number) {
+    this.shard = shard;
+  }
+
+  define(definition: TopicDefinition): TopicState {
+    const topic = this.byId.get(definition.id) ?? new TopicState(definition);
+    topic.definition = definition;
+    topic.ownQueues = definition.queueShards.flatMap((shard, queue) => (shard === this.shard ? [queue] : []));
+    this.byId.set(topic.id, topic);
+    return topic;
+  }
+
+  /** A run whose topic's definition was lost to damage keeps its offsets under a placeholder, of version 0. */
+  applyRun(run: Run, placeholder: (id: string) => TopicDefinition): QueueState {
+    const queue = (this.byId.get(run.topicId) ?? this.define(placeholder(run.topicId))).use(run.queue);
+    if (queue.earliest === queue.next) queue.oldestMs = run.storedAtMs;
+    queue.next = runEnd(run);
+    queue.bytes += run.record.length;
+    return queue;
+  }
+
+  applyTrim({ topicId, queues }: Trim): void {
+    const topic = this.byId.get(topicId);
+    if (!topic) return;
+    for (const trim of queues) {
+      const queue = topic.use(trim.queue);
+      queue.earliest = trim.earliest;
+      queue.oldestMs = undefined;
+      queue.next = Math.max(queue.next, trim.earliest);
+      queue.bytes = queue.earliest === queue.next ? 0 : Math.max(0, queue.bytes - trim.bytes);
+      if (queue.jumps.length > 0) queue.jumps = queue.jumps.filter(({ end }) => end > trim.earliest);
+    }
+  }
+
+  applyJump({ topicId, next, cause, timeMs }: OffsetsJumped): void {
+    const topic = this.byId.get(topicId);
+    if (!topic) return;
+    for (const [number, end] of Object.entries(next)) {
+      const queue = topic.use(Number(number));
+      queue.jumps = [...queue.jumps, { start: queue.next, end, cause, timeMs }];
+      queue.next = end;
+    }
+  }
+
+  applyClockStep(): void {
+    for (const { queues } of this.byId.values()) {
+      for (const queue of queues.values()) {
+        const earlier = queue.clockSteps.filter((offset) => offset > queue.earliest && offset < queue.next);
+        queue.clockSteps = [...earlier, queue.next].slice(-CLOCK_STEPS_MAX);
+        queue.oldestMs = undefined;
+      }
+    }
+  }
+
+  save(): Uint8Array {
+    const topics = [...this.byId.values()].map(({ definition, queues }) => ({
+      definition,
+      queues: [...queues.values()].flatMap(({ number, earliest, next, bytes }) => [number, earliest, next, bytes]),
+      jumps: [...queues.values()].flatMap(({ number, jumps }) => jumps.map((jump) => ({ queue: number, ...jump }))),
+      clockSteps: [...queues.values()].flatMap(({ number, clockSteps }) => clockSteps.flatMap((at) => [number, at])),
+    }));
+    return toBinary(TopicsSectionSchema, create(TopicsSectionSchema, { topics }));
+  }
+
+  restore(section: Uint8Array): void {
+    for (const { definition, queues, jumps, clockSteps } of fromBinary(TopicsSectionSchema, section).topics) {
+      const topic = this.define(definition!);
+      for (let at = 0; at < queues.length; at += 4) {
+        const queue = topic.use(queues[at]!);
+        queue.earliest = queues[at + 1]!;
+        queue.next = queues[at + 2]!;
+        queue.bytes = queues[at + 3]!;
+      }
+      for (let at = 0; at < clockSteps.length; at += 2) {
+        const queue = topic.use(clockSteps[at]!);
+        queue.clockSteps = [...queue.clockSteps, clockSteps[at + 1]!];
+      }
+      for (const { queue, start, end, cause, timeMs } of jumps)
+        topic.use(queue).jumps = [...topic.queue(queue).jumps, { start, end, cause, timeMs }];
+    }
+  }
+}

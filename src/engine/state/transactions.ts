@@ -1,0 +1,92 @@
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import type { CheckPlan, Half, TransactionChecked, TransactionStep } from "../../../gen/gantry/store/v1/records_pb.js";
+import { TransactionsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
+import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+
+export interface SerialId {
+  readonly epoch: number;
+  readonly serial: number;
+}
+
+/** A half message with no outcome. Its body stays in the log. */
+export interface Undecided extends SerialId {
+  readonly topicId: string;
+  readonly queue: number;
+  readonly preparedAtMs: number;
+  readonly plan: CheckPlan;
+}
+
+function keyOf({ epoch, serial }: SerialId): string {
+  return `${epoch}.${serial}`;
+}
+
+export function isParked({ plan }: Undecided): boolean {
+  return plan.checks >= plan.maxChecks;
+}
+
+const UNCHECKED_AFTER_MS = 60 * 1000;
+
+/** Its check-back is well overdue, since no producer that can answer has been there. It will never be parked so. */
+export function isUnchecked(undecided: Undecided, nowMs: number): boolean {
+  return !isParked(undecided) && nowMs - undecided.plan.nextCheckAtMs > UNCHECKED_AFTER_MS;
+}
+
+/** The undecided transactions of one shard. Outcomes are found through the Index. */
+export class Transactions {
+  /** In the order of their ids. */
+  private readonly undecided: Map<string, Undecided> = new Map();
+  lastStep: number = 0;
+
+  get size(): number {
+    return this.undecided.size;
+  }
+
+  get(id: SerialId): Undecided | undefined {
+    return this.undecided.get(keyOf(id));
+  }
+
+  all(): Iterable<Undecided> {
+    return this.undecided.values();
+  }
+
+  applyHalf({ held, plan }: Half): void {
+    const { id, topicId, queue, storedAtMs } = held!;
+    const { epoch, serial } = id!;
+    this.undecided.set(keyOf(id!), { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
+  }
+
+  applyStep({ id, outcome, number }: TransactionStep): void {
+    this.lastStep = number;
+    if (outcome !== Outcome.UNSPECIFIED) this.undecided.delete(keyOf(id!));
+  }
+
+  applyChecked({ id, timeMs }: TransactionChecked): void {
+    const plan = this.get(id!)?.plan;
+    if (!plan) return;
+    plan.checks++;
+    plan.nextCheckAtMs = timeMs + plan.intervalMs;
+  }
+
+  forget(id: SerialId): void {
+    this.undecided.delete(keyOf(id));
+  }
+
+  dropTopic(topicId: string): void {
+    for (const [key, transaction] of this.undecided) if (transaction.topicId === topicId) this.undecided.delete(key);
+  }
+
+  save(): Uint8Array {
+    const undecided = [...this.all()].map(({ epoch, serial, topicId, queue, preparedAtMs, plan }) => ({
+      held: { id: { epoch, serial }, topicId, queue, storedAtMs: preparedAtMs },
+      plan,
+    }));
+    const { lastStep } = this;
+    return toBinary(TransactionsSectionSchema, create(TransactionsSectionSchema, { undecided, lastStep }));
+  }
+
+  restore(section: Uint8Array): void {
+    const { undecided, lastStep } = fromBinary(TransactionsSectionSchema, section);
+    this.lastStep = lastStep;
+    for (const half of undecided) this.applyHalf(half);
+  }
+}

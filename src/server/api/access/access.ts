@@ -1,0 +1,90 @@
+import type { PeerCertificate } from "node:tls";
+import type { Rule } from "../../../../gen/gantry/v1/access_pb.js";
+import type { GantryError } from "../../../common/model/errors.js";
+import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
+import { CLUSTER_ADMIN } from "./rules.js";
+
+/** Who is calling. Only `AccessRules` makes one. */
+export interface Principal {
+  readonly name: string;
+  /** The id of the credential that it showed. Never a secret. */
+  readonly credential?: string;
+}
+
+export const ANONYMOUS: Principal = { name: "anonymous" };
+
+/** Whoever shows the cluster key. No stored principal can have this name. */
+export const CLUSTER_KEY_NAME = "(cluster key)";
+
+/** "inspect" sees settings and counts, and no message. */
+export type Right = "send" | "consume" | "inspect" | "admin";
+
+/** What a call touches. With no topic, the whole cluster. */
+export interface Resource {
+  readonly topic?: string;
+  readonly group?: string;
+  /** The right on any topic at all will do, because what is touched is the caller's own or is filtered. */
+  readonly anyTopic?: true;
+}
+
+export const ANY_TOPIC: Resource = { anyTopic: true };
+
+/** What a caller has shown. A token counts before a certificate. */
+export interface Credentials {
+  readonly token?: string | undefined;
+  /** Only one that TLS has verified. */
+  readonly certificate?: PeerCertificate | undefined;
+}
+
+/** Fronts ask this who is calling, and every operation asks it before it acts. */
+export interface AccessRules {
+  /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
+  readonly enforced: boolean;
+  /** Throws UNAUTHENTICATED to refuse. */
+  identify(shown: Credentials): Principal;
+  /** The same for an access key. `isProven` checks the caller's signature, in constant time. */
+  identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal;
+  /** Throws UNAUTHENTICATED if the credential has been revoked since. So do `check` and `allows`. */
+  rulesOf(principal: Principal): readonly Rule[];
+  /** Throws PERMISSION_DENIED to refuse. */
+  check(principal: Principal, right: Right, resource: Resource): void;
+  /** Whether `check` would pass. */
+  allows(principal: Principal, right: Right, resource: Resource): boolean;
+  /**
+   * Calls `lost` once, when the credential is revoked or the principal no longer has what it `needs`. Never calls it
+   * before it returns. Returns the function that ends the watch.
+   */
+  watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void;
+}
+
+export interface Permission {
+  readonly right: Right;
+  readonly resource: Resource;
+}
+
+/** The rules of a server without authentication. */
+export const OPEN_ACCESS: AccessRules = {
+  enforced: false,
+  identify: (): Principal => ANONYMOUS,
+  identifyAccessKey: (): Principal => ANONYMOUS,
+  rulesOf: (): Rule[] => [CLUSTER_ADMIN],
+  check: (): void => undefined,
+  allows: (): boolean => true,
+  watch: () => (): void => undefined,
+};
+
+/** Checks now, and ends the stream if the check stops holding. */
+export function checkWhileOpen(
+  access: AccessRules,
+  principal: Principal,
+  needs: Permission,
+  responses: ResponseStream,
+): void {
+  access.check(principal, needs.right, needs.resource);
+  responses.onClose(access.watch(principal, (error: GantryError): void => responses.end(error), needs));
+}
+
+/** The token in an `authorization` header. A header of another kind gives one that matches nothing. */
+export function bearerToken(header: string | undefined): string | undefined {
+  return header?.replace(/^\s*bearer\s+/i, "").trim() || undefined;
+}

@@ -1,0 +1,25 @@
+/** Leases, transactions and producer ids belong to the principal that made them. */
+import { createHash } from "node:crypto";
+import type { BatchSequence } from "../../../../gen/gantry/v1/producer_pb.js";
+import type { Caller } from "../../../common/model/caller.js";
+import type { AccessRules, Principal } from "./access.js";
+import { topicsWith } from "./rules.js";
+
+/** Empty without authentication. */
+export function ownerOf(access: AccessRules, { name }: Principal): string {
+  return access.enforced ? name : "";
+}
+
+/** Undefined without authentication. */
+export function callerOf(access: AccessRules, principal: Principal): Caller | undefined {
+  if (!access.enforced) return undefined;
+  const rules = access.rulesOf(principal);
+  return { name: principal.name, sendTopics: topicsWith(rules, "send"), adminTopics: topicsWith(rules, "admin") };
+}
+
+/** Gives each owner producer ids of its own, so that nobody can use up another's batch numbers or read its receipts. */
+export function ownSequence(owner: string, sequence: BatchSequence): BatchSequence {
+  if (owner === "") return sequence;
+  const digest = createHash("sha256").update(sequence.producer).update(owner).digest();
+  return { ...sequence, producer: digest.subarray(0, sequence.producer.length) };
+}

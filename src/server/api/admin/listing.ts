@@ -1,0 +1,30 @@
+import type { DescMessage, MessageShape } from "@bufbuild/protobuf";
+import { itemBytes, PAGE_BYTES_MAX } from "../../../cluster/routing/merge-pages.js";
+
+/** The names from `first` on, out of a sorted list. */
+export function* namesFrom(sorted: readonly string[], first: string): Generator<string> {
+  let [low, high] = [0, sorted.length];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if (sorted[middle]! < first) low = middle + 1;
+    else high = middle;
+  }
+  for (let index = low; index < sorted.length; index++) yield sorted[index]!;
+}
+
+/** The leading items that fit a page. The token names the first one left out, so changes between pages skip nothing. */
+export function fillPage<Schema extends DescMessage>(
+  schema: Schema,
+  all: Iterable<MessageShape<Schema>>,
+  size: number,
+  tokenOf: (item: MessageShape<Schema>) => string,
+): { items: MessageShape<Schema>[]; nextPageToken: string } {
+  const items: MessageShape<Schema>[] = [];
+  let bytes = 0;
+  for (const item of all) {
+    bytes += itemBytes(schema, item);
+    if (items.length === size || bytes > PAGE_BYTES_MAX) return { items, nextPageToken: tokenOf(item) };
+    items.push(item);
+  }
+  return { items, nextPageToken: "" };
+}

@@ -1,0 +1,136 @@
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  type FindMessagesRequest,
+  type FindOffsetsRequest,
+  type FoundMessage,
+  FoundMessageSchema,
+  type ListTransactionsRequest,
+} from "../../../../gen/gantry/v1/admin_pb.js";
+import type { Standing } from "../../../../gen/gantry/v1/group_pb.js";
+import { type Transaction, TransactionSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
+import { isSenderId } from "../../../common/model/ids.js";
+import { queueOfKey } from "../../../common/model/key-hash.js";
+import { checkName } from "../../../common/model/names.js";
+import type { Page, ShardApi } from "../../../common/model/shard-api.js";
+import { mergePages } from "../../../cluster/routing/merge-pages.js";
+import { askEach, shardsOf } from "../../../cluster/routing/shard-lookup.js";
+import { ANY_TOPIC, type Principal } from "../access/access.js";
+import {
+  checkKey,
+  checkMessageId,
+  checkPage,
+  checkPosition,
+  checkQueue,
+  checkQueues,
+  checkRange,
+  invalid,
+  queuesIn,
+  TIME_MS_MAX,
+} from "../checks.js";
+import type { ApiContext } from "../context.js";
+
+function checkSearchKey(field: string, key: string): void {
+  if (key === "") throw invalid(field, "it is empty", "Give the key to look for.");
+  checkKey(field, key);
+}
+
+/** Checks what a lookup goes by, and returns the shards that can hold its messages. */
+function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): readonly number[] {
+  switch (by.case) {
+    case "id": {
+      if (isSenderId(by.value)) return shardsOf(topic);
+      const { shard } = checkMessageId("id", by.value);
+      return shardsOf(topic).filter((id: number): boolean => id === shard);
+    }
+    case "lookupKey":
+      checkSearchKey("lookup_key", by.value);
+      return shardsOf(topic);
+    case "orderKey":
+      checkSearchKey("order_key", by.value);
+      return shardsOf(topic, [queueOfKey(by.value, topic.keyQueues)]);
+    case "at":
+      checkQueue("at.queue", topic, by.value.queue);
+      checkRange("at.offset", by.value.offset);
+      return shardsOf(topic, [by.value.queue]);
+    case "delayed":
+      if (!by.value) throw invalid("delayed", "it is false", "Set it to true, or look for something else.");
+      return shardsOf(topic);
+    case undefined:
+      throw invalid("by", "it is missing", "Give an id, a lookup key, an order key, or a queue and an offset.");
+  }
+}
+
+/** The Admin service's operations that look for messages, offsets and transactions. */
+export class LookupApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  async findMessages(
+    principal: Principal,
+    request: FindMessagesRequest,
+  ): Promise<{ messages: FoundMessage[]; nextPageToken: string; damaged: boolean }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "consume", { topic: request.topic });
+    checkRange("since_ms", request.sinceMs, 0, TIME_MS_MAX);
+    checkRange("until_ms", request.untilMs, 0, TIME_MS_MAX);
+    if (request.untilMs > 0n && request.untilMs < request.sinceMs) {
+      throw invalid("until_ms", "it is before since_ms", "Swap them, or leave one out.");
+    }
+    const topic = resolver.topic(request.topic);
+    let damaged = false;
+    const { items, nextPageToken } = await mergePages(
+      shards,
+      shardsToSearch(topic, request),
+      FoundMessageSchema,
+      checkPage(request),
+      async (shard: ShardApi, page: Page) => {
+        const part = await shard.find(topic, request, page);
+        damaged ||= part.damaged;
+        return { items: part.messages, nextPageToken: part.nextPageToken };
+      },
+    );
+    for (const found of items) {
+      found.standings = found.standings.filter(({ group }: Standing): boolean =>
+        access.allows(principal, "inspect", { topic: request.topic, group }),
+      );
+    }
+    return { messages: items, nextPageToken, damaged };
+  }
+
+  async findOffsets(principal: Principal, request: FindOffsetsRequest): Promise<{ offsets: Record<number, bigint> }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "inspect", { topic: request.topic });
+    const at = checkPosition("at", request.at);
+    const topic = resolver.topic(request.topic);
+    checkQueues("at.offsets", topic, queuesIn(at));
+    const offsets: Record<number, bigint> = {};
+    for (const part of await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.findOffsets(topic, at))) {
+      for (const [queue, offset] of part) offsets[queue] = BigInt(offset);
+    }
+    return { offsets };
+  }
+
+  async listTransactions(
+    principal: Principal,
+    request: ListTransactionsRequest,
+  ): Promise<{ transactions: Transaction[]; nextPageToken: string }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "inspect", request.topic === "" ? ANY_TOPIC : { topic: request.topic });
+    if (request.group !== "") checkName("transaction group", request.group);
+    const { items, nextPageToken } = await mergePages(
+      shards,
+      request.topic === "" ? shards.shardIds() : shardsOf(resolver.topic(request.topic)),
+      TransactionSchema,
+      checkPage(request),
+      async (shard: ShardApi, page: Page) => {
+        const part = await shard.listTransactions(request, page);
+        return { items: part.transactions, nextPageToken: part.nextPageToken };
+      },
+    );
+    const transactions = items.filter(({ topic }: Transaction) => access.allows(principal, "inspect", { topic }));
+    return { transactions, nextPageToken };
+  }
+}

@@ -1,0 +1,107 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  type ClusterSettings,
+  ClusterSettingsSchema,
+  type ConfigureClusterRequest,
+  type DrainBrokerRequest,
+  type ForceLeaderRequest,
+  type ForceLeaderResponse,
+  ForceLeaderResponseSchema,
+  type RemoveBrokerRequest,
+} from "../../../../gen/gantry/v1/name_server_pb.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { checkName } from "../../../common/model/names.js";
+import type { Principal } from "../access/access.js";
+import { checkRange, invalid } from "../checks.js";
+import type { ApiContext, Directory } from "../context.js";
+
+const TOPICS_NAMED_MAX = 100;
+/** Slower than this, a copy of any size would never finish. */
+const COPY_BYTES_PER_SECOND_MIN = 1024;
+
+export function clusterSettings({ changes }: Directory): ClusterSettings {
+  const { copyBytesPerSecond, replaceAfterMs, rebalanceAfterMs } = changes.settings;
+  return create(ClusterSettingsSchema, {
+    copyBytesPerSecond: BigInt(copyBytesPerSecond),
+    replaceAfterMs: BigInt(replaceAfterMs),
+    rebalanceAfterMs: BigInt(rebalanceAfterMs),
+  });
+}
+
+/** The operations of the NameServer service that change the cluster. */
+export class ClusterChangeApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  async drain(principal: Principal, { broker, undo }: DrainBrokerRequest): Promise<Record<string, never>> {
+    const { access, directory, logger } = this.context;
+    access.check(principal, "admin", {});
+    checkName("broker", broker);
+    await (undo ? directory.changes.undrain(broker) : directory.changes.drain(broker));
+    logger.info({ broker }, undo ? "A broker is back at work" : "Draining a broker");
+    return {};
+  }
+
+  async remove(principal: Principal, { broker }: RemoveBrokerRequest): Promise<Record<string, never>> {
+    const { access, directory, logger } = this.context;
+    access.check(principal, "admin", {});
+    checkName("broker", broker);
+    await directory.changes.remove(broker);
+    logger.info({ broker }, "Removed a broker");
+    return {};
+  }
+
+  async forceLeader(principal: Principal, request: ForceLeaderRequest): Promise<ForceLeaderResponse> {
+    const { access, directory, logger } = this.context;
+    const { shard, broker, acceptLossAtEpoch } = request;
+    access.check(principal, "admin", {});
+    if (shard === undefined) throw invalid("shard", "it is missing", "See the shards with: gantry cluster status");
+    if (broker !== "") checkName("broker", broker);
+    const reports = await directory.reports();
+    // Without them, a copy that is merely out of sight would be passed over for an empty one.
+    if (
+      reports.length === 0 &&
+      directory.shards().some(({ replicas }) => replicas.some((name) => directory.broker(name)?.live))
+    ) {
+      throw new GantryError("UNAVAILABLE", "The name server has not said what the brokers hold.", {
+        hint: "Try again shortly.",
+        retryable: true,
+      });
+    }
+    const { before, after, newestKeptAtMs } = await directory.changes.force(
+      { shard, broker, reports, nowMs: this.context.clock.wallMs() },
+      acceptLossAtEpoch,
+    );
+    if (acceptLossAtEpoch !== undefined)
+      logger.warn({ shard, leader: after.leader, givenUp: before.inSync }, "A leader was forced; messages may be lost");
+    const topics = directory.topicNames().filter((name: string) => directory.topic(name)!.queueShards.includes(shard));
+    return create(ForceLeaderResponseSchema, {
+      broker: after.leader,
+      epoch: acceptLossAtEpoch === undefined ? before.epoch : after.epoch,
+      lostCopies: before.inSync,
+      newestKeptAtMs: BigInt(newestKeptAtMs),
+      topics: topics.slice(0, TOPICS_NAMED_MAX),
+      topicCount: topics.length,
+    });
+  }
+
+  async configure(principal: Principal, { settings }: ConfigureClusterRequest): Promise<{ settings: ClusterSettings }> {
+    const { access, directory, logger } = this.context;
+    access.check(principal, "admin", {});
+    const { copyBytesPerSecond, replaceAfterMs, rebalanceAfterMs } = settings ?? {};
+    checkRange("copy_bytes_per_second", copyBytesPerSecond || undefined, COPY_BYTES_PER_SECOND_MIN);
+    checkRange("replace_after_ms", replaceAfterMs);
+    checkRange("rebalance_after_ms", rebalanceAfterMs);
+    const given = Object.entries({ copyBytesPerSecond, replaceAfterMs, rebalanceAfterMs }).flatMap(([name, value]) =>
+      value === undefined ? [] : [[name, Number(value)] as const],
+    );
+    if (given.length > 0) {
+      await directory.changes.configure(Object.fromEntries(given));
+      logger.info(Object.fromEntries(given), "Changed the cluster's settings");
+    }
+    return { settings: clusterSettings(directory) };
+  }
+}

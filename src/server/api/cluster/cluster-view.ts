@@ -1,0 +1,45 @@
+import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
+import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
+import { quote } from "../../../common/model/errors.js";
+import { isOrphaned } from "../../../cluster/nameserver/placement/forced-leader.js";
+
+const LISTED_MAX = 10;
+
+/** "a", "a and b", "a, b and c", or the first few and how many more. */
+export function listed(items: readonly (string | number)[]): string {
+  const words = items.slice(0, LISTED_MAX).map((item) => (typeof item === "string" ? quote(item) : String(item)));
+  const last = items.length > LISTED_MAX ? `${items.length - LISTED_MAX} more` : words.pop();
+  return words.length > 0 ? `${words.join(", ")} and ${last}` : (last ?? "");
+}
+
+/** The records of a cluster, with what its brokers last said of their copies. */
+export class ClusterView {
+  readonly brokers: ReadonlyMap<string, BrokerRecord>;
+  readonly shards: readonly ShardRecord[];
+  private readonly reports: Map<number, CopyReport[]> = new Map();
+
+  constructor(brokers: readonly BrokerRecord[], shards: readonly ShardRecord[], reports: readonly CopyReport[]) {
+    this.brokers = new Map(brokers.map((broker: BrokerRecord) => [broker.name, broker]));
+    this.shards = shards;
+    for (const report of reports) this.reports.set(report.shard, [...(this.reports.get(report.shard) ?? []), report]);
+  }
+
+  readonly isLive: (broker: string) => boolean = (broker: string): boolean => this.brokers.get(broker)?.live ?? false;
+
+  /** Of its current epoch. */
+  leaderReport({ id, leader, epoch }: ShardRecord): CopyReport | undefined {
+    return this.reports.get(id)?.find((report: CopyReport) => report.broker === leader && report.epoch === epoch);
+  }
+
+  allReports(): CopyReport[] {
+    return [...this.reports.values()].flat();
+  }
+
+  liveReplicas({ inSync }: ShardRecord): string[] {
+    return inSync.filter(this.isLive);
+  }
+
+  isOrphaned(shard: ShardRecord): boolean {
+    return isOrphaned(shard, this.isLive, this.reports.get(shard.id) ?? []);
+  }
+}

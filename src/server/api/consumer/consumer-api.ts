@@ -1,0 +1,154 @@
+import { create } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import type {
+  AckRequest,
+  ExtendRequest,
+  LeaseRange,
+  NackRequest,
+  PullRequest,
+  ReadRequest,
+  ReleaseRequest,
+} from "../../../../gen/gantry/v1/consumer_pb.js";
+import { GroupSchema, Mode } from "../../../../gen/gantry/v1/group_pb.js";
+import { compileFilter } from "../../../engine/state/filter/compile-filter.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import { newPullId } from "../../../common/model/ids.js";
+import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
+import { checkName } from "../../../common/model/names.js";
+import type { Settlement } from "../../../common/model/shard-api.js";
+import { mergePull } from "../../../cluster/routing/merge-pull.js";
+import { mergeRead } from "../../../cluster/routing/merge-read.js";
+import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
+import { routeSettlement } from "../../../cluster/routing/route-settlement.js";
+import { checkShardOf, shardsOf } from "../../../cluster/routing/shard-lookup.js";
+import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
+import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, queuesIn } from "../checks.js";
+import type { ApiContext } from "../context.js";
+import { ensureGroup } from "../admin/ensure-group.js";
+import { checkGroup, checkSubscription } from "../admin/group-settings.js";
+import { checkLeases, checkMemberHandles, type LeaseList, toLeaseRange } from "./lease-spans.js";
+import { ownerOf } from "../access/ownership.js";
+import { publishGroup } from "../publish.js";
+
+interface Settled {
+  stale: LeaseRange[];
+}
+
+/** Cuts between characters. */
+function cutToBytes(text: string, bytesMax: number): string {
+  return text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(bytesMax)).read);
+}
+
+/** The operations of the Consumer service. */
+export class ConsumerApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  /** Resolves once the member has joined, and writes encoded PullResponses until the outlet closes. */
+  async pull(principal: Principal, request: PullRequest, responses: ResponseStream): Promise<void> {
+    const { access, resolver, shards, clock } = this.context;
+    const { topic, group: name, mode, order, filter, start } = request;
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, responses);
+    const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
+    checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
+    checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
+    if (request.member !== "") checkName("member", request.member);
+    if (request.memberId !== "") checkName("member", request.memberId);
+
+    if (!request.mustExist) {
+      const ensured = await ensureGroup(this.context, principal, asked);
+      // Joining has a shard log the group too, but this pull may not join them all.
+      if (ensured.created) await publishGroup(this.context, ensured);
+    }
+    const ref = resolver.group(topic, name);
+    checkSubscription(ref.group.settings!, asked);
+    const shardIds = request.shards.length > 0 ? [...new Set(request.shards)] : shardsOf(ref.topic);
+    for (const id of shardIds) checkShardOf(ref.topic, id);
+    const isUnnamedBroadcaster = ref.group.settings!.mode === Mode.BROADCAST && request.member === "";
+    if (isUnnamedBroadcaster) checkQueues("start.offsets", ref.topic, queuesIn(asked.start));
+    if (responses.closed) return;
+    this.endWhenTopicSpreads(ref.topic, responses);
+    const plan = {
+      ref,
+      shards: shardIds,
+      member: {
+        id: newPullId(request.memberId),
+        name: request.member,
+        owner: ownerOf(access, principal),
+        concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
+        keepsSequence: request.keepsSequence,
+        start: isUnnamedBroadcaster ? asked.start : undefined,
+      },
+      maxMessages: request.maxMessages || 1,
+      maxBytes: request.maxBytes || DEFAULTS.pullBytes,
+    };
+    await mergePull(shards, plan, responses, clock);
+  }
+
+  /** Writes encoded ReadResponses, and ends the outlet when the read is complete. */
+  async read(principal: Principal, request: ReadRequest, responses: ResponseStream): Promise<void> {
+    const { access, resolver, shards } = this.context;
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic: request.topic } }, responses);
+    const start = checkPosition("start", request.start);
+    const until = isUnset(request.until) ? undefined : checkPosition("until", request.until);
+    compileFilter(request.filter);
+    for (const cursor of Object.values(request.noticesAfter)) checkKey("notices_after", cursor);
+
+    const topic = resolver.topic(request.topic);
+    const queues = checkQueues("queues", topic, request.queues);
+    checkQueues("start.offsets", topic, queuesIn(start));
+    checkQueues("until.offsets", topic, queuesIn(until));
+    if (responses.closed) return;
+    if (request.follow && queues.length === 0) this.endWhenTopicSpreads(topic, responses);
+    await mergeRead(shards, topic, { ...request, queues, start, until }, responses);
+    responses.end();
+  }
+
+  async ack(principal: Principal, request: AckRequest): Promise<Settled> {
+    return this.settle(principal, request, { kind: "ack" });
+  }
+
+  async nack(principal: Principal, request: NackRequest): Promise<Settled> {
+    const { delayMs, giveUp } = request;
+    checkRange("delay_ms", delayMs, 0, LIMITS.delayMs);
+    if (giveUp && delayMs !== undefined) throw invalid("delay_ms", "it is set beside give_up", "Set one or the other.");
+    const error = cutToBytes(request.error, LIMITS.errorBytes);
+    return this.settle(principal, request, {
+      kind: "nack",
+      error,
+      delayMs: delayMs === undefined ? undefined : Number(delayMs),
+      giveUp,
+    });
+  }
+
+  async extend(principal: Principal, request: ExtendRequest): Promise<Settled> {
+    checkRange("duration_ms", request.durationMs, 0, LIMITS.leaseMs);
+    return this.settle(principal, request, { kind: "extend", durationMs: Number(request.durationMs) });
+  }
+
+  async release(principal: Principal, request: ReleaseRequest): Promise<Settled> {
+    checkMemberHandles(request.members);
+    return this.settle(principal, request, { kind: "release", leavingMembers: request.members });
+  }
+
+  private async settle(principal: Principal, list: LeaseList, settlement: Settlement): Promise<Settled> {
+    const { access, shards } = this.context;
+    // The shard knows whose each lease is, and a lease ends with its owner's right to the group.
+    access.check(principal, "consume", ANY_TOPIC);
+    const stale = await routeSettlement(shards, checkLeases(list), settlement, ownerOf(access, principal));
+    return { stale: stale.map(toLeaseRange) };
+  }
+
+  /** A stream covers the shards that its topic had when it began. */
+  private endWhenTopicSpreads(topic: TopicDefinition, responses: ResponseStream): void {
+    const unwatch = this.context.directory.watchTopics((updated: TopicDefinition): void => {
+      if (updated.id !== topic.id || shardsOf(updated).length === shardsOf(topic).length) return;
+      const reason = `Topic ${quote(topic.settings!.name)} has new queues on another shard.`;
+      responses.end(new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true }));
+    });
+    responses.onClose(unwatch);
+  }
+}

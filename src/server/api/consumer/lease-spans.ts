@@ -1,0 +1,48 @@
+import { create } from "@bufbuild/protobuf";
+import { type LeaseRange, LeaseRangeSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
+import { quote } from "../../../common/model/errors.js";
+import { formatLease, type LeaseSpan, parseLease, shardOfMemberHandle } from "../../../common/model/ids.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { checkCount, checkRange, invalid } from "../checks.js";
+
+/** Leases that the ranges of one call may cover together: those of many full pulls. */
+const COVERED_LEASES_MAX = 16 * LIMITS.pullMessages;
+
+export interface LeaseList {
+  readonly leases: readonly string[];
+  readonly ranges: readonly LeaseRange[];
+}
+
+/** In the order given, with neighbours joined. */
+export function checkLeases({ leases, ranges }: LeaseList): LeaseSpan[] {
+  checkCount("leases", leases.length + ranges.length, LIMITS.leasesPerCall, "leases and ranges");
+  const spans: { member: string; first: number; count: number }[] = [];
+  let covered = 0;
+  const add = (field: string, handle: string, count: number): void => {
+    const lease = parseLease(handle);
+    if (!lease) throw invalid(field, `${quote(handle)} is not a lease`, "Use the lease field of a pulled message.");
+    const last = spans.at(-1);
+    if (last?.member === lease.member && last.first + last.count === lease.number) last.count += count;
+    else spans.push({ member: lease.member, first: lease.number, count });
+    covered += count;
+  };
+  for (const handle of leases) add("leases", handle, 1);
+  for (const { first, count } of ranges) {
+    checkRange("ranges.count", count, 1, COVERED_LEASES_MAX);
+    add("ranges.first", first, count);
+  }
+  checkCount("ranges", covered, COVERED_LEASES_MAX, "leases");
+  return spans;
+}
+
+export function checkMemberHandles(handles: readonly string[]): void {
+  checkCount("members", handles.length, LIMITS.leasesPerCall, "members");
+  for (const handle of handles) {
+    if (shardOfMemberHandle(handle) !== undefined) continue;
+    throw invalid("members", `${quote(handle)} is not a member handle`, "Use those in the pull's first response.");
+  }
+}
+
+export function toLeaseRange({ member, first, count }: LeaseSpan): LeaseRange {
+  return create(LeaseRangeSchema, { first: formatLease(member, first), count });
+}

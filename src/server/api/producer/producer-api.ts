@@ -1,0 +1,218 @@
+import { create, type MessageInitShape } from "@bufbuild/protobuf";
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import {
+  type BatchSequence,
+  type CancelDelayedRequest,
+  type CheckTransactionsRequest,
+  type EndTransactionRequest,
+  type EndTransactionResponse,
+  EndTransactionResponseSchema,
+  type EndTransactionResultSchema,
+  type EndTransactionsRequest,
+} from "../../../../gen/gantry/v1/producer_pb.js";
+import { Outcome, OutcomeSchema, type TransactionOptions } from "../../../../gen/gantry/v1/transaction_pb.js";
+import { errorToProto } from "../../../common/model/encoding/error-proto.js";
+import { type ErrorCode, GantryError, quote, withOutcome } from "../../../common/model/errors.js";
+import { KeyOrder } from "../../../common/model/key-order.js";
+import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
+import { delayedHalf, type IncomingMessage, tooLarge } from "../../../common/model/encoding/message-scan.js";
+import { checkName } from "../../../common/model/names.js";
+import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
+import { mergeAllChecks, mergeChecks } from "../../../cluster/routing/merge-checks.js";
+import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
+import { routeSend } from "../../../cluster/routing/route-send.js";
+import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
+import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
+import { checkEnum, checkMessageId, checkRange, invalid, noSuchQueue } from "../checks.js";
+import type { ApiContext } from "../context.js";
+import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
+
+const PRODUCER_ID_BYTES = 16;
+/** These are not one transaction's own, and clients repeat a call that fails with them. */
+const SHARD_TROUBLE: ReadonlySet<ErrorCode> = new Set([
+  "NOT_LEADER",
+  "UNAVAILABLE",
+  "BROKER_BUSY",
+  "TIMEOUT",
+  "CLOSED",
+]);
+
+/** A send whose messages have been through `scanMessage`. One that failed it keeps its place as the error. */
+export interface Send {
+  readonly topic: string;
+  readonly messages: (IncomingMessage | GantryError)[];
+  readonly transaction?: TransactionOptions | undefined;
+  readonly sequence?: BatchSequence | undefined;
+}
+
+type EndResult = MessageInitShape<typeof EndTransactionResultSchema>;
+
+export function tooManyMessages(count: number): GantryError {
+  return tooLarge("messages", count, LIMITS.batchMessages, "messages", "Send them in several batches.");
+}
+
+function checkTransaction(options: TransactionOptions): TransactionOptions {
+  checkName("transaction group", options.group);
+  if (options.producer !== "") checkName("producer", options.producer);
+  checkRange("transaction.first_check_ms", options.firstCheckMs, 0, LIMITS.delayMs);
+  checkRange("transaction.check_interval_ms", options.checkIntervalMs, 1, LIMITS.delayMs);
+  checkRange("transaction.max_checks", options.maxChecks, 0, LIMITS.attempts);
+  return {
+    ...options,
+    firstCheckMs: options.firstCheckMs ?? BigInt(DEFAULTS.firstCheckMs),
+    checkIntervalMs: options.checkIntervalMs ?? BigInt(DEFAULTS.checkIntervalMs),
+    maxChecks: options.maxChecks ?? DEFAULTS.maxChecks,
+  };
+}
+
+function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSequence): void {
+  if (producer.length !== PRODUCER_ID_BYTES) {
+    throw invalid("sequence.producer", `it has ${producer.length} bytes`, `Use ${PRODUCER_ID_BYTES} random bytes.`);
+  }
+  checkRange("sequence.number", number, 1);
+  checkRange("sequence.resend_age_ms", resendAgeMs);
+  if (firstPending > number) {
+    throw invalid("sequence.first_pending", "it is above the batch's number", "Give the lowest unanswered number.");
+  }
+}
+
+function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: number): GantryError | undefined {
+  if (inTransaction) return delayedHalf();
+  const aheadMs = message.deliverAtMs - nowMs;
+  if (aheadMs <= LIMITS.delayMs) return undefined;
+  const hint = "Give a time in milliseconds since 1970, at most a year ahead.";
+  return tooLarge("deliver_at_ms", aheadMs, LIMITS.delayMs, "ms ahead", hint);
+}
+
+/** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
+function checkMessages({ messages, transaction }: Send, nowMs: number): number {
+  if (messages.length === 0) throw invalid("messages", "there are none", "Send at least one message.");
+  if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+  const order = new KeyOrder();
+  let accepted = 0;
+  let bytes = 0;
+  for (let place = 0; place < messages.length; place++) {
+    const message = messages[place]!;
+    if (message instanceof GantryError) continue;
+    const timed = message.delayMs > 0 || message.deliverAtMs > 0;
+    const refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
+    const error = refusal ? order.refuse(message, refusal) : order.refusalOf(message);
+    if (error) {
+      messages[place] = error;
+    } else {
+      accepted++;
+      bytes += message.end - message.start;
+    }
+  }
+  if (bytes > LIMITS.requestBytes) {
+    throw tooLarge("messages", bytes, LIMITS.requestBytes, "bytes", "Send them in several batches.");
+  }
+  return accepted;
+}
+
+function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"]): void {
+  const queues = topic.queueShards.length;
+  for (let place = 0; place < messages.length; place++) {
+    const message = messages[place]!;
+    if (message instanceof GantryError || message.queue < queues) continue;
+    messages[place] = noSuchQueue("queue", topic, message.queue);
+  }
+}
+
+/** The operations of the Producer service. */
+export class ProducerApi {
+  private readonly context: ApiContext;
+
+  constructor(context: ApiContext) {
+    this.context = context;
+  }
+
+  /** One outcome for each message. A topic's sends are stored in the order of the calls. Takes over `send.messages`. */
+  async send(principal: Principal, send: Send): Promise<SendOutcome[]> {
+    const { access, resolver, shards, clock } = this.context;
+    const { messages, sequence } = send;
+    access.check(principal, "send", { topic: send.topic });
+    const transaction = send.transaction && checkTransaction(send.transaction);
+    if (sequence) checkSequence(sequence);
+    if (checkMessages(send, clock.wallMs()) === 0 && !sequence) return messages as GantryError[];
+    const found = resolver.topicForUse(principal, send.topic);
+    const topic = found instanceof Promise ? await found : found;
+    refuseUnknownQueues(topic, messages);
+    const owner = ownerOf(access, principal);
+    return routeSend(shards, {
+      topic,
+      messages,
+      transaction,
+      owner,
+      sequence: sequence && ownSequence(owner, sequence),
+    });
+  }
+
+  async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {
+    const { access, shards, directory } = this.context;
+    access.check(principal, "send", ANY_TOPIC);
+    const messageId = checkMessageId("id", id);
+    checkEnum("outcome", OutcomeSchema, outcome);
+    if (outcome === Outcome.UNSPECIFIED)
+      throw invalid("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
+    // A leader that knows only format version 1 would take it for an end.
+    if (outcome === Outcome.UNKNOWN && !directory.allowsFormat(2)) return create(EndTransactionResponseSchema);
+    const shard = shards.shard(messageId.shard);
+    if (shard) return shard.endTransaction(messageId, outcome, callerOf(access, principal));
+    throw new GantryError("TRANSACTION_NOT_FOUND", `There is no transaction ${quote(id)}.`, {
+      hint: "See the open ones with: gantry transaction list",
+    });
+  }
+
+  async endTransactions(
+    principal: Principal,
+    { transactions }: EndTransactionsRequest,
+  ): Promise<{ results: EndResult[] }> {
+    this.context.access.check(principal, "send", ANY_TOPIC);
+    if (transactions.length > LIMITS.outcomesPerCall) {
+      throw tooLarge("transactions", transactions.length, LIMITS.outcomesPerCall, "outcomes", "Use several calls.");
+    }
+    // Each reads its message, which may be large, so one that is named twice is done once.
+    const begun = new Map<string, Promise<EndTransactionResponse | GantryError>>();
+    const ends = await Promise.all(
+      transactions.map((request: EndTransactionRequest) => {
+        const key = `${request.outcome} ${request.id.toLowerCase()}`;
+        if (!begun.has(key)) begun.set(key, this.endTransaction(principal, request).catch(GantryError.from));
+        return begun.get(key)!;
+      }),
+    );
+    const hasAllFailed = ends.every(
+      (end: EndTransactionResponse | GantryError) => end instanceof GantryError && end.retryable,
+    );
+    const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
+      if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };
+      // Others of the call may have been stored.
+      if (hasAllFailed || SHARD_TROUBLE.has(end.code)) throw withOutcome(end, true);
+      return { error: errorToProto(end) };
+    });
+    return { results };
+  }
+
+  /** Writes encoded CheckTransactionsResponses until the outlet closes. */
+  checkTransactions(principal: Principal, request: CheckTransactionsRequest, responses: ResponseStream): void {
+    const { access, shards, directory, clock } = this.context;
+    checkWhileOpen(access, principal, { right: "send", resource: ANY_TOPIC }, responses);
+    checkName("transaction group", request.group);
+    if (request.producer !== "") checkName("producer", request.producer);
+    const audience = { ...request, owner: ownerOf(access, principal) };
+    if (request.shards.length > 0) mergeChecks(shards, [...new Set(request.shards)], audience, responses);
+    else responses.onClose(directory.watchCluster(mergeAllChecks(shards, audience, responses, clock)));
+  }
+
+  async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {
+    const { access, resolver, shards } = this.context;
+    access.check(principal, "send", { topic: request.topic });
+    const id = checkMessageId("id", request.id);
+    const topic = resolver.topic(request.topic);
+    if (shardsOf(topic).includes(id.shard))
+      return { cancelled: await requireShard(shards, id.shard).cancelDelayed(topic, id) };
+    throw new GantryError("MESSAGE_NOT_FOUND", `Topic ${quote(request.topic)} has no message ${quote(request.id)}.`, {
+      hint: "Check the topic, and use the id that the send returned.",
+    });
+  }
+}

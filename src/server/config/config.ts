@@ -1,0 +1,174 @@
+// Gathers a server's settings. A flag wins over the environment, and that over the file.
+import { dirname, resolve } from "node:path";
+import { GantryError, quote } from "../../common/model/errors.js";
+import { matchName, nearName, suggestName } from "./config-names.js";
+import { PARSERS, REQUIRED, type Settings } from "./config-schema.js";
+import {
+  COMMAND_SETTINGS,
+  SECURITY_FILES,
+  SETTINGS,
+  type ServerCommand,
+  type SettingName,
+  defaultOf,
+  flagOf,
+  variableOf,
+} from "./config-settings.js";
+import { ETCD, ETCD_FILES } from "./etcd-settings.js";
+
+const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES, ...ETCD_FILES];
+/**
+ * A template with a missing value leaves a blank. Only these then keep their default: that of any other setting could
+ * open the wrong directory, join the wrong cluster or turn a protection off.
+ */
+const MAY_BE_BLANK: readonly SettingName[] = [
+  "listen",
+  "advertise",
+  "httpHosts",
+  "rocketmq",
+  "segmentSize",
+  "shards",
+  "insecure",
+  "logLevel",
+  "logFormat",
+];
+
+export type Config<Command extends ServerCommand> = Pick<Settings, (typeof COMMAND_SETTINGS)[Command][number]>;
+
+export interface ConfigSources {
+  /** By setting name. `config` names the file. */
+  readonly flags: Readonly<Record<string, string | undefined>>;
+  readonly environment: Readonly<Record<string, string | undefined>>;
+}
+
+interface Given {
+  readonly text: string;
+  readonly origin: string;
+  /** What a relative path starts from. Default: the working directory. */
+  readonly base?: string;
+}
+
+type Layer = Map<SettingName, Given>;
+
+function layerOf(
+  names: readonly SettingName[],
+  textOf: (name: SettingName) => string | undefined,
+  originOf: (name: SettingName) => string,
+): Layer {
+  const layer: Layer = new Map();
+  for (const name of names) {
+    const text = textOf(name);
+    if (text !== undefined) layer.set(name, { text, origin: originOf(name) });
+  }
+  return layer;
+}
+
+async function fileLayer(names: readonly SettingName[], path: string): Promise<Layer> {
+  const { readConfigFile } = await import("./config-file.js");
+  const layer: Layer = new Map();
+  for (const { key, text, origin } of await readConfigFile(path)) {
+    const name = matchName(key, names);
+    if (!name) {
+      const hint = suggestName(key, names);
+      throw new GantryError("INVALID_ARGUMENT", `${origin}: there is no setting ${quote(key)}.`, { hint });
+    }
+    if (layer.has(name)) {
+      throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
+    }
+    if (text === undefined && MAY_BE_BLANK.includes(name)) continue;
+    layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
+  }
+  return layer;
+}
+
+/** Only near misses are errors: container platforms add variables such as GANTRY_PORT by themselves. */
+function refuseMisspeltVariables(environment: ConfigSources["environment"]): void {
+  // Too many ordinary words, such as HOME, MODE and HOST, are a near miss of these.
+  const settings = Object.keys(SETTINGS).filter((name) => !["name", "zone", "http"].includes(name));
+  const known = [...settings, "config", "server", "token"];
+  // The second is what Kubernetes sets for a service called gantry-etcd.
+  known.push("etcdPassword", "etcdPort");
+  for (const variable of Object.keys(environment)) {
+    const meant = variable.startsWith("GANTRY_") && nearName(variable.slice("GANTRY_".length), known);
+    if (!meant || variableOf(meant) === variable || variable === "GANTRY_TLS") continue;
+    throw new GantryError("INVALID_ARGUMENT", `The environment variable ${quote(variable)} is not a setting.`, {
+      hint: `Did you mean ${variableOf(meant)}?`,
+    });
+  }
+}
+
+/** A name server has a data directory or etcd. GANTRY_DATA gives way, since an image may set it for every command. */
+function usesEtcd(given: Layer): boolean {
+  const hint = "A name server keeps its metadata in --data or in --etcd. To change over, run: gantry metadata move";
+  const stray = given.has("etcd") ? "data" : ETCD.find((name) => given.has(name));
+  const origin = stray && given.get(stray)?.origin;
+  if (!origin || origin === variableOf("data")) return given.has("etcd");
+  throw new GantryError("INVALID_ARGUMENT", `${origin} is given ${stray === "data" ? "with" : "without"} --etcd.`, {
+    hint,
+  });
+}
+
+function emptyValue(): GantryError {
+  return new GantryError("INVALID_ARGUMENT", "it is empty.", { hint: "Give it a value, or remove it." });
+}
+
+/** Names every mistake at once. */
+function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<SettingName, unknown>> {
+  const config: Partial<Record<SettingName, unknown>> = {};
+  const problems: string[] = [];
+  for (const name of names) {
+    const given = layer.get(name);
+    if (!given) {
+      if (REQUIRED.some((required) => required === name)) problems.push(`${flagOf(name)} is required.`);
+      continue;
+    }
+    try {
+      if (given.text.trim() === "") throw emptyValue();
+      const value = PARSERS[name](given.text);
+      config[name] = PATHS.includes(name) ? resolve(given.base ?? "", value as string) : value;
+    } catch (error) {
+      if (!(error instanceof GantryError)) throw error;
+      problems.push(`${given.origin}: ${error.message}`);
+    }
+  }
+  if (problems.length > 0) throw new GantryError("INVALID_ARGUMENT", problems.join(" "));
+  return config;
+}
+
+/** What the file, the environment and the flags give, each over the one before. */
+async function gather(names: readonly SettingName[], { flags, environment }: ConfigSources): Promise<Layer> {
+  refuseMisspeltVariables(environment);
+  const file = flags.config ?? environment.GANTRY_CONFIG;
+  if (file === "") {
+    const origin = flags.config === undefined ? variableOf("config") : flagOf("config");
+    throw new GantryError("INVALID_ARGUMENT", `${origin}: ${emptyValue().message}`);
+  }
+  const variable = (name: SettingName): string | undefined => {
+    const text = environment[variableOf(name)];
+    return text === "" && MAY_BE_BLANK.includes(name) ? undefined : text;
+  };
+  return new Map([
+    ...(file === undefined ? [] : await fileLayer(names, file)),
+    ...layerOf(names, variable, variableOf),
+    ...layerOf(names, (name) => flags[name], flagOf),
+  ]);
+}
+
+export async function loadConfig<Command extends ServerCommand>(
+  command: Command,
+  sources: ConfigSources,
+): Promise<Config<Command>> {
+  const names: readonly SettingName[] = COMMAND_SETTINGS[command];
+  const defaults = layerOf(names, (name) => defaultOf(command, name), String);
+  const given: Layer = new Map([...defaults, ...(await gather(names, sources))]);
+  const isDiskless = command === "nameserver" && usesEtcd(given);
+  return parseAll(isDiskless ? names.filter((name) => name !== "data") : names, given) as Config<Command>;
+}
+
+/** The directory that a server with these settings would open. The file may be that of any server command. */
+export async function loadDataDirectory(sources: ConfigSources): Promise<string> {
+  const given = await gather(Object.keys(SETTINGS) as SettingName[], sources);
+  // Only `serve` has a default. A broker's or a name server's directory must have been named in some other way.
+  const hasDefault = !given.has("etcd") && !given.has("nameserver");
+  if (hasDefault && !given.has("data")) given.set("data", { text: SETTINGS.data.default, origin: "data" });
+  return parseAll(["data"], given).data as string;
+}

@@ -1,0 +1,124 @@
+import type { DescMethod } from "@bufbuild/protobuf";
+import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from "../api/access/access.js";
+import type { Clock } from "../../common/util/clock.js";
+import { GantryError } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+import type { Screen, Standing } from "../../common/rpc/server/admission.js";
+import { methodPath } from "../../common/rpc/codec.js";
+import { type CallInfo, ServerStream } from "../../common/rpc/server/server-stream.js";
+import type { RawUnaryHandler, ServiceImplementation } from "../../common/rpc/server/service.js";
+import { ruleOf, ruleOfPath } from "./rpc-rules.js";
+
+/** Strangers must not be able to fill the log. */
+const REFUSAL_LOG_INTERVAL_MS = 10_000;
+
+/** Every kind of handler takes its call last. */
+type Handler = (...parameters: never[]) => unknown;
+
+function tokenOf({ metadata }: CallInfo): string | undefined {
+  return bearerToken(metadata.get("authorization")[0]?.toString());
+}
+
+function needsClusterKey(reason: string): GantryError {
+  return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file." });
+}
+
+/** The other node's own callers may hear of this, and have done nothing wrong. */
+function keyChanged(): GantryError {
+  const reason = "A link between two nodes was opened with a cluster key that has been removed.";
+  return new GantryError("UNAVAILABLE", reason, { hint: "Try again.", retryable: true });
+}
+
+/** Stands before every gRPC handler: finds out who is calling, and ends their streams if they are revoked. */
+export class Gate {
+  private readonly access: AccessRules;
+  private readonly clock: Clock;
+  private readonly logger: Logger;
+  private readonly principals: WeakMap<CallInfo, Principal> = new WeakMap();
+  private refusals: number = 0;
+  private loggedAtMs: number = -Infinity;
+
+  constructor(access: AccessRules, clock: Clock, logger: Logger) {
+    this.access = access;
+    this.clock = clock;
+    this.logger = logger;
+  }
+
+  readonly identify: (call: CallInfo) => Principal = (call: CallInfo): Principal => {
+    if (!this.access.enforced) return this.access.identify({});
+    const token = tokenOf(call);
+    const principal =
+      this.principals.get(call) ??
+      this.access.identify(token === undefined ? { certificate: call.getAuthContext().sslPeerCertificate } : { token });
+    this.principals.set(call, principal);
+    return principal;
+  };
+
+  /** Turns a caller without a credential away before its request is read. */
+  readonly screen: Screen = (path: string, call: CallInfo): Standing => {
+    const rule = ruleOfPath(path) ?? "node";
+    if (rule === "open") return "stranger";
+    this.admit(path, rule === "node", call);
+    return rule === "node" ? "node" : "client";
+  };
+
+  guard(services: readonly ServiceImplementation[]): ServiceImplementation[] {
+    return services.map((implementation: ServiceImplementation): ServiceImplementation => {
+      const handlers = implementation.service.methods.map((method: DescMethod): [string, unknown] => {
+        const handler = implementation.handlers[method.localName] as Handler | RawUnaryHandler;
+        // A call that was added without a rule is for nodes alone.
+        const rule = ruleOf(method) ?? (this.access.enforced ? "node" : "open");
+        if (rule === "open" || (rule !== "node" && !this.access.enforced)) return [method.localName, handler];
+        const guarded = (run: Handler): Handler => this.guarded(methodPath(method), rule === "node", run);
+        return [method.localName, "raw" in handler ? { raw: guarded(handler.raw.bind(handler)) } : guarded(handler)];
+      });
+      return { ...implementation, handlers: Object.fromEntries(handlers) };
+    });
+  }
+
+  private guarded(path: string, forNodes: boolean, run: Handler): Handler {
+    return (...parameters: never[]): unknown => {
+      const call = parameters.at(-1)! as CallInfo;
+      const principal = this.admit(path, forNodes, call);
+      if (call instanceof ServerStream) {
+        // As at a shutdown, so that writes which have been taken are still answered.
+        const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
+        call.onClose(this.access.watch(principal, forNodes ? (): void => end(keyChanged()) : end));
+      }
+      return run(...parameters);
+    };
+  }
+
+  private admit(path: string, forNodes: boolean, call: CallInfo): Principal {
+    try {
+      return forNodes ? this.identifyNode(call) : this.identify(call);
+    } catch (caught) {
+      this.noteRefusal(path, call, GantryError.from(caught));
+      throw caught;
+    }
+  }
+
+  private identifyNode(call: CallInfo): Principal {
+    if (!this.access.enforced) {
+      // The caller would trust metadata that anyone can change.
+      if (tokenOf(call) === undefined) return this.identify(call);
+      throw needsClusterKey("The calling node has a cluster key, and the node that it called has none.");
+    }
+    try {
+      const principal = this.identify(call);
+      if (principal.name === CLUSTER_KEY_NAME) return principal;
+    } catch {
+      // The advice for a client does not fit.
+    }
+    throw needsClusterKey("Only the cluster's nodes may make this call, and the cluster key is missing or wrong.");
+  }
+
+  private noteRefusal(method: string, call: CallInfo, { reason }: GantryError): void {
+    const refusals = ++this.refusals;
+    const nowMs = this.clock.monotonicMs();
+    if (nowMs - this.loggedAtMs < REFUSAL_LOG_INTERVAL_MS) return;
+    this.loggedAtMs = nowMs;
+    this.refusals = 0;
+    this.logger.warn({ method, peer: call.getPeer(), reason, refusals }, "Turned a caller away");
+  }
+}

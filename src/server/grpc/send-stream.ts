@@ -1,0 +1,124 @@
+import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
+import type { Send } from "../api/producer/producer-api.js";
+import type { Demand } from "../api/producer/quotas.js";
+import { ASSURED_BYTES, costOf, type StreamBudget } from "../api/producer/send-budget.js";
+import { errorToProto } from "../../common/model/encoding/error-proto.js";
+import { GantryError } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
+import { encode } from "../../common/rpc/codec.js";
+import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
+import { scanSend } from "./scan-send.js";
+
+/** At any of these, the stream stops reading. */
+const UNANSWERED_BYTES_MAX = 16 * 1024 * 1024;
+const UNANSWERED_BATCHES_MAX = 1024;
+const UNREAD_RESPONSE_BYTES_MAX = 1024 * 1024;
+
+/** A batch that has been read and not yet answered. */
+interface Slot {
+  costBytes: number;
+  response: Buffer | undefined;
+}
+
+/** One SendStream call: batches go to the shards as they come, and are answered in that order. */
+export class SendStream implements RequestListener {
+  private readonly stream: DuplexStream;
+  private readonly deps: {
+    store(send: Send): Promise<SendOutcome[]>;
+    pace(demand: Demand): Promise<void> | undefined;
+    budget: StreamBudget;
+    logger: Logger;
+  };
+  private readonly client: string;
+  private readonly slots: Slot[] = [];
+  private unansweredBytes: number = 0;
+  /** Set once no more batches are taken: how the stream ends when all are answered. */
+  private ending: { error: GantryError | undefined } | undefined;
+  private lastCostBytes: number = 0;
+  private awaitingQuota: number = 0;
+  /** It may read one batch, whoever else waits. */
+  private hasTurn: boolean = false;
+  private readonly abandoned: () => boolean = (): boolean => this.stream.closed;
+  private readonly turn: () => void = (): void => {
+    this.hasTurn = true;
+    this.regulate();
+  };
+
+  constructor(stream: DuplexStream, deps: SendStream["deps"]) {
+    this.stream = stream;
+    this.deps = deps;
+    this.client = stream.getPeer();
+    stream.onFlush = (): void => this.regulate();
+    stream.onShutdown = (error: GantryError): void => this.end(error);
+    stream.onClose((): void => deps.budget.stopWaiting(this.turn));
+    this.regulate();
+  }
+
+  message(request: Buffer): void {
+    if (this.ending) return;
+    this.hasTurn = false;
+    const slot: Slot = { costBytes: 0, response: undefined };
+    this.slots.push(slot);
+    void this.answer(slot, request);
+    this.regulate();
+  }
+
+  end(error?: GantryError): void {
+    this.ending ??= { error };
+    this.flush();
+  }
+
+  private async answer(slot: Slot, request: Buffer): Promise<void> {
+    const { budget, logger } = this.deps;
+    let takenBytes = 0;
+    try {
+      const send = scanSend(request);
+      const [messages, bytes] = [send.messages.length, request.length];
+      this.lastCostBytes = slot.costBytes = costOf(bytes, messages);
+      this.unansweredBytes += slot.costBytes;
+      // Before the budget, which is everybody's.
+      const paced = this.deps.pace({ messages, bytes, patienceMs: Infinity, abandoned: this.abandoned });
+      if (paced) {
+        this.awaitingQuota++;
+        await paced.finally((): void => void this.awaitingQuota--);
+      }
+      budget.take(this.client, slot.costBytes);
+      takenBytes = slot.costBytes;
+      slot.response = encodeSendResults(await this.deps.store(send));
+    } catch (caught) {
+      const error = GantryError.from(caught);
+      if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");
+      slot.response = encode(SendStreamResponseSchema, { error: errorToProto(error) });
+    }
+    // Given back before the client has read the answer, so that a client that does not read holds up only itself.
+    budget.giveBack(this.client, takenBytes);
+    this.flush();
+  }
+
+  private flush(): void {
+    while (this.slots[0]?.response) {
+      const { costBytes, response } = this.slots.shift()!;
+      this.unansweredBytes -= costBytes;
+      this.stream.write(response!);
+    }
+    if (this.ending && this.slots.length === 0) this.stream.end(this.ending.error);
+    else this.regulate();
+  }
+
+  private regulate(): void {
+    if (this.stream.closed) return;
+    const { budget } = this.deps;
+    const full =
+      this.awaitingQuota > 0 ||
+      this.unansweredBytes >= UNANSWERED_BYTES_MAX ||
+      this.slots.length >= UNANSWERED_BATCHES_MAX ||
+      this.stream.bufferedBytes >= UNREAD_RESPONSE_BYTES_MAX;
+    const mayRead =
+      !budget.contended || this.hasTurn || budget.heldBy(this.client) + this.lastCostBytes <= ASSURED_BYTES;
+    if (full || mayRead) budget.stopWaiting(this.turn);
+    else budget.wait(this.turn);
+    if (!full && mayRead) this.stream.resume();
+    else this.stream.pause();
+  }
+}

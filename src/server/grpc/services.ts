@@ -1,0 +1,123 @@
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { Consumer, type PullRequest, type ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
+import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import type { Principal } from "../api/access/access.js";
+import type { Api } from "../api/api.js";
+import type { Send } from "../api/producer/producer-api.js";
+import type { Demand } from "../api/producer/quotas.js";
+import { costOf, SendBudget, StreamBudget } from "../api/producer/send-budget.js";
+import type { Clock } from "../../common/util/clock.js";
+import { GantryError } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
+import type { Logger } from "../../common/util/logger.js";
+import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
+import type { CallInfo, DuplexStream, ServerStream } from "../../common/rpc/server/server-stream.js";
+import { implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
+import { scanSend } from "./scan-send.js";
+import { SendStream } from "./send-stream.js";
+import { GrpcResponseStream } from "./grpc-response-stream.js";
+
+export interface FrontOptions {
+  readonly api: Api;
+  /** Times heartbeats, which clients expect by their own clocks. */
+  readonly clock: Clock;
+  readonly logger: Logger;
+  identify(call: CallInfo): Principal;
+}
+
+/** A batch with no receipt fails as a whole. An unknown outcome goes first: a refusal would say "nothing stored". */
+function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
+  if (!outcomes.every((outcome: SendOutcome): outcome is GantryError => outcome instanceof GantryError)) return;
+  throw outcomes.find((error: GantryError): boolean => error.outcomeUnknown) ?? outcomes[0];
+}
+
+/** The four public services, as thin fronts on the operations. */
+export function publicServices({ api, clock, logger, identify }: FrontOptions): ServiceImplementation[] {
+  const { producer, consumer, topics, groups, failures, lookup, cluster } = api;
+  const budget = new SendBudget();
+  const streamBudget = new StreamBudget(clock);
+
+  /** The handler that runs one of `owner`'s operations for the caller. */
+  const call =
+    <Request, Response>(owner: object, operation: (principal: Principal, request: Request) => Response) =>
+    (request: Request, info: CallInfo): Response =>
+      operation.call(owner, identify(info), request);
+
+  const send = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
+    const principal = identify(info);
+    const scanned = scanSend(request);
+    const [client, messages, bytes] = [info.getPeer(), scanned.messages.length, request.length];
+    const turn = api.quotas.pace(principal, { messages, bytes, patienceMs: LIMITS.quotaWaitMs });
+    if (turn) await turn;
+    const costBytes = costOf(bytes, messages);
+    budget.take(client, costBytes);
+    try {
+      const outcomes = await producer.send(principal, scanned);
+      failIfNoneStored(outcomes);
+      return encodeSendResults(outcomes);
+    } finally {
+      budget.giveBack(client, costBytes);
+    }
+  };
+
+  return [
+    implement(Producer, {
+      send: { raw: send },
+      sendStream(stream: DuplexStream): void {
+        const principal = identify(stream);
+        const store = (batch: Send): Promise<SendOutcome[]> => producer.send(principal, batch);
+        const pace = (demand: Demand): Promise<void> | undefined => api.quotas.pace(principal, demand);
+        stream.receive(new SendStream(stream, { store, pace, budget: streamBudget, logger }));
+      },
+      endTransaction: call(producer, producer.endTransaction),
+      endTransactions: call(producer, producer.endTransactions),
+      checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>
+        producer.checkTransactions(identify(stream), request, new GrpcResponseStream(stream, clock)),
+      cancelDelayed: call(producer, producer.cancelDelayed),
+    }),
+    implement(Consumer, {
+      pull: (request: PullRequest, stream: ServerStream): Promise<void> =>
+        consumer.pull(identify(stream), request, new GrpcResponseStream(stream, clock)),
+      read: (request: ReadRequest, stream: ServerStream): Promise<void> =>
+        consumer.read(identify(stream), request, new GrpcResponseStream(stream, clock)),
+      ack: call(consumer, consumer.ack),
+      nack: call(consumer, consumer.nack),
+      extend: call(consumer, consumer.extend),
+      release: call(consumer, consumer.release),
+    }),
+    implement(Admin, {
+      createTopic: call(topics, topics.create),
+      listTopics: call(topics, topics.list),
+      describeTopic: call(topics, topics.describe),
+      updateTopic: call(topics, topics.update),
+      purgeTopic: call(topics, topics.purge),
+      deleteTopic: call(topics, topics.delete),
+      createGroup: call(groups, groups.create),
+      listGroups: call(groups, groups.list),
+      describeGroup: call(groups, groups.describe),
+      updateGroup: call(groups, groups.update),
+      seekGroup: call(groups, groups.seek),
+      deleteGroup: call(groups, groups.delete),
+      deleteMember: call(groups, groups.deleteMember),
+      retryMessages: call(failures, failures.retry),
+      skipMessages: call(failures, failures.skip),
+      listDeadLetters: call(failures, failures.listDeadLetters),
+      redriveDeadLetters: call(failures, failures.redriveDeadLetters),
+      purgeDeadLetters: call(failures, failures.purgeDeadLetters),
+      listTransactions: call(lookup, lookup.listTransactions),
+      findMessages: call(lookup, lookup.findMessages),
+      findOffsets: call(lookup, lookup.findOffsets),
+    }),
+    implement(NameServer, {
+      getRoute: call(cluster, cluster.getRoute),
+      describeCluster: call(cluster, cluster.describe),
+      drainBroker: call(api.changes, api.changes.drain),
+      removeBroker: call(api.changes, api.changes.remove),
+      forceLeader: call(api.changes, api.changes.forceLeader),
+      configureCluster: call(api.changes, api.changes.configure),
+      watchCluster: (_: unknown, stream: ServerStream): void =>
+        cluster.watch(identify(stream), new GrpcResponseStream(stream, clock)),
+    }),
+  ];
+}

@@ -1,0 +1,154 @@
+import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
+import type { Socket } from "node:net";
+import type { Logger } from "../../common/util/logger.js";
+import { formatAddress, parseAddress } from "../../common/rpc/address.js";
+import { connectionLimits, Connections } from "../../common/rpc/server/connections.js";
+import { Listener } from "../../common/rpc/server/listener.js";
+import type { CallInfo } from "../../common/rpc/server/server-stream.js";
+import type { ServerTls } from "../../common/rpc/server/server-tls.js";
+import type { Backend } from "./backend.js";
+import { SiteGuard } from "./site-guard.js";
+
+export interface HttpOptions {
+  /** HOST:PORT, or "auto" for the port after the gRPC one. Default "off". */
+  http?: string | undefined;
+  /** More names that a browser may reach the console by. */
+  httpHosts?: readonly string[] | undefined;
+  listen?: string | undefined;
+  advertise?: string | undefined;
+}
+
+/** What the gRPC port is held to as well. */
+interface Protection {
+  readonly tls?: ServerTls | undefined;
+  readonly access: { readonly enforced: boolean };
+  readonly allowPlaintext: boolean;
+  /** Throws if the address would let strangers in. */
+  checkListener(flag: string, address: string): void;
+}
+
+interface Readiness {
+  readonly serving: boolean;
+  /** Absent in a process with no broker. */
+  readonly inSync?: boolean;
+}
+
+const CONNECTION_LIMITS = { connections: 512, connectionsPerAddress: 256, newConnections: 256 };
+const HEADERS_MS_MAX = 10_000;
+const REQUEST_MS_MAX = 60_000;
+/** With no byte read or written. Streams have heartbeats. */
+const IDLE_MS_MAX = 60_000;
+
+function bindAsked(address: string): Promise<Listener> {
+  return Listener.bind(address, "--http");
+}
+
+/** A port that nobody asked for is no reason to keep a broker down. */
+async function bindAfter(listen: string, logger: Logger): Promise<Listener> {
+  const { host, port } = parseAddress(listen);
+  const anyFree = formatAddress({ host, port: 0 });
+  if (port === 0) return bindAsked(anyFree);
+  const wanted = formatAddress({ host, port: port + 1 });
+  return Listener.bind(wanted).catch(async (): Promise<Listener> => {
+    const listener = await bindAsked(anyFree);
+    logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a lasting one with --http");
+    return listener;
+  });
+}
+
+function reply(response: ServerResponse, status: number, text: string): void {
+  response.writeHead(status, { "content-type": "text/plain; charset=utf-8", "cache-control": "no-store" });
+  response.end(`${text}\n`);
+}
+
+/** The HTTP port. It answers probes from the moment that it is bound, and loads the rest when that is first wanted. */
+export class HttpFront {
+  /** With the port that was really bound. */
+  readonly url: string;
+  private readonly listener: Listener;
+  private readonly server: Server;
+  private readonly guard: SiteGuard;
+  private readonly logger: Logger;
+  private backend: Backend | undefined;
+  private health: Readiness = { serving: false };
+  private routes: Promise<RequestListener> | undefined;
+  private readonly connections: Connections = new Connections(connectionLimits("http", CONNECTION_LIMITS));
+
+  private constructor(
+    listener: Listener,
+    { httpHosts = [], advertise }: HttpOptions,
+    logger: Logger,
+    { tls, access, allowPlaintext }: Protection,
+  ) {
+    const { host, port } = parseAddress(listener.address);
+    const dialable = { "0.0.0.0": "127.0.0.1", "::": "::1" }[host] ?? host;
+    this.url = `${tls ? "https" : "http"}://${formatAddress({ host: dialable, port })}`;
+    this.listener = listener;
+    this.logger = logger;
+    const names = [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])];
+    this.guard = new SiteGuard(host, names, access.enforced && !allowPlaintext);
+    this.server = createServer(
+      { headersTimeout: HEADERS_MS_MAX, requestTimeout: REQUEST_MS_MAX, connectionsCheckingInterval: HEADERS_MS_MAX },
+      (request: IncomingMessage, response: ServerResponse): void => this.answer(request, response),
+    );
+    // Node starts to enforce those time limits on this event, and the port is the listener's.
+    this.server.emit("listening");
+    this.server.setTimeout(IDLE_MS_MAX);
+    const take = (socket: Socket): void => void this.server.emit("connection", socket);
+    const connect = tls?.terminate(["http/1.1"], take) ?? take;
+    listener.accept((socket: Socket): void => {
+      this.connections.add(socket);
+      connect(socket);
+    });
+  }
+
+  /** Undefined if the options want no HTTP. */
+  static async open(options: HttpOptions, logger: Logger, protection: Protection): Promise<HttpFront | undefined> {
+    const { http = "off", listen = "127.0.0.1:0" } = options;
+    if (http === "off") return undefined;
+    // With "auto" it has the host of the gRPC port, which has passed the same check.
+    if (http !== "auto") protection.checkListener("--http", http);
+    const listener = await (http === "auto" ? bindAfter(listen, logger) : bindAsked(http));
+    return new HttpFront(listener, options, logger, protection);
+  }
+
+  /** Until this is called, the process is alive and not ready. */
+  serve(backend: Backend, health: Readiness): void {
+    const screen = (call: CallInfo): void => {
+      backend.screen?.(call);
+      this.connections.settle(call.getPeer(), "client");
+    };
+    this.backend = { ...backend, screen };
+    this.health = health;
+  }
+
+  /** The process is stopping: only the probes still answer. */
+  withdraw(): void {
+    this.backend = undefined;
+    this.health = { serving: false };
+  }
+
+  close(): void {
+    this.server.close();
+    this.listener.close();
+  }
+
+  private answer(request: IncomingMessage, response: ServerResponse): void {
+    const { backend, guard, logger } = this;
+    const [path, query] = (request.url ?? "").split("?", 2);
+    if (path === "/healthz") return reply(response, 200, "ok");
+    if (path === "/readyz") {
+      const { serving, inSync = true } = this.health;
+      const isReady = serving && (inSync || !new URLSearchParams(query).has("in-sync"));
+      return isReady ? reply(response, 200, "ok") : reply(response, 503, "not ready");
+    }
+    if (!backend) return reply(response, 503, "Gantry is starting or stopping. Try again in a moment.");
+    this.routes ??= import("./routes.js").then(({ createRoutes }) => createRoutes(backend, guard, logger));
+    this.routes
+      .then((routes: RequestListener): void => routes(request, response))
+      .catch((err: unknown): void => {
+        logger.error({ err }, "An HTTP request failed unexpectedly");
+        response.destroy();
+      });
+  }
+}

@@ -1,0 +1,126 @@
+/** The metrics of one process. docs/monitoring.md lists them. Their names are kept for ever. */
+import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
+import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import type { Broker } from "../../cluster/broker/broker.js";
+import type { Histogram } from "../../common/util/histogram.js";
+import type { NameServer } from "../../cluster/nameserver/name-server.js";
+import type { GroupMeasures, TopicMeasures } from "../../engine/shard/queries/measures.js";
+import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import { Exposition, type Labels } from "./exposition.js";
+
+export interface MetricsSource {
+  readonly directory: Pick<NameServer, "brokers" | "shards">;
+  readonly broker: Pick<Broker, "copies" | "reports"> | undefined;
+  readonly syncs: Histogram;
+  readonly eventLoopDelays: Histogram;
+  freeBytes(): Promise<number>;
+}
+
+function sum<Item>(items: readonly Item[], valueOf: (item: Item) => number | bigint): number {
+  return items.reduce((total: number, item: Item): number => total + Number(valueOf(item)), 0);
+}
+
+function addTopic(page: Exposition, shard: Labels, { topic, counts, status }: TopicMeasures): void {
+  const at = { ...shard, topic };
+  const stored = (field: "messages" | "bytes"): number => sum(status.queues, (queue: QueueStatus) => queue[field]);
+  page.counter("gantry_messages_in_total", "Messages that took an offset.", at, counts.enqueued);
+  page.counter("gantry_bytes_in_total", "Their size in the log.", at, counts.enqueuedBytes);
+  page.gauge("gantry_topic_messages", "Messages kept.", at, stored("messages"));
+  page.gauge("gantry_topic_bytes", "Their size.", at, stored("bytes"));
+  page.gauge("gantry_delayed_messages", "Delayed messages that are not due yet.", at, status.delayed);
+  page.gauge("gantry_half_messages", "Transactions with no outcome yet.", at, status.undecided);
+  const steps = { prepared: counts.prepared, committed: counts.committed, rolled_back: counts.rolledBack };
+  for (const [step, count] of Object.entries(steps)) {
+    page.counter("gantry_transactions_total", "Steps of transactions.", { ...at, step }, count);
+  }
+}
+
+function addGroup(page: Exposition, shard: Labels, { topic, group, counts, status }: GroupMeasures): void {
+  const at = { ...shard, topic, group };
+  const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed"): number =>
+    sum(status.queues, (queue: QueueBacklog) => queue[field]);
+  page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
+  page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
+  page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.deadLettered);
+  page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
+  const backlog = {
+    ready: total("ready"),
+    blocked: total("blocked"),
+    in_flight: total("inFlight"),
+    retrying: total("retrying"),
+  };
+  for (const [state, count] of Object.entries(backlog)) {
+    page.gauge("gantry_group_backlog_messages", "Messages not acknowledged yet.", { ...at, state }, count);
+  }
+  page.gauge("gantry_group_dead_letters", "Dead letters kept.", at, total("dead"));
+  page.gauge("gantry_group_blocked_keys", "Sequences that wait for a failed message.", at, status.blockerCount);
+  const connected = status.members.filter((member): boolean => member.connected).length;
+  page.gauge("gantry_group_members", "Connected members.", at, connected);
+  const oldestMs = status.queues.reduce(
+    (oldest: number, queue: QueueBacklog): number => Math.min(oldest, Number(queue.oldestStoredAtMs) || Infinity),
+    Infinity,
+  );
+  if (oldestMs === Infinity) return;
+  page.gauge("gantry_group_oldest_timestamp_seconds", "When the backlog's oldest was stored.", at, oldestMs / 1000);
+}
+
+async function addCopy(page: Exposition, at: Labels, copy: ShardReplica): Promise<void> {
+  const { log } = copy;
+  const bytes = sum(log.segments(), ({ base, end }): number => end - base);
+  page.gauge("gantry_log_bytes", "The size of this copy's log.", at, bytes);
+  page.gauge("gantry_log_damaged_stretches", "Damage that is known and not repaired.", at, log.damage.length);
+  page.gauge("gantry_log_disk_full", "1 while sends are refused for want of space.", at, log.spaceShortage ? 1 : 0);
+  // A shard that stops leading meanwhile has nothing to say.
+  const measures = await copy.measure()?.catch((): undefined => undefined);
+  if (!measures) return;
+  page.histogram("gantry_send_duration_seconds", "From a batch's arrival to its commit.", at, measures.sends);
+  page.gauge("gantry_parked_transactions", "Transactions that wait for an operator.", at, measures.parked);
+  page.gauge("gantry_unchecked_transactions", "Transactions that no producer answers for.", at, measures.unchecked);
+  page.gauge("gantry_metrics_omitted", "Topics and groups that have no series.", at, measures.omitted);
+  for (const { topic, group, member, messages } of copy.abandoned()) {
+    const help = "Messages held by a group or member that has long had no consumer.";
+    page.gauge("gantry_group_abandoned_messages", help, { ...at, topic, group, member }, messages);
+  }
+  for (const topic of measures.topics) addTopic(page, at, topic);
+  for (const group of measures.groups) addGroup(page, at, group);
+}
+
+function addCluster(page: Exposition, { directory }: MetricsSource): void {
+  for (const { name, live } of directory.brokers()) {
+    page.gauge("gantry_broker_live", "1 while the name server hears from the broker.", { broker: name }, Number(live));
+  }
+  for (const { id, leader, replicas, inSync, epoch } of directory.shards()) {
+    const at = { shard: id };
+    page.gauge("gantry_shard_has_leader", "1 while the shard has a leader.", at, leader === "" ? 0 : 1);
+    page.gauge("gantry_shard_epoch", "Counts the shard's leaders.", at, epoch);
+    page.gauge("gantry_shard_replicas", "Copies that the shard should have.", at, replicas.length);
+    page.gauge("gantry_shard_in_sync_replicas", "Copies that hold every committed message.", at, inSync.length);
+  }
+}
+
+export async function renderMetrics(source: MetricsSource): Promise<string> {
+  const { broker } = source;
+  const page = new Exposition();
+  const { user, system } = process.cpuUsage();
+  page.counter("process_cpu_seconds_total", "User and system CPU time.", {}, (user + system) / 1e6);
+  page.gauge("process_resident_memory_bytes", "Resident memory.", {}, process.memoryUsage.rss());
+  page.gauge("process_start_time_seconds", "When the process started.", {}, performance.timeOrigin / 1000);
+  page.histogram("gantry_event_loop_delay_seconds", "How late a timer ran.", {}, source.eventLoopDelays);
+  addCluster(page, source);
+  if (!broker) return page.render();
+
+  page.histogram("gantry_sync_duration_seconds", "Writes to the log, with their sync.", {}, source.syncs);
+  page.gauge(
+    "gantry_disk_free_bytes",
+    "Free space for the data directory.",
+    {},
+    await source.freeBytes().catch(() => NaN),
+  );
+  for (const { shard, lag } of broker.reports()) {
+    for (const [follower, bytes] of Object.entries(lag)) {
+      page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));
+    }
+  }
+  for (const [shard, copy] of broker.copies()) await addCopy(page, { shard }, copy);
+  return page.render();
+}

@@ -1,0 +1,121 @@
+// Copies a data directory, whether or not a server is running on it. It only reads the original.
+import fs from "node:fs/promises";
+import { basename, dirname, join, resolve, sep } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
+import { GantryError } from "../../common/model/errors.js";
+import { readMetadataFile } from "../../cluster/nameserver/store/file-store.js";
+import { markLoss } from "../../engine/shard/accepted-loss.js";
+import { ShardBackup } from "../../engine/offline/backup-shard.js";
+import { isDirectoryLocked } from "../../engine/log/disk/directory-lock.js";
+import { isAbsent, isDiskFull, readWholeFile, writeWholeFile } from "../../engine/log/disk/disk.js";
+import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
+import { ShardDirectory } from "../../engine/log/shard-directory.js";
+import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+import {
+  identityPath,
+  listShardIds,
+  metadataPath,
+  noData,
+  readIdentity,
+  shardDirectory,
+  UNFINISHED_BACKUP,
+} from "../data/data-directory.js";
+import { refuseNewerData } from "../data/format-check.js";
+
+/** What is copied apart, or belongs to the running server alone. */
+const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
+const METADATA_READS_MAX = 20;
+const METADATA_PAUSE_MS = 50;
+
+function refusal(target: string, why: string, hint: string = "Choose a new or empty folder with --to."): GantryError {
+  return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
+}
+
+async function realPath(path: string): Promise<string> {
+  return fs.realpath(path).catch(async () => join(await realPath(dirname(path)), basename(path)));
+}
+
+async function checkTarget(data: string, target: string): Promise<void> {
+  if (((await realPath(target)) + sep).startsWith((await realPath(data)) + sep))
+    throw refusal(target, "it lies in the data directory");
+  const names = await disk.list(target).catch((caught: unknown): string[] => {
+    if (isAbsent(caught)) return [];
+    throw refusal(target, "it is not a folder that this user may read");
+  });
+  if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
+}
+
+/** A write that was caught in the middle soon ends. Damage stays, and is copied, so that the copy's check reports it. */
+async function readMetadataBytes(data: string, isLive: boolean): Promise<Uint8Array | undefined> {
+  for (let reads = 1; ; reads++) {
+    const file = await readMetadataFile(disk, metadataPath(data));
+    if (!file || file.whole || !isLive || reads === METADATA_READS_MAX) return file?.bytes;
+    await sleep(METADATA_PAUSE_MS);
+  }
+}
+
+async function copyShards(data: string, target: string): Promise<void> {
+  const isLive = await isDirectoryLocked(data);
+  const copies = new Map<number, ShardBackup>();
+  const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
+  const approachNew = async (): Promise<void> => {
+    for (const id of await listShardIds(disk, data)) {
+      if (copies.has(id)) continue;
+      copies.set(id, new ShardBackup(place(data, id), place(target, id)));
+      await copies.get(id)!.approach();
+    }
+  };
+  try {
+    await approachNew();
+    // Before the shards' moment: they can make up for older metadata, but newer may name a shard that the copy lacks.
+    const metadata = await readMetadataBytes(data, isLive);
+    await approachNew();
+    for (const copy of copies.values()) await copy.hold();
+    for (const copy of copies.values()) await copy.finish(isLive);
+    if (metadata) await writeWholeFile(disk, metadataPath(target), metadata);
+  } finally {
+    for (const copy of copies.values()) await copy.release();
+  }
+  // No copy is marked as whole, since it lacks what was confirmed later. It either catches up, or leads and jumps.
+  for (const id of copies.keys()) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
+}
+
+/** Makes `to` a data directory with everything that was acknowledged before the call. Returns its absolute path. */
+export async function backUpData(from: string, to: string): Promise<string> {
+  const [data, target] = [resolve(from), resolve(to)];
+  await refuseNewerData(disk, data);
+  if (!(await readIdentity(disk, data))) throw noData(data);
+  await checkTarget(data, target);
+  try {
+    await disk.makeDirectory(target);
+    // Of two backups to one folder, this lets only one go on.
+    await fs.writeFile(join(target, UNFINISHED_BACKUP), "", { flag: "wx", mode: 0o600 });
+    await disk.syncDirectory(target);
+  } catch (caught) {
+    throw explainDiskError(caught, target);
+  }
+  try {
+    await copyShards(data, target);
+    for (const entry of await fs.readdir(data, { withFileTypes: true })) {
+      const bytes =
+        entry.isFile() && !NOT_COPIED.test(entry.name) && (await readWholeFile(disk, join(data, entry.name)));
+      if (bytes) await writeWholeFile(disk, join(target, entry.name), bytes);
+    }
+    await disk.syncDirectory(target);
+    await disk.remove(join(target, UNFINISHED_BACKUP));
+    await disk.syncDirectory(target);
+    return target;
+  } catch (caught) {
+    for (const path of [
+      identityPath(target),
+      metadataPath(target),
+      join(target, "shards"),
+      join(target, UNFINISHED_BACKUP),
+    ])
+      await fs.rm(path, { recursive: true, force: true }).catch((): void => undefined);
+    throw isDiskFull(caught)
+      ? refusal(target, "its disk is full", "Free some space, or choose another disk.")
+      : explainDiskError(caught, target);
+  }
+}

@@ -1,0 +1,134 @@
+import { resolve } from "node:path";
+import { HttpFront, type HttpOptions } from "../http/http-front.js";
+import type { Clock } from "../../common/util/clock.js";
+import { type Logger, silentLogger } from "../../common/util/logger.js";
+import type { PortLimits } from "../../common/rpc/server/admission.js";
+import { Listener } from "../../common/rpc/server/listener.js";
+import { checkSystem, type DirectoryLock, lockDirectory } from "../../engine/log/disk/directory-lock.js";
+import type { Disk } from "../../engine/log/disk/disk.js";
+import { ReserveFile } from "../../engine/log/disk/reserve-file.js";
+import { prepareDirectory } from "../data/data-directory.js";
+import { refuseNewerData } from "../data/format-check.js";
+import { Monitor } from "./monitor.js";
+import { bindGateway, type GatewayPort } from "./gateway-port.js";
+import { type KeyOptions, Security, type SecurityOptions } from "./security.js";
+
+/** What every kind of server process is given. */
+export interface CommonOptions extends SecurityOptions, KeyOptions, HttpOptions {
+  /** Empty for a name server on etcd, which keeps no files. */
+  data: string;
+  /** Default: a free loopback port. */
+  listen?: string | undefined;
+  /** HOST:PORT for RocketMQ's clients. */
+  rocketmq?: string | undefined;
+  rocketmqIgnoreNamespaces?: readonly string[] | undefined;
+  autoCreateTopics?: boolean | undefined;
+  logger?: Logger | undefined;
+  disk: Disk;
+  clock: Clock;
+  /** Times clients' heartbeats. Default: the system's clock, whatever `clock` does. */
+  transportClock?: Clock | undefined;
+  /** In place of the stated limits of the gRPC port, which are too high for a test to reach. */
+  portLimits?: Partial<PortLimits> | undefined;
+  /** Default: a lock in the real file system, which a simulated disk has no use for. */
+  lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
+}
+
+export interface RunningNode {
+  /** HOST:PORT, with the port that was really bound. */
+  readonly address: string;
+  /** Of the console, if it has an HTTP port. */
+  readonly url: string | undefined;
+  /** HOST:PORT of the RocketMQ gateway, if it has one. */
+  readonly rocketmq: string | undefined;
+  /** Absolute. */
+  readonly data: string;
+  /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
+  close(): Promise<void>;
+}
+
+export type Cleanup = () => void | Promise<void>;
+
+/** A process that has its port and its data directory. */
+export interface Site {
+  readonly disk: Disk;
+  readonly listener: Listener;
+  readonly security: Security;
+  readonly gateway: GatewayPort | undefined;
+  readonly front: HttpFront | undefined;
+  /** Only with an HTTP port, without which nobody could read it. */
+  readonly monitor: Monitor | undefined;
+  readonly data: string;
+  readonly logger: Logger;
+  /** Cleanups run last first. */
+  onClose(cleanup: Cleanup): void;
+}
+
+/** Runs them all, last first, and throws the first failure. */
+export async function unwind(cleanups: Cleanup[]): Promise<void> {
+  const failures: unknown[] = [];
+  for (const cleanup of cleanups.splice(0).reverse()) {
+    try {
+      await cleanup();
+    } catch (caught) {
+      failures.push(caught);
+    }
+  }
+  if (failures.length > 0) throw failures[0];
+}
+
+/** Binds the port, locks the directory and has `wire` do the rest. If any of it fails, all is undone. */
+export async function runNode(options: CommonOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
+  const { disk, logger = silentLogger, lock = lockDirectory } = options;
+  const data = options.data && resolve(options.data);
+  const cleanups: Cleanup[] = [];
+  try {
+    const { listen = "127.0.0.1:0" } = options;
+    const security = await Security.open(options, logger);
+    cleanups.push((): void => security.close());
+    security.checkListener("--listen", listen);
+    const listener = await Listener.bind(listen);
+    cleanups.push((): void => listener.close());
+    const front = await HttpFront.open(options, logger, security);
+    cleanups.push((): void => front?.close());
+    const monitor = front && new Monitor(disk, data);
+    cleanups.push((): void => monitor?.close());
+    const { rocketmq, rocketmqIgnoreNamespaces = [] } = options;
+    const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger) : undefined;
+    cleanups.push((): void => gateway?.close());
+    if (data) {
+      checkSystem();
+      await prepareDirectory(disk, data);
+      await refuseNewerData(disk, data);
+      const held = await lock(data);
+      cleanups.push((): Promise<void> => held.release());
+    }
+    const reserve = data ? new ReserveFile(disk, data, options.clock, logger) : undefined;
+    cleanups.push(() => reserve?.close());
+    const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
+    const dataDisk = reserve?.disk ?? disk;
+    await wire({
+      disk: monitor?.timed(dataDisk) ?? dataDisk,
+      listener,
+      gateway,
+      front,
+      monitor,
+      security,
+      data,
+      logger,
+      onClose,
+    });
+    await reserve?.keepFilled();
+    let closing: Promise<void> | undefined;
+    return {
+      address: listener.address,
+      rocketmq: gateway?.address,
+      url: front?.url,
+      data,
+      close: (): Promise<void> => (closing ??= unwind(cleanups)),
+    };
+  } catch (caught) {
+    await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "A failed start closed badly"));
+    throw caught;
+  }
+}

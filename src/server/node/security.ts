@@ -1,0 +1,166 @@
+import { existsSync } from "node:fs";
+import { hostname } from "node:os";
+import { type AccessRules, OPEN_ACCESS } from "../api/access/access.js";
+import { AccessControl } from "../api/access/access-control.js";
+import { GantryError } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+import type { Principals } from "../../cluster/nameserver/metadata/principals.js";
+import type { PeerCredentials } from "../../cluster/peers/peer-channel.js";
+import { isLoopback, parseAddress } from "../../common/rpc/address.js";
+import { checkTokenIsSafe } from "../../common/rpc/client/channel.js";
+import { checkCarriesSecrets } from "../../common/rpc/plaintext.js";
+import { ServerTls, type TlsPaths } from "../../common/rpc/server/server-tls.js";
+import { badFile, WatchedFiles } from "../../common/rpc/server/watched-files.js";
+import { clusterKeyFile, createClusterKey, parseClusterKeys } from "../data/cluster-key.js";
+import { nodeFiles, writeCertificate } from "../data/tls-directory.js";
+
+export interface SecurityOptions {
+  /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
+  clusterKey?: string | undefined;
+  /** A folder as `gantry tls init` writes it, in place of the next three. It is made if it is absent. */
+  tlsDir?: string | undefined;
+  /** A PEM file with the server's certificate, then any intermediates. Turns TLS on, for every listener. */
+  tlsCert?: string | undefined;
+  /** A PEM file with the certificate's private key. */
+  tlsKey?: string | undefined;
+  /** A PEM file with the authorities that sign the certificates of clients and of other nodes. */
+  tlsCa?: string | undefined;
+  /** Turns away clients that show no certificate signed by `tlsCa`. Default false. */
+  tlsRequireClientCert?: boolean | undefined;
+  /** Allows an address that others can reach although authentication is off. Default false. */
+  insecure?: boolean | undefined;
+  /** Lets tokens and the cluster key travel beyond loopback without TLS. Default false. */
+  allowPlaintext?: boolean | undefined;
+}
+
+export interface KeyOptions {
+  /** Others have the cluster key and the authority already, so new ones would only shut them out. */
+  sharesKey?: boolean | undefined;
+  /** A certificate that the server makes for itself names these hosts. */
+  advertise?: string | undefined;
+  listen?: string | undefined;
+  httpHosts?: readonly string[] | undefined;
+}
+
+function needs(flag: string, other: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", `${flag} needs ${other}.`, { hint: "Give both, or neither." });
+}
+
+async function openTlsDirectory(directory: string, options: KeyOptions, logger: Logger): Promise<Partial<TlsPaths>> {
+  const { sharesKey = false, advertise, listen, httpHosts = [] } = options;
+  const files = nodeFiles(directory);
+  const missing = Object.values(files).filter((path) => !existsSync(path));
+  if (missing.length === 0) return files;
+  if (sharesKey || missing.length < Object.keys(files).length) {
+    const hint = "Copy ca.pem, node.pem and node.key from the folder that gantry tls init wrote.";
+    throw badFile({ flag: "--tls-dir", path: missing[0]! }, "does not exist", hint);
+  }
+  const dialled = [advertise, listen].flatMap((address) => (address ? parseAddress(address).host : []));
+  const own = [hostname(), ...dialled, ...httpHosts].filter(
+    (host) => /^[\w.:-]+$/.test(host) && !/^[0.:]+$/.test(host),
+  );
+  const { ca, hosts } = await writeCertificate(directory, { hosts: own });
+  logger.warn({ ca, hosts }, "Made a new TLS authority and certificate: clients need a copy of ca.pem");
+  return files;
+}
+
+async function openTls(options: SecurityOptions & KeyOptions, logger: Logger): Promise<ServerTls | undefined> {
+  const { tlsDir, tlsCert, tlsKey, tlsRequireClientCert: requireClientCert = false } = options;
+  // An image names a folder for every start, so a certificate of the user's own takes its place.
+  const usesDirectory = tlsDir !== undefined && tlsCert === undefined && tlsKey === undefined;
+  const found = usesDirectory ? await openTlsDirectory(tlsDir, options, logger) : {};
+  const [cert, key, ca] = [tlsCert ?? found.cert, tlsKey ?? found.key, options.tlsCa ?? found.ca];
+  if (requireClientCert && ca === undefined) throw needs("--tls-require-client-cert", "--tls-ca");
+  if (cert === undefined) {
+    if (key === undefined && ca === undefined) return undefined;
+    throw needs(key === undefined ? "--tls-ca" : "--tls-key", "--tls-cert");
+  }
+  if (key === undefined) throw needs("--tls-cert", "--tls-key");
+  return ServerTls.open({ cert, key, ca, requireClientCert }, logger);
+}
+
+async function openClusterKeys(path: string, mayCreate: boolean, logger: Logger): Promise<WatchedFiles<string[]>> {
+  const file = clusterKeyFile(path);
+  if (mayCreate && (await createClusterKey(file))) {
+    logger.warn({ file: path }, "Made a new cluster key: every node needs a copy, and gantry token bootstrap takes it");
+  }
+  return WatchedFiles.open([file], ([text]: string[]): string[] => parseClusterKeys(file, text!), logger);
+}
+
+/** What all of one process's listeners and outgoing connections share. */
+export class Security {
+  /** Undefined without TLS. */
+  readonly tls: ServerTls | undefined;
+  readonly access: AccessRules;
+  readonly allowPlaintext: boolean;
+  private readonly keys: WatchedFiles<string[]> | undefined;
+  private readonly control: AccessControl = new AccessControl();
+  private readonly insecure: boolean;
+  private readonly logger: Logger;
+
+  private constructor(tls: ServerTls | undefined, keys: Security["keys"], options: SecurityOptions, logger: Logger) {
+    this.tls = tls;
+    this.keys = keys;
+    this.access = keys ? this.control : OPEN_ACCESS;
+    this.insecure = options.insecure ?? false;
+    this.allowPlaintext = options.allowPlaintext ?? false;
+    this.logger = logger;
+    this.control.setClusterKeys(keys?.value ?? []);
+    keys?.onChange((): void => this.control.setClusterKeys(keys.value));
+  }
+
+  static async open(options: SecurityOptions & KeyOptions, logger: Logger): Promise<Security> {
+    const { clusterKey, sharesKey = false } = options;
+    const tls = await openTls(options, logger);
+    try {
+      const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !sharesKey, logger);
+      return new Security(tls, keys, options, logger);
+    } catch (caught) {
+      tls?.close();
+      throw caught;
+    }
+  }
+
+  readonly credentials: PeerCredentials = () => ({
+    token: this.keys?.value[0],
+    tls: this.tls && { context: this.tls.context },
+    allowPlaintext: this.allowPlaintext,
+  });
+
+  /** Call it before the node takes calls. Returns the function that stops following. */
+  follow(principals: Principals): () => void {
+    if (!this.access.enforced && !this.insecure && principals.records.size > 0) {
+      throw new GantryError("INVALID_ARGUMENT", "This cluster has principals, but authentication is off.", {
+        hint: "Give --cluster-key FILE, or let everybody in with --insecure.",
+      });
+    }
+    return this.control.follow(principals);
+  }
+
+  /** Call it before binding any address. `flag` is the setting that gave the address. */
+  checkListener(flag: string, address: string): void {
+    if (isLoopback(parseAddress(address).host)) return;
+    if (this.access.enforced) {
+      const remedy = "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR.";
+      checkCarriesSecrets(address, this, `${flag}: tokens and keys`, remedy);
+      if (!this.tls)
+        this.logger.warn({ address }, "TLS is off: credentials and messages cross the network in the clear");
+    } else if (this.insecure) {
+      this.logger.warn({ address }, "Authentication is off: whoever reaches this address may do everything");
+    } else {
+      throw new GantryError("INVALID_ARGUMENT", `${flag} ${address} would let anyone on the network in.`, {
+        hint: "Turn authentication on with --cluster-key FILE and TLS with --tls-dir DIR, listen on 127.0.0.1, or accept the risk with --insecure.",
+      });
+    }
+  }
+
+  /** The check for an address that the node is told to dial, so that a mistake shows at the start. */
+  checkPeer(address: string): void {
+    checkTokenIsSafe(address, this.credentials());
+  }
+
+  close(): void {
+    this.tls?.close();
+    this.keys?.close();
+  }
+}

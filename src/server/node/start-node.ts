@@ -1,0 +1,157 @@
+/** The three kinds of server process. Each serves the whole public API, and forwards what it does not lead. */
+import { Registry } from "../../../gen/gantry/peer/v1/registry_pb.js";
+import { Replication } from "../../../gen/gantry/peer/v1/replication_pb.js";
+import { createApi } from "../api/api.js";
+import { accessService } from "../grpc/access-service.js";
+import { Gate } from "../grpc/gate.js";
+import { publicServices } from "../grpc/services.js";
+import { systemClock } from "../../common/util/clock.js";
+import { GantryError } from "../../common/model/errors.js";
+import { checkName } from "../../common/model/names.js";
+import { ClusterShards } from "../../cluster/peers/cluster-shards.js";
+import { forwardingService } from "../../cluster/peers/forwarding/forwarding-service.js";
+import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
+import { parseAddress } from "../../common/rpc/address.js";
+import { Admission } from "../../common/rpc/server/admission.js";
+import { healthService } from "../../common/rpc/server/health.js";
+import { RpcServer } from "../../common/rpc/server/rpc-server.js";
+import type { CallInfo } from "../../common/rpc/server/server-stream.js";
+import type { ServiceImplementation } from "../../common/rpc/server/service.js";
+import { refuseMovedWithoutIdentity } from "../data/directory-owner.js";
+import type { EtcdSettings } from "../config/etcd-settings.js";
+import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
+import {
+  type BrokerPlace,
+  type JoinOptions,
+  type Roles,
+  startBothRoles,
+  startBrokerRole,
+  startElectedNameServerRole,
+  startNameServerRole,
+} from "./roles.js";
+
+export type { RunningNode };
+
+interface HostingOptions {
+  advertise?: string | undefined;
+  zone?: string | undefined;
+  segmentBytes?: number | undefined;
+}
+
+export interface NameServerOptions extends CommonOptions {
+  /** How many copies a shard should have. Default 3; Infinity puts one on every broker. */
+  replicas?: number | undefined;
+}
+
+export interface NodeOptions extends NameServerOptions, HostingOptions {
+  /** How many shards a new directory gets. */
+  shards?: number | undefined;
+}
+
+export type BrokerOptions = CommonOptions & HostingOptions & JoinOptions;
+
+function placeOf({ advertise, zone, segmentBytes }: HostingOptions, site: Site): BrokerPlace {
+  const network = new GrpcNetwork(site.security.credentials);
+  site.onClose((): void => network.close());
+  return {
+    address: advertise ?? site.listener.address,
+    advertised: advertise !== undefined,
+    zone,
+    segmentBytes,
+    network,
+  };
+}
+
+function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles): void {
+  const { clock, autoCreateTopics, transportClock = systemClock } = options;
+  const { logger } = site;
+  const { clusterId, nameServer: directory, broker: local, brokerName: broker } = roles;
+  const { access, credentials } = site.security;
+  site.onClose(site.security.follow(directory.principals));
+  const gate = new Gate(access, transportClock, logger);
+  const shards = new ClusterShards({
+    ...{ credentials, broker, local, directory, clock: transportClock, logger },
+    // It changes if a cluster's metadata is moved into the etcd of a name server that is already running.
+    get clusterId(): string {
+      return directory.clusterId!;
+    },
+  });
+  site.onClose((): void => shards.close());
+  const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics, transportClock });
+  const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });
+  services.push(accessService(api.principals, gate.identify));
+  const peers: ServiceImplementation[] = [];
+  peers.push(linkService(Registry, { session: roles.acceptSession }));
+  if (local) {
+    peers.push(
+      linkService(Replication, { follow: local.acceptFollower.bind(local), repair: local.acceptRepair.bind(local) }),
+    );
+    const { registry, nameServer } = roles;
+    const hasShard = registry && ((id: number): boolean => nameServer.shard(id) !== undefined);
+    peers.push(forwardingService({ clusterId, local, hasShard, clock: transportClock, logger }));
+  }
+  const readiness = local ?? { serving: true, watch: () => (): void => undefined };
+  const health = healthService(readiness, services);
+  const guarded = gate.guard([...services, health, ...peers]);
+  const admission = new Admission(gate.screen, options.portLimits);
+  const server = new RpcServer(site.listener, guarded, logger, site.security.tls, admission);
+  site.onClose((): Promise<void> => server.close());
+  if (site.gateway) site.onClose(site.gateway.serve(api, directory, transportClock));
+  if (local) site.onClose((): Promise<void> => local.leave());
+  const metrics = (call: CallInfo): Promise<string> => {
+    access.check(gate.identify(call), "inspect", {});
+    return site.monitor!.scrape({ directory, broker: local });
+  };
+  site.front?.serve({ services: gate.guard(services), metrics, screen: gate.identify }, readiness);
+  site.onClose((): void => site.front?.withdraw());
+}
+
+/** A name server and a broker in one process, on one port. Resolves once it takes calls. */
+export function startNode(options: NodeOptions): Promise<RunningNode> {
+  return runNode(options, async (site: Site): Promise<void> => {
+    await refuseMovedWithoutIdentity(site.disk, site.data);
+    const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? true }, site, roles);
+  });
+}
+
+export function startNameServer(options: NameServerOptions): Promise<RunningNode> {
+  return runNode(options, async (site: Site): Promise<void> => {
+    await refuseMovedWithoutIdentity(site.disk, site.data);
+    const roles = await startNameServerRole({ ...options, ...site });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+  });
+}
+
+export type EtcdNameServerOptions = Omit<NameServerOptions, "data"> &
+  Pick<BrokerOptions, "advertise" | "signal"> & { etcd: EtcdSettings };
+
+/** Waits for etcd for as long as it takes, unless `signal` aborts. */
+export async function startEtcdNameServer(options: EtcdNameServerOptions): Promise<RunningNode> {
+  checkDialable("a name server", options);
+  const { openElection } = await import("./etcd-access.js");
+  const diskless = { ...options, data: "", sharesKey: true, autoCreateTopics: options.autoCreateTopics ?? false };
+  return runNode(diskless, async (site: Site): Promise<void> => {
+    const place = placeOf(options, site);
+    const election = await openElection(options.etcd, place.address, options.clock);
+    listen(diskless, site, await startElectedNameServerRole({ ...options, ...site, ...place, election }));
+  });
+}
+
+function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, "advertise" | "listen">): void {
+  if (advertise || !listen || !["0.0.0.0", "::", "[::]"].includes(parseAddress(listen).host)) return;
+  throw new GantryError("INVALID_ARGUMENT", `Others cannot dial ${what} at ${listen}.`, {
+    hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
+  });
+}
+
+/** Waits for a name server for as long as it takes, unless `signal` aborts. */
+export async function startBroker(options: BrokerOptions): Promise<RunningNode> {
+  checkName("broker", options.name);
+  checkDialable("a broker", options);
+  return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
+    for (const address of options.nameServers) site.security.checkPeer(address);
+    const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+  });
+}

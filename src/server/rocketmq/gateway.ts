@@ -1,0 +1,112 @@
+/** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
+import { Code, MessagingService, type Status } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { AccessRules } from "../api/access/access.js";
+import type { Api } from "../api/api.js";
+import type { Clock } from "../../common/util/clock.js";
+import type { Logger } from "../../common/util/logger.js";
+import { Admission } from "../../common/rpc/server/admission.js";
+import { connectionLimits } from "../../common/rpc/server/connections.js";
+import type { Listener } from "../../common/rpc/server/listener.js";
+import { RpcServer } from "../../common/rpc/server/rpc-server.js";
+import type { CallInfo } from "../../common/rpc/server/server-stream.js";
+import type { ServerTls } from "../../common/rpc/server/server-tls.js";
+import { implement } from "../../common/rpc/server/service.js";
+import { type Caller, identify, standingOf } from "./session/caller.js";
+import type { Namespaces } from "./namespaces.js";
+import { OPTIONAL_TLS } from "./session/optional-tls.js";
+import { Producers } from "./producer/producers.js";
+import { Receiver } from "./consumer/receiver.js";
+import { onlyQueue } from "./routes.js";
+import { Sessions } from "./session/sessions.js";
+import { acknowledge, changeInvisibleTime, giveUp } from "./consumer/settlements.js";
+import { OK, Refusal, reported, toStatus } from "./status.js";
+import { serveTelemetry } from "./session/telemetry.js";
+
+export interface GatewayOptions {
+  readonly listener: Listener;
+  readonly api: Api;
+  readonly access: AccessRules;
+  readonly namespaces: Namespaces;
+  /** With it the port takes TLS only, since a signature seen in the clear can be replayed. */
+  readonly tls: ServerTls | undefined;
+  /** Times what clients time by their own clocks. */
+  readonly clock: Clock;
+  readonly logger: Logger;
+}
+
+const notImplemented = (text: string): Status => toStatus(new Refusal(Code.NOT_IMPLEMENTED, text));
+const NO_OFFSETS = notImplemented(
+  "Gantry has no pull consumer. Use a simple or push consumer, and move a group with: gantry group seek",
+);
+const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message groups, or a topic for each.");
+
+/** Serves until the function that it returns is called. */
+export function serveGateway(options: GatewayOptions): () => Promise<void> {
+  const { listener, api, access, namespaces, tls, clock, logger } = options;
+  const callerOf = (call: CallInfo): Caller => identify(access, namespaces, call);
+  let closed = false;
+  const sessions = new Sessions(api.producer, clock);
+  const producers = new Producers({
+    producer: api.producer,
+    quotas: api.quotas,
+    sessions,
+    clock,
+    logger,
+    closed: (): boolean => closed,
+  });
+  const receiver = new Receiver({ polls: api.polls, sessions, clock, logger });
+
+  const unary =
+    <Request, Response extends object>(run: (caller: Caller, request: Request) => Response | Promise<Response>) =>
+    async (request: Request, call: CallInfo): Promise<{ status: Status }> => {
+      try {
+        return { status: OK, ...(await run(callerOf(call), request)) };
+      } catch (caught) {
+        return { status: reported(caught, logger) };
+      }
+    };
+
+  const service = implement(MessagingService, {
+    queryRoute: unary(async (caller, request) => ({
+      messageQueues: [await onlyQueue(api, caller, request)],
+    })),
+    queryAssignment: unary(async (caller, request) => ({
+      assignments: [{ messageQueue: await onlyQueue(api, caller, request) }],
+    })),
+    telemetry: (stream) => serveTelemetry(stream, callerOf, access, sessions, logger),
+    heartbeat: unary((caller) => {
+      sessions.find(caller);
+      return {};
+    }),
+    notifyClientTermination: unary((caller) => {
+      sessions.find(caller)?.depart("stopped");
+      return {};
+    }),
+    sendMessage: unary((caller, request) => producers.send(caller, request)),
+    endTransaction: unary((caller, request) => producers.endTransaction(caller, request)),
+    recallMessage: unary((caller, request) => producers.recall(caller, request)),
+    async receiveMessage(request, stream): Promise<void> {
+      try {
+        stream.endWith(await receiver.receive(callerOf(stream), request, stream));
+      } catch (caught) {
+        stream.endWith([{ content: { case: "status", value: reported(caught, logger) } }]);
+      }
+    },
+    ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request, logger)),
+    changeInvisibleDuration: unary((caller, request) => changeInvisibleTime(api, caller, request)),
+    forwardMessageToDeadLetterQueue: unary(({ principal }, request) => giveUp(api, principal, request)),
+    pullMessage: (_, stream) => stream.endWith([{ content: { case: "status", value: NO_OFFSETS } }]),
+    getOffset: () => ({ status: NO_OFFSETS }),
+    queryOffset: () => ({ status: NO_OFFSETS }),
+    updateOffset: () => ({ status: NO_OFFSETS }),
+    syncLiteSubscription: () => ({ status: NO_LITE_TOPICS }),
+  });
+
+  const admission = new Admission((_, call: CallInfo) => standingOf(access, call), connectionLimits("rocketmq"));
+  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS, admission);
+  return async (): Promise<void> => {
+    closed = true;
+    await server.close();
+    sessions.close();
+  };
+}

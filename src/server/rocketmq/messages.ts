@@ -1,0 +1,136 @@
+/** A message in RocketMQ's terms and in Gantry's. */
+import { createHash } from "node:crypto";
+import { unzipSync } from "node:zlib";
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import {
+  Code,
+  DigestType,
+  Encoding,
+  type Message,
+  type MessageSchema,
+  MessageType,
+  type SystemProperties,
+  SystemPropertiesSchema,
+} from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { MessageSchema as GantryMessageSchema, type ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { type IncomingMessage, scanMessage } from "../../common/model/encoding/message-scan.js";
+import { ORIGIN_MARK, SEND_DIGEST_BYTES, SEND_DIGEST_MARK } from "../../common/model/encoding/origin.js";
+import { decode, encode } from "../../common/rpc/codec.js";
+import type { ClientTopic } from "./namespaces.js";
+import { Refusal } from "./status.js";
+import { fromMs, toMs } from "./time.js";
+
+const HOST_CHARACTERS_MAX = 128;
+const TRACE_CHARACTERS_MAX = 128;
+
+function plainBody(body: Uint8Array, encoding: Encoding): Uint8Array {
+  if (encoding === Encoding.IDENTITY || encoding === Encoding.ENCODING_UNSPECIFIED) return body;
+  if (encoding !== Encoding.GZIP) throw new Refusal(Code.UNSUPPORTED, "Send the body as it is, or in GZIP.");
+  try {
+    // The C++ client sends zlib's framing under the name GZIP.
+    return unzipSync(body, { maxOutputLength: LIMITS.bodyBytes });
+  } catch (caught) {
+    if (!(caught instanceof RangeError)) throw new Refusal(Code.MESSAGE_CORRUPTED, "The body is not valid GZIP.");
+    throw new Refusal(
+      Code.MESSAGE_BODY_TOO_LARGE,
+      `Unpacked, the body is over the limit of ${LIMITS.bodyBytes} bytes.`,
+    );
+  }
+}
+
+function checkType({ messageType, liteTopic, priority, deliveryTimestamp }: SystemProperties): void {
+  if (liteTopic || messageType === MessageType.LITE) {
+    throw new Refusal(Code.UNSUPPORTED, "Gantry has no lite topics. Use a message group, or a topic of its own.");
+  }
+  if (priority || messageType === MessageType.PRIORITY) {
+    throw new Refusal(Code.UNSUPPORTED, "Gantry has no message priorities. Use a topic for each priority.");
+  }
+  if (deliveryTimestamp && messageType === MessageType.TRANSACTION) {
+    throw new Refusal(Code.MESSAGE_PROPERTY_CONFLICT_WITH_TYPE, "A transactional message cannot have a delivery time.");
+  }
+}
+
+/**
+ * Covers what a resend keeps: clients stamp each try with a new birth time. Two producers in one process can make equal
+ * ids, also for equal bodies, so the client's own id is part of it.
+ */
+function sendDigest(clientId: string, { body, userProperties }: Message, system: SystemProperties): Buffer {
+  const { messageType, tag, keys, messageGroup, deliveryTimestamp } = system;
+  const properties = Object.keys(userProperties)
+    .sort()
+    .map((name: string): string[] => [name, userProperties[name]!]);
+  const dueAtMs = deliveryTimestamp && toMs(deliveryTimestamp);
+  const fields = JSON.stringify([clientId, messageType, tag, keys.toSorted(), messageGroup, dueAtMs, properties]);
+  return createHash("sha256").update(fields).update(body).digest().subarray(0, SEND_DIGEST_BYTES);
+}
+
+/** The client's message id becomes the idempotency key, within the scope of the digest, so only a resend is dropped. */
+export function toIncoming(clientId: string, message: Message): IncomingMessage {
+  const { body, userProperties, systemProperties: system } = message;
+  if (!system?.messageId) throw new Refusal(Code.ILLEGAL_MESSAGE_ID, "The message has no id.");
+  checkType(system);
+  const deliverAtMs = system.deliveryTimestamp ? Math.max(0, toMs(system.deliveryTimestamp)) : 0;
+  const origin = encode(SystemPropertiesSchema, {
+    bornTimestamp: system.bornTimestamp,
+    bornHost: system.bornHost.slice(0, HOST_CHARACTERS_MAX),
+    traceContext: system.traceContext?.slice(0, TRACE_CHARACTERS_MAX),
+  });
+  const bytes = encode(GantryMessageSchema, {
+    body: plainBody(body, system.bodyEncoding),
+    tag: system.tag,
+    orderKey: system.messageGroup,
+    lookupKeys: system.keys,
+    properties: userProperties,
+    deliverAtMs: BigInt(Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER)),
+    idempotencyKey: system.messageId,
+    origin: Buffer.concat([SEND_DIGEST_MARK, sendDigest(clientId, message, system), origin]),
+  });
+  return scanMessage(bytes, 0, bytes.length);
+}
+
+/** Undefined for a message that did not come through a gateway. */
+function originOf({ origin }: ReceivedMessage): SystemProperties | undefined {
+  if (!ORIGIN_MARK.equals(origin.subarray(0, ORIGIN_MARK.length))) return undefined;
+  try {
+    return decode(SystemPropertiesSchema, origin.subarray(ORIGIN_MARK.length));
+  } catch {
+    // Any sender can fill the field.
+    return undefined;
+  }
+}
+
+export function toDelivered(
+  topic: ClientTopic,
+  message: ReceivedMessage,
+  receiptHandle?: string,
+): MessageInitShape<typeof MessageSchema> {
+  const origin = originOf(message);
+  const stored = fromMs(Number(message.storedAtMs));
+  const dueAtMs = Number(message.deliverAtMs || (message.delayMs && message.storedAtMs));
+  // Of the digests, only upper-case hex of this one and of SHA-1 reads the same in every client.
+  const checksum = createHash("md5").update(message.body).digest("hex").toUpperCase();
+  return {
+    topic,
+    body: message.body,
+    userProperties: message.properties,
+    systemProperties: {
+      messageId: (origin && message.idempotencyKey) || message.id,
+      messageType: dueAtMs > 0 ? MessageType.DELAY : message.orderKey ? MessageType.FIFO : MessageType.NORMAL,
+      tag: message.tag || undefined,
+      keys: message.lookupKeys,
+      messageGroup: message.orderKey || undefined,
+      deliveryTimestamp: dueAtMs > 0 ? fromMs(dueAtMs) : undefined,
+      bodyDigest: { type: DigestType.MD5, checksum },
+      bodyEncoding: Encoding.IDENTITY,
+      bornTimestamp: origin?.bornTimestamp ?? stored,
+      bornHost: origin?.bornHost,
+      traceContext: origin?.traceContext,
+      storeTimestamp: stored,
+      queueId: message.queue,
+      queueOffset: message.offset,
+      deliveryAttempt: message.attempt || 1,
+      receiptHandle,
+    },
+  };
+}

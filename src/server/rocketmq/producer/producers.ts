@@ -1,0 +1,221 @@
+import { create } from "@bufbuild/protobuf";
+import {
+  Code,
+  Encoding,
+  type EndTransactionRequest,
+  type Message,
+  MessageType,
+  type RecallMessageRequest,
+  type SendMessageRequest,
+  type Status,
+  TransactionResolution,
+} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
+import { Outcome, TransactionOptionsSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
+import { type ProducerApi, tooManyMessages } from "../../api/producer/producer-api.js";
+import type { Quotas } from "../../api/producer/quotas.js";
+import { costOf, SendBudget } from "../../api/producer/send-budget.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import { formatMessageId, parseMessageId } from "../../../common/model/ids.js";
+import { earlierSendFailed } from "../../../common/model/key-order.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import type { Logger } from "../../../common/util/logger.js";
+import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import { checkName } from "../../../common/model/names.js";
+import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
+import type { Caller } from "../session/caller.js";
+import { toIncoming } from "../messages.js";
+import { SendBatcher } from "./send-batcher.js";
+import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
+import type { Sessions } from "../session/sessions.js";
+import { OK, overall, Refusal, reported } from "../status.js";
+import { toMs } from "../time.js";
+
+/** What clients allow a call, unless their settings say otherwise. */
+const CLIENT_TIMEOUT_MS = 3000;
+const PATIENCE_MS_MAX = 30_000;
+/** Leaves time for the answer to travel. */
+const PATIENCE_SHARE = 0.8;
+const RETRY_PAUSE_MS = 50;
+
+interface SendEntry {
+  status: Status;
+  messageId: string;
+  offset?: bigint;
+  transactionId?: string;
+  recallHandle?: string;
+}
+
+/** What the compressed bodies of one request may still expand to. */
+interface Expansion {
+  leftBytes: number;
+}
+
+function unpack({ clientId }: Caller, message: Message, expansion: Expansion): IncomingMessage {
+  if (message.systemProperties?.bodyEncoding !== Encoding.GZIP) return toIncoming(clientId, message);
+  if (expansion.leftBytes <= 0) {
+    const text = `The request's compressed bodies expand past the limit of ${LIMITS.expandedBytes} bytes.`;
+    throw new Refusal(Code.MESSAGE_BODY_TOO_LARGE, text);
+  }
+  // One that is refused may have cost as much as the largest.
+  expansion.leftBytes -= LIMITS.bodyBytes;
+  const incoming = toIncoming(clientId, message);
+  expansion.leftBytes += LIMITS.bodyBytes - incoming.end;
+  return incoming;
+}
+
+function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
+  const { messageId, messageType, deliveryTimestamp } = systemProperties!;
+  const entry: SendEntry = { status: OK, messageId, offset: BigInt(Math.max(0, receipt.offset)) };
+  if (messageType === MessageType.TRANSACTION) entry.transactionId = formatMessageId(receipt);
+  if (deliveryTimestamp) entry.recallHandle = `${formatMessageId(receipt)}:${messageId}`;
+  return entry;
+}
+
+/** The calls of producers. */
+export class Producers {
+  private readonly deps: {
+    producer: ProducerApi;
+    quotas: Quotas;
+    sessions: Sessions;
+    clock: Clock;
+    logger: Logger;
+    closed: () => boolean;
+  };
+  private readonly batcher: SendBatcher;
+  private readonly budget: SendBudget = new SendBudget();
+
+  constructor(deps: Producers["deps"]) {
+    this.deps = deps;
+    this.batcher = new SendBatcher(deps.producer, deps.clock);
+  }
+
+  async send(caller: Caller, { messages }: SendMessageRequest): Promise<{ status: Status; entries: SendEntry[] }> {
+    if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
+    if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+    const expansion = { leftBytes: LIMITS.expandedBytes };
+    const demand = { messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
+    const all = messages.map((message: Message, place: number): Outgoing => {
+      let topic = "";
+      try {
+        topic = caller.topicOf(message.topic);
+        const incoming = unpack(caller, message, expansion);
+        demand.bytes += incoming.end;
+        return { place, message, topic, incoming };
+      } catch (caught) {
+        return { place, message, topic, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };
+      }
+    });
+    let entries: SendEntry[];
+    let takenBytes = 0;
+    try {
+      // As a whole: a batch that was let through in part would lose its order, and be refused again at that place.
+      const turn = this.deps.quotas.pace(caller.principal, demand);
+      if (turn) await turn;
+      this.budget.take(caller.peer, costOf(demand.bytes, messages.length));
+      takenBytes = costOf(demand.bytes, messages.length);
+      entries = new Array<SendEntry>(messages.length);
+      await Promise.all(sequencesOf(all).map((parts: Part[]) => this.sendInOrder(caller, parts, entries)));
+    } catch (caught) {
+      entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
+    } finally {
+      this.budget.giveBack(caller.peer, takenBytes);
+    }
+    return { status: overall(entries), entries };
+  }
+
+  async endTransaction(caller: Caller, { transactionId: id, resolution }: EndTransactionRequest): Promise<object> {
+    if (!parseMessageId(id)) throw new Refusal(Code.INVALID_TRANSACTION_ID, `${quote(id)} is not a transaction id.`);
+    this.deps.sessions.find(caller)?.noteChecker();
+    // "Unknown" leaves it to the next check-back.
+    if (resolution !== TransactionResolution.COMMIT && resolution !== TransactionResolution.ROLLBACK) return {};
+    const outcome = resolution === TransactionResolution.COMMIT ? Outcome.COMMIT : Outcome.ROLLBACK;
+    const request = create(EndTransactionRequestSchema, { id, outcome });
+    await this.retry(caller, () => this.deps.producer.endTransaction(caller.principal, request));
+    return {};
+  }
+
+  async recall(caller: Caller, { topic, recallHandle }: RecallMessageRequest): Promise<{ messageId: string }> {
+    const [, id = "", messageId = ""] = /^(\w+):(.*)$/s.exec(recallHandle) ?? [];
+    if (!parseMessageId(id)) throw new Refusal(Code.BAD_REQUEST, `${quote(recallHandle)} is not a recall handle.`);
+    const request = create(CancelDelayedRequestSchema, { topic: caller.topicOf(topic), id });
+    const { cancelled } = await this.retry(caller, () => this.deps.producer.cancelDelayed(caller.principal, request));
+    if (cancelled) return { messageId };
+    throw new Refusal(Code.BAD_REQUEST, `It is too late to recall message ${quote(messageId)}: its time has come.`);
+  }
+
+  private failed({ systemProperties }: Message, caught: unknown): SendEntry {
+    return { status: reported(caught, this.deps.logger), messageId: systemProperties?.messageId ?? "" };
+  }
+
+  /** Fills in the entries of one sequence. */
+  private async sendInOrder(caller: Caller, parts: readonly Part[], entries: SendEntry[]): Promise<void> {
+    let blocked: GantryError | undefined;
+    for (const part of parts) {
+      const outcomes = blocked
+        ? part.map((): Error => blocked!)
+        : await this.retry(caller, () => this.store(caller, part)).catch((error: Error) => part.map(() => error));
+      for (const [index, { place, message }] of part.entries()) {
+        const outcome = outcomes[index]!;
+        entries[place] = outcome instanceof Error ? this.failed(message, outcome) : stored(message, outcome);
+        if (!(outcome instanceof Error)) continue;
+        const cause = outcome instanceof GantryError ? outcome : new GantryError("INVALID_ARGUMENT", outcome.message);
+        blocked ??= earlierSendFailed(message.systemProperties?.messageGroup ?? "", cause);
+      }
+    }
+  }
+
+  /** Throws an error that is the whole part's. */
+  private async store(caller: Caller, part: Part): Promise<(SendOutcome | Refusal)[]> {
+    const { message, topic, incoming } = part[0]!;
+    if (incoming instanceof Error) return [incoming];
+    const messages = part.map((one: Outgoing) => one.incoming as IncomingMessage);
+    const outcomes =
+      message.systemProperties!.messageType === MessageType.TRANSACTION
+        ? [await this.prepare(caller, topic, message, incoming)]
+        : await this.batcher.send(caller.principal, topic, messages);
+    const [first] = outcomes;
+    if (first instanceof GantryError && outcomes.every((outcome: SendOutcome) => outcome === first)) throw first;
+    return outcomes;
+  }
+
+  /** The protocol has no producer groups, so the topic names the transaction group. */
+  private async prepare(
+    caller: Caller,
+    topic: string,
+    message: Message,
+    incoming: IncomingMessage,
+  ): Promise<SendOutcome> {
+    checkName("topic", topic);
+    const session = this.deps.sessions.find(caller);
+    const firstCheck = message.systemProperties!.orphanedTransactionRecoveryDuration;
+    const firstCheckMs = firstCheck && toMs(firstCheck) > 0 ? BigInt(toMs(firstCheck)) : undefined;
+    const transaction = create(TransactionOptionsSchema, { group: topic, producer: session?.name, firstCheckMs });
+    const [outcome] = await this.deps.producer.send(caller.principal, { topic, messages: [incoming], transaction });
+    // A topic first used after start-up is missing from the client's settings for minutes.
+    session?.answerChecksOf(message.topic!);
+    session?.noteChecker();
+    return outcome!;
+  }
+
+  /** Clients spend their three tries at once, so a call that is safe to repeat waits here for a new leader. */
+  private async retry<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
+    const { clock, sessions, closed } = this.deps;
+    const startMs = clock.monotonicMs();
+    let doubt: GantryError | undefined;
+    for (;;) {
+      try {
+        return await call();
+      } catch (caught) {
+        const error = GantryError.from(caught);
+        if (error.outcomeUnknown) doubt = error;
+        const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
+        const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * PATIENCE_SHARE, PATIENCE_MS_MAX);
+        const mayPass = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
+        if (!mayPass || isLate || closed()) throw doubt ?? error;
+      }
+      await new Promise<void>((resume: () => void) => clock.after(RETRY_PAUSE_MS, resume));
+    }
+  }
+}

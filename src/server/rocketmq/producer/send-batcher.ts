@@ -1,0 +1,65 @@
+import type { Principal } from "../../api/access/access.js";
+import type { ProducerApi } from "../../api/producer/producer-api.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
+
+export const BATCH_MESSAGES_MAX = 256;
+
+interface Batch {
+  readonly principal: Principal;
+  readonly topic: string;
+  readonly messages: IncomingMessage[];
+  /** Each is given the outcomes of the whole batch. */
+  readonly answers: ((outcomes: SendOutcome[]) => void)[];
+  bytes: number;
+}
+
+/**
+ * Clients send one message in each call. Those that arrive in one turn of the event loop are stored as one batch, in
+ * their order, and so share its records and its trip to a leader.
+ */
+export class SendBatcher {
+  private readonly producer: Pick<ProducerApi, "send">;
+  private readonly clock: Clock;
+  private readonly open: Map<string, Batch> = new Map();
+
+  constructor(producer: Pick<ProducerApi, "send">, clock: Clock) {
+    this.producer = producer;
+    this.clock = clock;
+  }
+
+  /** The messages stay together in one batch. */
+  send(principal: Principal, topic: string, messages: readonly IncomingMessage[]): Promise<SendOutcome[]> {
+    const key = `${principal.credential ?? principal.name}/${topic}`;
+    const bytes = messages.reduce((sum: number, { start, end }: IncomingMessage): number => sum + end - start, 0);
+    if (this.open.size === 0) this.clock.after(0, (): void => this.flush());
+    let batch = this.open.get(key);
+    if (
+      !batch ||
+      batch.messages.length + messages.length > BATCH_MESSAGES_MAX ||
+      batch.bytes + bytes > LIMITS.requestBytes
+    ) {
+      if (batch) void this.store(batch);
+      this.open.set(key, (batch = { principal, topic, messages: [], answers: [], bytes: 0 }));
+    }
+    const end = batch.messages.push(...messages);
+    batch.bytes += bytes;
+    return new Promise((answer: (outcomes: SendOutcome[]) => void): void => {
+      batch.answers.push((outcomes: SendOutcome[]): void => answer(outcomes.slice(end - messages.length, end)));
+    });
+  }
+
+  private flush(): void {
+    for (const batch of this.open.values()) void this.store(batch);
+    this.open.clear();
+  }
+
+  private async store({ principal, topic, messages, answers }: Batch): Promise<void> {
+    const outcomes = await this.producer.send(principal, { topic, messages }).catch(GantryError.from);
+    const each = outcomes instanceof GantryError ? messages.map((): GantryError => outcomes) : outcomes;
+    for (const answer of answers) answer(each);
+  }
+}

@@ -1,0 +1,37 @@
+import type { Socket } from "node:net";
+import { createServer, type TLSSocket } from "node:tls";
+import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../../common/rpc/certificates.js";
+import type { ServerTls } from "../../../common/rpc/server/server-tls.js";
+
+const TLS_HANDSHAKE_BYTE = 0x16;
+const GREETING_TIMEOUT_MS = 10_000;
+
+type Handler = (socket: Socket) => void;
+
+/**
+ * For a server without a certificate. The Node and Python clients speak plaintext by default, and the Java and Go
+ * clients TLS that checks no certificate, so the first byte decides.
+ */
+export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
+  terminate(protocols: readonly string[], handler: Handler): Handler {
+    const tls = createServer({
+      // Its authority is thrown away, so it vouches for nothing.
+      ...issueCertificate(createAuthority().key, "Gantry", ["localhost"], CERTIFICATE_DAYS),
+      ALPNProtocols: [...protocols],
+      handshakeTimeout: GREETING_TIMEOUT_MS,
+    });
+    tls.on("secureConnection", (socket: TLSSocket): void => {
+      socket.disableRenegotiation();
+      handler(socket.on("error", (): void => void socket.destroy()));
+    });
+    tls.on("tlsClientError", (_: Error, socket: TLSSocket): void => void socket.destroy());
+    return (socket: Socket): void => {
+      socket.setTimeout(GREETING_TIMEOUT_MS, (): void => void socket.destroy());
+      socket.once("data", (first: Buffer): void => {
+        socket.setTimeout(0).pause().unshift(first);
+        if (first[0] === TLS_HANDSHAKE_BYTE) tls.emit("connection", socket);
+        else handler(socket);
+      });
+    };
+  },
+};

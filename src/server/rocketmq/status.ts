@@ -1,0 +1,78 @@
+/** The protocol reports a failure in a response's status, under gRPC's OK. */
+import { create } from "@bufbuild/protobuf";
+import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { type ErrorCode, GantryError } from "../../common/model/errors.js";
+import type { Logger } from "../../common/util/logger.js";
+
+export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
+
+/** A failure that has a status of its own. */
+export class Refusal extends Error {
+  readonly code: Code;
+
+  constructor(code: Code, text: string) {
+    super(text);
+    this.code = code;
+  }
+}
+
+/** MESSAGE_NOT_FOUND is missing on purpose: the Node client takes it for success. */
+const CODES: Partial<Record<ErrorCode, Code>> = {
+  INVALID_ARGUMENT: Code.BAD_REQUEST,
+  LIMIT_EXCEEDED: Code.BAD_REQUEST,
+  INVALID_FILTER: Code.ILLEGAL_FILTER_EXPRESSION,
+  GROUP_MISMATCH: Code.ILLEGAL_FILTER_EXPRESSION,
+  TOPIC_NOT_FOUND: Code.TOPIC_NOT_FOUND,
+  GROUP_NOT_FOUND: Code.CONSUMER_GROUP_NOT_FOUND,
+  MESSAGE_NOT_FOUND: Code.NOT_FOUND,
+  TRANSACTION_NOT_FOUND: Code.INVALID_TRANSACTION_ID,
+  TRANSACTION_CONFLICT: Code.BAD_REQUEST,
+  EARLIER_SEND_FAILED: Code.BAD_REQUEST,
+  UNAUTHENTICATED: Code.UNAUTHORIZED,
+  PERMISSION_DENIED: Code.FORBIDDEN,
+  BROKER_BUSY: Code.TOO_MANY_REQUESTS,
+  NOT_LEADER: Code.HA_NOT_AVAILABLE,
+  UNAVAILABLE: Code.HA_NOT_AVAILABLE,
+  TIMEOUT: Code.PROXY_TIMEOUT,
+};
+
+/** A refusal of bad input names its field or its kind of name first. */
+const INPUT_CODES: readonly (readonly [RegExp, Code])[] = [
+  [/^body:/, Code.MESSAGE_BODY_TOO_LARGE],
+  [/^messages:/, Code.PAYLOAD_TOO_LARGE],
+  [/^tag:/, Code.ILLEGAL_MESSAGE_TAG],
+  [/^lookup keys?:/, Code.ILLEGAL_MESSAGE_KEY],
+  [/^order key:/, Code.ILLEGAL_MESSAGE_GROUP],
+  [/^idempotency key:/, Code.ILLEGAL_MESSAGE_ID],
+  [/^property name:/, Code.ILLEGAL_MESSAGE_PROPERTY_KEY],
+  [/^properties:/, Code.MESSAGE_PROPERTIES_TOO_LARGE],
+  [/^deliver_at_ms:/, Code.ILLEGAL_DELIVERY_TIME],
+  [/^The topic name is missing| valid topic name\.$/, Code.ILLEGAL_TOPIC],
+  [/^The group name is missing| valid group name\.$/, Code.ILLEGAL_CONSUMER_GROUP],
+];
+
+function codeOf({ code, reason }: GantryError): Code {
+  const isInput = code === "INVALID_ARGUMENT" || code === "LIMIT_EXCEEDED";
+  const byField = isInput ? INPUT_CODES.find(([pattern]) => pattern.test(reason))?.[1] : undefined;
+  return byField ?? CODES[code] ?? Code.INTERNAL_SERVER_ERROR;
+}
+
+export function toStatus(caught: unknown): Status {
+  if (caught instanceof Refusal) return create(StatusSchema, { code: caught.code, message: caught.message });
+  const error = GantryError.from(caught);
+  const doubt = error.outcomeUnknown ? " The call may have taken effect." : "";
+  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${doubt}` });
+}
+
+/** The same, and a failure that nobody foresaw is also logged. */
+export function reported(caught: unknown, logger: Logger): Status {
+  if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
+    logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
+  }
+  return toStatus(caught);
+}
+
+/** The status of a response with entries. Clients take MULTIPLE_RESULTS for success, so any failure goes on top. */
+export function overall(entries: readonly { status: Status }[]): Status {
+  return entries.find(({ status }: { status: Status }): boolean => status.code !== Code.OK)?.status ?? OK;
+}

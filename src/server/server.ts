@@ -1,0 +1,62 @@
+/** `gantrymq/server`: a real broker inside the caller's own process. */
+import { mkdtemp, rm } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { AdjustableClock } from "../common/util/adjustable-clock.js";
+import { systemClock } from "../common/util/clock.js";
+import { GantryError } from "../common/model/errors.js";
+import type { Logger } from "../common/util/logger.js";
+import { nodeDisk } from "../engine/log/disk/node-disk.js";
+import { checkServerOptions, type ServerOptions } from "./config/server-options.js";
+import { startNode } from "./node/start-node.js";
+
+export type { Logger, ServerOptions };
+
+export interface Server {
+  /** HOST:PORT, for `connect`. */
+  readonly address: string;
+  /** The console's URL, if the option `http` was given. */
+  readonly url: string | undefined;
+  /** HOST:PORT for RocketMQ's clients, if the option `rocketmq` was given. */
+  readonly rocketmq: string | undefined;
+  /** The data directory, as an absolute path. */
+  readonly data: string;
+  /** Ends every stream and syncs. A temporary directory is removed. Calling it again is harmless. */
+  close(): Promise<void>;
+  /**
+   * Moves the broker's time ahead, past delays, backoffs, check-backs, lease deadlines and retention. Resolves once the
+   * timers that became due have fired; wait for their messages as you would otherwise. A restart forgets the move.
+   */
+  advanceClock(ms: number): Promise<void>;
+}
+
+/** Starts a broker, by default on a free loopback port and in a temporary directory. */
+export async function startServer(options: ServerOptions = {}): Promise<Server> {
+  checkServerOptions(options);
+  const data = options.data ?? (await mkdtemp(join(tmpdir(), "gantry-")));
+  const removeTemporary = async (): Promise<void> => {
+    if (options.data === undefined) await rm(data, { recursive: true, force: true });
+  };
+  const clock = new AdjustableClock(systemClock);
+  const node = await startNode({ ...options, data, disk: nodeDisk, clock }).catch(async (caught: unknown) => {
+    await removeTemporary();
+    throw caught;
+  });
+  let closing: Promise<void> | undefined;
+  return {
+    address: node.address,
+    url: node.url,
+    rocketmq: node.rocketmq,
+    data: node.data,
+    close: (): Promise<void> => (closing ??= node.close().finally(removeTemporary)),
+    async advanceClock(ms: number): Promise<void> {
+      if (!Number.isSafeInteger(ms) || ms < 0) {
+        throw new GantryError("INVALID_ARGUMENT", "advanceClock takes a whole number of milliseconds, 0 or more.", {
+          hint: "Time only moves ahead.",
+        });
+      }
+      clock.advance(ms);
+      await new Promise<void>((fired: () => void) => clock.after(0, fired));
+    },
+  };
+}

@@ -1,0 +1,115 @@
+import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
+import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
+import { DueHeap } from "../../../../src/common/util/due-heap.js";
+import { Fifo } from "../../../../src/common/util/fifo.js";
+import { RangeSet } from "../../../../src/common/util/range-set.js";
+import { formatMessageId } from "../../../../src/common/model/ids.js";
+import { MessageBatch, toReceivedMessage } from "../../../../src/engine/shard/delivery/received-messages.js";
+import { seededRandom } from "../../../support/simulated-disk.js";
+import { times } from "./setting.js";
+
+test("a RangeSet agrees with a list of booleans", () => {
+  const changes = fc.array(fc.tuple(fc.boolean(), fc.nat(30), fc.nat(8)), { maxLength: 30, size: "max" });
+  const property = fc.property(changes, (steps) => {
+    const set = new RangeSet();
+    const flags = times(40, () => false);
+    for (const [adds, start, count] of steps) {
+      set[adds ? "add" : "remove"](start, start + count);
+      flags.fill(adds, start, start + count);
+    }
+    expect(times(40, (at) => [set.has(at), set.nextAbsent(at), set.nextPresent(at), set.countBelow(at)])).toEqual(
+      flags.map((flag, at) => [
+        flag,
+        flags.indexOf(false, at),
+        flags.includes(true, at) ? flags.indexOf(true, at) : Infinity,
+        flags.slice(0, at).filter(Boolean).length,
+      ]),
+    );
+    expect(set.toPairs()).toEqual(flags.flatMap((flag, at) => (flag === (flags[at - 1] ?? false) ? [] : [at])));
+    expect([set.end, set.isEmpty]).toEqual([flags.lastIndexOf(true) + 1, !flags.includes(true)]);
+  });
+  fc.assert(property, { seed: 1, numRuns: 300 });
+});
+
+test.each([1, 2, 3])("a DueHeap gives what still counts in order of time, through its sweeps (seed %i)", (seed) => {
+  const random = seededRandom(seed);
+  const live = new Map<number, number>();
+  const heap = new DueHeap<number>((item, dueMs) => live.get(item) === dueMs);
+  for (let step = 0; step < 6000; step++) {
+    const item = Math.floor(random() * 200);
+    const choice = random();
+    if (choice < 0.7) heap.push(live.set(item, random()).get(item)!, item);
+    else if (choice < 0.9) live.delete(item);
+    else {
+      const nowMs = random() / 20;
+      const [first, dueMs] = [...live].sort((a, b) => a[1] - b[1])[0] ?? [-1, Infinity];
+      expect([heap.nextDueMs, heap.takeDue(nowMs)]).toEqual([dueMs, dueMs <= nowMs ? first : undefined]);
+      if (dueMs <= nowMs) live.delete(first);
+    }
+  }
+});
+
+test("a Fifo agrees with an array", () => {
+  const random = seededRandom(1);
+  const fifo = new Fifo<number>();
+  const list: number[] = [];
+  for (let step = 0; step < 2000; step++) {
+    if (random() < (step % 500 < 250 ? 0.8 : 0.2)) fifo.push(list[list.push(step) - 1]!);
+    else expect(fifo.shift()).toBe(list.shift());
+    expect([fifo.size, fifo.at(0), fifo.at(list.length - 1)]).toEqual([list.length, list[0], list.at(-1)]);
+  }
+});
+
+test("a MessageBatch decodes in protobuf-es to the messages that went in", () => {
+  const upTo = (bits: number) =>
+    fc.oneof(fc.nat(200), fc.constant(2 ** bits - 1), fc.integer({ min: 0, max: 2 ** bits - 1 }));
+  const text = fc.string({ unit: "grapheme" });
+  const fields = fc.record({
+    body: fc.uint8Array({ maxLength: 300, size: "max" }),
+    tag: text,
+    orderKey: text,
+    lookupKeys: fc.array(text, { maxLength: 2 }),
+    queue: fc.option(fc.nat(5), { nil: undefined }),
+  });
+  const place = fc.record({
+    queue: upTo(14),
+    offset: upTo(48),
+    storedAtMs: upTo(48),
+    epoch: upTo(32),
+    serial: upTo(48),
+  });
+  const messages = fc.array(fc.record({ fields, place, attempt: fc.integer({ min: 1, max: 10_000 }) }));
+  const firstLease = fc.option(fc.constantFrom(1, 8, 97, 999_999_999_999_990));
+  const batch = new MessageBatch();
+  const property = fc.property(messages, upTo(16), firstLease, (list, shard, first) => {
+    const member = `${shard}.0123456789abcdef`;
+    const stored = list.map(({ fields, place }) => {
+      const bytes = Buffer.concat([
+        Buffer.from("<"),
+        toBinary(MessageSchema, create(MessageSchema, fields)),
+        Buffer.from(">"),
+      ]);
+      return { bytes, start: 1, end: bytes.length - 1, ...place };
+    });
+    for (const message of stored) batch.add(message);
+    const leases = first ? { member, first, attempts: list.map(({ attempt }) => attempt) } : undefined;
+    const expected = list.map(({ fields, place, attempt }, index) => ({
+      ...fields,
+      id: formatMessageId({ shard, ...place }),
+      queue: place.queue,
+      offset: BigInt(place.offset),
+      storedAtMs: BigInt(place.storedAtMs),
+      ...(first && { lease: `${member}:${first + index}`, attempt }),
+    }));
+    const encode = (init: { messages: object[] }) => toBinary(PullResponseSchema, create(PullResponseSchema, init));
+    expect(encode(fromBinary(PullResponseSchema, batch.take(shard, leases)))).toEqual(encode({ messages: expected }));
+    if (first) return;
+    expect(encode({ messages: stored.map((one) => toReceivedMessage(shard, one)) })).toEqual(
+      encode({ messages: expected }),
+    );
+  });
+  fc.assert(property, { seed: 1, numRuns: 150 });
+});

@@ -1,0 +1,136 @@
+import fs from "node:fs";
+import { join } from "node:path";
+import { expect, onTestFinished, test } from "vitest";
+import { connect } from "../../../src/client/index.js";
+import { freePort, ServeProcess } from "../../support/gantry-process.js";
+import { describeWith } from "../../support/outside-programs.js";
+import { body, readAll, useFolders } from "./harness.js";
+import { mountSmallDisk } from "./small-disk.js";
+
+const folder = useFolders();
+
+/** A server with the default segment size, on a disk that is no larger than one segment. */
+async function onSmallDisk(args: string[] = [], mountOptions = "size=16m") {
+  const disk = mountSmallDisk(folder(), mountOptions);
+  const http = `127.0.0.1:${await freePort()}`;
+  const server = await ServeProcess.start({ data: disk.data, args: [...args, "--http", http] });
+  const readiness = async () => (await fetch(`http://${http}/readyz`)).status;
+  onTestFinished(() => server.dispose());
+  const client = connect(server.address);
+  onTestFinished(() => client.close());
+  const producer = client.producer();
+  const send = (topic: string) =>
+    producer.send(topic, { body: body("m", 300_000) }, { timeoutMs: 1000 }).then(
+      () => undefined,
+      (error) => error,
+    );
+  const stored = async (topic: string) =>
+    (await client.admin.describeTopic(topic)).status.queues.reduce((sum, { messages }) => sum + messages, 0);
+  const refusal = async (topic: string) => {
+    for (let count = 0; count < 400; count++) {
+      const error = await send(topic);
+      if (error?.code === "DISK_FULL") return error;
+    }
+    throw new Error("The disk never filled.");
+  };
+  const consumeAll = async (topic: string, group: string) => {
+    const consumer = client.consume({ topic, group }, () => undefined);
+    const left = async () =>
+      (await client.admin.describeGroup({ topic, name: group })).status.queues.filter(
+        (one) => one.offset < one.nextOffset,
+      );
+    await consumer.ready;
+    await expect.poll(left).toEqual([]);
+    await consumer.close();
+  };
+  return { server, client, send, stored, refusal, consumeAll, readiness, ...disk };
+}
+
+describeWith(["root", "mount"], "a really full disk", () => {
+  test("names what holds the space, serves consumers and a restart, and takes sends again after a purge", async () => {
+    const { server, client, send, stored, refusal, consumeAll } = await onSmallDisk(["--shards", "2"]);
+    await client.admin.createTopic({ name: "orders", queues: 2 });
+    await client.admin.createGroup({ topic: "orders", name: "billing" });
+    await client.producer().send("small", { body: "kept" });
+    const { message } = await refusal("orders");
+    expect(message).toMatch(
+      /Topic "orders" holds 1\d\.\d MiB, kept by group "billing" \(\d+ behind\) and its retention of 72h/,
+    );
+    expect((await client.admin.describeCluster()).risks[0]).toMatchObject({ kind: "disk-full" });
+    const count = await stored("orders");
+    await consumeAll("orders", "billing");
+    await server.restart();
+    expect((await readAll(client)).messages).toHaveLength(count);
+    expect((await refusal("orders")).message).toMatch(
+      /MiB, kept by (group "billing" \(\d behind\) and )?its retention/,
+    );
+    await client.admin.purgeTopic("orders");
+    await expect.poll(() => send("orders")).toBeUndefined();
+    expect((await readAll(client, "small")).messages).toHaveLength(1);
+  });
+
+  test("that another program has filled to the last byte still takes acknowledgements, a restart and a deletion", async () => {
+    const { server, client, send, stored, refusal, consumeAll, free, fillUp } = await onSmallDisk();
+    for (let count = 0; count < 20; count++) await send("orders");
+    await client.admin.createTopic({ name: "other" });
+    fillUp();
+    await refusal("orders");
+    await consumeAll("orders", "billing");
+    const count = await stored("orders");
+    await server.kill();
+    fillUp();
+    await server.restart();
+    expect((await readAll(client)).messages).toHaveLength(count);
+    await client.admin.deleteTopic("orders");
+    await expect.poll(() => send("other")).toBeUndefined();
+    await refusal("other");
+    free();
+    await expect.poll(() => send("other")).toBeUndefined();
+  });
+
+  test.each([
+    ["bytes", "fillUp", /is full/],
+    ["inodes", "takeInodes", /run out of inodes/],
+  ] as const)("that loses its last %s under a burst refuses it whole, and serves on", async (_, exhaust, says) => {
+    const disk = await onSmallDisk(["--segment-size", "1MiB"], "size=64m,nr_inodes=300");
+    const { client, send, stored } = disk;
+    await client.admin.createGroup({ topic: "orders", name: "billing" });
+    const half = await client
+      .producer({ transactionGroup: "shop", checkTransaction: () => Promise.resolve("unknown"), onError() {} })
+      .prepare("orders", { body: body("half", 3_000_000) });
+    for (let count = 0; count < 60; count++) expect(await send("orders")).toBeUndefined();
+    const reserveBytes = disk.reserveBytes();
+    disk[exhaust]();
+    const producer = client.producer();
+    const burst = await Promise.allSettled(
+      Array.from({ length: 40 }, () => producer.send("orders", { body: body("m", 200_000) }, { timeoutMs: 2500 })),
+    );
+    const refusals = burst.flatMap((outcome) => (outcome.status === "rejected" ? [outcome.reason] : []));
+    expect(new Set(refusals.map(({ code }) => code))).toEqual(new Set(["DISK_FULL"]));
+    expect((await disk.refusal("orders")).message).toMatch(says);
+    if (exhaust === "fillUp")
+      await expect(half.commit({ timeoutMs: 300 })).rejects.toMatchObject({ code: "DISK_FULL" });
+    expect(disk.reserveBytes()).toBeGreaterThan(reserveBytes * 0.75);
+    expect([await stored("orders"), await disk.readiness()]).toEqual([100 - refusals.length, 200]);
+    await disk.consumeAll("orders", "billing");
+    await client.admin.purgeTopic("orders");
+    await expect.poll(() => send("orders")).toBeUndefined();
+    await half.commit();
+  });
+
+  test("whose reserve has gone too refuses calls and is not ready, until there is room", async () => {
+    const { client, data, send, stored, readiness, fillUp, free } = await onSmallDisk();
+    await client.admin.createTopic({ name: "orders", queues: 2000 });
+    const producer = client.producer();
+    await Promise.all(Array.from({ length: 2000 }, (_, queue) => producer.send("orders", { body: "m", queue })));
+    // As when the other program takes every piece that is given back.
+    fs.truncateSync(join(data, "reserve"));
+    fillUp();
+    await expect(client.admin.purgeTopic("orders", { timeoutMs: 1500 })).rejects.toMatchObject({ code: "DISK_FULL" });
+    expect(await readiness()).toBe(503);
+    free();
+    await expect.poll(readiness).toBe(200);
+    await expect.poll(() => send("orders")).toBeUndefined();
+    expect(await stored("orders")).toBe(1);
+  });
+});

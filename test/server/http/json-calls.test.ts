@@ -1,0 +1,113 @@
+import { rm } from "node:fs/promises";
+import { type IncomingMessage, request } from "node:http";
+import { request as secureRequest } from "node:https";
+import { createInterface } from "node:readline";
+import { text } from "node:stream/consumers";
+import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
+import { type Server, startServer } from "../../../src/server/server.js";
+import { Clients, collect, makeAuthority, writeClusterKey, CLUSTER_KEY } from "../security/harness.js";
+import { makeTemporaryDirectory } from "../../support/gantry-process.js";
+import { describeWith } from "../../support/outside-programs.js";
+
+let [folder, server, clients] = [] as unknown as [string, Server, Clients];
+
+beforeAll(async () => {
+  folder = await makeTemporaryDirectory();
+  server = await startServer({ http: "127.0.0.1:0", clusterKey: await writeClusterKey(folder) });
+  clients = new Clients(server.address);
+  await clients.root.admin.createTopic({ name: "orders", queues: 1 });
+});
+
+afterAll(async () => {
+  await clients.close();
+  await server.close();
+  await rm(folder, { recursive: true });
+});
+
+function open(method: string, body: object | string, extra = {}, { url = server.url!, ...tls } = {}) {
+  const headers = { "content-type": "application/json", authorization: `Bearer ${CLUSTER_KEY}`, ...extra };
+  return new Promise<IncomingMessage>((resolve, reject) => {
+    const send = url.startsWith("https") ? secureRequest : request;
+    send(`${url}/api/gantry.v1.${method}`, { method: "POST", headers, agent: false, ...tls }, resolve)
+      .on("error", reject)
+      .end(typeof body === "string" ? body : JSON.stringify(body));
+  });
+}
+
+async function post(...parameters: Parameters<typeof open>) {
+  const response = await open(...parameters);
+  return { status: response.statusCode, ...JSON.parse(await text(response)) };
+}
+
+it("sends and reads in JSON, also the largest body", async () => {
+  const body = Buffer.alloc(4_000_000, 0xfe).toString("base64");
+  const sent = await post("Producer/Send", { topic: "large", messages: [{ body }] });
+  expect(sent).toMatchObject({ status: 200, results: [{ offset: "0" }] });
+  expect((await post("Consumer/Read", { topic: "large" })).messages[0].body === body).toBe(true);
+});
+
+it.each([
+  { what: "a byte order mark", body: "\uFEFF{}\r\n", status: 200 },
+  { what: "no body", body: "", status: 200 },
+  { what: "localhost", headers: { host: "localhost:1", origin: "http://localhost:1" }, status: 200 },
+  { what: "broken JSON", body: "{", status: 400, says: /not a ListGroupsRequest/ },
+  { what: "an unknown field", body: { topik: "a" }, status: 400, says: /topik/ },
+  { what: "a missing topic", body: { topic: "nope" }, status: 404, says: /does not exist/ },
+  { what: "too large a body", body: "", headers: { "content-length": 7_000_000 }, status: 400, says: /body/ },
+  { what: "a form's type", headers: { "content-type": "text/plain" }, status: 400, says: /JSON/ },
+  { what: "another name", headers: { host: "shop.example" }, status: 403, says: /shop\.example/ },
+  { what: "a name like loopback", headers: { host: "127.0.0.1.example" }, status: 403, says: /name/ },
+  { what: "another port's page", headers: { origin: "http://127.0.0.1:1" }, status: 403, says: /may not call/ },
+  { what: "a page with no origin", headers: { origin: "null" }, status: 403, says: /may not call/ },
+  { what: "no token", headers: { authorization: "" }, status: 401, says: /./ },
+  { what: "a token with an accent", headers: { authorization: "Bearer é" }, status: 401, says: /./ },
+])("answers $what with $status", async ({ body = {}, headers, status, says = /^$/ }) => {
+  const answer = await post("Admin/ListGroups", body, headers);
+  expect([answer.status, answer.error?.reason ?? ""]).toEqual([status, expect.stringMatching(says)]);
+});
+
+it("has no route to the calls between nodes", async () => {
+  const headers = { "content-type": "application/json" };
+  const response = await fetch(`${server.url}/api/gantry.peer.v1.Registry/Session`, { method: "POST", headers });
+  expect(response.status).toBe(404);
+});
+
+it("holds a principal to its rules, and ends its stream when its token is revoked", async () => {
+  const { id, token } = await clients.principal("reader", { right: "consume", topic: "orders" });
+  const headers = { authorization: `Bearer ${token}` };
+  expect(await post("Admin/DeleteTopic", { topic: "orders" }, headers)).toMatchObject({ status: 403 });
+  const response = await open("Consumer/Read", { topic: "orders", follow: true }, headers);
+  const lines = collect(createInterface(response));
+  await clients.root.access.revokeCredential(id);
+  expect(JSON.parse((await lines).at(-1)!).error.code).toBe("UNAUTHENTICATED");
+});
+
+it("bounds its streams, answers other calls meanwhile, and frees those that are dropped", async () => {
+  const follow = () => open("Consumer/Read", { topic: "orders", follow: true });
+  const streams = await Promise.all(Array.from({ length: 65 }, follow));
+  expect(streams.filter(({ statusCode }) => statusCode === 429)).toHaveLength(1);
+  expect(await post("Admin/ListTopics", {})).toMatchObject({ status: 200 });
+  for (const stream of streams) stream.destroy();
+  await expect.poll(async () => (await follow()).destroy().statusCode).toBe(200);
+});
+
+it("does not open beyond loopback without authentication", async () => {
+  await expect(startServer({ http: "0.0.0.0:0" })).rejects.toThrow(/--http 0\.0\.0\.0:0 would let anyone/);
+});
+
+describeWith(["openssl"], "with TLS", () => {
+  it("serves HTTPS, and knows a caller by its certificate", async () => {
+    const authority = await makeAuthority(folder, "ca");
+    const [node, alice] = [await authority.issue("node"), await authority.issue("alice")];
+    const secure = await startServer({ ...node.files, http: "127.0.0.1:0", clusterKey: await writeClusterKey(folder) });
+    onTestFinished(secure.close);
+    const where = { url: secure.url, ca: authority.pem };
+    const principal = { name: "alice", rules: [{ right: "RIGHT_INSPECT", cluster: true }] };
+    expect(await post("Access/CreatePrincipal", principal, {}, where)).toMatchObject({ status: 200 });
+    const credential = { principal: "alice", kind: "CREDENTIAL_KIND_CERTIFICATE", certificateName: "alice" };
+    expect(await post("Access/CreateCredential", credential, {}, where)).toMatchObject({ status: 200 });
+    const noToken = { authorization: "" };
+    expect(await post("Admin/ListTopics", {}, noToken, where)).toMatchObject({ status: 401 });
+    expect(await post("Admin/ListTopics", {}, noToken, { ...where, ...alice.tls })).toMatchObject({ status: 200 });
+  });
+});

@@ -1,0 +1,92 @@
+import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { randomId } from "../../../src/common/model/ids.js";
+import type { GroupRef, Settlement, ShardApi } from "../../../src/common/model/shard-api.js";
+import type { History } from "../../support/history.js";
+import type { Shard } from "../../support/lone-shard.js";
+import { RecordingMember, spansOf } from "../../support/shard-harness.js";
+import { type Client, sightingOf } from "./client.js";
+import type { Machine } from "./machine.js";
+import type { Process, World } from "./world.js";
+
+const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined, giveUp: false };
+
+/**
+ * Two members of a group, on one shard. They move to a newer leader together and never go back, because nothing keeps
+ * a deposed leader from redelivering until it learns that it is one.
+ */
+export class Consumer {
+  private epoch = 0;
+  private session: { process: Process | undefined; open: boolean; members: RecordingMember[] } | undefined;
+
+  constructor(
+    private readonly parts: { world: World; client: Client; history: History },
+    private readonly ref: GroupRef,
+    private readonly shard: number,
+    private readonly fails: (value: string) => boolean,
+  ) {}
+
+  async run(): Promise<never> {
+    const { world, client } = this.parts;
+    const epochAt = (machine: Machine) => machine.replica(this.shard)?.leadership?.leader.epoch ?? 0;
+    for (; ; await world.sleep(world.between(50, 250))) {
+      const newest = client.servers(this.shard).sort((a, b) => epochAt(b) - epochAt(a))[0];
+      if (!newest || epochAt(newest) < this.epoch) continue;
+      const { session } = this;
+      if (session?.open && epochAt(newest) === this.epoch && !session.members.some(({ ended }) => ended)) continue;
+      this.epoch = epochAt(newest);
+      await this.connect(newest);
+    }
+  }
+
+  private async connect(machine: Machine): Promise<void> {
+    const { world, client } = this.parts;
+    this.hangUp();
+    const session = (this.session = { process: machine.process, open: true, members: [] as RecordingMember[] });
+    const join = async (api: ShardApi, name: string) => {
+      const member = new RecordingMember(api as Shard, { maxMessages: 4 });
+      member.onResponse = ({ messages }) => {
+        world.after(world.latency(1), () => session.open && this.handle(machine, name, member, messages));
+      };
+      member.membership = await api.join(
+        this.ref,
+        { id: randomId(), name, concurrency: 0, keepsSequence: false },
+        member,
+      );
+      session.members.push(member);
+      if (session.open) member.membership.wake();
+      else member.leave();
+    };
+    await client
+      .call(machine, this.shard, (api) => Promise.all([join(api, "one"), join(api, "two")]))
+      .catch(() => this.hangUp());
+  }
+
+  private hangUp(): void {
+    const { session } = this;
+    if (!session?.open) return;
+    session.open = false;
+    const how = this.parts.world.pick(["lost", "stopped"] as const);
+    session.process?.schedule(1, () => session.members.forEach((member) => member.ended ?? member.leave(how)));
+  }
+
+  private handle(machine: Machine, name: string, member: RecordingMember, messages: ReceivedMessage[]): void {
+    const { history, client } = this.parts;
+    const { session } = this;
+    const leases = messages.map((message) => {
+      const lease = history.deliver(this.ref.group.settings!.name, name, sightingOf(message));
+      const ack = this.fails(lease.message.value) ? undefined : lease.ack();
+      lease.ended();
+      return { message, ack };
+    });
+    for (const settlement of [{ kind: "ack" } as const, FAILURE]) {
+      const some = leases.filter(({ ack }) => (ack !== undefined) === (settlement.kind === "ack"));
+      if (some.length === 0) continue;
+      const settle = (api: ShardApi) =>
+        api.settle(spansOf(some.map(({ message }) => message)), settlement).finally(() => member.membership.wake());
+      client.call(machine, this.shard, settle).then(
+        (stale) => stale.length === 0 && some.forEach(({ ack }) => ack?.succeeded()),
+        () => this.session === session && this.hangUp(),
+      );
+    }
+  }
+}
