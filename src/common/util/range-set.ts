@@ -1,3 +1,5 @@
+import type { Range } from "./ranges.js";
+
 /** A set of whole numbers from 0, kept as sorted, disjoint, half-open ranges. */
 export class RangeSet {
   /** start, end, start, end, … */
@@ -10,6 +12,14 @@ export class RangeSet {
   /** One past the highest number, or 0. */
   get end(): number {
     return this.edges.at(-1) ?? 0;
+  }
+
+  get size(): number {
+    return this.countBelow(Infinity);
+  }
+
+  toRanges(): Range[] {
+    return this.touching({ start: 0, end: Infinity });
   }
 
   /** The ranges as a flat list of pairs. */
@@ -39,6 +49,32 @@ export class RangeSet {
       count += Math.min(this.edges[index + 1]!, end) - this.edges[index]!;
     }
     return count;
+  }
+
+  /** How many numbers of `range` are not in the set. */
+  countOutside(range: Range): number {
+    let count = range.end - range.start;
+    for (const { start, end } of this.touching(range)) count -= Math.min(end, range.end) - Math.max(start, range.start);
+    return count;
+  }
+
+  /** The ranges that overlap `range` or border on it. */
+  touching({ start, end }: Range): Range[] {
+    const { edges } = this;
+    const found: Range[] = [];
+    for (let index = this.edgesUpTo(start - 1) & ~1; index < edges.length && edges[index]! <= end; index += 2) {
+      found.push({ start: edges[index]!, end: edges[index + 1]! });
+    }
+    return found;
+  }
+
+  /** The range that `range` would become part of, if it were added. */
+  joined(range: Range): Range {
+    const touching = this.touching(range);
+    return {
+      start: Math.min(range.start, touching[0]?.start ?? Infinity),
+      end: Math.max(range.end, touching.at(-1)?.end ?? 0),
+    };
   }
 
   add(start: number, end: number): void {

@@ -28,7 +28,7 @@ import {
 import { LogWriter } from "./segments/log-writer.js";
 import { type Mark, MarkWriter } from "./segments/mark-file.js";
 import { readOnward } from "./segments/onward-reader.js";
-import type { Range } from "./segments/ranges.js";
+import type { Range } from "../../common/util/ranges.js";
 import { replayLog } from "./replay.js";
 import { type ScannedRecord, SegmentScanner } from "./segments/segment-scanner.js";
 import { SegmentTable } from "./segments/segment-table.js";

@@ -6,7 +6,8 @@ import { SEGMENT_HEADER_BYTES } from "./segments/fragments.js";
 import { inspectIndexFiles, type IndexInventory } from "./index/index-inventory.js";
 import type { Damage } from "./log-store.js";
 import { type MarkReading, readMark } from "./segments/mark-file.js";
-import { PositionSet, type Range } from "./segments/ranges.js";
+import { RangeSet } from "../../common/util/range-set.js";
+import type { Range } from "../../common/util/ranges.js";
 import { SegmentScanner } from "./segments/segment-scanner.js";
 import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import { inspectSnapshots, type SnapshotInventory } from "./snapshots/snapshot-store.js";
@@ -25,7 +26,7 @@ export interface Tail {
 export interface DirectoryContents extends MarkReading {
   readonly names: readonly string[];
   readonly sealed: Range[];
-  readonly removed: PositionSet;
+  readonly removed: RangeSet;
   /** No position from here on was ever removed. */
   readonly removedEnd: number;
   readonly tail: Tail;
@@ -85,11 +86,11 @@ export function missingStateError(directory: ShardDirectory, survey: DirectoryCo
   );
 }
 
-function readRemovals(directory: ShardDirectory, names: readonly string[], leftovers: string[]): PositionSet {
-  const removed = new PositionSet();
+function readRemovals(directory: ShardDirectory, names: readonly string[], leftovers: string[]): RangeSet {
+  const removed = new RangeSet();
   const files = directory.select(names, "removed");
   const rangeOf = ({ numbers }: NumberedFile): Range => ({ start: numbers[0]!, end: numbers[1]! });
-  for (const file of files) removed.add(rangeOf(file));
+  for (const { start, end } of files.map(rangeOf)) removed.add(start, end);
   const paths = new Set(files.map((file: NumberedFile): string => file.path));
   for (const file of files) {
     const { start, end } = removed.joined(rangeOf(file));
@@ -107,7 +108,7 @@ async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: bo
   if (fileEnd <= tail.floor && (await scanner.isSealedAt(fileEnd))) {
     return { base: fileEnd, fileBytes: undefined, floor: tail.floor };
   }
-  const mark = marksAreOwn ? await scanner.highestMark({ start: tail.floor, end: fileEnd }) : 0;
+  const mark = marksAreOwn ? await scanner.highestWriteStart({ start: tail.floor, end: fileEnd }) : 0;
   return { ...tail, floor: Math.max(tail.floor, mark) };
 }
 
@@ -115,11 +116,11 @@ async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: bo
 async function surveySealed(
   directory: ShardDirectory,
   sizes: ReadonlyMap<number, number>,
-  removed: PositionSet,
+  removed: RangeSet,
   tailBase: number,
 ): Promise<{ sealed: Range[]; damage: Damage[] }> {
   const edges = new Set([0, tailBase, ...sizes.keys()]);
-  for (const { start, end } of removed.all) edges.add(start).add(end);
+  for (const { start, end } of removed.toRanges()) edges.add(start).add(end);
   const sorted = [...edges].sort((a: number, b: number): number => a - b);
   const sealed: Range[] = [];
   const damage: Damage[] = [];

@@ -3,7 +3,7 @@ import type { EpochList } from "./segments/epochs.js";
 import { SEGMENT_HEADER_BYTES } from "./segments/fragments.js";
 import type { LogIndex } from "./index/log-index.js";
 import type { Replayer } from "./log-store.js";
-import type { Range } from "./segments/ranges.js";
+import type { Range } from "../../common/util/ranges.js";
 import { SegmentScanner } from "./segments/segment-scanner.js";
 import type { ShardDirectory } from "./shard-directory.js";
 

@@ -173,7 +173,7 @@ export async function rebuildState(
   salvage.finish(timeMs);
   const { state } = salvage;
   state.epoch = epochs.last;
-  for (const range of survey.removed.all) state.segments.removed.add(range.start, range.end);
+  state.segments.removed.addPairs(survey.removed.toPairs());
   const payload = encodeSnapshot(directory.shard, { position: end, epochs: epochs.below(end), sections: state.save() });
   // Two, as every shard keeps.
   for (const sequence of [survey.snapshots.lastSequence + 1, survey.snapshots.lastSequence + 2])

@@ -1,6 +1,7 @@
 import { FileCache } from "../disk/file-cache.js";
 import type { Indexer, RecordRef, TermSink } from "../log-store.js";
-import { firstEndingAfter, overlap, type PositionSet, type Range } from "../segments/ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
+import { firstEndingAfter, overlap, type Range } from "../../../common/util/ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import { ENTRY_WORDS, positionAt, putEntry } from "./entries.js";
@@ -33,7 +34,7 @@ export class IndexAudit implements TermSink {
   constructor(
     private readonly directory: ShardDirectory,
     private readonly runs: readonly IndexFileHeader[],
-    private readonly removed: PositionSet,
+    private readonly removed: RangeSet,
     private readonly indexer: Indexer,
   ) {
     this.expectations = runs.map((): Expectation => ({ sum: 0, excused: false }));

@@ -1,6 +1,7 @@
 import type { Logger } from "../../../common/util/logger.js";
 import type { FileCache } from "../disk/file-cache.js";
-import { byStart, firstEndingAfter, overlap, type PositionSet, type Range } from "../segments/ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
+import { byStart, firstEndingAfter, overlap, type Range } from "../../../common/util/ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { BlockCache } from "./block-cache.js";
 import type { Cursor } from "./cursor.js";
@@ -11,7 +12,7 @@ import { IndexFile } from "./index-file.js";
 export interface IndexFileSetParts {
   readonly directory: ShardDirectory;
   readonly files: FileCache;
-  readonly removed: PositionSet;
+  readonly removed: RangeSet;
   readonly logger: Logger;
   readonly indexerVersion: number;
   readonly lastGeneration: number;

@@ -1,6 +1,6 @@
 import { TEMPORARY_SUFFIX } from "../disk/checked-file.js";
 import { type DiskFile, withFile } from "../disk/disk.js";
-import type { PositionSet } from "../segments/ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { type Cursor, MergedCursors } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, positionAt } from "./entries.js";
@@ -87,11 +87,7 @@ class TreeBuilder {
 }
 
 /** Moves entries until a slice is full or they run out. Returns a promise if it must wait for the disk first. */
-function fillSlice(
-  merged: MergedCursors,
-  tree: TreeBuilder,
-  removed: PositionSet | undefined,
-): Promise<void> | undefined {
+function fillSlice(merged: MergedCursors, tree: TreeBuilder, removed: RangeSet | undefined): Promise<void> | undefined {
   for (let cursor = merged.first; cursor && tree.pendingBlockCount < SLICE_BLOCKS; cursor = merged.first) {
     if (!removed?.has(positionAt(cursor.words, cursor.at))) tree.add(cursor.words, cursor.at);
     const waiting = merged.advance();
@@ -108,7 +104,7 @@ export async function writeIndexFile(
   directory: ShardDirectory,
   plan: IndexFilePlan,
   cursors: readonly Cursor[],
-  removed: PositionSet,
+  removed: RangeSet,
   afterSlice: AfterSlice,
 ): Promise<IndexFileHeader> {
   const { disk } = directory;

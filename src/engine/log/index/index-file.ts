@@ -1,6 +1,6 @@
 import { errorCode, isAbsent } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
-import type { Range } from "../segments/ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
 import type { BlockCache } from "./block-cache.js";
 import { Cursor, type Source } from "./cursor.js";
 import { ENTRY_WORDS, lowerBound } from "./entries.js";

@@ -1,5 +1,5 @@
 import { type DiskFile, readRange, withFile } from "../disk/disk.js";
-import { byStart, firstEndingAfter, overlap } from "../segments/ranges.js";
+import { byStart, firstEndingAfter, overlap } from "../../../common/util/ranges.js";
 import type { NumberedFile, ShardDirectory } from "../shard-directory.js";
 import { BLOCK_BYTES, decodeIndexFileHeader, type IndexFileHeader, indexFilePath } from "./index-file-format.js";
 

@@ -4,7 +4,7 @@ import type { Logger } from "../../../common/util/logger.js";
 import { errorCode } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
 import type { Damage, IndexEntry, Indexer, Rank, RecordRef, Term } from "../log-store.js";
-import { firstEndingAfter, type Range } from "../segments/ranges.js";
+import { firstEndingAfter, type Range } from "../../../common/util/ranges.js";
 import type { ScannedRecord } from "../segments/segment-scanner.js";
 import type { SegmentTable } from "../segments/segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";
@@ -170,13 +170,13 @@ export class LogIndex {
         while (this.gaps.length > 0) await this.rebuild();
         if (this.closed) throw storeClosed();
         const { removed } = this.parts.segments;
-        const removals = removed.additions;
+        const removals = removed.size;
         const unsorted = this.open.seekUnsorted(key);
         const search = this.searcher.search({ key, limit, throughMajor }, this.sources(), unsorted, this.lastSerial);
         this.lastSearch = search;
         const entries = await search;
         // A record carried out of a segment that went meanwhile is in neither place that this search looked.
-        if (removed.additions === removals) return entries;
+        if (removed.size === removals) return entries;
       } catch (caught) {
         if (!(caught instanceof IndexFileUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
         const { run } = caught;

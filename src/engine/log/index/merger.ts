@@ -1,4 +1,5 @@
-import type { PositionSet, Range } from "../segments/ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
+import type { Range } from "../../../common/util/ranges.js";
 import type { SpaceWatch } from "../disk/space-watch.js";
 import { storeClosed } from "../disk/storage-errors.js";
 import type { Cursor } from "./cursor.js";
@@ -15,7 +16,7 @@ const BACKLOG_RUNS = 24;
 
 export interface MergerParts {
   readonly runs: IndexFileSet;
-  readonly removed: PositionSet;
+  readonly removed: RangeSet;
   committedPosition(): number;
   /** Live parts of the log that are in no run. No merge may span one. */
   unwritten(): readonly Range[];

@@ -1,5 +1,5 @@
 import { type IndexEntry, type Rank, RANK_MAX, type Term } from "../log-store.js";
-import type { PositionSet } from "../segments/ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
 import { type Cursor, MergedCursors, type Source } from "./cursor.js";
 import { ENTRY_WORDS, entryAt, hasTerm, KEY_WORDS, precedes, putKey } from "./entries.js";
 
@@ -30,7 +30,7 @@ export class Searcher {
   private readonly spentKeys: Uint32Array = new Uint32Array(2 ** SLOT_BITS * ENTRY_WORDS);
   private readonly spentSerials: Float64Array = new Float64Array(2 ** SLOT_BITS);
 
-  constructor(private readonly removed: PositionSet) {}
+  constructor(private readonly removed: RangeSet) {}
 
   /** `sources` and `unsorted` must be all there is, with no serial above `lastSerial`. */
   async search(

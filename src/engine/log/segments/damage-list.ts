@@ -1,6 +1,6 @@
 import type { Logger } from "../../../common/util/logger.js";
 import type { Damage } from "../log-store.js";
-import { byStart, overlap, type Range } from "./ranges.js";
+import { byStart, overlap, type Range } from "../../../common/util/ranges.js";
 
 /** Past this, a file's ranges are joined into one. */
 const RANGES_PER_FILE_MAX = 64;

@@ -5,9 +5,12 @@ import type { ShardDirectory } from "../shard-directory.js";
 import { wrongShard } from "../disk/storage-errors.js";
 
 /**
- * Fragment header, little-endian: checksum (u32), payload length (u16), flags (u16), epoch (u32), and the distance
- * back to the start of the write that carried it (u32). The checksum covers the rest of the header and the payload,
- * and is seeded by shard and position, so that bytes from another place cannot pass.
+ * The log is divided into units of 8 KiB. A record is stored as one or more fragments, and no fragment crosses a unit
+ * boundary, so a reader can always find the next fragment after damage.
+ *
+ * Fragment header, little-endian: checksum (u32), payload length (u16), flags (u16), epoch (u32), and the distance back
+ * to the start of the write that carried it (u32). The checksum covers the rest of the header and the payload, and is
+ * seeded by shard and position, so that bytes from another place cannot pass.
  */
 export const FRAGMENT_HEADER_BYTES = 16;
 export const UNIT_BYTES = 8192;
@@ -29,7 +32,9 @@ export function unitRoom(position: number): number {
   return UNIT_BYTES - (position & (UNIT_BYTES - 1));
 }
 
-/** Where a fragment goes that follows `position`: a unit's last bytes are left zero if none of a payload would fit. */
+/**
+ * Where the next fragment starts, at or after `position`. The rest of a unit stays zero if no payload would fit in it.
+ */
 export function fragmentStart(position: number): number {
   const room = unitRoom(position);
   return room <= FRAGMENT_HEADER_BYTES ? position + room : position;
@@ -58,8 +63,8 @@ export function fragmentEpoch(bytes: Buffer, at: number): number {
   return bytes.readUInt32LE(at + 8);
 }
 
-/** All below this position was synced before the fragment's first writer wrote it. */
-export function fragmentMark(bytes: Buffer, at: number, position: number): number {
+/** Where the write that first carried the fragment started. Everything below that position was synced before it. */
+export function fragmentWriteStart(bytes: Buffer, at: number, position: number): number {
   return position - bytes.readUInt32LE(at + 12);
 }
 

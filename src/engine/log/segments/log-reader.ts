@@ -1,19 +1,9 @@
 import { invariant } from "../../../common/model/errors.js";
-import { copyBytes } from "../../../common/model/encoding/wire.js";
 import type { DamageList } from "./damage-list.js";
 import { isAbsent } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
-import {
-  FRAGMENT_HEADER_BYTES,
-  fragmentFlags,
-  fragmentLength,
-  isFragment,
-  RECORD,
-  RECORD_END,
-  RECORD_START,
-  recordEnd,
-  unitRoom,
-} from "./fragments.js";
+import { recordEnd } from "./fragments.js";
+import { unframe } from "./record-joiner.js";
 import type { RecordRef } from "../log-store.js";
 import type { LogWriter } from "./log-writer.js";
 import type { SegmentTable } from "./segment-table.js";
@@ -169,29 +159,4 @@ async function inTurns(spans: readonly Span[], read: (span: Span) => Promise<voi
     for (const span of left) await read(span);
   };
   await Promise.all(Array.from({ length: Math.min(spans.length, SPANS_AT_ONCE) }, work));
-}
-
-/** Checks a record's fragments, and joins their payloads at `target[start]`: by default, in place. */
-function unframe(
-  bytes: Buffer,
-  at: number,
-  { position, byteLength }: RecordRef,
-  shard: number,
-  target: Buffer = bytes,
-  start: number = at + FRAGMENT_HEADER_BYTES,
-): Buffer | undefined {
-  let done = 0;
-  do {
-    const length = Math.min(byteLength - done, unitRoom(position) - FRAGMENT_HEADER_BYTES);
-    const flags = RECORD | (done === 0 ? RECORD_START : 0) | (done + length === byteLength ? RECORD_END : 0);
-    if (!isFragment(bytes, at, position, shard) || fragmentLength(bytes, at) !== length) return undefined;
-    if ((fragmentFlags(bytes, at) & (RECORD | RECORD_START | RECORD_END)) !== flags) return undefined;
-    const size = FRAGMENT_HEADER_BYTES + length;
-    if (target !== bytes) copyBytes(bytes, at + FRAGMENT_HEADER_BYTES, at + size, target, start + done);
-    else if (done > 0) bytes.copyWithin(start + done, at + FRAGMENT_HEADER_BYTES, at + size);
-    done += length;
-    at += size;
-    position += size;
-  } while (done < byteLength);
-  return target.subarray(start, start + byteLength);
 }

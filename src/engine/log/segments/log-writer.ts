@@ -2,7 +2,7 @@ import { type GantryError, invariant } from "../../../common/model/errors.js";
 import { isDiskFull } from "../disk/disk.js";
 import { encodeSegmentHeader, fragmentStart, recordEnd } from "./fragments.js";
 import type { RecordRef } from "../log-store.js";
-import type { Range } from "./ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
 import { SegmentFile } from "./segment-file.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { diskFull, storageFailed, storeClosed } from "../disk/storage-errors.js";
@@ -80,11 +80,11 @@ export class LogWriter {
     const { tail } = this;
     if (tail.end > this.openBase && (this.mustSeal || !this.fits(records))) this.seal(epoch);
     if (tail.end === this.openBase) tail.putRaw(encodeSegmentHeader(this.directory.shard, this.openBase));
-    const mark = Math.max(this.issuedEnd, this.openBase);
+    const writeStart = Math.max(this.issuedEnd, this.openBase);
     const refs: RecordRef[] = [];
     for (let index = 0; index < records.length; index++) {
       const record = records[index]!;
-      const position = tail.putRecord(record, index === records.length - 1, epoch, mark);
+      const position = tail.putRecord(record, index === records.length - 1, epoch, writeStart);
       refs.push({ position, byteLength: record.length });
     }
     this.writeSoon();
@@ -175,7 +175,7 @@ export class LogWriter {
     const start = this.syncedPosition;
     this.busy = !this.failure && start < this.tail.end;
     if (!this.busy) return;
-    // A repeated write keeps its end, which later fragments already name as their mark.
+    // A repeated write keeps its end, which later fragments already name as their write start.
     if (this.issuedEnd === start) this.issuedEnd = this.sealEnds[0] ?? this.tail.end;
     const end = this.issuedEnd;
     const urgency = this.messagesEnd > start ? "deferrable" : "essential";

@@ -1,7 +1,8 @@
 import { FragmentCursor } from "../transfer/fragment-cursor.js";
 import type { SegmentFiles } from "../transfer/segment-files.js";
-import { FRAGMENT_HEADER_BYTES, RECORD_END, SEAL } from "./fragments.js";
+import { RECORD_END, SEAL } from "./fragments.js";
 import type { Onward } from "../log-store.js";
+import { RecordJoiner } from "./record-joiner.js";
 import type { TailBuffer } from "./tail-buffer.js";
 
 /** See `LogStore.readOnward`. Damage is left for a read by reference to find and report. */
@@ -15,19 +16,12 @@ export async function readOnward(files: SegmentFiles, tail: TailBuffer, start: n
   const cursor = new FragmentCursor(bytes, from, recent ? "memory" : "disk");
   const records: Buffer[] = [];
   let next = start;
-  /** The payloads of a record's fragments are joined in place. */
-  let [recordAt, filled] = [-1, 0];
+  const joiner = new RecordJoiner();
   while (cursor.next()) {
-    const { flags } = cursor;
-    const payloadStart = cursor.position + FRAGMENT_HEADER_BYTES;
-    const payloadEnd = cursor.end - start;
-    if (flags !== SEAL) {
-      if (recordAt < 0) recordAt = filled = payloadStart - start;
-      else bytes.copyWithin(filled, payloadStart - start, payloadEnd);
-      filled += cursor.end - payloadStart;
-      if (!(flags & RECORD_END)) continue;
-      records.push(bytes.subarray(recordAt, filled));
-      recordAt = -1;
+    if (cursor.flags !== SEAL) {
+      joiner.add(bytes, cursor.position - start);
+      if (!(cursor.flags & RECORD_END)) continue;
+      records.push(joiner.takeInPlace());
     }
     next = cursor.end;
   }

@@ -7,7 +7,7 @@ import {
   fragmentEpoch,
   fragmentFlags,
   fragmentLength,
-  fragmentMark,
+  fragmentWriteStart,
   fragmentStart,
   isFragment,
   RECORD_END,
@@ -18,10 +18,11 @@ import {
   unitRoom,
 } from "./fragments.js";
 import type { Damage, RecordRef } from "../log-store.js";
-import type { Range } from "./ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
+import { RecordJoiner } from "./record-joiner.js";
 import type { ShardDirectory } from "../shard-directory.js";
 
-/** Each takes a turn of the event loop. The cleaner must get through more in a turn than producers can add. */
+/** One window is scanned in each turn of the event loop. Compaction must scan more in a turn than producers add. */
 const WINDOW_BYTES = 256 * UNIT_BYTES;
 
 export interface ScannedRecord {
@@ -46,7 +47,7 @@ export class SegmentScanner {
     this.path = directory.pathOf("log", base);
   }
 
-  /** What the file holds of `range`, in new buffers that part at the edges of units. */
+  /** The bytes that the file holds of `range`, in new buffers that are split at unit boundaries. */
   async *windows({ start, end }: Range): AsyncGenerator<Window> {
     if (start >= end) return;
     let file: DiskFile;
@@ -82,7 +83,7 @@ export class SegmentScanner {
     const start = this.pastHeader(range.start);
     let intactEnd = start;
     let recordStart = 0;
-    let parts: Buffer[] = [];
+    const joiner = new RecordJoiner();
     let expected = fragmentStart(start);
     for await (const window of this.windows({ start, end: range.end })) {
       const { bytes } = window;
@@ -90,25 +91,25 @@ export class SegmentScanner {
       this.walk(window, false, (at: number, position: number, size: number): void => {
         const flags = fragmentFlags(bytes, at);
         epochs?.note(fragmentEpoch(bytes, at), flags & (APPEND_END | SEAL) ? position + size : undefined);
-        const follows = position === expected && parts.length > 0;
+        const follows = position === expected && !joiner.isEmpty;
         expected = fragmentStart(position + size);
         if (flags & (RECORD_START | SEAL)) {
           recordStart = position;
-          parts = [];
+          joiner.clear();
         } else if (!follows) {
-          parts = [];
+          joiner.clear();
           return;
         }
-        parts.push(bytes.subarray(at + FRAGMENT_HEADER_BYTES, at + size));
+        joiner.add(bytes, at);
         if (!(flags & (RECORD_END | SEAL))) return;
         if (recordStart !== fragmentStart(intactEnd)) batch.push(this.damage(intactEnd, recordStart));
         intactEnd = position + size;
         if (flags !== SEAL) {
-          const record = parts.length === 1 ? parts[0]! : Buffer.concat(parts);
+          const record = joiner.take();
           const ref = { position: recordStart, byteLength: record.length };
           batch.push({ record, ref });
         }
-        parts = [];
+        joiner.clear();
       });
       if (batch.length > 0) yield batch;
     }
@@ -116,17 +117,17 @@ export class SegmentScanner {
   }
 
   /** The highest position that any intact fragment in `range` says was synced. */
-  async highestMark(range: Range): Promise<number> {
-    let mark = 0;
+  async highestWriteStart(range: Range): Promise<number> {
+    let highest = 0;
     for await (const window of this.windows({ start: this.pastHeader(range.start), end: range.end })) {
       this.walk(window, true, (at: number, position: number): void => {
-        mark = Math.max(mark, fragmentMark(window.bytes, at, position));
+        highest = Math.max(highest, fragmentWriteStart(window.bytes, at, position));
       });
     }
-    return mark;
+    return highest;
   }
 
-  /** Follows whole appends from the start of `range` up to the first bad byte, or to the seal. */
+  /** Follows complete appends from the start of `range` up to the first bad byte, or to the seal. */
   async followAppends(range: Range): Promise<{ end: number; sealed: boolean }> {
     const found = { end: range.start, sealed: false };
     if (range.start === this.base && !(await this.hasIntactHeader())) return found;
@@ -167,8 +168,9 @@ export class SegmentScanner {
   }
 
   /**
-   * Visits a window's intact fragments. After a bad one it goes on where that one ends, if that can be told, or else
-   * at the next unit. Trying every byte could take a user's payload for a fragment, so that is only done to find marks.
+   * Visits a window's intact fragments. After a damaged fragment it continues at that fragment's end, if the end is
+   * known, or else at the next unit. With `everyByte` it tries every position. That could mistake a user's payload for
+   * a fragment, so it is only used to find write starts.
    */
   walk(window: Window, everyByte: boolean, visit: (at: number, position: number, size: number) => void): void {
     const { bytes } = window;

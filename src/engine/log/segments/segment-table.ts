@@ -1,7 +1,8 @@
 import { Semaphore } from "../../../common/util/semaphore.js";
 import { withFile } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
-import { firstEndingAfter, type PositionSet, type Range } from "./ranges.js";
+import type { RangeSet } from "../../../common/util/range-set.js";
+import { firstEndingAfter, type Range } from "../../../common/util/ranges.js";
 import type { ShardDirectory } from "../shard-directory.js";
 
 /**
@@ -16,7 +17,7 @@ export class SegmentTable {
     private readonly files: FileCache,
     /** In order. Includes those whose file is missing. */
     readonly sealed: Range[],
-    readonly removed: PositionSet,
+    readonly removed: RangeSet,
   ) {}
 
   /** The sealed segment that holds `position`. */
@@ -35,7 +36,7 @@ export class SegmentTable {
       await withFile(disk, directory.pathOf("removed", start, end), "replace", (): Promise<void> => Promise.resolve());
       await directory.sync();
       // From here on a restart finishes the job.
-      this.removed.add(segment);
+      this.removed.add(segment.start, segment.end);
       this.sealed.splice(this.sealed.indexOf(segment), 1);
       const path = directory.pathOf("log", segment.start);
       this.files.evict(path);

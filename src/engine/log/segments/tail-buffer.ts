@@ -7,11 +7,13 @@ import {
   RECORD,
   RECORD_END,
   RECORD_START,
+  recordEnd,
   SEAL,
   UNIT_BYTES,
   unitRoom,
 } from "./fragments.js";
 import type { RecordRef } from "../log-store.js";
+import { RecordJoiner } from "./record-joiner.js";
 
 /** A whole number of units, so that no fragment crosses from one chunk to the next. */
 const CHUNK_BYTES = 32 * UNIT_BYTES;
@@ -27,6 +29,7 @@ interface Chunk {
 export class TailBuffer {
   private readonly chunks: Chunk[] = [];
   private readonly spare: Chunk[] = [];
+  private readonly joiner: RecordJoiner = new RecordJoiner();
   /** The position of the first chunk's first byte. */
   private origin: number;
   private start: number;
@@ -54,29 +57,29 @@ export class TailBuffer {
     }
   }
 
-  /** Frames a record, and returns its position. `mark` is where the write that will carry it starts. */
-  putRecord(record: Buffer, endsAppend: boolean, epoch: number, mark: number): number {
+  /** Frames a record, and returns its position. `writeStart` is where the write that will carry it starts. */
+  putRecord(record: Buffer, endsAppend: boolean, epoch: number, writeStart: number): number {
     this.pad();
     const position = this.end;
     let flags = RECORD | RECORD_START;
     let done = 0;
     for (let room = unitRoom(position) - FRAGMENT_HEADER_BYTES; record.length - done > room;) {
-      this.putFragment(new Uint8Array(record.buffer, record.byteOffset + done, room), flags, epoch, mark);
+      this.putFragment(new Uint8Array(record.buffer, record.byteOffset + done, room), flags, epoch, writeStart);
       done += room;
       room = UNIT_BYTES - FRAGMENT_HEADER_BYTES;
       flags = RECORD;
     }
     const rest = done === 0 ? record : new Uint8Array(record.buffer, record.byteOffset + done, record.length - done);
-    this.putFragment(rest, flags | RECORD_END | (endsAppend ? APPEND_END : 0), epoch, mark);
+    this.putFragment(rest, flags | RECORD_END | (endsAppend ? APPEND_END : 0), epoch, writeStart);
     return position;
   }
 
-  putSeal(epoch: number, mark: number): void {
+  putSeal(epoch: number, writeStart: number): void {
     this.pad();
-    this.putFragment(ZEROS.subarray(0, unitRoom(this.end) - FRAGMENT_HEADER_BYTES), SEAL, epoch, mark);
+    this.putFragment(ZEROS.subarray(0, unitRoom(this.end) - FRAGMENT_HEADER_BYTES), SEAL, epoch, writeStart);
   }
 
-  /** Views of `[start, end)`, good until `release` passes them. */
+  /** Views of `[start, end)`. They are valid until `release` is called with a position past them. */
   slices(start: number, end: number): Uint8Array[] {
     const slices: Uint8Array[] = [];
     for (let position = start; position < end;) {
@@ -89,13 +92,11 @@ export class TailBuffer {
   }
 
   copyRecord({ position, byteLength }: RecordRef): Buffer {
-    const record = Buffer.allocUnsafe(byteLength);
-    for (let done = 0; done < byteLength; position += unitRoom(position)) {
-      const at = (position & (CHUNK_BYTES - 1)) + FRAGMENT_HEADER_BYTES;
-      const size = Math.min(byteLength - done, unitRoom(position) - FRAGMENT_HEADER_BYTES);
-      done += this.chunkAt(position).bytes.copy(record, done, at, at + size);
+    const end = recordEnd(position, byteLength);
+    for (; position < end; position += unitRoom(position)) {
+      this.joiner.add(this.chunkAt(position).bytes, position & (CHUNK_BYTES - 1));
     }
-    return record;
+    return this.joiner.takeInto(Buffer.allocUnsafe(byteLength), 0);
   }
 
   /** Forgets whole chunks below `position`, and keeps a few for reuse. */
@@ -113,7 +114,7 @@ export class TailBuffer {
     if (gap > 0) this.putRaw(ZEROS.subarray(0, gap));
   }
 
-  private putFragment(payload: Uint8Array, flags: number, epoch: number, mark: number): void {
+  private putFragment(payload: Uint8Array, flags: number, epoch: number, writeStart: number): void {
     const position = this.end;
     const { bytes, view } = this.chunkAt(position);
     const at = position & (CHUNK_BYTES - 1);
@@ -121,7 +122,7 @@ export class TailBuffer {
     view.setUint16(at + 4, payload.length, true);
     view.setUint16(at + 6, flags, true);
     view.setUint32(at + 8, epoch, true);
-    view.setUint32(at + 12, position - mark, true);
+    view.setUint32(at + 12, position - writeStart, true);
     bytes.set(payload, at + FRAGMENT_HEADER_BYTES);
     view.setUint32(at, crc32(bytes, at + 4, at + size, checksumSeed(this.shard, position)), true);
     this.end = position + size;

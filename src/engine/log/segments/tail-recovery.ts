@@ -1,7 +1,7 @@
 import type { Logger } from "../../../common/util/logger.js";
 import { type FileFormat, writeCheckedFile } from "../disk/checked-file.js";
 import { type DiskFile, isDiskFull, withFile } from "../disk/disk.js";
-import type { Range } from "./ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
 import { SegmentScanner } from "./segment-scanner.js";
 import type { NumberedFile, ShardDirectory } from "../shard-directory.js";
 import type { Tail } from "../inspect-directory.js";

@@ -1,5 +1,6 @@
 import { GantryError } from "../../../common/model/errors.js";
 import { RECORD_END, RECORD_START, SEAL } from "../segments/fragments.js";
+import { RecordJoiner } from "../segments/record-joiner.js";
 import type { CopiedRecord } from "./log-transfer.js";
 import { endsAppend, FragmentCursor, type Resumption } from "./fragment-cursor.js";
 
@@ -23,7 +24,7 @@ export function parseCopied(bytes: Buffer, from: Resumption): CopiedBytes {
   const cursor = new FragmentCursor(bytes, from, "network");
   let stretch: Stretch | undefined;
   let position = 0;
-  let parts: Buffer[] = [];
+  const joiner = new RecordJoiner();
   while (cursor.next()) {
     const { flags, epoch, end } = cursor;
     if (stretch?.epoch !== epoch || stretch.sealed) stretches.push((stretch = { end, epoch, sealed: false }));
@@ -31,12 +32,9 @@ export function parseCopied(bytes: Buffer, from: Resumption): CopiedBytes {
     stretch.sealed = flags === SEAL;
     if (stretch.sealed) continue;
     if (flags & RECORD_START) position = cursor.position;
-    if (!(flags & RECORD_END)) {
-      parts.push(cursor.payload);
-      continue;
-    }
-    let record = cursor.payload;
-    if (parts.length > 0) [record, parts] = [Buffer.concat([...parts, record]), []];
+    joiner.add(bytes, cursor.position - from.start);
+    if (!(flags & RECORD_END)) continue;
+    const record = joiner.take();
     records.push({ record, ref: { position, byteLength: record.length }, segment: cursor.base });
   }
   if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, stretches };

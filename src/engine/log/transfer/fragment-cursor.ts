@@ -70,11 +70,6 @@ export class FragmentCursor implements FragmentHead {
     this.base = from.base;
   }
 
-  get payload(): Buffer {
-    const { start } = this.from;
-    return this.bytes.subarray(this.position - start + FRAGMENT_HEADER_BYTES, this.end - start);
-  }
-
   next(): boolean {
     const { bytes, end, origin } = this;
     const { shard, start } = this.from;

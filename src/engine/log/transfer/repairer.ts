@@ -11,7 +11,7 @@ import {
   UNIT_BYTES,
 } from "../segments/fragments.js";
 import type { Unreadable } from "./log-transfer.js";
-import { overlap, type Range } from "../segments/ranges.js";
+import { overlap, type Range } from "../../../common/util/ranges.js";
 import { SegmentScanner, type Window } from "../segments/segment-scanner.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { endsAppend, type FragmentHead, mayFollow } from "./fragment-cursor.js";

@@ -5,7 +5,7 @@ import type { FileCache } from "../disk/file-cache.js";
 import { FRAGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES } from "../segments/fragments.js";
 import type { Damage } from "../log-store.js";
 import type { LogWriter } from "../segments/log-writer.js";
-import { overlap, type Range } from "../segments/ranges.js";
+import { overlap, type Range } from "../../../common/util/ranges.js";
 import { SegmentScanner, type Window } from "../segments/segment-scanner.js";
 import type { SegmentTable } from "../segments/segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";

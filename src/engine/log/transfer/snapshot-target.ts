@@ -7,7 +7,7 @@ import { checkSegmentHeader, UNIT_BYTES } from "../segments/fragments.js";
 import type { SnapshotTarget } from "./log-transfer.js";
 import type { LogStoreOptions } from "../log-store.js";
 import { readMark, writeMark } from "../segments/mark-file.js";
-import type { Range } from "../segments/ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
 import { ShardDirectory } from "../shard-directory.js";
 import { readSnapshot } from "../snapshots/snapshot-file.js";
 import { explainDiskError, storeClosed } from "../disk/storage-errors.js";

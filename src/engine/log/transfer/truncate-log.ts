@@ -4,7 +4,7 @@ import { type DiskFile, withFile } from "../disk/disk.js";
 import { UNIT_BYTES } from "../segments/fragments.js";
 import type { LogStoreOptions } from "../log-store.js";
 import { writeMark } from "../segments/mark-file.js";
-import type { Range } from "../segments/ranges.js";
+import type { Range } from "../../../common/util/ranges.js";
 import { SegmentScanner } from "../segments/segment-scanner.js";
 import { type NumberedFile, ShardDirectory } from "../shard-directory.js";
 import { explainDiskError } from "../disk/storage-errors.js";

@@ -30,6 +30,15 @@ test("a RangeSet agrees with a list of booleans", () => {
     );
     expect(set.toPairs()).toEqual(flags.flatMap((flag, at) => (flag === (flags[at - 1] ?? false) ? [] : [at])));
     expect([set.end, set.isEmpty]).toEqual([flags.lastIndexOf(true) + 1, !flags.includes(true)]);
+    expect(set.toRanges().flatMap(({ start, end }) => [start, end])).toEqual(set.toPairs());
+    expect(
+      times(35, (start) => [set.countOutside({ start, end: start + 5 }), set.joined({ start, end: start + 5 })]),
+    ).toEqual(
+      times(35, (start) => [
+        flags.slice(start, start + 5).filter((flag) => !flag).length,
+        { start: flags.slice(0, start).lastIndexOf(false) + 1, end: flags.indexOf(false, start + 5) },
+      ]),
+    );
   });
   fc.assert(property, { seed: 1, numRuns: 300 });
 });
