@@ -26,7 +26,9 @@ import { queueOfKey } from "../../src/common/model/key-hash.js";
 import type { Logger } from "../../src/common/util/logger.js";
 import { type IncomingMessage, scanMessage } from "../../src/common/model/encoding/message-scan.js";
 import type { Receipt } from "../../src/common/model/encoding/send-results.js";
+import { encodeDelivery } from "../../src/common/model/encoding/pull-responses.js";
 import type {
+  Delivery,
   GroupRef,
   JoinOptions,
   Membership,
@@ -108,8 +110,8 @@ export class RecordingMember implements PullSink {
     return this.reading ? Math.min(this.maxBytes - this.chargedBytes, 4 * 1024 * 1024) : 0;
   }
 
-  charge(bytes: number): void {
-    this.chargedMessages++;
+  charge(messages: number, bytes: number): void {
+    this.chargedMessages += messages;
     this.chargedBytes += bytes;
   }
 
@@ -118,7 +120,12 @@ export class RecordingMember implements PullSink {
     this.chargedBytes -= bytes;
   }
 
-  deliver(encoded: Buffer): void {
+  deliver(delivery: Delivery): void {
+    for (const response of encodeDelivery(delivery)) this.receive(response);
+    delivery.onSent?.();
+  }
+
+  private receive(encoded: Buffer): void {
     this.largestResponseBytes = Math.max(this.largestResponseBytes, encoded.length);
     const response = fromBinary(PullResponseSchema, encoded);
     this.onResponse?.(response);

@@ -1,7 +1,15 @@
 import type { Group } from "../../../gen/gantry/v1/group_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";
-import type { Amount, CreditAccount, CreditHolder, CreditReport, PullSink } from "../../common/model/shard-api.js";
+import type {
+  Amount,
+  CreditAccount,
+  CreditHolder,
+  CreditReport,
+  Delivery,
+  PullSink,
+} from "../../common/model/shard-api.js";
+import { encodeDelivery } from "../../common/model/encoding/pull-responses.js";
 
 const NO_RESPONSE = Buffer.alloc(0);
 
@@ -62,9 +70,9 @@ export class CreditSink implements PullSink, CreditHolder {
     this.surrender(this.credit).starved = true;
   }
 
-  charge(bytes: number): void {
-    const draft = this.surrender({ messages: 1, bytes: Math.min(bytes, this.credit.bytes) });
-    draft.leased.messages++;
+  charge(messages: number, bytes: number): void {
+    const draft = this.surrender({ messages, bytes: Math.min(bytes, this.credit.bytes) });
+    draft.leased.messages += messages;
     draft.leased.bytes += bytes;
     draft.lastBytes = bytes;
   }
@@ -75,8 +83,9 @@ export class CreditSink implements PullSink, CreditHolder {
     refunded.bytes += bytes;
   }
 
-  deliver(response: Buffer): void {
-    this.report(response);
+  deliver(delivery: Delivery): void {
+    for (const response of encodeDelivery(delivery)) this.report(response);
+    delivery.onSent?.();
   }
 
   changed(group: Group): void {

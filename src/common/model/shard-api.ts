@@ -59,18 +59,59 @@ export interface JoinOptions {
   readonly owner?: string;
 }
 
+/**
+ * Consecutive messages of one stored run, where they lie: `bytes[start, end)` holds `count` of them, each a varint length
+ * and a gantry.v1.Message. Their offsets and serials count up from the first. The bytes are shared, and never change.
+ */
+export interface RunSlice {
+  readonly bytes: Buffer;
+  readonly start: number;
+  readonly end: number;
+  readonly count: number;
+  readonly queue: number;
+  readonly firstOffset: number;
+  readonly storedAtMs: number;
+  readonly epoch: number;
+  readonly firstSerial: number;
+}
+
+/** A slice whose messages have the leases numbered from `firstLease`, and are all at the same attempt. */
+export interface LeasedSlice extends RunSlice {
+  readonly firstLease: number;
+  /** Counts from 1. */
+  readonly attempt: number;
+}
+
+/** What a shard sends one member in one step. The sink keeps the arrays. */
+export interface Delivery {
+  /** The member's handle. */
+  readonly member: string;
+  /** Leases that the shard has ended. They take effect before the slices. */
+  readonly withdrawn: readonly LeaseSpan[];
+  /** In the order of their leases, which are consecutive. */
+  readonly slices: readonly LeasedSlice[];
+  /** Called once, when the responses have left this process or been dropped. It may be before `deliver` returns. */
+  readonly onSent?: (() => void) | undefined;
+}
+
 /** Where one shard's share of a pull goes. The shard calls it synchronously, so shards can share one budget. */
 export interface PullSink {
   /** How many more messages may go out now: 0 at either limit, and while the stream's buffer is full. */
   roomMessages(): number;
   /** How many more bytes may. The last message may overshoot. */
   roomBytes(): number;
-  /** A message has been leased: count it now. It follows in `deliver`, within the same tick. */
-  charge(bytes: number): void;
-  /** Leases have ended, for whatever reason. Wake the other shards' members. */
+  /**
+   * Messages have been leased: count them now. They follow in `deliver`, within the same tick. `bytes` is their size,
+   * with or without their length prefixes.
+   */
+  charge(messages: number, bytes: number): void;
+  /** Leases have ended, for whatever reason. In sum, a shard refunds exactly what it charged. */
   refund(messages: number, bytes: number): void;
-  /** An encoded PullResponse, with messages or withdrawn leases or both. */
-  deliver(response: Buffer): void;
+  /**
+   * The sink divides a delivery of any size into responses. Deliver after about 1 MiB and ask for room again, so that a
+   * slow link stops the leasing.
+   */
+  deliver(delivery: Delivery): void;
   changed(group: Group): void;
   /** The shard has ended the membership. */
   end(error: GantryError): void;

@@ -64,9 +64,9 @@ async function run(seed: number) {
     const backlog: number[] = [];
     const handOut = () => {
       const sizes: number[] = [];
-      while (backlog.length > 0 && sink.roomMessages() > 0) sink.charge(sizes[sizes.push(backlog.shift()!) - 1]);
+      while (backlog.length > 0 && sink.roomMessages() > 0) sink.charge(1, sizes[sizes.push(backlog.shift()!) - 1]);
       if (backlog.length > 0) sink.starved();
-      if (sizes.length > 0) sink.deliver(Buffer.from(JSON.stringify({ shard, sizes })));
+      if (sizes.length > 0) sink["report"](Buffer.from(JSON.stringify({ shard, sizes })));
     };
     sink.wake = () => queueMicrotask(handOut);
     for (let burst = pick([0, 1, 4]); burst > 0; burst--) {

@@ -192,12 +192,12 @@ export class TopicRead {
       if (next > offset) yield* this.gap(queue, offset, next);
       this.next.set(queue, next);
     }
-    if (batch.messages.length > 0) yield batch.take(shard);
+    if (!batch.isEmpty) yield batch.take(shard);
   }
 
   private *gap(queue: number, start: number, end: number): Generator<Buffer> {
     const { topic, batch } = this;
-    if (batch.messages.length > 0) yield batch.take(this.deps.state.shard);
+    if (!batch.isEmpty) yield batch.take(this.deps.state.shard);
     const removedEnd = Math.min(Math.max(start, topic.queue(queue).earliest), end);
     const parts = [
       { offset: start, count: removedEnd - start, error: offsetOutOfRange(topic, queue, start) },

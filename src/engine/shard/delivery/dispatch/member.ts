@@ -1,10 +1,7 @@
-import { create, toBinary } from "@bufbuild/protobuf";
-import { PullResponseSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
 import type { StoredMessage } from "../../../state/records/run.js";
-import { formatLease, formatMemberHandle, randomId } from "../../../../common/model/ids.js";
+import { formatMemberHandle, randomId } from "../../../../common/model/ids.js";
 import { Numbered } from "../../../../common/util/numbered.js";
-import type { JoinOptions, PullSink } from "../../../../common/model/shard-api.js";
-import { asBuffer } from "../../../../common/model/encoding/wire.js";
+import type { JoinOptions, LeasedSlice, PullSink } from "../../../../common/model/shard-api.js";
 import { MessageBatch } from "../received-messages.js";
 import type { Entry } from "./entry.js";
 
@@ -28,10 +25,8 @@ export class Member {
   /** No lease ends before this. */
   deadlineMs: number = Infinity;
   state: "joining" | "active" | "leaving" = "joining";
-  private readonly shard: number;
   private readonly batch: MessageBatch = new MessageBatch();
-  private readonly attempts: number[] = [];
-  private withdrawn: { first: number; count: number }[] = [];
+  private withdrawn: { member: string; first: number; count: number }[] = [];
   private lastLease: number = 0;
   private paceSinceMs: number = 0;
   private settledNow: number = 0;
@@ -41,7 +36,6 @@ export class Member {
   private refundBytes: number = 0;
 
   constructor(shard: number, options: JoinOptions, sink: PullSink, joinedAtMs: number) {
-    this.shard = shard;
     this.handle = formatMemberHandle(shard, randomId());
     this.options = options;
     this.sink = sink;
@@ -91,9 +85,8 @@ export class Member {
     this.leases.set(entry.lease, entry);
     if (entry.suspect) this.suspect = entry;
     if (entry.isFirst) this.heads++;
-    this.sink.charge(entry.leasedBytes);
-    this.batch.add(message);
-    this.attempts.push((entry.failure?.attempts ?? 0) + 1);
+    this.sink.charge(1, entry.leasedBytes);
+    this.batch.add(message, entry.lease, (entry.failure?.attempts ?? 0) + 1);
     // The stream must count it before the next is leased, or that lease could run out while it queues on a slow link.
     if (entry.leasedBytes >= LARGE_MESSAGE_BYTES) this.flush();
   }
@@ -110,27 +103,18 @@ export class Member {
     if (how !== "withdrawn") return;
     const last = this.withdrawn.at(-1);
     if (last && last.first + last.count === entry.lease) last.count++;
-    else this.withdrawn.push({ first: entry.lease, count: 1 });
+    else this.withdrawn.push({ member: this.handle, first: entry.lease, count: 1 });
   }
 
   /** Tells the stream what has happened since the last call. */
   flush(): void {
-    const { sink, batch, attempts, refundMessages, refundBytes } = this;
+    const { sink, batch, withdrawn, refundMessages, refundBytes } = this;
     this.refundMessages = this.refundBytes = 0;
     if (refundMessages > 0) sink.refund(refundMessages, refundBytes);
-    if (this.withdrawn.length > 0) {
-      const withdrawn = this.withdrawn.map(({ first, count }) => ({ first: formatLease(this.handle, first), count }));
-      this.withdrawn = [];
-      sink.deliver(asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, { withdrawn }))));
-    }
-    if (attempts.length === 0) return;
-    const response = batch.take(this.shard, {
-      member: this.handle,
-      first: this.lastLease - attempts.length + 1,
-      attempts,
-    });
-    attempts.length = 0;
-    sink.deliver(response);
+    if (withdrawn.length === 0 && batch.isEmpty) return;
+    this.withdrawn = [];
+    const slices: LeasedSlice[] = batch.takeSlices();
+    sink.deliver({ member: this.handle, withdrawn, slices });
   }
 
   private get wantsHead(): boolean {
