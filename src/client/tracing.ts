@@ -5,7 +5,7 @@ import { GantryError } from "../common/model/errors.js";
 import { parseMessageId } from "../common/model/ids.js";
 import { LIMITS } from "../common/model/limits.js";
 import { parseAddress } from "../common/rpc/address.js";
-import { isRecord } from "./check.js";
+import { isRecord } from "../common/model/check.js";
 import { asError } from "./connection/failures.js";
 import type { Delivery, OutgoingMessage, Receipt } from "./types.js";
 

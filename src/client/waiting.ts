@@ -40,12 +40,3 @@ export function within(
     work?.then(succeed, succeed);
   });
 }
-
-/** Short enough that a new leader is found soon, with jitter so that clients do not return in step. */
-export function backoffMs(failures: number): number {
-  return Math.min(400, 20 * 2 ** failures) * (0.5 + Math.random() / 2);
-}
-
-export async function backOff(failures: number, ...signals: (AbortSignal | undefined)[]): Promise<void> {
-  await within(undefined, backoffMs(failures), ...signals);
-}

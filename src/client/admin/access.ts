@@ -1,7 +1,17 @@
 import * as wire from "../../../gen/gantry/v1/access_pb.js";
 import { idOfToken } from "../../common/model/tokens.js";
 import { pages } from "./admin.js";
-import { checkFields, flag, named, oneOf, type Rule, type Rules, text, uint64, wrongType } from "../check.js";
+import {
+  checkFields,
+  flag,
+  named,
+  oneOf,
+  type Rule,
+  type Rules,
+  text,
+  uint64,
+  wrongType,
+} from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
 import type * as sdk from "../types.js";
 

@@ -5,7 +5,6 @@ import * as groups from "../../../gen/gantry/v1/group_pb.js";
 import * as topics from "../../../gen/gantry/v1/topic_pb.js";
 import type { Transaction as TransactionProto } from "../../../gen/gantry/v1/transaction_pb.js";
 import {
-  FILTER_RULES,
   flag,
   listOf,
   named,
@@ -16,7 +15,8 @@ import {
   uint32,
   uint64,
   invalid,
-} from "../check.js";
+} from "../../common/model/check.js";
+import { FILTER_RULES } from "../options.js";
 import { messageFromProto, withoutOffset } from "../messages/message-decoder.js";
 import { filterToProto, position, positionFromProto, positionToProto } from "../reader/positions.js";
 import type * as sdk from "../types.js";

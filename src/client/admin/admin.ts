@@ -14,8 +14,8 @@ import {
   text,
   uint32,
   uint64,
-  whole,
-} from "../check.js";
+  integer,
+} from "../../common/model/check.js";
 import { ClusterAdminClient } from "./cluster-admin.js";
 import {
   offsetsFromProto,
@@ -30,7 +30,7 @@ import type * as sdk from "../types.js";
 
 const { method } = Admin;
 const topicName = named("topic");
-const pageSize = whole(1, LIMITS.pageSize);
+const pageSize = integer(1, LIMITS.pageSize);
 
 const FIND_RULES: Rules<sdk.FindQuery> = {
   topic: topicName,

@@ -4,7 +4,7 @@ import { decode } from "../../common/rpc/codec.js";
 import type { Connection } from "./connection.js";
 import { isTransient } from "./failures.js";
 import type { Servers } from "./servers.js";
-import { backoffMs } from "../waiting.js";
+import { Backoff } from "./retry.js";
 import { WatchedStream } from "./watched-stream.js";
 
 const AFTER_REFUSAL_MS = 5000;
@@ -16,9 +16,9 @@ export class ClusterWatch {
   /** Where it has broken since it last had an answer. */
   private readonly failed: Set<string> = new Set();
   private stream: WatchedStream | undefined;
-  private resting: NodeJS.Timeout | undefined;
+  private retryTimer: NodeJS.Timeout | undefined;
   private wanted: boolean = false;
-  private failures: number = 0;
+  private readonly backoff: Backoff = new Backoff();
 
   constructor(connection: Connection, servers: Servers) {
     this.connection = connection;
@@ -27,21 +27,21 @@ export class ClusterWatch {
 
   /** It listens to a server that leads nothing, and so cannot freeze together with a leader. */
   get hearsNameServer(): boolean {
-    return this.stream !== undefined && this.failures === 0 && !this.isBroker(this.stream.channel.address);
+    return this.stream !== undefined && this.backoff.failures === 0 && !this.isBroker(this.stream.channel.address);
   }
 
   /** Opens, moves or closes the stream, as needed. */
   review(wanted: boolean): void {
     this.wanted = wanted;
     if (!wanted) {
-      clearTimeout(this.resting);
-      this.resting = undefined;
+      clearTimeout(this.retryTimer);
+      this.retryTimer = undefined;
     }
     if (this.stream && (!wanted || this.shouldMove(this.stream.channel.address))) {
       this.stream.cancel();
       this.stream = undefined;
     }
-    if (wanted && !this.stream && !this.resting) this.open(this.choose());
+    if (wanted && !this.stream && !this.retryTimer) this.open(this.choose());
   }
 
   private isBroker(address: string): boolean {
@@ -70,7 +70,7 @@ export class ClusterWatch {
     const stream = new WatchedStream(connection, channel, NameServer.method.watchCluster, Buffer.alloc(0), {
       message: (bytes: Buffer): void => {
         this.failed.clear();
-        this.failures = 0;
+        this.backoff.reset();
         if (bytes.length > 0) connection.routes.learnAll(decode(WatchClusterResponseSchema, bytes), address);
       },
       end: (error: GantryError | undefined): void => {
@@ -83,13 +83,13 @@ export class ClusterWatch {
   private broken(address: string, error: GantryError | undefined): void {
     this.stream = undefined;
     this.failed.add(address);
-    const restMs = backoffMs(this.failures++);
-    this.resting = setTimeout(
+    const delayMs = this.backoff.nextDelayMs();
+    this.retryTimer = setTimeout(
       (): void => {
-        this.resting = undefined;
+        this.retryTimer = undefined;
         this.review(this.wanted);
       },
-      error && !isTransient(error) ? AFTER_REFUSAL_MS : restMs,
+      error && !isTransient(error) ? AFTER_REFUSAL_MS : delayMs,
     );
   }
 }

@@ -7,13 +7,15 @@ import { type Channel, checkTokenIsSafe } from "../../common/rpc/client/channel.
 import { encode, decode } from "../../common/rpc/codec.js";
 import { mayCarrySecrets } from "../../common/rpc/plaintext.js";
 import { isTlsFailure } from "../../common/rpc/status.js";
-import { CALL_RULES, checkFields } from "../check.js";
+import { checkFields } from "../../common/model/check.js";
+import { CALL_RULES } from "../options.js";
 import { ClusterWatch } from "./cluster-watch.js";
 import { cancelledError, closedError, isTransient, neverLeft } from "./failures.js";
+import { retry } from "./retry.js";
 import { Servers } from "./servers.js";
 import { clientTls } from "./tls.js";
 import type { CallOptions, ConnectOptions } from "../types.js";
-import { backOff, within } from "../waiting.js";
+import { within } from "../waiting.js";
 
 /** "read" changes nothing. "repeatable" may be sent again when its outcome is unknown; "once" may not. */
 export type Effect = "read" | "repeatable" | "once";
@@ -164,40 +166,49 @@ export class Connection {
     effect: Effect,
     options: CallOptions = {},
     shard?: number,
-    onDoubt?: () => void,
+    onOutcomeUnknown?: () => void,
   ): Promise<MessageShape<Output>> {
     checkFields("the call's options", options, CALL_RULES);
     const { signal, timeoutMs = this.timeoutMs } = options;
     const { servers } = this;
     const bytes = encode(method.input, request);
-    const startMs = performance.now();
-    const leftMs = (): number => startMs + timeoutMs - performance.now();
+    const deadlineMs = performance.now() + timeoutMs;
+    const leftMs = (): number => deadlineMs - performance.now();
+    const abortError = (): GantryError | undefined =>
+      this.closed ? closedError("client") : signal?.aborted ? cancelledError(signal) : undefined;
     let outcomeUnknown = false;
-    let failedAt: string | undefined;
-    for (let failures = 0; ; failures++) {
-      if (this.closed) throw withOutcome(closedError("client"), outcomeUnknown);
-      if (signal?.aborted) throw withOutcome(cancelledError(signal), outcomeUnknown);
-      let channel: Channel | undefined;
+    /** The channel of the latest try. Undefined if that try found no server to call. */
+    let channel: Channel | undefined;
+    const attempt = async (): Promise<MessageShape<Output>> => {
+      const failedAt = channel?.address;
+      channel = undefined;
+      if (servers.answered.size === 0) await this.probe(leftMs(), signal);
+      const leader = this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined;
+      channel = servers.channelTo(leader === undefined || leader === failedAt ? servers.entry : leader);
+      const limits = { timeoutMs: Math.max(1, leftMs()), signal };
       try {
-        if (servers.answered.size === 0) await this.probe(leftMs(), signal);
-        const leader = this.direct && shard !== undefined ? this.routes.leaderOf(shard) : undefined;
-        channel = servers.channelTo(leader === undefined || leader === failedAt ? servers.entry : leader);
-        const limits = { timeoutMs: Math.max(1, leftMs()), signal };
         const response = await (effect === "once" || servers.all().length === 1
           ? channel.unaryRaw(method, bytes, limits)
           : this.callUnlessFrozen(channel, method, bytes, limits, shard));
         this.noteAnswer(channel);
         return decode(method.output, response);
       } catch (caught) {
-        const error = channel ? this.noteFailure(channel, GantryError.from(caught)) : GantryError.from(caught);
-        failedAt = channel?.address;
-        outcomeUnknown ||= channel !== undefined && effect !== "read" && error.outcomeUnknown;
-        if (outcomeUnknown) onDoubt?.();
-        const mayRepeat = isTransient(error) && !(outcomeUnknown && effect === "once");
-        const hopeless = !channel && this.shouldGiveUp(error, performance.now() - startMs, false);
-        if (mayRepeat && !hopeless && leftMs() > 0) await backOff(failures, signal, this.signal);
-        if (!mayRepeat || hopeless || leftMs() <= 0) throw withOutcome(error, outcomeUnknown);
+        const error = this.noteFailure(channel, GantryError.from(caught));
+        outcomeUnknown ||= effect !== "read" && error.outcomeUnknown;
+        if (outcomeUnknown) onOutcomeUnknown?.();
+        throw error;
       }
+    };
+    const mayRepeat = (error: GantryError): boolean => isTransient(error) && !(outcomeUnknown && effect === "once");
+    const shouldRetry = (error: GantryError, elapsedMs: number): boolean =>
+      mayRepeat(error) && (channel !== undefined || !this.shouldGiveUp(error, elapsedMs, false));
+    const aborted = abortError();
+    if (aborted) throw aborted;
+    try {
+      return await retry(attempt, { shouldRetry, timeoutMs, signals: [signal, this.signal] });
+    } catch (caught) {
+      const error = GantryError.from(caught);
+      throw withOutcome((mayRepeat(error) ? abortError() : undefined) ?? error, outcomeUnknown);
     }
   }
 

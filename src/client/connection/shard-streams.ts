@@ -3,7 +3,8 @@ import { GantryError, withOutcome } from "../../common/model/errors.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
 import type { Connection } from "./connection.js";
 import { isTransient } from "./failures.js";
-import { backOff, type Deferred, deferred, within } from "../waiting.js";
+import { Backoff } from "./retry.js";
+import { type Deferred, deferred, within } from "../waiting.js";
 import { streamEnded, WatchedStream } from "./watched-stream.js";
 
 /** One stream's request, and what takes its responses. */
@@ -21,9 +22,9 @@ export interface StreamPlan {
   knownShards(): readonly number[];
   subscribe(channel: Channel, shards: number[]): Subscription;
   /** Every shard has a stream that has answered. */
-  covered(): void;
-  /** Returns whether to try again. */
-  failed(error: GantryError): boolean;
+  covered?(): void;
+  /** Returns whether to try again. `isNew` is false for an error that only repeats the previous one. */
+  failed(error: GantryError, isNew: boolean): boolean;
 }
 
 interface Link {
@@ -39,7 +40,7 @@ export class ShardStreams {
   private readonly lifetime: AbortController = new AbortController();
   private shards: readonly number[] = [];
   private broken: Deferred<void> = deferred();
-  private failures: number = 0;
+  private readonly backoff: Backoff = new Backoff();
   private paused: boolean = false;
   private unwatch: (() => void) | undefined;
 
@@ -79,8 +80,7 @@ export class ShardStreams {
       await this.refresh();
       if (signal.aborted) return;
       this.openMissing();
-      if (await within(this.broken.promise, this.connection.routePollMs, signal))
-        await backOff(this.failures++, signal);
+      if (await within(this.broken.promise, this.connection.routePollMs, signal)) await this.backoff.wait(signal);
     }
   }
 
@@ -91,7 +91,7 @@ export class ShardStreams {
     }
     const open = this.openShards();
     if (this.shards.length === 0 || this.plan.knownShards().every((shard: number): boolean => open.has(shard))) return;
-    this.failures = 0;
+    this.backoff.resetDelay();
     this.broken.resolve();
   }
 
@@ -152,13 +152,13 @@ export class ShardStreams {
     link.answered = true;
     const answered = [...this.links.values()].flatMap((each: Link) => (each.answered ? each.shards : []));
     if (!this.shards.every((shard: number): boolean => answered.includes(shard))) return;
-    this.failures = 0;
-    this.plan.covered();
+    this.backoff.reset();
+    this.plan.covered?.();
   }
 
   private fail(error: GantryError): void {
     if (this.lifetime.signal.aborted) return;
     this.broken.resolve();
-    if (!this.plan.failed(error.outcomeUnknown ? withOutcome(error, false) : error)) this.stopOpening();
+    if (!this.plan.failed(withOutcome(error, false), this.backoff.isNew(error))) this.stopOpening();
   }
 }

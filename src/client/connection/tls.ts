@@ -1,7 +1,7 @@
 import { X509Certificate } from "node:crypto";
 import { createSecureContext } from "node:tls";
 import type { ClientTls } from "../../common/rpc/client/client-tls.js";
-import { checkFields, invalid, isRecord, type Rules, text } from "../check.js";
+import { checkFields, invalid, isRecord, type Rules, text } from "../../common/model/check.js";
 import type { TlsOptions } from "../types.js";
 
 const PEM_HINT = 'Give what the file holds, such as readFileSync("ca.pem"), rather than its path.';

@@ -6,7 +6,8 @@ import { randomId } from "../../common/model/ids.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
 import { encode } from "../../common/rpc/codec.js";
 import { MODES, ORDERS } from "../admin/admin-mapping.js";
-import { callback, closeTimeoutMs, FILTER_RULES, named, type Rules, signal, whole } from "../check.js";
+import { callback, named, type Rules, signal, integer } from "../../common/model/check.js";
+import { closeTimeoutMs, FILTER_RULES } from "../options.js";
 import { type Connection, FAILOVER_MS } from "../connection/connection.js";
 import { Dispatcher, type Worker } from "./dispatcher.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
@@ -26,13 +27,13 @@ const FLUSH_MS_MIN = 1000;
 export const CONSUME_RULES: Rules<ConsumeOptions> = {
   topic: named("topic"),
   group: named("group"),
-  concurrency: whole(1, LIMITS.pullMessages),
+  concurrency: integer(1, LIMITS.pullMessages),
   mode: MODES.rule,
   order: ORDERS.rule,
   member: named("member"),
   from: position,
-  limit: whole(1),
-  prefetch: whole(1, LIMITS.pullMessages),
+  limit: integer(1),
+  prefetch: integer(1, LIMITS.pullMessages),
   signal,
   onError: callback,
   ...FILTER_RULES,
@@ -70,7 +71,6 @@ export class GroupMember implements PullListener {
   private hasJoined: boolean = false;
   /** By the broker's clock. */
   private firstJoinedAt: Date | undefined;
-  private lastTrouble: string = "";
 
   constructor(connection: Connection, options: ConsumeOptions, worker: Worker) {
     const { topic, group } = options;
@@ -93,10 +93,9 @@ export class GroupMember implements PullListener {
       knownShards: (): readonly number[] => connection.routes.cached(topic)?.shards ?? [],
       subscribe: (channel: Channel, shards: number[]): Pull => new Pull(channel, this.request(shards), this),
       covered: (): void => {
-        this.lastTrouble = "";
         this.ready.resolve();
       },
-      failed: (error: GantryError): boolean => this.streamFailed(error),
+      failed: (error, isNew) => this.streamFailed(error, isNew),
     });
   }
 
@@ -167,7 +166,7 @@ export class GroupMember implements PullListener {
     return encode(PullRequestSchema, { ...request, ...expected, memberId: this.memberId });
   }
 
-  private streamFailed(error: GantryError): boolean {
+  private streamFailed(error: GantryError, isNew: boolean): boolean {
     const triedMs = performance.now() - this.startMs;
     const neverJoins =
       !this.hasJoined && (triedMs >= this.connection.timeoutMs || this.connection.shouldGiveUp(error, triedMs, true));
@@ -177,8 +176,7 @@ export class GroupMember implements PullListener {
     }
     // A shard that stays down must not keep the application from starting on the others.
     if (this.hasJoined && triedMs >= FAILOVER_MS) this.ready.resolve();
-    if (error.reason !== this.lastTrouble) this.report(error);
-    this.lastTrouble = error.reason;
+    if (isNew) this.report(error);
     return true;
   }
 

@@ -1,5 +1,5 @@
 import { LIMITS } from "../../common/model/limits.js";
-import { callback, checkFields, whole } from "../check.js";
+import { callback, checkFields, integer } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
 import type { Dispatcher } from "./dispatcher.js";
 import { asError } from "../connection/failures.js";
@@ -85,7 +85,7 @@ export function consumeBatches(
   options: ConsumeBatchesOptions,
   handler: BatchHandler,
 ): Consumer {
-  const rules = { ...CONSUME_RULES, batchSize: whole(1, LIMITS.pullMessages) };
+  const rules = { ...CONSUME_RULES, batchSize: integer(1, LIMITS.pullMessages) };
   checkFields("the options of consumeBatches", options, rules, ["topic", "group"]);
   callback(handler, "The handler");
   return startMember(connection, options, options.batchSize ?? BATCH_SIZE, deliveriesOf, handler);

@@ -1,5 +1,5 @@
 import { LIMITS } from "../../common/model/limits.js";
-import { waitMs } from "../check.js";
+import { waitMs } from "../../common/model/check.js";
 import { asError } from "../connection/failures.js";
 
 /** How an attempt failed, as the broker is told. */

@@ -1,4 +1,4 @@
-import { checkFields, flag, invalid, type Rules, text, waitMs } from "../check.js";
+import { checkFields, flag, invalid, type Rules, text, waitMs } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
 import type { Dispatcher } from "./dispatcher.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";

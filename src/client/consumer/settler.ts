@@ -15,10 +15,11 @@ import type { Channel } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
 import { AckPace, LINGER_MS } from "./ack-pace.js";
 import { isTransient } from "../connection/failures.js";
+import { retry } from "../connection/retry.js";
 import type { Failure } from "./handler-errors.js";
 import { DeliveredMessage, inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
 import { activeTracing, LINKS_MAX, type Source } from "../tracing.js";
-import { backOff, type Deferred, deferred, within } from "../waiting.js";
+import { type Deferred, deferred, within } from "../waiting.js";
 
 const CALL_TIMEOUT_MS = 10_000;
 const NACK_CALLS_AT_ONCE = 16;
@@ -213,18 +214,18 @@ export class Settler {
   ): Promise<{ stale: Set<Lease>; inDoubt: boolean }> {
     const { signal } = this.lifetime;
     let inDoubt = false;
-    for (let failures = 0; !signal.aborted; failures++) {
-      try {
-        const response = await this.channel.unaryRaw(method, request, { timeoutMs: CALL_TIMEOUT_MS, signal });
-        // The four responses have the same one field.
-        return { stale: inRanges(leases, decode(AckResponseSchema, response).stale), inDoubt };
-      } catch (caught) {
-        const error = GantryError.from(caught);
-        inDoubt ||= error.outcomeUnknown;
-        if (!signal.aborted && !isTransient(error) && !error.retryable) this.listener.refused(error);
-        await backOff(failures, signal);
-      }
-    }
-    return { stale: new Set(leases), inDoubt };
+    const attempt = async (): Promise<Set<Lease>> => {
+      const response = await this.channel.unaryRaw(method, request, { timeoutMs: CALL_TIMEOUT_MS, signal });
+      // The four responses have the same one field.
+      return inRanges(leases, decode(AckResponseSchema, response).stale);
+    };
+    const shouldRetry = (error: GantryError): boolean => {
+      inDoubt ||= error.outcomeUnknown;
+      if (!signal.aborted && !isTransient(error) && !error.retryable) this.listener.refused(error);
+      return true;
+    };
+    const all = (): Set<Lease> => new Set(leases);
+    const stale = signal.aborted ? all() : await retry(attempt, { shouldRetry, signals: [signal] }).catch(all);
+    return { stale, inDoubt };
   }
 }

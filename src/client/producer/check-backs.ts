@@ -6,7 +6,7 @@ import {
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
-import { oneOf } from "../check.js";
+import { oneOf } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
 import { asError, reporter } from "../connection/failures.js";
 import { Fifo } from "../../common/util/fifo.js";
@@ -55,7 +55,6 @@ export class CheckBacks {
   private readonly known: Set<string> = new Set();
   private readonly running: Set<AbortController> = new Set();
   private freeSlots: number = SLOTS;
-  private lastTrouble: string = "";
   private closed: boolean = false;
 
   constructor(connection: Connection, producer: string, options: ProducerOptions, work: LocalWork) {
@@ -73,10 +72,8 @@ export class CheckBacks {
         message: (bytes: Buffer): void => this.receive(bytes),
         end: ignore,
       }),
-      covered: (): void => void (this.lastTrouble = ""),
-      failed: (error: GantryError): boolean => {
-        if (error.reason !== this.lastTrouble) this.report(error);
-        this.lastTrouble = error.reason;
+      failed: (error: GantryError, isNew: boolean): boolean => {
+        if (isNew) this.report(error);
         return true;
       },
     });

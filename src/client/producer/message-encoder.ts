@@ -6,7 +6,16 @@ import { LIMITS } from "../../common/model/limits.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS, tooLarge } from "../../common/model/encoding/message-scan.js";
 import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../../common/model/encoding/wire.js";
-import { checkWellFormed, date, invalid, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
+import {
+  checkWellFormed,
+  date,
+  invalid,
+  isRecord,
+  uint32,
+  unknownField,
+  waitMs,
+  wrongType,
+} from "../../common/model/check.js";
 import type { OutgoingMessage } from "../types.js";
 
 const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);

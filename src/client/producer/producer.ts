@@ -6,7 +6,6 @@ import { CheckBacks, LocalWork } from "./check-backs.js";
 import {
   callback,
   checkFields,
-  closeTimeoutMs,
   invalid,
   named,
   type Rules,
@@ -14,8 +13,9 @@ import {
   uint32,
   uint64,
   waitMs,
-  whole,
-} from "../check.js";
+  integer,
+} from "../../common/model/check.js";
+import { closeTimeoutMs } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { reporter } from "../connection/failures.js";
 import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
@@ -39,7 +39,7 @@ import { within } from "../waiting.js";
 const BUFFER_BYTES = 32 * 1024 * 1024;
 
 const RULES: Rules<ProducerOptions> = {
-  bufferBytes: whole(1),
+  bufferBytes: integer(1),
   transactionGroup: named("transaction group"),
   checkTransaction: callback,
   firstCheckMs: uint64,

@@ -10,7 +10,7 @@ import { Arena } from "./arena.js";
 import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { decodeResults, encodeFrame, frameBytesMax } from "./send-frames.js";
 import type { Receipt } from "../types.js";
-import { backoffMs } from "../waiting.js";
+import { Backoff } from "../connection/retry.js";
 import { streamEnded } from "../connection/watched-stream.js";
 
 /** A frame costs both ends, and the disk, much the same whatever its size. At 128 KiB, sends were a fifth slower. */
@@ -83,7 +83,7 @@ export class SendLane {
   private resting: NodeJS.Timeout | undefined;
   private unreachable: boolean = false;
   private probing: boolean = false;
-  private failures: number = 0;
+  private readonly backoff: Backoff = new Backoff();
   private troubleSinceMs: number = 0;
   private silentTicks: number = 0;
 
@@ -142,7 +142,8 @@ export class SendLane {
 
   followLeader(): void {
     if (!this.channel || !this.owner.connection.hasMoved(this.shard, this.channel)) return;
-    this.failures = this.silentTicks = 0;
+    this.backoff.resetDelay();
+    this.silentTicks = 0;
     if (this.probing) return;
     if (this.stream) for (const frame of this.frames) frame.inDoubt = true;
     this.dropStream();
@@ -251,7 +252,7 @@ export class SendLane {
     this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
     this.written.unanswered--;
     this.trouble = undefined;
-    this.failures = 0;
+    this.backoff.resetDelay();
     const refused: PendingSend[] = [];
     for (let index = 0; index < sends.length; index++) {
       const send = sends[index]!;
@@ -362,7 +363,7 @@ export class SendLane {
       if (this.unreachable) return void this.probe();
       this.resting = undefined;
       this.flush();
-    }, backoffMs(this.failures++));
+    }, this.backoff.nextDelayMs());
   }
 
   private dropStream(): void {

@@ -4,12 +4,13 @@ import { earlierSendFailed } from "../../common/model/key-order.js";
 import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, isTransient } from "../connection/failures.js";
+import { retry } from "../connection/retry.js";
 import type { MessageEncoder } from "./message-encoder.js";
 import { Arena } from "./arena.js";
 import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { noSuchQueue } from "../reader/positions.js";
 import { type LaneOwner, SendLane } from "./send-lane.js";
-import { backOff, ignore, within } from "../waiting.js";
+import { ignore, within } from "../waiting.js";
 
 const ROUTE_REFRESH_TICKS = 10;
 const IDLE_TICKS = 30;
@@ -186,21 +187,19 @@ export class TopicSender implements LaneOwner {
 
   /** The freshest route to be had. Without any, `routeTrouble` says why. */
   private async fetchRoute(): Promise<TopicRoute | undefined> {
-    const startMs = performance.now();
-    for (let failures = 0; ; failures++) {
-      try {
-        const route = await this.connection.routes.fetch(this.topic, true);
-        this.routeTrouble = undefined;
-        return route;
-      } catch (caught) {
-        const error = (this.routeTrouble = GantryError.from(caught));
-        if (!isTransient(error)) return undefined;
-        const known = this.route ?? this.connection.routes.cached(this.topic);
-        if (known) return known;
-        if (this.connection.shouldGiveUp(error, performance.now() - startMs, true)) return undefined;
-        await backOff(failures, this.lifetime.signal);
-        if (this.waiting.length === 0) return undefined;
-      }
+    const { routes } = this.connection;
+    const known = (): TopicRoute | undefined => this.route ?? routes.cached(this.topic);
+    const shouldRetry = (error: GantryError, elapsedMs: number): boolean => {
+      this.routeTrouble = error;
+      if (!isTransient(error) || known() || this.waiting.length === 0) return false;
+      return !this.connection.shouldGiveUp(error, elapsedMs, true);
+    };
+    try {
+      const route = await retry(() => routes.fetch(this.topic, true), { shouldRetry, signals: [this.lifetime.signal] });
+      this.routeTrouble = undefined;
+      return route;
+    } catch (caught) {
+      return isTransient(GantryError.from(caught)) ? known() : undefined;
     }
   }
 

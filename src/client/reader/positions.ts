@@ -1,7 +1,7 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Edge, type Position as PositionProto, type PositionSchema } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
-import { invalid, isDate, isRecord, uint32, uint64, wrongType } from "../check.js";
+import { invalid, isDate, isRecord, uint32, uint64, wrongType } from "../../common/model/check.js";
 import type { MessageFilter, Position, QueueOffsets } from "../types.js";
 
 export type PositionInit = MessageInitShape<typeof PositionSchema>;

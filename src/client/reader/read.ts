@@ -1,14 +1,16 @@
 import { setMaxListeners } from "node:events";
 import { GantryError, quote, withOutcome } from "../../common/model/errors.js";
 import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
-import { callback, checkFields, FILTER_RULES, flag, named, oneOrMore, type Rules, signal, uint32 } from "../check.js";
+import { callback, checkFields, flag, named, oneOrMore, type Rules, signal, uint32 } from "../../common/model/check.js";
+import { FILTER_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
 import { Fifo } from "../../common/util/fifo.js";
 import { isOffsets, noSuchQueue, positionOrOffset, queueList, withQueue } from "./positions.js";
 import { type Chunk, type ReadPlan, ShardRead } from "./shard-read.js";
 import type { Gap, Message, Position, ReadOptions } from "../types.js";
-import { backOff, type Deferred, deferred, ignore, within } from "../waiting.js";
+import { Backoff } from "../connection/retry.js";
+import { type Deferred, deferred, ignore, within } from "../waiting.js";
 
 /** Responses waiting for the loop. At this many, a stream that brings another pauses. */
 const CHUNKS_MAX = 4;
@@ -27,13 +29,6 @@ const RULES: Rules<ReadOptions> = {
   onError: callback,
   ...FILTER_RULES,
 };
-
-/** Counts the failures of one outage. */
-interface Outage {
-  sinceMs: number;
-  failures: number;
-  reason: string;
-}
 
 /** Merges the shards of one read, and carries each through broken streams. */
 class TopicRead {
@@ -104,10 +99,10 @@ class TopicRead {
 
   private async watchRoute(): Promise<void> {
     const { signal } = this.lifetime;
-    const outage = { sinceMs: performance.now(), failures: 0, reason: "" };
+    const backoff = new Backoff();
     while (!signal.aborted) {
       const error = await this.refreshRoute();
-      if (error && this.shards.size === 0) await this.rideOut(error, outage, false);
+      if (error && this.shards.size === 0) await this.waitToRetry(error, backoff, false);
       else await within(undefined, this.connection.routePollMs, signal);
     }
   }
@@ -166,7 +161,7 @@ class TopicRead {
 
   private async readShard(shard: ShardRead): Promise<void> {
     const { signal } = this.lifetime;
-    const outage = { sinceMs: performance.now(), failures: 0, reason: "" };
+    const backoff = new Backoff();
     let hasAnswered = false;
     while (!signal.aborted && !shard.finished) {
       try {
@@ -178,33 +173,32 @@ class TopicRead {
         shard.finished = true;
       } catch (caught) {
         if (signal.aborted || caught === QUEUES_ADDED || shard.fallBack()) continue;
-        if (hasAnswered) Object.assign(outage, { sinceMs: performance.now(), failures: 0, reason: "" });
+        if (hasAnswered) backoff.reset();
         hasAnswered = false;
-        await this.recover(shard, GantryError.from(caught), outage);
+        await this.recover(shard, GantryError.from(caught), backoff);
       }
     }
     if ([...this.shards.values()].every((each: ShardRead): boolean => each.finished)) this.stop();
   }
 
-  private async recover(shard: ShardRead, error: GantryError, outage: Outage): Promise<void> {
+  private async recover(shard: ShardRead, error: GantryError, backoff: Backoff): Promise<void> {
     if (error.code === "OFFSET_OUT_OF_RANGE" && shard.hasStarted) {
       const gaps = await shard.skipRemoved(this.lifetime.signal);
       if (!gaps) throw error;
       return this.push({ messages: [], notices: [], gaps });
     }
-    await this.rideOut(error, outage, shard.hasStarted);
+    await this.waitToRetry(error, backoff, shard.hasStarted);
     if (!this.lifetime.signal.aborted) await this.refreshRoute();
   }
 
   /** Waits before the next try, or throws if there is to be none. */
-  private async rideOut(error: GantryError, outage: Outage, hasStarted: boolean): Promise<void> {
-    const triedMs = performance.now() - outage.sinceMs;
+  private async waitToRetry(error: GantryError, backoff: Backoff, hasStarted: boolean): Promise<void> {
+    const triedMs = backoff.elapsedMs;
     const outOfTime = triedMs >= this.connection.timeoutMs && !(hasStarted && this.plan.follow);
     if (!isTransient(error) || outOfTime || (!hasStarted && this.connection.shouldGiveUp(error, triedMs, false)))
       throw error;
-    if (error.reason !== outage.reason) this.report(error);
-    outage.reason = error.reason;
-    await backOff(outage.failures++, this.lifetime.signal);
+    if (backoff.isNew(error)) this.report(error);
+    await backoff.wait(this.lifetime.signal);
   }
 
   private push(chunk: Chunk): void {

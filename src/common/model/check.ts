@@ -1,7 +1,10 @@
-/** Checks what callers hand in. JavaScript callers have no compiler to catch a misspelt field or a wrong type. */
-import { closest, distance } from "fastest-levenshtein";
-import { GantryError, quote } from "../common/model/errors.js";
-import { checkName, type NameKind } from "../common/model/names.js";
+/**
+ * The one checker of options that a program hands in: to the SDK, to `startServer` or as a message. JavaScript callers
+ * have no compiler to catch a misspelt field or a wrong type. An object's rules are a table with one rule for each field.
+ */
+import { GantryError, quote } from "./errors.js";
+import { checkName, type NameKind } from "./names.js";
+import { foldName, nearName } from "./suggest.js";
 
 /** Throws unless `value` suits the field. It is not called for an optional field that is undefined. */
 export type Rule = (value: unknown, field: string) => void;
@@ -44,12 +47,9 @@ export function wrongType(field: string, expected: string, value: unknown, hint:
 }
 
 function suggestion(word: string, known: readonly string[]): string | undefined {
-  const lower = word.slice(0, 64).toLowerCase().replace(/[_-]/g, "");
-  const synonym = Object.hasOwn(SYNONYMS, lower) && SYNONYMS[lower]!.find((name: string) => known.includes(name));
-  if (synonym) return synonym;
-  const lowered = known.map((name: string): string => name.toLowerCase());
-  const nearest = closest(lower, lowered);
-  return distance(lower, nearest) <= Math.max(2, lower.length / 3) ? known[lowered.indexOf(nearest)] : undefined;
+  const folded = foldName(word);
+  const synonyms = Object.hasOwn(SYNONYMS, folded) ? SYNONYMS[folded]! : [];
+  return synonyms.find((name) => known.includes(name)) ?? nearName(word, known);
 }
 
 export function unknownField(owner: string, field: string, known: readonly string[]): GantryError {
@@ -86,7 +86,7 @@ export function checkFields<Shape>(
   }
 }
 
-/** Encoding would turn half of a surrogate pair into U+FFFD without a word. */
+/** Encoding would turn half of a surrogate pair into U+FFFD silently. */
 export function checkWellFormed(value: string, field: string): void {
   if ((value as string & { isWellFormed(): boolean }).isWellFormed()) return;
   throw invalid(
@@ -95,7 +95,8 @@ export function checkWellFormed(value: string, field: string): void {
   );
 }
 
-function rule(expected: string, holds: (value: unknown) => boolean): Rule {
+/** `expected` completes "FIELD must be …". */
+export function rule(expected: string, holds: (value: unknown) => boolean): Rule {
   return (value: unknown, field: string): void => {
     if (!holds(value)) throw wrongType(field, expected, value);
   };
@@ -114,17 +115,17 @@ export const signal: Rule = rule(
   (value: unknown) => typeof (value as AbortSignal | null)?.addEventListener === "function",
 );
 
-export function whole(min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
+export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
   return (value: unknown, field: string): void => {
     if (Number.isInteger(value) && (value as number) >= min && (value as number) <= max) return;
-    // Worded only now, since a process's first use of a locale is slow.
+    // The text is built only on failure, since a process's first use of a locale is slow.
     const top = max === Number.MAX_SAFE_INTEGER ? "" : ` to ${max.toLocaleString("en-US")}`;
     throw wrongType(field, `a whole number from ${min}${top}`, value);
   };
 }
 
-export const uint32: Rule = whole(0, 0xffff_ffff);
-export const uint64: Rule = whole(0);
+export const uint32: Rule = integer(0, 0xffff_ffff);
+export const uint64: Rule = integer(0);
 /** A wait of the client's own: fractions and Infinity are fine. */
 export const waitMs: Rule = rule("a number from 0", (value: unknown) => typeof value === "number" && value >= 0);
 
@@ -152,14 +153,4 @@ export function oneOrMore(item: Rule): Rule {
     if (value.length === 0) throw invalid(`${field} is an empty array.`, "Name at least one, or leave it out.");
     listOf(item)(value, field);
   };
-}
-
-export const CALL_RULES = { timeoutMs: waitMs, signal } as const;
-export const FILTER_RULES = { tags: listOf(text), filter: text } as const;
-
-const CLOSE_TIMEOUT_MS = 10_000;
-
-export function closeTimeoutMs(options: { timeoutMs?: number }): number {
-  checkFields("the options of close", options, { timeoutMs: waitMs });
-  return options.timeoutMs ?? CLOSE_TIMEOUT_MS;
 }
