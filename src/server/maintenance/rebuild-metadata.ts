@@ -12,7 +12,7 @@ import { refuseAllButNameServer, refuseMovedWithoutIdentity } from "../data/dire
 import { seizeEtcdStore } from "../node/etcd-access.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 import { type CommonOptions, runNode, type Site } from "../node/node.js";
-import { whenAborted } from "../node/roles.js";
+import { whenAborted } from "../node/roles/roles.js";
 
 export interface RebuildOptions extends CommonOptions {
   /** In place of `data`. */

@@ -20,15 +20,10 @@ import type { ServiceImplementation } from "../../common/rpc/server/service.js";
 import { refuseMovedWithoutIdentity } from "../data/directory-owner.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
-import {
-  type BrokerPlace,
-  type JoinOptions,
-  type Roles,
-  startBothRoles,
-  startBrokerRole,
-  startElectedNameServerRole,
-  startNameServerRole,
-} from "./roles.js";
+import type { BrokerPlace, Roles } from "./roles/roles.js";
+import { type JoinOptions, startBrokerRole } from "./roles/broker.js";
+import { startBothRoles } from "./roles/lone-server.js";
+import { startElectedNameServerRole, startNameServerRole } from "./roles/name-server.js";
 
 export type { RunningNode };
 

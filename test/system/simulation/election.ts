@@ -1,7 +1,7 @@
 // A simulated cluster with three name servers on etcd, and the faults that change the active one.
 import { fromBinary } from "@bufbuild/protobuf";
 import { type ShardRecord, ShardRecordSchema } from "../../../gen/gantry/store/v1/metadata_pb.js";
-import { startElectedNameServerRole } from "../../../src/server/node/roles.js";
+import { startElectedNameServerRole } from "../../../src/server/node/roles/name-server.js";
 import { EtcdElection } from "../../../src/cluster/nameserver/etcd/etcd-election.js";
 import { decodeValue } from "../../../src/cluster/nameserver/etcd/etcd-values.js";
 import { Cluster, type ClusterOptions } from "./cluster.js";

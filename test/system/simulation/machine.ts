@@ -1,14 +1,10 @@
 import type { DescMessage } from "@bufbuild/protobuf";
 import { prepareDirectory, shardDirectory } from "../../../src/server/data/data-directory.js";
 import { type Cleanup, unwind } from "../../../src/server/node/node.js";
-import {
-  type BrokerPlace,
-  type RoleOptions,
-  type Roles,
-  startBothRoles,
-  startBrokerRole,
-  startNameServerRole,
-} from "../../../src/server/node/roles.js";
+import type { BrokerPlace, RoleOptions, Roles } from "../../../src/server/node/roles/roles.js";
+import { startBothRoles } from "../../../src/server/node/roles/lone-server.js";
+import { startBrokerRole } from "../../../src/server/node/roles/broker.js";
+import { startNameServerRole } from "../../../src/server/node/roles/name-server.js";
 import type { Replica } from "../../../src/cluster/replica/replica.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { Logger } from "../../../src/common/util/logger.js";

@@ -1,0 +1,48 @@
+/**
+ * A process plays the role of a name server, of a broker, or of both. The files in this folder start each role without
+ * its transport, so that a simulation can run them on a network of its own.
+ */
+import type { SessionRequestSchema, SessionResponseSchema } from "../../../../gen/gantry/peer/v1/registry_pb.js";
+import { Broker } from "../../../cluster/broker/broker.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { GantryError } from "../../../common/model/errors.js";
+import type { Logger } from "../../../common/util/logger.js";
+import type { Acceptor, Network } from "../../../common/model/network.js";
+import { NameServer } from "../../../cluster/nameserver/name-server.js";
+import { Registry } from "../../../cluster/nameserver/sessions/registry.js";
+import type { Disk } from "../../../engine/log/disk/disk.js";
+import type { Cleanup } from "../node.js";
+
+export interface RoleOptions {
+  readonly data: string;
+  readonly disk: Disk;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  onClose(cleanup: Cleanup): void;
+}
+
+export interface BrokerPlace {
+  readonly address: string;
+  readonly advertised: boolean;
+  readonly zone?: string | undefined;
+  readonly segmentBytes?: number | undefined;
+  readonly network: Network;
+}
+
+export interface Roles {
+  readonly clusterId: string;
+  readonly nameServer: NameServer;
+  /** Set while it is the active name server. */
+  readonly registry?: Registry | undefined;
+  readonly acceptSession: Acceptor<typeof SessionRequestSchema, typeof SessionResponseSchema>;
+  readonly broker?: Broker;
+  readonly brokerName?: string;
+}
+
+export function whenAborted(signal: AbortSignal | undefined, reason: string): Promise<never> {
+  return new Promise((_, reject: (error: GantryError) => void): void => {
+    const cancel = (): void => reject(new GantryError("CANCELLED", reason));
+    if (signal?.aborted) cancel();
+    signal?.addEventListener("abort", cancel, { once: true });
+  });
+}
