@@ -7,7 +7,7 @@ import type { Screen, Standing } from "../../common/rpc/server/admission.js";
 import { methodPath } from "../../common/rpc/codec.js";
 import { type CallInfo, ServerStream } from "../../common/rpc/server/server-stream.js";
 import type { RawUnaryHandler, ServiceImplementation } from "../../common/rpc/server/service.js";
-import { ruleOf, ruleOfPath } from "./rpc-rules.js";
+import { audienceOf } from "./rpc-rules.js";
 
 /** Strangers must not be able to fill the log. */
 const REFUSAL_LOG_INTERVAL_MS = 10_000;
@@ -56,20 +56,19 @@ export class Gate {
 
   /** Turns a caller without a credential away before its request is read. */
   readonly screen: Screen = (path: string, call: CallInfo): Standing => {
-    const rule = ruleOfPath(path) ?? "node";
-    if (rule === "open") return "stranger";
-    this.admit(path, rule === "node", call);
-    return rule === "node" ? "node" : "client";
+    const audience = audienceOf(path);
+    if (audience === "anyone") return "stranger";
+    this.admit(path, audience === "nodes", call);
+    return audience === "nodes" ? "node" : "client";
   };
 
   guard(services: readonly ServiceImplementation[]): ServiceImplementation[] {
     return services.map((implementation: ServiceImplementation): ServiceImplementation => {
       const handlers = implementation.service.methods.map((method: DescMethod): [string, unknown] => {
         const handler = implementation.handlers[method.localName] as Handler | RawUnaryHandler;
-        // A call that was added without a rule is for nodes alone.
-        const rule = ruleOf(method) ?? (this.access.enforced ? "node" : "open");
-        if (rule === "open" || (rule !== "node" && !this.access.enforced)) return [method.localName, handler];
-        const guarded = (run: Handler): Handler => this.guarded(methodPath(method), rule === "node", run);
+        const audience = audienceOf(methodPath(method));
+        if (audience === "anyone" || (audience === "principals" && !this.access.enforced)) return [method.localName, handler];
+        const guarded = (run: Handler): Handler => this.guarded(methodPath(method), audience === "nodes", run);
         return [method.localName, "raw" in handler ? { raw: guarded(handler.raw.bind(handler)) } : guarded(handler)];
       });
       return { ...implementation, handlers: Object.fromEntries(handlers) };

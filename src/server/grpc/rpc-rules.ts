@@ -1,83 +1,33 @@
 import type { DescMethod } from "@bufbuild/protobuf";
-import type { Right } from "../api/access/access.js";
+import { Access } from "../../../gen/gantry/v1/access_pb.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
+import { MethodRule_Right } from "../../../gen/gantry/v1/options_pb.js";
+import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { ruleOf } from "../../common/model/method-rules.js";
+import { methodPath } from "../../common/rpc/codec.js";
 
-/**
- * Who may make a call: anyone ("open"), holders of the cluster key ("node"), any principal, or a principal with a right
- * on what the request names or on the whole cluster. The gate sees to the first three, and the operation to the rest.
- */
-export type RpcRule = "open" | "node" | "principal" | Right | "cluster inspect" | "cluster admin";
+/** Whom the gate lets through: anyone, any principal, or only holders of the cluster key. */
+export type Audience = "anyone" | "principals" | "nodes";
 
-/** A test makes every call in the descriptors, and holds it to its row. */
-export const RPC_RULES: Readonly<Record<string, Readonly<Record<string, RpcRule>>>> = {
-  "grpc.health.v1.Health": { Check: "open", Watch: "open" },
-  "gantry.v1.Producer": {
-    Send: "send",
-    SendStream: "send",
-    EndTransaction: "send",
-    EndTransactions: "send",
-    CheckTransactions: "send",
-    CancelDelayed: "send",
-  },
-  "gantry.v1.Consumer": {
-    Pull: "consume",
-    Read: "consume",
-    Ack: "consume",
-    Nack: "consume",
-    Extend: "consume",
-    Release: "consume",
-  },
-  "gantry.v1.Admin": {
-    CreateTopic: "admin",
-    ListTopics: "inspect",
-    DescribeTopic: "inspect",
-    UpdateTopic: "admin",
-    PurgeTopic: "admin",
-    DeleteTopic: "admin",
-    CreateGroup: "admin",
-    ListGroups: "inspect",
-    DescribeGroup: "inspect",
-    UpdateGroup: "admin",
-    SeekGroup: "admin",
-    DeleteGroup: "admin",
-    DeleteMember: "admin",
-    RetryMessages: "admin",
-    SkipMessages: "admin",
-    ListDeadLetters: "consume",
-    RedriveDeadLetters: "admin",
-    PurgeDeadLetters: "admin",
-    ListTransactions: "inspect",
-    FindMessages: "consume",
-    FindOffsets: "inspect",
-  },
-  "gantry.v1.NameServer": {
-    GetRoute: "inspect",
-    DescribeCluster: "inspect",
-    WatchCluster: "inspect",
-    DrainBroker: "cluster admin",
-    RemoveBroker: "cluster admin",
-    ForceLeader: "cluster admin",
-    ConfigureCluster: "cluster admin",
-  },
-  "gantry.v1.Access": {
-    CreatePrincipal: "cluster admin",
-    ListPrincipals: "cluster admin",
-    DescribePrincipal: "cluster admin",
-    UpdatePrincipal: "cluster admin",
-    DeletePrincipal: "cluster admin",
-    CreateCredential: "cluster admin",
-    RevokeCredential: "cluster admin",
-    WhoAmI: "principal",
-  },
-  "gantry.peer.v1.Registry": { Session: "node" },
-  "gantry.peer.v1.Replication": { Follow: "node", Repair: "node" },
-  "gantry.peer.v1.Forwarding": { Forward: "node" },
-};
+/** These are gRPC's own services, whose .proto files cannot carry Gantry's options. */
+const STANDARD_PATH = /^\/grpc\.(health|reflection)\./;
 
-export function ruleOfPath(path: string): RpcRule | undefined {
-  const [, service = "", name = ""] = path.split("/");
-  return service.startsWith("grpc.reflection.") ? "open" : RPC_RULES[service]?.[name];
+function isForPrincipals(method: DescMethod): boolean {
+  const { right } = ruleOf(method);
+  return right !== MethodRule_Right.UNSPECIFIED && right !== MethodRule_Right.CLUSTER_KEY;
 }
 
-export function ruleOf({ parent, name }: DescMethod): RpcRule | undefined {
-  return RPC_RULES[parent.typeName]?.[name];
+const PRINCIPAL_PATHS: ReadonlySet<string> = new Set(
+  [Producer, Consumer, Admin, NameServer, Access]
+    .flatMap(({ methods }) => methods)
+    .filter(isForPrincipals)
+    .map(methodPath),
+);
+
+/** A method that declares no right is for nodes alone. */
+export function audienceOf(path: string): Audience {
+  if (PRINCIPAL_PATHS.has(path)) return "principals";
+  return STANDARD_PATH.test(path) ? "anyone" : "nodes";
 }

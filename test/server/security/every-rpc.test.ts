@@ -1,4 +1,4 @@
-// Holds every call in the descriptors to its row in RPC_RULES, over a real socket.
+// Holds every call in the descriptors to the rule that its .proto file declares, over a real socket.
 import { rm } from "node:fs/promises";
 import type { DescMessage, DescMethod, DescService } from "@bufbuild/protobuf";
 import { afterAll, expect, it } from "vitest";
@@ -6,7 +6,8 @@ import { Code, MessagingService } from "../../../gen/apache/rocketmq/v2/messagin
 import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { startServer } from "../../../src/server/server.js";
 import type { Right } from "../../../src/client/index.js";
-import { RPC_RULES, ruleOf } from "../../../src/server/grpc/rpc-rules.js";
+import { MethodRule_Right, MethodRule_Scope } from "../../../gen/gantry/v1/options_pb.js";
+import { effectOf, ruleOf } from "../../../src/common/model/method-rules.js";
 import { openChannel } from "../../../src/common/rpc/client/channel.js";
 import { decode, encode, methodPath } from "../../../src/common/rpc/codec.js";
 import { makeTemporaryDirectory } from "../../support/gantry-process.js";
@@ -83,22 +84,31 @@ async function attempt(method: DescMethod, token: string | undefined): Promise<s
 
 const REFUSED = /UNAUTHENTICATED|PERMISSION_DENIED/;
 
-it("has no row for a call that does not exist", () => {
-  const rows = Object.entries(RPC_RULES).flatMap(([service, calls]) =>
-    Object.keys(calls).map((call) => `/${service}/${call}`),
-  );
-  expect(methods.map(methodPath)).toEqual(expect.arrayContaining(rows));
+it.each(methods.filter((method) => method.parent.typeName.startsWith("gantry.")).map((method) => [method.name, method] as const))(
+  "%s declares its right and its effect, and an audit name if it is an admin change",
+  (_, method) => {
+    const { right, effect, audit } = ruleOf(method);
+    expect([right, effect], "Give it an option (rule) in its .proto file").not.toContain(0);
+    if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
+  },
+);
+
+it("lets a field of the request change a call's effect", () => {
+  const effect = (name: string, request: object) => effectOf(methods.find((method) => method.name === name)!, request);
+  expect([{}, { dryRun: false }, { dryRun: true }].map((one) => effect("SeekGroup", one))).toEqual(["once", "once", "read"]);
+  expect([{}, { acceptLossAtEpoch: 0 }].map((one) => effect("ForceLeader", one))).toEqual(["read", "once"]);
+  expect([{ revoke: [] }, { revoke: [{}] }].map((one) => effect("UpdatePrincipal", one))).toEqual(["repeatable", "once"]);
 });
 
 it.each(methods.map((method) => [methodPath(method), method] as const))("%s keeps to its rule", async (_, method) => {
-  const rule = ruleOf(method)!;
-  expect(rule, "Give it a row in src/server/grpc/rpc-rules.ts").toBeDefined();
-  if (rule === "open") return expect(await attempt(method, undefined)).toBe("OK");
+  if (method.parent.typeName.startsWith("grpc.")) return expect(await attempt(method, undefined)).toBe("OK");
+  const { right, scope, audit } = ruleOf(method);
+  const rule = (scope === MethodRule_Scope.CLUSTER ? "cluster " : "") + MethodRule_Right[right].toLowerCase();
 
   const nearMiss = tokens["cluster admin"]!.replace(/.$/, (last) => (last === "0" ? "1" : "0"));
   for (const token of [undefined, nearMiss]) expect(await attempt(method, token)).toBe("UNAUTHENTICATED");
-  if (rule === "principal") return expect(await attempt(method, tokens.nobody)).toBe("OK");
-  if (rule === "node") {
+  if (rule === "authenticated") return expect(await attempt(method, tokens.nobody)).toBe("OK");
+  if (rule === "cluster_key") {
     expect(await attempt(method, tokens["cluster admin"])).toBe("UNAUTHENTICATED");
     return expect(await attempt(method, CLUSTER_KEY)).not.toBe("UNAUTHENTICATED");
   }
@@ -112,9 +122,9 @@ it.each(methods.map((method) => [methodPath(method), method] as const))("%s keep
 
   logger.lines.length = 0;
   expect(await attempt(method, tokens[rule])).not.toMatch(REFUSED);
-  if (!rule.endsWith("admin") || /^(List|Describe)/.test(method.name)) return;
-  const logged = expect.objectContaining({ audit: true, principal: rule.replace(" ", "-") });
-  await expect.poll(() => logger.lines, { message: "Its operation belongs in createApi" }).toContainEqual(logged);
+  if (audit === "") return;
+  const logged = expect.objectContaining({ audit: true, operation: audit, principal: rule.replace(" ", "-") });
+  await expect.poll(() => logger.lines).toContainEqual(logged);
 });
 
 /** These are refused to everybody. */

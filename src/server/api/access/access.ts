@@ -1,8 +1,8 @@
 import type { PeerCertificate } from "node:tls";
-import type { Rule } from "../../../../gen/gantry/v1/access_pb.js";
+import { create } from "@bufbuild/protobuf";
+import { Right as Granted, type Rule, RuleSchema } from "../../../../gen/gantry/v1/access_pb.js";
 import type { GantryError } from "../../../common/model/errors.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
-import { CLUSTER_ADMIN } from "./rules.js";
 
 /** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
@@ -61,6 +61,8 @@ export interface Permission {
   readonly right: Right;
   readonly resource: Resource;
 }
+
+export const CLUSTER_ADMIN: Rule = create(RuleSchema, { right: Granted.ADMIN, cluster: true });
 
 /** The rules of a server without authentication. */
 export const OPEN_ACCESS: AccessRules = {

@@ -14,8 +14,6 @@ const GRANTED: Record<Right, Granted> = {
   admin: Granted.ADMIN,
 };
 
-export const CLUSTER_ADMIN: Rule = create(RuleSchema, { right: Granted.ADMIN, cluster: true });
-
 function includes(rule: Rule, right: Right): boolean {
   if (right === "inspect" || rule.right === GRANTED[right]) return true;
   // Administering some of a topic's groups is no right to write to it.
