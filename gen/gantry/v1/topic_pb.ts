@@ -4,13 +4,14 @@
 
 import type { GenEnum, GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
 import { enumDesc, fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
+import { file_gantry_v1_options } from "./options_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
 /**
  * Describes the file gantry/v1/topic.proto.
  */
 export const file_gantry_v1_topic: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvdG9waWMucHJvdG8SCWdhbnRyeS52MSLPAgoFVG9waWMSDAoEbmFtZRgBIAEoCRITCgZxdWV1ZXMYAiABKA1IAIgBARIjCgdyb3V0aW5nGAMgASgOMhIuZ2FudHJ5LnYxLlJvdXRpbmcSDgoGYnJva2VyGAQgASgJEisKC3JlcGxpY2F0aW9uGAUgASgOMhYuZ2FudHJ5LnYxLlJlcGxpY2F0aW9uEhkKDHJldGVudGlvbl9tcxgGIAEoBEgBiAEBEhcKCm1heF9hZ2VfbXMYByABKARIAogBARIWCgltYXhfYnl0ZXMYCCABKARIA4gBARIiChVpZGVtcG90ZW5jeV93aW5kb3dfbXMYCSABKARIBIgBAUIJCgdfcXVldWVzQg8KDV9yZXRlbnRpb25fbXNCDQoLX21heF9hZ2VfbXNCDAoKX21heF9ieXRlc0IYChZfaWRlbXBvdGVuY3lfd2luZG93X21zIqABCgtRdWV1ZVN0YXR1cxINCgVxdWV1ZRgBIAEoDRINCgVzaGFyZBgCIAEoDRIXCg9lYXJsaWVzdF9vZmZzZXQYAyABKAQSEwoLbmV4dF9vZmZzZXQYBCABKAQSDQoFYnl0ZXMYBSABKAQSEAoIbWVzc2FnZXMYBiABKAQSJAoFanVtcHMYByADKAsyFS5nYW50cnkudjEuT2Zmc2V0SnVtcCJqCgpPZmZzZXRKdW1wEhMKC2Zyb21fb2Zmc2V0GAEgASgEEhEKCXRvX29mZnNldBgCIAEoBBIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoBCJZCgtUb3BpY1N0YXR1cxImCgZxdWV1ZXMYASADKAsyFi5nYW50cnkudjEuUXVldWVTdGF0dXMSDwoHZGVsYXllZBgCIAEoBBIRCgl1bmRlY2lkZWQYAyABKAQqSwoHUm91dGluZxIXChNST1VUSU5HX1VOU1BFQ0lGSUVEEAASEwoPUk9VVElOR19DTFVTVEVSEAESEgoOUk9VVElOR19TSU5HTEUQAipXCgtSZXBsaWNhdGlvbhIbChdSRVBMSUNBVElPTl9VTlNQRUNJRklFRBAAEhQKEFJFUExJQ0FUSU9OX1NZTkMQARIVChFSRVBMSUNBVElPTl9BU1lOQxACKosBCglKdW1wQ2F1c2USGgoWSlVNUF9DQVVTRV9VTlNQRUNJRklFRBAAEhUKEUpVTVBfQ0FVU0VfREFNQUdFEAESHAoYSlVNUF9DQVVTRV9GT1JDRURfTEVBREVSEAISFQoRSlVNUF9DQVVTRV9SRVBBSVIQAxIWChJKVU1QX0NBVVNFX1JFU1RPUkUQBEIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
+  fileDesc("ChVnYW50cnkvdjEvdG9waWMucHJvdG8SCWdhbnRyeS52MSKfBwoFVG9waWMSDAoEbmFtZRgBIAEoCRJfCgZxdWV1ZXMYAiABKA1CSoqqJEYKOWhvdyBtYW55IHF1ZXVlczsgdGhvc2UgYWRkZWQgbGF0ZXIgdGFrZSBubyBrZXllZCBtZXNzYWdlcxIBCBgBIICAATgCSACIAQESdgoHcm91dGluZxgDIAEoDjISLmdhbnRyeS52MS5Sb3V0aW5nQlGKqiRNCkljbHVzdGVyOiBzcHJlYWQgb3ZlciByZXBsaWNhdGVkIHNoYXJkczsgc2luZ2xlOiBvbmUgcmVwbGljYSBvbiBvbmUgYnJva2VyOAESTAoGYnJva2VyGAQgASgJQjyKqiQ4CjR3aXRoIHNpbmdsZSByb3V0aW5nLCB0aGUgYnJva2VyIHRoYXQgaG9sZHMgdGhlIHRvcGljOAESeAoLcmVwbGljYXRpb24YBSABKA4yFi5nYW50cnkudjEuUmVwbGljYXRpb25CS4qqJEcKRXdoYXQgYSBzZW5kIHdhaXRzIGZvcjogc3luYywgZXZlcnkgaW4tc3luYyByZXBsaWNhOyBhc3luYywgdGhlIGxlYWRlchJ3CgxyZXRlbnRpb25fbXMYBiABKARCXIqqJFgKR2tlZXAgbWVzc2FnZXMgYXQgbGVhc3QgdGhpcyBsb25nLCBhbmQgZm9yIGFzIGxvbmcgYXMgYSBncm91cCBuZWVkcyB0aGVtEgSAqMx7Mgdmb3JldmVySAGIAQESVQoKbWF4X2FnZV9tcxgHIAEoBEI8iqokOAowcmVtb3ZlIG9sZGVyIG1lc3NhZ2VzIGV2ZW4gaWYgYSBncm91cCBuZWVkcyB0aGVtMgRub25lSAKIAQESaQoJbWF4X2J5dGVzGAggASgEQlGKqiRNCkVwYXN0IHRoaXMgc2l6ZSwgcmVtb3ZlIHRoZSBvbGRlc3QgbWVzc2FnZXMgZXZlbiBpZiBhIGdyb3VwIG5lZWRzIHRoZW0yBG5vbmVIA4gBARJZChVpZGVtcG90ZW5jeV93aW5kb3dfbXMYCSABKARCNYqqJDEKKWhvdyBsb25nIGFuIGlkZW1wb3RlbmN5IGtleSBpcyByZW1lbWJlcmVkEgSAuJkpSASIAQFCCQoHX3F1ZXVlc0IPCg1fcmV0ZW50aW9uX21zQg0KC19tYXhfYWdlX21zQgwKCl9tYXhfYnl0ZXNCGAoWX2lkZW1wb3RlbmN5X3dpbmRvd19tcyK3AQoLUXVldWVTdGF0dXMSDQoFcXVldWUYASABKA0SDQoFc2hhcmQYAiABKA0SFwoPZWFybGllc3Rfb2Zmc2V0GAMgASgEEhMKC25leHRfb2Zmc2V0GAQgASgEEg0KBWJ5dGVzGAUgASgEEhAKCG1lc3NhZ2VzGAYgASgEEiQKBWp1bXBzGAcgAygLMhUuZ2FudHJ5LnYxLk9mZnNldEp1bXASFQoNb21pdHRlZF9qdW1wcxgIIAEoDSJqCgpPZmZzZXRKdW1wEhMKC2Zyb21fb2Zmc2V0GAEgASgEEhEKCXRvX29mZnNldBgCIAEoBBIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoBCJZCgtUb3BpY1N0YXR1cxImCgZxdWV1ZXMYASADKAsyFi5nYW50cnkudjEuUXVldWVTdGF0dXMSDwoHZGVsYXllZBgCIAEoBBIRCgl1bmRlY2lkZWQYAyABKAQqSwoHUm91dGluZxIXChNST1VUSU5HX1VOU1BFQ0lGSUVEEAASEwoPUk9VVElOR19DTFVTVEVSEAESEgoOUk9VVElOR19TSU5HTEUQAipXCgtSZXBsaWNhdGlvbhIbChdSRVBMSUNBVElPTl9VTlNQRUNJRklFRBAAEhQKEFJFUExJQ0FUSU9OX1NZTkMQARIVChFSRVBMSUNBVElPTl9BU1lOQxACKosBCglKdW1wQ2F1c2USGgoWSlVNUF9DQVVTRV9VTlNQRUNJRklFRBAAEhUKEUpVTVBfQ0FVU0VfREFNQUdFEAESHAoYSlVNUF9DQVVTRV9GT1JDRURfTEVBREVSEAISFQoRSlVNUF9DQVVTRV9SRVBBSVIQAxIWChJKVU1QX0NBVVNFX1JFU1RPUkUQBEIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_options]);
 
 /**
  * A topic. In a request, a setting that is left out takes its default (create) or stays as it is (update).
@@ -26,22 +27,16 @@ export type Topic = Message<"gantry.v1.Topic"> & {
   name: string;
 
   /**
-   * Default 8. It can only grow; queues added later take no keyed messages.
-   *
    * @generated from field: optional uint32 queues = 2;
    */
   queues?: number | undefined;
 
   /**
-   * Fixed at creation.
-   *
    * @generated from field: gantry.v1.Routing routing = 3;
    */
   routing: Routing;
 
   /**
-   * With ROUTING_SINGLE, the broker that holds the topic.
-   *
    * @generated from field: string broker = 4;
    */
   broker: string;
@@ -52,30 +47,23 @@ export type Topic = Message<"gantry.v1.Topic"> & {
   replication: Replication;
 
   /**
-   * A message goes when it is older than this and no group still needs it. Default 72 hours; 0 keeps it for ever.
-   *
    * @generated from field: optional uint64 retention_ms = 6;
    */
   retentionMs?: bigint | undefined;
 
   /**
-   * A message older than this goes even if a group needs it. Default 0: no limit.
-   *
    * @generated from field: optional uint64 max_age_ms = 7;
    */
   maxAgeMs?: bigint | undefined;
 
   /**
-   * Past this size the oldest messages go, even if a group needs them. Each shard keeps its queues' share of it.
-   * Default 0: no limit.
+   * Each shard keeps its queues' share of it.
    *
    * @generated from field: optional uint64 max_bytes = 8;
    */
   maxBytes?: bigint | undefined;
 
   /**
-   * How long an idempotency key is remembered. Default 24 hours.
-   *
    * @generated from field: optional uint64 idempotency_window_ms = 9;
    */
   idempotencyWindowMs?: bigint | undefined;
@@ -131,11 +119,19 @@ export type QueueStatus = Message<"gantry.v1.QueueStatus"> & {
   messages: bigint;
 
   /**
-   * Oldest first. A jump is listed until retention has passed it.
+   * Oldest first. A jump is listed until retention has passed it. A topic lists at most 65,536, divided equally among
+   * its queues, and each queue lists its newest.
    *
    * @generated from field: repeated gantry.v1.OffsetJump jumps = 7;
    */
   jumps: OffsetJump[];
+
+  /**
+   * How many older jumps are not listed.
+   *
+   * @generated from field: uint32 omitted_jumps = 8;
+   */
+  omittedJumps: number;
 };
 
 /**
@@ -229,7 +225,7 @@ export enum Routing {
   CLUSTER = 1,
 
   /**
-   * One broker holds the only copy.
+   * One broker holds the only replica.
    *
    * @generated from enum value: ROUTING_SINGLE = 2;
    */

@@ -6,6 +6,7 @@ import { isName } from "../../../common/model/names.js";
 import type { Principals } from "../../../cluster/nameserver/metadata/principals.js";
 import {
   type AccessRules,
+  CLUSTER_ADMIN,
   CLUSTER_KEY_NAME,
   type Permission,
   type Principal,
@@ -14,7 +15,7 @@ import {
   type Credentials,
 } from "./access.js";
 import { CredentialIndex, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
-import { CLUSTER_ADMIN, grants } from "./rules.js";
+import { grants } from "./rules.js";
 
 /** The caller may be a scraper, a generated client, the SDK or the command. */
 const TOKEN_HINT =
