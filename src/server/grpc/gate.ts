@@ -67,7 +67,8 @@ export class Gate {
       const handlers = implementation.service.methods.map((method: DescMethod): [string, unknown] => {
         const handler = implementation.handlers[method.localName] as Handler | RawUnaryHandler;
         const audience = audienceOf(methodPath(method));
-        if (audience === "anyone" || (audience === "principals" && !this.access.enforced)) return [method.localName, handler];
+        if (audience === "anyone" || (audience === "principals" && !this.access.enforced))
+          return [method.localName, handler];
         const guarded = (run: Handler): Handler => this.guarded(methodPath(method), audience === "nodes", run);
         return [method.localName, "raw" in handler ? { raw: guarded(handler.raw.bind(handler)) } : guarded(handler)];
       });

@@ -84,20 +84,32 @@ async function attempt(method: DescMethod, token: string | undefined): Promise<s
 
 const REFUSED = /UNAUTHENTICATED|PERMISSION_DENIED/;
 
-it.each(methods.filter((method) => method.parent.typeName.startsWith("gantry.")).map((method) => [method.name, method] as const))(
-  "%s declares its right and its effect, and an audit name if it is an admin change",
-  (_, method) => {
-    const { right, effect, audit } = ruleOf(method);
-    expect([right, effect], "Give it an option (rule) in its .proto file").not.toContain(0);
-    if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
-  },
-);
+it.each(
+  methods
+    .filter((method) => method.parent.typeName.startsWith("gantry."))
+    .map((method) => [method.name, method] as const),
+)("%s declares its right and its effect, and an audit name if it is an admin change", (_, method) => {
+  const { right, effect, audit } = ruleOf(method);
+  expect([right, effect], "Give it an option (rule) in its .proto file").not.toContain(0);
+  if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
+});
 
 it("lets a field of the request change a call's effect", () => {
-  const effect = (name: string, request: object) => effectOf(methods.find((method) => method.name === name)!, request);
-  expect([{}, { dryRun: false }, { dryRun: true }].map((one) => effect("SeekGroup", one))).toEqual(["once", "once", "read"]);
+  const effect = (name: string, request: object) =>
+    effectOf(
+      methods.find((method) => method.name === name)!,
+      request,
+    );
+  expect([{}, { dryRun: false }, { dryRun: true }].map((one) => effect("SeekGroup", one))).toEqual([
+    "once",
+    "once",
+    "read",
+  ]);
   expect([{}, { acceptLossAtEpoch: 0 }].map((one) => effect("ForceLeader", one))).toEqual(["read", "once"]);
-  expect([{ revoke: [] }, { revoke: [{}] }].map((one) => effect("UpdatePrincipal", one))).toEqual(["repeatable", "once"]);
+  expect([{ revoke: [] }, { revoke: [{}] }].map((one) => effect("UpdatePrincipal", one))).toEqual([
+    "repeatable",
+    "once",
+  ]);
 });
 
 it.each(methods.map((method) => [methodPath(method), method] as const))("%s keeps to its rule", async (_, method) => {

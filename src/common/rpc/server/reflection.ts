@@ -64,11 +64,21 @@ function withAliases(method: Method, aliases: ReadonlyMap<string, string>): Meth
   };
 }
 
+/**
+ * The library drops custom options, and sends only the files whose types a file uses. A client cannot resolve an import
+ * that is not sent, so the import of a file that defines options is left out.
+ */
+function typeImports({ dependencies }: DescFile): DescFile[] {
+  return dependencies.filter(({ extensions }: DescFile): boolean => extensions.length === 0);
+}
+
 function loadMethods(services: readonly ServiceImplementation[]): Map<string, Method> {
   const listed = services.filter(({ unlisted }: ServiceImplementation): boolean => !unlisted);
   const files = new Set(listed.map(({ service }: ServiceImplementation): DescFile => service.file));
-  for (const file of files) for (const dependency of file.dependencies) files.add(dependency);
-  const ours = [...files].map((file: DescFile): Buffer => encode(FileDescriptorProtoSchema, file.proto));
+  for (const file of files) for (const dependency of typeImports(file)) files.add(dependency);
+  const ours = [...files].map((file: DescFile): Buffer =>
+    encode(FileDescriptorProtoSchema, { ...file.proto, dependency: typeImports(file).map(({ proto }) => proto.name) }),
+  );
   // The library gives out the descriptors of its own services only once it is set up.
   const its = [...methodsServing([]).values()].flatMap(({ requestType }) => requestType.fileDescriptorProtos);
   const aliases = enumValueNames(files);
