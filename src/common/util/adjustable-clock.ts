@@ -8,13 +8,10 @@ interface Pending {
 
 /** Runs with the clock under it, and can be moved ahead of it. Timers that a move makes due fire at once. */
 export class AdjustableClock implements Clock {
-  private readonly base: Clock;
   private readonly pending: Set<Pending> = new Set();
   private aheadMs: number = 0;
 
-  constructor(base: Clock) {
-    this.base = base;
-  }
+  constructor(private readonly base: Clock) {}
 
   monotonicMs(): number {
     return this.base.monotonicMs() + this.aheadMs;

@@ -9,13 +9,10 @@ const TABLE: Int32Array = Int32Array.from({ length: 256 }, (_: unknown, byte: nu
 /** Below this, a call into zlib costs more than the loop. */
 const NATIVE_BYTES_MIN = 96;
 
-// Node has it from 20.15.
-const native = (zlib as { crc32?: (bytes: Uint8Array, seed: number) => number }).crc32;
-
 /** IEEE CRC-32 of `bytes[start, end)`, continued from `seed`. */
 export function crc32(bytes: Uint8Array, start: number = 0, end: number = bytes.length, seed: number = 0): number {
-  if (native && end - start >= NATIVE_BYTES_MIN) {
-    return native(new Uint8Array(bytes.buffer, bytes.byteOffset + start, end - start), seed);
+  if (end - start >= NATIVE_BYTES_MIN) {
+    return zlib.crc32(new Uint8Array(bytes.buffer, bytes.byteOffset + start, end - start), seed);
   }
   let value = ~seed;
   for (let at = start; at < end; at++) value = TABLE[(value ^ bytes[at]!) & 0xff]! ^ (value >>> 8);

@@ -3,19 +3,16 @@ interface Due<Item> {
   readonly item: Item;
 }
 
-/** Items by due time. There is no removal: the owner says which entries still count, and the rest are swept out. */
+/** Items by due time. Nothing is removed directly: entries for which `isLive` is false are skipped and swept out. */
 export class DueHeap<Item> {
   private nodes: Due<Item>[] = [];
   private sweepAt: number = 1024;
-  private readonly counts: (item: Item, dueMs: number) => boolean;
 
-  constructor(counts: (item: Item, dueMs: number) => boolean) {
-    this.counts = counts;
-  }
+  constructor(private readonly isLive: (item: Item, dueMs: number) => boolean) {}
 
   /** Infinity when empty. */
   get nextDueMs(): number {
-    while (this.nodes[0] && !this.counts(this.nodes[0].item, this.nodes[0].dueMs)) this.pop();
+    while (this.nodes[0] && !this.isLive(this.nodes[0].item, this.nodes[0].dueMs)) this.pop();
     return this.nodes[0]?.dueMs ?? Infinity;
   }
 
@@ -51,7 +48,7 @@ export class DueHeap<Item> {
 
   private sweep(): void {
     // A sorted array is a heap.
-    this.nodes = this.nodes.filter(({ item, dueMs }) => this.counts(item, dueMs)).sort((a, b) => a.dueMs - b.dueMs);
+    this.nodes = this.nodes.filter(({ item, dueMs }) => this.isLive(item, dueMs)).sort((a, b) => a.dueMs - b.dueMs);
     this.sweepAt = Math.max(1024, this.nodes.length * 2);
   }
 }

@@ -22,7 +22,7 @@ export class Fifo<Item> {
     if (this.size === 0) return undefined;
     const item = this.items[this.head];
     this.items[this.head++] = undefined;
-    // Thousands of lists hold an item now and then, and each can go on using its first place.
+    // Thousands of lists hold one item now and then. Starting again at index 0 keeps their arrays small.
     if (this.head === this.tail && this.items.length < COMPACT_ITEMS_MIN) this.head = this.tail = 0;
     else if (this.head >= COMPACT_ITEMS_MIN && this.head * 2 >= this.tail) this.replace(this.toArray());
     return item;

@@ -4,7 +4,7 @@ function readLimit(): number {
   try {
     return Number(/^Max open files +(\d+)/m.exec(readFileSync("/proc/self/limits", "utf8"))?.[1] ?? Infinity);
   } catch {
-    // Only Linux says.
+    // Only Linux has this file.
     return Infinity;
   }
 }

@@ -1,14 +1,11 @@
 import type { Clock } from "./clock.js";
 
-/** Wakes one loop. A call that comes while it is not waiting is kept for its next wait. */
+/** Wakes one loop. If it is raised while the loop is not waiting, the loop's next wait returns at once. */
 export class Signal {
-  private readonly clock: Clock;
   private raised: boolean = false;
   private wake: (() => void) | undefined;
 
-  constructor(clock: Clock) {
-    this.clock = clock;
-  }
+  constructor(private readonly clock: Clock) {}
 
   raise(): void {
     this.raised = true;

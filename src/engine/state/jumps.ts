@@ -1,6 +1,6 @@
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 
-/** Offsets that a queue skipped after a loss. Lost messages may have had some of them; no other ever will. */
+/** Offsets that a queue skipped after a loss. Lost messages may have had some of them. No new message gets one. */
 export interface Jump {
   readonly start: number;
   readonly end: number;

@@ -18,7 +18,11 @@ interface Producer {
   readonly heardAtMs: number;
 }
 
-/** "seen": at or below the last number. "early": one before it is missing. "unknown": it may have been forgotten. */
+/**
+ * - "seen": the batch's number is at or below the producer's last.
+ * - "early": an earlier batch is missing.
+ * - "unknown": the batch may have been stored, but its producer has been forgotten.
+ */
 export type BatchVerdict = "new" | "seen" | "early" | "unknown";
 
 function keyOf(producer: Uint8Array): string {
@@ -27,7 +31,7 @@ function keyOf(producer: Uint8Array): string {
 
 /** The last batch number of each recent producer. The answers themselves are found through the Index. */
 export class Producers {
-  /** Quietest first. */
+  /** Least recently active first. */
   private readonly byId: Map<string, Producer> = new Map();
   private forgottenAtMs: number = 0;
   private sweptAtMs: number = 0;
@@ -45,7 +49,7 @@ export class Producers {
     return number === Math.max((known?.last ?? 0) + 1, Number(sequence.firstPending)) ? "new" : "early";
   }
 
-  /** Whether its producer may still ask for this answer. */
+  /** Whether the batch's producer may still resend it, and so need its stored receipts. */
   awaits(batch: BatchStored, nowMs: number): boolean {
     const known = this.byId.get(keyOf(batch.producer));
     return known !== undefined && batch.number >= known.firstPending && nowMs - batch.timeMs < MEMORY_MS;
@@ -58,7 +62,7 @@ export class Producers {
     if (this.byId.size > LIMITS.rememberedProducers || timeMs - this.sweptAtMs >= SWEEP_INTERVAL_MS) this.sweep(timeMs);
   }
 
-  /** A time in the future would keep the quiet ones for as long, and have every newcomer's resend refused. */
+  /** Lowers future times. They would keep quiet producers too long, and make every new producer's resend "unknown". */
   applyClockStep(toMs: number): void {
     this.forgottenAtMs = Math.min(this.forgottenAtMs, toMs);
     this.sweptAtMs = Math.min(this.sweptAtMs, toMs);

@@ -8,7 +8,7 @@ export interface Use {
   newestMs: number;
 }
 
-/** Which segments are no longer needed, and how much of each other one each topic's runs take. */
+/** Which segments are removed, and how many bytes of each remaining segment each topic's runs take. */
 export class SegmentUses {
   /** By segment, then by topic id. It only tells the compactor where to look. */
   readonly bySegment: Map<number, Map<string, Use>> = new Map();

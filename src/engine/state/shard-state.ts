@@ -24,16 +24,18 @@ function placeholderTopic(id: string): TopicDefinition {
   return create(TopicDefinitionSchema, { id, settings: {} });
 }
 
-/** Returns the section that has the version. */
+/** Throws if a later release wrote the snapshot. Returns its "shard" section, which holds the version. */
 export function refuseNewerState(sections: SnapshotSections): ShardSection {
   const own = fromBinary(ShardSectionSchema, sections.get("shard") ?? new Uint8Array());
   if (own.formatVersion > RECORD_FORMAT_VERSION) throw newerFormat(`a snapshot of version ${own.formatVersion}`);
   return own;
 }
 
-/** A shard's state: a pure function of its records. */
+/**
+ * A shard's state: a pure function of its records. Replay may have skipped damaged records, so applying a record never
+ * assumes that the earlier ones were seen. What a leader may write is stricter: see invariants.ts.
+ */
 export class ShardState {
-  readonly shard: number;
   readonly topics: Topics;
   readonly groups: Groups = new Groups();
   readonly producers: Producers = new Producers();
@@ -50,12 +52,11 @@ export class ShardState {
   unscopedKeysUntilMs: number | undefined;
   private epochStartedAtMs: number = 0;
 
-  constructor(shard: number) {
-    this.shard = shard;
+  constructor(readonly shard: number) {
     this.topics = new Topics(shard);
   }
 
-  /** A time at which no queue had gone further than this state says. */
+  /** At this time, no queue had higher offsets than this state holds. */
   get knownAtMs(): number {
     return Math.max(this.time.latestMs, this.epochStartedAtMs);
   }

@@ -1,7 +1,7 @@
 /**
- * The times that a shard stores with its messages. They follow the wall clock, and stand still when it steps back a
- * little, so that a queue is in time order. A larger step is logged, and they go back with it: the clock may have been
- * far ahead. It may as well be far behind now, so nothing here lets a message look older than it can be.
+ * The times that a shard stores with its messages. They follow the wall clock. When it steps back a little they stand
+ * still, so that a queue stays in time order. A larger step is logged, and the times go back with it. The clock may
+ * have been wrong before the step or after it, so a message is never treated as older than it is under either reading.
  */
 import type { ClockStep } from "../../../gen/gantry/store/v1/records_pb.js";
 
@@ -16,7 +16,7 @@ export interface LastStep extends Pick<ClockStep, "fromMs" | "toMs"> {
 export class StoredTime {
   /** The latest time stored since the last step. */
   latestMs: number = 0;
-  /** The latest time stored before it. */
+  /** The latest time stored before the last step. */
   highestMs: number = 0;
   lastStep: LastStep | undefined;
 
@@ -31,8 +31,8 @@ export class StoredTime {
   }
 
   /**
-   * The cutoff of expiry for messages that were stored after the last step. If the clock has since leapt back to where it
-   * was, the step was the mistake, and their times are too early by that leap.
+   * The expiry cutoff for messages stored after the last step back. If the clock has since returned to where it was,
+   * the step was the mistake, and those messages' times are too early by the size of the return.
    */
   cutoffSinceStep(cutoffMs: number, wallMs: number): number {
     const step = this.lastStep;

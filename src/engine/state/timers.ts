@@ -15,8 +15,9 @@ export interface Wheel {
 }
 
 /**
- * The timers themselves are entries of the Index, in due order, so a million of them cost no memory. What is kept here
- * is how far they have fired. A timer cannot be put behind a cursor, so when the clock steps back a new wheel begins.
+ * How far a shard's timers have fired. The timers themselves are entries of the Index, in due order, so they take no
+ * memory. A wheel is one such sequence with a cursor. A timer cannot be added behind a cursor, so a new wheel begins
+ * when the clock steps back.
  */
 export class Timers {
   /** Oldest first. */
@@ -25,7 +26,7 @@ export class Timers {
   private lastNumber: number = 0;
   private readonly pendingByTopic: Map<string, number> = new Map();
 
-  /** Of all topics. */
+  /** The number of pending timers, in all topics. */
   size: number = 0;
 
   pending(topicId: string): number {

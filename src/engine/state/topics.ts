@@ -10,7 +10,7 @@ export interface QueueState {
   earliest: number;
   next: number;
   bytes: number;
-  /** Those that end above `earliest`, in order. */
+  /** The jumps that end above `earliest`, in order. */
   jumps: readonly Jump[];
   /** The offsets at which the clock stepped back, in order. Between them its messages are in time order. */
   clockSteps: readonly number[];
@@ -38,15 +38,13 @@ function unusedQueue(number: number): QueueState {
 
 export class TopicState {
   readonly id: string;
-  definition: TopicDefinition;
   /** The queues on this shard. */
   ownQueues: readonly number[] = [];
-  /** Those that were ever used. */
+  /** The queues that were ever used. */
   readonly queues: Map<number, QueueState> = new Map();
 
-  constructor(definition: TopicDefinition) {
+  constructor(public definition: TopicDefinition) {
     this.id = definition.id;
-    this.definition = definition;
   }
 
   get name(): string {
@@ -74,11 +72,8 @@ export class TopicState {
 /** The topics of one shard, and the offsets of their queues. */
 export class Topics {
   readonly byId: Map<string, TopicState> = new Map();
-  private readonly shard: number;
 
-  constructor(shard: number) {
-    this.shard = shard;
-  }
+  constructor(private readonly shard: number) {}
 
   define(definition: TopicDefinition): TopicState {
     const topic = this.byId.get(definition.id) ?? new TopicState(definition);

@@ -26,7 +26,9 @@ export function isParked({ plan }: Undecided): boolean {
 
 const UNCHECKED_AFTER_MS = 60 * 1000;
 
-/** Its check-back is well overdue, since no producer that can answer has been there. It will never be parked so. */
+/**
+ * The check-back is long overdue, because no producer that can answer is connected. Such a transaction is never parked.
+ */
 export function isUnchecked(undecided: Undecided, nowMs: number): boolean {
   return !isParked(undecided) && nowMs - undecided.plan.nextCheckAtMs > UNCHECKED_AFTER_MS;
 }

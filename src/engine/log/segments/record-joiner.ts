@@ -1,4 +1,3 @@
-import { copyBytes } from "../../../common/model/encoding/wire.js";
 import type { RecordRef } from "../log-store.js";
 import {
   FRAGMENT_HEADER_BYTES,
@@ -56,7 +55,7 @@ export class RecordJoiner {
       const source = this.sources[index]!;
       const length = fragmentLength(source, this.starts[index]!);
       const from = this.starts[index]! + FRAGMENT_HEADER_BYTES;
-      if (source !== target) copyBytes(source, from, from + length, target, end);
+      if (source !== target) source.copy(target, end, from, from + length);
       else if (from !== end) target.copyWithin(end, from, from + length);
       end += length;
     }

@@ -8,18 +8,16 @@ import type { Needs } from "../parts.js";
 import { Turns } from "../turns.js";
 
 /**
- * Turns messages that are out of attempts into dead letters. That takes a read, so it is a second record; a message left
- * between the two by a crash is picked up at the next start.
+ * Turns messages that are out of attempts into dead letters. The message must be read first, so the dead letter is a
+ * second record after the last failure. If a crash comes between the two, `start` finishes the job.
  */
 export class DeadLettering {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
-  private readonly deadLettered: (subscription: Subscription, queue: number, offset: number) => void;
   private readonly turns: Turns = new Turns();
 
-  constructor(deps: DeadLettering["deps"], deadLettered: DeadLettering["deadLettered"]) {
-    this.deps = deps;
-    this.deadLettered = deadLettered;
-  }
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">,
+    private readonly deadLettered: (subscription: Subscription, queue: number, offset: number) => void,
+  ) {}
 
   start(): void {
     for (const group of this.deps.state.groups.byId.values()) {
@@ -37,7 +35,7 @@ export class DeadLettering {
     this.deps.background.run(() => this.turns.run(() => this.deadLetter(subscription, queue, offset)));
   }
 
-  /** Settles when those added so far are written. */
+  /** Resolves when the messages added so far have been written as dead letters. */
   async done(): Promise<void> {
     await this.turns.run(() => undefined);
   }

@@ -1,3 +1,4 @@
+/** Lists, redrives and purges a group's dead letters, a bounded page at a time. */
 import { create } from "@bufbuild/protobuf";
 import { type DeadLetterStored, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import {
@@ -32,8 +33,8 @@ interface Chosen extends Target {
 }
 
 /**
- * The next dead letters that match. They are live when this resolves. A token holds the next number and the last one
- * that there was at the first call, so that redriven messages which die again are not met again.
+ * The next dead letters that match the selection. A page token holds the next number and the last number at the time of
+ * the first call, so a redriven message that fails again is not chosen twice.
  */
 async function choose(
   { state, reader, logger }: InterventionDeps,
@@ -119,7 +120,7 @@ export async function redriveDeadLetters(
   for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
     const progress = group.subscriptions.get(one.member)?.queue(one.queue);
     const changed = intervention.changed(one);
-    // After a seek back, a message can be on its way again, be failing again, or have died twice.
+    // After a seek back, the message may be queued again, be failing again, or have two dead letters.
     const isFree =
       progress !== undefined &&
       !progress.isQueued(one.orderKey, one.offset) &&
@@ -161,7 +162,7 @@ function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains
   return !filter && queue === undefined && offset === undefined && id + member + orderKey + errorContains === "";
 }
 
-/** What a purge of everything has left, up to number `last`, is damaged. Returns how many that was. */
+/** After a purge of everything, the dead letters that remain up to `last` are damaged. Purges and counts them. */
 function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number): number {
   const left = new Set<number>();
   for (
@@ -172,7 +173,7 @@ function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number
     left.add(number);
   const count = left.size;
   if (count === 0) return 0;
-  // Nothing says which messages they were, so any that the group has settled may be one of them.
+  // It is unknown which messages these were, so the outcome of every settled message becomes unknown.
   deps.journal.writeInParts(gapEntries(deps.state.topics.byId.get(group.topicId)!, group));
   const intervention = new Intervention(deps, group);
   const places = [...group.subscriptions.values()].flatMap(({ member, queues }) =>
@@ -187,7 +188,7 @@ function purgeUnreadable(deps: InterventionDeps, group: GroupState, last: number
       place.dead--;
     }
   }
-  // The others no longer say whose they were, so they come off the queues that still count some.
+  // The queue of each remaining dead letter is unknown, so subtract it from any queue that still counts some.
   for (const number of left) {
     const place = places.find(({ dead }) => dead > 0) ?? places[0] ?? { member: "", queue: 0, dead: 0 };
     intervention.changeQueue(place.member, place.queue).revived.push(number);

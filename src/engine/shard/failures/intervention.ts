@@ -20,18 +20,16 @@ export interface Target {
 
 /** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
 export class Intervention {
-  private readonly deps: InterventionDeps;
-  private readonly group: GroupState;
   private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
 
   private readonly appends: EventInit[][] = [];
 
-  constructor(deps: InterventionDeps, group: GroupState) {
-    this.deps = deps;
-    this.group = group;
-  }
+  constructor(
+    private readonly deps: InterventionDeps,
+    private readonly group: GroupState,
+  ) {}
 
-  /** Call it once for each message, so that a record never ends amid one message's changes. */
+  /** Call this once for each message, so that one message's changes are never split between two records. */
   change({ member, queue, offset }: Target): QueueDraft {
     const draft = this.changeQueue(member, queue);
     const { offsets } = this.byMember.get(member)!;
@@ -53,7 +51,7 @@ export class Intervention {
     return this.byMember.get(member)?.offsets.get(queue) ?? [];
   }
 
-  /** Makes a dead letter due now, with all its attempts ahead of it. */
+  /** Makes a dead letter due now, with its count of attempts reset to 0. */
   redrive(target: Target, letter: { number: number; orderKey: string; error: string }): void {
     const { number, orderKey, error } = letter;
     const draft = this.change(target);

@@ -14,10 +14,10 @@ interface Waiting extends Target {
   readonly failure: Failure;
 }
 
-/** How many are looked at in one turn, whose changes are committed before the next. */
+/** How many failures are handled at once. Their changes are committed before the next slice starts. */
 const SLICE_FAILURES = 2000;
 
-/** The failures that there were when each queue's turn came, a slice at a time. */
+/** A group's failures, a slice at a time. Each queue's failures are listed when that queue is reached. */
 function* slicesOf(group: GroupState): Generator<Waiting[]> {
   let slice: Waiting[] = [];
   for (const [member, subscription] of [...group.subscriptions]) {

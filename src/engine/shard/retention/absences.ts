@@ -10,11 +10,14 @@ import { LIMITS } from "../../../common/model/limits.js";
 import type { Needs } from "../parts.js";
 
 const DAY_MS = 24 * 60 * 60 * 1000;
-/** Idle time is logged this often within a limit. A restart forgets what has passed since, and so errs on holding. */
+/**
+ * Idle time is logged this many times within a limit. A restart loses the time since the last, so it only delays
+ * expiry.
+ */
 const CHECKPOINTS_PER_LIMIT = 100;
-const SURVEY_FRESH_MS = 1000;
-/** With very many groups the survey is repeated less often, to keep to this share of the time. */
-const SURVEY_TIME_SHARE = 0.005;
+const SCAN_FRESH_MS = 1000;
+/** With very many groups the scan runs less often, so that it takes at most this share of the time. */
+const SCAN_TIME_SHARE = 0.005;
 
 type Deps = Needs<"state" | "journal" | "clock" | "logger">;
 
@@ -23,7 +26,7 @@ function unsettledIn(topic: TopicState, subscription: Subscription, queue: numbe
   return subscription.queue(queue).unsettledBelow(next, jumps);
 }
 
-/** A limit has ended this member's wait. What a named one had yet to settle stays on record as missed. */
+/** Forgets an absent member. A named member's unsettled messages are recorded as missed. */
 function expire({ state, journal, clock, logger }: Deps, subscription: Subscription, why: string): void {
   const { group, member, isUnnamed } = subscription;
   const topic = state.topics.byId.get(group.topicId)!;
@@ -69,7 +72,7 @@ export function makeRoomForMember(deps: Deps, topic: TopicState, group: GroupSta
   expire(deps, first, "A group remembers too many members, so the one that left first is forgotten");
 }
 
-/** Those that hold the most messages first. */
+/** The subscriptions that have long had no consumer and still hold messages, largest first. */
 export function abandonedIn(state: ShardState, groups: Iterable<GroupState>, nowMs: number): Abandoned[] {
   const found: { subscription: Subscription; messages: number }[] = [];
   for (const group of groups) {
@@ -99,7 +102,7 @@ export function abandonedIn(state: ShardState, groups: Iterable<GroupState>, now
     );
 }
 
-/** What a shard's reports say is abandoned. They are asked for far more often than that changes. */
+/** Caches `abandonedIn` for a shard's reports, which are requested far more often than the result changes. */
 export class AbandonedScan {
   private found: Abandoned[] = [];
   private staleAtMs: number = -Infinity;
@@ -108,7 +111,7 @@ export class AbandonedScan {
     const startMs = clock.monotonicMs();
     if (startMs < this.staleAtMs) return this.found;
     this.found = abandonedIn(state, state.groups.byId.values(), clock.wallMs());
-    this.staleAtMs = startMs + Math.max(SURVEY_FRESH_MS, (clock.monotonicMs() - startMs) / SURVEY_TIME_SHARE);
+    this.staleAtMs = startMs + Math.max(SCAN_FRESH_MS, (clock.monotonicMs() - startMs) / SCAN_TIME_SHARE);
     return this.found;
   }
 }

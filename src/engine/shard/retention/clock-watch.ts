@@ -1,56 +1,61 @@
-/** Keeps a wall clock that is wrong for a while from doing lasting harm to a shard. */
+/**
+ * Protects a shard from a wall clock that is wrong for a while. A step forward expires nothing until it has lasted an
+ * hour. After a step back, waits keep their length.
+ */
 import { type LastStep, STEP_WAITED_OUT_MS } from "../../state/stored-time.js";
 import type { Clock } from "../../../common/util/clock.js";
 import type { Needs } from "../parts.js";
 
-/** A leap ahead of more than this may be a mistake. */
-const LEAP_MIN_MS = 60_000;
-/** Nothing expires on the strength of a leap until it has stood for this long. */
-const LEAP_DOUBTED_MS = 60 * 60 * 1000;
+/** A step forward of more than this may be a mistake. */
+const FORWARD_STEP_MIN_MS = 60_000;
+/** Expiry ignores a step forward until it has lasted this long. */
+const FORWARD_STEP_IGNORED_MS = 60 * 60 * 1000;
 
 export class ClockWatch {
-  /** For whoever only asks the time to see what has expired. */
+  /** A clock whose wall time is `expiryMs`, for code that only decides what has expired. */
   readonly expiryClock: Clock = {
     wallMs: () => this.expiryMs(),
     monotonicMs: () => this.deps.clock.monotonicMs(),
     after: (delayMs: number, action: () => void) => this.deps.clock.after(delayMs, action),
   };
-  private readonly deps: Needs<"state" | "journal" | "clock" | "logger">;
-  private readonly steppedBack: (byMs: number) => Promise<void>;
   /** The latest time that a wait may have been counted from. */
   private seenMs: number;
   private seenStep: LastStep | undefined;
-  /** The wall clock less the monotonic one, as last believed. */
+  /** Wall time minus monotonic time, when the wall clock was last trusted. */
   private trustedOffsetMs: number;
-  private doubtedSinceMs: number | undefined;
+  private ignoredSinceMs: number | undefined;
 
   /** `earlierMs` is the latest time that the log knew of before this leader began. */
-  constructor(deps: ClockWatch["deps"], earlierMs: number, steppedBack: ClockWatch["steppedBack"]) {
-    this.deps = deps;
-    this.steppedBack = steppedBack;
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "clock" | "logger">,
+    earlierMs: number,
+    private readonly steppedBack: (byMs: number) => Promise<void>,
+  ) {
     this.seenMs = Math.max(earlierMs, deps.clock.wallMs());
     this.seenStep = deps.state.time.lastStep;
     this.trustedOffsetMs = deps.clock.wallMs() - deps.clock.monotonicMs();
   }
 
-  /** The time by which things are removed for good: the wall clock's, less a leap ahead that is still in doubt. */
+  /** The time that decides what is removed for good: the wall time, minus a step forward that is still ignored. */
   expiryMs(): number {
     const { clock, logger, state } = this.deps;
     const wallMs = clock.wallMs();
     const monotonicMs = clock.monotonicMs();
     const leapMs = wallMs - monotonicMs - this.trustedOffsetMs;
-    if (leapMs > LEAP_MIN_MS) {
-      if (this.doubtedSinceMs === undefined)
+    if (leapMs > FORWARD_STEP_MIN_MS) {
+      if (this.ignoredSinceMs === undefined)
         logger.warn({ shard: state.shard, leapMs }, "The clock has leapt ahead. Expiry follows it in an hour");
-      this.doubtedSinceMs ??= monotonicMs;
-      if (monotonicMs - this.doubtedSinceMs < LEAP_DOUBTED_MS) return wallMs - leapMs;
+      this.ignoredSinceMs ??= monotonicMs;
+      if (monotonicMs - this.ignoredSinceMs < FORWARD_STEP_IGNORED_MS) return wallMs - leapMs;
     }
-    this.doubtedSinceMs = undefined;
+    this.ignoredSinceMs = undefined;
     this.trustedOffsetMs = wallMs - monotonicMs;
     return wallMs;
   }
 
-  /** Logs a step back although nothing is sent, and has the waits that were set before it cut to their length. */
+  /**
+   * Logs a step back even if nothing is sent, and shortens the waits that were set before it to their original length.
+   */
   async round(): Promise<void> {
     const { state, journal, clock, logger } = this.deps;
     const wallMs = clock.wallMs();

@@ -11,9 +11,9 @@ const LIVE_SHARE_MAX = 0.5;
 /** A segment that turns out to be mostly live is left alone for a while, and twice as long each time. */
 const RECHECK_MS_MIN = 5_000;
 const RECHECK_MS_MAX = 60 * 60 * 1000;
-/** About a millisecond of decoding, which runs do not need. Many events would otherwise make timers and replies late. */
+/** Decoding this many events takes about a millisecond. Yielding after them keeps timers and replies on time. */
 const EVENTS_PER_SLICE = 256;
-/** Damage may have hit a timer, a half message or a dead letter. An operator has this long to mend it. */
+/** Damage may have hit a timer, a half message or a dead letter. An operator has this long to repair it. */
 const DAMAGE_KEPT_MS = 7 * 24 * 60 * 60 * 1000;
 const SEGMENTS_PER_ROUND = 256;
 
@@ -23,21 +23,23 @@ interface Postponement {
   readonly estimateBytes: number;
 }
 
-/** Frees mostly dead segments: appends their live records again and logs their removal. The sweeper deletes them. */
+/**
+ * Frees mostly dead segments: appends ("carries") their live records again, then logs the segment's removal. The
+ * removal follows the copies in the log, so no crash loses a live record. The Sweeper deletes the files.
+ */
 export class Compactor {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "segments" | "readSegment" | "openSegment">;
-    space: Space;
-    clockWatch: Pick<ClockWatch, "expiryMs">;
-    retention: Pick<Retention, "oldestMsOf">;
-  };
   private readonly postponed: Map<number, Postponement> = new Map();
 
-  constructor(deps: Compactor["deps"]) {
-    this.deps = deps;
-  }
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
+      store: Pick<LogStore, "segments" | "readSegment" | "openSegment">;
+      space: Space;
+      clockWatch: Pick<ClockWatch, "expiryMs">;
+      retention: Pick<Retention, "oldestMsOf">;
+    },
+  ) {}
 
-  /** Much has died at once, so what was mostly live may be so no longer. */
+  /** Forgets postponements. Call this when many records have died at once, as in a purge. */
   lookAgain(): void {
     this.postponed.clear();
   }
@@ -92,7 +94,7 @@ export class Compactor {
     const damagedBytes = await this.visitLive(base, (records) => {
       for (const record of records) liveBytes += record.length;
     });
-    // While it is there, a damaged segment can be mended from a backup.
+    // Keep a damaged segment, so that it can still be repaired from a backup.
     if (damagedBytes > 0 && (await this.mayHaveLostLive(base))) return this.postpone(base, estimateBytes);
     if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, space.freeBytes / 2)) {
       return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
@@ -113,7 +115,7 @@ export class Compactor {
 
   private remove({ base, end }: SegmentInfo, isDamaged: boolean, lostThroughMs: Record<string, number> = {}): void {
     const { state, journal } = this.deps;
-    // With the segment goes the last sign that an entry of the groups' history may be missing.
+    // The damaged segment is the only sign that history entries may be missing, so log that before it is removed.
     const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
     journal.write([...gap, { case: "segmentRemoved", value: { base, end, lostThroughMs } }]);
   }
@@ -175,8 +177,8 @@ export class Compactor {
   }
 
   /**
-   * Visits the live records that have yet to be carried, and returns how many bytes are damaged. Records are
-   * carried in order, so those that an interrupted try has dealt with come first: one search usually shows there are none.
+   * Visits the live records that are not carried yet, and returns how many bytes are damaged. Records are carried in
+   * order, so any that an interrupted attempt carried come first. One search usually shows that there are none.
    */
   private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<number> {
     const { state, journal, reader, store, background } = this.deps;

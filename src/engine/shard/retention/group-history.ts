@@ -12,10 +12,10 @@ import { terms } from "../../state/records/terms.js";
 import { type LogStore, type Rank, RANK_MAX, type Term } from "../../log/log-store.js";
 import type { Needs } from "../parts.js";
 
-/** One lookup reads no more of one list. What is older than that counts as lost. */
+/** The most that one lookup reads of one term. Older entries count as lost. */
 const ENTRIES_MAX = 1000;
 const BYTES_MAX = 16 * 1024 * 1024;
-/** One for each broadcast member, and then some. */
+/** One message can have a dead letter for each broadcast member. This leaves some to spare. */
 const LETTERS_MAX = 2048;
 
 export type HistoryDeps = Needs<"state" | "reader"> & { store: Pick<LogStore, "hasUnindexedDamage"> };
@@ -56,16 +56,16 @@ async function lettersOf(
   const found = group.deadLetters.isEmpty
     ? []
     : await reader.scan(term, { major: offset, minor: 0 }, LETTERS_MAX, offset);
-  const letters: { number: number; fate: MessageOutcome }[] = [];
+  const letters: { number: number; outcome: MessageOutcome }[] = [];
   for (const { minor: number } of found.filter(({ minor }) => group.deadLetters.has(minor))) {
     const [hit] = await reader.deadLetters(group.id, number, 1);
     if (hit?.number !== number) continue;
     const { letter } = hit;
     // A damaged letter does not say whose it is.
     if (!letter)
-      letters.push({ number, fate: { state: group.isBroadcast ? DeliveryState.UNKNOWN : DeliveryState.DEAD } });
+      letters.push({ number, outcome: { state: group.isBroadcast ? DeliveryState.UNKNOWN : DeliveryState.DEAD } });
     else if (letter.member === member)
-      letters.push({ number, fate: { state: DeliveryState.DEAD, attempts: letter.attempts, error: letter.error } });
+      letters.push({ number, outcome: { state: DeliveryState.DEAD, attempts: letter.attempts, error: letter.error } });
   }
   return letters;
 }
@@ -80,7 +80,7 @@ function passedAt(
   return (kind?.case === "replacedFilter" ? messageFilter(kind.value) : group.passes)(message);
 }
 
-/** For a message that the subscription has settled. */
+/** The outcome of a message that the subscription has settled. */
 export async function readOutcome(
   deps: HistoryDeps,
   subscription: Subscription,

@@ -12,29 +12,30 @@ import type { Needs } from "../parts.js";
 const SCAN_ENTRIES = 1024;
 /** Queues that are looked at side by side, with a turn of the event loop after them. */
 const QUEUES_AT_ONCE = 128;
-/** How many index entries one look for the oldest bytes may hold. What it cannot reach goes in the next round. */
+/** The most index entries that one search for a topic's oldest bytes holds. The rest waits for the next round. */
 const OLDEST_ENTRIES_MAX = 65_536;
 
-interface Cut {
+interface QueueTrim {
   readonly queue: number;
   /** The earliest offset when this was worked out. */
   readonly from: number;
   readonly earliest: number;
   readonly bytes: number;
-  /** Below this, messages go even if a group needs them. */
+  /** Messages below this offset are removed even if a group needs them. */
   readonly forced: number;
 }
 
-/** Decides which messages go, and logs it. The compactor frees their space. */
+/**
+ * Decides which messages are removed, and logs that as a trim of each queue. Only `maxAgeMs`, `maxBytes` and a purge
+ * remove a message that a group still needs. The Compactor frees the space later.
+ */
 export class Retention {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {
-    clockWatch: Pick<ClockWatch, "expiryMs">;
-    memberships: Pick<Memberships, "trimmed">;
-  };
-
-  constructor(deps: Retention["deps"]) {
-    this.deps = deps;
-  }
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {
+      clockWatch: Pick<ClockWatch, "expiryMs">;
+      memberships: Pick<Memberships, "trimmed">;
+    },
+  ) {}
 
   async round(): Promise<void> {
     enforceIdleLimits(this.deps);
@@ -43,7 +44,7 @@ export class Retention {
 
   /** Returns how many messages it removed. */
   purge(topic: TopicState): number {
-    const cuts = [...topic.queues.values()]
+    const trims = [...topic.queues.values()]
       .filter(({ earliest, next }) => earliest < next)
       .map(({ number, earliest, next, bytes }) => ({
         queue: number,
@@ -52,11 +53,11 @@ export class Retention {
         bytes,
         forced: next,
       }));
-    const count = cuts.reduce(
+    const count = trims.reduce(
       (sum, { queue, from, earliest }) => sum + messagesBetween(topic.queue(queue).jumps, from, earliest),
       0,
     );
-    this.write(topic, cuts);
+    this.write(topic, trims);
     return count;
   }
 
@@ -92,7 +93,7 @@ export class Retention {
     const floorOf = (subscriptions: Subscription[], queue: number): number =>
       subscriptions.reduce((floor, subscription) => Math.min(floor, subscription.queue(queue).floor), Infinity);
     const before = holders();
-    const cuts: Cut[] = [];
+    const trims: QueueTrim[] = [];
     const consider = async (queue: QueueState): Promise<void> => {
       const { number, earliest: from } = queue;
       const oldestMs = queue.oldestMs ?? (await this.findOldestMs(topic, queue));
@@ -106,7 +107,7 @@ export class Retention {
           ? Math.max(forced, Math.min(floor, await this.firstUnexpired(topic, number, expiredBeforeMs, nowMs)))
           : forced;
       if (earliest > from)
-        cuts.push({ queue: number, from, earliest, forced, bytes: await this.bytesOf(topic, number, from, earliest) });
+        trims.push({ queue: number, from, earliest, forced, bytes: await this.bytesOf(topic, number, from, earliest) });
     };
     const isDue = (queue: QueueState): boolean =>
       queue.earliest < queue.committedNext &&
@@ -121,7 +122,7 @@ export class Retention {
     const after = holders();
     this.write(
       topic,
-      cuts.filter(
+      trims.filter(
         ({ queue, from, earliest, forced }) =>
           topic.queue(queue).earliest === from && earliest <= Math.max(forced, floorOf(after, queue)),
       ),
@@ -150,7 +151,7 @@ export class Retention {
     }
   }
 
-  /** Where each queue starts without the topic's oldest `bytes`, or without as many of them as one look can see. */
+  /** Where each queue would start without the topic's oldest `bytes`, or without as many as one search covers. */
   private async offsetsAfterOldest(topic: TopicState, bytes: number): Promise<Map<number, number>> {
     const { reader } = this.deps;
     const queues = [...topic.queues.values()].filter(({ earliest, committedNext }) => earliest < committedNext);
@@ -175,18 +176,18 @@ export class Retention {
     return offsets;
   }
 
-  private write(topic: TopicState, cuts: readonly Cut[]): void {
+  private write(topic: TopicState, trims: readonly QueueTrim[]): void {
     const { state, journal, logger, memberships } = this.deps;
-    if (cuts.length === 0) return;
+    if (trims.length === 0) return;
     const subscriptions = state.groups.subscriptionsOf(topic.id);
     const missedBy = (subscription: Subscription): number =>
-      cuts.reduce((sum, { queue }) => sum + subscription.queue(queue).missed, 0);
+      trims.reduce((sum, { queue }) => sum + subscription.queue(queue).missed, 0);
     const missedBefore = subscriptions.map(missedBy);
-    const queues = cuts.map(({ queue, earliest, bytes }) => ({ queue, earliest, bytes }));
+    const queues = trims.map(({ queue, earliest, bytes }) => ({ queue, earliest, bytes }));
     journal.write([{ case: "trim", value: { topicId: topic.id, queues } }]);
     memberships.trimmed(
       topic,
-      cuts.map(({ queue }) => queue),
+      trims.map(({ queue }) => queue),
     );
     for (const [index, subscription] of subscriptions.entries()) {
       const missed = missedBy(subscription) - missedBefore[index]!;

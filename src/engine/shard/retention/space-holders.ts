@@ -65,7 +65,7 @@ export class SpaceHolders {
     return this.last.error;
   }
 
-  /** For a sender with a principal, who may not know of others' topics. The broker's log gets the whole explanation. */
+  /** The error for an authenticated sender, who must not learn of other topics. The full explanation is logged. */
   conceal(shortage: GantryError, logger: Logger): GantryError {
     const atMs = this.clock.monotonicMs();
     if (atMs - this.loggedAtMs >= LOG_INTERVAL_MS) {

@@ -27,14 +27,11 @@ interface PlannedRun {
 
 /** Gives messages their offsets, and builds the runs of one append. Use it and write its records in the same tick. */
 export class Enqueuing {
-  private readonly storedAtMs: number;
   private readonly messages: MessageBytes[] = [];
   private readonly runs: PlannedRun[] = [];
   private readonly lastRuns: Map<QueueState, PlannedRun> = new Map();
 
-  constructor(storedAtMs: number) {
-    this.storedAtMs = storedAtMs;
-  }
+  constructor(private readonly storedAtMs: number) {}
 
   /** Returns its offset. Messages of one queue with consecutive ids, added in a row, share a run. */
   add(topic: TopicState, queue: number, message: MessageBytes, id: SerialId, hasKeys: boolean): number {
@@ -56,7 +53,7 @@ export class Enqueuing {
     return this.extend(this.startRun(topic, message.queue, message), message, true);
   }
 
-  /** Valid until the next call, on any instance. */
+  /** The encoded runs. They are valid until this method is next called, on any instance. */
   records(): Buffer[] {
     const totalBytes = this.runs.reduce((sum, { bytes }) => sum + bytes, 0);
     const target = totalBytes <= scratch.length ? scratch : Buffer.allocUnsafeSlow(totalBytes);

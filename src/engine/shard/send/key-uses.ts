@@ -34,8 +34,10 @@ interface StoredUse {
   readonly receipt: Receipt;
 }
 
-/** The end of one term in the Index. A key has one use, and one more after each rollback or cancellation. */
-interface Trail {
+/**
+ * The last entries of one key's term in the Index. A key has one use, and one more after each rollback or cancellation.
+ */
+interface RecentUses {
   readonly term: Term;
   readonly records: IndexEntry[];
   /** The last delayed or half message, however old. */
@@ -76,7 +78,7 @@ export function keyUndecided(key: string, first?: Receipt): GantryError {
   });
 }
 
-/** One that is enqueued settles the question. Of the others, only the latest can still be on its way. */
+/** An enqueued message wins. Otherwise the latest wins, because only it can still be delayed or undecided. */
 function outranks(receipt: Receipt, other: Receipt): boolean {
   if (other.offset >= 0 || receipt.offset >= 0) return other.offset < 0;
   return (receipt.epoch - other.epoch || receipt.serial - other.serial) > 0;
@@ -91,13 +93,10 @@ async function mapPaced<Item, Result>(items: readonly Item[], map: (item: Item) 
 }
 
 /**
- * Looks one batch's keys up. A key is taken only on proof that its message is enqueued or still held: one that was
- * rolled back or cancelled, however long ago, must not swallow a new send.
+ * Looks up one batch's idempotency keys. A key counts as used only if its message is enqueued or still held. A key
+ * whose message was rolled back or cancelled, however long ago, must not make a new send a duplicate.
  */
 export class KeyUses {
-  private readonly deps: Deps;
-  private readonly topic: TopicState;
-  private readonly sends: ReadonlyMap<string, KeyedSend>;
   private readonly keys: ReadonlySet<string>;
   private readonly windowMs: number;
   private readonly from: Rank;
@@ -105,14 +104,18 @@ export class KeyUses {
   private readonly recorded: Map<string, Receipt> = new Map();
   /** The same for uses without a scope, with their queue in its place. */
   private readonly recordedInQueue: Map<string, Receipt> = new Map();
-  /** By position: whether the record was intact. One holds a whole batch's keys, so a repeated batch needs one read. */
+  /**
+   * By position: whether the record was intact. A record holds all of a batch's keys, so a repeated batch needs one
+   * read.
+   */
   private readonly read: Map<number, boolean> = new Map();
 
   /** `sends` is by `identityText`. */
-  constructor(deps: Deps, topic: TopicState, sends: ReadonlyMap<string, KeyedSend>) {
-    this.deps = deps;
-    this.topic = topic;
-    this.sends = sends;
+  constructor(
+    private readonly deps: Deps,
+    private readonly topic: TopicState,
+    private readonly sends: ReadonlyMap<string, KeyedSend>,
+  ) {
     this.keys = new Set([...sends.values()].map(({ key }: KeyedSend): string => key));
     this.windowMs = Number(topic.definition.settings!.idempotencyWindowMs);
     this.from = { major: Math.max(0, Math.floor(deps.clock.wallMs()) - this.windowMs + 1), minor: 0 };
@@ -125,19 +128,19 @@ export class KeyUses {
     const all = await mapPaced([...this.sends], async ([text, send]) => ({
       text,
       send,
-      trails: await this.trailsOf(send),
+      recents: await this.recentUsesOf(send),
     }));
-    const used = all.filter(({ trails }) => trails.length > 0);
-    for (const trail of used.flatMap(({ trails }) => trails)) await this.readRecords(trail);
-    await mapPaced(used, async ({ text, send, trails }): Promise<void> => {
-      const answer = await this.answer(text, send, trails);
+    const used = all.filter(({ recents }) => recents.length > 0);
+    for (const recent of used.flatMap(({ recents }) => recents)) await this.readRecords(recent);
+    await mapPaced(used, async ({ text, send, recents }): Promise<void> => {
+      const answer = await this.answer(text, send, recents);
       if (answer) answers.set(text, answer);
     });
     return answers;
   }
 
-  private async trailsOf({ key, scope }: KeyedSend): Promise<Trail[]> {
-    const trails: Trail[] = [];
+  private async recentUsesOf({ key, scope }: KeyedSend): Promise<RecentUses[]> {
+    const recents: RecentUses[] = [];
     const mayLackScope = scope !== "" && this.from.major <= (this.deps.state.unscopedKeysUntilMs ?? Infinity);
     for (const one of mayLackScope ? [scope, ""] : [scope]) {
       const term = terms.idempotencyKey(this.topic.id, key, one);
@@ -152,12 +155,12 @@ export class KeyUses {
         if (entries.length < USES_PER_SCAN) break;
         from = rankAfter(last);
       }
-      if (records.length > 0 || held) trails.push({ term, records, held });
+      if (records.length > 0 || held) recents.push({ term, records, held });
     }
-    return trails;
+    return recents;
   }
 
-  private async readRecords({ term, records }: Trail): Promise<void> {
+  private async readRecords({ term, records }: RecentUses): Promise<void> {
     if (records.every(({ position }: IndexEntry): boolean => this.read.has(position))) return;
     const { reader, state } = this.deps;
     const hits = await reader.search({ term, from: records[0]!, limit: LAST_USES_READ, throughMajor: HELD_MAJOR - 1 });
@@ -172,18 +175,22 @@ export class KeyUses {
     }
   }
 
-  private async answer(text: string, send: KeyedSend, trails: readonly Trail[]): Promise<SendOutcome | undefined> {
+  private async answer(
+    text: string,
+    send: KeyedSend,
+    recents: readonly RecentUses[],
+  ): Promise<SendOutcome | undefined> {
     const recorded = [this.recorded.get(text), this.recordedInQueue.get(identityText(send.key, String(send.queue)))];
     for (const receipt of recorded) {
       const answer = receipt && (receipt.offset >= 0 ? receipt : await this.answerFromHeld(send, receipt, receipt));
       if (answer) return answer;
     }
-    const { held } = trails[0]!;
+    const { held } = recents[0]!;
     if (held && !recorded.some((receipt) => receipt?.epoch === held.epoch && receipt.serial === held.serial)) {
       const answer = await this.answerFromHeld(send, held, undefined);
       if (answer) return answer;
     }
-    if (trails.every(({ records }) => records.every(({ position }) => this.read.get(position)))) return undefined;
+    if (recents.every(({ records }) => records.every(({ position }) => this.read.get(position)))) return undefined;
     const reason = `Idempotency key ${quote(send.key)} was used before, but its receipt is damaged.`;
     return new GantryError("DATA_DAMAGED", reason, { hint: "Look the first message up, or use a new key." });
   }
@@ -196,7 +203,7 @@ export class KeyUses {
     mayMove: boolean = true,
   ): Promise<SendOutcome | undefined> {
     const { state, reader } = this.deps;
-    // Asked first, so that the read finds any outcome that came before.
+    // Checked before the read, so that the read finds any outcome that was written earlier.
     const wasUndecided = state.transactions.get(id) !== undefined;
     const found = await reader.byId(id);
     const receiptOf = (message: StoredMessage | undefined, offset: number): Receipt | undefined => {

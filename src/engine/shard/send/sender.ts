@@ -42,7 +42,7 @@ interface Admitted {
 }
 
 /** The messages of a batch that are to be stored, by their index in it. */
-interface Sorted {
+interface Classified {
   readonly byQueue: Map<number, number[]>;
   readonly held: { index: number; queue: number; dueAtMs: number }[];
   /** By `identityText`, the first message with each new idempotency key. */
@@ -73,25 +73,26 @@ function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
   return keys;
 }
 
-/** Stores batches of messages: plain, delayed or half. */
+/**
+ * Stores batches of messages: plain, delayed or half. A batch's messages, idempotency keys and receipts go in one
+ * append, so a resend finds all of them or none.
+ */
 export class Sender {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "counters"> & {
-    definitions: Pick<Definitions, "topic">;
-    space: Space;
-    /** A leap of the wall clock must not make it forget which sends it has stored. */
-    expiryClock: Clock;
-    serials: Serials;
-    holders: SpaceHolders;
-  };
-  private readonly listener: SendListener;
   /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
   private readonly turns: Turns = new Turns();
   private readonly rotations: WeakMap<TopicState, number> = new WeakMap();
 
-  constructor(deps: Sender["deps"], listener: SendListener) {
-    this.deps = deps;
-    this.listener = listener;
-  }
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "counters"> & {
+      definitions: Pick<Definitions, "topic">;
+      space: Space;
+      /** Used for expiry, so that a step forward of the wall clock does not make the shard forget recent sends. */
+      expiryClock: Clock;
+      serials: Serials;
+      holders: SpaceHolders;
+    },
+    private readonly listener: SendListener,
+  ) {}
 
   async send(batch: SendBatch): Promise<SendOutcome[]> {
     const { clock, counters } = this.deps;
@@ -145,7 +146,7 @@ export class Sender {
     const storedAtMs = journal.stamp(wallMs);
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
-    const { byQueue, held, firstByKey, repeats } = this.sort(batch, topic, keys, outcomes, wallMs);
+    const { byQueue, held, firstByKey, repeats } = this.classify(batch, topic, keys, outcomes, wallMs);
     if (held.length > 0 && !batch.transaction && state.timers.size + held.length > LIMITS.pendingTimers) {
       throw atLimit("pending timers of a shard", LIMITS.pendingTimers, "Cancel some, or wait until they are due.");
     }
@@ -204,15 +205,15 @@ export class Sender {
     return { outcomes, committed: isAsync ? journal.syncedHere() : journal.committed() };
   }
 
-  /** Picks each message's queue and way, and fills in the outcomes that are known already. */
-  private sort(
+  /** Picks each message's queue and whether it is held, and fills in the outcomes that are known already. */
+  private classify(
     batch: SendBatch,
     topic: TopicState,
     keys: Keys | undefined,
     outcomes: SendOutcome[],
     wallMs: number,
-  ): Sorted {
-    const sorted: Sorted = { byQueue: new Map(), held: [], firstByKey: new Map(), repeats: [] };
+  ): Classified {
+    const classified: Classified = { byQueue: new Map(), held: [], firstByKey: new Map(), repeats: [] };
     const nextQueue = this.spreader(batch, topic);
     const order = new KeyOrder();
     for (let index = 0; index < batch.messages.length; index++) {
@@ -223,28 +224,28 @@ export class Sender {
       }
       if (keys) {
         const text = keys.texts.get(index);
-        const first = text === undefined ? undefined : sorted.firstByKey.get(text);
+        const first = text === undefined ? undefined : classified.firstByKey.get(text);
         let answer = order.refusalOf(message) ?? (text === undefined ? undefined : keys.answers.get(text));
         if (!answer && first !== undefined && batch.transaction && !keys.sends.get(text!)!.isDigested) {
           answer = keyUndecided(message.idempotencyKey);
         }
         if (answer) outcomes[index] = answer instanceof GantryError ? order.refuse(message, answer) : answer;
-        else if (first !== undefined) sorted.repeats.push({ index, first });
-        else if (text !== undefined) sorted.firstByKey.set(text, index);
+        else if (first !== undefined) classified.repeats.push({ index, first });
+        else if (text !== undefined) classified.firstByKey.set(text, index);
         if (answer || first !== undefined) continue;
       }
       const queue = message.queue >= 0 ? message.queue : nextQueue();
       const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
-      if (batch.transaction || dueAtMs > wallMs) sorted.held.push({ index, queue, dueAtMs });
-      // A time that has passed must not take a message past those that came due before it.
+      if (batch.transaction || dueAtMs > wallMs) classified.held.push({ index, queue, dueAtMs });
+      // A message whose due time has passed must not overtake timers that came due before it.
       else if (dueAtMs > 0 && this.listener.hasDueTimers(topic, wallMs))
-        sorted.held.push({ index, queue, dueAtMs: wallMs });
-      else if (sorted.byQueue.get(queue)?.push(index) === undefined) sorted.byQueue.set(queue, [index]);
+        classified.held.push({ index, queue, dueAtMs: wallMs });
+      else if (classified.byQueue.get(queue)?.push(index) === undefined) classified.byQueue.set(queue, [index]);
     }
-    return sorted;
+    return classified;
   }
 
-  /** Deals the batch's unkeyed messages out in even stretches, going on round the queues from the last batch. */
+  /** Spreads the batch's unkeyed messages evenly over a few queues, starting after those that the last batch used. */
   private spreader({ messages }: SendBatch, topic: TopicState): () => number {
     let count = 0;
     for (const message of messages) if (!(message instanceof GantryError) && message.queue < 0) count++;

@@ -23,12 +23,11 @@ function after({ dueAtMs, number }: Slot): Rank {
   return { major: dueAtMs, minor: number + 1 };
 }
 
-/** Enqueues delayed messages when they are due, and cancels them. */
+/**
+ * Enqueues delayed messages in due order, and cancels them. The messages and the wheel's new cursor are written in one
+ * append, so each timer fires exactly once.
+ */
 export class Scheduler {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
-    store: Pick<LogStore, "damage">;
-    space: Space;
-  };
   /** Firing and cancelling each read first and decide after, so they take turns. */
   private readonly turns: Turns = new Turns();
   private readonly alarm: Alarm;
@@ -39,11 +38,15 @@ export class Scheduler {
   /** The earliest timer added since the running round began. */
   private addedInRoundDueAtMs: number = Infinity;
   private firing: boolean = false;
-  /** The damage that the counts of timers allow for. The store replaces its list whenever that changes. */
+  /** The damage list that the timer counts already reflect. The store replaces its list whenever it changes. */
   private counted: LogStore["damage"] | undefined;
 
-  constructor(deps: Scheduler["deps"]) {
-    this.deps = deps;
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
+      store: Pick<LogStore, "damage">;
+      space: Space;
+    },
+  ) {
     this.alarm = new Alarm(deps, () => this.fireSome());
   }
 
@@ -72,7 +75,7 @@ export class Scheduler {
     return this.earliestDueAtMs <= wallMs && this.deps.state.timers.pending(topic.id) > 0;
   }
 
-  /** Whether the message will never be delivered. */
+  /** Cancels a delayed message. Returns false if it is already enqueued. */
   async cancel(topic: TopicState, id: MessageId): Promise<boolean> {
     const { state, journal, reader, clock } = this.deps;
     return this.turns.run(async (): Promise<boolean> => {

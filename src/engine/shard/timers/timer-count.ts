@@ -4,8 +4,8 @@ import { pendingTimerIn, rankAfter } from "../record-finder.js";
 import type { Needs } from "../parts.js";
 
 /**
- * Takes the timers that damage has taken out of their topics' counts. A damaged record does not say whose it was, so
- * the intact ones are counted. None may fire or be cancelled meanwhile.
+ * Subtracts damaged timers from their topics' counts. A damaged record does not name its topic, so this counts the
+ * intact ones. No timer may fire or be cancelled while it runs.
  */
 export async function dropLostTimers(deps: Needs<"state" | "journal" | "reader" | "logger">): Promise<void> {
   const { state, journal, reader, logger } = deps;

@@ -21,7 +21,7 @@ interface Watcher {
 }
 
 /** A transaction group with a producer connected. Without one nothing is scheduled, so no check is spent. */
-interface Audience {
+interface ConnectedGroup {
   readonly watchers: Set<Watcher>;
   due: DueHeap<Undecided>;
   readonly alarm: Alarm;
@@ -29,40 +29,37 @@ interface Audience {
 }
 
 /** Each principal has transaction groups of its own. */
-function audienceKey({ owner, group }: { owner: string; group: string }): string {
+function groupKey({ owner, group }: { owner: string; group: string }): string {
   return `${owner}/${group}`;
 }
 
 /** Asks producers how their undecided transactions ended. */
 export class CheckBacks {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">;
-  private readonly audiences: Map<string, Audience> = new Map();
-  /** Those whose last check-back counts once its producer says that it cannot tell. */
+  private readonly connectedGroups: Map<string, ConnectedGroup> = new Map();
+  /** Transactions whose latest check-back is counted only when the producer answers "unknown". */
   private readonly awaitingAnswer: WeakSet<Undecided> = new WeakSet();
-  /** Each transaction goes round the producers by itself, so it reaches one that can answer if there is any. */
+  /** Each transaction rotates through the producers separately, so it reaches one that can answer, if any can. */
   private readonly turns: WeakMap<Undecided, number> = new WeakMap();
 
-  constructor(deps: CheckBacks["deps"]) {
-    this.deps = deps;
-  }
+  constructor(private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger">) {}
 
   watch(group: string, producer: string, sink: CheckSink, owner: string = ""): () => void {
     if (this.deps.journal.stopped) throw this.deps.journal.stopped;
-    const key = audienceKey({ owner, group });
-    const audience = this.audiences.get(key) ?? this.open(key);
+    const key = groupKey({ owner, group });
+    const connected = this.connectedGroups.get(key) ?? this.open(key);
     const watcher: Watcher = { producer, sink };
-    audience.watchers.add(watcher);
+    connected.watchers.add(watcher);
     return (): void => {
-      if (!audience.watchers.delete(watcher) || audience.watchers.size > 0) return;
-      audience.alarm.cancel();
-      this.audiences.delete(key);
+      if (!connected.watchers.delete(watcher) || connected.watchers.size > 0) return;
+      connected.alarm.cancel();
+      this.connectedGroups.delete(key);
     };
   }
 
   prepared(id: SerialId): void {
     const undecided = this.deps.state.transactions.get(id)!;
-    const audience = this.audiences.get(audienceKey(undecided.plan));
-    if (audience) this.schedule(audience, undecided, undecided.plan.nextCheckAtMs);
+    const connected = this.connectedGroups.get(groupKey(undecided.plan));
+    if (connected) this.schedule(connected, undecided, undecided.plan.nextCheckAtMs);
   }
 
   answeredUnknown(undecided: Undecided): void {
@@ -71,72 +68,72 @@ export class CheckBacks {
 
   /** Without this, a transaction that was prepared under a clock far ahead would wait until that time came. */
   clockSteppedBack(): void {
-    for (const [key, audience] of this.audiences) {
-      audience.due = this.newHeap();
-      this.fill(key, audience);
+    for (const [key, connected] of this.connectedGroups) {
+      connected.due = this.newHeap();
+      this.fill(key, connected);
     }
   }
 
   endAll(error: GantryError): void {
-    const watchers = [...this.audiences.values()].flatMap((audience) => [...audience.watchers]);
-    this.audiences.clear();
+    const watchers = [...this.connectedGroups.values()].flatMap((connected) => [...connected.watchers]);
+    this.connectedGroups.clear();
     for (const { sink } of watchers) sink.end(error);
   }
 
-  private open(key: string): Audience {
-    const audience: Audience = {
+  private open(key: string): ConnectedGroup {
+    const connected: ConnectedGroup = {
       watchers: new Set(),
       due: this.newHeap(),
-      alarm: new Alarm(this.deps, () => this.askAll(audience)),
+      alarm: new Alarm(this.deps, () => this.askAll(connected)),
       asking: false,
     };
-    this.audiences.set(key, audience);
-    this.fill(key, audience);
-    return audience;
+    this.connectedGroups.set(key, connected);
+    this.fill(key, connected);
+    return connected;
   }
 
   private newHeap(): DueHeap<Undecided> {
     return new DueHeap((undecided: Undecided): boolean => this.deps.state.transactions.get(undecided) !== undefined);
   }
 
-  private fill(key: string, audience: Audience): void {
+  private fill(key: string, connected: ConnectedGroup): void {
     const { state, clock } = this.deps;
     const nowMs = clock.wallMs();
     for (const undecided of state.transactions.all()) {
       const { plan, preparedAtMs } = undecided;
-      if (audienceKey(plan) !== key) continue;
-      // No wait is longer than it was set to be, though it was set under a clock far ahead.
+      if (groupKey(plan) !== key) continue;
+      // The due time may have been set by a clock that was far ahead, so never wait longer than the configured wait.
       const waitMs = plan.checks > 0 ? plan.intervalMs : plan.nextCheckAtMs - preparedAtMs + STEP_WAITED_OUT_MS;
-      this.schedule(audience, undecided, Math.min(plan.nextCheckAtMs, nowMs + waitMs));
+      this.schedule(connected, undecided, Math.min(plan.nextCheckAtMs, nowMs + waitMs));
     }
   }
 
-  private schedule(audience: Audience, undecided: Undecided, dueAtMs: number): void {
+  private schedule(connected: ConnectedGroup, undecided: Undecided, dueAtMs: number): void {
     if (isParked(undecided)) return;
-    audience.due.push(dueAtMs, undecided);
-    audience.alarm.atWallTime(dueAtMs);
+    connected.due.push(dueAtMs, undecided);
+    connected.alarm.atWallTime(dueAtMs);
   }
 
-  private async askAll(audience: Audience): Promise<void> {
+  private async askAll(connected: ConnectedGroup): Promise<void> {
     const { journal, clock } = this.deps;
-    if (audience.asking) return;
-    audience.asking = true;
+    if (connected.asking) return;
+    connected.asking = true;
     const nowMs = clock.wallMs();
     const due: Undecided[] = [];
-    for (let next = audience.due.takeDue(nowMs); next; next = audience.due.takeDue(nowMs)) due.push(next);
-    // Nobody hears of a half message that a crash could still undo.
+    for (let next = connected.due.takeDue(nowMs); next; next = connected.due.takeDue(nowMs)) due.push(next);
+    // Do not ask about a half message that a crash could still undo.
     await journal.committed();
     for (const undecided of due) {
-      if (audience.watchers.size > 0) this.schedule(audience, undecided, await this.ask(audience, undecided));
+      if (connected.watchers.size > 0) this.schedule(connected, undecided, await this.ask(connected, undecided));
     }
-    audience.asking = false;
-    if (audience.watchers.size > 0) audience.alarm.atWallTime(audience.due.nextDueMs);
+    connected.asking = false;
+    if (connected.watchers.size > 0) connected.alarm.atWallTime(connected.due.nextDueMs);
   }
 
   /** Returns when to ask again. */
-  private async ask(audience: Audience, undecided: Undecided): Promise<number> {
+  private async ask(connected: ConnectedGroup, undecided: Undecided): Promise<number> {
     const { state, journal, reader, clock, logger } = this.deps;
-    if (!this.choose(audience, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    if (!this.choose(connected, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
     let message: StoredMessage | undefined;
     try {
       message = await reader.halfMessage(undecided);
@@ -146,7 +143,7 @@ export class CheckBacks {
       logger.error({ transaction, err: caught }, "A half message cannot be read");
       return clock.wallMs() + UNREADABLE_WAIT_MS;
     }
-    const watcher = this.choose(audience, undecided);
+    const watcher = this.choose(connected, undecided);
     if (!watcher || !state.transactions.get(undecided) || isParked(undecided))
       return clock.wallMs() + FULL_STREAM_WAIT_MS;
     if (!message) {
@@ -182,8 +179,11 @@ export class CheckBacks {
     return this.turns.get(undecided) ?? undecided.serial;
   }
 
-  /** Only the producer that prepared it can know that its work is still running, so it alone is asked while it is there. */
-  private choose({ watchers }: Audience, undecided: Undecided): Watcher | undefined {
+  /**
+   * Only the producer that prepared a transaction knows if its work is still running, so ask only it while it is
+   * connected.
+   */
+  private choose({ watchers }: ConnectedGroup, undecided: Undecided): Watcher | undefined {
     const all = [...watchers];
     const own = all.filter(({ producer }) => producer !== "" && producer === undecided.plan.producer);
     const ready = (own.length > 0 ? own : all).filter(({ sink }) => sink.hasRoom());

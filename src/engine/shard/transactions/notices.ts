@@ -12,15 +12,16 @@ import type { Needs } from "../parts.js";
 
 /** Reads one topic's transaction notices in order. */
 export class NoticeCursor {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
-  private readonly topicId: string;
-  /** A notice's rank only rises. It is its number and its time, or after a step of the clock a time that is later. */
+  /** The rank of the last notice read: its time and its number. Ranks only rise, even after the clock steps back. */
   private last: Rank;
   private readonly sinceMs: number = 0;
 
-  constructor(deps: NoticeCursor["deps"], topicId: string, from: Position | undefined, cursor: string | undefined) {
-    this.deps = deps;
-    this.topicId = topicId;
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock">,
+    private readonly topicId: string,
+    from: Position | undefined,
+    cursor: string | undefined,
+  ) {
     const place = from?.place;
     const [major, minor] = parseToken(cursor ?? "", 2) as [number, number];
     // Older notices linger until their segment goes, so a transaction's first could be there without its last.

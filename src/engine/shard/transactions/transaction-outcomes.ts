@@ -1,3 +1,7 @@
+/**
+ * Commits, rolls back and lists transactions. The first outcome is final: a commit enqueues the half message in the
+ * same append as the outcome, and a repeat gets the stored answer.
+ */
 import { create } from "@bufbuild/protobuf";
 import {
   type ListTransactionsRequest,
@@ -37,7 +41,7 @@ function answer(outcome: Outcome, queue: number, offset: number): EndTransaction
   );
 }
 
-function checkSettler(caller: Caller | undefined, id: MessageId, owner: string, topic: string): void {
+function checkMayEnd(caller: Caller | undefined, id: MessageId, owner: string, topic: string): void {
   const covers = (pattern: string): boolean => matchesPattern(pattern, topic);
   if (!caller || caller.adminTopics.some(covers) || (caller.name === owner && caller.sendTopics.some(covers))) return;
   const reason = `Principal ${quote(caller.name)} may not settle transaction ${formatMessageId(id)}.`;
@@ -46,7 +50,7 @@ function checkSettler(caller: Caller | undefined, id: MessageId, owner: string, 
   });
 }
 
-/** An outcome is a few bytes, and can make the shard read and write 4 MB. This bounds what many at once hold. */
+/** Limits how many outcomes are handled at once. Each request is small, but can make the shard read and write 4 MB. */
 export function pacedForOutcomes(deps: Deps): Deps {
   const turns = new Semaphore(READS_AT_ONCE);
   const byId = (id: SerialId): Promise<IdHits> =>
@@ -71,10 +75,10 @@ export async function endTransaction(
   const topic = undecided && state.topics.byId.get(undecided.topicId);
   if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
   const { queue, plan } = undecided;
-  checkSettler(caller, id, plan.owner, topic.name);
+  checkMayEnd(caller, id, plan.owner, topic.name);
   const timeMs = journal.stamp(clock.wallMs());
   const enqueuing = new Enqueuing(timeMs);
-  // Undecided and yet enqueued: damage has taken the record of its commit, which still stands.
+  // If the message is enqueued although the transaction is undecided, its commit record is damaged. The commit stands.
   const enqueued = found.enqueued?.message;
   const message = enqueued ?? halfIn(found);
   let offset = enqueued?.offset ?? 0;
@@ -84,7 +88,7 @@ export async function endTransaction(
         hint: "Roll the transaction back, and send the message again.",
       });
     }
-    // A commit copies its message, which may use the room that sends leave, but not the reserve.
+    // A commit copies its message. It may use the headroom that sends leave free, but not the reserve file.
     const { spaceShortage, freeBytes } = deps.space;
     if (spaceShortage && freeBytes < message.end - message.start + COMMIT_SLACK_BYTES) throw spaceShortage;
     offset = enqueuing.addHeld(topic, message);
@@ -110,7 +114,7 @@ export async function endTransaction(
   return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome, caller);
 }
 
-/** A producer cannot tell yet. That is no news if the transaction has ended meanwhile. */
+/** Handles a producer's answer "unknown". It is ignored if the transaction has already ended. */
 export function answerUnknown(
   state: ShardState,
   id: MessageId,
@@ -120,7 +124,7 @@ export function answerUnknown(
   const undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
   if (topic) {
-    checkSettler(caller, id, undecided.plan.owner, topic.name);
+    checkMayEnd(caller, id, undecided.plan.owner, topic.name);
     count(undecided);
   }
   return create(EndTransactionResponseSchema);
@@ -141,7 +145,7 @@ async function repeatOutcome(
       hint: "An outcome is remembered for 24 hours. See the open ones with: gantry transaction list",
     });
   }
-  checkSettler(caller, id, first.owner, state.topics.byId.get(first.topicId)!.name);
+  checkMayEnd(caller, id, first.owner, state.topics.byId.get(first.topicId)!.name);
   if (first.outcome === outcome) return answer(outcome, first.queue, first.offset);
   const ended = first.outcome === Outcome.COMMIT ? "committed" : "rolled back";
   throw new GantryError("TRANSACTION_CONFLICT", `Transaction ${formatMessageId(id)} was already ${ended}.`, {

@@ -1,3 +1,7 @@
+/**
+ * The groups of a shard and their progress, as a function of the log. A group has one subscription, or in broadcast
+ * mode one for each member. A record for a group that no longer exists is ignored.
+ */
 import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import type { GroupDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import {
@@ -26,18 +30,15 @@ import type { TopicState } from "../topics.js";
 
 export type OffsetsByQueue = Record<number, number>;
 
-/** Begins the name that an unnamed broadcast member is given. No user's name can. */
+/** The prefix of the name that the broker gives an unnamed broadcast member. A user's name cannot start with it. */
 export const UNNAMED_PREFIX = "~";
-/** Begins the name of an unnamed member whose client chose an id, and so can come back to it. */
+/** The prefix for an unnamed member whose client chose an id, so that it can resume after a reconnect. */
 export const RESUMABLE_PREFIX = "~~";
 
 const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress({ bytes: 0 });
 
 /** One reader of a topic's messages: a shared group as a whole, or one member of a broadcast group. */
 export class Subscription {
-  readonly group: GroupState;
-  /** Empty in a shared group, and for the vacancy that holds a broadcast group's messages until its first member comes. */
-  readonly member: string;
   present: boolean = false;
   /** When `present` last changed. */
   sinceMs: number;
@@ -47,9 +48,12 @@ export class Subscription {
   readonly queues: Map<number, QueueProgress> = new Map();
   private readonly footprint: Footprint = { bytes: 0 };
 
-  constructor(group: GroupState, member: string, sinceMs: number) {
-    this.group = group;
-    this.member = member;
+  constructor(
+    readonly group: GroupState,
+    /** Empty in a shared group, and for a broadcast group's `vacancy`. */
+    readonly member: string,
+    sinceMs: number,
+  ) {
     this.sinceMs = this.countedAtMs = sinceMs;
   }
 
@@ -57,7 +61,7 @@ export class Subscription {
     return this.member.startsWith(UNNAMED_PREFIX);
   }
 
-  /** It ends with its stream. */
+  /** The subscription is forgotten when its member's stream ends. */
   get isTransient(): boolean {
     return this.isUnnamed && !this.member.startsWith(RESUMABLE_PREFIX);
   }
@@ -117,12 +121,14 @@ export class Subscription {
     }
   }
 
-  /** It has been without members for too long to hold messages. */
+  /** The subscription has had no member for longer than its idle limit, so it no longer holds back retention. */
   isIdle(nowMs: number): boolean {
     return this.isCountingIdleTime && this.idleMsAt(nowMs) >= this.idleLimitMs;
   }
 
-  /** The shard was up, and the group's settings the same, from `countedAtMs` until this time. */
+  /**
+   * Counts the time from `countedAtMs` to `timeMs`. The shard must have been up, with the same settings, throughout.
+   */
   countIdleTime(timeMs: number): void {
     if (this.isCountingIdleTime) this.idleMs = this.idleMsAt(timeMs);
     this.countedAtMs = timeMs;
@@ -144,7 +150,7 @@ export class GroupState {
   /** The numbers of its dead letters. The letters themselves are found through the Index. */
   readonly deadLetters: RangeSet = new RangeSet();
   lastDeadLetter: number = 0;
-  /** What the forgotten members of a broadcast group have left, by queue. */
+  /** The missed messages and dead letters of a broadcast group's forgotten members, by queue. */
   formerMissed: OffsetsByQueue = {};
   formerDead: OffsetsByQueue = {};
 
@@ -169,7 +175,7 @@ export class GroupState {
     return subscription;
   }
 
-  /** A broadcast group has one until its first member joins. */
+  /** The placeholder subscription that holds a broadcast group's messages until its first member joins. */
   get vacancy(): Subscription | undefined {
     return this.isBroadcast ? this.subscriptions.get("") : undefined;
   }
@@ -248,7 +254,10 @@ export class Groups {
     subscription.idleMs = 0;
   }
 
-  /** Members are gone with their epoch. The shard may have been down since idle time was last counted. */
+  /**
+   * A new epoch disconnects every member. The shard may have been down, so the time since the last count is not idle
+   * time.
+   */
   applyEpoch(timeMs: number): void {
     for (const group of this.byId.values()) {
       for (const subscription of group.subscriptions.values()) {
@@ -265,7 +274,7 @@ export class Groups {
     group?.subscriptions.get(member)?.pass(passed);
     for (const change of queues) {
       for (const number of change.revived) group?.deadLetters.remove(number, number + 1);
-      // Those that the member does not count were left by a forgotten member of its name.
+      // Dead letters beyond the member's own count were left by a forgotten member of the same name.
       const counted = group?.subscriptions.get(member)?.queue(change.queue).dead ?? 0;
       if (group?.isBroadcast) addTo(group.formerDead, change.queue, Math.min(0, counted - change.revived.length));
       group?.subscriptions.get(member)?.use(change.queue).apply(change);

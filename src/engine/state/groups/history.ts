@@ -1,6 +1,6 @@
 /**
- * Progress says only that a message is settled. A group's history says how, wherever that was not by an acknowledgement,
- * so acknowledging writes nothing here. This file makes the entries, and fate.ts reads them.
+ * Progress records only say that a message is settled. A group's history says how, unless it was by an acknowledgement,
+ * so acknowledging writes no history. This file builds the entries, and message-outcome.ts interprets them.
  */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import type { GroupDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
@@ -22,19 +22,19 @@ export type HistoryKind = NonNullable<MessageInitShape<typeof HistoryEntrySchema
 const CHECKPOINT_EDGES_MAX = 200_000;
 const CHECKPOINT_KEYS_MAX = 12_000;
 
-/** The journal fills in its position. */
+/** The journal fills in the entry's position. */
 export function historyEntry(groupId: string, member: string, queue: number, kind: HistoryKind): EventInit {
   return { case: "history", value: { groupId, member, queue, kind } };
 }
 
-/** It concerns only offsets below this. */
+/** The entry concerns only offsets below the result. */
 export function endOf({ kind }: HistoryEntry): number {
   if (kind.case === "verdict") return kind.value.offset + 1;
   if (kind.case === "checkpoint") return kind.value.next;
   return kind.case === "missed" ? kind.value.end : Infinity;
 }
 
-/** Only a message that is still there can be asked about. */
+/** Empty queues need no history, because only a message that still exists can be looked up. */
 function queuesWithMessages(topic: TopicState): QueueState[] {
   return [...topic.queues.values()].filter(({ earliest, next }) => earliest < next);
 }
@@ -59,7 +59,10 @@ function checkpoint(
   return historyEntry(group.id, member, number, { case: "checkpoint", value });
 }
 
-/** For a subscription that is about to begin at `starts`. An earlier one of its name may have left entries. */
+/**
+ * The entries for a subscription that is about to begin at `starts`. They override those of an earlier one with its
+ * name.
+ */
 export function startEntries(
   topic: TopicState,
   { id, lastDeadLetter }: Pick<GroupState, "id" | "lastDeadLetter">,
@@ -72,7 +75,7 @@ export function startEntries(
   });
 }
 
-/** For a group that is about to take a new definition, and to move to `starts`. */
+/** The entries for a group that is about to take a new definition, and to move to `starts`. */
 export function changeEntries(
   topic: TopicState,
   group: GroupState,
@@ -104,7 +107,7 @@ export function changeEntries(
   return entries;
 }
 
-/** They say that nothing is known of how the group has settled its messages so far. */
+/** Entries which say that it is unknown how the group settled its messages so far. */
 export function gapEntries(topic: TopicState, group: GroupState): EventInit[] {
   const queues = queuesWithMessages(topic);
   return [...group.subscriptions.values()].flatMap((subscription) =>

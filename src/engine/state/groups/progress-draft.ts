@@ -24,8 +24,10 @@ const ENTRY_BYTES = 256;
 export class QueueDraft {
   readonly passed: RangeSet = new RangeSet();
   readonly suspected: RangeSet = new RangeSet();
+  /** Messages that are no longer suspect. */
   readonly trusted: RangeSet = new RangeSet();
   readonly resolved: number[] = [];
+  /** The numbers of dead letters that were redriven, skipped or purged. */
   readonly revived: number[] = [];
   skipped: number = 0;
   /** Written in one append with the changes. */
@@ -43,7 +45,7 @@ export class QueueDraft {
     this.size.bytes += Buffer.byteLength(failure.error) + Buffer.byteLength(failure.orderKey);
   }
 
-  /** Says what an operator has decided. */
+  /** Records an operator's decision in the history. */
   setVerdict({ offset, state, attempts, error, deadLetter }: Omit<Verdict, "$typeName">): void {
     this.history.push({ case: "verdict", value: { offset, state, attempts, error, deadLetter } });
     this.size.bytes += ENTRY_BYTES + Buffer.byteLength(error);
@@ -55,7 +57,7 @@ export class QueueDraft {
     this.noteMissed(start, end, "");
   }
 
-  /** Damage has taken some of a parked key's messages in this range. They are counted when its parking ends. */
+  /** Some of a parked key's messages in this range are damaged. They are counted as missed when the key is unparked. */
   missSome(key: string, start: number, end: number): void {
     this.unpark(key, 0, 0, true);
     this.noteMissed(start, end, key);
@@ -109,27 +111,25 @@ export class QueueDraft {
 
 /** Gathers what one step decides about a subscription. Nothing has changed until the record is written. */
 export class ProgressDraft {
-  private readonly groupId: string;
-  private readonly member: string;
   private readonly queues: Map<number, QueueDraft> = new Map();
   private readonly passed: PassedRanges = new PassedRanges();
   /** Leaves out `passed`, which grows by a few bytes for each lease that one call settles. */
   private readonly size: { bytes: number } = { bytes: 0 };
 
-  constructor(groupId: string, member: string) {
-    this.groupId = groupId;
-    this.member = member;
-  }
+  constructor(
+    private readonly groupId: string,
+    private readonly member: string,
+  ) {}
 
   /**
-   * The record is large enough. Write it before the next message's changes, and never amid one message's: a crash may
-   * come between two records.
+   * The record is large enough. Write it between two messages' changes, never in the middle of one message's, because a
+   * crash may come between two records.
    */
   get isFull(): boolean {
     return this.size.bytes >= PART_BYTES;
   }
 
-  /** Call it for each change. */
+  /** The draft of one queue. Call this once for each change, because it also counts the record's size. */
   of(queue: number): QueueDraft {
     this.size.bytes += CHANGE_BYTES;
     let draft = this.queues.get(queue);
@@ -142,7 +142,7 @@ export class ProgressDraft {
     this.passed.add(queue, offset, offset + 1);
   }
 
-  /** The records for one append, if there is anything to say. Leaves the draft empty. */
+  /** The records for one append, or none if nothing changed. Leaves the draft empty. */
   take(): EventInit[] {
     if (this.queues.size === 0 && this.passed.isEmpty) return [];
     const { groupId, member } = this;

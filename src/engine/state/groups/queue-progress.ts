@@ -27,14 +27,15 @@ function parkedBytes({ key }: ParkedKey): number {
 
 /**
  * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
- * among `failures`, or under a `parked` key. For one key, those outside `passed` all come before the parked ones.
+ * among `failures`, or under a `parked` key. For one key, the messages outside `passed` all come before the parked
+ * ones.
  */
 export class QueueProgress {
   passed: RangeSet = new RangeSet();
   /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
   private failed: Map<number, Failure> = NONE;
   private keys: Map<string, ParkedKey> = NONE;
-  /** Held by a member when it was lost. */
+  /** Messages that a member held when it was lost. One of them may have crashed it. */
   suspects: RangeSet = new RangeSet();
   dead: number = 0;
   missed: number = 0;
@@ -59,14 +60,14 @@ export class QueueProgress {
     return floor;
   }
 
-  /** Unlike the floor that retention keeps to, it counts redriven messages and dead letters that block. */
+  /** Unlike `floor`, this includes redriven messages and dead letters that block a sequence. */
   get lowestUnsettled(): number {
     let lowest = this.floor;
     for (const offset of this.failures.keys()) lowest = Math.min(lowest, offset);
     return lowest;
   }
 
-  /** It has passed every offset below some point, and there is nothing else to say. */
+  /** Every offset below some point is passed and there is no other state, so one number describes the progress. */
   get isPlain(): boolean {
     const others = this.failures.size + this.parked.size + this.dead + this.missed + this.skipped;
     return others === 0 && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
@@ -96,7 +97,7 @@ export class QueueProgress {
     return count;
   }
 
-  /** The scan, or its parked key, has yet to settle it. */
+  /** The message is still to be delivered: it is not passed yet, or it is parked under its key. */
   isQueued(key: string, offset: number): boolean {
     return !this.passed.has(offset) || this.isParked(key, offset);
   }
@@ -145,7 +146,7 @@ export class QueueProgress {
     this.dead++;
   }
 
-  /** The group has another filter. */
+  /** The group's filter has changed. */
   refilter(): void {
     for (const parked of this.parked.values()) parked.refiltered = true;
   }
@@ -183,7 +184,7 @@ export class QueueProgress {
     this.keys = NONE;
   }
 
-  /** The one change that leads from nothing to this, but for `dead`. */
+  /** The change that rebuilds this progress from an empty one, except for `dead`. */
   toChange(queue: number): QueueChange {
     return create(QueueChangeSchema, {
       queue,

@@ -15,7 +15,7 @@ export interface FailureFacts {
 
 export interface Selector {
   mayMatch(facts: FailureFacts): boolean;
-  /** Absent when `mayMatch` has the last word. */
+  /** Absent when `mayMatch` alone decides, so that the message need not be read. */
   readonly matches: ((message: StoredMessage) => boolean) | undefined;
 }
 

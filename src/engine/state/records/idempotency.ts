@@ -11,8 +11,9 @@ import type { MessageBytes, StoredMessage } from "./run.js";
 export interface SendIdentity {
   readonly key: string;
   /**
-   * The order key. It picks the shard that remembers the key, so leaving it out would make the answer depend on where
-   * the queues lie. For a key that a client library made, and that is not unique, it is the digest of the send.
+   * The order key. The order key picks the shard that remembers the send, so without it the answer would depend on
+   * where the queues are placed. For a key that a client library generated, which may not be unique, this is the send's
+   * digest.
    */
   readonly scope: string;
   /** A repeat can only be a library's resend, and never another caller's attempt. */
@@ -48,8 +49,8 @@ export function keysRecord(topicId: string, timeMs: number, uses: readonly KeyUs
 }
 
 /**
- * For delayed or half messages that take their offsets. Their keys' window begins again, and the record is the proof
- * that they were enqueued, however soon retention removes them.
+ * The key records for delayed or half messages that are being enqueued. They restart the keys' window, and prove that
+ * the messages were enqueued even after retention has removed them.
  */
 export function enqueuedKeysRecords(
   topicId: string,

@@ -72,14 +72,11 @@ function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> 
 
 /** Shows a stored message to a filter, decoding only what the filter asks for. */
 export class MessageFields implements FilterSubject {
-  private readonly message: MessageBytes;
   private tagText: string | undefined;
   private orderKeyText: string | undefined;
   private properties: Map<string, string> | undefined;
 
-  constructor(message: MessageBytes) {
-    this.message = message;
-  }
+  constructor(private readonly message: MessageBytes) {}
 
   get tag(): string {
     return (this.tagText ??= tagOf(this.message));

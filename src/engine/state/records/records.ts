@@ -19,11 +19,11 @@ import {
 } from "../../../common/model/encoding/wire.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
-/** Of the records and the snapshot's sections. */
+/** The format version of the records and of the snapshot's sections. */
 export const RECORD_FORMAT_VERSION = 1;
 
 const EVENT_KIND = 2;
-/** Set in the kind of a copy that the cleaner appended. It is indexed like the original, and changes no state. */
+/** Set in the kind of a copy that the Compactor appended. It is indexed like the original, and changes no state. */
 const CARRIED = 0x80;
 const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
 const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
@@ -84,7 +84,7 @@ function encodeAny(init: EventInit): { event: Event; record: Buffer } {
 
 type BatchFields = Omit<BatchStored, "$typeName">;
 
-/** Every frame has one, so it is written by hand: the generated code took a quarter of storing a lone send. */
+/** Encoded by hand, because every batch has one and the generated code took a quarter of the time of a single send. */
 function encodeBatchStored(fields: BatchFields): { event: Event; record: Buffer } {
   const { producer, number, firstPending, timeMs, receipts } = fields;
   const numbers = [number, firstPending, timeMs];
@@ -107,7 +107,7 @@ export function peekEvent(record: Buffer): Event {
   return encodedEvents.get(record) ?? decodeEvent(record);
 }
 
-/** Its byte fields point into `record`. */
+/** The event's byte fields are views of `record`. */
 export function decodeEvent(record: Buffer): Event {
   if ((record[0]! & ~CARRIED) !== EVENT_KIND) throw newerFormat(`a record of kind ${record[0]}`);
   const { event } = fromBinary(RecordSchema, record.subarray(1));

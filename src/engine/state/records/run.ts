@@ -12,7 +12,7 @@ export const RUN_HEADER_BYTES = 38;
 /** A longer run is split, so that reading one message never reads much more than itself. */
 export const RUN_BYTES_MAX: number = 64 * 1024;
 
-/** Some message has an order key or a lookup key. Without it nobody need look inside. */
+/** Some message has an order key or a lookup key. Without this flag the indexer skips the messages. */
 const HAS_KEYS = 1;
 
 export interface RunHeader {
@@ -121,12 +121,10 @@ export function runEnd({ firstOffset, count }: RunHeader): number {
 
 /** Walks a run's messages forward. */
 export class RunCursor {
-  readonly run: Run;
   private readonly reader: WireReader;
   private offset: number;
 
-  constructor(run: Run) {
-    this.run = run;
+  constructor(readonly run: Run) {
     this.reader = new WireReader(run.record, RUN_HEADER_BYTES);
     this.offset = run.firstOffset;
   }
@@ -158,7 +156,7 @@ export function messagesOf(run: Run, from: number = 0, until: number = Infinity)
   return messages;
 }
 
-/** The messages in whose bytes `text` occurs. It spares decoding the many that cannot have a key. */
+/** The messages whose bytes contain `text`. This avoids decoding the many that cannot have that key. */
 export function messagesMentioning(run: Run, text: string): StoredMessage[] {
   const wanted = Buffer.from(text);
   const reader = new WireReader(run.record, RUN_HEADER_BYTES);

@@ -9,7 +9,7 @@ import { identityOf, identityText } from "./idempotency.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
 import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
 
-/** Raise it with a change to this file that makes older index files mislead: they are then rebuilt from the whole log. */
+/** Raise this when a change here makes older index files give wrong results. They are then rebuilt from the log. */
 export const INDEXER_VERSION = 1;
 
 /** Above every time. Under its idempotency key a held message ranks from here on, and so is inside every window. */
@@ -56,7 +56,7 @@ function numberTerm(kind: number, scope: Term, value: number): Term {
   return finish(kind, scope.high, scope.low + value);
 }
 
-/** Not collision-proof: whoever reads by a key checks the key in the record. */
+/** Terms can collide, so a reader that searches by a key must check the key in the record. */
 function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, end: number): Term {
   let high = scope.high | 0;
   let low = (scope.low + end - start) | 0;
@@ -80,7 +80,7 @@ export const terms = {
   lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
   idempotencyKey: (topicId: string, key: string, scope: string): Term =>
     keyTerm(KIND.idempotencyKey, topicId, scope === "" ? key : identityText(key, scope)),
-  /** Finds a scoped key by itself. */
+  /** Finds a scoped key when its scope is unknown. */
   broughtId: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, identityText(key, "")),
   batch: (producer: Uint8Array): Term => bytesTerm(KIND.batch, NO_SCOPE, producer, 0, producer.length),
   timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
@@ -188,7 +188,7 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
   }
 }
 
-/** One way to find a record that has terms. */
+/** The first index entry of a record that has any. Searching for it finds the record. */
 export function firstEntryOf(record: Buffer): { term: Term; rank: Rank } {
   let first: { term: Term; rank: Rank } | undefined;
   indexRecord(record, {
