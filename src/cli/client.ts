@@ -1,6 +1,6 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
-import { badValue, parseAddress, parseBoolean } from "../server/config/config-values.js";
+import { badValue, checkedAddress, parseBoolean } from "../server/config/config-values.js";
 import type { Client } from "../client/index.js";
 import { DEFAULTS } from "../common/model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
@@ -31,7 +31,7 @@ function parseDirect(text: string): boolean {
 function parseServers(text: string): string {
   // The default would aim a command that was meant for one server at another.
   if (text === "") throw badValue(text, "is empty", `Give HOST:PORT, or leave it out for ${DEFAULTS.address}.`);
-  return text.split(",").map(parseAddress).join(",");
+  return text.split(",").map(checkedAddress).join(",");
 }
 
 export function clientOptions(): Option[] {

@@ -1,7 +1,7 @@
 import { readFile, rm, writeFile } from "node:fs/promises";
 import { join, resolve } from "node:path";
 import { afterAll, expect, it } from "vitest";
-import { COMMAND_SETTINGS, SETTINGS, flagOf, variableOf } from "../../src/server/config/config-settings.js";
+import { SETTINGS, flagOf, settingsTakenBy, variableOf } from "../../src/server/config/config-settings.js";
 import { loadConfig, loadDataDirectory } from "../../src/server/config/config.js";
 import { PROJECT_ROOT, makeTemporaryDirectory } from "../support/gantry-process.js";
 
@@ -19,7 +19,7 @@ it("needs no settings", async () => {
     data: resolve("gantry-data"),
     listen: "127.0.0.1:7440",
     http: "auto",
-    segmentSize: 16 * 2 ** 20,
+    segmentBytes: 16 * 2 ** 20,
     autoCreateTopics: true,
     logLevel: "info",
     logFormat: "auto",
@@ -48,7 +48,7 @@ it.each([
 ])("reads %s, with paths from the file's folder", async (_, content) => {
   expect(await load(content)).toMatchObject({
     data: join(folder, "010"),
-    segmentSize: 2 ** 20,
+    segmentBytes: 2 ** 20,
     autoCreateTopics: false,
   });
 });
@@ -93,7 +93,7 @@ it("refuses an empty value from any source, unless the setting's default can do 
   ];
   const config = join(folder, "blank");
   for (const command of ["serve", "nameserver", "broker"] as const) {
-    for (const name of COMMAND_SETTINGS[command].filter((one) => !harmless.includes(one))) {
+    for (const name of settingsTakenBy(command).filter((one) => !harmless.includes(one))) {
       const flags = name.startsWith("etcd") && name !== "etcd" ? { etcd: "127.0.0.1:1" } : {};
       await writeFile(config, `${name}:`);
       for (const [origin, sources] of [

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { formatDuration, parseAddress, parseDuration, parseSize } from "../../src/server/config/config-values.js";
+import { formatDuration, checkedAddress, parseDuration, parseSize } from "../../src/server/config/config-values.js";
 import { printable, printableBytes } from "../../src/cli/output/text.js";
 import { parseStart, parseTime } from "../../src/cli/time.js";
 import { GantryError } from "../../src/common/model/errors.js";
@@ -98,7 +98,7 @@ describe("times", () => {
   });
 });
 
-it.each([parseDuration, parseSize, parseTime, parseStart, parseAddress])(
+it.each([parseDuration, parseSize, parseTime, parseStart, checkedAddress])(
   "%o gives a sound value or a next step",
   (parse) => {
     const pieces = fc.constantFrom(..."0 1 99 . , - : e s ms M iB T Z ago 2026-01-01 \u001b".split(" "), " ");

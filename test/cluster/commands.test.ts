@@ -23,7 +23,7 @@ it("reads the settings of a name server and of a broker", async () => {
   const flags = { name: "a", data: "/d", listen: "h:3" };
   expect(await loadConfig("broker", { flags, environment })).toMatchObject({
     ...flags,
-    nameserver: ["n:1", "m:2"],
+    nameServers: ["n:1", "m:2"],
     zone: "rack-1",
     autoCreateTopics: false,
   });

@@ -1,84 +1,262 @@
-// What each setting is called and what it does. The command builds its flags from this without loading the schema.
+/**
+ * The one table of server settings. The keys of the config file, the flags and their help, the GANTRY_ variables, the
+ * options of `startServer`, and the types that the server's code reads all follow from it. To add a setting, add a row
+ * here and read it where it takes effect.
+ */
 import { DEFAULTS } from "../../common/model/limits.js";
-import { ETCD, ETCD_SETTINGS } from "./etcd-settings.js";
+import * as types from "./setting-types.js";
 
-export interface Setting {
-  /** How help names its value. */
-  readonly value: string;
+/** `move` is `gantry metadata move`. */
+export type ServerCommand = "serve" | "nameserver" | "broker" | "move";
+
+export type SettingTaker = ServerCommand | "startServer";
+
+interface Row {
   readonly help: string;
-  /** As a user would write it. */
+  /** The commands' default, as a user would write it. */
   readonly default?: string;
+  /** Where a command has another default. With null, that command needs the setting to be given. */
+  readonly defaultIn?: { readonly [Command in ServerCommand]?: string | null };
+  /** It has no default, and must be given. */
+  readonly required?: true;
+  /**
+   * A blank value counts as unset. A template with a missing value leaves a blank, so this is only for settings whose
+   * default cannot open the wrong directory, join the wrong cluster or turn a protection off.
+   */
+  readonly mayBeBlank?: true;
+  /** Its name in the options of `startServer` and of the server's code, where that is not the setting's name. */
+  readonly option?: string;
 }
 
+export type Setting = Row &
+  (
+    | { readonly type: types.SettingType<unknown>; readonly takenBy: readonly ServerCommand[] }
+    | { readonly type: types.OptionType<unknown>; readonly takenBy: readonly SettingTaker[] }
+  );
+
+export const DEFAULT_ETCD_PREFIX = "/gantry";
+
+const COMMANDS = ["serve", "nameserver", "broker"] as const;
+const SERVERS = [...COMMANDS, "startServer"] as const;
+const BROKERS = ["serve", "broker", "startServer"] as const;
+const ETCD_CLIENTS = ["nameserver", "move"] as const;
+
+/** In the order of the help. A row's comment is what an editor shows for that option of `startServer`. */
 export const SETTINGS = {
-  name: { value: "name", help: "the broker's name, which stays with its data directory" },
-  data: { value: "dir", help: "where its data is stored", default: "./gantry-data" },
-  listen: { value: "host:port", help: "the address to take calls on; port 0 picks one", default: DEFAULTS.address },
+  name: {
+    type: types.BROKER_NAME,
+    takenBy: ["broker"],
+    help: "the broker's name, which stays with its data directory",
+    required: true,
+  },
+  /** Where messages are stored. Default: a temporary directory, which `close` removes. */
+  data: {
+    type: types.DIRECTORY,
+    takenBy: [...SERVERS, "move"],
+    help: "where its data is stored",
+    default: "./gantry-data",
+    defaultIn: { nameserver: null, broker: null },
+  },
+  nameserver: {
+    type: types.listOf("host:port,…", types.PEER_ADDRESS),
+    takenBy: ["broker"],
+    help: "the name servers to register with",
+    required: true,
+    option: "nameServers",
+  },
+
+  etcd: {
+    type: types.listOf("host:port,…", types.ETCD_ENDPOINT),
+    takenBy: ETCD_CLIENTS,
+    help: "the members of the etcd that holds the metadata",
+  },
+  etcdPrefix: {
+    type: types.ETCD_PREFIX,
+    takenBy: ETCD_CLIENTS,
+    help: `where in etcd the cluster's keys are; ${DEFAULT_ETCD_PREFIX} unless given`,
+  },
+  etcdUser: { type: types.NAME, takenBy: ETCD_CLIENTS, help: "the user to log in to etcd as" },
+  etcdPasswordFile: {
+    type: types.FILE,
+    takenBy: ETCD_CLIENTS,
+    help: "holds that user's password; or set GANTRY_ETCD_PASSWORD",
+  },
+  etcdCa: { type: types.FILE, takenBy: ETCD_CLIENTS, help: "turns TLS to etcd on, and trusts this authority (PEM)" },
+  etcdCert: { type: types.FILE, takenBy: ETCD_CLIENTS, help: "the client certificate to show to etcd (PEM)" },
+  etcdKey: { type: types.FILE, takenBy: ETCD_CLIENTS, help: "that certificate's private key (PEM)" },
+
+  /** HOST:PORT. Default: a free port on 127.0.0.1. */
+  listen: {
+    type: types.LISTEN_ADDRESS,
+    takenBy: SERVERS,
+    help: "the address to take calls on; port 0 picks one",
+    default: DEFAULTS.address,
+    defaultIn: { broker: null },
+    mayBeBlank: true,
+  },
+  /** The HOST:PORT that clients are told to use. Default: whichever address they reached the server by. */
+  advertise: {
+    type: types.ADVERTISED_ADDRESS,
+    takenBy: SERVERS,
+    help: "the address that clients and brokers are told to use, if it is another",
+    mayBeBlank: true,
+  },
+  zone: {
+    type: types.ZONE,
+    takenBy: ["serve", "broker"],
+    help: "where it runs, such as a rack; a shard's replicas are spread over zones",
+  },
+  /** HOST:PORT for RocketMQ's gRPC clients; port 0 picks one. Default: no gateway. */
+  rocketmq: {
+    type: types.LISTEN_ADDRESS,
+    takenBy: BROKERS,
+    help: "opens a gateway for RocketMQ 5's gRPC clients on this address",
+    mayBeBlank: true,
+  },
+  /** RocketMQ namespaces whose topics keep their plain names. Default: "orders" in "shop" is "shop.orders". */
+  rocketmqIgnoreNamespaces: {
+    type: types.NAMES,
+    takenBy: BROKERS,
+    help: "RocketMQ namespaces whose topics get no prefix, with commas",
+  },
+  segmentSize: {
+    type: types.SEGMENT_SIZE,
+    takenBy: BROKERS,
+    help: "the size of each file of the log",
+    default: "16MiB",
+    mayBeBlank: true,
+    option: "segmentBytes",
+  },
+  /** How many logs a new data directory spreads its queues over. Default 1. */
+  shards: {
+    type: types.integer(1, 64),
+    takenBy: ["serve", "startServer"],
+    help: "how many logs a new data directory spreads its queues over",
+    mayBeBlank: true,
+  },
+  replicas: {
+    type: types.REPLICA_COUNT,
+    takenBy: ["serve", "nameserver"],
+    help: "how many replicas a shard has once there are enough brokers; 3 unless given",
+  },
+  /** HOST:PORT for the console, /metrics and probes; port 0 picks one. Default: no HTTP port. */
   http: {
-    value: "host:port",
+    type: types.HTTP_ADDRESS,
+    takenBy: SERVERS,
     help: "the address of the console, /metrics and probes; auto is the port after --listen, and off is none",
     default: "auto",
   },
-  httpHosts: { value: "names", help: "more host names that browsers may reach the console by, with commas" },
-  nameserver: { value: "host:port,…", help: "the name servers to register with" },
-  ...ETCD_SETTINGS,
-  advertise: { value: "host:port", help: "the address that clients and brokers are told to use, if it is another" },
-  zone: { value: "name", help: "where it runs, such as a rack; a shard's copies are spread over zones" },
-  replicas: { value: "n|all", help: "how many copies a shard has once there are enough brokers; 3 unless given" },
-  rocketmq: { value: "host:port", help: "opens a gateway for RocketMQ 5's gRPC clients on this address" },
-  rocketmqIgnoreNamespaces: { value: "names", help: "RocketMQ namespaces whose topics get no prefix, with commas" },
-  segmentSize: { value: "size", help: "the size of each file of the log", default: "16MiB" },
-  shards: { value: "n", help: "how many logs a new data directory spreads its queues over" },
-  autoCreateTopics: { value: "true|false", help: "create a topic on its first use", default: "true" },
+  httpHosts: {
+    type: types.listOf("names", types.HOST_NAME),
+    takenBy: COMMANDS,
+    help: "more host names that browsers may reach the console by, with commas",
+    mayBeBlank: true,
+  },
+
+  /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
   clusterKey: {
-    value: "file",
+    type: types.FILE,
+    takenBy: SERVERS,
     help: "turns authentication on, with the key that all nodes share; see gantry token bootstrap",
   },
-  tlsDir: { value: "dir", help: "turns TLS on, with the files that gantry tls init writes" },
-  tlsCert: { value: "file", help: "turns TLS on, with this certificate (PEM)" },
-  tlsKey: { value: "file", help: "the certificate's private key (PEM)" },
-  tlsCa: { value: "file", help: "the authority that signs the certificates of clients and other nodes (PEM)" },
-  tlsRequireClientCert: { value: "true|false", help: "turn away clients without a certificate" },
-  insecure: { value: "true|false", help: "listen beyond this machine with authentication off" },
-  allowPlaintext: { value: "true|false", help: "let tokens, keys and passwords leave this machine without TLS" },
-  logLevel: { value: "level", help: "debug, info, warn, error or silent", default: "info" },
-  logFormat: { value: "format", help: "text, json, or auto: text on a terminal", default: "auto" },
+  /** A folder as `gantry tls init` writes it, in place of `tlsCert`, `tlsKey` and `tlsCa`. It is made if it is absent. */
+  tlsDir: { type: types.DIRECTORY, takenBy: SERVERS, help: "turns TLS on, with the files that gantry tls init writes" },
+  /** A PEM file with the server's certificate, then any intermediates. Turns TLS on, for every listener. */
+  tlsCert: { type: types.FILE, takenBy: SERVERS, help: "turns TLS on, with this certificate (PEM)" },
+  tlsKey: { type: types.FILE, takenBy: SERVERS, help: "the certificate's private key (PEM)" },
+  tlsCa: {
+    type: types.FILE,
+    takenBy: SERVERS,
+    help: "the authority that signs the certificates of clients and other nodes (PEM)",
+  },
+  /** Rejects clients that show no certificate signed by `tlsCa`. Default false. */
+  tlsRequireClientCert: { type: types.SWITCH, takenBy: SERVERS, help: "reject clients without a certificate" },
+  /** Allows an address that others can reach although authentication is off. Default false. */
+  insecure: {
+    type: types.SWITCH,
+    takenBy: SERVERS,
+    help: "listen beyond this machine with authentication off",
+    mayBeBlank: true,
+  },
+  /** Lets tokens and the cluster key travel beyond loopback without TLS. Default false. */
+  allowPlaintext: {
+    type: types.SWITCH,
+    takenBy: [...SERVERS, "move"],
+    help: "let tokens, keys and passwords leave this machine without TLS",
+  },
+
+  /** Creates a topic on its first use. Default true. */
+  autoCreateTopics: {
+    type: types.SWITCH,
+    takenBy: SERVERS,
+    help: "create a topic on its first use",
+    default: "true",
+    defaultIn: { nameserver: "false", broker: "false" },
+  },
+  logLevel: {
+    type: types.oneOf("level", ["debug", "info", "warn", "error", "silent"]),
+    takenBy: COMMANDS,
+    help: "debug, info, warn, error or silent",
+    default: "info",
+    mayBeBlank: true,
+  },
+  logFormat: {
+    type: types.oneOf("format", ["auto", "text", "json"]),
+    takenBy: COMMANDS,
+    help: "text, json, or auto: text on a terminal",
+    default: "auto",
+    mayBeBlank: true,
+  },
 } as const satisfies Record<string, Setting>;
 
-export type SettingName = keyof typeof SETTINGS;
+type Table = typeof SETTINGS;
 
-export const SHARDS_MAX = 64;
+export type SettingName = keyof Table;
 
-/** A multiple of 8 KiB, from 64 KiB to 1 GiB. */
-export function isSegmentSize(bytes: number): boolean {
-  return bytes % 2 ** 13 === 0 && bytes >= 2 ** 16 && bytes <= 2 ** 30;
-}
+type ValueOf<Name extends SettingName> = ReturnType<Table[Name]["type"]["parse"]>;
 
-export const SECURITY_FILES = ["clusterKey", "tlsDir", "tlsCert", "tlsKey", "tlsCa"] as const;
-export const SECURITY = [...SECURITY_FILES, "tlsRequireClientCert", "insecure", "allowPlaintext"] as const;
-const GATEWAY = ["rocketmq", "rocketmqIgnoreNamespaces"] as const;
-const COMMON = ["http", "httpHosts", ...SECURITY, "autoCreateTopics", "logLevel", "logFormat"] as const;
+type OptionName<Name extends SettingName> = Table[Name] extends { option: infer Option extends string } ? Option : Name;
 
-/** The settings of each server command. */
-export const COMMAND_SETTINGS = {
-  serve: ["data", "listen", "advertise", "zone", ...GATEWAY, "segmentSize", "shards", "replicas", ...COMMON],
-  nameserver: ["data", ...ETCD, "listen", "advertise", "replicas", ...COMMON],
-  move: ["data", ...ETCD, "allowPlaintext"],
-  broker: ["name", "data", "nameserver", "listen", "advertise", "zone", ...GATEWAY, "segmentSize", ...COMMON],
-} as const satisfies Record<string, readonly SettingName[]>;
+type NamesTakenBy<Taker extends SettingTaker> = {
+  [Name in SettingName]: [Taker & Table[Name]["takenBy"][number]] extends [never] ? never : Name;
+}[SettingName];
 
-export type ServerCommand = keyof typeof COMMAND_SETTINGS;
+type NamesWith<Shape> = { [Name in SettingName]: Table[Name] extends Shape ? Name : never }[SettingName];
 
-/** Where a command departs from a setting's own default. Undefined means that it must be given. */
-const COMMAND_DEFAULTS: Record<ServerCommand, Partial<Record<SettingName, string | undefined>>> = {
-  serve: {},
-  move: {},
-  nameserver: { data: undefined, autoCreateTopics: "false" },
-  broker: { data: undefined, listen: undefined, autoCreateTopics: "false" },
+/** These settings as optional options. The first half keeps the rows' comments, which a renamed key loses. */
+export type Options<Names extends SettingName = SettingName> = {
+  -readonly [Name in keyof Table as Name extends Exclude<Names, NamesWith<{ option: string }>> ? Name : never]?:
+    ValueOf<Name> | undefined;
+} & {
+  [Name in NamesWith<{ option: string }> as Name extends Names ? OptionName<Name> : never]?: ValueOf<Name> | undefined;
 };
 
+export type OptionsOf<Taker extends SettingTaker> = Options<NamesTakenBy<Taker>>;
+
+/** A command's settings once they are read. Those that have a default or are required are always there. */
+export type Config<Command extends ServerCommand> = OptionsOf<Command> & {
+  [
+    Name in NamesTakenBy<Command> & NamesWith<{ default: string } | { required: true }> as OptionName<Name>
+  ]: ValueOf<Name>;
+};
+
+export const SETTING_NAMES = Object.keys(SETTINGS) as readonly SettingName[];
+
+export function settingOf(name: SettingName): Setting {
+  return SETTINGS[name];
+}
+
+export function settingsTakenBy(taker: SettingTaker): SettingName[] {
+  return SETTING_NAMES.filter((name) => settingOf(name).takenBy.some((one) => one === taker));
+}
+
 export function defaultOf(command: ServerCommand, name: SettingName): string | undefined {
-  return name in COMMAND_DEFAULTS[command] ? COMMAND_DEFAULTS[command][name] : (SETTINGS[name] as Setting).default;
+  const { defaultIn, default: usual } = settingOf(name);
+  return defaultIn?.[command] === null ? undefined : (defaultIn?.[command] ?? usual);
+}
+
+export function optionOf(name: SettingName): string {
+  return settingOf(name).option ?? name;
 }
 
 export function flagOf(name: string): string {

@@ -1,5 +1,6 @@
 // Durations, sizes, counts and addresses as people write them, in settings and in flags.
 import { GantryError, quote } from "../../common/model/errors.js";
+import { formatAddress, parseAddress } from "../../common/rpc/address.js";
 
 type Units = readonly (readonly [name: string, size: number, ...otherSpellings: string[]])[];
 
@@ -127,15 +128,7 @@ export function parseChoice<Choice extends string>(text: string, choices: readon
   return choice;
 }
 
-/** `HOST:PORT`, with an IPv6 host in brackets. */
-export function parseAddress(text: string): string {
-  const value = text.trim();
-  const portAlone = /^:?(\d{1,5})$/.exec(value)?.[1];
-  if (portAlone) {
-    const hint = `Write 127.0.0.1:${portAlone} for this machine only, or 0.0.0.0:${portAlone} for every interface.`;
-    throw badValue(text, "has no host", hint);
-  }
-  const port = /^(?:[\w.-]+|\[[\da-f:.]+\]):(\d{1,5})$/i.exec(value)?.[1];
-  if (port !== undefined && Number(port) <= 65_535) return value;
-  throw badValue(text, "is not an address", "Write HOST:PORT, such as 127.0.0.1:7440 or [::1]:7440.");
+/** `HOST:PORT`, without the spaces around it. */
+export function checkedAddress(text: string): string {
+  return formatAddress(parseAddress(text.trim()));
 }

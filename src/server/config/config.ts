@@ -1,38 +1,21 @@
 // Gathers a server's settings. A flag wins over the environment, and that over the file.
 import { dirname, resolve } from "node:path";
 import { GantryError, quote } from "../../common/model/errors.js";
-import { matchName, nearName, suggestName } from "./config-names.js";
-import { PARSERS, REQUIRED, type Settings } from "./config-schema.js";
+import { matchName, nearName, suggestName } from "../../common/model/suggest.js";
 import {
-  COMMAND_SETTINGS,
-  SECURITY_FILES,
+  type Config,
   SETTINGS,
+  SETTING_NAMES,
   type ServerCommand,
   type SettingName,
   defaultOf,
   flagOf,
+  optionOf,
+  settingOf,
+  settingsTakenBy,
   variableOf,
 } from "./config-settings.js";
-import { ETCD, ETCD_FILES } from "./etcd-settings.js";
-
-const PATHS: readonly SettingName[] = ["data", ...SECURITY_FILES, ...ETCD_FILES];
-/**
- * A template with a missing value leaves a blank. Only these then keep their default: that of any other setting could
- * open the wrong directory, join the wrong cluster or turn a protection off.
- */
-const MAY_BE_BLANK: readonly SettingName[] = [
-  "listen",
-  "advertise",
-  "httpHosts",
-  "rocketmq",
-  "segmentSize",
-  "shards",
-  "insecure",
-  "logLevel",
-  "logFormat",
-];
-
-export type Config<Command extends ServerCommand> = Pick<Settings, (typeof COMMAND_SETTINGS)[Command][number]>;
+import { ETCD_SETTING_NAMES } from "./etcd-settings.js";
 
 export interface ConfigSources {
   /** By setting name. `config` names the file. */
@@ -74,16 +57,16 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
-    if (text === undefined && MAY_BE_BLANK.includes(name)) continue;
+    if (text === undefined && settingOf(name).mayBeBlank) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
 }
 
 /** Only near misses are errors: container platforms add variables such as GANTRY_PORT by themselves. */
-function refuseMisspeltVariables(environment: ConfigSources["environment"]): void {
+function refuseMisspelledVariables(environment: ConfigSources["environment"]): void {
   // Too many ordinary words, such as HOME, MODE and HOST, are a near miss of these.
-  const settings = Object.keys(SETTINGS).filter((name) => !["name", "zone", "http"].includes(name));
+  const settings = SETTING_NAMES.filter((name) => !["name", "zone", "http"].includes(name));
   const known = [...settings, "config", "server", "token"];
   // The second is what Kubernetes sets for a service called gantry-etcd.
   known.push("etcdPassword", "etcdPort");
@@ -96,10 +79,10 @@ function refuseMisspeltVariables(environment: ConfigSources["environment"]): voi
   }
 }
 
-/** A name server has a data directory or etcd. GANTRY_DATA gives way, since an image may set it for every command. */
+/** A name server has a data directory or etcd. GANTRY_DATA is ignored beside --etcd, since an image may set it for every command. */
 function usesEtcd(given: Layer): boolean {
   const hint = "A name server keeps its metadata in --data or in --etcd. To change over, run: gantry metadata move";
-  const stray = given.has("etcd") ? "data" : ETCD.find((name) => given.has(name));
+  const stray = given.has("etcd") ? "data" : ETCD_SETTING_NAMES.find((name) => given.has(name));
   const origin = stray && given.get(stray)?.origin;
   if (!origin || origin === variableOf("data")) return given.has("etcd");
   throw new GantryError("INVALID_ARGUMENT", `${origin} is given ${stray === "data" ? "with" : "without"} --etcd.`, {
@@ -111,20 +94,21 @@ function emptyValue(): GantryError {
   return new GantryError("INVALID_ARGUMENT", "it is empty.", { hint: "Give it a value, or remove it." });
 }
 
-/** Names every mistake at once. */
-function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<SettingName, unknown>> {
-  const config: Partial<Record<SettingName, unknown>> = {};
+/** Returns the values by option name. One error lists every mistake. */
+function parseAll(names: readonly SettingName[], layer: Layer): Record<string, unknown> {
+  const config: Record<string, unknown> = {};
   const problems: string[] = [];
   for (const name of names) {
+    const setting = settingOf(name);
     const given = layer.get(name);
     if (!given) {
-      if (REQUIRED.some((required) => required === name)) problems.push(`${flagOf(name)} is required.`);
+      if (setting.required || setting.default !== undefined) problems.push(`${flagOf(name)} is required.`);
       continue;
     }
     try {
       if (given.text.trim() === "") throw emptyValue();
-      const value = PARSERS[name](given.text);
-      config[name] = PATHS.includes(name) ? resolve(given.base ?? "", value as string) : value;
+      const value = setting.type.parse(given.text);
+      config[optionOf(name)] = setting.type.isPath ? resolve(given.base ?? "", value as string) : value;
     } catch (error) {
       if (!(error instanceof GantryError)) throw error;
       problems.push(`${given.origin}: ${error.message}`);
@@ -134,9 +118,9 @@ function parseAll(names: readonly SettingName[], layer: Layer): Partial<Record<S
   return config;
 }
 
-/** What the file, the environment and the flags give, each over the one before. */
+/** What the file, the environment and the flags give, where a later source overrides an earlier one. */
 async function gather(names: readonly SettingName[], { flags, environment }: ConfigSources): Promise<Layer> {
-  refuseMisspeltVariables(environment);
+  refuseMisspelledVariables(environment);
   const file = flags.config ?? environment.GANTRY_CONFIG;
   if (file === "") {
     const origin = flags.config === undefined ? variableOf("config") : flagOf("config");
@@ -144,7 +128,7 @@ async function gather(names: readonly SettingName[], { flags, environment }: Con
   }
   const variable = (name: SettingName): string | undefined => {
     const text = environment[variableOf(name)];
-    return text === "" && MAY_BE_BLANK.includes(name) ? undefined : text;
+    return text === "" && settingOf(name).mayBeBlank ? undefined : text;
   };
   return new Map([
     ...(file === undefined ? [] : await fileLayer(names, file)),
@@ -157,7 +141,7 @@ export async function loadConfig<Command extends ServerCommand>(
   command: Command,
   sources: ConfigSources,
 ): Promise<Config<Command>> {
-  const names: readonly SettingName[] = COMMAND_SETTINGS[command];
+  const names = settingsTakenBy(command);
   const defaults = layerOf(names, (name) => defaultOf(command, name), String);
   const given: Layer = new Map([...defaults, ...(await gather(names, sources))]);
   const isDiskless = command === "nameserver" && usesEtcd(given);
@@ -166,7 +150,7 @@ export async function loadConfig<Command extends ServerCommand>(
 
 /** The directory that a server with these settings would open. The file may be that of any server command. */
 export async function loadDataDirectory(sources: ConfigSources): Promise<string> {
-  const given = await gather(Object.keys(SETTINGS) as SettingName[], sources);
+  const given = await gather(SETTING_NAMES, sources);
   // Only `serve` has a default. A broker's or a name server's directory must have been named in some other way.
   const hasDefault = !given.has("etcd") && !given.has("nameserver");
   if (hasDefault && !given.has("data")) given.set("data", { text: SETTINGS.data.default, origin: "data" });

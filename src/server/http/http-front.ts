@@ -1,29 +1,24 @@
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
 import type { Socket } from "node:net";
 import type { Logger } from "../../common/util/logger.js";
-import { formatAddress, parseAddress } from "../../common/rpc/address.js";
+import { formatAddress, localAddressOf, parseAddress } from "../../common/rpc/address.js";
 import { connectionLimits, Connections } from "../../common/rpc/server/connections.js";
 import { Listener } from "../../common/rpc/server/listener.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/server-tls.js";
+import type { Options } from "../config/config-settings.js";
 import type { Backend } from "./backend.js";
 import { SiteGuard } from "./site-guard.js";
 
-export interface HttpOptions {
-  /** HOST:PORT, or "auto" for the port after the gRPC one. Default "off". */
-  http?: string | undefined;
-  /** More names that a browser may reach the console by. */
-  httpHosts?: readonly string[] | undefined;
-  listen?: string | undefined;
-  advertise?: string | undefined;
-}
+/** `http` is HOST:PORT, "auto" for the port after the gRPC one, or by default "off". */
+type HttpOptions = Options<"http" | "httpHosts" | "listen" | "advertise">;
 
-/** What the gRPC port is held to as well. */
+/** The security rules, which are the same as for the gRPC port. */
 interface Protection {
   readonly tls?: ServerTls | undefined;
   readonly access: { readonly enforced: boolean };
   readonly allowPlaintext: boolean;
-  /** Throws if the address would let strangers in. */
+  /** Throws if the address would let unauthenticated callers in from the network. */
   checkListener(flag: string, address: string): void;
 }
 
@@ -39,18 +34,18 @@ const REQUEST_MS_MAX = 60_000;
 /** With no byte read or written. Streams have heartbeats. */
 const IDLE_MS_MAX = 60_000;
 
-function bindAsked(address: string): Promise<Listener> {
+function bindHttp(address: string): Promise<Listener> {
   return Listener.bind(address, "--http");
 }
 
-/** A port that nobody asked for is no reason to keep a broker down. */
+/** Binds the port after the gRPC one. The user did not ask for that port, so if it is taken, any free port will do. */
 async function bindAfter(listen: string, logger: Logger): Promise<Listener> {
   const { host, port } = parseAddress(listen);
   const anyFree = formatAddress({ host, port: 0 });
-  if (port === 0) return bindAsked(anyFree);
+  if (port === 0) return bindHttp(anyFree);
   const wanted = formatAddress({ host, port: port + 1 });
   return Listener.bind(wanted).catch(async (): Promise<Listener> => {
-    const listener = await bindAsked(anyFree);
+    const listener = await bindHttp(anyFree);
     logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a lasting one with --http");
     return listener;
   });
@@ -65,26 +60,21 @@ function reply(response: ServerResponse, status: number, text: string): void {
 export class HttpFront {
   /** With the port that was really bound. */
   readonly url: string;
-  private readonly listener: Listener;
   private readonly server: Server;
   private readonly guard: SiteGuard;
-  private readonly logger: Logger;
   private backend: Backend | undefined;
   private health: Readiness = { serving: false };
   private routes: Promise<RequestListener> | undefined;
   private readonly connections: Connections = new Connections(connectionLimits("http", CONNECTION_LIMITS));
 
   private constructor(
-    listener: Listener,
+    private readonly listener: Listener,
     { httpHosts = [], advertise }: HttpOptions,
-    logger: Logger,
+    private readonly logger: Logger,
     { tls, access, allowPlaintext }: Protection,
   ) {
-    const { host, port } = parseAddress(listener.address);
-    const dialable = { "0.0.0.0": "127.0.0.1", "::": "::1" }[host] ?? host;
-    this.url = `${tls ? "https" : "http"}://${formatAddress({ host: dialable, port })}`;
-    this.listener = listener;
-    this.logger = logger;
+    const { host } = parseAddress(listener.address);
+    this.url = `${tls ? "https" : "http"}://${localAddressOf(listener.address)}`;
     const names = [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])];
     this.guard = new SiteGuard(host, names, access.enforced && !allowPlaintext);
     this.server = createServer(
@@ -108,7 +98,7 @@ export class HttpFront {
     if (http === "off") return undefined;
     // With "auto" it has the host of the gRPC port, which has passed the same check.
     if (http !== "auto") protection.checkListener("--http", http);
-    const listener = await (http === "auto" ? bindAfter(listen, logger) : bindAsked(http));
+    const listener = await (http === "auto" ? bindAfter(listen, logger) : bindHttp(http));
     return new HttpFront(listener, options, logger, protection);
   }
 

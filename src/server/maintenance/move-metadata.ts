@@ -10,7 +10,8 @@ import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
 import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
 import { metadataPath, MOVED_METADATA, readIdentity, writeIdentity } from "../data/data-directory.js";
 import { checkEtcdCarriesPrincipals, seizeEtcdStore } from "../node/etcd-access.js";
-import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "../config/etcd-settings.js";
+import { DEFAULT_ETCD_PREFIX } from "../config/config-settings.js";
+import type { EtcdSettings } from "../config/etcd-settings.js";
 
 export interface Moved {
   /** The broker that the directory goes on as. Undefined for a name server's. */

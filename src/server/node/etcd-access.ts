@@ -9,7 +9,8 @@ import { EtcdElection } from "../../cluster/nameserver/etcd/etcd-election.js";
 import { checkCarriesSecrets } from "../../common/rpc/plaintext.js";
 import { readKeyFile } from "../../common/rpc/server/watched-files.js";
 import { quotePath } from "../../engine/log/disk/storage-errors.js";
-import { DEFAULT_ETCD_PREFIX, type EtcdSettings } from "../config/etcd-settings.js";
+import { DEFAULT_ETCD_PREFIX } from "../config/config-settings.js";
+import type { EtcdSettings } from "../config/etcd-settings.js";
 
 function invalid(reason: string, hint: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", reason, { hint });

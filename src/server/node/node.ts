@@ -1,5 +1,7 @@
+/** What every kind of server process does to start and to stop: its ports, its directory lock and its cleanups. */
 import { resolve } from "node:path";
-import { HttpFront, type HttpOptions } from "../http/http-front.js";
+import type { Options, SettingName } from "../config/config-settings.js";
+import { HttpFront } from "../http/http-front.js";
 import type { Clock } from "../../common/util/clock.js";
 import { type Logger, silentLogger } from "../../common/util/logger.js";
 import type { PortLimits } from "../../common/rpc/server/admission.js";
@@ -11,18 +13,12 @@ import { prepareDirectory } from "../data/data-directory.js";
 import { refuseNewerData } from "../data/format-check.js";
 import { Monitor } from "./monitor.js";
 import { bindGateway, type GatewayPort } from "./gateway-port.js";
-import { type KeyOptions, Security, type SecurityOptions } from "./security.js";
+import { type KeyOptions, Security } from "./security.js";
 
 /** What every kind of server process is given. */
-export interface CommonOptions extends SecurityOptions, KeyOptions, HttpOptions {
+export interface CommonOptions extends Options<Exclude<SettingName, `etcd${string}`>>, KeyOptions {
   /** Empty for a name server on etcd, which keeps no files. */
   data: string;
-  /** Default: a free loopback port. */
-  listen?: string | undefined;
-  /** HOST:PORT for RocketMQ's clients. */
-  rocketmq?: string | undefined;
-  rocketmqIgnoreNamespaces?: readonly string[] | undefined;
-  autoCreateTopics?: boolean | undefined;
   logger?: Logger | undefined;
   disk: Disk;
   clock: Clock;
@@ -37,7 +33,7 @@ export interface CommonOptions extends SecurityOptions, KeyOptions, HttpOptions 
 export interface RunningNode {
   /** HOST:PORT, with the port that was really bound. */
   readonly address: string;
-  /** Of the console, if it has an HTTP port. */
+  /** The URL of the console, if there is an HTTP port. */
   readonly url: string | undefined;
   /** HOST:PORT of the RocketMQ gateway, if it has one. */
   readonly rocketmq: string | undefined;
@@ -56,15 +52,15 @@ export interface Site {
   readonly security: Security;
   readonly gateway: GatewayPort | undefined;
   readonly front: HttpFront | undefined;
-  /** Only with an HTTP port, without which nobody could read it. */
+  /** Set only with an HTTP port, since the metrics are read there. */
   readonly monitor: Monitor | undefined;
   readonly data: string;
   readonly logger: Logger;
-  /** Cleanups run last first. */
+  /** Cleanups run in reverse order of registration. */
   onClose(cleanup: Cleanup): void;
 }
 
-/** Runs them all, last first, and throws the first failure. */
+/** Runs every cleanup in reverse order, and then throws the first failure. */
 export async function unwind(cleanups: Cleanup[]): Promise<void> {
   const failures: unknown[] = [];
   for (const cleanup of cleanups.splice(0).reverse()) {
@@ -128,7 +124,7 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
       close: (): Promise<void> => (closing ??= unwind(cleanups)),
     };
   } catch (caught) {
-    await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "A failed start closed badly"));
+    await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "Cleanup failed after a failed start"));
     throw caught;
   }
 }

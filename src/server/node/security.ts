@@ -6,40 +6,23 @@ import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Principals } from "../../cluster/nameserver/metadata/principals.js";
 import type { PeerCredentials } from "../../cluster/peers/peer-channel.js";
-import { isLoopback, parseAddress } from "../../common/rpc/address.js";
+import { isLoopback, isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { checkTokenIsSafe } from "../../common/rpc/client/channel.js";
 import { checkCarriesSecrets } from "../../common/rpc/plaintext.js";
 import { ServerTls, type TlsPaths } from "../../common/rpc/server/server-tls.js";
 import { badFile, WatchedFiles } from "../../common/rpc/server/watched-files.js";
+import type { Options, SettingName } from "../config/config-settings.js";
 import { clusterKeyFile, createClusterKey, parseClusterKeys } from "../data/cluster-key.js";
 import { nodeFiles, writeCertificate } from "../data/tls-directory.js";
 
-export interface SecurityOptions {
-  /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
-  clusterKey?: string | undefined;
-  /** A folder as `gantry tls init` writes it, in place of the next three. It is made if it is absent. */
-  tlsDir?: string | undefined;
-  /** A PEM file with the server's certificate, then any intermediates. Turns TLS on, for every listener. */
-  tlsCert?: string | undefined;
-  /** A PEM file with the certificate's private key. */
-  tlsKey?: string | undefined;
-  /** A PEM file with the authorities that sign the certificates of clients and of other nodes. */
-  tlsCa?: string | undefined;
-  /** Turns away clients that show no certificate signed by `tlsCa`. Default false. */
-  tlsRequireClientCert?: boolean | undefined;
-  /** Allows an address that others can reach although authentication is off. Default false. */
-  insecure?: boolean | undefined;
-  /** Lets tokens and the cluster key travel beyond loopback without TLS. Default false. */
-  allowPlaintext?: boolean | undefined;
-}
+export type SecurityOptions = Options<
+  Extract<SettingName, `tls${string}`> | "clusterKey" | "insecure" | "allowPlaintext"
+>;
 
-export interface KeyOptions {
-  /** Others have the cluster key and the authority already, so new ones would only shut them out. */
+/** A certificate that the server makes for itself names the hosts in these settings. */
+export interface KeyOptions extends Options<"advertise" | "listen" | "httpHosts"> {
+  /** Other nodes already have the cluster key and the authority, so this node must not make new ones. */
   sharesKey?: boolean | undefined;
-  /** A certificate that the server makes for itself names these hosts. */
-  advertise?: string | undefined;
-  listen?: string | undefined;
-  httpHosts?: readonly string[] | undefined;
 }
 
 function needs(flag: string, other: string): GantryError {
@@ -56,9 +39,7 @@ async function openTlsDirectory(directory: string, options: KeyOptions, logger: 
     throw badFile({ flag: "--tls-dir", path: missing[0]! }, "does not exist", hint);
   }
   const dialled = [advertise, listen].flatMap((address) => (address ? parseAddress(address).host : []));
-  const own = [hostname(), ...dialled, ...httpHosts].filter(
-    (host) => /^[\w.:-]+$/.test(host) && !/^[0.:]+$/.test(host),
-  );
+  const own = [hostname(), ...dialled, ...httpHosts].filter((host) => /^[\w.:-]+$/.test(host) && !isWildcard(host));
   const { ca, hosts } = await writeCertificate(directory, { hosts: own });
   logger.warn({ ca, hosts }, "Made a new TLS authority and certificate: clients need a copy of ca.pem");
   return files;
@@ -87,24 +68,23 @@ async function openClusterKeys(path: string, mayCreate: boolean, logger: Logger)
   return WatchedFiles.open([file], ([text]: string[]): string[] => parseClusterKeys(file, text!), logger);
 }
 
-/** What all of one process's listeners and outgoing connections share. */
+/** The TLS files, cluster keys and access rules that all of a process's listeners and outgoing connections share. */
 export class Security {
-  /** Undefined without TLS. */
-  readonly tls: ServerTls | undefined;
   readonly access: AccessRules;
   readonly allowPlaintext: boolean;
-  private readonly keys: WatchedFiles<string[]> | undefined;
   private readonly control: AccessControl = new AccessControl();
   private readonly insecure: boolean;
-  private readonly logger: Logger;
 
-  private constructor(tls: ServerTls | undefined, keys: Security["keys"], options: SecurityOptions, logger: Logger) {
-    this.tls = tls;
-    this.keys = keys;
+  private constructor(
+    /** Undefined without TLS. */
+    readonly tls: ServerTls | undefined,
+    private readonly keys: WatchedFiles<string[]> | undefined,
+    options: SecurityOptions,
+    private readonly logger: Logger,
+  ) {
     this.access = keys ? this.control : OPEN_ACCESS;
     this.insecure = options.insecure ?? false;
     this.allowPlaintext = options.allowPlaintext ?? false;
-    this.logger = logger;
     this.control.setClusterKeys(keys?.value ?? []);
     keys?.onChange((): void => this.control.setClusterKeys(keys.value));
   }

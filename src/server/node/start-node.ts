@@ -11,7 +11,7 @@ import { checkName } from "../../common/model/names.js";
 import { ClusterShards } from "../../cluster/peers/cluster-shards.js";
 import { forwardingService } from "../../cluster/peers/forwarding/forwarding-service.js";
 import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
-import { parseAddress } from "../../common/rpc/address.js";
+import { isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { Admission } from "../../common/rpc/server/admission.js";
 import { healthService } from "../../common/rpc/server/health.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";
@@ -27,25 +27,9 @@ import { startElectedNameServerRole, startNameServerRole } from "./roles/name-se
 
 export type { RunningNode };
 
-interface HostingOptions {
-  advertise?: string | undefined;
-  zone?: string | undefined;
-  segmentBytes?: number | undefined;
-}
+export type BrokerOptions = CommonOptions & JoinOptions;
 
-export interface NameServerOptions extends CommonOptions {
-  /** How many copies a shard should have. Default 3; Infinity puts one on every broker. */
-  replicas?: number | undefined;
-}
-
-export interface NodeOptions extends NameServerOptions, HostingOptions {
-  /** How many shards a new directory gets. */
-  shards?: number | undefined;
-}
-
-export type BrokerOptions = CommonOptions & HostingOptions & JoinOptions;
-
-function placeOf({ advertise, zone, segmentBytes }: HostingOptions, site: Site): BrokerPlace {
+function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "data">, site: Site): BrokerPlace {
   const network = new GrpcNetwork(site.security.credentials);
   site.onClose((): void => network.close());
   return {
@@ -102,7 +86,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
 }
 
 /** A name server and a broker in one process, on one port. Resolves once it takes calls. */
-export function startNode(options: NodeOptions): Promise<RunningNode> {
+export function startNode(options: CommonOptions): Promise<RunningNode> {
   return runNode(options, async (site: Site): Promise<void> => {
     await refuseMovedWithoutIdentity(site.disk, site.data);
     const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) });
@@ -110,7 +94,7 @@ export function startNode(options: NodeOptions): Promise<RunningNode> {
   });
 }
 
-export function startNameServer(options: NameServerOptions): Promise<RunningNode> {
+export function startNameServer(options: CommonOptions): Promise<RunningNode> {
   return runNode(options, async (site: Site): Promise<void> => {
     await refuseMovedWithoutIdentity(site.disk, site.data);
     const roles = await startNameServerRole({ ...options, ...site });
@@ -118,8 +102,8 @@ export function startNameServer(options: NameServerOptions): Promise<RunningNode
   });
 }
 
-export type EtcdNameServerOptions = Omit<NameServerOptions, "data"> &
-  Pick<BrokerOptions, "advertise" | "signal"> & { etcd: EtcdSettings };
+export type EtcdNameServerOptions = Omit<CommonOptions, "data"> &
+  Pick<BrokerOptions, "signal"> & { etcd: EtcdSettings };
 
 /** Waits for etcd for as long as it takes, unless `signal` aborts. */
 export async function startEtcdNameServer(options: EtcdNameServerOptions): Promise<RunningNode> {
@@ -134,7 +118,7 @@ export async function startEtcdNameServer(options: EtcdNameServerOptions): Promi
 }
 
 function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, "advertise" | "listen">): void {
-  if (advertise || !listen || !["0.0.0.0", "::", "[::]"].includes(parseAddress(listen).host)) return;
+  if (advertise || !listen || !isWildcard(parseAddress(listen).host)) return;
   throw new GantryError("INVALID_ARGUMENT", `Others cannot dial ${what} at ${listen}.`, {
     hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
   });

@@ -1,8 +1,8 @@
 import { existsSync, readdirSync } from "node:fs";
 import { dirname, join, resolve } from "node:path";
 import { expect, it } from "vitest";
-import { COMMAND_SETTINGS, SECURITY } from "../../../src/server/config/config-settings.js";
-import { ETCD } from "../../../src/server/config/etcd-settings.js";
+import { SETTING_NAMES, settingsTakenBy } from "../../../src/server/config/config-settings.js";
+import { ETCD_SETTING_NAMES } from "../../../src/server/config/etcd-settings.js";
 import { createProgram } from "../../../src/cli/program.js";
 import { leaves } from "../../support/command-lines.js";
 import { PROJECT_ROOT } from "../../support/gantry-process.js";
@@ -88,8 +88,9 @@ it.each(["serve", "nameserver", "broker"])("lists the settings that %s takes", (
   const common = /^All three commands take (.*?)\n\n/ms.exec(text)[1];
   const own = new RegExp(`^\\| \`${command}\` +\\|([^|]*)`, "m").exec(text.slice(text.indexOf("Also takes")))[1];
   const listed = [...(common + own).matchAll(/`(\w+)`/g)].map((match) => match[1]);
-  const linked = [...SECURITY, ...(own.includes("#etcd") ? ETCD : [])];
-  expect([...listed, ...linked].sort()).toEqual([...COMMAND_SETTINGS[command]].sort());
+  const security = SETTING_NAMES.filter((name) => /^(tls|clusterKey|insecure|allowPlaintext)/.test(name));
+  const linked = [...security, ...(own.includes("#etcd") ? ETCD_SETTING_NAMES : [])];
+  expect([...listed, ...linked].sort()).toEqual(settingsTakenBy(command).sort());
 });
 
 it("lists every folder of the source in the architecture", () => {

@@ -46,7 +46,7 @@ describe("startServer", () => {
   });
 
   it.each([
-    [{ port: 1 }, /no option "port"/],
+    [{ port: 1 }, /Unknown field "port"/],
     [{ shards: 0 }, /shards must be/],
     [{ segmentBytes: 100_000 }, /multiple of 8 KiB/],
     [{ listen: "7440" }, /HOST:PORT/],

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { formatSize, parseAddress } from "../../../server/config/config-values.js";
+import { formatSize, checkedAddress } from "../../../server/config/config-values.js";
 import type { ClusterDescription } from "../../../client/index.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import { type ClientOptions, addClientOptions, withClient } from "../../client.js";
@@ -102,7 +102,7 @@ export function registerCluster(program: Command): void {
     .option(
       "--listen <host:port>",
       "the name server's address; the brokers take ports 10, 20 and 30 above it",
-      argument(parseAddress),
+      argument(checkedAddress),
       DEFAULTS.address,
     )
     .option("--json", "print JSON, for scripts");

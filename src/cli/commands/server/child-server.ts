@@ -9,8 +9,6 @@ const STOP_MS_MAX = 15_000;
 
 /** A server command in a child process, with its log in a file. */
 export class ChildServer {
-  readonly name: string;
-  readonly words: readonly string[];
   /** Resolves with its address once it takes calls. Rejects if it ends first. */
   readonly listening: Promise<string>;
   /** Resolves with the signal or the exit code that it ended by. */
@@ -18,19 +16,19 @@ export class ChildServer {
   /** Its console's URL, once it has printed that. */
   url: string | undefined;
   private readonly child: ChildProcess;
-  private readonly log: string;
   private readonly logStart: number;
 
-  constructor(name: string, words: readonly string[], log: string) {
-    this.name = name;
-    this.words = words;
-    this.log = log;
+  constructor(
+    readonly name: string,
+    readonly words: readonly string[],
+    private readonly log: string,
+  ) {
     const descriptor = openSync(log, "a");
     this.logStart = statSync(log).size;
     const main = fileURLToPath(new URL(`child-main${extname(import.meta.url)}`, import.meta.url));
     // Settings that are meant for one server would make several collide.
     const env = Object.fromEntries(Object.entries(process.env).filter(([key]) => !key.startsWith("GANTRY_")));
-    // In a group of its own, it hears of Ctrl-C from its parent only, and so in the right order.
+    // In its own process group the child does not get Ctrl-C, so the parent can stop the children in the right order.
     this.child = fork(main, [...words, "--log-format", "text"], {
       env,
       detached: true,
@@ -56,13 +54,13 @@ export class ChildServer {
     return this.child.pid!;
   }
 
-  /** Why it ended, in its own words if it left any. */
+  /** Why the child ended, with the error from its log if there is one. */
   failure(how: string): CommandError {
     let cause: string | undefined;
     try {
       cause = /^error: (.*)$/m.exec(readFileSync(this.log).toString("utf8", this.logStart))?.[1];
     } catch {
-      // How it ended is all there is to say.
+      // Without the log, the exit code or signal is all that is known.
     }
     return new CommandError(`The process "${this.name}" ended (${how}). ${cause ?? `See ${this.log}`}`);
   }

@@ -5,6 +5,7 @@ import { join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import type { ClusterDescription } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
+import { formatAddress, isWildcard, parseAddress } from "../../../common/rpc/address.js";
 import { announce, launcher } from "./announce.js";
 import { ChildServer } from "./child-server.js";
 import { commandLine, withClient } from "../../client.js";
@@ -26,12 +27,11 @@ const POLL_MS = 100;
 
 /** The brokers' addresses. Port 0 lets each pick its own. */
 function brokerAddresses(listen: string): string[] {
-  const colon = listen.lastIndexOf(":");
-  const [host, port] = [listen.slice(0, colon), Number(listen.slice(colon + 1))];
-  if (["0.0.0.0", "[::]"].includes(host) || port + BROKERS.length * PORT_STEP > 65_535) {
+  const { host, port } = parseAddress(listen);
+  if (isWildcard(host) || port + BROKERS.length * PORT_STEP > 65_535) {
     throw new UsageError(`--listen ${listen} needs a host that can be dialled, and room for 30 ports after its own.`);
   }
-  return BROKERS.map((_, index) => `${host}:${port && port + (index + 1) * PORT_STEP}`);
+  return BROKERS.map((_, index) => formatAddress({ host, port: port && port + (index + 1) * PORT_STEP }));
 }
 
 /** After a restart the in-sync sets are those of the last run. A known lag shows that the leader has met the follower. */

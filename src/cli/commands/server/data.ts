@@ -36,7 +36,7 @@ async function verify(options: DataOptions): Promise<void> {
   await printResult(options, report, reportLines(report), report.ok ? [`No damage found in ${report.data}`] : []);
   if (report.ok) return;
   throw new CommandError(
-    `Found ${damageIn(report)}, and changed nothing. A replica is mended when its broker starts. Otherwise restore a backup, or accept the loss with: gantry repair`,
+    `Found ${damageIn(report)}, and changed nothing. A replica is repaired when its broker starts. Otherwise restore a backup, or accept the loss with: gantry repair`,
   );
 }
 

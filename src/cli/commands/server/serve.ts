@@ -2,8 +2,8 @@
 import { once } from "node:events";
 import { join } from "node:path";
 import type { Command } from "commander";
-import { SECURITY, type ServerCommand } from "../../../server/config/config-settings.js";
-import type { Config } from "../../../server/config/config.js";
+import type { Config, ServerCommand } from "../../../server/config/config-settings.js";
+import { localAddressOf } from "../../../common/rpc/address.js";
 import { etcdSettingsOf } from "../../../server/config/etcd-settings.js";
 import type { CommonOptions } from "../../../server/node/node.js";
 import type * as nodes from "../../../server/node/start-node.js";
@@ -22,17 +22,12 @@ interface Role {
 
 const WAITING_NOTE_MS = 1000;
 
-function dialable(address: string): string {
-  return address.replace(/^(0\.0\.0\.0|\[::\]):/, "127.0.0.1:");
-}
-
-type CommonConfig = Pick<
-  Config<"serve">,
-  "data" | "listen" | "http" | "httpHosts" | "autoCreateTopics" | "logLevel" | "logFormat" | (typeof SECURITY)[number]
->;
-
-async function run({ signal: stop, started }: ServerStop, config: CommonConfig, role: Role): Promise<void> {
-  const { data, listen, http, httpHosts, autoCreateTopics, logLevel, logFormat } = config;
+async function run(
+  { signal: stop, started }: ServerStop,
+  config: Config<"serve"> | Config<"nameserver"> | Config<"broker">,
+  role: Role,
+): Promise<void> {
+  const { data, logLevel, logFormat } = config;
   const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }] = await Promise.all([
     import("../../../server/node/logging.js"),
     import("../../../server/node/start-node.js"),
@@ -42,18 +37,7 @@ async function run({ signal: stop, started }: ServerStop, config: CommonConfig, 
   ]);
   tuneGarbageCollector();
   const logger = createLogger({ level: logLevel, format: logFormat });
-  const security = Object.fromEntries(SECURITY.map((name) => [name, config[name]]));
-  const common = {
-    ...security,
-    data,
-    listen,
-    http,
-    httpHosts,
-    autoCreateTopics,
-    logger,
-    disk: nodeDisk,
-    clock: systemClock,
-  };
+  const common = { ...config, logger, disk: nodeDisk, clock: systemClock };
   const node = await role.start(starters, common, stop).catch((error: unknown): undefined => {
     if (stop.aborted && error instanceof GantryError && error.code === "CANCELLED") return undefined;
     throw error;
@@ -73,12 +57,10 @@ async function run({ signal: stop, started }: ServerStop, config: CommonConfig, 
 async function serve(flags: Flags): Promise<void> {
   const stop = serverStop();
   const config = await readSettings("serve", flags);
-  const { advertise, zone, rocketmq, rocketmqIgnoreNamespaces, segmentSize: segmentBytes, shards, replicas } = config;
   await run(stop, config, {
-    start: ({ startNode }, common) =>
-      startNode({ ...common, advertise, zone, rocketmq, rocketmqIgnoreNamespaces, segmentBytes, shards, replicas }),
+    start: ({ startNode }, common) => startNode(common),
     welcome({ address, data }) {
-      const server = dialable(address);
+      const server = localAddressOf(address);
       const tls = config.tlsCert ? ["--tls"] : config.tlsDir ? ["--tls-ca", join(config.tlsDir, "ca.pem")] : [];
       if (config.clusterKey) {
         const bootstrap = commandLine({ server }, "token", "bootstrap", "--cluster-key", config.clusterKey, ...tls);
@@ -100,17 +82,14 @@ async function serve(flags: Flags): Promise<void> {
 async function nameServer(flags: Flags): Promise<void> {
   const stop = serverStop();
   const config = await readSettings("nameserver", flags);
-  const { replicas, advertise } = config;
   const etcd = etcdSettingsOf(config, process.env);
   await run(stop, config, {
     start: ({ startNameServer, startEtcdNameServer }, common, signal) =>
-      etcd
-        ? startEtcdNameServer({ ...common, replicas, advertise, etcd, signal })
-        : startNameServer({ ...common, replicas, advertise }),
+      etcd ? startEtcdNameServer({ ...common, etcd, signal }) : startNameServer(common),
     welcome: ({ address, data }) => [
       `The name server is listening on ${address}, with its data in ${etcd ? "etcd" : data}`,
       "Add brokers with:",
-      `  ${launcher()}gantry broker --name NAME --data DIR --nameserver ${dialable(address)} --listen HOST:PORT`,
+      `  ${launcher()}gantry broker --name NAME --data DIR --nameserver ${localAddressOf(address)} --listen HOST:PORT`,
     ],
   });
 }
@@ -118,31 +97,12 @@ async function nameServer(flags: Flags): Promise<void> {
 async function broker(flags: Flags): Promise<void> {
   const stop = serverStop();
   const config = await readSettings("broker", flags);
-  const {
-    name,
-    nameserver: nameServers,
-    advertise,
-    zone,
-    rocketmq,
-    rocketmqIgnoreNamespaces,
-    segmentSize: segmentBytes,
-  } = config;
+  const { name, nameServers } = config;
   await run(stop, config, {
     start({ startBroker }, common, signal) {
       const waiting = `Broker ${name} is waiting for its name server at ${nameServers.join(",")}`;
       const timer = setTimeout(() => announce(waiting), WAITING_NOTE_MS);
-      const options = {
-        ...common,
-        name,
-        nameServers,
-        advertise,
-        zone,
-        rocketmq,
-        rocketmqIgnoreNamespaces,
-        segmentBytes,
-        signal,
-      };
-      return startBroker(options).finally(() => clearTimeout(timer));
+      return startBroker({ ...common, name, nameServers, signal }).finally(() => clearTimeout(timer));
     },
     welcome: ({ address, data }) => [`Broker ${name} is listening on ${address}, with its data in ${data}`],
   });

@@ -1,14 +1,15 @@
 // The flags of the commands that take a server's settings.
 import type { Command } from "commander";
 import {
-  COMMAND_SETTINGS,
-  SETTINGS,
+  type Config,
   type ServerCommand,
   defaultOf,
   flagOf,
+  settingOf,
+  settingsTakenBy,
   variableOf,
 } from "../../../server/config/config-settings.js";
-import type { Config } from "../../../server/config/config.js";
+import { SWITCH } from "../../../server/config/setting-types.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { UsageError } from "../../errors.js";
 
@@ -18,16 +19,16 @@ export function addConfigOption(command: Command): Command {
   return command.option("-c, --config <file>", "read settings from a YAML or JSON file (env: GANTRY_CONFIG)");
 }
 
-/** Values stay text here: the schema checks them, as it does those from the environment and the file. */
+/** Values stay text here: `loadConfig` checks them, as it does those from the environment and the file. */
 export function addSettingOptions(command: Command, name: ServerCommand): Command {
   addConfigOption(command);
-  for (const key of COMMAND_SETTINGS[name]) {
-    const setting = SETTINGS[key];
-    const isSwitch = setting.value === "true|false";
+  for (const key of settingsTakenBy(name)) {
+    const { type, help } = settingOf(key);
+    const isSwitch = type === SWITCH;
     const byDefault = defaultOf(name, key);
     const notes = [byDefault && `default: ${byDefault}`, `env: ${variableOf(key)}`].filter(Boolean);
-    const value = isSwitch ? `[${setting.value}]` : `<${setting.value}>`;
-    command.option(`${flagOf(key)} ${value}`, `${setting.help} (${notes.join(", ")})`);
+    const value = isSwitch ? `[${type.placeholder}]` : `<${type.placeholder}>`;
+    command.option(`${flagOf(key)} ${value}`, `${help} (${notes.join(", ")})`);
     if (isSwitch) command.option(flagOf(key).replace("--", "--no-"), `the same as ${flagOf(key)} false`);
   }
   return command;
