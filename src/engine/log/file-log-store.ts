@@ -42,7 +42,13 @@ import type { DirectoryContents } from "./inspect-directory.js";
 /** How often free space is measured, and writes that found none are tried again. */
 const UPKEEP_INTERVAL_MS = 500;
 
-/** Joins the CommitLog, the Index and the snapshots of one shard. */
+/**
+ * One shard's CommitLog, Index and snapshots, in one directory. These always hold:
+ * - snapshot position <= committed position <= end position, and synced position <= end position;
+ * - epochs never fall along the log;
+ * - a record is indexed by the time its append returns;
+ * - a segment is deleted only when both snapshots lie past it.
+ */
 export class FileLogStore implements LogTransfer {
   private readonly files: FileCache;
   private readonly table: SegmentTable;
@@ -59,8 +65,10 @@ export class FileLogStore implements LogTransfer {
   private readonly repairer: Repairer;
   private readonly listeners: StoreListener[] = [];
   private committedPosition: number;
-  /** Where the last bytes from another copy end. The marks in them are not true here until they are synced. */
-  private copiedEnd: number = 0;
+  /**
+   * Where the bytes received from the leader end. Their write starts are the leader's, and hold here only once synced.
+   */
+  private replicatedEnd: number = 0;
   private following: boolean = false;
   private upkeep: Timer | undefined;
   private closing: Promise<void> | undefined;
@@ -69,20 +77,20 @@ export class FileLogStore implements LogTransfer {
   constructor(
     private readonly options: LogStoreOptions,
     private readonly directory: ShardDirectory,
-    survey: DirectoryContents,
+    contents: DirectoryContents,
     open: Range,
   ) {
     const { logger, clock, indexer, indexerVersion } = options;
     const segmentBytes = options.segmentBytes - (options.segmentBytes % UNIT_BYTES);
-    this.committedPosition = survey.snapshots.newest?.position ?? 0;
-    this.epochs = new EpochList(survey.snapshots.newest?.epochs ?? [], this.committedPosition);
+    this.committedPosition = contents.snapshots.newest?.position ?? 0;
+    this.epochs = new EpochList(contents.snapshots.newest?.epochs ?? [], this.committedPosition);
     this.damageList = new DamageList(logger);
-    for (const damage of survey.damage) this.damageList.add(damage);
+    for (const damage of contents.damage) this.damageList.add(damage);
     this.files = new FileCache(directory.disk);
-    this.table = new SegmentTable(directory, this.files, survey.sealed, survey.removed);
+    this.table = new SegmentTable(directory, this.files, contents.sealed, contents.removed);
     this.writer = new LogWriter(directory, segmentBytes, open, {
       beforeWrite: (): Promise<void> | undefined =>
-        this.syncedPosition < this.copiedEnd ? this.mark.storeCopying() : undefined,
+        this.syncedPosition < this.replicatedEnd ? this.mark.storeCopying() : undefined,
       sealed: (segment: Range): void => {
         this.table.sealed.push(segment);
         this.index.seal(segment);
@@ -98,11 +106,11 @@ export class FileLogStore implements LogTransfer {
     this.space = new SpaceWatch(directory, segmentBytes, logger, {
       endPosition: (): number => this.endPosition,
       syncedPosition: (): number => this.syncedPosition,
-      storedBytes: (): number => survey.removed.countOutside({ start: 0, end: this.syncedPosition }),
+      storedBytes: (): number => contents.removed.countOutside({ start: 0, end: this.syncedPosition }),
       stalled: (): boolean => this.writer.stalled,
       changed: (): void => this.spaceChanged(),
     });
-    const { removed, removedEnd } = survey;
+    const { removed, removedEnd } = contents;
     this.index = new LogIndex(
       {
         directory,
@@ -114,23 +122,23 @@ export class FileLogStore implements LogTransfer {
         readSegment: (segment: Range): AsyncIterable<(ScannedRecord | Damage)[]> => this.readSegment(segment.start),
         space: this.space,
       },
-      survey.runs,
+      contents.indexFiles,
     );
     this.snapshots = new SnapshotStore(
       directory,
-      survey.snapshots,
+      contents.snapshots,
       (position: number): Promise<void> => this.writer.whenSynced(position),
       (): void => this.mark.touch(),
     );
-    const epochAtStart = survey.mark?.lastEpoch ?? 0;
-    this.mark = new MarkWriter(directory, clock, logger, survey.mark?.sequence ?? 0, (): Mark => ({
+    const epochAtStart = contents.mark?.lastEpoch ?? 0;
+    this.mark = new MarkWriter(directory, clock, logger, contents.mark?.sequence ?? 0, (): Mark => ({
       syncedPosition: this.syncedPosition,
       syncedBase: this.writer.syncedBase,
       lastEpoch: Math.max(epochAtStart, this.epochs.below(this.syncedPosition).at(-1)?.epoch ?? 0),
       removedEnd: Math.max(removedEnd, removed.end),
       newestSnapshot: this.snapshots.kept[0]?.sequence ?? 0,
       olderSnapshot: this.snapshots.kept[1]?.sequence ?? 0,
-      copying: Number(this.following || this.syncedPosition < this.copiedEnd),
+      copying: Number(this.following || this.syncedPosition < this.replicatedEnd),
     }));
   }
 
@@ -174,12 +182,12 @@ export class FileLogStore implements LogTransfer {
     return this.writer.stalled;
   }
 
-  /** Rebuilds the owner's state and the Index. `markedEpoch` may be of records that damage has taken. */
+  /** Rebuilds the owner's state and the Index. `markedEpoch`, from the synced mark, may belong to damaged records. */
   async start(snapshot: Snapshot | undefined, markedEpoch: number): Promise<void> {
     const { directory, index, epochs, damageList: damage } = this;
     const { replayer } = this.options;
     const open = { start: this.openSegment, end: this.endPosition };
-    await this.space.look();
+    await this.space.measure();
     if (snapshot) replayer.restore(snapshot.sections);
     index.advance(open.end, this.committedPosition);
     await replayLog(
@@ -188,10 +196,10 @@ export class FileLogStore implements LogTransfer {
       open,
     );
     epochs.note(markedEpoch, open.end);
-    if (damage.all.some((hurt: Damage): boolean => hurt.end > open.start)) this.writer.sealBeforeNextAppend();
+    if (damage.all.some((range: Damage): boolean => range.end > open.start)) this.writer.sealBeforeNextAppend();
     await this.mark.writeAllSlots();
     await directory.sync();
-    this.keepUp();
+    this.scheduleUpkeep();
   }
 
   listen(listener: StoreListener): void {
@@ -216,17 +224,17 @@ export class FileLogStore implements LogTransfer {
     if (this.closing) throw storeClosed();
     if (this.writer.failure) throw this.writer.failure;
     const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
-    const { records, stretches } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
+    const { records, spans } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
     const holdsMessages = this.holdsMessages(records.map(({ record }) => record));
     if (holdsMessages && bytes.length > this.freeBytes) throw diskFull(this.directory.path);
     let indexedCount = 0;
-    for (const { end, epoch, sealed } of stretches) {
+    for (const { end, epoch, sealed } of spans) {
       for (let next; (next = records[indexedCount]) && next.ref.position < end; indexedCount++) {
         this.addToIndex(next.record, next.ref);
       }
       this.writer.appendFramed(bytes.subarray(this.endPosition - start, end - start), sealed);
       this.epochs.note(epoch, end);
-      this.copiedEnd = end;
+      this.replicatedEnd = end;
       this.following = true;
     }
     if (holdsMessages) this.writer.noteMessages();
@@ -336,7 +344,7 @@ export class FileLogStore implements LogTransfer {
     await this.explained(this.table.remove(segment));
     this.damageList.forget(segment);
     this.mark.touch();
-    await this.space.look();
+    await this.space.measure();
     this.index.tidy();
   }
 
@@ -389,13 +397,13 @@ export class FileLogStore implements LogTransfer {
     for (const listener of this.listeners) listener.failed(error);
   }
 
-  private keepUp(): void {
+  private scheduleUpkeep(): void {
     this.index.retry();
     this.upkeep = this.options.clock.after(UPKEEP_INTERVAL_MS, (): void => {
       this.writer.resume();
-      void this.space.look();
+      void this.space.measure();
       this.snapshots.retry().catch((err: unknown): void => this.options.logger.debug({ err }, "no snapshot yet"));
-      this.keepUp();
+      this.scheduleUpkeep();
     });
   }
 

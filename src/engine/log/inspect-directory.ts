@@ -1,3 +1,7 @@
+/**
+ * Works out what a shard's directory holds before anything is changed: segments, removals, snapshots, index files, and
+ * the floor below which the log is known to have been synced.
+ */
 import { join } from "node:path";
 import { GantryError } from "../../common/model/errors.js";
 import { TEMPORARY_SUFFIX } from "./disk/checked-file.js";
@@ -18,7 +22,10 @@ export interface Tail {
   readonly base: number;
   /** Undefined if there is no such file. */
   readonly fileBytes: number | undefined;
-  /** Known to have been synced. Bad bytes below it are damage, and from it on a torn tail. */
+  /**
+   * The log is known to have been synced up to here. Bad bytes below it are damage. Bad bytes from here on are a torn
+   * tail.
+   */
   readonly floor: number;
 }
 
@@ -33,7 +40,7 @@ export interface DirectoryContents extends MarkReading {
   /** What the names and sizes of files show to be missing. */
   readonly damage: readonly Damage[];
   readonly snapshots: SnapshotInventory;
-  readonly runs: IndexInventory;
+  readonly indexFiles: IndexInventory;
   /** Files that an interrupted job left behind. */
   readonly leftovers: readonly string[];
 }
@@ -41,9 +48,9 @@ export interface DirectoryContents extends MarkReading {
 /** Changes nothing, so a directory of another shard or format version is refused untouched. */
 export async function inspectDirectory(directory: ShardDirectory, indexerVersion: number): Promise<DirectoryContents> {
   const listed = await directory.disk.list(directory.path);
-  const isVoid = listed.includes(INSTALLING_NAME);
-  const names = isVoid ? [] : listed;
-  const reading = isVoid ? { mark: undefined, intactSlotCount: 0 } : await readMark(directory);
+  const isHalfInstalled = listed.includes(INSTALLING_NAME);
+  const names = isHalfInstalled ? [] : listed;
+  const reading = isHalfInstalled ? { mark: undefined, intactSlotCount: 0 } : await readMark(directory);
   const { mark } = reading;
   const leftovers = names
     .filter((name: string): boolean => /^\d{16}/.test(name) && name.endsWith(TEMPORARY_SUFFIX))
@@ -52,7 +59,7 @@ export async function inspectDirectory(directory: ShardDirectory, indexerVersion
   const removedEnd = Math.max(removed.end, mark?.removedEnd ?? 0);
   const expected = mark ? [mark.newestSnapshot, mark.olderSnapshot] : [];
   const snapshots = await inspectSnapshots(directory, names, expected, removedEnd);
-  const runs = await inspectIndexFiles(directory, names, indexerVersion);
+  const indexFiles = await inspectIndexFiles(directory, names, indexerVersion);
 
   const sizes = new Map<number, number>();
   await Promise.all(
@@ -62,18 +69,18 @@ export async function inspectDirectory(directory: ShardDirectory, indexerVersion
     }),
   );
   const bases = [...sizes.keys()].sort((a: number, b: number): number => a - b);
-  // Each of these came to be only after everything below it was synced, and each lies between two segments.
-  const base = Math.max(bases.at(-1) ?? 0, mark?.syncedBase ?? 0, removedEnd, runs.usable.at(-1)?.end ?? 0);
+  // Each of these is a segment boundary, and was recorded only after everything below it was synced.
+  const base = Math.max(bases.at(-1) ?? 0, mark?.syncedBase ?? 0, removedEnd, indexFiles.usable.at(-1)?.end ?? 0);
   const floor = Math.max(base, mark?.syncedPosition ?? 0, snapshots.newest?.position ?? 0);
-  const tail = await surveyTail(directory, { base, fileBytes: sizes.get(base), floor }, !mark?.copying);
-  const { sealed, damage } = await surveySealed(directory, sizes, removed, tail.base);
-  return { ...reading, names, sealed, removed, removedEnd, tail, damage, snapshots, runs, leftovers };
+  const tail = await inspectTail(directory, { base, fileBytes: sizes.get(base), floor }, !mark?.copying);
+  const { sealed, damage } = await inspectSealed(directory, sizes, removed, tail.base);
+  return { ...reading, names, sealed, removed, removedEnd, tail, damage, snapshots, indexFiles, leftovers };
 }
 
 /** Without a snapshot, the state follows only from a log that is complete from its start. */
-export function missingStateError(directory: ShardDirectory, survey: DirectoryContents): GantryError | undefined {
-  if (survey.snapshots.newest || survey.removedEnd === 0) return undefined;
-  const files = survey.snapshots.unusable.map(
+export function missingStateError(directory: ShardDirectory, contents: DirectoryContents): GantryError | undefined {
+  if (contents.snapshots.newest || contents.removedEnd === 0) return undefined;
+  const files = contents.snapshots.unusable.map(
     ({ path, missing }: { path: string; missing: boolean }): string =>
       `${quotePath(path)} is ${missing ? "missing" : "damaged"}`,
   );
@@ -100,7 +107,7 @@ function readRemovals(directory: ShardDirectory, names: readonly string[], lefto
   return removed;
 }
 
-async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: boolean): Promise<Tail> {
+async function inspectTail(directory: ShardDirectory, tail: Tail, hasOwnWriteStarts: boolean): Promise<Tail> {
   if (tail.fileBytes === undefined) return tail;
   const scanner = new SegmentScanner(directory, tail.base);
   await scanner.hasIntactHeader();
@@ -108,12 +115,12 @@ async function surveyTail(directory: ShardDirectory, tail: Tail, marksAreOwn: bo
   if (fileEnd <= tail.floor && (await scanner.isSealedAt(fileEnd))) {
     return { base: fileEnd, fileBytes: undefined, floor: tail.floor };
   }
-  const mark = marksAreOwn ? await scanner.highestWriteStart({ start: tail.floor, end: fileEnd }) : 0;
-  return { ...tail, floor: Math.max(tail.floor, mark) };
+  const writeStart = hasOwnWriteStarts ? await scanner.highestWriteStart({ start: tail.floor, end: fileEnd }) : 0;
+  return { ...tail, floor: Math.max(tail.floor, writeStart) };
 }
 
 /** Every position below the tail is in a file, removed on purpose, or lost. */
-async function surveySealed(
+async function inspectSealed(
   directory: ShardDirectory,
   sizes: ReadonlyMap<number, number>,
   removed: RangeSet,

@@ -107,9 +107,9 @@ export interface LogStore {
   readonly snapshotPosition: number;
   /** Damage met so far, by recovery and by reads, in segments that are still there. */
   readonly damage: readonly Damage[];
-  /** The Index was built over some of it, so a search can miss a damaged record altogether. */
+  /** Part of the Index was built from a damaged segment, so a search can miss a damaged record altogether. */
   readonly hasUnindexedDamage: boolean;
-  /** About how much more the disk takes. */
+  /** About how many more bytes fit on the disk. */
   readonly freeBytes: number;
 
   listen(listener: StoreListener): void;
@@ -170,6 +170,6 @@ export interface LogStore {
   /** Deletes a removable segment and its index. Doing it twice is harmless. */
   removeSegment(base: number): Promise<void>;
 
-  /** Syncs what was appended, marks the stop as clean, and closes every file. */
+  /** Syncs what was appended, records the stop as clean, and closes every file. */
   close(): Promise<void>;
 }

@@ -23,17 +23,18 @@ export async function openLogStore(options: LogStoreOptions): Promise<LogTransfe
   try {
     await disk.makeDirectory(directory.path);
     await discardHalfInstalled(directory);
-    const survey = await inspectDirectory(directory, options.indexerVersion);
-    const refusal = missingStateError(directory, survey);
+    const contents = await inspectDirectory(directory, options.indexerVersion);
+    const refusal = missingStateError(directory, contents);
     if (refusal) throw refusal;
-    reportLosses(directory, survey, logger);
-    // A killed process may have left names that a power cut would still undo, and what follows relies on them.
+    reportLosses(directory, contents, logger);
+    // A killed process may have left directory entries that are not durable yet, and recovery relies on them.
     await directory.sync();
-    for (const path of [...survey.leftovers, ...survey.runs.obsolete, ...survey.runs.damaged]) await disk.remove(path);
-    const { end, sealed } = await recoverTail(directory, survey.tail, logger);
-    if (sealed) survey.sealed.push({ start: survey.tail.base, end });
-    store = new FileLogStore(options, directory, survey, { start: sealed ? end : survey.tail.base, end });
-    await store.start(survey.snapshots.newest, survey.mark?.lastEpoch ?? 0);
+    for (const path of [...contents.leftovers, ...contents.indexFiles.obsolete, ...contents.indexFiles.damaged])
+      await disk.remove(path);
+    const { end, sealed } = await recoverTail(directory, contents.tail, logger);
+    if (sealed) contents.sealed.push({ start: contents.tail.base, end });
+    store = new FileLogStore(options, directory, contents, { start: sealed ? end : contents.tail.base, end });
+    await store.start(contents.snapshots.newest, contents.mark?.lastEpoch ?? 0);
     return store;
   } catch (caught) {
     await store?.close().catch((): void => undefined);
@@ -41,12 +42,16 @@ export async function openLogStore(options: LogStoreOptions): Promise<LogTransfe
   }
 }
 
-function reportLosses(directory: ShardDirectory, survey: DirectoryContents, logger: Logger): void {
-  for (const { path, missing } of survey.snapshots.unusable) {
+function reportLosses(directory: ShardDirectory, contents: DirectoryContents, logger: Logger): void {
+  for (const { path, missing } of contents.snapshots.unusable) {
     logger.warn({ file: path, missing }, "a snapshot is unusable: doing without it");
   }
-  for (const file of survey.runs.damaged) logger.warn({ file }, "an index file is damaged: rebuilding it from the log");
-  if (!survey.mark && survey.tail.floor + (survey.tail.fileBytes ?? 0) > 0) {
-    logger.warn({ file: directory.markPath }, "the synced mark is damaged or missing: relying on the log's own marks");
+  for (const file of contents.indexFiles.damaged)
+    logger.warn({ file }, "an index file is damaged: rebuilding it from the log");
+  if (!contents.mark && contents.tail.floor + (contents.tail.fileBytes ?? 0) > 0) {
+    logger.warn(
+      { file: directory.markPath },
+      "the synced mark is damaged or missing: relying on the write starts in the log",
+    );
   }
 }

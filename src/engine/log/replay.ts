@@ -17,7 +17,7 @@ export interface ReplayParts {
   readonly from: number;
 }
 
-/** In one pass: indexes the segments that have no run, and replays the records after the snapshot. */
+/** In one pass: indexes the segments that have no index file, and replays the records after the snapshot. */
 export async function replayLog(parts: ReplayParts, sealed: readonly Range[], open: Range): Promise<void> {
   const { index } = parts;
   for (const segment of sealed) {

@@ -14,7 +14,7 @@ const OPEN_FILES_MAX = 64;
 const PASSES_MAX = 200;
 const LOG_FILE = /^[\d-]+\.(log|index|snapshot|removed)$/;
 
-/** Tells one content of a file from another. Undefined if it is absent. */
+/** A value that changes when a file's content does. Undefined if the file is absent. */
 async function stampOf(path: string): Promise<string | undefined> {
   try {
     const { ino, size, mtimeNs } = await fs.stat(path, { bigint: true });
@@ -27,7 +27,7 @@ async function stampOf(path: string): Promise<string | undefined> {
 
 /**
  * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
- * left. Those are then opened at one moment, which keeps them readable even if cleaning deletes them.
+ * left. Those are then opened at one moment, which keeps them readable even if compaction deletes them.
  */
 export class ShardBackup {
   /** The stamp of each file when it was copied. */
@@ -41,7 +41,7 @@ export class ShardBackup {
     private readonly to: ShardDirectory,
   ) {}
 
-  /** Copies the bulk. */
+  /** Copies the files that are new or have changed, without trying to get a consistent set. */
   async approach(): Promise<void> {
     const { disk, path } = this.from;
     await disk.makeDirectory(this.to.path);
@@ -128,7 +128,7 @@ export class ShardBackup {
     });
   }
 
-  /** Everything below the mark was written before the segment was read. Above it, whole appends are kept. */
+  /** Everything below the mark was written before the segment was read. Above it, complete appends are kept. */
   private async cutAfterLastAppend(): Promise<void> {
     const { to } = this;
     const last = to.select(this.names, "log").at(-1);

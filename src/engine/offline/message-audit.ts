@@ -8,15 +8,15 @@ import type { TopicState } from "../state/topics.js";
 import { quote } from "../../common/model/errors.js";
 import { formatMessageId } from "../../common/model/ids.js";
 
-function entry<Key, Value>(map: Map<Key, Value>, key: Key, make: () => Value): Value {
+function getOrAdd<Key, Value>(map: Map<Key, Value>, key: Key, make: () => Value): Value {
   return map.get(key) ?? map.set(key, make()).get(key)!;
 }
 
-export function topicWords({ id, name }: Pick<TopicState, "id" | "name">): string {
+export function describeTopic({ id, name }: Pick<TopicState, "id" | "name">): string {
   return name === "" ? `the topic with id ${id}` : `topic ${quote(name)}`;
 }
 
-/** Notes which messages a log really holds, to compare that with what its state counts on. */
+/** Records which messages a log really holds, to compare them with what its state expects. */
 export class MessageAudit {
   /** By topic id, then queue. */
   readonly offsets: Map<string, Map<number, RangeSet>> = new Map();
@@ -30,8 +30,8 @@ export class MessageAudit {
   note(record: Buffer): void {
     if (isRun(record)) {
       const run = readRun(record);
-      const queues = entry(this.offsets, run.topicId, () => new Map<number, RangeSet>());
-      return entry(queues, run.queue, () => new RangeSet()).add(run.firstOffset, runEnd(run));
+      const queues = getOrAdd(this.offsets, run.topicId, () => new Map<number, RangeSet>());
+      return getOrAdd(queues, run.queue, () => new RangeSet()).add(run.firstOffset, runEnd(run));
     }
     if (!isIndexedEvent(record)) return;
     const { case: kind, value } = decodeEvent(record);
@@ -39,7 +39,7 @@ export class MessageAudit {
     else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
     else if (kind === "half") this.halves.add(formatMessageId({ ...value.held!.id!, shard: 0 }));
     else if (kind === "deadLetter")
-      entry(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);
+      getOrAdd(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);
   }
 
   /** How many of each topic's timers are there and still to fire. */
@@ -52,24 +52,24 @@ export class MessageAudit {
     return counts;
   }
 
-  /** A sentence for each thing that the state counts on and the log lacks. */
+  /** A sentence for each thing that the state expects and the log lacks. */
   *losses(state: ShardState): Generator<string> {
     const timers = this.pendingTimers(state);
     for (const topic of state.topics.byId.values()) {
       yield* this.lostOffsets(topic);
       const count = state.timers.pending(topic.id) - (timers.get(topic.id) ?? 0);
-      if (count > 0) yield `Delayed messages lost in ${topicWords(topic)}: ${count}.`;
+      if (count > 0) yield `Delayed messages lost in ${describeTopic(topic)}: ${count}.`;
       for (const { id, deadLetters, settings } of state.groups.ofTopic(topic.id)) {
         const lost = new RangeSet();
         lost.addPairs(deadLetters.toPairs());
         lost.removePairs(this.letters.get(id)?.toPairs() ?? []);
         if (!lost.isEmpty)
-          yield `Dead letters lost in group ${quote(settings.name)} of ${topicWords(topic)}: ${lost.countBelow(Infinity)}.`;
+          yield `Dead letters lost in group ${quote(settings.name)} of ${describeTopic(topic)}: ${lost.size}.`;
       }
     }
     for (const half of state.transactions.all()) {
       if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
-      const topic = topicWords(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
+      const topic = describeTopic(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
       yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
     }
   }
@@ -79,9 +79,8 @@ export class MessageAudit {
       const lost = new RangeSet();
       for (const { start, end, jump } of stretchesOf(jumps, earliest, next)) if (!jump) lost.add(start, end);
       lost.removePairs(this.offsets.get(topic.id)?.get(number)?.toPairs() ?? []);
-      const pairs = lost.toPairs();
-      for (let at = 0; at < pairs.length; at += 2)
-        yield `Offsets ${pairs[at]} to ${pairs[at + 1]! - 1} of queue ${number} in ${topicWords(topic)} are lost.`;
+      for (const { start, end } of lost.toRanges())
+        yield `Offsets ${start} to ${end - 1} of queue ${number} in ${describeTopic(topic)} are lost.`;
     }
   }
 }

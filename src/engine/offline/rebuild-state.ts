@@ -1,4 +1,4 @@
-/** For a repair: makes up a state for a shard whose snapshots are lost, from what retention has left of its log. */
+/** For a repair: rebuilds the state for a shard whose snapshots are lost, from what retention has left of its log. */
 import { create } from "@bufbuild/protobuf";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import {
@@ -16,7 +16,7 @@ import { ShardState } from "../state/shard-state.js";
 import { INDEXER_VERSION } from "../state/records/terms.js";
 import type { Slot } from "../state/timers.js";
 import type { TopicState } from "../state/topics.js";
-import type { SerialId } from "../state/transactions.js";
+import { serialKey } from "../state/transactions.js";
 import type { Logger } from "../../common/util/logger.js";
 import { writeCheckedFile } from "../log/disk/checked-file.js";
 import { EpochList } from "../log/segments/epochs.js";
@@ -28,16 +28,12 @@ import { recoverTail } from "../log/segments/tail-recovery.js";
 import { MessageAudit } from "./message-audit.js";
 import type { HeldDefinitions } from "../shard/shard-replica.js";
 
-function keyOf({ epoch, serial }: SerialId): string {
-  return `${epoch}.${serial}`;
-}
-
 /** Where the log leaves it open whether a message was delivered, it is delivered again. */
-class Salvage {
+class StateRebuilder {
   readonly state: ShardState;
   private readonly audit: MessageAudit = new MessageAudit();
   private readonly groups: Map<string, GroupDefinition> = new Map();
-  /** By message id. Cleaning may have moved a record behind what became of it, so they are judged at the end. */
+  /** By message id. Compaction may have moved a record behind its outcome, so they are evaluated at the end. */
   private readonly delayed: Map<string, Extract<Event, { case: "delayed" }>> = new Map();
   private readonly fired: Slot[] = [];
   private readonly decided: Set<string> = new Set();
@@ -59,7 +55,7 @@ class Salvage {
       const run = readRun(record);
       state.apply(Buffer.concat([Buffer.of(RUN_KIND), record.subarray(1)]), segment);
       // A message that was held back is enqueued in a run of its own.
-      const key = keyOf({ epoch: run.epoch, serial: run.firstSerial });
+      const key = serialKey({ epoch: run.epoch, serial: run.firstSerial });
       const slot = this.delayed.get(key)?.value.slot;
       if (slot) this.fired.push(slot);
       if (state.transactions.get({ epoch: run.epoch, serial: run.firstSerial })) this.decided.add(key);
@@ -84,11 +80,11 @@ class Salvage {
         return;
       case "delayed":
         event.value.held!.message = new Uint8Array();
-        return void this.delayed.set(keyOf(event.value.held!.id!), event);
+        return void this.delayed.set(serialKey(event.value.held!.id!), event);
       case "timersFired":
         return void this.fired.push(event.value.through!);
       case "transactionStep":
-        if (event.value.outcome !== Outcome.UNSPECIFIED) this.decided.add(keyOf(event.value.id!));
+        if (event.value.outcome !== Outcome.UNSPECIFIED) this.decided.add(serialKey(event.value.id!));
         this.lastStep = Math.max(this.lastStep, event.value.number);
         return;
       case "deadLetter":
@@ -103,7 +99,7 @@ class Salvage {
     const { state } = this;
     for (const id of [...state.droppedIds])
       if (state.topics.byId.has(id)) state.applyEvent({ case: "topicDropped", value: id });
-    for (const topic of state.topics.byId.values()) this.settleOffsets(topic, timeMs);
+    for (const topic of state.topics.byId.values()) this.finishOffsets(topic, timeMs);
     for (const definition of this.groups.values()) {
       const topic = state.topics.byId.get(definition.topicId);
       if (!topic || state.droppedIds.has(definition.id)) continue;
@@ -113,9 +109,9 @@ class Salvage {
     for (const letter of this.letters.sort((a, b) => a.number - b.number))
       if (!state.groups.byId.get(letter.groupId)?.deadLetters.has(letter.number)) state.groups.applyDeadLetter(letter);
     for (const half of [...state.transactions.all()])
-      if (this.decided.has(keyOf(half)) || !state.topics.byId.has(half.topicId)) state.transactions.forget(half);
+      if (this.decided.has(serialKey(half)) || !state.topics.byId.has(half.topicId)) state.transactions.forget(half);
     state.transactions.lastStep = this.lastStep;
-    this.settleTimers();
+    this.finishTimers();
   }
 
   private defineTopic(topic: TopicDefinition): void {
@@ -123,8 +119,8 @@ class Salvage {
     if (topic.version > (topics.byId.get(topic.id)?.definition.version ?? 0)) topics.define(topic);
   }
 
-  /** Nothing says any more why offsets between two runs are empty, so they count as jumped over. */
-  private settleOffsets(topic: TopicState, timeMs: number): void {
+  /** It is no longer known why offsets between two runs are empty, so they count as a jump. */
+  private finishOffsets(topic: TopicState, timeMs: number): void {
     for (const queue of topic.queues.values()) {
       const edges = this.audit.offsets.get(topic.id)!.get(queue.number)!.toPairs();
       queue.earliest = Math.max(edges[0] ?? 0, this.trims.get(`${topic.id}.${queue.number}`) ?? 0);
@@ -137,7 +133,7 @@ class Salvage {
     }
   }
 
-  private settleTimers(): void {
+  private finishTimers(): void {
     const { state } = this;
     const { timers } = state;
     for (const event of [...this.delayed.values()].sort((a, b) => a.value.slot!.number - b.value.slot!.number))
@@ -162,20 +158,20 @@ export async function rebuildState(
   timeMs: number,
   logger: Logger,
 ): Promise<void> {
-  const survey = await inspectDirectory(directory, INDEXER_VERSION);
-  const { end } = await recoverTail(directory, survey.tail, logger);
-  const salvage = new Salvage(directory.shard, known);
+  const contents = await inspectDirectory(directory, INDEXER_VERSION);
+  const { end } = await recoverTail(directory, contents.tail, logger);
+  const rebuilder = new StateRebuilder(directory.shard, known);
   const epochs = new EpochList([], 0);
-  for (const segment of [...survey.sealed, { start: survey.tail.base, end }]) {
+  for (const segment of [...contents.sealed, { start: contents.tail.base, end }]) {
     for await (const batch of new SegmentScanner(directory, segment.start).records(segment, epochs))
-      for (const item of batch) if ("record" in item) salvage.note(item.record, segment.start);
+      for (const item of batch) if ("record" in item) rebuilder.note(item.record, segment.start);
   }
-  salvage.finish(timeMs);
-  const { state } = salvage;
+  rebuilder.finish(timeMs);
+  const { state } = rebuilder;
   state.epoch = epochs.last;
-  state.segments.removed.addPairs(survey.removed.toPairs());
+  state.segments.removed.addPairs(contents.removed.toPairs());
   const payload = encodeSnapshot(directory.shard, { position: end, epochs: epochs.below(end), sections: state.save() });
-  // Two, as every shard keeps.
-  for (const sequence of [survey.snapshots.lastSequence + 1, survey.snapshots.lastSequence + 2])
+  // A shard keeps two snapshots.
+  for (const sequence of [contents.snapshots.lastSequence + 1, contents.snapshots.lastSequence + 2])
     await writeCheckedFile(directory.disk, directory.pathOf("snapshot", sequence), SNAPSHOT_FORMAT, payload);
 }

@@ -32,8 +32,8 @@ export interface ShardRepair {
 }
 
 /**
- * Leaves a stopped shard that has no other copy free of damage. The intact records of damaged segments are carried
- * forward, as cleaning does it. A repair that is cut short can be run again.
+ * Removes the damage from a stopped shard that has no other replica. The intact records of damaged segments are carried
+ * forward, as in compaction. An interrupted repair can be run again.
  */
 export async function repairShard(repair: ShardRepair): Promise<void> {
   const { disk, clock, directory, id, report, known, keep, did } = repair;
@@ -92,13 +92,13 @@ async function clearDamage(
       clockWatch: { expiryMs: () => clock.wallMs() },
     });
     const damage = log.damage;
-    const hurt = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
+    const damaged = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
     for (const { file } of damage) await keep(file);
-    for (const segment of hurt) await compactor.evacuate(segment, !metDamage);
+    for (const segment of damaged) await compactor.evacuate(segment, !metDamage);
     await dropLostTimers(duty.basics);
     await journal.committed();
     for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());
-    for (const { base } of hurt) await log.removeSegment(base);
+    for (const { base } of damaged) await log.removeSegment(base);
     for (const file of new Set(damage.map(({ file }) => file)))
       did(`Took ${file} out of the log, and carried its intact records forward.`);
   } finally {

@@ -63,23 +63,23 @@ export async function verifyLogStore(options: VerifyOptions): Promise<VerifyRepo
 }
 
 async function verify(directory: ShardDirectory, options: VerifyOptions): Promise<VerifyReport> {
-  const survey = await inspectDirectory(directory, options.indexerVersion);
-  const { end: endPosition, torn } = await findLogEnd(directory, survey.tail);
-  const open = { start: survey.tail.base, end: endPosition };
-  const segments = open.end > open.start ? [...survey.sealed, open] : survey.sealed;
-  const present = new Set(directory.select(survey.names, "log").map(({ path }: { path: string }): string => path));
-  const audit = new IndexAudit(directory, survey.runs.usable, survey.removed, options.indexer);
+  const contents = await inspectDirectory(directory, options.indexerVersion);
+  const { end: endPosition, torn } = await findLogEnd(directory, contents.tail);
+  const open = { start: contents.tail.base, end: endPosition };
+  const segments = open.end > open.start ? [...contents.sealed, open] : contents.sealed;
+  const present = new Set(directory.select(contents.names, "log").map(({ path }: { path: string }): string => path));
+  const audit = new IndexAudit(directory, contents.indexFiles.usable, contents.removed, options.indexer);
   const damage = new DamageList(silentLogger);
   const findings: Finding[] = [];
   let recordCount = 0;
-  if (survey.snapshots.newest) options.onSnapshot?.(survey.snapshots.newest);
+  if (contents.snapshots.newest) options.onSnapshot?.(contents.snapshots.newest);
 
   for (const segment of segments) {
     const scanner = new SegmentScanner(directory, segment.start);
     const file = scanner.path;
     const hasHeader = await scanner.hasIntactHeader();
-    const hasRun = audit.enter(segment);
-    let hurt = false;
+    const hasIndexFile = audit.enter(segment);
+    let isDamaged = false;
     for await (const batch of scanner.records(segment)) {
       for (const item of batch) {
         if ("record" in item) {
@@ -87,20 +87,20 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
           audit.expect(item.record, item.ref);
           options.onRecord?.(item.record, item.ref, segment.start);
         } else {
-          hurt = true;
-          audit.excuse();
+          isDamaged = true;
+          audit.noteDamage();
           damage.add(item);
           options.onDamage?.(item);
         }
       }
     }
-    if (hurt) continue;
+    if (isDamaged) continue;
     if (!hasHeader) {
       const text = `Its first ${SEGMENT_HEADER_BYTES} bytes, the header, are damaged. Its records are intact.`;
       findings.push({ severity: "rebuildable", part: "segment", file, text });
     }
     // Above the snapshot, an index file may simply not be due yet.
-    if (!hasRun && segment !== open && segment.end <= (survey.snapshots.newest?.position ?? 0)) {
+    if (!hasIndexFile && segment !== open && segment.end <= (contents.snapshots.newest?.position ?? 0)) {
       findings.push({
         severity: "rebuildable",
         part: "index",
@@ -120,7 +120,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
     const text = `It ends with ${torn.end - torn.start} bytes of an unfinished write. The next start sets them aside.`;
     findings.push({ severity: "torn", part: "segment", file: directory.pathOf("log", open.start), text });
   }
-  for (const file of [...survey.runs.damaged, ...(await audit.findWrongFiles())]) {
+  for (const file of [...contents.indexFiles.damaged, ...(await audit.findWrongFiles())]) {
     findings.push({
       severity: "rebuildable",
       part: "index",
@@ -128,12 +128,12 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
       text: "It is damaged. A running server rebuilds it from the log.",
     });
   }
-  const canOpen = missingStateError(directory, survey) === undefined;
-  findings.push(...stateFindings(directory, survey, canOpen, endPosition));
+  const canOpen = missingStateError(directory, contents) === undefined;
+  findings.push(...stateFindings(directory, contents, canOpen, endPosition));
   return {
     segmentCount: segments.length,
     recordCount,
-    logBytes: survey.removed.countOutside({ start: 0, end: endPosition }),
+    logBytes: contents.removed.countOutside({ start: 0, end: endPosition }),
     endPosition,
     damage: damage.all,
     findings,
@@ -143,16 +143,16 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
 
 function stateFindings(
   directory: ShardDirectory,
-  survey: DirectoryContents,
+  contents: DirectoryContents,
   canOpen: boolean,
   endPosition: number,
 ): Finding[] {
   const findings: Finding[] = [];
   const severity = canOpen ? "rebuildable" : "lost";
   const outlook = canOpen
-    ? `The state follows from ${survey.snapshots.newest ? "the other snapshot and " : ""}the log.`
+    ? `The state follows from ${contents.snapshots.newest ? "the other snapshot and " : ""}the log.`
     : "Retention has removed the records to rebuild the state from.";
-  for (const { path, missing } of survey.snapshots.unusable) {
+  for (const { path, missing } of contents.snapshots.unusable) {
     findings.push({
       severity,
       part: "snapshot",
@@ -163,7 +163,7 @@ function stateFindings(
   if (!canOpen && findings.length === 0) {
     findings.push({ severity, part: "snapshot", file: directory.path, text: `It has no usable snapshot. ${outlook}` });
   }
-  if (survey.intactSlotCount < 2 && endPosition > 0) {
+  if (contents.intactSlotCount < 2 && endPosition > 0) {
     const text = "It is damaged or missing. The next start writes it again.";
     findings.push({ severity: "rebuildable", part: "mark", file: directory.markPath, text });
   }

@@ -4,7 +4,7 @@ import type { Disk } from "../log/disk/disk.js";
 import type { Damage, RecordRef } from "../log/log-store.js";
 import type { Snapshot } from "../log/snapshots/snapshot-file.js";
 import { verifyLogStore } from "./verify-log.js";
-import { MessageAudit, topicWords } from "./message-audit.js";
+import { MessageAudit, describeTopic } from "./message-audit.js";
 import { Recovery } from "../shard/recovery.js";
 
 export interface ShardFinding {
@@ -30,13 +30,13 @@ export interface ShardReport {
 
 const NAMED_LOSSES_MAX = 1000;
 
-/** Damage that replay meets hides how far the queues with no later message had got. */
+/** After damage, the end of a queue is unknown unless it has a later message. */
 function* unknownEnds(recovery: Recovery): Generator<string> {
   for (const topic of recovery.state.topics.byId.values()) {
     const queues = topic.ownQueues.filter((number: number) => recovery.hiddenOffsets(topic.queues.get(number)) > 0);
     const ends = queues.slice(0, 16).map((number: number) => `queue ${number} from offset ${topic.queue(number).next}`);
     if (queues.length > ends.length) ends.push(`and ${queues.length - ends.length} more queues`);
-    if (ends.length > 0) yield `The newest messages in ${topicWords(topic)} may be lost: ${ends.join(", ")}.`;
+    if (ends.length > 0) yield `The newest messages in ${describeTopic(topic)} may be lost: ${ends.join(", ")}.`;
   }
 }
 

@@ -16,7 +16,7 @@ export interface Undecided extends SerialId {
   readonly plan: CheckPlan;
 }
 
-function keyOf({ epoch, serial }: SerialId): string {
+export function serialKey({ epoch, serial }: SerialId): string {
   return `${epoch}.${serial}`;
 }
 
@@ -44,7 +44,7 @@ export class Transactions {
   }
 
   get(id: SerialId): Undecided | undefined {
-    return this.undecided.get(keyOf(id));
+    return this.undecided.get(serialKey(id));
   }
 
   all(): Iterable<Undecided> {
@@ -54,12 +54,12 @@ export class Transactions {
   applyHalf({ held, plan }: Half): void {
     const { id, topicId, queue, storedAtMs } = held!;
     const { epoch, serial } = id!;
-    this.undecided.set(keyOf(id!), { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
+    this.undecided.set(serialKey(id!), { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
   }
 
   applyStep({ id, outcome, number }: TransactionStep): void {
     this.lastStep = number;
-    if (outcome !== Outcome.UNSPECIFIED) this.undecided.delete(keyOf(id!));
+    if (outcome !== Outcome.UNSPECIFIED) this.undecided.delete(serialKey(id!));
   }
 
   applyChecked({ id, timeMs }: TransactionChecked): void {
@@ -70,7 +70,7 @@ export class Transactions {
   }
 
   forget(id: SerialId): void {
-    this.undecided.delete(keyOf(id));
+    this.undecided.delete(serialKey(id));
   }
 
   dropTopic(topicId: string): void {

@@ -13,7 +13,7 @@ const MIB = 2 ** 20;
 test("a real file holds what was written, through any mix of large and small writes, cuts and reads", async () => {
   // Takes every disk for a fast one, so that both ways are tried wherever the file system allows.
   const fast = vi.spyOn(DirectPolicy.prototype, "transferred").mockImplementation(function (this: DirectPolicy) {
-    this.readsPay = true;
+    this.readsDirectly = true;
   });
   const directory = mkdtempSync(join(tmpdir(), "gantry-direct-"));
   onTestFinished(() => {
@@ -62,12 +62,12 @@ test("a real file holds what was written, through any mix of large and small wri
 test("the page cache is passed by only while the disk proves fast", () => {
   const policy = new DirectPolicy();
   const slow = (times: number) => Array.from({ length: times }, () => policy.transferred(MIB, 0, 10));
-  expect([policy.writesPay(0), policy.readsPay]).toEqual([true, false]);
+  expect([policy.writesDirectly(0), policy.readsDirectly]).toEqual([true, false]);
   slow(511);
   policy.transferred(MIB, 9, 10);
   slow(511);
-  expect([policy.writesPay(10), policy.readsPay]).toEqual([true, true]);
+  expect([policy.writesDirectly(10), policy.readsDirectly]).toEqual([true, true]);
   slow(1);
-  expect([policy.writesPay(600_009), policy.readsPay]).toEqual([false, false]);
-  expect(policy.writesPay(600_010)).toBe(true);
+  expect([policy.writesDirectly(600_009), policy.readsDirectly]).toEqual([false, false]);
+  expect(policy.writesDirectly(600_010)).toBe(true);
 });

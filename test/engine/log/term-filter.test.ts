@@ -19,7 +19,7 @@ it("finds every term of an index file, and reads few leaves for terms that it la
     for (const term of range(TERMS)) {
       for (const { major } of await opened.store.scan({ high: 7, low: lowOf(term) }, START, 2)) found.push(major);
     }
-    const leavesEach = blocks.mock.calls.length / TERMS - 2; // Each search passes the root and one twig.
+    const leavesEach = blocks.mock.calls.length / TERMS - 2; // Each search passes the root and one leaf parent.
     return { found, leavesEach };
   };
 

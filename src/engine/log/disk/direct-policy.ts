@@ -1,27 +1,30 @@
-/** Faster than a broker can hand messages out, so readers lose nothing by what the page cache no longer holds. */
+/** Faster than a broker delivers messages, so on such a disk readers do not need the page cache. */
 const FAST_BYTES_PER_MS = 600_000;
-/** A busy event loop makes any transfer look slow, so one fast one among this many is proof. */
+/** A busy event loop makes any transfer look slow, so one fast transfer among this many shows that the disk is fast. */
 const SLOW_IN_A_ROW_MAX = 512;
 const PAUSE_MS = 10 * 60_000;
 
-/** Says when to go past the page cache: only on a disk that is seen to be fast. A slow one needs the cache for reads. */
+/**
+ * Decides when to bypass the page cache: only on a disk that is measured as fast. A slow disk needs the cache for
+ * reads.
+ */
 export class DirectPolicy {
-  /** Writes find out how fast the disk is. Reads wait for their word. */
-  readsPay: boolean = false;
+  /** Reads bypass the cache only after a direct write has shown that the disk is fast. */
+  readsDirectly: boolean = false;
   private slowInARow: number = 0;
   private pausedUntilMs: number = 0;
 
-  writesPay(nowMs: number): boolean {
+  writesDirectly(nowMs: number): boolean {
     return nowMs >= this.pausedUntilMs;
   }
 
   transferred(bytes: number, startedMs: number, nowMs: number): void {
     if (bytes >= FAST_BYTES_PER_MS * (nowMs - startedMs)) {
       this.slowInARow = 0;
-      this.readsPay = this.writesPay(nowMs);
+      this.readsDirectly = this.writesDirectly(nowMs);
     } else if (++this.slowInARow >= SLOW_IN_A_ROW_MAX) {
       this.slowInARow = 0;
-      this.readsPay = false;
+      this.readsDirectly = false;
       this.pausedUntilMs = nowMs + PAUSE_MS;
     }
   }

@@ -1,3 +1,7 @@
+/**
+ * Keeps two processes from using one data directory. The lock is `flock` on a file or, without the `flock` program, a
+ * listening Unix socket. The kernel releases either when the process dies, so no lock is ever stale.
+ */
 import { spawn } from "node:child_process";
 import { randomBytes } from "node:crypto";
 import fs from "node:fs";
@@ -13,12 +17,12 @@ export interface DirectoryLock {
   release(): Promise<void>;
 }
 
-/** Never deleted: a rival could then lock a new file of the same name. */
+/** Never deleted, because another process could then lock a new file of the same name. */
 const LOCK_FILE = "lock";
 const SOCKET_NAME = /^lock-[0-9a-f]{8}\.sock$/;
-/** The system cuts a longer socket path without a word. */
+/** The system silently truncates a longer socket path. */
 const SOCKET_PATH_BYTES_MAX = 103;
-/** A probe, or a rival that backs off, holds the lock for a moment. */
+/** A probe, or another process that is backing off, holds the lock for a moment. */
 const ATTEMPTS = 3;
 
 /** Windows cannot sync a directory, so a power cut could take a file of acknowledged messages with it. */
@@ -53,7 +57,7 @@ export async function isDirectoryLocked(path: string): Promise<boolean> {
   try {
     descriptor = fs.openSync(join(path, LOCK_FILE), "r");
     const outcome = await flock(descriptor, "-s");
-    if (outcome === "unavailable") refuseIfMarked(path, descriptor);
+    if (outcome === "unavailable") refuseIfFlagged(path, descriptor);
     return outcome === "held" || (await probeSockets(path)).live > 0;
   } catch (cause) {
     if (cause instanceof GantryError) throw cause;
@@ -71,8 +75,11 @@ function unusable(path: string, why: string, cause?: unknown): GantryError {
   });
 }
 
-/** A process without `flock` cannot see a lock that was taken with it. So the holder also makes the file one byte long. */
-function refuseIfMarked(path: string, descriptor: number): void {
+/**
+ * A process without `flock` cannot see a lock taken with it. So the holder also flags the file by making it one byte
+ * long.
+ */
+function refuseIfFlagged(path: string, descriptor: number): void {
   if (fs.fstatSync(descriptor).size === 0) return;
   const reason = `The data directory ${quotePath(path)} may be in use: it was locked with flock, which cannot be run here.`;
   throw new GantryError("DIRECTORY_LOCKED", reason, {
@@ -82,13 +89,13 @@ function refuseIfMarked(path: string, descriptor: number): void {
 
 async function tryLock(path: string): Promise<DirectoryLock | undefined> {
   let descriptor: number | undefined = fs.openSync(join(path, LOCK_FILE), "a", 0o600);
-  let marked = false;
+  let flagged = false;
   const release = async (): Promise<void> => {
     const held = descriptor;
     descriptor = undefined;
     if (held === undefined) return;
-    // A mark that stays is as harmless as one left by a crash.
-    if (marked) await promisify(fs.ftruncate)(held, 0).catch((): void => undefined);
+    // If this fails, the flag stays, as it does after a crash.
+    if (flagged) await promisify(fs.ftruncate)(held, 0).catch((): void => undefined);
     fs.closeSync(held);
   };
   let kept = false;
@@ -96,9 +103,10 @@ async function tryLock(path: string): Promise<DirectoryLock | undefined> {
     const outcome = await flock(descriptor, "-x");
     if (outcome === "unavailable") return await trySocket(path, descriptor);
     if (outcome === "held") return undefined;
-    // Before the probe, as a rival listens before it looks at the mark. A hole takes no room on a full disk.
+    // Flag before probing, because a process without flock listens before it checks the flag. A hole needs no disk
+    // space.
     fs.ftruncateSync(descriptor, 1);
-    marked = true;
+    flagged = true;
     kept = (await probeSockets(path)).live === 0;
     return kept ? { release } : undefined;
   } finally {
@@ -140,7 +148,7 @@ async function trySocket(path: string, lockDescriptor: number): Promise<Director
   };
   let won = false;
   try {
-    refuseIfMarked(path, lockDescriptor);
+    refuseIfFlagged(path, lockDescriptor);
     const { live, dead } = await probeSockets(path, name);
     if (live > 0 || !fs.existsSync(join(path, name))) return undefined;
     for (const stale of dead) await fs.promises.rm(join(path, stale), { force: true });

@@ -1,6 +1,6 @@
 /**
  * - `read`: the file must exist.
- * - `replace`: created, or emptied if it exists. Writes last only after `sync`.
+ * - `replace`: created, or emptied if it exists. Writes are durable only after `sync`.
  * - `durable`: created if absent, else kept. Each write is synced before it resolves.
  */
 export type OpenMode = "read" | "replace" | "durable";
@@ -20,7 +20,7 @@ export interface DiskFile {
    */
   write(chunks: readonly Uint8Array[], offset: number, urgency?: Urgency): Promise<void>;
   truncate(sizeBytes: number): Promise<void>;
-  /** Makes content and size last, but not the file's name: that takes `syncDirectory`. */
+  /** Makes the content and size durable, but not the file's name: that takes `syncDirectory`. */
   sync(): Promise<void>;
   close(): Promise<void>;
 }
@@ -40,7 +40,7 @@ export interface Disk {
   remove(path: string): Promise<void>;
   /** Deletes an empty directory. An absent one is no error. */
   removeDirectory(directory: string): Promise<void>;
-  /** Makes the creates, renames and deletes in a directory last. */
+  /** Makes the creates, renames and deletes in a directory durable. */
   syncDirectory(directory: string): Promise<void>;
   freeBytes(directory: string): Promise<number>;
   /** How many more files there are inodes for. Infinity on a file system that does not count them. */

@@ -92,7 +92,7 @@ class NodeFile implements DiskFile {
   }
 
   private async writeAll(chunks: readonly Uint8Array[], offset: number): Promise<void> {
-    // A nearly full disk takes a part and reports no error.
+    // A nearly full disk writes only a part, and reports no error.
     for (let left = dropBytes(chunks, 0); left.length > 0;) {
       const { bytesWritten } = await writev(this.descriptor, left, offset);
       if (bytesWritten === 0) throw Object.assign(new Error("EIO: the disk took no bytes"), { code: "EIO" });

@@ -3,10 +3,10 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { diskFull, formatMebibytes } from "./storage-errors.js";
 
-const RESERVE_BYTES_MIN = 256 * 1024;
-const RESERVE_BYTES_MAX = 64 * 1024 * 1024;
+const HEADROOM_BYTES_MIN = 256 * 1024;
+const HEADROOM_BYTES_MAX = 64 * 1024 * 1024;
 /** Inodes for the snapshots and the new segment that it takes to free old ones. */
-const RESERVE_FILES = 16;
+const HEADROOM_FILES = 16;
 
 export interface LogExtent {
   endPosition(): number;
@@ -15,22 +15,22 @@ export interface LogExtent {
   storedBytes(): number;
   /** The last write found the disk full. */
   stalled(): boolean;
-  /** A look has found that a shortage has begun or ended. */
+  /** A measurement has found that a shortage has begun or ended. */
   changed(): void;
 }
 
-/** Says when to refuse new messages, so that acknowledgements, snapshots and cleaning still find room. */
+/** Decides when to refuse new messages. It keeps headroom free for acknowledgements, snapshots and compaction. */
 export class SpaceWatch {
   /** Only sealed segments can be freed, so on a small disk they are sealed early. */
   segmentBytesMax: number = Infinity;
-  /** The position at which the log would fill the disk, as of the last look. */
+  /** The position at which the log would fill the disk, as of the last measurement. */
   private fullAt: number = Infinity;
-  private lookAgainAt: number = Infinity;
-  private reserveBytes: number = 0;
+  private measureAgainAt: number = Infinity;
+  private headroomBytes: number = 0;
   private freeFiles: number = Infinity;
-  /** Whether there was a shortage at the last look. */
+  /** Whether there was a shortage at the last measurement. */
   private wasShort: boolean = false;
-  private looking: Promise<void> | undefined;
+  private measuring: Promise<void> | undefined;
   private error: GantryError | undefined;
 
   constructor(
@@ -44,16 +44,16 @@ export class SpaceWatch {
     return this.fullAt - this.log.endPosition();
   }
 
-  /** Free bytes beyond the reserve. */
+  /** Free bytes beyond the headroom. */
   get spareBytes(): number {
-    return this.freeBytes - this.reserveBytes;
+    return this.freeBytes - this.headroomBytes;
   }
 
   get shortage(): GantryError | undefined {
     // It takes a little more to end a shortage than to start one, so that it does not flap.
     const slack = this.error ? 1 / 4 : 0;
-    const lacksFiles = this.freeFiles < RESERVE_FILES * (1 + slack);
-    const short = this.log.stalled() || lacksFiles || this.spareBytes < this.reserveBytes * slack;
+    const lacksFiles = this.freeFiles < HEADROOM_FILES * (1 + slack);
+    const short = this.log.stalled() || lacksFiles || this.spareBytes < this.headroomBytes * slack;
     if (short === (this.error !== undefined)) return this.error;
     const fields = { directory: this.directory.path, logBytes: this.log.storedBytes() };
     if (short) this.logger.warn(fields, "the disk is nearly full: refusing new messages");
@@ -65,35 +65,38 @@ export class SpaceWatch {
     return this.error;
   }
 
-  /** Looks more often as the room shrinks, since others write to the disk too. */
+  /** Measures more often as the room shrinks, since others write to the disk too. */
   appended(endPosition: number): void {
-    if (endPosition >= this.lookAgainAt) void this.look();
+    if (endPosition >= this.measureAgainAt) void this.measure();
   }
 
   /** Never rejects. */
-  look(): Promise<void> {
-    return (this.looking ??= this.measure().finally((): void => {
-      this.looking = undefined;
+  measure(): Promise<void> {
+    return (this.measuring ??= this.readFreeSpace().finally((): void => {
+      this.measuring = undefined;
       if (this.wasShort === (this.shortage !== undefined)) return;
       this.wasShort = !this.wasShort;
       this.log.changed();
     }));
   }
 
-  private async measure(): Promise<void> {
+  private async readFreeSpace(): Promise<void> {
     const { directory, log } = this;
     const written = log.syncedPosition();
     try {
       const freeBytes = await directory.disk.freeBytes(directory.path);
       this.freeFiles = await directory.disk.freeFiles(directory.path);
       const shareBytes = (freeBytes + log.storedBytes()) / 8;
-      this.reserveBytes = Math.max(RESERVE_BYTES_MIN, Math.min(2 * this.segmentBytes, shareBytes, RESERVE_BYTES_MAX));
-      this.segmentBytesMax = Math.max(RESERVE_BYTES_MIN, shareBytes / 2);
+      this.headroomBytes = Math.max(
+        HEADROOM_BYTES_MIN,
+        Math.min(2 * this.segmentBytes, shareBytes, HEADROOM_BYTES_MAX),
+      );
+      this.segmentBytesMax = Math.max(HEADROOM_BYTES_MIN, shareBytes / 2);
       this.fullAt = written + freeBytes;
-      this.lookAgainAt = log.endPosition() + Math.max(this.spareBytes, this.reserveBytes) / 8;
+      this.measureAgainAt = log.endPosition() + Math.max(this.spareBytes, this.headroomBytes) / 8;
     } catch (err) {
       this.logger.debug({ err, directory: directory.path }, "could not measure free space");
-      this.fullAt = this.lookAgainAt = this.freeFiles = Infinity;
+      this.fullAt = this.measureAgainAt = this.freeFiles = Infinity;
     }
   }
 }

@@ -10,7 +10,7 @@ export function quotePath(path: string): string {
 
 export function fileDamaged(path: string, problem: string): GantryError {
   return new GantryError("DATA_DAMAGED", `The file ${quotePath(path)} is damaged: ${problem}.`, {
-    hint: "See what else is hurt with gantry verify, then restore a backup or run gantry repair.",
+    hint: "To list the damage, run gantry verify. Then restore a backup or run gantry repair.",
   });
 }
 

@@ -9,7 +9,7 @@ export const ENTRY_BYTES: number = ENTRY_WORDS * 4;
 /** The words of term and rank. */
 export const KEY_WORDS = 5;
 const ORDER_WORDS = 7;
-const PILE_BITS_MAX = 12;
+const BUCKET_BITS_MAX = 12;
 
 export function putKey(words: Uint32Array, at: number, high: number, low: number, major: number, minor: number): void {
   words[at] = high;
@@ -82,19 +82,19 @@ export function lowerBound(words: Uint32Array, start: number, end: number, key: 
 
 /** A sorted copy of the entries that start at the words in `order`, which is used up. */
 export function sortEntries(words: Uint32Array, order: Int32Array): Uint32Array {
-  // Terms are mostly hashes, so dealing the entries out by their first bits leaves little to compare.
-  const shift = Math.max(32 - PILE_BITS_MAX, Math.min(31, Math.clz32(order.length)));
-  const pileEnds = new Int32Array(2 ** (32 - shift) + 1);
-  for (const at of order) pileEnds[(words[at]! >>> shift) + 1]!++;
-  for (let pile = 1; pile < pileEnds.length; pile++) pileEnds[pile]! += pileEnds[pile - 1]!;
-  const dealt = new Int32Array(order.length);
-  for (const at of order) dealt[pileEnds[words[at]! >>> shift]!++] = at;
+  // Terms are mostly hashes, so putting the entries in buckets by their first bits leaves little to compare.
+  const shift = Math.max(32 - BUCKET_BITS_MAX, Math.min(31, Math.clz32(order.length)));
+  const bucketEnds = new Int32Array(2 ** (32 - shift) + 1);
+  for (const at of order) bucketEnds[(words[at]! >>> shift) + 1]!++;
+  for (let bucket = 1; bucket < bucketEnds.length; bucket++) bucketEnds[bucket]! += bucketEnds[bucket - 1]!;
+  const bucketed = new Int32Array(order.length);
+  for (const at of order) bucketed[bucketEnds[words[at]! >>> shift]!++] = at;
 
   const sorted = new Uint32Array(order.length * ENTRY_WORDS);
   let start = 0;
-  for (const end of pileEnds) {
-    const pile = mergeSort(words, dealt, order, start, end);
-    for (; start < end; start++) copyEntry(words, pile[start]!, sorted, start * ENTRY_WORDS);
+  for (const end of bucketEnds) {
+    const bucket = mergeSort(words, bucketed, order, start, end);
+    for (; start < end; start++) copyEntry(words, bucket[start]!, sorted, start * ENTRY_WORDS);
   }
   return sorted;
 }

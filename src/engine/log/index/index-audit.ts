@@ -12,7 +12,7 @@ interface Expectation {
   /** The sum of its entries' hashes, which does not depend on their order. */
   sum: number;
   /** Some of its records are damaged, so their entries cannot be known. */
-  excused: boolean;
+  hasDamage: boolean;
 }
 
 function hashEntry(words: Uint32Array, at: number): number {
@@ -33,18 +33,18 @@ export class IndexAudit implements TermSink {
 
   constructor(
     private readonly directory: ShardDirectory,
-    private readonly runs: readonly IndexFileHeader[],
+    private readonly headers: readonly IndexFileHeader[],
     private readonly removed: RangeSet,
     private readonly indexer: Indexer,
   ) {
-    this.expectations = runs.map((): Expectation => ({ sum: 0, excused: false }));
+    this.expectations = headers.map((): Expectation => ({ sum: 0, hasDamage: false }));
   }
 
-  /** The records that follow are of this segment. Returns whether a run covers it. */
+  /** Starts on a segment's records. Returns whether an index file covers the segment. */
   enter(segment: Range): boolean {
-    const at = firstEndingAfter(this.runs, segment.start);
-    const run = this.runs[at];
-    this.current = run && overlap(run, segment) ? this.expectations[at] : undefined;
+    const at = firstEndingAfter(this.headers, segment.start);
+    const header = this.headers[at];
+    this.current = header && overlap(header, segment) ? this.expectations[at] : undefined;
     return this.current !== undefined;
   }
 
@@ -58,20 +58,20 @@ export class IndexAudit implements TermSink {
     this.current!.sum = (this.current!.sum + hashEntry(this.entry, 0)) | 0;
   }
 
-  excuse(): void {
-    if (this.current) this.current.excused = true;
+  noteDamage(): void {
+    if (this.current) this.current.hasDamage = true;
   }
 
-  /** The paths of the runs that fail a checksum, or differ from their records. */
+  /** The paths of the index files that fail a checksum, or differ from their records. */
   async findWrongFiles(): Promise<string[]> {
     const files = new FileCache(this.directory.disk);
     const wrong: string[] = [];
     try {
-      for (const [at, header] of this.runs.entries()) {
-        const run = new IndexFile(indexFilePath(this.directory, header), header, 0, 0, new BlockCache(), files);
-        const { sum, excused } = this.expectations[at]!;
-        const found = await this.sumOf(run);
-        if (found === undefined || (found !== sum && !excused)) wrong.push(run.path);
+      for (const [at, header] of this.headers.entries()) {
+        const file = new IndexFile(indexFilePath(this.directory, header), header, 0, 0, new BlockCache(), files);
+        const { sum, hasDamage } = this.expectations[at]!;
+        const found = await this.sumOf(file);
+        if (found === undefined || (found !== sum && !hasDamage)) wrong.push(file.path);
       }
     } finally {
       await files.close();
@@ -79,10 +79,10 @@ export class IndexAudit implements TermSink {
     return wrong;
   }
 
-  private async sumOf(run: IndexFile): Promise<number | undefined> {
+  private async sumOf(file: IndexFile): Promise<number | undefined> {
     let sum = 0;
     try {
-      for (const cursor = await run.stream(); cursor.at < cursor.end; await cursor.refill()) {
+      for (const cursor = await file.stream(); cursor.at < cursor.end; await cursor.refill()) {
         for (; cursor.at < cursor.end; cursor.at += ENTRY_WORDS) {
           if (!this.removed.has(positionAt(cursor.words, cursor.at)))
             sum = (sum + hashEntry(cursor.words, cursor.at)) | 0;

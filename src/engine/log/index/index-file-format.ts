@@ -6,16 +6,16 @@ import type { ShardDirectory } from "../shard-directory.js";
 import { ENTRY_WORDS } from "./entries.js";
 
 /**
- * A run is an index file: the sorted entries of one or more neighbouring segments, as a B-tree that is written once.
- * Block 0 is the header. A block follows all its children, so leaves are in order and the root is last. An inner block
- * holds the first entry of each child, with the child's block number in place of the record's size. A twig, the
- * parent of leaves, has few children and fills the rest with a filter of their terms.
+ * An index file holds the sorted entries of one or more neighbouring segments, as a B-tree that is written once. Block
+ * 0 is the header. A block follows all its children, so leaves are in order and the root is last. An inner block holds
+ * the first entry of each child, with the child's block number in place of the record's size. A leaf parent has few
+ * children, and fills the rest of its block with a Bloom filter of their terms.
  */
 export const BLOCK_BYTES = 4096;
 export const BLOCK_WORDS: number = BLOCK_BYTES / 4;
 export const BLOCK_ENTRIES = 127;
-export const TWIG_LEVEL = 1;
-export const TWIG_ENTRIES = 25;
+export const LEAF_PARENT_LEVEL = 1;
+export const LEAF_PARENT_ENTRIES = 25;
 export const CONTENT_WORDS: number = BLOCK_WORDS - 3;
 const LEVEL_WORD = CONTENT_WORDS;
 const COUNT_WORD = BLOCK_WORDS - 2;
@@ -36,7 +36,7 @@ const FIELDS = [
 
 /**
  * `start` and `end` are the positions covered, and `liveBytes` how many of them were not yet removed. `generation`
- * rises with every run written. `partial` is 1 if damage kept some records from being indexed.
+ * rises with every file written. `partial` is 1 if damage kept some records from being indexed.
  */
 export type IndexFileHeader = Readonly<Record<(typeof FIELDS)[number], number>>;
 
@@ -71,29 +71,29 @@ export function blockEnd(block: Uint32Array): number {
 }
 
 export function entriesPerBlock(level: number): number {
-  return level === TWIG_LEVEL ? TWIG_ENTRIES : BLOCK_ENTRIES;
+  return level === LEAF_PARENT_LEVEL ? LEAF_PARENT_ENTRIES : BLOCK_ENTRIES;
 }
 
 /** Completes a block whose content is in place. */
 export function finishBlock(
   block: Uint32Array,
-  run: IndexFileName,
+  file: IndexFileName,
   number: number,
   level: number,
   count: number,
 ): void {
   block[LEVEL_WORD] = level;
   block[COUNT_WORD] = count;
-  block[CHECKSUM_WORD] = blockChecksum(block, run, number);
+  block[CHECKSUM_WORD] = blockChecksum(block, file, number);
 }
 
-export function isBlockIntact(block: Uint32Array, run: IndexFileName, number: number): boolean {
+export function isBlockIntact(block: Uint32Array, file: IndexFileName, number: number): boolean {
   const count = block[COUNT_WORD]!;
   const fits = count > 0 && count <= entriesPerBlock(blockLevel(block));
-  return fits && block[CHECKSUM_WORD] === blockChecksum(block, run, number);
+  return fits && block[CHECKSUM_WORD] === blockChecksum(block, file, number);
 }
 
-function blockChecksum(block: Uint32Array, run: IndexFileName, number: number): number {
-  const seed = checksumSeed(run.shard, run.start + number) ^ Math.imul(run.generation, 0xc2b2ae35);
+function blockChecksum(block: Uint32Array, file: IndexFileName, number: number): number {
+  const seed = checksumSeed(file.shard, file.start + number) ^ Math.imul(file.generation, 0xc2b2ae35);
   return crc32(bytesOf(block), 0, CHECKSUM_WORD * 4, seed >>> 0);
 }

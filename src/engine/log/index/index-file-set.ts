@@ -32,8 +32,8 @@ export class IndexFileSet {
   }
 
   covers(segment: Range): boolean {
-    const run = this.all[firstEndingAfter(this.all, segment.start)];
-    return run !== undefined && overlap(run, segment);
+    const file = this.all[firstEndingAfter(this.all, segment.start)];
+    return file !== undefined && overlap(file, segment);
   }
 
   /** Writes a file, which is not in use until it is added. */
@@ -47,27 +47,27 @@ export class IndexFileSet {
 
   add(header: IndexFileHeader, serial: number): void {
     const { directory, files } = this.parts;
-    const run = new IndexFile(indexFilePath(directory, header), header, serial, this.nextCacheKey, this.cache, files);
+    const file = new IndexFile(indexFilePath(directory, header), header, serial, this.nextCacheKey, this.cache, files);
     this.nextCacheKey += header.blockCount;
-    this.all = [...this.all, run].sort(byStart);
+    this.all = [...this.all, file].sort(byStart);
   }
 
-  /** Takes runs out of use at once, then deletes their files. Never rejects. */
-  async retire(runs: readonly IndexFile[]): Promise<void> {
-    for (const run of runs) {
-      run.retired = true;
-      this.parts.files.evict(run.path);
+  /** Takes files out of use at once, then deletes their files. Never rejects. */
+  async retire(files: readonly IndexFile[]): Promise<void> {
+    for (const file of files) {
+      file.retired = true;
+      this.parts.files.evict(file.path);
     }
-    this.all = this.all.filter((run: IndexFile): boolean => !run.retired);
-    for (const run of runs) await this.delete(run.header);
+    this.all = this.all.filter((file: IndexFile): boolean => !file.retired);
+    for (const file of files) await this.delete(file.header);
   }
 
   /** Never rejects: the next start deletes what is left over. */
   async delete(header: IndexFileHeader): Promise<void> {
     const { directory, logger } = this.parts;
-    const file = indexFilePath(directory, header);
-    await directory.disk.remove(file).catch((err: unknown): void => {
-      logger.warn({ err, file }, "could not delete an old index file");
+    const path = indexFilePath(directory, header);
+    await directory.disk.remove(path).catch((err: unknown): void => {
+      logger.warn({ err, file: path }, "could not delete an old index file");
     });
   }
 }

@@ -15,7 +15,7 @@ import {
   type IndexFileHeader,
   type IndexFileName,
   indexFilePath,
-  TWIG_LEVEL,
+  LEAF_PARENT_LEVEL,
 } from "./index-file-format.js";
 import { addTerm } from "./term-filter.js";
 
@@ -28,7 +28,7 @@ const UNSYNCED_BLOCKS_MAX = 2048;
 
 export type IndexFilePlan = Omit<IndexFileHeader, "entryCount" | "blockCount" | "liveBytes">;
 
-/** May wait, to let other work go first, or reject, to give the run up. */
+/** Called between slices. It may wait, to let other work go first, or reject, to abandon the file. */
 export type AfterSlice = (() => Promise<void>) | undefined;
 
 interface OpenBlock {
@@ -49,12 +49,12 @@ class TreeBuilder {
   private readonly pending: Uint32Array = new Uint32Array((SLICE_BLOCKS + 2 * LEVELS_MAX) * BLOCK_WORDS);
   private readonly levels: OpenBlock[] = [openBlock(), openBlock()];
 
-  constructor(private readonly run: IndexFileName) {}
+  constructor(private readonly name: IndexFileName) {}
 
   add(words: Uint32Array, at: number): void {
     const leaf = this.levels[0]!;
     copyEntry(words, at, leaf.words, leaf.count * ENTRY_WORDS);
-    addTerm(this.levels[TWIG_LEVEL]!.words, words, at);
+    addTerm(this.levels[LEAF_PARENT_LEVEL]!.words, words, at);
     this.entryCount++;
     if (++leaf.count === BLOCK_ENTRIES) this.emit(0);
   }
@@ -75,7 +75,7 @@ class TreeBuilder {
 
   private emit(level: number): void {
     const block = this.levels[level]!;
-    finishBlock(block.words, this.run, ++this.blockCount, level, block.count);
+    finishBlock(block.words, this.name, ++this.blockCount, level, block.count);
     this.pending.set(block.words, this.pendingBlockCount++ * BLOCK_WORDS);
     const parent = (this.levels[level + 1] ??= openBlock());
     copyEntry(block.words, 0, parent.words, parent.count * ENTRY_WORDS);
@@ -86,7 +86,7 @@ class TreeBuilder {
   }
 }
 
-/** Moves entries until a slice is full or they run out. Returns a promise if it must wait for the disk first. */
+/** Moves entries until a slice is full or they name out. Returns a promise if it must wait for the disk first. */
 function fillSlice(merged: MergedCursors, tree: TreeBuilder, removed: RangeSet | undefined): Promise<void> | undefined {
   for (let cursor = merged.first; cursor && tree.pendingBlockCount < SLICE_BLOCKS; cursor = merged.first) {
     if (!removed?.has(positionAt(cursor.words, cursor.at))) tree.add(cursor.words, cursor.at);
@@ -97,8 +97,8 @@ function fillSlice(merged: MergedCursors, tree: TreeBuilder, removed: RangeSet |
 }
 
 /**
- * Streams the cursors' entries into a new run, but for those of removed segments. The file appears whole or not at
- * all. Its name lasts only once the directory is synced.
+ * Writes the cursors' entries to a new index file, leaving out those of removed segments. The file appears complete or
+ * not at all. Its name is durable only once the directory is synced.
  */
 export async function writeIndexFile(
   directory: ShardDirectory,

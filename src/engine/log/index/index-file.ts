@@ -11,7 +11,7 @@ import {
   bytesOf,
   isBlockIntact,
   type IndexFileHeader,
-  TWIG_LEVEL,
+  LEAF_PARENT_LEVEL,
 } from "./index-file-format.js";
 import { mayHaveTerm } from "./term-filter.js";
 
@@ -21,10 +21,10 @@ const SCAN_AHEAD_BLOCKS = 16;
 const NO_WORDS: Uint32Array = new Uint32Array(0);
 const NO_ENTRIES: Cursor = new Cursor(NO_WORDS, 0, 0);
 
-/** A run's file is gone or fails its checks. */
+/** An index file is gone or fails its checks. */
 export class IndexFileUnreadable extends Error {
-  constructor(readonly run: IndexFile) {
-    super(`The index file ${run.path} cannot be read.`);
+  constructor(readonly file: IndexFile) {
+    super(`The index file ${file.path} cannot be read.`);
   }
 }
 
@@ -40,7 +40,7 @@ export class IndexFile implements Source, Range {
     readonly path: string,
     readonly header: IndexFileHeader,
     readonly serial: number,
-    /** Plus a block's number, its key in the cache. */
+    /** A block's key in the cache is this plus the block's number. */
     private readonly cacheKey: number,
     private readonly cache: BlockCache,
     private readonly files: FileCache,
@@ -61,7 +61,7 @@ export class IndexFile implements Source, Range {
     return cursor;
   }
 
-  /** If it has to be read, `count` blocks are. */
+  /** One block. If it is not cached, `count` blocks from `number` on are read and cached. */
   block(number: number, count: number = 1): Uint32Array | Promise<Uint32Array> {
     return (
       this.cache.get(this.cacheKey + number) ?? this.load(number, Math.min(count, this.header.blockCount + 1 - number))
@@ -103,8 +103,8 @@ export class IndexFile implements Source, Range {
   private search(block: Uint32Array, number: number, key: Uint32Array): Cursor | Promise<Cursor> {
     const end = blockEnd(block);
     const at = lowerBound(block, 0, end, key);
-    // Past a twig's last entry, the one sought may be under the next twig, of which this filter knows nothing.
-    if (blockLevel(block) === TWIG_LEVEL && at < end && !mayHaveTerm(block, key)) return NO_ENTRIES;
+    // Past a leaf parent's last entry, the key may be under the next leaf parent, which this filter does not cover.
+    if (blockLevel(block) === LEAF_PARENT_LEVEL && at < end && !mayHaveTerm(block, key)) return NO_ENTRIES;
     if (blockLevel(block) > 0) {
       const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
       if (child < 1 || child >= number) throw new IndexFileUnreadable(this);
@@ -117,7 +117,7 @@ export class IndexFile implements Source, Range {
 
 class LeafCursor extends Cursor {
   constructor(
-    private readonly run: IndexFile,
+    private readonly file: IndexFile,
     private number: number,
     leaf: Uint32Array,
     at: number,
@@ -126,8 +126,8 @@ class LeafCursor extends Cursor {
   }
 
   override refill(): Promise<void> | undefined {
-    if (this.number >= this.run.header.blockCount) return undefined;
-    const block = this.run.block(++this.number, SCAN_AHEAD_BLOCKS);
+    if (this.number >= this.file.header.blockCount) return undefined;
+    const block = this.file.block(++this.number, SCAN_AHEAD_BLOCKS);
     if (block instanceof Uint32Array) return this.enter(block);
     return block.then((loaded: Uint32Array): Promise<void> | undefined => this.enter(loaded));
   }
@@ -148,7 +148,7 @@ class StreamCursor extends Cursor {
   private nextNumber: number = 1;
   private ahead: Promise<Uint32Array> | undefined;
 
-  constructor(private readonly run: IndexFile) {
+  constructor(private readonly file: IndexFile) {
     super(NO_WORDS, 0, 0);
     this.readAhead();
   }
@@ -171,13 +171,13 @@ class StreamCursor extends Cursor {
   }
 
   private readAhead(): void {
-    const count = Math.min(READ_AHEAD_BLOCKS, this.run.header.blockCount + 1 - this.nextNumber);
+    const count = Math.min(READ_AHEAD_BLOCKS, this.file.header.blockCount + 1 - this.nextNumber);
     this.ahead = undefined;
     if (count === 0) return;
     const buffer = this.buffers.length < 2 ? new Uint32Array(count * BLOCK_WORDS) : this.buffers.shift()!;
     this.buffers.push(buffer);
     const blocks = buffer.subarray(0, count * BLOCK_WORDS);
-    this.ahead = this.run.readBlocks(this.nextNumber, blocks).then((): Uint32Array => blocks);
+    this.ahead = this.file.readBlocks(this.nextNumber, blocks).then((): Uint32Array => blocks);
     this.ahead.catch((): void => undefined); // `refill` reports it, unless the merge is given up first.
     this.nextNumber += count;
   }

@@ -39,7 +39,7 @@ export async function inspectIndexFiles(
       continue;
     }
     const neighbour = usable[firstEndingAfter(usable, header.start)];
-    // A partial run is made again at each start, in case its segment has been restored.
+    // A partial index file is built again at each start, in case its segment has been restored.
     if (header.indexerVersion !== indexerVersion || header.partial || (neighbour && overlap(neighbour, header))) {
       obsolete.push(path);
     } else {

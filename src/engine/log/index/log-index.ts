@@ -35,20 +35,23 @@ export interface IndexParts {
   readonly space: Pick<SpaceWatch, "freeBytes" | "spareBytes">;
 }
 
-/** The entries of a sealed segment, until its run is written. */
+/** The entries of a sealed segment, until its index file is written. */
 interface WaitingTable extends Range {
   readonly chunks: readonly SortedChunk[];
   readonly byteLength: number;
   readonly partial: boolean;
 }
 
-/** The Index. Each live segment's entries are in one place: the open table, a waiting table, a run, or a gap. */
+/**
+ * The Index, a log-structured merge tree. Each live segment's entries are in exactly one place: the open table, a
+ * waiting table, an index file, or a gap that is being rebuilt. All of it can be rebuilt from the log.
+ */
 export class LogIndex {
   private readonly open: MemoryTable;
   private openIsPartial: boolean = false;
   private waiting: WaitingTable[] = [];
-  private readonly runs: IndexFileSet;
-  /** What damaged runs covered. Searches wait until it is indexed again. */
+  private readonly indexFiles: IndexFileSet;
+  /** The ranges that damaged index files covered. Searches wait until they are indexed again. */
   private readonly gaps: Range[] = [];
   private readonly searcher: Searcher;
   private readonly merger: Merger;
@@ -59,7 +62,7 @@ export class LogIndex {
   private lastSerial: number = 0;
   private syncedPosition: number = 0;
   private committedPosition: number = 0;
-  /** Work that waits for `retry`: after a failure, and at the start, when a merge could span a segment with no run. */
+  /** Work that waits for `retry`: after a failure, and at the start, when a merge could span an unindexed segment. */
   private readonly paused: Set<"flush" | "merge"> = new Set(["merge"]);
   /** Retries fail quietly until a file gets written again. */
   private warned: boolean = false;
@@ -73,10 +76,10 @@ export class LogIndex {
     const { removed } = parts.segments;
     this.open = this.newTable();
     this.searcher = new Searcher(removed);
-    this.runs = new IndexFileSet({ ...parts, removed, lastGeneration: inventory.lastGeneration });
-    for (const header of inventory.usable) this.runs.add(header, ++this.lastSerial);
+    this.indexFiles = new IndexFileSet({ ...parts, removed, lastGeneration: inventory.lastGeneration });
+    for (const header of inventory.usable) this.indexFiles.add(header, ++this.lastSerial);
     this.merger = new Merger({
-      runs: this.runs,
+      indexFiles: this.indexFiles,
       removed,
       committedPosition: (): number => this.committedPosition,
       unwritten: (): Range[] => [...this.waiting, ...this.gaps],
@@ -93,28 +96,28 @@ export class LogIndex {
     return (
       this.openIsPartial ||
       this.waiting.some(({ partial }) => partial) ||
-      this.runs.all.some(({ header }) => header.partial)
+      this.indexFiles.all.some(({ header }) => header.partial)
     );
   }
 
   /** Reads every block of every file, and has a damaged file rebuilt. Yields how many bytes each step has read. */
   async *check(): AsyncGenerator<number> {
     const words = new Uint32Array(64 * BLOCK_WORDS);
-    for (const run of [...this.runs.all]) {
+    for (const file of [...this.indexFiles.all]) {
       try {
-        for (let first = 1; first <= run.header.blockCount; first += 64) {
-          await run.readBlocks(first, words.subarray(0, (run.header.blockCount - first + 1) * BLOCK_WORDS));
+        for (let first = 1; first <= file.header.blockCount; first += 64) {
+          await file.readBlocks(first, words.subarray(0, (file.header.blockCount - first + 1) * BLOCK_WORDS));
           yield words.byteLength;
         }
       } catch (caught) {
         if (!(caught instanceof IndexFileUnreadable)) throw caught;
-        this.discard(run);
+        this.discard(file);
       }
     }
   }
 
   hasFileFor(segment: Range): boolean {
-    return this.runs.covers(segment);
+    return this.indexFiles.covers(segment);
   }
 
   add(record: Buffer, ref: RecordRef): void {
@@ -137,7 +140,7 @@ export class LogIndex {
     this.syncedPosition = syncedPosition;
     this.committedPosition = Math.min(committedPosition, syncedPosition);
     if (this.waiting.length > 0) void this.flush();
-    const newest = this.runs.all.at(-1);
+    const newest = this.indexFiles.all.at(-1);
     if (newest && before < newest.end && newest.end <= this.committedPosition) this.tidy();
   }
 
@@ -175,15 +178,15 @@ export class LogIndex {
         const search = this.searcher.search({ key, limit, throughMajor }, this.sources(), unsorted, this.lastSerial);
         this.lastSearch = search;
         const entries = await search;
-        // A record carried out of a segment that went meanwhile is in neither place that this search looked.
+        // If a segment was removed meanwhile, the search may have missed both copies of a carried record.
         if (removed.size === removals) return entries;
       } catch (caught) {
         if (!(caught instanceof IndexFileUnreadable)) throw explainDiskError(caught, this.parts.directory.path);
-        const { run } = caught;
-        if (!run.retired && run.serial >= firstFreshSerial && ++rebuildCount > REBUILDS_PER_SEARCH_MAX) {
-          throw fileDamaged(run.path, "it fails its checks each time it is rebuilt");
+        const { file } = caught;
+        if (!file.retired && file.serial >= firstFreshSerial && ++rebuildCount > REBUILDS_PER_SEARCH_MAX) {
+          throw fileDamaged(file.path, "it fails its checks each time it is rebuilt");
         }
-        this.discard(run);
+        this.discard(file);
       }
     }
   }
@@ -200,7 +203,7 @@ export class LogIndex {
   }
 
   private sources(): Source[] {
-    const sources: Source[] = [...this.runs.all, ...this.open.chunks];
+    const sources: Source[] = [...this.indexFiles.all, ...this.open.chunks];
     for (const table of this.waiting) sources.push(...table.chunks);
     return sources;
   }
@@ -226,8 +229,8 @@ export class LogIndex {
     for (let table = this.nextToFlush(); table; table = this.nextToFlush()) {
       if (!this.parts.segments.removed.has(table.start)) {
         const cursors = table.chunks.map(({ words }: SortedChunk): Cursor => new Cursor(words, 0, words.length));
-        const header = await this.runs.write(table, table.partial, cursors);
-        this.runs.add(header, table.chunks.at(-1)?.serial ?? 0);
+        const header = await this.indexFiles.write(table, table.partial, cursors);
+        this.indexFiles.add(header, table.chunks.at(-1)?.serial ?? 0);
         this.warned = false;
       }
       this.waiting = this.waiting.filter((other: WaitingTable): boolean => other !== table);
@@ -238,7 +241,7 @@ export class LogIndex {
   private spawn(kind: "flush" | "merge", work: Promise<void>): Promise<void> {
     const job = work
       .catch((err: unknown): void => {
-        if (err instanceof IndexFileUnreadable) return this.discard(err.run);
+        if (err instanceof IndexFileUnreadable) return this.discard(err.file);
         if (errorCode(err) === "CLOSED") return;
         this.paused.add(kind);
         const level = this.warned ? "debug" : "warn";
@@ -253,12 +256,12 @@ export class LogIndex {
     return job;
   }
 
-  /** Replaces a damaged run by indexing its segments again. One that a merge has just replaced needs nothing. */
-  private discard(run: IndexFile): void {
-    if (run.retired || this.closed) return;
-    this.parts.logger.warn({ file: run.path }, "an index file is damaged or missing: rebuilding it from the log");
-    this.gaps.push({ start: run.start, end: run.end });
-    void this.spawn("merge", this.runs.retire([run]));
+  /** Replaces a damaged index file by indexing its segments again, unless a merge has just replaced it. */
+  private discard(file: IndexFile): void {
+    if (file.retired || this.closed) return;
+    this.parts.logger.warn({ file: file.path }, "an index file is damaged or missing: rebuilding it from the log");
+    this.gaps.push({ start: file.start, end: file.end });
+    void this.spawn("merge", this.indexFiles.retire([file]));
     void this.spawn("merge", this.rebuild());
   }
 

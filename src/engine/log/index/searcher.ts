@@ -27,8 +27,8 @@ export interface Query {
  * the end of a term therefore touches only what is new.
  */
 export class Searcher {
-  private readonly spentKeys: Uint32Array = new Uint32Array(2 ** SLOT_BITS * ENTRY_WORDS);
-  private readonly spentSerials: Float64Array = new Float64Array(2 ** SLOT_BITS);
+  private readonly exhaustedKeys: Uint32Array = new Uint32Array(2 ** SLOT_BITS * ENTRY_WORDS);
+  private readonly exhaustedSerials: Float64Array = new Float64Array(2 ** SLOT_BITS);
 
   constructor(private readonly removed: RangeSet) {}
 
@@ -41,8 +41,8 @@ export class Searcher {
   ): Promise<IndexEntry[]> {
     const slot = Math.imul(key[0]! ^ Math.imul(key[1]!, 0x85ebca6b), 0x9e3779b1) >>> (32 - SLOT_BITS);
     const at = slot * ENTRY_WORDS;
-    const known = hasTerm(this.spentKeys, at, key) && !precedes(key, 0, this.spentKeys, at);
-    const skipThrough = known ? this.spentSerials[slot]! : 0;
+    const known = hasTerm(this.exhaustedKeys, at, key) && !precedes(key, 0, this.exhaustedKeys, at);
+    const skipThrough = known ? this.exhaustedSerials[slot]! : 0;
     const searched = sources.filter((source: Source): boolean => source.serial > skipThrough);
     const seeks = searched.map((source: Source): Cursor | Promise<Cursor> => seekSafely(source, key));
     const reads: Promise<unknown>[] = [];
@@ -52,16 +52,16 @@ export class Searcher {
     if (reads.length > 0) await Promise.all(reads);
 
     const cursors = unsorted ? [unsorted] : [];
-    let spentSerial = lastSerial;
+    let exhaustedSerial = lastSerial;
     for (let index = 0; index < seeks.length; index++) {
       const cursor = seeks[index] as Cursor;
       if (cursor.at >= cursor.end || !hasTerm(cursor.words, cursor.at, key)) continue;
       cursors.push(cursor);
-      spentSerial = Math.min(spentSerial, searched[index]!.serial - 1);
+      exhaustedSerial = Math.min(exhaustedSerial, searched[index]!.serial - 1);
     }
-    if (spentSerial > skipThrough) {
-      this.spentKeys.set(key.subarray(0, KEY_WORDS), at);
-      this.spentSerials[slot] = spentSerial;
+    if (exhaustedSerial > skipThrough) {
+      this.exhaustedKeys.set(key.subarray(0, KEY_WORDS), at);
+      this.exhaustedSerials[slot] = exhaustedSerial;
     }
 
     const entries: IndexEntry[] = [];
@@ -79,7 +79,7 @@ export class Searcher {
   }
 }
 
-/** A throw would leave the seeks before it with nobody to hear of their failure. */
+/** Turns a throw into a rejection. Otherwise the seeks started before it could reject unhandled. */
 function seekSafely(source: Source, key: Uint32Array): Cursor | Promise<Cursor> {
   try {
     return source.seek(key);

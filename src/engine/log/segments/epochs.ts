@@ -1,6 +1,6 @@
 export interface EpochStart {
   readonly epoch: number;
-  /** Of its first byte: where the append or seal before it ended. */
+  /** The position of the epoch's first byte, where the previous append or seal ended. */
   readonly position: number;
 }
 
@@ -35,7 +35,7 @@ export class EpochList {
     this.end = end ?? this.end;
   }
 
-  /** Those with a byte below `position`. */
+  /** The epochs that have a byte below `position`. */
   below(position: number): EpochStart[] {
     return this.starts.filter((start: EpochStart): boolean => start.position < position);
   }

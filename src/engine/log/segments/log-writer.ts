@@ -1,6 +1,6 @@
 import { type GantryError, invariant } from "../../../common/model/errors.js";
 import { isDiskFull } from "../disk/disk.js";
-import { encodeSegmentHeader, fragmentStart, recordEnd } from "./fragments.js";
+import { encodeSegmentHeader, fragmentStart, recordEnd, UNIT_BYTES } from "./fragments.js";
 import type { RecordRef } from "../log-store.js";
 import type { Range } from "../../../common/util/ranges.js";
 import { SegmentFile } from "./segment-file.js";
@@ -28,12 +28,13 @@ interface Waiter {
 }
 
 /**
- * The appending end of a CommitLog. One durable write is in flight at a time, and carries all that arrived during the
- * last. So everything below the start of a write is synced, and a segment's file exists only once the one before it
- * is complete. Recovery relies on both.
+ * Appends to a CommitLog. One durable write is in flight at a time, and it carries everything that arrived during the
+ * previous one. So everything below the start of a write is synced, and a segment's file exists only once the one
+ * before it is complete. Recovery relies on both.
  *
- * A full disk must keep its reserve for the records that free it, and those cannot pass what was appended before them.
- * So if the disk is full while messages are unsynced, the log fails: that drops them, and nobody has been told of them.
+ * A full disk must keep its reserve for the records that free space, and those cannot overtake earlier records. So if
+ * the disk is full while messages are unsynced, the log fails. That drops those messages, none of which was
+ * acknowledged.
  */
 export class LogWriter {
   readonly tail: TailBuffer;
@@ -91,7 +92,7 @@ export class LogWriter {
     return refs;
   }
 
-  /** Like `append`, for checked bytes of one segment that another copy framed. */
+  /** Like `append`, for checked bytes of one segment that another replica framed. */
   appendFramed(bytes: Uint8Array, endsWithSeal: boolean): void {
     if (this.failure) throw this.failure;
     this.tail.putRaw(bytes);
@@ -160,6 +161,10 @@ export class LogWriter {
   private startSegment(): void {
     const start = this.openBase;
     this.openBase = this.tail.end;
+    invariant(this.openBase > start && this.openBase % UNIT_BYTES === 0, "a segment must end at a unit boundary", {
+      start,
+      end: this.openBase,
+    });
     this.mustSeal = false;
     this.sealEnds.push(this.openBase);
     this.events.sealed({ start, end: this.openBase });
@@ -178,6 +183,10 @@ export class LogWriter {
     // A repeated write keeps its end, which later fragments already name as their write start.
     if (this.issuedEnd === start) this.issuedEnd = this.sealEnds[0] ?? this.tail.end;
     const end = this.issuedEnd;
+    invariant(start < end && end <= (this.sealEnds[0] ?? this.tail.end), "a write must lie in one segment", {
+      start,
+      end,
+    });
     const urgency = this.messagesEnd > start ? "deferrable" : "essential";
     const write = (): Promise<void> =>
       this.file.write(this.tail.slices(start, end), start, end, end === this.sealEnds[0], urgency);
@@ -189,6 +198,7 @@ export class LogWriter {
 
   private written(end: number): void {
     if (this.failure) return;
+    invariant(end === this.issuedEnd && end > this.syncedPosition, "writes must complete in order", { end });
     this.syncedPosition = end;
     this.stalled = false;
     if (end === this.sealEnds[0]) {

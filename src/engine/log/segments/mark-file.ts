@@ -1,3 +1,7 @@
+/**
+ * The synced mark: the file `synced`, which says how far this replica has synced its log. Recovery uses it to tell
+ * damage from a torn tail. It may lag behind the log, and is never ahead of it.
+ */
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import type { Logger } from "../../../common/util/logger.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
@@ -19,7 +23,9 @@ const FIELDS = [
   "olderSnapshot",
   "copying",
 ] as const;
-/** Two slots, a page each, are overwritten in turn: a torn write spares one, and a full disk is no obstacle. */
+/**
+ * Two slots of a page each are overwritten in turn. A torn write leaves the other intact, and no free space is needed.
+ */
 const SLOT_BYTES = 4096;
 const SLOT_COUNT = 2;
 /** No segment is longer. A mark that says otherwise would have the log go on past a vast hole. */
@@ -28,7 +34,7 @@ const INTERVAL_MS = 100;
 
 type StoredMark = Record<(typeof FIELDS)[number], number>;
 
-/** What this copy of the log is known to hold. It may lag, and is never ahead. Replicas do not share it. */
+/** What this replica's log is known to hold. `copying` is 1 while the log may hold another replica's write starts. */
 export type Mark = Omit<StoredMark, "shard" | "sequence">;
 
 export interface MarkReading {

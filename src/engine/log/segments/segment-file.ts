@@ -2,7 +2,7 @@ import { BLOCK_BYTES, type DiskFile, isDiskFull, type Urgency } from "../disk/di
 import type { ShardDirectory } from "../shard-directory.js";
 
 /**
- * A sync that grows a file must also write the file system's journal. So a run of small writes lays zeros ahead of
+ * A sync that grows a file must also write the file system's journal. So a series of small writes puts zeros ahead of
  * itself, and those that follow change data only. Large writes would only double their bytes that way, and
  * just fill their last block.
  */

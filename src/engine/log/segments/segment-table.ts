@@ -1,3 +1,4 @@
+import { invariant } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import { withFile } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
@@ -31,6 +32,7 @@ export class SegmentTable {
     const { disk } = directory;
     return this.removals.run(async (): Promise<void> => {
       if (this.removed.has(segment.start)) return;
+      invariant(this.sealed.includes(segment), "only a sealed segment can be removed", { ...segment });
       const superseded = this.removed.touching(segment);
       const { start, end } = this.removed.joined(segment);
       await withFile(disk, directory.pathOf("removed", start, end), "replace", (): Promise<void> => Promise.resolve());

@@ -1,3 +1,7 @@
+/**
+ * Recovers the last segment after a crash. Complete appends are kept, and a torn one is saved aside and cut off.
+ * Nothing below the floor is ever cut.
+ */
 import type { Logger } from "../../../common/util/logger.js";
 import { type FileFormat, writeCheckedFile } from "../disk/checked-file.js";
 import { type DiskFile, isDiskFull, withFile } from "../disk/disk.js";
@@ -10,7 +14,7 @@ const TORN_FORMAT: FileFormat = { kind: "torn-tail", version: 1 };
 const TORN_FILES_KEPT = 8;
 
 export interface LogEnd {
-  /** After the last whole append, and never below the floor. */
+  /** After the last complete append, and never below the floor. */
   readonly end: number;
   /** The segment ends there, and the next one has no file yet. */
   readonly sealed: boolean;
@@ -32,7 +36,7 @@ export async function findLogEnd(directory: ShardDirectory, { base, fileBytes, f
   return { end, sealed, torn: tornEnd > end ? { start: end, end: tornEnd } : undefined };
 }
 
-/** Leaves the last segment synced, and ending with its last whole append. A crash in here can be recovered from too. */
+/** Leaves the last segment synced, and ending with its last complete append. A crash in here can be recovered from too. */
 export async function recoverTail(directory: ShardDirectory, tail: Tail, logger: Logger): Promise<LogEnd> {
   const { base, fileBytes, floor } = tail;
   if (fileBytes === undefined) return { end: floor, sealed: false, torn: undefined };

@@ -74,7 +74,7 @@ export class SnapshotStore {
     this.lastSequence = inventory.lastSequence;
   }
 
-  /** Either snapshot alone is enough to do without the log below this. */
+  /** The log below this position can be deleted, because even the older snapshot covers it. */
   get coveredEnd(): number {
     return this.kept[1]?.position ?? 0;
   }

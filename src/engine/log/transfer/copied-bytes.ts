@@ -5,7 +5,7 @@ import type { CopiedRecord } from "./log-transfer.js";
 import { endsAppend, FragmentCursor, type Resumption } from "./fragment-cursor.js";
 
 /** Neighbouring bytes of one segment and one epoch. It starts where the one before it ends. */
-export interface Stretch {
+export interface EpochSpan {
   end: number;
   readonly epoch: number;
   sealed: boolean;
@@ -14,30 +14,30 @@ export interface Stretch {
 export interface CopiedBytes {
   /** Most are views of the bytes. */
   readonly records: CopiedRecord[];
-  readonly stretches: Stretch[];
+  readonly spans: EpochSpan[];
 }
 
-/** Checks every byte that another copy sent to go on at `from`. Throws DATA_DAMAGED. */
+/** Checks every byte that the leader sent to continue the log at `from`. Throws DATA_DAMAGED. */
 export function parseCopied(bytes: Buffer, from: Resumption): CopiedBytes {
   const records: CopiedRecord[] = [];
-  const stretches: Stretch[] = [];
+  const spans: EpochSpan[] = [];
   const cursor = new FragmentCursor(bytes, from, "network");
-  let stretch: Stretch | undefined;
+  let span: EpochSpan | undefined;
   let position = 0;
   const joiner = new RecordJoiner();
   while (cursor.next()) {
     const { flags, epoch, end } = cursor;
-    if (stretch?.epoch !== epoch || stretch.sealed) stretches.push((stretch = { end, epoch, sealed: false }));
-    stretch.end = end;
-    stretch.sealed = flags === SEAL;
-    if (stretch.sealed) continue;
+    if (span?.epoch !== epoch || span.sealed) spans.push((span = { end, epoch, sealed: false }));
+    span.end = end;
+    span.sealed = flags === SEAL;
+    if (span.sealed) continue;
     if (flags & RECORD_START) position = cursor.position;
     joiner.add(bytes, cursor.position - from.start);
     if (!(flags & RECORD_END)) continue;
     const record = joiner.take();
     records.push({ record, ref: { position, byteLength: record.length }, segment: cursor.base });
   }
-  if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, stretches };
+  if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, spans };
   throw new GantryError(
     "DATA_DAMAGED",
     `Bytes copied for shard ${from.shard} do not continue its log: they fail their checks after position ${cursor.end}.`,

@@ -18,9 +18,9 @@ import {
 export interface Resumption {
   readonly shard: number;
   readonly start: number;
-  /** Of the segment in which the log goes on. */
+  /** The base of the segment in which the log continues. */
   readonly base: number;
-  /** No fragment from here on has a lower one. */
+  /** No fragment from here on has a lower epoch. */
   readonly epoch: number;
 }
 
@@ -44,20 +44,20 @@ export function mayFollow(last: FragmentHead, flags: number, epoch: number): boo
 /**
  * How far bytes are trusted.
  * - `network`: not at all.
- * - `disk`: fragments are checked. Padding and segment headers hold no news, so they are put right in place.
+ * - `disk`: fragments are checked. Padding and segment headers are known, so they are rewritten in place.
  * - `memory`: this store framed or checked them. Only the first fragment is checked, which tests the start.
  */
 export type Origin = "network" | "disk" | "memory";
 
-/** Steps through a gapless run of the log, across seals. Its fields describe the last fragment passed. */
+/** Steps through a gapless range of the log, across seals. Its fields describe the last fragment passed. */
 export class FragmentCursor implements FragmentHead {
   flags: number = APPEND_END;
   epoch: number;
   position: number;
   end: number;
-  /** Of the segment in which the log goes on at `end`. */
+  /** The base of the segment in which the log continues at `end`. */
   base: number;
-  /** The cursor stopped at a bad byte, and not for want of bytes. */
+  /** The cursor stopped at a bad byte, and not because the bytes ran out. */
   bad: boolean = false;
 
   constructor(

@@ -11,7 +11,7 @@ export interface CopiedRecord {
   readonly segment: number;
 }
 
-/** A shard's directory being filled from another copy's `seed`. Until `install`, the old content is untouched. */
+/** A shard's directory being filled from another replica's snapshot transfer. Until `install`, the old content is untouched. */
 export interface SnapshotTarget {
   write(chunk: Buffer): Promise<void>;
   /** Replaces the log of the closed directory. After a crash it opens as the old log, an empty one or the new one. */
@@ -19,7 +19,7 @@ export interface SnapshotTarget {
   abandon(): Promise<void>;
 }
 
-/** What replication needs of a store, beside what a lone shard does. Copies hold the same bytes at the same positions. */
+/** What replication needs of a store, beside what a lone shard does. Replicas hold the same bytes at the same positions. */
 export interface LogTransfer extends LogStore {
   /**
    * Where each epoch's first byte lies, counting padding, seals and segment headers. Two logs that share an epoch are
@@ -34,7 +34,7 @@ export interface LogTransfer extends LogStore {
   readRaw(start: number, bytesMax: number): Promise<Buffer | Unreadable>;
 
   /**
-   * Adds bytes from another copy's `readRaw` at `endPosition`, like `append`. If they fail their checks it throws
+   * Adds bytes from another replica's `readRaw` at `endPosition`, like `append`. If they fail their checks it throws
    * DATA_DAMAGED and nothing has changed.
    */
   appendRaw(bytes: Buffer): CopiedRecord[];
@@ -46,16 +46,16 @@ export interface LogTransfer extends LogStore {
   readForRepair(start: number, end: number): Promise<Buffer | Unreadable>;
 
   /**
-   * Mends one damaged stretch, a missing or short file too, with what `fetch` gets from other copies' `readForRepair`.
-   * False if `fetch` gave undefined, or the result does not pass its checks. Intact bytes are never at risk. Close the
-   * store and open it again afterwards: its state and index are then whole.
+   * Repairs one damaged range, or a missing or short file, with what `fetch` gets from other replicas' `readForRepair`.
+   * False if `fetch` gave undefined, or the result does not pass its checks. Intact bytes are never at risk. Close and
+   * reopen the store afterwards, so that its state and index are complete.
    */
   repair(damage: Damage, fetch: (start: number, end: number) => Promise<Buffer | undefined>): Promise<boolean>;
 
   /**
    * The newest snapshot, the segments up to its position, and which were removed, in chunks of at most 1 MiB for a
-   * `SeedTarget`. The copy ends at or after that position and within what is committed; without a snapshot it is empty.
-   * Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
+   * `SnapshotTarget`. The transfer ends at or after that position and within what is committed; without a snapshot it
+   * is empty. Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
    */
   seed(): AsyncIterable<Buffer>;
 }

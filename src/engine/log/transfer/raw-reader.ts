@@ -7,7 +7,7 @@ import type { SegmentFiles } from "./segment-files.js";
 
 const BAD_START = "no append starts here";
 
-/** Reads whole appends with their framing, in one copy: from memory if they are recent, else from one segment. */
+/** Reads complete appends with their framing, for followers: from memory if they are recent, else from one segment. */
 export class RawReader {
   /** The followers of a leader mostly ask for the same bytes, one straight after the other. */
   private last: { start: number; end: number; bytes: Buffer } | undefined;
@@ -38,7 +38,7 @@ export class RawReader {
       if (byteLength > 0) return bytes.subarray(0, byteLength);
       if (!cursor.bad && end < limit && bytes.length === end - start) continue;
       invariant(!recent, BAD_START, { start });
-      // A wrong `start` fails the same checks, and must not make a sound log look damaged.
+      // A wrong `start` fails the same checks, and must not make an intact log look damaged.
       const stop = Math.max(cursor.end, segment.start + SEGMENT_HEADER_BYTES);
       const damaged = await files.confirmDamage(segment, { start: stop, end: stop + 1 });
       if (removed.has(start)) return "removed";

@@ -40,7 +40,10 @@ export function intactFragments(directory: ShardDirectory, base: number, { bytes
   return fragments;
 }
 
-/** Both ends of mending one copy's files from another's. */
+/**
+ * Repairs one replica's segment files with bytes from another's: `read` serves them, and `repair` applies them. Fetched
+ * bytes are written only if they pass their checksums and join up with the intact fragments around them.
+ */
 export class Repairer {
   constructor(
     private readonly files: SegmentFiles,
@@ -83,16 +86,18 @@ export class Repairer {
       }
       const segment = files.segmentAt(position);
       for (position = segment.start; position < Math.min(end, segment.end);) {
-        const mendedEnd = await this.mendFile({ ...segment, start: position }, damage, fetch);
-        if (mendedEnd === undefined) return false;
-        position = mendedEnd;
+        const repairedEnd = await this.repairFile({ ...segment, start: position }, damage, fetch);
+        if (repairedEnd === undefined) return false;
+        position = repairedEnd;
       }
     }
     return true;
   }
 
-  /** Mends the file that starts `segment`, and returns where it ends. Nothing is written until all has passed. */
-  private async mendFile(segment: SyncedSegment, damage: Range, fetch: Fetch): Promise<number | undefined> {
+  /**
+   * Repairs the file that starts `segment`, and returns where it ends. Nothing is written until every check has passed.
+   */
+  private async repairFile(segment: SyncedSegment, damage: Range, fetch: Fetch): Promise<number | undefined> {
     const { files } = this;
     const base = segment.start;
     // A short file may be left from a repair that a crash cut off, with holes that no start would look for.
@@ -125,12 +130,15 @@ export class Repairer {
     return last.flags === SEAL ? last.end : segment.end;
   }
 
-  /** Bytes of a later leader can pass every other check, if this copy has a tail that the others never had. */
+  /** Bytes of a later leader can pass every other check, if this replica has a tail that the others never had. */
   private isTooNew({ end, epoch }: Fragment): boolean {
     return epoch > (this.epochs.below(end).at(-1)?.epoch ?? Infinity);
   }
 
-  /** What a window lacks, up to `end` or its seal. Its header and padding hold no news, and are put right in place. */
+  /**
+   * The ranges that a window lacks, up to `end` or its seal. The header and padding are known, so they are rewritten in
+   * place.
+   */
   private findGaps(base: number, window: Window, end: number): { gaps: Range[]; fragments: Fragment[] } {
     const { directory } = this.files;
     const { bytes, position } = window;
@@ -154,7 +162,7 @@ function unitStart(position: number): number {
   return position - (position % UNIT_BYTES);
 }
 
-/** What no one copy has whole is asked for in halves, down to single units. */
+/** If no single replica has the range intact, it is fetched in halves, down to single units. */
 async function fetchInto(window: Window, { start, end }: Range, fetch: Fetch): Promise<boolean> {
   const bytes = await fetch(start, end);
   if (bytes?.length === end - start) {
@@ -166,7 +174,10 @@ async function fetchInto(window: Window, { start, end }: Range, fetch: Fetch): P
   return (await fetchInto(window, { start, end: middle }, fetch)) && fetchInto(window, { start: middle, end }, fetch);
 }
 
-/** The writes that turn `stored` into `mended`. A file's new last byte comes alone, so a full size means a full repair. */
+/**
+ * The writes that turn `stored` into the window. A file's new last byte is written last, so a full size means a full
+ * repair.
+ */
 function differences(stored: Buffer, { bytes, position }: Window): Window[] {
   const writes: Window[] = [];
   const add = (start: number, end: number): void => {

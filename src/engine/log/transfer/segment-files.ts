@@ -14,7 +14,7 @@ import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 /** Small, since every call that arrives meanwhile waits for it. */
 const CHECK_WINDOW_BYTES = 128 * 1024;
 
-/** The synced part of a segment. Where files are missing, it may hide the seals of several. */
+/** The synced part of a segment. Where files are missing, this range may span several segments. */
 export interface SyncedSegment extends Range {
   readonly sealed: boolean;
 }

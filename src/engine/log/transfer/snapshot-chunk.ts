@@ -1,14 +1,15 @@
+/** The chunks of a snapshot transfer. Their stored kind is "seed-chunk". */
 import { decodeChecked, encodeChecked, type FileFormat } from "../disk/checked-file.js";
 import { decodeFields, encodeFields, NUMBER_BYTES } from "../disk/numbers.js";
 
 const FORMAT: FileFormat = { kind: "seed-chunk", version: 1 };
 const FIELDS = ["shard", "number", "part", "start", "end"] as const;
 
-const SEED_CHUNK_BYTES_MAX: number = 1024 * 1024;
+const CHUNK_BYTES_MAX: number = 1024 * 1024;
 /** Leaves room for the envelope and the fields. */
-export const CHUNK_DATA_BYTES_MAX: number = SEED_CHUNK_BYTES_MAX - 8192;
+export const CHUNK_DATA_BYTES_MAX: number = CHUNK_BYTES_MAX - 8192;
 
-/** Comes first. The copy ends at `end`, in the segment whose base is `start`. */
+/** Comes first. The transferred log ends at `end`, in the segment whose base is `start`. */
 export const HEAD = 1;
 /** The data is the snapshot's file from offset `start`. The file has `end` bytes. */
 export const SNAPSHOT = 2;
@@ -19,17 +20,17 @@ export const SEGMENT = 4;
 export const FINISH = 5;
 
 /** A chunk names no file: the receiver makes each name from numbers. `number` counts the chunks from 0. */
-export interface SeedChunk extends Readonly<Record<(typeof FIELDS)[number], number>> {
+export interface SnapshotChunk extends Readonly<Record<(typeof FIELDS)[number], number>> {
   readonly data: Buffer;
 }
 
-export function encodeSnapshotChunk(chunk: SeedChunk): Buffer {
+export function encodeSnapshotChunk(chunk: SnapshotChunk): Buffer {
   return encodeChecked(FORMAT, Buffer.concat([encodeFields(FIELDS, chunk), chunk.data]));
 }
 
 /** Undefined if it fails its checks. Throws if it is of another format version. */
-export function decodeSnapshotChunk(bytes: Buffer, path: string): SeedChunk | undefined {
-  const payload = bytes.length <= SEED_CHUNK_BYTES_MAX ? decodeChecked(bytes, FORMAT, path) : undefined;
+export function decodeSnapshotChunk(bytes: Buffer, path: string): SnapshotChunk | undefined {
+  const payload = bytes.length <= CHUNK_BYTES_MAX ? decodeChecked(bytes, FORMAT, path) : undefined;
   const fields = decodeFields(FIELDS, payload);
   if (!payload || !fields || !Object.values(fields).every(Number.isSafeInteger)) return undefined;
   return { ...fields, data: payload.subarray(FIELDS.length * NUMBER_BYTES) };

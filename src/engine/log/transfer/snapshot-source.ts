@@ -16,8 +16,8 @@ import {
 } from "./snapshot-chunk.js";
 import type { SegmentFiles } from "./segment-files.js";
 
-/** A removal that began before the seed did may end during it. The other copy simply asks again. */
-function overtaken(): GantryError {
+/** A removal that began before the transfer may end during it. The follower then asks again. */
+function removedMeanwhile(): GantryError {
   return new GantryError("UNAVAILABLE", "A segment was removed while it was being copied.", { retryable: true });
 }
 
@@ -34,7 +34,7 @@ export async function* snapshotChunks(
   const chunk = (part: number, start: number, end: number, data: Buffer = Buffer.alloc(0)): Buffer =>
     encodeSnapshotChunk({ shard: directory.shard, number: number++, part, start, end, data });
 
-  if (removed.end > snapshot.position) throw overtaken();
+  if (removed.end > snapshot.position) throw removedMeanwhile();
   yield chunk(HEAD, files.segmentAt(snapshot.position).start, snapshot.position);
   for (let offset = 0; offset < snapshot.bytes.length; offset += CHUNK_DATA_BYTES_MAX) {
     yield chunk(
@@ -53,7 +53,7 @@ export async function* snapshotChunks(
     end = Math.min(files.segmentAt(base).end, snapshot.position);
     for (let start = base; start < end; start += CHUNK_DATA_BYTES_MAX) {
       const data = await files.read(base, { start, end: Math.min(start + CHUNK_DATA_BYTES_MAX, end) });
-      if (removed.has(base)) throw overtaken();
+      if (removed.has(base)) throw removedMeanwhile();
       if (data.length > 0) yield chunk(SEGMENT, base, start + data.length, data);
       if (data.length < CHUNK_DATA_BYTES_MAX) break;
     }
@@ -61,7 +61,7 @@ export async function* snapshotChunks(
   yield chunk(FINISH, 0, 0);
 }
 
-/** Read at once, because newer snapshots may replace it while the seed is sent. */
+/** Read at once, because newer snapshots may replace it during the transfer. */
 async function readNewestSnapshot(
   directory: ShardDirectory,
   snapshots: Pick<SnapshotStore, "kept">,

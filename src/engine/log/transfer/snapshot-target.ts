@@ -12,19 +12,21 @@ import { ShardDirectory } from "../shard-directory.js";
 import { readSnapshot } from "../snapshots/snapshot-file.js";
 import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 import { replaceLog } from "./installing.js";
-import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SeedChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
+import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SnapshotChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
 
 /** A store that opens deletes these with its own temporary files. */
 const STAGED_SUFFIX = `.seed${TEMPORARY_SUFFIX}`;
 /** Lengths in snapshots and distances in segments take 32 bits. */
 const FILE_BYTES_MAX = 2 ** 32;
-/** The snapshot is stored twice, since the removed segments cannot stand in for a damaged one. */
+/** The snapshot is stored twice, because with segments removed a damaged one cannot be rebuilt from the log. */
 const OLDER_SNAPSHOT = 1;
 const NEWEST_SNAPSHOT = 2;
 
 export type SnapshotTargetOptions = Pick<LogStoreOptions, "disk" | "directory" | "shard">;
 
-/** One at a time for a directory. Its store may stay open until `install`, but may not be opened anew. */
+/**
+ * Only one may be open for a directory. The directory's store may stay open until `install`, but must not be reopened.
+ */
 export async function openSnapshotTarget(options: SnapshotTargetOptions): Promise<SnapshotTarget> {
   const directory = new ShardDirectory(options.disk, options.directory, options.shard);
   try {
@@ -35,7 +37,7 @@ export async function openSnapshotTarget(options: SnapshotTargetOptions): Promis
   } catch (caught) {
     throw explainDiskError(caught, directory.path);
   }
-  return new StagedSeed(directory);
+  return new StagedTransfer(directory);
 }
 
 async function removeStaged({ disk, path }: ShardDirectory): Promise<void> {
@@ -50,8 +52,11 @@ interface StagedFile {
   byteLength: number;
 }
 
-/** Gathers a seed's files under temporary names, beside the log that they will replace. */
-class StagedSeed implements SnapshotTarget {
+/**
+ * Receives a snapshot transfer. Its files get temporary names beside the old log, which is untouched until `install`.
+ * Every chunk comes from the network, so its order and its place are checked.
+ */
+class StagedTransfer implements SnapshotTarget {
   private readonly turns: Semaphore = new Semaphore(1);
   private readonly staged: StagedFile[] = [];
   /** The last of `staged`, while it is being written. */
@@ -108,12 +113,12 @@ class StagedSeed implements SnapshotTarget {
     });
   }
 
-  /** Never rejects: the next seed or start deletes what is left over. */
+  /** Never rejects: the next transfer or start deletes what is left over. */
   abandon(): Promise<void> {
     return this.turns.run((): Promise<void> => this.giveUp(storeClosed()));
   }
 
-  /** Any failure ends the seed, and gives its space back. */
+  /** Any failure ends the transfer, and gives its space back. */
   private step(work: () => Promise<void>): Promise<void> {
     return this.turns.run(async (): Promise<void> => {
       if (this.ended) throw this.ended.error;
@@ -134,7 +139,7 @@ class StagedSeed implements SnapshotTarget {
     await removeStaged(this.directory).catch((): void => undefined);
   }
 
-  private async take({ part, start, end, data }: SeedChunk): Promise<void> {
+  private async take({ part, start, end, data }: SnapshotChunk): Promise<void> {
     const { directory, tail } = this;
     const current = this.staged.at(-1);
     const misplaced = "a chunk lies outside its place";
@@ -210,8 +215,12 @@ class StagedSeed implements SnapshotTarget {
 
   private demand(condition: boolean, problem: string): asserts condition {
     if (condition) return;
-    throw new GantryError("DATA_DAMAGED", `A copy sent for shard ${this.directory.shard} is unusable: ${problem}.`, {
-      hint: "The log here is unchanged. If it happens again, check the network and run `gantry verify` on the sender.",
-    });
+    throw new GantryError(
+      "DATA_DAMAGED",
+      `The snapshot transfer for shard ${this.directory.shard} is unusable: ${problem}.`,
+      {
+        hint: "The log here is unchanged. If it happens again, check the network and run `gantry verify` on the sender.",
+      },
+    );
   }
 }

@@ -32,26 +32,26 @@ export async function truncateLog(options: TruncateOptions, position: number): P
 
 async function cut(
   directory: ShardDirectory,
-  survey: DirectoryContents,
+  contents: DirectoryContents,
   position: number,
   logger: Logger,
 ): Promise<void> {
   const { disk } = directory;
-  const { names, snapshots, removedEnd, tail } = survey;
+  const { names, snapshots, removedEnd, tail } = contents;
   const committed = Math.max(snapshots.newest?.position ?? 0, removedEnd);
   invariant(Number.isInteger(position) && position >= committed, "a cut below a snapshot", { position, committed });
-  const base = survey.sealed.find((segment: Range): boolean => segment.end > position)?.start ?? tail.base;
+  const base = contents.sealed.find((segment: Range): boolean => segment.end > position)?.start ?? tail.base;
   const lastEpoch = await epochEndingAt(directory, base, position);
-  // From here on all of the log is synced, so the marks in it are true whoever wrote them.
+  // From here on all of the log is synced, so the write starts in it hold, whichever replica wrote them.
   await directory.sync();
   const { end } = await recoverTail(directory, tail, logger);
   if (position >= end) return;
 
   const files = directory.select(names, "log").filter(({ numbers }: NumberedFile): boolean => numbers[0]! >= base);
   const keptIn = await keepAside(directory, position, await readCut(directory, files, position));
-  // First goes all that says the log is longer, or a crash would make the cut look like damage.
+  // First remove all evidence that the log is longer, or a crash would make the cut look like damage.
   for (const { path, numbers } of directory.select(names, "index")) if (numbers[1]! > position) await disk.remove(path);
-  await writeMark(directory, survey.mark?.sequence ?? 0, {
+  await writeMark(directory, contents.mark?.sequence ?? 0, {
     syncedPosition: position,
     syncedBase: base,
     lastEpoch,
@@ -75,7 +75,10 @@ async function cut(
   logger.warn({ start: position, end, directory: directory.path, keptIn }, "cut a tail that the leader does not have");
 }
 
-/** 0 if the segment does not tell. Refuses a position inside an append. */
+/**
+ * The epoch of the append that ends at `position`, or 0 if the segment does not show it. Refuses a position inside an
+ * append.
+ */
 async function epochEndingAt(directory: ShardDirectory, base: number, position: number): Promise<number> {
   if (position === base) return 0;
   const start = position - 1 - ((position - 1) % UNIT_BYTES);

@@ -6,7 +6,7 @@ import { decodeEvent, heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import { HELD_MAJOR, terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
-import type { SerialId } from "../../state/transactions.js";
+import { type SerialId, serialKey } from "../../state/transactions.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId } from "../../../common/model/ids.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
@@ -66,7 +66,7 @@ export async function receiptsOfKey(
     ...(await reader.search({ term: terms.broughtId(topic.id, key), ...search })),
   ];
   const uses = [...usesIn(hits, topic, state.shard)].filter((use: StoredUse): boolean => use.key === key);
-  return [...new Map(uses.map(({ receipt }) => [`${receipt.epoch}.${receipt.serial}`, receipt])).values()];
+  return [...new Map(uses.map(({ receipt }) => [serialKey(receipt), receipt])).values()];
 }
 
 export function keyUndecided(key: string, first?: Receipt): GantryError {
