@@ -2,7 +2,7 @@ import { Readable } from "node:stream";
 import { gzipSync } from "node:zlib";
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { checkMessage } from "../../src/cli/input/check-message.js";
+import { checkMessage } from "../../src/client/producer/message-encoder.js";
 import { jsonMembers } from "../../src/cli/input/json-members.js";
 import { parseJsonMessage } from "../../src/cli/input/json-message.js";
 import { LineReader } from "../../src/cli/input/line-reader.js";
@@ -168,10 +168,10 @@ describe("jsonl", () => {
     ['{"body":"a","deliverAt":"2026-01-01 10:00"}', /"deliverAt".*no time zone/],
     ['{"body":"a","delayMs":-1}', /"delayMs"/],
     ['{"body":"a","delayMs":99999999999}', /delay.*limit/],
-    ['{"body":"a","orderKey":""}', /order key is empty/],
-    ['{"body":"a","idempotencyKey":""}', /idempotency key is empty/],
-    ['{"body":"a","lookupKeys":[""]}', /lookup key is empty/],
-    ['{"body":"a","queue":1,"orderKey":"k"}', /both a queue and an order key/],
+    ['{"body":"a","orderKey":""}', /orderKey is empty/],
+    ['{"body":"a","idempotencyKey":""}', /idempotencyKey is empty/],
+    ['{"body":"a","lookupKeys":[""]}', /lookupKeys is empty/],
+    ['{"body":"a","queue":1,"orderKey":"k"}', /both queue and orderKey/],
     [`{"body":"a","tag":"${"é".repeat(128)}"}`, /tag: 256 bytes/],
   ])("refuses %s", (line, message) => expect(() => parse(line)).toThrow(message));
 });

@@ -81,6 +81,7 @@ describe("an unreachable server", () => {
   it("is named with --advertise when a route gave its address, and avoided without direct", async () => {
     const advertise = await unusedAddress();
     const { address } = await setUp({ advertise });
+    await clientOf(address, { direct: false }).admin.createTopic({ name: "t" });
     const client = clientOf(address, { connectTimeoutMs: 0 });
     for (const error of await Promise.all([client.producer().send("t", {}), bodies(client, "t")].map(failure))) {
       expect(error).toMatchObject({

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/error.proto.
  */
 export const file_gantry_v1_error: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSJfCgVFcnJvchIMCgRjb2RlGAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRoaW50GAMgASgJEhEKCXJldHJ5YWJsZRgEIAEoCBIXCg9vdXRjb21lX3Vua25vd24YBSABKAhCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
+  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSJ9CgVFcnJvchIMCgRjb2RlGAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRoaW50GAMgASgJEhEKCXJldHJ5YWJsZRgEIAEoCBIXCg9vdXRjb21lX3Vua25vd24YBSABKAgSEgoFZmllbGQYBiABKAlIAIgBAUIICgZfZmllbGRCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
 
 /**
  * What went wrong. A failed call carries one among its status details; a refused message has one in its result.
@@ -52,6 +52,13 @@ export type Error = Message<"gantry.v1.Error"> & {
    * @generated from field: bool outcome_unknown = 5;
    */
   outcomeUnknown: boolean;
+
+  /**
+   * Which input was refused, where the server can tell: a field such as "order_key", or a kind of name such as "topic".
+   *
+   * @generated from field: optional string field = 6;
+   */
+  field?: string | undefined;
 };
 
 /**

@@ -7,6 +7,7 @@ import { GantryError, quote } from "../../common/model/errors.js";
 import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
 import { parseTime } from "../time.js";
 import { jsonMembers, parseString } from "./json-members.js";
+import { invalid } from "../../common/model/check.js";
 
 const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 
@@ -33,10 +34,6 @@ type Field = (typeof FIELDS)[number];
 type Sources = Partial<Record<Field, string>>;
 
 const AS_LINES = "To send each line as it is, use --format lines.";
-
-function invalid(reason: string, hint: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", reason, { hint });
-}
 
 function unknownField(name: string): GantryError {
   return invalid(`a message has no field ${quote(name)}.`, `${suggestName(name, SENT_FIELDS)} ${AS_LINES}`);

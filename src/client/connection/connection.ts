@@ -6,7 +6,6 @@ import { type KnownBroker, RouteCache } from "../../common/rpc/client/route-cach
 import { type Channel, checkTokenIsSafe } from "../../common/rpc/client/channel.js";
 import { encode, decode } from "../../common/rpc/codec.js";
 import { mayCarrySecrets } from "../../common/rpc/plaintext.js";
-import { isTlsFailure } from "../../common/rpc/status.js";
 import { checkFields } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";
 import { ClusterWatch } from "./cluster-watch.js";
@@ -293,7 +292,7 @@ export class Connection {
   private explain(address: string, error: GantryError): GantryError {
     const broker = this.direct ? this.routes.brokerAt(address) : undefined;
     const isSeed = this.seeds.includes(address);
-    if (!broker || isTlsFailure(error) || (isSeed && this.servers.all().length === 1)) return error;
+    if (!broker || error.unreachable === "tls" || (isSeed && this.servers.all().length === 1)) return error;
     const isWrongAddress = broker.live && !isSeed && !this.servers.answered.has(address);
     const hint = isWrongAddress
       ? "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }."

@@ -1,5 +1,4 @@
 import { type ErrorCode, GantryError } from "../../common/model/errors.js";
-import { isUnreachable } from "../../common/rpc/status.js";
 
 const TRANSIENT_CODES: ReadonlySet<ErrorCode> = new Set<ErrorCode>([
   "UNAVAILABLE",
@@ -19,7 +18,7 @@ export function isTransient(error: GantryError): boolean {
 
 /** The call never had a connection, so nothing that was written to it can have arrived. */
 export function neverLeft(error: GantryError): boolean {
-  return isUnreachable(error) && !error.outcomeUnknown;
+  return error.unreachable !== undefined && !error.outcomeUnknown;
 }
 
 export function closedError(what: string): GantryError {

@@ -1,22 +1,18 @@
 /** Checks an OutgoingMessage and writes it as gantry.v1.Message, without building an object on the way. */
 import { types } from "node:util";
 import { crc32 } from "../../common/util/crc32.js";
-import type { GantryError } from "../../common/model/errors.js";
-import { LIMITS } from "../../common/model/limits.js";
-import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS, tooLarge } from "../../common/model/encoding/message-scan.js";
+import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../../common/model/encoding/message-scan.js";
 import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../../common/model/encoding/wire.js";
-import {
-  checkWellFormed,
-  date,
-  invalid,
-  isRecord,
-  uint32,
-  unknownField,
-  waitMs,
-  wrongType,
-} from "../../common/model/check.js";
+import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../../common/model/check.js";
 import type { OutgoingMessage } from "../types.js";
+import {
+  checkLimit,
+  conflictingFields,
+  emptyField,
+  type FieldLimit,
+  MESSAGE_LIMITS,
+} from "../../common/model/message-rules.js";
 
 const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
 
@@ -34,9 +30,9 @@ function textBytes(value: unknown, field: string): number {
   return bytes;
 }
 
-function limitedTextBytes(value: unknown, field: string, bytesMax: number): number {
-  const bytes = textBytes(value, field);
-  if (bytes > bytesMax) throw tooLarge(field, bytes, bytesMax, "bytes", "Shorten it.");
+function limitedTextBytes(value: unknown, label: string, limit: FieldLimit): number {
+  const bytes = textBytes(value, label);
+  checkLimit(limit, bytes, label);
   return bytes;
 }
 
@@ -46,14 +42,6 @@ function writeText(target: Buffer, position: number, tag: number, value: string,
   if (bytes !== value.length || bytes > SHORT_TEXT_CHARACTERS) target.write(value, start, bytes);
   else for (let index = 0; index < bytes; index++) target[start + index] = value.charCodeAt(index);
   return start + bytes;
-}
-
-function conflict(first: string, second: string): GantryError {
-  return invalid(`A message cannot have both ${first} and ${second}.`, "Leave one of them out.");
-}
-
-function empty(field: string): GantryError {
-  return invalid(`${field} is empty.`, "Give it a value, or leave it out.");
 }
 
 /** `load` a message, choose its place from the public fields, then `write` it there. Nothing may come between. */
@@ -83,15 +71,16 @@ export class MessageEncoder {
     this.fieldsEnd = 0;
     this.keyHash = -1;
     this.loadBody(body);
-    if (tag !== undefined) this.addText(MESSAGE_TAGS.tag, tag, "tag", LIMITS.tagBytes);
-    if (orderKey !== undefined) this.addKey(MESSAGE_TAGS.orderKey, orderKey, "orderKey");
+    if (tag !== undefined) this.addText(MESSAGE_TAGS.tag, tag, "tag", MESSAGE_LIMITS.tag);
+    if (orderKey !== undefined) this.addKey(MESSAGE_TAGS.orderKey, orderKey, "orderKey", MESSAGE_LIMITS.orderKey);
     if (lookupKeys !== undefined) this.addLookupKeys(lookupKeys);
     if (properties !== undefined) this.addProperties(properties);
     if (delayMs !== undefined || deliverAt !== undefined) this.addDelay(delayMs, deliverAt);
-    if (idempotencyKey !== undefined) this.addKey(MESSAGE_TAGS.idempotencyKey, idempotencyKey, "idempotencyKey");
+    if (idempotencyKey !== undefined)
+      this.addKey(MESSAGE_TAGS.idempotencyKey, idempotencyKey, "idempotencyKey", MESSAGE_LIMITS.idempotencyKey);
     if (queue !== undefined) {
       uint32(queue, "queue");
-      if (this.keyHash >= 0) throw conflict("queue", orderKey ? "orderKey" : "idempotencyKey");
+      if (this.keyHash >= 0) throw conflictingFields("queue", orderKey ? "orderKey" : "idempotencyKey");
       this.addNumber(MESSAGE_TAGS.queue, queue);
     }
     this.orderKey = orderKey ?? "";
@@ -123,15 +112,12 @@ export class MessageEncoder {
     if (typeof body === "string") this.bodyBytes = textBytes(body, "body");
     else if (body instanceof Uint8Array || types.isUint8Array(body)) this.bodyBytes = body.length;
     else throw wrongType("body", "a string or a Uint8Array", body, "Encode other values, as with JSON.stringify.");
-    if (this.bodyBytes > LIMITS.bodyBytes) {
-      const hint = "Split it, or store it elsewhere and send a reference.";
-      throw tooLarge("body", this.bodyBytes, LIMITS.bodyBytes, "bytes", hint);
-    }
+    checkLimit(MESSAGE_LIMITS.body, this.bodyBytes);
     this.body = body;
   }
 
-  private addText(tag: number, value: string, field: string, bytesMax: number): number {
-    const bytes = limitedTextBytes(value, field, bytesMax);
+  private addText(tag: number, value: string, label: string, limit: FieldLimit): number {
+    const bytes = limitedTextBytes(value, label, limit);
     if (bytes > 0) this.fieldsEnd = writeText(this.fields, this.fieldsEnd, tag, value, bytes);
     return bytes;
   }
@@ -142,52 +128,47 @@ export class MessageEncoder {
   }
 
   /** The first key added picks the queue. */
-  private addKey(tag: number, key: string, field: string): void {
-    const bytes = this.addText(tag, key, field, LIMITS.keyBytes);
-    if (bytes === 0) throw empty(field);
+  private addKey(tag: number, key: string, label: string, limit: FieldLimit): void {
+    const bytes = this.addText(tag, key, label, limit);
+    if (bytes === 0) throw emptyField(limit, label);
     if (this.keyHash < 0) this.keyHash = crc32(this.fields, this.fieldsEnd - bytes, this.fieldsEnd);
   }
 
   private addLookupKeys(keys: readonly string[]): void {
     if (!Array.isArray(keys)) throw wrongType("lookupKeys", "an array of strings", keys);
-    if (keys.length > LIMITS.lookupKeys) {
-      throw tooLarge("lookupKeys", keys.length, LIMITS.lookupKeys, "keys", "Use fewer.");
+    checkLimit(MESSAGE_LIMITS.lookupKeys, keys.length, "lookupKeys");
+    const label = "A key in lookupKeys";
+    for (const key of keys) {
+      const bytes = this.addText(MESSAGE_TAGS.lookupKey, key, label, MESSAGE_LIMITS.lookupKey);
+      if (bytes === 0) throw emptyField(MESSAGE_LIMITS.lookupKey, label);
     }
-    const field = "A key in lookupKeys";
-    for (const key of keys)
-      if (this.addText(MESSAGE_TAGS.lookupKey, key, field, LIMITS.keyBytes) === 0) throw empty(field);
   }
 
   private addProperties(properties: Readonly<Record<string, string>>): void {
     if (!isRecord(properties)) throw wrongType("properties", "a plain object of strings", properties);
     const names = Object.keys(properties);
-    if (names.length > LIMITS.properties) {
-      throw tooLarge("properties", names.length, LIMITS.properties, "entries", "Use fewer.");
-    }
+    checkLimit(MESSAGE_LIMITS.properties, names.length);
     let totalBytes = 0;
     for (const name of names) {
       const value = properties[name]!;
-      const nameBytes = limitedTextBytes(name, "A name in properties", LIMITS.keyBytes);
-      if (nameBytes === 0) throw empty("A name in properties");
+      const nameBytes = limitedTextBytes(name, "A name in properties", MESSAGE_LIMITS.propertyName);
+      if (nameBytes === 0) throw emptyField(MESSAGE_LIMITS.propertyName, "A name in properties");
       if (typeof value !== "string") throw wrongType(`properties[${JSON.stringify(name)}]`, "a string", value);
       const valueBytes = textBytes(value, "A value in properties");
       totalBytes += nameBytes + valueBytes;
-      if (totalBytes > LIMITS.propertyBytes) continue;
+      if (totalBytes > MESSAGE_LIMITS.propertyBytes.max) continue;
       this.addNumber(MESSAGE_TAGS.property, delimitedBytes(nameBytes) + delimitedBytes(valueBytes));
       this.fieldsEnd = writeText(this.fields, this.fieldsEnd, MAP_KEY_TAG, name, nameBytes);
       this.fieldsEnd = writeText(this.fields, this.fieldsEnd, MAP_VALUE_TAG, value, valueBytes);
     }
-    if (totalBytes > LIMITS.propertyBytes) {
-      throw tooLarge("properties", totalBytes, LIMITS.propertyBytes, "bytes", "Move large values into the body.");
-    }
+    checkLimit(MESSAGE_LIMITS.propertyBytes, totalBytes);
   }
 
   private addDelay(delayMs: number | undefined, deliverAt: Date | undefined): void {
-    if (delayMs !== undefined && deliverAt !== undefined) throw conflict("delayMs", "deliverAt");
+    if (delayMs !== undefined && deliverAt !== undefined) throw conflictingFields("delayMs", "deliverAt");
     if (delayMs !== undefined) {
       waitMs(delayMs, "delayMs");
-      if (delayMs > LIMITS.delayMs)
-        throw tooLarge("delayMs", delayMs, LIMITS.delayMs, "ms", "Delay it by a year at most.");
+      checkLimit(MESSAGE_LIMITS.delay, delayMs, "delayMs");
       if (delayMs > 0) this.addNumber(MESSAGE_TAGS.delayMs, Math.ceil(delayMs));
       return;
     }
@@ -195,4 +176,12 @@ export class MessageEncoder {
     date(deliverAt, "deliverAt");
     if (deliverAt!.getTime() > 0) this.addNumber(MESSAGE_TAGS.deliverAtMs, deliverAt!.getTime());
   }
+}
+
+let checker: MessageEncoder | undefined;
+
+/** Throws what `send` would reject with, for a caller that must know before it sends the next message. */
+export function checkMessage(message: OutgoingMessage): void {
+  (checker ??= new MessageEncoder()).load(message);
+  if (message.deliverAt) checkLimit(MESSAGE_LIMITS.deliverAt, message.deliverAt.getTime() - Date.now(), "deliverAt");
 }

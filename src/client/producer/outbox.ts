@@ -4,7 +4,6 @@ import { SendStreamRequestSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { earlierSendFailed } from "../../common/model/key-order.js";
-import { delayedHalf } from "../../common/model/encoding/message-scan.js";
 import { encode } from "../../common/rpc/codec.js";
 import { checkFields, named } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";
@@ -14,6 +13,7 @@ import { MessageEncoder } from "./message-encoder.js";
 import { PendingSend, SendLedger } from "./pending-send.js";
 import { TopicSender } from "./topic-sender.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "../types.js";
+import { delayedHalf } from "../../common/model/message-rules.js";
 
 export type TransactionInit = MessageInitShape<typeof TransactionOptionsSchema>;
 

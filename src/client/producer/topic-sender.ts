@@ -8,9 +8,9 @@ import { retry } from "../connection/retry.js";
 import type { MessageEncoder } from "./message-encoder.js";
 import { Arena } from "./arena.js";
 import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
-import { noSuchQueue } from "../reader/positions.js";
 import { type LaneOwner, SendLane } from "./send-lane.js";
 import { ignore, within } from "../waiting.js";
+import { noSuchQueue } from "../../common/model/names.js";
 
 const ROUTE_REFRESH_TICKS = 10;
 const IDLE_TICKS = 30;

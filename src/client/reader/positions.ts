@@ -1,6 +1,5 @@
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Edge, type Position as PositionProto, type PositionSchema } from "../../../gen/gantry/v1/message_pb.js";
-import { GantryError, quote } from "../../common/model/errors.js";
 import { invalid, isDate, isRecord, uint32, uint64, wrongType } from "../../common/model/check.js";
 import type { MessageFilter, Position, QueueOffsets } from "../types.js";
 
@@ -36,12 +35,6 @@ export function withQueue(place: Position | number, queues: readonly number[], f
 
 export function isOffsets(place: Position | undefined): place is QueueOffsets {
   return typeof place === "object" && !isDate(place);
-}
-
-export function noSuchQueue(topic: string, queue: number, queueCount: number): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `Topic ${quote(topic)} has no queue ${queue}.`, {
-    hint: `Its queues are 0 to ${queueCount - 1}.`,
-  });
 }
 
 export function positionToProto(place: Position | undefined): PositionInit | undefined {

@@ -6,11 +6,12 @@ import { FILTER_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
 import { Fifo } from "../../common/util/fifo.js";
-import { isOffsets, noSuchQueue, positionOrOffset, queueList, withQueue } from "./positions.js";
+import { isOffsets, positionOrOffset, queueList, withQueue } from "./positions.js";
 import { type Chunk, type ReadPlan, ShardRead } from "./shard-read.js";
 import type { Gap, Message, Position, ReadOptions } from "../types.js";
 import { Backoff } from "../connection/retry.js";
 import { type Deferred, deferred, ignore, within } from "../waiting.js";
+import { noSuchQueue } from "../../common/model/names.js";
 
 /** Responses waiting for the loop. At this many, a stream that brings another pauses. */
 const CHUNKS_MAX = 4;

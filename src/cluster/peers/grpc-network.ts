@@ -5,13 +5,12 @@ import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
 import type { DuplexStream } from "../../common/rpc/server/server-stream.js";
 import type { ServiceImplementation } from "../../common/rpc/server/service.js";
-import { isUnreachable } from "../../common/rpc/status.js";
 import { encodeForLink } from "./link-codec.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
 /** The advice for a client that reaches no server does not fit a node. */
 function peerError(error: GantryError): GantryError {
-  if (!isUnreachable(error)) return error;
+  if (!error.unreachable) return error;
   return new GantryError("UNAVAILABLE", error.reason, {
     hint: "Check that it is running, that this address reaches it from here (see --advertise), and that both have the same TLS settings.",
     retryable: true,

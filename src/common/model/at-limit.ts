@@ -5,3 +5,17 @@ export function atLimit(name: string, limit: number, hint: string, outcomeUnknow
   const reason = `The limit on ${name}, ${limit.toLocaleString("en-US")}, is reached.`;
   return new GantryError("BROKER_BUSY", reason, { hint, retryable: true, outcomeUnknown });
 }
+
+/** The refusal of input that is over a limit. `label` opens the text, and `field` is for programs. */
+export function tooLarge(
+  label: string,
+  size: number,
+  limit: number,
+  unit: string,
+  hint: string,
+  field: string = label,
+): GantryError {
+  const count = (value: number): string => value.toLocaleString("en-US");
+  const reason = `${label}: ${count(size)} ${unit} is over the limit of ${count(limit)}.`;
+  return new GantryError("LIMIT_EXCEEDED", reason, { hint, field });
+}

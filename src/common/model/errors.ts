@@ -45,6 +45,8 @@ export const ERROR_STATUS = {
 
 export type ErrorCode = keyof typeof ERROR_STATUS;
 
+export type Unreachable = "network" | "tls";
+
 export interface ErrorOptions {
   /** The next step, as a sentence. */
   hint?: string;
@@ -52,6 +54,10 @@ export interface ErrorOptions {
   retryable?: boolean;
   /** The write may have happened. When false, it was refused and nothing was stored. */
   outcomeUnknown?: boolean;
+  /** Which input was refused: a field as the .proto files name it, or a kind of name such as "topic". */
+  field?: string | undefined;
+  /** This process could not connect, and why. It describes one hop, so it is not passed on to other processes. */
+  unreachable?: Unreachable | undefined;
   cause?: unknown;
 }
 
@@ -64,6 +70,9 @@ export class GantryError extends Error {
   readonly outcomeUnknown: boolean;
   /** The cause alone. `message` is this and the hint. */
   readonly reason: string;
+  // Declared only, so that an error without these facts does not show them when it is printed.
+  declare readonly field?: string;
+  declare readonly unreachable?: Unreachable;
 
   constructor(code: ErrorCode, reason: string, options: ErrorOptions = {}) {
     super(options.hint ? `${reason} ${options.hint}` : reason, "cause" in options ? { cause: options.cause } : {});
@@ -72,9 +81,11 @@ export class GantryError extends Error {
     this.hint = options.hint ?? "";
     this.retryable = options.retryable ?? false;
     this.outcomeUnknown = options.outcomeUnknown ?? false;
+    if (options.field !== undefined) this.field = options.field;
+    if (options.unreachable !== undefined) this.unreachable = options.unreachable;
   }
 
-  /** Whatever was caught, as a GantryError. Anything unforeseen may have struck in the middle of a write. */
+  /** Whatever was caught, as a GantryError. Anything unforeseen may have happened in the middle of a write. */
   static from(caught: unknown): GantryError {
     if (caught instanceof GantryError) return caught;
     return new GantryError(
@@ -89,11 +100,11 @@ export class GantryError extends Error {
   }
 }
 
-/** The last try's error speaks of that try alone; the caller must hear about all of them. */
+/** The same error with `outcomeUnknown` set for a whole call: the last try's error describes only that try. */
 export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
   if (error.outcomeUnknown === outcomeUnknown) return error;
-  const { code, reason, hint, retryable } = error;
-  return new GantryError(code, reason, { hint, retryable, outcomeUnknown });
+  const { code, reason, hint, retryable, field, unreachable } = error;
+  return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, unreachable });
 }
 
 /** Checks our own logic. Bad input is a GantryError instead. */

@@ -13,6 +13,7 @@ export function checkName(kind: NameKind, name: string): void {
   const reason = name === "" ? `The ${kind} name is missing.` : `${quote(name)} is not a valid ${kind} name.`;
   throw new GantryError("INVALID_ARGUMENT", reason, {
     hint: `Use 1 to ${LIMITS.nameCharacters} letters, digits, ".", "_" or "-", and do not start with "." or "-".`,
+    field: kind,
   });
 }
 
@@ -26,6 +27,13 @@ export function groupNotFound(topic: string, group: string): GantryError {
   return new GantryError("GROUP_NOT_FOUND", `Topic ${quote(topic)} has no group ${quote(group)}.`, {
     hint: `Create it with: gantry group create ${group} --topic ${topic}`,
   });
+}
+
+/** `field` is the request's field that named the queue. */
+export function noSuchQueue(topic: string, queue: number, queueCount: number, field?: string): GantryError {
+  const reason = `${field === undefined ? "Topic" : `${field}: topic`} ${quote(topic)} has no queue ${queue}.`;
+  const hint = queueCount === 1 ? "Its only queue is 0." : `Its queues are 0 to ${queueCount - 1}.`;
+  return new GantryError("INVALID_ARGUMENT", reason, { hint, field });
 }
 
 export function memberConnected(member: string): GantryError {

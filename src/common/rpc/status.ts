@@ -62,15 +62,11 @@ const TLS_FAILURES: readonly (readonly [RegExp, string, string])[] = [
   ],
 ];
 
-export function isTlsFailure(error: GantryError): boolean {
-  return isUnreachable(error) && error.reason.includes("(TLS: ");
-}
-
 function unreachable(address: string, details: string): GantryError {
   const [, problem, advice] = TLS_FAILURES.find(([wording]) => wording.test(details)) ?? [];
   if (problem) {
     const reason = `Cannot reach a Gantry server at ${address} (TLS: ${problem}).`;
-    return new GantryError("UNAVAILABLE", reason, { hint: advice, retryable: true });
+    return new GantryError("UNAVAILABLE", reason, { hint: advice, retryable: true, unreachable: "tls" });
   }
   const ifTls = WORDING.hungUp.test(details)
     ? " If it uses TLS, give --tls, and any client certificate that it wants."
@@ -80,12 +76,8 @@ function unreachable(address: string, details: string): GantryError {
   return new GantryError("UNAVAILABLE", `Cannot reach a Gantry server at ${address}${why}.`, {
     hint: `Start one with "gantry serve", or check the address.${ifTls}`,
     retryable: true,
+    unreachable: "network",
   });
-}
-
-/** The call failed for want of a connection, and so never left. */
-export function isUnreachable({ code, reason }: GantryError): boolean {
-  return code === "UNAVAILABLE" && reason.startsWith("Cannot reach");
 }
 
 /** The broker's own error if the status carries one; otherwise what happened on the way to `address`. */

@@ -7,14 +7,15 @@ import { compileFilter } from "../../engine/state/filter/compile-filter.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { isSenderId, type MessageId, parseMessageId } from "../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
-import { checkName } from "../../common/model/names.js";
+import { checkName, noSuchQueue } from "../../common/model/names.js";
 import type { Page } from "../../common/model/shard-api.js";
+import { tooLarge } from "../../common/model/at-limit.js";
 
 /** The last millisecond of the year 9999. The Index holds times in 48 bits. */
 export const TIME_MS_MAX = 253_402_300_799_999;
 
 export function invalid(field: string, problem: string, hint: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `${field}: ${problem}.`, { hint });
+  return new GantryError("INVALID_ARGUMENT", `${field}: ${problem}.`, { hint, field });
 }
 
 /** Passes a field that is not set. Without a `max`, the value must still be exact as a number. */
@@ -28,13 +29,14 @@ export function checkRange(
   const show = (count: number | bigint): string => count.toLocaleString("en-US");
   const hint = `Use a value from ${show(min)} to ${show(max)}.`;
   if (value < min) throw invalid(field, `${show(value)} is below the minimum of ${show(min)}`, hint);
-  throw new GantryError("LIMIT_EXCEEDED", `${field}: ${show(value)} is over the limit of ${show(max)}.`, { hint });
+  throw new GantryError("LIMIT_EXCEEDED", `${field}: ${show(value)} is over the limit of ${show(max)}.`, {
+    hint,
+    field,
+  });
 }
 
 export function checkCount(field: string, count: number, max: number, unit: string): void {
-  if (count <= max) return;
-  const reason = `${field}: ${count.toLocaleString("en-US")} ${unit} is over the limit of ${max.toLocaleString("en-US")}.`;
-  throw new GantryError("LIMIT_EXCEEDED", reason, { hint: `Use fewer ${unit}.` });
+  if (count > max) throw tooLarge(field, count, max, unit, `Use fewer ${unit}.`);
 }
 
 export function checkKey(field: string, key: string): void {
@@ -52,14 +54,9 @@ export function enumWord(schema: DescEnum, value: number): string {
   return schema.value[value]!.localName.toLowerCase();
 }
 
-export function noSuchQueue(field: string, topic: TopicDefinition, queue: number): GantryError {
-  const count = topic.queueShards.length;
-  const hint = count === 1 ? "Its only queue is 0." : `Its queues are 0 to ${count - 1}.`;
-  return invalid(field, `topic ${quote(topic.settings!.name)} has no queue ${queue}`, hint);
-}
-
 export function checkQueue(field: string, topic: TopicDefinition, queue: number): void {
-  if (queue >= topic.queueShards.length) throw noSuchQueue(field, topic, queue);
+  const count = topic.queueShards.length;
+  if (queue >= count) throw noSuchQueue(topic.settings!.name, queue, count, field);
 }
 
 /** Returns them sorted, each once. */

@@ -1,12 +1,13 @@
 import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
-import { type Send, tooManyMessages } from "../api/producer/producer-api.js";
+import type { Send } from "../api/producer/producer-api.js";
 import { GantryError } from "../../common/model/errors.js";
 import { KeyOrder } from "../../common/model/key-order.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { scanMessage } from "../../common/model/encoding/message-scan.js";
 import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../../common/model/encoding/wire.js";
 import { decode } from "../../common/rpc/codec.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../common/model/message-rules.js";
 
 /** The tags of SendRequest, which SendStreamRequest shares. */
 const TOPIC = fieldTag(1, DELIMITED);
@@ -94,7 +95,7 @@ export function scanSend(request: Buffer): Send {
       reader.skip(tag);
     }
   }
-  if (count > LIMITS.batchMessages) throw tooManyMessages(count);
+  checkLimit(MESSAGE_LIMITS.batchMessages, count);
   if (transactionParts > 1) transaction = decode(TransactionOptionsSchema, joinParts(request, TRANSACTION));
   if (sequenceParts > 1) {
     const joined = joinParts(request, SEQUENCE);

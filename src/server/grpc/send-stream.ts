@@ -1,14 +1,16 @@
 import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
-import type { Send } from "../api/producer/producer-api.js";
-import type { Demand } from "../api/producer/quotas.js";
+import type { Principal } from "../api/access/access.js";
+import type { ProducerApi } from "../api/producer/producer-api.js";
+import type { Quotas } from "../api/producer/quotas.js";
 import { ASSURED_BYTES, costOf, type StreamBudget } from "../api/producer/send-budget.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
+import { encodeSendResults } from "../../common/model/encoding/send-results.js";
 import { encode } from "../../common/rpc/codec.js";
 import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
 import { scanSend } from "./scan-send.js";
+import { admitSend } from "../api/producer/send-admission.js";
 
 /** At any of these, the stream stops reading. */
 const UNANSWERED_BYTES_MAX = 16 * 1024 * 1024;
@@ -23,13 +25,6 @@ interface Slot {
 
 /** One SendStream call: batches go to the shards as they come, and are answered in that order. */
 export class SendStream implements RequestListener {
-  private readonly stream: DuplexStream;
-  private readonly deps: {
-    store(send: Send): Promise<SendOutcome[]>;
-    pace(demand: Demand): Promise<void> | undefined;
-    budget: StreamBudget;
-    logger: Logger;
-  };
   private readonly client: string;
   private readonly slots: Slot[] = [];
   private unansweredBytes: number = 0;
@@ -44,10 +39,17 @@ export class SendStream implements RequestListener {
     this.hasTurn = true;
     this.regulate();
   };
+  private readonly onQuotaWait: (turn: Promise<void>) => void = (turn) => {
+    const done = (): void => void this.awaitingQuota--;
+    this.awaitingQuota++;
+    turn.then(done, done);
+  };
 
-  constructor(stream: DuplexStream, deps: SendStream["deps"]) {
-    this.stream = stream;
-    this.deps = deps;
+  constructor(
+    private readonly stream: DuplexStream,
+    private readonly principal: Principal,
+    private readonly deps: { producer: ProducerApi; quotas: Quotas; budget: StreamBudget; logger: Logger },
+  ) {
     this.client = stream.getPeer();
     stream.onFlush = (): void => this.regulate();
     stream.onShutdown = (error: GantryError): void => this.end(error);
@@ -70,29 +72,21 @@ export class SendStream implements RequestListener {
   }
 
   private async answer(slot: Slot, request: Buffer): Promise<void> {
-    const { budget, logger } = this.deps;
-    let takenBytes = 0;
+    const { producer, quotas, budget, logger } = this.deps;
+    const { principal, client, abandoned, onQuotaWait } = this;
     try {
       const send = scanSend(request);
       const [messages, bytes] = [send.messages.length, request.length];
       this.lastCostBytes = slot.costBytes = costOf(bytes, messages);
       this.unansweredBytes += slot.costBytes;
-      // Before the budget, which is everybody's.
-      const paced = this.deps.pace({ messages, bytes, patienceMs: Infinity, abandoned: this.abandoned });
-      if (paced) {
-        this.awaitingQuota++;
-        await paced.finally((): void => void this.awaitingQuota--);
-      }
-      budget.take(this.client, slot.costBytes);
-      takenBytes = slot.costBytes;
-      slot.response = encodeSendResults(await this.deps.store(send));
+      const demand = { principal, client, messages, bytes, patienceMs: Infinity, abandoned, onQuotaWait };
+      // The budget is given back before the answer is read, so a client that does not read holds up only itself.
+      slot.response = encodeSendResults(await admitSend(quotas, budget, demand, () => producer.send(principal, send)));
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");
       slot.response = encode(SendStreamResponseSchema, { error: errorToProto(error) });
     }
-    // Given back before the client has read the answer, so that a client that does not read holds up only itself.
-    budget.giveBack(this.client, takenBytes);
     this.flush();
   }
 

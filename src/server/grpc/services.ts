@@ -4,9 +4,7 @@ import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
 import type { Api } from "../api/api.js";
-import type { Send } from "../api/producer/producer-api.js";
-import type { Demand } from "../api/producer/quotas.js";
-import { costOf, SendBudget, StreamBudget } from "../api/producer/send-budget.js";
+import { SendBudget, StreamBudget } from "../api/producer/send-budget.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
@@ -17,6 +15,7 @@ import { implement, type ServiceImplementation } from "../../common/rpc/server/s
 import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
 import { GrpcResponseStream } from "./grpc-response-stream.js";
+import { admitSend } from "../api/producer/send-admission.js";
 
 export interface FrontOptions {
   readonly api: Api;
@@ -47,28 +46,20 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
   const send = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
     const principal = identify(info);
     const scanned = scanSend(request);
-    const [client, messages, bytes] = [info.getPeer(), scanned.messages.length, request.length];
-    const turn = api.quotas.pace(principal, { messages, bytes, patienceMs: LIMITS.quotaWaitMs });
-    if (turn) await turn;
-    const costBytes = costOf(bytes, messages);
-    budget.take(client, costBytes);
-    try {
-      const outcomes = await producer.send(principal, scanned);
-      failIfNoneStored(outcomes);
-      return encodeSendResults(outcomes);
-    } finally {
-      budget.giveBack(client, costBytes);
-    }
+    const demand = { messages: scanned.messages.length, bytes: request.length, patienceMs: LIMITS.quotaWaitMs };
+    const outcomes = await admitSend(api.quotas, budget, { principal, client: info.getPeer(), ...demand }, () =>
+      producer.send(principal, scanned),
+    );
+    failIfNoneStored(outcomes);
+    return encodeSendResults(outcomes);
   };
 
   return [
     implement(Producer, {
       send: { raw: send },
       sendStream(stream: DuplexStream): void {
-        const principal = identify(stream);
-        const store = (batch: Send): Promise<SendOutcome[]> => producer.send(principal, batch);
-        const pace = (demand: Demand): Promise<void> | undefined => api.quotas.pace(principal, demand);
-        stream.receive(new SendStream(stream, { store, pace, budget: streamBudget, logger }));
+        const { quotas } = api;
+        stream.receive(new SendStream(stream, identify(stream), { producer, quotas, budget: streamBudget, logger }));
       },
       endTransaction: call(producer, producer.endTransaction),
       endTransactions: call(producer, producer.endTransactions),

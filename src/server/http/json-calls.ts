@@ -1,10 +1,9 @@
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { type DescMethod, fromJsonString } from "@bufbuild/protobuf";
-import { atLimit } from "../../common/model/at-limit.js";
+import { atLimit, tooLarge } from "../../common/model/at-limit.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
 import type { Logger } from "../../common/util/logger.js";
-import { tooLarge } from "../../common/model/encoding/message-scan.js";
 import { decode, encode, methodPath } from "../../common/rpc/codec.js";
 import type {
   RawUnaryHandler,

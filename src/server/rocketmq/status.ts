@@ -3,6 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { type ErrorCode, GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
+import { MESSAGE_LIMITS } from "../../common/model/message-rules.js";
 
 export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
 
@@ -36,32 +37,30 @@ const CODES: Partial<Record<ErrorCode, Code>> = {
   TIMEOUT: Code.PROXY_TIMEOUT,
 };
 
-/** A refusal of bad input names its field or its kind of name first. */
-const INPUT_CODES: readonly (readonly [RegExp, Code])[] = [
-  [/^body:/, Code.MESSAGE_BODY_TOO_LARGE],
-  [/^messages:/, Code.PAYLOAD_TOO_LARGE],
-  [/^tag:/, Code.ILLEGAL_MESSAGE_TAG],
-  [/^lookup keys?:/, Code.ILLEGAL_MESSAGE_KEY],
-  [/^order key:/, Code.ILLEGAL_MESSAGE_GROUP],
-  [/^idempotency key:/, Code.ILLEGAL_MESSAGE_ID],
-  [/^property name:/, Code.ILLEGAL_MESSAGE_PROPERTY_KEY],
-  [/^properties:/, Code.MESSAGE_PROPERTIES_TOO_LARGE],
-  [/^deliver_at_ms:/, Code.ILLEGAL_DELIVERY_TIME],
-  [/^The topic name is missing| valid topic name\.$/, Code.ILLEGAL_TOPIC],
-  [/^The group name is missing| valid group name\.$/, Code.ILLEGAL_CONSUMER_GROUP],
-];
+/** The statuses for bad input, by the error's `field`. */
+const INPUT_CODES: ReadonlyMap<string | undefined, Code> = new Map([
+  [MESSAGE_LIMITS.body.field, Code.MESSAGE_BODY_TOO_LARGE],
+  [MESSAGE_LIMITS.batchBytes.field, Code.PAYLOAD_TOO_LARGE],
+  [MESSAGE_LIMITS.tag.field, Code.ILLEGAL_MESSAGE_TAG],
+  [MESSAGE_LIMITS.lookupKeys.field, Code.ILLEGAL_MESSAGE_KEY],
+  [MESSAGE_LIMITS.orderKey.field, Code.ILLEGAL_MESSAGE_GROUP],
+  [MESSAGE_LIMITS.idempotencyKey.field, Code.ILLEGAL_MESSAGE_ID],
+  [MESSAGE_LIMITS.propertyName.field, Code.ILLEGAL_MESSAGE_PROPERTY_KEY],
+  [MESSAGE_LIMITS.properties.field, Code.MESSAGE_PROPERTIES_TOO_LARGE],
+  [MESSAGE_LIMITS.deliverAt.field, Code.ILLEGAL_DELIVERY_TIME],
+  ["topic", Code.ILLEGAL_TOPIC],
+  ["group", Code.ILLEGAL_CONSUMER_GROUP],
+]);
 
-function codeOf({ code, reason }: GantryError): Code {
-  const isInput = code === "INVALID_ARGUMENT" || code === "LIMIT_EXCEEDED";
-  const byField = isInput ? INPUT_CODES.find(([pattern]) => pattern.test(reason))?.[1] : undefined;
-  return byField ?? CODES[code] ?? Code.INTERNAL_SERVER_ERROR;
+function codeOf({ code, field }: GantryError): Code {
+  return INPUT_CODES.get(field) ?? CODES[code] ?? Code.INTERNAL_SERVER_ERROR;
 }
 
 export function toStatus(caught: unknown): Status {
   if (caught instanceof Refusal) return create(StatusSchema, { code: caught.code, message: caught.message });
   const error = GantryError.from(caught);
-  const doubt = error.outcomeUnknown ? " The call may have taken effect." : "";
-  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${doubt}` });
+  const warning = error.outcomeUnknown ? " The call may have taken effect." : "";
+  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${warning}` });
 }
 
 /** The same, and a failure that nobody foresaw is also logged. */

@@ -11,7 +11,6 @@ import { SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timin
 import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import { tooLarge } from "../../../common/model/encoding/message-scan.js";
 import { checkProtocol } from "../../../common/model/protocol.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
@@ -31,6 +30,7 @@ import {
 } from "./forwarded-streams.js";
 import type { LocalShards } from "../local-shards.js";
 import { linkClosed } from "../peer-channel.js";
+import { tooLarge } from "../../../common/model/at-limit.js";
 
 /** Each forwarding node holds its own callers to far less. This is for many nodes at once, and a disk that hangs. */
 const UNANSWERED_BYTES_MAX = 256 * 1024 * 1024;

@@ -5,17 +5,18 @@ import { type ErrorCode, GantryError } from "../errors.js";
 /** An oversized status hangs a whole grpc-js connection. */
 const TEXT_CHARACTERS_MAX = 1024;
 
-export function errorToProto({ code, reason, hint, retryable, outcomeUnknown }: GantryError): ErrorProto {
+export function errorToProto({ code, reason, hint, retryable, outcomeUnknown, field }: GantryError): ErrorProto {
   return create(ErrorSchema, {
     code,
     reason: reason.slice(0, TEXT_CHARACTERS_MAX),
     hint: hint.slice(0, TEXT_CHARACTERS_MAX),
     retryable,
     outcomeUnknown,
+    field,
   });
 }
 
 /** A code from a newer broker is passed on as it is. */
-export function errorFromProto({ code, reason, hint, retryable, outcomeUnknown }: ErrorProto): GantryError {
-  return new GantryError(code as ErrorCode, reason, { hint, retryable, outcomeUnknown });
+export function errorFromProto({ code, reason, hint, retryable, outcomeUnknown, field }: ErrorProto): GantryError {
+  return new GantryError(code as ErrorCode, reason, { hint, retryable, outcomeUnknown, field });
 }

@@ -1,7 +1,7 @@
 import { isUtf8 } from "node:buffer";
 import { canonicalBytes, type WireShape } from "./canonical-bytes.js";
 import { GantryError } from "../errors.js";
-import { LIMITS } from "../limits.js";
+import { checkLimit, conflictingFields, emptyField, type FieldLimit, MESSAGE_LIMITS } from "../message-rules.js";
 import { DELIMITED, fieldTag, VARINT, WireReader } from "./wire.js";
 
 /** The tags of gantry.v1.Message. ReceivedMessage shares them. */
@@ -26,11 +26,6 @@ const MESSAGE_SHAPE: WireShape = {
   nested: new Map([[MESSAGE_TAGS.property, { tags: [MAP_KEY_TAG, MAP_VALUE_TAG] }]]),
 };
 
-const ORIGIN_BYTES_MAX = 1024;
-
-/** Every field at its limit, with its framing. Only a message that repeats a single field can be larger. */
-const MESSAGE_BYTES_MAX = LIMITS.bodyBytes + 64 * 1024;
-
 /** One encoded gantry.v1.Message that has passed `scanMessage`, and the fields that decide where it goes. */
 export interface IncomingMessage {
   readonly bytes: Buffer;
@@ -47,43 +42,21 @@ export interface IncomingMessage {
   queue: number;
 }
 
-export function tooLarge(field: string, size: number, limit: number, unit: string, hint: string): GantryError {
-  const count = (value: number): string => value.toLocaleString("en-US");
-  return new GantryError("LIMIT_EXCEEDED", `${field}: ${count(size)} ${unit} is over the limit of ${count(limit)}.`, {
-    hint,
-  });
-}
-
-export function delayedHalf(): GantryError {
-  return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
-    hint: "Leave out the delay, or send it outside the transaction.",
-  });
-}
-
-function conflict(first: string, second: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `A message cannot have both ${first} and ${second}.`, {
-    hint: "Leave one of them out.",
-  });
-}
-
 /** Steps over a string, checks it, and returns its start. */
-function checkText(reader: WireReader, field: string, bytesMax: number, mayBeEmpty: boolean = true): number {
+function checkText(reader: WireReader, limit: FieldLimit, mayBeEmpty: boolean = true): number {
   const start = reader.delimited();
   const { bytes, at: end } = reader;
-  if (end - start > bytesMax) throw tooLarge(field, end - start, bytesMax, "bytes", "Shorten it.");
-  if (end === start && !mayBeEmpty) throw emptyText(field);
+  checkLimit(limit, end - start);
+  if (end === start && !mayBeEmpty) throw emptyField(limit);
   let bits = 0;
   for (let at = start; at < end; at++) bits |= bytes[at]!;
   if (bits >= 128 && !isUtf8(bytes.subarray(start, end))) {
-    throw new GantryError("INVALID_ARGUMENT", `${field}: the text is not valid UTF-8.`, {
+    throw new GantryError("INVALID_ARGUMENT", `${limit.label}: the text is not valid UTF-8.`, {
       hint: "Put binary data in the body, or encode it.",
+      field: limit.field,
     });
   }
   return start;
-}
-
-function emptyText(field: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `${field}: it is empty.`, { hint: "Give it a value, or leave it out." });
 }
 
 const reader = new WireReader(Buffer.alloc(0));
@@ -100,12 +73,12 @@ function checkProperty(): number {
     if (tag !== MAP_KEY_TAG && tag !== MAP_VALUE_TAG) return -1;
     const textStart =
       tag === MAP_KEY_TAG
-        ? checkText(entryReader, "property name", LIMITS.keyBytes)
-        : checkText(entryReader, "properties", LIMITS.propertyBytes);
+        ? checkText(entryReader, MESSAGE_LIMITS.propertyName)
+        : checkText(entryReader, MESSAGE_LIMITS.propertyBytes);
     if (tag === MAP_KEY_TAG) nameBytes = entryReader.at - textStart;
     totalBytes += entryReader.at - textStart;
   }
-  if (nameBytes === 0) throw emptyText("property name");
+  if (nameBytes === 0) throw emptyField(MESSAGE_LIMITS.propertyName);
   return entryReader.sawPadding ? -1 : totalBytes;
 }
 
@@ -137,23 +110,14 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
     const tag = reader.varint();
     if (tag === MESSAGE_TAGS.body) {
       const bodyStart = reader.delimited();
-      const size = reader.at - bodyStart;
-      if (size > LIMITS.bodyBytes) {
-        throw tooLarge(
-          "body",
-          size,
-          LIMITS.bodyBytes,
-          "bytes",
-          "Split it, or store it elsewhere and send a reference.",
-        );
-      }
+      checkLimit(MESSAGE_LIMITS.body, reader.at - bodyStart);
     } else if (tag === MESSAGE_TAGS.orderKey) {
-      orderKeyStart = checkText(reader, "order key", LIMITS.keyBytes);
+      orderKeyStart = checkText(reader, MESSAGE_LIMITS.orderKey);
       orderKeyEnd = reader.at;
     } else if (tag === MESSAGE_TAGS.tag) {
-      checkText(reader, "tag", LIMITS.tagBytes);
+      checkText(reader, MESSAGE_LIMITS.tag);
     } else if (tag === MESSAGE_TAGS.lookupKey) {
-      checkText(reader, "lookup key", LIMITS.keyBytes, false);
+      checkText(reader, MESSAGE_LIMITS.lookupKey, false);
       lookupKeys++;
     } else if (tag === MESSAGE_TAGS.property) {
       const size = checkProperty();
@@ -161,7 +125,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       propertyBytes += size;
       properties++;
     } else if (tag === MESSAGE_TAGS.idempotencyKey) {
-      const keyStart = checkText(reader, "idempotency key", LIMITS.keyBytes);
+      const keyStart = checkText(reader, MESSAGE_LIMITS.idempotencyKey);
       idempotencyKey = bytes.toString("utf8", keyStart, reader.at);
     } else if (tag === MESSAGE_TAGS.delayMs) {
       delayMs = reader.varint();
@@ -171,26 +135,20 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       queue = reader.varint();
     } else if (tag === MESSAGE_TAGS.origin) {
       const originStart = reader.delimited();
-      const size = reader.at - originStart;
-      if (size > ORIGIN_BYTES_MAX) throw tooLarge("origin", size, ORIGIN_BYTES_MAX, "bytes", "Leave it out.");
+      checkLimit(MESSAGE_LIMITS.origin, reader.at - originStart);
     } else {
       return scanRewritten(bytes, start, end);
     }
   }
   if (reader.sawPadding) return scanRewritten(bytes, start, end);
-  if (lookupKeys > LIMITS.lookupKeys)
-    throw tooLarge("lookup keys", lookupKeys, LIMITS.lookupKeys, "keys", "Use fewer.");
-  if (properties > LIMITS.properties)
-    throw tooLarge("properties", properties, LIMITS.properties, "entries", "Use fewer.");
-  if (propertyBytes > LIMITS.propertyBytes) {
-    throw tooLarge("properties", propertyBytes, LIMITS.propertyBytes, "bytes", "Move large values into the body.");
-  }
-  if (end - start > MESSAGE_BYTES_MAX)
-    throw tooLarge("message", end - start, MESSAGE_BYTES_MAX, "bytes", "Shorten it.");
-  if (delayMs > LIMITS.delayMs) throw tooLarge("delay", delayMs, LIMITS.delayMs, "ms", "Delay it by a year at most.");
-  if (delayMs > 0 && deliverAtMs > 0) throw conflict("a delay", "a delivery time");
-  if (queue >= 0 && orderKeyEnd > orderKeyStart) throw conflict("a queue", "an order key");
-  if (queue >= 0 && idempotencyKey !== "") throw conflict("a queue", "an idempotency key");
+  checkLimit(MESSAGE_LIMITS.lookupKeys, lookupKeys);
+  checkLimit(MESSAGE_LIMITS.properties, properties);
+  checkLimit(MESSAGE_LIMITS.propertyBytes, propertyBytes);
+  checkLimit(MESSAGE_LIMITS.message, end - start);
+  checkLimit(MESSAGE_LIMITS.delay, delayMs);
+  if (delayMs > 0 && deliverAtMs > 0) throw conflictingFields("a delay", "a delivery time");
+  if (queue >= 0 && orderKeyEnd > orderKeyStart) throw conflictingFields("a queue", "an order key");
+  if (queue >= 0 && idempotencyKey !== "") throw conflictingFields("a queue", "an idempotency key");
   const hasLookupKeys = lookupKeys > 0;
   return { bytes, start, end, orderKeyStart, orderKeyEnd, hasLookupKeys, idempotencyKey, delayMs, deliverAtMs, queue };
 }

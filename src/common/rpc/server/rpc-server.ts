@@ -12,7 +12,6 @@ import {
 import { GantryError, invariant } from "../../model/errors.js";
 import { LIMITS } from "../../model/limits.js";
 import type { Logger } from "../../util/logger.js";
-import { tooLarge } from "../../model/encoding/message-scan.js";
 import { AcceptedConnection } from "./accepted-connection.js";
 import { Admission } from "./admission.js";
 import { decode, encode, methodPath, sameBytes } from "../codec.js";
@@ -30,6 +29,7 @@ import type {
 } from "./service.js";
 import { errorToStatus } from "../status.js";
 import { configureServer, SERVER_OPTIONS } from "../transport.js";
+import { tooLarge } from "../../model/at-limit.js";
 
 /** How long a stopping server waits for calls to finish, and for clients to read the last of their streams. */
 const SHUTDOWN_GRACE_MS = 2000;

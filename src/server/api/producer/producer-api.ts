@@ -15,21 +15,23 @@ import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { type ErrorCode, GantryError, quote, withOutcome } from "../../../common/model/errors.js";
 import { KeyOrder } from "../../../common/model/key-order.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
-import { delayedHalf, type IncomingMessage, tooLarge } from "../../../common/model/encoding/message-scan.js";
-import { checkName } from "../../../common/model/names.js";
+import { type IncomingMessage } from "../../../common/model/encoding/message-scan.js";
+import { checkName, noSuchQueue } from "../../../common/model/names.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
 import { mergeAllChecks, mergeChecks } from "../../../cluster/routing/merge-checks.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
 import { routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkEnum, checkMessageId, checkRange, invalid, noSuchQueue } from "../checks.js";
+import { checkEnum, checkMessageId, checkRange, invalid } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
+import { tooLarge } from "../../../common/model/at-limit.js";
+import { checkLimit, delayedHalf, MESSAGE_LIMITS, overLimit } from "../../../common/model/message-rules.js";
 
 const PRODUCER_ID_BYTES = 16;
-/** These are not one transaction's own, and clients repeat a call that fails with them. */
-const SHARD_TROUBLE: ReadonlySet<ErrorCode> = new Set([
+/** These concern a whole shard, not one transaction. They fail the call, which clients then repeat. */
+const SHARD_FAILURES: ReadonlySet<ErrorCode> = new Set([
   "NOT_LEADER",
   "UNAVAILABLE",
   "BROKER_BUSY",
@@ -46,10 +48,6 @@ export interface Send {
 }
 
 type EndResult = MessageInitShape<typeof EndTransactionResultSchema>;
-
-export function tooManyMessages(count: number): GantryError {
-  return tooLarge("messages", count, LIMITS.batchMessages, "messages", "Send them in several batches.");
-}
 
 function checkTransaction(options: TransactionOptions): TransactionOptions {
   checkName("transaction group", options.group);
@@ -79,15 +77,13 @@ function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSeq
 function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: number): GantryError | undefined {
   if (inTransaction) return delayedHalf();
   const aheadMs = message.deliverAtMs - nowMs;
-  if (aheadMs <= LIMITS.delayMs) return undefined;
-  const hint = "Give a time in milliseconds since 1970, at most a year ahead.";
-  return tooLarge("deliver_at_ms", aheadMs, LIMITS.delayMs, "ms ahead", hint);
+  return aheadMs > MESSAGE_LIMITS.deliverAt.max ? overLimit(MESSAGE_LIMITS.deliverAt, aheadMs) : undefined;
 }
 
 /** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
 function checkMessages({ messages, transaction }: Send, nowMs: number): number {
   if (messages.length === 0) throw invalid("messages", "there are none", "Send at least one message.");
-  if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+  checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
   const order = new KeyOrder();
   let accepted = 0;
   let bytes = 0;
@@ -104,9 +100,7 @@ function checkMessages({ messages, transaction }: Send, nowMs: number): number {
       bytes += message.end - message.start;
     }
   }
-  if (bytes > LIMITS.requestBytes) {
-    throw tooLarge("messages", bytes, LIMITS.requestBytes, "bytes", "Send them in several batches.");
-  }
+  checkLimit(MESSAGE_LIMITS.batchBytes, bytes);
   return accepted;
 }
 
@@ -115,7 +109,7 @@ function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"])
   for (let place = 0; place < messages.length; place++) {
     const message = messages[place]!;
     if (message instanceof GantryError || message.queue < queues) continue;
-    messages[place] = noSuchQueue("queue", topic, message.queue);
+    messages[place] = noSuchQueue(topic.settings!.name, message.queue, queues, "queue");
   }
 }
 
@@ -187,13 +181,13 @@ export class ProducerApi {
     const results = ends.map((end: EndTransactionResponse | GantryError): EndResult => {
       if (!(end instanceof GantryError)) return { queue: end.queue, offset: end.offset };
       // Others of the call may have been stored.
-      if (hasAllFailed || SHARD_TROUBLE.has(end.code)) throw withOutcome(end, true);
+      if (hasAllFailed || SHARD_FAILURES.has(end.code)) throw withOutcome(end, true);
       return { error: errorToProto(end) };
     });
     return { results };
   }
 
-  /** Writes encoded CheckTransactionsResponses until the outlet closes. */
+  /** Writes encoded CheckTransactionsResponses until the stream closes. */
   checkTransactions(principal: Principal, request: CheckTransactionsRequest, responses: ResponseStream): void {
     const { access, shards, directory, clock } = this.context;
     checkWhileOpen(access, principal, { right: "send", resource: ANY_TOPIC }, responses);

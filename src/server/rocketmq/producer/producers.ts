@@ -12,9 +12,9 @@ import {
 } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
 import { Outcome, TransactionOptionsSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
-import { type ProducerApi, tooManyMessages } from "../../api/producer/producer-api.js";
+import type { ProducerApi } from "../../api/producer/producer-api.js";
 import type { Quotas } from "../../api/producer/quotas.js";
-import { costOf, SendBudget } from "../../api/producer/send-budget.js";
+import { SendBudget } from "../../api/producer/send-budget.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, parseMessageId } from "../../../common/model/ids.js";
@@ -31,6 +31,8 @@ import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "../session/sessions.js";
 import { OK, overall, Refusal, reported } from "../status.js";
 import { toMs } from "../time.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../../common/model/message-rules.js";
+import { admitSend } from "../../api/producer/send-admission.js";
 
 /** What clients allow a call, unless their settings say otherwise. */
 const CLIENT_TIMEOUT_MS = 3000;
@@ -93,34 +95,29 @@ export class Producers {
 
   async send(caller: Caller, { messages }: SendMessageRequest): Promise<{ status: Status; entries: SendEntry[] }> {
     if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
-    if (messages.length > LIMITS.batchMessages) throw tooManyMessages(messages.length);
+    checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
     const expansion = { leftBytes: LIMITS.expandedBytes };
-    const demand = { messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
+    const { principal, peer: client } = caller;
+    const request = { principal, client, messages: messages.length, bytes: 0, patienceMs: LIMITS.quotaWaitMs };
     const all = messages.map((message: Message, place: number): Outgoing => {
       let topic = "";
       try {
         topic = caller.topicOf(message.topic);
         const incoming = unpack(caller, message, expansion);
-        demand.bytes += incoming.end;
+        request.bytes += incoming.end;
         return { place, message, topic, incoming };
       } catch (caught) {
         return { place, message, topic, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };
       }
     });
-    let entries: SendEntry[];
-    let takenBytes = 0;
+    let entries = new Array<SendEntry>(messages.length);
     try {
-      // As a whole: a batch that was let through in part would lose its order, and be refused again at that place.
-      const turn = this.deps.quotas.pace(caller.principal, demand);
-      if (turn) await turn;
-      this.budget.take(caller.peer, costOf(demand.bytes, messages.length));
-      takenBytes = costOf(demand.bytes, messages.length);
-      entries = new Array<SendEntry>(messages.length);
-      await Promise.all(sequencesOf(all).map((parts: Part[]) => this.sendInOrder(caller, parts, entries)));
+      // Admitted as one: a batch that was let through in part would lose its order.
+      await admitSend(this.deps.quotas, this.budget, request, () =>
+        Promise.all(sequencesOf(all).map((parts) => this.sendInOrder(caller, parts, entries))),
+      );
     } catch (caught) {
       entries = messages.map((message: Message): SendEntry => this.failed(message, caught));
-    } finally {
-      this.budget.giveBack(caller.peer, takenBytes);
     }
     return { status: overall(entries), entries };
   }
@@ -203,17 +200,17 @@ export class Producers {
   private async retry<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
     const { clock, sessions, closed } = this.deps;
     const startMs = clock.monotonicMs();
-    let doubt: GantryError | undefined;
+    let unknownOutcome: GantryError | undefined;
     for (;;) {
       try {
         return await call();
       } catch (caught) {
         const error = GantryError.from(caught);
-        if (error.outcomeUnknown) doubt = error;
+        if (error.outcomeUnknown) unknownOutcome = error;
         const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
         const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * PATIENCE_SHARE, PATIENCE_MS_MAX);
-        const mayPass = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
-        if (!mayPass || isLate || closed()) throw doubt ?? error;
+        const isTransient = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
+        if (!isTransient || isLate || closed()) throw unknownOutcome ?? error;
       }
       await new Promise<void>((resume: () => void) => clock.after(RETRY_PAUSE_MS, resume));
     }

@@ -1,0 +1,72 @@
+/**
+ * The rules that every message must meet, and the errors for breaking them. The SDK applies them to an object and the
+ * broker to encoded bytes, so each has its own walk over the fields, but no limit or refusal of its own.
+ */
+import { tooLarge } from "./at-limit.js";
+import { GantryError } from "./errors.js";
+import { LIMITS } from "./limits.js";
+
+export interface FieldLimit {
+  /** The name in gantry.v1.Message. It becomes the error's `field`. */
+  readonly field: string;
+  /** The name in the error's text, unless the caller has another. */
+  readonly label: string;
+  readonly max: number;
+  readonly unit: string;
+  readonly hint: string;
+}
+
+function limit(field: string, label: string, max: number, unit: string, hint: string): FieldLimit {
+  return { field, label, max, unit, hint };
+}
+
+const SHORTEN = "Shorten it.";
+const SPLIT = "Split it, or store it elsewhere and send a reference.";
+const IN_BATCHES = "Send them in several batches.";
+const WITHIN_A_YEAR = "Give a time in milliseconds since 1970, at most a year ahead.";
+
+export const MESSAGE_LIMITS = {
+  body: limit("body", "body", LIMITS.bodyBytes, "bytes", SPLIT),
+  tag: limit("tag", "tag", LIMITS.tagBytes, "bytes", SHORTEN),
+  orderKey: limit("order_key", "order key", LIMITS.keyBytes, "bytes", SHORTEN),
+  idempotencyKey: limit("idempotency_key", "idempotency key", LIMITS.keyBytes, "bytes", SHORTEN),
+  lookupKey: limit("lookup_keys", "lookup key", LIMITS.keyBytes, "bytes", SHORTEN),
+  lookupKeys: limit("lookup_keys", "lookup keys", LIMITS.lookupKeys, "keys", "Use fewer."),
+  propertyName: limit("properties.key", "property name", LIMITS.keyBytes, "bytes", SHORTEN),
+  properties: limit("properties", "properties", LIMITS.properties, "entries", "Use fewer."),
+  propertyBytes: limit("properties", "properties", LIMITS.propertyBytes, "bytes", "Move large values into the body."),
+  delay: limit("delay_ms", "delay", LIMITS.delayMs, "ms", "Delay it by a year at most."),
+  deliverAt: limit("deliver_at_ms", "deliver_at_ms", LIMITS.delayMs, "ms ahead", WITHIN_A_YEAR),
+  origin: limit("origin", "origin", 1024, "bytes", "Leave it out."),
+  /** Every field at its limit, with its framing. Only a message that repeats a single field can be larger. */
+  message: limit("message", "message", LIMITS.bodyBytes + 64 * 1024, "bytes", SHORTEN),
+  batchMessages: limit("messages", "messages", LIMITS.batchMessages, "messages", IN_BATCHES),
+  batchBytes: limit("messages", "messages", LIMITS.requestBytes, "bytes", IN_BATCHES),
+} as const;
+
+export function overLimit(limit: FieldLimit, size: number, label: string = limit.label): GantryError {
+  return tooLarge(label, size, limit.max, limit.unit, limit.hint, limit.field);
+}
+
+export function checkLimit(limit: FieldLimit, size: number, label?: string): void {
+  if (size > limit.max) throw overLimit(limit, size, label);
+}
+
+export function emptyField({ field, label: usual }: FieldLimit, label: string = usual): GantryError {
+  return new GantryError("INVALID_ARGUMENT", `${label} is empty.`, {
+    hint: "Give it a value, or leave it out.",
+    field,
+  });
+}
+
+export function conflictingFields(first: string, second: string): GantryError {
+  return new GantryError("INVALID_ARGUMENT", `A message cannot have both ${first} and ${second}.`, {
+    hint: "Leave one of them out.",
+  });
+}
+
+export function delayedHalf(): GantryError {
+  return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
+    hint: "Leave out the delay, or send it outside the transaction.",
+  });
+}
