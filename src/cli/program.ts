@@ -20,7 +20,7 @@ import { registerTopic } from "./commands/topics/topic.js";
 import { registerTransaction } from "./commands/messages/transaction.js";
 import { UsageError } from "./errors.js";
 import { addExamples } from "./options.js";
-import { printable } from "./output/text.js";
+import { printable } from "../common/util/printable.js";
 
 function readVersion(): string {
   // This file runs from dist/src/cli, or in development from src/cli.

@@ -1,7 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { formatDuration, checkedAddress, parseDuration, parseSize } from "../../src/server/config/config-values.js";
-import { printable, printableBytes } from "../../src/cli/output/text.js";
+import { printable } from "../../src/common/util/printable.js";
+import { fields, table } from "../../src/cli/output/output.js";
+import { printableBytes } from "../../src/cli/output/text.js";
 import { parseStart, parseTime } from "../../src/cli/time.js";
 import { GantryError } from "../../src/common/model/errors.js";
 
@@ -125,4 +127,15 @@ it("leaves no control character in text or bytes, and keeps the meaning of JSON"
     }),
     seeded,
   );
+});
+
+it("aligns tables by the columns that text takes on a terminal", () => {
+  const names = ["注文書", "e\u0301te\u0301", "👩‍💻", "plain"];
+  expect(
+    table(
+      ["NAME", "N"],
+      names.map((name) => [name, 1]),
+    ),
+  ).toEqual(["NAME    N", "注文書  1", "e\u0301te\u0301     1", "👩‍💻      1", "plain   1"]);
+  expect(fields({ 名前: "a", Key: "b" })).toEqual(["名前: a", "Key:  b"]);
 });

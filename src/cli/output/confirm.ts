@@ -1,6 +1,6 @@
 import { createInterface } from "node:readline";
 import { CommandError, UsageError } from "../errors.js";
-import { printable } from "./text.js";
+import { printable } from "../../common/util/printable.js";
 
 export interface ConfirmOptions {
   yes?: boolean;

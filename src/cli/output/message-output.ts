@@ -2,7 +2,8 @@
 import { isUtf8 } from "node:buffer";
 import type { Message, PendingMessage } from "../../client/index.js";
 import { asBuffer } from "../../common/model/encoding/wire.js";
-import { printable, printableBytes, shorten } from "./text.js";
+import { printable } from "../../common/util/printable.js";
+import { printableBytes, shorten } from "./text.js";
 
 const NEWLINE = Buffer.from("\n");
 

@@ -1,7 +1,9 @@
 // Results go to stdout; notes, progress and errors go to stderr.
 import { fstatSync, writeFileSync } from "node:fs";
+import displayWidth from "fast-string-width";
 import { CommandError, OutputClosed } from "../errors.js";
-import { formatCount, printable } from "./text.js";
+import { printable } from "../../common/util/printable.js";
+import { formatCount } from "./text.js";
 
 export type Cell = string | number | undefined;
 
@@ -57,16 +59,24 @@ function formatCell(cell: Cell): string {
   return typeof cell === "number" ? formatCount(cell) : printable(cell || "-");
 }
 
+/** The spaces that fill `text` out to `width` terminal columns. A Chinese character or an emoji takes two. */
+function padding(text: string, width: number): string {
+  return " ".repeat(width - displayWidth(text));
+}
+
 /** Aligned lines: numbers to the right, text to the left. */
 export function table(headings: readonly string[], rows: readonly (readonly Cell[])[]): string[] {
   const cells = [headings, ...rows.map((row) => row.map(formatCell))];
   const columns = headings.map((_, column) => ({
-    width: cells.reduce((width, row) => Math.max(width, row[column]?.length ?? 0), 0),
+    width: cells.reduce((width, row) => Math.max(width, displayWidth(row[column] ?? "")), 0),
     numeric: rows.some((row) => typeof row[column] === "number"),
   }));
   return cells.map((row) =>
     columns
-      .map(({ width, numeric }, column) => (row[column] ?? "")[numeric ? "padStart" : "padEnd"](width))
+      .map(({ width, numeric }, column) => {
+        const text = row[column] ?? "";
+        return numeric ? padding(text, width) + text : text + padding(text, width);
+      })
       .join("  ")
       .trimEnd(),
   );
@@ -75,8 +85,8 @@ export function table(headings: readonly string[], rows: readonly (readonly Cell
 /** Aligned "Label: value" lines. A label without a value is left out. */
 export function fields(values: Readonly<Record<string, Cell>>): string[] {
   const present = Object.entries(values).filter(([, value]) => value !== undefined && value !== "");
-  const width = Math.max(...present.map(([label]) => label.length)) + 2;
-  return present.map(([label, value]) => `${label}:`.padEnd(width) + formatCell(value));
+  const width = Math.max(...present.map(([label]) => displayWidth(label)));
+  return present.map(([label, value]) => `${label}: ${padding(label, width)}${formatCell(value)}`);
 }
 
 export interface Listing<Item> {

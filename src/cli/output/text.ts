@@ -2,20 +2,9 @@
 import { isUtf8 } from "node:buffer";
 import { formatDuration } from "../../server/config/config-values.js";
 import { asBuffer } from "../../common/model/encoding/wire.js";
+import { printable } from "../../common/util/printable.js";
 
-/** Control characters, line separators, and the marks that reorder text. */
-const UNPRINTABLE = /[\p{Cc}\u2028-\u202e\u2066-\u2069]/gu;
-const SHORT_ESCAPES: Record<string, string> = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
-
-/** Spells out whatever a terminal would act on. The escapes are JSON's, so a line of JSON keeps its meaning. */
-export function printable(text: string): string {
-  return text.replace(
-    UNPRINTABLE,
-    (character) => SHORT_ESCAPES[character] ?? `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
-}
-
-/** Text as text. In anything else, each byte past ASCII is spelt `\xNN`. */
+/** Shows UTF-8 as text. In any other bytes, each byte past ASCII is written as `\xNN`. */
 export function printableBytes(bytes: Uint8Array): string {
   const buffer = asBuffer(bytes);
   if (isUtf8(buffer)) return printable(buffer.toString());
@@ -37,7 +26,7 @@ export function counted(count: number, noun: string): string {
   return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
 
-/** To its two largest units, and no finer than a second. */
+/** Rounded to its two largest units, and no finer than a second. */
 function formatRoughDuration(durationMs: number): string {
   const exact = formatDuration(Math.max(0, Math.round(durationMs / 1000)) * 1000);
   return /^(\d+[a-z]+){1,2}/.exec(exact)![0];

@@ -1,49 +1,49 @@
-import { type Metric, Registry } from "prom-client";
+/**
+ * Writes one scrape in Prometheus's text format. The broker counts in plain fields, which cost the hot path nothing
+ * more than an addition, and their values are read here only when the page is asked for.
+ */
 import { DURATION_BOUNDS_MS, type Histogram } from "../../common/util/histogram.js";
 
 export type Labels = Readonly<Record<string, string | number>>;
 
-interface Family {
-  readonly name: string;
-  readonly help: string;
-  readonly type: "counter" | "gauge" | "histogram";
-  readonly values: { metricName?: string; labels: Labels; value: number }[];
+const LABEL_ESCAPES: Record<string, string> = { "\\": "\\\\", '"': '\\"', "\n": "\\n" };
+
+function sample(name: string, labels: Labels, value: number | bigint): string {
+  const pairs = Object.entries(labels).map(
+    ([label, text]) => `${label}="${String(text).replace(/[\\"\n]/g, (character) => LABEL_ESCAPES[character]!)}"`,
+  );
+  return `${name}${pairs.length > 0 ? `{${pairs.join(",")}}` : ""} ${value}`;
 }
 
-/** Gathers the values of one scrape. They are counted elsewhere, so prom-client only writes them out. */
 export class Exposition {
-  private readonly families: Map<string, Family> = new Map();
+  /** The lines of each metric, by its name. The format wants a metric's samples together, under one heading. */
+  private readonly metrics: Map<string, string[]> = new Map();
 
   counter(name: string, help: string, labels: Labels, value: number): void {
-    this.valuesOf(name, help, "counter").push({ labels, value });
+    this.linesOf(name, help, "counter").push(sample(name, labels, value));
   }
 
   gauge(name: string, help: string, labels: Labels, value: number | bigint): void {
-    this.valuesOf(name, help, "gauge").push({ labels, value: Number(value) });
+    this.linesOf(name, help, "gauge").push(sample(name, labels, value));
   }
 
   histogram(name: string, help: string, labels: Labels, { counts, sumMs }: Histogram): void {
-    const values = this.valuesOf(name, help, "histogram");
+    const lines = this.linesOf(name, help, "histogram");
     let total = 0;
     for (const [bucket, count] of counts.entries()) {
       const boundMs = DURATION_BOUNDS_MS[bucket];
-      const le = boundMs === undefined ? "+Inf" : boundMs / 1000;
-      values.push({ metricName: `${name}_bucket`, labels: { ...labels, le }, value: (total += count) });
+      total += count;
+      lines.push(sample(`${name}_bucket`, { ...labels, le: boundMs === undefined ? "+Inf" : boundMs / 1000 }, total));
     }
-    values.push({ metricName: `${name}_sum`, labels, value: sumMs / 1000 });
-    values.push({ metricName: `${name}_count`, labels, value: total });
+    lines.push(sample(`${name}_sum`, labels, sumMs / 1000), sample(`${name}_count`, labels, total));
   }
 
-  render(): Promise<string> {
-    const registry = new Registry();
-    for (const family of this.families.values()) {
-      registry.registerMetric({ name: family.name, get: (): Family => family } as unknown as Metric);
-    }
-    return registry.metrics();
+  render(): string {
+    return [...this.metrics.values()].map((lines) => `${lines.join("\n")}\n`).join("\n");
   }
 
-  private valuesOf(name: string, help: string, type: Family["type"]): Family["values"] {
-    if (!this.families.has(name)) this.families.set(name, { name, help, type, values: [] });
-    return this.families.get(name)!.values;
+  private linesOf(name: string, help: string, type: "counter" | "gauge" | "histogram"): string[] {
+    if (!this.metrics.has(name)) this.metrics.set(name, [`# HELP ${name} ${help}`, `# TYPE ${name} ${type}`]);
+    return this.metrics.get(name)!;
   }
 }

@@ -1,4 +1,4 @@
-/** The metrics of one process. docs/monitoring.md lists them. Their names are kept for ever. */
+/** The metrics of one process. docs/monitoring.md lists them. Their names never change. */
 import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
@@ -64,20 +64,20 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
   page.gauge("gantry_group_oldest_timestamp_seconds", "When the backlog's oldest was stored.", at, oldestMs / 1000);
 }
 
-async function addCopy(page: Exposition, at: Labels, copy: ShardReplica): Promise<void> {
-  const { log } = copy;
+async function addReplica(page: Exposition, at: Labels, replica: ShardReplica): Promise<void> {
+  const { log } = replica;
   const bytes = sum(log.segments(), ({ base, end }): number => end - base);
-  page.gauge("gantry_log_bytes", "The size of this copy's log.", at, bytes);
+  page.gauge("gantry_log_bytes", "The size of this replica's log.", at, bytes);
   page.gauge("gantry_log_damaged_stretches", "Damage that is known and not repaired.", at, log.damage.length);
   page.gauge("gantry_log_disk_full", "1 while sends are refused for want of space.", at, log.spaceShortage ? 1 : 0);
-  // A shard that stops leading meanwhile has nothing to say.
-  const measures = await copy.measure()?.catch((): undefined => undefined);
+  // If the shard stops leading during the measurement, its series are left out.
+  const measures = await replica.measure()?.catch((): undefined => undefined);
   if (!measures) return;
   page.histogram("gantry_send_duration_seconds", "From a batch's arrival to its commit.", at, measures.sends);
   page.gauge("gantry_parked_transactions", "Transactions that wait for an operator.", at, measures.parked);
   page.gauge("gantry_unchecked_transactions", "Transactions that no producer answers for.", at, measures.unchecked);
   page.gauge("gantry_metrics_omitted", "Topics and groups that have no series.", at, measures.omitted);
-  for (const { topic, group, member, messages } of copy.abandoned()) {
+  for (const { topic, group, member, messages } of replica.abandoned()) {
     const help = "Messages held by a group or member that has long had no consumer.";
     page.gauge("gantry_group_abandoned_messages", help, { ...at, topic, group, member }, messages);
   }
@@ -93,8 +93,8 @@ function addCluster(page: Exposition, { directory }: MetricsSource): void {
     const at = { shard: id };
     page.gauge("gantry_shard_has_leader", "1 while the shard has a leader.", at, leader === "" ? 0 : 1);
     page.gauge("gantry_shard_epoch", "Counts the shard's leaders.", at, epoch);
-    page.gauge("gantry_shard_replicas", "Copies that the shard should have.", at, replicas.length);
-    page.gauge("gantry_shard_in_sync_replicas", "Copies that hold every committed message.", at, inSync.length);
+    page.gauge("gantry_shard_replicas", "Replicas that the shard should have.", at, replicas.length);
+    page.gauge("gantry_shard_in_sync_replicas", "Replicas that hold every committed message.", at, inSync.length);
   }
 }
 
@@ -121,6 +121,6 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
       page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));
     }
   }
-  for (const [shard, copy] of broker.copies()) await addCopy(page, { shard }, copy);
+  for (const [shard, replica] of broker.copies()) await addReplica(page, { shard }, replica);
   return page.render();
 }

@@ -1,5 +1,6 @@
 import { destination, pino, stdSerializers, stdTimeFunctions } from "pino";
 import type { Logger } from "../../common/util/logger.js";
+import { printable } from "../../common/util/printable.js";
 
 export interface LogOptions {
   level: "debug" | "info" | "warn" | "error" | "silent";
@@ -15,14 +16,6 @@ interface LogRecord extends Record<string, unknown> {
 /** ANSI colour numbers. */
 const LEVEL_COLOURS = { debug: 90, info: 32, warn: 33, error: 31 } as const;
 
-/** JSON escapes the first 32 control characters. A terminal acts on these as well. */
-function escapeRest(json: string): string {
-  return json.replace(
-    /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
-    (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-  );
-}
-
 function formatValue(value: unknown): string {
   return typeof value === "string" && /^[\w./:@-]+$/.test(value) ? value : JSON.stringify(value);
 }
@@ -30,7 +23,7 @@ function formatValue(value: unknown): string {
 function formatText({ time, level, msg, ...fields }: LogRecord, coloured: boolean): string {
   const label = level.toUpperCase().padEnd(5);
   const pairs = Object.entries(fields).map(([name, value]) => ` ${name}=${formatValue(value)}`);
-  return `${time} ${coloured ? `\x1b[${LEVEL_COLOURS[level]}m${label}\x1b[0m` : label} ${msg}${pairs.join("")}\n`;
+  return `${time} ${coloured ? `\x1b[${LEVEL_COLOURS[level]}m${label}\x1b[0m` : label} ${printable(msg + pairs.join(""))}`;
 }
 
 /** pino would log an Error under any key but `err` as `{}`, without its message. */
@@ -51,6 +44,8 @@ export function createLogger({ level, format }: LogOptions): Logger {
   const stderr = destination({ fd: 2, sync: true });
   // A log that cannot be written, as on a full disk, must not stop the broker.
   stderr.on("error", () => undefined);
+  const formatLine = (json: string): string =>
+    asText ? formatText(JSON.parse(json) as LogRecord, coloured) : printable(json.trimEnd());
   return pino(
     {
       level,
@@ -58,6 +53,6 @@ export function createLogger({ level, format }: LogOptions): Logger {
       formatters: { level: (label) => ({ level: label }), log: spellOutErrors },
       ...(asText ? { base: null } : {}),
     },
-    { write: (line) => stderr.write(escapeRest(asText ? formatText(JSON.parse(line) as LogRecord, coloured) : line)) },
+    { write: (line) => stderr.write(`${formatLine(line)}\n`) },
   );
 }
