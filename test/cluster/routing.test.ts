@@ -98,7 +98,7 @@ it("answers an async send without its followers, and shows it only once they hav
   const refusal = () => producer.send("quick", { body: "extra" }, { timeoutMs: 500 }).catch((error: unknown) => error);
   await expect
     .poll(refusal, PATIENT)
-    .toMatchObject({ message: expect.stringContaining("needs a second in-sync copy") });
+    .toMatchObject({ message: expect.stringContaining("needs a second in-sync replica") });
   expect(seen).toEqual(["before"]);
   for (const { inSync } of await cluster.shards()) expect(inSync.length).toBeGreaterThanOrEqual(2);
 

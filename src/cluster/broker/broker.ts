@@ -1,3 +1,7 @@
+/**
+ * Hosts the replicas that the name server gives to this broker, and hands peers' calls to them. A shard's directory has
+ * one user at a time: a replica, or the clean-up of a former one.
+ */
 import type { CopyReport } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import type {
   CopyState,
@@ -9,11 +13,11 @@ import type {
   RepairResponseSchema,
 } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
-import { GantryError, quote } from "../../common/model/errors.js";
+import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/network.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
-import { checkCluster } from "../replica/replica-state.js";
+import { checkCluster } from "../replica/peer-checks.js";
 import { answerRepair } from "../replica/repair/repair.js";
 import { Throttle } from "../replica/leader/throttle.js";
 import type { HeldDefinitions, ShardReplica } from "../../engine/shard/shard-replica.js";
@@ -29,7 +33,7 @@ export interface BrokerOptions extends Omit<
   readonly name: string;
   readonly clusterId: string;
   readonly directoryId: string;
-  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster" | "reports">;
+  readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
   shardDirectory(id: number): string;
 }
 
@@ -39,9 +43,7 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
   return Promise.all(work);
 }
 
-/** Hosts the copies of shards that the name server gives it. */
 export class Broker {
-  private readonly options: BrokerOptions;
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
   private readonly throttle: Throttle;
@@ -50,21 +52,21 @@ export class Broker {
   private removed: boolean = false;
   private unwatch: (() => void) | undefined;
 
-  constructor(options: BrokerOptions) {
-    this.options = options;
+  constructor(private readonly options: BrokerOptions) {
     this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
     this.former = new FormerReplicas(options, (): void => this.review());
     this.adopt();
   }
 
-  /** Recovers the shards that have no other copy, and returns what they hold. A failure is the caller's to report. */
+  /** Recovers the shards that have no other replica, and returns what they hold. A failure is the caller's to report. */
   async openLoneShards(): Promise<HeldDefinitions> {
-    const copies = await settleAll(this.lone().map((replica: Replica) => replica.open()));
-    const held = copies.map((copy): HeldDefinitions => copy.definitions());
+    const engines = await settleAll(this.lone().map((replica: Replica) => replica.open()));
+    const held = engines.map((engine) => engine.definitions());
     return { topics: held.flatMap(({ topics }) => topics), groups: held.flatMap(({ groups }) => groups) };
   }
 
   start(): void {
+    invariant(!this.unwatch, "a broker was started twice");
     for (const replica of this.replicas.values()) replica.start();
     this.unwatch = this.options.nameServer.watchCluster((): void => this.review());
     this.review();
@@ -75,18 +77,18 @@ export class Broker {
     const { name, nameServer, clock, logger } = this.options;
     this.leaving = true;
     for (const replica of this.replicas.values()) replica.changed();
-    this.announce();
+    this.notifyWatchers();
     const shards = await awaitDeparture(name, nameServer, clock);
     if (shards.length > 0) logger.warn({ shards }, "Stopping before these shards could do without this broker");
   }
 
-  /** Resolves when every shard with no other copy takes calls, or rejects with the first one's failure. */
+  /** Resolves when every shard with no other replica takes calls, or rejects with the first one's failure. */
   loneShardsServe(): Promise<void> {
     return new Promise((resolve, reject): void => {
       const check = (): void => {
-        // One whose copy is not in sync gets no leader until an operator forces one, which needs a running server.
+        // A shard whose replica is not in sync gets no leader until an operator forces one, which needs a running server.
         const waiting = this.lone().filter(
-          ({ leadership, record }) => !leadership?.api && record.inSync.includes(this.options.name),
+          ({ isServing, record }) => !isServing && record.inSync.includes(this.options.name),
         );
         const failure = waiting.find(({ lastFailure }) => lastFailure)?.lastFailure;
         if (waiting.length > 0 && !failure) return;
@@ -99,20 +101,20 @@ export class Broker {
     });
   }
 
-  /** Every shard that it should lead takes calls. */
+  /** Every shard that this broker should lead takes calls. */
   get serving(): boolean {
     return [...this.replicas.values()].every(
-      ({ record, leadership }) => record.leader !== this.options.name || leadership?.api,
+      ({ record, isServing }) => record.leader !== this.options.name || isServing,
     );
   }
 
-  /** Every copy that it should hold is in its shard's in-sync set. */
+  /** Every replica that this broker should hold is in its shard's in-sync set. */
   get inSync(): boolean {
     const { name, nameServer } = this.options;
     return nameServer.shards().every(({ replicas, inSync }) => !replicas.includes(name) || inSync.includes(name));
   }
 
-  /** Calls `changed` when a shard begins or ceases to serve. Returns the function that ends the watch. */
+  /** Calls `changed` when a shard starts or stops serving. Returns the function that ends the watch. */
   watch(changed: () => void): () => void {
     this.watchers.add(changed);
     return (): void => void this.watchers.delete(changed);
@@ -129,9 +131,9 @@ export class Broker {
     return this.replicas.get(id)?.reader(topic);
   }
 
-  /** The copies that are open, by shard. */
+  /** The replicas that are open, by shard. */
   copies(): Map<number, ShardReplica> {
-    return new Map([...this.replicas].flatMap(([id, { copy }]) => (copy ? [[id, copy]] : [])));
+    return new Map([...this.replicas].flatMap(([id, { engine }]) => (engine ? [[id, engine]] : [])));
   }
 
   reports(): CopyReport[] {
@@ -143,7 +145,7 @@ export class Broker {
     return {
       message: (request: FollowRequest): void => {
         if (listener || request.step.case !== "hello") return listener?.message(request);
-        const leader = this.replicaFor(request.step.value.copy)?.leadership?.leader;
+        const leader = this.replicaFor(request.step.value.copy)?.leader;
         if (!leader)
           throw new GantryError("NOT_LEADER", "This broker does not lead that shard now.", { retryable: true });
         this.checkDirectory(request.step.value.copy!);
@@ -157,13 +159,13 @@ export class Broker {
     return {
       message: (request: RepairRequest): void => {
         const replica = this.replicaFor(request.copy);
-        const copy = replica?.copy;
-        if (!copy || copy.failure)
+        const engine = replica?.engine;
+        if (!engine || engine.failure)
           throw new GantryError("UNAVAILABLE", "That shard is not open here.", { retryable: true });
         const { isComplete } = replica;
         answerRepair(
-          copy.log,
-          { committed: copy.committed, forcedAtEpoch: replica.record.forcedAtEpoch },
+          engine.log,
+          { committed: engine.committed, forcedAtEpoch: replica.record.forcedAtEpoch },
           request,
         ).then(
           (response): void => link.send(isComplete || response.bytes ? response : { damaged: true }),
@@ -180,13 +182,14 @@ export class Broker {
     await settleAll([...closing, this.former.close()]);
   }
 
-  private announce(): void {
+  private notifyWatchers(): void {
     for (const watcher of [...this.watchers]) watcher();
   }
 
   private review(): void {
     const { name, nameServer, logger } = this.options;
     for (const [id, replica] of this.replicas) {
+      invariant(!this.former.isBusy(id), "a shard's directory has two users", { shard: id });
       if (replica.record.replicas.includes(name)) {
         replica.changed();
         continue;
@@ -209,11 +212,11 @@ export class Broker {
     return [...this.replicas.values()].filter(({ record }) => record.replicas.length === 1);
   }
 
-  private replicaFor(copy: CopyState | undefined): Replica | undefined {
-    return this.replicas.get(checkCluster(copy, this.options.clusterId).shard);
+  private replicaFor(peer: CopyState | undefined): Replica | undefined {
+    return this.replicas.get(checkCluster(peer, this.options.clusterId).shard);
   }
 
-  /** A broker that was replaced while it was cut off must not confirm what its successor, who may be elected, lacks. */
+  /** A broker may be replaced while it is cut off. Its confirmations must not count for the new one, which may be elected. */
   private checkDirectory({ broker, directoryId }: CopyState): void {
     if (this.options.nameServer.broker(broker)?.directoryId === directoryId) return;
     throw new GantryError("UNAVAILABLE", `Broker ${quote(broker)} is not known to run on that data directory.`, {
@@ -224,8 +227,8 @@ export class Broker {
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
-    const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ copy }) => copy ?? []);
-    const shared = { throttle: this.throttle, changed: () => this.announce(), isLeaving: () => this.leaving };
+    const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
+    const shared = { throttle: this.throttle, changed: () => this.notifyWatchers(), isLeaving: () => this.leaving };
     return nameServer
       .shards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))

@@ -5,18 +5,21 @@ import type { NameServer } from "../nameserver/name-server.js";
 
 /** Well within the ten seconds that container runtimes allow between SIGTERM and SIGKILL. */
 const DEPARTURE_MS = 5000;
-const LOOK_MS = 50;
-/** A name server that is away for this many looks in a row is not waited for. */
+const POLL_MS = 50;
+/** A name server that misses this many polls in a row is not waited for. */
 const UNANSWERED_MAX = 4;
 
-/** The shard relies on the broker, and has other copies that could free it from that. */
+/** The shard relies on the broker, and has enough other replicas to do without it. */
 function couldBeSpared(shard: ShardRecord, broker: string, reports: readonly CopyReport[]): boolean {
   const others = reports.filter((one) => one.shard === shard.id && one.broker !== broker && !one.leaving);
   if (shard.leader === broker) return others.length >= 1;
   return shard.inSync.includes(broker) && others.length >= (shard.single ? 1 : 2);
 }
 
-/** Waits while a stopping broker's shards are handed over and let it go. Returns those that still rely on it needlessly. */
+/**
+ * Waits until a stopping broker has handed its shards over and left their in-sync sets. Returns the shards that could do
+ * without the broker but still rely on it when the time is up.
+ */
 export async function awaitDeparture(
   broker: string,
   nameServer: Pick<NameServer, "shards" | "reports">,
@@ -32,6 +35,6 @@ export async function awaitDeparture(
     const left = reliant().filter((shard) => unanswered > 0 || couldBeSpared(shard, broker, reports));
     if (left.length === 0 || unanswered >= UNANSWERED_MAX || clock.monotonicMs() >= dueMs)
       return left.map(({ id }: ShardRecord): number => id);
-    await new Promise<void>((resolve) => clock.after(LOOK_MS, resolve));
+    await new Promise<void>((resolve) => clock.after(POLL_MS, resolve));
   }
 }

@@ -1,6 +1,7 @@
+/** Finds where two logs diverge, from the positions at which their epochs start. */
 import type { EpochStart } from "../../engine/log/segments/epochs.js";
 
-/** A log, as far as comparing it with another goes. */
+/** What is needed to compare a log with another. */
 export interface History {
   readonly epochs: readonly EpochStart[];
   readonly end: number;
@@ -10,7 +11,7 @@ function endOfEpoch({ epochs, end }: History, index: number): number {
   return Math.min(epochs[index + 1]?.position ?? end, end);
 }
 
-/** The indexes of the newest epoch that both have bytes of. */
+/** The indexes of the newest epoch that both logs hold. */
 function newestShared(a: History, b: History): [number, number] | undefined {
   const inB = new Map(b.epochs.map(({ epoch }, index) => [epoch, index]));
   const inA = a.epochs.findLastIndex(({ epoch }) => inB.has(epoch));
@@ -30,7 +31,7 @@ export function sharedEnd(a: History, b: History): number {
   return shared ? Math.min(endOfEpoch(a, shared[0]), endOfEpoch(b, shared[1])) : 0;
 }
 
-/** The other log has forgotten every epoch of this one, so nothing can be said of where they part. */
+/** The other log has forgotten every epoch of this one, so nobody can tell where they diverge. */
 export function isBeyondMemory(log: History, other: History): boolean {
   const oldest = other.epochs[0];
   return oldest !== undefined && oldest.position > 0 && oldest.epoch > lastEpochOf(log);

@@ -1,29 +1,41 @@
+import type { Network } from "../../common/model/network.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
-import type { Network } from "../../common/model/network.js";
-import type { NameServer } from "../nameserver/name-server.js";
-import type { ReplicaName } from "./replica-state.js";
-import type { Throttle } from "./leader/throttle.js";
-import type { ShardReplica } from "../../engine/shard/shard-replica.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
-import type { Assignments } from "./reconcile.js";
+import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { NameServer } from "../nameserver/name-server.js";
+import type { Throttle } from "./leader/throttle.js";
+import type { ReplicaName } from "./peer-checks.js";
 
-/** What one copy of a shard is given by its broker. */
+/** What a broker gives to one of its replicas. */
 export interface ReplicaContext {
   readonly name: ReplicaName;
   readonly directory: string;
-  readonly nameServer: Assignments &
-    Pick<NameServer, "shard" | "broker" | "takeEpoch" | "setInSync" | "watchDefinitions" | "changes" | "allowsFormat">;
+  readonly nameServer: Pick<
+    NameServer,
+    | "shard"
+    | "broker"
+    | "reports"
+    | "takeEpoch"
+    | "setInSync"
+    | "changes"
+    | "allowsFormat"
+    | "assignment"
+    | "watchDefinitions"
+    | "confirmDrop"
+    | "deleteTopic"
+    | "deleteGroup"
+  >;
   readonly network: Network;
   readonly disk: Disk;
   readonly clock: Clock;
   readonly logger: Logger;
   readonly segmentBytes: number;
-  /** The open copies of this broker. */
+  /** The open replicas of this broker. */
   readonly neighbours: () => readonly ShardReplica[];
   readonly throttle: Throttle;
-  /** Its broker is about to stop. */
+  /** The broker is about to stop. */
   isLeaving(): boolean;
-  /** It has begun or ceased to serve. */
+  /** Tells the broker that the replica has started or stopped serving. */
   changed(): void;
 }

@@ -8,26 +8,24 @@ import { explainDiskError, quotePath } from "../../engine/log/disk/storage-error
 const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
 
 /**
- * A file that says that a shard's directory has lost nothing that it once confirmed. A wiped or reseeded directory lacks
- * it, and so cannot lead, until it has caught up. It holds the cluster's id (8 bytes), and a byte that is 1 once the
- * shard has had other copies.
+ * A file that says that a replica is complete: it has lost nothing that it once confirmed. A directory that was wiped or
+ * replaced by a snapshot lacks the file until it has caught up, and cannot lead until then. The file holds the cluster's
+ * id (8 bytes), and a byte that is 1 once the shard has had other replicas.
  */
 export class ReplicaMark {
   whole: boolean = false;
   replicated: boolean = false;
-  /** Until then, `whole` says nothing. */
+  /** The other fields mean nothing until this is set. */
   wasRead: boolean = false;
-  private readonly disk: Disk;
-  private readonly directory: string;
   private readonly path: string;
-  private readonly clusterId: string;
   private readonly turns: Semaphore = new Semaphore(1);
 
-  constructor(disk: Disk, directory: string, clusterId: string) {
-    this.disk = disk;
-    this.directory = directory;
+  constructor(
+    private readonly disk: Disk,
+    private readonly directory: string,
+    private readonly clusterId: string,
+  ) {
     this.path = join(directory, "copy");
-    this.clusterId = clusterId;
   }
 
   /** A damaged mark counts as none. */
@@ -43,7 +41,7 @@ export class ReplicaMark {
       if (!payload || !this.replicated || Buffer.from(payload).toString("hex", 0, 8) === this.clusterId) return;
       throw new GantryError(
         "DIRECTORY_UNUSABLE",
-        `The shard in ${quotePath(this.directory)} is a copy from another cluster.`,
+        `The shard in ${quotePath(this.directory)} is a replica from another cluster.`,
         {
           hint: "Put this broker's own files back, or move that folder away.",
         },

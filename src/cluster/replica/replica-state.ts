@@ -1,43 +1,70 @@
-import { create } from "@bufbuild/protobuf";
-import { type CopyState, CopyStateSchema } from "../../../gen/gantry/peer/v1/replication_pb.js";
+/**
+ * The states of a replica, and the moves between them. `Replica` is the only code that moves.
+ *
+ *   closed ⇄ idle ⇄ following
+ *             ⇅
+ *          starting → serving → handing-over        (the four leading states; each may also return to idle)
+ *             ⇅
+ *          waiting
+ */
 import { GantryError, quote } from "../../common/model/errors.js";
-import { checkProtocol, PROTOCOL } from "../../common/model/protocol.js";
-import type { LogTransfer } from "../../engine/log/transfer/log-transfer.js";
-import type { History } from "./history.js";
+import type { ShardApi } from "../../common/model/shard-api.js";
+import type { Timer } from "../../common/util/clock.js";
+import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { Follower } from "./follower/follower.js";
+import type { Leader } from "./leader/leader.js";
 
-/** Names one copy of one shard. */
-export interface ReplicaName {
-  readonly clusterId: string;
-  readonly shard: number;
-  readonly broker: string;
-  readonly directoryId: string;
+interface Open {
+  readonly engine: ShardReplica;
 }
 
-export function historyOf(log: Pick<LogTransfer, "epochStarts" | "endPosition">): History {
-  return { epochs: log.epochStarts(), end: log.endPosition };
+/** What the four leading states share. It lasts for one epoch. */
+export interface Leading extends Open {
+  readonly leader: Leader;
 }
 
-export function describeReplica(name: ReplicaName, log: LogTransfer, committed: number): CopyState {
-  return create(CopyStateSchema, {
-    ...name,
-    epochs: [...log.epochStarts()],
-    end: log.endPosition,
-    committed,
-    protocol: PROTOCOL,
-  });
-}
+export type ReplicaState =
+  /** The log is not open: it is being recovered, truncated or replaced, or it has failed. */
+  | { readonly kind: "closed" }
+  /** The log is open and takes no writes. Damage is repaired in this state. */
+  | (Open & { readonly kind: "idle" })
+  | (Open & { readonly kind: "following"; readonly follower: Follower })
+  /** It has taken an epoch, and takes no calls until the epoch's first record is committed. */
+  | (Leading & { readonly kind: "starting" })
+  | (Leading & { readonly kind: "serving"; readonly api: ShardApi; readonly metadataSync: Timer })
+  /** It refuses calls, because nothing can commit until one of these followers returns. */
+  | (Leading & { readonly kind: "waiting"; readonly brokers: readonly string[] })
+  /** It refuses calls, lets its last writes commit, and names its successor. */
+  | (Leading & { readonly kind: "handing-over" });
 
-export function checkCluster(copy: CopyState | undefined, clusterId: string): CopyState {
-  checkProtocol(copy?.protocol, `broker ${quote(copy?.broker ?? "")}`, "the broker that it copies from");
-  if (copy?.clusterId === clusterId) return copy;
-  throw new GantryError("PERMISSION_DENIED", `Broker ${quote(copy?.broker ?? "")} belongs to another cluster.`, {
-    hint: "Check the brokers' addresses and data directories.",
-  });
-}
+type Kind = ReplicaState["kind"];
 
-/** A peer said something that cannot be true. */
-export function protocolViolation(what: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", `The other copy is refused: ${what}.`, {
-    hint: "Check that every broker runs on its own data directory.",
-  });
+export const NEXT_STATES: Readonly<Record<Kind, readonly Kind[]>> = {
+  closed: ["idle"],
+  idle: ["closed", "following", "starting"],
+  following: ["idle"],
+  starting: ["serving", "waiting", "idle"],
+  serving: ["handing-over", "waiting", "idle"],
+  waiting: ["starting", "waiting", "idle"],
+  "handing-over": ["starting", "waiting", "idle"],
+};
+
+/** The error for a call that reaches a replica which does not serve. */
+export function notServing(shard: number, state: ReplicaState, failure?: GantryError): GantryError {
+  const unavailable = (what: string, hint?: string): GantryError =>
+    new GantryError("UNAVAILABLE", `Shard ${shard} ${what}`, { hint: hint || "Try again shortly.", retryable: true });
+  switch (state.kind) {
+    case "starting":
+      return unavailable("is starting a new epoch.");
+    case "handing-over":
+      return unavailable("is changing its leader.");
+    case "waiting":
+      return unavailable(
+        `needs a second in-sync replica, and is waiting for broker ${state.brokers.map(quote).join(" and ")}.`,
+        "Bring a broker back. To see which are down, run: gantry cluster status",
+      );
+    default:
+      if (!failure) return unavailable("is not ready.");
+      return unavailable(`is being reopened after a failure: ${failure.reason}`, failure.hint);
+  }
 }

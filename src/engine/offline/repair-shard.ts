@@ -11,7 +11,7 @@ import { ShardDirectory } from "../log/shard-directory.js";
 import { diskFull } from "../log/disk/storage-errors.js";
 import { markLoss } from "../shard/accepted-loss.js";
 import { Compactor } from "../shard/retention/compactor.js";
-import { Role } from "../shard/role.js";
+import { createBasics } from "../shard/basics.js";
 import { rebuildState } from "./rebuild-state.js";
 import { Recovery } from "../shard/recovery.js";
 import type { HeldDefinitions } from "../shard/shard-replica.js";
@@ -63,18 +63,19 @@ async function clearDamage(
   { state, metDamage }: Recovery,
 ): Promise<void> {
   for (const steps = log.check(); !(await steps.next()).done;);
-  const fail = (error: GantryError): void => duty.abandon(error);
-  const parts = { log, state, committed: log.endPosition, clock, logger, segmentBytes: DEFAULTS.segmentBytes, fail };
-  const duty: Role = new Role(
-    parts,
-    // The cluster's format version is not known here, so a repair writes only what every release reads.
-    { epoch: Math.max(1, log.lastEpoch), appended: (): void => undefined, allowsFormat: (): boolean => false },
-    () => false,
-  );
-  const { journal, background } = duty.basics;
+  const fail = (error: GantryError): void => {
+    background.stop();
+    journal.abandon(error);
+  };
+  const commitPoint = { committed: log.endPosition };
+  // The cluster's format version is not known here, so a repair writes only what every release reads.
+  const writer = { epoch: Math.max(1, log.lastEpoch), appended: () => undefined, allowsFormat: () => false };
+  const basics = createBasics({ log, state, commitPoint, writer, clock, logger, fail });
+  const { journal, background } = basics;
   const commit = (position: number): void => {
+    commitPoint.committed = position;
     log.markCommitted(position);
-    journal.commit(position);
+    journal.publish();
   };
   log.listen({ synced: commit, failed: fail });
   // A server waits for room. A command must end.
@@ -85,7 +86,7 @@ async function clearDamage(
     // Any append seals an open segment that is damaged. This one changes nothing else.
     journal.write([{ case: "progress", value: {} }]);
     const compactor = new Compactor({
-      ...duty.basics,
+      ...basics,
       store: log,
       space: log,
       retention: { oldestMsOf: () => Promise.resolve(0) },
@@ -95,7 +96,7 @@ async function clearDamage(
     const damaged = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
     for (const { file } of damage) await keep(file);
     for (const segment of damaged) await compactor.evacuate(segment, !metDamage);
-    await dropLostTimers(duty.basics);
+    await dropLostTimers(basics);
     await journal.committed();
     for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());
     for (const { base } of damaged) await log.removeSegment(base);

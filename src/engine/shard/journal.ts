@@ -30,7 +30,7 @@ interface Publication {
 
 interface Encoded {
   readonly record: Buffer;
-  /** Absent for a run or a carried copy. */
+  /** Absent for a run or a carried record. */
   readonly event: Event | undefined;
 }
 
@@ -41,25 +41,26 @@ export interface Writer {
   allowsFormat(version: number): boolean;
 }
 
+/** Whoever owns a log's commit point. A journal only reads it. */
+export interface CommitPoint {
+  readonly committed: number;
+}
+
 /** The most that a failover can take of what async topics have confirmed. */
 const UNCOMMITTED_BYTES_MAX = 16 * 1024 * 1024;
 
 /**
  * The only way to change a shard's state. A record is applied as it is appended, so that the next decision sees it; but
- * readers see a message, and callers get an answer, only once it is committed. If it is cut off instead, the whole state
+ * readers see a message, and callers get an answer, only once it is committed. If it is truncated instead, the whole state
  * is thrown away and replayed from the disk.
  */
 export class Journal {
-  committedPosition: number;
-  /** Records since the shard opened. */
+  /** How many records this journal has applied. */
   recordCount: number = 0;
   /** Why the journal takes no more writes. */
   stopped: GantryError | undefined;
   private abandoned: boolean = false;
-  private readonly store: Pick<LogTransfer, "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment">;
-  private readonly state: ShardState;
-  private readonly writer: Writer | undefined;
-  private readonly counters: Counters;
+  /** What readers will see once the commit point reaches it, in log order. */
   private readonly publications: Fifo<Publication> = new Fifo();
   private readonly waiters: Waiters = new Waiters();
   private readonly syncWaiters: Waiters = new Waiters();
@@ -67,26 +68,28 @@ export class Journal {
 
   /** A follower's journal has no writer. `fail` stops the shard. */
   constructor(
-    store: Journal["store"],
-    state: ShardState,
-    committedPosition: number,
-    writer: Writer | undefined,
-    counters: Counters,
+    private readonly store: Pick<
+      LogTransfer,
+      "append" | "appendRaw" | "endPosition" | "syncedPosition" | "openSegment"
+    >,
+    private readonly state: ShardState,
+    private readonly commitPoint: CommitPoint,
+    private readonly writer: Writer | undefined,
+    private readonly counters: Counters,
     private readonly fail: (error: GantryError) => void,
   ) {
-    this.counters = counters;
-    this.store = store;
-    this.state = state;
-    this.committedPosition = committedPosition;
-    this.writer = writer;
     const position = store.endPosition;
     for (const { id: topicId, queues } of state.topics.byId.values()) {
       for (const queue of queues.values()) {
-        if (position <= committedPosition) queue.committedNext = queue.next;
+        if (position <= commitPoint.committed) queue.committedNext = queue.next;
         else if (queue.committedNext < queue.next)
           this.publications.push({ position, topicId, queue, next: queue.next });
       }
     }
+  }
+
+  get committedPosition(): number {
+    return this.commitPoint.committed;
   }
 
   /** Much is written and not yet committed. */
@@ -120,7 +123,8 @@ export class Journal {
   }
 
   /** Appends and applies bytes of the leader's log. */
-  copy(bytes: Buffer): void {
+  appendFromLeader(bytes: Buffer): void {
+    invariant(!this.writer, "a leader appended another leader's bytes");
     if (this.stopped) throw this.stopped;
     for (const { record, segment } of this.store.appendRaw(bytes)) {
       this.apply(record, isRun(record) || isCarried(record) ? undefined : decodeEvent(record), segment);
@@ -146,10 +150,9 @@ export class Journal {
     this.syncWaiters.reach(position);
   }
 
-  /** The commit point has moved. */
-  commit(position: number): void {
-    if (position <= this.committedPosition) return;
-    this.committedPosition = position;
+  /** The commit point has moved: shows readers the messages below it, and answers the calls that waited for it. */
+  publish(): void {
+    const position = this.committedPosition;
     while ((this.publications.at(0)?.position ?? Infinity) <= position) {
       const { topicId, queue, next } = this.publications.shift()!;
       if (queue) queue.committedNext = next;

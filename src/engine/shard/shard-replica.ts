@@ -1,3 +1,11 @@
+/**
+ * One open log and the state that follows from it. It knows nothing of the network: its owner tells it when to lead, when
+ * to follow, and how far the log is committed.
+ *
+ * What it keeps true:
+ * - It is the only owner of the commit point, which never moves back and never passes what is synced here.
+ * - At most one journal takes writes. Stepping down stops that journal, and with it all work that began in its role.
+ */
 import type { Abandoned } from "../../../gen/gantry/v1/group_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
@@ -7,7 +15,7 @@ import { type EventInit, holdsMessages } from "../state/records/records.js";
 import type { ShardState } from "../state/shard-state.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Clock } from "../../common/util/clock.js";
-import { GantryError } from "../../common/model/errors.js";
+import { GantryError, invariant } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Disk } from "../log/disk/disk.js";
@@ -17,19 +25,21 @@ import { openLogStore } from "../log/open-log-store.js";
 import { explainDiskError } from "../log/disk/storage-errors.js";
 import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLoss } from "./accepted-loss.js";
 import { AbandonedScan } from "./retention/absences.js";
-import { Role, type RoleParts } from "./role.js";
+import { Sweeper } from "./retention/sweeper.js";
+import { type Basics, createBasics } from "./basics.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./queries/measures.js";
-import { startOperations } from "./operations.js";
+import { type Operations, startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./send/sender.js";
 import { firstSerial } from "./send/serials.js";
-import { saveSnapshot } from "./snapshots.js";
+import { saveSnapshot, Snapshots } from "./snapshots.js";
 import { SpaceHolders } from "./retention/space-holders.js";
 import { TopicRead } from "./delivery/topic-read.js";
 
 /** How long a clean stop waits for its last writes to commit. */
 const DRAIN_MS = 1000;
+const SWEEP_INTERVAL_MS = 1000;
 
 export interface ShardReplicaOptions {
   readonly id: number;
@@ -38,13 +48,13 @@ export interface ShardReplicaOptions {
   readonly clock: Clock;
   readonly logger: Logger;
   readonly segmentBytes: number;
-  /** The open copies on the same disk, this one too. */
+  /** The open shards on the same disk, including this one. */
   readonly neighbours?: (() => readonly ShardReplica[]) | undefined;
   /** The log has synced more. */
   synced(): void;
   /** The log's disk has become full, or has room again. */
   spaceChanged?(): void;
-  /** Every call and stream has been failed. Close the copy, and open it again. */
+  /** Every call and stream has been failed. Close the shard, and open it again. */
   failed(error: GantryError): void;
 }
 
@@ -54,49 +64,56 @@ export interface HeldDefinitions {
 }
 
 export interface Lead extends Writer {
-  /** False while another copy may need segments that are due to be deleted. */
+  /** False while another replica may need segments that are due to be deleted. */
   mayRemove(): boolean;
-  /** The room for messages on the copies that a commit needs. Default: that of this copy. */
+  /** The room for messages on the replicas that a commit needs. Default: the room on this disk. */
   readonly space?: Space;
   /** The topics that the name server has on this shard. */
   topics(): readonly TopicDefinition[];
   /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
   readonly forcedAtEpoch?: number;
-  /** The same for the time before that. */
+  /** The same, for the forced leader before that one. */
   readonly earlierForcedAtEpoch?: number;
   /** An offset that no earlier leader has reached in any queue. */
   readonly offsetCeiling?: number;
 }
 
-/** One copy of a shard: its log, and the state that follows from it. It leads or follows, and is told the commit point. */
+/** What runs while the shard leads or follows. */
+interface Role {
+  readonly basics: Basics;
+  readonly snapshots: Snapshots;
+  /** Set once a leader takes calls. */
+  operations?: Operations;
+  /** A follower serves reads once the commit point is here. Before that, it cannot tell which messages are committed. */
+  readableFrom?: number;
+}
+
 export class ShardReplica {
-  readonly log: LogTransfer;
-  committed: number;
   failure: GantryError | undefined;
-  private readonly options: ShardReplicaOptions;
-  private readonly abandonedSurvey: AbandonedScan = new AbandonedScan();
+  private commitPosition: number;
   private readonly state: ShardState;
-  /** Kept until this copy first leads: what it has replayed over may hide offsets, however long it follows meanwhile. */
+  private readonly abandonedScan: AbandonedScan = new AbandonedScan();
+  /** Kept until this replica first leads, because damage that was skipped in replay may hide offsets until then. */
   private recovery: Recovery | undefined;
-  /** The loss that a repair or a backup has marked this directory with. */
-  private loss: JumpCause | undefined;
-  private duty: Role | undefined;
-  /** A follower can serve reads once the commit point is here, because what it replayed carries no such mark. */
-  private readableFrom: number = Infinity;
+  private role: Role | undefined;
   private serials: Serials & { epoch: number } = { epoch: 0, next: 0 };
-  /** Work of earlier duties that may still be using the log. */
+  /** Work of earlier roles that may still be using the log. */
   private leftovers: Promise<unknown> = Promise.resolve();
 
-  private constructor(options: ShardReplicaOptions, log: LogTransfer, recovery: Recovery) {
-    this.options = options;
-    this.log = log;
+  /** `loss` is what a repair or a backup has marked this directory with. */
+  private constructor(
+    private readonly options: ShardReplicaOptions,
+    readonly log: LogTransfer,
+    recovery: Recovery,
+    private loss: JumpCause | undefined,
+  ) {
     this.recovery = recovery;
     this.state = recovery.state;
-    this.committed = log.snapshotPosition;
+    this.commitPosition = log.snapshotPosition;
     log.listen({
       synced: (position: number): void => {
         if (this.failure) return;
-        this.duty?.basics.journal.synced(position);
+        this.role?.basics.journal.synced(position);
         options.synced();
       },
       spaceChanged: (): void => options.spaceChanged?.(),
@@ -110,16 +127,19 @@ export class ShardReplica {
     const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
     const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
-    const copy = new ShardReplica(options, log, replayer);
-    copy.loss = loss;
-    return copy;
+    return new ShardReplica(options, log, replayer, loss);
+  }
+
+  /** The commit point. No record below it will ever be truncated. */
+  get committed(): number {
+    return this.commitPosition;
   }
 
   get lastEpoch(): number {
     return Math.max(this.log.lastEpoch, this.state.epoch);
   }
 
-  /** The highest epoch that a shard with no other copy can have had. */
+  /** The highest epoch that a shard with no other replica can have had. */
   get lastPossibleEpoch(): number {
     return this.loss === undefined ? this.lastEpoch : epochPastLost(this.lastEpoch, this.options.clock.wallMs());
   }
@@ -147,76 +167,80 @@ export class ShardReplica {
 
   /** Undefined unless it leads. */
   measure(): Promise<ShardMeasures> | undefined {
-    return this.duty?.measure?.();
+    return this.role?.operations?.measure();
   }
 
   /** Empty unless it leads. */
   abandoned(): Abandoned[] {
-    return this.duty?.measure ? this.abandonedSurvey.of(this.state, this.options.clock) : [];
+    return this.role?.operations ? this.abandonedScan.of(this.state, this.options.clock) : [];
   }
 
+  /** Moves the commit point, and with it answers the calls that waited. */
   commit(position: number): void {
     if (position <= this.committed || this.failure) return;
-    this.committed = position;
+    if (position > this.log.syncedPosition)
+      invariant(false, "committed past what is synced", { position, synced: this.log.syncedPosition });
+    this.commitPosition = position;
     this.log.markCommitted(position);
-    this.duty?.basics.journal.commit(position);
-    this.duty?.snapshots.takeIfDue();
+    this.role?.basics.journal.publish();
+    this.role?.snapshots.takeIfDue();
   }
 
-  /** Resolves once the epoch's record is committed. Rejects if the duty ends first. */
+  /** Resolves once the epoch's record is committed. Rejects if the role ends first. */
   async lead(lead: Lead): Promise<ShardApi> {
     const { clock } = this.options;
     const { epoch } = lead;
+    invariant(epoch >= this.lastEpoch, "led in an epoch that is over", { epoch, last: this.lastEpoch });
     const jumps = this.jumps(lead);
     const { knownAtMs } = this.state;
-    const duty = this.begin(lead, () => lead.mayRemove());
-    const { journal } = duty.basics;
+    const role = this.begin(lead, () => lead.mayRemove());
+    const { journal } = role.basics;
     if (this.serials.epoch !== epoch) this.serials = { epoch, next: firstSerial() };
     // The epoch comes last: a log that a crash leaves with only some of the jumps makes them all again.
     const value = { epoch, timeMs: clock.wallMs(), scopesKeys: journal.allowsFormat(2) };
     journal.writeInParts([...jumps, { case: "epochStarted", value }]);
     await journal.committed();
     // So that the next start does not replay the damage, and jump again.
-    if (jumps.length > 0) await duty.snapshots.take();
+    if (jumps.length > 0) await role.snapshots.take();
     if (this.loss !== undefined) await this.forgetLoss();
     if (journal.stopped) throw journal.stopped;
     const states = (): ShardState[] => (this.options.neighbours?.() ?? [this]).map(({ state }) => state);
-    const { api, endStreams, measure } = startOperations(
-      duty.basics,
+    role.operations = startOperations(
+      role.basics,
       this.log,
       lead.space ?? this.log,
       this.serials,
       new SpaceHolders(states, clock),
       knownAtMs,
     );
-    duty.endStreams = endStreams;
-    duty.measure = measure;
-    return api;
+    return role.operations.api;
   }
 
-  /** Returns the function that appends and applies the leader's bytes. */
-  follow(): (bytes: Buffer) => void {
-    const { journal } = this.begin(undefined, () => true).basics;
-    this.readableFrom = this.log.endPosition;
-    // Its leader has either lost nothing, or jumped already.
+  /** Call it once the log is known to be a prefix of the leader's. */
+  follow(): void {
+    this.begin(undefined, () => true).readableFrom = this.log.endPosition;
+    // The leader has either lost nothing, or has already made its offsets jump.
     if (this.loss !== undefined) this.leftovers = Promise.all([this.leftovers, this.forgetLoss()]);
-    return (bytes: Buffer): void => {
-      const end = this.log.endPosition;
-      try {
-        journal.copy(bytes);
-      } catch (caught) {
-        // The state may have taken only some of the records.
-        if (this.log.endPosition !== end) this.fail(GantryError.from(caught));
-        throw caught;
-      }
-    };
   }
 
-  /** Reads from a follower's own copy, if it knows this version of the topic. */
+  /** Appends bytes of the leader's log, and applies their records. */
+  appendFromLeader(bytes: Buffer): void {
+    invariant(this.role, "appended a leader's bytes without following");
+    const end = this.log.endPosition;
+    try {
+      this.role.basics.journal.appendFromLeader(bytes);
+    } catch (caught) {
+      // The state may have taken only some of the records.
+      if (this.log.endPosition !== end) this.fail(GantryError.from(caught));
+      throw caught;
+    }
+  }
+
+  /** Reads from a follower's own log, if it knows this version of the topic. */
   reader(definition: TopicDefinition): Pick<ShardApi, "read"> | undefined {
-    const basics = this.duty?.basics;
+    const { basics, readableFrom = Infinity } = this.role ?? {};
     const topic = this.state.topics.byId.get(definition.id);
-    if (!basics || this.committed < this.readableFrom || !topic || topic.definition.version < definition.version)
+    if (!basics || this.committed < readableFrom || !topic || topic.definition.version < definition.version)
       return undefined;
     return {
       async *read(_: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncGenerator<Buffer> {
@@ -229,7 +253,7 @@ export class ShardReplica {
     };
   }
 
-  /** Captures the state as of the log's end. Returns the function that saves it, for when that end can never be cut. */
+  /** Captures the state as of the log's end. Returns the function that saves it, to call once that end can never be truncated. */
   capture(): () => Promise<void> {
     const { state, log } = this;
     const position = log.endPosition;
@@ -243,39 +267,39 @@ export class ShardReplica {
 
   /** Reads every file once, and replaces a damaged snapshot. Yields how many bytes each step has read. */
   async *check(): AsyncGenerator<number> {
-    for (let lost = await this.log.dropDamagedSnapshots(); lost > 0; lost--) await this.duty?.snapshots.take();
+    for (let lost = await this.log.dropDamagedSnapshots(); lost > 0; lost--) await this.role?.snapshots.take();
     yield* this.log.check();
   }
 
-  /** Ends the duty, if there is one: its calls and streams fail with `error`. */
+  /** Ends the role, if there is one: its calls and streams fail with `error`. */
   stepDown(error: GantryError): void {
-    const { duty } = this;
-    if (!duty) return;
-    this.duty = undefined;
-    this.readableFrom = Infinity;
-    duty.abandon(error);
-    this.leftovers = Promise.all([this.leftovers, duty.basics.background.settled()]).then(() => undefined);
+    const { role } = this;
+    if (!role) return;
+    this.role = undefined;
+    stopCalls(role, error);
+    role.basics.journal.abandon(error);
+    this.leftovers = Promise.all([this.leftovers, role.basics.background.settled()]).then(() => undefined);
   }
 
-  /** Takes no more calls, lets the last writes commit, and ends the duty. False if they did not in time. */
+  /** Takes no more calls, lets the last writes commit, and ends the role. False if they did not in time. */
   async settle(error: GantryError, limitMs: number): Promise<boolean> {
-    const { duty } = this;
-    if (!duty) return false;
-    duty.stop(error);
+    const { role } = this;
+    if (!role) return false;
+    stopCalls(role, error);
     const timer = this.options.clock.after(limitMs, () => this.stepDown(error));
-    await duty.basics.journal.committed().catch(() => undefined);
+    await role.basics.journal.committed().catch(() => undefined);
     timer.cancel();
-    if (this.duty !== duty) return false;
+    if (this.role !== role) return false;
     this.stepDown(error);
     return true;
   }
 
   /** For a clean stop: settles, and saves the state. */
   async drain(error: GantryError): Promise<void> {
-    const { duty } = this;
-    if (!duty || !(await this.settle(error, DRAIN_MS))) return;
+    const { role } = this;
+    if (!role || !(await this.settle(error, DRAIN_MS))) return;
     await this.leftovers;
-    if (!this.failure) await duty.snapshots.takeLast();
+    if (!this.failure) await role.snapshots.takeLast();
   }
 
   async close(): Promise<void> {
@@ -320,9 +344,13 @@ export class ShardReplica {
     const { clock, logger, segmentBytes, id } = this.options;
     this.stepDown(new GantryError("NOT_LEADER", `Shard ${id} has a new leader.`, { retryable: true }));
     if (writer) this.recovery = undefined;
-    const { log, state, committed } = this;
-    const parts: RoleParts = { log, state, committed, clock, logger, segmentBytes, fail: (error) => this.fail(error) };
-    return (this.duty = new Role(parts, writer, mayRemove));
+    const { log, state } = this;
+    const fail = (error: GantryError): void => this.fail(error);
+    const basics = createBasics({ log, state, commitPoint: this, writer, clock, logger, fail });
+    const snapshots = new Snapshots({ ...basics, store: log, segmentBytes });
+    const sweeper = new Sweeper({ ...basics, store: log, snapshots, mayRemove });
+    basics.background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());
+    return (this.role = { basics, snapshots });
   }
 
   private fail(cause: GantryError): void {
@@ -340,4 +368,11 @@ export class ShardReplica {
     );
     this.options.failed(cause);
   }
+}
+
+/** What has been written may still commit. */
+function stopCalls({ basics, operations }: Role, error: GantryError): void {
+  basics.background.stop();
+  basics.journal.stop(error);
+  operations?.endStreams(error);
 }

@@ -134,7 +134,7 @@ describe("a failover", () => {
           from === a.name && [b.name, c.name].includes(to) && stage.logOf(stage.cluster.machine(to)).endPosition > end,
       );
       expect(await sent).toMatchObject({ offset: 1 });
-      for (const follower of [b, c]) expect(follower.replica(shard)!.copy!.committed).toBe(end);
+      for (const follower of [b, c]) expect(follower.replica(shard)!.engine!.committed).toBe(end);
       network.heal();
       for (const machine of [a, b, c]) machine.cutPower();
       for (const machine of [b, c]) machine.start();

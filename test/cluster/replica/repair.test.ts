@@ -80,7 +80,7 @@ describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) 
       }
       const [receipt] = await stage.send("after");
       expect(receipt!.offset).toBeGreaterThanOrEqual(4);
-      expect(logged(stage, "No copy can repair").length).toBeGreaterThan(0);
+      expect(logged(stage, "No replica can repair").length).toBeGreaterThan(0);
       await expect(client.insist(shard, (api) => api.describeTopic(topic))).resolves.toBeDefined();
     }),
   );
@@ -135,7 +135,7 @@ describe("two damaged copies, each with an epoch that the other lacks,", () => {
     a.kill();
     for (const machine of [b, a]) {
       machine.start();
-      await world.until("a new epoch", () => (machine.replica(stage.shard)?.copy?.log.lastEpoch ?? 0) > epoch);
+      await world.until("a new epoch", () => (machine.replica(stage.shard)?.engine?.log.lastEpoch ?? 0) > epoch);
       await world.sleep(500);
       ends.unshift(stage.logOf(machine).endPosition);
       machine.kill();

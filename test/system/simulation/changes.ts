@@ -15,7 +15,7 @@ const PATIENCE_MS = 120_000;
 const MILESTONES = {
   handovers: "A shard was handed over",
   failovers: "A shard has a new leader",
-  deletions: "A copy that has moved away was deleted",
+  deletions: "A replica that has moved away was deleted",
   seeds: "started afresh from its leader's snapshot",
 };
 

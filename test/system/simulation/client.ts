@@ -43,7 +43,7 @@ export class Client {
 
   /** The brokers that believe that they serve the shard. */
   servers(shard: number): Machine[] {
-    return this.cluster.brokers.filter((machine) => machine.replica(shard)?.leadership?.api);
+    return this.cluster.brokers.filter((machine) => machine.replica(shard)?.isServing);
   }
 
   /** One try. The request takes a while to arrive, and so does the reply, if it does. */

@@ -144,7 +144,7 @@ export class Cluster {
     const shared = lists[0]!.filter((path) => lists.every((list) => list.includes(path)));
     return new Map(
       copies.map((machine) => {
-        const end = machine.replica(shard)?.copy?.log.syncedPosition ?? 0;
+        const end = machine.replica(shard)?.engine?.log.syncedPosition ?? 0;
         const sums = shared.map((path) => {
           const bytes = machine.disk.getFile(path).subarray(0, Math.max(0, end - baseOf(path)));
           return bytes.length > 0 ? `${baseOf(path)}:${crc32(bytes)}` : "";
@@ -172,11 +172,11 @@ export class Cluster {
     for (const { id, replicas, inSync } of this.records) {
       let committed = this.highestCommitted.get(id) ?? 0;
       for (const name of replicas)
-        committed = Math.max(committed, this.machine(name).replica(id)?.copy?.committed ?? 0);
+        committed = Math.max(committed, this.machine(name).replica(id)?.engine?.committed ?? 0);
       this.highestCommitted.set(id, committed);
       for (const name of inSync) {
         const replica = this.machine(name).replica(id);
-        const synced = replica?.copy?.log.syncedPosition ?? Infinity;
+        const synced = replica?.engine?.log.syncedPosition ?? Infinity;
         if (synced >= committed || replica!.report().fitness === Fitness.UNSPECIFIED) continue;
         throw new Error(`${name} could lead shard ${id} with ${synced} bytes, though ${committed} are committed`);
       }

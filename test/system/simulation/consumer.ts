@@ -27,7 +27,7 @@ export class Consumer {
 
   async run(): Promise<never> {
     const { world, client } = this.parts;
-    const epochAt = (machine: Machine) => machine.replica(this.shard)?.leadership?.leader.epoch ?? 0;
+    const epochAt = (machine: Machine) => machine.replica(this.shard)?.leader?.epoch ?? 0;
     for (; ; await world.sleep(world.between(50, 250))) {
       const newest = client.servers(this.shard).sort((a, b) => epochAt(b) - epochAt(a))[0];
       if (!newest || epochAt(newest) < this.epoch) continue;

@@ -38,9 +38,8 @@ export const MUTANTS: Record<string, () => () => void> = {
   "confirming-only-what-is-synced": () =>
     replace(Follower.prototype, "append", (follower, original) => {
       original();
-      const options = follower["options"];
-      const log = { syncedPosition: options.log.endPosition };
-      pretending(follower, { options: { ...options, log } }, () => follower["confirm"]());
+      const log = { syncedPosition: follower["engine"].log.endPosition };
+      pretending(follower, { engine: { log } }, () => follower["confirm"]());
     }),
   "showing-only-what-is-committed": () =>
     replace(Journal.prototype, "write", (journal, original) => {

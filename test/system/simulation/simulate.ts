@@ -11,7 +11,7 @@ const MILESTONES = {
   seeds: "started afresh from its leader's snapshot",
   repairs: "Damage was repaired",
   "set changes": "The in-sync set has changed",
-  pauses: "takes no calls until it has a second copy",
+  pauses: "takes no calls until it has a second replica",
   reopenings: "A shard has failed and will be reopened",
   "follower reads": "A follower served a read",
 };

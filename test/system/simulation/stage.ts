@@ -48,7 +48,7 @@ export class Stage {
   }
 
   logOf(machine: Machine) {
-    return machine.replica(this.shard)!.copy!.log;
+    return machine.replica(this.shard)!.engine!.log;
   }
 
   /** Resends until the messages are confirmed. */

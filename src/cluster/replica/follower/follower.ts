@@ -1,3 +1,11 @@
+/**
+ * The follower's side of one connection to the leader that the shard's record names.
+ *
+ * What it keeps true:
+ * - It appends only once the leader has said that this log is a prefix of its own.
+ * - It confirms only what is synced, and nothing after it has ended.
+ * - It never asks for a truncation below the commit point.
+ */
 import {
   type FollowRequestSchema,
   type FollowResponse,
@@ -6,134 +14,156 @@ import {
   type SeedChunk,
   type Welcome,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
-import type { Clock, Timer } from "../../../common/util/clock.js";
+import type { Timer } from "../../../common/util/clock.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
-import { GantryError } from "../../../common/model/errors.js";
-import type { Link, Network } from "../../../common/model/network.js";
+import { GantryError, invariant } from "../../../common/model/errors.js";
+import type { Link } from "../../../common/model/network.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
-import type { LogTransfer, SnapshotTarget } from "../../../engine/log/transfer/log-transfer.js";
-import { protocolViolation, type ReplicaName, describeReplica } from "../replica-state.js";
+import type { SnapshotTarget } from "../../../engine/log/transfer/log-transfer.js";
+import { openSnapshotTarget } from "../../../engine/log/transfer/snapshot-target.js";
+import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { LogChange } from "../log-changes.js";
+import { describeReplica, protocolViolation } from "../peer-checks.js";
+import type { ReplicaContext } from "../replica-context.js";
+import type { ReplicaMark } from "../replica-mark.js";
 
 const JOINED_BYTES_MAX = 1024 * 1024 * 1024;
 
-/** What the owner of the log has to do before it follows again. */
-export type FollowEnd =
-  | { readonly next: "dial"; readonly error: GantryError | undefined }
-  | { readonly next: "cut"; readonly position: number }
-  | { readonly next: "set aside"; readonly epoch: number; readonly end: number }
-  | { readonly next: "install"; readonly seed: SnapshotTarget };
+/** What the replica has to do before it follows again. */
+export type FollowEnd = LogChange | { readonly kind: "redial"; readonly error: GantryError | undefined };
 
-export interface FollowerOptions {
-  readonly log: LogTransfer;
-  readonly name: ReplicaName;
-  readonly address: string;
-  /** The highest epoch that this broker knows the shard to have had. */
-  readonly epoch: number;
-  readonly committed: number;
-  readonly wantsSeed: boolean;
-  readonly network: Network;
-  readonly clock: Clock;
-  /** This log is a prefix of the leader's, and bytes are about to follow. */
-  welcomed(): void;
-  /** Appends the leader's bytes, and applies their records. */
-  ingest(bytes: Buffer): void;
-  commit(position: number): void;
-  isComplete(): boolean;
-  isLeaving(): boolean;
-  /** The log now holds all that was ever committed. */
-  caughtUp(): void;
-  openTransfer(): Promise<SnapshotTarget>;
-}
-
-/** Follows one leader over one connection. It confirms only what is synced, and nothing once it has ended. */
 export class Follower {
+  readonly leader: string;
   readonly ended: Promise<FollowEnd>;
-  /** The leader has said that this log is a prefix of its own. */
-  welcome: Welcome | undefined;
-  over: boolean = false;
-  /** The leader replaces this log with a seed. */
+  /** The leader sends a snapshot, to replace this log. */
   expectsSnapshot: boolean = false;
-  private readonly options: FollowerOptions;
+  private readonly address: string;
+  /** The highest epoch that this broker knew the shard to have had when it dialled. */
+  private readonly knownEpoch: number;
   private readonly link: Link<typeof FollowRequestSchema>;
   private readonly ticker: Timer;
   private resolve!: (end: FollowEnd | Promise<FollowEnd>) => void;
-  /** Of an append that is too large for one message. */
+  private welcome: Welcome | undefined;
+  private hasEnded: boolean = false;
+  private isMarking: boolean = false;
+  /** The parts so far of an append that is too large for one message. */
   private readonly parts: Uint8Array[] = [];
-  private leaderCommitted: number = 0;
-  private seed: Promise<SnapshotTarget> | undefined;
+  /** What the leader last said is committed. It may be ahead of what is synced here. */
+  private announcedCommit: number = 0;
+  private snapshot: Promise<SnapshotTarget> | undefined;
   private snapshotChunks: number = 0;
-  private quietTicks: number = 0;
-  private silentTicks: number = 0;
+  private ticksSinceSent: number = 0;
+  private ticksSinceHeard: number = 0;
 
-  constructor(options: FollowerOptions) {
-    const { network, address, name, log, epoch, committed, wantsSeed, clock } = options;
-    this.options = options;
+  constructor(
+    private readonly context: ReplicaContext,
+    private readonly engine: ShardReplica,
+    private readonly mark: ReplicaMark,
+    wantsSnapshot: boolean,
+  ) {
+    const { name, nameServer, network, clock } = context;
+    const { leader, epoch } = nameServer.shard(name.shard)!;
+    invariant(leader !== name.broker, "a replica followed itself", { shard: name.shard });
+    this.leader = leader;
+    this.knownEpoch = epoch;
+    this.address = nameServer.broker(leader)!.address;
     this.ended = new Promise((resolve) => (this.resolve = resolve));
-    this.link = network.dial(address, Replication.method.follow, {
-      message: (response: FollowResponse): void => this.receive(response),
-      closed: (error: GantryError): void => this.stop(error),
+    this.link = network.dial(this.address, Replication.method.follow, {
+      message: (response) => this.receive(response),
+      closed: (error) => this.stop(error),
     });
-    this.link.send({
-      step: { case: "hello", value: { copy: describeReplica(name, log, committed), epoch, wantsSeed } },
-    });
+    const hello = { copy: describeReplica(name, engine.log, engine.committed), epoch, wantsSeed: wantsSnapshot };
+    this.link.send({ step: { case: "hello", value: hello } });
     this.ticker = startTicking(clock, () => this.tick());
+  }
+
+  /** Undefined until the leader has accepted this follower. */
+  get leaderEpoch(): number | undefined {
+    return this.welcome?.epoch;
+  }
+
+  /** The shard has another leader or epoch by now, or the leader has another address. */
+  get isOutdated(): boolean {
+    const { name, nameServer } = this.context;
+    const { leader, epoch } = nameServer.shard(name.shard)!;
+    if (leader !== this.leader || nameServer.broker(leader)!.address !== this.address) return true;
+    return epoch > (this.leaderEpoch ?? Infinity);
+  }
+
+  get isCurrent(): boolean {
+    return !this.hasEnded && !this.isOutdated;
   }
 
   /** The log has synced more. */
   synced(): void {
-    if (this.over || !this.welcome) return;
-    const { log } = this.options;
+    if (this.hasEnded || !this.welcome) return;
     this.confirm();
     if (this.expectsSnapshot) return;
-    this.options.commit(Math.min(this.leaderCommitted, log.syncedPosition));
-    if (log.syncedPosition >= this.welcome.end) this.options.caughtUp();
+    this.commit();
+    if (this.engine.log.syncedPosition >= this.welcome.end) this.markComplete();
   }
 
   stop(error?: GantryError): void {
-    if (this.over) return;
-    const abandoned = this.seed?.then((seed) => seed.abandon()).catch(() => undefined);
-    this.end(Promise.resolve(abandoned).then((): FollowEnd => ({ next: "dial", error })));
+    if (this.hasEnded) return;
+    const abandoned = this.snapshot?.then((snapshot) => snapshot.abandon()).catch(() => undefined);
+    this.end(Promise.resolve(abandoned).then((): FollowEnd => ({ kind: "redial", error })));
   }
 
   private end(end: FollowEnd | Promise<FollowEnd>): void {
-    this.over = true;
+    this.hasEnded = true;
     this.ticker.cancel();
     this.link.close();
     this.resolve(end);
   }
 
   private receive({ step }: FollowResponse): void {
-    this.silentTicks = 0;
+    if (this.hasEnded) return;
+    this.ticksSinceHeard = 0;
     if (step.case === "welcome") this.welcomed(step.value);
     else if (!this.welcome) throw protocolViolation("it did not begin with a welcome");
     else if (step.case === "bytes") this.append(step.value);
-    else if (step.case === "seed") this.plant(step.value);
+    else if (step.case === "seed") this.receiveSnapshot(step.value);
   }
 
   private welcomed(welcome: Welcome): void {
-    const { log, epoch, committed } = this.options;
-    if (welcome.epoch < Math.max(epoch, log.lastEpoch)) throw protocolViolation(`its epoch ${welcome.epoch} is over`);
-    if (welcome.superseded) return this.end({ next: "set aside", epoch: log.lastEpoch, end: log.endPosition });
+    const { log, committed } = this.engine;
+    if (welcome.epoch < Math.max(this.knownEpoch, log.lastEpoch))
+      throw protocolViolation(`its epoch ${welcome.epoch} is over`);
+    if (welcome.superseded) return this.end({ kind: "set-aside", epoch: log.lastEpoch, end: log.endPosition });
     this.expectsSnapshot = welcome.seeds;
     if (!this.expectsSnapshot && welcome.sharedEnd < committed)
       throw protocolViolation("it lacks records that are committed");
     if (!this.expectsSnapshot && welcome.sharedEnd < log.endPosition)
-      return this.end({ next: "cut", position: welcome.sharedEnd });
+      return this.end({ kind: "truncate", position: welcome.sharedEnd });
     this.welcome = welcome;
-    if (!this.expectsSnapshot) this.options.welcomed();
+    if (!this.expectsSnapshot) this.engine.follow();
     this.synced();
   }
 
   private append({ position, bytes: part, committed, more }: LogBytes): void {
-    const { log } = this.options;
+    const { log } = this.engine;
     if (this.expectsSnapshot) return;
     if (position !== log.endPosition)
       throw protocolViolation(`it sent position ${position} to a log that ends at ${log.endPosition}`);
     if (more) return this.holdPart(part);
     const bytes = this.parts.length === 0 ? part : Buffer.concat([...this.parts.splice(0), part]);
-    if (bytes.length > 0) this.options.ingest(asBuffer(bytes));
-    this.leaderCommitted = committed;
-    this.options.commit(Math.min(committed, log.syncedPosition));
+    if (bytes.length > 0) this.engine.appendFromLeader(asBuffer(bytes));
+    this.announcedCommit = committed;
+    this.commit();
+  }
+
+  private commit(): void {
+    this.engine.commit(Math.min(this.announcedCommit, this.engine.log.syncedPosition));
+  }
+
+  /** The log now holds all that was ever committed. The leader hears of it once the mark is on disk. */
+  private markComplete(): void {
+    if (this.mark.whole || this.isMarking) return;
+    this.isMarking = true;
+    this.mark.write(true).then(
+      () => this.synced(),
+      (caught: unknown) => this.stop(GantryError.from(caught)),
+    );
   }
 
   private holdPart(part: Uint8Array): void {
@@ -142,35 +172,36 @@ export class Follower {
     this.parts.push(part);
   }
 
-  private plant({ bytes, last }: SeedChunk): void {
+  private receiveSnapshot({ bytes, last }: SeedChunk): void {
+    const { disk, directory, name } = this.context;
     this.expectsSnapshot = true;
-    const written = (this.seed ?? this.options.openTransfer()).then(
-      async (seed: SnapshotTarget): Promise<SnapshotTarget> => {
-        try {
-          if (bytes.length > 0 && !this.over) await seed.write(asBuffer(bytes));
-        } catch (caught) {
-          this.stop(GantryError.from(caught));
-        }
-        this.snapshotChunks++;
-        if (this.over) return seed;
-        if (last) this.end({ next: "install", seed });
-        else this.confirm();
-        return seed;
-      },
-    );
-    this.seed = written;
+    const opened = this.snapshot ?? openSnapshotTarget({ disk, directory, shard: name.shard });
+    const written = opened.then(async (snapshot): Promise<SnapshotTarget> => {
+      try {
+        if (bytes.length > 0 && !this.hasEnded) await snapshot.write(asBuffer(bytes));
+      } catch (caught) {
+        this.stop(GantryError.from(caught));
+      }
+      this.snapshotChunks++;
+      if (this.hasEnded) return snapshot;
+      if (last) this.end({ kind: "install", snapshot });
+      else this.confirm();
+      return snapshot;
+    });
+    this.snapshot = written;
     written.catch((caught: unknown): void => this.stop(GantryError.from(caught)));
   }
 
   private confirm(): void {
-    const { log } = this.options;
-    this.quietTicks = 0;
+    const { log } = this.engine;
+    invariant(!this.hasEnded, "a follower confirmed after it had ended");
+    this.ticksSinceSent = 0;
     const value = this.expectsSnapshot
       ? { seedChunks: this.snapshotChunks }
       : {
           synced: log.syncedPosition,
-          whole: this.options.isComplete(),
-          leaving: this.options.isLeaving(),
+          whole: this.mark.whole,
+          leaving: this.context.isLeaving(),
           diskFull: log.spaceShortage !== undefined,
           ...(log.freeBytes < Infinity && { freeBytes: log.freeBytes }),
         };
@@ -178,10 +209,8 @@ export class Follower {
   }
 
   private tick(): void {
-    if (++this.silentTicks >= SILENCE_TICKS) {
-      this.stop(
-        new GantryError("UNAVAILABLE", `The leader at ${this.options.address} is silent.`, { retryable: true }),
-      );
-    } else if (this.welcome && ++this.quietTicks >= HEARTBEAT_TICKS) this.confirm();
+    if (++this.ticksSinceHeard >= SILENCE_TICKS) {
+      this.stop(new GantryError("UNAVAILABLE", `The leader at ${this.address} is silent.`, { retryable: true }));
+    } else if (this.welcome && ++this.ticksSinceSent >= HEARTBEAT_TICKS) this.confirm();
   }
 }

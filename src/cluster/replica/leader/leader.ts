@@ -1,73 +1,63 @@
+/**
+ * The leader's side of replication for one epoch: it feeds the followers, decides how far the commit point may move, and
+ * asks the name server to change the in-sync set.
+ *
+ * What it keeps true:
+ * - The commit point passes only what every counted replica has synced. A follower is counted from before the leader asks
+ *   to add it until after its removal is stored, so any replica that could be elected has all that is committed.
+ * - The in-sync set never shrinks to the leader alone, unless the shard is `single`.
+ */
 import type {
   FollowRequestSchema,
   FollowResponseSchema,
   Hello,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
-import type { Clock, Timer } from "../../../common/util/clock.js";
+import type { Timer } from "../../../common/util/clock.js";
 import { REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
-import { GantryError, quote } from "../../../common/model/errors.js";
-import type { Logger } from "../../../common/util/logger.js";
+import { GantryError, invariant, quote } from "../../../common/model/errors.js";
 import type { Link, LinkListener } from "../../../common/model/network.js";
-import type { LogTransfer } from "../../../engine/log/transfer/log-transfer.js";
-import { protocolViolation, historyOf } from "../replica-state.js";
+import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import { historyOf, protocolViolation } from "../peer-checks.js";
+import type { ReplicaContext } from "../replica-context.js";
 import { FollowerFeed } from "./follower-feed.js";
 import { isBeyondMemory, lastEpochOf, sharedEnd } from "../history.js";
 import { ReplicatedSpace } from "./replicated-space.js";
 import type { Throttle } from "./throttle.js";
 
-/** Followers of a new leader may first have to cut their logs and open them again. */
+/** Followers of a new leader may first have to truncate their logs and open them again. */
 const ARRIVAL_TICKS = 10;
 /** Sends wait this long for a follower that cannot be dropped. Then they fail. */
-const LOST_TOUCH_TICKS = 20;
-/** A learner this close to the commit point is waited for, so that it can reach it however busy the shard is. */
+const MISSING_TICKS = 20;
+/** The commit point waits for a learner (a follower outside the set) that is this close, so that it can catch up. */
 const JOINING_BYTES = 4 * 1024 * 1024;
 /** With no bytes to carry it, a new commit point is sent by itself after this long. */
 const COMMIT_NOTICE_MS = 2;
 
-/** For a follower that has to change its log, and dial again. */
-const DEAF: LinkListener<typeof FollowRequestSchema> = {
+/** Listens to a follower that has to change its log and then dial again. */
+const IGNORE: LinkListener<typeof FollowRequestSchema> = {
   message: (): void => undefined,
   closed: (): void => undefined,
 };
 
-export interface LeaderOptions {
-  readonly log: LogTransfer;
-  readonly broker: string;
-  /** As of taking the epoch, which it names. */
-  readonly record: ShardRecord;
-  readonly clock: Clock;
-  readonly logger: Logger;
-  readonly throttle: Throttle;
-  /** Asks for this in-sync set, if the record still has this version. The answer comes through `update`. */
-  propose(version: number, inSync: readonly string[]): Promise<void>;
-  committed(position: number): void;
-  /** Captures the state as of the log's end. Returns the function that saves it as a snapshot, and never fails. */
-  capture(): () => Promise<void>;
-  /** The followers that the commit point has waited for too long. Empty once they are back or replaced. */
-  waitingFor(brokers: readonly string[]): void;
-}
-
-/** Leads one log for one epoch: feeds its followers, moves the commit point, and keeps the in-sync set true. */
 export class Leader {
   readonly epoch: number;
-  readonly space: ReplicatedSpace;
-  private readonly options: LeaderOptions;
-  private record: ShardRecord;
   /** All that earlier leaders committed lies below this. */
-  private readonly startPosition: number;
-  /** For followers that await a snapshot. `save` is unset once it has been called. */
+  readonly startPosition: number;
+  readonly space: ReplicatedSpace;
+  private record: ShardRecord;
+  /** The state as captured for followers that await a snapshot. `save` is unset once it has been called. */
   private captured: { position: number; save: (() => Promise<void>) | undefined } | undefined;
-  /** A snapshot can never be cut off, so no copy that lacks this much may come to lead. */
+  /** A log cannot be truncated below a snapshot, so a follower needs this much to join the in-sync set. */
   private snapshotFloor: number = 0;
-  private committed: number = 0;
   private readonly feeds: Map<string, FollowerFeed> = new Map();
   /** For each in-sync follower without a feed: the ticks left until it is dropped. Below 0 it is overdue. */
-  private readonly patience: Map<string, number> = new Map();
+  private readonly graceTicks: Map<string, number> = new Map();
   /** Learners that the commit point already waits for. */
   private readonly joining: Set<string> = new Set();
-  /** It may be stored at any moment, even if no answer ever comes, until the record has a later version. */
+  /** The set that was asked for. Until the record has a later version it may yet be stored, even with no answer. */
   private proposal: { version: number; inSync: readonly string[]; asking: boolean } | undefined;
+  /** The followers that the commit point has waited for too long. */
   private missing: readonly string[] = [];
   private learnerTicks: number = 0;
   /** How long synced records have waited for the commit point to move. */
@@ -77,14 +67,20 @@ export class Leader {
   private commitNotice: Timer | undefined;
   private stopped: boolean = false;
 
-  constructor(options: LeaderOptions) {
-    this.options = options;
-    this.record = options.record;
-    this.epoch = options.record.epoch;
-    this.space = new ReplicatedSpace(options.log, () => this.followersIn(this.record.inSync));
-    this.startPosition = options.log.endPosition;
-    for (const broker of this.followersIn(this.record.inSync)) this.patience.set(broker, ARRIVAL_TICKS);
-    this.update(this.record);
+  /** `firstRecord` is the shard's record as of taking the epoch. */
+  constructor(
+    private readonly context: ReplicaContext,
+    private readonly engine: ShardReplica,
+    readonly firstRecord: ShardRecord,
+    private readonly missingChanged: (brokers: readonly string[]) => void,
+  ) {
+    this.record = firstRecord;
+    this.epoch = firstRecord.epoch;
+    invariant(this.epoch > engine.lastEpoch, "a leader reused an epoch", { epoch: this.epoch, last: engine.lastEpoch });
+    this.space = new ReplicatedSpace(engine.log, () => this.followersIn(this.record.inSync));
+    this.startPosition = engine.log.endPosition;
+    for (const broker of this.followersIn(firstRecord.inSync)) this.graceTicks.set(broker, ARRIVAL_TICKS);
+    this.update(firstRecord);
   }
 
   /** A follower is catching up, or has just been, and may need any segment that there is. */
@@ -92,7 +88,7 @@ export class Leader {
     return this.learnerTicks > 0;
   }
 
-  /** Its own disk has synced nothing for too long, so another copy had better lead. */
+  /** The leader's disk has synced nothing for too long, so another replica should lead. */
   get isStuck(): boolean {
     return this.disk.stuckTicks >= SILENCE_TICKS;
   }
@@ -102,7 +98,7 @@ export class Leader {
     return Object.fromEntries(
       [...this.feeds].map(([broker, { synced, transferredBytes }]) => [
         broker,
-        this.options.log.endPosition - synced - transferredBytes,
+        this.engine.log.endPosition - synced - transferredBytes,
       ]),
     );
   }
@@ -112,7 +108,7 @@ export class Leader {
     const followers = this.followersIn(this.record.inSync);
     const isClose = (broker: string): boolean => {
       const feed = this.feeds.get(broker);
-      return feed !== undefined && feed.whole && feed.synced >= this.startPosition;
+      return feed !== undefined && feed.isComplete && feed.synced >= this.startPosition;
     };
     if (this.stalledTicks > ARRIVAL_TICKS || !followers.every(isClose)) return [];
     return followers.filter((broker) => !this.feeds.get(broker)!.leaving);
@@ -120,14 +116,18 @@ export class Leader {
 
   /** Takes a newer record of this leader's own epoch. */
   update(record: ShardRecord): void {
+    invariant(record.epoch === this.epoch && record.leader === this.context.name.broker, "a deposed leader went on", {
+      epoch: this.epoch,
+      recordEpoch: record.epoch,
+    });
     if (record.version < this.record.version) return;
     if (record.inSync.join() !== this.record.inSync.join()) {
-      this.options.logger.info({ shard: record.id, inSync: record.inSync }, "The in-sync set has changed");
+      this.context.logger.info({ shard: record.id, inSync: record.inSync }, "The in-sync set has changed");
     }
     this.record = record;
     for (const broker of this.feeds.keys()) if (!record.replicas.includes(broker)) this.drop(broker, 0);
     if (this.proposal && record.version > this.proposal.version) this.proposal = undefined;
-    if (record.replicas.length > 1) this.ticker ??= startTicking(this.options.clock, () => this.tick());
+    if (record.replicas.length > 1) this.ticker ??= startTicking(this.context.clock, () => this.tick());
     this.advance();
   }
 
@@ -135,78 +135,74 @@ export class Leader {
     for (const feed of this.feeds.values()) feed.pump();
   }
 
-  /** Moves the commit point to what every copy that counts has synced. */
+  /** Moves the commit point to what every counted replica has synced. */
   advance(): void {
     if (this.stopped) return;
-    const { log, clock } = this.options;
-    let position = log.syncedPosition;
+    let position = this.engine.log.syncedPosition;
     for (const broker of this.counted()) position = Math.min(position, this.feeds.get(broker)?.synced ?? 0);
-    if (position <= this.committed) return;
-    this.committed = position;
+    if (position <= this.engine.committed) return;
     this.stalledTicks = 0;
     if (this.feeds.size > 0) {
-      this.commitNotice ??= clock.after(COMMIT_NOTICE_MS, (): void => {
+      this.commitNotice ??= this.context.clock.after(COMMIT_NOTICE_MS, (): void => {
         this.commitNotice = undefined;
-        for (const feed of this.feeds.values()) feed.tellCommitted();
+        for (const feed of this.feeds.values()) feed.announceCommit();
       });
     }
-    this.options.committed(position);
+    this.engine.commit(position);
   }
 
   accept(link: Link<typeof FollowResponseSchema>, hello: Hello): LinkListener<typeof FollowRequestSchema> {
-    const { log, logger } = this.options;
-    const copy = hello.copy!;
-    const { broker } = copy;
+    const { log } = this.engine;
+    const { logger } = this.context;
+    const peer = hello.copy!;
+    const { broker } = peer;
     if (
-      Math.max(hello.epoch, lastEpochOf(copy)) > this.epoch ||
+      Math.max(hello.epoch, lastEpochOf(peer)) > this.epoch ||
       !this.followersIn(this.record.replicas).includes(broker)
     ) {
       const reason = `This broker does not lead shard ${this.record.id} for ${quote(broker)} in epoch ${hello.epoch}.`;
       throw new GantryError("NOT_LEADER", reason, { retryable: true });
     }
-    if (lastEpochOf(copy) === this.epoch && !(copy.end <= log.endPosition)) {
-      throw protocolViolation(`it claims ${copy.end} bytes of a log that has ${log.endPosition}`);
+    if (lastEpochOf(peer) === this.epoch && !(peer.end <= log.endPosition)) {
+      throw protocolViolation(`it claims ${peer.end} bytes of a log that has ${log.endPosition}`);
     }
-    const shared = sharedEnd(copy, historyOf(log));
+    const shared = sharedEnd(peer, historyOf(log));
     const { forcedAtEpoch } = this.record;
-    if (forcedAtEpoch > 0 && lastEpochOf(copy) <= forcedAtEpoch && shared < copy.end) {
+    if (forcedAtEpoch > 0 && lastEpochOf(peer) <= forcedAtEpoch && shared < peer.end) {
       link.send({ step: { case: "welcome", value: { epoch: this.epoch, superseded: true } } });
-      return DEAF;
+      return IGNORE;
     }
-    const needsSeed = hello.wantsSeed || isBeyondMemory(copy, historyOf(log));
-    if (!needsSeed && shared < copy.committed)
+    const needsSnapshot = hello.wantsSeed || isBeyondMemory(peer, historyOf(log));
+    if (!needsSnapshot && shared < peer.committed)
       throw protocolViolation("it holds committed records that this leader lacks");
     const lose = (error: GantryError): void => {
       if (this.feeds.get(broker) !== feed) return;
       logger.debug({ shard: this.record.id, broker, error: error.reason }, "A follower has gone");
       this.drop(broker, REDIAL_TICKS);
     };
-    const throttle = (): Throttle | undefined => (this.mayWaitFor(broker) ? undefined : this.options.throttle);
-    const feed = new FollowerFeed(
-      { log, link, committed: (): number => this.committed, throttle, failed: lose },
-      shared,
-    );
+    const throttle = (): Throttle | undefined => (this.mayWaitFor(broker) ? undefined : this.context.throttle);
+    const feed = new FollowerFeed({ engine: this.engine, link, throttle, failed: lose }, shared);
     link.send({
       step: {
         case: "welcome",
-        value: { epoch: this.epoch, sharedEnd: shared, end: log.endPosition, seeds: needsSeed },
+        value: { epoch: this.epoch, sharedEnd: shared, end: log.endPosition, seeds: needsSnapshot },
       },
     });
-    this.drop(broker, this.patience.get(broker) ?? REDIAL_TICKS);
-    if (!needsSeed && shared < copy.end) {
-      this.patience.set(broker, Math.max(this.patience.get(broker)!, ARRIVAL_TICKS));
-      return DEAF;
+    this.drop(broker, this.graceTicks.get(broker) ?? REDIAL_TICKS);
+    if (!needsSnapshot && shared < peer.end) {
+      this.graceTicks.set(broker, Math.max(this.graceTicks.get(broker)!, ARRIVAL_TICKS));
+      return IGNORE;
     }
     this.feeds.set(broker, feed);
-    this.patience.delete(broker);
+    this.graceTicks.delete(broker);
     this.learnerTicks = SILENCE_TICKS;
-    if (needsSeed) feed.startSnapshotTransfer();
+    if (needsSnapshot) feed.startSnapshotTransfer();
     else feed.pump();
     return {
       message: ({ step }): void => {
         if (step.case !== "confirm" || this.feeds.get(broker) !== feed) return;
         feed.confirm(step.value);
-        this.space.heard(broker, step.value);
+        this.space.record(broker, step.value);
         this.advance();
         if (!this.record.inSync.includes(broker) || this.missing.length > 0 || feed.leaving) this.reviewSet();
       },
@@ -226,7 +222,7 @@ export class Leader {
   }
 
   private followersIn(brokers: readonly string[]): string[] {
-    return brokers.filter((broker) => broker !== this.options.broker);
+    return brokers.filter((broker) => broker !== this.context.name.broker);
   }
 
   /** The followers that the commit point waits for. */
@@ -235,13 +231,13 @@ export class Leader {
   }
 
   /**
-   * Makes the snapshot that takes followers past damage. It cannot wait for the commit point, which may be waiting for
-   * them. It is enough that every copy which could lead has its records.
+   * Saves the snapshot that takes followers past damage in this log. It cannot wait for the commit point, which may be
+   * waiting for those followers. It is enough that every replica which could lead has the snapshot's records.
    */
   private reviewSnapshot(): void {
-    const { log, capture } = this.options;
+    const { log } = this.engine;
     if (!this.captured && ![...this.feeds.values()].some((feed) => feed.awaitsSnapshot)) return;
-    const { position, save } = (this.captured ??= { position: log.endPosition, save: capture() });
+    const { position, save } = (this.captured ??= { position: log.endPosition, save: this.engine.capture() });
     const lacks = (broker: string): boolean => {
       const feed = this.feeds.get(broker);
       return !feed || (feed.synced < position && !feed.awaitsSnapshot);
@@ -252,58 +248,58 @@ export class Leader {
     void save().finally(() => (this.captured = undefined));
   }
 
-  /** Sends wait for this follower, or for one that only a learner can stand in for. */
+  /** Sends wait for this follower, or soon may, because no in-sync follower is left. Such a follower is not throttled. */
   private mayWaitFor(broker: string): boolean {
     const { record, proposal, joining, feeds } = this;
     if (record.inSync.includes(broker) || joining.has(broker) || proposal?.inSync.includes(broker)) return true;
     const isReliable = (name: string): boolean => {
       const feed = feeds.get(name);
-      return feed ? !feed.hasConfirmed || (feed.whole && !feed.leaving) : (this.patience.get(name) ?? 0) > 0;
+      return feed ? !feed.hasConfirmed || (feed.isComplete && !feed.leaving) : (this.graceTicks.get(name) ?? 0) > 0;
     };
     return record.inSync.length > 1 && !this.followersIn(record.inSync).some(isReliable);
   }
 
-  private drop(broker: string, patienceTicks: number): void {
+  private drop(broker: string, graceTicks: number): void {
     this.feeds.get(broker)?.close();
     this.feeds.delete(broker);
     this.joining.delete(broker);
-    this.patience.set(broker, patienceTicks);
+    this.graceTicks.set(broker, graceTicks);
   }
 
   private tick(): void {
-    const { syncedPosition: synced, endPosition } = this.options.log;
+    const { syncedPosition: synced, endPosition } = this.engine.log;
     const isStuck = synced === this.disk.synced && synced < endPosition;
     this.disk = { synced, stuckTicks: isStuck ? this.disk.stuckTicks + 1 : 0 };
     this.learnerTicks--;
-    if (synced > this.committed) this.stalledTicks++;
-    for (const [broker, ticks] of this.patience) this.patience.set(broker, ticks - 1);
+    if (synced > this.engine.committed) this.stalledTicks++;
+    for (const [broker, ticks] of this.graceTicks) this.graceTicks.set(broker, ticks - 1);
     for (const [broker, feed] of this.feeds) {
       feed.tick();
       if (feed.isUnresponsive) this.drop(broker, 0);
-      else if (!feed.whole || !this.record.inSync.includes(broker)) this.learnerTicks = SILENCE_TICKS;
+      else if (!feed.isComplete || !this.record.inSync.includes(broker)) this.learnerTicks = SILENCE_TICKS;
     }
     this.advance();
     this.reviewSnapshot();
     this.reviewSet();
-    if (this.proposal && !this.proposal.asking) this.ask();
+    if (this.proposal && !this.proposal.asking) this.propose();
   }
 
   private reviewSet(): void {
     const { record, feeds, joining } = this;
     if (this.stopped) return;
-    const floor = Math.max(this.committed, this.startPosition, this.snapshotFloor);
+    const floor = Math.max(this.engine.committed, this.startPosition, this.snapshotFloor);
     const ready: string[] = [];
-    for (const [broker, { whole, synced, leaving }] of feeds) {
-      if (record.inSync.includes(broker) || !whole || leaving) joining.delete(broker);
+    for (const [broker, { isComplete, synced, leaving }] of feeds) {
+      if (record.inSync.includes(broker) || !isComplete || leaving) joining.delete(broker);
       else if (synced >= floor - JOINING_BYTES) joining.add(broker);
       if (joining.has(broker) && synced >= floor) ready.push(broker);
     }
-    // One that has lost its log counts as gone: another copy may be ready long before it has caught up.
+    // A follower that has lost its log counts as gone, since another replica may be ready long before it has caught up.
     const isGone = (broker: string): boolean => {
       const feed = feeds.get(broker);
-      // One that keeps dialling and getting nowhere would otherwise never run out of patience.
-      if (this.stalledTicks >= SILENCE_TICKS && (feed?.synced ?? 0) <= this.committed) return true;
-      return feed ? feed.hasConfirmed && !feed.whole : (this.patience.get(broker) ?? 0) <= 0;
+      // Each dial renews the grace period, so a follower that keeps dialling without progress needs its own limit.
+      if (this.stalledTicks >= SILENCE_TICKS && (feed?.synced ?? 0) <= this.engine.committed) return true;
+      return feed ? feed.hasConfirmed && !feed.isComplete : (this.graceTicks.get(broker) ?? 0) <= 0;
     };
     const gone = this.followersIn(record.inSync).filter(isGone);
     const present = [...record.inSync.filter((broker) => !gone.includes(broker)), ...ready];
@@ -312,32 +308,33 @@ export class Leader {
     const fewest = record.single ? 1 : 2;
     const inSync = staying.length >= fewest ? staying : present;
     if (!this.proposal && inSync.length >= fewest && inSync.join() !== record.inSync.join()) {
+      invariant(inSync.includes(this.context.name.broker), "a leader left its own in-sync set", { inSync });
       this.proposal = { version: record.version, inSync, asking: false };
-      this.ask();
+      this.propose();
     }
-    this.reviewTouch();
+    this.reviewMissing();
   }
 
-  private reviewTouch(): void {
+  private reviewMissing(): void {
     const counted = new Set(this.followersIn([...this.record.inSync, ...(this.proposal?.inSync ?? [])]));
-    const isStalled = this.stalledTicks >= SILENCE_TICKS + LOST_TOUCH_TICKS;
+    const isStalled = this.stalledTicks >= SILENCE_TICKS + MISSING_TICKS;
     const missing = [...counted].filter((broker) => {
       const feed = this.feeds.get(broker);
-      if (feed) return isStalled && feed.synced <= this.committed;
-      return isStalled || (this.patience.get(broker) ?? 0) <= -LOST_TOUCH_TICKS;
+      if (feed) return isStalled && feed.synced <= this.engine.committed;
+      return isStalled || (this.graceTicks.get(broker) ?? 0) <= -MISSING_TICKS;
     });
     if (missing.join() === this.missing.join()) return;
     this.missing = missing;
-    this.options.waitingFor(missing);
+    this.missingChanged(missing);
   }
 
-  private ask(): void {
+  private propose(): void {
     const proposal = this.proposal!;
     proposal.asking = true;
-    this.options
-      .propose(proposal.version, proposal.inSync)
+    this.context.nameServer
+      .setInSync(this.record.id, proposal.version, proposal.inSync)
       .catch((err: unknown): void =>
-        this.options.logger.debug({ shard: this.record.id, err }, "The in-sync set is not stored yet"),
+        this.context.logger.debug({ shard: this.record.id, err }, "The in-sync set is not stored yet"),
       )
       .finally(() => (proposal.asking = false));
   }

@@ -7,7 +7,7 @@ import type { Space } from "../../../engine/log/log-store.js";
  * follower's disk, not even a purge could commit after them.
  */
 export class ReplicatedSpace implements Space {
-  /** What each follower said last. One that has said nothing is taken to have room. */
+  /** What each follower said last. A follower that has said nothing is assumed to have room. */
   private readonly reports: Map<string, Pick<Confirm, "diskFull" | "freeBytes">> = new Map();
   private hasHeardFull: boolean = false;
 
@@ -21,7 +21,7 @@ export class ReplicatedSpace implements Space {
     if (spaceShortage || !this.hasHeardFull) return spaceShortage;
     const followers = this.inSyncFollowers();
     if (followers.length === 0 || followers.some((broker) => this.hasRoomOn(broker))) return undefined;
-    const reason = `Messages need a second copy, and the disk is full on broker ${followers.map(quote).join(" and ")}.`;
+    const reason = `Messages need a second replica, and the disk is full on broker ${followers.map(quote).join(" and ")}.`;
     return new GantryError("DISK_FULL", reason, { hint: "Free some space there, or purge a topic.", retryable: true });
   }
 
@@ -34,7 +34,7 @@ export class ReplicatedSpace implements Space {
     return !this.reports.get(broker)?.diskFull;
   }
 
-  heard(broker: string, confirm: Confirm): void {
+  record(broker: string, confirm: Confirm): void {
     this.reports.set(broker, confirm);
     this.hasHeardFull ||= confirm.diskFull;
   }

@@ -1,23 +1,21 @@
 import type { Clock } from "../../../common/util/clock.js";
 import { TICK_MS } from "../../../common/model/cluster-timing.js";
 
-/** Waiting feeds look again each tick, so the allowance of a little more than one is kept for them. */
+/** A throttled feed tries again each tick, so up to two ticks of allowance are saved for it. */
 const SAVED_MS = 2 * TICK_MS;
 
-/** Limits how fast one broker feeds all the copies that are catching up from it. */
+/** Limits how fast one broker feeds all the replicas that are catching up from it. */
 export class Throttle {
-  private readonly clock: Clock;
-  private readonly bytesPerSecond: () => number;
   private allowanceBytes: number = 0;
   private countedAtMs: number = 0;
 
   /** A rate of 0 is no limit. */
-  constructor(clock: Clock, bytesPerSecond: () => number) {
-    this.clock = clock;
-    this.bytesPerSecond = bytesPerSecond;
-  }
+  constructor(
+    private readonly clock: Clock,
+    private readonly bytesPerSecond: () => number,
+  ) {}
 
-  /** What may be sent now. A little more is paid off by waiting. */
+  /** What may be sent now. A feed may overspend a little, and then waits longer. */
   availableBytes(): number {
     const perMs = this.bytesPerSecond() / 1000;
     const nowMs = this.clock.monotonicMs();

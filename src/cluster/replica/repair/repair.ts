@@ -1,4 +1,4 @@
-/** Copies mend each other's damage, with or without a leader. */
+/** Replicas repair each other's damage, with or without a leader. This file has both sides of the call. */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
   type RepairRequest,
@@ -11,16 +11,16 @@ import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster-timing.js"
 import type { Network } from "../../../common/model/network.js";
 import type { LogTransfer } from "../../../engine/log/transfer/log-transfer.js";
 import type { Damage } from "../../../engine/log/log-store.js";
-import { protocolViolation, type ReplicaName, describeReplica, historyOf } from "../replica-state.js";
+import { protocolViolation, type ReplicaName, describeReplica, historyOf } from "../peer-checks.js";
 import { lastEpochOf, sharedEnd } from "../history.js";
 
 const REPAIR_BYTES_MAX = 1024 * 1024;
 
-/** Gives bytes only where it is certain that the other copy had the same ones. */
+/** Gives bytes only if it is certain that the asking replica had the same bytes at those positions. */
 export async function answerRepair(
   log: LogTransfer,
   { committed, forcedAtEpoch }: { committed: number; forcedAtEpoch: number },
-  { copy, start, end }: RepairRequest,
+  { copy: peer, start, end }: RepairRequest,
 ): Promise<MessageInitShape<typeof RepairResponseSchema>> {
   if (
     !Number.isSafeInteger(start) ||
@@ -32,9 +32,9 @@ export async function answerRepair(
     throw protocolViolation(`it asks for positions ${start} to ${end}`);
   }
   // A later epoch began with all that was committed before it, unless a leader was forced in between.
-  const isLater = lastEpochOf(copy!) > log.lastEpoch && log.lastEpoch > forcedAtEpoch;
-  const bothCommitted = Math.min(committed, isLater ? copy!.end : copy!.committed);
-  const shared = Math.max(sharedEnd(copy!, historyOf(log)), bothCommitted);
+  const isLater = lastEpochOf(peer!) > log.lastEpoch && log.lastEpoch > forcedAtEpoch;
+  const bothCommitted = Math.min(committed, isLater ? peer!.end : peer!.committed);
+  const shared = Math.max(sharedEnd(peer!, historyOf(log)), bothCommitted);
   if (end > Math.min(shared, log.syncedPosition)) return {};
   const bytes = await log.readForRepair(start, end);
   return typeof bytes === "string" ? { damaged: bytes === "damaged" } : { bytes };
@@ -44,7 +44,7 @@ export interface RepairOptions {
   readonly log: LogTransfer;
   readonly name: ReplicaName;
   readonly committed: number;
-  /** The other copies' addresses, by broker. */
+  /** The other replicas' addresses, by broker. */
   readonly peers: ReadonlyMap<string, string>;
   readonly network: Network;
   readonly clock: Clock;
@@ -52,7 +52,7 @@ export interface RepairOptions {
 
 export interface RepairOutcome {
   readonly repaired: boolean;
-  /** Of the bytes that it could not get: who did not answer, and who has them damaged too. */
+  /** For the bytes that no peer gave: the peers that did not answer, and those that have the same damage. */
   readonly silent: ReadonlySet<string>;
   readonly damagedToo: ReadonlySet<string>;
 }

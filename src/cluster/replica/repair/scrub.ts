@@ -6,22 +6,22 @@ const START_MS = 250;
 const BYTES_PER_SECOND = 4 * 1024 * 1024;
 /** A fraction of a millisecond of work, so that it does not show in the latency of calls. */
 const STEP_BYTES = 100 * 1024;
-const REST_MS = 6 * 60 * 60 * 1000;
-const REST_AFTER_FAILURE_MS = 60 * 1000;
+const PAUSE_MS = 6 * 60 * 60 * 1000;
+const PAUSE_AFTER_FAILURE_MS = 60 * 1000;
 
-/** Reads a copy's files slowly, again and again, so that damage is met while it can still be mended. */
-export function scrub(copy: Pick<ShardReplica, "check">, clock: Clock, logger: Logger, shard: number): Timer {
+/** Reads a replica's files slowly, again and again, so that damage is found while it can still be repaired. */
+export function scrub(engine: Pick<ShardReplica, "check">, clock: Clock, logger: Logger, shard: number): Timer {
   let pass: AsyncGenerator<number> | undefined;
   let cancelled = false;
   /** Returns how long to wait. */
   const step = async (): Promise<number> => {
-    pass ??= copy.check();
+    pass ??= engine.check();
     let bytes = 0;
     while (bytes < STEP_BYTES && !cancelled) {
       const next = await pass.next();
       if (next.done) {
         pass = undefined;
-        return REST_MS;
+        return PAUSE_MS;
       }
       bytes += next.value;
     }
@@ -30,7 +30,7 @@ export function scrub(copy: Pick<ShardReplica, "check">, clock: Clock, logger: L
   const failed = (err: unknown): number => {
     pass = undefined;
     if (!cancelled) logger.error({ shard, err }, "The scrub could not read a shard's files, and will try again");
-    return REST_AFTER_FAILURE_MS;
+    return PAUSE_AFTER_FAILURE_MS;
   };
   const run = (): void =>
     void step()

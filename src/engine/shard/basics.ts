@@ -1,0 +1,46 @@
+import { GantryError } from "../../common/model/errors.js";
+import type { Clock } from "../../common/util/clock.js";
+import type { Logger } from "../../common/util/logger.js";
+import type { RecordRef } from "../log/log-store.js";
+import type { LogTransfer } from "../log/transfer/log-transfer.js";
+import type { ShardState } from "../state/shard-state.js";
+import { Background } from "./background.js";
+import { type CommitPoint, Journal, type Writer } from "./journal.js";
+import type { Needs } from "./parts.js";
+import { Counters } from "./queries/counters.js";
+import { RecordFinder } from "./record-finder.js";
+
+export type Basics = Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">;
+
+export interface BasicsOptions {
+  readonly log: LogTransfer;
+  readonly state: ShardState;
+  readonly commitPoint: CommitPoint;
+  /** Undefined for a follower. */
+  readonly writer: Writer | undefined;
+  readonly clock: Clock;
+  readonly logger: Logger;
+  /** Stops the shard. */
+  fail(error: GantryError): void;
+}
+
+/** Makes what the parts of a shard share. Each spell of leading or following gets its own, so that old work can be stopped. */
+export function createBasics({ log, state, commitPoint, writer, clock, logger, fail }: BasicsOptions): Basics {
+  const counters = new Counters(state);
+  const journal = new Journal(log, state, commitPoint, writer, counters, fail);
+  const background = new Background(clock, (caught) => fail(GantryError.from(caught)));
+  const reader = new RecordFinder(
+    {
+      scan: log.scan.bind(log),
+      readOnward: log.readOnward.bind(log),
+      // Damage that another replica may repair stops the journal, and must not be reported as a loss.
+      read: async (refs: readonly RecordRef[]) => {
+        const records = await log.read(refs);
+        if (journal.stopped && records.includes("damaged")) throw journal.stopped;
+        return records;
+      },
+    },
+    (storedAtMs: number): number => state.time.credited(storedAtMs, clock.wallMs()),
+  );
+  return { state, journal, background, clock, logger, reader, counters };
+}
