@@ -70,6 +70,7 @@ export class FileLogStore implements LogTransfer {
    */
   private replicatedEnd: number = 0;
   private following: boolean = false;
+  private releaseReserve: (() => void) | undefined;
   private upkeep: Timer | undefined;
   private closing: Promise<void> | undefined;
 
@@ -199,6 +200,9 @@ export class FileLogStore implements LogTransfer {
     if (damage.all.some((range: Damage): boolean => range.end > open.start)) this.writer.sealBeforeNextAppend();
     await this.mark.writeAllSlots();
     await directory.sync();
+    // A segment can be deleted only after two new snapshots, so that is the room that it takes to free a full disk.
+    this.releaseReserve = directory.disk.reserveRoom?.(
+(): number => 2 * Math.max(this.snapshots.lastBytes, replayer.estimateSnapshotBytes?.() ?? 0));
     this.scheduleUpkeep();
   }
 
@@ -359,6 +363,7 @@ export class FileLogStore implements LogTransfer {
 
   private async shutDown(): Promise<void> {
     this.upkeep?.cancel();
+    this.releaseReserve?.();
     try {
       await this.writer.close();
     } finally {

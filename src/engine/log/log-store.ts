@@ -50,6 +50,8 @@ export interface Replayer {
   replay(record: Buffer, ref: RecordRef, segment: number): void;
   /** Damage between two replayed records, or after the last. */
   skip(damage: Damage): void;
+  /** About how large a snapshot of the state would be now. Called for as long as the store is open. */
+  estimateSnapshotBytes?(): number;
 }
 
 export interface SegmentInfo {

@@ -2,6 +2,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import type { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import type { EventInit } from "../state/records/records.js";
 import { ShardState } from "../state/shard-state.js";
+import { estimateSnapshotBytes } from "../state/snapshot-size.js";
 import type { QueueState } from "../state/topics.js";
 import type { Damage, RecordRef, Replayer, SnapshotSections } from "../log/log-store.js";
 
@@ -23,6 +24,10 @@ export class Recovery implements Replayer {
   replay(record: Buffer, _ref: RecordRef, segment: number): void {
     const added = this.state.apply(record, segment);
     if (added && this.damagedBytes > 0) this.seen.set(added.queue, this.damagedBytes);
+  }
+
+  estimateSnapshotBytes(): number {
+    return estimateSnapshotBytes(this.state);
   }
 
   skip({ start, end }: Damage): void {

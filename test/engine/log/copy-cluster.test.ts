@@ -279,7 +279,7 @@ async function runCluster(seed: number, stepCount: number, newPlace: (index: num
   return cluster.counts;
 }
 
-test("copies end identical after promotions, cuts, seeds and power cuts", { timeout: SEED_COUNT * 4000 }, async () => {
+test("replicas end identical after promotions, cuts, snapshot transfers and power cuts", { timeout: SEED_COUNT * 4000 }, async () => {
   const totals = { cuts: 0, seeds: 0, powerCuts: 0 };
   for (const seed of range(SEED_COUNT)) {
     const counts = await runCluster(seed, 40, (index) => simulatedPlace(seed * 3 + index)).catch((cause: unknown) => {
@@ -290,7 +290,7 @@ test("copies end identical after promotions, cuts, seeds and power cuts", { time
   for (const count of Object.values(totals)) expect(count).toBeGreaterThan(SEED_COUNT / 3);
 });
 
-test("copies on real files end identical", { timeout: 60_000 }, async () => {
+test("replicas on real files end identical", { timeout: 60_000 }, async () => {
   const { cuts, seeds } = await runCluster(0, 30, realPlace);
   expect(Math.min(cuts, seeds)).toBeGreaterThan(0);
 });

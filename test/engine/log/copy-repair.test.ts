@@ -94,7 +94,7 @@ test.each(range(SEED_COUNT))("repairs any damage, with power cuts on the way, se
 });
 
 describe.each(PLACES)("on $on", ({ newPlace }) => {
-  test("two copies that are damaged in one record, and in one unit, repair each other", async () => {
+  test("two replicas that are damaged in one record, and in one unit, repair each other", async () => {
     const places = [newPlace(), newPlace()] as const;
     const { refs, whole } = await written(places[0]);
     await copyOf(places[0], places[1]);
@@ -114,7 +114,7 @@ describe.each(PLACES)("on $on", ({ newPlace }) => {
   });
 });
 
-test("pieces a large missing file together from copies that are each damaged", async () => {
+test("pieces a large missing file together from replicas that are each damaged", async () => {
   const place = simulatedPlace();
   const options = { segmentBytes: 2560 * KiB };
   const writer = await open(place, options);
@@ -135,7 +135,7 @@ test("pieces a large missing file together from copies that are each damaged", a
   expectSameFiles(await segmentFiles(place), whole);
 });
 
-test("mending a flipped bit does not lengthen a short file whose seal is lost with the next file", async () => {
+test("repairing a flipped bit does not lengthen a short file whose seal is lost with the next file", async () => {
   const place = simulatedPlace();
   const { paths, whole } = await written(place);
   const peer = await open(await copyOf(place));
@@ -171,7 +171,7 @@ test("changes nothing when the fetched bytes are absent, short, wrong or of a la
   expect(await contents(place)).toEqual(before);
 });
 
-test("a read for another copy reports the damage that it meets, and serves what is beside it", async () => {
+test("a read for another replica reports the damage that it meets, and serves what is beside it", async () => {
   const place = simulatedPlace();
   const { refs, paths, whole } = await written(place);
   const { store } = await open(place);

@@ -157,7 +157,7 @@ describe("copying", () => {
   });
 });
 
-test("an epoch starts at its padding, seal or header, in a copy, a snapshot and a replay alike", async () => {
+test("an epoch starts at its padding, seal or header, in a replica, a snapshot and a replay alike", async () => {
   const place = simulatedPlace();
   const leader = await open(place, { segmentBytes: 16 * KiB });
   const starts: { epoch: number; position: number }[] = [];
@@ -259,7 +259,7 @@ describe("cutting", () => {
   });
 });
 
-describe("seeding", () => {
+describe("a snapshot transfer", () => {
   /** Records 0 to 9, two to a segment, with 2 and 3 removed, and a snapshot after 6. */
   async function source(state = "state") {
     const place = simulatedPlace();

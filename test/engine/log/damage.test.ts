@@ -205,14 +205,14 @@ describe("after a kill, with the mark file behind", () => {
     return place;
   }
 
-  it("knows damage from the marks of later writes", async () => {
+  it("knows damage from the write starts of later writes", async () => {
     const place = await killedWithFlip();
     await place.disk.remove(join(place.directory, "synced"));
     const { replayedIds, skipped } = await open(place);
     expect([replayedIds, skipped.length]).toEqual([[0, 1, 3, 4], 1]);
   });
 
-  it("does not believe marks that were copied from another replica", async () => {
+  it("does not trust write starts that were copied from another replica", async () => {
     const place = await killedWithFlip();
     const directory = new ShardDirectory(place.disk, place.directory, 7);
     const { mark } = await readMark(directory);

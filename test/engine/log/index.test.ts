@@ -194,7 +194,7 @@ it.each([
   { sizes: "equal", sizeOf: () => 100_000 },
   { sizes: "alternating", sizeOf: (at: number) => (at % 2 ? 300_000 : 10) },
   { sizes: "wildly uneven", sizeOf: (at: number) => 2 ** ((at * 7) % 19) },
-])("keeps runs of $sizes sizes few, and rewrites each entry only a few times", ({ sizeOf }) => {
+])("keeps index files of $sizes sizes few, and rewrites each entry only a few times", ({ sizeOf }) => {
   const runs: { entryCount: number; liveShare: number }[] = [];
   let [added, rewritten, most] = [0, 0, 0];
   for (const at of range(5000)) {

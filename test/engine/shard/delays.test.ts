@@ -71,7 +71,7 @@ test("a message is found by its id while it is being enqueued", async () => {
   expect(await found).toEqual(["m"]);
 });
 
-test("a cancellation holds through cleaning and a power cut, however far off the timer is", async () => {
+test("a cancellation holds through compaction and a power cut, however far off the timer is", async () => {
   const h = await open();
   const [topic, other] = [await h.topic({ retentionMs: 1000n }), await h.topic({ name: "other" })];
   const delayMs = BigInt(365 * DAY);

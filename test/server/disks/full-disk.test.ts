@@ -118,6 +118,28 @@ describeWith(["root", "mount"], "a really full disk", () => {
     await half.commit();
   });
 
+  test("with no byte left is freed by a purge, although a snapshot is larger than the reserve's base", async () => {
+    const { client, send, refusal, reserveBytes, fillUp } = await onSmallDisk(["--segment-size", "1MiB"], "size=96m");
+    const count = 6000;
+    const group = { topic: "mail", name: "mailer" };
+    await client.admin.createGroup({ ...group, backoffMs: [3_600_000] });
+    const producer = client.producer();
+    await Promise.all(Array.from({ length: count }, () => producer.send("mail", { body: "m" })));
+    for (let sent = 0; sent < 80; sent++) await send("orders");
+    // Each failure keeps its error in the state, so a snapshot grows to 6 MB.
+    const fail = () => Promise.reject(new Error("e".repeat(1000)));
+    const consumer = client.consume({ topic: "mail", group: "mailer", concurrency: 256, onError() {} }, fail);
+    const retrying = async () => (await client.admin.describeGroup(group)).status.queues.reduce((sum, queue) => sum + queue.retrying, 0);
+    await expect.poll(retrying, { timeout: 30_000 }).toBe(count);
+    await consumer.close();
+    await expect.poll(reserveBytes, { timeout: 30_000 }).toBeGreaterThan(4 * 2 ** 20 + 2 * count * 1000);
+    fillUp();
+    await refusal("orders");
+    await client.admin.purgeTopic("orders");
+    await expect.poll(() => send("orders"), { timeout: 30_000 }).toBeUndefined();
+    expect(await retrying()).toBe(count);
+  });
+
   test("whose reserve has gone too refuses calls and is not ready, until there is room", async () => {
     const { client, data, send, stored, readiness, fillUp, free } = await onSmallDisk();
     await client.admin.createTopic({ name: "orders", queues: 2000 });

@@ -45,6 +45,8 @@ export interface Disk {
   freeBytes(directory: string): Promise<number>;
   /** How many more files there are inodes for. Infinity on a file system that does not count them. */
   freeFiles(directory: string): Promise<number>;
+  /** Only on a disk with a reserve: makes it hold `neededBytes` more, until the returned function is called. */
+  reserveRoom?: ((neededBytes: () => number) => () => void) | undefined;
 }
 
 export function errorCode(caught: unknown): string | undefined {

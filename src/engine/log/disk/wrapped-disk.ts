@@ -13,6 +13,7 @@ export function wrapDisk(disk: Disk, replaced: Partial<Disk>): Disk {
     syncDirectory: disk.syncDirectory.bind(disk),
     freeBytes: disk.freeBytes.bind(disk),
     freeFiles: disk.freeFiles.bind(disk),
+    reserveRoom: disk.reserveRoom,
     ...replaced,
   };
 }

@@ -57,6 +57,9 @@ export class SnapshotStore {
   /** Newest first. */
   kept: readonly KeptSnapshot[];
 
+  /** The size of the last snapshot that was read at the start or handed to `save`. */
+  lastBytes: number;
+
   private readonly turns: Semaphore = new Semaphore(1);
   private readonly obsolete: string[];
   private lastSequence: number;
@@ -70,6 +73,7 @@ export class SnapshotStore {
     private readonly saved: () => void,
   ) {
     this.kept = inventory.kept;
+    this.lastBytes = [...(inventory.newest?.sections.values() ?? [])].reduce((sum, { length }) => sum + length, 0);
     this.obsolete = [...inventory.obsolete];
     this.lastSequence = inventory.lastSequence;
   }
@@ -82,6 +86,7 @@ export class SnapshotStore {
   /** The sections are copied before this returns. */
   save(snapshot: Snapshot): Promise<void> {
     const payload = encodeSnapshot(this.directory.shard, snapshot);
+    this.lastBytes = payload.length;
     return this.turns.run((): Promise<void> => this.write(snapshot.position, payload));
   }
 

@@ -27,7 +27,7 @@ export class GroupCounts {
   deadLettered: number = 0;
 }
 
-/** What a shard has done since this leader took over. A topic's or group's counts go when it goes. */
+/** What a shard has done since this leader took over. A topic's or group's counts are dropped with it. */
 export class Counters {
   /** From a batch's arrival to its answer. */
   readonly sends: Histogram = new Histogram();

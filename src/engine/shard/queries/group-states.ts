@@ -8,7 +8,7 @@ import type { TopicState } from "../../state/topics.js";
 import { type HistoryDeps, readOutcome } from "../retention/group-history.js";
 import type { Memberships } from "../delivery/memberships.js";
 
-/** What the largest message leaves of a response. */
+/** The room left in a response beside the largest message. */
 const STANDINGS_BYTES_MAX = 96 * 1024;
 
 type Details = Partial<Pick<Standing, "attempts" | "error" | "retryAtMs">> & Pick<Standing, "state">;
@@ -19,12 +19,10 @@ export function standingBytes({ group, member, error }: Standing): number {
 
 /** Says where messages stand in each group of their topic. Make one for each call. */
 export class GroupStates {
-  private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> };
   private readonly subscriptions: Subscription[];
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
-  constructor(deps: GroupStates["deps"], topic: TopicState) {
-    this.deps = deps;
+  constructor(private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> }, topic: TopicState) {
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
   }
 
@@ -60,9 +58,9 @@ export class GroupStates {
   }
 
   private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {
-    const fate = await readOutcome(this.deps, subscription, message);
+    const outcome = await readOutcome(this.deps, subscription, message);
     // A seek or a redrive may have come during the read.
-    return this.unsettled(subscription, message) ?? fate;
+    return this.unsettled(subscription, message) ?? outcome;
   }
 
   private leasedIn(subscription: Subscription): Set<string> {

@@ -69,11 +69,11 @@ function waitingByFailure(
   const blocking = blockingFailures(subscription, queue);
   const waiting = new Map<Failure, number>();
   for (const [key, failure] of blocking) {
-    const stretch = parked.get(key);
+    const range = parked.get(key);
     const unparked = keys.unparkedBehind(subscription, queue, failure);
-    // Messages in memory come before a parked stretch. With no such stretch, the count in the log includes them.
-    const count = stretch
-      ? (dispatcher?.waitingBehind(queue, failure.offset) ?? 0) + keys.parked(subscription, queue, stretch) + unparked
+    // Messages in memory come before a parked range. With no such range, the count in the log includes them.
+    const count = range
+      ? (dispatcher?.waitingBehind(queue, failure.offset) ?? 0) + keys.parked(subscription, queue, range) + unparked
       : unparked;
     waiting.set(failure, Math.max(0, count - (leased?.behindRetry.get(key) ?? 0)));
   }
@@ -84,7 +84,7 @@ function waitingByFailure(
   return waiting;
 }
 
-/** In queue order, everything waits for the first failure but the redriven messages ahead of it. */
+/** In queue order, every message waits for the first failure, except redriven messages that are ahead of it. */
 function waitingInQueue({ subscription, dispatcher }: View, queue: number, first: Failure, waiting: number): number {
   const ahead = [...subscription.queue(queue).failures.keys()].filter(
     (offset) => offset < first.offset && !dispatcher?.isLeasedFailure(queue, offset),

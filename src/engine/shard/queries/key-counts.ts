@@ -31,7 +31,7 @@ interface Job {
   includes(offset: number): boolean;
 }
 
-/** Both last as long as the stored state that they are about, so they need no bound or cleaning of their own. */
+/** An entry lasts as long as the stored state that it is about, so these maps need no bound of their own. */
 const recounts: WeakMap<ParkedKey, Recount> = new WeakMap();
 const tails: WeakMap<Failure, Count> = new WeakMap();
 
@@ -47,8 +47,8 @@ export function blockingFailures(subscription: Subscription, queue: number): Map
 }
 
 /**
- * Counts in the log what stored progress does not know of a group in key order: how many of a parked key's messages are
- * left after a trim or a change of filter, and how many of a blocked key's the scan has yet to park.
+ * For a group in key order, counts messages in the log where stored progress has no exact number: a parked key's
+ * messages after a trim or a change of filter, and a blocked key's messages that are not parked yet.
  */
 export class KeyCounts {
   private readsLeft: number = READS_PER_REPORT;
@@ -87,7 +87,7 @@ export class KeyCounts {
     return Math.max(0, parked.count - recount.stored + recount.found);
   }
 
-  /** How many are gone from the queue's parked keys. Stored progress counts them as missed only when a key runs dry. */
+  /** How many parked messages were removed. Stored progress counts them as missed only when their key is unparked. */
   cutFromParked(subscription: Subscription, queue: number): number {
     let count = 0;
     for (const parked of subscription.queue(queue).parked.values())

@@ -33,23 +33,15 @@ const READS_PER_PAGE = 32;
 
 /** One page of one `FindMessages` call. */
 export class Lookup {
-  private readonly deps: Needs<"state" | "journal" | "reader"> & {
-    memberships: Pick<Memberships, "dispatcherOf">;
-    store: Pick<LogStore, "hasUnindexedDamage">;
-  };
-  private readonly topic: TopicState;
-  private readonly request: FindMessagesRequest;
-  private readonly page: Page;
   private readonly budget: PageBudget;
   private readonly standings: GroupStates;
   private readonly messages: FoundMessage[] = [];
   private metDamage: boolean = false;
 
-  constructor(deps: Lookup["deps"], topic: TopicState, request: FindMessagesRequest, page: Page) {
-    this.deps = deps;
-    this.topic = topic;
-    this.request = request;
-    this.page = page;
+  constructor(private readonly deps: Needs<"state" | "journal" | "reader"> & {
+    memberships: Pick<Memberships, "dispatcherOf">;
+    store: Pick<LogStore, "hasUnindexedDamage">;
+  }, private readonly topic: TopicState, private readonly request: FindMessagesRequest, private readonly page: Page) {
     this.budget = new PageBudget(page.size);
     this.standings = new GroupStates(deps, topic);
   }
@@ -197,7 +189,7 @@ export class Lookup {
 
   private damaged(what: string): GantryError {
     return new GantryError("DATA_DAMAGED", `${what} in topic ${quote(this.topic.name)} is lost to damage on disk.`, {
-      hint: "See what is hurt with: gantry verify",
+      hint: "To list the damage, run: gantry verify",
     });
   }
 }

@@ -22,10 +22,8 @@ export function parseToken(token: string, count: number): number[] {
 export class PageBudget {
   private items: number = 0;
   private bytes: number = 0;
-  private readonly size: number;
 
-  constructor(size: number) {
-    this.size = size;
+  constructor(private readonly size: number) {
   }
 
   take(bytes: number): boolean {

@@ -46,7 +46,8 @@ export class Subscription {
   idleMs: number = 0;
   countedAtMs: number;
   readonly queues: Map<number, QueueProgress> = new Map();
-  private readonly footprint: Footprint = { bytes: 0 };
+  /** The memory that its failures and parked keys take. */
+  readonly footprint: Footprint = { bytes: 0 };
 
   constructor(
     readonly group: GroupState,
