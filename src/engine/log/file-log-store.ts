@@ -202,7 +202,8 @@ export class FileLogStore implements LogTransfer {
     await directory.sync();
     // A segment can be deleted only after two new snapshots, so that is the room that it takes to free a full disk.
     this.releaseReserve = directory.disk.reserveRoom?.(
-(): number => 2 * Math.max(this.snapshots.lastBytes, replayer.estimateSnapshotBytes?.() ?? 0));
+      (): number => 2 * Math.max(this.snapshots.lastBytes, replayer.estimateSnapshotBytes?.() ?? 0),
+    );
     this.scheduleUpkeep();
   }
 

@@ -279,16 +279,20 @@ async function runCluster(seed: number, stepCount: number, newPlace: (index: num
   return cluster.counts;
 }
 
-test("replicas end identical after promotions, cuts, snapshot transfers and power cuts", { timeout: SEED_COUNT * 4000 }, async () => {
-  const totals = { cuts: 0, seeds: 0, powerCuts: 0 };
-  for (const seed of range(SEED_COUNT)) {
-    const counts = await runCluster(seed, 40, (index) => simulatedPlace(seed * 3 + index)).catch((cause: unknown) => {
-      throw new Error(`Seed ${seed} failed`, { cause });
-    });
-    for (const name of ["cuts", "seeds", "powerCuts"] as const) totals[name] += counts[name];
-  }
-  for (const count of Object.values(totals)) expect(count).toBeGreaterThan(SEED_COUNT / 3);
-});
+test(
+  "replicas end identical after promotions, cuts, snapshot transfers and power cuts",
+  { timeout: SEED_COUNT * 4000 },
+  async () => {
+    const totals = { cuts: 0, seeds: 0, powerCuts: 0 };
+    for (const seed of range(SEED_COUNT)) {
+      const counts = await runCluster(seed, 40, (index) => simulatedPlace(seed * 3 + index)).catch((cause: unknown) => {
+        throw new Error(`Seed ${seed} failed`, { cause });
+      });
+      for (const name of ["cuts", "seeds", "powerCuts"] as const) totals[name] += counts[name];
+    }
+    for (const count of Object.values(totals)) expect(count).toBeGreaterThan(SEED_COUNT / 3);
+  },
+);
 
 test("replicas on real files end identical", { timeout: 60_000 }, async () => {
   const { cuts, seeds } = await runCluster(0, 30, realPlace);

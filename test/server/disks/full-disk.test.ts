@@ -129,7 +129,8 @@ describeWith(["root", "mount"], "a really full disk", () => {
     // Each failure keeps its error in the state, so a snapshot grows to 6 MB.
     const fail = () => Promise.reject(new Error("e".repeat(1000)));
     const consumer = client.consume({ topic: "mail", group: "mailer", concurrency: 256, onError() {} }, fail);
-    const retrying = async () => (await client.admin.describeGroup(group)).status.queues.reduce((sum, queue) => sum + queue.retrying, 0);
+    const retrying = async () =>
+      (await client.admin.describeGroup(group)).status.queues.reduce((sum, queue) => sum + queue.retrying, 0);
     await expect.poll(retrying, { timeout: 30_000 }).toBe(count);
     await consumer.close();
     await expect.poll(reserveBytes, { timeout: 30_000 }).toBeGreaterThan(4 * 2 ** 20 + 2 * count * 1000);

@@ -78,7 +78,9 @@ export class ReserveFile {
       if (mode === "read") return plain.open(path, mode);
       const ofFile = DEFERRABLE_FILE.test(path) ? "deferrable" : undefined;
       const file = await create(() => plain.open(path, mode), ofFile ?? ofOpening);
-      const guarded = wrapWrites(file, (write, urgency) => this.withRoom(write, ofFile ?? urgency, () => this.givePiece()));
+      const guarded = wrapWrites(file, (write, urgency) =>
+        this.withRoom(write, ofFile ?? urgency, () => this.givePiece()),
+      );
       return mode === "replace" && !ofFile ? retryingInPieces(file, guarded) : guarded;
     };
     this.disk = wrapDisk(plain, {
@@ -146,7 +148,8 @@ export class ReserveFile {
     if (sizeBytes === 0) return false;
     const leftBytes = Math.max(0, sizeBytes - PIECE_BYTES);
     await this.truncate(leftBytes);
-    if (!this.isGiving) this.logger.warn({ file: this.path, leftBytes }, "the disk is full: taking room from the reserve");
+    if (!this.isGiving)
+      this.logger.warn({ file: this.path, leftBytes }, "the disk is full: taking room from the reserve");
     this.isGiving = true;
     return true;
   }

@@ -22,7 +22,10 @@ export class GroupStates {
   private readonly subscriptions: Subscription[];
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
-  constructor(private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> }, topic: TopicState) {
+  constructor(
+    private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> },
+    topic: TopicState,
+  ) {
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
   }
 

@@ -38,10 +38,15 @@ export class Lookup {
   private readonly messages: FoundMessage[] = [];
   private metDamage: boolean = false;
 
-  constructor(private readonly deps: Needs<"state" | "journal" | "reader"> & {
-    memberships: Pick<Memberships, "dispatcherOf">;
-    store: Pick<LogStore, "hasUnindexedDamage">;
-  }, private readonly topic: TopicState, private readonly request: FindMessagesRequest, private readonly page: Page) {
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader"> & {
+      memberships: Pick<Memberships, "dispatcherOf">;
+      store: Pick<LogStore, "hasUnindexedDamage">;
+    },
+    private readonly topic: TopicState,
+    private readonly request: FindMessagesRequest,
+    private readonly page: Page,
+  ) {
     this.budget = new PageBudget(page.size);
     this.standings = new GroupStates(deps, topic);
   }

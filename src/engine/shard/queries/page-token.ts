@@ -23,8 +23,7 @@ export class PageBudget {
   private items: number = 0;
   private bytes: number = 0;
 
-  constructor(private readonly size: number) {
-  }
+  constructor(private readonly size: number) {}
 
   take(bytes: number): boolean {
     if (this.items >= this.size || (this.items > 0 && this.bytes + bytes > 3 * 1024 * 1024)) return false;
