@@ -19,7 +19,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/consumer.proto.
  */
 export const file_gantry_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSLPAgoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJIq4BCgxQdWxsUmVzcG9uc2USLAoIbWVzc2FnZXMYASADKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEigKCXdpdGhkcmF3bhgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEh8KBWdyb3VwGAMgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEg8KB21lbWJlcnMYBCADKAkSFAoMam9pbmVkX2F0X21zGAUgASgEIioKCkxlYXNlUmFuZ2USDQoFZmlyc3QYASABKAkSDQoFY291bnQYAiABKA0i5wIKC1JlYWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg4KBnF1ZXVlcxgCIAMoDRIiCgVzdGFydBgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIiCgV1bnRpbBgEIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZmb2xsb3cYBSABKAgSIQoGZmlsdGVyGAYgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIbChN0cmFuc2FjdGlvbl9ub3RpY2VzGAcgASgIEj8KDW5vdGljZXNfYWZ0ZXIYCCADKAsyKC5nYW50cnkudjEuUmVhZFJlcXVlc3QuTm90aWNlc0FmdGVyRW50cnkSFQoNcmVwb3J0X3N0YXJ0cxgJIAEoCBIUCgxmcm9tX3JlcGxpY2EYCiABKAgaMwoRTm90aWNlc0FmdGVyRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgJOgI4ASKvAQoMUmVhZFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRItCgdub3RpY2VzGAIgAygLMhwuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uTm90aWNlEhwKBGdhcHMYAyADKAsyDi5nYW50cnkudjEuR2FwEiQKBnN0YXJ0cxgEIAMoCzIULmdhbnRyeS52MS5SZWFkU3RhcnQi7QEKCVJlYWRTdGFydBINCgVzaGFyZBgBIAEoDRIuCgVzdGFydBgCIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuU3RhcnRFbnRyeRIuCgV1bnRpbBgDIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuVW50aWxFbnRyeRIVCg1ub3RpY2VzX2FmdGVyGAQgASgJGiwKClN0YXJ0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ARosCgpVbnRpbEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiVAoDR2FwEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoBBIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvciJDCgpBY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSIzCgtBY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlIogBCgtOYWNrUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USDQoFZXJyb3IYAyABKAkSFQoIZGVsYXlfbXMYBCABKARIAIgBARIPCgdnaXZlX3VwGAUgASgIQgsKCV9kZWxheV9tcyI0CgxOYWNrUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSJbCg1FeHRlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRITCgtkdXJhdGlvbl9tcxgDIAEoBCI2Cg5FeHRlbmRSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlIlgKDlJlbGVhc2VSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIPCgdtZW1iZXJzGAMgAygJIjcKD1JlbGVhc2VSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlMqwDCghDb25zdW1lchJDCgRQdWxsEhYuZ2FudHJ5LnYxLlB1bGxSZXF1ZXN0GhcuZ2FudHJ5LnYxLlB1bGxSZXNwb25zZSIIgqokBAgEGAIwARJDCgRSZWFkEhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0GhcuZ2FudHJ5LnYxLlJlYWRSZXNwb25zZSIIgqokBAgEGAEwARI+CgNBY2sSFS5nYW50cnkudjEuQWNrUmVxdWVzdBoWLmdhbnRyeS52MS5BY2tSZXNwb25zZSIIgqokBAgEGAISQQoETmFjaxIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdBoXLmdhbnRyeS52MS5OYWNrUmVzcG9uc2UiCIKqJAQIBBgCEkcKBkV4dGVuZBIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0GhkuZ2FudHJ5LnYxLkV4dGVuZFJlc3BvbnNlIgiCqiQECAQYAhJKCgdSZWxlYXNlEhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0GhouZ2FudHJ5LnYxLlJlbGVhc2VSZXNwb25zZSIIgqokBAgEGAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSL5AgoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNIoICCgxQdWxsUmVzcG9uc2USLAoIbWVzc2FnZXMYASADKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEigKCXdpdGhkcmF3bhgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEh8KBWdyb3VwGAMgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEg8KB21lbWJlcnMYBCADKAkSFAoMam9pbmVkX2F0X21zGAUgASgEEg4KBm1lbWJlchgGIAEoCRINCgVzaGFyZBgHIAEoDRIjCgRydW5zGAggAygLMhUuZ2FudHJ5LnYxLk1lc3NhZ2VSdW4SDgoGcmVjYWxsGAkgASgIIrMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwiKgoKTGVhc2VSYW5nZRINCgVmaXJzdBgBIAEoCRINCgVjb3VudBgCIAEoDSLnAgoLUmVhZFJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGcXVldWVzGAIgAygNEiIKBXN0YXJ0GAMgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEiIKBXVudGlsGAQgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEg4KBmZvbGxvdxgFIAEoCBIhCgZmaWx0ZXIYBiABKAsyES5nYW50cnkudjEuRmlsdGVyEhsKE3RyYW5zYWN0aW9uX25vdGljZXMYByABKAgSPwoNbm90aWNlc19hZnRlchgIIAMoCzIoLmdhbnRyeS52MS5SZWFkUmVxdWVzdC5Ob3RpY2VzQWZ0ZXJFbnRyeRIVCg1yZXBvcnRfc3RhcnRzGAkgASgIEhQKDGZyb21fcmVwbGljYRgKIAEoCBozChFOb3RpY2VzQWZ0ZXJFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAk6AjgBIq8BCgxSZWFkUmVzcG9uc2USLAoIbWVzc2FnZXMYASADKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEi0KB25vdGljZXMYAiADKAsyHC5nYW50cnkudjEuVHJhbnNhY3Rpb25Ob3RpY2USHAoEZ2FwcxgDIAMoCzIOLmdhbnRyeS52MS5HYXASJAoGc3RhcnRzGAQgAygLMhQuZ2FudHJ5LnYxLlJlYWRTdGFydCLtAQoJUmVhZFN0YXJ0Eg0KBXNoYXJkGAEgASgNEi4KBXN0YXJ0GAIgAygLMh8uZ2FudHJ5LnYxLlJlYWRTdGFydC5TdGFydEVudHJ5Ei4KBXVudGlsGAMgAygLMh8uZ2FudHJ5LnYxLlJlYWRTdGFydC5VbnRpbEVudHJ5EhUKDW5vdGljZXNfYWZ0ZXIYBCABKAkaLAoKU3RhcnRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBGiwKClVudGlsRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASJUCgNHYXASDQoFcXVldWUYASABKA0SDgoGb2Zmc2V0GAIgASgEEg0KBWNvdW50GAMgASgEEh8KBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9yIkMKCkFja1JlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlIkoKC0Fja1Jlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSKIAQoLTmFja1JlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg0KBWVycm9yGAMgASgJEhUKCGRlbGF5X21zGAQgASgESACIAQESDwoHZ2l2ZV91cBgFIAEoCEILCglfZGVsYXlfbXMiSwoMTmFja1Jlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSJbCg1FeHRlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRITCgtkdXJhdGlvbl9tcxgDIAEoBCJNCg5FeHRlbmRSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0iWAoOUmVsZWFzZVJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg8KB21lbWJlcnMYAyADKAkiTgoPUmVsZWFzZVJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSI7Cg1TZXR0bGVSZXF1ZXN0EioKC3NldHRsZW1lbnRzGAEgAygLMhUuZ2FudHJ5LnYxLlNldHRsZW1lbnQiygEKClNldHRsZW1lbnQSCgoCaWQYASABKAQSJAoDYWNrGAIgASgLMhUuZ2FudHJ5LnYxLkFja1JlcXVlc3RIABImCgRuYWNrGAMgASgLMhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0SAASKgoGZXh0ZW5kGAQgASgLMhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3RIABIsCgdyZWxlYXNlGAUgASgLMhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0SABCCAoGYWN0aW9uIj4KDlNldHRsZVJlc3BvbnNlEiwKB3Jlc3VsdHMYASADKAsyGy5nYW50cnkudjEuU2V0dGxlbWVudFJlc3VsdCJ8ChBTZXR0bGVtZW50UmVzdWx0EgoKAmlkGAEgASgEEiQKBXN0YWxlGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgDIAEoDRIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvcjL5AwoIQ29uc3VtZXISQwoEUHVsbBIWLmdhbnRyeS52MS5QdWxsUmVxdWVzdBoXLmdhbnRyeS52MS5QdWxsUmVzcG9uc2UiCIKqJAQIBBgCMAESQwoEUmVhZBIWLmdhbnRyeS52MS5SZWFkUmVxdWVzdBoXLmdhbnRyeS52MS5SZWFkUmVzcG9uc2UiCIKqJAQIBBgBMAESPgoDQWNrEhUuZ2FudHJ5LnYxLkFja1JlcXVlc3QaFi5nYW50cnkudjEuQWNrUmVzcG9uc2UiCIKqJAQIBBgCEkEKBE5hY2sSFi5nYW50cnkudjEuTmFja1JlcXVlc3QaFy5nYW50cnkudjEuTmFja1Jlc3BvbnNlIgiCqiQECAQYAhJHCgZFeHRlbmQSGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdBoZLmdhbnRyeS52MS5FeHRlbmRSZXNwb25zZSIIgqokBAgEGAISSgoHUmVsZWFzZRIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdBoaLmdhbnRyeS52MS5SZWxlYXNlUmVzcG9uc2UiCIKqJAQIBBgCEksKBlNldHRsZRIYLmdhbnRyeS52MS5TZXR0bGVSZXF1ZXN0GhkuZ2FudHJ5LnYxLlNldHRsZVJlc3BvbnNlIgiCqiQECAQYAigBMAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.PullRequest
@@ -121,6 +121,21 @@ export type PullRequest = Message<"gantry.v1.PullRequest"> & {
    * @generated from field: string member_id = 14;
    */
   memberId: string;
+
+  /**
+   * Asks for PullResponse.runs, which cost far less than messages. While a cluster is being upgraded, a stream may
+   * still carry messages.
+   *
+   * @generated from field: bool wants_runs = 15;
+   */
+  wantsRuns: boolean;
+
+  /**
+   * With concurrency: the broker sends at least this many, however slow the member is. It lets a batch fill up.
+   *
+   * @generated from field: uint32 min_prefetch = 16;
+   */
+  minPrefetch: number;
 };
 
 /**
@@ -170,6 +185,32 @@ export type PullResponse = Message<"gantry.v1.PullResponse"> & {
    * @generated from field: uint64 joined_at_ms = 5;
    */
   joinedAtMs: bigint;
+
+  /**
+   * With runs: the member handle that their leases begin with, and the shard that stored them.
+   *
+   * @generated from field: string member = 6;
+   */
+  member: string;
+
+  /**
+   * @generated from field: uint32 shard = 7;
+   */
+  shard: number;
+
+  /**
+   * In place of messages, if the request asked for them. Their leases are in rising order.
+   *
+   * @generated from field: repeated gantry.v1.MessageRun runs = 8;
+   */
+  runs: MessageRun[];
+
+  /**
+   * Other members are idle while this one has a backlog: release the messages that have not started. It may be ignored.
+   *
+   * @generated from field: bool recall = 9;
+   */
+  recall: boolean;
 };
 
 /**
@@ -178,6 +219,69 @@ export type PullResponse = Message<"gantry.v1.PullResponse"> & {
  */
 export const PullResponseSchema: GenMessage<PullResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_consumer, 1);
+
+/**
+ * Consecutive messages of one queue, as the broker stores them. Offsets, serials and lease numbers count up from the first.
+ *
+ * @generated from message gantry.v1.MessageRun
+ */
+export type MessageRun = Message<"gantry.v1.MessageRun"> & {
+  /**
+   * @generated from field: uint32 queue = 1;
+   */
+  queue: number;
+
+  /**
+   * @generated from field: uint64 first_offset = 2;
+   */
+  firstOffset: bigint;
+
+  /**
+   * @generated from field: uint32 count = 3;
+   */
+  count: number;
+
+  /**
+   * @generated from field: uint64 stored_at_ms = 4;
+   */
+  storedAtMs: bigint;
+
+  /**
+   * A message's id is its shard, epoch and serial, as 4, 8 and 12 lowercase hex digits.
+   *
+   * @generated from field: uint32 epoch = 5;
+   */
+  epoch: number;
+
+  /**
+   * @generated from field: uint64 first_serial = 6;
+   */
+  firstSerial: bigint;
+
+  /**
+   * @generated from field: uint64 first_lease = 7;
+   */
+  firstLease: bigint;
+
+  /**
+   * @generated from field: uint32 attempt = 8;
+   */
+  attempt: number;
+
+  /**
+   * Each is a varint length and a Message, which is how protobuf libraries write delimited messages.
+   *
+   * @generated from field: bytes messages = 9;
+   */
+  messages: Uint8Array;
+};
+
+/**
+ * Describes the message gantry.v1.MessageRun.
+ * Use `create(MessageRunSchema)` to create a new message.
+ */
+export const MessageRunSchema: GenMessage<MessageRun> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 2);
 
 /**
  * A lease handle is a member handle, a colon and a decimal number. A range is a lease and those with the next numbers.
@@ -201,7 +305,7 @@ export type LeaseRange = Message<"gantry.v1.LeaseRange"> & {
  * Use `create(LeaseRangeSchema)` to create a new message.
  */
 export const LeaseRangeSchema: GenMessage<LeaseRange> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 2);
+  messageDesc(file_gantry_v1_consumer, 3);
 
 /**
  * @generated from message gantry.v1.ReadRequest
@@ -281,7 +385,7 @@ export type ReadRequest = Message<"gantry.v1.ReadRequest"> & {
  * Use `create(ReadRequestSchema)` to create a new message.
  */
 export const ReadRequestSchema: GenMessage<ReadRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 3);
+  messageDesc(file_gantry_v1_consumer, 4);
 
 /**
  * A response with no fields set is a heartbeat, sent after 5 quiet seconds.
@@ -319,7 +423,7 @@ export type ReadResponse = Message<"gantry.v1.ReadResponse"> & {
  * Use `create(ReadResponseSchema)` to create a new message.
  */
 export const ReadResponseSchema: GenMessage<ReadResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 4);
+  messageDesc(file_gantry_v1_consumer, 5);
 
 /**
  * @generated from message gantry.v1.ReadStart
@@ -355,7 +459,7 @@ export type ReadStart = Message<"gantry.v1.ReadStart"> & {
  * Use `create(ReadStartSchema)` to create a new message.
  */
 export const ReadStartSchema: GenMessage<ReadStart> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 5);
+  messageDesc(file_gantry_v1_consumer, 6);
 
 /**
  * @generated from message gantry.v1.Gap
@@ -389,7 +493,7 @@ export type Gap = Message<"gantry.v1.Gap"> & {
  * Use `create(GapSchema)` to create a new message.
  */
 export const GapSchema: GenMessage<Gap> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 6);
+  messageDesc(file_gantry_v1_consumer, 7);
 
 /**
  * @generated from message gantry.v1.AckRequest
@@ -411,18 +515,25 @@ export type AckRequest = Message<"gantry.v1.AckRequest"> & {
  * Use `create(AckRequestSchema)` to create a new message.
  */
 export const AckRequestSchema: GenMessage<AckRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 7);
+  messageDesc(file_gantry_v1_consumer, 8);
 
 /**
  * @generated from message gantry.v1.AckResponse
  */
 export type AckResponse = Message<"gantry.v1.AckResponse"> & {
   /**
-   * Leases that had already ended, and were left alone.
+   * Leases that had already ended, and were left alone. At most 65,536 ranges.
    *
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
+
+  /**
+   * How many more had ended than stale has room for. Always 0 for a request that covers at most 65,536 leases.
+   *
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
 };
 
 /**
@@ -430,7 +541,7 @@ export type AckResponse = Message<"gantry.v1.AckResponse"> & {
  * Use `create(AckResponseSchema)` to create a new message.
  */
 export const AckResponseSchema: GenMessage<AckResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 8);
+  messageDesc(file_gantry_v1_consumer, 9);
 
 /**
  * @generated from message gantry.v1.NackRequest
@@ -473,7 +584,7 @@ export type NackRequest = Message<"gantry.v1.NackRequest"> & {
  * Use `create(NackRequestSchema)` to create a new message.
  */
 export const NackRequestSchema: GenMessage<NackRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 9);
+  messageDesc(file_gantry_v1_consumer, 10);
 
 /**
  * @generated from message gantry.v1.NackResponse
@@ -483,6 +594,11 @@ export type NackResponse = Message<"gantry.v1.NackResponse"> & {
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
+
+  /**
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
 };
 
 /**
@@ -490,7 +606,7 @@ export type NackResponse = Message<"gantry.v1.NackResponse"> & {
  * Use `create(NackResponseSchema)` to create a new message.
  */
 export const NackResponseSchema: GenMessage<NackResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 10);
+  messageDesc(file_gantry_v1_consumer, 11);
 
 /**
  * @generated from message gantry.v1.ExtendRequest
@@ -519,7 +635,7 @@ export type ExtendRequest = Message<"gantry.v1.ExtendRequest"> & {
  * Use `create(ExtendRequestSchema)` to create a new message.
  */
 export const ExtendRequestSchema: GenMessage<ExtendRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 11);
+  messageDesc(file_gantry_v1_consumer, 12);
 
 /**
  * @generated from message gantry.v1.ExtendResponse
@@ -529,6 +645,11 @@ export type ExtendResponse = Message<"gantry.v1.ExtendResponse"> & {
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
+
+  /**
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
 };
 
 /**
@@ -536,7 +657,7 @@ export type ExtendResponse = Message<"gantry.v1.ExtendResponse"> & {
  * Use `create(ExtendResponseSchema)` to create a new message.
  */
 export const ExtendResponseSchema: GenMessage<ExtendResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 12);
+  messageDesc(file_gantry_v1_consumer, 13);
 
 /**
  * @generated from message gantry.v1.ReleaseRequest
@@ -566,7 +687,7 @@ export type ReleaseRequest = Message<"gantry.v1.ReleaseRequest"> & {
  * Use `create(ReleaseRequestSchema)` to create a new message.
  */
 export const ReleaseRequestSchema: GenMessage<ReleaseRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 13);
+  messageDesc(file_gantry_v1_consumer, 14);
 
 /**
  * @generated from message gantry.v1.ReleaseResponse
@@ -576,6 +697,11 @@ export type ReleaseResponse = Message<"gantry.v1.ReleaseResponse"> & {
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
+
+  /**
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
 };
 
 /**
@@ -583,7 +709,127 @@ export type ReleaseResponse = Message<"gantry.v1.ReleaseResponse"> & {
  * Use `create(ReleaseResponseSchema)` to create a new message.
  */
 export const ReleaseResponseSchema: GenMessage<ReleaseResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 14);
+  messageDesc(file_gantry_v1_consumer, 15);
+
+/**
+ * @generated from message gantry.v1.SettleRequest
+ */
+export type SettleRequest = Message<"gantry.v1.SettleRequest"> & {
+  /**
+   * At most 4,096.
+   *
+   * @generated from field: repeated gantry.v1.Settlement settlements = 1;
+   */
+  settlements: Settlement[];
+};
+
+/**
+ * Describes the message gantry.v1.SettleRequest.
+ * Use `create(SettleRequestSchema)` to create a new message.
+ */
+export const SettleRequestSchema: GenMessage<SettleRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 16);
+
+/**
+ * @generated from message gantry.v1.Settlement
+ */
+export type Settlement = Message<"gantry.v1.Settlement"> & {
+  /**
+   * Chosen by the client, and repeated in the result.
+   *
+   * @generated from field: uint64 id = 1;
+   */
+  id: bigint;
+
+  /**
+   * @generated from oneof gantry.v1.Settlement.action
+   */
+  action: {
+    /**
+     * @generated from field: gantry.v1.AckRequest ack = 2;
+     */
+    value: AckRequest;
+    case: "ack";
+  } | {
+    /**
+     * @generated from field: gantry.v1.NackRequest nack = 3;
+     */
+    value: NackRequest;
+    case: "nack";
+  } | {
+    /**
+     * @generated from field: gantry.v1.ExtendRequest extend = 4;
+     */
+    value: ExtendRequest;
+    case: "extend";
+  } | {
+    /**
+     * @generated from field: gantry.v1.ReleaseRequest release = 5;
+     */
+    value: ReleaseRequest;
+    case: "release";
+  } | { case: undefined; value?: undefined };
+};
+
+/**
+ * Describes the message gantry.v1.Settlement.
+ * Use `create(SettlementSchema)` to create a new message.
+ */
+export const SettlementSchema: GenMessage<Settlement> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 17);
+
+/**
+ * @generated from message gantry.v1.SettleResponse
+ */
+export type SettleResponse = Message<"gantry.v1.SettleResponse"> & {
+  /**
+   * @generated from field: repeated gantry.v1.SettlementResult results = 1;
+   */
+  results: SettlementResult[];
+};
+
+/**
+ * Describes the message gantry.v1.SettleResponse.
+ * Use `create(SettleResponseSchema)` to create a new message.
+ */
+export const SettleResponseSchema: GenMessage<SettleResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 18);
+
+/**
+ * @generated from message gantry.v1.SettlementResult
+ */
+export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
+  /**
+   * @generated from field: uint64 id = 1;
+   */
+  id: bigint;
+
+  /**
+   * As in AckResponse.
+   *
+   * @generated from field: repeated gantry.v1.LeaseRange stale = 2;
+   */
+  stale: LeaseRange[];
+
+  /**
+   * @generated from field: uint32 stale_omitted = 3;
+   */
+  staleOmitted: number;
+
+  /**
+   * Set if this settlement failed. The stream and the other settlements go on.
+   *
+   * @generated from field: gantry.v1.Error error = 4;
+   */
+  error?: Error | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.SettlementResult.
+ * Use `create(SettlementResultSchema)` to create a new message.
+ */
+export const SettlementResultSchema: GenMessage<SettlementResult> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 19);
 
 /**
  * Hands out messages. No response is larger than the 4 MiB that gRPC clients accept by default.
@@ -651,6 +897,17 @@ export const Consumer: GenService<{
     methodKind: "unary";
     input: typeof ReleaseRequestSchema;
     output: typeof ReleaseResponseSchema;
+  },
+  /**
+   * Does what the four calls above do, for any of the caller's groups, at a lower cost and without waiting for each
+   * answer. Settlements take effect in the order sent, and each is answered when it is done, which may be out of order.
+   *
+   * @generated from rpc gantry.v1.Consumer.Settle
+   */
+  settle: {
+    methodKind: "bidi_streaming";
+    input: typeof SettleRequestSchema;
+    output: typeof SettleResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_gantry_v1_consumer, 0);

@@ -9,7 +9,7 @@ import type {
   Delivery,
   PullSink,
 } from "../../common/model/shard-api.js";
-import { encodeDelivery } from "../../common/model/encoding/pull-responses.js";
+import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 
 const NO_RESPONSE = Buffer.alloc(0);
 
@@ -23,21 +23,19 @@ function emptyDraft(): Draft {
 
 /** Stands beside a shard, and spends the part of a pull's budget that the shard has been lent. */
 export class CreditSink implements PullSink, CreditHolder {
-  readonly account: CreditAccount;
   /** Wakes the shard's member. Set it once that has joined. */
   wake: () => void = (): void => undefined;
-  private readonly clock: Clock;
-  private readonly hasRoom: () => boolean;
   private readonly credit: Counters = { messages: 0, bytes: 0 };
   private draft: Draft | undefined;
   private hasAsked: boolean = false;
   private recallTimer: Timer | undefined;
 
-  constructor(account: CreditAccount, clock: Clock, hasRoom: () => boolean = (): boolean => true) {
-    this.account = account;
-    this.clock = clock;
-    this.hasRoom = hasRoom;
-  }
+  constructor(
+    readonly account: CreditAccount,
+    private readonly clock: Clock,
+    private readonly encode: (delivery: Delivery) => EncodedResponse[],
+    private readonly hasRoom: () => boolean = (): boolean => true,
+  ) {}
 
   grant({ messages, bytes }: Amount): void {
     this.credit.messages += messages;
@@ -71,10 +69,12 @@ export class CreditSink implements PullSink, CreditHolder {
   }
 
   charge(messages: number, bytes: number): void {
+    // All but the last message fit the credit, so the last is at least as large as the excess.
+    const lastBytes = messages === 1 ? bytes : Math.max(0, bytes - this.credit.bytes + 1);
     const draft = this.surrender({ messages, bytes: Math.min(bytes, this.credit.bytes) });
     draft.leased.messages += messages;
     draft.leased.bytes += bytes;
-    draft.lastBytes = bytes;
+    draft.lastBytes = lastBytes;
   }
 
   refund(messages: number, bytes: number): void {
@@ -84,8 +84,10 @@ export class CreditSink implements PullSink, CreditHolder {
   }
 
   deliver(delivery: Delivery): void {
-    for (const response of encodeDelivery(delivery)) this.report(response);
-    delivery.onSent?.();
+    const responses = this.encode(delivery);
+    const last = responses.pop() ?? NO_RESPONSE;
+    for (const response of responses) this.report(response);
+    this.report(last, delivery.onSent);
   }
 
   changed(group: Group): void {
@@ -112,8 +114,8 @@ export class CreditSink implements PullSink, CreditHolder {
     return (this.draft = emptyDraft());
   }
 
-  private report(response: Buffer): void {
-    const report: CreditReport = { ...(this.draft ?? emptyDraft()), response };
+  private report(response: EncodedResponse, onSent?: () => void): void {
+    const report: CreditReport = { ...(this.draft ?? emptyDraft()), response, onSent };
     this.draft = undefined;
     this.account.report(report);
   }

@@ -4,6 +4,7 @@ import { type Group, GroupSchema } from "../../../gen/gantry/v1/group_pb.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";
 import type { CreditAccount, CreditReport, GroupRef, JoinOptions, ShardApi } from "../../common/model/shard-api.js";
+import { deliveryEncoder } from "../../common/model/encoding/pull-responses.js";
 import { encode } from "../../common/rpc/codec.js";
 import { CreditSink } from "./credit-sink.js";
 import type { ResponseStream } from "./response-stream.js";
@@ -19,7 +20,7 @@ export interface PullPlan {
 }
 
 /**
- * Joins every shard and starts the stream, under one budget. If this throws, ending the outlet leaves the shards that
+ * Joins every shard and starts the stream, under one budget. If this throws, ending the stream leaves the shards that
  * were joined.
  */
 export async function mergePull(
@@ -47,7 +48,7 @@ export async function mergePull(
       changed,
       end: (error: GantryError): void => responses.end(error),
     };
-    const sink = new CreditSink(account, clock, (): boolean => responses.hasRoom());
+    const sink = new CreditSink(account, clock, deliveryEncoder(plan.member), (): boolean => responses.hasRoom());
     const membership = await shard.join(plan.ref, plan.member, sink);
     sink.wake = (): void => membership.wake();
     share.holder = membership.remoteCredit ?? sink;

@@ -14,6 +14,8 @@ import type {
   Membership,
   Settlement,
 } from "../../common/model/shard-api.js";
+import { encodeDelivery } from "../../common/model/encoding/pull-responses.js";
+import { joinParts } from "../../common/model/encoding/wire.js";
 import { decode } from "../../common/rpc/codec.js";
 import { CreditSink } from "./credit-sink.js";
 import { routeSettlement } from "./route-settlement.js";
@@ -141,11 +143,14 @@ export class PolledMember {
 
   private async join(ref: GroupRef, id: number, seat: ShardMembership): Promise<void> {
     const account: CreditAccount = {
-      report: (report: CreditReport): void => void (this.seats.get(id) === seat && this.report(seat, report)),
+      report: (report: CreditReport): void => {
+        if (this.seats.get(id) === seat) this.report(seat, report);
+        report.onSent?.();
+      },
       changed: (): void => undefined,
       end: (error: GantryError): void => this.unseat(id, seat, error),
     };
-    const sink = new CreditSink(account, this.deps.clock);
+    const sink = new CreditSink(account, this.deps.clock, encodeDelivery);
     const membership = await requireShard(this.deps.shards, id).join(ref, this.options, sink);
     if (this.seats.get(id) !== seat) return membership.leave("stopped");
     sink.wake = (): void => membership.wake();
@@ -198,7 +203,7 @@ export class PolledMember {
     if (filling) {
       filling.credit -= surrendered.messages;
       filling.leased += leased.messages;
-      if (response.length > 0) filling.messages.push(...decode(PullResponseSchema, response).messages);
+      if (response.length > 0) filling.messages.push(...decode(PullResponseSchema, joinParts(response)).messages);
       if (filling.credit > 0 || filling.messages.length < filling.leased) return;
       seat.filling = undefined;
       if (filling.messages.length > 0) void this.deliver(filling.poll, filling.messages);

@@ -49,6 +49,8 @@ export class PullBudget {
     this.freeBytes = max.bytes;
     responses.onRoom((): void => this.lend());
     responses.keepWhile?.((): boolean => this.leasedMessages > 0);
+    // A closed stream drops what it is given, which frees the memory of the responses that still wait.
+    responses.onClose((): void => this.shares.forEach((share: Share): void => this.write(share)));
   }
 
   addShare(): Share {
@@ -77,6 +79,7 @@ export class PullBudget {
       if (!share.draining) this.starved.add(share);
     }
     if (report.response.length > 0) share.waiting.push(report);
+    else report.onSent?.();
     this.write(share);
     if (refunded.bytes > 0) for (const other of this.shares) this.write(other);
     this.lend();
@@ -84,11 +87,12 @@ export class PullBudget {
 
   private write({ waiting }: Share): void {
     for (let next = waiting[0]; next; next = waiting[0]) {
-      const { leased, lastBytes, response } = next;
-      if (leased.messages > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes) return;
+      const { leased, lastBytes, response, onSent } = next;
+      const isOver = this.sentBytes > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes;
+      if (leased.messages > 0 && isOver && !this.responses.closed) return;
       waiting.shift();
       this.sentBytes += leased.bytes;
-      this.responses.write(response);
+      this.responses.write(response, onSent);
     }
   }
 

@@ -1,3 +1,4 @@
+import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 import type { GantryError } from "../../common/model/errors.js";
 
 /** A stream of encoded responses to one caller. Fronts provide it. */
@@ -9,7 +10,8 @@ export interface ResponseStream {
   readonly silent?: boolean;
   /** A silent caller is not given up for as long as `holdsLeases` returns true. */
   keepWhile?(holdsLeases: () => boolean): void;
-  write(response: Buffer): void;
+  /** `onSent` runs once, when the response has left this process or been dropped. */
+  write(response: EncodedResponse, onSent?: () => void): void;
   end(error?: GantryError): void;
   /** `listener` runs each time that room comes back. */
   onRoom(listener: () => void): void;

@@ -26,6 +26,7 @@ export const LIMITS = {
   pullBytes: 64 * MIB,
   /** Leases and ranges in one call that settles them. */
   leasesPerCall: 65_536,
+  settlementsPerRequest: 4096,
   outcomesPerCall: 256,
   errorBytes: 1024,
   attempts: 10_000,

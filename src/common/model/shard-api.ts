@@ -23,6 +23,7 @@ import type { Caller } from "./caller.js";
 import type { GantryError } from "./errors.js";
 import type { LeaseSpan, MessageId } from "./ids.js";
 import type { IncomingMessage } from "./encoding/message-scan.js";
+import type { EncodedResponse } from "./encoding/wire.js";
 import type { SendOutcome } from "./encoding/send-results.js";
 
 export interface SendBatch {
@@ -50,7 +51,11 @@ export interface JoinOptions {
   readonly name: string;
   /** 0 if the client did not say. */
   readonly concurrency: number;
+  /** With a concurrency: the member is sent at least this many, whatever its pace. */
+  readonly minPrefetch?: number;
   readonly keepsSequence: boolean;
+  /** Its responses may hold runs in place of messages. Only the sink looks at this. */
+  readonly wantsRuns?: boolean;
   /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
   readonly retriesExpiredAtOnce?: boolean;
   /** Where a new unnamed member of a broadcast group starts. Default: the latest message. */
@@ -90,6 +95,8 @@ export interface Delivery {
   readonly withdrawn: readonly LeaseSpan[];
   /** In the order of their leases, which are consecutive. */
   readonly slices: readonly LeasedSlice[];
+  /** Other members are idle: asks this one to release what it has not started. */
+  readonly recall?: boolean;
   /** Called once, when the responses have left this process or been dropped. It may be before `deliver` returns. */
   readonly onSent?: (() => void) | undefined;
 }
@@ -129,8 +136,10 @@ export interface Amount {
 /** What a shard has done with a pull's credit since its last report. */
 export interface CreditReport {
   /** An encoded PullResponse, or empty. */
-  readonly response: Buffer;
-  /** The messages in it, and the size of the last. */
+  readonly response: EncodedResponse;
+  /** Call it once the response has left this process or been dropped. */
+  readonly onSent?: (() => void) | undefined;
+  /** The messages in it, and the size of the last, or less. */
   readonly leased: Amount;
   readonly lastBytes: number;
   /** Credit that it has spent or gives back. */

@@ -9,6 +9,7 @@ import { PassThrough } from "node:stream";
 import { Client, credentials, Metadata, Server, type ServerInterceptingCallInterface } from "@grpc/grpc-js";
 import { ServerDuplexStreamImpl, ServerWritableStreamImpl } from "@grpc/grpc-js/build/src/server-call.js";
 import { BaseServerInterceptingCall } from "@grpc/grpc-js/build/src/server-interceptors.js";
+import { type EncodedResponse, sizeOfParts } from "../model/encoding/wire.js";
 import { GantryError } from "../model/errors.js";
 
 /** How grpc-js words failures that its status codes do not tell apart. */
@@ -36,6 +37,9 @@ interface CallInternals {
   readonly stream: ServerHttp2Stream;
   readonly metadata: Metadata;
   decompressMessage(framed: Buffer, encoding: string): Buffer | Promise<Buffer>;
+  /** grpc-js writes what this returns to `stream`. */
+  serializeMessage(response: EncodedResponse): Buffer;
+  maybeSendMetadata(): void;
 }
 
 interface Connector {
@@ -62,7 +66,13 @@ function requireMembers(name: string, owner: unknown, members: readonly string[]
 function checkServerInternals(server: Server): void {
   requireMembers("Server", server, ["commonServerOptions", "createHttp2Server"]);
   const call = new BaseServerInterceptingCall(new PassThrough() as never, {}, null, { path: "" } as never, {});
-  requireMembers("BaseServerInterceptingCall", call, ["stream", "metadata", "decompressMessage"]);
+  requireMembers("BaseServerInterceptingCall", call, [
+    "stream",
+    "metadata",
+    "decompressMessage",
+    "serializeMessage",
+    "maybeSendMetadata",
+  ]);
   requireMembers("ServerWritableStream", new ServerWritableStreamImpl("", call, new Metadata(), undefined), ["call"]);
   requireMembers("ServerDuplexStream", new ServerDuplexStreamImpl("", call, new Metadata()), ["call"]);
 }
@@ -101,6 +111,25 @@ export function overrideDecompression(
   const internals = call as unknown as CallInternals;
   const original = internals.decompressMessage.bind(call);
   internals.decompressMessage = (framed, encoding) => decompress(framed, encoding) ?? original(framed, encoding);
+}
+
+/** Lets a call send a response that is a list of buffers. They go to the socket as they are, where grpc-js would copy. */
+export function acceptParts(call: ServerInterceptingCallInterface): void {
+  const internals = call as unknown as CallInternals;
+  const { stream } = internals;
+  const serialize = internals.serializeMessage.bind(call);
+  internals.serializeMessage = (response: EncodedResponse): Buffer => {
+    if (Buffer.isBuffer(response)) return serialize(response);
+    const prefix = Buffer.allocUnsafe(5);
+    prefix[0] = 0;
+    prefix.writeUInt32BE(sizeOfParts(response), 1);
+    internals.maybeSendMetadata();
+    stream.cork();
+    process.nextTick((): void => stream.uncork());
+    stream.write(prefix);
+    for (let index = 0; index < response.length - 1; index++) stream.write(response[index]);
+    return response.at(-1)!;
+  };
 }
 
 /** One attempt to connect to one IP address. */

@@ -1,4 +1,5 @@
 import type { Clock, Timer } from "../../common/util/clock.js";
+import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 import type { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
 import type { ResponseStream } from "../../cluster/routing/response-stream.js";
@@ -10,7 +11,7 @@ const BUFFERED_BYTES_MAX = 2 * 1024 * 1024;
 /** A response with no field set, of whatever type. */
 const HEARTBEAT = Buffer.alloc(0);
 
-/** A gRPC stream as an outlet, with a bounded buffer and heartbeats while it is quiet. */
+/** A gRPC stream of responses, with a bounded buffer and heartbeats while it is quiet. */
 export class GrpcResponseStream implements ResponseStream {
   private readonly stream: ServerStream;
   private readonly clock: Clock;
@@ -47,9 +48,9 @@ export class GrpcResponseStream implements ResponseStream {
     this.stream.keepsConnection = holdsLeases;
   }
 
-  write(response: Buffer): void {
+  write(response: EncodedResponse, onSent?: () => void): void {
     this.wroteAtMs = this.clock.monotonicMs();
-    this.stream.write(response);
+    this.stream.write(response, onSent);
     this.wasFull ||= !this.hasRoom();
   }
 

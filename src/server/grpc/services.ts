@@ -1,5 +1,5 @@
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import { Consumer, type PullRequest, type ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
+import { Consumer, type PullRequest, type ReadRequest, type Settlement } from "../../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
@@ -14,6 +14,8 @@ import type { CallInfo, DuplexStream, ServerStream } from "../../common/rpc/serv
 import { implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
 import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
+import { SettleStream } from "./settle-stream.js";
+import type { Settled } from "../api/consumer/lease-spans.js";
 import { GrpcResponseStream } from "./grpc-response-stream.js";
 import { admitSend } from "../api/producer/send-admission.js";
 
@@ -35,6 +37,7 @@ function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
 export function publicServices({ api, clock, logger, identify }: FrontOptions): ServiceImplementation[] {
   const { producer, consumer, topics, groups, failures, lookup, cluster } = api;
   const budget = new SendBudget();
+  const settleLoad = { unansweredBytes: 0 };
   const streamBudget = new StreamBudget(clock);
 
   /** The handler that runs one of `owner`'s operations for the caller. */
@@ -76,6 +79,12 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
       nack: call(consumer, consumer.nack),
       extend: call(consumer, consumer.extend),
       release: call(consumer, consumer.release),
+      settle(stream: DuplexStream): void {
+        const principal = identify(stream);
+        consumer.checkMaySettle(principal);
+        const settle = (settlement: Settlement): Promise<Settled> => consumer.settleOne(principal, settlement);
+        stream.receive(new SettleStream(stream, { settle, load: settleLoad, logger }));
+      },
     }),
     implement(Admin, {
       createTopic: call(topics, topics.create),

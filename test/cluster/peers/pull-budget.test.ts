@@ -27,6 +27,7 @@ async function run(seed: number) {
   const reading = wire();
   const outlet = {
     hasRoom: () => !client.full,
+    onClose() {},
     onRoom: (listener) => (client.onRoom = listener),
     write(response: Buffer) {
       const { shard, sizes } = JSON.parse(response.toString());
@@ -46,7 +47,7 @@ async function run(seed: number) {
       client.full = true;
       reading.push(() => ((client.full = false), client.onRoom()));
     },
-  } as ResponseStream;
+  } as unknown as ResponseStream;
   const budget = new PullBudget(max, outlet);
 
   let total = 0;
@@ -56,7 +57,12 @@ async function run(seed: number) {
     const [there, back, acks, arrivals] = [wire(), wire(), wire(), wire()];
     const over = (line: (() => void)[], step: () => void) => void (remote ? line.push(step) : step());
     const account = { report: (report) => over(back, () => budget.report(share, report)), changed() {}, end() {} };
-    const sink = new CreditSink(account, clock, () => remote || !client.full);
+    const sink = new CreditSink(
+      account,
+      clock,
+      (sent) => [Buffer.from(JSON.stringify(sent))],
+      () => remote || !client.full,
+    );
     share.holder = {
       grant: (amount) => over(there, () => sink.grant(amount)),
       recall: () => over(there, () => sink.recall()),
@@ -66,7 +72,7 @@ async function run(seed: number) {
       const sizes: number[] = [];
       while (backlog.length > 0 && sink.roomMessages() > 0) sink.charge(1, sizes[sizes.push(backlog.shift()!) - 1]);
       if (backlog.length > 0) sink.starved();
-      if (sizes.length > 0) sink["report"](Buffer.from(JSON.stringify({ shard, sizes })));
+      if (sizes.length > 0) sink.deliver({ shard, sizes } as never);
     };
     sink.wake = () => queueMicrotask(handOut);
     for (let burst = pick([0, 1, 4]); burst > 0; burst--) {

@@ -18,6 +18,8 @@ import type {
   ShardApi,
 } from "../../../common/model/shard-api.js";
 import { CreditSink } from "../../routing/credit-sink.js";
+import { deliveryEncoder } from "../../../common/model/encoding/pull-responses.js";
+import { joinParts } from "../../../common/model/encoding/wire.js";
 import { encode } from "../../../common/rpc/codec.js";
 import { CHECK_WINDOW_BYTES, itemCost, READ_WINDOW_BYTES, type ResponseStep } from "./forward-protocol.js";
 
@@ -25,7 +27,8 @@ export type StopReason = "lost" | "stopped";
 
 /** The way back to the caller. It takes nothing more once the call is over. */
 export interface Reply {
-  send(step: ResponseStep): void;
+  /** `onSent` runs once, when the step has left this process or been dropped. */
+  send(step: ResponseStep, onSent?: () => void): void;
   fail(caught: unknown): void;
 }
 
@@ -43,11 +46,12 @@ export function servePull(
   clock: Clock,
 ): ServedStream {
   const account: CreditAccount = {
-    report: (value: CreditReport): void => reply.send({ case: "report", value }),
+    report: ({ response, onSent, ...amounts }: CreditReport): void =>
+      reply.send({ case: "report", value: { ...amounts, response: joinParts(response) } }, onSent),
     changed: (value: Group): void => reply.send({ case: "groupChanged", value }),
     end: (error: unknown): void => reply.fail(error),
   };
-  const sink = new CreditSink(account, clock);
+  const sink = new CreditSink(account, clock, deliveryEncoder(options));
   let membership: Membership | undefined;
   let stopped = false;
   const begin = (joined: Membership): void => {

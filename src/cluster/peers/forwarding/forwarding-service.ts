@@ -168,22 +168,22 @@ class ServedLine implements RequestListener {
   }
 
   private replyTo(number: number): Reply {
-    const send = (step: ResponseStep): void => {
-      if (!this.streams.has(number)) return;
-      this.send(number, step);
+    const send = (step: ResponseStep, onSent?: () => void): void => {
+      if (!this.streams.has(number)) return onSent?.();
+      this.send(number, step, onSent);
       if (step?.case === "answer" || step?.case === "error") this.stopStream(number, "stopped");
     };
     return { send, fail: (caught: unknown): void => send(this.failure(caught)) };
   }
 
-  private send(number: number, step: ResponseStep): void {
+  private send(number: number, step: ResponseStep, onSent?: () => void): void {
     const response = encode(ForwardResponseSchema, { number, step });
     // The caller could only drop the whole line.
     if (response.length > TRANSPORT_REQUEST_BYTES) {
       throw tooLarge("answer", response.length, TRANSPORT_REQUEST_BYTES, "bytes", "Ask for less at once.");
     }
     this.pulse.spoke();
-    this.stream.write(response);
+    this.stream.write(response, onSent);
   }
 
   private failure(caught: unknown): ResponseStep {

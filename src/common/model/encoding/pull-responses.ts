@@ -1,24 +1,61 @@
 /**
- * Turns slices of stored runs into responses with a gantry.v1.ReceivedMessage for each message. That is the producer's
- * bytes with the broker's fields appended, so no message is decoded.
+ * Turns slices of stored runs into responses, in either of two forms, and decodes no message. A run goes out as it lies,
+ * behind one header. A gantry.v1.ReceivedMessage is the producer's bytes with the broker's fields appended.
  */
-import { formatLease, type LeaseSpan, MESSAGE_ID_CHARACTERS, shardOfMemberHandle } from "../ids.js";
-import type { Delivery, LeasedSlice, RunSlice } from "../shard-api.js";
-import { writeHex, writeMessageId } from "./send-results.js";
-import { copyBytes, copyWords, DELIMITED, fieldTag, VARINT, varintBytes, WireReader, writeVarint } from "./wire.js";
 import { create, toBinary } from "@bufbuild/protobuf";
 import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
-import { asBuffer } from "./wire.js";
+import { formatLease, MESSAGE_ID_CHARACTERS, shardOfMemberHandle } from "../ids.js";
+import type { Delivery, JoinOptions, LeasedSlice, RunSlice } from "../shard-api.js";
+import { writeHex, writeMessageId } from "./send-results.js";
+import {
+  asBuffer,
+  copyBytes,
+  copyWords,
+  DELIMITED,
+  delimitedBytes,
+  type EncodedResponse,
+  fieldTag,
+  VARINT,
+  varintBytes,
+  WireReader,
+  writeVarint,
+} from "./wire.js";
 
-/** `messages` of both PullResponse and ReadResponse. */
-const MESSAGE_TAG = fieldTag(1, DELIMITED);
-const QUEUE_TAG = fieldTag(9, VARINT);
-const ID_TAG = fieldTag(10, DELIMITED);
-const OFFSET_TAG = fieldTag(11, VARINT);
-const STORED_AT_TAG = fieldTag(12, VARINT);
-const LEASE_TAG = fieldTag(13, DELIMITED);
-const ATTEMPT_TAG = fieldTag(14, VARINT);
+/** `messages` is the same field in ReadResponse. */
+export const PULL_TAGS = {
+  message: fieldTag(1, DELIMITED),
+  member: fieldTag(6, DELIMITED),
+  shard: fieldTag(7, VARINT),
+  run: fieldTag(8, DELIMITED),
+} as const;
 
+export const RUN_TAGS = {
+  queue: fieldTag(1, VARINT),
+  firstOffset: fieldTag(2, VARINT),
+  count: fieldTag(3, VARINT),
+  storedAtMs: fieldTag(4, VARINT),
+  epoch: fieldTag(5, VARINT),
+  firstSerial: fieldTag(6, VARINT),
+  firstLease: fieldTag(7, VARINT),
+  attempt: fieldTag(8, VARINT),
+  messages: fieldTag(9, DELIMITED),
+} as const;
+
+/** The fields that a ReceivedMessage has beside those of a Message, and its queue. */
+export const RECEIVED_TAGS = {
+  queue: fieldTag(9, VARINT),
+  id: fieldTag(10, DELIMITED),
+  offset: fieldTag(11, VARINT),
+  storedAtMs: fieldTag(12, VARINT),
+  lease: fieldTag(13, DELIMITED),
+  attempt: fieldTag(14, VARINT),
+} as const;
+
+/** The framing and header of one run, and the member and shard of one response, at their longest. */
+const RUN_OVERHEAD_BYTES_MAX = 72;
+const MEMBER_BYTES_MAX = 48;
+/** A smaller slice is copied beside its header, which costs less than a write of its own. */
+const UNCOPIED_BYTES_MIN = 8 * 1024;
 /** The framing and the broker's fields of one message, at their longest. */
 export const OVERHEAD_BYTES_MAX = 112;
 /** The largest response with several messages. A larger message travels alone. */
@@ -37,18 +74,18 @@ const [ZERO, NINE] = [0x30, 0x39];
 
 /** Returns its size. It ends with the id. */
 function writeStamp(shard: number, { queue, storedAtMs, epoch }: RunSlice, serial: number): number {
-  STAMP[0] = QUEUE_TAG;
+  STAMP[0] = RECEIVED_TAGS.queue;
   let at = writeVarint(STAMP, 1, queue);
-  STAMP[at++] = STORED_AT_TAG;
+  STAMP[at++] = RECEIVED_TAGS.storedAtMs;
   at = writeVarint(STAMP, at, storedAtMs);
-  STAMP[at++] = ID_TAG;
+  STAMP[at++] = RECEIVED_TAGS.id;
   STAMP[at++] = MESSAGE_ID_CHARACTERS;
   return writeMessageId(STAMP, at, shard, epoch, serial);
 }
 
 /** Returns the field's size. */
 function writeLease(member: string, number: number): number {
-  LEASE[0] = LEASE_TAG;
+  LEASE[0] = RECEIVED_TAGS.lease;
   return 2 + (LEASE[1] = LEASE.write(formatLease(member, number), 2, "latin1"));
 }
 
@@ -96,18 +133,18 @@ export function encodeMessages(shard: number, slices: readonly RunSlice[], membe
       if (index === 0 || serialTail === 0) stampBytes = writeStamp(shard, slice, firstSerial + index);
       const offset = firstOffset + index;
       const addedBytes = stampBytes + 1 + varintBytes(offset) + (member ? leaseBytes + 1 + varintBytes(attempt) : 0);
-      target[at++] = MESSAGE_TAG;
+      target[at++] = PULL_TAGS.message;
       at = copyBytes(bytes, start, start + size, target, writeVarint(target, at, size + addedBytes));
       copyWords(STAMP_WORDS, 0, stampBytes, words, at);
       at += stampBytes;
       writeHex(target, at - SERIAL_TAIL_DIGITS, serialTail, SERIAL_TAIL_DIGITS);
-      target[at++] = OFFSET_TAG;
+      target[at++] = RECEIVED_TAGS.offset;
       at = writeVarint(target, at, offset);
       if (!member) continue;
       copyWords(LEASE_WORDS, 0, leaseBytes, words, at);
       at += leaseBytes;
       leaseBytes = writeNextLease(leaseBytes);
-      target[at++] = ATTEMPT_TAG;
+      target[at++] = RECEIVED_TAGS.attempt;
       at = writeVarint(target, at, attempt);
     }
   }
@@ -115,7 +152,71 @@ export function encodeMessages(shard: number, slices: readonly RunSlice[], membe
   return responses;
 }
 
-function encodeWithdrawn(spans: readonly LeaseSpan[]): Buffer[] {
+function writeNumber(target: Buffer, position: number, tag: number, value: number): number {
+  target[position] = tag;
+  return writeVarint(target, position + 1, value);
+}
+
+/** Writes all of a run but its messages, and returns the position after it. */
+function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): number {
+  const { queue, firstOffset, count, storedAtMs, epoch, firstSerial, firstLease, attempt, start, end } = slice;
+  const placeBytes = varintBytes(queue) + varintBytes(firstOffset) + varintBytes(count) + varintBytes(storedAtMs);
+  const identityBytes = varintBytes(epoch) + varintBytes(firstSerial) + varintBytes(firstLease) + varintBytes(attempt);
+  const tagBytes = 8;
+  let at = writeNumber(
+    target,
+    position,
+    PULL_TAGS.run,
+    tagBytes + placeBytes + identityBytes + delimitedBytes(end - start),
+  );
+  at = writeNumber(target, at, RUN_TAGS.queue, queue);
+  at = writeNumber(target, at, RUN_TAGS.firstOffset, firstOffset);
+  at = writeNumber(target, at, RUN_TAGS.count, count);
+  at = writeNumber(target, at, RUN_TAGS.storedAtMs, storedAtMs);
+  at = writeNumber(target, at, RUN_TAGS.epoch, epoch);
+  at = writeNumber(target, at, RUN_TAGS.firstSerial, firstSerial);
+  at = writeNumber(target, at, RUN_TAGS.firstLease, firstLease);
+  at = writeNumber(target, at, RUN_TAGS.attempt, attempt);
+  return writeNumber(target, at, RUN_TAGS.messages, end - start);
+}
+
+/** One response with all these slices. Its parts are stretches of one new buffer, and views of the large slices. */
+function encodeRunResponse(member: string, slices: readonly LeasedSlice[]): EncodedResponse {
+  let copiedBytes = MEMBER_BYTES_MAX + slices.length * RUN_OVERHEAD_BYTES_MAX;
+  for (const { start, end } of slices) if (end - start < UNCOPIED_BYTES_MIN) copiedBytes += end - start;
+  const target = Buffer.allocUnsafe(copiedBytes);
+  let at = writeNumber(target, 0, PULL_TAGS.member, member.length);
+  at += target.write(member, at, "latin1");
+  at = writeNumber(target, at, PULL_TAGS.shard, shardOfMemberHandle(member)!);
+  const parts: Buffer[] = [];
+  let partStart = 0;
+  for (const slice of slices) {
+    const { bytes, start, end } = slice;
+    at = writeRunHeader(target, at, slice);
+    if (end - start < UNCOPIED_BYTES_MIN) at = copyBytes(bytes, start, end, target, at);
+    else {
+      parts.push(target.subarray(partStart, at), bytes.subarray(start, end));
+      partStart = at;
+    }
+  }
+  if (partStart < at) parts.push(target.subarray(partStart, at));
+  return parts.length === 1 ? parts[0]! : parts;
+}
+
+function encodeRuns(member: string, slices: readonly LeasedSlice[]): EncodedResponse[] {
+  const responses: EncodedResponse[] = [];
+  for (let from = 0, to = 0; from < slices.length; from = to) {
+    for (let bytes = 0; to < slices.length; to++) {
+      bytes += slices[to]!.end - slices[to]!.start + RUN_OVERHEAD_BYTES_MAX;
+      if (bytes > RESPONSE_BYTES && to > from) break;
+    }
+    responses.push(encodeRunResponse(member, slices.slice(from, to)));
+  }
+  return responses;
+}
+
+/** The responses that tell of withdrawn leases and of a recall. */
+function encodeNotices({ withdrawn: spans, recall }: Delivery): Buffer[] {
   const responses: Buffer[] = [];
   for (let from = 0; from < spans.length; from += WITHDRAWN_PER_RESPONSE) {
     const withdrawn = spans
@@ -123,10 +224,21 @@ function encodeWithdrawn(spans: readonly LeaseSpan[]): Buffer[] {
       .map(({ member, first, count }) => ({ first: formatLease(member, first), count }));
     responses.push(asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, { withdrawn }))));
   }
+  if (recall) responses.push(asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, { recall }))));
   return responses;
 }
 
-/** Encoded PullResponses, each within what a client accepts. */
-export function encodeDelivery({ member, withdrawn, slices }: Delivery): Buffer[] {
-  return [...encodeWithdrawn(withdrawn), ...encodeMessages(shardOfMemberHandle(member)!, slices, member)];
+/** Encoded PullResponses with a ReceivedMessage for each message, each within what a client accepts. */
+export function encodeDelivery(delivery: Delivery): Buffer[] {
+  const { member, slices } = delivery;
+  return [...encodeNotices(delivery), ...encodeMessages(shardOfMemberHandle(member)!, slices, member)];
+}
+
+/** The same, with runs. */
+export function encodeDeliveryAsRuns(delivery: Delivery): EncodedResponse[] {
+  return [...encodeNotices(delivery), ...encodeRuns(delivery.member, delivery.slices)];
+}
+
+export function deliveryEncoder({ wantsRuns }: JoinOptions): (delivery: Delivery) => EncodedResponse[] {
+  return wantsRuns ? encodeDeliveryAsRuns : encodeDelivery;
 }

@@ -213,3 +213,14 @@ export class WireReader {
 export function asBuffer(bytes: Uint8Array): Buffer {
   return Buffer.isBuffer(bytes) ? bytes : Buffer.from(bytes.buffer, bytes.byteOffset, bytes.byteLength);
 }
+
+/** An encoded message: one buffer, or several in a row that need not be copied into one. */
+export type EncodedResponse = Buffer | Buffer[];
+
+export function sizeOfParts(response: EncodedResponse): number {
+  return Buffer.isBuffer(response) ? response.length : response.reduce((sum, part) => sum + part.length, 0);
+}
+
+export function joinParts(response: EncodedResponse): Buffer {
+  return Buffer.isBuffer(response) ? response : Buffer.concat(response);
+}

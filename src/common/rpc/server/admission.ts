@@ -92,11 +92,12 @@ export class Admission {
     let connection = this.sessions.get(session);
     if (!unauthenticated) this.connections.settle(call.getPeer(), standing);
     if (!connection) this.sessions.set(session, (connection = { open: noCalls(), wide: false }));
-    if (!unauthenticated && requestStream) this.widen(session, connection, standing);
+    const settles = path.endsWith("/Settle");
+    if (!unauthenticated && requestStream && !settles) this.widen(session, connection, standing);
     if (standing === "node") return;
 
     const unaryKind = /\/Send(Message)?$/.test(path) ? "sends" : "other calls";
-    const kind = unauthenticated ? "calls without a credential" : responseStream ? "streams" : unaryKind;
+    const kind = unauthenticated ? "calls without a credential" : responseStream && !settles ? "streams" : unaryKind;
     const { open } = connection;
     this.checkRoom(kind, open[kind]);
     open[kind]++;

@@ -1,6 +1,7 @@
 /** grpc-js shows a request only once it has all of it. This counts the bytes before that, on the call's own object. */
 import { constants } from "node:http2";
 import type { ServerInterceptingCallInterface } from "@grpc/grpc-js";
+import { sizeOfParts } from "../../model/encoding/wire.js";
 import { GantryError } from "../../model/errors.js";
 import { LIMITS } from "../../model/limits.js";
 import type { Decompressor } from "./decompression.js";
@@ -149,7 +150,7 @@ export class MeteredCall implements Holder {
     let writing = false;
     let readWanted = false;
     call.sendMessage = (response: Buffer | object, sent: () => void): void => {
-      const bytes = Buffer.isBuffer(response) ? response.length : 0;
+      const bytes = Buffer.isBuffer(response) || Array.isArray(response) ? sizeOfParts(response) : 0;
       this.answered = writing = true;
       this.count(meters.responses, bytes);
       if (this.over) return;

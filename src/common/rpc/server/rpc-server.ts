@@ -1,5 +1,5 @@
 import type { Socket } from "node:net";
-import type { DescMethod } from "@bufbuild/protobuf";
+import type { DescMessage, DescMethod, MessageShape } from "@bufbuild/protobuf";
 import {
   type sendUnaryData,
   Server,
@@ -42,12 +42,13 @@ function shuttingDown(outcomeUnknown: boolean): GantryError {
   });
 }
 
-function decodeRequest(method: DescMethod, request: Buffer): ReturnType<typeof decode> {
+/** Refuses a request that is past the limits on any request, and decodes the others. */
+export function decodeRequest<Schema extends DescMessage>(schema: Schema, request: Buffer): MessageShape<Schema> {
   if (request.length > LIMITS.requestBytes) {
     throw tooLarge("request", request.length, LIMITS.requestBytes, "bytes", "Ask for less at once.");
   }
-  checkItemCount(method.input, request);
-  return decode(method.input, request);
+  checkItemCount(schema, request);
+  return decode(schema, request);
 }
 
 /** Serves typed services, with reflection, on one listener. */
@@ -108,7 +109,7 @@ export class RpcServer {
       add("serverStream", (call: ServerWritableStream<Buffer, Buffer>): void => {
         const stream = new ServerStream(call, method.output);
         void this.serve(method, stream, () =>
-          (handler as ServerStreamHandler)(decodeRequest(method, call.request), stream),
+          (handler as ServerStreamHandler)(decodeRequest(method.input, call.request), stream),
         );
       });
     } else {
@@ -124,7 +125,7 @@ export class RpcServer {
     const answer = async (request: Buffer, call: CallInfo): Promise<Buffer> => {
       if (this.stopping) throw shuttingDown(false);
       if ("raw" in handler) return handler.raw(request, call);
-      return encode(method.output, await handler(decodeRequest(method, request), call));
+      return encode(method.output, await handler(decodeRequest(method.input, request), call));
     };
     return (call: ServerUnaryCall<Buffer, Buffer>, reply: sendUnaryData<Buffer>): void => {
       answer(call.request, call).then(

@@ -2,10 +2,11 @@ import type { ServerHttp2Stream } from "node:http2";
 import type { PeerCertificate } from "node:tls";
 import type { DescMessage, MessageInitShape } from "@bufbuild/protobuf";
 import type { Metadata, ServerDuplexStream, ServerWritableStream } from "@grpc/grpc-js";
+import { type EncodedResponse, joinParts, sizeOfParts } from "../../model/encoding/wire.js";
 import { GantryError } from "../../model/errors.js";
 import { AcceptedConnection } from "./accepted-connection.js";
 import { encode } from "../codec.js";
-import { http2StreamOf, interceptedCallOf } from "../grpc-internals.js";
+import { acceptParts, http2StreamOf, interceptedCallOf } from "../grpc-internals.js";
 import { ReadGate } from "./read-gate.js";
 import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "../sliced-writes.js";
 import { errorToStatus } from "../status.js";
@@ -50,6 +51,8 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
   private readonly output: Output;
   private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
+  /** The `onSent` of each response that has not left yet. */
+  private readonly unsent: Set<{ onSent(): void }> = new Set();
   private cause: CloseCause = "ended";
 
   constructor(call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>, output: Output) {
@@ -58,6 +61,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.metadata = call.metadata;
     const intercepted = interceptedCallOf(call);
     const stream = (this.http2Stream = intercepted && http2StreamOf(intercepted));
+    if (intercepted) acceptParts(intercepted);
     this.connection = AcceptedConnection.of(stream?.session);
     this.connection?.streams.add(this);
     // Node aborts a stream that goes before the server has sent its status.
@@ -91,14 +95,21 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.write(encode(this.output, response));
   }
 
-  /** Sends a response that is already encoded. Does nothing once the stream is closed. */
-  write(response: Buffer): void {
-    if (this.closed) return;
-    const bytes = response.length + RESPONSE_OVERHEAD_BYTES;
+  /**
+   * Sends a response that is already encoded, or drops it if the stream is closed. `onSent` runs once, when the response
+   * has left or the stream has closed.
+   */
+  write(response: EncodedResponse, onSent?: () => void): void {
+    if (this.closed) return onSent?.();
+    const size = sizeOfParts(response);
+    const bytes = size + RESPONSE_OVERHEAD_BYTES;
+    const unsent = onSent && { onSent };
     this.bufferedBytes += bytes;
-    if (response.length > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
-    this.call.write(response, (): void => {
+    if (unsent) this.unsent.add(unsent);
+    if (size > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
+    this.call.write(this.http2Stream ? (response as Buffer) : joinParts(response), (): void => {
       this.bufferedBytes -= bytes;
+      if (unsent && this.unsent.delete(unsent)) unsent.onSent();
       if (!this.closed) this.onFlush?.();
     });
   }
@@ -136,6 +147,8 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.cause = cause;
     this.connection?.streams.delete(this);
     for (const listener of this.closeListeners.splice(0)) listener(cause);
+    for (const { onSent } of this.unsent) onSent();
+    this.unsent.clear();
   }
 }
 

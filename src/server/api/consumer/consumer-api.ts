@@ -3,11 +3,11 @@ import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definition
 import type {
   AckRequest,
   ExtendRequest,
-  LeaseRange,
   NackRequest,
   PullRequest,
   ReadRequest,
   ReleaseRequest,
+  Settlement as SettlementRequest,
 } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { GroupSchema, Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../../../engine/state/filter/compile-filter.js";
@@ -26,13 +26,9 @@ import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, que
 import type { ApiContext } from "../context.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
-import { checkLeases, checkMemberHandles, type LeaseList, toLeaseRange } from "./lease-spans.js";
+import { checkLeases, checkMemberHandles, type LeaseList, listStale, type Settled } from "./lease-spans.js";
 import { ownerOf } from "../access/ownership.js";
 import { publishGroup } from "../publish.js";
-
-interface Settled {
-  stale: LeaseRange[];
-}
 
 /** Cuts between characters. */
 function cutToBytes(text: string, bytesMax: number): string {
@@ -47,13 +43,14 @@ export class ConsumerApi {
     this.context = context;
   }
 
-  /** Resolves once the member has joined, and writes encoded PullResponses until the outlet closes. */
+  /** Resolves once the member has joined, and writes encoded PullResponses until the stream closes. */
   async pull(principal: Principal, request: PullRequest, responses: ResponseStream): Promise<void> {
     const { access, resolver, shards, clock } = this.context;
     const { topic, group: name, mode, order, filter, start } = request;
     checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, responses);
     const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
     checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
+    checkRange("min_prefetch", request.minPrefetch, 0, LIMITS.pullMessages);
     checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
     if (request.member !== "") checkName("member", request.member);
     if (request.memberId !== "") checkName("member", request.memberId);
@@ -79,7 +76,9 @@ export class ConsumerApi {
         name: request.member,
         owner: ownerOf(access, principal),
         concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
+        minPrefetch: request.minPrefetch,
         keepsSequence: request.keepsSequence,
+        wantsRuns: request.wantsRuns,
         start: isUnnamedBroadcaster ? asked.start : undefined,
       },
       maxMessages: request.maxMessages || 1,
@@ -88,7 +87,7 @@ export class ConsumerApi {
     await mergePull(shards, plan, responses, clock);
   }
 
-  /** Writes encoded ReadResponses, and ends the outlet when the read is complete. */
+  /** Writes encoded ReadResponses, and ends the stream when the read is complete. */
   async read(principal: Principal, request: ReadRequest, responses: ResponseStream): Promise<void> {
     const { access, resolver, shards } = this.context;
     checkWhileOpen(access, principal, { right: "consume", resource: { topic: request.topic } }, responses);
@@ -134,12 +133,32 @@ export class ConsumerApi {
     return this.settle(principal, request, { kind: "release", leavingMembers: request.members });
   }
 
+  /** The shard knows whose each lease is, and a lease ends with its owner's right to the group. */
+  checkMaySettle(principal: Principal): void {
+    this.context.access.check(principal, "consume", ANY_TOPIC);
+  }
+
+  /** One settlement of a Settle stream. It has taken its place in the order by the time this returns. */
+  async settleOne(principal: Principal, { action }: SettlementRequest): Promise<Settled> {
+    switch (action.case) {
+      case "ack":
+        return this.ack(principal, action.value);
+      case "nack":
+        return this.nack(principal, action.value);
+      case "extend":
+        return this.extend(principal, action.value);
+      case "release":
+        return this.release(principal, action.value);
+      case undefined:
+        throw invalid("settlements", "one has no action", "Set ack, nack, extend or release.");
+    }
+  }
+
   private async settle(principal: Principal, list: LeaseList, settlement: Settlement): Promise<Settled> {
     const { access, shards } = this.context;
-    // The shard knows whose each lease is, and a lease ends with its owner's right to the group.
-    access.check(principal, "consume", ANY_TOPIC);
+    this.checkMaySettle(principal);
     const stale = await routeSettlement(shards, checkLeases(list), settlement, ownerOf(access, principal));
-    return { stale: stale.map(toLeaseRange) };
+    return listStale(stale);
   }
 
   /** A stream covers the shards that its topic had when it began. */

@@ -43,6 +43,17 @@ export function checkMemberHandles(handles: readonly string[]): void {
   }
 }
 
-export function toLeaseRange({ member, first, count }: LeaseSpan): LeaseRange {
-  return create(LeaseRangeSchema, { first: formatLease(member, first), count });
+/** The answer to a settlement. */
+export interface Settled {
+  readonly stale: LeaseRange[];
+  readonly staleOmitted: number;
+}
+
+/** A range takes at most 63 bytes, so as many as a call may name fit one response. Those past that are only counted. */
+export function listStale(spans: readonly LeaseSpan[]): Settled {
+  const stale = spans
+    .slice(0, LIMITS.leasesPerCall)
+    .map(({ member, first, count }) => create(LeaseRangeSchema, { first: formatLease(member, first), count }));
+  const staleOmitted = spans.slice(LIMITS.leasesPerCall).reduce((sum, { count }) => sum + count, 0);
+  return { stale, staleOmitted };
 }

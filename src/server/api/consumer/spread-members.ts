@@ -3,6 +3,7 @@ import { Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { randomId } from "../../../common/model/ids.js";
 import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
+import { encodeDelivery } from "../../../common/model/encoding/pull-responses.js";
 import { CreditSink } from "../../../cluster/routing/credit-sink.js";
 import { askEach, shardsOf, tellEach } from "../../../cluster/routing/shard-lookup.js";
 import type { ApiContext } from "../context.js";
@@ -12,7 +13,7 @@ const JOINS_AT_ONCE = 64;
 /** Joins with no credit, and leaves. The shard then holds messages under that name. */
 async function introduce(shard: ShardApi, ref: GroupRef, name: string, clock: Clock): Promise<void> {
   const ignore = (): void => undefined;
-  const sink = new CreditSink({ report: ignore, changed: ignore, end: ignore }, clock);
+  const sink = new CreditSink({ report: ignore, changed: ignore, end: ignore }, clock, encodeDelivery);
   const membership = await shard.join(ref, { id: randomId(), name, concurrency: 0, keepsSequence: false }, sink);
   membership.leave("stopped");
 }

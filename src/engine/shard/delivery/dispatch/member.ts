@@ -54,7 +54,7 @@ export class Member {
     }
     const { concurrency } = this.options;
     const ahead = Math.max(WINDOW_MIN, concurrency, 2 * this.settledNow, 2 * this.settledBefore);
-    this.window = concurrency === 0 ? Infinity : concurrency + ahead;
+    this.window = concurrency === 0 ? Infinity : Math.max(concurrency + ahead, this.options.minPrefetch ?? 0);
   }
 
   /** It can take a message that waits for no other. A window full of one sequence does not keep it from that. */
