@@ -1,6 +1,10 @@
 import type { PrincipalRecord } from "../../../gen/gantry/store/v1/principals_pb.js";
+import { Access } from "../../../gen/gantry/v1/access_pb.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import type { Clock } from "../../common/util/clock.js";
 import { Audit } from "./access/audit.js";
+import { authorize, type Operations } from "./access/authorize.js";
 import { ClusterApi } from "./cluster/cluster-api.js";
 import { ClusterChangeApi } from "./cluster/cluster-change-api.js";
 import { ConsumerApi } from "./consumer/consumer-api.js";
@@ -20,37 +24,43 @@ export interface Api {
   readonly producer: ProducerApi;
   readonly consumer: ConsumerApi;
   readonly polls: PollApi;
-  readonly topics: TopicApi;
-  readonly groups: GroupApi;
-  readonly failures: FailureApi;
-  readonly lookup: LookupApi;
-  readonly cluster: ClusterApi;
-  readonly principals: PrincipalApi;
-  readonly changes: ClusterChangeApi;
+  readonly admin: Operations<typeof Admin>;
+  readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
+  readonly principals: Operations<typeof Access>;
   /** Fronts ask it before each send, since only they can slow the sender. */
   readonly quotas: Quotas;
+}
+
+/** An object's methods, bound to it, so that several objects can be spread into one service. */
+function methodsOf<Owner extends object>(owner: Owner): Pick<Owner, keyof Owner> {
+  const names = Object.getOwnPropertyNames(Object.getPrototypeOf(owner)) as (keyof Owner)[];
+  return Object.fromEntries(names.map((name) => [name, (owner[name] as () => unknown).bind(owner)])) as Owner;
 }
 
 export function createApi(
   options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean; transportClock?: Clock },
 ): Api {
-  const audit = new Audit(options.access, options.logger);
+  const audit = new Audit(options.logger, options.access.enforced);
   const resolver = new Resolver(options.directory, options.access, options.autoCreateTopics, options.logger, audit);
-  const context = { ...options, access: audit.access, resolver };
+  const context = { ...options, resolver };
   const { access, directory, transportClock = options.clock } = options;
   const quotaOf = (name: string): PrincipalRecord["quota"] =>
     access.enforced ? directory.principals.records.get(name)?.quota : undefined;
-  const operations = audit.cover({
+  const admin = {
+    ...methodsOf(new TopicApi(context)),
+    ...methodsOf(new GroupApi(context)),
+    ...methodsOf(new FailureApi(context)),
+    ...methodsOf(new LookupApi(context)),
+  };
+  const cluster = { ...methodsOf(new ClusterApi(context)), ...methodsOf(new ClusterChangeApi(context)) };
+  return {
+    // These three check rights themselves, because what a call touches is often inside its messages or leases.
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
     polls: new PollApi(context),
-    topics: new TopicApi(context),
-    groups: new GroupApi(context),
-    failures: new FailureApi(context),
-    lookup: new LookupApi(context),
-    cluster: new ClusterApi(context),
-    changes: new ClusterChangeApi(context),
-    principals: new PrincipalApi(context),
-  });
-  return { ...operations, quotas: new Quotas(quotaOf, transportClock) };
+    admin: authorize(Admin, admin, access, audit),
+    cluster: { ...authorize(NameServer, cluster, access, audit), watchCluster: cluster.watchCluster },
+    principals: authorize(Access, methodsOf(new PrincipalApi(context)), access, audit),
+    quotas: new Quotas(quotaOf, transportClock),
+  };
 }

@@ -7,7 +7,7 @@ import { shardsOf, tellEach } from "../../cluster/routing/shard-lookup.js";
 import type { ApiContext } from "./context.js";
 import { spreadMembers } from "./consumer/spread-members.js";
 
-/** The change was not refused: it is stored, and only a shard's word is missing. */
+/** The name server has stored the change, so a shard's failure must not read as a refusal. */
 function notConfirmed(caught: unknown): never {
   const error = GantryError.from(caught);
   if (!error.retryable) throw error;
@@ -19,7 +19,7 @@ function notConfirmed(caught: unknown): never {
   });
 }
 
-/** The topic's groups, with their named members, go with it to the shards in `gained`. */
+/** `gained` lists the shards that are new to the topic. They also get its groups and their named members. */
 export async function publishTopic(
   context: Pick<ApiContext, "shards" | "directory" | "clock">,
   topic: TopicDefinition,

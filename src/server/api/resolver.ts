@@ -1,5 +1,6 @@
 import { create } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { TopicSchema } from "../../../gen/gantry/v1/topic_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
@@ -14,25 +15,16 @@ type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
 
 /** Turns the names in a request into definitions. */
 export class Resolver {
-  private readonly names: Names;
-  private readonly access: AccessRules;
-  private readonly autoCreateTopics: boolean;
-  private readonly logger: Logger;
   /** Topics that are being created. */
   private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();
 
   constructor(
-    names: Names,
-    access: AccessRules,
-    autoCreateTopics: boolean,
-    logger: Logger,
+    private readonly names: Names,
+    private readonly access: AccessRules,
+    private readonly autoCreateTopics: boolean,
+    private readonly logger: Logger,
     readonly audit: Pick<Audit, "logFirstUse">,
-  ) {
-    this.names = names;
-    this.access = access;
-    this.autoCreateTopics = autoCreateTopics;
-    this.logger = logger;
-  }
+  ) {}
 
   topic(name: string): TopicDefinition {
     const topic = this.names.topic(name);
@@ -78,7 +70,7 @@ export class Resolver {
   private async create(principal: Principal, name: string): Promise<TopicDefinition> {
     const { topic, created } = await this.names.createTopic(newTopic(create(TopicSchema, { name })));
     if (created) {
-      this.audit.logFirstUse("topics.create", principal, { topic: { name } });
+      this.audit.logFirstUse(Admin.method.createTopic, principal, { topic: { name } });
       this.logger.info(
         { topic: name, queues: topic.keyQueues, principal: principal.name },
         "Created a topic on its first use",

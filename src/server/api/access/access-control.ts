@@ -43,7 +43,7 @@ function denied({ name }: Principal, { right, resource: { topic, group, anyTopic
   });
 }
 
-/** The rules of a server with authentication. Until it has principals, only the cluster key comes in. */
+/** The rules of a server with authentication. Until it has principals, only the cluster key is accepted. */
 export class AccessControl implements AccessRules {
   readonly enforced: boolean = true;
   private readonly watches: Set<Watch> = new Set();
@@ -78,9 +78,9 @@ export class AccessControl implements AccessRules {
     throw unauthenticated("The token is wrong, or has been revoked.");
   }
 
-  identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal {
+  identifyAccessKey(id: string, isSignatureValid: (secret: string) => boolean): Principal {
     const record = this.credentials.byId.get(id);
-    if (record?.credential!.kind === CredentialKind.ACCESS_KEY && isProven(record.secret)) return principalOf(record);
+    if (record?.credential!.kind === CredentialKind.ACCESS_KEY && isSignatureValid(record.secret)) return principalOf(record);
     throw unauthenticated("The access key or its secret is missing, wrong or revoked.");
   }
 
@@ -102,7 +102,7 @@ export class AccessControl implements AccessRules {
   watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void {
     const watch = { principal, needs, lost };
     this.watches.add(watch);
-    // It may have been identified some time ago.
+    // The credential may have been revoked since the principal was identified.
     queueMicrotask((): void => this.reviewOne(watch));
     return (): void => void this.watches.delete(watch);
   }

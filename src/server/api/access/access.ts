@@ -7,13 +7,13 @@ import type { ResponseStream } from "../../../cluster/routing/response-stream.js
 /** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
   readonly name: string;
-  /** The id of the credential that it showed. Never a secret. */
+  /** The id of the credential that it presented. Never a secret. */
   readonly credential?: string;
 }
 
 export const ANONYMOUS: Principal = { name: "anonymous" };
 
-/** Whoever shows the cluster key. No stored principal can have this name. */
+/** The name of whoever presents the cluster key. No stored principal can have this name. */
 export const CLUSTER_KEY_NAME = "(cluster key)";
 
 /** "inspect" sees settings and counts, and no message. */
@@ -29,21 +29,21 @@ export interface Resource {
 
 export const ANY_TOPIC: Resource = { anyTopic: true };
 
-/** What a caller has shown. A token counts before a certificate. */
+/** What a caller has presented. A token takes precedence over a certificate. */
 export interface Credentials {
   readonly token?: string | undefined;
   /** Only one that TLS has verified. */
   readonly certificate?: PeerCertificate | undefined;
 }
 
-/** Fronts ask this who is calling, and every operation asks it before it acts. */
+/** Fronts use this to identify a caller. It is asked for the right before every operation. */
 export interface AccessRules {
   /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
   readonly enforced: boolean;
   /** Throws UNAUTHENTICATED to refuse. */
-  identify(shown: Credentials): Principal;
-  /** The same for an access key. `isProven` checks the caller's signature, in constant time. */
-  identifyAccessKey(id: string, isProven: (secret: string) => boolean): Principal;
+  identify(credentials: Credentials): Principal;
+  /** The same for an access key. `isSignatureValid` checks the caller's signature, in constant time. */
+  identifyAccessKey(id: string, isSignatureValid: (secret: string) => boolean): Principal;
   /** Throws UNAUTHENTICATED if the credential has been revoked since. So do `check` and `allows`. */
   rulesOf(principal: Principal): readonly Rule[];
   /** Throws PERMISSION_DENIED to refuse. */

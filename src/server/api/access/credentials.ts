@@ -1,4 +1,4 @@
-/** Makes credentials, and finds the one that a caller has shown. */
+/** Makes credentials, and finds the one that a caller has presented. */
 import { createHash, randomBytes, timingSafeEqual } from "node:crypto";
 import type { PeerCertificate } from "node:tls";
 import { create } from "@bufbuild/protobuf";

@@ -13,7 +13,7 @@ import {
   type DeletePrincipalRequest,
   type DescribePrincipalRequest,
   type ListPrincipalsRequest,
-  type Principal as Described,
+  type Principal as PrincipalInfo,
   PrincipalSchema,
   type Quota,
   QuotaSchema,
@@ -36,8 +36,8 @@ import { checkRules, describeRule, distinctRules, isSameRule } from "./rules.js"
 
 const TOKEN_PREFIX = "principal/";
 
-/** The only form in which a record leaves a node for a client: without hashes and secrets. */
-function describe({ name, rules, credentials, quota }: PrincipalRecord): Described {
+/** A record without its hashes and secrets. Clients get no other form. */
+function describe({ name, rules, credentials, quota }: PrincipalRecord): PrincipalInfo {
   return create(PrincipalSchema, { name, rules, quota, credentials: credentials.map(({ credential }) => credential!) });
 }
 
@@ -50,7 +50,7 @@ function recordOf(records: PrincipalRecords, name: string): PrincipalRecord {
   });
 }
 
-function lacking(rules: readonly Rule[], others: readonly Rule[]): Rule[] {
+function rulesNotIn(rules: readonly Rule[], others: readonly Rule[]): Rule[] {
   return rules.filter((rule: Rule): boolean => !others.some((other: Rule): boolean => isSameRule(rule, other)));
 }
 
@@ -73,24 +73,20 @@ function checkCredential({ kind, note, certificateName }: CreateCredentialReques
 
 /** The operations of the Access service. */
 export class PrincipalApi {
-  private readonly context: ApiContext;
+  constructor(private readonly context: ApiContext) {}
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
-
-  async create(
-    caller: Principal,
+  async createPrincipal(
+    _: Principal,
     request: CreatePrincipalRequest,
-  ): Promise<{ principal: Described; created: boolean }> {
-    this.admit(caller);
+  ): Promise<{ principal: PrincipalInfo; created: boolean }> {
+    this.requireAuthentication();
     const { name } = request;
     checkName("principal", name);
     const rules = checkRules("rules", request.rules);
     return this.context.directory.principals.change((records: PrincipalRecords) => {
       const known = records.get(name);
       const record = known ?? create(PrincipalRecordSchema, { name, rules });
-      const [differing] = [...lacking(record.rules, rules), ...lacking(rules, record.rules)];
+      const [differing] = [...rulesNotIn(record.rules, rules), ...rulesNotIn(rules, record.rules)];
       if (differing) {
         const reason = `Principal ${quote(name)} exists with other rules: they differ in ${describeRule(differing)}.`;
         throw new GantryError("PRINCIPAL_EXISTS", reason, { hint: "Change them with: gantry principal grant|revoke" });
@@ -100,49 +96,49 @@ export class PrincipalApi {
     });
   }
 
-  list(caller: Principal, request: ListPrincipalsRequest): { principals: Described[]; nextPageToken: string } {
-    this.admit(caller);
+  listPrincipals(_: Principal, request: ListPrincipalsRequest): { principals: PrincipalInfo[]; nextPageToken: string } {
+    this.requireAuthentication();
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
     const all = this.principalsFrom(token.slice(TOKEN_PREFIX.length));
-    const { items, nextPageToken } = fillPage(PrincipalSchema, all, size, ({ name }: Described) => TOKEN_PREFIX + name);
+    const { items, nextPageToken } = fillPage(PrincipalSchema, all, size, ({ name }: PrincipalInfo) => TOKEN_PREFIX + name);
     return { principals: items, nextPageToken };
   }
 
-  describe(caller: Principal, { name }: DescribePrincipalRequest): { principal: Described } {
-    this.admit(caller);
+  describePrincipal(_: Principal, { name }: DescribePrincipalRequest): { principal: PrincipalInfo } {
+    this.requireAuthentication();
     return { principal: describe(recordOf(this.context.directory.principals.records, name)) };
   }
 
-  async update(caller: Principal, request: UpdatePrincipalRequest): Promise<{ principal: Described }> {
-    this.admit(caller);
+  async updatePrincipal(_: Principal, request: UpdatePrincipalRequest): Promise<{ principal: PrincipalInfo }> {
+    this.requireAuthentication();
     const [grant, revoke] = [checkRules("grant", request.grant), checkRules("revoke", request.revoke)];
     return this.context.directory.principals.change((records: PrincipalRecords) => {
       const known = recordOf(records, request.name);
       // Succeeding would leave an operator who mistyped the rule to believe that the right is gone.
-      const [absent] = lacking(revoke, known.rules);
+      const [absent] = rulesNotIn(revoke, known.rules);
       if (absent) {
         const hint = `See its rules with: gantry principal describe ${known.name}`;
         throw invalid("revoke", `principal ${quote(known.name)} has no rule ${describeRule(absent)}`, hint);
       }
       const quota = changedQuota(known.quota, request);
-      const record = { ...known, quota, rules: distinctRules([...lacking(known.rules, revoke), ...grant]) };
+      const record = { ...known, quota, rules: distinctRules([...rulesNotIn(known.rules, revoke), ...grant]) };
       checkCount("grant", record.rules.length, LIMITS.rulesPerPrincipal, "rules");
       return { result: { principal: describe(record) }, put: [record] };
     });
   }
 
-  async delete(caller: Principal, { name }: DeletePrincipalRequest): Promise<Record<string, never>> {
-    this.admit(caller);
+  async deletePrincipal(_: Principal, { name }: DeletePrincipalRequest): Promise<Record<string, never>> {
+    this.requireAuthentication();
     return this.context.directory.principals.change((records) => ({ result: {}, remove: [recordOf(records, name)] }));
   }
 
   async createCredential(
-    caller: Principal,
+    _: Principal,
     request: CreateCredentialRequest,
   ): Promise<{ credential: Credential; secret: string }> {
     const { directory, clock } = this.context;
-    this.admit(caller);
+    this.requireAuthentication();
     checkCredential(request);
     const { record, secret } = newCredential(request, clock.wallMs());
     return directory.principals.change((records: PrincipalRecords) => {
@@ -159,12 +155,12 @@ export class PrincipalApi {
     });
   }
 
-  async revokeCredential(caller: Principal, request: RevokeCredentialRequest): Promise<{ credential: Credential }> {
-    this.admit(caller);
+  async revokeCredential(_: Principal, request: RevokeCredentialRequest): Promise<{ credential: Credential }> {
+    this.requireAuthentication();
     const id = idOfToken(request.id) ?? request.id.toLowerCase();
     return this.context.directory.principals.change((records: PrincipalRecords) => {
       const credential = new CredentialIndex(records.values()).byId.get(id)?.credential;
-      // What was given is not repeated: it may be a secret.
+      // The error does not quote the id, because the caller may have pasted a secret.
       if (!credential) {
         throw new GantryError("CREDENTIAL_NOT_FOUND", "No credential has this id.", {
           hint: "It may be revoked already. See the ids with: gantry token list",
@@ -176,23 +172,21 @@ export class PrincipalApi {
     });
   }
 
-  whoAmI(caller: Principal): { principal: Described } {
+  whoAmI(caller: Principal): { principal: PrincipalInfo } {
     return {
       principal: create(PrincipalSchema, { name: caller.name, rules: [...this.context.access.rulesOf(caller)] }),
     };
   }
 
-  /** Without a cluster key, anyone could register as a broker and be handed the records. */
-  private admit(caller: Principal): void {
-    const { access } = this.context;
-    access.check(caller, "admin", {});
-    if (access.enforced) return;
+  /** A server without a cluster key keeps no principals, because anyone could register as a broker and get them. */
+  private requireAuthentication(): void {
+    if (this.context.access.enforced) return;
     throw new GantryError("PERMISSION_DENIED", "This server has authentication off, so it keeps no principals.", {
       hint: "Start it with --cluster-key FILE, then run: gantry token bootstrap --cluster-key FILE",
     });
   }
 
-  private *principalsFrom(first: string): Generator<Described> {
+  private *principalsFrom(first: string): Generator<PrincipalInfo> {
     const { records } = this.context.directory.principals;
     for (const name of namesFrom([...records.keys()].sort(), first)) yield describe(records.get(name)!);
   }

@@ -1,4 +1,5 @@
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
 import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../../common/model/errors.js";
@@ -23,7 +24,7 @@ async function checkStart({ shards }: ApiContext, topic: TopicDefinition, from: 
   }
 }
 
-/** The group of that name as it is, or else a new one with the settings asked for. Shards have yet to be told. */
+/** Returns the existing group of that name, or creates one with the settings asked for. The caller tells the shards. */
 export async function ensureGroup(
   context: ApiContext,
   principal: Principal,
@@ -41,6 +42,6 @@ export async function ensureGroup(
   if (result.created)
     logger.info({ topic: asked.topic, group: asked.name, principal: principal.name }, "Created a group");
   if (result.created && firstUse)
-    resolver.audit.logFirstUse("groups.create", principal, { group: { topic: asked.topic, name: asked.name } });
+    resolver.audit.logFirstUse(Admin.method.createGroup, principal, { group: { topic: asked.topic, name: asked.name } });
   return result;
 }

@@ -15,7 +15,7 @@ import {
 import type { GroupRef, Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages, stepThrough } from "../../../cluster/routing/merge-pages.js";
 import { shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
-import type { Principal, Right } from "../access/access.js";
+import type { Principal } from "../access/access.js";
 import { checkPage, checkSelection, narrows } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { total } from "./topic-api.js";
@@ -28,34 +28,30 @@ interface Target {
 
 /** The Admin service's operations on failed messages and dead letters. */
 export class FailureApi {
-  private readonly context: ApiContext;
+  constructor(private readonly context: ApiContext) {}
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
-
-  async retry(principal: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint }> {
-    const { ref, selection, shardIds } = this.target(principal, "admin", request);
+  async retryMessages(_: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint }> {
+    const { ref, selection, shardIds } = this.target(request);
     return {
       retried: total(await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection))),
     };
   }
 
-  async skip(principal: Principal, request: SkipMessagesRequest): Promise<{ skipped: bigint }> {
+  async skipMessages(_: Principal, request: SkipMessagesRequest): Promise<{ skipped: bigint }> {
     const { shards, logger } = this.context;
-    const { ref, selection, shardIds } = this.target(principal, "admin", request);
+    const { ref, selection, shardIds } = this.target(request);
     const skipped = total(await writeEach(shards, shardIds, (shard: ShardApi) => shard.skip(ref, selection)));
     logger.info({ topic: request.topic, group: request.group, skipped: Number(skipped) }, "Skipped failed messages");
     return { skipped };
   }
 
   async listDeadLetters(
-    principal: Principal,
+    _: Principal,
     request: ListDeadLettersRequest,
   ): Promise<{ deadLetters: DeadLetter[]; nextPageToken: string; damaged: boolean }> {
     const asked =
       request.selection && narrows(request.selection) ? request.selection : create(SelectionSchema, { all: true });
-    const { ref, selection, shardIds } = this.target(principal, "consume", { ...request, selection: asked });
+    const { ref, selection, shardIds } = this.target({ ...request, selection: asked });
     let damaged = false;
     const { items, nextPageToken } = await mergePages(
       this.context.shards,
@@ -72,10 +68,10 @@ export class FailureApi {
   }
 
   async redriveDeadLetters(
-    principal: Principal,
+    _: Principal,
     request: RedriveDeadLettersRequest,
   ): Promise<{ redriven: bigint; left: bigint; nextPageToken: string }> {
-    const { ref, selection, shardIds } = this.target(principal, "admin", request);
+    const { ref, selection, shardIds } = this.target(request);
     let redriven = 0n;
     let left = 0n;
     const redrive = async (shard: ShardApi, token: string): Promise<string> => {
@@ -89,11 +85,11 @@ export class FailureApi {
   }
 
   async purgeDeadLetters(
-    principal: Principal,
+    _: Principal,
     request: PurgeDeadLettersRequest,
   ): Promise<{ purged: bigint; nextPageToken: string }> {
     const { shards, logger } = this.context;
-    const { ref, selection, shardIds } = this.target(principal, "admin", request);
+    const { ref, selection, shardIds } = this.target(request);
     let purged = 0n;
     const purge = async (shard: ShardApi, token: string): Promise<string> => {
       const part = await shard.purgeDeadLetters(ref, selection, token);
@@ -106,11 +102,8 @@ export class FailureApi {
   }
 
   private target(
-    principal: Principal,
-    right: Right,
     request: { topic: string; group: string; selection?: Selection | undefined },
   ): Target {
-    this.context.access.check(principal, right, { topic: request.topic, group: request.group });
     const ref = this.context.resolver.group(request.topic, request.group);
     const selection = checkSelection(ref.topic, request.selection);
     return { ref, selection, shardIds: shardsOf(ref.topic, selection.queue === undefined ? [] : [selection.queue]) };

@@ -18,12 +18,12 @@ import type { ShardApi } from "../../../common/model/shard-api.js";
 import { invalidPageToken, itemBytes } from "../../../cluster/routing/merge-pages.js";
 import { byQueue, mergeGroupStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
-import { ANY_TOPIC, type Principal } from "../access/access.js";
+import type { Principal } from "../access/access.js";
 import { checkPage, checkPosition, checkQueues, invalid, queuesIn } from "../checks.js";
 import type { ApiContext } from "../context.js";
-import { describeDifferences } from "./differences.js";
+import { describeDifferences } from "./setting-rules.js";
 import { ensureGroup } from "./ensure-group.js";
-import { checkGroup, fixedDifferences, groupDifferences, updatedGroup } from "./group-settings.js";
+import { checkGroup, groupDifferences, updatedGroup } from "./group-settings.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { publishDrop, publishGroup } from "../publish.js";
 
@@ -41,14 +41,9 @@ function queuesToMove(topic: TopicDefinition, to: Position, asked: readonly numb
 
 /** The Admin service's operations on groups. */
 export class GroupApi {
-  private readonly context: ApiContext;
+  constructor(private readonly context: ApiContext) {}
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
-
-  async create(principal: Principal, request: CreateGroupRequest): Promise<{ group: Group; created: boolean }> {
-    this.context.access.check(principal, "admin", { topic: request.group?.topic, group: request.group?.name });
+  async createGroup(principal: Principal, request: CreateGroupRequest): Promise<{ group: Group; created: boolean }> {
     const asked = checkGroup(request.group);
     const { created, ...ref } = await ensureGroup(this.context, principal, asked, { firstUse: false });
     const reclaims = reclaimsIdleLimit(ref.group, asked);
@@ -57,19 +52,18 @@ export class GroupApi {
     if (differences.length > 0) {
       const reason = `Group ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
       const update = `gantry group update ${asked.name} --topic ${asked.topic}`;
-      const remedy =
-        fixedDifferences(ref.group.settings!, asked).length > 0 ? "delete it first." : `change it with: ${update}`;
+      const canUpdate = differences.every(({ isAllowed }) => isAllowed);
+      const remedy = canUpdate ? `change it with: ${update}` : "delete it first.";
       throw new GantryError("GROUP_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
     }
     const stored = reclaims ? await this.context.directory.updateGroup(ref.group, settings) : ref;
-    if (!stored) return this.create(principal, request);
+    if (!stored) return this.createGroup(principal, request);
     await publishGroup(this.context, stored);
     return { group: settings, created };
   }
 
-  list(principal: Principal, request: ListGroupsRequest): { groups: Group[]; nextPageToken: string } {
-    const { access, resolver, directory } = this.context;
-    access.check(principal, "inspect", request.topic === "" ? ANY_TOPIC : { topic: request.topic });
+  listGroups(principal: Principal, request: ListGroupsRequest): { groups: Group[]; nextPageToken: string } {
+    const { resolver, directory } = this.context;
     const { size, token } = checkPage(request);
     const [firstTopic = "", firstGroup = ""] = token.split("/");
     if (token !== "" && firstGroup === "") throw invalidPageToken(token);
@@ -79,18 +73,16 @@ export class GroupApi {
     return { groups: items, nextPageToken };
   }
 
-  async describe(principal: Principal, request: DescribeGroupRequest): Promise<{ group: Group; status: GroupStatus }> {
-    const { access, resolver, shards } = this.context;
-    access.check(principal, "inspect", { topic: request.topic, group: request.group });
+  async describeGroup(_: Principal, request: DescribeGroupRequest): Promise<{ group: Group; status: GroupStatus }> {
+    const { resolver, shards } = this.context;
     const ref = resolver.group(request.topic, request.group);
     const parts = await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.describeGroup(ref));
     const group = ref.group.settings!;
     return { group, status: mergeGroupStatus(parts, itemBytes(GroupSchema, group)) };
   }
 
-  async update(principal: Principal, request: UpdateGroupRequest): Promise<{ group: Group }> {
-    const { access, resolver, directory, logger } = this.context;
-    access.check(principal, "admin", { topic: request.group?.topic, group: request.group?.name });
+  async updateGroup(_: Principal, request: UpdateGroupRequest): Promise<{ group: Group }> {
+    const { resolver, directory, logger } = this.context;
     const asked = checkGroup(request.group);
     for (;;) {
       const seen = resolver.group(asked.topic, asked.name).group;
@@ -103,14 +95,13 @@ export class GroupApi {
   }
 
   /** Every shard must agree to the seek before any of them makes it. */
-  async seek(principal: Principal, request: SeekGroupRequest): Promise<{ moves: QueueMove[] }> {
-    const { access, resolver, directory, shards, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic, group: request.group });
+  async seekGroup(_: Principal, request: SeekGroupRequest): Promise<{ moves: QueueMove[] }> {
+    const { resolver, directory, shards, logger } = this.context;
     const to = checkPosition("to", request.to);
     for (;;) {
       const seen = resolver.group(request.topic, request.group);
       const queues = queuesToMove(seen.topic, to, request.queues);
-      // Also the shards with nothing to move: only the latest seek is kept, so each must have logged the one before.
+      // Shards with nothing to move are asked too. Only the latest seek is stored, so each must log the previous one.
       const previews = await askEach(shards, shardsOf(seen.topic), (shard: ShardApi) =>
         shard.previewSeek(seen, to, queues),
       );
@@ -124,9 +115,8 @@ export class GroupApi {
     }
   }
 
-  async delete(principal: Principal, request: DeleteGroupRequest): Promise<Record<string, never>> {
-    const { access, resolver, directory, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic, group: request.group });
+  async deleteGroup(_: Principal, request: DeleteGroupRequest): Promise<Record<string, never>> {
+    const { resolver, directory, logger } = this.context;
     const tombstone = await directory.deleteGroup(resolver.group(request.topic, request.group).group);
     if (!tombstone) throw groupNotFound(request.topic, request.group);
     logger.info({ topic: request.topic, group: request.group }, "Deleted a group");
@@ -134,10 +124,9 @@ export class GroupApi {
     return {};
   }
 
-  async deleteMember(principal: Principal, request: DeleteMemberRequest): Promise<{ deleted: boolean }> {
-    const { access, resolver, shards, logger } = this.context;
+  async deleteMember(_: Principal, request: DeleteMemberRequest): Promise<{ deleted: boolean }> {
+    const { resolver, shards, logger } = this.context;
     const { topic, group, member } = request;
-    access.check(principal, "admin", { topic, group });
     checkName("member", member);
     const ref = resolver.group(topic, group);
     // A member that is connected to some shards must not lose its progress on the others.

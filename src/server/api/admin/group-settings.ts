@@ -1,15 +1,7 @@
+/** The rules of a group's settings that group.proto cannot declare: the filter, the start, and the longest lease. */
 import { create, equals } from "@bufbuild/protobuf";
 import { FilterParts, FilterPartsSchema } from "../../../../gen/gantry/v1/admin_pb.js";
-import {
-  type Group,
-  GroupSchema,
-  Mode,
-  ModeSchema,
-  OnDeadLetter,
-  OnDeadLetterSchema,
-  Order,
-  OrderSchema,
-} from "../../../../gen/gantry/v1/group_pb.js";
+import { type Group, GroupSchema } from "../../../../gen/gantry/v1/group_pb.js";
 import {
   EdgeSchema,
   type Filter,
@@ -19,65 +11,37 @@ import {
 } from "../../../../gen/gantry/v1/message_pb.js";
 import { compileFilter, describeFilter, sameFilter } from "../../../engine/state/filter/compile-filter.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
-import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
-import { checkCount, checkEnum, checkPosition, checkRange, enumWord, invalid, isUnset } from "../checks.js";
-import { describeDifferences, differ, type Difference } from "./differences.js";
+import { GROUP_SETTINGS, type Setting, settingOf } from "../../../common/model/settings.js";
+import { checkEnum, checkPosition, enumWord, invalid, isUnset } from "../checks.js";
+import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
+
+const FILTER: Setting = settingOf(GroupSchema.field.filter);
+const START: Setting = settingOf(GroupSchema.field.start);
+/** With the filter, these are what every member of a group must agree on. */
+const SUBSCRIPTION_SETTINGS: readonly Setting[] = [GroupSchema.field.mode, GroupSchema.field.order].map(settingOf);
 
 /** Checks the settings that a request gives. An unset `start` comes back as undefined. */
 export function checkGroup(asked: Group = create(GroupSchema)): Group {
   checkName("topic", asked.topic);
   checkName("group", asked.name);
-  checkEnum("mode", ModeSchema, asked.mode);
-  checkEnum("order", OrderSchema, asked.order);
-  checkEnum("on_dead_letter", OnDeadLetterSchema, asked.onDeadLetter);
+  checkSettings(GROUP_SETTINGS, asked);
   compileFilter(asked.filter);
-  checkRange("max_attempts", asked.maxAttempts, 1, LIMITS.attempts);
-  checkCount("backoff_ms", asked.backoffMs.length, LIMITS.backoffSteps, "steps");
-  for (const stepMs of asked.backoffMs) checkRange("backoff_ms", stepMs, 0, LIMITS.delayMs);
-  checkRange("ack_timeout_ms", asked.ackTimeoutMs, 1, LIMITS.leaseMs);
-  checkRange("max_lease_ms", asked.maxLeaseMs, 1, LIMITS.leaseMs);
-  checkRange("max_idle_ms", asked.maxIdleMs);
   return { ...asked, start: isUnset(asked.start) ? undefined : checkPosition("start", asked.start) };
 }
 
-function overlay(base: Group, asked: Group): Group {
-  const ackTimeoutMs = asked.ackTimeoutMs ?? base.ackTimeoutMs!;
-  if (asked.maxLeaseMs !== undefined && asked.maxLeaseMs < ackTimeoutMs) {
-    const problem = `${asked.maxLeaseMs} is less than ack_timeout_ms, which is ${ackTimeoutMs}`;
-    throw invalid("max_lease_ms", problem, "Raise it, or lower the acknowledgement timeout.");
-  }
-  return {
-    ...base,
-    filter: asked.filter ?? base.filter,
-    maxAttempts: asked.maxAttempts ?? base.maxAttempts,
-    backoffMs: asked.backoffMs.length > 0 ? asked.backoffMs : base.backoffMs,
-    ackTimeoutMs,
-    maxLeaseMs: asked.maxLeaseMs ?? (base.maxLeaseMs! > ackTimeoutMs ? base.maxLeaseMs : ackTimeoutMs),
-    onDeadLetter: asked.onDeadLetter || base.onDeadLetter,
-    maxIdleMs: asked.maxIdleMs ?? base.maxIdleMs,
-    paused: asked.paused ?? base.paused,
-  };
+function merge(base: Group, asked: Group): Group {
+  const merged = { ...mergeSettings(GROUP_SETTINGS, base, asked), filter: asked.filter ?? base.filter };
+  if (merged.maxLeaseMs! >= merged.ackTimeoutMs!) return merged;
+  if (asked.maxLeaseMs === undefined) return { ...merged, maxLeaseMs: merged.ackTimeoutMs };
+  const problem = `${asked.maxLeaseMs} is less than ack_timeout_ms, which is ${merged.ackTimeoutMs}`;
+  throw invalid("max_lease_ms", problem, "Raise it, or lower the acknowledgement timeout.");
 }
 
 /** The settings of a new group, with every default filled in. */
 export function newGroup(asked: Group): Group {
-  const defaults = create(GroupSchema, {
-    name: asked.name,
-    topic: asked.topic,
-    mode: asked.mode || Mode.SHARED,
-    order: asked.order || Order.KEY,
-    filter: {},
-    start: checkPosition("start", asked.start),
-    maxAttempts: DEFAULTS.maxAttempts,
-    backoffMs: DEFAULTS.backoffMs.map(BigInt),
-    ackTimeoutMs: BigInt(DEFAULTS.ackTimeoutMs),
-    maxLeaseMs: BigInt(DEFAULTS.maxLeaseMs),
-    onDeadLetter: OnDeadLetter.BLOCK,
-    maxIdleMs: 0n,
-    paused: false,
-  });
-  return overlay(defaults, asked);
+  const { name, topic, start } = asked;
+  return merge(create(GroupSchema, { name, topic, filter: {}, start: checkPosition("start", start) }), asked);
 }
 
 function describePosition({ place }: Position): string {
@@ -89,33 +53,21 @@ function describePosition({ place }: Position): string {
   return `offsets ${quote(offsets.join(","))}`;
 }
 
-function kindDifferences(existing: Group, asked: Group): Difference[] {
-  return [
-    ...differ("mode", existing.mode, asked.mode || undefined, (mode: Mode) => enumWord(ModeSchema, mode)),
-    ...differ("order", existing.order, asked.order || undefined, (order: Order) => enumWord(OrderSchema, order)),
-  ];
+function startDifferences({ start: before }: Group, { start: after }: Group): Difference[] {
+  if (!after || equals(PositionSchema, before!, after)) return [];
+  const [existing, asked] = [describePosition(before!), describePosition(after)];
+  return [{ setting: START, field: "from", existing, asked, isAllowed: START.change === "any" }];
 }
 
-function startDifferences(existing: Group, asked: Group): Difference[] {
-  const same = (a: Position, b: Position): boolean => equals(PositionSchema, a, b);
-  return differ("from", existing.start!, asked.start, describePosition, same);
+function filterDifferences({ filter: before }: Group, { filter: after }: Group): Difference[] {
+  if (!after || sameFilter(before, after)) return [];
+  const [existing, asked] = [describeFilter(before), describeFilter(after)];
+  return [{ setting: FILTER, field: "filter", existing, asked, isAllowed: FILTER.change === "any" }];
 }
 
-/** Those that no update can remove. */
-export function fixedDifferences(existing: Group, asked: Group): Difference[] {
-  return [...kindDifferences(existing, asked), ...startDifferences(existing, asked)];
-}
-
-/** What every member of a group must agree on. */
-function subscriptionDifferences(existing: Group, asked: Group): Difference[] {
-  return [
-    ...kindDifferences(existing, asked),
-    ...differ("filter", existing.filter, asked.filter, describeFilter, sameFilter),
-  ];
-}
-
+/** Refuses a consumer that asks for another mode, order or filter than its group has. */
 export function checkSubscription(existing: Group, asked: Group): void {
-  const differences = subscriptionDifferences(existing, asked);
+  const differences = [...settingDifferences(SUBSCRIPTION_SETTINGS, existing, asked), ...filterDifferences(existing, asked)];
   if (differences.length === 0) return;
   const side = (which: "existing" | "asked"): string =>
     differences
@@ -131,21 +83,14 @@ export function checkSubscription(existing: Group, asked: Group): void {
 }
 
 export function groupDifferences(existing: Group, asked: Group): Difference[] {
-  const deadLetterWord = (value: OnDeadLetter): string => enumWord(OnDeadLetterSchema, value);
   return [
-    ...subscriptionDifferences(existing, asked),
+    ...settingDifferences(GROUP_SETTINGS, existing, asked),
+    ...filterDifferences(existing, asked),
     ...startDifferences(existing, asked),
-    ...differ("max_attempts", existing.maxAttempts, asked.maxAttempts),
-    ...differ("backoff_ms", existing.backoffMs.join(), asked.backoffMs.join() || undefined, quote),
-    ...differ("ack_timeout_ms", existing.ackTimeoutMs, asked.ackTimeoutMs),
-    ...differ("max_lease_ms", existing.maxLeaseMs, asked.maxLeaseMs),
-    ...differ("on_dead_letter", existing.onDeadLetter, asked.onDeadLetter || undefined, deadLetterWord),
-    ...differ("max_idle_ms", existing.maxIdleMs, asked.maxIdleMs),
-    ...differ("paused", existing.paused, asked.paused),
-  ];
+  ].sort((a, b) => a.setting.field.number - b.setting.field.number);
 }
 
-/** The parts of its filter that an update gives, when it does not say. */
+/** Which parts of the filter an update changes, when the request has no `filter_parts`. */
 function impliedParts(existing: Filter, { tags, sql }: Filter): FilterParts {
   if (tags.length > 0 === (sql !== "")) return FilterParts.BOTH;
   const other = sql === "" ? existing.sql !== "" : existing.tags.length > 0;
@@ -170,14 +115,14 @@ function updatedFilter(existing: Filter, asked: Filter, stated: FilterParts): Fi
 
 export function updatedGroup(existing: Group, asked: Group, parts: FilterParts = FilterParts.UNSPECIFIED): Group {
   checkEnum("filter_parts", FilterPartsSchema, parts);
-  const [fixed] = fixedDifferences(existing, asked);
-  if (!fixed) {
+  const refused = groupDifferences(existing, asked).find(({ isAllowed }: Difference): boolean => !isAllowed);
+  if (!refused) {
     const given = asked.filter ?? (parts === FilterParts.UNSPECIFIED ? undefined : create(FilterSchema));
-    return overlay(existing, { ...asked, filter: given && updatedFilter(existing.filter!, given, parts) });
+    return merge(existing, { ...asked, filter: given && updatedFilter(existing.filter!, given, parts) });
   }
   const hint =
-    fixed.field === "from"
+    refused.setting === START
       ? `Move the group with: gantry group seek ${existing.name} --topic ${existing.topic}`
       : "Create another group, or delete this one first.";
-  throw invalid(fixed.field, `it is fixed at creation (${describeDifferences([fixed])})`, hint);
+  throw invalid(refused.field, whyNotAllowed("group", refused), hint);
 }

@@ -15,10 +15,10 @@ import type { ShardApi } from "../../../common/model/shard-api.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import { mergeTopicStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
-import { ANY_TOPIC, type Principal } from "../access/access.js";
+import type { Principal } from "../access/access.js";
 import { checkPage, invalid } from "../checks.js";
 import type { ApiContext } from "../context.js";
-import { describeDifferences } from "./differences.js";
+import { describeDifferences } from "./setting-rules.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { publishDrop, publishTopic } from "../publish.js";
 import { checkTopic, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
@@ -32,37 +32,29 @@ export function total(counts: readonly number[]): bigint {
 
 /** The Admin service's operations on topics. */
 export class TopicApi {
-  private readonly context: ApiContext;
+  constructor(private readonly context: ApiContext) {}
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
-
-  async create(principal: Principal, request: CreateTopicRequest): Promise<{ topic: Topic; created: boolean }> {
-    const { access, directory, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic?.name });
+  async createTopic(_: Principal, request: CreateTopicRequest): Promise<{ topic: Topic; created: boolean }> {
+    const { directory, logger } = this.context;
     const asked = checkTopic(request.topic);
     const { topic, created } = await directory.createTopic(newTopic(asked, this.defaultBroker(asked)));
-    // Code that creates its topics at each start goes on naming the broker that a single topic has since moved from.
+    // A program that creates its topics at each start may still name the broker that the topic has since moved from.
     const differences = topicDifferences(
-      asked.broker === topic.settings!.broker ? topic.settings! : this.shown(topic),
+      asked.broker === topic.settings!.broker ? topic.settings! : this.currentSettings(topic),
       asked,
     );
     if (differences.length > 0) {
       const reason = `Topic ${quote(asked.name)} exists with other settings: ${describeDifferences(differences)}.`;
-      const isFixed =
-        differences.some(({ field }) => field === "routing" || field === "broker") ||
-        (asked.queues ?? Infinity) < topic.queueShards.length;
-      const remedy = isFixed ? "delete it first." : `change it with: gantry topic update ${asked.name}`;
+      const canUpdate = differences.every(({ isAllowed }) => isAllowed);
+      const remedy = canUpdate ? `change it with: gantry topic update ${asked.name}` : "delete it first.";
       throw new GantryError("TOPIC_EXISTS", reason, { hint: `Use it as it is, choose another name, or ${remedy}` });
     }
     if (created) logger.info({ topic: asked.name, queues: topic.keyQueues }, "Created a topic");
     await publishTopic(this.context, topic);
-    return { topic: this.shown(topic), created };
+    return { topic: this.currentSettings(topic), created };
   }
 
-  list(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
-    this.context.access.check(principal, "inspect", ANY_TOPIC);
+  listTopics(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
     const all = this.topicsFrom(principal, token.slice(TOKEN_PREFIX.length));
@@ -70,41 +62,37 @@ export class TopicApi {
     return { topics: items, nextPageToken };
   }
 
-  async describe(principal: Principal, request: DescribeTopicRequest): Promise<{ topic: Topic; status: TopicStatus }> {
-    const { access, resolver, shards } = this.context;
-    access.check(principal, "inspect", { topic: request.topic });
+  async describeTopic(_: Principal, request: DescribeTopicRequest): Promise<{ topic: Topic; status: TopicStatus }> {
+    const { resolver, shards } = this.context;
     const topic = resolver.topic(request.topic);
     const parts = await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.describeTopic(topic));
-    return { topic: this.shown(topic), status: mergeTopicStatus(parts) };
+    return { topic: this.currentSettings(topic), status: mergeTopicStatus(parts) };
   }
 
-  async update(principal: Principal, request: UpdateTopicRequest): Promise<{ topic: Topic }> {
-    const { access, resolver, directory, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic?.name });
+  async updateTopic(_: Principal, request: UpdateTopicRequest): Promise<{ topic: Topic }> {
+    const { resolver, directory, logger } = this.context;
     const asked = checkTopic(request.topic);
     for (;;) {
       const seen = resolver.topic(asked.name);
-      const topic = await directory.updateTopic(seen, updatedTopic(this.shown(seen), asked));
+      const topic = await directory.updateTopic(seen, updatedTopic(this.currentSettings(seen), asked));
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
       await publishTopic(this.context, topic, gained);
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
-      return { topic: this.shown(topic) };
+      return { topic: this.currentSettings(topic) };
     }
   }
 
-  async purge(principal: Principal, request: PurgeTopicRequest): Promise<{ purged: bigint }> {
-    const { access, resolver, shards, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic });
+  async purgeTopic(_: Principal, request: PurgeTopicRequest): Promise<{ purged: bigint }> {
+    const { resolver, shards, logger } = this.context;
     const topic = resolver.topic(request.topic);
     const purged = total(await writeEach(shards, shardsOf(topic), (shard: ShardApi) => shard.purgeTopic(topic)));
     logger.info({ topic: request.topic, purged: Number(purged) }, "Purged a topic");
     return { purged };
   }
 
-  async delete(principal: Principal, request: DeleteTopicRequest): Promise<Record<string, never>> {
-    const { access, resolver, directory, logger } = this.context;
-    access.check(principal, "admin", { topic: request.topic });
+  async deleteTopic(_: Principal, request: DeleteTopicRequest): Promise<Record<string, never>> {
+    const { resolver, directory, logger } = this.context;
     const tombstone = await directory.deleteTopic(resolver.topic(request.topic).id);
     if (!tombstone) throw topicNotFound(request.topic);
     logger.info({ topic: request.topic }, "Deleted a topic");
@@ -122,8 +110,8 @@ export class TopicApi {
     throw invalid("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
-  /** A single topic moves with its shard. */
-  private shown({ settings, queueShards }: TopicDefinition): Topic {
+  /** A topic with single routing moves with its shard, so its stored broker may be out of date. */
+  private currentSettings({ settings, queueShards }: TopicDefinition): Topic {
     const shard = settings!.routing === Routing.SINGLE ? this.context.directory.shard(queueShards[0]!) : undefined;
     return shard ? { ...settings!, broker: shard.leader } : settings!;
   }
@@ -131,7 +119,7 @@ export class TopicApi {
   private *topicsFrom(principal: Principal, first: string): Generator<Topic> {
     const { access, directory } = this.context;
     for (const name of namesFrom(directory.topicNames(), first)) {
-      if (access.allows(principal, "inspect", { topic: name })) yield this.shown(directory.topic(name)!);
+      if (access.allows(principal, "inspect", { topic: name })) yield this.currentSettings(directory.topic(name)!);
     }
   }
 }

@@ -6,6 +6,7 @@ import {
   type DescribeClusterResponse,
   DescribeClusterResponseSchema,
   type GetRouteRequest,
+  NameServer,
   type Route,
   RouteSchema,
   type Shard,
@@ -16,7 +17,8 @@ import type { ResponseStream } from "../../../cluster/routing/response-stream.js
 import { shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { encode } from "../../../common/rpc/codec.js";
 import { abandonedRisks } from "./abandoned.js";
-import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
+import { checkWhileOpen, type Principal } from "../access/access.js";
+import { permissionOf } from "../access/authorize.js";
 import { clusterSettings } from "./cluster-change-api.js";
 import { clusterRisks } from "./cluster-risks.js";
 import { ClusterView } from "./cluster-view.js";
@@ -25,19 +27,15 @@ import { drainProgress } from "./drain-progress.js";
 
 /** The operations of the NameServer service. */
 export class ClusterApi {
-  private readonly context: ApiContext;
   private readonly watchers: Set<() => void> = new Set();
   private unwatch: (() => void) | undefined;
   /** What every watcher is sent, encoded once for each change. */
   private latest: Buffer | undefined;
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
+  constructor(private readonly context: ApiContext) {}
 
   async getRoute(principal: Principal, request: GetRouteRequest): Promise<{ route: Route }> {
-    const { access, resolver } = this.context;
-    access.check(principal, "inspect", { topic: request.topic });
+    const { resolver } = this.context;
     const topic = request.create ? await resolver.topicForUse(principal, request.topic) : resolver.topic(request.topic);
     const shards = this.shards().filter(({ id }: Shard): boolean => shardsOf(topic).includes(id));
     const holders = new Set(shards.flatMap(({ replicas }: Shard): string[] => replicas));
@@ -46,9 +44,8 @@ export class ClusterApi {
     return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers }) };
   }
 
-  async describe(principal: Principal): Promise<DescribeClusterResponse> {
+  async describeCluster(principal: Principal): Promise<DescribeClusterResponse> {
     const { access, directory } = this.context;
-    access.check(principal, "inspect", ANY_TOPIC);
     const reports = await directory.reports();
     const view = new ClusterView(directory.brokers(), directory.shards(), reports);
     const shards = this.shards();
@@ -74,9 +71,9 @@ export class ClusterApi {
     });
   }
 
-  /** Writes encoded WatchClusterResponses until the outlet closes. A slow reader skips to the latest. */
-  watch(principal: Principal, responses: ResponseStream): void {
-    checkWhileOpen(this.context.access, principal, { right: "inspect", resource: ANY_TOPIC }, responses);
+  /** Writes encoded WatchClusterResponses until the stream closes. A slow reader skips to the latest. */
+  watchCluster(principal: Principal, responses: ResponseStream): void {
+    checkWhileOpen(this.context.access, principal, permissionOf(NameServer.method.watchCluster, {}), responses);
     let sent: Buffer | undefined;
     const report = (): void => {
       if (responses.closed || !responses.hasRoom()) return;

@@ -16,7 +16,7 @@ import { checkRange, invalid } from "../checks.js";
 import type { ApiContext, Directory } from "../context.js";
 
 const TOPICS_NAMED_MAX = 100;
-/** Slower than this, a copy of any size would never finish. */
+/** At a lower rate, copying a shard would never finish. */
 const COPY_BYTES_PER_SECOND_MIN = 1024;
 
 export function clusterSettings({ changes }: Directory): ClusterSettings {
@@ -30,38 +30,31 @@ export function clusterSettings({ changes }: Directory): ClusterSettings {
 
 /** The operations of the NameServer service that change the cluster. */
 export class ClusterChangeApi {
-  private readonly context: ApiContext;
+  constructor(private readonly context: ApiContext) {}
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
-
-  async drain(principal: Principal, { broker, undo }: DrainBrokerRequest): Promise<Record<string, never>> {
-    const { access, directory, logger } = this.context;
-    access.check(principal, "admin", {});
+  async drainBroker(_: Principal, { broker, undo }: DrainBrokerRequest): Promise<Record<string, never>> {
+    const { directory, logger } = this.context;
     checkName("broker", broker);
     await (undo ? directory.changes.undrain(broker) : directory.changes.drain(broker));
-    logger.info({ broker }, undo ? "A broker is back at work" : "Draining a broker");
+    logger.info({ broker }, undo ? "Stopped draining a broker" : "Draining a broker");
     return {};
   }
 
-  async remove(principal: Principal, { broker }: RemoveBrokerRequest): Promise<Record<string, never>> {
-    const { access, directory, logger } = this.context;
-    access.check(principal, "admin", {});
+  async removeBroker(_: Principal, { broker }: RemoveBrokerRequest): Promise<Record<string, never>> {
+    const { directory, logger } = this.context;
     checkName("broker", broker);
     await directory.changes.remove(broker);
     logger.info({ broker }, "Removed a broker");
     return {};
   }
 
-  async forceLeader(principal: Principal, request: ForceLeaderRequest): Promise<ForceLeaderResponse> {
-    const { access, directory, logger } = this.context;
+  async forceLeader(_: Principal, request: ForceLeaderRequest): Promise<ForceLeaderResponse> {
+    const { directory, logger } = this.context;
     const { shard, broker, acceptLossAtEpoch } = request;
-    access.check(principal, "admin", {});
     if (shard === undefined) throw invalid("shard", "it is missing", "See the shards with: gantry cluster status");
     if (broker !== "") checkName("broker", broker);
     const reports = await directory.reports();
-    // Without them, a copy that is merely out of sight would be passed over for an empty one.
+    // Without reports, an empty replica could be chosen over one that has the data.
     if (
       reports.length === 0 &&
       directory.shards().some(({ replicas }) => replicas.some((name) => directory.broker(name)?.live))
@@ -88,9 +81,8 @@ export class ClusterChangeApi {
     });
   }
 
-  async configure(principal: Principal, { settings }: ConfigureClusterRequest): Promise<{ settings: ClusterSettings }> {
-    const { access, directory, logger } = this.context;
-    access.check(principal, "admin", {});
+  async configureCluster(_: Principal, { settings }: ConfigureClusterRequest): Promise<{ settings: ClusterSettings }> {
+    const { directory, logger } = this.context;
     const { copyBytesPerSecond, replaceAfterMs, rebalanceAfterMs } = settings ?? {};
     checkRange("copy_bytes_per_second", copyBytesPerSecond || undefined, COPY_BYTES_PER_SECOND_MIN);
     checkRange("replace_after_ms", replaceAfterMs);

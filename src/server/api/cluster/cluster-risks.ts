@@ -25,8 +25,8 @@ function plural(noun: string, items: readonly (string | number)[]): string {
   return `${noun}${items.length === 1 ? "" : "s"} ${listed(items)}`;
 }
 
-function zoneRisk(copies: readonly string[], view: ClusterView): Finding | undefined {
-  const zones = copies.map((name: string): string => view.brokers.get(name)!.zone);
+function zoneRisk(replicas: readonly string[], view: ClusterView): Finding | undefined {
+  const zones = replicas.map((name: string): string => view.brokers.get(name)!.zone);
   const outside = (zone: string): number => zones.filter((other: string): boolean => other !== zone).length;
   const zone = zones.find((one: string): boolean => one !== "" && outside(one) < 2);
   if (zone === undefined) return undefined;
@@ -38,33 +38,33 @@ function zoneRisk(copies: readonly string[], view: ClusterView): Finding | undef
 }
 
 function shardRisk(shard: ShardRecord, view: ClusterView): Finding | undefined {
-  const copies = view.liveReplicas(shard).sort();
+  const replicas = view.liveReplicas(shard).sort();
   const down = shard.inSync.filter((name: string): boolean => !view.isLive(name)).sort();
   if (view.isOrphaned(shard)) {
     const remedy = `Bring one back with its data. If they are gone for good: gantry cluster force-leader ${shard.id}`;
     return ["shard-down", `down, as no in-sync copy is left; they were on ${listed(shard.inSync)}. ${remedy}`];
   }
   if (shard.single) return undefined;
-  if (copies.length === 1 && down.length > 0) {
+  if (replicas.length === 1 && down.length > 0) {
     const remedy = "Bring it back or add a broker. If it is gone for good: gantry cluster remove";
-    return ["shard-down", `down for want of a second copy, waiting for ${plural("broker", down)}. ${remedy}`];
+    return ["shard-down", `down because it has no second copy, waiting for ${plural("broker", down)}. ${remedy}`];
   }
   const remedy =
-    shard.replicas.length > copies.length
+    shard.replicas.length > replicas.length
       ? "Another copy is down or catching up."
       : "Run three brokers, with --replicas 3 or more.";
-  if (copies.length === 1)
-    return ["one-copy", `one copy, on broker ${listed(copies)}. Losing its disk loses the messages. ${remedy}`];
-  if (copies.length === 2)
-    return ["two-copies", `two copies in sync. Losing ${copies.map(quote).join(" or ")} stops sends. ${remedy}`];
-  return zoneRisk(copies, view);
+  if (replicas.length === 1)
+    return ["one-copy", `one copy, on broker ${listed(replicas)}. Losing its disk loses the messages. ${remedy}`];
+  if (replicas.length === 2)
+    return ["two-copies", `two copies in sync. Losing ${replicas.map(quote).join(" or ")} stops sends. ${remedy}`];
+  return zoneRisk(replicas, view);
 }
 
 function risk(kind: string, text: string, shards: number[] = []): Risk {
   return create(RiskSchema, { kind, text, shards });
 }
 
-/** Shards that have the same thing said of them share a line. */
+/** Shards with the same risk share one line. */
 function shardRisks(view: ClusterView): Risk[] {
   const byText = new Map<string, Risk>();
   for (const shard of view.shards) {
@@ -80,7 +80,7 @@ function diskRisks(view: ClusterView): Risk[] {
   const reports = view.allReports();
   const troubles = [
     ["disk-full", "diskFull", "has a full disk, and takes no more messages. Free some space, or purge a topic."],
-    ["damage", "damaged", "has damage on its disk. See what is hurt with: gantry verify"],
+    ["damage", "damaged", "has damage on its disk. To list the damage, run: gantry verify"],
   ] as const;
   return [...view.brokers.keys()].flatMap((name: string): Risk[] =>
     troubles.flatMap(([kind, flag, text]): Risk[] => {

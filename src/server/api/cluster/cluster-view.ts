@@ -12,21 +12,19 @@ export function listed(items: readonly (string | number)[]): string {
   return words.length > 0 ? `${words.join(", ")} and ${last}` : (last ?? "");
 }
 
-/** The records of a cluster, with what its brokers last said of their copies. */
+/** The records of a cluster, with what its brokers last reported about their replicas. */
 export class ClusterView {
   readonly brokers: ReadonlyMap<string, BrokerRecord>;
-  readonly shards: readonly ShardRecord[];
   private readonly reports: Map<number, CopyReport[]> = new Map();
 
-  constructor(brokers: readonly BrokerRecord[], shards: readonly ShardRecord[], reports: readonly CopyReport[]) {
+  constructor(brokers: readonly BrokerRecord[], readonly shards: readonly ShardRecord[], reports: readonly CopyReport[]) {
     this.brokers = new Map(brokers.map((broker: BrokerRecord) => [broker.name, broker]));
-    this.shards = shards;
     for (const report of reports) this.reports.set(report.shard, [...(this.reports.get(report.shard) ?? []), report]);
   }
 
   readonly isLive: (broker: string) => boolean = (broker: string): boolean => this.brokers.get(broker)?.live ?? false;
 
-  /** Of its current epoch. */
+  /** The report of the shard's leader in the current epoch. */
   leaderReport({ id, leader, epoch }: ShardRecord): CopyReport | undefined {
     return this.reports.get(id)?.find((report: CopyReport) => report.broker === leader && report.epoch === epoch);
   }

@@ -18,7 +18,7 @@ function obstacleOf(shard: ShardRecord, view: ClusterView): string | undefined {
   return `Shard ${id} waits for broker ${listed(awaited)}, which is down. Bring it back, or remove it too.`;
 }
 
-/** A broker that is down is not waited for to delete its files. */
+/** A drain does not wait for a broker that is down to delete its files. */
 export function drainProgress(broker: string, view: ClusterView): Drain {
   const held = view.shards.filter(({ replicas }: ShardRecord): boolean => replicas.includes(broker));
   const undeleted = view.isLive(broker) ? view.shards.filter(({ former }) => former.includes(broker)) : [];
