@@ -50,7 +50,8 @@ function kindOf({ fieldKind, scalar }: DescField): Setting["kind"] {
 export function settingOf(field: DescField): Setting {
   const rule = getOption(field, settingOption);
   const kind = kindOf(field);
-  const choices = field.enum?.values.slice(1).map(({ localName }) => localName.toLowerCase().replaceAll("_", "-")) ?? [];
+  const choices =
+    field.enum?.values.slice(1).map(({ localName }) => localName.toLowerCase().replaceAll("_", "-")) ?? [];
   const numbers = rule.defaultValue.map(Number);
   const defaults: Partial<Record<Setting["kind"], SettingValue>> = {
     number: numbers[0] ?? 0,

@@ -1,8 +1,11 @@
+import type { DescService } from "@bufbuild/protobuf";
+import { Access } from "../../../gen/gantry/v1/access_pb.js";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { Consumer, type PullRequest, type ReadRequest, type Settlement } from "../../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
+import type { Operation, Operations } from "../api/access/authorize.js";
 import type { Api } from "../api/api.js";
 import { SendBudget, StreamBudget } from "../api/producer/send-budget.js";
 import type { Clock } from "../../common/util/clock.js";
@@ -11,7 +14,7 @@ import { LIMITS } from "../../common/model/limits.js";
 import type { Logger } from "../../common/util/logger.js";
 import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { CallInfo, DuplexStream, ServerStream } from "../../common/rpc/server/server-stream.js";
-import { implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
+import { type Handlers, implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
 import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
 import { SettleStream } from "./settle-stream.js";
@@ -33,9 +36,24 @@ function failIfNoneStored(outcomes: readonly SendOutcome[]): void {
   throw outcomes.find((error: GantryError): boolean => error.outcomeUnknown) ?? outcomes[0];
 }
 
-/** The four public services, as thin fronts on the operations. */
+/** A handler for each unary method, which runs the operation of the same name for the caller. */
+function unaryHandlers<Service extends DescService>(
+  service: Service,
+  operations: Operations<Service>,
+  identify: FrontOptions["identify"],
+): Pick<Handlers<Service>, keyof Operations<Service> & keyof Service["method"]> {
+  const handlers = service.methods
+    .filter(({ methodKind }) => methodKind === "unary")
+    .map(({ localName }) => {
+      const operation = (operations as Record<string, Operation>)[localName]!;
+      return [localName, (request: object, call: CallInfo): unknown => operation(identify(call), request)];
+    });
+  return Object.fromEntries(handlers) as Handlers<Service>;
+}
+
+/** The public services, as thin fronts on the operations. */
 export function publicServices({ api, clock, logger, identify }: FrontOptions): ServiceImplementation[] {
-  const { producer, consumer, topics, groups, failures, lookup, cluster } = api;
+  const { producer, consumer, cluster } = api;
   const budget = new SendBudget();
   const settleLoad = { unansweredBytes: 0 };
   const streamBudget = new StreamBudget(clock);
@@ -86,38 +104,12 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
         stream.receive(new SettleStream(stream, { settle, load: settleLoad, logger }));
       },
     }),
-    implement(Admin, {
-      createTopic: call(topics, topics.create),
-      listTopics: call(topics, topics.list),
-      describeTopic: call(topics, topics.describe),
-      updateTopic: call(topics, topics.update),
-      purgeTopic: call(topics, topics.purge),
-      deleteTopic: call(topics, topics.delete),
-      createGroup: call(groups, groups.create),
-      listGroups: call(groups, groups.list),
-      describeGroup: call(groups, groups.describe),
-      updateGroup: call(groups, groups.update),
-      seekGroup: call(groups, groups.seek),
-      deleteGroup: call(groups, groups.delete),
-      deleteMember: call(groups, groups.deleteMember),
-      retryMessages: call(failures, failures.retry),
-      skipMessages: call(failures, failures.skip),
-      listDeadLetters: call(failures, failures.listDeadLetters),
-      redriveDeadLetters: call(failures, failures.redriveDeadLetters),
-      purgeDeadLetters: call(failures, failures.purgeDeadLetters),
-      listTransactions: call(lookup, lookup.listTransactions),
-      findMessages: call(lookup, lookup.findMessages),
-      findOffsets: call(lookup, lookup.findOffsets),
-    }),
+    implement(Admin, unaryHandlers(Admin, api.admin, identify)),
+    implement(Access, unaryHandlers(Access, api.principals, identify)),
     implement(NameServer, {
-      getRoute: call(cluster, cluster.getRoute),
-      describeCluster: call(cluster, cluster.describe),
-      drainBroker: call(api.changes, api.changes.drain),
-      removeBroker: call(api.changes, api.changes.remove),
-      forceLeader: call(api.changes, api.changes.forceLeader),
-      configureCluster: call(api.changes, api.changes.configure),
+      ...unaryHandlers(NameServer, cluster, identify),
       watchCluster: (_: unknown, stream: ServerStream): void =>
-        cluster.watch(identify(stream), new GrpcResponseStream(stream, clock)),
+        cluster.watchCluster(identify(stream), new GrpcResponseStream(stream, clock)),
     }),
   ];
 }

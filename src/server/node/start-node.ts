@@ -2,7 +2,6 @@
 import { Registry } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import { Replication } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import { createApi } from "../api/api.js";
-import { accessService } from "../grpc/access-service.js";
 import { Gate } from "../grpc/gate.js";
 import { publicServices } from "../grpc/services.js";
 import { systemClock } from "../../common/util/clock.js";
@@ -58,7 +57,6 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   site.onClose((): void => shards.close());
   const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics, transportClock });
   const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });
-  services.push(accessService(api.principals, gate.identify));
   const peers: ServiceImplementation[] = [];
   peers.push(linkService(Registry, { session: roles.acceptSession }));
   if (local) {

@@ -80,7 +80,8 @@ export class AccessControl implements AccessRules {
 
   identifyAccessKey(id: string, isSignatureValid: (secret: string) => boolean): Principal {
     const record = this.credentials.byId.get(id);
-    if (record?.credential!.kind === CredentialKind.ACCESS_KEY && isSignatureValid(record.secret)) return principalOf(record);
+    if (record?.credential!.kind === CredentialKind.ACCESS_KEY && isSignatureValid(record.secret))
+      return principalOf(record);
     throw unauthenticated("The access key or its secret is missing, wrong or revoked.");
   }
 

@@ -43,7 +43,10 @@ export class Audit {
 
   logFailure(call: AuditedCall, { code }: GantryError): void {
     if (!this.enabled) return;
-    this.logger.warn({ ...fieldsOf(call), outcome: code }, call.isDryRun ? "A dry run failed" : "An admin change failed");
+    this.logger.warn(
+      { ...fieldsOf(call), outcome: code },
+      call.isDryRun ? "A dry run failed" : "An admin change failed",
+    );
   }
 
   /** A send or a pull has created the topic or group that it names, as `method` would have. */
@@ -53,5 +56,11 @@ export class Audit {
 }
 
 function fieldsOf({ operation, principal, request }: AuditedCall): object {
-  return { audit: true, principal: principal.name, credential: principal.credential, operation, request: summarise(request) };
+  return {
+    audit: true,
+    principal: principal.name,
+    credential: principal.credential,
+    operation,
+    request: summarise(request),
+  };
 }

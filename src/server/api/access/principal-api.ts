@@ -101,7 +101,12 @@ export class PrincipalApi {
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
     const all = this.principalsFrom(token.slice(TOKEN_PREFIX.length));
-    const { items, nextPageToken } = fillPage(PrincipalSchema, all, size, ({ name }: PrincipalInfo) => TOKEN_PREFIX + name);
+    const { items, nextPageToken } = fillPage(
+      PrincipalSchema,
+      all,
+      size,
+      ({ name }: PrincipalInfo) => TOKEN_PREFIX + name,
+    );
     return { principals: items, nextPageToken };
   }
 

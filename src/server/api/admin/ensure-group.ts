@@ -42,6 +42,8 @@ export async function ensureGroup(
   if (result.created)
     logger.info({ topic: asked.topic, group: asked.name, principal: principal.name }, "Created a group");
   if (result.created && firstUse)
-    resolver.audit.logFirstUse(Admin.method.createGroup, principal, { group: { topic: asked.topic, name: asked.name } });
+    resolver.audit.logFirstUse(Admin.method.createGroup, principal, {
+      group: { topic: asked.topic, name: asked.name },
+    });
   return result;
 }

@@ -101,9 +101,7 @@ export class FailureApi {
     return { purged, nextPageToken };
   }
 
-  private target(
-    request: { topic: string; group: string; selection?: Selection | undefined },
-  ): Target {
+  private target(request: { topic: string; group: string; selection?: Selection | undefined }): Target {
     const ref = this.context.resolver.group(request.topic, request.group);
     const selection = checkSelection(ref.topic, request.selection);
     return { ref, selection, shardIds: shardsOf(ref.topic, selection.queue === undefined ? [] : [selection.queue]) };

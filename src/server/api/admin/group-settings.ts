@@ -67,7 +67,10 @@ function filterDifferences({ filter: before }: Group, { filter: after }: Group):
 
 /** Refuses a consumer that asks for another mode, order or filter than its group has. */
 export function checkSubscription(existing: Group, asked: Group): void {
-  const differences = [...settingDifferences(SUBSCRIPTION_SETTINGS, existing, asked), ...filterDifferences(existing, asked)];
+  const differences = [
+    ...settingDifferences(SUBSCRIPTION_SETTINGS, existing, asked),
+    ...filterDifferences(existing, asked),
+  ];
   if (differences.length === 0) return;
   const side = (which: "existing" | "asked"): string =>
     differences

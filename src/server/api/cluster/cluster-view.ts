@@ -17,7 +17,11 @@ export class ClusterView {
   readonly brokers: ReadonlyMap<string, BrokerRecord>;
   private readonly reports: Map<number, CopyReport[]> = new Map();
 
-  constructor(brokers: readonly BrokerRecord[], readonly shards: readonly ShardRecord[], reports: readonly CopyReport[]) {
+  constructor(
+    brokers: readonly BrokerRecord[],
+    readonly shards: readonly ShardRecord[],
+    reports: readonly CopyReport[],
+  ) {
     this.brokers = new Map(brokers.map((broker: BrokerRecord) => [broker.name, broker]));
     for (const report of reports) this.reports.set(report.shard, [...(this.reports.get(report.shard) ?? []), report]);
   }
