@@ -24,11 +24,11 @@ describeWith(["etcd"], "one gantry serve under load", () => {
     await serve.start();
     const trial = await Trial.on(cluster, own, WORKLOADS);
     const { admin } = trial.recording.client;
-    const copies = async () => (await admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
-    const whole = () => expect.poll(copies, PATIENT).toEqual([3, 3, 3, 3]);
+    const replicas = async () => (await admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
+    const allInSync = () => expect.poll(replicas, PATIENT).toEqual([3, 3, 3, 3]);
 
     await Promise.all(brokers.map((broker) => broker.start("--nameserver", own)));
-    await whole();
+    await allInSync();
     await trial.progress();
 
     const etcd = await EtcdCluster.start();
@@ -39,13 +39,13 @@ describeWith(["etcd"], "one gantry serve under load", () => {
     expect(await runGantry(["metadata", "move", "--data", serve.data, "--etcd", etcd.flag])).toMatchObject({ code: 0 });
     await Promise.all(nameServers.map((node) => node.start("--etcd", etcd.flag)));
     await main.start("--nameserver", addresses.join());
-    await whole();
+    await allInSync();
 
     for (const broker of [main, ...brokers]) {
       await broker.stop();
       await trial.progress(2);
       await broker.start("--nameserver", addresses.join());
-      await whole();
+      await allInSync();
     }
 
     expect(await cluster.run("cluster remove main --yes")).toMatchObject({ code: 0 });

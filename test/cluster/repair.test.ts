@@ -50,27 +50,27 @@ it("fills a far-behind broker from a snapshot, and a leader that comes back wipe
   await trial.judge();
 });
 
-it("repairs a flipped bit from another copy, though the damaged one is needed at once", SLOW, async () => {
+it("repairs a flipped bit from another replica, though the damaged one is needed at once", SLOW, async () => {
   const trial = await Trial.start([kept], "--segment-size", "64KiB");
   const { cluster } = trial;
   const { id, leader } = await cluster.shardOf("kept");
-  const hurt = cluster.brokers.find(({ name }) => name !== leader)!;
-  await expect.poll(async () => (await hurt.segments(id)).length, PATIENT).toBeGreaterThan(6);
+  const damaged = cluster.brokers.find(({ name }) => name !== leader)!;
+  await expect.poll(async () => (await damaged.segments(id)).length, PATIENT).toBeGreaterThan(6);
 
-  await hurt.stop();
-  const path = (await hurt.segments(id))[2]!;
+  await damaged.stop();
+  const path = (await damaged.segments(id))[2]!;
   const intact = await readFile(path);
   const damaged = Buffer.from(intact);
   damaged[20_000]! ^= 0x10;
   await writeFile(path, damaged);
-  expect(await hurt.verify()).toMatchObject({ code: 1, stdout: expect.stringContaining(path) });
+  expect(await damaged.verify()).toMatchObject({ code: 1, stdout: expect.stringContaining(path) });
 
-  await hurt.start();
+  await damaged.start();
   await cluster.inSync();
   await cluster.broker(leader).kill();
   await trial.progress();
   await expect.poll(async () => intact.equals(await readFile(path)), PATIENT).toBe(true);
-  expect(hurt.log).toContain("Damage was repaired from another copy");
+  expect(damaged.log).toContain("Damage was repaired from another copy");
   await cluster.broker(leader).start();
   await trial.judge();
 });

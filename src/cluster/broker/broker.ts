@@ -132,7 +132,7 @@ export class Broker {
   }
 
   /** The replicas that are open, by shard. */
-  copies(): Map<number, ShardReplica> {
+  engines(): Map<number, ShardReplica> {
     return new Map([...this.replicas].flatMap(([id, { engine }]) => (engine ? [[id, engine]] : [])));
   }
 

@@ -1,3 +1,7 @@
+/**
+ * Gives access to every shard of the cluster: directly if it is led here, and otherwise through one connection to its
+ * leader. When a shard's leader, epoch or address changes, the old connection is closed and its calls fail.
+ */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
@@ -8,16 +12,16 @@ import type { SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { SendBatch, ShardApi } from "../../common/model/shard-api.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { requireShard, type ShardLookup } from "../routing/shard-lookup.js";
-import { LeaderLine } from "./forwarding/leader-line.js";
+import { LeaderConnection } from "./forwarding/leader-connection.js";
 import type { LocalShards } from "./local-shards.js";
 import type { PeerCredentials } from "./peer-channel.js";
-import { PatientSends } from "./forwarding/patient-sends.js";
+import { SendRetries } from "./forwarding/send-retries.js";
 import { remoteShard } from "./forwarding/remote-shard.js";
 
 /** Long enough for a failover, or for a new shard to open. */
-const PATIENCE_MS = 5000;
-/** No other copy can take over, so there is only its own reopening to wait for. */
-const ONLY_COPY_PATIENCE_MS = 1000;
+const FAILOVER_WAIT_MS = 5000;
+/** No other replica can take over, so a call only waits for the shard to reopen. */
+const LONE_REPLICA_WAIT_MS = 1000;
 /** A leader that has handed over has answered its calls, but the news may arrive ahead of the answers. */
 const LAST_ANSWERS_MS = 2000;
 const RETRY_MS_MIN = 5;
@@ -36,9 +40,9 @@ export interface ClusterShardsOptions {
   readonly logger: Logger;
 }
 
-/** A line, and the leader that it was dialled for. */
+/** A connection, and the leader that it was dialled for. */
 interface Dialled {
-  readonly line: LeaderLine;
+  readonly connection: LeaderConnection;
   readonly leader: string;
   readonly epoch: number;
   readonly address: string;
@@ -56,20 +60,18 @@ function shuttingDown(outcomeUnknown: boolean): GantryError {
   );
 }
 
-/** Every shard of the cluster: those led here as they are, and the others by way of their leaders. */
 export class ClusterShards implements ShardLookup {
-  private readonly options: ClusterShardsOptions;
   private readonly remotes: Map<number, ShardApi> = new Map();
-  private readonly lines: Map<number, Dialled> = new Map();
-  private readonly retired: Map<LeaderLine, Timer> = new Map();
-  private readonly sends: Map<number, PatientSends> = new Map();
+  private readonly connections: Map<number, Dialled> = new Map();
+  /** Connections to former leaders, kept open for their last answers. */
+  private readonly retired: Map<LeaderConnection, Timer> = new Map();
+  private readonly sends: Map<number, SendRetries> = new Map();
   /** Ends the pauses of calls that wait for a shard. */
   private readonly sleepers: Set<() => void> = new Set();
   private readonly unwatch: readonly ((() => void) | undefined)[];
   private closed: boolean = false;
 
-  constructor(options: ClusterShardsOptions) {
-    this.options = options;
+  constructor(private readonly options: ClusterShardsOptions) {
     this.unwatch = [
       options.directory.watchCluster((): void => this.review()),
       options.local?.watch((): void => this.wake()),
@@ -92,7 +94,7 @@ export class ClusterShards implements ShardLookup {
     if (!this.remotes.has(id))
       this.remotes.set(
         id,
-        remoteShard(id, (): LeaderLine => this.lineTo(id)),
+        remoteShard(id, (): LeaderConnection => this.connectionTo(id)),
       );
     return this.remotes.get(id);
   }
@@ -101,20 +103,20 @@ export class ClusterShards implements ShardLookup {
     return this.options.local?.replicaReader(id, topic);
   }
 
-  sendPatiently(id: number, batch: SendBatch): Promise<SendOutcome[]> {
+  sendWithRetries(id: number, batch: SendBatch): Promise<SendOutcome[]> {
     const { directory, clock } = this.options;
     const send = (part: SendBatch): Promise<SendOutcome[]> => requireShard(this, id).send(part);
     let sends = this.sends.get(id);
     if ((directory.shard(id)?.replicas.length ?? 1) === 1 && (sends?.isIdle ?? true)) return send(batch);
-    const term = (): string => `${directory.shard(id)?.leader} ${directory.shard(id)?.epoch}`;
-    const patienceMs = (): number => (this.closed ? 0 : this.patienceMs(id));
-    if (!sends) this.sends.set(id, (sends = new PatientSends({ clock, term, patienceMs, send })));
+    const leaderEpoch = (): string => `${directory.shard(id)?.leader} ${directory.shard(id)?.epoch}`;
+    const waitLimitMs = (): number => (this.closed ? 0 : this.waitLimitMs(id));
+    if (!sends) this.sends.set(id, (sends = new SendRetries({ clock, leaderEpoch, waitLimitMs, send })));
     return sends.send(batch);
   }
 
   async retry(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
     const { clock } = this.options;
-    const deadlineMs = clock.monotonicMs() + this.patienceMs(id);
+    const deadlineMs = clock.monotonicMs() + this.waitLimitMs(id);
     for (let pauseMs = RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, RETRY_MS_MAX)) {
       try {
         await call(requireShard(this, id));
@@ -132,21 +134,21 @@ export class ClusterShards implements ShardLookup {
   close(): void {
     this.closed = true;
     for (const unwatch of this.unwatch) unwatch?.();
-    for (const { line } of this.lines.values()) line.close(shuttingDown(true));
-    this.lines.clear();
-    for (const [line, timer] of this.retired) {
+    for (const { connection } of this.connections.values()) connection.close(shuttingDown(true));
+    this.connections.clear();
+    for (const [connection, timer] of this.retired) {
       timer.cancel();
-      line.close(shuttingDown(true));
+      connection.close(shuttingDown(true));
     }
     this.wake();
   }
 
-  private patienceMs(id: number): number {
+  private waitLimitMs(id: number): number {
     const { directory } = this.options;
     const record = directory.shard(id);
-    if (!record || record.replicas.length > 1) return PATIENCE_MS;
+    if (!record || record.replicas.length > 1) return FAILOVER_WAIT_MS;
     if (!directory.broker(record.leader)?.live) return 0;
-    return record.epoch === 0 ? PATIENCE_MS : ONLY_COPY_PATIENCE_MS;
+    return record.epoch === 0 ? FAILOVER_WAIT_MS : LONE_REPLICA_WAIT_MS;
   }
 
   private sleep(delayMs: number): Promise<void> {
@@ -166,42 +168,45 @@ export class ClusterShards implements ShardLookup {
   }
 
   private review(): void {
-    for (const id of [...this.lines.keys()]) this.currentLine(id);
+    for (const id of [...this.connections.keys()]) this.currentConnection(id);
     this.wake();
   }
 
-  /** Closes a line whose leader has been replaced. That one may be frozen, so its calls are not left to wait. */
-  private currentLine(id: number): LeaderLine | undefined {
+  /** Closes a connection whose leader has been replaced. The old leader may be frozen, so calls must not wait for it. */
+  private currentConnection(id: number): LeaderConnection | undefined {
     const { directory } = this.options;
-    const dialled = this.lines.get(id);
+    const dialled = this.connections.get(id);
     if (!dialled) return undefined;
-    const { line, leader, epoch, address } = dialled;
+    const { connection, leader, epoch, address } = dialled;
     const record = directory.shard(id);
     const isCurrent =
       record?.leader === leader && record.epoch === epoch && directory.broker(leader)?.address === address;
-    if (isCurrent && !line.closed) return line;
-    this.lines.delete(id);
+    if (isCurrent && !connection.closed) return connection;
+    this.connections.delete(id);
     const reason = `Shard ${id} changed its leader while broker ${quote(leader)} had the call.`;
     const close = (): void => {
-      this.retired.delete(line);
-      line.close(new GantryError("NOT_LEADER", reason, { hint: "Try again.", retryable: true, outcomeUnknown: true }));
+      this.retired.delete(connection);
+      connection.close(
+        new GantryError("NOT_LEADER", reason, { hint: "Try again.", retryable: true, outcomeUnknown: true }),
+      );
     };
-    if (record?.handedOver && !line.closed) this.retired.set(line, this.options.clock.after(LAST_ANSWERS_MS, close));
+    if (record?.handedOver && !connection.closed)
+      this.retired.set(connection, this.options.clock.after(LAST_ANSWERS_MS, close));
     else close();
     return undefined;
   }
 
-  private lineTo(id: number): LeaderLine {
+  private connectionTo(id: number): LeaderConnection {
     const { directory, clusterId, clock } = this.options;
     if (this.closed) throw shuttingDown(false);
-    const current = this.currentLine(id);
+    const current = this.currentConnection(id);
     if (current) return current;
     const record = directory.shard(id);
     const broker = record && directory.broker(record.leader);
     if (!broker)
       throw unavailable(`Shard ${id} has no leader.`, "See which brokers are down with: gantry cluster status");
     const { name, address, live } = broker;
-    const line = new LeaderLine({
+    const connection = new LeaderConnection({
       hello: { clusterId, shard: id, broker: name, address },
       credentials: this.options.credentials,
       clock,
@@ -209,8 +214,8 @@ export class ClusterShards implements ShardLookup {
       explain: (cause: GantryError, wasWelcomed: boolean): GantryError =>
         this.explain(record, address, cause, wasWelcomed),
     });
-    this.lines.set(id, { line, leader: name, epoch: record.epoch, address });
-    return line;
+    this.connections.set(id, { connection, leader: name, epoch: record.epoch, address });
+    return connection;
   }
 
   private explain(
@@ -220,13 +225,13 @@ export class ClusterShards implements ShardLookup {
     wasWelcomed: boolean,
   ): GantryError {
     const { directory, logger } = this.options;
-    logger.debug({ shard: id, leader, address, cause: cause.reason }, "A shard's leader is out of reach");
-    const isOnlyCopy = replicas.length === 1;
+    logger.debug({ shard: id, leader, address, cause: cause.reason }, "A shard's leader cannot be reached");
+    const isOnlyReplica = replicas.length === 1;
     const isDown = !directory.broker(leader)?.live;
     const state = isDown ? "is down" : wasWelcomed ? "has gone away" : "cannot be reached";
-    const role = isOnlyCopy ? "holds the only copy of" : "leads";
+    const role = isOnlyReplica ? "holds the only copy of" : "leads";
     const reason = `Broker ${quote(leader)} at ${address}, which ${role} shard ${id}, ${state}. ${cause.reason}`;
-    const remedy = isOnlyCopy ? "Try again once it is back" : "Try again shortly, as another broker may take over";
+    const remedy = isOnlyReplica ? "Try again once it is back" : "Try again shortly, as another broker may take over";
     const check =
       isDown || wasWelcomed
         ? "see which brokers are down with: gantry cluster status"

@@ -8,7 +8,7 @@ import type { ServiceImplementation } from "../../common/rpc/server/service.js";
 import { encodeForLink } from "./link-codec.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "./peer-channel.js";
 
-/** The advice for a client that reaches no server does not fit a node. */
+/** Replaces the hint that is meant for a client with one for an operator. */
 function peerError(error: GantryError): GantryError {
   if (!error.unreachable) return error;
   return new GantryError("UNAVAILABLE", error.reason, {
@@ -19,16 +19,13 @@ function peerError(error: GantryError): GantryError {
 
 /**
  * Links over gRPC. Each has a connection of its own, which ends with it. So a heartbeat never waits behind log bytes,
- * and dialling again is a fresh try, with no backoff to sit out and no silent connection to inherit.
+ * and dialling again is a fresh try, with no backoff to wait for and no dead connection to reuse.
  */
 export class GrpcNetwork implements Network {
   private readonly links: Set<(error: GantryError) => void> = new Set();
-  private readonly credentials: PeerCredentials | undefined;
   private closed: boolean = false;
 
-  constructor(credentials?: PeerCredentials) {
-    this.credentials = credentials;
-  }
+  constructor(private readonly credentials?: PeerCredentials) {}
 
   dial<In extends DescMessage, Out extends DescMessage>(
     address: string,

@@ -13,7 +13,7 @@ const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
  * id (8 bytes), and a byte that is 1 once the shard has had other replicas.
  */
 export class ReplicaMark {
-  whole: boolean = false;
+  isComplete: boolean = false;
   replicated: boolean = false;
   /** The other fields mean nothing until this is set. */
   wasRead: boolean = false;
@@ -36,7 +36,7 @@ export class ReplicaMark {
         throw caught;
       });
       this.wasRead = true;
-      this.whole = payload !== undefined;
+      this.isComplete = payload !== undefined;
       this.replicated = payload?.[8] === 1;
       if (!payload || !this.replicated || Buffer.from(payload).toString("hex", 0, 8) === this.clusterId) return;
       throw new GantryError(
@@ -51,21 +51,21 @@ export class ReplicaMark {
 
   write(replicated: boolean): Promise<void> {
     return this.turns.run(async (): Promise<void> => {
-      if (this.whole && (this.replicated || !replicated)) return;
+      if (this.isComplete && (this.replicated || !replicated)) return;
       await writeCheckedFile(
         this.disk,
         this.path,
         FORMAT,
         Buffer.from(`${this.clusterId}0${Number(replicated)}`, "hex"),
       );
-      this.whole = true;
+      this.isComplete = true;
       this.replicated = replicated;
     });
   }
 
   remove(): Promise<void> {
     return this.turns.run(async (): Promise<void> => {
-      this.whole = false;
+      this.isComplete = false;
       try {
         await this.disk.remove(this.path);
         await this.disk.syncDirectory(this.directory);

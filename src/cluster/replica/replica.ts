@@ -79,7 +79,7 @@ export class Replica {
 
   /** The replica has lost nothing that it once confirmed, except for damage that it knows of. */
   get isComplete(): boolean {
-    return this.mark.whole;
+    return this.mark.isComplete;
   }
 
   /** Throws unless the replica serves. */

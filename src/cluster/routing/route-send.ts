@@ -35,7 +35,7 @@ function confine(batch: SendBatch, shard: number): SendBatch {
 
 /** For a batch that has no number, and that its client therefore cannot safely resend. */
 function sendOnce(lookup: ShardLookup, shard: number, batch: SendBatch): Promise<SendOutcome[]> {
-  return lookup.sendPatiently?.(shard, batch) ?? requireShard(lookup, shard).send(batch);
+  return lookup.sendWithRetries?.(shard, batch) ?? requireShard(lookup, shard).send(batch);
 }
 
 /** For each topic, the queue whose shard takes the next unkeyed message. */

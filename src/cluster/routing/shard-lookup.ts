@@ -12,7 +12,7 @@ export interface ShardLookup {
   /** An in-sync copy in this process. Undefined means that the leader has to be asked. */
   replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
   /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */
-  sendPatiently?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
+  sendWithRetries?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
   /** Repeats a call that is safe to repeat, for a few seconds, while the shard is new or changing its leader. */
   retry?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
 }

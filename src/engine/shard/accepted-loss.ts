@@ -6,14 +6,15 @@ import { type FileFormat, readCheckedFile, writeCheckedFile } from "../log/disk/
 import type { Disk } from "../log/disk/disk.js";
 import { RANK_MAX } from "../log/log-store.js";
 
-/** More than one queue can keep up. */
+/** Faster than any queue can take messages. */
 const OFFSETS_PER_MS = 1000;
-/** More than one queue averages over its life. At this pace the offsets last until 2057. */
+/** Faster than any queue averages over its life. At this pace the offsets last until 2057. */
 const LIFELONG_OFFSETS_PER_MS = 250;
+/** The most of the remaining offsets that one jump may use. */
 const SHARE_MAX = 7 / 8;
 /** For clocks that disagree. */
 const SPARE_OFFSETS = 1e9;
-/** No log is older. */
+/** No log was written before this time. */
 const ORIGIN_MS = Date.UTC(2026, 0, 1);
 /** Epochs have 32 bits, and a clock that is far ahead must not use them up. */
 const CLOCK_EPOCH_MAX = 2 ** 31;

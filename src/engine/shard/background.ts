@@ -1,17 +1,15 @@
 import type { Clock, Timer } from "../../common/util/clock.js";
 
-/** Runs a shard's own work. Work that fails takes the shard down with it, since nobody else would hear of it. */
+/** Runs a shard's background work. A failure stops the shard, since there is no caller to report it to. */
 export class Background {
-  private readonly clock: Clock;
-  private readonly onError: (caught: unknown) => void;
   private readonly tasks: Set<Promise<void>> = new Set();
   private readonly timers: Set<Timer> = new Set();
   private stopped: boolean = false;
 
-  constructor(clock: Clock, onError: (caught: unknown) => void) {
-    this.clock = clock;
-    this.onError = onError;
-  }
+  constructor(
+    private readonly clock: Clock,
+    private readonly onError: (caught: unknown) => void,
+  ) {}
 
   run(work: () => Promise<void> | void): void {
     if (this.stopped) return;
@@ -65,17 +63,15 @@ export class Background {
   }
 }
 
-/** One timer, for whichever comes first of the times that it is set to. */
+/** A timer that may be set many times, and fires at the earliest of those times. */
 export class Alarm {
-  private readonly deps: { clock: Clock; background: Background };
-  private readonly work: () => Promise<void> | void;
   private timer: Timer | undefined;
   private dueMs: number = Infinity;
 
-  constructor(deps: Alarm["deps"], work: () => Promise<void> | void) {
-    this.deps = deps;
-    this.work = work;
-  }
+  constructor(
+    private readonly deps: { clock: Clock; background: Background },
+    private readonly work: () => Promise<void> | void,
+  ) {}
 
   within(delayMs: number): void {
     const dueMs = this.deps.clock.monotonicMs() + delayMs;
@@ -88,7 +84,7 @@ export class Alarm {
     });
   }
 
-  /** Rings at least every second until then, because the wall clock may step. */
+  /** Fires at least every second until then, because the wall clock may step. */
   atWallTime(dueMs: number): void {
     if (dueMs < Infinity) this.within(Math.min(dueMs - this.deps.clock.wallMs(), 1000));
   }

@@ -22,12 +22,12 @@ export interface DefinitionListener {
   dispatcherOf(subscription: Subscription): Pick<Dispatcher, "scannedTo"> | undefined;
 }
 
-/** A queue that came later holds only later messages, however late its shard hears of the group or the seek. */
+/** The queues that the topic had when the group was created or the seek was made. Later queues hold only later messages. */
 function existedThen(queues: readonly number[], { topicQueues }: { topicQueues: number }): readonly number[] {
   return topicQueues === 0 ? queues : queues.filter((queue: number): boolean => queue < topicQueues);
 }
 
-/** A seek drops the parked keys, and with them what a trim has taken from them and is not yet counted. */
+/** A seek drops the parked keys, so the messages that retention has removed from them must be counted as missed first. */
 function missedBeforeSeek(keys: KeyCounts, subscription: Subscription, starts: OffsetsByQueue): EventInit[] {
   const queues = [...subscription.queues.keys()]
     .map((queue) => ({ queue, missed: queue in starts ? keys.cutFromParked(subscription, queue) : 0 }))
@@ -38,14 +38,12 @@ function missedBeforeSeek(keys: KeyCounts, subscription: Subscription, starts: O
 
 /** Logs the name server's definitions before the shard acts on them. */
 export class Definitions {
-  private readonly deps: Needs<"state" | "journal" | "reader" | "clock">;
-  private readonly listener: DefinitionListener;
   private readonly turns: Turns = new Turns();
 
-  constructor(deps: Definitions["deps"], listener: DefinitionListener) {
-    this.deps = deps;
-    this.listener = listener;
-  }
+  constructor(
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock">,
+    private readonly listener: DefinitionListener,
+  ) {}
 
   topic(definition: TopicDefinition): TopicState {
     const { state, journal } = this.deps;
@@ -122,7 +120,7 @@ export class Definitions {
     return startsLate ? startEntries(topic, { id: definition.id, lastDeadLetter: 0 }, "", starts) : [];
   }
 
-  /** Where this version puts the group: everywhere if it is new, and wherever a seek not yet made leads. */
+  /** The offsets that this version moves the group to: its start if the group is new, and the target of a seek not yet made. */
   private async startsOf(topic: TopicState, group: GroupDefinition): Promise<Map<number, number>> {
     const { id, settings, seek } = group;
     const { state, reader } = this.deps;

@@ -1,3 +1,4 @@
+/** Builds the records of messages that are held back from their queue: half messages, and the steps of their transactions. */
 import type { HeldMessage } from "../../../gen/gantry/store/v1/records_pb.js";
 import { Outcome, type TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
 import { lookupKeysOf, orderKeyOf, tagOf } from "../state/records/message-fields.js";

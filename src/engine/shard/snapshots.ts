@@ -8,7 +8,7 @@ const INTERVAL_RECORDS = 50_000;
 /** A large state is saved less often, so that snapshots stay a small share of what is written. */
 const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
 
-/** Never fails: the log still has everything, so the next one can make up for it. */
+/** Never fails: the log still has everything, and the next snapshot makes up for this one. */
 export async function saveSnapshot(
   { state, store, logger }: Pick<Snapshots["deps"], "state" | "store" | "logger">,
   position: number,
@@ -46,7 +46,7 @@ export class Snapshots {
     }
   }
 
-  /** Takes one, unless one is being taken. Two at one position count as two. */
+  /** Takes a snapshot, unless one is being taken. A second at the same position is stored too, as a spare. */
   take(): Promise<void> {
     return (this.saving ??= this.save().finally(() => (this.saving = undefined)));
   }

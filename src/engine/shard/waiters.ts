@@ -7,7 +7,7 @@ interface Waiter {
   readonly settle: (error?: GantryError) => void;
 }
 
-/** Those who wait for the log to get to a position, in rising order. */
+/** Calls that wait for the log to reach a position. Positions must come in rising order. */
 export class Waiters {
   private readonly waiting: Fifo<Waiter> = new Fifo();
 

@@ -10,7 +10,7 @@ import { Exposition, type Labels } from "./exposition.js";
 
 export interface MetricsSource {
   readonly directory: Pick<NameServer, "brokers" | "shards">;
-  readonly broker: Pick<Broker, "copies" | "reports"> | undefined;
+  readonly broker: Pick<Broker, "engines" | "reports"> | undefined;
   readonly syncs: Histogram;
   readonly eventLoopDelays: Histogram;
   freeBytes(): Promise<number>;
@@ -121,6 +121,6 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
       page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));
     }
   }
-  for (const [shard, replica] of broker.copies()) await addReplica(page, { shard }, replica);
+  for (const [shard, replica] of broker.engines()) await addReplica(page, { shard }, replica);
   return page.render();
 }

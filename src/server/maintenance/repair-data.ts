@@ -73,7 +73,7 @@ class Repair {
       const verified = await verifyShard({ disk, directory, id });
       // A backup has no marks, but single routing rules other copies out. Otherwise such a copy may be on its way here.
       const isRestoredSingle = verified.single && (await markedLoss(disk, directory)) !== undefined;
-      if (identity?.joined && !mark.whole && !isRestoredSingle) {
+      if (identity?.joined && !mark.isComplete && !isRestoredSingle) {
         report.left.push(
           `Shard ${id} may have other copies. Start the broker, and it is mended from them with nothing lost. ` +
             "If it has none, stop the broker after that, and run this again.",

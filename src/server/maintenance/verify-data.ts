@@ -72,7 +72,7 @@ async function checkCopies(
     const mark = new ReplicaMark(disk, shardDirectory(data, id), clusterId);
     try {
       await mark.read();
-      if (mark.whole) continue;
+      if (mark.isComplete) continue;
       findings.push({
         severity: "notice",
         file,

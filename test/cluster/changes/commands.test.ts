@@ -25,7 +25,7 @@ function tools(cluster: LocalCluster) {
   };
 }
 
-it("gives shards their copies as brokers join, and says at each size what would not be survived", SLOW, async () => {
+it("gives shards their replicas as brokers join, and says at each size what would not be survived", SLOW, async () => {
   const cluster = await LocalCluster.start([], { replicas: Infinity });
   onTestFinished(() => cluster.close());
   const { admin, risks, run } = tools(cluster);

@@ -16,7 +16,7 @@ const keeps = (machine: Machine, text: string) =>
 
 describe("a broker that joins", () => {
   it(
-    "from a new zone takes a copy of each shard that had two in one zone",
+    "from a new zone takes a replica of each shard that had two in one zone",
     story(
       async (stage) => {
         const { cluster, world } = stage;
@@ -41,7 +41,7 @@ describe("a broker that joins", () => {
 
 describe("a drain", () => {
   it(
-    "copies at the set rate while sends go on, keeps three copies in sync throughout, and outlives the name server",
+    "replicates at the set rate while sends go on, keeps three replicas in sync throughout, and outlives the name server",
     story(async (stage) => {
       const { a, cluster, world, shard, ns } = stage;
       const operator = new Operator(cluster);
@@ -55,7 +55,7 @@ describe("a drain", () => {
       ns.kill();
       ns.start();
       while (replicasOf(stage).includes(a.name)) {
-        // More than the rate, which must not keep the new copy from catching up.
+        // More than the rate, which must not keep the new replica from catching up.
         await stage.fill(6);
         await world.sleep(200);
         expect(cluster.record(shard).inSync.length).toBeGreaterThanOrEqual(3);
@@ -114,7 +114,7 @@ describe("a drain", () => {
   );
 
   it(
-    "frees a shard that waits for its dead second copy",
+    "frees a shard that waits for its dead second replica",
     story(
       async (stage) => {
         const { a, b, cluster } = stage;
@@ -133,7 +133,7 @@ describe("a drain", () => {
 
 describe("a broker that stays dead", () => {
   it(
-    "is replaced once another is free, and deletes its copy on its return only while the shard has a leader",
+    "is replaced once another is free, and deletes its replica on its return only while the shard has a leader",
     story(async (stage) => {
       const { a, b, c, cluster, world, shard } = stage;
       await changesOf(stage).configure({ replaceAfterMs: 2000, rebalanceAfterMs: 0 });
@@ -142,7 +142,7 @@ describe("a broker that stays dead", () => {
       await world.sleep(4000);
       expect(replicasOf(stage)).toContain(c.name);
       const d = await new Operator(cluster).join();
-      await world.until("the dead copy to be dropped", () => !replicasOf(stage).includes(c.name));
+      await world.until("the dead replica to be dropped", () => !replicasOf(stage).includes(c.name));
       await stage.inSync(a, b, d);
 
       for (const machine of [a, b, d]) machine.kill();
@@ -151,7 +151,7 @@ describe("a broker that stays dead", () => {
       await world.sleep(1000);
       expect(keeps(c, "before")).toBe(true);
       for (const machine of [a, b, d]) machine.start();
-      await world.until("its copy to be deleted", () => c.files(shard).length === 0);
+      await world.until("its replica to be deleted", () => c.files(shard).length === 0);
       expect(await stage.verdict()).toEqual(["before"]);
     }),
   );
@@ -186,9 +186,9 @@ describe("a broker that is told to stop", () => {
     ["the name server is down", 500, ({ ns }: Stage) => ns.kill()],
     ["the name server is frozen", 6000, ({ ns }: Stage) => ns.process!.freeze()],
     ["its followers' disks hang", 7000, ({ b, c }: Stage) => [b, c].forEach((one) => one.hangDisk())],
-  ])("stops all the same if %s", (_, limitMs, hurt) =>
+  ])("stops all the same if %s", (_, limitMs, injectFault) =>
     story(async (stage) => {
-      hurt(stage);
+      injectFault(stage);
       await stage.offer(stage.a, "last");
       const startMs = stage.world.nowMs;
       await stage.a.leave();
@@ -199,7 +199,7 @@ describe("a broker that is told to stop", () => {
 
 describe("a forced leader", () => {
   it(
-    "is refused while an in-sync copy lives, and never comes by itself; copies that return are kept aside and refilled",
+    "is refused while an in-sync replica lives, and never comes by itself; replicas that return are kept aside and refilled",
     story(async (stage) => {
       const { a, b, c, cluster, world, shard } = stage;
       await stage.send("kept");
@@ -250,7 +250,7 @@ describe("a forced leader", () => {
   );
 
   it(
-    "on an empty copy passes two earlier ones, made seconds before",
+    "on an empty replica passes two earlier ones, made seconds before",
     story(async (stage) => {
       const { a, b, c, cluster, world } = stage;
       let last = 0;

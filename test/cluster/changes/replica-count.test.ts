@@ -5,7 +5,7 @@ import { Catalog, encodeItem, keyOf } from "../../../src/cluster/nameserver/stor
 import { recordReplicaCount, replicaCount } from "../../../src/cluster/nameserver/placement/replica-count.js";
 import { LocalCluster } from "../../support/local-cluster.js";
 
-it("keeps the number of copies when a name server starts without it, and lowers it only when told to", async () => {
+it("keeps the number of replicas when a name server starts without it, and lowers it only when told to", async () => {
   const settings: { replicas?: number } = { replicas: Infinity };
   const cluster = await LocalCluster.start(["a", "b", "c", "d"], settings);
   onTestFinished(() => cluster.close());
@@ -14,17 +14,17 @@ it("keeps the number of copies when a name server starts without it, and lowers 
     settings.replicas = replicas;
     await cluster.startNameServer();
   };
-  const copies = async () => [...new Set((await cluster.status()).shards.map(({ replicas }) => replicas.length))];
+  const replicas = async () => [...new Set((await cluster.status()).shards.map(({ replicas }) => replicas.length))];
 
   await restart(undefined);
   await cluster.startBroker("e");
-  await expect.poll(copies, { timeout: 30_000 }).toEqual([5]);
+  await expect.poll(replicas, { timeout: 30_000 }).toEqual([5]);
   await cluster.settled(5);
   await restart(4);
-  await expect.poll(copies, { timeout: 30_000 }).toEqual([4]);
+  await expect.poll(replicas, { timeout: 30_000 }).toEqual([4]);
 }, 90_000);
 
-it("keeps the copies of a cluster that has never stored the number, and stores none until it is upgraded", () => {
+it("keeps the replicas of a cluster that has never stored the number, and stores none until it is upgraded", () => {
   const items = [
     create(ClusterRecordSchema, { id: "c" }),
     create(ShardRecordSchema, { id: 0, replicas: ["a", "b", "c", "d", "e"] }),

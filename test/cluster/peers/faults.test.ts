@@ -196,7 +196,7 @@ describe("a leader whose sends hang", () => {
     await expect(send(1)).rejects.toMatchObject({ code: "NOT_LEADER", retryable: true, outcomeUnknown: false });
     for (let second = 0; second < 30; second++) {
       await clock.advance(1000);
-      // An answer on the same line shows that each end has heard the other.
+      // An answer on the same connection shows that each end has heard the other.
       await expect(shards.shard(0)!.dropTopic("t")).rejects.toMatchObject({ code: "TOPIC_NOT_FOUND" });
     }
     expect(await first).toMatchObject([{ reason: { code: "TIMEOUT", retryable: true, outcomeUnknown: true } }]);

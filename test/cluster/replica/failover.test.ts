@@ -45,7 +45,7 @@ describe("a failover", () => {
     }),
   );
 
-  it("never brings back a tail that was cut, wherever in the cut the power goes", async () => {
+  it("never brings back a tail that was truncated, at whichever step the power goes", async () => {
     for (const changes of [1, 2, 3, 4, 5, 6, 7, 8, 10]) {
       await story(async (stage) => {
         const { a, b, c, world } = stage;
@@ -150,7 +150,7 @@ describe("a failover", () => {
         const { a, b, network, cluster, shard, world } = stage;
         await stage.send("before");
         await stage.strand(a, "stranded");
-        // From here on each leader's epoch record reaches no other copy.
+        // From here on each leader's epoch record reaches no other replica.
         network.stall(({ method }) => method === "follow");
         const { epoch } = cluster.record(shard);
         for (const [turn, [from, to]] of (
@@ -202,11 +202,11 @@ describe("a failover", () => {
     ["is killed", 2000, (machine) => machine.kill()],
     ["freezes", 5000, (machine) => machine.process.freeze()],
     ["has a disk that hangs", 8000, (machine) => machine.hangDisk()],
-  ])("lets sends resume soon after a leader %s", (_, limitMs, hurt) =>
+  ])("lets sends resume soon after a leader %s", (_, limitMs, injectFault) =>
     story(async (stage) => {
       await stage.send("before");
       const startMs = stage.world.nowMs;
-      hurt(stage.a);
+      injectFault(stage.a);
       const waiting = stage.send("waiting");
       // That producer picks at random among those who claim the shard, and would be timed by its luck.
       const successor = () => stage.client.servers(stage.shard).find((machine) => machine !== stage.a);
@@ -291,7 +291,7 @@ describe("an async topic", () => {
   );
 
   it(
-    "confirms no timer or half message before every in-sync copy has it",
+    "confirms no timer or half message before every in-sync replica has it",
     story(
       async (stage) => {
         const { network, shard, world } = stage;
@@ -312,7 +312,7 @@ describe("an async topic", () => {
   );
 });
 
-describe("a follower's own copy", () => {
+describe("a follower's own replica", () => {
   it(
     "is read up to the commit point, and no further",
     story(async (stage) => {

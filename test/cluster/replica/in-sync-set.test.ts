@@ -42,8 +42,8 @@ function itTakesRule(rule: string, title: string, tell: () => Promise<void>): vo
 
 describe("the in-sync set", () => {
   itTakesRule(
-    "waiting-for-a-proposed-copy",
-    "counts a copy from the moment the leader asks to add it, though no answer comes",
+    "waiting-for-a-proposed-replica",
+    "counts a replica from the moment the leader asks to add it, though no answer comes",
     story(async (stage) => {
       const { a, b, c, ns, network } = stage;
       b.kill();
@@ -155,23 +155,23 @@ describe("the in-sync set", () => {
         return () => (timer.cancel(), network.heal());
       },
     ],
-  ])("drops a follower whose %s, and keeps it out", (_, hurt) =>
+  ])("drops a follower whose %s, and keeps it out", (_, injectFault) =>
     story(async (stage) => {
       const { a, c, world } = stage;
-      const mend = hurt(stage);
+      const heal = injectFault(stage);
       expect(await stage.offer(a, "waited", 4000)).toMatchObject({ offset: 0 });
       for (let count = 1; count <= 8; count++) {
         await world.sleep(500);
         expect(await stage.offer(a, `prompt ${count}`)).toMatchObject({ offset: count });
       }
       await stage.inSync(a, c);
-      mend();
+      heal();
       expect(await stage.verdict()).toHaveLength(9);
     })(),
   );
 
   it(
-    "takes no word from a copy that claims more than exists, or is of another cluster or directory",
+    "takes no word from a replica that claims more than exists, or is of another cluster or directory",
     story(async (stage) => {
       const { a, b, network } = stage;
       await stage.send("before");

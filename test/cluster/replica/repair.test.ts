@@ -5,7 +5,7 @@ import type { Machine } from "../../system/simulation/machine.js";
 import { type Stage, story } from "../../system/simulation/stage.js";
 
 const REPAIRED = "Damage was repaired";
-const SEEDED = "started afresh";
+const INSTALLED = "started afresh";
 const CUT = "cut a";
 const WAITS = "A damaged copy waits";
 
@@ -21,11 +21,11 @@ function logged({ cluster, shard }: Stage, text: string): string[] {
   return cluster.logs.filter((line) => line.text.includes(text) && isOurs(line.fields)).map(({ machine }) => machine);
 }
 
-describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) => {
+describe.each(["stop", "leave"] as const)("a damaged replica, after a %s,", (halt) => {
   it.each([
     ["an old segment", () => 4000],
     ["its last segment", (end: number) => end - 1000],
-  ])("with a flipped bit in %s is repaired, and no sound copy is cut", (_, place) =>
+  ])("with a flipped bit in %s is repaired, and no intact replica is truncated", (_, place) =>
     story(async (stage) => {
       const { a, b, c, world } = stage;
       await stage.fill(60);
@@ -42,12 +42,12 @@ describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) 
       a.start();
       await stage.verdict();
       expect(logged(stage, REPAIRED)).toEqual([b.name]);
-      expect([...logged(stage, SEEDED), ...logged(stage, CUT).filter((name) => name !== b.name)]).toEqual([]);
+      expect([...logged(stage, INSTALLED), ...logged(stage, CUT).filter((name) => name !== b.name)]).toEqual([]);
     })(),
   );
 
   it(
-    "and another mend each other, with no leader and no name server",
+    "and another repair each other, with no leader and no name server",
     story(async (stage) => {
       const { a, b, c, ns, network, world } = stage;
       await stage.fill(12);
@@ -64,12 +64,12 @@ describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) 
       await world.until("both repairs", () => logged(stage, REPAIRED).length === 2);
       expect(stage.client.servers(stage.shard)).toEqual([]);
       await stage.verdict();
-      expect(logged(stage, SEEDED)).toEqual([]);
+      expect(logged(stage, INSTALLED)).toEqual([]);
     }),
   );
 
   it(
-    "serves the rest when every copy has the same damage",
+    "serves the rest when every replica has the same damage",
     story(async (stage) => {
       const { cluster, client, shard, topic } = stage;
       await stage.fill(12);
@@ -86,7 +86,7 @@ describe.each(["stop", "leave"] as const)("a damaged copy, after a %s,", (halt) 
   );
 });
 
-describe("a damaged copy", () => {
+describe("a damaged replica", () => {
   it(
     "that leads gives way, if its damage runs into a tail that nobody else has",
     story(async (stage) => {
@@ -100,7 +100,7 @@ describe("a damaged copy", () => {
       await stage.ledBy(b, c);
       network.heal();
       expect(await stage.verdict()).toEqual(["confirmed"]);
-      expect(logged(stage, SEEDED)).toEqual([a.name]);
+      expect(logged(stage, INSTALLED)).toEqual([a.name]);
     }),
   );
 
@@ -115,15 +115,15 @@ describe("a damaged copy", () => {
       for (const machine of cluster.brokers) machine.start();
       expect(await stage.send("after")).toMatchObject([{ offset: 4 }]);
       await stage.inSync(a, b, c);
-      await stage.world.until("both seeds", () => [b, c].every((one) => one.replica(stage.shard)?.isComplete));
+      await stage.world.until("both snapshots", () => [b, c].every((one) => one.replica(stage.shard)?.isComplete));
       a.kill();
-      expect(await stage.send("at a seeded copy")).toMatchObject([{ offset: 5 }]);
+      expect(await stage.send("at a refilled replica")).toMatchObject([{ offset: 5 }]);
     }),
   );
 });
 
-describe("two damaged copies, each with an epoch that the other lacks,", () => {
-  /** Leaves both down, and the third copy without any message. Returns where their logs end. */
+describe("two damaged replicas, each with an epoch that the other lacks,", () => {
+  /** Leaves both down, and the third replica without any message. Returns where their logs end. */
   async function part(stage: Stage): Promise<number[]> {
     const { a, b, c, world } = stage;
     c.kill();
@@ -144,14 +144,14 @@ describe("two damaged copies, each with an epoch that the other lacks,", () => {
   }
 
   it(
-    "mend each other where their logs are the same",
+    "repair each other where their logs are the same",
     story(async (stage) => {
       const { a, b } = stage;
       await part(stage);
       flipAt(stage, a, 2000);
       flipAt(stage, b, 10_000);
       expect(await stage.verdict()).toEqual(["confirmed"]);
-      expect([logged(stage, REPAIRED).length, logged(stage, SEEDED)]).toEqual([2, []]);
+      expect([logged(stage, REPAIRED).length, logged(stage, INSTALLED)]).toEqual([2, []]);
     }),
   );
 
@@ -202,7 +202,7 @@ describe("a leader whose only in-sync follower is gone for good", () => {
   );
 
   it(
-    "can be replaced by force if its copy cannot be opened",
+    "can be replaced by force if its replica cannot be opened",
     story(
       async (stage) => {
         const { a, b, c, shard, world } = stage;
@@ -223,7 +223,7 @@ describe("a leader whose only in-sync follower is gone for good", () => {
   );
 });
 
-describe("a copy that has lost its log", () => {
+describe("a replica that has lost its log", () => {
   it(
     "is not elected, even as the only one left, and is filled again",
     story(async (stage) => {
@@ -241,7 +241,7 @@ describe("a copy that has lost its log", () => {
   );
 
   it(
-    "or is far behind, is seeded while the leader serves",
+    "or is far behind, gets a snapshot while the leader serves",
     story(
       async (stage) => {
         const { a, b, c, shard, network, world } = stage;
@@ -255,12 +255,12 @@ describe("a copy that has lost its log", () => {
           await world.sleep(100);
           expect(await stage.offer(a, `meanwhile ${count}`)).toHaveProperty("offset");
         }
-        expect(logged(stage, SEEDED)).toEqual([]);
+        expect(logged(stage, INSTALLED)).toEqual([]);
         release();
         await stage.inSync(a, b, c);
-        expect(logged(stage, SEEDED)).toEqual([c.name]);
+        expect(logged(stage, INSTALLED)).toEqual([c.name]);
         await stage.handTo(c);
-        expect(await stage.send("at the seeded copy")).toMatchObject([{ offset: 44 }]);
+        expect(await stage.send("at the refilled replica")).toMatchObject([{ offset: 44 }]);
         await stage.verdict();
       },
       { topic: { maxAgeMs: 500n } },
@@ -268,7 +268,7 @@ describe("a copy that has lost its log", () => {
   );
 
   it(
-    "and has no room for a seed does not keep its leader from deleting segments",
+    "and has no room for a snapshot does not keep its leader from deleting segments",
     story(
       async (stage) => {
         const { a, b, c, shard, world } = stage;
@@ -279,7 +279,7 @@ describe("a copy that has lost its log", () => {
         await world.until("the first segment to go", () => oldest() > 0);
         c.onDiskChange = (path) => void (path.includes(".seed") && c.disk.failNextWrite(/\.seed/, "ENOSPC"));
         c.start();
-        await world.until("a seed to fail", () => logged(stage, "cannot follow").length > 0);
+        await world.until("a snapshot to fail", () => logged(stage, "cannot follow").length > 0);
         const end = stage.logOf(a).endPosition;
         await stage.fill(100);
         await world.until("newer segments to go", () => oldest() > end);

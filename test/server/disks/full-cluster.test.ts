@@ -59,7 +59,7 @@ describeWith(["root", "mount"], "a cluster with really full disks", () => {
     await expectAllStored();
   });
 
-  test("refuses sends while no second copy has room, and a purge frees every copy", SLOW, async () => {
+  test("refuses sends while no second replica has room, and a purge frees every replica", SLOW, async () => {
     const { cluster, client, disks, round, expectAllStored } = await onSmallDisks(48, 48, 200);
     for (let count = 0; count < 20; count++) expect(await round(PATIENT.timeout)).toEqual([]);
     for (const disk of disks.slice(0, 2)) disk.fillUp();
@@ -72,11 +72,15 @@ describeWith(["root", "mount"], "a cluster with really full disks", () => {
     await cluster.inSync();
   });
 
-  test("refills a copy whose own log has filled its smaller disk, once the others have room again", SLOW, async () => {
-    const { cluster, client, round } = await onSmallDisks(16, 200, 200);
-    for (let count = 0; count < 50; count++) expect(await round(PATIENT.timeout)).toEqual([]);
-    await cluster.without(cluster.broker("a"));
-    await client.admin.purgeTopic("orders");
-    await cluster.inSync();
-  });
+  test(
+    "refills a replica whose own log has filled its smaller disk, once the others have room again",
+    SLOW,
+    async () => {
+      const { cluster, client, round } = await onSmallDisks(16, 200, 200);
+      for (let count = 0; count < 50; count++) expect(await round(PATIENT.timeout)).toEqual([]);
+      await cluster.without(cluster.broker("a"));
+      await client.admin.purgeTopic("orders");
+      await cluster.inSync();
+    },
+  );
 });

@@ -9,10 +9,10 @@ const HARMS: Record<string, (bytes: Buffer) => Buffer | undefined> = {
 };
 
 /** The follower `c` ends up with its leader's sealed segments, byte for byte, whether or not anybody reads them. */
-function mended({ a, c, shard, world }: Stage): Promise<void> {
+function repaired({ a, c, shard, world }: Stage): Promise<void> {
   const differs = (path: string) =>
     !c.disk.paths().includes(path) || !c.disk.getFile(path).equals(a.disk.getFile(path));
-  return world.until("the segments to be mended", () => !a.files(shard, ".log").slice(0, -1).some(differs));
+  return world.until("the segments to be repaired", () => !a.files(shard, ".log").slice(0, -1).some(differs));
 }
 
 describe("a replica", () => {
@@ -22,7 +22,7 @@ describe("a replica", () => {
     ["index file", ".index", 0],
     ["snapshot", ".snapshot", -1],
     ["synced mark", "/synced", 0],
-    ["copy mark", "/copy", 0],
+    ["replica mark", "/copy", 0],
   ])("whose %s is missing, empty, halved or flipped loses nothing, and can lead", (_, ending, at) =>
     story(async (stage) => {
       const { a, b, c, shard } = stage;
@@ -36,7 +36,7 @@ describe("a replica", () => {
         else await c.disk.remove(path);
         c.start();
         await stage.fill(18);
-        await mended(stage);
+        await repaired(stage);
         await stage.inSync(a, b, c);
       }
       await stage.handTo(c);

@@ -11,8 +11,8 @@ describe("the simulation fails when a safety rule is taken out", () => {
     ["waiting-for-followers", CHECKER, 31],
     ["showing-only-what-is-committed", CHECKER, 25],
     ["confirming-only-what-is-synced", /could lead shard/, 1],
-    ["barring-a-wiped-copy", /could lead shard/, 65],
-    ["mending-damage", /is not fit|told of damage/, 91],
+    ["barring-a-wiped-replica", /could lead shard/, 65],
+    ["repairing-damage", /is not fit|told of damage/, 91],
   ])("%s", { timeout: 600_000 }, (rule, symptom, firstSeed) =>
     without(rule, async () => {
       let failure = "";

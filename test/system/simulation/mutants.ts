@@ -34,7 +34,7 @@ export const MUTANTS: Record<string, () => () => void> = {
   "waiting-until-a-smaller-set-is-stored": committingOn((leader) => ({
     record: { ...leader["record"], inSync: leader["proposal"]?.inSync ?? leader["record"].inSync },
   })),
-  "waiting-for-a-proposed-copy": committingOn(() => ({ proposal: undefined, joining: new Set() })),
+  "waiting-for-a-proposed-replica": committingOn(() => ({ proposal: undefined, joining: new Set() })),
   "confirming-only-what-is-synced": () =>
     replace(Follower.prototype, "append", (follower, original) => {
       original();
@@ -52,12 +52,12 @@ export const MUTANTS: Record<string, () => () => void> = {
         for (const watcher of journal["watchers"].get(topicId) ?? []) watcher.grew(queue.number);
       }
     }),
-  "barring-a-wiped-copy": () =>
+  "barring-a-wiped-replica": () =>
     replace(ReplicaMark.prototype, "read", async (mark, original) => {
       await original();
-      mark.whole = true;
+      mark.isComplete = true;
     }),
-  "mending-damage": () => replace(RepairPolicy.prototype, "pending", () => []),
+  "repairing-damage": () => replace(RepairPolicy.prototype, "pending", () => []),
 };
 
 export async function without(rule: string, work: () => Promise<unknown>): Promise<void> {

@@ -60,7 +60,7 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
   };
 }
 
-/** The messages are scanned again: whatever passes is stored as it is. */
+/** The messages are scanned again: what passes the scan is stored unchanged. */
 export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shard: number): SendBatch {
   const bytes = asBuffer(packed.messages);
   let at = 0;

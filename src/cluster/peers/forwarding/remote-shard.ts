@@ -3,7 +3,7 @@ import { type GantryError, invariant } from "../../../common/model/errors.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { packBatch, packSettlement, unpackOutcomes } from "./forward-codec.js";
 import type { Operation } from "./forward-protocol.js";
-import type { CallPlan, LeaderLine } from "./leader-line.js";
+import type { CallPlan, LeaderConnection } from "./leader-connection.js";
 import { joinRemote, readRemote, watchRemote } from "./remote-streams.js";
 
 type Step = ForwardResponse["step"];
@@ -11,11 +11,11 @@ type ResultCase = NonNullable<Answer["result"]["case"]>;
 type ResultOf<Case extends ResultCase> = Extract<Answer["result"], { case: Case }>["value"];
 type Subject = Pick<CallPlan, "topic" | "group" | "page">;
 
-/** A shard that another node leads. `line` gives the way there, or throws. */
-export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
+/** A shard that another node leads. `connection` returns the connection to that node, or throws. */
+export function remoteShard(id: number, connection: () => LeaderConnection): ShardApi {
   async function call<Case extends ResultCase>(expected: Case, plan: CallPlan): Promise<ResultOf<Case>> {
     const last = await new Promise((step: (step: Step) => void, fail: (error: GantryError) => void): void => {
-      line().begin(plan, { step, fail });
+      connection().begin(plan, { step, fail });
     });
     const result = last.case === "answer" ? last.value.result : undefined;
     invariant(result?.case === expected, "a leader gave the wrong kind of answer", { expected });
@@ -45,7 +45,7 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
       write("transactionEnd", {}, { case: "endTransaction", value: { id, outcome, caller } }),
     watchTransactions: (group, producer, sink, owner) =>
       watchRemote(
-        line(),
+        connection(),
         {
           operation: {
             case: "watchTransactions",
@@ -59,7 +59,7 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
 
     async join(ref, value, { account }) {
       invariant(account, "a pull on another node's shard needs an account");
-      return joinRemote(line(), { ...ref, operation: { case: "join", value } }, account);
+      return joinRemote(connection(), { ...ref, operation: { case: "join", value } }, account);
     },
     deleteMember: async (ref, value) => (await write("count", ref, { case: "deleteMember", value })) > 0,
     async settle(leases, settlement, owner) {
@@ -67,7 +67,7 @@ export function remoteShard(id: number, line: () => LeaderLine): ShardApi {
       return (await write("stale", {}, { case: "settle", value })).spans;
     },
     read: (topic, value, signal) =>
-      readRemote(line, { topic, operation: { case: "read", value }, mayIdle: true }, signal),
+      readRemote(connection, { topic, operation: { case: "read", value }, mayIdle: true }, signal),
 
     describeTopic: (topic) => ask("topicStatus", { topic }, { case: "describeTopic", value: {} }),
     purgeTopic: (topic) => write("count", { topic }, { case: "purgeTopic", value: {} }),

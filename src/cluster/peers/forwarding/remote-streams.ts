@@ -6,7 +6,7 @@ import type { Amount, CheckSink, CreditAccount, CreditReport, Membership } from 
 import { asBuffer } from "../../../common/model/encoding/wire.js";
 import { decode } from "../../../common/rpc/codec.js";
 import { itemCost, READ_WINDOW_BYTES } from "./forward-protocol.js";
-import type { CallPlan, LeaderLine, OpenCall } from "./leader-line.js";
+import type { CallPlan, LeaderConnection, OpenCall } from "./leader-connection.js";
 
 type Step = ForwardResponse["step"];
 
@@ -27,10 +27,10 @@ function membershipOf(handle: string, call: OpenCall): Membership {
   };
 }
 
-export function joinRemote(line: LeaderLine, plan: CallPlan, account: CreditAccount): Promise<Membership> {
+export function joinRemote(connection: LeaderConnection, plan: CallPlan, account: CreditAccount): Promise<Membership> {
   return new Promise((resolve: (membership: Membership) => void, reject: (error: GantryError) => void): void => {
     let joined = false;
-    const call: OpenCall = line.begin(plan, {
+    const call: OpenCall = connection.begin(plan, {
       step: (step: Step): void => {
         if (step.case === "report") account.report(toReport(step.value));
         else if (step.case === "groupChanged") account.changed(step.value);
@@ -44,12 +44,16 @@ export function joinRemote(line: LeaderLine, plan: CallPlan, account: CreditAcco
   });
 }
 
-export async function* readRemote(line: () => LeaderLine, plan: CallPlan, signal: AbortSignal): AsyncGenerator<Buffer> {
+export async function* readRemote(
+  connection: () => LeaderConnection,
+  plan: CallPlan,
+  signal: AbortSignal,
+): AsyncGenerator<Buffer> {
   const items: Buffer[] = [];
   let end: GantryError | "complete" | undefined;
   let wake: (() => void) | undefined;
   const nudge = (): void => wake?.();
-  const call = line().begin(plan, {
+  const call = connection().begin(plan, {
     step: (step: Step): void => {
       if (step.case === "item") items.push(asBuffer(step.value));
       else if (step.case === "answer") end = "complete";
@@ -81,14 +85,14 @@ export async function* readRemote(line: () => LeaderLine, plan: CallPlan, signal
   }
 }
 
-export function watchRemote(line: LeaderLine, plan: CallPlan, sink: CheckSink): () => void {
+export function watchRemote(connection: LeaderConnection, plan: CallPlan, sink: CheckSink): () => void {
   let taken = 0;
   const confirm = (): void => {
     if (taken === 0 || !sink.hasRoom()) return;
     call.send({ case: "taken", value: taken });
     taken = 0;
   };
-  const call: OpenCall = line.begin(plan, {
+  const call: OpenCall = connection.begin(plan, {
     step: (step: Step): void => {
       if (step.case !== "item") return;
       taken += itemCost(step.value);

@@ -158,7 +158,7 @@ export class Follower {
 
   /** The log now holds all that was ever committed. The leader hears of it once the mark is on disk. */
   private markComplete(): void {
-    if (this.mark.whole || this.isMarking) return;
+    if (this.mark.isComplete || this.isMarking) return;
     this.isMarking = true;
     this.mark.write(true).then(
       () => this.synced(),
@@ -200,7 +200,7 @@ export class Follower {
       ? { seedChunks: this.snapshotChunks }
       : {
           synced: log.syncedPosition,
-          whole: this.mark.whole,
+          whole: this.mark.isComplete,
           leaving: this.context.isLeaving(),
           diskFull: log.spaceShortage !== undefined,
           ...(log.freeBytes < Infinity && { freeBytes: log.freeBytes }),

@@ -42,7 +42,7 @@ export async function inspectShards(options: RoleOptions & BrokerPlace, identity
     for (const group of groups) found.groups.push(create(HeldGroupSchema, { shard, group }));
     report.epoch = replica.lastEpoch;
     report.synced = replica.log.endPosition;
-    if (mark.whole) report.fitness = replica.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
+    if (mark.isComplete) report.fitness = replica.log.damage.length > 0 ? Fitness.HURT : Fitness.FIT;
     await replica.close();
   }
   return found;

@@ -16,20 +16,20 @@ import { decode, encode } from "../../../common/rpc/codec.js";
 import { type Operation, StreamHeartbeat, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "../peer-channel.js";
 
-/** A leader that is there has this long for a call. */
+/** A connected leader has this long to answer a call. */
 const CALL_TICKS = 300;
-/** A line with no call on it is closed after this long. */
+/** A connection with no call on it is closed after this long. */
 const IDLE_TICKS = 100;
-/** How long a closed line has to tell the leader that its members stopped, rather than were lost. */
+/** How long a closed connection has to tell the leader that its members stopped, rather than were lost. */
 const LINGER_MS = 500;
 
-export interface LineOptions {
+export interface ConnectionOptions {
   readonly hello: { clusterId: string; shard: number; broker: string; address: string };
   readonly credentials?: PeerCredentials | undefined;
   readonly clock: Clock;
   /** How long the leader has to say welcome. */
   readonly dialTicks: number;
-  /** Words a failure of the line itself for callers. */
+  /** Turns a failure of the connection into the error that callers get. */
   explain(cause: GantryError, wasWelcomed: boolean): GantryError;
 }
 
@@ -38,13 +38,13 @@ export interface CallPlan {
   readonly topic?: TopicDefinition;
   readonly group?: GroupDefinition;
   readonly page?: Partial<Page>;
-  /** Losing its answer leaves an outcome unknown. */
+  /** If the answer is lost, the outcome is unknown. */
   readonly writes?: boolean;
-  /** It may rightly stay quiet for ever. Otherwise its first response has a deadline. */
+  /** The call may stay silent for ever. Otherwise its first response has a deadline. */
   readonly mayIdle?: boolean;
 }
 
-/** Never called before `LeaderLine.begin` has returned. */
+/** Never called before `LeaderConnection.begin` has returned. */
 export interface CallListener {
   /** An answer is the last step. */
   step(step: ForwardResponse["step"]): void;
@@ -64,30 +64,31 @@ interface Pending {
   ticksLeft: number;
 }
 
-/** One stream, on a connection of its own, that carries all of this node's calls to one shard's leader. */
-export class LeaderLine {
+/**
+ * One stream, on a connection of its own, that carries all of this node's calls to one shard's leader. Calls keep their
+ * order, and a call that fails says whether the leader may have run it.
+ */
+export class LeaderConnection {
   closed: boolean = false;
-  private readonly options: LineOptions;
   private readonly channel: Channel;
   private readonly stream: ClientStream;
   private readonly ticker: Timer;
-  private readonly pulse: StreamHeartbeat = new StreamHeartbeat();
+  private readonly heartbeat: StreamHeartbeat = new StreamHeartbeat();
   private readonly calls: Map<number, Pending> = new Map();
   /** By topic id, oldest first. */
   private readonly slots: Map<string, { slot: number; version: number }> = new Map();
-  /** Requests wait here for the welcome, so that those to a leader that never answers are known to be refused. */
+  /** Requests wait here for the welcome, so that if it never comes they are known not to have run. */
   private unsent: Buffer[] | undefined = [];
   private lastNumber: number = 0;
   private idleTicks: number = 0;
   private linger: Timer | undefined;
 
-  constructor(options: LineOptions) {
-    this.options = options;
+  constructor(private readonly options: ConnectionOptions) {
     this.channel = openPeerChannel(options.hello.address, options.credentials);
     this.stream = this.channel.duplexRaw(Forwarding.method.forward, {
       message: (bytes: Buffer): void => this.receive(bytes),
       end: (error: GantryError | undefined): void => {
-        this.broke(error ?? linkClosed("It closed the connection."));
+        this.failed(error ?? linkClosed("It closed the connection."));
         this.linger?.cancel();
         this.channel.close();
       },
@@ -126,7 +127,7 @@ export class LeaderLine {
     };
   }
 
-  /** Open calls fail with `error`. Its `outcomeUnknown` is kept only for writes that have left. */
+  /** Open calls fail with `error`. Its `outcomeUnknown` is kept only for writes that were sent. */
   close(error: GantryError): void {
     if (this.closed) return;
     this.closed = true;
@@ -145,7 +146,7 @@ export class LeaderLine {
     for (const { listener, writes } of calls) listener.fail(writes && mayHaveRun ? unknown : refused);
   }
 
-  private broke(cause: GantryError): void {
+  private failed(cause: GantryError): void {
     if (!this.closed) this.close(this.options.explain(cause, !this.unsent));
   }
 
@@ -155,14 +156,14 @@ export class LeaderLine {
 
   private write(number: number, step: RequestStep): void {
     const request = encode(ForwardRequestSchema, { number, step });
-    this.pulse.spoke();
+    this.heartbeat.spoke();
     if (this.unsent) this.unsent.push(request);
     else this.stream.write(request);
   }
 
   private receive(bytes: Buffer): void {
     if (this.closed) return;
-    this.pulse.heard();
+    this.heartbeat.heard();
     const { number, step } = decode(ForwardResponseSchema, bytes);
     if (step.case === "welcome") {
       for (const request of this.unsent ?? []) this.stream.write(request);
@@ -177,12 +178,13 @@ export class LeaderLine {
   }
 
   private tick(): void {
-    if (this.pulse.tick() && !this.unsent) this.write(0, undefined);
-    const patienceTicks = this.unsent ? this.options.dialTicks : SILENCE_TICKS;
-    if (this.pulse.silentTicks >= patienceTicks) {
-      return this.broke(linkClosed(`It has not answered for ${(patienceTicks * TICK_MS) / 1000} s.`));
+    if (this.heartbeat.tick() && !this.unsent) this.write(0, undefined);
+    const limitTicks = this.unsent ? this.options.dialTicks : SILENCE_TICKS;
+    if (this.heartbeat.silentTicks >= limitTicks) {
+      return this.failed(linkClosed(`It has not answered for ${(limitTicks * TICK_MS) / 1000} s.`));
     }
-    if (this.calls.size === 0 && ++this.idleTicks >= IDLE_TICKS) return this.close(linkClosed("The line is idle."));
+    if (this.calls.size === 0 && ++this.idleTicks >= IDLE_TICKS)
+      return this.close(linkClosed("The connection is idle."));
     for (const [number, call] of this.calls) {
       call.listener.tick?.();
       if (--call.ticksLeft > 0) continue;

@@ -5,12 +5,12 @@ import type { SendBatch } from "../../../common/model/shard-api.js";
 
 const RETRY_MS = 20;
 
-export interface PatientSendsOptions {
+export interface SendRetriesOptions {
   readonly clock: Clock;
   /** Names the shard's leader and epoch. */
-  term(): string;
-  /** How long a refused send is worth holding. 0 if nothing will change soon. */
-  patienceMs(): number;
+  leaderEpoch(): string;
+  /** How long to hold a refused send. 0 if nothing will change soon. */
+  waitLimitMs(): number;
   send(batch: SendBatch): Promise<SendOutcome[]>;
 }
 
@@ -23,24 +23,21 @@ interface Waiting {
 }
 
 /**
- * Carries one shard's sends across a change of its leader, for clients that do not resend. Only a send that was refused
- * is tried again, so none is stored twice. A new leader gets one at a time until it takes one, so they keep their order.
- * The send budget bounds what waits here.
+ * Retries one shard's sends across a change of leader, for clients that do not resend. Only a send that was refused is
+ * retried, so none is stored twice. A new leader gets one send at a time until it accepts one, so sends keep their
+ * order. The send budget bounds what waits here.
  */
-export class PatientSends {
-  private readonly options: PatientSendsOptions;
+export class SendRetries {
   /** By number. */
   private held: Waiting[] = [];
   private inFlight: number = 0;
   private lastNumber: number = 0;
-  private lastTaken: number = 0;
-  /** The term that has taken a send, and refused none since. */
-  private proven: string | undefined;
+  private lastAccepted: number = 0;
+  /** The leader and epoch that last accepted a send, if none has been refused since. */
+  private accepting: string | undefined;
   private pause: Timer | undefined;
 
-  constructor(options: PatientSendsOptions) {
-    this.options = options;
-  }
+  constructor(private readonly options: SendRetriesOptions) {}
 
   get isIdle(): boolean {
     return this.inFlight === 0 && this.held.length === 0;
@@ -55,18 +52,18 @@ export class PatientSends {
 
   private release(): void {
     if (this.pause || this.held.length === 0) return;
-    const term = this.options.term();
-    const count = term === this.proven ? this.held.length : this.inFlight === 0 ? 1 : 0;
-    for (const waiting of this.held.splice(0, count)) void this.attempt(waiting, term);
+    const current = this.options.leaderEpoch();
+    const count = current === this.accepting ? this.held.length : this.inFlight === 0 ? 1 : 0;
+    for (const waiting of this.held.splice(0, count)) void this.attempt(waiting, current);
   }
 
-  private async attempt(waiting: Waiting, term: string): Promise<void> {
-    const isProbe = term !== this.proven;
+  private async attempt(waiting: Waiting, leaderEpoch: string): Promise<void> {
+    const isProbe = leaderEpoch !== this.accepting;
     this.inFlight++;
     try {
       waiting.resolve(await this.options.send(waiting.batch));
-      this.lastTaken = Math.max(this.lastTaken, waiting.number);
-      if (isProbe) this.proven = term;
+      this.lastAccepted = Math.max(this.lastAccepted, waiting.number);
+      if (isProbe) this.accepting = leaderEpoch;
     } catch (caught) {
       this.failed(waiting, caught);
     }
@@ -78,12 +75,12 @@ export class PatientSends {
     const { clock } = this.options;
     const { code, outcomeUnknown } = GantryError.from(caught);
     const wasRefused = !outcomeUnknown && (code === "NOT_LEADER" || code === "UNAVAILABLE");
-    // Behind one that has been stored, it would be out of order.
-    if (!wasRefused || waiting.number < this.lastTaken) return waiting.reject(caught);
-    this.proven = undefined;
+    // If a later send has been stored, a retry of this one would be out of order.
+    if (!wasRefused || waiting.number < this.lastAccepted) return waiting.reject(caught);
+    this.accepting = undefined;
     const place = this.held.findIndex(({ number }: Waiting): boolean => number > waiting.number);
     this.held.splice(place < 0 ? this.held.length : place, 0, waiting);
-    const oldestMs = clock.monotonicMs() - this.options.patienceMs();
+    const oldestMs = clock.monotonicMs() - this.options.waitLimitMs();
     for (const { sinceMs, reject } of this.held) if (sinceMs <= oldestMs) reject(caught);
     this.held = this.held.filter(({ sinceMs }: Waiting): boolean => sinceMs > oldestMs);
     if (this.held.length === 0) return;
