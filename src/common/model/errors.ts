@@ -1,3 +1,5 @@
+import { printable } from "../util/printable.js";
+
 /** The gRPC status that each stable code travels under. Codes are only ever added. */
 export const ERROR_STATUS = {
   INVALID_ARGUMENT: "INVALID_ARGUMENT",
@@ -115,18 +117,9 @@ export function invariant(holds: unknown, text: string, values?: Record<string, 
 /** Counted after escaping, which can make six characters of one. */
 const QUOTED_CHARACTERS_MAX = 140;
 
-function escaped(text: string): string {
-  return JSON.stringify(text)
-    .slice(1, -1)
-    .replace(
-      /[\u007f-\u009f\u2028-\u202e\u2066-\u2069]/g,
-      (character: string): string => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`,
-    );
-}
-
 /** A user's text, made safe for an error message: short, in quotes, and with no control characters. */
 export function quote(text: string): string {
-  const shown = escaped(text.slice(0, QUOTED_CHARACTERS_MAX + 1));
+  const shown = printable(JSON.stringify(text.slice(0, QUOTED_CHARACTERS_MAX + 1)).slice(1, -1));
   if (shown.length <= QUOTED_CHARACTERS_MAX) return `"${shown}"`;
   let end = 0;
   // Neither an escape nor a surrogate pair is cut in two.

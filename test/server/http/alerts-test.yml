@@ -1,4 +1,4 @@
-rule_files: [../../deploy/alerts.yml]
+rule_files: [../../../deploy/alerts.yml]
 tests:
   - interval: 1m
     input_series:
