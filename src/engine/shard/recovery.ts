@@ -11,7 +11,7 @@ export class Recovery implements Replayer {
   readonly state: ShardState;
   private damagedBytes: number = 0;
   /** For each queue with a run after some damage: how much damage there had been by then. */
-  private readonly seen: Map<QueueState, number> = new Map();
+  private readonly damageBeforeLastRun: Map<QueueState, number> = new Map();
 
   constructor(shard: number) {
     this.state = new ShardState(shard);
@@ -23,7 +23,7 @@ export class Recovery implements Replayer {
 
   replay(record: Buffer, _ref: RecordRef, segment: number): void {
     const added = this.state.apply(record, segment);
-    if (added && this.damagedBytes > 0) this.seen.set(added.queue, this.damagedBytes);
+    if (added && this.damagedBytes > 0) this.damageBeforeLastRun.set(added.queue, this.damagedBytes);
   }
 
   estimateSnapshotBytes(): number {
@@ -35,11 +35,11 @@ export class Recovery implements Replayer {
   }
 
   /**
-   * A run names its offsets, so a queue with one after the damage goes on correctly. Any other may have had its last
-   * messages in there, at a byte each at the least, and must not give their offsets out again.
+   * How many offsets the damage may hide in a queue. A run names its offsets, so damage before the queue's last run hides
+   * none. Damage after it may have held messages of at least one byte each, and their offsets must not be reused.
    */
   hiddenOffsets(queue: QueueState | undefined): number {
-    return this.damagedBytes - ((queue && this.seen.get(queue)) ?? 0);
+    return this.damagedBytes - ((queue && this.damageBeforeLastRun.get(queue)) ?? 0);
   }
 
   get metDamage(): boolean {

@@ -21,29 +21,29 @@ export const READ_WINDOW_BYTES: number = 2 * 1024 * 1024;
 /** Small, since a check-back counts as asked once it has left the shard. */
 export const CHECK_WINDOW_BYTES: number = 16 * 1024;
 
-/** So that tiny items reach the bound too. */
+/** Added to the size of each item, so that many tiny items also reach the bound. */
 const ITEM_OVERHEAD_BYTES = 256;
 
 export function itemCost(item: Uint8Array): number {
   return item.length + ITEM_OVERHEAD_BYTES;
 }
 
-/** Counts the ticks since one end of a stream last spoke, and last heard the other. */
+/** Counts the ticks since one end of a stream last sent, and since it last heard from the other end. */
 export class StreamHeartbeat {
-  silentTicks: number = 0;
-  private quietTicks: number = 0;
+  ticksSinceHeard: number = 0;
+  private ticksSinceSent: number = 0;
 
   heard(): void {
-    this.silentTicks = 0;
+    this.ticksSinceHeard = 0;
   }
 
-  spoke(): void {
-    this.quietTicks = 0;
+  sent(): void {
+    this.ticksSinceSent = 0;
   }
 
   /** True when a heartbeat is due. */
   tick(): boolean {
-    this.silentTicks++;
-    return ++this.quietTicks >= HEARTBEAT_TICKS;
+    this.ticksSinceHeard++;
+    return ++this.ticksSinceSent >= HEARTBEAT_TICKS;
   }
 }

@@ -1,3 +1,7 @@
+/**
+ * The leader's end of forwarding. Calls reach the shard in the order in which they arrive, and the calls that wait for an
+ * answer are bounded for the broker as a whole.
+ */
 import {
   type Call,
   type ForwardHello,
@@ -32,7 +36,7 @@ import type { LocalShards } from "../local-shards.js";
 import { linkClosed } from "../peer-channel.js";
 import { tooLarge } from "../../../common/model/at-limit.js";
 
-/** Each forwarding node holds its own callers to far less. This is for many nodes at once, and a disk that hangs. */
+/** Each forwarding node limits its own callers to far less. This bound matters with many nodes and a disk that hangs. */
 const UNANSWERED_BYTES_MAX = 256 * 1024 * 1024;
 const CALL_OVERHEAD_BYTES = 2048;
 
@@ -46,23 +50,21 @@ export interface ForwardingOptions {
 }
 
 /** One node's calls to one shard. */
-class ServedLine implements RequestListener {
-  private readonly options: ForwardingOptions;
-  private readonly stream: DuplexStream;
-  /** Shared by all lines. */
-  private readonly load: { unansweredBytes: number };
-  private readonly pulse: StreamHeartbeat = new StreamHeartbeat();
+class ServedConnection implements RequestListener {
+  private readonly heartbeat: StreamHeartbeat = new StreamHeartbeat();
   private readonly topics: Map<number, TopicDefinition> = new Map();
   private readonly streams: Map<number, ServedStream> = new Map();
   private hello: ForwardHello | undefined;
   private unanswered: number = 0;
-  /** Set once the server is stopping. The line ends when its calls are answered. */
+  /** Set once the server is stopping. The connection ends when its calls are answered. */
   private shutdown: GantryError | undefined;
 
-  constructor(options: ForwardingOptions, stream: DuplexStream, load: ServedLine["load"]) {
-    this.options = options;
-    this.stream = stream;
-    this.load = load;
+  /** `load` is shared by all connections. */
+  constructor(
+    private readonly options: ForwardingOptions,
+    private readonly stream: DuplexStream,
+    private readonly load: { unansweredBytes: number },
+  ) {
     const ticker = startTicking(options.clock, (): void => this.tick());
     stream.onClose((): void => {
       ticker.cancel();
@@ -76,10 +78,10 @@ class ServedLine implements RequestListener {
   }
 
   message(request: Buffer): void {
-    this.pulse.heard();
+    this.heartbeat.heard();
     try {
       const { number, step } = decode(ForwardRequestSchema, request);
-      if (!this.hello) this.probe(step.case === "hello" ? step.value : undefined);
+      if (!this.hello) this.acceptHello(step.case === "hello" ? step.value : undefined);
       else if (step.case === "call") this.begin(number, step.value, request.length + CALL_OVERHEAD_BYTES);
       else if (step.case === "hangup") this.stopStream(number, step.value.lost ? "lost" : "stopped");
       else if (step.case === "goodbye") this.stopStreams("stopped");
@@ -91,12 +93,12 @@ class ServedLine implements RequestListener {
     }
   }
 
-  /** grpc-js also reports a broken connection this way, so it is no goodbye. */
+  /** grpc-js also reports a broken connection this way, so it does not mean that the members stopped cleanly. */
   end(): void {
     this.stream.end();
   }
 
-  private probe(hello: ForwardHello | undefined): void {
+  private acceptHello(hello: ForwardHello | undefined): void {
     checkProtocol(hello?.protocol, "the node that forwards", "the shard's leader");
     if (hello?.clusterId !== this.options.clusterId) {
       throw new GantryError("ADDRESS_UNUSABLE", "The node at that address belongs to another cluster.", {
@@ -109,7 +111,7 @@ class ServedLine implements RequestListener {
 
   private begin(number: number, call: Call, costBytes: number): void {
     if (call.topicSlot > TOPIC_SLOTS || this.streams.has(number)) throw malformed("a call's number or slot is wrong");
-    // A log that names a shard which never was would stop the next start, as a lost folder does.
+    // If the log named a shard that does not exist, the next start would refuse to run, as it does for a lost folder.
     const { hasShard } = this.options;
     if (hasShard && call.topic?.queueShards.some((id: number): boolean => !hasShard(id)))
       throw malformed("a forwarded topic is on a shard that does not exist");
@@ -178,11 +180,11 @@ class ServedLine implements RequestListener {
 
   private send(number: number, step: ResponseStep, onSent?: () => void): void {
     const response = encode(ForwardResponseSchema, { number, step });
-    // The caller could only drop the whole line.
+    // The caller could only drop the whole connection.
     if (response.length > TRANSPORT_REQUEST_BYTES) {
       throw tooLarge("answer", response.length, TRANSPORT_REQUEST_BYTES, "bytes", "Ask for less at once.");
     }
-    this.pulse.spoke();
+    this.heartbeat.sent();
     this.stream.write(response, onSent);
   }
 
@@ -209,8 +211,8 @@ class ServedLine implements RequestListener {
   }
 
   private tick(): void {
-    if (this.pulse.tick() && this.hello) this.send(0, undefined);
-    if (this.pulse.silentTicks >= SILENCE_TICKS)
+    if (this.heartbeat.tick() && this.hello) this.send(0, undefined);
+    if (this.heartbeat.ticksSinceHeard >= SILENCE_TICKS)
       this.stream.end(linkClosed("It heard nothing from this node for too long."));
   }
 }
@@ -218,6 +220,6 @@ class ServedLine implements RequestListener {
 /** Lets other nodes of the cluster call the shards that this broker leads. */
 export function forwardingService(options: ForwardingOptions): ServiceImplementation {
   const load = { unansweredBytes: 0 };
-  const forward = (stream: DuplexStream): void => stream.receive(new ServedLine(options, stream, load));
+  const forward = (stream: DuplexStream): void => stream.receive(new ServedConnection(options, stream, load));
   return { ...implement(Forwarding, { forward }), unlisted: true };
 }

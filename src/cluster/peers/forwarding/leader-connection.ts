@@ -156,7 +156,7 @@ export class LeaderConnection {
 
   private write(number: number, step: RequestStep): void {
     const request = encode(ForwardRequestSchema, { number, step });
-    this.heartbeat.spoke();
+    this.heartbeat.sent();
     if (this.unsent) this.unsent.push(request);
     else this.stream.write(request);
   }
@@ -180,7 +180,7 @@ export class LeaderConnection {
   private tick(): void {
     if (this.heartbeat.tick() && !this.unsent) this.write(0, undefined);
     const limitTicks = this.unsent ? this.options.dialTicks : SILENCE_TICKS;
-    if (this.heartbeat.silentTicks >= limitTicks) {
+    if (this.heartbeat.ticksSinceHeard >= limitTicks) {
       return this.failed(linkClosed(`It has not answered for ${(limitTicks * TICK_MS) / 1000} s.`));
     }
     if (this.calls.size === 0 && ++this.idleTicks >= IDLE_TICKS)
