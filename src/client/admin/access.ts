@@ -71,19 +71,19 @@ export class GantryAccess implements sdk.Access {
   ): Promise<sdk.Principal> {
     checkFields("the principal", asked, { name: principalName, rules: ruleList }, ["name"]);
     const request = { name: asked.name, rules: rulesToProto(asked.rules) };
-    const { principal } = await this.connection.call(method.createPrincipal, request, "repeatable", options);
+    const { principal } = await this.connection.call(method.createPrincipal, request, options);
     return principalFromProto(principal!);
   }
 
   async *listPrincipals(options?: sdk.CallOptions): AsyncIterable<sdk.Principal> {
     const fetch = (pageToken: string): Promise<wire.ListPrincipalsResponse> =>
-      this.connection.call(method.listPrincipals, { pageToken }, "read", options);
+      this.connection.call(method.listPrincipals, { pageToken }, options);
     for await (const { principals } of pages(fetch)) yield* principals.map(principalFromProto);
   }
 
   async describePrincipal(name: string, options?: sdk.CallOptions): Promise<sdk.Principal> {
     principalName(name, "The principal's name");
-    const { principal } = await this.connection.call(method.describePrincipal, { name }, "read", options);
+    const { principal } = await this.connection.call(method.describePrincipal, { name }, options);
     return principalFromProto(principal!);
   }
 
@@ -93,10 +93,7 @@ export class GantryAccess implements sdk.Access {
   ): Promise<sdk.Principal> {
     checkFields("the change", change, { name: principalName, grant: ruleList, revoke: ruleList }, ["name"]);
     const request = { name: change.name, grant: rulesToProto(change.grant), revoke: rulesToProto(change.revoke) };
-    const effect = request.revoke.length > 0 ? "once" : "repeatable";
-    return principalFromProto(
-      (await this.connection.call(method.updatePrincipal, request, effect, options)).principal!,
-    );
+    return principalFromProto((await this.connection.call(method.updatePrincipal, request, options)).principal!);
   }
 
   async setQuota(change: { name: string } & sdk.Quota, options?: sdk.CallOptions): Promise<sdk.Principal> {
@@ -106,13 +103,13 @@ export class GantryAccess implements sdk.Access {
       change[rate] === undefined ? undefined : BigInt(change[rate]),
     );
     const request = { name: change.name, messagesPerSecond, bytesPerSecond };
-    const { principal } = await this.connection.call(method.updatePrincipal, request, "repeatable", options);
+    const { principal } = await this.connection.call(method.updatePrincipal, request, options);
     return principalFromProto(principal!);
   }
 
   async deletePrincipal(name: string, options?: sdk.CallOptions): Promise<void> {
     principalName(name, "The principal's name");
-    await this.connection.call(method.deletePrincipal, { name }, "once", options);
+    await this.connection.call(method.deletePrincipal, { name }, options);
   }
 
   async createToken(
@@ -146,12 +143,12 @@ export class GantryAccess implements sdk.Access {
     text(id, "The credential's id");
     // Given a whole token, only its id travels.
     const request = { id: idOfToken(id) ?? id };
-    const { credential } = await this.connection.call(method.revokeCredential, request, "once", options);
+    const { credential } = await this.connection.call(method.revokeCredential, request, options);
     return credentialFromProto(credential!);
   }
 
   async whoAmI(options?: sdk.CallOptions): Promise<{ name: string; rules: sdk.Rule[] }> {
-    const { principal } = await this.connection.call(method.whoAmI, {}, "read", options);
+    const { principal } = await this.connection.call(method.whoAmI, {}, options);
     const { name, rules } = principalFromProto(principal!);
     return { name, rules };
   }
@@ -161,7 +158,7 @@ export class GantryAccess implements sdk.Access {
     settings: sdk.CredentialSettings,
     options: sdk.CallOptions | undefined,
   ): Promise<[sdk.Credential, string]> {
-    const created = await this.connection.call(method.createCredential, { ...settings, kind }, "once", options);
+    const created = await this.connection.call(method.createCredential, { ...settings, kind }, options);
     return [credentialFromProto(created.credential!), created.secret];
   }
 }

@@ -1,5 +1,5 @@
-/** Between the Admin service's protobuf messages and the SDK's plain data. */
-import type { MessageInitShape } from "@bufbuild/protobuf";
+/** Converts between the Admin service's protobuf messages and the SDK's plain data. */
+import { type MessageInitShape, ScalarType } from "@bufbuild/protobuf";
 import { type FoundMessage as FoundProto, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import * as groups from "../../../gen/gantry/v1/group_pb.js";
 import * as topics from "../../../gen/gantry/v1/topic_pb.js";
@@ -16,6 +16,14 @@ import {
   uint64,
   invalid,
 } from "../../common/model/check.js";
+import {
+  currentValue,
+  GROUP_SETTINGS,
+  protoFields,
+  type Setting,
+  type SettingValue,
+  TOPIC_SETTINGS,
+} from "../../common/model/settings.js";
 import { FILTER_RULES } from "../options.js";
 import { messageFromProto, withoutOffset } from "../messages/message-decoder.js";
 import { filterToProto, position, positionFromProto, positionToProto } from "../reader/positions.js";
@@ -37,19 +45,16 @@ function mapping<Name extends string>(values: Record<Name, number>): EnumMapping
   };
 }
 
-const { Mode, Order, OnDeadLetter, DeliveryState } = groups;
+const { Mode, Order, DeliveryState } = groups;
 export const MODES: EnumMapping<sdk.GroupMode> = mapping({ shared: Mode.SHARED, broadcast: Mode.BROADCAST });
 export const ORDERS: EnumMapping<sdk.GroupOrder> = mapping({ key: Order.KEY, queue: Order.QUEUE, none: Order.NONE });
-const ON_DEAD_LETTER = mapping({ block: OnDeadLetter.BLOCK, continue: OnDeadLetter.CONTINUE });
-const ROUTINGS = mapping({ cluster: topics.Routing.CLUSTER, single: topics.Routing.SINGLE });
-const REPLICATIONS = mapping({ sync: topics.Replication.SYNC, async: topics.Replication.ASYNC });
 const MESSAGE_STATES = mapping({
   enqueued: MessageState.ENQUEUED,
   delayed: MessageState.DELAYED,
   undecided: MessageState.UNDECIDED,
 });
 const DELIVERY_STATES = mapping({
-  // First, so that it stands for any state that a later server has.
+  // This is first, so a state that only a later release knows is read as "unknown".
   unknown: DeliveryState.UNKNOWN,
   waiting: DeliveryState.WAITING,
   "in-flight": DeliveryState.IN_FLIGHT,
@@ -64,16 +69,32 @@ const DELIVERY_STATES = mapping({
   missed: DeliveryState.MISSED,
 });
 
+/** The settings among a protobuf message's fields. The SDK's type must have each, or the code below does not compile. */
+type SettingKey<Proto> = Exclude<keyof Proto, `$${string}` | "name" | "topic" | "filter" | "start">;
+type TopicValues = Pick<sdk.Topic, SettingKey<topics.Topic>>;
+type GroupValues = Pick<sdk.Group, SettingKey<groups.Group>>;
+
+/** Checks the type only. The server checks the bounds, since it may be of another release. */
+function settingRule({ field, kind, choices }: Setting): Rule {
+  const number = field.scalar === ScalarType.UINT32 ? uint32 : uint64;
+  if (kind === "number") return number;
+  if (kind === "choice") return oneOf(...choices);
+  if (kind !== "numbers") return kind === "boolean" ? flag : text;
+  return listOf(number);
+}
+
+function bySetting<Shape>(settings: readonly Setting[], valueOf: (setting: Setting) => unknown): Shape {
+  return Object.fromEntries(settings.map((setting: Setting) => [setting.key, valueOf(setting)])) as Shape;
+}
+
+function settingsToProto(settings: readonly Setting[], values: object): Record<string, unknown> {
+  return protoFields(settings, ({ key }: Setting) => (values as Record<string, SettingValue | undefined>)[key]);
+}
+
 export const TOPIC_RULES: Rules<sdk.Topic> = {
   name: named("topic"),
-  queues: uint32,
-  routing: ROUTINGS.rule,
+  ...bySetting<Rules<TopicValues>>(TOPIC_SETTINGS, settingRule),
   broker: named("broker"),
-  replication: REPLICATIONS.rule,
-  retentionMs: uint64,
-  maxAgeMs: uint64,
-  maxBytes: uint64,
-  idempotencyWindowMs: uint64,
 };
 
 export const GROUP_NAME_RULES: Rules<sdk.GroupName> = { name: named("group"), topic: named("topic") };
@@ -81,20 +102,12 @@ export const GROUP_NAME_RULES: Rules<sdk.GroupName> = { name: named("group"), to
 export const GROUP_RULES: Rules<sdk.Group> = {
   ...GROUP_NAME_RULES,
   ...FILTER_RULES,
-  mode: MODES.rule,
-  order: ORDERS.rule,
   from: position,
-  maxAttempts: uint32,
-  backoffMs: listOf(uint64),
-  ackTimeoutMs: uint64,
-  maxLeaseMs: uint64,
-  onDeadLetter: ON_DEAD_LETTER.rule,
-  maxIdleMs: uint64,
-  paused: flag,
+  ...bySetting<Rules<GroupValues>>(GROUP_SETTINGS, settingRule),
 };
 
 /** The API takes an empty field for an absent one, which would select more messages than were meant. */
-function narrowing(value: unknown, field: string): void {
+function nonEmptyText(value: unknown, field: string): void {
   text(value, field);
   if (value === "") throw invalid(`${field} is empty.`, "Give it a value, or leave it out.");
 }
@@ -104,15 +117,15 @@ export const SELECTION_RULES: Rules<sdk.Selection> = {
   topic: named("topic"),
   group: named("group"),
   all: flag,
-  id: narrowing,
-  orderKey: narrowing,
+  id: nonEmptyText,
+  orderKey: nonEmptyText,
   queue: uint32,
   offset: uint64,
-  errorContains: narrowing,
-  member: narrowing,
+  errorContains: nonEmptyText,
+  member: nonEmptyText,
 };
 
-function big(value: number | undefined): bigint | undefined {
+function toBigInt(value: number | undefined): bigint | undefined {
   return value === undefined ? undefined : BigInt(value);
 }
 
@@ -125,31 +138,11 @@ function timeIfSet(timeMs: bigint): Date | undefined {
 }
 
 export function topicToProto(topic: sdk.TopicSettings): MessageInitShape<typeof topics.TopicSchema> {
-  return {
-    name: topic.name,
-    queues: topic.queues,
-    routing: ROUTINGS.toProto(topic.routing),
-    broker: topic.broker,
-    replication: REPLICATIONS.toProto(topic.replication),
-    retentionMs: big(topic.retentionMs),
-    maxAgeMs: big(topic.maxAgeMs),
-    maxBytes: big(topic.maxBytes),
-    idempotencyWindowMs: big(topic.idempotencyWindowMs),
-  };
+  return { name: topic.name, ...settingsToProto(TOPIC_SETTINGS, topic) };
 }
 
 export function topicFromProto(topic: topics.Topic): sdk.Topic {
-  return {
-    name: topic.name,
-    queues: topic.queues ?? 0,
-    routing: ROUTINGS.fromProto(topic.routing),
-    broker: topic.broker || undefined,
-    replication: REPLICATIONS.fromProto(topic.replication),
-    retentionMs: Number(topic.retentionMs ?? 0),
-    maxAgeMs: Number(topic.maxAgeMs ?? 0),
-    maxBytes: Number(topic.maxBytes ?? 0),
-    idempotencyWindowMs: Number(topic.idempotencyWindowMs ?? 0),
-  };
+  return { name: topic.name, ...bySetting<TopicValues>(TOPIC_SETTINGS, (setting) => currentValue(setting, topic)) };
 }
 
 export function topicStatusFromProto(status: topics.TopicStatus): sdk.TopicDescription["status"] {
@@ -165,8 +158,9 @@ export function topicStatusFromProto(status: topics.TopicStatus): sdk.TopicDescr
         fromOffset: Number(fromOffset),
         toOffset: Number(toOffset),
         cause: (["unknown", "damage", "forced-leader", "repair", "restore"] as const)[cause] ?? "unknown",
-        at: new Date(Number(timeMs)),
+        at: time(timeMs),
       })),
+      ...(queue.omittedJumps > 0 && { omittedJumps: queue.omittedJumps }),
     })),
     delayed: Number(status.delayed),
     undecided: Number(status.undecided),
@@ -177,17 +171,9 @@ export function groupToProto(group: sdk.GroupSettings): MessageInitShape<typeof 
   return {
     name: group.name,
     topic: group.topic,
-    mode: MODES.toProto(group.mode),
-    order: ORDERS.toProto(group.order),
+    ...settingsToProto(GROUP_SETTINGS, group),
     filter: filterToProto(group),
     start: positionToProto(group.from),
-    maxAttempts: group.maxAttempts,
-    backoffMs: group.backoffMs?.map(BigInt),
-    ackTimeoutMs: big(group.ackTimeoutMs),
-    maxLeaseMs: big(group.maxLeaseMs),
-    onDeadLetter: ON_DEAD_LETTER.toProto(group.onDeadLetter),
-    maxIdleMs: big(group.maxIdleMs),
-    paused: group.paused,
   };
 }
 
@@ -195,18 +181,10 @@ export function groupFromProto(group: groups.Group): sdk.Group {
   return {
     name: group.name,
     topic: group.topic,
-    mode: MODES.fromProto(group.mode),
-    order: ORDERS.fromProto(group.order),
+    ...bySetting<GroupValues>(GROUP_SETTINGS, (setting) => currentValue(setting, group)),
     tags: group.filter?.tags ?? [],
     filter: group.filter?.sql ?? "",
     from: positionFromProto(group.start),
-    maxAttempts: group.maxAttempts ?? 0,
-    backoffMs: group.backoffMs.map(Number),
-    ackTimeoutMs: Number(group.ackTimeoutMs ?? 0),
-    maxLeaseMs: Number(group.maxLeaseMs ?? 0),
-    onDeadLetter: ON_DEAD_LETTER.fromProto(group.onDeadLetter),
-    maxIdleMs: Number(group.maxIdleMs ?? 0),
-    paused: group.paused ?? false,
   };
 }
 
@@ -265,7 +243,7 @@ export function selectionToProto(selection: sdk.Selection): {
     id,
     orderKey,
     queue,
-    offset: big(offset),
+    offset: toBigInt(offset),
     errorContains,
     member,
     filter: filterToProto(selection),

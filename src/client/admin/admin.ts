@@ -45,7 +45,7 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   pageSize,
 };
 
-function incomplete(hidden: string): GantryError {
+function damageError(hidden: string): GantryError {
   return new GantryError("DATA_DAMAGED", `Damage on disk hides ${hidden}. All the intact ones were found.`, {
     hint: "To list the damage, run: gantry verify",
   });
@@ -97,7 +97,7 @@ function filterPartsOf({ tags, filter }: sdk.GroupSettings): FilterParts {
 }
 
 function checkedGroupName(group: sdk.GroupName): { topic: string; group: string } {
-  // A whole group, as a listing gives it, names itself too.
+  // A caller may pass a group as a listing returned it, with all its settings.
   checkFields("the group", group, map.GROUP_RULES, ["name", "topic"]);
   return { topic: group.topic, group: group.name };
 }
@@ -109,14 +109,14 @@ function checkedSelection(selection: sdk.Selection): ReturnType<typeof map.selec
 
 export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   async createTopic(topic: sdk.TopicSettings, options?: sdk.CallOptions): Promise<sdk.Topic & { created: boolean }> {
-    const reply = await this.connection.call(method.createTopic, { topic: checkedTopic(topic) }, "repeatable", options);
+    const reply = await this.connection.call(method.createTopic, { topic: checkedTopic(topic) }, options);
     return { ...map.topicFromProto(reply.topic!), created: reply.created };
   }
 
   async listTopics(options?: sdk.CallOptions): Promise<sdk.Topic[]> {
     const topics: sdk.Topic[] = [];
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTopics, { pageToken, pageSize: LIMITS.pageSize }, "read", options),
+      this.connection.call(method.listTopics, { pageToken, pageSize: LIMITS.pageSize }, options),
     );
     for await (const page of listing) topics.push(...page.topics.map(map.topicFromProto));
     return topics;
@@ -124,27 +124,27 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
 
   async describeTopic(name: string, options?: sdk.CallOptions): Promise<sdk.TopicDescription> {
     topicName(name, "The topic's name");
-    const { topic, status } = await this.connection.call(method.describeTopic, { topic: name }, "read", options);
+    const { topic, status } = await this.connection.call(method.describeTopic, { topic: name }, options);
     return { ...map.topicFromProto(topic!), status: map.topicStatusFromProto(status!) };
   }
 
   async updateTopic(topic: sdk.TopicSettings, options?: sdk.CallOptions): Promise<sdk.Topic> {
-    const reply = await this.connection.call(method.updateTopic, { topic: checkedTopic(topic) }, "repeatable", options);
+    const reply = await this.connection.call(method.updateTopic, { topic: checkedTopic(topic) }, options);
     return map.topicFromProto(reply.topic!);
   }
 
   async purgeTopic(name: string, options?: sdk.CallOptions): Promise<{ purged: number }> {
     topicName(name, "The topic's name");
-    return { purged: Number((await this.connection.call(method.purgeTopic, { topic: name }, "once", options)).purged) };
+    return { purged: Number((await this.connection.call(method.purgeTopic, { topic: name }, options)).purged) };
   }
 
   async deleteTopic(name: string, options?: sdk.CallOptions): Promise<void> {
     topicName(name, "The topic's name");
-    await this.connection.call(method.deleteTopic, { topic: name }, "once", options);
+    await this.connection.call(method.deleteTopic, { topic: name }, options);
   }
 
   async createGroup(group: sdk.GroupSettings, options?: sdk.CallOptions): Promise<sdk.Group & { created: boolean }> {
-    const reply = await this.connection.call(method.createGroup, { group: checkedGroup(group) }, "repeatable", options);
+    const reply = await this.connection.call(method.createGroup, { group: checkedGroup(group) }, options);
     return { ...map.groupFromProto(reply.group!), created: reply.created };
   }
 
@@ -152,20 +152,20 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     checkFields("the query", query, { topic: topicName });
     const groups: sdk.Group[] = [];
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.listGroups, { topic: query.topic, pageToken }, "read", options),
+      this.connection.call(method.listGroups, { topic: query.topic, pageToken }, options),
     );
     for await (const page of listing) groups.push(...page.groups.map(map.groupFromProto));
     return groups;
   }
 
   async describeGroup(group: sdk.GroupName, options?: sdk.CallOptions): Promise<sdk.GroupDescription> {
-    const reply = await this.connection.call(method.describeGroup, checkedGroupName(group), "read", options);
+    const reply = await this.connection.call(method.describeGroup, checkedGroupName(group), options);
     return { ...map.groupFromProto(reply.group!), status: map.groupStatusFromProto(reply.status!) };
   }
 
   async updateGroup(group: sdk.GroupSettings, options?: sdk.CallOptions): Promise<sdk.Group> {
     const request = { group: checkedGroup(group), filterParts: filterPartsOf(group) };
-    const reply = await this.connection.call(method.updateGroup, request, "repeatable", options);
+    const reply = await this.connection.call(method.updateGroup, request, options);
     return map.groupFromProto(reply.group!);
   }
 
@@ -183,7 +183,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const { topic, name: group, dryRun } = request;
     const queues = queueList(request.queue);
     const seek = { topic, group, queues, dryRun, to: positionToProto(withQueue(request.to, queues, "to")) };
-    const { moves } = await this.connection.call(method.seekGroup, seek, dryRun ? "read" : "once", options);
+    const { moves } = await this.connection.call(method.seekGroup, seek, options);
     return moves.map(({ queue, fromOffset, toOffset }: QueueMove): sdk.QueueMove => ({
       queue,
       fromOffset: Number(fromOffset),
@@ -192,7 +192,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   }
 
   async deleteGroup(group: sdk.GroupName, options?: sdk.CallOptions): Promise<void> {
-    await this.connection.call(method.deleteGroup, checkedGroupName(group), "once", options);
+    await this.connection.call(method.deleteGroup, checkedGroupName(group), options);
   }
 
   async deleteMember(
@@ -201,16 +201,16 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   ): Promise<{ deleted: boolean }> {
     checkFields("the member", asked, { ...map.GROUP_NAME_RULES, member: named("member") }, ["name", "topic", "member"]);
     const request = { topic: asked.topic, group: asked.name, member: asked.member };
-    return { deleted: (await this.connection.call(method.deleteMember, request, "once", options)).deleted };
+    return { deleted: (await this.connection.call(method.deleteMember, request, options)).deleted };
   }
 
   async retryMessages(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ retried: number }> {
-    const { retried } = await this.connection.call(method.retryMessages, checkedSelection(selection), "once", options);
+    const { retried } = await this.connection.call(method.retryMessages, checkedSelection(selection), options);
     return { retried: Number(retried) };
   }
 
   async skipMessages(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ skipped: number }> {
-    const { skipped } = await this.connection.call(method.skipMessages, checkedSelection(selection), "once", options);
+    const { skipped } = await this.connection.call(method.skipMessages, checkedSelection(selection), options);
     return { skipped: Number(skipped) };
   }
 
@@ -221,14 +221,14 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     checkFields("the selection", selection, { ...map.SELECTION_RULES, pageSize }, ["topic", "group"]);
     const request = { ...map.selectionToProto(selection), pageSize: selection.pageSize };
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.listDeadLetters, { ...request, pageToken }, "read", options),
+      this.connection.call(method.listDeadLetters, { ...request, pageToken }, options),
     );
     let damaged = false;
     for await (const page of listing) {
       for (const letter of page.deadLetters) yield map.deadLetterFromProto(request.topic, letter);
       damaged ||= page.damaged;
     }
-    if (damaged) throw incomplete("dead letters that may match");
+    if (damaged) throw damageError("dead letters that may match");
   }
 
   async redriveDeadLetters(
@@ -238,7 +238,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const request = checkedSelection(selection);
     const total = { redriven: 0, left: 0 };
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.redriveDeadLetters, { ...request, pageToken }, "once", options),
+      this.connection.call(method.redriveDeadLetters, { ...request, pageToken }, options),
     );
     for await (const page of listing) {
       total.redriven += Number(page.redriven);
@@ -251,7 +251,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const request = checkedSelection(selection);
     let purged = 0;
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.purgeDeadLetters, { ...request, pageToken }, "once", options),
+      this.connection.call(method.purgeDeadLetters, { ...request, pageToken }, options),
     );
     for await (const page of listing) purged += Number(page.purged);
     return { purged };
@@ -265,7 +265,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     checkFields("the query", query, rules);
     const { transactionGroup: group, ...request } = query;
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTransactions, { ...request, group, pageToken }, "read", options),
+      this.connection.call(method.listTransactions, { ...request, group, pageToken }, options),
     );
     for await (const page of listing) yield* page.transactions.map(map.transactionFromProto);
   }
@@ -291,14 +291,14 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
       pageSize: query.pageSize,
     };
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.findMessages, { ...request, pageToken }, "read", options),
+      this.connection.call(method.findMessages, { ...request, pageToken }, options),
     );
     let damaged = false;
     for await (const page of listing) {
       for (const found of page.messages) yield map.foundFromProto(topic, found);
       damaged ||= page.damaged;
     }
-    if (damaged) throw incomplete("messages that may match");
+    if (damaged) throw damageError("messages that may match");
   }
 
   async findOffsets(
@@ -307,6 +307,6 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
   ): Promise<sdk.QueueOffsets> {
     checkFields("the query", query, { topic: topicName, at: position }, ["topic", "at"]);
     const request = { topic: query.topic, at: positionToProto(query.at) };
-    return offsetsFromProto((await this.connection.call(method.findOffsets, request, "read", options)).offsets);
+    return offsetsFromProto((await this.connection.call(method.findOffsets, request, options)).offsets);
   }
 }

@@ -40,7 +40,6 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
     const { brokers, shards, nameServers, risks, settings, formatVersion } = await this.connection.call(
       method.describeCluster,
       {},
-      "read",
       options,
     );
     return {
@@ -76,17 +75,17 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
 
   async drainBroker(broker: string, options?: sdk.CallOptions): Promise<void> {
     brokerName(broker, "name");
-    await this.connection.call(method.drainBroker, { broker }, "repeatable", options);
+    await this.connection.call(method.drainBroker, { broker }, options);
   }
 
   async undrainBroker(broker: string, options?: sdk.CallOptions): Promise<void> {
     brokerName(broker, "name");
-    await this.connection.call(method.drainBroker, { broker, undo: true }, "repeatable", options);
+    await this.connection.call(method.drainBroker, { broker, undo: true }, options);
   }
 
   async removeBroker(broker: string, options?: sdk.CallOptions): Promise<void> {
     brokerName(broker, "name");
-    await this.connection.call(method.removeBroker, { broker }, "repeatable", options);
+    await this.connection.call(method.removeBroker, { broker }, options);
   }
 
   async previewForcedLeader(
@@ -94,7 +93,7 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
     options?: sdk.CallOptions,
   ): Promise<sdk.ForcedLeader> {
     checkFields("the query", query, { shard: uint32, broker: brokerName }, ["shard"]);
-    return forcedFromProto(query.shard, await this.connection.call(method.forceLeader, query, "read", options));
+    return forcedFromProto(query.shard, await this.connection.call(method.forceLeader, query, options));
   }
 
   async forceLeader(
@@ -108,7 +107,7 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
       "epoch",
     ]);
     const request = { shard, broker, acceptLossAtEpoch: epoch };
-    return forcedFromProto(shard, await this.connection.call(method.forceLeader, request, "once", options));
+    return forcedFromProto(shard, await this.connection.call(method.forceLeader, request, options));
   }
 
   async configureCluster(given: Partial<sdk.ClusterSettings>, options?: sdk.CallOptions): Promise<sdk.ClusterSettings> {
@@ -120,8 +119,6 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
     const settings = Object.fromEntries(
       Object.entries(given).flatMap(([name, value]) => (value === undefined ? [] : [[name, BigInt(value)]])),
     );
-    return settingsFromProto(
-      (await this.connection.call(method.configureCluster, { settings }, "repeatable", options)).settings,
-    );
+    return settingsFromProto((await this.connection.call(method.configureCluster, { settings }, options)).settings);
   }
 }

@@ -1,4 +1,4 @@
-import type { CallOptions } from "../types.js";
+import type { CallOptions } from "../messages/types.js";
 
 /** How a client secures its connections. Certificates and keys are PEM text, not paths. */
 export interface TlsOptions {
@@ -44,7 +44,7 @@ export interface Quota {
   bytesPerSecond?: number;
 }
 
-/** Someone who may come in. */
+/** A user or a program that may call the server. */
 export interface Principal {
   name: string;
   rules: Rule[];
@@ -52,14 +52,14 @@ export interface Principal {
   quota?: Quota;
 }
 
-/** Whose a new credential is. */
+/** The principal that a new credential is for. */
 export interface CredentialSettings {
   principal: string;
   /** What it is for. */
   note?: string;
 }
 
-/** Manages who may come in. All but `whoAmI` need admin on the cluster. */
+/** Manages principals, their rules and their credentials. All but `whoAmI` need admin on the cluster. */
 export interface Access {
   /** Succeeds if the principal exists with the same rules. */
   createPrincipal(principal: { name: string; rules?: Rule[] }, options?: CallOptions): Promise<Principal>;

@@ -1,7 +1,7 @@
 import type { ClusterAdmin } from "./types-cluster.js";
 import type { CallOptions, Message, MessageFilter, PendingMessage, Position, QueueOffsets } from "../messages/types.js";
 
-/** `"cluster"` spreads queues over replicated shards. With `"single"`, one broker holds the only copy. */
+/** `"cluster"` spreads queues over replicated shards. With `"single"`, one broker holds the only replica. */
 export type Routing = "cluster" | "single";
 /** Whether a send waits for every in-sync replica, or for the leader alone. */
 export type Replication = "sync" | "async";
@@ -47,13 +47,15 @@ export interface QueueStatus {
   bytes: number;
   /** How many messages it holds. Offsets that were jumped over do not count. */
   messages: number;
-  /** Offsets that it skipped after a loss, until retention has passed them. It went on at `toOffset`. */
+  /** Offsets that it skipped after a loss, until retention has passed them. It continued at `toOffset`. */
   jumps: {
     fromOffset: number;
     toOffset: number;
     cause: "unknown" | "damage" | "forced-leader" | "repair" | "restore";
     at: Date;
   }[];
+  /** How many older jumps are not listed, if the topic has too many. */
+  omittedJumps?: number;
 }
 
 /** A topic's settings, and what it holds. */

@@ -2,6 +2,7 @@ import { setMaxListeners } from "node:events";
 import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { GantryError, quote, withOutcome } from "../../common/model/errors.js";
+import { effectOf } from "../../common/model/method-rules.js";
 import { type KnownBroker, RouteCache } from "../../common/rpc/client/route-cache.js";
 import { type Channel, checkTokenIsSafe } from "../../common/rpc/client/channel.js";
 import { encode, decode } from "../../common/rpc/codec.js";
@@ -15,9 +16,6 @@ import { Servers } from "./servers.js";
 import { clientTls } from "./tls.js";
 import type { CallOptions, ConnectOptions } from "../types.js";
 import { within } from "../waiting.js";
-
-/** "read" changes nothing. "repeatable" may be sent again when its outcome is unknown; "once" may not. */
-export type Effect = "read" | "repeatable" | "once";
 
 const TIMEOUT_MS = 30_000;
 const CONNECT_TIMEOUT_MS = 2000;
@@ -162,7 +160,6 @@ export class Connection {
   async call<Input extends DescMessage, Output extends DescMessage>(
     method: DescMethodUnary<Input, Output>,
     request: MessageInitShape<Input>,
-    effect: Effect,
     options: CallOptions = {},
     shard?: number,
     onOutcomeUnknown?: () => void,
@@ -170,6 +167,7 @@ export class Connection {
     checkFields("the call's options", options, CALL_RULES);
     const { signal, timeoutMs = this.timeoutMs } = options;
     const { servers } = this;
+    const effect = effectOf(method, request);
     const bytes = encode(method.input, request);
     const deadlineMs = performance.now() + timeoutMs;
     const leftMs = (): number => deadlineMs - performance.now();

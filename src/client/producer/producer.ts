@@ -117,7 +117,7 @@ export class GantryProducer implements Producer {
     text(id, "The message's id");
     const { cancelDelayed } = ProducerService.method;
     const shard = parseMessageId(id)?.shard;
-    const call = this.connection.call(cancelDelayed, { topic, id }, "repeatable", options, shard);
+    const call = this.connection.call(cancelDelayed, { topic, id }, options, shard);
     return (await this.track(call)).cancelled;
   }
 

@@ -36,10 +36,10 @@ async function send(
   shard?: number,
 ): Promise<Result[]> {
   const { endTransaction: one, endTransactions: many } = Producer.method;
-  if (requests.length === 1) return [await connection.call(one, requests[0]!, "repeatable", options, shard)];
+  if (requests.length === 1) return [await connection.call(one, requests[0]!, options, shard)];
   let inDoubt = false;
   const doubt = (): void => void (inDoubt = true);
-  const { results } = await connection.call(many, { transactions: requests }, "repeatable", options, shard, doubt);
+  const { results } = await connection.call(many, { transactions: requests }, options, shard, doubt);
   // An earlier try may have stored what this one refuses.
   for (const { error } of results) if (error && inDoubt) error.outcomeUnknown = true;
   return results;

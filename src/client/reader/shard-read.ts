@@ -101,7 +101,7 @@ export class ShardRead {
   async skipRemoved(signal: AbortSignal): Promise<Gap[] | undefined> {
     const { topic } = this.plan;
     const request = { topic, at: positionToProto("earliest") };
-    const { offsets } = await this.connection.call(Admin.method.findOffsets, request, "read", { signal });
+    const { offsets } = await this.connection.call(Admin.method.findOffsets, request, { signal });
     const overtaken = this.queues.filter((queue: number) => (offsets[queue] ?? 0) > (this.next![queue] ?? Infinity));
     if (overtaken.length === 0) return undefined;
     return overtaken.flatMap((queue: number): Gap[] => {

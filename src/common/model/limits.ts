@@ -1,3 +1,7 @@
+import { GroupSchema } from "../../../gen/gantry/v1/group_pb.js";
+import { TopicSchema } from "../../../gen/gantry/v1/topic_pb.js";
+import { settingOf } from "./settings.js";
+
 const KIB = 1024;
 const MIB = 1024 * KIB;
 const SECOND_MS = 1000;
@@ -20,7 +24,9 @@ export const LIMITS = {
   requestBytes: 4 * MIB,
   responseBytes: 4 * MIB,
   nameCharacters: 127,
-  queuesPerTopic: 16_384,
+  queuesPerTopic: settingOf(TopicSchema.field.queues).max,
+  /** In one description of a topic, divided equally among its queues. */
+  jumpsListed: 65_536,
   delayMs: 366 * DAY_MS,
   pullMessages: 65_536,
   pullBytes: 64 * MIB,
@@ -29,9 +35,8 @@ export const LIMITS = {
   settlementsPerRequest: 4096,
   outcomesPerCall: 256,
   errorBytes: 1024,
-  attempts: 10_000,
-  backoffSteps: 64,
-  leaseMs: DAY_MS,
+  attempts: settingOf(GroupSchema.field.maxAttempts).max,
+  leaseMs: settingOf(GroupSchema.field.maxLeaseMs).max,
   pageSize: 1000,
   filterTags: 128,
   filterCharacters: 4096,
@@ -94,15 +99,8 @@ export const LIMITS = {
 export const DEFAULTS = {
   address: "127.0.0.1:7440",
   segmentBytes: 16 * MIB,
-  queues: 8,
-  retentionMs: 72 * HOUR_MS,
-  idempotencyWindowMs: DAY_MS,
-  maxAttempts: 16,
-  backoffMs: [1, 5, 10, 30, 60, 120, 180, 300, 420, 600, 900, 1200, 1800, 3600, 7200].map(
-    (seconds: number): number => seconds * SECOND_MS,
-  ),
-  ackTimeoutMs: 30 * SECOND_MS,
-  maxLeaseMs: 15 * MINUTE_MS,
+  ackTimeoutMs: settingOf(GroupSchema.field.ackTimeoutMs).defaultValue as number,
+  maxLeaseMs: settingOf(GroupSchema.field.maxLeaseMs).defaultValue as number,
   pullBytes: 8 * MIB,
   heartbeatMs: 5 * SECOND_MS,
   firstCheckMs: 6 * SECOND_MS,

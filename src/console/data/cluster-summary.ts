@@ -74,11 +74,9 @@ export function membersOf({ members }: GroupStatus): Member[] {
   return [...byName.values()];
 }
 
+/** Rises by one for each message stored, and not with an offset jump. */
 function storedIn({ queues }: TopicStatus): number {
-  return sum(
-    queues,
-    ({ nextOffset, jumps }) => Number(nextOffset) - sum(jumps, (jump) => jump.toOffset - jump.fromOffset),
-  );
+  return sum(queues, ({ earliestOffset, messages }) => earliestOffset + messages);
 }
 
 function finishedIn({ queues }: GroupStatus): number {

@@ -1,14 +1,16 @@
 import type { VNode } from "preact";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import { type Group, type GroupStatus, Mode, OnDeadLetter, Order } from "../../../gen/gantry/v1/group_pb.js";
+import { type Group, type GroupStatus, Mode, Order } from "../../../gen/gantry/v1/group_pb.js";
+import { GROUP_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
-import { age, count, duration, sum } from "../data/format.js";
+import { age, count, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
 import { go, groupLink, link, messageLink, type Query } from "../data/route.js";
 import { membersOf, oldestOf } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card, Empty, Facts, Findings, Page, Tabs, When } from "../parts/layout.js";
+import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { Blockers } from "./group-blockers.js";
@@ -121,13 +123,7 @@ function Settings({ group }: { group: Group }): VNode {
           of={{
             Tags: <UserText text={filter?.tags.join(", ") || "Any"} />,
             Filter: <UserText text={filter?.sql || "None"} />,
-            Attempts: count(group.maxAttempts ?? 0),
-            Backoff: group.backoffMs.map(duration).join(", "),
-            "Ack timeout": duration(group.ackTimeoutMs ?? 0),
-            "Longest lease": duration(group.maxLeaseMs ?? 0),
-            "Without consumers": group.maxIdleMs ? `Holds messages for ${duration(group.maxIdleMs)}` : "Holds messages",
-            "A dead letter":
-              group.onDeadLetter === OnDeadLetter.CONTINUE ? "Lets its sequence go on" : "Blocks its sequence",
+            ...settingFacts(GROUP_SETTINGS, group),
           }}
         />
         <p class="muted">

@@ -1,8 +1,9 @@
 import type { VNode } from "preact";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import { Replication, Routing, type Topic, type TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import type { Topic, TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import { TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
-import { counted, duration, size, sum } from "../data/format.js";
+import { counted, size, sum } from "../data/format.js";
 import { go, link, type Query } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { type Loaded, useQuery } from "../data/use-query.js";
@@ -10,6 +11,7 @@ import { Action } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Card, Facts, Page, Tabs, When } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
+import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { Messages } from "./topic-messages.js";
 
@@ -31,7 +33,7 @@ function Queues({ status }: { status: TopicStatus }): VNode {
 }
 
 function Settings({ settings }: { settings: Topic }): VNode {
-  const { name: topic, routing, broker, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs } = settings;
+  const topic = settings.name;
   const purge = async (): Promise<string> =>
     `Purged ${counted((await call(Admin.method.purgeTopic, { topic })).purged, "message")}.`;
   const remove = async (): Promise<string> => {
@@ -52,18 +54,7 @@ function Settings({ settings }: { settings: Topic }): VNode {
   return (
     <Card title="Settings" actions={actions}>
       <div class="padded">
-        <Facts
-          of={{
-            Routing: routing === Routing.SINGLE ? `One copy, on broker ${broker}` : "Spread over the cluster",
-            Replication: replication === Replication.ASYNC ? "Asynchronous: a failover can lose a send" : "Synchronous",
-            Retention: retentionMs
-              ? `${duration(retentionMs)}, and for as long as a group needs a message`
-              : "For ever",
-            "Age limit": maxAgeMs ? duration(maxAgeMs) : "None",
-            "Size limit": maxBytes ? size(maxBytes) : "None",
-            Idempotency: `Keys are remembered for ${duration(idempotencyWindowMs ?? 0)}`,
-          }}
-        />
+        <Facts of={settingFacts(TOPIC_SETTINGS, settings)} />
         <p class="muted">
           Change them with <code>gantry topic update {topic}</code>
         </p>

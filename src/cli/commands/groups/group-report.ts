@@ -1,12 +1,16 @@
 // How groups are shown to people.
-import { formatDuration } from "../../../server/config/config-values.js";
 import type { Group, GroupDescription } from "../../../client/index.js";
+import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js";
 import { fields, table } from "../../output/output.js";
 import { formatAge, formatWait, shorten } from "../../output/text.js";
+import { settingFields } from "../setting-flags.js";
 import { type Finding, oldestOf, totalsOf } from "./group-diagnosis.js";
 
 const BLOCKER_ROWS_MAX = 20;
 const ERROR_CHARACTERS_MAX = 80;
+
+/** `paused` has the commands pause and resume instead of a flag, and is shown beside the name. */
+export const GROUP_FLAGS: readonly Setting[] = GROUP_SETTINGS.filter(({ key }) => key !== "paused");
 
 export function settingLines(group: Group): string[] {
   return fields({
@@ -16,12 +20,7 @@ export function settingLines(group: Group): string[] {
     Order: group.order,
     Tags: group.tags.join(","),
     Filter: group.filter,
-    "Max attempts": group.maxAttempts,
-    Backoff: group.backoffMs.map(formatDuration).join(","),
-    "Ack timeout": formatDuration(group.ackTimeoutMs),
-    "Max lease": formatDuration(group.maxLeaseMs),
-    "On dead letter": group.onDeadLetter,
-    "Max idle": group.maxIdleMs === 0 ? "never" : formatDuration(group.maxIdleMs),
+    ...settingFields(GROUP_FLAGS, group),
   });
 }
 

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import type { Group, GroupMode, GroupOrder, OnDeadLetter } from "../../../client/index.js";
+import type { Group } from "../../../client/index.js";
 import { addClientOptions, commandLine, withClient } from "../../client.js";
 import { confirm, confirmAll } from "../../output/confirm.js";
 import { CommandError, UsageError } from "../../errors.js";
@@ -7,13 +7,8 @@ import {
   type FilterOptions,
   addVerb,
   addFilterOptions,
-  choice,
-  duration,
   integer,
-  listOf,
   nonEmpty,
-  orUnlimited,
-  positiveInteger,
   refuseOffset,
   start,
   yesOption,
@@ -22,7 +17,7 @@ import { note, printResult, table } from "../../output/output.js";
 import { counted } from "../../output/text.js";
 import type { Start } from "../../time.js";
 import { diagnose, totalsOf } from "./group-diagnosis.js";
-import { reportLines, settingLines } from "./group-report.js";
+import { GROUP_FLAGS, reportLines, settingLines } from "./group-report.js";
 import {
   type GroupOptions,
   type SelectionOptions,
@@ -34,18 +29,11 @@ import {
   selectionOf,
   withGroup,
 } from "./group-selection.js";
+import { addSettingFlags, settingsFromFlags } from "../setting-flags.js";
 import { groupUpdateLosses } from "../update-losses.js";
 
 interface SettingOptions extends GroupOptions, FilterOptions {
-  mode?: GroupMode;
-  order?: GroupOrder;
   from?: Start;
-  maxAttempts?: number;
-  backoff?: number[];
-  ackTimeout?: number;
-  maxLease?: number;
-  onDeadLetter?: OnDeadLetter;
-  maxIdle?: number;
 }
 
 interface SeekOptions extends GroupOptions {
@@ -55,26 +43,13 @@ interface SeekOptions extends GroupOptions {
 }
 
 function settingsOf(options: SettingOptions): Partial<Group> {
-  const { mode, order, tags, filter, maxAttempts, onDeadLetter } = options;
-  const { backoff: backoffMs, ackTimeout: ackTimeoutMs, maxLease: maxLeaseMs, maxIdle: maxIdleMs } = options;
-  if (typeof options.from === "number") {
+  const { tags, filter, from } = options;
+  if (typeof from === "number") {
     throw new UsageError(
       "A group starts at earliest, latest or a time. For an offset, create it and run: gantry group seek",
     );
   }
-  return {
-    mode,
-    order,
-    tags,
-    filter,
-    from: options.from,
-    maxAttempts,
-    backoffMs,
-    ackTimeoutMs,
-    maxLeaseMs,
-    onDeadLetter,
-    maxIdleMs,
-  };
+  return { ...settingsFromFlags(GROUP_FLAGS, options), tags, filter, from };
 }
 
 async function create(name: string, options: SettingOptions & { topic: string }): Promise<void> {
@@ -207,25 +182,7 @@ function removeMember(name: string, options: GroupOptions & { member: string }):
 }
 
 function addSettingOptions(command: Command): Command {
-  return addFilterOptions(command, { clears: command.name() === "update" })
-    .option("--max-attempts <n>", "deliveries before a message becomes a dead letter; default 16", positiveInteger)
-    .option(
-      "--backoff <duration,…>",
-      "the waits between attempts, the last one repeating; default 1s to 2h",
-      listOf(duration),
-    )
-    .option("--ack-timeout <duration>", "how long a lease lasts unless it is renewed; default 30s", duration)
-    .option("--max-lease <duration>", "how long a lease lasts at most; default 15m", duration)
-    .option(
-      "--on-dead-letter <action>",
-      "block (default) the rest of its sequence, or continue",
-      choice("block", "continue"),
-    )
-    .option(
-      "--max-idle <duration>",
-      "stop holding messages after this long without members, or never (default)",
-      orUnlimited(duration),
-    );
+  return addSettingFlags(addFilterOptions(command, { clears: command.name() === "update" }), GROUP_FLAGS);
 }
 
 export function registerGroup(program: Command): void {
@@ -243,16 +200,6 @@ export function registerGroup(program: Command): void {
     )
       .alias("add")
       .requiredOption("-t, --topic <topic>", "the topic that it subscribes to", nonEmpty)
-      .option(
-        "--mode <mode>",
-        "shared (default): members split the messages; broadcast: each gets all",
-        choice("shared", "broadcast"),
-      )
-      .option(
-        "--order <order>",
-        "what is processed in sequence: key (default), queue or none",
-        choice("key", "queue", "none"),
-      )
       .option("--from <start>", "earliest (default), latest, or a time", start),
   ).action(create);
   verb("list", "List groups", "list --topic orders")

@@ -1,48 +1,29 @@
 import type { Command } from "commander";
-import { formatDuration, formatSize } from "../../../server/config/config-values.js";
-import type { Replication, Routing, Topic, TopicSettings } from "../../../client/index.js";
+import { formatSize } from "../../../server/config/config-values.js";
+import type { Routing, Topic, TopicSettings } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
+import { TOPIC_SETTINGS } from "../../../common/model/settings.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm, confirmAll } from "../../output/confirm.js";
 import { UsageError } from "../../errors.js";
-import { addVerb, choice, duration, nonEmpty, orUnlimited, positiveInteger, size, yesOption } from "../../options.js";
+import { addVerb, choice, yesOption } from "../../options.js";
 import { fields, note, printResult, table } from "../../output/output.js";
 import { counted } from "../../output/text.js";
+import { addSettingFlags, settingFields, settingsFromFlags } from "../setting-flags.js";
 import { topicUpdateLosses } from "../update-losses.js";
 
 interface TopicOptions extends ClientOptions, ConfirmOptions {
-  queues?: number;
   routing?: Routing | "broadcast";
-  broker?: string;
-  replication?: Replication;
-  retention?: number;
-  maxAge?: number;
-  maxBytes?: number;
-  idempotencyWindow?: number;
 }
 
 function settingsOf(options: TopicOptions): Omit<TopicSettings, "name"> {
-  const { queues, broker, replication, maxBytes } = options;
   const routing = options.routing === "broadcast" ? "single" : options.routing;
-  const { retention: retentionMs, maxAge: maxAgeMs, idempotencyWindow: idempotencyWindowMs } = options;
-  return { queues, routing, broker, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs };
+  return { ...settingsFromFlags(TOPIC_SETTINGS, options), routing };
 }
 
-function formatRetention({ retentionMs }: Topic): string {
-  return retentionMs === 0 ? "forever" : formatDuration(retentionMs);
-}
-
-function settingFields(topic: Topic): Record<string, string | number | undefined> {
-  return {
-    Topic: topic.name,
-    Queues: topic.queues,
-    Routing: topic.broker ? `${topic.routing}, on ${topic.broker}` : topic.routing,
-    Replication: topic.replication,
-    Retention: formatRetention(topic),
-    "Max age": topic.maxAgeMs ? formatDuration(topic.maxAgeMs) : undefined,
-    "Max bytes": topic.maxBytes ? formatSize(topic.maxBytes) : undefined,
-    "Idempotency window": formatDuration(topic.idempotencyWindowMs),
-  };
+function topicFields(topic: Topic): Record<string, string> {
+  const routing = topic.broker ? `${topic.routing}, on ${topic.broker}` : topic.routing;
+  return { Topic: topic.name, ...settingFields(TOPIC_SETTINGS, { ...topic, routing, broker: undefined }) };
 }
 
 async function create(name: string, options: TopicOptions): Promise<void> {
@@ -51,10 +32,10 @@ async function create(name: string, options: TopicOptions): Promise<void> {
   const line = topic.created
     ? `Created topic ${name} with ${queues}.`
     : `Topic ${name} already exists, with ${queues}.`;
-  const oneCopy = `Its routing is single: there is one copy, on broker ${topic.broker}.`;
-  await printResult(options, topic, line, topic.routing === "single" ? oneCopy : []);
+  const singleNote = `Its routing is single: there is one copy, on broker ${topic.broker}.`;
+  await printResult(options, topic, line, topic.routing === "single" ? singleNote : []);
   if (options.routing !== "broadcast") return;
-  if (options.json) note(oneCopy);
+  if (options.json) note(singleNote);
   note("--routing broadcast means single. To give every consumer every message, create a group with --mode broadcast.");
 }
 
@@ -68,7 +49,7 @@ async function list(options: TopicOptions): Promise<void> {
     topic.queues,
     topic.routing,
     topic.replication,
-    formatRetention(topic),
+    topicFields(topic).Retention,
   ]);
   await printResult(options, topics, table(["TOPIC", "QUEUES", "ROUTING", "REPLICATION", "RETENTION"], rows));
 }
@@ -82,12 +63,13 @@ async function describe(name: string, options: TopicOptions): Promise<void> {
   const jumps = queues.flatMap(({ queue, jumps }) =>
     jumps.map(({ fromOffset, toOffset, cause, at }) => [queue, fromOffset, toOffset, cause, at.toISOString()]),
   );
+  const omittedJumps = queues.reduce((sum, queue) => sum + (queue.omittedJumps ?? 0), 0);
   const groupNames = groups.map((group) => group.name);
   await printResult(
     options,
     { ...topic, groups: groupNames },
     fields({
-      ...settingFields(topic),
+      ...topicFields(topic),
       Messages: queues.reduce((sum, queue) => sum + queue.messages, 0),
       Size: formatSize(queues.reduce((sum, queue) => sum + queue.bytes, 0)),
       Delayed: delayed,
@@ -113,6 +95,7 @@ async function describe(name: string, options: TopicOptions): Promise<void> {
           table(["QUEUE", "FROM", "TO", "CAUSE", "TIME"], jumps),
         ]
       : []),
+    omittedJumps > 0 ? `… and ${counted(omittedJumps, "older jump")}.` : [],
   );
 }
 
@@ -125,7 +108,7 @@ async function update(name: string, options: TopicOptions): Promise<void> {
     if (!options.yes) await confirmAll(options, await topicUpdateLosses(admin, name, settings));
     return admin.updateTopic({ name, ...settings });
   });
-  await printResult(options, topic, fields(settingFields(topic)));
+  await printResult(options, topic, fields(topicFields(topic)));
 }
 
 async function purge(name: string, options: TopicOptions): Promise<void> {
@@ -140,26 +123,11 @@ async function remove(name: string, options: TopicOptions): Promise<void> {
   await printResult(options, { name, deleted: true }, `Deleted topic ${name}.`);
 }
 
+/** `--routing` also takes "broadcast" as another word for "single". */
 function addSettingOptions(command: Command): Command {
-  return command
-    .option("--queues <n>", "how many queues; 8 at first, and it can only grow", positiveInteger)
-    .option(
-      "--replication <mode>",
-      "what a send waits for: sync (default), every copy; async, the leader",
-      choice("sync", "async"),
-    )
-    .option(
-      "--retention <duration>",
-      "keep messages at least this long, or forever; default 72h",
-      orUnlimited(duration),
-    )
-    .option("--max-age <duration>", "remove older messages even if a group needs them, or none", orUnlimited(duration))
-    .option(
-      "--max-bytes <size>",
-      "past this size remove the oldest even if a group needs them, or none",
-      orUnlimited(size),
-    )
-    .option("--idempotency-window <duration>", "how long an idempotency key is remembered; default 24h", duration);
+  const routing = addSettingFlags(command, TOPIC_SETTINGS).options.find(({ long }) => long === "--routing");
+  routing?.argParser(choice("cluster", "single", "broadcast"));
+  return command;
 }
 
 export function registerTopic(program: Command): void {
@@ -174,12 +142,6 @@ export function registerTopic(program: Command): void {
     ),
   )
     .alias("add")
-    .option(
-      "--routing <routing>",
-      "cluster (default): spread over replicated shards; single, also called broadcast: one copy on one broker",
-      choice("cluster", "single", "broadcast"),
-    )
-    .option("--broker <name>", "with --routing single, the broker that holds it", nonEmpty)
     .action(create);
   verb("list", "List topics", "list --json").alias("ls").action(list);
   verb("describe <name>", "Show a topic's settings, and what each queue holds", "describe orders")

@@ -3,6 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import { type QueueMove, QueueMoveSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import type { Position } from "../../../../gen/gantry/v1/message_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../../../gen/gantry/v1/topic_pb.js";
+import { LIMITS } from "../../../common/model/limits.js";
 import { messagesBetween } from "../../state/jumps.js";
 import type { ShardState } from "../../state/shard-state.js";
 import type { TopicState } from "../../state/topics.js";
@@ -13,6 +14,8 @@ import { checkOffsets, ownQueues, resolvePosition } from "../delivery/positions.
 export function describeTopic(state: ShardState, topic: TopicState): TopicStatus {
   let undecided = 0n;
   for (const { topicId } of state.transactions.all()) if (topicId === topic.id) undecided++;
+  // One restore makes a jump in every queue, so a list of them all could outgrow a response.
+  const jumpsMax = Math.floor(LIMITS.jumpsListed / topic.definition.queueShards.length);
   const queues = topic.ownQueues.map((queue) => {
     const { earliest, next, bytes, jumps } = topic.queue(queue);
     return {
@@ -22,7 +25,8 @@ export function describeTopic(state: ShardState, topic: TopicState): TopicStatus
       nextOffset: BigInt(next),
       bytes: BigInt(bytes),
       messages: BigInt(messagesBetween(jumps, earliest, next)),
-      jumps: jumps.map(({ start, end, cause, timeMs }) => ({
+      omittedJumps: Math.max(0, jumps.length - jumpsMax),
+      jumps: jumps.slice(-jumpsMax).map(({ start, end, cause, timeMs }) => ({
         fromOffset: BigInt(start),
         toOffset: BigInt(end),
         cause,

@@ -1,0 +1,21 @@
+import type { VNode } from "preact";
+import { currentValue, formatSetting, type Setting } from "../../common/model/settings.js";
+import { duration, size } from "../data/format.js";
+import { UserText } from "./text.js";
+
+/** The settings of a topic or a group by label, for `Facts`. Each has its value and what it means. */
+export function settingFacts(settings: readonly Setting[], message: object): Record<string, VNode> {
+  const facts: Record<string, VNode> = {};
+  for (const setting of settings) {
+    const value = currentValue(setting, message);
+    if (value === undefined) continue;
+    const text = [value].flat().map((one) => formatSetting(setting, one, { duration, size }));
+    facts[setting.label] = (
+      <>
+        <UserText text={text.join(", ")} />
+        <div class="muted">{setting.help}</div>
+      </>
+    );
+  }
+  return facts;
+}
