@@ -119,13 +119,15 @@ describeWith(["root", "mount"], "a really full disk", () => {
   });
 
   test("with no byte left is freed by a purge, although a snapshot is larger than the reserve's base", async () => {
-    const { client, send, refusal, reserveBytes, fillUp } = await onSmallDisk(["--segment-size", "1MiB"], "size=96m");
+    const { client, send, refusal, reserveBytes, fillUp, data } = await onSmallDisk(
+      ["--segment-size", "1MiB"],
+      "size=96m",
+    );
     const count = 6000;
     const group = { topic: "mail", name: "mailer" };
     await client.admin.createGroup({ ...group, backoffMs: [3_600_000] });
     const producer = client.producer();
     await Promise.all(Array.from({ length: count }, () => producer.send("mail", { body: "m" })));
-    for (let sent = 0; sent < 80; sent++) await send("orders");
     // Each failure keeps its error in the state, so a snapshot grows to 6 MB.
     const fail = () => Promise.reject(new Error("e".repeat(1000)));
     const consumer = client.consume({ topic: "mail", group: "mailer", concurrency: 256, onError() {} }, fail);
@@ -133,10 +135,15 @@ describeWith(["root", "mount"], "a really full disk", () => {
       (await client.admin.describeGroup(group)).status.queues.reduce((sum, queue) => sum + queue.retrying, 0);
     await expect.poll(retrying, { timeout: 30_000 }).toBe(count);
     await consumer.close();
+    // These come last, so that no earlier snapshot covers their segments.
+    for (let sent = 0; sent < 30; sent++) await send("orders");
     await expect.poll(reserveBytes, { timeout: 30_000 }).toBeGreaterThan(4 * 2 ** 20 + 2 * count * 1000);
     fillUp();
     await refusal("orders");
+    const segmentCount = () => fs.readdirSync(join(data, "shards/0")).filter((name) => name.endsWith(".log")).length;
+    const before = segmentCount();
     await client.admin.purgeTopic("orders");
+    await expect.poll(segmentCount, { timeout: 30_000 }).toBeLessThan(before - 8);
     await expect.poll(() => send("orders"), { timeout: 30_000 }).toBeUndefined();
     expect(await retrying()).toBe(count);
   });
