@@ -132,7 +132,13 @@ export class Receiver {
       waitMs: waitMsOf(request, stream.deadlineMs - Date.now()),
       onAbandon: (abandon: () => void): void => stream.onClose(abandon),
     });
-    if (attemptId) subscription.lastAttempt = { id: attemptId, leases: messages.map(({ lease }) => lease) };
+    const leases = messages.map(({ lease }) => lease);
+    if (stream.silent) {
+      // The client stopped answering while the poll was open. If it is gone, these would wait out their whole lease.
+      poller.release(leases);
+      return [];
+    }
+    if (attemptId) subscription.lastAttempt = { id: attemptId, leases };
     return messages;
   }
 

@@ -65,6 +65,8 @@ export class Session {
   connect(stream: TelemetryStream, caller: Caller): void {
     this.endCheckBacks();
     this.telemetry = { stream, caller };
+    // Closing a silent client's connection would end its leases, though it may only be blocked in a handler.
+    stream.keepsConnection = (): boolean => [...this.subscriptions.values()].some(({ poller }) => !poller.isIdle);
     stream.onClose((cause: "ended" | "lost"): void => {
       if (this.telemetry?.stream !== stream) return;
       this.telemetry = undefined;
