@@ -3,7 +3,7 @@
 // holds leases. All members append to one journal, which gives their events one order.
 import { openSync, writeSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
-import { connect } from "../../dist/src/client/index.js";
+import { connect } from "../../../dist/src/client/index.js";
 
 const [address, topic, group, member, journalPath, signal, fatalValue] = process.argv.slice(2);
 const journal = openSync(journalPath, "a");
