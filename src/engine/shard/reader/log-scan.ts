@@ -1,0 +1,120 @@
+/**
+ * One pass along the log, for all the queues of all the topics that want that stretch. With many queues a run is often
+ * one message, and reading queue by queue would cost a search of the Index and a read for each.
+ *
+ * A scan is only a shortcut. It never decides that a run is missing: a request that it fails is looked up instead.
+ */
+import type { RunPlace } from "../../state/records/run.js";
+import type { Feed, OpenQueue, Ticket } from "./feed.js";
+
+const KIB = 1024;
+/** Finding and reading one run by itself costs about as much as scanning this much of the log. */
+export const RUN_WORTH_BYTES: number = 48 * KIB;
+/** How much a scan may read in vain: at its start, and after it has proved useful. */
+export const CREDIT_BYTES = { first: 512 * KIB, max: 16 * KIB * KIB } as const;
+export const STEP_BYTES = { first: 128 * KIB, max: 1024 * KIB } as const;
+/** How often the requests are checked against their deadlines. */
+const SWEEP_BYTES = 4 * KIB * KIB;
+
+/** Where the scan stands in a queue whose runs it brings one after the other. */
+interface Chain {
+  next: number;
+  /** The queue's count when the chain began. If it has risen, the queue's consumers are not keeping up. */
+  overruns: number;
+}
+
+export class LogScan {
+  readonly tickets: Set<Ticket> = new Set();
+  stepBytes: number = STEP_BYTES.first;
+  /** Where the step that is under way ends at the latest, or undefined. */
+  stepEnd: number | undefined;
+  creditBytes: number = CREDIT_BYTES.first;
+  /** It has earned what it cost to try it. */
+  hasPaid: boolean = false;
+  /** The feeds that have waited for it. */
+  private readonly feeds: Set<Feed> = new Set();
+  private readonly chains: Map<OpenQueue, Chain> = new Map();
+  /** Tickets whose queues had a later run in this step. Those that the step does not serve were passed earlier. */
+  private readonly overtaken: Set<Ticket> = new Set();
+  private sweptAt: number;
+
+  /** `position` is where the next step starts. `failed` hears of each ticket that the scan will not serve. */
+  constructor(
+    public position: number,
+    private readonly failed: (ticket: Ticket) => void,
+  ) {
+    this.sweptAt = position;
+  }
+
+  /** The fastest consumer sets the pace. The others follow in the cache, or fall behind and get a scan of their own. */
+  get isDue(): boolean {
+    if (this.tickets.size === 0) this.feeds.clear();
+    for (const feed of this.feeds) if (feed.isHungry) return true;
+    return false;
+  }
+
+  /** Whether the ticket's run is the next of its queue that the scan will meet. */
+  isAt({ queue, from }: Ticket): boolean {
+    return this.chains.get(queue)?.next === from;
+  }
+
+  add(ticket: Ticket, deadline: number): void {
+    ticket.enter("scanning");
+    ticket.scan = this;
+    ticket.deadline = deadline;
+    this.tickets.add(ticket);
+    this.feeds.add(ticket.feed);
+  }
+
+  /** Whether to keep a run that the scan has come to. Without `mayReadAhead` it keeps only those that are waited for. */
+  wants(queue: OpenQueue, place: RunPlace, mayReadAhead: boolean): boolean {
+    const { firstOffset } = place;
+    const end = firstOffset + place.count;
+    const chain = this.chains.get(queue);
+    const continues = chain?.next === firstOffset;
+    let isAwaited = false;
+    for (const ticket of queue.waiting) {
+      if (ticket.from >= firstOffset) isAwaited ||= ticket.from < end && !ticket.isReread;
+      else if (ticket.scan === this) this.overtaken.add(ticket);
+    }
+    if (!isAwaited && !(continues && mayReadAhead && chain.overruns === queue.overruns)) {
+      // A run below the chain is an old one that the cleaner has carried forward.
+      if (chain && chain.next < end) this.chains.delete(queue);
+      return false;
+    }
+    if (!chain) this.chains.set(queue, { next: end, overruns: queue.overruns });
+    else {
+      chain.next = end;
+      chain.overruns = queue.overruns;
+    }
+    return true;
+  }
+
+  /** A step has ended at `position`, and its runs are cached. Fails the tickets whose runs should have come by now. */
+  advance(position: number, committedPosition: number): void {
+    this.creditBytes = Math.min(this.creditBytes - (position - this.position), CREDIT_BYTES.max);
+    this.position = position;
+    for (const ticket of this.overtaken) if (ticket.scan === this) this.failed(ticket);
+    this.overtaken.clear();
+    if (position < committedPosition && position < this.sweptAt + SWEEP_BYTES) return;
+    this.sweptAt = position;
+    for (const ticket of this.tickets) if (ticket.deadline <= position) this.failed(ticket);
+  }
+
+  /** Takes over the work of a scan that is at the same position. */
+  absorb(other: LogScan): void {
+    for (const [queue, chain] of other.chains) this.chains.set(queue, chain);
+    for (const ticket of other.tickets) this.add(ticket, ticket.deadline);
+    this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
+    this.stepBytes = Math.max(this.stepBytes, other.stepBytes);
+  }
+
+  forget(feed: Feed): void {
+    this.feeds.delete(feed);
+    if (feed.topic.feeds.size === 0) for (const queue of feed.topic.queues.values()) this.chains.delete(queue);
+  }
+
+  end(): void {
+    for (const ticket of this.tickets) this.failed(ticket);
+  }
+}
