@@ -16,6 +16,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/network.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
+import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replica/peer-checks.js";
 import { answerRepair } from "../replica/repair/repair.js";
@@ -28,7 +29,7 @@ import { Replica } from "../replica/replica.js";
 
 export interface BrokerOptions extends Omit<
   ReplicaContext,
-  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours"
+  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours" | "budget"
 > {
   readonly name: string;
   readonly clusterId: string;
@@ -44,6 +45,7 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
 }
 
 export class Broker {
+  readonly budget: DeliveryBudget;
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
   private readonly throttle: Throttle;
@@ -53,6 +55,7 @@ export class Broker {
   private unwatch: (() => void) | undefined;
 
   constructor(private readonly options: BrokerOptions) {
+    this.budget = new DeliveryBudget(options.clock);
     this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
     this.former = new FormerReplicas(options, (): void => this.review());
     this.adopt();
@@ -228,7 +231,12 @@ export class Broker {
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
     const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
-    const shared = { throttle: this.throttle, changed: () => this.notifyWatchers(), isLeaving: () => this.leaving };
+    const shared = {
+      budget: this.budget,
+      throttle: this.throttle,
+      changed: () => this.notifyWatchers(),
+      isLeaving: () => this.leaving,
+    };
     return nameServer
       .shards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))

@@ -2,6 +2,7 @@ import type { Network } from "../../common/model/network.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
+import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { ShardReplica } from "../../engine/shard/shard-replica.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { Throttle } from "./leader/throttle.js";
@@ -33,6 +34,7 @@ export interface ReplicaContext {
   readonly segmentBytes: number;
   /** The open replicas of this broker. */
   readonly neighbours: () => readonly ShardReplica[];
+  readonly budget: DeliveryBudget;
   readonly throttle: Throttle;
   /** The broker is about to stop. */
   isLeaving(): boolean;

@@ -22,6 +22,7 @@ import {
   type RecordRef,
   type SegmentInfo,
   type SnapshotSections,
+  type RecordSelector,
   type StoreListener,
   type Term,
 } from "./log-store.js";
@@ -282,8 +283,10 @@ export class FileLogStore implements LogTransfer {
     return this.closing ? Promise.reject(storeClosed()) : this.reader.read(refs);
   }
 
-  readOnward(start: number, limit: number): Promise<Onward> {
-    return this.closing ? Promise.reject(storeClosed()) : readOnward(this.segmentFiles, this.writer.tail, start, limit);
+  readOnward(start: number, limit: number, select: RecordSelector): Promise<Onward> {
+    return this.closing
+      ? Promise.reject(storeClosed())
+      : readOnward(this.segmentFiles, this.writer.tail, start, limit, select);
   }
 
   scan(term: Term, from: Rank, limit: number, throughMajor: number = RANK_MAX): Promise<IndexEntry[]> {

@@ -77,6 +77,12 @@ export interface LogStoreOptions {
   replayer: Replayer;
 }
 
+/** How much of a record a `RecordSelector` sees, unless the record is shorter. */
+export const HEAD_BYTES = 64;
+
+/** Decides by a record's head, at `bytes[at]`. The head has not been checked yet, and is valid only during the call. */
+export type RecordSelector = (bytes: Buffer, at: number, byteLength: number) => boolean;
+
 export interface Onward {
   /** Views of one buffer. */
   readonly records: readonly Buffer[];
@@ -140,10 +146,11 @@ export interface LogStore {
   read(refs: readonly RecordRef[]): Promise<(Buffer | "damaged" | "removed")[]>;
 
   /**
-   * Reads and checks the synced records that lie wholly in `[start, limit)`. `start` is a record's position, or an
+   * Reads and checks the selected records among the synced ones that lie wholly in `[start, limit)`.
+   * `start` is a record's position, or an
    * earlier `next`. It stops early at a segment's end, and before anything damaged or removed.
    */
-  readOnward(start: number, limit: number): Promise<Onward>;
+  readOnward(start: number, limit: number, select: RecordSelector): Promise<Onward>;
 
   /**
    * The first `limit` entries of a term with a rank from `from` up to and including major `throughMajor`, ordered by

@@ -8,9 +8,11 @@ import { Background } from "./background.js";
 import { type CommitPoint, Journal, type Writer } from "./journal.js";
 import type { Needs } from "./parts.js";
 import { Counters } from "./queries/counters.js";
+import { DeliveryBudget } from "./reader/delivery-budget.js";
+import { RunReader } from "./reader/run-reader.js";
 import { RecordFinder } from "./record-finder.js";
 
-export type Basics = Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">;
+export type Basics = Needs<"state" | "journal" | "reader" | "runs" | "background" | "clock" | "logger" | "counters">;
 
 export interface BasicsOptions {
   readonly log: LogTransfer;
@@ -20,12 +22,15 @@ export interface BasicsOptions {
   readonly writer: Writer | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
+  /** The broker's. A shard that is opened by itself gets its own. */
+  readonly budget?: DeliveryBudget | undefined;
   /** Stops the shard. */
   fail(error: GantryError): void;
 }
 
 /** Makes what the parts of a shard share. Each spell of leading or following gets its own, so that old work can be stopped. */
-export function createBasics({ log, state, commitPoint, writer, clock, logger, fail }: BasicsOptions): Basics {
+export function createBasics(options: BasicsOptions): Basics {
+  const { log, state, commitPoint, writer, clock, logger, fail, budget = new DeliveryBudget(clock) } = options;
   const counters = new Counters(state);
   const journal = new Journal(log, state, commitPoint, writer, counters, fail);
   const background = new Background(clock, (caught) => fail(GantryError.from(caught)));
@@ -42,5 +47,6 @@ export function createBasics({ log, state, commitPoint, writer, clock, logger, f
     },
     (storedAtMs: number): number => state.time.credited(storedAtMs, clock.wallMs()),
   );
-  return { state, journal, background, clock, logger, reader, counters };
+  const runs = new RunReader({ budget, reader, journal, background });
+  return { state, journal, background, clock, logger, reader, runs, counters };
 }

@@ -13,7 +13,8 @@ import { Waiters } from "./waiters.js";
 
 /** Follows a topic's committed growth. */
 export interface TopicWatcher {
-  grew(queue: number): void;
+  /** The new runs lie after `sincePosition`. */
+  grew(queue: number, sincePosition: number): void;
   /** A transaction was prepared or ended. */
   noticed?(): void;
   /** The topic was dropped, or the shard has stopped. */
@@ -62,6 +63,7 @@ export class Journal {
   private abandoned: boolean = false;
   /** What readers will see once the commit point reaches it, in log order. */
   private readonly publications: Fifo<Publication> = new Fifo();
+  private publishedPosition: number;
   private readonly waiters: Waiters = new Waiters();
   private readonly syncWaiters: Waiters = new Waiters();
   private readonly watchers: Map<string, Set<TopicWatcher>> = new Map();
@@ -79,6 +81,7 @@ export class Journal {
     private readonly fail: (error: GantryError) => void,
   ) {
     const position = store.endPosition;
+    this.publishedPosition = commitPoint.committed;
     for (const { id: topicId, queues } of state.topics.byId.values()) {
       for (const queue of queues.values()) {
         if (position <= commitPoint.committed) queue.committedNext = queue.next;
@@ -157,10 +160,11 @@ export class Journal {
       const { topicId, queue, next } = this.publications.shift()!;
       if (queue) queue.committedNext = next;
       for (const watcher of this.watchers.get(topicId) ?? []) {
-        if (queue) watcher.grew(queue.number);
+        if (queue) watcher.grew(queue.number, this.publishedPosition);
         else watcher.noticed?.();
       }
     }
+    this.publishedPosition = position;
     this.waiters.reach(position);
   }
 

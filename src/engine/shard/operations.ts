@@ -40,7 +40,7 @@ export interface Operations {
 
 /** Wires a leader's parts together, and starts their background work. */
 export function startOperations(
-  basics: Needs<"state" | "journal" | "reader" | "background" | "clock" | "logger" | "counters">,
+  basics: Needs<"state" | "journal" | "reader" | "runs" | "background" | "clock" | "logger" | "counters">,
   store: LogStore,
   space: Space,
   serials: Serials,

@@ -4,12 +4,14 @@ import type { Logger } from "../../common/util/logger.js";
 import type { Background } from "./background.js";
 import type { Journal } from "./journal.js";
 import type { RecordFinder } from "./record-finder.js";
+import type { RunReader } from "./reader/run-reader.js";
 import type { Counters } from "./queries/counters.js";
 
 interface Basics {
   readonly state: ShardState;
   readonly journal: Journal;
   readonly reader: RecordFinder;
+  readonly runs: RunReader;
   readonly background: Background;
   readonly clock: Clock;
   readonly logger: Logger;

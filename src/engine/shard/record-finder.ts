@@ -6,7 +6,15 @@ import { firstEntryOf, terms } from "../state/records/terms.js";
 import type { TopicState } from "../state/topics.js";
 import type { SerialId } from "../state/transactions.js";
 import { invariant } from "../../common/model/errors.js";
-import { type IndexEntry, type LogStore, type Onward, type Rank, RANK_MAX, type Term } from "../log/log-store.js";
+import {
+  type IndexEntry,
+  type LogStore,
+  type Onward,
+  type Rank,
+  type RecordSelector,
+  RANK_MAX,
+  type Term,
+} from "../log/log-store.js";
 
 export interface Search {
   readonly term: Term;
@@ -28,6 +36,20 @@ export interface Hit extends Rank {
   damagedSizes?: number[];
   /** It is known that the search would find nothing after this. */
   isLast: boolean;
+}
+
+export interface RunSpan {
+  readonly from: number;
+  readonly until: number;
+  /** The most runs to find. */
+  readonly limit: number;
+  readonly bytesMax: number;
+}
+
+export interface FoundRuns {
+  readonly runs: Run[];
+  /** Offsets below this that the runs lack are removed or damaged. */
+  readonly next: number;
 }
 
 /** Everything in the log that bears one id. */
@@ -80,6 +102,22 @@ function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefi
   return records.map(readRun).find((run) => run.topicId === topic.id && run.queue === queue);
 }
 
+function runSearch(topic: TopicState, queue: number, { from, until, limit, bytesMax }: RunSpan): Search {
+  const term = terms.offset(topic.id, queue);
+  return {
+    term,
+    from: { major: from, minor: 0 },
+    limit: Math.min(until - from, limit),
+    bytesMax,
+    reachMajor: until - 1,
+  };
+}
+
+function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: number): FoundRuns {
+  const runs = hits.flatMap((hit) => runOf(hit, topic, queue) ?? []).filter((run) => run.firstOffset < until);
+  return { runs, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1) };
+}
+
 /** Finds records through the Index, and reads them. */
 export class RecordFinder {
   private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
@@ -96,8 +134,8 @@ export class RecordFinder {
     return this.store.scan(term, from, limit, throughMajor);
   }
 
-  onward(start: number, limit: number): Promise<Onward> {
-    return this.store.readOnward(start, limit);
+  onward(start: number, limit: number, select: RecordSelector = () => true): Promise<Onward> {
+    return this.store.readOnward(start, limit, select);
   }
 
   /** Where in the log the first run from this offset on lies, or Infinity. */
@@ -112,22 +150,46 @@ export class RecordFinder {
       const scanned = await this.scan(search.term, search.from, search.limit, search.throughMajor);
       const entries = withinBounds(scanned, search);
       if (entries.length === 0) return [];
-      const records = await this.store.read(entries);
-      if (records.includes("removed")) continue;
-      const hits: Hit[] = [];
-      for (const [index, { major, minor, byteLength }] of entries.entries()) {
-        if (!sameRank(hits.at(-1), { major, minor }))
-          hits.push({ major, minor, records: [], damaged: false, isLast: false });
-        const record = records[index]!;
-        const hit = hits.at(-1)!;
-        if (typeof record === "string") {
-          hit.damaged = true;
-          (hit.damagedSizes ??= []).push(byteLength);
-        } else hit.records.push(record);
-      }
+      const hits = await this.readHits(entries);
+      if (!hits) continue;
       hits.at(-1)!.isLast = entries.length === scanned.length && scanned.length < search.limit;
       return hits;
     }
+  }
+
+  /** Undefined if a segment has been removed since the entries were found. */
+  private async readHits(entries: readonly IndexEntry[]): Promise<Hit[] | undefined> {
+    const records = await this.store.read(entries);
+    if (records.includes("removed")) return undefined;
+    const hits: Hit[] = [];
+    for (const [index, { major, minor, byteLength }] of entries.entries()) {
+      if (!sameRank(hits.at(-1), { major, minor }))
+        hits.push({ major, minor, records: [], damaged: false, isLast: false });
+      const record = records[index]!;
+      const hit = hits.at(-1)!;
+      if (typeof record === "string") {
+        hit.damaged = true;
+        (hit.damagedSizes ??= []).push(byteLength);
+      } else hit.records.push(record);
+    }
+    return hits;
+  }
+
+  /** Where the first runs lie that overlap `[from, until)`. */
+  async locateRuns(topic: TopicState, queue: number, span: RunSpan): Promise<IndexEntry[]> {
+    const search = runSearch(topic, queue, span);
+    return withinBounds(await this.scan(search.term, search.from, search.limit), search);
+  }
+
+  /** Reads what `locateRuns` has found. Undefined if it has to be located again. */
+  async readRuns(
+    topic: TopicState,
+    queue: number,
+    entries: readonly IndexEntry[],
+    until: number,
+  ): Promise<FoundRuns | undefined> {
+    const hits = await this.readHits(entries);
+    return hits && runsIn(hits, topic, queue, until);
   }
 
   /** Whether an intact copy of this indexed record lies further on in the log. */
@@ -138,23 +200,10 @@ export class RecordFinder {
     return later.length > 0 && (await this.store.read(later)).some((other) => isCopyOf(other, record));
   }
 
-  /** The first runs that overlap `[from, until)`. Offsets below `next` that they lack are removed or damaged. */
-  async runs(
-    topic: TopicState,
-    queue: number,
-    from: number,
-    until: number,
-    bytesMax: number,
-  ): Promise<{ runs: Run[]; next: number }> {
-    const hits = await this.search({
-      term: terms.offset(topic.id, queue),
-      from: { major: from, minor: 0 },
-      limit: Math.min(until - from, Math.ceil(bytesMax / 2048), 256),
-      bytesMax,
-      reachMajor: until - 1,
-    });
-    const runs = hits.flatMap((hit) => runOf(hit, topic, queue) ?? []).filter((run) => run.firstOffset < until);
-    return { runs, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1) };
+  /** The first runs that overlap `[from, until)`. */
+  async runs(topic: TopicState, queue: number, from: number, until: number, bytesMax: number): Promise<FoundRuns> {
+    const limit = Math.min(Math.ceil(bytesMax / 2048), 256);
+    return runsIn(await this.search(runSearch(topic, queue, { from, until, limit, bytesMax })), topic, queue, until);
   }
 
   /** Reads as many of the rising `offsets` as `bytesMax` allows, and at least one. One that is gone maps to undefined. */

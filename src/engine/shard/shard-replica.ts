@@ -35,6 +35,7 @@ import type { Serials } from "./send/sender.js";
 import { firstSerial } from "./send/serials.js";
 import { saveSnapshot, Snapshots } from "./snapshots.js";
 import { SpaceHolders } from "./retention/space-holders.js";
+import type { DeliveryBudget } from "./reader/delivery-budget.js";
 import { TopicRead } from "./delivery/topic-read.js";
 
 /** How long a clean stop waits for its last writes to commit. */
@@ -50,6 +51,8 @@ export interface ShardReplicaOptions {
   readonly segmentBytes: number;
   /** The open shards on the same disk, including this one. */
   readonly neighbours?: (() => readonly ShardReplica[]) | undefined;
+  /** The broker's memory for messages on their way to consumers. */
+  readonly budget?: DeliveryBudget | undefined;
   /** The log has synced more. */
   synced(): void;
   /** The log's disk has become full, or has room again. */
@@ -346,7 +349,16 @@ export class ShardReplica {
     if (writer) this.recovery = undefined;
     const { log, state } = this;
     const fail = (error: GantryError): void => this.fail(error);
-    const basics = createBasics({ log, state, commitPoint: this, writer, clock, logger, fail });
+    const basics = createBasics({
+      log,
+      state,
+      commitPoint: this,
+      writer,
+      clock,
+      logger,
+      fail,
+      budget: this.options.budget,
+    });
     const snapshots = new Snapshots({ ...basics, store: log, segmentBytes });
     const sweeper = new Sweeper({ ...basics, store: log, snapshots, mayRemove });
     basics.background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());

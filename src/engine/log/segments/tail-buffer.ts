@@ -91,12 +91,16 @@ export class TailBuffer {
     return slices;
   }
 
-  copyRecord({ position, byteLength }: RecordRef): Buffer {
+  copyRecord(
+    { position, byteLength }: RecordRef,
+    target: Buffer = Buffer.allocUnsafe(byteLength),
+    at: number = 0,
+  ): Buffer {
     const end = recordEnd(position, byteLength);
     for (; position < end; position += unitRoom(position)) {
       this.joiner.add(this.chunkAt(position).bytes, position & (CHUNK_BYTES - 1));
     }
-    return this.joiner.takeInto(Buffer.allocUnsafe(byteLength), 0);
+    return this.joiner.takeInto(target, at);
   }
 
   /** Forgets whole chunks below `position`, and keeps a few for reuse. */

@@ -43,9 +43,8 @@ export class SegmentFiles {
   }
 
   /** In a new buffer, which is short if the file is short or missing. */
-  async read(base: number, { start, end }: Range): Promise<Buffer> {
+  async read(base: number, { start, end }: Range, bytes: Buffer = Buffer.allocUnsafe(end - start)): Promise<Buffer> {
     const path = this.directory.pathOf("log", base);
-    const bytes = Buffer.allocUnsafe(end - start);
     try {
       return bytes.subarray(0, await this.files.read(path, bytes, start - base));
     } catch (caught) {

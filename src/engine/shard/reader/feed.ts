@@ -111,6 +111,10 @@ export class TicketList {
     (ticket.isReread ? this.rereads : this.scans).push(ticket);
   }
 
+  scanTickets(): Ticket[] {
+    return this.scans.toArray();
+  }
+
   has(withScans: boolean): boolean {
     return this.rereads.size > 0 || (withScans && this.scans.size > 0);
   }
@@ -142,6 +146,7 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   private readonly held: Map<CachedRun, number> = new Map();
   private heldBytes: number = 0;
   private wantsTurn: boolean = false;
+  private isInTurn: boolean = false;
 
   constructor(
     private readonly host: FeedHost,
@@ -184,15 +189,13 @@ export class Feed implements RunFeed, TurnTaker, Holder {
     const count = this.held.get(cached);
     if (count === undefined) return;
     const { budget } = this.host;
-    const hadRoom = this.hasRoom;
     if (count > 1) this.held.set(cached, count - 1);
     else this.held.delete(cached);
     this.heldBytes -= run.record.length + RUN_OVERHEAD_BYTES;
     this.activeAtMs = budget.turns.nowMs;
     if (this.held.size === 0) budget.holders.delete(this);
     budget.unpin(cached);
-    // The share changes with the number of holders, so a feed may also find room that it was never told of.
-    if (!hadRoom || this.held.size === 0) this.queueTurn();
+    if (!this.isInTurn && this.tickets.size > 0 && this.hasRoom) this.queueTurn();
   }
 
   requestTurn(): void {
@@ -224,7 +227,9 @@ export class Feed implements RunFeed, TurnTaker, Holder {
       const supplies = this.collect();
       if (supplies.length > 0 || this.wantsTurn) {
         this.wantsTurn = false;
+        this.isInTurn = true;
         this.consumer.turn(supplies);
+        this.isInTurn = false;
       }
       if (this.ready.has(this.hasRoom)) this.queueTurn();
       else if (this.isHungry) this.host.hungry(this);

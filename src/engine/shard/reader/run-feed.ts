@@ -34,6 +34,8 @@ export interface RunConsumer {
   turn(supplies: readonly RunSupply[]): void;
   /** Others wait for memory, and this consumer has released nothing for a while. It must release every run now. */
   reclaim(): void;
+  /** A read has failed, and the feed is closed. Without this method, such a failure stops the shard. */
+  failed?(error: unknown): void;
 }
 
 /** One consumer's access to one topic. No method calls the consumer back before it returns. */

@@ -39,8 +39,12 @@ export function newerFormat(what: string): GantryError {
   });
 }
 
+export function isRunKind(kind: number): boolean {
+  return (kind & ~CARRIED) === RUN_KIND;
+}
+
 export function isRun(record: Buffer): boolean {
-  return (record[0]! & ~CARRIED) === RUN_KIND;
+  return isRunKind(record[0]!);
 }
 
 export function isCarried(record: Buffer): boolean {

@@ -115,6 +115,28 @@ export function readRun(record: Buffer): Run {
   };
 }
 
+/** Where a run belongs. It is cheaper to read than the whole header, for passing over many runs. */
+export interface RunPlace {
+  readonly topicHash: number;
+  readonly queue: number;
+  readonly firstOffset: number;
+  readonly count: number;
+}
+
+export function readRunPlace(bytes: Buffer, at: number): RunPlace {
+  return {
+    topicHash: readUint32(bytes, at + 8) ^ readUint32(bytes, at + 12),
+    queue: readUint32(bytes, at + 4),
+    firstOffset: readUint48(bytes, at + 16),
+    count: bytes[at + 2]! | (bytes[at + 3]! << 8),
+  };
+}
+
+export function topicHash(topicId: string): number {
+  const bytes = Buffer.from(topicId, "hex");
+  return readUint32(bytes, 0) ^ readUint32(bytes, 4);
+}
+
 export function runEnd({ firstOffset, count }: RunHeader): number {
   return firstOffset + count;
 }
