@@ -20,7 +20,7 @@ let stop: AbortController | undefined;
 function die(signal: Signal): never {
   process.removeAllListeners(signal);
   process.kill(process.pid, signal);
-  // The system ignores that in a container's first process.
+  // The system ignores that signal in a container's first process.
   process.exit(128 + constants.signals[signal]);
 }
 

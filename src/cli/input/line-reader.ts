@@ -22,9 +22,9 @@ function isBlank(bytes: Buffer): boolean {
   return true;
 }
 
-/** Splits a stream into lines in bounded memory, and remembers what it tidied away. */
+/** Splits a stream into lines in bounded memory, and records what it changed or left out. */
 export class LineReader {
-  /** The line being read. If reading fails, it is the one to blame. */
+  /** The line being read. If reading fails, the error names this line. */
   lineNumber: number = 1;
   blankLines: number = 0;
   private encoding: string = "utf-8";
@@ -73,7 +73,7 @@ export class LineReader {
     if (line) yield line;
   }
 
-  /** Some old Mac programs write CR alone. That is believed only when no LF has come at all. */
+  /** Some old Mac programs end lines with CR alone. CR counts as a line end only if no LF has come at all. */
   private endsLinesWithCarriageReturn(): boolean {
     if (this.options.exact || this.lineNumber > 1 || this.separator !== LINE_FEED) return false;
     if (!this.partial.some((part) => part.includes(CARRIAGE_RETURN))) return false;

@@ -69,7 +69,8 @@ export class LineSender {
             checkMessage(message);
             if (this.started > 0 && (message.queue ?? -1) >= this.knownQueues) await this.checkQueue(message.queue!);
             this.start(line.number, message);
-            // The first goes alone: whatever is wrong with the server, the topic or the flags then fails only once.
+            // The first line is sent alone, so that a problem with the server, the topic or the flags is reported only
+            // once.
             if (this.started === 1) await this.untilUnanswered(0);
             else if (this.started % SENDS_PER_CHECK === 0) await this.waitForRoom();
           }

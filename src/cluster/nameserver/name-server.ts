@@ -54,23 +54,27 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
 }
 
 /**
- * The definitions of topics and groups, and who leads each shard. Settings arrive validated and complete. A broker has
- * one of its own over a mirror of the metadata, so it can answer from memory while the name server is away.
+ * Reads and changes the definitions of topics and groups, and who leads each shard. Settings arrive validated and
+ * complete. Each broker has an instance over its mirror of the metadata, so it can answer from memory while the name
+ * server is unreachable.
  */
 export class NameServer {
   readonly principals: Principals;
   readonly changes: ClusterChanges;
-  private readonly metadata: Metadata;
-  private readonly logger: Logger;
   private readonly askReports: () => Promise<CopyReport[]>;
-  /** Topics that are created side by side on a mirror all see the same catalog, and must still start on different shards. */
+  /**
+   * Where the last new topic started among the shards. Topics that are created at once on a mirror all see the same
+   * catalog, and must still start on different shards.
+   */
   private lastTurn: number = -1;
 
-  constructor(metadata: Metadata, logger: Logger, askReports: () => Promise<CopyReport[]>) {
+  constructor(
+    private readonly metadata: Metadata,
+    private readonly logger: Logger,
+    askReports: () => Promise<CopyReport[]>,
+  ) {
     this.principals = new Principals(metadata);
     this.changes = new ClusterChanges(metadata);
-    this.metadata = metadata;
-    this.logger = logger;
     this.askReports = askReports;
   }
 
@@ -89,7 +93,7 @@ export class NameServer {
     return this.metadata.catalog.allowsFormat(version);
   }
 
-  /** Those that share etcd and are running. Empty with a name server that keeps a file. */
+  /** The running name servers that share etcd. Empty if the metadata is in a file. */
   nameServers(): readonly NameServerInfo[] {
     return this.metadata.nameServers;
   }
@@ -111,14 +115,14 @@ export class NameServer {
     return this.metadata.catalog.brokers.get(name);
   }
 
-  /** Without those that were removed. */
+  /** The brokers by name, leaving out removed ones. */
   brokers(): BrokerRecord[] {
     return [...this.metadata.catalog.brokers.values()]
       .filter(({ removed }) => !removed)
       .sort((a: BrokerRecord, b: BrokerRecord) => (a.name < b.name ? -1 : 1));
   }
 
-  /** What brokers say of their copies. Empty while the name server is away. */
+  /** The brokers' reports on their replicas. Empty while the name server is unreachable. */
   reports(): Promise<CopyReport[]> {
     return this.askReports();
   }
@@ -128,7 +132,7 @@ export class NameServer {
     return this.metadata.watch((keys: readonly string[]): void => void (keys.some(isClusterKey) && changed()));
   }
 
-  /** The same for topics, groups and tombstones. */
+  /** Tells of changes to topics, groups and tombstones. Returns the function that ends the watch. */
   watchDefinitions(changed: () => void): () => void {
     return this.metadata.watch((keys: readonly string[]): void => void (keys.every(isClusterKey) || changed()));
   }
@@ -141,7 +145,7 @@ export class NameServer {
     return [...this.metadata.catalog.shards.values()].sort((a: ShardRecord, b: ShardRecord): number => a.id - b.id);
   }
 
-  /** Records shards whose only copy is on `broker`. Those already known stay as they are. */
+  /** Records shards whose only replica is on `broker`. Those already known stay as they are. */
   async addShards(ids: readonly number[], broker: string): Promise<void> {
     const record = (id: number): ShardRecord => newShard(id, broker, false);
     for (let start = 0; start < ids.length; start += WRITES_PER_CHANGE_MAX) {
@@ -177,7 +181,7 @@ export class NameServer {
     return { topics, groups, tombstones };
   }
 
-  /** Takes over the definitions that the shards hold and the store lacks. */
+  /** Adds the definitions that the shards hold and the store lacks. */
   async restore(held: Definitions): Promise<void> {
     await restoreDefinitions(this.metadata, held, this.logger);
     await this.sweepGroups();
@@ -202,7 +206,7 @@ export class NameServer {
     });
   }
 
-  /** Returns the topic of that name as it is, if there is one. */
+  /** If a topic of that name exists, returns it unchanged. */
   createTopic(settings: Topic): Promise<{ topic: TopicDefinition; created: boolean }> {
     return this.metadata.change((catalog: Catalog): Decision<{ topic: TopicDefinition; created: boolean }> => {
       const existing = catalog.topics.get(settings.name);
@@ -252,7 +256,7 @@ export class NameServer {
     return this.metadata.catalog.groupsOf(topicId);
   }
 
-  /** Returns the group of that name as it is, if there is one. */
+  /** If a group of that name exists, returns it unchanged. */
   createGroup(topicId: string, settings: Group): Promise<GroupRef & { created: boolean }> {
     return this.metadata.change((catalog: Catalog): Decision<GroupRef & { created: boolean }> => {
       const topic = catalog.topicsById.get(topicId);

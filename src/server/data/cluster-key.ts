@@ -8,7 +8,7 @@ export function clusterKeyFile(path: string): NamedFile {
   return { flag: "--cluster-key", path };
 }
 
-/** One key a line. A node shows the first and accepts them all, so that keys can be changed while it runs. */
+/** One key a line. A node presents the first key and accepts them all, so that keys can be rotated while it runs. */
 export function parseClusterKeys(file: NamedFile, text: string): string[] {
   const keys = text.split("\n").filter((line: string): boolean => line !== "" && !line.startsWith("#"));
   if (keys.length >= 1 && keys.length <= KEYS_MAX && keys.every((key: string) => /^[\w+/=.~-]{32,512}$/.test(key))) {
@@ -21,7 +21,7 @@ export function parseClusterKeys(file: NamedFile, text: string): string[] {
   );
 }
 
-/** The key to show. */
+/** The key to present to a server. */
 export async function readClusterKey(path: string): Promise<string> {
   const file = clusterKeyFile(path);
   return parseClusterKeys(file, await readKeyFile(file))[0]!;

@@ -1,3 +1,4 @@
+/** The layout of a data directory, and its identity file, which says whose directory it is. */
 import { join } from "node:path";
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type Identity, IdentitySchema } from "../../../gen/gantry/store/v1/metadata_pb.js";
@@ -8,14 +9,17 @@ import { type FileFormat, readCheckedFile, writeCheckedFile } from "../../engine
 import { type Disk, errorCode, isAbsent } from "../../engine/log/disk/disk.js";
 import { quotePath } from "../../engine/log/disk/storage-errors.js";
 
-/** It is written with the cluster's format version, so a release that does not know that version refuses the directory. */
+/**
+ * The identity file is written with the cluster's format version, so a release that does not know that version refuses
+ * the directory.
+ */
 const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: FORMAT_VERSION, oldest: 1 };
 
 /** What Gantry itself keeps here, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
   /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|reserve(\.tmp|-files)?|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
 
-/** A shard's folder, or one that a copy was set aside in. */
+/** A shard's folder, or one that a replica was set aside in. */
 const EXPECTED_SHARD_NAME = /^((0|[1-9]\d{0,4})(\.damaged|\.superseded-\d+-\d+)?|\..*)$/;
 
 /** What `metadata` is renamed to once etcd has taken its place. */

@@ -19,7 +19,10 @@ export function refuseMoved(data: string, identity: Identity | undefined): void 
   );
 }
 
-/** A damaged identity file gets deleted, and its word of the move with it. Metadata rebuilt here would rival etcd's. */
+/**
+ * A damaged identity file gets deleted, and with it the record of the move. Metadata that was rebuilt here would then
+ * conflict with the metadata in etcd.
+ */
 export async function refuseMovedWithoutIdentity(disk: Disk, data: string): Promise<void> {
   const names = await disk.list(data);
   if (names.includes("identity") || !names.includes(MOVED_METADATA)) return;

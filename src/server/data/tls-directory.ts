@@ -5,7 +5,8 @@ import { mkdir, rename, rm, writeFile } from "node:fs/promises";
 import { isIP } from "node:net";
 import { join } from "node:path";
 import { domainToASCII } from "node:url";
-import { GantryError, quote } from "../../common/model/errors.js";
+import { invalid } from "../../common/model/check.js";
+import { quote } from "../../common/model/errors.js";
 import { CERTIFICATE_DAYS, createAuthority, issueCertificate, type KeyPair } from "../../common/rpc/certificates.js";
 import { parseCertificates } from "../../common/rpc/server/server-tls.js";
 import { readKeyFile } from "../../common/rpc/server/watched-files.js";
@@ -36,10 +37,6 @@ export interface WrittenCertificate {
   readonly newAuthority: boolean;
 }
 
-function invalid(reason: string, hint: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", reason, { hint });
-}
-
 function pathsOf(directory: string, name: string): KeyPair {
   return { cert: join(directory, `${name}.pem`), key: join(directory, `${name}.key`) };
 }
@@ -65,7 +62,7 @@ async function writePair(paths: KeyPair, pair: KeyPair, replace: boolean): Promi
     ["key", 0o600],
     ["cert", 0o644],
   ] as const) {
-    // A running server reads these files, so a replacement appears whole.
+    // A running server reads these files, so they are replaced atomically.
     const path = replace ? `${paths[part]}.new` : paths[part];
     if (replace) await rm(path, { force: true });
     await writeFile(path, pair[part], { flag: "wx", mode, flush: true });
@@ -86,7 +83,7 @@ async function issueWithStored(paths: KeyPair, issue: (authorityKey: string) => 
     const issued = new X509Certificate(pair.cert);
     if (authorities.some((one) => issued.checkIssued(one) && issued.verify(one.publicKey))) return pair;
   } catch {
-    // It is no key at all, and the same advice fits.
+    // The file is not a key, and the error below fits that too.
   }
   throw invalid(`${quotePath(paths.cert)} and its key are not an authority that gantry tls init made.`, hint);
 }
@@ -107,7 +104,7 @@ export async function writeCertificate(directory: string, request: CertificateRe
     const hint = "Nothing was changed. Replace it with --renew, or add another certificate with --name NAME.";
     throw invalid(`${quotePath(taken)} exists already.`, hint);
   }
-  // Those who trust the certificate that is being renewed would not trust a new authority.
+  // Clients that trust the certificate being renewed would not trust a new authority.
   const newAuthority = !renew && !existsSync(authority.cert) && !existsSync(authority.key);
   const created = newAuthority ? createAuthority() : undefined;
   const issue = (authorityKey: string): KeyPair => issueCertificate(authorityKey, name, hosts, days);

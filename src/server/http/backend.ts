@@ -7,6 +7,6 @@ export interface Backend {
   readonly services: readonly ServiceImplementation[];
   /** The text of /metrics, in Prometheus's format. It throws a GantryError to refuse the caller. */
   readonly metrics?: ((call: CallInfo) => Promise<string>) | undefined;
-  /** Throws if the caller may not come in. It is asked before the body is read. */
+  /** Throws if the caller is not authenticated. It is called before the body is read. */
   readonly screen?: (call: CallInfo) => unknown;
 }

@@ -19,7 +19,7 @@ import { jsonLine } from "./json-line.js";
 /** The largest request, with its bodies in base64. */
 const BODY_BYTES_MAX = 6 * 1024 * 1024;
 const RECEIVING_BYTES_MAX = 4 * BODY_BYTES_MAX;
-/** Of each kind, so that streams cannot crowd out other calls. */
+/** Streams and unary calls are each counted apart, so that streams cannot crowd out other calls. */
 const OPEN_CALLS_MAX = 64;
 
 const BUSY_HINT = "Try again shortly. Heavy traffic belongs on the gRPC port.";
@@ -38,13 +38,13 @@ function parse(method: DescMethod, body: Buffer): Buffer {
 export class JsonCalls {
   private readonly methods: Map<string, { method: DescMethod; handler: unknown }> = new Map();
   private readonly open: Record<"calls" | "streams", number> = { calls: 0, streams: 0 };
-  private readonly logger: Logger;
-  private readonly screen: Backend["screen"];
   private receivingBytes: number = 0;
 
-  constructor(services: readonly ServiceImplementation[], logger: Logger, screen: Backend["screen"]) {
-    this.screen = screen;
-    this.logger = logger;
+  constructor(
+    services: readonly ServiceImplementation[],
+    private readonly logger: Logger,
+    private readonly screen: Backend["screen"],
+  ) {
     for (const { service, handlers } of services) {
       for (const method of service.methods) {
         if (method.methodKind === "bidi_streaming") continue;

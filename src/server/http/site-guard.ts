@@ -17,11 +17,13 @@ export class SiteGuard {
   readonly onLoopback: boolean;
   private readonly given: ReadonlySet<string>;
   private readonly own: ReadonlySet<string>;
-  private readonly needsTls: boolean;
 
   /** `needsTls`: callers show tokens, and the user has not allowed plaintext. */
-  constructor(boundHost: string, names: readonly string[], needsTls: boolean) {
-    this.needsTls = needsTls;
+  constructor(
+    boundHost: string,
+    names: readonly string[],
+    private readonly needsTls: boolean,
+  ) {
     this.onLoopback = isLoopback(boundHost);
     this.given = new Set(names.map((name: string): string => name.toLowerCase()));
     this.own = new Set([boundHost.toLowerCase(), ...(this.onLoopback ? [] : [hostname().toLowerCase()])]);
@@ -36,7 +38,10 @@ export class SiteGuard {
     });
   }
 
-  /** A proxy may serve the console without TLS. Its first call has no token, so this comes before it asks for one. */
+  /**
+   * A proxy may serve the console without TLS. The console's first call has no token, so this refuses the page before
+   * it asks the user for one.
+   */
   checkEncrypted(origin: string | undefined): void {
     if (!this.needsTls || !origin?.startsWith("http://") || isLocalToBrowser(nameIn(origin))) return;
     throw new GantryError("PERMISSION_DENIED", `A page of ${quote(origin)} would send your token without TLS.`, {

@@ -46,39 +46,44 @@ async function checkTarget(data: string, target: string): Promise<void> {
   if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
 }
 
-/** A write that was caught in the middle soon ends. Damage stays, and is copied, so that the copy's check reports it. */
+/**
+ * Reads again if a running server was in the middle of a write. Lasting damage is copied as it is, so that the check of
+ * the backup reports it.
+ */
 async function readMetadataBytes(data: string, isLive: boolean): Promise<Uint8Array | undefined> {
   for (let reads = 1; ; reads++) {
     const file = await readMetadataFile(disk, metadataPath(data));
-    if (!file || file.whole || !isLive || reads === METADATA_READS_MAX) return file?.bytes;
+    if (!file || file.intact || !isLive || reads === METADATA_READS_MAX) return file?.bytes;
     await sleep(METADATA_PAUSE_MS);
   }
 }
 
 async function copyShards(data: string, target: string): Promise<void> {
   const isLive = await isDirectoryLocked(data);
-  const copies = new Map<number, ShardBackup>();
+  const backups = new Map<number, ShardBackup>();
   const place = (root: string, id: number): ShardDirectory => new ShardDirectory(disk, shardDirectory(root, id), id);
   const approachNew = async (): Promise<void> => {
     for (const id of await listShardIds(disk, data)) {
-      if (copies.has(id)) continue;
-      copies.set(id, new ShardBackup(place(data, id), place(target, id)));
-      await copies.get(id)!.approach();
+      if (backups.has(id)) continue;
+      backups.set(id, new ShardBackup(place(data, id), place(target, id)));
+      await backups.get(id)!.approach();
     }
   };
   try {
     await approachNew();
-    // Before the shards' moment: they can make up for older metadata, but newer may name a shard that the copy lacks.
+    // Read the metadata before the shards' end positions are fixed. The shards can restore older metadata, but newer
+    // metadata may name a shard that the backup lacks.
     const metadata = await readMetadataBytes(data, isLive);
     await approachNew();
-    for (const copy of copies.values()) await copy.hold();
-    for (const copy of copies.values()) await copy.finish(isLive);
+    for (const backup of backups.values()) await backup.hold();
+    for (const backup of backups.values()) await backup.finish(isLive);
     if (metadata) await writeWholeFile(disk, metadataPath(target), metadata);
   } finally {
-    for (const copy of copies.values()) await copy.release();
+    for (const backup of backups.values()) await backup.release();
   }
-  // No copy is marked as whole, since it lacks what was confirmed later. It either catches up, or leads and jumps.
-  for (const id of copies.keys()) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
+  // A backup lacks what was acknowledged later, so no replica in it is marked as complete. Once restored, a replica
+  // either catches up from a leader, or leads and skips offsets.
+  for (const id of backups.keys()) await markLoss(disk, shardDirectory(target, id), JumpCause.RESTORE);
 }
 
 /** Makes `to` a data directory with everything that was acknowledged before the call. Returns its absolute path. */

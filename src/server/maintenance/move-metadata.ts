@@ -14,7 +14,7 @@ import { DEFAULT_ETCD_PREFIX } from "../config/config-settings.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 
 export interface Moved {
-  /** The broker that the directory goes on as. Undefined for a name server's. */
+  /** The broker that the directory now belongs to. Undefined for a name server's directory. */
   readonly broker: string | undefined;
   readonly keys: number;
 }
@@ -31,8 +31,9 @@ async function readSource(data: string, identity: Identity): Promise<MetadataFil
   if (!file && identity.joined)
     throw refusal(`${quotePath(data)} is the data directory of a broker.`, "Give the name server's with --data.");
   const isOwn = file && new Catalog([...file.entries.values()]).cluster?.id === identity.clusterId;
-  // A lone name server has nothing to mend a torn file from. If it lacks anything, the brokers will say so.
-  if (isOwn && (file.whole || identity.broker === "")) return file;
+  // A lone name server has no shards to repair a torn file from. If the file lacks anything, the brokers will report
+  // it.
+  if (isOwn && (file.intact || identity.broker === "")) return file;
   throw refusal(
     `The file ${quotePath(path)} is missing, damaged or from another cluster.`,
     "Start the server on this directory once more, stop it, and try again.",
@@ -40,8 +41,8 @@ async function readSource(data: string, identity: Identity): Promise<MetadataFil
 }
 
 /**
- * The identity file disowns the metadata file before etcd takes its place, so that there are never two truths. Cut
- * short at any point, it can be run again.
+ * The identity file records the move before etcd is written, so the file and etcd are never both in use. If the move is
+ * interrupted at any point, it can be run again.
  */
 async function move(data: string, identity: Identity, settings: EtcdSettings): Promise<Moved> {
   const file = await readSource(data, identity);

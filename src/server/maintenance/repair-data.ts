@@ -43,39 +43,40 @@ class Repair {
   async run(): Promise<void> {
     const { disk, found, report } = this;
     const { data } = found;
-    const isHurt = (path: string): boolean =>
+    const isDamaged = (path: string): boolean =>
       found.findings.some(({ severity, file }) => severity === "damage" && (file === path || dirname(file) === path));
-    if (isHurt(identityPath(data))) {
+    if (isDamaged(identityPath(data))) {
       await this.keep(identityPath(data));
       await disk.remove(identityPath(data));
       report.done.push("Took the identity file out. The next start writes it anew.");
     }
     const identity = await readIdentity(disk, data);
-    if (isHurt(metadataPath(data))) await this.repairMetadata(identity);
+    if (isDamaged(metadataPath(data))) await this.repairMetadata(identity);
     const metadata = await readMetadataFile(disk, metadataPath(data));
     const catalog = new Catalog([...(metadata?.entries.values() ?? [])]);
     const present = await listShardIds(disk, data);
     for (const id of new Set([...present, ...found.missingShards])) {
       const directory = shardDirectory(data, id);
-      if (!isHurt(directory)) continue;
+      if (!isDamaged(directory)) continue;
       const mark = new ReplicaMark(disk, directory, identity?.clusterId ?? catalog.cluster?.id ?? "");
       await mark.read().catch((caught: unknown): void => {
-        // Nothing is left to say which cluster is this one.
+        // With no identity and no metadata, the mark's cluster cannot be checked.
         if (identity || catalog.cluster || !mark.replicated) throw caught;
       });
       if (mark.replicated || (catalog.shards.get(id)?.replicas.length ?? 1) > 1) {
         report.left.push(
-          `Shard ${id} has other copies. Start the broker, and it is mended from them with nothing lost.`,
+          `Shard ${id} has other replicas. Start the broker, and it is repaired from them with nothing lost.`,
         );
         continue;
       }
       await disk.makeDirectory(directory);
       const verified = await verifyShard({ disk, directory, id });
-      // A backup has no marks, but single routing rules other copies out. Otherwise such a copy may be on its way here.
+      // A backup has no marks, but a shard with single routing has no other replicas. Any other unmarked replica may be
+      // one that is still being transferred here.
       const isRestoredSingle = verified.single && (await markedLoss(disk, directory)) !== undefined;
       if (identity?.joined && !mark.isComplete && !isRestoredSingle) {
         report.left.push(
-          `Shard ${id} may have other copies. Start the broker, and it is mended from them with nothing lost. ` +
+          `Shard ${id} may have other replicas. Start the broker, and it is repaired from them with nothing lost. ` +
             "If it has none, stop the broker after that, and run this again.",
         );
         continue;
@@ -95,7 +96,7 @@ class Repair {
     const path = metadataPath(this.found.data);
     if (identity?.broker === "")
       return void report.left.push("A name server's metadata comes back from its brokers or from a backup.");
-    // It may be a `gantry broker`, which has none.
+    // The directory may be that of a `gantry broker`, which has no metadata file.
     if (!identity && (await disk.size(path).then(() => false, isAbsent))) return;
     await this.keep(path);
     const entries = [...((await readMetadataFile(disk, path))?.entries.values() ?? [])];
@@ -108,7 +109,10 @@ class Repair {
     report.done.push("Kept what is intact of the metadata. The next start rebuilds the rest from the shards.");
   }
 
-  /** A second name takes no room, but the last segment is yet to be written to. */
+  /**
+   * Keeps the file in the repair's folder. A hard link takes no space, but the last segment will be written to, so it
+   * is copied.
+   */
   private async keep(path: string): Promise<void> {
     const { disk } = this;
     if (this.kept.has(path)) return;

@@ -37,7 +37,7 @@ export interface DataReport {
 }
 
 /** Damage in one file must not keep the others from being checked. */
-async function noting<Result>(
+async function recordingDamage<Result>(
   findings: Finding[],
   file: string,
   check: () => Promise<Result>,
@@ -59,8 +59,8 @@ async function refuseUnlessStopped(data: string): Promise<void> {
   });
 }
 
-/** A broker's metadata is with its name server. What it has of its own is a mark on each copy. */
-async function checkCopies(
+/** A broker's metadata is with its name server, so only the mark of each replica is checked here. */
+async function checkReplicaMarks(
   disk: Disk,
   data: string,
   clusterId: string,
@@ -76,7 +76,7 @@ async function checkCopies(
       findings.push({
         severity: "notice",
         file,
-        text: "It is missing or damaged, so this copy must catch up with any others before it can lead.",
+        text: "It is missing or damaged, so this replica must catch up with any others before it can lead.",
       });
     } catch (caught) {
       if (!(caught instanceof GantryError) || caught.code !== "DIRECTORY_UNUSABLE")
@@ -86,7 +86,7 @@ async function checkCopies(
   }
 }
 
-/** Returns the shards that have no copy but here. `named` are those that the shards here know of. */
+/** Returns the shards whose only replica should be here. `named` are the shards that the logs here refer to. */
 async function checkMetadata(
   disk: Disk,
   data: string,
@@ -95,14 +95,16 @@ async function checkMetadata(
   findings: Finding[],
 ): Promise<number[]> {
   const damage = (file: string, text: string): void => void findings.push({ severity: "damage", file, text });
-  const identity = await noting(findings, identityPath(data), () => readIdentity(disk, data));
-  if (identity?.joined) return checkCopies(disk, data, identity.clusterId, shardIds, findings).then(() => []);
-  const metadata = await noting(findings, metadataPath(data), () => readMetadataFile(disk, metadataPath(data)));
+  const identity = await recordingDamage(findings, identityPath(data), () => readIdentity(disk, data));
+  if (identity?.joined) return checkReplicaMarks(disk, data, identity.clusterId, shardIds, findings).then(() => []);
+  const metadata = await recordingDamage(findings, metadataPath(data), () =>
+    readMetadataFile(disk, metadataPath(data)),
+  );
   if (!identity && !metadata && shardIds.length === 0 && findings.length === 0) throw noData(data);
   if (!identity && !findings.some(({ file }) => file === identityPath(data))) {
     findings.push({ severity: "notice", file: identityPath(data), text: "It is missing. The next start writes it." });
   }
-  if (!metadata?.whole) {
+  if (!metadata?.intact) {
     const problem = metadata ? `It is torn or damaged from byte ${metadata.intactBytes} on.` : "It is missing.";
     const remedy =
       identity?.broker === "" ? "Restore it from a backup." : "The next start rebuilds what it lacks from the shards.";
@@ -130,7 +132,7 @@ export async function verifyData(path: string): Promise<DataReport> {
   await refuseNewerData(disk, data);
   for (const id of shardIds) {
     const directory = shardDirectory(data, id);
-    const report = await noting(findings, directory, () => verifyShard({ disk, directory, id }));
+    const report = await recordingDamage(findings, directory, () => verifyShard({ disk, directory, id }));
     if (!report) continue;
     shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });
     for (const finding of report.findings) findings.push(finding);

@@ -2,7 +2,7 @@
 import { createSecureContext } from "node:tls";
 import { X509Certificate } from "node:crypto";
 import type { Clock } from "../../common/util/clock.js";
-import { GantryError } from "../../common/model/errors.js";
+import { invalid } from "../../common/model/check.js";
 import type { Store } from "../../cluster/nameserver/store/store.js";
 import { type EtcdAccess, EtcdClient } from "../../cluster/nameserver/etcd/etcd-client.js";
 import { EtcdElection } from "../../cluster/nameserver/etcd/etcd-election.js";
@@ -11,10 +11,6 @@ import { readKeyFile } from "../../common/rpc/server/watched-files.js";
 import { quotePath } from "../../engine/log/disk/storage-errors.js";
 import { DEFAULT_ETCD_PREFIX } from "../config/config-settings.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
-
-function invalid(reason: string, hint: string): GantryError {
-  return new GantryError("INVALID_ARGUMENT", reason, { hint });
-}
 
 async function readLogin({
   etcdUser: user,
@@ -95,8 +91,8 @@ export async function seizeEtcdStore(
   const election = await openElection(settings, undefined, clock);
   const release = (): Promise<void> => election.close();
   try {
-    const store = await new Promise<Store>((elected, troubled): void =>
-      election.start({ elected, troubled, deposed: (): void => undefined, members: (): void => undefined }),
+    const store = await new Promise<Store>((elected, failed): void =>
+      election.start({ elected, failed, deposed: (): void => undefined, members: (): void => undefined }),
     );
     return { store, release };
   } catch (caught) {

@@ -6,7 +6,7 @@ import { timedDisk } from "../../engine/log/disk/timed-disk.js";
 
 const PROBE_MS = 100;
 
-/** What a process measures of itself from its start, and the way to the rest of its metrics. */
+/** Measures sync times and event-loop delay from the process's start, and renders the metrics page on request. */
 export class Monitor {
   private readonly syncs: Histogram = new Histogram();
   private readonly eventLoopDelays: Histogram = new Histogram();

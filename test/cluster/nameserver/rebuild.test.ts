@@ -12,27 +12,27 @@ const unreadable = {};
 
 /** The record of a shard with these copies, on brokers a, b and c. */
 async function rebuilt(...copies: object[]) {
-  const testimonies = copies.map((copy, index) => ({
+  const reports = copies.map((copy, index) => ({
     ...{ broker: create(BrokerRecordSchema, { name: "abc"[index]! }), clusterId: "0123456789abcdef" },
     ...{ entries: [], revision: 0, topics: [], groups: [] },
     copies: [create(CopyReportSchema, { broker: "abc"[index]!, ...copy })],
   }));
-  const evidence = { testimonies, stored: new Catalog([]), without: [], nowMs: Date.UTC(2027, 0, 1) };
+  const evidence = { reports, stored: new Catalog([]), without: [], nowMs: Date.UTC(2027, 0, 1) };
   const { leader, forcedAtEpoch } = (await rebuildCatalog(evidence, logger)).shards.get(0)!;
   return { leader, jumps: forcedAtEpoch > 0 };
 }
 
 describe("a rebuilt shard", () => {
-  it("goes on from its newest copy, if one other is unreadable", async () => {
+  it("goes on from its newest replica, if one other is unreadable", async () => {
     expect(await rebuilt(fit(100), unreadable, fit(900))).toEqual({ leader: "c", jumps: false });
   });
 
-  it("prefers a newer copy that awaits repair to a sound one that fell behind", async () => {
-    const mending = { epoch: 2, synced: 900, damaged: true };
-    expect(await rebuilt(fit(100), mending, mending)).toEqual({ leader: "b", jumps: false });
+  it("prefers a newer replica that awaits repair to an intact one that fell behind", async () => {
+    const repairing = { epoch: 2, synced: 900, damaged: true };
+    expect(await rebuilt(fit(100), repairing, repairing)).toEqual({ leader: "b", jumps: false });
   });
 
-  it("reuses no offset if its only whole copy may have fallen behind", async () => {
+  it("reuses no offset if its only complete replica may have fallen behind", async () => {
     expect(await rebuilt(fit(100), unreadable, unreadable)).toEqual({ leader: "a", jumps: true });
     expect(await rebuilt(fit(100), fit(100), { epoch: 2, synced: 900 })).toEqual({ leader: "a", jumps: true });
   });

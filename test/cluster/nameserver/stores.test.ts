@@ -151,7 +151,7 @@ describeWith(["etcd", "etcdctl"], "the store in etcd", () => {
     expect(await store.commit(change({ large: "x".repeat(1.5 * 2 ** 20 - 2000) }))).toBe(2);
   });
 
-  it("refuses a newer format, a stranger's value, and a replacement that was cut short", SLOW, async () => {
+  it("refuses a newer format, another program's value, and a replacement that was cut short", SLOW, async () => {
     await put(etcd, "/newer/metadata/cluster", encode(EtcdValueSchema, { format: 3 }));
     await expect(elect("/newer")).rejects.toMatchObject({ code: "FORMAT_UNSUPPORTED" });
     await put(etcd, "/stranger/metadata/cluster", Buffer.from("hello"));

@@ -82,7 +82,7 @@ test.each(["its folder", "its folder and the metadata"])(
   },
 );
 
-test("a running server's directory, and a copy that others can mend, are left alone", async () => {
+test("a running server's directory, and a replica that others can repair, are left alone", async () => {
   const data = folder(base);
   damageText(data, "order 20.");
   const found = await verifyData(data);
@@ -91,7 +91,7 @@ test("a running server's directory, and a copy that others can mend, are left al
   const replicated = Buffer.concat([fs.readFileSync(mark).subarray(-9, -1), Buffer.of(1)]);
   fs.writeFileSync(mark, encodeChecked({ kind: "shard-copy", version: 1 }, replicated));
   const before = fingerprint(data);
-  expect((await repairData(await verifyData(data))).left).toEqual([expect.stringContaining("has other copies")]);
+  expect((await repairData(await verifyData(data))).left).toEqual([expect.stringContaining("has other replicas")]);
   expect(fingerprint(data)).toEqual(before);
 });
 

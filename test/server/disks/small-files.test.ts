@@ -32,7 +32,7 @@ test("a repair does not take a replica with a damaged identity for a lone broker
   HARMS.halved!(join(data, "identity"));
   const before = fingerprint(join(data, "shards"));
 
-  expect((await repairData(await verifyData(data))).left).toEqual([expect.stringContaining("has other copies")]);
+  expect((await repairData(await verifyData(data))).left).toEqual([expect.stringContaining("has other replicas")]);
   expect([fingerprint(join(data, "shards")), fs.existsSync(join(data, "metadata"))]).toEqual([before, false]);
   await cluster.startBroker("b");
   await client.producer().send("orders", { body: "the next" });

@@ -59,7 +59,7 @@ export async function consumeGroup(
       idle.restart();
     } catch (error) {
       failure ??= error as Error;
-      // Throwing would cost the messages an attempt. A batch that is still running at close is handed back free.
+      // Throwing would cost the messages an attempt. A batch that is still running at close is released without one.
       consumer.close({ timeoutMs: HAND_BACK_MS }).catch(() => undefined);
       await consumer.closed;
       throw error;
@@ -81,7 +81,7 @@ export async function consumeGroup(
       limit: options.count,
       batchSize: BATCH_MESSAGES,
       signal: finished.signal,
-      // Until it has joined, trouble either passes or ends the command with its own error.
+      // Until the consumer has joined, an error is either temporary or ends the command by itself.
       onError: (error) => joined && !failure && warnings.hear(error),
     },
     printBatch,
@@ -92,13 +92,13 @@ export async function consumeGroup(
     () => void consumer.close({ timeoutMs: SETTLE_MS }).catch(() => undefined),
   );
   try {
-    // It may close, by its count or a signal, before it has joined on every broker.
+    // The consumer may close, on --count or a signal, before it has joined on every broker.
     joined = await consumer.ready.then(
       () => true,
       () => false,
     );
     if (joined) {
-      // A member may start before the first sender, but so may one whose topic is mistyped.
+      // A missing topic may only mean that no sender has started yet, but its name may also be mistyped.
       if (isNewTopic) note(`warning: Topic ${quote(topic)} did not exist, and has been created. Check its name.`);
       if (options.count === undefined) noteWaiting(options);
       if (!started) idle.restart();

@@ -14,14 +14,14 @@ import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js"
 async function planReads(client: Client, topic: string, options: ConsumeOptions): Promise<Partial<ReadOptions>[]> {
   const { from, until, queue, count, idle } = options;
   const follow = options.follow ?? (until === undefined && (count !== undefined || idle !== undefined));
-  // This also makes sure of the server and the topic, so that later trouble is worth riding through.
+  // This call also proves that the server and the topic exist, so later errors are worth retrying.
   const ends = await client.admin.findOffsets({ topic, at: "latest" });
   if (!follow || idle === undefined || until !== undefined) return [{ from, until, follow }];
   const end = queue === undefined ? ends : ends[queue];
   return [...(from === "latest" ? [] : [{ from, until: end }]), { from: end, follow }];
 }
 
-/** A mistyped name would otherwise pass for a broker without a copy, and the leaders would be read. */
+/** A mistyped name would otherwise pass for a broker without a replica, and the leaders would be read. */
 async function chooseReplica(client: Client, name: string | undefined): Promise<string | boolean> {
   if (name === undefined) return false;
   const names = (await client.admin.describeCluster()).brokers.map((broker) => broker.name);

@@ -24,7 +24,7 @@ export interface ConsumeOptions extends ClientOptions, FilterOptions, MessageFor
 const PROBE_MS = 1000;
 const WARNING_INTERVAL_MS = 10_000;
 
-/** Reports trouble that the SDK rides through, without flooding the screen. */
+/** Reports the errors that the SDK retries, without flooding the screen. */
 export class Warnings {
   private lastAtMs: number | undefined;
   private pending: NodeJS.Immediate | undefined;

@@ -6,7 +6,7 @@ export function announce(...lines: string[]): void {
   print(lines).catch(() => undefined);
 }
 
-/** Whoever came through npm may have no `gantry` on the path. */
+/** A user who started the command through npm may have no `gantry` on the PATH. */
 export function launcher(): string {
   return ["start", "npx"].includes(process.env.npm_lifecycle_event ?? "") ? "npx " : "";
 }

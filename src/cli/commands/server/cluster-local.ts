@@ -34,7 +34,7 @@ function brokerAddresses(listen: string): string[] {
   return BROKERS.map((_, index) => formatAddress({ host, port: port && port + (index + 1) * PORT_STEP }));
 }
 
-/** After a restart the in-sync sets are those of the last run. A known lag shows that the leader has met the follower. */
+/** After a restart the in-sync sets are those of the last run. A known lag shows that the leader has connected to the follower. */
 function isInSync({ shards }: ClusterDescription): boolean {
   const replicated = shards.filter(({ single }) => !single);
   return (

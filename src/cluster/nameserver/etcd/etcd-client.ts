@@ -52,16 +52,13 @@ interface Member {
 
 /** Talks to one member of etcd at a time, and moves to the next when that one fails or falls silent. */
 export class EtcdClient implements Etcd {
-  private readonly access: EtcdAccess;
   private member: Member | undefined;
   private turn: number = 0;
   private token: string | undefined;
   private loggingIn: Promise<string> | undefined;
   private closed: boolean = false;
 
-  constructor(access: EtcdAccess) {
-    this.access = access;
-  }
+  constructor(private readonly access: EtcdAccess) {}
 
   range(request: MessageInitShape<typeof RangeRequestSchema>): Promise<RangeResponse> {
     return this.call(KV.method.range, request, USUAL);
@@ -83,7 +80,7 @@ export class EtcdClient implements Etcd {
     await this.call(Lease.method.leaseRevoke, { id }, BRIEF);
   }
 
-  /** A member that freezes ends no watch by itself, but the next call that it fails does. */
+  /** A watch on a frozen member does not end by itself. It ends when the next call to that member fails. */
   watch(range: KeyRange, startRevision: bigint, listener: WatchListener): () => void {
     const method = Watch.method.watch;
     const call = this.open(this.connect(), method, Infinity);

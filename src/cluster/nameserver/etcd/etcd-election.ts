@@ -8,7 +8,10 @@ import { EtcdStore } from "./etcd-store.js";
 import { decodeValue, encodeValue } from "./etcd-values.js";
 import { type Etcd, keysUnder, listKeys } from "./etcd.js";
 
-/** As long as brokers bear a silent name server, so that they look for the next just as it is elected. */
+/**
+ * Equal to the time that brokers wait for a silent name server, so that they look for the next one just as it is
+ * elected.
+ */
 const LEASE_SECONDS = 3;
 const RENEW_MS = 500;
 
@@ -25,7 +28,6 @@ export interface EtcdElectionOptions {
  * server stops trying: it is the store's fence that keeps a deposed one from writing.
  */
 export class EtcdElection implements Election {
-  private readonly options: EtcdElectionOptions;
   private readonly folder: string;
   private readonly activeKey: string;
   private listener!: ElectionListener;
@@ -40,8 +42,7 @@ export class EtcdElection implements Election {
   private wake: () => void = (): void => undefined;
   private closed: boolean = false;
 
-  constructor(options: EtcdElectionOptions) {
-    this.options = options;
+  constructor(private readonly options: EtcdElectionOptions) {
     this.folder = `${options.prefix}/election`;
     this.activeKey = `${this.folder}/active`;
   }
@@ -75,16 +76,16 @@ export class EtcdElection implements Election {
       try {
         await this.keepLease();
         if (this.isStale && !this.closed) await this.review();
-        if (!this.isStale) await this.rest();
+        if (!this.isStale) await this.pause();
       } catch (caught) {
         this.isStale = true;
-        if (!this.closed) this.listener.troubled(caught);
-        await this.rest();
+        if (!this.closed) this.listener.failed(caught);
+        await this.pause();
       }
     }
   }
 
-  private rest(): Promise<void> {
+  private pause(): Promise<void> {
     return new Promise((resolve: () => void): void => {
       if (this.closed) return resolve();
       const timer = this.options.clock.after(RENEW_MS, resolve);
@@ -108,7 +109,7 @@ export class EtcdElection implements Election {
     }
     this.expiry?.cancel();
     this.leaseEndsMs = askedMs + 1000 * Number(state.seconds);
-    // Cut off from etcd, it must let the brokers go, so that they find its successor.
+    // A name server that is cut off from etcd must close the brokers' sessions, so that they find its successor.
     if (!this.closed) this.expiry = clock.after(this.leaseEndsMs - clock.monotonicMs(), (): void => this.resign());
   }
 
@@ -135,10 +136,10 @@ export class EtcdElection implements Election {
     this.listener.members(describeMembers(members, active));
     if (address !== undefined && !members.some(({ lease }: KeyValue): boolean => lease === this.lease))
       await this.put(`${this.folder}/members/${this.lease!.toString(16)}`, this.candidate(""), 0n);
-    if (!this.term && (!active || active.lease === this.lease || address === undefined)) await this.stand(active);
+    if (!this.term && (!active || active.lease === this.lease || address === undefined)) await this.campaign(active);
   }
 
-  private async stand(active: KeyValue | undefined): Promise<void> {
+  private async campaign(active: KeyValue | undefined): Promise<void> {
     const { etcd, prefix, clock } = this.options;
     const value = this.candidate(randomId());
     const won = await this.put(this.activeKey, value, active?.modRevision ?? 0n);
@@ -162,7 +163,7 @@ export class EtcdElection implements Election {
   }
 }
 
-/** One that was restarted is listed once, though the lease of its last life may still run. */
+/** A restarted name server is listed once, although the lease of its previous process may not have expired. */
 function describeMembers(members: readonly KeyValue[], active: KeyValue | undefined): NameServerInfo[] {
   const byAddress = new Map<string, NameServerInfo>();
   for (const member of [...members].sort((a: KeyValue, b: KeyValue) => Number(a.modRevision - b.modRevision))) {

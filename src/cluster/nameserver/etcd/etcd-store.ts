@@ -43,19 +43,19 @@ function deposed(): GantryError {
 
 export class EtcdStore implements Store {
   revision: number = 0;
-  private readonly etcd: Etcd;
-  private readonly fence: Fence;
   private readonly headKey: string;
   private readonly folder: string;
   private readonly turns: Semaphore = new Semaphore(1);
-  /** Both are known once it has listed. */
+  /** Both are known once the store has been listed. */
   private revisions: Map<string, number> = new Map();
   private headRevision: bigint = 0n;
   private closed: boolean = false;
 
-  constructor(etcd: Etcd, prefix: string, fence: Fence) {
-    this.etcd = etcd;
-    this.fence = fence;
+  constructor(
+    private readonly etcd: Etcd,
+    prefix: string,
+    private readonly fence: Fence,
+  ) {
     this.headKey = `${prefix}/head`;
     this.folder = `${prefix}/metadata`;
   }
@@ -98,7 +98,7 @@ export class EtcdStore implements Store {
     });
   }
 
-  /** It takes many transactions, and the head says "incomplete" until the last. */
+  /** A replacement takes many transactions, and the head says "incomplete" until the last one. */
   replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void> {
     return this.turns.run(async (): Promise<void> => {
       this.headRevision = (await this.etcd.range({ key: this.headKey })).entries[0]?.modRevision ?? 0n;
@@ -155,12 +155,12 @@ export class EtcdStore implements Store {
     checkSize(request.success.length, encode(TxnRequestSchema, request).length);
     const { succeeded, header, outcomes } = await this.etcd.transact(request).catch((caught: unknown): never => {
       const error = GantryError.from(caught);
-      // It may still take effect, until the next election fences it.
+      // The write may still take effect, until the next election fences it.
       throw error.outcomeUnknown ? this.giveUp(error) : error;
     });
     const head = outcomes[0]?.range?.entries[0];
     if (!succeeded && !(head && value.equals(head.value))) {
-      // If a successor has written since, an earlier try of this write may lie under that.
+      // If a successor has written since, an earlier try of this write may have taken effect before that.
       const { code, reason, hint } = deposed();
       const outcomeUnknown = (head?.modRevision ?? 0n) !== this.headRevision;
       throw this.giveUp(new GantryError(code, reason, { hint, retryable: true, outcomeUnknown }));

@@ -22,7 +22,7 @@ export interface KeyRange {
 
 export interface WatchListener {
   changed(): void;
-  /** It broke, or its start has been compacted. Changes may have been missed. */
+  /** The watch broke, or its start revision has been compacted. Changes may have been missed. */
   ended(): void;
 }
 

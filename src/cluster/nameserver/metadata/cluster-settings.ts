@@ -1,6 +1,6 @@
 import type { ClusterRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 
-/** They are in the store, so that every node goes by the same. 0 means no limit, or never. */
+/** These settings are in the store, so that every node uses the same values. 0 means no limit, or never. */
 export interface ClusterSettings {
   readonly copyBytesPerSecond: number;
   readonly replaceAfterMs: number;

@@ -29,27 +29,26 @@ export interface ElectedOptions {
 }
 
 /**
- * The metadata of one of several name servers. While it is the active one it has the store, and a registry of the
- * brokers. Otherwise it mirrors the active one, as a broker does. Between the two it answers from what it last knew.
+ * The metadata of one of several name servers. While this name server is active, it owns the store and the registry of
+ * brokers. Otherwise it mirrors the active one, as a broker does. During a change-over it answers from the last catalog
+ * that it had.
  */
 export class ElectedMetadata extends Metadata {
   /** Resolves when the catalog is first filled. Rejects if that is refused. */
   readonly ready: Promise<void>;
   /** Set while it is active. */
   registry: Registry | undefined;
-  private readonly options: ElectedOptions;
   private source: StoredMetadata | MirroredMetadata | undefined;
   private unwatch: (() => void) | undefined;
   /** The store of the current term, from before it is loaded. */
   private store: Store | undefined;
   private becomeReady!: () => void;
   private giveUp!: (error: GantryError) => void;
-  private lastTrouble: string | undefined;
+  private lastErrorCode: string | undefined;
   private closed: boolean = false;
 
-  constructor(options: ElectedOptions) {
+  constructor(private readonly options: ElectedOptions) {
     super();
-    this.options = options;
     this.ready = new Promise((resolve: () => void, reject: (error: GantryError) => void): void => {
       this.becomeReady = resolve;
       this.giveUp = reject;
@@ -58,8 +57,8 @@ export class ElectedMetadata extends Metadata {
     options.election.start({
       elected: (store: Store): void => void this.takeOver(store),
       deposed: (): void => this.stepDown(),
-      members: (all: readonly NameServerInfo[]): void => this.meet(all),
-      troubled: (caught: unknown): void => this.note(GantryError.from(caught)),
+      members: (all: readonly NameServerInfo[]): void => this.updateNameServers(all),
+      failed: (caught: unknown): void => this.onError(GantryError.from(caught)),
     });
   }
 
@@ -100,11 +99,11 @@ export class ElectedMetadata extends Metadata {
       }
       this.follow(metadata);
       this.adopt(metadata.catalog);
-      this.lastTrouble = undefined;
+      this.lastErrorCode = undefined;
       logger.info({ revision: metadata.catalog.revision }, "This name server is the active one");
     } catch (caught) {
       if (this.store !== store) return;
-      this.note(GantryError.from(caught));
+      this.onError(GantryError.from(caught));
       election.resign();
     }
   }
@@ -113,7 +112,9 @@ export class ElectedMetadata extends Metadata {
     this.store = undefined;
     if (!this.registry) return;
     this.options.logger.warn({}, "This name server is no longer the active one");
-    this.meet(this.nameServers.map((one) => (one.address === this.options.address ? { ...one, active: false } : one)));
+    this.updateNameServers(
+      this.nameServers.map((one) => (one.address === this.options.address ? { ...one, active: false } : one)),
+    );
     this.leaveSource();
     this.standBy();
   }
@@ -147,14 +148,14 @@ export class ElectedMetadata extends Metadata {
     void this.source?.close();
   }
 
-  private meet(all: readonly NameServerInfo[]): void {
+  private updateNameServers(all: readonly NameServerInfo[]): void {
     this.nameServers = this.source!.nameServers = all;
     this.registry?.tellNameServers();
   }
 
-  private note(error: GantryError): void {
+  private onError(error: GantryError): void {
     if (!error.retryable) this.giveUp(error);
-    if (this.lastTrouble !== error.code) this.options.logger.error({ error: error.message }, "Waiting for etcd");
-    this.lastTrouble = error.code;
+    if (this.lastErrorCode !== error.code) this.options.logger.error({ error: error.message }, "Waiting for etcd");
+    this.lastErrorCode = error.code;
   }
 }

@@ -12,8 +12,8 @@ export function mayRaiseFormat({ catalog, nameServers }: Pick<Metadata, "catalog
 }
 
 /**
- * Returns whether the version rose. `markDirectory` runs first, so that an older release never opens a store that has
- * risen: it would not see the version, and would let its own kind in.
+ * Returns whether the version rose. `markDirectory` runs first, so that an older release never opens an upgraded store:
+ * it would not see the version, and would admit other nodes of the older release.
  */
 export async function raiseFormat(metadata: Metadata, markDirectory?: () => Promise<void>): Promise<boolean> {
   if (!mayRaiseFormat(metadata)) return false;

@@ -34,7 +34,7 @@ function toStoreChange(catalog: Catalog, { remove = [], put = [], rely = [] }: D
 /** The catalog, and the only way to change it: decide, then compare-and-swap where it is stored. */
 export abstract class Metadata {
   catalog: Catalog = new Catalog([]);
-  /** Those that share etcd and are running. Empty with a name server that keeps a file. */
+  /** The running name servers that share etcd. Empty if the metadata is in a file. */
   nameServers: readonly NameServerInfo[] = [];
   private readonly watchers: Set<(keys: readonly string[]) => void> = new Set();
 
@@ -47,7 +47,7 @@ export abstract class Metadata {
     return (): void => void this.watchers.delete(changed);
   }
 
-  /** By the time that `swap` resolves, the catalog must have the change, or those that it lost to. */
+  /** When `swap` resolves, the catalog must contain the change, or the conflicting changes that made it fail. */
   protected async decideUntilSwapped<Result>(
     decide: (catalog: Catalog) => Decision<Result>,
     swap: (change: StoreChange) => Promise<boolean>,

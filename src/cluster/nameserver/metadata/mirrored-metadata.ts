@@ -1,3 +1,8 @@
+/**
+ * A mirror lists the metadata once in each session, and then applies the name server's changes in order. A change made
+ * here is decided against the mirror and sent to the name server as a compare-and-swap, so a stale mirror cannot
+ * overwrite anything. Without a session, reads go on from memory.
+ */
 import type { CopyReport, Listing, SessionResponse } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
@@ -8,18 +13,18 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { Network } from "../../../common/model/network.js";
 import { PROTOCOL } from "../../../common/model/protocol.js";
 import { Catalog } from "../store/catalog.js";
-import { type InspectShards, reportShards } from "../recovery/broker-reports.js";
+import { type ShardContents, reportShards } from "../recovery/broker-reports.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";
 import { isRefusal, NameServerSearch, type SessionLink } from "../sessions/name-server-search.js";
 import { fromWireWrites, toWireWrites } from "../store/store-change.js";
 import type { StoreChange, StoreEntry } from "../store/store.js";
 
-const QUESTIONS_MAX = 10_000;
+const PENDING_REQUESTS_MAX = 10_000;
 /** A name server that is awake but has not answered in this time has a stalled disk. */
 const ANSWER_TICKS = 100;
 /** `cluster status` does not wait out a frozen name server. */
 const REPORTS_TICKS = 5;
-const LEARNT_ADDRESSES_MAX = 64;
+const REFERRED_ADDRESSES_MAX = 64;
 
 export interface MirrorOptions {
   readonly addresses: readonly string[];
@@ -28,19 +33,19 @@ export interface MirrorOptions {
   /** Who registers: a broker, or the name server with this address. */
   readonly broker?: BrokerRecord;
   readonly standby?: string;
-  /** What is known already. */
+  /** The catalog to start from. */
   readonly catalog?: Catalog;
   readonly network: Network;
   readonly clock: Clock;
   readonly logger: Logger;
   reports(): CopyReport[];
   /** What a broker's shards hold, for a rebuild. */
-  survey?(): Promise<InspectShards>;
-  /** The name server has turned this broker away. It is asked again all the same. */
+  inspectShards?(): Promise<ShardContents>;
+  /** The name server has rejected this broker. The mirror keeps trying to register. */
   refused(error: GantryError): void;
 }
 
-interface Question {
+interface PendingRequest {
   ticksLeft: number;
   answer(step: SessionResponse["step"] | undefined): void;
 }
@@ -49,32 +54,31 @@ interface Question {
 export class MirroredMetadata extends Metadata {
   /** Resolves when the catalog is first filled. */
   readonly ready: Promise<void>;
-  private readonly options: MirrorOptions;
   private readonly ticker: Timer;
-  private readonly questions: Map<number, Question> = new Map();
+  private readonly pending: Map<number, PendingRequest> = new Map();
   private readonly search: NameServerSearch;
-  /** The name servers that others have named. */
-  private learnt: string[] = [];
-  /** Set until the session has had its whole listing. */
+  /** The addresses of name servers that other nodes have referred to. */
+  private referred: string[] = [];
+  /** The entries received so far. Undefined once the session's listing is complete. */
   private listing: StoreEntry[] | undefined = [];
   private becomeReady!: () => void;
-  /** Since there last was a session. */
-  private readonly troubles: Map<string, GantryError> = new Map();
-  private lastQuestion: number = 0;
+  /** The latest error of each code since the last session. */
+  private readonly failures: Map<string, GantryError> = new Map();
+  private lastRequestNumber: number = 0;
   private changesSeen: number = 0;
-  private ticksToBeat: number = HEARTBEAT_TICKS;
+  private ticksToHeartbeat: number = HEARTBEAT_TICKS;
 
-  constructor(options: MirrorOptions) {
+  constructor(private readonly options: MirrorOptions) {
     super();
     const { broker, standby = "" } = options;
-    this.options = options;
     this.catalog = options.catalog ?? this.catalog;
     this.ready = new Promise((resolve: () => void): void => void (this.becomeReady = resolve));
     this.search = new NameServerSearch(options.network, {
       addresses: (): string[] => this.addresses,
       registration: () => ({ ...this.knowledge(), broker, standby, protocol: PROTOCOL, reports: options.reports() }),
       receive: (response: SessionResponse, link: SessionLink): void => this.receive(response, link),
-      failed: (address: string, error: GantryError, wasFound: boolean): void => this.lose(address, error, wasFound),
+      failed: (address: string, error: GantryError, wasFound: boolean): void =>
+        this.onLinkFailed(address, error, wasFound),
     });
     this.ticker = startTicking(options.clock, () => this.tick());
     this.search.dial();
@@ -93,10 +97,10 @@ export class MirroredMetadata extends Metadata {
   }
 
   /** Reports now, rather than with the next heartbeat. */
-  beat(): void {
+  sendHeartbeat(): void {
     const { links } = this.search;
     if (links.length === 0) return;
-    this.ticksToBeat = HEARTBEAT_TICKS;
+    this.ticksToHeartbeat = HEARTBEAT_TICKS;
     const value = { reports: this.options.reports(), changesSeen: this.changesSeen };
     for (const link of links) link.send({ step: { case: "heartbeat", value } });
   }
@@ -113,11 +117,14 @@ export class MirroredMetadata extends Metadata {
 
   private get addresses(): string[] {
     const { addresses, standby } = this.options;
-    const all = new Set([...addresses, ...this.nameServers.map(({ address }) => address), ...this.learnt]);
+    const all = new Set([...addresses, ...this.nameServers.map(({ address }) => address), ...this.referred]);
     return [...all].filter((address: string): boolean => address !== standby);
   }
 
-  /** A cluster that never had a broker is not worth remembering: the metadata of another may be moved in over it. */
+  /**
+   * What the registration says about the metadata already held. A cluster that never had a broker is left out, since
+   * `metadata move` may replace it with another.
+   */
   private knowledge(): { clusterId: string; revision?: number; digest?: Buffer } {
     const { catalog } = this;
     if (catalog.brokers.size === 0) return { clusterId: this.options.clusterId };
@@ -125,7 +132,7 @@ export class MirroredMetadata extends Metadata {
   }
 
   private get canAsk(): boolean {
-    return this.link !== undefined && !this.listing && this.questions.size < QUESTIONS_MAX;
+    return this.link !== undefined && !this.listing && this.pending.size < PENDING_REQUESTS_MAX;
   }
 
   private async swap({ expected, writes }: StoreChange): Promise<boolean> {
@@ -140,7 +147,7 @@ export class MirroredMetadata extends Metadata {
   }
 
   private unreachable(outcomeUnknown: boolean): GantryError {
-    const refusal = [...this.troubles.values()].find(isRefusal)?.reason ?? "";
+    const refusal = [...this.failures.values()].find(isRefusal)?.reason ?? "";
     const state =
       this.nameServers.length > 0
         ? "No name server is active: one is being elected, or etcd has lost its quorum."
@@ -154,28 +161,28 @@ export class MirroredMetadata extends Metadata {
 
   /** Undefined if no answer came. */
   private ask(ticks: number, send: (number: number) => void): Promise<SessionResponse["step"] | undefined> {
-    const number = (this.lastQuestion = (this.lastQuestion + 1) >>> 0);
+    const number = (this.lastRequestNumber = (this.lastRequestNumber + 1) >>> 0);
     return new Promise((resolve): void => {
-      const answer: Question["answer"] = (step) => {
-        this.questions.delete(number);
+      const answer: PendingRequest["answer"] = (step) => {
+        this.pending.delete(number);
         resolve(step);
       };
-      this.questions.set(number, { ticksLeft: ticks, answer });
+      this.pending.set(number, { ticksLeft: ticks, answer });
       send(number);
     });
   }
 
   private receive({ step }: SessionResponse, link: SessionLink): void {
-    if (step.case === "swapAnswer" || step.case === "reports") this.questions.get(step.value.number)?.answer(step);
+    if (step.case === "swapAnswer" || step.case === "reports") this.pending.get(step.value.number)?.answer(step);
     else if (step.case === "change") {
       for (const change of step.value.changes) this.apply(fromWireWrites(change), Number(change.revision));
       this.changesSeen += step.value.changes.length;
-      this.beat();
+      this.sendHeartbeat();
     } else if (step.case === "listing" && this.listing) this.takeListing(this.listing, step.value);
-    else if (step.case === "nameServers") this.meet(step.value.nameServers);
+    else if (step.case === "nameServers") this.updateNameServers(step.value.nameServers);
     else if (step.case === "askKnowledge") {
-      this.options.survey?.().then(
-        (survey: InspectShards): void => reportShards(link, this.catalog, survey),
+      this.options.inspectShards?.().then(
+        (contents: ShardContents): void => reportShards(link, this.catalog, contents),
         (err: unknown): void => this.options.logger.error({ err }, "The shards could not be read for the rebuild"),
       );
     }
@@ -185,30 +192,34 @@ export class MirroredMetadata extends Metadata {
     const all = (this.listing = earlier.concat(entries));
     if (!last) return;
     this.listing = undefined;
-    if (this.troubles.size > 0)
+    if (this.failures.size > 0)
       this.options.logger.info({ address: this.search.found!.address }, "The name server is answering");
-    this.troubles.clear();
-    // Watchers hear of it even so, since what they failed to store meanwhile can now be stored.
+    this.failures.clear();
+    // Watchers are told even if nothing changed, so that they retry the changes that failed without a session.
     this.adopt(unchanged ? this.catalog : new Catalog(all, revision));
     this.becomeReady();
   }
 
-  /** The active name server's word replaces the list. Any other node's may be old, and only adds addresses to try. */
-  private meet(all: readonly NameServerInfo[]): void {
+  /**
+   * A list from the active name server replaces the known one. A list from any other node may be stale, and only adds
+   * addresses to try.
+   */
+  private updateNameServers(all: readonly NameServerInfo[]): void {
     if (this.link) this.nameServers = all.map(({ address, active, protocol }) => ({ address, active, protocol }));
-    const named = [...all.map(({ address }: NameServerInfo): string => address), ...this.learnt];
-    this.learnt = this.link ? [] : [...new Set(named)].slice(0, LEARNT_ADDRESSES_MAX);
+    const named = [...all.map(({ address }: NameServerInfo): string => address), ...this.referred];
+    this.referred = this.link ? [] : [...new Set(named)].slice(0, REFERRED_ADDRESSES_MAX);
   }
 
-  private lose(address: string, error: GantryError, wasFound: boolean): void {
+  private onLinkFailed(address: string, error: GantryError, wasFound: boolean): void {
     if (wasFound) this.forgetSession();
-    // Only the active name server takes a session, so one referral is no news.
-    const isNews = !this.troubles.has(error.code) && (error.code !== "NOT_LEADER" || this.learnt.length === 0);
-    if (isNews) {
+    // Only the active name server takes a session, so a referral is normal and is not logged.
+    const isWorthLogging =
+      !this.failures.has(error.code) && (error.code !== "NOT_LEADER" || this.referred.length === 0);
+    if (isWorthLogging) {
       const level = isRefusal(error) ? "error" : "warn";
       this.options.logger[level]({ address, error: error.message }, "Waiting for the name server");
     }
-    this.troubles.set(error.code, error);
+    this.failures.set(error.code, error);
     if (isRefusal(error)) this.options.refused(error);
   }
 
@@ -216,13 +227,13 @@ export class MirroredMetadata extends Metadata {
     this.listing = [];
     this.changesSeen = 0;
     this.nameServers = this.nameServers.map((one: NameServerInfo): NameServerInfo => ({ ...one, active: false }));
-    for (const question of [...this.questions.values()]) question.answer(undefined);
+    for (const request of [...this.pending.values()]) request.answer(undefined);
   }
 
   private tick(): void {
-    for (const question of [...this.questions.values()]) if (--question.ticksLeft <= 0) question.answer(undefined);
+    for (const request of [...this.pending.values()]) if (--request.ticksLeft <= 0) request.answer(undefined);
     this.search.tick();
-    if (--this.ticksToBeat <= 0) this.beat();
+    if (--this.ticksToHeartbeat <= 0) this.sendHeartbeat();
     this.search.dial();
   }
 }

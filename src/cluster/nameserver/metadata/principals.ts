@@ -10,11 +10,7 @@ export function isPrincipalKey(key: string): boolean {
 
 /** The principals in the metadata, each with its rules and credentials in one record. */
 export class Principals {
-  private readonly metadata: Metadata;
-
-  constructor(metadata: Metadata) {
-    this.metadata = metadata;
-  }
+  constructor(private readonly metadata: Metadata) {}
 
   /** By name. */
   get records(): PrincipalRecords {

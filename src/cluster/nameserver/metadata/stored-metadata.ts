@@ -1,3 +1,7 @@
+/**
+ * The active name server's metadata. Changes are stored one batch at a time, and reach the catalog and the mirrors only
+ * once they are durable, in the order of their revisions.
+ */
 import { GantryError } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import { PART_BYTES } from "../../../common/model/sizes.js";
@@ -6,16 +10,16 @@ import { type Decision, Metadata } from "./metadata.js";
 import { toWireWrites, wireBytes } from "../store/store-change.js";
 import { type Store, type StoreChange, WRITES_PER_CHANGE_MAX } from "../store/store.js";
 
-/** Those who keep a copy of the metadata. */
+/** The brokers and standby name servers that mirror the metadata. */
 export interface Mirrors {
   push(writes: StoreChange["writes"], revision: number): void;
-  /** Resolves when those that are awake have applied all that was pushed, or after a short wait. */
+  /** Resolves when the responsive mirrors have applied all that was pushed, or after a short wait. */
   caughtUp(): Promise<void>;
 }
 
 interface WaitingSwap {
   readonly change: StoreChange;
-  /** Set once it has been stored along with an earlier one. */
+  /** Set once this change has been stored in one batch with an earlier change. */
   swapped?: Promise<boolean>;
 }
 
@@ -25,17 +29,15 @@ export class StoredMetadata extends Metadata {
   /** Once set, every change is refused with it. */
   refusal: GantryError | undefined;
   /**
-   * Replicated shards whose stored record has yet to be compared with what their copies know. It cannot change until
-   * then: a store that is older than they are would give an epoch out twice.
+   * Replicated shards whose stored record has not been compared with their replicas' reports yet. Such a record must
+   * not change: a store that is older than the replicas would give an epoch out twice.
    */
   readonly unchecked: Set<number> = new Set();
-  private readonly store: Store;
   private readonly waiting: Set<WaitingSwap> = new Set();
   private readonly turns: Semaphore = new Semaphore(1);
 
-  private constructor(store: Store) {
+  private constructor(private readonly store: Store) {
     super();
-    this.store = store;
   }
 
   static async load(store: Store): Promise<StoredMetadata> {
@@ -50,7 +52,7 @@ export class StoredMetadata extends Metadata {
     let written: StoreChange | undefined;
     const swap = (change: StoreChange): Promise<boolean> => this.commit((written = change));
     const result = await this.inTurn(() => this.decideUntilSwapped(decide, swap));
-    if (written) await this.spread(written);
+    if (written) await this.awaitMirrors(written);
     return result;
   }
 
@@ -59,7 +61,7 @@ export class StoredMetadata extends Metadata {
     const waiting: WaitingSwap = { change };
     this.waiting.add(waiting);
     const swapped = await this.inTurn((): Promise<boolean> => waiting.swapped ?? this.commitWaiting(waiting));
-    if (swapped) await this.spread(change);
+    if (swapped) await this.awaitMirrors(change);
     return swapped;
   }
 
@@ -77,7 +79,7 @@ export class StoredMetadata extends Metadata {
     return this.turns.run((): Promise<Result> => Promise.resolve().then(task));
   }
 
-  /** Takes `first`, and the later ones that neither depend on it nor would make it fail. */
+  /** Commits `first` together with the later waiting changes that neither depend on it nor would make it fail. */
   private commitWaiting(first: WaitingSwap): Promise<boolean> {
     const holds = ({ expected }: StoreChange): boolean =>
       [...expected].every(([key, revision]) => this.catalog.revisionOf(key) === revision);
@@ -111,7 +113,7 @@ export class StoredMetadata extends Metadata {
     if (this.refusal) throw this.refusal;
     for (const id of this.unchecked) {
       if (!change.writes.has(keyOf(this.catalog.shards.get(id)!))) continue;
-      throw new GantryError("UNAVAILABLE", `The name server has yet to hear from the copies of shard ${id}.`, {
+      throw new GantryError("UNAVAILABLE", `The name server has not heard yet from the replicas of shard ${id}.`, {
         hint: "Try again shortly.",
         retryable: true,
       });
@@ -126,8 +128,11 @@ export class StoredMetadata extends Metadata {
     return true;
   }
 
-  /** A topic that was just created must be known at whichever broker is called next. A failover waits for nobody. */
-  private async spread({ writes }: StoreChange): Promise<void> {
+  /**
+   * Waits for the mirrors, since a new topic must be known at whichever broker is called next. A failover does not
+   * wait.
+   */
+  private async awaitMirrors({ writes }: StoreChange): Promise<void> {
     if (![...writes.keys()].every(isClusterKey)) await this.mirrors?.caughtUp();
   }
 }

@@ -19,15 +19,12 @@ function brokerNamed({ brokers }: Catalog, name: string): BrokerRecord {
 }
 
 /**
- * What operators and brokers ask of the cluster's shape. Failover does the rest, from what is stored here. An order is
- * written even if it seems to change nothing, since only the write shows that this node's catalog is up to date.
+ * The changes to brokers and shards that operators and brokers request. Placement then acts on what is stored. A
+ * request is written even if it seems to change nothing, since only the write proves that this node's catalog is up to
+ * date.
  */
 export class ClusterChanges {
-  private readonly metadata: Metadata;
-
-  constructor(metadata: Metadata) {
-    this.metadata = metadata;
-  }
+  constructor(private readonly metadata: Metadata) {}
 
   get settings(): ClusterSettings {
     return settingsOf(this.metadata.catalog.cluster);
@@ -62,7 +59,7 @@ export class ClusterChanges {
       const broker = brokerNamed(catalog, name);
       if (!broker.draining || [...catalog.shards.values()].some(({ replicas }) => replicas.includes(name))) {
         throw new GantryError("CLUSTER_CONFLICT", `Broker ${quote(name)} is not drained.`, {
-          hint: `Move its copies away first, with: gantry cluster drain ${name}`,
+          hint: `Move its replicas away first, with: gantry cluster drain ${name}`,
         });
       }
       const forgettable = [...catalog.brokers.values()]
@@ -110,7 +107,7 @@ export class ClusterChanges {
     });
   }
 
-  /** The broker has deleted the copy that was taken from it. */
+  /** The broker has deleted the replica that was taken from it. */
   confirmDeleted(id: number, broker: string): Promise<void> {
     return this.metadata.change(({ shards }: Catalog): Decision<void> => {
       const record: ShardRecord = shards.get(id)!;

@@ -1,27 +1,32 @@
-/** What the name server does about brokers that come and go. It only names leaders: a copy checks for itself that it may lead. */
+/**
+ * What the name server does about brokers that come and go. It picks a new leader only from the in-sync set. It only
+ * names leaders: a replica checks for itself that it may lead.
+ */
 import { Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { SILENCE_TICKS } from "../../../common/model/cluster-timing.js";
 import type { Catalog } from "../store/catalog.js";
-import { nextMove, nextSpread } from "./replica-moves.js";
+import { nextMove, nextRebalance } from "./replica-moves.js";
 import { changeShard } from "./shard-records.js";
 import { type BrokerLiveness, ClusterSnapshot } from "./cluster-snapshot.js";
 
-/** Long enough for a leader to open its shard again, or to mend it. */
+/** Long enough for a leader to open its shard again, or to repair it. */
 const UNFIT_TICKS = 10;
 
-function replaceLeader(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord | undefined {
-  const { seen } = survey;
-  const leads = (broker: string): number => survey.host(broker).leads;
+function replaceLeader(shard: ShardRecord, cluster: ClusterSnapshot): ShardRecord | undefined {
+  const { liveness } = cluster;
+  const leads = (broker: string): number => cluster.host(broker).leads;
   const { id, leader } = shard;
-  const fitness = seen.report(leader, id)?.fitness ?? Fitness.UNSPECIFIED;
-  const cannotLead = !seen.isLive(leader) || (fitness === Fitness.UNSPECIFIED && seen.idleTicks(id) >= UNFIT_TICKS);
+  const fitness = liveness.report(leader, id)?.fitness ?? Fitness.UNSPECIFIED;
+  const cannotLead =
+    !liveness.isLive(leader) || (fitness === Fitness.UNSPECIFIED && liveness.idleTicks(id) >= UNFIT_TICKS);
   // A fit leader that does not serve is cut off from its followers, which may still reach each other.
-  if (!cannotLead && fitness !== Fitness.HURT && seen.idleTicks(id) < SILENCE_TICKS) return undefined;
-  const others = shard.inSync.flatMap((broker) => (broker !== leader && seen.report(broker, id)) || []);
+  if (!cannotLead && fitness !== Fitness.HURT && liveness.idleTicks(id) < SILENCE_TICKS) return undefined;
+  const others = shard.inSync.flatMap((broker) => (broker !== leader && liveness.report(broker, id)) || []);
   const fit = others.filter((report) => report.fitness === Fitness.FIT);
   const candidates = fit.length > 0 || !cannotLead ? fit : others.filter((report) => report.fitness === Fitness.HURT);
-  // Any of them has all that is committed. A full disk would take no sends. With the longest log, the others need not cut theirs.
+  // Every candidate has all committed records. Prefer one whose disk has room, then the longest log, so that the others
+  // need not truncate theirs.
   const [best] = candidates.sort(
     (a, b) =>
       Number(a.diskFull) - Number(b.diskFull) ||
@@ -35,23 +40,27 @@ function replaceLeader(shard: ShardRecord, survey: ClusterSnapshot): ShardRecord
 }
 
 /** The records that should change now. */
-export function nextChanges(catalog: Catalog, seen: BrokerLiveness, replicas: number): (BrokerRecord | ShardRecord)[] {
-  const survey = new ClusterSnapshot(catalog, seen, replicas);
-  const shards = [...catalog.shards.values()].filter(({ id }: ShardRecord): boolean => seen.isChecked(id));
+export function nextChanges(
+  catalog: Catalog,
+  liveness: BrokerLiveness,
+  replicas: number,
+): (BrokerRecord | ShardRecord)[] {
+  const cluster = new ClusterSnapshot(catalog, liveness, replicas);
+  const shards = [...catalog.shards.values()].filter(({ id }: ShardRecord): boolean => liveness.isChecked(id));
   const failovers: ShardRecord[] = [];
   const moves: ShardRecord[] = [];
   for (const shard of shards) {
-    const failover = replaceLeader(shard, survey);
-    const changed = failover ?? (seen.isLive(shard.leader) ? nextMove(shard, survey) : undefined);
+    const failover = replaceLeader(shard, cluster);
+    const changed = failover ?? (liveness.isLive(shard.leader) ? nextMove(shard, cluster) : undefined);
     if (!changed) continue;
-    survey.decided(shard, changed);
+    cluster.decided(shard, changed);
     (failover ? failovers : moves).push(changed);
   }
   const brokers = [...catalog.brokers.values()]
-    .filter(({ name, live }) => live !== seen.isLive(name))
+    .filter(({ name, live }) => live !== liveness.isLive(name))
     .map((broker) => ({ ...broker, live: !broker.live }));
   // The most urgent first, since one change of the store holds only so many.
   const changes = [...failovers, ...brokers, ...moves];
-  const spread = changes.length === 0 ? nextSpread(shards, survey) : undefined;
-  return spread ? [spread] : changes;
+  const rebalance = changes.length === 0 ? nextRebalance(shards, cluster) : undefined;
+  return rebalance ? [rebalance] : changes;
 }

@@ -1,3 +1,6 @@
+/**
+ * Plans `gantry cluster force-leader`, which gives up messages. It is allowed only when no in-sync replica can lead.
+ */
 import { type CopyReport, Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
@@ -7,7 +10,7 @@ import { changeShard, without } from "./shard-records.js";
 
 export interface ForceOrder {
   readonly shard: number;
-  /** Empty for the broker with the newest copy. */
+  /** Empty for the broker with the newest replica. */
   readonly broker: string;
   readonly reports: readonly CopyReport[];
   readonly nowMs: number;
@@ -22,7 +25,7 @@ export interface Forcing {
 }
 
 /**
- * Every in-sync copy is down, has lost its log, or awaits a repair that may never come. `reports` are those of this
+ * Every in-sync replica is down, has lost its log, or awaits a repair that may never come. `reports` are those of this
  * shard.
  */
 export function isOrphaned(
@@ -37,7 +40,7 @@ export function isOrphaned(
   );
 }
 
-/** Throws unless the shard has lost every in-sync copy. */
+/** Throws unless the shard has lost every in-sync replica. */
 export function planForcing(catalog: Catalog, { shard: id, broker: asked, reports: all, nowMs }: ForceOrder): Forcing {
   const before = catalog.shards.get(id);
   if (!before) {
@@ -49,7 +52,7 @@ export function planForcing(catalog: Catalog, { shard: id, broker: asked, report
   const reports = all.filter(({ shard }: CopyReport): boolean => shard === id);
   if (!isOrphaned(before, isLive, reports)) {
     const holders = before.inSync.filter(isLive).map(quote).join(" and ");
-    throw new GantryError("CLUSTER_CONFLICT", `Shard ${id} still has an in-sync copy, on broker ${holders}.`, {
+    throw new GantryError("CLUSTER_CONFLICT", `Shard ${id} still has an in-sync replica, on broker ${holders}.`, {
       hint: "Nothing has to be given up. If it waits for a broker that is gone for good, add another, or use: gantry cluster remove",
     });
   }
@@ -65,7 +68,8 @@ export function planForcing(catalog: Catalog, { shard: id, broker: asked, report
       hint: "Start a broker, or name a live one; see them with: gantry cluster status",
     });
   }
-  // Those that are given up leave without being told to delete their files, which may be all that is left of the loss.
+  // The lost in-sync replicas leave the shard without being told to delete their files, which may hold the only trace
+  // of the lost messages.
   const kept = without(before.replicas, leader.name).filter((name) => isLive(name) || !before.inSync.includes(name));
   const epoch = epochPastLost(before.epoch, nowMs);
   const after = changeShard(before, {

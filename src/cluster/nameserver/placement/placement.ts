@@ -5,7 +5,7 @@ import type { Catalog } from "../store/catalog.js";
 import { newShard, nextShardId } from "./shard-records.js";
 
 function holds(settings: Topic, { single, leader, replicas }: ShardRecord): boolean {
-  // One that is on the move may not stay with its leader.
+  // A shard that is being moved may not stay with its leader.
   return settings.routing === Routing.SINGLE ? single && leader === settings.broker && replicas.length === 1 : !single;
 }
 

@@ -1,6 +1,6 @@
 /**
- * How many copies a shard should have. The number is stored with the cluster, so that a name server that starts without
- * --replicas goes on with it, and deletes no copy.
+ * How many replicas a shard should have. The number is stored with the cluster, so that a name server that starts without
+ * --replicas goes on with it, and deletes no replica.
  */
 import type { ClusterRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Catalog } from "../store/catalog.js";
@@ -15,7 +15,7 @@ export function replicaCount(catalog: Catalog, given: number | undefined): numbe
   return given ?? catalog.cluster?.replicas ?? count;
 }
 
-/** The cluster's record, if it has yet to take the number. */
+/** The cluster's record with the new count, or nothing if the count is stored already. */
 export function recordReplicaCount(catalog: Catalog, replicas: number): ClusterRecord[] {
   const { cluster } = catalog;
   return cluster && cluster.replicas !== replicas && catalog.allowsFormat(2) ? [{ ...cluster, replicas }] : [];

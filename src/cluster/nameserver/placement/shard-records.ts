@@ -68,7 +68,10 @@ export function admitBroker(catalog: Catalog, arrived: BrokerRecord): Decision<v
   };
 }
 
-/** An epoch that no earlier start of this shard has had. Only a lone copy may know better than the record. */
+/**
+ * Takes an epoch that no earlier start of this shard has had. Only a shard's sole replica may have a later epoch in its
+ * log than the record has.
+ */
 export function nextEpoch(
   record: ShardRecord | undefined,
   broker: string,

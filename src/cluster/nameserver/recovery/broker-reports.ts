@@ -1,4 +1,7 @@
-/** Both ends of asking brokers what they know, for a rebuild. They come by themselves, looking for a name server. */
+/**
+ * Collects what the brokers know, for a metadata rebuild. This file has both ends of the exchange. The brokers connect
+ * by themselves, since they are looking for a name server.
+ */
 import { type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import {
   HeldGroupSchema,
@@ -20,33 +23,34 @@ import type { BrokerFindings } from "./rebuild.js";
 import { entryBytes } from "../store/store-change.js";
 
 /** What a broker's shards hold. */
-export type InspectShards = Pick<Knowledge, "copies" | "topics" | "groups">;
+export type ShardContents = Pick<Knowledge, "copies" | "topics" | "groups">;
 
-export function reportShards(link: Link<typeof SessionRequestSchema>, catalog: Catalog, survey: InspectShards): void {
+export function reportShards(link: Link<typeof SessionRequestSchema>, catalog: Catalog, contents: ShardContents): void {
   const send = (value: MessageInitShape<typeof KnowledgeSchema>): void =>
     link.send({ step: { case: "knowledge", value } });
   for (const entries of inParts(catalog.entries(), entryBytes)) send({ entries });
-  for (const topics of inParts(survey.topics, (held) => toBinary(HeldTopicSchema, held).length)) send({ topics });
-  for (const groups of inParts(survey.groups, (held) => toBinary(HeldGroupSchema, held).length)) send({ groups });
-  send({ copies: survey.copies, revision: catalog.revision, last: true });
+  for (const topics of inParts(contents.topics, (held) => toBinary(HeldTopicSchema, held).length)) send({ topics });
+  for (const groups of inParts(contents.groups, (held) => toBinary(HeldGroupSchema, held).length)) send({ groups });
+  send({ copies: contents.copies, revision: catalog.revision, last: true });
 }
 
-function comeBack(): GantryError {
+function retryLater(): GantryError {
   return new GantryError("NOT_LEADER", "The cluster's metadata is being rebuilt.", { retryable: true });
 }
 
-/** Stands in for a name server until each of the named brokers has told what it knows. */
+/** Stands in for a name server until each of the named brokers has reported. */
 export class BrokerReports {
   readonly done: Promise<BrokerFindings[]>;
   private readonly awaited: Set<string>;
-  private readonly logger: Logger;
   private readonly reports: BrokerFindings[] = [];
   private finish!: (all: BrokerFindings[]) => void;
   private fail!: (error: GantryError) => void;
 
-  constructor(brokers: readonly string[], logger: Logger) {
+  constructor(
+    brokers: readonly string[],
+    private readonly logger: Logger,
+  ) {
     this.awaited = new Set(brokers);
-    this.logger = logger;
     this.done = new Promise((resolve, reject): void => {
       this.finish = resolve;
       this.fail = reject;
@@ -65,8 +69,8 @@ export class BrokerReports {
         } else if (step.case === "knowledge" && registration) {
           parts.push(step.value);
           if (!step.value.last) return;
-          this.hear(registration, parts);
-          throw comeBack();
+          this.record(registration, parts);
+          throw retryLater();
         } else link.send({});
       },
       closed: (): void => undefined,
@@ -74,17 +78,17 @@ export class BrokerReports {
   }
 
   private checkAwaited({ broker, protocol, clusterId }: Registration): void {
-    if (!broker) throw comeBack();
+    if (!broker) throw retryLater();
     checkProtocol(protocol, `broker ${quote(broker.name)}`, "the rebuild");
     if (this.awaited.has(broker.name)) return;
     if (clusterId !== "" && !this.reports.some((one: BrokerFindings): boolean => one.broker.name === broker.name)) {
       const reason = `Broker ${quote(broker.name)} is running, and is not among --brokers.`;
       this.fail(new GantryError("INVALID_ARGUMENT", reason, { hint: "Nothing was changed. Add it, or stop it." }));
     }
-    throw comeBack();
+    throw retryLater();
   }
 
-  private hear({ broker, clusterId, protocol }: Registration, parts: readonly Knowledge[]): void {
+  private record({ broker, clusterId, protocol }: Registration, parts: readonly Knowledge[]): void {
     if (!this.awaited.delete(broker!.name)) return;
     const { copies, revision } = parts.at(-1)!;
     this.reports.push({

@@ -21,8 +21,9 @@ function newestById<Kind extends Definition>(definitions: readonly Kind[]): Map<
 }
 
 /**
- * What to write for a definition that shards hold, given the stored one with its id and the stored one with its name.
- * A namesake that no shard holds has no messages, and gives way. One that shards do hold is kept too.
+ * What to write for a definition that shards hold. `known` is the stored one with its id, and `namesake` the stored one
+ * with its name. A namesake that no shard holds has no messages, and is replaced. If shards hold both, this one is kept
+ * under a new name.
  */
 function adopt<Kind extends Definition>(
   held: Kind,

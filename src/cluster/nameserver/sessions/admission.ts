@@ -17,7 +17,10 @@ export function checkStandby({ cluster }: Catalog, { clusterId, standby }: Regis
     throw new GantryError("LIMIT_EXCEEDED", "The cluster has too many name servers.", { hint: "Three are enough." });
 }
 
-/** `running` holds the session of that name, and `localName` is the broker in the name server's own process. */
+/**
+ * `running` is the registration of the open session with this name, if any. `localName` is the broker in the name
+ * server's own process.
+ */
 export function checkBroker(
   { cluster, brokers }: Catalog,
   { clusterId, broker }: Registration,
@@ -55,7 +58,7 @@ export function checkBroker(
       "DIRECTORY_UNUSABLE",
       `Broker ${quote(name)} has run on another data directory since this one.`,
       {
-        hint: "Start it on that directory, or on an empty one to have it filled from the other copies.",
+        hint: "Start it on that directory, or on an empty one to have it filled from the other replicas.",
       },
     );
   }

@@ -19,23 +19,24 @@ const HELD_CHANGES_MAX = 10;
 
 /** The name server's end of one broker's stream. */
 export class BrokerSession {
-  readonly link: Link<typeof SessionResponseSchema>;
-  readonly registration: Registration;
   reports: Map<number, CopyReport> = new Map();
   silentTicks: number = 0;
   changesSent: number = 0;
   changesSeen: number = 0;
-  /** The last of the changes sent. They leave together, once the earlier ones are confirmed. */
+  /**
+   * Changes that are counted as sent but held back. They leave together, once the broker has confirmed the earlier
+   * ones.
+   */
   private held: (WireWrites & { revision: bigint })[] = [];
   private listed: boolean = false;
   private quietTicks: number = 0;
 
-  constructor(link: BrokerSession["link"], registration: Registration) {
-    this.link = link;
-    this.registration = registration;
-  }
+  constructor(
+    readonly link: Link<typeof SessionResponseSchema>,
+    readonly registration: Registration,
+  ) {}
 
-  heard({ reports, changesSeen }: Pick<Heartbeat, "reports" | "changesSeen">): void {
+  onHeartbeat({ reports, changesSeen }: Pick<Heartbeat, "reports" | "changesSeen">): void {
     this.reports = new Map(reports.map((report: CopyReport) => [report.shard, report]));
     this.changesSeen = changesSeen;
     this.flushIfDue();
@@ -52,7 +53,7 @@ export class BrokerSession {
     this.listed = true;
   }
 
-  tell(nameServers: readonly NameServerInfo[]): void {
+  sendNameServers(nameServers: readonly NameServerInfo[]): void {
     if (this.listed && nameServers.length > 0)
       this.link.send({ step: { case: "nameServers", value: { nameServers: [...nameServers] } } });
   }

@@ -9,8 +9,8 @@ import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster-ti
 import { GantryError } from "../../../common/model/errors.js";
 import type { Link, Network } from "../../../common/model/network.js";
 
-/** After a refusal, which is unlikely to pass by itself. */
-const REFUSED_TICKS = 10;
+/** The wait after a refusal, which is unlikely to end by itself. */
+const REFUSAL_BACKOFF_TICKS = 10;
 
 export type SessionLink = Link<typeof SessionRequestSchema>;
 
@@ -18,7 +18,7 @@ export interface SearchOwner {
   addresses(): readonly string[];
   registration(): MessageInitShape<typeof RegistrationSchema>;
   receive(response: SessionResponse, link: SessionLink): void;
-  /** `wasFound` tells the end of the session from a try that failed. */
+  /** `wasFound` is true if an open session ended, and false if an attempt to register failed. */
   failed(address: string, error: GantryError, wasFound: boolean): void;
 }
 
@@ -27,22 +27,20 @@ export function isRefusal({ retryable, outcomeUnknown, code }: GantryError): boo
 }
 
 /**
- * Keeps a link to the active name server. Without one it registers at every name server side by side, so that a frozen
+ * Keeps a link to the active name server. Without one it registers at every name server at once, so that a frozen
  * one delays nothing, and keeps the first that begins to list the metadata.
  */
 export class NameServerSearch {
   found: { readonly address: string; readonly link: SessionLink } | undefined;
-  private readonly network: Network;
-  private readonly owner: SearchOwner;
   private readonly tries: Map<string, { link: SessionLink; silentTicks: number }> = new Map();
   /** The ticks until an address is dialled again. */
-  private readonly resting: Map<string, number> = new Map();
+  private readonly backoffTicks: Map<string, number> = new Map();
   private search: number = 1;
 
-  constructor(network: Network, owner: SearchOwner) {
-    this.network = network;
-    this.owner = owner;
-  }
+  constructor(
+    private readonly network: Network,
+    private readonly owner: SearchOwner,
+  ) {}
 
   get links(): SessionLink[] {
     return [...this.tries.values()].map(({ link }): SessionLink => link);
@@ -51,7 +49,7 @@ export class NameServerSearch {
   dial(): void {
     const due = this.found
       ? []
-      : this.owner.addresses().filter((one) => !this.tries.has(one) && !this.resting.has(one));
+      : this.owner.addresses().filter((one) => !this.tries.has(one) && !this.backoffTicks.has(one));
     for (const address of due) {
       const link = this.network.dial(address, Registry.method.session, {
         message: (response: SessionResponse): void => this.receive(address, response),
@@ -68,15 +66,15 @@ export class NameServerSearch {
       if (++one.silentTicks < SILENCE_TICKS) continue;
       this.lose(address, new GantryError("UNAVAILABLE", "It has been silent for too long.", { retryable: true }));
     }
-    for (const [address, ticks] of this.resting) {
-      if (ticks > 1) this.resting.set(address, ticks - 1);
-      else this.resting.delete(address);
+    for (const [address, ticks] of this.backoffTicks) {
+      if (ticks > 1) this.backoffTicks.set(address, ticks - 1);
+      else this.backoffTicks.delete(address);
     }
   }
 
   close(): void {
     this.found = undefined;
-    for (const address of [...this.tries.keys()]) this.hangUp(address);
+    for (const address of [...this.tries.keys()]) this.closeLink(address);
   }
 
   private receive(address: string, response: SessionResponse): void {
@@ -85,22 +83,22 @@ export class NameServerSearch {
     if (!this.found && response.step.case === "listing") {
       this.found = { address, link: one.link };
       this.search++;
-      this.resting.clear();
-      for (const other of [...this.tries.keys()]) if (other !== address) this.hangUp(other);
+      this.backoffTicks.clear();
+      for (const other of [...this.tries.keys()]) if (other !== address) this.closeLink(other);
     }
     this.owner.receive(response, one.link);
   }
 
   private lose(address: string, error: GantryError): void {
     const wasFound = this.found?.address === address;
-    this.hangUp(address);
+    this.closeLink(address);
     if (wasFound) this.found = undefined;
-    if (isRefusal(error)) this.resting.set(address, REFUSED_TICKS);
-    else if (error.code === "NOT_LEADER") this.resting.set(address, HEARTBEAT_TICKS);
+    if (isRefusal(error)) this.backoffTicks.set(address, REFUSAL_BACKOFF_TICKS);
+    else if (error.code === "NOT_LEADER") this.backoffTicks.set(address, HEARTBEAT_TICKS);
     this.owner.failed(address, error, wasFound);
   }
 
-  private hangUp(address: string): void {
+  private closeLink(address: string): void {
     this.tries.get(address)?.link.close();
     this.tries.delete(address);
   }

@@ -1,3 +1,9 @@
+/**
+ * The active name server's view of the brokers. A broker is live while it has a session, and for a short grace period
+ * without one. On each tick the registry asks `placement/` what should change, and stores that. Time is counted in
+ * ticks, so a frozen name server blames no broker for its own pause. If any broker has seen newer metadata than the
+ * store has, the registry changes nothing more.
+ */
 import type {
   CopyReport,
   Registration,
@@ -24,16 +30,18 @@ import { storeBehind, type StoreChange, WRITES_PER_CHANGE_MAX } from "../store/s
 import type { Mirrors, StoredMetadata } from "../metadata/stored-metadata.js";
 import type { BrokerLiveness } from "../placement/cluster-snapshot.js";
 
-/** At a start, brokers that have yet to come are waited for this long after each that does. */
+/** After a start, each broker that registers extends the wait for the others to at least this long. */
 const ARRIVAL_TICKS = SILENCE_TICKS / 2;
-/** And this long for the first: while none has come, the trouble is probably not theirs. */
+/**
+ * The wait for the first broker. While none has registered, the fault is probably the name server's or the network's.
+ */
 const FIRST_ARRIVAL_TICKS = 3 * SILENCE_TICKS;
 /** A change of definitions waits this long, at most, for a broker to apply it. */
-const SPREAD_TICKS = 3 * HEARTBEAT_TICKS;
+const MIRROR_WAIT_TICKS = 3 * HEARTBEAT_TICKS;
 
 export interface RegistryOptions {
   readonly metadata: StoredMetadata;
-  /** How many copies a shard should have. Default: what the cluster had. */
+  /** How many replicas a shard should have. Default: what the cluster had. */
   readonly replicas: number | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
@@ -54,29 +62,27 @@ function callerOf({ broker, standby }: Registration): string {
 
 /** Holds the brokers' sessions, watches their health, and acts on it. */
 export class Registry implements Mirrors, BrokerLiveness {
-  private readonly options: RegistryOptions;
   private readonly replicas: number;
   private readonly sessions: Map<string, BrokerSession> = new Map();
   /** For brokers without a session: the ticks left in which they still count as live. */
   private readonly grace: Map<string, number> = new Map();
-  /** Those that were live at the start, and have not registered since. */
+  /** The brokers that were live at the start, and have not registered since. */
   private readonly expected: Set<string> = new Set();
   private hasArrival: boolean = false;
   private readonly idle: Map<number, { leader: string; ticks: number }> = new Map();
   private readonly uptime: Uptime = new Uptime();
   private localReports: Map<number, CopyReport> = new Map();
-  private spreading: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
+  private mirrorWaits: { sent: Map<BrokerSession, number>; ticksLeft: number; done: () => void }[] = [];
   private ticker: Timer | undefined;
   private ticks: number = 0;
-  private acting: boolean = false;
+  private applyingPlacement: boolean = false;
   private raising: boolean = false;
   private closed: boolean = false;
 
-  constructor(options: RegistryOptions) {
-    this.options = options;
+  constructor(private readonly options: RegistryOptions) {
     this.replicas = replicaCount(options.metadata.catalog, options.replicas);
     options.metadata.mirrors = this;
-    // They may have been serving all along, and have yet to find the name server again.
+    // Brokers that were live may have kept serving, and need time to find the name server again.
     for (const { name, live } of options.metadata.catalog.brokers.values()) {
       if (name === options.local?.name) continue;
       if (live) {
@@ -102,10 +108,10 @@ export class Registry implements Mirrors, BrokerLiveness {
         else if (step.case === "askReports")
           link.send({ step: { case: "reports", value: { number: step.value, reports: this.reports() } } });
         else if (step.case === "heartbeat") {
-          this.checkKnowledge(step.value.reports);
-          session.heard(step.value);
+          this.checkStoreIsCurrent(step.value.reports);
+          session.onHeartbeat(step.value);
           this.reviewUnchecked();
-          this.reviewSpreading();
+          this.reviewMirrorWaits();
         }
       },
       closed: (): void => {
@@ -146,14 +152,14 @@ export class Registry implements Mirrors, BrokerLiveness {
   caughtUp(): Promise<void> {
     const sent = new Map([...this.sessions.values()].map((session) => [session, session.changesSent]));
     return new Promise((done: () => void): void => {
-      this.spreading.push({ sent, ticksLeft: SPREAD_TICKS, done });
-      this.reviewSpreading();
+      this.mirrorWaits.push({ sent, ticksLeft: MIRROR_WAIT_TICKS, done });
+      this.reviewMirrorWaits();
     });
   }
 
   /** The list of name servers has changed. */
   tellNameServers(): void {
-    for (const session of this.sessions.values()) session.tell(this.options.metadata.nameServers);
+    for (const session of this.sessions.values()) session.sendNameServers(this.options.metadata.nameServers);
   }
 
   close(): void {
@@ -179,7 +185,7 @@ export class Registry implements Mirrors, BrokerLiveness {
     else checkStandby(metadata.catalog, registration, this.sessions.size);
     if (running?.search === search && running.dialled !== dialled)
       throw new GantryError("NOT_LEADER", "It has registered here by another address.", { retryable: true });
-    this.checkKnowledge(reports);
+    this.checkStoreIsCurrent(reports);
     if (revision > metadata.catalog.revision) {
       const refusal = (metadata.refusal = storeBehind(caller));
       this.options.logger.error({ revision, stored: metadata.catalog.revision }, refusal.message);
@@ -187,14 +193,14 @@ export class Registry implements Mirrors, BrokerLiveness {
     }
     this.drop(name, 0);
     const session = new BrokerSession(link, registration);
-    session.heard({ reports, changesSeen: 0 });
+    session.onHeartbeat({ reports, changesSeen: 0 });
     this.sessions.set(name, session);
     this.noteArrival(name);
     this.reviewUnchecked();
     this.watch();
-    this.welcome(session).catch((caught: unknown): void => {
+    this.completeRegistration(session).catch((caught: unknown): void => {
       const error = GantryError.from(caught);
-      // A store that is slow says nothing against the broker, which is about to dial again.
+      // A slow store is not the broker's fault, so the broker counts as live while it dials again.
       if (this.sessions.get(name) === session) this.drop(name, error.retryable ? SILENCE_TICKS : 0, error);
     });
     return session;
@@ -210,7 +216,7 @@ export class Registry implements Mirrors, BrokerLiveness {
     this.hasArrival = true;
   }
 
-  private async welcome(session: BrokerSession): Promise<void> {
+  private async completeRegistration(session: BrokerSession): Promise<void> {
     const { metadata, logger } = this.options;
     const { broker, standby, protocol } = session.registration;
     if (standby === "") {
@@ -222,11 +228,11 @@ export class Registry implements Mirrors, BrokerLiveness {
       });
       logger.info({ broker: record.name, address: record.address }, "A broker has registered");
     }
-    // A name server that has just thawed must not hand out what it knew before it was deposed.
+    // A name server that was frozen may have been deposed meanwhile, and must not send its stale metadata.
     await metadata.confirm();
     session.list(metadata.catalog);
-    session.tell(metadata.nameServers);
-    this.act();
+    session.sendNameServers(metadata.nameServers);
+    this.applyPlacement();
   }
 
   private formatRefusal(registration: Registration): GantryError | undefined {
@@ -260,13 +266,13 @@ export class Registry implements Mirrors, BrokerLiveness {
     }
   }
 
-  private checkKnowledge(reports: readonly CopyReport[]): void {
+  private checkStoreIsCurrent(reports: readonly CopyReport[]): void {
     this.compareWithStore(reports);
     const { refusal } = this.options.metadata;
     if (refusal) throw refusal;
   }
 
-  /** A store that was restored from a backup could elect a copy that has since fallen behind. */
+  /** A store that was restored from a backup could elect a replica that has since fallen behind. */
   private compareWithStore(reports: readonly CopyReport[]): void {
     const { metadata, logger } = this.options;
     for (const { shard, epoch, version, broker } of metadata.refusal ? [] : reports) {
@@ -277,12 +283,15 @@ export class Registry implements Mirrors, BrokerLiveness {
     }
   }
 
-  /** A copy has spoken once its log is open. One that is down, or slow to open, is waited for only so long. */
+  /**
+   * A replica reports its epoch once its log is open. The wait for a replica that is down or slow to open is limited.
+   */
   private reviewUnchecked(): void {
     const { unchecked, catalog } = this.options.metadata;
     for (const id of unchecked) {
-      const hasSpoken = (broker: string): boolean => !this.isLive(broker) || (this.report(broker, id)?.epoch ?? 0) > 0;
-      if (this.ticks >= SILENCE_TICKS || catalog.shards.get(id)!.replicas.every(hasSpoken)) unchecked.delete(id);
+      const hasReported = (broker: string): boolean =>
+        !this.isLive(broker) || (this.report(broker, id)?.epoch ?? 0) > 0;
+      if (this.ticks >= SILENCE_TICKS || catalog.shards.get(id)!.replicas.every(hasReported)) unchecked.delete(id);
     }
   }
 
@@ -291,14 +300,14 @@ export class Registry implements Mirrors, BrokerLiveness {
     this.sessions.delete(name);
     if (graceTicks > 0) this.grace.set(name, graceTicks);
     else this.grace.delete(name);
-    this.reviewSpreading();
+    this.reviewMirrorWaits();
   }
 
-  private reviewSpreading(): void {
-    if (this.spreading.length === 0) return;
-    const awake = [...this.sessions.values()].filter(({ silentTicks }) => silentTicks < SPREAD_TICKS);
-    this.spreading = this.spreading.filter(({ sent, ticksLeft, done }): boolean => {
-      const waits = ticksLeft > 0 && awake.some((session) => session.changesSeen < (sent.get(session) ?? 0));
+  private reviewMirrorWaits(): void {
+    if (this.mirrorWaits.length === 0) return;
+    const responsive = [...this.sessions.values()].filter(({ silentTicks }) => silentTicks < MIRROR_WAIT_TICKS);
+    this.mirrorWaits = this.mirrorWaits.filter(({ sent, ticksLeft, done }): boolean => {
+      const waits = ticksLeft > 0 && responsive.some((session) => session.changesSeen < (sent.get(session) ?? 0));
       if (!waits) done();
       return waits;
     });
@@ -314,8 +323,8 @@ export class Registry implements Mirrors, BrokerLiveness {
       session.tick();
       if (session.silentTicks >= SILENCE_TICKS) this.drop(name, 0);
     }
-    for (const waiter of this.spreading) waiter.ticksLeft--;
-    this.reviewSpreading();
+    for (const waiter of this.mirrorWaits) waiter.ticksLeft--;
+    this.reviewMirrorWaits();
     this.localReports = new Map(local?.reports().map((report) => [report.shard, report]));
     this.compareWithStore([...this.localReports.values()]);
     this.ticks++;
@@ -331,25 +340,25 @@ export class Registry implements Mirrors, BrokerLiveness {
       else this.idle.delete(id);
     }
     void this.reviewFormat();
-    this.act();
+    this.applyPlacement();
   }
 
-  private act(): void {
+  private applyPlacement(): void {
     const { metadata, logger } = this.options;
     const changes = (catalog: Catalog): Item[] => [
       ...nextChanges(catalog, this, this.replicas),
       ...recordReplicaCount(catalog, this.replicas),
     ];
-    if (this.acting || this.closed || metadata.refusal || changes(metadata.catalog).length === 0) return;
-    this.acting = true;
+    if (this.applyingPlacement || this.closed || metadata.refusal || changes(metadata.catalog).length === 0) return;
+    this.applyingPlacement = true;
     metadata
       .change((catalog: Catalog) => {
         const put = changes(catalog).slice(0, WRITES_PER_CHANGE_MAX);
         const moves = put.filter((item) => "leader" in item && item.leader !== catalog.shards.get(item.id)!.leader);
         return { put, result: put.filter((item) => "live" in item || moves.includes(item)) };
       })
-      .then((news): void => {
-        for (const item of news) {
+      .then((notable): void => {
+        for (const item of notable) {
           if ("live" in item)
             logger[item.live ? "info" : "warn"](
               { broker: item.name },
@@ -362,6 +371,6 @@ export class Registry implements Mirrors, BrokerLiveness {
         }
       })
       .catch((err: unknown): void => logger.error({ err }, "A change to the cluster could not be stored"))
-      .finally(() => (this.acting = false));
+      .finally(() => (this.applyingPlacement = false));
   }
 }

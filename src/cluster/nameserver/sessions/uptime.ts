@@ -1,6 +1,9 @@
 import type { BrokerRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 
-/** Counts how long each broker has been up, or down. A name server that takes over starts again, and so only waits longer. */
+/**
+ * Counts how long each broker has been up, or down. A name server that takes over counts from 0, which only delays its
+ * decisions.
+ */
 export class Uptime {
   private readonly brokers: Map<string, { live: boolean; ticks: number }> = new Map();
 

@@ -54,7 +54,7 @@ export function keyOf(item: Item): string {
   }
 }
 
-/** The key says where things run, not what they are. */
+/** Whether the key is about where things run, rather than a definition. */
 export function isClusterKey(key: string): boolean {
   return key.startsWith("shards/") || key.startsWith("brokers/");
 }
@@ -80,7 +80,7 @@ function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present
 
 /** The store's content in memory, decoded and indexed. Items are never changed, only replaced. */
 export class Catalog {
-  /** That of the last change. */
+  /** The revision of the last change. */
   revision: number;
   cluster: ClusterRecord | undefined;
   readonly brokers: Map<string, BrokerRecord> = new Map();
@@ -132,7 +132,7 @@ export class Catalog {
     return (this.hash = hash.digest());
   }
 
-  /** It is of the same cluster as `earlier`, and no older. */
+  /** Whether this catalog is of the same cluster as `earlier`, and no older. */
   continues(earlier: Catalog): boolean {
     return this.cluster?.id === earlier.cluster?.id && this.revision >= earlier.revision;
   }

@@ -8,14 +8,14 @@ export interface ElectionListener {
   deposed(): void;
   /** The name servers that run. */
   members(all: readonly NameServerInfo[]): void;
-  /** The election could not be followed. It is tried again all the same. */
-  troubled(error: unknown): void;
+  /** The election could not be followed. The election keeps trying. */
+  failed(error: unknown): void;
 }
 
 /** Chooses the one of several name servers that holds the brokers' sessions, runs failover and writes. */
 export interface Election {
   start(listener: ElectionListener): void;
-  /** Ends this term, if there is one, and stands again. */
+  /** Ends this term, if there is one, and becomes a candidate again. */
   resign(): void;
   /** Lets another take over at once. */
   close(): Promise<void>;

@@ -32,7 +32,7 @@ export interface MetadataFile {
   /** The entries come from this many of its bytes. */
   readonly intactBytes: number;
   /** False if the file is empty, or if bytes that fail their check follow: a torn change, or damage. */
-  readonly whole: boolean;
+  readonly intact: boolean;
 }
 
 /** Changes nothing. Undefined if the file is absent. Throws FORMAT_UNSUPPORTED. */
@@ -53,7 +53,7 @@ export async function readMetadataFile(disk: Disk, path: string): Promise<Metada
     for (const { key, value } of change.puts) entries.set(key, { key, value, revision });
     intactBytes = payload.byteOffset + payload.length - bytes.byteOffset;
   }
-  return { entries, revision, bytes, intactBytes, whole: intactBytes > 0 && intactBytes === bytes.length };
+  return { entries, revision, bytes, intactBytes, intact: intactBytes > 0 && intactBytes === bytes.length };
 }
 
 function encodeChange(revision: number, writes: Iterable<readonly [string, Uint8Array | undefined]>): Uint8Array {
@@ -65,8 +65,6 @@ function encodeChange(revision: number, writes: Iterable<readonly [string, Uint8
 
 class FileStore implements Store {
   revision: number;
-  private readonly disk: Disk;
-  private readonly path: string;
   private readonly entries: Map<string, StoreEntry>;
   private readonly turns: Semaphore = new Semaphore(1);
   /** 0 while its end cannot be trusted. */
@@ -75,12 +73,14 @@ class FileStore implements Store {
   private rewriteAtBytes: number = 0;
   private closed: boolean = false;
 
-  constructor(disk: Disk, path: string, file: MetadataFile | undefined) {
-    this.disk = disk;
-    this.path = path;
+  constructor(
+    private readonly disk: Disk,
+    private readonly path: string,
+    file: MetadataFile | undefined,
+  ) {
     this.entries = file?.entries ?? new Map<string, StoreEntry>();
     this.revision = file?.revision ?? 0;
-    this.sizeBytes = file?.whole ? file.intactBytes : 0;
+    this.sizeBytes = file?.intact ? file.intactBytes : 0;
   }
 
   list(): Promise<StoreEntry[]> {
@@ -114,7 +114,7 @@ class FileStore implements Store {
     });
   }
 
-  /** The directory's lock sees to that. */
+  /** The directory's lock keeps any other name server out. */
   confirm(): Promise<void> {
     return Promise.resolve();
   }
@@ -162,10 +162,10 @@ class FileStore implements Store {
   }
 }
 
-/** Takes what is intact of a damaged file, and keeps a copy of the whole. The caller restores the rest. */
+/** Takes the intact part of a damaged file, and keeps a copy of the file. The caller restores the rest. */
 export async function openFileStore(disk: Disk, path: string, logger: Logger): Promise<Store> {
   const file = await readMetadataFile(disk, path);
-  if (file && !file.whole) {
+  if (file && !file.intact) {
     const copy = path + DAMAGED_SUFFIX;
     await withFile(disk, copy, "replace", (target: DiskFile) => target.write([file.bytes], 0)).catch(
       (caught: unknown): never => {

@@ -19,7 +19,7 @@ export const WRITES_PER_CHANGE_MAX = 50;
 
 /** Where the name server's metadata lasts: keys and values, with compare-and-swap. */
 export interface Store {
-  /** That of the last change. Known once the store has been listed. */
+  /** The revision of the last change. Known once the store has been listed. */
   readonly revision: number;
   /** Every entry, as of one moment. */
   list(): Promise<StoreEntry[]>;
@@ -28,7 +28,7 @@ export interface Store {
    * expectation does not hold.
    */
   commit(change: StoreChange): Promise<number | undefined>;
-  /** Puts these in place of all that it holds. If that is cut short, the store has the old, or refuses to list. */
+  /** Replaces the store's content. If that is interrupted, the store either has its old content or refuses to list. */
   replace(values: ReadonlyMap<string, Uint8Array>, revision: number): Promise<void>;
   /** Rejects if another name server has taken the store over. */
   confirm(): Promise<void>;
@@ -44,7 +44,7 @@ export function storeBehind(witness: string): GantryError {
   });
 }
 
-/** For whoever is about to replace what it holds. */
+/** Lists a damaged store as empty, for a caller that is about to replace its content. */
 export function listUnlessDamaged(store: Store): Promise<StoreEntry[]> {
   return store.list().catch((caught: unknown): StoreEntry[] => {
     if (caught instanceof GantryError && caught.code === "DATA_DAMAGED") return [];

@@ -7,7 +7,7 @@ import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster-timing.js"
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
-import type { InspectShards } from "../../../cluster/nameserver/recovery/broker-reports.js";
+import type { ShardContents } from "../../../cluster/nameserver/recovery/broker-reports.js";
 import { MirroredMetadata } from "../../../cluster/nameserver/metadata/mirrored-metadata.js";
 import { NameServer } from "../../../cluster/nameserver/name-server.js";
 import { refer } from "../../../cluster/nameserver/sessions/referral.js";
@@ -94,8 +94,8 @@ export async function startBrokerRole(
     ...{ addresses: options.nameServers, clusterId: identity.clusterId, network, clock, logger },
     broker: create(BrokerRecordSchema, { name, address, advertised, zone, directoryId: identity.directoryId }),
     reports: (): CopyReport[] => broker?.reports() ?? [],
-    survey: (): Promise<InspectShards> =>
-      inspections.run(async (): Promise<InspectShards> => {
+    inspectShards: (): Promise<ShardContents> =>
+      inspections.run(async (): Promise<ShardContents> => {
         return broker ? { copies: broker.reports(), topics: [], groups: [] } : inspectShards(options, identity);
       }),
     refused(error: GantryError): void {
@@ -122,7 +122,7 @@ export async function startBrokerRole(
   if (identity.clusterId === "") await writeIdentity(disk, data, { ...identity, clusterId });
   await followFormat(options, nameServer);
   broker = newBroker(options, { ...identity, clusterId }, nameServer);
-  broker.watch((): void => metadata.beat());
+  broker.watch((): void => metadata.sendHeartbeat());
   broker.start();
   return { clusterId, nameServer, acceptSession: (link) => refer(metadata, link), broker, brokerName: name };
 }
