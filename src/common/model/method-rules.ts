@@ -24,10 +24,16 @@ function effectWord(effect: MethodRule_Effect): Effect {
   return effect === MethodRule_Effect.REPEATABLE ? "repeatable" : "once";
 }
 
+/** The effect that a call has when this field of its request is set, if that differs from its method's. */
+export function effectIfSet(field: DescField): Effect | undefined {
+  const effect = getOption(field, effect_if_set);
+  return effect === MethodRule_Effect.UNSPECIFIED ? undefined : effectWord(effect);
+}
+
 function readEffects(method: DescMethod): Effects {
   const overrides = method.input.fields.flatMap((field) => {
-    const effect = getOption(field, effect_if_set);
-    return effect === MethodRule_Effect.UNSPECIFIED ? [] : [{ field, effect: effectWord(effect) }];
+    const effect = effectIfSet(field);
+    return effect ? [{ field, effect }] : [];
   });
   return { usual: effectWord(ruleOf(method).effect), overrides };
 }

@@ -1,3 +1,4 @@
+import type { DescMessage, DescMethodUnary, MessageShape } from "@bufbuild/protobuf";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type {
   FindMessagesRequest,
@@ -20,7 +21,7 @@ import type {
 import type { TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Outcome, TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
 import type { Caller } from "./caller.js";
-import type { GantryError } from "./errors.js";
+import { GantryError } from "./errors.js";
 import type { LeaseSpan, MessageId } from "./ids.js";
 import type { IncomingMessage } from "./encoding/message-scan.js";
 import type { EncodedResponse } from "./encoding/wire.js";
@@ -221,13 +222,20 @@ export interface ShardApi {
 
   /** Nothing is delivered before the first `wake`. */
   join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
-  /** Forgets a named broadcast member that is away. False if there is none of that name. */
-  deleteMember(ref: GroupRef, member: string): Promise<boolean>;
   /** Takes effect in the order of the calls. Returns the leases that had already ended. */
   settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
   /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */
   read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;
 
+  /**
+   * This shard's part of an Admin method, as engine/shard/admin-calls.ts defines it. A new method takes this way. Those
+   * below have calls of their own, which nodes of release 0.1.0 also understand.
+   */
+  administer<Input extends DescMessage, Output extends DescMessage>(
+    method: DescMethodUnary<Input, Output>,
+    subject: GroupRef | { readonly topic: TopicDefinition },
+    request: MessageShape<Input>,
+  ): Promise<MessageShape<Output>>;
   describeTopic(topic: TopicDefinition): Promise<TopicStatus>;
   purgeTopic(topic: TopicDefinition): Promise<number>;
   describeGroup(ref: GroupRef): Promise<GroupStatus>;
@@ -245,4 +253,11 @@ export interface ShardApi {
   find(topic: TopicDefinition, request: FindMessagesRequest, page: Page): Promise<FindMessagesResponse>;
   /** Offset by queue. */
   findOffsets(topic: TopicDefinition, at: Position): Promise<Map<number, number>>;
+}
+
+/** The caller runs a later release than the shard's leader. */
+export function unknownShardCall(shard: number): GantryError {
+  return new GantryError("FORMAT_UNSUPPORTED", `The leader of shard ${shard} does not know this call.`, {
+    hint: "Run the same release of Gantry on every node.",
+  });
 }

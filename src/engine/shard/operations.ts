@@ -2,6 +2,7 @@ import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { GroupRef, ShardApi } from "../../common/model/shard-api.js";
 import type { LogStore, Space } from "../log/log-store.js";
+import { runAdminCall } from "./admin-calls.js";
 import { DeadLettering } from "./failures/dead-lettering.js";
 import { CheckBacks } from "./transactions/check-backs.js";
 import { ClockWatch } from "./retention/clock-watch.js";
@@ -128,7 +129,6 @@ export function startOperations(
         const start = options.start && (await memberships.startOf(open, options));
         return memberships.join(definitions.current(ref), options, sink, start);
       }),
-    deleteMember: (ref, member) => answerFor(ref, ({ group }) => memberships.deleteMember(group, member)),
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
       const stale = memberships.settle(leases, settlement, owner);
@@ -145,6 +145,12 @@ export function startOperations(
       }
     },
 
+    administer(method, subject, request) {
+      const run = (open: Pick<OpenGroup, "topic">) => runAdminCall(withMembers, method, open, request);
+      return "group" in subject
+        ? answerFor(subject, run)
+        : answer(() => run({ topic: definitions.topic(subject.topic) }));
+    },
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),
     describeGroup: (ref) => answerFor(ref, (open) => describeGroup(withMembers, open)),

@@ -31,7 +31,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/forwarding.proto.
  */
 export const file_gantry_peer_v1_forwarding: GenFile = /*@__PURE__*/
-  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgiugoKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEkQKEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIgLmdhbnRyeS5wZWVyLnYxLlRyYW5zYWN0aW9uV2F0Y2hCBJCqJAFIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASKgoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5CBJCqJAFIABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABIsCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0QgSQqiQBSAASNwoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNwoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASMwoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtCBJCqJAFIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjcKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkIEkKokAUgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABJFChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEIEkKokAUgAEjQKBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEIEkKokAUgAEjEKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkIEkKokAUgAEhcKDWRlbGV0ZV9tZW1iZXIYKCABKAlIAEILCglvcGVyYXRpb24i3QUKBkFuc3dlchInCgRkb25lGAEgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEjUKCG91dGNvbWVzGAIgASgLMiEuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkT3V0Y29tZXNIABI8Cg90cmFuc2FjdGlvbl9lbmQYAyABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXNwb25zZUgAEhMKCWNhbmNlbGxlZBgEIAEoCEgAEiYKBXN0YWxlGAUgASgLMhUuZ2FudHJ5LnBlZXIudjEuU3BhbnNIABIuCgx0b3BpY19zdGF0dXMYBiABKAsyFi5nYW50cnkudjEuVG9waWNTdGF0dXNIABIPCgVjb3VudBgHIAEoAUgAEi4KDGdyb3VwX3N0YXR1cxgIIAEoCzIWLmdhbnRyeS52MS5Hcm91cFN0YXR1c0gAEi0KBW1vdmVzGAkgASgLMhwuZ2FudHJ5LnYxLlNlZWtHcm91cFJlc3BvbnNlSAASOgoMZGVhZF9sZXR0ZXJzGAogASgLMiIuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1Jlc3BvbnNlSAASOQoIcmVkcml2ZW4YCyABKAsyJS5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI1CgZwdXJnZWQYDCABKAsyIy5nYW50cnkudjEuUHVyZ2VEZWFkTGV0dGVyc1Jlc3BvbnNlSAASOwoMdHJhbnNhY3Rpb25zGA0gASgLMiMuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXNwb25zZUgAEjAKBWZvdW5kGA4gASgLMh8uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1Jlc3BvbnNlSAASMQoHb2Zmc2V0cxgPIAEoCzIeLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1Jlc3BvbnNlSABCCAoGcmVzdWx0IrUCCg5Gb3J3YXJkZWRCYXRjaBIQCghtZXNzYWdlcxgBIAEoDBIPCgdsZW5ndGhzGAIgAygNEg4KBnF1ZXVlcxgDIAMoERI+CghyZWZ1c2FscxgEIAMoCzIsLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZEJhdGNoLlJlZnVzYWxzRW50cnkSMgoLdHJhbnNhY3Rpb24YBSABKAsyHS5nYW50cnkudjEuVHJhbnNhY3Rpb25PcHRpb25zEioKCHNlcXVlbmNlGAYgASgLMhguZ2FudHJ5LnYxLkJhdGNoU2VxdWVuY2USDQoFb3duZXIYByABKAkaQQoNUmVmdXNhbHNFbnRyeRILCgNrZXkYASABKA0SHwoFdmFsdWUYAiABKAsyEC5nYW50cnkudjEuRXJyb3I6AjgBIqsBChFGb3J3YXJkZWRPdXRjb21lcxIQCghyZWNlaXB0cxgBIAEoDBJBCghyZWZ1c2FscxgCIAMoCzIvLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZE91dGNvbWVzLlJlZnVzYWxzRW50cnkaQQoNUmVmdXNhbHNFbnRyeRILCgNrZXkYASABKA0SHwoFdmFsdWUYAiABKAsyEC5nYW50cnkudjEuRXJyb3I6AjgBIjsKC0ZvcndhcmRlZElkEg0KBXNoYXJkGAEgASgNEg0KBWVwb2NoGAIgASgNEg4KBnNlcmlhbBgDIAEoASJbChBUcmFuc2FjdGlvbldhdGNoEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEg0KBW93bmVyGAMgASgJEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCJBCgZDYWxsZXISDAoEbmFtZRgBIAEoCRITCgtzZW5kX3RvcGljcxgCIAMoCRIUCgxhZG1pbl90b3BpY3MYAyADKAkihgEKDlRyYW5zYWN0aW9uRW5kEicKAmlkGAEgASgLMhsuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkSWQSIwoHb3V0Y29tZRgCIAEoDjISLmdhbnRyeS52MS5PdXRjb21lEiYKBmNhbGxlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkNhbGxlciLLAQoESm9pbhIKCgJpZBgBIAEoCRIMCgRuYW1lGAIgASgJEhMKC2NvbmN1cnJlbmN5GAMgASgNEhYKDmtlZXBzX3NlcXVlbmNlGAQgASgIEh8KF3JldHJpZXNfZXhwaXJlZF9hdF9vbmNlGAUgASgIEg0KBW93bmVyGAYgASgJEiIKBXN0YXJ0GAcgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEhIKCndhbnRzX3J1bnMYCCABKAgSFAoMbWluX3ByZWZldGNoGAkgASgNIjQKBFNwYW4SDgoGbWVtYmVyGAEgASgJEg0KBWZpcnN0GAIgASgBEg0KBWNvdW50GAMgASgBIiwKBVNwYW5zEiMKBXNwYW5zGAEgAygLMhQuZ2FudHJ5LnBlZXIudjEuU3BhbiLvAQoGU2V0dGxlEiQKBmxlYXNlcxgBIAMoCzIULmdhbnRyeS5wZWVyLnYxLlNwYW4SJgoDYWNrGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEiYKBG5hY2sYAyABKAsyFi5nYW50cnkudjEuTmFja1JlcXVlc3RIABIqCgZleHRlbmQYBCABKAsyGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdEgAEiwKB3JlbGVhc2UYBSABKAsyGS5nYW50cnkudjEuUmVsZWFzZVJlcXVlc3RIABINCgVvd25lchgGIAEoCUIGCgRraW5kIikKBkFtb3VudBIQCghtZXNzYWdlcxgBIAEoARINCgVieXRlcxgCIAEoASLCAQoKUHVsbFJlcG9ydBIQCghyZXNwb25zZRgBIAEoDBImCgZsZWFzZWQYAiABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSEgoKbGFzdF9ieXRlcxgDIAEoARIrCgtzdXJyZW5kZXJlZBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBIoCghyZWZ1bmRlZBgFIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBIPCgdzdGFydmVkGAYgASgIMmYKCkZvcndhcmRpbmcSWAoHRm9yd2FyZBIeLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRSZXF1ZXN0Gh8uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZFJlc3BvbnNlIgiCqiQECAYYAygBMAFiBnByb3RvMw", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgizQoKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEkQKEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIgLmdhbnRyeS5wZWVyLnYxLlRyYW5zYWN0aW9uV2F0Y2hCBJCqJAFIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASKgoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5CBJCqJAFIABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABIsCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0QgSQqiQBSAASNwoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNwoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASMwoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtCBJCqJAFIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjcKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkIEkKokAUgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABJFChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEIEkKokAUgAEjQKBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEIEkKokAUgAEjEKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkIEkKokAUgAEioKBWFkbWluGCggASgLMhkuZ2FudHJ5LnBlZXIudjEuQWRtaW5DYWxsSABCCwoJb3BlcmF0aW9uIiwKCUFkbWluQ2FsbBIOCgZtZXRob2QYASABKAkSDwoHcmVxdWVzdBgCIAEoDCLuBQoGQW5zd2VyEicKBGRvbmUYASABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNQoIb3V0Y29tZXMYAiABKAsyIS5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lc0gAEjwKD3RyYW5zYWN0aW9uX2VuZBgDIAEoCzIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlSAASEwoJY2FuY2VsbGVkGAQgASgISAASJgoFc3RhbGUYBSABKAsyFS5nYW50cnkucGVlci52MS5TcGFuc0gAEi4KDHRvcGljX3N0YXR1cxgGIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1c0gAEg8KBWNvdW50GAcgASgBSAASLgoMZ3JvdXBfc3RhdHVzGAggASgLMhYuZ2FudHJ5LnYxLkdyb3VwU3RhdHVzSAASLQoFbW92ZXMYCSABKAsyHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2VIABI6CgxkZWFkX2xldHRlcnMYCiABKAsyIi5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2VIABI5CghyZWRyaXZlbhgLIAEoCzIlLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZUgAEjUKBnB1cmdlZBgMIAEoCzIjLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI7Cgx0cmFuc2FjdGlvbnMYDSABKAsyIy5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlSAASMAoFZm91bmQYDiABKAsyHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2VIABIxCgdvZmZzZXRzGA8gASgLMh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2VIABIPCgVhZG1pbhgoIAEoDEgAQggKBnJlc3VsdCK1AgoORm9yd2FyZGVkQmF0Y2gSEAoIbWVzc2FnZXMYASABKAwSDwoHbGVuZ3RocxgCIAMoDRIOCgZxdWV1ZXMYAyADKBESPgoIcmVmdXNhbHMYBCADKAsyLC5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRCYXRjaC5SZWZ1c2Fsc0VudHJ5EjIKC3RyYW5zYWN0aW9uGAUgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgGIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEg0KBW93bmVyGAcgASgJGkEKDVJlZnVzYWxzRW50cnkSCwoDa2V5GAEgASgNEh8KBXZhbHVlGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yOgI4ASKrAQoRRm9yd2FyZGVkT3V0Y29tZXMSEAoIcmVjZWlwdHMYASABKAwSQQoIcmVmdXNhbHMYAiADKAsyLy5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lcy5SZWZ1c2Fsc0VudHJ5GkEKDVJlZnVzYWxzRW50cnkSCwoDa2V5GAEgASgNEh8KBXZhbHVlGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yOgI4ASI7CgtGb3J3YXJkZWRJZBINCgVzaGFyZBgBIAEoDRINCgVlcG9jaBgCIAEoDRIOCgZzZXJpYWwYAyABKAEiWwoQVHJhbnNhY3Rpb25XYXRjaBINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRINCgVvd25lchgDIAEoCRIXCg9hbnN3ZXJzX3Vua25vd24YBCABKAgiQQoGQ2FsbGVyEgwKBG5hbWUYASABKAkSEwoLc2VuZF90b3BpY3MYAiADKAkSFAoMYWRtaW5fdG9waWNzGAMgAygJIoYBCg5UcmFuc2FjdGlvbkVuZBInCgJpZBgBIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZRImCgZjYWxsZXIYAyABKAsyFi5nYW50cnkucGVlci52MS5DYWxsZXIiywEKBEpvaW4SCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRITCgtjb25jdXJyZW5jeRgDIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgEIAEoCBIfChdyZXRyaWVzX2V4cGlyZWRfYXRfb25jZRgFIAEoCBINCgVvd25lchgGIAEoCRIiCgVzdGFydBgHIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhISCgp3YW50c19ydW5zGAggASgIEhQKDG1pbl9wcmVmZXRjaBgJIAEoDSI0CgRTcGFuEg4KBm1lbWJlchgBIAEoCRINCgVmaXJzdBgCIAEoARINCgVjb3VudBgDIAEoASIsCgVTcGFucxIjCgVzcGFucxgBIAMoCzIULmdhbnRyeS5wZWVyLnYxLlNwYW4i7wEKBlNldHRsZRIkCgZsZWFzZXMYASADKAsyFC5nYW50cnkucGVlci52MS5TcGFuEiYKA2FjaxgCIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABImCgRuYWNrGAMgASgLMhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0SAASKgoGZXh0ZW5kGAQgASgLMhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3RIABIsCgdyZWxlYXNlGAUgASgLMhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0SAASDQoFb3duZXIYBiABKAlCBgoEa2luZCIpCgZBbW91bnQSEAoIbWVzc2FnZXMYASABKAESDQoFYnl0ZXMYAiABKAEiwgEKClB1bGxSZXBvcnQSEAoIcmVzcG9uc2UYASABKAwSJgoGbGVhc2VkGAIgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50EhIKCmxhc3RfYnl0ZXMYAyABKAESKwoLc3VycmVuZGVyZWQYBCABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSKAoIcmVmdW5kZWQYBSABKAsyFi5nYW50cnkucGVlci52MS5BbW91bnQSDwoHc3RhcnZlZBgGIAEoCDJmCgpGb3J3YXJkaW5nElgKB0ZvcndhcmQSHi5nYW50cnkucGVlci52MS5Gb3J3YXJkUmVxdWVzdBofLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRSZXNwb25zZSIIgqokBAgGGAMoATABYgZwcm90bzM", [file_gantry_peer_v1_protocol, file_gantry_store_v1_definitions, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * A request with no step is a heartbeat.
@@ -428,10 +428,10 @@ export type Call = Message<"gantry.peer.v1.Call"> & {
     case: "findOffsets";
   } | {
     /**
-     * @generated from field: string delete_member = 40;
+     * @generated from field: gantry.peer.v1.AdminCall admin = 40;
      */
-    value: string;
-    case: "deleteMember";
+    value: AdminCall;
+    case: "admin";
   } | { case: undefined; value?: undefined };
 };
 
@@ -441,6 +441,34 @@ export type Call = Message<"gantry.peer.v1.Call"> & {
  */
 export const CallSchema: GenMessage<Call> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_forwarding, 5);
+
+/**
+ * A shard's part of a method of gantry.v1.Admin. Its effect is that method's.
+ *
+ * @generated from message gantry.peer.v1.AdminCall
+ */
+export type AdminCall = Message<"gantry.peer.v1.AdminCall"> & {
+  /**
+   * Such as "DeleteMember".
+   *
+   * @generated from field: string method = 1;
+   */
+  method: string;
+
+  /**
+   * The method's request, encoded.
+   *
+   * @generated from field: bytes request = 2;
+   */
+  request: Uint8Array;
+};
+
+/**
+ * Describes the message gantry.peer.v1.AdminCall.
+ * Use `create(AdminCallSchema)` to create a new message.
+ */
+export const AdminCallSchema: GenMessage<AdminCall> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_forwarding, 6);
 
 /**
  * @generated from message gantry.peer.v1.Answer
@@ -539,6 +567,14 @@ export type Answer = Message<"gantry.peer.v1.Answer"> & {
      */
     value: FindOffsetsResponse;
     case: "offsets";
+  } | {
+    /**
+     * The encoded response to an AdminCall.
+     *
+     * @generated from field: bytes admin = 40;
+     */
+    value: Uint8Array;
+    case: "admin";
   } | { case: undefined; value?: undefined };
 };
 
@@ -547,7 +583,7 @@ export type Answer = Message<"gantry.peer.v1.Answer"> & {
  * Use `create(AnswerSchema)` to create a new message.
  */
 export const AnswerSchema: GenMessage<Answer> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 6);
+  messageDesc(file_gantry_peer_v1_forwarding, 7);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedBatch
@@ -600,7 +636,7 @@ export type ForwardedBatch = Message<"gantry.peer.v1.ForwardedBatch"> & {
  * Use `create(ForwardedBatchSchema)` to create a new message.
  */
 export const ForwardedBatchSchema: GenMessage<ForwardedBatch> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 7);
+  messageDesc(file_gantry_peer_v1_forwarding, 8);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedOutcomes
@@ -625,7 +661,7 @@ export type ForwardedOutcomes = Message<"gantry.peer.v1.ForwardedOutcomes"> & {
  * Use `create(ForwardedOutcomesSchema)` to create a new message.
  */
 export const ForwardedOutcomesSchema: GenMessage<ForwardedOutcomes> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 8);
+  messageDesc(file_gantry_peer_v1_forwarding, 9);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedId
@@ -652,7 +688,7 @@ export type ForwardedId = Message<"gantry.peer.v1.ForwardedId"> & {
  * Use `create(ForwardedIdSchema)` to create a new message.
  */
 export const ForwardedIdSchema: GenMessage<ForwardedId> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 9);
+  messageDesc(file_gantry_peer_v1_forwarding, 10);
 
 /**
  * @generated from message gantry.peer.v1.TransactionWatch
@@ -686,7 +722,7 @@ export type TransactionWatch = Message<"gantry.peer.v1.TransactionWatch"> & {
  * Use `create(TransactionWatchSchema)` to create a new message.
  */
 export const TransactionWatchSchema: GenMessage<TransactionWatch> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 10);
+  messageDesc(file_gantry_peer_v1_forwarding, 11);
 
 /**
  * A principal, with patterns of the topics on which it has these rights.
@@ -715,7 +751,7 @@ export type Caller = Message<"gantry.peer.v1.Caller"> & {
  * Use `create(CallerSchema)` to create a new message.
  */
 export const CallerSchema: GenMessage<Caller> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 11);
+  messageDesc(file_gantry_peer_v1_forwarding, 12);
 
 /**
  * @generated from message gantry.peer.v1.TransactionEnd
@@ -744,7 +780,7 @@ export type TransactionEnd = Message<"gantry.peer.v1.TransactionEnd"> & {
  * Use `create(TransactionEndSchema)` to create a new message.
  */
 export const TransactionEndSchema: GenMessage<TransactionEnd> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 12);
+  messageDesc(file_gantry_peer_v1_forwarding, 13);
 
 /**
  * @generated from message gantry.peer.v1.Join
@@ -803,7 +839,7 @@ export type Join = Message<"gantry.peer.v1.Join"> & {
  * Use `create(JoinSchema)` to create a new message.
  */
 export const JoinSchema: GenMessage<Join> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 13);
+  messageDesc(file_gantry_peer_v1_forwarding, 14);
 
 /**
  * @generated from message gantry.peer.v1.Span
@@ -830,7 +866,7 @@ export type Span = Message<"gantry.peer.v1.Span"> & {
  * Use `create(SpanSchema)` to create a new message.
  */
 export const SpanSchema: GenMessage<Span> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 14);
+  messageDesc(file_gantry_peer_v1_forwarding, 15);
 
 /**
  * @generated from message gantry.peer.v1.Spans
@@ -847,7 +883,7 @@ export type Spans = Message<"gantry.peer.v1.Spans"> & {
  * Use `create(SpansSchema)` to create a new message.
  */
 export const SpansSchema: GenMessage<Spans> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 15);
+  messageDesc(file_gantry_peer_v1_forwarding, 16);
 
 /**
  * @generated from message gantry.peer.v1.Settle
@@ -900,7 +936,7 @@ export type Settle = Message<"gantry.peer.v1.Settle"> & {
  * Use `create(SettleSchema)` to create a new message.
  */
 export const SettleSchema: GenMessage<Settle> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 16);
+  messageDesc(file_gantry_peer_v1_forwarding, 17);
 
 /**
  * @generated from message gantry.peer.v1.Amount
@@ -922,7 +958,7 @@ export type Amount = Message<"gantry.peer.v1.Amount"> & {
  * Use `create(AmountSchema)` to create a new message.
  */
 export const AmountSchema: GenMessage<Amount> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 17);
+  messageDesc(file_gantry_peer_v1_forwarding, 18);
 
 /**
  * What a shard has done with a pull's credit since its last report.
@@ -976,7 +1012,7 @@ export type PullReport = Message<"gantry.peer.v1.PullReport"> & {
  * Use `create(PullReportSchema)` to create a new message.
  */
 export const PullReportSchema: GenMessage<PullReport> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 18);
+  messageDesc(file_gantry_peer_v1_forwarding, 19);
 
 /**
  * The shards that a broker leads, as other nodes see them. A call is never forwarded a second time.

@@ -1,11 +1,12 @@
 /** The leader's end of forwarded calls that have one answer. */
-import { create } from "@bufbuild/protobuf";
+import { create, type DescMethodUnary } from "@bufbuild/protobuf";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
 import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
-import { GantryError } from "../../../common/model/errors.js";
-import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
+import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
+import { decode, encode } from "../../../common/rpc/codec.js";
 import { packOutcomes, unpackBatch, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
@@ -65,8 +66,13 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       return { case: "count", value: await shard.purgeTopic(topicOf(call)) };
     case "describeGroup":
       return { case: "groupStatus", value: await shard.describeGroup(groupOf(call)) };
-    case "deleteMember":
-      return { case: "count", value: Number(await shard.deleteMember(groupOf(call), operation.value)) };
+    case "admin": {
+      const method = Admin.methods.find(({ name }) => name === operation.value.method) as DescMethodUnary | undefined;
+      if (!method) throw unknownShardCall(shard.id);
+      const subject = method.input.field.group?.fieldKind === "scalar" ? groupOf(call) : { topic: topicOf(call) };
+      const response = await shard.administer(method, subject, decode(method.input, operation.value.request));
+      return { case: "admin", value: encode(method.output, response) };
+    }
     case "previewSeek": {
       const { to = create(PositionSchema), queues } = operation.value;
       return { case: "moves", value: { moves: await shard.previewSeek(groupOf(call), to, queues) } };
@@ -92,8 +98,6 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       return { case: "offsets", value: { offsets } };
     }
     default:
-      throw new GantryError("FORMAT_UNSUPPORTED", `The leader of shard ${shard.id} does not know this call.`, {
-        hint: "Run the same release of Gantry on every node.",
-      });
+      throw unknownShardCall(shard.id);
   }
 }

@@ -1,13 +1,14 @@
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
-import type {
-  CreateGroupRequest,
-  DeleteGroupRequest,
-  DeleteMemberRequest,
-  DescribeGroupRequest,
-  ListGroupsRequest,
-  QueueMove,
-  SeekGroupRequest,
-  UpdateGroupRequest,
+import {
+  Admin,
+  type CreateGroupRequest,
+  type DeleteGroupRequest,
+  type DeleteMemberRequest,
+  type DescribeGroupRequest,
+  type ListGroupsRequest,
+  type QueueMove,
+  type SeekGroupRequest,
+  type UpdateGroupRequest,
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import { type Group, GroupSchema, type GroupStatus } from "../../../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../../../gen/gantry/v1/message_pb.js";
@@ -133,9 +134,12 @@ export class GroupApi {
     const parts = await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.describeGroup(ref));
     if (parts.some(({ members }) => members.some(({ name, connected }) => connected && name === member)))
       throw memberConnected(member);
-    const found = await writeEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.deleteMember(ref, member));
-    if (found.includes(true)) logger.info({ topic, group, member }, "Deleted a member");
-    return { deleted: found.includes(true) };
+    const answers = await writeEach(shards, shardsOf(ref.topic), (shard: ShardApi) =>
+      shard.administer(Admin.method.deleteMember, ref, request),
+    );
+    const deleted = answers.some((answer) => answer.deleted);
+    if (deleted) logger.info({ topic, group, member }, "Deleted a member");
+    return { deleted };
   }
 
   private *groupsFrom(

@@ -1,5 +1,6 @@
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { expect, test } from "vitest";
+import { Admin, DeleteMemberRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { GroupsSectionSchema } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import { Edge, PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
@@ -85,17 +86,16 @@ test("a named member holds its messages until it is deleted, and is shown as aba
   await send(["a", "b"]);
   const ann = await harness.pull(ref, { name: "ann" });
   await ann.nack(ann.holding, { giveUp: true });
-  await expect(harness.shard.deleteMember(ref, "ann")).rejects.toMatchObject({ code: "MEMBER_CONNECTED" });
+  const request = create(DeleteMemberRequestSchema, { member: "ann" });
+  const deleteAnn = async () => (await harness.shard.administer(Admin.method.deleteMember, ref, request)).deleted;
+  await expect(deleteAnn()).rejects.toMatchObject({ code: "MEMBER_CONNECTED" });
   ann.leave();
   await pass(2 * DAY);
   expect((await describe()).abandoned).toEqual([]);
   await pass(400 * DAY);
   expect((await describe()).abandoned).toMatchObject([{ member: "ann", messages: 1n }]);
   expect(await kept()).toBe(1);
-  expect([await harness.shard.deleteMember(ref, "ann"), await harness.shard.deleteMember(ref, "ann")]).toEqual([
-    true,
-    false,
-  ]);
+  expect([await deleteAnn(), await deleteAnn()]).toEqual([true, false]);
   await harness.restart();
   await pass(0);
   expect([await kept(), await total("dead"), await total("missed")]).toEqual([0, 1, 0]);

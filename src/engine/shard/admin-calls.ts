@@ -1,0 +1,45 @@
+/**
+ * What one shard does for a method of the Admin service. The method's own request and response travel between nodes, so
+ * an entry here needs no code in `ShardApi` or in the forwarding protocol.
+ */
+import {
+  create,
+  type DescMessage,
+  type DescMethod,
+  type Message,
+  type MessageInitShape,
+  type MessageShape,
+} from "@bufbuild/protobuf";
+import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { unknownShardCall } from "../../common/model/shard-api.js";
+import type { OpenGroup } from "./definitions.js";
+import type { Memberships } from "./delivery/memberships.js";
+import type { Needs } from "./parts.js";
+
+type Parts = Needs<"state" | "journal" | "clock"> & { readonly memberships: Memberships };
+
+/** A request that names no group is about its topic as a whole. */
+type Subject<Request> = Request extends { group: string } ? OpenGroup : Pick<OpenGroup, "topic">;
+
+type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
+  parts: Parts,
+  subject: Subject<MessageShape<Method["input"]>>,
+  request: MessageShape<Method["input"]>,
+) => MessageInitShape<Method["output"]> | Promise<MessageInitShape<Method["output"]>>;
+
+type Methods = (typeof Admin)["method"];
+
+const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
+  deleteMember: ({ memberships }, { group }, { member }) => ({ deleted: memberships.deleteMember(group, member) }),
+};
+
+export async function runAdminCall<Output extends DescMessage>(
+  parts: Parts,
+  method: DescMethod & { output: Output },
+  subject: Pick<OpenGroup, "topic">,
+  request: Message,
+): Promise<MessageShape<Output>> {
+  const run = ADMIN_CALLS[method.localName as keyof Methods] as AdminCall<DescMethod> | undefined;
+  if (!run) throw unknownShardCall(parts.state.shard);
+  return create<Output>(method.output, (await run(parts, subject, request)) as MessageInitShape<Output>);
+}
