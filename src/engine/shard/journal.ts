@@ -1,5 +1,6 @@
 import { Fifo } from "../../common/util/fifo.js";
 import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../state/records/records.js";
+import { assertWritable } from "../state/invariants.js";
 import type { ShardState } from "../state/shard-state.js";
 import { STEP_WAITED_OUT_MS } from "../state/stored-time.js";
 import type { QueueState } from "../state/topics.js";
@@ -214,6 +215,7 @@ export class Journal {
       const reason = `This would take ${bytes} bytes of the log at once, and the limit is ${APPEND_BYTES_MAX}.`;
       throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Nothing was stored. Send fewer messages at once." });
     }
+    for (const { record, event } of encoded) assertWritable(this.state, record, event);
     const start = store.endPosition;
     try {
       store.append(
