@@ -5,7 +5,8 @@ import type { MessageBytes } from "../records/run.js";
 
 export type MessageFilter = (message: MessageBytes) => boolean;
 
-const passAll: MessageFilter = () => true;
+/** The filter of a group that has none. A caller that finds it need not look at single messages. */
+export const passAll: MessageFilter = () => true;
 
 export function messageFilter(filter: Filter | undefined): MessageFilter {
   const passes = compileFilter(filter);

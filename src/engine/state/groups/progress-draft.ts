@@ -138,8 +138,8 @@ export class ProgressDraft {
   }
 
   /** The common change, which needs no draft of the queue. */
-  pass(queue: number, offset: number): void {
-    this.passed.add(queue, offset, offset + 1);
+  pass(queue: number, start: number, end: number = start + 1): void {
+    this.passed.add(queue, start, end);
   }
 
   /** The records for one append, or none if nothing changed. Leaves the draft empty. */

@@ -1,5 +1,5 @@
 import { MAP_KEY_TAG, MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
-import { WireReader } from "../../../common/model/encoding/wire.js";
+import { copyBytes, WireReader } from "../../../common/model/encoding/wire.js";
 import type { FilterSubject } from "../filter/compile-filter.js";
 import type { MessageBytes } from "./run.js";
 
@@ -30,6 +30,12 @@ export function originOf(message: MessageBytes): Buffer {
 
 export function orderKeyOf(message: MessageBytes): string {
   return textField(message, MESSAGE_TAGS.orderKey);
+}
+
+/** Copies the bytes of the message's order key to `target` at `position`, and returns the position after them. */
+export function copyOrderKey(message: MessageBytes, target: Buffer, position: number): number {
+  const { start, end } = findField(message, MESSAGE_TAGS.orderKey);
+  return copyBytes(message.bytes, start, end, target, position);
 }
 
 export function tagOf(message: MessageBytes): string {
