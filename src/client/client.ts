@@ -35,13 +35,11 @@ const RULES: Rules<sdk.ConnectOptions> = {
 class GantryClient implements sdk.Client {
   readonly admin: sdk.Admin;
   readonly access: sdk.Access;
-  private readonly connection: Connection;
   private readonly producers: Set<sdk.Producer> = new Set();
   private readonly consumers: Set<sdk.Consumer> = new Set();
   private closing: boolean = false;
 
-  constructor(connection: Connection) {
-    this.connection = connection;
+  constructor(private readonly connection: Connection) {
     this.admin = new GantryAdmin(connection);
     this.access = new GantryAccess(connection);
   }
@@ -103,6 +101,6 @@ export function connect(
   oneOrMore(text)(address, "The address");
   checkFields("the options of connect", options, RULES);
   const addresses = [address].flat().flatMap((each: string): string[] => each.split(","));
-  const seeds = addresses.map((each: string): string => formatAddress(parseAddress(each.trim())));
-  return new GantryClient(new Connection([...new Set(seeds)], { ...options }));
+  const bootstrap = addresses.map((each: string): string => formatAddress(parseAddress(each.trim())));
+  return new GantryClient(new Connection([...new Set(bootstrap)], { ...options }));
 }

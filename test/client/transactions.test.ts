@@ -62,7 +62,7 @@ describe("transactions", () => {
     expect(await all(clientOf(address).admin.listTransactions())).toEqual([]);
   });
 
-  it("keep the doubt of a lost answer when the next try of a batch is refused", async () => {
+  it("keep the unknown outcome of a lost answer when the next try of a batch is refused", async () => {
     const server = await setUp();
     const relay = await Relay.start(server.address);
     const producer = clientOf(relay.address).producer({ transactionGroup: "checkout" });

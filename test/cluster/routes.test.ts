@@ -23,7 +23,7 @@ it("keeps the newer of two answers, unless its leader cannot be reached", () => 
   routes.learnAll(view("b", 7), "ns:1");
   routes.learnAll(view("a", 6), "a:1");
   expect(routes.leaderOf(0)).toBe("b:1");
-  routes.doubt("b:1");
+  routes.markUnreachable("b:1");
   routes.learnAll(view("a", 2), "ns:1");
   expect(routes.leaderOf(0)).toBe("a:1");
 });

@@ -1,31 +1,29 @@
 import { NameServer, WatchClusterResponseSchema } from "../../../gen/gantry/v1/name_server_pb.js";
 import type { GantryError } from "../../common/model/errors.js";
 import { decode } from "../../common/rpc/codec.js";
-import type { Connection } from "./connection.js";
+import type { RouteCache } from "../../common/rpc/client/route-cache.js";
 import { isTransient } from "./failures.js";
 import type { Servers } from "./servers.js";
 import { Backoff } from "./retry.js";
-import { WatchedStream } from "./watched-stream.js";
+import { type ServerHealth, WatchedStream } from "./watched-stream.js";
 
 const AFTER_REFUSAL_MS = 5000;
 
 /** A client's one stream of route changes. It is open while something in the client has a leader to follow. */
 export class ClusterWatch {
-  private readonly connection: Connection;
-  private readonly servers: Servers;
-  /** Where it has broken since it last had an answer. */
+  /** The addresses at which the stream has failed since its last response. */
   private readonly failed: Set<string> = new Set();
   private stream: WatchedStream | undefined;
   private retryTimer: NodeJS.Timeout | undefined;
   private wanted: boolean = false;
   private readonly backoff: Backoff = new Backoff();
 
-  constructor(connection: Connection, servers: Servers) {
-    this.connection = connection;
-    this.servers = servers;
-  }
+  constructor(
+    private readonly connection: ServerHealth & { readonly routes: RouteCache },
+    private readonly servers: Servers,
+  ) {}
 
-  /** It listens to a server that leads nothing, and so cannot freeze together with a leader. */
+  /** The stream is open to a name server, which leads no shard and so cannot freeze together with a leader. */
   get hearsNameServer(): boolean {
     return this.stream !== undefined && this.backoff.failures === 0 && !this.isBroker(this.stream.channel.address);
   }
@@ -48,11 +46,11 @@ export class ClusterWatch {
     return this.connection.routes.brokerAt(address) !== undefined;
   }
 
-  /** A name server is given the benefit of the doubt: while it is really frozen, there is no news to miss. */
+  /** The stream stays on a name server that is only suspect: while a name server is frozen, no route changes. */
   private shouldMove(address: string): boolean {
     const { servers } = this;
-    const isBad = this.isBroker(address) ? servers.isDoubtful(address) : servers.isAbandoned(address);
-    return isBad && !servers.isDoubtful(this.choose());
+    const isBad = this.isBroker(address) ? servers.isSuspect(address) : servers.isAbandoned(address);
+    return isBad && !servers.isSuspect(this.choose());
   }
 
   private choose(): string {
@@ -60,7 +58,7 @@ export class ClusterWatch {
     const all = servers.all();
     if (all.every((address: string): boolean => failed.has(address))) failed.clear();
     const rank = (address: string): number =>
-      4 * Number(failed.has(address)) + 2 * Number(servers.isDoubtful(address)) + Number(this.isBroker(address));
+      4 * Number(failed.has(address)) + 2 * Number(servers.isSuspect(address)) + Number(this.isBroker(address));
     return all.sort((a: string, b: string): number => rank(a) - rank(b))[0]!;
   }
 

@@ -1,3 +1,8 @@
+/**
+ * The SDK's link to a server or a cluster. It chooses the server for each call, and retries the call through restarts
+ * and failovers. A call whose effect is "once" is never sent again after a try with an unknown outcome, and an error's
+ * `outcomeUnknown` covers all of its tries.
+ */
 import { setMaxListeners } from "node:events";
 import type { DescMessage, DescMethod, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
@@ -26,36 +31,35 @@ const STALL_MS = 500;
 /** Routes are polled for new queues, and more often where the server that pushes them may itself be a frozen leader. */
 const ROUTE_POLL_MS = { usual: 5000, unsure: 1500 };
 
-/** The channels of one client, the routes that say which to use, and calls that ride through an outage. */
+/** The channels of one client, the routes that say which to use, and calls that are retried through an outage. */
 export class Connection {
   readonly routes: RouteCache;
   readonly direct: boolean;
   readonly timeoutMs: number;
   closed: boolean = false;
-  private readonly seeds: readonly string[];
-  private readonly options: ConnectOptions;
   private readonly servers: Servers;
   private readonly watch: ClusterWatch;
   private readonly listeners: Set<() => void> = new Set();
   private readonly lifetime: AbortController = new AbortController();
-  /** The addresses behind errors of servers that have never answered. */
-  private readonly strangers: WeakMap<GantryError, string> = new WeakMap();
-  private announcing: boolean = false;
+  /** For each error from a server that has never answered, the address of that server. */
+  private readonly neverAnswered: WeakMap<GantryError, string> = new WeakMap();
+  private isNotifyPending: boolean = false;
 
-  constructor(seeds: readonly string[], options: ConnectOptions) {
-    this.seeds = seeds;
-    this.options = options;
+  constructor(
+    private readonly bootstrap: readonly string[],
+    private readonly options: ConnectOptions,
+  ) {
     this.direct = options.direct ?? true;
     this.timeoutMs = options.timeoutMs ?? TIMEOUT_MS;
     setMaxListeners(0, this.lifetime.signal);
     const credentials = { token: options.token, tls: clientTls(options.tls), allowPlaintext: options.allowPlaintext };
-    for (const seed of seeds) checkTokenIsSafe(seed, credentials);
+    for (const address of bootstrap) checkTokenIsSafe(address, credentials);
     const isDialable = (address: string): boolean => !credentials.token || mayCarrySecrets(address, credentials);
-    this.servers = new Servers(seeds, credentials, {
-      learnt: (): string[] => (this.direct ? this.routes.brokerAddresses().filter(isDialable) : []),
+    this.servers = new Servers(bootstrap, credentials, {
+      discovered: (): string[] => (this.direct ? this.routes.brokerAddresses().filter(isDialable) : []),
       isDown: (address: string): boolean => this.direct && this.routes.brokerAt(address)?.live === false,
       noteFailure: (channel: Channel, error: GantryError): GantryError => this.noteFailure(channel, error),
-      changed: (): void => this.announce(),
+      changed: (): void => this.notifyListeners(),
     });
     this.routes = new RouteCache({
       getRoute: async (topic: string, create: boolean) => {
@@ -63,7 +67,7 @@ export class Connection {
         return { value: value.route!, dialled };
       },
       describeCluster: () => this.servers.lookUp(NameServer.method.describeCluster, {}),
-      changed: (): void => this.announce(),
+      changed: (): void => this.notifyListeners(),
     });
     this.watch = new ClusterWatch(this, this.servers);
   }
@@ -74,7 +78,7 @@ export class Connection {
   }
 
   get routePollMs(): number {
-    const hasChoice = this.direct ? this.routes.brokerCount > 1 : this.seeds.length > 1;
+    const hasChoice = this.direct ? this.routes.brokerCount > 1 : this.bootstrap.length > 1;
     return hasChoice && !this.watch.hearsNameServer ? ROUTE_POLL_MS.unsure : ROUTE_POLL_MS.usual;
   }
 
@@ -100,15 +104,15 @@ export class Connection {
     return this.servers.channelTo(address);
   }
 
-  /** The named broker, or with `true` any follower, if it has an in-sync copy of the shard. */
+  /** The named broker, or with `true` any follower, if it has an in-sync replica of the shard. */
   replicaFor(shard: number, preferred: string | true): Channel | undefined {
     if (!this.direct) return this.channelFor(shard);
     const leader = this.routes.leaderOf(shard);
     const suits = ({ name, address }: KnownBroker): boolean =>
       preferred === true ? address !== leader : name === preferred;
-    const copies = this.routes.replicasOf(shard).filter(suits);
-    const copy = copies[Math.floor(Math.random() * copies.length)];
-    return copy && this.servers.channelTo(copy.address);
+    const replicas = this.routes.replicasOf(shard).filter(suits);
+    const replica = replicas[Math.floor(Math.random() * replicas.length)];
+    return replica && this.servers.channelTo(replica.address);
   }
 
   /** Whether calls for the shard should now go elsewhere than to `channel`. */
@@ -118,15 +122,15 @@ export class Connection {
 
   /** The same, for a channel that `replicaFor` gave. */
   hasReplicaMoved(shard: number, channel: Channel): boolean {
-    const isCopy = this.routes.replicasOf(shard).some(({ address }: KnownBroker) => address === channel.address);
-    return !(this.direct && isCopy) && this.hasMoved(shard, channel);
+    const isReplica = this.routes.replicasOf(shard).some(({ address }: KnownBroker) => address === channel.address);
+    return !(this.direct && isReplica) && this.hasMoved(shard, channel);
   }
 
   noteAnswer(channel: Channel): void {
     this.servers.noteAnswer(channel.address);
   }
 
-  /** An answer from it is overdue. */
+  /** An answer on this channel is overdue. */
   noteStall(channel: Channel): void {
     this.servers.suspect(channel.address);
   }
@@ -136,27 +140,29 @@ export class Connection {
     if (!isTransient(error)) return error;
     this.servers.leave(address);
     if (!neverLeft(error) && error.code !== "TIMEOUT") return error;
-    if (neverLeft(error)) this.routes.doubt(address);
+    if (neverLeft(error)) this.routes.markUnreachable(address);
     const explained = this.explain(address, error);
-    if (!this.servers.answered.has(address)) this.strangers.set(explained, address);
+    if (!this.servers.answered.has(address)) this.neverAnswered.set(explained, address);
     return explained;
   }
 
   /**
    * Whether to stop trying before the call's own time is up, because `error` came from an address that has never
-   * answered. A patient call does so only if the user has set a limit.
+   * answered. A call that `waitsForServer`, such as a send, stops early only if the user has set `connectTimeoutMs`.
    */
-  shouldGiveUp(error: GantryError, triedMs: number, patient: boolean): boolean {
-    const address = this.strangers.get(error);
+  shouldGiveUp(error: GantryError, triedMs: number, waitsForServer: boolean): boolean {
+    const address = this.neverAnswered.get(error);
     if (address === undefined) return false;
-    const isSeed = this.seeds.includes(address);
-    if (isSeed && this.servers.answered.size > 0) return false;
+    const isBootstrap = this.bootstrap.includes(address);
+    if (isBootstrap && this.servers.answered.size > 0) return false;
     if (triedMs < FAILOVER_MS && this.routes.mayFailOver(address)) return false;
-    const defaultMs = patient ? Infinity : isSeed ? CONNECT_TIMEOUT_MS : FAILOVER_MS;
+    const defaultMs = waitsForServer ? Infinity : isBootstrap ? CONNECT_TIMEOUT_MS : FAILOVER_MS;
     return triedMs >= (this.options.connectTimeoutMs ?? defaultMs);
   }
 
-  /** A unary call that any server takes. With `shard`, it goes to that shard's leader unless that has just failed it. */
+  /**
+   * A unary call that any server takes. With `shard`, it goes to that shard's leader unless that has just failed it.
+   */
   async call<Input extends DescMessage, Output extends DescMessage>(
     method: DescMethodUnary<Input, Output>,
     request: MessageInitShape<Input>,
@@ -216,8 +222,8 @@ export class Connection {
     this.servers.close();
   }
 
-  /** The error for a wait that ended with no other to show. */
-  silence(address: string = this.servers.entry): GantryError {
+  /** The error for a wait that timed out without any other failure. */
+  timeoutError(address: string = this.servers.entry): GantryError {
     const error = new GantryError("TIMEOUT", `The server at ${address} did not answer in time.`, {
       hint: "Check the address and that the server is not overloaded, or allow more time.",
       retryable: true,
@@ -251,7 +257,7 @@ export class Connection {
     try {
       return await channel.unaryRaw(method, bytes, { timeoutMs, signal: ending.signal });
     } catch (caught) {
-      throw ending.signal.aborted && !signal?.aborted ? withOutcome(this.silence(channel.address), true) : caught;
+      throw ending.signal.aborted && !signal?.aborted ? withOutcome(this.timeoutError(channel.address), true) : caught;
     } finally {
       clearInterval(timer);
       unwatch?.();
@@ -261,22 +267,22 @@ export class Connection {
 
   /** Finds a server that answers, so that a call with a long timeout is not spent on an address that never will. */
   private async probe(timeoutMs: number, signal: AbortSignal | undefined): Promise<void> {
-    const greeting = this.routes.fetchShards();
-    if (!(await within(greeting, timeoutMs, signal))) {
-      throw signal?.aborted ? cancelledError(signal) : this.silence();
+    const lookup = this.routes.fetchShards();
+    if (!(await within(lookup, timeoutMs, signal))) {
+      throw signal?.aborted ? cancelledError(signal) : this.timeoutError();
     }
-    await greeting.catch((error: GantryError): void => {
-      // A refusal is an answer too, and the call itself will get its own.
+    await lookup.catch((error: GantryError): void => {
+      // A refusal shows that the server answers. The call itself will be refused in the same way.
       if (isTransient(error)) throw error;
     });
   }
 
-  /** Listeners run by themselves, never in the middle of whatever brought the news. */
-  private announce(): void {
-    if (this.announcing) return;
-    this.announcing = true;
+  /** Calls the listeners in a microtask, never from inside the code that changed the routes. */
+  private notifyListeners(): void {
+    if (this.isNotifyPending) return;
+    this.isNotifyPending = true;
     queueMicrotask((): void => {
-      this.announcing = false;
+      this.isNotifyPending = false;
       this.reviewWatch();
       if (!this.closed) for (const listener of this.listeners) listener();
     });
@@ -286,12 +292,12 @@ export class Connection {
     this.watch.review(!this.closed && this.direct && this.listeners.size > 0 && this.routes.brokerCount > 1);
   }
 
-  /** Names the broker behind an address that does not answer, unless it is all that the user knows as "the server". */
+  /** Rewords the error to name the broker at `address`, unless that is the only server that the user knows. */
   private explain(address: string, error: GantryError): GantryError {
     const broker = this.direct ? this.routes.brokerAt(address) : undefined;
-    const isSeed = this.seeds.includes(address);
-    if (!broker || error.unreachable === "tls" || (isSeed && this.servers.all().length === 1)) return error;
-    const isWrongAddress = broker.live && !isSeed && !this.servers.answered.has(address);
+    const isBootstrap = this.bootstrap.includes(address);
+    if (!broker || error.unreachable === "tls" || (isBootstrap && this.servers.all().length === 1)) return error;
+    const isWrongAddress = broker.live && !isBootstrap && !this.servers.answered.has(address);
     const hint = isWrongAddress
       ? "Check that it is running and that its --advertise is an address that clients can reach, or connect with { direct: false }."
       : "Check that it is running, with: gantry cluster status";

@@ -11,7 +11,9 @@ const TRANSIENT_CODES: ReadonlySet<ErrorCode> = new Set<ErrorCode>([
   "CLOSED",
 ]);
 
-/** What a restart, a failover or a busy moment causes. A full disk is retryable too, but needs a person. */
+/**
+ * Whether the SDK retries this error by itself. A full disk is not on the list: it is retryable, but needs an operator.
+ */
 export function isTransient(error: GantryError): boolean {
   return TRANSIENT_CODES.has(error.code);
 }
@@ -40,7 +42,10 @@ export function asError(thrown: unknown): Error {
 
 const WARNING_INTERVAL_MS = 10_000;
 
-/** Tells `onError`, or else warns now and then. A listener that throws or rejects stops nothing. */
+/**
+ * Passes errors to `onError`, or else emits a rate-limited warning. If `onError` throws or rejects, that is only warned
+ * of.
+ */
 export function reporter<Details extends unknown[]>(
   subject: string,
   onError: ((error: Error, ...details: Details) => unknown) | undefined,

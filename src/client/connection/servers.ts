@@ -12,13 +12,13 @@ const LOOKUP_TIMEOUT_MS = { alone: 5000, oneOfMany: 1500 };
 /** After this long without an answer, the next server is asked as well. */
 const HEDGE_MS = 400;
 const PROBE_TIMEOUT_MS = 1000;
-/** One may be lost to a blocked event loop of our own. */
+/** Two, because one probe can time out while the client's own event loop is blocked. */
 const PROBES = 2;
 
 export interface ServersOwner {
   /** The brokers that may be used beside the addresses given. */
-  learnt(): readonly string[];
-  /** The name server says that it is down. */
+  discovered(): readonly string[];
+  /** The name server reports the broker at `address` as down. */
   isDown(address: string): boolean;
   /** Returns the error as the user should see it. */
   noteFailure(channel: Channel, error: GantryError): GantryError;
@@ -26,29 +26,30 @@ export interface ServersOwner {
   changed(): void;
 }
 
-/** The servers that a client knows, its channels to them, and which of them to ask what any of them can answer. */
+/**
+ * The servers that a client knows, with its channel to each and which of them answer. `bootstrap` are those that the
+ * user gave.
+ */
 export class Servers {
-  /** Where calls that any server can take go. It moves on when it fails. */
+  /** The address for calls that any server can take. It changes to the next server when this one fails. */
   entry: string;
   readonly answered: Set<string> = new Set();
-  private readonly seeds: readonly string[];
-  private readonly credentials: ChannelOptions;
-  private readonly owner: ServersOwner;
   private readonly channels: Map<string, Channel> = new Map();
   private readonly probing: Set<string> = new Set();
   private readonly silent: Set<string> = new Set();
   private closed: boolean = false;
 
-  constructor(seeds: readonly string[], credentials: ChannelOptions, owner: ServersOwner) {
-    this.seeds = seeds;
-    this.credentials = credentials;
-    this.owner = owner;
-    this.entry = seeds[0]!;
+  constructor(
+    private readonly bootstrap: readonly string[],
+    private readonly credentials: ChannelOptions,
+    private readonly owner: ServersOwner,
+  ) {
+    this.entry = bootstrap[0]!;
   }
 
   /** Brokers answer for the name server too, so a client that was given one address outlives that server. */
   all(): string[] {
-    return [...new Set([...this.seeds, ...this.owner.learnt()])];
+    return [...new Set([...this.bootstrap, ...this.owner.discovered()])];
   }
 
   channelTo(address: string): Channel {
@@ -66,11 +67,11 @@ export class Servers {
     this.silent.delete(address);
   }
 
-  isDoubtful(address: string): boolean {
+  isSuspect(address: string): boolean {
     return this.probing.has(address) || this.silent.has(address) || this.owner.isDown(address);
   }
 
-  /** It answers nothing, and calls now go elsewhere. */
+  /** The server answers nothing, and calls now go to another. */
   isAbandoned(address: string): boolean {
     return this.silent.has(address) && address !== this.entry;
   }
@@ -81,10 +82,10 @@ export class Servers {
     const all = this.all();
     const next = all.indexOf(address) + 1;
     const inTurn = [...all.slice(next), ...all.slice(0, next)];
-    this.entry = inTurn.find((each: string): boolean => each !== address && !this.isDoubtful(each)) ?? inTurn[0]!;
+    this.entry = inTurn.find((each: string): boolean => each !== address && !this.isSuspect(each)) ?? inTurn[0]!;
   }
 
-  /** A frozen server breaks no connection. This tells it from one that is busy with a slow call. */
+  /** Probes a slow server. A frozen server keeps its connections open, so only a probe tells it from a busy one. */
   suspect(address: string): void {
     if (this.closed || this.probing.has(address) || this.all().length === 1) return;
     this.probing.add(address);
@@ -105,7 +106,7 @@ export class Servers {
     request: MessageInitShape<Input>,
   ): Promise<Answer<MessageShape<Output>>> {
     const others = this.all().filter((address: string): boolean => address !== this.entry);
-    others.sort((a: string, b: string): number => Number(this.isDoubtful(a)) - Number(this.isDoubtful(b)));
+    others.sort((a: string, b: string): number => Number(this.isSuspect(a)) - Number(this.isSuspect(b)));
     const timeoutMs = others.length > 0 ? LOOKUP_TIMEOUT_MS.oneOfMany : LOOKUP_TIMEOUT_MS.alone;
     const won = deferred();
     const tries: Promise<GantryError | undefined>[] = [];

@@ -34,8 +34,6 @@ interface Link {
 
 /** Keeps one long-lived stream open to the leader of each of some shards, through restarts and failovers. */
 export class ShardStreams {
-  private readonly connection: Connection;
-  private readonly plan: StreamPlan;
   private readonly links: Map<WatchedStream, Link> = new Map();
   private readonly lifetime: AbortController = new AbortController();
   private shards: readonly number[] = [];
@@ -44,10 +42,10 @@ export class ShardStreams {
   private paused: boolean = false;
   private unwatch: (() => void) | undefined;
 
-  constructor(connection: Connection, plan: StreamPlan) {
-    this.connection = connection;
-    this.plan = plan;
-  }
+  constructor(
+    private readonly connection: Connection,
+    private readonly plan: StreamPlan,
+  ) {}
 
   start(): void {
     this.unwatch = this.connection.onRouteChange((): void => this.followRoutes());
@@ -84,7 +82,9 @@ export class ShardStreams {
     }
   }
 
-  /** Also while it opens no more streams: nothing can be settled with a leader that has been replaced. */
+  /**
+   * Ends the streams to former leaders. This runs even after `stopOpening`, since a former leader can settle nothing.
+   */
   private followRoutes(): void {
     for (const [stream, { shards }] of this.links) {
       if (shards.some((shard: number): boolean => this.connection.hasMoved(shard, stream.channel))) stream.moveOn();

@@ -3,11 +3,15 @@ import { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
 import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
 import { BULK_BYTES, CLIENT_WINDOW_BYTES } from "../../common/rpc/transport.js";
-import type { Connection } from "./connection.js";
 
-/** Counting ticks, not time, keeps a blocked event loop from passing for a silent server. */
+/**
+ * Silence is counted in ticks, not time, so that the client's own blocked event loop is not taken for a silent server.
+ */
 const SILENT_TICKS_MAX = 3;
-/** The most that a response can be queued behind, with its own size. Past that, the link is not what holds it up. */
+/**
+ * The most data that can be queued ahead of a response. If more arrives without the response, a slow link is not the
+ * cause.
+ */
 const QUEUED_BYTES_MAX = 4 * CLIENT_WINDOW_BYTES;
 
 export function streamEnded({ address }: Channel): GantryError {
@@ -17,6 +21,14 @@ export function streamEnded({ address }: Channel): GantryError {
   });
 }
 
+/** Where a stream reports how its server behaves. */
+export interface ServerHealth {
+  noteAnswer(channel: Channel): void;
+  /** Returns the error as the user should see it. */
+  noteFailure(channel: Channel, error: GantryError): GantryError;
+  timeoutError(address: string): GantryError;
+}
+
 export interface WatchedListener {
   message(bytes: Buffer): void;
   end(error: GantryError | undefined): void;
@@ -24,7 +36,6 @@ export interface WatchedListener {
 
 /** A server stream that ends with TIMEOUT when its heartbeats stop, unless they are only queued behind data. */
 export class WatchedStream {
-  readonly channel: Channel;
   private readonly stream: ClientStream;
   private silentTicks: number = 0;
   private paused: boolean = false;
@@ -33,29 +44,28 @@ export class WatchedStream {
   private bytesAtSilence: number | undefined;
 
   constructor(
-    connection: Connection,
-    channel: Channel,
+    health: ServerHealth,
+    readonly channel: Channel,
     method: DescMethod,
     request: Buffer,
     listener: WatchedListener,
   ) {
-    this.channel = channel;
     this.bytesAtTick = channel.transferredBytes;
     this.stream = channel.serverStreamRaw(method, request, {
       message: (bytes: Buffer): void => {
         this.silentTicks = 0;
         this.bytesAtSilence = undefined;
-        connection.noteAnswer(channel);
+        health.noteAnswer(channel);
         listener.message(bytes);
       },
       end: (error: GantryError | undefined): void => {
         clearInterval(watchdog);
-        listener.end(error && connection.noteFailure(channel, error));
+        listener.end(error && health.noteFailure(channel, error));
       },
     });
     const watchdog = setInterval((): void => {
       if (this.isBehindData() || this.paused) return;
-      if (++this.silentTicks >= SILENT_TICKS_MAX) this.cancel(connection.silence(channel.address));
+      if (++this.silentTicks >= SILENT_TICKS_MAX) this.cancel(health.timeoutError(channel.address));
     }, DEFAULTS.heartbeatMs);
   }
 

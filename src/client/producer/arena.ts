@@ -15,7 +15,7 @@ export class SpareBuffers {
     return this.spares.pop() ?? Buffer.allocUnsafeSlow(LARGE_BYTES);
   }
 
-  /** Nothing may read it any more. */
+  /** Call this only once nothing reads the buffer any more. */
   giveBack(buffer: Buffer): void {
     if (buffer.length === LARGE_BYTES && this.spares.length < SPARES_MAX) this.spares.push(buffer);
   }
@@ -27,7 +27,7 @@ export class SpareBuffers {
 
 export interface Slab {
   readonly bytes: Buffer;
-  /** Its entries that are not known to be stored, and the arena while it fills it. */
+  /** Counts the entries that are not known to be stored, plus one while the arena is filling this slab. */
   users: number;
 }
 
@@ -54,7 +54,10 @@ export class Arena {
     return this.used - bytes;
   }
 
-  /** For an entry that is stored. One that failed may yet be resent with its frame, and leaves its slab to the collector. */
+  /**
+   * For an entry that is stored. One that failed may yet be resent with its frame, and leaves its slab to the
+   * collector.
+   */
   release(slab: Slab): void {
     if (--slab.users === 0) this.spares.giveBack(slab.bytes);
   }

@@ -21,7 +21,7 @@ const SLOTS = 16;
 /** A check that takes longer runs on without its slot, so that hung ones cannot keep the others waiting. */
 const SLOT_MS = 1000;
 const RUNNING_MAX = 1024;
-/** At this many the streams pause. */
+/** The streams pause when this many checks are queued. */
 const QUEUED_MAX = 32;
 
 const answerRule = oneOf("commit", "rollback", "unknown");
@@ -45,9 +45,6 @@ export class LocalWork {
 
 /** Answers the check-backs of one producer. */
 export class CheckBacks {
-  private readonly connection: Connection;
-  private readonly options: ProducerOptions;
-  private readonly work: LocalWork;
   private readonly report: (error: Error) => void;
   private readonly streams: ShardStreams;
   private readonly queued: Fifo<Check> = new Fifo();
@@ -57,11 +54,13 @@ export class CheckBacks {
   private freeSlots: number = SLOTS;
   private closed: boolean = false;
 
-  constructor(connection: Connection, producer: string, options: ProducerOptions, work: LocalWork) {
+  constructor(
+    private readonly connection: Connection,
+    producer: string,
+    private readonly options: ProducerOptions,
+    private readonly work: LocalWork,
+  ) {
     const group = options.transactionGroup!;
-    this.connection = connection;
-    this.options = options;
-    this.work = work;
     this.report = reporter(`Transaction group ${quote(group)}`, options.onError);
     this.streams = new ShardStreams(connection, {
       method: Producer.method.checkTransactions,

@@ -29,8 +29,6 @@ export class Outbox {
   readonly ledger: SendLedger;
   /** Once false, sends are refused. */
   accepting: boolean = true;
-  private readonly connection: Connection;
-  private readonly onBusy: (busy: boolean) => void;
   private readonly overflowBytes: number;
   private readonly plain: Map<string, TopicSender> = new Map();
   /** Half messages travel in frames of their own. */
@@ -39,10 +37,12 @@ export class Outbox {
   private overflow: GantryError | undefined;
   private sweepingAborted: boolean = false;
 
-  /** `onBusy` hears when it begins and ceases to hold streams and timers. */
-  constructor(connection: Connection, bufferBytes: number, onBusy: (busy: boolean) => void) {
-    this.connection = connection;
-    this.onBusy = onBusy;
+  /** `onBusy` is called when the outbox starts to hold streams and timers, and when it stops. */
+  constructor(
+    private readonly connection: Connection,
+    bufferBytes: number,
+    private readonly onBusy: (busy: boolean) => void,
+  ) {
     this.overflowBytes = OVERFLOW_FACTOR * bufferBytes;
     this.ledger = new SendLedger(bufferBytes, (): void => this.failAborted());
   }
@@ -109,7 +109,7 @@ export class Outbox {
     if (cause) throw earlierSendFailed(encoder.orderKey, cause);
   }
 
-  /** A caller that does not await cannot know of the refusal yet, and its next send must not take this one's place. */
+  /** A caller that does not await has not seen the refusal yet, so its next send with this order key must fail too. */
   private blockKey({ justFailed }: TopicSender, orderKey: unknown, error: GantryError): void {
     if (typeof orderKey !== "string" || orderKey === "" || justFailed.has(orderKey)) return;
     if (justFailed.size === 0) queueMicrotask((): void => justFailed.clear());

@@ -25,18 +25,15 @@ export class PendingSend {
   queue: number = -1;
   deadlineMs: number = Infinity;
   signal: AbortSignal | undefined = undefined;
-  /** The broker's reason, while the route is checked for being the cause. */
+  /** The broker's refusal, kept while the SDK checks whether a stale route caused it. */
   refusal: GantryError | undefined = undefined;
   settled: boolean = false;
-  readonly cohort: Cohort;
-  readonly resolve: (receipt: Receipt) => void;
-  readonly reject: (error: GantryError) => void;
 
-  constructor(cohort: Cohort, resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void) {
-    this.cohort = cohort;
-    this.resolve = resolve;
-    this.reject = reject;
-  }
+  constructor(
+    readonly cohort: Cohort,
+    readonly resolve: (receipt: Receipt) => void,
+    readonly reject: (error: GantryError) => void,
+  ) {}
 }
 
 export function isPending(send: PendingSend): boolean {
@@ -48,17 +45,15 @@ export class SendLedger {
   readonly spares: SpareBuffers = new SpareBuffers();
   pendingBytes: number = 0;
   cohort: Cohort = { pending: 0, done: undefined };
-  private readonly bufferBytes: number;
-  private readonly onAbort: () => void;
   /** One listener serves all the sends that share a signal. */
   private readonly signals: Map<AbortSignal, number> = new Map();
   private room: Deferred<void> | undefined;
   private flushed: Promise<void> = Promise.resolve();
 
-  constructor(bufferBytes: number, onAbort: () => void) {
-    this.bufferBytes = bufferBytes;
-    this.onAbort = onAbort;
-  }
+  constructor(
+    private readonly bufferBytes: number,
+    private readonly onAbort: () => void,
+  ) {}
 
   open(send: PendingSend): void {
     this.pendingBytes += send.end - send.start + OVERHEAD_BYTES;

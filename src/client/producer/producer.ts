@@ -71,24 +71,24 @@ function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
 }
 
 export class GantryProducer implements Producer {
-  private readonly connection: Connection;
   private readonly outbox: Outbox;
   private readonly transactionInit: TransactionInit | undefined;
   private readonly checkBacks: CheckBacks | undefined;
   private readonly work: LocalWork = new LocalWork();
   /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
   private readonly calls: Set<Promise<unknown>> = new Set();
-  private readonly active: Set<Producer>;
   private readonly report: (error: Error) => void;
   private isSending: boolean = false;
 
-  /** It is in `active` only while it has something to close, so that a producer for each request leaks nothing. */
-  constructor(connection: Connection, options: ProducerOptions, active: Set<Producer>) {
+  /** A producer is in `active` only while it has something to close, so making one for each request leaks nothing. */
+  constructor(
+    private readonly connection: Connection,
+    options: ProducerOptions,
+    private readonly active: Set<Producer>,
+  ) {
     checkFields("the options of producer", options, RULES);
     if (options.checkTransaction && options.transactionGroup === undefined) throw needsGroup("checkTransaction");
     const name = randomId();
-    this.connection = connection;
-    this.active = active;
     this.report = reporter("Producer", options.onError);
     this.transactionInit = transactionInit(options, name);
     this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {

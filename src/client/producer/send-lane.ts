@@ -13,7 +13,10 @@ import type { Receipt } from "../types.js";
 import { Backoff } from "../connection/retry.js";
 import { streamEnded } from "../connection/watched-stream.js";
 
-/** A frame costs both ends, and the disk, much the same whatever its size. At 128 KiB, sends were a fifth slower. */
+/**
+ * A frame costs the client, the broker and the disk about the same whatever its size. At 128 KiB, sends were a fifth
+ * slower.
+ */
 const FRAME_BYTES = 512 * 1024;
 const FRAME_MESSAGES = 1024;
 /** Enough that the client, the broker and its disk each have a batch to work on. */
@@ -32,7 +35,7 @@ interface Frame {
   readonly keysAtRisk: ReadonlySet<string> | undefined;
   readonly firstTryMs: number;
   /** An earlier try went unanswered, so no later refusal proves that it is not stored. */
-  inDoubt: boolean;
+  mayBeStored: boolean;
   /** Holds its latest try, which the transport may read until that is answered. */
   buffer?: Buffer;
 }
@@ -50,7 +53,7 @@ export interface LaneOwner {
   readonly holding: boolean;
   /** The broker has answered these sends with an error, which is their `refusal`. */
   refused(sends: readonly PendingSend[]): void;
-  /** These sends are lost to us: fail them, and those behind them. */
+  /** These sends cannot be completed: fail them, and the later ones with their order keys. */
   failed(sends: readonly PendingSend[], error: GantryError): void;
   refreshRoute(): void;
 }
@@ -62,12 +65,10 @@ export interface LaneOwner {
  * So a frame is given up only together with all that left after it, and no message overtakes another.
  */
 export class SendLane {
-  readonly shard: number;
   readonly arena: Arena;
   /** Why the last try failed, until one succeeds. */
-  trouble: GantryError | undefined;
+  lastError: GantryError | undefined;
   channel: Channel | undefined;
-  private readonly owner: LaneOwner;
   private readonly producer: Buffer = randomBytes(16);
   private readonly unsent: Fifo<PendingSend> = new Fifo();
   private unsentBytes: number = 0;
@@ -80,16 +81,17 @@ export class SendLane {
   private nextNumber: number = 1;
   private stream: ClientStream | undefined;
   private flushing: NodeJS.Immediate | undefined;
-  private resting: NodeJS.Timeout | undefined;
+  private retryTimer: NodeJS.Timeout | undefined;
   private unreachable: boolean = false;
   private probing: boolean = false;
   private readonly backoff: Backoff = new Backoff();
-  private troubleSinceMs: number = 0;
+  private failingSinceMs: number = 0;
   private silentTicks: number = 0;
 
-  constructor(owner: LaneOwner, shard: number) {
-    this.owner = owner;
-    this.shard = shard;
+  constructor(
+    private readonly owner: LaneOwner,
+    readonly shard: number,
+  ) {
     this.arena = new Arena(owner.ledger.spares);
   }
 
@@ -115,7 +117,7 @@ export class SendLane {
     });
   }
 
-  /** Shows every send in call order, and forgets the unsent ones that `visitor` settles. */
+  /** Calls `visitor` for every send in call order, and then drops the unsent ones that it has settled. */
   visit(visitor: (send: PendingSend, mayBeStored: boolean) => void): void {
     for (const frame of this.frames) for (const send of frame.sends) visitor(send, true);
     const unsent = this.unsent.toArray();
@@ -131,8 +133,8 @@ export class SendLane {
 
   /** Once a second. A frozen leader breaks no stream: only the name server can say that it has been replaced. */
   tick(): void {
-    // With nothing left to send, no try would ever show that the trouble is over.
-    if (this.isEmpty && !this.resting) this.trouble = undefined;
+    // With nothing left to send, no try would ever show that the outage is over.
+    if (this.isEmpty && !this.retryTimer) this.lastError = undefined;
     if (this.frames.length === 0) this.silentTicks = 0;
     else if (++this.silentTicks > 1) {
       if (this.stream) this.owner.connection.noteStall(this.channel!);
@@ -145,36 +147,36 @@ export class SendLane {
     this.backoff.resetDelay();
     this.silentTicks = 0;
     if (this.probing) return;
-    if (this.stream) for (const frame of this.frames) frame.inDoubt = true;
+    if (this.stream) for (const frame of this.frames) frame.mayBeStored = true;
     this.dropStream();
-    clearTimeout(this.resting);
-    this.resting = undefined;
+    clearTimeout(this.retryTimer);
+    this.retryTimer = undefined;
     this.unreachable = false;
     this.wake();
   }
 
   close(): void {
     clearImmediate(this.flushing);
-    clearTimeout(this.resting);
+    clearTimeout(this.retryTimer);
     this.dropStream();
   }
 
   private flush(): void {
-    if (this.resting) return;
+    if (this.retryTimer) return;
     if (!this.stream && !this.open()) return;
     if (!this.writeFrames()) return;
     while (this.unsent.size > 0 && !this.owner.holding) {
       const isFull = this.unsentBytes >= FRAME_BYTES || this.unsent.size >= FRAME_MESSAGES;
       if (this.frames.length >= (isFull ? FRAMES_IN_FLIGHT_MAX : SHORT_FRAMES_IN_FLIGHT_MAX)) return;
-      const { sends, keysAtRisk } = this.cut();
+      const { sends, keysAtRisk } = this.takeNextFrame();
       if (sends.length === 0) return;
-      const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), inDoubt: false };
+      const frame = { number: this.nextNumber++, sends, keysAtRisk, firstTryMs: performance.now(), mayBeStored: false };
       this.frames.push(frame);
       if (!this.writeFrames()) return;
     }
   }
 
-  private cut(): Pick<Frame, "sends" | "keysAtRisk"> {
+  private takeNextFrame(): Pick<Frame, "sends" | "keysAtRisk"> {
     const awaited = this.frames.flatMap((frame: Frame) => frame.keysAtRisk ?? []);
     let keysAtRisk: Set<string> | undefined;
     const sends: PendingSend[] = [];
@@ -212,11 +214,11 @@ export class SendLane {
   }
 
   private write(frame: Frame, bytesMax: number): void {
-    const { number, sends, firstTryMs, inDoubt } = frame;
+    const { number, sends, firstTryMs, mayBeStored } = frame;
     const { head, ledger } = this.owner;
     const { producer, shard } = this;
     const firstPending = this.frames[0]!.number;
-    const resendAgeMs = inDoubt ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
+    const resendAgeMs = mayBeStored ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
     frame.buffer = ledger.spares.take(bytesMax);
     this.stream!.write(encodeFrame(head, sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
   }
@@ -251,7 +253,7 @@ export class SendLane {
     invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
     this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
     this.written.unanswered--;
-    this.trouble = undefined;
+    this.lastError = undefined;
     this.backoff.resetDelay();
     const refused: PendingSend[] = [];
     for (let index = 0; index < sends.length; index++) {
@@ -274,14 +276,14 @@ export class SendLane {
     this.dropStream();
     const oldest = this.frames[0];
     if (!oldest) return this.wake();
-    if (oldest.inDoubt || error.outcomeUnknown) return this.doubt(error);
+    if (oldest.mayBeStored || error.outcomeUnknown) return this.handleUnknownOutcome(error);
     // Its number is unused, so the shard refuses those behind it too. They go again under numbers never used before.
     if (isTransient(error)) {
-      this.takeBack(0);
+      this.requeue(0);
       return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
     }
     this.frames.shift();
-    this.takeBack(0);
+    this.requeue(0);
     for (const send of oldest.sends) send.refusal = error;
     this.owner.refused(oldest.sends);
   }
@@ -291,16 +293,16 @@ export class SendLane {
       // The frames were too large only together, and the first of them may have been stored.
       this.streamBytesMax = Math.min(PROXIED_STREAM_BYTES, this.streamBytesMax / 2);
       this.stream = undefined;
-      for (const frame of this.frames) frame.inDoubt = true;
+      for (const frame of this.frames) frame.mayBeStored = true;
       return this.wake();
     }
     if (!isTransient(error)) return this.batchFailed(error);
     this.stream = undefined;
-    if (!neverLeft(error)) return this.doubt(error);
-    const firstNew = this.frames.findIndex((frame: Frame): boolean => !frame.inDoubt);
+    if (!neverLeft(error)) return this.handleUnknownOutcome(error);
+    const firstNew = this.frames.findIndex((frame: Frame): boolean => !frame.mayBeStored);
     if (firstNew >= 0) {
       this.nextNumber = this.frames[firstNew]!.number;
-      this.takeBack(firstNew);
+      this.requeue(firstNew);
     }
     this.unreachable = true;
     this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
@@ -309,7 +311,7 @@ export class SendLane {
   /** A frame that is written counts as possibly stored, so none is written for as long as the leader is unreachable. */
   private async probe(): Promise<void> {
     const { connection } = this.owner;
-    let trouble: GantryError | undefined;
+    let lastError: GantryError | undefined;
     let channel: Channel | undefined;
     this.probing = true;
     try {
@@ -317,19 +319,19 @@ export class SendLane {
       await channel.unary(Health.method.check, {}, { timeoutMs: PROBE_TIMEOUT_MS });
     } catch (caught) {
       const error = GantryError.from(caught);
-      if (!channel) trouble = error;
-      else if (neverLeft(error)) trouble = connection.noteFailure(channel, error);
+      if (!channel) lastError = error;
+      else if (neverLeft(error)) lastError = connection.noteFailure(channel, error);
     }
     this.probing = false;
-    this.resting = undefined;
-    if (trouble) return this.retryLater(trouble);
+    this.retryTimer = undefined;
+    if (lastError) return this.retryLater(lastError);
     this.unreachable = false;
     this.flush();
   }
 
-  /** Any of the frames may be stored. Only a resend can tell. */
-  private doubt(error: GantryError): void {
-    for (const frame of this.frames) frame.inDoubt = true;
+  /** Any of the frames may have been stored. Only a resend can find out. */
+  private handleUnknownOutcome(error: GantryError): void {
+    for (const frame of this.frames) frame.mayBeStored = true;
     if (isTransient(error) || (error.retryable && error.code !== "OUTCOME_UNKNOWN")) {
       return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
     }
@@ -338,8 +340,8 @@ export class SendLane {
     this.wake();
   }
 
-  /** Frames from `index` on are known not to be stored. */
-  private takeBack(index: number): void {
+  /** Moves the frames from `index` on back to the unsent queue. They must be known not to be stored. */
+  private requeue(index: number): void {
     const sends = this.frames.splice(index).flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
     this.setUnsent(sends.concat(this.unsent.toArray()));
   }
@@ -352,16 +354,16 @@ export class SendLane {
 
   private retryLater(error: GantryError): void {
     if (this.isEmpty) return;
-    if (!this.trouble) this.troubleSinceMs = performance.now();
-    this.trouble = error;
+    if (!this.lastError) this.failingSinceMs = performance.now();
+    this.lastError = error;
     const isFinal = !isTransient(error) && !error.retryable;
-    if (isFinal || this.owner.connection.shouldGiveUp(error, performance.now() - this.troubleSinceMs, true)) {
+    if (isFinal || this.owner.connection.shouldGiveUp(error, performance.now() - this.failingSinceMs, true)) {
       this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
     }
     this.owner.refreshRoute();
-    this.resting = setTimeout((): void => {
+    this.retryTimer = setTimeout((): void => {
       if (this.unreachable) return void this.probe();
-      this.resting = undefined;
+      this.retryTimer = undefined;
       this.flush();
     }, this.backoff.nextDelayMs());
   }

@@ -19,18 +19,14 @@ const SWEEP_GAP_MS_MIN = 10;
 const DRAIN_POLL_MS = 10;
 
 /** Says why a send must fail now, if it must. */
-type Verdict = (send: PendingSend, lane: SendLane | undefined) => GantryError | undefined;
+type ErrorOfSend = (send: PendingSend, lane: SendLane | undefined) => GantryError | undefined;
 
 /** One producer's sends to one topic: picks each one's lane, and fails those that cannot wait any longer. */
 export class TopicSender implements LaneOwner {
-  readonly connection: Connection;
-  readonly ledger: SendLedger;
-  readonly head: Buffer;
   /** While the route is unknown or in question, new sends wait in call order and no new frame leaves. */
   holding: boolean = false;
   /** Order keys of sends that were refused at the call, until the caller can have seen that. */
   readonly justFailed: Map<string, GantryError> = new Map();
-  private readonly topic: string;
   private readonly lanes: Map<number, SendLane> = new Map();
   private readonly waitingArena: Arena;
   private readonly lifetime: AbortController = new AbortController();
@@ -40,18 +36,19 @@ export class TopicSender implements LaneOwner {
   private nextQueue: number = Math.floor(Math.random() * 1024);
   private waiting: PendingSend[] = [];
   private refusals: PendingSend[] = [];
-  private routeTrouble: GantryError | undefined;
+  private routeError: GantryError | undefined;
   private deadlineTimer: Timer | undefined;
   private nextDeadlineMs: number = Infinity;
   private ticks: number = 0;
   private idleTicks: number = 0;
 
-  constructor(connection: Connection, ledger: SendLedger, topic: string, head: Buffer) {
-    this.connection = connection;
-    this.ledger = ledger;
-    this.topic = topic;
+  constructor(
+    readonly connection: Connection,
+    readonly ledger: SendLedger,
+    private readonly topic: string,
+    readonly head: Buffer,
+  ) {
     this.waitingArena = new Arena(ledger.spares);
-    this.head = head;
     this.unwatch = connection.onRouteChange((): void => {
       for (const lane of this.lanes.values()) lane.followLeader();
     });
@@ -134,7 +131,7 @@ export class TopicSender implements LaneOwner {
     if (queue >= 0) return queueLanes[queue];
     this.nextQueue = (this.nextQueue + 1) % queueLanes.length;
     const lane = queueLanes[this.nextQueue]!;
-    if (lane.trouble) for (const other of this.lanes.values()) if (!other.trouble) return other;
+    if (lane.lastError) for (const other of this.lanes.values()) if (!other.lastError) return other;
     return lane;
   }
 
@@ -152,11 +149,11 @@ export class TopicSender implements LaneOwner {
   private hold(): void {
     if (this.holding) return;
     this.holding = true;
-    void this.settleRoute();
+    void this.resolveRoute();
   }
 
   /** A refusal may only mean that the topic was deleted and made again, with its queues elsewhere. */
-  private async settleRoute(): Promise<void> {
+  private async resolveRoute(): Promise<void> {
     const { signal } = this.lifetime;
     const route = await this.fetchRoute();
     if (route && route.topicId !== this.route?.topicId) {
@@ -178,25 +175,25 @@ export class TopicSender implements LaneOwner {
       else
         this.ledger.fail(
           send,
-          this.route ? noSuchQueue(this.topic, send.queue, this.queueLanes.length) : this.routeTrouble!,
+          this.route ? noSuchQueue(this.topic, send.queue, this.queueLanes.length) : this.routeError!,
         );
     }
     this.waiting = [];
     for (const lane of this.lanes.values()) lane.wake();
   }
 
-  /** The freshest route to be had. Without any, `routeTrouble` says why. */
+  /** The newest route available. If there is none, `routeError` says why. */
   private async fetchRoute(): Promise<TopicRoute | undefined> {
     const { routes } = this.connection;
     const known = (): TopicRoute | undefined => this.route ?? routes.cached(this.topic);
     const shouldRetry = (error: GantryError, elapsedMs: number): boolean => {
-      this.routeTrouble = error;
+      this.routeError = error;
       if (!isTransient(error) || known() || this.waiting.length === 0) return false;
       return !this.connection.shouldGiveUp(error, elapsedMs, true);
     };
     try {
       const route = await retry(() => routes.fetch(this.topic, true), { shouldRetry, signals: [this.lifetime.signal] });
-      this.routeTrouble = undefined;
+      this.routeError = undefined;
       return route;
     } catch (caught) {
       return isTransient(GantryError.from(caught)) ? known() : undefined;
@@ -217,7 +214,10 @@ export class TopicSender implements LaneOwner {
     this.sweep((send: PendingSend, lane: SendLane | undefined): GantryError | undefined => {
       if (send.deadlineMs > nowMs) return void (nextMs = Math.min(nextMs, send.deadlineMs));
       if (!errors.has(lane)) {
-        errors.set(lane, (lane ? lane.trouble : this.routeTrouble) ?? this.connection.silence(lane?.channel?.address));
+        errors.set(
+          lane,
+          (lane ? lane.lastError : this.routeError) ?? this.connection.timeoutError(lane?.channel?.address),
+        );
       }
       return send.refusal ?? errors.get(lane);
     }, false);
@@ -227,18 +227,19 @@ export class TopicSender implements LaneOwner {
   }
 
   /**
-   * Fails the sends that `verdict` picks, and those behind them with the same order key. With `verdictFirst`, a send
-   * that is both gets the verdict. Each error says truthfully whether its own message may be stored.
+   * Fails the sends for which `errorOf` gives an error, and the later ones with the same order key. With
+   * `ownErrorFirst`, a send that is both gets its own error. Each error says truthfully whether its own message may be
+   * stored.
    */
-  private sweep(verdict: Verdict, verdictFirst: boolean): void {
+  private sweep(errorOf: ErrorOfSend, ownErrorFirst: boolean): void {
     const failedKeys = new Map<string, GantryError>();
     const followerErrors = new Map<string, GantryError>();
-    const opposites = new Map<GantryError, GantryError>();
+    const withOtherOutcome = new Map<GantryError, GantryError>();
     const visit = (send: PendingSend, mayBeStored: boolean, lane?: SendLane): void => {
       if (send.settled) return;
       const { orderKey } = send;
       const cause = failedKeys.get(orderKey);
-      let error = cause && !verdictFirst ? undefined : verdict(send, lane);
+      let error = cause && !ownErrorFirst ? undefined : errorOf(send, lane);
       if (cause && !error) {
         if (!followerErrors.has(orderKey)) followerErrors.set(orderKey, earlierSendFailed(orderKey, cause));
         error = followerErrors.get(orderKey);
@@ -246,8 +247,8 @@ export class TopicSender implements LaneOwner {
       if (!error) return;
       if (!cause && orderKey !== "") failedKeys.set(orderKey, error);
       if (error.outcomeUnknown === mayBeStored) return this.ledger.fail(send, error);
-      if (!opposites.has(error)) opposites.set(error, withOutcome(error, mayBeStored));
-      this.ledger.fail(send, opposites.get(error)!);
+      if (!withOtherOutcome.has(error)) withOtherOutcome.set(error, withOutcome(error, mayBeStored));
+      this.ledger.fail(send, withOtherOutcome.get(error)!);
     };
     for (const send of this.refusals) visit(send, send.refusal!.outcomeUnknown);
     for (const lane of this.lanes.values()) {

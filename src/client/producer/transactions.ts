@@ -37,11 +37,11 @@ async function send(
 ): Promise<Result[]> {
   const { endTransaction: one, endTransactions: many } = Producer.method;
   if (requests.length === 1) return [await connection.call(one, requests[0]!, options, shard)];
-  let inDoubt = false;
-  const doubt = (): void => void (inDoubt = true);
-  const { results } = await connection.call(many, { transactions: requests }, options, shard, doubt);
+  let outcomeWasUnknown = false;
+  const noteUnknownOutcome = (): void => void (outcomeWasUnknown = true);
+  const { results } = await connection.call(many, { transactions: requests }, options, shard, noteUnknownOutcome);
   // An earlier try may have stored what this one refuses.
-  for (const { error } of results) if (error && inDoubt) error.outcomeUnknown = true;
+  for (const { error } of results) if (error && outcomeWasUnknown) error.outcomeUnknown = true;
   return results;
 }
 
@@ -89,7 +89,7 @@ export async function endTransaction(
   if (failure) {
     const leftMs = Math.floor(deadlineMs - performance.now());
     if (!isTransient(failure) || leftMs < 1) throw failure;
-    // It goes on by itself, and so holds up none of those that it shared a call with.
+    // The retry is a call of its own, so it does not hold up the other outcomes of the batch.
     const again = send(connection, [request], { timeoutMs: leftMs }, shard).catch((error: GantryError): never => {
       throw withOutcome(error, error.outcomeUnknown || failure.outcomeUnknown);
     });

@@ -33,8 +33,6 @@ const RULES: Rules<ReadOptions> = {
 
 /** Merges the shards of one read, and carries each through broken streams. */
 class TopicRead {
-  private readonly connection: Connection;
-  private readonly plan: ReadPlan;
   private readonly report: (error: Error) => void;
   private readonly shards: Map<number, ShardRead> = new Map();
   private readonly chunks: Fifo<Chunk> = new Fifo();
@@ -47,9 +45,10 @@ class TopicRead {
   /** The caller wants no more, whatever has arrived. */
   aborted: boolean = false;
 
-  constructor(connection: Connection, plan: ReadPlan) {
-    this.connection = connection;
-    this.plan = plan;
+  constructor(
+    private readonly connection: Connection,
+    private readonly plan: ReadPlan,
+  ) {
     this.report = plan.onError
       ? reporter(`Read of topic ${quote(plan.topic)}`, plan.onError as (error: Error) => void)
       : ignore;

@@ -41,12 +41,9 @@ function noticeFromProto(notice: NoticeProto): TransactionNotice {
 
 /** One shard's part of a read, and how far it has come. Each shard has its own stream, so that each resumes alone. */
 export class ShardRead {
-  readonly shard: number;
   queues: readonly number[];
   stream: WatchedStream | undefined;
   finished: boolean = false;
-  private readonly connection: Connection;
-  private readonly plan: ReadPlan;
   /** The next offset of each queue, once the broker has said where the read starts. */
   private next: QueueOffsets | undefined;
   private until: QueueOffsets = {};
@@ -54,10 +51,12 @@ export class ShardRead {
   private atReplica: boolean = false;
   private needsLeader: boolean = false;
 
-  constructor(connection: Connection, plan: ReadPlan, shard: number, queues: readonly number[]) {
-    this.connection = connection;
-    this.plan = plan;
-    this.shard = shard;
+  constructor(
+    private readonly connection: Connection,
+    private readonly plan: ReadPlan,
+    readonly shard: number,
+    queues: readonly number[],
+  ) {
     this.queues = queues;
   }
 
@@ -84,7 +83,9 @@ export class ShardRead {
     });
   }
 
-  /** If it was a replica that failed, the next run goes to the leader. Even a refusal may only mean that it is behind. */
+  /**
+   * After a follower has failed, sends the next run to the leader. Even a refusal may only mean that the follower lags.
+   */
   fallBack(): boolean {
     return (this.needsLeader = this.atReplica);
   }

@@ -1,4 +1,4 @@
-/** A principal's rights, as far as a shard must judge them itself: only it knows whose a transaction is. */
+/** The part of a principal's rights that a shard checks itself, because only the shard knows who owns a transaction. */
 export interface Caller {
   readonly name: string;
   /** Patterns of the topics on which it may settle its own transactions, and on which it may settle anyone's. */

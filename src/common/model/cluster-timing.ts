@@ -1,8 +1,8 @@
 import type { Clock, Timer } from "../util/clock.js";
 
 /**
- * Patience is counted in ticks, not read off a clock: a process that was itself frozen or busy sees one tick go by, and
- * does not blame its peers for the silence. Timing only ever affects progress, never safety.
+ * Timeouts are counted in ticks, not read off a clock: a process that was itself frozen or busy sees one tick go by,
+ * and does not blame its peers for the silence. Timing only ever affects progress, never safety.
  */
 export const TICK_MS = 100;
 export const HEARTBEAT_TICKS = 3;

@@ -66,20 +66,20 @@ export interface ErrorOptions {
 /** The one error class: a stable `code` for programs, a cause and a `hint` for people. */
 export class GantryError extends Error {
   override readonly name: string = "GantryError";
-  readonly code: ErrorCode;
   readonly hint: string;
   readonly retryable: boolean;
   readonly outcomeUnknown: boolean;
-  /** The cause alone. `message` is this and the hint. */
-  readonly reason: string;
   // Declared only, so that an error without these facts does not show them when it is printed.
   declare readonly field?: string;
   declare readonly unreachable?: Unreachable;
 
-  constructor(code: ErrorCode, reason: string, options: ErrorOptions = {}) {
+  constructor(
+    readonly code: ErrorCode,
+    /** The cause alone. `message` is this and the hint. */
+    readonly reason: string,
+    options: ErrorOptions = {},
+  ) {
     super(options.hint ? `${reason} ${options.hint}` : reason, "cause" in options ? { cause: options.cause } : {});
-    this.code = code;
-    this.reason = reason;
     this.hint = options.hint ?? "";
     this.retryable = options.retryable ?? false;
     this.outcomeUnknown = options.outcomeUnknown ?? false;

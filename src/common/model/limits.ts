@@ -45,9 +45,11 @@ export const LIMITS = {
   failuresPerQueue: 10_000,
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
-  /** Connected at once. */
-  /** For each group on one shard: what those two take in all of its queues, and so in a snapshot. At it, they all pause. */
+  /**
+   * For each group on one shard: what those two take in all of its queues, and so in a snapshot. At it, they all pause.
+   */
   failureBytes: 128 * MIB,
+  /** Connected at once. */
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */
   rememberedMembersPerGroup: 10_000,
@@ -71,13 +73,13 @@ export const LIMITS = {
   /** Streams, unary sends and other calls are each counted by themselves. */
   calls: 100_000,
   callsPerConnection: 25_000,
-  strangerCalls: 4096,
-  strangerCallsPerConnection: 128,
+  unauthenticatedCalls: 4096,
+  unauthenticatedCallsPerConnection: 128,
   /** Requests and responses are each counted by themselves. */
   bytesInFlight: 256 * MIB,
   bytesInFlightPerConnection: 128 * MIB,
   /** All that one call without a credential may send. */
-  strangerBytes: 16 * KIB,
+  unauthenticatedBytes: 16 * KIB,
   expandedBytes: 16 * MIB,
   /** Entries of lists and maps, and nested messages. */
   requestItems: 200_000,

@@ -6,7 +6,9 @@ const MIB = 1024 * 1024;
 /** The most that a node takes in one message. */
 export const PEER_MESSAGE_BYTES_MAX: number = 4 * LIMITS.requestBytes;
 
-/** A follower takes an append whole, so one must fit a peer message with the log's framing around it. */
+/**
+ * A follower receives an append in one piece, so an append must fit a peer message with the log's framing around it.
+ */
 export const APPEND_BYTES_MAX: number = PEER_MESSAGE_BYTES_MAX - MIB;
 
 /** Whatever grows with users' data is written and sent in parts of about this size. */

@@ -3,13 +3,13 @@ import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from 
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import type { Screen, Standing } from "../../common/rpc/server/admission.js";
+import type { Screen, CallerKind } from "../../common/rpc/server/admission.js";
 import { methodPath } from "../../common/rpc/codec.js";
 import { type CallInfo, ServerStream } from "../../common/rpc/server/server-stream.js";
 import type { RawUnaryHandler, ServiceImplementation } from "../../common/rpc/server/service.js";
 import { audienceOf } from "./rpc-rules.js";
 
-/** Strangers must not be able to fill the log. */
+/** Unauthenticated callers must not be able to fill the log. */
 const REFUSAL_LOG_INTERVAL_MS = 10_000;
 
 /** Every kind of handler takes its call last. */
@@ -23,26 +23,23 @@ function needsClusterKey(reason: string): GantryError {
   return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file." });
 }
 
-/** The other node's own callers may hear of this, and have done nothing wrong. */
+/** The other node may pass this error on to its own clients, which are not at fault. */
 function keyChanged(): GantryError {
   const reason = "A link between two nodes was opened with a cluster key that has been removed.";
   return new GantryError("UNAVAILABLE", reason, { hint: "Try again.", retryable: true });
 }
 
-/** Stands before every gRPC handler: finds out who is calling, and ends their streams if they are revoked. */
+/** Runs before every gRPC handler: identifies the caller, and ends their streams if they are revoked. */
 export class Gate {
-  private readonly access: AccessRules;
-  private readonly clock: Clock;
-  private readonly logger: Logger;
   private readonly principals: WeakMap<CallInfo, Principal> = new WeakMap();
   private refusals: number = 0;
   private loggedAtMs: number = -Infinity;
 
-  constructor(access: AccessRules, clock: Clock, logger: Logger) {
-    this.access = access;
-    this.clock = clock;
-    this.logger = logger;
-  }
+  constructor(
+    private readonly access: AccessRules,
+    private readonly clock: Clock,
+    private readonly logger: Logger,
+  ) {}
 
   readonly identify: (call: CallInfo) => Principal = (call: CallInfo): Principal => {
     if (!this.access.enforced) return this.access.identify({});
@@ -54,10 +51,10 @@ export class Gate {
     return principal;
   };
 
-  /** Turns a caller without a credential away before its request is read. */
-  readonly screen: Screen = (path: string, call: CallInfo): Standing => {
+  /** Rejects an unauthenticated call before its request is read. */
+  readonly screen: Screen = (path: string, call: CallInfo): CallerKind => {
     const audience = audienceOf(path);
-    if (audience === "anyone") return "stranger";
+    if (audience === "anyone") return "unauthenticated";
     this.admit(path, audience === "nodes", call);
     return audience === "nodes" ? "node" : "client";
   };

@@ -32,7 +32,7 @@ export class SendStream implements RequestListener {
   private ending: { error: GantryError | undefined } | undefined;
   private lastCostBytes: number = 0;
   private awaitingQuota: number = 0;
-  /** It may read one batch, whoever else waits. */
+  /** The stream may read one batch even while others wait for the budget. */
   private hasTurn: boolean = false;
   private readonly abandoned: () => boolean = (): boolean => this.stream.closed;
   private readonly turn: () => void = (): void => {

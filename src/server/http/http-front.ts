@@ -106,7 +106,7 @@ export class HttpFront {
   serve(backend: Backend, health: Readiness): void {
     const screen = (call: CallInfo): void => {
       backend.screen?.(call);
-      this.connections.settle(call.getPeer(), "client");
+      this.connections.classify(call.getPeer(), "client");
     };
     this.backend = { ...backend, screen };
     this.health = health;

@@ -65,7 +65,7 @@ export class JsonCalls {
       this.screen?.(caller);
     } catch (caught) {
       // A small call is left to its handler, which logs the refusal and words it as a stream's reader expects.
-      const isSmall = Number(request.headers["content-length"]) <= LIMITS.strangerBytes;
+      const isSmall = Number(request.headers["content-length"]) <= LIMITS.unauthenticatedBytes;
       if (!isSmall || GantryError.from(caught).code !== "UNAUTHENTICATED") throw caught;
     }
     const encoded = parse(method, await this.receive(request));
@@ -105,7 +105,7 @@ export class JsonCalls {
     let bytes = 0;
     const check = (size: number): void => {
       if (size > BODY_BYTES_MAX) throw tooLarge("body", size, BODY_BYTES_MAX, "bytes", "Send less at once.");
-      if (this.receivingBytes > RECEIVING_BYTES_MAX && size > LIMITS.strangerBytes) {
+      if (this.receivingBytes > RECEIVING_BYTES_MAX && size > LIMITS.unauthenticatedBytes) {
         throw atLimit("HTTP request bytes in flight", RECEIVING_BYTES_MAX, BUSY_HINT);
       }
     };

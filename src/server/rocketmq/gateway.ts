@@ -11,7 +11,7 @@ import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/server-tls.js";
 import { implement } from "../../common/rpc/server/service.js";
-import { type Caller, identify, standingOf } from "./session/caller.js";
+import { type Caller, identify, callerKindOf } from "./session/caller.js";
 import type { Namespaces } from "./namespaces.js";
 import { OPTIONAL_TLS } from "./session/optional-tls.js";
 import { Producers } from "./producer/producers.js";
@@ -102,7 +102,7 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
     syncLiteSubscription: () => ({ status: NO_LITE_TOPICS }),
   });
 
-  const admission = new Admission((_, call: CallInfo) => standingOf(access, call), connectionLimits("rocketmq"));
+  const admission = new Admission((_, call: CallInfo) => callerKindOf(access, call), connectionLimits("rocketmq"));
   const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS, admission);
   return async (): Promise<void> => {
     closed = true;

@@ -9,11 +9,11 @@ export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" })
 
 /** A failure that has a status of its own. */
 export class Refusal extends Error {
-  readonly code: Code;
-
-  constructor(code: Code, text: string) {
+  constructor(
+    readonly code: Code,
+    text: string,
+  ) {
     super(text);
-    this.code = code;
   }
 }
 

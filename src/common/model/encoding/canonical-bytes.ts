@@ -48,7 +48,7 @@ function rewrite(shape: WireShape, reader: WireReader, target: Buffer, position:
   return at;
 }
 
-/** Some libraries would take a known field of the wrong type for an unknown one. That would drop it without a word. */
+/** Some libraries would take a known field of the wrong type for an unknown one. They would drop it silently. */
 function checkUnknown({ tags }: WireShape, tag: number): void {
   const field = Math.floor(tag / 8);
   if (field === 0 || field > FIELD_MAX) throw malformed(`no field can have the number ${field}`);

@@ -247,7 +247,7 @@ export class Channel {
   }
 }
 
-/** Throws if a channel with these options would give its token away on the network. */
+/** Throws if a channel with these options would send its token over the network without TLS. */
 export function checkTokenIsSafe(address: string, options: ChannelOptions): void {
   if (options.token === undefined) return;
   const remedy = "Turn TLS on: for a command with --tls or --tls-ca, for a server with --tls-dir, in the SDK with tls.";

@@ -18,17 +18,16 @@ type Call = ClientReadableStream<Buffer> | ClientDuplexStream<Buffer, Buffer>;
 
 /** The client's end of a streaming call. It reads from the start, until it is paused. */
 export class ClientStream {
-  private readonly call: Call;
-  private readonly reset: () => void;
   private readonly gate: ReadGate;
-  private readonly listener: StreamListener<Buffer>;
   private over: boolean = false;
 
   /** `reset` cancels the call. */
-  constructor(call: Call, address: string, reset: () => void, listener: StreamListener<Buffer>) {
-    this.reset = reset;
-    this.call = call;
-    this.listener = listener;
+  constructor(
+    private readonly call: Call,
+    address: string,
+    private readonly reset: () => void,
+    private readonly listener: StreamListener<Buffer>,
+  ) {
     this.gate = new ReadGate(call);
     call.on("data", (bytes: Buffer): void => this.receive(bytes));
     // The status says the same.

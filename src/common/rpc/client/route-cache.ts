@@ -16,7 +16,7 @@ export interface ClusterView {
 export interface RouteSource {
   getRoute(topic: string, create: boolean): Promise<Answer<Route>>;
   describeCluster(): Promise<Answer<ClusterView>>;
-  /** Something new has been learnt about a shard or a broker. */
+  /** The record of a shard or a broker has changed. */
   changed(): void;
 }
 
@@ -42,17 +42,14 @@ const TOPICS_MAX = 10_000;
 
 /** The latest routes that any server gave. They stay in use while none answers. */
 export class RouteCache {
-  private readonly source: RouteSource;
   private readonly topics: Map<string, TopicRoute> = new Map();
   private readonly shards: Map<number, Shard> = new Map();
   private readonly brokers: Map<string, KnownBroker> = new Map();
   private readonly fetches: Map<string, Promise<TopicRoute>> = new Map();
   /** Shards whose next record is taken whatever its version. */
-  private readonly doubted: Set<number> = new Set();
+  private readonly acceptsAnyVersion: Set<number> = new Set();
 
-  constructor(source: RouteSource) {
-    this.source = source;
-  }
+  constructor(private readonly source: RouteSource) {}
 
   get brokerCount(): number {
     return this.brokers.size;
@@ -90,9 +87,12 @@ export class RouteCache {
     for (const name of this.brokers.keys()) if (!kept.has(name)) this.brokers.delete(name);
   }
 
-  /** A cluster that was made anew counts its versions anew, so a leader that cannot be reached loses its seniority. */
-  doubt(address: string): void {
-    for (const id of this.shards.keys()) if (this.leaderOf(id) === address) this.doubted.add(id);
+  /**
+   * A recreated cluster restarts its route versions at 1. So when the cached leader is unreachable, accept a lower
+   * version.
+   */
+  markUnreachable(address: string): void {
+    for (const id of this.shards.keys()) if (this.leaderOf(id) === address) this.acceptsAnyVersion.add(id);
   }
 
   /** The address of a shard's leader, if it is known to have one. */
@@ -100,7 +100,7 @@ export class RouteCache {
     return this.brokers.get(this.shards.get(shard)?.leader ?? "")?.address;
   }
 
-  /** The live brokers that have an in-sync copy of a shard, its leader too. */
+  /** The live brokers that have an in-sync replica of a shard, including its leader. */
   replicasOf(shard: number): KnownBroker[] {
     const names = this.shards.get(shard)?.inSync ?? [];
     return names.flatMap((name: string) => this.brokers.get(name) ?? []).filter(({ live }: KnownBroker) => live);
@@ -149,14 +149,14 @@ export class RouteCache {
     let changed = false;
     // A broker that has lost touch with the name server still answers, with what it last heard.
     const isOld = ({ id, version }: Shard): boolean =>
-      !this.doubted.has(id) && version < (this.shards.get(id)?.version ?? 0);
+      !this.acceptsAnyVersion.has(id) && version < (this.shards.get(id)?.version ?? 0);
     const isBehind = shards.some(isOld);
     for (const shard of shards) {
       if (isOld(shard)) continue;
       const known = this.shards.get(shard.id);
       changed ||= known?.version !== shard.version || known.leader !== shard.leader;
       this.shards.set(shard.id, shard);
-      this.doubted.delete(shard.id);
+      this.acceptsAnyVersion.delete(shard.id);
     }
     for (const { name, address: listedAddress, live, answering } of brokers) {
       const known = this.brokers.get(name);

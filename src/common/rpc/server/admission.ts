@@ -16,11 +16,11 @@ import { MeteredCall, type Meters, refuse } from "./metered-call.js";
 import type { CallInfo } from "./server-stream.js";
 import { WIDE_WINDOW_BYTES } from "../transport.js";
 
-/** A "stranger" makes a call that needs no credential, or whose handler will refuse it. */
-export type Standing = "node" | "client" | "stranger";
+/** "unauthenticated" is for a call that needs no credential, or whose handler will refuse it. */
+export type CallerKind = "node" | "client" | "unauthenticated";
 
-/** Says from a call's headers alone whose it is, or throws to refuse it unread. */
-export type Screen = (path: string, call: CallInfo) => Standing;
+/** Classifies the caller from the call's headers alone, or throws to refuse the call before its request is read. */
+export type Screen = (path: string, call: CallInfo) => CallerKind;
 
 export type PortLimits = ConnectionLimits &
   Record<"callsPerConnection" | "calls" | "bytesInFlightPerConnection" | "bytesInFlight", number>;
@@ -43,19 +43,20 @@ function noCalls(): Record<Kind, number> {
 
 /**
  * Holds one gRPC port to its limits. HTTP/2's own cap on streams is not used: past it, clients queue calls silently.
- * Nodes count against nothing.
+ * Calls from other nodes are exempt from the limits.
  */
 export class Admission {
   readonly connections: Connections;
-  private readonly screen: Screen;
   private readonly limits: PortLimits;
   private readonly meters: Meters;
   private readonly sessions: WeakMap<Http2Session, Connection> = new WeakMap();
   private readonly open: Record<Kind, number> = noCalls();
   private wideClients: number = 0;
 
-  constructor(screen: Screen = (): Standing => "client", limits: Partial<PortLimits> = {}) {
-    this.screen = screen;
+  constructor(
+    private readonly screen: Screen = (): CallerKind => "client",
+    limits: Partial<PortLimits> = {},
+  ) {
     this.limits = { ...LIMITS, ...connectionLimits(), ...limits };
     this.connections = new Connections(this.limits);
     const bytes = { perConnection: this.limits.bytesInFlightPerConnection, inAll: this.limits.bytesInFlight };
@@ -83,18 +84,18 @@ export class Admission {
     session: Http2Session,
   ): void {
     const { path, requestStream, responseStream } = method;
-    const standing = this.screen(path, {
+    const caller = this.screen(path, {
       metadata: metadataOf(call),
       getAuthContext: () => call.getAuthContext(),
       getPeer: () => call.getPeer(),
     });
-    const unauthenticated = standing === "stranger";
+    const unauthenticated = caller === "unauthenticated";
     let connection = this.sessions.get(session);
-    if (!unauthenticated) this.connections.settle(call.getPeer(), standing);
+    if (!unauthenticated) this.connections.classify(call.getPeer(), caller);
     if (!connection) this.sessions.set(session, (connection = { open: noCalls(), wide: false }));
     const settles = path.endsWith("/Settle");
-    if (!unauthenticated && requestStream && !settles) this.widen(session, connection, standing);
-    if (standing === "node") return;
+    if (!unauthenticated && requestStream && !settles) this.widen(session, connection, caller);
+    if (caller === "node") return;
 
     const unaryKind = /\/Send(Message)?$/.test(path) ? "sends" : "other calls";
     const kind = unauthenticated ? "calls without a credential" : responseStream && !settles ? "streams" : unaryKind;
@@ -113,17 +114,19 @@ export class Admission {
   private checkRoom(kind: Kind, own: number): void {
     const [perConnection, inAll] =
       kind === "calls without a credential"
-        ? [LIMITS.strangerCallsPerConnection, LIMITS.strangerCalls]
+        ? [LIMITS.unauthenticatedCallsPerConnection, LIMITS.unauthenticatedCalls]
         : [this.limits.callsPerConnection, this.limits.calls];
     const hint = "Wait for some to end, and cancel those that are no longer needed.";
     if (own >= perConnection) throw atLimit(`open ${kind} of one connection`, perConnection, hint);
     if (own >= ASSURED_CALLS && this.open[kind] >= inAll) throw atLimit(`open ${kind}`, inAll, hint);
   }
 
-  /** A paused stream holds its whole window, and a window cannot safely be taken back, so few clients get a wide one. */
-  private widen(session: Http2Session, connection: Connection, standing: Standing): void {
+  /**
+   * A paused stream holds its whole window, and a window cannot safely be taken back, so few clients get a wide one.
+   */
+  private widen(session: Http2Session, connection: Connection, caller: CallerKind): void {
     if (connection.wide || session.closed || session.destroyed) return;
-    if (standing === "client") {
+    if (caller === "client") {
       if (this.wideClients >= WIDE_CLIENTS_MAX) return;
       this.wideClients++;
       session.once("close", (): void => void this.wideClients--);

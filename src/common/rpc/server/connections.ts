@@ -25,46 +25,47 @@ export function connectionLimits(
 interface Entry {
   readonly socket: Socket;
   readonly address: string;
-  standing: "new" | "client" | "node";
+  kind: "new" | "client" | "node";
 }
 
 /**
- * The connections of one port. Nobody is turned away at the door, where a node looks like anyone else. A connection is
- * new until it makes a call as a client or a node, and new ones make room for each other.
+ * The connections of one port. None is refused when it is accepted, because a node cannot be told from a client yet. A
+ * connection is "new" until it makes a call as a client or a node. At the limit of new ones, an older new one is
+ * closed.
  */
 export class Connections {
-  private readonly limits: ConnectionLimits;
   private readonly byPeer: Map<string, Entry> = new Map();
   /** By address, oldest first. */
-  private readonly newcomers: Map<string, Set<Entry>> = new Map();
+  private readonly newByAddress: Map<string, Set<Entry>> = new Map();
   private readonly clientsByAddress: Map<string, number> = new Map();
-  private newcomerCount: number = 0;
+  private newCount: number = 0;
   private clientCount: number = 0;
 
-  constructor(limits: ConnectionLimits) {
-    this.limits = limits;
-  }
+  constructor(private readonly limits: ConnectionLimits) {}
 
   /** Call it before any handshake. */
   add(socket: Socket): void {
     const address = socket.remoteAddress ?? "";
     const peer = `${address}:${socket.remotePort}`;
-    const entry: Entry = { socket, address, standing: "new" };
-    if (this.newcomerCount >= this.limits.newConnections) this.makeRoom();
+    const entry: Entry = { socket, address, kind: "new" };
+    if (this.newCount >= this.limits.newConnections) this.makeRoom();
     this.byPeer.set(peer, entry);
-    this.newcomers.set(address, (this.newcomers.get(address) ?? new Set<Entry>()).add(entry));
-    this.newcomerCount++;
+    this.newByAddress.set(address, (this.newByAddress.get(address) ?? new Set<Entry>()).add(entry));
+    this.newCount++;
     socket.once("close", (): void => {
       if (this.byPeer.get(peer) === entry) this.byPeer.delete(peer);
       this.uncount(entry);
     });
   }
 
-  /** The connection from `peer`, HOST:PORT, has shown whose it is. Throws if there is no room for another client. */
-  settle(peer: string, standing: "client" | "node"): void {
+  /**
+   * Records whether the connection from `peer` (HOST:PORT) is a client's or a node's. Throws if there is no room for
+   * another client.
+   */
+  classify(peer: string, kind: "client" | "node"): void {
     const entry = this.byPeer.get(peer);
-    if (entry?.standing !== "new") return;
-    if (standing === "client") {
+    if (entry?.kind !== "new") return;
+    if (kind === "client") {
       const { connections, connectionsPerAddress } = this.limits;
       const hint = "Share one client in each process, and close those that are done.";
       const fromAddress = this.clientsByAddress.get(entry.address) ?? 0;
@@ -74,28 +75,28 @@ export class Connections {
       this.clientCount++;
     }
     this.uncount(entry);
-    entry.standing = standing;
+    entry.kind = kind;
   }
 
   /** Closes the oldest new connection of the address that has most. */
   private makeRoom(): void {
     let most = new Set<Entry>();
-    for (const entries of this.newcomers.values()) if (entries.size > most.size) most = entries;
+    for (const entries of this.newByAddress.values()) if (entries.size > most.size) most = entries;
     const [oldest] = most;
     this.uncount(oldest!);
     oldest!.socket.destroy();
   }
 
   private uncount(entry: Entry): void {
-    const { address, standing } = entry;
-    if (standing === "client") {
+    const { address, kind } = entry;
+    if (kind === "client") {
       const left = this.clientsByAddress.get(address)! - 1;
       if (left > 0) this.clientsByAddress.set(address, left);
       else this.clientsByAddress.delete(address);
       this.clientCount--;
-    } else if (this.newcomers.get(address)?.delete(entry)) {
-      if (this.newcomers.get(address)!.size === 0) this.newcomers.delete(address);
-      this.newcomerCount--;
+    } else if (this.newByAddress.get(address)?.delete(entry)) {
+      if (this.newByAddress.get(address)!.size === 0) this.newByAddress.delete(address);
+      this.newCount--;
     }
   }
 }

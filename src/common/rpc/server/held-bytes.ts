@@ -6,7 +6,7 @@ const SPARED_BYTES = 4096;
 
 export interface Holder {
   readonly connection: object;
-  /** Whether ending it would free what it holds. */
+  /** Whether ending the call would free its bytes. */
   readonly evictable: boolean;
   evict(refusal: (outcomeUnknown: boolean) => GantryError): void;
 }
@@ -18,13 +18,14 @@ interface Account {
 
 /** Bytes that calls make the transport hold. Past a limit, the largest call of the largest connection is ended. */
 export class HeldBytes {
-  private readonly name: string;
   private readonly limits: { readonly perConnection: number; readonly inAll: number };
   private readonly accounts: Map<object, Account> = new Map();
   private bytes: number = 0;
 
-  constructor(name: string, limits: HeldBytes["limits"]) {
-    this.name = name;
+  constructor(
+    private readonly name: string,
+    limits: HeldBytes["limits"],
+  ) {
     this.limits = limits;
   }
 

@@ -26,12 +26,13 @@ const EARLY_CONNECTIONS_MAX = 1024;
 export class Listener {
   /** With the port that was really bound. */
   readonly address: string;
-  private readonly server: net.Server;
   private readonly sockets: Set<net.Socket> = new Set();
   private handler: ((socket: net.Socket) => void) | undefined;
 
-  private constructor(server: net.Server, host: string) {
-    this.server = server;
+  private constructor(
+    private readonly server: net.Server,
+    host: string,
+  ) {
     this.address = formatAddress({ host, port: (server.address() as net.AddressInfo).port });
     // Failing to accept one connection, for want of file descriptors, must not end the process.
     server.on("error", (): void => undefined);

@@ -34,34 +34,31 @@ export interface Meters {
 export interface CallKind {
   readonly requestStream: boolean;
   readonly responseStream: boolean;
-  /** It has shown no credential. */
+  /** The caller has shown no credential. */
   readonly unauthenticated: boolean;
 }
 
-function strangerSentTooMuch(): GantryError {
-  const reason = `A call without a credential is over its limit of ${LIMITS.strangerBytes.toLocaleString("en-US")} bytes.`;
+function unauthenticatedSentTooMuch(): GantryError {
+  const reason = `A call without a credential is over its limit of ${LIMITS.unauthenticatedBytes.toLocaleString("en-US")} bytes.`;
   return new GantryError("LIMIT_EXCEEDED", reason, { hint: "Give a valid credential, or send less." });
 }
 
 export class MeteredCall implements Holder {
-  readonly connection: object;
-  private readonly call: ServerInterceptingCallInterface;
-  private readonly kind: CallKind;
-  private readonly meters: Meters;
   private receivedBytes: number = 0;
   private started: boolean = false;
   private answered: boolean = false;
   private over: boolean = false;
 
-  constructor(call: ServerInterceptingCallInterface, connection: object, kind: CallKind, meters: Meters) {
-    this.call = call;
-    this.connection = connection;
-    this.kind = kind;
-    this.meters = meters;
+  constructor(
+    private readonly call: ServerInterceptingCallInterface,
+    readonly connection: object,
+    private readonly kind: CallKind,
+    private readonly meters: Meters,
+  ) {
     this.meterRequests();
     this.meterExpansion();
     this.meterResponses();
-    // What came in one piece with the start of the connection is there already.
+    // Bytes that arrived together with the start of the connection are already buffered.
     const { readableLength } = http2StreamOf(call);
     if (readableLength > 0) this.receive(readableLength);
   }
@@ -88,11 +85,12 @@ export class MeteredCall implements Holder {
 
   private receive(bytes: number): void {
     this.receivedBytes += bytes;
-    if (this.kind.unauthenticated && this.receivedBytes > LIMITS.strangerBytes) this.evict(strangerSentTooMuch);
+    if (this.kind.unauthenticated && this.receivedBytes > LIMITS.unauthenticatedBytes)
+      this.evict(unauthenticatedSentTooMuch);
     else this.count(this.meters.requests, bytes);
   }
 
-  /** A stream's request counts until the handler has it, and a lone one for as long as its call. */
+  /** A streamed request counts until the handler has it. A unary request counts until its call ends. */
   private meterRequests(): void {
     const { call, kind, meters } = this;
     const stream = http2StreamOf(call);
@@ -124,7 +122,7 @@ export class MeteredCall implements Holder {
 
   private meterExpansion(): void {
     const { call, connection, kind, meters } = this;
-    const bytesMax = kind.unauthenticated ? LIMITS.strangerBytes : LIMITS.expandedBytes;
+    const bytesMax = kind.unauthenticated ? LIMITS.unauthenticatedBytes : LIMITS.expandedBytes;
     overrideDecompression(call, (framed: Buffer, encoding: string): Promise<Buffer> | undefined => {
       if (encoding !== "gzip" && encoding !== "deflate") return undefined;
       const packed = framed.subarray(PREFIX_BYTES);

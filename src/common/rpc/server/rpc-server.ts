@@ -54,21 +54,17 @@ export function decodeRequest<Schema extends DescMessage>(schema: Schema, reques
 /** Serves typed services, with reflection, on one listener. */
 export class RpcServer {
   private readonly server: Server;
-  private readonly listener: Listener;
-  private readonly logger: Logger;
   private readonly streams: Set<ServerStream> = new Set();
   private stopping: boolean = false;
 
   constructor(
-    listener: Listener,
+    private readonly listener: Listener,
     services: readonly ServiceImplementation[],
-    logger: Logger,
+    private readonly logger: Logger,
     tls?: Pick<ServerTls, "terminate">,
     admission: Admission = new Admission(),
   ) {
     this.server = new Server({ ...SERVER_OPTIONS, interceptors: [admission.interceptor] });
-    this.listener = listener;
-    this.logger = logger;
     configureServer(this.server, AcceptedConnection.watch);
     for (const { service, handlers } of services) {
       for (const method of service.methods) this.register(method, handlers[method.localName]);

@@ -11,7 +11,7 @@ export interface TlsPaths {
   readonly key: string;
   /** Signs the certificates of clients and of other nodes. Without it, no client is asked for one. */
   readonly ca?: string | undefined;
-  /** Whether a client without a valid certificate is turned away in the handshake. */
+  /** Whether a client without a valid certificate is rejected in the handshake. */
   readonly requireClientCert: boolean;
 }
 
@@ -53,15 +53,15 @@ function parseMaterial([certFile, keyFile, caFile]: NamedFile[], [cert = "", key
   }
 }
 
-/** A node's certificate, key and authority, for all of its listeners and outgoing connections. It follows the files. */
+/**
+ * A node's certificate, key and authority, for all of its listeners and outgoing connections. They are reloaded when
+ * the files change.
+ */
 export class ServerTls {
-  private readonly paths: TlsPaths;
-  private readonly files: WatchedFiles<Material>;
-
-  private constructor(paths: TlsPaths, files: WatchedFiles<Material>) {
-    this.paths = paths;
-    this.files = files;
-  }
+  private constructor(
+    private readonly paths: TlsPaths,
+    private readonly files: WatchedFiles<Material>,
+  ) {}
 
   static async open(paths: TlsPaths, logger: Logger): Promise<ServerTls> {
     const files = [
@@ -77,7 +77,9 @@ export class ServerTls {
     return this.files.value.context;
   }
 
-  /** Turns a handler of connections into one that shakes hands first. `protocols` are ALPN's names, such as "h2". */
+  /**
+   * Wraps a handler of connections so that the TLS handshake comes first. `protocols` are ALPN's names, such as "h2".
+   */
   terminate(protocols: readonly string[], handler: (socket: Socket) => void): (socket: Socket) => void {
     const server = createServer({
       ...this.files.value.pem,

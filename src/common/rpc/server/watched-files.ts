@@ -14,7 +14,7 @@ export interface NamedFile {
   readonly path: string;
 }
 
-/** Whoever gives a key in place of its file's path must not find it in a message, or as the name of a new file. */
+/** A user may give a key in place of its file's path. The key must then appear in no message and in no file name. */
 export function checkIsPath({ flag, path }: NamedFile): void {
   if (!/-----BEGIN |(^|[/\\])[0-9a-f]{32,}$|[\w+/]{32}=$/i.test(path)) return;
   throw new GantryError("INVALID_ARGUMENT", `${flag} takes the path of a file, not the key or certificate itself.`, {
@@ -45,23 +45,22 @@ export async function readKeyFile(file: NamedFile): Promise<string> {
     .join("\n");
 }
 
-/** What some files say together. While they cannot be read or do not fit each other, the last good value stays. */
+/**
+ * A value parsed from several files. While they cannot be read or do not match each other, the last good value stays.
+ */
 export class WatchedFiles<Value> {
   value: Value;
-  private readonly files: readonly NamedFile[];
-  private readonly parse: (texts: string[]) => Value;
-  private readonly logger: Logger;
   private readonly listeners: Set<() => void> = new Set();
-  private texts: string[];
   private complaint: string | undefined;
   private timer: NodeJS.Timeout;
   private closed: boolean = false;
 
-  private constructor(files: readonly NamedFile[], texts: string[], parse: (texts: string[]) => Value, logger: Logger) {
-    this.files = files;
-    this.texts = texts;
-    this.parse = parse;
-    this.logger = logger;
+  private constructor(
+    private readonly files: readonly NamedFile[],
+    private texts: string[],
+    private readonly parse: (texts: string[]) => Value,
+    private readonly logger: Logger,
+  ) {
     this.value = parse(texts);
     this.timer = setTimeout((): void => void this.reload(), POLL_MS).unref();
   }

@@ -115,11 +115,7 @@ function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"])
 
 /** The operations of the Producer service. */
 export class ProducerApi {
-  private readonly context: ApiContext;
-
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
+  constructor(private readonly context: ApiContext) {}
 
   /** One outcome for each message. A topic's sends are stored in the order of the calls. Takes over `send.messages`. */
   async send(principal: Principal, send: Send): Promise<SendOutcome[]> {

@@ -14,7 +14,7 @@ const REVIEW_MS = 250;
 export interface Demand {
   readonly messages: number;
   readonly bytes: number;
-  /** It is refused at once if it would wait longer. */
+  /** The send is refused at once if it would have to wait longer than this. */
   readonly patienceMs: number;
   readonly abandoned?: () => boolean;
 }
@@ -34,7 +34,7 @@ interface Account {
   readonly debt: Amounts;
   readonly queued: Amounts;
   readonly waiters: Fifo<Waiter>;
-  settledAtMs: number;
+  paidAtMs: number;
 }
 
 const UNITS = ["messages", "bytes"] as const;
@@ -60,14 +60,12 @@ function overQuota(name: string, quota: Quota): GantryError {
 
 /** Paces each principal's sends on one node. A batch of any size goes once those before it are paid for. */
 export class Quotas {
-  private readonly quotaOf: (name: string) => Quota | undefined;
-  private readonly clock: Clock;
   private readonly accounts: Map<string, Account> = new Map();
 
-  constructor(quotaOf: Quotas["quotaOf"], clock: Clock) {
-    this.quotaOf = quotaOf;
-    this.clock = clock;
-  }
+  constructor(
+    private readonly quotaOf: (name: string) => Quota | undefined,
+    private readonly clock: Clock,
+  ) {}
 
   /** Undefined if the send may go now. Otherwise it resolves in the order of the calls. Throws to refuse. */
   pace({ name }: Principal, demand: Demand): Promise<void> | undefined {
@@ -76,7 +74,7 @@ export class Quotas {
     if (!quota && !known?.waiters.size) return undefined;
     const account = known ?? this.open(name);
     const { debt, queued, waiters } = account;
-    const waitMs = this.settle(account, quota, queued);
+    const waitMs = this.payOff(account, quota, queued);
     if (waitMs === 0 && waiters.size === 0) return void add(debt, demand, 1);
     const heldBytes = costOf(queued.bytes, queued.messages) + costOf(0, 0) * waiters.size;
     if (quota && (waitMs > demand.patienceMs || heldBytes > LIMITS.quotaWaitingBytes)) throw overQuota(name, quota);
@@ -90,22 +88,22 @@ export class Quotas {
       if (waiters.size === 0 && !this.quotaOf(other)) this.accounts.delete(other);
     }
     const none = (): Amounts => ({ messages: 0, bytes: 0 });
-    const account = { debt: none(), queued: none(), waiters: new Fifo<Waiter>(), settledAtMs: -Infinity };
+    const account = { debt: none(), queued: none(), waiters: new Fifo<Waiter>(), paidAtMs: -Infinity };
     this.accounts.set(name, account);
     return account;
   }
 
   /** Pays off debt with the time that has passed, and returns how long the rest and `ahead` will take. */
-  private settle(account: Account, quota: Quota | undefined, ahead?: Amounts): number {
+  private payOff(account: Account, quota: Quota | undefined, ahead?: Amounts): number {
     const { debt } = account;
     const nowMs = this.clock.monotonicMs();
     let waitMs = 0;
     for (const unit of UNITS) {
       const rate = rateOf(quota, unit);
-      debt[unit] = rate === 0 ? 0 : Math.max(debt[unit] - (nowMs - account.settledAtMs) * rate, -BURST_MS * rate);
+      debt[unit] = rate === 0 ? 0 : Math.max(debt[unit] - (nowMs - account.paidAtMs) * rate, -BURST_MS * rate);
       if (rate > 0) waitMs = Math.max(waitMs, (debt[unit] + (ahead?.[unit] ?? 0)) / rate);
     }
-    account.settledAtMs = nowMs;
+    account.paidAtMs = nowMs;
     return waitMs;
   }
 
@@ -116,7 +114,7 @@ export class Quotas {
         if (waiter.abandoned?.()) {
           waiter.fail(new GantryError("CANCELLED", "The call ended while it waited for its quota."));
         } else {
-          const leftMs = this.settle(account, this.quotaOf(name));
+          const leftMs = this.payOff(account, this.quotaOf(name));
           if (leftMs > 0) return this.reviewAfter(leftMs, name, account);
           add(debt, waiter, 1);
           waiter.go();

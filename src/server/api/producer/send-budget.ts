@@ -22,13 +22,10 @@ export function costOf(bytes: number, messages: number): number {
 
 /** Bounds the memory of the sends that a server has read and not yet stored. `client` is a connection's HOST:PORT. */
 export class SendBudget {
-  private readonly refusalBytes: number;
   private readonly byClient: Map<string, number> = new Map();
   protected usedBytes: number = 0;
 
-  constructor(refusalBytes: number = UNARY_REFUSAL_BYTES) {
-    this.refusalBytes = refusalBytes;
-  }
+  constructor(private readonly refusalBytes: number = UNARY_REFUSAL_BYTES) {}
 
   heldBy(client: string): number {
     return this.byClient.get(client) ?? 0;
@@ -56,15 +53,15 @@ export class SendBudget {
   }
 }
 
-/** The budget of streams, which wait for it in line. It is apart from that of unary sends, so neither starves the other. */
+/**
+ * The budget of streams, which wait for it in line. It is apart from that of unary sends, so neither starves the other.
+ */
 export class StreamBudget extends SendBudget {
-  private readonly clock: Clock;
   private readonly waiters: Set<() => void> = new Set();
   private waking: boolean = false;
 
-  constructor(clock: Clock) {
+  constructor(private readonly clock: Clock) {
     super(STREAM_REFUSAL_BYTES);
-    this.clock = clock;
   }
 
   /** A stream that would read now must wait in line. */

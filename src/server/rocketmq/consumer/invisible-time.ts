@@ -3,7 +3,7 @@ import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
 import { Refusal } from "../status.js";
 import { type Time, toMs } from "../time.js";
 
-/** The group would cut a longer time short without a word. */
+/** Refuses a time over the group's limit, which the group would otherwise shorten silently. */
 export function checkInvisibleMs(duration: Time | undefined, { name, topic, maxLeaseMs }: Group): number {
   const ms = duration ? toMs(duration) : -1;
   if (ms < 0) throw new Refusal(Code.ILLEGAL_INVISIBLE_TIME, "The invisible time is missing or below 0.");

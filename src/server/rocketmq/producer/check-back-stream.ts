@@ -15,16 +15,16 @@ export const TELEMETRY_BUFFER_BYTES: number = 2 * 1024 * 1024;
 /** One topic's check-backs, as commands on a producer's Telemetry stream. Ending it leaves that stream open. */
 export class CheckBackStream implements ResponseStream {
   closed: boolean = false;
-  private readonly stream: TelemetryStream;
   /** The topic, as Gantry names it and as the client does. */
   private readonly names: { own: string; client: ClientTopic };
-  private readonly onSent: (transactionId: string) => void;
   private readonly closeListeners: ((cause: "ended") => void)[] = [];
 
-  constructor(stream: TelemetryStream, names: CheckBackStream["names"], onSent: (transactionId: string) => void) {
+  constructor(
+    private readonly stream: TelemetryStream,
+    names: CheckBackStream["names"],
+    private readonly onSent: (transactionId: string) => void,
+  ) {
     this.names = names;
-    this.onSent = onSent;
-    this.stream = stream;
   }
 
   hasRoom(): boolean {

@@ -36,9 +36,9 @@ import { admitSend } from "../../api/producer/send-admission.js";
 
 /** What clients allow a call, unless their settings say otherwise. */
 const CLIENT_TIMEOUT_MS = 3000;
-const PATIENCE_MS_MAX = 30_000;
+const RETRY_MS_MAX = 30_000;
 /** Leaves time for the answer to travel. */
-const PATIENCE_SHARE = 0.8;
+const RETRY_SHARE_OF_TIMEOUT = 0.8;
 const RETRY_PAUSE_MS = 50;
 
 interface SendEntry {
@@ -77,19 +77,19 @@ function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
 
 /** The calls of producers. */
 export class Producers {
-  private readonly deps: {
-    producer: ProducerApi;
-    quotas: Quotas;
-    sessions: Sessions;
-    clock: Clock;
-    logger: Logger;
-    closed: () => boolean;
-  };
   private readonly batcher: SendBatcher;
   private readonly budget: SendBudget = new SendBudget();
 
-  constructor(deps: Producers["deps"]) {
-    this.deps = deps;
+  constructor(
+    private readonly deps: {
+      producer: ProducerApi;
+      quotas: Quotas;
+      sessions: Sessions;
+      clock: Clock;
+      logger: Logger;
+      closed: () => boolean;
+    },
+  ) {
     this.batcher = new SendBatcher(deps.producer, deps.clock);
   }
 
@@ -208,7 +208,7 @@ export class Producers {
         const error = GantryError.from(caught);
         if (error.outcomeUnknown) unknownOutcome = error;
         const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
-        const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * PATIENCE_SHARE, PATIENCE_MS_MAX);
+        const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * RETRY_SHARE_OF_TIMEOUT, RETRY_MS_MAX);
         const isTransient = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
         if (!isTransient || isLate || closed()) throw unknownOutcome ?? error;
       }

@@ -22,14 +22,12 @@ interface Batch {
  * their order, and so share its records and its trip to a leader.
  */
 export class SendBatcher {
-  private readonly producer: Pick<ProducerApi, "send">;
-  private readonly clock: Clock;
   private readonly open: Map<string, Batch> = new Map();
 
-  constructor(producer: Pick<ProducerApi, "send">, clock: Clock) {
-    this.producer = producer;
-    this.clock = clock;
-  }
+  constructor(
+    private readonly producer: Pick<ProducerApi, "send">,
+    private readonly clock: Clock,
+  ) {}
 
   /** The messages stay together in one batch. */
   send(principal: Principal, topic: string, messages: readonly IncomingMessage[]): Promise<SendOutcome[]> {

@@ -1,7 +1,7 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { type AccessRules, ANONYMOUS, type Principal } from "../../api/access/access.js";
 import { GantryError } from "../../../common/model/errors.js";
-import type { Standing } from "../../../common/rpc/server/admission.js";
+import type { CallerKind } from "../../../common/rpc/server/admission.js";
 import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
 import type { ClientTopic, Namespaces } from "../namespaces.js";
 
@@ -41,13 +41,16 @@ function authenticate(access: AccessRules, call: CallInfo): Principal {
   );
 }
 
-/** Clients expect a refusal inside the response, so the handler gives it, after the little that a stranger may send. */
-export function standingOf(access: AccessRules, call: CallInfo): Standing {
+/**
+ * Clients expect a refusal inside the response, so the handler gives it. Until then the call has the unauthenticated
+ * limits.
+ */
+export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
   try {
     if (access.enforced) authenticate(access, call);
     return "client";
   } catch {
-    return "stranger";
+    return "unauthenticated";
   }
 }
 

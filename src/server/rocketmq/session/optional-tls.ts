@@ -4,7 +4,7 @@ import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../../co
 import type { ServerTls } from "../../../common/rpc/server/server-tls.js";
 
 const TLS_HANDSHAKE_BYTE = 0x16;
-const GREETING_TIMEOUT_MS = 10_000;
+const FIRST_BYTE_TIMEOUT_MS = 10_000;
 
 type Handler = (socket: Socket) => void;
 
@@ -18,7 +18,7 @@ export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
       // Its authority is thrown away, so it vouches for nothing.
       ...issueCertificate(createAuthority().key, "Gantry", ["localhost"], CERTIFICATE_DAYS),
       ALPNProtocols: [...protocols],
-      handshakeTimeout: GREETING_TIMEOUT_MS,
+      handshakeTimeout: FIRST_BYTE_TIMEOUT_MS,
     });
     tls.on("secureConnection", (socket: TLSSocket): void => {
       socket.disableRenegotiation();
@@ -26,7 +26,7 @@ export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
     });
     tls.on("tlsClientError", (_: Error, socket: TLSSocket): void => void socket.destroy());
     return (socket: Socket): void => {
-      socket.setTimeout(GREETING_TIMEOUT_MS, (): void => void socket.destroy());
+      socket.setTimeout(FIRST_BYTE_TIMEOUT_MS, (): void => void socket.destroy());
       socket.once("data", (first: Buffer): void => {
         socket.setTimeout(0).pause().unshift(first);
         if (first[0] === TLS_HANDSHAKE_BYTE) tls.emit("connection", socket);

@@ -37,20 +37,20 @@ export class Session {
   warnedAtMs: number = -Infinity;
   /** Counts its ReceiveMessage calls. */
   readonly receives: { begun: number; ended: number } = { begun: 0, ended: 0 };
-  private readonly producer: ProducerApi;
-  private readonly clock: Clock;
   private readonly subscriptions: Map<string, Subscription> = new Map();
   private readonly checkBacks: Map<string, CheckBackStream> = new Map();
   private hasChecker: boolean = false;
   private telemetry: { stream: TelemetryStream; caller: Caller } | undefined;
 
-  constructor(clientId: string, producer: ProducerApi, clock: Clock) {
+  constructor(
+    clientId: string,
+    private readonly producer: ProducerApi,
+    private readonly clock: Clock,
+  ) {
     this.name = clientId
       .slice(-LIMITS.nameCharacters)
       .replace(/[^\w.-]/g, "-")
       .replace(/^[.-]/, "_");
-    this.producer = producer;
-    this.clock = clock;
   }
 
   get isConnected(): boolean {
@@ -61,7 +61,7 @@ export class Session {
     return !this.isConnected && this.subscriptions.size === 0;
   }
 
-  /** The newest stream speaks for the client. */
+  /** A new Telemetry stream replaces the client's previous one. */
   connect(stream: TelemetryStream, caller: Caller): void {
     this.endCheckBacks();
     this.telemetry = { stream, caller };
@@ -80,7 +80,7 @@ export class Session {
     for (const topic of pubSub.value.topics.slice(0, TOPICS_MAX)) this.answerChecksOf(topic);
   }
 
-  /** It has begun or ended a transaction. A client's settings do not say whether it has a checker. */
+  /** The client has begun or ended a transaction. A client's settings do not say whether it has a checker. */
   noteChecker(): void {
     this.hasChecker = true;
   }
@@ -113,7 +113,9 @@ export class Session {
     return this.subscriptions.get(key);
   }
 
-  /** Of two that began together, the first stays. A poller joins nothing before its first poll. */
+  /**
+   * If two receives subscribe at once, the first subscription is kept. A poller joins nothing before its first poll.
+   */
   subscribe(key: string, subscription: Subscription): Subscription {
     if (this.subscriptions.size >= TOPICS_MAX) {
       throw new Refusal(Code.BAD_REQUEST, `One client may have at most ${TOPICS_MAX} subscriptions. Use several.`);
@@ -154,7 +156,10 @@ export class Session {
     }
   }
 
-  /** Clients keep "unknown" to themselves, so it is said for those that have a checker. Their real answer still stands. */
+  /**
+   * RocketMQ clients never send "unknown", so the gateway sends it for those that have a checker. A later answer still
+   * counts.
+   */
   private countCheckBack(principal: Principal, id: string): void {
     if (!this.hasChecker) return;
     const request = create(EndTransactionRequestSchema, { id, outcome: Outcome.UNKNOWN });

@@ -13,25 +13,23 @@ const SWEEP_MS = 5000;
 /** A client with no Telemetry stream here is gone after six missed heartbeats. */
 const SILENCE_MS = 60_000;
 
-/** The principal is part of it, so that nobody can speak for another's client. */
+/** The key includes the principal, so that one principal cannot act as another's client. */
 function keyOf({ principal, namespace, clientId }: Caller): string {
   return JSON.stringify([principal.name, namespace.slice(0, LIMITS.nameCharacters), clientId]);
 }
 
 /** The clients that this gateway knows. */
 export class Sessions {
-  private readonly producer: ProducerApi;
-  private readonly clock: Clock;
   private readonly byKey: Map<string, { session: Session; principal: string }> = new Map();
   private readonly countByPrincipal: Map<string, number> = new Map();
   private sweeper: Timer | undefined;
 
-  constructor(producer: ProducerApi, clock: Clock) {
-    this.producer = producer;
-    this.clock = clock;
-  }
+  constructor(
+    private readonly producer: ProducerApi,
+    private readonly clock: Clock,
+  ) {}
 
-  /** Counts as a sign of life. */
+  /** Also records that the client is alive. */
   find(caller: Caller): Session | undefined {
     const session = this.byKey.get(keyOf(caller))?.session;
     if (session) session.lastSeenMs = this.clock.monotonicMs();
