@@ -1,5 +1,11 @@
+import { create, toBinary } from "@bufbuild/protobuf";
 import { expect, test } from "vitest";
-import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
+import { TopicDefinitionSchema } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { JumpCause, TopicStatusSchema } from "../../../gen/gantry/v1/topic_pb.js";
+import { LIMITS } from "../../../src/common/model/limits.js";
+import { describeTopic } from "../../../src/engine/shard/queries/reports.js";
+import { ShardState } from "../../../src/engine/state/shard-state.js";
+import { TopicState } from "../../../src/engine/state/topics.js";
 import { jumpDistance, markLoss } from "../../../src/engine/shard/accepted-loss.js";
 import { RANK_MAX } from "../../../src/engine/log/log-store.js";
 import { bodies, codeOf, copyOf, DAY, find, offsets, SECOND, useShards } from "../../engine/shard/helpers.js";
@@ -120,4 +126,25 @@ test("no jump uses up the offsets", () => {
 test.each([2027, 2031, 2056])("in %i an empty copy still jumps past one that jumped a minute before", (year) => {
   const nowMs = Date.UTC(year, 6);
   expect(jumpDistance(0, 0, nowMs + 60_000) - jumpDistance(0, 0, nowMs)).toBe(60 * 250_000);
+});
+
+test("a topic with the most queues lists only its newest jumps, so that its description fits a response", () => {
+  const queueShards = Array<number>(LIMITS.queuesPerTopic).fill(0);
+  const far = 2 ** 52;
+  const jumps = Array.from({ length: 20 }, (_, at) => ({
+    start: far + 10 * at,
+    end: far + 10 * at + 9,
+    cause: JumpCause.RESTORE,
+    timeMs: Date.now(),
+  }));
+  const topic = new TopicState(create(TopicDefinitionSchema, { id: "0".repeat(16), queueShards }));
+  topic.ownQueues = [...queueShards.keys()];
+  for (const queue of topic.ownQueues)
+    Object.assign(topic.use(queue), { earliest: far, next: far + 200, bytes: far, jumps });
+
+  const status = describeTopic(new ShardState(0), topic);
+  expect(toBinary(TopicStatusSchema, status).length).toBeLessThan(LIMITS.responseBytes);
+  const { jumps: listed, omittedJumps, messages } = status.queues.at(-1)!;
+  expect(listed.map(({ fromOffset }) => Number(fromOffset) - far)).toEqual([160, 170, 180, 190]);
+  expect({ omittedJumps, messages }).toEqual({ omittedJumps: 16, messages: 20n });
 });
