@@ -1,6 +1,6 @@
 import type { Timer } from "../../common/util/clock.js";
 import { type GantryError, invariant } from "../../common/model/errors.js";
-import { parseCopied } from "./transfer/copied-bytes.js";
+import { parseReplicated } from "./transfer/replicated-bytes.js";
 import { RawReader } from "./transfer/raw-reader.js";
 import { type Fetch, Repairer } from "./transfer/repairer.js";
 import { snapshotChunks } from "./transfer/snapshot-source.js";
@@ -10,7 +10,7 @@ import { EPOCH_MAX, EpochList, type EpochStart } from "./segments/epochs.js";
 import { FileCache } from "./disk/file-cache.js";
 import { UNIT_BYTES } from "./segments/fragments.js";
 import { LogIndex } from "./index/log-index.js";
-import type { CopiedRecord, LogTransfer, Unreadable } from "./transfer/log-transfer.js";
+import type { ReplicatedRecord, LogTransfer, Unreadable } from "./transfer/log-transfer.js";
 import { LogReader, type ReadOutcome } from "./segments/log-reader.js";
 import {
   type Damage,
@@ -226,11 +226,11 @@ export class FileLogStore implements LogTransfer {
     return refs;
   }
 
-  appendRaw(bytes: Buffer): CopiedRecord[] {
+  appendRaw(bytes: Buffer): ReplicatedRecord[] {
     if (this.closing) throw storeClosed();
     if (this.writer.failure) throw this.writer.failure;
     const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
-    const { records, spans } = parseCopied(bytes, { shard: this.directory.shard, start, base, epoch });
+    const { records, spans } = parseReplicated(bytes, { shard: this.directory.shard, start, base, epoch });
     const holdsMessages = this.holdsMessages(records.map(({ record }) => record));
     if (holdsMessages && bytes.length > this.freeBytes) throw diskFull(this.directory.path);
     let indexedCount = 0;
@@ -268,7 +268,7 @@ export class FileLogStore implements LogTransfer {
     return this.closing ? Promise.reject(storeClosed()) : this.repairer.repair(damage, fetch);
   }
 
-  seed(): AsyncIterable<Buffer> {
+  snapshotTransfer(): AsyncIterable<Buffer> {
     return snapshotChunks(this.segmentFiles, this.snapshots);
   }
 

@@ -190,7 +190,7 @@ export class FollowerFeed {
   private async sendSnapshot(): Promise<void> {
     const { engine, link } = this.parts;
     let chunks = 0;
-    for await (const bytes of engine.log.seed()) {
+    for await (const bytes of engine.log.snapshotTransfer()) {
       link.send({ step: { case: "seed", value: { bytes } } });
       chunks++;
       this.charge(bytes.length);

@@ -4,7 +4,7 @@ import type { Damage, LogStore, RecordRef } from "../log-store.js";
 /** Why bytes of the log cannot be had. */
 export type Unreadable = "removed" | "damaged";
 
-export interface CopiedRecord {
+export interface ReplicatedRecord {
   /** Valid until the next call. */
   readonly record: Buffer;
   readonly ref: RecordRef;
@@ -37,7 +37,7 @@ export interface LogTransfer extends LogStore {
    * Adds bytes from another replica's `readRaw` at `endPosition`, like `append`. If they fail their checks it throws
    * DATA_DAMAGED and nothing has changed.
    */
-  appendRaw(bytes: Buffer): CopiedRecord[];
+  appendRaw(bytes: Buffer): ReplicatedRecord[];
 
   /** `listener` runs when new damage is met, before the read that met it returns. */
   onDamage(listener: (damage: Damage) => void): void;
@@ -57,5 +57,5 @@ export interface LogTransfer extends LogStore {
    * `SnapshotTarget`. The transfer ends at or after that position and within what is committed; without a snapshot it
    * is empty. Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
    */
-  seed(): AsyncIterable<Buffer>;
+  snapshotTransfer(): AsyncIterable<Buffer>;
 }

@@ -1,7 +1,7 @@
 import { GantryError } from "../../../common/model/errors.js";
 import { RECORD_END, RECORD_START, SEAL } from "../segments/fragments.js";
 import { RecordJoiner } from "../segments/record-joiner.js";
-import type { CopiedRecord } from "./log-transfer.js";
+import type { ReplicatedRecord } from "./log-transfer.js";
 import { endsAppend, FragmentCursor, type Resumption } from "./fragment-cursor.js";
 
 /** Neighbouring bytes of one segment and one epoch. It starts where the one before it ends. */
@@ -11,15 +11,15 @@ export interface EpochSpan {
   sealed: boolean;
 }
 
-export interface CopiedBytes {
+export interface ReplicatedBytes {
   /** Most are views of the bytes. */
-  readonly records: CopiedRecord[];
+  readonly records: ReplicatedRecord[];
   readonly spans: EpochSpan[];
 }
 
 /** Checks every byte that the leader sent to continue the log at `from`. Throws DATA_DAMAGED. */
-export function parseCopied(bytes: Buffer, from: Resumption): CopiedBytes {
-  const records: CopiedRecord[] = [];
+export function parseReplicated(bytes: Buffer, from: Resumption): ReplicatedBytes {
+  const records: ReplicatedRecord[] = [];
   const spans: EpochSpan[] = [];
   const cursor = new FragmentCursor(bytes, from, "network");
   let span: EpochSpan | undefined;

@@ -9,7 +9,7 @@ import {
 } from "../../../src/engine/log/transfer/snapshot-chunk.js";
 import { readMark } from "../../../src/engine/log/segments/mark-file.js";
 import { ShardDirectory } from "../../../src/engine/log/shard-directory.js";
-import { chunksOf, copyAll, cut, expectSameFiles, raw, seedTarget, segmentFiles } from "./copy-harness.js";
+import { chunksOf, copyAll, cut, expectSameFiles, raw, seedTarget, segmentFiles } from "./replication-harness.js";
 import {
   contents,
   copyOf,

@@ -3,7 +3,7 @@ import { expect } from "vitest";
 import { silentLogger } from "../../../src/common/util/logger.js";
 import { truncateLog } from "../../../src/engine/log/transfer/truncate-log.js";
 import { openSnapshotTarget } from "../../../src/engine/log/transfer/snapshot-target.js";
-import type { CopiedRecord, LogTransfer } from "../../../src/engine/log/transfer/log-transfer.js";
+import type { ReplicatedRecord, LogTransfer } from "../../../src/engine/log/transfer/log-transfer.js";
 import { files, getFile, KiB, type Place } from "./harness.js";
 
 export const cut = (place: Place, position: number) =>
@@ -18,7 +18,7 @@ export async function raw(from: LogTransfer, start: number, bytesMax = 1024 * Ki
 }
 
 export async function copyAll(from: LogTransfer, to: LogTransfer, bytesMax?: number) {
-  const records: CopiedRecord[] = [];
+  const records: ReplicatedRecord[] = [];
   while (to.endPosition < from.endPosition) {
     for (const copied of to.appendRaw(await raw(from, to.endPosition, bytesMax))) {
       records.push({ ...copied, record: Buffer.from(copied.record) });
@@ -29,7 +29,7 @@ export async function copyAll(from: LogTransfer, to: LogTransfer, bytesMax?: num
 
 export async function chunksOf(from: LogTransfer) {
   const chunks: Buffer[] = [];
-  for await (const chunk of from.seed()) chunks.push(chunk);
+  for await (const chunk of from.snapshotTransfer()) chunks.push(chunk);
   return chunks;
 }
 

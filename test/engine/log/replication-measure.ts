@@ -1,4 +1,4 @@
-// Measures copying between two stores, on real files: npx tsx test/engine/log/copy-measure.ts
+// Measures copying between two stores, on real files: npx tsx test/engine/log/replication-measure.ts
 import fs from "node:fs";
 import os from "node:os";
 import { join } from "node:path";

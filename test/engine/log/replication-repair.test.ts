@@ -1,7 +1,7 @@
 import { describe, expect, test } from "vitest";
 import type { Damage } from "../../../src/engine/log/log-store.js";
 import { seededRandom } from "../../support/simulated-disk.js";
-import { copyAll, expectSameFiles, fetchFrom, raw, scrub, segmentFiles } from "./copy-harness.js";
+import { copyAll, expectSameFiles, fetchFrom, raw, scrub, segmentFiles } from "./replication-harness.js";
 import {
   contents,
   copyOf,

@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { SimulatedDisk, seededRandom } from "../../support/simulated-disk.js";
-import { cut, expectSameFiles, seedTarget, segmentFiles, sharedEnd } from "./copy-harness.js";
+import { cut, expectSameFiles, seedTarget, segmentFiles, sharedEnd } from "./replication-harness.js";
 import {
   ALL,
   files,
@@ -214,7 +214,7 @@ class Cluster {
     this.doom(replica, 0.2, 40);
     const target = await seedTarget(replica.place);
     try {
-      for await (const chunk of store.seed()) await target.write(chunk);
+      for await (const chunk of store.snapshotTransfer()) await target.write(chunk);
       await replica.store.close();
     } catch (caught) {
       await target.abandon();
