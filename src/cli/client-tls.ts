@@ -36,7 +36,7 @@ export async function readTls({ tls, tlsCa, tlsCert, tlsKey, tlsServerName }: Tl
     throw new UsageError("GANTRY_TLS is empty. Set it to true or false, or remove it.");
   try {
     if (!(tls || tlsCa || tlsCert || tlsServerName || parseBoolean(process.env.GANTRY_TLS ?? "false"))) return false;
-    const { badFile, readKeyFile } = await import("../common/rpc/server/watched-files.js");
+    const { badFile, readKeyFile } = await import("../common/rpc/server/tls/watched-files.js");
     const read = async (flag: string, path: string | undefined): Promise<string | undefined> => {
       if (!path) return undefined;
       const text = await readKeyFile({ flag, path });

@@ -1,6 +1,6 @@
 import { randomBytes } from "node:crypto";
 import { open } from "node:fs/promises";
-import { badFile, checkIsPath, type NamedFile, readKeyFile } from "../../common/rpc/server/watched-files.js";
+import { badFile, checkIsPath, type NamedFile, readKeyFile } from "../../common/rpc/server/tls/watched-files.js";
 
 const KEYS_MAX = 8;
 

@@ -8,8 +8,8 @@ import { domainToASCII } from "node:url";
 import { invalid } from "../../common/model/check.js";
 import { quote } from "../../common/model/errors.js";
 import { CERTIFICATE_DAYS, createAuthority, issueCertificate, type KeyPair } from "../../common/rpc/certificates.js";
-import { parseCertificates } from "../../common/rpc/server/server-tls.js";
-import { readKeyFile } from "../../common/rpc/server/watched-files.js";
+import { parseCertificates } from "../../common/rpc/server/tls/server-tls.js";
+import { readKeyFile } from "../../common/rpc/server/tls/watched-files.js";
 import { quotePath } from "../../engine/log/disk/storage-errors.js";
 
 const AUTHORITY = "ca";

@@ -4,7 +4,7 @@ import type { PeerCertificate } from "node:tls";
 import type { DescMessage } from "@bufbuild/protobuf";
 import { Metadata, type ServerWritableStream, type StatusObject } from "@grpc/grpc-js";
 import { type CallInfo, ServerStream } from "../../common/rpc/server/server-stream.js";
-import { verifiedCertificate } from "../../common/rpc/server/server-tls.js";
+import { verifiedCertificate } from "../../common/rpc/server/tls/server-tls.js";
 import { errorFromStatus } from "../../common/rpc/status.js";
 import { errorBody } from "./http-errors.js";
 import { jsonLine } from "./json-line.js";

@@ -5,7 +5,7 @@ import { formatAddress, localAddressOf, parseAddress } from "../../common/rpc/ad
 import { connectionLimits, Connections } from "../../common/rpc/server/connections.js";
 import { Listener } from "../../common/rpc/server/listener.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
-import type { ServerTls } from "../../common/rpc/server/server-tls.js";
+import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 import type { Options } from "../config/config-settings.js";
 import type { Backend } from "./backend.js";
 import { SiteGuard } from "./site-guard.js";

@@ -7,7 +7,7 @@ import type { Store } from "../../cluster/nameserver/store/store.js";
 import { type EtcdAccess, EtcdClient } from "../../cluster/nameserver/etcd/etcd-client.js";
 import { EtcdElection } from "../../cluster/nameserver/etcd/etcd-election.js";
 import { checkCarriesSecrets } from "../../common/rpc/plaintext.js";
-import { readKeyFile } from "../../common/rpc/server/watched-files.js";
+import { readKeyFile } from "../../common/rpc/server/tls/watched-files.js";
 import { quotePath } from "../../engine/log/disk/storage-errors.js";
 import { DEFAULT_ETCD_PREFIX } from "../config/config-settings.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";

@@ -9,7 +9,7 @@ import { connectionLimits } from "../../common/rpc/server/connections.js";
 import type { Listener } from "../../common/rpc/server/listener.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
-import type { ServerTls } from "../../common/rpc/server/server-tls.js";
+import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 import { implement } from "../../common/rpc/server/service.js";
 import { type Caller, identify, callerKindOf } from "./session/caller.js";
 import type { Namespaces } from "./namespaces.js";

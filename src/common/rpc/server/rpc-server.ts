@@ -19,7 +19,7 @@ import { checkItemCount } from "./count-items.js";
 import type { Listener } from "./listener.js";
 import { addReflection } from "./reflection.js";
 import { type CallInfo, DuplexStream, ServerStream } from "./server-stream.js";
-import type { ServerTls } from "./server-tls.js";
+import type { ServerTls } from "./tls/server-tls.js";
 import type {
   DuplexHandler,
   RawUnaryHandler,

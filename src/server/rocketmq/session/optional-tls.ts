@@ -1,7 +1,7 @@
 import type { Socket } from "node:net";
 import { createServer, type TLSSocket } from "node:tls";
 import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../../common/rpc/certificates.js";
-import type { ServerTls } from "../../../common/rpc/server/server-tls.js";
+import type { ServerTls } from "../../../common/rpc/server/tls/server-tls.js";
 
 const TLS_HANDSHAKE_BYTE = 0x16;
 const FIRST_BYTE_TIMEOUT_MS = 10_000;

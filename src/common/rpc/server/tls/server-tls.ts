@@ -1,7 +1,7 @@
 import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
 import type { Socket } from "node:net";
 import { createSecureContext, createServer, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
-import type { Logger } from "../../util/logger.js";
+import type { Logger } from "../../../util/logger.js";
 import { badFile, type NamedFile, WatchedFiles } from "./watched-files.js";
 
 const HANDSHAKE_TIMEOUT_MS = 10_000;

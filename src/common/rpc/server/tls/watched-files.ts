@@ -1,8 +1,8 @@
 import { createReadStream } from "node:fs";
 import { buffer } from "node:stream/consumers";
-import { GantryError, quote } from "../../model/errors.js";
-import type { Logger } from "../../util/logger.js";
-import { decodeText } from "../../util/text-decoder.js";
+import { GantryError, quote } from "../../../model/errors.js";
+import type { Logger } from "../../../util/logger.js";
+import { decodeText } from "../../../util/text-decoder.js";
 
 /** Files are read again rather than watched, which also sees a swapped link or a mounted volume change. */
 const POLL_MS = 1000;
