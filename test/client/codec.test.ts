@@ -4,7 +4,7 @@ import { describe, expect, it } from "vitest";
 import { ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { SendStreamRequestSchema, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { GantryError, type OutgoingMessage } from "../../src/client/index.js";
-import { DecodedMessage, readDeliveryHead } from "../../src/client/messages/message-decoder.js";
+import { DecodedMessage, readOrderKey } from "../../src/client/messages/message-decoder.js";
 import { MessageEncoder } from "../../src/client/producer/message-encoder.js";
 import { decodeResults, encodeFrame, frameBytesMax } from "../../src/client/producer/send-frames.js";
 import { queueOfKey } from "../../src/common/model/key-hash.js";
@@ -123,9 +123,7 @@ describe("the hand-written codec", () => {
           delayMs: message.delayMs || undefined,
           deliverAt: message.deliverAt,
         });
-        const { leaseStart, leaseEnd, ...head } = readDeliveryHead(bytes, 0, bytes.length, true);
-        expect(bytes.toString("utf8", leaseStart, leaseEnd)).toBe("0.ab:7");
-        expect(head).toEqual({ queue: decoded.queue, offset, attempt, orderKey: decoded.orderKey });
+        expect(readOrderKey(bytes, 0, bytes.length)).toBe(decoded.orderKey ?? "");
       }),
       SEEDED,
     );

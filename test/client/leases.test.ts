@@ -147,7 +147,7 @@ describe("order", () => {
     relay.onResponse = (name, response) => {
       if (name !== "Pull") return;
       if (response.withdrawn.length > 0) return withdrawal!.opened;
-      if (response.messages.length > 0) return (inTransit!.open(), arrive!.opened);
+      if (response.runs.length > 0) return (inTransit!.open(), arrive!.opened);
     };
     await server.producer.send("t", { body: "a2", orderKey: "a" });
     await inTransit!.opened;

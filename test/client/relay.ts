@@ -1,7 +1,7 @@
 import type { DescMethod, DescService } from "@bufbuild/protobuf";
 import { onTestFinished } from "vitest";
 import { Admin } from "../../gen/gantry/v1/admin_pb.js";
-import { Consumer } from "../../gen/gantry/v1/consumer_pb.js";
+import { Consumer, SettleRequestSchema, SettleResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../gen/gantry/v1/name_server_pb.js";
 import { Producer, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { errorToProto } from "../../src/common/model/encoding/error-proto.js";
@@ -68,6 +68,7 @@ export class Relay {
   }
 
   private handler(method: DescMethod): unknown {
+    if (method === Consumer.method.settle) return (stream: DuplexStream) => this.relaySettlements(stream);
     if (method.methodKind === "bidi_streaming") return (stream: DuplexStream) => this.relayBatches(method, stream);
     if (method.methodKind === "server_streaming") {
       return (request: AnyMessage, stream: ServerStream) => this.relayStream(method, request, stream);
@@ -88,6 +89,30 @@ export class Relay {
       message: (bytes) =>
         void (tail = tail.then(async () => stream.write(await this.answer(method, bytes))).catch(fail)),
       end: (error) => void tail.then(() => stream.end(error)),
+    });
+    stream.onClose(() => upstream.cancel());
+  }
+
+  /** Hooks see the stream open as "Settle", and each settlement under the name of its unary call. */
+  private relaySettlements(stream: DuplexStream): void {
+    this.see(Consumer.method.settle, undefined, stream);
+    const upstream = this.channel.duplexRaw(Consumer.method.settle, {
+      message: (bytes) => stream.write(bytes),
+      end: (error) => stream.end(error),
+    });
+    stream.receive({
+      message: (bytes) => {
+        for (const settlement of decode(SettleRequestSchema, bytes).settlements) {
+          try {
+            this.see(Consumer.method[settlement.action.case!], settlement.action.value, stream);
+            upstream.write(encode(SettleRequestSchema, { settlements: [settlement] }));
+          } catch (caught) {
+            const error = errorToProto(GantryError.from(caught));
+            stream.write(encode(SettleResponseSchema, { results: [{ id: settlement.id, error }] }));
+          }
+        }
+      },
+      end: () => upstream.end(),
     });
     stream.onClose(() => upstream.cancel());
   }

@@ -9,17 +9,16 @@ import { MODES, ORDERS } from "../admin/admin-mapping.js";
 import { callback, named, type Rules, signal, integer } from "../../common/model/check.js";
 import { closeTimeoutMs, FILTER_RULES } from "../options.js";
 import { type Connection, FAILOVER_MS } from "../connection/connection.js";
-import { Dispatcher, type Worker } from "./dispatcher.js";
+import { Scheduler, type Worker } from "./scheduler.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
-import type { LeaseBook } from "./lease-book.js";
-import { DeliveredMessage, type Lease } from "./lease.js";
+import type { LeaseKeeper } from "./lease-keeper.js";
+import { deliveryAt, type LeasedRun } from "./leased-run.js";
 import { filterToProto, position, positionToProto } from "../reader/positions.js";
 import { Pull, type PullListener } from "./pull.js";
 import { ShardStreams } from "../connection/shard-streams.js";
 import type { CloseOptions, ConsumeOptions, Consumer, Delivery } from "../types.js";
 import { type Deferred, deferred, ignore, within } from "../waiting.js";
 
-const PREFETCH = 8192;
 const PREFETCH_BATCHES = 4;
 /** However short the deadline of `close`, results that are ready get this long to reach the broker. */
 const FLUSH_MS_MIN = 1000;
@@ -39,21 +38,19 @@ export const CONSUME_RULES: Rules<ConsumeOptions> = {
   ...FILTER_RULES,
 };
 
-/** What the broker is told of a member's appetite. */
-function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; prefetch: number } {
+/** What the broker is told of how many messages a member can use. */
+function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; minPrefetch: number } {
   // To fill a declared concurrency the broker lets keys pass each other, and a lone batch handler wants offset order.
   if (concurrency === 1 && batchSize > 1) {
-    return { concurrency: 0, prefetch: Math.min(LIMITS.pullMessages, PREFETCH_BATCHES * batchSize) };
+    return { concurrency, minPrefetch: Math.min(LIMITS.pullMessages, PREFETCH_BATCHES * batchSize) };
   }
-  const atOnce = Math.min(LIMITS.pullMessages, concurrency * batchSize);
-  return { concurrency: atOnce, prefetch: Math.max(PREFETCH, atOnce) };
+  return { concurrency: Math.min(LIMITS.pullMessages, concurrency * batchSize), minPrefetch: 0 };
 }
 
 /** A consumer's life: joining its group on every broker, staying in it, and leaving. */
 export class GroupMember implements PullListener {
-  readonly topic: string;
-  readonly book: LeaseBook;
-  readonly dispatcher: Dispatcher;
+  readonly leases: LeaseKeeper;
+  readonly scheduler: Scheduler;
   readonly prefetch: number;
   readonly report: (error: Error, message?: Delivery) => void;
   private readonly connection: Connection;
@@ -77,16 +74,15 @@ export class GroupMember implements PullListener {
     this.connection = connection;
     this.options = { ...options };
     this.worker = worker;
-    this.topic = topic;
-    this.prefetch = Math.min(options.limit ?? Infinity, options.prefetch ?? demandOf(worker).prefetch);
+    this.prefetch = Math.min(options.limit ?? Infinity, options.prefetch ?? LIMITS.pullMessages);
     this.report = reporter(`Group ${quote(group)} of topic ${quote(topic)}`, options.onError);
-    this.dispatcher = new Dispatcher(
+    this.scheduler = new Scheduler(
       worker,
       options.limit ?? Infinity,
       (): void => void this.close({ timeoutMs: Infinity }),
-      (lease: Lease, error: GantryError): void => this.stale(lease, error),
+      (run, index, error) => this.stale(run, index, error),
     );
-    this.book = this.dispatcher.book;
+    this.leases = this.scheduler.leases;
     this.streams = new ShardStreams(connection, {
       method: ConsumerService.method.pull,
       fetchShards: async () => (await connection.routes.fetch(topic, !this.hasJoined)).shards,
@@ -115,7 +111,7 @@ export class GroupMember implements PullListener {
     const timeoutMs = closeTimeoutMs(options);
     const deadlineMs = performance.now() + timeoutMs;
     if (this.state === "running") this.drain();
-    await within(this.dispatcher.drained.promise, timeoutMs);
+    await within(this.scheduler.drained.promise, timeoutMs);
     const flushMs = Math.min(this.connection.timeoutMs, deadlineMs - performance.now());
     await within(this.flush(), Math.max(FLUSH_MS_MIN, flushMs));
     this.end(undefined);
@@ -126,22 +122,22 @@ export class GroupMember implements PullListener {
     if (!this.hasJoined && atMs > 0) this.firstJoinedAt = new Date(atMs);
     this.hasJoined = true;
     const ackTimeoutMs = Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs);
-    this.dispatcher.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
+    this.scheduler.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
     if (this.pulls.has(pull)) return;
     this.pulls.add(pull);
     if (this.state === "draining") this.leaving.push(pull.leave());
   }
 
   received(): void {
-    this.dispatcher.wake();
+    this.scheduler.wake();
   }
 
   ended(pull: Pull): void {
     this.pulls.delete(pull);
   }
 
-  stale(lease: Lease, error: GantryError): void {
-    queueMicrotask((): void => this.report(error, new DeliveredMessage(lease)));
+  stale(run: LeasedRun, index: number, error: GantryError): void {
+    queueMicrotask((): void => this.report(error, deliveryAt(run, index)));
   }
 
   refused(error: GantryError): void {
@@ -150,7 +146,6 @@ export class GroupMember implements PullListener {
 
   private request(shards: number[]): Buffer {
     const { topic, group, member, mode, order, from } = this.options;
-    const { concurrency } = demandOf(this.worker);
     // A shard that has not met this unnamed broadcast member, or has forgotten it, must not start it at its own latest.
     const began = from === undefined || from === "latest" ? this.firstJoinedAt : from;
     // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
@@ -162,8 +157,8 @@ export class GroupMember implements PullListener {
           filter: filterToProto(this.options),
           start: positionToProto(from),
         };
-    const request = { topic, group, member, shards, maxMessages: this.prefetch, concurrency, keepsSequence: true };
-    return encode(PullRequestSchema, { ...request, ...expected, memberId: this.memberId });
+    const request = { topic, group, member, shards, maxMessages: this.prefetch, keepsSequence: true, wantsRuns: true };
+    return encode(PullRequestSchema, { ...request, ...demandOf(this.worker), ...expected, memberId: this.memberId });
   }
 
   private streamFailed(error: GantryError, isNew: boolean): boolean {
@@ -185,13 +180,13 @@ export class GroupMember implements PullListener {
     this.streams.stopOpening();
     for (const pull of this.pulls) this.leaving.push(pull.leave());
     // Released before the broker knows that we are leaving, the waiting messages would come straight back.
-    this.dispatcher.stopStarting();
-    void Promise.all(this.leaving).then((): void => this.dispatcher.handBack());
+    this.scheduler.stopStarting();
+    void Promise.all(this.leaving).then((): void => this.scheduler.handBack());
   }
 
   private async flush(): Promise<void> {
     await Promise.all(this.leaving);
-    this.dispatcher.handBack();
+    this.scheduler.handBack();
     await Promise.all([...this.pulls].map((pull: Pull): Promise<void> => pull.settler.flushed()));
   }
 
@@ -199,7 +194,7 @@ export class GroupMember implements PullListener {
     if (this.state === "closed") return;
     this.state = "closed";
     this.options.signal?.removeEventListener("abort", this.onAbort);
-    this.dispatcher.close();
+    this.scheduler.close();
     this.streams.close();
     this.ready.reject(error ?? closedError("consumer"));
     if (!error) return this.closed.resolve();

@@ -1,23 +1,26 @@
 import { LIMITS } from "../../common/model/limits.js";
 import { callback, checkFields, integer } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
-import type { Dispatcher } from "./dispatcher.js";
+import type { Scheduler } from "./scheduler.js";
 import { asError } from "../connection/failures.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failureOf, RetryLaterError } from "./handler-errors.js";
-import { DeliveredMessage, type Lease } from "./lease.js";
+import { deliveryAt } from "./leased-run.js";
 import { activeTracing } from "../tracing.js";
 import type { BatchHandler, ConsumeBatchesOptions, ConsumeOptions, Consumer, Delivery, Handler } from "../types.js";
 import type { Job } from "./work-queue.js";
 
 const BATCH_SIZE = 100;
 
-function deliveryOf(job: Job): Delivery {
-  return new DeliveredMessage(job.leases[0]!);
+function deliveryOf({ spans }: Job): Delivery {
+  return deliveryAt(spans[0]!.run, spans[0]!.from);
 }
 
-function deliveriesOf(job: Job): Delivery[] {
-  return job.leases.map((lease: Lease): Delivery => new DeliveredMessage(lease));
+function deliveriesOf({ spans }: Job): Delivery[] {
+  const deliveries: Delivery[] = [];
+  for (const { run, from, to } of spans)
+    for (let index = from; index < to; index++) deliveries.push(deliveryAt(run, index));
+  return deliveries;
 }
 
 function isThenable(value: unknown): boolean {
@@ -32,42 +35,41 @@ function startMember<Input extends Delivery | Delivery[]>(
   prepare: (job: Job) => Input,
   handler: (input: Input) => unknown,
 ): Consumer {
-  const succeed = (job: Job, dispatcher: Dispatcher): void => {
-    const nowMs = dispatcher.expire(job);
-    for (const lease of job.leases) if (lease.state === "running") dispatcher.book.ack(lease);
-    dispatcher.finish(job, nowMs);
+  const succeed = (job: Job, scheduler: Scheduler): void => {
+    const nowMs = scheduler.expire(job);
+    scheduler.leases.ack(job);
+    scheduler.finish(job, nowMs);
   };
-  const fail = (job: Job, dispatcher: Dispatcher, thrown: unknown): void => {
-    const [first] = job.leases;
-    const wasAborted = first!.lost !== undefined && (thrown === first!.lost || asError(thrown).name === "AbortError");
-    dispatcher.book.nack(job.leases, failureOf(thrown));
-    if (!wasAborted && !(thrown instanceof RetryLaterError))
-      member.report(asError(thrown), new DeliveredMessage(first!));
-    dispatcher.finish(job);
+  const fail = (job: Job, scheduler: Scheduler, thrown: unknown): void => {
+    const lost = job.spans[0]!.run.lossOf(job.spans[0]!.from)?.error;
+    const wasAborted = lost !== undefined && (thrown === lost || asError(thrown).name === "AbortError");
+    scheduler.leases.nack(job, failureOf(thrown));
+    if (!wasAborted && !(thrown instanceof RetryLaterError)) member.report(asError(thrown), deliveryOf(job));
+    scheduler.finish(job);
   };
   const member: GroupMember = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? 1,
     batchSize,
     wantsWork: (): boolean => true,
-    start(job: Job, dispatcher: Dispatcher): void {
+    start(job: Job, scheduler: Scheduler): void {
       let result: unknown;
       try {
         const input = prepare(job);
         const tracing = activeTracing();
         result = tracing
           ? tracing.process(
-              job.leases[0]!.member.settler.source,
+              job.spans[0]!.run.member.settler.source,
               [input].flat() as Delivery[],
               handler.bind(undefined, input),
             )
           : handler(input);
-        if (!isThenable(result)) return succeed(job, dispatcher);
+        if (!isThenable(result)) return succeed(job, scheduler);
       } catch (thrown) {
         result = Promise.reject(thrown);
       }
       Promise.resolve(result).then(
-        (): void => succeed(job, dispatcher),
-        (thrown: unknown): void => fail(job, dispatcher, thrown),
+        (): void => succeed(job, scheduler),
+        (thrown: unknown): void => fail(job, scheduler, thrown),
       );
     },
   });

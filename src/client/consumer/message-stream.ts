@@ -1,9 +1,9 @@
 import { checkFields, flag, invalid, type Rules, text, waitMs } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
-import type { Dispatcher } from "./dispatcher.js";
+import type { Scheduler } from "./scheduler.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failure } from "./handler-errors.js";
-import { leaseLost, SettleableMessage } from "./lease.js";
+import { DeliveredMessage, leaseLost, RUNNING } from "./leased-run.js";
 import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
 import type { Job } from "./work-queue.js";
@@ -18,20 +18,45 @@ const NACK_RULES: Rules<NackOptions> = {
   giveUp: flag,
 };
 
-/** Gives the job's message the methods that settle it. They stay out of its data, and work when detached from it. */
-function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
-  const lease = job.leases[0]!;
+type Settling = Pick<LeasedMessage, "ack" | "nack" | "release">;
+
+/** The methods that settle it stay out of its data, and work when detached from it. */
+class SettleableMessage extends DeliveredMessage implements LeasedMessage {
+  #settling!: Settling;
+
+  static of({ spans }: Job, settling: Settling): LeasedMessage {
+    const message = spans[0]!.run.decode(spans[0]!.from, SettleableMessage);
+    message.#settling = settling;
+    return message;
+  }
+
+  get ack(): Settling["ack"] {
+    return this.#settling.ack;
+  }
+
+  get nack(): Settling["nack"] {
+    return this.#settling.nack;
+  }
+
+  get release(): Settling["release"] {
+    return this.#settling.release;
+  }
+}
+
+/** Gives the job's message the methods that settle it. */
+function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
+  const { run, from: index } = job.spans[0]!;
   let settledBy: string | undefined;
   const settle = (name: string, act: () => void): Promise<void> => {
-    if (settledBy === name) return lease.outcome!.promise;
+    if (settledBy === name) return job.outcome!.promise;
     if (settledBy)
       return Promise.reject(invalid(`The message was already settled by ${settledBy}().`, "Settle it once."));
     settledBy = name;
-    const nowMs = dispatcher.expire(job);
-    const outcome = (lease.outcome = deferred());
-    if (lease.state === "running") act();
-    else outcome.reject(lease.lost ?? leaseLost("it has ended"));
-    dispatcher.finish(job, nowMs);
+    const nowMs = scheduler.expire(job);
+    const outcome = (job.outcome = deferred());
+    if (run.states[index] === RUNNING) act();
+    else outcome.reject(run.lossOf(index)?.error ?? leaseLost("it has ended"));
+    scheduler.finish(job, nowMs);
     return outcome.promise;
   };
   const nack = (options: NackOptions = {}): Promise<void> => {
@@ -39,12 +64,12 @@ function lend(job: Job, dispatcher: Dispatcher): LeasedMessage {
     const { error = "", delayMs, giveUp } = options;
     if (giveUp && delayMs !== undefined) throw invalid("nack cannot have both giveUp and delayMs.", "Leave one out.");
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
-    return settle("nack", (): void => dispatcher.book.nack([lease], how));
+    return settle("nack", (): void => scheduler.leases.nack(job, how));
   };
-  return new SettleableMessage(lease, {
-    ack: (): Promise<void> => settle("ack", (): void => dispatcher.book.ack(lease)),
+  return SettleableMessage.of(job, {
+    ack: (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job)),
     nack,
-    release: (): Promise<void> => settle("release", (): void => dispatcher.book.release([lease])),
+    release: (): Promise<void> => settle("release", (): void => scheduler.leases.release(job)),
   });
 }
 
@@ -58,12 +83,12 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
     concurrency: options.concurrency ?? CONCURRENCY,
     batchSize: 1,
     wantsWork: (): boolean => askers.length > 0,
-    start(job: Job, dispatcher: Dispatcher): void {
-      askers.shift()!.resolve({ done: false, value: lend(job, dispatcher) });
+    start(job: Job, scheduler: Scheduler): void {
+      askers.shift()!.resolve({ done: false, value: leasedMessageOf(job, scheduler) });
       current = job;
     },
   });
-  const { dispatcher } = member;
+  const { scheduler } = member;
   const consumer = member.start();
   let isOver = false;
   const ending = consumer.closed.then((): typeof DONE => DONE);
@@ -79,7 +104,7 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
       if (isOver) return ending;
       const asker = deferred<IteratorResult<LeasedMessage, undefined>>();
       askers.push(asker);
-      dispatcher.pump();
+      scheduler.pump();
       return asker.promise;
     },
     /**
@@ -89,12 +114,11 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
     async return(): Promise<typeof DONE> {
       const failed = isClosing || options.signal?.aborted ? undefined : current;
       const closing = consumer.close();
-      for (const job of dispatcher.running()) {
-        const lease = job.leases[0]!;
-        if (job === failed) dispatcher.book.nack([lease], failure(LEFT_LOOP));
-        else dispatcher.book.release([lease]);
-        lease.lose(lease.lost ?? leaseLost("the loop was left before it was settled"));
-        dispatcher.finish(job);
+      for (const job of scheduler.running()) {
+        if (job === failed) scheduler.leases.nack(job, failure(LEFT_LOOP));
+        else scheduler.leases.release(job);
+        job.spans[0]!.run.lose(job.spans[0]!.from, leaseLost("the loop was left before it was settled"));
+        scheduler.finish(job);
       }
       await closing;
       return DONE;

@@ -1,231 +1,219 @@
-import { setMaxListeners } from "node:events";
-import { setImmediate as nextTurn } from "node:timers/promises";
-import type { DescMethod } from "@bufbuild/protobuf";
-import {
-  AckRequestSchema,
-  AckResponseSchema,
-  Consumer,
-  ExtendRequestSchema,
-  NackRequestSchema,
-  ReleaseRequestSchema,
-} from "../../../gen/gantry/v1/consumer_pb.js";
-import { GantryError } from "../../common/model/errors.js";
-import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
+/**
+ * Tells the broker what became of one Pull stream's leases. It gathers them in rounds and sends each round's
+ * acknowledgements first, so that nothing about a message arrives before the acknowledgement of an earlier one.
+ */
+import type { GantryError } from "../../common/model/errors.js";
+import { DEFAULTS } from "../../common/model/limits.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
-import { decode, encode } from "../../common/rpc/codec.js";
-import { AckPace, LINGER_MS } from "./ack-pace.js";
-import { isTransient } from "../connection/failures.js";
-import { retry } from "../connection/retry.js";
-import type { Failure } from "./handler-errors.js";
-import { DeliveredMessage, inRanges, type Lease, leaseLost, toRanges } from "./lease.js";
+import type { Delivery } from "../messages/types.js";
 import { activeTracing, LINKS_MAX, type Source } from "../tracing.js";
-import { type Deferred, deferred, within } from "../waiting.js";
+import { type Deferred, deferred } from "../waiting.js";
+import { AckPace, LINGER_MS } from "./ack-pace.js";
+import type { Failure } from "./handler-errors.js";
+import { partsInRanges, type Range, toRanges } from "./lease-ranges.js";
+import { appendSpan, deliveryAt, type LeasedRun, leaseLost, type LeaseSettler, type Span } from "./leased-run.js";
+import { type Action, type Sender, SettleStream } from "./settle-stream.js";
 
-const CALL_TIMEOUT_MS = 10_000;
-const NACK_CALLS_AT_ONCE = 16;
+/** A round goes out while earlier ones wait for the disk, but a slow disk makes rounds larger rather than more. */
+const ROUNDS_IN_FLIGHT_MAX = 4;
 /** Keeps a request of scattered leases far below the limit on its size. */
-const LEASES_PER_CALL = LIMITS.leasesPerCall / 2;
+const RANGES_PER_SETTLEMENT = 8192;
 /** Well below what a stream may have unsettled. */
 const GATHERED_BYTES_MAX = DEFAULTS.pullBytes / 8;
 
-/** What is told to the broker together. */
-class Round {
-  readonly acks: Lease[] = [];
-  readonly nacks: Map<string, { failure: Failure; leases: Lease[] }> = new Map();
-  readonly releases: Lease[] = [];
-  readonly done: Deferred<void> = deferred();
-  /** It waits for no more. */
-  readonly due: Deferred<void> = deferred();
-  isDue: boolean = false;
-  ackedBytes: number = 0;
+/** Leases that are settled in the same way. */
+class Batch {
+  readonly spans: Span[] = [];
+  /** Messages whose callers wait to hear how it went. */
+  readonly awaited: { span: Span; outcome: Deferred<void> }[] = [];
 
   constructor(
-    readonly openedMs: number,
-    readonly acksWanted: number,
+    readonly kind: "ack" | "nack" | "release",
+    readonly failure?: Failure,
   ) {}
 
-  hurry(): this {
-    if (!this.isDue) this.due.resolve();
-    this.isDue = true;
-    return this;
+  add(run: LeasedRun, from: number, to: number, outcome: Deferred<void> | undefined): void {
+    if (outcome) this.awaited.push({ span: { run, from, to }, outcome });
+    else appendSpan(this.spans, run, from, to);
+  }
+
+  get all(): Span[] {
+    return this.awaited.length === 0 ? this.spans : this.spans.concat(this.awaited.map(({ span }) => span));
+  }
+
+  actionFor(ranges: Range[]): Action {
+    if (!this.failure) return { case: this.kind, value: { ranges } } as Action;
+    const { error, giveUp, delayMs } = this.failure;
+    const delay = delayMs === undefined ? undefined : BigInt(delayMs);
+    return { case: "nack", value: { ranges, error, giveUp, delayMs: delay } };
   }
 }
 
-export interface SettlerListener {
-  /** A handler's result came too late. */
-  stale(lease: Lease, error: GantryError): void;
-  /** The broker refuses to settle at all. */
-  refused(error: GantryError): void;
+/** What is told to the broker together. */
+class Round {
+  readonly acks: Batch = new Batch("ack");
+  readonly nacks: Map<string, Batch> = new Map();
+  readonly releases: Batch = new Batch("release");
+  /** Resolves once this round and all before it have been answered. */
+  readonly done: Deferred<void> = deferred();
+  ackedCount: number = 0;
+  ackedBytes: number = 0;
+  /** It waits for no more. */
+  isDue: boolean = false;
+  linger: NodeJS.Timeout | undefined = undefined;
+
+  constructor(readonly acksWanted: number) {}
 }
 
-/**
- * Tells one broker what became of one stream's leases. Rounds go one at a time, acknowledgements first, so that nothing
- * about a message arrives before the acknowledgement of an earlier one.
- */
-export class Settler {
-  private readonly channel: Channel;
-  private readonly listener: SettlerListener;
-  private readonly lifetime: AbortController = new AbortController();
+export interface SettlerListener extends Sender {
+  /** A handler's result came too late. */
+  stale(run: LeasedRun, index: number, error: GantryError): void;
+}
+
+/** The first few messages of the spans, which a trace links to. */
+function firstDeliveries(spans: readonly Span[]): Delivery[] {
+  const deliveries: Delivery[] = [];
+  for (const { run, from, to } of spans) {
+    for (let index = from; index < to && deliveries.length < LINKS_MAX; index++)
+      deliveries.push(deliveryAt(run, index));
+  }
+  return deliveries;
+}
+
+export class Settler implements LeaseSettler, Sender {
+  private readonly stream: SettleStream;
   private readonly pace: AckPace;
   private next: Round | undefined;
-  private current: Round | undefined;
-  private extension: { leases: (readonly Lease[])[]; stale: Promise<Set<Lease>> } | undefined;
+  private lastDone: Promise<void> = Promise.resolve();
+  private roundsInFlight: number = 0;
+  private isClosed: boolean = false;
 
   constructor(
     channel: Channel,
-    listener: SettlerListener,
+    private readonly listener: SettlerListener,
     prefetch: number,
     readonly source: Source,
   ) {
     this.pace = new AckPace(prefetch);
-    this.channel = channel;
-    this.listener = listener;
-    setMaxListeners(0, this.lifetime.signal);
+    this.stream = SettleStream.join(channel, this);
   }
 
-  ack(lease: Lease): void {
-    const round = this.round();
-    round.ackedBytes += lease.messageEnd - lease.messageStart;
-    const isFull = round.acks.push(lease) >= round.acksWanted || round.ackedBytes >= GATHERED_BYTES_MAX;
-    if (isFull || lease.outcome) round.hurry();
+  ack(run: LeasedRun, from: number, to: number, outcome?: Deferred<void>): void {
+    const round = this.next ?? this.openRound();
+    const { start, end, count } = run.slice;
+    round.acks.add(run, from, to, outcome);
+    round.ackedCount += to - from;
+    if (round.isDue) return;
+    round.ackedBytes += Math.ceil(((end - start) * (to - from)) / count);
+    if (outcome || round.ackedCount >= round.acksWanted || round.ackedBytes >= GATHERED_BYTES_MAX) this.hurry(round);
+    else round.linger ??= setTimeout((): Round => this.hurry(round), LINGER_MS);
   }
 
-  nack(lease: Lease, failure: Failure): void {
-    const { nacks } = this.round().hurry();
+  nack(run: LeasedRun, index: number, failure: Failure, outcome?: Deferred<void>): void {
+    const { nacks } = this.hurry(this.next ?? this.openRound());
     const kind = `${failure.giveUp} ${failure.delayMs} ${failure.error}`;
-    if (!nacks.has(kind)) nacks.set(kind, { failure, leases: [] });
-    nacks.get(kind)!.leases.push(lease);
+    let batch = nacks.get(kind);
+    if (!batch) nacks.set(kind, (batch = new Batch("nack", failure)));
+    batch.add(run, index, index + 1, outcome);
   }
 
-  release(lease: Lease): void {
-    this.round().hurry().releases.push(lease);
+  release({ run, from, to }: Span, outcome?: Deferred<void>): void {
+    this.hurry(this.next ?? this.openRound()).releases.add(run, from, to, outcome);
   }
 
-  /** Resolves once the broker has answered all that was settled so far, or the stream has ended. */
   flushed(): Promise<void> {
-    return (this.next?.hurry() ?? this.current)?.done.promise ?? Promise.resolve();
+    return this.next ? this.hurry(this.next).done.promise : this.lastDone;
   }
 
-  /**
-   * Returns the leases that had already ended. Those asked for in one turn of the event loop share a call, which does
-   * not queue behind a round and its wait for the disk.
-   */
-  async extend(leases: readonly Lease[]): Promise<Set<Lease>> {
-    this.extension ??= { leases: [], stale: this.extendSoon() };
-    this.extension.leases.push(leases);
-    const stale = await this.extension.stale;
-    return new Set(leases.filter((lease: Lease): boolean => stale.has(lease)));
+  /** It does not queue behind a round and its wait for the disk. */
+  async extend(spans: readonly Span[]): Promise<Span[]> {
+    const { staleIn } = await this.submit(spans, (ranges) => ({ case: "extend", value: { ranges } }));
+    return staleIn ? spans.flatMap(staleIn) : [];
   }
 
   async leave(members: string[]): Promise<void> {
-    await this.call(Consumer.method.release, encode(ReleaseRequestSchema, { members }), []);
+    await this.stream.submit(this, { case: "release", value: { members } });
   }
 
-  /** The stream has ended, and its leases with it. */
+  refused(error: GantryError): void {
+    if (!this.isClosed) this.listener.refused(error);
+  }
+
+  /** The Pull stream has ended, and its leases with it. */
   close(): void {
-    this.lifetime.abort();
+    this.isClosed = true;
+    this.stream.leave(this);
+    if (this.next) this.hurry(this.next);
   }
 
-  private async extendSoon(): Promise<Set<Lease>> {
-    await nextTurn();
-    const leases = [...new Set(this.extension!.leases.flat())];
-    this.extension = undefined;
-    const request = encode(ExtendRequestSchema, { ranges: toRanges(leases) });
-    return (await this.call(Consumer.method.extend, request, leases)).stale;
+  private openRound(): Round {
+    return (this.next = new Round(this.pace.batchSize(performance.now())));
   }
 
-  private round(): Round {
-    if (this.next) return this.next;
-    if (!this.current) setImmediate((): void => void this.run());
-    const nowMs = performance.now();
-    return (this.next = new Round(nowMs, this.pace.batchSize(nowMs)));
+  private hurry(round: Round): Round {
+    if (round.isDue) return round;
+    round.isDue = true;
+    clearTimeout(round.linger);
+    this.stream.flushSoon((): void => this.sendDueRound());
+    return round;
   }
 
-  private async run(): Promise<void> {
-    for (let round = this.next; round; round = this.next) {
-      this.current = round;
-      const lingerMs = round.openedMs + LINGER_MS - performance.now();
-      if (!round.isDue && lingerMs > 0) await within(round.due.promise, lingerMs, this.lifetime.signal);
-      this.next = undefined;
-      this.pace.sent(round.acks.length);
-      await this.send(round);
+  private sendDueRound(): void {
+    const round = this.next;
+    if (!round?.isDue || this.roundsInFlight >= ROUNDS_IN_FLIGHT_MAX) return;
+    this.next = undefined;
+    this.roundsInFlight++;
+    this.pace.sent(round.ackedCount);
+    const answers = [round.acks, ...round.nacks.values(), round.releases].map((batch) => this.settle(batch));
+    const earlier = this.lastDone;
+    this.lastDone = round.done.promise;
+    void Promise.all([earlier, ...answers]).then((): void => {
+      this.roundsInFlight--;
       round.done.resolve();
-    }
-    this.current = undefined;
+      this.sendDueRound();
+    });
   }
 
-  private async send({ acks, nacks, releases }: Round): Promise<void> {
-    for (let start = 0; start < acks.length; start += LEASES_PER_CALL) {
-      const leases = acks.slice(start, start + LEASES_PER_CALL);
-      await this.settle(Consumer.method.ack, encode(AckRequestSchema, { ranges: toRanges(leases) }), leases);
-    }
-    const kinds = nacks.values();
-    const sendNacks = async (): Promise<void> => {
-      for (const { failure, leases } of kinds) {
-        const delayMs = failure.delayMs === undefined ? undefined : BigInt(failure.delayMs);
-        const request = encode(NackRequestSchema, { ...failure, delayMs, ranges: toRanges(leases) });
-        await this.settle(Consumer.method.nack, request, leases);
-      }
-    };
-    await Promise.all(Array.from({ length: Math.min(nacks.size, NACK_CALLS_AT_ONCE) }, sendNacks));
-    if (releases.length === 0) return;
-    await this.settle(Consumer.method.release, encode(ReleaseRequestSchema, { ranges: toRanges(releases) }), releases);
-  }
-
-  private async settle(method: DescMethod, request: Buffer, leases: readonly Lease[]): Promise<void> {
+  private settle(batch: Batch): Promise<unknown> | undefined {
+    const spans = batch.all;
+    if (spans.length === 0) return undefined;
     const tracing = activeTracing();
-    if (!tracing) return void (await this.settleUntraced(method, request, leases));
-    const linked = leases.slice(0, LINKS_MAX).map((lease) => new DeliveredMessage(lease));
-    await tracing.settle(method.localName, this.source, linked, leases.length, () =>
-      this.settleUntraced(method, request, leases),
+    if (!tracing) return this.settleUntraced(batch, spans);
+    const count = spans.reduce((sum, { from, to }) => sum + to - from, 0);
+    return tracing.settle(batch.kind, this.source, firstDeliveries(spans), count, () =>
+      this.settleUntraced(batch, spans),
     );
   }
 
   /** Returns the error of the leases that were lost, if any were. */
-  private async settleUntraced(
-    method: DescMethod,
-    request: Buffer,
-    leases: readonly Lease[],
-  ): Promise<GantryError | undefined> {
-    const { stale, inDoubt } = await this.call(method, request, leases);
-    let error: GantryError | undefined;
-    for (const lease of leases) {
-      if (stale.size === 0 || !stale.has(lease)) {
-        lease.outcome?.resolve();
-        continue;
-      }
-      error ??= leaseLost(
-        inDoubt ? "the broker's answer to its result never came" : "its result came too late",
-        inDoubt,
-      );
-      if (lease.outcome) lease.outcome.reject(error);
-      // A broken stream is reported once, not for each of its messages.
-      else if (method === Consumer.method.ack && !inDoubt && !this.lifetime.signal.aborted)
-        this.listener.stale(lease, error);
+  private async settleUntraced(batch: Batch, spans: readonly Span[]): Promise<GantryError | undefined> {
+    const { staleIn, inDoubt } = await this.submit(spans, (ranges) => batch.actionFor(ranges));
+    if (!staleIn) return void batch.awaited.forEach(({ outcome }) => outcome.resolve());
+    const why = inDoubt ? "the broker's answer to its result never came" : "its result came too late";
+    const error = leaseLost(why, inDoubt);
+    for (const { span, outcome } of batch.awaited) {
+      if (staleIn(span).length > 0) outcome.reject(error);
+      else outcome.resolve();
+    }
+    // A broken stream is reported once, not for each of its messages.
+    if (batch.kind !== "ack" || inDoubt || this.isClosed) return error;
+    for (const { run, from, to } of batch.spans.flatMap(staleIn)) {
+      for (let index = from; index < to; index++) this.listener.stale(run, index, error);
     }
     return error;
   }
 
-  /** Tries until the broker answers or the stream ends, after which every lease is stale. */
-  private async call(
-    method: DescMethod,
-    request: Buffer,
-    leases: readonly Lease[],
-  ): Promise<{ stale: Set<Lease>; inDoubt: boolean }> {
-    const { signal } = this.lifetime;
-    let inDoubt = false;
-    const attempt = async (): Promise<Set<Lease>> => {
-      const response = await this.channel.unaryRaw(method, request, { timeoutMs: CALL_TIMEOUT_MS, signal });
-      // The four responses have the same one field.
-      return inRanges(leases, decode(AckResponseSchema, response).stale);
-    };
-    const shouldRetry = (error: GantryError): boolean => {
-      inDoubt ||= error.outcomeUnknown;
-      if (!signal.aborted && !isTransient(error) && !error.retryable) this.listener.refused(error);
-      return true;
-    };
-    const all = (): Set<Lease> => new Set(leases);
-    const stale = signal.aborted ? all() : await retry(attempt, { shouldRetry, signals: [signal] }).catch(all);
-    return { stale, inDoubt };
+  /** `staleIn` is undefined if no lease was stale. Once the Pull stream has ended, all are. */
+  private async submit(
+    spans: readonly Span[],
+    actionFor: (ranges: Range[]) => Action,
+  ): Promise<{ staleIn: ((span: Span) => Span[]) | undefined; inDoubt: boolean }> {
+    const ranges = toRanges(spans);
+    const parts: Range[][] = [];
+    while (ranges.length > 0) parts.push(ranges.splice(0, RANGES_PER_SETTLEMENT));
+    const answers = await Promise.all(parts.map((part) => this.stream.submit(this, actionFor(part))));
+    const stale = answers.flatMap((answer, index): readonly Range[] => answer.stale ?? parts[index]!);
+    const inDoubt = answers.some((answer) => answer.inDoubt);
+    return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, inDoubt };
   }
 }

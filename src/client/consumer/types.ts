@@ -26,8 +26,8 @@ export interface ConsumeOptions extends MessageFilter {
   /** Starts exactly this many messages, then closes by itself. The others go back at no cost in attempts. */
   limit?: number;
   /**
-   * The most messages held from one broker, running or waiting. Default 8,192, of which a slow member is sent far
-   * fewer; for a batch handler with a `concurrency` of 1, four batches.
+   * The most messages held from one broker, running or waiting. Default 65,536. The broker sends only as
+   * many as the member's pace calls for.
    */
   prefetch?: number;
   /** Closes the consumer when it aborts. */

@@ -1,19 +1,55 @@
+/** Chooses what runs next: messages in the order received, except that each waits for its own sequence. */
+import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { Fifo } from "../../common/util/fifo.js";
-import type { Lease, SequenceKey } from "./lease.js";
+import type { Deferred } from "../waiting.js";
+import { Fences } from "./fences.js";
+import {
+  appendSpan,
+  type LeasedRun,
+  partsIn,
+  RUNNING,
+  type SequenceKey,
+  type ShardMember,
+  type Span,
+  WAITING,
+} from "./leased-run.js";
 
-const NONE: Lease[] = [];
+const NO_SPANS: Span[] = [];
 
 /** One call of a handler. It holds the sequences of its messages until it ends, even if their leases are lost. */
 export class Job {
-  leases: Lease[] = NONE;
+  spans: Span[] = NO_SPANS;
+  size: number = 0;
   sequences: Sequence[] | undefined = undefined;
-  /** Its place among the dispatcher's running jobs, or -1. */
+  /** Its place among the scheduler's running jobs, or -1. */
   slot: number = -1;
+  /** Set if a caller wants to hear how settling it went. */
+  outcome: Deferred<void> | undefined = undefined;
 
-  /** Most jobs have one message, and a first `push` would make room for 17. */
-  add(lease: Lease): void {
-    if (this.leases === NONE) this.leases = [lease];
-    else this.leases.push(lease);
+  constructor(private sizeMax: number) {}
+
+  get isFull(): boolean {
+    return this.size >= this.sizeMax;
+  }
+
+  /** How many messages of the run it can take. A retried one runs alone, so that a bad one fails a batch only once. */
+  roomFor(run: LeasedRun): number {
+    if (run.slice.attempt <= 1) return this.sizeMax - this.size;
+    return this.size === 0 ? 1 : 0;
+  }
+
+  /** Takes the waiting messages from `from` on, as far as they are consecutive and fit. Returns where it stopped. */
+  take(run: LeasedRun, from: number, until: number): number {
+    const { states } = run;
+    const limit = Math.min(until, from + this.roomFor(run));
+    let to = from;
+    while (to < limit && states[to] === WAITING) states[to++] = RUNNING;
+    // Most jobs have one span, and a first `push` would make room for 17.
+    if (this.size === 0) this.spans = [{ run, from, to }];
+    else appendSpan(this.spans, run, from, to);
+    this.size += to - from;
+    if (run.slice.attempt > 1) this.sizeMax = 1;
+    return to;
   }
 }
 
@@ -21,47 +57,57 @@ interface Sequence {
   readonly key: SequenceKey;
   /** Undefined between two jobs. */
   job: Job | undefined;
-  /** Reached while the sequence was held. */
-  parked: Fifo<Lease> | undefined;
+  /** Messages that were reached while the sequence was held. */
+  parked: Fifo<Span> | undefined;
 }
 
-function isWaiting(lease: Lease): boolean {
-  return lease.state === "waiting";
+/** Drops the leases at the front that ended while they waited, and returns the span that then starts with a live one. */
+function firstWaiting(spans: Fifo<Span> | undefined): Span | undefined {
+  for (let span = spans?.at(0); span; span = spans!.at(0)) {
+    const { states, live } = span.run;
+    while (live > 0 && span.from < span.to && states[span.from] !== WAITING) span.from++;
+    if (live > 0 && span.from < span.to) return span;
+    spans!.shift();
+  }
+  return undefined;
 }
 
-function firstWaiting(leases: Fifo<Lease> | undefined): Lease | undefined {
-  while (leases && leases.size > 0 && !isWaiting(leases.at(0)!)) leases.shift();
-  return leases?.at(0);
+function park(sequence: Sequence, run: LeasedRun, from: number, to: number): void {
+  const parked = (sequence.parked ??= new Fifo());
+  const last = parked.size > 0 ? parked.at(parked.size - 1) : undefined;
+  if (last?.run === run && last.to === from) last.to = to;
+  else parked.push({ run, from, to });
 }
 
-/** A retried message runs alone, so that if it is the bad one, the others of its batch fail only once. */
-function fits({ leases }: Job, lease: Lease, sizeMax: number): boolean {
-  if (leases.length === 0) return true;
-  return leases.length < sizeMax && lease.attempt <= 1 && leases[0]!.attempt <= 1;
-}
-
-/** Chooses what runs next: messages in the order received, except that each waits for its own sequence. */
 export class WorkQueue {
-  private readonly arrived: Fifo<Lease> = new Fifo();
+  private readonly arrived: Fifo<Span> = new Fifo();
   /** Only those that a job holds, or that are in `freed`. */
   private readonly sequences: Map<SequenceKey, Sequence> = new Map();
   private readonly freed: Fifo<Sequence> = new Fifo();
+  private readonly fences: Fences;
+
+  /** With one job at a time, the order received is enough, and keys are read only after a failure. */
+  constructor(
+    private readonly isConcurrent: boolean,
+    onReady: () => void,
+  ) {
+    this.fences = new Fences((key: SequenceKey, spans: Span[]): void => {
+      this.readmit(key, spans);
+      onReady();
+    });
+  }
 
   /** A lease that ends while it waits here is passed over. */
-  add(lease: Lease): void {
-    this.arrived.push(lease);
+  add(run: LeasedRun): void {
+    this.arrived.push(run.all);
   }
 
-  isHeld(key: SequenceKey | undefined): boolean {
-    return key !== undefined && this.sequences.get(key)?.job !== undefined;
-  }
-
-  /** Up to `sizeMax` messages that may start now. */
+  /** Up to `sizeMax` messages that may start now. They count as running from here on. */
   take(sizeMax: number): Job | undefined {
     if (this.arrived.size === 0 && this.freed.size === 0) return undefined;
-    const job = new Job();
-    if (this.takeFreed(job, sizeMax)) this.takeArrived(job, sizeMax);
-    return job.leases.length > 0 ? job : undefined;
+    const job = new Job(sizeMax);
+    if (this.freed.size === 0 || this.takeFreed(job)) this.takeArrived(job);
+    return job.size > 0 ? job : undefined;
   }
 
   finish(job: Job): void {
@@ -73,44 +119,84 @@ export class WorkQueue {
     }
   }
 
-  /** Forgets the leases that ended while they waited. */
+  /** This message has been failed or released, so the later ones of its sequence must not start on their leases. */
+  breakSequence(run: LeasedRun, index: number, key: SequenceKey): void {
+    const parked = this.sequences.get(key)?.parked;
+    const lease = run.slice.firstLease + index;
+    const followers: Span[] = [];
+    const others: Span[] = [];
+    for (const span of parked ? partsIn(WAITING, parked.toArray()) : NO_SPANS) {
+      const follows = span.run.member === run.member && span.run.slice.firstLease + span.from > lease;
+      (follows ? followers : others).push(span);
+    }
+    parked?.replace(others);
+    this.fences.raise(run, index, key, followers);
+  }
+
+  /** Its stream has ended. */
+  forget(member: ShardMember): void {
+    this.fences.forget(member);
+  }
+
+  /** Lets go of the runs whose leases all ended while they waited. */
   compact(): void {
-    this.arrived.replace(this.arrived.toArray().filter(isWaiting));
-    for (const { parked } of this.sequences.values()) parked?.replace(parked.toArray().filter(isWaiting));
+    const isLive = ({ run }: Span): boolean => run.live > 0;
+    this.arrived.replace(this.arrived.toArray().filter(isLive));
+    for (const { parked } of this.sequences.values()) parked?.replace(parked.toArray().filter(isLive));
+  }
+
+  private readmit(key: SequenceKey, spans: readonly Span[]): void {
+    let sequence = this.sequences.get(key);
+    if (!sequence) {
+      this.sequences.set(key, (sequence = { key, job: undefined, parked: undefined }));
+      this.freed.push(sequence);
+    }
+    for (const { run, from, to } of spans) park(sequence, run, from, to);
   }
 
   /** Returns whether the job may take more. */
-  private takeFreed(job: Job, sizeMax: number): boolean {
+  private takeFreed(job: Job): boolean {
     for (let sequence = this.freed.at(0); sequence; sequence = this.freed.at(0)) {
-      let lease = firstWaiting(sequence.parked);
-      if (lease && !fits(job, lease, sizeMax)) return false;
+      let span = firstWaiting(sequence.parked);
+      if (span && job.roomFor(span.run) === 0) return false;
       this.freed.shift();
-      if (lease) this.hold(job, sequence);
+      if (span) this.hold(job, sequence);
       else this.sequences.delete(sequence.key);
-      for (; lease && fits(job, lease, sizeMax); lease = firstWaiting(sequence.parked)) {
-        job.add(sequence.parked!.shift()!);
+      for (; span && job.roomFor(span.run) > 0; span = firstWaiting(sequence.parked)) {
+        span.from = job.take(span.run, span.from, span.to);
       }
     }
     return true;
   }
 
-  private takeArrived(job: Job, sizeMax: number): void {
-    while (job.leases.length < sizeMax) {
-      const lease = firstWaiting(this.arrived);
-      if (!lease || !fits(job, lease, sizeMax)) return;
-      this.arrived.shift();
-      const { key } = lease;
-      const sequence = key === undefined ? undefined : this.sequences.get(key);
-      if (sequence && (sequence.job !== job || firstWaiting(sequence.parked))) {
-        (sequence.parked ??= new Fifo()).push(lease);
-        continue;
-      }
-      job.add(lease);
-      if (key === undefined || sequence) continue;
-      const fresh = { key, job, parked: undefined };
-      this.sequences.set(key, fresh);
-      this.hold(job, fresh);
+  private takeArrived(job: Job): void {
+    while (!job.isFull) {
+      const span = firstWaiting(this.arrived);
+      if (!span || job.roomFor(span.run) === 0) return;
+      const { run } = span;
+      const mayWait = this.isConcurrent || this.sequences.size > 0 || !this.fences.isEmpty;
+      const key = mayWait ? run.keyOf(span.from) : undefined;
+      if (key !== undefined) this.takeInSequence(job, span, key);
+      else span.from = job.take(run, span.from, mayWait && run.order === Order.KEY ? span.from + 1 : span.to);
     }
+  }
+
+  /** Moves the first message of the span on, or in queue order as many as can go together. */
+  private takeInSequence(job: Job, span: Span, key: SequenceKey): void {
+    const { run, from } = span;
+    span.from++;
+    if (!this.fences.isEmpty && this.fences.holds(run, from, key)) return;
+    const sequence = this.sequences.get(key);
+    const to = run.order === Order.QUEUE && this.fences.isEmpty ? span.to : from + 1;
+    if (sequence && (sequence.job !== job || firstWaiting(sequence.parked))) {
+      span.from = to;
+      return park(sequence, run, from, to);
+    }
+    span.from = job.take(run, from, to);
+    if (sequence || !this.isConcurrent) return;
+    const fresh = { key, job, parked: undefined };
+    this.sequences.set(key, fresh);
+    this.hold(job, fresh);
   }
 
   private hold(job: Job, sequence: Sequence): void {

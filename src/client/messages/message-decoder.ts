@@ -1,26 +1,19 @@
-/** Reads gantry.v1.ReceivedMessage straight into the objects that users get. */
+/** Reads a gantry.v1.Message or ReceivedMessage straight into the objects that users get. */
 import { type ReceivedMessage, ReceivedMessageSchema } from "../../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../../common/model/encoding/message-scan.js";
-import { Backing, DELIMITED, fieldTag, VARINT, WireReader } from "../../common/model/encoding/wire.js";
+import { PULL_TAGS, RECEIVED_TAGS } from "../../common/model/encoding/pull-responses.js";
+import { Backing, WireReader } from "../../common/model/encoding/wire.js";
 import { encode } from "../../common/rpc/codec.js";
 import { IdReader } from "./id-reader.js";
-import type { Message, PendingMessage } from "../types.js";
+import type { Message, PendingMessage } from "./types.js";
 
-const ID_TAG = fieldTag(10, DELIMITED);
-const OFFSET_TAG = fieldTag(11, VARINT);
-const STORED_AT_TAG = fieldTag(12, VARINT);
-const LEASE_TAG = fieldTag(13, DELIMITED);
-const ATTEMPT_TAG = fieldTag(14, VARINT);
-
-/** What a consumer needs to know of a delivery before its handler starts. */
-export interface DeliveryHead {
-  queue: number;
-  offset: number;
-  attempt: number;
-  orderKey: string | undefined;
-  /** The lease handle is `bytes[leaseStart, leaseEnd)`. */
-  leaseStart: number;
-  leaseEnd: number;
+/** What a run's header says of one of its messages, and its order key if that has been read already. */
+export interface Place {
+  readonly id: string;
+  readonly queue: number;
+  readonly offset: number;
+  readonly storedAtMs: number;
+  readonly orderKey: string | undefined;
 }
 
 const reader = new WireReader(Buffer.alloc(0));
@@ -63,8 +56,9 @@ export class DecodedMessage implements Message {
   declare readonly delayMs: number | undefined;
   declare readonly deliverAt: Date | undefined;
 
-  /** `knownOrderKey` spares decoding it again. */
-  constructor(topic: string, bytes: Buffer, start: number, end: number, knownOrderKey?: string) {
+  /** Without a `place`, the bytes are a ReceivedMessage, which has one in its fields. */
+  constructor(topic: string, bytes: Buffer, start: number, end: number, place?: Place) {
+    const knownOrderKey = place?.orderKey;
     let id = "";
     let queue = 0;
     let offset = 0;
@@ -84,10 +78,10 @@ export class DecodedMessage implements Message {
       if (tag === MESSAGE_TAGS.body) {
         bodyStart = reader.delimited();
         bodyEnd = reader.at;
-      } else if (tag === ID_TAG) id = ids.read(reader);
+      } else if (tag === RECEIVED_TAGS.id) id = ids.read(reader);
       else if (tag === MESSAGE_TAGS.queue) queue = reader.varint();
-      else if (tag === OFFSET_TAG) offset = reader.varint();
-      else if (tag === STORED_AT_TAG) storedAtMs = reader.varint();
+      else if (tag === RECEIVED_TAGS.offset) offset = reader.varint();
+      else if (tag === RECEIVED_TAGS.storedAtMs) storedAtMs = reader.varint();
       else if (tag === MESSAGE_TAGS.orderKey && knownOrderKey === undefined) orderKey = readText(reader);
       else if (tag === MESSAGE_TAGS.tag) label = readText(reader);
       else if (tag === MESSAGE_TAGS.lookupKey) lookupKeys.push(readText(reader));
@@ -97,6 +91,7 @@ export class DecodedMessage implements Message {
       else if (tag === MESSAGE_TAGS.deliverAtMs) deliverAtMs = reader.varint();
       else reader.skip(tag);
     }
+    if (place) ({ id, queue, offset, storedAtMs } = place);
     this.id = id;
     this.topic = topic;
     this.queue = queue;
@@ -122,21 +117,16 @@ export class DecodedMessage implements Message {
   }
 }
 
-export function readDeliveryHead(bytes: Buffer, start: number, end: number, withOrderKey: boolean): DeliveryHead {
-  const head: DeliveryHead = { queue: 0, offset: 0, attempt: 0, orderKey: undefined, leaseStart: 0, leaseEnd: 0 };
+/** Empty if the message has none. */
+export function readOrderKey(bytes: Buffer, start: number, end: number): string {
+  let orderKey = "";
   reader.reset(bytes, start, end);
   while (reader.at < end) {
     const tag = reader.varint();
-    if (tag === LEASE_TAG) {
-      head.leaseStart = reader.delimited();
-      head.leaseEnd = reader.at;
-    } else if (tag === MESSAGE_TAGS.queue) head.queue = reader.varint();
-    else if (tag === OFFSET_TAG) head.offset = reader.varint();
-    else if (tag === ATTEMPT_TAG) head.attempt = reader.varint();
-    else if (tag === MESSAGE_TAGS.orderKey && withOrderKey) head.orderKey = readText(reader) || undefined;
+    if (tag === MESSAGE_TAGS.orderKey) orderKey = readText(reader);
     else reader.skip(tag);
   }
-  return head;
+  return orderKey;
 }
 
 /** For the calls where speed does not matter. */
@@ -149,10 +139,7 @@ export function withoutOffset(message: Message): PendingMessage {
   return Object.assign<Omit<Message, "offset">, { offset: undefined }>(message, { offset: undefined });
 }
 
-/** PullResponse.messages and ReadResponse.messages. */
-const MESSAGES_TAG = fieldTag(1, DELIMITED);
-
-/** Splits a response into the start and end of each message, and its other fields as a response of their own. */
+/** Splits a ReadResponse into the start and end of each message, and its other fields as a response of their own. */
 export function splitResponse(bytes: Buffer): { bounds: number[]; rest: Buffer } {
   const fields = new WireReader(bytes);
   const bounds: number[] = [];
@@ -160,7 +147,7 @@ export function splitResponse(bytes: Buffer): { bounds: number[]; rest: Buffer }
   while (fields.at < fields.end) {
     const start = fields.at;
     const tag = fields.varint();
-    if (tag === MESSAGES_TAG) {
+    if (tag === PULL_TAGS.message) {
       bounds.push(fields.delimited(), fields.at);
     } else {
       fields.skip(tag);

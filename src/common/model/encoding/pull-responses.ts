@@ -60,8 +60,8 @@ const UNCOPIED_BYTES_MIN = 8 * 1024;
 export const OVERHEAD_BYTES_MAX = 112;
 /** The largest response with several messages. A larger message travels alone. */
 export const RESPONSE_BYTES: number = 768 * 1024;
-/** A lease range takes at most 70 bytes. */
-const WITHDRAWN_PER_RESPONSE = 8192;
+/** All that a member can hold, so that it never hears of one part of a sequence alone. A range takes at most 63 bytes. */
+const WITHDRAWN_PER_RESPONSE = 65_536;
 
 /** Neighbours differ only in the last digits of their ids, so the queue, the time and the rest are encoded once. */
 const SERIAL_TAIL_DIGITS = 3;

@@ -1,7 +1,6 @@
 import { performance } from "node:perf_hooks";
-import type { GantryError } from "../../common/model/errors.js";
-import { LeaseBook } from "./lease-book.js";
-import type { Lease } from "./lease.js";
+import { isOverdue, LeaseKeeper, type KeeperListener } from "./lease-keeper.js";
+import { ENDED } from "./leased-run.js";
 import { type Deferred, deferred } from "../waiting.js";
 import { type Job, WorkQueue } from "./work-queue.js";
 
@@ -17,19 +16,17 @@ export interface Worker {
   /** Whether it would take a job now. */
   wantsWork(): boolean;
   /** It must settle the job's leases and call `finish`, now or later. */
-  start(job: Job, dispatcher: Dispatcher): void;
+  start(job: Job, scheduler: Scheduler): void;
 }
 
 /** Starts jobs as handlers come free, and frees what hung handlers hold. */
-export class Dispatcher {
-  readonly book: LeaseBook;
+export class Scheduler {
+  readonly leases: LeaseKeeper;
   /** Resolves once it starts no more jobs, and none is running. */
   readonly drained: Deferred<void> = deferred();
-  private readonly worker: Worker;
-  private readonly queue: WorkQueue = new WorkQueue();
+  private readonly queue: WorkQueue;
   /** Each job knows its slot here, so that ending one needs no search and no hashing. */
   private readonly jobs: Job[] = [];
-  private readonly onLimit: () => void;
   /** How many more messages may start. */
   private left: number;
   private handingBack: boolean = false;
@@ -41,16 +38,21 @@ export class Dispatcher {
   private reviewer: NodeJS.Timeout | undefined;
   private reviewMs: number = Infinity;
 
-  constructor(worker: Worker, limit: number, onLimit: () => void, lost: (lease: Lease, error: GantryError) => void) {
-    this.worker = worker;
+  constructor(
+    private readonly worker: Worker,
+    limit: number,
+    private readonly onLimit: () => void,
+    lost: KeeperListener["lost"],
+  ) {
+    const wake = (): void => this.wake();
     this.left = limit;
-    this.onLimit = onLimit;
-    this.book = new LeaseBook(this.queue, { wake: (): void => this.wake(), lost });
+    this.queue = new WorkQueue(worker.concurrency > 1, wake);
+    this.leases = new LeaseKeeper(this.queue, { wake, lost, runningJobs: (): Job[] => this.jobs });
   }
 
   setTimeouts(ackTimeoutMs: number, maxLeaseMs: number): void {
-    this.book.ackTimeoutMs = ackTimeoutMs;
-    this.book.maxLeaseMs = maxLeaseMs;
+    this.leases.ackTimeoutMs = ackTimeoutMs;
+    this.leases.maxLeaseMs = maxLeaseMs;
     const reviewMs = Math.min(REVIEW_MS.max, Math.max(REVIEW_MS.min, ackTimeoutMs / REVIEWS_PER_LEASE));
     if (reviewMs >= this.reviewMs) return;
     this.reviewMs = reviewMs;
@@ -63,7 +65,7 @@ export class Dispatcher {
     this.turn ??= setImmediate((): void => {
       this.turn = undefined;
       this.sliceEndMs = performance.now() + SLICE_MS;
-      if (this.handingBack) this.book.releaseWaiting();
+      if (this.handingBack) this.leases.releaseWaiting();
       else this.pump();
     });
   }
@@ -83,11 +85,7 @@ export class Dispatcher {
   /** Fails the job's leases that have surely run out, so that nothing behind them starts. Returns the time. */
   expire(job: Job): number {
     const nowMs = performance.now();
-    if (isOverdue(job, nowMs))
-      this.book.expire(
-        job.leases.filter((lease: Lease) => lease.deadlineMs <= nowMs),
-        nowMs,
-      );
+    if (isOverdue(job, nowMs)) this.leases.expire(job, nowMs);
     return nowMs;
   }
 
@@ -109,7 +107,7 @@ export class Dispatcher {
   /** Releases whatever waits or still arrives, so that other members need not wait for our running handlers. */
   handBack(): void {
     this.handingBack = true;
-    this.book.releaseWaiting();
+    this.leases.releaseWaiting();
   }
 
   running(): Job[] {
@@ -136,9 +134,8 @@ export class Dispatcher {
   }
 
   private start(job: Job): void {
-    for (const lease of job.leases) lease.state = "running";
     job.slot = this.jobs.push(job) - 1;
-    this.left -= job.leases.length;
+    this.left -= job.size;
     const isLast = this.left === 0;
     this.worker.start(job, this);
     if (isLast) this.onLimit();
@@ -146,26 +143,25 @@ export class Dispatcher {
 
   /** The event loop was blocked past the job's leases, and most likely past others. */
   private putBack(job: Job, nowMs: number): void {
-    this.book.release(job.leases);
+    this.leases.release(job);
     this.queue.finish(job);
-    this.book.review(nowMs);
+    this.leases.review(nowMs);
   }
 
   private review(): void {
     const nowMs = performance.now();
-    this.book.review(nowMs);
+    this.leases.review(nowMs);
     // A handler that ignores its signal keeps its slot and its sequence for one more lease's time.
-    const lostBeforeMs = nowMs - this.book.ackTimeoutMs;
-    for (const job of this.running()) {
-      const isHung = job.leases.every((lease: Lease) =>
-        lease.lost !== undefined ? lease.lostMs < lostBeforeMs : lease.state === "ended",
-      );
-      if (isHung) this.finish(job);
-    }
+    const lostBeforeMs = nowMs - this.leases.ackTimeoutMs;
+    for (const job of this.running()) if (isHung(job, lostBeforeMs)) this.finish(job);
   }
 }
 
-function isOverdue({ leases }: Job, nowMs: number): boolean {
-  for (const lease of leases) if (lease.deadlineMs <= nowMs) return true;
-  return false;
+function isHung({ spans }: Job, lostBeforeMs: number): boolean {
+  for (const { run, from, to } of spans) {
+    for (let index = from; index < to; index++) {
+      if (run.states[index] !== ENDED || (run.lossOf(index)?.atMs ?? -Infinity) >= lostBeforeMs) return false;
+    }
+  }
+  return true;
 }

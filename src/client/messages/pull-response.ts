@@ -1,0 +1,83 @@
+/** Reads a PullResponse down to the headers of its runs, and leaves their messages encoded. */
+import { type PullResponse, PullResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
+import { ReceivedMessageSchema } from "../../../gen/gantry/v1/message_pb.js";
+import { PULL_TAGS, RUN_TAGS } from "../../common/model/encoding/pull-responses.js";
+import { WireReader } from "../../common/model/encoding/wire.js";
+import { invariant } from "../../common/model/errors.js";
+import { parseLease, parseMessageId } from "../../common/model/ids.js";
+import type { LeasedSlice } from "../../common/model/shard-api.js";
+import { decode } from "../../common/rpc/codec.js";
+
+export interface SplitPullResponse {
+  /** The handle of the member that the slices are leased to. A response comes from one shard. */
+  member: string;
+  readonly slices: LeasedSlice[];
+  /** The other fields, if it has any. */
+  rest: PullResponse | undefined;
+}
+
+function readRun(reader: WireReader): LeasedSlice {
+  const { bytes } = reader;
+  const runEnd = reader.varint() + reader.at;
+  let [start, end, count, queue, firstOffset] = [0, 0, 0, 0, 0];
+  let [storedAtMs, epoch, firstSerial, firstLease, attempt] = [0, 0, 0, 0, 0];
+  while (reader.at < runEnd) {
+    const tag = reader.varint();
+    if (tag === RUN_TAGS.queue) queue = reader.varint();
+    else if (tag === RUN_TAGS.firstOffset) firstOffset = reader.varint();
+    else if (tag === RUN_TAGS.count) count = reader.varint();
+    else if (tag === RUN_TAGS.storedAtMs) storedAtMs = reader.varint();
+    else if (tag === RUN_TAGS.epoch) epoch = reader.varint();
+    else if (tag === RUN_TAGS.firstSerial) firstSerial = reader.varint();
+    else if (tag === RUN_TAGS.firstLease) firstLease = reader.varint();
+    else if (tag === RUN_TAGS.attempt) attempt = reader.varint();
+    else if (tag === RUN_TAGS.messages) {
+      start = reader.delimited();
+      end = reader.at;
+    } else reader.skip(tag);
+  }
+  invariant(count <= end - start, "a run has more messages than bytes");
+  return { bytes, start, end, count, queue, firstOffset, storedAtMs, epoch, firstSerial, firstLease, attempt };
+}
+
+/** A broker that has yet to be upgraded sends a ReceivedMessage for each. That is a Message too, and so a run of one. */
+function addReceivedMessage(reader: WireReader, response: SplitPullResponse): void {
+  const { bytes, at: start } = reader;
+  const message = decode(ReceivedMessageSchema, bytes.subarray(reader.delimited(), reader.at));
+  const [id, lease] = [parseMessageId(message.id), parseLease(message.lease)];
+  invariant(id && lease, "a delivery has no id or no lease");
+  response.member = lease.member;
+  response.slices.push({
+    bytes,
+    start,
+    end: reader.at,
+    count: 1,
+    queue: message.queue,
+    firstOffset: Number(message.offset),
+    storedAtMs: Number(message.storedAtMs),
+    epoch: id.epoch,
+    firstSerial: id.serial,
+    firstLease: lease.number,
+    attempt: message.attempt,
+  });
+}
+
+export function splitPullResponse(bytes: Buffer): SplitPullResponse {
+  const reader = new WireReader(bytes);
+  const response: SplitPullResponse = { member: "", slices: [], rest: undefined };
+  const rest: Buffer[] = [];
+  while (reader.at < reader.end) {
+    const start = reader.at;
+    const tag = reader.varint();
+    if (tag === PULL_TAGS.run) response.slices.push(readRun(reader));
+    else if (tag === PULL_TAGS.member) response.member = reader.text();
+    else if (tag === PULL_TAGS.message) addReceivedMessage(reader, response);
+    else {
+      reader.skip(tag);
+      // The member's handle names the shard too.
+      if (tag !== PULL_TAGS.shard) rest.push(bytes.subarray(start, reader.at));
+    }
+  }
+  if (rest.length > 0) response.rest = decode(PullResponseSchema, Buffer.concat(rest));
+  return response;
+}
