@@ -1,6 +1,6 @@
 // One line of `send --format jsonl`.
 import { isUtf8 } from "node:buffer";
-import { matchName, suggestName } from "../../server/config/config-names.js";
+import { matchName, suggestName } from "../../common/model/suggest.js";
 import { parseInteger } from "../../server/config/config-values.js";
 import type { OutgoingMessage } from "../../client/index.js";
 import { GantryError, quote } from "../../common/model/errors.js";

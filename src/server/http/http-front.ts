@@ -6,12 +6,17 @@ import { connectionLimits, Connections } from "../../common/rpc/server/connectio
 import { Listener } from "../../common/rpc/server/listener.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
-import type { Options } from "../config/config-settings.js";
 import type { Backend } from "./backend.js";
 import { SiteGuard } from "./site-guard.js";
 
-/** `http` is HOST:PORT, "auto" for the port after the gRPC one, or by default "off". */
-type HttpOptions = Options<"http" | "httpHosts" | "listen" | "advertise">;
+/** The server settings that this port reads. */
+interface HttpOptions {
+  /** HOST:PORT, or "auto" for the port after the gRPC one. Default "off". */
+  http?: string | undefined;
+  httpHosts?: readonly string[] | undefined;
+  listen?: string | undefined;
+  advertise?: string | undefined;
+}
 
 /** The security rules, which are the same as for the gRPC port. */
 interface Protection {
