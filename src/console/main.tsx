@@ -5,7 +5,7 @@ import { applyTheme, Shell } from "./shell.js";
 
 function show(): void {
   applyTheme();
-  // With another token, nothing that the last one saw stays.
+  // A new token remounts the console, so nothing loaded with the previous token stays on the page.
   render(session.needsSignIn ? <SignIn /> : <Shell key={session.token} />, document.getElementById("app")!);
 }
 

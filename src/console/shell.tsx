@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
-import { type ClusterSummary, survey } from "./data/cluster-summary.js";
+import { type ClusterSummary, loadSummary } from "./data/cluster-summary.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
 import { Brokers } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
@@ -30,18 +30,18 @@ export function applyTheme(): void {
   document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? system;
 }
 
-/** A page about one thing does not wait for the survey of all. */
+/** A page about one thing does not wait for the summary of the cluster. */
 function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<ClusterSummary>): VNode {
-  const surveyed = (page: (survey: ClusterSummary) => VNode): VNode => <When loaded={loaded}>{page}</When>;
-  if (section === undefined) return surveyed((survey) => <Overview survey={survey} stale={!!loaded.error} />);
-  if (section === "topics" && first) return <TopicPage key={first} topic={first} survey={loaded} query={query} />;
-  if (section === "topics") return surveyed((survey) => <Topics survey={survey} query={query} />);
+  const withSummary = (page: (summary: ClusterSummary) => VNode): VNode => <When loaded={loaded}>{page}</When>;
+  if (section === undefined) return withSummary((summary) => <Overview summary={summary} stale={!!loaded.error} />);
+  if (section === "topics" && first) return <TopicPage key={first} topic={first} summary={loaded} query={query} />;
+  if (section === "topics") return withSummary((summary) => <Topics summary={summary} query={query} />);
   if (section === "groups" && first && second)
     return <GroupPage key={`${first}/${second}`} topic={first} name={second} query={query} />;
-  if (section === "groups") return surveyed((survey) => <Groups survey={survey} query={query} />);
+  if (section === "groups") return withSummary((summary) => <Groups summary={summary} query={query} />);
   if (section === "transactions") return <Transactions query={query} />;
-  if (section === "timers") return surveyed((survey) => <Timers survey={survey} query={query} />);
-  if (section === "brokers") return surveyed((survey) => <Brokers survey={survey} />);
+  if (section === "timers") return withSummary((summary) => <Timers summary={summary} query={query} />);
+  if (section === "brokers") return withSummary((summary) => <Brokers summary={summary} />);
   return (
     <Page title="Not found">
       <Card>
@@ -57,7 +57,7 @@ export function Shell(): VNode {
   const route = useRoute();
   const main = useRef<HTMLElement>(null);
   const last = useRef<ClusterSummary | undefined>(undefined);
-  const loaded = useQuery(async () => (last.current = await survey(last.current)), []);
+  const loaded = useQuery(async () => (last.current = await loadSummary(last.current)), []);
   const [, setTheme] = useState("");
   const isDark = document.documentElement.dataset.theme === "dark";
   const switchTheme = (): void => {
@@ -66,7 +66,7 @@ export function Shell(): VNode {
     applyTheme();
     setTheme(theme);
   };
-  // As after loading a page: the link that was followed may be gone, and the focus with it.
+  // Move the focus as a page load would, because the link that had it may no longer exist.
   useEffect(() => {
     if (!last.current) return;
     main.current!.focus({ preventScroll: true });

@@ -573,7 +573,7 @@ export const CredentialKindSchema: GenEnum<CredentialKind> = /*@__PURE__*/
   enumDesc(file_gantry_v1_access, 1);
 
 /**
- * Who may come in. Every call but WhoAmI needs admin on the cluster, and a server with authentication on.
+ * Manages principals, their rules and their credentials. Every call but WhoAmI needs a server with authentication on.
  *
  * @generated from service gantry.v1.Access
  */

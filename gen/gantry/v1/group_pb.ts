@@ -737,8 +737,8 @@ export enum DeliveryState {
   MISSED = 11,
 
   /**
-   * The group is done with it, and nothing says how: it was settled under a release that kept no account, or damage
-   * has taken that account.
+   * The group has settled it, but there is no record of how: a release that kept no history settled it, or the record
+   * is damaged.
    *
    * @generated from enum value: DELIVERY_STATE_UNKNOWN = 12;
    */

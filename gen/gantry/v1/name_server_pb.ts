@@ -103,7 +103,7 @@ export const RouteSchema: GenMessage<Route> = /*@__PURE__*/
   messageDesc(file_gantry_v1_name_server, 2);
 
 /**
- * One CommitLog and the brokers that hold a copy of it. Brokers are given by name.
+ * One CommitLog and the brokers that hold a replica of it. Brokers are given by name.
  *
  * @generated from message gantry.v1.Shard
  */
@@ -131,7 +131,7 @@ export type Shard = Message<"gantry.v1.Shard"> & {
   inSync: string[];
 
   /**
-   * Counts its leaders.
+   * Rises each time the shard gets a new leader.
    *
    * @generated from field: uint32 epoch = 5;
    */
@@ -145,7 +145,7 @@ export type Shard = Message<"gantry.v1.Shard"> & {
   version: number;
 
   /**
-   * It holds topics with ROUTING_SINGLE, and has one copy on purpose.
+   * It holds topics with ROUTING_SINGLE, and has one replica on purpose.
    *
    * @generated from field: bool single = 7;
    */
@@ -234,7 +234,7 @@ export type NameServerStatus = Message<"gantry.v1.NameServerStatus"> & {
   address: string;
 
   /**
-   * It runs failover. None is while one is being elected, or etcd has lost its quorum.
+   * The active name server runs failover. None is active during an election, or while etcd has no quorum.
    *
    * @generated from field: bool active = 2;
    */
@@ -267,7 +267,7 @@ export type Drain = Message<"gantry.v1.Drain"> & {
   leaders: number;
 
   /**
-   * The copies that it holds or has yet to delete. At 0 it is drained.
+   * The replicas that it holds or has yet to delete. At 0 it is drained.
    *
    * @generated from field: uint32 copies = 2;
    */
@@ -281,7 +281,7 @@ export type Drain = Message<"gantry.v1.Drain"> & {
   bytes: bigint;
 
   /**
-   * Why it cannot finish as things stand, and what to do about it. Empty if it can.
+   * Why the drain cannot finish now, and what to do about it. Empty if it can.
    *
    * @generated from field: string obstacle = 4;
    */
@@ -336,21 +336,21 @@ export const RiskSchema: GenMessage<Risk> = /*@__PURE__*/
  */
 export type ClusterSettings = Message<"gantry.v1.ClusterSettings"> & {
   /**
-   * How fast each broker feeds copies that are catching up, beyond what is being sent to it. Default 64 MiB.
+   * How fast each broker feeds replicas that are catching up, beyond what is being sent to it. Default 64 MiB.
    *
    * @generated from field: optional uint64 copy_bytes_per_second = 1;
    */
   copyBytesPerSecond?: bigint | undefined;
 
   /**
-   * How long a broker is down before its copies are made again on others. Default 10 minutes.
+   * How long a broker is down before its replicas are made again on others. Default 10 minutes.
    *
    * @generated from field: optional uint64 replace_after_ms = 2;
    */
   replaceAfterMs?: bigint | undefined;
 
   /**
-   * How long a broker is up before it is given its share of leaders and copies. Default 10 seconds.
+   * How long a broker is up before it is given its share of leaders and replicas. Default 10 seconds.
    *
    * @generated from field: optional uint64 rebalance_after_ms = 3;
    */
@@ -392,7 +392,7 @@ export type DescribeClusterResponse = Message<"gantry.v1.DescribeClusterResponse
   shards: Shard[];
 
   /**
-   * The gravest first. Empty if the loss of any one machine stops nothing.
+   * The most serious come first. Empty if the loss of any one machine stops nothing.
    *
    * @generated from field: repeated gantry.v1.Risk risks = 3;
    */
@@ -472,7 +472,7 @@ export type DrainBrokerRequest = Message<"gantry.v1.DrainBrokerRequest"> & {
   broker: string;
 
   /**
-   * Puts a draining, drained or removed broker back to work.
+   * Lets a draining, drained or removed broker take leaders and replicas again.
    *
    * @generated from field: bool undo = 2;
    */
@@ -539,7 +539,7 @@ export type ForceLeaderRequest = Message<"gantry.v1.ForceLeaderRequest"> & {
   shard?: number | undefined;
 
   /**
-   * Default: the live broker with the newest copy.
+   * Default: the live broker with the newest replica.
    *
    * @generated from field: string broker = 2;
    */
@@ -565,7 +565,7 @@ export const ForceLeaderRequestSchema: GenMessage<ForceLeaderRequest> = /*@__PUR
  */
 export type ForceLeaderResponse = Message<"gantry.v1.ForceLeaderResponse"> & {
   /**
-   * The broker that leads, or would.
+   * The broker that leads, or in a preview would lead.
    *
    * @generated from field: string broker = 1;
    */
@@ -579,7 +579,7 @@ export type ForceLeaderResponse = Message<"gantry.v1.ForceLeaderResponse"> & {
   epoch: number;
 
   /**
-   * The in-sync copies that are given up.
+   * The in-sync replicas that are given up.
    *
    * @generated from field: repeated string lost_copies = 3;
    */
@@ -647,7 +647,7 @@ export const ConfigureClusterResponseSchema: GenMessage<ConfigureClusterResponse
   messageDesc(file_gantry_v1_name_server, 20);
 
 /**
- * Says where things live. Simple clients need not call it: any broker takes any call.
+ * Says which brokers hold which queues, and changes the cluster. Simple clients need not call it: any broker takes any call.
  *
  * @generated from service gantry.v1.NameServer
  */
@@ -683,7 +683,7 @@ export const NameServer: GenService<{
     output: typeof WatchClusterResponseSchema;
   },
   /**
-   * Begins to move a broker's leaders and copies away, or stops doing so. DescribeCluster shows the progress.
+   * Begins to move a broker's leaders and replicas away, or stops doing so. DescribeCluster shows the progress.
    *
    * @generated from rpc gantry.v1.NameServer.DrainBroker
    */
@@ -703,7 +703,7 @@ export const NameServer: GenService<{
     output: typeof RemoveBrokerResponseSchema;
   },
   /**
-   * Gives a leader to a shard whose in-sync copies are all lost. Acknowledged messages may be lost with them.
+   * Gives a leader to a shard whose in-sync replicas are all lost. Acknowledged messages may be lost with them.
    *
    * @generated from rpc gantry.v1.NameServer.ForceLeader
    */

@@ -153,7 +153,7 @@ export type OffsetJump = Message<"gantry.v1.OffsetJump"> & {
   fromOffset: bigint;
 
   /**
-   * Where the queue went on.
+   * The offset at which the queue continued.
    *
    * @generated from field: uint64 to_offset = 2;
    */

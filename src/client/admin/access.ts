@@ -28,12 +28,12 @@ const ruleList: Rule = (value: unknown, field: string): void => {
   if (!Array.isArray(value)) throw wrongType(field, "an array of rules", value);
   for (const rule of value as sdk.Rule[]) {
     checkFields("a rule", rule, RULE_RULES, ["right"]);
-    // On the wire it would mean every group.
+    // The server would read an empty group as every group.
     if (rule.group === "") throw wrongType("group", "a name or a prefix", "", "Leave it out for every group.");
   }
 };
 
-/** Both lists are in the order of their enums, which start at 1. */
+/** RIGHTS and KINDS are in the order of their protobuf enums, which start at 1. */
 function rulesToProto(rules: readonly sdk.Rule[] = []): (Omit<sdk.Rule, "right"> & { right: wire.Right })[] {
   return rules.map((rule: sdk.Rule) => ({ ...rule, right: RIGHTS.indexOf(rule.right) + 1 }));
 }
@@ -59,11 +59,7 @@ function principalFromProto({ name, rules, credentials, quota }: wire.Principal)
 }
 
 export class GantryAccess implements sdk.Access {
-  private readonly connection: Connection;
-
-  constructor(connection: Connection) {
-    this.connection = connection;
-  }
+  constructor(private readonly connection: Connection) {}
 
   async createPrincipal(
     asked: { name: string; rules?: sdk.Rule[] },
@@ -141,7 +137,7 @@ export class GantryAccess implements sdk.Access {
 
   async revokeCredential(id: string, options?: sdk.CallOptions): Promise<sdk.Credential> {
     text(id, "The credential's id");
-    // Given a whole token, only its id travels.
+    // If the caller passes a token, only its id is sent.
     const request = { id: idOfToken(id) ?? id };
     const { credential } = await this.connection.call(method.revokeCredential, request, options);
     return credentialFromProto(credential!);

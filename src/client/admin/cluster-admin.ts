@@ -30,11 +30,7 @@ function forcedFromProto(shard: number, response: ForceLeaderResponse): sdk.Forc
 
 /** The part of `client.admin` that is about brokers and shards. */
 export class ClusterAdminClient implements sdk.ClusterAdmin {
-  protected readonly connection: Connection;
-
-  constructor(connection: Connection) {
-    this.connection = connection;
-  }
+  constructor(protected readonly connection: Connection) {}
 
   async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
     const { brokers, shards, nameServers, risks, settings, formatVersion } = await this.connection.call(

@@ -4,32 +4,32 @@ import type { CallOptions } from "../messages/types.js";
 export interface DrainProgress {
   /** The shards that it leads. */
   leaders: number;
-  /** The copies that it holds or has yet to delete. At 0 it is drained. */
+  /** The replicas that it holds or has yet to delete. At 0 it is drained. */
   copies: number;
   /** Roughly what other brokers have yet to copy. */
   bytes: number;
-  /** Why it cannot finish as things stand, and what to do about it. */
+  /** Why the drain cannot finish now, and what to do about it. */
   obstacle: string | undefined;
 }
 
-/** How a cluster moves its copies and leaders. 0 means no limit, or never. */
+/** How a cluster moves its replicas and leaders. 0 means no limit, or never. */
 export interface ClusterSettings {
-  /** How fast each broker feeds copies that are catching up, beyond what is being sent to it. Default 64 MiB. */
+  /** How fast each broker feeds replicas that are catching up, beyond what is being sent to it. Default 64 MiB. */
   copyBytesPerSecond: number;
-  /** How long a broker is down before its copies are made again on others. Default 10 minutes. */
+  /** How long a broker is down before its replicas are made again on others. Default 10 minutes. */
   replaceAfterMs: number;
-  /** How long a broker is up before it is given its share of leaders and copies. Default 10 seconds. */
+  /** How long a broker is up before it is given its share of leaders and replicas. Default 10 seconds. */
   rebalanceAfterMs: number;
 }
 
 /** What forcing a leader gives up. */
 export interface ForcedLeader {
   shard: number;
-  /** The broker that leads, or would. */
+  /** The broker that leads, or in a preview would lead. */
   broker: string;
   /** The shard's epoch. Forcing moves it past any that the name server may have forgotten. */
   epoch: number;
-  /** The in-sync copies that are given up. */
+  /** The in-sync replicas that are given up. */
   lostCopies: string[];
   /** When the newest message that the broker has was stored, if it has any. Later ones are lost. */
   newestKeptAt: Date | undefined;
@@ -55,20 +55,20 @@ export interface ClusterDescription {
   shards: {
     id: number;
     leader: string | undefined;
-    /** Every broker that holds a copy, the leader too. */
+    /** Every broker that holds a replica, the leader too. */
     replicas: string[];
-    /** The copies that hold every acknowledged message. */
+    /** The replicas that hold every acknowledged message. */
     inSync: string[];
-    /** Counts its leaders. */
+    /** Rises each time the shard gets a new leader. */
     epoch: number;
-    /** Rises with every change to the shard's leader, epoch or copies. */
+    /** Rises with every change to the shard's leader, epoch or replicas. */
     version: number;
-    /** It holds topics with `single` routing, and has one copy on purpose. */
+    /** It holds topics with `single` routing, and has one replica on purpose. */
     single: boolean;
     /** How far each follower is behind the leader, where that is known. */
     lagBytes: Record<string, number>;
   }[];
-  /** What the cluster would not survive, or already suffers from. The gravest first. */
+  /** What the cluster would not survive, or already suffers from. The most serious come first. */
   risks: {
     /** Stable, such as `shard-down`, `two-copies` or `one-name-server`. */
     kind: string;
@@ -85,15 +85,15 @@ export interface ClusterDescription {
 export interface ClusterAdmin {
   /** Every broker and shard, and what the cluster would not survive. */
   describeCluster(options?: CallOptions): Promise<ClusterDescription>;
-  /** Begins to move a broker's leaders and copies away. `describeCluster` shows the progress. */
+  /** Begins to move a broker's leaders and replicas away. `describeCluster` shows the progress. */
   drainBroker(name: string, options?: CallOptions): Promise<void>;
-  /** Puts a draining, drained or removed broker back to work. */
+  /** Lets a draining, drained or removed broker take leaders and replicas again. */
   undrainBroker(name: string, options?: CallOptions): Promise<void>;
   /** Takes a drained broker out of the cluster. For any other: `CLUSTER_CONFLICT`. */
   removeBroker(name: string, options?: CallOptions): Promise<void>;
-  /** Says what `forceLeader` would give up. `CLUSTER_CONFLICT` if the shard still has an in-sync copy. */
+  /** Says what `forceLeader` would give up. `CLUSTER_CONFLICT` if the shard still has an in-sync replica. */
   previewForcedLeader(query: { shard: number; broker?: string }, options?: CallOptions): Promise<ForcedLeader>;
-  /** Gives a leader to a shard whose in-sync copies are all lost, as previewed. Acknowledged messages may be lost. */
+  /** Gives a leader to a shard whose in-sync replicas are all lost, as previewed. Acknowledged messages may be lost. */
   forceLeader(preview: Pick<ForcedLeader, "shard" | "broker" | "epoch">, options?: CallOptions): Promise<ForcedLeader>;
   /** Changes the settings given, and returns all of them. */
   configureCluster(settings: Partial<ClusterSettings>, options?: CallOptions): Promise<ClusterSettings>;

@@ -65,11 +65,11 @@ export async function* stream<Input extends DescMessage, Output extends DescMess
   request: MessageInitShape<Input>,
   signal: AbortSignal,
 ): AsyncGenerator<MessageShape<Output>> {
-  const over = new AbortController();
-  const watch = (): number => setTimeout(() => over.abort(), SILENCE_MS_MAX);
+  const ended = new AbortController();
+  const watch = (): number => setTimeout(() => ended.abort(), SILENCE_MS_MAX);
   let silence = watch();
   try {
-    const { body } = await post(method, request, AbortSignal.any([signal, over.signal]));
+    const { body } = await post(method, request, AbortSignal.any([signal, ended.signal]));
     const reader = body!.pipeThrough(new TextDecoderStream()).getReader();
     for (let rest = ""; ;) {
       const { done, value } = await reader.read().catch(unreachable);
@@ -83,7 +83,7 @@ export async function* stream<Input extends DescMessage, Output extends DescMess
     }
   } finally {
     clearTimeout(silence);
-    over.abort();
+    ended.abort();
   }
 }
 

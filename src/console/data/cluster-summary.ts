@@ -1,4 +1,4 @@
-/** One look at the whole cluster, and the rates between two looks. */
+/** Loads the state of the whole cluster, and computes rates from the change since the previous load. */
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { Group, GroupStatus, Member, QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import { type DescribeClusterResponse, NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
@@ -10,12 +10,12 @@ import { sum } from "./format.js";
 
 export interface Row<Settings, Status> {
   readonly settings: Settings;
-  /** Missing if it could not be had, or was not asked for. */
+  /** Missing if the call for it failed, or was not made. */
   status?: Status;
   error?: GantryError;
   /** Messages a second: stored in a topic, or finished by a group. */
   rate?: number;
-  /** What the rate is the growth of. */
+  /** The count from whose growth the rate is computed. */
   counter?: { readonly value: number; readonly atMs: number };
 }
 
@@ -30,7 +30,7 @@ export interface Sample {
 }
 
 export interface ClusterSummary {
-  /** An error for one who may not see the whole cluster. */
+  /** An error if the principal may not inspect the cluster. */
   readonly cluster: DescribeClusterResponse | GantryError;
   readonly topics: readonly TopicRow[];
   readonly groups: readonly GroupRow[];
@@ -42,7 +42,7 @@ export interface ClusterSummary {
 
 const LISTED_MAX = 10_000;
 export const DESCRIBED_MAX = 500;
-/** A counter that rises by this much between two looks has crossed a jump in the offsets. */
+/** A counter that rises by this much between two loads has crossed a jump in the offsets. */
 const JUMP_OFFSETS_MIN = 1e8;
 const CALLS_AT_ONCE = 3;
 const HISTORY_MS = 10 * 60_000;
@@ -118,7 +118,7 @@ function totalRate(rows: readonly { rate?: number }[]): number | null {
   return rows.length > 0 && rows.every(({ rate }) => rate === undefined) ? null : sum(rows, ({ rate }) => rate ?? 0);
 }
 
-export async function survey(before: ClusterSummary | undefined): Promise<ClusterSummary> {
+export async function loadSummary(before: ClusterSummary | undefined): Promise<ClusterSummary> {
   const { method } = Admin;
   const [cluster, listedTopics, listedGroups, parked] = await Promise.all([
     call(NameServer.method.describeCluster, {}).catch(GantryError.from),
@@ -132,7 +132,7 @@ export async function survey(before: ClusterSummary | undefined): Promise<Cluste
       (page) => call(method.listGroups, page),
       (page) => page.groups,
     ),
-    // A shard that is down shows in the topics and in the cluster.
+    // A failure is ignored here, because the topics and the cluster already report a shard that is down.
     list(
       100,
       (page) => call(method.listTransactions, { ...page, parkedOnly: true }),

@@ -76,8 +76,8 @@ export function diagnose(group: Group, status: GroupStatus): GroupFinding[] {
   return findings;
 }
 
-/** Whether the cluster suffers from it now. Other risks are of what a failure would do. */
-export function isPresent({ kind }: Risk): boolean {
+/** Whether the risk is a problem now. The other kinds say what a future failure would do. */
+export function isCurrentProblem({ kind }: Risk): boolean {
   return ["shard-down", "disk-full", "damage"].includes(kind);
 }
 
@@ -89,10 +89,10 @@ export function clusterFindings({ brokers, shards, risks }: DescribeClusterRespo
   const short = shards.filter(({ replicas, inSync }) => inSync.length < replicas.length).length;
   if (brokers.length === 0)
     findings.push({ tone: "bad", text: "No broker has joined yet.", advice: "Start one with gantry broker.", href });
-  for (const { text } of risks.filter(isPresent)) findings.push({ tone: "bad", text, href });
+  for (const { text } of risks.filter(isCurrentProblem)) findings.push({ tone: "bad", text, href });
   if (leaderless > 0 && !risks.some(({ kind }) => kind === "shard-down")) {
     const text = `${count(leaderless)} of ${counted(shards.length, "shard")} ${leaderless === 1 ? "has" : "have"} no leader.`;
-    findings.push({ tone: "bad", text, advice: "Another copy takes over if the name server is up.", href });
+    findings.push({ tone: "bad", text, advice: "Another replica takes over if the name server is up.", href });
   }
   for (const name of down)
     findings.push({
@@ -105,11 +105,11 @@ export function clusterFindings({ brokers, shards, risks }: DescribeClusterRespo
     if (drain?.obstacle)
       findings.push({ tone: "warn", text: `Broker ${name} cannot finish draining.`, advice: drain.obstacle, href });
   }
-  if (short > 0) findings.push({ tone: "warn", text: `A copy is out of sync in ${counted(short, "shard")}.`, href });
+  if (short > 0) findings.push({ tone: "warn", text: `A replica is out of sync in ${counted(short, "shard")}.`, href });
   return findings;
 }
 
-/** All that wants a person's attention, worst first. */
+/** Everything that needs a person's attention, worst first. */
 export function problemsOf({ cluster, topics, groups, parked }: ClusterSummary): Finding[] {
   const problems = cluster instanceof GantryError ? [] : clusterFindings(cluster);
   if (cluster instanceof GantryError && cluster.code !== "PERMISSION_DENIED") {
@@ -141,7 +141,7 @@ export function problemsOf({ cluster, topics, groups, parked }: ClusterSummary):
 }
 
 /** Health in one sentence. */
-export function verdictOf({ cluster, groups, partial }: ClusterSummary, problems: readonly Finding[]): Finding {
+export function healthSummaryOf({ cluster, groups, partial }: ClusterSummary, problems: readonly Finding[]): Finding {
   const seen = cluster instanceof GantryError ? undefined : cluster;
   const up = seen?.brokers.filter(({ live }) => live).length;
   const brokers =

@@ -32,7 +32,7 @@ function at(queues: Offsets): { place: Position["place"] } {
   return { place: { case: "offsets", value: { $typeName: "gantry.v1.QueueOffsets", queues } } };
 }
 
-/** The newest messages before `ends`, and the offsets at which they were read up to. */
+/** The newest messages before `ends`, and the offsets up to which they were read. */
 export async function readPage(
   topic: string,
   ends: Offsets | undefined,

@@ -1,4 +1,4 @@
-/** All that a page shows is named after the "#" of its URL, so that a link to it can be shared. */
+/** The URL fragment holds everything that chooses what a page shows, so a link to the page can be shared. */
 import { useEffect, useState } from "preact/hooks";
 
 export type Query = Readonly<Record<string, string | undefined>>;

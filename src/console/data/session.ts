@@ -1,6 +1,6 @@
 const TOKEN_KEY = "gantry.token";
 
-/** The token stays with this tab. No cookie carries it, so no other site's request can. */
+/** The token stays with this tab. It is not a cookie, so a request from another site cannot carry it. */
 class Session {
   token: string = sessionStorage.getItem(TOKEN_KEY) ?? "";
   needsSignIn: boolean = false;

@@ -9,8 +9,8 @@ export interface Loaded<Value> {
 
 export const POLL_MS = 2000;
 /** A large or busy cluster is asked less often. */
-const REST_PER_LOAD = 4;
-const REST_MS_MAX = 10_000;
+const SLEEP_PER_LOAD_TIME = 4;
+const SLEEP_MS_MAX = 10_000;
 
 const sleepers = new Set<() => void>();
 let refreshes = 0;
@@ -24,7 +24,7 @@ export function refresh(): void {
 document.addEventListener("visibilitychange", refresh);
 
 /** Waits for `ms`, or for a refresh. In a hidden tab it goes on waiting. */
-export async function rest(ms: number, signal: AbortSignal): Promise<void> {
+export async function sleep(ms: number, signal: AbortSignal): Promise<void> {
   do {
     await new Promise<void>((resolve) => {
       const timer = setTimeout(wake, ms);
@@ -43,24 +43,24 @@ export function useQuery<Value>(load: () => Promise<Value>, inputs: readonly unk
   const key = JSON.stringify(inputs);
   const [state, setState] = useState<Loaded<Value> & { key?: string }>({});
   useEffect(() => {
-    const over = new AbortController();
+    const ended = new AbortController();
     const poll = async (): Promise<void> => {
       let last: Loaded<Value> = {};
-      while (!over.signal.aborted) {
+      while (!ended.signal.aborted) {
         const [startedMs, seen] = [performance.now(), refreshes];
         last = await load().then(
           (value) => ({ value }),
           (caught: unknown) => ({ value: last.value, error: GantryError.from(caught) }),
         );
-        if (over.signal.aborted) return;
+        if (ended.signal.aborted) return;
         setState({ ...last, key });
         const busyMs = last.error ? 0 : performance.now() - startedMs;
         if (seen === refreshes)
-          await rest(Math.max(POLL_MS, Math.min(REST_MS_MAX, REST_PER_LOAD * busyMs)), over.signal);
+          await sleep(Math.max(POLL_MS, Math.min(SLEEP_MS_MAX, SLEEP_PER_LOAD_TIME * busyMs)), ended.signal);
       }
     };
     void poll();
-    return () => over.abort();
+    return () => ended.abort();
   }, [key]);
   return state.key === key ? state : {};
 }

@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import type { Broker, DescribeClusterResponse, Shard } from "../../../gen/gantry/v1/name_server_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { size } from "../data/format.js";
-import { clusterFindings, isPresent } from "../data/health.js";
+import { clusterFindings, isCurrentProblem } from "../data/health.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { Badge, Card, Empty, Findings, Page, Problem } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
@@ -20,7 +20,7 @@ function BrokerState({ live, drain }: Broker): VNode {
 
 function Followers({ leader, replicas, inSync, lagBytes }: Shard): VNode {
   const followers = replicas.filter((name) => name !== leader);
-  if (followers.length === 0) return <span class="muted">None: this is the only copy</span>;
+  if (followers.length === 0) return <span class="muted">None: this is the only replica</span>;
   const follower = (name: string): VNode => (
     <span key={name} class="item">
       <Badge tone={inSync.includes(name) ? "good" : "warn"}>
@@ -34,7 +34,7 @@ function Followers({ leader, replicas, inSync, lagBytes }: Shard): VNode {
 
 function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
   const { brokers, shards } = cluster;
-  const risks = cluster.risks.filter((risk) => !isPresent(risk));
+  const risks = cluster.risks.filter((risk) => !isCurrentProblem(risk));
   const findings = clusterFindings(cluster);
   return (
     <>
@@ -102,7 +102,7 @@ function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
   );
 }
 
-export function Brokers({ survey: { cluster } }: { survey: ClusterSummary }): VNode {
+export function Brokers({ summary: { cluster } }: { summary: ClusterSummary }): VNode {
   return (
     <Page title="Brokers">
       {cluster instanceof GantryError ? <Problem error={cluster} /> : <Cluster cluster={cluster} />}

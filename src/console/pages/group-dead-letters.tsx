@@ -75,7 +75,7 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
     );
     return { ...listed, damaged };
   }, [choice]);
-  // The buttons act on what is listed, so they wait until the list is of the text in the box.
+  // The buttons act on what is listed, so they are disabled until the list matches the text in the box.
   const [typed, setTyped] = useState(query.q ?? "");
   const isCurrent = typed === (query.q ?? "");
   const letters = loaded.value?.items ?? [];

@@ -23,7 +23,7 @@ function effectOf({ fromOffset, toOffset }: QueueMove): string {
   return toOffset < fromOffset ? `Back ${count(fromOffset - toOffset)}` : `Ahead ${count(toOffset - fromOffset)}`;
 }
 
-/** Both numbers are bounds: offsets may have jumped, and a group may have finished some that it would pass. */
+/** Both counts are upper bounds: offsets may have jumped, and a group may have finished some that it would pass. */
 function summaryOf(moves: readonly QueueMove[]): string {
   const replayed = sum(moves, (move) => Math.max(0, Number(move.fromOffset - move.toOffset)));
   const skipped = sum(moves, (move) => Math.max(0, Number(move.toOffset - move.fromOffset)));
@@ -103,7 +103,7 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: readonl
 
 export function Seek({ topic, group }: Props): VNode {
   const shown = useRef<readonly QueueMove[] | undefined>(undefined);
-  // It goes to the very offsets that were shown, whatever has been sent since.
+  // The seek uses the offsets of the preview, even if messages have been sent since.
   const seek = async (): Promise<string> => {
     if (!shown.current)
       throw new GantryError("INVALID_ARGUMENT", "There is no preview yet.", { hint: "Wait for it, then seek." });

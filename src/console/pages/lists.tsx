@@ -16,7 +16,7 @@ function NoMatch(): VNode {
   return <Empty title="No name matches">Shorten the filter, or clear it.</Empty>;
 }
 
-export function Topics({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
+export function Topics({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
   const none = (
     <Empty title="No topics yet" command="gantry topic create orders">
       Send a message, or create a topic from a terminal.
@@ -34,7 +34,7 @@ export function Topics({ survey, query }: { survey: ClusterSummary; query: Query
     >
       <Card>
         <Table
-          rows={survey.topics.filter(({ settings }) => matches(settings.name, query))}
+          rows={summary.topics.filter(({ settings }) => matches(settings.name, query))}
           keyOf={({ settings }) => settings.name}
           columns={[
             {
@@ -58,7 +58,7 @@ export function Topics({ survey, query }: { survey: ClusterSummary; query: Query
             { title: "Timers", count: ({ status }) => status?.delayed },
             {
               title: "Groups",
-              count: ({ settings }) => survey.groups.filter((group) => group.settings.topic === settings.name).length,
+              count: ({ settings }) => summary.groups.filter((group) => group.settings.topic === settings.name).length,
             },
             { title: "Queues", count: ({ settings }) => settings.queues },
             {
@@ -67,22 +67,22 @@ export function Topics({ survey, query }: { survey: ClusterSummary; query: Query
               cell: ({ settings: { retentionMs } }) => (retentionMs ? duration(retentionMs) : "For ever"),
             },
           ]}
-          empty={survey.topics.length > 0 ? <NoMatch /> : none}
+          empty={summary.topics.length > 0 ? <NoMatch /> : none}
         />
       </Card>
     </Page>
   );
 }
 
-export function Groups({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
-  const groups = survey.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
+export function Groups({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
+  const groups = summary.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
   return (
     <Page title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
       <Card>
-        {groups.length === 0 && survey.groups.length > 0 ? (
+        {groups.length === 0 && summary.groups.length > 0 ? (
           <NoMatch />
         ) : (
-          <GroupTable groups={groups} topic={survey.topics[0]?.settings.name} />
+          <GroupTable groups={groups} topic={summary.topics[0]?.settings.name} />
         )}
       </Card>
     </Page>

@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
 import { count, rate, size, sum } from "../data/format.js";
-import { problemsOf, verdictOf } from "../data/health.js";
+import { problemsOf, healthSummaryOf } from "../data/health.js";
 import { link } from "../data/route.js";
 import { DESCRIBED_MAX, type ClusterSummary } from "../data/cluster-summary.js";
 import { Chart } from "../parts/chart.js";
@@ -8,12 +8,12 @@ import { GroupTable } from "../parts/group-table.js";
 import { Card, Empty, Facts, Findings, Page } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 
-export function Overview({ survey, stale }: { survey: ClusterSummary; stale: boolean }): VNode {
-  const { topics, groups, history, partial } = survey;
-  const problems = problemsOf(survey);
+export function Overview({ summary, stale }: { summary: ClusterSummary; stale: boolean }): VNode {
+  const { topics, groups, history, partial } = summary;
+  const problems = problemsOf(summary);
   const verdict = stale
     ? { tone: "plain", text: "Health is unknown until the server answers." }
-    : verdictOf(survey, problems);
+    : healthSummaryOf(summary, problems);
   const { sent, finished, backlog } = history.at(-1)!;
   const stats = {
     Sent: rate(sent ?? undefined),

@@ -69,8 +69,8 @@ function Pending({ topic }: { topic: string }): VNode {
   );
 }
 
-export function Timers({ survey, query }: { survey: ClusterSummary; query: Query }): VNode {
-  const topics = survey.topics.filter(({ settings, status }) => status?.delayed || settings.name === query.topic);
+export function Timers({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
+  const topics = summary.topics.filter(({ settings, status }) => status?.delayed || settings.name === query.topic);
   const topic = query.topic ?? topics[0]?.settings.name;
   const tabs = Object.fromEntries(
     topics.map(({ settings: { name }, status }) => [name, `${name} (${count(status?.delayed ?? 0)})`]),

@@ -6,7 +6,7 @@ import { GantryError } from "../../common/model/errors.js";
 import { clockTime, counted } from "../data/format.js";
 import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
 import { go, here, type Query } from "../data/route.js";
-import { type Loaded, POLL_MS, rest, useQuery } from "../data/use-query.js";
+import { type Loaded, POLL_MS, sleep, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { Badge, Card, Empty, When } from "../parts/layout.js";
 import { MessageDetail, GroupStates } from "../parts/message-detail.js";
@@ -19,7 +19,7 @@ interface Props {
   query: Query;
 }
 
-/** A browser has only six connections to a server, so a hidden tab gives its stream up. */
+/** A browser has only six connections to a server, so a hidden tab closes its stream. */
 function useVisible(): boolean {
   const [visible, setVisible] = useState(!document.hidden);
   useEffect(() => {
@@ -34,10 +34,10 @@ function usePage(topic: string, live: boolean, ends: Offsets | undefined, reload
   const [loaded, setLoaded] = useState<Loaded<MessagePage>>({});
   const follows = useVisible() && live;
   useEffect(() => {
-    const over = new AbortController();
-    const { signal } = over;
+    const ended = new AbortController();
+    const { signal } = ended;
     const read = async (): Promise<void> => {
-      for (let skipping = false; !signal.aborted; await rest(POLL_MS, signal)) {
+      for (let skipping = false; !signal.aborted; await sleep(POLL_MS, signal)) {
         try {
           if (!follows) return setLoaded({ value: await readPage(topic, ends, signal) });
           await tail(topic, signal, (messages) => setLoaded({ value: { messages, skipping } }));
@@ -48,7 +48,7 @@ function usePage(topic: string, live: boolean, ends: Offsets | undefined, reload
       }
     };
     void read();
-    return () => over.abort();
+    return () => ended.abort();
   }, [topic, follows, ends, reloads]);
   return loaded;
 }

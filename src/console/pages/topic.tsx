@@ -67,11 +67,11 @@ const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Se
 
 export function TopicPage({
   topic,
-  survey,
+  summary,
   query,
 }: {
   topic: string;
-  survey: Loaded<ClusterSummary>;
+  summary: Loaded<ClusterSummary>;
   query: Query;
 }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
@@ -97,7 +97,7 @@ export function TopicPage({
             {tab === "" && <Messages topic={topic} query={query} />}
             {tab === "groups" && (
               <Card>
-                <When loaded={survey}>
+                <When loaded={summary}>
                   {({ groups }) => (
                     <GroupTable topic={topic} groups={groups.filter((group) => group.settings.topic === topic)} />
                   )}

@@ -10,7 +10,7 @@ interface ActionProps extends Parent {
   look?: "primary" | "danger";
   /** The confirming button. Default: the label. */
   verb?: string;
-  /** Must be typed before it goes ahead. */
+  /** The text that the user must type to confirm. */
   typed?: string;
   /** Resolves with what to tell the user. */
   run: (form: FormData) => Promise<string>;

@@ -25,13 +25,13 @@ function download(body: Uint8Array, name: string): void {
 /** The views that suit a body, the best first. */
 function viewsOf(body: Uint8Array): Record<string, () => ComponentChildren> {
   const start = body.subarray(0, SHOWN_BYTES_MAX);
-  const whole = textOf(body);
+  const fullText = textOf(body);
   const text = (): VNode => <UserText text={new TextDecoder("utf-8", { ignoreBOM: true }).decode(start)} />;
   const hex = (): string => hexDump(start);
-  if (whole === undefined) return { Hex: hex, Text: text };
-  if (body.length > SHOWN_BYTES_MAX || !isJson(whole)) return { Text: text, Hex: hex };
+  if (fullText === undefined) return { Hex: hex, Text: text };
+  if (body.length > SHOWN_BYTES_MAX || !isJson(fullText)) return { Text: text, Hex: hex };
   const json = (): ComponentChildren =>
-    indentJson(whole).map(({ kind, text }) =>
+    indentJson(fullText).map(({ kind, text }) =>
       kind === "syntax" ? (
         text
       ) : (

@@ -113,7 +113,7 @@ export function Problem({ error, children }: Parent & { error: GantryError }): V
   );
 }
 
-/** A value once it has come, below the reason why it could not be had or renewed. */
+/** Renders a value once it has loaded. If the latest load failed, the error is shown above it. */
 export function When<Value>({
   loaded,
   children,

@@ -6,7 +6,7 @@ interface SearchBoxProps {
   label: string;
   text?: string;
   instant?: boolean;
-  /** Hears what the box holds, which the URL may not have yet. */
+  /** Called with the text in the box, which the URL may not have yet. */
   onText?: (text: string) => void;
 }
 

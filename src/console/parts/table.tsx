@@ -24,7 +24,7 @@ interface TableProps<Row> {
 
 const ROWS_AT_A_TIME = 100;
 
-/** Zeros recede. */
+/** A zero is shown in a muted colour. */
 function countCell(value: Count | undefined): ComponentChildren {
   return value ? count(value) : <span class="muted">{value === undefined ? "–" : 0}</span>;
 }

@@ -94,7 +94,7 @@ function list(kind: Kind, principal: string | undefined, options: ClientOptions)
 }
 
 async function revoke(id: string, options: ClientOptions & ConfirmOptions): Promise<void> {
-  // What was typed may be the token itself, so it is not repeated.
+  // The question does not quote the id, because the user may have typed the token itself.
   await confirm(options, "revoke this credential for good, and end its streams");
   const revoked = await withClient(options, ({ access }) => access.revokeCredential(id));
   await printResult(options, revoked, `Revoked ${revoked.kind} ${revoked.id} of principal ${revoked.principal}.`);

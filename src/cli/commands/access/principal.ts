@@ -120,7 +120,7 @@ export function registerPrincipal(program: Command): void {
   const principal = program
     .command("principal")
     .alias("principals")
-    .description("Say who may come in, and what they may do");
+    .description("Manage principals, and what they may do");
   addExamples(
     principal,
     "gantry principal create shop",

@@ -9,9 +9,9 @@ import { addExamples, argument, duration, integer, nonEmpty, orUnlimited, yesOpt
 import { fields, note, printResult } from "../../output/output.js";
 import { counted } from "../../output/text.js";
 
-const LOOK_MS = 250;
+const POLL_MS = 250;
 const PROGRESS_MS = 1000;
-/** An obstacle that lasts this long is not a broker that is restarting. */
+/** A drain is reported as stuck only after this long, so that a broker has time to restart. */
 const OBSTACLE_MS = 30_000;
 const FORCED_START_MS = 30_000;
 
@@ -24,7 +24,7 @@ export function formatDrain({ leaders, copies, bytes }: DrainProgress): string {
 
 async function awaitDrain(admin: Admin, name: string, options: Options): Promise<void> {
   let shown = { line: "", atMs: -Infinity };
-  for (let clearAtMs = performance.now(); ; await sleep(LOOK_MS)) {
+  for (let clearAtMs = performance.now(); ; await sleep(POLL_MS)) {
     const broker = (await admin.describeCluster()).brokers.find((one) => one.name === name);
     if (!broker || broker.drain?.copies === 0) return;
     const nowMs = performance.now();
@@ -42,25 +42,27 @@ async function awaitDrain(admin: Admin, name: string, options: Options): Promise
   }
 }
 
-/** How many copies shards are left with, if that is too few. Undefined if other brokers can take every copy. */
-function copiesLeft({ brokers, shards }: ClusterDescription, name: string): 1 | 2 | undefined {
+/** How many replicas shards are left with, if that is too few. Undefined if other brokers can take every replica. */
+function replicasLeft({ brokers, shards }: ClusterDescription, name: string): 1 | 2 | undefined {
   const left = brokers.filter((one) => one.name !== name && !one.drain).length;
-  const isThinned = shards.some(({ single, replicas }) => !single && replicas.includes(name) && replicas.length > left);
-  return isThinned && (left === 1 || left === 2) ? left : undefined;
+  const losesReplica = shards.some(
+    ({ single, replicas }) => !single && replicas.includes(name) && replicas.length > left,
+  );
+  return losesReplica && (left === 1 || left === 2) ? left : undefined;
 }
 
-/** Worded to follow the action. */
-const FEWER_COPIES = {
+/** Each is appended to the sentence that names the action. */
+const FEWER_REPLICAS = {
   1: ", leaving each shard with one copy, so that losing a disk loses messages",
   2: ", leaving each shard with two copies, so that losing either stops sends",
 } as const;
 
 async function drain(name: string, options: Options & { wait: boolean }): Promise<void> {
   await withClient(options, async ({ admin }) => {
-    const left = copiesLeft(await admin.describeCluster(), name);
-    if (left === 1) await confirm(options, `drain broker ${name}${FEWER_COPIES[left]}`);
+    const left = replicasLeft(await admin.describeCluster(), name);
+    if (left === 1) await confirm(options, `drain broker ${name}${FEWER_REPLICAS[left]}`);
     await admin.drainBroker(name);
-    if (left) note(`No broker is free to take the copies of ${name}${FEWER_COPIES[left]}.`);
+    if (left) note(`No broker is free to take the copies of ${name}${FEWER_REPLICAS[left]}.`);
     if (options.wait) await awaitDrain(admin, name, options);
   });
   await printResult(
@@ -80,9 +82,9 @@ async function undrain(name: string, options: Options): Promise<void> {
 async function remove(name: string, options: Options): Promise<void> {
   await withClient(options, async ({ admin }) => {
     const cluster = await admin.describeCluster();
-    const left = copiesLeft(cluster, name);
+    const left = replicasLeft(cluster, name);
     if (cluster.brokers.some((one) => one.name === name))
-      await confirm(options, `move everything off broker ${name} and remove it${left ? FEWER_COPIES[left] : ""}`);
+      await confirm(options, `move everything off broker ${name} and remove it${left ? FEWER_REPLICAS[left] : ""}`);
     await admin.drainBroker(name);
     await awaitDrain(admin, name, options);
     await admin.removeBroker(name);
@@ -110,9 +112,9 @@ async function forceLeader(shard: number, options: Options & { broker?: string; 
     note(...describeLoss(preview));
     await confirm(options, `give those messages up and make broker ${preview.broker} lead shard ${shard}`);
     const forced = await admin.forceLeader(preview);
-    const hasBegun = async (): Promise<boolean> =>
+    const hasOpened = async (): Promise<boolean> =>
       (await admin.describeCluster()).shards.some(({ id, epoch }) => id === shard && epoch > forced.epoch);
-    for (const dueMs = performance.now() + FORCED_START_MS; !(await hasBegun()); await sleep(LOOK_MS)) {
+    for (const dueMs = performance.now() + FORCED_START_MS; !(await hasOpened()); await sleep(POLL_MS)) {
       if (performance.now() < dueMs) continue;
       throw new CommandError(
         `Broker ${preview.broker} was made the leader, but has not opened the shard. See its log.`,
@@ -150,14 +152,14 @@ export function registerClusterChanges(cluster: Command): void {
   const onBroker = (name: string, description: string): Command =>
     cluster.command(name).description(description).argument("<broker>", "the broker's name");
   add(
-    onBroker("drain", "Move a broker's leaders and copies to other brokers")
+    onBroker("drain", "Move a broker's leaders and replicas to other brokers")
       .option("--no-wait", "return at once; the drain goes on")
       .action(drain),
     true,
     "gantry cluster drain a",
   );
   add(
-    onBroker("undrain", "Put a drained or removed broker back to work").action(undrain),
+    onBroker("undrain", "Let a drained or removed broker take leaders and replicas again").action(undrain),
     false,
     "gantry cluster undrain a",
   );
@@ -169,9 +171,9 @@ export function registerClusterChanges(cluster: Command): void {
   add(
     cluster
       .command("force-leader")
-      .description("Give up a shard's lost copies, and go on with what is left")
+      .description("Give up a shard's lost replicas, and continue with what is left")
       .argument("<shard>", "the shard's number", integer)
-      .option("--broker <name>", "the new leader; by default the one with the newest copy", nonEmpty)
+      .option("--broker <name>", "the new leader; by default the one with the newest replica", nonEmpty)
       .option("--dry-run", "only say what would be lost")
       .action(forceLeader),
     true,
@@ -181,11 +183,15 @@ export function registerClusterChanges(cluster: Command): void {
   add(
     cluster
       .command("configure")
-      .description("Show or change how copies and leaders move")
-      .option("--copy-rate <size>", "what a broker may feed to new copies each second, or unlimited", orUnlimited(rate))
+      .description("Show or change how replicas and leaders move")
+      .option(
+        "--copy-rate <size>",
+        "what a broker may send to new replicas each second, or unlimited",
+        orUnlimited(rate),
+      )
       .option(
         "--replace-after <duration>",
-        "when a dead broker's copies are made again, or never",
+        "when a dead broker's replicas are replaced, or never",
         orUnlimited(duration),
       )
       .option("--rebalance-after <duration>", "when a returned broker gets its share, or never", orUnlimited(duration))
