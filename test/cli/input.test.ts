@@ -2,7 +2,7 @@ import { Readable } from "node:stream";
 import { gzipSync } from "node:zlib";
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { checkMessage } from "../../src/client/producer/message-encoder.js";
+import { checkMessage } from "../../src/common/model/encoding/message-encoder.js";
 import { jsonMembers } from "../../src/cli/input/json-members.js";
 import { parseJsonMessage } from "../../src/cli/input/json-message.js";
 import { LineReader } from "../../src/cli/input/line-reader.js";

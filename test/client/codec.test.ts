@@ -5,7 +5,7 @@ import { ReceivedMessageSchema } from "../../gen/gantry/v1/message_pb.js";
 import { SendStreamRequestSchema, SendStreamResponseSchema } from "../../gen/gantry/v1/producer_pb.js";
 import { GantryError, type OutgoingMessage } from "../../src/client/index.js";
 import { DecodedMessage, readOrderKey } from "../../src/client/messages/message-decoder.js";
-import { MessageEncoder } from "../../src/client/producer/message-encoder.js";
+import { MessageEncoder } from "../../src/common/model/encoding/message-encoder.js";
 import { decodeResults, encodeFrame, frameBytesMax } from "../../src/client/producer/send-frames.js";
 import { queueOfKey } from "../../src/common/model/key-hash.js";
 import { LIMITS } from "../../src/common/model/limits.js";

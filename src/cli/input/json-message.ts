@@ -4,7 +4,7 @@ import { matchName, suggestName } from "../../common/model/suggest.js";
 import { parseInteger } from "../../server/config/config-values.js";
 import type { OutgoingMessage } from "../../client/index.js";
 import { GantryError, quote } from "../../common/model/errors.js";
-import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
+import { OUTGOING_FIELDS } from "../../common/model/messages/outgoing-message.js";
 import { parseTime } from "../time.js";
 import { jsonMembers, parseString } from "./json-members.js";
 import { invalid } from "../../common/model/check.js";

@@ -1,7 +1,7 @@
 import type { OutgoingMessage, Receipt } from "../../client/index.js";
 import { GantryError } from "../../common/model/errors.js";
 import { counted, formatCount } from "../output/text.js";
-import { checkMessage } from "../../client/producer/message-encoder.js";
+import { checkMessage } from "../../common/model/encoding/message-encoder.js";
 import type { Line, LineReader } from "./line-reader.js";
 
 /** Room is checked after this many sends. Even at their largest, their keys and properties fit the SDK's buffer. */

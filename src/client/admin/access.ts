@@ -1,5 +1,5 @@
 import * as wire from "../../../gen/gantry/v1/access_pb.js";
-import { idOfToken } from "../../common/model/tokens.js";
+import { idOfToken } from "../../common/model/access/tokens.js";
 import { pages } from "./admin.js";
 import {
   checkFields,

@@ -1,24 +1,4 @@
-/** A message as a producer sends it. Every field is optional, and comes back byte for byte. */
-export interface OutgoingMessage {
-  /** At most 4,000,000 bytes. A string is sent as UTF-8. It is copied at the call, so a buffer may be reused at once. */
-  body?: string | Uint8Array;
-  /** One label that groups can filter on. */
-  tag?: string;
-  /** Messages with the same order key go to the same queue, and are stored and processed in sequence. */
-  orderKey?: string;
-  /** Keys to find the message by later, such as an invoice number. */
-  lookupKeys?: readonly string[];
-  /** Headers. SQL filters can test them. */
-  properties?: Readonly<Record<string, string>>;
-  /** Holds the message back for this long, by the broker's clock. At most a year. */
-  delayMs?: number;
-  /** Holds the message back until this time. Not together with `delayMs`. */
-  deliverAt?: Date;
-  /** A second send with this key and order key inside the topic's window stores nothing, and gets the first receipt. */
-  idempotencyKey?: string;
-  /** Picks the queue by hand. Not together with `orderKey` or `idempotencyKey`, which pick it themselves. */
-  queue?: number;
-}
+export type { OutgoingMessage } from "../../common/model/messages/outgoing-message.js";
 
 /** A stored message. A text field that the producer left out or left empty is `undefined`. */
 export interface Message {

@@ -9,7 +9,7 @@ import { checkFields, named } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, closedError } from "../connection/failures.js";
-import { MessageEncoder } from "./message-encoder.js";
+import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
 import { PendingSend, SendLedger } from "./pending-send.js";
 import { TopicSender } from "./topic-sender.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "../types.js";

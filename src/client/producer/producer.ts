@@ -19,7 +19,7 @@ import { closeTimeoutMs } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { reporter } from "../connection/failures.js";
 import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
-import { MessageEncoder } from "./message-encoder.js";
+import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
 import { Outbox, type TransactionInit } from "./outbox.js";
 import { activeTracing } from "../tracing.js";
 import { endTransaction } from "./transactions.js";

@@ -5,7 +5,7 @@ import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, isTransient } from "../connection/failures.js";
 import { retry } from "../connection/retry.js";
-import type { MessageEncoder } from "./message-encoder.js";
+import type { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
 import { Arena } from "./arena.js";
 import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
 import { type LaneOwner, SendLane } from "./send-lane.js";

@@ -20,7 +20,7 @@ import type {
 } from "../../../gen/gantry/v1/producer_pb.js";
 import type { TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Outcome, TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
-import type { Caller } from "./caller.js";
+import type { Caller } from "./access/caller.js";
 import { GantryError } from "./errors.js";
 import type { LeaseSpan, MessageId } from "./ids.js";
 import type { IncomingMessage } from "./encoding/message-scan.js";

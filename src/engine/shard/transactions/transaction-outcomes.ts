@@ -14,7 +14,7 @@ import { enqueuedKeysRecords } from "../../state/records/idempotency.js";
 import type { MessageBytes } from "../../state/records/run.js";
 import type { ShardState } from "../../state/shard-state.js";
 import { isParked, type SerialId, type Undecided } from "../../state/transactions.js";
-import { type Caller, matchesPattern } from "../../../common/model/caller.js";
+import { type Caller, matchesPattern } from "../../../common/model/access/caller.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, type MessageId } from "../../../common/model/ids.js";
 import { Semaphore } from "../../../common/util/semaphore.js";

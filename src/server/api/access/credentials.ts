@@ -9,7 +9,7 @@ import {
 } from "../../../../gen/gantry/store/v1/principals_pb.js";
 import { type CreateCredentialRequest, CredentialKind } from "../../../../gen/gantry/v1/access_pb.js";
 import { randomId } from "../../../common/model/ids.js";
-import { idOfToken } from "../../../common/model/tokens.js";
+import { idOfToken } from "../../../common/model/access/tokens.js";
 
 const SECRET_BYTES = 24;
 

@@ -1,7 +1,7 @@
 /** Leases, transactions and producer ids belong to the principal that made them. */
 import { createHash } from "node:crypto";
 import type { BatchSequence } from "../../../../gen/gantry/v1/producer_pb.js";
-import type { Caller } from "../../../common/model/caller.js";
+import type { Caller } from "../../../common/model/access/caller.js";
 import type { AccessRules, Principal } from "./access.js";
 import { topicsWith } from "./rules.js";
 

@@ -24,7 +24,7 @@ import {
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
-import { idOfToken } from "../../../common/model/tokens.js";
+import { idOfToken } from "../../../common/model/access/tokens.js";
 import type { PrincipalRecords } from "../../../cluster/nameserver/metadata/principals.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import type { Principal } from "./access.js";

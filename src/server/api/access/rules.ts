@@ -1,7 +1,7 @@
 /** What rules mean, and which are well formed. */
 import { create } from "@bufbuild/protobuf";
 import { Right as Granted, RightSchema, type Rule, RuleSchema } from "../../../../gen/gantry/v1/access_pb.js";
-import { matchesPattern } from "../../../common/model/caller.js";
+import { matchesPattern } from "../../../common/model/access/caller.js";
 import { quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Resource, Right } from "./access.js";

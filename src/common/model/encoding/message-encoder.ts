@@ -1,18 +1,11 @@
 /** Checks an OutgoingMessage and writes it as gantry.v1.Message, without building an object on the way. */
 import { types } from "node:util";
-import { crc32 } from "../../common/util/crc32.js";
-import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../../common/model/encoding/message-scan.js";
-import { OUTGOING_FIELDS } from "../../common/model/encoding/outgoing-fields.js";
-import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "../../common/model/encoding/wire.js";
-import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../../common/model/check.js";
-import type { OutgoingMessage } from "../types.js";
-import {
-  checkLimit,
-  conflictingFields,
-  emptyField,
-  type FieldLimit,
-  MESSAGE_LIMITS,
-} from "../../common/model/message-rules.js";
+import { crc32 } from "../../util/crc32.js";
+import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "./message-scan.js";
+import { OUTGOING_FIELDS, type OutgoingMessage } from "../messages/outgoing-message.js";
+import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "./wire.js";
+import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
+import { checkLimit, conflictingFields, emptyField, type FieldLimit, MESSAGE_LIMITS } from "../message-rules.js";
 
 const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
 
