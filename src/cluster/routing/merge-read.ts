@@ -7,7 +7,7 @@ import { requireShard, type ShardLookup, shardsOf } from "./shard-lookup.js";
 type Reader = Pick<ShardApi, "read">;
 
 /**
- * Passes on the shards' responses as fast as the caller reads them, with one at most waiting for each shard. Resolves
+ * Passes on the shards' responses as fast as the caller reads them. Resolves
  * when all shards are done or the outlet has closed; ending the outlet is the caller's part.
  */
 export async function mergeRead(
@@ -29,10 +29,12 @@ export async function mergeRead(
     const abort = new AbortController();
     responses.onClose((): void => abort.abort());
     for await (const response of shard.read(topic, request, abort.signal)) {
-      // All who waited write once they are woken, so that no shard can keep another waiting.
-      if (!responses.closed && !responses.hasRoom()) await new Promise<void>((wake: () => void) => waiting.push(wake));
       if (responses.closed) return;
       responses.write(response);
+      // The wait comes after the write, so that every response that exists is counted in the stream's buffer. All who
+      // waited go on once they are woken, so that no shard can keep another waiting.
+      if (!responses.closed && !responses.hasRoom()) await new Promise<void>((wake: () => void) => waiting.push(wake));
+      if (responses.closed) return;
     }
   };
   await Promise.all(shards.map(pump));

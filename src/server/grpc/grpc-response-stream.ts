@@ -39,7 +39,7 @@ export class GrpcResponseStream implements ResponseStream {
 
   hasRoom(): boolean {
     const { closed, silent, bufferedBytes } = this.stream;
-    const hasRoom = !closed && !silent && bufferedBytes < BUFFERED_BYTES_MAX;
+    const hasRoom = !closed && !silent && bufferedBytes < BUFFERED_BYTES_MAX && !this.stream.isHeldBack;
     this.wasFull ||= !hasRoom;
     return hasRoom;
   }

@@ -19,6 +19,7 @@ import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
 import { SettleStream } from "./settle-stream.js";
 import type { Settled } from "../api/consumer/lease-spans.js";
+import type { ResponseBacklog } from "../../common/rpc/server/response-backlog.js";
 import { GrpcResponseStream } from "./grpc-response-stream.js";
 import { admitSend } from "../api/producer/send-admission.js";
 
@@ -27,6 +28,8 @@ export interface FrontOptions {
   /** Times heartbeats, which clients expect by their own clocks. */
   readonly clock: Clock;
   readonly logger: Logger;
+  /** Counts the responses of pulls and reads. */
+  readonly backlog?: ResponseBacklog;
   identify(call: CallInfo): Principal;
 }
 
@@ -52,7 +55,7 @@ function unaryHandlers<Service extends DescService>(
 }
 
 /** The public services, as thin fronts on the operations. */
-export function publicServices({ api, clock, logger, identify }: FrontOptions): ServiceImplementation[] {
+export function publicServices({ api, clock, logger, backlog, identify }: FrontOptions): ServiceImplementation[] {
   const { producer, consumer, cluster } = api;
   const budget = new SendBudget();
   const settleLoad = { unansweredBytes: 0 };
@@ -75,6 +78,10 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
     return encodeSendResults(outcomes);
   };
 
+  const deliveries = (stream: ServerStream): GrpcResponseStream => {
+    if (backlog) stream.countIn(backlog);
+    return new GrpcResponseStream(stream, clock);
+  };
   return [
     implement(Producer, {
       send: { raw: send },
@@ -90,9 +97,9 @@ export function publicServices({ api, clock, logger, identify }: FrontOptions): 
     }),
     implement(Consumer, {
       pull: (request: PullRequest, stream: ServerStream): Promise<void> =>
-        consumer.pull(identify(stream), request, new GrpcResponseStream(stream, clock)),
+        consumer.pull(identify(stream), request, deliveries(stream)),
       read: (request: ReadRequest, stream: ServerStream): Promise<void> =>
-        consumer.read(identify(stream), request, new GrpcResponseStream(stream, clock)),
+        consumer.read(identify(stream), request, deliveries(stream)),
       ack: call(consumer, consumer.ack),
       nack: call(consumer, consumer.nack),
       extend: call(consumer, consumer.extend),

@@ -4,13 +4,14 @@ import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
 import type { Histogram } from "../../common/util/histogram.js";
 import type { NameServer } from "../../cluster/nameserver/name-server.js";
+import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { GroupMeasures, TopicMeasures } from "../../engine/shard/queries/measures.js";
 import type { ShardReplica } from "../../engine/shard/shard-replica.js";
 import { Exposition, type Labels } from "./exposition.js";
 
 export interface MetricsSource {
   readonly directory: Pick<NameServer, "brokers" | "shards">;
-  readonly broker: Pick<Broker, "engines" | "reports"> | undefined;
+  readonly broker: Pick<Broker, "budget" | "engines" | "reports"> | undefined;
   readonly syncs: Histogram;
   readonly eventLoopDelays: Histogram;
   freeBytes(): Promise<number>;
@@ -85,6 +86,20 @@ async function addReplica(page: Exposition, at: Labels, replica: ShardReplica): 
   for (const group of measures.groups) addGroup(page, at, group);
 }
 
+function addDelivery(page: Exposition, budget: DeliveryBudget): void {
+  const { usedBytes, bytesMax, waitingReads, readBytes, reclaims } = budget.measure();
+  const { bytes = 0, stalledBytes = 0, aborted = 0 } = budget.responses ?? {};
+  page.gauge("gantry_read_cache_bytes", "Messages in memory for consumers, and reads under way.", {}, usedBytes);
+  page.gauge("gantry_read_cache_limit_bytes", "The budget for those.", {}, bytesMax);
+  page.gauge("gantry_reads_waiting", "Reads that wait for room in the budget.", {}, waitingReads);
+  page.counter("gantry_read_bytes_total", "Bytes of the log that were read for consumers.", {}, readBytes);
+  page.counter("gantry_read_cache_reclaims_total", "Times that a consumer had to give its messages back.", {}, reclaims);
+  const waiting = { moving: bytes - stalledBytes, stalled: stalledBytes };
+  for (const [state, value] of Object.entries(waiting))
+    page.gauge("gantry_response_bytes", "Responses that wait for consumers to read them.", { state }, value);
+  page.counter("gantry_stalled_streams_ended_total", "Streams that were ended for not being read.", {}, aborted);
+}
+
 function addCluster(page: Exposition, { directory }: MetricsSource): void {
   for (const { name, live } of directory.brokers()) {
     page.gauge("gantry_broker_live", "1 while the name server hears from the broker.", { broker: name }, Number(live));
@@ -121,6 +136,7 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
       page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));
     }
   }
+  addDelivery(page, broker.budget);
   for (const [shard, replica] of broker.engines()) await addReplica(page, { shard }, replica);
   return page.render();
 }

@@ -13,6 +13,7 @@ import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
 import { isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { Admission } from "../../common/rpc/server/admission.js";
 import { healthService } from "../../common/rpc/server/health.js";
+import { ResponseBacklog } from "../../common/rpc/server/response-backlog.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServiceImplementation } from "../../common/rpc/server/service.js";
@@ -56,7 +57,9 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   });
   site.onClose((): void => shards.close());
   const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics, transportClock });
-  const services = publicServices({ api, clock: transportClock, logger, identify: gate.identify });
+  const backlog = new ResponseBacklog(transportClock);
+  local?.budget.watchResponses(backlog);
+  const services = publicServices({ api, clock: transportClock, logger, backlog, identify: gate.identify });
   const peers: ServiceImplementation[] = [];
   peers.push(linkService(Registry, { session: roles.acceptSession }));
   if (local) {
@@ -65,7 +68,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     );
     const { registry, nameServer } = roles;
     const hasShard = registry && ((id: number): boolean => nameServer.shard(id) !== undefined);
-    peers.push(forwardingService({ clusterId, local, hasShard, clock: transportClock, logger }));
+    peers.push(forwardingService({ clusterId, local, hasShard, clock: transportClock, logger, backlog }));
   }
   const readiness = local ?? { serving: true, watch: () => (): void => undefined };
   const health = healthService(readiness, services);

@@ -19,6 +19,7 @@ import { checkProtocol } from "../../../common/model/protocol.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
 import { decode, encode } from "../../../common/rpc/codec.js";
+import type { ResponseBacklog } from "../../../common/rpc/server/response-backlog.js";
 import type { DuplexStream, RequestListener } from "../../../common/rpc/server/server-stream.js";
 import { implement, type ServiceImplementation } from "../../../common/rpc/server/service.js";
 import { TRANSPORT_REQUEST_BYTES } from "../../../common/rpc/transport.js";
@@ -47,6 +48,8 @@ export interface ForwardingOptions {
   readonly hasShard?: ((id: number) => boolean) | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
+  /** Counts the responses, which carry the messages of forwarded pulls and reads. */
+  readonly backlog?: ResponseBacklog;
 }
 
 /** One node's calls to one shard. */
@@ -220,6 +223,9 @@ class ServedConnection implements RequestListener {
 /** Lets other nodes of the cluster call the shards that this broker leads. */
 export function forwardingService(options: ForwardingOptions): ServiceImplementation {
   const load = { unansweredBytes: 0 };
-  const forward = (stream: DuplexStream): void => stream.receive(new ServedConnection(options, stream, load));
+  const forward = (stream: DuplexStream): void => {
+    if (options.backlog) stream.countIn(options.backlog);
+    stream.receive(new ServedConnection(options, stream, load));
+  };
   return { ...implement(Forwarding, { forward }), unlisted: true };
 }

@@ -7,6 +7,8 @@ import { GantryError } from "../../model/errors.js";
 import { AcceptedConnection } from "./accepted-connection.js";
 import { encode } from "../codec.js";
 import { acceptParts, http2StreamOf, interceptedCallOf } from "../grpc-internals.js";
+import { refuse } from "./metered-call.js";
+import type { BacklogAccount, ResponseBacklog } from "./response-backlog.js";
 import { ReadGate } from "./read-gate.js";
 import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "../sliced-writes.js";
 import { errorToStatus } from "../status.js";
@@ -53,6 +55,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
   /** The `onSent` of each response that has not left yet. */
   private readonly unsent: Set<{ onSent(): void }> = new Set();
+  private account: BacklogAccount | undefined;
   private cause: CloseCause = "ended";
 
   constructor(call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>, output: Output) {
@@ -76,6 +79,22 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   /** The client has stopped answering. It may be blocked, frozen or gone. */
   get silent(): boolean {
     return this.connection?.silent ?? false;
+  }
+
+  /** The broker as a whole has no room for another response on this stream. `onFlush` is called when it may have. */
+  get isHeldBack(): boolean {
+    return this.account?.hasRoom === false;
+  }
+
+  /** Counts this stream's responses among those that carry messages to consumers. Call it before the first write. */
+  countIn(backlog: ResponseBacklog): void {
+    const abort = (error: GantryError): void => {
+      if (!this.http2Stream) return this.end(error);
+      this.close("ended");
+      refuse(interceptedCallOf(this.call)!, error);
+    };
+    const account = (this.account = backlog.open({ resume: (): void => this.onFlush?.(), abort }));
+    this.onClose((): void => account.close());
   }
 
   getAuthContext(): { sslPeerCertificate?: PeerCertificate } {
@@ -105,10 +124,12 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     const bytes = size + RESPONSE_OVERHEAD_BYTES;
     const unsent = onSent && { onSent };
     this.bufferedBytes += bytes;
+    this.account?.add(bytes);
     if (unsent) this.unsent.add(unsent);
     if (size > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
     this.call.write(this.http2Stream ? (response as Buffer) : joinParts(response), (): void => {
       this.bufferedBytes -= bytes;
+      this.account?.sent(bytes);
       if (unsent && this.unsent.delete(unsent)) unsent.onSent();
       if (!this.closed) this.onFlush?.();
     });

@@ -26,6 +26,11 @@ const RECLAIM_MS = 50;
 /** The responses that wait for clients to read them. */
 export interface ResponseRoom {
   readonly hasRoom: boolean;
+  readonly bytes: number;
+  /** Of streams that their clients do not read. */
+  readonly stalledBytes: number;
+  /** How many such streams have been ended. */
+  readonly aborted: number;
   /** `listener` runs each time that room comes back. */
   onRoom(listener: () => void): void;
 }
@@ -65,9 +70,9 @@ export class DeliveryBudget {
   readonly holders: Set<Holder> = new Set();
   /** Bytes of the log that have been read for consumers. */
   readBytes: number = 0;
+  responses: ResponseRoom | undefined;
   private usedBytes: number = 0;
   private reclaims: number = 0;
-  private responses: ResponseRoom | undefined;
   /** Blocks with a run that nobody has taken yet. */
   private readonly ahead: BlockList = new BlockList();
   /** Unpinned blocks that a slower consumer may still come for. */
