@@ -39,6 +39,7 @@ import type {
 import { openShard, type Shard } from "./lone-shard.js";
 import type { Disk } from "../../src/engine/log/disk/disk.js";
 import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
+import { DeliveryBudget } from "../../src/engine/shard/reader/delivery-budget.js";
 import { ManualClock } from "./manual-clock.js";
 import { SimulatedDisk } from "./simulated-disk.js";
 
@@ -193,11 +194,14 @@ export interface HarnessOptions {
   seed?: number;
   segmentBytes?: number;
   formatVersion?: number;
+  /** The broker's memory for messages on their way to consumers. */
+  budgetBytes?: number;
 }
 
 /** One real shard on a manual clock, with a stand-in for the name server. `shard` and `disk` change with restarts. */
 export class ShardHarness {
   readonly clock = new ManualClock();
+  readonly budget: DeliveryBudget;
   readonly directory: string;
   readonly logs: { level: keyof Logger; fields: Record<string, unknown>; text: string }[] = [];
   /** What the shard has stopped for. */
@@ -216,7 +220,14 @@ export class ShardHarness {
     return harness;
   }
 
-  private constructor({ disk, seed = 1, segmentBytes = 1024 * 1024, formatVersion = Infinity }: HarnessOptions) {
+  private constructor({
+    disk,
+    seed = 1,
+    segmentBytes = 1024 * 1024,
+    formatVersion = Infinity,
+    budgetBytes,
+  }: HarnessOptions) {
+    this.budget = new DeliveryBudget(this.clock, budgetBytes);
     this.formatVersion = formatVersion;
     this.disk = disk === "real" ? nodeDisk : (disk ?? new SimulatedDisk({ seed }));
     this.directory = disk === "real" ? mkdtempSync(join(tmpdir(), "gantry-shard-")) : "/shard";
@@ -241,6 +252,7 @@ export class ShardHarness {
       disk,
       clock,
       segmentBytes,
+      budget: this.budget,
       logger: { debug: log("debug"), info: log("info"), warn: log("warn"), error: log("error") },
       nextEpoch: (lastInLog) => Promise.resolve((this.epoch = Math.max(this.epoch, lastInLog) + 1)),
       allowsFormat: (version) => version <= this.formatVersion,

@@ -93,7 +93,12 @@ function addDelivery(page: Exposition, budget: DeliveryBudget): void {
   page.gauge("gantry_read_cache_limit_bytes", "The budget for those.", {}, bytesMax);
   page.gauge("gantry_reads_waiting", "Reads that wait for room in the budget.", {}, waitingReads);
   page.counter("gantry_read_bytes_total", "Bytes of the log that were read for consumers.", {}, readBytes);
-  page.counter("gantry_read_cache_reclaims_total", "Times that a consumer had to give its messages back.", {}, reclaims);
+  page.counter(
+    "gantry_read_cache_reclaims_total",
+    "Times that a consumer had to give its messages back.",
+    {},
+    reclaims,
+  );
   const waiting = { moving: bytes - stalledBytes, stalled: stalledBytes };
   for (const [state, value] of Object.entries(waiting))
     page.gauge("gantry_response_bytes", "Responses that wait for consumers to read them.", { state }, value);

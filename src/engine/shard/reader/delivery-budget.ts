@@ -118,13 +118,15 @@ export class DeliveryBudget {
     this.startReads();
   }
 
-  /** Ends a read. What it brought is charged in its place. */
-  refund(bytes: number, brought?: Block): void {
+  /** Charges what a read has brought, before any of it is handed out. */
+  add(block: Block): void {
+    this.usedBytes += block.bytes;
+    this.ahead.add(block);
+  }
+
+  /** Ends a read. */
+  refund(bytes: number): void {
     this.usedBytes -= bytes;
-    if (brought && brought.runs.length > 0) {
-      this.usedBytes += brought.bytes;
-      this.ahead.add(brought);
-    }
     this.startReads();
   }
 

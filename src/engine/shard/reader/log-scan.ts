@@ -19,6 +19,9 @@ const SWEEP_BYTES = 4 * KIB * KIB;
 /** Where the scan stands in a queue whose runs it brings one after the other. */
 interface Chain {
   next: number;
+  /** The position of the last step that brought a run, and the first offset that it brought. */
+  step: number;
+  stepFrom: number;
   /** The queue's count when the chain began. If it has risen, the queue's consumers are not keeping up. */
   overruns: number;
 }
@@ -55,7 +58,10 @@ export class LogScan {
 
   /** Whether the ticket's run is the next of its queue that the scan will meet. */
   isAt({ queue, from }: Ticket): boolean {
-    return this.chains.get(queue)?.next === from;
+    const chain = this.chains.get(queue);
+    if (!chain || from > chain.next) return false;
+    // The runs of the step that is under way are not in the cache yet.
+    return from >= (chain.step === this.position ? chain.stepFrom : chain.next);
   }
 
   add(ticket: Ticket, deadline: number): void {
@@ -82,8 +88,11 @@ export class LogScan {
       if (chain && chain.next < end) this.chains.delete(queue);
       return false;
     }
-    if (!chain) this.chains.set(queue, { next: end, overruns: queue.overruns });
+    const step = this.position;
+    if (!chain) this.chains.set(queue, { next: end, step, stepFrom: firstOffset, overruns: queue.overruns });
     else {
+      if (chain.step !== step || !continues) chain.stepFrom = firstOffset;
+      chain.step = step;
       chain.next = end;
       chain.overruns = queue.overruns;
     }

@@ -207,10 +207,10 @@ export class RunReader implements FeedHost, TurnTaker {
     // It stops where another scan stands, so that the two become one.
     for (const { position } of this.scans) if (position > scan.position) end = Math.min(end, position);
     scan.stepEnd = end;
-    this.read(end - scan.position, (block: Block) => this.step(scan, end, block));
+    this.read(end - scan.position, () => this.step(scan, end));
   }
 
-  private async step(scan: LogScan, end: number, block: Block): Promise<void> {
+  private async step(scan: LogScan, end: number): Promise<void> {
     const { reader, journal } = this.deps;
     const { position } = scan;
     const { mayReadAhead } = this.budget;
@@ -223,11 +223,11 @@ export class RunReader implements FeedHost, TurnTaker {
     };
     // If the error lasts, the tickets' own reads meet it and report it.
     const { records, next } = await reader.onward(position, end, select).catch(() => ({ records: [], next: position }));
-    for (let index = 0; index < records.length; index++) this.keep(readRun(records[index]!), homes[index]!, block);
+    const keptBytes = this.keep(records.map(readRun), (index) => homes[index]!);
     this.budget.readBytes += next - position;
     scan.stepEnd = undefined;
     if (!this.scans.delete(scan)) return scan.end();
-    scan.creditBytes += block.bytes + records.length * RUN_WORTH_BYTES;
+    scan.creditBytes += keptBytes + records.length * RUN_WORTH_BYTES;
     scan.advance(next, journal.committedPosition);
     if (!scan.hasPaid && scan.creditBytes > 2 * CREDIT_BYTES.first) {
       scan.hasPaid = true;
@@ -238,7 +238,9 @@ export class RunReader implements FeedHost, TurnTaker {
     const isNearEnd = journal.committedPosition - next <= TAIL_BYTES && scan.hasPaid;
     if (isStuck || (scan.creditBytes <= 0 && !isNearEnd)) return this.endScan(scan);
     scan.creditBytes = Math.max(scan.creditBytes, 0);
-    scan.stepBytes = Math.min(scan.stepBytes * 2, STEP_BYTES.max);
+    // Tiny runs take several times their size in memory.
+    const growth = Math.min(2, STEP_BYTES.max / keptBytes);
+    scan.stepBytes = Math.max(STEP_BYTES.first, Math.min(Math.floor(scan.stepBytes * growth), STEP_BYTES.max));
     const met = this.scanTowards(next, 0);
     if (met && met.stepEnd === undefined) {
       scan.absorb(met);
@@ -247,35 +249,40 @@ export class RunReader implements FeedHost, TurnTaker {
     this.scans.add(scan);
   }
 
-  /** Runs a read once its bytes fit, and charges the block that it fills. */
-  private read(bytes: number, fill: (block: Block) => Promise<void>): void {
+  /** Runs a read once its bytes fit. */
+  private read(bytes: number, work: () => Promise<void>): void {
     const { budget, background } = this;
     budget.admit(bytes, (): void => {
-      const block = new Block(budget.turns.nowMs);
       // The budget must not be entered again from here, and must be refunded even if the shard has stopped.
-      const filled = Promise.resolve()
-        .then(() => (this.deps.journal.stopped ? undefined : fill(block)))
+      const done = Promise.resolve()
+        .then(() => (this.deps.journal.stopped ? undefined : work()))
         .finally((): void => {
-          budget.refund(bytes, block);
-          if (this.topics.size === 0 && block.runs.length > 0) budget.evict(block);
+          budget.refund(bytes);
           this.wake();
         });
-      filled.catch(() => undefined);
-      background.run(() => filled);
+      done.catch(() => undefined);
+      background.run(() => done);
     });
   }
 
-  /** Caches a run, and readies the tickets that wait for it. */
-  private keep(run: Run, queue: OpenQueue, block: Block): void {
-    block.bytes += run.record.length + RUN_OVERHEAD_BYTES;
-    if (run.topicId !== queue.topic.state.id || queue.topic.feeds.size === 0) return;
-    queue.add(run, block, queue.topic.feeds.size);
-    const { waiting } = queue;
-    const end = runEnd(run);
-    for (let slot = waiting.length - 1; slot >= 0; slot--) {
-      const ticket = waiting[slot]!;
-      if (ticket.from >= run.firstOffset && ticket.from < end) ticket.feed.makeReady(ticket);
+  /** Caches the runs of one read, and readies the tickets that wait for them. Returns the memory that they take. */
+  private keep(runs: readonly Run[], homeOf: (index: number) => OpenQueue): number {
+    const block = new Block(this.budget.turns.nowMs);
+    for (let index = 0; index < runs.length; index++) {
+      const run = runs[index]!;
+      const queue = homeOf(index);
+      const { topic, waiting } = queue;
+      block.bytes += run.record.length + RUN_OVERHEAD_BYTES;
+      if (run.topicId !== topic.state.id || topic.feeds.size === 0) continue;
+      queue.add(run, block, topic.feeds.size);
+      const end = runEnd(run);
+      for (let slot = waiting.length - 1; slot >= 0; slot--) {
+        const ticket = waiting[slot]!;
+        if (ticket.from >= run.firstOffset && ticket.from < end) ticket.feed.makeReady(ticket);
+      }
     }
+    if (block.runs.length > 0) this.budget.add(block);
+    return block.bytes;
   }
 
   private startLookups(): void {
@@ -360,13 +367,12 @@ export class RunReader implements FeedHost, TurnTaker {
     const { queue, from } = ticket;
     const bytes = entries.reduce((sum, { byteLength }) => sum + byteLength + RUN_OVERHEAD_BYTES, 0);
     this.tries = Math.min(this.tries + Math.max(1, entries.length / 8) / READS_PER_TRY, TRIES_MAX);
-    this.read(bytes, async (block: Block): Promise<void> => {
+    this.read(bytes, async (): Promise<void> => {
       const isWanted = ticket.state === "reading";
       const reading = isWanted ? this.deps.reader.readRuns(queue.topic.state, queue.number, entries, until) : undefined;
       const read = await reading?.catch((caught: unknown) => this.fail(ticket, caught));
       this.busyQueues.delete(queue);
-      for (const run of read?.runs ?? []) this.keep(run, queue, block);
-      this.budget.readBytes += block.bytes;
+      this.budget.readBytes += this.keep(read?.runs ?? [], () => queue);
       if (ticket.state !== "reading") return;
       // The cleaner has moved the records since they were located.
       if (!read) return this.miss(ticket);
