@@ -3,7 +3,7 @@ import { type CopyReport, CopyReportSchema, Fitness } from "../../gen/gantry/pee
 import { BrokerRecordSchema, type ShardRecord } from "../../gen/gantry/store/v1/metadata_pb.js";
 import { systemClock } from "../../src/common/util/clock.js";
 import { silentLogger as logger } from "../../src/common/util/logger.js";
-import type { Network } from "../../src/common/model/network.js";
+import type { Network } from "../../src/common/model/cluster/network.js";
 import { Catalog } from "../../src/cluster/nameserver/store/catalog.js";
 import { MirroredMetadata, type MirrorOptions } from "../../src/cluster/nameserver/metadata/mirrored-metadata.js";
 import { NameServer } from "../../src/cluster/nameserver/name-server.js";

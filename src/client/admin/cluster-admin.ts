@@ -7,7 +7,7 @@ import {
   type Shard,
 } from "../../../gen/gantry/v1/name_server_pb.js";
 import { checkFields, named, uint32, uint64 } from "../../common/model/check.js";
-import { formatVersionOf } from "../../common/model/format-version.js";
+import { formatVersionOf } from "../../common/model/cluster/format-version.js";
 import type { Connection } from "../connection/connection.js";
 import type * as sdk from "../types.js";
 

@@ -14,7 +14,7 @@ import type {
 } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
-import type { Link, LinkListener } from "../../common/model/network.js";
+import type { Link, LinkListener } from "../../common/model/cluster/network.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";

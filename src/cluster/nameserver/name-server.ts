@@ -20,7 +20,7 @@ import type { Position } from "../../../gen/gantry/v1/message_pb.js";
 import type { Topic } from "../../../gen/gantry/v1/topic_pb.js";
 import { idleLimitOriginAfter } from "../../engine/state/groups/idle-limit.js";
 import { GantryError } from "../../common/model/errors.js";
-import { FORMAT_VERSION } from "../../common/model/format-version.js";
+import { FORMAT_VERSION } from "../../common/model/cluster/format-version.js";
 import { randomId } from "../../common/model/ids.js";
 import { LIMITS } from "../../common/model/limits.js";
 import type { Logger } from "../../common/util/logger.js";

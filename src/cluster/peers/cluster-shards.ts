@@ -5,7 +5,7 @@
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
-import { SILENCE_TICKS } from "../../common/model/cluster-timing.js";
+import { SILENCE_TICKS } from "../../common/model/cluster/cluster-timing.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";

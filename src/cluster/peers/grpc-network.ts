@@ -1,6 +1,6 @@
 import type { DescMessage, DescMethodBiDiStreaming, DescService, MessageInitShape } from "@bufbuild/protobuf";
 import { GantryError } from "../../common/model/errors.js";
-import type { Acceptor, Link, LinkListener, Network } from "../../common/model/network.js";
+import type { Acceptor, Link, LinkListener, Network } from "../../common/model/cluster/network.js";
 import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
 import type { DuplexStream } from "../../common/rpc/server/server-stream.js";

@@ -2,7 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import { type CopyState, CopyStateSchema } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
-import { checkProtocol, PROTOCOL } from "../../common/model/protocol.js";
+import { checkProtocol, PROTOCOL } from "../../common/model/cluster/protocol.js";
 import type { LogTransfer } from "../../engine/log/transfer/log-transfer.js";
 import type { History } from "./history.js";
 

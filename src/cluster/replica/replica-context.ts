@@ -1,4 +1,4 @@
-import type { Network } from "../../common/model/network.js";
+import type { Network } from "../../common/model/cluster/network.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "../../engine/log/disk/disk.js";

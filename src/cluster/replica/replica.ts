@@ -13,7 +13,7 @@ import { create } from "@bufbuild/protobuf";
 import { type CopyReport, CopyReportSchema, Fitness } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
-import { TICK_MS } from "../../common/model/cluster-timing.js";
+import { TICK_MS } from "../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../common/model/errors.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Timer } from "../../common/util/clock.js";

@@ -2,7 +2,7 @@ import type { Http2Server, IncomingHttpHeaders, ServerHttp2Session, ServerOption
 import { Server as NetServer } from "node:net";
 import type { ChannelOptions, Server } from "@grpc/grpc-js";
 import { LIMITS } from "../model/limits.js";
-import { PEER_MESSAGE_BYTES_MAX } from "../model/sizes.js";
+import { PEER_MESSAGE_BYTES_MAX } from "../model/cluster/sizes.js";
 import { configureHttp2 } from "./grpc-internals.js";
 
 const MIB = 1024 * 1024;

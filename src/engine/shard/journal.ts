@@ -6,7 +6,7 @@ import { STEP_WAITED_OUT_MS } from "../state/stored-time.js";
 import type { QueueState } from "../state/topics.js";
 import { GantryError, invariant } from "../../common/model/errors.js";
 import { topicNotFound } from "../../common/model/names.js";
-import { APPEND_BYTES_MAX, inParts } from "../../common/model/sizes.js";
+import { APPEND_BYTES_MAX, inParts } from "../../common/model/cluster/sizes.js";
 import { FRAGMENT_HEADER_BYTES } from "../log/segments/fragments.js";
 import type { LogTransfer } from "../log/transfer/log-transfer.js";
 import type { Counters } from "./queries/counters.js";

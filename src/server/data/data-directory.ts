@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type Identity, IdentitySchema } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
-import { FORMAT_VERSION, formatVersionOf } from "../../common/model/format-version.js";
+import { FORMAT_VERSION, formatVersionOf } from "../../common/model/cluster/format-version.js";
 import { randomId, SHARD_ID_MAX } from "../../common/model/ids.js";
 import { type FileFormat, readCheckedFile, writeCheckedFile } from "../../engine/log/disk/checked-file.js";
 import { type Disk, errorCode, isAbsent } from "../../engine/log/disk/disk.js";

@@ -3,7 +3,7 @@ import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from 
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import type { Screen, CallerKind } from "../../common/rpc/server/admission.js";
+import type { Screen, CallerKind } from "../../common/rpc/server/limits/admission.js";
 import { methodPath } from "../../common/rpc/codec.js";
 import { type CallInfo, ServerStream } from "../../common/rpc/server/server-stream.js";
 import type { RawUnaryHandler, ServiceImplementation } from "../../common/rpc/server/service.js";

@@ -2,7 +2,7 @@ import { createServer, type IncomingMessage, type RequestListener, type Server, 
 import type { Socket } from "node:net";
 import type { Logger } from "../../common/util/logger.js";
 import { formatAddress, localAddressOf, parseAddress } from "../../common/rpc/address.js";
-import { connectionLimits, Connections } from "../../common/rpc/server/connections.js";
+import { connectionLimits, Connections } from "../../common/rpc/server/limits/connections.js";
 import { Listener } from "../../common/rpc/server/listener.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";

@@ -4,7 +4,7 @@ import type { Options, SettingName } from "../config/config-settings.js";
 import { HttpFront } from "../http/http-front.js";
 import type { Clock } from "../../common/util/clock.js";
 import { type Logger, silentLogger } from "../../common/util/logger.js";
-import type { PortLimits } from "../../common/rpc/server/admission.js";
+import type { PortLimits } from "../../common/rpc/server/limits/admission.js";
 import { Listener } from "../../common/rpc/server/listener.js";
 import { checkSystem, type DirectoryLock, lockDirectory } from "../../engine/log/disk/directory-lock.js";
 import type { Disk } from "../../engine/log/disk/disk.js";

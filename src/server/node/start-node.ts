@@ -11,7 +11,7 @@ import { ClusterShards } from "../../cluster/peers/cluster-shards.js";
 import { forwardingService } from "../../cluster/peers/forwarding/forwarding-service.js";
 import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
 import { isWildcard, parseAddress } from "../../common/rpc/address.js";
-import { Admission } from "../../common/rpc/server/admission.js";
+import { Admission } from "../../common/rpc/server/limits/admission.js";
 import { healthService } from "../../common/rpc/server/health.js";
 import { ResponseBacklog } from "../../common/rpc/server/response-backlog.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";

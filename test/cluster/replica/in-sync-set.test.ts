@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { Replication } from "../../../gen/gantry/peer/v1/replication_pb.js";
-import { PROTOCOL } from "../../../src/common/model/protocol.js";
+import { PROTOCOL } from "../../../src/common/model/cluster/protocol.js";
 import type { GantryError } from "../../../src/common/model/errors.js";
 import type { Machine } from "../../system/simulation/machine.js";
 import { without } from "../../system/simulation/mutants.js";

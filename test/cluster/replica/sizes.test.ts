@@ -2,7 +2,12 @@ import { expect, it, onTestFinished, vi } from "vitest";
 import { encodeEvent } from "../../../src/engine/state/records/records.js";
 import { ShardState } from "../../../src/engine/state/shard-state.js";
 import { LIMITS } from "../../../src/common/model/limits.js";
-import { APPEND_BYTES_MAX, inParts, PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../../../src/common/model/sizes.js";
+import {
+  APPEND_BYTES_MAX,
+  inParts,
+  PART_BYTES,
+  PEER_MESSAGE_BYTES_MAX,
+} from "../../../src/common/model/cluster/sizes.js";
 import { FileLogStore } from "../../../src/engine/log/file-log-store.js";
 import { setUp, times } from "../../engine/shard/delivery/setting.js";
 import { half } from "../../engine/shard/helpers.js";

@@ -19,7 +19,7 @@ import { readIdentity } from "../../../src/server/data/data-directory.js";
 import { startNode } from "../../../src/server/node/start-node.js";
 import { AdjustableClock } from "../../../src/common/util/adjustable-clock.js";
 import { systemClock } from "../../../src/common/util/clock.js";
-import { PROTOCOL } from "../../../src/common/model/protocol.js";
+import { PROTOCOL } from "../../../src/common/model/cluster/protocol.js";
 import { encode, methodPath, sameBytes } from "../../../src/common/rpc/codec.js";
 import { errorFromStatus } from "../../../src/common/rpc/status.js";
 import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";

@@ -8,7 +8,7 @@ import { startNameServerRole } from "../../../src/server/node/roles/name-server.
 import type { Replica } from "../../../src/cluster/replica/replica.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { Logger } from "../../../src/common/util/logger.js";
-import type { Acceptor } from "../../../src/common/model/network.js";
+import type { Acceptor } from "../../../src/common/model/cluster/network.js";
 import { SimulatedDisk } from "../../support/simulated-disk.js";
 import type { Host, SimulatedNetwork } from "./network.js";
 import { SlowDisk } from "./slow-disk.js";

@@ -1,8 +1,8 @@
 // Links as TCP gives them: in order and once, but late, stalled, silent or reset. Every message is really encoded.
 import type { DescMessage, DescMethod } from "@bufbuild/protobuf";
 import { GantryError } from "../../../src/common/model/errors.js";
-import type { Acceptor, Link, LinkListener, Network } from "../../../src/common/model/network.js";
-import { PEER_MESSAGE_BYTES_MAX } from "../../../src/common/model/sizes.js";
+import type { Acceptor, Link, LinkListener, Network } from "../../../src/common/model/cluster/network.js";
+import { PEER_MESSAGE_BYTES_MAX } from "../../../src/common/model/cluster/sizes.js";
 import { decode, encode } from "../../../src/common/rpc/codec.js";
 import type { Process, World } from "./world.js";
 

@@ -1,7 +1,7 @@
 import { Compare_Target, type KeyValue } from "../../../../gen/etcd/etcd_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { randomId } from "../../../common/model/ids.js";
-import { PROTOCOL } from "../../../common/model/protocol.js";
+import { PROTOCOL } from "../../../common/model/cluster/protocol.js";
 import type { Election, ElectionListener } from "../store/election.js";
 import type { NameServerInfo } from "../metadata/metadata.js";
 import { EtcdStore } from "./etcd-store.js";

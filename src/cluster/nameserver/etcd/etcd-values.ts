@@ -2,7 +2,7 @@ import { fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import type { KeyValue } from "../../../../gen/etcd/etcd_pb.js";
 import { type EtcdValue, EtcdValueSchema } from "../../../../gen/gantry/store/v1/etcd_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
-import { FORMAT_VERSION } from "../../../common/model/format-version.js";
+import { FORMAT_VERSION } from "../../../common/model/cluster/format-version.js";
 import { encode } from "../../../common/rpc/codec.js";
 
 type Content = EtcdValue["content"];

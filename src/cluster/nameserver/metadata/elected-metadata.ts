@@ -6,7 +6,7 @@ import type {
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Link, LinkListener, Network } from "../../../common/model/network.js";
+import type { Link, LinkListener, Network } from "../../../common/model/cluster/network.js";
 import type { Catalog } from "../store/catalog.js";
 import type { Election } from "../store/election.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";

@@ -1,6 +1,6 @@
 /** Raises the cluster's stored format version, and keeps out the nodes that do not know it. */
 import { GantryError } from "../../../common/model/errors.js";
-import { FORMAT_VERSION } from "../../../common/model/format-version.js";
+import { FORMAT_VERSION } from "../../../common/model/cluster/format-version.js";
 import type { Catalog } from "../store/catalog.js";
 import type { Decision, Metadata } from "./metadata.js";
 

@@ -6,12 +6,12 @@
 import type { CopyReport, Listing, SessionResponse } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
-import { HEARTBEAT_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { errorFromProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Network } from "../../../common/model/network.js";
-import { PROTOCOL } from "../../../common/model/protocol.js";
+import type { Network } from "../../../common/model/cluster/network.js";
+import { PROTOCOL } from "../../../common/model/cluster/protocol.js";
 import { Catalog } from "../store/catalog.js";
 import { type ShardContents, reportShards } from "../recovery/broker-reports.js";
 import { type Decision, Metadata, type NameServerInfo } from "./metadata.js";

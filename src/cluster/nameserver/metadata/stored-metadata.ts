@@ -4,7 +4,7 @@
  */
 import { GantryError } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
-import { PART_BYTES } from "../../../common/model/sizes.js";
+import { PART_BYTES } from "../../../common/model/cluster/sizes.js";
 import { Catalog, isClusterKey, keyOf } from "../store/catalog.js";
 import { type Decision, Metadata } from "./metadata.js";
 import { toWireWrites, wireBytes } from "../store/store-change.js";

@@ -1,6 +1,6 @@
 import { type CopyReport, Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
-import { TICK_MS } from "../../../common/model/cluster-timing.js";
+import { TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
 import type { Catalog } from "../store/catalog.js";
 import { settingsOf } from "../metadata/cluster-settings.js";
 

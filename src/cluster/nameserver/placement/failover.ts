@@ -4,7 +4,7 @@
  */
 import { Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
-import { SILENCE_TICKS } from "../../../common/model/cluster-timing.js";
+import { SILENCE_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 import type { Catalog } from "../store/catalog.js";
 import { nextMove, nextRebalance } from "./replica-moves.js";
 import { changeShard } from "./shard-records.js";

@@ -15,9 +15,9 @@ import {
 } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Link, LinkListener } from "../../../common/model/network.js";
-import { checkProtocol } from "../../../common/model/protocol.js";
-import { inParts } from "../../../common/model/sizes.js";
+import type { Link, LinkListener } from "../../../common/model/cluster/network.js";
+import { checkProtocol } from "../../../common/model/cluster/protocol.js";
+import { inParts } from "../../../common/model/cluster/sizes.js";
 import type { Catalog } from "../store/catalog.js";
 import type { BrokerFindings } from "./rebuild.js";
 import { entryBytes } from "../store/store-change.js";

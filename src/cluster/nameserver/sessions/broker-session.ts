@@ -5,11 +5,11 @@ import type {
   SessionResponseSchema,
   Swap,
 } from "../../../../gen/gantry/peer/v1/registry_pb.js";
-import { HEARTBEAT_TICKS } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../../common/model/errors.js";
-import type { Link } from "../../../common/model/network.js";
-import { inParts } from "../../../common/model/sizes.js";
+import type { Link } from "../../../common/model/cluster/network.js";
+import { inParts } from "../../../common/model/cluster/sizes.js";
 import type { Catalog } from "../store/catalog.js";
 import type { NameServerInfo } from "../metadata/metadata.js";
 import { entryBytes, fromWireWrites, toWireWrites, wireBytes, type WireWrites } from "../store/store-change.js";

@@ -5,9 +5,9 @@ import {
   type SessionRequestSchema,
   type SessionResponse,
 } from "../../../../gen/gantry/peer/v1/registry_pb.js";
-import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError } from "../../../common/model/errors.js";
-import type { Link, Network } from "../../../common/model/network.js";
+import type { Link, Network } from "../../../common/model/cluster/network.js";
 
 /** The wait after a refusal, which is unlikely to end by itself. */
 const REFUSAL_BACKOFF_TICKS = 10;

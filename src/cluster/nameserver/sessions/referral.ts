@@ -4,7 +4,7 @@ import type {
   SessionResponseSchema,
 } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import { GantryError } from "../../../common/model/errors.js";
-import type { Link, LinkListener } from "../../../common/model/network.js";
+import type { Link, LinkListener } from "../../../common/model/cluster/network.js";
 import type { Metadata } from "../metadata/metadata.js";
 
 /**

@@ -12,11 +12,16 @@ import type {
   SessionResponseSchema,
 } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
-import { HEARTBEAT_TICKS, REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
+import {
+  HEARTBEAT_TICKS,
+  REDIAL_TICKS,
+  SILENCE_TICKS,
+  startTicking,
+} from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Link, LinkListener } from "../../../common/model/network.js";
-import { checkProtocol } from "../../../common/model/protocol.js";
+import type { Link, LinkListener } from "../../../common/model/cluster/network.js";
+import { checkProtocol } from "../../../common/model/cluster/protocol.js";
 import { checkBroker, checkStandby } from "./admission.js";
 import { BrokerSession } from "./broker-session.js";
 import type { Catalog, Item } from "../store/catalog.js";

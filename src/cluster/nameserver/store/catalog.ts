@@ -17,7 +17,7 @@ import {
   TombstoneSchema,
 } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { type PrincipalRecord, PrincipalRecordSchema } from "../../../../gen/gantry/store/v1/principals_pb.js";
-import { formatVersionOf } from "../../../common/model/format-version.js";
+import { formatVersionOf } from "../../../common/model/cluster/format-version.js";
 import { migrateIdleLimit } from "../../../engine/state/groups/idle-limit.js";
 import type { StoreChange, StoreEntry } from "./store.js";
 

@@ -6,7 +6,7 @@ import type {
   ForwardRequestSchema,
   ForwardResponseSchema,
 } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
-import { HEARTBEAT_TICKS } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 
 export type RequestStep = MessageInitShape<typeof ForwardRequestSchema>["step"];
 export type ResponseStep = MessageInitShape<typeof ForwardResponseSchema>["step"];

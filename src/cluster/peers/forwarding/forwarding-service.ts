@@ -11,11 +11,11 @@ import {
 } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { Clock } from "../../../common/util/clock.js";
-import { SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
+import { SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import { checkProtocol } from "../../../common/model/protocol.js";
+import { checkProtocol } from "../../../common/model/cluster/protocol.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
 import { decode, encode } from "../../../common/rpc/codec.js";

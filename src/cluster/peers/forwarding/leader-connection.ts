@@ -6,10 +6,10 @@ import {
 } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
-import { SILENCE_TICKS, startTicking, TICK_MS } from "../../../common/model/cluster-timing.js";
+import { SILENCE_TICKS, startTicking, TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
 import { errorFromProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError, quote, withOutcome } from "../../../common/model/errors.js";
-import { PROTOCOL } from "../../../common/model/protocol.js";
+import { PROTOCOL } from "../../../common/model/cluster/protocol.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import type { Channel, ClientStream } from "../../../common/rpc/client/channel.js";
 import { decode, encode } from "../../../common/rpc/codec.js";

@@ -15,9 +15,9 @@ import {
   type Welcome,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { Timer } from "../../../common/util/clock.js";
-import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../../common/model/errors.js";
-import type { Link } from "../../../common/model/network.js";
+import type { Link } from "../../../common/model/cluster/network.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
 import type { SnapshotTarget } from "../../../engine/log/transfer/log-transfer.js";
 import { openSnapshotTarget } from "../../../engine/log/transfer/snapshot-target.js";

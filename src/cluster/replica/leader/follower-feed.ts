@@ -4,10 +4,10 @@
  */
 import type { Confirm, FollowResponseSchema } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import { Fifo } from "../../../common/util/fifo.js";
-import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster-timing.js";
+import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../../common/model/errors.js";
-import type { Link } from "../../../common/model/network.js";
-import { PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../../../common/model/sizes.js";
+import type { Link } from "../../../common/model/cluster/network.js";
+import { PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../../../common/model/cluster/sizes.js";
 import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
 import { protocolViolation } from "../peer-checks.js";
 import type { Throttle } from "./throttle.js";

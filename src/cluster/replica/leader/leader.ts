@@ -14,9 +14,9 @@ import type {
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Timer } from "../../../common/util/clock.js";
-import { REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster-timing.js";
+import { REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant, quote } from "../../../common/model/errors.js";
-import type { Link, LinkListener } from "../../../common/model/network.js";
+import type { Link, LinkListener } from "../../../common/model/cluster/network.js";
 import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
 import { historyOf, protocolViolation } from "../peer-checks.js";
 import type { ReplicaContext } from "../replica-context.js";

@@ -1,5 +1,5 @@
 import type { Clock } from "../../../common/util/clock.js";
-import { TICK_MS } from "../../../common/model/cluster-timing.js";
+import { TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
 
 /** A throttled feed tries again each tick, so up to two ticks of allowance are saved for it. */
 const SAVED_MS = 2 * TICK_MS;

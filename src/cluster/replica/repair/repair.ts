@@ -7,8 +7,8 @@ import {
   Replication,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { Clock } from "../../../common/util/clock.js";
-import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster-timing.js";
-import type { Network } from "../../../common/model/network.js";
+import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
+import type { Network } from "../../../common/model/cluster/network.js";
 import type { LogTransfer } from "../../../engine/log/transfer/log-transfer.js";
 import type { Damage } from "../../../engine/log/log-store.js";
 import { protocolViolation, type ReplicaName, describeReplica, historyOf } from "../peer-checks.js";

@@ -7,7 +7,7 @@ import { GantryError } from "../../model/errors.js";
 import { AcceptedConnection } from "./accepted-connection.js";
 import { encode } from "../codec.js";
 import { acceptParts, http2StreamOf, interceptedCallOf } from "../grpc-internals.js";
-import { refuse } from "./metered-call.js";
+import { refuse } from "./limits/metered-call.js";
 import type { BacklogAccount, ResponseBacklog } from "./response-backlog.js";
 import { ReadGate } from "./read-gate.js";
 import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "../sliced-writes.js";

@@ -1,7 +1,7 @@
 import { dirname } from "node:path";
 import { crc32 } from "../../../common/util/crc32.js";
 import { invariant } from "../../../common/model/errors.js";
-import { FORMAT_VERSION } from "../../../common/model/format-version.js";
+import { FORMAT_VERSION } from "../../../common/model/cluster/format-version.js";
 import { type Disk, type DiskFile, readRange, readWholeFile, withFile, writeWholeFile } from "./disk.js";
 import { explainDiskError, fileDamaged, formatUnsupported } from "./storage-errors.js";
 

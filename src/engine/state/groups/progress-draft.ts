@@ -9,7 +9,7 @@ import {
   type Unparked,
   UnparkedSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
-import { PART_BYTES } from "../../../common/model/sizes.js";
+import { PART_BYTES } from "../../../common/model/cluster/sizes.js";
 import { historyEntry, type HistoryKind } from "./history.js";
 import { PassedRanges } from "../records/passed-ranges.js";
 import { RangeSet } from "../../../common/util/range-set.js";

@@ -3,7 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import { BrokerRecordSchema, type Identity } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { Broker } from "../../../cluster/broker/broker.js";
-import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster-timing.js";
+import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import { Semaphore } from "../../../common/util/semaphore.js";

@@ -2,7 +2,7 @@
 import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { Identity } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
-import { FORMAT_VERSION, formatVersionOf } from "../../../common/model/format-version.js";
+import { FORMAT_VERSION, formatVersionOf } from "../../../common/model/cluster/format-version.js";
 import { randomId } from "../../../common/model/ids.js";
 import { ElectedMetadata } from "../../../cluster/nameserver/metadata/elected-metadata.js";
 import type { Election } from "../../../cluster/nameserver/store/election.js";

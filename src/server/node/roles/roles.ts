@@ -7,7 +7,7 @@ import { Broker } from "../../../cluster/broker/broker.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Acceptor, Network } from "../../../common/model/network.js";
+import type { Acceptor, Network } from "../../../common/model/cluster/network.js";
 import { NameServer } from "../../../cluster/nameserver/name-server.js";
 import { Registry } from "../../../cluster/nameserver/sessions/registry.js";
 import type { Disk } from "../../../engine/log/disk/disk.js";

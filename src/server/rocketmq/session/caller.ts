@@ -1,7 +1,7 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
 import { type AccessRules, ANONYMOUS, type Principal } from "../../api/access/access.js";
 import { GantryError } from "../../../common/model/errors.js";
-import type { CallerKind } from "../../../common/rpc/server/admission.js";
+import type { CallerKind } from "../../../common/rpc/server/limits/admission.js";
 import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
 import type { ClientTopic, Namespaces } from "../namespaces.js";
 

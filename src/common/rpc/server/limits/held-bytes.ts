@@ -1,5 +1,5 @@
-import { atLimit } from "../../model/at-limit.js";
-import type { GantryError } from "../../model/errors.js";
+import { atLimit } from "../../../model/at-limit.js";
+import type { GantryError } from "../../../model/errors.js";
 
 /** A call that holds no more than this, such as an acknowledgement, is never ended to make room. */
 const SPARED_BYTES = 4096;

@@ -1,4 +1,4 @@
-import type { Clock, Timer } from "../util/clock.js";
+import type { Clock, Timer } from "../../util/clock.js";
 
 /**
  * Timeouts are counted in ticks, not read off a clock: a process that was itself frozen or busy sees one tick go by,

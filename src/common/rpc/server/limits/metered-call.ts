@@ -1,13 +1,13 @@
 /** grpc-js shows a request only once it has all of it. This counts the bytes before that, on the call's own object. */
 import { constants } from "node:http2";
 import type { ServerInterceptingCallInterface } from "@grpc/grpc-js";
-import { sizeOfParts } from "../../model/encoding/wire.js";
-import { GantryError } from "../../model/errors.js";
-import { LIMITS } from "../../model/limits.js";
+import { sizeOfParts } from "../../../model/encoding/wire.js";
+import { GantryError } from "../../../model/errors.js";
+import { LIMITS } from "../../../model/limits.js";
 import type { Decompressor } from "./decompression.js";
-import { http2StreamOf, overrideDecompression } from "../grpc-internals.js";
+import { http2StreamOf, overrideDecompression } from "../../grpc-internals.js";
 import type { HeldBytes, Holder } from "./held-bytes.js";
-import { errorToStatus } from "../status.js";
+import { errorToStatus } from "../../status.js";
 
 const PREFIX_BYTES = 5;
 /** How long a refused client has to read why, before its stream is reset. */

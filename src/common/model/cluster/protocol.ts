@@ -1,4 +1,4 @@
-import { GantryError } from "./errors.js";
+import { GantryError } from "../errors.js";
 import { FORMAT_VERSION } from "./format-version.js";
 
 export interface ProtocolRange {

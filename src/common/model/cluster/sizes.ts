@@ -1,5 +1,5 @@
 /** How large anything may be that is written to a log or sent to another node. */
-import { LIMITS } from "./limits.js";
+import { LIMITS } from "../limits.js";
 
 const MIB = 1024 * 1024;
 

@@ -1,5 +1,5 @@
 import type { DescMessage, DescMethodBiDiStreaming, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
-import type { GantryError } from "./errors.js";
+import type { GantryError } from "../errors.js";
 
 /**
  * One end of a stream between two nodes. Messages arrive in order, each once, until it breaks; a broken network may also

@@ -1,7 +1,7 @@
 import { promisify } from "node:util";
 import { unzip } from "node:zlib";
-import { GantryError } from "../../model/errors.js";
-import { malformed } from "../../model/encoding/wire.js";
+import { GantryError } from "../../../model/errors.js";
+import { malformed } from "../../../model/encoding/wire.js";
 
 const ignore = (): void => undefined;
 

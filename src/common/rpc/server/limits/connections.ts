@@ -1,7 +1,7 @@
 import type { Socket } from "node:net";
-import { atLimit } from "../../model/at-limit.js";
-import { LIMITS } from "../../model/limits.js";
-import { descriptorsFor } from "../../util/open-files.js";
+import { atLimit } from "../../../model/at-limit.js";
+import { LIMITS } from "../../../model/limits.js";
+import { descriptorsFor } from "../../../util/open-files.js";
 
 export interface ConnectionLimits {
   readonly connections: number;

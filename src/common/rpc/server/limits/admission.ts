@@ -5,16 +5,16 @@ import type {
   ServerInterceptor,
   ServerMethodDefinition,
 } from "@grpc/grpc-js";
-import { atLimit } from "../../model/at-limit.js";
-import { GantryError } from "../../model/errors.js";
-import { LIMITS } from "../../model/limits.js";
+import { atLimit } from "../../../model/at-limit.js";
+import { GantryError } from "../../../model/errors.js";
+import { LIMITS } from "../../../model/limits.js";
 import { type ConnectionLimits, connectionLimits, Connections } from "./connections.js";
 import { Decompressor } from "./decompression.js";
-import { http2StreamOf, metadataOf } from "../grpc-internals.js";
+import { http2StreamOf, metadataOf } from "../../grpc-internals.js";
 import { HeldBytes } from "./held-bytes.js";
 import { MeteredCall, type Meters, refuse } from "./metered-call.js";
-import type { CallInfo } from "./server-stream.js";
-import { WIDE_WINDOW_BYTES } from "../transport.js";
+import type { CallInfo } from "../server-stream.js";
+import { WIDE_WINDOW_BYTES } from "../../transport.js";
 
 /** "unauthenticated" is for a call that needs no credential, or whose handler will refuse it. */
 export type CallerKind = "node" | "client" | "unauthenticated";

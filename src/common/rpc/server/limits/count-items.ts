@@ -1,7 +1,7 @@
 import type { DescField, DescMessage } from "@bufbuild/protobuf";
-import { LIMITS } from "../../model/limits.js";
-import { DELIMITED, WireReader } from "../../model/encoding/wire.js";
-import { tooLarge } from "../../model/at-limit.js";
+import { LIMITS } from "../../../model/limits.js";
+import { DELIMITED, WireReader } from "../../../model/encoding/wire.js";
+import { tooLarge } from "../../../model/at-limit.js";
 
 /** An empty item takes two bytes to send, and a hundred or more to hold. Refuses a request with too many, undecoded. */
 export function checkItemCount(schema: DescMessage, request: Buffer): void {
