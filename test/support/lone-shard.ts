@@ -1,6 +1,6 @@
 import { GantryError } from "../../src/common/model/errors.js";
 import type { ShardApi } from "../../src/common/model/shard-api.js";
-import { type HeldDefinitions, ShardReplica, type ShardReplicaOptions } from "../../src/engine/shard/shard-replica.js";
+import { type HeldDefinitions, ShardEngine, type ShardEngineOptions } from "../../src/engine/shard/shard-engine.js";
 
 export interface Shard extends ShardApi {
   readonly epoch: number;
@@ -8,7 +8,7 @@ export interface Shard extends ShardApi {
   close(): Promise<void>;
 }
 
-interface Options extends Omit<ShardReplicaOptions, "synced" | "failed"> {
+interface Options extends Omit<ShardEngineOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
   /** Default: every version is allowed. */
   allowsFormat?(version: number): boolean;
@@ -20,7 +20,7 @@ interface Options extends Omit<ShardReplicaOptions, "synced" | "failed"> {
 /** A shard with one copy and no broker around it: whatever is synced is committed. */
 export async function openShard(options: Options): Promise<Shard> {
   let reports = false;
-  const copy: ShardReplica = await ShardReplica.open({
+  const copy: ShardEngine = await ShardEngine.open({
     ...options,
     synced: () => copy.commit(copy.log.syncedPosition),
     failed: (error) => void (reports && options.onFailure(error)),

@@ -21,7 +21,7 @@ import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replica/peer-checks.js";
 import { answerRepair } from "../replica/repair/repair.js";
 import { Throttle } from "../replica/leader/throttle.js";
-import type { HeldDefinitions, ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { HeldDefinitions, ShardEngine } from "../../engine/shard/shard-engine.js";
 import { awaitDeparture } from "./departure.js";
 import { FormerReplicas } from "./former-replicas.js";
 import type { ReplicaContext } from "../replica/replica-context.js";
@@ -135,7 +135,7 @@ export class Broker {
   }
 
   /** The replicas that are open, by shard. */
-  engines(): Map<number, ShardReplica> {
+  engines(): Map<number, ShardEngine> {
     return new Map([...this.replicas].flatMap(([id, { engine }]) => (engine ? [[id, engine]] : [])));
   }
 
@@ -230,7 +230,7 @@ export class Broker {
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
     const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
-    const neighbours = (): ShardReplica[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
+    const neighbours = (): ShardEngine[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
     const shared = {
       budget: this.budget,
       throttle: this.throttle,

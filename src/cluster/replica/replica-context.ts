@@ -3,7 +3,7 @@ import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
 import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
-import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import type { Throttle } from "./leader/throttle.js";
 import type { ReplicaName } from "./peer-checks.js";
@@ -33,7 +33,7 @@ export interface ReplicaContext {
   readonly logger: Logger;
   readonly segmentBytes: number;
   /** The open replicas of this broker. */
-  readonly neighbours: () => readonly ShardReplica[];
+  readonly neighbours: () => readonly ShardEngine[];
   readonly budget: DeliveryBudget;
   readonly throttle: Throttle;
   /** The broker is about to stop. */

@@ -10,12 +10,12 @@
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Timer } from "../../common/util/clock.js";
-import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import type { Follower } from "./follower/follower.js";
 import type { Leader } from "./leader/leader.js";
 
 interface Open {
-  readonly engine: ShardReplica;
+  readonly engine: ShardEngine;
 }
 
 /** What the four leading states share. It lasts for one epoch. */

@@ -2,7 +2,7 @@
  * One replica of one shard, as a state machine (the states are in replica-state.ts). One loop keeps the replica open
  * and in the role that the shard's record gives it.
  *
- * From sync to reply: `synced` → `Leader.advance` → `ShardReplica.commit` → `Journal.publish`, which answers the calls.
+ * From sync to reply: `synced` → `Leader.advance` → `ShardEngine.commit` → `Journal.publish`, which answers the calls.
  *
  * What it keeps true:
  * - Only a complete replica with no unrepaired damage leads, and only in an epoch that it took itself.
@@ -19,7 +19,7 @@ import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Timer } from "../../common/util/clock.js";
 import { Signal } from "../../common/util/signal.js";
 import { diskFull, quotePath } from "../../engine/log/disk/storage-errors.js";
-import { ShardReplica } from "../../engine/shard/shard-replica.js";
+import { ShardEngine } from "../../engine/shard/shard-engine.js";
 import { offsetCeilingOf } from "../nameserver/placement/offset-ceiling.js";
 import { metadataBehind } from "../nameserver/placement/shard-records.js";
 import { Follower } from "./follower/follower.js";
@@ -65,7 +65,7 @@ export class Replica {
     return this.context.nameServer.shard(this.context.name.shard)!;
   }
 
-  get engine(): ShardReplica | undefined {
+  get engine(): ShardEngine | undefined {
     return this.state.kind === "closed" ? undefined : this.state.engine;
   }
 
@@ -119,10 +119,10 @@ export class Replica {
   }
 
   /** Recovers the log. The loop does this itself, but a caller that does it first learns of a failure. */
-  async open(): Promise<ShardReplica> {
+  async open(): Promise<ShardEngine> {
     const { name, directory, disk, clock, logger, segmentBytes, neighbours, budget } = this.context;
     await this.mark.read();
-    const engine = await ShardReplica.open({
+    const engine = await ShardEngine.open({
       ...{ id: name.shard, directory, disk, clock, logger, segmentBytes, neighbours, budget },
       synced: () => this.synced(),
       spaceChanged: () => this.spaceChanged(),
@@ -264,7 +264,7 @@ export class Replica {
   }
 
   /** If another replica leads, a directory that is too damaged to open is set aside and filled again. */
-  private async openOrSetAside(): Promise<ShardReplica> {
+  private async openOrSetAside(): Promise<ShardEngine> {
     const { name, logger } = this.context;
     try {
       return await this.open();
@@ -285,7 +285,7 @@ export class Replica {
   }
 
   /** Chooses the next move each time that the replica is idle. Returns when the log has to be closed. */
-  private async runOpen(engine: ShardReplica): Promise<LogChange | undefined> {
+  private async runOpen(engine: ShardEngine): Promise<LogChange | undefined> {
     const { name, clock, logger } = this.context;
     while (!this.isClosing) {
       if (engine.failure) throw engine.failure;
@@ -306,7 +306,7 @@ export class Replica {
   }
 
   /** A shard's only in-sync replica counts as complete, since no other has more. A new shard starts that way. */
-  private async reviewMark({ log }: ShardReplica): Promise<void> {
+  private async reviewMark({ log }: ShardEngine): Promise<void> {
     const { name, directory } = this.context;
     const { replicas, inSync, epoch, hadCopies, forcedAtEpoch } = this.record;
     if (this.mark.replicated && replicas.length === 1 && !hadCopies) throw metadataBehind(name.shard);
@@ -317,7 +317,7 @@ export class Replica {
     if (isOnly || this.isComplete) await this.mark.write(replicas.length > 1);
   }
 
-  private needsRepair(engine: ShardReplica): boolean {
+  private needsRepair(engine: ShardEngine): boolean {
     return this.repairPolicy.pending(engine, this.record).length > 0;
   }
 
@@ -336,7 +336,7 @@ export class Replica {
   // Leading
 
   /** Takes an epoch, and leads until that epoch ends. */
-  private async lead(engine: ShardReplica): Promise<void> {
+  private async lead(engine: ShardEngine): Promise<void> {
     const { name, nameServer, clock, logger } = this.context;
     let taken: ShardRecord;
     try {
@@ -421,7 +421,7 @@ export class Replica {
   // Following
 
   /** Follows the leader over one connection. Returns the change that the log needs before the next, if any. */
-  private async follow(engine: ShardReplica, wantsSnapshot: boolean): Promise<LogChange | undefined> {
+  private async follow(engine: ShardEngine, wantsSnapshot: boolean): Promise<LogChange | undefined> {
     const { name, logger } = this.context;
     const follower = new Follower(this.context, engine, this.mark, wantsSnapshot);
     this.enter({ kind: "following", engine, follower });

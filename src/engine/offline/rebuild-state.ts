@@ -26,7 +26,7 @@ import { encodeSnapshot, SNAPSHOT_FORMAT } from "../log/snapshots/snapshot-file.
 import { inspectDirectory } from "../log/inspect-directory.js";
 import { recoverTail } from "../log/segments/tail-recovery.js";
 import { MessageAudit } from "./message-audit.js";
-import type { HeldDefinitions } from "../shard/shard-replica.js";
+import type { HeldDefinitions } from "../shard/shard-engine.js";
 
 /** Where the log leaves it open whether a message was delivered, it is delivered again. */
 class StateRebuilder {

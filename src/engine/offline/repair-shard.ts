@@ -14,7 +14,7 @@ import { Compactor } from "../shard/retention/compactor.js";
 import { createBasics } from "../shard/basics.js";
 import { rebuildState } from "./rebuild-state.js";
 import { Recovery } from "../shard/recovery.js";
-import type { HeldDefinitions } from "../shard/shard-replica.js";
+import type { HeldDefinitions } from "../shard/shard-engine.js";
 import { dropLostTimers } from "../shard/timers/timer-count.js";
 import type { ShardReport } from "./verify-shard.js";
 

@@ -6,7 +6,7 @@ import type { Histogram } from "../../common/util/histogram.js";
 import type { NameServer } from "../../cluster/nameserver/name-server.js";
 import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { GroupMeasures, TopicMeasures } from "../../engine/shard/queries/measures.js";
-import type { ShardReplica } from "../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import { Exposition, type Labels } from "./exposition.js";
 
 export interface MetricsSource {
@@ -65,7 +65,7 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
   page.gauge("gantry_group_oldest_timestamp_seconds", "When the backlog's oldest was stored.", at, oldestMs / 1000);
 }
 
-async function addReplica(page: Exposition, at: Labels, replica: ShardReplica): Promise<void> {
+async function addReplica(page: Exposition, at: Labels, replica: ShardEngine): Promise<void> {
   const { log } = replica;
   const bytes = sum(log.segments(), ({ base, end }): number => end - base);
   page.gauge("gantry_log_bytes", "The size of this replica's log.", at, bytes);

@@ -9,7 +9,7 @@ import { Catalog } from "../../cluster/nameserver/store/catalog.js";
 import { openFileStore, readMetadataFile } from "../../cluster/nameserver/store/file-store.js";
 import { markedLoss } from "../../engine/shard/accepted-loss.js";
 import { repairShard } from "../../engine/offline/repair-shard.js";
-import type { HeldDefinitions } from "../../engine/shard/shard-replica.js";
+import type { HeldDefinitions } from "../../engine/shard/shard-engine.js";
 import { verifyShard } from "../../engine/offline/verify-shard.js";
 import { lockDirectory } from "../../engine/log/disk/directory-lock.js";
 import { type Disk, type DiskFile, isAbsent, withFile } from "../../engine/log/disk/disk.js";

@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { scrub } from "../../../src/cluster/replica/repair/scrub.js";
-import { ShardReplica } from "../../../src/engine/shard/shard-replica.js";
+import { ShardEngine } from "../../../src/engine/shard/shard-engine.js";
 import { verifyShard } from "../../../src/engine/offline/verify-shard.js";
 import { silentLogger } from "../../../src/common/util/logger.js";
 import { damage, files, fill, HOUR, SECOND, SEGMENT, useShards } from "../../engine/shard/helpers.js";
@@ -30,7 +30,7 @@ test("a pass meets what has rotted since the start: in the open segment, an inde
   await h.send(topic, ["the newest"]);
   await h.stop();
   const { simulated: disk, directory, clock } = h;
-  const copy: ShardReplica = await ShardReplica.open({
+  const copy: ShardEngine = await ShardEngine.open({
     ...{ id: SHARD_ID, disk, directory, clock, logger: silentLogger, segmentBytes: SEGMENT },
     synced: () => copy.commit(copy.log.syncedPosition),
     failed: () => undefined,

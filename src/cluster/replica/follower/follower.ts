@@ -21,7 +21,7 @@ import type { Link } from "../../../common/model/cluster/network.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
 import type { SnapshotTarget } from "../../../engine/log/transfer/log-transfer.js";
 import { openSnapshotTarget } from "../../../engine/log/transfer/snapshot-target.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import type { LogChange } from "../log-changes.js";
 import { describeReplica, protocolViolation } from "../peer-checks.js";
 import type { ReplicaContext } from "../replica-context.js";
@@ -57,7 +57,7 @@ export class Follower {
 
   constructor(
     private readonly context: ReplicaContext,
-    private readonly engine: ShardReplica,
+    private readonly engine: ShardEngine,
     private readonly mark: ReplicaMark,
     wantsSnapshot: boolean,
   ) {

@@ -8,7 +8,7 @@ import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster/cl
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import type { Link } from "../../../common/model/cluster/network.js";
 import { PART_BYTES, PEER_MESSAGE_BYTES_MAX } from "../../../common/model/cluster/sizes.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { protocolViolation } from "../peer-checks.js";
 import type { Throttle } from "./throttle.js";
 
@@ -23,7 +23,7 @@ const SMALL_FRAME_BYTES = 256 * 1024;
 const SNAPSHOT_WINDOW_CHUNKS = 8;
 
 export interface FeedParts {
-  readonly engine: Pick<ShardReplica, "log" | "committed">;
+  readonly engine: Pick<ShardEngine, "log" | "committed">;
   readonly link: Link<typeof FollowResponseSchema>;
   /** Undefined while the shard waits for this follower, or soon may. */
   throttle(): Throttle | undefined;

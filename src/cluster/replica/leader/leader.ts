@@ -17,7 +17,7 @@ import type { Timer } from "../../../common/util/clock.js";
 import { REDIAL_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant, quote } from "../../../common/model/errors.js";
 import type { Link, LinkListener } from "../../../common/model/cluster/network.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { historyOf, protocolViolation } from "../peer-checks.js";
 import type { ReplicaContext } from "../replica-context.js";
 import { FollowerFeed } from "./follower-feed.js";
@@ -70,7 +70,7 @@ export class Leader {
   /** `firstRecord` is the shard's record as of taking the epoch. */
   constructor(
     private readonly context: ReplicaContext,
-    private readonly engine: ShardReplica,
+    private readonly engine: ShardEngine,
     readonly firstRecord: ShardRecord,
     private readonly missingChanged: (brokers: readonly string[]) => void,
   ) {

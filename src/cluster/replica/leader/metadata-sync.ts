@@ -7,7 +7,7 @@ import type { Tombstone } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { type ErrorCode, GantryError } from "../../../common/model/errors.js";
 import type { GroupRef, ShardApi } from "../../../common/model/shard-api.js";
 import type { Timer } from "../../../common/util/clock.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { isNearCeiling, offsetCeilingOf } from "../../nameserver/placement/offset-ceiling.js";
 import type { ReplicaContext } from "../replica-context.js";
 
@@ -16,7 +16,7 @@ const RETRY_MS = 1000;
 const CEILING_REVIEW_MS = 60_000;
 
 interface LedShard extends Pick<ReplicaContext, "nameServer" | "clock" | "logger"> {
-  readonly engine: ShardReplica;
+  readonly engine: ShardEngine;
   readonly api: ShardApi;
   readonly epoch: number;
 }

@@ -1,6 +1,6 @@
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { repairFromPeers } from "./repair.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import type { Damage } from "../../../engine/log/log-store.js";
 import type { ReplicaContext } from "../replica-context.js";
 
@@ -30,13 +30,13 @@ export class RepairPolicy {
   constructor(private readonly context: ReplicaContext) {}
 
   /** Damage that other replicas have not been asked about. A lone replica has nobody to ask. */
-  pending({ log }: ShardReplica, { replicas, leader }: ShardRecord): Damage[] {
+  pending({ log }: ShardEngine, { replicas, leader }: ShardRecord): Damage[] {
     if (log.damage.length === 0 || replicas.length === 1) return [];
     if (leader !== this.lostUnder && leader !== this.context.name.broker) this.lost.clear();
     return log.damage.filter((damage: Damage): boolean => !this.lost.has(keyOf(damage)));
   }
 
-  async repair(engine: ShardReplica, record: ShardRecord): Promise<Remedy> {
+  async repair(engine: ShardEngine, record: ShardRecord): Promise<Remedy> {
     const { name, nameServer, network, clock, logger } = this.context;
     const others = record.replicas.filter((broker: string): boolean => broker !== name.broker);
     const peers = new Map(others.map((broker: string) => [broker, nameServer.broker(broker)!.address]));

@@ -1,6 +1,6 @@
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
 
 const START_MS = 250;
 const BYTES_PER_SECOND = 4 * 1024 * 1024;
@@ -10,7 +10,7 @@ const PAUSE_MS = 6 * 60 * 60 * 1000;
 const PAUSE_AFTER_FAILURE_MS = 60 * 1000;
 
 /** Reads a replica's files slowly, again and again, so that damage is found while it can still be repaired. */
-export function scrub(engine: Pick<ShardReplica, "check">, clock: Clock, logger: Logger, shard: number): Timer {
+export function scrub(engine: Pick<ShardEngine, "check">, clock: Clock, logger: Logger, shard: number): Timer {
   let pass: AsyncGenerator<number> | undefined;
   let cancelled = false;
   /** Returns how long to wait. */

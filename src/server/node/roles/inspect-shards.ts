@@ -10,7 +10,7 @@ import { ReplicaMark } from "../../../cluster/replica/replica-mark.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
 import type { ShardContents } from "../../../cluster/nameserver/recovery/broker-reports.js";
-import { ShardReplica } from "../../../engine/shard/shard-replica.js";
+import { ShardEngine } from "../../../engine/shard/shard-engine.js";
 import { listShardIds, shardDirectory } from "../../data/data-directory.js";
 import type { BrokerPlace, RoleOptions } from "./roles.js";
 
@@ -29,7 +29,7 @@ export async function inspectShards(options: RoleOptions & BrokerPlace, identity
     const mark = new ReplicaMark(disk, directory, identity.clusterId);
     await mark.read();
     const opening = { id: shard, directory, disk, clock, logger, segmentBytes, synced: ignore, failed: ignore };
-    const replica = await ShardReplica.open(opening).catch((caught: unknown): undefined => {
+    const replica = await ShardEngine.open(opening).catch((caught: unknown): undefined => {
       if (GantryError.from(caught).code !== "DATA_DAMAGED") throw caught;
       return void logger.error(
         { shard, err: caught },

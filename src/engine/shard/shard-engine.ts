@@ -42,7 +42,7 @@ import { TopicRead } from "./delivery/topic-read.js";
 const DRAIN_MS = 1000;
 const SWEEP_INTERVAL_MS = 1000;
 
-export interface ShardReplicaOptions {
+export interface ShardEngineOptions {
   readonly id: number;
   readonly directory: string;
   readonly disk: Disk;
@@ -50,7 +50,7 @@ export interface ShardReplicaOptions {
   readonly logger: Logger;
   readonly segmentBytes: number;
   /** The open shards on the same disk, including this one. */
-  readonly neighbours?: (() => readonly ShardReplica[]) | undefined;
+  readonly neighbours?: (() => readonly ShardEngine[]) | undefined;
   /** The broker's memory for messages on their way to consumers. */
   readonly budget?: DeliveryBudget | undefined;
   /** The log has synced more. */
@@ -91,7 +91,7 @@ interface Role {
   readableFrom?: number;
 }
 
-export class ShardReplica {
+export class ShardEngine {
   failure: GantryError | undefined;
   private commitPosition: number;
   private readonly state: ShardState;
@@ -105,7 +105,7 @@ export class ShardReplica {
 
   /** `loss` is what a repair or a backup has marked this directory with. */
   private constructor(
-    private readonly options: ShardReplicaOptions,
+    private readonly options: ShardEngineOptions,
     readonly log: LogTransfer,
     recovery: Recovery,
     private loss: JumpCause | undefined,
@@ -124,13 +124,13 @@ export class ShardReplica {
     });
   }
 
-  static async open(options: ShardReplicaOptions): Promise<ShardReplica> {
+  static async open(options: ShardEngineOptions): Promise<ShardEngine> {
     const { id, directory, disk, clock, logger, segmentBytes } = options;
     const replayer = new Recovery(id);
     const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
     const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
-    return new ShardReplica(options, log, replayer, loss);
+    return new ShardEngine(options, log, replayer, loss);
   }
 
   /** The commit point. No record below it will ever be truncated. */
