@@ -1,4 +1,4 @@
-// The README and the pages under docs/, taken apart for the tests that hold them to the product.
+// The pages in the root and under docs/, taken apart for the tests that hold them to the product.
 import { readFileSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { PROJECT_ROOT } from "../../support/gantry-process.js";
@@ -17,7 +17,12 @@ export function readPage(name) {
   };
 }
 
-export const PAGES = ["README.md", ...readdirSync(join(PROJECT_ROOT, "docs")).map((name) => `docs/${name}`)]
+export const PAGES = [
+  "README.md",
+  "CONTRIBUTING.md",
+  "CHANGELOG.md",
+  ...readdirSync(join(PROJECT_ROOT, "docs")).map((name) => `docs/${name}`),
+]
   .filter((name) => name.endsWith(".md"))
   .map(readPage);
 
