@@ -1,5 +1,5 @@
 /**
- * What a consumer holds. Messages stay encoded in the runs that brought them, with one byte of state each, and are named
+ * What a consumer holds. Messages stay encoded in the runs that brought them, with one number for each, and are named
  * by spans of a run. A message becomes an object only when its handler starts.
  */
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
@@ -64,7 +64,8 @@ const reader = new WireReader(Buffer.alloc(0));
 
 /** Consecutive messages with consecutive leases. They arrived together and are renewed together, so they share a deadline. */
 export class LeasedRun {
-  readonly states: Uint8Array;
+  /** A typed array would cost a short run more than all else that it has. */
+  readonly states: number[];
   /** How many of its leases have not ended. */
   live: number;
   /** By then the leases have surely run out: it is counted from our receipt, which is after the broker's start. */
@@ -87,7 +88,8 @@ export class LeasedRun {
     readonly order: Order,
     readonly receivedMs: number,
   ) {
-    this.states = new Uint8Array(slice.count);
+    this.states = new Array<number>(slice.count);
+    for (let index = 0; index < slice.count; index++) this.states[index] = WAITING;
     this.live = slice.count;
     this.messageEnd = slice.start;
     this.deadlineMs = this.reviewMs = receivedMs;

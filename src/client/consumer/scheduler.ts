@@ -31,8 +31,8 @@ export class Scheduler {
   private left: number;
   private handingBack: boolean = false;
   private pumping: boolean = false;
-  /** The time, if a job has just read it and no handler has run since. */
-  private finishedAtMs: number | undefined;
+  /** The time, if a job has just read it and no handler has run since. Otherwise NaN. */
+  private finishedAtMs: number = NaN;
   private sliceEndMs: number = 0;
   private turn: NodeJS.Immediate | undefined;
   private reviewer: NodeJS.Timeout | undefined;
@@ -46,7 +46,7 @@ export class Scheduler {
   ) {
     const wake = (): void => this.wake();
     this.left = limit;
-    this.queue = new WorkQueue(worker.concurrency > 1, wake);
+    this.queue = new WorkQueue(wake);
     this.leases = new LeaseKeeper(this.queue, { wake, lost, runningJobs: (): Job[] => this.jobs });
   }
 
@@ -71,7 +71,7 @@ export class Scheduler {
   }
 
   /** Starts jobs now, unless the event loop is due a turn. */
-  pump(nowMs?: number): void {
+  pump(nowMs: number = NaN): void {
     this.finishedAtMs = nowMs;
     if (this.pumping) return;
     this.pumping = true;
@@ -123,8 +123,8 @@ export class Scheduler {
   private startJobs(): void {
     const { worker, jobs } = this;
     while (this.left > 0 && jobs.length < worker.concurrency && worker.wantsWork()) {
-      const nowMs = this.finishedAtMs ?? performance.now();
-      this.finishedAtMs = undefined;
+      const nowMs = Number.isNaN(this.finishedAtMs) ? performance.now() : this.finishedAtMs;
+      this.finishedAtMs = NaN;
       if (nowMs > this.sliceEndMs) return this.wake();
       const job = this.queue.take(Math.min(worker.batchSize, this.left));
       if (!job) return;
@@ -138,6 +138,7 @@ export class Scheduler {
     this.left -= job.size;
     const isLast = this.left === 0;
     this.worker.start(job, this);
+    if (job.slot >= 0 && this.worker.concurrency > 1) this.queue.holdSequences(job);
     if (isLast) this.onLimit();
   }
 

@@ -86,11 +86,7 @@ export class WorkQueue {
   private readonly freed: Fifo<Sequence> = new Fifo();
   private readonly fences: Fences;
 
-  /** With one job at a time, the order received is enough, and keys are read only after a failure. */
-  constructor(
-    private readonly isConcurrent: boolean,
-    onReady: () => void,
-  ) {
+  constructor(onReady: () => void) {
     this.fences = new Fences((key: SequenceKey, spans: Span[]): void => {
       this.readmit(key, spans);
       onReady();
@@ -108,6 +104,22 @@ export class WorkQueue {
     const job = new Job(sizeMax);
     if (this.freed.size === 0 || this.takeFreed(job)) this.takeArrived(job);
     return job.size > 0 ? job : undefined;
+  }
+
+  /**
+   * Call it before another job is taken while this one runs. If each job ends before the next, the order received is
+   * enough, and no key is read.
+   */
+  holdSequences(job: Job): void {
+    for (const { run, from, to } of job.spans) {
+      for (let index = from; index < (run.order === Order.KEY ? to : from + 1); index++) {
+        const key = run.keyOf(index);
+        if (key === undefined || this.sequences.has(key)) continue;
+        const sequence = { key, job, parked: undefined };
+        this.sequences.set(key, sequence);
+        this.hold(job, sequence);
+      }
+    }
   }
 
   finish(job: Job): void {
@@ -174,7 +186,7 @@ export class WorkQueue {
       const span = firstWaiting(this.arrived);
       if (!span || job.roomFor(span.run) === 0) return;
       const { run } = span;
-      const mayWait = this.isConcurrent || this.sequences.size > 0 || !this.fences.isEmpty;
+      const mayWait = this.sequences.size > 0 || !this.fences.isEmpty;
       const key = mayWait ? run.keyOf(span.from) : undefined;
       if (key !== undefined) this.takeInSequence(job, span, key);
       else span.from = job.take(run, span.from, mayWait && run.order === Order.KEY ? span.from + 1 : span.to);
@@ -193,10 +205,6 @@ export class WorkQueue {
       return park(sequence, run, from, to);
     }
     span.from = job.take(run, from, to);
-    if (sequence || !this.isConcurrent) return;
-    const fresh = { key, job, parked: undefined };
-    this.sequences.set(key, fresh);
-    this.hold(job, fresh);
   }
 
   private hold(job: Job, sequence: Sequence): void {

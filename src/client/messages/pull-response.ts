@@ -19,25 +19,24 @@ export interface SplitPullResponse {
 function readRun(reader: WireReader): LeasedSlice {
   const { bytes } = reader;
   const runEnd = reader.varint() + reader.at;
-  let [start, end, count, queue, firstOffset] = [0, 0, 0, 0, 0];
-  let [storedAtMs, epoch, firstSerial, firstLease, attempt] = [0, 0, 0, 0, 0];
+  const run = { bytes, start: 0, end: 0, count: 0, queue: 0, firstOffset: 0, storedAtMs: 0, epoch: 0, firstSerial: 0, firstLease: 0, attempt: 0 };
   while (reader.at < runEnd) {
     const tag = reader.varint();
-    if (tag === RUN_TAGS.queue) queue = reader.varint();
-    else if (tag === RUN_TAGS.firstOffset) firstOffset = reader.varint();
-    else if (tag === RUN_TAGS.count) count = reader.varint();
-    else if (tag === RUN_TAGS.storedAtMs) storedAtMs = reader.varint();
-    else if (tag === RUN_TAGS.epoch) epoch = reader.varint();
-    else if (tag === RUN_TAGS.firstSerial) firstSerial = reader.varint();
-    else if (tag === RUN_TAGS.firstLease) firstLease = reader.varint();
-    else if (tag === RUN_TAGS.attempt) attempt = reader.varint();
+    if (tag === RUN_TAGS.queue) run.queue = reader.varint();
+    else if (tag === RUN_TAGS.firstOffset) run.firstOffset = reader.varint();
+    else if (tag === RUN_TAGS.count) run.count = reader.varint();
+    else if (tag === RUN_TAGS.storedAtMs) run.storedAtMs = reader.varint();
+    else if (tag === RUN_TAGS.epoch) run.epoch = reader.varint();
+    else if (tag === RUN_TAGS.firstSerial) run.firstSerial = reader.varint();
+    else if (tag === RUN_TAGS.firstLease) run.firstLease = reader.varint();
+    else if (tag === RUN_TAGS.attempt) run.attempt = reader.varint();
     else if (tag === RUN_TAGS.messages) {
-      start = reader.delimited();
-      end = reader.at;
+      run.start = reader.delimited();
+      run.end = reader.at;
     } else reader.skip(tag);
   }
-  invariant(count <= end - start, "a run has more messages than bytes");
-  return { bytes, start, end, count, queue, firstOffset, storedAtMs, epoch, firstSerial, firstLease, attempt };
+  invariant(run.count <= run.end - run.start, "a run has more messages than bytes");
+  return run;
 }
 
 /** A broker that has yet to be upgraded sends a ReceivedMessage for each. That is a Message too, and so a run of one. */
