@@ -1,6 +1,8 @@
 import { once } from "node:events";
 import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
+import type { PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
+import type { ServerStream } from "../../src/common/rpc/server/server-stream.js";
 import { type Client, type Delivery, GantryError } from "../../src/client/index.js";
 import { all, backlog, clientOf, gate, quiet, random, range, SETTLED, setUp } from "./harness.js";
 import { Relay } from "./relay.js";
@@ -112,6 +114,67 @@ describe("leases", () => {
     await server.producer.send("t", {});
     await clientOf(relay.address).consume({ ...joining, limit: 1 }, () => undefined).closed;
     expect(await backlog(server.client, group)).toEqual(SETTLED);
+  });
+
+  it("of all of a client's groups are settled on one stream, which is replaced when it breaks", async () => {
+    const server = await setUp();
+    const relay = await Relay.start(server.address);
+    const client = clientOf(relay.address);
+    const seen: string[] = [];
+    const names = ["g1", "g2", "g3"];
+    for (const name of names) await client.consume({ ...joining, group: name }, (one) => seen.push(label(one))).ready;
+    const settled = () => Promise.all(names.map((name) => backlog(server.client, { ...group, name })));
+    await server.producer.send("t", { body: "a" });
+    await expect.poll(settled).toEqual([SETTLED, SETTLED, SETTLED]);
+    expect(relay.requests("Settle")).toHaveLength(1);
+    relay.onRequest = (name) => {
+      if (name !== "Ack" || relay.requests("Settle").length > 1) return;
+      // As a proxy does when a stream has carried more than it allows a request.
+      const error = new GantryError("LIMIT_EXCEEDED", "Too much.");
+      (relay.calls.at(-1)!.call as ServerStream).end(error);
+      throw error;
+    };
+    await server.producer.send("t", { body: "b" });
+    await expect.poll(settled).toEqual([SETTLED, SETTLED, SETTLED]);
+    expect([seen.sort().join(), relay.requests("Settle").length]).toEqual(["a.1,a.1,a.1,b.1,b.1,b.1", 2]);
+  });
+
+  it("work with a broker that knows neither runs nor the stream of settlements", async () => {
+    const server = await setUp();
+    await server.admin.createGroup({ ...group, backoffMs: [0] });
+    const relay = await Relay.start(server.address);
+    relay.onRequest = (name, request) => {
+      if (name === "Pull") request.wantsRuns = false;
+      if (name === "Settle") throw new GantryError("ADDRESS_UNUSABLE", "The server does not know this call.");
+    };
+    const sent = await Promise.all(["a1", "a2"].map((body) => server.producer.send("t", { body, orderKey: "a" })));
+    const seen: Delivery[] = [];
+    clientOf(relay.address).consume(joining, (message) => {
+      if (seen.push(message) === 1) throw new Error("no");
+    });
+    await expect.poll(() => backlog(server.client, group)).toEqual(SETTLED);
+    expect(seen.map(label)).toEqual(["a1.1", "a1.2", "a2.1"]);
+    expect(seen.slice(1)).toMatchObject(sent.map(({ id, queue, offset }) => ({ id, queue, offset, orderKey: "a" })));
+    expect(relay.requests("Settle")).toHaveLength(1);
+  });
+
+  it("go back at a recall if they only wait for a free handler, and stay if they wait for their key", async () => {
+    const server = await setUp();
+    await server.admin.createTopic({ name: "t", queues: 1 });
+    await server.admin.createGroup({ ...group, ackTimeoutMs: 600_000, maxAttempts: 1 });
+    const relay = await Relay.start(server.address);
+    await Promise.all(["a1", "b1", "a2", "b2"].map((body) => server.producer.send("t", { body, orderKey: body[0] })));
+    const finish = gate();
+    const seen: string[] = [];
+    clientOf(relay.address).consume(joining, (message) => (seen.push(label(message)), finish.opened));
+    await expect.poll(() => backlog(server.client, group)).toMatchObject({ inFlight: 4 });
+    const pull = relay.calls.find(({ name }) => name === "Pull")!.call as ServerStream<typeof PullResponseSchema>;
+    await expect.poll(() => (pull.send({ recall: true }), relay.requests("Release").length)).toBeGreaterThan(0);
+    const [{ ranges }] = relay.requests("Release");
+    expect(ranges.reduce((sum, { count }) => sum + count, 0)).toBe(2);
+    finish.open();
+    await expect.poll(() => backlog(server.client, group)).toEqual(SETTLED);
+    expect(seen).toEqual(["a1.1", "a2.1", "b1.1", "b2.1"]);
   });
 
   it("are taken up again on a new stream when heartbeats stop", async () => {

@@ -123,7 +123,6 @@ export class RecordingMember implements PullSink {
 
   deliver(delivery: Delivery): void {
     for (const response of encodeDelivery(delivery)) this.receive(response);
-    delivery.onSent?.();
   }
 
   private receive(encoded: Buffer): void {

@@ -19,7 +19,19 @@ export interface SplitPullResponse {
 function readRun(reader: WireReader): LeasedSlice {
   const { bytes } = reader;
   const runEnd = reader.varint() + reader.at;
-  const run = { bytes, start: 0, end: 0, count: 0, queue: 0, firstOffset: 0, storedAtMs: 0, epoch: 0, firstSerial: 0, firstLease: 0, attempt: 0 };
+  const run = {
+    bytes,
+    start: 0,
+    end: 0,
+    count: 0,
+    queue: 0,
+    firstOffset: 0,
+    storedAtMs: 0,
+    epoch: 0,
+    firstSerial: 0,
+    firstLease: 0,
+    attempt: 0,
+  };
   while (reader.at < runEnd) {
     const tag = reader.varint();
     if (tag === RUN_TAGS.queue) run.queue = reader.varint();

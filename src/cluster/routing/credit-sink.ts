@@ -84,10 +84,7 @@ export class CreditSink implements PullSink, CreditHolder {
   }
 
   deliver(delivery: Delivery): void {
-    const responses = this.encode(delivery);
-    const last = responses.pop() ?? NO_RESPONSE;
-    for (const response of responses) this.report(response);
-    this.report(last, delivery.onSent);
+    for (const response of this.encode(delivery)) this.report(response);
   }
 
   changed(group: Group): void {
@@ -114,8 +111,8 @@ export class CreditSink implements PullSink, CreditHolder {
     return (this.draft = emptyDraft());
   }
 
-  private report(response: EncodedResponse, onSent?: () => void): void {
-    const report: CreditReport = { ...(this.draft ?? emptyDraft()), response, onSent };
+  private report(response: EncodedResponse): void {
+    const report: CreditReport = { ...(this.draft ?? emptyDraft()), response };
     this.draft = undefined;
     this.account.report(report);
   }

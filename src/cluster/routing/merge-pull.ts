@@ -8,7 +8,7 @@ import { deliveryEncoder } from "../../common/model/encoding/pull-responses.js";
 import { encode } from "../../common/rpc/codec.js";
 import { CreditSink } from "./credit-sink.js";
 import type { ResponseStream } from "./response-stream.js";
-import { PullBudget } from "./pull-budget.js";
+import { PullBudget, type RemoteShares } from "./pull-budget.js";
 import { askEach, type ShardLookup } from "./shard-lookup.js";
 
 export interface PullPlan {
@@ -17,6 +17,7 @@ export interface PullPlan {
   readonly member: JoinOptions;
   readonly maxMessages: number;
   readonly maxBytes: number;
+  readonly remoteShares: RemoteShares;
 }
 
 /**
@@ -29,7 +30,7 @@ export async function mergePull(
   responses: ResponseStream,
   clock: Clock,
 ): Promise<void> {
-  const budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, responses);
+  const budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, responses, plan.remoteShares);
   let group = plan.ref.group.settings!;
   let started = false;
   const joinedAtMs = BigInt(Math.floor(clock.wallMs()));
@@ -53,6 +54,10 @@ export async function mergePull(
     sink.wake = (): void => membership.wake();
     share.holder = membership.remoteCredit ?? sink;
     share.isRemote = membership.remoteCredit !== undefined;
+    if (share.isRemote) {
+      plan.remoteShares.count++;
+      responses.onClose((): number => plan.remoteShares.count--);
+    }
     responses.onClose((cause: "ended" | "lost"): void => membership.leave(cause === "lost" ? "lost" : "stopped"));
     return membership.handle;
   });

@@ -145,7 +145,6 @@ export class PolledMember {
     const account: CreditAccount = {
       report: (report: CreditReport): void => {
         if (this.seats.get(id) === seat) this.report(seat, report);
-        report.onSent?.();
       },
       changed: (): void => undefined,
       end: (error: GantryError): void => this.unseat(id, seat, error),

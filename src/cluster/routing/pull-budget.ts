@@ -3,8 +3,21 @@ import type { ResponseStream } from "./response-stream.js";
 
 /** A shard in another process cannot see the stream's buffer fill, so this bounds what it adds to it. */
 const REMOTE_CREDIT_BYTES_MAX = 2 * 1024 * 1024;
+/** All of a node's pulls share this, but each of their remote shards gets at least the minimum. */
+const ALL_REMOTE_CREDIT_BYTES = 64 * 1024 * 1024;
+const REMOTE_CREDIT_BYTES_MIN = 16 * 1024;
 /** Each holder's last message may overshoot its credit, so a small budget of bytes goes to one at a time. */
 const PORTION_BYTES_MIN = 256 * 1024;
+
+/** Counts the shards in other processes that one node's pulls have joined. */
+export class RemoteShares {
+  count: number = 0;
+
+  get creditBytes(): number {
+    const evenBytes = Math.floor(ALL_REMOTE_CREDIT_BYTES / this.count);
+    return Math.max(REMOTE_CREDIT_BYTES_MIN, Math.min(evenBytes, REMOTE_CREDIT_BYTES_MAX));
+  }
+}
 
 /** One shard's standing in the budget. */
 export class Share {
@@ -29,8 +42,6 @@ export class Share {
  * Once one is starved, the others' unused credit is recalled, and the starved are served in turn.
  */
 export class PullBudget {
-  private readonly max: Amount;
-  private readonly responses: ResponseStream;
   private readonly shares: Share[] = [];
   /** In the order in which they asked. */
   private readonly starved: Set<Share> = new Set();
@@ -42,15 +53,15 @@ export class PullBudget {
   private leasedMessages: number = 0;
   private started: boolean = false;
 
-  constructor(max: Amount, responses: ResponseStream) {
-    this.max = max;
-    this.responses = responses;
+  constructor(
+    private readonly max: Amount,
+    private readonly responses: ResponseStream,
+    private readonly remoteShares: RemoteShares,
+  ) {
     this.freeMessages = max.messages;
     this.freeBytes = max.bytes;
     responses.onRoom((): void => this.lend());
     responses.keepWhile?.((): boolean => this.leasedMessages > 0);
-    // A closed stream drops what it is given, which frees the memory of the responses that still wait.
-    responses.onClose((): void => this.shares.forEach((share: Share): void => this.write(share)));
   }
 
   addShare(): Share {
@@ -79,7 +90,6 @@ export class PullBudget {
       if (!share.draining) this.starved.add(share);
     }
     if (report.response.length > 0) share.waiting.push(report);
-    else report.onSent?.();
     this.write(share);
     if (refunded.bytes > 0) for (const other of this.shares) this.write(other);
     this.lend();
@@ -87,12 +97,12 @@ export class PullBudget {
 
   private write({ waiting }: Share): void {
     for (let next = waiting[0]; next; next = waiting[0]) {
-      const { leased, lastBytes, response, onSent } = next;
+      const { leased, lastBytes, response } = next;
       const isOver = this.sentBytes > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes;
-      if (leased.messages > 0 && isOver && !this.responses.closed) return;
+      if (leased.messages > 0 && isOver) return;
       waiting.shift();
       this.sentBytes += leased.bytes;
-      this.responses.write(response, onSent);
+      this.responses.write(response);
     }
   }
 
@@ -115,7 +125,7 @@ export class PullBudget {
     const portionMessages = Math.ceil(this.max.messages / holders);
     let portionBytes = Math.min(this.max.bytes, Math.max(Math.ceil(this.max.bytes / holders), PORTION_BYTES_MIN));
     if (share.isRemote) {
-      portionBytes = Math.min(portionBytes, REMOTE_CREDIT_BYTES_MAX);
+      portionBytes = Math.min(portionBytes, this.remoteShares.creditBytes);
       // A grant costs a message on the network.
       if (share.messages > portionMessages / 2 && share.bytes > portionBytes / 2) return;
     }

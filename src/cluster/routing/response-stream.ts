@@ -10,8 +10,7 @@ export interface ResponseStream {
   readonly silent?: boolean;
   /** A silent caller is not given up for as long as `holdsLeases` returns true. */
   keepWhile?(holdsLeases: () => boolean): void;
-  /** `onSent` runs once, when the response has left this process or been dropped. */
-  write(response: EncodedResponse, onSent?: () => void): void;
+  write(response: EncodedResponse): void;
   end(error?: GantryError): void;
   /** `listener` runs each time that room comes back. */
   onRoom(listener: () => void): void;

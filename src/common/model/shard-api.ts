@@ -98,8 +98,6 @@ export interface Delivery {
   readonly slices: readonly LeasedSlice[];
   /** Other members are idle: asks this one to release what it has not started. */
   readonly recall?: boolean;
-  /** Called once, when the responses have left this process or been dropped. It may be before `deliver` returns. */
-  readonly onSent?: (() => void) | undefined;
 }
 
 /** Where one shard's share of a pull goes. The shard calls it synchronously, so shards can share one budget. */
@@ -138,8 +136,6 @@ export interface Amount {
 export interface CreditReport {
   /** An encoded PullResponse, or empty. */
   readonly response: EncodedResponse;
-  /** Call it once the response has left this process or been dropped. */
-  readonly onSent?: (() => void) | undefined;
   /** The messages in it, and the size of the last, or less. */
   readonly leased: Amount;
   readonly lastBytes: number;

@@ -48,9 +48,9 @@ export class GrpcResponseStream implements ResponseStream {
     this.stream.keepsConnection = holdsLeases;
   }
 
-  write(response: EncodedResponse, onSent?: () => void): void {
+  write(response: EncodedResponse): void {
     this.wroteAtMs = this.clock.monotonicMs();
-    this.stream.write(response, onSent);
+    this.stream.write(response);
     this.wasFull ||= !this.hasRoom();
   }
 

@@ -1,7 +1,7 @@
 import { expect, it } from "vitest";
 import { CreditSink } from "../../../src/cluster/routing/credit-sink.js";
 import type { ResponseStream } from "../../../src/cluster/routing/response-stream.js";
-import { PullBudget } from "../../../src/cluster/routing/pull-budget.js";
+import { PullBudget, RemoteShares } from "../../../src/cluster/routing/pull-budget.js";
 import { seededRandom } from "../../support/simulated-disk.js";
 
 const KIB = 1024;
@@ -27,7 +27,6 @@ async function run(seed: number) {
   const reading = wire();
   const outlet = {
     hasRoom: () => !client.full,
-    onClose() {},
     onRoom: (listener) => (client.onRoom = listener),
     write(response: Buffer) {
       const { shard, sizes } = JSON.parse(response.toString());
@@ -48,7 +47,7 @@ async function run(seed: number) {
       reading.push(() => ((client.full = false), client.onRoom()));
     },
   } as unknown as ResponseStream;
-  const budget = new PullBudget(max, outlet);
+  const budget = new PullBudget(max, outlet, Object.assign(new RemoteShares(), { count: pick([1, 10_000]) }));
 
   let total = 0;
   const shards = Array.from({ length: pick([1, 2, 3, 5]) }, (_, shard) => {

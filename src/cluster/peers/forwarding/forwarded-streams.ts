@@ -27,8 +27,7 @@ export type StopReason = "lost" | "stopped";
 
 /** The way back to the caller. It takes nothing more once the call is over. */
 export interface Reply {
-  /** `onSent` runs once, when the step has left this process or been dropped. */
-  send(step: ResponseStep, onSent?: () => void): void;
+  send(step: ResponseStep): void;
   fail(caught: unknown): void;
 }
 
@@ -46,8 +45,8 @@ export function servePull(
   clock: Clock,
 ): ServedStream {
   const account: CreditAccount = {
-    report: ({ response, onSent, ...amounts }: CreditReport): void =>
-      reply.send({ case: "report", value: { ...amounts, response: joinParts(response) } }, onSent),
+    report: ({ response, ...amounts }: CreditReport): void =>
+      reply.send({ case: "report", value: { ...amounts, response: joinParts(response) } }),
     changed: (value: Group): void => reply.send({ case: "groupChanged", value }),
     end: (error: unknown): void => reply.fail(error),
   };

@@ -173,22 +173,22 @@ class ServedConnection implements RequestListener {
   }
 
   private replyTo(number: number): Reply {
-    const send = (step: ResponseStep, onSent?: () => void): void => {
-      if (!this.streams.has(number)) return onSent?.();
-      this.send(number, step, onSent);
+    const send = (step: ResponseStep): void => {
+      if (!this.streams.has(number)) return;
+      this.send(number, step);
       if (step?.case === "answer" || step?.case === "error") this.stopStream(number, "stopped");
     };
     return { send, fail: (caught: unknown): void => send(this.failure(caught)) };
   }
 
-  private send(number: number, step: ResponseStep, onSent?: () => void): void {
+  private send(number: number, step: ResponseStep): void {
     const response = encode(ForwardResponseSchema, { number, step });
     // The caller could only drop the whole connection.
     if (response.length > TRANSPORT_REQUEST_BYTES) {
       throw tooLarge("answer", response.length, TRANSPORT_REQUEST_BYTES, "bytes", "Ask for less at once.");
     }
     this.heartbeat.sent();
-    this.stream.write(response, onSent);
+    this.stream.write(response);
   }
 
   private failure(caught: unknown): ResponseStep {

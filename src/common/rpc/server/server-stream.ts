@@ -53,8 +53,6 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   private readonly call: ServerWritableStream<Buffer, Buffer> | ServerDuplexStream<Buffer, Buffer>;
   private readonly output: Output;
   private readonly closeListeners: ((cause: CloseCause) => void)[] = [];
-  /** The `onSent` of each response that has not left yet. */
-  private readonly unsent: Set<{ onSent(): void }> = new Set();
   private account: BacklogAccount | undefined;
   private cause: CloseCause = "ended";
 
@@ -114,23 +112,17 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.write(encode(this.output, response));
   }
 
-  /**
-   * Sends a response that is already encoded, or drops it if the stream is closed. `onSent` runs once, when the response
-   * has left or the stream has closed.
-   */
-  write(response: EncodedResponse, onSent?: () => void): void {
-    if (this.closed) return onSent?.();
+  /** Sends a response that is already encoded. Does nothing once the stream is closed. */
+  write(response: EncodedResponse): void {
+    if (this.closed) return;
     const size = sizeOfParts(response);
     const bytes = size + RESPONSE_OVERHEAD_BYTES;
-    const unsent = onSent && { onSent };
     this.bufferedBytes += bytes;
     this.account?.add(bytes);
-    if (unsent) this.unsent.add(unsent);
     if (size > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
     this.call.write(this.http2Stream ? (response as Buffer) : joinParts(response), (): void => {
       this.bufferedBytes -= bytes;
       this.account?.sent(bytes);
-      if (unsent && this.unsent.delete(unsent)) unsent.onSent();
       if (!this.closed) this.onFlush?.();
     });
   }
@@ -168,8 +160,6 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     this.cause = cause;
     this.connection?.streams.delete(this);
     for (const listener of this.closeListeners.splice(0)) listener(cause);
-    for (const { onSent } of this.unsent) onSent();
-    this.unsent.clear();
   }
 }
 

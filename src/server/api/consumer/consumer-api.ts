@@ -17,6 +17,7 @@ import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Settlement } from "../../../common/model/shard-api.js";
 import { mergePull } from "../../../cluster/routing/merge-pull.js";
+import { RemoteShares } from "../../../cluster/routing/pull-budget.js";
 import { mergeRead } from "../../../cluster/routing/merge-read.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
 import { routeSettlement } from "../../../cluster/routing/route-settlement.js";
@@ -37,11 +38,9 @@ function cutToBytes(text: string, bytesMax: number): string {
 
 /** The operations of the Consumer service. */
 export class ConsumerApi {
-  private readonly context: ApiContext;
+  private readonly remoteShares: RemoteShares = new RemoteShares();
 
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
+  constructor(private readonly context: ApiContext) {}
 
   /** Resolves once the member has joined, and writes encoded PullResponses until the stream closes. */
   async pull(principal: Principal, request: PullRequest, responses: ResponseStream): Promise<void> {
@@ -83,6 +82,7 @@ export class ConsumerApi {
       },
       maxMessages: request.maxMessages || 1,
       maxBytes: request.maxBytes || DEFAULTS.pullBytes,
+      remoteShares: this.remoteShares,
     };
     await mergePull(shards, plan, responses, clock);
   }

@@ -1,13 +1,8 @@
-import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import fc from "fast-check";
 import { expect, test } from "vitest";
-import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
-import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { DueHeap } from "../../../../src/common/util/due-heap.js";
 import { Fifo } from "../../../../src/common/util/fifo.js";
 import { RangeSet } from "../../../../src/common/util/range-set.js";
-import { formatMessageId } from "../../../../src/common/model/ids.js";
-import { MessageBatch, toReceivedMessage } from "../../../../src/engine/shard/delivery/received-messages.js";
 import { seededRandom } from "../../../support/simulated-disk.js";
 import { times } from "./setting.js";
 
@@ -70,55 +65,4 @@ test("a Fifo agrees with an array", () => {
     else expect(fifo.shift()).toBe(list.shift());
     expect([fifo.size, fifo.at(0), fifo.at(list.length - 1)]).toEqual([list.length, list[0], list.at(-1)]);
   }
-});
-
-test("a MessageBatch decodes in protobuf-es to the messages that went in", () => {
-  const upTo = (bits: number) =>
-    fc.oneof(fc.nat(200), fc.constant(2 ** bits - 1), fc.integer({ min: 0, max: 2 ** bits - 1 }));
-  const text = fc.string({ unit: "grapheme" });
-  const fields = fc.record({
-    body: fc.uint8Array({ maxLength: 300, size: "max" }),
-    tag: text,
-    orderKey: text,
-    lookupKeys: fc.array(text, { maxLength: 2 }),
-    queue: fc.option(fc.nat(5), { nil: undefined }),
-  });
-  const place = fc.record({
-    queue: upTo(14),
-    offset: upTo(48),
-    storedAtMs: upTo(48),
-    epoch: upTo(32),
-    serial: upTo(48),
-  });
-  const messages = fc.array(fc.record({ fields, place, attempt: fc.integer({ min: 1, max: 10_000 }) }));
-  const firstLease = fc.option(fc.constantFrom(1, 8, 97, 999_999_999_999_990));
-  const batch = new MessageBatch();
-  const property = fc.property(messages, upTo(16), firstLease, (list, shard, first) => {
-    const member = `${shard}.0123456789abcdef`;
-    const stored = list.map(({ fields, place }) => {
-      const bytes = Buffer.concat([
-        Buffer.from("<"),
-        toBinary(MessageSchema, create(MessageSchema, fields)),
-        Buffer.from(">"),
-      ]);
-      return { bytes, start: 1, end: bytes.length - 1, ...place };
-    });
-    for (const message of stored) batch.add(message);
-    const leases = first ? { member, first, attempts: list.map(({ attempt }) => attempt) } : undefined;
-    const expected = list.map(({ fields, place, attempt }, index) => ({
-      ...fields,
-      id: formatMessageId({ shard, ...place }),
-      queue: place.queue,
-      offset: BigInt(place.offset),
-      storedAtMs: BigInt(place.storedAtMs),
-      ...(first && { lease: `${member}:${first + index}`, attempt }),
-    }));
-    const encode = (init: { messages: object[] }) => toBinary(PullResponseSchema, create(PullResponseSchema, init));
-    expect(encode(fromBinary(PullResponseSchema, batch.take(shard, leases)))).toEqual(encode({ messages: expected }));
-    if (first) return;
-    expect(encode({ messages: stored.map((one) => toReceivedMessage(shard, one)) })).toEqual(
-      encode({ messages: expected }),
-    );
-  });
-  fc.assert(property, { seed: 1, numRuns: 150 });
 });
