@@ -13,7 +13,8 @@ export function settingFacts(settings: readonly Setting[], message: object): Rec
     facts[setting.label] = (
       <>
         <UserText text={text.join(", ")} />
-        <div class="muted">{setting.help}</div>
+        <br />
+        <small class="muted">{setting.help}</small>
       </>
     );
   }
