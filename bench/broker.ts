@@ -12,6 +12,8 @@ export interface BrokerOptions {
   nodeFlags: readonly string[];
   /** For `gantry serve`. */
   serveFlags?: readonly string[];
+  /** The `gantry` command to run. Default: this checkout's. */
+  command?: string;
 }
 
 /** A real `gantry serve` on a fresh data directory, and a client of it. A restart replaces all three fields. */
@@ -62,9 +64,9 @@ export class Broker {
   }
 
   private async start(): Promise<void> {
-    const { nodeFlags, serveFlags = [] } = this.options;
+    const { nodeFlags, serveFlags = [], command = GANTRY_COMMAND } = this.options;
     const serve = ["serve", "--data", this.data, "--listen", "127.0.0.1:0", ...serveFlags];
-    this.process = new Child([...nodeFlags, GANTRY_COMMAND, ...serve]);
+    this.process = new Child([...nodeFlags, command, ...serve]);
     this.address = await this.process.listening();
     this.client = connect(this.address);
   }

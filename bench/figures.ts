@@ -30,14 +30,18 @@ export function formatNumber(value: number): string {
   return Number.isNaN(value) ? "n/a" : value.toLocaleString("en-US", { maximumSignificantDigits: 3 });
 }
 
-/** A Markdown table that also lines up in a terminal. */
 export function formatFigures(figures: readonly Figure[]): string {
   const head = ["Figure", "Median", "Lowest", "Highest", "Unit"];
   const rows = figures.map(({ name, median, min, max, unit }) => [name, ...[median, min, max].map(formatNumber), unit]);
+  return formatTable(head, rows, (column) => column >= 1 && column <= 3);
+}
+
+/** A Markdown table that also lines up in a terminal. */
+export function formatTable(head: string[], rows: string[][], isNumeric: (column: number) => boolean): string {
   const widths = head.map((_, column) => Math.max(...[head, ...rows].map((row) => row[column]?.length ?? 0)));
   const line = (cells: string[]): string => {
     const padded = widths.map((width, column) =>
-      column >= 1 && column <= 3 ? cells[column]?.padStart(width) : cells[column]?.padEnd(width),
+      isNumeric(column) ? cells[column]?.padStart(width) : cells[column]?.padEnd(width),
     );
     return `| ${padded.join(" | ")} |`;
   };

@@ -1,5 +1,9 @@
 import { availableParallelism, cpus, totalmem, type } from "node:os";
-import { InvalidArgumentError } from "commander";
+import { fileURLToPath } from "node:url";
+import { type Command, InvalidArgumentError } from "commander";
+
+/** Where the peers are installed. This file runs from dist/bench. */
+export const DEFAULT_CACHE: string = fileURLToPath(new URL("../../.bench", import.meta.url));
 
 export function parseCount(text: string): number {
   if (!/^[1-9]\d?$/.test(text)) throw new InvalidArgumentError("Give a whole number from 1 to 99.");
@@ -11,4 +15,13 @@ export function describeMachine(): string {
     `${availableParallelism()} cores (${cpus()[0]?.model.trim() ?? "unknown"}), ` +
     `${Math.round(totalmem() / 2 ** 30)} GiB, ${type()}, Node ${process.version}`
   );
+}
+
+/** The items that a list of ids names, or all of them. */
+export function pick<T extends { id: string }>(program: Command, all: T[], list: string | undefined, what: string): T[] {
+  const ids = list?.split(",").map((id) => id.trim());
+  const unknown = ids?.find((id) => !all.some((item) => item.id === id));
+  const known = all.map(({ id }) => id).join(", ");
+  if (unknown !== undefined) program.error(`error: there is no ${what} "${unknown}". Choose from: ${known}.`);
+  return all.filter(({ id }) => ids?.includes(id) ?? true);
 }

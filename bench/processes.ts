@@ -91,6 +91,10 @@ export class Child {
     return createInterface({ input: this.child.stdout })[Symbol.asyncIterator]();
   }
 
+  signal(signal: NodeJS.Signals): void {
+    this.child.kill(signal);
+  }
+
   freeze(): void {
     this.child.kill("SIGSTOP");
   }
@@ -101,6 +105,12 @@ export class Child {
 
   end(signal: NodeJS.Signals): Promise<void> {
     this.child.kill(signal);
+    return this.exited;
+  }
+
+  /** For a process that ends by itself once its input does. */
+  endInput(): Promise<void> {
+    this.child.stdin.end();
     return this.exited;
   }
 
@@ -121,8 +131,12 @@ export class Child {
 
   /** What it has read from the disk rather than the page cache. NaN where the system does not tell. */
   diskReadBytes(): number {
-    const path = `/proc/${this.child.pid}/io`;
-    return existsSync(path) ? Number(/^read_bytes: (\d+)/m.exec(readFileSync(path, "utf8"))?.[1]) : NaN;
+    return this.ioCounter("read_bytes");
+  }
+
+  /** What it has read from files and sockets. NaN where the system does not tell. */
+  readBytes(): number {
+    return this.ioCounter("rchar");
   }
 
   /** User and system time of all threads. NaN where the system does not tell. */
@@ -131,6 +145,11 @@ export class Child {
     const stat = readFileSync(`/proc/${this.child.pid}/stat`, "utf8");
     const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
     return (Number(fields[11]) + Number(fields[12])) * TICK_MS;
+  }
+
+  private ioCounter(field: string): number {
+    const path = `/proc/${this.child.pid}/io`;
+    return existsSync(path) ? Number(new RegExp(`^${field}: (\\d+)`, "m").exec(readFileSync(path, "utf8"))?.[1]) : NaN;
   }
 
   private statusMiB(field: string): number {

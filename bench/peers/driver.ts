@@ -7,16 +7,20 @@
 //   consume MS MOST         drains the backlog, timed from its first message to the last acknowledgement
 //   both MS MOST            sends to a waiting consumer, timed until all is acknowledged; at `rate`, if there is one
 //   catch-up MS MOST        drains the backlog while sends go on at `rate`
+//   prepare                 creates new groups for the next replay (Gantry)
+//   replay MS MOST          has those groups drain all that was ever sent, but for no longer than that (Gantry)
 //   close                   closes the producers
 import type { Child } from "../processes.js";
 import type { Settings } from "./workloads.js";
 
-export type Step = "send" | "consume" | "both" | "catch-up";
+export type Step = "send" | "consume" | "both" | "catch-up" | "replay";
 
 export interface Outcome {
   messages: number;
   seconds: number;
   redelivered: number;
+  /** A replay ran out of time. */
+  isCutShort?: boolean;
   /** From when a send was due until its delivery, for each one sent at a fixed rate. */
   latenciesUs: number[];
 }
@@ -36,6 +40,10 @@ export class Driver {
 
   async step(step: Step, ms: number, messagesMax: number): Promise<Outcome> {
     return (await this.ask(`${step} ${Math.ceil(ms)} ${Math.ceil(messagesMax)}`)) as Outcome;
+  }
+
+  async prepare(): Promise<void> {
+    await this.ask("prepare");
   }
 
   async close(): Promise<void> {

@@ -3,20 +3,16 @@ import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
 import { Argument, Command, InvalidArgumentError } from "commander";
-import { describeMachine, parseCount } from "../options.js";
-import { Child, withDirectory } from "../processes.js";
+import { DEFAULT_CACHE, describeMachine, parseCount, pick } from "../options.js";
 import { drawChart } from "./chart.js";
 import { install } from "./install.js";
+import { runIsolated } from "./namespaces.js";
 import { formatReport } from "./report.js";
 import type { Cell, Results, SystemResult } from "./results.js";
 import { SUITES, type System } from "./systems.js";
 import type { Workload } from "./workloads.js";
 
 const ISOLATED = fileURLToPath(new URL("isolated.js", import.meta.url));
-const DEFAULT_CACHE = fileURLToPath(new URL("../../../.bench", import.meta.url));
-const NAMESPACES = ["--user", "--map-root-user", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"];
-/** Java looks the host's name up, and would otherwise wait for a name server that it cannot reach. */
-const ENTER = 'ip link set lo up && hostname localhost && export HOME="$0" TMPDIR="$0" && cd "$0" && exec "$@"';
 const ROUNDS = 3;
 
 interface Options {
@@ -28,14 +24,6 @@ interface Options {
   cache: string;
   out?: string;
   report?: boolean;
-}
-
-function pick<T extends { id: string }>(all: T[], list: string | undefined, what: string): T[] {
-  const ids = list?.split(",").map((id) => id.trim());
-  const unknown = ids?.find((id) => !all.some((item) => item.id === id));
-  const known = all.map(({ id }) => id).join(", ");
-  if (unknown !== undefined) program.error(`error: there is no ${what} "${unknown}". Choose from: ${known}.`);
-  return all.filter(({ id }) => ids?.includes(id) ?? true);
 }
 
 function parseMinutes(text: string): number {
@@ -67,8 +55,8 @@ function prepare(system: System, workloads: Workload[], cache: string): SystemRe
 }
 
 function plan(name: Results["suite"], options: Options, cache: string): Results {
-  const systems = pick(SUITES[name].systems, options.systems, "system");
-  const workloads = pick(SUITES[name].workloads, options.workloads, "workload");
+  const systems = pick(program, SUITES[name].systems, options.systems, "system");
+  const workloads = pick(program, SUITES[name].workloads, options.workloads, "workload");
   const rounds = options.rounds ?? (options.quick ? 1 : ROUNDS);
   const seconds = systems.reduce((total, system) => total + system.seconds, 0) * Math.max(1, rounds / ROUNDS);
   return {
@@ -85,24 +73,6 @@ function plan(name: Results["suite"], options: Options, cache: string): Results 
   };
 }
 
-function runIsolated(file: string, cache: string): Promise<void> {
-  return withDirectory(async (scratch: string) => {
-    const child = new Child(
-      [...NAMESPACES, "sh", "-c", ENTER, scratch, process.execPath, ISOLATED, file, cache],
-      "unshare",
-    );
-    let started = false;
-    for await (const line of child.lines()) {
-      started = true;
-      console.error(line);
-    }
-    await child.end("SIGKILL");
-    if (child.stderr) console.error(child.stderr);
-    if (!started && child.stderr)
-      console.error("The run needs Linux, `unshare`, `ip`, and the right to make namespaces.");
-  });
-}
-
 async function main(name: Results["suite"], options: Options): Promise<void> {
   const cache = resolve(options.cache);
   const out = resolve(options.out ?? join(cache, "results"));
@@ -111,7 +81,7 @@ async function main(name: Results["suite"], options: Options): Promise<void> {
     const planned = plan(name, options, cache);
     mkdirSync(out, { recursive: true });
     writeFileSync(file, JSON.stringify(planned, undefined, 2));
-    await runIsolated(file, cache);
+    await runIsolated([ISOLATED, file, cache]);
   }
   const results = JSON.parse(readFileSync(file, "utf8")) as Results;
   const report = formatReport(results);

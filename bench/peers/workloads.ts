@@ -13,6 +13,14 @@ export interface Settings {
   /** Messages a second offered while a consumer runs. 0: as many as are taken. */
   rate: number;
   transactions: boolean;
+  /** Message n goes to topic n modulo this. Default 1. Only Gantry's and RocketMQ's drivers know more. */
+  topics?: number;
+  /** How many of the topics are consumed. Default: all. The rest of these settings are for Gantry's driver alone. */
+  consumedTopics?: number;
+  /** For each topic. Default 1. */
+  groups?: number;
+  /** Default: a call for each message, which succeeds. */
+  handler?: "batch" | "fail-once" | "dead-letter" | "redrive";
 }
 
 export interface Workload extends Omit<Settings, "topic" | "rate"> {

@@ -39,6 +39,11 @@ final class RocketMqBatcher implements Load.Connection {
       // The blocking call saves a hop between threads.
       RocketMqDriver.check(producer.send(message, nextQueue()));
       window.release();
+    } else if (settings.topics() > 1) {
+      // A batch is of one topic, and these messages must lie interleaved in the log.
+      MessageQueue queue = nextQueue();
+      message.setTopic(queue.getTopic());
+      dispatch(List.of(message), queue, () -> {});
     } else if (key < 0) {
       unkeyed.add(message);
       if (unkeyed.size() == UNKEYED_BATCH_MAX) flush();

@@ -1,4 +1,6 @@
 import java.lang.reflect.Field;
+import java.util.ArrayList;
+import java.util.Comparator;
 import java.util.List;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
@@ -56,7 +58,7 @@ public final class RocketMqDriver implements Load.Client {
 
   /** A client commits each queue's offset and leaves, and may then wait for seconds for its idle threads. */
   static void shutDown(Settings settings, Load.Work shutdown) throws InterruptedException {
-    Load.start(shutdown).join(500 + settings.queues() / 2);
+    Load.start(shutdown).join(500 + settings.topics() * settings.queues() / 2);
   }
 
   /** Clients of one instance name would share a connection. */
@@ -74,15 +76,19 @@ public final class RocketMqDriver implements Load.Client {
 
   @Override
   public void createTopic(Settings settings) throws Exception {
-    TopicConfig topic = new TopicConfig(settings.topic(), settings.queues(), settings.queues());
-    topic.getAttributes().put("+message.type", settings.transactions() ? "TRANSACTION" : "NORMAL");
-    admin.createAndUpdateTopicConfig(broker, topic);
+    List<TopicConfig> topics = new ArrayList<>();
+    for (String name : settings.topicNames()) {
+      TopicConfig topic = new TopicConfig(name, settings.queues(), settings.queues());
+      topic.getAttributes().put("+message.type", settings.transactions() ? "TRANSACTION" : "NORMAL");
+      topics.add(topic);
+    }
+    admin.createAndUpdateTopicConfigList(broker, topics);
     SubscriptionGroupConfig group = new SubscriptionGroupConfig();
     group.setGroupName(settings.topic());
     admin.createAndUpdateSubscriptionGroupConfig(broker, group);
     for (; ; Thread.sleep(50)) {
       try {
-        admin.examineTopicRouteInfo(settings.topic());
+        admin.examineTopicRouteInfo(topics.get(topics.size() - 1).getTopicName());
         return;
       } catch (MQClientException notRegisteredYet) {
         continue;
@@ -95,7 +101,10 @@ public final class RocketMqDriver implements Load.Client {
     if (settings.transactions()) return connectForTransactions(settings, window);
     DefaultMQProducer producer = configure(new DefaultMQProducer("producers"));
     producer.start();
-    List<MessageQueue> queues = producer.fetchPublishMessageQueues(settings.topic());
+    List<MessageQueue> queues = new ArrayList<>();
+    for (String topic : settings.topicNames()) queues.addAll(producer.fetchPublishMessageQueues(topic));
+    // Neighbours in the list are of different topics.
+    if (settings.topics() > 1) queues.sort(Comparator.comparingInt(MessageQueue::getQueueId));
     return new RocketMqBatcher(producer, queues, settings, window);
   }
 
@@ -156,7 +165,7 @@ public final class RocketMqDriver implements Load.Client {
     consumer.setConsumeThreadMax(threads);
     consumer.setAwaitTerminationMillisWhenShutdown(5000);
     pullAtOnce(consumer.getDefaultMQPushConsumerImpl());
-    consumer.subscribe(settings.topic(), "*");
+    for (String topic : settings.topicNames()) consumer.subscribe(topic, "*");
     if (settings.keys() > 0) {
       consumer.registerMessageListener((MessageListenerOrderly) (messages, context) -> {
         for (MessageExt message : messages) ledger.receive(message.getBody());

@@ -1,9 +1,12 @@
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
+import java.util.stream.IntStream;
 
 /** What `open` says about a workload. */
 record Settings(
-    String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions) {
+    String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions,
+    int topics) {
 
   static Settings parse(String[] words) {
     Map<String, String> fields = new HashMap<>();
@@ -19,7 +22,12 @@ record Settings(
         Integer.parseInt(fields.get("inFlight")),
         Integer.parseInt(fields.get("connections")),
         Integer.parseInt(fields.get("rate")),
-        Boolean.parseBoolean(fields.get("transactions")));
+        Boolean.parseBoolean(fields.get("transactions")),
+        Integer.parseInt(fields.getOrDefault("topics", "1")));
+  }
+
+  List<String> topicNames() {
+    return IntStream.range(0, topics).mapToObj(index -> index == 0 ? topic : topic + "-" + index).toList();
   }
 
   /** How many sends one connection may have unanswered. */

@@ -1,19 +1,99 @@
-// Gantry's public SDK, with its defaults. The argument is the server's address.
-import { connect } from "../../../src/client/index.js";
+// Gantry's public SDK, with its defaults. The arguments are the server's address, and the SDK's URL if it is another's.
+import { setTimeout as sleep } from "node:timers/promises";
+import type * as Sdk from "../../../src/client/index.js";
 import { CONCURRENCY } from "../../scenario.js";
-import { fail } from "./ledger.js";
+import type { Settings } from "../workloads.js";
+import { fail, type Ledger } from "./ledger.js";
 import { serve } from "./load.js";
 
-const address = process.argv[2] ?? "";
+const ADMIN_CALLS_AT_ONCE = 32;
+
+const [address = "", sdkUrl = "../../../src/client/index.js"] = process.argv.slice(2);
+const { connect } = (await import(sdkUrl)) as typeof Sdk;
 const shared = connect(address);
+/** Counts the times that new groups were made. */
+let generation = 0;
+
+interface Group {
+  topic: string;
+  group: string;
+  index: number;
+}
+
+function topicsOf({ topic, topics = 1 }: Settings): string[] {
+  return Array.from({ length: topics }, (_, index) => (index === 0 ? topic : `${topic}-${index}`));
+}
+
+function groupsOf(settings: Settings): Group[] {
+  const { consumedTopics, groups = 1 } = settings;
+  return topicsOf(settings)
+    .slice(0, consumedTopics)
+    .flatMap((topic) => Array.from({ length: groups }, (_, index) => ({ topic, group: `g${generation}-${index}`, index })));
+}
+
+async function forAll<Item>(items: Item[], call: (item: Item) => Promise<unknown>): Promise<void> {
+  const left = items.values();
+  const work = async (): Promise<void> => {
+    for (const item of left) await call(item);
+  };
+  await Promise.all(Array.from({ length: ADMIN_CALLS_AT_ONCE }, work));
+}
+
+function createGroups(settings: Settings): Promise<void> {
+  const { handler } = settings;
+  const policy = handler === "fail-once" ? { backoffMs: [1] } : handler && handler !== "batch" ? { maxAttempts: 1 } : {};
+  return forAll(groupsOf(settings), ({ topic, group }) => shared.admin.createGroup({ name: group, topic, ...policy }));
+}
+
+function refuse(): never {
+  throw new Error("The handler fails on purpose.");
+}
+
+function consume({ topic, group, index }: Group, { handler }: Settings, ledger: Ledger): Sdk.Consumer {
+  if (handler === "batch") {
+    return shared.consumeBatches({ topic, group }, (messages) => {
+      for (const { body } of messages) ledger.receive(body, index);
+    });
+  }
+  const options = { topic, group, concurrency: CONCURRENCY, ...(handler && { onError: () => undefined }) };
+  if (handler === "fail-once")
+    return shared.consume(options, ({ body, attempt }) => (attempt === 1 ? refuse() : ledger.receive(body, index)));
+  return shared.consume(options, ({ body }) => {
+    ledger.receive(body, index);
+    if (handler === "dead-letter") refuse();
+  });
+}
+
+/** Resolves once every message is a dead letter. */
+async function allDead({ topic, group }: Group, count: number): Promise<void> {
+  for (; ; await sleep(5)) {
+    const { queues } = (await shared.admin.describeGroup({ topic, name: group })).status;
+    if (queues.reduce((sum, { dead }) => sum + dead, 0) >= count) return;
+  }
+}
+
+async function redriveAll({ topic, group }: Group): Promise<void> {
+  while ((await shared.admin.redriveDeadLetters({ topic, group, all: true })).left > 0) await sleep(5);
+}
 
 await serve({
-  async createTopic({ topic, queues }) {
-    await shared.admin.createTopic({ name: topic, queues });
-    await shared.admin.createGroup({ name: topic, topic });
+  async createTopic(settings) {
+    await forAll(topicsOf(settings), (name) => shared.admin.createTopic({ name, queues: settings.queues }));
+    await createGroups(settings);
   },
 
-  async connect({ topic, keys, transactions }) {
+  async prepare(settings, ledger) {
+    generation++;
+    await createGroups(settings);
+    for (const group of settings.handler === "redrive" ? groupsOf(settings) : []) {
+      const consumer = shared.consume({ topic: group.topic, group: group.group, concurrency: CONCURRENCY, onError: () => undefined }, refuse);
+      await allDead(group, ledger.sent);
+      await consumer.close();
+    }
+  },
+
+  async connect(settings) {
+    const { topic, keys, transactions } = settings;
     const client = connect(address);
     const close = (): Promise<void> => client.close();
     if (transactions) {
@@ -21,19 +101,25 @@ await serve({
       return { send: async (body) => (await producer.prepare(topic, { body })).commit(), close };
     }
     const producer = client.producer();
+    const topics = topicsOf(settings);
     const orderKeys = Array.from({ length: keys }, (_, key) => `key-${key}`);
     return {
-      send: (body, key) => producer.send(topic, key < 0 ? { body } : { body, orderKey: orderKeys[key] }),
+      send: (body, key, number) =>
+        producer.send(topics[number % topics.length]!, key < 0 ? { body } : { body, orderKey: orderKeys[key] }),
       close,
     };
   },
 
-  async subscribe({ topic }, ledger) {
-    const consumer = shared.consume({ topic, group: topic, concurrency: CONCURRENCY }, ({ body }) => {
-      ledger.receive(body);
-    });
-    consumer.closed.catch(fail);
-    await consumer.ready;
-    return () => consumer.close();
+  async subscribe(settings, ledger) {
+    const groups = groupsOf(settings);
+    const consumers = groups.map((group) => consume(group, settings, ledger));
+    for (const { closed } of consumers) closed.catch(fail);
+    await Promise.all(consumers.map(({ ready }) => ready));
+    const redriven = Promise.all(settings.handler === "redrive" ? groups.map(redriveAll) : []).catch(fail);
+    return async () => {
+      await redriven;
+      await Promise.all(consumers.map((consumer) => consumer.close()));
+      if (settings.handler === "dead-letter") await allDead(groups[0]!, ledger.received);
+    };
   },
 });

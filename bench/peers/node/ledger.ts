@@ -30,9 +30,22 @@ export class Ledger {
     this.latestOfKey = new Int32Array(settings.keys);
   }
 
+  /** How many deliveries the messages sent so far should make. */
+  get expected(): number {
+    const { topics = 1, consumedTopics = topics, groups = 1 } = this.settings;
+    return groups * (Math.floor(this.sent / topics) * consumedTopics + Math.min(this.sent % topics, consumedTopics));
+  }
+
+  /** New groups start from the first message. */
+  rewind(): void {
+    this.received = 0;
+    this.seen.fill(0);
+    this.latestOfKey.fill(0);
+  }
+
   beginStep(): void {
     this.backlogEnd = this.sent;
-    this.backlogLeft = this.sent - this.received;
+    this.backlogLeft = this.expected - this.received;
     this.firstMs = this.redelivered = 0;
     this.firstPaced = Infinity;
     this.latenciesUs = [];
@@ -47,14 +60,15 @@ export class Ledger {
     return this.pacedFromMs + Math.floor(((number - this.firstPaced) * 1000) / this.settings.rate);
   }
 
-  receive(body: Uint8Array): void {
+  receive(body: Uint8Array, group: number = 0): void {
     const number = this.payloads.numberOf(body);
     if (number < 0 || number >= this.sent) fail("A body came back that was never sent.");
-    if (number >= this.seen.length) this.seen = Buffer.concat([this.seen], 2 * this.sent);
-    if (this.seen[number]) return void this.redelivered++;
-    this.seen[number] = 1;
+    const { keys, groups = 1 } = this.settings;
+    const slot = number * groups + group;
+    if (slot >= this.seen.length) this.seen = Buffer.concat([this.seen], 2 * this.sent * groups);
+    if (this.seen[slot]) return void this.redelivered++;
+    this.seen[slot] = 1;
     this.firstMs ||= performance.now();
-    const { keys } = this.settings;
     if (keys > 0) {
       if (number < (this.latestOfKey[number % keys] ?? 0)) fail("A key's messages came out of order.");
       this.latestOfKey[number % keys] = number;

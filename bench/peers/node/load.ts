@@ -9,13 +9,15 @@ const PROBES = 64;
 
 export interface Connection {
   /** The body is valid only during the call. An unkeyed message has the key -1. */
-  send(body: Buffer, key: number): Promise<unknown>;
+  send(body: Buffer, key: number, number: number): Promise<unknown>;
   close(): Promise<unknown>;
 }
 
 export interface Client {
   createTopic(settings: Settings): Promise<void>;
   connect(settings: Settings): Promise<Connection>;
+  /** Creates new groups, which the next `subscribe` uses. */
+  prepare?(settings: Settings, ledger: Ledger): Promise<void>;
   /** The result stops consuming, and resolves once all that was received is acknowledged. */
   subscribe(settings: Settings, ledger: Ledger): Promise<() => Promise<void>>;
 }
@@ -31,6 +33,25 @@ class Load {
     this.settings = settings;
     this.connections = connections;
     this.ledger = new Ledger(settings);
+  }
+
+  async prepare(): Promise<void> {
+    this.ledger.rewind();
+    await this.client.prepare?.(this.settings, this.ledger);
+  }
+
+  /** Timed from the first delivery. If time runs out, the last acknowledgements are not waited for. */
+  async replay(ms: number): Promise<Outcome> {
+    const { ledger } = this;
+    ledger.beginStep();
+    const settle = await this.client.subscribe(this.settings, ledger);
+    const isInTime = (): boolean => ledger.firstMs === 0 || performance.now() - ledger.firstMs < ms;
+    while (ledger.received < ledger.expected && isInTime()) await sleep(1);
+    const [messages, stoppedMs] = [ledger.received, performance.now()];
+    const isCutShort = messages < ledger.expected;
+    await settle();
+    const seconds = ((isCutShort ? stoppedMs : performance.now()) - ledger.firstMs) / 1000;
+    return { messages, seconds, isCutShort, redelivered: ledger.redelivered, latenciesUs: [] };
   }
 
   async step(name: Step, ms: number, messagesMax: number): Promise<Outcome> {
@@ -68,7 +89,7 @@ class Load {
   }
 
   private async allReceived(): Promise<void> {
-    while (this.ledger.received < this.ledger.sent) await sleep(1);
+    while (this.ledger.received < this.ledger.expected) await sleep(1);
   }
 
   /** Resolves once every send is acknowledged. */
@@ -89,7 +110,7 @@ class Load {
           for (; unanswered < window && more(); unanswered++) {
             if (paced && ledger.dueMs(ledger.sent) > performance.now()) return void (timer = setTimeout(fill, 1));
             const number = ledger.sent++;
-            connection.send(ledger.payloads.bodyOf(number), keys > 0 ? number % keys : -1).then(answered, fail);
+            connection.send(ledger.payloads.bodyOf(number), keys > 0 ? number % keys : -1, number).then(answered, fail);
           }
           if (unanswered === 0) resolve();
         };
@@ -101,7 +122,7 @@ class Load {
 
 async function open(client: Client, words: string[]): Promise<Load> {
   const fields = words.map((word) => word.split("=") as [string, string]);
-  const entries = fields.map(([name, text]) => [name, name === "topic" ? text : JSON.parse(text)]);
+  const entries = fields.map(([name, text]) => [name, name === "topic" || name === "handler" ? text : JSON.parse(text)]);
   const settings = Object.fromEntries(entries) as Settings;
   await client.createTopic(settings);
   const connections = await Promise.all(Array.from({ length: settings.connections }, () => client.connect(settings)));
@@ -116,6 +137,8 @@ export async function serve(client: Client): Promise<void> {
     let reply: Outcome | undefined;
     if (command === "open") load = await open(client, words);
     else if (command === "close") await Promise.all(load?.connections.map((connection) => connection.close()) ?? []);
+    else if (command === "prepare") await load?.prepare();
+    else if (command === "replay") reply = await load?.replay(Number(words[0]));
     else reply = await load?.step(command as Step, Number(words[0]), Number(words[1]));
     console.log(JSON.stringify(reply ?? {}));
   }

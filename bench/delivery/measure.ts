@@ -1,0 +1,193 @@
+// The run itself: node measure.js RESULTS_FILE. It fills in the cells of that file.
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath, pathToFileURL } from "node:url";
+import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
+import { Broker, GANTRY_COMMAND } from "../broker.js";
+import { Figures, formatNumber } from "../figures.js";
+import { Driver, type Outcome } from "../peers/driver.js";
+import { withKafka } from "../peers/servers/kafka.js";
+import { withRocketMq } from "../peers/servers/rocketmq.js";
+import { type Running, Stage } from "../peers/servers/stage.js";
+import { BUSY_NODE_FLAGS, Child, withDirectory } from "../processes.js";
+import { ensure } from "../scenario.js";
+import type { Cell, Results } from "./results.js";
+import { type Row, ROWS, type SystemId } from "./rows.js";
+
+const DRIVER = fileURLToPath(new URL("../peers/node/gantry.js", import.meta.url));
+const TURN_PROBE = new URL("turn-probe.js", import.meta.url).href;
+/** Only a hang takes this long. */
+const STEP_MS_MAX = 180_000;
+/** The round that is thrown away may take this share of the others' time. */
+const WARM_UP_SHARE = 0.3;
+const PEER_WARM_UP_MS = 30_000;
+
+const [file = ""] = process.argv.slice(2);
+const results = JSON.parse(readFileSync(file, "utf8")) as Results;
+const rows = ROWS.filter(({ id }) => id in results.cells);
+const countOf = ({ messages }: Row): number => Math.ceil(messages * results.scale);
+
+function inTime<T>(work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => reject(new Error(`A step took over ${STEP_MS_MAX / 1000} s.`)), STEP_MS_MAX);
+    void work.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
+}
+
+function save(row: Row, system: SystemId, cell: Cell): void {
+  results.cells[row.id]![system] = cell;
+  writeFileSync(file, JSON.stringify(results, undefined, 2));
+  const summary = cell.figures.map(({ name, median }) => `${name} ${formatNumber(median)}`).join(", ");
+  console.log(`${Math.round(performance.now() / 1000)} s: ${row.id}, ${system}: ${cell.problem ?? summary}`);
+}
+
+function failure(error: unknown): Cell {
+  return { figures: [], problem: (error instanceof Error ? error.message : String(error)).slice(0, 1000) };
+}
+
+/** Runs a step, and adds its rate and what it cost. */
+async function measure(row: Row, broker: Child, driver: Driver, figures: Figures, step: () => Promise<Outcome>): Promise<Outcome> {
+  const [brokerMs, clientMs, readBytes] = [broker.cpuMs(), driver.process.cpuMs(), broker.readBytes()];
+  const outcome = await inTime(step());
+  const { messages, seconds, latenciesUs } = outcome;
+  ensure(messages > 0 && seconds > 0, "a round moved no message");
+  if (row.kind !== "latency") figures.add("rate", messages / seconds, "messages/s");
+  else {
+    const { p50Ms, p99Ms } = summarizeLatency(latenciesUs.map((micros) => micros / 1000));
+    figures.add("p99", p99Ms, "ms");
+    figures.add("p50", p50Ms, "ms");
+  }
+  figures.add("broker CPU", ((broker.cpuMs() - brokerMs) * 1000) / messages, "µs/message");
+  figures.add("client CPU", ((driver.process.cpuMs() - clientMs) * 1000) / messages, "µs/message");
+  if (row.kind === "backlog")
+    figures.add("read", (broker.readBytes() - readBytes) / (messages * row.settings.bodyBytes), "bytes/byte");
+  return outcome;
+}
+
+/** One build of Gantry under one row: a fresh broker, and a client process with that build's SDK. */
+class Contender {
+  private readonly figures: Figures = new Figures();
+  private problem: Cell | undefined;
+  private isCutShort: boolean = false;
+  private probes: number = 0;
+
+  constructor(
+    readonly system: SystemId,
+    private readonly row: Row,
+    private readonly broker: Child,
+    private readonly driver: Driver,
+  ) {}
+
+  get cell(): Cell {
+    if (this.problem) return this.problem;
+    this.figures.add("peak memory", this.broker.peakResidentMiB(), "MiB");
+    return { figures: this.figures.summarize(), isCutShort: this.isCutShort };
+  }
+
+  setUp(): Promise<void> {
+    const { row, driver } = this;
+    return this.attempt(async () => {
+      await inTime(driver.setUp("open", { topic: row.id, ...row.settings }));
+      if (row.kind === "backlog") await inTime(driver.step("send", STEP_MS_MAX, countOf(row)));
+    });
+  }
+
+  round(isWarmUp: boolean): Promise<void> {
+    const { row, driver, broker } = this;
+    const [share, figures] = isWarmUp ? [WARM_UP_SHARE, new Figures()] : [1, this.figures];
+    const count = share * countOf(row);
+    const step = (): Promise<Outcome> => {
+      if (row.kind === "backlog") return driver.step("replay", share * results.roundMs, 0);
+      return driver.step("both", row.kind === "latency" ? (1000 * count) / row.settings.rate : STEP_MS_MAX, count);
+    };
+    return this.attempt(async () => {
+      if (row.kind === "backlog") await inTime(driver.prepare());
+      await this.longestTurnMs();
+      const { isCutShort = false } = await measure(row, broker, driver, figures, step);
+      figures.add("longest turn", await this.longestTurnMs(), "ms");
+      this.isCutShort ||= isCutShort && !isWarmUp;
+    });
+  }
+
+  private async longestTurnMs(): Promise<number> {
+    this.broker.signal("SIGUSR2");
+    return Number((await this.broker.printed(new RegExp(`Longest turn ${++this.probes}: (\\S+) ms`)))[1]);
+  }
+
+  /** A failure costs only this contender's cell. */
+  private async attempt(work: () => Promise<void>): Promise<void> {
+    if (!this.problem) await work().catch((error: unknown) => (this.problem = failure(error)));
+  }
+}
+
+function withContender(system: SystemId, row: Row, use: (contender: Contender) => Promise<void>): Promise<void> {
+  const { releaseRoot, profiles } = results;
+  const command = system === "release" ? join(releaseRoot, "dist/src/cli/main.js") : GANTRY_COMMAND;
+  const sdk = system === "release" ? [pathToFileURL(join(releaseRoot, "dist/src/client/index.js")).href] : [];
+  const profiled = (side: string): string[] =>
+    profiles ? ["--cpu-prof", `--cpu-prof-dir=${profiles}`, `--cpu-prof-name=${row.id}-${system}-${side}.cpuprofile`] : [];
+  return Broker.with({ command, nodeFlags: ["--import", TURN_PROBE, ...profiled("broker")] }, async (broker) => {
+    const client = new Child([...BUSY_NODE_FLAGS, ...profiled("client"), DRIVER, broker.address, ...sdk]);
+    try {
+      await use(new Contender(system, row, broker.process, new Driver(client)));
+    } finally {
+      // Node writes a profile only on a clean exit.
+      if (profiles) await inTime(client.endInput());
+      await client.end("SIGKILL");
+    }
+  });
+}
+
+/** The builds take turns round by round, so that the machine's drift hits both. */
+async function measureBuilds(row: Row, [system, ...others]: SystemId[], contenders: Contender[] = []): Promise<void> {
+  if (system) return withContender(system, row, (one) => measureBuilds(row, others, [...contenders, one]));
+  // Nothing is timed yet, so they fill their logs side by side.
+  await Promise.all(contenders.map((contender) => contender.setUp()));
+  for (let round = 0; round <= results.rounds; round++)
+    for (const contender of round % 2 ? contenders : contenders.toReversed()) await contender.round(round === 0);
+  for (const contender of contenders) save(row, contender.system, contender.cell);
+}
+
+/** A peer sends the row's messages anew in each round. The first row is repeated until the JVMs have warmed up. */
+async function measurePeer(system: SystemId, pending: Row[], { brokers, startDriver }: Running): Promise<void> {
+  const driver = new Driver(startDriver());
+  const warmMs = performance.now() + PEER_WARM_UP_MS * results.scale;
+  for (let row = pending[0]; row; pending.shift(), row = pending[0]) {
+    const figures = new Figures();
+    const count = countOf(row);
+    const round = async (into: Figures): Promise<void> => {
+      await inTime(driver.step("send", STEP_MS_MAX, count));
+      await measure(row, brokers[0]!, driver, into, () => driver.step("consume", 0, 0));
+    };
+    await inTime(driver.setUp("open", { topic: row.id, ...row.settings }));
+    do await round(new Figures());
+    while (performance.now() < warmMs);
+    for (let index = 0; index < results.rounds; index++) await round(figures);
+    await inTime(driver.close());
+    save(row, system, { figures: figures.summarize() });
+  }
+}
+
+async function runPeer(system: "rocketmq" | "kafka"): Promise<void> {
+  const pending = rows.filter(({ targets }) => system in targets);
+  if (pending.length === 0) return;
+  await withDirectory(async (directory: string) => {
+    const stage = new Stage(results.cache, directory);
+    const use = (running: Running): Promise<void> => measurePeer(system, pending, running);
+    try {
+      await (system === "kafka" ? withKafka(stage, "every-append", use) : withRocketMq(stage, "SYNC_FLUSH", 0, use));
+    } catch (error) {
+      for (const row of pending) save(row, system, failure(error));
+    } finally {
+      await stage.end();
+    }
+  });
+}
+
+process.stdin.on("end", () => process.exit(1)).resume();
+process.on("SIGINT", () => process.exit(130));
+
+const builds = results.systems.filter((system) => system === "gantry" || system === "release");
+for (const row of rows) await measureBuilds(row, builds);
+for (const peer of ["rocketmq", "kafka"] as const) if (results.systems.includes(peer)) await runPeer(peer);
+process.exit();
