@@ -102,16 +102,19 @@ class Contender {
     };
     return this.attempt(async () => {
       if (row.kind === "backlog") await inTime(driver.prepare());
-      await this.longestTurnMs();
+      await this.longestTurn();
       const { isCutShort = false } = await measure(row, broker, driver, figures, step);
-      figures.add("longest turn", await this.longestTurnMs(), "ms");
+      const { wallMs, cpuMs } = await this.longestTurn();
+      figures.add("longest turn", wallMs, "ms");
+      figures.add("longest turn, CPU", cpuMs, "ms");
       this.isCutShort ||= isCutShort && !isWarmUp;
     });
   }
 
-  private async longestTurnMs(): Promise<number> {
+  private async longestTurn(): Promise<{ wallMs: number; cpuMs: number }> {
     this.broker.signal("SIGUSR2");
-    return Number((await this.broker.printed(new RegExp(`Longest turn ${++this.probes}: (\\S+) ms`)))[1]);
+    const [, wall, cpu] = await this.broker.printed(new RegExp(`Longest turn ${++this.probes}: (\\S+) ms, (\\S+) ms`));
+    return { wallMs: Number(wall), cpuMs: Number(cpu) };
   }
 
   /** A failure costs only this contender's cell. */

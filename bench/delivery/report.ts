@@ -47,7 +47,8 @@ function formatCosts(results: Results, { id }: Row, system: SystemId): string[] 
   };
   const costs = Object.keys(COSTS).map((name) => figureOf(results, id, system, name));
   const medians = costs.map((figure) => (figure ? formatNumber(figure.median) : ""));
-  return [bounded("peak memory", PEAK_MIB_MAX), bounded("longest turn", TURN_MS_MAX), ...medians];
+  const turns = ["longest turn", "longest turn, CPU"].map((name) => bounded(name, TURN_MS_MAX));
+  return [bounded("peak memory", PEAK_MIB_MAX), ...turns, ...medians];
 }
 
 export function formatReport(results: Results): string {
@@ -60,7 +61,7 @@ export function formatReport(results: Results): string {
   );
   const builds = systems.filter((system) => system === "gantry" || system === "release");
   const costs = formatTable(
-    ["Row", "Build", "Peak MiB", "Longest turn, ms", ...Object.values(COSTS)],
+    ["Row", "Build", "Peak MiB", "Longest turn, ms", "In CPU ms", ...Object.values(COSTS)],
     rows.flatMap((row) => builds.map((system) => [row.id, TITLES[system], ...formatCosts(results, row, system)])),
     (column) => column >= 2,
   );

@@ -1,12 +1,27 @@
-// Loaded into a broker with --import. On SIGUSR2 it prints the longest turn of the event loop since the last such signal.
-import { monitorEventLoopDelay } from "node:perf_hooks";
+// Loaded into a broker with --import. On SIGUSR2 it prints the longest turn of the event loop since the last such signal:
+// how late a timer ran, and the same without the time that the process spent waiting for a core or for the disk.
+const INTERVAL_MS = 5;
 
-const RESOLUTION_MS = 5;
+function now(): { wallMs: number; cpuMs: number } {
+  const { user, system } = process.cpuUsage();
+  return { wallMs: performance.now(), cpuMs: (user + system) / 1000 };
+}
 
-const delays = monitorEventLoopDelay({ resolution: RESOLUTION_MS });
+let last = now();
+let longest = { wallMs: 0, cpuMs: 0 };
 let reports = 0;
-delays.enable();
+
+function tick(): void {
+  const before = last;
+  last = now();
+  const wallMs = Math.max(0, last.wallMs - before.wallMs - INTERVAL_MS);
+  longest.wallMs = Math.max(longest.wallMs, wallMs);
+  longest.cpuMs = Math.max(longest.cpuMs, Math.min(wallMs, last.cpuMs - before.cpuMs));
+}
+
+setInterval(tick, INTERVAL_MS).unref();
 process.on("SIGUSR2", () => {
-  console.log(`Longest turn ${++reports}: ${Math.max(0, delays.max / 1e6 - RESOLUTION_MS)} ms`);
-  delays.reset();
+  tick();
+  console.log(`Longest turn ${++reports}: ${longest.wallMs} ms, ${longest.cpuMs} ms of CPU`);
+  longest = { wallMs: 0, cpuMs: 0 };
 });
