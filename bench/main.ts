@@ -119,6 +119,9 @@ await new Command("npm run bench --")
   .option("--minutes <n>", "how long soak runs (default: 30; with --quick a minute lasts a second)", parseCount)
   .option("--json", "print one JSON object, with every round's values")
   .option("--cpu-prof <dir>", "write a CPU profile of each broker, and of the client beside it, to this directory")
-  .addHelpText("after", "\nBeside other brokers: npm run bench -- peers --help\nConsuming, beside the release: npm run bench -- delivery --help")
+  .addHelpText(
+    "after",
+    "\nBeside other brokers: npm run bench -- peers --help\nConsuming, beside the release: npm run bench -- delivery --help",
+  )
   .action(main)
   .parseAsync();

@@ -18,7 +18,12 @@ export function describeMachine(): string {
 }
 
 /** The items that a list of ids names, or all of them. */
-export function pick<T extends { id: string }>(program: Command, all: T[], list: string | undefined, what: string): T[] {
+export function pick<T extends { id: string }>(
+  program: Command,
+  all: T[],
+  list: string | undefined,
+  what: string,
+): T[] {
   const ids = list?.split(",").map((id) => id.trim());
   const unknown = ids?.find((id) => !all.some((item) => item.id === id));
   const known = all.map(({ id }) => id).join(", ");

@@ -20,7 +20,11 @@ for (const file of [...readdirSync(SOURCE, { recursive: true, encoding: "utf8" }
   writeFileSync(target, outputText);
 }
 
-const SUITES: Record<string, string> = { peers: "peers/main.js", gateway: "peers/main.js", delivery: "delivery/main.js" };
+const SUITES: Record<string, string> = {
+  peers: "peers/main.js",
+  gateway: "peers/main.js",
+  delivery: "delivery/main.js",
+};
 const main = SUITES[process.argv[2] ?? ""] ?? "main.js";
 const child = spawn(process.execPath, [join(OUTPUT, main), ...process.argv.slice(2)], { stdio: "inherit" });
 for (const signal of ["SIGINT", "SIGTERM"] as const) process.on(signal, () => child.kill(signal));

@@ -80,11 +80,16 @@ async function main(_: string, options: Options): Promise<void> {
 }
 
 let interrupt = (): Promise<void> => Promise.resolve();
-for (const [signal, code] of [["SIGINT", 130], ["SIGTERM", 143]] as const)
+for (const [signal, code] of [
+  ["SIGINT", 130],
+  ["SIGTERM", 143],
+] as const)
   process.on(signal, () => void interrupt().then(() => process.exit(code)));
 
 const program: Command = new Command("npm run bench --")
-  .description("Measures consuming beside the release: see docs/benchmarks.md. TMPDIR needs a real disk with 10 GiB free.")
+  .description(
+    "Measures consuming beside the release: see docs/benchmarks.md. TMPDIR needs a real disk with 10 GiB free.",
+  )
   .addArgument(new Argument("<suite>").choices(["delivery"]))
   .option("--rows <ids>", `only these, with commas: ${ROWS.map(({ id }) => id).join(", ")}`)
   .option("--systems <ids>", "with commas, of gantry, release, rocketmq and kafka", "gantry,release")

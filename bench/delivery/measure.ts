@@ -46,7 +46,13 @@ function failure(error: unknown): Cell {
 }
 
 /** Runs a step, and adds its rate and what it cost. */
-async function measure(row: Row, broker: Child, driver: Driver, figures: Figures, step: () => Promise<Outcome>): Promise<Outcome> {
+async function measure(
+  row: Row,
+  broker: Child,
+  driver: Driver,
+  figures: Figures,
+  step: () => Promise<Outcome>,
+): Promise<Outcome> {
   const [brokerMs, clientMs, readBytes] = [broker.cpuMs(), driver.process.cpuMs(), broker.readBytes()];
   const outcome = await inTime(step());
   const { messages, seconds, latenciesUs } = outcome;
@@ -128,7 +134,9 @@ function withContender(system: SystemId, row: Row, use: (contender: Contender) =
   const command = system === "release" ? join(releaseRoot, "dist/src/cli/main.js") : GANTRY_COMMAND;
   const sdk = system === "release" ? [pathToFileURL(join(releaseRoot, "dist/src/client/index.js")).href] : [];
   const profiled = (side: string): string[] =>
-    profiles ? ["--cpu-prof", `--cpu-prof-dir=${profiles}`, `--cpu-prof-name=${row.id}-${system}-${side}.cpuprofile`] : [];
+    profiles
+      ? ["--cpu-prof", `--cpu-prof-dir=${profiles}`, `--cpu-prof-name=${row.id}-${system}-${side}.cpuprofile`]
+      : [];
   return Broker.with({ command, nodeFlags: ["--import", TURN_PROBE, ...profiled("broker")] }, async (broker) => {
     const client = new Child([...BUSY_NODE_FLAGS, ...profiled("client"), DRIVER, broker.address, ...sdk]);
     try {

@@ -7,10 +7,7 @@ const ENTER = 'ip link set lo up && hostname localhost && export HOME="$0" TMPDI
 
 export function runIsolated(args: readonly string[]): Promise<void> {
   return withDirectory(async (scratch: string) => {
-    const child = new Child(
-      [...NAMESPACES, "sh", "-c", ENTER, scratch, process.execPath, ...args],
-      "unshare",
-    );
+    const child = new Child([...NAMESPACES, "sh", "-c", ENTER, scratch, process.execPath, ...args], "unshare");
     let started = false;
     for await (const line of child.lines()) {
       started = true;

@@ -28,7 +28,9 @@ function groupsOf(settings: Settings): Group[] {
   const { consumedTopics, groups = 1 } = settings;
   return topicsOf(settings)
     .slice(0, consumedTopics)
-    .flatMap((topic) => Array.from({ length: groups }, (_, index) => ({ topic, group: `g${generation}-${index}`, index })));
+    .flatMap((topic) =>
+      Array.from({ length: groups }, (_, index) => ({ topic, group: `g${generation}-${index}`, index })),
+    );
 }
 
 async function forAll<Item>(items: Item[], call: (item: Item) => Promise<unknown>): Promise<void> {
@@ -41,7 +43,8 @@ async function forAll<Item>(items: Item[], call: (item: Item) => Promise<unknown
 
 function createGroups(settings: Settings): Promise<void> {
   const { handler } = settings;
-  const policy = handler === "fail-once" ? { backoffMs: [1] } : handler && handler !== "batch" ? { maxAttempts: 1 } : {};
+  const policy =
+    handler === "fail-once" ? { backoffMs: [1] } : handler && handler !== "batch" ? { maxAttempts: 1 } : {};
   return forAll(groupsOf(settings), ({ topic, group }) => shared.admin.createGroup({ name: group, topic, ...policy }));
 }
 
@@ -86,7 +89,10 @@ await serve({
     generation++;
     await createGroups(settings);
     for (const group of settings.handler === "redrive" ? groupsOf(settings) : []) {
-      const consumer = shared.consume({ topic: group.topic, group: group.group, concurrency: CONCURRENCY, onError: () => undefined }, refuse);
+      const consumer = shared.consume(
+        { topic: group.topic, group: group.group, concurrency: CONCURRENCY, onError: () => undefined },
+        refuse,
+      );
       await allDead(group, ledger.sent);
       await consumer.close();
     }

@@ -122,7 +122,10 @@ class Load {
 
 async function open(client: Client, words: string[]): Promise<Load> {
   const fields = words.map((word) => word.split("=") as [string, string]);
-  const entries = fields.map(([name, text]) => [name, name === "topic" || name === "handler" ? text : JSON.parse(text)]);
+  const entries = fields.map(([name, text]) => [
+    name,
+    name === "topic" || name === "handler" ? text : JSON.parse(text),
+  ]);
   const settings = Object.fromEntries(entries) as Settings;
   await client.createTopic(settings);
   const connections = await Promise.all(Array.from({ length: settings.connections }, () => client.connect(settings)));

@@ -376,7 +376,9 @@ export class RunReader implements FeedHost, TurnTaker {
       if (ticket.state !== "reading") return;
       // The cleaner has moved the records since they were located.
       if (!read) return this.miss(ticket);
-      ticket.gapEnd = read.runs[0]?.firstOffset ?? read.next;
+      // No run has the offset. The ticket moves on even if a wrong entry of the Index has led to another run.
+      const following = read.runs.find((run) => run.firstOffset > from);
+      ticket.gapEnd = Math.max(from + 1, following?.firstOffset ?? read.next);
       for (const other of queue.waiting.filter((one) => one.from === from && one.state === "missed"))
         other.feed.makeReady(Object.assign(other, { gapEnd: ticket.gapEnd }));
       ticket.feed.makeReady(ticket);
