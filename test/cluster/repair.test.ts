@@ -54,23 +54,23 @@ it("repairs a flipped bit from another replica, though the damaged one is needed
   const trial = await Trial.start([kept], "--segment-size", "64KiB");
   const { cluster } = trial;
   const { id, leader } = await cluster.shardOf("kept");
-  const damaged = cluster.brokers.find(({ name }) => name !== leader)!;
-  await expect.poll(async () => (await damaged.segments(id)).length, PATIENT).toBeGreaterThan(6);
+  const follower = cluster.brokers.find(({ name }) => name !== leader)!;
+  await expect.poll(async () => (await follower.segments(id)).length, PATIENT).toBeGreaterThan(6);
 
-  await damaged.stop();
-  const path = (await damaged.segments(id))[2]!;
+  await follower.stop();
+  const path = (await follower.segments(id))[2]!;
   const intact = await readFile(path);
   const damaged = Buffer.from(intact);
   damaged[20_000]! ^= 0x10;
   await writeFile(path, damaged);
-  expect(await damaged.verify()).toMatchObject({ code: 1, stdout: expect.stringContaining(path) });
+  expect(await follower.verify()).toMatchObject({ code: 1, stdout: expect.stringContaining(path) });
 
-  await damaged.start();
+  await follower.start();
   await cluster.inSync();
   await cluster.broker(leader).kill();
   await trial.progress();
   await expect.poll(async () => intact.equals(await readFile(path)), PATIENT).toBe(true);
-  expect(damaged.log).toContain("Damage was repaired from another copy");
+  expect(follower.log).toContain("Damage was repaired from another copy");
   await cluster.broker(leader).start();
   await trial.judge();
 });
