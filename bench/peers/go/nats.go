@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	prefetch         = 8192
+	prefetch         = 65536
 	acknowledgeEvery = 512
 )
 

@@ -3,7 +3,7 @@
 import { createRequire } from "node:module";
 import { serve } from "./load.js";
 
-const PREFETCH = 8192;
+const PREFETCH = 65_536;
 const ACKNOWLEDGE_EVERY = 512;
 
 /** What is used of the package, which is no dependency of this project. */

@@ -339,6 +339,7 @@ export class RunReader implements FeedHost, TurnTaker {
   private joinScan({ ticket, entries }: Located, waitingCount: number): boolean {
     const [first] = entries;
     if (!first || ticket.shortcut === "none" || first.byteLength > STEP_BYTES.max / 4) return false;
+    if (first.position >= this.deps.journal.committedPosition) return false;
     let scan = this.scanTowards(first.position, REACH_BYTES);
     // A scan that few wait for would take long to get there, or give up on the way.
     if (scan && first.position - scan.position > Math.max(scan.creditBytes, waitingCount * RUN_WORTH_BYTES))
