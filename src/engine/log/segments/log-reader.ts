@@ -9,7 +9,6 @@ import type { LogWriter } from "./log-writer.js";
 import type { SegmentTable } from "./segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { explainDiskError } from "../disk/storage-errors.js";
-import { OVERLAP_BYTES, WINDOW_BYTES, WindowCache } from "./window-cache.js";
 
 /** Reading across a gap this small costs less than another trip to the thread pool. */
 const GAP_BYTES_MAX = 16 * 1024;
@@ -35,17 +34,13 @@ interface Span {
 
 /** Reads records by reference: from memory if they are recent, else from their segments. */
 export class LogReader {
-  private readonly windows: WindowCache;
-
   constructor(
     private readonly directory: ShardDirectory,
     private readonly files: FileCache,
     private readonly segments: SegmentTable,
-    private readonly writer: Pick<LogWriter, "tail" | "openBase" | "syncedPosition">,
+    private readonly writer: Pick<LogWriter, "tail" | "openBase">,
     private readonly damage: DamageList,
-  ) {
-    this.windows = new WindowCache(files);
-  }
+  ) {}
 
   async read(refs: readonly RecordRef[]): Promise<ReadOutcome[]> {
     const { tail } = this.writer;
@@ -60,47 +55,9 @@ export class LogReader {
     }
     if (cold.length === 0) return outcomes;
     cold.sort((a: Wanted, b: Wanted): number => a.ref.position - b.ref.position);
-    // A lookup wants one record, and shares its stretch of the log with nobody.
-    if (refs.length > 1) await this.readShared(cold, outcomes);
-    const spans = this.planSpans(cold.filter(({ slot }: Wanted): boolean => outcomes[slot] === undefined));
+    const spans = this.planSpans(cold);
     await inTurns(spans, (span: Span) => this.readSpan(span, outcomes));
     return outcomes;
-  }
-
-  /** Takes what it can from windows that other reads want too. The rest is left without an outcome. */
-  private async readShared(cold: readonly Wanted[], outcomes: ReadOutcome[]): Promise<void> {
-    const windows: Span[] = [];
-    for (const wanted of cold) {
-      const { position, byteLength } = wanted.ref;
-      const segment = this.segments.find(position);
-      const base = segment?.start ?? this.writer.openBase;
-      const start = position - ((position - base) % WINDOW_BYTES);
-      const end = Math.min(start + WINDOW_BYTES + OVERLAP_BYTES, segment?.end ?? Infinity);
-      if (recordEnd(position, byteLength) > end || end > this.writer.syncedPosition) continue;
-      if (windows.at(-1)?.start !== start) windows.push({ base, start, end, recordBytes: 0, wanted: [] });
-      windows.at(-1)!.wanted.push(wanted);
-      windows.at(-1)!.recordBytes += byteLength;
-    }
-    // A read that wants much of a window gets it in one piece anyway.
-    const shared = windows.filter(
-      ({ start, recordBytes }) => recordBytes < WINDOW_BYTES / 4 && this.windows.visit(start),
-    );
-    await inTurns(shared, ({ base, start, wanted, recordBytes }: Span) =>
-      this.windows.use(
-        start,
-        () => this.directory.pathOf("log", base),
-        start - base,
-        (bytes: Buffer): void => {
-          const target = Buffer.allocUnsafe(recordBytes);
-          let at = 0;
-          for (const { ref, slot } of wanted) {
-            const record = unframe(bytes, ref.position - start, ref, this.directory.shard, target, at);
-            if (record) outcomes[slot] = record;
-            at += ref.byteLength;
-          }
-        },
-      ),
-    );
   }
 
   private planSpans(cold: readonly Wanted[]): Span[] {

@@ -205,12 +205,16 @@ export class TopicRead implements RunConsumer {
 
   private assemble({ request: { queue }, runs, next: suppliedEnd }: RunSupply): void {
     const { batch } = this;
-    const next = Math.min(suppliedEnd, this.until.get(queue) ?? Infinity);
-    const { earliest } = this.topic.queue(queue);
+    const { earliest, committedNext } = this.topic.queue(queue);
+    const until = this.until.get(queue) ?? Infinity;
+    // All that has been removed by now is reported at once, even if some of it was read before.
+    const removedEnd = Math.min(earliest, committedNext, until);
+    const next = Math.max(Math.min(suppliedEnd, until), removedEnd);
     let offset = this.next.get(queue)!;
     for (const run of runs) {
       if (run.firstOffset >= next) break;
-      const first = Math.max(run.firstOffset, Math.min(earliest, runEnd(run), next));
+      if (runEnd(run) <= removedEnd) continue;
+      const first = Math.max(run.firstOffset, removedEnd);
       if (first > offset) this.addGap(queue, offset, first);
       const isInTime = run.storedAtMs >= this.sinceMs && run.storedAtMs < this.untilMs;
       for (const message of isInTime ? messagesOf(run, Math.max(first, offset), next) : []) {

@@ -4,7 +4,6 @@ import { type Run, runEnd } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Background } from "../background.js";
 import type { DeliveryBudget, Holder } from "./delivery-budget.js";
-import type { LogScan } from "./log-scan.js";
 import { type CachedRun, QueueCache, RUN_OVERHEAD_BYTES } from "./run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "./run-feed.js";
 import type { Lane, TurnTaker } from "./turn-queue.js";
@@ -62,7 +61,7 @@ export class Ticket {
   /** What may still be tried. A scan is only a shortcut, so each one that fails the ticket narrows this. */
   shortcut: "any-scan" | "located-scan" | "none";
   slot: number = -1;
-  scan: LogScan | undefined;
+  scan: { readonly tickets: Set<Ticket> } | undefined;
   /** The scan has failed it if it gets to this position. */
   deadline: number = 0;
   /** If above `from`: the offsets up to here are removed or damaged. */
