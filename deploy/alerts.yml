@@ -19,7 +19,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "Shard {{ $labels.shard }} has copies that are not in sync. See: gantry cluster status"
+          summary: "Shard {{ $labels.shard }} has replicas that are not in sync. See: gantry cluster status"
       - alert: GantryDiskFull
         expr: max by (instance) (gantry_log_disk_full) == 1
         labels: { severity: critical }

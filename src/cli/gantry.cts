@@ -4,7 +4,7 @@
 // Name look-ups may hold half of the pool for seconds. Of the default four threads, that could leave the logs none.
 process.env.UV_THREADPOOL_SIZE ??= "16";
 
-/** As Node does for an ES module, so that a command which never came to its end does not pass for done. */
+/** As Node does for an ES module, so that a command that never finished does not exit with success. */
 function reportUnfinished(): void {
   process.exitCode ||= 13;
 }

@@ -22,7 +22,7 @@ function report(caught: unknown, asJson: boolean): number {
   return EXIT.failed;
 }
 
-// A failed write is reported to whoever made it.
+// The code that wrote gets the error, so the stream's own event is ignored.
 for (const stream of [process.stdout, process.stderr]) stream.on("error", () => undefined);
 
 handleSignalsAsFirstProcess();

@@ -70,7 +70,7 @@ it("repairs a flipped bit from another replica, though the damaged one is needed
   await cluster.broker(leader).kill();
   await trial.progress();
   await expect.poll(async () => intact.equals(await readFile(path)), PATIENT).toBe(true);
-  expect(follower.log).toContain("Damage was repaired from another copy");
+  expect(follower.log).toContain("Damage was repaired from another replica");
   await cluster.broker(leader).start();
   await trial.judge();
 });

@@ -42,7 +42,7 @@ it("names the broker of a single topic while it is down, and then resumes", SLOW
   await expect(checked.send("absent", {})).rejects.toMatchObject({ code: "TOPIC_NOT_FOUND" });
 
   const created = await cluster.run("topic create lone --queues 1 --routing broadcast --broker b");
-  expect(created).toMatchObject({ code: 0, stdout: expect.stringContaining("one copy, on broker b") });
+  expect(created).toMatchObject({ code: 0, stdout: expect.stringContaining("one replica, on broker b") });
   expect(await client.admin.describeTopic("lone")).toMatchObject({ routing: "single", broker: "b" });
   const { shards } = await client.admin.describeCluster();
   expect(shards.filter(({ single }) => single)).toMatchObject([{ leader: "b", replicas: ["b"], lagBytes: {} }]);
@@ -167,10 +167,10 @@ it("carries on without the name server, and reads from a follower", SLOW, async 
   await sendAround(client, "t", "stored");
   const { id, leader } = await cluster.shardOf("t");
   const replica = cluster.brokers.find(({ name }) => name !== leader)!;
-  const copy = { topic: "t", queue: 0, preferReplica: replica.name };
-  await expect.poll(() => texts(client, copy), PATIENT).toEqual(["stored 0"]);
+  const fromFollower = { topic: "t", queue: 0, preferReplica: replica.name };
+  await expect.poll(() => texts(client, fromFollower), PATIENT).toEqual(["stored 0"]);
   cluster.broker(leader).freeze();
-  expect(await texts(client, copy), `shard ${id} from its follower`).toEqual(["stored 0"]);
+  expect(await texts(client, fromFollower), `shard ${id} from its follower`).toEqual(["stored 0"]);
   const seen = new Set<string>();
   client.consume({ topic: "t", group: "g", ...quiet }, (message) => seen.add(message.text()));
   await cluster.nameServer.start();

@@ -372,8 +372,8 @@ export type ReadRequest = Message<"gantry.v1.ReadRequest"> & {
   reportStarts: boolean;
 
   /**
-   * Lets this broker serve the shards that it has an in-sync copy of, instead of asking their leaders. A copy holds only
-   * committed messages, but may hear of the newest a moment after their sender does.
+   * Lets this broker serve the shards that it has an in-sync replica of, instead of asking their leaders. A replica
+   * holds only committed messages, but may hear of the newest a moment after their sender does.
    *
    * @generated from field: bool from_replica = 10;
    */

@@ -274,7 +274,7 @@ export type Drain = Message<"gantry.v1.Drain"> & {
   copies: number;
 
   /**
-   * Roughly what other brokers have yet to copy.
+   * Roughly what other brokers have yet to replicate.
    *
    * @generated from field: uint64 bytes = 3;
    */

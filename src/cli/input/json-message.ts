@@ -11,7 +11,7 @@ import { invalid } from "../../common/model/check.js";
 
 const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 
-/** What the broker says about a message. The copy gets its own. */
+/** The fields that the broker sets. They are ignored, since the new message gets its own. */
 const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "attempt"] as const;
 
 /** What `find` and `dead-letter list` add. */
@@ -125,9 +125,9 @@ export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): Outgo
   if (sources.lookupKeys) message.lookupKeys = readLookupKeys(sources.lookupKeys);
   if (sources.properties) message.properties = { ...defaults.properties, ...readProperties(sources.properties) };
 
-  // In a message that was stored before, the queue and the delay tell its history. They are not wishes for the copy.
+  // In a message that was stored before, the queue and the delay describe the past. They do not apply to the new one.
   if (sources.storedAt !== undefined) {
-    // A delay that has yet to end is not history: the copy must not arrive early.
+    // A delay that has not ended still applies, so that the new message does not arrive early.
     const due = sources.dueAt ?? sources.deliverAt;
     const deliverAt = due ? readValue(sources.dueAt ? "dueAt" : "deliverAt", due, parseTime) : undefined;
     return deliverAt && deliverAt.getTime() > Date.now() ? { ...message, delayMs: undefined, deliverAt } : message;

@@ -13,7 +13,7 @@ export interface Destination {
   send(message: OutgoingMessage): Promise<Receipt>;
   waitForRoom(): Promise<void>;
   countQueues(): Promise<number>;
-  /** Hears of each stored message. */
+  /** Called for each stored message. */
   stored?(lineNumber: number, receipt: Receipt): void;
 }
 
@@ -53,7 +53,7 @@ export class LineSender {
     return this.sent === this.startedBeforeFailure && this.unknown === 0;
   }
 
-  /** Stops reading. What is on its way is still awaited. */
+  /** Stops reading. Sends that are in flight are still awaited. */
   interrupt(reason: Error): void {
     this.halt.abort(reason);
   }

@@ -6,7 +6,7 @@ export interface DrainProgress {
   leaders: number;
   /** The replicas that it holds or has yet to delete. At 0 it is drained. */
   copies: number;
-  /** Roughly what other brokers have yet to copy. */
+  /** Roughly what other brokers have yet to replicate. */
   bytes: number;
   /** Why the drain cannot finish now, and what to do about it. */
   obstacle: string | undefined;

@@ -3,7 +3,7 @@ import type { WireReader } from "../../common/model/encoding/wire.js";
 const TAIL_BYTES = 2;
 const HEAD_BYTES_MAX = 64;
 
-/** Neighbouring messages have ids that differ only at the end, and a call into Node for each string is dear. */
+/** Reads ids without a slow call into Node for each: neighbouring messages have ids that differ only at the end. */
 export class IdReader {
   private readonly headBytes: Uint8Array = new Uint8Array(HEAD_BYTES_MAX);
   private head: string = "";

@@ -229,7 +229,7 @@ export class ClusterShards implements ShardLookup {
     const isOnlyReplica = replicas.length === 1;
     const isDown = !directory.broker(leader)?.live;
     const state = isDown ? "is down" : wasWelcomed ? "has gone away" : "cannot be reached";
-    const role = isOnlyReplica ? "holds the only copy of" : "leads";
+    const role = isOnlyReplica ? "holds the only replica of" : "leads";
     const reason = `Broker ${quote(leader)} at ${address}, which ${role} shard ${id}, ${state}. ${cause.reason}`;
     const remedy = isOnlyReplica ? "Try again once it is back" : "Try again shortly, as another broker may take over";
     const check =

@@ -29,7 +29,7 @@ function sinkOf(
   };
 }
 
-/** Streams the check-backs of these shards until the outlet closes. The stream ends with the first that fails. */
+/** Streams the check-backs of these shards until the response stream closes. The stream ends with the first that fails. */
 export function mergeChecks(
   lookup: ShardLookup,
   shardIds: readonly number[],
@@ -43,7 +43,7 @@ export function mergeChecks(
 }
 
 /**
- * Streams every shard's check-backs until the outlet closes. A shard that is down keeps its own until it is back.
+ * Streams every shard's check-backs until the response stream closes. A shard that is down is retried until it is back.
  * Returns the function to call when the cluster may have a new shard or leader.
  */
 export function mergeAllChecks(

@@ -8,7 +8,7 @@ type Reader = Pick<ShardApi, "read">;
 
 /**
  * Passes on the shards' responses as fast as the caller reads them. Resolves
- * when all shards are done or the outlet has closed; ending the outlet is the caller's part.
+ * when all shards are done or the response stream has closed. The caller ends that stream.
  */
 export async function mergeRead(
   lookup: ShardLookup,

@@ -40,7 +40,7 @@ interface Poll {
   readonly request: PollRequest;
   readonly timer: Timer;
   /** The shard that has been lent credit for it. */
-  seat: ShardMembership | undefined;
+  shardMembership: ShardMembership | undefined;
   state: "waiting" | "overdue" | "over";
   resolve(messages: ReceivedMessage[]): void;
   reject(error: GantryError): void;
@@ -68,7 +68,7 @@ function spansOf(leases: readonly string[]): LeaseSpan[] {
 export class PolledMember {
   private readonly deps: { shards: ShardLookup; clock: Clock; group(): GroupRef };
   private readonly options: JoinOptions;
-  private readonly seats: Map<number, ShardMembership> = new Map();
+  private readonly shardMemberships: Map<number, ShardMembership> = new Map();
   /** Those that have said that they have a message, in the order in which they said it. */
   private readonly offering: Set<ShardMembership> = new Set();
   private readonly polls: Set<Poll> = new Set();
@@ -87,7 +87,7 @@ export class PolledMember {
 
   private get held(): number {
     let held = 0;
-    for (const seat of this.seats.values()) held += seat.held;
+    for (const shardMembership of this.shardMemberships.values()) held += shardMembership.held;
     return held;
   }
 
@@ -106,9 +106,9 @@ export class PolledMember {
       this.joinAll();
       const timer = this.deps.clock.after(request.waitMs, (): void => {
         poll.state = "overdue";
-        if (!poll.seat) this.finish(poll, []);
+        if (!poll.shardMembership) this.finish(poll, []);
       });
-      const poll: Poll = { request, timer, seat: undefined, state: "waiting", resolve, reject };
+      const poll: Poll = { request, timer, shardMembership: undefined, state: "waiting", resolve, reject };
       this.polls.add(poll);
       request.onAbandon((): void => this.finish(poll, []));
       this.match();
@@ -126,45 +126,47 @@ export class PolledMember {
     this.left = new GantryError("UNAVAILABLE", "The member has left its group.", { retryable: true });
     this.rejoin?.cancel();
     for (const poll of this.polls) this.finish(poll, []);
-    for (const { joined } of this.seats.values()) joined?.membership.leave(reason);
-    this.seats.clear();
+    for (const { joined } of this.shardMemberships.values()) joined?.membership.leave(reason);
+    this.shardMemberships.clear();
     this.offering.clear();
   }
 
   private joinAll(): void {
     const ref = this.deps.group();
     for (const id of shardsOf(ref.topic)) {
-      if (this.seats.has(id)) continue;
-      const seat: ShardMembership = { held: 0 };
-      this.seats.set(id, seat);
-      this.join(ref, id, seat).catch((caught: unknown): void => this.unseat(id, seat, GantryError.from(caught)));
+      if (this.shardMemberships.has(id)) continue;
+      const shardMembership: ShardMembership = { held: 0 };
+      this.shardMemberships.set(id, shardMembership);
+      this.join(ref, id, shardMembership).catch((caught: unknown): void =>
+        this.leaveShard(id, shardMembership, GantryError.from(caught)),
+      );
     }
   }
 
-  private async join(ref: GroupRef, id: number, seat: ShardMembership): Promise<void> {
+  private async join(ref: GroupRef, id: number, shardMembership: ShardMembership): Promise<void> {
     const account: CreditAccount = {
       report: (report: CreditReport): void => {
-        if (this.seats.get(id) === seat) this.report(seat, report);
+        if (this.shardMemberships.get(id) === shardMembership) this.report(shardMembership, report);
       },
       changed: (): void => undefined,
-      end: (error: GantryError): void => this.unseat(id, seat, error),
+      end: (error: GantryError): void => this.leaveShard(id, shardMembership, error),
     };
     const sink = new CreditSink(account, this.deps.clock, encodeDelivery);
     const membership = await requireShard(this.deps.shards, id).join(ref, this.options, sink);
-    if (this.seats.get(id) !== seat) return membership.leave("stopped");
+    if (this.shardMemberships.get(id) !== shardMembership) return membership.leave("stopped");
     sink.wake = (): void => membership.wake();
-    seat.joined = { membership, holder: membership.remoteCredit ?? sink };
+    shardMembership.joined = { membership, holder: membership.remoteCredit ?? sink };
     // With no credit, the shard says when it has a message.
-    seat.joined.holder.grant({ messages: 0, bytes: 0 });
+    shardMembership.joined.holder.grant({ messages: 0, bytes: 0 });
   }
 
-  private unseat(id: number, seat: ShardMembership, error: GantryError): void {
-    if (this.seats.get(id) !== seat) return;
-    this.seats.delete(id);
-    this.offering.delete(seat);
-    seat.joined?.membership.leave("stopped");
+  private leaveShard(id: number, shardMembership: ShardMembership, error: GantryError): void {
+    if (this.shardMemberships.get(id) !== shardMembership) return;
+    this.shardMemberships.delete(id);
+    this.offering.delete(shardMembership);
+    shardMembership.joined?.membership.leave("stopped");
     if (!error.retryable) return this.failPolls(error);
-    if (seat.filling) this.putBack(seat.filling.poll);
+    if (shardMembership.filling) this.putBack(shardMembership.filling.poll);
     this.match();
     this.rejoin ??= this.deps.clock.after(REJOIN_MS, (): void => {
       this.rejoin = undefined;
@@ -182,39 +184,42 @@ export class PolledMember {
 
   private match(): void {
     for (const poll of this.polls) {
-      if (poll.seat) continue;
-      const [seat] = this.offering;
-      if (!seat) return;
-      this.offering.delete(seat);
+      if (poll.shardMembership) continue;
+      const [shardMembership] = this.offering;
+      if (!shardMembership) return;
+      this.offering.delete(shardMembership);
       const messages = poll.request.maxMessages;
-      poll.seat = seat;
-      seat.filling = { poll, credit: messages, leased: 0, messages: [] };
+      poll.shardMembership = shardMembership;
+      shardMembership.filling = { poll, credit: messages, leased: 0, messages: [] };
       // The shard makes one pass with the credit, and gives the rest back.
-      seat.joined!.holder.grant({ messages, bytes: BATCH_BYTES });
-      seat.joined!.holder.recall();
+      shardMembership.joined!.holder.grant({ messages, bytes: BATCH_BYTES });
+      shardMembership.joined!.holder.recall();
     }
   }
 
-  private report(seat: ShardMembership, { response, leased, surrendered, refunded, starved }: CreditReport): void {
-    seat.held += leased.messages - refunded.messages;
-    const { filling } = seat;
-    seat.offered ||= starved;
+  private report(
+    shardMembership: ShardMembership,
+    { response, leased, surrendered, refunded, starved }: CreditReport,
+  ): void {
+    shardMembership.held += leased.messages - refunded.messages;
+    const { filling } = shardMembership;
+    shardMembership.offered ||= starved;
     if (filling) {
       filling.credit -= surrendered.messages;
       filling.leased += leased.messages;
       if (response.length > 0) filling.messages.push(...decode(PullResponseSchema, joinParts(response)).messages);
       if (filling.credit > 0 || filling.messages.length < filling.leased) return;
-      seat.filling = undefined;
+      shardMembership.filling = undefined;
       if (filling.messages.length > 0) void this.deliver(filling.poll, filling.messages);
       else this.putBack(filling.poll);
     }
-    if (seat.offered) this.offering.add(seat);
-    seat.offered = false;
+    if (shardMembership.offered) this.offering.add(shardMembership);
+    shardMembership.offered = false;
     this.match();
   }
 
   private putBack(poll: Poll): void {
-    poll.seat = undefined;
+    poll.shardMembership = undefined;
     if (poll.state === "overdue") this.finish(poll, []);
   }
 

@@ -9,7 +9,7 @@ export interface ShardLookup {
   shardIds(): readonly number[];
   /** Undefined if there is no such shard. Throws a retryable error while it is down. */
   shard(id: number): ShardApi | undefined;
-  /** An in-sync copy in this process. Undefined means that the leader has to be asked. */
+  /** An in-sync replica in this process. Undefined means that the leader has to be asked. */
   replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
   /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */
   sendWithRetries?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
@@ -63,7 +63,7 @@ export async function askEach<T>(
   return Promise.all(answers);
 }
 
-/** A shard's failure, when other shards have done their part of the same write, or may have. It is no refusal. */
+/** One shard's failure in a write that other shards may have done. The outcome is unknown, so it is not a refusal. */
 export function partlyDone(caught: unknown): GantryError {
   const error = GantryError.from(caught);
   if (error.outcomeUnknown) return error;

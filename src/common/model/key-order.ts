@@ -12,7 +12,7 @@ function orderKeyIn({ bytes, orderKeyStart, orderKeyEnd }: IncomingMessage): str
   return bytes.toString("utf8", orderKeyStart, orderKeyEnd);
 }
 
-/** As far as an encoded message that has failed its checks can be read. */
+/** The order key of an encoded message that has failed its checks, if the message can be read that far. */
 function orderKeyOfInvalid(bytes: Buffer, start: number, end: number): string {
   let orderKey = "";
   try {

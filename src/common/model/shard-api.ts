@@ -224,7 +224,7 @@ export interface ShardApi {
   read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;
 
   /**
-   * This shard's part of an Admin method, as engine/shard/admin-calls.ts defines it. A new method takes this way. Those
+   * This shard's part of an Admin method, as engine/shard/admin-calls.ts defines it. A new method uses this call. The methods
    * below have calls of their own, which nodes of release 0.1.0 also understand.
    */
   administer<Input extends DescMessage, Output extends DescMessage>(

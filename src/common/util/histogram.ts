@@ -1,7 +1,7 @@
 /** The buckets' upper bounds. */
 export const DURATION_BOUNDS_MS: readonly number[] = [0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000, 5000];
 
-/** A histogram that is kept from the start, without the metrics library, which is loaded at the first scrape. */
+/** Counts durations in fixed buckets, for the metrics page. */
 export class Histogram {
   /** One for each bound, and one for all that is longer. */
   readonly counts: number[] = new Array<number>(DURATION_BOUNDS_MS.length + 1).fill(0);

@@ -54,7 +54,7 @@ function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
             { title: "Zone", cell: ({ zone }) => zone || "–" },
             { title: "Shards led", count: ({ name }) => shards.filter(({ leader }) => leader === name).length },
             {
-              title: "Copies held",
+              title: "Replicas held",
               count: ({ name }) => shards.filter(({ replicas }) => replicas.includes(name)).length,
             },
           ]}

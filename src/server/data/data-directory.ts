@@ -92,7 +92,7 @@ export async function readIdentity(disk: Disk, data: string): Promise<Identity |
   } catch (caught) {
     if (!(caught instanceof GantryError) || caught.code !== "DATA_DAMAGED") throw caught;
     throw new GantryError("DATA_DAMAGED", caught.reason, {
-      hint: "Restore it from a backup, or delete it to have it written anew. No message is lost either way.",
+      hint: "Restore it from a backup, or delete it to have a new one written. No message is lost either way.",
     });
   }
 }

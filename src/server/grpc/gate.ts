@@ -116,6 +116,6 @@ export class Gate {
     if (nowMs - this.loggedAtMs < REFUSAL_LOG_INTERVAL_MS) return;
     this.loggedAtMs = nowMs;
     this.refusals = 0;
-    this.logger.warn({ method, peer: call.getPeer(), reason, refusals }, "Turned a caller away");
+    this.logger.warn({ method, peer: call.getPeer(), reason, refusals }, "Rejected an unauthenticated call");
   }
 }

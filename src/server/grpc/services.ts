@@ -25,7 +25,7 @@ import { admitSend } from "../api/producer/send-admission.js";
 
 export interface FrontOptions {
   readonly api: Api;
-  /** Times heartbeats, which clients expect by their own clocks. */
+  /** For heartbeats, which clients expect in real time. `advanceClock` does not move it. */
   readonly clock: Clock;
   readonly logger: Logger;
   /** Counts the responses of pulls and reads. */

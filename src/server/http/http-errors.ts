@@ -20,7 +20,7 @@ const HTTP_STATUS: Partial<Record<string, ContentfulStatusCode>> = {
   DEADLINE_EXCEEDED: 504,
 };
 
-/** Whatever was caught, as an error for the caller. One that nobody foresaw is also logged. */
+/** Whatever was caught, as an error for the caller. An unexpected one is also logged. */
 export function reported(caught: unknown, logger: Logger): GantryError {
   const error = GantryError.from(caught);
   if (error.code === "INTERNAL") logger.error({ err: caught }, "An HTTP request failed unexpectedly");

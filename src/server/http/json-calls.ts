@@ -64,7 +64,7 @@ export class JsonCalls {
     try {
       this.screen?.(caller);
     } catch (caught) {
-      // A small call is left to its handler, which logs the refusal and words it as a stream's reader expects.
+      // A small call is not screened here. Its handler logs the refusal, and sends it in the form that a stream's reader expects.
       const isSmall = Number(request.headers["content-length"]) <= LIMITS.unauthenticatedBytes;
       if (!isSmall || GantryError.from(caught).code !== "UNAUTHENTICATED") throw caught;
     }

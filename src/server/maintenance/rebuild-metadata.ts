@@ -49,8 +49,8 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     const { listener, security, data, logger } = site;
     const store = await openStore(options, site);
     const stored = new Catalog(await listUnlessDamaged(store), store.revision);
-    const inquiry = new BrokerReports(brokers, logger);
-    const services = [linkService(Registry, { session: (link) => inquiry.accept(link) })];
+    const brokerReports = new BrokerReports(brokers, logger);
+    const services = [linkService(Registry, { session: (link) => brokerReports.accept(link) })];
     const server = new RpcServer(
       listener,
       new Gate(security.access, clock, logger).guard(services),
@@ -59,7 +59,7 @@ export async function rebuildMetadata(options: RebuildOptions): Promise<Rebuilt>
     );
     site.onClose((): Promise<void> => server.close());
     const stopped = whenAborted(signal, "The rebuild was stopped, and changed nothing.");
-    const reports = await Promise.race([inquiry.done, stopped]);
+    const reports = await Promise.race([brokerReports.done, stopped]);
     catalog = await rebuildCatalog({ reports, stored, without, nowMs: clock.wallMs() }, logger);
     await store.replace(new Map(catalog.entries().map(({ key, value }: StoreEntry) => [key, value])), catalog.revision);
     if (!etcd)

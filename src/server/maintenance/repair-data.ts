@@ -48,7 +48,7 @@ class Repair {
     if (isDamaged(identityPath(data))) {
       await this.keep(identityPath(data));
       await disk.remove(identityPath(data));
-      report.done.push("Took the identity file out. The next start writes it anew.");
+      report.done.push("Took the identity file out. The next start writes a new one.");
     }
     const identity = await readIdentity(disk, data);
     if (isDamaged(metadataPath(data))) await this.repairMetadata(identity);
@@ -102,7 +102,7 @@ class Repair {
     const entries = [...((await readMetadataFile(disk, path))?.entries.values() ?? [])];
     const clusterId = new Catalog(entries).cluster?.id;
     if (identity && clusterId && clusterId !== identity.clusterId) await disk.remove(path);
-    // The first change writes the file anew.
+    // The first change rewrites the file.
     const store = await openFileStore(disk, path, silentLogger);
     await store.commit({ expected: new Map(), writes: new Map() });
     await store.close();

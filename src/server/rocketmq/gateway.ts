@@ -29,7 +29,7 @@ export interface GatewayOptions {
   readonly namespaces: Namespaces;
   /** With it the port takes TLS only, since a signature seen in the clear can be replayed. */
   readonly tls: ServerTls | undefined;
-  /** Times what clients time by their own clocks. */
+  /** For waits that clients also measure, such as polls and heartbeats. `advanceClock` does not move it. */
   readonly clock: Clock;
   readonly logger: Logger;
 }

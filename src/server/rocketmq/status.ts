@@ -63,7 +63,7 @@ export function toStatus(caught: unknown): Status {
   return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${warning}` });
 }
 
-/** The same, and a failure that nobody foresaw is also logged. */
+/** The status for whatever was caught. An unexpected failure is also logged. */
 export function reported(caught: unknown, logger: Logger): Status {
   if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
     logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");

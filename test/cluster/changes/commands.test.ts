@@ -63,17 +63,19 @@ it("drains, undrains and removes a broker, with its single topic", SLOW, async (
   await admin.drainBroker("a");
   const drainOfA = async () => (await admin.describeCluster()).brokers[0]!.drain;
   await expect.poll(drainOfA, PATIENT).toMatchObject({ leaders: 1, copies: 1, bytes: expect.toSatisfy((n) => n > 0) });
-  expect((await run("status")).stdout).toMatch(/^a .* draining[^]*Draining a: 1 leader and 1 copy left, .* to copy/m);
+  expect((await run("status")).stdout).toMatch(
+    /^a .* draining[^]*Draining a: 1 leader and 1 replica left, .* to copy/m,
+  );
   await expect(admin.removeBroker("a")).rejects.toMatchObject({ code: "CLUSTER_CONFLICT" });
   await expect(admin.createTopic({ ...solo, name: "other" })).rejects.toThrow("is draining");
 
   expect(await run("undrain a")).toMatchObject({ code: 0 });
   await admin.configureCluster({ copyBytesPerSecond: 0 });
-  const copies = async () =>
+  const replicas = async () =>
     (await admin.describeCluster()).shards.map(({ replicas, inSync }) => [replicas.length, inSync.length].join());
-  await expect.poll(copies, PATIENT).toEqual(["3,3", "3,3", "3,3", "1,1"]);
+  await expect.poll(replicas, PATIENT).toEqual(["3,3", "3,3", "3,3", "1,1"]);
 
-  expect(await run("remove a")).toMatchObject({ code: 2, stderr: expect.stringContaining("with two copies") });
+  expect(await run("remove a")).toMatchObject({ code: 2, stderr: expect.stringContaining("with two replicas") });
   expect(await run("remove a --yes")).toMatchObject({
     code: 0,
     stdout: "Removed broker a.\n",

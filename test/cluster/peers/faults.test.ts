@@ -257,7 +257,7 @@ describe("when a broker goes", () => {
       code: "UNAVAILABLE",
       retryable: true,
       outcomeUnknown: false,
-      message: expect.stringContaining(`Broker "c" at ${cluster.address("c")}, which holds the only copy`),
+      message: expect.stringContaining(`Broker "c" at ${cluster.address("c")}, which holds the only replica`),
     });
     await expect(consumer.ack({ leases })).rejects.toMatchObject({ code: "UNAVAILABLE", outcomeUnknown: true });
     expect(await onB.count("inFlight")).toBe(0);

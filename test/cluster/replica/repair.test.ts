@@ -7,7 +7,7 @@ import { type Stage, story } from "../../system/simulation/stage.js";
 const REPAIRED = "Damage was repaired";
 const INSTALLED = "started afresh";
 const CUT = "cut a";
-const WAITS = "A damaged copy waits";
+const WAITS = "A damaged replica waits";
 
 function flipAt({ shard }: Stage, machine: Machine, position: number): void {
   const path = machine.files(shard, ".log").findLast((one) => baseOf(one) <= position)!;

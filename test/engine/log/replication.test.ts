@@ -4,7 +4,7 @@ import {
   decodeSnapshotChunk,
   encodeSnapshotChunk,
   REMOVED,
-  type SeedChunk,
+  type SnapshotChunk,
   SEGMENT,
 } from "../../../src/engine/log/transfer/snapshot-chunk.js";
 import { readMark } from "../../../src/engine/log/segments/mark-file.js";
@@ -337,7 +337,7 @@ describe("a snapshot transfer", () => {
   test("refuses chunks that are damaged, missing, repeated or out of bounds, and keeps the old log", async () => {
     const chunks = await chunksOf((await source()).store);
     const decoded = chunks.map((chunk) => decodeSnapshotChunk(chunk, "")!);
-    const changed = (at: number, change: Partial<SeedChunk>) =>
+    const changed = (at: number, change: Partial<SnapshotChunk>) =>
       chunks.map((chunk, index) => (index === at ? encodeSnapshotChunk({ ...decoded[at]!, ...change }) : chunk));
     const segment = decoded.findLastIndex(({ part }) => part === SEGMENT);
     const removed = decoded.findIndex(({ part }) => part === REMOVED);

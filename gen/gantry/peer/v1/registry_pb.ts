@@ -162,7 +162,7 @@ export const HeartbeatSchema: GenMessage<Heartbeat> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_registry, 2);
 
 /**
- * What a broker says of one of its copies.
+ * What a broker reports about one of its replicas. Release 0.1.0 called a replica a copy, and its names must stay.
  *
  * @generated from message gantry.peer.v1.CopyReport
  */
@@ -632,7 +632,7 @@ export const HeldGroupSchema: GenMessage<HeldGroup> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_registry, 15);
 
 /**
- * Whether a copy could lead.
+ * Whether a replica could lead.
  *
  * @generated from enum gantry.peer.v1.Fitness
  */
@@ -650,7 +650,7 @@ export enum Fitness {
   FIT = 1,
 
   /**
-   * It has damage that no other copy can mend, and leads only if no better one exists.
+   * It has damage that no other replica can repair, and leads only if no better one exists.
    *
    * @generated from enum value: FITNESS_HURT = 2;
    */
@@ -670,7 +670,7 @@ export const FitnessSchema: GenEnum<Fitness> = /*@__PURE__*/
  */
 export const Registry: GenService<{
   /**
-   * A broker registers, and then mirrors the metadata, changes it by compare-and-swap and reports on its copies. The end
+   * A broker registers, and then mirrors the metadata, changes it by compare-and-swap and reports on its replicas. The end
    * of the stream, or silence on it, tells the name server that the broker is gone.
    *
    * @generated from rpc gantry.peer.v1.Registry.Session

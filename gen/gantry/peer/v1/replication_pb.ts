@@ -18,7 +18,7 @@ export const file_gantry_peer_v1_replication: GenFile = /*@__PURE__*/
   fileDesc("CiBnYW50cnkvcGVlci92MS9yZXBsaWNhdGlvbi5wcm90bxIOZ2FudHJ5LnBlZXIudjEizAEKCUNvcHlTdGF0ZRISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIqCgZlcG9jaHMYBCADKAsyGi5nYW50cnkucGVlci52MS5FcG9jaFN0YXJ0EgsKA2VuZBgFIAEoARIRCgljb21taXR0ZWQYBiABKAESFAoMZGlyZWN0b3J5X2lkGAcgASgJEioKCHByb3RvY29sGAogASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiLQoKRXBvY2hTdGFydBINCgVlcG9jaBgBIAEoDRIQCghwb3NpdGlvbhgCIAEoASJrCg1Gb2xsb3dSZXF1ZXN0EiYKBWhlbGxvGAEgASgLMhUuZ2FudHJ5LnBlZXIudjEuSGVsbG9IABIqCgdjb25maXJtGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuQ29uZmlybUgAQgYKBHN0ZXAiUwoFSGVsbG8SJwoEY29weRgBIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkNvcHlTdGF0ZRINCgVlcG9jaBgCIAEoDRISCgp3YW50c19zZWVkGAMgASgIIokBCgdDb25maXJtEg4KBnN5bmNlZBgBIAEoARINCgV3aG9sZRgCIAEoCBITCgtzZWVkX2NodW5rcxgDIAEoDRIPCgdsZWF2aW5nGAQgASgIEhEKCWRpc2tfZnVsbBgFIAEoCBIXCgpmcmVlX2J5dGVzGAYgASgBSACIAQFCDQoLX2ZyZWVfYnl0ZXMimgEKDkZvbGxvd1Jlc3BvbnNlEioKB3dlbGNvbWUYASABKAsyFy5nYW50cnkucGVlci52MS5XZWxjb21lSAASKQoFYnl0ZXMYAiABKAsyGC5nYW50cnkucGVlci52MS5Mb2dCeXRlc0gAEikKBHNlZWQYAyABKAsyGS5nYW50cnkucGVlci52MS5TZWVkQ2h1bmtIAEIGCgRzdGVwIlwKB1dlbGNvbWUSDQoFZXBvY2gYASABKA0SEgoKc2hhcmVkX2VuZBgCIAEoARILCgNlbmQYAyABKAESDQoFc2VlZHMYBCABKAgSEgoKc3VwZXJzZWRlZBgFIAEoCCJMCghMb2dCeXRlcxIQCghwb3NpdGlvbhgBIAEoARINCgVieXRlcxgCIAEoDBIRCgljb21taXR0ZWQYAyABKAESDAoEbW9yZRgKIAEoCCIoCglTZWVkQ2h1bmsSDQoFYnl0ZXMYASABKAwSDAoEbGFzdBgCIAEoCCJUCg1SZXBhaXJSZXF1ZXN0EicKBGNvcHkYASABKAsyGS5nYW50cnkucGVlci52MS5Db3B5U3RhdGUSDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBIjAKDlJlcGFpclJlc3BvbnNlEg0KBWJ5dGVzGAEgASgMEg8KB2RhbWFnZWQYAiABKAgyuwEKC1JlcGxpY2F0aW9uElUKBkZvbGxvdxIdLmdhbnRyeS5wZWVyLnYxLkZvbGxvd1JlcXVlc3QaHi5nYW50cnkucGVlci52MS5Gb2xsb3dSZXNwb25zZSIIgqokBAgGGAIoATABElUKBlJlcGFpchIdLmdhbnRyeS5wZWVyLnYxLlJlcGFpclJlcXVlc3QaHi5nYW50cnkucGVlci52MS5SZXBhaXJSZXNwb25zZSIIgqokBAgGGAEoATABYgZwcm90bzM", [file_gantry_peer_v1_protocol, file_gantry_v1_options]);
 
 /**
- * Says which copy is calling, and what its log holds.
+ * Says which replica is calling, and what its log holds.
  *
  * @generated from message gantry.peer.v1.CopyState
  */
@@ -143,7 +143,7 @@ export type Hello = Message<"gantry.peer.v1.Hello"> & {
   epoch: number;
 
   /**
-   * Its log cannot be mended, so it wants to start afresh.
+   * Its log cannot be repaired, so it asks for a snapshot transfer.
    *
    * @generated from field: bool wants_seed = 3;
    */
@@ -176,7 +176,7 @@ export type Confirm = Message<"gantry.peer.v1.Confirm"> & {
   whole: boolean;
 
   /**
-   * How many chunks of a seed it has written.
+   * How many chunks of a snapshot transfer it has written.
    *
    * @generated from field: uint32 seed_chunks = 3;
    */
@@ -263,14 +263,14 @@ export type Welcome = Message<"gantry.peer.v1.Welcome"> & {
   sharedEnd: number;
 
   /**
-   * The leader's end now. A follower that has synced this much is whole.
+   * The leader's end now. A follower that has synced this much is complete.
    *
    * @generated from field: double end = 3;
    */
   end: number;
 
   /**
-   * A seed follows, and shared_end does not matter.
+   * A snapshot transfer follows, and shared_end does not matter.
    *
    * @generated from field: bool seeds = 4;
    */
@@ -385,14 +385,14 @@ export const RepairRequestSchema: GenMessage<RepairRequest> = /*@__PURE__*/
  */
 export type RepairResponse = Message<"gantry.peer.v1.RepairResponse"> & {
   /**
-   * Empty if this copy cannot give them.
+   * Empty if this replica cannot give them.
    *
    * @generated from field: bytes bytes = 1;
    */
   bytes: Uint8Array;
 
   /**
-   * They are damaged here too, or this copy has lost its log and not yet caught up.
+   * They are damaged here too, or this replica has lost its log and not yet caught up.
    *
    * @generated from field: bool damaged = 2;
    */
@@ -407,7 +407,8 @@ export const RepairResponseSchema: GenMessage<RepairResponse> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_replication, 10);
 
 /**
- * Copies a shard's log between brokers.
+ * Replicates a shard's log between brokers. The names are those of release 0.1.0, and must stay: a "copy" is a
+ * replica, a "seed" is a snapshot transfer, and "whole" is complete.
  *
  * @generated from service gantry.peer.v1.Replication
  */
@@ -423,7 +424,7 @@ export const Replication: GenService<{
     output: typeof FollowResponseSchema;
   },
   /**
-   * A damaged copy asks any other for the bytes that it has lost. One response for each request.
+   * A damaged replica asks any other for the bytes that it has lost. One response for each request.
    *
    * @generated from rpc gantry.peer.v1.Replication.Repair
    */

@@ -157,7 +157,7 @@ export type ClusterRecord = Message<"gantry.store.v1.ClusterRecord"> & {
   formatVersion: number;
 
   /**
-   * How many copies a shard should have, as a name server was last told. Infinity is one on every broker. Format version 2.
+   * How many replicas a shard should have, as a name server was last told. Infinity is one on every broker. Format version 2.
    *
    * @generated from field: optional double replicas = 10;
    */
@@ -214,28 +214,28 @@ export type ShardRecord = Message<"gantry.store.v1.ShardRecord"> & {
   version: number;
 
   /**
-   * It holds topics with single routing, and has a second copy only while it moves.
+   * It holds topics with single routing, and has a second replica only while it moves.
    *
    * @generated from field: bool single = 7;
    */
   single: boolean;
 
   /**
-   * The in-sync copy that the leader is asked to hand over to.
+   * The in-sync replica that the leader is asked to hand over to.
    *
    * @generated from field: string successor = 8;
    */
   successor: string;
 
   /**
-   * Brokers whose copies were taken away, and that have yet to delete them.
+   * Brokers whose replicas were taken away, and that have yet to delete them.
    *
    * @generated from field: repeated string former = 9;
    */
   former: string[];
 
   /**
-   * It has had more than one copy, however many it has now.
+   * It has had more than one replica, however many it has now.
    *
    * @generated from field: bool had_copies = 10;
    */
@@ -325,7 +325,7 @@ export type BrokerRecord = Message<"gantry.store.v1.BrokerRecord"> & {
   live: boolean;
 
   /**
-   * Its leaders and copies move away, and it is given no others.
+   * Its leaders and replicas move away, and it is given no others.
    *
    * @generated from field: bool draining = 7;
    */

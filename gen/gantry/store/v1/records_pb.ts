@@ -291,7 +291,7 @@ export type EpochStarted = Message<"gantry.store.v1.EpochStarted"> & {
   timeMs: number;
 
   /**
-   * Format version 2 is allowed, so from here on every copy stores and indexes idempotency keys with their scopes.
+   * Format version 2 is allowed, so from here on every replica stores and indexes idempotency keys with their scopes.
    *
    * @generated from field: bool scopes_keys = 3;
    */
@@ -748,7 +748,7 @@ export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 14);
 
 /**
- * The live records of positions [base, end) have been carried forward. Each copy of the shard deletes the file itself.
+ * The live records of positions [base, end) have been carried forward. Each replica of the shard deletes the file itself.
  *
  * @generated from message gantry.store.v1.SegmentRemoved
  */

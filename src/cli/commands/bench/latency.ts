@@ -1,5 +1,5 @@
 export interface Latency {
-  /** How many measurements the percentiles rest on. */
+  /** How many measurements the percentiles are computed from. */
   samples: number;
   p50Ms: number;
   p99Ms: number;

@@ -31,7 +31,7 @@ export interface BenchResult {
 
 export interface BenchHooks {
   signal?: AbortSignal;
-  /** Hears the name of each phase as it begins. */
+  /** Called with the name of each phase as it begins. */
   onPhase?(phase: string): void;
 }
 

@@ -17,8 +17,8 @@ const FORCED_START_MS = 30_000;
 
 type Options = ClientOptions & ConfirmOptions;
 
-export function formatDrain({ leaders, copies, bytes }: DrainProgress): string {
-  const held = `${counted(leaders, "leader")} and ${copies} ${copies === 1 ? "copy" : "copies"} left`;
+export function formatDrain({ leaders, copies: replicas, bytes }: DrainProgress): string {
+  const held = `${counted(leaders, "leader")} and ${counted(replicas, "replica")} left`;
   return bytes > 0 ? `${held}, ${formatSize(bytes)} to copy` : held;
 }
 
@@ -53,8 +53,8 @@ function replicasLeft({ brokers, shards }: ClusterDescription, name: string): 1 
 
 /** Each is appended to the sentence that names the action. */
 const FEWER_REPLICAS = {
-  1: ", leaving each shard with one copy, so that losing a disk loses messages",
-  2: ", leaving each shard with two copies, so that losing either stops sends",
+  1: ", leaving each shard with one replica, so that losing a disk loses messages",
+  2: ", leaving each shard with two replicas, so that losing either stops sends",
 } as const;
 
 async function drain(name: string, options: Options & { wait: boolean }): Promise<void> {
@@ -62,7 +62,7 @@ async function drain(name: string, options: Options & { wait: boolean }): Promis
     const left = replicasLeft(await admin.describeCluster(), name);
     if (left === 1) await confirm(options, `drain broker ${name}${FEWER_REPLICAS[left]}`);
     await admin.drainBroker(name);
-    if (left) note(`No broker is free to take the copies of ${name}${FEWER_REPLICAS[left]}.`);
+    if (left) note(`No broker is free to take the replicas of ${name}${FEWER_REPLICAS[left]}.`);
     if (options.wait) await awaitDrain(admin, name, options);
   });
   await printResult(
@@ -76,7 +76,7 @@ async function drain(name: string, options: Options & { wait: boolean }): Promis
 
 async function undrain(name: string, options: Options): Promise<void> {
   await withClient(options, ({ admin }) => admin.undrainBroker(name));
-  await printResult(options, { broker: name, drained: false }, `Broker ${name} takes leaders and copies again.`);
+  await printResult(options, { broker: name, drained: false }, `Broker ${name} takes leaders and replicas again.`);
 }
 
 async function remove(name: string, options: Options): Promise<void> {
@@ -95,7 +95,7 @@ async function remove(name: string, options: Options): Promise<void> {
 function describeLoss({ shard, broker, lostCopies, newestKeptAt, topics, topicCount }: ForcedLeader): string[] {
   const more = topicCount > topics.length ? ` and ${topicCount - topics.length} more` : "";
   return [
-    `Shard ${shard} has lost its in-sync copies, on ${lostCopies.join(", ")}. If one can be brought back, do that instead.`,
+    `Shard ${shard} has lost its in-sync replicas, on ${lostCopies.join(", ")}. If one can be brought back, do that instead.`,
     newestKeptAt
       ? `Broker ${broker} has its messages up to ${newestKeptAt.toISOString()}. Every later one is lost, acknowledged or not.`
       : `Broker ${broker} has none of its messages. All of them are lost, acknowledged or not.`,

@@ -13,7 +13,7 @@ const BATCH_MESSAGES = 1000;
 /** After a failed write: time to store the acknowledgements of what was written before it. */
 const HAND_BACK_MS = 500;
 
-/** Someone who expects a replay would otherwise wait for it in vain. */
+/** Says that an existing group ignores `--from`. Otherwise the user would wait for a replay that never comes. */
 async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeOptions): Promise<void> {
   try {
     const { mode } = await client.admin.describeGroup({ topic, name });

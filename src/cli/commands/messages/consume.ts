@@ -57,7 +57,7 @@ export function registerConsume(program: Command): void {
       start,
     )
     .option("--until <start>", "stop before this place", start)
-    .option("--prefer-replica <broker|any>", "read this broker's in-sync copies, or any follower's", nonEmpty)
+    .option("--prefer-replica <broker|any>", "read this broker's in-sync replicas, or any follower's", nonEmpty)
     .addOption(new Option("--raw", "print no line end after a body").conflicts("json"));
   addFilterOptions(command)
     .option("--member <name>", "this member's name; a broadcast group keeps progress under it", nonEmpty)

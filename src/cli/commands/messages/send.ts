@@ -186,7 +186,7 @@ async function send(topic: string, given: string | undefined, options: SendOptio
   if (body !== undefined && options.format === "jsonl") {
     throw new UsageError("--format jsonl is for a file. Pipe the object in, or give its fields as flags.");
   }
-  // Node has already replaced any such bytes, and they cannot be had back.
+  // Node has already replaced an argument's invalid bytes, and they cannot be recovered.
   if (body?.includes("\ufffd")) {
     throw new UsageError("The body seems to have bytes that are not UTF-8. Pipe it in with --format raw to keep them.");
   }

@@ -67,7 +67,7 @@ export class ChildServer {
 
   async stop(): Promise<void> {
     this.child.kill("SIGTERM");
-    // Someone may have frozen it to watch a failover.
+    // The user may have frozen the child to watch a failover.
     this.child.kill("SIGCONT");
     const timer = setTimeout(() => this.child.kill("SIGKILL"), STOP_MS_MAX);
     await this.ended;

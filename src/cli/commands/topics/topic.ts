@@ -32,7 +32,7 @@ async function create(name: string, options: TopicOptions): Promise<void> {
   const line = topic.created
     ? `Created topic ${name} with ${queues}.`
     : `Topic ${name} already exists, with ${queues}.`;
-  const singleNote = `Its routing is single: there is one copy, on broker ${topic.broker}.`;
+  const singleNote = `Its routing is single: there is one replica, on broker ${topic.broker}.`;
   await printResult(options, topic, line, topic.routing === "single" ? singleNote : []);
   if (options.routing !== "broadcast") return;
   if (options.json) note(singleNote);

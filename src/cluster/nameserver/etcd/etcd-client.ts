@@ -28,23 +28,23 @@ export interface EtcdAccess {
 }
 
 /** How long one member is given, and how long all of them are. */
-interface Patience {
+interface Timeouts {
   readonly tryMs: number;
   readonly totalMs: number;
 }
 
-const USUAL: Patience = { tryMs: 2000, totalMs: 7000 };
+const USUAL: Timeouts = { tryMs: 2000, totalMs: 7000 };
 /** A lease has to survive a frozen member. */
-const BRIEF: Patience = { tryMs: 1000, totalMs: 2000 };
+const BRIEF: Timeouts = { tryMs: 1000, totalMs: 2000 };
 /** etcd checks a password slowly, on purpose. */
 const LOGIN_MS = 4000;
-const REST_MS = 100;
+const RETRY_DELAY_MS = 100;
 const RESPONSE_BYTES_MAX = 256 * 1024 * 1024;
 
 type Method<Input extends DescMessage, Output extends DescMessage> = DescMethod & { input: Input; output: Output };
 
 /** The connection to one member. */
-interface Member {
+interface MemberConnection {
   readonly dialer: Dialer;
   readonly client: Client;
   readonly calls: Set<ClientDuplexStream<Buffer, Buffer>>;
@@ -52,8 +52,8 @@ interface Member {
 
 /** Talks to one member of etcd at a time, and moves to the next when that one fails or falls silent. */
 export class EtcdClient implements Etcd {
-  private member: Member | undefined;
-  private turn: number = 0;
+  private member: MemberConnection | undefined;
+  private nextEndpoint: number = 0;
   private token: string | undefined;
   private loggingIn: Promise<string> | undefined;
   private closed: boolean = false;
@@ -106,7 +106,7 @@ export class EtcdClient implements Etcd {
   private async call<Input extends DescMessage, Output extends DescMessage>(
     method: Method<Input, Output>,
     request: MessageInitShape<Input>,
-    { tryMs, totalMs }: Patience,
+    { tryMs, totalMs }: Timeouts,
   ): Promise<MessageShape<Output>> {
     const { endpoints, login } = this.access;
     const bytes = encode(method.input, request);
@@ -131,14 +131,14 @@ export class EtcdClient implements Etcd {
         outcomeUnknown ||= token !== undefined && mayHaveArrived(failure);
         this.leave(member);
         if (refusal || !hasTime) throw unanswered(endpoints, failure, outcomeUnknown);
-        if (tries % endpoints.length === 0) await sleep(REST_MS);
+        if (tries % endpoints.length === 0) await sleep(RETRY_DELAY_MS);
       }
     }
     throw new GantryError("UNAVAILABLE", "The name server has stopped.", { retryable: true, outcomeUnknown });
   }
 
   /** Empty while etcd's authentication is off, so that name servers can be given their user before it is turned on. */
-  private async logIn(member: Member, login: NonNullable<EtcdAccess["login"]>): Promise<string> {
+  private async logIn(member: MemberConnection, login: NonNullable<EtcdAccess["login"]>): Promise<string> {
     const method = Auth.method.authenticate;
     try {
       return decode(method.output, await this.ask(member, method, encode(method.input, login), LOGIN_MS)).token;
@@ -151,7 +151,7 @@ export class EtcdClient implements Etcd {
   }
 
   /** One request and its response. On the wire, a unary call is such a stream too. Rejects with a Failure. */
-  private ask(member: Member, method: DescMethod, request: Buffer, timeoutMs: number): Promise<Buffer> {
+  private ask(member: MemberConnection, method: DescMethod, request: Buffer, timeoutMs: number): Promise<Buffer> {
     return new Promise((resolve: (response: Buffer) => void, reject: (failure: Error & Failure) => void): void => {
       const fail = (details: string): void =>
         reject(Object.assign(new Error(details), { code: status.UNAVAILABLE, details }));
@@ -163,7 +163,11 @@ export class EtcdClient implements Etcd {
     });
   }
 
-  private open({ client, calls }: Member, method: DescMethod, deadline: number): ClientDuplexStream<Buffer, Buffer> {
+  private open(
+    { client, calls }: MemberConnection,
+    method: DescMethod,
+    deadline: number,
+  ): ClientDuplexStream<Buffer, Buffer> {
     const metadata = new Metadata();
     // Without this, a member that has lost its quorum keeps calls and watches waiting.
     metadata.set("hasleader", "true");
@@ -173,18 +177,18 @@ export class EtcdClient implements Etcd {
     return call.on("error", (): void => undefined).on("status", (): void => void calls.delete(call));
   }
 
-  private connect(): Member {
+  private connect(): MemberConnection {
     if (this.member) return this.member;
     const { endpoints, tls } = this.access;
-    const address = endpoints[this.turn++ % endpoints.length]!;
+    const address = endpoints[this.nextEndpoint++ % endpoints.length]!;
     const [credentials, securityOptions] = transportSecurity(parseAddress(address).host, tls);
     const options = { ...CLIENT_OPTIONS, ...securityOptions, "grpc.max_receive_message_length": RESPONSE_BYTES_MAX };
-    const calls: Member["calls"] = new Set();
+    const calls: MemberConnection["calls"] = new Set();
     const dialer = new Dialer((): boolean => calls.size > 0);
     return (this.member = { client: dialer.adopt(new Client(`dns:${address}`, credentials, options)), dialer, calls });
   }
 
-  private leave(member: Member | undefined): void {
+  private leave(member: MemberConnection | undefined): void {
     if (!member || member !== this.member) return;
     this.member = undefined;
     for (const call of member.calls) call.cancel();

@@ -1,6 +1,6 @@
 /**
  * The file is a series of checked envelopes, each holding one StoreChange. The first has every entry; each later one is
- * a change that was appended and synced. Once the changes outweigh the first, the file is written anew, so a change
+ * a change that was appended and synced. Once the changes outweigh the first, the file is rewritten, so a change
  * costs the same however many entries there are.
  */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
@@ -69,7 +69,7 @@ class FileStore implements Store {
   private readonly turns: Semaphore = new Semaphore(1);
   /** 0 while its end cannot be trusted. */
   private sizeBytes: number;
-  /** The size at which the file is written anew. The first change after a start does that too. */
+  /** The size at which the file is rewritten. The first change after a start does that too. */
   private rewriteAtBytes: number = 0;
   private closed: boolean = false;
 
@@ -128,7 +128,7 @@ class FileStore implements Store {
       await withFile(this.disk, this.path, "durable", (file: DiskFile) => file.write([frame], this.sizeBytes));
       this.sizeBytes += frame.length;
     } catch (caught) {
-      // The change may be on disk all the same. Writing the file anew takes it out for certain.
+      // The change may be on disk all the same. Rewriting the file takes it out for certain.
       const outcomeUnknown = await this.rewrite().then(
         (): boolean => false,
         (): boolean => true,

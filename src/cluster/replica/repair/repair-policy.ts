@@ -45,7 +45,7 @@ export class RepairPolicy {
     for (const damage of pending) {
       const options = { log: engine.log, name, committed: engine.committed, peers, network, clock };
       const { repaired, silent, damagedToo } = await repairFromPeers(options, damage);
-      if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another copy");
+      if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another replica");
       // An undamaged replica may lack the bytes because they were never committed. It must not be made to match this one.
       const mayBeIntact = (broker: string): boolean =>
         peers.has(broker) && !damagedToo.has(broker) && !(silent.has(broker) && this.everLost.has(keyOf(damage)));
@@ -57,7 +57,7 @@ export class RepairPolicy {
     if (remedy === "wait" && !this.waiting) {
       logger.warn(
         { shard: name.shard, inSync: record.inSync },
-        `A damaged copy waits for another to repair it, or to lead. If none can, run: gantry cluster force-leader ${name.shard}`,
+        `A damaged replica waits for another to repair it, or to lead. If none can, run: gantry cluster force-leader ${name.shard}`,
       );
     }
     this.waiting = remedy === "wait";

@@ -8,12 +8,12 @@ import type { GantryError } from "../errors.js";
 export interface Link<Out extends DescMessage> {
   /** Does nothing once the link is closed. The message is encoded before this returns. */
   send(message: MessageInitShape<Out>): void;
-  /** This end's listener hears no more. The error that the accepting end gives reaches the dialling end. */
+  /** This end's listener is not called again. The error that the accepting end gives reaches the dialling end. */
   close(error?: GantryError): void;
 }
 
 export interface LinkListener<In extends DescMessage> {
-  /** If this throws, the link is closed with that error, and `closed` is told. */
+  /** If this throws, the link is closed with that error, and `closed` is called. */
   message(message: MessageShape<In>): void;
   /** The other end closed, or the connection broke or could not be made. */
   closed(error: GantryError): void;

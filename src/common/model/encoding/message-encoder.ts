@@ -46,7 +46,7 @@ export class MessageEncoder {
   /** The queue picked by hand, or -1. */
   queue: number = -1;
   isDelayed: boolean = false;
-  /** Only the broker can judge it: by its own clock, or by what was sent under the key before. */
+  /** The broker may still refuse the message: by its own clock, or by what was sent under the key before. */
   mayBeRefused: boolean = false;
   /** What `write` will take. */
   entryBytes: number = 0;
@@ -165,7 +165,7 @@ export class MessageEncoder {
       if (delayMs > 0) this.addNumber(MESSAGE_TAGS.delayMs, Math.ceil(delayMs));
       return;
     }
-    // How far ahead it lies is for the broker to judge, by its own clock.
+    // Only the broker checks how far ahead the time is, by its own clock.
     date(deliverAt, "deliverAt");
     if (deliverAt!.getTime() > 0) this.addNumber(MESSAGE_TAGS.deliverAtMs, deliverAt!.getTime());
   }

@@ -141,7 +141,7 @@ export class ResponseBacklog {
     if (!hadRoom) this.announceRoom();
   }
 
-  /** Time is counted in ticks, so that a process that was frozen blames no client for it. */
+  /** Time is counted in ticks, so that time in which this process was frozen does not count against a client. */
   private onTick(): void {
     const hadRoom = this.hasRoom;
     this.tick++;

@@ -31,7 +31,7 @@ export type Expression =
 
 const DECIMAL = /^[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?$/;
 const INTEGER = /^[+-]?\d+$/;
-/** Longer text is not a number. Each comparison converts anew, and making a bigint takes more than linear time. */
+/** Longer text is not a number. Each comparison converts it again, and making a bigint takes more than linear time. */
 export const NUMBER_CHARACTERS_MAX = 64;
 
 /** The number that a value stands for, if any. */

@@ -7,7 +7,7 @@ import { Replication, Routing } from "../../../../gen/gantry/v1/topic_pb.js";
 import { quote } from "../../../common/model/errors.js";
 import { type ClusterView, listed } from "./cluster-view.js";
 
-type Finding = readonly [kind: string, text: string];
+type RiskText = readonly [kind: string, text: string];
 
 const KINDS = [
   "shard-down",
@@ -25,38 +25,38 @@ function plural(noun: string, items: readonly (string | number)[]): string {
   return `${noun}${items.length === 1 ? "" : "s"} ${listed(items)}`;
 }
 
-function zoneRisk(replicas: readonly string[], view: ClusterView): Finding | undefined {
+function zoneRisk(replicas: readonly string[], view: ClusterView): RiskText | undefined {
   const zones = replicas.map((name: string): string => view.brokers.get(name)!.zone);
   const outside = (zone: string): number => zones.filter((other: string): boolean => other !== zone).length;
   const zone = zones.find((one: string): boolean => one !== "" && outside(one) < 2);
   if (zone === undefined) return undefined;
   const text =
     outside(zone) === 0
-      ? `every copy is in zone ${quote(zone)}. Losing that zone loses the messages.`
-      : `only one copy is outside zone ${quote(zone)}. Losing that zone stops sends until another copy is made.`;
+      ? `every replica is in zone ${quote(zone)}. Losing that zone loses the messages.`
+      : `only one replica is outside zone ${quote(zone)}. Losing that zone stops sends until another replica is made.`;
   return ["one-zone", `${text} Run brokers in three zones.`];
 }
 
-function shardRisk(shard: ShardRecord, view: ClusterView): Finding | undefined {
+function shardRisk(shard: ShardRecord, view: ClusterView): RiskText | undefined {
   const replicas = view.liveReplicas(shard).sort();
   const down = shard.inSync.filter((name: string): boolean => !view.isLive(name)).sort();
   if (view.isOrphaned(shard)) {
     const remedy = `Bring one back with its data. If they are gone for good: gantry cluster force-leader ${shard.id}`;
-    return ["shard-down", `down, as no in-sync copy is left; they were on ${listed(shard.inSync)}. ${remedy}`];
+    return ["shard-down", `down, as no in-sync replica is left; they were on ${listed(shard.inSync)}. ${remedy}`];
   }
   if (shard.single) return undefined;
   if (replicas.length === 1 && down.length > 0) {
     const remedy = "Bring it back or add a broker. If it is gone for good: gantry cluster remove";
-    return ["shard-down", `down because it has no second copy, waiting for ${plural("broker", down)}. ${remedy}`];
+    return ["shard-down", `down because it has no second replica, waiting for ${plural("broker", down)}. ${remedy}`];
   }
   const remedy =
     shard.replicas.length > replicas.length
-      ? "Another copy is down or catching up."
+      ? "Another replica is down or catching up."
       : "Run three brokers, with --replicas 3 or more.";
   if (replicas.length === 1)
-    return ["one-copy", `one copy, on broker ${listed(replicas)}. Losing its disk loses the messages. ${remedy}`];
+    return ["one-copy", `one replica, on broker ${listed(replicas)}. Losing its disk loses the messages. ${remedy}`];
   if (replicas.length === 2)
-    return ["two-copies", `two copies in sync. Losing ${replicas.map(quote).join(" or ")} stops sends. ${remedy}`];
+    return ["two-copies", `two replicas in sync. Losing ${replicas.map(quote).join(" or ")} stops sends. ${remedy}`];
   return zoneRisk(replicas, view);
 }
 
@@ -101,7 +101,7 @@ function topicRisks(topics: readonly TopicDefinition[], view: ClusterView): Risk
   }
   const risks = view.shards.flatMap(({ id, leader }: ShardRecord): Risk[] => {
     const names = singles.get(id);
-    const loss = `one copy, on broker ${quote(leader)}. Losing that broker stops sends, and losing its disk loses the messages.`;
+    const loss = `one replica, on broker ${quote(leader)}. Losing that broker stops sends, and losing its disk loses the messages.`;
     return names ? [risk("single-topic", `${plural("Topic", names)} (single routing): ${loss}`, [id])] : [];
   });
   const loss = "a leader that dies can take the last acknowledged sends with it.";

@@ -6,7 +6,7 @@ import { type ClusterView, listed } from "./cluster-view.js";
 function obstacleOf(shard: ShardRecord, view: ClusterView): string | undefined {
   const { id, replicas } = shard;
   if (view.isOrphaned(shard)) {
-    return `Shard ${id} has no in-sync copy to copy from. Bring broker ${listed(shard.inSync)} back with its data, or give its messages up with: gantry cluster force-leader ${id}`;
+    return `Shard ${id} has no in-sync replica to copy from. Bring broker ${listed(shard.inSync)} back with its data, or give its messages up with: gantry cluster force-leader ${id}`;
   }
   const staying = [...view.brokers.values()].filter(({ draining }) => !draining);
   const down = staying.filter(({ live }) => !live).map(({ name }) => name);

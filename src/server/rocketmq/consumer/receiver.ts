@@ -99,7 +99,7 @@ export class Receiver {
       throw caught;
     });
     if (messages.length === 0) return [{ content: { case: "status", value: NOTHING_NEW } }];
-    // Not the request's own, which would bring its unknown fields along.
+    // A new object, because the request's own would bring its unknown fields along.
     const { name, resourceNamespace } = messageQueue!.topic!;
     const topic = { name, resourceNamespace };
     const toFrame = (message: ReceivedMessage): Frame => {
@@ -156,7 +156,7 @@ export class Receiver {
     return session.subscribe(key, { poller, isPush });
   }
 
-  /** A push consumer tells its application nothing: it just tries again. */
+  /** Logs a failed receive, because a push consumer retries without telling its application. */
   private warn(session: Session, { group, messageQueue }: ReceiveMessageRequest, caught: unknown): void {
     const nowMs = this.deps.clock.monotonicMs();
     if (nowMs - session.warnedAtMs < WARNING_INTERVAL_MS) return;

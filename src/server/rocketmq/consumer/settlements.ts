@@ -70,7 +70,7 @@ export async function changeInvisibleTime(
   return { receiptHandle };
 }
 
-/** A stale handle passes: clients repeat this call for ever on any failure. */
+/** Succeeds even for a stale handle, because clients repeat this call for ever on any failure. */
 export async function giveUp(
   { consumer }: Api,
   principal: Principal,

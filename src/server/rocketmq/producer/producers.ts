@@ -60,7 +60,7 @@ function unpack({ clientId }: Caller, message: Message, expansion: Expansion): I
     const text = `The request's compressed bodies expand past the limit of ${LIMITS.expandedBytes} bytes.`;
     throw new Refusal(Code.MESSAGE_BODY_TOO_LARGE, text);
   }
-  // One that is refused may have cost as much as the largest.
+  // A body that is refused may have been expanded as far as the largest allowed.
   expansion.leftBytes -= LIMITS.bodyBytes;
   const incoming = toIncoming(clientId, message);
   expansion.leftBytes += LIMITS.bodyBytes - incoming.end;
@@ -163,7 +163,7 @@ export class Producers {
     }
   }
 
-  /** Throws an error that is the whole part's. */
+  /** Stores one part. An error that it throws applies to every message of the part. */
   private async store(caller: Caller, part: Part): Promise<(SendOutcome | Refusal)[]> {
     const { message, topic, incoming } = part[0]!;
     if (incoming instanceof Error) return [incoming];
@@ -196,7 +196,7 @@ export class Producers {
     return outcome!;
   }
 
-  /** Clients spend their three tries at once, so a call that is safe to repeat waits here for a new leader. */
+  /** Clients make their three tries with no delay, so a call that is safe to repeat waits here for a new leader. */
   private async retry<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
     const { clock, sessions, closed } = this.deps;
     const startMs = clock.monotonicMs();

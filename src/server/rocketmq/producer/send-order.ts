@@ -7,12 +7,12 @@ import { BATCH_MESSAGES_MAX } from "./send-batcher.js";
 import type { Refusal } from "../status.js";
 
 export interface Outgoing {
-  /** In the request. */
+  /** The message's index in the request. */
   readonly place: number;
   readonly message: Message;
-  /** Gantry's name for it. Empty if that is what is refused. */
+  /** Gantry's name for the topic. Empty if the topic is refused. */
   readonly topic: string;
-  /** Or why it is refused. */
+  /** The message, or why it is refused. */
   readonly incoming: IncomingMessage | GantryError | Refusal;
 }
 

@@ -15,7 +15,7 @@ type Handler = (socket: Socket) => void;
 export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
   terminate(protocols: readonly string[], handler: Handler): Handler {
     const tls = createServer({
-      // Its authority is thrown away, so it vouches for nothing.
+      // The certificate's authority is thrown away, so no client can verify the certificate.
       ...issueCertificate(createAuthority().key, "Gantry", ["localhost"], CERTIFICATE_DAYS),
       ALPNProtocols: [...protocols],
       handshakeTimeout: FIRST_BYTE_TIMEOUT_MS,

@@ -24,7 +24,7 @@ function exponential(maxAttempts: number, initialMs: number, maxMs: number): Bac
   return { maxAttempts, strategy: { case: "exponentialBackoff", value } };
 }
 
-/** The group's own schedule decides every retry. Clients only insist on a policy, in a form that they know. */
+/** The group's own schedule decides every retry. Clients still require a policy, in a form that they know. */
 function consumerBackoff(language: Language | undefined): Backoff {
   if (language === Language.NODE_JS) return exponential(ROCKETMQ_ATTEMPTS, 1000, 1000);
   return { maxAttempts: ROCKETMQ_ATTEMPTS, strategy: { case: "customizedBackoff", value: { next: [fromMs(1000)] } } };
