@@ -61,10 +61,10 @@ export class Cluster {
     const deadlineMs = performance.now() + IN_SYNC_MS_MAX;
     for (;;) {
       const { shards } = await this.client.admin.describeCluster();
-      const whole = shards.filter(({ leader, inSync, lagBytes }) =>
+      const complete = shards.filter(({ leader, inSync, lagBytes }) =>
         BROKERS.every((name) => inSync.includes(name) && (name === leader || name in lagBytes)),
       );
-      if (whole.length === BROKERS.length) return shards;
+      if (complete.length === BROKERS.length) return shards;
       ensure(performance.now() < deadlineMs, `the copies are not in sync: ${JSON.stringify(shards)}`);
       await sleep(POLL_MS);
     }

@@ -1,12 +1,12 @@
 // The `gantry` command, which also prints the largest transaction that it has sent to etcd.
 import { type TxnResponse, TxnRequestSchema } from "../../gen/etcd/etcd_pb.js";
 import { EtcdClient } from "../../src/cluster/nameserver/etcd/etcd-client.js";
-import type { Transaction } from "../../src/cluster/nameserver/etcd/etcd.js";
+import type { EtcdTransaction } from "../../src/cluster/nameserver/etcd/etcd.js";
 import { encode } from "../../src/common/rpc/codec.js";
 
 const largest = { operations: 0, bytes: 0 };
 const { transact } = EtcdClient.prototype;
-EtcdClient.prototype.transact = function (this: EtcdClient, request: Transaction): Promise<TxnResponse> {
+EtcdClient.prototype.transact = function (this: EtcdClient, request: EtcdTransaction): Promise<TxnResponse> {
   largest.operations = Math.max(largest.operations, request.success?.length ?? 0);
   largest.bytes = Math.max(largest.bytes, encode(TxnRequestSchema, request).length);
   return transact.call(this, request);

@@ -11,11 +11,11 @@ import type { StoreChange } from "../../src/cluster/nameserver/store/store.js";
 
 /** Receives every topic but keeps none, so that a hundred fit one process. It gives the digest of one that does. */
 class ForgetfulMirror extends MirroredMetadata {
-  private readonly whole: MirroredMetadata;
+  private readonly fullMirror: MirroredMetadata;
 
-  constructor(options: MirrorOptions, whole: MirroredMetadata) {
+  constructor(options: MirrorOptions, fullMirror: MirroredMetadata) {
     super(options);
-    this.whole = whole;
+    this.fullMirror = fullMirror;
   }
 
   protected override apply(writes: StoreChange["writes"], revision: number): void {
@@ -24,7 +24,7 @@ class ForgetfulMirror extends MirroredMetadata {
 
   protected override adopt(catalog: Catalog): void {
     const entries = catalog.entries().filter(({ key }) => !key.startsWith("topics/"));
-    const digest = (): Buffer => this.whole.catalog.digest();
+    const digest = (): Buffer => this.fullMirror.catalog.digest();
     super.adopt(Object.assign(new Catalog(entries, catalog.revision), { digest }));
   }
 }
@@ -40,7 +40,7 @@ export class SimulatedBroker {
   private own: ShardRecord[] = [];
   private closed: boolean = false;
 
-  constructor(number: number, addresses: string[], network: Network, whole: SimulatedBroker | undefined) {
+  constructor(number: number, addresses: string[], network: Network, fullMirror: SimulatedBroker | undefined) {
     const name = (this.name = `b${number}`);
     const place = { name, address: `${name}.invalid:1`, directoryId: name, zone: `z${number % 3}` };
     const options = {
@@ -48,7 +48,7 @@ export class SimulatedBroker {
       reports: (): CopyReport[] => this.own.map((record: ShardRecord): CopyReport => this.report(record)),
       refused: (error: Error): void => console.error(`${name}: ${error.message}`),
     };
-    this.mirror = whole ? new ForgetfulMirror(options, whole.mirror) : new MirroredMetadata(options);
+    this.mirror = fullMirror ? new ForgetfulMirror(options, fullMirror.mirror) : new MirroredMetadata(options);
     this.nameServer = new NameServer(this.mirror, logger, () => Promise.resolve([]));
     this.nameServer.watchCluster((): void => this.review());
   }

@@ -60,7 +60,7 @@ async function measure(context: Context, etcd: EtcdCluster, count: number, topic
   const { nameServer, mirror } = first;
   const isServed = (): boolean => nameServer.shards().every((shard) => live.some((one) => one.serves(shard)));
   const isKnown = (): boolean => live.every((one) => one.mirror.catalog.revision === mirror.catalog.revision);
-  const hasCopies = (): boolean => nameServer.shards().filter(({ inSync }) => inSync.length === 3).length === count;
+  const hasReplicas = (): boolean => nameServer.shards().filter(({ inSync }) => inSync.length === 3).length === count;
 
   // The client watches the standby, which is the longer way.
   const channel = openChannel(addresses[1]!);
@@ -84,7 +84,7 @@ async function measure(context: Context, etcd: EtcdCluster, count: number, topic
     const join = (): void => {
       while (all.length < count) all.push(new SimulatedBroker(all.length, addresses, network, first));
     };
-    await time("all join at once, until each shard has three copies", join, () => hasCopies() && isSettled());
+    await time("all join at once, until each shard has three copies", join, () => hasReplicas() && isSettled());
 
     let next = 0;
     const createOne = (): Promise<unknown> =>

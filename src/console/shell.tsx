@@ -4,13 +4,13 @@ import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
 import { type ClusterSummary, loadSummary } from "./data/cluster-summary.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
-import { Brokers } from "./pages/brokers.js";
+import { BrokersPage } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
-import { Groups, Topics } from "./pages/lists.js";
-import { Overview } from "./pages/overview.js";
-import { Timers } from "./pages/timers.js";
+import { GroupsPage, TopicsPage } from "./pages/lists.js";
+import { OverviewPage } from "./pages/overview.js";
+import { TimersPage } from "./pages/timers.js";
 import { TopicPage } from "./pages/topic.js";
-import { Transactions } from "./pages/transactions.js";
+import { TransactionsPage } from "./pages/transactions.js";
 import { Card, Empty, Page, When } from "./parts/layout.js";
 
 const SECTIONS: readonly { path: string; label: string; icon: string }[] = [
@@ -33,15 +33,15 @@ export function applyTheme(): void {
 /** A page about one thing does not wait for the summary of the cluster. */
 function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<ClusterSummary>): VNode {
   const withSummary = (page: (summary: ClusterSummary) => VNode): VNode => <When loaded={loaded}>{page}</When>;
-  if (section === undefined) return withSummary((summary) => <Overview summary={summary} stale={!!loaded.error} />);
+  if (section === undefined) return withSummary((summary) => <OverviewPage summary={summary} stale={!!loaded.error} />);
   if (section === "topics" && first) return <TopicPage key={first} topic={first} summary={loaded} query={query} />;
-  if (section === "topics") return withSummary((summary) => <Topics summary={summary} query={query} />);
+  if (section === "topics") return withSummary((summary) => <TopicsPage summary={summary} query={query} />);
   if (section === "groups" && first && second)
     return <GroupPage key={`${first}/${second}`} topic={first} name={second} query={query} />;
-  if (section === "groups") return withSummary((summary) => <Groups summary={summary} query={query} />);
-  if (section === "transactions") return <Transactions query={query} />;
-  if (section === "timers") return withSummary((summary) => <Timers summary={summary} query={query} />);
-  if (section === "brokers") return withSummary((summary) => <Brokers summary={summary} />);
+  if (section === "groups") return withSummary((summary) => <GroupsPage summary={summary} query={query} />);
+  if (section === "transactions") return <TransactionsPage query={query} />;
+  if (section === "timers") return withSummary((summary) => <TimersPage summary={summary} query={query} />);
+  if (section === "brokers") return withSummary((summary) => <BrokersPage summary={summary} />);
   return (
     <Page title="Not found">
       <Card>

@@ -181,12 +181,12 @@ export class ProcessCluster {
 
   /** Resolves once every shard has three copies in its in-sync set, and its leader is feeding the other two. */
   async inSync(): Promise<void> {
-    const copies = async () =>
+    const replicas = async () =>
       (await this.shards()).map(({ leader, inSync, lagBytes }) =>
         inSync.filter((name) => name === leader || name in lagBytes).sort(),
       );
     await expect
-      .poll(copies, PATIENT)
+      .poll(replicas, PATIENT)
       .toSatisfy(
         (all: string[][]) => all.length >= BROKERS.length && all.every((names) => names.join() === BROKERS.join()),
       );
@@ -199,7 +199,7 @@ export class ProcessCluster {
   }
 
   /** Waits for the logs to come to rest byte for byte the same, and records them. */
-  async recordCopies(history: History): Promise<void> {
+  async recordReplicas(history: History): Promise<void> {
     await this.inSync();
     for (const { id } of await this.shards()) {
       const digests = async () => {

@@ -62,7 +62,7 @@ export class Trial {
     await this.load.stop();
     for (const workload of workloads) await workload.finish?.();
     await recording.drain();
-    await cluster.recordCopies(recording.history);
+    await cluster.recordReplicas(recording.history);
 
     expect(check(recording.history)).toEqual([]);
     for (const workload of workloads) await workload.verify();

@@ -3,7 +3,7 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect } from "vitest";
 import {
-  type BrokerOptions,
+  type BrokerNodeOptions,
   type RunningNode,
   startBroker,
   startNameServer,
@@ -13,7 +13,7 @@ import { systemClock } from "../../src/common/util/clock.js";
 import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 
 type Extra = Partial<
-  Pick<BrokerOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http">
+  Pick<BrokerNodeOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http">
 > & {
   replicas?: number;
 };
@@ -63,10 +63,10 @@ export class LocalCluster {
     }
   }
 
-  async settled(copies = Math.min(this.extra.replicas ?? 3, this.brokers.size)): Promise<void> {
+  async settled(replicas = Math.min(this.extra.replicas ?? 3, this.brokers.size)): Promise<void> {
     const isSettled = async () =>
       (await this.status()).shards.every(
-        ({ inSync, epoch, single }) => epoch > 0 && (single || inSync.length >= copies),
+        ({ inSync, epoch, single }) => epoch > 0 && (single || inSync.length >= replicas),
       );
     await expect.poll(isSettled, { timeout: 30_000, interval: 50 }).toBe(true);
   }

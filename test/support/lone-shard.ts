@@ -20,20 +20,20 @@ interface Options extends Omit<ShardEngineOptions, "synced" | "failed"> {
 /** A shard with one copy and no broker around it: whatever is synced is committed. */
 export async function openShard(options: Options): Promise<Shard> {
   let reports = false;
-  const copy: ShardEngine = await ShardEngine.open({
+  const engine: ShardEngine = await ShardEngine.open({
     ...options,
-    synced: () => copy.commit(copy.log.syncedPosition),
+    synced: () => engine.commit(engine.log.syncedPosition),
     failed: (error) => void (reports && options.onFailure(error)),
   });
   let closing: Promise<void> | undefined;
   const close = async () => {
     reports = false;
-    await copy.drain(new GantryError("UNAVAILABLE", "The broker is shutting down.", { retryable: true }));
-    await copy.close();
+    await engine.drain(new GantryError("UNAVAILABLE", "The broker is shutting down.", { retryable: true }));
+    await engine.close();
   };
   try {
-    const epoch = await options.nextEpoch(copy.lastEpoch);
-    const api = await copy.lead({
+    const epoch = await options.nextEpoch(engine.lastEpoch);
+    const api = await engine.lead({
       epoch,
       appended: () => undefined,
       allowsFormat: (version) => options.allowsFormat?.(version) ?? true,
@@ -43,9 +43,9 @@ export async function openShard(options: Options): Promise<Shard> {
       earlierForcedAtEpoch: options.earlierForcedAtEpoch ?? 0,
     });
     reports = true;
-    return { ...api, epoch, definitions: () => copy.definitions(), close: () => (closing ??= close()) };
+    return { ...api, epoch, definitions: () => engine.definitions(), close: () => (closing ??= close()) };
   } catch (caught) {
-    await copy.close().catch(() => undefined);
+    await engine.close().catch(() => undefined);
     throw caught;
   }
 }

@@ -17,7 +17,7 @@ export interface Destination {
   stored?(lineNumber: number, receipt: Receipt): void;
 }
 
-export interface Failure {
+export interface LineFailure {
   readonly lineNumber: number;
   readonly error: Error;
 }
@@ -28,7 +28,7 @@ export class LineSender {
   sent: number = 0;
   duplicates: number = 0;
   /** The earliest line that was not sent. */
-  failure: Failure | undefined;
+  failure: LineFailure | undefined;
   private started: number = 0;
   private unanswered: number = 0;
   private unknown: number = 0;

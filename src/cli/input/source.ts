@@ -28,7 +28,7 @@ function streamOf(fd: number, stats: Stats): Readable {
 }
 
 /** A file, or standard input. */
-export class Source {
+export class InputSource {
   bytesRead: number = 0;
 
   private constructor(
@@ -37,14 +37,14 @@ export class Source {
     readonly totalBytes: number | undefined,
   ) {}
 
-  static async open(path: string): Promise<Source> {
+  static async open(path: string): Promise<InputSource> {
     const name = path === "-" ? "standard input" : quote(path);
     try {
       const fd = path === "-" ? STDIN : await promisify(open)(path, "r");
       const stats = fstatSync(fd);
       if (stats.isDirectory()) throw unreadable(name, "EISDIR");
       const stream = path === "-" ? process.stdin : streamOf(fd, stats);
-      return new Source(name, stream, stats.isFile() ? stats.size : undefined);
+      return new InputSource(name, stream, stats.isFile() ? stats.size : undefined);
     } catch (error) {
       throw error instanceof CommandError ? error : unreadable(name, (error as NodeJS.ErrnoException).code);
     }

@@ -1,7 +1,7 @@
 import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { Health } from "../../../gen/grpc/health/v1/health_pb.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
-import type { Answer } from "../../common/rpc/client/route-cache.js";
+import type { NameServerAnswer } from "../../common/rpc/client/route-cache.js";
 import { type Channel, type ChannelOptions, openChannel } from "../../common/rpc/client/channel.js";
 import { BULK_BYTES } from "../../common/rpc/transport.js";
 import { closedError, isTransient } from "./failures.js";
@@ -104,13 +104,13 @@ export class Servers {
   async lookUp<Input extends DescMessage, Output extends DescMessage>(
     method: DescMethodUnary<Input, Output>,
     request: MessageInitShape<Input>,
-  ): Promise<Answer<MessageShape<Output>>> {
+  ): Promise<NameServerAnswer<MessageShape<Output>>> {
     const others = this.all().filter((address: string): boolean => address !== this.entry);
     others.sort((a: string, b: string): number => Number(this.isSuspect(a)) - Number(this.isSuspect(b)));
     const timeoutMs = others.length > 0 ? LOOKUP_TIMEOUT_MS.oneOfMany : LOOKUP_TIMEOUT_MS.alone;
     const won = deferred();
     const tries: Promise<GantryError | undefined>[] = [];
-    let answer: Answer<MessageShape<Output>> | undefined;
+    let answer: NameServerAnswer<MessageShape<Output>> | undefined;
     let refusal: GantryError | undefined;
     const ask = async (channel: Channel): Promise<GantryError | undefined> => {
       try {

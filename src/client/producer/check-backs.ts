@@ -44,7 +44,7 @@ export class LocalWork {
 }
 
 /** Answers the check-backs of one producer. */
-export class CheckBacks {
+export class CheckBackResponder {
   private readonly report: (error: Error) => void;
   private readonly streams: ShardStreams;
   private readonly queued: Fifo<Check> = new Fifo();

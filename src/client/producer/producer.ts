@@ -2,7 +2,7 @@ import { Producer as ProducerService } from "../../../gen/gantry/v1/producer_pb.
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { parseMessageId, randomId } from "../../common/model/ids.js";
 import { WireReader } from "../../common/model/encoding/wire.js";
-import { CheckBacks, LocalWork } from "./check-backs.js";
+import { CheckBackResponder, LocalWork } from "./check-backs.js";
 import {
   callback,
   checkFields,
@@ -73,7 +73,7 @@ function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
 export class GantryProducer implements Producer {
   private readonly outbox: Outbox;
   private readonly transactionInit: TransactionInit | undefined;
-  private readonly checkBacks: CheckBacks | undefined;
+  private readonly checkBacks: CheckBackResponder | undefined;
   private readonly work: LocalWork = new LocalWork();
   /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
   private readonly calls: Set<Promise<unknown>> = new Set();
@@ -96,7 +96,7 @@ export class GantryProducer implements Producer {
       this.noteActivity();
     });
     if (!options.checkTransaction) return;
-    this.checkBacks = new CheckBacks(connection, name, { ...options }, this.work);
+    this.checkBacks = new CheckBackResponder(connection, name, { ...options }, this.work);
     active.add(this);
   }
 

@@ -16,14 +16,14 @@ const SEQUENCE_BYTES_MAX = 64;
 
 const ids = new IdReader();
 
-export interface Entry {
+export interface FrameEntry {
   readonly slab: { readonly bytes: Buffer };
   readonly start: number;
   readonly end: number;
 }
 
 /** As gantry.v1.BatchSequence. */
-export interface Sequence {
+export interface FrameSequence {
   readonly producer: Uint8Array;
   readonly shard: number;
   readonly number: number;
@@ -31,14 +31,19 @@ export interface Sequence {
   readonly resendAgeMs: number;
 }
 
-export function frameBytesMax(head: Buffer, entries: readonly Entry[]): number {
+export function frameBytesMax(head: Buffer, entries: readonly FrameEntry[]): number {
   let size = head.length + SEQUENCE_BYTES_MAX;
   for (const entry of entries) size += entry.end - entry.start;
   return size;
 }
 
 /** `head` is an encoded request with the topic and the transaction options. Returns the part of `target` that it used. */
-export function encodeFrame(head: Buffer, entries: readonly Entry[], sequence: Sequence, target: Buffer): Buffer {
+export function encodeFrame(
+  head: Buffer,
+  entries: readonly FrameEntry[],
+  sequence: FrameSequence,
+  target: Buffer,
+): Buffer {
   let at = head.copy(target);
   for (let index = 0; index < entries.length;) {
     const { slab, start } = entries[index]!;

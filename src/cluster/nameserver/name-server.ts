@@ -31,7 +31,7 @@ import { ClusterChanges } from "./placement/cluster-changes.js";
 import type { Decision, Metadata, NameServerInfo } from "./metadata/metadata.js";
 import { missingSingleShard, placeQueues } from "./placement/placement.js";
 import { Principals } from "./metadata/principals.js";
-import { type Definitions, restoreDefinitions } from "./recovery/restore.js";
+import { type RecoveredDefinitions, restoreDefinitions } from "./recovery/restore.js";
 import { admitBroker, changeShard, newShard, nextEpoch } from "./placement/shard-records.js";
 import { WRITES_PER_CHANGE_MAX } from "./store/store.js";
 
@@ -182,7 +182,7 @@ export class NameServer {
   }
 
   /** Adds the definitions that the shards hold and the store lacks. */
-  async restore(held: Definitions): Promise<void> {
+  async restore(held: RecoveredDefinitions): Promise<void> {
     await restoreDefinitions(this.metadata, held, this.logger);
     await this.sweepGroups();
   }

@@ -1,14 +1,14 @@
 /** The URL fragment holds everything that chooses what a page shows, so a link to the page can be shared. */
 import { useEffect, useState } from "preact/hooks";
 
-export type Query = Readonly<Record<string, string | undefined>>;
+export type UrlQuery = Readonly<Record<string, string | undefined>>;
 
 export interface Route {
   readonly path: readonly string[];
-  readonly query: Query;
+  readonly query: UrlQuery;
 }
 
-export function link(path: readonly string[], query: Query = {}): string {
+export function link(path: readonly string[], query: UrlQuery = {}): string {
   const search = new URLSearchParams(Object.entries(query).filter((pair): pair is [string, string] => !!pair[1]));
   return `#/${path.map(encodeURIComponent).join("/")}${search.size > 0 ? `?${search}` : ""}`;
 }
@@ -29,7 +29,7 @@ function current(): Route {
 }
 
 /** A link to this page, with some of its query changed. */
-export function here(changes: Query): string {
+export function here(changes: UrlQuery): string {
   const { path, query } = current();
   return link(path, { ...query, ...changes });
 }

@@ -102,7 +102,7 @@ function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
   );
 }
 
-export function Brokers({ summary: { cluster } }: { summary: ClusterSummary }): VNode {
+export function BrokersPage({ summary: { cluster } }: { summary: ClusterSummary }): VNode {
   return (
     <Page title="Brokers">
       {cluster instanceof GantryError ? <Problem error={cluster} /> : <Cluster cluster={cluster} />}

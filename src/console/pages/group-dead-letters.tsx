@@ -4,7 +4,7 @@ import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { call, list } from "../data/api.js";
 import { clockTime, count, counted } from "../data/format.js";
-import { here, type Query } from "../data/route.js";
+import { here, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card, Empty, type Parent, When } from "../parts/layout.js";
@@ -61,7 +61,7 @@ function keyOf({ message, member }: DeadLetter): string {
   return member ? `${message!.id}/${member}` : message!.id;
 }
 
-export function DeadLetters({ topic, group, query }: { topic: string; group: string; query: Query }): VNode {
+export function DeadLetters({ topic, group, query }: { topic: string; group: string; query: UrlQuery }): VNode {
   const choice = { topic, group, selection: query.q ? { errorContains: query.q } : { all: true } };
   const loaded = useQuery(async () => {
     let damaged = false;

@@ -5,7 +5,7 @@ import { GROUP_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
 import { age, count, sum } from "../data/format.js";
 import { diagnose } from "../data/health.js";
-import { go, groupLink, link, messageLink, type Query } from "../data/route.js";
+import { go, groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
 import { membersOf, oldestOf } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
@@ -156,7 +156,7 @@ function Pause({ group: { topic, name, paused } }: { group: Group }): VNode {
 
 const TABS = { "": "Backlog", "dead-letters": "Dead letters", settings: "Settings" };
 
-export function GroupPage({ topic, name, query }: { topic: string; name: string; query: Query }): VNode {
+export function GroupPage({ topic, name, query }: { topic: string; name: string; query: UrlQuery }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeGroup, { topic, group: name }), [topic, name]);
   const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
   const group = loaded.value?.group;

@@ -1,6 +1,6 @@
 import type { VNode } from "preact";
 import { duration, rate, size, sum } from "../data/format.js";
-import { link, type Query } from "../data/route.js";
+import { link, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Badge, Card, Empty, Page } from "../parts/layout.js";
@@ -8,7 +8,7 @@ import { SearchBox } from "../parts/search-box.js";
 import { SendForm } from "../parts/send-form.js";
 import { Table } from "../parts/table.js";
 
-function matches(name: string, { q = "" }: Query): boolean {
+function matches(name: string, { q = "" }: UrlQuery): boolean {
   return name.toLowerCase().includes(q.toLowerCase());
 }
 
@@ -16,7 +16,7 @@ function NoMatch(): VNode {
   return <Empty title="No name matches">Shorten the filter, or clear it.</Empty>;
 }
 
-export function Topics({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
+export function TopicsPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
   const none = (
     <Empty title="No topics yet" command="gantry topic create orders">
       Send a message, or create a topic from a terminal.
@@ -74,7 +74,7 @@ export function Topics({ summary, query }: { summary: ClusterSummary; query: Que
   );
 }
 
-export function Groups({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
+export function GroupsPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
   const groups = summary.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
   return (
     <Page title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>

@@ -8,7 +8,7 @@ import { GroupTable } from "../parts/group-table.js";
 import { Card, Empty, Facts, Findings, Page } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 
-export function Overview({ summary, stale }: { summary: ClusterSummary; stale: boolean }): VNode {
+export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stale: boolean }): VNode {
   const { topics, groups, history, partial } = summary;
   const problems = problemsOf(summary);
   const verdict = stale

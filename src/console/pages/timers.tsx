@@ -4,7 +4,7 @@ import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { call } from "../data/api.js";
 import { count, timestamp, wait } from "../data/format.js";
 import { find } from "../data/messages.js";
-import { link, messageLink, type Query } from "../data/route.js";
+import { link, messageLink, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
@@ -69,7 +69,7 @@ function Pending({ topic }: { topic: string }): VNode {
   );
 }
 
-export function Timers({ summary, query }: { summary: ClusterSummary; query: Query }): VNode {
+export function TimersPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
   const topics = summary.topics.filter(({ settings, status }) => status?.delayed || settings.name === query.topic);
   const topic = query.topic ?? topics[0]?.settings.name;
   const tabs = Object.fromEntries(

@@ -5,18 +5,18 @@ import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { clockTime, counted } from "../data/format.js";
 import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
-import { go, here, type Query } from "../data/route.js";
+import { go, here, type UrlQuery } from "../data/route.js";
 import { type Loaded, POLL_MS, sleep, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { Badge, Card, Empty, When } from "../parts/layout.js";
-import { MessageDetail, GroupStates } from "../parts/message-detail.js";
+import { MessageDetail, StandingsTable } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 
 interface Props {
   topic: string;
-  query: Query;
+  query: UrlQuery;
 }
 
 /** A browser has only six connections to a server, so a hidden tab closes its stream. */
@@ -106,7 +106,7 @@ function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHr
               enqueued={found.state === MessageState.ENQUEUED}
               closeHref={closeHref}
             >
-              <GroupStates topic={topic} found={found} />
+              <StandingsTable topic={topic} found={found} />
             </MessageDetail>
           ) : (
             <Card>

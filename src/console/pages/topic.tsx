@@ -4,7 +4,7 @@ import type { Topic, TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import { TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
 import { counted, size, sum } from "../data/format.js";
-import { go, link, type Query } from "../data/route.js";
+import { go, link, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { type Loaded, useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
@@ -72,7 +72,7 @@ export function TopicPage({
 }: {
   topic: string;
   summary: Loaded<ClusterSummary>;
-  query: Query;
+  query: UrlQuery;
 }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
   const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";

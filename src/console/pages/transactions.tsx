@@ -4,7 +4,7 @@ import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome, type Transaction } from "../../../gen/gantry/v1/transaction_pb.js";
 import { call, list } from "../data/api.js";
 import { age } from "../data/format.js";
-import { link, messageLink, type Query } from "../data/route.js";
+import { link, messageLink, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card, Empty, Page, Tabs, When } from "../parts/layout.js";
@@ -39,7 +39,7 @@ function Buttons({ id, topic }: Transaction): VNode {
   );
 }
 
-export function Transactions({ query }: { query: Query }): VNode {
+export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
   const parkedOnly = query.show === "parked";
   const loaded = useQuery(
     () =>

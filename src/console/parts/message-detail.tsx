@@ -45,7 +45,7 @@ function StandingItem({ topic, standing }: { topic: string; standing: Standing }
   );
 }
 
-export function GroupStates({ topic, found }: { topic: string; found: FoundMessage }): VNode {
+export function StandingsTable({ topic, found }: { topic: string; found: FoundMessage }): VNode {
   const { state, standings, dueAtMs } = found;
   if (state === MessageState.DELAYED) {
     return (

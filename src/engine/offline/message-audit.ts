@@ -12,7 +12,7 @@ function getOrAdd<Key, Value>(map: Map<Key, Value>, key: Key, make: () => Value)
   return map.get(key) ?? map.set(key, make()).get(key)!;
 }
 
-export function describeTopic({ id, name }: Pick<TopicState, "id" | "name">): string {
+export function topicLabel({ id, name }: Pick<TopicState, "id" | "name">): string {
   return name === "" ? `the topic with id ${id}` : `topic ${quote(name)}`;
 }
 
@@ -58,18 +58,18 @@ export class MessageAudit {
     for (const topic of state.topics.byId.values()) {
       yield* this.lostOffsets(topic);
       const count = state.timers.pending(topic.id) - (timers.get(topic.id) ?? 0);
-      if (count > 0) yield `Delayed messages lost in ${describeTopic(topic)}: ${count}.`;
+      if (count > 0) yield `Delayed messages lost in ${topicLabel(topic)}: ${count}.`;
       for (const { id, deadLetters, settings } of state.groups.ofTopic(topic.id)) {
         const lost = new RangeSet();
         lost.addPairs(deadLetters.toPairs());
         lost.removePairs(this.letters.get(id)?.toPairs() ?? []);
         if (!lost.isEmpty)
-          yield `Dead letters lost in group ${quote(settings.name)} of ${describeTopic(topic)}: ${lost.size}.`;
+          yield `Dead letters lost in group ${quote(settings.name)} of ${topicLabel(topic)}: ${lost.size}.`;
       }
     }
     for (const half of state.transactions.all()) {
       if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
-      const topic = describeTopic(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
+      const topic = topicLabel(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
       yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
     }
   }
@@ -80,7 +80,7 @@ export class MessageAudit {
       for (const { start, end, jump } of stretchesOf(jumps, earliest, next)) if (!jump) lost.add(start, end);
       lost.removePairs(this.offsets.get(topic.id)?.get(number)?.toPairs() ?? []);
       for (const { start, end } of lost.toRanges())
-        yield `Offsets ${start} to ${end - 1} of queue ${number} in ${describeTopic(topic)} are lost.`;
+        yield `Offsets ${start} to ${end - 1} of queue ${number} in ${topicLabel(topic)} are lost.`;
     }
   }
 }

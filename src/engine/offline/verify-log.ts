@@ -25,7 +25,7 @@ export interface VerifyOptions {
   onDamage?: (damage: Damage) => void;
 }
 
-export interface Finding {
+export interface FileFinding {
   /**
    * - `lost`: only a replica or a backup can bring it back.
    * - `rebuildable`: no record is lost, and the store makes up for it by itself.
@@ -48,7 +48,7 @@ export interface VerifyReport {
   /** The parts of the log in which records are lost. */
   readonly damage: readonly Damage[];
   /** Empty if all is well. */
-  readonly findings: readonly Finding[];
+  readonly findings: readonly FileFinding[];
   /** False if the store would refuse to open. */
   readonly canOpen: boolean;
 }
@@ -70,7 +70,7 @@ async function verify(directory: ShardDirectory, options: VerifyOptions): Promis
   const present = new Set(directory.select(contents.names, "log").map(({ path }: { path: string }): string => path));
   const audit = new IndexAudit(directory, contents.indexFiles.usable, contents.removed, options.indexer);
   const damage = new DamageList(silentLogger);
-  const findings: Finding[] = [];
+  const findings: FileFinding[] = [];
   let recordCount = 0;
   if (contents.snapshots.newest) options.onSnapshot?.(contents.snapshots.newest);
 
@@ -146,8 +146,8 @@ function stateFindings(
   contents: DirectoryContents,
   canOpen: boolean,
   endPosition: number,
-): Finding[] {
-  const findings: Finding[] = [];
+): FileFinding[] {
+  const findings: FileFinding[] = [];
   const severity = canOpen ? "rebuildable" : "lost";
   const outlook = canOpen
     ? `The state follows from ${contents.snapshots.newest ? "the other snapshot and " : ""}the log.`

@@ -4,7 +4,7 @@ import type { Disk } from "../log/disk/disk.js";
 import type { Damage, RecordRef } from "../log/log-store.js";
 import type { Snapshot } from "../log/snapshots/snapshot-file.js";
 import { verifyLogStore } from "./verify-log.js";
-import { MessageAudit, describeTopic } from "./message-audit.js";
+import { MessageAudit, topicLabel } from "./message-audit.js";
 import { Recovery } from "../shard/recovery.js";
 
 export interface ShardFinding {
@@ -36,7 +36,7 @@ function* unknownEnds(recovery: Recovery): Generator<string> {
     const queues = topic.ownQueues.filter((number: number) => recovery.hiddenOffsets(topic.queues.get(number)) > 0);
     const ends = queues.slice(0, 16).map((number: number) => `queue ${number} from offset ${topic.queue(number).next}`);
     if (queues.length > ends.length) ends.push(`and ${queues.length - ends.length} more queues`);
-    if (ends.length > 0) yield `The newest messages in ${describeTopic(topic)} may be lost: ${ends.join(", ")}.`;
+    if (ends.length > 0) yield `The newest messages in ${topicLabel(topic)} may be lost: ${ends.join(", ")}.`;
   }
 }
 

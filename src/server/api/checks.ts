@@ -14,7 +14,7 @@ import { tooLarge } from "../../common/model/at-limit.js";
 /** The last millisecond of the year 9999. The Index holds times in 48 bits. */
 export const TIME_MS_MAX = 253_402_300_799_999;
 
-export function invalid(field: string, problem: string, hint: string): GantryError {
+export function invalidField(field: string, problem: string, hint: string): GantryError {
   return new GantryError("INVALID_ARGUMENT", `${field}: ${problem}.`, { hint, field });
 }
 
@@ -28,7 +28,7 @@ export function checkRange(
   if (value === undefined || (value >= min && value <= max)) return;
   const show = (count: number | bigint): string => count.toLocaleString("en-US");
   const hint = `Use a value from ${show(min)} to ${show(max)}.`;
-  if (value < min) throw invalid(field, `${show(value)} is below the minimum of ${show(min)}`, hint);
+  if (value < min) throw invalidField(field, `${show(value)} is below the minimum of ${show(min)}`, hint);
   throw new GantryError("LIMIT_EXCEEDED", `${field}: ${show(value)} is over the limit of ${show(max)}.`, {
     hint,
     field,
@@ -46,7 +46,7 @@ export function checkKey(field: string, key: string): void {
 export function checkEnum(field: string, schema: DescEnum, value: number): void {
   if (schema.value[value]) return;
   const names = schema.values.slice(1).map(({ name }: { name: string }): string => name);
-  throw invalid(field, `${value} is not a value that this broker knows`, `Use one of ${names.join(", ")}.`);
+  throw invalidField(field, `${value} is not a value that this broker knows`, `Use one of ${names.join(", ")}.`);
 }
 
 /** An enum's value as the CLI and the SDK write it. */
@@ -90,7 +90,7 @@ export function checkPosition(field: string, position: Position | undefined): Po
 export function checkMessageId(field: string, text: string): MessageId {
   const id = parseMessageId(text);
   if (id) return id;
-  throw invalid(
+  throw invalidField(
     field,
     text === "" ? "it is missing" : `${quote(text)} is not a message id`,
     "Use the id that the send returned.",
@@ -110,14 +110,15 @@ export function narrows({ id, orderKey, queue, offset, filter, errorContains, me
 export function checkSelection(topic: TopicDefinition, selection: Selection | undefined): Selection {
   const narrowed = selection !== undefined && narrows(selection);
   if (!selection || (!selection.all && !narrowed)) {
-    throw invalid("selection", "it is empty", 'Choose messages by id, order key, queue or filter, or set "all".');
+    throw invalidField("selection", "it is empty", 'Choose messages by id, order key, queue or filter, or set "all".');
   }
   if (selection.all && narrowed)
-    throw invalid("selection", '"all" is set beside other fields', "Set one or the other.");
+    throw invalidField("selection", '"all" is set beside other fields', "Set one or the other.");
   if (selection.id !== "" && !isSenderId(selection.id)) checkMessageId("selection.id", selection.id);
   if (selection.member !== "") checkName("member", selection.member);
   if (selection.queue !== undefined) checkQueue("selection.queue", topic, selection.queue);
-  else if (selection.offset !== undefined) throw invalid("selection.offset", "it has no queue", "Set the queue too.");
+  else if (selection.offset !== undefined)
+    throw invalidField("selection.offset", "it has no queue", "Set the queue too.");
   checkRange("selection.offset", selection.offset);
   checkKey("selection.order_key", selection.orderKey);
   checkCount("selection.error_contains", Buffer.byteLength(selection.errorContains), LIMITS.errorBytes, "bytes");

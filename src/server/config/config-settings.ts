@@ -28,7 +28,7 @@ interface Row {
   readonly option?: string;
 }
 
-export type Setting = Row &
+export type ServerSetting = Row &
   (
     | { readonly type: types.SettingType<unknown>; readonly takenBy: readonly ServerCommand[] }
     | { readonly type: types.OptionType<unknown>; readonly takenBy: readonly SettingTaker[] }
@@ -207,7 +207,7 @@ export const SETTINGS = {
     default: "auto",
     mayBeBlank: true,
   },
-} as const satisfies Record<string, Setting>;
+} as const satisfies Record<string, ServerSetting>;
 
 type Table = typeof SETTINGS;
 
@@ -242,21 +242,21 @@ export type Config<Command extends ServerCommand> = OptionsOf<Command> & {
 
 export const SETTING_NAMES = Object.keys(SETTINGS) as readonly SettingName[];
 
-export function settingOf(name: SettingName): Setting {
+export function serverSettingOf(name: SettingName): ServerSetting {
   return SETTINGS[name];
 }
 
 export function settingsTakenBy(taker: SettingTaker): SettingName[] {
-  return SETTING_NAMES.filter((name) => settingOf(name).takenBy.some((one) => one === taker));
+  return SETTING_NAMES.filter((name) => serverSettingOf(name).takenBy.some((one) => one === taker));
 }
 
 export function defaultOf(command: ServerCommand, name: SettingName): string | undefined {
-  const { defaultIn, default: usual } = settingOf(name);
+  const { defaultIn, default: usual } = serverSettingOf(name);
   return defaultIn?.[command] === null ? undefined : (defaultIn?.[command] ?? usual);
 }
 
 export function optionOf(name: SettingName): string {
-  return settingOf(name).option ?? name;
+  return serverSettingOf(name).option ?? name;
 }
 
 export function flagOf(name: string): string {

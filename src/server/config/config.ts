@@ -11,7 +11,7 @@ import {
   defaultOf,
   flagOf,
   optionOf,
-  settingOf,
+  serverSettingOf,
   settingsTakenBy,
   variableOf,
 } from "./config-settings.js";
@@ -57,7 +57,7 @@ async function fileLayer(names: readonly SettingName[], path: string): Promise<L
     if (layer.has(name)) {
       throw new GantryError("INVALID_ARGUMENT", `${origin}: ${name} is set twice.`, { hint: "Keep one of them." });
     }
-    if (text === undefined && settingOf(name).mayBeBlank) continue;
+    if (text === undefined && serverSettingOf(name).mayBeBlank) continue;
     layer.set(name, { text: text ?? "", origin: `${origin}, ${name}`, base: dirname(path) });
   }
   return layer;
@@ -99,7 +99,7 @@ function parseAll(names: readonly SettingName[], layer: Layer): Record<string, u
   const config: Record<string, unknown> = {};
   const problems: string[] = [];
   for (const name of names) {
-    const setting = settingOf(name);
+    const setting = serverSettingOf(name);
     const given = layer.get(name);
     if (!given) {
       if (setting.required || setting.default !== undefined) problems.push(`${flagOf(name)} is required.`);
@@ -128,7 +128,7 @@ async function gather(names: readonly SettingName[], { flags, environment }: Con
   }
   const variable = (name: SettingName): string | undefined => {
     const text = environment[variableOf(name)];
-    return text === "" && settingOf(name).mayBeBlank ? undefined : text;
+    return text === "" && serverSettingOf(name).mayBeBlank ? undefined : text;
   };
   return new Map([
     ...(file === undefined ? [] : await fileLayer(names, file)),

@@ -1,6 +1,6 @@
 import { checkFields, rule, type Rules } from "../../common/model/check.js";
 import type { Logger } from "../../common/util/logger.js";
-import { optionOf, type OptionsOf, settingOf, settingsTakenBy } from "./config-settings.js";
+import { optionOf, type OptionsOf, serverSettingOf, settingsTakenBy } from "./config-settings.js";
 import type { OptionType } from "./setting-types.js";
 
 export interface ServerOptions extends OptionsOf<"startServer"> {
@@ -15,7 +15,10 @@ function isLogger(value: unknown): boolean {
 
 const RULES = {
   ...Object.fromEntries(
-    settingsTakenBy("startServer").map((name) => [optionOf(name), (settingOf(name).type as OptionType<unknown>).rule]),
+    settingsTakenBy("startServer").map((name) => [
+      optionOf(name),
+      (serverSettingOf(name).type as OptionType<unknown>).rule,
+    ]),
   ),
   logger: rule("an object with the methods debug, info, warn and error", isLogger),
 } as Rules<ServerOptions>;

@@ -21,13 +21,13 @@ import { refuseMovedWithoutIdentity } from "../data/directory-owner.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import type { BrokerPlace, Roles } from "./roles/roles.js";
-import { type JoinOptions, startBrokerRole } from "./roles/broker.js";
+import { type RegistrationOptions, startBrokerRole } from "./roles/broker.js";
 import { startBothRoles } from "./roles/lone-server.js";
 import { startElectedNameServerRole, startNameServerRole } from "./roles/name-server.js";
 
 export type { RunningNode };
 
-export type BrokerOptions = CommonOptions & JoinOptions;
+export type BrokerNodeOptions = CommonOptions & RegistrationOptions;
 
 function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "data">, site: Site): BrokerPlace {
   const network = new GrpcNetwork(site.security.credentials);
@@ -104,7 +104,7 @@ export function startNameServer(options: CommonOptions): Promise<RunningNode> {
 }
 
 export type EtcdNameServerOptions = Omit<CommonOptions, "data"> &
-  Pick<BrokerOptions, "signal"> & { etcd: EtcdSettings };
+  Pick<BrokerNodeOptions, "signal"> & { etcd: EtcdSettings };
 
 /** Waits for etcd for as long as it takes, unless `signal` aborts. */
 export async function startEtcdNameServer(options: EtcdNameServerOptions): Promise<RunningNode> {
@@ -118,7 +118,7 @@ export async function startEtcdNameServer(options: EtcdNameServerOptions): Promi
   });
 }
 
-function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, "advertise" | "listen">): void {
+function checkDialable(what: string, { advertise, listen }: Pick<BrokerNodeOptions, "advertise" | "listen">): void {
   if (advertise || !listen || !isWildcard(parseAddress(listen).host)) return;
   throw new GantryError("INVALID_ARGUMENT", `Others cannot dial ${what} at ${listen}.`, {
     hint: "Give the address that clients and other brokers should use with --advertise HOST:PORT.",
@@ -126,7 +126,7 @@ function checkDialable(what: string, { advertise, listen }: Pick<BrokerOptions, 
 }
 
 /** Waits for a name server for as long as it takes, unless `signal` aborts. */
-export async function startBroker(options: BrokerOptions): Promise<RunningNode> {
+export async function startBroker(options: BrokerNodeOptions): Promise<RunningNode> {
   checkName("broker", options.name);
   checkDialable("a broker", options);
   return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {

@@ -11,10 +11,10 @@ import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 import { implement } from "../../common/rpc/server/service.js";
-import { type Caller, identify, callerKindOf } from "./session/caller.js";
+import { type GatewayCaller, identify, callerKindOf } from "./session/caller.js";
 import type { Namespaces } from "./namespaces.js";
 import { OPTIONAL_TLS } from "./session/optional-tls.js";
-import { Producers } from "./producer/producers.js";
+import { ProducerCalls } from "./producer/producers.js";
 import { Receiver } from "./consumer/receiver.js";
 import { onlyQueue } from "./routes.js";
 import { Sessions } from "./session/sessions.js";
@@ -43,10 +43,10 @@ const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message gr
 /** Serves until the function that it returns is called. */
 export function serveGateway(options: GatewayOptions): () => Promise<void> {
   const { listener, api, access, namespaces, tls, clock, logger } = options;
-  const callerOf = (call: CallInfo): Caller => identify(access, namespaces, call);
+  const callerOf = (call: CallInfo): GatewayCaller => identify(access, namespaces, call);
   let closed = false;
   const sessions = new Sessions(api.producer, clock);
-  const producers = new Producers({
+  const producers = new ProducerCalls({
     producer: api.producer,
     quotas: api.quotas,
     sessions,
@@ -57,7 +57,9 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
   const receiver = new Receiver({ polls: api.polls, sessions, clock, logger });
 
   const unary =
-    <Request, Response extends object>(run: (caller: Caller, request: Request) => Response | Promise<Response>) =>
+    <Request, Response extends object>(
+      run: (caller: GatewayCaller, request: Request) => Response | Promise<Response>,
+    ) =>
     async (request: Request, call: CallInfo): Promise<{ status: Status }> => {
       try {
         return { status: OK, ...(await run(callerOf(call), request)) };

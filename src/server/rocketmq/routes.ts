@@ -8,7 +8,7 @@ import {
 } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { GetRouteRequestSchema } from "../../../gen/gantry/v1/name_server_pb.js";
 import type { Api } from "../api/api.js";
-import type { Caller } from "./session/caller.js";
+import type { GatewayCaller } from "./session/caller.js";
 import { Refusal } from "./status.js";
 
 const ACCEPTED_TYPES = [MessageType.NORMAL, MessageType.FIFO, MessageType.DELAY, MessageType.TRANSACTION];
@@ -19,7 +19,7 @@ const ACCEPTED_TYPES = [MessageType.NORMAL, MessageType.FIFO, MessageType.DELAY,
  */
 export async function onlyQueue(
   api: Api,
-  caller: Caller,
+  caller: GatewayCaller,
   { topic, endpoints }: Pick<QueryRouteRequest, "topic" | "endpoints">,
 ): Promise<MessageInitShape<typeof MessageQueueSchema>> {
   await api.cluster.getRoute(

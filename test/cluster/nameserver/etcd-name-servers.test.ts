@@ -127,8 +127,8 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
     let server = await start();
     const brokers = [await broker("a", server), await broker("b", server), await broker("c", server)];
     const { admin } = client(server);
-    const copies = async () => (await admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
-    await expect.poll(copies, PATIENT).toEqual([3, 3, 3]);
+    const replicaCounts = async () => (await admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
+    await expect.poll(replicaCounts, PATIENT).toEqual([3, 3, 3]);
     const backup = store === "etcd" ? undefined : await readFile(join(data, "metadata"));
     await admin.createTopic({ name: "orders", queues: 3 });
     await admin.createTopic({ name: "local", queues: 1, routing: "single", broker: "b" });

@@ -12,10 +12,10 @@ const unreadable = {};
 
 /** The record of a shard with these copies, on brokers a, b and c. */
 async function rebuilt(...copies: object[]) {
-  const reports = copies.map((copy, index) => ({
+  const reports = copies.map((replica, index) => ({
     ...{ broker: create(BrokerRecordSchema, { name: "abc"[index]! }), clusterId: "0123456789abcdef" },
     ...{ entries: [], revision: 0, topics: [], groups: [] },
-    copies: [create(CopyReportSchema, { broker: "abc"[index]!, ...copy })],
+    copies: [create(CopyReportSchema, { broker: "abc"[index]!, ...replica })],
   }));
   const evidence = { reports, stored: new Catalog([]), without: [], nowMs: Date.UTC(2027, 0, 1) };
   const { leader, forcedAtEpoch } = (await rebuildCatalog(evidence, logger)).shards.get(0)!;

@@ -25,7 +25,7 @@ async function run(seed: number) {
   };
   const client = { messages: 0, bytes: 0, received: 0, full: false, onRoom: () => {} };
   const reading = wire();
-  const outlet = {
+  const responses = {
     hasRoom: () => !client.full,
     onRoom: (listener) => (client.onRoom = listener),
     write(response: Buffer) {
@@ -47,7 +47,7 @@ async function run(seed: number) {
       reading.push(() => ((client.full = false), client.onRoom()));
     },
   } as unknown as ResponseStream;
-  const budget = new PullBudget(max, outlet, Object.assign(new RemoteShares(), { count: pick([1, 10_000]) }));
+  const budget = new PullBudget(max, responses, Object.assign(new RemoteShares(), { count: pick([1, 10_000]) }));
 
   let total = 0;
   const shards = Array.from({ length: pick([1, 2, 3, 5]) }, (_, shard) => {

@@ -75,7 +75,7 @@ describe("a failover", () => {
       const { a, b, c, client, cluster, shard, topic, world } = stage;
       const ref = await cluster.group(topic, { name: "billing" });
       const join = (maxMessages: number) =>
-        client.insist(shard, async (api) => {
+        client.retry(shard, async (api) => {
           const member = new RecordingMember(api as Shard, { maxMessages });
           member.membership = await api.join(ref, { id: "m", name: "", concurrency: 0, keepsSequence: false }, member);
           member.membership.wake();
@@ -91,12 +91,12 @@ describe("a failover", () => {
       a.cutPower();
 
       await stage.ledBy(b, c);
-      expect(await client.insist(shard, (api) => api.describeTopic(topic))).toMatchObject({
+      expect(await client.retry(shard, (api) => api.describeTopic(topic))).toMatchObject({
         delayed: 1n,
         undecided: 1n,
       });
       stage.history.commit("half");
-      await client.insist(shard, (api) => api.endTransaction(half!, Outcome.COMMIT));
+      await client.retry(shard, (api) => api.endTransaction(half!, Outcome.COMMIT));
       const second = await join(10);
       await world.until("the timer", () => second.received.length >= 4);
       expect(second.received.map(bodyOf)).toEqual(["3", "4", "half", "delayed"]);
@@ -228,7 +228,7 @@ describe("a dead letter", () => {
       const ref = await cluster.group(topic, { name: "billing", onDeadLetter: OnDeadLetter.CONTINUE });
       const drafts = ["poison", "next"].map((value) => ({ value, orderKey: "k" }));
       await new Producer(stage, shard).send(topic, [drafts]);
-      const member = await client.insist(shard, async (api) => {
+      const member = await client.retry(shard, async (api) => {
         const joined = new RecordingMember(api as Shard, { maxMessages: 2 });
         joined.membership = await api.join(ref, { id: "m", name: "", concurrency: 0, keepsSequence: false }, joined);
         joined.membership.wake();

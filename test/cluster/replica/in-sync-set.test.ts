@@ -10,7 +10,7 @@ import { Process } from "../../system/simulation/world.js";
 const UNKNOWN = { outcomeUnknown: true };
 
 /** Dials the leader in the name of `follower`, says that it has synced up to `synced`, and returns the refusal. */
-function pose(stage: Stage, follower: Machine, copy: object, synced: number): Promise<GantryError> {
+function impersonate(stage: Stage, follower: Machine, copy: object, synced: number): Promise<GantryError> {
   const { a, cluster, shard, world } = stage;
   const log = stage.logOf(follower);
   const { clusterId, nameServer } = a.roles!;
@@ -180,11 +180,11 @@ describe("the in-sync set", () => {
       const sent = stage.offer(a, "not on b", 2000);
       await stage.world.sleep(100);
       const end = stage.logOf(a).endPosition;
-      expect((await pose(stage, b, { end: end + 1000 }, end)).reason).toMatch(/claims \d+ bytes/);
-      expect((await pose(stage, b, { clusterId: "0".repeat(16), end }, end)).reason).toMatch(/another cluster/);
-      expect((await pose(stage, b, { directoryId: "0".repeat(16), end }, end)).reason).toMatch(/data directory/);
-      expect((await pose(stage, b, { broker: "stranger", end }, end)).reason).toMatch(/"stranger"/);
-      expect((await pose(stage, b, {}, end + 1000)).reason).toMatch(/was sent only/);
+      expect((await impersonate(stage, b, { end: end + 1000 }, end)).reason).toMatch(/claims \d+ bytes/);
+      expect((await impersonate(stage, b, { clusterId: "0".repeat(16), end }, end)).reason).toMatch(/another cluster/);
+      expect((await impersonate(stage, b, { directoryId: "0".repeat(16), end }, end)).reason).toMatch(/data directory/);
+      expect((await impersonate(stage, b, { broker: "stranger", end }, end)).reason).toMatch(/"stranger"/);
+      expect((await impersonate(stage, b, {}, end + 1000)).reason).toMatch(/was sent only/);
       expect(await sent).toMatchObject(UNKNOWN);
       network.heal();
       await stage.verdict();

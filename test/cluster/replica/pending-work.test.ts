@@ -18,7 +18,7 @@ it(
   story(async (stage) => {
     const { a, b, c, client, shard, topic } = stage;
     const [id] = await new Producer(stage, shard).send(topic, [[{ value: "half" }]], true);
-    const end = (outcome: Outcome) => client.insist(shard, (api) => api.endTransaction(id!, outcome));
+    const end = (outcome: Outcome) => client.retry(shard, (api) => api.endTransaction(id!, outcome));
     stage.history.commit("half");
     const answers = await Promise.all([end(Outcome.COMMIT), end(Outcome.COMMIT)]);
     a.cutPower();
@@ -42,7 +42,7 @@ it(
       }));
       await new Producer(stage, shard).send(topic, [drafts]);
       const sentAtMs = world.nowMs;
-      const pending = async () => Number((await client.insist(shard, (api) => api.describeTopic(topic))).delayed);
+      const pending = async () => Number((await client.retry(shard, (api) => api.describeTopic(topic))).delayed);
       for (const end of ["stop", "kill", "cutPower"] as const) {
         await world.sleep(world.between(2000, 4000));
         expect(await pending()).toSatisfy((count) => count > 0 && count < drafts.length);
@@ -93,15 +93,15 @@ it(
   story(async (stage) => {
     const { a, b, c, client, cluster, shard, topic } = stage;
     const { group } = await cluster.group(topic, { name: "billing" });
-    await client.insist(shard, (api) => api.defineGroup({ topic, group }));
+    await client.retry(shard, (api) => api.defineGroup({ topic, group }));
     await stage.send("passed");
     const version = group.version + 1;
     const seek = create(SeekSchema, { version, to: { place: { case: "edge", value: Edge.LATEST } } });
-    await client.insist(shard, (api) => api.defineGroup({ topic, group: { ...group, version, seek } }));
+    await client.retry(shard, (api) => api.defineGroup({ topic, group: { ...group, version, seek } }));
     a.cutPower();
     await stage.ledBy(b, c);
     const request = create(FindMessagesRequestSchema, { by: { case: "at", value: {} } });
-    const { messages } = await client.insist(shard, (api) => api.find(topic, request, { size: 1, token: "" }));
+    const { messages } = await client.retry(shard, (api) => api.find(topic, request, { size: 1, token: "" }));
     expect(messages[0]!.standings).toMatchObject([{ state: DeliveryState.PASSED_BY_SEEK }]);
   }),
 );

@@ -81,7 +81,7 @@ describe.each(["stop", "leave"] as const)("a damaged replica, after a %s,", (hal
       const [receipt] = await stage.send("after");
       expect(receipt!.offset).toBeGreaterThanOrEqual(4);
       expect(logged(stage, "No replica can repair").length).toBeGreaterThan(0);
-      await expect(client.insist(shard, (api) => api.describeTopic(topic))).resolves.toBeDefined();
+      await expect(client.retry(shard, (api) => api.describeTopic(topic))).resolves.toBeDefined();
     }),
   );
 });

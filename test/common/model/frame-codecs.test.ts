@@ -12,11 +12,17 @@ import { encodeForLink } from "../../../src/cluster/peers/link-codec.js";
 import { encode } from "../../../src/common/rpc/codec.js";
 
 const SEEDED = { seed: 9, numRuns: 200 };
-const whole = fc.oneof(fc.nat(3), fc.nat(100_000), fc.maxSafeNat());
+const natural = fc.oneof(fc.nat(3), fc.nat(100_000), fc.maxSafeNat());
 const bytes = fc.oneof(fc.constant(16), fc.nat(300), fc.nat(20_000)).map((size) => Buffer.alloc(size, size));
 
 test("a batch's record decodes to the event that was applied", () => {
-  const fields = fc.record({ producer: bytes, number: whole, firstPending: whole, timeMs: whole, receipts: bytes });
+  const fields = fc.record({
+    producer: bytes,
+    number: natural,
+    firstPending: natural,
+    timeMs: natural,
+    receipts: bytes,
+  });
   const canonical = (event: ReturnType<typeof decodeEvent>) => encode(RecordSchema, { event }).toString("hex");
   fc.assert(
     fc.property(fields, (value) => {
@@ -29,7 +35,7 @@ test("a batch's record decodes to the event that was applied", () => {
 });
 
 test("a frame's sequence is read as protobuf-es reads it", () => {
-  const big = fc.oneof(whole.map(BigInt), fc.bigInt(0n, 2n ** 64n - 1n));
+  const big = fc.oneof(natural.map(BigInt), fc.bigInt(0n, 2n ** 64n - 1n));
   const fields = fc.record({ producer: bytes, shard: fc.nat(), number: big, firstPending: big, resendAgeMs: big });
   fc.assert(
     fc.property(fields, (sequence) => {
@@ -46,7 +52,7 @@ test("a frame's sequence is read as protobuf-es reads it", () => {
 
 test("log bytes reach a follower as protobuf-es would have sent them", () => {
   fc.assert(
-    fc.property(fc.record({ position: whole, committed: whole, bytes }), (value) => {
+    fc.property(fc.record({ position: natural, committed: natural, bytes }), (value) => {
       const message = { step: { case: "bytes" as const, value } };
       const decoded = fromBinary(FollowResponseSchema, encodeForLink(FollowResponseSchema, message));
       expect(encode(FollowResponseSchema, message).equals(toBinary(FollowResponseSchema, decoded))).toBe(true);

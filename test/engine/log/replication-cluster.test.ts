@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { expect, test } from "vitest";
 import { SimulatedDisk, seededRandom } from "../../support/simulated-disk.js";
-import { cut, expectSameFiles, seedTarget, segmentFiles, sharedEnd } from "./replication-harness.js";
+import { cut, expectSameFiles, snapshotTarget, segmentFiles, sharedEnd } from "./replication-harness.js";
 import {
   ALL,
   files,
@@ -212,7 +212,7 @@ class Cluster {
     const { store, entries } = this.leader;
     const end = store.snapshotPosition;
     this.doom(replica, 0.2, 40);
-    const target = await seedTarget(replica.place);
+    const target = await snapshotTarget(replica.place);
     try {
       for await (const chunk of store.snapshotTransfer()) await target.write(chunk);
       await replica.store.close();

@@ -9,7 +9,7 @@ import { files, getFile, KiB, type Place } from "./harness.js";
 export const cut = (place: Place, position: number) =>
   truncateLog({ ...place, logger: silentLogger, shard: 7, indexerVersion: 1 }, position);
 
-export const seedTarget = (place: Place) => openSnapshotTarget({ ...place, shard: 7 });
+export const snapshotTarget = (place: Place) => openSnapshotTarget({ ...place, shard: 7 });
 
 export async function raw(from: LogTransfer, start: number, bytesMax = 1024 * KiB) {
   const bytes = await from.readRaw(start, bytesMax);
@@ -43,10 +43,10 @@ export function sharedEnd(a: LogTransfer, b: LogTransfer) {
 
 /** Asks each copy in turn. */
 export const fetchFrom =
-  (...copies: LogTransfer[]) =>
+  (...replicas: LogTransfer[]) =>
   async (start: number, end: number) => {
-    for (const copy of copies) {
-      const bytes = await copy.readForRepair(start, end);
+    for (const replica of replicas) {
+      const bytes = await replica.readForRepair(start, end);
       if (typeof bytes !== "string") return bytes;
     }
     return undefined;

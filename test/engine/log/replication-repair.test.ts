@@ -51,7 +51,7 @@ test.each(range(SEED_COUNT))("repairs any damage, with power cuts on the way, se
     if (random() < 0.05) await writer.snapshot();
   }
   await writer.store.close();
-  const whole = await segmentFiles(source);
+  const intact = await segmentFiles(source);
   let place = simulatedPlace(seed + 1000);
   await copyOf(source, place);
   const peer = await open(source);
@@ -84,19 +84,19 @@ test.each(range(SEED_COUNT))("repairs any damage, with power cuts on the way, se
     place = { ...place, disk: place.disk.powerCut() };
   }
   place = { ...place, disk: place.disk.powerCut() };
-  const mended = await open(place);
-  await scrub(mended.store);
-  expect(mended.store.damage).toEqual([]);
-  expect(mended.store.epochStarts()).toEqual(peer.store.epochStarts());
-  expect(mended.replayedIds).toEqual(peer.replayedIds);
-  expect(await mended.indexedIds()).toEqual(ids);
-  expectSameFiles(await segmentFiles(place), whole);
+  const repaired = await open(place);
+  await scrub(repaired.store);
+  expect(repaired.store.damage).toEqual([]);
+  expect(repaired.store.epochStarts()).toEqual(peer.store.epochStarts());
+  expect(repaired.replayedIds).toEqual(peer.replayedIds);
+  expect(await repaired.indexedIds()).toEqual(ids);
+  expectSameFiles(await segmentFiles(place), intact);
 });
 
 describe.each(PLACES)("on $on", ({ newPlace }) => {
   test("two replicas that are damaged in one record, and in one unit, repair each other", async () => {
     const places = [newPlace(), newPlace()] as const;
-    const { refs, whole } = await written(places[0]);
+    const { refs, whole: intact } = await written(places[0]);
     await copyOf(places[0], places[1]);
     const paths = [await files(places[0], ".log"), await files(places[1], ".log")] as const;
     await flip(places[0], paths[0][0]!, refs[1]!.position + 100);
@@ -110,7 +110,7 @@ describe.each(PLACES)("on $on", ({ newPlace }) => {
       for (const damage of store.damage) expect(await store.repair(damage, fetchFrom(stores[1 - index]!))).toBe(true);
     }
     for (const store of stores) await store.close();
-    for (const place of places) expectSameFiles(await segmentFiles(place), whole);
+    for (const place of places) expectSameFiles(await segmentFiles(place), intact);
   });
 });
 
@@ -120,7 +120,7 @@ test("pieces a large missing file together from replicas that are each damaged",
   const writer = await open(place, options);
   await fill(writer, range(9), 300 * KiB);
   await writer.store.close();
-  const whole = await segmentFiles(place);
+  const intact = await segmentFiles(place);
   const [path] = await files(place, ".log");
   const peers = [];
   for (const offset of [100 * KiB, 130 * KiB]) {
@@ -132,12 +132,12 @@ test("pieces a large missing file together from replicas that are each damaged",
   const { store } = await open(place, options);
   expect(await store.repair(store.damage[0]!, fetchFrom(peers[0]!))).toBe(false);
   expect(await store.repair(store.damage[0]!, fetchFrom(...peers))).toBe(true);
-  expectSameFiles(await segmentFiles(place), whole);
+  expectSameFiles(await segmentFiles(place), intact);
 });
 
 test("repairing a flipped bit does not lengthen a short file whose seal is lost with the next file", async () => {
   const place = simulatedPlace();
-  const { paths, whole } = await written(place);
+  const { paths, whole: intact } = await written(place);
   const peer = await open(await copyOf(place));
   await setFile(place, paths[0]!, (await getFile(place, paths[0]!)).subarray(0, 40_000));
   await flip(place, paths[0]!, 100);
@@ -145,7 +145,7 @@ test("repairing a flipped bit does not lengthen a short file whose seal is lost 
   const { store } = await open(place);
   expect(store.damage.length).toBe(2);
   for (const damage of store.damage) expect(await store.repair(damage, fetchFrom(peer.store))).toBe(true);
-  expectSameFiles(await segmentFiles(place), whole);
+  expectSameFiles(await segmentFiles(place), intact);
 });
 
 test("changes nothing when the fetched bytes are absent, short, wrong or of a later leader", async () => {
@@ -173,13 +173,13 @@ test("changes nothing when the fetched bytes are absent, short, wrong or of a la
 
 test("a read for another replica reports the damage that it meets, and serves what is beside it", async () => {
   const place = simulatedPlace();
-  const { refs, paths, whole } = await written(place);
+  const { refs, paths, whole: intact } = await written(place);
   const { store } = await open(place);
   const heard: Damage[] = [];
   store.onDamage((damage) => heard.push(damage));
   const [start, end] = [refs[2]!.position, refs[3]!.position];
   await flip(place, paths[0]!, start + 100);
-  const first = [...whole.values()][0]!;
+  const first = [...intact.values()][0]!;
 
   await expect(store.readRaw(refs[1]!.position + 7, KiB)).rejects.toThrow("no append starts here");
   expect(heard).toEqual([{ start, end, file: paths[0] }]);

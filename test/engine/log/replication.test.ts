@@ -9,7 +9,7 @@ import {
 } from "../../../src/engine/log/transfer/snapshot-chunk.js";
 import { readMark } from "../../../src/engine/log/segments/mark-file.js";
 import { ShardDirectory } from "../../../src/engine/log/shard-directory.js";
-import { chunksOf, copyAll, cut, expectSameFiles, raw, seedTarget, segmentFiles } from "./replication-harness.js";
+import { chunksOf, copyAll, cut, expectSameFiles, raw, snapshotTarget, segmentFiles } from "./replication-harness.js";
 import {
   contents,
   copyOf,
@@ -283,7 +283,7 @@ describe("a snapshot transfer", () => {
   }
 
   async function install(place: SimulatedPlace, chunks: Buffer[]) {
-    const target = await seedTarget(place);
+    const target = await snapshotTarget(place);
     for (const chunk of chunks) await target.write(chunk);
     await target.install();
   }
@@ -374,7 +374,7 @@ describe("a snapshot transfer", () => {
     const place = await oldLog();
     const before = await segmentFiles(place);
     for (const ending of ["abandon", "reopen"]) {
-      const target = await seedTarget(place);
+      const target = await snapshotTarget(place);
       for (const chunk of chunks) await target.write(chunk);
       await (ending === "abandon" ? target.abandon() : (await open(place)).store.close());
       await expect(target.install()).rejects.toMatchObject({

@@ -29,7 +29,7 @@ import { countCopies, recoveredState } from "./inspect.js";
 const open = useShards();
 const padded = (text: string, bytes = 3000) => text.padEnd(bytes);
 
-async function hurt(h: ShardHarness): Promise<string[]> {
+async function damageFound(h: ShardHarness): Promise<string[]> {
   const { findings } = await verifyShard({ disk: h.disk, directory: h.directory, id: SHARD_ID });
   return findings.flatMap(({ severity, text }) => (severity === "damage" ? [text] : []));
 }
@@ -235,9 +235,9 @@ describe("damage in the middle of the log", () => {
     for (const index of range(30)) receipts.push(...(await h.send(topic, [padded(`message ${index}.`)])));
     await h.clock.advance(SECOND);
     await (how === "a crash" ? h.cutPower() : h.stop());
-    expect(await hurt(h)).toEqual([]);
+    expect(await damageFound(h)).toEqual([]);
     damage(h.simulated, "message 10.");
-    const findings = await hurt(h);
+    const findings = await damageFound(h);
     await h.start();
 
     const responses = await h.readResponses(topic);

@@ -33,10 +33,10 @@ describe("a lone broker", () => {
 
   test.each(KINDS)("loses nothing unreported when a %s file is hurt, and goes on after a repair", async (kind) => {
     for (const name of samples(base).filter((one) => one.endsWith(kind))) {
-      for (const [harm, hurt] of Object.entries(HARMS).filter(([one]) => applies(one, join(base, name)))) {
+      for (const [harm, applyHarm] of Object.entries(HARMS).filter(([one]) => applies(one, join(base, name)))) {
         const label = `${name} ${harm}`;
         const data = folder(base);
-        hurt(join(data, name));
+        applyHarm(join(data, name));
         const before = fingerprint(data);
         const found = await verifyData(data);
         expect(fingerprint(data), label).toEqual(before);

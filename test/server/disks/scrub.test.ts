@@ -30,12 +30,12 @@ test("a pass meets what has rotted since the start: in the open segment, an inde
   await h.send(topic, ["the newest"]);
   await h.stop();
   const { simulated: disk, directory, clock } = h;
-  const copy: ShardEngine = await ShardEngine.open({
+  const engine: ShardEngine = await ShardEngine.open({
     ...{ id: SHARD_ID, disk, directory, clock, logger: silentLogger, segmentBytes: SEGMENT },
-    synced: () => copy.commit(copy.log.syncedPosition),
+    synced: () => engine.commit(engine.log.syncedPosition),
     failed: () => undefined,
   });
-  await copy.lead({
+  await engine.lead({
     epoch: 9,
     appended: () => undefined,
     allowsFormat: () => true,
@@ -45,10 +45,10 @@ test("a pass meets what has rotted since the start: in the open segment, an inde
   const file = damage(disk, "the newest");
   for (const path of [...files(disk, ".snapshot"), files(disk, ".index")[0]])
     disk.flipBit(path, (disk.getFile(path).length - 9) * 8);
-  for await (const _ of copy.check());
+  for await (const _ of engine.check());
   await clock.advance(SECOND);
-  expect(copy.log.damage).toMatchObject([{ file }]);
-  await copy.close();
+  expect(engine.log.damage).toMatchObject([{ file }]);
+  await engine.close();
   const { findings } = await verifyShard({ disk, directory, id: SHARD_ID });
   expect(findings.map((one) => one.file)).toEqual([file, directory]);
   expect(files(disk, ".snapshot")).toHaveLength(2);

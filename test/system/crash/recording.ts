@@ -41,7 +41,7 @@ export function numberOf(value: string): number {
   return Number(value.slice(value.lastIndexOf("-") + 1));
 }
 
-export function sightingOf(message: Message): Sighting {
+export function seenMessageOf(message: Message): Sighting {
   const { id, queue, offset, storedAt } = message;
   return { value: valueOf(message), id, queue, offset, storedAtMs: storedAt.getTime() };
 }
@@ -164,13 +164,13 @@ export class Recording {
       if (expires) await this.client.admin.updateTopic({ name: topic, retentionMs: 0 });
       const earliest = await this.client.admin.findOffsets({ topic, at: "earliest" });
       const messages: Sighting[] = [];
-      for await (const message of this.client.read({ topic })) messages.push(sightingOf(message));
+      for await (const message of this.client.read({ topic })) messages.push(seenMessageOf(message));
       this.history.finalRead(topic, messages, earliest);
     }
   }
 
   private deliver(group: string, member: string, message: Delivery): Lease {
-    const lease = this.history.deliver(group, member, sightingOf(message));
+    const lease = this.history.deliver(group, member, seenMessageOf(message));
     if (message.signal.aborted) throw new Error("The SDK started a withdrawn message.");
     message.signal.addEventListener("abort", () => lease.ended());
     return lease;

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { expect } from "vitest";
 import type { OutgoingMessage, Producer } from "../../../src/client/index.js";
-import { bodyOf, numberOf, PATIENCE_MS, type Recording, seededRandom, sightingOf, valueOf } from "./recording.js";
+import { bodyOf, numberOf, PATIENCE_MS, type Recording, seededRandom, seenMessageOf, valueOf } from "./recording.js";
 
 export interface Workload {
   /** How many steps may be under way at once. */
@@ -48,7 +48,7 @@ const plain: StartWorkload = async (recording) => {
   const followed: string[] = [];
   const following = (async () => {
     for await (const message of recording.client.read({ topic, follow: true, signal: stopReading.signal })) {
-      recording.history.read(topic, sightingOf(message));
+      recording.history.read(topic, seenMessageOf(message));
       followed.push(valueOf(message));
     }
   })();
@@ -84,7 +84,7 @@ const plain: StartWorkload = async (recording) => {
 /** Two members in key order, whose handler fails now and then and sometimes for good, and a filtered serial group. */
 const keyed: StartWorkload = async (recording) => {
   const topic = "keyed";
-  const hopeless = (value: string) => numberOf(value) % 53 === 7;
+  const alwaysFails = (value: string) => numberOf(value) % 53 === 7;
   const even = (value: string) => numberOf(value) % 2 === 0;
   await recording.createTopic({ name: topic, queues: 3 });
   await recording.createGroup({ name: "by-key", topic, maxAttempts: 3, backoffMs: [5, 20], onDeadLetter: "continue" });
@@ -93,7 +93,7 @@ const keyed: StartWorkload = async (recording) => {
     recording.consume(
       "by-key",
       member,
-      (value, attempt) => hopeless(value) || (numberOf(value) % 11 === 0 && attempt === 1),
+      (value, attempt) => alwaysFails(value) || (numberOf(value) % 11 === 0 && attempt === 1),
     );
     recording.consume("by-queue", member, (value, attempt) => numberOf(value) % 98 === 0 && attempt === 1);
   }
@@ -107,7 +107,7 @@ const keyed: StartWorkload = async (recording) => {
         tag: number % 2 === 0 ? "even" : "odd",
       }),
     verify() {
-      const expected = storedValues(recording, topic).filter(hopeless);
+      const expected = storedValues(recording, topic).filter(alwaysFails);
       expect(expected).not.toEqual([]);
       expect([...recording.history.groups.get("by-key")!.deadLetters].sort()).toEqual(expected.sort());
       expect(recording.history.groups.get("by-queue")!.deadLetters).toEqual(new Set());

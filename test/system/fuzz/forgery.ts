@@ -11,7 +11,7 @@ import {
   unitRoom,
 } from "../../../src/engine/log/segments/fragments.js";
 import {
-  BLOCK_BYTES,
+  INDEX_BLOCK_BYTES,
   blockEnd,
   blockLevel,
   bytesOf,
@@ -59,12 +59,12 @@ export function forgeIndexBlock(dice: Dice, bytes: Buffer, path: string): Buffer
   const header = decodeIndexFileHeader(bytes, path)!;
   const number = 1 + dice.below(header.blockCount);
   const block = new Uint32Array(
-    Uint8Array.from(bytes.subarray(number * BLOCK_BYTES, (number + 1) * BLOCK_BYTES)).buffer,
+    Uint8Array.from(bytes.subarray(number * INDEX_BLOCK_BYTES, (number + 1) * INDEX_BLOCK_BYTES)).buffer,
   );
   const shape = [blockLevel(block), blockEnd(block) / 8];
   if (dice.below(4) === 0) shape[dice.below(2)] = dice.pick([0, 1, 2, 127, 2 ** 32 - 1]);
   else scramble(dice, bytesOf(dice.below(4) === 0 ? block : block.subarray(0, blockEnd(block))));
   finishBlock(block, header, number, shape[0], shape[1]);
-  bytes.set(bytesOf(block), number * BLOCK_BYTES);
+  bytes.set(bytesOf(block), number * INDEX_BLOCK_BYTES);
   return bytes;
 }

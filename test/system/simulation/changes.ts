@@ -144,8 +144,8 @@ export function simulateChanges(seed: number, options: SeedOptions = {}): Promis
     await workload.start();
     // While copies move, any disk may hold the only one.
     const faults = Object.assign(new Faults(cluster, busyShard, () => workload.burst()), { destroying: true });
-    const strikes = options.strikes ?? world.whole(0, 5);
-    await Promise.all([faults.run(strikes), operator.improvise(world.whole(1, 4))]);
+    const strikes = options.strikes ?? world.integer(0, 5);
+    await Promise.all([faults.run(strikes), operator.improvise(world.integer(1, 4))]);
 
     world.note("faults and changes have stopped");
     await operator.atRest();

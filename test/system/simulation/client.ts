@@ -17,7 +17,7 @@ const noAnswer = () => new GantryError("TIMEOUT", "No answer came.", { retryable
 const notHere = () => new GantryError("NOT_LEADER", "It is not served here.", { retryable: true });
 
 /** A body is a message's value, and then spaces. */
-export function sightingOf(message: ReceivedMessage): Sighting {
+export function seenMessageOf(message: ReceivedMessage): Sighting {
   const { id, queue, offset, storedAtMs } = message;
   return { value: bodyOf(message).trimEnd(), id, queue, offset: Number(offset), storedAtMs: Number(storedAtMs) };
 }
@@ -32,7 +32,7 @@ export async function* readFrom(
     const { messages, gaps } = fromBinary(ReadResponseSchema, encoded);
     const damage = gaps.find(({ error }) => error?.code === "DATA_DAMAGED");
     if (damage) throw new Error(`A reader was told of damage: ${damage.error!.reason}`);
-    yield messages.map(sightingOf);
+    yield messages.map(seenMessageOf);
   }
 }
 
@@ -75,7 +75,7 @@ export class Client {
   }
 
   /** Tries at whichever broker claims the shard, until it has an answer or a final refusal. */
-  async insist<T>(shard: number, work: (api: ShardApi) => Promise<T>): Promise<T> {
+  async retry<T>(shard: number, work: (api: ShardApi) => Promise<T>): Promise<T> {
     const { world } = this.cluster;
     for (const dueMs = world.nowMs + PATIENCE_MS; world.nowMs < dueMs; await world.sleep(world.between(20, 150))) {
       const servers = this.servers(shard);
@@ -97,7 +97,7 @@ export class Client {
         for await (const some of readFrom(api, topic)) messages.push(...some);
         return messages;
       };
-      all.push(...(await this.insist(shard, read)));
+      all.push(...(await this.retry(shard, read)));
     }
     return all;
   }

@@ -139,11 +139,11 @@ export class Cluster {
 
   /** By broker: where its log ends, and a checksum of each segment that no copy has deleted. */
   digests(shard: number): Map<string, string> {
-    const copies = this.record(shard).replicas.map((name) => this.machine(name));
-    const lists = copies.map((machine) => machine.files(shard, ".log"));
+    const replicas = this.record(shard).replicas.map((name) => this.machine(name));
+    const lists = replicas.map((machine) => machine.files(shard, ".log"));
     const shared = lists[0]!.filter((path) => lists.every((list) => list.includes(path)));
     return new Map(
-      copies.map((machine) => {
+      replicas.map((machine) => {
         const end = machine.replica(shard)?.engine?.log.syncedPosition ?? 0;
         const sums = shared.map((path) => {
           const bytes = machine.disk.getFile(path).subarray(0, Math.max(0, end - baseOf(path)));

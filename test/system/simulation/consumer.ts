@@ -4,7 +4,7 @@ import type { GroupRef, Settlement, ShardApi } from "../../../src/common/model/s
 import type { History } from "../../support/history.js";
 import type { Shard } from "../../support/lone-shard.js";
 import { RecordingMember, spansOf } from "../../support/shard-harness.js";
-import { type Client, sightingOf } from "./client.js";
+import { type Client, seenMessageOf } from "./client.js";
 import type { Machine } from "./machine.js";
 import type { Process, World } from "./world.js";
 
@@ -73,7 +73,7 @@ export class Consumer {
     const { history, client } = this.parts;
     const { session } = this;
     const leases = messages.map((message) => {
-      const lease = history.deliver(this.ref.group.settings!.name, name, sightingOf(message));
+      const lease = history.deliver(this.ref.group.settings!.name, name, seenMessageOf(message));
       const ack = this.fails(lease.message.value) ? undefined : lease.ack();
       lease.ended();
       return { message, ack };

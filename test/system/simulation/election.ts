@@ -83,7 +83,7 @@ export class ElectedCluster extends Cluster {
   async unsettle(): Promise<void> {
     const { world, etcd } = this;
     etcd.repeatChance = 0.1;
-    for (let count = world.whole(1, 3); count > 0; count--) {
+    for (let count = world.integer(1, 3); count > 0; count--) {
       await world.sleep(world.between(0, 2000));
       const [name, strike] = world.pick(Object.entries(this.strikes()));
       const victim = this.active ?? world.pick(this.nameServers);

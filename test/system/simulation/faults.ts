@@ -7,7 +7,7 @@ import { DATA, type Machine } from "./machine.js";
 import type { World } from "./world.js";
 
 /** The files that are written only while a tail is cut, or a seed is taken or installed. */
-const SURGERY = /\.torn|\.seed|installing/;
+const LOG_CHANGE_FILES = /\.torn|\.seed|installing/;
 
 const SLOW_SYNC_MS = 150;
 
@@ -89,7 +89,7 @@ export class Faults {
       },
       "broken links": () => {
         const how = world.pick(["reset", "one way", "both ways"] as const);
-        for (let count = world.whole(1, 6); count > 0; count--) network.breakLink(how);
+        for (let count = world.integer(1, 6); count > 0; count--) network.breakLink(how);
       },
       "slow disk": () => {
         const machine = world.chance(0.2) ? nameServer : this.victim();
@@ -153,7 +153,7 @@ export class Faults {
     };
     for (const machine of cluster.brokers) {
       machine.onDiskChange = (path) =>
-        SURGERY.test(path) && ambush(machine, path.includes(".torn") ? "cut" : "seed", 0.1);
+        LOG_CHANGE_FILES.test(path) && ambush(machine, path.includes(".torn") ? "cut" : "seed", 0.1);
     }
     cluster.network.onDelivery = ({ method, to }) => method === "repair" && ambush(cluster.machine(to), "repair", 0.2);
   }
@@ -162,9 +162,9 @@ export class Faults {
   private async destroy(harm: (machine: Machine) => Promise<void> | void, takesAll: boolean): Promise<void> {
     const { cluster, world } = this;
     const machine = this.victim();
-    const holdsOnlyCopy =
+    const holdsOnlyReplica =
       machine === cluster.nameServer || cluster.records.some((one) => one.single && one.leader === machine.name);
-    if (this.destroying || (takesAll && holdsOnlyCopy)) return;
+    if (this.destroying || (takesAll && holdsOnlyReplica)) return;
     for (let tries = 0; cluster.ailment(); tries++) {
       if (tries === 20) return;
       await world.sleep(100);
@@ -184,13 +184,14 @@ export class Faults {
     const { world, busyShard } = this;
     const { disk } = machine;
     const { mark } = await readMark(new ShardDirectory(disk, shardDirectory(DATA, busyShard), busyShard));
-    for (let count = world.whole(1, 3); count > 0; count--) {
+    for (let count = world.integer(1, 3); count > 0; count--) {
       const path = world.pick(machine.files(busyShard, world.pick([".log", ".log", ""])));
       if (!path) return;
       let bytes = disk.getFile(path).length;
       // Above the last mark, a flipped bit cannot be told from a write that the power cut tore.
       if (path.endsWith(".log")) bytes = Math.min(bytes, (mark?.syncedPosition ?? 0) - baseOf(path));
-      if (bytes > 0) world.note(`a bit flips in ${path} at ${disk.flipBit(path, world.whole(0, bytes * 8 - 1)) >> 3}`);
+      if (bytes > 0)
+        world.note(`a bit flips in ${path} at ${disk.flipBit(path, world.integer(0, bytes * 8 - 1)) >> 3}`);
     }
   }
 }

@@ -139,14 +139,14 @@ export class Machine implements Host {
 
   /** For a machine that is down. */
   wipe(): void {
-    this.disk = new SimulatedDisk({ seed: this.world.whole(0, 2 ** 30) });
+    this.disk = new SimulatedDisk({ seed: this.world.integer(0, 2 ** 30) });
   }
 
   private end(tellsPeers: boolean): void {
     const { process } = this;
     this.process = this.roles = undefined;
     process?.die();
-    if (process) this.network.bury(process, tellsPeers);
+    if (process) this.network.terminate(process, tellsPeers);
   }
 
   private async startRole(process: Process): Promise<Roles> {

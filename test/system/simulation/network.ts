@@ -189,7 +189,7 @@ export class SimulatedNetwork {
   }
 
   /** The kernel closes a dead process's links. After a power cut nobody is told. */
-  bury(process: Process, tellsPeers: boolean): void {
+  terminate(process: Process, tellsPeers: boolean): void {
     for (const end of this.ends) {
       if (end.process !== process) continue;
       if (tellsPeers) end.close();

@@ -63,7 +63,7 @@ export class Producer {
           resendAgeMs: BigInt(tries > 1 ? Math.ceil(world.nowMs - startMs) : 0),
         }),
       });
-    const outcomes = await client.insist(this.shard, (api) => {
+    const outcomes = await client.retry(this.shard, (api) => {
       tries++;
       return Promise.all(batches.map((drafts, index) => sendOne(api, drafts, index)));
     });

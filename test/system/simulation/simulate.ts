@@ -52,7 +52,7 @@ export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedR
     const workload = new Workload(cluster, busyShard);
     await workload.start();
     const faults = new Faults(cluster, busyShard, () => workload.burst());
-    const strikes = options.strikes ?? world.whole(2, 8);
+    const strikes = options.strikes ?? world.integer(2, 8);
     workload.client.lostReplyChance = strikes > 0 ? 0.02 : 0;
     if (strikes === 0) await world.sleep(5000);
     await Promise.all([faults.run(strikes), options.beside?.()]);

@@ -133,7 +133,7 @@ export class Stage {
     for (const machine of cluster.machines) machine.start();
     await cluster.converged();
     const messages = await this.client.readAll(topic);
-    const { queues } = await this.client.insist(shard, (api) => api.describeTopic(topic));
+    const { queues } = await this.client.retry(shard, (api) => api.describeTopic(topic));
     history.finalRead("orders", messages, { 0: Number(queues[0]!.earliestOffset) });
     expect(check(history)).toEqual([]);
     return messages.map(({ value }) => value).filter((value) => !value.startsWith("fill-"));

@@ -9,7 +9,7 @@ import type { Receipt } from "../../../src/common/model/encoding/send-results.js
 import type { GroupRef } from "../../../src/common/model/shard-api.js";
 import { History } from "../../support/history.js";
 import { select } from "../../support/shard-harness.js";
-import { Client, readFrom, sightingOf } from "./client.js";
+import { Client, readFrom, seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
 import { Consumer } from "./consumer.js";
 import { type Draft, Producer } from "./producer.js";
@@ -68,7 +68,7 @@ export class Workload {
   /** Sends to the busy shard now, for a fault that wants writes in flight. */
   burst(): void {
     if (!this.sending) return;
-    for (let count = this.world.whole(1, 2); count > 0; count--) {
+    for (let count = this.world.integer(1, 2); count > 0; count--) {
       const producer = new Producer(this, this.busyShard);
       this.track(this.world.sleep(this.world.between(0, 5)).then(() => this.sendSomething(producer, this.busyShard)));
     }
@@ -94,8 +94,8 @@ export class Workload {
         if (world.nowMs > dueMs) throw new Error(`The group does not drain on shard ${shard}.`);
       }
       const page = { size: 1000, token: "" };
-      const { deadLetters } = await client.insist(shard, (api) => api.listDeadLetters(billing, select(), page));
-      for (const { message } of deadLetters) history.deadLetter("billing", sightingOf(message!).value);
+      const { deadLetters } = await client.retry(shard, (api) => api.listDeadLetters(billing, select(), page));
+      for (const { message } of deadLetters) history.deadLetter("billing", seenMessageOf(message!).value);
     }
     for (const [name, topic] of Object.entries(topics)) await this.readFinally(name, topic);
     // A link that went silent is noticed only seconds later. So a failover lasts from the naming of a leader until it
@@ -127,10 +127,10 @@ export class Workload {
   private async sendSomething(producer: Producer, shard: number): Promise<unknown> {
     const { world } = this;
     const { orders, fast, bulk, solo } = this.topics;
-    const some = <T>(most: number, make: () => T) => Array.from({ length: world.whole(1, most) }, make);
+    const some = <T>(most: number, make: () => T) => Array.from({ length: world.integer(1, most) }, make);
     if (solo.queueShards[0] === shard) return producer.send(solo, [some(2, () => this.draft("solo"))]);
     const kind = world.pick(["keyed", "keyed", "bulk", "bulk", "bulk", "fast", "half", "delayed"] as const);
-    if (kind === "bulk") return producer.send(bulk, [[this.draft(kind, { bytes: world.whole(2000, 12_000) })]]);
+    if (kind === "bulk") return producer.send(bulk, [[this.draft(kind, { bytes: world.integer(2000, 12_000) })]]);
     if (kind === "fast")
       return producer.send(
         fast,
@@ -144,7 +144,7 @@ export class Workload {
         some(2, () => some(2, keyed)),
       );
     }
-    const draft = this.draft(kind, kind === "delayed" ? { delayMs: world.whole(1, DELAY_MS_MAX) } : {});
+    const draft = this.draft(kind, kind === "delayed" ? { delayMs: world.integer(1, DELAY_MS_MAX) } : {});
     const [receipt] = await producer.send(orders, [[draft]], kind === "half");
     if (kind === "half")
       for (const outcome of some(2, () => world.chance(0.6))) this.track(this.end(draft, receipt!, outcome));
@@ -157,7 +157,7 @@ export class Workload {
     const operation = commits ? this.history.commit(value) : this.history.rollback(value);
     try {
       const outcome = commits ? Outcome.COMMIT : Outcome.ROLLBACK;
-      const { queue, offset } = await this.client.insist(id.shard, (api) => api.endTransaction(id, outcome));
+      const { queue, offset } = await this.client.retry(id.shard, (api) => api.endTransaction(id, outcome));
       operation.succeeded(commits ? { queue, offset: Number(offset) } : {});
     } catch (error) {
       if (!(error instanceof GantryError) || error.code !== "TRANSACTION_CONFLICT") throw error;
@@ -168,7 +168,7 @@ export class Workload {
   private async cancel({ value }: Draft, id: Receipt): Promise<void> {
     await this.world.sleep(this.world.between(0, DELAY_MS_MAX / 2));
     const operation = this.history.cancel(value);
-    if (await this.client.insist(id.shard, (api) => api.cancelDelayed(this.topics.orders, id)))
+    if (await this.client.retry(id.shard, (api) => api.cancelDelayed(this.topics.orders, id)))
       return operation.succeeded();
     operation.failed();
     this.history.alreadyEnqueued(value);
@@ -183,8 +183,8 @@ export class Workload {
       const stop = new AbortController();
       const follow = async () => {
         const broker = machine.roles?.broker;
-        const copy = broker?.replicaReader(busyShard, topic);
-        const shard = copy ?? broker?.shard(busyShard);
+        const replica = broker?.replicaReader(busyShard, topic);
+        const shard = replica ?? broker?.shard(busyShard);
         if (!shard) return;
         const request = {
           follow: true,
@@ -192,7 +192,7 @@ export class Workload {
         } as const;
         for await (const messages of readFrom(shard, topic, request, stop.signal)) {
           for (const message of messages) this.history.read(topic.settings!.name, message);
-          if (copy)
+          if (replica)
             cluster.logs.push({ machine: machine.name, level: "debug", fields: {}, text: "A follower served a read" });
         }
       };
@@ -204,7 +204,7 @@ export class Workload {
   }
 
   private isDrained(shard: number): Promise<boolean> {
-    return this.client.insist(shard, async (api) => {
+    return this.client.retry(shard, async (api) => {
       const { delayed, undecided } = await api.describeTopic(this.topics.orders);
       const { queues } = await api.describeGroup(this.billing);
       return (
@@ -218,7 +218,7 @@ export class Workload {
     const messages = await this.client.readAll(topic);
     const earliest: Record<number, number> = {};
     for (const shard of topic.queueShards) {
-      const { queues } = await this.client.insist(shard, (api) => api.describeTopic(topic));
+      const { queues } = await this.client.retry(shard, (api) => api.describeTopic(topic));
       for (const { queue, earliestOffset } of queues) earliest[queue] = Number(earliestOffset);
     }
     const kept = messages.filter(({ queue, offset }) => name !== "bulk" || offset >= earliest[queue]!);

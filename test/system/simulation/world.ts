@@ -53,7 +53,7 @@ export class World {
   }
 
   /** A whole number from `low` to `high`, both included. */
-  whole(low: number, high: number): number {
+  integer(low: number, high: number): number {
     return Math.floor(this.between(low, high + 1));
   }
 
@@ -62,7 +62,7 @@ export class World {
   }
 
   pick<T>(items: readonly T[]): T {
-    return items[this.whole(0, items.length - 1)]!;
+    return items[this.integer(0, items.length - 1)]!;
   }
 
   /** Mostly about `typicalMs`, and now and then many times that. */

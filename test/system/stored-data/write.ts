@@ -60,12 +60,12 @@ class Site {
       await run(name, "127.0.0.1:0", ["broker", "--name", name, "--nameserver", address, ...hosting]);
     this.token ||= await gantry("token", "bootstrap", "--server", address, ...key);
     this.client = connect(address, { token: this.token });
-    const copies = Math.max(1, this.brokers.length);
+    const replicas = Math.max(1, this.brokers.length);
     await until(async () => {
       const { shards } = await this.client.admin.describeCluster();
       return shards.every(
         ({ single, lagBytes, inSync }) =>
-          single || (inSync.length === copies && Object.keys(lagBytes).length === copies - 1),
+          single || (inSync.length === replicas && Object.keys(lagBytes).length === replicas - 1),
       );
     });
   }

@@ -4,7 +4,7 @@ import { quote } from "../../../common/model/errors.js";
 import { type ClientOptions, commandLine } from "../../client.js";
 import { counted, formatAge, formatCount, formatWait } from "../../output/text.js";
 
-export interface Finding {
+export interface Diagnosis {
   readonly text: string;
   /** What to run next. */
   readonly next: readonly { readonly purpose: string; readonly command: string }[];
@@ -46,10 +46,10 @@ function describeBlocker(group: GroupDescription, blocker: Blocker): string {
 }
 
 /** What holds the group up, worst first. There is always at least one finding. */
-export function diagnose(group: GroupDescription, options: ClientOptions): Finding[] {
+export function diagnose(group: GroupDescription, options: ClientOptions): Diagnosis[] {
   const { queues, members, blockers, blockerCount, abandoned } = group.status;
   const { ready, blocked, inFlight, retrying, dead, missed } = totalsOf(queues);
-  const findings: Finding[] = [];
+  const findings: Diagnosis[] = [];
   const found = (text: string, next: Record<string, string> = {}): void => {
     findings.push({ text, next: Object.entries(next).map(([purpose, command]) => ({ purpose, command })) });
   };

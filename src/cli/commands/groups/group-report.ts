@@ -4,7 +4,7 @@ import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js"
 import { fields, table } from "../../output/output.js";
 import { formatAge, formatWait, shorten } from "../../output/text.js";
 import { settingFields } from "../setting-flags.js";
-import { type Finding, oldestOf, totalsOf } from "./group-diagnosis.js";
+import { type Diagnosis, oldestOf, totalsOf } from "./group-diagnosis.js";
 
 const BLOCKER_ROWS_MAX = 20;
 const ERROR_CHARACTERS_MAX = 80;
@@ -95,7 +95,7 @@ function blockerLines({ status: { blockers, blockerCount } }: GroupDescription):
 }
 
 /** The findings come last, where they stay on the screen however many queues there are. */
-export function reportLines(group: GroupDescription, findings: readonly Finding[]): string[] {
+export function reportLines(group: GroupDescription, findings: readonly Diagnosis[]): string[] {
   return [
     ...settingLines(group),
     "",

@@ -7,14 +7,14 @@ import { formatMessages } from "../../output/message-output.js";
 import { refuseOffset } from "../../options.js";
 import { note, write } from "../../output/output.js";
 import { SETTLE_MS, interruptSignal } from "../../stop-signal.js";
-import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js";
+import { type ConsumeFlags, noteWaiting, Warnings } from "./consume-shared.js";
 
 const BATCH_MESSAGES = 1000;
 /** After a failed write: time to store the acknowledgements of what was written before it. */
 const HAND_BACK_MS = 500;
 
 /** Says that an existing group ignores `--from`. Otherwise the user would wait for a replay that never comes. */
-async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeOptions): Promise<void> {
+async function noteIgnoredStart(client: Client, topic: string, name: string, options: ConsumeFlags): Promise<void> {
   try {
     const { mode } = await client.admin.describeGroup({ topic, name });
     if (mode === "broadcast" && options.member === undefined) return;
@@ -37,12 +37,7 @@ function isMissing(client: Client, topic: string): Promise<boolean> {
 }
 
 /** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
-export async function consumeGroup(
-  client: Client,
-  topic: string,
-  group: string,
-  options: ConsumeOptions,
-): Promise<void> {
+export async function consumeGroup(client: Client, topic: string, group: string, options: ConsumeFlags): Promise<void> {
   const { tags, filter, member, mode, order } = options;
   const warnings = new Warnings();
   const finished = new AbortController();

@@ -8,10 +8,10 @@ import { formatMessages } from "../../output/message-output.js";
 import { note } from "../../output/output.js";
 import { interruptSignal } from "../../stop-signal.js";
 import { counted } from "../../output/text.js";
-import { type ConsumeOptions, noteWaiting, Warnings } from "./consume-shared.js";
+import { type ConsumeFlags, noteWaiting, Warnings } from "./consume-shared.js";
 
 /** The reads to make, in order. What is there already is read first, so that `--idle` can never cut it short. */
-async function planReads(client: Client, topic: string, options: ConsumeOptions): Promise<Partial<ReadOptions>[]> {
+async function planReads(client: Client, topic: string, options: ConsumeFlags): Promise<Partial<ReadOptions>[]> {
   const { from, until, queue, count, idle } = options;
   const follow = options.follow ?? (until === undefined && (count !== undefined || idle !== undefined));
   // This call also proves that the server and the topic exist, so later errors are worth retrying.
@@ -32,7 +32,7 @@ async function chooseReplica(client: Client, name: string | undefined): Promise<
   );
 }
 
-export async function readTopic(client: Client, topic: string, options: ConsumeOptions): Promise<void> {
+export async function readTopic(client: Client, topic: string, options: ConsumeFlags): Promise<void> {
   const { queue, tags, filter } = options;
   const preferReplica = await chooseReplica(client, options.preferReplica);
   const warnings = new Warnings();

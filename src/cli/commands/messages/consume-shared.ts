@@ -7,7 +7,7 @@ import type { FilterOptions } from "../../options.js";
 import { note } from "../../output/output.js";
 import type { Start } from "../../time.js";
 
-export interface ConsumeOptions extends ClientOptions, FilterOptions, MessageFormat {
+export interface ConsumeFlags extends ClientOptions, FilterOptions, MessageFormat {
   group?: string;
   queue?: number;
   from?: Start;
@@ -46,7 +46,7 @@ export class Warnings {
   }
 }
 
-export function noteWaiting({ idle }: ConsumeOptions): void {
+export function noteWaiting({ idle }: ConsumeFlags): void {
   if (!process.stderr.isTTY) return;
   note(
     `Waiting for messages. Ctrl-C stops${idle === undefined ? "" : `, and so does ${formatDuration(idle)} without one`}.`,

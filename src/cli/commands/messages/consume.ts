@@ -12,9 +12,9 @@ import {
   refuseOffset,
   start,
 } from "../../options.js";
-import type { ConsumeOptions } from "./consume-shared.js";
+import type { ConsumeFlags } from "./consume-shared.js";
 
-async function consume(topic: string, options: ConsumeOptions): Promise<void> {
+async function consume(topic: string, options: ConsumeFlags): Promise<void> {
   const { group } = options;
   if (group !== undefined && (options.queue !== undefined || options.until !== undefined)) {
     throw new UsageError("--queue and --until only read. Leave --group out, or move the group with: gantry group seek");

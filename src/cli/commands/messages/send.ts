@@ -10,7 +10,7 @@ import { CommandError, UsageError } from "../../errors.js";
 import { parseJsonMessage } from "../../input/json-message.js";
 import { type Line, LineReader } from "../../input/line-reader.js";
 import { LineSender } from "../../input/line-sender.js";
-import { Source } from "../../input/source.js";
+import { InputSource } from "../../input/source.js";
 import { addExamples, argument, choice, duration, integer, nonEmpty, positiveInteger, time } from "../../options.js";
 import { note, printResult } from "../../output/output.js";
 import { showProgress } from "../../output/progress.js";
@@ -111,7 +111,7 @@ function messageMaker(options: SendOptions): (line: Line) => OutgoingMessage | u
   };
 }
 
-function failureOf(sender: LineSender, source: Source): Error | undefined {
+function failureOf(sender: LineSender, source: InputSource): Error | undefined {
   if (!sender.failure) return undefined;
   const { lineNumber, error } = sender.failure;
   if (!(error instanceof GantryError || error instanceof CommandError)) return error;
@@ -122,7 +122,7 @@ function failureOf(sender: LineSender, source: Source): Error | undefined {
   return new CommandError(`${where}: ${error.message} ${sender.account()}${resume}`);
 }
 
-async function sendLines(client: Client, topic: string, source: Source, options: SendOptions): Promise<void> {
+async function sendLines(client: Client, topic: string, source: InputSource, options: SendOptions): Promise<void> {
   const producer = openProducer(client, options);
   const reader = new LineReader({
     lineBytesMax: options.format === "jsonl" ? JSON_LINE_BYTES_MAX : LIMITS.bodyBytes,
@@ -192,7 +192,7 @@ async function send(topic: string, given: string | undefined, options: SendOptio
   }
   if (body !== undefined) return sendOne(topic, body, options);
 
-  const source = await Source.open(options.file ?? "-");
+  const source = await InputSource.open(options.file ?? "-");
   try {
     if (options.format === "raw") await sendOne(topic, await source.readBody(), options);
     else await withClient(options, (client) => sendLines(client, topic, source, options));

@@ -5,7 +5,7 @@ import {
   type ServerCommand,
   defaultOf,
   flagOf,
-  settingOf,
+  serverSettingOf,
   settingsTakenBy,
   variableOf,
 } from "../../../server/config/config-settings.js";
@@ -23,7 +23,7 @@ export function addConfigOption(command: Command): Command {
 export function addSettingOptions(command: Command, name: ServerCommand): Command {
   addConfigOption(command);
   for (const key of settingsTakenBy(name)) {
-    const { type, help } = settingOf(key);
+    const { type, help } = serverSettingOf(key);
     const isSwitch = type === SWITCH;
     const byDefault = defaultOf(name, key);
     const notes = [byDefault && `default: ${byDefault}`, `env: ${variableOf(key)}`].filter(Boolean);

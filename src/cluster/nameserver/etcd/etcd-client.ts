@@ -17,8 +17,8 @@ import { type ClientTls, transportSecurity } from "../../../common/rpc/client/cl
 import { decode, encode, methodPath, sameBytes } from "../../../common/rpc/codec.js";
 import { Dialer } from "../../../common/rpc/client/dialer.js";
 import { CLIENT_OPTIONS } from "../../../common/rpc/transport.js";
-import { type Failure, isStaleToken, mayHaveArrived, refusalOf, unanswered } from "./etcd-errors.js";
-import type { Etcd, KeyRange, Transaction, WatchListener } from "./etcd.js";
+import { type EtcdFailure, isStaleToken, mayHaveArrived, refusalOf, unanswered } from "./etcd-errors.js";
+import type { Etcd, KeyRange, EtcdTransaction, WatchListener } from "./etcd.js";
 
 export interface EtcdAccess {
   /** HOST:PORT of each member. */
@@ -64,7 +64,7 @@ export class EtcdClient implements Etcd {
     return this.call(KV.method.range, request, USUAL);
   }
 
-  transact(request: Transaction): Promise<TxnResponse> {
+  transact(request: EtcdTransaction): Promise<TxnResponse> {
     return this.call(KV.method.txn, request, USUAL);
   }
 
@@ -120,7 +120,7 @@ export class EtcdClient implements Etcd {
         return decode(method.output, await this.ask(member, method, bytes, tryMs));
       } catch (caught) {
         if (caught instanceof GantryError) throw caught;
-        const failure = caught as Failure;
+        const failure = caught as EtcdFailure;
         const hasTime = performance.now() < giveUpMs;
         if (login && token !== undefined && hasTime && (isStaleToken(failure) || isTokenWanted(failure, token))) {
           if (this.token === token) this.token = undefined;
@@ -143,7 +143,7 @@ export class EtcdClient implements Etcd {
     try {
       return decode(method.output, await this.ask(member, method, encode(method.input, login), LOGIN_MS)).token;
     } catch (caught) {
-      if (/authentication is not enabled/.test((caught as Failure).details)) return "";
+      if (/authentication is not enabled/.test((caught as EtcdFailure).details)) return "";
       throw caught;
     } finally {
       this.loggingIn = undefined;
@@ -152,7 +152,7 @@ export class EtcdClient implements Etcd {
 
   /** One request and its response. On the wire, a unary call is such a stream too. Rejects with a Failure. */
   private ask(member: MemberConnection, method: DescMethod, request: Buffer, timeoutMs: number): Promise<Buffer> {
-    return new Promise((resolve: (response: Buffer) => void, reject: (failure: Error & Failure) => void): void => {
+    return new Promise((resolve: (response: Buffer) => void, reject: (failure: Error & EtcdFailure) => void): void => {
       const fail = (details: string): void =>
         reject(Object.assign(new Error(details), { code: status.UNAVAILABLE, details }));
       if (member !== this.member) return fail("No connection established");
@@ -198,6 +198,6 @@ export class EtcdClient implements Etcd {
 }
 
 /** etcd's authentication has been turned on since the last login. */
-function isTokenWanted({ details }: Failure, token: string): boolean {
+function isTokenWanted({ details }: EtcdFailure, token: string): boolean {
   return token === "" && /user name is empty/.test(details);
 }

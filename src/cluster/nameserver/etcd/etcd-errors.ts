@@ -2,15 +2,15 @@ import { status, type StatusObject } from "@grpc/grpc-js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { WORDING } from "../../../common/rpc/grpc-internals.js";
 
-export type Failure = Pick<StatusObject, "code" | "details">;
+export type EtcdFailure = Pick<StatusObject, "code" | "details">;
 
 /** A new token would be accepted. */
-export function isStaleToken({ code, details }: Failure): boolean {
+export function isStaleToken({ code, details }: EtcdFailure): boolean {
   return code === status.UNAUTHENTICATED || /revision of auth store is old|invalid auth token/.test(details);
 }
 
 /** etcd has answered, and any other member would say the same. */
-export function refusalOf({ code, details }: Failure): GantryError | undefined {
+export function refusalOf({ code, details }: EtcdFailure): GantryError | undefined {
   const reason = `etcd refused the call: ${quote(details)}.`;
   if (/authentication failed|user name is empty/.test(details) || code === status.UNAUTHENTICATED) {
     const hint = "Check --etcd-user, and the password in --etcd-password-file or GANTRY_ETCD_PASSWORD.";
@@ -39,11 +39,15 @@ export function refusalOf({ code, details }: Failure): GantryError | undefined {
   return undefined;
 }
 
-export function mayHaveArrived({ details }: Failure): boolean {
+export function mayHaveArrived({ details }: EtcdFailure): boolean {
   return !WORDING.neverLeft.test(details);
 }
 
-export function unanswered(endpoints: readonly string[], { details }: Failure, outcomeUnknown: boolean): GantryError {
+export function unanswered(
+  endpoints: readonly string[],
+  { details }: EtcdFailure,
+  outcomeUnknown: boolean,
+): GantryError {
   const cause = WORDING.lastError.exec(details)?.[1] ?? details;
   return new GantryError("UNAVAILABLE", `etcd at ${endpoints.join(",")} is not answering: ${quote(cause)}.`, {
     hint: "Check that most of its members run, and that --etcd-ca and --etcd-cert fit them. Sending and consuming go on.",

@@ -13,7 +13,7 @@ export const ETCD_LIMITS = { operations: 128, requestBytes: 1.5 * 1024 * 1024 } 
 
 const PAGE_KEYS = 1000;
 
-export type Transaction = MessageInitShape<typeof TxnRequestSchema>;
+export type EtcdTransaction = MessageInitShape<typeof TxnRequestSchema>;
 
 export interface KeyRange {
   readonly key: string;
@@ -32,7 +32,7 @@ export interface WatchListener {
  */
 export interface Etcd {
   range(request: MessageInitShape<typeof RangeRequestSchema>): Promise<RangeResponse>;
-  transact(request: Transaction): Promise<TxnResponse>;
+  transact(request: EtcdTransaction): Promise<TxnResponse>;
   grant(seconds: number): Promise<LeaseState>;
   renew(lease: bigint): Promise<LeaseState>;
   revoke(lease: bigint): Promise<void>;

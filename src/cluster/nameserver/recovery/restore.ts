@@ -5,7 +5,7 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { Catalog } from "../store/catalog.js";
 import type { Decision, Metadata } from "../metadata/metadata.js";
 
-export interface Definitions {
+export interface RecoveredDefinitions {
   readonly topics: readonly TopicDefinition[];
   readonly groups: readonly GroupDefinition[];
 }
@@ -42,7 +42,11 @@ function adopt<Kind extends Definition>(
 }
 
 /** `held` must come from every shard. Nothing that a shard holds is ever given up here. */
-export async function restoreDefinitions(metadata: Metadata, held: Definitions, logger: Logger): Promise<void> {
+export async function restoreDefinitions(
+  metadata: Metadata,
+  held: RecoveredDefinitions,
+  logger: Logger,
+): Promise<void> {
   let restored = 0;
   const note = (before: Definition, after: Definition | undefined): void => {
     if (after) restored++;

@@ -10,7 +10,7 @@ import { HEARTBEAT_TICKS } from "../../../common/model/cluster/cluster-timing.js
 
 export type RequestStep = MessageInitShape<typeof ForwardRequestSchema>["step"];
 export type ResponseStep = MessageInitShape<typeof ForwardResponseSchema>["step"];
-export type Operation = NonNullable<MessageInitShape<typeof CallSchema>["operation"]>;
+export type ForwardedOperation = NonNullable<MessageInitShape<typeof CallSchema>["operation"]>;
 export type Result = NonNullable<MessageInitShape<typeof AnswerSchema>["result"]>;
 
 /** How many topics' definitions a leader keeps for one stream. */

@@ -13,7 +13,7 @@ import { PROTOCOL } from "../../../common/model/cluster/protocol.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import type { Channel, ClientStream } from "../../../common/rpc/client/channel.js";
 import { decode, encode } from "../../../common/rpc/codec.js";
-import { type Operation, StreamHeartbeat, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
+import { type ForwardedOperation, StreamHeartbeat, type RequestStep, TOPIC_SLOTS } from "./forward-protocol.js";
 import { linkClosed, openPeerChannel, type PeerCredentials } from "../peer-channel.js";
 
 /** A connected leader has this long to answer a call. */
@@ -34,7 +34,7 @@ export interface ConnectionOptions {
 }
 
 export interface CallPlan {
-  readonly operation: Operation;
+  readonly operation: ForwardedOperation;
   readonly topic?: TopicDefinition;
   readonly group?: GroupDefinition;
   readonly page?: Partial<Page>;

@@ -4,7 +4,7 @@ import { effectIfSet, effectOf } from "../../../common/model/method-rules.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { decode, encode } from "../../../common/rpc/codec.js";
 import { packBatch, packSettlement, unpackOutcomes } from "./forward-codec.js";
-import type { Operation } from "./forward-protocol.js";
+import type { ForwardedOperation } from "./forward-protocol.js";
 import type { CallPlan, LeaderConnection } from "./leader-connection.js";
 import { joinRemote, readRemote, watchRemote } from "./remote-streams.js";
 
@@ -23,7 +23,7 @@ export function remoteShard(id: number, connection: () => LeaderConnection): Sha
   async function call<Case extends ResultCase>(
     expected: Case,
     subject: Subject,
-    operation: Operation,
+    operation: ForwardedOperation,
     writes: boolean = !READS.has(operation.case),
   ): Promise<ResultOf<Case>> {
     const last = await new Promise((step: (step: Step) => void, fail: (error: GantryError) => void): void => {

@@ -27,7 +27,7 @@ export interface StreamOptions {
   waitForReady?: boolean | undefined;
 }
 
-export interface CallOptions extends StreamOptions {
+export interface UnaryOptions extends StreamOptions {
   /** Default 30 s: without a deadline, a call to a frozen server would wait for ever. */
   timeoutMs?: number | undefined;
 }
@@ -95,12 +95,12 @@ export class Channel {
   async unary<Input extends DescMessage, Output extends DescMessage>(
     method: DescMethodUnary<Input, Output>,
     request: MessageInitShape<Input>,
-    options: CallOptions = {},
+    options: UnaryOptions = {},
   ): Promise<MessageShape<Output>> {
     return decode(method.output, await this.unaryRaw(method, encode(method.input, request), options));
   }
 
-  unaryRaw(method: DescMethod, request: Buffer, options: CallOptions = {}): Promise<Buffer> {
+  unaryRaw(method: DescMethod, request: Buffer, options: UnaryOptions = {}): Promise<Buffer> {
     return new Promise((resolve: (response: Buffer) => void, reject: (error: GantryError) => void): void => {
       this.checkUsable(options);
       const { client } = this;

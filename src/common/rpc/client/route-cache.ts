@@ -2,20 +2,20 @@ import type { Broker, Route, Shard } from "../../../../gen/gantry/v1/name_server
 import { GantryError, quote } from "../../model/errors.js";
 
 /** A name server's answer, and the address that was dialled to get it. */
-export interface Answer<Value> {
+export interface NameServerAnswer<Value> {
   readonly value: Value;
   readonly dialled: string;
 }
 
 /** Some or all of a cluster. */
-export interface ClusterView {
+export interface ClusterRoutes {
   readonly brokers: readonly Broker[];
   readonly shards: readonly Shard[];
 }
 
 export interface RouteSource {
-  getRoute(topic: string, create: boolean): Promise<Answer<Route>>;
-  describeCluster(): Promise<Answer<ClusterView>>;
+  getRoute(topic: string, create: boolean): Promise<NameServerAnswer<Route>>;
+  describeCluster(): Promise<NameServerAnswer<ClusterRoutes>>;
   /** The record of a shard or a broker has changed. */
   changed(): void;
 }
@@ -78,7 +78,7 @@ export class RouteCache {
   }
 
   /** Takes a view of the whole cluster, and forgets the brokers that it lacks and no known shard is on. */
-  learnAll(view: ClusterView, dialled: string): void {
+  learnAll(view: ClusterRoutes, dialled: string): void {
     this.learn(view, dialled);
     const kept = new Set([
       ...view.brokers.map(({ name }: Broker): string => name),
@@ -145,7 +145,7 @@ export class RouteCache {
     return route;
   }
 
-  private learn({ shards, brokers }: ClusterView, dialled: string): void {
+  private learn({ shards, brokers }: ClusterRoutes, dialled: string): void {
     let changed = false;
     // A broker that has lost touch with the name server still answers, with what it last heard.
     const isOld = ({ id, version }: Shard): boolean =>

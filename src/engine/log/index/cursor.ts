@@ -15,7 +15,7 @@ export class Cursor {
 }
 
 /** Sorted entries that never change. */
-export interface Source {
+export interface EntrySource {
   /** Higher for entries that were indexed later. A merged source takes the highest of its parts. */
   readonly serial: number;
   /**

@@ -11,8 +11,8 @@ import { ENTRY_WORDS } from "./entries.js";
  * the first entry of each child, with the child's block number in place of the record's size. A leaf parent has few
  * children, and fills the rest of its block with a Bloom filter of their terms.
  */
-export const BLOCK_BYTES = 4096;
-export const BLOCK_WORDS: number = BLOCK_BYTES / 4;
+export const INDEX_BLOCK_BYTES = 4096;
+export const BLOCK_WORDS: number = INDEX_BLOCK_BYTES / 4;
 export const BLOCK_ENTRIES = 127;
 export const LEAF_PARENT_LEVEL = 1;
 export const LEAF_PARENT_ENTRIES = 25;
@@ -47,7 +47,7 @@ export function indexFilePath(directory: ShardDirectory, { start, end, generatio
 }
 
 export function encodeIndexFileHeader(header: IndexFileHeader): Buffer {
-  const block = Buffer.alloc(BLOCK_BYTES);
+  const block = Buffer.alloc(INDEX_BLOCK_BYTES);
   encodeChecked(FORMAT, encodeFields(FIELDS, header)).copy(block);
   return block;
 }

@@ -5,7 +5,7 @@ import type { ShardDirectory } from "../shard-directory.js";
 import { type Cursor, MergedCursors } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, positionAt } from "./entries.js";
 import {
-  BLOCK_BYTES,
+  INDEX_BLOCK_BYTES,
   BLOCK_ENTRIES,
   BLOCK_WORDS,
   bytesOf,
@@ -70,7 +70,7 @@ class TreeBuilder {
     const count = this.pendingBlockCount;
     this.pendingBlockCount = 0;
     const bytes = bytesOf(this.pending.subarray(0, count * BLOCK_WORDS));
-    await file.write([bytes], (1 + this.blockCount - count) * BLOCK_BYTES);
+    await file.write([bytes], (1 + this.blockCount - count) * INDEX_BLOCK_BYTES);
   }
 
   private emit(level: number): void {

@@ -2,7 +2,7 @@ import { errorCode, isAbsent } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
 import type { Range } from "../../../common/util/ranges.js";
 import type { BlockCache } from "./block-cache.js";
-import { Cursor, type Source } from "./cursor.js";
+import { Cursor, type EntrySource } from "./cursor.js";
 import { ENTRY_WORDS, lowerBound } from "./entries.js";
 import {
   BLOCK_WORDS,
@@ -29,7 +29,7 @@ export class IndexFileUnreadable extends Error {
 }
 
 /** An index file, open for searching. */
-export class IndexFile implements Source, Range {
+export class IndexFile implements EntrySource, Range {
   readonly start: number;
   readonly end: number;
   /** It is no longer part of the Index, and its file may be gone. */

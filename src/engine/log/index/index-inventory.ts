@@ -1,7 +1,7 @@
 import { type DiskFile, readRange, withFile } from "../disk/disk.js";
 import { byStart, firstEndingAfter, overlap } from "../../../common/util/ranges.js";
 import type { NumberedFile, ShardDirectory } from "../shard-directory.js";
-import { BLOCK_BYTES, decodeIndexFileHeader, type IndexFileHeader, indexFilePath } from "./index-file-format.js";
+import { INDEX_BLOCK_BYTES, decodeIndexFileHeader, type IndexFileHeader, indexFilePath } from "./index-file-format.js";
 
 export interface IndexInventory {
   /** In order, and disjoint. */
@@ -27,13 +27,13 @@ export async function inspectIndexFiles(
   const obsolete: string[] = [];
   for (const { path } of files) {
     const block = await withFile(disk, path, "read", (file: DiskFile): Promise<Buffer> =>
-      readRange(file, 0, BLOCK_BYTES),
+      readRange(file, 0, INDEX_BLOCK_BYTES),
     );
     const header = decodeIndexFileHeader(block, path);
     if (
       header?.shard !== directory.shard ||
       indexFilePath(directory, header) !== path ||
-      (await disk.size(path)) !== (1 + header.blockCount) * BLOCK_BYTES
+      (await disk.size(path)) !== (1 + header.blockCount) * INDEX_BLOCK_BYTES
     ) {
       damaged.push(path);
       continue;

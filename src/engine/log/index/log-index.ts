@@ -10,7 +10,7 @@ import type { SegmentTable } from "../segments/segment-table.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import type { SpaceWatch } from "../disk/space-watch.js";
 import { explainDiskError, fileDamaged, storeClosed } from "../disk/storage-errors.js";
-import { Cursor, type Source } from "./cursor.js";
+import { Cursor, type EntrySource } from "./cursor.js";
 import { MemoryTable, type SortedChunk } from "./memory-table.js";
 import { Merger } from "./merger.js";
 import { BLOCK_WORDS } from "./index-file-format.js";
@@ -202,8 +202,8 @@ export class LogIndex {
     await this.idle();
   }
 
-  private sources(): Source[] {
-    const sources: Source[] = [...this.indexFiles.all, ...this.open.chunks];
+  private sources(): EntrySource[] {
+    const sources: EntrySource[] = [...this.indexFiles.all, ...this.open.chunks];
     for (const table of this.waiting) sources.push(...table.chunks);
     return sources;
   }

@@ -1,6 +1,6 @@
 import { invariant } from "../../../common/model/errors.js";
 import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-store.js";
-import { Cursor, type Source } from "./cursor.js";
+import { Cursor, type EntrySource } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
 
 /** Sorting this many takes under a millisecond. */
@@ -9,7 +9,7 @@ const BUCKET_BITS = 13;
 /** A search that finds this many in the unsorted batch sorts it for good. */
 const MATCHES_MAX = 512;
 
-export class SortedChunk implements Source {
+export class SortedChunk implements EntrySource {
   constructor(
     readonly words: Uint32Array,
     readonly serial: number,

@@ -1,6 +1,6 @@
 import { type IndexEntry, type Rank, RANK_MAX, type Term } from "../log-store.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
-import { type Cursor, MergedCursors, type Source } from "./cursor.js";
+import { type Cursor, MergedCursors, type EntrySource } from "./cursor.js";
 import { ENTRY_WORDS, entryAt, hasTerm, KEY_WORDS, precedes, putKey } from "./entries.js";
 
 const SLOT_BITS = 13;
@@ -35,7 +35,7 @@ export class Searcher {
   /** `sources` and `unsorted` must be all there is, with no serial above `lastSerial`. */
   async search(
     { key, limit, throughMajor }: Query,
-    sources: readonly Source[],
+    sources: readonly EntrySource[],
     unsorted: Cursor | undefined,
     lastSerial: number,
   ): Promise<IndexEntry[]> {
@@ -43,8 +43,8 @@ export class Searcher {
     const at = slot * ENTRY_WORDS;
     const known = hasTerm(this.exhaustedKeys, at, key) && !precedes(key, 0, this.exhaustedKeys, at);
     const skipThrough = known ? this.exhaustedSerials[slot]! : 0;
-    const searched = sources.filter((source: Source): boolean => source.serial > skipThrough);
-    const seeks = searched.map((source: Source): Cursor | Promise<Cursor> => seekSafely(source, key));
+    const searched = sources.filter((source: EntrySource): boolean => source.serial > skipThrough);
+    const seeks = searched.map((source: EntrySource): Cursor | Promise<Cursor> => seekSafely(source, key));
     const reads: Promise<unknown>[] = [];
     seeks.forEach((seek: Cursor | Promise<Cursor>, index: number): void => {
       if (seek instanceof Promise) reads.push(seek.then((cursor: Cursor): Cursor => (seeks[index] = cursor)));
@@ -80,7 +80,7 @@ export class Searcher {
 }
 
 /** Turns a throw into a rejection. Otherwise the seeks started before it could reject unhandled. */
-function seekSafely(source: Source, key: Uint32Array): Cursor | Promise<Cursor> {
+function seekSafely(source: EntrySource, key: Uint32Array): Cursor | Promise<Cursor> {
   try {
     return source.seek(key);
   } catch (caught) {

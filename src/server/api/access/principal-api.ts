@@ -28,7 +28,7 @@ import { idOfToken } from "../../../common/model/access/tokens.js";
 import type { PrincipalRecords } from "../../../cluster/nameserver/metadata/principals.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import type { Principal } from "./access.js";
-import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalid } from "../checks.js";
+import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { CredentialIndex, newCredential } from "./credentials.js";
 import { fillPage, namesFrom } from "../admin/listing.js";
@@ -63,12 +63,12 @@ function changedQuota(known: Quota | undefined, request: UpdatePrincipalRequest)
 
 function checkCredential({ kind, note, certificateName }: CreateCredentialRequest): void {
   checkEnum("kind", CredentialKindSchema, kind);
-  if (kind === CredentialKind.UNSPECIFIED) throw invalid("kind", "it is missing", "Ask for a token, for example.");
+  if (kind === CredentialKind.UNSPECIFIED) throw invalidField("kind", "it is missing", "Ask for a token, for example.");
   checkKey("note", note);
   checkKey("certificate_name", certificateName);
   if ((kind === CredentialKind.CERTIFICATE) === (certificateName !== "")) return;
   const hint = "Give a certificate's common name or alternative name, and none for the other kinds.";
-  throw invalid("certificate_name", certificateName === "" ? "it is missing" : "this kind has none", hint);
+  throw invalidField("certificate_name", certificateName === "" ? "it is missing" : "this kind has none", hint);
 }
 
 /** The operations of the Access service. */
@@ -124,7 +124,7 @@ export class PrincipalApi {
       const [absent] = rulesNotIn(revoke, known.rules);
       if (absent) {
         const hint = `See its rules with: gantry principal describe ${known.name}`;
-        throw invalid("revoke", `principal ${quote(known.name)} has no rule ${describeRule(absent)}`, hint);
+        throw invalidField("revoke", `principal ${quote(known.name)} has no rule ${describeRule(absent)}`, hint);
       }
       const quota = changedQuota(known.quota, request);
       const record = { ...known, quota, rules: distinctRules([...rulesNotIn(known.rules, revoke), ...grant]) };
@@ -152,7 +152,7 @@ export class PrincipalApi {
       if (taken?.principal === known.name) return { result: { credential: taken, secret } };
       if (taken) {
         const hint = `Revoke that first, with: gantry certificate revoke ${taken.id}`;
-        throw invalid("certificate_name", `it already names principal ${quote(taken.principal)}`, hint);
+        throw invalidField("certificate_name", `it already names principal ${quote(taken.principal)}`, hint);
       }
       const credentials = [...known.credentials, record];
       checkCount("credentials", credentials.length, LIMITS.credentialsPerPrincipal, "credentials");

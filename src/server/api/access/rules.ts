@@ -5,7 +5,7 @@ import { matchesPattern } from "../../../common/model/access/caller.js";
 import { quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Resource, Right } from "./access.js";
-import { checkCount, checkEnum, invalid } from "../checks.js";
+import { checkCount, checkEnum, invalidField } from "../checks.js";
 
 const GRANTED: Record<Right, Granted> = {
   inspect: Granted.INSPECT,
@@ -52,15 +52,15 @@ export function distinctRules(rules: readonly Rule[]): Rule[] {
 function checkPattern(field: string, pattern: string): void {
   if (pattern.length <= LIMITS.nameCharacters + 1 && /^(\*|\w[\w.-]*\*?)$/.test(pattern)) return;
   const problem = pattern === "" ? "it is missing" : `${quote(pattern)} is not a name or a prefix`;
-  throw invalid(field, problem, 'Write a name such as "orders", a prefix such as "orders.*", or "*" for all.');
+  throw invalidField(field, problem, 'Write a name such as "orders", a prefix such as "orders.*", or "*" for all.');
 }
 
 function checkRule(field: string, { right, topic, group, cluster }: Rule): Rule {
   checkEnum(`${field}.right`, RightSchema, right);
-  if (right === Granted.UNSPECIFIED) throw invalid(`${field}.right`, "it is missing", "Say what the rule grants.");
+  if (right === Granted.UNSPECIFIED) throw invalidField(`${field}.right`, "it is missing", "Say what the rule grants.");
   if (!cluster) checkPattern(`${field}.topic`, topic);
   else if (topic !== "" || group !== "" || right === Granted.SEND || right === Granted.CONSUME) {
-    throw invalid(
+    throw invalidField(
       `${field}.cluster`,
       "it takes only admin or inspect, and no topic or group",
       'For every topic, use "*".',
@@ -68,7 +68,7 @@ function checkRule(field: string, { right, topic, group, cluster }: Rule): Rule 
   }
   if (group !== "") checkPattern(`${field}.group`, group);
   if (group !== "" && right === Granted.SEND) {
-    throw invalid(`${field}.group`, "sending has nothing to do with groups", "Leave it out.");
+    throw invalidField(`${field}.group`, "sending has nothing to do with groups", "Leave it out.");
   }
   return create(RuleSchema, { right, topic, group, cluster });
 }

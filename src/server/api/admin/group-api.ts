@@ -20,7 +20,7 @@ import { invalidPageToken, itemBytes } from "../../../cluster/routing/merge-page
 import { byQueue, mergeGroupStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
-import { checkPage, checkPosition, checkQueues, invalid, queuesIn } from "../checks.js";
+import { checkPage, checkPosition, checkQueues, invalidField, queuesIn } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { describeDifferences } from "./setting-rules.js";
 import { ensureGroup } from "./ensure-group.js";
@@ -33,10 +33,12 @@ function queuesToMove(topic: TopicDefinition, to: Position, asked: readonly numb
   const queues = checkQueues("queues", topic, asked);
   if (to.place.case !== "offsets") return queues;
   const named = checkQueues("to.offsets", topic, queuesIn(to));
-  if (named.length === 0) throw invalid("to.offsets", "it names no queue", "Give an offset for each queue to move.");
+  if (named.length === 0)
+    throw invalidField("to.offsets", "it names no queue", "Give an offset for each queue to move.");
   const offsets = to.place.value.queues;
   const without = queues.find((queue: number): boolean => offsets[queue] === undefined);
-  if (without !== undefined) throw invalid("queues", `queue ${without} has no offset in to.offsets`, "Give it one.");
+  if (without !== undefined)
+    throw invalidField("queues", `queue ${without} has no offset in to.offsets`, "Give it one.");
   return queues.length > 0 ? queues : named;
 }
 

@@ -13,7 +13,7 @@ import { compileFilter, describeFilter, sameFilter } from "../../../engine/state
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";
 import { GROUP_SETTINGS, type Setting, settingOf } from "../../../common/model/settings.js";
-import { checkEnum, checkPosition, enumWord, invalid, isUnset } from "../checks.js";
+import { checkEnum, checkPosition, enumWord, invalidField, isUnset } from "../checks.js";
 import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
 
 const FILTER: Setting = settingOf(GroupSchema.field.filter);
@@ -35,7 +35,7 @@ function merge(base: Group, asked: Group): Group {
   if (merged.maxLeaseMs! >= merged.ackTimeoutMs!) return merged;
   if (asked.maxLeaseMs === undefined) return { ...merged, maxLeaseMs: merged.ackTimeoutMs };
   const problem = `${asked.maxLeaseMs} is less than ack_timeout_ms, which is ${merged.ackTimeoutMs}`;
-  throw invalid("max_lease_ms", problem, "Raise it, or lower the acknowledgement timeout.");
+  throw invalidField("max_lease_ms", problem, "Raise it, or lower the acknowledgement timeout.");
 }
 
 /** The settings of a new group, with every default filled in. */
@@ -102,7 +102,11 @@ function impliedParts(existing: Filter, { tags, sql }: Filter): FilterParts {
   if (other && repeats) {
     const [given, missing] = sql === "" ? ["tags", "SQL condition"] : ["SQL condition", "tags"];
     const problem = `it repeats the group's ${given} alone, so it is not clear whether to remove the ${missing}`;
-    throw invalid("filter", problem, "Say which parts to change in filter_parts, or upgrade the SDK or the command.");
+    throw invalidField(
+      "filter",
+      problem,
+      "Say which parts to change in filter_parts, or upgrade the SDK or the command.",
+    );
   }
   return sql === "" ? FilterParts.TAGS : FilterParts.SQL;
 }
@@ -127,5 +131,5 @@ export function updatedGroup(existing: Group, asked: Group, parts: FilterParts =
     refused.setting === START
       ? `Move the group with: gantry group seek ${existing.name} --topic ${existing.topic}`
       : "Create another group, or delete this one first.";
-  throw invalid(refused.field, whyNotAllowed("group", refused), hint);
+  throw invalidField(refused.field, whyNotAllowed("group", refused), hint);
 }

@@ -23,14 +23,14 @@ import {
   checkQueue,
   checkQueues,
   checkRange,
-  invalid,
+  invalidField,
   queuesIn,
   TIME_MS_MAX,
 } from "../checks.js";
 import type { ApiContext } from "../context.js";
 
 function checkSearchKey(field: string, key: string): void {
-  if (key === "") throw invalid(field, "it is empty", "Give the key to look for.");
+  if (key === "") throw invalidField(field, "it is empty", "Give the key to look for.");
   checkKey(field, key);
 }
 
@@ -53,10 +53,10 @@ function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): re
       checkRange("at.offset", by.value.offset);
       return shardsOf(topic, [by.value.queue]);
     case "delayed":
-      if (!by.value) throw invalid("delayed", "it is false", "Set it to true, or look for something else.");
+      if (!by.value) throw invalidField("delayed", "it is false", "Set it to true, or look for something else.");
       return shardsOf(topic);
     case undefined:
-      throw invalid("by", "it is missing", "Give an id, a lookup key, an order key, or a queue and an offset.");
+      throw invalidField("by", "it is missing", "Give an id, a lookup key, an order key, or a queue and an offset.");
   }
 }
 
@@ -72,7 +72,7 @@ export class LookupApi {
     checkRange("since_ms", request.sinceMs, 0, TIME_MS_MAX);
     checkRange("until_ms", request.untilMs, 0, TIME_MS_MAX);
     if (request.untilMs > 0n && request.untilMs < request.sinceMs) {
-      throw invalid("until_ms", "it is before since_ms", "Swap them, or leave one out.");
+      throw invalidField("until_ms", "it is before since_ms", "Swap them, or leave one out.");
     }
     const topic = resolver.topic(request.topic);
     let damaged = false;

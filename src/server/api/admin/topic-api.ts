@@ -16,7 +16,7 @@ import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
 import { mergeTopicStatus } from "../../../cluster/routing/merge-status.js";
 import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
-import { checkPage, invalid } from "../checks.js";
+import { checkPage, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { describeDifferences } from "./setting-rules.js";
 import { fillPage, namesFrom } from "./listing.js";
@@ -107,7 +107,7 @@ export class TopicApi {
     const names = directory.brokers().map((record: BrokerRecord): string => record.name);
     if (names.length === 1) return names[0]!;
     const choice = names.length > 0 ? `: ${names.slice(0, BROKERS_NAMED_MAX).join(", ")}` : ", once one has joined.";
-    throw invalid("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
+    throw invalidField("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
   /** A topic with single routing moves with its shard, so its stored broker may be out of date. */

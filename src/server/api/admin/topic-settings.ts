@@ -3,7 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import { Routing, type Topic, TopicSchema } from "../../../../gen/gantry/v1/topic_pb.js";
 import { checkName } from "../../../common/model/names.js";
 import { TOPIC_SETTINGS } from "../../../common/model/settings.js";
-import { invalid } from "../checks.js";
+import { invalidField } from "../checks.js";
 import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
 
 /** Checks the settings that a request gives. */
@@ -19,7 +19,7 @@ export function newTopic(asked: Topic, onlyBroker: string = ""): Topic {
   const single = asked.routing === Routing.SINGLE;
   if (asked.broker !== "" && !single) {
     const hint = "Set routing to single, or leave the broker out.";
-    throw invalid("broker", "only a topic with single routing has one", hint);
+    throw invalidField("broker", "only a topic with single routing has one", hint);
   }
   const base = create(TopicSchema, { name: asked.name, broker: single ? onlyBroker : "" });
   return mergeSettings(TOPIC_SETTINGS, base, asked);
@@ -33,5 +33,5 @@ export function updatedTopic(existing: Topic, asked: Topic): Topic {
   const refused = topicDifferences(existing, asked).find(({ isAllowed }: Difference): boolean => !isAllowed);
   if (!refused) return mergeSettings(TOPIC_SETTINGS, existing, asked);
   const hint = refused.field === "queues" ? "For fewer queues, create another topic." : "Create another topic.";
-  throw invalid(refused.field, whyNotAllowed("topic", refused), hint);
+  throw invalidField(refused.field, whyNotAllowed("topic", refused), hint);
 }

@@ -12,7 +12,7 @@ import {
 import { GantryError } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Principal } from "../access/access.js";
-import { checkRange, invalid } from "../checks.js";
+import { checkRange, invalidField } from "../checks.js";
 import type { ApiContext, Directory } from "../context.js";
 
 const TOPICS_NAMED_MAX = 100;
@@ -51,7 +51,7 @@ export class ClusterChangeApi {
   async forceLeader(_: Principal, request: ForceLeaderRequest): Promise<ForceLeaderResponse> {
     const { directory, logger } = this.context;
     const { shard, broker, acceptLossAtEpoch } = request;
-    if (shard === undefined) throw invalid("shard", "it is missing", "See the shards with: gantry cluster status");
+    if (shard === undefined) throw invalidField("shard", "it is missing", "See the shards with: gantry cluster status");
     if (broker !== "") checkName("broker", broker);
     const reports = await directory.reports();
     // Without reports, an empty replica could be chosen over one that has the data.

@@ -23,7 +23,7 @@ import type { ResponseStream } from "../../../cluster/routing/response-stream.js
 import { routeSettlement } from "../../../cluster/routing/route-settlement.js";
 import { checkShardOf, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkKey, checkPosition, checkQueues, checkRange, invalid, isUnset, queuesIn } from "../checks.js";
+import { checkKey, checkPosition, checkQueues, checkRange, invalidField, isUnset, queuesIn } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
@@ -113,7 +113,8 @@ export class ConsumerApi {
   async nack(principal: Principal, request: NackRequest): Promise<Settled> {
     const { delayMs, giveUp } = request;
     checkRange("delay_ms", delayMs, 0, LIMITS.delayMs);
-    if (giveUp && delayMs !== undefined) throw invalid("delay_ms", "it is set beside give_up", "Set one or the other.");
+    if (giveUp && delayMs !== undefined)
+      throw invalidField("delay_ms", "it is set beside give_up", "Set one or the other.");
     const error = cutToBytes(request.error, LIMITS.errorBytes);
     return this.settle(principal, request, {
       kind: "nack",
@@ -150,7 +151,7 @@ export class ConsumerApi {
       case "release":
         return this.release(principal, action.value);
       case undefined:
-        throw invalid("settlements", "one has no action", "Set ack, nack, extend or release.");
+        throw invalidField("settlements", "one has no action", "Set ack, nack, extend or release.");
     }
   }
 

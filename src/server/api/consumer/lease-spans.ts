@@ -3,7 +3,7 @@ import { type LeaseRange, LeaseRangeSchema } from "../../../../gen/gantry/v1/con
 import { quote } from "../../../common/model/errors.js";
 import { formatLease, type LeaseSpan, parseLease, shardOfMemberHandle } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import { checkCount, checkRange, invalid } from "../checks.js";
+import { checkCount, checkRange, invalidField } from "../checks.js";
 
 /** Leases that the ranges of one call may cover together: those of many full pulls. */
 const COVERED_LEASES_MAX = 16 * LIMITS.pullMessages;
@@ -20,7 +20,8 @@ export function checkLeases({ leases, ranges }: LeaseList): LeaseSpan[] {
   let covered = 0;
   const add = (field: string, handle: string, count: number): void => {
     const lease = parseLease(handle);
-    if (!lease) throw invalid(field, `${quote(handle)} is not a lease`, "Use the lease field of a pulled message.");
+    if (!lease)
+      throw invalidField(field, `${quote(handle)} is not a lease`, "Use the lease field of a pulled message.");
     const last = spans.at(-1);
     if (last?.member === lease.member && last.first + last.count === lease.number) last.count += count;
     else spans.push({ member: lease.member, first: lease.number, count });
@@ -39,7 +40,7 @@ export function checkMemberHandles(handles: readonly string[]): void {
   checkCount("members", handles.length, LIMITS.leasesPerCall, "members");
   for (const handle of handles) {
     if (shardOfMemberHandle(handle) !== undefined) continue;
-    throw invalid("members", `${quote(handle)} is not a member handle`, "Use those in the pull's first response.");
+    throw invalidField("members", `${quote(handle)} is not a member handle`, "Use those in the pull's first response.");
   }
 }
 

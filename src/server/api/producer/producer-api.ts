@@ -23,7 +23,7 @@ import type { ResponseStream } from "../../../cluster/routing/response-stream.js
 import { routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkEnum, checkMessageId, checkRange, invalid } from "../checks.js";
+import { checkEnum, checkMessageId, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
 import { tooLarge } from "../../../common/model/at-limit.js";
@@ -65,12 +65,20 @@ function checkTransaction(options: TransactionOptions): TransactionOptions {
 
 function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSequence): void {
   if (producer.length !== PRODUCER_ID_BYTES) {
-    throw invalid("sequence.producer", `it has ${producer.length} bytes`, `Use ${PRODUCER_ID_BYTES} random bytes.`);
+    throw invalidField(
+      "sequence.producer",
+      `it has ${producer.length} bytes`,
+      `Use ${PRODUCER_ID_BYTES} random bytes.`,
+    );
   }
   checkRange("sequence.number", number, 1);
   checkRange("sequence.resend_age_ms", resendAgeMs);
   if (firstPending > number) {
-    throw invalid("sequence.first_pending", "it is above the batch's number", "Give the lowest unanswered number.");
+    throw invalidField(
+      "sequence.first_pending",
+      "it is above the batch's number",
+      "Give the lowest unanswered number.",
+    );
   }
 }
 
@@ -82,7 +90,7 @@ function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: 
 
 /** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
 function checkMessages({ messages, transaction }: Send, nowMs: number): number {
-  if (messages.length === 0) throw invalid("messages", "there are none", "Send at least one message.");
+  if (messages.length === 0) throw invalidField("messages", "there are none", "Send at least one message.");
   checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
   const order = new KeyOrder();
   let accepted = 0;
@@ -144,7 +152,7 @@ export class ProducerApi {
     const messageId = checkMessageId("id", id);
     checkEnum("outcome", OutcomeSchema, outcome);
     if (outcome === Outcome.UNSPECIFIED)
-      throw invalid("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
+      throw invalidField("outcome", "it is missing", "Use OUTCOME_COMMIT or OUTCOME_ROLLBACK.");
     // A leader that knows only format version 1 would take it for an end.
     if (outcome === Outcome.UNKNOWN && !directory.allowsFormat(2)) return create(EndTransactionResponseSchema);
     const shard = shards.shard(messageId.shard);

@@ -61,7 +61,7 @@ async function followFormat({ disk, data, logger, onClose }: RoleOptions, nameSe
   await mark();
 }
 
-export interface JoinOptions {
+export interface RegistrationOptions {
   readonly name: string;
   readonly nameServers: readonly string[];
   /** Gives up waiting for a name server. */
@@ -70,7 +70,7 @@ export interface JoinOptions {
 
 /** Resolves once the name server has registered the broker. Its shards open after that. */
 export async function startBrokerRole(
-  options: RoleOptions & BrokerPlace & JoinOptions,
+  options: RoleOptions & BrokerPlace & RegistrationOptions,
 ): Promise<Roles & { broker: Broker }> {
   const { data, disk, clock, logger, network, name, address, advertised, zone = "", signal } = options;
   const identity =

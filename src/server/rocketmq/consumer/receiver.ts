@@ -13,11 +13,11 @@ import type { Clock } from "../../../common/util/clock.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Logger } from "../../../common/util/logger.js";
 import type { ServerStream } from "../../../common/rpc/server/server-stream.js";
-import type { Caller } from "../session/caller.js";
+import type { GatewayCaller } from "../session/caller.js";
 import { checkInvisibleMs } from "./invisible-time.js";
 import { toDelivered } from "../messages.js";
 import { formatHandle } from "./receipt-handle.js";
-import type { Session, Subscription } from "../session/session.js";
+import type { Session, GroupMembership } from "../session/session.js";
 import type { Sessions } from "../session/sessions.js";
 import { ROCKETMQ_ATTEMPTS } from "../session/settings.js";
 import { OK, Refusal, toStatus } from "../status.js";
@@ -89,7 +89,7 @@ export class Receiver {
   }
 
   /** The frames of one batch. */
-  async receive(caller: Caller, request: ReceiveMessageRequest, stream: Responses): Promise<Frame[]> {
+  async receive(caller: GatewayCaller, request: ReceiveMessageRequest, stream: Responses): Promise<Frame[]> {
     const session = this.deps.sessions.open(caller);
     const { messageQueue, autoRenew: isPush } = request;
     session.receives.begun++;
@@ -115,7 +115,7 @@ export class Receiver {
   }
 
   private async poll(
-    caller: Caller,
+    caller: GatewayCaller,
     session: Session,
     request: ReceiveMessageRequest,
     stream: Responses,
@@ -143,7 +143,11 @@ export class Receiver {
   }
 
   /** The filter is compared when a client first names it, so a running client follows an operator's change. */
-  private async subscribe(caller: Caller, session: Session, request: ReceiveMessageRequest): Promise<Subscription> {
+  private async subscribe(
+    caller: GatewayCaller,
+    session: Session,
+    request: ReceiveMessageRequest,
+  ): Promise<GroupMembership> {
     const { group, messageQueue, filterExpression: filter, autoRenew: isPush } = request;
     const topic = caller.topicOf(messageQueue?.topic);
     const key = JSON.stringify([topic, group?.name, isPush, filter?.type, filter?.expression]);

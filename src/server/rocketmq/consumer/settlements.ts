@@ -12,7 +12,7 @@ import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../
 import type { Principal } from "../../api/access/access.js";
 import type { Api } from "../../api/api.js";
 import type { Logger } from "../../../common/util/logger.js";
-import type { Caller } from "../session/caller.js";
+import type { GatewayCaller } from "../session/caller.js";
 import { parseHandle } from "./receipt-handle.js";
 import { checkInvisibleMs } from "./invisible-time.js";
 import { OK, overall, Refusal, reported } from "../status.js";
@@ -54,7 +54,7 @@ export async function acknowledge(
 /** From a push consumer it is a failed attempt, and the group's backoff replaces the time asked for. */
 export async function changeInvisibleTime(
   { consumer, polls }: Api,
-  { principal, topicOf }: Caller,
+  { principal, topicOf }: GatewayCaller,
   { topic, group, receiptHandle, invisibleDuration }: ChangeInvisibleDurationRequest,
 ): Promise<{ receiptHandle: string }> {
   const { lease, isPush } = parseHandle(receiptHandle);

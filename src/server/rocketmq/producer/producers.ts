@@ -24,7 +24,7 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
-import type { Caller } from "../session/caller.js";
+import type { GatewayCaller } from "../session/caller.js";
 import { toIncoming } from "../messages.js";
 import { SendBatcher } from "./send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
@@ -54,7 +54,7 @@ interface Expansion {
   leftBytes: number;
 }
 
-function unpack({ clientId }: Caller, message: Message, expansion: Expansion): IncomingMessage {
+function unpack({ clientId }: GatewayCaller, message: Message, expansion: Expansion): IncomingMessage {
   if (message.systemProperties?.bodyEncoding !== Encoding.GZIP) return toIncoming(clientId, message);
   if (expansion.leftBytes <= 0) {
     const text = `The request's compressed bodies expand past the limit of ${LIMITS.expandedBytes} bytes.`;
@@ -76,7 +76,7 @@ function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
 }
 
 /** The calls of producers. */
-export class Producers {
+export class ProducerCalls {
   private readonly batcher: SendBatcher;
   private readonly budget: SendBudget = new SendBudget();
 
@@ -93,7 +93,10 @@ export class Producers {
     this.batcher = new SendBatcher(deps.producer, deps.clock);
   }
 
-  async send(caller: Caller, { messages }: SendMessageRequest): Promise<{ status: Status; entries: SendEntry[] }> {
+  async send(
+    caller: GatewayCaller,
+    { messages }: SendMessageRequest,
+  ): Promise<{ status: Status; entries: SendEntry[] }> {
     if (messages.length === 0) throw new Refusal(Code.BAD_REQUEST, "The request has no message.");
     checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
     const expansion = { leftBytes: LIMITS.expandedBytes };
@@ -122,7 +125,10 @@ export class Producers {
     return { status: overall(entries), entries };
   }
 
-  async endTransaction(caller: Caller, { transactionId: id, resolution }: EndTransactionRequest): Promise<object> {
+  async endTransaction(
+    caller: GatewayCaller,
+    { transactionId: id, resolution }: EndTransactionRequest,
+  ): Promise<object> {
     if (!parseMessageId(id)) throw new Refusal(Code.INVALID_TRANSACTION_ID, `${quote(id)} is not a transaction id.`);
     this.deps.sessions.find(caller)?.noteChecker();
     // "Unknown" leaves it to the next check-back.
@@ -133,7 +139,7 @@ export class Producers {
     return {};
   }
 
-  async recall(caller: Caller, { topic, recallHandle }: RecallMessageRequest): Promise<{ messageId: string }> {
+  async recall(caller: GatewayCaller, { topic, recallHandle }: RecallMessageRequest): Promise<{ messageId: string }> {
     const [, id = "", messageId = ""] = /^(\w+):(.*)$/s.exec(recallHandle) ?? [];
     if (!parseMessageId(id)) throw new Refusal(Code.BAD_REQUEST, `${quote(recallHandle)} is not a recall handle.`);
     const request = create(CancelDelayedRequestSchema, { topic: caller.topicOf(topic), id });
@@ -147,7 +153,7 @@ export class Producers {
   }
 
   /** Fills in the entries of one sequence. */
-  private async sendInOrder(caller: Caller, parts: readonly Part[], entries: SendEntry[]): Promise<void> {
+  private async sendInOrder(caller: GatewayCaller, parts: readonly Part[], entries: SendEntry[]): Promise<void> {
     let blocked: GantryError | undefined;
     for (const part of parts) {
       const outcomes = blocked
@@ -164,7 +170,7 @@ export class Producers {
   }
 
   /** Stores one part. An error that it throws applies to every message of the part. */
-  private async store(caller: Caller, part: Part): Promise<(SendOutcome | Refusal)[]> {
+  private async store(caller: GatewayCaller, part: Part): Promise<(SendOutcome | Refusal)[]> {
     const { message, topic, incoming } = part[0]!;
     if (incoming instanceof Error) return [incoming];
     const messages = part.map((one: Outgoing) => one.incoming as IncomingMessage);
@@ -179,7 +185,7 @@ export class Producers {
 
   /** The protocol has no producer groups, so the topic names the transaction group. */
   private async prepare(
-    caller: Caller,
+    caller: GatewayCaller,
     topic: string,
     message: Message,
     incoming: IncomingMessage,
@@ -197,7 +203,7 @@ export class Producers {
   }
 
   /** Clients make their three tries with no delay, so a call that is safe to repeat waits here for a new leader. */
-  private async retry<Result>(caller: Caller, call: () => Promise<Result>): Promise<Result> {
+  private async retry<Result>(caller: GatewayCaller, call: () => Promise<Result>): Promise<Result> {
     const { clock, sessions, closed } = this.deps;
     const startMs = clock.monotonicMs();
     let unknownOutcome: GantryError | undefined;

@@ -5,7 +5,7 @@ import type { CallerKind } from "../../../common/rpc/server/limits/admission.js"
 import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
 import type { ClientTopic, Namespaces } from "../namespaces.js";
 
-export interface Caller {
+export interface GatewayCaller {
   readonly principal: Principal;
   /** The only link between a client's Telemetry stream and its other calls. Empty if it sent none. */
   readonly clientId: string;
@@ -54,7 +54,7 @@ export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
   }
 }
 
-export function identify(access: AccessRules, namespaces: Namespaces, call: CallInfo): Caller {
+export function identify(access: AccessRules, namespaces: Namespaces, call: CallInfo): GatewayCaller {
   const principal = access.enforced ? authenticate(access, call) : ANONYMOUS;
   const namespace = header(call, "x-mq-namespace");
   return {

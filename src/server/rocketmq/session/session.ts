@@ -8,7 +8,7 @@ import type { ProducerApi } from "../../api/producer/producer-api.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import type { Caller } from "./caller.js";
+import type { GatewayCaller } from "./caller.js";
 import { CheckBackStream, type TelemetryStream } from "../producer/check-back-stream.js";
 import type { ClientTopic } from "../namespaces.js";
 import { Refusal } from "../status.js";
@@ -20,7 +20,7 @@ const TOPICS_MAX = 1024;
 const LOSS_GRACE_MS = 300;
 
 /** A client's membership of one group. */
-export interface Subscription {
+export interface GroupMembership {
   readonly poller: Poller;
   readonly isPush: boolean;
   /** A push consumer repeats an attempt's id when it did not get the answer. */
@@ -37,10 +37,10 @@ export class Session {
   warnedAtMs: number = -Infinity;
   /** Counts its ReceiveMessage calls. */
   readonly receives: { begun: number; ended: number } = { begun: 0, ended: 0 };
-  private readonly subscriptions: Map<string, Subscription> = new Map();
+  private readonly subscriptions: Map<string, GroupMembership> = new Map();
   private readonly checkBacks: Map<string, CheckBackStream> = new Map();
   private hasChecker: boolean = false;
-  private telemetry: { stream: TelemetryStream; caller: Caller } | undefined;
+  private telemetry: { stream: TelemetryStream; caller: GatewayCaller } | undefined;
 
   constructor(
     clientId: string,
@@ -62,7 +62,7 @@ export class Session {
   }
 
   /** A new Telemetry stream replaces the client's previous one. */
-  connect(stream: TelemetryStream, caller: Caller): void {
+  connect(stream: TelemetryStream, caller: GatewayCaller): void {
     this.endCheckBacks();
     this.telemetry = { stream, caller };
     // Closing a silent client's connection would end its leases, though it may only be blocked in a handler.
@@ -109,14 +109,14 @@ export class Session {
     }
   }
 
-  subscription(key: string): Subscription | undefined {
+  subscription(key: string): GroupMembership | undefined {
     return this.subscriptions.get(key);
   }
 
   /**
    * If two receives subscribe at once, the first subscription is kept. A poller joins nothing before its first poll.
    */
-  subscribe(key: string, subscription: Subscription): Subscription {
+  subscribe(key: string, subscription: GroupMembership): GroupMembership {
     if (this.subscriptions.size >= TOPICS_MAX) {
       throw new Refusal(Code.BAD_REQUEST, `One client may have at most ${TOPICS_MAX} subscriptions. Use several.`);
     }

@@ -2,7 +2,7 @@ import { Code } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import type { ProducerApi } from "../../api/producer/producer-api.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import type { Caller } from "./caller.js";
+import type { GatewayCaller } from "./caller.js";
 import { Session } from "./session.js";
 import { Refusal } from "../status.js";
 
@@ -14,7 +14,7 @@ const SWEEP_MS = 5000;
 const SILENCE_MS = 60_000;
 
 /** The key includes the principal, so that one principal cannot act as another's client. */
-function keyOf({ principal, namespace, clientId }: Caller): string {
+function keyOf({ principal, namespace, clientId }: GatewayCaller): string {
   return JSON.stringify([principal.name, namespace.slice(0, LIMITS.nameCharacters), clientId]);
 }
 
@@ -30,13 +30,13 @@ export class Sessions {
   ) {}
 
   /** Also records that the client is alive. */
-  find(caller: Caller): Session | undefined {
+  find(caller: GatewayCaller): Session | undefined {
     const session = this.byKey.get(keyOf(caller))?.session;
     if (session) session.lastSeenMs = this.clock.monotonicMs();
     return session;
   }
 
-  open(caller: Caller): Session {
+  open(caller: GatewayCaller): Session {
     const known = this.find(caller);
     if (known) return known;
     if (caller.clientId === "") throw new Refusal(Code.CLIENT_ID_REQUIRED, "The x-mq-client-id header is missing.");

@@ -3,7 +3,7 @@ import type { AccessRules } from "../../api/access/access.js";
 import type { Logger } from "../../../common/util/logger.js";
 import { decode } from "../../../common/rpc/codec.js";
 import type { CallInfo, DuplexStream } from "../../../common/rpc/server/server-stream.js";
-import type { Caller } from "./caller.js";
+import type { GatewayCaller } from "./caller.js";
 import { TELEMETRY_BUFFER_BYTES } from "../producer/check-back-stream.js";
 import type { Session } from "./session.js";
 import type { Sessions } from "./sessions.js";
@@ -13,7 +13,7 @@ import { OK, reported } from "../status.js";
 /** A client's long-lived stream: settings go both ways, and check-backs go out. */
 export function serveTelemetry(
   stream: DuplexStream<typeof TelemetryCommandSchema>,
-  callerOf: (call: CallInfo) => Caller,
+  callerOf: (call: CallInfo) => GatewayCaller,
   access: AccessRules,
   sessions: Sessions,
   logger: Logger,

@@ -4,7 +4,7 @@ import type { GantryError } from "../../../model/errors.js";
 /** A call that holds no more than this, such as an acknowledgement, is never ended to make room. */
 const SPARED_BYTES = 4096;
 
-export interface Holder {
+export interface HoldingCall {
   readonly connection: object;
   /** Whether ending the call would free its bytes. */
   readonly evictable: boolean;
@@ -13,7 +13,7 @@ export interface Holder {
 
 interface Account {
   bytes: number;
-  readonly holders: Map<Holder, number>;
+  readonly holders: Map<HoldingCall, number>;
 }
 
 /** Bytes that calls make the transport hold. Past a limit, the largest call of the largest connection is ended. */
@@ -29,7 +29,7 @@ export class HeldBytes {
     this.limits = limits;
   }
 
-  change(holder: Holder, bytes: number): void {
+  change(holder: HoldingCall, bytes: number): void {
     let account = this.accounts.get(holder.connection);
     if (!account) this.accounts.set(holder.connection, (account = { bytes: 0, holders: new Map() }));
     const held = (account.holders.get(holder) ?? 0) + bytes;
@@ -42,7 +42,7 @@ export class HeldBytes {
     else if (this.bytes > inAll) this.evict(this.largest(account), holder, this.name, inAll);
   }
 
-  release(holder: Holder): void {
+  release(holder: HoldingCall): void {
     const account = this.accounts.get(holder.connection);
     if (!account) return;
     const held = account.holders.get(holder) ?? 0;
@@ -57,7 +57,7 @@ export class HeldBytes {
     return largest;
   }
 
-  private evict(account: Account, victim: Holder, name: string, limit: number): void {
+  private evict(account: Account, victim: HoldingCall, name: string, limit: number): void {
     let most = SPARED_BYTES;
     for (const [holder, held] of account.holders) if (held > most && holder.evictable) [victim, most] = [holder, held];
     this.release(victim);

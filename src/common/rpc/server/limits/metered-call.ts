@@ -6,7 +6,7 @@ import { GantryError } from "../../../model/errors.js";
 import { LIMITS } from "../../../model/limits.js";
 import type { Decompressor } from "./decompression.js";
 import { http2StreamOf, overrideDecompression } from "../../grpc-internals.js";
-import type { HeldBytes, Holder } from "./held-bytes.js";
+import type { HeldBytes, HoldingCall } from "./held-bytes.js";
 import { errorToStatus } from "../../status.js";
 
 const PREFIX_BYTES = 5;
@@ -43,7 +43,7 @@ function unauthenticatedSentTooMuch(): GantryError {
   return new GantryError("LIMIT_EXCEEDED", reason, { hint: "Give a valid credential, or send less." });
 }
 
-export class MeteredCall implements Holder {
+export class MeteredCall implements HoldingCall {
   private receivedBytes: number = 0;
   private started: boolean = false;
   private answered: boolean = false;
