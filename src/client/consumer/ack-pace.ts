@@ -1,11 +1,11 @@
 /** The longest that an acknowledgement waits for others. */
 export const LINGER_MS = 10;
 const MEASURE_MS = 50;
-const CALLS_PER_MEASURE = 8;
+const SETTLEMENTS_PER_MEASURE = 8;
 
 /**
- * How many acknowledgements are worth a call. Each call costs both sides as much as hundreds of messages, and a sync.
- * The number follows the recent rate, so a slow consumer's go at once, and it stays far below what the broker lends.
+ * How many acknowledgements are worth a settlement. Each one costs as much as a hundred messages, and a sync.
+ * The number follows the recent rate, so a slow consumer's go at once, and it stays far below the prefetch.
  */
 export class AckPace {
   private enough: number = 1;
@@ -21,7 +21,7 @@ export class AckPace {
   batchSize(nowMs: number): number {
     const elapsedMs = nowMs - this.sinceMs;
     if (elapsedMs >= MEASURE_MS) {
-      this.enough = Math.min(this.prefetch / 4, (this.count * MEASURE_MS) / elapsedMs / CALLS_PER_MEASURE);
+      this.enough = Math.min(this.prefetch / 4, (this.count * MEASURE_MS) / elapsedMs / SETTLEMENTS_PER_MEASURE);
       this.sinceMs = nowMs;
       this.count = 0;
     }

@@ -20,7 +20,7 @@ import {
 import type { Job, WorkQueue } from "./work-queue.js";
 
 /** Ample time to read all that piled up while the process was frozen. */
-const DOUBT_MS = 5000;
+const CONFIRM_MS = 5000;
 /** A lease is looked at after this share of its time, which leaves the rest for the renewal to arrive. */
 const REVIEW_SHARE = 1 / 3;
 /** A recall leaves the messages that have waited less than this, so that a fast member gives nothing back. */
@@ -102,9 +102,9 @@ export class LeaseKeeper {
   private readonly members: Map<ShardMember, RunList> = new Map();
   /** When this process was last seen to run. `review` is called several times in each lease's time. */
   private awakeMs: number = performance.now();
-  private doubtUntilMs: number = 0;
+  private confirmUntilMs: number = 0;
   /** Arrivals that wait for the broker's word that they are still alive, in the order received. */
-  private readonly doubted: LeasedRun[] = [];
+  private readonly unconfirmed: LeasedRun[] = [];
 
   constructor(
     private readonly queue: WorkQueue,
@@ -117,8 +117,8 @@ export class LeaseKeeper {
     let list = this.members.get(run.member);
     if (!list) this.members.set(run.member, (list = new RunList()));
     list.add(run);
-    if (run.receivedMs >= this.doubtUntilMs && this.doubted.length === 0) this.queue.add(run);
-    else if (this.doubted.push(run) === 1) void this.checkDoubted();
+    if (run.receivedMs >= this.confirmUntilMs && this.unconfirmed.length === 0) this.queue.add(run);
+    else if (this.unconfirmed.push(run) === 1) void this.confirmArrivals();
   }
 
   /** This and the next two pass over the job's leases that have been lost. */
@@ -261,18 +261,18 @@ export class LeaseKeeper {
   }
 
   private noteAwake(nowMs: number): void {
-    if (nowMs - this.awakeMs >= this.ackTimeoutMs) this.doubtUntilMs = nowMs + DOUBT_MS;
+    if (nowMs - this.awakeMs >= this.ackTimeoutMs) this.confirmUntilMs = nowMs + CONFIRM_MS;
     this.awakeMs = nowMs;
   }
 
   /** What arrives after a freeze may have lain in the socket past its deadline, with its withdrawal still behind it. */
-  private async checkDoubted(): Promise<void> {
-    const { doubted } = this;
-    while (doubted.length > 0) {
-      const asked = doubted.map((run) => run.all);
+  private async confirmArrivals(): Promise<void> {
+    const { unconfirmed } = this;
+    while (unconfirmed.length > 0) {
+      const asked = unconfirmed.map((run) => run.all);
       const answers = await Promise.all([...byMember(asked)].map(([member, spans]) => member.settler.extend(spans)));
       this.drop(answers.flat());
-      for (const run of doubted.splice(0, asked.length)) this.queue.add(run);
+      for (const run of unconfirmed.splice(0, asked.length)) this.queue.add(run);
       this.listener.wake();
     }
   }

@@ -36,7 +36,7 @@ export interface Answer {
   /** Undefined if its sender left before the answer came. */
   readonly stale: readonly LeaseRange[] | undefined;
   /** An earlier try may have taken effect. */
-  readonly inDoubt: boolean;
+  readonly outcomeUnknown: boolean;
 }
 
 export interface Sender {
@@ -50,7 +50,7 @@ interface Pending {
   readonly action: Action;
   readonly resolve: (answer: Answer) => void;
   isSent: boolean;
-  inDoubt: boolean;
+  outcomeUnknown: boolean;
 }
 
 export class SettleStream {
@@ -83,7 +83,7 @@ export class SettleStream {
     this.senders.delete(sender);
     for (const pending of this.pending.values()) {
       if (pending.sender !== sender) continue;
-      pending.inDoubt ||= pending.isSent;
+      pending.outcomeUnknown ||= pending.isSent;
       this.finish(pending, undefined);
     }
     // An open stream would keep the process alive.
@@ -92,8 +92,8 @@ export class SettleStream {
 
   submit(sender: Sender, action: Action): Promise<Answer> {
     return new Promise((resolve: Pending["resolve"]): void => {
-      if (!this.senders.has(sender)) return resolve({ stale: undefined, inDoubt: false });
-      const pending = { id: ++this.lastId, sender, action, resolve, isSent: false, inDoubt: false };
+      if (!this.senders.has(sender)) return resolve({ stale: undefined, outcomeUnknown: false });
+      const pending = { id: ++this.lastId, sender, action, resolve, isSent: false, outcomeUnknown: false };
       this.pending.set(pending.id, pending);
       this.unsent.push(pending);
       this.flushSoon();
@@ -188,14 +188,14 @@ export class SettleStream {
     const isUnknownCall = error.code === "ADDRESS_UNUSABLE";
     if (isUnknownCall) this.unaryUntilMs = performance.now() + UNARY_MS;
     const all = [...this.pending.values()];
-    for (const pending of all) pending.inDoubt ||= pending.isSent && hasAnswered;
+    for (const pending of all) pending.outcomeUnknown ||= pending.isSent && hasAnswered;
     this.unsent = [];
     this.retry(all, error, hasAnswered || isUnknownCall);
   }
 
   private retry(failed: readonly Pending[], error: GantryError, isExcused: boolean): void {
     for (const pending of failed) {
-      pending.inDoubt ||= pending.isSent && error.outcomeUnknown;
+      pending.outcomeUnknown ||= pending.isSent && error.outcomeUnknown;
       pending.isSent = false;
       this.unsent.push(pending);
     }
@@ -237,8 +237,8 @@ export class SettleStream {
     this.finish(pending, stale);
   }
 
-  private finish({ id, resolve, inDoubt }: Pending, stale: Answer["stale"]): void {
+  private finish({ id, resolve, outcomeUnknown }: Pending, stale: Answer["stale"]): void {
     this.pending.delete(id);
-    resolve({ stale, inDoubt });
+    resolve({ stale, outcomeUnknown });
   }
 }

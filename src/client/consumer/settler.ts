@@ -187,16 +187,16 @@ export class Settler implements LeaseSettler, Sender {
 
   /** Returns the error of the leases that were lost, if any were. */
   private async settleUntraced(batch: Batch, spans: readonly Span[]): Promise<GantryError | undefined> {
-    const { staleIn, inDoubt } = await this.submit(spans, (ranges) => batch.actionFor(ranges));
+    const { staleIn, outcomeUnknown } = await this.submit(spans, (ranges) => batch.actionFor(ranges));
     if (!staleIn) return void batch.awaited.forEach(({ outcome }) => outcome.resolve());
-    const why = inDoubt ? "the broker's answer to its result never came" : "its result came too late";
-    const error = leaseLost(why, inDoubt);
+    const why = outcomeUnknown ? "the broker's answer to its result never came" : "its result came too late";
+    const error = leaseLost(why, outcomeUnknown);
     for (const { span, outcome } of batch.awaited) {
       if (staleIn(span).length > 0) outcome.reject(error);
       else outcome.resolve();
     }
     // A broken stream is reported once, not for each of its messages.
-    if (batch.kind !== "ack" || inDoubt || this.isClosed) return error;
+    if (batch.kind !== "ack" || outcomeUnknown || this.isClosed) return error;
     for (const { run, from, to } of batch.spans.flatMap(staleIn)) {
       for (let index = from; index < to; index++) this.listener.stale(run, index, error);
     }
@@ -207,13 +207,13 @@ export class Settler implements LeaseSettler, Sender {
   private async submit(
     spans: readonly Span[],
     actionFor: (ranges: Range[]) => Action,
-  ): Promise<{ staleIn: ((span: Span) => Span[]) | undefined; inDoubt: boolean }> {
+  ): Promise<{ staleIn: ((span: Span) => Span[]) | undefined; outcomeUnknown: boolean }> {
     const ranges = toRanges(spans);
     const parts: Range[][] = [];
     while (ranges.length > 0) parts.push(ranges.splice(0, RANGES_PER_SETTLEMENT));
     const answers = await Promise.all(parts.map((part) => this.stream.submit(this, actionFor(part))));
     const stale = answers.flatMap((answer, index): readonly Range[] => answer.stale ?? parts[index]!);
-    const inDoubt = answers.some((answer) => answer.inDoubt);
-    return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, inDoubt };
+    const outcomeUnknown = answers.some((answer) => answer.outcomeUnknown);
+    return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, outcomeUnknown };
   }
 }

@@ -19,7 +19,7 @@ export class RemoteShares {
   }
 }
 
-/** One shard's standing in the budget. */
+/** One shard's part of the budget. */
 export class Share {
   holder: CreditHolder | undefined;
   isRemote: boolean = false;

@@ -29,11 +29,7 @@ export interface Poller extends Pick<PolledMember, "isIdle" | "release" | "leave
 
 /** Group membership for fronts whose clients ask for one batch at a time. */
 export class PollApi {
-  private readonly context: ApiContext;
-
-  constructor(context: ApiContext) {
-    this.context = context;
-  }
+  constructor(private readonly context: ApiContext) {}
 
   /** Creates the group if it is new. */
   async join(principal: Principal, options: PollingOptions): Promise<Poller> {
