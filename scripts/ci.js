@@ -18,7 +18,7 @@ const TRANSPORT_TESTS = [
   "test/system/connections/liveness",
   "test/server/grpc/streams",
   "test/cluster/peers/faults",
-  "test/cli/serve",
+  "test/cli/commands/serve",
   "test/server/security/tls",
   "test/cluster/nameserver/stores",
 ];

@@ -3,7 +3,7 @@ import type { MessageInitShape } from "@bufbuild/protobuf";
 import { SendStreamRequestSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { earlierSendFailed } from "../../common/model/key-order.js";
+import { earlierSendFailed } from "../../common/model/messages/key-order.js";
 import { encode } from "../../common/rpc/codec.js";
 import { checkFields, named } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";

@@ -1,6 +1,6 @@
 import { systemClock, type Timer } from "../../common/util/clock.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
-import { earlierSendFailed } from "../../common/model/key-order.js";
+import { earlierSendFailed } from "../../common/model/messages/key-order.js";
 import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, isTransient } from "../connection/failures.js";

@@ -2,7 +2,7 @@ import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import type { Send } from "../api/producer/producer-api.js";
 import { GantryError } from "../../common/model/errors.js";
-import { KeyOrder } from "../../common/model/key-order.js";
+import { KeyOrder } from "../../common/model/messages/key-order.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { scanMessage } from "../../common/model/encoding/message-scan.js";
 import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../../common/model/encoding/wire.js";

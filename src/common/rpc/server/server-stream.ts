@@ -10,7 +10,7 @@ import { acceptParts, http2StreamOf, interceptedCallOf } from "../grpc-internals
 import { refuse } from "./limits/metered-call.js";
 import type { BacklogAccount, ResponseBacklog } from "./response-backlog.js";
 import { ReadGate } from "./read-gate.js";
-import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "../sliced-writes.js";
+import { sliceLargeWrites, WHOLE_WRITE_BYTES_MAX } from "./sliced-writes.js";
 import { errorToStatus } from "../status.js";
 
 /** What a handler knows of its caller. */

@@ -6,7 +6,7 @@ import type { TopicState } from "../../state/topics.js";
 import { atLimit } from "../../../common/model/at-limit.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
-import { KeyOrder } from "../../../common/model/key-order.js";
+import { KeyOrder } from "../../../common/model/messages/key-order.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";

@@ -13,7 +13,7 @@ import {
 import { Outcome, OutcomeSchema, type TransactionOptions } from "../../../../gen/gantry/v1/transaction_pb.js";
 import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { type ErrorCode, GantryError, quote, withOutcome } from "../../../common/model/errors.js";
-import { KeyOrder } from "../../../common/model/key-order.js";
+import { KeyOrder } from "../../../common/model/messages/key-order.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { type IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import { checkName, noSuchQueue } from "../../../common/model/names.js";

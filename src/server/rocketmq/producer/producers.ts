@@ -18,7 +18,7 @@ import { SendBudget } from "../../api/producer/send-budget.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, parseMessageId } from "../../../common/model/ids.js";
-import { earlierSendFailed } from "../../../common/model/key-order.js";
+import { earlierSendFailed } from "../../../common/model/messages/key-order.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Logger } from "../../../common/util/logger.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
