@@ -3,7 +3,7 @@ import { GantryError } from "../../common/model/errors.js";
 import { Semaphore } from "../../common/util/semaphore.js";
 import { type FileFormat, readCheckedFile, writeCheckedFile } from "../../engine/log/disk/checked-file.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
-import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+import { explainDiskError, fileError } from "../../engine/log/disk/storage-errors.js";
 
 const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
 
@@ -39,9 +39,9 @@ export class ReplicaMark {
       this.isComplete = payload !== undefined;
       this.replicated = payload?.[8] === 1;
       if (!payload || !this.replicated || Buffer.from(payload).toString("hex", 0, 8) === this.clusterId) return;
-      throw new GantryError(
+      throw fileError(
         "DIRECTORY_UNUSABLE",
-        `The shard in ${quotePath(this.directory)} is a replica from another cluster.`,
+        (name) => `The shard in ${name(this.directory)} is a replica from another cluster.`,
         {
           hint: "Put this broker's own files back, or move that folder away.",
         },

@@ -18,7 +18,7 @@ import { GantryError, invariant } from "../../common/model/errors.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Timer } from "../../common/util/clock.js";
 import { Signal } from "../../common/util/signal.js";
-import { diskFull, quotePath } from "../../engine/log/disk/storage-errors.js";
+import { diskFull, fileError } from "../../engine/log/disk/storage-errors.js";
 import { ShardEngine } from "../../engine/shard/shard-engine.js";
 import { offsetCeilingOf } from "../nameserver/placement/offset-ceiling.js";
 import { metadataBehind } from "../nameserver/placement/shard-records.js";
@@ -452,7 +452,7 @@ export class Replica {
 }
 
 export function shardMissing(directory: string, lastResort: string = ""): GantryError {
-  return new GantryError("DATA_DAMAGED", `The shard in ${quotePath(directory)} is missing.`, {
+  return fileError("DATA_DAMAGED", (name) => `The shard in ${name(directory)} is missing.`, {
     hint: `Put its folder back, or restore the data directory from a backup. ${lastResort}`.trim(),
   });
 }

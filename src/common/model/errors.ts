@@ -60,7 +60,13 @@ export interface ErrorOptions {
   field?: string | undefined;
   /** This process could not connect, and why. It describes one hop, so it is not passed on to other processes. */
   unreachable?: Unreachable | undefined;
+  /** The cause with this machine's paths, for its log and terminal. Other processes are only told `reason`. */
+  localReason?: string | undefined;
   cause?: unknown;
+}
+
+function withHint(reason: string, hint: string | undefined): string {
+  return hint ? `${reason} ${hint}` : reason;
 }
 
 /** The one error class: a stable `code` for programs, a cause and a `hint` for people. */
@@ -72,6 +78,7 @@ export class GantryError extends Error {
   // Declared only, so that an error without these facts does not show them when it is printed.
   declare readonly field?: string;
   declare readonly unreachable?: Unreachable;
+  declare readonly localReason?: string;
 
   constructor(
     readonly code: ErrorCode,
@@ -79,34 +86,39 @@ export class GantryError extends Error {
     readonly reason: string,
     options: ErrorOptions = {},
   ) {
-    super(options.hint ? `${reason} ${options.hint}` : reason, "cause" in options ? { cause: options.cause } : {});
+    super(withHint(options.localReason ?? reason, options.hint), "cause" in options ? { cause: options.cause } : {});
     this.hint = options.hint ?? "";
     this.retryable = options.retryable ?? false;
     this.outcomeUnknown = options.outcomeUnknown ?? false;
     if (options.field !== undefined) this.field = options.field;
     if (options.unreachable !== undefined) this.unreachable = options.unreachable;
+    if (options.localReason !== undefined) this.localReason = options.localReason;
   }
 
   /** Whatever was caught, as a GantryError. Anything unforeseen may have happened in the middle of a write. */
   static from(caught: unknown): GantryError {
     if (caught instanceof GantryError) return caught;
-    return new GantryError(
-      "INTERNAL",
-      `Unexpected error: ${caught instanceof Error ? caught.message : String(caught)}.`,
-      {
-        hint: "This is a bug in Gantry: please report it with the log.",
-        outcomeUnknown: true,
-        cause: caught,
-      },
-    );
+    const text = `Unexpected error: ${caught instanceof Error ? caught.message : String(caught)}.`;
+    const { path, code } = (caught ?? {}) as { path?: string; code?: string };
+    return new GantryError("INTERNAL", path === undefined ? text : `Unexpected error: ${code} from a file.`, {
+      localReason: path === undefined ? undefined : text,
+      hint: "This is a bug in Gantry: please report it with the log.",
+      outcomeUnknown: true,
+      cause: caught,
+    });
   }
+}
+
+/** The message for a caller in another process. Unlike `message`, it never holds `localReason`. */
+export function publicMessage({ reason, hint }: GantryError): string {
+  return withHint(reason, hint);
 }
 
 /** The same error with `outcomeUnknown` set for a whole call: the last try's error describes only that try. */
 export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
   if (error.outcomeUnknown === outcomeUnknown) return error;
-  const { code, reason, hint, retryable, field, unreachable } = error;
-  return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, unreachable });
+  const { code, reason, hint, retryable, field, unreachable, localReason } = error;
+  return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, unreachable, localReason });
 }
 
 /** Checks our own logic. Bad input is a GantryError instead. */

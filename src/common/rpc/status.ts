@@ -4,7 +4,7 @@ import { Metadata, status, type StatusObject } from "@grpc/grpc-js";
 import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
 import { StatusSchema } from "../../../gen/google/rpc/status_pb.js";
 import { errorFromProto, errorToProto } from "../model/encoding/error-proto.js";
-import { ERROR_STATUS, GantryError, quote } from "../model/errors.js";
+import { ERROR_STATUS, GantryError, quote, publicMessage } from "../model/errors.js";
 import { encode } from "./codec.js";
 import { WORDING } from "./grpc-internals.js";
 
@@ -20,7 +20,7 @@ function shorten(text: string): string {
 export function errorToStatus(error: GantryError): StatusObject {
   // A code that a newer broker sent may be passing through.
   const code = Object.hasOwn(ERROR_STATUS, error.code) ? status[ERROR_STATUS[error.code]] : status.UNKNOWN;
-  const message = shorten(error.message);
+  const message = shorten(publicMessage(error));
   const detail = { ...errorToProto(error), reason: shorten(error.reason), hint: shorten(error.hint) };
   const metadata = new Metadata();
   metadata.set(DETAILS_KEY, encode(StatusSchema, { code, message, details: [anyPack(ErrorSchema, detail)] }));

@@ -3,7 +3,7 @@
  * the floor below which the log is known to have been synced.
  */
 import { join } from "node:path";
-import { GantryError } from "../../common/model/errors.js";
+import type { GantryError } from "../../common/model/errors.js";
 import { TEMPORARY_SUFFIX } from "./disk/checked-file.js";
 import { INSTALLING_NAME } from "./transfer/installing.js";
 import { SEGMENT_HEADER_BYTES } from "./segments/fragments.js";
@@ -15,7 +15,7 @@ import type { Range } from "../../common/util/ranges.js";
 import { SegmentScanner } from "./segments/segment-scanner.js";
 import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import { inspectSnapshots, type SnapshotInventory } from "./snapshots/snapshot-store.js";
-import { quotePath } from "./disk/storage-errors.js";
+import { fileError, type PathNamer } from "./disk/storage-errors.js";
 
 /** The last segment, before it is known where its intact appends end. */
 export interface Tail {
@@ -80,15 +80,15 @@ export async function inspectDirectory(directory: ShardDirectory, indexerVersion
 /** Without a snapshot, the state follows only from a log that is complete from its start. */
 export function missingStateError(directory: ShardDirectory, contents: DirectoryContents): GantryError | undefined {
   if (contents.snapshots.newest || contents.removedEnd === 0) return undefined;
-  const files = contents.snapshots.unusable.map(
-    ({ path, missing }: { path: string; missing: boolean }): string =>
-      `${quotePath(path)} is ${missing ? "missing" : "damaged"}`,
-  );
-  const cause =
-    files.length > 0 ? files.slice(0, 2).join(" and ") : `${quotePath(directory.path)} has no .snapshot file`;
-  return new GantryError(
+  const cause = (name: PathNamer): string =>
+    contents.snapshots.unusable
+      .slice(0, 2)
+      .map(({ path, missing }): string => `${name(path)} is ${missing ? "missing" : "damaged"}`)
+      .join(" and ") || `the folder ${name(directory.path)} has no .snapshot file`;
+  return fileError(
     "DATA_DAMAGED",
-    `Shard ${directory.shard} has no usable snapshot, and retention has removed the records to rebuild one: ${cause}.`,
+    (name) =>
+      `Shard ${directory.shard} has no usable snapshot, and retention has removed the records to rebuild one: ${cause(name)}.`,
     { hint: "Nothing was changed. Restore the directory from a backup, or save what is left with: gantry repair" },
   );
 }

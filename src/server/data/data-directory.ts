@@ -91,7 +91,7 @@ export async function readIdentity(disk: Disk, data: string): Promise<Identity |
     return payload && fromBinary(IdentitySchema, payload);
   } catch (caught) {
     if (!(caught instanceof GantryError) || caught.code !== "DATA_DAMAGED") throw caught;
-    throw new GantryError("DATA_DAMAGED", caught.reason, {
+    throw new GantryError("DATA_DAMAGED", caught.localReason ?? caught.reason, {
       hint: "Restore it from a backup, or delete it to have a new one written. No message is lost either way.",
     });
   }

@@ -145,9 +145,9 @@ export async function repairData(found: DataReport): Promise<RepairReport> {
     await repair.run();
     return repair.report;
   } catch (caught) {
-    const { code, reason, hint } = GantryError.from(explainDiskError(caught, data));
+    const { code, reason, localReason, hint } = GantryError.from(explainDiskError(caught, data));
     const next = code === "DISK_FULL" ? "Free some space, and run it again." : hint;
-    throw new GantryError(code, `The repair of ${quotePath(data)} has stopped. ${reason}`, {
+    throw new GantryError(code, `The repair of ${quotePath(data)} has stopped. ${localReason ?? reason}`, {
       hint: next,
       cause: caught,
     });

@@ -1,7 +1,7 @@
 /** The protocol reports a failure in a response's status, under gRPC's OK. */
 import { create } from "@bufbuild/protobuf";
 import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type ErrorCode, GantryError } from "../../common/model/errors.js";
+import { type ErrorCode, GantryError, publicMessage } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import { MESSAGE_LIMITS } from "../../common/model/message-rules.js";
 
@@ -60,7 +60,7 @@ export function toStatus(caught: unknown): Status {
   if (caught instanceof Refusal) return create(StatusSchema, { code: caught.code, message: caught.message });
   const error = GantryError.from(caught);
   const warning = error.outcomeUnknown ? " The call may have taken effect." : "";
-  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${error.message}${warning}` });
+  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${publicMessage(error)}${warning}` });
 }
 
 /** The status for whatever was caught. An unexpected failure is also logged. */

@@ -78,10 +78,10 @@ export class SpaceHolders {
     });
   }
 
-  private explained({ code, reason, retryable }: GantryError): GantryError {
+  private explained({ code, reason, localReason, retryable }: GantryError): GantryError {
     const holders = holdersIn(this.states(), this.clock.wallMs());
     const others = holders.slice(NAMED_MAX);
-    const sentences = [reason, ...holders.slice(0, NAMED_MAX).map(describe)];
+    const sentences = [localReason ?? reason, ...holders.slice(0, NAMED_MAX).map(describe)];
     const otherBytes = others.reduce((sum, { bytes }) => sum + bytes, 0);
     if (others.length > 0) sentences.push(`The other topics hold ${formatMebibytes(otherBytes)}.`);
     if (holders.length === 0) sentences.push("No topic holds messages in its queues.");
