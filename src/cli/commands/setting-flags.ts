@@ -11,7 +11,7 @@ export function showSetting(setting: Setting, value: SettingValue): string {
   return formatSetting(setting, value, { duration: formatDuration, size: formatSize });
 }
 
-export function showDefault(setting: Setting): string | undefined {
+function showDefault(setting: Setting): string | undefined {
   const value = setting.defaultValue;
   if (typeof value !== "object" || value.length <= DEFAULTS_LISTED_MAX)
     return value === undefined ? undefined : showSetting(setting, value);

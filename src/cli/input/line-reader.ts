@@ -1,3 +1,4 @@
+/** Splits a stream into lines in bounded memory, and records what it changed or left out. */
 import { GantryError } from "../../common/model/errors.js";
 import { counted, formatCount } from "../output/text.js";
 import { toUtf8 } from "./encoding.js";
@@ -22,7 +23,6 @@ function isBlank(bytes: Buffer): boolean {
   return true;
 }
 
-/** Splits a stream into lines in bounded memory, and records what it changed or left out. */
 export class LineReader {
   /** The line being read. If reading fails, the error names this line. */
   lineNumber: number = 1;

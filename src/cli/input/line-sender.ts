@@ -1,3 +1,4 @@
+/** Sends lines without waiting for each answer, stops at the first failure, and keeps an exact account. */
 import type { OutgoingMessage, Receipt } from "../../client/index.js";
 import { GantryError } from "../../common/model/errors.js";
 import { counted, formatCount } from "../output/text.js";
@@ -22,7 +23,6 @@ export interface LineFailure {
   readonly error: Error;
 }
 
-/** Sends lines without waiting for each answer, stops at the first failure, and keeps an exact account. */
 export class LineSender {
   /** Includes duplicates. */
   sent: number = 0;

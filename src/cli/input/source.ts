@@ -1,3 +1,4 @@
+/** A file, or standard input. */
 import { type Stats, createReadStream, fstatSync, open } from "node:fs";
 import { Socket } from "node:net";
 import { type Readable, addAbortSignal } from "node:stream";
@@ -27,7 +28,6 @@ function streamOf(fd: number, stats: Stats): Readable {
   return isatty(fd) ? new ReadStream(fd) : createReadStream("", { fd, highWaterMark: CHUNK_BYTES });
 }
 
-/** A file, or standard input. */
 export class InputSource {
   bytesRead: number = 0;
 

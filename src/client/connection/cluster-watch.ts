@@ -1,3 +1,4 @@
+/** A client's one stream of route changes. It is open while something in the client has a leader to follow. */
 import { NameServer, WatchClusterResponseSchema } from "../../../gen/gantry/v1/name_server_pb.js";
 import type { GantryError } from "../../common/model/errors.js";
 import { decode } from "../../common/rpc/codec.js";
@@ -9,7 +10,6 @@ import { type ServerHealth, WatchedStream } from "./watched-stream.js";
 
 const AFTER_REFUSAL_MS = 5000;
 
-/** A client's one stream of route changes. It is open while something in the client has a leader to follow. */
 export class ClusterWatch {
   /** The addresses at which the stream has failed since its last response. */
   private readonly failed: Set<string> = new Set();

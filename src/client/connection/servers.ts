@@ -1,3 +1,7 @@
+/**
+ * The servers that a client knows, with its channel to each and which of them answer. `bootstrap` are those that the
+ * user gave.
+ */
 import type { DescMessage, DescMethodUnary, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { Health } from "../../../gen/grpc/health/v1/health_pb.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
@@ -26,10 +30,6 @@ export interface ServersOwner {
   changed(): void;
 }
 
-/**
- * The servers that a client knows, with its channel to each and which of them answer. `bootstrap` are those that the
- * user gave.
- */
 export class Servers {
   /** The address for calls that any server can take. It changes to the next server when this one fails. */
   entry: string;

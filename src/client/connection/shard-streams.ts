@@ -1,3 +1,4 @@
+/** Keeps one long-lived stream open to the leader of each of some shards, through restarts and failovers. */
 import type { DescMethod } from "@bufbuild/protobuf";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
@@ -32,7 +33,6 @@ interface Link {
   answered: boolean;
 }
 
-/** Keeps one long-lived stream open to the leader of each of some shards, through restarts and failovers. */
 export class ShardStreams {
   private readonly links: Map<WatchedStream, Link> = new Map();
   private readonly lifetime: AbortController = new AbortController();

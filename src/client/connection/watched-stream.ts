@@ -1,3 +1,4 @@
+/** A server stream that ends with TIMEOUT when its heartbeats stop, unless they are only queued behind data. */
 import type { DescMethod } from "@bufbuild/protobuf";
 import { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
@@ -34,7 +35,6 @@ export interface WatchedListener {
   end(error: GantryError | undefined): void;
 }
 
-/** A server stream that ends with TIMEOUT when its heartbeats stop, unless they are only queued behind data. */
 export class WatchedStream {
   private readonly stream: ClientStream;
   private silentTicks: number = 0;

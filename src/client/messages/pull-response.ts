@@ -51,7 +51,7 @@ function readRun(reader: WireReader): LeasedSlice {
   return run;
 }
 
-/** A broker that has yet to be upgraded sends a ReceivedMessage for each. That is a Message too, and so a run of one. */
+/** An older broker sends ReceivedMessages in place of runs. Each is also a valid Message, so it becomes a run of one. */
 function addReceivedMessage(reader: WireReader, response: SplitPullResponse): void {
   const { bytes, at: start } = reader;
   const message = decode(ReceivedMessageSchema, bytes.subarray(reader.delimited(), reader.at));

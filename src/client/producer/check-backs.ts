@@ -1,3 +1,7 @@
+/**
+ * Answers the broker's check-backs with `checkTransaction`. A check-back is never answered while this producer still
+ * runs that transaction's work, and only a bounded number of checks run or wait at once.
+ */
 import {
   CheckTransactionsRequestSchema,
   CheckTransactionsResponseSchema,

@@ -1,3 +1,7 @@
+/**
+ * Admits a producer's sends, and hands each to the sender of its topic. Unanswered sends never hold much more than 8
+ * times `bufferBytes`. A send that is refused at the call also fails the later sends with its order key in that tick.
+ */
 import { performance } from "node:perf_hooks";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import { SendStreamRequestSchema } from "../../../gen/gantry/v1/producer_pb.js";

@@ -1,3 +1,7 @@
+/**
+ * The record of one unanswered send, and a producer's count of them. The count is what `flush`, `waitForRoom` and the
+ * limit on buffered bytes are decided from.
+ */
 import type { GantryError } from "../../common/model/errors.js";
 import { NO_SLAB, type Slab, SpareBuffers } from "./arena.js";
 import type { Receipt } from "../types.js";

@@ -1,3 +1,7 @@
+/**
+ * The SDK's producer: sends, cancellations and transactions. When a transaction's work throws, the producer never
+ * assumes that the work did nothing: only `checkTransaction` or the work's own `rollback` decides.
+ */
 import { Producer as ProducerService } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { parseMessageId, randomId } from "../../common/model/ids.js";

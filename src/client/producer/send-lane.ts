@@ -1,3 +1,9 @@
+/**
+ * One topic's sends to one shard, in order, as numbered frames on one stream.
+ *
+ * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
+ * So a frame is given up only together with all that left after it, and no message overtakes another.
+ */
 import { randomBytes } from "node:crypto";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { Health } from "../../../gen/grpc/health/v1/health_pb.js";
@@ -58,12 +64,6 @@ export interface LaneOwner {
   refreshRoute(): void;
 }
 
-/**
- * One topic's sends to one shard, in order, as numbered frames on one stream.
- *
- * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
- * So a frame is given up only together with all that left after it, and no message overtakes another.
- */
 export class SendLane {
   readonly arena: Arena;
   /** Why the last try failed, until one succeeds. */
@@ -277,7 +277,7 @@ export class SendLane {
     const oldest = this.frames[0];
     if (!oldest) return this.wake();
     if (oldest.mayBeStored || error.outcomeUnknown) return this.handleUnknownOutcome(error);
-    // Its number is unused, so the shard refuses those behind it too. They go again under numbers never used before.
+    // The shard has not stored this frame's number, so it refuses later frames too. They are resent with new numbers.
     if (isTransient(error)) {
       this.requeue(0);
       return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));

@@ -1,3 +1,7 @@
+/**
+ * Routes one producer's sends to one topic. Sends reach their lanes in call order. When a send fails, the later pending
+ * sends with its order key fail too, and each error says whether its own message may be stored.
+ */
 import { systemClock, type Timer } from "../../common/util/clock.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { earlierSendFailed } from "../../common/model/messages/key-order.js";

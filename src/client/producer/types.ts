@@ -8,7 +8,7 @@ export interface Receipt {
   queue: number;
   /** `undefined` for a delayed message, which takes its offset when it is due. */
   offset: number | undefined;
-  /** The idempotency key was used before: nothing was stored, and this is the receipt of a message that stands. */
+  /** The idempotency key was used before: nothing was stored, and this is the receipt of the first message. */
   duplicate: boolean;
 }
 
@@ -39,7 +39,7 @@ export interface ProducerOptions<Answer extends CheckAnswer = CheckAnswer> {
   maxChecks?: number;
   /** How long one `checkTransaction` call is waited for. Default 30 s. */
   checkTimeoutMs?: number;
-  /** Hears of failed checks, transactions left undecided and a lost check-back stream. Default: a process warning. */
+  /** Called for failed checks, transactions left undecided and a lost check-back stream. Default: a process warning. */
   onError?: (error: GantryError | Error) => void;
 }
 
@@ -48,7 +48,7 @@ export interface Transaction {
   /** The message's id. */
   readonly id: string;
   readonly queue: number;
-  /** The idempotency key was used before, and that first message stands. Do not run the local transaction again. */
+  /** The idempotency key was used before, and the first message was not rolled back or cancelled. Do not run the local transaction again. */
   readonly duplicate: boolean;
   /** Makes the message visible. Repeating it succeeds; after a rollback it fails with `TRANSACTION_CONFLICT`. */
   commit(options?: CallOptions): Promise<Receipt>;

@@ -1,3 +1,7 @@
+/**
+ * `client.read`: merges one stream for each shard into one loop. Each queue's messages come in offset order, and a
+ * broken stream resumes where it stopped. A slow loop pauses the streams, so memory stays bounded.
+ */
 import { setMaxListeners } from "node:events";
 import { GantryError, quote, withOutcome } from "../../common/model/errors.js";
 import type { TopicRoute } from "../../common/rpc/client/route-cache.js";
@@ -89,7 +93,7 @@ class TopicRead {
   }
 
   private abort(): void {
-    // A read that has an end must not pass for complete when the client closes under it.
+    // A read that has an end must fail, not end, if the client closes first.
     if (!this.plan.signal?.aborted && !this.plan.follow) return this.stop(closedError("client"));
     this.aborted = true;
     this.error = undefined;
@@ -143,7 +147,7 @@ class TopicRead {
         shard.stream?.cancel(QUEUES_ADDED);
         continue;
       }
-      // All that a queue added during the read holds is new.
+      // A queue that was added during the read holds only new messages.
       const plan = !isFirst && this.plan.from === "latest" ? { ...this.plan, from: undefined } : this.plan;
       fresh.push(new ShardRead(this.connection, plan, id, queues));
       this.shards.set(id, fresh.at(-1)!);

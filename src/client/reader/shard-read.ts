@@ -1,3 +1,4 @@
+/** One shard's part of a read, and how far it has come. Each shard has its own stream, so that each resumes alone. */
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { Consumer, ReadRequestSchema, ReadResponseSchema, type ReadStart } from "../../../gen/gantry/v1/consumer_pb.js";
 import { Outcome, type TransactionNotice as NoticeProto } from "../../../gen/gantry/v1/transaction_pb.js";
@@ -39,7 +40,6 @@ function noticeFromProto(notice: NoticeProto): TransactionNotice {
   };
 }
 
-/** One shard's part of a read, and how far it has come. Each shard has its own stream, so that each resumes alone. */
 export class ShardRead {
   queues: readonly number[];
   stream: WatchedStream | undefined;

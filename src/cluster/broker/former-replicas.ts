@@ -1,3 +1,7 @@
+/**
+ * Closes the replicas that a broker no longer holds. It deletes one only when the shard's record says so by name and the
+ * shard's leader is up. Metadata that is missing or old is never a reason to delete messages.
+ */
 import { join } from "node:path";
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import type { Timer } from "../../common/util/clock.js";
@@ -18,10 +22,6 @@ interface Options extends Pick<ReplicaContext, "disk" | "clock" | "logger"> {
   shardDirectory(id: number): string;
 }
 
-/**
- * Closes the replicas that a broker no longer holds. It deletes one only when the shard's record says so by name and the
- * shard's leader is up. Metadata that is missing or old is never a reason to delete messages.
- */
 export class FormerReplicas {
   private readonly work: Map<number, Promise<void>> = new Map();
   /** After a failure, a shard is left alone until its timer fires. */

@@ -1,3 +1,8 @@
+/**
+ * Reads and changes the definitions of topics and groups, and who leads each shard. Settings arrive validated and
+ * complete. Each broker has an instance over its mirror of the metadata, so it can answer from memory while the name
+ * server is unreachable.
+ */
 import { create } from "@bufbuild/protobuf";
 import type { CopyReport } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import {
@@ -53,11 +58,6 @@ function tombstoneOf(id: string, topic: TopicDefinition): Tombstone {
   return create(TombstoneSchema, { id, topic: id === topic.id, shards: [...new Set(topic.queueShards)] });
 }
 
-/**
- * Reads and changes the definitions of topics and groups, and who leads each shard. Settings arrive validated and
- * complete. Each broker has an instance over its mirror of the metadata, so it can answer from memory while the name
- * server is unreachable.
- */
 export class NameServer {
   readonly principals: Principals;
   readonly changes: ClusterChanges;

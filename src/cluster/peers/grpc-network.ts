@@ -1,3 +1,7 @@
+/**
+ * Links over gRPC. Each has a connection of its own, which ends with it. So a heartbeat never waits behind log bytes,
+ * and dialling again is a fresh try, with no backoff to wait for and no dead connection to reuse.
+ */
 import type { DescMessage, DescMethodBiDiStreaming, DescService, MessageInitShape } from "@bufbuild/protobuf";
 import { GantryError } from "../../common/model/errors.js";
 import type { Acceptor, Link, LinkListener, Network } from "../../common/model/cluster/network.js";
@@ -17,10 +21,6 @@ function peerError(error: GantryError): GantryError {
   });
 }
 
-/**
- * Links over gRPC. Each has a connection of its own, which ends with it. So a heartbeat never waits behind log bytes,
- * and dialling again is a fresh try, with no backoff to wait for and no dead connection to reuse.
- */
 export class GrpcNetwork implements Network {
   private readonly links: Set<(error: GantryError) => void> = new Set();
   private closed: boolean = false;

@@ -1,3 +1,4 @@
+/** Stands beside a shard, and spends the part of a pull's budget that the shard has been lent. */
 import type { Group } from "../../../gen/gantry/v1/group_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";
@@ -21,7 +22,6 @@ function emptyDraft(): Draft {
   return { leased: none(), surrendered: none(), refunded: none(), lastBytes: 0, starved: false };
 }
 
-/** Stands beside a shard, and spends the part of a pull's budget that the shard has been lent. */
 export class CreditSink implements PullSink, CreditHolder {
   /** Wakes the shard's member. Set it once that has joined. */
   wake: () => void = (): void => undefined;

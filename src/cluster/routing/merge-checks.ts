@@ -1,3 +1,4 @@
+/** Merges the check-backs of several shards into one producer's response stream. */
 import { type CheckTransactionsResponse, CheckTransactionsResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";

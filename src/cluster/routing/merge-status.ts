@@ -1,3 +1,7 @@
+/**
+ * Adds up the shards' reports on a topic or a group. A group's lists are cut where needed, so that the result fits one
+ * response.
+ */
 import { create, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
 import {
   type Abandoned,

@@ -1,3 +1,7 @@
+/**
+ * Gives each message of a batch its queue, and sends it to that queue's shard. Messages with one order key always get
+ * the same queue. A numbered batch is never split, because its shard detects a resend by the number.
+ */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { queueOfKey, queueOfKeyBytes } from "../../common/model/key-hash.js";

@@ -1,3 +1,6 @@
+/**
+ * Finds shards, and calls several at once. A write to several shards counts as refused only if every shard refused it.
+ */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";

@@ -1,3 +1,4 @@
+/** The formats of the ids of topics, groups, messages, members and leases. */
 import { randomBytes } from "node:crypto";
 
 export const SHARD_ID_MAX = 0xffff;

@@ -1,3 +1,7 @@
+/**
+ * The contract between a shard and the code that calls it. It is the same whether the shard is in this process or
+ * another node leads it.
+ */
 import type { DescMessage, DescMethodUnary, MessageShape } from "@bufbuild/protobuf";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type {

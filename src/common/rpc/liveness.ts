@@ -1,3 +1,8 @@
+/**
+ * Tells whether the peer of an HTTP/2 connection still responds. It replaces the keepalive of grpc-js, which wants the
+ * answer to its ping: on a slow link that answer queues behind data, and after a graceful GOAWAY Node sends no ping at
+ * all. Here any traffic counts as an answer.
+ */
 import type { Http2Session } from "node:http2";
 import type { Socket } from "node:net";
 
@@ -30,11 +35,6 @@ export interface LivenessPolicy {
   recovered?(): void;
 }
 
-/**
- * Tells whether the peer of an HTTP/2 connection still responds. It replaces the keepalive of grpc-js, which wants the
- * answer to its ping: on a slow link that answer queues behind data, and after a graceful GOAWAY Node sends no ping at
- * all. Here any traffic counts as an answer.
- */
 export class Liveness {
   private ticks: number = 0;
   private readBytes: number = 0;

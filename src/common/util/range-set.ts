@@ -1,6 +1,6 @@
+/** A set of whole numbers from 0, kept as sorted, disjoint, half-open ranges. */
 import type { Range } from "./ranges.js";
 
-/** A set of whole numbers from 0, kept as sorted, disjoint, half-open ranges. */
 export class RangeSet {
   /** start, end, start, end, … */
   private readonly edges: number[] = [];

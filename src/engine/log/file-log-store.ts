@@ -1,3 +1,10 @@
+/**
+ * One shard's CommitLog, Index and snapshots, in one directory. These always hold:
+ * - snapshot position <= committed position <= end position, and synced position <= end position;
+ * - epochs never fall along the log;
+ * - a record is indexed by the time its append returns;
+ * - a segment is deleted only when both snapshots lie past it.
+ */
 import type { Timer } from "../../common/util/clock.js";
 import { type GantryError, invariant } from "../../common/model/errors.js";
 import { parseReplicated } from "./transfer/replicated-bytes.js";
@@ -43,13 +50,6 @@ import type { DirectoryContents } from "./inspect-directory.js";
 /** How often free space is measured, and writes that found none are tried again. */
 const UPKEEP_INTERVAL_MS = 500;
 
-/**
- * One shard's CommitLog, Index and snapshots, in one directory. These always hold:
- * - snapshot position <= committed position <= end position, and synced position <= end position;
- * - epochs never fall along the log;
- * - a record is indexed by the time its append returns;
- * - a segment is deleted only when both snapshots lie past it.
- */
 export class FileLogStore implements LogTransfer {
   private readonly files: FileCache;
   private readonly table: SegmentTable;

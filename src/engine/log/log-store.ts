@@ -1,3 +1,4 @@
+/** The contract of a shard's storage: the CommitLog, the Index and snapshots. file-log-store.ts implements it. */
 import type { Clock } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";

@@ -1,3 +1,7 @@
+/**
+ * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
+ * left. Those are then opened at one moment, which keeps them readable even if compaction deletes them.
+ */
 import fs from "node:fs/promises";
 import { join } from "node:path";
 import { GantryError } from "../../common/model/errors.js";
@@ -25,10 +29,6 @@ async function stampOf(path: string): Promise<string | undefined> {
   }
 }
 
-/**
- * Copies a shard's directory while a server writes to it. Sealed files never change, so they are copied until few are
- * left. Those are then opened at one moment, which keeps them readable even if compaction deletes them.
- */
 export class ShardBackup {
   /** The stamp of each file when it was copied. */
   private readonly copied: Map<string, string> = new Map();

@@ -1,3 +1,4 @@
+/** Records which messages a log really holds, to compare them with what its state expects. */
 import { stretchesOf } from "../state/jumps.js";
 import { RangeSet } from "../../common/util/range-set.js";
 import { decodeEvent, isIndexedEvent, isRun } from "../state/records/records.js";
@@ -16,7 +17,6 @@ export function topicLabel({ id, name }: Pick<TopicState, "id" | "name">): strin
   return name === "" ? `the topic with id ${id}` : `topic ${quote(name)}`;
 }
 
-/** Records which messages a log really holds, to compare them with what its state expects. */
 export class MessageAudit {
   /** By topic id, then queue. */
   readonly offsets: Map<string, Map<number, RangeSet>> = new Map();

@@ -1,3 +1,4 @@
+/** `gantry repair` for one shard. It gives up the damaged records, and keeps every intact one. */
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Clock } from "../../common/util/clock.js";

@@ -1,3 +1,4 @@
+/** Checks the segments, index files and snapshots of a stopped shard. It changes no file. */
 import { silentLogger } from "../../common/util/logger.js";
 import { DamageList } from "../log/segments/damage-list.js";
 import type { Disk } from "../log/disk/disk.js";

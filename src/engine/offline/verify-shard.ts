@@ -1,3 +1,4 @@
+/** `gantry verify` for one shard: turns damage in its files into the messages that are lost. It changes no file. */
 import { Routing } from "../../../gen/gantry/v1/topic_pb.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Disk } from "../log/disk/disk.js";

@@ -1,3 +1,8 @@
+/**
+ * The only way to change a shard's state. A record is applied as it is appended, so that the next decision sees it; but
+ * readers see a message, and callers get an answer, only once it is committed. If it is truncated instead, the whole state
+ * is thrown away and replayed from the disk.
+ */
 import { Fifo } from "../../common/util/fifo.js";
 import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../state/records/records.js";
 import { assertWritable } from "../state/invariants.js";
@@ -51,11 +56,6 @@ export interface CommitPoint {
 /** The most that a failover can take of what async topics have confirmed. */
 const UNCOMMITTED_BYTES_MAX = 16 * 1024 * 1024;
 
-/**
- * The only way to change a shard's state. A record is applied as it is appended, so that the next decision sees it; but
- * readers see a message, and callers get an answer, only once it is committed. If it is truncated instead, the whole state
- * is thrown away and replayed from the disk.
- */
 export class Journal {
   /** How many records this journal has applied. */
   recordCount: number = 0;

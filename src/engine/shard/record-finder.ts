@@ -1,3 +1,4 @@
+/** Finds records through the Index, and reads them. */
 import type { DeadLetterStored, Delayed } from "../../../gen/gantry/store/v1/records_pb.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
@@ -118,7 +119,6 @@ function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: n
   return { runs, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1) };
 }
 
-/** Finds records through the Index, and reads them. */
 export class RecordFinder {
   private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
 

@@ -1,3 +1,7 @@
+/**
+ * Rebuilds a shard's state at its start, and measures what damage in the log may hide. Queues then jump past every
+ * offset that a lost message may have had, so no offset is used twice.
+ */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import type { EventInit } from "../state/records/records.js";

@@ -1,3 +1,4 @@
+/** The last batch number of each recent producer. The answers themselves are found through the Index. */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { BatchStored } from "../../../gen/gantry/store/v1/records_pb.js";
 import { ProducersSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
@@ -29,7 +30,6 @@ function keyOf(producer: Uint8Array): string {
   return asBuffer(producer).toString("hex");
 }
 
-/** The last batch number of each recent producer. The answers themselves are found through the Index. */
 export class Producers {
   /** Least recently active first. */
   private readonly byId: Map<string, Producer> = new Map();

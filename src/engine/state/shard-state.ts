@@ -1,3 +1,7 @@
+/**
+ * A shard's state: a pure function of its records. Replay may have skipped damaged records, so applying a record never
+ * assumes that the earlier ones were seen. What a leader may write is stricter: see invariants.ts.
+ */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { type TopicDefinition, TopicDefinitionSchema } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { type ShardSection, ShardSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
@@ -31,10 +35,6 @@ export function refuseNewerState(sections: SnapshotSections): ShardSection {
   return own;
 }
 
-/**
- * A shard's state: a pure function of its records. Replay may have skipped damaged records, so applying a record never
- * assumes that the earlier ones were seen. What a leader may write is stricter: see invariants.ts.
- */
 export class ShardState {
   readonly topics: Topics;
   readonly groups: Groups = new Groups();

@@ -1,3 +1,8 @@
+/**
+ * How far a shard's timers have fired. The timers themselves are entries of the Index, in due order, so they take no
+ * memory. A wheel is one such sequence with a cursor. A timer cannot be added behind a cursor, so a new wheel begins
+ * when the clock steps back.
+ */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { DelayCancelled, Delayed, TimersFired, TimersLost } from "../../../gen/gantry/store/v1/records_pb.js";
 import { TimersSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
@@ -14,11 +19,6 @@ export interface Wheel {
   lastDueAtMs: number;
 }
 
-/**
- * How far a shard's timers have fired. The timers themselves are entries of the Index, in due order, so they take no
- * memory. A wheel is one such sequence with a cursor. A timer cannot be added behind a cursor, so a new wheel begins
- * when the clock steps back.
- */
 export class Timers {
   /** Oldest first. */
   readonly wheels: Map<number, Wheel> = new Map();

@@ -1,3 +1,4 @@
+/** The undecided transactions of one shard. Outcomes are found through the Index. */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { CheckPlan, Half, TransactionChecked, TransactionStep } from "../../../gen/gantry/store/v1/records_pb.js";
 import { TransactionsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
@@ -33,7 +34,6 @@ export function isUnchecked(undecided: Undecided, nowMs: number): boolean {
   return !isParked(undecided) && nowMs - undecided.plan.nextCheckAtMs > UNCHECKED_AFTER_MS;
 }
 
-/** The undecided transactions of one shard. Outcomes are found through the Index. */
 export class Transactions {
   /** In the order of their ids. */
   private readonly undecided: Map<string, Undecided> = new Map();

@@ -1,3 +1,4 @@
+/** Turns the names in a request into definitions. */
 import { create } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
@@ -13,7 +14,6 @@ import { newTopic } from "./admin/topic-settings.js";
 
 type Names = Pick<NameServer, "topic" | "group" | "createTopic">;
 
-/** Turns the names in a request into definitions. */
 export class Resolver {
   /** Topics that are being created. */
   private readonly pending: Map<string, Promise<TopicDefinition>> = new Map();

@@ -1,3 +1,4 @@
+/** Reads a YAML or JSON config file into keys and texts. Each keeps its line number, for error messages. */
 import { createReadStream } from "node:fs";
 import { buffer } from "node:stream/consumers";
 import { LineCounter, isMap, isScalar, parseDocument } from "yaml";

@@ -1,3 +1,4 @@
+/** Runs before every gRPC handler: identifies the caller, and ends their streams if they are revoked. */
 import type { DescMethod } from "@bufbuild/protobuf";
 import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from "../api/access/access.js";
 import type { Clock } from "../../common/util/clock.js";
@@ -29,7 +30,6 @@ function keyChanged(): GantryError {
   return new GantryError("UNAVAILABLE", reason, { hint: "Try again.", retryable: true });
 }
 
-/** Runs before every gRPC handler: identifies the caller, and ends their streams if they are revoked. */
 export class Gate {
   private readonly principals: WeakMap<CallInfo, Principal> = new WeakMap();
   private refusals: number = 0;
@@ -105,7 +105,7 @@ export class Gate {
       const principal = this.identify(call);
       if (principal.name === CLUSTER_KEY_NAME) return principal;
     } catch {
-      // The advice for a client does not fit.
+      // That error's hint is for clients, so a node gets the error below.
     }
     throw needsClusterKey("Only the cluster's nodes may make this call, and the cluster key is missing or wrong.");
   }

@@ -1,3 +1,4 @@
+/** A gRPC stream of responses, with a bounded buffer and heartbeats while it is quiet. */
 import type { Clock, Timer } from "../../common/util/clock.js";
 import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 import type { GantryError } from "../../common/model/errors.js";
@@ -11,7 +12,6 @@ const BUFFERED_BYTES_MAX = 2 * 1024 * 1024;
 /** A response with no field set, of whatever type. */
 const HEARTBEAT = Buffer.alloc(0);
 
-/** A gRPC stream of responses, with a bounded buffer and heartbeats while it is quiet. */
 export class GrpcResponseStream implements ResponseStream {
   private readonly stream: ServerStream;
   private readonly clock: Clock;

@@ -1,3 +1,4 @@
+/** Reads a SendRequest on the hot path, without building an object for each field. The messages stay encoded. */
 import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import type { Send } from "../api/producer/producer-api.js";

@@ -1,3 +1,7 @@
+/**
+ * The server's end of SendStream. Batches reach the shards in the order received, and are answered in that order. The
+ * stream stops reading while too much is unanswered, or the server's send budget is used up.
+ */
 import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
 import type { ProducerApi } from "../api/producer/producer-api.js";
@@ -23,7 +27,6 @@ interface Slot {
   response: Buffer | undefined;
 }
 
-/** One SendStream call: batches go to the shards as they come, and are answered in that order. */
 export class SendStream implements RequestListener {
   private readonly client: string;
   private readonly slots: Slot[] = [];

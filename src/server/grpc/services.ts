@@ -1,3 +1,4 @@
+/** Binds the public gRPC services to the API's operations. */
 import type { DescService } from "@bufbuild/protobuf";
 import { Access } from "../../../gen/gantry/v1/access_pb.js";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";

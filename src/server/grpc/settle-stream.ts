@@ -1,3 +1,4 @@
+/** One Settle call: settlements go to the shards in the order received, and each is answered when it is done. */
 import { type Settlement, SettleRequestSchema, SettleResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../common/model/errors.js";
@@ -26,7 +27,6 @@ export interface SettleStreamDeps {
   readonly logger: Logger;
 }
 
-/** One Settle call: settlements go to the shards in the order received, and each is answered when it is done. */
 export class SettleStream implements RequestListener {
   private unansweredBytes: number = 0;
   /** Encoded SettleResponses of one result each. Joined, they are one response. */

@@ -1,3 +1,4 @@
+/** The HTTP port. It answers probes from the moment that it is bound, and loads the rest when that is first wanted. */
 import { createServer, type IncomingMessage, type RequestListener, type Server, type ServerResponse } from "node:http";
 import type { Socket } from "node:net";
 import type { Logger } from "../../common/util/logger.js";
@@ -61,7 +62,6 @@ function reply(response: ServerResponse, status: number, text: string): void {
   response.end(`${text}\n`);
 }
 
-/** The HTTP port. It answers probes from the moment that it is bound, and loads the rest when that is first wanted. */
 export class HttpFront {
   /** With the port that was really bound. */
   readonly url: string;

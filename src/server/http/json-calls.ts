@@ -1,3 +1,7 @@
+/**
+ * Serves gRPC methods over HTTP, in protobuf's JSON. It calls the gRPC handlers themselves, so both ports have the same
+ * checks and access rules. The size of a request and the number of open calls are bounded.
+ */
 import type { IncomingMessage, ServerResponse } from "node:http";
 import { type DescMethod, fromJsonString } from "@bufbuild/protobuf";
 import { atLimit, tooLarge } from "../../common/model/at-limit.js";
@@ -34,7 +38,6 @@ function parse(method: DescMethod, body: Buffer): Buffer {
   }
 }
 
-/** The gRPC methods that take one request, in protobuf's JSON. */
 export class JsonCalls {
   private readonly methods: Map<string, { method: DescMethod; handler: unknown }> = new Map();
   private readonly open: Record<"calls" | "streams", number> = { calls: 0, streams: 0 };

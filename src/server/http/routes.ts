@@ -1,3 +1,4 @@
+/** The routes of the HTTP port: the console's files, JSON calls and metrics. */
 import { readFile } from "node:fs/promises";
 import type { RequestListener } from "node:http";
 import { getRequestListener, type HttpBindings } from "@hono/node-server";

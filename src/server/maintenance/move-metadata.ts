@@ -1,3 +1,7 @@
+/**
+ * Moves a name server's metadata from its file to etcd. The file and etcd are never both in use, and an interrupted
+ * move can be run again.
+ */
 import { join, resolve } from "node:path";
 import type { Identity } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { systemClock } from "../../common/util/clock.js";

@@ -1,3 +1,4 @@
+/** Recovers a lost metadata store from the brokers' reports. */
 import { Registry } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import { Gate } from "../grpc/gate.js";
 import { Catalog } from "../../cluster/nameserver/store/catalog.js";

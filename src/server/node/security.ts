@@ -1,3 +1,4 @@
+/** The TLS files, cluster keys and access rules that all of a process's listeners and outgoing connections share. */
 import { existsSync } from "node:fs";
 import { hostname } from "node:os";
 import { type AccessRules, OPEN_ACCESS } from "../api/access/access.js";
@@ -68,7 +69,6 @@ async function openClusterKeys(path: string, mayCreate: boolean, logger: Logger)
   return WatchedFiles.open([file], ([text]: string[]): string[] => parseClusterKeys(file, text!), logger);
 }
 
-/** The TLS files, cluster keys and access rules that all of a process's listeners and outgoing connections share. */
 export class Security {
   readonly access: AccessRules;
   readonly allowPlaintext: boolean;

@@ -1,3 +1,4 @@
+/** A server command in a child process, with its log in a file. */
 import { type ChildProcess, fork } from "node:child_process";
 import { closeSync, openSync, readFileSync, statSync } from "node:fs";
 import { extname } from "node:path";
@@ -7,7 +8,6 @@ import { CommandError } from "../../errors.js";
 
 const STOP_MS_MAX = 15_000;
 
-/** A server command in a child process, with its log in a file. */
 export class ChildServer {
   /** Resolves with its address once it takes calls. Rejects if it ends first. */
   readonly listening: Promise<string>;

@@ -1,3 +1,7 @@
+/**
+ * The few calls of etcd's gRPC API that Gantry uses. Each call is tried at one member after another until its time is
+ * up. If any try may have reached etcd, the call's error says that its outcome is unknown.
+ */
 import { setTimeout as sleep } from "node:timers/promises";
 import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
 import { Client, type ClientDuplexStream, Metadata, status } from "@grpc/grpc-js";
@@ -50,7 +54,6 @@ interface MemberConnection {
   readonly calls: Set<ClientDuplexStream<Buffer, Buffer>>;
 }
 
-/** Talks to one member of etcd at a time, and moves to the next when that one fails or falls silent. */
 export class EtcdClient implements Etcd {
   private member: MemberConnection | undefined;
   private nextEndpoint: number = 0;

@@ -1,3 +1,7 @@
+/**
+ * Elects the active name server: the one that creates the election key, until its lease ends. Timers only decide when a name
+ * server stops trying: it is the store's fence that keeps a deposed one from writing.
+ */
 import { Compare_Target, type KeyValue } from "../../../../gen/etcd/etcd_pb.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { randomId } from "../../../common/model/ids.js";
@@ -23,10 +27,6 @@ export interface EtcdElectionOptions {
   readonly clock: Clock;
 }
 
-/**
- * Whoever puts the election key while it is absent is active, until its lease ends. Timers only decide when a name
- * server stops trying: it is the store's fence that keeps a deposed one from writing.
- */
 export class EtcdElection implements Election {
   private readonly folder: string;
   private readonly activeKey: string;

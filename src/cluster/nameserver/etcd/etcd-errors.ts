@@ -4,12 +4,12 @@ import { WORDING } from "../../../common/rpc/grpc-internals.js";
 
 export type EtcdFailure = Pick<StatusObject, "code" | "details">;
 
-/** A new token would be accepted. */
+/** Whether the call failed only because its token is old, so that a new login would help. */
 export function isStaleToken({ code, details }: EtcdFailure): boolean {
   return code === status.UNAUTHENTICATED || /revision of auth store is old|invalid auth token/.test(details);
 }
 
-/** etcd has answered, and any other member would say the same. */
+/** The error for a refusal that every member would repeat. Undefined if another try may succeed. */
 export function refusalOf({ code, details }: EtcdFailure): GantryError | undefined {
   const reason = `etcd refused the call: ${quote(details)}.`;
   if (/authentication failed|user name is empty/.test(details) || code === status.UNAUTHENTICATED) {

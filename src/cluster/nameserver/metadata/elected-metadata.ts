@@ -1,3 +1,8 @@
+/**
+ * The metadata of one of several name servers. While this name server is active, it owns the store and the registry of
+ * brokers. Otherwise it mirrors the active one, as a broker does. During a change-over it answers from the last catalog
+ * that it had.
+ */
 import type {
   CopyReport,
   SessionRequestSchema,
@@ -28,11 +33,6 @@ export interface ElectedOptions {
   newRegistry(metadata: StoredMetadata): Registry;
 }
 
-/**
- * The metadata of one of several name servers. While this name server is active, it owns the store and the registry of
- * brokers. Otherwise it mirrors the active one, as a broker does. During a change-over it answers from the last catalog
- * that it had.
- */
 export class ElectedMetadata extends Metadata {
   /** Resolves when the catalog is first filled. Rejects if that is refused. */
   readonly ready: Promise<void>;

@@ -1,3 +1,4 @@
+/** The catalog, and the only way to change it: decide, then compare-and-swap where it is stored. */
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import { Catalog, encodeItem, type Item, keyOf } from "../store/catalog.js";
 import { type StoreChange, WRITES_PER_CHANGE_MAX } from "../store/store.js";
@@ -31,7 +32,6 @@ function toStoreChange(catalog: Catalog, { remove = [], put = [], rely = [] }: D
   };
 }
 
-/** The catalog, and the only way to change it: decide, then compare-and-swap where it is stored. */
 export abstract class Metadata {
   catalog: Catalog = new Catalog([]);
   /** The running name servers that share etcd. Empty if the metadata is in a file. */

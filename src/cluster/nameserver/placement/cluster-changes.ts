@@ -1,3 +1,8 @@
+/**
+ * The changes to brokers and shards that operators and brokers request. Placement then acts on what is stored. A
+ * request is written even if it seems to change nothing, since only the write proves that this node's catalog is up to
+ * date.
+ */
 import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { type Catalog, keyOf } from "../store/catalog.js";
@@ -18,11 +23,6 @@ function brokerNamed({ brokers }: Catalog, name: string): BrokerRecord {
   });
 }
 
-/**
- * The changes to brokers and shards that operators and brokers request. Placement then acts on what is stored. A
- * request is written even if it seems to change nothing, since only the write proves that this node's catalog is up to
- * date.
- */
 export class ClusterChanges {
   constructor(private readonly metadata: Metadata) {}
 

@@ -1,3 +1,4 @@
+/** The cluster for one round of decisions. Each decision is counted at once, so that the next goes elsewhere. */
 import { type CopyReport, Fitness } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
@@ -34,7 +35,6 @@ export interface Host {
   replicas: number;
 }
 
-/** The cluster for one round of decisions. Each decision is counted at once, so that the next goes elsewhere. */
 export class ClusterSnapshot {
   /** The brokers that may be given a replica. */
   readonly candidates: readonly Host[];

@@ -1,3 +1,7 @@
+/**
+ * The name server's end of one broker's stream. The broker gets a listing of the metadata, and then every later change
+ * in order. The answer to a compare-and-swap follows the change that it made.
+ */
 import type {
   CopyReport,
   Heartbeat,
@@ -17,7 +21,6 @@ import type { StoreChange } from "../store/store.js";
 
 const HELD_CHANGES_MAX = 10;
 
-/** The name server's end of one broker's stream. */
 export class BrokerSession {
   reports: Map<number, CopyReport> = new Map();
   silentTicks: number = 0;

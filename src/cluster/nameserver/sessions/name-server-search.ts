@@ -1,3 +1,7 @@
+/**
+ * Keeps a link to the active name server. Without one it registers at every name server at once, so that a frozen
+ * one delays nothing, and keeps the first that begins to list the metadata.
+ */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
   type RegistrationSchema,
@@ -26,10 +30,6 @@ export function isRefusal({ retryable, outcomeUnknown, code }: GantryError): boo
   return !retryable && !outcomeUnknown && code !== "UNAVAILABLE" && code !== "CANCELLED";
 }
 
-/**
- * Keeps a link to the active name server. Without one it registers at every name server at once, so that a frozen
- * one delays nothing, and keeps the first that begins to list the metadata.
- */
 export class NameServerSearch {
   found: { readonly address: string; readonly link: SessionLink } | undefined;
   private readonly tries: Map<string, { link: SessionLink; silentTicks: number }> = new Map();

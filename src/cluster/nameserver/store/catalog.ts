@@ -1,3 +1,7 @@
+/**
+ * The metadata in memory: each key of the store, decoded and indexed. An item is never changed, only replaced, so a
+ * caller may keep one. Keys that a newer release wrote are kept and passed on unread.
+ */
 import { createHash } from "node:crypto";
 import { fromBinary, toBinary } from "@bufbuild/protobuf";
 import {
@@ -78,7 +82,6 @@ function place<Key, Value>(map: Map<Key, Value>, key: Key, value: Value, present
   else map.delete(key);
 }
 
-/** The store's content in memory, decoded and indexed. Items are never changed, only replaced. */
 export class Catalog {
   /** The revision of the last change. */
   revision: number;
@@ -106,7 +109,7 @@ export class Catalog {
     return formatVersionOf(this.cluster);
   }
 
-  /** Every node knows this format version, so what came with it may be written. */
+  /** Whether every node knows this format version, so that its records and calls may be used. */
   allowsFormat(version: number): boolean {
     return this.formatVersion >= version;
   }
@@ -121,7 +124,7 @@ export class Catalog {
     return [...this.stored.values()].map(({ key, value, revision }: StoreEntry) => ({ key, value, revision }));
   }
 
-  /** Two catalogs with the same digest hold the same. */
+  /** Two catalogs with the same digest have the same content. */
   digest(): Buffer {
     if (this.hash) return this.hash;
     const hash = createHash("sha256").update(`${this.revision} `);

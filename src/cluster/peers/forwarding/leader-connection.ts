@@ -1,3 +1,7 @@
+/**
+ * One stream, on a connection of its own, that carries all of this node's calls to one shard's leader. Calls keep their
+ * order, and a call that fails says whether the leader may have run it.
+ */
 import {
   type ForwardResponse,
   Forwarding,
@@ -64,10 +68,6 @@ interface Pending {
   ticksLeft: number;
 }
 
-/**
- * One stream, on a connection of its own, that carries all of this node's calls to one shard's leader. Calls keep their
- * order, and a call that fails says whether the leader may have run it.
- */
 export class LeaderConnection {
   closed: boolean = false;
   private readonly channel: Channel;

@@ -1,3 +1,7 @@
+/**
+ * A ShardApi for a shard that another node leads: each method forwards its call there. If the answer to a write is
+ * lost, the error says that its outcome is unknown.
+ */
 import { type Answer, CallSchema, type ForwardResponse } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import { type GantryError, invariant } from "../../../common/model/errors.js";
 import { effectIfSet, effectOf } from "../../../common/model/method-rules.js";

@@ -1,3 +1,8 @@
+/**
+ * Retries one shard's sends across a change of leader, for clients that do not resend. Only a send that was refused is
+ * retried, so none is stored twice. A new leader gets one send at a time until it accepts one, so sends keep their
+ * order. The send budget bounds what waits here.
+ */
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
@@ -22,11 +27,6 @@ interface Waiting {
   reject(error: unknown): void;
 }
 
-/**
- * Retries one shard's sends across a change of leader, for clients that do not resend. Only a send that was refused is
- * retried, so none is stored twice. A new leader gets one send at a time until it accepts one, so sends keep their
- * order. The send budget bounds what waits here.
- */
 export class SendRetries {
   /** By number. */
   private held: Waiting[] = [];

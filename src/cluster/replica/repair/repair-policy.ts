@@ -1,3 +1,4 @@
+/** Decides what to do about a replica's damage. Bytes count as lost only when no in-sync replica can have them. */
 import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import { repairFromPeers } from "./repair.js";
 import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
@@ -18,7 +19,6 @@ function keyOf({ start, end }: Damage): string {
   return `${start}-${end}`;
 }
 
-/** Decides what to do about a replica's damage. Bytes count as lost only when no in-sync replica can have them. */
 export class RepairPolicy {
   private readonly lost: Set<string> = new Set();
   /** Every in-sync replica has been asked for these, so a replica that is away is not waited for again. */

@@ -2,7 +2,6 @@
  * A cluster has one stored format version, which says what its nodes may write and say to each other. It rises once every
  * node has reported that it knows the next one, and never falls. That is what lets a cluster upgrade one process at a time.
  */
-import { GantryError } from "../errors.js";
 
 /** The newest version that this release knows. It reads all earlier ones. */
 export const FORMAT_VERSION = 2;
@@ -10,11 +9,4 @@ export const FORMAT_VERSION = 2;
 /** The first release stored no version, so a field that is absent means 1. */
 export function formatVersionOf(record: { readonly formatVersion: number } | undefined): number {
   return record?.formatVersion || 1;
-}
-
-/** Refuses a request that cannot be served under the cluster's version. `what` starts the sentence. */
-export function upgradeUnfinished(what: string): GantryError {
-  return new GantryError("FORMAT_UNSUPPORTED", `${what} needs every broker and name server to run this release.`, {
-    hint: "Finish the upgrade. To see which nodes are left, run: gantry cluster status",
-  });
 }

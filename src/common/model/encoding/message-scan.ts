@@ -1,3 +1,7 @@
+/**
+ * Checks an encoded gantry.v1.Message without decoding it. What passes is stored and delivered as it is, so it is
+ * within the limits, has no unknown field, and decodes in every protobuf library.
+ */
 import { isUtf8 } from "node:buffer";
 import { canonicalBytes, type WireShape } from "./canonical-bytes.js";
 import { GantryError } from "../errors.js";

@@ -1,3 +1,8 @@
+/**
+ * The outcome of each message of a send, and its encoding in the public API. The log and forwarded calls store the same
+ * `Receipt` in formats of their own: see engine/state/records/receipts.ts and
+ * cluster/peers/forwarding/forward-codec.ts.
+ */
 import { toBinary } from "@bufbuild/protobuf";
 import { ErrorSchema } from "../../../../gen/gantry/v1/error_pb.js";
 import { errorToProto } from "./error-proto.js";

@@ -1,3 +1,4 @@
+/** One connection to one server. It connects on first use, and again whenever it must. Failures are GantryErrors. */
 import type {
   DescMessage,
   DescMethod,
@@ -49,7 +50,6 @@ const TIMEOUT_MS_MAX = 2 ** 30;
 
 type Cancel = (error: GantryError) => void;
 
-/** One connection to one server. It connects on first use, and again whenever it must. Failures are GantryErrors. */
 export class Channel {
   readonly address: string;
   private readonly dialer: Dialer = new Dialer((): boolean => this.isInUse());

@@ -1,3 +1,4 @@
+/** The client's end of a streaming call. It reads from the start, until it is paused. */
 import { type ClientDuplexStream, type ClientReadableStream, status, type StatusObject } from "@grpc/grpc-js";
 import { GantryError } from "../../model/errors.js";
 import { ReadGate } from "../server/read-gate.js";
@@ -16,7 +17,6 @@ export function cancelled(): GantryError {
 
 type Call = ClientReadableStream<Buffer> | ClientDuplexStream<Buffer, Buffer>;
 
-/** The client's end of a streaming call. It reads from the start, until it is paused. */
 export class ClientStream {
   private readonly gate: ReadGate;
   private over: boolean = false;

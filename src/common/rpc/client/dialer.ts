@@ -1,3 +1,7 @@
+/**
+ * Owns the sockets of grpc-js clients. By itself, grpc-js waits for ever for a connection that is never answered, looks
+ * the name up again only after a failure, and leaves such a socket open when it is closed.
+ */
 import { once } from "node:events";
 import type { ClientHttp2Session } from "node:http2";
 import { connect, type Socket, type TcpNetConnectOpts } from "node:net";
@@ -11,10 +15,6 @@ const CONNECT_TICK_MS = 1000;
 /** How long a closed client's last frames have to leave. */
 const LINGER_MS = 1000;
 
-/**
- * Owns the sockets of grpc-js clients. By itself, grpc-js waits for ever for a connection that is never answered, looks
- * the name up again only after a failure, and leaves such a socket open when it is closed.
- */
 export class Dialer {
   private readonly sockets: Set<Socket> = new Set();
   /** Each function fails one attempt that is under way. */

@@ -1,3 +1,4 @@
+/** The latest routes that any server gave. They stay in use while none answers. */
 import type { Broker, Route, Shard } from "../../../../gen/gantry/v1/name_server_pb.js";
 import { GantryError, quote } from "../../model/errors.js";
 
@@ -40,7 +41,6 @@ export interface KnownBroker {
 
 const TOPICS_MAX = 10_000;
 
-/** The latest routes that any server gave. They stay in use while none answers. */
 export class RouteCache {
   private readonly topics: Map<string, TopicRoute> = new Map();
   private readonly shards: Map<number, Shard> = new Map();

@@ -1,3 +1,4 @@
+/** A bound port. It is taken before anything else starts, so that a port in use is reported at once. */
 import { once } from "node:events";
 import net from "node:net";
 import { GantryError } from "../../model/errors.js";
@@ -22,7 +23,6 @@ function cannotListen(address: string, flag: string, caught: NodeJS.ErrnoExcepti
 /** Connections that may wait for `accept`. */
 const EARLY_CONNECTIONS_MAX = 1024;
 
-/** A bound port. It is taken before anything else starts, so that a port in use is reported at once. */
 export class Listener {
   /** With the port that was really bound. */
   readonly address: string;

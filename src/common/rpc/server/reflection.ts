@@ -1,3 +1,4 @@
+/** gRPC server reflection, on top of the grpc-js library. */
 import { createRequire } from "node:module";
 import type { DescFile } from "@bufbuild/protobuf";
 import { nestedTypes } from "@bufbuild/protobuf/reflect";

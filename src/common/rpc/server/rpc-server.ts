@@ -1,3 +1,4 @@
+/** Serves typed services, with reflection, on one listener. */
 import type { Socket } from "node:net";
 import type { DescMessage, DescMethod, MessageShape } from "@bufbuild/protobuf";
 import {
@@ -51,7 +52,6 @@ export function decodeRequest<Schema extends DescMessage>(schema: Schema, reques
   return decode(schema, request);
 }
 
-/** Serves typed services, with reflection, on one listener. */
 export class RpcServer {
   private readonly server: Server;
   private readonly streams: Set<ServerStream> = new Set();

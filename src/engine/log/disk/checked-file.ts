@@ -1,3 +1,7 @@
+/**
+ * Small files in an envelope with a checksum, a kind and a version. A crash during a write leaves the old content or
+ * the new. A reader gets the exact payload or an error, and damage is never taken for a newer format.
+ */
 import { dirname } from "node:path";
 import { crc32 } from "../../../common/util/crc32.js";
 import { invariant } from "../../../common/model/errors.js";

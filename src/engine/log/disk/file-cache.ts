@@ -1,3 +1,4 @@
+/** Keeps recently read files open, within one budget for the disk. A file closes only when its last read has ended. */
 import { descriptorsFor } from "../../../common/util/open-files.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import type { Disk, DiskFile } from "./disk.js";
@@ -26,7 +27,6 @@ class FilePool {
 
 const pools: WeakMap<Disk, FilePool> = new WeakMap();
 
-/** Keeps recently read files open, within one budget for the disk. A file closes only when its last read has ended. */
 export class FileCache {
   private readonly entries: Map<string, Entry> = new Map();
   private readonly pool: FilePool;

@@ -1,3 +1,7 @@
+/**
+ * The Disk of real files, on Node's file system calls. A write either takes every byte or fails, and no call reaches a
+ * descriptor that has been closed.
+ */
 import fs from "node:fs";
 import { dirname, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";

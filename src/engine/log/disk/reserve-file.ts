@@ -1,3 +1,8 @@
+/**
+ * The reserve: a file that only holds space, and empty files that only hold inodes. Sends stop well before a disk is
+ * full, but another program may fill the rest. Without a reserve, not even the purge that would free the disk could be
+ * written. It holds a base amount, plus what the open shards ask for through `reserveRoom`.
+ */
 import { randomBytes } from "node:crypto";
 import { join } from "node:path";
 import type { Clock, Timer } from "../../../common/util/clock.js";
@@ -45,11 +50,6 @@ function retryingInPieces(plain: DiskFile, guarded: DiskFile): DiskFile {
   return { ...guarded, write };
 }
 
-/**
- * The reserve: a file that only holds space, and empty files that only hold inodes. Sends stop well before a disk is
- * full, but another program may fill the rest. Without a reserve, not even the purge that would free the disk could be
- * written. It holds a base amount, plus what the open shards ask for through `reserveRoom`.
- */
 export class ReserveFile {
   /** Its essential writes take room from the reserve when they find no other. */
   readonly disk: Disk;

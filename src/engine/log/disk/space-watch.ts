@@ -1,3 +1,4 @@
+/** Decides when to refuse new messages. It keeps headroom free for acknowledgements, snapshots and compaction. */
 import type { GantryError } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
 import type { ShardDirectory } from "../shard-directory.js";
@@ -19,7 +20,6 @@ export interface LogExtent {
   changed(): void;
 }
 
-/** Decides when to refuse new messages. It keeps headroom free for acknowledgements, snapshots and compaction. */
 export class SpaceWatch {
   /** Only sealed segments can be freed, so on a small disk they are sealed early. */
   segmentBytesMax: number = Infinity;

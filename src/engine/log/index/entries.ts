@@ -1,9 +1,9 @@
-import type { IndexEntry, RecordRef } from "../log-store.js";
-
 /**
  * An entry is eight u32 words: the term (2), the rank's 96 bits (3), the position (2) and the record's size (1).
  * The more significant word comes first, so entries sort by comparing words in turn.
  */
+import type { IndexEntry, RecordRef } from "../log-store.js";
+
 export const ENTRY_WORDS = 8;
 export const ENTRY_BYTES: number = ENTRY_WORDS * 4;
 /** The words of term and rank. */

@@ -1,3 +1,4 @@
+/** Compares index files with the records that they cover, in constant memory. */
 import { FileCache } from "../disk/file-cache.js";
 import type { Indexer, RecordRef, TermSink } from "../log-store.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
@@ -24,7 +25,6 @@ function hashEntry(words: Uint32Array, at: number): number {
   return hash;
 }
 
-/** Compares index files with the records that they cover, in constant memory. */
 export class IndexAudit implements TermSink {
   private readonly expectations: Expectation[];
   private readonly entry: Uint32Array = new Uint32Array(ENTRY_WORDS);

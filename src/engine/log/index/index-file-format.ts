@@ -1,3 +1,9 @@
+/**
+ * An index file holds the sorted entries of one or more neighbouring segments, as a B-tree that is written once. Block
+ * 0 is the header. A block follows all its children, so leaves are in order and the root is last. An inner block holds
+ * the first entry of each child, with the child's block number in place of the record's size. A leaf parent has few
+ * children, and fills the rest of its block with a Bloom filter of their terms.
+ */
 import { crc32 } from "../../../common/util/crc32.js";
 import { decodeChecked, encodeChecked, type FileFormat } from "../disk/checked-file.js";
 import { checksumSeed } from "../segments/fragments.js";
@@ -5,12 +11,6 @@ import { decodeFields, encodeFields } from "../disk/numbers.js";
 import type { ShardDirectory } from "../shard-directory.js";
 import { ENTRY_WORDS } from "./entries.js";
 
-/**
- * An index file holds the sorted entries of one or more neighbouring segments, as a B-tree that is written once. Block
- * 0 is the header. A block follows all its children, so leaves are in order and the root is last. An inner block holds
- * the first entry of each child, with the child's block number in place of the record's size. A leaf parent has few
- * children, and fills the rest of its block with a Bloom filter of their terms.
- */
 export const INDEX_BLOCK_BYTES = 4096;
 export const BLOCK_WORDS: number = INDEX_BLOCK_BYTES / 4;
 export const BLOCK_ENTRIES = 127;

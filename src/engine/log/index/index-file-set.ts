@@ -1,3 +1,4 @@
+/** The index files in use, from their writing to their deletion. */
 import type { Logger } from "../../../common/util/logger.js";
 import type { FileCache } from "../disk/file-cache.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
@@ -18,7 +19,6 @@ export interface IndexFileSetParts {
   readonly lastGeneration: number;
 }
 
-/** The index files in use, from their writing to their deletion. */
 export class IndexFileSet {
   /** In order, and disjoint. */
   all: readonly IndexFile[] = [];

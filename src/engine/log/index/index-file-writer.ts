@@ -1,3 +1,7 @@
+/**
+ * Writes sorted entries as a new index file, in short slices so that the event loop is never held for long. The file
+ * appears complete or not at all.
+ */
 import { TEMPORARY_SUFFIX } from "../disk/checked-file.js";
 import { type DiskFile, withFile } from "../disk/disk.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
@@ -86,7 +90,7 @@ class TreeBuilder {
   }
 }
 
-/** Moves entries until a slice is full or they name out. Returns a promise if it must wait for the disk first. */
+/** Moves entries until a slice is full or they run out. Returns a promise if it must wait for the disk first. */
 function fillSlice(merged: MergedCursors, tree: TreeBuilder, removed: RangeSet | undefined): Promise<void> | undefined {
   for (let cursor = merged.first; cursor && tree.pendingBlockCount < SLICE_BLOCKS; cursor = merged.first) {
     if (!removed?.has(positionAt(cursor.words, cursor.at))) tree.add(cursor.words, cursor.at);

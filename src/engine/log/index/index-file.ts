@@ -1,3 +1,7 @@
+/**
+ * Searches and streams one index file. Every block is checked when it is read from disk, so damage throws
+ * IndexFileUnreadable and never gives a wrong entry.
+ */
 import { errorCode, isAbsent } from "../disk/disk.js";
 import type { FileCache } from "../disk/file-cache.js";
 import type { Range } from "../../../common/util/ranges.js";

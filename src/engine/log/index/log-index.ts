@@ -1,3 +1,7 @@
+/**
+ * The Index, a log-structured merge tree. Each live segment's entries are in exactly one place: the open table, a
+ * waiting table, an index file, or a gap that is being rebuilt. All of it can be rebuilt from the log.
+ */
 import { endianness } from "node:os";
 import { invariant } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
@@ -42,10 +46,6 @@ interface WaitingTable extends Range {
   readonly partial: boolean;
 }
 
-/**
- * The Index, a log-structured merge tree. Each live segment's entries are in exactly one place: the open table, a
- * waiting table, an index file, or a gap that is being rebuilt. All of it can be rebuilt from the log.
- */
 export class LogIndex {
   private readonly open: MemoryTable;
   private openIsPartial: boolean = false;

@@ -1,3 +1,7 @@
+/**
+ * Merges index files in the background, to keep them few and to drop the entries of removed segments. No merge spans a
+ * live part of the log that has no file yet, and the inputs are deleted only once their replacement is durable.
+ */
 import type { RangeSet } from "../../../common/util/range-set.js";
 import type { Range } from "../../../common/util/ranges.js";
 import type { SpaceWatch } from "../disk/space-watch.js";
@@ -28,7 +32,6 @@ export interface MergerParts {
   cancelled(): boolean;
 }
 
-/** Merges index files in the background, to keep them few and to drop the entries of removed segments. */
 export class Merger {
   private readonly runningWeights: number[] = [];
 
@@ -96,7 +99,7 @@ export class Merger {
         afterSlice,
       );
       try {
-        // Or a crash could keep the deletion of the inputs and lose their replacement.
+        // Without this sync, a crash could keep the deletion of the inputs and lose their replacement.
         await this.parts.syncDirectory();
       } catch (caught) {
         await indexFiles.delete(header);

@@ -1,3 +1,8 @@
+/**
+ * Searches many sources as one. Ranks need not rise with position, so any source may hold the next entry. But sources
+ * never change: for recently searched terms it remembers up to which serial they had nothing past a rank. A reader at
+ * the end of a term therefore touches only what is new.
+ */
 import { type IndexEntry, type Rank, RANK_MAX, type Term } from "../log-store.js";
 import type { RangeSet } from "../../../common/util/range-set.js";
 import { type Cursor, MergedCursors, type EntrySource } from "./cursor.js";
@@ -21,11 +26,6 @@ export interface Query {
   readonly throughMajor: number;
 }
 
-/**
- * Searches many sources as one. Ranks need not rise with position, so any source may hold the next entry. But sources
- * never change: for recently searched terms it remembers up to which serial they had nothing past a rank. A reader at
- * the end of a term therefore touches only what is new.
- */
 export class Searcher {
   private readonly exhaustedKeys: Uint32Array = new Uint32Array(2 ** SLOT_BITS * ENTRY_WORDS);
   private readonly exhaustedSerials: Float64Array = new Float64Array(2 ** SLOT_BITS);

@@ -1,9 +1,3 @@
-import { crc32 } from "../../../common/util/crc32.js";
-import { decodeChecked, encodeChecked, type FileFormat } from "../disk/checked-file.js";
-import { decodeFields, encodeFields } from "../disk/numbers.js";
-import type { ShardDirectory } from "../shard-directory.js";
-import { wrongShard } from "../disk/storage-errors.js";
-
 /**
  * The log is divided into units of 8 KiB. A record is stored as one or more fragments, and no fragment crosses a unit
  * boundary, so a reader can always find the next fragment after damage.
@@ -12,6 +6,12 @@ import { wrongShard } from "../disk/storage-errors.js";
  * to the start of the write that carried it (u32). The checksum covers the rest of the header and the payload, and is
  * seeded by shard and position, so that bytes from another place cannot pass.
  */
+import { crc32 } from "../../../common/util/crc32.js";
+import { decodeChecked, encodeChecked, type FileFormat } from "../disk/checked-file.js";
+import { decodeFields, encodeFields } from "../disk/numbers.js";
+import type { ShardDirectory } from "../shard-directory.js";
+import { wrongShard } from "../disk/storage-errors.js";
+
 export const FRAGMENT_HEADER_BYTES = 16;
 export const UNIT_BYTES = 8192;
 export const SEGMENT_HEADER_BYTES = 40;

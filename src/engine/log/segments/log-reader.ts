@@ -1,3 +1,7 @@
+/**
+ * Reads records by reference: from memory if they are recent, else from their segments. Neighbouring records share one
+ * read. An I/O error is never reported as damage, because callers skip damage for good.
+ */
 import { invariant } from "../../../common/model/errors.js";
 import type { DamageList } from "./damage-list.js";
 import { isAbsent } from "../disk/disk.js";
@@ -32,7 +36,6 @@ interface Span {
   readonly wanted: Wanted[];
 }
 
-/** Reads records by reference: from memory if they are recent, else from their segments. */
 export class LogReader {
   constructor(
     private readonly directory: ShardDirectory,

@@ -1,3 +1,12 @@
+/**
+ * Appends to a CommitLog. One durable write is in flight at a time, and it carries everything that arrived during the
+ * previous one. So everything below the start of a write is synced, and a segment's file exists only once the one
+ * before it is complete. Recovery relies on both.
+ *
+ * A full disk must keep its reserve for the records that free space, and those cannot overtake earlier records. So if
+ * the disk is full while messages are unsynced, the log fails. That drops those messages, none of which was
+ * acknowledged.
+ */
 import { type GantryError, invariant } from "../../../common/model/errors.js";
 import { isDiskFull } from "../disk/disk.js";
 import { encodeSegmentHeader, fragmentStart, recordEnd, UNIT_BYTES } from "./fragments.js";
@@ -27,15 +36,6 @@ interface Waiter {
   reject(error: GantryError): void;
 }
 
-/**
- * Appends to a CommitLog. One durable write is in flight at a time, and it carries everything that arrived during the
- * previous one. So everything below the start of a write is synced, and a segment's file exists only once the one
- * before it is complete. Recovery relies on both.
- *
- * A full disk must keep its reserve for the records that free space, and those cannot overtake earlier records. So if
- * the disk is full while messages are unsynced, the log fails. That drops those messages, none of which was
- * acknowledged.
- */
 export class LogWriter {
   readonly tail: TailBuffer;
   syncedPosition: number;

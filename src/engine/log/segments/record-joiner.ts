@@ -1,3 +1,7 @@
+/**
+ * Joins the payloads of a record's fragments. The caller checks each fragment and adds it, then takes the record in
+ * one of three ways, which differ only in where the bytes end up. Taking a record leaves the joiner empty.
+ */
 import type { RecordRef } from "../log-store.js";
 import {
   FRAGMENT_HEADER_BYTES,
@@ -12,10 +16,6 @@ import {
 
 const EMPTY: Buffer = Buffer.alloc(0);
 
-/**
- * Joins the payloads of a record's fragments. The caller checks each fragment and adds it, then takes the record in
- * one of three ways, which differ only in where the bytes end up. Taking a record leaves the joiner empty.
- */
 export class RecordJoiner {
   /** The buffer and the index of each fragment's header. The arrays are reused, so only `count` entries are in use. */
   private readonly sources: Buffer[] = [];

@@ -1,3 +1,4 @@
+/** The segment file that is being written. It is created by its first write. */
 import { BLOCK_BYTES, type DiskFile, isDiskFull, type Urgency } from "../disk/disk.js";
 import type { ShardDirectory } from "../shard-directory.js";
 
@@ -10,7 +11,6 @@ const SMALL_WRITE_BYTES = 32 * 1024;
 const SMALL_WRITES_BEFORE_FILL = 8;
 const FILL: Buffer = Buffer.alloc(256 * 1024);
 
-/** The segment file that is being written. It is created by its first write. */
 export class SegmentFile {
   readonly path: string;
   private file: DiskFile | undefined;

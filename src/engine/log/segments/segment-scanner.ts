@@ -1,3 +1,7 @@
+/**
+ * Reads one segment file in order, and changes nothing. It yields only records whose fragments all pass their
+ * checksums, and reports the rest of a synced range as damage. An absent file reads as an empty one.
+ */
 import { type DiskFile, isAbsent, readRange } from "../disk/disk.js";
 import type { EpochList } from "./epochs.js";
 import {
@@ -35,7 +39,6 @@ export interface Window {
   readonly position: number;
 }
 
-/** Reads one segment file in order. An absent file reads as an empty one. Changes nothing. */
 export class SegmentScanner {
   readonly path: string;
 

@@ -1,3 +1,4 @@
+/** The newest bytes of the log, framed as on disk. Writes go out from here, and recent reads are served from here. */
 import { crc32 } from "../../../common/util/crc32.js";
 import {
   APPEND_END,
@@ -25,7 +26,6 @@ interface Chunk {
   readonly view: DataView;
 }
 
-/** The newest bytes of the log, framed as on disk. Writes go out from here, and recent reads are served from here. */
 export class TailBuffer {
   private readonly chunks: Chunk[] = [];
   private readonly spare: Chunk[] = [];

@@ -1,3 +1,7 @@
+/**
+ * Keeps a shard's two newest snapshots. Each is read back after it is written. The log may be deleted only below the
+ * older one, so one damaged snapshot loses nothing.
+ */
 import { invariant } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
 import { writeCheckedFile } from "../disk/checked-file.js";
@@ -52,7 +56,6 @@ export async function inspectSnapshots(
   return { kept, newest, unusable, obsolete, lastSequence: sequences[0] ?? 0 };
 }
 
-/** Keeps the two newest snapshots, each read back after it was written. */
 export class SnapshotStore {
   /** Newest first. */
   kept: readonly KeptSnapshot[];

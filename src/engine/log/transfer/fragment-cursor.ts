@@ -1,3 +1,4 @@
+/** Steps through a gapless range of the log, across seals. Its fields describe the last fragment passed. */
 import {
   APPEND_END,
   encodeSegmentHeader,
@@ -49,7 +50,6 @@ export function mayFollow(last: FragmentHead, flags: number, epoch: number): boo
  */
 export type Origin = "network" | "disk" | "memory";
 
-/** Steps through a gapless range of the log, across seals. Its fields describe the last fragment passed. */
 export class FragmentCursor implements FragmentHead {
   flags: number = APPEND_END;
   epoch: number;

@@ -1,3 +1,7 @@
+/**
+ * Repairs one replica's segment files with bytes from another's: `read` serves them, and `repair` applies them. Fetched
+ * bytes are written only if they pass their checksums and join up with the intact fragments around them.
+ */
 import { invariant } from "../../../common/model/errors.js";
 import type { EpochList } from "../segments/epochs.js";
 import {
@@ -40,10 +44,6 @@ export function intactFragments(directory: ShardDirectory, base: number, { bytes
   return fragments;
 }
 
-/**
- * Repairs one replica's segment files with bytes from another's: `read` serves them, and `repair` applies them. Fetched
- * bytes are written only if they pass their checksums and join up with the intact fragments around them.
- */
 export class Repairer {
   constructor(
     private readonly files: SegmentFiles,

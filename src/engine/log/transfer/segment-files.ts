@@ -1,3 +1,4 @@
+/** The synced bytes of an open store, as they lie in its files. */
 import { Semaphore } from "../../../common/util/semaphore.js";
 import type { DamageList } from "../segments/damage-list.js";
 import { type DiskFile, isAbsent, withFile } from "../disk/disk.js";
@@ -19,7 +20,6 @@ export interface SyncedSegment extends Range {
   readonly sealed: boolean;
 }
 
-/** The synced bytes of an open store, as they lie in its files. */
 export class SegmentFiles {
   private readonly patches: Semaphore = new Semaphore(1);
   private closed: boolean = false;

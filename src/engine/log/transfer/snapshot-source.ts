@@ -1,3 +1,4 @@
+/** The leader's side of a snapshot transfer: its newest snapshot and the log below it, as chunks. */
 import { GantryError } from "../../../common/model/errors.js";
 import { decodeChecked } from "../disk/checked-file.js";
 import { readWholeFile } from "../disk/disk.js";

@@ -1,3 +1,7 @@
+/**
+ * The follower's side of a snapshot transfer. The new files get temporary names, and the old log is untouched until
+ * `install`. Any failure ends the transfer and frees its space.
+ */
 import { join } from "node:path";
 import { GantryError } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";

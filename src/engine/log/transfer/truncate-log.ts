@@ -1,3 +1,7 @@
+/**
+ * Removes the end of a log that differs from its leader's. A crash at any step leaves a prefix of the old log that
+ * holds everything below the cut.
+ */
 import { invariant } from "../../../common/model/errors.js";
 import type { Logger } from "../../../common/util/logger.js";
 import { type DiskFile, withFile } from "../disk/disk.js";

@@ -1,3 +1,4 @@
+/** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
 import { create } from "@bufbuild/protobuf";
 import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
@@ -18,7 +19,6 @@ export interface Target {
   readonly offset: number;
 }
 
-/** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
 export class Intervention {
   private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
 

@@ -1,3 +1,7 @@
+/**
+ * For a group in key order, counts messages in the log where stored progress has no exact number: a parked key's
+ * messages after a trim or a change of filter, and a blocked key's messages that are not parked yet.
+ */
 import type { Failure, ParkedKey } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { Subscription } from "../../state/groups/groups.js";
 import type { MessageFilter } from "../../state/filter/message-filter.js";
@@ -46,10 +50,6 @@ export function blockingFailures(subscription: Subscription, queue: number): Map
   return blocking;
 }
 
-/**
- * For a group in key order, counts messages in the log where stored progress has no exact number: a parked key's
- * messages after a trim or a change of filter, and a blocked key's messages that are not parked yet.
- */
 export class KeyCounts {
   private readsLeft: number = READS_PER_REPORT;
 

@@ -1,3 +1,4 @@
+/** One page of one `FindMessages` call. */
 import { create } from "@bufbuild/protobuf";
 import {
   type FindMessagesRequest,
@@ -31,7 +32,6 @@ import { standingBytes, GroupStates } from "./group-states.js";
 /** A page ends after this many reads, full or not. */
 const READS_PER_PAGE = 32;
 
-/** One page of one `FindMessages` call. */
 export class Lookup {
   private readonly budget: PageBudget;
   private readonly standings: GroupStates;

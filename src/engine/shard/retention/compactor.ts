@@ -1,3 +1,7 @@
+/**
+ * Frees mostly dead segments: appends ("carries") their live records again, then logs the segment's removal. The
+ * removal follows the copies in the log, so no crash loses a live record. The Sweeper deletes the files.
+ */
 import { isLive } from "../../state/records/liveness.js";
 import { carriedCopy, type EventInit, isRun } from "../../state/records/records.js";
 import { readRun } from "../../state/records/run.js";
@@ -23,10 +27,6 @@ interface Postponement {
   readonly estimateBytes: number;
 }
 
-/**
- * Frees mostly dead segments: appends ("carries") their live records again, then logs the segment's removal. The
- * removal follows the copies in the log, so no crash loses a live record. The Sweeper deletes the files.
- */
 export class Compactor {
   private readonly postponed: Map<number, Postponement> = new Map();
 

@@ -1,3 +1,7 @@
+/**
+ * Decides which messages are removed, and logs that as a trim of each queue. Only `maxAgeMs`, `maxBytes` and a purge
+ * remove a message that a group still needs. The Compactor frees the space later.
+ */
 import type { Subscription } from "../../state/groups/groups.js";
 import { messagesBetween } from "../../state/jumps.js";
 import { terms } from "../../state/records/terms.js";
@@ -25,10 +29,6 @@ interface QueueTrim {
   readonly forced: number;
 }
 
-/**
- * Decides which messages are removed, and logs that as a trim of each queue. Only `maxAgeMs`, `maxBytes` and a purge
- * remove a message that a group still needs. The Compactor frees the space later.
- */
 export class Retention {
   constructor(
     private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "logger" | "background"> & {

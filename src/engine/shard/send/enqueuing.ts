@@ -1,3 +1,4 @@
+/** Gives messages their offsets, and builds the runs of one append. Use it and write its records in the same tick. */
 import {
   framedBytes,
   type MessageBytes,
@@ -25,7 +26,6 @@ interface PlannedRun {
   hasKeys: boolean;
 }
 
-/** Gives messages their offsets, and builds the runs of one append. Use it and write its records in the same tick. */
 export class Enqueuing {
   private readonly messages: MessageBytes[] = [];
   private readonly runs: PlannedRun[] = [];

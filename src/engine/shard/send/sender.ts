@@ -1,3 +1,7 @@
+/**
+ * Stores batches of messages: plain, delayed or half. A batch's messages, idempotency keys and receipts go in one
+ * append, so a resend finds all of them or none.
+ */
 import { Replication } from "../../../../gen/gantry/v1/topic_pb.js";
 import { identityOf, identityText, keysRecord } from "../../state/records/idempotency.js";
 import { encodeReceipts } from "../../state/records/receipts.js";
@@ -73,10 +77,6 @@ function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
   return keys;
 }
 
-/**
- * Stores batches of messages: plain, delayed or half. A batch's messages, idempotency keys and receipts go in one
- * append, so a resend finds all of them or none.
- */
 export class Sender {
   /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
   private readonly turns: Turns = new Turns();

@@ -1,3 +1,7 @@
+/**
+ * Enqueues delayed messages in due order, and cancels them. The messages and the wheel's new cursor are written in one
+ * append, so each timer fires exactly once.
+ */
 import type { Delayed } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { enqueuedKeysRecords } from "../../state/records/idempotency.js";
 import { heldMessage } from "../../state/records/records.js";
@@ -23,10 +27,6 @@ function after({ dueAtMs, number }: Slot): Rank {
   return { major: dueAtMs, minor: number + 1 };
 }
 
-/**
- * Enqueues delayed messages in due order, and cancels them. The messages and the wheel's new cursor are written in one
- * append, so each timer fires exactly once.
- */
 export class Scheduler {
   /** Firing and cancelling each read first and decide after, so they take turns. */
   private readonly turns: Turns = new Turns();

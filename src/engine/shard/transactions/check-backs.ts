@@ -1,3 +1,7 @@
+/**
+ * Asks producers how their undecided transactions ended. Only a committed half message is asked about. With no producer
+ * connected nothing is asked, so a transaction does not come closer to being parked.
+ */
 import { create } from "@bufbuild/protobuf";
 import { CheckTransactionsResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
 import { DueHeap } from "../../../common/util/due-heap.js";
@@ -33,7 +37,6 @@ function groupKey({ owner, group }: { owner: string; group: string }): string {
   return `${owner}/${group}`;
 }
 
-/** Asks producers how their undecided transactions ended. */
 export class CheckBacks {
   private readonly connectedGroups: Map<string, ConnectedGroup> = new Map();
   /** Transactions whose latest check-back is counted only when the producer answers "unknown". */

@@ -1,3 +1,7 @@
+/**
+ * Turns a group's tags and SQL into one test for messages. Errors come only from compiling: the test itself never
+ * throws.
+ */
 import type { Filter } from "../../../../gen/gantry/v1/message_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";

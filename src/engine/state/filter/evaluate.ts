@@ -1,3 +1,4 @@
+/** Compiles a parsed SQL expression into closures, which never throw. */
 import { type Comparison, type Expression, type Numeric, type Substring, toNumeric, type Value } from "./expression.js";
 import { compileContains, compileLike } from "./like.js";
 

@@ -1,3 +1,4 @@
+/** Parses a filter's SQL-92 condition into an expression tree. A syntax error names its column. */
 import { type GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { type Comparison, type Expression, type Numeric, type Substring, toNumeric } from "./expression.js";

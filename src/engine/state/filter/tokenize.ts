@@ -1,3 +1,4 @@
+/** Splits a filter's SQL into tokens. */
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { NUMBER_CHARACTERS_MAX } from "./expression.js";
 

@@ -1,3 +1,4 @@
+/** Shows a stored message to a filter, decoding only what the filter asks for. */
 import { MAP_KEY_TAG, MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
 import { copyBytes, WireReader } from "../../../common/model/encoding/wire.js";
 import type { FilterSubject } from "../filter/compile-filter.js";
@@ -76,7 +77,6 @@ function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> 
   return properties;
 }
 
-/** Shows a stored message to a filter, decoding only what the filter asks for. */
 export class MessageFields implements FilterSubject {
   private tagText: string | undefined;
   private orderKeyText: string | undefined;

@@ -1,3 +1,4 @@
+/** The rules of a server with authentication. Until it has principals, only the cluster key is accepted. */
 import type { PeerCertificate } from "node:tls";
 import type { CredentialRecord } from "../../../../gen/gantry/store/v1/principals_pb.js";
 import { CredentialKind, type Rule } from "../../../../gen/gantry/v1/access_pb.js";
@@ -43,7 +44,6 @@ function denied({ name }: Principal, { right, resource: { topic, group, anyTopic
   });
 }
 
-/** The rules of a server with authentication. Until it has principals, only the cluster key is accepted. */
 export class AccessControl implements AccessRules {
   readonly enforced: boolean = true;
   private readonly watches: Set<Watch> = new Set();

@@ -1,3 +1,4 @@
+/** Paces each principal's sends on one node. A batch of any size goes once those before it are paid for. */
 import type { Quota } from "../../../../gen/gantry/v1/access_pb.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
@@ -58,7 +59,6 @@ function overQuota(name: string, quota: Quota): GantryError {
   );
 }
 
-/** Paces each principal's sends on one node. A batch of any size goes once those before it are paid for. */
 export class Quotas {
   private readonly accounts: Map<string, Account> = new Map();
 

@@ -1,3 +1,4 @@
+/** Answers ReceiveMessage, for simple and push consumers. */
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import {
   Code,
@@ -80,7 +81,6 @@ function wantedGroup(topic: string, { group, filterExpression }: ReceiveMessageR
   });
 }
 
-/** Answers ReceiveMessage, for simple and push consumers. */
 export class Receiver {
   private readonly deps: { polls: PollApi; sessions: Sessions; clock: Clock; logger: Logger };
 

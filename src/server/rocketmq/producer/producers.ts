@@ -1,3 +1,7 @@
+/**
+ * Answers the calls of RocketMQ producers: sends, transactions and recalls of delayed messages. A message is never
+ * stored behind a failed one of its message group in the same request.
+ */
 import { create } from "@bufbuild/protobuf";
 import {
   Code,
@@ -75,7 +79,6 @@ function stored({ systemProperties }: Message, receipt: Receipt): SendEntry {
   return entry;
 }
 
-/** The calls of producers. */
 export class ProducerCalls {
   private readonly batcher: SendBatcher;
   private readonly budget: SendBudget = new SendBudget();

@@ -1,3 +1,4 @@
+/** What this gateway remembers of one client. None of it is needed to send, or to settle a message. */
 import { create } from "@bufbuild/protobuf";
 import { Code, type Settings } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { CheckTransactionsRequestSchema, EndTransactionRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
@@ -27,7 +28,6 @@ export interface GroupMembership {
   lastAttempt?: { id: string; leases: readonly string[] };
 }
 
-/** What this gateway remembers of one client. None of it is needed to send, or to settle a message. */
 export class Session {
   /** The client's id, as a member's or producer's name. */
   readonly name: string;

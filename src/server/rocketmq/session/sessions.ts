@@ -1,3 +1,7 @@
+/**
+ * The clients that a gateway knows. Their number is bounded. A client that has been silent for a minute departs, and is
+ * forgotten once it holds nothing.
+ */
 import { Code } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import type { ProducerApi } from "../../api/producer/producer-api.js";
 import type { Clock, Timer } from "../../../common/util/clock.js";
@@ -18,7 +22,6 @@ function keyOf({ principal, namespace, clientId }: GatewayCaller): string {
   return JSON.stringify([principal.name, namespace.slice(0, LIMITS.nameCharacters), clientId]);
 }
 
-/** The clients that this gateway knows. */
 export class Sessions {
   private readonly byKey: Map<string, { session: Session; principal: string }> = new Map();
   private readonly countByPrincipal: Map<string, number> = new Map();

@@ -1,3 +1,7 @@
+/**
+ * Holds one gRPC port to its limits. HTTP/2's own cap on streams is not used: past it, clients queue calls silently.
+ * Calls from other nodes are exempt from the limits.
+ */
 import type { Http2Session } from "node:http2";
 import type {
   ServerInterceptingCall,
@@ -41,10 +45,6 @@ function noCalls(): Record<Kind, number> {
   return { streams: 0, sends: 0, "other calls": 0, "calls without a credential": 0 };
 }
 
-/**
- * Holds one gRPC port to its limits. HTTP/2's own cap on streams is not used: past it, clients queue calls silently.
- * Calls from other nodes are exempt from the limits.
- */
 export class Admission {
   readonly connections: Connections;
   private readonly limits: PortLimits;

@@ -1,3 +1,8 @@
+/**
+ * The connections of one port. None is refused when it is accepted, because a node cannot be told from a client yet. A
+ * connection is "new" until it makes a call as a client or a node. At the limit of new ones, an older new one is
+ * closed.
+ */
 import type { Socket } from "node:net";
 import { atLimit } from "../../../model/at-limit.js";
 import { LIMITS } from "../../../model/limits.js";
@@ -28,11 +33,6 @@ interface Entry {
   kind: "new" | "client" | "node";
 }
 
-/**
- * The connections of one port. None is refused when it is accepted, because a node cannot be told from a client yet. A
- * connection is "new" until it makes a call as a client or a node. At the limit of new ones, an older new one is
- * closed.
- */
 export class Connections {
   private readonly byPeer: Map<string, Entry> = new Map();
   /** By address, oldest first. */

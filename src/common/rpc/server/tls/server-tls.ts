@@ -1,3 +1,7 @@
+/**
+ * A node's certificate, key and authority, for all of its listeners and outgoing connections. They are reloaded when
+ * the files change.
+ */
 import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
 import type { Socket } from "node:net";
 import { createSecureContext, createServer, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
@@ -53,10 +57,6 @@ function parseMaterial([certFile, keyFile, caFile]: NamedFile[], [cert = "", key
   }
 }
 
-/**
- * A node's certificate, key and authority, for all of its listeners and outgoing connections. They are reloaded when
- * the files change.
- */
 export class ServerTls {
   private constructor(
     private readonly paths: TlsPaths,

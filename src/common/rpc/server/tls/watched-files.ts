@@ -1,3 +1,6 @@
+/**
+ * A value parsed from several files. While they cannot be read or do not match each other, the last good value stays.
+ */
 import { createReadStream } from "node:fs";
 import { buffer } from "node:stream/consumers";
 import { GantryError, quote } from "../../../model/errors.js";
@@ -45,9 +48,6 @@ export async function readKeyFile(file: NamedFile): Promise<string> {
     .join("\n");
 }
 
-/**
- * A value parsed from several files. While they cannot be read or do not match each other, the last good value stays.
- */
 export class WatchedFiles<Value> {
   value: Value;
   private readonly listeners: Set<() => void> = new Set();
