@@ -5,7 +5,7 @@ import type { EventInit } from "../state/records/records.js";
 import type { TopicState } from "../state/topics.js";
 import { groupNotFound, topicNotFound } from "../../common/model/names.js";
 import type { GroupRef } from "../../common/model/shard-api.js";
-import type { Dispatcher } from "./delivery/dispatch/dispatcher.js";
+import type { Dispatcher } from "./delivery/dispatcher.js";
 import { KeyCounts } from "./queries/key-counts.js";
 import type { Needs } from "./parts.js";
 import { ownQueues, resolvePosition } from "./delivery/positions.js";
@@ -19,7 +19,7 @@ export interface OpenGroup {
 export interface DefinitionListener {
   groupChanged(group: GroupState, movedQueues: readonly number[]): void;
   groupDropped(group: GroupState): void;
-  dispatcherOf(subscription: Subscription): Pick<Dispatcher, "scannedTo"> | undefined;
+  dispatcherOf(subscription: Subscription): Pick<Dispatcher, "view"> | undefined;
 }
 
 /** The queues that the topic had when the group was created or the seek was made. Later queues hold only later messages. */
@@ -114,7 +114,7 @@ export class Definitions {
   private historyOf(topic: TopicState, definition: GroupDefinition, starts: OffsetsByQueue): EventInit[] {
     const group = this.deps.state.groups.byId.get(definition.id);
     const scannedTo = (one: Subscription, queue: number): number =>
-      this.listener.dispatcherOf(one)?.scannedTo(queue) ?? 0;
+      this.listener.dispatcherOf(one)?.view.scannedTo(queue) ?? 0;
     if (group) return changeEntries(topic, group, definition, starts, scannedTo);
     const startsLate = Object.entries(starts).some(([queue, start]) => start > topic.queue(Number(queue)).earliest);
     return startsLate ? startEntries(topic, { id: definition.id, lastDeadLetter: 0 }, "", starts) : [];

@@ -49,8 +49,8 @@ export function startOperations(
   knownAtMs: number,
 ): Operations {
   const { state, journal, reader, background } = basics;
-  const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offset) =>
-    memberships.dispatcherOf(subscription)?.reconcile(queue, [offset]),
+  const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offsets) =>
+    memberships.dispatcherOf(subscription)?.reconcile(queue, offsets),
   );
   const memberships = new Memberships({ ...basics, exhausted: deadLettering.add.bind(deadLettering) });
   const withMembers = { ...basics, memberships };

@@ -11,20 +11,21 @@ import type { EventInit } from "../../state/records/records.js";
 import type { TopicState } from "../../state/topics.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import type { LeaseSpan } from "../../../common/model/ids.js";
-import { memberIdOf } from "../../../common/model/ids.js";
+import { formatMemberHandle, memberIdOf, randomId } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { groupNotFound, memberConnected } from "../../../common/model/names.js";
 import type { JoinOptions, Membership, PullSink, Settlement } from "../../../common/model/shard-api.js";
 import { makeRoomForMember } from "../retention/absences.js";
 import type { DefinitionListener, OpenGroup } from "../definitions.js";
-import { Dispatcher, type DispatcherDeps } from "./dispatch/dispatcher.js";
+import { Dispatcher, type DispatcherDeps } from "./dispatcher.js";
 import { Member } from "./dispatch/member.js";
+import { SuspectLimits } from "./dispatch/suspect-limits.js";
 import type { Needs } from "../parts.js";
 import { checkOffsets, resolvePosition } from "./positions.js";
 
-/** The buffers of all of a shard's dispatchers share this, within the two bounds below. */
-const BUFFER_BYTES = 48 * 1024 * 1024;
-const DISPATCHER_BYTES_MIN = 64 * 1024;
+/** The waiting messages of all of a shard's dispatchers share this, within the two bounds below. */
+const BUFFER_BYTES = 32 * 1024 * 1024;
+const DISPATCHER_BYTES_MIN = 16 * 1024;
 const DISPATCHER_BYTES_MAX = 8 * 1024 * 1024;
 
 /** The name of the subscription that a member belongs to. */
@@ -39,6 +40,8 @@ export class Memberships implements DefinitionListener {
   private readonly deps: Needs<"state"> & DispatcherDeps;
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
+  /** They outlive a dispatcher, since the member that crashes may be the only one. */
+  private readonly suspectLimits: WeakMap<Subscription, SuspectLimits> = new WeakMap();
 
   constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
     const budgetBytes = (): number =>
@@ -65,15 +68,15 @@ export class Memberships implements DefinitionListener {
     const name = subscriptionName(group, options);
     const known = group.subscriptions.get(name);
     const running = known && this.dispatcherOf(known);
-    const connected = running?.roster.members ?? [...group.subscriptions.values()].filter(({ present }) => present);
+    const connected = running?.view.members ?? [...group.subscriptions.values()].filter(({ present }) => present);
     if (connected.length >= LIMITS.membersPerGroup) {
       const reason = `Group ${quote(group.settings.name)} has ${LIMITS.membersPerGroup} members, which is the limit.`;
       throw new GantryError("LIMIT_EXCEEDED", reason, { hint: "Use fewer members, each with more concurrency." });
     }
     if (!known) makeRoomForMember(this.deps, topic, group);
     const dispatcher = running ?? this.start(topic, group, name, start);
-    const member = new Member(state.shard, options, sink, clock.wallMs());
-    dispatcher.roster.add(member);
+    const member = new Member(formatMemberHandle(state.shard, randomId()), options, sink, clock.wallMs());
+    dispatcher.add(member);
     this.byHandle.set(member.handle, { member, dispatcher });
     return {
       handle: member.handle,
@@ -156,7 +159,9 @@ export class Memberships implements DefinitionListener {
       : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
     this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
-    const dispatcher = new Dispatcher(this.deps, topic, subscription);
+    const suspectLimits = this.suspectLimits.get(subscription) ?? new SuspectLimits();
+    this.suspectLimits.set(subscription, suspectLimits);
+    const dispatcher = new Dispatcher(this.deps, topic, subscription, suspectLimits);
     const unwatch = this.deps.journal.watch(topic.id, {
       grew: (queue: number): void => dispatcher.grew(queue),
       end: (error: GantryError): void => this.stop(subscription, error),
@@ -168,7 +173,7 @@ export class Memberships implements DefinitionListener {
   private leave(member: Member, dispatcher: Dispatcher, lost: boolean, saidSo: boolean): void {
     if (!this.byHandle.delete(member.handle)) return;
     dispatcher.remove(member, lost);
-    if (dispatcher.roster.members.length > 0) return;
+    if (dispatcher.view.members.length > 0) return;
     const { group, member: name, isUnnamed, isTransient } = dispatcher.subscription;
     this.stop(dispatcher.subscription);
     const isFinal = isTransient || (isUnnamed && saidSo);
@@ -181,7 +186,7 @@ export class Memberships implements DefinitionListener {
     this.dispatchers.delete(subscription);
     running.unwatch();
     running.dispatcher.close();
-    for (const { handle, sink } of running.dispatcher.roster.members) {
+    for (const { handle, sink } of running.dispatcher.view.members) {
       this.byHandle.delete(handle);
       if (error) sink.end(error);
     }

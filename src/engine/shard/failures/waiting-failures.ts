@@ -53,7 +53,7 @@ async function actOn(
       const stillWaiting = chosen.filter(
         ({ subscription, queue, offset, failure }) =>
           subscription.queue(queue).failures.get(offset) === failure &&
-          !memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset),
+          !memberships.dispatcherOf(subscription)?.view.isLeasedFailure(queue, offset),
       );
       const intervention = new Intervention(deps, group);
       for (const waiting of stillWaiting) act(intervention, waiting);
@@ -87,7 +87,7 @@ export async function bringRetriesForward(deps: InterventionDeps & Needs<"clock"
         const { subscription, queue, offset, failure } = waiting;
         if (failure.state !== FailureState.RETRYING || failure.retryAtMs <= nowMs) continue;
         if (subscription.queue(queue).failures.get(offset) !== failure) continue;
-        if (memberships.dispatcherOf(subscription)?.isLeasedFailure(queue, offset)) continue;
+        if (memberships.dispatcherOf(subscription)?.view.isLeasedFailure(queue, offset)) continue;
         intervention.change(waiting).setFailure({ ...failure, retryAtMs: Math.max(nowMs, failure.retryAtMs - byMs) });
       }
       intervention.write();

@@ -70,8 +70,8 @@ export class GroupStates {
     let leased = this.leased.get(subscription);
     if (leased) return leased;
     this.leased.set(subscription, (leased = new Set()));
-    for (const { feed, offset } of this.deps.memberships.dispatcherOf(subscription)?.leased() ?? [])
-      leased.add(`${feed.queue}:${offset}`);
+    for (const { queue, start, end } of this.deps.memberships.dispatcherOf(subscription)?.view.leasedRanges() ?? [])
+      for (let offset = start; offset < end; offset++) leased.add(`${queue}:${offset}`);
     return leased;
   }
 }

@@ -19,7 +19,7 @@ import { memberIdOf } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { abandonedIn } from "../retention/absences.js";
 import type { OpenGroup } from "../definitions.js";
-import type { Dispatcher } from "../delivery/dispatch/dispatcher.js";
+import type { DispatchView, LeasedCounts } from "../delivery/dispatch/dispatch-view.js";
 import { blockingFailures, KeyCounts } from "./key-counts.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
@@ -32,38 +32,19 @@ const BLOCKERS_MAX = 1000;
 /** Rows that are worked out between two turns of the event loop. */
 const ROWS_AT_ONCE = 16_384;
 
-interface Leased {
-  all: number;
-  failures: number;
-  /** Those behind a failed message that is being tried again, by order key. */
-  readonly behindRetry: Map<string, number>;
-}
-
 /** One subscription, as it is in one tick. */
 interface View {
   readonly topic: TopicState;
   readonly subscription: Subscription;
-  readonly dispatcher: Dispatcher | undefined;
+  readonly dispatcher: DispatchView | undefined;
   readonly keys: KeyCounts;
-}
-
-function leasedByQueue({ dispatcher }: View): Map<number, Leased> {
-  const byQueue = new Map<number, Leased>();
-  for (const { feed, failure, sequence, orderKey } of dispatcher?.leased() ?? []) {
-    const leased = byQueue.get(feed.queue) ?? { all: 0, failures: 0, behindRetry: new Map<string, number>() };
-    leased.all++;
-    if (failure) leased.failures++;
-    else if (sequence?.head?.failure) leased.behindRetry.set(orderKey, (leased.behindRetry.get(orderKey) ?? 0) + 1);
-    byQueue.set(feed.queue, leased);
-  }
-  return byQueue;
 }
 
 /** How many messages wait behind each failure that blocks an order key. */
 function waitingByFailure(
   { subscription, dispatcher, keys }: View,
   queue: number,
-  leased?: Leased,
+  leased?: LeasedCounts,
 ): Map<Failure, number> {
   const { parked, failures } = subscription.queue(queue);
   const blocking = blockingFailures(subscription, queue);
@@ -93,7 +74,7 @@ function waitingInQueue({ subscription, dispatcher }: View, queue: number, first
 }
 
 /** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
-function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: Leased): number {
+function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: LeasedCounts): number {
   const { group, member } = view.subscription;
   const blocking = [...view.subscription.queue(queue).failures.values()].filter(
     ({ orderKey, attempts }) => attempts > 0 && isSequenced(group.settings, orderKey),
@@ -127,7 +108,7 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
   );
 }
 
-function backlogOf(status: GroupStatus, view: View, queue: number, leased: Leased | undefined): QueueBacklog {
+function backlogOf(status: GroupStatus, view: View, queue: number, leased: LeasedCounts | undefined): QueueBacklog {
   const { topic, subscription, dispatcher, keys } = view;
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
@@ -164,7 +145,7 @@ function membersOf({ subscription: { member, sinceMs }, dispatcher }: View): Mem
     return member === ""
       ? []
       : [create(MemberSchema, { id: member, name: member, sinceMs: BigInt(Math.floor(sinceMs)) })];
-  return dispatcher.roster.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
+  return dispatcher.members.map(({ options: { id, name }, joinedAtMs, leases }) =>
     create(MemberSchema, {
       id: memberIdOf(id),
       name,
@@ -212,10 +193,10 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
       await background.yieldTurn();
     }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
-    const view = { topic, subscription, keys, dispatcher: memberships.dispatcherOf(subscription) };
-    const leased = leasedByQueue(view);
+    const view = { topic, subscription, keys, dispatcher: memberships.dispatcherOf(subscription)?.view };
+    const leased = view.dispatcher?.leasedByQueue();
     status.members.push(...membersOf(view));
-    for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased.get(queue)));
+    for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));
     rows += topic.ownQueues.length;
   }
   former.forEach(add);

@@ -3,7 +3,7 @@ import { expect, test, vi } from "vitest";
 import { ListDeadLettersResponseSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { LIMITS } from "../../../../src/common/model/limits.js";
-import { Feed } from "../../../../src/engine/shard/delivery/dispatch/feed.js";
+import { QueueScan } from "../../../../src/engine/shard/delivery/dispatch/queue-scan.js";
 import { bodyOf, select } from "../../../support/shard-harness.js";
 import { firstPage, keyed, offsetsOf, setUp, times } from "./setting.js";
 
@@ -93,11 +93,12 @@ test("a message that crashes its consumers becomes a dead letter, and its neighb
       crashes++;
       member = await harness.pull(ref, { maxMessages: 50 });
     } else {
-      expect(member.holding.map(({ attempt }) => attempt)).toEqual([1]);
+      expect(member.holding.filter(({ attempt }) => attempt !== 1)).toEqual([]);
       await member.ack();
     }
   }
-  expect(crashes).toBe(4);
+  // Among 20, 20, 10, 5 and 3 messages, as one of 2, and then alone for each attempt.
+  expect(crashes).toBe(9);
   expect(await backlog()).toMatchObject({ ready: 0n, retrying: 0n, dead: 1n });
   expect((await harness.shard.listDeadLetters(ref, select(), firstPage)).deadLetters).toMatchObject([
     { message: { offset: 7n } },
@@ -128,10 +129,10 @@ test("a member that stops reading is sent nothing, little is read for it, and ot
   const { harness, topic, ref, send } = await setUp({ order: Order.NONE });
   const stuck = await harness.pull(ref, { maxMessages: 1000 });
   stuck.setReading(false);
-  const reads = vi.spyOn(Feed.prototype, "append");
+  const reads = vi.spyOn(QueueScan.prototype, "supply");
   await send(times(100, () => ({ body: Buffer.alloc(50_000) })));
   expect(stuck.received).toEqual([]);
-  expect(reads.mock.calls.flatMap(([runs]) => runs).length).toBeLessThan(25);
+  expect(reads.mock.calls.flatMap(([{ runs }]) => runs).length).toBeLessThan(25);
   reads.mockRestore();
   const other = await harness.pull(await harness.group(topic, { name: "audit" }), {
     maxMessages: 1000,

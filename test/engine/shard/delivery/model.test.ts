@@ -1,11 +1,10 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { Backlog } from "../../../../src/engine/shard/delivery/dispatch/backlog.js";
-import { LogWalk } from "../../../../src/engine/shard/delivery/dispatch/log-walk.js";
 import { Member } from "../../../../src/engine/shard/delivery/dispatch/member.js";
-import { ReadAhead } from "../../../../src/engine/shard/delivery/dispatch/read-ahead.js";
-import { Rereader } from "../../../../src/engine/shard/delivery/dispatch/rereader.js";
+import { Rereads } from "../../../../src/engine/shard/delivery/dispatch/rereads.js";
 import { Roster } from "../../../../src/engine/shard/delivery/dispatch/roster.js";
 import { QueueDraft } from "../../../../src/engine/state/groups/progress-draft.js";
+import { RecordingMember } from "../../../support/shard-harness.js";
 import { simulate } from "./simulation.js";
 
 const QUICK_SEEDS = 25;
@@ -21,8 +20,8 @@ afterEach(() => void vi.restoreAllMocks());
 test("random steps keep order, budgets and counts, lose nothing, and drain", { timeout: SEEDS * 5000 }, async () => {
   const rarePaths = {
     parking: vi.spyOn(QueueDraft.prototype, "park"),
-    refilling: vi.spyOn(Rereader.prototype, "wantRefill"),
-    rereading: vi.spyOn(Rereader.prototype, "reload"),
+    refilling: vi.spyOn(Rereads.prototype, "supplyKey"),
+    rereading: vi.spyOn(Rereads.prototype, "supplyRuns"),
     suspects: vi.spyOn(Roster.prototype, "chooseForSuspect"),
   };
   await simulateAll(QUICK_SEEDS);
@@ -32,48 +31,36 @@ test("random steps keep order, budgets and counts, lose nothing, and drain", { t
   await simulateAll(SEEDS, QUICK_SEEDS);
 });
 
-test("the same holds when runs come from a walk along the log", { timeout: SEEDS * 5000 }, async () => {
-  vi.spyOn(ReadAhead.prototype, "isWalkWorthTrying").mockImplementation(function (this: ReadAhead) {
-    return this["wanting"].size > 0 && this["walk"] === undefined && this["readsBeforeWalk"] < 1024;
-  });
-  const steps = vi.spyOn(LogWalk.prototype, "step");
-  await simulateAll(Math.ceil(SEEDS / 2));
-  expect(steps.mock.calls.length).toBeGreaterThan(100);
-});
-
 const sabotage: [string, RegExp, () => unknown][] = [
   [
     "a follower goes to a client that does not keep the sequence",
     /two live leases/,
-    () => vi.spyOn(Roster.prototype, "mayFollow").mockImplementation((member) => member.takesHead),
+    () => vi.spyOn(Roster.prototype, "mayFollow").mockImplementation((member) => member.takesHead()),
   ],
   [
     "a rebuilt dispatcher forgets its failures and parked keys",
-    /skipped ahead|idle beside|never delivered/,
+    /skipped ahead|idle beside|never delivered|Broken invariant/,
     () => vi.spyOn(Backlog.prototype, "restore").mockReturnValue(),
   ],
   [
     "a parked key is never refilled",
     /idle beside|never delivered|ready/,
-    () => vi.spyOn(Rereader.prototype, "wantRefill").mockReturnValue(),
+    () => vi.spyOn(Rereads.prototype, "supplyKey").mockReturnValue(),
   ],
   [
     "progress under a parked key is not stored",
-    /brought back|ready/,
+    /brought back|ready|blocked/,
     () => vi.spyOn(QueueDraft.prototype, "unpark").mockReturnValue(),
   ],
   [
     "a member takes any number of suspects",
-    /a second suspect/,
-    () =>
-      vi.spyOn(Roster.prototype, "chooseForSuspect").mockImplementation(function (this: Roster) {
-        return this.choose();
-      }),
+    /too many suspects/,
+    () => vi.spyOn(Member.prototype, "takesSuspect").mockReturnValue(true),
   ],
   [
     "a member's budget is ignored",
     /over the budget|full stream/,
-    () => vi.spyOn(Member.prototype, "takesHead", "get").mockReturnValue(true),
+    () => vi.spyOn(RecordingMember.prototype, "roomMessages").mockReturnValue(1000),
   ],
 ];
 

@@ -29,6 +29,8 @@ export class Item {
   attempts = 0;
   retryAtMs = 0;
   suspect = false;
+  /** How many suspects a member may hold with this one. */
+  suspectLimit = Infinity;
   delivered = false;
   /** Some filter that was in force while it was open passes it; some does not. */
   wanted = false;
@@ -109,7 +111,10 @@ export class SubscriptionModel {
     check(nowMs >= item.retryAtMs, "before its backoff ended");
     const [held] = item.sequence.leases;
     check(!held || (held.holder === holder && holder.keepsSequence), "two live leases on a sequence");
-    check(!item.suspect || ![...holder.leases.values()].some((lease) => lease.item.suspect), "a second suspect");
+    if (item.suspect) {
+      const suspects = [item, ...suspectsOf(holder).map((lease) => lease.item)];
+      check(!suspects.some(({ suspectLimit }) => suspectLimit < suspects.length), "too many suspects");
+    }
     if (!item.late) {
       check(!item.ahead.some((ahead) => ahead.isOwed && !ahead.late && !ahead.lease), "skipped ahead");
       check(!item.sequence.leases.some((lease) => !lease.item.late && lease.item.sent.offset > offset), "overtaken");
@@ -160,10 +165,18 @@ export class SubscriptionModel {
 
   abandon(holder: Holder, lost: boolean): void {
     const leases = [...holder.leases.values()];
-    const suspect = leases.find(({ item }) => item.suspect);
-    if (lost) for (const { item } of leases) item.suspect = true;
-    if (lost && suspect) this.fail(suspect, { lost });
+    const suspects = suspectsOf(holder);
+    for (const { item } of lost ? leases : []) {
+      item.suspectLimit = item.suspect ? Math.ceil(suspects.length / 2) : Infinity;
+      item.suspect = true;
+    }
+    if (lost && suspects.length === 1 && this.isFirst(suspects[0]!)) this.fail(suspects[0]!, { lost });
     for (const lease of leases) this.recall(lease);
+  }
+
+  /** The limits of suspects are not stored. */
+  restart(): void {
+    for (const item of this.items) item.suspectLimit = Infinity;
   }
 
   redrive(item: Item): void {
@@ -230,6 +243,10 @@ export class SubscriptionModel {
     const { order } = this.world.settings;
     return order === Order.QUEUE ? `queue ${queue}` : order === Order.KEY ? orderKey : "";
   }
+}
+
+function suspectsOf(holder: Holder): Lease[] {
+  return [...holder.leases.values()].filter(({ item }) => item.suspect);
 }
 
 function forget({ item, holder, handle }: Lease): void {

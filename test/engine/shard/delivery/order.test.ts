@@ -1,7 +1,7 @@
 import { afterEach, expect, test, vi } from "vitest";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { Backlog } from "../../../../src/engine/shard/delivery/dispatch/backlog.js";
-import { Rereader } from "../../../../src/engine/shard/delivery/dispatch/rereader.js";
+import { Rereads } from "../../../../src/engine/shard/delivery/dispatch/rereads.js";
 import { bodyOf, select } from "../../../support/shard-harness.js";
 import { keyed, offsetsOf, ofKey, setUp, times } from "./setting.js";
 
@@ -56,7 +56,7 @@ test("a failing key with a long backlog holds up only itself, in bounded memory,
   const { harness, ref, send, describe } = await setUp({ backoffMs: [3_600_000n] });
   const count = 30_000;
   await send([...keyed("bad", count), ...keyed("good", 3)]);
-  const admit = vi.spyOn(Backlog.prototype, "admit");
+  const admit = vi.spyOn(Backlog.prototype, "add");
   let member = await harness.pull(ref, { maxMessages: 100, keepsSequence: true });
   await member.nack(member.holding.slice(0, 1), { error: "card declined" });
   expect((await harness.drain(member)).map(bodyOf)).toEqual(["good/0", "good/1", "good/2"]);
@@ -101,7 +101,7 @@ test.each([false, true])("a slow hot key does not starve the others (keeps seque
 test("many healthy keys are waited for through a hiccup, and not read a second time", async () => {
   const { harness, clock, ref, send } = await setUp();
   await send(times(30_000, (index) => ({ orderKey: `k${index % 500}` })));
-  const refills = vi.spyOn(Rereader.prototype, "wantRefill");
+  const refills = vi.spyOn(Rereads.prototype, "supplyKey");
   const member = await harness.pull(ref, { maxMessages: 4000, concurrency: 1000, keepsSequence: true });
   await clock.advance(1000);
   expect(await harness.drain(member)).toHaveLength(30_000);

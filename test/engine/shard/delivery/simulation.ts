@@ -361,6 +361,7 @@ class Simulation {
   private async restart(): Promise<void> {
     await this.rest();
     for (const player of this.players) this.dismiss(player, false);
+    for (const model of this.all) model.restart();
     await (this.chance(0.5) ? this.harness.restart() : this.harness.powerCut());
   }
 
@@ -382,6 +383,7 @@ class Simulation {
     }
     const problems = this.problems.splice(problemCount);
     for (const player of this.players) this.dismiss(player, false);
+    for (const model of this.all) model.restart();
     await harness.powerCut();
     await Promise.all(this.pending.splice(0));
     this.problems.splice(problemCount, Infinity, ...problems);

@@ -1,15 +1,18 @@
+/**
+ * The messages of one queue that the scan has gone past and that are not settled: which wait for what.
+ *
+ * A message is in `ready` or `deferred` exactly when it waits, its backoff is over, and nothing is ahead of it in its
+ * sequence. A failure outside any sequence is here only from when it is due; until then only stored progress has it.
+ */
 import { type Failure, FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
-import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
-import { DueHeap } from "../../../../common/util/due-heap.js";
+import { invariant } from "../../../../common/model/errors.js";
 import { Fifo } from "../../../../common/util/fifo.js";
-import type { Subscription } from "../../../state/groups/groups.js";
-import { ProgressDraft, type QueueDraft } from "../../../state/groups/progress-draft.js";
-import { afterFailedAttempt, isSequenced, type FailedAttempt } from "../../../state/groups/retry-policy.js";
-import { detach, type StoredMessage } from "../../../state/records/run.js";
-import type { Needs } from "../../parts.js";
-import type { GroupCounts } from "../../queries/counters.js";
-import { Entry, type Parking, Sequence } from "./entry.js";
-import type { Feed } from "./feed.js";
+import { RangeSet } from "../../../../common/util/range-set.js";
+import type { LeaseTerms } from "./lease-table.js";
+import { QueueScan } from "./queue-scan.js";
+import { copyMessage, type LoadedRun } from "./run-layout.js";
+import type { Scope } from "./scope.js";
+import { type Parking, Sequence, Waiting } from "./sequence.js";
 
 /** Past either count, a key's further messages are parked in the log, or the scan waits for a moment. */
 const SEQUENCE_WAITING_MAX = 1024;
@@ -19,377 +22,327 @@ export const PATIENCE_MS = 250;
 /** The fewer messages a key has waiting, the more of the log a refill reads for each, and the longer it is waited for. */
 const PATIENCE_MS_MAX = 4000;
 
-export interface BacklogListener {
-  /** Something in this feed was settled, so its scan may be able to go on. */
-  moved(feed: Feed): void;
-  wantsRefill(sequence: Sequence, parking: Parking): void;
-  exhausted(queue: number, offset: number): void;
+/** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
+export class Agenda {
+  /** In the order of their turns. */
+  readonly scans: Fifo<Backlog> = new Fifo();
+  readonly ready: Set<Backlog> = new Set();
+  readonly deferred: Set<Backlog> = new Set();
+  /** Leased sequences with waiting messages that their holder might take. */
+  readonly flowing: Map<Sequence, Backlog> = new Map();
+  readonly refills: Fifo<{ backlog: Backlog; sequence: Sequence; parking: Parking }> = new Fifo();
+  waitingCount: number = 0;
+  /** How many waiting messages are ready or deferred. */
+  readyCount: number = 0;
+  copyBytes: number = 0;
+  readonly pausedRuns: { bytes: number } = { bytes: 0 };
 }
 
-/**
- * The messages that a subscription's scan has taken up and that are not settled: which wait for what, and what each
- * change to them means for the stored progress.
- */
 export class Backlog {
-  /** Entries that may go out. An entry that no longer may is dropped when it reaches the front. */
-  readonly ready: Fifo<Entry> = new Fifo();
-  readonly suspects: Fifo<Entry> = new Fifo();
-  /** Leased sequences with messages waiting that their member might take. */
-  readonly flowing: Set<Sequence> = new Set();
-  private readonly retries: DueHeap<Entry> = new DueHeap((entry: Entry, dueMs: number): boolean => {
-    return !isOut(entry) && entry.dueMs === dueMs;
-  });
-  heldBytes: number = 0;
-  /** How many times an entry has been listed. */
-  offers: number = 0;
-  private waitingCount: number = 0;
-  private readonly deps: Needs<"journal" | "clock" | "counters"> & { budgetBytes(): number };
-  private readonly counts: GroupCounts;
-  private readonly subscription: Subscription;
-  private readonly listener: BacklogListener;
-  private readonly draft: ProgressDraft;
-  private readonly exhausted: Entry[] = [];
+  readonly scan: QueueScan;
+  /** "paused": the scan's next message cannot go out until something in this queue changes. */
+  state: "idle" | "scheduled" | "paused" | "closed" = "idle";
+  /** Without key tracking this is empty. */
+  readonly sequences: Map<string, Sequence> = new Map();
+  /** By offset. */
+  readonly waiting: Map<number, Waiting> = new Map();
+  readonly ready: RangeSet = new RangeSet();
+  /** Ready suspects that no member could take within their limit. */
+  readonly deferred: RangeSet = new RangeSet();
+  /** The retries that are leased, by offset. */
+  readonly retrying: Map<number, Sequence | undefined> = new Map();
 
-  constructor(deps: Backlog["deps"], subscription: Subscription, listener: BacklogListener) {
-    this.deps = deps;
-    this.subscription = subscription;
-    this.listener = listener;
-    this.counts = deps.counters.ofGroup(subscription.group);
-    this.draft = new ProgressDraft(subscription.group.id, subscription.member);
+  constructor(
+    private readonly scope: Scope,
+    private readonly agenda: Agenda,
+    readonly queue: number,
+  ) {
+    this.scan = new QueueScan(scope, queue, agenda.pausedRuns);
   }
 
   get isCrowded(): boolean {
-    return this.waitingCount >= WAITING_MAX || this.heldBytes >= this.deps.budgetBytes() / 2;
+    return this.agenda.waitingCount >= WAITING_MAX || this.agenda.copyBytes >= this.scope.budgetBytes / 2;
   }
 
-  /** When the next backoff ends by the wall clock, or Infinity. */
-  get nextRetryAtMs(): number {
-    return this.retries.nextDueMs;
+  /** Takes up the sequences that stored progress says are held up. */
+  restore(): void {
+    const { parked, failures } = this.scan.progress;
+    for (const { key, from, through } of parked.values())
+      this.sequenceOf(key).parking = { next: from, through, loadedCount: 0, isRefilling: false };
+    const blocking = [...failures.values()].filter(({ orderKey }) => this.scope.sequenceKey(orderKey) !== undefined);
+    for (const failure of blocking.sort((a, b) => a.offset - b.offset)) this.addFailure(failure);
+    this.reviewAll();
   }
 
-  draftOf(feed: Feed): QueueDraft {
-    return this.draft.of(feed.queue);
+  /** Gives the scan a turn in the next round. */
+  schedule(): void {
+    if (this.state === "scheduled" || this.state === "closed") return;
+    this.state = "scheduled";
+    this.agenda.scans.push(this);
   }
 
-  /** Writes what has been decided. Until then, stored progress lags behind the entries. */
-  write(): void {
-    this.deps.journal.write(this.draft.take());
-    for (const { feed, offset } of this.exhausted.splice(0)) this.listener.exhausted(feed.queue, offset);
+  sequenceOf(key: string): Sequence {
+    let sequence = this.sequences.get(key);
+    if (!sequence) this.sequences.set(key, (sequence = new Sequence(key)));
+    return sequence;
   }
 
-  /** The key that a message's sequence goes by, if it is in one. */
-  sequenceKey(orderKey: string): string | undefined {
-    const { settings } = this.subscription.group;
-    if (!isSequenced(settings, orderKey)) return undefined;
-    return settings.order === Order.QUEUE ? "" : orderKey;
+  /** Retention has removed the message. A redriven one has a copy in its dead letter. */
+  isTrimmed(offset: number, failure: Failure | undefined): boolean {
+    return offset < this.scan.source.earliest && !failure?.deadLetter;
   }
 
-  /** Takes up what stored progress says is pending in a new feed. */
-  restore(feed: Feed): void {
-    const { parked, failures } = feed.progress;
-    for (const { key, from, through } of parked.values()) {
-      this.sequenceOf(feed, key).parking = { next: from, through, entries: 0, refilling: false };
-    }
-    for (const offset of [...failures.keys()].sort((a, b) => a - b)) this.reconcile(feed, offset);
+  /** How many suspects a member may hold with this message, or 0 if it is no suspect. */
+  suspectLimitAt(offset: number): number {
+    const { suspects } = this.scan.progress;
+    return !suspects.isEmpty && suspects.has(offset) ? this.scope.suspectLimits.of(this.queue, offset) : 0;
   }
 
-  /** Adds a waiting entry. The caller leases it, or calls `offer`. */
-  admit(feed: Feed, offset: number, orderKey: string, sequence?: Sequence): Entry {
-    const entry = new Entry(feed, offset, orderKey);
-    const { suspects } = feed.progress;
-    entry.suspect = !suspects.isEmpty && suspects.has(offset);
-    const key = sequence ? undefined : this.sequenceKey(orderKey);
-    (key === undefined ? sequence : this.sequenceOf(feed, key))?.add(entry);
-    this.waitingCount++;
-    return entry;
+  /** Adds a waiting message at its place in its sequence, and offers it if it is first. */
+  add(offset: number, sequence: Sequence | undefined, failure?: Failure, isParked: boolean = false): Waiting {
+    const [first, last] = [sequence?.waiting.at(0), sequence?.waiting.at(Math.max(0, sequence.waiting.size - 1))];
+    const message = this.append(offset, sequence, failure, isParked);
+    if (last && last.offset > offset) sequence!.sortWaiting();
+    if (first && first.offset > offset) this.unlist(first);
+    this.offer(message);
+    return message;
   }
 
-  /** Keeps a waiting entry's message, if there is room or it is `needed` now. */
-  hold(entry: Entry, message: StoredMessage, needed: boolean = false): void {
-    const bytes = message.end - message.start;
-    if (entry.message || (!needed && this.heldBytes + bytes > this.deps.budgetBytes())) return;
-    entry.message = detach(message);
-    this.heldBytes += bytes;
+  /** A lease has ended without an outcome. If the message is in a sequence, sort and review that afterwards. */
+  addReturned(offset: number, sequence: Sequence | undefined, { failure, isParked }: LeaseTerms): void {
+    if (failure) this.retrying.delete(offset);
+    const message = this.append(offset, sequence, failure, isParked);
+    if (!sequence) this.offer(message);
   }
 
-  /** A waiting entry is being leased. */
-  leave(entry: Entry): void {
-    this.unhold(entry);
-    entry.sequence?.advance();
-    this.waitingCount--;
-    this.writeIfFull();
+  addFailure(failure: Failure): void {
+    const key = this.scope.sequenceKey(failure.orderKey);
+    if (key !== undefined) this.add(failure.offset, this.sequenceOf(key), failure);
+    else if (failure.state === FailureState.RETRYING) this.scheduleRetry(failure);
+  }
+
+  /** Follows a change that an operator, a trim or dead-lettering made to a stored failure. */
+  reconcile(offset: number): void {
+    if (this.retrying.has(offset)) return;
+    const failure = this.scan.progress.failures.get(offset);
+    const message = this.waiting.get(offset);
+    if (!message) return failure && this.addFailure(failure);
+    if (!failure) return message.failure && this.remove(message);
+    message.failure = failure;
+    this.offer(message);
+  }
+
+  /** The backoff of a stored failure is over. */
+  addDue(failure: Failure): void {
+    const { offset } = failure;
+    if (this.waiting.has(offset)) this.reconcile(offset);
+    else if (!this.retrying.has(offset)) this.add(offset, undefined, failure);
   }
 
   /** Puts a scanned message behind its key. False if the scan should rather wait for that key to move. */
-  holdBack(sequence: Sequence, message: StoredMessage, nowMs: number): boolean {
-    const { feed, key, parking, firstWaiting, head } = sequence;
-    const { offset } = message;
+  holdBack(sequence: Sequence, loaded: LoadedRun, offset: number): boolean {
+    const { parking, waiting } = sequence;
     let parks: boolean;
     if (parking) parks = offset > parking.through;
-    else if (head!.failure && !head!.member) parks = true;
+    else if (sequence.isBlocked && !sequence.holder) parks = true;
     else {
-      parks = firstWaiting !== undefined && (this.isCrowded || sequence.waitingCount >= SEQUENCE_WAITING_MAX);
-      const patienceMs = Math.min((PATIENCE_MS * SEQUENCE_WAITING_MAX) / sequence.waitingCount, PATIENCE_MS_MAX);
-      if (parks && nowMs - firstWaiting!.sinceMs < patienceMs) return false;
+      parks = waiting.size > 0 && (this.isCrowded || waiting.size >= SEQUENCE_WAITING_MAX);
+      const patienceMs = Math.min((PATIENCE_MS * SEQUENCE_WAITING_MAX) / waiting.size, PATIENCE_MS_MAX);
+      if (parks && this.scope.now.monotonicMs - waiting.at(0)!.sinceMs < patienceMs) return false;
     }
-    if (parks) {
-      (sequence.parking ??= { next: offset, through: offset, entries: 0, refilling: false }).through = offset;
-      this.draftOf(feed).park(key, offset);
-      this.considerRefill(sequence);
-      this.writeIfFull();
+    if (!parks) {
+      this.keepCopy(this.add(offset, sequence), loaded);
       return true;
     }
-    const entry = this.admit(feed, offset, key, sequence);
-    entry.sinceMs = nowMs;
-    this.hold(entry, message);
-    if (entry.isFirst) this.offer(entry);
+    (sequence.parking ??= { next: offset, through: offset, loadedCount: 0, isRefilling: false }).through = offset;
+    this.scope.outbox.change(this.queue).park(sequence.key, offset);
+    this.scope.outbox.endAppendIfFull();
+    this.considerRefill(sequence);
     return true;
   }
 
-  /** Lists a waiting entry as ready, now or when its backoff ends, if nothing is ahead of it. */
-  offer(entry: Entry): void {
-    if (entry.listed || isOut(entry) || !entry.isFirst) return;
-    const { failure } = entry;
-    if (failure && failure.state !== FailureState.RETRYING) return;
-    if (failure && failure.retryAtMs > this.deps.clock.wallMs()) {
-      if (entry.dueMs !== failure.retryAtMs) this.retries.push((entry.dueMs = failure.retryAtMs), entry);
-      return;
-    }
-    entry.dueMs = Infinity;
-    entry.listed = true;
-    this.offers++;
-    (entry.suspect ? this.suspects : this.ready).push(entry);
+  /** Keeps a waiting message's bytes if there is room, or if it `isNeeded` now. */
+  keepCopy(message: Waiting, loaded: LoadedRun, isNeeded: boolean = false): void {
+    const { offset } = message;
+    const bytes = loaded.layout.bytesBetween(offset, offset + 1);
+    if (message.copy || (!isNeeded && this.agenda.copyBytes + bytes > this.scope.budgetBytes)) return;
+    message.copy = copyMessage(loaded, offset);
+    this.agenda.copyBytes += message.copy.run.record.length;
   }
 
-  offerRetries(): void {
-    const wallMs = this.deps.clock.wallMs();
-    for (let entry = this.retries.takeDue(wallMs); entry; entry = this.retries.takeDue(wallMs)) {
-      entry.dueMs = Infinity;
-      this.offer(entry);
-    }
+  /** A waiting message is being leased. */
+  take(message: Waiting): void {
+    const { offset, sequence, failure } = message;
+    invariant(!sequence || sequence.waiting.shift() === message, "a message was leased out of order");
+    this.forget(message);
+    if (!failure) return;
+    this.retrying.set(offset, sequence);
+    if (sequence) sequence.isRetrying = true;
   }
 
-  /** The first entry of a list that may still go out. */
-  front(list: Fifo<Entry>): Entry | undefined {
-    for (let entry = list.at(0); entry; entry = list.at(0)) {
-      if (!isOut(entry) && entry.isFirst) return entry;
-      list.shift()!.listed = false;
-    }
-    return undefined;
+  defer(offset: number): void {
+    this.ready.remove(offset, offset + 1);
+    this.deferred.add(offset, offset + 1);
+    this.agenda.deferred.add(this);
   }
 
-  /** The entry's member has acknowledged it. It is first in its sequence. */
-  acknowledge(entry: Entry): void {
-    const member = entry.member!;
-    this.counts.acknowledged++;
-    member.takeBack(entry, "settled");
-    if (entry.next?.member) member.heads++;
-    this.settle(entry);
-    this.remove(entry, false);
-    this.writeIfFull();
+  /** Records that a message is neither queued nor a failure any more. */
+  recordSettled(offset: number, sequence: Sequence | undefined, was: Omit<LeaseTerms, "suspectLimit">): void {
+    const { outbox } = this.scope;
+    if (was.failure) {
+      outbox.change(this.queue).resolved.push(offset);
+      this.retrying.delete(offset);
+    } else if (was.isParked) {
+      outbox.change(this.queue).unpark(sequence!.key, offset + 1, 1, false);
+      sequence!.parking!.loadedCount--;
+    } else outbox.pass(this.queue, offset, offset + 1);
   }
 
-  /** Counts a failed attempt of a leased entry that is first in its sequence. */
-  fail(entry: Entry, failedAttempt: FailedAttempt, how: "settled" | "withdrawn", lost: boolean = false): void {
-    const { feed } = entry;
-    const failure = afterFailedAttempt(
-      this.subscription.group.settings,
-      entry,
-      entry.failure,
-      failedAttempt,
-      this.deps.clock.wallMs(),
-    );
-    this.counts.failed++;
-    this.takeBack(entry, how);
-    if (!entry.failure) this.pass(entry);
-    if (!lost) this.clearSuspect(entry);
-    this.draftOf(feed).setFailure(failure);
-    entry.failure = failure;
-    feed.failed.set(entry.offset, entry);
-    if (failure.state === FailureState.EXHAUSTED) this.exhausted.push(entry);
-    this.offer(entry);
-    if (entry.sequence) this.review(entry.sequence);
-    this.listener.moved(feed);
-    this.writeIfFull();
+  clearSuspects(start: number, end: number): void {
+    this.scope.outbox.change(this.queue).trusted.add(start, end);
+    this.scope.suspectLimits.forget(this.queue, start, end);
   }
 
-  /** Ends an entry's lease at no cost in attempts. */
-  recall(entry: Entry, how: "released" | "withdrawn"): void {
-    this.takeBack(entry, how);
-    this.offer(entry);
+  /** Drops a ready message that could not be read. A trim has counted its own as missed, and damage is counted here. */
+  lose(message: Waiting): void {
+    const { offset, sequence, failure } = message;
+    if (this.isTrimmed(offset, failure)) return this.remove(message);
+    this.recordSettled(offset, sequence, message);
+    this.clearSuspects(offset, offset + 1);
+    this.scope.outbox.miss(this.queue, offset, offset + 1);
+    sequence?.removeWaiting(message);
+    this.forget(message);
+    if (sequence) this.review(sequence);
   }
 
-  markSuspect(entry: Entry): void {
-    entry.suspect = true;
-    this.draftOf(entry.feed).suspected.add(entry.offset, entry.offset + 1);
+  /** Drops what a trim has removed, so that nothing waits behind it. No lease may be left on such a message. */
+  dropTrimmed(): void {
+    const { earliest } = this.scan.source;
+    const gone = [...this.waiting.values()].filter(({ offset, failure }) => this.isTrimmed(offset, failure));
+    for (const message of gone.sort((a, b) => a.offset - b.offset)) this.detach(message);
+    for (const { parking } of this.sequences.values())
+      if (parking && parking.through < earliest) parking.next = parking.through + 1;
+    this.reviewAll();
+    this.schedule();
   }
 
-  /** Drops a waiting entry whose message is gone. A trim has counted its own; damage is counted here. */
-  lose(entry: Entry, cause: "trimmed" | "damaged"): void {
-    if (cause === "damaged") {
-      this.settle(entry);
-      this.draftOf(entry.feed).miss(entry.offset, entry.offset + 1);
-    }
-    this.remove(entry, true);
-  }
-
-  /** Drops what a trim has taken from a feed's sequences, so that nothing new waits behind it. */
-  dropTrimmed(feed: Feed): void {
-    for (const sequence of [...feed.sequences.values()]) {
-      const { parking } = sequence;
-      const gone: Entry[] = [];
-      for (let entry = sequence.firstWaiting; entry && feed.isTrimmed(entry.offset); entry = entry.next) {
-        if (entry.isTrimmed) gone.push(entry);
-      }
-      if (parking && feed.isTrimmed(parking.through)) {
-        sequence.parking = { ...parking, next: parking.through + 1 };
-        this.review(sequence);
-      }
-      for (const entry of gone) this.lose(entry, "trimmed");
-    }
-  }
-
-  /** Follows a change that an operator, a trim or a burial made to a stored failure. */
-  reconcile(feed: Feed, offset: number): void {
-    const failure: Failure | undefined = feed.progress.failures.get(offset);
-    let entry = feed.failed.get(offset);
-    if (entry?.member) return;
-    if (!failure) return entry && this.remove(entry, true);
-    if (!entry) feed.failed.set(offset, (entry = this.admit(feed, offset, failure.orderKey)));
-    entry.failure = failure;
-    entry.suspect = feed.progress.suspects.has(offset);
-    this.offer(entry);
-  }
-
-  /** Forgets everything of these feeds, whose leases have been recalled. */
-  discard(feeds: ReadonlySet<Feed>): void {
-    if (feeds.size === 0) return;
-    const forget = (entry: Entry): void => {
-      if (entry.gone || !feeds.has(entry.feed)) return;
-      entry.gone = true;
-      this.unhold(entry);
-      this.waitingCount--;
-    };
-    for (const list of [this.ready, this.suspects])
-      for (let index = 0; index < list.size; index++) forget(list.at(index)!);
-    for (const { failed, sequences } of feeds) {
-      failed.forEach(forget);
-      for (const sequence of sequences.values()) {
-        for (let entry = sequence.head; entry; entry = entry.next) forget(entry);
-        this.flowing.delete(sequence);
-      }
-    }
+  reviewAll(): void {
+    for (const sequence of [...this.sequences.values()]) this.review(sequence);
   }
 
   /** Does whatever a sequence needs after it has changed. */
   review(sequence: Sequence): void {
-    const { feed, key, head } = sequence;
-    if (head?.failure && !head.member && head.next) this.shed(sequence, head, head.next);
-    const { parking } = sequence;
-    if (parking && parking.entries === 0 && parking.next > parking.through) {
-      sequence.parking = undefined;
-      this.draftOf(feed).unpark(key, parking.next, 0, false);
-      // One record cannot say that a key's parking ended and then began again.
-      this.write();
-      if (feed.state === "paused") this.listener.moved(feed);
-    }
-    this.considerRefill(sequence);
-    if (!head) {
-      if (!sequence.parking) feed.sequences.delete(key);
-    } else if (!head.member) this.offer(head);
-    else if (sequence.firstWaiting && head.member.options.keepsSequence) this.flowing.add(sequence);
+    const { holder, waiting } = sequence;
+    if (!holder && waiting.size > 1 && sequence.isBlocked) this.parkBehindFailure(sequence);
+    if (sequence.parking) this.reviewParking(sequence, sequence.parking);
+    const first = waiting.at(0);
+    if (holder) {
+      if (first && holder.options.keepsSequence) this.agenda.flowing.set(sequence, this);
+    } else if (first) this.offer(first);
+    else if (!sequence.parking) this.sequences.delete(sequence.key);
+    if (this.state === "paused") this.schedule();
   }
 
-  private writeIfFull(): void {
-    if (this.draft.isFull) this.write();
+  /** Forgets everything, for a seek. The caller ends the queue's leases. */
+  close(): void {
+    this.state = "closed";
+    this.scan.dropRuns();
+    for (const message of [...this.waiting.values()]) this.forget(message);
+    for (const sequence of this.sequences.values()) {
+      if (sequence.holder) sequence.removeLeasesFrom(sequence.leased.at(0)!);
+      sequence.parking = undefined;
+    }
+  }
+
+  private append(offset: number, sequence: Sequence | undefined, failure?: Failure, isParked = false): Waiting {
+    invariant(!this.waiting.has(offset), "a message waits twice");
+    const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
+    this.waiting.set(offset, message);
+    this.agenda.waitingCount++;
+    sequence?.waiting.push(message);
+    return message;
+  }
+
+  /** Makes a waiting message ready, now or when its backoff ends, if nothing is ahead of it. */
+  private offer(message: Waiting): void {
+    const { offset, sequence, failure } = message;
+    if (sequence && (sequence.holder || sequence.waiting.at(0) !== message)) return;
+    if (failure && failure.state !== FailureState.RETRYING) return;
+    if (this.ready.has(offset) || this.deferred.has(offset)) return;
+    if (failure && failure.retryAtMs > this.scope.now.wallMs) return this.scheduleRetry(failure);
+    this.ready.add(offset, offset + 1);
+    this.agenda.ready.add(this);
+    this.agenda.readyCount++;
+  }
+
+  private unlist({ offset }: Waiting): void {
+    const list = this.ready.has(offset) ? this.ready : this.deferred.has(offset) ? this.deferred : undefined;
+    if (!list) return;
+    list.remove(offset, offset + 1);
+    this.agenda.readyCount--;
+  }
+
+  private scheduleRetry(failure: Failure): void {
+    this.scope.outbox.emit({ kind: "scheduleRetry", queue: this.queue, failure });
+  }
+
+  private dropCopy(message: Waiting): void {
+    this.agenda.copyBytes -= message.copy?.run.record.length ?? 0;
+    message.copy = undefined;
+  }
+
+  /** Leaves the message's sequence to the caller. */
+  private forget(message: Waiting): void {
+    this.unlist(message);
+    this.dropCopy(message);
+    this.waiting.delete(message.offset);
+    this.agenda.waitingCount--;
+  }
+
+  private detach(message: Waiting): void {
+    if (message.isParked) message.sequence!.parking!.loadedCount--;
+    message.sequence?.removeWaiting(message);
+    this.forget(message);
+  }
+
+  /** Drops a message that stored progress no longer has. */
+  private remove(message: Waiting): void {
+    this.detach(message);
+    this.scope.suspectLimits.forget(this.queue, message.offset, message.offset + 1);
+    if (message.sequence) this.review(message.sequence);
+  }
+
+  private reviewParking(sequence: Sequence, { loadedCount, next, through }: Parking): void {
+    if (loadedCount > 0 || next <= through) return this.considerRefill(sequence);
+    sequence.parking = undefined;
+    this.scope.outbox.change(this.queue).unpark(sequence.key, next, 0, false);
+    // One record cannot say that a key's parking ended and then began again.
+    this.scope.outbox.endAppend();
   }
 
   private considerRefill(sequence: Sequence): void {
-    const { parking, feed, head, waitingCount } = sequence;
-    if (!parking || parking.refilling || parking.next > parking.through || !feed.caughtUp) return;
-    if (head?.failure || waitingCount > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return;
-    parking.refilling = true;
-    this.listener.wantsRefill(sequence, parking);
+    const { parking, waiting } = sequence;
+    if (!parking || parking.isRefilling || parking.next > parking.through || !this.scan.isCaughtUp) return;
+    if (sequence.isBlocked || waiting.size > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return;
+    parking.isRefilling = true;
+    this.agenda.refills.push({ backlog: this, sequence, parking });
   }
 
-  /** Parks the entries behind a failed one. They may wait for hours, and others need the room. */
-  private shed(sequence: Sequence, head: Entry, first: Entry): void {
-    const { feed, key, parking } = sequence;
-    const behind: Entry[] = [];
-    for (let entry: Entry | undefined = first; entry; entry = entry.next) behind.push(entry);
-    for (const entry of behind) this.unhold(entry);
-    // A parked stretch can hold only messages of one key that are all still to come, and in the queue.
-    if (key === "" || !feed.caughtUp || behind.some(({ failure }) => failure) || first.isTrimmed) return;
-    for (const entry of behind) {
-      if (!entry.parked) this.draftOf(feed).park(key, entry.offset);
-      entry.gone = true;
+  /** Parks the messages behind a failed one. They may wait for hours, and others need the room. */
+  private parkBehindFailure(sequence: Sequence): void {
+    const { key, parking } = sequence;
+    const [head, ...behind] = sequence.waiting.toArray();
+    for (const message of behind) this.dropCopy(message);
+    const next = behind[0]!.offset;
+    // A parked range can hold only messages of one key that are all still to come, and still in the queue.
+    if (key === "" || !this.scan.isCaughtUp || behind.some(({ failure }) => failure)) return;
+    if (this.isTrimmed(next, undefined)) return;
+    for (const message of behind) {
+      if (!message.isParked) this.scope.outbox.change(this.queue).park(key, message.offset);
+      this.forget(message);
     }
-    this.waitingCount -= behind.length;
-    sequence.cutAfter(head);
+    sequence.waiting.replace([head!]);
     const through = Math.max(parking?.through ?? 0, behind.at(-1)!.offset);
-    sequence.parking = { next: first.offset, through, entries: 0, refilling: false };
+    sequence.parking = { next, through, loadedCount: 0, isRefilling: false };
   }
-
-  private sequenceOf(feed: Feed, key: string): Sequence {
-    let sequence = feed.sequences.get(key);
-    if (!sequence) feed.sequences.set(key, (sequence = new Sequence(feed, key)));
-    return sequence;
-  }
-
-  /** Ends an entry's lease, and those behind it in its sequence. They all wait again. */
-  private takeBack(entry: Entry, how: "settled" | "released" | "withdrawn"): void {
-    const member = entry.member!;
-    const nowMs = this.deps.clock.monotonicMs();
-    let count = 0;
-    for (let at: Entry | undefined = entry; at?.member; at = at.next, count++) {
-      member.takeBack(at, at === entry ? how : "withdrawn");
-      at.sinceMs = nowMs;
-    }
-    entry.sequence?.rewind(entry, count);
-    this.waitingCount += count;
-  }
-
-  private settle(entry: Entry): void {
-    if (entry.failure) this.draftOf(entry.feed).resolved.push(entry.offset);
-    else this.pass(entry);
-    this.clearSuspect(entry);
-  }
-
-  /** Takes it out of the scan's care, or its parked key's. */
-  private pass(entry: Entry): void {
-    if (entry.parked) this.draftOf(entry.feed).unpark(entry.orderKey, entry.offset + 1, 1, false);
-    else this.draft.pass(entry.feed.queue, entry.offset);
-    this.unpark(entry);
-  }
-
-  private unpark(entry: Entry): void {
-    if (entry.parked) entry.sequence!.parking!.entries--;
-    entry.parked = false;
-  }
-
-  private clearSuspect(entry: Entry): void {
-    if (entry.suspect) this.draftOf(entry.feed).trusted.add(entry.offset, entry.offset + 1);
-    entry.suspect = false;
-  }
-
-  private unhold(entry: Entry): void {
-    if (entry.message) this.heldBytes -= entry.message.end - entry.message.start;
-    entry.message = undefined;
-  }
-
-  private remove(entry: Entry, wasWaiting: boolean): void {
-    const { feed, sequence } = entry;
-    entry.gone = true;
-    this.unhold(entry);
-    this.unpark(entry);
-    if (wasWaiting) this.waitingCount--;
-    if (entry.failure) feed.failed.delete(entry.offset);
-    sequence?.remove(entry, wasWaiting);
-    if (sequence) this.review(sequence);
-    if (feed.state === "paused") this.listener.moved(feed);
-  }
-}
-
-function isOut(entry: Entry): boolean {
-  return entry.gone || entry.member !== undefined;
 }

@@ -1,177 +1,240 @@
-import type { Stretch } from "../../../state/jumps.js";
+/**
+ * Decides which messages go to which member: those that have waited first, then new ones in offset order, each queue in
+ * turn. New messages are leased as whole ranges, unless a filter, a suspect or a tracked key calls for a look at each.
+ */
 import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
-import { Fifo } from "../../../../common/util/fifo.js";
-import type { GroupState } from "../../../state/groups/groups.js";
-import { orderKeyOf } from "../../../state/records/message-fields.js";
-import type { StoredMessage } from "../../../state/records/run.js";
-import type { Backlog } from "./backlog.js";
-import type { Entry } from "./entry.js";
-import type { Feed, Loss } from "./feed.js";
+import type { RangeSet } from "../../../../common/util/range-set.js";
+import { passAll } from "../../../state/filter/message-filter.js";
+import { type Backlog, PATIENCE_MS } from "./backlog.js";
+import type { Backlogs } from "./backlogs.js";
+import { FIRST_DELIVERY, type LeaseTerms } from "./lease-table.js";
 import type { Member } from "./member.js";
-import type { ReadAhead } from "./read-ahead.js";
-import type { Rereader } from "./rereader.js";
+import type { Rereads } from "./rereads.js";
 import type { Roster } from "./roster.js";
+import { type LoadedRun, messageAt } from "./run-layout.js";
+import type { Scope } from "./scope.js";
+import type { Sequence, Waiting } from "./sequence.js";
 
-/** How many messages of one queue are looked at before the next queue has its turn. */
+/** A queue's turn ends with the run in which it reaches this many messages. */
 const TURN_MESSAGES = 256;
+/** A round ends when it has leased this many bytes, so that its responses go out and the members' room is read again. */
+const ROUND_BYTES = 512 * 1024;
+/** What looking at one message counts for in a round. */
+const LOOK_BYTES = 64;
 
-/** Why a feed's turn ended. "full": no member has room. */
+/** Why a queue's turn ended. "full": no member has room. */
 type Stop = "turn" | "empty" | "paused" | "full";
 
-/** Decides which message goes to which member: those that have waited first, then new ones in offset order. */
 export class Handout {
-  /** Feeds whose scan waits for a busy key or for failures to clear, and is to look again soon. */
-  readonly impatient: Set<Feed> = new Set();
-  private readonly parts: {
-    group: GroupState;
-    backlog: Backlog;
-    roster: Roster;
-    readAhead: ReadAhead;
-    rereader: Rereader;
-  };
-  private readonly feeds: Fifo<Feed> = new Fifo();
-  private nowMs: number = 0;
+  /** The reader has taken its runs back, so nothing is read until a member has room. */
+  awaitsRoom: boolean = false;
+  /** Queues whose scan waits for a busy key or for failures to clear, and when they look again. */
+  private readonly impatient: Set<Backlog> = new Set();
+  private lookAgainAtMs: number = Infinity;
+  private bytesLeft: number = 0;
   private timeoutMs: number = 0;
+  /** Neighbours with the very same terms share a lease. */
+  private suspectTerms: LeaseTerms = FIRST_DELIVERY;
 
-  constructor(parts: Handout["parts"]) {
-    this.parts = parts;
-  }
+  constructor(
+    private readonly scope: Scope,
+    private readonly roster: Roster,
+    private readonly backlogs: Backlogs,
+    private readonly rereads: Rereads,
+  ) {}
 
-  /** Gives a feed a turn in the next round. */
-  list(feed: Feed): void {
-    if (feed.state === "listed" || feed.state === "closed") return;
-    feed.state = "listed";
-    this.feeds.push(feed);
-  }
-
-  /** True if the scan has listed entries, which need another round. */
-  round(nowMs: number): boolean {
-    const { group, backlog, roster, readAhead } = this.parts;
-    this.nowMs = nowMs;
-    this.timeoutMs = Number(group.settings.ackTimeoutMs);
+  /** When the next round is due even if nothing happens. Now, if this one left work undone. */
+  round(): number {
+    const { scope, roster, backlogs } = this;
+    const { agenda } = backlogs;
+    const nowMs = scope.now.monotonicMs;
+    this.timeoutMs = Number(scope.subscription.group.settings.ackTimeoutMs);
+    this.bytesLeft = ROUND_BYTES;
     roster.survey(nowMs);
-    const suspectsServed = this.serve(backlog.suspects);
-    const readyServed = suspectsServed && this.serve(backlog.ready);
+    backlogs.adjustTracking();
+    if (this.lookAgainAtMs <= nowMs) this.lookAgain();
+    for (const backlog of agenda.deferred) if (!this.serve(backlog, backlog.deferred, agenda.deferred)) break;
+    for (const backlog of agenda.ready) if (!this.serve(backlog, backlog.ready, agenda.ready)) break;
     this.serveFollowers();
-    const { offers } = backlog;
-    // New messages do not overtake waiting ones that only need reading.
-    while (readyServed && this.feeds.size > 0) {
-      const feed = this.feeds.at(0)!;
-      const { next } = feed;
-      const stop = feed.state === "closed" ? undefined : this.scan(feed);
-      // A feed that found no room at all keeps its turn, or rounds that come in pairs would starve it.
-      if (stop === "full" && feed.next === next) break;
-      this.feeds.shift();
-      if (!stop) continue;
-      feed.state = stop === "paused" ? "paused" : "idle";
-      if (stop === "turn" || stop === "full") this.list(feed);
-      readAhead.review(feed);
-      if (stop === "full") break;
-    }
-    return backlog.offers !== offers;
+    const { readyCount } = agenda;
+    this.scanQueues();
+    this.rereads.start();
+    if (this.bytesLeft <= 0 || agenda.readyCount > readyCount) return nowMs;
+    return Math.min(this.lookAgainAtMs, roster.recallPrefetched(nowMs));
   }
 
-  /** False if the list's front is being read. */
-  private serve(list: Fifo<Entry>): boolean {
-    const { backlog, roster, rereader } = this.parts;
-    for (let entry = backlog.front(list); entry; entry = backlog.front(list)) {
-      if (entry.isTrimmed) {
-        backlog.lose(entry, "trimmed");
+  private lookAgain(): void {
+    for (const backlog of this.impatient) backlog.schedule();
+    this.impatient.clear();
+    this.lookAgainAtMs = Infinity;
+  }
+
+  private pauseBriefly(backlog: Backlog): Stop {
+    this.impatient.add(backlog);
+    this.lookAgainAtMs = Math.min(this.lookAgainAtMs, this.scope.now.monotonicMs + PATIENCE_MS / 2);
+    return "paused";
+  }
+
+  /** Leases a queue's ready or deferred messages. False if no more can go out in this round. */
+  private serve(backlog: Backlog, list: RangeSet, queues: Set<Backlog>): boolean {
+    const { roster } = this;
+    while (!list.isEmpty) {
+      if (this.bytesLeft <= 0) return false;
+      const message = backlog.waiting.get(list.nextPresent(0))!;
+      const { offset, sequence, failure, copy } = message;
+      this.bytesLeft -= LOOK_BYTES;
+      if (backlog.isTrimmed(offset, failure)) {
+        backlog.lose(message);
         continue;
       }
-      const member = entry.suspect ? roster.chooseForSuspect() : roster.choose();
-      if (!member) return true;
-      if (!entry.message) {
-        rereader.reload(list);
-        return false;
+      const suspectLimit = backlog.suspectLimitAt(offset);
+      const member = suspectLimit > 0 ? roster.chooseForSuspect(suspectLimit) : roster.choose();
+      if (!member) {
+        if (!roster.hasRoom()) return false;
+        if (list === backlog.deferred) return true;
+        backlog.defer(offset);
+      } else if (copy) {
+        this.leaseWaiting(member, backlog, message, suspectLimit);
+        if (sequence) backlog.review(sequence);
+      } else {
+        this.rereads.want(backlog, list);
+        break;
       }
-      list.shift()!.listed = false;
-      this.lend(member, entry, entry.message);
-      if (entry.sequence) backlog.review(entry.sequence);
     }
+    queues.delete(backlog);
     return true;
   }
 
   private serveFollowers(): void {
-    const { backlog, roster } = this.parts;
-    for (const sequence of [...backlog.flowing]) {
-      const member = sequence.head?.member;
-      for (let entry = sequence.firstWaiting; member && entry?.message; entry = sequence.firstWaiting) {
-        if (entry.failure || entry.suspect || entry.listed || entry.isTrimmed || !roster.mayFollow(member)) break;
-        this.lend(member, entry, entry.message);
+    const { flowing } = this.backlogs.agenda;
+    for (const [sequence, backlog] of flowing) {
+      const { holder, waiting } = sequence;
+      for (let message = waiting.at(0); holder && message?.copy; message = waiting.at(0)) {
+        if (this.bytesLeft <= 0) return;
+        const suspectLimit = backlog.suspectLimitAt(message.offset);
+        if (message.failure || backlog.isTrimmed(message.offset, undefined)) break;
+        if (!this.roster.mayFollow(holder, suspectLimit)) break;
+        this.leaseWaiting(holder, backlog, message, suspectLimit);
       }
-      if (member) backlog.review(sequence);
+      if (holder) backlog.review(sequence);
       // The next acknowledgement in this sequence lists it again.
-      backlog.flowing.delete(sequence);
-      if (sequence.feed.state === "paused") this.list(sequence.feed);
+      flowing.delete(sequence);
     }
   }
 
-  private readonly lose: Loss = (feed: Feed, { start, end, jump }: Stretch): void => {
-    const draft = this.parts.backlog.draftOf(feed);
-    draft.passed.add(start, end);
-    if (jump) return;
-    draft.miss(start, end);
-    this.parts.rereader.reportDamage(feed.queue, start, end);
-  };
+  private leaseWaiting(member: Member, backlog: Backlog, message: Waiting, suspectLimit: number): void {
+    const { offset, sequence, failure, isParked, copy } = message;
+    backlog.take(message);
+    this.leaseOne(member, copy!, offset, sequence, { failure, isParked, suspectLimit });
+  }
 
-  private scan(feed: Feed): Stop {
-    const { group, backlog } = this.parts;
-    const stalled = feed.progress.stalled !== "";
-    for (let count = 0; count < TURN_MESSAGES; count++) {
-      const message = feed.peek(this.lose);
-      if (!feed.caughtUp && feed.next >= feed.frontier) {
-        feed.caughtUp = true;
-        for (const sequence of [...feed.sequences.values()]) backlog.review(sequence);
-      }
-      if (!message) return "empty";
-      if (stalled && feed.caughtUp) {
-        // What ends the stall may happen in another queue.
-        this.impatient.add(feed);
-        return "paused";
-      }
-      if (!group.passes(message)) {
-        backlog.draftOf(feed).passed.add(message.offset, message.offset + 1);
-      } else {
-        const stop = this.take(feed, message);
+  private leaseOne(member: Member, loaded: LoadedRun, offset: number, sequence?: Sequence, terms = FIRST_DELIVERY): void {
+    sequence?.addLease(member, member.nextLease);
+    this.lease(member, loaded, offset, offset + 1, terms);
+  }
+
+  private lease(member: Member, loaded: LoadedRun, start: number, until: number, terms: LeaseTerms): number {
+    const end = member.lease(loaded, start, until, terms, this.scope.now.monotonicMs, this.timeoutMs);
+    this.bytesLeft -= loaded.layout.bytesBetween(start, end);
+    return end;
+  }
+
+  private scanQueues(): void {
+    const { scans } = this.backlogs.agenda;
+    if (this.awaitsRoom && !this.roster.hasRoom()) return;
+    this.awaitsRoom = false;
+    while (scans.size > 0 && this.bytesLeft > 0) {
+      const backlog = scans.at(0)!;
+      const { scan } = backlog;
+      const { next } = scan;
+      // New messages do not overtake waiting ones that only need reading. The read schedules the queue again.
+      const stop = backlog.state === "closed" || this.rereads.isPending(backlog) ? undefined : this.scan(backlog);
+      // A queue that found no room at all keeps its turn, or rounds that come in pairs would starve it.
+      if (stop === "full" && scan.next === next) return;
+      scans.shift();
+      if (backlog.state === "closed") continue;
+      backlog.state = stop === "paused" ? "paused" : "idle";
+      if (stop === "paused" || !stop) scan.pause();
+      else scan.requestRuns();
+      if (stop === "turn" || stop === "full") backlog.schedule();
+      if (stop === "full") return;
+    }
+  }
+
+  private scan(backlog: Backlog): Stop {
+    const { scan } = backlog;
+    const { passed, stalled } = scan.progress;
+    let { isCaughtUp } = scan;
+    for (let count = 0; ;) {
+      const loaded = scan.peek();
+      if (!isCaughtUp && scan.isCaughtUp) backlog.reviewAll();
+      isCaughtUp = scan.isCaughtUp;
+      if (!loaded) return "empty";
+      if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
+      // What ends the stall may happen in another queue.
+      if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);
+      const end = Math.min(loaded.layout.end, passed.nextPresent(scan.next));
+      count += end - scan.next;
+      const stop = this.scanRun(backlog, loaded, end);
+      if (stop) return stop;
+    }
+  }
+
+  /** Moves the scan to `end`, unless something stops it. */
+  private scanRun(backlog: Backlog, loaded: LoadedRun, end: number): Stop | undefined {
+    const { scope, roster, backlogs } = this;
+    const { scan, queue } = backlog;
+    const { suspects } = scan.progress;
+    const { passes } = scope.subscription.group;
+    const hasSequences = scope.hasSequences(loaded.layout);
+    let nextSuspect = suspects.nextPresent(scan.next);
+    while (scan.next < end) {
+      const offset = scan.next;
+      if (nextSuspect < offset) nextSuspect = suspects.nextPresent(offset);
+      this.bytesLeft -= LOOK_BYTES;
+      if (passes !== passAll && !passes(messageAt(loaded, offset))) {
+        scope.outbox.pass(queue, offset, ++scan.next);
+      } else if (offset === nextSuspect || (hasSequences && backlogs.tracksKeys)) {
+        const stop = this.scanMessage(backlog, loaded, offset === nextSuspect ? this.suspectAt(backlog) : FIRST_DELIVERY);
         if (stop) return stop;
+        scan.next++;
+      } else {
+        const member = roster.choose();
+        if (!member) return "full";
+        const until = passes === passAll ? Math.min(end, nextSuspect, offset + roster.shareOf(member)) : offset + 1;
+        scan.next = this.lease(member, loaded, offset, until, FIRST_DELIVERY);
       }
-      feed.next = message.offset + 1;
     }
-    return "turn";
-  }
-
-  private take(feed: Feed, message: StoredMessage): Stop | undefined {
-    const { group, backlog, roster } = this.parts;
-    const { offset } = message;
-    const orderKey = feed.hasKeys ? orderKeyOf(message) : "";
-    const key = backlog.sequenceKey(orderKey);
-    const sequence = key === undefined ? undefined : feed.sequences.get(key);
-    const { suspects } = feed.progress;
-    const suspect = !suspects.isEmpty && suspects.has(offset);
-    if (sequence) {
-      const member = sequence.firstWaiting || sequence.parking || suspect ? undefined : sequence.head!.member;
-      if (member && roster.mayFollow(member))
-        return this.lend(member, backlog.admit(feed, offset, orderKey, sequence), message);
-      if (group.settings.order === Order.QUEUE) return "paused";
-      if (!roster.hasRoom) return "full";
-      if (backlog.holdBack(sequence, message, this.nowMs)) return undefined;
-      this.impatient.add(feed);
-      return "paused";
-    }
-    const member =
-      suspect && backlog.suspects.size > 0 ? undefined : suspect ? roster.chooseForSuspect() : roster.choose();
-    if (member) return this.lend(member, backlog.admit(feed, offset, orderKey), message);
-    if (!suspect || !roster.hasRoom) return "full";
-    const entry = backlog.admit(feed, offset, orderKey);
-    backlog.hold(entry, message);
-    backlog.offer(entry);
     return undefined;
   }
 
-  private lend(member: Member, entry: Entry, message: StoredMessage): undefined {
-    this.parts.backlog.leave(entry);
-    member.lend(entry, message, this.nowMs, this.timeoutMs);
+  private suspectAt(backlog: Backlog): LeaseTerms {
+    const suspectLimit = backlog.suspectLimitAt(backlog.scan.next);
+    if (this.suspectTerms.suspectLimit !== suspectLimit) this.suspectTerms = { ...FIRST_DELIVERY, suspectLimit };
+    return this.suspectTerms;
+  }
+
+  /** Leases the scan's next message, or makes it wait. */
+  private scanMessage(backlog: Backlog, loaded: LoadedRun, terms: LeaseTerms): Stop | undefined {
+    const { scope, roster } = this;
+    const { suspectLimit } = terms;
+    const offset = backlog.scan.next;
+    const key = scope.sequenceKeyAt(loaded.layout, offset);
+    if (key !== undefined) this.backlogs.trackKeys();
+    const sequence = key === undefined ? undefined : backlog.sequences.get(key);
+    if (sequence) {
+      const { holder, waiting, parking } = sequence;
+      if (holder && waiting.size === 0 && !parking && roster.mayFollow(holder, suspectLimit))
+        return void this.leaseOne(holder, loaded, offset, sequence, terms);
+      if (scope.order === Order.QUEUE) return "paused";
+      if (!roster.hasRoom()) return "full";
+      return backlog.holdBack(sequence, loaded, offset) ? undefined : this.pauseBriefly(backlog);
+    }
+    const member = suspectLimit > 0 ? roster.chooseForSuspect(suspectLimit) : roster.choose();
+    if (!member && (suspectLimit === 0 || !roster.hasRoom())) return "full";
+    const started = key === undefined ? undefined : backlog.sequenceOf(key);
+    if (member) this.leaseOne(member, loaded, offset, started, terms);
+    else backlog.keepCopy(backlog.add(offset, started), loaded);
     return undefined;
   }
 }

@@ -1,130 +1,210 @@
-import type { StoredMessage } from "../../../state/records/run.js";
-import { formatMemberHandle, randomId } from "../../../../common/model/ids.js";
-import { Numbered } from "../../../../common/util/numbered.js";
+/** One pull's share of one shard: its leases, how many more it should get, and what it is about to be told. */
 import type { JoinOptions, LeasedSlice, PullSink } from "../../../../common/model/shard-api.js";
-import { MessageBatch } from "../received-messages.js";
-import type { Entry } from "./entry.js";
+import { RangeSet } from "../../../../common/util/range-set.js";
+import { Lease, LeaseTable, type LeaseTerms } from "./lease-table.js";
+import type { LoadedRun } from "./run-layout.js";
 
 /** A member is sent about twice what it settles in this time. */
 const PACE_INTERVAL_MS = 50;
 /** Even a slow member gets a few messages ahead, so that it does not wait for each. */
-const WINDOW_MIN = 8;
-const LARGE_MESSAGE_BYTES = 1024 * 1024;
+const PREFETCH_MIN = 8;
+/** A member is fast if, in one interval, it settles this many messages in all and for each of its handlers. */
+const FAST_MESSAGES = { total: 256, perHandler: 16 };
 
-/** One pull's share of one shard: its leases, its pace, and what is about to be sent to it. */
+/** Who ended a lease: the member with an outcome, the member without one, or the broker. */
+export type LeaseEnd = "settled" | "released" | "withdrawn";
+
+type OpenSlice = { -readonly [Field in keyof LeasedSlice]: LeasedSlice[Field] };
+
+/** What one step has for a member. */
+export class Frame {
+  refundMessages: number = 0;
+  refundBytes: number = 0;
+  /** Lease numbers. */
+  readonly withdrawn: RangeSet = new RangeSet();
+  readonly slices: OpenSlice[] = [];
+  /** There was a message for the member, and its sink had no room at all. */
+  isStarved: boolean = false;
+  /** The member is asked to release what it has not started. */
+  recall: boolean = false;
+
+  constructor(readonly member: Member) {}
+}
+
 export class Member {
-  readonly handle: string;
-  readonly options: JoinOptions;
-  readonly sink: PullSink;
-  readonly joinedAtMs: number;
-  /** By lease number, in rising order. */
-  readonly leases: Numbered<Entry> = new Numbered();
-  /** How many of its leases it could work on side by side. */
-  heads: number = 0;
-  suspect: Entry | undefined;
+  readonly leases: LeaseTable = new LeaseTable();
+  state: "joining" | "active" | "leaving" = "joining";
+  /** How many of its messages are behind another that it holds, in one sequence. 0 while keys are not tracked. */
+  followers: number = 0;
   /** No lease ends before this. */
   deadlineMs: number = Infinity;
-  state: "joining" | "active" | "leaving" = "joining";
-  private readonly batch: MessageBatch = new MessageBatch();
-  private withdrawn: { member: string; first: number; count: number }[] = [];
-  private lastLease: number = 0;
+  recalledAtMs: number = -Infinity;
+  suspectCount: number = 0;
+  /** How many suspects it holds, by their limit. */
+  private readonly suspectsByLimit: Map<number, number> = new Map();
+  private frame: Frame | undefined;
+  /** The lease of the frame's last slice. */
+  private newest: Lease | undefined;
+  private nextNumber: number = 1;
+  private roomMessages: number = 0;
+  private roomBytes: number = 0;
+  private window: number = 0;
   private paceSinceMs: number = 0;
   private settledNow: number = 0;
   private settledBefore: number = 0;
-  private window: number = 0;
-  private refundMessages: number = 0;
-  private refundBytes: number = 0;
+  /** It has been asked to release its prefetched messages, and has finished no message since. */
+  private isStuck: boolean = false;
 
-  constructor(shard: number, options: JoinOptions, sink: PullSink, joinedAtMs: number) {
-    this.handle = formatMemberHandle(shard, randomId());
-    this.options = options;
-    this.sink = sink;
-    this.joinedAtMs = joinedAtMs;
+  constructor(
+    readonly handle: string,
+    readonly options: JoinOptions,
+    /** The core only asks it for its room. */
+    readonly sink: PullSink,
+    readonly joinedAtMs: number,
+  ) {}
+
+  /** How many of its messages it could work on side by side. */
+  get heads(): number {
+    return this.leases.size - this.followers;
   }
 
-  /** Sets the window for this moment. */
-  pace(nowMs: number): void {
+  get isFast(): boolean {
+    const settled = Math.max(this.settledNow, this.settledBefore);
+    return settled >= Math.max(FAST_MESSAGES.total, FAST_MESSAGES.perHandler * this.options.concurrency);
+  }
+
+  /** It has a free handler, and room for a message. */
+  get isIdle(): boolean {
+    return this.heads < Math.max(1, this.options.concurrency) && this.roomMessages > 0;
+  }
+
+  /** Reads its room and sets its window. Call it before a round of leasing. */
+  survey(nowMs: number): void {
     const elapsedMs = nowMs - this.paceSinceMs;
     if (elapsedMs >= PACE_INTERVAL_MS) {
-      // Halving the last figure keeps one slow moment from shutting the window.
+      // The earlier figure decays slowly, so that one slow moment does not shut the window.
       const rate = (this.settledNow * PACE_INTERVAL_MS) / elapsedMs;
       this.settledBefore = Math.max(rate, this.settledBefore / 2 ** (elapsedMs / PACE_INTERVAL_MS / 2));
       this.settledNow = 0;
       this.paceSinceMs = nowMs;
     }
-    const { concurrency } = this.options;
-    const ahead = Math.max(WINDOW_MIN, concurrency, 2 * this.settledNow, 2 * this.settledBefore);
-    this.window = concurrency === 0 ? Infinity : Math.max(concurrency + ahead, this.options.minPrefetch ?? 0);
+    const { concurrency, minPrefetch = 0 } = this.options;
+    const paced = Math.floor(2 * Math.max(this.settledNow, this.settledBefore));
+    const prefetch = this.isStuck ? 0 : Math.max(PREFETCH_MIN, minPrefetch, concurrency, paced);
+    this.window = concurrency === 0 ? Infinity : concurrency + prefetch;
+    this.roomBytes = this.state === "active" ? this.sink.roomBytes() : 0;
+    this.roomMessages = this.roomBytes > 0 ? this.sink.roomMessages() : 0;
   }
 
-  /** It can take a message that waits for no other. A window full of one sequence does not keep it from that. */
-  get takesHead(): boolean {
-    return this.wantsHead && this.hasRoom(0);
+  /** How many messages it can take that wait for no other. A window full of one sequence does not keep them out. */
+  get roomForHeads(): number {
+    return Math.min(this.wantedHeads, this.roomMessages);
   }
 
-  /** `takesHead` for a caller with no message at hand, which must not make the sink ask for room. */
-  get couldTakeHead(): boolean {
-    return this.wantsHead && this.state === "active" && this.sink.roomMessages() > 0 && this.sink.roomBytes() > 0;
+  /** Whether it can take such a message. Ask only with a message at hand, since a refusal asks the sink for room. */
+  takesHead(): boolean {
+    return this.wantedHeads > 0 && this.hasRoom(0);
   }
 
-  /** It can take a message behind one that it holds, and still have room for other sequences. */
-  get takesFollower(): boolean {
+  /** Whether it can take a message behind one that it holds, and still have room for other sequences. */
+  takesFollower(): boolean {
     const { keepsSequence, concurrency } = this.options;
-    const reserve = Math.min(Math.max(0, concurrency - this.heads), this.leases.size - this.heads);
+    const reserve = Math.min(Math.max(0, concurrency - this.heads), this.followers);
     return keepsSequence && this.leases.size < this.window && this.hasRoom(reserve);
   }
 
-  lend(entry: Entry, message: StoredMessage, nowMs: number, timeoutMs: number): void {
-    if (this.batch.isFullFor(message)) this.flush();
-    entry.member = this;
-    entry.lease = ++this.lastLease;
-    entry.leasedBytes = message.end - message.start;
-    entry.sinceMs = nowMs;
-    entry.deadlineMs = nowMs + timeoutMs;
-    this.deadlineMs = Math.min(this.deadlineMs, entry.deadlineMs);
-    this.leases.set(entry.lease, entry);
-    if (entry.suspect) this.suspect = entry;
-    if (entry.isFirst) this.heads++;
-    this.sink.charge(1, entry.leasedBytes);
-    this.batch.add(message, entry.lease, (entry.failure?.attempts ?? 0) + 1);
-    // The stream must count it before the next is leased, or that lease could run out while it queues on a slow link.
-    if (entry.leasedBytes >= LARGE_MESSAGE_BYTES) this.flush();
+  /** Whether one more suspect keeps it within the limit of each suspect. */
+  takesSuspect(limit: number): boolean {
+    for (const held of this.suspectsByLimit.keys()) if (this.suspectCount >= held) return false;
+    return this.suspectCount < limit;
   }
 
-  /** Ends a lease. The member is told only of those that it did not end itself. */
-  takeBack(entry: Entry, how: "settled" | "released" | "withdrawn"): void {
-    this.leases.delete(entry.lease);
-    entry.member = undefined;
-    if (this.suspect === entry) this.suspect = undefined;
-    if (entry.isFirst) this.heads--;
-    this.refundMessages++;
-    this.refundBytes += entry.leasedBytes;
-    if (how === "settled") this.settledNow++;
-    if (how !== "withdrawn") return;
-    const last = this.withdrawn.at(-1);
-    if (last && last.first + last.count === entry.lease) last.count++;
-    else this.withdrawn.push({ member: this.handle, first: entry.lease, count: 1 });
+  /** The number that the next message will get. */
+  get nextLease(): number {
+    return this.nextNumber;
   }
 
-  /** Tells the stream what has happened since the last call. */
-  flush(): void {
-    const { sink, batch, withdrawn, refundMessages, refundBytes } = this;
-    this.refundMessages = this.refundBytes = 0;
-    if (refundMessages > 0) sink.refund(refundMessages, refundBytes);
-    if (withdrawn.length === 0 && batch.isEmpty) return;
-    this.withdrawn = [];
-    const slices: LeasedSlice[] = batch.takeSlices();
-    sink.deliver({ member: this.handle, withdrawn, slices });
+  /** Leases the messages from `start` on: at least one, and up to `until` if its bytes allow. Returns the end. */
+  lease(loaded: LoadedRun, start: number, until: number, terms: LeaseTerms, nowMs: number, timeoutMs: number): number {
+    const { run, layout } = loaded;
+    const end = layout.endWithin(start, until, this.roomBytes);
+    const count = end - start;
+    const first = this.nextNumber;
+    const { slices } = this.openFrame();
+    const { newest } = this;
+    if (newest?.layout === layout && newest.terms === terms && newest.offsetOf(first) === start) {
+      this.leases.lengthen(newest, count);
+      const slice = slices[slices.length - 1]!;
+      slice.count += count;
+      slice.end = layout.positionOf(end);
+    } else {
+      this.newest = new Lease(run.queue, layout, terms, first, first + count, start - first, nowMs, nowMs + timeoutMs);
+      this.leases.add(this.newest);
+      this.deadlineMs = Math.min(this.deadlineMs, nowMs + timeoutMs);
+      slices.push({
+        bytes: run.record,
+        start: layout.positionOf(start),
+        end: layout.positionOf(end),
+        count,
+        queue: run.queue,
+        firstOffset: start,
+        storedAtMs: run.storedAtMs,
+        epoch: run.epoch,
+        firstSerial: run.firstSerial + start - layout.firstOffset,
+        firstLease: first,
+        attempt: (terms.failure?.attempts ?? 0) + 1,
+      });
+    }
+    this.nextNumber += count;
+    this.roomBytes -= layout.bytesBetween(start, end);
+    this.roomMessages = this.roomBytes > 0 ? this.roomMessages - count : 0;
+    if (terms.suspectLimit > 0) this.countSuspects(terms.suspectLimit, count);
+    return end;
   }
 
-  private get wantsHead(): boolean {
-    return this.leases.size < this.window || this.heads < this.options.concurrency;
+  /** Ends the numbers `[from, until)` of a lease. The member is told only of those that it did not end itself. */
+  endLease(lease: Lease, from: number, until: number, how: LeaseEnd): void {
+    const frame = this.openFrame();
+    this.leases.remove(lease, from, until);
+    frame.refundMessages += until - from;
+    frame.refundBytes += lease.layout.bytesBetween(lease.offsetOf(from), lease.offsetOf(until));
+    if (lease.terms.suspectLimit > 0) this.countSuspects(lease.terms.suspectLimit, from - until);
+    if (how === "withdrawn") frame.withdrawn.add(from, until);
+    if (how !== "settled") return;
+    this.settledNow += until - from;
+    this.isStuck = false;
+  }
+
+  /** Asks it to release the messages that it has not started. It gets no prefetch until it finishes a message. */
+  recall(nowMs: number): void {
+    this.recalledAtMs = nowMs;
+    this.isStuck = true;
+    this.openFrame().recall = true;
+  }
+
+  takeFrame(): Frame | undefined {
+    const { frame } = this;
+    this.frame = this.newest = undefined;
+    return frame;
+  }
+
+  private openFrame(): Frame {
+    return (this.frame ??= new Frame(this));
+  }
+
+  private get wantedHeads(): number {
+    return Math.max(0, this.window - this.leases.size, this.options.concurrency - this.heads);
   }
 
   private hasRoom(reserve: number): boolean {
-    if (this.state !== "active") return false;
-    const room = this.sink.roomBytes() > 0 ? this.sink.roomMessages() : 0;
-    if (room <= 0) this.sink.starved?.();
-    return room > reserve;
+    if (this.roomMessages <= 0 && this.state === "active") this.openFrame().isStarved = true;
+    return this.roomMessages > reserve;
+  }
+
+  private countSuspects(limit: number, change: number): void {
+    this.suspectCount += change;
+    const count = (this.suspectsByLimit.get(limit) ?? 0) + change;
+    if (count > 0) this.suspectsByLimit.set(limit, count);
+    else this.suspectsByLimit.delete(limit);
   }
 }

@@ -1,11 +1,16 @@
-import type { Member } from "./member.js";
+/** The members of one subscription, and which of them gets the next message. */
+import type { Frame, Member } from "./member.js";
 
-/** The members of one subscription, and whose turn it is. */
+/** A member is asked for its prefetched messages once its oldest lease is this old, and at most this often. */
+const RECALL_AFTER_MS = 250;
+const RECALL_INTERVAL_MS = 500;
+
 export class Roster {
   readonly members: Member[] = [];
   private turn: number = 0;
   private chosen: Member | undefined;
-  private chosenFor: number = 0;
+  /** The chosen member keeps its turn until it has this many heads. */
+  private chosenUntilHeads: number = 0;
   /** The fewest heads held by a member that could take more. */
   private headsMin: number = 0;
 
@@ -24,50 +29,80 @@ export class Roster {
     return deadlineMs;
   }
 
-  flush(): void {
-    for (const member of this.members) member.flush();
+  takeFrames(): Frame[] {
+    const frames: Frame[] = [];
+    for (const member of this.members) {
+      const frame = member.takeFrame();
+      if (frame) frames.push(frame);
+    }
+    return frames;
   }
 
-  /** Call it before a round of handing out. */
+  /** Call it before a round of leasing. */
   survey(nowMs: number): void {
     this.chosen = undefined;
     this.headsMin = Infinity;
     for (const member of this.members) {
-      member.pace(nowMs);
-      if (member.couldTakeHead) this.headsMin = Math.min(this.headsMin, member.heads);
+      member.survey(nowMs);
+      if (member.roomForHeads > 0) this.headsMin = Math.min(this.headsMin, member.heads);
     }
   }
 
-  get hasRoom(): boolean {
-    return this.chosen?.takesHead === true || this.members.some((member) => member.takesHead);
+  hasRoom(): boolean {
+    return this.chosen?.takesHead() === true || this.members.some((member) => member.takesHead());
   }
 
-  /** The least busy member with room. A busy one keeps its turn for a while, so that choosing stays cheap. */
+  /** The least busy member with room. A busy one keeps its turn for a while, so that its leases are long ranges. */
   choose(): Member | undefined {
-    if (this.chosenFor-- > 0 && this.chosen?.takesHead) return this.chosen;
-    this.chosen = this.leastBusy(false);
-    this.chosenFor = (this.chosen?.heads ?? 0) >> 3;
+    const { chosen } = this;
+    if (chosen && chosen.heads < this.chosenUntilHeads && chosen.takesHead()) return chosen;
+    this.chosen = this.leastBusy(0);
+    const heads = this.chosen?.heads ?? 0;
+    this.chosenUntilHeads = this.members.length === 1 ? Infinity : heads + 1 + (heads >> 3);
     return this.chosen;
   }
 
-  /** A member holds one suspect at most, so that its loss points at one message. */
-  chooseForSuspect(): Member | undefined {
-    return this.leastBusy(true);
+  /** How many messages the member that `choose` gave may get in its turn. */
+  shareOf(chosen: Member): number {
+    return Math.min(chosen.roomForHeads, this.chosenUntilHeads - chosen.heads);
+  }
+
+  chooseForSuspect(limit: number): Member | undefined {
+    return this.leastBusy(limit);
   }
 
   /** A member with more than its share of sequences gets no more of them, so that they run dry and can move. */
-  mayFollow(member: Member): boolean {
-    return member.takesFollower && (this.members.length === 1 || member.heads <= this.headsMin + 1);
+  mayFollow(member: Member, suspectLimit: number): boolean {
+    if (suspectLimit > 0 && !member.takesSuspect(suspectLimit)) return false;
+    return member.takesFollower() && (this.members.length === 1 || member.heads <= this.headsMin + 1);
   }
 
-  private leastBusy(forSuspect: boolean): Member | undefined {
+  /**
+   * If a round has left some member idle, asks those that sit on prefetched messages to release them. Returns when to
+   * look again.
+   */
+  recallPrefetched(nowMs: number): number {
+    if (this.members.length === 1 || !this.members.some((member) => member.isIdle)) return Infinity;
+    let nextMs = Infinity;
+    for (const member of this.members) {
+      const { concurrency } = member.options;
+      if (concurrency === 0 || member.heads <= concurrency) continue;
+      const dueMs = Math.max(member.leases.oldest!.sinceMs + RECALL_AFTER_MS, member.recalledAtMs + RECALL_INTERVAL_MS);
+      if (dueMs <= nowMs) member.recall(nowMs);
+      nextMs = Math.min(nextMs, dueMs <= nowMs ? nowMs + RECALL_INTERVAL_MS : dueMs);
+    }
+    return nextMs;
+  }
+
+  private leastBusy(suspectLimit: number): Member | undefined {
     const { members } = this;
     let best: Member | undefined;
     let bestTurn = this.turn;
     for (let step = 1; step <= members.length; step++) {
       const turn = (this.turn + step) % members.length;
       const member = members[turn]!;
-      if ((best && member.heads >= best.heads) || (forSuspect && member.suspect) || !member.takesHead) continue;
+      if (best && member.heads >= best.heads) continue;
+      if ((suspectLimit > 0 && !member.takesSuspect(suspectLimit)) || !member.takesHead()) continue;
       best = member;
       bestTurn = turn;
       if (best.heads === 0) break;

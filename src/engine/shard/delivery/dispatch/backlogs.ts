@@ -1,0 +1,102 @@
+/**
+ * The backlogs of a subscription's queues, and whether they track order keys.
+ *
+ * A lone member that keeps sequences needs no help with order: it is sent each queue in offset order, and there is no
+ * state for any key. Tracking starts, from the keys in its leases, when that is no longer enough: another member joins,
+ * a message fails, is released or is settled out of turn, or the member is so slow that it needs other keys to work on.
+ */
+import { invariant } from "../../../../common/model/errors.js";
+import { Agenda, Backlog } from "./backlog.js";
+import type { Lease } from "./lease-table.js";
+import type { Roster } from "./roster.js";
+import type { Scope } from "./scope.js";
+import type { Sequence } from "./sequence.js";
+
+/** Starting and stopping each look at every lease, so tracking lasts at least this long. */
+const TRACKING_MS_MIN = 250;
+
+export class Backlogs {
+  readonly agenda: Agenda = new Agenda();
+  private readonly byQueue: Map<number, Backlog> = new Map();
+  private keys: { kind: "tracked"; untilMs: number } | { kind: "untracked" } = { kind: "tracked", untilMs: -Infinity };
+
+  constructor(
+    private readonly scope: Scope,
+    private readonly roster: Roster,
+  ) {}
+
+  get tracksKeys(): boolean {
+    return this.keys.kind === "tracked";
+  }
+
+  all(): Backlog[] {
+    return [...this.byQueue.values()];
+  }
+
+  find(queue: number): Backlog | undefined {
+    return this.byQueue.get(queue);
+  }
+
+  open(queue: number): Backlog {
+    let backlog = this.byQueue.get(queue);
+    if (backlog) return backlog;
+    this.byQueue.set(queue, (backlog = new Backlog(this.scope, this.agenda, queue)));
+    const { failures, parked, suspects } = backlog.scan.progress;
+    if (suspects.isEmpty) this.scope.suspectLimits.forgetQueue(queue);
+    if (failures.size + parked.size > 0) {
+      this.trackKeys();
+      backlog.restore();
+    }
+    backlog.schedule();
+    return backlog;
+  }
+
+  close(queue: number): void {
+    this.byQueue.get(queue)?.close();
+    this.byQueue.delete(queue);
+  }
+
+  /** The sequence of a leased message, if it is in one. */
+  sequenceOf(lease: Lease, number: number): Sequence | undefined {
+    const key = this.scope.sequenceKeyAt(lease.layout, lease.offsetOf(number));
+    if (key === undefined) return undefined;
+    this.trackKeys();
+    const sequence = this.open(lease.queue).sequences.get(key);
+    invariant(sequence?.holder, "a leased message is missing from its sequence");
+    return sequence;
+  }
+
+  trackKeys(): void {
+    if (this.tracksKeys) return;
+    const { scope } = this;
+    this.keys = { kind: "tracked", untilMs: scope.now.monotonicMs + TRACKING_MS_MIN };
+    for (const member of this.roster.members) {
+      for (const lease of member.leases.all()) {
+        if (!scope.hasSequences(lease.layout)) continue;
+        const backlog = this.open(lease.queue);
+        for (let number = lease.first; number < lease.end; number++) {
+          const key = scope.sequenceKeyAt(lease.layout, lease.offsetOf(number));
+          if (key !== undefined) backlog.sequenceOf(key).addLease(member, number);
+        }
+      }
+    }
+  }
+
+  /** Starts or stops tracking to suit the members. Call it before a round of leasing. */
+  adjustTracking(): void {
+    const { members } = this.roster;
+    const lone = members.length === 1 ? members[0] : undefined;
+    if (!lone?.options.keepsSequence || (lone.options.concurrency > 1 && !lone.isFast)) return this.trackKeys();
+    const nowMs = this.scope.now.monotonicMs;
+    if (this.keys.kind === "untracked" || nowMs < this.keys.untilMs) return;
+    this.keys.untilMs = nowMs + TRACKING_MS_MIN;
+    for (const { sequences } of this.byQueue.values()) {
+      for (const { waiting, parking, isRetrying } of sequences.values())
+        if (waiting.size > 0 || parking || isRetrying) return;
+    }
+    this.keys = { kind: "untracked" };
+    for (const { sequences } of this.byQueue.values()) if (sequences.size > 0) sequences.clear();
+    this.agenda.flowing.clear();
+    lone.followers = 0;
+  }
+}

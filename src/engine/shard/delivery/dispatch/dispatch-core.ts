@@ -1,0 +1,196 @@
+/**
+ * Delivery for one subscription, as a state machine. It does no I/O, reads no clock and starts no timer: `step` takes
+ * one input and the time, and returns what its driver must write, read and send.
+ *
+ * The driver writes a step's appends before anything else, and before the next step. So at the start of each step,
+ * stored progress agrees with the core, and the core can be thrown away and rebuilt from it.
+ */
+import type { Failure } from "../../../../../gen/gantry/store/v1/records_pb.js";
+import type { LeaseSpan } from "../../../../common/model/ids.js";
+import type { Settlement } from "../../../../common/model/shard-api.js";
+import type { Subscription } from "../../../state/groups/groups.js";
+import type { StoredMessage } from "../../../state/records/run.js";
+import type { TopicState } from "../../../state/topics.js";
+import type { RunSupply } from "../../reader/run-feed.js";
+import { Backlogs } from "./backlogs.js";
+import { DispatchView } from "./dispatch-view.js";
+import { Handout } from "./handout.js";
+import type { Frame, Member } from "./member.js";
+import { type KeyMessages, Rereads } from "./rereads.js";
+import { Roster } from "./roster.js";
+import { Scope } from "./scope.js";
+import { Settlements } from "./settlements.js";
+import type { Decisions, KeyRead, LetterRead, Now } from "./steps.js";
+import type { SuspectLimits } from "./suspect-limits.js";
+
+/** The core takes due retries only while fewer messages than this are ready. */
+const READY_MAX = 4096;
+/** Each expired message becomes a stored failure, so one step ends only this many of a member's leases. */
+const EXPIRIES_MAX = 2048;
+
+export interface DueRetry {
+  readonly queue: number;
+  readonly failure: Failure;
+}
+
+export type Input =
+  | { readonly kind: "join"; readonly member: Member }
+  | { readonly kind: "leave"; readonly member: Member; readonly isLost: boolean }
+  | {
+      readonly kind: "settle";
+      readonly member: Member;
+      readonly spans: readonly LeaseSpan[];
+      readonly settlement: Settlement;
+    }
+  /** Leases what it can. No other input does. */
+  | { readonly kind: "handOut"; readonly budgetBytes: number }
+  /** Ends the leases whose deadline has passed. */
+  | { readonly kind: "expire" }
+  | { readonly kind: "retriesDue"; readonly retries: readonly DueRetry[] }
+  | { readonly kind: "runs"; readonly supplies: readonly RunSupply[] }
+  | { readonly kind: "keyMessages"; readonly read: KeyRead; readonly found: KeyMessages }
+  | { readonly kind: "letters"; readonly read: LetterRead; readonly found: Map<number, StoredMessage | undefined> }
+  /** The reader needs its runs back. */
+  | { readonly kind: "reclaim" }
+  /** These queues have messages. */
+  | { readonly kind: "queues"; readonly queues: readonly number[] }
+  /** Something other than the core has changed the stored failures at these offsets. */
+  | { readonly kind: "failuresChanged"; readonly queue: number; readonly offsets: readonly number[] }
+  | { readonly kind: "trimmed"; readonly queues: readonly number[] }
+  /** The group has a new definition, which has moved it in these queues. */
+  | { readonly kind: "redefined"; readonly movedQueues: readonly number[] };
+
+export interface Output extends Decisions {
+  readonly frames: readonly Frame[];
+  /** For "settle": the leases that it had no effect on. */
+  readonly stale: LeaseSpan[];
+  /** For "handOut": when to hand out again if nothing else happens, by the monotonic clock. It may be now. */
+  readonly againAtMs: number;
+}
+
+export class DispatchCore {
+  readonly view: DispatchView;
+  private readonly roster: Roster = new Roster();
+  private readonly scope: Scope;
+  private readonly backlogs: Backlogs;
+  private readonly settlements: Settlements;
+  private readonly rereads: Rereads;
+  private readonly handout: Handout;
+
+  constructor(topic: TopicState, subscription: Subscription, suspectLimits: SuspectLimits) {
+    this.scope = new Scope(topic, subscription, suspectLimits);
+    this.backlogs = new Backlogs(this.scope, this.roster);
+    this.settlements = new Settlements(this.scope, this.backlogs);
+    this.rereads = new Rereads(this.scope, this.backlogs.agenda);
+    this.handout = new Handout(this.scope, this.roster, this.backlogs, this.rereads);
+    this.view = new DispatchView(this.roster, this.backlogs);
+  }
+
+  /** How many due retries it would take now. */
+  get retryRoom(): number {
+    return Math.max(0, READY_MAX - this.backlogs.agenda.readyCount);
+  }
+
+  /** No lease ends before this. */
+  get deadlineMs(): number {
+    return this.roster.deadlineMs;
+  }
+
+  step(input: Input, now: Now): Output {
+    this.scope.now = now;
+    let stale: LeaseSpan[] = [];
+    let againAtMs = Infinity;
+    if (input.kind === "settle") stale = this.settlements.settle(input.member, input.spans, input.settlement);
+    else if (input.kind === "handOut") againAtMs = this.handOut(input.budgetBytes);
+    else this.apply(input);
+    const { appends, effects, acknowledged, failed } = this.scope.outbox.take();
+    const frames = this.roster.takeFrames();
+    if (input.kind === "leave") this.roster.remove(input.member);
+    return { appends, effects, acknowledged, failed, frames, stale, againAtMs };
+  }
+
+  private handOut(budgetBytes: number): number {
+    this.scope.budgetBytes = budgetBytes;
+    return this.scope.subscription.group.settings.paused ? Infinity : this.handout.round();
+  }
+
+  private apply(input: Exclude<Input, { kind: "settle" | "handOut" }>): void {
+    const { roster, backlogs, settlements, rereads } = this;
+    switch (input.kind) {
+      case "join":
+        return roster.add(input.member);
+      case "leave":
+        return settlements.abandon(input.member, input.isLost);
+      case "expire":
+        return roster.members.forEach((member) => settlements.expire(member, EXPIRIES_MAX));
+      case "retriesDue":
+        return input.retries.forEach(({ queue, failure }) => backlogs.open(queue).addDue(failure));
+      case "runs":
+        return input.supplies.forEach((supply) => this.supply(supply));
+      case "keyMessages":
+        return rereads.supplyKey(input.read, input.found);
+      case "letters":
+        return rereads.supplyLetters(input.read, input.found);
+      case "reclaim":
+        return this.dropRuns();
+      case "queues":
+        return input.queues.forEach((queue) => backlogs.open(queue));
+      case "failuresChanged":
+        return this.reconcile(input.queue, input.offsets);
+      case "trimmed":
+        return this.trimmed(input.queues);
+      case "redefined":
+        return this.redefined(new Set(input.movedQueues));
+    }
+  }
+
+  private supply(supply: RunSupply): void {
+    const { request, runs } = supply;
+    const backlog = this.backlogs.find(request.queue);
+    if (request.until !== undefined) this.rereads.supplyRuns(supply);
+    else if (backlog?.scan.supply(supply)) return backlog.schedule();
+    for (const run of runs) this.scope.outbox.emit({ kind: "releaseRun", run });
+  }
+
+  private dropRuns(): void {
+    this.handout.awaitsRoom = true;
+    for (const backlog of this.backlogs.all()) {
+      if (backlog.state === "paused") continue;
+      backlog.scan.dropRuns();
+      backlog.schedule();
+    }
+  }
+
+  private reconcile(queue: number, offsets: readonly number[]): void {
+    const backlog = this.backlogs.open(queue);
+    const { failures } = backlog.scan.progress;
+    for (const offset of offsets) {
+      const failure = failures.get(offset);
+      if (failure && this.scope.sequenceKey(failure.orderKey) !== undefined) this.backlogs.trackKeys();
+      backlog.reconcile(offset);
+      this.scope.outbox.endAppendIfFull();
+    }
+    backlog.schedule();
+  }
+
+  private trimmed(queues: readonly number[]): void {
+    for (const member of this.roster.members) this.settlements.withdrawTrimmed(member);
+    for (const queue of queues) this.backlogs.open(queue).dropTrimmed();
+  }
+
+  private redefined(moved: ReadonlySet<number>): void {
+    const { backlogs } = this;
+    const reopened = [...moved].filter((queue) => backlogs.find(queue));
+    for (const queue of reopened) backlogs.close(queue);
+    for (const member of this.roster.members) {
+      for (const lease of member.leases.all())
+        if (moved.has(lease.queue)) member.endLease(lease, lease.first, lease.end, "withdrawn");
+    }
+    for (const queue of reopened) backlogs.open(queue);
+    // Dead letters may have stopped blocking their sequences.
+    for (const { queue, waiting } of backlogs.all()) {
+      const failed = [...waiting.values()].flatMap(({ offset, failure }) => (failure ? offset : []));
+      if (failed.length > 0) this.reconcile(queue, failed);
+    }
+  }
+}

@@ -1,0 +1,108 @@
+/** What dispatch needs to know of a run's messages, without decoding them and without an object for each. */
+import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../../common/model/encoding/wire.js";
+import { copyOrderKey } from "../../../state/records/message-fields.js";
+import {
+  type MessageBytes,
+  type Run,
+  RUN_BYTES_MAX,
+  RUN_HEADER_BYTES,
+  type StoredMessage,
+} from "../../../state/records/run.js";
+
+/** Where each message of a run lies, and its order key. A lease keeps this, and lets go of the run's bytes. */
+export class RunLayout {
+  /** One past the last offset. */
+  readonly end: number;
+
+  constructor(
+    readonly firstOffset: number,
+    /** Where each message's length prefix starts, and where the last message ends. */
+    private readonly positions: readonly number[],
+    /** All the order keys in a row, and their bounds as in `positions`. Absent if no message has one. */
+    private readonly keys?: { readonly bytes: Buffer; readonly positions: readonly number[] },
+  ) {
+    this.end = firstOffset + positions.length - 1;
+  }
+
+  get hasKeys(): boolean {
+    return this.keys !== undefined;
+  }
+
+  positionOf(offset: number): number {
+    return this.positions[offset - this.firstOffset]!;
+  }
+
+  bytesBetween(start: number, end: number): number {
+    return this.positionOf(end) - this.positionOf(start);
+  }
+
+  /** The end of the shortest range from `start` that has `bytes`, but at most `end`. */
+  endWithin(start: number, end: number, bytes: number): number {
+    if (this.bytesBetween(start, end) <= bytes) return end;
+    let offset = start + 1;
+    while (this.bytesBetween(start, offset) < bytes) offset++;
+    return offset;
+  }
+
+  orderKeyAt(offset: number): string {
+    if (!this.keys) return "";
+    const { bytes, positions } = this.keys;
+    const index = offset - this.firstOffset;
+    return bytes.toString(undefined, positions[index], positions[index + 1]);
+  }
+}
+
+/** Messages that are at hand: a stored run, or a copy of one message. */
+export interface LoadedRun {
+  readonly run: Pick<Run, "record" | "queue" | "storedAtMs" | "epoch" | "firstSerial">;
+  readonly layout: RunLayout;
+}
+
+const reader = new WireReader(Buffer.alloc(0));
+/** A larger run holds one message, so this has room for the keys of any run. */
+const keyScratch = Buffer.alloc(2 * RUN_BYTES_MAX);
+
+function layOut(record: Buffer, start: number, firstOffset: number, count: number, hasKeys: boolean): RunLayout {
+  const positions = [start];
+  const keyPositions = [0];
+  let keyBytes = 0;
+  reader.reset(record, start, record.length);
+  for (let index = 0; index < count; index++) {
+    const messageStart = reader.delimited();
+    positions.push(reader.at);
+    if (!hasKeys) continue;
+    keyBytes = copyOrderKey({ bytes: record, start: messageStart, end: reader.at }, keyScratch, keyBytes);
+    keyPositions.push(keyBytes);
+  }
+  if (keyBytes === 0) return new RunLayout(firstOffset, positions);
+  const bytes = Buffer.allocUnsafe(keyBytes);
+  copyBytes(keyScratch, 0, keyBytes, bytes, 0);
+  return new RunLayout(firstOffset, positions, { bytes, positions: keyPositions });
+}
+
+export function loadRun(run: Run): LoadedRun {
+  return { run, layout: layOut(run.record, RUN_HEADER_BYTES, run.firstOffset, run.count, run.hasKeys) };
+}
+
+/** A run of this one message, which keeps nothing else in memory. */
+export function loadMessage(message: StoredMessage): LoadedRun {
+  const { bytes, start, end, queue, offset, storedAtMs, epoch, serial } = message;
+  const record = Buffer.allocUnsafe(varintBytes(end - start) + end - start);
+  copyBytes(bytes, start, end, record, writeVarint(record, 0, end - start));
+  return { run: { record, queue, storedAtMs, epoch, firstSerial: serial }, layout: layOut(record, 0, offset, 1, true) };
+}
+
+/** Like `loadMessage`. A very large message has a run to itself, which all groups can share. */
+export function copyMessage(loaded: LoadedRun, offset: number): LoadedRun {
+  const { run, layout } = loaded;
+  if (layout.end === layout.firstOffset + 1 && run.record.length > RUN_BYTES_MAX) return loaded;
+  const { queue, storedAtMs, epoch } = run;
+  const { bytes, start, end } = messageAt(loaded, offset);
+  const serial = run.firstSerial + offset - layout.firstOffset;
+  return loadMessage({ bytes, start, end, queue, offset, storedAtMs, epoch, serial });
+}
+
+export function messageAt({ run: { record }, layout }: LoadedRun, offset: number): MessageBytes {
+  reader.reset(record, layout.positionOf(offset), record.length);
+  return { bytes: record, start: reader.delimited(), end: reader.at };
+}

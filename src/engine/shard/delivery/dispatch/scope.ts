@@ -1,0 +1,43 @@
+import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
+import type { Subscription } from "../../../state/groups/groups.js";
+import { isSequenced } from "../../../state/groups/retry-policy.js";
+import type { TopicState } from "../../../state/topics.js";
+import type { RunLayout } from "./run-layout.js";
+import { type Now, Outbox } from "./steps.js";
+import type { SuspectLimits } from "./suspect-limits.js";
+
+/** What all parts of one subscription's core share. They read the topic and the subscription, and never change them. */
+export class Scope {
+  readonly outbox: Outbox;
+  /** The time of the current step. */
+  now: Now = { monotonicMs: 0, wallMs: 0 };
+  /** How many bytes of messages the core may keep outside the reader's budget. */
+  budgetBytes: number = 0;
+  /** A group's order never changes. */
+  readonly order: Order;
+
+  constructor(
+    readonly topic: TopicState,
+    readonly subscription: Subscription,
+    readonly suspectLimits: SuspectLimits,
+  ) {
+    this.outbox = new Outbox(subscription);
+    this.order = subscription.group.settings.order;
+  }
+
+  /** The name of the sequence that a message with this order key is in, if any. A whole queue's is "". */
+  sequenceKey(orderKey: string): string | undefined {
+    if (!isSequenced(this.subscription.group.settings, orderKey)) return undefined;
+    return this.order === Order.QUEUE ? "" : orderKey;
+  }
+
+  /** Whether any message of the run may be in a sequence. */
+  hasSequences(layout: RunLayout): boolean {
+    return this.order === Order.QUEUE || (this.order === Order.KEY && layout.hasKeys);
+  }
+
+  sequenceKeyAt(layout: RunLayout, offset: number): string | undefined {
+    if (this.order === Order.KEY) return layout.orderKeyAt(offset) || undefined;
+    return this.order === Order.QUEUE ? "" : undefined;
+  }
+}

@@ -1,0 +1,186 @@
+/**
+ * Drives one subscription's dispatch core while it has members: gives it its inputs and the time, and carries out what
+ * it returns. It makes no decision about a message. When the last member leaves, it is thrown away.
+ */
+import type { LeaseSpan } from "../../../common/model/ids.js";
+import type { Settlement } from "../../../common/model/shard-api.js";
+import type { Subscription } from "../../state/groups/groups.js";
+import type { TopicState } from "../../state/topics.js";
+import { Alarm } from "../background.js";
+import { readFailedMessages } from "../failures/failed-messages.js";
+import type { Needs } from "../parts.js";
+import type { GroupCounts } from "../queries/counters.js";
+import type { RunFeed, RunSupply } from "../reader/run-feed.js";
+import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
+import type { DispatchView } from "./dispatch/dispatch-view.js";
+import type { Frame, Member } from "./dispatch/member.js";
+import type { Effect, KeyRead, LetterRead, Now } from "./dispatch/steps.js";
+import type { SuspectLimits } from "./dispatch/suspect-limits.js";
+import { RetrySchedule } from "./retry-schedule.js";
+
+/** Finding expired leases looks at all of a member's, so it is not done for each one. */
+const EXPIRY_INTERVAL_MS = 10;
+
+export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
+  /** What one core may keep of messages that wait. */
+  budgetBytes(): number;
+  exhausted(subscription: Subscription, queue: number, offset: number): void;
+};
+
+export class Dispatcher {
+  readonly view: DispatchView;
+  private readonly core: DispatchCore;
+  private readonly retries: RetrySchedule;
+  private readonly feed: RunFeed;
+  private readonly alarm: Alarm;
+  private readonly counts: GroupCounts;
+  private isClosed: boolean = false;
+
+  constructor(
+    private readonly deps: DispatcherDeps,
+    private readonly topic: TopicState,
+    readonly subscription: Subscription,
+    suspectLimits: SuspectLimits,
+  ) {
+    this.core = new DispatchCore(topic, subscription, suspectLimits);
+    this.view = this.core.view;
+    this.retries = new RetrySchedule(subscription);
+    this.counts = deps.counters.ofGroup(subscription.group);
+    this.alarm = new Alarm(deps, () => this.tell({ kind: "expire" }));
+    this.feed = deps.runs.open(topic, {
+      turn: (supplies) => this.turn(supplies),
+      reclaim: () => this.tell({ kind: "reclaim" }),
+    });
+    this.step({ kind: "queues", queues: [...topic.queues.keys()] });
+  }
+
+  /** Hands out what it can, in its next turn. */
+  wake(): void {
+    if (!this.isClosed) this.feed.requestTurn();
+  }
+
+  add(member: Member): void {
+    this.step({ kind: "join", member });
+  }
+
+  remove(member: Member, isLost: boolean): void {
+    this.tell({ kind: "leave", member, isLost });
+  }
+
+  settle(member: Member, spans: readonly LeaseSpan[], settlement: Settlement): LeaseSpan[] {
+    const { stale } = this.step({ kind: "settle", member, spans, settlement });
+    this.wake();
+    return stale;
+  }
+
+  /** The reader follows the growth of the queues that the core knows. */
+  grew(queue: number): void {
+    if (!this.view.hasQueue(queue)) this.tell({ kind: "queues", queues: [queue] });
+  }
+
+  /** Stored failures were changed from outside. */
+  reconcile(queue: number, offsets: readonly number[]): void {
+    this.tell({ kind: "failuresChanged", queue, offsets });
+  }
+
+  trimmed(queues: readonly number[]): void {
+    this.tell({ kind: "trimmed", queues });
+  }
+
+  /** The group has a new definition, which may have moved it in these queues. */
+  redefined(movedQueues: readonly number[]): void {
+    for (const { sink } of [...this.view.members]) sink.changed(this.subscription.group.settings);
+    this.tell({ kind: "redefined", movedQueues });
+  }
+
+  close(): void {
+    this.isClosed = true;
+    this.alarm.cancel();
+    this.feed.close();
+  }
+
+  private now(): Now {
+    const { clock } = this.deps;
+    return { monotonicMs: clock.monotonicMs(), wallMs: clock.wallMs() };
+  }
+
+  private tell(input: Input): void {
+    if (this.isClosed) return;
+    this.step(input);
+    this.wake();
+  }
+
+  private turn(supplies: readonly RunSupply[]): void {
+    const { core, retries, alarm } = this;
+    const now = this.now();
+    if (supplies.length > 0) this.step({ kind: "runs", supplies }, now);
+    let againAtMs: number;
+    do {
+      const due = retries.takeDue(now.wallMs, core.retryRoom);
+      if (due.length > 0) this.step({ kind: "retriesDue", retries: due }, now);
+      ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: this.deps.budgetBytes() }, now));
+      if (this.isClosed) return;
+    } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
+    if (againAtMs <= now.monotonicMs) this.wake();
+    const dueMs = Math.min(core.deadlineMs, againAtMs);
+    if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
+    // With no room, the settlement that makes some brings the next turn.
+    if (core.retryRoom > 0) alarm.atWallTime(retries.nextDueMs);
+  }
+
+  private step(input: Input, now: Now = this.now()): Output {
+    const output = this.core.step(input, now);
+    for (const records of output.appends) this.deps.journal.write(records);
+    this.counts.acknowledged += output.acknowledged;
+    this.counts.failed += output.failed;
+    for (const effect of output.effects) this.carryOut(effect);
+    for (const frame of output.frames) send(frame);
+    return output;
+  }
+
+  private carryOut(effect: Effect): void {
+    const { deps, feed, subscription } = this;
+    switch (effect.kind) {
+      case "requestRuns":
+        return feed.request(effect.request);
+      case "cancelRequest":
+        return feed.cancel(effect.request);
+      case "releaseRun":
+        return feed.release(effect.run);
+      case "readKey":
+        return deps.background.run(() => this.readKey(effect.read));
+      case "readLetters":
+        return deps.background.run(() => this.readLetters(effect.read));
+      case "scheduleRetry":
+        return this.retries.add(effect.queue, effect.failure);
+      case "exhausted":
+        return deps.exhausted(subscription, effect.queue, effect.offset);
+      case "damaged": {
+        const { queue, start, end } = effect;
+        const { topic, name } = subscription.group.settings;
+        const place = { topic, group: name, queue, from: start, through: end - 1 };
+        return deps.logger.error(place, "Damaged messages are passed over, and counted as missed");
+      }
+    }
+  }
+
+  private async readKey(read: KeyRead): Promise<void> {
+    const found = await this.deps.reader.messagesOfKey(this.topic, read.queue, read.key, read);
+    this.tell({ kind: "keyMessages", read, found });
+  }
+
+  private async readLetters(read: LetterRead): Promise<void> {
+    const { reader } = this.deps;
+    const found = await readFailedMessages(reader, this.topic, this.subscription.group.id, read.queue, read.failures);
+    this.tell({ kind: "letters", read, found });
+  }
+}
+
+function send({ member: { sink, handle }, refundMessages, refundBytes, withdrawn, slices, isStarved, recall }: Frame): void {
+  if (refundMessages > 0) sink.refund(refundMessages, refundBytes);
+  for (const { count, start, end } of slices) sink.charge(count, end - start);
+  if (isStarved) sink.starved?.();
+  if (slices.length === 0 && withdrawn.isEmpty && !recall) return;
+  const spans = withdrawn.toRanges().map(({ start, end }) => ({ member: handle, first: start, count: end - start }));
+  sink.deliver({ member: handle, withdrawn: spans, slices, recall });
+}

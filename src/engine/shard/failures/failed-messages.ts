@@ -1,0 +1,36 @@
+import type { Failure } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { heldMessage } from "../../state/records/records.js";
+import type { StoredMessage } from "../../state/records/run.js";
+import type { TopicState } from "../../state/topics.js";
+import type { RecordFinder } from "../record-finder.js";
+
+const READ_BYTES = 1024 * 1024;
+
+/**
+ * Reads the first of one queue's failed messages, and those of the others that the same read brings. The failures are
+ * in offset order. The result is by offset, and a message that is gone maps to undefined.
+ */
+export async function readFailedMessages(
+  reader: RecordFinder,
+  topic: TopicState,
+  groupId: string,
+  queue: number,
+  failures: readonly Failure[],
+): Promise<Map<number, StoredMessage | undefined>> {
+  const first = failures[0]!;
+  if (first.deadLetter === 0) {
+    const offsets = failures.flatMap(({ offset, deadLetter }) => (deadLetter === 0 ? offset : []));
+    return reader.messagesAt(topic, queue, offsets, READ_BYTES);
+  }
+  // A redriven message comes from its dead letter, since the queue may have dropped it.
+  const offsetByNumber = new Map(failures.map(({ deadLetter, offset }) => [deadLetter, offset]));
+  let count = 1;
+  while (offsetByNumber.has(first.deadLetter + count)) count++;
+  const found = new Map<number, StoredMessage | undefined>();
+  for (const { number, letter } of await reader.deadLetters(groupId, first.deadLetter, count)) {
+    const offset = offsetByNumber.get(number);
+    if (letter && offset !== undefined) found.set(offset, heldMessage(letter.held!, offset));
+  }
+  if (!found.has(first.offset)) found.set(first.offset, await reader.messageAt(topic, queue, first.offset));
+  return found;
+}
