@@ -126,16 +126,16 @@ it("makes a dead letter of a message that crashes its consumers, and of none of 
   const test = await start({ maxAttempts, onDeadLetter: "continue", ackTimeoutMs: 600_000 });
   await test.send(200, 25);
 
-  // The first crash only marks the messages that the member held as suspects.
-  for (let crash = 0; crash < maxAttempts + 1; crash++) {
-    expect(await test.spawn(`member-${crash}`, "SIGKILL", poison).exited).toMatchObject({ signal: "SIGKILL" });
-  }
-  test.spawn("survivor", "SIGKILL", poison);
+  // The first crashes only narrow down the suspects, by half each time. Eight halvings are enough for 200 messages.
+  const drained = test.recording.drainGroup(group).then(() => "drained");
+  let crashes = 0;
+  while ((await Promise.race([test.spawn(`member-${crashes}`, "SIGKILL", poison).exited, drained])) !== "drained")
+    expect(++crashes).toBeLessThanOrEqual(1 + 8 + maxAttempts);
 
   expect(await test.judge()).toEqual([]);
   expect(test.recording.history.groups.get(group)!.deadLetters).toEqual(new Set([poison]));
   const attemptsOf = (poisoned: boolean) =>
     test.starts().flatMap(({ message, attempt }) => ((message.value === poison) === poisoned ? [attempt] : []));
-  expect(attemptsOf(true)).toEqual([1, 1, 2]);
+  expect(attemptsOf(true)).toEqual([...Array<number>(crashes - 1).fill(1), 2]);
   expect(new Set(attemptsOf(false))).toEqual(new Set([1]));
 });

@@ -2,6 +2,7 @@
 import assert from "node:assert/strict";
 import { type Group, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
+import type { Settlement } from "../../../../src/common/model/shard-api.js";
 
 export interface Sent {
   readonly queue: number;
@@ -98,7 +99,7 @@ export class SubscriptionModel {
     for (const item of items) item[tags.length === 0 || tags.includes(item.sent.tag) ? "wanted" : "unwanted"] = true;
   }
 
-  deliver(holder: Holder, message: ReceivedMessage): void {
+  deliver(holder: Holder, message: Pick<ReceivedMessage, "queue" | "offset" | "body" | "attempt" | "lease">): void {
     const { settings, nowMs } = this.world;
     const item = this.queues[message.queue]![Number(message.offset)]!;
     const { queue, offset, body } = item.sent;
@@ -122,15 +123,27 @@ export class SubscriptionModel {
     const marks = (this.highestDelivered[queue] ??= new Map());
     const highest = Math.max(marks.get("all") ?? -1, marks.get(holder) ?? -1);
     check(item.delivered || item.behindItsKey || offset > highest, `a first delivery after offset ${highest}`);
-    if (!item.redriven) {
-      marks.set(holder, Math.max(highest, offset));
-      // One round's messages reach its members one member after another.
-      queueMicrotask(() => marks.set("all", Math.max(marks.get("all") ?? -1, offset)));
-    }
+    if (!item.redriven) marks.set(holder, Math.max(highest, offset));
     item.delivered = true;
     item.lease = { handle: message.lease, item, holder, deadlineMs: nowMs + Number(settings.ackTimeoutMs) };
     item.sequence.leases.push(item.lease);
     holder.leases.set(message.lease, item.lease);
+  }
+
+  /** Within one round, messages reach its members one member after another. No later round may go back behind them. */
+  endRound(): void {
+    this.highestDelivered.forEach((marks) => marks.set("all", Math.max(-1, ...marks.values())));
+  }
+
+  /** False if the broker must answer that the lease is stale. */
+  settle(lease: Lease, settlement: Settlement): boolean {
+    if (settlement.kind === "extend") lease.deadlineMs = this.world.nowMs + settlement.durationMs;
+    else if (settlement.kind === "release" || !this.isFirst(lease)) {
+      this.recall(lease);
+      return settlement.kind === "release";
+    } else if (settlement.kind === "ack") this.acknowledge(lease);
+    else this.fail(lease, settlement);
+    return true;
   }
 
   isFirst(lease: Lease): boolean {

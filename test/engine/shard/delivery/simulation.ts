@@ -7,7 +7,7 @@ import { queueOfKey } from "../../../../src/common/model/key-hash.js";
 import type { GroupRef, Settlement } from "../../../../src/common/model/shard-api.js";
 import { type GroupInit, type RecordingMember, select, ShardHarness, spansOf } from "../../../support/shard-harness.js";
 import { seededRandom } from "../../../support/simulated-disk.js";
-import { type Holder, type Item, type Lease, type Sent, SubscriptionModel } from "./model.js";
+import { type Holder, type Item, type Sent, SubscriptionModel } from "./model.js";
 
 const STEPS = 200;
 /** With fewer unsettled messages than this, the scan never waits for a busy key. */
@@ -160,6 +160,7 @@ class Simulation {
         }
         for (const message of messages) model.deliver(player, message);
         if (messages.length === 0) return;
+        queueMicrotask(() => model.endRound());
         assert(player.reading && !this.settings.paused, "a delivery to a full stream or in a paused group");
         assert(player.leases.size <= maxMessages, "over the budget of messages");
         assert(player.leases.size === 1 || stream.chargedBytes < maxBytes + 32, "over the budget of bytes");
@@ -212,19 +213,9 @@ class Simulation {
     const chosen = [...leases.values()].slice(from, from + count);
     const old = stream.received.slice(0, 1).filter(({ lease }) => !leases.has(lease) && this.chance(0.2));
     const messages = [...old, ...chosen.map(({ handle }) => stream.held.get(handle)!)];
-    const staleCount = old.length + chosen.filter((lease) => !this.foresee(model, lease, settlement)).length;
+    const staleCount = old.length + chosen.filter((lease) => !model.settle(lease, settlement)).length;
     const countOf = (spans: { count: number }[]) => spans.reduce((sum, span) => sum + span.count, 0);
     this.watch(stream.settle(messages, settlement).then((stale) => assert.equal(countOf(stale), staleCount, "stale")));
-  }
-
-  private foresee(model: SubscriptionModel, lease: Lease, settlement: Settlement): boolean {
-    if (settlement.kind === "extend") lease.deadlineMs = this.nowMs + settlement.durationMs;
-    else if (settlement.kind === "release" || !model.isFirst(lease)) {
-      model.recall(lease);
-      return settlement.kind === "release";
-    } else if (settlement.kind === "ack") model.acknowledge(lease);
-    else model.fail(lease, settlement);
-    return true;
   }
 
   private ack(): void {

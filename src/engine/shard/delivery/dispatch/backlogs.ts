@@ -95,7 +95,10 @@ export class Backlogs {
         if (waiting.size > 0 || parking || isRetrying) return;
     }
     this.keys = { kind: "untracked" };
-    for (const { sequences } of this.byQueue.values()) if (sequences.size > 0) sequences.clear();
+    for (const backlog of this.byQueue.values()) {
+      if (backlog.sequences.size > 0) backlog.sequences.clear();
+      if (backlog.state === "paused") backlog.schedule();
+    }
     this.agenda.flowing.clear();
     lone.followers = 0;
   }

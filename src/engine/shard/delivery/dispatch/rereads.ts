@@ -170,6 +170,6 @@ function redrivenIn({ waiting }: Backlog, list: RangeSet): Failure[] {
 /** An Index that was rebuilt from a damaged log does not know what it lacks, but the count of parked messages does. */
 function comesUpShort({ scan }: Backlog, { key, isFiltered }: Sequence, parking: Parking): boolean {
   const stored = scan.progress.parked.get(key);
-  if (!stored || stored.cut || isFiltered) return false;
+  if (!stored || stored.cut || stored.refiltered || isFiltered) return false;
   return parking.next > parking.through && stored.count > parking.loadedCount;
 }
