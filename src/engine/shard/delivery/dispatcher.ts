@@ -176,7 +176,15 @@ export class Dispatcher {
   }
 }
 
-function send({ member: { sink, handle }, refundMessages, refundBytes, withdrawn, slices, isStarved, recall }: Frame): void {
+function send({
+  member: { sink, handle },
+  refundMessages,
+  refundBytes,
+  withdrawn,
+  slices,
+  isStarved,
+  recall,
+}: Frame): void {
   if (refundMessages > 0) sink.refund(refundMessages, refundBytes);
   for (const { count, start, end } of slices) sink.charge(count, end - start);
   if (isStarved) sink.starved?.();

@@ -134,7 +134,10 @@ export class DeadLettering {
       const held = heldInit({ topicId: topic.id, queue: message.queue, id: message, message }, message.storedAtMs);
       const blocks = deadLetterBlocks(group.settings, orderKey);
       const number = group.lastDeadLetter + 1 + index;
-      return { case: "deadLetter", value: { groupId: group.id, member, number, held, offset, attempts, error, blocks, diedAtMs } };
+      return {
+        case: "deadLetter",
+        value: { groupId: group.id, member, number, held, offset, attempts, error, blocks, diedAtMs },
+      };
     });
     journal.writeInParts(records);
     const { offset, attempts, error, orderKey } = last;

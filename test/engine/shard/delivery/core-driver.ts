@@ -32,7 +32,10 @@ const encodings = new Map<string, Buffer>();
 function encode({ body, tag, orderKey }: Sent) {
   const name = `${body} ${tag} ${orderKey}`;
   if (!encodings.has(name))
-    encodings.set(name, asBuffer(toBinary(MessageSchema, create(MessageSchema, { body: Buffer.from(body), tag, orderKey }))));
+    encodings.set(
+      name,
+      asBuffer(toBinary(MessageSchema, create(MessageSchema, { body: Buffer.from(body), tag, orderKey }))),
+    );
   const bytes = encodings.get(name)!;
   return { bytes, start: 0, end: bytes.length };
 }
@@ -161,12 +164,17 @@ export class CoreDriver {
         const blocks = deadLetterBlocks(group.settings, orderKey);
         this.groups.applyDeadLetter(create(DeadLetterStoredSchema, { ...letter, blocks }));
       }
-      if (exhausted.length > 0) this.step({ kind: "failuresChanged", queue, offsets: exhausted.map(({ offset }) => offset) });
+      if (exhausted.length > 0)
+        this.step({ kind: "failuresChanged", queue, offsets: exhausted.map(({ offset }) => offset) });
     }
   }
 
   private messageAt(queue: number, offset: number) {
-    return messagesOf(this.runs[queue]!.find((run) => runEnd(run) > offset)!, offset, offset + 1)[0]!;
+    return messagesOf(
+      this.runs[queue]!.find((run) => runEnd(run) > offset)!,
+      offset,
+      offset + 1,
+    )[0]!;
   }
 
   private carryOut(effect: Effect): void {

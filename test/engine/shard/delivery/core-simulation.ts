@@ -124,7 +124,13 @@ class CoreSimulation {
         const message = new WireReader(bytes, reader.delimited(), reader.at);
         message.varint();
         const body = bytes.subarray(message.delimited(), message.at);
-        model.deliver(player, { queue, offset: BigInt(firstOffset + index), body, attempt, lease: `${firstLease + index}` });
+        model.deliver(player, {
+          queue,
+          offset: BigInt(firstOffset + index),
+          body,
+          attempt,
+          lease: `${firstLease + index}`,
+        });
       }
       assert(reader.at === end, "a slice has more bytes than its messages");
       player.bytes += end - start;
@@ -141,7 +147,13 @@ class CoreSimulation {
     const messages = Array.from({ length: this.pick([1, 1, 3, 10, 20]) }, (_, index) => {
       const key = this.pick(keys);
       const offset = first + index;
-      return { queue, offset, orderKey: key && `${key}@${queue}`, tag: this.pick(["a", "b"]), body: `${queue}/${offset}` };
+      return {
+        queue,
+        offset,
+        orderKey: key && `${key}@${queue}`,
+        tag: this.pick(["a", "b"]),
+        body: `${queue}/${offset}`,
+      };
     });
     for (const sent of messages) this.model.add(sent, true);
     this.driver.append(messages);
@@ -203,7 +215,11 @@ class CoreSimulation {
     const count = everyOf || this.chance(settlement.kind === "ack" ? 0.5 : 0.1) ? Infinity : this.pick([1, 1, 3]);
     const chosen = [...leases.values()].slice(from, from + count);
     const expected = this.chance(0.1) ? [0] : [];
-    const spans = [...expected, ...chosen.map(({ handle }) => Number(handle))].map((first) => ({ member: "m", first, count: 1 }));
+    const spans = [...expected, ...chosen.map(({ handle }) => Number(handle))].map((first) => ({
+      member: "m",
+      first,
+      count: 1,
+    }));
     for (const lease of chosen) if (!model.settle(lease, settlement)) expected.push(Number(lease.handle));
     const { stale } = this.driver.step({ kind: "settle", member, spans, settlement });
     const found = stale.flatMap(({ first, count }) => Array.from({ length: count }, (_, index) => first + index));
@@ -268,7 +284,9 @@ class CoreSimulation {
     const { driver, model } = this;
     driver.writeDeadLetters();
     const isWaiting = (item: Item) => item.hasFailed && !item.lease;
-    const choices = given ? [given] : model.items.filter((item) => isWaiting(item) || (item.letters > 0 && item.state === "settled"));
+    const choices = given
+      ? [given]
+      : model.items.filter((item) => isWaiting(item) || (item.letters > 0 && item.state === "settled"));
     const item = this.pick(choices) as Item | undefined;
     if (!item) return;
     const { queue, offset, orderKey } = item.sent;
@@ -281,7 +299,9 @@ class CoreSimulation {
       draft.of(queue).setFailure({ ...driver.subscription.queue(queue).failures.get(offset)!, retryAtMs: 0 });
       item.retryAtMs = 0;
     } else if (item.state === "blocking" || !driver.subscription.queue(queue).isQueued(orderKey, offset)) {
-      draft.of(queue).setFailure(create(FailureSchema, { offset, orderKey, state: FailureState.RETRYING, deadLetter: 1 }));
+      draft
+        .of(queue)
+        .setFailure(create(FailureSchema, { offset, orderKey, state: FailureState.RETRYING, deadLetter: 1 }));
       model.redrive(item);
     }
     driver.write(draft.take());
@@ -299,7 +319,8 @@ class CoreSimulation {
       const failure = progress.failures.get(offset);
       const check = (holds: boolean, what: string) => holds || assert.fail(`${what}: ${String(item)}`);
       check(!!failure === item.hasFailed && (failure?.attempts ?? item.attempts) === item.attempts, "another failure");
-      if (!failure && !item.unwanted) check(progress.isQueued(orderKey, offset) === (item.state === "open"), "stored wrongly");
+      if (!failure && !item.unwanted)
+        check(progress.isQueued(orderKey, offset) === (item.state === "open"), "stored wrongly");
     }
     for (const { member, leases, bytes } of this.players) {
       assert(member.leases.size === leases.size, "a member was not told of an ended lease");

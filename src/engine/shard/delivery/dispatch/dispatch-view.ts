@@ -44,7 +44,8 @@ export class DispatchView {
       if (!counts) {
         const { retrying } = this.backlogs.find(queue)!;
         byQueue.set(queue, (counts = { all: 0, failures: retrying.size, behindRetry: new Map() }));
-        for (const sequence of retrying.values()) if (sequence) counts.behindRetry.set(sequence.key, sequence.leased.size - 1);
+        for (const sequence of retrying.values())
+          if (sequence) counts.behindRetry.set(sequence.key, sequence.leased.size - 1);
       }
       counts.all += end - start;
     }

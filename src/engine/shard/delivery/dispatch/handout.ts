@@ -128,7 +128,13 @@ export class Handout {
     this.leaseOne(member, copy!, offset, sequence, { failure, isParked, suspectLimit });
   }
 
-  private leaseOne(member: Member, loaded: LoadedRun, offset: number, sequence?: Sequence, terms = FIRST_DELIVERY): void {
+  private leaseOne(
+    member: Member,
+    loaded: LoadedRun,
+    offset: number,
+    sequence?: Sequence,
+    terms = FIRST_DELIVERY,
+  ): void {
     sequence?.addLease(member, member.nextLease);
     this.lease(member, loaded, offset, offset + 1, terms);
   }
@@ -195,7 +201,11 @@ export class Handout {
       if (passes !== passAll && !passes(messageAt(loaded, offset))) {
         scope.outbox.pass(queue, offset, ++scan.next);
       } else if (offset === nextSuspect || (hasSequences && backlogs.tracksKeys)) {
-        const stop = this.scanMessage(backlog, loaded, offset === nextSuspect ? this.suspectAt(backlog) : FIRST_DELIVERY);
+        const stop = this.scanMessage(
+          backlog,
+          loaded,
+          offset === nextSuspect ? this.suspectAt(backlog) : FIRST_DELIVERY,
+        );
         if (stop) return stop;
         scan.next++;
       } else {

@@ -51,7 +51,9 @@ export class Settlements {
     // Releasing one lease withdraws those behind it, which is all that their own release asked for.
     const ended = settlement.kind === "release" && applyTo(member, numbers, (_, from, until) => until - from);
     const stale = applyTo(member, numbers, this.actionFor(member, settlement));
-    return (ended || stale).toRanges().map(({ start, end }) => ({ member: member.handle, first: start, count: end - start }));
+    return (ended || stale)
+      .toRanges()
+      .map(({ start, end }) => ({ member: member.handle, first: start, count: end - start }));
   }
 
   /** Ends up to `countMax` leases whose deadline has passed. */
@@ -116,7 +118,8 @@ export class Settlements {
       case "release":
         return (lease, number) => this.takeBack(member, lease, number, "released");
       case "extend":
-        return (lease, from, until) => this.extend(member, member.leases.isolate(lease, from, until), settlement.durationMs);
+        return (lease, from, until) =>
+          this.extend(member, member.leases.isolate(lease, from, until), settlement.durationMs);
     }
   }
 
