@@ -223,6 +223,36 @@ describe("order", () => {
     await expect.poll(() => seen).toEqual(["a1.1", "a1.2", "a2.1"]);
   });
 
+  it.each([1, 2, 3])("is exact through recalls, failures and late responses: seed %i", async (seed) => {
+    const server = await setUp();
+    await server.admin.createGroup({ ...group, ackTimeoutMs: 600_000, backoffMs: [0], maxAttempts: 10_000 });
+    const relay = await Relay.start(server.address);
+    const dice = random(seed);
+    relay.onResponse = (name, response) => {
+      if (name !== "Pull") return;
+      response.recall ||= dice() < 0.5;
+      return dice() < 0.2 && sleep(20);
+    };
+    const done = range(5).map((): number[] => []);
+    const running = new Set<string>();
+    const overlaps: string[] = [];
+    const handle = async (messages: Delivery[]) => {
+      const keys = new Set(messages.map(({ orderKey }) => orderKey!));
+      for (const key of keys) if (running.size === running.add(key).size) overlaps.push(key);
+      await (dice() < 0.05 ? sleep(120) : nextTurn());
+      for (const key of keys) running.delete(key);
+      if (dice() < 0.1) throw new Error("unlucky");
+      for (const message of messages) done[Number(message.orderKey)]!.push(Number(message.text()));
+    };
+    const client = clientOf(relay.address);
+    client.consume({ ...joining, concurrency: 1 + (seed % 3) }, (message) => handle([message]));
+    client.consumeBatches({ ...joining, batchSize: 4, concurrency: 1 + (seed % 2) }, handle);
+    for (const index of range(60))
+      await Promise.all(range(5).map((key) => server.producer.send("t", { body: `${index}`, orderKey: `${key}` })));
+    await expect.poll(() => backlog(server.client, group)).toEqual(SETTLED);
+    expect([overlaps, done]).toEqual([[], range(5).map(() => range(60))]);
+  });
+
   it("lets a second member wait for a key that the first holds", async () => {
     const { client, producer } = await setUp();
     const finish = gate();
