@@ -1,4 +1,4 @@
-import { destination, pino, stdSerializers, stdTimeFunctions } from "pino";
+import { pino, stdSerializers, stdTimeFunctions } from "pino";
 import type { Logger } from "../../common/util/logger.js";
 import { printable } from "../../common/util/printable.js";
 
@@ -12,6 +12,9 @@ interface LogRecord extends Record<string, unknown> {
   level: "debug" | "info" | "warn" | "error";
   msg: string;
 }
+
+/** How much of the log may wait for a reader that is behind. */
+const BACKLOG_BYTES_MAX = 4 * 1024 * 1024;
 
 /** ANSI colour numbers. */
 const LEVEL_COLOURS = { debug: 90, info: 32, warn: 33, error: 31 } as const;
@@ -36,23 +39,37 @@ function spellOutErrors(fields: Record<string, unknown>): Record<string, unknown
   );
 }
 
-/** Logs to stderr. Writes are synchronous, so that the lines before a crash are not lost. */
+/**
+ * Logs to stderr. A line is written at once if stderr has room, so the lines before a crash are not lost. A reader that
+ * has stopped must not freeze the server: lines then wait in memory, and past a limit they are dropped and counted.
+ */
 export function createLogger({ level, format }: LogOptions): Logger {
-  const terminal = process.stderr.isTTY === true;
+  const { stderr } = process;
+  const terminal = stderr.isTTY === true;
   const asText = format === "text" || (format === "auto" && terminal);
-  const coloured = terminal && process.stderr.hasColors();
-  const stderr = destination({ fd: 2, sync: true });
-  // A log that cannot be written, as on a full disk, must not stop the broker.
-  stderr.on("error", () => undefined);
+  const coloured = terminal && stderr.hasColors();
   const formatLine = (json: string): string =>
     asText ? formatText(JSON.parse(json) as LogRecord, coloured) : printable(json.trimEnd());
-  return pino(
+  let dropped = 0;
+  const logger = pino(
     {
       level,
       timestamp: stdTimeFunctions.isoTime,
       formatters: { level: (label) => ({ level: label }), log: spellOutErrors },
       ...(asText ? { base: null } : {}),
     },
-    { write: (line) => stderr.write(`${formatLine(line)}\n`) },
+    {
+      write(line: string): void {
+        if (stderr.writableLength > BACKLOG_BYTES_MAX) dropped++;
+        else stderr.write(`${formatLine(line)}\n`);
+      },
+    },
   );
+  stderr.on("drain", (): void => {
+    if (dropped > 0) logger.error({ lines: dropped }, "Dropped log lines, because the log was not being read");
+    dropped = 0;
+  });
+  // A log that cannot be written, as on a full disk, must not stop the server.
+  stderr.on("error", () => undefined);
+  return logger;
 }

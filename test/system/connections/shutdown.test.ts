@@ -3,6 +3,7 @@ import { constants, openSync, closeSync } from "node:fs";
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { pathToFileURL } from "node:url";
 import { expect, it, onTestFinished } from "vitest";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { silentLogger } from "../../../src/common/util/logger.js";
@@ -12,7 +13,7 @@ import { RpcServer } from "../../../src/common/rpc/server/rpc-server.js";
 import { type Handlers, implement } from "../../../src/common/rpc/server/service.js";
 import { gate } from "../../client/harness.js";
 import { makeAuthority } from "../../server/security/harness.js";
-import { makeTemporaryDirectory, ServeProcess, spawnGantry } from "../../support/gantry-process.js";
+import { makeTemporaryDirectory, PROJECT_ROOT, RunningProcess, ServeProcess, spawnGantry } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
 import { silentServer } from "./silent-server.js";
 
@@ -55,6 +56,58 @@ it("a server stops though a consumer is frozen", async () => {
   await consumer.waitFor("stdout", /hello/);
   consumer.signal("SIGSTOP");
   expect(await server.stop()).toMatchObject({ code: 0 });
+});
+
+/** Runs a program that has imported one module of the build as `gantry`. */
+function runWith(module: string, program: string) {
+  const url = pathToFileURL(join(PROJECT_ROOT, "dist/src", module));
+  const code = `import * as gantry from "${url}"; ${program}`;
+  const running = new RunningProcess(process.execPath, ["--input-type=module", "-e", code]);
+  onTestFinished(async () => void (await running.end("SIGKILL")));
+  return running;
+}
+
+it("a server whose stop is stuck is ended after 15 s, and says so", async () => {
+  // The program's timers are simulated, and it reports how far it got.
+  const server = runWith(
+    "cli/stop-signal.js",
+    `const { mock } = await import("node:test");
+    const { signal, started } = gantry.serverStop();
+    started();
+    setInterval(() => undefined, 1000);
+    mock.timers.enable({ apis: ["setTimeout"] });
+    signal.addEventListener("abort", () => {
+      mock.timers.tick(14_999);
+      console.log("still stopping");
+      mock.timers.tick(1);
+      process.exit(0);
+    });
+    console.log("started");`,
+  );
+  await server.waitFor("stdout", /started/);
+  expect(await server.end("SIGTERM")).toMatchObject({
+    signal: "SIGTERM",
+    stdout: "started\nstill stopping\n",
+    stderr: expect.stringContaining("Stopped by SIGTERM"),
+  });
+});
+
+it("a log that nobody reads holds nothing up, and accounts for every line when it is read again", async () => {
+  const count = 10_000;
+  const server = runWith(
+    "server/node/logging.js",
+    `const logger = gantry.createLogger({ level: "info", format: "json" });
+    for (let line = 0; line < ${count}; line++) logger.info({ line }, "x".repeat(1000));
+    console.log("logged");`,
+  );
+  server.child.stderr.pause();
+  onTestFinished(() => void server.child.stderr.resume());
+  await server.waitFor("stdout", /logged/);
+  server.child.stderr.resume();
+  const records = (await server.exited).stderr.trimEnd().split("\n").map((line) => JSON.parse(line));
+  const { lines: dropped } = records.pop();
+  expect(dropped).toBeGreaterThan(count / 2);
+  expect(records.map(({ line }) => line)).toEqual([...Array(count - dropped).keys()]);
 });
 
 describeWith(["mkfifo"], "a server whose start is stuck", () => {
