@@ -49,6 +49,8 @@ export const LIMITS = {
    * For each group on one shard: what those two take in all of its queues, and so in a snapshot. At it, they all pause.
    */
   failureBytes: 128 * MIB,
+  /** The same for all groups of a shard. From half of it, those with an equal share or more pause. */
+  failureBytesPerShard: 512 * MIB,
   /** Connected at once. */
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */

@@ -84,6 +84,42 @@ it("all of a group's queues pause when its failures fill their memory, and go on
   expect(await harness.drain(member)).toHaveLength(8);
 });
 
+it("the failures of many groups are bounded together, and the groups with the most pause first", async () => {
+  const limits = LIMITS as { failureBytesPerShard: number };
+  const { failureBytesPerShard } = limits;
+  // A failure takes 1,152 bytes, so this holds 100, and equal shares apply from 50.
+  limits.failureBytesPerShard = 115_200;
+  onTestFinished(() => void (limits.failureBytesPerShard = failureBytesPerShard));
+  const { harness, clock, topic, ref: healthy, send, backlog } = await setUp();
+  await send(times(60, () => "x"));
+  const failing = async (name: string, count: number) => {
+    const ref = await harness.group(topic, { name, backoffMs: [3_600_000n] });
+    const member = await harness.pull(ref, { maxMessages: 60, concurrency: 60 });
+    await member.nack(member.holding.slice(0, count), { error: LONG_ERROR });
+    await member.ack();
+    return { ref, member };
+  };
+  const [small, first] = [await failing("small", 1), await failing("first", 40)];
+  const paused = () =>
+    Promise.all([healthy, small.ref, first.ref].map(async (ref) => (await backlog(ref)).stalled !== ""));
+  expect(await paused()).toEqual([false, false, false]);
+  const second = await failing("second", 20);
+  expect(await paused()).toEqual([false, false, true]);
+  const third = await failing("third", 39);
+  expect(await paused()).toEqual([false, true, true]);
+  await send(["later"]);
+  expect(first.member.held.size).toBe(0);
+
+  await harness.shard.dropGroup(third.ref.group.id);
+  expect(await paused()).toEqual([false, false, true]);
+  await harness.shard.skip(second.ref, select());
+  await clock.advance(1000);
+  expect(first.member.held.size).toBe(1);
+  await failing("fourth", 20);
+  await harness.restart();
+  expect(await paused()).toEqual([false, false, true]);
+});
+
 it("a batch that no follower could take is refused whole, and the shard goes on", async () => {
   const { harness, topic, backlog } = await setUp();
   const body = new Uint8Array(LIMITS.bodyBytes);

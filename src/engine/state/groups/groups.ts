@@ -19,8 +19,8 @@ import {
 } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { type Group, Mode, OnDeadLetter } from "../../../../gen/gantry/v1/group_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import type { Footprint } from "../../../common/util/counted-map.js";
 import { sameFilter } from "../filter/compile-filter.js";
+import { FailureMemory, type ShardFailureMemory } from "./failure-memory.js";
 import { migrateIdleLimit } from "./idle-limit.js";
 import { type MessageFilter, messageFilter } from "../filter/message-filter.js";
 import { forEachPassed, PassedRanges } from "../records/passed-ranges.js";
@@ -35,7 +35,7 @@ export const UNNAMED_PREFIX = "~";
 /** The prefix for an unnamed member whose client chose an id, so that it can resume after a reconnect. */
 export const RESUMABLE_PREFIX = "~~";
 
-const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress({ bytes: 0 });
+const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress(new FailureMemory({ bytes: 0, holders: 0 }));
 
 /** One reader of a topic's messages: a shared group as a whole, or one member of a broadcast group. */
 export class Subscription {
@@ -47,7 +47,7 @@ export class Subscription {
   countedAtMs: number;
   readonly queues: Map<number, QueueProgress> = new Map();
   /** The memory that its failures and parked keys take. */
-  readonly footprint: Footprint = { bytes: 0 };
+  readonly footprint: FailureMemory;
 
   constructor(
     readonly group: GroupState,
@@ -56,6 +56,7 @@ export class Subscription {
     sinceMs: number,
   ) {
     this.sinceMs = this.countedAtMs = sinceMs;
+    this.footprint = new FailureMemory(group.failureMemory);
   }
 
   get isUnnamed(): boolean {
@@ -155,7 +156,7 @@ export class GroupState {
   formerMissed: OffsetsByQueue = {};
   formerDead: OffsetsByQueue = {};
 
-  constructor(definition: GroupDefinition) {
+  constructor(definition: GroupDefinition, readonly failureMemory: ShardFailureMemory) {
     this.id = definition.id;
     this.topicId = definition.topicId;
     this.definition = migrateIdleLimit(definition);
@@ -194,6 +195,7 @@ export class GroupState {
   forget(member: string, missed: OffsetsByQueue = {}): void {
     for (const [queue, { dead }] of this.subscriptions.get(member)?.queues ?? []) addTo(this.formerDead, queue, dead);
     for (const [queue, count] of Object.entries(missed)) addTo(this.formerMissed, Number(queue), count);
+    this.subscriptions.get(member)?.footprint.release();
     this.subscriptions.delete(member);
   }
 }
@@ -206,6 +208,7 @@ function addTo(counts: OffsetsByQueue, queue: number, count: number): void {
 export class Groups {
   readonly byId: Map<string, GroupState> = new Map();
   private readonly byTopic: Map<string, Set<GroupState>> = new Map();
+  private readonly failureMemory: ShardFailureMemory = { bytes: 0, holders: 0 };
 
   ofTopic(topicId: string): GroupState[] {
     return [...(this.byTopic.get(topicId) ?? [])];
@@ -234,6 +237,7 @@ export class Groups {
     const group = this.byId.get(groupId);
     if (!group) return;
     this.byId.delete(groupId);
+    for (const { footprint } of group.subscriptions.values()) footprint.release();
     const siblings = this.byTopic.get(group.topicId)!;
     siblings.delete(group);
     if (siblings.size === 0) this.byTopic.delete(group.topicId);
@@ -331,7 +335,7 @@ export class Groups {
   }
 
   private add(definition: GroupDefinition): GroupState {
-    const group = new GroupState(definition);
+    const group = new GroupState(definition, this.failureMemory);
     this.byId.set(group.id, group);
     this.byTopic.set(group.topicId, (this.byTopic.get(group.topicId) ?? new Set<GroupState>()).add(group));
     return group;

@@ -8,7 +8,8 @@ import {
   QueueChangeSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import { CountedMap, type Footprint } from "../../../common/util/counted-map.js";
+import { CountedMap } from "../../../common/util/counted-map.js";
+import type { FailureMemory } from "./failure-memory.js";
 import type { Jump } from "../jumps.js";
 import { RangeSet } from "../../../common/util/range-set.js";
 
@@ -42,7 +43,7 @@ export class QueueProgress {
   skipped: number = 0;
 
   /** `footprint` is that of the failures and parked keys in all of the subscription's queues. */
-  constructor(private readonly footprint: Footprint) {}
+  constructor(private readonly footprint: FailureMemory) {}
 
   get failures(): ReadonlyMap<number, Failure> {
     return this.failed;
@@ -78,8 +79,8 @@ export class QueueProgress {
     if (this.failures.size >= LIMITS.failuresPerQueue) {
       return `${LIMITS.failuresPerQueue} messages wait for a retry or block a sequence`;
     }
-    if (this.footprint.bytes >= LIMITS.failureBytes)
-      return "the group's failed messages fill the memory that they may take";
+    const { shortage } = this.footprint;
+    if (shortage !== "") return shortage;
     return this.parked.size >= LIMITS.parkedKeysPerQueue ? `${LIMITS.parkedKeysPerQueue} order keys are held up` : "";
   }
 
