@@ -1,4 +1,6 @@
 import { describe, expect, it } from "vitest";
+import { PART_BYTES } from "../../../src/common/model/cluster/sizes.js";
+import { LIMITS } from "../../../src/common/model/limits.js";
 import { metadataPath } from "../../../src/server/data/data-directory.js";
 import { DATA, type Machine } from "../../system/simulation/machine.js";
 import { type Stage, story } from "../../system/simulation/stage.js";
@@ -71,6 +73,29 @@ describe("a broker is refused", () => {
 });
 
 describe("a name server", () => {
+  it(
+    "sends much metadata in parts, and a broker that loses the later ones asks again",
+    story(async ({ a, cluster, network, topic, world }) => {
+      await a.stop();
+      const filter = { tags: Array.from({ length: LIMITS.filterTags }, (_, tag) => `${tag}`.padEnd(255, "t")) };
+      for (let index = 0; index < 100; index++) await cluster.group(topic, { name: `g${index}`, filter });
+      const sizes: number[] = [];
+      network.onDelivery = ({ to, step, content }) => {
+        if (to === a.name && step === "listing") sizes.push((content as Buffer).length);
+      };
+      const release = network.stall(({ to, step }) => to === a.name && step === "listing" && sizes.length === 1);
+      a.start();
+      await world.until("the first part", () => sizes.length > 0);
+      await world.sleep(10_000);
+      expect(a.roles).toBeUndefined();
+      release();
+      await cluster.healthy();
+      expect(a.roles!.nameServer.groups(topic.id)).toHaveLength(100);
+      expect(sizes.length).toBeGreaterThan(3);
+      expect(Math.max(...sizes)).toBeLessThan(1.1 * PART_BYTES);
+    }),
+  );
+
   it.each([
     ["kept running", false],
     ["restarted with it, the stalest first", true],

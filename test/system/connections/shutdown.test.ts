@@ -13,7 +13,13 @@ import { RpcServer } from "../../../src/common/rpc/server/rpc-server.js";
 import { type Handlers, implement } from "../../../src/common/rpc/server/service.js";
 import { gate } from "../../client/harness.js";
 import { makeAuthority } from "../../server/security/harness.js";
-import { makeTemporaryDirectory, PROJECT_ROOT, RunningProcess, ServeProcess, spawnGantry } from "../../support/gantry-process.js";
+import {
+  makeTemporaryDirectory,
+  PROJECT_ROOT,
+  RunningProcess,
+  ServeProcess,
+  spawnGantry,
+} from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
 import { silentServer } from "./silent-server.js";
 
@@ -104,7 +110,10 @@ it("a log that nobody reads holds nothing up, and accounts for every line when i
   onTestFinished(() => void server.child.stderr.resume());
   await server.waitFor("stdout", /logged/);
   server.child.stderr.resume();
-  const records = (await server.exited).stderr.trimEnd().split("\n").map((line) => JSON.parse(line));
+  const records = (await server.exited).stderr
+    .trimEnd()
+    .split("\n")
+    .map((line) => JSON.parse(line));
   const { lines: dropped } = records.pop();
   expect(dropped).toBeGreaterThan(count / 2);
   expect(records.map(({ line }) => line)).toEqual([...Array(count - dropped).keys()]);

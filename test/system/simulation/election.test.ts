@@ -68,7 +68,10 @@ describe("a change of the active name server", () => {
 
   it("breaks no promise amid other faults", { timeout: 600_000 }, async () => {
     const totals = { elections: 0, repeats: 0, failovers: 0 };
-    for (const seed of SEEDS) {
+    // Any change to the code changes which faults a seed meets, so spare seeds run until each kind has been met enough.
+    const spares = SEEDS.map((_, index) => SEEDS.at(-1)! + index + 1);
+    for (const seed of [...SEEDS, ...spares]) {
+      if (spares.includes(seed) && Math.min(...Object.values(totals)) > SEEDS.length / 3) break;
       let cluster!: ElectedCluster;
       const { counts } = await simulate(seed, {
         newCluster: (world, options) => (cluster = new ElectedCluster(world, options)),

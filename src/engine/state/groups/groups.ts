@@ -156,7 +156,10 @@ export class GroupState {
   formerMissed: OffsetsByQueue = {};
   formerDead: OffsetsByQueue = {};
 
-  constructor(definition: GroupDefinition, readonly failureMemory: ShardFailureMemory) {
+  constructor(
+    definition: GroupDefinition,
+    readonly failureMemory: ShardFailureMemory,
+  ) {
     this.id = definition.id;
     this.topicId = definition.topicId;
     this.definition = migrateIdleLimit(definition);
