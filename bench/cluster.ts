@@ -56,7 +56,7 @@ export class Cluster {
     broker.address = await broker.process.listening();
   }
 
-  /** Waits until every shard has three copies in sync. */
+  /** Waits until every shard has three replicas in sync. */
   async inSync(): Promise<ClusterDescription["shards"]> {
     const deadlineMs = performance.now() + IN_SYNC_MS_MAX;
     for (;;) {
@@ -65,7 +65,7 @@ export class Cluster {
         BROKERS.every((name) => inSync.includes(name) && (name === leader || name in lagBytes)),
       );
       if (complete.length === BROKERS.length) return shards;
-      ensure(performance.now() < deadlineMs, `the copies are not in sync: ${JSON.stringify(shards)}`);
+      ensure(performance.now() < deadlineMs, `the replicas are not in sync: ${JSON.stringify(shards)}`);
       await sleep(POLL_MS);
     }
   }

@@ -29,7 +29,7 @@ class ForgetfulMirror extends MirroredMetadata {
   }
 }
 
-/** A broker as name servers see it: a real session, but no logs. Its copies are always fit and caught up. */
+/** A broker as name servers see it: a real session, but no logs. Its replicas are always fit and caught up. */
 export class SimulatedBroker {
   readonly mirror: MirroredMetadata;
   readonly nameServer: NameServer;

@@ -4,11 +4,11 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { AdjustableClock } from "../common/util/adjustable-clock.js";
 import { systemClock } from "../common/util/clock.js";
-import { GantryError } from "../common/model/errors.js";
 import type { Logger } from "../common/util/logger.js";
 import { nodeDisk } from "../engine/log/disk/node-disk.js";
 import { checkServerOptions, type ServerOptions } from "./config/server-options.js";
 import { startNode } from "./node/start-node.js";
+import { uint64 } from "../common/model/check.js";
 
 export type { Logger, ServerOptions };
 
@@ -50,11 +50,7 @@ export async function startServer(options: ServerOptions = {}): Promise<Server> 
     data: node.data,
     close: (): Promise<void> => (closing ??= node.close().finally(removeTemporary)),
     async advanceClock(ms: number): Promise<void> {
-      if (!Number.isSafeInteger(ms) || ms < 0) {
-        throw new GantryError("INVALID_ARGUMENT", "advanceClock takes a whole number of milliseconds, 0 or more.", {
-          hint: "Time only moves ahead.",
-        });
-      }
+      uint64(ms, "The argument of advanceClock");
       clock.advance(ms);
       await new Promise<void>((fired: () => void) => clock.after(0, fired));
     },

@@ -106,7 +106,7 @@ export class ProcessCluster {
     this.client = this.connect(nameServer.address, { timeoutMs: PATIENCE_MS, connectTimeoutMs: PATIENCE_MS });
   }
 
-  /** Resolves once every copy is in sync. It all ends with the test, and a failed test prints the logs. */
+  /** Resolves once every replica is in sync. It all ends with the test, and a failed test prints the logs. */
   static async start(...brokerFlags: string[]): Promise<ProcessCluster> {
     const cluster = await ProcessCluster.plan(...brokerFlags);
     await cluster.start();
@@ -161,7 +161,7 @@ export class ProcessCluster {
     return runGantry(words.split(" "), { input: input ?? "", env: { GANTRY_SERVER: this.nameServer.address } });
   }
 
-  /** Those that have copies. */
+  /** Those that have replicas. */
   async shards(): Promise<Shard[]> {
     return (await this.client.admin.describeCluster()).shards.filter(({ single }) => !single);
   }
@@ -179,7 +179,7 @@ export class ProcessCluster {
     return this.brokers.toSorted((a, b) => led(b) - led(a))[0]!;
   }
 
-  /** Resolves once every shard has three copies in its in-sync set, and its leader is feeding the other two. */
+  /** Resolves once every shard has three replicas in its in-sync set, and its leader is feeding the other two. */
   async inSync(): Promise<void> {
     const replicas = async () =>
       (await this.shards()).map(({ leader, inSync, lagBytes }) =>

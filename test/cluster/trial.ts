@@ -55,7 +55,7 @@ export class Trial {
     await Promise.race([this.load.lanes, expect.poll(slowest, PATIENT).toBeGreaterThanOrEqual(steps)]);
   }
 
-  /** Drains, compares the copies, asks the checker, and has `gantry verify` look at every directory. */
+  /** Drains, compares the replicas, asks the checker, and has `gantry verify` look at every directory. */
   async judge(expectedCodes: string[] = []): Promise<void> {
     const { cluster, recording, workloads } = this;
     await expect.poll(() => Math.min(...this.load.finished), PATIENT).toBeGreaterThanOrEqual(STEPS_MIN);

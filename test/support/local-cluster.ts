@@ -28,7 +28,7 @@ export class LocalCluster {
     private readonly extra: Extra,
   ) {}
 
-  /** Resolves once every shard has all its copies in sync. */
+  /** Resolves once every shard has all its replicas in sync. */
   static async start(names = ["a", "b", "c"], extra: Extra = {}): Promise<LocalCluster> {
     const cluster = new LocalCluster(await mkdtemp(join(tmpdir(), "gantry-cluster-")), extra);
     await cluster.startNameServer();

@@ -17,7 +17,7 @@ interface Options extends Omit<ShardEngineOptions, "synced" | "failed"> {
   onFailure(error: GantryError): void;
 }
 
-/** A shard with one copy and no broker around it: whatever is synced is committed. */
+/** A shard with one replica and no broker around it: whatever is synced is committed. */
 export async function openShard(options: Options): Promise<Shard> {
   let reports = false;
   const engine: ShardEngine = await ShardEngine.open({

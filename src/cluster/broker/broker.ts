@@ -82,7 +82,7 @@ export class Broker {
     for (const replica of this.replicas.values()) replica.changed();
     this.notifyWatchers();
     const shards = await awaitDeparture(name, nameServer, clock);
-    if (shards.length > 0) logger.warn({ shards }, "Stopping before these shards could do without this broker");
+    if (shards.length > 0) logger.warn({ shards }, "Stopping before these shards were handed over");
   }
 
   /** Resolves when every shard with no other replica takes calls, or rejects with the first one's failure. */

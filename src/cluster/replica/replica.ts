@@ -437,6 +437,7 @@ export class Replica {
     if (hasNoRoom && (await mayDiscardLog(this.context, engine.log, follower.leaderEpoch!))) return { kind: "discard" };
     // A refusal or a full disk will not pass at once, and each try keeps the leader from deleting segments for a while.
     const isLasting = error !== undefined && error.code !== "UNAVAILABLE" && error.code !== "NOT_LEADER";
+    // A failure that only repeats the last one is not logged again.
     if (isLasting && error.reason !== this.lastFailure?.reason) {
       this.lastFailure = error;
       logger.error(

@@ -55,7 +55,7 @@ function unusable(data: string, caught: unknown): GantryError {
   };
   const why = reasons[errorCode(caught) ?? ""] ?? errorCode(caught) ?? String(caught);
   return new GantryError("DIRECTORY_UNUSABLE", `Cannot use ${quotePath(data)} as the data directory: ${why}.`, {
-    hint: "Put that right, or choose another with --data.",
+    hint: "Fix that, or choose another with --data.",
     cause: caught,
   });
 }

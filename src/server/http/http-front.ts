@@ -52,7 +52,7 @@ async function bindAfter(listen: string, logger: Logger): Promise<Listener> {
   const wanted = formatAddress({ host, port: port + 1 });
   return Listener.bind(wanted).catch(async (): Promise<Listener> => {
     const listener = await bindHttp(anyFree);
-    logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a lasting one with --http");
+    logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a fixed port with --http");
     return listener;
   });
 }

@@ -84,7 +84,7 @@ describe("read", () => {
       if (at < 0) return;
       response.messages.splice(at, 1);
       response.gaps.push(
-        create(GapSchema, { offset: 1n, count: 1n, error: { code: "DATA_DAMAGED", reason: "Hurt." } }),
+        create(GapSchema, { offset: 1n, count: 1n, error: { code: "DATA_DAMAGED", reason: "Damaged." } }),
       );
     };
     const client = clientOf(relay.address);

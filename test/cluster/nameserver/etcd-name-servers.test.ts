@@ -71,7 +71,7 @@ describeWith(["etcd", "etcdctl"], "name servers on etcd", () => {
 
     const second = await nameServer();
     await (await broker("main", second, listen)).close();
-    // As the hint for a damaged one says. A copy that was set aside is no stranger's file either.
+    // The hint for a damaged file says to do this. A copy that was set aside must not count as a foreign file.
     await rm(join(data, "identity"));
     await mkdir(join(data, "shards/0.damaged"));
     for (const start of [startNode, startNameServer])

@@ -10,9 +10,9 @@ const logger = { debug: quiet, info: quiet, warn: quiet, error: quiet };
 const fit = (synced: number) => ({ epoch: 2, synced, fitness: Fitness.FIT });
 const unreadable = {};
 
-/** The record of a shard with these copies, on brokers a, b and c. */
-async function rebuilt(...copies: object[]) {
-  const reports = copies.map((replica, index) => ({
+/** The record of a shard with these replicas, on brokers a, b and c. */
+async function rebuilt(...replicas: object[]) {
+  const reports = replicas.map((replica, index) => ({
     ...{ broker: create(BrokerRecordSchema, { name: "abc"[index]! }), clusterId: "0123456789abcdef" },
     ...{ entries: [], revision: 0, topics: [], groups: [] },
     copies: [create(CopyReportSchema, { broker: "abc"[index]!, ...replica })],

@@ -10,7 +10,7 @@ import { Process } from "../../system/simulation/world.js";
 const UNKNOWN = { outcomeUnknown: true };
 
 /** Dials the leader in the name of `follower`, says that it has synced up to `synced`, and returns the refusal. */
-function impersonate(stage: Stage, follower: Machine, copy: object, synced: number): Promise<GantryError> {
+function impersonate(stage: Stage, follower: Machine, claims: object, synced: number): Promise<GantryError> {
   const { a, cluster, shard, world } = stage;
   const log = stage.logOf(follower);
   const { clusterId, nameServer } = a.roles!;
@@ -27,7 +27,7 @@ function impersonate(stage: Stage, follower: Machine, copy: object, synced: numb
   return new Promise((closed) => {
     const network = stage.network.from(cluster.add("mock"), new Process(world));
     const link = network.dial(a.name, Replication.method.follow, { message: () => undefined, closed });
-    link.send({ step: { case: "hello", value: { copy: { ...truth, ...copy }, epoch: log.lastEpoch } } });
+    link.send({ step: { case: "hello", value: { copy: { ...truth, ...claims }, epoch: log.lastEpoch } } });
     link.send({ step: { case: "confirm", value: { synced, whole: true } } });
   });
 }

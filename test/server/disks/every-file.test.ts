@@ -31,7 +31,7 @@ describe("a lone broker", () => {
     expect(new Set(samples(base).map((name) => basename(name).replace(/^[\d-]+/, "")))).toEqual(new Set(KINDS));
   });
 
-  test.each(KINDS)("loses nothing unreported when a %s file is hurt, and goes on after a repair", async (kind) => {
+  test.each(KINDS)("loses nothing unreported when a %s file is damaged, and goes on after a repair", async (kind) => {
     for (const name of samples(base).filter((one) => one.endsWith(kind))) {
       for (const [harm, applyHarm] of Object.entries(HARMS).filter(([one]) => applies(one, join(base, name)))) {
         const label = `${name} ${harm}`;

@@ -123,7 +123,7 @@ test("no jump uses up the offsets", () => {
   expect(5 + jumpDistance(5, 0, Date.UTC(2200, 0))).toBeLessThan(RANK_MAX - 3e13);
 });
 
-test.each([2027, 2031, 2056])("in %i an empty copy still jumps past one that jumped a minute before", (year) => {
+test.each([2027, 2031, 2056])("in %i an empty replica still jumps past one that jumped a minute before", (year) => {
   const nowMs = Date.UTC(year, 6);
   expect(jumpDistance(0, 0, nowMs + 60_000) - jumpDistance(0, 0, nowMs)).toBe(60 * 250_000);
 });

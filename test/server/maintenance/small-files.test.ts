@@ -20,7 +20,7 @@ test("a backup owns up to metadata that has rotted under the running server", as
   });
 });
 
-test("a repair does not take a replica with a damaged identity for a lone broker, or for a stranger", async () => {
+test("a repair does not take a replica with a damaged identity for a lone broker, or for another cluster's", async () => {
   const cluster = await LocalCluster.start(["a", "b"]);
   const client = connect(cluster.nameServer.address);
   onTestFinished(() => client.close().then(() => cluster.close()));

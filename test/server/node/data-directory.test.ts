@@ -143,7 +143,7 @@ describe("the metadata file", () => {
 });
 
 describe("the identity file", () => {
-  it.each(Object.keys(HARMS))("is named when it is %s, and written anew once it is deleted", async (harm) => {
+  it.each(Object.keys(HARMS))("is named when it is %s, and written again once it is deleted", async (harm) => {
     const data = await usedDirectory();
     const path = join(data, "identity");
     await writeFile(path, HARMS[harm](await readFile(path)));

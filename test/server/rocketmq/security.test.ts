@@ -134,7 +134,7 @@ describeWith(["openssl", ...LANGUAGES.flatMap((language) => NEEDS[language])], "
     },
   );
 
-  it("turns plaintext away", async () => {
+  it("rejects plaintext", async () => {
     const client = new RawClient(server.rocketmq!);
     await expect(client.call("Heartbeat", {})).rejects.toThrow(/UNAVAILABLE/);
     client.close();

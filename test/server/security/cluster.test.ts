@@ -238,7 +238,7 @@ describeWith(["openssl"], "a secured cluster", () => {
         .toEqual(["UNAUTHENTICATED", "OK"]);
     }
 
-    // The nodes that stay must dial these two anew, and only the new material gets them in.
+    // The nodes that stay must dial these two again, and only the new material gets them in.
     const { address: listen } = brokers.get("c")!;
     await Promise.all([nameServer.close(), brokers.get("c")!.close()]);
     expect(await outcome(clients.connect({ token, direct: false }, brokers.get("a")!.address).access.whoAmI())).toBe(

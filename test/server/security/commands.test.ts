@@ -46,13 +46,13 @@ describeWith(["openssl"], "the commands", () => {
     onTestFinished(async () => void (await consumer.end("SIGKILL")));
     await done("", `send orders hello --tls-cert ${shop.files.tlsCert} --tls-key ${shop.files.tlsKey}`);
     await consumer.waitFor("stdout", /hello/);
-    const [stranger, overreach, otherGroup, listed] = await Promise.all([
+    const [unauthenticated, overreach, otherGroup, listed] = await Promise.all([
       run("", "topic list"),
       run(token, "token list"),
       run(token, "consume orders --group billing"),
       done(admin, "token list shop --json"),
     ]);
-    expect(stranger).toMatchObject({ code: 1, stderr: expect.stringContaining("GANTRY_TOKEN") });
+    expect(unauthenticated).toMatchObject({ code: 1, stderr: expect.stringContaining("GANTRY_TOKEN") });
     expect(overreach).toMatchObject({ code: 1, stderr: expect.stringContaining("no right to admin on the cluster") });
     expect(otherGroup.stderr).toContain("gantry principal grant shop consume --topic orders --group billing\n");
     expect(JSON.parse(listed)).toMatchObject({ principal: "shop", note: "checkout" });

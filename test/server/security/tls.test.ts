@@ -104,7 +104,7 @@ describeWith(["openssl"], "TLS", () => {
     expect(await closed).toBe("UNAUTHENTICATED");
   });
 
-  it("turns clients without a certificate away when told to, on every port", async () => {
+  it("rejects clients without a certificate when told to, on every port", async () => {
     const { server, who } = await start({ tlsRequireClientCert: true, ...EVERY_PORT });
     const token = CLUSTER_KEY;
     expect(await who({ token })).toBe("(cluster key)");

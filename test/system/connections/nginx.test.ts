@@ -14,7 +14,7 @@ async function behindNginx(directives?: string) {
 }
 
 describeWith(["nginx"], "behind nginx", () => {
-  it("a running handler keeps its lease through GOAWAYs and a reload, and no call is in doubt", async () => {
+  it("a running handler keeps its lease through GOAWAYs and a reload, and no call's outcome is unknown", async () => {
     const { server, nginx, client } = await behindNginx();
     await client.producer().send("t", { body: "long" });
     const [started, finish] = [gate(), gate()];

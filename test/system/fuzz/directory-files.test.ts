@@ -38,7 +38,7 @@ async function withChanged(
   fs.rmSync(data, { recursive: true });
 }
 
-fuzz("damage to the metadata or a copy's mark loses no message", 8, (dice) =>
+fuzz("damage to the metadata or a replica's mark loses no message", 8, (dice) =>
   withChanged(dice, ["metadata", "metadata", "shards/0/copy"], mutate, async (data) => {
     await verifyData(data);
     expect((await withServer(data, (client) => readAll(client))).messages).toHaveLength(1);
@@ -46,7 +46,7 @@ fuzz("damage to the metadata or a copy's mark loses no message", 8, (dice) =>
 );
 
 fuzz(
-  "a forged identity, metadata or copy's mark is taken or refused, and no segment goes",
+  "a forged identity, metadata or replica's mark is taken or refused, and no segment goes",
   20,
   (dice) =>
     withChanged(

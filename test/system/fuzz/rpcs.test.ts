@@ -160,7 +160,7 @@ async function fuzzServices(dice: Dice, services: DescService[], port: "address"
 
     const clock = new AdjustableClock(systemClock);
     const { client: reader } = await start({ clock });
-    // A session may have registered a broker. A shard with a copy there opens once that one has been waited for.
+    // A session may have registered a broker. A shard with a replica there opens once that one has been waited for.
     const isOpen = () =>
       reader.consumer
         .read({ topic: "untouched" })

@@ -67,7 +67,7 @@ export class Operator {
     this.cluster.brokers.splice(this.cluster.brokers.indexOf(machine), 1);
   }
 
-  /** Resolves once no move is under way, and every copy that has moved away is deleted. */
+  /** Resolves once no move is under way, and every replica that has moved away is deleted. */
   async atRest(): Promise<void> {
     const { cluster } = this;
     const names = cluster.brokers.map(({ name }) => name);
@@ -142,7 +142,7 @@ export function simulateChanges(seed: number, options: SeedOptions = {}): Promis
     const busyShard = world.pick(cluster.records).id;
     const workload = new Workload(cluster, busyShard);
     await workload.start();
-    // While copies move, any disk may hold the only one.
+    // While replicas move, any disk may hold the only one.
     const faults = Object.assign(new Faults(cluster, busyShard, () => workload.burst()), { destroying: true });
     const strikes = options.strikes ?? world.integer(0, 5);
     await Promise.all([faults.run(strikes), operator.improvise(world.integer(1, 4))]);

@@ -137,7 +137,7 @@ export class Cluster {
     return this.world.until(what, () => !this.ailment(), limitMs, 50);
   }
 
-  /** By broker: where its log ends, and a checksum of each segment that no copy has deleted. */
+  /** By broker: where its log ends, and a checksum of each segment that no replica has deleted. */
   digests(shard: number): Map<string, string> {
     const replicas = this.record(shard).replicas.map((name) => this.machine(name));
     const lists = replicas.map((machine) => machine.files(shard, ".log"));
@@ -158,14 +158,14 @@ export class Cluster {
     return new Set(this.digests(shard).values()).size === 1;
   }
 
-  /** Resolves at a moment of full health at which every shard's copies hold the same bytes. */
+  /** Resolves at a moment of full health at which every shard's replicas hold the same bytes. */
   converged(): Promise<void> {
     const differing = () => this.records.find(({ id }) => !this.isIdentical(id));
     const what = () => `identical logs, but ${this.ailment() ?? [...this.digests(differing()!.id)].join("\n")}`;
     return this.world.until(what, () => !this.ailment() && !differing(), 30_000, 100);
   }
 
-  /** Keeps checking the rule that a failover rests on: a copy that could be elected has synced all that was ever committed. */
+  /** Keeps checking the rule that a failover needs: a replica that could be elected has synced all that was ever committed. */
   guard(): void {
     this.world.after(this.world.between(0, 40), () => this.guard());
     if (!this.nameServer.roles || !this.guarding) return;

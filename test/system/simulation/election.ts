@@ -60,7 +60,7 @@ export class ElectedCluster extends Cluster {
     return astray ? `${astray.name} has not found ${active!.name}` : super.ailment();
   }
 
-  /** Each begins a fault, and returns what ends it. None hurts a broker. */
+  /** Each begins a fault, and returns what ends it. None affects a broker. */
   strikes(): Record<string, (active: Machine) => Promise<() => void> | (() => void)> {
     const { etcd, network } = this;
     const cutOff = ({ name }: Machine) => (etcd.cutOff.add(name), () => void etcd.cutOff.delete(name));
@@ -79,7 +79,7 @@ export class ElectedCluster extends Cluster {
     };
   }
 
-  /** Hurts the active name server several times, beside whatever else goes wrong. */
+  /** Injects faults into the active name server several times, beside whatever else goes wrong. */
   async unsettle(): Promise<void> {
     const { world, etcd } = this;
     etcd.repeatChance = 0.1;

@@ -1,4 +1,4 @@
-// Hurts a cluster at random. Every fault ends by itself, and none takes more than the promises allow for.
+// Injects faults into a cluster at random. Every fault ends by itself, and none takes more than the promises allow for.
 import { shardDirectory } from "../../../src/server/data/data-directory.js";
 import { readMark } from "../../../src/engine/log/segments/mark-file.js";
 import { ShardDirectory } from "../../../src/engine/log/shard-directory.js";
@@ -6,7 +6,7 @@ import { baseOf, type Cluster } from "./cluster.js";
 import { DATA, type Machine } from "./machine.js";
 import type { World } from "./world.js";
 
-/** The files that are written only while a tail is cut, or a seed is taken or installed. */
+/** The files that are written only while a log is truncated, or a snapshot is received or installed. */
 const LOG_CHANGE_FILES = /\.torn|\.seed|installing/;
 
 const SLOW_SYNC_MS = 150;
@@ -43,7 +43,7 @@ export class Faults {
       if (world.chance(0.5)) this.burst();
     }
     while (this.lasting.length > 0) await Promise.all(this.lasting.splice(0));
-    // Copies that have just come back are about to be cut, seeded and repaired.
+    // Replicas that have just come back are about to be truncated, sent a snapshot, or repaired.
     await world.sleep(500);
     this.active = false;
     while (this.lasting.length > 0) await Promise.all(this.lasting.splice(0));
@@ -137,7 +137,7 @@ export class Faults {
     await Promise.all(machines.map(hit));
   }
 
-  /** Cuts the power in the middle of a cut, a seed or a repair. */
+  /** Cuts the power in the middle of a truncation, a snapshot transfer or a repair. */
   private layAmbushes(): void {
     const { world, cluster } = this;
     let left = 3;
@@ -153,12 +153,12 @@ export class Faults {
     };
     for (const machine of cluster.brokers) {
       machine.onDiskChange = (path) =>
-        LOG_CHANGE_FILES.test(path) && ambush(machine, path.includes(".torn") ? "cut" : "seed", 0.1);
+        LOG_CHANGE_FILES.test(path) && ambush(machine, path.includes(".torn") ? "cut" : "transfer", 0.1);
     }
     cluster.network.onDelivery = ({ method, to }) => method === "repair" && ambush(cluster.machine(to), "repair", 0.2);
   }
 
-  /** Only while every copy is whole, and never the only copy of a shard. */
+  /** Only while every replica is complete, and never the only replica of a shard. */
   private async destroy(harm: (machine: Machine) => Promise<void> | void, takesAll: boolean): Promise<void> {
     const { cluster, world } = this;
     const machine = this.victim();

@@ -28,7 +28,7 @@ export interface MachineOptions {
   log(machine: string, level: keyof Logger, fields: Record<string, unknown>, text: string): void;
 }
 
-/** A host with a disk, on which one of the product's real roles is started, stopped and hurt. */
+/** A host with a disk, on which one of the product's real roles is started, stopped and made to fail. */
 export class Machine implements Host {
   disk!: SimulatedDisk;
   process: Process | undefined;

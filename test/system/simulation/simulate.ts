@@ -8,7 +8,7 @@ import { World } from "./world.js";
 const MILESTONES = {
   failovers: "A shard has a new leader",
   cuts: "cut a tail that the leader does not have",
-  seeds: "started afresh from its leader's snapshot",
+  transfers: "started afresh from its leader's snapshot",
   repairs: "Damage was repaired",
   "set changes": "The in-sync set has changed",
   pauses: "takes no calls until it has a second replica",

@@ -11,7 +11,7 @@ describe("a simulated cluster", () => {
   it("keeps its promises, and its leaders, when nothing goes wrong", async () => {
     for (let seed = 1; seed <= 10; seed++) {
       const { counts } = await simulate(seed, { strikes: 0 });
-      expect(counts).toMatchObject({ failovers: 0, cuts: 0, seeds: 0, repairs: 0, pauses: 0, reopenings: 0 });
+      expect(counts).toMatchObject({ failovers: 0, cuts: 0, transfers: 0, repairs: 0, pauses: 0, reopenings: 0 });
       expect(counts["confirmed sends"]).toBeGreaterThan(10);
     }
   });
@@ -43,8 +43,8 @@ describe("a simulated cluster", () => {
 
   if (SEEDS.length < SEEDS_FOR_COVERAGE) return;
   it("was taken by those seeds through every kind of recovery", () => {
-    const recoveries = ["failovers", "cuts", "seeds", "repairs", "swaps", "pauses", "reopenings"];
-    const ambushes = ["cut", "seed", "repair"].map((step) => `power cut during a ${step}`);
+    const recoveries = ["failovers", "cuts", "transfers", "repairs", "swaps", "pauses", "reopenings"];
+    const ambushes = ["cut", "transfer", "repair"].map((step) => `power cut during a ${step}`);
     for (const name of [...recoveries, ...ambushes, "wipes", "follower reads", "dead letters"]) {
       expect(totals[name], name).toBeGreaterThanOrEqual(5);
     }

@@ -1,4 +1,4 @@
-// What applications do to the cluster while it is being hurt, recorded for the checker.
+// What applications do to the cluster while faults are injected, recorded for the checker.
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { OnDeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { Replication, Routing } from "../../../gen/gantry/v1/topic_pb.js";
@@ -22,7 +22,7 @@ export class Workload {
   readonly world: World;
   readonly history: History;
   readonly client: Client;
-  /** Call it once the copies have converged. */
+  /** Call it once the replicas have converged. */
   noteLateFailover = () => {};
   private topics!: Record<"orders" | "fast" | "bulk" | "solo", TopicDefinition>;
   private billing!: GroupRef;
@@ -47,7 +47,7 @@ export class Workload {
     this.topics = {
       orders: await cluster.topic({ name: "orders", queues }),
       fast: await cluster.topic({ name: "fast", queues, replication: Replication.ASYNC }),
-      // It fills segments and soon expires, so that a copy that was away needs a seed.
+      // It fills segments and soon expires, so that a replica that was away needs a snapshot.
       bulk: await cluster.topic({ name: "bulk", queues, maxAgeMs: 300n }),
       solo: await cluster.topic({ name: "solo", queues: 1, routing: Routing.SINGLE, broker }),
     };

@@ -20,7 +20,7 @@ async function move(flags: Flags): Promise<void> {
     `  gantry nameserver --etcd ${shellWord(etcd.etcd.join(","))}${etcd.etcdPrefix ? ` --etcd-prefix ${shellWord(etcd.etcdPrefix)}` : ""} --listen HOST:PORT`,
     ...(broker === undefined
       ? [
-          `Give one of them the old name server's address, and the brokers find them all. ${config.data} is needed no more.`,
+          `Give one of them the old name server's address, and the brokers find them all. ${config.data} is no longer needed.`,
         ]
       : [
           "Then start this directory as a broker, on the address that it had:",

@@ -97,7 +97,7 @@ export class BrokerReports {
       topics: parts.flatMap(({ topics }: Knowledge) => topics),
       groups: parts.flatMap(({ groups }: Knowledge) => groups),
     });
-    this.logger.info({ broker: broker!.name, waitingFor: [...this.awaited] }, "A broker has told what it knows");
+    this.logger.info({ broker: broker!.name, waitingFor: [...this.awaited] }, "A broker has reported its metadata");
     if (this.awaited.size === 0) this.finish(this.reports);
   }
 }

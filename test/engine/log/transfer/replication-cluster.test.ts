@@ -28,7 +28,7 @@ interface Entry {
   position: number;
 }
 
-/** One copy, and what it must be found to hold after a crash. */
+/** One replica, and what it must be found to hold after a crash. */
 class Replica {
   opened!: Opened;
   /** Every record since position 0, removed or not. */
@@ -37,8 +37,8 @@ class Replica {
   safeEnd = 0;
   /** Nor longer. */
   farthestEnd = Infinity;
-  /** While a seed is being installed: what the log may have become instead, unless it is empty. */
-  seeded: { entries: Entry[]; end: number } | undefined;
+  /** While a snapshot is being installed: what the log may have become instead, unless it is empty. */
+  installing: { entries: Entry[]; end: number } | undefined;
 
   constructor(
     public place: Place,
@@ -55,16 +55,16 @@ class Replica {
 
   async open() {
     this.opened = await open(this.place, { segmentBytes: this.segmentBytes });
-    const { store, seeded } = this;
+    const { store, installing } = this;
     const end = store.endPosition;
     expect(store.damage).toEqual([]);
-    if (seeded && (end === 0 || store.snapshotPosition === seeded.end)) {
-      expect([0, seeded.end]).toContain(end);
-      [this.entries, this.safeEnd] = [seeded.entries, end];
+    if (installing && (end === 0 || store.snapshotPosition === installing.end)) {
+      expect([0, installing.end]).toContain(end);
+      [this.entries, this.safeEnd] = [installing.entries, end];
     }
     expect(end).toBeGreaterThanOrEqual(this.safeEnd);
     expect(end).toBeLessThanOrEqual(this.farthestEnd);
-    [this.seeded, this.safeEnd, this.farthestEnd] = [undefined, end, Infinity];
+    [this.installing, this.safeEnd, this.farthestEnd] = [undefined, end, Infinity];
     this.entries = this.entries.filter(({ position }) => position < end);
     store.listen({ synced: (position) => (this.safeEnd = position), failed: () => undefined });
     await this.expectIndexed();
@@ -82,13 +82,13 @@ class Replica {
   }
 }
 
-/** Drives three copies as replication would, with a power cut at any disk call. */
+/** Drives three replicas as replication would, with a power cut at any disk call. */
 class Cluster {
-  readonly counts = { cuts: 0, seeds: 0, powerCuts: 0 };
+  readonly counts = { cuts: 0, transfers: 0, powerCuts: 0 };
   private leader: Replica;
   private epoch = 1;
   private lastId = 0;
-  /** The copies that hold all that is committed. One of them leads. */
+  /** The replicas that hold all that is committed. One of them leads. */
   private inSync: Replica[];
   private committedEnd = 0;
   private healing = false;
@@ -195,7 +195,7 @@ class Cluster {
     for (let count = 0; count < readCount && replica.store.endPosition < leader.endPosition; count++) {
       const bytes = await leader.readRaw(replica.store.endPosition, this.pick([1, 5 * KiB, 40 * KiB, 1024 * KiB]));
       expect(bytes).not.toBe("damaged");
-      if (typeof bytes === "string") await this.seed(replica);
+      if (typeof bytes === "string") await this.transferSnapshot(replica);
       else {
         this.doom(replica, 0.1, 8);
         for (const { record, ref } of replica.store.appendRaw(bytes)) {
@@ -208,7 +208,7 @@ class Cluster {
     }
   }
 
-  private async seed(replica: Replica) {
+  private async transferSnapshot(replica: Replica) {
     const { store, entries } = this.leader;
     const end = store.snapshotPosition;
     this.doom(replica, 0.2, 40);
@@ -220,17 +220,17 @@ class Cluster {
       await target.abandon();
       throw caught;
     }
-    replica.seeded = { entries: entries.filter(({ position }) => position < end), end };
+    replica.installing = { entries: entries.filter(({ position }) => position < end), end };
     this.doom(replica, 0.4, 50);
     await target.install();
     [replica.safeEnd, replica.farthestEnd] = [end, end];
-    this.counts.seeds++;
+    this.counts.transfers++;
     this.doom(replica, 0.3, 1);
     await replica.open();
   }
 
   private async commit() {
-    // Mostly the same copies, so that the other falls behind what is removed.
+    // Mostly the same replicas, so that the other falls behind what is removed.
     const members = this.random() < 0.6 ? this.inSync : [this.leader, this.pick(this.followers())];
     await this.lead(1);
     for (const replica of members) if (replica !== this.leader) await this.follow(replica, 1000);
@@ -283,18 +283,18 @@ test(
   "replicas end identical after promotions, cuts, snapshot transfers and power cuts",
   { timeout: SEED_COUNT * 4000 },
   async () => {
-    const totals = { cuts: 0, seeds: 0, powerCuts: 0 };
+    const totals = { cuts: 0, transfers: 0, powerCuts: 0 };
     for (const seed of range(SEED_COUNT)) {
       const counts = await runCluster(seed, 40, (index) => simulatedPlace(seed * 3 + index)).catch((cause: unknown) => {
         throw new Error(`Seed ${seed} failed`, { cause });
       });
-      for (const name of ["cuts", "seeds", "powerCuts"] as const) totals[name] += counts[name];
+      for (const name of ["cuts", "transfers", "powerCuts"] as const) totals[name] += counts[name];
     }
     for (const count of Object.values(totals)) expect(count).toBeGreaterThan(SEED_COUNT / 3);
   },
 );
 
 test("replicas on real files end identical", { timeout: 60_000 }, async () => {
-  const { cuts, seeds } = await runCluster(0, 30, realPlace);
-  expect(Math.min(cuts, seeds)).toBeGreaterThan(0);
+  const { cuts, transfers } = await runCluster(0, 30, realPlace);
+  expect(Math.min(cuts, transfers)).toBeGreaterThan(0);
 });

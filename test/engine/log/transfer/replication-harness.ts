@@ -41,7 +41,7 @@ export function sharedEnd(a: LogTransfer, b: LogTransfer) {
   return shared ? Math.min(endOf(a, shared.epoch), endOf(b, shared.epoch)) : 0;
 }
 
-/** Asks each copy in turn. */
+/** Asks each replica in turn. */
 export const fetchFrom =
   (...replicas: LogTransfer[]) =>
   async (start: number, end: number) => {

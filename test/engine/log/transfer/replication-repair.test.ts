@@ -32,7 +32,7 @@ async function written(place: Place) {
   const opened = await open(place);
   const refs = await fill(opened, range(20), 10_000);
   await opened.store.close();
-  return { refs, paths: await files(place, ".log"), whole: await segmentFiles(place) };
+  return { refs, paths: await files(place, ".log"), intact: await segmentFiles(place) };
 }
 
 test.each(range(SEED_COUNT))("repairs any damage, with power cuts on the way, seed %i", async (seed) => {
@@ -96,7 +96,7 @@ test.each(range(SEED_COUNT))("repairs any damage, with power cuts on the way, se
 describe.each(PLACES)("on $on", ({ newPlace }) => {
   test("two replicas that are damaged in one record, and in one unit, repair each other", async () => {
     const places = [newPlace(), newPlace()] as const;
-    const { refs, whole: intact } = await written(places[0]);
+    const { refs, intact } = await written(places[0]);
     await copyOf(places[0], places[1]);
     const paths = [await files(places[0], ".log"), await files(places[1], ".log")] as const;
     await flip(places[0], paths[0][0]!, refs[1]!.position + 100);
@@ -137,7 +137,7 @@ test("pieces a large missing file together from replicas that are each damaged",
 
 test("repairing a flipped bit does not lengthen a short file whose seal is lost with the next file", async () => {
   const place = simulatedPlace();
-  const { paths, whole: intact } = await written(place);
+  const { paths, intact } = await written(place);
   const peer = await open(await copyOf(place));
   await setFile(place, paths[0]!, (await getFile(place, paths[0]!)).subarray(0, 40_000));
   await flip(place, paths[0]!, 100);
@@ -173,7 +173,7 @@ test("changes nothing when the fetched bytes are absent, short, wrong or of a la
 
 test("a read for another replica reports the damage that it meets, and serves what is beside it", async () => {
   const place = simulatedPlace();
-  const { refs, paths, whole: intact } = await written(place);
+  const { refs, paths, intact } = await written(place);
   const { store } = await open(place);
   const heard: Damage[] = [];
   store.onDamage((damage) => heard.push(damage));

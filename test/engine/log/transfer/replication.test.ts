@@ -110,7 +110,7 @@ describe("copying", () => {
   });
 
   test.each(["is new", "has led", "leads at once"])(
-    "the leader's marks do not make damage of a torn copy that %s",
+    "the leader's marks do not make damage of a torn replica that %s",
     async (role) => {
       let tornCount = 0;
       for (const seed of range(25)) {
@@ -301,8 +301,8 @@ describe("a snapshot transfer", () => {
         expect(store.damage).toEqual([]);
         if (done) expect(ids).toBe("0,1,4,5,6");
         await store.idle();
-        const strangers = (await files(place)).filter((path) => !/(\.(log|index|snapshot|removed)|synced)$/.test(path));
-        expect(strangers).toEqual([join(place.directory, "copy")]);
+        const otherFiles = (await files(place)).filter((path) => !/(\.(log|index|snapshot|removed)|synced)$/.test(path));
+        expect(otherFiles).toEqual([join(place.directory, "copy")]);
       },
     );
     expect([...outcomes].sort()).toEqual(["", "0,1,4,5,6", "100,101,102"]);
@@ -325,7 +325,7 @@ describe("a snapshot transfer", () => {
     expect(await indexedIds()).toEqual(range(6, 4));
   });
 
-  test("without a snapshot the copy is empty", async () => {
+  test("without a snapshot the new replica is empty", async () => {
     const leader = await open(simulatedPlace());
     await leader.put(record(1));
     const place = await oldLog();
