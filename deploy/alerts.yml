@@ -24,7 +24,7 @@ groups:
         expr: max by (instance) (gantry_log_disk_full) == 1
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} refuses sends for want of space."
+          summary: "{{ $labels.instance }} refuses sends for lack of space."
       - alert: GantryDiskFilling
         expr: predict_linear(gantry_disk_free_bytes[1h], 6 * 3600) < 0
         for: 15m

@@ -4,7 +4,8 @@ import { measureSend } from "../../src/cli/commands/bench/measure.js";
 import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { FindQuery, Receipt } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
-import { type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { formatCount } from "../../src/common/util/count-text.js";
 
 const TOPIC = "orders";
 /** Takes the sends before and after each kill, so that the topic above keeps its size. */

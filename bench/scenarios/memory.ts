@@ -4,7 +4,8 @@ import { measureSend } from "../../src/cli/commands/bench/measure.js";
 import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import { type Broker, GANTRY_COMMAND } from "../broker.js";
 import { Child } from "../processes.js";
-import { CONCURRENCY, type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { CONCURRENCY, type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { formatCount } from "../../src/common/util/count-text.js";
 
 const TOPIC = "orders";
 const GROUP = "billing";

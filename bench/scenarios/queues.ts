@@ -3,7 +3,8 @@ import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { OutgoingMessage } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { type Cost, withCost } from "../cpu.js";
-import { CONCURRENCY, type Context, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { CONCURRENCY, type Context, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { formatCount } from "../../src/common/util/count-text.js";
 
 const FEW = 8;
 const MANY = 10_000;

@@ -11,7 +11,8 @@ import { decode } from "../../src/common/rpc/codec.js";
 import { EtcdCluster } from "../../test/support/etcd-cluster.js";
 import { Child } from "../processes.js";
 import { SimulatedBroker } from "../scale/simulated-broker.js";
-import { type Context, ensure, formatCount, type Scenario } from "../scenario.js";
+import { type Context, ensure, type Scenario } from "../scenario.js";
+import { formatCount } from "../../src/common/util/count-text.js";
 
 const NAME_SERVER = fileURLToPath(new URL("../scale/name-server.js", import.meta.url));
 const CREATED_AT_ONCE = 200;

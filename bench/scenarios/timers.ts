@@ -2,7 +2,8 @@ import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { measureSend } from "../../src/cli/commands/bench/measure.js";
 import { Payloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Broker } from "../broker.js";
-import { type Context, ensure, formatCount, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
+import { formatCount } from "../../src/common/util/count-text.js";
 
 const HOUR_MS = 3_600_000;
 /** Time enough to send them all before the first is due. */

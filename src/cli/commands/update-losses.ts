@@ -2,8 +2,8 @@
 import { formatDuration, formatSize } from "../../server/config/config-values.js";
 import type { Admin, Group, GroupDescription, TopicSettings } from "../../client/index.js";
 import { quote } from "../../common/model/errors.js";
-import { counted } from "../output/text.js";
 import { describeGroupName } from "./groups/group-selection.js";
+import { counted } from "../../common/util/count-text.js";
 
 /** A message that a new age limit removes this soon counts as removed by the change. */
 const SOON_MS = 3_600_000;

@@ -1,7 +1,7 @@
 /** Splits a stream into lines in bounded memory, and records what it changed or left out. */
 import { GantryError } from "../../common/model/errors.js";
-import { counted, formatCount } from "../output/text.js";
 import { toUtf8 } from "./encoding.js";
+import { counted, formatCount } from "../../common/util/count-text.js";
 
 const LINE_FEED = 0x0a;
 const CARRIAGE_RETURN = 0x0d;

@@ -1,9 +1,9 @@
 /** Sends lines without waiting for each answer, stops at the first failure, and keeps an exact account. */
 import type { OutgoingMessage, Receipt } from "../../client/index.js";
 import { GantryError } from "../../common/model/errors.js";
-import { counted, formatCount } from "../output/text.js";
 import { checkMessage } from "../../common/model/encoding/message-encoder.js";
 import type { Line, LineReader } from "./line-reader.js";
+import { counted, formatCount } from "../../common/util/count-text.js";
 
 /** Room is checked after this many sends. Even at their largest, their keys and properties fit the SDK's buffer. */
 const SENDS_PER_CHECK = 256;

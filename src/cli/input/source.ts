@@ -7,7 +7,7 @@ import { promisify } from "node:util";
 import { quote } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { CommandError } from "../errors.js";
-import { formatCount } from "../output/text.js";
+import { formatCount } from "../../common/util/count-text.js";
 
 const STDIN = 0;
 const CHUNK_BYTES = 256 * 1024;

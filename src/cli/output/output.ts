@@ -3,7 +3,7 @@ import { fstatSync, writeFileSync } from "node:fs";
 import displayWidth from "fast-string-width";
 import { CommandError, OutputClosed } from "../errors.js";
 import { printable } from "../../common/util/printable.js";
-import { formatCount } from "./text.js";
+import { formatCount } from "../../common/util/count-text.js";
 
 export type Cell = string | number | undefined;
 

@@ -1,5 +1,5 @@
 import { formatSize } from "../../server/config/config-values.js";
-import { counted, formatCount } from "./text.js";
+import { counted, formatCount } from "../../common/util/count-text.js";
 
 const REDRAW_MS = 100;
 const BAR_CHARACTERS = 20;

@@ -17,15 +17,6 @@ export function shorten(text: string, charactersMax: number): string {
   return text.length > charactersMax ? `${text.slice(0, charactersMax).replace(/\p{Cs}$/u, "")}…` : text;
 }
 
-export function formatCount(count: number): string {
-  return String(count).replace(/\B(?=(\d{3})+$)/g, ",");
-}
-
-/** "1 message", "2,000 messages". */
-export function counted(count: number, noun: string): string {
-  return `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
-}
-
 /** Rounded to its two largest units, and no finer than a second. */
 function formatRoughDuration(durationMs: number): string {
   const exact = formatDuration(Math.max(0, Math.round(durationMs / 1000)) * 1000);

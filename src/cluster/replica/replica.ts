@@ -198,7 +198,7 @@ export class Replica {
 
   private enter<State extends ReplicaState>(next: State): State {
     const { state } = this;
-    invariant(NEXT_STATES[state.kind].includes(next.kind), "a replica made a move that does not exist", {
+    invariant(NEXT_STATES[state.kind].includes(next.kind), "a replica made an invalid state transition", {
       from: state.kind,
       to: next.kind,
     });

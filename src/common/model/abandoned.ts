@@ -1,12 +1,9 @@
 /** The words for an abandoned group or member, which the server and the console share. */
 import type { Abandoned } from "../../../gen/gantry/v1/group_pb.js";
 import { quote } from "./errors.js";
+import { counted } from "../util/count-text.js";
 
 const DAY_MS = 24 * 60 * 60 * 1000;
-
-function counted(count: number, noun: string): string {
-  return `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
-}
 
 export function describeAbandoned({ topic, group, member, sinceMs, messages }: Abandoned, nowMs: number): string {
   const days = counted(Math.max(1, Math.floor((nowMs - Number(sinceMs)) / DAY_MS)), "day");

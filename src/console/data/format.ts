@@ -4,10 +4,6 @@ export function count(value: Count): string {
   return value.toLocaleString("en-US");
 }
 
-export function counted(value: Count, noun: string): string {
-  return `${count(value)} ${noun}${Number(value) === 1 ? "" : "s"}`;
-}
-
 export function compact(value: number): string {
   return value.toLocaleString("en-US", { notation: "compact", maximumFractionDigits: 1 });
 }

@@ -3,9 +3,10 @@ import type { Group, GroupStatus } from "../../../gen/gantry/v1/group_pb.js";
 import type { DescribeClusterResponse, Risk } from "../../../gen/gantry/v1/name_server_pb.js";
 import { describeAbandoned, removalCommand } from "../../common/model/abandoned.js";
 import { GantryError } from "../../common/model/errors.js";
-import { age, count, counted, sum } from "./format.js";
+import { age, count, sum } from "./format.js";
 import { groupLink, link } from "./route.js";
 import { backlogOf, oldestOf, type ClusterSummary } from "./cluster-summary.js";
+import { counted } from "../../common/util/count-text.js";
 
 export type Tone = "good" | "warn" | "bad" | "info" | "plain";
 

@@ -2,12 +2,13 @@ import type { VNode } from "preact";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { type Blocker, type Group, type GroupStatus, Order } from "../../../gen/gantry/v1/group_pb.js";
 import { call } from "../data/api.js";
-import { count, counted, wait } from "../data/format.js";
+import { count, wait } from "../data/format.js";
 import { messageLink } from "../data/route.js";
 import { Action } from "../parts/action.js";
 import { Badge, Card } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
+import { counted } from "../../common/util/count-text.js";
 
 export function Blockers({ group, status }: { group: Group; status: GroupStatus }): VNode {
   const { topic, name } = group;

@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { call, list } from "../data/api.js";
-import { clockTime, count, counted } from "../data/format.js";
+import { clockTime, count } from "../data/format.js";
 import { here, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
@@ -12,6 +12,7 @@ import { MessageDetail } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
+import { counted } from "../../common/util/count-text.js";
 
 const LISTED_MAX = 100;
 

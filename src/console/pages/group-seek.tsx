@@ -4,11 +4,12 @@ import { Admin, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
 import { Edge } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
-import { count, counted, sum, timestamp } from "../data/format.js";
+import { count, sum, timestamp } from "../data/format.js";
 import { useQuery } from "../data/use-query.js";
 import { Action } from "../parts/action.js";
 import { When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
+import { counted } from "../../common/util/count-text.js";
 
 interface Props {
   topic: string;

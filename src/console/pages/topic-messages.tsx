@@ -3,7 +3,7 @@ import { useEffect, useState } from "preact/hooks";
 import { MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { clockTime, counted } from "../data/format.js";
+import { clockTime } from "../data/format.js";
 import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
 import { go, here, type UrlQuery } from "../data/route.js";
 import { type Loaded, POLL_MS, sleep, useQuery } from "../data/use-query.js";
@@ -13,6 +13,7 @@ import { MessageDetail, StandingsTable } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
+import { counted } from "../../common/util/count-text.js";
 
 interface Props {
   topic: string;

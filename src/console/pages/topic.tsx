@@ -3,7 +3,7 @@ import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { Topic, TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import { TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
-import { counted, size, sum } from "../data/format.js";
+import { size, sum } from "../data/format.js";
 import { go, link, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { type Loaded, useQuery } from "../data/use-query.js";
@@ -14,6 +14,7 @@ import { SendForm } from "../parts/send-form.js";
 import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { Messages } from "./topic-messages.js";
+import { counted } from "../../common/util/count-text.js";
 
 function Queues({ status }: { status: TopicStatus }): VNode {
   return (

@@ -70,7 +70,7 @@ function Dialog({
         )}
         {error && (
           <Problem error={error}>
-            {error.outcomeUnknown && "It may have been done all the same: check before you try again."}
+            {error.outcomeUnknown && "It may still have been done: check before you try again."}
           </Problem>
         )}
         <div class="actions">

@@ -2,12 +2,13 @@ import type { ComponentChildren, VNode } from "preact";
 import { type FoundMessage, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import { DeliveryState, type Standing } from "../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
-import { counted, timestamp, wait } from "../data/format.js";
+import { timestamp, wait } from "../data/format.js";
 import type { Tone } from "../data/health.js";
 import { groupLink, link, messageLink } from "../data/route.js";
 import { BodyView } from "./body-view.js";
 import { Badge, Facts } from "./layout.js";
 import { UserText } from "./text.js";
+import { counted } from "../../common/util/count-text.js";
 
 const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.WAITING]: ["plain", "Waiting"],

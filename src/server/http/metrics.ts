@@ -70,7 +70,7 @@ async function addReplica(page: Exposition, at: Labels, replica: ShardEngine): P
   const bytes = sum(log.segments(), ({ base, end }): number => end - base);
   page.gauge("gantry_log_bytes", "The size of this replica's log.", at, bytes);
   page.gauge("gantry_log_damaged_stretches", "Damage that is known and not repaired.", at, log.damage.length);
-  page.gauge("gantry_log_disk_full", "1 while sends are refused for want of space.", at, log.spaceShortage ? 1 : 0);
+  page.gauge("gantry_log_disk_full", "1 while sends are refused for lack of space.", at, log.spaceShortage ? 1 : 0);
   // If the shard stops leading during the measurement, its series are left out.
   const measures = await replica.measure()?.catch((): undefined => undefined);
   if (!measures) return;

@@ -51,7 +51,7 @@ describeWith(["root", "mount"], "a principal with a topic of its own", () => {
     ]);
     expect(answers[0]).toMatchObject({ reason: { code: "DISK_FULL" } });
     expect(inspect(answers, { depth: null })).not.toMatch(/secret-|TypeError/);
-    const logged = logger.lines.filter(({ msg }) => msg === "Refused sends for want of disk space");
+    const logged = logger.lines.filter(({ msg }) => msg === "Refused sends for lack of disk space");
     expect(logged).toMatchObject([{ reason: expect.stringContaining('Topic "secret-topic" holds') }]);
   });
 });

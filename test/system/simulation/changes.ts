@@ -16,7 +16,7 @@ const MILESTONES = {
   handovers: "A shard was handed over",
   failovers: "A shard has a new leader",
   deletions: "A replica that has moved away was deleted",
-  seeds: "started afresh from its leader's snapshot",
+  transfers: "started afresh from its leader's snapshot",
 };
 
 /** Does what an operator would, and keeps trying while the name server is away. */

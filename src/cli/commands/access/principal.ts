@@ -16,8 +16,8 @@ import {
   yesOption,
 } from "../../options.js";
 import { note, printListing, printResult, table } from "../../output/output.js";
-import { formatCount } from "../../output/text.js";
 import { CREDENTIAL_HEADINGS, credentialRow } from "./credential.js";
+import { formatCount } from "../../../common/util/count-text.js";
 
 interface RuleOptions extends ClientOptions {
   topic?: string[];

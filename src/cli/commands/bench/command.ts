@@ -6,10 +6,10 @@ import { CommandError, UsageError } from "../../errors.js";
 import { addExamples, integer, positiveInteger, size } from "../../options.js";
 import { note, printResult } from "../../output/output.js";
 import { interruptSignal } from "../../stop-signal.js";
-import { counted } from "../../output/text.js";
 import { BODY_BYTES_MIN } from "./payloads.js";
 import { formatResult } from "./report.js";
 import type { BenchSettings } from "./run-bench.js";
+import { counted } from "../../../common/util/count-text.js";
 
 const MIB = 1024 * 1024;
 /** Checking what was consumed takes a byte for each message. */

@@ -1,7 +1,7 @@
 import { type Cell, table } from "../../output/output.js";
-import { counted } from "../../output/text.js";
 import type { Latency } from "./latency.js";
 import type { BenchResult } from "./run-bench.js";
+import { counted } from "../../../common/util/count-text.js";
 
 function formatMs(milliseconds: number): string {
   return `${milliseconds.toFixed(2)} ms`;

@@ -7,7 +7,7 @@ import { confirm, type ConfirmOptions } from "../../output/confirm.js";
 import { CommandError } from "../../errors.js";
 import { addExamples, argument, duration, integer, nonEmpty, orUnlimited, yesOption } from "../../options.js";
 import { fields, note, printResult } from "../../output/output.js";
-import { counted } from "../../output/text.js";
+import { counted } from "../../../common/util/count-text.js";
 
 const POLL_MS = 250;
 const PROGRESS_MS = 1000;

@@ -5,7 +5,7 @@ import { CommandError } from "../../errors.js";
 import { messageJson, previewBody } from "../../output/message-output.js";
 import { addVerb, positiveInteger, yesOption } from "../../options.js";
 import { printListing, printResult } from "../../output/output.js";
-import { counted, formatAge, shorten } from "../../output/text.js";
+import { formatAge, shorten } from "../../output/text.js";
 import {
   type SelectionOptions,
   addSelectionOptions,
@@ -16,6 +16,7 @@ import {
   selectionOf,
   withGroup,
 } from "./group-selection.js";
+import { counted } from "../../../common/util/count-text.js";
 
 const BODY_CHARACTERS_MAX = 30;
 const ERROR_CHARACTERS_MAX = 80;

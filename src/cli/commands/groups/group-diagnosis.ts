@@ -2,7 +2,8 @@
 import type { Blocker, GroupDescription, QueueBacklog } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
 import { type ClientOptions, commandLine } from "../../client.js";
-import { counted, formatAge, formatCount, formatWait } from "../../output/text.js";
+import { formatAge, formatWait } from "../../output/text.js";
+import { counted, formatCount } from "../../../common/util/count-text.js";
 
 export interface Diagnosis {
   readonly text: string;

@@ -14,7 +14,6 @@ import {
   yesOption,
 } from "../../options.js";
 import { note, printResult, table } from "../../output/output.js";
-import { counted } from "../../output/text.js";
 import type { Start } from "../../time.js";
 import { diagnose, totalsOf } from "./group-diagnosis.js";
 import { GROUP_FLAGS, reportLines, settingLines } from "./group-report.js";
@@ -31,6 +30,7 @@ import {
 } from "./group-selection.js";
 import { addSettingFlags, settingsFromFlags } from "../setting-flags.js";
 import { groupUpdateLosses } from "../update-losses.js";
+import { counted } from "../../../common/util/count-text.js";
 
 interface SettingOptions extends GroupOptions, FilterOptions {
   from?: Start;

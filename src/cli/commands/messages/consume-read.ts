@@ -7,8 +7,8 @@ import { IdleTimer } from "./idle-timer.js";
 import { formatMessages } from "../../output/message-output.js";
 import { note } from "../../output/output.js";
 import { interruptSignal } from "../../stop-signal.js";
-import { counted } from "../../output/text.js";
 import { type ConsumeFlags, noteWaiting, Warnings } from "./consume-shared.js";
+import { counted } from "../../../common/util/count-text.js";
 
 /** The reads to make, in order. What is there already is read first, so that `--idle` can never cut it short. */
 async function planReads(client: Client, topic: string, options: ConsumeFlags): Promise<Partial<ReadOptions>[]> {

@@ -15,7 +15,7 @@ import { addExamples, argument, choice, duration, integer, nonEmpty, positiveInt
 import { note, printResult } from "../../output/output.js";
 import { showProgress } from "../../output/progress.js";
 import { SETTLE_MS, interruptSignal } from "../../stop-signal.js";
-import { counted, formatCount } from "../../output/text.js";
+import { counted, formatCount } from "../../../common/util/count-text.js";
 
 interface SendOptions extends ClientOptions {
   file?: string;

@@ -7,7 +7,7 @@ import { CommandError } from "../../errors.js";
 import { addExamples, nonEmpty, yesOption } from "../../options.js";
 import { note, printResult, table } from "../../output/output.js";
 import { addConfigOption, readDataDirectory } from "./server-settings.js";
-import { counted } from "../../output/text.js";
+import { counted } from "../../../common/util/count-text.js";
 
 interface DataOptions {
   data?: string;

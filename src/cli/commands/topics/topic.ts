@@ -8,9 +8,9 @@ import { type ConfirmOptions, confirm, confirmAll } from "../../output/confirm.j
 import { UsageError } from "../../errors.js";
 import { addVerb, choice, yesOption } from "../../options.js";
 import { fields, note, printResult, table } from "../../output/output.js";
-import { counted } from "../../output/text.js";
 import { addSettingFlags, settingFields, settingsFromFlags } from "../setting-flags.js";
 import { topicUpdateLosses } from "../update-losses.js";
+import { counted } from "../../../common/util/count-text.js";
 
 interface TopicOptions extends ClientOptions, ConfirmOptions {
   routing?: Routing | "broadcast";

@@ -69,7 +69,7 @@ async function keepCeilingAhead({ nameServer, logger, engine, api, epoch }: LedS
   try {
     return await nameServer.changes.raiseCeiling(api.id, epoch, highestOffset);
   } catch (err) {
-    logger.debug({ shard: api.id, err }, "The ceiling of a shard's offsets is not raised yet");
+    logger.debug({ shard: api.id, err }, "A shard's offset ceiling could not be raised yet");
     return highestOffset < offsetCeilingOf(record);
   }
 }
@@ -80,7 +80,7 @@ async function tryReconcile(led: LedShard): Promise<boolean> {
     await reconcile(led);
     return true;
   } catch (err) {
-    led.logger.debug({ shard: led.api.id, err }, "A shard is not in step with the name server yet");
+    led.logger.debug({ shard: led.api.id, err }, "A shard could not apply the name server's metadata yet");
     return false;
   }
 }

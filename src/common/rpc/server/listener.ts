@@ -34,7 +34,7 @@ export class Listener {
     host: string,
   ) {
     this.address = formatAddress({ host, port: (server.address() as net.AddressInfo).port });
-    // Failing to accept one connection, for want of file descriptors, must not end the process.
+    // Failing to accept one connection, for lack of file descriptors, must not end the process.
     server.on("error", (): void => undefined);
     server.on("connection", (socket: net.Socket): void => {
       this.sockets.add(socket);

@@ -44,7 +44,10 @@ export class ClockWatch {
     const leapMs = wallMs - monotonicMs - this.trustedOffsetMs;
     if (leapMs > FORWARD_STEP_MIN_MS) {
       if (this.ignoredSinceMs === undefined)
-        logger.warn({ shard: state.shard, leapMs }, "The clock has jumped ahead. Expiry will use the new time in an hour");
+        logger.warn(
+          { shard: state.shard, leapMs },
+          "The clock has jumped ahead. Expiry will use the new time in an hour",
+        );
       this.ignoredSinceMs ??= monotonicMs;
       if (monotonicMs - this.ignoredSinceMs < FORWARD_STEP_IGNORED_MS) return wallMs - leapMs;
     }

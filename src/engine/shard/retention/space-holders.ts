@@ -70,7 +70,7 @@ export class SpaceHolders {
     const atMs = this.clock.monotonicMs();
     if (atMs - this.loggedAtMs >= LOG_INTERVAL_MS) {
       this.loggedAtMs = atMs;
-      logger.warn({ reason: this.explain(shortage).message }, "Refused sends for want of disk space");
+      logger.warn({ reason: this.explain(shortage).message }, "Refused sends for lack of disk space");
     }
     return new GantryError(shortage.code, "The broker's disk is full.", {
       hint: "Tell an operator: the broker's log names the topics that hold the space. Sends resume by themselves.",

@@ -301,7 +301,9 @@ describe("a snapshot transfer", () => {
         expect(store.damage).toEqual([]);
         if (done) expect(ids).toBe("0,1,4,5,6");
         await store.idle();
-        const otherFiles = (await files(place)).filter((path) => !/(\.(log|index|snapshot|removed)|synced)$/.test(path));
+        const otherFiles = (await files(place)).filter(
+          (path) => !/(\.(log|index|snapshot|removed)|synced)$/.test(path),
+        );
         expect(otherFiles).toEqual([join(place.directory, "copy")]);
       },
     );

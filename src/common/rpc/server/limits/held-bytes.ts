@@ -61,6 +61,8 @@ export class HeldBytes {
     let most = SPARED_BYTES;
     for (const [holder, held] of account.holders) if (held > most && holder.evictable) [victim, most] = [holder, held];
     this.release(victim);
-    victim.evict((outcomeUnknown: boolean) => atLimit(name, limit, "Have less under way at once.", outcomeUnknown));
+    victim.evict((outcomeUnknown: boolean) =>
+      atLimit(name, limit, "Make fewer or smaller calls at once.", outcomeUnknown),
+    );
   }
 }
