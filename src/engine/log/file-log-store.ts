@@ -29,6 +29,7 @@ import {
   type RecordRef,
   type SegmentInfo,
   type SnapshotSections,
+  type ReadAhead,
   type RecordSelector,
   type StoreListener,
   type Term,
@@ -283,10 +284,10 @@ export class FileLogStore implements LogTransfer {
     return this.closing ? Promise.reject(storeClosed()) : this.reader.read(refs);
   }
 
-  readOnward(start: number, limit: number, select: RecordSelector): Promise<Onward> {
+  readOnward(start: number, limit: number, select: RecordSelector, ahead?: ReadAhead): Promise<Onward> {
     return this.closing
       ? Promise.reject(storeClosed())
-      : readOnward(this.segmentFiles, this.writer.tail, start, limit, select);
+      : readOnward(this.segmentFiles, this.writer.tail, start, limit, select, ahead);
   }
 
   scan(term: Term, from: Rank, limit: number, throughMajor: number = RANK_MAX): Promise<IndexEntry[]> {

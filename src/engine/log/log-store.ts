@@ -84,7 +84,24 @@ export const HEAD_BYTES = 64;
 /** Decides by a record's head, at `bytes[at]`. The head has not been checked yet, and is valid only during the call. */
 export type RecordSelector = (bytes: Buffer, at: number, byteLength: number) => boolean;
 
+/** Bytes that are being read for the next `readOnward`. Only the store looks inside. */
+export interface Prefetched {
+  readonly start: number;
+  readonly end: number;
+  readonly scratch: Buffer;
+  readonly bytes: Promise<Buffer>;
+}
+
+/** Lets the disk work on a scan's next step while the caller works on this one. */
+export interface ReadAhead {
+  /** From the last step. It can be passed only once. */
+  readonly prefetched?: Prefetched | undefined;
+  /** Nothing is prefetched from here on. */
+  readonly limit: number;
+}
+
 export interface Onward {
+  readonly prefetched?: Prefetched | undefined;
   /** Views of one buffer. */
   readonly records: readonly Buffer[];
   /** Where the record after them starts. */
@@ -147,11 +164,11 @@ export interface LogStore {
   read(refs: readonly RecordRef[]): Promise<(Buffer | "damaged" | "removed")[]>;
 
   /**
-   * Reads and checks the selected records among the synced ones that lie wholly in `[start, limit)`.
-   * `start` is a record's position, or an
-   * earlier `next`. It stops early at a segment's end, and before anything damaged or removed.
+   * Reads and checks the selected records among the synced ones that lie wholly in `[start, limit)`. `start` is a
+   * record's position, or an earlier `next`. It stops early after about 1 MiB, at a segment's end, and before a removed
+   * segment or a selected record that is damaged.
    */
-  readOnward(start: number, limit: number, select: RecordSelector): Promise<Onward>;
+  readOnward(start: number, limit: number, select: RecordSelector, ahead?: ReadAhead): Promise<Onward>;
 
   /**
    * The first `limit` entries of a term with a rank from `from` up to and including major `throughMajor`, ordered by

@@ -12,6 +12,7 @@ import {
   type LogStore,
   type Onward,
   type Rank,
+  type ReadAhead,
   type RecordSelector,
   RANK_MAX,
   type Term,
@@ -134,14 +135,8 @@ export class RecordFinder {
     return this.store.scan(term, from, limit, throughMajor);
   }
 
-  onward(start: number, limit: number, select: RecordSelector = () => true): Promise<Onward> {
-    return this.store.readOnward(start, limit, select);
-  }
-
-  /** Where in the log the first run from this offset on lies, or Infinity. */
-  async positionOf(topic: TopicState, queue: number, offset: number): Promise<number> {
-    const [entry] = await this.scan(terms.offset(topic.id, queue), { major: offset, minor: 0 }, 1);
-    return entry?.position ?? Infinity;
+  onward(start: number, limit: number, select: RecordSelector, ahead?: ReadAhead): Promise<Onward> {
+    return this.store.readOnward(start, limit, select, ahead);
   }
 
   async search(search: Search): Promise<Hit[]> {

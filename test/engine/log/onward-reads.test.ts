@@ -1,12 +1,14 @@
 import { expect, it } from "vitest";
-import { HEAD_BYTES, type LogStore, type RecordSelector } from "../../../src/engine/log/log-store.js";
+import { HEAD_BYTES, type LogStore, type Prefetched, type RecordSelector } from "../../../src/engine/log/log-store.js";
 import { seededRandom } from "../../support/simulated-disk.js";
 import { fill, KiB, open, range, record, simulatedPlace } from "./harness.js";
 
 async function scan(store: LogStore, from: number, stepBytes: () => number, select: RecordSelector) {
   const records: Buffer[] = [];
+  let prefetched: Prefetched | undefined;
   for (let position = from, moved = true; moved;) {
-    const step = await store.readOnward(position, position + stepBytes(), select);
+    const step = await store.readOnward(position, position + stepBytes(), select, { prefetched, limit: Infinity });
+    prefetched = step.prefetched;
     records.push(...step.records);
     moved = step.next > position;
     position = step.next;

@@ -3,7 +3,14 @@
  * copied, so passing over the others costs little more than the read. Damage is left for a read by reference to report.
  */
 import { copyBytes } from "../../../common/model/encoding/wire.js";
-import { HEAD_BYTES, type Onward, type RecordRef, type RecordSelector } from "../log-store.js";
+import {
+  HEAD_BYTES,
+  type Onward,
+  type Prefetched,
+  type ReadAhead,
+  type RecordRef,
+  type RecordSelector,
+} from "../log-store.js";
 import type { SegmentFiles } from "../transfer/segment-files.js";
 import {
   FRAGMENT_HEADER_BYTES,
@@ -22,6 +29,8 @@ import { unframe } from "./record-joiner.js";
 import type { TailBuffer } from "./tail-buffer.js";
 
 const SCRATCH_BYTES = 1024 * 1024;
+/** A read ahead begins this far before the end of the last, so that it has all of a run that was cut there. */
+const OVERLAP_BYTES = 66 * 1024;
 const SPARE_SCRATCH_MAX = 4;
 /** Buffers to read into. They are reused, since what is kept of a read is copied out. */
 const spareScratch: Buffer[] = [];
@@ -41,6 +50,7 @@ export async function readOnward(
   from: number,
   limit: number,
   select: RecordSelector,
+  ahead: ReadAhead = { limit: 0 },
 ): Promise<Onward> {
   const { shard } = files.directory;
   if (files.table.removed.has(from)) return { records: [], next: from };
@@ -59,8 +69,16 @@ export async function readOnward(
     }
     return { records, next: next === start ? from : next };
   }
-  const scratch = spareScratch.pop() ?? Buffer.allocUnsafeSlow(SCRATCH_BYTES);
-  const bytes = await files.read(segment.start, { start, end }, scratch.subarray(0, end - start));
+  const earlier = ahead.prefetched;
+  const isPrefetched =
+    earlier && earlier.start <= start && start <= earlier.start + OVERLAP_BYTES && start < earlier.end;
+  const read = isPrefetched ? earlier : startRead(files, segment.start, start, end);
+  const nextStart = read.end - OVERLAP_BYTES;
+  const nextEnd = Math.min(ahead.limit, segment.end, nextStart + SCRATCH_BYTES);
+  const isWorthIt =
+    read.end <= end && nextStart > start && nextEnd > read.end + OVERLAP_BYTES && !tail.holds(nextStart);
+  const prefetched = isWorthIt ? startRead(files, segment.start, nextStart, nextEnd) : undefined;
+  const bytes = (await read.bytes).subarray(start - read.start, end - read.start);
   const selection = selectRecords([bytes], start, shard, select);
   const target = Buffer.allocUnsafe(selection.recordBytes);
   const records: Buffer[] = [];
@@ -75,8 +93,16 @@ export async function readOnward(
     records.push(record);
     at += ref.byteLength;
   }
-  if (spareScratch.length < SPARE_SCRATCH_MAX) spareScratch.push(scratch);
-  return { records, next: next === start ? from : next };
+  if (spareScratch.length < SPARE_SCRATCH_MAX) spareScratch.push(read.scratch);
+  return { records, next: next === start ? from : next, prefetched };
+}
+
+function startRead(files: SegmentFiles, base: number, start: number, end: number): Prefetched {
+  const scratch = spareScratch.pop() ?? Buffer.allocUnsafeSlow(SCRATCH_BYTES);
+  const bytes = files.read(base, { start, end }, scratch.subarray(0, end - start));
+  // Nobody may come for it.
+  bytes.catch(() => undefined);
+  return { start, end, scratch, bytes };
 }
 
 /** Hops from header to header through consecutive pieces of the log. No fragment crosses from one piece to the next. */

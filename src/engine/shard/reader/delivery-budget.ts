@@ -155,8 +155,8 @@ export class DeliveryBudget {
     if (this.mayReadAhead) this.resumePaused();
   }
 
-  unpin({ block }: CachedRun): void {
-    if (--block.pins > 0) return;
+  unpin(block: Block, count: number): void {
+    if ((block.pins -= count) > 0) return;
     if (!block.isCached) this.free(block);
     else if (block.untakenRuns > 0) return;
     else if (block.awaitedRuns > 0) this.spare.add(block);

@@ -1,10 +1,10 @@
 /** One consumer's requests and held runs. It hands out cached runs in the consumer's turns, within the consumer's share. */
 import { Fifo } from "../../../common/util/fifo.js";
-import { type Run, runEnd } from "../../state/records/run.js";
+import { type Run, runEnd, type TopicKey, topicKey } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Background } from "../background.js";
 import type { DeliveryBudget, Holder } from "./delivery-budget.js";
-import { type CachedRun, QueueCache, RUN_OVERHEAD_BYTES } from "./run-cache.js";
+import { type Block, type CachedRun, QueueCache, RUN_OVERHEAD_BYTES } from "./run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "./run-feed.js";
 import type { Lane, TurnTaker } from "./turn-queue.js";
 
@@ -19,8 +19,11 @@ export class OpenTopic {
   readonly queues: Map<number, OpenQueue> = new Map();
   readonly lane: Lane = new Fifo();
   unwatch: () => void = () => undefined;
+  readonly key: TopicKey;
 
-  constructor(readonly state: TopicState) {}
+  constructor(readonly state: TopicState) {
+    this.key = topicKey(state.id);
+  }
 
   queue(number: number): OpenQueue {
     let queue = this.queues.get(number);
@@ -141,8 +144,8 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   readonly missed: TicketList = new TicketList();
   private readonly tickets: Map<RunRequest, Ticket> = new Map();
   private readonly ready: TicketList = new TicketList();
-  /** How many times it holds each run. */
-  private readonly held: Map<CachedRun, number> = new Map();
+  /** How many runs it holds of each block. */
+  private readonly held: Map<Block, number> = new Map();
   private heldBytes: number = 0;
   private wantsTurn: boolean = false;
   private isInTurn: boolean = false;
@@ -184,16 +187,16 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   }
 
   release(run: Run): void {
-    const cached = run as CachedRun;
-    const count = this.held.get(cached);
+    const { block } = run as CachedRun;
+    const count = this.held.get(block);
     if (count === undefined) return;
     const { budget } = this.host;
-    if (count > 1) this.held.set(cached, count - 1);
-    else this.held.delete(cached);
+    if (count > 1) this.held.set(block, count - 1);
+    else this.held.delete(block);
     this.heldBytes -= run.record.length + RUN_OVERHEAD_BYTES;
     this.activeAtMs = budget.turns.nowMs;
     if (this.held.size === 0) budget.holders.delete(this);
-    budget.unpin(cached);
+    budget.unpin(block, 1);
     if (!this.isInTurn && this.tickets.size > 0 && this.hasRoom) this.queueTurn();
   }
 
@@ -206,7 +209,10 @@ export class Feed implements RunFeed, TurnTaker, Holder {
     if (this.isClosed) return;
     this.isClosed = true;
     for (const request of this.tickets.keys()) this.cancel(request);
-    for (const [run, count] of this.held) for (let left = count; left > 0; left--) this.release(run);
+    const { budget } = this.host;
+    for (const [block, count] of this.held) budget.unpin(block, count);
+    this.held.clear();
+    budget.holders.delete(this);
     this.host.closed(this);
   }
 
@@ -278,7 +284,7 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   private hold(run: CachedRun, isPassing: boolean): void {
     const { budget } = this.host;
     budget.pin(run, isPassing);
-    this.held.set(run, (this.held.get(run) ?? 0) + 1);
+    this.held.set(run.block, (this.held.get(run.block) ?? 0) + 1);
     this.heldBytes += run.record.length + RUN_OVERHEAD_BYTES;
     this.activeAtMs = budget.turns.nowMs;
   }

@@ -4,6 +4,7 @@
  *
  * A scan is only a shortcut. It never decides that a run is missing: a request that it fails is looked up instead.
  */
+import type { Prefetched } from "../../log/log-store.js";
 import type { RunPlace } from "../../state/records/run.js";
 import type { Feed, OpenQueue, Ticket } from "./feed.js";
 
@@ -32,6 +33,10 @@ export class LogScan {
   /** Where the step that is under way ends at the latest, or undefined. */
   stepEnd: number | undefined;
   creditBytes: number = CREDIT_BYTES.first;
+  /** The bytes of its next step, if they are being read already. */
+  prefetched: Prefetched | undefined;
+  /** Its last step brought some run. */
+  isUseful: boolean = false;
   /** It has earned what it cost to try it. */
   hasPaid: boolean = false;
   /** The feeds that have waited for it. */
@@ -116,6 +121,7 @@ export class LogScan {
     for (const ticket of other.tickets) this.add(ticket, ticket.deadline);
     this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
     this.stepBytes = Math.max(this.stepBytes, other.stepBytes);
+    this.isUseful ||= other.isUseful;
   }
 
   forget(feed: Feed): void {

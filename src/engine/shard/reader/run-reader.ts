@@ -6,9 +6,9 @@
  * - by looking its queue up in the Index and reading just those records. Only this can say that offsets are missing.
  */
 import { Fifo } from "../../../common/util/fifo.js";
-import type { IndexEntry } from "../../log/log-store.js";
+import type { IndexEntry, Onward } from "../../log/log-store.js";
 import { isRunKind } from "../../state/records/records.js";
-import { readRun, readRunPlace, type Run, RUN_HEADER_BYTES, runEnd, topicHash } from "../../state/records/run.js";
+import { readRunOf, readRunPlace, type Run, RUN_HEADER_BYTES, runEnd } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Background } from "../background.js";
 import type { Journal } from "../journal.js";
@@ -23,6 +23,7 @@ import type { Lane, TurnTaker } from "./turn-queue.js";
 const KIB = 1024;
 const MIB = KIB * KIB;
 const SCANS_MAX = 16;
+const PREFETCHES_MAX = 3;
 /** A request waits for a scan that has no further than this to go to its run. */
 const REACH_BYTES = 16 * MIB;
 /** A request whose run has not been located waits for a scan for this much of the log. */
@@ -61,8 +62,8 @@ export class RunReader implements FeedHost, TurnTaker {
   isQueued: boolean = false;
   private readonly lane: Lane = new Fifo();
   private readonly topics: Map<TopicState, OpenTopic> = new Map();
-  /** For scans, which pass most records by their headers. Of two topics with one hash, one is read without them. */
-  private readonly topicsByHash: Map<number, OpenTopic> = new Map();
+  /** By the first half of their ids, for scans. Of two topics that share it, one is read without scans. */
+  private readonly topicsByHigh: Map<number, OpenTopic> = new Map();
   /** Least recently stepped first. */
   private readonly scans: Set<LogScan> = new Set();
   /** The feeds that may have tickets to look up, in the order of their turns. */
@@ -108,8 +109,8 @@ export class RunReader implements FeedHost, TurnTaker {
     if (topic.feeds.size > 0) return;
     topic.unwatch();
     this.topics.delete(topic.state);
-    const hash = topicHash(topic.state.id);
-    if (this.topicsByHash.get(hash) === topic) this.topicsByHash.delete(hash);
+    const { topicHigh } = topic.key;
+    if (this.topicsByHigh.get(topicHigh) === topic) this.topicsByHigh.delete(topicHigh);
     if (this.topics.size > 0) return void this.evictOwnBlocks(topic);
     this.scans.clear();
     for (const { runs } of topic.queues.values()) while (runs.length > 0) this.budget.evict(runs.at(-1)!.block);
@@ -117,7 +118,7 @@ export class RunReader implements FeedHost, TurnTaker {
 
   takeTurn(): void {
     this.background.run((): void => {
-      for (const scan of [...this.scans]) if (scan.stepEnd === undefined && scan.isDue) this.startStep(scan);
+      this.startSteps();
       if (!this.isLookingUp && this.busyQueues.size < READS_AT_ONCE) this.startLookups();
     });
   }
@@ -131,7 +132,7 @@ export class RunReader implements FeedHost, TurnTaker {
       end: (): void => topic.feeds.forEach((feed) => feed.close()),
     });
     this.topics.set(state, topic);
-    this.topicsByHash.set(topicHash(state.id), topic);
+    this.topicsByHigh.set(topic.key.topicHigh, topic);
     return topic;
   }
 
@@ -198,6 +199,32 @@ export class RunReader implements FeedHost, TurnTaker {
     scan.end();
   }
 
+  /** A scan that is a little behind another catches up, while the other waits, so that the rest is read once. */
+  private startSteps(): void {
+    const { committedPosition } = this.deps.journal;
+    const scans = [...this.scans].sort((a, b) => a.position - b.position);
+    let isAwaited = false;
+    for (const [index, scan] of scans.entries()) {
+      const front = scans[index + 1];
+      if (front?.position === scan.position && front.stepEnd === undefined && scan.stepEnd === undefined) {
+        front.absorb(scan);
+        this.scans.delete(scan);
+        continue;
+      }
+      const isChasing: boolean =
+        front !== undefined &&
+        front.position > scan.position &&
+        front.position - scan.position <= REACH_BYTES &&
+        front.position < committedPosition - TAIL_BYTES &&
+        (front.isUseful || front.tickets.size > 0) &&
+        scan.isUseful &&
+        this.budget.mayReadAhead;
+      const isDue = isChasing || (!isAwaited && scan.isDue);
+      if (isDue && scan.stepEnd === undefined) this.startStep(scan);
+      isAwaited = isChasing;
+    }
+  }
+
   private startStep(scan: LogScan): void {
     const { committedPosition } = this.deps.journal;
     if (scan.position >= committedPosition) return scan.advance(scan.position, committedPosition);
@@ -218,12 +245,18 @@ export class RunReader implements FeedHost, TurnTaker {
     const select = (head: Buffer, at: number, byteLength: number): boolean => {
       if (byteLength < RUN_HEADER_BYTES || !isRunKind(head[at]!)) return false;
       const place = readRunPlace(head, at);
-      const queue = this.topicsByHash.get(place.topicHash)?.queues.get(place.queue);
+      const topic = this.topicsByHigh.get(place.topicHigh);
+      const queue = topic?.key.topicLow === place.topicLow ? topic.queues.get(place.queue) : undefined;
       return queue !== undefined && scan.wants(queue, place, mayReadAhead) && homes.push(queue) > 0;
     };
     // If the error lasts, the tickets' own reads meet it and report it.
-    const { records, next } = await reader.onward(position, end, select).catch(() => ({ records: [], next: position }));
-    const keptBytes = this.keep(records.map(readRun), (index) => homes[index]!);
+    const { records, next, prefetched } = await reader
+      .onward(position, end, select, { prefetched: scan.prefetched, limit: this.prefetchLimit(scan) })
+      .catch((): Onward => ({ records: [], next: position }));
+    scan.prefetched = prefetched;
+    scan.isUseful = records.length > 0;
+    const runs = records.map((record, index) => readRunOf(record, homes[index]!.topic.state.id));
+    const keptBytes = this.keep(runs, (index) => homes[index]!);
     this.budget.readBytes += next - position;
     scan.stepEnd = undefined;
     if (!this.scans.delete(scan)) return scan.end();
@@ -239,14 +272,19 @@ export class RunReader implements FeedHost, TurnTaker {
     if (isStuck || (scan.creditBytes <= 0 && !isNearEnd)) return this.endScan(scan);
     scan.creditBytes = Math.max(scan.creditBytes, 0);
     // Tiny runs take several times their size in memory.
-    const growth = Math.min(2, STEP_BYTES.max / keptBytes);
+    const growth = Math.min(2, (2 * STEP_BYTES.max) / keptBytes);
     scan.stepBytes = Math.max(STEP_BYTES.first, Math.min(Math.floor(scan.stepBytes * growth), STEP_BYTES.max));
-    const met = this.scanTowards(next, 0);
-    if (met && met.stepEnd === undefined) {
-      scan.absorb(met);
-      this.scans.delete(met);
-    }
     this.scans.add(scan);
+  }
+
+  /** A few scans that are in full flow have their next step read while this one is worked on. */
+  private prefetchLimit(scan: LogScan): number {
+    let others = 0;
+    for (const other of this.scans) if (other !== scan && other.prefetched) others++;
+    if (scan.stepBytes < STEP_BYTES.max) return 0;
+    if (others >= PREFETCHES_MAX)
+      for (const other of this.scans) if (other !== scan && !other.isDue) other.prefetched = undefined;
+    return others < PREFETCHES_MAX ? this.deps.journal.committedPosition : 0;
   }
 
   /** Runs a read once its bytes fit. */
@@ -273,7 +311,7 @@ export class RunReader implements FeedHost, TurnTaker {
       const queue = homeOf(index);
       const { topic, waiting } = queue;
       block.bytes += run.record.length + RUN_OVERHEAD_BYTES;
-      if (run.topicId !== topic.state.id || topic.feeds.size === 0) continue;
+      if (topic.feeds.size === 0) continue;
       queue.add(run, block, topic.feeds.size);
       const end = runEnd(run);
       for (let slot = waiting.length - 1; slot >= 0; slot--) {

@@ -102,12 +102,17 @@ export function writeRun(
 }
 
 export function readRun(record: Buffer): Run {
+  return readRunOf(record, readTopicId(record, 8));
+}
+
+/** For a caller that knows the run's topic. */
+export function readRunOf(record: Buffer, topicId: string): Run {
   return {
     record,
     hasKeys: (record[1]! & HAS_KEYS) !== 0,
     count: record.readUInt16LE(2),
     queue: readUint32(record, 4),
-    topicId: readTopicId(record, 8),
+    topicId,
     firstOffset: readUint48(record, 16),
     storedAtMs: readUint48(record, 22),
     epoch: readUint32(record, 28),
@@ -115,9 +120,14 @@ export function readRun(record: Buffer): Run {
   };
 }
 
+/** A topic's id as two integers. */
+export interface TopicKey {
+  readonly topicHigh: number;
+  readonly topicLow: number;
+}
+
 /** Where a run belongs. It is cheaper to read than the whole header, for passing over many runs. */
-export interface RunPlace {
-  readonly topicHash: number;
+export interface RunPlace extends TopicKey {
   readonly queue: number;
   readonly firstOffset: number;
   readonly count: number;
@@ -125,16 +135,17 @@ export interface RunPlace {
 
 export function readRunPlace(bytes: Buffer, at: number): RunPlace {
   return {
-    topicHash: readUint32(bytes, at + 8) ^ readUint32(bytes, at + 12),
+    topicHigh: readUint32(bytes, at + 8) | 0,
+    topicLow: readUint32(bytes, at + 12) | 0,
     queue: readUint32(bytes, at + 4),
     firstOffset: readUint48(bytes, at + 16),
     count: bytes[at + 2]! | (bytes[at + 3]! << 8),
   };
 }
 
-export function topicHash(topicId: string): number {
+export function topicKey(topicId: string): TopicKey {
   const bytes = Buffer.from(topicId, "hex");
-  return readUint32(bytes, 0) ^ readUint32(bytes, 4);
+  return { topicHigh: bytes.readInt32LE(0), topicLow: bytes.readInt32LE(4) };
 }
 
 export function runEnd({ firstOffset, count }: RunHeader): number {
