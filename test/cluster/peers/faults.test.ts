@@ -23,6 +23,7 @@ import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";
 import { ManualClock } from "../../support/manual-clock.js";
 import { TcpProxy } from "../../support/tcp-proxy.js";
 import { connectTo, group, LATEST, leasesOf, newTopic, ownCluster, sharedCluster } from "./harness.js";
+import { encodeDelivery } from "../../../src/common/model/encoding/pull-responses.js";
 
 const defined = (queues = 1) => {
   const settings = topicSettings(create(TopicSchema, { name: randomId(), queues }));
@@ -152,7 +153,7 @@ describe("a node that forwards to a real leader through a proxy", () => {
       let leased = 0;
       const account = { report: (report) => (leased += report.leased.messages), changed() {}, end() {} };
       const options = { id: randomId(), name: "", concurrency: 0, keepsSequence: false };
-      const membership = await shard.join(ref, options, new CreditSink(account, clock));
+      const membership = await shard.join(ref, options, new CreditSink(account, clock, encodeDelivery));
       membership.remoteCredit!.grant({ messages: 1, bytes: 1 });
       await expect.poll(() => leased).toBe(1);
       if (how === "lost" || how === "stopped") membership.leave(how);

@@ -46,7 +46,7 @@ describe("with one shard's disk held", () => {
     await producer.send({ topic, messages: [{ queue: 1 }] });
     await admin.listTopics({});
     const messages = await consumer.pull({ topic, group, shards: [1] }).take(1);
-    await consumer.ack({ topic, group, leases: leasesOf(messages) });
+    await consumer.ack({ leases: leasesOf(messages) });
     transportClock.advance(5000);
     expect(await quiet.next(), "a heartbeat").toMatchObject({ messages: [], starts: [] });
     // The budget, and for each stream its window and the batches under way.

@@ -154,7 +154,7 @@ describe("open calls", () => {
     const watches = Array.from({ length: 9 }, () => nameServer.watchCluster());
     await Promise.all(watches.map((watch) => watch.next()));
     await expect(nameServer.watchCluster().next()).rejects.toMatchObject(busy(/open streams of one connection, 10,/));
-    await consumer.ack({ topic, group, leases: leasesOf(messages) });
+    await consumer.ack({ leases: leasesOf(messages) });
 
     const other = connectTo(node.address);
     for (let index = 0; index < 8; index++) await other.nameServer.watchCluster().next();
