@@ -22,7 +22,7 @@ import { newGroup, updatedGroup } from "../../src/server/api/admin/group-setting
 import { newTopic, updatedTopic } from "../../src/server/api/admin/topic-settings.js";
 import { GantryError } from "../../src/common/model/errors.js";
 import { formatLease, type LeaseSpan, parseLease } from "../../src/common/model/ids.js";
-import { queueOfKey } from "../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../src/common/model/messages/key-hash.js";
 import type { Logger } from "../../src/common/util/logger.js";
 import { type IncomingMessage, scanMessage } from "../../src/common/model/encoding/message-scan.js";
 import type { Receipt } from "../../src/common/model/encoding/send-results.js";

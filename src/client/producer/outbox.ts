@@ -17,7 +17,7 @@ import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
 import { PendingSend, SendLedger } from "./pending-send.js";
 import { TopicSender } from "./topic-sender.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "../types.js";
-import { delayedHalf } from "../../common/model/message-rules.js";
+import { delayedHalf } from "../../common/model/messages/message-rules.js";
 
 export type TransactionInit = MessageInitShape<typeof TransactionOptionsSchema>;
 

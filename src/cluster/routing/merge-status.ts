@@ -15,7 +15,7 @@ import {
   QueueBacklogSchema,
 } from "../../../gen/gantry/v1/group_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../../gen/gantry/v1/topic_pb.js";
-import { addBacklog } from "../../common/model/backlog-rows.js";
+import { addBacklog } from "../../common/model/reports/backlog-rows.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { itemBytes, PAGE_BYTES_MAX } from "./merge-pages.js";
 

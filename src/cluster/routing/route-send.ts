@@ -4,7 +4,7 @@
  */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { queueOfKey, queueOfKeyBytes } from "../../common/model/key-hash.js";
+import { queueOfKey, queueOfKeyBytes } from "../../common/model/messages/key-hash.js";
 import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { SendBatch } from "../../common/model/shard-api.js";

@@ -1,7 +1,7 @@
 /** Answers "is it healthy?" and "why is this group stuck?". */
 import type { Group, GroupStatus } from "../../../gen/gantry/v1/group_pb.js";
 import type { DescribeClusterResponse, Risk } from "../../../gen/gantry/v1/name_server_pb.js";
-import { describeAbandoned, removalCommand } from "../../common/model/abandoned.js";
+import { describeAbandoned, removalCommand } from "../../common/model/reports/abandoned.js";
 import { GantryError } from "../../common/model/errors.js";
 import { age, count, sum } from "./format.js";
 import { groupLink, link } from "./route.js";

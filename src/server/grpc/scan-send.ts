@@ -8,7 +8,7 @@ import { LIMITS } from "../../common/model/limits.js";
 import { scanMessage } from "../../common/model/encoding/message-scan.js";
 import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../../common/model/encoding/wire.js";
 import { decode } from "../../common/rpc/codec.js";
-import { checkLimit, MESSAGE_LIMITS } from "../../common/model/message-rules.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 
 /** The tags of SendRequest, which SendStreamRequest shares. */
 const TOPIC = fieldTag(1, DELIMITED);

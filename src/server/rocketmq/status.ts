@@ -3,7 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { type ErrorCode, GantryError, publicMessage } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import { MESSAGE_LIMITS } from "../../common/model/message-rules.js";
+import { MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 
 export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
 

@@ -7,7 +7,7 @@ import { GantryError, type OutgoingMessage } from "../../../src/client/index.js"
 import { DecodedMessage, readOrderKey } from "../../../src/client/messages/message-decoder.js";
 import { MessageEncoder } from "../../../src/common/model/encoding/message-encoder.js";
 import { decodeResults, encodeFrame, frameBytesMax } from "../../../src/client/producer/send-frames.js";
-import { queueOfKey } from "../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import { LIMITS } from "../../../src/common/model/limits.js";
 import { scanMessage } from "../../../src/common/model/encoding/message-scan.js";
 import { WireReader } from "../../../src/common/model/encoding/wire.js";

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { onTestFinished } from "vitest";
 import { Edge } from "../../../gen/gantry/v1/message_pb.js";
 import { type ServerOptions, startServer } from "../../../src/server/server.js";
-import { queueOfKey } from "../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import { bytesOf, type PlainClient, plainClient } from "../../support/plain-client.js";
 
 export const topic = "orders";

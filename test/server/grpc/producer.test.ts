@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { describe, expect, it } from "vitest";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
-import { queueOfKey } from "../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import { bytesOf, textOf } from "../../support/plain-client.js";
 import { allPages, keyFor, start, topic } from "./harness.js";
 

@@ -5,7 +5,7 @@ import { join } from "node:path";
 import { pipeline } from "node:stream";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { type Client, connect } from "../../../src/client/index.js";
-import { queueOfKey } from "../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import { makeTemporaryDirectory, type RunningProcess, spawnGantry } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
 import { Driver, INSTALL_TIMEOUT_MS, LANGUAGES, NEEDS, type RemoteClient, until } from "./driver.js";

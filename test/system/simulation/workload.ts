@@ -4,7 +4,7 @@ import { OnDeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { Replication, Routing } from "../../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../../src/common/model/errors.js";
-import { queueOfKey } from "../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../src/common/model/messages/key-hash.js";
 import type { Receipt } from "../../../src/common/model/encoding/send-results.js";
 import type { GroupRef } from "../../../src/common/model/shard-api.js";
 import { History } from "../../support/history.js";

@@ -14,7 +14,7 @@ import {
 import type { GroupState, Subscription } from "../../state/groups/groups.js";
 import { isSequenced } from "../../state/groups/retry-policy.js";
 import type { TopicState } from "../../state/topics.js";
-import { addBacklog } from "../../../common/model/backlog-rows.js";
+import { addBacklog } from "../../../common/model/reports/backlog-rows.js";
 import { memberIdOf } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { abandonedIn } from "../retention/absences.js";

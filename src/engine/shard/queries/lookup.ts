@@ -16,7 +16,7 @@ import { terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, isSenderId, parseMessageId } from "../../../common/model/ids.js";
-import { queueOfKey } from "../../../common/model/key-hash.js";
+import { queueOfKey } from "../../../common/model/messages/key-hash.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import { receiptsOfKey } from "../send/key-uses.js";
 import { type LogStore, RANK_MAX } from "../../log/log-store.js";

@@ -9,7 +9,7 @@ import {
 import type { Standing } from "../../../../gen/gantry/v1/group_pb.js";
 import { type Transaction, TransactionSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
 import { isSenderId } from "../../../common/model/ids.js";
-import { queueOfKey } from "../../../common/model/key-hash.js";
+import { queueOfKey } from "../../../common/model/messages/key-hash.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages } from "../../../cluster/routing/merge-pages.js";

@@ -1,7 +1,7 @@
 import { create } from "@bufbuild/protobuf";
 import type { Abandoned } from "../../../../gen/gantry/v1/group_pb.js";
 import { type Risk, RiskSchema } from "../../../../gen/gantry/v1/name_server_pb.js";
-import { describeAbandoned, removalCommand } from "../../../common/model/abandoned.js";
+import { describeAbandoned, removalCommand } from "../../../common/model/reports/abandoned.js";
 import { mergeAbandoned } from "../../../cluster/routing/merge-status.js";
 import type { Principal } from "../access/access.js";
 import type { ClusterView } from "./cluster-view.js";

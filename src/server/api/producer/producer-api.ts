@@ -27,7 +27,7 @@ import { checkEnum, checkMessageId, checkRange, invalidField } from "../checks.j
 import type { ApiContext } from "../context.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
 import { tooLarge } from "../../../common/model/at-limit.js";
-import { checkLimit, delayedHalf, MESSAGE_LIMITS, overLimit } from "../../../common/model/message-rules.js";
+import { checkLimit, delayedHalf, MESSAGE_LIMITS, overLimit } from "../../../common/model/messages/message-rules.js";
 
 const PRODUCER_ID_BYTES = 16;
 /** These concern a whole shard, not one transaction. They fail the call, which clients then repeat. */

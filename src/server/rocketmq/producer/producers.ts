@@ -35,7 +35,7 @@ import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "../session/sessions.js";
 import { OK, overall, Refusal, reported } from "../status.js";
 import { toMs } from "../time.js";
-import { checkLimit, MESSAGE_LIMITS } from "../../../common/model/message-rules.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../../common/model/messages/message-rules.js";
 import { admitSend } from "../../api/producer/send-admission.js";
 
 /** What clients allow a call, unless their settings say otherwise. */

@@ -3,7 +3,7 @@ import assert from "node:assert/strict";
 import { create } from "@bufbuild/protobuf";
 import { FindMessagesRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { DeliveryState, type Group, Mode, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
-import { queueOfKey } from "../../../../src/common/model/key-hash.js";
+import { queueOfKey } from "../../../../src/common/model/messages/key-hash.js";
 import type { GroupRef, Settlement } from "../../../../src/common/model/shard-api.js";
 import { type GroupInit, type RecordingMember, select, ShardHarness, spansOf } from "../../../support/shard-harness.js";
 import { seededRandom } from "../../../support/simulated-disk.js";

@@ -2,9 +2,9 @@
  * The rules that every message must meet, and the errors for breaking them. The SDK applies them to an object and the
  * broker to encoded bytes, so each has its own walk over the fields, but no limit or refusal of its own.
  */
-import { tooLarge } from "./at-limit.js";
-import { GantryError } from "./errors.js";
-import { LIMITS } from "./limits.js";
+import { tooLarge } from "../at-limit.js";
+import { GantryError } from "../errors.js";
+import { LIMITS } from "../limits.js";
 
 export interface FieldLimit {
   /** The name in gantry.v1.Message. It becomes the error's `field`. */

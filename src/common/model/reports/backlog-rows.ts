@@ -1,4 +1,4 @@
-import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
+import type { QueueBacklog } from "../../../../gen/gantry/v1/group_pb.js";
 
 /** With this, a row for each of the most queues that a topic can have fits one response. */
 const SHORT_STALLED_CHARACTERS = 60;

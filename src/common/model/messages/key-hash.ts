@@ -1,4 +1,4 @@
-import { crc32 } from "../util/crc32.js";
+import { crc32 } from "../../util/crc32.js";
 
 /** The queue of the key in `bytes[start, end)`. This mapping is public and never changes. */
 export function queueOfKeyBytes(bytes: Uint8Array, start: number, end: number, keyQueues: number): number {

@@ -1,7 +1,7 @@
 /** The words for an abandoned group or member, which the server and the console share. */
-import type { Abandoned } from "../../../gen/gantry/v1/group_pb.js";
-import { quote } from "./errors.js";
-import { counted } from "../util/count-text.js";
+import type { Abandoned } from "../../../../gen/gantry/v1/group_pb.js";
+import { quote } from "../errors.js";
+import { counted } from "../../util/count-text.js";
 
 const DAY_MS = 24 * 60 * 60 * 1000;
 
