@@ -1,3 +1,8 @@
+/**
+ * A file that says that a replica is complete: it has lost nothing that it once confirmed. A directory that was wiped or
+ * replaced by a snapshot lacks the file until it has caught up, and cannot lead until then. The file holds the cluster's
+ * id (8 bytes), and a byte that is 1 once the shard has had other replicas.
+ */
 import { join } from "node:path";
 import { GantryError } from "../../common/model/errors.js";
 import { Semaphore } from "../../common/util/semaphore.js";
@@ -7,11 +12,6 @@ import { explainDiskError, fileError } from "../../engine/log/disk/storage-error
 
 const FORMAT: FileFormat = { kind: "shard-copy", version: 1 };
 
-/**
- * A file that says that a replica is complete: it has lost nothing that it once confirmed. A directory that was wiped or
- * replaced by a snapshot lacks the file until it has caught up, and cannot lead until then. The file holds the cluster's
- * id (8 bytes), and a byte that is 1 once the shard has had other replicas.
- */
 export class ReplicaMark {
   isComplete: boolean = false;
   replicated: boolean = false;

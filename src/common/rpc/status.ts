@@ -1,3 +1,7 @@
+/**
+ * Converts a GantryError to a gRPC status and back. Our own errors travel in a trailer, with their code. Only a status
+ * without that trailer, from grpc-js, TLS or a proxy, is recognized by its wording.
+ */
 import { fromBinary } from "@bufbuild/protobuf";
 import { anyPack, anyUnpack } from "@bufbuild/protobuf/wkt";
 import { Metadata, status, type StatusObject } from "@grpc/grpc-js";

@@ -1,3 +1,4 @@
+/** Logs the name server's definitions before the shard acts on them. */
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { GroupState, OffsetsByQueue, Subscription } from "../state/groups/groups.js";
 import { changeEntries, startEntries } from "../state/groups/history.js";
@@ -36,7 +37,6 @@ function missedBeforeSeek(keys: KeyCounts, subscription: Subscription, starts: O
   return queues.length > 0 ? [{ case: "progress", value: { groupId: group.id, member, queues } }] : [];
 }
 
-/** Logs the name server's definitions before the shard acts on them. */
 export class Definitions {
   private readonly turns: Turns = new Turns();
 

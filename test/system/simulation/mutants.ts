@@ -49,7 +49,8 @@ export const MUTANTS: Record<string, () => () => void> = {
         const { queue, next, topicId } = publications.at(at)!;
         if (!queue || queue.committedNext >= next) continue;
         queue.committedNext = next;
-        for (const watcher of journal["watchers"].get(topicId) ?? []) watcher.grew(queue.number, journal["publishedPosition"]);
+        for (const watcher of journal["watchers"].get(topicId) ?? [])
+          watcher.grew(queue.number, journal["publishedPosition"]);
       }
     }),
   "barring-a-wiped-replica": () =>

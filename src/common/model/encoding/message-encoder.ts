@@ -5,7 +5,13 @@ import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "./message-scan.js";
 import { OUTGOING_FIELDS, type OutgoingMessage } from "../messages/outgoing-message.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "./wire.js";
 import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
-import { checkLimit, conflictingFields, emptyField, type FieldLimit, MESSAGE_LIMITS } from "../messages/message-rules.js";
+import {
+  checkLimit,
+  conflictingFields,
+  emptyField,
+  type FieldLimit,
+  MESSAGE_LIMITS,
+} from "../messages/message-rules.js";
 
 const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...OUTGOING_FIELDS]);
 

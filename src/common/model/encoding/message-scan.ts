@@ -5,7 +5,13 @@
 import { isUtf8 } from "node:buffer";
 import { canonicalBytes, type WireShape } from "./canonical-bytes.js";
 import { GantryError } from "../errors.js";
-import { checkLimit, conflictingFields, emptyField, type FieldLimit, MESSAGE_LIMITS } from "../messages/message-rules.js";
+import {
+  checkLimit,
+  conflictingFields,
+  emptyField,
+  type FieldLimit,
+  MESSAGE_LIMITS,
+} from "../messages/message-rules.js";
 import { DELIMITED, fieldTag, VARINT, WireReader } from "./wire.js";
 
 /** The tags of gantry.v1.Message. ReceivedMessage shares them. */

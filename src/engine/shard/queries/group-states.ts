@@ -1,3 +1,4 @@
+/** Says where messages stand in each group of their topic. Make one for each call. */
 import { create } from "@bufbuild/protobuf";
 import { FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState, type Standing, StandingSchema } from "../../../../gen/gantry/v1/group_pb.js";
@@ -17,7 +18,6 @@ export function standingBytes({ group, member, error }: Standing): number {
   return group.length + member.length + Buffer.byteLength(error) + 32;
 }
 
-/** Says where messages stand in each group of their topic. Make one for each call. */
 export class GroupStates {
   private readonly subscriptions: Subscription[];
   private readonly leased: Map<Subscription, Set<string>> = new Map();

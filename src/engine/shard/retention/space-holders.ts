@@ -1,3 +1,4 @@
+/** Adds to a full disk's error which topics hold the space, and what keeps their messages. */
 import { messagesBetween } from "../../state/jumps.js";
 import type { ShardState } from "../../state/shard-state.js";
 import type { TopicState } from "../../state/topics.js";
@@ -48,7 +49,6 @@ function describe({ topic, bytes, backlogs }: Holder): string {
   return `Topic ${quote(topic.name)} holds ${formatMebibytes(bytes)}, kept by ${keepers.join(" and ")}.`;
 }
 
-/** Adds to a full disk's error which topics hold the space, and what keeps their messages. */
 export class SpaceHolders {
   private last: { error: GantryError; atMs: number } | undefined;
   private loggedAtMs: number = -Infinity;

@@ -1,3 +1,8 @@
+/**
+ * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
+ * among `failures`, or under a `parked` key. For one key, the messages outside `passed` all come before the parked
+ * ones.
+ */
 import { create } from "@bufbuild/protobuf";
 import {
   type DeadLetterStored,
@@ -26,11 +31,6 @@ function parkedBytes({ key }: ParkedKey): number {
   return ITEM_BYTES + Buffer.byteLength(key);
 }
 
-/**
- * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
- * among `failures`, or under a `parked` key. For one key, the messages outside `passed` all come before the parked
- * ones.
- */
 export class QueueProgress {
   passed: RangeSet = new RangeSet();
   /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
