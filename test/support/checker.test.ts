@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { check, type GroupRules, History, type Rule, type Send, type Sighting, type TopicRules } from "./checker.js";
+import { check, type GroupRules, History, type Rule, type Send, type SeenMessage, type TopicRules } from "./checker.js";
 
 /** A history of the topic "t", where "a0" names the message "a" at offset 0 of queue 0. */
 class Script {
@@ -10,7 +10,7 @@ class Script {
     this.history.topic("t", rules);
   }
 
-  at(name: string): Sighting {
+  at(name: string): SeenMessage {
     return { value: name[0]!, id: `id-${name[0]}`, queue: 0, offset: Number(name.slice(1)) };
   }
 

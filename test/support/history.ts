@@ -39,7 +39,7 @@ export interface Place {
 }
 
 /** A message as a reader or a member got it. */
-export interface Sighting extends Place {
+export interface SeenMessage extends Place {
   value: string;
   queue: number;
   offset: number;
@@ -95,7 +95,7 @@ export class Lease implements Span {
   constructor(
     readonly group: string,
     readonly member: string,
-    readonly message: Sighting,
+    readonly message: SeenMessage,
     private readonly step: () => number,
   ) {
     this.startStep = step();
@@ -119,7 +119,7 @@ export class Lease implements Span {
   }
 }
 
-export interface Observation extends Sighting {
+export interface Observation extends SeenMessage {
   topic: string;
   step: number;
   atMs: number;
@@ -127,7 +127,7 @@ export interface Observation extends Sighting {
 
 /** The whole topic, read once faults have stopped and everything has drained. */
 export interface FinalRead {
-  messages: readonly Sighting[];
+  messages: readonly SeenMessage[];
   /** By queue. Default 0. */
   earliestOffsets: Readonly<Record<number, number>>;
 }
@@ -184,11 +184,11 @@ export class History {
   }
 
   /** A reader without a group got a message. */
-  read(topic: string, message: Sighting): void {
+  read(topic: string, message: SeenMessage): void {
     this.observations.push({ ...message, topic, step: this.step(), atMs: this.nowMs() });
   }
 
-  deliver(group: string, member: string, message: Sighting): Lease {
+  deliver(group: string, member: string, message: SeenMessage): Lease {
     this.read(this.groupNamed(group).topic, message);
     const lease = new Lease(group, member, message, this.step);
     this.leases.push(lease);
@@ -209,7 +209,7 @@ export class History {
     this.lastFailoverStep = this.step();
   }
 
-  finalRead(topic: string, messages: readonly Sighting[], earliestOffsets: FinalRead["earliestOffsets"] = {}): void {
+  finalRead(topic: string, messages: readonly SeenMessage[], earliestOffsets: FinalRead["earliestOffsets"] = {}): void {
     for (const message of messages) this.read(topic, message);
     this.finalReads.set(topic, { messages, earliestOffsets });
   }

@@ -18,7 +18,7 @@ import type { Needs } from "./parts.js";
 import { resolvePosition } from "./delivery/positions.js";
 import { describeTopic, previewSeek } from "./queries/reports.js";
 import { Retention } from "./retention/retention.js";
-import { Scheduler } from "./timers/scheduler.js";
+import { TimerScheduler } from "./timers/scheduler.js";
 import { Sender, type Serials } from "./send/sender.js";
 import type { SpaceHolders } from "./retention/space-holders.js";
 import { TopicRead } from "./delivery/topic-read.js";
@@ -32,7 +32,7 @@ import { bringRetriesForward, retryWaiting, skipWaiting } from "./failures/waiti
 
 const CLEANING_INTERVAL_MS = 1000;
 
-export interface Operations {
+export interface LeaderOperations {
   readonly api: ShardApi;
   /** Ends the streams that the journal does not know of. */
   endStreams(error: GantryError): void;
@@ -47,7 +47,7 @@ export function startOperations(
   serials: Serials,
   holders: SpaceHolders,
   knownAtMs: number,
-): Operations {
+): LeaderOperations {
   const { state, journal, reader, background } = basics;
   const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offsets) =>
     memberships.dispatcherOf(subscription)?.reconcile(queue, offsets),
@@ -55,7 +55,7 @@ export function startOperations(
   const memberships = new Memberships({ ...basics, exhausted: deadLettering.add.bind(deadLettering) });
   const withMembers = { ...basics, memberships };
   const definitions = new Definitions(basics, memberships);
-  const scheduler = new Scheduler({ ...basics, store, space });
+  const scheduler = new TimerScheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
   const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
     checkBacks.clockSteppedBack();

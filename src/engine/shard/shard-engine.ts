@@ -29,7 +29,7 @@ import { Sweeper } from "./retention/sweeper.js";
 import { type Basics, createBasics } from "./basics.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./queries/measures.js";
-import { type Operations, startOperations } from "./operations.js";
+import { type LeaderOperations, startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
 import type { Serials } from "./send/sender.js";
 import { firstSerial } from "./send/serials.js";
@@ -86,7 +86,7 @@ interface Role {
   readonly basics: Basics;
   readonly snapshots: Snapshots;
   /** Set once a leader takes calls. */
-  operations?: Operations;
+  operations?: LeaderOperations;
   /** A follower serves reads once the commit point is here. Before that, it cannot tell which messages are committed. */
   readableFrom?: number;
 }

@@ -19,7 +19,7 @@ import { Receiver } from "./consumer/receiver.js";
 import { onlyQueue } from "./routes.js";
 import { Sessions } from "./session/sessions.js";
 import { acknowledge, changeInvisibleTime, giveUp } from "./consumer/settlements.js";
-import { OK, Refusal, reported, toStatus } from "./status.js";
+import { OK, Refusal, statusOfCaught, toStatus } from "./status.js";
 import { serveTelemetry } from "./session/telemetry.js";
 
 export interface GatewayOptions {
@@ -64,7 +64,7 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
       try {
         return { status: OK, ...(await run(callerOf(call), request)) };
       } catch (caught) {
-        return { status: reported(caught, logger) };
+        return { status: statusOfCaught(caught, logger) };
       }
     };
 
@@ -91,7 +91,7 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
       try {
         stream.endWith(await receiver.receive(callerOf(stream), request, stream));
       } catch (caught) {
-        stream.endWith([{ content: { case: "status", value: reported(caught, logger) } }]);
+        stream.endWith([{ content: { case: "status", value: statusOfCaught(caught, logger) } }]);
       }
     },
     ackMessage: unary(({ principal }, request) => acknowledge(api, principal, request, logger)),

@@ -64,7 +64,7 @@ export function toStatus(caught: unknown): Status {
 }
 
 /** The status for whatever was caught. An unexpected failure is also logged. */
-export function reported(caught: unknown, logger: Logger): Status {
+export function statusOfCaught(caught: unknown, logger: Logger): Status {
   if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
     logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
   }

@@ -4,7 +4,7 @@ import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { expect, it, onTestFinished } from "vitest";
 import type { GroupSettings } from "../../../src/client/index.js";
-import { check, type Lease, type Sighting } from "../../support/checker.js";
+import { check, type Lease, type SeenMessage } from "../../support/checker.js";
 import { makeTemporaryDirectory, RunningProcess, ServeProcess } from "../../support/gantry-process.js";
 import { bodyOf, Recording } from "./recording.js";
 
@@ -14,7 +14,7 @@ const topic = "orders";
 const group = "billing";
 
 type Event = { member: string; lease: number } & (
-  { type: "started"; attempt: number; message: Sighting } | { type: "processed" | "aborted" | "lost" }
+  { type: "started"; attempt: number; message: SeenMessage } | { type: "processed" | "aborted" | "lost" }
 );
 
 async function start(settings: Partial<GroupSettings>) {

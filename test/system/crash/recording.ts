@@ -17,7 +17,7 @@ import {
   type Operation,
   type OperationKind,
   type Place,
-  type Sighting,
+  type SeenMessage,
 } from "../../support/checker.js";
 
 export const TODAYS_SDK = { connect, GantryError };
@@ -41,7 +41,7 @@ export function numberOf(value: string): number {
   return Number(value.slice(value.lastIndexOf("-") + 1));
 }
 
-export function seenMessageOf(message: Message): Sighting {
+export function seenMessageOf(message: Message): SeenMessage {
   const { id, queue, offset, storedAt } = message;
   return { value: valueOf(message), id, queue, offset, storedAtMs: storedAt.getTime() };
 }
@@ -163,7 +163,7 @@ export class Recording {
       // So that nothing expires under the read.
       if (expires) await this.client.admin.updateTopic({ name: topic, retentionMs: 0 });
       const earliest = await this.client.admin.findOffsets({ topic, at: "earliest" });
-      const messages: Sighting[] = [];
+      const messages: SeenMessage[] = [];
       for await (const message of this.client.read({ topic })) messages.push(seenMessageOf(message));
       this.history.finalRead(topic, messages, earliest);
     }

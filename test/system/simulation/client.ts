@@ -5,7 +5,7 @@ import { ReadRequestSchema, ReadResponseSchema } from "../../../gen/gantry/v1/co
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { ShardApi } from "../../../src/common/model/shard-api.js";
-import type { Sighting } from "../../support/history.js";
+import type { SeenMessage } from "../../support/history.js";
 import { bodyOf } from "../../support/shard-harness.js";
 import type { Cluster } from "./cluster.js";
 import type { Machine } from "./machine.js";
@@ -17,7 +17,7 @@ const noAnswer = () => new GantryError("TIMEOUT", "No answer came.", { retryable
 const notHere = () => new GantryError("NOT_LEADER", "It is not served here.", { retryable: true });
 
 /** A body is a message's value, and then spaces. */
-export function seenMessageOf(message: ReceivedMessage): Sighting {
+export function seenMessageOf(message: ReceivedMessage): SeenMessage {
   const { id, queue, offset, storedAtMs } = message;
   return { value: bodyOf(message).trimEnd(), id, queue, offset: Number(offset), storedAtMs: Number(storedAtMs) };
 }
@@ -27,7 +27,7 @@ export async function* readFrom(
   topic: TopicDefinition,
   request: MessageInitShape<typeof ReadRequestSchema> = {},
   signal = new AbortController().signal,
-): AsyncGenerator<Sighting[]> {
+): AsyncGenerator<SeenMessage[]> {
   for await (const encoded of shard.read(topic, create(ReadRequestSchema, request), signal)) {
     const { messages, gaps } = fromBinary(ReadResponseSchema, encoded);
     const damage = gaps.find(({ error }) => error?.code === "DATA_DAMAGED");
@@ -89,11 +89,11 @@ export class Client {
   }
 
   /** Every message of the topic, from its leaders. */
-  async readAll(topic: TopicDefinition): Promise<Sighting[]> {
-    const all: Sighting[] = [];
+  async readAll(topic: TopicDefinition): Promise<SeenMessage[]> {
+    const all: SeenMessage[] = [];
     for (const shard of new Set(topic.queueShards)) {
       const read = async (api: ShardApi) => {
-        const messages: Sighting[] = [];
+        const messages: SeenMessage[] = [];
         for await (const some of readFrom(api, topic)) messages.push(...some);
         return messages;
       };

@@ -27,7 +27,7 @@ function after({ dueAtMs, number }: Slot): Rank {
   return { major: dueAtMs, minor: number + 1 };
 }
 
-export class Scheduler {
+export class TimerScheduler {
   /** Firing and cancelling each read first and decide after, so they take turns. */
   private readonly turns: Turns = new Turns();
   private readonly alarm: Alarm;

@@ -15,7 +15,7 @@ import type { Logger } from "../../../common/util/logger.js";
 import type { GatewayCaller } from "../session/caller.js";
 import { parseHandle } from "./receipt-handle.js";
 import { checkInvisibleMs } from "./invisible-time.js";
-import { OK, overall, Refusal, reported } from "../status.js";
+import { OK, overall, Refusal, statusOfCaught } from "../status.js";
 
 const ACK_ENTRIES_MAX = 1024;
 
@@ -44,7 +44,7 @@ export async function acknowledge(
       checkHeld(await consumer.ack(principal, create(AckRequestSchema, { leases })));
       return { messageId, receiptHandle, status: OK };
     } catch (caught) {
-      return { messageId, receiptHandle, status: reported(caught, logger) };
+      return { messageId, receiptHandle, status: statusOfCaught(caught, logger) };
     }
   };
   const entries = await Promise.all(request.entries.map(acknowledgeOne));

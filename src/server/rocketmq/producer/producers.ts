@@ -33,7 +33,7 @@ import { toIncoming } from "../messages.js";
 import { SendBatcher } from "./send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "../session/sessions.js";
-import { OK, overall, Refusal, reported } from "../status.js";
+import { OK, overall, Refusal, statusOfCaught } from "../status.js";
 import { toMs } from "../time.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../../common/model/messages/message-rules.js";
 import { admitSend } from "../../api/producer/send-admission.js";
@@ -152,7 +152,7 @@ export class ProducerCalls {
   }
 
   private failed({ systemProperties }: Message, caught: unknown): SendEntry {
-    return { status: reported(caught, this.deps.logger), messageId: systemProperties?.messageId ?? "" };
+    return { status: statusOfCaught(caught, this.deps.logger), messageId: systemProperties?.messageId ?? "" };
   }
 
   /** Fills in the entries of one sequence. */

@@ -8,7 +8,7 @@ import { TELEMETRY_BUFFER_BYTES } from "../producer/check-back-stream.js";
 import type { Session } from "./session.js";
 import type { Sessions } from "./sessions.js";
 import { answerSettings } from "./settings.js";
-import { OK, reported } from "../status.js";
+import { OK, statusOfCaught } from "../status.js";
 
 /** A client's long-lived stream: settings go both ways, and check-backs go out. */
 export function serveTelemetry(
@@ -20,7 +20,7 @@ export function serveTelemetry(
 ): void {
   let session: Session | undefined;
   const refuse = (caught: unknown): void => {
-    stream.send({ status: reported(caught, logger) });
+    stream.send({ status: statusOfCaught(caught, logger) });
     stream.end();
   };
   const connect = (): Session => {
