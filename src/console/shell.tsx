@@ -11,7 +11,7 @@ import { OverviewPage } from "./pages/overview.js";
 import { TimersPage } from "./pages/timers.js";
 import { TopicPage } from "./pages/topic.js";
 import { TransactionsPage } from "./pages/transactions.js";
-import { Card, Empty, Page, When } from "./parts/layout.js";
+import { Card, Empty, PageFrame, When } from "./parts/layout.js";
 
 const SECTIONS: readonly { path: string; label: string; icon: string }[] = [
   { path: "", label: "Overview", icon: "M3 12h4l3-8 4 16 3-8h4" },
@@ -43,13 +43,13 @@ function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded
   if (section === "timers") return withSummary((summary) => <TimersPage summary={summary} query={query} />);
   if (section === "brokers") return withSummary((summary) => <BrokersPage summary={summary} />);
   return (
-    <Page title="Not found">
+    <PageFrame title="Not found">
       <Card>
         <Empty title="There is no such page">
           Check the link, or start from the <a href={link([])}>overview</a>.
         </Empty>
       </Card>
-    </Page>
+    </PageFrame>
   );
 }
 

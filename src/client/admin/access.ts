@@ -6,7 +6,7 @@ import {
   flag,
   named,
   oneOf,
-  type Rule,
+  type FieldRule,
   type Rules,
   text,
   uint64,
@@ -24,7 +24,7 @@ const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
 const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
 const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text };
 
-const ruleList: Rule = (value: unknown, field: string): void => {
+const ruleList: FieldRule = (value: unknown, field: string): void => {
   if (!Array.isArray(value)) throw wrongType(field, "an array of rules", value);
   for (const rule of value as sdk.Rule[]) {
     checkFields("a rule", rule, RULE_RULES, ["right"]);

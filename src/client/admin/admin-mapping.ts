@@ -9,7 +9,7 @@ import {
   listOf,
   named,
   oneOf,
-  type Rule,
+  type FieldRule,
   type Rules,
   text,
   uint32,
@@ -30,7 +30,7 @@ import { filterToProto, position, positionFromProto, positionToProto } from "../
 import type * as sdk from "../types.js";
 
 export interface EnumMapping<Name extends string> {
-  readonly rule: Rule;
+  readonly rule: FieldRule;
   toProto(name: Name | undefined): number;
   /** An unset value is the first name, the default. */
   fromProto(value: number): Name;
@@ -75,7 +75,7 @@ type TopicValues = Pick<sdk.Topic, SettingKey<topics.Topic>>;
 type GroupValues = Pick<sdk.Group, SettingKey<groups.Group>>;
 
 /** Checks the type only. The server checks the bounds, since it may be of another release. */
-function settingRule({ field, kind, choices }: Setting): Rule {
+function settingRule({ field, kind, choices }: Setting): FieldRule {
   const number = field.scalar === ScalarType.UINT32 ? uint32 : uint64;
   if (kind === "number") return number;
   if (kind === "choice") return oneOf(...choices);

@@ -29,7 +29,7 @@ const encoder = new MessageEncoder();
 const topicName = named("topic");
 
 /** One producer's pending sends, over all topics. */
-export class Outbox {
+export class SendOutbox {
   readonly ledger: SendLedger;
   /** Once false, sends are refused. */
   accepting: boolean = true;

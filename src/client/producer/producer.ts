@@ -24,7 +24,7 @@ import type { Connection } from "../connection/connection.js";
 import { reporter } from "../connection/failures.js";
 import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
 import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
-import { Outbox, type TransactionInit } from "./outbox.js";
+import { SendOutbox, type TransactionInit } from "./outbox.js";
 import { activeTracing } from "../tracing.js";
 import { endTransaction } from "./transactions.js";
 import type {
@@ -75,7 +75,7 @@ function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
 }
 
 export class GantryProducer implements Producer {
-  private readonly outbox: Outbox;
+  private readonly outbox: SendOutbox;
   private readonly transactionInit: TransactionInit | undefined;
   private readonly checkBacks: CheckBackResponder | undefined;
   private readonly work: LocalWork = new LocalWork();
@@ -95,7 +95,7 @@ export class GantryProducer implements Producer {
     const name = randomId();
     this.report = reporter("Producer", options.onError);
     this.transactionInit = transactionInit(options, name);
-    this.outbox = new Outbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
+    this.outbox = new SendOutbox(connection, options.bufferBytes ?? BUFFER_BYTES, (busy: boolean): void => {
       this.isSending = busy;
       this.noteActivity();
     });

@@ -7,8 +7,8 @@ import { checkName, type NameKind } from "./names.js";
 import { foldName, nearName } from "./suggest.js";
 
 /** Throws unless `value` suits the field. It is not called for an optional field that is undefined. */
-export type Rule = (value: unknown, field: string) => void;
-export type Rules<Shape> = { readonly [Field in keyof Shape]-?: Rule };
+export type FieldRule = (value: unknown, field: string) => void;
+export type Rules<Shape> = { readonly [Field in keyof Shape]-?: FieldRule };
 
 /** What other brokers' clients call these things. */
 const SYNONYMS: Readonly<Record<string, readonly string[]>> = {
@@ -76,7 +76,7 @@ export function checkFields<Shape>(
   required: readonly (keyof Shape & string)[] = [],
 ): void {
   if (!isRecord(value)) throw wrongType(owner[0]!.toUpperCase() + owner.slice(1), "an object", value);
-  const table = rules as Readonly<Record<string, Rule>>;
+  const table = rules as Readonly<Record<string, FieldRule>>;
   for (const field in value) {
     if (!Object.hasOwn(table, field)) throw unknownField(owner, field, Object.keys(table));
     if (value[field] !== undefined) table[field]!(value[field], field);
@@ -96,7 +96,7 @@ export function checkWellFormed(value: string, field: string): void {
 }
 
 /** `expected` completes "FIELD must be …". */
-export function rule(expected: string, holds: (value: unknown) => boolean): Rule {
+export function rule(expected: string, holds: (value: unknown) => boolean): FieldRule {
   return (value: unknown, field: string): void => {
     if (!holds(value)) throw wrongType(field, expected, value);
   };
@@ -107,15 +107,15 @@ export function text(value: unknown, field: string): asserts value is string {
   checkWellFormed(value, field);
 }
 
-export const flag: Rule = rule("true or false", (value: unknown) => typeof value === "boolean");
-export const callback: Rule = rule("a function", (value: unknown) => typeof value === "function");
-export const date: Rule = rule("a Date", isDate);
-export const signal: Rule = rule(
+export const flag: FieldRule = rule("true or false", (value: unknown) => typeof value === "boolean");
+export const callback: FieldRule = rule("a function", (value: unknown) => typeof value === "function");
+export const date: FieldRule = rule("a Date", isDate);
+export const signal: FieldRule = rule(
   "an AbortSignal",
   (value: unknown) => typeof (value as AbortSignal | null)?.addEventListener === "function",
 );
 
-export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
+export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): FieldRule {
   return (value: unknown, field: string): void => {
     if (Number.isInteger(value) && (value as number) >= min && (value as number) <= max) return;
     // The text is built only on failure, since a process's first use of a locale is slow.
@@ -124,30 +124,30 @@ export function integer(min: number, max: number = Number.MAX_SAFE_INTEGER): Rul
   };
 }
 
-export const uint32: Rule = integer(0, 0xffff_ffff);
-export const uint64: Rule = integer(0);
+export const uint32: FieldRule = integer(0, 0xffff_ffff);
+export const uint64: FieldRule = integer(0);
 /** A wait of the client's own: fractions and Infinity are fine. */
-export const waitMs: Rule = rule("a number from 0", (value: unknown) => typeof value === "number" && value >= 0);
+export const waitMs: FieldRule = rule("a number from 0", (value: unknown) => typeof value === "number" && value >= 0);
 
-export function named(kind: NameKind): Rule {
+export function named(kind: NameKind): FieldRule {
   return (value: unknown, field: string): void => {
     text(value, field);
     checkName(kind, value);
   };
 }
 
-export function oneOf(...choices: string[]): Rule {
+export function oneOf(...choices: string[]): FieldRule {
   return rule(`one of ${choices.map(quote).join(", ")}`, (value: unknown) => choices.includes(value as string));
 }
 
-export function listOf(item: Rule): Rule {
+export function listOf(item: FieldRule): FieldRule {
   return (value: unknown, field: string): void => {
     if (!Array.isArray(value)) throw wrongType(field, "an array", value);
     for (const each of value) item(each, `Each of ${field}`);
   };
 }
 
-export function oneOrMore(item: Rule): Rule {
+export function oneOrMore(item: FieldRule): FieldRule {
   return (value: unknown, field: string): void => {
     if (!Array.isArray(value)) return item(value, field);
     if (value.length === 0) throw invalid(`${field} is an empty array.`, "Name at least one, or leave it out.");

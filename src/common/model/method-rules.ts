@@ -3,12 +3,12 @@ import { type DescField, type DescMethod, getOption } from "@bufbuild/protobuf";
 import { effect_if_set, type MethodRule, MethodRule_Effect, rule } from "../../../gen/gantry/v1/options_pb.js";
 
 /** "read" changes nothing. "repeatable" may be sent again when its outcome is unknown; "once" may not. */
-export type Effect = "read" | "repeatable" | "once";
+export type CallEffect = "read" | "repeatable" | "once";
 
 interface Effects {
-  readonly usual: Effect;
+  readonly usual: CallEffect;
   /** The request's fields that give the call another effect when they are set. */
-  readonly overrides: readonly { readonly field: DescField; readonly effect: Effect }[];
+  readonly overrides: readonly { readonly field: DescField; readonly effect: CallEffect }[];
 }
 
 /** Reading an option decodes it, which is too slow to do on every call. */
@@ -19,13 +19,13 @@ export function ruleOf(method: DescMethod): MethodRule {
 }
 
 /** An effect that is not declared is the most cautious one. */
-function effectWord(effect: MethodRule_Effect): Effect {
+function effectWord(effect: MethodRule_Effect): CallEffect {
   if (effect === MethodRule_Effect.READ) return "read";
   return effect === MethodRule_Effect.REPEATABLE ? "repeatable" : "once";
 }
 
 /** The effect that a call has when this field of its request is set, if that differs from its method's. */
-export function effectIfSet(field: DescField): Effect | undefined {
+export function effectIfSet(field: DescField): CallEffect | undefined {
   const effect = getOption(field, effect_if_set);
   return effect === MethodRule_Effect.UNSPECIFIED ? undefined : effectWord(effect);
 }
@@ -43,7 +43,7 @@ function isSet(value: unknown): boolean {
 }
 
 /** The effect of one call. `request` is a message, or the plain object from which one is made. */
-export function effectOf(method: DescMethod, request: object): Effect {
+export function effectOf(method: DescMethod, request: object): CallEffect {
   let effects = effectsByMethod.get(method);
   if (!effects) effectsByMethod.set(method, (effects = readEffects(method)));
   const override = effects.overrides.find(({ field }) => isSet((request as Record<string, unknown>)[field.localName]));

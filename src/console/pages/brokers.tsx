@@ -4,7 +4,7 @@ import { GantryError } from "../../common/model/errors.js";
 import { size } from "../data/format.js";
 import { clusterFindings, isCurrentProblem } from "../data/health.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
-import { Badge, Card, Empty, Findings, Page, Problem } from "../parts/layout.js";
+import { Badge, Card, Empty, Findings, PageFrame, Problem } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 
 function BrokerState({ live, drain }: Broker): VNode {
@@ -104,8 +104,8 @@ function Cluster({ cluster }: { cluster: DescribeClusterResponse }): VNode {
 
 export function BrokersPage({ summary: { cluster } }: { summary: ClusterSummary }): VNode {
   return (
-    <Page title="Brokers">
+    <PageFrame title="Brokers">
       {cluster instanceof GantryError ? <Problem error={cluster} /> : <Cluster cluster={cluster} />}
-    </Page>
+    </PageFrame>
   );
 }

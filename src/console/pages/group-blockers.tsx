@@ -4,7 +4,7 @@ import { type Blocker, type Group, type GroupStatus, Order } from "../../../gen/
 import { call } from "../data/api.js";
 import { count, wait } from "../data/format.js";
 import { messageLink } from "../data/route.js";
-import { Action } from "../parts/action.js";
+import { ActionButton } from "../parts/action.js";
 import { Badge, Card } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
@@ -20,22 +20,22 @@ export function Blockers({ group, status }: { group: Group; status: GroupStatus 
     `Skipped ${counted((await call(Admin.method.skipMessages, { ...request, selection })).skipped, "message")}.`;
   const buttons = ({ queue, offset, member }: Blocker): VNode => (
     <>
-      <Action label="Retry" title="Retry this message now?" run={() => retry({ queue, offset, member })}>
+      <ActionButton label="Retry" title="Retry this message now?" run={() => retry({ queue, offset, member })}>
         <p>
           {name} gets offset {count(offset)} of queue {queue} again.
         </p>
-      </Action>
-      <Action label="Skip" look="danger" title="Skip this message?" run={() => skip({ queue, offset, member })}>
+      </ActionButton>
+      <ActionButton label="Skip" look="danger" title="Skip this message?" run={() => skip({ queue, offset, member })}>
         <p>
           {name} never processes offset {count(offset)} of queue {queue}, and goes on with the messages behind it.
         </p>
-      </Action>
+      </ActionButton>
     </>
   );
   const retryAll = (
-    <Action label="Retry all" title="Retry every failed message now?" run={() => retry({ all: true })}>
+    <ActionButton label="Retry all" title="Retry every failed message now?" run={() => retry({ all: true })}>
       <p>Every backoff ends, and dead letters that block others are delivered again.</p>
-    </Action>
+    </ActionButton>
   );
   return (
     <Card title={byQueue ? "Blocked queues" : "Blocked keys"} actions={retryAll}>

@@ -6,7 +6,7 @@ import { call, list } from "../data/api.js";
 import { clockTime, count } from "../data/format.js";
 import { here, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
+import { ActionButton } from "../parts/action.js";
 import { Badge, Card, Empty, type Parent, When } from "../parts/layout.js";
 import { MessageDetail } from "../parts/message-detail.js";
 import { SearchBox } from "../parts/search-box.js";
@@ -43,17 +43,17 @@ async function purge(choice: Choice): Promise<string> {
 function Buttons({ choice, suffix, what, children }: Parent & { choice: Choice; suffix: string; what: string }): VNode {
   return (
     <>
-      <Action label={`Redrive${suffix}`} title={`Redrive ${what}?`} run={() => redrive(choice)}>
+      <ActionButton label={`Redrive${suffix}`} title={`Redrive ${what}?`} run={() => redrive(choice)}>
         {children}
         <p>Only {choice.group} gets a redriven message again, with the same id and a fresh count of attempts.</p>
-      </Action>
-      <Action label={`Purge${suffix}`} look="danger" title={`Purge ${what}?`} run={() => purge(choice)}>
+      </ActionButton>
+      <ActionButton label={`Purge${suffix}`} look="danger" title={`Purge ${what}?`} run={() => purge(choice)}>
         {children}
         <p>
           {choice.group} never processes a purged message, and goes on with those that it blocked. This cannot be
           undone.
         </p>
-      </Action>
+      </ActionButton>
     </>
   );
 }

@@ -6,7 +6,7 @@ import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { count, sum, timestamp } from "../data/format.js";
 import { useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
+import { ActionButton } from "../parts/action.js";
 import { When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { counted } from "../../common/util/count-text.js";
@@ -113,8 +113,8 @@ export function Seek({ topic, group }: Props): VNode {
     return `Moved ${group}.`;
   };
   return (
-    <Action label="Seek" look="danger" title={`Seek ${group}`} run={seek}>
+    <ActionButton label="Seek" look="danger" title={`Seek ${group}`} run={seek}>
       <SeekFields topic={topic} group={group} shown={shown} />
-    </Action>
+    </ActionButton>
   );
 }

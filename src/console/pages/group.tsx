@@ -8,8 +8,8 @@ import { diagnose } from "../data/health.js";
 import { go, groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
 import { membersOf, oldestOf } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
-import { Badge, Card, Empty, Facts, Findings, Page, Tabs, When } from "../parts/layout.js";
+import { ActionButton } from "../parts/action.js";
+import { Badge, Card, Empty, Facts, Findings, PageFrame, Tabs, When } from "../parts/layout.js";
 import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
@@ -29,9 +29,9 @@ function DeleteMember({ group: { topic, name }, member }: { group: Group; member
     return `Deleted the member ${member}.`;
   };
   return (
-    <Action label="Delete member" look="danger" title={`Delete ${member}?`} run={run}>
+    <ActionButton label="Delete member" look="danger" title={`Delete ${member}?`} run={run}>
       <p>Its progress and retries are removed for good, and no messages are held for it any more.</p>
-    </Action>
+    </ActionButton>
   );
 }
 
@@ -112,9 +112,9 @@ function Settings({ group }: { group: Group }): VNode {
     return `Deleted the group ${name}.`;
   };
   const action = (
-    <Action label="Delete group" look="danger" title={`Delete ${name}?`} typed={name} run={remove}>
+    <ActionButton label="Delete group" look="danger" title={`Delete ${name}?`} typed={name} run={remove}>
       <p>Its progress and its dead letters are removed for good. The topic keeps its messages.</p>
-    </Action>
+    </ActionButton>
   );
   return (
     <Card title="Settings" actions={action}>
@@ -144,13 +144,13 @@ function Pause({ group: { topic, name, paused } }: { group: Group }): VNode {
   };
   const verb = paused ? "Resume" : "Pause";
   return (
-    <Action key={verb} label={verb} title={`${verb} ${name}?`} run={run}>
+    <ActionButton key={verb} label={verb} title={`${verb} ${name}?`} run={run}>
       <p>
         {paused
           ? "Its members get messages again."
           : "Its members finish what they have, and get nothing new until you resume it."}
       </p>
-    </Action>
+    </ActionButton>
   );
 }
 
@@ -198,7 +198,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
     );
   };
   return (
-    <Page
+    <PageFrame
       title={name}
       above={<a href={link(["groups"])}>Groups</a>}
       note={note}
@@ -212,6 +212,6 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
       }
     >
       <When loaded={loaded}>{({ group, status }) => content(group!, status!)}</When>
-    </Page>
+    </PageFrame>
   );
 }

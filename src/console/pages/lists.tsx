@@ -3,7 +3,7 @@ import { duration, rate, size, sum } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Badge, Card, Empty, Page } from "../parts/layout.js";
+import { Badge, Card, Empty, PageFrame } from "../parts/layout.js";
 import { SearchBox } from "../parts/search-box.js";
 import { SendForm } from "../parts/send-form.js";
 import { Table } from "../parts/table.js";
@@ -23,7 +23,7 @@ export function TopicsPage({ summary, query }: { summary: ClusterSummary; query:
     </Empty>
   );
   return (
-    <Page
+    <PageFrame
       title="Topics"
       actions={
         <>
@@ -70,14 +70,14 @@ export function TopicsPage({ summary, query }: { summary: ClusterSummary; query:
           empty={summary.topics.length > 0 ? <NoMatch /> : none}
         />
       </Card>
-    </Page>
+    </PageFrame>
   );
 }
 
 export function GroupsPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
   const groups = summary.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
   return (
-    <Page title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
+    <PageFrame title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
       <Card>
         {groups.length === 0 && summary.groups.length > 0 ? (
           <NoMatch />
@@ -85,6 +85,6 @@ export function GroupsPage({ summary, query }: { summary: ClusterSummary; query:
           <GroupTable groups={groups} topic={summary.topics[0]?.settings.name} />
         )}
       </Card>
-    </Page>
+    </PageFrame>
   );
 }

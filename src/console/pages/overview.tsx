@@ -5,7 +5,7 @@ import { link } from "../data/route.js";
 import { DESCRIBED_MAX, type ClusterSummary } from "../data/cluster-summary.js";
 import { Chart } from "../parts/chart.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Card, Empty, Facts, Findings, Page } from "../parts/layout.js";
+import { Card, Empty, Facts, Findings, PageFrame } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 
 export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stale: boolean }): VNode {
@@ -33,7 +33,7 @@ export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stal
     ),
   };
   return (
-    <Page
+    <PageFrame
       title="Overview"
       note={partial && `The figures cover the first ${DESCRIBED_MAX} topics and groups by name.`}
       actions={topics.length === 0 && <SendForm />}
@@ -73,6 +73,6 @@ export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stal
           </Card>
         </>
       )}
-    </Page>
+    </PageFrame>
   );
 }

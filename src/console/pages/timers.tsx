@@ -7,9 +7,9 @@ import { find } from "../data/messages.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
+import { ActionButton } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
-import { Card, Empty, Page, Tabs, When } from "../parts/layout.js";
+import { Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 
@@ -32,11 +32,11 @@ function Pending({ topic }: { topic: string }): VNode {
       return cancelled ? `Cancelled ${id}.` : `Too late: ${id} has been enqueued.`;
     };
     return (
-      <Action label="Cancel timer" look="danger" title="Cancel this timer?" verb="Drop the message" run={cancel}>
+      <ActionButton label="Cancel timer" look="danger" title="Cancel this timer?" verb="Drop the message" run={cancel}>
         <p>
           Message <code>{id}</code> is never delivered. This cannot be undone.
         </p>
-      </Action>
+      </ActionButton>
     );
   };
   return (
@@ -76,7 +76,7 @@ export function TimersPage({ summary, query }: { summary: ClusterSummary; query:
     topics.map(({ settings: { name }, status }) => [name, `${name} (${count(status?.delayed ?? 0)})`]),
   );
   return (
-    <Page title="Timers" note="Delayed messages that are not due yet">
+    <PageFrame title="Timers" note="Delayed messages that are not due yet">
       {topic && <Tabs tabs={tabs} current={topic} hrefOf={(topic) => link(["timers"], { topic })} />}
       {topic ? (
         <Pending topic={topic} />
@@ -85,6 +85,6 @@ export function TimersPage({ summary, query }: { summary: ClusterSummary; query:
           <None />
         </Card>
       )}
-    </Page>
+    </PageFrame>
   );
 }

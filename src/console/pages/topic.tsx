@@ -7,9 +7,9 @@ import { size, sum } from "../data/format.js";
 import { go, link, type UrlQuery } from "../data/route.js";
 import type { ClusterSummary } from "../data/cluster-summary.js";
 import { type Loaded, useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
+import { ActionButton } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Card, Facts, Page, Tabs, When } from "../parts/layout.js";
+import { Card, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
@@ -44,12 +44,12 @@ function Settings({ settings }: { settings: Topic }): VNode {
   };
   const actions = (
     <>
-      <Action label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
+      <ActionButton label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
         <p>Every enqueued message is removed for good, even if a group has yet to process it.</p>
-      </Action>
-      <Action label="Delete topic" look="danger" title={`Delete ${topic}?`} typed={topic} run={remove}>
+      </ActionButton>
+      <ActionButton label="Delete topic" look="danger" title={`Delete ${topic}?`} typed={topic} run={remove}>
         <p>The topic is removed for good, with its messages, groups, timers and dead letters.</p>
-      </Action>
+      </ActionButton>
     </>
   );
   return (
@@ -85,7 +85,7 @@ export function TopicPage({
       "message",
     )} · ${size(sum(queues, (queue) => queue.bytes))} · ${counted(queues.length, "queue")}`;
   return (
-    <Page
+    <PageFrame
       title={topic}
       above={<a href={link(["topics"])}>Topics</a>}
       note={note}
@@ -114,6 +114,6 @@ export function TopicPage({
           </>
         )}
       </When>
-    </Page>
+    </PageFrame>
   );
 }

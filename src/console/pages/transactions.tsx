@@ -6,8 +6,8 @@ import { call, list } from "../data/api.js";
 import { age } from "../data/format.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
-import { Action } from "../parts/action.js";
-import { Badge, Card, Empty, Page, Tabs, When } from "../parts/layout.js";
+import { ActionButton } from "../parts/action.js";
+import { Badge, Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 
 const LISTED_MAX = 500;
@@ -19,13 +19,13 @@ function Buttons({ id, topic }: Transaction): VNode {
   };
   return (
     <>
-      <Action label="Commit" title="Commit this transaction?" run={() => end(Outcome.COMMIT, "Committed")}>
+      <ActionButton label="Commit" title="Commit this transaction?" run={() => end(Outcome.COMMIT, "Committed")}>
         <p>
           The groups of {topic} get message <code>{id}</code>. Do this only if the producer's own work was committed. It
           cannot be undone.
         </p>
-      </Action>
-      <Action
+      </ActionButton>
+      <ActionButton
         label="Roll back"
         look="danger"
         title="Roll this transaction back?"
@@ -34,7 +34,7 @@ function Buttons({ id, topic }: Transaction): VNode {
         <p>
           Message <code>{id}</code> is dropped for good. Do this only if the producer's own work was not committed.
         </p>
-      </Action>
+      </ActionButton>
     </>
   );
 }
@@ -60,7 +60,10 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
     </Empty>
   );
   return (
-    <Page title="Transactions" note="Messages that are prepared, and hidden from every group until they are committed">
+    <PageFrame
+      title="Transactions"
+      note="Messages that are prepared, and hidden from every group until they are committed"
+    >
       <Tabs
         tabs={{ "": "All undecided", parked: "Parked" }}
         current={parkedOnly ? "parked" : ""}
@@ -97,6 +100,6 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
           </Card>
         )}
       </When>
-    </Page>
+    </PageFrame>
   );
 }

@@ -90,7 +90,7 @@ function Dialog({
 }
 
 /** A button that changes something. It first opens a dialog, which holds its children. */
-export function Action(props: ActionProps): VNode {
+export function ActionButton(props: ActionProps): VNode {
   const [open, setOpen] = useState(false);
   return (
     <>

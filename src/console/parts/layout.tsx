@@ -16,7 +16,7 @@ interface PageProps extends Parent {
   actions?: ComponentChildren;
 }
 
-export function Page({ title, above, note, actions, children }: PageProps): VNode {
+export function PageFrame({ title, above, note, actions, children }: PageProps): VNode {
   useEffect(() => void (document.title = `${title} · Gantry`), [title]);
   return (
     <>

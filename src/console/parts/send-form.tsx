@@ -4,7 +4,7 @@ import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { go, messageLink } from "../data/route.js";
-import { Action, field } from "./action.js";
+import { ActionButton, field } from "./action.js";
 
 function propertiesIn(text: string): Record<string, string> {
   const properties = new Map<string, string>();
@@ -42,7 +42,7 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
     return `Stored as ${id}.`;
   };
   return (
-    <Action
+    <ActionButton
       label="Send a message"
       verb="Send"
       look="primary"
@@ -81,6 +81,6 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
         Properties
         <textarea name="properties" class="mono" rows={2} placeholder="region=eu" />
       </label>
-    </Action>
+    </ActionButton>
   );
 }

@@ -17,7 +17,7 @@ export interface SettingType<Value> {
 /** A type that `startServer` can take too. */
 export interface OptionType<Value> extends SettingType<Value> {
   /** Checks the value that a program passes. */
-  readonly rule: check.Rule;
+  readonly rule: check.FieldRule;
 }
 
 const REPLICAS_MAX = 1024;
