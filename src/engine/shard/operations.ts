@@ -8,6 +8,7 @@ import { CheckBacks } from "./transactions/check-backs.js";
 import { ClockWatch } from "./retention/clock-watch.js";
 import { Compactor } from "./retention/compactor.js";
 import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./failures/dead-letters.js";
+import { nackInSlices } from "./failures/nack.js";
 import { Definitions, type OpenGroup } from "./definitions.js";
 import { describeGroup } from "./queries/group-status.js";
 import { keepHistory } from "./retention/group-history.js";
@@ -131,10 +132,10 @@ export function startOperations(
       }),
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
+      if (settlement.kind === "nack") return nackInSlices({ journal, memberships, deadLettering }, leases, settlement, owner);
       const stale = memberships.settle(leases, settlement, owner);
-      if (settlement.kind === "nack") await deadLettering.done();
       // Leases live in memory, so moving or releasing one has nothing to wait for.
-      if (settlement.kind === "ack" || settlement.kind === "nack") await journal.committed();
+      if (settlement.kind === "ack") await journal.committed();
       return stale;
     },
     async *read(topic, request, signal) {

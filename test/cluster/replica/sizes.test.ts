@@ -58,6 +58,20 @@ it("a nack, a retry and a skip of 20 MB of failures are each written in small ap
   expect([await total("retrying"), await total("skipped")]).toEqual([0, 20_000]);
 });
 
+it("a large nack lets other work run between its slices, and a lease that it names twice fails once", async () => {
+  const { harness, member, total } = await holding(5000, 1);
+  const append = vi.spyOn(FileLogStore.prototype, "append");
+  onTestFinished(() => append.mockRestore());
+  const held = member.holding;
+  const nacking = member.nack([...held, ...held].reverse(), { error: LONG_ERROR });
+  const bytesInFirstTurn = Buffer.concat(append.mock.calls.flatMap(([records]) => records)).length;
+  expect(bytesInFirstTurn).toBeGreaterThan(0);
+  expect(bytesInFirstTurn).toBeLessThan(2500 * LONG_ERROR.length);
+  expect(await nacking).toEqual([]);
+  await harness.powerCut();
+  expect(await total("retrying")).toBe(5000);
+});
+
 it("a power cut amid the appends of one nack loses no message and counts none twice", async () => {
   for (const operation of [1, 2, 3]) {
     const { harness, member, total } = await holding(3000, 2);

@@ -15,7 +15,7 @@ interface Waiting extends Target {
 }
 
 /** How many failures are handled at once. Their changes are committed before the next slice starts. */
-const SLICE_FAILURES = 2000;
+export const SLICE_FAILURES = 2000;
 
 /** A group's failures, a slice at a time. Each queue's failures are listed when that queue is reached. */
 function* slicesOf(group: GroupState): Generator<Waiting[]> {
