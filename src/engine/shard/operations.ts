@@ -132,7 +132,8 @@ export function startOperations(
       }),
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
-      if (settlement.kind === "nack") return nackInSlices({ journal, memberships, deadLettering }, leases, settlement, owner);
+      if (settlement.kind === "nack")
+        return nackInSlices({ journal, memberships, deadLettering }, leases, settlement, owner);
       const stale = memberships.settle(leases, settlement, owner);
       // Leases live in memory, so moving or releasing one has nothing to wait for.
       if (settlement.kind === "ack") await journal.committed();

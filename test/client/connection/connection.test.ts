@@ -1,12 +1,22 @@
+import { once } from "node:events";
+import { type AddressInfo, createConnection, createServer } from "node:net";
 import { create } from "@bufbuild/protobuf";
-import { describe, expect, it } from "vitest";
+import { describe, expect, it, onTestFinished } from "vitest";
 import { BrokerSchema } from "../../../gen/gantry/v1/name_server_pb.js";
 import { connect, GantryError } from "../../../src/client/index.js";
-import { freePort } from "../../support/gantry-process.js";
 import { all, backlog, bodies, clientOf, failure, quiet, range, SETTLED, setUp } from "../harness.js";
 import { Relay } from "../relay.js";
 
-const unusedAddress = async () => `127.0.0.1:${await freePort()}`;
+/** Refuses connections. The port is one end of an open connection, so no other test's server can take it meanwhile. */
+async function unusedAddress() {
+  const server = createServer().listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const socket = createConnection((server.address() as AddressInfo).port, "127.0.0.1");
+  const [[accepted]] = await Promise.all([once(server, "connection"), once(socket, "connect")]);
+  server.close();
+  onTestFinished(() => [socket, accepted].forEach((end) => end.destroy()));
+  return `127.0.0.1:${socket.localPort}`;
+}
 
 describe("options", () => {
   it("that are unknown or of the wrong type throw, and suggest the right one", async () => {

@@ -1,7 +1,11 @@
 import fs from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
+import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { isTransient } from "../../../src/client/connection/failures.js";
+import { retry } from "../../../src/client/connection/retry.js";
 import { connect } from "../../../src/client/index.js";
+import { openChannel } from "../../../src/common/rpc/client/channel.js";
 import { freePort, ServeProcess } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
 import { body, readAll, useFolders } from "./harness.js";
@@ -98,18 +102,23 @@ describeWith(["root", "mount"], "a really full disk", () => {
     const half = await client
       .producer({ transactionGroup: "shop", checkTransaction: () => Promise.resolve("unknown"), onError() {} })
       .prepare("orders", { body: body("half", 3_000_000) });
-    for (let count = 0; count < 60; count++) expect(await send("orders")).toBeUndefined();
-    const reserveBytes = disk.reserveBytes();
-    disk[exhaust]();
     const producer = client.producer();
+    for (let count = 0; count < 60; count++) await producer.send("orders", { body: body("m", 300_000) });
+    const reserveBytes = disk.reserveBytes();
+    // Not the SDK, which resends until its time is up, and then reports whatever it heard last.
+    const channel = openChannel(disk.server.address);
+    onTestFinished(() => channel.close());
+    const request = { topic: "orders", messages: [{ body: Buffer.alloc(200_000) }] };
+    // A shard whose write has failed is reopened, and is unavailable meanwhile.
+    const whileReopening = { shouldRetry: isTransient, timeoutMs: 30_000 };
+    disk[exhaust]();
     const burst = await Promise.allSettled(
-      Array.from({ length: 40 }, () => producer.send("orders", { body: body("m", 200_000) }, { timeoutMs: 2500 })),
+      Array.from({ length: 40 }, () => retry(() => channel.unary(Producer.method.send, request), whileReopening)),
     );
     const refusals = burst.flatMap((outcome) => (outcome.status === "rejected" ? [outcome.reason] : []));
     expect(new Set(refusals.map(({ code }) => code))).toEqual(new Set(["DISK_FULL"]));
     expect((await disk.refusal("orders")).message).toMatch(says);
-    if (exhaust === "fillUp")
-      await expect(half.commit({ timeoutMs: 300 })).rejects.toMatchObject({ code: "DISK_FULL" });
+    if (exhaust === "fillUp") await expect(half.commit()).rejects.toMatchObject({ code: "DISK_FULL" });
     expect(disk.reserveBytes()).toBeGreaterThan(reserveBytes * 0.75);
     expect([await stored("orders"), await disk.readiness()]).toEqual([100 - refusals.length, 200]);
     await disk.consumeAll("orders", "billing");

@@ -19,7 +19,7 @@ function* slicesOf(leases: readonly LeaseSpan[]): Generator<LeaseSpan[]> {
   let slice: LeaseSpan[] = [];
   let room = SLICE_FAILURES;
   for (const { member, first, count } of leases.toSorted((a: LeaseSpan, b: LeaseSpan): number => a.first - b.first)) {
-    for (let next = Math.max(first, ends.get(member) ?? 0); next < first + count; ) {
+    for (let next = Math.max(first, ends.get(member) ?? 0); next < first + count;) {
       if (room === 0) {
         yield slice;
         [slice, room] = [[], SLICE_FAILURES];
