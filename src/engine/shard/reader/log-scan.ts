@@ -17,6 +17,9 @@ export const STEP_BYTES = { first: 128 * KIB, max: 1024 * KIB } as const;
 /** How often the requests are checked against their deadlines. */
 const SWEEP_BYTES = 4 * KIB * KIB;
 
+/** A response and its acknowledgement cost as much as many messages, so a backlog is handed over in batches this large. */
+const BATCH_BYTES = { perFeed: 96 * KIB, perQueue: 4 * KIB, scannedMax: 64 * KIB * KIB };
+
 /** Where the scan stands in a queue whose runs it brings one after the other. */
 interface Chain {
   next: number;
@@ -25,6 +28,18 @@ interface Chain {
   stepFrom: number;
   /** The queue's count when the chain began. If it has risen, the queue's consumers are not keeping up. */
   overruns: number;
+}
+
+/** The served tickets that wait for the scan to bring more, so that their consumers get more than a message at a time. */
+interface Batch {
+  readonly tickets: Ticket[];
+  readonly feeds: Set<Feed>;
+  keptBytes: number;
+  scannedBytes: number;
+}
+
+function newBatch(): Batch {
+  return { tickets: [], feeds: new Set(), keptBytes: 0, scannedBytes: 0 };
 }
 
 export class LogScan {
@@ -44,6 +59,7 @@ export class LogScan {
   private readonly chains: Map<OpenQueue, Chain> = new Map();
   /** Tickets whose queues had a later run in this step. Those that the step does not serve were passed earlier. */
   private readonly overtaken: Set<Ticket> = new Set();
+  private batch: Batch = newBatch();
   private sweptAt: number;
 
   /** `position` is where the next step starts. `failed` hears of each ticket that the scan will not serve. */
@@ -56,6 +72,7 @@ export class LogScan {
 
   /** The fastest consumer sets the pace. The others follow in the cache, or fall behind and get a scan of their own. */
   get isDue(): boolean {
+    if (this.batch.tickets.length > 0) return true;
     if (this.tickets.size === 0) this.feeds.clear();
     for (const feed of this.feeds) if (feed.isHungry) return true;
     return false;
@@ -104,8 +121,31 @@ export class LogScan {
     return true;
   }
 
+  /** The ticket's run is in the cache. */
+  gather(ticket: Ticket): void {
+    ticket.enter("ready");
+    this.batch.tickets.push(ticket);
+    this.batch.feeds.add(ticket.feed);
+  }
+
+  /** Lets the consumers have what has been gathered. */
+  handOver(): void {
+    const { tickets } = this.batch;
+    if (tickets.length === 0) return;
+    this.batch = newBatch();
+    for (const ticket of tickets) if (ticket.state === "ready") ticket.feed.makeReady(ticket);
+  }
+
   /** A step has ended at `position`, and its runs are cached. Fails the tickets whose runs should have come by now. */
-  advance(position: number, committedPosition: number): void {
+  advance(position: number, committedPosition: number, keptBytes: number = 0): void {
+    const { batch } = this;
+    if (batch.tickets.length > 0) {
+      batch.keptBytes += keptBytes;
+      batch.scannedBytes += position - this.position;
+      const goalBytes = batch.feeds.size * BATCH_BYTES.perFeed + batch.tickets.length * BATCH_BYTES.perQueue;
+      const isFull = batch.keptBytes >= goalBytes || batch.scannedBytes >= BATCH_BYTES.scannedMax;
+      if (isFull || position >= committedPosition) this.handOver();
+    }
     this.creditBytes = Math.min(this.creditBytes - (position - this.position), CREDIT_BYTES.max);
     this.position = position;
     for (const ticket of this.overtaken) if (ticket.scan === this) this.failed(ticket);
@@ -117,6 +157,7 @@ export class LogScan {
 
   /** Takes over the work of a scan that is at the same position. */
   absorb(other: LogScan): void {
+    other.handOver();
     for (const [queue, chain] of other.chains) this.chains.set(queue, chain);
     for (const ticket of other.tickets) this.add(ticket, ticket.deadline);
     this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
@@ -130,6 +171,7 @@ export class LogScan {
   }
 
   end(): void {
+    this.handOver();
     for (const ticket of this.tickets) this.failed(ticket);
   }
 }

@@ -5,7 +5,6 @@
  * - by a scan along the log, if one is on the way to its run or is worth starting. New messages always come this way;
  * - by looking its queue up in the Index and reading just those records. Only this can say that offsets are missing.
  */
-import { Fifo } from "../../../common/util/fifo.js";
 import type { IndexEntry, Onward } from "../../log/log-store.js";
 import { isRunKind } from "../../state/records/records.js";
 import { readRunOf, readRunPlace, type Run, RUN_HEADER_BYTES, runEnd } from "../../state/records/run.js";
@@ -18,7 +17,7 @@ import { Feed, type FeedHost, type OpenQueue, OpenTopic, type Ticket } from "./f
 import { CREDIT_BYTES, LogScan, RUN_WORTH_BYTES, STEP_BYTES } from "./log-scan.js";
 import { Block, RUN_OVERHEAD_BYTES } from "./run-cache.js";
 import type { RunConsumer, RunFeed } from "./run-feed.js";
-import type { Lane, TurnTaker } from "./turn-queue.js";
+import type { TurnTaker } from "./turn-queue.js";
 
 const KIB = 1024;
 const MIB = KIB * KIB;
@@ -60,7 +59,6 @@ export class RunReader implements FeedHost, TurnTaker {
   readonly budget: DeliveryBudget;
   readonly background: Background;
   isQueued: boolean = false;
-  private readonly lane: Lane = new Fifo();
   private readonly topics: Map<TopicState, OpenTopic> = new Map();
   /** By the first half of their ids, for scans. Of two topics that share it, one is read without scans. */
   private readonly topicsByHigh: Map<number, OpenTopic> = new Map();
@@ -123,7 +121,7 @@ export class RunReader implements FeedHost, TurnTaker {
     });
   }
 
-  private readonly wake = (): void => this.budget.turns.add(this, this.lane);
+  private readonly wake = (): void => this.budget.turns.addReader(this);
 
   private openTopic(state: TopicState): OpenTopic {
     const topic = new OpenTopic(state);
@@ -183,7 +181,7 @@ export class RunReader implements FeedHost, TurnTaker {
   private startScan(position: number, isTail: boolean): LogScan | undefined {
     const limit = isTail ? SCANS_MAX : SCANS_MAX - 1;
     for (const scan of this.scans)
-      if (this.scans.size >= limit && scan.tickets.size === 0 && scan.stepEnd === undefined) this.scans.delete(scan);
+      if (this.scans.size >= limit && scan.tickets.size === 0 && scan.stepEnd === undefined) this.endScan(scan);
     if (this.scans.size >= limit) return undefined;
     const scan = new LogScan(position, (ticket: Ticket): void => {
       ticket.shortcut = ticket.shortcut === "any-scan" ? "located-scan" : "none";
@@ -220,7 +218,10 @@ export class RunReader implements FeedHost, TurnTaker {
         scan.isUseful &&
         this.budget.mayReadAhead;
       const isDue = isChasing || (!isAwaited && scan.isDue);
-      if (isDue && scan.stepEnd === undefined) this.startStep(scan);
+      if (scan.stepEnd === undefined) {
+        if (isDue) this.startStep(scan);
+        else scan.handOver();
+      }
       isAwaited = isChasing;
     }
   }
@@ -229,7 +230,7 @@ export class RunReader implements FeedHost, TurnTaker {
     const { committedPosition } = this.deps.journal;
     if (scan.position >= committedPosition) return scan.advance(scan.position, committedPosition);
     const isTail = committedPosition - scan.position <= TAIL_BYTES;
-    if (!this.budget.findRoomAhead(this.wake) && !isTail) return;
+    if (!this.budget.findRoomAhead(this.wake) && !isTail) return scan.handOver();
     let end = Math.min(scan.position + scan.stepBytes, committedPosition);
     // It stops where another scan stands, so that the two become one.
     for (const { position } of this.scans) if (position > scan.position) end = Math.min(end, position);
@@ -241,6 +242,7 @@ export class RunReader implements FeedHost, TurnTaker {
     const { reader, journal } = this.deps;
     const { position } = scan;
     const { mayReadAhead } = this.budget;
+    const isAtEnd = end >= journal.committedPosition;
     const homes: OpenQueue[] = [];
     const select = (head: Buffer, at: number, byteLength: number): boolean => {
       if (byteLength < RUN_HEADER_BYTES || !isRunKind(head[at]!)) return false;
@@ -256,12 +258,14 @@ export class RunReader implements FeedHost, TurnTaker {
     scan.prefetched = prefetched;
     scan.isUseful = records.length > 0;
     const runs = records.map((record, index) => readRunOf(record, homes[index]!.topic.state.id));
-    const keptBytes = this.keep(runs, (index) => homes[index]!);
+    const keptBytes = this.keep(runs, (index) => homes[index]!, scan);
     this.budget.readBytes += next - position;
     scan.stepEnd = undefined;
     if (!this.scans.delete(scan)) return scan.end();
     scan.creditBytes += keptBytes + records.length * RUN_WORTH_BYTES;
-    scan.advance(next, journal.committedPosition);
+    scan.advance(next, journal.committedPosition, keptBytes);
+    // New messages wait for no batch.
+    if (isAtEnd) scan.handOver();
     if (!scan.hasPaid && scan.creditBytes > 2 * CREDIT_BYTES.first) {
       scan.hasPaid = true;
       this.tries = Math.min(this.tries + 1, TRIES_MAX);
@@ -304,7 +308,7 @@ export class RunReader implements FeedHost, TurnTaker {
   }
 
   /** Caches the runs of one read, and readies the tickets that wait for them. Returns the memory that they take. */
-  private keep(runs: readonly Run[], homeOf: (index: number) => OpenQueue): number {
+  private keep(runs: readonly Run[], homeOf: (index: number) => OpenQueue, scan?: LogScan): number {
     const block = new Block(this.budget.turns.nowMs);
     for (let index = 0; index < runs.length; index++) {
       const run = runs[index]!;
@@ -316,7 +320,9 @@ export class RunReader implements FeedHost, TurnTaker {
       const end = runEnd(run);
       for (let slot = waiting.length - 1; slot >= 0; slot--) {
         const ticket = waiting[slot]!;
-        if (ticket.from >= run.firstOffset && ticket.from < end) ticket.feed.makeReady(ticket);
+        if (ticket.from < run.firstOffset || ticket.from >= end) continue;
+        if (scan && !ticket.isReread) scan.gather(ticket);
+        else ticket.feed.makeReady(ticket);
       }
     }
     if (block.runs.length > 0) this.budget.add(block);

@@ -25,6 +25,8 @@ export class TurnQueue {
   nowMs: number = 0;
   /** The lanes that are not empty. */
   private readonly lanes: Fifo<Lane> = new Fifo();
+  private readonly readers: Fifo<TurnTaker> = new Fifo();
+  private isReadersTurn: boolean = true;
   private slice: { readonly endMs: number; turnsLeft: number } | undefined;
   private isRunning: boolean = false;
 
@@ -46,25 +48,41 @@ export class TurnQueue {
     this.resume();
   }
 
+  /** Readers get every other turn. What they bring during a round then goes out in batches, however long the round is. */
+  addReader(reader: TurnTaker): void {
+    if (reader.isQueued) return;
+    reader.isQueued = true;
+    this.readers.push(reader);
+    this.resume();
+  }
+
   resume(): void {
-    if (this.isRunning || this.lanes.size === 0) return;
+    if (this.isRunning || this.lanes.size + this.readers.size === 0) return;
     this.isRunning = true;
     queueMicrotask(this.run);
   }
 
   private readonly run = (): void => {
-    while (this.lanes.size > 0 && this.hasRoom()) {
+    while (this.lanes.size + this.readers.size > 0 && this.hasRoom()) {
       this.nowMs = this.clock.monotonicMs();
       const slice = (this.slice ??= this.beginSlice());
       if (this.nowMs >= slice.endMs || slice.turnsLeft-- <= 0) break;
-      const lane = this.lanes.shift()!;
-      const taker = lane.shift()!;
-      if (lane.size > 0) this.lanes.push(lane);
+      const taker = this.next();
       taker.isQueued = false;
       taker.takeTurn();
     }
     this.isRunning = false;
   };
+
+  private next(): TurnTaker {
+    const reader = this.isReadersTurn || this.lanes.size === 0 ? this.readers.shift() : undefined;
+    this.isReadersTurn = !reader;
+    if (reader) return reader;
+    const lane = this.lanes.shift()!;
+    const taker = lane.shift()!;
+    if (lane.size > 0) this.lanes.push(lane);
+    return taker;
+  }
 
   private beginSlice(): NonNullable<TurnQueue["slice"]> {
     this.clock.after(0, (): void => {
