@@ -50,7 +50,7 @@ export const LIMITS = {
    */
   failureBytes: 128 * MIB,
   /** The same for all groups of a shard. From half of it, those with an equal share or more pause. */
-  failureBytesPerShard: 512 * MIB,
+  failureBytesPerShard: 256 * MIB,
   /** Connected at once. */
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */
