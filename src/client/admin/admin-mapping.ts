@@ -222,6 +222,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       dead: blocker.dead,
       retryAt: timeIfSet(blocker.retryAtMs),
       waiting: Number(blocker.waiting),
+      damaged: blocker.damaged,
     })),
     blockerCount: Number(status.blockerCount),
     abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({

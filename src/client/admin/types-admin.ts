@@ -162,6 +162,8 @@ export interface Blocker {
   retryAt: Date | undefined;
   /** How many messages are known to wait behind it. */
   waiting: number;
+  /** It cannot be read, and waits to be repaired or skipped. Without an `orderKey`, its whole queue waits. */
+  damaged: boolean;
 }
 
 /** A group, or a named broadcast member, that has long had no consumer and keeps messages on disk. */

@@ -40,6 +40,10 @@ export function diagnose(group: Group, status: GroupStatus): GroupFinding[] {
     const text = `${some}${counted(stuck, "dead letter")} ${stuck === 1 ? "blocks the messages behind it" : "block the messages behind them"}.`;
     found("bad", "Blocked", text, "Fix the cause and retry, or skip to go on without them.");
   }
+  if (blockers.some((blocker) => blocker.damaged)) {
+    const advice = "Repair the disk, or skip to go on without it.";
+    found("bad", "Blocked", "A damaged message blocks the messages behind it.", advice);
+  }
   for (const one of status.abandoned.slice(0, ABANDONED_MAX)) {
     const advice = `Start its consumer, or remove it with: ${removalCommand(one)}`;
     found("warn", "Abandoned", describeAbandoned(one, Date.now()), advice);

@@ -56,8 +56,12 @@ export function Blockers({ group, status }: { group: Group; status: GroupStatus 
           },
           {
             title: "State",
-            cell: ({ dead, retryAtMs }) =>
-              dead ? <Badge tone="bad">Dead letter</Badge> : <Badge tone="warn">Retry {wait(retryAtMs)}</Badge>,
+            cell: ({ dead, damaged, retryAtMs }) =>
+              dead || damaged ? (
+                <Badge tone="bad">{damaged ? "Damaged" : "Dead letter"}</Badge>
+              ) : (
+                <Badge tone="warn">Retry {wait(retryAtMs)}</Badge>
+              ),
           },
           { title: "Last error", look: "wrap", cell: ({ error }) => <UserText text={error} /> },
           { title: "Attempts", count: (blocker) => blocker.attempts },

@@ -29,6 +29,7 @@ import {
   listTransactions,
   pacedForOutcomes,
 } from "./transactions/transaction-outcomes.js";
+import { actOnDamage } from "./failures/damaged-messages.js";
 import { bringRetriesForward, retryWaiting, skipWaiting } from "./failures/waiting-failures.js";
 
 const CLEANING_INTERVAL_MS = 1000;
@@ -157,8 +158,18 @@ export function startOperations(
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),
     describeGroup: (ref) => answerFor(ref, (open) => describeGroup(withMembers, open)),
     previewSeek: (ref, to, queues) => answerFor(ref, (open) => previewSeek(withMembers, open, to, queues)),
-    retry: (ref, selection) => answerFor(ref, (open) => retryWaiting(withMembers, open, selection)),
-    skip: (ref, selection) => answerFor(ref, (open) => skipWaiting(withMembers, open, selection)),
+    retry: (ref, selection) =>
+      answerFor(
+        ref,
+        async (open) =>
+          actOnDamage(withMembers, open.group, selection, "retry") + (await retryWaiting(withMembers, open, selection)),
+      ),
+    skip: (ref, selection) =>
+      answerFor(
+        ref,
+        async (open) =>
+          (await skipWaiting(withMembers, open, selection)) + actOnDamage(withMembers, open.group, selection, "skip"),
+      ),
 
     listDeadLetters: (ref, selection, page) =>
       answerFor(ref, ({ group }) => listDeadLetters(withMembers, group, selection, page)),

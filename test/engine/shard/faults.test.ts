@@ -3,7 +3,7 @@ import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import { formatMessageId } from "../../../src/common/model/ids.js";
 import { verifyShard } from "../../../src/engine/offline/verify-shard.js";
-import { SHARD_ID, type ShardHarness } from "../../support/shard-harness.js";
+import { select, SHARD_ID, type ShardHarness } from "../../support/shard-harness.js";
 import { seededRandom, SimulatedDisk } from "../../support/simulated-disk.js";
 import {
   bodies,
@@ -251,7 +251,10 @@ describe("damage in the middle of the log", () => {
     expect(await findBodies(h, topic, { by: { case: "id", value: formatMessageId(receipts[20]!) } })).toEqual([
       "message 20.",
     ]);
-    expect(offsets(await h.drain(await h.pull(ref, { maxMessages: 5 })))).toEqual(intact);
+    const member = await h.pull(ref, { maxMessages: 5 });
+    expect(offsets(await h.drain(member))).toEqual(range(lost[0]!));
+    expect(await h.shard.skip(ref, select())).toBe(lost.length);
+    expect(offsets(await h.drain(member))).toEqual(intact.slice(lost[0]));
     expect((await h.shard.describeGroup(ref)).queues).toMatchObject([{ missed: BigInt(lost.length), ready: 0n }]);
     expect(await h.send(topic, ["next"])).toMatchObject([{ offset: 30 }]);
   });

@@ -36,13 +36,16 @@ function describeBlocker(group: GroupDescription, blocker: Blocker): string {
   const { queue, offset, orderKey, attempts, retryAt, waiting, member } = blocker;
   const sequence =
     group.order === "queue" || orderKey === undefined ? `Queue ${queue}` : `Order key ${quote(orderKey)}`;
-  const cause = blocker.dead
+  const failure = blocker.dead
     ? "a dead letter"
     : `a message that is retried ${retryAt ? `in ${formatWait(retryAt)}` : "now"}`;
+  const cause = blocker.damaged ? "a damaged message" : failure;
   return (
     `${sequence} is blocked${member ? ` for ${member}` : ""} by ${cause} (queue ${queue}, offset ${offset})` +
     (waiting > 0 ? `, with ${formatCount(waiting)} or more behind it. ` : ". ") +
-    `After ${counted(attempts, "attempt")}, its last error is ${quote(blocker.error)}.`
+    (blocker.damaged
+      ? "To list the damage, run: gantry verify"
+      : `After ${counted(attempts, "attempt")}, its last error is ${quote(blocker.error)}.`)
   );
 }
 
@@ -75,7 +78,7 @@ export function diagnose(group: GroupDescription, options: ClientOptions): Diagn
   }
 
   const worst = blockers
-    .toSorted((a, b) => Number(b.dead) - Number(a.dead) || b.waiting - a.waiting)
+    .toSorted((a, b) => Number(b.dead || b.damaged) - Number(a.dead || a.damaged) || b.waiting - a.waiting)
     .slice(0, FINDINGS_OF_A_KIND_MAX);
   for (const blocker of worst) {
     const which = [

@@ -14,12 +14,14 @@ import type { RunFeed, RunSupply } from "../reader/run-feed.js";
 import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
 import type { DispatchView } from "./dispatch/dispatch-view.js";
 import type { Frame, Member } from "./dispatch/member.js";
+import type { Findings } from "./dispatch/scope.js";
 import type { Effect, KeyRead, LetterRead, Now } from "./dispatch/steps.js";
-import type { SuspectLimits } from "./dispatch/suspect-limits.js";
 import { RetrySchedule } from "./retry-schedule.js";
 
 /** Finding expired leases looks at all of a member's, so it is not done for each one. */
 const EXPIRY_INTERVAL_MS = 10;
+/** How often damaged messages that hold the group up are read again, in case they have been repaired. */
+const DAMAGE_INTERVAL_MS = 10_000;
 
 export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
   /** What one core may keep of messages that wait. */
@@ -33,6 +35,7 @@ export class Dispatcher {
   private readonly retries: RetrySchedule;
   private readonly feed: RunFeed;
   private readonly alarm: Alarm;
+  private readonly damageAlarm: Alarm;
   private readonly counts: GroupCounts;
   private isClosed: boolean = false;
 
@@ -40,13 +43,14 @@ export class Dispatcher {
     private readonly deps: DispatcherDeps,
     private readonly topic: TopicState,
     readonly subscription: Subscription,
-    suspectLimits: SuspectLimits,
+    private readonly findings: Findings,
   ) {
-    this.core = new DispatchCore(topic, subscription, suspectLimits);
+    this.core = new DispatchCore(topic, subscription, findings);
     this.view = this.core.view;
     this.retries = new RetrySchedule(subscription);
     this.counts = deps.counters.ofGroup(subscription.group);
     this.alarm = new Alarm(deps, () => this.tell({ kind: "expire" }));
+    this.damageAlarm = new Alarm(deps, () => this.rereadDamaged());
     this.feed = deps.runs.open(topic, {
       turn: (supplies) => this.turn(supplies),
       reclaim: () => this.tell({ kind: "reclaim" }),
@@ -83,6 +87,10 @@ export class Dispatcher {
     this.tell({ kind: "failuresChanged", queue, offsets });
   }
 
+  rereadDamaged(): void {
+    this.tell({ kind: "rereadDamaged" });
+  }
+
   trimmed(queues: readonly number[]): void {
     this.tell({ kind: "trimmed", queues });
   }
@@ -96,6 +104,7 @@ export class Dispatcher {
   close(): void {
     this.isClosed = true;
     this.alarm.cancel();
+    this.damageAlarm.cancel();
     this.feed.close();
   }
 
@@ -124,6 +133,8 @@ export class Dispatcher {
     if (againAtMs <= now.monotonicMs) this.wake();
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
+    if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
+      this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // With no room, the settlement that makes some brings the next turn.
     if (core.retryRoom > 0) alarm.atWallTime(retries.nextDueMs);
   }
@@ -156,10 +167,13 @@ export class Dispatcher {
       case "exhausted":
         return deps.exhausted(subscription, effect.queue, effect.offset);
       case "damaged": {
-        const { queue, start, end } = effect;
+        const { queue, start, end } = effect.damage;
         const { topic, name } = subscription.group.settings;
         const place = { topic, group: name, queue, from: start, through: end - 1 };
-        return deps.logger.error(place, "Damaged messages are passed over, and counted as missed");
+        const outcome = effect.isHeld
+          ? "hold the group up until they are repaired or skipped. For the command, run: gantry group describe"
+          : "are passed over, and counted as missed";
+        return deps.logger.error(place, `Damaged messages ${outcome}`);
       }
     }
   }

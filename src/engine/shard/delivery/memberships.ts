@@ -19,7 +19,8 @@ import { makeRoomForMember } from "../retention/absences.js";
 import type { DefinitionListener, OpenGroup } from "../definitions.js";
 import { Dispatcher, type DispatcherDeps } from "./dispatcher.js";
 import { Member } from "./dispatch/member.js";
-import { SuspectLimits } from "./dispatch/suspect-limits.js";
+import { Findings } from "./dispatch/scope.js";
+import type { DamageHolds } from "./dispatch/damage-holds.js";
 import type { Needs } from "../parts.js";
 import { checkOffsets, resolvePosition } from "./positions.js";
 
@@ -40,8 +41,7 @@ export class Memberships implements DefinitionListener {
   private readonly deps: Needs<"state"> & DispatcherDeps;
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
-  /** They outlive a dispatcher, since the member that crashes may be the only one. */
-  private readonly suspectLimits: WeakMap<Subscription, SuspectLimits> = new WeakMap();
+  private readonly findings: WeakMap<Subscription, Findings> = new WeakMap();
 
   constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
     const budgetBytes = (): number =>
@@ -51,6 +51,10 @@ export class Memberships implements DefinitionListener {
 
   dispatcherOf(subscription: Subscription): Dispatcher | undefined {
     return this.dispatchers.get(subscription)?.dispatcher;
+  }
+
+  damageOf(subscription: Subscription): DamageHolds | undefined {
+    return this.findings.get(subscription)?.damage;
   }
 
   /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
@@ -159,9 +163,9 @@ export class Memberships implements DefinitionListener {
       : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
     this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
-    const suspectLimits = this.suspectLimits.get(subscription) ?? new SuspectLimits();
-    this.suspectLimits.set(subscription, suspectLimits);
-    const dispatcher = new Dispatcher(this.deps, topic, subscription, suspectLimits);
+    const findings = this.findings.get(subscription) ?? new Findings(subscription);
+    this.findings.set(subscription, findings);
+    const dispatcher = new Dispatcher(this.deps, topic, subscription, findings);
     const unwatch = this.deps.journal.watch(topic.id, {
       grew: (queue: number): void => dispatcher.grew(queue),
       end: (error: GantryError): void => this.stop(subscription, error),

@@ -20,7 +20,7 @@ export function offsetOutOfRange(topic: TopicState, queue: number, offset: numbe
 /** Why a stretch of offsets that retention has not removed holds no message. */
 export function lostOffsets(topic: TopicState, queue: number, { start, end, jump }: Stretch): GantryError {
   const place = `${end - start === 1 ? `Offset ${start}` : `Offsets ${start} to ${end - 1}`} of queue ${queue} in topic ${quote(topic.name)}`;
-  const hint = "See what is hurt with: gantry verify";
+  const hint = "To list the damage, run: gantry verify";
   if (!jump) return new GantryError("DATA_DAMAGED", `${place} cannot be read: there is damage on disk.`, { hint });
   const reason = `${place} ${end - start === 1 ? "was" : "were"} skipped after ${JUMP_CAUSES[jump.cause]}: messages sent before that may be lost.`;
   return jump.cause === JumpCause.DAMAGE

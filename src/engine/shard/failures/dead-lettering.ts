@@ -113,7 +113,7 @@ export class DeadLettering {
     const read = failures.filter((failure) => found.has(failure.offset) && isStored(failure));
     const intact = read.filter(({ offset }) => found.get(offset));
     this.writeLetters(topic, subscription, intact, found);
-    for (const failure of read) if (!found.get(failure.offset)) this.writeMissed(subscription, queue, failure);
+    for (const failure of read) if (!found.get(failure.offset)) this.writeDamaged(subscription, queue, failure);
     // Until this is committed a failover may bring a message back, so the rest of its sequence still waits.
     const written = read.map(({ offset }) => offset);
     background.run(() => journal.committed().then(() => this.deadLettered(subscription, queue, written)));
@@ -147,8 +147,14 @@ export class DeadLettering {
     this.log(group, { count: failures.length, last: { queue: message.queue, offset, id, attempts, error, blocks } });
   }
 
-  private writeMissed({ group, member }: Subscription, queue: number, { offset, attempts, error }: Failure): void {
+  private writeDamaged({ group, member }: Subscription, queue: number, failure: Failure): void {
+    const { offset, orderKey, attempts, error } = failure;
     const draft = new ProgressDraft(group.id, member);
+    if (deadLetterBlocks(group.settings, orderKey)) {
+      // Its sequence must not go on without it. As a retry it is read again, and holds the sequence until that works.
+      draft.of(queue).setFailure({ ...failure, state: FailureState.RETRYING });
+      return this.deps.journal.write(draft.take());
+    }
     draft.of(queue).resolved.push(offset);
     draft.of(queue).miss(offset, offset + 1);
     this.deps.journal.write(draft.take());

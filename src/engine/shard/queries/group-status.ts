@@ -19,13 +19,14 @@ import { memberIdOf } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { abandonedIn } from "../retention/absences.js";
 import type { OpenGroup } from "../definitions.js";
+import { type Damage, DAMAGE_ERROR } from "../delivery/dispatch/damage-holds.js";
 import type { DispatchView, LeasedCounts } from "../delivery/dispatch/dispatch-view.js";
 import { blockingFailures, KeyCounts } from "./key-counts.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
 
 export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background"> & {
-  memberships: Pick<Memberships, "dispatcherOf">;
+  memberships: Pick<Memberships, "dispatcherOf" | "damageOf">;
 };
 
 const BLOCKERS_MAX = 1000;
@@ -38,6 +39,7 @@ interface View {
   readonly subscription: Subscription;
   readonly dispatcher: DispatchView | undefined;
   readonly keys: KeyCounts;
+  readonly damage: readonly Damage[];
 }
 
 /** How many messages wait behind each failure that blocks an order key. */
@@ -108,6 +110,25 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
   );
 }
 
+/** Adds the queue's damaged messages to the blockers, and returns how many messages they are known to hold up. */
+function addDamage(status: GroupStatus, { topic, subscription, damage }: View, queue: number): number {
+  const progress = subscription.queue(queue);
+  const { next, jumps } = topic.queue(queue);
+  let blocked = 0;
+  for (const { key, start } of damage.filter((one) => one.queue === queue)) {
+    const waiting = key
+      ? (progress.parked.get(key)?.count ?? 0)
+      : progress.unpassedBelow(next, jumps) - (start - progress.passed.countBelow(start));
+    blocked += Math.max(0, waiting);
+    status.blockerCount++;
+    if (status.blockers.length === BLOCKERS_MAX) continue;
+    const place = { queue, member: subscription.member, orderKey: key ?? "", offset: BigInt(start) };
+    const blocker = { ...place, damaged: true, error: DAMAGE_ERROR, waiting: BigInt(Math.max(0, waiting)) };
+    status.blockers.push(create(BlockerSchema, blocker));
+  }
+  return blocked;
+}
+
 function backlogOf(status: GroupStatus, view: View, queue: number, leased: LeasedCounts | undefined): QueueBacklog {
   const { topic, subscription, dispatcher, keys } = view;
   const progress = subscription.queue(queue);
@@ -123,7 +144,9 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     else retrying++;
   }
   waiting = Math.max(0, waiting);
-  const blocked = progress.failures.size > 0 ? addBlockers(status, view, queue, waiting, leased) : 0;
+  const behindDamage = view.damage.length > 0 ? addDamage(status, view, queue) : 0;
+  const behindFailures = progress.failures.size > 0 ? addBlockers(status, view, queue, waiting, leased) : 0;
+  const blocked = Math.min(waiting, behindDamage + behindFailures);
   return create(QueueBacklogSchema, {
     queue,
     member: subscription.member,
@@ -193,7 +216,8 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
       await background.yieldTurn();
     }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
-    const view = { topic, subscription, keys, dispatcher: memberships.dispatcherOf(subscription)?.view };
+    const damage = memberships.damageOf(subscription)?.list() ?? [];
+    const view = { topic, subscription, keys, damage, dispatcher: memberships.dispatcherOf(subscription)?.view };
     const leased = view.dispatcher?.leasedByQueue();
     status.members.push(...membersOf(view));
     for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));

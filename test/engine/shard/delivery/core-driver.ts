@@ -14,7 +14,7 @@ import { asBuffer } from "../../../../src/common/model/encoding/wire.js";
 import { DispatchCore, type Input } from "../../../../src/engine/shard/delivery/dispatch/dispatch-core.js";
 import type { Frame } from "../../../../src/engine/shard/delivery/dispatch/member.js";
 import type { Effect } from "../../../../src/engine/shard/delivery/dispatch/steps.js";
-import { SuspectLimits } from "../../../../src/engine/shard/delivery/dispatch/suspect-limits.js";
+import { Findings } from "../../../../src/engine/shard/delivery/dispatch/scope.js";
 import { RetrySchedule } from "../../../../src/engine/shard/delivery/retry-schedule.js";
 import { Groups } from "../../../../src/engine/state/groups/groups.js";
 import { deadLetterBlocks } from "../../../../src/engine/state/groups/retry-policy.js";
@@ -73,8 +73,8 @@ export class CoreDriver {
     );
   }
 
-  rebuild(suspectLimits = new SuspectLimits()): void {
-    this.core = new DispatchCore(this.topic, this.subscription, suspectLimits);
+  rebuild(findings = new Findings(this.subscription)): void {
+    this.core = new DispatchCore(this.topic, this.subscription, findings);
     this.retries = new RetrySchedule(this.subscription);
     this.reads = [];
     this.held.clear();

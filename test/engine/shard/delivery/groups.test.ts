@@ -1,6 +1,6 @@
 import { create } from "@bufbuild/protobuf";
 import { expect, onTestFinished, test, vi } from "vitest";
-import { Mode } from "../../../../gen/gantry/v1/group_pb.js";
+import { Mode, OnDeadLetter } from "../../../../gen/gantry/v1/group_pb.js";
 import { Edge, PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { DueHeap } from "../../../../src/common/util/due-heap.js";
 import { bodyOf, select, ShardHarness } from "../../../support/shard-harness.js";
@@ -153,8 +153,8 @@ test("a named broadcast member is forgotten after its time away, and a connected
   expect((await describe()).members).toMatchObject([{ name: "here" }]);
 });
 
-test("a damaged message is passed over and counted, wherever it waits", async () => {
-  const { harness, ref, send, backlog } = await setUp({ backoffMs: [3_600_000n] });
+test("a group that continues passes over a damaged message and counts it, wherever it waits", async () => {
+  const { harness, ref, send, backlog } = await setUp({ backoffMs: [3_600_000n], onDeadLetter: OnDeadLetter.CONTINUE });
   const large = (mark: string, orderKey: string) => ({ orderKey, body: mark.padStart(20_000).padEnd(40_000) });
   for (const message of [large("FAILED", "a"), large("first", "b"), large("PARKED", "b"), large("last", "b")]) {
     await send([message]);

@@ -72,7 +72,7 @@ test("a walk is given up in another topic's bytes, and at a record larger than i
 });
 
 test("a damaged message in the way is counted as missed, and the others are delivered", async () => {
-  const setting = await setUp({}, { queues: QUEUES });
+  const setting = await setUp({ order: Order.NONE }, { queues: QUEUES });
   const { harness, ref, describe } = setting;
   await sendRounds(setting, 3);
   await harness.restart();

@@ -1,8 +1,8 @@
 /**
  * The messages of one queue that the scan has gone past and that are not settled: which wait for what.
  *
- * A message is in `ready` or `deferred` exactly when it waits, its backoff is over, and nothing is ahead of it in its
- * sequence. A failure outside any sequence is here only from when it is due; until then only stored progress has it.
+ * A message is in `ready` or `deferred` exactly when it waits, is intact, its backoff is over, and nothing is ahead of it
+ * in its sequence. A failure outside any sequence is here only from when it is due; until then only stored progress has it.
  */
 import { type Failure, FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import { invariant } from "../../../../common/model/errors.js";
@@ -95,7 +95,7 @@ export class Backlog {
   /** How many suspects a member may hold with this message, or 0 if it is no suspect. */
   suspectLimitAt(offset: number): number {
     const { suspects } = this.scan.progress;
-    return !suspects.isEmpty && suspects.has(offset) ? this.scope.suspectLimits.of(this.queue, offset) : 0;
+    return !suspects.isEmpty && suspects.has(offset) ? this.scope.findings.suspectLimits.of(this.queue, offset) : 0;
   }
 
   /** Adds a waiting message at its place in its sequence, and offers it if it is first. */
@@ -200,16 +200,22 @@ export class Backlog {
 
   clearSuspects(start: number, end: number): void {
     this.scope.outbox.change(this.queue).trusted.add(start, end);
-    this.scope.suspectLimits.forget(this.queue, start, end);
+    this.scope.findings.suspectLimits.forget(this.queue, start, end);
   }
 
-  /** Drops a ready message that could not be read. A trim has counted its own as missed, and damage is counted here. */
+  /**
+   * A ready message could not be read. A trim has counted its own as missed. A damaged one is counted here, or else it
+   * holds its sequence up, and is offered again at the next review.
+   */
   lose(message: Waiting): void {
     const { offset, sequence, failure } = message;
     if (this.isTrimmed(offset, failure)) return this.remove(message);
+    const damage = { queue: this.queue, key: sequence?.key, start: offset, end: offset + 1 };
+    if (!sequence) this.scope.outbox.emit({ kind: "damaged", damage, isHeld: false });
+    else if (!this.scope.mayPass(damage)) return this.unlist(message);
     this.recordSettled(offset, sequence, message);
     this.clearSuspects(offset, offset + 1);
-    this.scope.outbox.miss(this.queue, offset, offset + 1);
+    this.scope.outbox.change(this.queue).miss(offset, offset + 1);
     sequence?.removeWaiting(message);
     this.forget(message);
     if (sequence) this.review(sequence);
@@ -308,7 +314,7 @@ export class Backlog {
   /** Drops a message that stored progress no longer has. */
   private remove(message: Waiting): void {
     this.detach(message);
-    this.scope.suspectLimits.forget(this.queue, message.offset, message.offset + 1);
+    this.scope.findings.suspectLimits.forget(this.queue, message.offset, message.offset + 1);
     if (message.sequence) this.review(message.sequence);
   }
 

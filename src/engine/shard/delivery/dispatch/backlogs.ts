@@ -42,7 +42,7 @@ export class Backlogs {
     if (backlog) return backlog;
     this.byQueue.set(queue, (backlog = new Backlog(this.scope, this.agenda, queue)));
     const { failures, parked, suspects } = backlog.scan.progress;
-    if (suspects.isEmpty) this.scope.suspectLimits.forgetQueue(queue);
+    if (suspects.isEmpty) this.scope.findings.suspectLimits.forgetQueue(queue);
     if (failures.size + parked.size > 0) {
       this.trackKeys();
       backlog.restore();

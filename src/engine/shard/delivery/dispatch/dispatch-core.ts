@@ -18,10 +18,9 @@ import { Handout } from "./handout.js";
 import type { Frame, Member } from "./member.js";
 import { type KeyMessages, Rereads } from "./rereads.js";
 import { Roster } from "./roster.js";
-import { Scope } from "./scope.js";
+import { type Findings, Scope } from "./scope.js";
 import { Settlements } from "./settlements.js";
 import type { Decisions, KeyRead, LetterRead, Now } from "./steps.js";
-import type { SuspectLimits } from "./suspect-limits.js";
 
 /** The core takes due retries only while fewer messages than this are ready. */
 const READY_MAX = 4096;
@@ -50,6 +49,8 @@ export type Input =
   | { readonly kind: "runs"; readonly supplies: readonly RunSupply[] }
   | { readonly kind: "keyMessages"; readonly read: KeyRead; readonly found: KeyMessages }
   | { readonly kind: "letters"; readonly read: LetterRead; readonly found: Map<number, StoredMessage | undefined> }
+  /** Damaged messages may have been repaired or skipped. */
+  | { readonly kind: "rereadDamaged" }
   /** The reader needs its runs back. */
   | { readonly kind: "reclaim" }
   /** These queues have messages. */
@@ -77,8 +78,8 @@ export class DispatchCore {
   private readonly rereads: Rereads;
   private readonly handout: Handout;
 
-  constructor(topic: TopicState, subscription: Subscription, suspectLimits: SuspectLimits) {
-    this.scope = new Scope(topic, subscription, suspectLimits);
+  constructor(topic: TopicState, subscription: Subscription, findings: Findings) {
+    this.scope = new Scope(topic, subscription, findings);
     this.backlogs = new Backlogs(this.scope, this.roster);
     this.settlements = new Settlements(this.scope, this.backlogs);
     this.rereads = new Rereads(this.scope, this.backlogs.agenda);
@@ -131,6 +132,8 @@ export class DispatchCore {
         return rereads.supplyKey(input.read, input.found);
       case "letters":
         return rereads.supplyLetters(input.read, input.found);
+      case "rereadDamaged":
+        return this.rereadDamaged();
       case "reclaim":
         return this.dropRuns();
       case "queues":
@@ -150,6 +153,13 @@ export class DispatchCore {
     if (request.until !== undefined) this.rereads.supplyRuns(supply);
     else if (backlog?.scan.supply(supply)) return backlog.schedule();
     for (const run of runs) this.scope.outbox.emit({ kind: "releaseRun", run });
+  }
+
+  private rereadDamaged(): void {
+    for (const backlog of this.backlogs.all()) {
+      backlog.reviewAll();
+      if (backlog.state === "paused") backlog.schedule();
+    }
   }
 
   private dropRuns(): void {
@@ -187,7 +197,8 @@ export class DispatchCore {
         if (moved.has(lease.queue)) member.endLease(lease, lease.first, lease.end, "withdrawn");
     }
     for (const queue of reopened) backlogs.open(queue);
-    // Dead letters may have stopped blocking their sequences.
+    // Damage and dead letters may have stopped blocking their sequences.
+    if (!this.scope.findings.damage.isEmpty) this.rereadDamaged();
     for (const { queue, waiting } of backlogs.all()) {
       const failed = [...waiting.values()].flatMap(({ offset, failure }) => (failure ? offset : []));
       if (failed.length > 0) this.reconcile(queue, failed);

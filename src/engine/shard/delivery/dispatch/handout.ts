@@ -176,6 +176,7 @@ export class Handout {
       if (!isCaughtUp && scan.isCaughtUp) backlog.reviewAll();
       isCaughtUp = scan.isCaughtUp;
       if (!loaded) return "empty";
+      if (loaded === "damaged") return "paused";
       if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
       // What ends the stall may happen in another queue.
       if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);

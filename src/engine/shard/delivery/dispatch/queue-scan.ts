@@ -66,15 +66,15 @@ export class QueueScan {
   }
 
   /** Moves `next` to the first message that is not passed, and returns its run if that has been read. */
-  peek(): LoadedRun | undefined {
+  peek(): LoadedRun | "damaged" | undefined {
     const { passed } = this.progress;
     for (;;) {
       const offset = (this.next = passed.nextAbsent(this.next));
       const run = this.runs.at(0);
       const readable = run ? run.firstOffset : this.suppliedTo;
       if (run && runEnd(run) <= offset) this.dropFront();
-      else if (offset < readable) this.skipTo(Math.min(readable, passed.nextPresent(offset)));
-      else return run && (this.front ??= loadRun(run));
+      else if (offset >= readable) return run && (this.front ??= loadRun(run));
+      else if (!this.skipTo(Math.min(readable, passed.nextPresent(offset)))) return "damaged";
     }
   }
 
@@ -118,13 +118,18 @@ export class QueueScan {
     this.ownsRuns = this.runs.size > 0;
   }
 
-  /** Passes offsets that no run has. Those that the queue did not jump over are damaged. */
-  private skipTo(until: number): void {
-    const { outbox } = this.scope;
+  /** Passes offsets that no run has. Those that the queue did not jump over are damaged. False if it must wait there. */
+  private skipTo(until: number): boolean {
+    const { scope, queue } = this;
     for (const { start, end, jump } of stretchesOf(this.source.jumps, this.next, until)) {
-      outbox.pass(this.queue, start, end);
-      if (!jump) outbox.miss(this.queue, start, end);
+      if (!jump && !scope.mayPass({ queue, key: undefined, start, end })) {
+        this.dropRuns();
+        return false;
+      }
+      scope.outbox.pass(queue, start, end);
+      if (!jump) scope.outbox.change(queue).miss(start, end);
+      this.next = end;
     }
-    this.next = until;
+    return true;
   }
 }

@@ -95,17 +95,17 @@ export class Rereads {
     parking.isRefilling = false;
     // A seek or a failure has parked the key afresh, or a trim has ended its parking.
     if (sequence.parking !== parking) return;
-    parking.next = Math.max(parking.next, next);
+    const { queue, key, from } = read;
     const passing = messages.filter(this.scope.subscription.group.passes);
     sequence.isFiltered ||= passing.length < messages.length;
+    if (damaged || (next > parking.through && comesUpShort(backlog, sequence, parking.loadedCount + passing.length))) {
+      if (!this.scope.mayPass({ queue, key, start: from, end: next })) return;
+      this.scope.outbox.change(queue).missSome(key, from, next);
+    }
+    parking.next = Math.max(parking.next, next);
     for (const stored of passing) {
       backlog.keepCopy(backlog.add(stored.offset, sequence, undefined, true), loadMessage(stored));
       parking.loadedCount++;
-    }
-    if (damaged || comesUpShort(backlog, sequence, parking)) {
-      const { queue, key, from } = read;
-      this.scope.outbox.change(queue).missSome(key, from, next);
-      this.scope.outbox.emit({ kind: "damaged", queue, start: from, end: next });
     }
     backlog.review(sequence);
   }
@@ -168,8 +168,8 @@ function redrivenIn({ waiting }: Backlog, list: RangeSet): Failure[] {
 }
 
 /** An Index that was rebuilt from a damaged log does not know what it lacks, but the count of parked messages does. */
-function comesUpShort({ scan }: Backlog, { key, isFiltered }: Sequence, parking: Parking): boolean {
+function comesUpShort({ scan }: Backlog, { key, isFiltered }: Sequence, foundCount: number): boolean {
   const stored = scan.progress.parked.get(key);
   if (!stored || stored.cut || stored.refiltered || isFiltered) return false;
-  return parking.next > parking.through && stored.count > parking.loadedCount;
+  return stored.count > foundCount;
 }

@@ -2,9 +2,20 @@ import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
 import type { Subscription } from "../../../state/groups/groups.js";
 import { isSequenced } from "../../../state/groups/retry-policy.js";
 import type { TopicState } from "../../../state/topics.js";
+import { type Damage, DamageHolds } from "./damage-holds.js";
 import type { RunLayout } from "./run-layout.js";
 import { type Now, Outbox } from "./steps.js";
-import type { SuspectLimits } from "./suspect-limits.js";
+import { SuspectLimits } from "./suspect-limits.js";
+
+/** What a core has found out and does not store. It outlives the core, which ends with the subscription's last member. */
+export class Findings {
+  readonly suspectLimits: SuspectLimits = new SuspectLimits();
+  readonly damage: DamageHolds;
+
+  constructor(subscription: Subscription) {
+    this.damage = new DamageHolds(subscription);
+  }
+}
 
 /** What all parts of one subscription's core share. They read the topic and the subscription, and never change them. */
 export class Scope {
@@ -19,10 +30,17 @@ export class Scope {
   constructor(
     readonly topic: TopicState,
     readonly subscription: Subscription,
-    readonly suspectLimits: SuspectLimits,
+    readonly findings: Findings,
   ) {
     this.outbox = new Outbox(subscription);
     this.order = subscription.group.settings.order;
+  }
+
+  /** Whether the group may go past damaged messages. The caller then counts them as missed. */
+  mayPass(damage: Damage): boolean {
+    const verdict = this.findings.damage.meet(damage);
+    if (verdict !== "held") this.outbox.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
+    return verdict === "pass";
   }
 
   /** The name of the sequence that a message with this order key is in, if any. A whole queue's is "". */

@@ -217,7 +217,8 @@ export class Settlements {
   }
 
   private markSuspects(member: Member): void {
-    const { outbox, suspectLimits } = this.scope;
+    const { outbox } = this.scope;
+    const { suspectLimits } = this.scope.findings;
     const { suspectCount } = member;
     const leases = member.leases.all();
     for (const { queue, first, end, offsetShift, terms } of leases) {

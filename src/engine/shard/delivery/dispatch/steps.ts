@@ -5,6 +5,7 @@ import { ProgressDraft, type QueueDraft } from "../../../state/groups/progress-d
 import type { EventInit } from "../../../state/records/records.js";
 import type { Run } from "../../../state/records/run.js";
 import type { RunRequest } from "../../reader/run-feed.js";
+import type { Damage } from "./damage-holds.js";
 
 /** Leases follow the monotonic clock. Retries follow the wall clock, because their times are stored. */
 export interface Now {
@@ -37,7 +38,8 @@ export type Effect =
   | { readonly kind: "scheduleRetry"; readonly queue: number; readonly failure: Failure }
   /** The message is out of attempts, and must become a dead letter. */
   | { readonly kind: "exhausted"; readonly queue: number; readonly offset: number }
-  | { readonly kind: "damaged"; readonly queue: number; readonly start: number; readonly end: number };
+  /** The group waits at these messages if `isHeld`, and has counted them as missed otherwise. */
+  | { readonly kind: "damaged"; readonly damage: Damage; readonly isHeld: boolean };
 
 export interface Decisions {
   /** Each is one append to the journal. */
@@ -67,12 +69,6 @@ export class Outbox {
 
   pass(queue: number, start: number, end: number): void {
     this.draft.pass(queue, start, end);
-  }
-
-  /** Counts damaged messages as missed. */
-  miss(queue: number, start: number, end: number): void {
-    this.change(queue).miss(start, end);
-    this.emit({ kind: "damaged", queue, start, end });
   }
 
   emit(effect: Effect): void {
