@@ -12,7 +12,7 @@ import { type Connection, FAILOVER_MS } from "../connection/connection.js";
 import { Scheduler, type Worker } from "./scheduler.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
 import type { LeaseKeeper } from "./lease-keeper.js";
-import { deliveryAt, type LeasedRun } from "./leased-run.js";
+import { DeliveredMessage, type LeasedRun } from "./leased-run.js";
 import { filterToProto, position, positionToProto } from "../reader/positions.js";
 import { Pull, type PullListener } from "./pull.js";
 import { ShardStreams } from "../connection/shard-streams.js";
@@ -137,7 +137,7 @@ export class GroupMember implements PullListener {
   }
 
   stale(run: LeasedRun, index: number, error: GantryError): void {
-    queueMicrotask((): void => this.report(error, deliveryAt(run, index)));
+    queueMicrotask((): void => this.report(error, new DeliveredMessage(run, index)));
   }
 
   refused(error: GantryError): void {

@@ -5,7 +5,7 @@ import type { Scheduler } from "./scheduler.js";
 import { asError } from "../connection/failures.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failureOf, RetryLaterError } from "./handler-errors.js";
-import { deliveryAt } from "./leased-run.js";
+import { DeliveredMessage } from "./leased-run.js";
 import { activeTracing } from "../tracing.js";
 import type { BatchHandler, ConsumeBatchesOptions, ConsumeOptions, Consumer, Delivery, Handler } from "../types.js";
 import type { Job } from "./work-queue.js";
@@ -13,13 +13,13 @@ import type { Job } from "./work-queue.js";
 const BATCH_SIZE = 100;
 
 function deliveryOf({ spans }: Job): Delivery {
-  return deliveryAt(spans[0]!.run, spans[0]!.from);
+  return new DeliveredMessage(spans[0]!.run, spans[0]!.from);
 }
 
 function deliveriesOf({ spans }: Job): Delivery[] {
   const deliveries: Delivery[] = [];
   for (const { run, from, to } of spans)
-    for (let index = from; index < to; index++) deliveries.push(deliveryAt(run, index));
+    for (let index = from; index < to; index++) deliveries.push(new DeliveredMessage(run, index));
   return deliveries;
 }
 
@@ -47,6 +47,13 @@ function startMember<Input extends Delivery | Delivery[]>(
     if (!wasAborted && !(thrown instanceof RetryLaterError)) member.report(asError(thrown), deliveryOf(job));
     scheduler.finish(job);
   };
+  // Apart from `start`, so that a handler which returns at once pays for no closure.
+  const awaitResult = (job: Job, scheduler: Scheduler, result: unknown): void => {
+    Promise.resolve(result).then(
+      (): void => succeed(job, scheduler),
+      (thrown: unknown): void => fail(job, scheduler, thrown),
+    );
+  };
   const member: GroupMember = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? 1,
     batchSize,
@@ -67,10 +74,7 @@ function startMember<Input extends Delivery | Delivery[]>(
       } catch (thrown) {
         result = Promise.reject(thrown);
       }
-      Promise.resolve(result).then(
-        (): void => succeed(job, scheduler),
-        (thrown: unknown): void => fail(job, scheduler, thrown),
-      );
+      awaitResult(job, scheduler, result);
     },
   });
   return member.start();

@@ -2,13 +2,13 @@
 import { formatLease, parseLease } from "../../common/model/ids.js";
 import { appendSpan, type Span } from "./leased-run.js";
 
-export interface Range {
+export interface NamedRange {
   readonly first: string;
   count: number;
 }
 
 /** By member and rising number, with neighbours joined. */
-export function toRanges(spans: readonly Span[]): Range[] {
+export function toRanges(spans: readonly Span[]): NamedRange[] {
   // Leases mostly end in the order received, so neighbours are joined first, and only what is left is sorted.
   type Stretch = { handle: string; first: number; end: number };
   const join = (stretches: Stretch[], handle: string, first: number, end: number): void => {
@@ -27,7 +27,7 @@ export function toRanges(spans: readonly Span[]): Range[] {
 }
 
 /** Returns a function that gives the parts of a span that these ranges name. */
-export function partsInRanges(ranges: readonly Range[]): (span: Span) => Span[] {
+export function partsInRanges(ranges: readonly NamedRange[]): (span: Span) => Span[] {
   const named = new Map<string, Set<number>>();
   for (const { first, count } of ranges) {
     const start = parseLease(first);

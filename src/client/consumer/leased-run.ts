@@ -6,8 +6,7 @@ import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { WireReader } from "../../common/model/encoding/wire.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { LeasedSlice } from "../../common/model/shard-api.js";
-import { DecodedMessage, readOrderKey } from "../messages/message-decoder.js";
-import { messageIdOf } from "../messages/message-ids.js";
+import { DecodedMessage, readOrderKey, type RunPosition } from "../messages/message-decoder.js";
 import type { Delivery } from "../messages/types.js";
 import type { Source } from "../tracing.js";
 import type { Deferred } from "../waiting.js";
@@ -63,7 +62,7 @@ export function leaseLost(why: string, outcomeUnknown: boolean = false): GantryE
 const reader = new WireReader(Buffer.alloc(0));
 
 /** Consecutive messages with consecutive leases. They arrived together and are renewed together, so they share a deadline. */
-export class LeasedRun {
+export class LeasedRun implements RunPosition {
   /** A typed array would cost a short run more than all else that it has. */
   readonly states: number[];
   /** How many of its leases have not ended. */
@@ -72,11 +71,11 @@ export class LeasedRun {
   deadlineMs: number;
   /** When to renew them or hand them back. Infinity while a renewal is under way. */
   reviewMs: number;
-  /** The message that was last looked at, at `bytes[messageStart, messageEnd)`, and its order key if that has been read. */
-  private index: number = -1;
-  private messageStart: number = 0;
-  private messageEnd: number;
-  private orderKey: string | undefined = undefined;
+  /** The message that `seek` last found, at `bytes[messageStart, messageEnd)`, and its order key if that has been read. */
+  index: number = -1;
+  messageStart: number = 0;
+  messageEnd: number;
+  orderKey: string | undefined = undefined;
   /** Where each message's length lies. Made only if the messages are looked at out of order. */
   private positions: Uint32Array | undefined = undefined;
   private losses: Map<number, Loss> | undefined = undefined;
@@ -95,6 +94,10 @@ export class LeasedRun {
     this.deadlineMs = this.reviewMs = receivedMs;
   }
 
+  get shard(): number {
+    return this.member.shard;
+  }
+
   get all(): Span {
     return { run: this, from: 0, to: this.slice.count };
   }
@@ -104,11 +107,6 @@ export class LeasedRun {
     if (this.order !== Order.KEY) return this.order === Order.QUEUE ? this.slice.queue : undefined;
     this.seek(index);
     return (this.orderKey ??= readOrderKey(this.slice.bytes, this.messageStart, this.messageEnd)) || undefined;
-  }
-
-  decode<Made>(index: number, Class: new (...parameters: DeliveryParameters) => Made): Made {
-    this.seek(index);
-    return new Class(this, index, this.messageStart, this.messageEnd, this.orderKey);
   }
 
   /** For leases that have not ended. */
@@ -139,7 +137,7 @@ export class LeasedRun {
     return controller.signal;
   }
 
-  private seek(index: number): void {
+  seek(index: number): void {
     if (index === this.index) return;
     const at = index === this.index + 1 ? this.messageEnd : (this.positions ??= this.findPositions())[index]!;
     reader.reset(this.slice.bytes, at, this.slice.end);
@@ -161,25 +159,15 @@ export class LeasedRun {
   }
 }
 
-type DeliveryParameters = ConstructorParameters<typeof DeliveredMessage>;
-
 export class DeliveredMessage extends DecodedMessage implements Delivery {
   declare readonly attempt: number;
   readonly #run: LeasedRun;
   readonly #index: number;
 
-  constructor(run: LeasedRun, index: number, start: number, end: number, orderKey: string | undefined) {
-    const { member, slice } = run;
-    const id = messageIdOf(member.shard, slice.epoch, slice.firstSerial + index);
-    const { queue, storedAtMs } = slice;
-    super(member.topic, slice.bytes, start, end, {
-      id,
-      queue,
-      offset: slice.firstOffset + index,
-      storedAtMs,
-      orderKey,
-    });
-    this.attempt = slice.attempt;
+  constructor(run: LeasedRun, index: number) {
+    run.seek(index);
+    super(run.member.topic, run.slice.bytes, run.messageStart, run.messageEnd, run);
+    this.attempt = run.slice.attempt;
     this.#run = run;
     this.#index = index;
   }
@@ -188,10 +176,6 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
   get signal(): AbortSignal {
     return this.#run.signalOf(this.#index);
   }
-}
-
-export function deliveryAt(run: LeasedRun, index: number): Delivery {
-  return run.decode(index, DeliveredMessage);
 }
 
 /** Adds messages to a list of spans, as part of the last one if they follow it. */

@@ -3,7 +3,7 @@ import type { Connection } from "../connection/connection.js";
 import type { Scheduler } from "./scheduler.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { failure } from "./handler-errors.js";
-import { DeliveredMessage, leaseLost, RUNNING } from "./leased-run.js";
+import { DeliveredMessage, type LeasedRun, leaseLost, RUNNING } from "./leased-run.js";
 import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
 import type { Job } from "./work-queue.js";
@@ -22,12 +22,11 @@ type Settling = Pick<LeasedMessage, "ack" | "nack" | "release">;
 
 /** The methods that settle it stay out of its data, and work when detached from it. */
 class SettleableMessage extends DeliveredMessage implements LeasedMessage {
-  #settling!: Settling;
+  readonly #settling: Settling;
 
-  static of({ spans }: Job, settling: Settling): LeasedMessage {
-    const message = spans[0]!.run.decode(spans[0]!.from, SettleableMessage);
-    message.#settling = settling;
-    return message;
+  constructor(run: LeasedRun, index: number, settling: Settling) {
+    super(run, index);
+    this.#settling = settling;
   }
 
   get ack(): Settling["ack"] {
@@ -66,7 +65,7 @@ function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
     return settle("nack", (): void => scheduler.leases.nack(job, how));
   };
-  return SettleableMessage.of(job, {
+  return new SettleableMessage(run, index, {
     ack: (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job)),
     nack,
     release: (): Promise<void> => settle("release", (): void => scheduler.leases.release(job)),

@@ -30,7 +30,7 @@ const QUIET_TICKS_MAX = 4;
 /** How long unary calls are used before a broker that did not know the stream is asked again. */
 const UNARY_MS = 60_000;
 
-export type Action = Exclude<NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>, { case: undefined }>;
+export type SettleAction = Exclude<NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>, { case: undefined }>;
 
 export interface Answer {
   /** Undefined if its sender left before the answer came. */
@@ -39,23 +39,23 @@ export interface Answer {
   readonly outcomeUnknown: boolean;
 }
 
-export interface Sender {
+export interface SettlementSender {
   /** The broker refuses to settle at all. */
   refused(error: GantryError): void;
 }
 
 interface Pending {
   readonly id: number;
-  readonly sender: Sender;
-  readonly action: Action;
+  readonly sender: SettlementSender;
+  readonly action: SettleAction;
   readonly resolve: (answer: Answer) => void;
   isSent: boolean;
   outcomeUnknown: boolean;
 }
 
-export class SettleStream {
-  private static readonly byChannel: WeakMap<Channel, SettleStream> = new WeakMap();
-  private readonly senders: Set<Sender> = new Set();
+export class SharedSettleStream {
+  private static readonly byChannel: WeakMap<Channel, SharedSettleStream> = new WeakMap();
+  private readonly senders: Set<SettlementSender> = new Set();
   /** In the order submitted. */
   private readonly pending: Map<number, Pending> = new Map();
   private readonly backoff: Backoff = new Backoff();
@@ -71,15 +71,15 @@ export class SettleStream {
 
   private constructor(private readonly channel: Channel) {}
 
-  static join(channel: Channel, sender: Sender): SettleStream {
-    const stream = SettleStream.byChannel.get(channel) ?? new SettleStream(channel);
-    SettleStream.byChannel.set(channel, stream);
+  static join(channel: Channel, sender: SettlementSender): SharedSettleStream {
+    const stream = SharedSettleStream.byChannel.get(channel) ?? new SharedSettleStream(channel);
+    SharedSettleStream.byChannel.set(channel, stream);
     stream.senders.add(sender);
     return stream;
   }
 
   /** Its unanswered settlements are given up. */
-  leave(sender: Sender): void {
+  leave(sender: SettlementSender): void {
     this.senders.delete(sender);
     for (const pending of this.pending.values()) {
       if (pending.sender !== sender) continue;
@@ -90,7 +90,7 @@ export class SettleStream {
     if (this.senders.size === 0) this.detach()?.cancel();
   }
 
-  submit(sender: Sender, action: Action): Promise<Answer> {
+  submit(sender: SettlementSender, action: SettleAction): Promise<Answer> {
     return new Promise((resolve: Pending["resolve"]): void => {
       if (!this.senders.has(sender)) return resolve({ stale: undefined, outcomeUnknown: false });
       const pending = { id: ++this.lastId, sender, action, resolve, isSent: false, outcomeUnknown: false };
@@ -143,7 +143,7 @@ export class SettleStream {
     if (this.pending.size === batch.length) this.quietTicks = 0;
   }
 
-  private open(): NonNullable<SettleStream["call"]> {
+  private open(): NonNullable<SharedSettleStream["call"]> {
     const stream: ClientStream = this.channel.duplexRaw(Consumer.method.settle, {
       message: (bytes: Buffer): void => this.receive(bytes),
       end: (error: GantryError = streamEnded(this.channel)): void => {

@@ -10,9 +10,9 @@ import { activeTracing, LINKS_MAX, type Source } from "../tracing.js";
 import { type Deferred, deferred } from "../waiting.js";
 import { AckPace, LINGER_MS } from "./ack-pace.js";
 import type { Failure } from "./handler-errors.js";
-import { partsInRanges, type Range, toRanges } from "./lease-ranges.js";
-import { appendSpan, deliveryAt, type LeasedRun, leaseLost, type LeaseSettler, type Span } from "./leased-run.js";
-import { type Action, type Sender, SettleStream } from "./settle-stream.js";
+import { partsInRanges, type NamedRange, toRanges } from "./lease-ranges.js";
+import { appendSpan, DeliveredMessage, type LeasedRun, leaseLost, type LeaseSettler, type Span } from "./leased-run.js";
+import { type SettleAction, type SettlementSender, SharedSettleStream } from "./settle-stream.js";
 
 /** A round goes out while earlier ones wait for the disk, but a slow disk makes rounds larger rather than more. */
 const ROUNDS_IN_FLIGHT_MAX = 4;
@@ -41,8 +41,8 @@ class Batch {
     return this.awaited.length === 0 ? this.spans : this.spans.concat(this.awaited.map(({ span }) => span));
   }
 
-  actionFor(ranges: Range[]): Action {
-    if (!this.failure) return { case: this.kind, value: { ranges } } as Action;
+  actionFor(ranges: NamedRange[]): SettleAction {
+    if (!this.failure) return { case: this.kind, value: { ranges } } as SettleAction;
     const { error, giveUp, delayMs } = this.failure;
     const delay = delayMs === undefined ? undefined : BigInt(delayMs);
     return { case: "nack", value: { ranges, error, giveUp, delayMs: delay } };
@@ -65,7 +65,7 @@ class Round {
   constructor(readonly acksWanted: number) {}
 }
 
-export interface SettlerListener extends Sender {
+export interface SettlerListener extends SettlementSender {
   /** A handler's result came too late. */
   stale(run: LeasedRun, index: number, error: GantryError): void;
 }
@@ -75,13 +75,13 @@ function firstDeliveries(spans: readonly Span[]): Delivery[] {
   const deliveries: Delivery[] = [];
   for (const { run, from, to } of spans) {
     for (let index = from; index < to && deliveries.length < LINKS_MAX; index++)
-      deliveries.push(deliveryAt(run, index));
+      deliveries.push(new DeliveredMessage(run, index));
   }
   return deliveries;
 }
 
-export class Settler implements LeaseSettler, Sender {
-  private readonly stream: SettleStream;
+export class Settler implements LeaseSettler, SettlementSender {
+  private readonly stream: SharedSettleStream;
   private readonly pace: AckPace;
   private next: Round | undefined;
   private lastDone: Promise<void> = Promise.resolve();
@@ -95,7 +95,7 @@ export class Settler implements LeaseSettler, Sender {
     readonly source: Source,
   ) {
     this.pace = new AckPace(prefetch);
-    this.stream = SettleStream.join(channel, this);
+    this.stream = SharedSettleStream.join(channel, this);
   }
 
   ack(run: LeasedRun, from: number, to: number, outcome?: Deferred<void>): void {
@@ -206,13 +206,13 @@ export class Settler implements LeaseSettler, Sender {
   /** `staleIn` is undefined if no lease was stale. Once the Pull stream has ended, all are. */
   private async submit(
     spans: readonly Span[],
-    actionFor: (ranges: Range[]) => Action,
+    actionFor: (ranges: NamedRange[]) => SettleAction,
   ): Promise<{ staleIn: ((span: Span) => Span[]) | undefined; outcomeUnknown: boolean }> {
     const ranges = toRanges(spans);
-    const parts: Range[][] = [];
+    const parts: NamedRange[][] = [];
     while (ranges.length > 0) parts.push(ranges.splice(0, RANGES_PER_SETTLEMENT));
     const answers = await Promise.all(parts.map((part) => this.stream.submit(this, actionFor(part))));
-    const stale = answers.flatMap((answer, index): readonly Range[] => answer.stale ?? parts[index]!);
+    const stale = answers.flatMap((answer, index): readonly NamedRange[] => answer.stale ?? parts[index]!);
     const outcomeUnknown = answers.some((answer) => answer.outcomeUnknown);
     return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, outcomeUnknown };
   }

@@ -130,8 +130,8 @@ export interface ReadOptions extends MessageFilter {
   /** Waits for new messages. Otherwise the read ends where the topic ended when it began. */
   follow?: boolean;
   /**
-   * Reads from in-sync copies, to spare the leaders: those on the broker of this name, or with `true` on any follower.
-   * A shard with no such copy is read from its leader. A copy may hear of the newest messages a moment late.
+   * Reads from in-sync replicas, to spare the leaders: those on the broker of this name, or with `true` on any follower.
+   * A shard with no such replica is read from its leader. A replica may hear of the newest messages a moment late.
    */
   preferReplica?: boolean | string;
   /** Ends the loop, without an error, when it aborts. */

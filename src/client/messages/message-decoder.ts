@@ -3,27 +3,40 @@ import { type ReceivedMessage, ReceivedMessageSchema } from "../../../gen/gantry
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../../common/model/encoding/message-scan.js";
 import { PULL_TAGS, RECEIVED_TAGS } from "../../common/model/encoding/pull-responses.js";
 import { Backing, WireReader } from "../../common/model/encoding/wire.js";
+import type { RunSlice } from "../../common/model/shard-api.js";
 import { encode } from "../../common/rpc/codec.js";
 import { IdReader } from "./id-reader.js";
+import { messageIdOf } from "./message-ids.js";
 import type { Message, PendingMessage } from "./types.js";
 
-/** What a run's header says of one of its messages, and its order key if that has been read already. */
-export interface Place {
-  readonly id: string;
-  readonly queue: number;
-  readonly offset: number;
-  readonly storedAtMs: number;
+/** Points at one message of a run, whose header has what a stored Message lacks. */
+export interface RunPosition {
+  readonly shard: number;
+  readonly slice: RunSlice;
+  readonly index: number;
+  /** Set if the message's order key has been read already. */
   readonly orderKey: string | undefined;
 }
+
+/** Up to this length, making an ASCII string here takes half the time of a call into Node. */
+const SHORT_TEXT_BYTES = 16;
+const characterCodes = Array.from({ length: SHORT_TEXT_BYTES + 1 }, (_, length) => Array.from({ length }, () => 0));
 
 const reader = new WireReader(Buffer.alloc(0));
 const ids = new IdReader();
 const bodies = new Backing();
 
-/** With no encoding named, Node takes its shortest path. */
 function readText(from: WireReader): string {
   const start = from.delimited();
-  return from.bytes.toString(undefined, start, from.at);
+  const { bytes, at: end } = from;
+  if (end - start <= SHORT_TEXT_BYTES) {
+    const codes = characterCodes[end - start]!;
+    let bits = 0;
+    for (let at = start; at < end; at++) bits |= codes[at - start] = bytes[at]!;
+    if (bits < 128) return String.fromCharCode(...codes);
+  }
+  // With no encoding named, Node takes its shortest path.
+  return bytes.toString(undefined, start, end);
 }
 
 function readProperty(properties: Record<string, string>): void {
@@ -56,9 +69,9 @@ export class DecodedMessage implements Message {
   declare readonly delayMs: number | undefined;
   declare readonly deliverAt: Date | undefined;
 
-  /** Without a `place`, the bytes are a ReceivedMessage, which has one in its fields. */
-  constructor(topic: string, bytes: Buffer, start: number, end: number, place?: Place) {
-    const knownOrderKey = place?.orderKey;
+  /** Without a `position`, the bytes are a ReceivedMessage, which has its id and place in its fields. */
+  constructor(topic: string, bytes: Buffer, start: number, end: number, position?: RunPosition) {
+    const knownOrderKey = position?.orderKey;
     let id = "";
     let queue = 0;
     let offset = 0;
@@ -91,7 +104,12 @@ export class DecodedMessage implements Message {
       else if (tag === MESSAGE_TAGS.deliverAtMs) deliverAtMs = reader.varint();
       else reader.skip(tag);
     }
-    if (place) ({ id, queue, offset, storedAtMs } = place);
+    if (position) {
+      const { shard, slice, index } = position;
+      id = messageIdOf(shard, slice.epoch, slice.firstSerial + index);
+      offset = slice.firstOffset + index;
+      ({ queue, storedAtMs } = slice);
+    }
     this.id = id;
     this.topic = topic;
     this.queue = queue;

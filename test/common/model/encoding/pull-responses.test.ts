@@ -6,7 +6,7 @@ import { expect, test } from "vitest";
 import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { MessageSchema, ReceivedMessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
-import { deliveryAt, LeasedRun, type ShardMember } from "../../../../src/client/consumer/leased-run.js";
+import { DeliveredMessage, LeasedRun, type ShardMember } from "../../../../src/client/consumer/leased-run.js";
 import { messageFromProto } from "../../../../src/client/messages/message-decoder.js";
 import { splitPullResponse } from "../../../../src/client/messages/pull-response.js";
 import { encodeDelivery, encodeDeliveryAsRuns } from "../../../../src/common/model/encoding/pull-responses.js";
@@ -107,7 +107,7 @@ test("the SDK reads the same messages from either form, whoever encoded it and i
     expect([rest, places.length]).toEqual([undefined, sent.expected.length]);
     for (const { run, index, wanted } of backwards ? places.reverse() : places) {
       if (again) expect(run.keyOf(index)).toBe(wanted.orderKey || undefined);
-      const { body, ...message } = deliveryAt(run, index);
+      const { body, ...message } = new DeliveredMessage(run, index);
       expect(message).toEqual({ ...messageFromProto("t", wanted), body: undefined, attempt: wanted.attempt });
       expect([Buffer.compare(body, wanted.body), `${member}:${run.slice.firstLease + index}`]).toEqual([
         0,
