@@ -1,9 +1,9 @@
 import { once } from "node:events";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
-import { type Delivery, GiveUpError, type LeasedMessage, RetryLaterError } from "../../src/client/index.js";
-import { all, backlog, clientOf, failure, gate, quiet, range, SETTLED, setUp } from "./harness.js";
-import { Relay } from "./relay.js";
+import { type Delivery, GiveUpError, type LeasedMessage, RetryLaterError } from "../../../src/client/index.js";
+import { all, backlog, clientOf, failure, gate, quiet, range, SETTLED, setUp } from "../harness.js";
+import { Relay } from "../relay.js";
 
 const joining = { topic: "t", group: "g", ...quiet };
 const group = { topic: "t", name: "g" };

@@ -1,8 +1,8 @@
 import { describe, expect, it } from "vitest";
-import { FilterParts } from "../../gen/gantry/v1/admin_pb.js";
-import { RetryLaterError } from "../../src/client/index.js";
-import { connectTo } from "../server/grpc/harness.js";
-import { failure, quiet, range, setUp } from "./harness.js";
+import { FilterParts } from "../../../gen/gantry/v1/admin_pb.js";
+import { RetryLaterError } from "../../../src/client/index.js";
+import { connectTo } from "../../server/grpc/harness.js";
+import { failure, quiet, range, setUp } from "../harness.js";
 
 const HOUR = 3_600_000;
 const group = { topic: "t", name: "g" };

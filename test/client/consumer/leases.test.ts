@@ -1,11 +1,11 @@
 import { once } from "node:events";
 import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
-import type { PullResponseSchema } from "../../gen/gantry/v1/consumer_pb.js";
-import type { ServerStream } from "../../src/common/rpc/server/server-stream.js";
-import { type Client, type Delivery, GantryError } from "../../src/client/index.js";
-import { all, backlog, clientOf, gate, quiet, random, range, SETTLED, setUp } from "./harness.js";
-import { Relay } from "./relay.js";
+import type { PullResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
+import type { ServerStream } from "../../../src/common/rpc/server/server-stream.js";
+import { type Client, type Delivery, GantryError } from "../../../src/client/index.js";
+import { all, backlog, clientOf, gate, quiet, random, range, SETTLED, setUp } from "../harness.js";
+import { Relay } from "../relay.js";
 
 const joining = { topic: "t", group: "g", ...quiet };
 const group = { topic: "t", name: "g" };
