@@ -30,7 +30,10 @@ const QUIET_TICKS_MAX = 4;
 /** How long unary calls are used before a broker that did not know the stream is asked again. */
 const UNARY_MS = 60_000;
 
-export type SettleAction = Exclude<NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>, { case: undefined }>;
+export type SettleAction = Exclude<
+  NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>,
+  { case: undefined }
+>;
 
 export interface Answer {
   /** Undefined if its sender left before the answer came. */

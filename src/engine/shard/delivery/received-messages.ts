@@ -34,7 +34,17 @@ export class MessageBatch {
       last.end = end;
       last.count++;
     } else {
-      this.slices.push({ bytes, start, end, count: 1, queue, firstOffset: offset, storedAtMs, epoch, firstSerial: serial });
+      this.slices.push({
+        bytes,
+        start,
+        end,
+        count: 1,
+        queue,
+        firstOffset: offset,
+        storedAtMs,
+        epoch,
+        firstSerial: serial,
+      });
     }
   }
 
