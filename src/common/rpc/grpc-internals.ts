@@ -17,7 +17,8 @@ export const WORDING = {
   /** The call never had a connection. */
   neverLeft: /No connection established|Name resolution failed|Waiting for LB pick|waiting for name resolution/i,
   /** The connection was being closed gracefully. HTTP/2 guarantees that the call was not processed. */
-  refused: /Stream refused by server|Failed to start HTTP\/2 stream|Channel closed before call started/,
+  refused:
+    /Stream refused by server|NGHTTP2_REFUSED_STREAM|Failed to start HTTP\/2 stream|Channel closed before call started/,
   unknownHost: /Name resolution failed/,
   /** All that a client learns from a server that wants TLS, or does not trust its certificate. */
   hungUp: /Failed to connect|ECONNRESET|EPIPE/,

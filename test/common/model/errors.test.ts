@@ -1,3 +1,4 @@
+import { Metadata, status } from "@grpc/grpc-js";
 import { expect, it } from "vitest";
 import { errorFromProto, errorToProto } from "../../../src/common/model/encoding/error-proto.js";
 import { GantryError, quote, withOutcome } from "../../../src/common/model/errors.js";
@@ -24,3 +25,11 @@ it("keeps the refused field across a hop, but not the fact that a connection fai
     expect([passed.field, passed.unreachable]).toEqual(["tag", undefined]);
   }
 });
+
+it.each(["Stream refused by server", "Write error: Stream closed with error code NGHTTP2_REFUSED_STREAM"])(
+  "a call that ends with %j is known not to have been processed",
+  (details) => {
+    const error = errorFromStatus({ code: status.UNAVAILABLE, details, metadata: new Metadata() }, "127.0.0.1:1");
+    expect(error).toMatchObject({ code: "UNAVAILABLE", retryable: true, outcomeUnknown: false });
+  },
+);
