@@ -58,6 +58,8 @@ export interface Site {
   readonly logger: Logger;
   /** Cleanups run in reverse order of registration. */
   onClose(cleanup: Cleanup): void;
+  /** True from before the first cleanup runs. */
+  isStopping(): boolean;
 }
 
 /** Runs every cleanup in reverse order, and then throws the first failure. */
@@ -78,6 +80,11 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
   const { disk, logger = silentLogger, lock = lockDirectory } = options;
   const data = options.data && resolve(options.data);
   const cleanups: Cleanup[] = [];
+  let isStopping = false;
+  const stop = (): Promise<void> => {
+    isStopping = true;
+    return unwind(cleanups);
+  };
   try {
     const { listen = "127.0.0.1:0" } = options;
     const security = await Security.open(options, logger);
@@ -113,6 +120,7 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
       data,
       logger,
       onClose,
+      isStopping: (): boolean => isStopping,
     });
     await reserve?.keepFilled();
     let closing: Promise<void> | undefined;
@@ -121,10 +129,10 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
       rocketmq: gateway?.address,
       url: front?.url,
       data,
-      close: (): Promise<void> => (closing ??= unwind(cleanups)),
+      close: (): Promise<void> => (closing ??= stop()),
     };
   } catch (caught) {
-    await unwind(cleanups).catch((err: unknown): void => logger.warn({ err }, "Cleanup failed after a failed start"));
+    await stop().catch((err: unknown): void => logger.warn({ err }, "Cleanup failed after a failed start"));
     throw caught;
   }
 }

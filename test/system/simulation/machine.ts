@@ -4,7 +4,7 @@ import { type Cleanup, unwind } from "../../../src/server/node/node.js";
 import type { BrokerPlace, RoleOptions, Roles } from "../../../src/server/node/roles/roles.js";
 import { startBothRoles } from "../../../src/server/node/roles/lone-server.js";
 import { startBrokerRole } from "../../../src/server/node/roles/broker.js";
-import { startNameServerRole } from "../../../src/server/node/roles/name-server.js";
+import { type NameServerOptions, startNameServerRole } from "../../../src/server/node/roles/name-server.js";
 import type { Replica } from "../../../src/cluster/replica/replica.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import type { Logger } from "../../../src/common/util/logger.js";
@@ -24,7 +24,7 @@ export interface MachineOptions {
   zone?: string | undefined;
   segmentBytes: number;
   /** In place of `role`. */
-  start?: (options: RoleOptions & BrokerPlace) => Promise<Roles>;
+  start?: (options: RoleOptions & BrokerPlace & NameServerOptions) => Promise<Roles>;
   log(machine: string, level: keyof Logger, fields: Record<string, unknown>, text: string): void;
 }
 
@@ -39,7 +39,11 @@ export class Machine implements Host {
   startError: GantryError | undefined;
   typicalSyncMs = 2;
   onDiskChange: (path: string) => void = () => undefined;
+  /** How long a stop waits for its clients' calls to end. The port is closed to peers meanwhile. */
+  drainMs = 0;
   private cleanups: Cleanup[] = [];
+  private isStopping = false;
+  private isPortClosed = false;
 
   constructor(
     readonly name: string,
@@ -52,6 +56,7 @@ export class Machine implements Host {
   }
 
   acceptor(method: string): Acceptor<DescMessage, DescMessage> | undefined {
+    if (this.isPortClosed) return undefined;
     const { acceptSession, broker } = this.roles ?? {};
     const acceptors: Record<string, unknown> = {
       session: acceptSession,
@@ -83,6 +88,7 @@ export class Machine implements Host {
     this.powered = true;
     this.startError = undefined;
     this.cleanups = [];
+    this.isStopping = this.isPortClosed = false;
     this.startRole(process).then(
       (roles) => void (process.alive && (this.roles = roles)),
       (caught) => {
@@ -97,6 +103,7 @@ export class Machine implements Host {
   /** What SIGTERM does: a handover, and then a clean stop. */
   leave(): Promise<void> {
     const broker = this.roles?.broker;
+    if (this.roles && this.drainMs > 0) this.cleanups.push(() => this.closePort());
     if (broker) this.cleanups.push(() => broker.leave());
     return this.stop();
   }
@@ -109,6 +116,7 @@ export class Machine implements Host {
     await new Promise<void>((resolve) => {
       process.onDeath.add(resolve);
       process.schedule(0, () => {
+        this.isStopping = true;
         unwind(this.cleanups)
           .catch((err) => this.options.log(this.name, "error", { err }, "It closed badly"))
           .finally(() => this.world.after(0, () => process.alive && this.kill()));
@@ -142,6 +150,12 @@ export class Machine implements Host {
     this.disk = new SimulatedDisk({ seed: this.world.integer(0, 2 ** 30) });
   }
 
+  private closePort(): Promise<void> {
+    this.isPortClosed = true;
+    for (const end of this.network.ends) if (end.host === this && !end.dials) for (const one of [end, end.peer]) one.reset();
+    return new Promise((resolve) => this.process!.schedule(this.drainMs, resolve));
+  }
+
   private end(tellsPeers: boolean): void {
     const { process } = this;
     this.process = this.roles = undefined;
@@ -163,6 +177,7 @@ export class Machine implements Host {
       clock: process,
       logger: { debug: logAt("debug"), info: logAt("info"), warn: logAt("warn"), error: logAt("error") },
       onClose: (cleanup: Cleanup) => void cleanups.push(cleanup),
+      isStopping: () => this.isStopping,
       address: name,
       zone: this.options.zone,
       advertised: true,

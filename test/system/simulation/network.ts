@@ -45,7 +45,7 @@ class End implements Link<DescMessage> {
     private readonly network: SimulatedNetwork,
     readonly host: Host,
     readonly method: DescMethod,
-    private readonly dials: boolean,
+    readonly dials: boolean,
   ) {}
 
   send(message: object): void {

@@ -2,7 +2,8 @@
  * The active name server's view of the brokers. A broker is live while it has a session, and for a short grace period
  * without one. On each tick the registry asks `placement/` what should change, and stores that. Time is counted in
  * ticks, so a frozen name server blames no broker for its own pause. If any broker has seen newer metadata than the
- * store has, the registry changes nothing more.
+ * store has, the registry changes nothing more. Nor does it place anything once its process has begun to stop: it is
+ * about to close its port, and would take every broker for lost.
  */
 import type {
   CopyReport,
@@ -50,6 +51,7 @@ export interface RegistryOptions {
   readonly replicas: number | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
+  isStopping(): boolean;
   /** The broker in the name server's own process, which needs no session. */
   readonly local?: { readonly name: string; reports(): CopyReport[] } | undefined;
   /** Notes in the name server's data directory, if it has one, that the format version is about to rise. */
@@ -350,11 +352,12 @@ export class Registry implements Mirrors, BrokerLiveness {
 
   private applyPlacement(): void {
     const { metadata, logger } = this.options;
-    const changes = (catalog: Catalog): Item[] => [
-      ...nextChanges(catalog, this, this.replicas),
-      ...recordReplicaCount(catalog, this.replicas),
-    ];
-    if (this.applyingPlacement || this.closed || metadata.refusal || changes(metadata.catalog).length === 0) return;
+    // The stop may begin while the change waits for its turn.
+    const changes = (catalog: Catalog): Item[] =>
+      this.closed || this.options.isStopping()
+        ? []
+        : [...nextChanges(catalog, this, this.replicas), ...recordReplicaCount(catalog, this.replicas)];
+    if (this.applyingPlacement || metadata.refusal || changes(metadata.catalog).length === 0) return;
     this.applyingPlacement = true;
     metadata
       .change((catalog: Catalog) => {

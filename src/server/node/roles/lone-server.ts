@@ -11,7 +11,7 @@ import { Registry } from "../../../cluster/nameserver/sessions/registry.js";
 import { listShardIds, makeDirectory, markFormat, shardDirectory } from "../../data/data-directory.js";
 import { wrongDirectory } from "../../data/directory-owner.js";
 import type { BrokerPlace, RoleOptions, Roles } from "./roles.js";
-import { openMetadata } from "./name-server.js";
+import { type NameServerOptions, openMetadata } from "./name-server.js";
 import { newBroker } from "./broker.js";
 
 /** The name of the broker in a directory that a lone server made. */
@@ -41,9 +41,9 @@ async function reconcileShards(
 
 /** Resolves once every shard that has no other replica takes calls. */
 export async function startBothRoles(
-  options: RoleOptions & BrokerPlace & { shards?: number | undefined; replicas?: number | undefined },
+  options: RoleOptions & BrokerPlace & NameServerOptions & { shards?: number | undefined },
 ): Promise<Required<Roles> & { registry: Registry }> {
-  const { data, disk, clock, logger, address, advertised, zone = "", replicas } = options;
+  const { data, disk, clock, logger, address, advertised, zone = "", replicas, isStopping } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
   const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
   const { clusterId, broker: name, directoryId } = identity;
@@ -71,6 +71,7 @@ export async function startBothRoles(
     replicas,
     clock,
     logger,
+    isStopping,
     markDirectory,
     local: { name, reports: () => broker.reports() },
   });

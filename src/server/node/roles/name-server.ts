@@ -8,12 +8,16 @@ import { ElectedMetadata } from "../../../cluster/nameserver/metadata/elected-me
 import type { Election } from "../../../cluster/nameserver/store/election.js";
 import { openFileStore } from "../../../cluster/nameserver/store/file-store.js";
 import { NameServer } from "../../../cluster/nameserver/name-server.js";
-import { Registry } from "../../../cluster/nameserver/sessions/registry.js";
+import { Registry, type RegistryOptions } from "../../../cluster/nameserver/sessions/registry.js";
 import { StoredMetadata } from "../../../cluster/nameserver/metadata/stored-metadata.js";
 import { quotePath } from "../../../engine/log/disk/storage-errors.js";
 import { markFormat, metadataPath, readIdentity, writeIdentity } from "../../data/data-directory.js";
 import { refuseMoved, wrongDirectory } from "../../data/directory-owner.js";
 import { type BrokerPlace, type RoleOptions, type Roles, whenAborted } from "./roles.js";
+
+export interface NameServerOptions extends Pick<RegistryOptions, "isStopping"> {
+  readonly replicas?: number | undefined;
+}
 
 /**
  * Opens the metadata file, and checks that it and the identity file name the same cluster.
@@ -55,9 +59,9 @@ export async function openMetadata(
 }
 
 export async function startNameServerRole(
-  options: RoleOptions & { replicas?: number | undefined },
+  options: RoleOptions & NameServerOptions,
 ): Promise<Roles & { registry: Registry }> {
-  const { data, disk, clock, logger, replicas } = options;
+  const { data, disk, clock, logger, replicas, isStopping } = options;
   const { metadata, nameServer, identity } = await openMetadata(
     options,
     () => "",
@@ -71,22 +75,21 @@ export async function startNameServerRole(
     );
   }
   const markDirectory = (): Promise<void> => markFormat(disk, data, FORMAT_VERSION);
-  const registry: Registry = new Registry({ metadata, replicas, clock, logger, markDirectory });
+  const registry: Registry = new Registry({ metadata, replicas, clock, logger, isStopping, markDirectory });
   options.onClose((): void => registry.close());
   return { clusterId: identity.clusterId, nameServer, registry, acceptSession: (link) => registry.accept(link) };
 }
 
 export interface ElectedRoleOptions
-  extends Omit<RoleOptions, "data" | "disk">, Pick<BrokerPlace, "address" | "network"> {
+  extends Omit<RoleOptions, "data" | "disk">, Pick<BrokerPlace, "address" | "network">, NameServerOptions {
   readonly election: Election;
-  readonly replicas?: number | undefined;
   /** Gives up waiting for etcd. */
   readonly signal?: AbortSignal | undefined;
 }
 
 /** One of several name servers. Resolves once it is the active name server or has mirrored the active one. */
 export async function startElectedNameServerRole(options: ElectedRoleOptions): Promise<Roles> {
-  const { election, address, network, clock, logger, signal, replicas } = options;
+  const { election, address, network, clock, logger, signal, replicas, isStopping } = options;
   const metadata = new ElectedMetadata({
     ...{ election, address, network, clock, logger },
     async prepare(stored: StoredMetadata): Promise<void> {
@@ -94,7 +97,7 @@ export async function startElectedNameServerRole(options: ElectedRoleOptions): P
       await own.claim(randomId());
       await own.sweepGroups();
     },
-    newRegistry: (stored: StoredMetadata): Registry => new Registry({ metadata: stored, replicas, clock, logger }),
+    newRegistry: (stored: StoredMetadata): Registry => new Registry({ metadata: stored, replicas, clock, logger, isStopping }),
   });
   options.onClose((): Promise<void> => metadata.close());
   await Promise.race([metadata.ready, whenAborted(signal, "The name server was stopped before etcd answered.")]);
