@@ -18,8 +18,10 @@ export type LogChange =
   | { readonly kind: "truncate"; readonly position: number }
   /** The log may hold messages that were given up when an operator forced a leader. */
   | { readonly kind: "set-aside"; readonly epoch: number; readonly end: number }
-  /** The leader's snapshot has arrived, and replaces the log. */
-  | { readonly kind: "install"; readonly snapshot: SnapshotTarget }
+  /** The leader's snapshot has arrived, and replaces the log. The two logs are the same below `sharedEnd`. */
+  | { readonly kind: "install"; readonly snapshot: SnapshotTarget; readonly sharedEnd: number }
+  /** Damage in the leader's log blocks this replica. The leader saves a snapshot past it only for an incomplete one. */
+  | { readonly kind: "mark-incomplete" }
   /** The leader's snapshot does not fit beside the log. See `mayDiscardLog`. */
   | { readonly kind: "discard" };
 
@@ -37,7 +39,10 @@ export async function changeLog(context: ReplicaContext, mark: ReplicaMark, chan
         "A replica from before a forced leader was moved aside, and is filled again",
       );
     }
+    case "mark-incomplete":
+      return mark.remove();
     case "install":
+      await change.snapshot.salvage(change.sharedEnd);
       await mark.remove();
       await change.snapshot.install();
       return logger.info({ shard }, "A replica was started afresh from its leader's snapshot");

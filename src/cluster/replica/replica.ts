@@ -151,7 +151,11 @@ export class Replica {
 
   /** The shard's record or its leader's address may have changed, or the broker has begun to leave. */
   changed(): void {
-    if (this.state.kind === "following" && this.context.isLeaving()) this.state.follower.synced();
+    const { engine } = this;
+    const follower = this.state.kind === "following" ? this.state.follower : undefined;
+    // A replica that has come back may have bytes that were given up.
+    if (engine && !follower?.wantsSnapshot && this.needsRepair(engine)) return this.interrupt();
+    if (this.context.isLeaving()) follower?.synced();
     this.signal.raise();
   }
 

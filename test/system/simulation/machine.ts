@@ -152,7 +152,8 @@ export class Machine implements Host {
 
   private closePort(): Promise<void> {
     this.isPortClosed = true;
-    for (const end of this.network.ends) if (end.host === this && !end.dials) for (const one of [end, end.peer]) one.reset();
+    for (const end of this.network.ends)
+      if (end.host === this && !end.dials) for (const one of [end, end.peer]) one.reset();
     return new Promise((resolve) => this.process!.schedule(this.drainMs, resolve));
   }
 

@@ -22,7 +22,9 @@ function replaceLeader(shard: ShardRecord, cluster: ClusterSnapshot): ShardRecor
     !liveness.isLive(leader) || (fitness === Fitness.UNSPECIFIED && liveness.idleTicks(id) >= UNFIT_TICKS);
   // A fit leader that does not serve is cut off from its followers, which may still reach each other.
   if (!cannotLead && fitness !== Fitness.HURT && liveness.idleTicks(id) < SILENCE_TICKS) return undefined;
-  const others = shard.inSync.flatMap((broker) => (broker !== leader && liveness.report(broker, id)) || []).filter(({ leaving }) => !leaving);
+  const others = shard.inSync
+    .flatMap((broker) => (broker !== leader && liveness.report(broker, id)) || [])
+    .filter(({ leaving }) => !leaving);
   const fit = others.filter((report) => report.fitness === Fitness.FIT);
   const candidates = fit.length > 0 || !cannotLead ? fit : others.filter((report) => report.fitness === Fitness.HURT);
   // Every candidate has all committed records. Prefer one whose disk has room, then the longest log, so that the others

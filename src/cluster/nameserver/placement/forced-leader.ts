@@ -60,8 +60,22 @@ export function planForcing(catalog: Catalog, { shard: id, broker: asked, report
   const [leader] = [...catalog.brokers.values()]
     .filter(({ name, live, removed }) => live && !removed && !before.former.includes(name))
     .filter(({ name }: BrokerRecord): boolean => asked === "" || name === asked)
-    .map(({ name, draining }) => ({ name, draining, epoch: -1, synced: 0, newestMs: 0, leaving: false, ...reportOf(name) }))
-    .sort((a, b) => b.epoch - a.epoch || b.synced - a.synced || Number(a.leaving) - Number(b.leaving) || Number(a.draining) - Number(b.draining));
+    .map(({ name, draining }) => ({
+      name,
+      draining,
+      epoch: -1,
+      synced: 0,
+      newestMs: 0,
+      leaving: false,
+      ...reportOf(name),
+    }))
+    .sort(
+      (a, b) =>
+        b.epoch - a.epoch ||
+        b.synced - a.synced ||
+        Number(a.leaving) - Number(b.leaving) ||
+        Number(a.draining) - Number(b.draining),
+    );
   if (!leader) {
     const who = asked === "" ? "No broker is" : `Broker ${quote(asked)} is not`;
     throw new GantryError("CLUSTER_CONFLICT", `${who} there to lead shard ${id}.`, {

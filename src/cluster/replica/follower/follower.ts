@@ -5,6 +5,7 @@
  * - It appends only once the leader has said that this log is a prefix of its own.
  * - It confirms only what is synced, and nothing after it has ended.
  * - It never asks for a truncation below the commit point.
+ * - It never trades a prefix of the leader's log for a shorter one, since the leader's copy of the rest may be damaged.
  */
 import {
   type FollowRequestSchema,
@@ -59,7 +60,7 @@ export class Follower {
     private readonly context: ReplicaContext,
     private readonly engine: ShardEngine,
     private readonly mark: ReplicaMark,
-    wantsSnapshot: boolean,
+    readonly wantsSnapshot: boolean,
   ) {
     const { name, nameServer, network, clock } = context;
     const { leader, epoch } = nameServer.shard(name.shard)!;
@@ -184,12 +185,21 @@ export class Follower {
       }
       this.snapshotChunks++;
       if (this.hasEnded) return snapshot;
-      if (last) this.end({ kind: "install", snapshot });
+      if (last) this.end(this.changeFor(snapshot));
       else this.confirm();
       return snapshot;
     });
     this.snapshot = written;
     written.catch((caught: unknown): void => this.stop(GantryError.from(caught)));
+  }
+
+  private async changeFor(snapshot: SnapshotTarget): Promise<LogChange> {
+    const { log, committed } = this.engine;
+    const { seeds: replacesLog, sharedEnd } = this.welcome!;
+    if (replacesLog) return { kind: "install", snapshot, sharedEnd: Math.max(sharedEnd, committed) };
+    if (snapshot.endPosition > log.endPosition) return { kind: "install", snapshot, sharedEnd: log.endPosition };
+    await snapshot.abandon();
+    return { kind: "mark-incomplete" };
   }
 
   private confirm(): void {

@@ -110,6 +110,13 @@ export class FollowerFeed {
     this.run(this.sendSnapshot());
   }
 
+  /** Like `startSnapshotTransfer`, but first awaits a snapshot that reaches `position`. */
+  startSnapshotTransferFrom(position: number): void {
+    this.sent = position - 1;
+    this.state = "blocked";
+    this.passDamage();
+  }
+
   announceCommit(): void {
     if (this.parts.engine.committed > this.announcedCommit) this.send(undefined);
   }
@@ -141,7 +148,7 @@ export class FollowerFeed {
     });
   }
 
-  /** A snapshot from before the damage leads the follower back to the damage, so at most one such is sent. */
+  /** A snapshot from before the damage only makes the follower incomplete, so at most one such is sent. */
   private passDamage(): void {
     if (this.state !== "blocked") return;
     if (this.parts.engine.log.snapshotPosition > this.sent || (this.hasConfirmed && !this.awaitsSnapshot))

@@ -8,6 +8,7 @@
  * - The in-sync set never shrinks to the leader alone, unless the shard is `single`.
  */
 import type {
+  CopyState,
   FollowRequestSchema,
   FollowResponseSchema,
   Hello,
@@ -196,7 +197,7 @@ export class Leader {
     this.feeds.set(broker, feed);
     this.graceTicks.delete(broker);
     this.learnerTicks = SILENCE_TICKS;
-    if (needsSnapshot) feed.startSnapshotTransfer();
+    if (needsSnapshot) this.sendSnapshot(feed, peer);
     else feed.pump();
     return {
       message: ({ step }): void => {
@@ -219,6 +220,18 @@ export class Leader {
     });
     for (const feed of this.feeds.values()) feed.close(error);
     this.feeds.clear();
+  }
+
+  /**
+   * A follower keeps its own bytes only where the snapshot covers them, so the snapshot must reach past the damage that
+   * it could repair. An in-sync follower has already been asked for those bytes.
+   */
+  private sendSnapshot(feed: FollowerFeed, { broker, end }: CopyState): void {
+    const { log } = this.engine;
+    const repairable = this.counted().includes(broker) ? [] : log.damage.filter(({ start }) => start < end);
+    const position = repairable.reduce((last, damage) => Math.max(last, Math.min(damage.end, log.endPosition)), 0);
+    if (position > log.snapshotPosition) feed.startSnapshotTransferFrom(position);
+    else feed.startSnapshotTransfer();
   }
 
   private followersIn(brokers: readonly string[]): string[] {

@@ -25,14 +25,20 @@ export class RepairPolicy {
   private readonly everLost: Set<string> = new Set();
   /** The leader when `lost` was filled. A new leader may have what that one lacked. */
   private lostUnder: string = "";
+  /** The outdated replicas that did not answer when `lost` was filled. They are asked once they are in sync. */
+  private readonly unasked: Set<string> = new Set();
   private waiting: boolean = false;
 
   constructor(private readonly context: ReplicaContext) {}
 
   /** Damage that other replicas have not been asked about. A lone replica has nobody to ask. */
-  pending({ log }: ShardEngine, { replicas, leader }: ShardRecord): Damage[] {
+  pending({ log }: ShardEngine, { replicas, leader, inSync }: ShardRecord): Damage[] {
     if (log.damage.length === 0 || replicas.length === 1) return [];
-    if (leader !== this.lostUnder && leader !== this.context.name.broker) this.lost.clear();
+    const hasNewLeader = leader !== this.lostUnder && leader !== this.context.name.broker;
+    if (hasNewLeader || inSync.some((broker: string): boolean => this.unasked.has(broker))) {
+      this.lost.clear();
+      this.unasked.clear();
+    }
     return log.damage.filter((damage: Damage): boolean => !this.lost.has(keyOf(damage)));
   }
 
@@ -41,10 +47,12 @@ export class RepairPolicy {
     const others = record.replicas.filter((broker: string): boolean => broker !== name.broker);
     const peers = new Map(others.map((broker: string) => [broker, nameServer.broker(broker)!.address]));
     const remedies = new Set<Remedy>();
+    const away = new Set<string>();
     const pending = this.pending(engine, record);
     for (const damage of pending) {
       const options = { log: engine.log, name, committed: engine.committed, peers, network, clock };
       const { repaired, silent, damagedToo } = await repairFromPeers(options, damage);
+      for (const broker of silent) away.add(broker);
       if (repaired) logger.warn({ shard: name.shard, ...damage }, "Damage was repaired from another replica");
       // An undamaged replica may lack the bytes because they were never committed. It must not be made to match this one.
       const mayBeIntact = (broker: string): boolean =>
@@ -63,6 +71,7 @@ export class RepairPolicy {
     this.waiting = remedy === "wait";
     if (remedy) return remedy;
     this.lostUnder = record.leader;
+    for (const broker of away) if (!record.inSync.includes(broker)) this.unasked.add(broker);
     for (const damage of pending) {
       this.lost.add(keyOf(damage));
       this.everLost.add(keyOf(damage));

@@ -13,7 +13,11 @@ export interface ReplicatedRecord {
 
 /** A shard's directory being filled from another replica's snapshot transfer. Until `install`, the old content is untouched. */
 export interface SnapshotTarget {
+  /** Where the transferred log ends, as far as the chunks so far tell. */
+  readonly endPosition: number;
   write(chunk: Buffer): Promise<void>;
+  /** After the last chunk: fills in what the transfer lacks from the closed old log, which is the same below `sharedEnd`. */
+  salvage(sharedEnd: number): Promise<void>;
   /** Replaces the log of the closed directory. After a crash it opens as the old log, an empty one or the new one. */
   install(): Promise<void>;
   abandon(): Promise<void>;

@@ -11,11 +11,13 @@ import { checkSegmentHeader, UNIT_BYTES } from "../segments/fragments.js";
 import type { SnapshotTarget } from "./log-transfer.js";
 import type { LogStoreOptions } from "../log-store.js";
 import { readMark, writeMark } from "../segments/mark-file.js";
+import { RangeSet } from "../../../common/util/range-set.js";
 import type { Range } from "../../../common/util/ranges.js";
 import { ShardDirectory } from "../shard-directory.js";
 import { readSnapshot } from "../snapshots/snapshot-file.js";
 import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 import { replaceLog } from "./installing.js";
+import { salvageSegment } from "./salvage.js";
 import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SnapshotChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
 
 /** A store that opens deletes these with its own temporary files. */
@@ -71,12 +73,16 @@ class StagedTransfer implements SnapshotTarget {
   private tail: Range = { start: 0, end: 0 };
   /** Segments and removed ranges come in order, and have reached this. */
   private reached: number = 0;
-  private removedEnd: number = 0;
+  private readonly removed: RangeSet = new RangeSet();
   private lastEpoch: number = 0;
   /** Why no more can be written or installed. */
   private ended: { readonly error: unknown } | undefined;
 
   constructor(private readonly directory: ShardDirectory) {}
+
+  get endPosition(): number {
+    return this.tail.end;
+  }
 
   write(bytes: Buffer): Promise<void> {
     return this.step(async (): Promise<void> => {
@@ -89,6 +95,24 @@ class StagedTransfer implements SnapshotTarget {
       await this.take(chunk);
       this.chunkCount++;
       this.lastPart = chunk.part;
+    });
+  }
+
+  salvage(sharedEnd: number): Promise<void> {
+    return this.step(async (): Promise<void> => {
+      const { directory, staged } = this;
+      const { disk } = directory;
+      const end = Math.min(sharedEnd, this.tail.end);
+      const byPath = new Map(staged.map((file: StagedFile) => [file.path, file]));
+      for (const { path, numbers } of directory.select(await disk.list(directory.path), "log")) {
+        const start = numbers[0]!;
+        if (start >= end || this.removed.has(start)) continue;
+        await salvageSegment(directory, { start, end }, path + STAGED_SUFFIX);
+        const byteLength = await disk.size(path + STAGED_SUFFIX);
+        const file = byPath.get(path);
+        if (file) file.byteLength = Math.max(file.byteLength, byteLength);
+        else staged.push({ path, byteLength });
+      }
     });
   }
 
@@ -107,7 +131,7 @@ class StagedTransfer implements SnapshotTarget {
           syncedPosition: this.tail.end,
           syncedBase: this.tail.start,
           lastEpoch: this.lastEpoch,
-          removedEnd: this.removedEnd,
+          removedEnd: this.removed.end,
           newestSnapshot: NEWEST_SNAPSHOT,
           olderSnapshot: OLDER_SNAPSHOT,
           copying: 0,
@@ -161,7 +185,8 @@ class StagedTransfer implements SnapshotTarget {
       case REMOVED:
         this.demand(start % UNIT_BYTES === 0 && end % UNIT_BYTES === 0, misplaced);
         this.demand(this.reached <= start && start < end && end <= tail.start, misplaced);
-        this.reached = this.removedEnd = end;
+        this.reached = end;
+        this.removed.add(start, end);
         return this.startFile(directory.pathOf("removed", start, end));
       case SEGMENT: {
         const path = directory.pathOf("log", start);

@@ -97,7 +97,8 @@ export async function startElectedNameServerRole(options: ElectedRoleOptions): P
       await own.claim(randomId());
       await own.sweepGroups();
     },
-    newRegistry: (stored: StoredMetadata): Registry => new Registry({ metadata: stored, replicas, clock, logger, isStopping }),
+    newRegistry: (stored: StoredMetadata): Registry =>
+      new Registry({ metadata: stored, replicas, clock, logger, isStopping }),
   });
   options.onClose((): Promise<void> => metadata.close());
   await Promise.race([metadata.ready, whenAborted(signal, "The name server was stopped before etcd answered.")]);
