@@ -50,7 +50,7 @@ export const ROWS: Row[] = [
   row("topics-10", "10 such topics at once", 150_000, { release: 4, rocketmq: 1 }, TOPICS_10),
   row("topics-100", "100 such topics at once", 100_000, { release: 6, rocketmq: 1 }, TOPICS_100),
   row("topics-1000", "1,000 such topics at once", 100_000, { release: 25, rocketmq: 1 }, TOPICS_1000),
-  row("both-1000", "Sending and consuming, 1,000 topics", 15_000, { release: 5 }, TOPICS_1000, "both"),
+  row("both-1000", "Sending and consuming, 1,000 topics", 30_000, { release: 5 }, TOPICS_1000, "both"),
   row("groups-50", "50 groups on one topic", 10_000, { release: 3 }, { groups: 50 }),
   row("fail-once", "Every message fails once", 20_000, { release: 4 }, { handler: "fail-once" }),
   row("dead-letter", "Every message is dead-lettered", 15_000, { release: 4 }, { handler: "dead-letter" }),

@@ -86,6 +86,7 @@ await serve({
   },
 
   async prepare(settings, ledger) {
+    await forAll(groupsOf(settings), ({ topic, group }) => shared.admin.deleteGroup({ topic, name: group }));
     generation++;
     await createGroups(settings);
     for (const group of settings.handler === "redrive" ? groupsOf(settings) : []) {

@@ -25,6 +25,8 @@ const SCANS_MAX = 16;
 const PREFETCHES_MAX = 3;
 /** A request waits for a scan that has no further than this to go to its run. */
 const REACH_BYTES = 16 * MIB;
+/** A scan waits for another that is no further behind than this. */
+const CHASE_BYTES = 64 * MIB;
 /** A request whose run has not been located waits for a scan for this much of the log. */
 const PATIENCE_BYTES = 64 * MIB;
 /** A scan this near the end of the log serves new messages, so it never waits for slow consumers. */
@@ -121,7 +123,7 @@ export class RunReader implements FeedHost, TurnTaker {
     });
   }
 
-  private readonly wake = (): void => this.budget.turns.addReader(this);
+  private readonly wake: () => void = (): void => this.budget.turns.addReader(this);
 
   private openTopic(state: TopicState): OpenTopic {
     const topic = new OpenTopic(state);
@@ -212,7 +214,7 @@ export class RunReader implements FeedHost, TurnTaker {
       const isChasing: boolean =
         front !== undefined &&
         front.position > scan.position &&
-        front.position - scan.position <= REACH_BYTES &&
+        front.position - scan.position <= CHASE_BYTES &&
         front.position < committedPosition - TAIL_BYTES &&
         (front.isUseful || front.tickets.size > 0) &&
         scan.isUseful &&

@@ -62,7 +62,7 @@ export class TurnQueue {
     queueMicrotask(this.run);
   }
 
-  private readonly run = (): void => {
+  private readonly run: () => void = (): void => {
     while (this.lanes.size + this.readers.size > 0 && this.hasRoom()) {
       this.nowMs = this.clock.monotonicMs();
       const slice = (this.slice ??= this.beginSlice());
