@@ -66,8 +66,8 @@ async function choose(
       if (!letter || number > last || !group.deadLetters.has(number)) continue;
       const { member, offset, error } = letter;
       const message = heldMessage(letter.held!, offset);
-      const facts = { member, queue: message.queue, offset, orderKey: orderKeyOf(message), error };
-      if (selector.mayMatch(facts) && selector.matches?.(message) !== false) chosen.push({ ...facts, letter, message });
+      const one = { member, queue: message.queue, offset, orderKey: orderKeyOf(message), error, letter, message };
+      if (selector.mayMatch(one) && selector.matches?.(message) !== false) chosen.push(one);
     }
     next = found.length === 0 ? Infinity : group.deadLetters.nextPresent(found.at(-1)!.number + 1);
   }
@@ -125,9 +125,9 @@ export async function redriveDeadLetters(
       progress !== undefined &&
       !progress.isQueued(one.orderKey, one.offset) &&
       !progress.failures.has(one.offset) &&
-      !changed.includes(one.offset);
-    if (isBlocking(group, one) || (isFree && progress.failures.size + changed.length < LIMITS.failuresPerQueue)) {
-      intervention.redrive(one, { ...one.letter, orderKey: one.orderKey });
+      !changed.has(one.offset);
+    if (isBlocking(group, one) || (isFree && progress.failures.size + changed.size < LIMITS.failuresPerQueue)) {
+      intervention.redrive(one, { number: one.letter.number, orderKey: one.orderKey, error: one.letter.error });
       response.redriven++;
     } else response.left++;
   }

@@ -20,7 +20,7 @@ export interface Target {
 }
 
 export class Intervention {
-  private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, number[]> }> = new Map();
+  private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, Set<number>> }> = new Map();
 
   private readonly appends: EventInit[][] = [];
 
@@ -33,7 +33,7 @@ export class Intervention {
   change({ member, queue, offset }: Target): QueueDraft {
     const draft = this.changeQueue(member, queue);
     const { offsets } = this.byMember.get(member)!;
-    if (offsets.get(queue)?.push(offset) === undefined) offsets.set(queue, [offset]);
+    offsets.set(queue, (offsets.get(queue) ?? new Set<number>()).add(offset));
     return draft;
   }
 
@@ -47,8 +47,8 @@ export class Intervention {
   }
 
   /** The offsets changed so far in one queue. */
-  changed({ member, queue }: Target): readonly number[] {
-    return this.byMember.get(member)?.offsets.get(queue) ?? [];
+  changed({ member, queue }: Target): ReadonlySet<number> {
+    return this.byMember.get(member)?.offsets.get(queue) ?? new Set();
   }
 
   /** Makes a dead letter due now, with its count of attempts reset to 0. */
@@ -78,7 +78,7 @@ export class Intervention {
       for (const [queue, changed] of offsets)
         dispatcher?.reconcile(
           queue,
-          changed.sort((a, b) => a - b),
+          [...changed].sort((a, b) => a - b),
         );
     }
   }

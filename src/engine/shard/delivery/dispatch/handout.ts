@@ -133,7 +133,7 @@ export class Handout {
     loaded: LoadedRun,
     offset: number,
     sequence?: Sequence,
-    terms = FIRST_DELIVERY,
+    terms: LeaseTerms = FIRST_DELIVERY,
   ): void {
     sequence?.addLease(member, member.nextLease);
     this.lease(member, loaded, offset, offset + 1, terms);

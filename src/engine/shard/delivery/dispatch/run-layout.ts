@@ -1,6 +1,6 @@
 /** What dispatch needs to know of a run's messages, without decoding them and without an object for each. */
 import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../../common/model/encoding/wire.js";
-import { copyOrderKey } from "../../../state/records/message-fields.js";
+import { copyOrderKey, orderKeyOf } from "../../../state/records/message-fields.js";
 import {
   type MessageBytes,
   type Run,
@@ -8,6 +8,12 @@ import {
   RUN_HEADER_BYTES,
   type StoredMessage,
 } from "../../../state/records/run.js";
+
+/** The order keys of a run in a row, where each starts, and where the last ends. */
+interface KeyBytes {
+  readonly bytes: Buffer;
+  readonly positions: readonly number[];
+}
 
 /** Where each message of a run lies, and its order key. A lease keeps this, and lets go of the run's bytes. */
 export class RunLayout {
@@ -18,8 +24,8 @@ export class RunLayout {
     readonly firstOffset: number,
     /** Where each message's length prefix starts, and where the last message ends. */
     private readonly positions: readonly number[],
-    /** All the order keys in a row, and their bounds as in `positions`. Absent if no message has one. */
-    private readonly keys?: { readonly bytes: Buffer; readonly positions: readonly number[] },
+    /** Absent if no message has an order key. A lone message's is its text. */
+    private readonly keys?: KeyBytes | string,
   ) {
     this.end = firstOffset + positions.length - 1;
   }
@@ -45,7 +51,7 @@ export class RunLayout {
   }
 
   orderKeyAt(offset: number): string {
-    if (!this.keys) return "";
+    if (typeof this.keys !== "object") return this.keys ?? "";
     const { bytes, positions } = this.keys;
     const index = offset - this.firstOffset;
     return bytes.toString(undefined, positions[index], positions[index + 1]);
@@ -63,10 +69,14 @@ const reader = new WireReader(Buffer.alloc(0));
 const keyScratch = Buffer.alloc(2 * RUN_BYTES_MAX);
 
 function layOut(record: Buffer, start: number, firstOffset: number, count: number, hasKeys: boolean): RunLayout {
+  reader.reset(record, start, record.length);
+  if (count === 1) {
+    const key = hasKeys ? orderKeyOf({ bytes: record, start: reader.delimited(), end: record.length }) : "";
+    return new RunLayout(firstOffset, [start, record.length], key || undefined);
+  }
   const positions = [start];
   const keyPositions = [0];
   let keyBytes = 0;
-  reader.reset(record, start, record.length);
   for (let index = 0; index < count; index++) {
     const messageStart = reader.delimited();
     positions.push(reader.at);
