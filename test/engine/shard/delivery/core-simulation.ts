@@ -182,7 +182,7 @@ class CoreSimulation {
     this.players = this.players.filter((other) => other !== player);
     this.driver.step({ kind: "leave", member: player.member, isLost });
     if (this.players.length > 0) return;
-    if (this.chance(0.5)) this.driver.rebuild(this.driver.core["scope"].findings);
+    this.driver.rebuild(this.driver.core["scope"].findings);
     this.join();
   }
 

@@ -27,20 +27,23 @@ test("a lone member's keyed messages are leased by the run, with no state for an
   expect(member.withdrawn).toEqual([member.received[2600]!.lease]);
 });
 
-test.each([Order.KEY, Order.QUEUE, Order.NONE])("a lost member's messages go out all at once, in order %i", async (order) => {
-  const { harness, ref, send } = await setUp({ order });
-  await send(times(400, (index) => ({ orderKey: `k${index % 40}` })));
-  const held: number[] = [];
-  for (let loss = 0; loss < 4; loss++) {
-    const member = await harness.pull(ref, { maxMessages: 1000, keepsSequence: true });
-    expect(offsetsOf(member.holding)).toEqual(times(member.held.size, (offset) => offset));
-    held.push(member.held.size);
-    member.leave("lost");
-  }
-  expect(held).toEqual([400, 400, 200, 100]);
-  const done = await harness.drain(await harness.pull(ref, { maxMessages: 1000, keepsSequence: true }));
-  expect(done.map(({ attempt }) => attempt)).toEqual(times(400, () => 1));
-});
+test.each([Order.KEY, Order.QUEUE, Order.NONE])(
+  "a lost member's messages go out all at once, in order %i",
+  async (order) => {
+    const { harness, ref, send } = await setUp({ order });
+    await send(times(400, (index) => ({ orderKey: `k${index % 40}` })));
+    const held: number[] = [];
+    for (let loss = 0; loss < 4; loss++) {
+      const member = await harness.pull(ref, { maxMessages: 1000, keepsSequence: true });
+      expect(offsetsOf(member.holding)).toEqual(times(member.held.size, (offset) => offset));
+      held.push(member.held.size);
+      member.leave("lost");
+    }
+    expect(held).toEqual([400, 400, 200, 100]);
+    const done = await harness.drain(await harness.pull(ref, { maxMessages: 1000, keepsSequence: true }));
+    expect(done.map(({ attempt }) => attempt)).toEqual(times(400, () => 1));
+  },
+);
 
 test("a member is asked for its prefetched messages only while another is idle, and does not get them back", async () => {
   const { harness, clock, ref, send } = await setUp();
@@ -66,5 +69,8 @@ test("dead letters are logged as a summary", async () => {
   for (; member.held.size > 0; await clock.idle()) await member.nack(member.holding, { giveUp: true, error: "down" });
   await clock.advance(30_000);
   expect(await backlog()).toMatchObject({ dead: 3000n });
-  expect(harness.logs.flatMap(({ level, fields }) => (level === "warn" ? fields : []))).toMatchObject([{ count: 100 }, { count: 2900, error: "down" }]);
+  expect(harness.logs.flatMap(({ level, fields }) => (level === "warn" ? fields : []))).toMatchObject([
+    { count: 100 },
+    { count: 2900, error: "down" },
+  ]);
 });

@@ -260,7 +260,12 @@ export class Backlog {
     }
   }
 
-  private append(offset: number, sequence: Sequence | undefined, failure?: Failure, isParked: boolean = false): Waiting {
+  private append(
+    offset: number,
+    sequence: Sequence | undefined,
+    failure?: Failure,
+    isParked: boolean = false,
+  ): Waiting {
     invariant(!this.waiting.has(offset), "a message waits twice");
     const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
     this.waiting.set(offset, message);

@@ -34,6 +34,7 @@ export interface DueRetry {
 
 export type Input =
   | { readonly kind: "join"; readonly member: Member }
+  /** After its last member has left, a core takes no more inputs. */
   | { readonly kind: "leave"; readonly member: Member; readonly isLost: boolean }
   | {
       readonly kind: "settle";
@@ -121,7 +122,7 @@ export class DispatchCore {
       case "join":
         return roster.add(input.member);
       case "leave":
-        return settlements.abandon(input.member, input.isLost);
+        return this.leave(input.member, input.isLost);
       case "expire":
         return roster.members.forEach((member) => settlements.expire(member, EXPIRIES_MAX));
       case "retriesDue":
@@ -145,6 +146,13 @@ export class DispatchCore {
       case "redefined":
         return this.redefined(new Set(input.movedQueues));
     }
+  }
+
+  private leave(member: Member, isLost: boolean): void {
+    if (isLost) this.settlements.markSuspects(member);
+    if (this.roster.members.length > 1) return this.settlements.abandon(member);
+    // Stored progress has all that the next core needs.
+    for (const lease of member.leases.all()) member.endLease(lease, lease.first, lease.end, "withdrawn");
   }
 
   private supply(supply: RunSupply): void {

@@ -54,9 +54,14 @@ export class Sequence {
   }
 
   addLease(member: Member, number: number): void {
-    if (this.holder) member.followers++;
-    this.holder = member;
-    this.leased.push(number);
+    if (this.holder) {
+      member.followers++;
+      this.leased.push(number);
+    } else {
+      this.holder = member;
+      // Most sequences never have a second lease, and a push would make room for many.
+      this.leased.replace([number]);
+    }
   }
 
   removeFirstLease(): void {

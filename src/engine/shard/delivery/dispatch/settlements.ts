@@ -76,10 +76,25 @@ export class Settlements {
     });
   }
 
-  /** Takes back all that a member holds. If it was lost, it may have crashed on any one of them. */
-  abandon(member: Member, isLost: boolean): void {
+  /** A lost member may have crashed on any message that it held. */
+  markSuspects(member: Member): void {
+    const { outbox } = this.scope;
+    const { suspectLimits } = this.scope.findings;
+    const { suspectCount } = member;
+    const leases = member.leases.all();
+    for (const { queue, first, end, offsetShift, terms } of leases) {
+      const range = [first + offsetShift, end + offsetShift] as const;
+      outbox.change(queue).suspected.add(...range);
+      if (terms.suspectLimit > 0) suspectLimits.halve(queue, ...range, suspectCount);
+      else suspectLimits.forget(queue, ...range);
+    }
+    const lone = suspectCount === 1 ? leases.find(({ terms }) => terms.suspectLimit > 0) : undefined;
+    if (lone) this.fail(member, lone, lone.first, CRASH, "withdrawn");
+  }
+
+  /** Takes back all that a member holds, for the other members. */
+  abandon(member: Member): void {
     this.backlogs.trackKeys();
-    if (isLost) this.markSuspects(member);
     const sequences = new Map<Sequence, Backlog>();
     for (const lease of member.leases.all()) {
       const backlog = this.backlogs.open(lease.queue);
@@ -214,20 +229,5 @@ export class Settlements {
       backlog.addReturned(lease.offsetOf(number), sequence, lease.terms);
     }
     if (numbers.length > 0) sequence?.sortWaiting();
-  }
-
-  private markSuspects(member: Member): void {
-    const { outbox } = this.scope;
-    const { suspectLimits } = this.scope.findings;
-    const { suspectCount } = member;
-    const leases = member.leases.all();
-    for (const { queue, first, end, offsetShift, terms } of leases) {
-      const range = [first + offsetShift, end + offsetShift] as const;
-      outbox.change(queue).suspected.add(...range);
-      if (terms.suspectLimit > 0) suspectLimits.halve(queue, ...range, suspectCount);
-      else suspectLimits.forget(queue, ...range);
-    }
-    const lone = suspectCount === 1 ? leases.find(({ terms }) => terms.suspectLimit > 0) : undefined;
-    if (lone) this.fail(member, lone, lone.first, CRASH, "withdrawn");
   }
 }
