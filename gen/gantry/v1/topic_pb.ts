@@ -93,7 +93,8 @@ export type QueueStatus = Message<"gantry.v1.QueueStatus"> & {
   shard: number;
 
   /**
-   * The offset of the oldest message still kept.
+   * The offset from which every message is still kept. Below it are only those that a group holds for a retry or
+   * behind a blocked key.
    *
    * @generated from field: uint64 earliest_offset = 3;
    */

@@ -1,8 +1,11 @@
 /** Records which messages a log really holds, to compare them with what its state expects. */
+import type { ParkedKey } from "../../../gen/gantry/store/v1/records_pb.js";
+import type { QueueProgress } from "../state/groups/queue-progress.js";
 import { stretchesOf } from "../state/jumps.js";
 import { RangeSet } from "../../common/util/range-set.js";
 import { decodeEvent, isIndexedEvent, isRun } from "../state/records/records.js";
-import { readRun, runEnd } from "../state/records/run.js";
+import { holdersOf } from "../state/held-messages.js";
+import { denseRuns, readRun, runEnd } from "../state/records/run.js";
 import type { ShardState } from "../state/shard-state.js";
 import type { Slot } from "../state/timers.js";
 import type { TopicState } from "../state/topics.js";
@@ -31,7 +34,9 @@ export class MessageAudit {
     if (isRun(record)) {
       const run = readRun(record);
       const queues = getOrAdd(this.offsets, run.topicId, () => new Map<number, RangeSet>());
-      return getOrAdd(queues, run.queue, () => new RangeSet()).add(run.firstOffset, runEnd(run));
+      const offsets = getOrAdd(queues, run.queue, () => new RangeSet());
+      for (const part of denseRuns(run)) offsets.add(part.firstOffset, runEnd(part));
+      return;
     }
     if (!isIndexedEvent(record)) return;
     const { case: kind, value } = decodeEvent(record);
@@ -57,6 +62,7 @@ export class MessageAudit {
     const timers = this.pendingTimers(state);
     for (const topic of state.topics.byId.values()) {
       yield* this.lostOffsets(topic);
+      yield* this.lostHeld(state, topic);
       const count = state.timers.pending(topic.id) - (timers.get(topic.id) ?? 0);
       if (count > 0) yield `Delayed messages lost in ${topicLabel(topic)}: ${count}.`;
       for (const { id, deadLetters, settings } of state.groups.ofTopic(topic.id)) {
@@ -71,6 +77,24 @@ export class MessageAudit {
       if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
       const topic = topicLabel(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
       yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
+    }
+  }
+
+  /** Progress names only the last of a key's parked messages, and their number. So this may find fewer than are lost. */
+  private *lostHeld(state: ShardState, topic: TopicState): Generator<string> {
+    for (const { number, heldFrom, earliest } of topic.queues.values()) {
+      const present = this.offsets.get(topic.id)?.get(number) ?? new RangeSet();
+      const isGone = (offset: number): boolean => offset < earliest && !present.has(offset);
+      const isShort = ({ from, through, count, cut, refiltered }: ParkedKey): boolean =>
+        from < earliest &&
+        !cut &&
+        !refiltered &&
+        (isGone(through) || present.countBelow(through + 1) - present.countBelow(from) < count);
+      const lacks = ({ failures, parked }: Readonly<QueueProgress>): boolean =>
+        [...failures.values()].some(({ offset, deadLetter }) => deadLetter === 0 && isGone(offset)) ||
+        [...parked.values()].some(isShort);
+      if (heldFrom < earliest && holdersOf(state, topic, number).some(lacks))
+        yield `Failed or blocked messages below offset ${earliest} of queue ${number} in ${topicLabel(topic)} are lost.`;
     }
   }
 

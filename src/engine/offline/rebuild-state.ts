@@ -38,7 +38,7 @@ class StateRebuilder {
   private readonly fired: Slot[] = [];
   private readonly decided: Set<string> = new Set();
   private readonly letters: DeadLetterStored[] = [];
-  /** By topic id and queue. */
+  /** By topic id and queue. Which messages were held is no longer known, so all from the first held one are kept. */
   private readonly trims: Map<string, number> = new Map();
   private lastStep: number = 0;
 
@@ -75,8 +75,8 @@ class StateRebuilder {
       case "half":
         return state.applyEvent(event);
       case "trim":
-        for (const { queue, earliest } of event.value.queues)
-          this.trims.set(`${event.value.topicId}.${queue}`, earliest);
+        for (const { queue, earliest, heldFrom = earliest } of event.value.queues)
+          this.trims.set(`${event.value.topicId}.${queue}`, heldFrom);
         return;
       case "delayed":
         event.value.held!.message = new Uint8Array();
@@ -124,6 +124,7 @@ class StateRebuilder {
     for (const queue of topic.queues.values()) {
       const edges = this.audit.offsets.get(topic.id)!.get(queue.number)!.toPairs();
       queue.earliest = Math.max(edges[0] ?? 0, this.trims.get(`${topic.id}.${queue.number}`) ?? 0);
+      queue.heldFrom = queue.earliest;
       queue.next = Math.max(edges.at(-1) ?? 0, queue.earliest);
       if (queue.earliest === queue.next) queue.bytes = 0;
       const jumps: Jump[] = [];

@@ -1,4 +1,5 @@
 /** Logs the name server's definitions before the shard acts on them. */
+import { Edge, type Position } from "../../../gen/gantry/v1/message_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { GroupState, OffsetsByQueue, Subscription } from "../state/groups/groups.js";
 import { changeEntries, startEntries } from "../state/groups/history.js";
@@ -98,8 +99,9 @@ export class Definitions {
     if (!this.isNew(ref)) return;
     const starts: OffsetsByQueue = {};
     for (const [queue, offset] of offsets) {
-      const { earliest, next } = topic.queue(queue);
-      if (next > 0) starts[queue] = Math.min(Math.max(offset, earliest), next);
+      const { heldFrom, earliest, next } = topic.queue(queue);
+      const lowest = state.groups.byId.has(ref.group.id) ? heldFrom : earliest;
+      if (next > 0) starts[queue] = offset < earliest ? lowest : Math.min(offset, next);
     }
     const defined = { definition: ref.group, starts, timeMs: clock.wallMs() };
     const missed = subscriptions.flatMap((one) => missedBeforeSeek(keys, one, starts));
@@ -116,7 +118,7 @@ export class Definitions {
     const scannedTo = (one: Subscription, queue: number): number =>
       this.listener.dispatcherOf(one)?.view.scannedTo(queue) ?? 0;
     if (group) return changeEntries(topic, group, definition, starts, scannedTo);
-    const startsLate = Object.entries(starts).some(([queue, start]) => start > topic.queue(Number(queue)).earliest);
+    const startsLate = Object.entries(starts).some(([queue, start]) => start > topic.queue(Number(queue)).heldFrom);
     return startsLate ? startEntries(topic, { id: definition.id, lastDeadLetter: 0 }, "", starts) : [];
   }
 
@@ -132,8 +134,17 @@ export class Definitions {
     }
     if (seek && seek.version > knownVersion) {
       const moves = await resolvePosition(reader, topic, existedThen(ownQueues(topic, seek.queues), seek), seek.to);
-      for (const [queue, offset] of moves) starts.set(queue, offset);
+      for (const [queue, offset] of moves) starts.set(queue, await this.reachHeld(topic, queue, offset, seek.to));
     }
     return starts;
+  }
+
+  /** A seek to the earliest message, or to a time as early as a held one, must not pass the group's held messages. */
+  private async reachHeld(topic: TopicState, queue: number, offset: number, to: Position | undefined): Promise<number> {
+    const { heldFrom, earliest } = topic.queue(queue);
+    const place = to?.place;
+    if (heldFrom === earliest || place?.case === "offsets") return offset;
+    if (place?.case === "timeMs") return this.deps.reader.offsetAt(topic, queue, Number(place.value), "heldFrom");
+    return place?.value === Edge.LATEST ? offset : heldFrom;
   }
 }

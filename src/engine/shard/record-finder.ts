@@ -2,7 +2,15 @@
 import type { DeadLetterStored, Delayed } from "../../../gen/gantry/store/v1/records_pb.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
-import { messagesMentioning, readRun, type Run, RunCursor, runEnd, type StoredMessage } from "../state/records/run.js";
+import {
+  denseRuns,
+  messagesMentioning,
+  readRun,
+  type Run,
+  RunCursor,
+  runEnd,
+  type StoredMessage,
+} from "../state/records/run.js";
 import { firstEntryOf, terms } from "../state/records/terms.js";
 import type { TopicState } from "../state/topics.js";
 import type { SerialId } from "../state/transactions.js";
@@ -100,8 +108,10 @@ function isCopyOf(other: Buffer | string, record: Buffer): boolean {
   return typeof other !== "string" && other.equals(carriedCopy(record));
 }
 
+/** The smallest copy has the most holes. So no read finds a run that the cache would refuse for overlapping a part of it. */
 function runOf({ records }: Hit, topic: TopicState, queue: number): Run | undefined {
-  return records.map(readRun).find((run) => run.topicId === topic.id && run.queue === queue);
+  const copies = records.map(readRun).filter((run) => run.topicId === topic.id && run.queue === queue);
+  return copies.sort((a, b) => a.record.length - b.record.length)[0];
 }
 
 function runSearch(topic: TopicState, queue: number, { from, until, limit, bytesMax }: RunSpan): Search {
@@ -116,7 +126,10 @@ function runSearch(topic: TopicState, queue: number, { from, until, limit, bytes
 }
 
 function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: number): FoundRuns {
-  const runs = hits.flatMap((hit) => runOf(hit, topic, queue) ?? []).filter((run) => run.firstOffset < until);
+  const runs = hits
+    .flatMap((hit) => runOf(hit, topic, queue) ?? [])
+    .flatMap(denseRuns)
+    .filter((run) => run.firstOffset < until);
   return { runs, next: Math.min(until, (hits.at(-1)?.major ?? Infinity) + 1) };
 }
 
@@ -215,7 +228,7 @@ export class RecordFinder {
       if (found.has(offset)) continue;
       if (!cursor || offset >= runEnd(cursor.run)) {
         if (bytes >= bytesMax) break;
-        const [run] = (await this.runs(topic, queue, offset, offset + 1, 1)).runs;
+        const run = (await this.runs(topic, queue, offset, offset + 1, 1)).runs.find((one) => runEnd(one) > offset);
         cursor = run && new RunCursor(run);
         bytes += run?.record.length ?? 0;
       }
@@ -257,10 +270,15 @@ export class RecordFinder {
     return { messages, next: !last || last.isLast ? until : Math.min(until, last.major + 1), damaged };
   }
 
-  /** The first offset stored at or after the time, or the queue's committed end. */
-  async offsetAt(topic: TopicState, queue: number, timeMs: number): Promise<number> {
-    const { earliest, committedNext, clockSteps } = topic.queue(queue);
-    let start = earliest;
+  /** The first offset from `lowest` on that was stored at or after the time, or the queue's committed end. */
+  async offsetAt(
+    topic: TopicState,
+    queue: number,
+    timeMs: number,
+    lowest: "earliest" | "heldFrom" = "earliest",
+  ): Promise<number> {
+    const { committedNext, clockSteps } = topic.queue(queue);
+    let start = topic.queue(queue)[lowest];
     let offset: number | undefined;
     for (const end of clockSteps) {
       offset ??= await this.bisect(topic, queue, timeMs, start, end);
@@ -273,7 +291,7 @@ export class RecordFinder {
       if (offset !== undefined && offset < (clockSteps.at(-1) ?? 0))
         offset = await this.bisect(topic, queue, timeMs, start, committedNext);
     }
-    return Math.max(topic.queue(queue).earliest, Math.min(offset ?? Infinity, committedNext));
+    return Math.max(topic.queue(queue)[lowest], Math.min(offset ?? Infinity, committedNext));
   }
 
   /** The first offset stored at or after the time among `[start, end)`, which are in time order. */
@@ -307,7 +325,11 @@ export class RecordFinder {
   async byId({ epoch, serial }: SerialId): Promise<IdHits> {
     const [hit] = await this.search({ term: terms.id(epoch), from: { major: serial, minor: 0 }, limit: 1 });
     if (!hit || hit.minor > serial) return { enqueued: undefined, events: [], damaged: false };
-    const run = hit.records.filter(isRun).map(readRun)[0];
+    const run = hit.records
+      .filter(isRun)
+      .map(readRun)
+      .flatMap(denseRuns)
+      .find(({ firstSerial, count }) => serial >= firstSerial && serial < firstSerial + count);
     return {
       enqueued: run && {
         topicId: run.topicId,

@@ -22,9 +22,10 @@ export function assertWritable(state: ShardState, record: Buffer, event: Event |
 function assertEvent({ topics, groups, timers, transactions }: ShardState, { case: kind, value }: Event): void {
   switch (kind) {
     case "trim":
-      for (const { queue, earliest } of value.queues) {
-        const before = topics.byId.get(value.topicId)?.queue(queue).earliest ?? 0;
-        invariant(earliest >= before, "a trim must not bring messages back", { queue, earliest, before });
+      for (const { queue, earliest, heldFrom = earliest } of value.queues) {
+        const { earliest: before = 0, heldFrom: heldBefore = 0 } = topics.byId.get(value.topicId)?.queue(queue) ?? {};
+        const holds = earliest >= before && heldFrom >= heldBefore && heldFrom <= earliest;
+        invariant(holds, "a trim must not bring messages back", { queue, earliest, before, heldFrom, heldBefore });
       }
       return;
     case "offsetsJumped":

@@ -90,7 +90,7 @@ export class ShardState {
       case "topicDropped":
         return this.dropTopic(value);
       case "groupDefined":
-        return this.groups.define(value);
+        return this.groups.define(value, this.topics.byId.get(value.definition!.topicId));
       case "groupDropped":
         return this.dropGroup(value);
       case "presence":

@@ -5,11 +5,24 @@ import { TopicsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js
 import type { Jump } from "./jumps.js";
 import { type Run, runEnd } from "./records/run.js";
 
+export interface HeldSize {
+  readonly messages: number;
+  readonly bytes: number;
+}
+
+export const NOTHING_HELD: HeldSize = { messages: 0, bytes: 0 };
+
 export interface QueueState {
   readonly number: number;
+  /** The queue has every message from this offset on. */
   earliest: number;
+  /** Nothing is left below this offset. From here up to `earliest`, only held messages are: see held-messages.ts. */
+  heldFrom: number;
   next: number;
+  /** The size of the runs that end above `earliest`. */
   bytes: number;
+  /** The held messages, as far as the leader has counted them. Not stored. */
+  held: HeldSize;
   /** The jumps that end above `earliest`, in order. */
   jumps: readonly Jump[];
   /** The offsets at which the clock stepped back, in order. Between them its messages are in time order. */
@@ -27,8 +40,10 @@ function unusedQueue(number: number): QueueState {
   return {
     number,
     earliest: 0,
+    heldFrom: 0,
     next: 0,
     bytes: 0,
+    held: NOTHING_HELD,
     jumps: NONE,
     clockSteps: NONE,
     committedNext: 0,
@@ -64,7 +79,7 @@ export class TopicState {
 
   get bytes(): number {
     let bytes = 0;
-    for (const queue of this.queues.values()) bytes += queue.bytes;
+    for (const queue of this.queues.values()) bytes += queue.bytes + queue.held.bytes;
     return bytes;
   }
 }
@@ -97,8 +112,10 @@ export class Topics {
     if (!topic) return;
     for (const trim of queues) {
       const queue = topic.use(trim.queue);
+      if (trim.earliest !== queue.earliest) queue.oldestMs = undefined;
       queue.earliest = trim.earliest;
-      queue.oldestMs = undefined;
+      queue.heldFrom = trim.heldFrom ?? trim.earliest;
+      if (queue.heldFrom === queue.earliest) queue.held = NOTHING_HELD;
       queue.next = Math.max(queue.next, trim.earliest);
       queue.bytes = queue.earliest === queue.next ? 0 : Math.max(0, queue.bytes - trim.bytes);
       if (queue.jumps.length > 0) queue.jumps = queue.jumps.filter(({ end }) => end > trim.earliest);
@@ -118,7 +135,7 @@ export class Topics {
   applyClockStep(): void {
     for (const { queues } of this.byId.values()) {
       for (const queue of queues.values()) {
-        const earlier = queue.clockSteps.filter((offset) => offset > queue.earliest && offset < queue.next);
+        const earlier = queue.clockSteps.filter((offset) => offset > queue.heldFrom && offset < queue.next);
         queue.clockSteps = [...earlier, queue.next].slice(-CLOCK_STEPS_MAX);
         queue.oldestMs = undefined;
       }
@@ -131,16 +148,22 @@ export class Topics {
       queues: [...queues.values()].flatMap(({ number, earliest, next, bytes }) => [number, earliest, next, bytes]),
       jumps: [...queues.values()].flatMap(({ number, jumps }) => jumps.map((jump) => ({ queue: number, ...jump }))),
       clockSteps: [...queues.values()].flatMap(({ number, clockSteps }) => clockSteps.flatMap((at) => [number, at])),
+      heldFrom: Object.fromEntries(
+        [...queues.values()].flatMap(({ number, heldFrom, earliest }) =>
+          heldFrom < earliest ? [[number, heldFrom]] : [],
+        ),
+      ) as Record<number, number>,
     }));
     return toBinary(TopicsSectionSchema, create(TopicsSectionSchema, { topics }));
   }
 
   restore(section: Uint8Array): void {
-    for (const { definition, queues, jumps, clockSteps } of fromBinary(TopicsSectionSchema, section).topics) {
+    for (const { definition, queues, jumps, clockSteps, heldFrom } of fromBinary(TopicsSectionSchema, section).topics) {
       const topic = this.define(definition!);
       for (let at = 0; at < queues.length; at += 4) {
         const queue = topic.use(queues[at]!);
         queue.earliest = queues[at + 1]!;
+        queue.heldFrom = heldFrom[queue.number] ?? queue.earliest;
         queue.next = queues[at + 2]!;
         queue.bytes = queues[at + 3]!;
       }

@@ -1,5 +1,5 @@
 /** Looks into a stopped shard's files. */
-import { isLive } from "../../../src/engine/state/records/liveness.js";
+import { livePart } from "../../../src/engine/state/records/liveness.js";
 import { carriedCopy, isCarried } from "../../../src/engine/state/records/records.js";
 import type { ShardState } from "../../../src/engine/state/shard-state.js";
 import { INDEXER_VERSION, indexRecord } from "../../../src/engine/state/records/terms.js";
@@ -45,11 +45,15 @@ export async function countCopies(disk: SimulatedDisk, state: ShardState, nowMs:
     disk,
     onRecord(record, { position }) {
       if (isCarried(record)) counts.carried++;
-      if (state.segments.removed.has(position) || !isLive(state, record, nowMs)) return;
+      if (state.segments.removed.has(position) || !livePart(state, record, nowMs)) return;
       const bytes = carriedCopy(record).toString("latin1");
       if (seen.has(bytes)) counts.doubled++;
       seen.add(bytes);
     },
   });
   return counts;
+}
+
+export async function forEachRecord(disk: SimulatedDisk, visit: (record: Buffer) => unknown): Promise<void> {
+  await verifyLogStore({ ...place, disk, onRecord: (record) => void visit(record) });
 }

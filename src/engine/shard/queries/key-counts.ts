@@ -21,7 +21,7 @@ interface Count {
 }
 
 interface Recount extends Count {
-  readonly earliest: number;
+  readonly heldFrom: number;
   /** The parked stretch when the recount began. */
   readonly until: number;
   readonly stored: number;
@@ -102,14 +102,14 @@ export class KeyCounts {
 
   private *jobsOf(subscription: Subscription, queue: number): Generator<Job> {
     const progress = subscription.queue(queue);
-    const { earliest, committedNext } = this.topic.queue(queue);
+    const { heldFrom, committedNext } = this.topic.queue(queue);
     for (const parked of progress.parked.values()) {
       if (!parked.cut && !parked.refiltered) continue;
       const { key, from, through, count: stored } = parked;
       const { passes } = subscription.group;
       const count = this.recountOf(subscription, queue, parked) ?? {
         ...{ from, passes, next: from, found: 0 },
-        ...{ earliest, until: through + 1, stored },
+        ...{ heldFrom, until: through + 1, stored },
       };
       recounts.set(parked, count);
       yield { count, queue, key, until: count.until, includes: () => true };
@@ -124,14 +124,14 @@ export class KeyCounts {
 
   private recountOf({ group }: Subscription, queue: number, parked: ParkedKey): Recount | undefined {
     const recount = recounts.get(parked);
-    const { earliest } = this.topic.queue(queue);
-    return recount?.passes === group.passes && recount.earliest === earliest ? recount : undefined;
+    const { heldFrom } = this.topic.queue(queue);
+    return recount?.passes === group.passes && recount.heldFrom === heldFrom ? recount : undefined;
   }
 
   private tailOf(subscription: Subscription, queue: number, failure: Failure): Count {
     const { passes } = subscription.group;
     const through = subscription.queue(queue).parked.get(failure.orderKey)?.through ?? 0;
-    const from = Math.max(Math.max(failure.offset, through) + 1, this.topic.queue(queue).earliest);
+    const from = Math.max(Math.max(failure.offset, through) + 1, this.topic.queue(queue).heldFrom);
     let count = tails.get(failure);
     if (count?.from !== from || count.passes !== passes)
       tails.set(failure, (count = { from, passes, next: from, found: 0 }));

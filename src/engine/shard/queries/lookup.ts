@@ -8,6 +8,7 @@ import {
   FoundMessageSchema,
   MessageState,
 } from "../../../../gen/gantry/v1/admin_pb.js";
+import { isRetained } from "../../state/held-messages.js";
 import { stretchesOf } from "../../state/jumps.js";
 import { lookupKeysOf } from "../../state/records/message-fields.js";
 import { heldMessage } from "../../state/records/records.js";
@@ -74,7 +75,7 @@ export class Lookup {
     const throughMs = state.segments.lostThroughMs.get(topic.id);
     if (throughMs === undefined || this.request.sinceMs > throughMs) return false;
     for (const queue of [...topic.queues.values()])
-      if (queue.earliest < (await reader.offsetAt(topic, queue.number, throughMs + 1))) return true;
+      if (queue.heldFrom < (await reader.offsetAt(topic, queue.number, throughMs + 1, "heldFrom"))) return true;
     return false;
   }
 
@@ -117,7 +118,8 @@ export class Lookup {
     const { topic } = this;
     if (offset >= topic.queue(queue).committedNext) return;
     const message = await this.deps.reader.messageAt(topic, queue, offset);
-    if (offset < topic.queue(queue).earliest) throw offsetOutOfRange(topic, queue, offset);
+    const isKept = message ? isRetained(this.deps.state, topic, message) : offset >= topic.queue(queue).earliest;
+    if (!isKept) throw offsetOutOfRange(topic, queue, offset);
     if (!message) throw lostOffsets(topic, queue, stretchesOf(topic.queue(queue).jumps, offset, offset + 1)[0]!);
     await this.add(message);
   }
@@ -128,9 +130,12 @@ export class Lookup {
     const { topic, page } = this;
     const { sinceMs, untilMs } = this.request;
     const queue = queueOfKey(key, topic.definition.keyQueues);
-    const start = sinceMs > 0n ? await reader.offsetAt(topic, queue, Number(sinceMs)) : topic.queue(queue).earliest;
+    const start =
+      sinceMs > 0n ? await reader.offsetAt(topic, queue, Number(sinceMs), "heldFrom") : topic.queue(queue).heldFrom;
     const until =
-      untilMs > 0n ? await reader.offsetAt(topic, queue, Number(untilMs)) : topic.queue(queue).committedNext;
+      untilMs > 0n
+        ? await reader.offsetAt(topic, queue, Number(untilMs), "heldFrom")
+        : topic.queue(queue).committedNext;
     let from = Math.max(start, parseToken(page.token, 1)[0]!);
     for (let reads = 0; from < until; reads++) {
       if (reads === READS_PER_PAGE) return formatToken(from);
@@ -180,11 +185,11 @@ export class Lookup {
 
   /** False if the page is full. A message that is removed or not committed is left out. */
   private async add(stored: StoredMessage): Promise<boolean> {
-    const { earliest, committedNext } = this.topic.queue(stored.queue);
-    if (stored.offset < earliest || stored.offset >= committedNext) return true;
+    const { topic, deps } = this;
+    if (stored.offset >= topic.queue(stored.queue).committedNext || !isRetained(deps.state, topic, stored)) return true;
     const { standings, standingsCut } = await this.standings.of(stored);
     // A trim during the read leaves it settled in every group, processed or not.
-    if (stored.offset < this.topic.queue(stored.queue).earliest) return true;
+    if (!isRetained(deps.state, topic, stored)) return true;
     const bytes = standings.reduce((sum, standing) => sum + standingBytes(standing), stored.end - stored.start);
     if (!this.budget.take(bytes + OVERHEAD_BYTES_MAX)) return false;
     const message = toReceivedMessage(this.deps.state.shard, stored);

@@ -17,13 +17,13 @@ export function describeTopic(state: ShardState, topic: TopicState): TopicStatus
   // One restore makes a jump in every queue, so a list of them all could outgrow a response.
   const jumpsMax = Math.floor(LIMITS.jumpsListed / topic.definition.queueShards.length);
   const queues = topic.ownQueues.map((queue) => {
-    const { earliest, next, bytes, jumps } = topic.queue(queue);
+    const { earliest, next, bytes, held, jumps } = topic.queue(queue);
     return {
       queue,
       shard: state.shard,
       earliestOffset: BigInt(earliest),
       nextOffset: BigInt(next),
-      bytes: BigInt(bytes),
+      bytes: BigInt(bytes + held.bytes),
       messages: BigInt(messagesBetween(jumps, earliest, next)),
       omittedJumps: Math.max(0, jumps.length - jumpsMax),
       jumps: jumps.slice(-jumpsMax).map(({ start, end, cause, timeMs }) => ({

@@ -7,7 +7,7 @@
  */
 import type { IndexEntry, Onward } from "../../log/log-store.js";
 import { isRunKind } from "../../state/records/records.js";
-import { readRunOf, readRunPlace, type Run, RUN_HEADER_BYTES, runEnd } from "../../state/records/run.js";
+import { isSparse, readRunOf, readRunPlace, type Run, RUN_HEADER_BYTES, runEnd } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Background } from "../background.js";
 import type { Journal } from "../journal.js";
@@ -247,7 +247,7 @@ export class RunReader implements FeedHost, TurnTaker {
     const isAtEnd = end >= journal.committedPosition;
     const homes: OpenQueue[] = [];
     const select = (head: Buffer, at: number, byteLength: number): boolean => {
-      if (byteLength < RUN_HEADER_BYTES || !isRunKind(head[at]!)) return false;
+      if (byteLength < RUN_HEADER_BYTES || !isRunKind(head[at]!) || isSparse(head, at)) return false;
       const place = readRunPlace(head, at);
       const topic = this.topicsByHigh.get(place.topicHigh);
       const queue = topic?.key.topicLow === place.topicLow ? topic.queues.get(place.queue) : undefined;

@@ -2,7 +2,7 @@
  * Frees mostly dead segments: appends ("carries") their live records again, then logs the segment's removal. The
  * removal follows the copies in the log, so no crash loses a live record. The Sweeper deletes the files.
  */
-import { isLive } from "../../state/records/liveness.js";
+import { livePart } from "../../state/records/liveness.js";
 import { carriedCopy, type EventInit, isRun } from "../../state/records/records.js";
 import { readRun } from "../../state/records/run.js";
 import type { LogStore, SegmentInfo, Space } from "../../log/log-store.js";
@@ -143,7 +143,9 @@ export class Compactor {
     if (!segments.bySegment.has(base) && segments.removed.end <= base) return true;
     for (const [topicId, newestMs] of await this.lossesIn(base)) {
       const topic = topics.byId.get(topicId);
-      if (topic && newestMs >= (await retention.oldestMsOf(topic))) return true;
+      if (!topic) continue;
+      const holdsExpired = [...topic.queues.values()].some(({ heldFrom, earliest }) => heldFrom < earliest);
+      if (holdsExpired || newestMs >= (await retention.oldestMsOf(topic))) return true;
     }
     const holdsOthers =
       timers.hasPending ||
@@ -195,9 +197,10 @@ export class Compactor {
           continue;
         }
         if (!isRun(item.record) && ++looked % EVENTS_PER_SLICE === 0) await background.yieldTurn();
-        if (!isLive(state, item.record, nowMs)) continue;
-        mayBeCarried &&= await reader.hasLaterCopy(item.record, item.ref.position);
-        if (!mayBeCarried) live.push(item.record);
+        const record = livePart(state, item.record, nowMs);
+        if (!record) continue;
+        mayBeCarried &&= await reader.hasLaterCopy(record, item.ref.position);
+        if (!mayBeCarried) live.push(record);
       }
       await visit(live);
     }

@@ -1,5 +1,4 @@
 /** Adds to a full disk's error which topics hold the space, and what keeps their messages. */
-import { messagesBetween } from "../../state/jumps.js";
 import type { ShardState } from "../../state/shard-state.js";
 import type { TopicState } from "../../state/topics.js";
 import type { Clock } from "../../../common/util/clock.js";
@@ -29,7 +28,7 @@ function holdersIn(states: readonly ShardState[], nowMs: number): Holder[] {
       for (const subscription of groups.subscriptionsOf(topic.id).filter((one) => !one.isIdle(nowMs))) {
         const { name } = subscription.group.settings;
         for (const { number, next, jumps } of topic.queues.values()) {
-          const count = messagesBetween(jumps, subscription.queue(number).floor, next);
+          const count = subscription.queue(number).unsettledBelow(next, jumps);
           if (count > 0) holder.backlogs.set(name, (holder.backlogs.get(name) ?? 0) + count);
         }
       }

@@ -117,9 +117,11 @@ export class Subscription {
     }
   }
 
-  moveTo(starts: OffsetsByQueue): void {
-    for (const [queue, offset] of Object.entries(starts)) {
-      if (offset > 0 || this.queues.has(Number(queue))) this.use(Number(queue)).moveTo(offset);
+  moveTo(starts: OffsetsByQueue, topic?: TopicState): void {
+    for (const [number, offset] of Object.entries(starts)) {
+      const queue = Number(number);
+      const earliest = topic?.queue(queue).earliest ?? 0;
+      if (offset > 0 || earliest > 0 || this.queues.has(queue)) this.use(queue).moveTo(offset, earliest);
     }
   }
 
@@ -221,16 +223,17 @@ export class Groups {
     return this.ofTopic(topicId).flatMap((group) => [...group.subscriptions.values()]);
   }
 
-  define({ definition, starts, timeMs }: GroupDefined): void {
+  define({ definition, starts, timeMs }: GroupDefined, topic?: TopicState): void {
     let group = this.byId.get(definition!.id);
     if (group) group.redefine(definition!, timeMs);
     else {
       group = this.add(definition!);
       group.subscribe("", timeMs);
     }
-    if (group.isBroadcast) Object.assign(group.starts, starts);
+    for (const [queue, offset] of group.isBroadcast ? Object.entries(starts) : [])
+      group.starts[Number(queue)] = Math.max(offset, topic?.queue(Number(queue)).earliest ?? 0);
     for (const subscription of group.subscriptions.values()) {
-      subscription.moveTo(starts);
+      subscription.moveTo(starts, topic);
       if (group.settings.onDeadLetter !== OnDeadLetter.CONTINUE) continue;
       for (const progress of subscription.queues.values()) progress.unblockDeadLetters();
     }
@@ -299,10 +302,11 @@ export class Groups {
 
   applyTrim({ topicId, queues }: Trim, topic: TopicState | undefined): void {
     for (const group of this.ofTopic(topicId)) {
-      for (const { queue, earliest } of queues) {
+      for (const { queue, earliest, heldFrom } of queues) {
         if (group.isBroadcast) group.starts[queue] = Math.max(group.starts[queue] ?? 0, earliest);
         const jumps = topic?.queue(queue).jumps;
-        for (const subscription of group.subscriptions.values()) subscription.use(queue).trim(earliest, jumps);
+        for (const subscription of group.subscriptions.values())
+          subscription.use(queue).trim(earliest, jumps, heldFrom);
       }
     }
   }

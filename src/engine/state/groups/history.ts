@@ -36,7 +36,7 @@ export function endOf({ kind }: HistoryEntry): number {
 
 /** Empty queues need no history, because only a message that still exists can be looked up. */
 function queuesWithMessages(topic: TopicState): QueueState[] {
-  return [...topic.queues.values()].filter(({ earliest, next }) => earliest < next);
+  return [...topic.queues.values()].filter(({ heldFrom, next }) => heldFrom < next);
 }
 
 function checkpoint(
@@ -103,6 +103,19 @@ export function changeEntries(
       }
       entries.push(checkpoint(subscription, queue, { cause: CheckpointCause.SEEK, to }));
     }
+  }
+  return entries;
+}
+
+/** The entries for a subscription that loses its unscanned messages below `earliest`, of which others hold some. */
+export function missedEntries(subscription: Subscription, queue: number, earliest: number): EventInit[] {
+  const { group, member } = subscription;
+  const { passed } = subscription.queue(queue);
+  const entries: EventInit[] = [];
+  for (let start = passed.nextAbsent(0); start < earliest;) {
+    const end = Math.min(passed.nextPresent(start), earliest);
+    entries.push(historyEntry(group.id, member, queue, { case: "missed", value: { start, end } }));
+    start = passed.nextAbsent(end);
   }
   return entries;
 }

@@ -103,6 +103,11 @@ export class QueueProgress {
     return !this.passed.has(offset) || this.isParked(key, offset);
   }
 
+  /** The group will read this message from the queue again, although its scan is past it. */
+  holds(key: string, offset: number): boolean {
+    return this.failures.get(offset)?.deadLetter === 0 || this.isParked(key, offset);
+  }
+
   private isParked(key: string, offset: number): boolean {
     const parked = this.parked.get(key);
     return parked !== undefined && offset >= parked.from && offset <= parked.through;
@@ -156,29 +161,34 @@ export class QueueProgress {
     for (const { offset, state } of this.failures.values()) if (state === FailureState.DEAD) this.failed.delete(offset);
   }
 
-  /** Messages below `earliest` are gone. Those that were not settled count as missed. */
-  trim(earliest: number, jumps: readonly Jump[] = []): void {
+  /**
+   * Messages below `earliest` are gone, except failed and parked ones from `heldFrom` on. Those that are gone and were
+   * not settled count as missed.
+   */
+  trim(earliest: number, jumps: readonly Jump[] = [], heldFrom: number = earliest): void {
     for (const { start, end } of jumps) this.passed.add(start, Math.min(end, earliest));
     this.missed += earliest - this.passed.countBelow(earliest);
     this.passed.add(0, earliest);
-    this.suspects.remove(0, earliest);
+    this.suspects.remove(0, heldFrom);
     for (const { offset, deadLetter } of this.failures.values()) {
-      if (offset >= earliest || deadLetter !== 0) continue;
+      if (offset >= heldFrom || deadLetter !== 0) continue;
       this.failed.delete(offset);
       this.missed++;
     }
     for (const parked of this.parked.values()) {
-      if (parked.from >= earliest) continue;
-      parked.from = earliest;
+      if (parked.from >= heldFrom) continue;
+      parked.from = heldFrom;
       parked.cut = true;
       this.closeIfEmpty(parked);
     }
   }
 
-  moveTo(offset: number): void {
+  /** A move to below `earliest` keeps what is held there, and what blocks it, because no scan would find it again. */
+  moveTo(offset: number, earliest: number = 0): void {
     this.passed = new RangeSet();
-    this.passed.add(0, offset);
+    this.passed.add(0, Math.max(offset, earliest));
     this.suspects = new RangeSet();
+    if (offset < earliest) return this.keepBelow(earliest);
     this.failed.clear();
     this.keys.clear();
     this.failed = NONE;
@@ -196,6 +206,16 @@ export class QueueProgress {
       missed: this.missed,
       skipped: this.skipped,
     });
+  }
+
+  private keepBelow(end: number): void {
+    for (const offset of this.failures.keys()) if (offset >= end) this.failed.delete(offset);
+    for (const parked of [...this.parked.values()]) {
+      // The seek has counted what was cut as missed. The rest has to be counted again, as after a change of filter.
+      const kept = { ...parked, through: Math.min(parked.through, end - 1), cut: false, refiltered: true };
+      if (kept.from < end) this.keys.set(kept.key, kept);
+      else this.keys.delete(kept.key);
+    }
   }
 
   private closeIfEmpty(parked: ParkedKey): void {

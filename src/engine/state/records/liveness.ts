@@ -1,17 +1,27 @@
 import { LIMITS } from "../../../common/model/limits.js";
 import { endOf } from "../groups/history.js";
 import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
-import { readRun, runEnd } from "./run.js";
+import { heldIn } from "../held-messages.js";
+import { readRun, runEnd, sparseCopy } from "./run.js";
 import type { ShardState } from "../shard-state.js";
 
-/** Whether anyone may still read this record, other than to replay it. No later record revives a dead one. */
-export function isLive(state: ShardState, record: Buffer, nowMs: number): boolean {
+/**
+ * What anyone may still read of this record, other than to replay it: all of it, the held messages of an expired run,
+ * or nothing. No later record revives what is dead.
+ */
+export function livePart(state: ShardState, record: Buffer, nowMs: number): Buffer | undefined {
+  if (!isRun(record)) return isLiveEvent(state, record, nowMs) ? record : undefined;
+  const run = readRun(record);
+  const topic = state.topics.byId.get(run.topicId);
+  if (!topic) return undefined;
+  if (runEnd(run) > topic.queue(run.queue).earliest) return record;
+  const held = heldIn(state, topic, run);
+  if (held.length === 0) return undefined;
+  return held.length === run.count ? record : sparseCopy(run, held);
+}
+
+function isLiveEvent(state: ShardState, record: Buffer, nowMs: number): boolean {
   const topics = state.topics.byId;
-  if (isRun(record)) {
-    const run = readRun(record);
-    const topic = topics.get(run.topicId);
-    return topic !== undefined && runEnd(run) > topic.queue(run.queue).earliest;
-  }
   if (!isIndexedEvent(record)) return false;
   const { case: kind, value } = decodeEvent(record);
   switch (kind) {
@@ -28,7 +38,7 @@ export function isLive(state: ShardState, record: Buffer, nowMs: number): boolea
       const group = state.groups.byId.get(value.groupId);
       const topic = group && topics.get(group.topicId);
       if (!topic || !(value.kind.case === "replacedFilter" || group.subscriptions.has(value.member))) return false;
-      return endOf(value) > topic.queue(value.queue).earliest;
+      return endOf(value) > topic.queue(value.queue).heldFrom;
     }
     case "delayed":
       return topics.has(value.held!.topicId) && state.timers.isAhead(value.slot!);

@@ -14,6 +14,11 @@ export const RUN_BYTES_MAX: number = 64 * 1024;
 
 /** Some message has an order key or a lookup key. Without this flag the indexer skips the messages. */
 const HAS_KEYS = 1;
+/** A message of no bytes is a hole, which stands for one that has expired. Only a carried copy has this flag. */
+const IS_SPARSE = 2;
+/** A message with an empty body and nothing else, encoded so that it differs from a hole. */
+const EMPTY_MESSAGE: MessageBytes = { bytes: Buffer.of(0x0a, 0), start: 0, end: 2 };
+const HOLE: MessageBytes = { ...EMPTY_MESSAGE, end: 0 };
 
 export interface RunHeader {
   readonly topicId: string;
@@ -203,6 +208,46 @@ export function messagesMentioning(run: Run, text: string): StoredMessage[] {
     found = run.record.indexOf(wanted, reader.at);
   }
   return messages;
+}
+
+function encodeRun(header: RunHeader, messages: readonly MessageBytes[]): Buffer {
+  const record = Buffer.allocUnsafe(messages.reduce((sum, one) => sum + framedBytes(one), RUN_HEADER_BYTES));
+  writeRun(record, 0, header, messages, 0);
+  return record;
+}
+
+/** Whether the run whose record starts at `at` has holes. */
+export function isSparse(bytes: Buffer, at: number = 0): boolean {
+  return (bytes[at + 1]! & IS_SPARSE) !== 0;
+}
+
+/** A record of the run with holes in place of all messages but `kept`. It has the same ranks in the Index. */
+export function sparseCopy(run: Run, kept: readonly StoredMessage[]): Buffer {
+  const messages = new Array<MessageBytes>(run.count).fill(HOLE);
+  for (const one of kept) messages[one.offset - run.firstOffset] = one.end > one.start ? one : EMPTY_MESSAGE;
+  const record = encodeRun(run, messages);
+  record[1]! |= IS_SPARSE;
+  return record;
+}
+
+/** The run itself, or if it is sparse, a run for each stretch between its holes. */
+export function denseRuns(run: Run): Run[] {
+  if (!isSparse(run.record)) return [run];
+  const stretches: StoredMessage[][] = [];
+  for (const message of messagesOf(run)) {
+    if (message.end === message.start) continue;
+    if (stretches.at(-1)?.at(-1)!.offset === message.offset - 1) stretches.at(-1)!.push(message);
+    else stretches.push([message]);
+  }
+  return stretches.map((messages) => {
+    const header = {
+      ...run,
+      firstOffset: messages[0]!.offset,
+      firstSerial: messages[0]!.serial,
+      count: messages.length,
+    };
+    return { ...header, record: encodeRun(header, messages) };
+  });
 }
 
 /** A copy that does not keep the rest of its run in memory. */

@@ -102,7 +102,7 @@ export class CoreDriver {
 
   trim(queue: number, earliest: number): void {
     this.subscription.use(queue).trim(earliest);
-    this.topic.use(queue).earliest = earliest;
+    Object.assign(this.topic.use(queue), { earliest, heldFrom: earliest });
     this.step({ kind: "trimmed", queues: [queue] });
   }
 

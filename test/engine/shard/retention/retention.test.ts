@@ -81,7 +81,8 @@ describe("what is kept", () => {
     await h.clock.jump(30 * DAY);
     await h.powerCut();
     await h.clock.jump(6 * DAY - 2 * SECOND);
-    expect(await span(h, topic)).toEqual([0, 10]);
+    // The first message, whose lease ran out, is held for its retry.
+    expect([await span(h, topic), await missed(h, idle)]).toEqual([[1, 10], 0]);
     await h.clock.advance(2 * SECOND);
     expect([await span(h, topic), await span(h, other), await missed(h, idle)]).toEqual([[10, 10], [0, 10], 10]);
     expect(h.logs.filter(({ level, fields }) => level === "warn" && fields.missed === 10)).toHaveLength(1);

@@ -89,7 +89,7 @@ export class Backlog {
 
   /** Retention has removed the message. A redriven one has a copy in its dead letter. */
   isTrimmed(offset: number, failure: Failure | undefined): boolean {
-    return offset < this.scan.source.earliest && !failure?.deadLetter;
+    return offset < this.scan.source.heldFrom && !failure?.deadLetter;
   }
 
   /** How many suspects a member may hold with this message, or 0 if it is no suspect. */
@@ -223,11 +223,11 @@ export class Backlog {
 
   /** Drops what a trim has removed, so that nothing waits behind it. No lease may be left on such a message. */
   dropTrimmed(): void {
-    const { earliest } = this.scan.source;
+    const { heldFrom } = this.scan.source;
     const gone = [...this.waiting.values()].filter(({ offset, failure }) => this.isTrimmed(offset, failure));
     for (const message of gone.sort((a, b) => a.offset - b.offset)) this.detach(message);
     for (const { parking } of this.sequences.values())
-      if (parking && parking.through < earliest) parking.next = parking.through + 1;
+      if (parking && parking.through < heldFrom) parking.next = parking.through + 1;
     this.reviewAll();
     this.schedule();
   }

@@ -204,7 +204,8 @@ export class DispatchCore {
       for (const lease of member.leases.all())
         if (moved.has(lease.queue)) member.endLease(lease, lease.first, lease.end, "withdrawn");
     }
-    for (const queue of reopened) backlogs.open(queue);
+    // A seek keeps the failures that are held below the earliest offset, and their retries must be scheduled again.
+    for (const queue of reopened) this.reconcile(queue, [...backlogs.open(queue).scan.progress.failures.keys()]);
     // Damage and dead letters may have stopped blocking their sequences.
     if (!this.scope.findings.damage.isEmpty) this.rereadDamaged();
     for (const { queue, waiting } of backlogs.all()) {

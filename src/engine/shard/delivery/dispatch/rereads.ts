@@ -54,7 +54,7 @@ export class Rereads {
       const { backlog, sequence, parking } = refill;
       if (sequence.parking !== parking) continue;
       const until = parking.through + 1;
-      const from = Math.min(Math.max(parking.next, backlog.scan.source.earliest), until);
+      const from = Math.min(Math.max(parking.next, backlog.scan.source.heldFrom), until);
       const limit = backlog.isCrowded ? REFILL_MESSAGES.crowded : REFILL_MESSAGES.usual;
       const read = { queue: backlog.queue, key: sequence.key, from, until, limit };
       this.refills.set(read, refill);

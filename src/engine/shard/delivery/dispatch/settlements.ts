@@ -119,7 +119,7 @@ export class Settlements {
     for (const { queue, first, end, offsetShift, terms } of member.leases.all()) {
       const backlog = this.backlogs.open(queue);
       if (backlog.isTrimmed(first + offsetShift, terms.failure))
-        trimmed.push(first, Math.min(end, backlog.scan.source.earliest - offsetShift));
+        trimmed.push(first, Math.min(end, backlog.scan.source.heldFrom - offsetShift));
     }
     applyTo(member, trimmed, (lease, number) => this.takeBack(member, lease, number, "withdrawn"));
   }
