@@ -126,6 +126,24 @@ describe("what is read", () => {
     expect(h.budget.measure().usedBytes).toBe(0);
   });
 
+  test("a batch is not evicted and read again because gathering it takes long", async () => {
+    const h = await open({ segmentBytes: 8 * MIB, budgetBytes: 8 * MIB });
+    const topics = await topicsOf(h, 60, 1);
+    const writer = new Writer(h);
+    await writer.interleave(topics, 20, 10 * KIB);
+    await h.restart();
+    let lateMs = 0;
+    const nowMs = h.clock.monotonicMs.bind(h.clock);
+    vi.spyOn(h.clock, "monotonicMs").mockImplementation(() => nowMs() + lateMs);
+    const { onward } = RecordFinder.prototype;
+    vi.spyOn(RecordFinder.prototype, "onward").mockImplementation(function (this: RecordFinder, ...args) {
+      lateMs += 200;
+      return onward.apply(this, args);
+    });
+    await whileTimePasses(h, Promise.all(topics.map((topic) => new Reading(h, topic).finish())), 1);
+    expect(h.budget.measure().readBytes).toBeLessThan(2 * writer.bytes);
+  });
+
   test("a lone sparse topic reads only its records", async () => {
     const h = await open({ segmentBytes: 4 * MIB });
     const [sparse, dense] = (await topicsOf(h, 2, 1)) as [TopicDefinition, TopicDefinition];

@@ -6,6 +6,7 @@
  */
 import type { Prefetched } from "../../log/log-store.js";
 import type { RunPlace } from "../../state/records/run.js";
+import type { Block } from "./run-cache.js";
 import type { Feed, OpenQueue, Ticket } from "./feed.js";
 
 const KIB = 1024;
@@ -34,12 +35,13 @@ interface Chain {
 interface Batch {
   readonly tickets: Ticket[];
   readonly feeds: Set<Feed>;
+  readonly blocks: Block[];
   keptBytes: number;
   scannedBytes: number;
 }
 
 function newBatch(): Batch {
-  return { tickets: [], feeds: new Set(), keptBytes: 0, scannedBytes: 0 };
+  return { tickets: [], feeds: new Set(), blocks: [], keptBytes: 0, scannedBytes: 0 };
 }
 
 export class LogScan {
@@ -126,6 +128,14 @@ export class LogScan {
     ticket.enter("ready");
     this.batch.tickets.push(ticket);
     this.batch.feeds.add(ticket.feed);
+  }
+
+  /** Nobody can take a batch's runs yet, so its blocks must not look unused however long the gathering takes. */
+  protect(block: Block): void {
+    const { tickets, blocks } = this.batch;
+    if (tickets.length === 0) return;
+    for (const earlier of blocks) earlier.usedAtMs = block.usedAtMs;
+    if (block.runs.length > 0) blocks.push(block);
   }
 
   /** Lets the consumers have what has been gathered. */

@@ -328,6 +328,7 @@ export class RunReader implements FeedHost, TurnTaker {
       }
     }
     if (block.runs.length > 0) this.budget.add(block);
+    scan?.protect(block);
     return block.bytes;
   }
 
