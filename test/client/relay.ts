@@ -95,7 +95,7 @@ export class Relay {
 
   /** Hooks see the stream open as "Settle", and each settlement under the name of its unary call. */
   private relaySettlements(stream: DuplexStream): void {
-    this.see(Consumer.method.settle, undefined, stream);
+    this.see(Consumer.method.settle, {}, stream);
     const upstream = this.channel.duplexRaw(Consumer.method.settle, {
       message: (bytes) => stream.write(bytes),
       end: (error) => stream.end(error),
