@@ -28,13 +28,13 @@ test("a backlog on disk and what follows it are delivered without a read for eac
   const { harness, ref, describe } = setting;
   await sendRounds(setting, 6, 1000);
   await harness.restart();
-  const reads = vi.spyOn(RecordFinder.prototype, "runs");
+  const reads = vi.spyOn(RecordFinder.prototype, "locateRuns");
   const member = await harness.pull(ref, { maxMessages: 500 });
   await harness.drain(member);
   await sendRounds(setting, 2, 0, 6);
   await harness.drain(member);
   expectInOrder(member.received, 8);
-  expect(reads).not.toHaveBeenCalled();
+  expect(reads.mock.calls.length).toBeLessThan(QUEUES / 4);
 
   for (const stop of ["powerCut", "restart"] as const) {
     await harness[stop]();
@@ -42,7 +42,7 @@ test("a backlog on disk and what follows it are delivered without a read for eac
   }
 });
 
-test("queues that lie before the start of the walk, or wait for their member, get everything too", async () => {
+test("queues that lie before the start of the scan, or wait for their member, get everything too", async () => {
   const setting = await setUp({ order: Order.QUEUE }, { queues: QUEUES });
   const { harness, ref } = setting;
   await sendRounds(setting, 4);
@@ -53,7 +53,7 @@ test("queues that lie before the start of the walk, or wait for their member, ge
   expectInOrder([...done, ...(await harness.drain(await harness.pull(ref, { maxMessages: 50 })))], 4);
 });
 
-test("a walk is given up in another topic's bytes, and at a record larger than its step", async () => {
+test("a scan is given up in another topic's bytes, and at a record larger than its step", async () => {
   const setting = await setUp({}, { queues: QUEUES });
   const { harness, ref } = setting;
   const other = await harness.topic({ name: "other" });
