@@ -149,10 +149,9 @@ export function startOperations(
     },
 
     administer(method, subject, request) {
-      const run = (open: Pick<OpenGroup, "topic">) => runAdminCall(withMembers, method, open, request);
       return "group" in subject
-        ? answerFor(subject, run)
-        : answer(() => run({ topic: definitions.topic(subject.topic) }));
+        ? answerFor(subject, (open) => runAdminCall(withMembers, method, open, request))
+        : answer(() => runAdminCall(withMembers, method, { topic: definitions.topic(subject.topic) }, request));
     },
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),

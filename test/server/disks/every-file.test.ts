@@ -86,7 +86,7 @@ describe("a lone broker", () => {
       for (const use of [() => withServer(data, readAll), () => verifyData(data), () => backUpData(data, folder())])
         await expect(use(), name).rejects.toMatchObject({
           code: "FORMAT_UNSUPPORTED",
-          reason: expect.stringContaining(name),
+          message: expect.stringContaining(name),
         });
       expect(fingerprint(data), name).toEqual(before);
     }
