@@ -433,6 +433,7 @@ export class Replica {
     while (!this.isClosing && follower.isCurrent) await this.signal.wait();
     follower.stop();
     if (this.isClosing && engine.committed === engine.log.endPosition) await engine.drain(shuttingDown());
+    else if (engine.log.spaceShortage) await engine.sweepNow();
     this.stepDown();
     const end = await follower.ended;
     if (end.kind !== "redial") return end;

@@ -44,6 +44,7 @@ import { SegmentTable } from "./segments/segment-table.js";
 import type { ShardDirectory } from "./shard-directory.js";
 import type { Snapshot } from "./snapshots/snapshot-file.js";
 import { SnapshotStore } from "./snapshots/snapshot-store.js";
+import { RoomAllowance } from "./transfer/room-allowance.js";
 import { SpaceWatch } from "./disk/space-watch.js";
 import { diskFull, explainDiskError, storeClosed } from "./disk/storage-errors.js";
 import type { DirectoryContents } from "./inspect-directory.js";
@@ -62,6 +63,7 @@ export class FileLogStore implements LogTransfer {
   private readonly damageList: DamageList;
   private readonly mark: MarkWriter;
   private readonly space: SpaceWatch;
+  private readonly allowance: RoomAllowance;
   private readonly segmentFiles: SegmentFiles;
   private readonly rawReader: RawReader;
   private readonly repairer: Repairer;
@@ -106,6 +108,7 @@ export class FileLogStore implements LogTransfer {
     this.segmentFiles = new SegmentFiles(directory, this.files, this.table, this.writer, this.damageList);
     this.rawReader = new RawReader(this.segmentFiles, this.writer);
     this.repairer = new Repairer(this.segmentFiles, this.epochs);
+    this.allowance = new RoomAllowance(options);
     this.space = new SpaceWatch(directory, segmentBytes, logger, {
       endPosition: (): number => this.endPosition,
       syncedPosition: (): number => this.syncedPosition,
@@ -231,9 +234,14 @@ export class FileLogStore implements LogTransfer {
     if (this.closing) throw storeClosed();
     if (this.writer.failure) throw this.writer.failure;
     const { endPosition: start, openSegment: base, lastEpoch: epoch } = this;
-    const { records, spans } = parseReplicated(bytes, { shard: this.directory.shard, start, base, epoch });
-    const holdsMessages = this.holdsMessages(records.map(({ record }) => record));
-    if (holdsMessages && bytes.length > this.freeBytes) throw diskFull(this.directory.path);
+    const { records, spans, appendEnds } = parseReplicated(bytes, { shard: this.directory.shard, start, base, epoch });
+    const fits = bytes.length <= this.freeBytes;
+    const refused = fits ? undefined : this.allowance.take(records);
+    if (refused) {
+      const end = appendEnds.findLast((position) => position <= refused.ref.position);
+      if (end === undefined) throw diskFull(this.directory.path);
+      return this.appendRaw(bytes.subarray(0, end - start));
+    }
     let indexedCount = 0;
     for (const { end, epoch, sealed } of spans) {
       for (let next; (next = records[indexedCount]) && next.ref.position < end; indexedCount++) {
@@ -244,7 +252,7 @@ export class FileLogStore implements LogTransfer {
       this.replicatedEnd = end;
       this.following = true;
     }
-    if (holdsMessages) this.writer.noteMessages();
+    if (fits && this.holdsMessages(records.map(({ record }) => record))) this.writer.noteMessages();
     this.space.appended(this.endPosition);
     return records;
   }
@@ -352,6 +360,7 @@ export class FileLogStore implements LogTransfer {
     invariant(segment?.start === base && segment.end <= this.snapshots.coveredEnd, "not removable", { base });
     await this.explained(this.table.remove(segment));
     this.damageList.forget(segment);
+    this.allowance.segmentRemoved();
     this.mark.touch();
     await this.space.measure();
     this.index.tidy();

@@ -73,8 +73,10 @@ export interface LogStoreOptions {
   indexer: Indexer;
   /** Changes whenever `indexer` does. Index files of another version are rebuilt. */
   indexerVersion: number;
-  /** Whether a record brings messages into the log. Such records never get room from the disk's reserve. */
+  /** Whether a record brings messages into the log. Such records get no room from the disk's reserve. */
   holdsMessages?: (record: Buffer) => boolean;
+  /** Whether a record is a copy that was made to free a segment. See `RoomAllowance`. */
+  isCarried?: (record: Buffer) => boolean;
   replayer: Replayer;
 }
 

@@ -11,7 +11,7 @@ import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store
 import type { ReadRequest } from "../../../gen/gantry/v1/consumer_pb.js";
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { JUMP_CAUSES } from "../state/jumps.js";
-import { type EventInit, holdsMessages } from "../state/records/records.js";
+import { type EventInit, holdsMessages, isCarried } from "../state/records/records.js";
 import type { ShardState } from "../state/shard-state.js";
 import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Clock } from "../../common/util/clock.js";
@@ -85,6 +85,7 @@ export interface Lead extends Writer {
 interface Role {
   readonly basics: Basics;
   readonly snapshots: Snapshots;
+  readonly sweeper: Sweeper;
   /** Set once a leader takes calls. */
   operations?: LeaderOperations;
   /** A follower serves reads once the commit point is here. Before that, it cannot tell which messages are committed. */
@@ -127,7 +128,7 @@ export class ShardEngine {
   static async open(options: ShardEngineOptions): Promise<ShardEngine> {
     const { id, directory, disk, clock, logger, segmentBytes } = options;
     const replayer = new Recovery(id);
-    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages };
+    const indexing = { indexer: indexRecord, indexerVersion: INDEXER_VERSION, holdsMessages, isCarried };
     const loss = await markedLoss(disk, directory);
     const log = await openLogStore({ shard: id, directory, disk, clock, logger, segmentBytes, ...indexing, replayer });
     return new ShardEngine(options, log, replayer, loss);
@@ -237,6 +238,19 @@ export class ShardEngine {
       if (this.log.endPosition !== end) this.fail(GantryError.from(caught));
       throw caught;
     }
+  }
+
+  /**
+   * Deletes the segments whose removal is logged, and stops the role's background work. It is for a follower that has
+   * stopped for lack of room: its connections end too soon for the regular rounds.
+   */
+  async sweepNow(): Promise<void> {
+    const { role } = this;
+    if (!role || this.committed < this.log.endPosition) return;
+    role.basics.background.stop();
+    await role.basics.background.settled();
+    // Each round takes one of the two snapshots that a removal needs.
+    for (let round = 0; round < 2 && this.role === role; round++) await role.sweeper.round();
   }
 
   /** Reads from a follower's own log, if it knows this version of the topic. */
@@ -362,7 +376,7 @@ export class ShardEngine {
     const snapshots = new Snapshots({ ...basics, store: log, segmentBytes });
     const sweeper = new Sweeper({ ...basics, store: log, snapshots, mayRemove });
     basics.background.repeat(SWEEP_INTERVAL_MS, () => sweeper.round());
-    return (this.role = { basics, snapshots });
+    return (this.role = { basics, snapshots, sweeper });
   }
 
   private fail(cause: GantryError): void {

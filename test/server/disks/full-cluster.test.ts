@@ -72,6 +72,22 @@ describeWith(["root", "mount"], "a cluster with really full disks", () => {
     await cluster.inSync();
   });
 
+  test("frees a full follower that was away during a purge and the sends after it", SLOW, async () => {
+    const { cluster, client, disks, round } = await onSmallDisks(200, 200, 48);
+    for (let count = 0; count < 20; count++) expect(await round(PATIENT.timeout)).toEqual([]);
+    await cluster.inSync();
+    const away = cluster.broker("c");
+    await away.stop();
+    disks[2]!.fillUp();
+    await client.admin.purgeTopic("orders");
+    const segmentCounts = () =>
+      Promise.all([0, 1, 2].map(async (shard) => (await cluster.broker("a").segments(shard)).length));
+    await expect.poll(segmentCounts, PATIENT).toSatisfy((counts: number[]) => counts.every((count) => count <= 2));
+    expect(await round(PATIENT.timeout, 100)).toEqual([]);
+    await away.start();
+    await cluster.inSync();
+  });
+
   test(
     "refills a replica whose own log has filled its smaller disk, once the others have room again",
     SLOW,

@@ -20,6 +20,7 @@ import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/mo
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import type { Link } from "../../../common/model/cluster/network.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
+import { diskFull } from "../../../engine/log/disk/storage-errors.js";
 import type { SnapshotTarget } from "../../../engine/log/transfer/log-transfer.js";
 import { openSnapshotTarget } from "../../../engine/log/transfer/snapshot-target.js";
 import type { ShardEngine } from "../../../engine/shard/shard-engine.js";
@@ -148,9 +149,11 @@ export class Follower {
       throw protocolViolation(`it sent position ${position} to a log that ends at ${log.endPosition}`);
     if (more) return this.holdPart(part);
     const bytes = this.parts.length === 0 ? part : Buffer.concat([...this.parts.splice(0), part]);
-    if (bytes.length > 0) this.engine.appendFromLeader(asBuffer(bytes));
+    // The commit point moves even if the bytes are refused, since it may let a full replica remove segments.
     this.announcedCommit = committed;
     this.commit();
+    if (bytes.length > 0) this.engine.appendFromLeader(asBuffer(bytes));
+    if (log.endPosition < position + bytes.length) this.stop(diskFull(this.context.directory));
   }
 
   private commit(): void {

@@ -39,7 +39,8 @@ export interface LogTransfer extends LogStore {
 
   /**
    * Adds bytes from another replica's `readRaw` at `endPosition`, like `append`. If they fail their checks it throws
-   * DATA_DAMAGED and nothing has changed.
+   * DATA_DAMAGED and nothing has changed. If the disk has no room for messages among them, it adds only the appends
+   * before those, or throws DISK_FULL if there are none.
    */
   appendRaw(bytes: Buffer): ReplicatedRecord[];
 

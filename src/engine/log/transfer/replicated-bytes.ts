@@ -15,12 +15,15 @@ export interface ReplicatedBytes {
   /** Most are views of the bytes. */
   readonly records: ReplicatedRecord[];
   readonly spans: EpochSpan[];
+  /** Where each append ends, in order. */
+  readonly appendEnds: number[];
 }
 
 /** Checks every byte that the leader sent to continue the log at `from`. Throws DATA_DAMAGED. */
 export function parseReplicated(bytes: Buffer, from: Resumption): ReplicatedBytes {
   const records: ReplicatedRecord[] = [];
   const spans: EpochSpan[] = [];
+  const appendEnds: number[] = [];
   const cursor = new FragmentCursor(bytes, from, "network");
   let span: EpochSpan | undefined;
   let position = 0;
@@ -30,6 +33,7 @@ export function parseReplicated(bytes: Buffer, from: Resumption): ReplicatedByte
     if (span?.epoch !== epoch || span.sealed) spans.push((span = { end, epoch, sealed: false }));
     span.end = end;
     span.sealed = flags === SEAL;
+    if (endsAppend(flags)) appendEnds.push(end);
     if (span.sealed) continue;
     if (flags & RECORD_START) position = cursor.position;
     joiner.add(bytes, cursor.position - from.start);
@@ -37,7 +41,7 @@ export function parseReplicated(bytes: Buffer, from: Resumption): ReplicatedByte
     const record = joiner.take();
     records.push({ record, ref: { position, byteLength: record.length }, segment: cursor.base });
   }
-  if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, spans };
+  if (cursor.end === from.start + bytes.length && endsAppend(cursor.flags)) return { records, spans, appendEnds };
   throw new GantryError(
     "DATA_DAMAGED",
     `Bytes copied for shard ${from.shard} do not continue its log: they fail their checks after position ${cursor.end}.`,
