@@ -84,6 +84,10 @@ export class MirroredMetadata extends Metadata {
     this.search.dial();
   }
 
+  get hasSession(): boolean {
+    return this.link !== undefined;
+  }
+
   change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
     return this.decideUntilSwapped(decide, (change: StoreChange): Promise<boolean> => this.swap(change));
   }
