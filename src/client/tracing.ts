@@ -36,6 +36,11 @@ function withContext(message: OutgoingMessage, carrier: Properties): OutgoingMes
   return Buffer.byteLength(texts.join("")) > LIMITS.propertyBytes ? message : { ...message, properties };
 }
 
+/** Any other is about to be refused. */
+function isTraceable(message: OutgoingMessage): boolean {
+  return isRecord(message as unknown) && isRecord(message.properties ?? {});
+}
+
 function placeOf({ id, queue }: Pick<Receipt, "id" | "queue">): OpenTelemetry.Attributes {
   return { "messaging.message.id": id, "messaging.destination.partition.id": String(queue) };
 }
@@ -59,22 +64,26 @@ class Tracing {
     addressOf: (shard?: number) => string,
     send: (traced: OutgoingMessage) => Promise<Receipt>,
   ): Promise<Receipt> {
-    const { context, propagation, SpanKind, trace } = this.api;
-    if (!isRecord(message as unknown) || !isRecord(message.properties ?? {})) return send(message);
-    // A message from an outbox keeps the context that it was made in.
-    const links = this.linksTo([message.properties ?? {}]);
-    const span = this.start("send", topic, context.active(), {
-      kind: links.length > 0 ? SpanKind.CLIENT : SpanKind.PRODUCER,
-      links,
-      attributes: serverAt(addressOf()),
-    });
-    const carrier: Record<string, string> = {};
-    if (links.length === 0) propagation.inject(trace.setSpan(context.active(), span), carrier);
+    if (!isTraceable(message)) return send(message);
+    const { span, traced } = this.startSend(topic, [message], serverAt(addressOf()));
     return this.endAfter(span, async (): Promise<Receipt> => {
-      const receipt = await send(withContext(message, carrier));
+      const receipt = await send(traced[0]!);
       span.setAttributes({ ...placeOf(receipt), ...serverAt(addressOf(parseMessageId(receipt.id)?.shard)) });
       return receipt;
     });
+  }
+
+  /** One span covers the whole batch. */
+  sendBatch(
+    topic: string,
+    messages: readonly OutgoingMessage[],
+    address: string,
+    send: (traced: readonly OutgoingMessage[]) => Promise<Receipt[]>,
+  ): Promise<Receipt[]> {
+    if (!Array.isArray(messages as unknown) || !Array.from(messages).every(isTraceable)) return send(messages);
+    const attributes = { ...serverAt(address), "messaging.batch.message_count": messages.length };
+    const { span, traced } = this.startSend(topic, messages, attributes);
+    return this.endAfter(span, (): Promise<Receipt[]> => send(traced));
   }
 
   /** A lone message's span is a child of its send. A batch has many senders, and only links to them. */
@@ -117,6 +126,27 @@ class Tracing {
       const failure = await call();
       if (failure) this.markFailed(span, failure);
     });
+  }
+
+  /** A message from an outbox keeps the context that it was made in. The others get that of the new span. */
+  private startSend(
+    topic: string,
+    messages: readonly OutgoingMessage[],
+    attributes: OpenTelemetry.Attributes,
+  ): { span: OpenTelemetry.Span; traced: OutgoingMessage[] } {
+    const { context, propagation, SpanKind, trace } = this.api;
+    const links = messages.map(({ properties }) => this.linksTo([properties ?? {}]));
+    const span = this.start("send", topic, context.active(), {
+      kind: links.every((own) => own.length > 0) ? SpanKind.CLIENT : SpanKind.PRODUCER,
+      links: links.flat().slice(0, LINKS_MAX),
+      attributes,
+    });
+    const carrier: Record<string, string> = {};
+    propagation.inject(trace.setSpan(context.active(), span), carrier);
+    const traced = messages.map((message, place) =>
+      links[place]!.length > 0 ? message : withContext(message, carrier),
+    );
+    return { span, traced };
   }
 
   private linksTo(carriers: readonly Properties[]): OpenTelemetry.Link[] {

@@ -9,12 +9,14 @@ import type { TransactionOptionsSchema } from "../../../gen/gantry/v1/transactio
 import { GantryError } from "../../common/model/errors.js";
 import { earlierSendFailed } from "../../common/model/messages/key-order.js";
 import { encode } from "../../common/rpc/codec.js";
-import { checkFields, named } from "../../common/model/check.js";
+import { checkFields, named, wrongType } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { cancelledError, closedError } from "../connection/failures.js";
 import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
-import { PendingSend, SendLedger } from "./pending-send.js";
+import { BatchResults, refusedBatch } from "./batch-results.js";
+import { OVERHEAD_BYTES, PendingSend, SendLedger } from "./pending-send.js";
+import type { SendLane } from "./send-lane.js";
 import { TopicSender } from "./topic-sender.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "../types.js";
 import { delayedHalf } from "../../common/model/messages/message-rules.js";
@@ -27,6 +29,12 @@ const OVERFLOW_FACTOR = 8;
 
 const encoder = new MessageEncoder();
 const topicName = named("topic");
+
+function checkOptions(method: string, options: CallOptions | undefined): void {
+  if (options === undefined) return;
+  checkFields(`the options of ${method}`, options, CALL_RULES);
+  if (options.signal?.aborted) throw cancelledError(options.signal);
+}
 
 /** One producer's pending sends, over all topics. */
 export class SendOutbox {
@@ -58,18 +66,50 @@ export class SendOutbox {
     transaction?: TransactionInit,
   ): Promise<Receipt> {
     return new Promise((resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void): void => {
-      if (!this.accepting || this.connection.closed) throw closedError(this.accepting ? "client" : "producer");
-      const sender = (transaction ? this.half : this.plain).get(topic) ?? this.addSender(topic, transaction);
+      const sender = this.senderOf(topic, transaction);
       try {
-        this.admit(sender, message, options, transaction !== undefined);
+        checkOptions("send", options);
+        this.admit(sender, message, transaction !== undefined, 0);
       } catch (caught) {
         if (caught instanceof GantryError) this.blockKey(sender, message?.orderKey, caught);
         throw caught;
       }
-      const send = new PendingSend(this.ledger.cohort, resolve, reject);
-      send.deadlineMs = performance.now() + (options?.timeoutMs ?? this.connection.timeoutMs);
+      const send = new PendingSend(this.ledger.cohort, resolve, reject, 0);
+      send.deadlineMs = this.deadlineOf(options);
       send.signal = options?.signal;
-      sender.add(send, encoder);
+      sender.add(send, sender.encode(send, encoder));
+    });
+  }
+
+  /** Every message is checked and copied before any is sent, so a batch that is refused at the call stores nothing. */
+  sendBatch(topic: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]> {
+    return new Promise((resolve: (receipts: Receipt[]) => void, reject: (error: GantryError) => void): void => {
+      if (!Array.isArray(messages as unknown)) throw wrongType("The messages", "an array", messages);
+      const count = messages.length;
+      if (count === 0) return resolve([]);
+      const { stored, failed } = new BatchResults(count, resolve, reject);
+      const sends = new Array<PendingSend>(count);
+      const lanes = new Array<SendLane | undefined>(count);
+      let sender: TopicSender | undefined;
+      let place = 0;
+      try {
+        sender = this.senderOf(topic, undefined);
+        checkOptions("sendBatch", options);
+        const deadlineMs = this.deadlineOf(options);
+        for (let bytes = 0; place < count; place++) {
+          this.admit(sender, messages[place]!, false, bytes);
+          const send = (sends[place] = new PendingSend(this.ledger.cohort, stored, failed, place));
+          send.deadlineMs = deadlineMs;
+          send.signal = options?.signal;
+          lanes[place] = sender.encode(send, encoder);
+          bytes += encoder.entryBytes + OVERHEAD_BYTES;
+        }
+      } catch (caught) {
+        if (!(caught instanceof GantryError)) throw caught;
+        if (sender) for (const message of messages) this.blockKey(sender, message?.orderKey, caught);
+        throw refusedBatch(count, place, caught);
+      }
+      for (place = 0; place < count; place++) sender.add(sends[place]!, lanes[place]);
     });
   }
 
@@ -86,20 +126,26 @@ export class SendOutbox {
     this.ledger.spares.clear();
   }
 
-  private admit(
-    sender: TopicSender,
-    message: OutgoingMessage,
-    options: CallOptions | undefined,
-    isHalf: boolean,
-  ): void {
-    if (options !== undefined) {
-      checkFields("the options of send", options, CALL_RULES);
-      if (options.signal?.aborted) throw cancelledError(options.signal);
-    }
+  private senderOf(topic: string, transaction: TransactionInit | undefined): TopicSender {
+    if (!this.accepting || this.connection.closed) throw closedError(this.accepting ? "client" : "producer");
+    return (transaction ? this.half : this.plain).get(topic) ?? this.addSender(topic, transaction);
+  }
+
+  private deadlineOf(options: CallOptions | undefined): number {
+    return performance.now() + (options?.timeoutMs ?? this.connection.timeoutMs);
+  }
+
+  /** Loads the message into the encoder, or throws. `earlierBytes` is what the messages before it in its batch take. */
+  private admit(sender: TopicSender, message: OutgoingMessage, isHalf: boolean, earlierBytes: number): void {
     encoder.load(message);
     if (isHalf && encoder.isDelayed) throw delayedHalf();
-    if (this.ledger.pendingBytes >= this.overflowBytes) {
+    if (this.ledger.pendingBytes + earlierBytes >= this.overflowBytes) {
       const limit = this.overflowBytes.toLocaleString("en-US");
+      if (this.ledger.pendingBytes === 0) {
+        throw new GantryError("LIMIT_EXCEEDED", `The batch takes more than the ${limit} bytes that a producer holds.`, {
+          hint: "Send it in smaller batches, or raise bufferBytes.",
+        });
+      }
       throw (this.overflow ??= new GantryError(
         "BROKER_BUSY",
         `This producer holds ${limit} bytes of unanswered sends.`,

@@ -8,7 +8,7 @@ import type { Receipt } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
 
 /** About what a pending send costs beside its bytes: this object, its promise and their closures. */
-const OVERHEAD_BYTES = 256;
+export const OVERHEAD_BYTES = 256;
 
 /** The sends made between two calls of `flush`. */
 interface Cohort {
@@ -16,7 +16,7 @@ interface Cohort {
   done: Deferred<void> | undefined;
 }
 
-/** One `send` call, from the call to its result. */
+/** One message, from the call to its result. */
 export class PendingSend {
   /** The encoded entry is `slab.bytes[start, end)`. */
   slab: Slab = NO_SLAB;
@@ -35,8 +35,10 @@ export class PendingSend {
 
   constructor(
     readonly cohort: Cohort,
-    readonly resolve: (receipt: Receipt) => void,
-    readonly reject: (error: GantryError) => void,
+    readonly resolve: (receipt: Receipt, place: number) => void,
+    readonly reject: (error: GantryError, place: number) => void,
+    /** Among the messages of its call. */
+    readonly place: number,
   ) {}
 }
 
@@ -70,13 +72,13 @@ export class SendLedger {
 
   succeed(send: PendingSend, receipt: Receipt): void {
     if (send.settled) return;
-    send.resolve(receipt);
+    send.resolve(receipt, send.place);
     this.settle(send);
   }
 
   fail(send: PendingSend, error: GantryError): void {
     if (send.settled) return;
-    send.reject(error);
+    send.reject(error, send.place);
     this.settle(send);
   }
 

@@ -108,6 +108,11 @@ export class GantryProducer implements Producer {
     return this.submit(topic, message, options);
   }
 
+  sendBatch(topic: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]> {
+    const send = (all: readonly OutgoingMessage[]): Promise<Receipt[]> => this.outbox.sendBatch(topic, all, options);
+    return activeTracing()?.sendBatch(topic, messages, this.connection.addressOf(), send) ?? send(messages);
+  }
+
   waitForRoom(): Promise<void> {
     return this.outbox.ledger.waitForRoom();
   }

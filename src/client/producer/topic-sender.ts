@@ -58,8 +58,8 @@ export class TopicSender implements LaneOwner {
     });
   }
 
-  /** Takes the message that `encoder` has loaded. */
-  add(send: PendingSend, encoder: MessageEncoder): void {
+  /** Copies the message that `encoder` has loaded, and picks its lane. Pass both to `add` in the same tick. */
+  encode(send: PendingSend, encoder: MessageEncoder): SendLane | undefined {
     send.orderKey = encoder.orderKey;
     send.mayBeRefused = encoder.mayBeRefused;
     send.keyHash = encoder.keyHash;
@@ -70,10 +70,14 @@ export class TopicSender implements LaneOwner {
     send.end = send.start + encoder.entryBytes;
     send.slab = arena.slab;
     encoder.write(send.slab.bytes, send.start);
+    return lane;
+  }
+
+  add(send: PendingSend, lane: SendLane | undefined): void {
     this.ledger.open(send);
     this.idleTicks = 0;
     if (send.deadlineMs < this.nextDeadlineMs) this.expireAt(send.deadlineMs);
-    if (lane) return lane.add(send);
+    if (lane && !this.holding) return lane.add(send);
     this.waiting.push(send);
     this.hold();
   }

@@ -73,6 +73,12 @@ export interface Producer {
    * calls, awaited or not. A failure is a `GantryError` whose `outcomeUnknown` says whether it may have been stored.
    */
   send(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Receipt>;
+  /**
+   * Like a `send` of each message in turn, but faster, and with one promise for all the receipts, in order. It is not
+   * atomic: if any fails, it rejects with a `SendBatchError`, whose `results` say which are stored. If a message is
+   * invalid, none is sent.
+   */
+  sendBatch(topic: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]>;
   /** Resolves once less than `bufferBytes` is unanswered. Await it in a loop that does not await its sends. */
   waitForRoom(): Promise<void>;
   /** Resolves once every send made so far has succeeded or failed. */
