@@ -2,8 +2,8 @@ import { DEFAULTS } from "../common/model/limits.js";
 import { formatAddress, parseAddress } from "../common/rpc/address.js";
 import { GantryAccess } from "./admin/access.js";
 import { GantryAdmin } from "./admin/admin.js";
-import { checkFields, flag, invalid, oneOrMore, type Rules, text, waitMs } from "../common/model/check.js";
-import { closeTimeoutMs } from "./options.js";
+import { checkFields, flag, oneOrMore, type Rules, text, waitMs } from "../common/model/check.js";
+import { closeTimeoutMs, SECURITY_RULES } from "./options.js";
 import { Connection } from "./connection/connection.js";
 import { closedError } from "./connection/failures.js";
 import { watchEnd } from "./consumer/consumer-end.js";
@@ -11,23 +11,14 @@ import { consume, consumeBatches } from "./consumer/handler-consumer.js";
 import { messageStream } from "./consumer/message-stream.js";
 import { GantryProducer } from "./producer/producer.js";
 import { read } from "./reader/read.js";
-import { checkTls } from "./connection/tls.js";
 import type * as sdk from "./types.js";
 
 /** Consumers may use up the deadline of `close`, and what their handlers sent still gets this long. */
 const SEND_MS_MIN = 1000;
 
-function token(value: unknown, field: string): void {
-  // The value is a secret, so no error repeats it.
-  if (typeof value === "string" && /^[\x21-\x7e]+$/.test(value)) return;
-  throw invalid(`${field} must be a string of printable ASCII characters.`, "Look for a space or a line break in it.");
-}
-
 const RULES: Rules<sdk.ConnectOptions> = {
   direct: flag,
-  token,
-  tls: checkTls,
-  allowPlaintext: flag,
+  ...SECURITY_RULES,
   timeoutMs: waitMs,
   connectTimeoutMs: waitMs,
 };

@@ -26,6 +26,8 @@ export interface StreamOptions {
   signal?: AbortSignal | undefined;
   /** Waits for a connection, where the call would otherwise fail at once while the server cannot be reached. */
   waitForReady?: boolean | undefined;
+  /** Ends a stream with TIMEOUT after this long. Default: never. */
+  lifetimeMs?: number | undefined;
 }
 
 export interface UnaryOptions extends StreamOptions {
@@ -110,7 +112,7 @@ export class Channel {
         sameBytes,
         request,
         metadataOf(options, this.token),
-        { deadline: Date.now() + Math.min(options.timeoutMs ?? TIMEOUT_MS, TIMEOUT_MS_MAX) },
+        deadlineAfter(options.timeoutMs ?? TIMEOUT_MS),
         (error: ServiceError | null, response?: Buffer): void => {
           untrack();
           if (error?.code === status.DEADLINE_EXCEEDED) this.countReset(client);
@@ -153,6 +155,7 @@ export class Channel {
       sameBytes,
       request,
       metadataOf(options, this.token),
+      deadlineAfter(options.lifetimeMs),
     );
     return this.follow(call, listener, options);
   }
@@ -165,6 +168,7 @@ export class Channel {
       sameBytes,
       sameBytes,
       metadataOf(options, this.token),
+      deadlineAfter(options.lifetimeMs),
     );
     return this.follow(call, listener, options);
   }
@@ -252,6 +256,10 @@ export function checkTokenIsSafe(address: string, options: ChannelOptions): void
   if (options.token === undefined) return;
   const remedy = "Turn TLS on: for a command with --tls or --tls-ca, for a server with --tls-dir, in the SDK with tls.";
   checkCarriesSecrets(address, options, "The token or cluster key", remedy);
+}
+
+function deadlineAfter(timeoutMs: number | undefined): { deadline?: number } {
+  return timeoutMs === undefined ? {} : { deadline: Date.now() + Math.min(timeoutMs, TIMEOUT_MS_MAX) };
 }
 
 function metadataOf({ waitForReady = false }: StreamOptions, token: string | undefined): Metadata {

@@ -40,9 +40,12 @@ export class ClientStream {
     });
   }
 
-  /** Only on a stream that takes requests. There is no back-pressure here: the caller bounds what is unanswered. */
-  write(request: Buffer): void {
-    if (!this.over && "write" in this.call) this.call.write(request);
+  /**
+   * Only on a stream that takes requests. It never refuses one: the caller bounds what is unanswered, or waits for
+   * `written`, which follows once the connection has taken the request, and may never follow on a stream that ends.
+   */
+  write(request: Buffer, written?: () => void): void {
+    if (!this.over && "write" in this.call) this.call.write(request, written);
   }
 
   /** Says that no more requests follow. */
