@@ -1,14 +1,15 @@
-/** The gRPC methods, called in JSON on the server that gave this page. */
-import {
-  create,
-  type DescMessage,
-  type DescMethod,
-  fromJson,
-  type JsonObject,
-  type MessageInitShape,
-  type MessageShape,
-  toJsonString,
+/** The gRPC methods, called with Connect on the server that gave this page. */
+import type {
+  DescMessage,
+  DescMethod,
+  DescMethodServerStreaming,
+  DescMethodUnary,
+  MessageInitShape,
+  MessageShape,
 } from "@bufbuild/protobuf";
+import { ConnectError } from "@connectrpc/connect";
+import { createAsyncIterable } from "@connectrpc/connect/protocol";
+import { createConnectTransport } from "@connectrpc/connect-web";
 import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
 import { errorFromProto } from "../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../common/model/errors.js";
@@ -20,44 +21,41 @@ const CALL_MS_MAX = 15_000;
 /** Three missed heartbeats. */
 const SILENCE_MS_MAX = 15_000;
 
-function unreachable(): never {
-  throw new GantryError("UNAVAILABLE", "The server does not answer.", {
-    hint: "Check that it is running, or open the console of another node.",
-    retryable: true,
-    outcomeUnknown: true,
-  });
+// The address is relative, since a proxy may serve the console under a path.
+const transport = createConnectTransport({ baseUrl: "api", useBinaryFormat: true });
+
+function credentials(): HeadersInit {
+  return session.token ? { authorization: `Bearer ${session.token}` } : {};
 }
 
-function parse<Output extends DescMessage>(schema: Output, line: string): MessageShape<Output> {
-  const json = JSON.parse(line) as JsonObject;
-  if (!json.error) return fromJson(schema, json, { ignoreUnknownFields: true });
-  const error = errorFromProto(fromJson(ErrorSchema, json.error, { ignoreUnknownFields: true }));
-  if (error.code === "UNAUTHENTICATED") session.refused();
-  throw error;
-}
-
-async function post<Input extends DescMessage>(
-  method: Method<Input, DescMessage>,
-  request: MessageInitShape<Input>,
-  signal: AbortSignal,
-): Promise<Response> {
-  const { token } = session;
-  const response = await fetch(`api/${method.parent.typeName}/${method.name}`, {
-    method: "POST",
-    headers: { "content-type": "application/json", ...(token && { authorization: `Bearer ${token}` }) },
-    body: toJsonString(method.input, create(method.input, request)),
-    signal,
-  }).catch(unreachable);
-  // Anything else is from a proxy, or from a server that is starting.
-  return response.headers.get("content-type")?.endsWith("json") ? response : unreachable();
+function fail(caught: unknown): never {
+  const [detail] = ConnectError.from(caught).findDetails(ErrorSchema);
+  // An error without details is from the network, a proxy, or a server that is starting.
+  if (!detail) {
+    throw new GantryError("UNAVAILABLE", "The server does not answer.", {
+      hint: "Check that it is running, or open the console of another node.",
+      retryable: true,
+      outcomeUnknown: true,
+    });
+  }
+  if (detail.code === "UNAUTHENTICATED") session.refused();
+  throw errorFromProto(detail);
 }
 
 export async function call<Input extends DescMessage, Output extends DescMessage>(
   method: Method<Input, Output>,
   request: MessageInitShape<Input>,
 ): Promise<MessageShape<Output>> {
-  const response = await post(method, request, AbortSignal.timeout(CALL_MS_MAX));
-  return parse(method.output, await response.text().catch(unreachable));
+  const { message } = await transport
+    .unary(
+      method as DescMethodUnary<Input, Output>,
+      AbortSignal.timeout(CALL_MS_MAX),
+      undefined,
+      credentials(),
+      request,
+    )
+    .catch(fail);
+  return message;
 }
 
 export async function* stream<Input extends DescMessage, Output extends DescMessage>(
@@ -69,18 +67,20 @@ export async function* stream<Input extends DescMessage, Output extends DescMess
   const watch = (): number => setTimeout(() => ended.abort(), SILENCE_MS_MAX);
   let silence = watch();
   try {
-    const { body } = await post(method, request, AbortSignal.any([signal, ended.signal]));
-    const reader = body!.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = ""; ;) {
-      const { done, value } = await reader.read().catch(unreachable);
-      if (done) return;
+    const { message: responses } = await transport.stream(
+      method as DescMethodServerStreaming<Input, Output>,
+      AbortSignal.any([signal, ended.signal]),
+      undefined,
+      credentials(),
+      createAsyncIterable([request]),
+    );
+    for await (const response of responses) {
       clearTimeout(silence);
       silence = watch();
-      const lines = value.split("\n");
-      lines[0] = rest + lines[0];
-      rest = lines.pop()!;
-      for (const line of lines) yield parse(method.output, line);
+      yield response;
     }
+  } catch (caught) {
+    fail(caught);
   } finally {
     clearTimeout(silence);
     ended.abort();

@@ -1,24 +1,12 @@
-import { type JsonValue, toJson } from "@bufbuild/protobuf";
-import type { ContentfulStatusCode } from "hono/utils/http-status";
+import type { ServerResponse } from "node:http";
+import { toJson } from "@bufbuild/protobuf";
+import { Code, ConnectError } from "@connectrpc/connect";
+import { codeToHttpStatus, errorToJson } from "@connectrpc/connect/protocol-connect";
 import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
-import { ERROR_STATUS, GantryError } from "../../common/model/errors.js";
+import { GantryError } from "../../common/model/errors.js";
+import { errorToStatus } from "../../common/rpc/status.js";
 import type { Logger } from "../../common/util/logger.js";
-
-/** The usual mapping of gRPC statuses. Any other is 500. */
-const HTTP_STATUS: Partial<Record<string, ContentfulStatusCode>> = {
-  INVALID_ARGUMENT: 400,
-  FAILED_PRECONDITION: 400,
-  OUT_OF_RANGE: 400,
-  UNAUTHENTICATED: 401,
-  PERMISSION_DENIED: 403,
-  NOT_FOUND: 404,
-  ALREADY_EXISTS: 409,
-  ABORTED: 409,
-  RESOURCE_EXHAUSTED: 429,
-  UNAVAILABLE: 503,
-  DEADLINE_EXCEEDED: 504,
-};
 
 /** Whatever was caught, as an error for the caller. An unexpected one is also logged. */
 export function reported(caught: unknown, logger: Logger): GantryError {
@@ -27,11 +15,18 @@ export function reported(caught: unknown, logger: Logger): GantryError {
   return error;
 }
 
-export function httpStatusOf({ code }: GantryError): ContentfulStatusCode {
-  return HTTP_STATUS[ERROR_STATUS[code]] ?? 500;
+/** With the status, the message and the detail that the gRPC port gives. */
+export function connectErrorOf(error: GantryError): ConnectError {
+  const { code, details } = errorToStatus(error);
+  return new ConnectError(details, code as number, undefined, [{ desc: ErrorSchema, value: errorToProto(error) }]);
 }
 
-export function errorBody(error: GantryError): string {
-  const json: JsonValue = toJson(ErrorSchema, errorToProto(error), { alwaysEmitImplicit: true });
-  return `${JSON.stringify({ error: json })}\n`;
+/** Answers with Connect's error object. Its extra member `error` has the detail in JSON, for callers with no library. */
+export function writeError(response: ServerResponse, error: GantryError, status?: number): void {
+  if (response.headersSent) return void response.destroy();
+  const failure = connectErrorOf(error);
+  if (failure.code === Code.Unauthenticated) response.setHeader("www-authenticate", "Bearer");
+  const detail = toJson(ErrorSchema, errorToProto(error), { alwaysEmitImplicit: true });
+  response.writeHead(status ?? codeToHttpStatus(failure.code), { "content-type": "application/json" });
+  response.end(`${JSON.stringify({ ...errorToJson(failure, {}), error: detail })}\n`);
 }

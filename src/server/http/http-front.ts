@@ -15,6 +15,7 @@ interface HttpOptions {
   /** HOST:PORT, or "auto" for the port after the gRPC one. Default "off". */
   http?: string | undefined;
   httpHosts?: readonly string[] | undefined;
+  httpOrigins?: readonly string[] | undefined;
   listen?: string | undefined;
   advertise?: string | undefined;
 }
@@ -74,14 +75,16 @@ export class HttpFront {
 
   private constructor(
     private readonly listener: Listener,
-    { httpHosts = [], advertise }: HttpOptions,
+    { httpHosts = [], httpOrigins = [], advertise }: HttpOptions,
     private readonly logger: Logger,
     { tls, access, allowPlaintext }: Protection,
   ) {
     const { host } = parseAddress(listener.address);
     this.url = `${tls ? "https" : "http"}://${localAddressOf(listener.address)}`;
     const names = [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])];
-    this.guard = new SiteGuard(host, names, access.enforced && !allowPlaintext);
+    // As browsers write them: in lower case, and without the scheme's usual port.
+    const origins = httpOrigins.map((origin: string): string => new URL(origin).origin);
+    this.guard = new SiteGuard(host, names, origins, access.enforced && !allowPlaintext);
     this.server = createServer(
       { headersTimeout: HEADERS_MS_MAX, requestTimeout: REQUEST_MS_MAX, connectionsCheckingInterval: HEADERS_MS_MAX },
       (request: IncomingMessage, response: ServerResponse): void => this.answer(request, response),

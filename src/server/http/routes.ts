@@ -1,4 +1,4 @@
-/** The routes of the HTTP port: the console's files, JSON calls and metrics. */
+/** The routes of the HTTP port: the console's files, metrics and the API. */
 import { readFile } from "node:fs/promises";
 import type { RequestListener } from "node:http";
 import { getRequestListener, type HttpBindings } from "@hono/node-server";
@@ -8,8 +8,7 @@ import { GantryError, quote } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Backend } from "./backend.js";
 import { callInfoOf } from "./http-call.js";
-import { errorBody, httpStatusOf, reported } from "./http-errors.js";
-import { JsonCalls } from "./json-calls.js";
+import { reported, writeError } from "./http-errors.js";
 import type { SiteGuard } from "./site-guard.js";
 
 /** Run from its source, the server still serves the built console. */
@@ -35,25 +34,19 @@ const HEADERS: Record<string, string> = {
   "cache-control": "no-store",
 };
 
-const JSON_TYPE = { "content-type": "application/json" };
-
-export function createRoutes(
-  { services, metrics, screen }: Backend,
-  guard: SiteGuard,
-  logger: Logger,
-): RequestListener {
-  const calls = new JsonCalls(services, logger, screen);
+export function createRoutes(backend: Backend, guard: SiteGuard, logger: Logger): RequestListener {
+  const { metrics } = backend;
   const app = new Hono<{ Bindings: HttpBindings }>();
-  app.onError((caught, context) => {
-    const error = reported(caught, logger);
-    if (error.code === "UNAUTHENTICATED") context.header("www-authenticate", "Bearer");
-    return context.body(errorBody(error), httpStatusOf(error), JSON_TYPE);
+  app.onError((caught, { env }) => {
+    writeError(env.outgoing, reported(caught, logger));
+    return RESPONSE_ALREADY_SENT;
   });
-  app.notFound((context) => {
-    const error = new GantryError("INVALID_ARGUMENT", `There is no ${context.req.method} ${quote(context.req.path)}.`, {
+  app.notFound(({ req, env }) => {
+    const error = new GantryError("INVALID_ARGUMENT", `There is no ${req.method} ${quote(req.path)}.`, {
       hint: "The console is at /, and calls look like POST /api/gantry.v1.Admin/ListTopics.",
     });
-    return context.body(errorBody(error), 404, JSON_TYPE);
+    writeError(env.outgoing, error, 404);
+    return RESPONSE_ALREADY_SENT;
   });
   app.use(({ req }, next) => {
     // Scrapers on other machines use whatever name service discovery gave them.
@@ -75,25 +68,15 @@ export function createRoutes(
       return context.body(await text, 200, { "content-type": type });
     });
   }
-  app.post("/api/*", async (context) => {
-    const path = context.req.path.slice("/api".length);
-    if (!calls.has(path)) return context.notFound();
-    // Only calls: the console needs its script to show the refusal.
-    guard.checkEncrypted(context.req.header("origin"));
-    // A form on another site cannot send this type, and a script there must first ask, which nothing here answers.
-    if (!/^application\/json\s*(;|$)/i.test(context.req.header("content-type") ?? "")) {
-      throw new GantryError("INVALID_ARGUMENT", "The body is not marked as JSON.", {
-        hint: "Send the header Content-Type: application/json.",
-      });
-    }
-    await calls.answer(path, context.env.incoming, context.env.outgoing);
-    return RESPONSE_ALREADY_SENT;
-  });
 
   // The process may be an application's own, whose Request and Response are not ours to replace.
   const listener = getRequestListener(app.fetch, { overrideGlobalObjects: false });
+  let api: Promise<RequestListener> | undefined;
   return (request, response): void => {
     for (const [name, value] of Object.entries(HEADERS)) response.setHeader(name, value);
-    void listener(request, response);
+    if (!request.url?.startsWith("/api/")) return void listener(request, response);
+    // Most servers are only ever scraped, and never load connect-es's handlers.
+    api ??= import("./connect/api-route.js").then(({ createApiRoute }) => createApiRoute(backend, guard, logger));
+    api.then((route) => route(request, response)).catch((caught) => writeError(response, reported(caught, logger)));
   };
 }

@@ -18,10 +18,14 @@ export class SiteGuard {
   private readonly given: ReadonlySet<string>;
   private readonly own: ReadonlySet<string>;
 
-  /** `needsTls`: callers show tokens, and the user has not allowed plaintext. */
+  /**
+   * `origins`: the other sites whose pages may call the API. `needsTls`: callers show tokens, and the user has not
+   * allowed plaintext.
+   */
   constructor(
     boundHost: string,
     names: readonly string[],
+    private readonly origins: readonly string[],
     private readonly needsTls: boolean,
   ) {
     this.onLoopback = isLoopback(boundHost);
@@ -45,8 +49,12 @@ export class SiteGuard {
   checkEncrypted(origin: string | undefined): void {
     if (!this.needsTls || !origin?.startsWith("http://") || isLocalToBrowser(nameIn(origin))) return;
     throw new GantryError("PERMISSION_DENIED", `A page of ${quote(origin)} would send your token without TLS.`, {
-      hint: "Open the console with https://. If the network itself is encrypted, start the server with --allow-plaintext.",
+      hint: "Open the page with https://. If the network itself is encrypted, start the server with --allow-plaintext.",
     });
+  }
+
+  isListed(origin: string | undefined): origin is string {
+    return origin !== undefined && this.origins.includes(origin);
   }
 
   /** Browsers send an Origin with every POST, and other clients send none. */
@@ -55,7 +63,7 @@ export class SiteGuard {
     // A proxy may have replaced the Host. Another port of an allowed name is another site, so it has to be the usual one.
     if (this.given.has(nameIn(origin)) && new URL(origin).port === "") return;
     throw new GantryError("PERMISSION_DENIED", `A page of ${quote(origin)} may not call this server.`, {
-      hint: "Open the console at the server's own address. Behind a proxy, pass the Host header on.",
+      hint: "List the origin in --http-origins, or open the console at the server's own address. A proxy must pass the Host header on.",
     });
   }
 }

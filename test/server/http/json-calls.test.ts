@@ -1,7 +1,6 @@
 import { rm } from "node:fs/promises";
 import { type IncomingMessage, request } from "node:http";
 import { request as secureRequest } from "node:https";
-import { createInterface } from "node:readline";
 import { text } from "node:stream/consumers";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { type Server, startServer } from "../../../src/server/server.js";
@@ -39,22 +38,26 @@ async function post(...parameters: Parameters<typeof open>) {
   return { status: response.statusCode, ...JSON.parse(await text(response)) };
 }
 
-it("sends and reads in JSON, also the largest body", async () => {
+it("sends in JSON, also the largest body", async () => {
   const body = Buffer.alloc(4_000_000, 0xfe).toString("base64");
   const sent = await post("Producer/Send", { topic: "large", messages: [{ body }] });
   expect(sent).toMatchObject({ status: 200, results: [{ offset: "0" }] });
-  expect((await post("Consumer/Read", { topic: "large" })).messages[0].body === body).toBe(true);
+  const [stored] = await collect(clients.root.read({ topic: "large" }));
+  expect(Buffer.from(stored!.body).toString("base64") === body).toBe(true);
 });
 
 it.each([
   { what: "a byte order mark", body: "\uFEFF{}\r\n", status: 200 },
   { what: "no body", body: "", status: 200 },
   { what: "localhost", headers: { host: "localhost:1", origin: "http://localhost:1" }, status: 200 },
+  { what: "another charset's name", headers: { "content-type": "Application/JSON;charset=UTF8" }, status: 200 },
+  { what: "an unknown compression", headers: { "content-encoding": "br" }, status: 400, says: /compression "br"/ },
+  { what: "countless values", body: `[${"{},".repeat(1e6)}{}]`, status: 400, says: /JSON values/ },
   { what: "broken JSON", body: "{", status: 400, says: /not a ListGroupsRequest/ },
   { what: "an unknown field", body: { topik: "a" }, status: 400, says: /topik/ },
   { what: "a missing topic", body: { topic: "nope" }, status: 404, says: /does not exist/ },
   { what: "too large a body", body: "", headers: { "content-length": 7_000_000 }, status: 400, says: /body/ },
-  { what: "a form's type", headers: { "content-type": "text/plain" }, status: 400, says: /JSON/ },
+  { what: "a form's type", headers: { "content-type": "text/plain" }, status: 400, says: /text\/plain/ },
   { what: "another name", headers: { host: "shop.example" }, status: 403, says: /shop\.example/ },
   { what: "a name like loopback", headers: { host: "127.0.0.1.example" }, status: 403, says: /name/ },
   { what: "another port's page", headers: { origin: "http://127.0.0.1:1" }, status: 403, says: /may not call/ },
@@ -72,23 +75,23 @@ it("has no route to the calls between nodes", async () => {
   expect(response.status).toBe(404);
 });
 
-it("holds a principal to its rules, and ends its stream when its token is revoked", async () => {
-  const { id, token } = await clients.principal("reader", { right: "consume", topic: "orders" });
-  const headers = { authorization: `Bearer ${token}` };
-  expect(await post("Admin/DeleteTopic", { topic: "orders" }, headers)).toMatchObject({ status: 403 });
-  const response = await open("Consumer/Read", { topic: "orders", follow: true }, headers);
-  const lines = collect(createInterface(response));
-  await clients.root.access.revokeCredential(id);
-  expect(JSON.parse((await lines).at(-1)!).error.code).toBe("UNAUTHENTICATED");
+it("gives a failure both as Connect's error and as a plain object", async () => {
+  expect(await post("Admin/DescribeTopic", { topic: "nope" })).toMatchObject({
+    code: "not_found",
+    details: [{ type: "gantry.v1.Error" }],
+    error: { code: "TOPIC_NOT_FOUND", hint: expect.any(String), retryable: false, outcomeUnknown: false },
+  });
 });
 
-it("bounds its streams, answers other calls meanwhile, and frees those that are dropped", async () => {
-  const follow = () => open("Consumer/Read", { topic: "orders", follow: true });
-  const streams = await Promise.all(Array.from({ length: 65 }, follow));
-  expect(streams.filter(({ statusCode }) => statusCode === 429)).toHaveLength(1);
-  expect(await post("Admin/ListTopics", {})).toMatchObject({ status: 200 });
-  for (const stream of streams) stream.destroy();
-  await expect.poll(async () => (await follow()).destroy().statusCode).toBe(200);
+it("accepts an unknown field from a generated client, which may be newer", async () => {
+  expect(await post("Admin/ListGroups", { newer: 1 }, { "connect-protocol-version": "1" })).toEqual({ status: 200 });
+});
+
+it.each([
+  ["Consumer/Read", 400, /Connect client/],
+  ["Producer/SendStream", 404, /gRPC port/],
+])("says how to call %s instead", async (method, status, hint) => {
+  expect(await post(method, {})).toMatchObject({ status, error: { hint: expect.stringMatching(hint) } });
 });
 
 it("does not open beyond loopback without authentication", async () => {
