@@ -11,7 +11,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/access.proto.
  */
 export const file_gantry_v1_access: GenFile = /*@__PURE__*/
-  fileDesc("ChZnYW50cnkvdjEvYWNjZXNzLnByb3RvEglnYW50cnkudjEiVgoEUnVsZRIfCgVyaWdodBgBIAEoDjIQLmdhbnRyeS52MS5SaWdodBINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIPCgdjbHVzdGVyGAQgASgIIpMBCgpDcmVkZW50aWFsEgoKAmlkGAEgASgJEicKBGtpbmQYAiABKA4yGS5nYW50cnkudjEuQ3JlZGVudGlhbEtpbmQSEQoJcHJpbmNpcGFsGAMgASgJEhUKDWNyZWF0ZWRfYXRfbXMYBCABKAQSDAoEbm90ZRgFIAEoCRIYChBjZXJ0aWZpY2F0ZV9uYW1lGAYgASgJIj4KBVF1b3RhEhsKE21lc3NhZ2VzX3Blcl9zZWNvbmQYASABKAQSGAoQYnl0ZXNfcGVyX3NlY29uZBgCIAEoBCKGAQoJUHJpbmNpcGFsEgwKBG5hbWUYASABKAkSHgoFcnVsZXMYAiADKAsyDy5nYW50cnkudjEuUnVsZRIqCgtjcmVkZW50aWFscxgDIAMoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsEh8KBXF1b3RhGAQgASgLMhAuZ2FudHJ5LnYxLlF1b3RhIkYKFkNyZWF0ZVByaW5jaXBhbFJlcXVlc3QSDAoEbmFtZRgBIAEoCRIeCgVydWxlcxgCIAMoCzIPLmdhbnRyeS52MS5SdWxlIlMKF0NyZWF0ZVByaW5jaXBhbFJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwSDwoHY3JlYXRlZBgCIAEoCCI+ChVMaXN0UHJpbmNpcGFsc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkiWwoWTGlzdFByaW5jaXBhbHNSZXNwb25zZRIoCgpwcmluY2lwYWxzGAEgAygLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiKAoYRGVzY3JpYmVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkiRAoZRGVzY3JpYmVQcmluY2lwYWxSZXNwb25zZRInCglwcmluY2lwYWwYASABKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsItsBChZVcGRhdGVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkSHgoFZ3JhbnQYAiADKAsyDy5nYW50cnkudjEuUnVsZRIlCgZyZXZva2UYAyADKAsyDy5nYW50cnkudjEuUnVsZUIEkKokAxIgChNtZXNzYWdlc19wZXJfc2Vjb25kGAQgASgESACIAQESHQoQYnl0ZXNfcGVyX3NlY29uZBgFIAEoBEgBiAEBQhYKFF9tZXNzYWdlc19wZXJfc2Vjb25kQhMKEV9ieXRlc19wZXJfc2Vjb25kIkIKF1VwZGF0ZVByaW5jaXBhbFJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwiJgoWRGVsZXRlUHJpbmNpcGFsUmVxdWVzdBIMCgRuYW1lGAEgASgJIhkKF0RlbGV0ZVByaW5jaXBhbFJlc3BvbnNlIn0KF0NyZWF0ZUNyZWRlbnRpYWxSZXF1ZXN0EhEKCXByaW5jaXBhbBgBIAEoCRInCgRraW5kGAIgASgOMhkuZ2FudHJ5LnYxLkNyZWRlbnRpYWxLaW5kEgwKBG5vdGUYAyABKAkSGAoQY2VydGlmaWNhdGVfbmFtZRgEIAEoCSJVChhDcmVhdGVDcmVkZW50aWFsUmVzcG9uc2USKQoKY3JlZGVudGlhbBgBIAEoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsEg4KBnNlY3JldBgCIAEoCSIlChdSZXZva2VDcmVkZW50aWFsUmVxdWVzdBIKCgJpZBgBIAEoCSJFChhSZXZva2VDcmVkZW50aWFsUmVzcG9uc2USKQoKY3JlZGVudGlhbBgBIAEoCzIVLmdhbnRyeS52MS5DcmVkZW50aWFsIg8KDVdob0FtSVJlcXVlc3QiOQoOV2hvQW1JUmVzcG9uc2USJwoJcHJpbmNpcGFsGAEgASgLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbCplCgVSaWdodBIVChFSSUdIVF9VTlNQRUNJRklFRBAAEhEKDVJJR0hUX0lOU1BFQ1QQARIOCgpSSUdIVF9TRU5EEAISEQoNUklHSFRfQ09OU1VNRRADEg8KC1JJR0hUX0FETUlOEAQqjQEKDkNyZWRlbnRpYWxLaW5kEh8KG0NSRURFTlRJQUxfS0lORF9VTlNQRUNJRklFRBAAEhkKFUNSRURFTlRJQUxfS0lORF9UT0tFThABEh4KGkNSRURFTlRJQUxfS0lORF9BQ0NFU1NfS0VZEAISHwobQ1JFREVOVElBTF9LSU5EX0NFUlRJRklDQVRFEAMymQcKBkFjY2VzcxJ3Cg9DcmVhdGVQcmluY2lwYWwSIS5nYW50cnkudjEuQ3JlYXRlUHJpbmNpcGFsUmVxdWVzdBoiLmdhbnRyeS52MS5DcmVhdGVQcmluY2lwYWxSZXNwb25zZSIdgqokGQgFEAQYAiIRcHJpbmNpcGFscy5jcmVhdGUSYQoOTGlzdFByaW5jaXBhbHMSIC5nYW50cnkudjEuTGlzdFByaW5jaXBhbHNSZXF1ZXN0GiEuZ2FudHJ5LnYxLkxpc3RQcmluY2lwYWxzUmVzcG9uc2UiCoKqJAYIBRAEGAESagoRRGVzY3JpYmVQcmluY2lwYWwSIy5nYW50cnkudjEuRGVzY3JpYmVQcmluY2lwYWxSZXF1ZXN0GiQuZ2FudHJ5LnYxLkRlc2NyaWJlUHJpbmNpcGFsUmVzcG9uc2UiCoKqJAYIBRAEGAESdwoPVXBkYXRlUHJpbmNpcGFsEiEuZ2FudHJ5LnYxLlVwZGF0ZVByaW5jaXBhbFJlcXVlc3QaIi5nYW50cnkudjEuVXBkYXRlUHJpbmNpcGFsUmVzcG9uc2UiHYKqJBkIBRAEGAIiEXByaW5jaXBhbHMudXBkYXRlEncKD0RlbGV0ZVByaW5jaXBhbBIhLmdhbnRyeS52MS5EZWxldGVQcmluY2lwYWxSZXF1ZXN0GiIuZ2FudHJ5LnYxLkRlbGV0ZVByaW5jaXBhbFJlc3BvbnNlIh2CqiQZCAUQBBgDIhFwcmluY2lwYWxzLmRlbGV0ZRKEAQoQQ3JlYXRlQ3JlZGVudGlhbBIiLmdhbnRyeS52MS5DcmVhdGVDcmVkZW50aWFsUmVxdWVzdBojLmdhbnRyeS52MS5DcmVhdGVDcmVkZW50aWFsUmVzcG9uc2UiJ4KqJCMIBRAEGAMiG3ByaW5jaXBhbHMuY3JlYXRlQ3JlZGVudGlhbBKEAQoQUmV2b2tlQ3JlZGVudGlhbBIiLmdhbnRyeS52MS5SZXZva2VDcmVkZW50aWFsUmVxdWVzdBojLmdhbnRyeS52MS5SZXZva2VDcmVkZW50aWFsUmVzcG9uc2UiJ4KqJCMIBRAEGAMiG3ByaW5jaXBhbHMucmV2b2tlQ3JlZGVudGlhbBJHCgZXaG9BbUkSGC5nYW50cnkudjEuV2hvQW1JUmVxdWVzdBoZLmdhbnRyeS52MS5XaG9BbUlSZXNwb25zZSIIgqokBAgBGAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_options]);
+  fileDesc("ChZnYW50cnkvdjEvYWNjZXNzLnByb3RvEglnYW50cnkudjEiVgoEUnVsZRIfCgVyaWdodBgBIAEoDjIQLmdhbnRyeS52MS5SaWdodBINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIPCgdjbHVzdGVyGAQgASgIIqoBCgpDcmVkZW50aWFsEgoKAmlkGAEgASgJEicKBGtpbmQYAiABKA4yGS5nYW50cnkudjEuQ3JlZGVudGlhbEtpbmQSEQoJcHJpbmNpcGFsGAMgASgJEhUKDWNyZWF0ZWRfYXRfbXMYBCABKAQSDAoEbm90ZRgFIAEoCRIYChBjZXJ0aWZpY2F0ZV9uYW1lGAYgASgJEhUKDWV4cGlyZXNfYXRfbXMYByABKAQiPgoFUXVvdGESGwoTbWVzc2FnZXNfcGVyX3NlY29uZBgBIAEoBBIYChBieXRlc19wZXJfc2Vjb25kGAIgASgEIoYBCglQcmluY2lwYWwSDAoEbmFtZRgBIAEoCRIeCgVydWxlcxgCIAMoCzIPLmdhbnRyeS52MS5SdWxlEioKC2NyZWRlbnRpYWxzGAMgAygLMhUuZ2FudHJ5LnYxLkNyZWRlbnRpYWwSHwoFcXVvdGEYBCABKAsyEC5nYW50cnkudjEuUXVvdGEiRgoWQ3JlYXRlUHJpbmNpcGFsUmVxdWVzdBIMCgRuYW1lGAEgASgJEh4KBXJ1bGVzGAIgAygLMg8uZ2FudHJ5LnYxLlJ1bGUiUwoXQ3JlYXRlUHJpbmNpcGFsUmVzcG9uc2USJwoJcHJpbmNpcGFsGAEgASgLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbBIPCgdjcmVhdGVkGAIgASgIIj4KFUxpc3RQcmluY2lwYWxzUmVxdWVzdBIRCglwYWdlX3NpemUYASABKA0SEgoKcGFnZV90b2tlbhgCIAEoCSJbChZMaXN0UHJpbmNpcGFsc1Jlc3BvbnNlEigKCnByaW5jaXBhbHMYASADKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSIoChhEZXNjcmliZVByaW5jaXBhbFJlcXVlc3QSDAoEbmFtZRgBIAEoCSJEChlEZXNjcmliZVByaW5jaXBhbFJlc3BvbnNlEicKCXByaW5jaXBhbBgBIAEoCzIULmdhbnRyeS52MS5QcmluY2lwYWwi2wEKFlVwZGF0ZVByaW5jaXBhbFJlcXVlc3QSDAoEbmFtZRgBIAEoCRIeCgVncmFudBgCIAMoCzIPLmdhbnRyeS52MS5SdWxlEiUKBnJldm9rZRgDIAMoCzIPLmdhbnRyeS52MS5SdWxlQgSQqiQDEiAKE21lc3NhZ2VzX3Blcl9zZWNvbmQYBCABKARIAIgBARIdChBieXRlc19wZXJfc2Vjb25kGAUgASgESAGIAQFCFgoUX21lc3NhZ2VzX3Blcl9zZWNvbmRCEwoRX2J5dGVzX3Blcl9zZWNvbmQiQgoXVXBkYXRlUHJpbmNpcGFsUmVzcG9uc2USJwoJcHJpbmNpcGFsGAEgASgLMhQuZ2FudHJ5LnYxLlByaW5jaXBhbCImChZEZWxldGVQcmluY2lwYWxSZXF1ZXN0EgwKBG5hbWUYASABKAkiGQoXRGVsZXRlUHJpbmNpcGFsUmVzcG9uc2UilAEKF0NyZWF0ZUNyZWRlbnRpYWxSZXF1ZXN0EhEKCXByaW5jaXBhbBgBIAEoCRInCgRraW5kGAIgASgOMhkuZ2FudHJ5LnYxLkNyZWRlbnRpYWxLaW5kEgwKBG5vdGUYAyABKAkSGAoQY2VydGlmaWNhdGVfbmFtZRgEIAEoCRIVCg1leHBpcmVzX2luX21zGAUgASgEIlUKGENyZWF0ZUNyZWRlbnRpYWxSZXNwb25zZRIpCgpjcmVkZW50aWFsGAEgASgLMhUuZ2FudHJ5LnYxLkNyZWRlbnRpYWwSDgoGc2VjcmV0GAIgASgJIiUKF1Jldm9rZUNyZWRlbnRpYWxSZXF1ZXN0EgoKAmlkGAEgASgJIkUKGFJldm9rZUNyZWRlbnRpYWxSZXNwb25zZRIpCgpjcmVkZW50aWFsGAEgASgLMhUuZ2FudHJ5LnYxLkNyZWRlbnRpYWwiDwoNV2hvQW1JUmVxdWVzdCI5Cg5XaG9BbUlSZXNwb25zZRInCglwcmluY2lwYWwYASABKAsyFC5nYW50cnkudjEuUHJpbmNpcGFsIjAKG0xpc3RVbnNlY3VyZWRDYWxsZXJzUmVxdWVzdBIRCgl3aXRoaW5fbXMYASABKAQiwgEKHExpc3RVbnNlY3VyZWRDYWxsZXJzUmVzcG9uc2USKwoHY2FsbGVycxgBIAMoCzIaLmdhbnRyeS52MS5VbnNlY3VyZWRDYWxsZXISIwoDdGxzGAIgASgOMhYuZ2FudHJ5LnYxLlJlcXVpcmVtZW50EioKCmNyZWRlbnRpYWwYAyABKA4yFi5nYW50cnkudjEuUmVxdWlyZW1lbnQSEAoIc2luY2VfbXMYBCABKAQSEgoKb3ZlcmZsb3dlZBgFIAEoCCJmCg9VbnNlY3VyZWRDYWxsZXISDAoEaG9zdBgBIAEoCRIRCglsYWNrc190bHMYAiABKAgSCwoDdmlhGAMgASgJEgwKBG9wZW4YBCABKA0SFwoPbGFzdF9zZWVuX2F0X21zGAUgASgEKmUKBVJpZ2h0EhUKEVJJR0hUX1VOU1BFQ0lGSUVEEAASEQoNUklHSFRfSU5TUEVDVBABEg4KClJJR0hUX1NFTkQQAhIRCg1SSUdIVF9DT05TVU1FEAMSDwoLUklHSFRfQURNSU4QBCqNAQoOQ3JlZGVudGlhbEtpbmQSHwobQ1JFREVOVElBTF9LSU5EX1VOU1BFQ0lGSUVEEAASGQoVQ1JFREVOVElBTF9LSU5EX1RPS0VOEAESHgoaQ1JFREVOVElBTF9LSU5EX0FDQ0VTU19LRVkQAhIfChtDUkVERU5USUFMX0tJTkRfQ0VSVElGSUNBVEUQAypzCgtSZXF1aXJlbWVudBIbChdSRVFVSVJFTUVOVF9VTlNQRUNJRklFRBAAEhMKD1JFUVVJUkVNRU5UX09GRhABEhgKFFJFUVVJUkVNRU5UX09QVElPTkFMEAISGAoUUkVRVUlSRU1FTlRfUkVRVUlSRUQQAzKOCAoGQWNjZXNzEncKD0NyZWF0ZVByaW5jaXBhbBIhLmdhbnRyeS52MS5DcmVhdGVQcmluY2lwYWxSZXF1ZXN0GiIuZ2FudHJ5LnYxLkNyZWF0ZVByaW5jaXBhbFJlc3BvbnNlIh2CqiQZCAUQBBgCIhFwcmluY2lwYWxzLmNyZWF0ZRJhCg5MaXN0UHJpbmNpcGFscxIgLmdhbnRyeS52MS5MaXN0UHJpbmNpcGFsc1JlcXVlc3QaIS5nYW50cnkudjEuTGlzdFByaW5jaXBhbHNSZXNwb25zZSIKgqokBggFEAQYARJqChFEZXNjcmliZVByaW5jaXBhbBIjLmdhbnRyeS52MS5EZXNjcmliZVByaW5jaXBhbFJlcXVlc3QaJC5nYW50cnkudjEuRGVzY3JpYmVQcmluY2lwYWxSZXNwb25zZSIKgqokBggFEAQYARJ3Cg9VcGRhdGVQcmluY2lwYWwSIS5nYW50cnkudjEuVXBkYXRlUHJpbmNpcGFsUmVxdWVzdBoiLmdhbnRyeS52MS5VcGRhdGVQcmluY2lwYWxSZXNwb25zZSIdgqokGQgFEAQYAiIRcHJpbmNpcGFscy51cGRhdGUSdwoPRGVsZXRlUHJpbmNpcGFsEiEuZ2FudHJ5LnYxLkRlbGV0ZVByaW5jaXBhbFJlcXVlc3QaIi5nYW50cnkudjEuRGVsZXRlUHJpbmNpcGFsUmVzcG9uc2UiHYKqJBkIBRAEGAMiEXByaW5jaXBhbHMuZGVsZXRlEoQBChBDcmVhdGVDcmVkZW50aWFsEiIuZ2FudHJ5LnYxLkNyZWF0ZUNyZWRlbnRpYWxSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNyZWF0ZUNyZWRlbnRpYWxSZXNwb25zZSIngqokIwgFEAQYAyIbcHJpbmNpcGFscy5jcmVhdGVDcmVkZW50aWFsEoQBChBSZXZva2VDcmVkZW50aWFsEiIuZ2FudHJ5LnYxLlJldm9rZUNyZWRlbnRpYWxSZXF1ZXN0GiMuZ2FudHJ5LnYxLlJldm9rZUNyZWRlbnRpYWxSZXNwb25zZSIngqokIwgFEAQYAyIbcHJpbmNpcGFscy5yZXZva2VDcmVkZW50aWFsEkcKBldob0FtSRIYLmdhbnRyeS52MS5XaG9BbUlSZXF1ZXN0GhkuZ2FudHJ5LnYxLldob0FtSVJlc3BvbnNlIgiCqiQECAEYARJzChRMaXN0VW5zZWN1cmVkQ2FsbGVycxImLmdhbnRyeS52MS5MaXN0VW5zZWN1cmVkQ2FsbGVyc1JlcXVlc3QaJy5nYW50cnkudjEuTGlzdFVuc2VjdXJlZENhbGxlcnNSZXNwb25zZSIKgqokBggCEAQYAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_options]);
 
 /**
  * Grants one right. It has either a topic or `cluster`.
@@ -92,6 +92,13 @@ export type Credential = Message<"gantry.v1.Credential"> & {
    * @generated from field: string certificate_name = 6;
    */
   certificateName: string;
+
+  /**
+   * From this time on it is refused, and its open streams end. 0 means never.
+   *
+   * @generated from field: uint64 expires_at_ms = 7;
+   */
+  expiresAtMs: bigint;
 };
 
 /**
@@ -396,6 +403,13 @@ export type CreateCredentialRequest = Message<"gantry.v1.CreateCredentialRequest
    * @generated from field: string certificate_name = 4;
    */
   certificateName: string;
+
+  /**
+   * How long it lasts, by the server's clock. 0 means for ever. Release 0.1.0 ignores it: see the response's expires_at_ms.
+   *
+   * @generated from field: uint64 expires_in_ms = 5;
+   */
+  expiresInMs: bigint;
 };
 
 /**
@@ -496,6 +510,115 @@ export const WhoAmIResponseSchema: GenMessage<WhoAmIResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_access, 19);
 
 /**
+ * @generated from message gantry.v1.ListUnsecuredCallersRequest
+ */
+export type ListUnsecuredCallersRequest = Message<"gantry.v1.ListUnsecuredCallersRequest"> & {
+  /**
+   * Leaves out callers that have nothing open and were last seen longer ago than this. 0 leaves out none.
+   *
+   * @generated from field: uint64 within_ms = 1;
+   */
+  withinMs: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.ListUnsecuredCallersRequest.
+ * Use `create(ListUnsecuredCallersRequestSchema)` to create a new message.
+ */
+export const ListUnsecuredCallersRequestSchema: GenMessage<ListUnsecuredCallersRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_access, 20);
+
+/**
+ * @generated from message gantry.v1.ListUnsecuredCallersResponse
+ */
+export type ListUnsecuredCallersResponse = Message<"gantry.v1.ListUnsecuredCallersResponse"> & {
+  /**
+   * The most recent first. At most 1,000.
+   *
+   * @generated from field: repeated gantry.v1.UnsecuredCaller callers = 1;
+   */
+  callers: UnsecuredCaller[];
+
+  /**
+   * Callers are listed only for what is optional.
+   *
+   * @generated from field: gantry.v1.Requirement tls = 2;
+   */
+  tls: Requirement;
+
+  /**
+   * @generated from field: gantry.v1.Requirement credential = 3;
+   */
+  credential: Requirement;
+
+  /**
+   * When the node started. It knows of no earlier caller.
+   *
+   * @generated from field: uint64 since_ms = 4;
+   */
+  sinceMs: bigint;
+
+  /**
+   * It has forgotten some callers, because there were too many.
+   *
+   * @generated from field: bool overflowed = 5;
+   */
+  overflowed: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.ListUnsecuredCallersResponse.
+ * Use `create(ListUnsecuredCallersResponseSchema)` to create a new message.
+ */
+export const ListUnsecuredCallersResponseSchema: GenMessage<ListUnsecuredCallersResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_access, 21);
+
+/**
+ * @generated from message gantry.v1.UnsecuredCaller
+ */
+export type UnsecuredCaller = Message<"gantry.v1.UnsecuredCaller"> & {
+  /**
+   * Its IP address.
+   *
+   * @generated from field: string host = 1;
+   */
+  host: string;
+
+  /**
+   * Otherwise it lacks a credential. A caller that lacks both is listed twice.
+   *
+   * @generated from field: bool lacks_tls = 2;
+   */
+  lacksTls: boolean;
+
+  /**
+   * Without TLS, the port, as in "port 7440". Without a credential, the caller: client, node or rocketmq.
+   *
+   * @generated from field: string via = 3;
+   */
+  via: string;
+
+  /**
+   * Its connections (without TLS) or streams (without a credential) that are open now.
+   *
+   * @generated from field: uint32 open = 4;
+   */
+  open: number;
+
+  /**
+   * @generated from field: uint64 last_seen_at_ms = 5;
+   */
+  lastSeenAtMs: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.UnsecuredCaller.
+ * Use `create(UnsecuredCallerSchema)` to create a new message.
+ */
+export const UnsecuredCallerSchema: GenMessage<UnsecuredCaller> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_access, 22);
+
+/**
  * @generated from enum gantry.v1.Right
  */
 export enum Right {
@@ -573,7 +696,39 @@ export const CredentialKindSchema: GenEnum<CredentialKind> = /*@__PURE__*/
   enumDesc(file_gantry_v1_access, 1);
 
 /**
- * Manages principals, their rules and their credentials. Every call but WhoAmI needs a server with authentication on.
+ * @generated from enum gantry.v1.Requirement
+ */
+export enum Requirement {
+  /**
+   * @generated from enum value: REQUIREMENT_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * @generated from enum value: REQUIREMENT_OFF = 1;
+   */
+  OFF = 1,
+
+  /**
+   * @generated from enum value: REQUIREMENT_OPTIONAL = 2;
+   */
+  OPTIONAL = 2,
+
+  /**
+   * @generated from enum value: REQUIREMENT_REQUIRED = 3;
+   */
+  REQUIRED = 3,
+}
+
+/**
+ * Describes the enum gantry.v1.Requirement.
+ */
+export const RequirementSchema: GenEnum<Requirement> = /*@__PURE__*/
+  enumDesc(file_gantry_v1_access, 2);
+
+/**
+ * Manages principals, their rules and their credentials. The calls on those need a server with
+ * authentication on.
  *
  * @generated from service gantry.v1.Access
  */
@@ -651,6 +806,16 @@ export const Access: GenService<{
     methodKind: "unary";
     input: typeof WhoAmIRequestSchema;
     output: typeof WhoAmIResponseSchema;
+  },
+  /**
+   * While TLS or authentication is being rolled out: who has come to this node without it. Ask each node.
+   *
+   * @generated from rpc gantry.v1.Access.ListUnsecuredCallers
+   */
+  listUnsecuredCallers: {
+    methodKind: "unary";
+    input: typeof ListUnsecuredCallersRequestSchema;
+    output: typeof ListUnsecuredCallersResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_gantry_v1_access, 0);

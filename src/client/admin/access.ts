@@ -1,9 +1,11 @@
+import { GantryError } from "../../common/model/errors.js";
 import * as wire from "../../../gen/gantry/v1/access_pb.js";
 import { idOfToken } from "../../common/model/access/tokens.js";
 import { pages } from "./admin.js";
 import {
   checkFields,
   flag,
+  integer,
   named,
   oneOf,
   type FieldRule,
@@ -22,7 +24,8 @@ const RIGHTS: readonly sdk.Right[] = ["inspect", "send", "consume", "admin"];
 const KINDS: readonly sdk.Credential["kind"][] = ["token", "access-key", "certificate"];
 const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
 const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
-const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text };
+const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text, expiresInMs: integer(1, Number.MAX_SAFE_INTEGER) };
+const REQUIREMENTS = ["off", "optional", "required"] as const;
 
 const ruleList: FieldRule = (value: unknown, field: string): void => {
   if (!Array.isArray(value)) throw wrongType(field, "an array of rules", value);
@@ -43,8 +46,8 @@ function ruleFromProto({ right, topic, group, cluster }: wire.Rule): sdk.Rule {
 }
 
 function credentialFromProto(credential: wire.Credential): sdk.Credential {
-  const { id, kind, principal, createdAtMs, note, certificateName } = credential;
-  const optional = { ...(note && { note }), ...(certificateName && { certificateName }) };
+  const { id, kind, principal, createdAtMs, expiresAtMs, note, certificateName } = credential;
+  const optional = { ...(note && { note }), ...(certificateName && { certificateName }), ...(expiresAtMs > 0n && { expiresAt: new Date(Number(expiresAtMs)) }) };
   return { id, kind: KINDS[kind - 1]!, principal, createdAt: new Date(Number(createdAtMs)), ...optional };
 }
 
@@ -143,6 +146,22 @@ export class GantryAccess implements sdk.Access {
     return credentialFromProto(credential!);
   }
 
+  async listUnsecuredCallers(query: { withinMs?: number } = {}, options?: sdk.CallOptions): Promise<sdk.UnsecuredReport> {
+    checkFields("the query", query, { withinMs: uint64 });
+    const request = { withinMs: BigInt(query.withinMs ?? 0) };
+    const report = await this.connection.call(method.listUnsecuredCallers, request, options);
+    return {
+      tls: REQUIREMENTS[report.tls - 1]!,
+      credential: REQUIREMENTS[report.credential - 1]!,
+      callers: report.callers.map(({ host, lacksTls, via, open, lastSeenAtMs }) => ({
+        ...{ host, lacks: lacksTls ? "tls" : "credential", via, open },
+        lastSeenAt: new Date(Number(lastSeenAtMs)),
+      })),
+      since: new Date(Number(report.sinceMs)),
+      overflowed: report.overflowed,
+    };
+  }
+
   async whoAmI(options?: sdk.CallOptions): Promise<{ name: string; rules: sdk.Rule[] }> {
     const { principal } = await this.connection.call(method.whoAmI, {}, options);
     const { name, rules } = principalFromProto(principal!);
@@ -154,7 +173,15 @@ export class GantryAccess implements sdk.Access {
     settings: sdk.CredentialSettings,
     options: sdk.CallOptions | undefined,
   ): Promise<[sdk.Credential, string]> {
-    const created = await this.connection.call(method.createCredential, { ...settings, kind }, options);
+    const expiresInMs = BigInt(settings.expiresInMs ?? 0);
+    const created = await this.connection.call(method.createCredential, { ...settings, kind, expiresInMs }, options);
+    // A server of release 0.1.0 ignores the expiry. Adding a certificate's name again gives the credential that it has.
+    if (expiresInMs > 0n && created.credential!.expiresAtMs === 0n) {
+      if (created.secret !== "") await this.revokeCredential(created.credential!.id, options);
+      throw new GantryError("FORMAT_UNSUPPORTED", "The server did not give the credential an expiry.", {
+        hint: "Upgrade every node. If this certificate name was added before, revoke that first.",
+      });
+    }
     return [credentialFromProto(created.credential!), created.secret];
   }
 }

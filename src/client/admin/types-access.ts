@@ -32,6 +32,8 @@ export interface Credential {
   kind: "token" | "access-key" | "certificate";
   principal: string;
   createdAt: Date;
+  /** From then on it is refused. Absent if it never expires. */
+  expiresAt?: Date;
   note?: string;
   /** For a certificate: the name that it must have. */
   certificateName?: string;
@@ -57,9 +59,24 @@ export interface CredentialSettings {
   principal: string;
   /** What it is for. */
   note?: string;
+  /** How long it lasts. Then its calls are refused and its streams end. Default: for ever. */
+  expiresInMs?: number;
 }
 
-/** Manages principals, their rules and their credentials. All but `whoAmI` need admin on the cluster. */
+/** Who has come to one node without TLS or a credential, while those are being rolled out. */
+export interface UnsecuredReport {
+  /** Callers are listed only for what is "optional". */
+  tls: "off" | "optional" | "required";
+  credential: "off" | "optional" | "required";
+  /** The most recent first. `open` counts connections without TLS, or streams without a credential. */
+  callers: { host: string; lacks: "tls" | "credential"; via: string; open: number; lastSeenAt: Date }[];
+  /** When the node started. */
+  since: Date;
+  /** It has forgotten some callers, because there were too many. */
+  overflowed: boolean;
+}
+
+/** Manages principals, their rules and their credentials. That needs admin on the cluster. */
 export interface Access {
   /** Succeeds if the principal exists with the same rules. */
   createPrincipal(principal: { name: string; rules?: Rule[] }, options?: CallOptions): Promise<Principal>;
@@ -83,6 +100,8 @@ export interface Access {
   ): Promise<Credential>;
   /** Revokes a credential of any kind, and ends the streams that were opened with it. */
   revokeCredential(id: string, options?: CallOptions): Promise<Credential>;
+  /** Asks one node, so connect to each with `direct: false`. `withinMs` leaves out callers that have been gone for longer. */
+  listUnsecuredCallers(query?: { withinMs?: number }, options?: CallOptions): Promise<UnsecuredReport>;
   /** The name and rules that this client's own credential gives it. */
   whoAmI(options?: CallOptions): Promise<{ name: string; rules: Rule[] }>;
 }

@@ -171,6 +171,21 @@ export const SETTINGS = {
   },
   /** Rejects clients that show no certificate signed by `tlsCa`. Default false. */
   tlsRequireClientCert: { type: types.SWITCH, takenBy: SERVERS, help: "reject clients without a certificate" },
+  /** A step of turning TLS on in a running cluster. Ports take plaintext too. With "accept", nodes are dialled without TLS. */
+  tlsRollout: {
+    type: types.oneOf("accept|present", ["accept", "present"]),
+    takenBy: SERVERS,
+    help: "while TLS is being turned on: take plaintext too; accept also dials in plaintext",
+  },
+  /**
+   * A step of turning authentication on in a running cluster. Callers without a credential may do all but manage
+   * principals. With "accept" this node presents no key to others, and with "clients" it requires theirs.
+   */
+  authRollout: {
+    type: types.oneOf("accept|present|clients", ["accept", "present", "clients"]),
+    takenBy: SERVERS,
+    help: "while authentication is being turned on: admit callers without a credential too",
+  },
   /** Allows an address that others can reach although authentication is off. Default false. */
   insecure: {
     type: types.SWITCH,

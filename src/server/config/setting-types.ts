@@ -54,8 +54,8 @@ export function listOf<Item>(
 export function oneOf<const Choice extends string>(
   placeholder: string,
   choices: readonly Choice[],
-): SettingType<Choice> {
-  return { placeholder, parse: (text) => parseChoice(text, choices) };
+): OptionType<Choice> {
+  return { placeholder, parse: (text) => parseChoice(text, choices), rule: check.oneOf(...choices) };
 }
 
 export function integer(min: number, max: number): OptionType<number> {

@@ -1,6 +1,6 @@
 /** Runs before every gRPC handler: identifies the caller, and ends their streams if they are revoked. */
 import type { DescMethod } from "@bufbuild/protobuf";
-import { type AccessRules, bearerToken, CLUSTER_KEY_NAME, type Principal } from "../api/access/access.js";
+import { type AccessRules, ANONYMOUS, bearerToken, CLUSTER_KEY_NAME, type Principal } from "../api/access/access.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
@@ -21,7 +21,7 @@ function tokenOf({ metadata }: CallInfo): string | undefined {
 }
 
 function needsClusterKey(reason: string): GantryError {
-  return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file." });
+  return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file. To add one to a running cluster, see --auth-rollout." });
 }
 
 /** The other node may pass this error on to its own clients, which are not at fault. */
@@ -43,11 +43,8 @@ export class Gate {
 
   readonly identify: (call: CallInfo) => Principal = (call: CallInfo): Principal => {
     if (!this.access.enforced) return this.access.identify({});
-    const token = tokenOf(call);
-    const principal =
-      this.principals.get(call) ??
-      this.access.identify(token === undefined ? { certificate: call.getAuthContext().sslPeerCertificate } : { token });
-    this.principals.set(call, principal);
+    const principal = this.principalOf(call);
+    if (principal === ANONYMOUS) this.access.unsecured?.note(call.getPeer(), "credential", "client");
     return principal;
   };
 
@@ -73,6 +70,15 @@ export class Gate {
     });
   }
 
+  private principalOf(call: CallInfo): Principal {
+    const token = tokenOf(call);
+    const principal =
+      this.principals.get(call) ??
+      this.access.identify(token === undefined ? { certificate: call.getAuthContext().sslPeerCertificate } : { token });
+    this.principals.set(call, principal);
+    return principal;
+  }
+
   private guarded(path: string, forNodes: boolean, run: Handler): Handler {
     return (...parameters: never[]): unknown => {
       const call = parameters.at(-1)! as CallInfo;
@@ -81,6 +87,8 @@ export class Gate {
         // As at a shutdown, so that writes which have been taken are still answered.
         const end = (error: GantryError): void => (call.onShutdown ? call.onShutdown(error) : call.end(error));
         call.onClose(this.access.watch(principal, forNodes ? (): void => end(keyChanged()) : end));
+        if (principal === ANONYMOUS && this.access.enforced && this.access.unsecured)
+          call.onClose(this.access.unsecured.hold(call.getPeer(), "credential", forNodes ? "node" : "client"));
       }
       return run(...parameters);
     };
@@ -101,8 +109,12 @@ export class Gate {
       if (tokenOf(call) === undefined) return this.identify(call);
       throw needsClusterKey("The calling node has a cluster key, and the node that it called has none.");
     }
+    if (this.access.admitsAnonymous === "anyone" && tokenOf(call) === undefined) {
+      this.access.unsecured?.note(call.getPeer(), "credential", "node");
+      return ANONYMOUS;
+    }
     try {
-      const principal = this.identify(call);
+      const principal = this.principalOf(call);
       if (principal.name === CLUSTER_KEY_NAME) return principal;
     } catch {
       // That error's hint is for clients, so a node gets the error below.

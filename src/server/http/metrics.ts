@@ -7,10 +7,16 @@ import type { NameServer } from "../../cluster/nameserver/name-server.js";
 import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { GroupMeasures, TopicMeasures } from "../../engine/shard/queries/measures.js";
 import type { ShardEngine } from "../../engine/shard/shard-engine.js";
+import { expiring } from "../api/access/credentials.js";
+import type { UnsecuredCallers } from "../api/access/unsecured-callers.js";
 import { Exposition, type Labels } from "./exposition.js";
 
+/** Only the credentials that expire first get a series. */
+const EXPIRING_MAX = 1000;
+
 export interface MetricsSource {
-  readonly directory: Pick<NameServer, "brokers" | "shards">;
+  readonly directory: Pick<NameServer, "brokers" | "shards" | "principals">;
+  readonly unsecured?: UnsecuredCallers;
   readonly broker: Pick<Broker, "budget" | "engines" | "reports"> | undefined;
   readonly syncs: Histogram;
   readonly eventLoopDelays: Histogram;
@@ -118,6 +124,20 @@ function addCluster(page: Exposition, { directory }: MetricsSource): void {
   }
 }
 
+function addAccess(page: Exposition, { directory, unsecured }: MetricsSource): void {
+  const upcoming = expiring(directory.principals.records).filter(({ expiresAtMs }) => expiresAtMs > Date.now());
+  for (const { principal, id, expiresAtMs } of upcoming.slice(0, EXPIRING_MAX)) {
+    const at = { principal, credential: id };
+    page.gauge("gantry_credential_expiry_timestamp_seconds", "When it expires.", at, Number(expiresAtMs) / 1000);
+  }
+  for (const lacks of ["tls", "credential"] as const) {
+    const open = sum(unsecured?.list() ?? [], (caller) => (caller.lacks === lacks ? caller.open : 0));
+    page.gauge("gantry_unsecured_open", "Connections and streams that only a rollout admits.", { lacks }, open);
+    const total = unsecured?.totals[lacks] ?? 0;
+    page.counter("gantry_unsecured_total", "Rises whenever a rollout admits a caller.", { lacks }, total);
+  }
+}
+
 export async function renderMetrics(source: MetricsSource): Promise<string> {
   const { broker } = source;
   const page = new Exposition();
@@ -127,6 +147,7 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
   page.gauge("process_start_time_seconds", "When the process started.", {}, performance.timeOrigin / 1000);
   page.histogram("gantry_event_loop_delay_seconds", "How late a timer ran.", {}, source.eventLoopDelays);
   addCluster(page, source);
+  addAccess(page, source);
   if (!broker) return page.render();
 
   page.histogram("gantry_sync_duration_seconds", "Writes to the log, with their sync.", {}, source.syncs);

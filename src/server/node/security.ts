@@ -1,8 +1,12 @@
 /** The TLS files, cluster keys and access rules that all of a process's listeners and outgoing connections share. */
 import { existsSync } from "node:fs";
+import type { Socket } from "node:net";
 import { hostname } from "node:os";
+import { Requirement } from "../../../gen/gantry/v1/access_pb.js";
 import { type AccessRules, OPEN_ACCESS } from "../api/access/access.js";
 import { AccessControl } from "../api/access/access-control.js";
+import { UnsecuredCallers } from "../api/access/unsecured-callers.js";
+import { type Clock, systemClock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Principals } from "../../cluster/nameserver/metadata/principals.js";
@@ -17,8 +21,8 @@ import { clusterKeyFile, createClusterKey, parseClusterKeys } from "../data/clus
 import { nodeFiles, writeCertificate } from "../data/tls-directory.js";
 
 export type SecurityOptions = Options<
-  Extract<SettingName, `tls${string}`> | "clusterKey" | "insecure" | "allowPlaintext"
->;
+  Extract<SettingName, `tls${string}`> | "clusterKey" | "authRollout" | "insecure" | "allowPlaintext"
+> & { clock?: Clock };
 
 /** A certificate that the server makes for itself names the hosts in these settings. */
 export interface KeyOptions extends Options<"advertise" | "listen" | "httpHosts"> {
@@ -69,20 +73,37 @@ async function openClusterKeys(path: string, mayCreate: boolean, logger: Logger)
   return WatchedFiles.open([file], ([text]: string[]): string[] => parseClusterKeys(file, text!), logger);
 }
 
+function requirementOf(isOn: boolean, rollout: string | undefined): Requirement {
+  if (!isOn) return Requirement.OFF;
+  return rollout ? Requirement.OPTIONAL : Requirement.REQUIRED;
+}
+
 export class Security {
   readonly access: AccessRules;
   readonly allowPlaintext: boolean;
-  private readonly control: AccessControl = new AccessControl();
+  private readonly control: AccessControl;
   private readonly insecure: boolean;
 
   private constructor(
     /** Undefined without TLS. */
     readonly tls: ServerTls | undefined,
     private readonly keys: WatchedFiles<string[]> | undefined,
-    options: SecurityOptions,
+    private readonly options: SecurityOptions,
     private readonly logger: Logger,
   ) {
-    this.access = keys ? this.control : OPEN_ACCESS;
+    const { clock = systemClock, tlsRollout, authRollout } = options;
+    const requirements = { tls: requirementOf(!!tls, tlsRollout), credential: requirementOf(!!keys, authRollout) };
+    const unsecured = new UnsecuredCallers(requirements, clock, logger);
+    this.control = new AccessControl(clock, authRollout && (authRollout === "clients" ? "clients" : "anyone"), unsecured);
+    this.access = keys ? this.control : { ...OPEN_ACCESS, unsecured };
+    if (tlsRollout) {
+      tls?.admitPlaintext((socket: Socket): void => {
+        socket.once("close", unsecured.hold(`${socket.remoteAddress}:0`, "tls", `port ${socket.localPort}`));
+      });
+    }
+    if (tlsRollout) logger.warn({ tlsRollout }, "TLS is being rolled out: plaintext is still accepted");
+    if (authRollout)
+      logger.warn({ authRollout }, "Authentication is being rolled out: callers without a credential are still admitted");
     this.insecure = options.insecure ?? false;
     this.allowPlaintext = options.allowPlaintext ?? false;
     this.control.setClusterKeys(keys?.value ?? []);
@@ -90,8 +111,12 @@ export class Security {
   }
 
   static async open(options: SecurityOptions & KeyOptions, logger: Logger): Promise<Security> {
-    const { clusterKey, sharesKey = false } = options;
-    const tls = await openTls(options, logger);
+    const { clusterKey, tlsRollout, authRollout } = options;
+    // Every node of a running cluster must get the same key and authority, so none makes its own.
+    const sharesKey = options.sharesKey ?? (tlsRollout ?? authRollout) !== undefined;
+    if (authRollout && clusterKey === undefined) throw needs("--auth-rollout", "--cluster-key");
+    const tls = await openTls({ ...options, sharesKey }, logger);
+    if (tlsRollout && !tls) throw needs("--tls-rollout", "--tls-dir");
     try {
       const keys = clusterKey === undefined ? undefined : await openClusterKeys(clusterKey, !sharesKey, logger);
       return new Security(tls, keys, options, logger);
@@ -102,8 +127,8 @@ export class Security {
   }
 
   readonly credentials: PeerCredentials = () => ({
-    token: this.keys?.value[0],
-    tls: this.tls && { context: this.tls.context },
+    token: this.options.authRollout === "accept" ? undefined : this.keys?.value[0],
+    tls: this.tls && this.options.tlsRollout !== "accept" ? { context: this.tls.context } : undefined,
     allowPlaintext: this.allowPlaintext,
   });
 
@@ -120,13 +145,18 @@ export class Security {
   /** Call it before binding any address. `flag` is the setting that gave the address. */
   checkListener(flag: string, address: string): void {
     if (isLoopback(parseAddress(address).host)) return;
-    if (this.access.enforced) {
-      const remedy = "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR.";
-      checkCarriesSecrets(address, this, `${flag}: tokens and keys`, remedy);
-      if (!this.tls)
+    if (this.access.enforced && !this.access.admitsAnonymous) {
+      const tls = this.options.tlsRollout ? undefined : this.tls;
+      const remedy = "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR, and no --tls-rollout.";
+      checkCarriesSecrets(address, { tls, allowPlaintext: this.allowPlaintext }, `${flag}: tokens and keys`, remedy);
+      if (!tls)
         this.logger.warn({ address }, "TLS is off: credentials and messages cross the network in the clear");
     } else if (this.insecure) {
       this.logger.warn({ address }, "Authentication is off: whoever reaches this address may do everything");
+    } else if (this.access.admitsAnonymous) {
+      throw new GantryError("INVALID_ARGUMENT", `With --auth-rollout, ${flag} ${address} lets anyone on the network in.`, {
+        hint: "Keep --insecure until the rollout ends, or leave --auth-rollout out.",
+      });
     } else {
       throw new GantryError("INVALID_ARGUMENT", `${flag} ${address} would let anyone on the network in.`, {
         hint: "Turn authentication on with --cluster-key FILE and TLS with --tls-dir DIR, listen on 127.0.0.1, or accept the risk with --insecure.",

@@ -80,7 +80,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   if (local) site.onClose((): Promise<void> => local.leave());
   const metrics = (call: CallInfo): Promise<string> => {
     access.check(gate.identify(call), "inspect", {});
-    return site.monitor!.scrape({ directory, broker: local });
+    return site.monitor!.scrape({ directory, unsecured: access.unsecured, broker: local });
   };
   site.front?.serve({ services: gate.guard(services), metrics, screen: gate.identify }, readiness);
   site.onClose((): void => site.front?.withdraw());

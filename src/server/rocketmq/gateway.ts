@@ -1,6 +1,6 @@
 /** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
 import { Code, MessagingService, type Status } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { AccessRules } from "../api/access/access.js";
+import { type AccessRules, ANONYMOUS } from "../api/access/access.js";
 import type { Api } from "../api/api.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
@@ -43,7 +43,11 @@ const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message gr
 /** Serves until the function that it returns is called. */
 export function serveGateway(options: GatewayOptions): () => Promise<void> {
   const { listener, api, access, namespaces, tls, clock, logger } = options;
-  const callerOf = (call: CallInfo): GatewayCaller => identify(access, namespaces, call);
+  const callerOf = (call: CallInfo): GatewayCaller => {
+    const caller = identify(access, namespaces, call);
+    if (access.enforced && caller.principal === ANONYMOUS) access.unsecured?.note(caller.peer, "credential", "rocketmq");
+    return caller;
+  };
   let closed = false;
   const sessions = new Sessions(api.producer, clock);
   const producers = new ProducerCalls({

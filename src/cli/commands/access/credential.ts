@@ -1,16 +1,27 @@
 // The commands for the three kinds of credential.
 import { type Command, Option } from "commander";
-import type { Access, Credential, Rule } from "../../../client/index.js";
+import type { Access, Credential, CredentialSettings, Rule } from "../../../client/index.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { type ClientOptions, addClientOptions, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm } from "../../output/confirm.js";
-import { addExamples, addVerb, nonEmpty, yesOption } from "../../options.js";
+import { addExamples, addVerb, duration, nonEmpty, yesOption } from "../../options.js";
 import { type Cell, fields, note, printListing, printResult } from "../../output/output.js";
+import { registerUnsecured } from "./unsecured.js";
 
 type Kind = Credential["kind"];
 
 interface CreateOptions extends ClientOptions {
   note?: string;
+  /** In milliseconds. */
+  expiresIn?: number;
+}
+
+function settingsOf(principal: string, { note, expiresIn }: CreateOptions): CredentialSettings {
+  return { principal, note, expiresInMs: expiresIn };
+}
+
+function expiresOption(): Option {
+  return new Option("--expires-in <duration>", "refuse it after this long; default never").argParser(duration);
 }
 
 export const CREDENTIAL_HEADINGS: readonly string[] = [
@@ -18,21 +29,24 @@ export const CREDENTIAL_HEADINGS: readonly string[] = [
   "KIND",
   "PRINCIPAL",
   "CREATED",
+  "EXPIRES",
   "CERTIFICATE NAME",
   "NOTE",
 ];
 
-export function credentialRow({ id, kind, principal, createdAt, certificateName, note }: Credential): Cell[] {
-  return [id, kind, principal, createdAt.toISOString(), certificateName, note];
+export function credentialRow({ id, kind, principal, createdAt, expiresAt, certificateName, note }: Credential): Cell[] {
+  const expires = expiresAt && `${expiresAt.toISOString()}${expiresAt <= new Date() ? " (expired)" : ""}`;
+  return [id, kind, principal, createdAt.toISOString(), expires ?? "never", certificateName, note];
 }
 
 /** Stdout has the token alone, for `$(…)`. */
 async function printToken(options: ClientOptions, created: Credential & { token: string }): Promise<void> {
   await printResult(options, created, created.token);
   if (!options.json) note(`This is token ${created.id} of principal ${created.principal}. It is shown only once.`);
+  if (!options.json && created.expiresAt) note(`It expires at ${created.expiresAt.toISOString()}.`);
 }
 
-async function bootstrap(options: ClientOptions & { clusterKey: string; principal: string }): Promise<void> {
+async function bootstrap(options: CreateOptions & { clusterKey: string; principal: string }): Promise<void> {
   const { readClusterKey } = await import("../../../server/data/cluster-key.js");
   const name = options.principal;
   const rules: Rule[] = [{ right: "admin", cluster: true }];
@@ -47,7 +61,7 @@ async function bootstrap(options: ClientOptions & { clusterKey: string; principa
           hint: "Give the file that it was started with.",
         });
       });
-      return access.createToken({ principal: name, note: "bootstrap" });
+      return access.createToken(settingsOf(name, { ...options, note: "bootstrap" }));
     },
   );
   await printToken(options, created);
@@ -56,18 +70,18 @@ async function bootstrap(options: ClientOptions & { clusterKey: string; principa
 async function createToken(principal: string, options: CreateOptions): Promise<void> {
   await printToken(
     options,
-    await withClient(options, ({ access }) => access.createToken({ principal, note: options.note })),
+    await withClient(options, ({ access }) => access.createToken(settingsOf(principal, options))),
   );
 }
 
 async function createAccessKey(principal: string, options: CreateOptions): Promise<void> {
-  const created = await withClient(options, ({ access }) => access.createAccessKey({ principal, note: options.note }));
+  const created = await withClient(options, ({ access }) => access.createAccessKey(settingsOf(principal, options)));
   await printResult(options, created, fields({ "Access key": created.id, Secret: created.secret }));
   if (!options.json) note("The secret is shown only once.");
 }
 
 async function addCertificate(principal: string, certificateName: string, options: CreateOptions): Promise<void> {
-  const settings = { principal, certificateName, note: options.note };
+  const settings = { ...settingsOf(principal, options), certificateName };
   const added = await withClient(options, ({ access }) => access.addCertificate(settings));
   await printResult(
     options,
@@ -106,7 +120,7 @@ function addClientVerb(parent: Command, usage: string, description: string, exam
 
 function addKind(program: Command, kind: Kind, description: string, addCreate: (parent: Command) => Command): Command {
   const parent = addExamples(program.command(kind).alias(`${kind}s`).description(description), `gantry ${kind} list`);
-  addCreate(parent).option("--note <text>", "what it is for");
+  addCreate(parent).option("--note <text>", "what it is for").addOption(expiresOption());
   addClientVerb(parent, "list [principal]", "List them, without their secrets", "list")
     .alias("ls")
     .action((principal: string | undefined, options: ClientOptions) => list(kind, principal, options));
@@ -117,6 +131,7 @@ function addKind(program: Command, kind: Kind, description: string, addCreate: (
 }
 
 export function registerCredentials(program: Command): void {
+  registerUnsecured(program);
   const token = addKind(program, "token", "Make and revoke tokens", (parent) =>
     addClientVerb(parent, "create <principal>", "Make a token, and print it once", "create shop").action(createToken),
   );
@@ -127,6 +142,7 @@ export function registerCredentials(program: Command): void {
         .makeOptionMandatory(),
     )
     .option("--principal <name>", "who gets admin on the cluster; made if it is new", nonEmpty, "admin")
+    .addOption(expiresOption())
     .action(bootstrap);
   addKind(program, "access-key", "Make and revoke access keys, for RocketMQ's clients", (parent) =>
     addClientVerb(parent, "create <principal>", "Make an access key, and print its secret once", "create shop").action(

@@ -3,10 +3,12 @@ import type { PeerCertificate } from "node:tls";
 import type { CredentialRecord } from "../../../../gen/gantry/store/v1/principals_pb.js";
 import { CredentialKind, type Rule } from "../../../../gen/gantry/v1/access_pb.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
+import type { Clock, Timer } from "../../../common/util/clock.js";
 import { isName } from "../../../common/model/names.js";
 import type { Principals } from "../../../cluster/nameserver/metadata/principals.js";
 import {
   type AccessRules,
+  ANONYMOUS,
   CLUSTER_ADMIN,
   CLUSTER_KEY_NAME,
   type Permission,
@@ -15,12 +17,15 @@ import {
   type Right,
   type Credentials,
 } from "./access.js";
-import { CredentialIndex, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
+import { CredentialIndex, expiring, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
 import { grants } from "./rules.js";
 
 /** The caller may be a scraper, a generated client, the SDK or the command. */
 const TOKEN_HINT =
   'Send the header "Authorization: Bearer TOKEN". The SDK takes the option token, and gantry takes GANTRY_TOKEN or --token.';
+
+/** The wall clock may step, so a wait for an expiry is cut into parts. */
+const EXPIRY_WAIT_MS_MAX = 60_000;
 
 interface Watch {
   readonly principal: Principal;
@@ -52,6 +57,13 @@ export class AccessControl implements AccessRules {
   private keysSeen: number = 0;
   private principals: Pick<Principals, "records"> = { records: new Map() };
   private index: CredentialIndex | undefined;
+  private expiryTimer: Timer | undefined;
+
+  constructor(
+    private readonly clock: Clock,
+    readonly admitsAnonymous: AccessRules["admitsAnonymous"],
+    readonly unsecured: AccessRules["unsecured"],
+  ) {}
 
   setClusterKeys(keys: readonly string[]): void {
     const entryOf = (hash: Buffer): [string, Buffer] => [this.idOfClusterKey(hash) ?? `key-${++this.keysSeen}`, hash];
@@ -63,16 +75,26 @@ export class AccessControl implements AccessRules {
   follow(principals: Principals): () => void {
     this.principals = principals;
     this.review();
-    return principals.watch((): void => this.review());
+    const unwatch = principals.watch((): void => this.review());
+    return (): void => {
+      unwatch();
+      this.expiryTimer?.cancel();
+    };
   }
 
   identify({ token, certificate }: Credentials): Principal {
     if (token === undefined) {
-      if (certificate) return this.identifyCertificate(certificate);
-      throw unauthenticated("This server needs a token or a client certificate.", TOKEN_HINT);
+      try {
+        if (certificate) return this.identifyCertificate(certificate);
+        throw unauthenticated("This server needs a token or a client certificate.", TOKEN_HINT);
+      } catch (caught) {
+        // Nodes and clients may have shown a certificate since before it had to name a principal.
+        if (this.admitsAnonymous) return ANONYMOUS;
+        throw caught;
+      }
     }
     const record = this.credentials.ofToken(token);
-    if (record) return principalOf(record);
+    if (record) return principalOf(this.unexpired(record));
     const credential = this.idOfClusterKey(hashSecret(token));
     if (credential !== undefined) return { name: CLUSTER_KEY_NAME, credential };
     throw unauthenticated("The token is wrong, or has been revoked.");
@@ -81,14 +103,17 @@ export class AccessControl implements AccessRules {
   identifyAccessKey(id: string, isSignatureValid: (secret: string) => boolean): Principal {
     const record = this.credentials.byId.get(id);
     if (record?.credential!.kind === CredentialKind.ACCESS_KEY && isSignatureValid(record.secret))
-      return principalOf(record);
+      return principalOf(this.unexpired(record));
     throw unauthenticated("The access key or its secret is missing, wrong or revoked.");
   }
 
-  rulesOf({ name, credential = "" }: Principal): readonly Rule[] {
+  rulesOf(principal: Principal): readonly Rule[] {
+    if (principal === ANONYMOUS && this.admitsAnonymous) return [CLUSTER_ADMIN];
+    const { name, credential = "" } = principal;
     if (name === CLUSTER_KEY_NAME && this.clusterKeys.has(credential)) return [CLUSTER_ADMIN];
-    const isLive = this.credentials.byId.get(credential)?.credential!.principal === name;
-    if (isLive) return this.principals.records.get(name)?.rules ?? [];
+    const record = this.credentials.byId.get(credential);
+    if (record && this.unexpired(record).credential!.principal === name)
+      return this.principals.records.get(name)?.rules ?? [];
     throw unauthenticated(`The credential of principal ${quote(name)} has been revoked.`);
   }
 
@@ -112,6 +137,13 @@ export class AccessControl implements AccessRules {
     return (this.index ??= new CredentialIndex(this.principals.records.values()));
   }
 
+  private unexpired(record: CredentialRecord): CredentialRecord {
+    const { expiresAtMs, principal } = record.credential!;
+    if (expiresAtMs === 0n || this.clock.wallMs() < expiresAtMs) return record;
+    const time = new Date(Number(expiresAtMs)).toISOString();
+    throw unauthenticated(`The credential of principal ${quote(principal)} expired at ${time}.`);
+  }
+
   private idOfClusterKey(hash: Buffer): string | undefined {
     for (const [id, known] of this.clusterKeys) if (isSameHash(known, hash)) return id;
     return undefined;
@@ -121,7 +153,7 @@ export class AccessControl implements AccessRules {
     // A connection can outlive the certificate that opened it.
     if (Date.parse(certificate.valid_to) < Date.now()) throw unauthenticated("The client certificate has expired.");
     const names = namesOfCertificate(certificate);
-    const found = names.flatMap((name: string) => this.credentials.ofCertificateName(name)).map(principalOf);
+    const found = names.flatMap((name: string) => this.credentials.ofCertificateName(name)).map((record) => principalOf(this.unexpired(record)));
     if (found.length > 0 && found.every(({ name }: Principal): boolean => name === found[0]!.name)) return found[0]!;
     const subject = `The client certificate of ${quote(names.join(", "))}`;
     throw found.length === 0
@@ -131,7 +163,18 @@ export class AccessControl implements AccessRules {
 
   private review(): void {
     this.index = undefined;
+    this.reviewWatches();
+  }
+
+  /** Runs again when the next credential expires. */
+  private reviewWatches(): void {
+    const nowMs = this.clock.wallMs();
     for (const watch of [...this.watches]) this.reviewOne(watch);
+    const next = expiring(this.principals.records).find(({ expiresAtMs }) => expiresAtMs > nowMs);
+    this.expiryTimer?.cancel();
+    if (!next) return;
+    const waitMs = Math.min(Number(next.expiresAtMs) - nowMs, EXPIRY_WAIT_MS_MAX);
+    this.expiryTimer = this.clock.after(waitMs, (): void => this.reviewWatches());
   }
 
   private reviewOne(watch: Watch): void {

@@ -3,6 +3,7 @@ import { create } from "@bufbuild/protobuf";
 import { Right as Granted, type Rule, RuleSchema } from "../../../../gen/gantry/v1/access_pb.js";
 import type { GantryError } from "../../../common/model/errors.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
+import type { UnsecuredCallers } from "./unsecured-callers.js";
 
 /** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
@@ -11,6 +12,7 @@ export interface Principal {
   readonly credential?: string;
 }
 
+/** A caller without a credential, where that is allowed. A stored principal may have this name, so compare the object. */
 export const ANONYMOUS: Principal = { name: "anonymous" };
 
 /** The name of whoever presents the cluster key. No stored principal can have this name. */
@@ -40,18 +42,22 @@ export interface Credentials {
 export interface AccessRules {
   /** False on a server without authentication, where everybody is ANONYMOUS and may do everything. */
   readonly enforced: boolean;
+  /** Set while authentication is being rolled out: who may still come without a credential, as ANONYMOUS. */
+  readonly admitsAnonymous?: "anyone" | "clients" | undefined;
+  /** Who still comes without TLS or a credential. */
+  readonly unsecured?: UnsecuredCallers | undefined;
   /** Throws UNAUTHENTICATED to refuse. */
   identify(credentials: Credentials): Principal;
   /** The same for an access key. `isSignatureValid` checks the caller's signature, in constant time. */
   identifyAccessKey(id: string, isSignatureValid: (secret: string) => boolean): Principal;
-  /** Throws UNAUTHENTICATED if the credential has been revoked since. So do `check` and `allows`. */
+  /** Throws UNAUTHENTICATED if the credential has been revoked or has expired since. So do `check` and `allows`. */
   rulesOf(principal: Principal): readonly Rule[];
   /** Throws PERMISSION_DENIED to refuse. */
   check(principal: Principal, right: Right, resource: Resource): void;
   /** Whether `check` would pass. */
   allows(principal: Principal, right: Right, resource: Resource): boolean;
   /**
-   * Calls `lost` once, when the credential is revoked or the principal no longer has what it `needs`. Never calls it
+   * Calls `lost` once, when the credential is revoked or expires, or the principal no longer has what it `needs`. Never calls it
    * before it returns. Returns the function that ends the watch.
    */
   watch(principal: Principal, lost: (error: GantryError) => void, needs?: Permission): () => void;

@@ -7,7 +7,7 @@ import {
   CredentialRecordSchema,
   type PrincipalRecord,
 } from "../../../../gen/gantry/store/v1/principals_pb.js";
-import { type CreateCredentialRequest, CredentialKind } from "../../../../gen/gantry/v1/access_pb.js";
+import { type CreateCredentialRequest, type Credential, CredentialKind } from "../../../../gen/gantry/v1/access_pb.js";
 import { randomId } from "../../../common/model/ids.js";
 import { idOfToken } from "../../../common/model/access/tokens.js";
 
@@ -23,11 +23,13 @@ export function isSameHash(a: Uint8Array, b: Uint8Array): boolean {
 }
 
 export function newCredential(
-  { principal, kind, note, certificateName }: CreateCredentialRequest,
+  { principal, kind, note, certificateName, expiresInMs }: CreateCredentialRequest,
   nowMs: number,
 ): { record: CredentialRecord; secret: string } {
   const id = randomId();
-  const credential = { id, principal, kind, note, certificateName, createdAtMs: BigInt(Math.floor(nowMs)) };
+  const createdAtMs = BigInt(Math.floor(nowMs));
+  const expiresAtMs = expiresInMs && createdAtMs + expiresInMs;
+  const credential = { id, principal, kind, note, certificateName, createdAtMs, expiresAtMs };
   const record = create(CredentialRecordSchema, { credential });
   if (kind === CredentialKind.CERTIFICATE) return { record, secret: "" };
   const secret = randomBytes(SECRET_BYTES).toString("hex");
@@ -42,6 +44,13 @@ export function namesOfCertificate({ subject, subjectaltname = "" }: PeerCertifi
     .split(", ")
     .flatMap((entry) => /^(?:DNS|URI|email):([^"]+)$/.exec(entry)?.[1] ?? []);
   return [...new Set([...[subject?.CN ?? []].flat(), ...alternatives])];
+}
+
+/** The credentials that expire, or have expired. The earliest comes first. */
+export function expiring(principals: ReadonlyMap<string, PrincipalRecord>): Credential[] {
+  return [...principals.values()]
+    .flatMap(({ credentials }) => credentials.flatMap(({ credential }) => (credential!.expiresAtMs ? credential! : [])))
+    .sort((a: Credential, b: Credential): number => Number(a.expiresAtMs - b.expiresAtMs));
 }
 
 /** All principals' credentials, as of one moment. */

@@ -2,17 +2,17 @@
 import { createHash } from "node:crypto";
 import type { BatchSequence } from "../../../../gen/gantry/v1/producer_pb.js";
 import type { Caller } from "../../../common/model/access/caller.js";
-import type { AccessRules, Principal } from "./access.js";
+import { type AccessRules, ANONYMOUS, type Principal } from "./access.js";
 import { topicsWith } from "./rules.js";
 
 /** Empty without authentication. */
-export function ownerOf(access: AccessRules, { name }: Principal): string {
-  return access.enforced ? name : "";
+export function ownerOf(access: AccessRules, principal: Principal): string {
+  return access.enforced && principal !== ANONYMOUS ? principal.name : "";
 }
 
 /** Undefined without authentication. */
 export function callerOf(access: AccessRules, principal: Principal): Caller | undefined {
-  if (!access.enforced) return undefined;
+  if (ownerOf(access, principal) === "") return undefined;
   const rules = access.rulesOf(principal);
   return { name: principal.name, sendTopics: topicsWith(rules, "send"), adminTopics: topicsWith(rules, "admin") };
 }

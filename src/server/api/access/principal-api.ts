@@ -1,4 +1,4 @@
-import { create } from "@bufbuild/protobuf";
+import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import {
   type CredentialRecord,
   type PrincipalRecord,
@@ -13,6 +13,9 @@ import {
   type DeletePrincipalRequest,
   type DescribePrincipalRequest,
   type ListPrincipalsRequest,
+  type ListUnsecuredCallersRequest,
+  type ListUnsecuredCallersResponseSchema,
+  Requirement,
   type Principal as PrincipalInfo,
   PrincipalSchema,
   type Quota,
@@ -27,7 +30,7 @@ import { checkName } from "../../../common/model/names.js";
 import { idOfToken } from "../../../common/model/access/tokens.js";
 import type { PrincipalRecords } from "../../../cluster/nameserver/metadata/principals.js";
 import { invalidPageToken } from "../../../cluster/routing/merge-pages.js";
-import type { Principal } from "./access.js";
+import { ANONYMOUS, type Principal } from "./access.js";
 import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { CredentialIndex, newCredential } from "./credentials.js";
@@ -35,6 +38,7 @@ import { fillPage, namesFrom } from "../admin/listing.js";
 import { checkRules, describeRule, distinctRules, isSameRule } from "./rules.js";
 
 const TOKEN_PREFIX = "principal/";
+const LIFETIME_MS_MAX = 100 * 366 * 86_400_000;
 
 /** A record without its hashes and secrets. Clients get no other form. */
 function describe({ name, rules, credentials, quota }: PrincipalRecord): PrincipalInfo {
@@ -61,7 +65,8 @@ function changedQuota(known: Quota | undefined, request: UpdatePrincipalRequest)
   return messagesPerSecond || bytesPerSecond ? create(QuotaSchema, { messagesPerSecond, bytesPerSecond }) : undefined;
 }
 
-function checkCredential({ kind, note, certificateName }: CreateCredentialRequest): void {
+function checkCredential({ kind, note, certificateName, expiresInMs }: CreateCredentialRequest): void {
+  checkRange("expires_in_ms", expiresInMs, 0, LIFETIME_MS_MAX);
   checkEnum("kind", CredentialKindSchema, kind);
   if (kind === CredentialKind.UNSPECIFIED) throw invalidField("kind", "it is missing", "Ask for a token, for example.");
   checkKey("note", note);
@@ -76,10 +81,10 @@ export class PrincipalApi {
   constructor(private readonly context: ApiContext) {}
 
   async createPrincipal(
-    _: Principal,
+    caller: Principal,
     request: CreatePrincipalRequest,
   ): Promise<{ principal: PrincipalInfo; created: boolean }> {
-    this.requireAuthentication();
+    this.requireAuthentication(caller);
     const { name } = request;
     checkName("principal", name);
     const rules = checkRules("rules", request.rules);
@@ -96,8 +101,8 @@ export class PrincipalApi {
     });
   }
 
-  listPrincipals(_: Principal, request: ListPrincipalsRequest): { principals: PrincipalInfo[]; nextPageToken: string } {
-    this.requireAuthentication();
+  listPrincipals(caller: Principal, request: ListPrincipalsRequest): { principals: PrincipalInfo[]; nextPageToken: string } {
+    this.requireAuthentication(caller);
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
     const all = this.principalsFrom(token.slice(TOKEN_PREFIX.length));
@@ -110,13 +115,13 @@ export class PrincipalApi {
     return { principals: items, nextPageToken };
   }
 
-  describePrincipal(_: Principal, { name }: DescribePrincipalRequest): { principal: PrincipalInfo } {
-    this.requireAuthentication();
+  describePrincipal(caller: Principal, { name }: DescribePrincipalRequest): { principal: PrincipalInfo } {
+    this.requireAuthentication(caller);
     return { principal: describe(recordOf(this.context.directory.principals.records, name)) };
   }
 
-  async updatePrincipal(_: Principal, request: UpdatePrincipalRequest): Promise<{ principal: PrincipalInfo }> {
-    this.requireAuthentication();
+  async updatePrincipal(caller: Principal, request: UpdatePrincipalRequest): Promise<{ principal: PrincipalInfo }> {
+    this.requireAuthentication(caller);
     const [grant, revoke] = [checkRules("grant", request.grant), checkRules("revoke", request.revoke)];
     return this.context.directory.principals.change((records: PrincipalRecords) => {
       const known = recordOf(records, request.name);
@@ -133,18 +138,23 @@ export class PrincipalApi {
     });
   }
 
-  async deletePrincipal(_: Principal, { name }: DeletePrincipalRequest): Promise<Record<string, never>> {
-    this.requireAuthentication();
+  async deletePrincipal(caller: Principal, { name }: DeletePrincipalRequest): Promise<Record<string, never>> {
+    this.requireAuthentication(caller);
     return this.context.directory.principals.change((records) => ({ result: {}, remove: [recordOf(records, name)] }));
   }
 
   async createCredential(
-    _: Principal,
+    caller: Principal,
     request: CreateCredentialRequest,
   ): Promise<{ credential: Credential; secret: string }> {
     const { directory, clock } = this.context;
-    this.requireAuthentication();
+    this.requireAuthentication(caller);
     checkCredential(request);
+    if (request.expiresInMs > 0n && !directory.allowsFormat(2)) {
+      throw new GantryError("FORMAT_UNSUPPORTED", "A node of an earlier release would accept this credential for ever.", {
+        hint: "Upgrade every node first, or make one that does not expire.",
+      });
+    }
     const { record, secret } = newCredential(request, clock.wallMs());
     return directory.principals.change((records: PrincipalRecords) => {
       const known = recordOf(records, request.principal);
@@ -160,8 +170,8 @@ export class PrincipalApi {
     });
   }
 
-  async revokeCredential(_: Principal, request: RevokeCredentialRequest): Promise<{ credential: Credential }> {
-    this.requireAuthentication();
+  async revokeCredential(caller: Principal, request: RevokeCredentialRequest): Promise<{ credential: Credential }> {
+    this.requireAuthentication(caller);
     const id = idOfToken(request.id) ?? request.id.toLowerCase();
     return this.context.directory.principals.change((records: PrincipalRecords) => {
       const credential = new CredentialIndex(records.values()).byId.get(id)?.credential;
@@ -183,9 +193,34 @@ export class PrincipalApi {
     };
   }
 
+  listUnsecuredCallers(
+    _: Principal,
+    { withinMs }: ListUnsecuredCallersRequest,
+  ): MessageInitShape<typeof ListUnsecuredCallersResponseSchema> {
+    const { clock } = this.context;
+    const { unsecured } = this.context.access;
+    const fromMs = withinMs > 0n ? clock.wallMs() - Number(withinMs) : 0;
+    const callers = (unsecured?.list() ?? [])
+      .filter(({ open, lastSeenAtMs }) => open > 0 || lastSeenAtMs >= fromMs)
+      .map(({ host, lacks, via, open, lastSeenAtMs }) => ({
+        ...{ host, via, open },
+        lacksTls: lacks === "tls",
+        lastSeenAtMs: BigInt(Math.floor(lastSeenAtMs)),
+      }));
+    const { tls = Requirement.OFF, credential = Requirement.OFF } = unsecured?.requirements ?? {};
+    const sinceMs = BigInt(Math.floor(unsecured?.sinceMs ?? 0));
+    return { callers, tls, credential, sinceMs, overflowed: unsecured?.hasOverflowed };
+  }
+
   /** A server without a cluster key keeps no principals, because anyone could register as a broker and get them. */
-  private requireAuthentication(): void {
-    if (this.context.access.enforced) return;
+  private requireAuthentication(caller: Principal): void {
+    if (this.context.access.enforced) {
+      if (caller !== ANONYMOUS) return;
+      // What an anonymous caller granted itself would outlast the rollout.
+      throw new GantryError("UNAUTHENTICATED", "Managing principals needs a credential, also during the rollout.", {
+        hint: "Get an admin token with: gantry token bootstrap --cluster-key FILE",
+      });
+    }
     throw new GantryError("PERMISSION_DENIED", "This server has authentication off, so it keeps no principals.", {
       hint: "Start it with --cluster-key FILE, then run: gantry token bootstrap --cluster-key FILE",
     });

@@ -27,7 +27,7 @@ function header({ metadata }: CallInfo, name: string): string {
 }
 
 /** The signature covers the date alone. Its age is not checked: three of the four clients write local time as UTC. */
-function authenticate(access: AccessRules, call: CallInfo): Principal {
+function verifySignature(access: AccessRules, call: CallInfo): Principal {
   const match = AUTHORIZATION.exec(header(call, "authorization").slice(0, AUTHORIZATION_CHARACTERS_MAX));
   if (!match) {
     throw new GantryError("UNAUTHENTICATED", "This server needs an access key, and the call is not signed with one.", {
@@ -41,13 +41,23 @@ function authenticate(access: AccessRules, call: CallInfo): Principal {
   );
 }
 
+function authenticate(access: AccessRules, call: CallInfo): Principal {
+  try {
+    return access.enforced ? verifySignature(access, call) : ANONYMOUS;
+  } catch (caught) {
+    // Clients that came from RocketMQ may always have signed, with keys that Gantry never knew.
+    if (access.admitsAnonymous) return ANONYMOUS;
+    throw caught;
+  }
+}
+
 /**
  * Clients expect a refusal inside the response, so the handler gives it. Until then the call has the unauthenticated
  * limits.
  */
 export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
   try {
-    if (access.enforced) authenticate(access, call);
+    authenticate(access, call);
     return "client";
   } catch {
     return "unauthenticated";
@@ -55,7 +65,7 @@ export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
 }
 
 export function identify(access: AccessRules, namespaces: Namespaces, call: CallInfo): GatewayCaller {
-  const principal = access.enforced ? authenticate(access, call) : ANONYMOUS;
+  const principal = authenticate(access, call);
   const namespace = header(call, "x-mq-namespace");
   return {
     principal,

@@ -1,10 +1,10 @@
 import type { Socket } from "node:net";
 import { createServer, type TLSSocket } from "node:tls";
 import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../../common/rpc/certificates.js";
+import { eitherForm } from "../../../common/rpc/server/tls/either-form.js";
 import type { ServerTls } from "../../../common/rpc/server/tls/server-tls.js";
 
-const TLS_HANDSHAKE_BYTE = 0x16;
-const FIRST_BYTE_TIMEOUT_MS = 10_000;
+const HANDSHAKE_TIMEOUT_MS = 10_000;
 
 type Handler = (socket: Socket) => void;
 
@@ -18,20 +18,13 @@ export const OPTIONAL_TLS: Pick<ServerTls, "terminate"> = {
       // The certificate's authority is thrown away, so no client can verify the certificate.
       ...issueCertificate(createAuthority().key, "Gantry", ["localhost"], CERTIFICATE_DAYS),
       ALPNProtocols: [...protocols],
-      handshakeTimeout: FIRST_BYTE_TIMEOUT_MS,
+      handshakeTimeout: HANDSHAKE_TIMEOUT_MS,
     });
     tls.on("secureConnection", (socket: TLSSocket): void => {
       socket.disableRenegotiation();
       handler(socket.on("error", (): void => void socket.destroy()));
     });
     tls.on("tlsClientError", (_: Error, socket: TLSSocket): void => void socket.destroy());
-    return (socket: Socket): void => {
-      socket.setTimeout(FIRST_BYTE_TIMEOUT_MS, (): void => void socket.destroy());
-      socket.once("data", (first: Buffer): void => {
-        socket.setTimeout(0).pause().unshift(first);
-        if (first[0] === TLS_HANDSHAKE_BYTE) tls.emit("connection", socket);
-        else handler(socket);
-      });
-    };
+    return eitherForm((socket: Socket): void => void tls.emit("connection", socket), handler);
   },
 };

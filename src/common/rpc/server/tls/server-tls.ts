@@ -6,6 +6,7 @@ import { createPrivateKey, type KeyObject, X509Certificate } from "node:crypto";
 import type { Socket } from "node:net";
 import { createSecureContext, createServer, type PeerCertificate, type SecureContext, TLSSocket } from "node:tls";
 import type { Logger } from "../../../util/logger.js";
+import { eitherForm } from "./either-form.js";
 import { badFile, type NamedFile, WatchedFiles } from "./watched-files.js";
 
 const HANDSHAKE_TIMEOUT_MS = 10_000;
@@ -58,6 +59,8 @@ function parseMaterial([certFile, keyFile, caFile]: NamedFile[], [cert = "", key
 }
 
 export class ServerTls {
+  private onPlaintext: ((socket: Socket) => void) | undefined;
+
   private constructor(
     private readonly paths: TlsPaths,
     private readonly files: WatchedFiles<Material>,
@@ -77,6 +80,11 @@ export class ServerTls {
     return this.files.value.context;
   }
 
+  /** Makes the ports that are opened from now on take plaintext too. `noticed` is told of each such connection. */
+  admitPlaintext(noticed: (socket: Socket) => void): void {
+    this.onPlaintext = noticed;
+  }
+
   /**
    * Wraps a handler of connections so that the TLS handshake comes first. `protocols` are ALPN's names, such as "h2".
    */
@@ -94,7 +102,13 @@ export class ServerTls {
     });
     server.on("tlsClientError", (_: Error, socket: TLSSocket): void => void socket.destroy());
     this.files.onChange((): void => server.setSecureContext(this.files.value.pem));
-    return (socket: Socket): void => void server.emit("connection", socket);
+    const secure = (socket: Socket): void => void server.emit("connection", socket);
+    const { onPlaintext } = this;
+    if (!onPlaintext) return secure;
+    return eitherForm(secure, (socket: Socket): void => {
+      onPlaintext(socket);
+      handler(socket);
+    });
   }
 
   close(): void {
