@@ -91,3 +91,8 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Half messages wait, and no producer answers their check-backs. See: gantry transaction list"
+      - alert: GantryCredentialExpiring
+        expr: min by (principal, credential) (gantry_credential_expiry_timestamp_seconds) - time() < 7 * 86400
+        labels: { severity: warning }
+        annotations:
+          summary: "Credential {{ $labels.credential }} of {{ $labels.principal }} expires within a week. Replace and revoke it."

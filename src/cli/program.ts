@@ -9,6 +9,7 @@ import { registerConsume } from "./commands/messages/consume.js";
 import { registerCredentials } from "./commands/access/credential.js";
 import { registerDataCommands } from "./commands/server/data.js";
 import { registerDeadLetter } from "./commands/groups/dead-letter.js";
+import { registerDefinitions } from "./commands/definitions/commands.js";
 import { registerFind } from "./commands/messages/find.js";
 import { registerGroup } from "./commands/groups/group.js";
 import { registerMetadata } from "./commands/server/metadata.js";
@@ -83,6 +84,7 @@ export function createProgram(): Command {
     registerGroup,
     registerDeadLetter,
     registerTransaction,
+    registerDefinitions,
     registerCluster,
     registerMetadata,
     registerPrincipal,

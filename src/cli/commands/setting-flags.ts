@@ -24,6 +24,14 @@ function numberParser({ unit, min, zeroWord }: Setting): Parser<number> {
   return zeroWord === "" ? parse : orUnlimited(parse);
 }
 
+/** For a list, it parses one item. */
+export function valueParser(setting: Setting): Parser<SettingValue> {
+  const { kind, choices } = setting;
+  if (kind === "number" || kind === "numbers") return numberParser(setting);
+  if (kind === "choice") return choice(...choices);
+  return kind === "boolean" ? argument(parseBoolean) : nonEmpty;
+}
+
 function optionOf(setting: Setting): Option {
   const { flag, kind, unit, choices, help, zeroWord, change } = setting;
   const shownDefault = showDefault(setting);
@@ -35,12 +43,10 @@ function optionOf(setting: Setting): Option {
   ];
   const option = (value: string): Option => new Option(`${flag} <${value}>`, description.filter(Boolean).join("; "));
   const number = unit === "count" ? "n" : unit;
-  if (kind === "number") return option(number).argParser(numberParser(setting));
-  if (kind === "numbers") return option(`${number},…`).argParser(listOf(numberParser(setting)));
-  if (kind === "choice") return option(choices.join("|")).argParser(choice(...choices));
-  return kind === "boolean"
-    ? option("true|false").argParser(argument(parseBoolean))
-    : option("name").argParser(nonEmpty);
+  const parse = valueParser(setting);
+  if (kind === "numbers") return option(`${number},…`).argParser(listOf(parse));
+  const placeholders = { number, choice: choices.join("|"), boolean: "true|false", text: "name", message: "" };
+  return option(placeholders[kind]).argParser(parse);
 }
 
 /** An `update` command gets no flag for a setting that is fixed at creation. */

@@ -24,7 +24,11 @@ const RIGHTS: readonly sdk.Right[] = ["inspect", "send", "consume", "admin"];
 const KINDS: readonly sdk.Credential["kind"][] = ["token", "access-key", "certificate"];
 const RATES = ["messagesPerSecond", "bytesPerSecond"] as const;
 const RULE_RULES: Rules<sdk.Rule> = { right: oneOf(...RIGHTS), topic: text, group: text, cluster: flag };
-const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = { principal: principalName, note: text, expiresInMs: integer(1, Number.MAX_SAFE_INTEGER) };
+const CREDENTIAL_RULES: Rules<sdk.CredentialSettings> = {
+  principal: principalName,
+  note: text,
+  expiresInMs: integer(1, Number.MAX_SAFE_INTEGER),
+};
 const REQUIREMENTS = ["off", "optional", "required"] as const;
 
 const ruleList: FieldRule = (value: unknown, field: string): void => {
@@ -47,7 +51,11 @@ function ruleFromProto({ right, topic, group, cluster }: wire.Rule): sdk.Rule {
 
 function credentialFromProto(credential: wire.Credential): sdk.Credential {
   const { id, kind, principal, createdAtMs, expiresAtMs, note, certificateName } = credential;
-  const optional = { ...(note && { note }), ...(certificateName && { certificateName }), ...(expiresAtMs > 0n && { expiresAt: new Date(Number(expiresAtMs)) }) };
+  const optional = {
+    ...(note && { note }),
+    ...(certificateName && { certificateName }),
+    ...(expiresAtMs > 0n && { expiresAt: new Date(Number(expiresAtMs)) }),
+  };
   return { id, kind: KINDS[kind - 1]!, principal, createdAt: new Date(Number(createdAtMs)), ...optional };
 }
 
@@ -146,7 +154,10 @@ export class GantryAccess implements sdk.Access {
     return credentialFromProto(credential!);
   }
 
-  async listUnsecuredCallers(query: { withinMs?: number } = {}, options?: sdk.CallOptions): Promise<sdk.UnsecuredReport> {
+  async listUnsecuredCallers(
+    query: { withinMs?: number } = {},
+    options?: sdk.CallOptions,
+  ): Promise<sdk.UnsecuredReport> {
     checkFields("the query", query, { withinMs: uint64 });
     const request = { withinMs: BigInt(query.withinMs ?? 0) };
     const report = await this.connection.call(method.listUnsecuredCallers, request, options);

@@ -107,6 +107,12 @@ export function formatSize(bytes: number): string {
   return `${Number((bytes / size).toFixed(1))}${name}`;
 }
 
+/** Exact, so that `parseSize` reads it back. */
+export function formatExactSize(bytes: number): string {
+  const [name, size] = SIZE_UNITS.filter(([, unitBytes]) => bytes % unitBytes === 0).sort((a, b) => b[1] - a[1])[0]!;
+  return bytes === 0 ? "0B" : `${bytes / size}${name}`;
+}
+
 export function parseInteger(text: string, min: number = 0, max: number = Number.MAX_SAFE_INTEGER): number {
   // Spreadsheets and data frames write whole numbers as `3.0`.
   const value = /^\d+(\.0)?$/.test(text.trim()) ? Number(text) : NaN;

@@ -21,7 +21,9 @@ function tokenOf({ metadata }: CallInfo): string | undefined {
 }
 
 function needsClusterKey(reason: string): GantryError {
-  return new GantryError("UNAUTHENTICATED", reason, { hint: "Give every node the same --cluster-key file. To add one to a running cluster, see --auth-rollout." });
+  return new GantryError("UNAUTHENTICATED", reason, {
+    hint: "Give every node the same --cluster-key file. To add one to a running cluster, see --auth-rollout.",
+  });
 }
 
 /** The other node may pass this error on to its own clients, which are not at fault. */

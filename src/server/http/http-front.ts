@@ -23,7 +23,7 @@ interface HttpOptions {
 /** The security rules, which are the same as for the gRPC port. */
 interface Protection {
   readonly tls?: ServerTls | undefined;
-  readonly access: { readonly enforced: boolean };
+  readonly access: { readonly enforced: boolean; readonly admitsAnonymous?: string | undefined };
   readonly allowPlaintext: boolean;
   /** Throws if the address would let unauthenticated callers in from the network. */
   checkListener(flag: string, address: string): void;
@@ -84,7 +84,7 @@ export class HttpFront {
     const names = [...httpHosts, ...(advertise ? [parseAddress(advertise).host] : [])];
     // As browsers write them: in lower case, and without the scheme's usual port.
     const origins = httpOrigins.map((origin: string): string => new URL(origin).origin);
-    this.guard = new SiteGuard(host, names, origins, access.enforced && !allowPlaintext);
+    this.guard = new SiteGuard(host, names, origins, access.enforced && !access.admitsAnonymous && !allowPlaintext);
     this.server = createServer(
       { headersTimeout: HEADERS_MS_MAX, requestTimeout: REQUEST_MS_MAX, connectionsCheckingInterval: HEADERS_MS_MAX },
       (request: IncomingMessage, response: ServerResponse): void => this.answer(request, response),

@@ -94,7 +94,11 @@ export class Security {
     const { clock = systemClock, tlsRollout, authRollout } = options;
     const requirements = { tls: requirementOf(!!tls, tlsRollout), credential: requirementOf(!!keys, authRollout) };
     const unsecured = new UnsecuredCallers(requirements, clock, logger);
-    this.control = new AccessControl(clock, authRollout && (authRollout === "clients" ? "clients" : "anyone"), unsecured);
+    this.control = new AccessControl(
+      clock,
+      authRollout && (authRollout === "clients" ? "clients" : "anyone"),
+      unsecured,
+    );
     this.access = keys ? this.control : { ...OPEN_ACCESS, unsecured };
     if (tlsRollout) {
       tls?.admitPlaintext((socket: Socket): void => {
@@ -103,7 +107,10 @@ export class Security {
     }
     if (tlsRollout) logger.warn({ tlsRollout }, "TLS is being rolled out: plaintext is still accepted");
     if (authRollout)
-      logger.warn({ authRollout }, "Authentication is being rolled out: callers without a credential are still admitted");
+      logger.warn(
+        { authRollout },
+        "Authentication is being rolled out: callers without a credential are still admitted",
+      );
     this.insecure = options.insecure ?? false;
     this.allowPlaintext = options.allowPlaintext ?? false;
     this.control.setClusterKeys(keys?.value ?? []);
@@ -147,16 +154,20 @@ export class Security {
     if (isLoopback(parseAddress(address).host)) return;
     if (this.access.enforced && !this.access.admitsAnonymous) {
       const tls = this.options.tlsRollout ? undefined : this.tls;
-      const remedy = "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR, and no --tls-rollout.";
+      const remedy =
+        "Make certificates with: gantry tls init --out DIR --hosts NAME,… Then give --tls-dir DIR, and no --tls-rollout.";
       checkCarriesSecrets(address, { tls, allowPlaintext: this.allowPlaintext }, `${flag}: tokens and keys`, remedy);
-      if (!tls)
-        this.logger.warn({ address }, "TLS is off: credentials and messages cross the network in the clear");
+      if (!tls) this.logger.warn({ address }, "TLS is off: credentials and messages cross the network in the clear");
     } else if (this.insecure) {
       this.logger.warn({ address }, "Authentication is off: whoever reaches this address may do everything");
     } else if (this.access.admitsAnonymous) {
-      throw new GantryError("INVALID_ARGUMENT", `With --auth-rollout, ${flag} ${address} lets anyone on the network in.`, {
-        hint: "Keep --insecure until the rollout ends, or leave --auth-rollout out.",
-      });
+      throw new GantryError(
+        "INVALID_ARGUMENT",
+        `With --auth-rollout, ${flag} ${address} lets anyone on the network in.`,
+        {
+          hint: "Keep --insecure until the rollout ends, or leave --auth-rollout out.",
+        },
+      );
     } else {
       throw new GantryError("INVALID_ARGUMENT", `${flag} ${address} would let anyone on the network in.`, {
         hint: "Turn authentication on with --cluster-key FILE and TLS with --tls-dir DIR, listen on 127.0.0.1, or accept the risk with --insecure.",

@@ -45,7 +45,8 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
   const { listener, api, access, namespaces, tls, clock, logger } = options;
   const callerOf = (call: CallInfo): GatewayCaller => {
     const caller = identify(access, namespaces, call);
-    if (access.enforced && caller.principal === ANONYMOUS) access.unsecured?.note(caller.peer, "credential", "rocketmq");
+    if (access.enforced && caller.principal === ANONYMOUS)
+      access.unsecured?.note(caller.peer, "credential", "rocketmq");
     return caller;
   };
   let closed = false;

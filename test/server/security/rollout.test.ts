@@ -36,7 +36,13 @@ it("turns TLS and authentication on in three brokers, one process at a time, wit
   };
   const start = async (name: string, extra: Partial<CommonOptions>) => {
     await nodes.get(name)?.close();
-    const options = { ...base, data: join(root, name), listen: nodes.get(name)?.address, http: "127.0.0.1:0", ...extra };
+    const options = {
+      ...base,
+      data: join(root, name),
+      listen: nodes.get(name)?.address,
+      http: "127.0.0.1:0",
+      ...extra,
+    };
     const node = await (name === "ns"
       ? startNameServer(options)
       : startBroker({ ...options, name, nameServers: [address("ns")] }));

@@ -34,7 +34,15 @@ export const CREDENTIAL_HEADINGS: readonly string[] = [
   "NOTE",
 ];
 
-export function credentialRow({ id, kind, principal, createdAt, expiresAt, certificateName, note }: Credential): Cell[] {
+export function credentialRow({
+  id,
+  kind,
+  principal,
+  createdAt,
+  expiresAt,
+  certificateName,
+  note,
+}: Credential): Cell[] {
   const expires = expiresAt && `${expiresAt.toISOString()}${expiresAt <= new Date() ? " (expired)" : ""}`;
   return [id, kind, principal, createdAt.toISOString(), expires ?? "never", certificateName, note];
 }

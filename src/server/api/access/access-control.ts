@@ -153,7 +153,9 @@ export class AccessControl implements AccessRules {
     // A connection can outlive the certificate that opened it.
     if (Date.parse(certificate.valid_to) < Date.now()) throw unauthenticated("The client certificate has expired.");
     const names = namesOfCertificate(certificate);
-    const found = names.flatMap((name: string) => this.credentials.ofCertificateName(name)).map((record) => principalOf(this.unexpired(record)));
+    const found = names
+      .flatMap((name: string) => this.credentials.ofCertificateName(name))
+      .map((record) => principalOf(this.unexpired(record)));
     if (found.length > 0 && found.every(({ name }: Principal): boolean => name === found[0]!.name)) return found[0]!;
     const subject = `The client certificate of ${quote(names.join(", "))}`;
     throw found.length === 0

@@ -101,7 +101,10 @@ export class PrincipalApi {
     });
   }
 
-  listPrincipals(caller: Principal, request: ListPrincipalsRequest): { principals: PrincipalInfo[]; nextPageToken: string } {
+  listPrincipals(
+    caller: Principal,
+    request: ListPrincipalsRequest,
+  ): { principals: PrincipalInfo[]; nextPageToken: string } {
     this.requireAuthentication(caller);
     const { size, token } = checkPage(request);
     if (token !== "" && !token.startsWith(TOKEN_PREFIX)) throw invalidPageToken(token);
@@ -151,9 +154,13 @@ export class PrincipalApi {
     this.requireAuthentication(caller);
     checkCredential(request);
     if (request.expiresInMs > 0n && !directory.allowsFormat(2)) {
-      throw new GantryError("FORMAT_UNSUPPORTED", "A node of an earlier release would accept this credential for ever.", {
-        hint: "Upgrade every node first, or make one that does not expire.",
-      });
+      throw new GantryError(
+        "FORMAT_UNSUPPORTED",
+        "A node of an earlier release would accept this credential for ever.",
+        {
+          hint: "Upgrade every node first, or make one that does not expire.",
+        },
+      );
     }
     const { record, secret } = newCredential(request, clock.wallMs());
     return directory.principals.change((records: PrincipalRecords) => {

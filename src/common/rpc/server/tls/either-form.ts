@@ -14,7 +14,8 @@ export function eitherForm(tls: Handler, plaintext: Handler): Handler {
       socket.setTimeout(0, giveUp).pause().unshift(first);
       if (first[0] === TLS_HANDSHAKE_BYTE) return tls(socket);
       plaintext(socket);
-      socket.resume();
+      // HTTP/2 takes the buffered bytes on the next tick, and would miss them if they flowed first. HTTP/1 waits for this.
+      process.nextTick((): void => void socket.resume());
     });
   };
 }
