@@ -4,7 +4,9 @@
 
 import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
-import type { DeadLetter, Group, GroupStatus, Selection, Standing } from "./group_pb.js";
+import type { Finding, GroupFigures, GroupSummary, Severity, TopicSummary, Totals } from "./diagnosis_pb.js";
+import { file_gantry_v1_diagnosis } from "./diagnosis_pb.js";
+import type { Blocker, DeadLetter, Group, GroupStatus, Selection, Standing } from "./group_pb.js";
 import { file_gantry_v1_group } from "./group_pb.js";
 import type { Position, ReceivedMessage } from "./message_pb.js";
 import { file_gantry_v1_message } from "./message_pb.js";
@@ -19,7 +21,230 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/admin.proto.
  */
 export const file_gantry_v1_admin: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI1ChJDcmVhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiRwoTQ3JlYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxIPCgdjcmVhdGVkGAIgASgIIjoKEUxpc3RUb3BpY3NSZXF1ZXN0EhEKCXBhZ2Vfc2l6ZRgBIAEoDRISCgpwYWdlX3Rva2VuGAIgASgJIk8KEkxpc3RUb3BpY3NSZXNwb25zZRIgCgZ0b3BpY3MYASADKAsyEC5nYW50cnkudjEuVG9waWMSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIiUKFERlc2NyaWJlVG9waWNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJImAKFURlc2NyaWJlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYxImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuVG9waWNTdGF0dXMiNQoSVXBkYXRlVG9waWNSZXF1ZXN0Eh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljIjYKE1VwZGF0ZVRvcGljUmVzcG9uc2USHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiIgoRUHVyZ2VUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiJAoSUHVyZ2VUb3BpY1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBCIjChJEZWxldGVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiFQoTRGVsZXRlVG9waWNSZXNwb25zZSI1ChJDcmVhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAiRwoTQ3JlYXRlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdjcmVhdGVkGAIgASgIIkkKEUxpc3RHcm91cHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoDRISCgpwYWdlX3Rva2VuGAMgASgJIk8KEkxpc3RHcm91cHNSZXNwb25zZRIgCgZncm91cHMYASADKAsyEC5nYW50cnkudjEuR3JvdXASFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjQKFERlc2NyaWJlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJImAKFURlc2NyaWJlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuR3JvdXBTdGF0dXMiYwoSVXBkYXRlR3JvdXBSZXF1ZXN0Eh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEiwKDGZpbHRlcl9wYXJ0cxgCIAEoDjIWLmdhbnRyeS52MS5GaWx0ZXJQYXJ0cyI2ChNVcGRhdGVHcm91cFJlc3BvbnNlEh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwIngKEFNlZWtHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSHwoCdG8YAyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAQgAygNEhUKB2RyeV9ydW4YBSABKAhCBJCqJAEiOAoRU2Vla0dyb3VwUmVzcG9uc2USIwoFbW92ZXMYASADKAsyFC5nYW50cnkudjEuUXVldWVNb3ZlIkIKCVF1ZXVlTW92ZRINCgVxdWV1ZRgBIAEoDRITCgtmcm9tX29mZnNldBgCIAEoBBIRCgl0b19vZmZzZXQYAyABKAQiMgoSRGVsZXRlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJIhUKE0RlbGV0ZUdyb3VwUmVzcG9uc2UiQwoTRGVsZXRlTWVtYmVyUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIOCgZtZW1iZXIYAyABKAkiJwoURGVsZXRlTWVtYmVyUmVzcG9uc2USDwoHZGVsZXRlZBgBIAEoCCJdChRSZXRyeU1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uIigKFVJldHJ5TWVzc2FnZXNSZXNwb25zZRIPCgdyZXRyaWVkGAEgASgEIlwKE1NraXBNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbiInChRTa2lwTWVzc2FnZXNSZXNwb25zZRIPCgdza2lwcGVkGAEgASgEIoYBChZMaXN0RGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkicAoXTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2USKwoMZGVhZF9sZXR0ZXJzGAEgAygLMhUuZ2FudHJ5LnYxLkRlYWRMZXR0ZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB2RhbWFnZWQYAyABKAgidgoZUmVkcml2ZURlYWRMZXR0ZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uEhIKCnBhZ2VfdG9rZW4YBCABKAkiVQoaUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2USEAoIcmVkcml2ZW4YASABKAQSDAoEbGVmdBgCIAEoBBIXCg9uZXh0X3BhZ2VfdG9rZW4YAyABKAkidAoXUHVyZ2VEZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJIkMKGFB1cmdlRGVhZExldHRlcnNSZXNwb25zZRIOCgZwdXJnZWQYASABKAQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJInMKF0xpc3RUcmFuc2FjdGlvbnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEhMKC3BhcmtlZF9vbmx5GAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJImEKGExpc3RUcmFuc2FjdGlvbnNSZXNwb25zZRIsCgx0cmFuc2FjdGlvbnMYASADKAsyFi5nYW50cnkudjEuVHJhbnNhY3Rpb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIucBChNGaW5kTWVzc2FnZXNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEgwKAmlkGAIgASgJSAASFAoKbG9va3VwX2tleRgDIAEoCUgAEhMKCW9yZGVyX2tleRgEIAEoCUgAEiQKAmF0GAUgASgLMhYuZ2FudHJ5LnYxLlF1ZXVlT2Zmc2V0SAASEQoHZGVsYXllZBgKIAEoCEgAEhAKCHNpbmNlX21zGAYgASgEEhAKCHVudGlsX21zGAcgASgEEhEKCXBhZ2Vfc2l6ZRgIIAEoDRISCgpwYWdlX3Rva2VuGAkgASgJQgQKAmJ5IiwKC1F1ZXVlT2Zmc2V0Eg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBCJrChRGaW5kTWVzc2FnZXNSZXNwb25zZRIpCghtZXNzYWdlcxgBIAMoCzIXLmdhbnRyeS52MS5Gb3VuZE1lc3NhZ2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB2RhbWFnZWQYAyABKAgitQEKDEZvdW5kTWVzc2FnZRIrCgdtZXNzYWdlGAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRImCgVzdGF0ZRgCIAEoDjIXLmdhbnRyeS52MS5NZXNzYWdlU3RhdGUSJgoJc3RhbmRpbmdzGAMgAygLMhMuZ2FudHJ5LnYxLlN0YW5kaW5nEhEKCWR1ZV9hdF9tcxgEIAEoBBIVCg1zdGFuZGluZ3NfY3V0GAUgASgIIkQKEkZpbmRPZmZzZXRzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIfCgJhdBgCIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbiKDAQoTRmluZE9mZnNldHNSZXNwb25zZRI8CgdvZmZzZXRzGAEgAygLMisuZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2UuT2Zmc2V0c0VudHJ5Gi4KDE9mZnNldHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBKm8KC0ZpbHRlclBhcnRzEhwKGEZJTFRFUl9QQVJUU19VTlNQRUNJRklFRBAAEhUKEUZJTFRFUl9QQVJUU19UQUdTEAESFAoQRklMVEVSX1BBUlRTX1NRTBACEhUKEUZJTFRFUl9QQVJUU19CT1RIEAMqgQEKDE1lc3NhZ2VTdGF0ZRIdChlNRVNTQUdFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWTUVTU0FHRV9TVEFURV9FTlFVRVVFRBABEhkKFU1FU1NBR0VfU1RBVEVfREVMQVlFRBACEhsKF01FU1NBR0VfU1RBVEVfVU5ERUNJREVEEAMylxEKBUFkbWluEmcKC0NyZWF0ZVRvcGljEh0uZ2FudHJ5LnYxLkNyZWF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5DcmVhdGVUb3BpY1Jlc3BvbnNlIhmCqiQVCAUQARgCIg10b3BpY3MuY3JlYXRlElUKCkxpc3RUb3BpY3MSHC5nYW50cnkudjEuTGlzdFRvcGljc1JlcXVlc3QaHS5nYW50cnkudjEuTGlzdFRvcGljc1Jlc3BvbnNlIgqCqiQGCAIQAxgBEl4KDURlc2NyaWJlVG9waWMSHy5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1JlcXVlc3QaIC5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1Jlc3BvbnNlIgqCqiQGCAIQARgBEmcKC1VwZGF0ZVRvcGljEh0uZ2FudHJ5LnYxLlVwZGF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5VcGRhdGVUb3BpY1Jlc3BvbnNlIhmCqiQVCAUQARgCIg10b3BpY3MudXBkYXRlEmMKClB1cmdlVG9waWMSHC5nYW50cnkudjEuUHVyZ2VUb3BpY1JlcXVlc3QaHS5nYW50cnkudjEuUHVyZ2VUb3BpY1Jlc3BvbnNlIhiCqiQUCAUQARgDIgx0b3BpY3MucHVyZ2USZwoLRGVsZXRlVG9waWMSHS5nYW50cnkudjEuRGVsZXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkRlbGV0ZVRvcGljUmVzcG9uc2UiGYKqJBUIBRABGAMiDXRvcGljcy5kZWxldGUSZwoLQ3JlYXRlR3JvdXASHS5nYW50cnkudjEuQ3JlYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkNyZWF0ZUdyb3VwUmVzcG9uc2UiGYKqJBUIBRACGAIiDWdyb3Vwcy5jcmVhdGUSVQoKTGlzdEdyb3VwcxIcLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVxdWVzdBodLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVzcG9uc2UiCoKqJAYIAhADGAESXgoNRGVzY3JpYmVHcm91cBIfLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVxdWVzdBogLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVzcG9uc2UiCoKqJAYIAhACGAESZwoLVXBkYXRlR3JvdXASHS5nYW50cnkudjEuVXBkYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLlVwZGF0ZUdyb3VwUmVzcG9uc2UiGYKqJBUIBRACGAIiDWdyb3Vwcy51cGRhdGUSXwoJU2Vla0dyb3VwEhsuZ2FudHJ5LnYxLlNlZWtHcm91cFJlcXVlc3QaHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2UiF4KqJBMIBRACGAMiC2dyb3Vwcy5zZWVrEmcKC0RlbGV0ZUdyb3VwEh0uZ2FudHJ5LnYxLkRlbGV0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5EZWxldGVHcm91cFJlc3BvbnNlIhmCqiQVCAUQAhgDIg1ncm91cHMuZGVsZXRlEnAKDERlbGV0ZU1lbWJlchIeLmdhbnRyeS52MS5EZWxldGVNZW1iZXJSZXF1ZXN0Gh8uZ2FudHJ5LnYxLkRlbGV0ZU1lbWJlclJlc3BvbnNlIh+CqiQbCAUQAhgDIhNncm91cHMuZGVsZXRlTWVtYmVyEm4KDVJldHJ5TWVzc2FnZXMSHy5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1JlcXVlc3QaIC5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1Jlc3BvbnNlIhqCqiQWCAUQAhgDIg5mYWlsdXJlcy5yZXRyeRJqCgxTa2lwTWVzc2FnZXMSHi5nYW50cnkudjEuU2tpcE1lc3NhZ2VzUmVxdWVzdBofLmdhbnRyeS52MS5Ta2lwTWVzc2FnZXNSZXNwb25zZSIZgqokFQgFEAIYAyINZmFpbHVyZXMuc2tpcBJkCg9MaXN0RGVhZExldHRlcnMSIS5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVxdWVzdBoiLmdhbnRyeS52MS5MaXN0RGVhZExldHRlcnNSZXNwb25zZSIKgqokBggEEAIYARKKAQoSUmVkcml2ZURlYWRMZXR0ZXJzEiQuZ2FudHJ5LnYxLlJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QaJS5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2UiJ4KqJCMIBRACGAMiG2ZhaWx1cmVzLnJlZHJpdmVEZWFkTGV0dGVycxKCAQoQUHVyZ2VEZWFkTGV0dGVycxIiLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVxdWVzdBojLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2UiJYKqJCEIBRACGAMiGWZhaWx1cmVzLnB1cmdlRGVhZExldHRlcnMSZwoQTGlzdFRyYW5zYWN0aW9ucxIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBojLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2UiCoKqJAYIAhADGAESWwoMRmluZE1lc3NhZ2VzEh4uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1JlcXVlc3QaHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2UiCoKqJAYIBBABGAESWAoLRmluZE9mZnNldHMSHS5nYW50cnkudjEuRmluZE9mZnNldHNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2UiCoKqJAYIAhABGAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI4Cg9EaWFnbm9zZVJlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAki8wEKEERpYWdub3NlUmVzcG9uc2USJQoIc2V2ZXJpdHkYASABKA4yEy5nYW50cnkudjEuU2V2ZXJpdHkSDwoHc3VtbWFyeRgCIAEoCRIkCghmaW5kaW5ncxgDIAMoCzISLmdhbnRyeS52MS5GaW5kaW5nEhUKDWZpbmRpbmdfY291bnQYBCABKA0SFwoPbmV4dF9wYWdlX3Rva2VuGAUgASgJEiEKBnRvdGFscxgGIAEoCzIRLmdhbnRyeS52MS5Ub3RhbHMSFgoOc3VydmV5ZWRfYXRfbXMYByABKAQSFgoOc2VydmVyX2FkZHJlc3MYCCABKAkiaAoZTGlzdFRvcGljU3VtbWFyaWVzUmVxdWVzdBIOCgZzZWFyY2gYASABKAkSFAoMZGVsYXllZF9vbmx5GAIgASgIEhEKCXBhZ2Vfc2l6ZRgDIAEoDRISCgpwYWdlX3Rva2VuGAQgASgJIm0KGkxpc3RUb3BpY1N1bW1hcmllc1Jlc3BvbnNlEicKBnRvcGljcxgBIAMoCzIXLmdhbnRyeS52MS5Ub3BpY1N1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNInYKGUxpc3RHcm91cFN1bW1hcmllc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGc2VhcmNoGAIgASgJEhMKC3dvcnN0X2ZpcnN0GAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIm0KGkxpc3RHcm91cFN1bW1hcmllc1Jlc3BvbnNlEicKBmdyb3VwcxgBIAMoCzIXLmdhbnRyeS52MS5Hcm91cFN1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNIjUKEkNyZWF0ZVRvcGljUmVxdWVzdBIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyJHChNDcmVhdGVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEg8KB2NyZWF0ZWQYAiABKAgiOgoRTGlzdFRvcGljc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkiTwoSTGlzdFRvcGljc1Jlc3BvbnNlEiAKBnRvcGljcxgBIAMoCzIQLmdhbnRyeS52MS5Ub3BpYxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiJQoURGVzY3JpYmVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiYAoVRGVzY3JpYmVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEiYKBnN0YXR1cxgCIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1cyI1ChJVcGRhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiNgoTVXBkYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyIiChFQdXJnZVRvcGljUmVxdWVzdBINCgV0b3BpYxgBIAEoCSIkChJQdXJnZVRvcGljUmVzcG9uc2USDgoGcHVyZ2VkGAEgASgEIiMKEkRlbGV0ZVRvcGljUmVxdWVzdBINCgV0b3BpYxgBIAEoCSIVChNEZWxldGVUb3BpY1Jlc3BvbnNlIjUKEkNyZWF0ZUdyb3VwUmVxdWVzdBIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cCJHChNDcmVhdGVHcm91cFJlc3BvbnNlEh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEg8KB2NyZWF0ZWQYAiABKAgiSQoRTGlzdEdyb3Vwc1JlcXVlc3QSDQoFdG9waWMYASABKAkSEQoJcGFnZV9zaXplGAIgASgNEhIKCnBhZ2VfdG9rZW4YAyABKAkiTwoSTGlzdEdyb3Vwc1Jlc3BvbnNlEiAKBmdyb3VwcxgBIAMoCzIQLmdhbnRyeS52MS5Hcm91cBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiNAoURGVzY3JpYmVHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkisAEKFURlc2NyaWJlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuR3JvdXBTdGF0dXMSKAoHZmlndXJlcxgDIAEoCzIXLmdhbnRyeS52MS5Hcm91cEZpZ3VyZXMSJAoIZmluZGluZ3MYBCADKAsyEi5nYW50cnkudjEuRmluZGluZyJjChJVcGRhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXASLAoMZmlsdGVyX3BhcnRzGAIgASgOMhYuZ2FudHJ5LnYxLkZpbHRlclBhcnRzIjYKE1VwZGF0ZUdyb3VwUmVzcG9uc2USHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAieAoQU2Vla0dyb3VwUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIfCgJ0bxgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYBCADKA0SFQoHZHJ5X3J1bhgFIAEoCEIEkKokASI4ChFTZWVrR3JvdXBSZXNwb25zZRIjCgVtb3ZlcxgBIAMoCzIULmdhbnRyeS52MS5RdWV1ZU1vdmUiaQoJUXVldWVNb3ZlEg0KBXF1ZXVlGAEgASgNEhMKC2Zyb21fb2Zmc2V0GAIgASgEEhEKCXRvX29mZnNldBgDIAEoBBIlCgZlZmZlY3QYBCABKAsyFS5nYW50cnkudjEuU2Vla0VmZmVjdCJXCgpTZWVrRWZmZWN0EhAKCHJlcGxheWVkGAEgASgEEg8KB3NraXBwZWQYAiABKAQSEQoJdW5ibG9ja2VkGAMgASgEEhMKC2FwcHJveGltYXRlGAQgASgIIjIKEkRlbGV0ZUdyb3VwUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCSIVChNEZWxldGVHcm91cFJlc3BvbnNlIkMKE0RlbGV0ZU1lbWJlclJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSDgoGbWVtYmVyGAMgASgJIicKFERlbGV0ZU1lbWJlclJlc3BvbnNlEg8KB2RlbGV0ZWQYASABKAgiagoTTGlzdEJsb2NrZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIOCgZzZWFyY2gYAyABKAkSEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkiVQoUTGlzdEJsb2NrZXJzUmVzcG9uc2USJAoIYmxvY2tlcnMYASADKAsyEi5nYW50cnkudjEuQmxvY2tlchIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiXQoUUmV0cnlNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbiI5ChVSZXRyeU1lc3NhZ2VzUmVzcG9uc2USDwoHcmV0cmllZBgBIAEoBBIPCgdydW5uaW5nGAIgASgEIlwKE1NraXBNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbiI4ChRTa2lwTWVzc2FnZXNSZXNwb25zZRIPCgdza2lwcGVkGAEgASgEEg8KB3J1bm5pbmcYAiABKAQihgEKFkxpc3REZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCSJwChdMaXN0RGVhZExldHRlcnNSZXNwb25zZRIrCgxkZWFkX2xldHRlcnMYASADKAsyFS5nYW50cnkudjEuRGVhZExldHRlchIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSDwoHZGFtYWdlZBgDIAEoCCJ0ChdDb3VudERlYWRMZXR0ZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uEhIKCnBhZ2VfdG9rZW4YBCABKAkiegoYQ291bnREZWFkTGV0dGVyc1Jlc3BvbnNlEg0KBWNvdW50GAEgASgEEiUKBmVycm9ycxgCIAMoCzIVLmdhbnRyeS52MS5FcnJvckNvdW50EhcKD25leHRfcGFnZV90b2tlbhgDIAEoCRIPCgdkYW1hZ2VkGAQgASgIIioKCkVycm9yQ291bnQSDQoFZXJyb3IYASABKAkSDQoFY291bnQYAiABKAQidgoZUmVkcml2ZURlYWRMZXR0ZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uEhIKCnBhZ2VfdG9rZW4YBCABKAkiVQoaUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2USEAoIcmVkcml2ZW4YASABKAQSDAoEbGVmdBgCIAEoBBIXCg9uZXh0X3BhZ2VfdG9rZW4YAyABKAkidAoXUHVyZ2VEZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJIkMKGFB1cmdlRGVhZExldHRlcnNSZXNwb25zZRIOCgZwdXJnZWQYASABKAQSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIrEBChdMaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRITCgtwYXJrZWRfb25seRgDIAEoCBIRCglwYWdlX3NpemUYBCABKA0SEgoKcGFnZV90b2tlbhgFIAEoCRIVCg1hbGxvd19wYXJ0aWFsGAYgASgIEhUKDXdpdGhfcHJldmlld3MYByABKAgSDgoGc2VhcmNoGAggASgJIn0KGExpc3RUcmFuc2FjdGlvbnNSZXNwb25zZRIsCgx0cmFuc2FjdGlvbnMYASADKAsyFi5nYW50cnkudjEuVHJhbnNhY3Rpb24SFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEhoKEnVuYXZhaWxhYmxlX3NoYXJkcxgDIAMoDSL3AQoTRmluZE1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIMCgJpZBgCIAEoCUgAEhQKCmxvb2t1cF9rZXkYAyABKAlIABITCglvcmRlcl9rZXkYBCABKAlIABIkCgJhdBgFIAEoCzIWLmdhbnRyeS52MS5RdWV1ZU9mZnNldEgAEhEKB2RlbGF5ZWQYCiABKAhIABIQCghzaW5jZV9tcxgGIAEoBBIQCgh1bnRpbF9tcxgHIAEoBBIRCglwYWdlX3NpemUYCCABKA0SEgoKcGFnZV90b2tlbhgJIAEoCRIOCgZzZWFyY2gYCyABKAlCBAoCYnkiLAoLUXVldWVPZmZzZXQSDQoFcXVldWUYASABKA0SDgoGb2Zmc2V0GAIgASgEImsKFEZpbmRNZXNzYWdlc1Jlc3BvbnNlEikKCG1lc3NhZ2VzGAEgAygLMhcuZ2FudHJ5LnYxLkZvdW5kTWVzc2FnZRIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSDwoHZGFtYWdlZBgDIAEoCCK1AQoMRm91bmRNZXNzYWdlEisKB21lc3NhZ2UYASABKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEiYKBXN0YXRlGAIgASgOMhcuZ2FudHJ5LnYxLk1lc3NhZ2VTdGF0ZRImCglzdGFuZGluZ3MYAyADKAsyEy5nYW50cnkudjEuU3RhbmRpbmcSEQoJZHVlX2F0X21zGAQgASgEEhUKDXN0YW5kaW5nc19jdXQYBSABKAgiRAoSRmluZE9mZnNldHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEh8KAmF0GAIgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uIoMBChNGaW5kT2Zmc2V0c1Jlc3BvbnNlEjwKB29mZnNldHMYASADKAsyKy5nYW50cnkudjEuRmluZE9mZnNldHNSZXNwb25zZS5PZmZzZXRzRW50cnkaLgoMT2Zmc2V0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEqbwoLRmlsdGVyUGFydHMSHAoYRklMVEVSX1BBUlRTX1VOU1BFQ0lGSUVEEAASFQoRRklMVEVSX1BBUlRTX1RBR1MQARIUChBGSUxURVJfUEFSVFNfU1FMEAISFQoRRklMVEVSX1BBUlRTX0JPVEgQAyqBAQoMTWVzc2FnZVN0YXRlEh0KGU1FU1NBR0VfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZNRVNTQUdFX1NUQVRFX0VOUVVFVUVEEAESGQoVTUVTU0FHRV9TVEFURV9ERUxBWUVEEAISGwoXTUVTU0FHRV9TVEFURV9VTkRFQ0lERUQQAzKMFQoFQWRtaW4STwoIRGlhZ25vc2USGi5nYW50cnkudjEuRGlhZ25vc2VSZXF1ZXN0GhsuZ2FudHJ5LnYxLkRpYWdub3NlUmVzcG9uc2UiCoKqJAYIAhADGAESbQoSTGlzdFRvcGljU3VtbWFyaWVzEiQuZ2FudHJ5LnYxLkxpc3RUb3BpY1N1bW1hcmllc1JlcXVlc3QaJS5nYW50cnkudjEuTGlzdFRvcGljU3VtbWFyaWVzUmVzcG9uc2UiCoKqJAYIAhADGAESbQoSTGlzdEdyb3VwU3VtbWFyaWVzEiQuZ2FudHJ5LnYxLkxpc3RHcm91cFN1bW1hcmllc1JlcXVlc3QaJS5nYW50cnkudjEuTGlzdEdyb3VwU3VtbWFyaWVzUmVzcG9uc2UiCoKqJAYIAhADGAESZwoLQ3JlYXRlVG9waWMSHS5nYW50cnkudjEuQ3JlYXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkNyZWF0ZVRvcGljUmVzcG9uc2UiGYKqJBUIBRABGAIiDXRvcGljcy5jcmVhdGUSVQoKTGlzdFRvcGljcxIcLmdhbnRyeS52MS5MaXN0VG9waWNzUmVxdWVzdBodLmdhbnRyeS52MS5MaXN0VG9waWNzUmVzcG9uc2UiCoKqJAYIAhADGAESXgoNRGVzY3JpYmVUb3BpYxIfLmdhbnRyeS52MS5EZXNjcmliZVRvcGljUmVxdWVzdBogLmdhbnRyeS52MS5EZXNjcmliZVRvcGljUmVzcG9uc2UiCoKqJAYIAhABGAESZwoLVXBkYXRlVG9waWMSHS5nYW50cnkudjEuVXBkYXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLlVwZGF0ZVRvcGljUmVzcG9uc2UiGYKqJBUIBRABGAIiDXRvcGljcy51cGRhdGUSYwoKUHVyZ2VUb3BpYxIcLmdhbnRyeS52MS5QdXJnZVRvcGljUmVxdWVzdBodLmdhbnRyeS52MS5QdXJnZVRvcGljUmVzcG9uc2UiGIKqJBQIBRABGAMiDHRvcGljcy5wdXJnZRJnCgtEZWxldGVUb3BpYxIdLmdhbnRyeS52MS5EZWxldGVUb3BpY1JlcXVlc3QaHi5nYW50cnkudjEuRGVsZXRlVG9waWNSZXNwb25zZSIZgqokFQgFEAEYAyINdG9waWNzLmRlbGV0ZRJnCgtDcmVhdGVHcm91cBIdLmdhbnRyeS52MS5DcmVhdGVHcm91cFJlcXVlc3QaHi5nYW50cnkudjEuQ3JlYXRlR3JvdXBSZXNwb25zZSIZgqokFQgFEAIYAiINZ3JvdXBzLmNyZWF0ZRJVCgpMaXN0R3JvdXBzEhwuZ2FudHJ5LnYxLkxpc3RHcm91cHNSZXF1ZXN0Gh0uZ2FudHJ5LnYxLkxpc3RHcm91cHNSZXNwb25zZSIKgqokBggCEAMYARJeCg1EZXNjcmliZUdyb3VwEh8uZ2FudHJ5LnYxLkRlc2NyaWJlR3JvdXBSZXF1ZXN0GiAuZ2FudHJ5LnYxLkRlc2NyaWJlR3JvdXBSZXNwb25zZSIKgqokBggCEAIYARJnCgtVcGRhdGVHcm91cBIdLmdhbnRyeS52MS5VcGRhdGVHcm91cFJlcXVlc3QaHi5nYW50cnkudjEuVXBkYXRlR3JvdXBSZXNwb25zZSIZgqokFQgFEAIYAiINZ3JvdXBzLnVwZGF0ZRJfCglTZWVrR3JvdXASGy5nYW50cnkudjEuU2Vla0dyb3VwUmVxdWVzdBocLmdhbnRyeS52MS5TZWVrR3JvdXBSZXNwb25zZSIXgqokEwgFEAIYAyILZ3JvdXBzLnNlZWsSZwoLRGVsZXRlR3JvdXASHS5nYW50cnkudjEuRGVsZXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkRlbGV0ZUdyb3VwUmVzcG9uc2UiGYKqJBUIBRACGAMiDWdyb3Vwcy5kZWxldGUScAoMRGVsZXRlTWVtYmVyEh4uZ2FudHJ5LnYxLkRlbGV0ZU1lbWJlclJlcXVlc3QaHy5nYW50cnkudjEuRGVsZXRlTWVtYmVyUmVzcG9uc2UiH4KqJBsIBRACGAMiE2dyb3Vwcy5kZWxldGVNZW1iZXISWwoMTGlzdEJsb2NrZXJzEh4uZ2FudHJ5LnYxLkxpc3RCbG9ja2Vyc1JlcXVlc3QaHy5nYW50cnkudjEuTGlzdEJsb2NrZXJzUmVzcG9uc2UiCoKqJAYIAhACGAESbgoNUmV0cnlNZXNzYWdlcxIfLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVxdWVzdBogLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVzcG9uc2UiGoKqJBYIBRACGAMiDmZhaWx1cmVzLnJldHJ5EmoKDFNraXBNZXNzYWdlcxIeLmdhbnRyeS52MS5Ta2lwTWVzc2FnZXNSZXF1ZXN0Gh8uZ2FudHJ5LnYxLlNraXBNZXNzYWdlc1Jlc3BvbnNlIhmCqiQVCAUQAhgDIg1mYWlsdXJlcy5za2lwEmQKD0xpc3REZWFkTGV0dGVycxIhLmdhbnRyeS52MS5MaXN0RGVhZExldHRlcnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1Jlc3BvbnNlIgqCqiQGCAQQAhgBEmcKEENvdW50RGVhZExldHRlcnMSIi5nYW50cnkudjEuQ291bnREZWFkTGV0dGVyc1JlcXVlc3QaIy5nYW50cnkudjEuQ291bnREZWFkTGV0dGVyc1Jlc3BvbnNlIgqCqiQGCAQQAhgBEooBChJSZWRyaXZlRGVhZExldHRlcnMSJC5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVxdWVzdBolLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZSIngqokIwgFEAIYAyIbZmFpbHVyZXMucmVkcml2ZURlYWRMZXR0ZXJzEoIBChBQdXJnZURlYWRMZXR0ZXJzEiIuZ2FudHJ5LnYxLlB1cmdlRGVhZExldHRlcnNSZXF1ZXN0GiMuZ2FudHJ5LnYxLlB1cmdlRGVhZExldHRlcnNSZXNwb25zZSIlgqokIQgFEAIYAyIZZmFpbHVyZXMucHVyZ2VEZWFkTGV0dGVycxJnChBMaXN0VHJhbnNhY3Rpb25zEiIuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXF1ZXN0GiMuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXNwb25zZSIKgqokBggCEAMYARJbCgxGaW5kTWVzc2FnZXMSHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdBofLmdhbnRyeS52MS5GaW5kTWVzc2FnZXNSZXNwb25zZSIKgqokBggEEAEYARJYCgtGaW5kT2Zmc2V0cxIdLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1JlcXVlc3QaHi5nYW50cnkudjEuRmluZE9mZnNldHNSZXNwb25zZSIKgqokBggCEAEYAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_diagnosis, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_topic, file_gantry_v1_transaction]);
+
+/**
+ * @generated from message gantry.v1.DiagnoseRequest
+ */
+export type DiagnoseRequest = Message<"gantry.v1.DiagnoseRequest"> & {
+  /**
+   * These page the findings.
+   *
+   * @generated from field: uint32 page_size = 1;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 2;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.DiagnoseRequest.
+ * Use `create(DiagnoseRequestSchema)` to create a new message.
+ */
+export const DiagnoseRequestSchema: GenMessage<DiagnoseRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 0);
+
+/**
+ * @generated from message gantry.v1.DiagnoseResponse
+ */
+export type DiagnoseResponse = Message<"gantry.v1.DiagnoseResponse"> & {
+  /**
+   * That of the worst finding, or OK if there is none.
+   *
+   * @generated from field: gantry.v1.Severity severity = 1;
+   */
+  severity: Severity;
+
+  /**
+   * Health in one sentence.
+   *
+   * @generated from field: string summary = 2;
+   */
+  summary: string;
+
+  /**
+   * What needs attention, worst first. A group has at most one of each kind.
+   *
+   * @generated from field: repeated gantry.v1.Finding findings = 3;
+   */
+  findings: Finding[];
+
+  /**
+   * @generated from field: uint32 finding_count = 4;
+   */
+  findingCount: number;
+
+  /**
+   * @generated from field: string next_page_token = 5;
+   */
+  nextPageToken: string;
+
+  /**
+   * @generated from field: gantry.v1.Totals totals = 6;
+   */
+  totals?: Totals | undefined;
+
+  /**
+   * When the shards were asked.
+   *
+   * @generated from field: uint64 surveyed_at_ms = 7;
+   */
+  surveyedAtMs: bigint;
+
+  /**
+   * HOST:PORT of the gRPC port of the node that answered, for `gantry --server`.
+   *
+   * @generated from field: string server_address = 8;
+   */
+  serverAddress: string;
+};
+
+/**
+ * Describes the message gantry.v1.DiagnoseResponse.
+ * Use `create(DiagnoseResponseSchema)` to create a new message.
+ */
+export const DiagnoseResponseSchema: GenMessage<DiagnoseResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 1);
+
+/**
+ * @generated from message gantry.v1.ListTopicSummariesRequest
+ */
+export type ListTopicSummariesRequest = Message<"gantry.v1.ListTopicSummariesRequest"> & {
+  /**
+   * Text that the name contains, in any letter case.
+   *
+   * @generated from field: string search = 1;
+   */
+  search: string;
+
+  /**
+   * Only topics that have delayed messages, or may have.
+   *
+   * @generated from field: bool delayed_only = 2;
+   */
+  delayedOnly: boolean;
+
+  /**
+   * @generated from field: uint32 page_size = 3;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 4;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.ListTopicSummariesRequest.
+ * Use `create(ListTopicSummariesRequestSchema)` to create a new message.
+ */
+export const ListTopicSummariesRequestSchema: GenMessage<ListTopicSummariesRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 2);
+
+/**
+ * @generated from message gantry.v1.ListTopicSummariesResponse
+ */
+export type ListTopicSummariesResponse = Message<"gantry.v1.ListTopicSummariesResponse"> & {
+  /**
+   * @generated from field: repeated gantry.v1.TopicSummary topics = 1;
+   */
+  topics: TopicSummary[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+
+  /**
+   * How many match, on all pages.
+   *
+   * @generated from field: uint32 total = 3;
+   */
+  total: number;
+};
+
+/**
+ * Describes the message gantry.v1.ListTopicSummariesResponse.
+ * Use `create(ListTopicSummariesResponseSchema)` to create a new message.
+ */
+export const ListTopicSummariesResponseSchema: GenMessage<ListTopicSummariesResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 3);
+
+/**
+ * @generated from message gantry.v1.ListGroupSummariesRequest
+ */
+export type ListGroupSummariesRequest = Message<"gantry.v1.ListGroupSummariesRequest"> & {
+  /**
+   * Default: every topic.
+   *
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * Text that "TOPIC GROUP" contains, in any letter case.
+   *
+   * @generated from field: string search = 2;
+   */
+  search: string;
+
+  /**
+   * By severity and then by backlog, instead of by topic and name. A group may then move between pages.
+   *
+   * @generated from field: bool worst_first = 3;
+   */
+  worstFirst: boolean;
+
+  /**
+   * @generated from field: uint32 page_size = 4;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 5;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.ListGroupSummariesRequest.
+ * Use `create(ListGroupSummariesRequestSchema)` to create a new message.
+ */
+export const ListGroupSummariesRequestSchema: GenMessage<ListGroupSummariesRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 4);
+
+/**
+ * @generated from message gantry.v1.ListGroupSummariesResponse
+ */
+export type ListGroupSummariesResponse = Message<"gantry.v1.ListGroupSummariesResponse"> & {
+  /**
+   * @generated from field: repeated gantry.v1.GroupSummary groups = 1;
+   */
+  groups: GroupSummary[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+
+  /**
+   * How many match, on all pages.
+   *
+   * @generated from field: uint32 total = 3;
+   */
+  total: number;
+};
+
+/**
+ * Describes the message gantry.v1.ListGroupSummariesResponse.
+ * Use `create(ListGroupSummariesResponseSchema)` to create a new message.
+ */
+export const ListGroupSummariesResponseSchema: GenMessage<ListGroupSummariesResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 5);
 
 /**
  * @generated from message gantry.v1.CreateTopicRequest
@@ -36,7 +261,7 @@ export type CreateTopicRequest = Message<"gantry.v1.CreateTopicRequest"> & {
  * Use `create(CreateTopicRequestSchema)` to create a new message.
  */
 export const CreateTopicRequestSchema: GenMessage<CreateTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 0);
+  messageDesc(file_gantry_v1_admin, 6);
 
 /**
  * @generated from message gantry.v1.CreateTopicResponse
@@ -60,7 +285,7 @@ export type CreateTopicResponse = Message<"gantry.v1.CreateTopicResponse"> & {
  * Use `create(CreateTopicResponseSchema)` to create a new message.
  */
 export const CreateTopicResponseSchema: GenMessage<CreateTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 1);
+  messageDesc(file_gantry_v1_admin, 7);
 
 /**
  * @generated from message gantry.v1.ListTopicsRequest
@@ -84,7 +309,7 @@ export type ListTopicsRequest = Message<"gantry.v1.ListTopicsRequest"> & {
  * Use `create(ListTopicsRequestSchema)` to create a new message.
  */
 export const ListTopicsRequestSchema: GenMessage<ListTopicsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 2);
+  messageDesc(file_gantry_v1_admin, 8);
 
 /**
  * @generated from message gantry.v1.ListTopicsResponse
@@ -106,7 +331,7 @@ export type ListTopicsResponse = Message<"gantry.v1.ListTopicsResponse"> & {
  * Use `create(ListTopicsResponseSchema)` to create a new message.
  */
 export const ListTopicsResponseSchema: GenMessage<ListTopicsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 3);
+  messageDesc(file_gantry_v1_admin, 9);
 
 /**
  * @generated from message gantry.v1.DescribeTopicRequest
@@ -123,7 +348,7 @@ export type DescribeTopicRequest = Message<"gantry.v1.DescribeTopicRequest"> & {
  * Use `create(DescribeTopicRequestSchema)` to create a new message.
  */
 export const DescribeTopicRequestSchema: GenMessage<DescribeTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 4);
+  messageDesc(file_gantry_v1_admin, 10);
 
 /**
  * @generated from message gantry.v1.DescribeTopicResponse
@@ -145,7 +370,7 @@ export type DescribeTopicResponse = Message<"gantry.v1.DescribeTopicResponse"> &
  * Use `create(DescribeTopicResponseSchema)` to create a new message.
  */
 export const DescribeTopicResponseSchema: GenMessage<DescribeTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 5);
+  messageDesc(file_gantry_v1_admin, 11);
 
 /**
  * @generated from message gantry.v1.UpdateTopicRequest
@@ -162,7 +387,7 @@ export type UpdateTopicRequest = Message<"gantry.v1.UpdateTopicRequest"> & {
  * Use `create(UpdateTopicRequestSchema)` to create a new message.
  */
 export const UpdateTopicRequestSchema: GenMessage<UpdateTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 6);
+  messageDesc(file_gantry_v1_admin, 12);
 
 /**
  * @generated from message gantry.v1.UpdateTopicResponse
@@ -179,7 +404,7 @@ export type UpdateTopicResponse = Message<"gantry.v1.UpdateTopicResponse"> & {
  * Use `create(UpdateTopicResponseSchema)` to create a new message.
  */
 export const UpdateTopicResponseSchema: GenMessage<UpdateTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 7);
+  messageDesc(file_gantry_v1_admin, 13);
 
 /**
  * @generated from message gantry.v1.PurgeTopicRequest
@@ -196,7 +421,7 @@ export type PurgeTopicRequest = Message<"gantry.v1.PurgeTopicRequest"> & {
  * Use `create(PurgeTopicRequestSchema)` to create a new message.
  */
 export const PurgeTopicRequestSchema: GenMessage<PurgeTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 8);
+  messageDesc(file_gantry_v1_admin, 14);
 
 /**
  * @generated from message gantry.v1.PurgeTopicResponse
@@ -213,7 +438,7 @@ export type PurgeTopicResponse = Message<"gantry.v1.PurgeTopicResponse"> & {
  * Use `create(PurgeTopicResponseSchema)` to create a new message.
  */
 export const PurgeTopicResponseSchema: GenMessage<PurgeTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 9);
+  messageDesc(file_gantry_v1_admin, 15);
 
 /**
  * @generated from message gantry.v1.DeleteTopicRequest
@@ -230,7 +455,7 @@ export type DeleteTopicRequest = Message<"gantry.v1.DeleteTopicRequest"> & {
  * Use `create(DeleteTopicRequestSchema)` to create a new message.
  */
 export const DeleteTopicRequestSchema: GenMessage<DeleteTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 10);
+  messageDesc(file_gantry_v1_admin, 16);
 
 /**
  * @generated from message gantry.v1.DeleteTopicResponse
@@ -243,7 +468,7 @@ export type DeleteTopicResponse = Message<"gantry.v1.DeleteTopicResponse"> & {
  * Use `create(DeleteTopicResponseSchema)` to create a new message.
  */
 export const DeleteTopicResponseSchema: GenMessage<DeleteTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 11);
+  messageDesc(file_gantry_v1_admin, 17);
 
 /**
  * @generated from message gantry.v1.CreateGroupRequest
@@ -260,7 +485,7 @@ export type CreateGroupRequest = Message<"gantry.v1.CreateGroupRequest"> & {
  * Use `create(CreateGroupRequestSchema)` to create a new message.
  */
 export const CreateGroupRequestSchema: GenMessage<CreateGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 12);
+  messageDesc(file_gantry_v1_admin, 18);
 
 /**
  * @generated from message gantry.v1.CreateGroupResponse
@@ -284,7 +509,7 @@ export type CreateGroupResponse = Message<"gantry.v1.CreateGroupResponse"> & {
  * Use `create(CreateGroupResponseSchema)` to create a new message.
  */
 export const CreateGroupResponseSchema: GenMessage<CreateGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 13);
+  messageDesc(file_gantry_v1_admin, 19);
 
 /**
  * @generated from message gantry.v1.ListGroupsRequest
@@ -313,7 +538,7 @@ export type ListGroupsRequest = Message<"gantry.v1.ListGroupsRequest"> & {
  * Use `create(ListGroupsRequestSchema)` to create a new message.
  */
 export const ListGroupsRequestSchema: GenMessage<ListGroupsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 14);
+  messageDesc(file_gantry_v1_admin, 20);
 
 /**
  * @generated from message gantry.v1.ListGroupsResponse
@@ -335,7 +560,7 @@ export type ListGroupsResponse = Message<"gantry.v1.ListGroupsResponse"> & {
  * Use `create(ListGroupsResponseSchema)` to create a new message.
  */
 export const ListGroupsResponseSchema: GenMessage<ListGroupsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 15);
+  messageDesc(file_gantry_v1_admin, 21);
 
 /**
  * @generated from message gantry.v1.DescribeGroupRequest
@@ -357,7 +582,7 @@ export type DescribeGroupRequest = Message<"gantry.v1.DescribeGroupRequest"> & {
  * Use `create(DescribeGroupRequestSchema)` to create a new message.
  */
 export const DescribeGroupRequestSchema: GenMessage<DescribeGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 16);
+  messageDesc(file_gantry_v1_admin, 22);
 
 /**
  * @generated from message gantry.v1.DescribeGroupResponse
@@ -372,6 +597,18 @@ export type DescribeGroupResponse = Message<"gantry.v1.DescribeGroupResponse"> &
    * @generated from field: gantry.v1.GroupStatus status = 2;
    */
   status?: GroupStatus | undefined;
+
+  /**
+   * @generated from field: gantry.v1.GroupFigures figures = 3;
+   */
+  figures?: GroupFigures | undefined;
+
+  /**
+   * What holds the group up, worst first. There is at least one.
+   *
+   * @generated from field: repeated gantry.v1.Finding findings = 4;
+   */
+  findings: Finding[];
 };
 
 /**
@@ -379,7 +616,7 @@ export type DescribeGroupResponse = Message<"gantry.v1.DescribeGroupResponse"> &
  * Use `create(DescribeGroupResponseSchema)` to create a new message.
  */
 export const DescribeGroupResponseSchema: GenMessage<DescribeGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 17);
+  messageDesc(file_gantry_v1_admin, 23);
 
 /**
  * @generated from message gantry.v1.UpdateGroupRequest
@@ -403,7 +640,7 @@ export type UpdateGroupRequest = Message<"gantry.v1.UpdateGroupRequest"> & {
  * Use `create(UpdateGroupRequestSchema)` to create a new message.
  */
 export const UpdateGroupRequestSchema: GenMessage<UpdateGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 18);
+  messageDesc(file_gantry_v1_admin, 24);
 
 /**
  * @generated from message gantry.v1.UpdateGroupResponse
@@ -420,7 +657,7 @@ export type UpdateGroupResponse = Message<"gantry.v1.UpdateGroupResponse"> & {
  * Use `create(UpdateGroupResponseSchema)` to create a new message.
  */
 export const UpdateGroupResponseSchema: GenMessage<UpdateGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 19);
+  messageDesc(file_gantry_v1_admin, 25);
 
 /**
  * @generated from message gantry.v1.SeekGroupRequest
@@ -463,7 +700,7 @@ export type SeekGroupRequest = Message<"gantry.v1.SeekGroupRequest"> & {
  * Use `create(SeekGroupRequestSchema)` to create a new message.
  */
 export const SeekGroupRequestSchema: GenMessage<SeekGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 20);
+  messageDesc(file_gantry_v1_admin, 26);
 
 /**
  * @generated from message gantry.v1.SeekGroupResponse
@@ -480,7 +717,7 @@ export type SeekGroupResponse = Message<"gantry.v1.SeekGroupResponse"> & {
  * Use `create(SeekGroupResponseSchema)` to create a new message.
  */
 export const SeekGroupResponseSchema: GenMessage<SeekGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 21);
+  messageDesc(file_gantry_v1_admin, 27);
 
 /**
  * @generated from message gantry.v1.QueueMove
@@ -502,6 +739,13 @@ export type QueueMove = Message<"gantry.v1.QueueMove"> & {
    * @generated from field: uint64 to_offset = 3;
    */
   toOffset: bigint;
+
+  /**
+   * Absent if the queue's leader is of release 0.1.0.
+   *
+   * @generated from field: gantry.v1.SeekEffect effect = 4;
+   */
+  effect?: SeekEffect | undefined;
 };
 
 /**
@@ -509,7 +753,49 @@ export type QueueMove = Message<"gantry.v1.QueueMove"> & {
  * Use `create(QueueMoveSchema)` to create a new message.
  */
 export const QueueMoveSchema: GenMessage<QueueMove> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 22);
+  messageDesc(file_gantry_v1_admin, 28);
+
+/**
+ * What a seek does in one queue, added up over a broadcast group's members. It counts messages that a filter leaves out.
+ *
+ * @generated from message gantry.v1.SeekEffect
+ */
+export type SeekEffect = Message<"gantry.v1.SeekEffect"> & {
+  /**
+   * Messages that were settled, and are delivered again.
+   *
+   * @generated from field: uint64 replayed = 1;
+   */
+  replayed: bigint;
+
+  /**
+   * Messages that were not settled, and are never delivered.
+   *
+   * @generated from field: uint64 skipped = 2;
+   */
+  skipped: bigint;
+
+  /**
+   * Failed messages that no longer hold up their sequence.
+   *
+   * @generated from field: uint64 unblocked = 3;
+   */
+  unblocked: bigint;
+
+  /**
+   * There was too much to count, so `replayed` and `skipped` are upper bounds.
+   *
+   * @generated from field: bool approximate = 4;
+   */
+  approximate: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.SeekEffect.
+ * Use `create(SeekEffectSchema)` to create a new message.
+ */
+export const SeekEffectSchema: GenMessage<SeekEffect> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 29);
 
 /**
  * @generated from message gantry.v1.DeleteGroupRequest
@@ -531,7 +817,7 @@ export type DeleteGroupRequest = Message<"gantry.v1.DeleteGroupRequest"> & {
  * Use `create(DeleteGroupRequestSchema)` to create a new message.
  */
 export const DeleteGroupRequestSchema: GenMessage<DeleteGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 23);
+  messageDesc(file_gantry_v1_admin, 30);
 
 /**
  * @generated from message gantry.v1.DeleteGroupResponse
@@ -544,7 +830,7 @@ export type DeleteGroupResponse = Message<"gantry.v1.DeleteGroupResponse"> & {
  * Use `create(DeleteGroupResponseSchema)` to create a new message.
  */
 export const DeleteGroupResponseSchema: GenMessage<DeleteGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 24);
+  messageDesc(file_gantry_v1_admin, 31);
 
 /**
  * @generated from message gantry.v1.DeleteMemberRequest
@@ -571,7 +857,7 @@ export type DeleteMemberRequest = Message<"gantry.v1.DeleteMemberRequest"> & {
  * Use `create(DeleteMemberRequestSchema)` to create a new message.
  */
 export const DeleteMemberRequestSchema: GenMessage<DeleteMemberRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 25);
+  messageDesc(file_gantry_v1_admin, 32);
 
 /**
  * @generated from message gantry.v1.DeleteMemberResponse
@@ -590,7 +876,68 @@ export type DeleteMemberResponse = Message<"gantry.v1.DeleteMemberResponse"> & {
  * Use `create(DeleteMemberResponseSchema)` to create a new message.
  */
 export const DeleteMemberResponseSchema: GenMessage<DeleteMemberResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 26);
+  messageDesc(file_gantry_v1_admin, 33);
+
+/**
+ * @generated from message gantry.v1.ListBlockersRequest
+ */
+export type ListBlockersRequest = Message<"gantry.v1.ListBlockersRequest"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * @generated from field: string group = 2;
+   */
+  group: string;
+
+  /**
+   * Text that the order key or the last error contains, in any letter case.
+   *
+   * @generated from field: string search = 3;
+   */
+  search: string;
+
+  /**
+   * @generated from field: uint32 page_size = 4;
+   */
+  pageSize: number;
+
+  /**
+   * @generated from field: string page_token = 5;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.ListBlockersRequest.
+ * Use `create(ListBlockersRequestSchema)` to create a new message.
+ */
+export const ListBlockersRequestSchema: GenMessage<ListBlockersRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 34);
+
+/**
+ * @generated from message gantry.v1.ListBlockersResponse
+ */
+export type ListBlockersResponse = Message<"gantry.v1.ListBlockersResponse"> & {
+  /**
+   * @generated from field: repeated gantry.v1.Blocker blockers = 1;
+   */
+  blockers: Blocker[];
+
+  /**
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.ListBlockersResponse.
+ * Use `create(ListBlockersResponseSchema)` to create a new message.
+ */
+export const ListBlockersResponseSchema: GenMessage<ListBlockersResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 35);
 
 /**
  * @generated from message gantry.v1.RetryMessagesRequest
@@ -617,7 +964,7 @@ export type RetryMessagesRequest = Message<"gantry.v1.RetryMessagesRequest"> & {
  * Use `create(RetryMessagesRequestSchema)` to create a new message.
  */
 export const RetryMessagesRequestSchema: GenMessage<RetryMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 27);
+  messageDesc(file_gantry_v1_admin, 36);
 
 /**
  * @generated from message gantry.v1.RetryMessagesResponse
@@ -627,6 +974,13 @@ export type RetryMessagesResponse = Message<"gantry.v1.RetryMessagesResponse"> &
    * @generated from field: uint64 retried = 1;
    */
   retried: bigint;
+
+  /**
+   * Chosen, but left alone because a member is trying them right now.
+   *
+   * @generated from field: uint64 running = 2;
+   */
+  running: bigint;
 };
 
 /**
@@ -634,7 +988,7 @@ export type RetryMessagesResponse = Message<"gantry.v1.RetryMessagesResponse"> &
  * Use `create(RetryMessagesResponseSchema)` to create a new message.
  */
 export const RetryMessagesResponseSchema: GenMessage<RetryMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 28);
+  messageDesc(file_gantry_v1_admin, 37);
 
 /**
  * @generated from message gantry.v1.SkipMessagesRequest
@@ -661,7 +1015,7 @@ export type SkipMessagesRequest = Message<"gantry.v1.SkipMessagesRequest"> & {
  * Use `create(SkipMessagesRequestSchema)` to create a new message.
  */
 export const SkipMessagesRequestSchema: GenMessage<SkipMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 29);
+  messageDesc(file_gantry_v1_admin, 38);
 
 /**
  * @generated from message gantry.v1.SkipMessagesResponse
@@ -671,6 +1025,13 @@ export type SkipMessagesResponse = Message<"gantry.v1.SkipMessagesResponse"> & {
    * @generated from field: uint64 skipped = 1;
    */
   skipped: bigint;
+
+  /**
+   * Chosen, but left alone because a member is trying them right now. Skip again once that attempt has ended.
+   *
+   * @generated from field: uint64 running = 2;
+   */
+  running: bigint;
 };
 
 /**
@@ -678,7 +1039,7 @@ export type SkipMessagesResponse = Message<"gantry.v1.SkipMessagesResponse"> & {
  * Use `create(SkipMessagesResponseSchema)` to create a new message.
  */
 export const SkipMessagesResponseSchema: GenMessage<SkipMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 30);
+  messageDesc(file_gantry_v1_admin, 39);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersRequest
@@ -717,7 +1078,7 @@ export type ListDeadLettersRequest = Message<"gantry.v1.ListDeadLettersRequest">
  * Use `create(ListDeadLettersRequestSchema)` to create a new message.
  */
 export const ListDeadLettersRequestSchema: GenMessage<ListDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 31);
+  messageDesc(file_gantry_v1_admin, 40);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersResponse
@@ -746,7 +1107,101 @@ export type ListDeadLettersResponse = Message<"gantry.v1.ListDeadLettersResponse
  * Use `create(ListDeadLettersResponseSchema)` to create a new message.
  */
 export const ListDeadLettersResponseSchema: GenMessage<ListDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 32);
+  messageDesc(file_gantry_v1_admin, 41);
+
+/**
+ * Paged like a listing, so that each call is short. Add the pages up.
+ *
+ * @generated from message gantry.v1.CountDeadLettersRequest
+ */
+export type CountDeadLettersRequest = Message<"gantry.v1.CountDeadLettersRequest"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * @generated from field: string group = 2;
+   */
+  group: string;
+
+  /**
+   * Default: all.
+   *
+   * @generated from field: gantry.v1.Selection selection = 3;
+   */
+  selection?: Selection | undefined;
+
+  /**
+   * @generated from field: string page_token = 4;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message gantry.v1.CountDeadLettersRequest.
+ * Use `create(CountDeadLettersRequestSchema)` to create a new message.
+ */
+export const CountDeadLettersRequestSchema: GenMessage<CountDeadLettersRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 42);
+
+/**
+ * @generated from message gantry.v1.CountDeadLettersResponse
+ */
+export type CountDeadLettersResponse = Message<"gantry.v1.CountDeadLettersResponse"> & {
+  /**
+   * @generated from field: uint64 count = 1;
+   */
+  count: bigint;
+
+  /**
+   * The commonest errors first. At most 100, so they may add up to less than `count`.
+   *
+   * @generated from field: repeated gantry.v1.ErrorCount errors = 2;
+   */
+  errors: ErrorCount[];
+
+  /**
+   * @generated from field: string next_page_token = 3;
+   */
+  nextPageToken: string;
+
+  /**
+   * Damage on disk hides dead letters that may match.
+   *
+   * @generated from field: bool damaged = 4;
+   */
+  damaged: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.CountDeadLettersResponse.
+ * Use `create(CountDeadLettersResponseSchema)` to create a new message.
+ */
+export const CountDeadLettersResponseSchema: GenMessage<CountDeadLettersResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 43);
+
+/**
+ * @generated from message gantry.v1.ErrorCount
+ */
+export type ErrorCount = Message<"gantry.v1.ErrorCount"> & {
+  /**
+   * @generated from field: string error = 1;
+   */
+  error: string;
+
+  /**
+   * @generated from field: uint64 count = 2;
+   */
+  count: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.ErrorCount.
+ * Use `create(ErrorCountSchema)` to create a new message.
+ */
+export const ErrorCountSchema: GenMessage<ErrorCount> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 44);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -780,7 +1235,7 @@ export type RedriveDeadLettersRequest = Message<"gantry.v1.RedriveDeadLettersReq
  * Use `create(RedriveDeadLettersRequestSchema)` to create a new message.
  */
 export const RedriveDeadLettersRequestSchema: GenMessage<RedriveDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 33);
+  messageDesc(file_gantry_v1_admin, 45);
 
 /**
  * @generated from message gantry.v1.RedriveDeadLettersResponse
@@ -811,7 +1266,7 @@ export type RedriveDeadLettersResponse = Message<"gantry.v1.RedriveDeadLettersRe
  * Use `create(RedriveDeadLettersResponseSchema)` to create a new message.
  */
 export const RedriveDeadLettersResponseSchema: GenMessage<RedriveDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 34);
+  messageDesc(file_gantry_v1_admin, 46);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -845,7 +1300,7 @@ export type PurgeDeadLettersRequest = Message<"gantry.v1.PurgeDeadLettersRequest
  * Use `create(PurgeDeadLettersRequestSchema)` to create a new message.
  */
 export const PurgeDeadLettersRequestSchema: GenMessage<PurgeDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 35);
+  messageDesc(file_gantry_v1_admin, 47);
 
 /**
  * @generated from message gantry.v1.PurgeDeadLettersResponse
@@ -867,7 +1322,7 @@ export type PurgeDeadLettersResponse = Message<"gantry.v1.PurgeDeadLettersRespon
  * Use `create(PurgeDeadLettersResponseSchema)` to create a new message.
  */
 export const PurgeDeadLettersResponseSchema: GenMessage<PurgeDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 36);
+  messageDesc(file_gantry_v1_admin, 48);
 
 /**
  * @generated from message gantry.v1.ListTransactionsRequest
@@ -899,6 +1354,27 @@ export type ListTransactionsRequest = Message<"gantry.v1.ListTransactionsRequest
    * @generated from field: string page_token = 5;
    */
   pageToken: string;
+
+  /**
+   * Leaves out the shards that are down, instead of failing.
+   *
+   * @generated from field: bool allow_partial = 6;
+   */
+  allowPartial: boolean;
+
+  /**
+   * Fills in each transaction's preview, on topics that the caller may consume.
+   *
+   * @generated from field: bool with_previews = 7;
+   */
+  withPreviews: boolean;
+
+  /**
+   * Text that the id, the topic, the transaction group or the preview contains, in any letter case.
+   *
+   * @generated from field: string search = 8;
+   */
+  search: string;
 };
 
 /**
@@ -906,7 +1382,7 @@ export type ListTransactionsRequest = Message<"gantry.v1.ListTransactionsRequest
  * Use `create(ListTransactionsRequestSchema)` to create a new message.
  */
 export const ListTransactionsRequestSchema: GenMessage<ListTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 37);
+  messageDesc(file_gantry_v1_admin, 49);
 
 /**
  * @generated from message gantry.v1.ListTransactionsResponse
@@ -921,6 +1397,13 @@ export type ListTransactionsResponse = Message<"gantry.v1.ListTransactionsRespon
    * @generated from field: string next_page_token = 2;
    */
   nextPageToken: string;
+
+  /**
+   * With allow_partial: the shards that this page left out.
+   *
+   * @generated from field: repeated uint32 unavailable_shards = 3;
+   */
+  unavailableShards: number[];
 };
 
 /**
@@ -928,7 +1411,7 @@ export type ListTransactionsResponse = Message<"gantry.v1.ListTransactionsRespon
  * Use `create(ListTransactionsResponseSchema)` to create a new message.
  */
 export const ListTransactionsResponseSchema: GenMessage<ListTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 38);
+  messageDesc(file_gantry_v1_admin, 50);
 
 /**
  * @generated from message gantry.v1.FindMessagesRequest
@@ -999,6 +1482,13 @@ export type FindMessagesRequest = Message<"gantry.v1.FindMessagesRequest"> & {
    * @generated from field: string page_token = 9;
    */
   pageToken: string;
+
+  /**
+   * Only messages whose id, tag, keys or body contain this text, in any letter case.
+   *
+   * @generated from field: string search = 11;
+   */
+  search: string;
 };
 
 /**
@@ -1006,7 +1496,7 @@ export type FindMessagesRequest = Message<"gantry.v1.FindMessagesRequest"> & {
  * Use `create(FindMessagesRequestSchema)` to create a new message.
  */
 export const FindMessagesRequestSchema: GenMessage<FindMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 39);
+  messageDesc(file_gantry_v1_admin, 51);
 
 /**
  * @generated from message gantry.v1.QueueOffset
@@ -1028,7 +1518,7 @@ export type QueueOffset = Message<"gantry.v1.QueueOffset"> & {
  * Use `create(QueueOffsetSchema)` to create a new message.
  */
 export const QueueOffsetSchema: GenMessage<QueueOffset> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 40);
+  messageDesc(file_gantry_v1_admin, 52);
 
 /**
  * @generated from message gantry.v1.FindMessagesResponse
@@ -1059,7 +1549,7 @@ export type FindMessagesResponse = Message<"gantry.v1.FindMessagesResponse"> & {
  * Use `create(FindMessagesResponseSchema)` to create a new message.
  */
 export const FindMessagesResponseSchema: GenMessage<FindMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 41);
+  messageDesc(file_gantry_v1_admin, 53);
 
 /**
  * @generated from message gantry.v1.FoundMessage
@@ -1102,7 +1592,7 @@ export type FoundMessage = Message<"gantry.v1.FoundMessage"> & {
  * Use `create(FoundMessageSchema)` to create a new message.
  */
 export const FoundMessageSchema: GenMessage<FoundMessage> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 42);
+  messageDesc(file_gantry_v1_admin, 54);
 
 /**
  * @generated from message gantry.v1.FindOffsetsRequest
@@ -1124,7 +1614,7 @@ export type FindOffsetsRequest = Message<"gantry.v1.FindOffsetsRequest"> & {
  * Use `create(FindOffsetsRequestSchema)` to create a new message.
  */
 export const FindOffsetsRequestSchema: GenMessage<FindOffsetsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 43);
+  messageDesc(file_gantry_v1_admin, 55);
 
 /**
  * @generated from message gantry.v1.FindOffsetsResponse
@@ -1143,7 +1633,7 @@ export type FindOffsetsResponse = Message<"gantry.v1.FindOffsetsResponse"> & {
  * Use `create(FindOffsetsResponseSchema)` to create a new message.
  */
 export const FindOffsetsResponseSchema: GenMessage<FindOffsetsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 44);
+  messageDesc(file_gantry_v1_admin, 56);
 
 /**
  * @generated from enum gantry.v1.FilterParts
@@ -1216,6 +1706,37 @@ export const MessageStateSchema: GenEnum<MessageState> = /*@__PURE__*/
  * @generated from service gantry.v1.Admin
  */
 export const Admin: GenService<{
+  /**
+   * Health, totals and findings, over every topic and group that the caller may see. This and the two listings of
+   * summaries come from one survey of the shards, which callers share. In a large cluster it may be some seconds old.
+   *
+   * @generated from rpc gantry.v1.Admin.Diagnose
+   */
+  diagnose: {
+    methodKind: "unary";
+    input: typeof DiagnoseRequestSchema;
+    output: typeof DiagnoseResponseSchema;
+  },
+  /**
+   * Topics with their figures, by name.
+   *
+   * @generated from rpc gantry.v1.Admin.ListTopicSummaries
+   */
+  listTopicSummaries: {
+    methodKind: "unary";
+    input: typeof ListTopicSummariesRequestSchema;
+    output: typeof ListTopicSummariesResponseSchema;
+  },
+  /**
+   * Groups with their figures and findings.
+   *
+   * @generated from rpc gantry.v1.Admin.ListGroupSummaries
+   */
+  listGroupSummaries: {
+    methodKind: "unary";
+    input: typeof ListGroupSummariesRequestSchema;
+    output: typeof ListGroupSummariesResponseSchema;
+  },
   /**
    * Succeeds if the topic exists with the settings given; fails with TOPIC_EXISTS if they differ.
    *
@@ -1337,6 +1858,16 @@ export const Admin: GenService<{
     output: typeof DeleteMemberResponseSchema;
   },
   /**
+   * The messages that hold up a sequence, by queue and offset within each shard.
+   *
+   * @generated from rpc gantry.v1.Admin.ListBlockers
+   */
+  listBlockers: {
+    methodKind: "unary";
+    input: typeof ListBlockersRequestSchema;
+    output: typeof ListBlockersResponseSchema;
+  },
+  /**
    * Ends the backoff of failed messages now, and redrives dead letters that block a sequence.
    *
    * @generated from rpc gantry.v1.Admin.RetryMessages
@@ -1363,6 +1894,16 @@ export const Admin: GenService<{
     methodKind: "unary";
     input: typeof ListDeadLettersRequestSchema;
     output: typeof ListDeadLettersResponseSchema;
+  },
+  /**
+   * Counts dead letters by their last error.
+   *
+   * @generated from rpc gantry.v1.Admin.CountDeadLetters
+   */
+  countDeadLetters: {
+    methodKind: "unary";
+    input: typeof CountDeadLettersRequestSchema;
+    output: typeof CountDeadLettersResponseSchema;
   },
   /**
    * Hands dead letters to their group again, with the same id and offset and a fresh count of attempts.

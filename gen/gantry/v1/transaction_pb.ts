@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/transaction.proto.
  */
 export const file_gantry_v1_transaction: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvdjEvdHJhbnNhY3Rpb24ucHJvdG8SCWdhbnRyeS52MSLDAQoSVHJhbnNhY3Rpb25PcHRpb25zEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhsKDmZpcnN0X2NoZWNrX21zGAMgASgESACIAQESHgoRY2hlY2tfaW50ZXJ2YWxfbXMYBCABKARIAYgBARIXCgptYXhfY2hlY2tzGAUgASgNSAKIAQFCEQoPX2ZpcnN0X2NoZWNrX21zQhQKEl9jaGVja19pbnRlcnZhbF9tc0INCgtfbWF4X2NoZWNrcyJvCgtUcmFuc2FjdGlvbhIKCgJpZBgBIAEoCRINCgV0b3BpYxgCIAEoCRINCgVncm91cBgDIAEoCRIWCg5wcmVwYXJlZF9hdF9tcxgEIAEoBBIOCgZjaGVja3MYBSABKA0SDgoGcGFya2VkGAYgASgIIucBChFUcmFuc2FjdGlvbk5vdGljZRIKCgJpZBgBIAEoCRIjCgdvdXRjb21lGAIgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDQoFZ3JvdXAYAyABKAkSCwoDdGFnGAQgASgJEhEKCW9yZGVyX2tleRgFIAEoCRITCgtsb29rdXBfa2V5cxgGIAMoCRINCgVxdWV1ZRgHIAEoDRITCgZvZmZzZXQYCCABKARIAIgBARIPCgd0aW1lX21zGAkgASgEEg0KBXNoYXJkGAogASgNEg4KBmN1cnNvchgLIAEoCUIJCgdfb2Zmc2V0KmEKB091dGNvbWUSFwoTT1VUQ09NRV9VTlNQRUNJRklFRBAAEhIKDk9VVENPTUVfQ09NTUlUEAESFAoQT1VUQ09NRV9ST0xMQkFDSxACEhMKD09VVENPTUVfVU5LTk9XThADQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
+  fileDesc("ChtnYW50cnkvdjEvdHJhbnNhY3Rpb24ucHJvdG8SCWdhbnRyeS52MSLDAQoSVHJhbnNhY3Rpb25PcHRpb25zEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhsKDmZpcnN0X2NoZWNrX21zGAMgASgESACIAQESHgoRY2hlY2tfaW50ZXJ2YWxfbXMYBCABKARIAYgBARIXCgptYXhfY2hlY2tzGAUgASgNSAKIAQFCEQoPX2ZpcnN0X2NoZWNrX21zQhQKEl9jaGVja19pbnRlcnZhbF9tc0INCgtfbWF4X2NoZWNrcyKbAQoLVHJhbnNhY3Rpb24SCgoCaWQYASABKAkSDQoFdG9waWMYAiABKAkSDQoFZ3JvdXAYAyABKAkSFgoOcHJlcGFyZWRfYXRfbXMYBCABKAQSDgoGY2hlY2tzGAUgASgNEg4KBnBhcmtlZBgGIAEoCBIqCgdwcmV2aWV3GAcgASgLMhkuZ2FudHJ5LnYxLk1lc3NhZ2VQcmV2aWV3ImcKDk1lc3NhZ2VQcmV2aWV3EgsKA3RhZxgBIAEoCRIRCglvcmRlcl9rZXkYAiABKAkSEwoLbG9va3VwX2tleXMYAyADKAkSDAoEYm9keRgEIAEoDBISCgpib2R5X2J5dGVzGAUgASgNIucBChFUcmFuc2FjdGlvbk5vdGljZRIKCgJpZBgBIAEoCRIjCgdvdXRjb21lGAIgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDQoFZ3JvdXAYAyABKAkSCwoDdGFnGAQgASgJEhEKCW9yZGVyX2tleRgFIAEoCRITCgtsb29rdXBfa2V5cxgGIAMoCRINCgVxdWV1ZRgHIAEoDRITCgZvZmZzZXQYCCABKARIAIgBARIPCgd0aW1lX21zGAkgASgEEg0KBXNoYXJkGAogASgNEg4KBmN1cnNvchgLIAEoCUIJCgdfb2Zmc2V0KmEKB091dGNvbWUSFwoTT1VUQ09NRV9VTlNQRUNJRklFRBAAEhIKDk9VVENPTUVfQ09NTUlUEAESFAoQT1VUQ09NRV9ST0xMQkFDSxACEhMKD09VVENPTUVfVU5LTk9XThADQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
 
 /**
  * Makes the messages of a send half messages: durable, but invisible until each is committed.
@@ -102,6 +102,13 @@ export type Transaction = Message<"gantry.v1.Transaction"> & {
    * @generated from field: bool parked = 6;
    */
   parked: boolean;
+
+  /**
+   * Only with ListTransactionsRequest.with_previews.
+   *
+   * @generated from field: gantry.v1.MessagePreview preview = 7;
+   */
+  preview?: MessagePreview | undefined;
 };
 
 /**
@@ -110,6 +117,49 @@ export type Transaction = Message<"gantry.v1.Transaction"> & {
  */
 export const TransactionSchema: GenMessage<Transaction> = /*@__PURE__*/
   messageDesc(file_gantry_v1_transaction, 1);
+
+/**
+ * Enough of a message to recognize it.
+ *
+ * @generated from message gantry.v1.MessagePreview
+ */
+export type MessagePreview = Message<"gantry.v1.MessagePreview"> & {
+  /**
+   * @generated from field: string tag = 1;
+   */
+  tag: string;
+
+  /**
+   * @generated from field: string order_key = 2;
+   */
+  orderKey: string;
+
+  /**
+   * @generated from field: repeated string lookup_keys = 3;
+   */
+  lookupKeys: string[];
+
+  /**
+   * At most the first 1,024 bytes.
+   *
+   * @generated from field: bytes body = 4;
+   */
+  body: Uint8Array;
+
+  /**
+   * The size of the whole body.
+   *
+   * @generated from field: uint32 body_bytes = 5;
+   */
+  bodyBytes: number;
+};
+
+/**
+ * Describes the message gantry.v1.MessagePreview.
+ * Use `create(MessagePreviewSchema)` to create a new message.
+ */
+export const MessagePreviewSchema: GenMessage<MessagePreview> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_transaction, 2);
 
 /**
  * Says that a half message was prepared, or how it ended. It has no body.
@@ -184,7 +234,7 @@ export type TransactionNotice = Message<"gantry.v1.TransactionNotice"> & {
  * Use `create(TransactionNoticeSchema)` to create a new message.
  */
 export const TransactionNoticeSchema: GenMessage<TransactionNotice> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_transaction, 2);
+  messageDesc(file_gantry_v1_transaction, 3);
 
 /**
  * @generated from enum gantry.v1.Outcome

@@ -93,6 +93,11 @@ export class NameServer {
     return this.metadata.catalog.allowsFormat(version);
   }
 
+  /** This node has lost the name server, and knows only what it last heard. */
+  isStale(): boolean {
+    return this.metadata.isStale();
+  }
+
   /** The running name servers that share etcd. Empty if the metadata is in a file. */
   nameServers(): readonly NameServerInfo[] {
     return this.metadata.nameServers;

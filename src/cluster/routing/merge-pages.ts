@@ -29,13 +29,17 @@ function parseToken(token: string, shards: readonly number[]): { index: number; 
   return { index, own: match![2]! };
 }
 
-/** One page of a listing. Several shards share it while their items fit. */
+/**
+ * One page of a listing. Several shards share it while their items fit. `leavesOut` is asked before each shard, and
+ * again if the shard fails, whether to go on without it.
+ */
 export async function mergePages<Schema extends DescMessage>(
   lookup: ShardLookup,
   shards: readonly number[],
   schema: Schema,
   page: Page,
   list: (shard: ShardApi, page: Page) => Promise<{ items: MessageShape<Schema>[]; nextPageToken: string }>,
+  leavesOut: (shard: number, caught?: unknown) => boolean = () => false,
 ): Promise<{ items: MessageShape<Schema>[]; nextPageToken: string }> {
   const start = parseToken(page.token, shards);
   const items: MessageShape<Schema>[] = [];
@@ -44,7 +48,14 @@ export async function mergePages<Schema extends DescMessage>(
     const id = shards[index]!;
     if (items.length >= page.size || bytes > PAGE_BYTES_MAX / 2) return { items, nextPageToken: `${id}:` };
     const token = index === start.index ? start.own : "";
-    const part = await list(requireShard(lookup, id), { size: page.size - items.length, token });
+    if (leavesOut(id)) continue;
+    let part;
+    try {
+      part = await list(requireShard(lookup, id), { size: page.size - items.length, token });
+    } catch (caught) {
+      if (leavesOut(id, caught)) continue;
+      throw caught;
+    }
     if (shards.length > 1) for (const item of part.items) bytes += itemBytes(schema, item);
     if (items.length > 0 && bytes > PAGE_BYTES_MAX) return { items, nextPageToken: `${id}:` };
     items.push(...part.items);

@@ -4,7 +4,6 @@
  */
 import { create, type DescMessage, type MessageShape } from "@bufbuild/protobuf";
 import {
-  type Abandoned,
   AbandonedSchema,
   BlockerSchema,
   type GroupStatus,
@@ -16,6 +15,7 @@ import {
 } from "../../../gen/gantry/v1/group_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../../gen/gantry/v1/topic_pb.js";
 import { addBacklog } from "../../common/model/reports/backlog-rows.js";
+import { mergeAbandoned } from "../../common/model/reports/digests.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { itemBytes, PAGE_BYTES_MAX } from "./merge-pages.js";
 
@@ -66,16 +66,6 @@ function mergeMembers(all: readonly Member[]): Member[] {
   return [...members.values()].sort((a, b) => Number(b.connected) - Number(a.connected));
 }
 
-/** Adds up what several shards say of each. Those that hold the most messages come first. */
-export function mergeAbandoned(all: readonly Abandoned[]): Abandoned[] {
-  const merged = new Map<string, Abandoned>();
-  for (const one of all) {
-    const key = `${one.topic}/${one.group}/${one.member}`;
-    merged.set(key, { ...one, messages: one.messages + (merged.get(key)?.messages ?? 0n) });
-  }
-  return [...merged.values()].sort((a, b) => Number(b.messages - a.messages)).slice(0, LIMITS.abandonedListed);
-}
-
 /** One row for each queue, with the counts of a broadcast group's members added up. */
 function foldMembers(rows: readonly QueueBacklog[]): QueueBacklog[] {
   const folded = new Map<number, QueueBacklog>();
@@ -96,7 +86,7 @@ export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: numb
     MEMBER_BYTES_MAX,
   );
   const rows = parts.flatMap((part: GroupStatus) => part.queues).sort(byQueue);
-  const abandoned = take(AbandonedSchema, mergeAbandoned(parts.flatMap((part) => part.abandoned)), Infinity);
+  const abandoned = take(AbandonedSchema, mergeAbandoned(parts.flatMap((part) => part.abandoned), LIMITS.abandonedListed), Infinity);
   const roomBytes = PAGE_BYTES_MAX - otherBytes - blockers.bytes - members.bytes - abandoned.bytes;
   return create(GroupStatusSchema, {
     queues: take(QueueBacklogSchema, rows, roomBytes).items.length === rows.length ? rows : foldMembers(rows),

@@ -3,6 +3,7 @@
  * another node leads it.
  */
 import type { DescMessage, DescMethodUnary, MessageShape } from "@bufbuild/protobuf";
+import type { ShardSurvey } from "../../../gen/gantry/peer/v1/survey_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type {
   FindMessagesRequest,
@@ -236,6 +237,10 @@ export interface ShardApi {
     subject: GroupRef | { readonly topic: TopicDefinition },
     request: MessageShape<Input>,
   ): Promise<MessageShape<Output>>;
+  /** One page of the figures of every topic and group. It waits for no commit. Release 0.1.0 lacks this and the next. */
+  survey(token: string): Promise<ShardSurvey>;
+  /** How many of the chosen failed messages are being tried right now. */
+  countRunning(ref: GroupRef, selection: Selection): Promise<number>;
   describeTopic(topic: TopicDefinition): Promise<TopicStatus>;
   purgeTopic(topic: TopicDefinition): Promise<number>;
   describeGroup(ref: GroupRef): Promise<GroupStatus>;

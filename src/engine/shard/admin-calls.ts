@@ -14,9 +14,11 @@ import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
 import type { Memberships } from "./delivery/memberships.js";
+import { countDeadLetters } from "./failures/dead-letters.js";
 import type { Needs } from "./parts.js";
+import { listBlockers } from "./queries/blockers.js";
 
-type Parts = Needs<"state" | "journal" | "clock"> & { readonly memberships: Memberships };
+type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & { readonly memberships: Memberships };
 
 /** A request that names no group is about its topic as a whole. */
 type Subject<Request> = Request extends { group: string } ? OpenGroup : Pick<OpenGroup, "topic">;
@@ -30,6 +32,8 @@ type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
 type Methods = (typeof Admin)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
+  listBlockers,
+  countDeadLetters: (parts, { group }, { selection, pageToken }) => countDeadLetters(parts, group, selection!, pageToken),
   deleteMember: ({ memberships }, { group }, { member }) => ({ deleted: memberships.deleteMember(group, member) }),
 };
 

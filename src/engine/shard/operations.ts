@@ -17,7 +17,10 @@ import { measureShard, type ShardMeasures } from "./queries/measures.js";
 import { Memberships } from "./delivery/memberships.js";
 import type { Needs } from "./parts.js";
 import { resolvePosition } from "./delivery/positions.js";
-import { describeTopic, previewSeek } from "./queries/reports.js";
+import { countRunning } from "./queries/blockers.js";
+import { describeTopic } from "./queries/reports.js";
+import { previewSeek } from "./queries/seek-preview.js";
+import { surveyShard } from "./queries/survey.js";
 import { Retention } from "./retention/retention.js";
 import { TimerScheduler } from "./timers/scheduler.js";
 import { Sender, type Serials } from "./send/sender.js";
@@ -156,6 +159,8 @@ export function startOperations(
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),
     describeGroup: (ref) => answerFor(ref, (open) => describeGroup(withMembers, open)),
+    survey: (token) => (journal.stopped ? Promise.reject(journal.stopped) : surveyShard(withMembers, token)),
+    countRunning: (ref, selection) => answerFor(ref, (open) => countRunning(withMembers, open, selection)),
     previewSeek: (ref, to, queues) => answerFor(ref, (open) => previewSeek(withMembers, open, to, queues)),
     retry: (ref, selection) =>
       answerFor(

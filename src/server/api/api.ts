@@ -9,6 +9,8 @@ import { ClusterApi } from "./cluster/cluster-api.js";
 import { ClusterChangeApi } from "./cluster/cluster-change-api.js";
 import { ConsumerApi } from "./consumer/consumer-api.js";
 import type { ApiContext } from "./context.js";
+import { DiagnosisApi } from "./diagnosis/diagnosis-api.js";
+import { TransactionApi } from "./admin/transaction-api.js";
 import { FailureApi } from "./admin/failure-api.js";
 import { GroupApi } from "./admin/group-api.js";
 import { LookupApi } from "./admin/lookup-api.js";
@@ -27,6 +29,8 @@ export interface Api {
   readonly admin: Operations<typeof Admin>;
   readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
   readonly principals: Operations<typeof Access>;
+  /** For the metrics. It checks no right. */
+  readonly diagnosis: Pick<DiagnosisApi, "diagnosisFor">;
   /** Fronts ask it before each send, since only they can slow the sender. */
   readonly quotas: Quotas;
 }
@@ -46,11 +50,14 @@ export function createApi(
   const { access, directory, transportClock = options.clock } = options;
   const quotaOf = (name: string): PrincipalRecord["quota"] =>
     access.enforced ? directory.principals.records.get(name)?.quota : undefined;
+  const diagnosis = new DiagnosisApi(context, transportClock);
   const admin = {
     ...methodsOf(new TopicApi(context)),
     ...methodsOf(new GroupApi(context)),
     ...methodsOf(new FailureApi(context)),
     ...methodsOf(new LookupApi(context)),
+    ...methodsOf(new TransactionApi(context)),
+    ...methodsOf(diagnosis),
   };
   const cluster = { ...methodsOf(new ClusterApi(context)), ...methodsOf(new ClusterChangeApi(context)) };
   return {
@@ -61,6 +68,7 @@ export function createApi(
     admin: authorize(Admin, admin, access, audit),
     cluster: { ...authorize(NameServer, cluster, access, audit), watchCluster: cluster.watchCluster },
     principals: authorize(Access, methodsOf(new PrincipalApi(context)), access, audit),
+    diagnosis,
     quotas: new Quotas(quotaOf, transportClock),
   };
 }

@@ -102,9 +102,9 @@ export function checkPage({ pageSize, pageToken }: { pageSize: number; pageToken
   return { size: pageSize || DEFAULTS.pageSize, token: pageToken };
 }
 
-export function narrows({ id, orderKey, queue, offset, filter, errorContains, member }: Selection): boolean {
+export function narrows({ id, orderKey, queue, offset, filter, errorContains, error, member }: Selection): boolean {
   const hasText = id !== "" || orderKey !== "" || errorContains !== "" || member !== "";
-  return hasText || queue !== undefined || offset !== undefined || compileFilter(filter) !== undefined;
+  return hasText || error !== undefined || queue !== undefined || offset !== undefined || compileFilter(filter) !== undefined;
 }
 
 export function checkSelection(topic: TopicDefinition, selection: Selection | undefined): Selection {
@@ -122,5 +122,6 @@ export function checkSelection(topic: TopicDefinition, selection: Selection | un
   checkRange("selection.offset", selection.offset);
   checkKey("selection.order_key", selection.orderKey);
   checkCount("selection.error_contains", Buffer.byteLength(selection.errorContains), LIMITS.errorBytes, "bytes");
+  checkCount("selection.error", Buffer.byteLength(selection.error ?? ""), LIMITS.errorBytes, "bytes");
   return { ...selection, id: selection.id.toLowerCase() };
 }

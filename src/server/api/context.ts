@@ -12,6 +12,7 @@ export type Directory = Pick<
   | "changes"
   | "allowsFormat"
   | "formatVersion"
+  | "isStale"
   | "nameServers"
   | "broker"
   | "brokers"
@@ -40,6 +41,8 @@ export interface ApiContext {
   readonly access: AccessRules;
   readonly clock: Clock;
   readonly logger: Logger;
+  /** Where clients reach this node. */
+  readonly address?: string;
   /** The broker in this process. A lone name server has none. */
   readonly broker: string | undefined;
 }

@@ -62,6 +62,10 @@ export class ElectedMetadata extends Metadata {
     });
   }
 
+  override isStale(): boolean {
+    return this.source!.isStale();
+  }
+
   change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
     return this.source!.change(decide);
   }

@@ -38,6 +38,11 @@ export abstract class Metadata {
   nameServers: readonly NameServerInfo[] = [];
   private readonly watchers: Set<(keys: readonly string[]) => void> = new Set();
 
+  /** The catalog is a copy that has lost its source, and so may be out of date. */
+  isStale(): boolean {
+    return false;
+  }
+
   /** `decide` runs again, on a fresh catalog, if another writer got there first. */
   abstract change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result>;
 

@@ -88,6 +88,10 @@ export class MirroredMetadata extends Metadata {
     return this.link !== undefined;
   }
 
+  override isStale(): boolean {
+    return !this.hasSession;
+  }
+
   change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
     return this.decideUntilSwapped(decide, (change: StoreChange): Promise<boolean> => this.swap(change));
   }

@@ -73,6 +73,10 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       const response = await shard.administer(method, subject, decode(method.input, operation.value.request));
       return { case: "admin", value: encode(method.output, response) };
     }
+    case "survey":
+      return { case: "survey", value: await shard.survey(token) };
+    case "countRunning":
+      return { case: "count", value: await shard.countRunning(groupOf(call), operation.value) };
     case "previewSeek": {
       const { to = create(PositionSchema), queues } = operation.value;
       return { case: "moves", value: { moves: await shard.previewSeek(groupOf(call), to, queues) } };

@@ -79,6 +79,8 @@ export function remoteShard(id: number, connection: () => LeaderConnection): Sha
       const writes = effectOf(method, request) !== "read";
       return decode(method.output, await call("admin", subject, { case: "admin", value }, writes));
     },
+    survey: (token) => call("survey", { page: { token } }, { case: "survey", value: {} }),
+    countRunning: (ref, value) => call("count", ref, { case: "countRunning", value }),
     describeTopic: (topic) => call("topicStatus", { topic }, { case: "describeTopic", value: {} }),
     purgeTopic: (topic) => call("count", { topic }, { case: "purgeTopic", value: {} }),
     describeGroup: (ref) => call("groupStatus", ref, { case: "describeGroup", value: {} }),

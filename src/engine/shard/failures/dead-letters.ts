@@ -1,7 +1,9 @@
-/** Lists, redrives and purges a group's dead letters, a bounded page at a time. */
+/** Lists, counts, redrives and purges a group's dead letters, a bounded page at a time. */
 import { create } from "@bufbuild/protobuf";
 import { type DeadLetterStored, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import {
+  type CountDeadLettersResponse,
+  CountDeadLettersResponseSchema,
   type ListDeadLettersResponse,
   ListDeadLettersResponseSchema,
   type PurgeDeadLettersResponse,
@@ -17,6 +19,7 @@ import { heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import { compileSelection } from "../../state/groups/selection.js";
 import { LIMITS } from "../../../common/model/limits.js";
+import { commonestErrors } from "../../../common/model/reports/error-counts.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import { Intervention, type InterventionDeps, type Target } from "./intervention.js";
 import { formatToken, PageBudget, parseToken } from "../queries/page-token.js";
@@ -107,6 +110,21 @@ export async function listDeadLetters(
   return response;
 }
 
+export async function countDeadLetters(
+  deps: InterventionDeps,
+  group: GroupState,
+  selection: Selection,
+  token: string,
+): Promise<CountDeadLettersResponse> {
+  const { chosen, damaged, tokenAt } = await choose(deps, group, selection, token);
+  return create(CountDeadLettersResponseSchema, {
+    count: BigInt(chosen.length),
+    errors: commonestErrors(chosen.map(({ letter }) => ({ error: letter.error, count: 1n }))),
+    nextPageToken: tokenAt(),
+    damaged: damaged > 0,
+  });
+}
+
 export async function redriveDeadLetters(
   deps: InterventionDeps,
   group: GroupState,
@@ -158,8 +176,8 @@ export async function purgeDeadLetters(
   return create(PurgeDeadLettersResponseSchema, { purged: BigInt(purged), nextPageToken: tokenAt() });
 }
 
-function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains }: Selection): boolean {
-  return !filter && queue === undefined && offset === undefined && id + member + orderKey + errorContains === "";
+function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains, error }: Selection): boolean {
+  return !filter && error === undefined && queue === undefined && offset === undefined && id + member + orderKey + errorContains === "";
 }
 
 /** After a purge of everything, the dead letters that remain up to `last` are damaged. Purges and counts them. */

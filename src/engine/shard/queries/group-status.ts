@@ -2,6 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import { type Failure, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import {
+  type Blocker,
   BlockerSchema,
   type GroupStatus,
   GroupStatusSchema,
@@ -33,8 +34,12 @@ const BLOCKERS_MAX = 1000;
 /** Rows that are worked out between two turns of the event loop. */
 const ROWS_AT_ONCE = 16_384;
 
+/** Takes a group's blockers one by one. Returns false once it wants no more. */
+type BlockerSink = (blocker: Blocker) => boolean;
+
 /** One subscription, as it is in one tick. */
 interface View {
+  readonly takeBlocker: BlockerSink;
   readonly topic: TopicState;
   readonly subscription: Subscription;
   readonly dispatcher: DispatchView | undefined;
@@ -88,9 +93,9 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
       ? new Map([[blocking[0]!, waitingInQueue(view, queue, blocking[0]!, waiting)]])
       : waitingByFailure(view, queue, leased);
   status.blockerCount += BigInt(blocking.length);
-  for (const failure of blocking.slice(0, BLOCKERS_MAX - status.blockers.length)) {
+  for (const failure of blocking) {
     const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
-    status.blockers.push(
+    const wantsMore = view.takeBlocker(
       create(BlockerSchema, {
         queue,
         member,
@@ -101,8 +106,10 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
         dead: state !== FailureState.RETRYING,
         retryAtMs: state === FailureState.RETRYING ? BigInt(Math.floor(retryAtMs)) : 0n,
         waiting: BigInt(behind.get(failure) ?? 0),
+        running: view.dispatcher?.isLeasedFailure(queue, offset),
       }),
     );
+    if (!wantsMore) break;
   }
   return Math.min(
     waiting,
@@ -111,7 +118,7 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
 }
 
 /** Adds the queue's damaged messages to the blockers, and returns how many messages they are known to hold up. */
-function addDamage(status: GroupStatus, { topic, subscription, damage }: View, queue: number): number {
+function addDamage(status: GroupStatus, { topic, subscription, damage, takeBlocker }: View, queue: number): number {
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
   let blocked = 0;
@@ -121,10 +128,9 @@ function addDamage(status: GroupStatus, { topic, subscription, damage }: View, q
       : progress.unpassedBelow(next, jumps) - (start - progress.passed.countBelow(start));
     blocked += Math.max(0, waiting);
     status.blockerCount++;
-    if (status.blockers.length === BLOCKERS_MAX) continue;
     const place = { queue, member: subscription.member, orderKey: key ?? "", offset: BigInt(start) };
     const blocker = { ...place, damaged: true, error: DAMAGE_ERROR, waiting: BigInt(Math.max(0, waiting)) };
-    status.blockers.push(create(BlockerSchema, blocker));
+    takeBlocker(create(BlockerSchema, blocker));
   }
   return blocked;
 }
@@ -197,7 +203,8 @@ function leftBehind(topic: TopicState, group: GroupState, hidden: readonly Subsc
   });
 }
 
-export async function describeGroup(deps: GroupStatusDeps, { topic, group }: OpenGroup): Promise<GroupStatus> {
+/** With a `sink`, the blockers go there instead of into the status. */
+export async function describeGroup(deps: GroupStatusDeps, { topic, group }: OpenGroup, sink?: BlockerSink): Promise<GroupStatus> {
   const { state, reader, memberships, clock, background } = deps;
   const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
   // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
@@ -208,6 +215,8 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
   const folds = shown.length * topic.ownQueues.length + former.length > LIMITS.queuesPerTopic;
   const folded = new Map<number, QueueBacklog>();
   const add = (row: QueueBacklog): void => (folds ? addBacklog(folded, row) : void status.queues.push(row));
+  const takeBlocker: BlockerSink =
+    sink ?? ((blocker) => status.blockers.length < BLOCKERS_MAX && status.blockers.push(blocker) < BLOCKERS_MAX);
   const keys = new KeyCounts(reader, topic);
   let rows = 0;
   for (const subscription of shown) {
@@ -217,7 +226,7 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
     }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
     const damage = memberships.damageOf(subscription)?.list() ?? [];
-    const view = { topic, subscription, keys, damage, dispatcher: memberships.dispatcherOf(subscription)?.view };
+    const view = { topic, subscription, keys, damage, takeBlocker, dispatcher: memberships.dispatcherOf(subscription)?.view };
     const leased = view.dispatcher?.leasedByQueue();
     status.members.push(...membersOf(view));
     for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));

@@ -1,15 +1,10 @@
-/** What a shard says of its topics, and of where a seek would lead. */
+/** What a shard says of its topics. */
 import { create } from "@bufbuild/protobuf";
-import { type QueueMove, QueueMoveSchema } from "../../../../gen/gantry/v1/admin_pb.js";
-import type { Position } from "../../../../gen/gantry/v1/message_pb.js";
 import { type TopicStatus, TopicStatusSchema } from "../../../../gen/gantry/v1/topic_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { messagesBetween } from "../../state/jumps.js";
 import type { ShardState } from "../../state/shard-state.js";
 import type { TopicState } from "../../state/topics.js";
-import type { OpenGroup } from "../definitions.js";
-import type { Needs } from "../parts.js";
-import { checkOffsets, ownQueues, resolvePosition } from "../delivery/positions.js";
 
 export function describeTopic(state: ShardState, topic: TopicState): TopicStatus {
   let undecided = 0n;
@@ -35,20 +30,4 @@ export function describeTopic(state: ShardState, topic: TopicState): TopicStatus
     };
   });
   return create(TopicStatusSchema, { queues, undecided, delayed: BigInt(state.timers.pending(topic.id)) });
-}
-
-export async function previewSeek(
-  { reader }: Needs<"reader">,
-  { topic, group }: OpenGroup,
-  to: Position,
-  queues: readonly number[],
-): Promise<QueueMove[]> {
-  const targets = await resolvePosition(reader, topic, ownQueues(topic, queues), to);
-  if (to.place.case === "offsets") checkOffsets(topic, targets);
-  const subscriptions = [...group.subscriptions.values()];
-  return [...targets].map(([queue, target]) => {
-    const lowest = subscriptions.map((subscription) => subscription.queue(queue).lowestUnsettled);
-    const from = lowest.length > 0 ? Math.min(...lowest) : (group.starts[queue] ?? 0);
-    return create(QueueMoveSchema, { queue, fromOffset: BigInt(from), toOffset: BigInt(target) });
-  });
 }

@@ -20,7 +20,7 @@ export interface Selector {
 }
 
 export function compileSelection(selection: Selection, shard: number): Selector {
-  const { filter, member, queue, offset, orderKey, errorContains } = selection;
+  const { filter, member, queue, offset, orderKey, errorContains, error } = selection;
   const id = selection.id.toLowerCase();
   const passes = messageFilter(filter);
   const idOf = (message: StoredMessage): string =>
@@ -32,6 +32,7 @@ export function compileSelection(selection: Selection, shard: number): Selector 
       (queue === undefined || queue === facts.queue) &&
       (offset === undefined || Number(offset) === facts.offset) &&
       (orderKey === "" || orderKey === facts.orderKey) &&
+      (error === undefined || error === facts.error) &&
       facts.error.includes(errorContains),
     matches: id !== "" || filter ? matches : undefined,
   };

@@ -1,22 +1,29 @@
 import { create } from "@bufbuild/protobuf";
-import type {
-  ListDeadLettersRequest,
-  PurgeDeadLettersRequest,
-  RedriveDeadLettersRequest,
-  RetryMessagesRequest,
-  SkipMessagesRequest,
+import {
+  Admin,
+  type CountDeadLettersRequest,
+  type ListBlockersRequest,
+  type ListDeadLettersRequest,
+  type PurgeDeadLettersRequest,
+  type RedriveDeadLettersRequest,
+  type RetryMessagesRequest,
+  type SkipMessagesRequest,
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import {
+  type Blocker,
+  BlockerSchema,
   type DeadLetter,
   DeadLetterSchema,
   type Selection,
   SelectionSchema,
 } from "../../../../gen/gantry/v1/group_pb.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { commonestErrors, type ErrorTally } from "../../../common/model/reports/error-counts.js";
 import type { GroupRef, Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages, stepThrough } from "../../../cluster/routing/merge-pages.js";
-import { shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
+import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
-import { checkPage, checkSelection, narrows } from "../checks.js";
+import { checkKey, checkPage, checkSelection, narrows } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { total } from "./topic-api.js";
 
@@ -26,32 +33,50 @@ interface Target {
   readonly shardIds: readonly number[];
 }
 
+function allByDefault<Request extends { selection?: Selection | undefined }>(request: Request): Request {
+  if (request.selection && narrows(request.selection)) return request;
+  return { ...request, selection: create(SelectionSchema, { all: true }) };
+}
+
 /** The Admin service's operations on failed messages and dead letters. */
 export class FailureApi {
   constructor(private readonly context: ApiContext) {}
 
-  async retryMessages(_: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint }> {
-    const { ref, selection, shardIds } = this.target(request);
-    return {
-      retried: total(await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection))),
+  async listBlockers(_: Principal, request: ListBlockersRequest): Promise<{ blockers: Blocker[]; nextPageToken: string }> {
+    const { resolver, shards } = this.context;
+    const ref = resolver.group(request.topic, request.group);
+    checkKey("search", request.search);
+    const list = async (shard: ShardApi, { size, token }: Page): Promise<{ items: Blocker[]; nextPageToken: string }> => {
+      const part = await shard.administer(Admin.method.listBlockers, ref, { ...request, pageSize: size, pageToken: token });
+      return { items: part.blockers, nextPageToken: part.nextPageToken };
     };
+    const { items, nextPageToken } = await mergePages(shards, shardsOf(ref.topic), BlockerSchema, checkPage(request), list);
+    return { blockers: items, nextPageToken };
   }
 
-  async skipMessages(_: Principal, request: SkipMessagesRequest): Promise<{ skipped: bigint }> {
+  async retryMessages(_: Principal, request: RetryMessagesRequest): Promise<{ retried: bigint; running: bigint }> {
+    const target = this.target(request);
+    const { ref, selection, shardIds } = target;
+    // Afterwards, those that were retried would be running too.
+    const running = await this.countRunning(target);
+    const retried = total(await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection)));
+    return { retried, running };
+  }
+
+  async skipMessages(_: Principal, request: SkipMessagesRequest): Promise<{ skipped: bigint; running: bigint }> {
     const { shards, logger } = this.context;
-    const { ref, selection, shardIds } = this.target(request);
+    const target = this.target(request);
+    const { ref, selection, shardIds } = target;
     const skipped = total(await writeEach(shards, shardIds, (shard: ShardApi) => shard.skip(ref, selection)));
     logger.info({ topic: request.topic, group: request.group, skipped: Number(skipped) }, "Skipped failed messages");
-    return { skipped };
+    return { skipped, running: await this.countRunning(target) };
   }
 
   async listDeadLetters(
     _: Principal,
     request: ListDeadLettersRequest,
   ): Promise<{ deadLetters: DeadLetter[]; nextPageToken: string; damaged: boolean }> {
-    const asked =
-      request.selection && narrows(request.selection) ? request.selection : create(SelectionSchema, { all: true });
-    const { ref, selection, shardIds } = this.target({ ...request, selection: asked });
+    const { ref, selection, shardIds } = this.target(allByDefault(request));
     let damaged = false;
     const { items, nextPageToken } = await mergePages(
       this.context.shards,
@@ -65,6 +90,24 @@ export class FailureApi {
       },
     );
     return { deadLetters: items, nextPageToken, damaged };
+  }
+
+  async countDeadLetters(
+    _: Principal,
+    request: CountDeadLettersRequest,
+  ): Promise<{ count: bigint; errors: ErrorTally[]; nextPageToken: string; damaged: boolean }> {
+    const { ref, selection, shardIds } = this.target(allByDefault(request));
+    const found = { count: 0n, errors: [] as ErrorTally[], damaged: false };
+    const count = async (shard: ShardApi, { token }: Page): Promise<{ items: []; nextPageToken: string }> => {
+      const part = await shard.administer(Admin.method.countDeadLetters, ref, { ...request, selection, pageToken: token });
+      found.count += part.count;
+      found.errors = commonestErrors([...found.errors, ...part.errors]);
+      found.damaged ||= part.damaged;
+      return { items: [], nextPageToken: part.nextPageToken };
+    };
+    const page = { size: 1, token: request.pageToken };
+    const { nextPageToken } = await mergePages(this.context.shards, shardIds, DeadLetterSchema, page, count);
+    return { ...found, nextPageToken };
   }
 
   async redriveDeadLetters(
@@ -101,9 +144,22 @@ export class FailureApi {
     return { purged, nextPageToken };
   }
 
+  /** It only explains a result, so it never fails the call. */
+  private async countRunning({ ref, selection, shardIds }: Target): Promise<bigint> {
+    const { directory, shards } = this.context;
+    if (!directory.allowsFormat(2)) return 0n;
+    return total(await askEach(shards, shardIds, (shard) => shard.countRunning(ref, selection)).catch(() => []));
+  }
+
   private target(request: { topic: string; group: string; selection?: Selection | undefined }): Target {
     const ref = this.context.resolver.group(request.topic, request.group);
     const selection = checkSelection(ref.topic, request.selection);
+    // A leader of release 0.1.0 would ignore the field, and act on more messages than were meant.
+    if (selection.error !== undefined && !this.context.directory.allowsFormat(2)) {
+      throw new GantryError("FORMAT_UNSUPPORTED", "selection.error: not every node knows this field yet.", {
+        hint: "Use error_contains until every node is upgraded.",
+      });
+    }
     return { ref, selection, shardIds: shardsOf(ref.topic, selection.queue === undefined ? [] : [selection.queue]) };
   }
 }

@@ -10,11 +10,13 @@ import {
   type SeekGroupRequest,
   type UpdateGroupRequest,
 } from "../../../../gen/gantry/v1/admin_pb.js";
+import { type Finding, FindingSchema, type GroupFigures } from "../../../../gen/gantry/v1/diagnosis_pb.js";
 import { type Group, GroupSchema, type GroupStatus } from "../../../../gen/gantry/v1/group_pb.js";
 import type { Position } from "../../../../gen/gantry/v1/message_pb.js";
 import { reclaimsIdleLimit } from "../../../engine/state/groups/idle-limit.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName, groupNotFound, memberConnected } from "../../../common/model/names.js";
+import { digestOf, mergeDigests } from "../../../common/model/reports/digests.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
 import { invalidPageToken, itemBytes } from "../../../cluster/routing/merge-pages.js";
 import { byQueue, mergeGroupStatus } from "../../../cluster/routing/merge-status.js";
@@ -22,6 +24,7 @@ import { askEach, shardsOf, writeEach } from "../../../cluster/routing/shard-loo
 import type { Principal } from "../access/access.js";
 import { checkPage, checkPosition, checkQueues, invalidField, queuesIn } from "../checks.js";
 import type { ApiContext } from "../context.js";
+import { groupFigures, groupFindings } from "../diagnosis/group-findings.js";
 import { describeDifferences } from "./setting-rules.js";
 import { ensureGroup } from "./ensure-group.js";
 import { checkGroup, groupDifferences, updatedGroup } from "./group-settings.js";
@@ -76,12 +79,15 @@ export class GroupApi {
     return { groups: items, nextPageToken };
   }
 
-  async describeGroup(_: Principal, request: DescribeGroupRequest): Promise<{ group: Group; status: GroupStatus }> {
-    const { resolver, shards } = this.context;
+  async describeGroup(_: Principal, request: DescribeGroupRequest): Promise<{ group: Group; status: GroupStatus; figures: GroupFigures; findings: Finding[] }> {
+    const { resolver, shards, clock } = this.context;
     const ref = resolver.group(request.topic, request.group);
     const parts = await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.describeGroup(ref));
     const group = ref.group.settings!;
-    return { group, status: mergeGroupStatus(parts, itemBytes(GroupSchema, group)) };
+    const digest = mergeDigests(parts.map((part) => digestOf(ref.group.id, part)));
+    const findings = groupFindings(group, digest, true, clock.wallMs());
+    const otherBytes = findings.reduce((sum, one) => sum + itemBytes(FindingSchema, one), itemBytes(GroupSchema, group));
+    return { group, findings, figures: groupFigures(digest), status: mergeGroupStatus(parts, otherBytes) };
   }
 
   async updateGroup(_: Principal, request: UpdateGroupRequest): Promise<{ group: Group }> {

@@ -1,4 +1,6 @@
 import type { DescMessage, MessageShape } from "@bufbuild/protobuf";
+import type { Message } from "../../../../gen/gantry/v1/message_pb.js";
+import { asBuffer } from "../../../common/model/encoding/wire.js";
 import { itemBytes, PAGE_BYTES_MAX } from "../../../cluster/routing/merge-pages.js";
 
 /** The names from `first` on, out of a sorted list. */
@@ -27,4 +29,9 @@ export function fillPage<Schema extends DescMessage>(
     items.push(item);
   }
   return { items, nextPageToken: "" };
+}
+
+/** What a search looks at in a message. */
+export function textsOf({ tag, orderKey, lookupKeys, body }: Pick<Message, "tag" | "orderKey" | "lookupKeys" | "body">): string[] {
+  return [tag, orderKey, ...lookupKeys, asBuffer(body).toString()];
 }

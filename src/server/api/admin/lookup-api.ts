@@ -4,13 +4,11 @@ import {
   type FindOffsetsRequest,
   type FoundMessage,
   FoundMessageSchema,
-  type ListTransactionsRequest,
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import type { Standing } from "../../../../gen/gantry/v1/group_pb.js";
-import { type Transaction, TransactionSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
 import { isSenderId } from "../../../common/model/ids.js";
 import { queueOfKey } from "../../../common/model/messages/key-hash.js";
-import { checkName } from "../../../common/model/names.js";
+import { textMatcher } from "../../../common/util/text-search.js";
 import type { Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages } from "../../../cluster/routing/merge-pages.js";
 import { askEach, shardsOf } from "../../../cluster/routing/shard-lookup.js";
@@ -28,6 +26,7 @@ import {
   TIME_MS_MAX,
 } from "../checks.js";
 import type { ApiContext } from "../context.js";
+import { textsOf } from "./listing.js";
 
 function checkSearchKey(field: string, key: string): void {
   if (key === "") throw invalidField(field, "it is empty", "Give the key to look for.");
@@ -60,7 +59,7 @@ function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): re
   }
 }
 
-/** The Admin service's operations that look for messages, offsets and transactions. */
+/** The Admin service's operations that look for messages and offsets. */
 export class LookupApi {
   constructor(private readonly context: ApiContext) {}
 
@@ -74,6 +73,7 @@ export class LookupApi {
     if (request.untilMs > 0n && request.untilMs < request.sinceMs) {
       throw invalidField("until_ms", "it is before since_ms", "Swap them, or leave one out.");
     }
+    checkKey("search", request.search);
     const topic = resolver.topic(request.topic);
     let damaged = false;
     const { items, nextPageToken } = await mergePages(
@@ -92,7 +92,9 @@ export class LookupApi {
         access.allows(principal, "inspect", { topic: request.topic, group }),
       );
     }
-    return { messages: items, nextPageToken, damaged };
+    const matches = textMatcher(request.search);
+    const messages = items.filter(({ message }) => request.search === "" || matches(message!.id, ...textsOf(message!)));
+    return { messages, nextPageToken, damaged };
   }
 
   async findOffsets(_: Principal, request: FindOffsetsRequest): Promise<{ offsets: Record<number, bigint> }> {
@@ -105,25 +107,5 @@ export class LookupApi {
       for (const [queue, offset] of part) offsets[queue] = BigInt(offset);
     }
     return { offsets };
-  }
-
-  async listTransactions(
-    principal: Principal,
-    request: ListTransactionsRequest,
-  ): Promise<{ transactions: Transaction[]; nextPageToken: string }> {
-    const { access, resolver, shards } = this.context;
-    if (request.group !== "") checkName("transaction group", request.group);
-    const { items, nextPageToken } = await mergePages(
-      shards,
-      request.topic === "" ? shards.shardIds() : shardsOf(resolver.topic(request.topic)),
-      TransactionSchema,
-      checkPage(request),
-      async (shard: ShardApi, page: Page) => {
-        const part = await shard.listTransactions(request, page);
-        return { items: part.transactions, nextPageToken: part.nextPageToken };
-      },
-    );
-    const transactions = items.filter(({ topic }: Transaction) => access.allows(principal, "inspect", { topic }));
-    return { transactions, nextPageToken };
   }
 }

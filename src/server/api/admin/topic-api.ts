@@ -1,4 +1,3 @@
-import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type { BrokerRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
 import type {
   CreateTopicRequest,
@@ -21,7 +20,7 @@ import type { ApiContext } from "../context.js";
 import { describeDifferences } from "./setting-rules.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { publishDrop, publishTopic } from "../publish.js";
-import { checkTopic, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
+import { checkTopic, currentSettings, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
 
 const TOKEN_PREFIX = "topic/";
 const BROKERS_NAMED_MAX = 20;
@@ -40,7 +39,7 @@ export class TopicApi {
     const { topic, created } = await directory.createTopic(newTopic(asked, this.defaultBroker(asked)));
     // A program that creates its topics at each start may still name the broker that the topic has since moved from.
     const differences = topicDifferences(
-      asked.broker === topic.settings!.broker ? topic.settings! : this.currentSettings(topic),
+      asked.broker === topic.settings!.broker ? topic.settings! : currentSettings(this.context.directory, topic),
       asked,
     );
     if (differences.length > 0) {
@@ -51,7 +50,7 @@ export class TopicApi {
     }
     if (created) logger.info({ topic: asked.name, queues: topic.keyQueues }, "Created a topic");
     await publishTopic(this.context, topic);
-    return { topic: this.currentSettings(topic), created };
+    return { topic: currentSettings(this.context.directory, topic), created };
   }
 
   listTopics(principal: Principal, request: ListTopicsRequest): { topics: Topic[]; nextPageToken: string } {
@@ -66,7 +65,7 @@ export class TopicApi {
     const { resolver, shards } = this.context;
     const topic = resolver.topic(request.topic);
     const parts = await askEach(shards, shardsOf(topic), (shard: ShardApi) => shard.describeTopic(topic));
-    return { topic: this.currentSettings(topic), status: mergeTopicStatus(parts) };
+    return { topic: currentSettings(this.context.directory, topic), status: mergeTopicStatus(parts) };
   }
 
   async updateTopic(_: Principal, request: UpdateTopicRequest): Promise<{ topic: Topic }> {
@@ -74,12 +73,12 @@ export class TopicApi {
     const asked = checkTopic(request.topic);
     for (;;) {
       const seen = resolver.topic(asked.name);
-      const topic = await directory.updateTopic(seen, updatedTopic(this.currentSettings(seen), asked));
+      const topic = await directory.updateTopic(seen, updatedTopic(currentSettings(this.context.directory, seen), asked));
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
       await publishTopic(this.context, topic, gained);
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
-      return { topic: this.currentSettings(topic) };
+      return { topic: currentSettings(this.context.directory, topic) };
     }
   }
 
@@ -110,16 +109,10 @@ export class TopicApi {
     throw invalidField("broker", "a topic with single routing needs one to live on", `Name one with --broker${choice}`);
   }
 
-  /** A topic with single routing moves with its shard, so its stored broker may be out of date. */
-  private currentSettings({ settings, queueShards }: TopicDefinition): Topic {
-    const shard = settings!.routing === Routing.SINGLE ? this.context.directory.shard(queueShards[0]!) : undefined;
-    return shard ? { ...settings!, broker: shard.leader } : settings!;
-  }
-
   private *topicsFrom(principal: Principal, first: string): Generator<Topic> {
     const { access, directory } = this.context;
     for (const name of namesFrom(directory.topicNames(), first)) {
-      if (access.allows(principal, "inspect", { topic: name })) yield this.currentSettings(directory.topic(name)!);
+      if (access.allows(principal, "inspect", { topic: name })) yield currentSettings(this.context.directory, directory.topic(name)!);
     }
   }
 }

@@ -1,4 +1,6 @@
 /** The rules of a topic's settings that topic.proto cannot declare, because they tie two settings together. */
+import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import type { NameServer } from "../../../cluster/nameserver/name-server.js";
 import { create } from "@bufbuild/protobuf";
 import { Routing, type Topic, TopicSchema } from "../../../../gen/gantry/v1/topic_pb.js";
 import { checkName } from "../../../common/model/names.js";
@@ -34,4 +36,10 @@ export function updatedTopic(existing: Topic, asked: Topic): Topic {
   if (!refused) return mergeSettings(TOPIC_SETTINGS, existing, asked);
   const hint = refused.field === "queues" ? "For fewer queues, create another topic." : "Create another topic.";
   throw invalidField(refused.field, whyNotAllowed("topic", refused), hint);
+}
+
+/** A topic with single routing moves with its shard, so its stored broker may be out of date. */
+export function currentSettings(directory: Pick<NameServer, "shard">, { settings, queueShards }: TopicDefinition): Topic {
+  const shard = settings!.routing === Routing.SINGLE ? directory.shard(queueShards[0]!) : undefined;
+  return shard ? { ...settings!, broker: shard.leader } : settings!;
 }

@@ -2,7 +2,8 @@ import { create } from "@bufbuild/protobuf";
 import type { Abandoned } from "../../../../gen/gantry/v1/group_pb.js";
 import { type Risk, RiskSchema } from "../../../../gen/gantry/v1/name_server_pb.js";
 import { describeAbandoned, removalCommand } from "../../../common/model/reports/abandoned.js";
-import { mergeAbandoned } from "../../../cluster/routing/merge-status.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { mergeAbandoned } from "../../../common/model/reports/digests.js";
 import type { Principal } from "../access/access.js";
 import type { ClusterView } from "./cluster-view.js";
 import type { ApiContext } from "../context.js";
@@ -19,7 +20,7 @@ export function abandonedRisks(
     return exists && access.allows(principal, "inspect", { topic, group });
   };
   const reported = view.shards.flatMap((shard) => view.leaderReport(shard)?.abandoned ?? []);
-  return mergeAbandoned(reported.filter(isVisible)).map((one) => {
+  return mergeAbandoned(reported.filter(isVisible), LIMITS.abandonedListed).map((one) => {
     const remedy = `Start its consumer, or remove it with: ${removalCommand(one)}`;
     return create(RiskSchema, { kind: "abandoned-group", text: `${describeAbandoned(one, clock.wallMs())} ${remedy}` });
   });

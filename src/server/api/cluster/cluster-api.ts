@@ -21,7 +21,8 @@ import { checkWhileOpen, type Principal } from "../access/access.js";
 import { permissionOf } from "../access/authorize.js";
 import { clusterSettings } from "./cluster-change-api.js";
 import { clusterRisks } from "./cluster-risks.js";
-import { ClusterView } from "./cluster-view.js";
+import { clusterFindings } from "../diagnosis/cluster-findings.js";
+import { viewCluster } from "./cluster-view.js";
 import type { ApiContext } from "../context.js";
 import { drainProgress } from "./drain-progress.js";
 
@@ -46,9 +47,9 @@ export class ClusterApi {
 
   async describeCluster(principal: Principal): Promise<DescribeClusterResponse> {
     const { access, directory } = this.context;
-    const reports = await directory.reports();
-    const view = new ClusterView(directory.brokers(), directory.shards(), reports);
+    const view = await viewCluster(directory);
     const shards = this.shards();
+    for (const shard of shards) shard.condition = view.conditionOf(directory.shard(shard.id)!);
     for (const { id, lagBytes } of shards) {
       for (const [follower, bytes] of Object.entries(view.leaderReport(directory.shard(id)!)?.lag ?? {})) {
         lagBytes[follower] = BigInt(Math.max(0, bytes));
@@ -66,6 +67,8 @@ export class ClusterApi {
       shards,
       nameServers,
       risks,
+      stale: view.isStale,
+      findings: clusterFindings(view),
       settings: clusterSettings(directory),
       formatVersion: directory.formatVersion,
     });

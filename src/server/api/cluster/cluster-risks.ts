@@ -21,7 +21,7 @@ const KINDS = [
   "async-topic",
 ];
 
-function plural(noun: string, items: readonly (string | number)[]): string {
+export function plural(noun: string, items: readonly (string | number)[]): string {
   return `${noun}${items.length === 1 ? "" : "s"} ${listed(items)}`;
 }
 

@@ -1,7 +1,9 @@
 import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import type { BrokerRecord, ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
+import { ShardCondition } from "../../../../gen/gantry/v1/name_server_pb.js";
 import { quote } from "../../../common/model/errors.js";
 import { isOrphaned } from "../../../cluster/nameserver/placement/forced-leader.js";
+import type { Directory } from "../context.js";
 
 const LISTED_MAX = 10;
 
@@ -21,6 +23,8 @@ export class ClusterView {
     brokers: readonly BrokerRecord[],
     readonly shards: readonly ShardRecord[],
     reports: readonly CopyReport[],
+    /** The records are what this node last heard from a name server that it has lost. */
+    readonly isStale: boolean = false,
   ) {
     this.brokers = new Map(brokers.map((broker: BrokerRecord) => [broker.name, broker]));
     for (const report of reports) this.reports.set(report.shard, [...(this.reports.get(report.shard) ?? []), report]);
@@ -41,7 +45,21 @@ export class ClusterView {
     return inSync.filter(this.isLive);
   }
 
+  conditionOf(shard: ShardRecord): ShardCondition {
+    if (this.isStale) return ShardCondition.UNKNOWN;
+    const live = this.liveReplicas(shard).length;
+    if (this.isOrphaned(shard) || !this.isLive(shard.leader) || live < Math.min(2, shard.inSync.length))
+      return ShardCondition.UNAVAILABLE;
+    if (shard.single) return ShardCondition.SINGLE;
+    return live < shard.replicas.length ? ShardCondition.DEGRADED : ShardCondition.OK;
+  }
+
   isOrphaned(shard: ShardRecord): boolean {
     return isOrphaned(shard, this.isLive, this.reports.get(shard.id) ?? []);
   }
+}
+
+export async function viewCluster(directory: Directory): Promise<ClusterView> {
+  const reports = await directory.reports();
+  return new ClusterView(directory.brokers(), directory.shards(), reports, directory.isStale());
 }

@@ -1,0 +1,171 @@
+/**
+ * Asks every shard for its figures, and works out each topic's and group's. Callers share one survey, and the next one
+ * starts only after a rest that grows with the work, so polling takes a bounded share of the cluster's time.
+ */
+import { create } from "@bufbuild/protobuf";
+import type { GroupDigest, ShardSurvey, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
+import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import type { ShardRecord } from "../../../../gen/gantry/store/v1/metadata_pb.js";
+import {
+  type GroupFigures,
+  type GroupSummary,
+  GroupSummarySchema,
+  type TopicFigures,
+  TopicFiguresSchema,
+} from "../../../../gen/gantry/v1/diagnosis_pb.js";
+import { ShardCondition } from "../../../../gen/gantry/v1/name_server_pb.js";
+import type { Topic } from "../../../../gen/gantry/v1/topic_pb.js";
+import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { mergeDigests } from "../../../common/model/reports/digests.js";
+import type { Clock } from "../../../common/util/clock.js";
+import { currentSettings } from "../admin/topic-settings.js";
+import { type ClusterView, viewCluster } from "../cluster/cluster-view.js";
+import type { ApiContext } from "../context.js";
+import { groupFigures, groupFindings } from "./group-findings.js";
+import { Rates } from "./rates.js";
+import { answerInTime, TurnTaker } from "./pacing.js";
+
+const REST_PER_WORK = 9;
+const REST_MS_MAX = 15_000;
+
+/** Figures are absent where a shard gave none. `known` is then the sum of those that did. */
+export interface SurveyedTopic {
+  readonly settings: Topic;
+  readonly known: TopicFigures;
+  readonly isComplete: boolean;
+  readonly groups: readonly { readonly summary: GroupSummary; readonly known: GroupFigures }[];
+}
+
+export interface Survey {
+  readonly timeMs: number;
+  readonly cluster: ClusterView;
+  /** By name, as are their groups. */
+  readonly topics: readonly SurveyedTopic[];
+  /** The shards that gave no figures, and why. */
+  readonly silent: ReadonlyMap<number, string>;
+}
+
+interface ShardFigures {
+  readonly topics: Map<string, TopicDigest>;
+  readonly groups: Map<string, GroupDigest>;
+}
+
+type Answers = ReadonlyMap<number, ShardFigures>;
+
+export class Surveyor {
+  private readonly rates: Rates = new Rates();
+  private latest: Promise<Survey> | undefined;
+  private restsUntilMs: number = 0;
+
+  /** `clock` paces the work. Findings go by the context's clock, as stored times do. */
+  constructor(
+    private readonly context: ApiContext,
+    private readonly clock: Clock,
+  ) {}
+
+  survey(): Promise<Survey> {
+    if (this.latest && this.clock.monotonicMs() < this.restsUntilMs) return this.latest;
+    this.restsUntilMs = Infinity;
+    this.latest = this.run();
+    this.latest.catch((): void => void (this.restsUntilMs = 0));
+    return this.latest;
+  }
+
+  private async run(): Promise<Survey> {
+    const { directory } = this.context;
+    const cluster = await viewCluster(directory);
+    const timeMs = this.context.clock.wallMs();
+    const answers = new Map<number, ShardFigures>();
+    const silent = new Map<number, string>();
+    const askedMs = this.clock.monotonicMs();
+    // Waiting for a shard that never answers is no work.
+    let workMs = 0;
+    const ask = async (shard: ShardRecord): Promise<void> => {
+      if (cluster.conditionOf(shard) === ShardCondition.UNAVAILABLE) return void silent.set(shard.id, "");
+      try {
+        answers.set(shard.id, await this.askShard(shard.id));
+        workMs = this.clock.monotonicMs() - askedMs;
+      } catch (caught) {
+        silent.set(shard.id, GantryError.from(caught).reason);
+      }
+    };
+    const names = directory.topicNames();
+    await Promise.all(cluster.shards.map(ask));
+    const answeredMs = this.clock.monotonicMs();
+    const topics = await this.summarize(names, answers, askedMs, timeMs);
+    const nowMs = this.clock.monotonicMs();
+    this.restsUntilMs = nowMs + Math.min(REST_MS_MAX, REST_PER_WORK * (workMs + nowMs - answeredMs));
+    return { timeMs, cluster, topics, silent };
+  }
+
+  private async askShard(id: number): Promise<ShardFigures> {
+    const figures: ShardFigures = { topics: new Map(), groups: new Map() };
+    const turns = new TurnTaker(this.clock);
+    let token = "";
+    do {
+      const page: ShardSurvey = await answerInTime(this.clock, id, requireShard(this.context.shards, id).survey(token));
+      for (const digest of page.topics) figures.topics.set(digest.id, digest);
+      for (const digest of page.groups) figures.groups.set(digest.id, digest);
+      token = page.nextPageToken;
+      if (turns.isOver()) await turns.next();
+    } while (token !== "");
+    return figures;
+  }
+
+  private async summarize(names: readonly string[], answers: Answers, askedMs: number, timeMs: number): Promise<SurveyedTopic[]> {
+    const { directory } = this.context;
+    const turns = new TurnTaker(this.clock);
+    const topics: SurveyedTopic[] = [];
+    this.rates.begin(askedMs);
+    for (const name of names) {
+      const topic = directory.topic(name);
+      if (!topic) continue;
+      const groups = [];
+      for (const group of directory.groups(topic.id).toSorted((a, b) => (a.settings!.name < b.settings!.name ? -1 : 1))) {
+        groups.push(this.summarizeGroup(topic, group, answers, timeMs));
+        if (turns.isOver()) await turns.next();
+      }
+      topics.push({ ...this.summarizeTopic(topic, answers), groups });
+      if (turns.isOver()) await turns.next();
+    }
+    return topics;
+  }
+
+  private summarizeTopic(topic: TopicDefinition, answers: Answers): Omit<SurveyedTopic, "groups"> {
+    const known = create(TopicFiguresSchema);
+    const isComplete = shardsOf(topic).every((id) => answers.has(id));
+    let stored = 0;
+    for (const id of shardsOf(topic)) {
+      // A shard that has yet to log the topic holds none of its messages.
+      const digest = answers.get(id)?.topics.get(topic.id);
+      if (!digest) continue;
+      for (const key of ["messages", "bytes", "delayed", "undecided", "parked"] as const) known[key] += BigInt(digest[key]);
+      stored += digest.stored;
+    }
+    if (isComplete) known.sentPerSecond = this.rates.of(topic.id, stored);
+    return { settings: currentSettings(this.context.directory, topic), known, isComplete };
+  }
+
+  private summarizeGroup(
+    topic: TopicDefinition,
+    { id, settings }: GroupDefinition,
+    answers: Answers,
+    timeMs: number,
+  ): SurveyedTopic["groups"][number] {
+    const parts = shardsOf(topic).flatMap((shard) => answers.get(shard)?.groups.get(id) ?? []);
+    const isComplete = parts.length === shardsOf(topic).length;
+    const digest = mergeDigests(parts);
+    const known = groupFigures(digest);
+    const summary = create(GroupSummarySchema);
+    summary.group = settings;
+    summary.findings = groupFindings(settings!, digest, isComplete, timeMs).filter(
+      ({ kind }, index, all) => all.findIndex((one) => one.kind === kind) === index,
+    );
+    if (isComplete) {
+      known.finishedPerSecond = this.rates.of(id, digest.finished);
+      summary.figures = known;
+    }
+    return { summary, known };
+  }
+}
