@@ -2,11 +2,12 @@
 import { type Command, Option } from "commander";
 import { badValue, checkedAddress, parseBoolean } from "../server/config/config-values.js";
 import type { Client } from "../client/index.js";
+import { GantryError } from "../common/model/errors.js";
+import { aimAdvice, shellWord } from "../common/model/reports/commands.js";
 import { DEFAULTS } from "../common/model/limits.js";
 import { readTls, type TlsFlags, tlsOptions } from "./client-tls.js";
 import { UsageError } from "./errors.js";
 import { argument, duration } from "./options.js";
-import { shellWord } from "./output/text.js";
 
 export interface ClientOptions extends TlsFlags {
   /** Addresses with commas between them. */
@@ -84,14 +85,25 @@ export async function withClient<Result>(
   const client = await openClient(options);
   try {
     return await use(client);
+  } catch (caught) {
+    if (!(caught instanceof GantryError) || !caught.hint) throw caught;
+    const { code, reason, retryable, outcomeUnknown } = caught;
+    const hint = aimAdvice(caught.hint, routeFlags(options));
+    throw hint === caught.hint
+      ? caught
+      : new GantryError(code, reason, { hint, retryable, outcomeUnknown, cause: caught });
   } finally {
     await client.close();
   }
 }
 
-/** A command to suggest, aimed at the same server as this one. */
-export function commandLine({ server, direct }: ClientOptions, ...words: (string | number)[]): string {
+/** The flags with which a suggested command reaches the same server as this one. */
+export function routeFlags({ server, direct }: ClientOptions): string[] {
   const implied = server === undefined || server === (process.env.GANTRY_SERVER || DEFAULTS.address);
-  const route = implied ? [] : ["--server", server, ...(direct === false ? ["--direct", "false"] : [])];
-  return ["gantry", ...words, ...route].map(String).map(shellWord).join(" ");
+  return implied ? [] : ["--server", server, ...(direct === false ? ["--direct", "false"] : [])];
+}
+
+/** A command to suggest, aimed at the same server as this one. */
+export function commandLine(options: ClientOptions, ...words: (string | number)[]): string {
+  return ["gantry", ...words, ...routeFlags(options)].map(String).map(shellWord).join(" ");
 }

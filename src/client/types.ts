@@ -15,6 +15,7 @@ import type { CheckAnswer, Producer, ProducerOptions } from "./producer/types.js
 export type * from "./admin/types-access.js";
 export type * from "./admin/types-admin.js";
 export type * from "./admin/types-cluster.js";
+export type * from "./admin/types-diagnosis.js";
 export type * from "./consumer/types.js";
 export type * from "./messages/types.js";
 export type * from "./producer/types.js";

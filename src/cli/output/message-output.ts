@@ -7,10 +7,13 @@ import { printableBytes, shorten } from "./text.js";
 
 const NEWLINE = Buffer.from("\n");
 
+export function bodyJson(bytes: Uint8Array): { body: string } | { bodyBase64: string } {
+  const body = asBuffer(bytes);
+  return isUtf8(body) ? { body: body.toString() } : { bodyBase64: body.toString("base64") };
+}
+
 /** The SDK's field names. `send --format jsonl` reads this back. */
 export function messageJson(message: (Message | PendingMessage) & { attempt?: number }): Record<string, unknown> {
-  const body = asBuffer(message.body);
-  const isText = isUtf8(body);
   return {
     id: message.id,
     topic: message.topic,
@@ -18,8 +21,7 @@ export function messageJson(message: (Message | PendingMessage) & { attempt?: nu
     offset: message.offset,
     storedAt: message.storedAt.toISOString(),
     attempt: message.attempt,
-    body: isText ? body.toString() : undefined,
-    bodyBase64: isText ? undefined : body.toString("base64"),
+    ...bodyJson(message.body),
     tag: message.tag,
     orderKey: message.orderKey,
     lookupKeys: message.lookupKeys,

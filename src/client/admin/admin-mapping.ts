@@ -1,6 +1,6 @@
 /** Converts between the Admin service's protobuf messages and the SDK's plain data. */
 import { type MessageInitShape, ScalarType } from "@bufbuild/protobuf";
-import { type FoundMessage as FoundProto, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
+import { type FoundMessage as FoundProto, MessageState, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
 import * as groups from "../../../gen/gantry/v1/group_pb.js";
 import * as topics from "../../../gen/gantry/v1/topic_pb.js";
 import type { Transaction as TransactionProto } from "../../../gen/gantry/v1/transaction_pb.js";
@@ -36,7 +36,7 @@ export interface EnumMapping<Name extends string> {
   fromProto(value: number): Name;
 }
 
-function mapping<Name extends string>(values: Record<Name, number>): EnumMapping<Name> {
+export function mapping<Name extends string>(values: Record<Name, number>): EnumMapping<Name> {
   const names = Object.keys(values) as Name[];
   return {
     rule: oneOf(...names),
@@ -122,6 +122,7 @@ export const SELECTION_RULES: Rules<sdk.Selection> = {
   queue: uint32,
   offset: uint64,
   errorContains: nonEmptyText,
+  error: text,
   member: nonEmptyText,
 };
 
@@ -133,7 +134,7 @@ function time(timeMs: bigint): Date {
   return new Date(Number(timeMs));
 }
 
-function timeIfSet(timeMs: bigint): Date | undefined {
+export function timeIfSet(timeMs: bigint): Date | undefined {
   return timeMs === 0n ? undefined : time(timeMs);
 }
 
@@ -188,6 +189,36 @@ export function groupFromProto(group: groups.Group): sdk.Group {
   };
 }
 
+export function blockerFromProto(blocker: groups.Blocker): sdk.Blocker {
+  return {
+    queue: blocker.queue,
+    offset: Number(blocker.offset),
+    orderKey: blocker.orderKey || undefined,
+    member: blocker.member || undefined,
+    attempts: blocker.attempts,
+    error: blocker.error,
+    dead: blocker.dead,
+    retryAt: timeIfSet(blocker.retryAtMs),
+    waiting: Number(blocker.waiting),
+    damaged: blocker.damaged,
+    running: blocker.running,
+  };
+}
+
+export function moveFromProto({ queue, fromOffset, toOffset, effect }: QueueMove): sdk.QueueMove {
+  return {
+    queue,
+    fromOffset: Number(fromOffset),
+    toOffset: Number(toOffset),
+    effect: effect && {
+      replayed: Number(effect.replayed),
+      skipped: Number(effect.skipped),
+      unblocked: Number(effect.unblocked),
+      approximate: effect.approximate,
+    },
+  };
+}
+
 export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescription["status"] {
   return {
     queues: status.queues.map((queue: groups.QueueBacklog): sdk.QueueBacklog => ({
@@ -212,18 +243,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       since: time(member.sinceMs),
       inFlight: Number(member.inFlight),
     })),
-    blockers: status.blockers.map((blocker: groups.Blocker): sdk.Blocker => ({
-      queue: blocker.queue,
-      offset: Number(blocker.offset),
-      orderKey: blocker.orderKey || undefined,
-      member: blocker.member || undefined,
-      attempts: blocker.attempts,
-      error: blocker.error,
-      dead: blocker.dead,
-      retryAt: timeIfSet(blocker.retryAtMs),
-      waiting: Number(blocker.waiting),
-      damaged: blocker.damaged,
-    })),
+    blockers: status.blockers.map(blockerFromProto),
     blockerCount: Number(status.blockerCount),
     abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({
       member: member || undefined,
@@ -238,7 +258,7 @@ export function selectionToProto(selection: sdk.Selection): {
   group: string;
   selection: MessageInitShape<typeof groups.SelectionSchema> | undefined;
 } {
-  const { topic, group, all, id, orderKey, queue, offset, errorContains, member } = selection;
+  const { topic, group, all, id, orderKey, queue, offset, errorContains, error, member } = selection;
   const chosen = {
     all,
     id,
@@ -246,6 +266,7 @@ export function selectionToProto(selection: sdk.Selection): {
     queue,
     offset: toBigInt(offset),
     errorContains,
+    error,
     member,
     filter: filterToProto(selection),
   };
@@ -266,7 +287,10 @@ export function deadLetterFromProto(topic: string, letter: groups.DeadLetter): s
 
 export function transactionFromProto(transaction: TransactionProto): sdk.UndecidedTransaction {
   const { id, topic, group, preparedAtMs, checks, parked } = transaction;
-  return { id, topic, transactionGroup: group, preparedAt: time(preparedAtMs), checks, parked };
+  const plain = { id, topic, transactionGroup: group, preparedAt: time(preparedAtMs), checks, parked };
+  if (!transaction.preview) return plain;
+  const { tag, orderKey, lookupKeys, body, bodyBytes } = transaction.preview;
+  return { ...plain, preview: { tag: tag || undefined, orderKey: orderKey || undefined, lookupKeys, body, bodyBytes } };
 }
 
 export function foundFromProto(topic: string, found: FoundProto): sdk.FoundMessage {

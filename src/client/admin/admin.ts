@@ -1,6 +1,6 @@
 import { GantryError } from "../../common/model/errors.js";
 import type { MessageInitShape } from "@bufbuild/protobuf";
-import { Admin, FilterParts, type FindMessagesRequestSchema, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
+import { Admin, FilterParts, type FindMessagesRequestSchema } from "../../../gen/gantry/v1/admin_pb.js";
 import { LIMITS } from "../../common/model/limits.js";
 import * as map from "./admin-mapping.js";
 import {
@@ -16,6 +16,8 @@ import {
   uint64,
   integer,
 } from "../../common/model/check.js";
+import { commonestErrors, type ErrorTally } from "../../common/model/reports/error-counts.js";
+import { diagnosisFromProto, groupSummaryFromProto, topicSummaryFromProto } from "./diagnosis-mapping.js";
 import { ClusterAdminClient } from "./cluster-admin.js";
 import {
   offsetsFromProto,
@@ -42,6 +44,7 @@ const FIND_RULES: Rules<sdk.FindQuery> = {
   delayed: flag,
   since: date,
   until: date,
+  search: text,
   pageSize,
 };
 
@@ -108,6 +111,32 @@ function checkedSelection(selection: sdk.Selection): ReturnType<typeof map.selec
 }
 
 export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
+  async diagnose(options?: sdk.CallOptions): Promise<sdk.Diagnosis> {
+    return diagnosisFromProto(await this.connection.call(method.diagnose, { pageSize: LIMITS.pageSize }, options));
+  }
+
+  async *listTopicSummaries(
+    query: { search?: string } & sdk.Paged = {},
+    options?: sdk.CallOptions,
+  ): AsyncIterable<sdk.TopicSummary> {
+    checkFields("the query", query, { search: text, pageSize });
+    const listing = pages((pageToken: string) =>
+      this.connection.call(method.listTopicSummaries, { ...query, pageToken }, options),
+    );
+    for await (const page of listing) yield* page.topics.map(topicSummaryFromProto);
+  }
+
+  async *listGroupSummaries(
+    query: { topic?: string; search?: string } & sdk.Paged = {},
+    options?: sdk.CallOptions,
+  ): AsyncIterable<sdk.GroupSummary> {
+    checkFields("the query", query, { topic: topicName, search: text, pageSize });
+    const listing = pages((pageToken: string) =>
+      this.connection.call(method.listGroupSummaries, { ...query, pageToken }, options),
+    );
+    for await (const page of listing) yield* page.groups.map(groupSummaryFromProto);
+  }
+
   async createTopic(topic: sdk.TopicSettings, options?: sdk.CallOptions): Promise<sdk.Topic & { created: boolean }> {
     const reply = await this.connection.call(method.createTopic, { topic: checkedTopic(topic) }, options);
     return { ...map.topicFromProto(reply.topic!), created: reply.created };
@@ -160,7 +189,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
 
   async describeGroup(group: sdk.GroupName, options?: sdk.CallOptions): Promise<sdk.GroupDescription> {
     const reply = await this.connection.call(method.describeGroup, checkedGroupName(group), options);
-    return { ...map.groupFromProto(reply.group!), status: map.groupStatusFromProto(reply.status!) };
+    return { ...groupSummaryFromProto(reply), status: map.groupStatusFromProto(reply.status!) };
   }
 
   async updateGroup(group: sdk.GroupSettings, options?: sdk.CallOptions): Promise<sdk.Group> {
@@ -184,11 +213,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const queues = queueList(request.queue);
     const seek = { topic, group, queues, dryRun, to: positionToProto(withQueue(request.to, queues, "to")) };
     const { moves } = await this.connection.call(method.seekGroup, seek, options);
-    return moves.map(({ queue, fromOffset, toOffset }: QueueMove): sdk.QueueMove => ({
-      queue,
-      fromOffset: Number(fromOffset),
-      toOffset: Number(toOffset),
-    }));
+    return moves.map(map.moveFromProto);
   }
 
   async deleteGroup(group: sdk.GroupName, options?: sdk.CallOptions): Promise<void> {
@@ -204,14 +229,32 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     return { deleted: (await this.connection.call(method.deleteMember, request, options)).deleted };
   }
 
-  async retryMessages(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ retried: number }> {
-    const { retried } = await this.connection.call(method.retryMessages, checkedSelection(selection), options);
-    return { retried: Number(retried) };
+  async *listBlockers(
+    query: sdk.GroupName & { search?: string } & sdk.Paged,
+    options?: sdk.CallOptions,
+  ): AsyncIterable<sdk.Blocker> {
+    checkFields("the query", query, { ...map.GROUP_NAME_RULES, search: text, pageSize }, ["name", "topic"]);
+    const { name: group, ...request } = query;
+    const listing = pages((pageToken: string) =>
+      this.connection.call(method.listBlockers, { ...request, group, pageToken }, options),
+    );
+    for await (const page of listing) yield* page.blockers.map(map.blockerFromProto);
   }
 
-  async skipMessages(selection: sdk.Selection, options?: sdk.CallOptions): Promise<{ skipped: number }> {
-    const { skipped } = await this.connection.call(method.skipMessages, checkedSelection(selection), options);
-    return { skipped: Number(skipped) };
+  async retryMessages(
+    selection: sdk.Selection,
+    options?: sdk.CallOptions,
+  ): Promise<{ retried: number; running?: number }> {
+    const { retried, running } = await this.connection.call(method.retryMessages, checkedSelection(selection), options);
+    return { retried: Number(retried), ...(running > 0n && { running: Number(running) }) };
+  }
+
+  async skipMessages(
+    selection: sdk.Selection,
+    options?: sdk.CallOptions,
+  ): Promise<{ skipped: number; running?: number }> {
+    const { skipped, running } = await this.connection.call(method.skipMessages, checkedSelection(selection), options);
+    return { skipped: Number(skipped), ...(running > 0n && { running: Number(running) }) };
   }
 
   async *listDeadLetters(
@@ -229,6 +272,23 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
       damaged ||= page.damaged;
     }
     if (damaged) throw damageError("dead letters that may match");
+  }
+
+  async countDeadLetters(
+    selection: sdk.Selection,
+    options?: sdk.CallOptions,
+  ): Promise<{ count: number; errors: { error: string; count: number }[] }> {
+    const request = checkedSelection(selection);
+    let count = 0;
+    let errors: ErrorTally[] = [];
+    const listing = pages((pageToken: string) =>
+      this.connection.call(method.countDeadLetters, { ...request, pageToken }, options),
+    );
+    for await (const page of listing) {
+      count += Number(page.count);
+      errors = commonestErrors([...errors, ...page.errors]);
+    }
+    return { count, errors: errors.map(({ error, count }) => ({ error, count: Number(count) })) };
   }
 
   async redriveDeadLetters(
@@ -262,12 +322,22 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     options?: sdk.CallOptions,
   ): AsyncIterable<sdk.UndecidedTransaction> {
     const rules = { topic: topicName, transactionGroup: named("transaction group"), parkedOnly: flag, pageSize };
-    checkFields("the query", query, rules);
+    checkFields("the query", query, { ...rules, withPreviews: flag, search: text });
     const { transactionGroup: group, ...request } = query;
     const listing = pages((pageToken: string) =>
-      this.connection.call(method.listTransactions, { ...request, group, pageToken }, options),
+      this.connection.call(method.listTransactions, { ...request, group, pageToken, allowPartial: true }, options),
     );
-    for await (const page of listing) yield* page.transactions.map(map.transactionFromProto);
+    const unavailable = new Set<number>();
+    for await (const page of listing) {
+      yield* page.transactions.map(map.transactionFromProto);
+      for (const shard of page.unavailableShards) unavailable.add(shard);
+    }
+    if (unavailable.size === 0) return;
+    const reason = `The transactions of these shards are unknown, because they are down: ${[...unavailable].join(", ")}. All the others were listed.`;
+    throw new GantryError("UNAVAILABLE", reason, {
+      hint: "See which brokers are down with: gantry cluster status",
+      retryable: true,
+    });
   }
 
   commitTransaction(id: string, options?: sdk.CallOptions): Promise<{ queue: number; offset: number | undefined }> {
@@ -288,6 +358,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
       by: findBy(query),
       sinceMs: bound(since),
       untilMs: bound(until),
+      search: query.search,
       pageSize: query.pageSize,
     };
     const listing = pages((pageToken: string) =>

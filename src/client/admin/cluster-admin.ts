@@ -5,14 +5,24 @@ import {
   NameServer,
   type Risk,
   type Shard,
+  ShardCondition,
 } from "../../../gen/gantry/v1/name_server_pb.js";
 import { checkFields, named, uint32, uint64 } from "../../common/model/check.js";
 import { formatVersionOf } from "../../common/model/cluster/format-version.js";
 import type { Connection } from "../connection/connection.js";
+import { mapping } from "./admin-mapping.js";
+import { findingFromProto } from "./diagnosis-mapping.js";
 import type * as sdk from "../types.js";
 
 const { method } = NameServer;
 const brokerName = named("broker");
+const CONDITIONS = mapping({
+  unknown: ShardCondition.UNKNOWN,
+  ok: ShardCondition.OK,
+  degraded: ShardCondition.DEGRADED,
+  single: ShardCondition.SINGLE,
+  unavailable: ShardCondition.UNAVAILABLE,
+});
 
 function settingsFromProto(settings: ClusterSettings | undefined): sdk.ClusterSettings {
   return {
@@ -33,11 +43,8 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
   constructor(protected readonly connection: Connection) {}
 
   async describeCluster(options?: sdk.CallOptions): Promise<sdk.ClusterDescription> {
-    const { brokers, shards, nameServers, risks, settings, formatVersion } = await this.connection.call(
-      method.describeCluster,
-      {},
-      options,
-    );
+    const { brokers, shards, nameServers, risks, settings, formatVersion, stale, findings } =
+      await this.connection.call(method.describeCluster, {}, options);
     return {
       formatVersion: formatVersionOf({ formatVersion }),
       nameServers: nameServers.map(({ address, active, protocol }) => ({ address, active, protocol })),
@@ -54,7 +61,7 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
           obstacle: drain.obstacle || undefined,
         },
       })),
-      shards: shards.map(({ id, leader, replicas, inSync, epoch, version, single, lagBytes }: Shard) => ({
+      shards: shards.map(({ id, leader, replicas, inSync, epoch, version, single, lagBytes, condition }: Shard) => ({
         id,
         leader: leader || undefined,
         replicas,
@@ -62,8 +69,11 @@ export class ClusterAdminClient implements sdk.ClusterAdmin {
         epoch,
         version,
         single,
+        condition: CONDITIONS.fromProto(condition),
         lagBytes: Object.fromEntries(Object.entries(lagBytes).map(([name, bytes]) => [name, Number(bytes)])),
       })),
+      stale,
+      findings: findings.map(findingFromProto),
       risks: risks.map(({ kind, text, shards }: Risk) => ({ kind, text, shards })),
       settings: settingsFromProto(settings),
     };

@@ -1,4 +1,5 @@
 import type { ClusterAdmin } from "./types-cluster.js";
+import type { Diagnosis, Finding, GroupFigures, TopicFigures } from "./types-diagnosis.js";
 import type { CallOptions, Message, MessageFilter, PendingMessage, Position, QueueOffsets } from "../messages/types.js";
 
 /** `"cluster"` spreads queues over replicated shards. With `"single"`, one broker holds the only replica. */
@@ -67,6 +68,14 @@ export interface TopicDescription extends Topic {
     /** Half messages with no outcome yet. */
     undecided: number;
   };
+}
+
+/** A topic's settings, and its figures at the time of the server's last survey. */
+export interface TopicSummary extends Topic {
+  /** How many of its groups the caller may see. */
+  groups: number;
+  /** Undefined if one of its shards gave none. */
+  figures: TopicFigures | undefined;
 }
 
 /** Names a group. */
@@ -164,6 +173,8 @@ export interface Blocker {
   waiting: number;
   /** It cannot be read, and waits to be repaired or skipped. Without an `orderKey`, its whole queue waits. */
   damaged: boolean;
+  /** A member is trying it right now. */
+  running: boolean;
 }
 
 /** A group, or a named broadcast member, that has long had no consumer and keeps messages on disk. */
@@ -174,8 +185,16 @@ export interface Abandoned {
   messages: number;
 }
 
+/** A group's settings, its figures, and what the server makes of them. */
+export interface GroupSummary extends Group {
+  /** Undefined if one of its shards gave none. */
+  figures: GroupFigures | undefined;
+  /** What holds the group up, worst first. A listing has the first of each kind. */
+  findings: Finding[];
+}
+
 /** A group's settings, and where it stands. */
-export interface GroupDescription extends Group {
+export interface GroupDescription extends GroupSummary {
   status: {
     /** One for each queue; in a broadcast group, one for each queue and member, unless those are too many. */
     queues: QueueBacklog[];
@@ -204,6 +223,17 @@ export interface QueueMove {
   queue: number;
   fromOffset: number;
   toOffset: number;
+  /** Undefined if the queue's leader is of release 0.1.0. It counts messages that a filter leaves out. */
+  effect?: {
+    /** Messages that were settled, and are delivered again. */
+    replayed: number;
+    /** Messages that were not settled, and are never delivered. */
+    skipped: number;
+    /** Failed messages that no longer hold up their sequence. */
+    unblocked: number;
+    /** There was too much to count, so `replayed` and `skipped` are upper bounds. */
+    approximate: boolean;
+  };
 }
 
 /** Chooses failed messages of a group. Every field that is set must match. */
@@ -219,6 +249,8 @@ export interface Selection extends MessageFilter {
   offset?: number;
   /** Text that the last error contains. */
   errorContains?: string;
+  /** The whole of the last error. */
+  error?: string;
   /** A broadcast member's name. */
   member?: string;
 }
@@ -247,6 +279,10 @@ export interface TransactionQuery extends Paged {
   topic?: string;
   transactionGroup?: string;
   parkedOnly?: boolean;
+  /** Fills in each `preview`, on topics that the caller may consume. */
+  withPreviews?: boolean;
+  /** Text that the id, the topic, the transaction group or the preview contains, in any letter case. */
+  search?: string;
 }
 
 /** A half message with no outcome yet. */
@@ -260,6 +296,14 @@ export interface UndecidedTransaction {
   checks: number;
   /** No more check-backs are sent: it waits for an operator. */
   parked: boolean;
+  /** Only with `withPreviews`. `body` is the first 1,024 of `bodyBytes` bytes. */
+  preview?: {
+    tag: string | undefined;
+    orderKey: string | undefined;
+    lookupKeys: string[];
+    body: Uint8Array;
+    bodyBytes: number;
+  };
 }
 
 /** Looks messages up by exactly one of: `id`, `lookupKey`, `orderKey`, or `queue` with `offset`. */
@@ -277,6 +321,8 @@ export interface FindQuery extends Paged {
   since?: Date;
   /** With a key: only messages stored before this. */
   until?: Date;
+  /** Only messages whose id, tag, keys or body contain this text, in any letter case. */
+  search?: string;
 }
 
 /** Where one message stands in one group. */
@@ -321,6 +367,16 @@ export interface FoundMessage {
 
 /** Manages topics and groups, and shows what is in them. */
 export interface Admin extends ClusterAdmin {
+  /** Health, totals and findings. This and the two listings below come from one survey, which may be some seconds old. */
+  diagnose(options?: CallOptions): Promise<Diagnosis>;
+  /** Topics with their figures, by name. `search` is text that the name contains, in any letter case. */
+  listTopicSummaries(query?: { search?: string } & Paged, options?: CallOptions): AsyncIterable<TopicSummary>;
+  /** Groups with their figures and findings, by topic and name. `search` looks at both names. */
+  listGroupSummaries(
+    query?: { topic?: string; search?: string } & Paged,
+    options?: CallOptions,
+  ): AsyncIterable<GroupSummary>;
+
   /** Succeeds, with `created: false`, if the topic exists with these settings. With others: `TOPIC_EXISTS`. */
   createTopic(topic: TopicSettings, options?: CallOptions): Promise<Topic & { created: boolean }>;
   /** Every topic. */
@@ -352,13 +408,23 @@ export interface Admin extends ClusterAdmin {
   deleteGroup(group: GroupName, options?: CallOptions): Promise<void>;
   /** Forgets a named broadcast member that is away, with its progress and retries. Its dead letters stay. */
   deleteMember(member: GroupName & { member: string }, options?: CallOptions): Promise<{ deleted: boolean }>;
+  /** Every message that holds up a sequence. `search` is text in the order key or the last error, in any letter case. */
+  listBlockers(query: GroupName & { search?: string } & Paged, options?: CallOptions): AsyncIterable<Blocker>;
   /** Ends the backoff of failed messages now, and redrives dead letters that block a sequence. */
-  retryMessages(selection: Selection, options?: CallOptions): Promise<{ retried: number }>;
-  /** Gives up on messages that wait for a retry, and on dead letters that block a sequence. */
-  skipMessages(selection: Selection, options?: CallOptions): Promise<{ skipped: number }>;
+  retryMessages(selection: Selection, options?: CallOptions): Promise<{ retried: number; running?: number }>;
+  /**
+   * Gives up on messages that wait for a retry, and on dead letters that block a sequence. Here and in a retry, `running`
+   * counts those that were left alone because a member is trying them right now.
+   */
+  skipMessages(selection: Selection, options?: CallOptions): Promise<{ skipped: number; running?: number }>;
 
   /** A group's dead letters: all, unless the selection says otherwise. */
   listDeadLetters(selection: Selection & Paged, options?: CallOptions): AsyncIterable<DeadLetter>;
+  /** How many dead letters match, and their 100 commonest errors. */
+  countDeadLetters(
+    selection: Selection,
+    options?: CallOptions,
+  ): Promise<{ count: number; errors: { error: string; count: number }[] }>;
   /**
    * Hands dead letters to their group again, with a fresh count of attempts. `left` counts those whose queue already
    * holds as many retries as it may: redrive again once members have worked those off.
@@ -367,7 +433,7 @@ export interface Admin extends ClusterAdmin {
   /** Removes dead letters. Sequences that they blocked go on. */
   purgeDeadLetters(selection: Selection, options?: CallOptions): Promise<{ purged: number }>;
 
-  /** Half messages with no outcome. */
+  /** Half messages with no outcome. If a shard is down, it lists the others' and then throws `UNAVAILABLE`. */
   listTransactions(query?: TransactionQuery, options?: CallOptions): AsyncIterable<UndecidedTransaction>;
   /** Commits a half message by its id. The first outcome stands: see `Transaction`. */
   commitTransaction(id: string, options?: CallOptions): Promise<{ queue: number; offset: number | undefined }>;

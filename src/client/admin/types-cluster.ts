@@ -1,3 +1,4 @@
+import type { Finding } from "./types-diagnosis.js";
 import type { CallOptions } from "../messages/types.js";
 
 /** What is left to do before a broker holds nothing. */
@@ -67,7 +68,13 @@ export interface ClusterDescription {
     single: boolean;
     /** How far each follower is behind the leader, where that is known. */
     lagBytes: Record<string, number>;
+    /** `"degraded"` serves with a replica missing. It is `"unknown"` while the name server is down. */
+    condition: "ok" | "degraded" | "single" | "unavailable" | "unknown";
   }[];
+  /** The node that answered has lost the name server, so all of this is what it last heard. */
+  stale: boolean;
+  /** What is wrong with the name servers, brokers and shards now, worst first. */
+  findings: Finding[];
   /** What the cluster would not survive, or already suffers from. The most serious come first. */
   risks: {
     /** Stable, such as `shard-down`, `two-copies` or `one-name-server`. */

@@ -86,7 +86,14 @@ export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: numb
     MEMBER_BYTES_MAX,
   );
   const rows = parts.flatMap((part: GroupStatus) => part.queues).sort(byQueue);
-  const abandoned = take(AbandonedSchema, mergeAbandoned(parts.flatMap((part) => part.abandoned), LIMITS.abandonedListed), Infinity);
+  const abandoned = take(
+    AbandonedSchema,
+    mergeAbandoned(
+      parts.flatMap((part) => part.abandoned),
+      LIMITS.abandonedListed,
+    ),
+    Infinity,
+  );
   const roomBytes = PAGE_BYTES_MAX - otherBytes - blockers.bytes - members.bytes - abandoned.bytes;
   return create(GroupStatusSchema, {
     queues: take(QueueBacklogSchema, rows, roomBytes).items.length === rows.length ? rows : foldMembers(rows),

@@ -18,7 +18,9 @@ import { countDeadLetters } from "./failures/dead-letters.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
 
-type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & { readonly memberships: Memberships };
+type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & {
+  readonly memberships: Memberships;
+};
 
 /** A request that names no group is about its topic as a whole. */
 type Subject<Request> = Request extends { group: string } ? OpenGroup : Pick<OpenGroup, "topic">;
@@ -33,7 +35,8 @@ type Methods = (typeof Admin)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
   listBlockers,
-  countDeadLetters: (parts, { group }, { selection, pageToken }) => countDeadLetters(parts, group, selection!, pageToken),
+  countDeadLetters: (parts, { group }, { selection, pageToken }) =>
+    countDeadLetters(parts, group, selection!, pageToken),
   deleteMember: ({ memberships }, { group }, { member }) => ({ deleted: memberships.deleteMember(group, member) }),
 };
 

@@ -104,7 +104,9 @@ export function checkPage({ pageSize, pageToken }: { pageSize: number; pageToken
 
 export function narrows({ id, orderKey, queue, offset, filter, errorContains, error, member }: Selection): boolean {
   const hasText = id !== "" || orderKey !== "" || errorContains !== "" || member !== "";
-  return hasText || error !== undefined || queue !== undefined || offset !== undefined || compileFilter(filter) !== undefined;
+  return (
+    hasText || error !== undefined || queue !== undefined || offset !== undefined || compileFilter(filter) !== undefined
+  );
 }
 
 export function checkSelection(topic: TopicDefinition, selection: Selection | undefined): Selection {

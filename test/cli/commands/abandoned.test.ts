@@ -18,7 +18,7 @@ it("names an abandoned member in the status and the metrics, with a command that
   await server.advanceClock(8 * 86_400_000);
   await expect.poll(metrics).toMatch(/^gantry_group_abandoned_messages\{.*group="cache",member="pod"\} 1$/m);
 
-  const [, command] = /Abandoned:\n- Member "pod" .* remove it with: gantry (.*)/.exec(
+  const [, command] = /- Group cache of t: member pod has been away.*\n +If it is no longer used: gantry (.*)/.exec(
     (await gantry("cluster status")).stdout,
   )!;
   expect((await gantry("group describe cache")).stdout).toContain(command);

@@ -84,13 +84,20 @@ it("creates, changes, moves, pauses and deletes a group", async () => {
   expect(await json(["group", "update", "pilot", "--filter", "x IS NULL", "--yes"])).toMatchObject([
     { tags: ["t", "u"], filter: "x IS NULL", maxAttempts: 5 },
   ]);
-  expect(await text("group ls -t steer")).toMatch(/^pilot +steer +shared +queue +active +tags t,u; x IS NULL$/m);
+  expect(await text("group ls -t steer")).toMatch(
+    /^pilot +steer +shared +queue +active +3 +0 +no consumer +tags t,u; x IS NULL$/m,
+  );
   expect(await text("group describe pilot")).toMatch(
     /No consumer is connected.*3 messages.*See the oldest: gantry find steer /s,
   );
 
   expect(await json("group seek pilot --to latest --dry-run")).toEqual([
-    { dryRun: true, moves: [{ queue: 0, fromOffset: 0, toOffset: 3 }] },
+    {
+      dryRun: true,
+      moves: [
+        { queue: 0, fromOffset: 0, toOffset: 3, effect: { replayed: 0, skipped: 3, unblocked: 0, approximate: false } },
+      ],
+    },
   ]);
   await text("group seek pilot -q 0 --to 2 --yes");
   await text("group pause pilot");

@@ -4,7 +4,7 @@ import type { CertificateRequest } from "../../../server/data/tls-directory.js";
 import { CERTIFICATE_DAYS } from "../../../common/rpc/certificates.js";
 import { addVerb, argument, listOf, nonEmpty } from "../../options.js";
 import { fields, printResult } from "../../output/output.js";
-import { shellWord } from "../../output/text.js";
+import { shellWord } from "../../../common/model/reports/commands.js";
 
 async function init(options: CertificateRequest & { out: string; json?: boolean }): Promise<void> {
   const { nodeFiles, writeCertificate } = await import("../../../server/data/tls-directory.js");

@@ -4,7 +4,7 @@ import { confirm } from "../../output/confirm.js";
 import { CommandError } from "../../errors.js";
 import { messageJson, previewBody } from "../../output/message-output.js";
 import { addVerb, positiveInteger, yesOption } from "../../options.js";
-import { printListing, printResult } from "../../output/output.js";
+import { printListing, printResult, table } from "../../output/output.js";
 import { formatAge, shorten } from "../../output/text.js";
 import {
   type SelectionOptions,
@@ -55,6 +55,15 @@ function list(name: string, options: SelectionOptions & { count?: number }): Pro
   });
 }
 
+function count(name: string, options: SelectionOptions): Promise<void> {
+  return withGroup(name, options, async ({ admin }, group) => {
+    const result = await admin.countDeadLetters(selectionOf(group, options));
+    const rows = result.errors.map(({ error, count }) => [count, error]);
+    const errors = rows.length > 0 ? table(["COUNT", "LAST ERROR"], rows) : [];
+    await printResult(options, result, errors, `${counted(result.count, "dead letter")} in all.`);
+  });
+}
+
 function redrive(name: string, options: SelectionOptions): Promise<void> {
   return withGroup(name, options, async ({ admin }, group) => {
     const result = await admin.redriveDeadLetters(selectionOf(group, options));
@@ -75,7 +84,13 @@ function purge(name: string, options: SelectionOptions): Promise<void> {
   requireSelection(options);
   return withGroup(name, options, async ({ admin }, group) => {
     const selection = selectionOf(group, options);
-    await confirm(options, `remove ${describeSelection(options, "dead letters")} in ${describeGroupName(group)}`);
+    if (!options.yes) {
+      const size = counted((await admin.countDeadLetters(selection)).count, "message");
+      await confirm(
+        options,
+        `remove ${describeSelection(options, "dead letters")} in ${describeGroupName(group)} (${size})`,
+      );
+    }
     const result = await admin.purgeDeadLetters(selection);
     await printResult(options, result, `Purged ${counted(result.purged, "dead letter")}.`);
   });
@@ -93,6 +108,7 @@ export function registerDeadLetter(program: Command): void {
     .alias("ls")
     .option("-n, --count <n>", "list at most this many", positiveInteger)
     .action(list);
+  verb("count <group>", "Count dead letters by their last error", "count billing").action(count);
   verb("redrive <group>", "Deliver dead letters to their group again", "redrive billing --order-key order-17")
     .addOption(yesOption({ asks: false }))
     .action(redrive);

@@ -1,16 +1,23 @@
 // How groups are shown to people.
-import type { Group, GroupDescription } from "../../../client/index.js";
+import type { Blocker, Group, GroupDescription, QueueBacklog } from "../../../client/index.js";
 import { GROUP_SETTINGS, type Setting } from "../../../common/model/settings.js";
-import { fields, table } from "../../output/output.js";
+import { type Cell, fields, table } from "../../output/output.js";
 import { formatAge, formatWait, shorten } from "../../output/text.js";
 import { settingFields } from "../setting-flags.js";
-import { type Diagnosis, oldestOf, totalsOf } from "./group-diagnosis.js";
+import { type AimedFinding, findingLines } from "../../output/findings.js";
 
 const BLOCKER_ROWS_MAX = 20;
 const ERROR_CHARACTERS_MAX = 80;
 
 /** `paused` has the commands pause and resume instead of a flag, and is shown beside the name. */
 export const GROUP_FLAGS: readonly Setting[] = GROUP_SETTINGS.filter(({ key }) => key !== "paused");
+
+type Totals = Pick<QueueBacklog, "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "skipped">;
+
+export function totalsOf(queues: readonly QueueBacklog[]): Totals {
+  const keys = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "skipped"] as const;
+  return Object.fromEntries(keys.map((key) => [key, queues.reduce((sum, queue) => sum + queue[key], 0)])) as Totals;
+}
 
 export function settingLines(group: Group): string[] {
   return fields({
@@ -24,11 +31,10 @@ export function settingLines(group: Group): string[] {
   });
 }
 
-function backlogLines({ mode, status: { queues } }: GroupDescription): string[] {
+function backlogLines({ mode, figures, status: { queues } }: GroupDescription): string[] {
   const memberColumn = (cell: string | undefined): (string | undefined)[] => (mode === "broadcast" ? [cell] : []);
-  const counts = (some: typeof queues): (number | string | undefined)[] => {
+  const counts = (some: typeof queues, oldest: Date | undefined): (number | string | undefined)[] => {
     const { ready, blocked, inFlight, retrying, dead, missed, skipped } = totalsOf(some);
-    const oldest = oldestOf(some);
     return [ready, blocked, inFlight, retrying, dead, missed, skipped, oldest && formatAge(oldest)];
   };
   return table(
@@ -52,9 +58,9 @@ function backlogLines({ mode, status: { queues } }: GroupDescription): string[] 
         ...memberColumn(queue.member),
         queue.offset,
         queue.nextOffset,
-        ...counts([queue]),
+        ...counts([queue], queue.oldestStoredAt),
       ]),
-      ["all", ...memberColumn(undefined), undefined, undefined, ...counts(queues)],
+      ["all", ...memberColumn(undefined), undefined, undefined, ...counts(queues, figures?.oldestStoredAt)],
     ],
   );
 }
@@ -73,40 +79,46 @@ function memberLines({ status: { members } }: GroupDescription): string[] {
   );
 }
 
-function blockerLines({ status: { blockers, blockerCount } }: GroupDescription): string[] {
+export const BLOCKER_HEADINGS: readonly string[] = [
+  "BLOCKED KEY",
+  "QUEUE",
+  "OFFSET",
+  "ATTEMPTS",
+  "BEHIND IT",
+  "STATE",
+  "LAST ERROR",
+];
+
+function blockerState({ dead, damaged, running, retryAt }: Blocker): string {
+  if (dead || damaged) return dead ? "dead" : "damaged";
+  return running ? "being tried" : `retry in ${formatWait(retryAt ?? new Date())}`;
+}
+
+export function blockerRow(blocker: Blocker): Cell[] {
+  const { orderKey, queue, offset, attempts, waiting, error } = blocker;
+  return [orderKey, queue, offset, attempts, waiting, blockerState(blocker), shorten(error, ERROR_CHARACTERS_MAX)];
+}
+
+function blockerLines({ status: { blockers, blockerCount } }: GroupDescription, listCommand: string): string[] {
   if (blockers.length === 0) return [];
   const shown = blockers.slice(0, BLOCKER_ROWS_MAX);
-  const rows = shown.map(({ orderKey, queue, offset, attempts, waiting, dead, retryAt, error }) => [
-    orderKey,
-    queue,
-    offset,
-    attempts,
-    waiting,
-    dead ? "dead" : `retry in ${formatWait(retryAt ?? new Date())}`,
-    shorten(error, ERROR_CHARACTERS_MAX),
-  ]);
-  return [
-    "",
-    ...table(["BLOCKED KEY", "QUEUE", "OFFSET", "ATTEMPTS", "BEHIND IT", "STATE", "LAST ERROR"], rows),
-    ...(blockerCount > shown.length
-      ? [`… and ${blockerCount - shown.length} more; --json lists up to 1,000 a shard.`]
-      : []),
-  ];
+  const more = blockerCount > shown.length ? [`… and ${blockerCount - shown.length} more: ${listCommand}`] : [];
+  return ["", ...table(BLOCKER_HEADINGS, shown.map(blockerRow)), ...more];
 }
 
 /** The findings come last, where they stay on the screen however many queues there are. */
-export function reportLines(group: GroupDescription, findings: readonly Diagnosis[]): string[] {
+export function reportLines(
+  group: GroupDescription,
+  findings: readonly AimedFinding[],
+  blockersCommand: string,
+): string[] {
   return [
     ...settingLines(group),
     "",
     ...backlogLines(group),
     "",
     ...memberLines(group),
-    ...blockerLines(group),
-    ...findings.flatMap(({ text, next }) => [
-      "",
-      text,
-      ...next.map(({ purpose, command }) => `  ${purpose}: ${command}`),
-    ]),
+    ...blockerLines(group, blockersCommand),
+    ...findings.flatMap((finding) => ["", ...findingLines(finding)]),
   ];
 }

@@ -7,7 +7,7 @@ import { type ClientOptions, commandLine, withClient } from "../../client.js";
 import type { ConfirmOptions } from "../../output/confirm.js";
 import { UsageError } from "../../errors.js";
 import { type FilterOptions, integer, listOf, nonEmpty } from "../../options.js";
-import { shellWord } from "../../output/text.js";
+import { shellWord } from "../../../common/model/reports/commands.js";
 
 export interface GroupOptions extends ClientOptions, ConfirmOptions {
   topic?: string;
@@ -19,11 +19,12 @@ export interface SelectionOptions extends GroupOptions, FilterOptions {
   queue?: number;
   offset?: number;
   errorContains?: string;
+  error?: string;
   member?: string;
   all?: boolean;
 }
 
-const NARROWING = ["id", "orderKey", "queue", "offset", "tags", "filter", "errorContains", "member"] as const;
+const NARROWING = ["id", "orderKey", "queue", "offset", "tags", "filter", "errorContains", "error", "member"] as const;
 
 async function findTopic(admin: Admin, name: string, options: GroupOptions): Promise<string> {
   const topics = (await admin.listGroups()).filter((group) => group.name === name).map((group) => group.topic);
@@ -64,6 +65,7 @@ export function addSelectionOptions(command: Command, { destroys = false }: { de
     )
     .option("--filter <sql>", "those that meet this condition", nonEmpty)
     .option("--error-contains <text>", "those whose last error has this text", nonEmpty)
+    .option("--error <text>", "those whose last error is exactly this")
     .option("--member <name>", "those of this broadcast member", nonEmpty)
     .addOption(new Option("--all", "every one").conflicts([...NARROWING]));
 }

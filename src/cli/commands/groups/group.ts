@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import type { Group } from "../../../client/index.js";
+import type { Group, GroupSummary } from "../../../client/index.js";
 import { addClientOptions, commandLine, withClient } from "../../client.js";
 import { confirm, confirmAll } from "../../output/confirm.js";
 import { CommandError, UsageError } from "../../errors.js";
@@ -9,14 +9,17 @@ import {
   addFilterOptions,
   integer,
   nonEmpty,
+  positiveInteger,
   refuseOffset,
   start,
   yesOption,
 } from "../../options.js";
-import { note, printResult, table } from "../../output/output.js";
+import { note, printListing, printResult, table } from "../../output/output.js";
 import type { Start } from "../../time.js";
-import { diagnose, totalsOf } from "./group-diagnosis.js";
-import { GROUP_FLAGS, reportLines, settingLines } from "./group-report.js";
+import { aimFinding, UNKNOWN } from "../../output/findings.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { describeSeek, explainLeftAlone } from "../../../common/model/reports/outcomes.js";
+import { BLOCKER_HEADINGS, blockerRow, GROUP_FLAGS, reportLines, settingLines, totalsOf } from "./group-report.js";
 import {
   type GroupOptions,
   type SelectionOptions,
@@ -61,31 +64,54 @@ async function create(name: string, options: SettingOptions & { topic: string })
   await printResult(options, group, line);
 }
 
-async function list(options: GroupOptions): Promise<void> {
-  const groups = await withClient(options, ({ admin }) => admin.listGroups({ topic: options.topic }));
+async function list(options: GroupOptions & { search?: string }): Promise<void> {
+  const { topic, search } = options;
+  const groups: GroupSummary[] = [];
+  await withClient(options, async ({ admin }) => {
+    for await (const group of admin.listGroupSummaries({ topic, search, pageSize: LIMITS.pageSize }))
+      groups.push(group);
+  });
   if (groups.length === 0 && !options.json) {
-    const next = commandLine(options, "group", "create", "NAME", "--topic", options.topic ?? "TOPIC");
-    return note(`There are no groups yet. Create one with: ${next}`);
+    const next = commandLine(options, "group", "create", "NAME", "--topic", topic ?? "TOPIC");
+    return note(search ? "No name matches." : `There are no groups yet. Create one with: ${next}`);
   }
-  const rows = groups.map(({ name, topic, mode, order, paused, tags, filter }) => [
+  const rows = groups.map(({ name, topic, mode, order, paused, tags, filter, figures, findings }) => [
     name,
     topic,
     mode,
     order,
     paused ? "paused" : "active",
+    figures?.backlog ?? UNKNOWN,
+    figures?.members ?? UNKNOWN,
+    findings.map(({ label }) => label.toLowerCase()).join(", "),
     [tags.length > 0 && `tags ${tags.join(",")}`, filter].filter(Boolean).join("; "),
   ]);
-  await printResult(options, groups, table(["GROUP", "TOPIC", "MODE", "ORDER", "STATE", "FILTER"], rows));
+  await printResult(
+    options,
+    groups.map((group) => ({ ...group, findings: group.findings.map((finding) => aimFinding(finding, options)) })),
+    table(["GROUP", "TOPIC", "MODE", "ORDER", "STATE", "BACKLOG", "MEMBERS", "HEALTH", "FILTER"], rows),
+  );
+}
+
+function blockers(name: string, options: GroupOptions & { search?: string; count?: number }): Promise<void> {
+  return withGroup(name, options, ({ admin }, group) =>
+    printListing(options, admin.listBlockers({ ...group, search: options.search, pageSize: LIMITS.pageSize }), {
+      headings: BLOCKER_HEADINGS,
+      row: blockerRow,
+      json: (blocker) => blocker,
+      empty: `Nothing ${options.search ? "that matches " : ""}blocks ${describeGroupName(group)}.`,
+    }),
+  );
 }
 
 function describe(name: string, options: GroupOptions): Promise<void> {
   return withGroup(name, options, async ({ admin }, named) => {
     const group = await admin.describeGroup(named);
-    const findings = diagnose(group, options);
+    const findings = group.findings.map((finding) => aimFinding(finding, options));
     await printResult(
       options,
       { ...group, totals: totalsOf(group.status.queues), findings },
-      reportLines(group, findings),
+      reportLines(group, findings, commandLine(options, "group", "blockers", name, "--topic", group.topic)),
     );
   });
 }
@@ -107,13 +133,7 @@ function seek(name: string, options: SeekOptions): Promise<void> {
   if (queue === undefined) refuseOffset("--to", to);
   return withGroup(name, options, async ({ admin }, group) => {
     const preview = !dryRun && !options.yes ? await admin.seekGroup({ ...group, to, queue, dryRun: true }) : [];
-    const distance = (direction: number): string =>
-      counted(
-        preview.reduce((sum, move) => sum + Math.max(0, direction * (move.toOffset - move.fromOffset)), 0),
-        "offset",
-      );
-    if (!dryRun)
-      await confirm(options, `move ${describeGroupName(group)}, skipping ${distance(1)} and repeating ${distance(-1)}`);
+    if (!dryRun) await confirm(options, `move ${describeGroupName(group)}, which ${describeSeek(preview)}`);
     const moves = await admin.seekGroup({ ...group, to, queue, dryRun });
     await printResult(
       options,
@@ -122,6 +142,7 @@ function seek(name: string, options: SeekOptions): Promise<void> {
         ["QUEUE", "FROM", "TO"],
         moves.map((move) => [move.queue, move.fromOffset, move.toOffset]),
       ),
+      `This ${describeSeek(moves)}.`,
       dryRun ? "Nothing was moved: this is a dry run." : `Moved ${describeGroupName(group)}.`,
     );
   });
@@ -142,7 +163,11 @@ function resume(name: string, options: GroupOptions): Promise<void> {
 function retry(name: string, options: SelectionOptions): Promise<void> {
   return withGroup(name, options, async ({ admin }, group) => {
     const result = await admin.retryMessages(selectionOf(group, options));
-    await printResult(options, result, `Retrying ${counted(result.retried, "message")} now.`);
+    await printResult(
+      options,
+      result,
+      `Retrying ${counted(result.retried, "message")} now.${explainLeftAlone(result.retried, result.running)}`,
+    );
   });
 }
 
@@ -155,7 +180,11 @@ function skip(name: string, options: SelectionOptions): Promise<void> {
       `give up on ${describeSelection(options, "failed messages")} in ${describeGroupName(group)}`,
     );
     const result = await admin.skipMessages(selection);
-    await printResult(options, result, `Skipped ${counted(result.skipped, "message")}.`);
+    await printResult(
+      options,
+      result,
+      `Skipped ${counted(result.skipped, "message")}.${explainLeftAlone(result.skipped, result.running)}`,
+    );
   });
 }
 
@@ -202,15 +231,22 @@ export function registerGroup(program: Command): void {
       .requiredOption("-t, --topic <topic>", "the topic that it subscribes to", nonEmpty)
       .option("--from <start>", "earliest (default), latest, or a time", start),
   ).action(create);
-  verb("list", "List groups", "list --topic orders")
+  verb("list", "List groups, with their backlog and health", "list --topic orders")
     .alias("ls")
     .option("-t, --topic <topic>", "only this topic's", nonEmpty)
+    .option("--search <text>", "only those whose name, or whose topic's, has this text", nonEmpty)
     .action(list);
   addTopicOption(
     verb("describe <name>", "Show the backlog and the members, and say why the group is stuck", "describe billing"),
   )
-    .aliases(["info", "show"])
+    .aliases(["info", "show", "status"])
     .action(describe);
+  addTopicOption(
+    verb("blockers <name>", "List the messages that hold up a key or a queue", "blockers billing --search declined"),
+  )
+    .option("--search <text>", "only those whose order key or last error has this text", nonEmpty)
+    .option("-n, --count <n>", "list at most this many", positiveInteger)
+    .action(blockers);
   addSettingOptions(
     change(
       "update <name>",

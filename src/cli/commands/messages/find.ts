@@ -17,6 +17,7 @@ interface FindOptions extends ClientOptions {
   delayed?: boolean;
   since?: Date;
   until?: Date;
+  search?: string;
   count?: number;
 }
 
@@ -86,6 +87,7 @@ async function find(topic: string, options: FindOptions): Promise<void> {
       delayed,
       since,
       until,
+      search: options.search,
     })) {
       const { message, ...rest } = found;
       if (count > 0 && !options.json) await print("");
@@ -93,7 +95,7 @@ async function find(topic: string, options: FindOptions): Promise<void> {
       if (++count === options.count) break;
     }
     if (count > 0) return;
-    if (delayed) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
+    if (delayed && !options.search) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
     throw new CommandError(
       `No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire, processed or not. Dead letters outlive them: see gantry dead-letter list.`,
     );
@@ -113,6 +115,7 @@ export function registerFind(program: Command): void {
     .option("--delayed", "every delayed message that is still pending")
     .option("--since <time>", "with a key: stored at or after this time", time)
     .option("--until <time>", "with a key: stored before this time", time)
+    .option("--search <text>", "of those, only the ones whose id, tag, keys or body have this text", nonEmpty)
     .option("-n, --count <n>", "show at most this many", positiveInteger)
     .action(find);
   addExamples(

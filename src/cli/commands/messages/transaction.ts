@@ -3,29 +3,39 @@ import { type ClientOptions, addClientOptions, withClient } from "../../client.j
 import { type ConfirmOptions, confirm } from "../../output/confirm.js";
 import { addExamples, addVerb, nonEmpty, positiveInteger, yesOption } from "../../options.js";
 import { printListing, printResult } from "../../output/output.js";
+import { bodyJson, previewBody } from "../../output/message-output.js";
 import { formatAge } from "../../output/text.js";
+
+const BODY_CHARACTERS_MAX = 30;
 
 interface ListOptions extends ClientOptions {
   topic?: string;
   transactionGroup?: string;
   parked?: boolean;
+  search?: string;
   count?: number;
 }
 
 function list(options: ListOptions): Promise<void> {
-  const query = { topic: options.topic, transactionGroup: options.transactionGroup, parkedOnly: options.parked };
+  const { topic, transactionGroup, search } = options;
+  const query = { topic, transactionGroup, search, parkedOnly: options.parked, withPreviews: true };
   return withClient(options, ({ admin }) =>
     printListing(options, admin.listTransactions(query), {
-      headings: ["ID", "TOPIC", "TRANSACTION GROUP", "AGE", "CHECKS", "STATE"],
-      row: ({ id, topic, transactionGroup, preparedAt, checks, parked }) => [
+      headings: ["ID", "TOPIC", "TRANSACTION GROUP", "AGE", "CHECKS", "STATE", "KEY", "BODY"],
+      row: ({ id, topic, transactionGroup, preparedAt, checks, parked, preview }) => [
         id,
         topic,
         transactionGroup,
         formatAge(preparedAt),
         checks,
         parked ? "parked" : "undecided",
+        preview && (preview.orderKey ?? preview.lookupKeys.join(",")),
+        preview && previewBody(preview.body, BODY_CHARACTERS_MAX),
       ],
-      json: (transaction) => transaction,
+      json: ({ preview, ...rest }) => ({
+        ...rest,
+        preview: preview && { ...preview, body: undefined, ...bodyJson(preview.body) },
+      }),
       empty: `There are no ${options.parked ? "parked" : "undecided"} transactions.`,
     }),
   );
@@ -56,6 +66,7 @@ export function registerTransaction(program: Command): void {
     .option("-t, --topic <topic>", "only this topic's", nonEmpty)
     .option("--transaction-group <name>", "only this transaction group's", nonEmpty)
     .option("--parked", "only those that are no longer checked, and wait for you")
+    .option("--search <text>", "only those whose id, names, tag, keys or first 1,024 bytes have this text", nonEmpty)
     .option("-n, --count <n>", "list at most this many", positiveInteger)
     .action(list);
   verb("commit <id>", "Make a half message visible", "commit 000000000001000000000007")

@@ -12,7 +12,7 @@ import { commandLine, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";
 import { note, table } from "../../output/output.js";
 import { stopSignal } from "../../stop-signal.js";
-import { shellWord } from "../../output/text.js";
+import { shellWord } from "../../../common/model/reports/commands.js";
 
 export interface LocalOptions {
   data: string;

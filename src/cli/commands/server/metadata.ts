@@ -7,7 +7,7 @@ import { addExamples, argument } from "../../options.js";
 import { printResult } from "../../output/output.js";
 import { addSettingOptions, type Flags, readSettings } from "./server-settings.js";
 import { interruptSignal } from "../../stop-signal.js";
-import { shellWord } from "../../output/text.js";
+import { shellWord } from "../../../common/model/reports/commands.js";
 import { counted } from "../../../common/util/count-text.js";
 
 async function move(flags: Flags): Promise<void> {

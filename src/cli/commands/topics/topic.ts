@@ -1,12 +1,14 @@
 import type { Command } from "commander";
 import { formatSize } from "../../../server/config/config-values.js";
-import type { Routing, Topic, TopicSettings } from "../../../client/index.js";
+import type { Routing, Topic, TopicSettings, TopicSummary } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
+import { LIMITS } from "../../../common/model/limits.js";
+import { UNKNOWN } from "../../output/findings.js";
 import { TOPIC_SETTINGS } from "../../../common/model/settings.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm, confirmAll } from "../../output/confirm.js";
 import { UsageError } from "../../errors.js";
-import { addVerb, choice, yesOption } from "../../options.js";
+import { addVerb, choice, nonEmpty, yesOption } from "../../options.js";
 import { fields, note, printResult, table } from "../../output/output.js";
 import { addSettingFlags, settingFields, settingsFromFlags } from "../setting-flags.js";
 import { topicUpdateLosses } from "../update-losses.js";
@@ -39,9 +41,14 @@ async function create(name: string, options: TopicOptions): Promise<void> {
   note("--routing broadcast means single. To give every consumer every message, create a group with --mode broadcast.");
 }
 
-async function list(options: TopicOptions): Promise<void> {
-  const topics = await withClient(options, ({ admin }) => admin.listTopics());
+async function list(options: TopicOptions & { search?: string }): Promise<void> {
+  const { search } = options;
+  const topics: TopicSummary[] = [];
+  await withClient(options, async ({ admin }) => {
+    for await (const topic of admin.listTopicSummaries({ search, pageSize: LIMITS.pageSize })) topics.push(topic);
+  });
   if (topics.length === 0 && !options.json) {
+    if (search) return note("No name matches.");
     return note(`There are no topics yet. Create one with: ${commandLine(options, "topic", "create", "NAME")}`);
   }
   const rows = topics.map((topic) => [
@@ -50,8 +57,15 @@ async function list(options: TopicOptions): Promise<void> {
     topic.routing,
     topic.replication,
     topicFields(topic).Retention,
+    topic.figures?.messages ?? UNKNOWN,
+    topic.figures ? formatSize(topic.figures.bytes) : UNKNOWN,
+    topic.groups,
   ]);
-  await printResult(options, topics, table(["TOPIC", "QUEUES", "ROUTING", "REPLICATION", "RETENTION"], rows));
+  await printResult(
+    options,
+    topics,
+    table(["TOPIC", "QUEUES", "ROUTING", "REPLICATION", "RETENTION", "MESSAGES", "SIZE", "GROUPS"], rows),
+  );
 }
 
 async function describe(name: string, options: TopicOptions): Promise<void> {
@@ -143,7 +157,10 @@ export function registerTopic(program: Command): void {
   )
     .alias("add")
     .action(create);
-  verb("list", "List topics", "list --json").alias("ls").action(list);
+  verb("list", "List topics", "list --json")
+    .alias("ls")
+    .option("--search <text>", "only those whose name has this text", nonEmpty)
+    .action(list);
   verb("describe <name>", "Show a topic's settings, and what each queue holds", "describe orders")
     .aliases(["info", "show"])
     .action(describe);

@@ -177,7 +177,13 @@ export async function purgeDeadLetters(
 }
 
 function choosesAll({ filter, id, member, queue, offset, orderKey, errorContains, error }: Selection): boolean {
-  return !filter && error === undefined && queue === undefined && offset === undefined && id + member + orderKey + errorContains === "";
+  return (
+    !filter &&
+    error === undefined &&
+    queue === undefined &&
+    offset === undefined &&
+    id + member + orderKey + errorContains === ""
+  );
 }
 
 /** After a purge of everything, the dead letters that remain up to `last` are damaged. Purges and counts them. */

@@ -204,7 +204,11 @@ function leftBehind(topic: TopicState, group: GroupState, hidden: readonly Subsc
 }
 
 /** With a `sink`, the blockers go there instead of into the status. */
-export async function describeGroup(deps: GroupStatusDeps, { topic, group }: OpenGroup, sink?: BlockerSink): Promise<GroupStatus> {
+export async function describeGroup(
+  deps: GroupStatusDeps,
+  { topic, group }: OpenGroup,
+  sink?: BlockerSink,
+): Promise<GroupStatus> {
   const { state, reader, memberships, clock, background } = deps;
   const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
   // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
@@ -226,7 +230,14 @@ export async function describeGroup(deps: GroupStatusDeps, { topic, group }: Ope
     }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
     const damage = memberships.damageOf(subscription)?.list() ?? [];
-    const view = { topic, subscription, keys, damage, takeBlocker, dispatcher: memberships.dispatcherOf(subscription)?.view };
+    const view = {
+      topic,
+      subscription,
+      keys,
+      damage,
+      takeBlocker,
+      dispatcher: memberships.dispatcherOf(subscription)?.view,
+    };
     const leased = view.dispatcher?.leasedByQueue();
     status.members.push(...membersOf(view));
     for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));

@@ -64,7 +64,7 @@ class SeekPreview {
   private async parkedBelow(queue: number, parked: ParkedKey, until: number): Promise<number | undefined> {
     if (parked.through < until) return parked.count;
     let count = 0;
-    for (let { from } = parked; from < until; ) {
+    for (let { from } = parked; from < until;) {
       if (this.readsLeft-- <= 0) return undefined;
       const read = await this.reader.messagesOfKey(this.topic, queue, parked.key, { from, until, limit: Infinity });
       count += read.messages.length;

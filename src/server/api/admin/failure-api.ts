@@ -42,15 +42,31 @@ function allByDefault<Request extends { selection?: Selection | undefined }>(req
 export class FailureApi {
   constructor(private readonly context: ApiContext) {}
 
-  async listBlockers(_: Principal, request: ListBlockersRequest): Promise<{ blockers: Blocker[]; nextPageToken: string }> {
+  async listBlockers(
+    _: Principal,
+    request: ListBlockersRequest,
+  ): Promise<{ blockers: Blocker[]; nextPageToken: string }> {
     const { resolver, shards } = this.context;
     const ref = resolver.group(request.topic, request.group);
     checkKey("search", request.search);
-    const list = async (shard: ShardApi, { size, token }: Page): Promise<{ items: Blocker[]; nextPageToken: string }> => {
-      const part = await shard.administer(Admin.method.listBlockers, ref, { ...request, pageSize: size, pageToken: token });
+    const list = async (
+      shard: ShardApi,
+      { size, token }: Page,
+    ): Promise<{ items: Blocker[]; nextPageToken: string }> => {
+      const part = await shard.administer(Admin.method.listBlockers, ref, {
+        ...request,
+        pageSize: size,
+        pageToken: token,
+      });
       return { items: part.blockers, nextPageToken: part.nextPageToken };
     };
-    const { items, nextPageToken } = await mergePages(shards, shardsOf(ref.topic), BlockerSchema, checkPage(request), list);
+    const { items, nextPageToken } = await mergePages(
+      shards,
+      shardsOf(ref.topic),
+      BlockerSchema,
+      checkPage(request),
+      list,
+    );
     return { blockers: items, nextPageToken };
   }
 
@@ -59,7 +75,9 @@ export class FailureApi {
     const { ref, selection, shardIds } = target;
     // Afterwards, those that were retried would be running too.
     const running = await this.countRunning(target);
-    const retried = total(await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection)));
+    const retried = total(
+      await writeEach(this.context.shards, shardIds, (shard: ShardApi) => shard.retry(ref, selection)),
+    );
     return { retried, running };
   }
 
@@ -99,7 +117,11 @@ export class FailureApi {
     const { ref, selection, shardIds } = this.target(allByDefault(request));
     const found = { count: 0n, errors: [] as ErrorTally[], damaged: false };
     const count = async (shard: ShardApi, { token }: Page): Promise<{ items: []; nextPageToken: string }> => {
-      const part = await shard.administer(Admin.method.countDeadLetters, ref, { ...request, selection, pageToken: token });
+      const part = await shard.administer(Admin.method.countDeadLetters, ref, {
+        ...request,
+        selection,
+        pageToken: token,
+      });
       found.count += part.count;
       found.errors = commonestErrors([...found.errors, ...part.errors]);
       found.damaged ||= part.damaged;

@@ -79,14 +79,20 @@ export class GroupApi {
     return { groups: items, nextPageToken };
   }
 
-  async describeGroup(_: Principal, request: DescribeGroupRequest): Promise<{ group: Group; status: GroupStatus; figures: GroupFigures; findings: Finding[] }> {
+  async describeGroup(
+    _: Principal,
+    request: DescribeGroupRequest,
+  ): Promise<{ group: Group; status: GroupStatus; figures: GroupFigures; findings: Finding[] }> {
     const { resolver, shards, clock } = this.context;
     const ref = resolver.group(request.topic, request.group);
     const parts = await askEach(shards, shardsOf(ref.topic), (shard: ShardApi) => shard.describeGroup(ref));
     const group = ref.group.settings!;
     const digest = mergeDigests(parts.map((part) => digestOf(ref.group.id, part)));
     const findings = groupFindings(group, digest, true, clock.wallMs());
-    const otherBytes = findings.reduce((sum, one) => sum + itemBytes(FindingSchema, one), itemBytes(GroupSchema, group));
+    const otherBytes = findings.reduce(
+      (sum, one) => sum + itemBytes(FindingSchema, one),
+      itemBytes(GroupSchema, group),
+    );
     return { group, findings, figures: groupFigures(digest), status: mergeGroupStatus(parts, otherBytes) };
   }
 

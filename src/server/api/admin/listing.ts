@@ -32,6 +32,11 @@ export function fillPage<Schema extends DescMessage>(
 }
 
 /** What a search looks at in a message. */
-export function textsOf({ tag, orderKey, lookupKeys, body }: Pick<Message, "tag" | "orderKey" | "lookupKeys" | "body">): string[] {
+export function textsOf({
+  tag,
+  orderKey,
+  lookupKeys,
+  body,
+}: Pick<Message, "tag" | "orderKey" | "lookupKeys" | "body">): string[] {
   return [tag, orderKey, ...lookupKeys, asBuffer(body).toString()];
 }

@@ -73,7 +73,10 @@ export class TopicApi {
     const asked = checkTopic(request.topic);
     for (;;) {
       const seen = resolver.topic(asked.name);
-      const topic = await directory.updateTopic(seen, updatedTopic(currentSettings(this.context.directory, seen), asked));
+      const topic = await directory.updateTopic(
+        seen,
+        updatedTopic(currentSettings(this.context.directory, seen), asked),
+      );
       if (!topic) continue;
       const gained = shardsOf(topic).filter((id: number): boolean => !shardsOf(seen).includes(id));
       await publishTopic(this.context, topic, gained);
@@ -112,7 +115,8 @@ export class TopicApi {
   private *topicsFrom(principal: Principal, first: string): Generator<Topic> {
     const { access, directory } = this.context;
     for (const name of namesFrom(directory.topicNames(), first)) {
-      if (access.allows(principal, "inspect", { topic: name })) yield currentSettings(this.context.directory, directory.topic(name)!);
+      if (access.allows(principal, "inspect", { topic: name }))
+        yield currentSettings(this.context.directory, directory.topic(name)!);
     }
   }
 }

@@ -39,7 +39,10 @@ export function updatedTopic(existing: Topic, asked: Topic): Topic {
 }
 
 /** A topic with single routing moves with its shard, so its stored broker may be out of date. */
-export function currentSettings(directory: Pick<NameServer, "shard">, { settings, queueShards }: TopicDefinition): Topic {
+export function currentSettings(
+  directory: Pick<NameServer, "shard">,
+  { settings, queueShards }: TopicDefinition,
+): Topic {
   const shard = settings!.routing === Routing.SINGLE ? directory.shard(queueShards[0]!) : undefined;
   return shard ? { ...settings!, broker: shard.leader } : settings!;
 }

@@ -49,7 +49,9 @@ export class TransactionApi {
       async (shard: ShardApi, page: Page) => {
         const part = await shard.listTransactions(request, page);
         const items = part.transactions.filter(({ topic }) => access.allows(principal, "inspect", { topic }));
-        const readable = items.filter(({ topic }) => request.withPreviews && access.allows(principal, "consume", { topic }));
+        const readable = items.filter(
+          ({ topic }) => request.withPreviews && access.allows(principal, "consume", { topic }),
+        );
         while (readable.length > 0)
           await Promise.all(readable.splice(0, PREVIEWS_AT_ONCE).map((one) => this.addPreview(shard, one)));
         return { items, nextPageToken: part.nextPageToken };
@@ -67,7 +69,10 @@ export class TransactionApi {
   private async addPreview(shard: ShardApi, transaction: Transaction): Promise<void> {
     const topic = this.context.directory.topic(transaction.topic);
     if (!topic) return;
-    const request = create(FindMessagesRequestSchema, { topic: transaction.topic, by: { case: "id", value: transaction.id } });
+    const request = create(FindMessagesRequestSchema, {
+      topic: transaction.topic,
+      by: { case: "id", value: transaction.id },
+    });
     const found = await shard.find(topic, request, { size: 1, token: "" }).catch((caught: unknown): undefined => {
       if (GantryError.from(caught).retryable) throw caught;
       return undefined;
@@ -77,6 +82,12 @@ export class TransactionApi {
     const { tag, orderKey, lookupKeys, body } = message;
     // A copy, so that the whole body is not kept for its first bytes.
     const start = Uint8Array.from(body.subarray(0, PREVIEW_BYTES));
-    transaction.preview = create(MessagePreviewSchema, { tag, orderKey, lookupKeys, body: start, bodyBytes: body.length });
+    transaction.preview = create(MessagePreviewSchema, {
+      tag,
+      orderKey,
+      lookupKeys,
+      body: start,
+      bodyBytes: body.length,
+    });
   }
 }

@@ -23,7 +23,11 @@ function* shardFindings(view: ClusterView): Generator<Finding> {
   const down = idsIn(ShardCondition.UNAVAILABLE).filter((id) => !explained.has(id));
   if (down.length > 0) {
     const text = `${plural("Shard", down)}: down, with no leader that can take messages.`;
-    yield finding("shard-down", text, "Another in-sync replica takes over if there is one. Start the brokers that are down.");
+    yield finding(
+      "shard-down",
+      text,
+      "Another in-sync replica takes over if there is one. Start the brokers that are down.",
+    );
   }
   const degraded = idsIn(ShardCondition.DEGRADED).length;
   if (degraded > 0) yield finding("out-of-sync", `A replica is out of sync in ${counted(degraded, "shard")}.`);
@@ -34,10 +38,12 @@ export function clusterFindings(view: ClusterView): Finding[] {
     const advice = "Until it is back, no broker can fail over, and no topic or group can be changed.";
     return [finding("name-server-down", "The name server is down; this may be out of date.", advice)];
   }
-  if (view.brokers.size === 0) return [finding("no-brokers", "No broker has joined yet.", "Start one with gantry broker.")];
+  if (view.brokers.size === 0)
+    return [finding("no-brokers", "No broker has joined yet.", "Start one with gantry broker.")];
   const findings: Finding[] = [];
   for (const { name, live, draining } of view.brokers.values()) {
-    if (!live) findings.push(finding("broker-down", `Broker ${name} is down.`, "Start it again, and it catches up by itself."));
+    if (!live)
+      findings.push(finding("broker-down", `Broker ${name} is down.`, "Start it again, and it catches up by itself."));
     const obstacle = draining && drainProgress(name, view).obstacle;
     if (obstacle) findings.push(finding("drain-stuck", `Broker ${name} cannot finish draining.`, obstacle));
   }

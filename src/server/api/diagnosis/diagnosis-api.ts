@@ -51,7 +51,12 @@ function pageFrom<Schema extends typeof TopicSummarySchema | typeof GroupSummary
   if (token !== "" && !token.startsWith(NAME_TOKEN)) throw invalidPageToken(token);
   const from = token.slice(NAME_TOKEN.length);
   const first = all.findIndex((item) => keyOf(item) >= from);
-  return fillPage(schema, first < 0 ? [] : all.slice(first, first + size + 1), size, (item) => NAME_TOKEN + keyOf(item));
+  return fillPage(
+    schema,
+    first < 0 ? [] : all.slice(first, first + size + 1),
+    size,
+    (item) => NAME_TOKEN + keyOf(item),
+  );
 }
 
 /** A space sorts before every character of a name. */
@@ -71,7 +76,10 @@ export class DiagnosisApi {
     this.surveyor = new Surveyor(context, clock);
   }
 
-  async diagnose(principal: Principal, request: DiagnoseRequest): Promise<MessageInitShape<typeof DiagnoseResponseSchema>> {
+  async diagnose(
+    principal: Principal,
+    request: DiagnoseRequest,
+  ): Promise<MessageInitShape<typeof DiagnoseResponseSchema>> {
     const page = checkPage(request);
     const { severity, summary, findings, totals, timeMs } = await this.diagnosisFor(principal);
     const { items, nextPageToken } = pageAt(FindingSchema, findings, page);

@@ -75,7 +75,11 @@ function sortWorstFirst(groups: readonly GroupSummary[]): GroupSummary[] {
   return keyed.sort((a, b) => b.severity - a.severity || b.backlog - a.backlog).map(({ summary }) => summary);
 }
 
-export async function diagnose(survey: Survey, maySee: (resource: Resource) => boolean, turns: TurnTaker): Promise<Diagnosis> {
+export async function diagnose(
+  survey: Survey,
+  maySee: (resource: Resource) => boolean,
+  turns: TurnTaker,
+): Promise<Diagnosis> {
   const totals = create(TotalsSchema, { sentPerSecond: 0, finishedPerSecond: 0 });
   const topics: TopicSummary[] = [];
   const groups: GroupSummary[] = [];
@@ -103,7 +107,11 @@ export async function diagnose(survey: Survey, maySee: (resource: Resource) => b
       ofGroups.push(...summary.findings.filter((one) => needsAttention(one) && one.kind !== "no-figures"));
     }
   }
-  Object.assign(totals, { topics: topics.length, groups: groups.length, complete: unknown.topics + unknown.groups === 0 });
+  Object.assign(totals, {
+    topics: topics.length,
+    groups: groups.length,
+    complete: unknown.topics + unknown.groups === 0,
+  });
   const findings = [
     ...clusterFindings(survey.cluster),
     ...(totals.complete ? [] : [unknownFinding(survey, unknown.topics, unknown.groups)]),
@@ -113,5 +121,14 @@ export async function diagnose(survey: Survey, maySee: (resource: Resource) => b
   await turns.next();
   const severity = findings[0]?.severity ?? Severity.OK;
   const summary = summaryOf(survey.cluster, findings, groups.length, maySee({}));
-  return { timeMs: survey.timeMs, severity, summary, findings, totals, topics, groups, worstGroups: sortWorstFirst(groups) };
+  return {
+    timeMs: survey.timeMs,
+    severity,
+    summary,
+    findings,
+    totals,
+    topics,
+    groups,
+    worstGroups: sortWorstFirst(groups),
+  };
 }

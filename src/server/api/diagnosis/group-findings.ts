@@ -55,14 +55,24 @@ function* failureFindings(group: Group, digest: GroupDigest, nowMs: number): Gen
   }
   for (const blocker of blockers) yield blockerFinding(group, blocker, nowMs);
   if (blockerCount > blockers.length && blockers.length > 0) {
-    yield finding(blockerKind(blockers.at(-1)!, nowMs), `In all, ${counted(blockerCount, "sequence")} cannot go on.`, "", {
-      "Try them all again now": command(group, "group", "retry", "--all"),
-    });
+    yield finding(
+      blockerKind(blockers.at(-1)!, nowMs),
+      `In all, ${counted(blockerCount, "sequence")} cannot go on.`,
+      "",
+      {
+        "Try them all again now": command(group, "group", "retry", "--all"),
+      },
+    );
   }
   if (retrying > 0 && blockers.every((blocker) => blocker.dead)) {
-    yield finding("retrying", `${counted(retrying, "message")} failed, and will be tried again after the backoff.`, "", {
-      "Try now": command(group, "group", "retry", "--all"),
-    });
+    yield finding(
+      "retrying",
+      `${counted(retrying, "message")} failed, and will be tried again after the backoff.`,
+      "",
+      {
+        "Try now": command(group, "group", "retry", "--all"),
+      },
+    );
   }
   if (dead > blockers.filter((blocker) => blocker.dead).length) {
     yield finding("dead-letters", `The group has ${counted(dead, "dead letter")}.`, "", {
@@ -77,7 +87,8 @@ function* absenceFindings(group: Group, { abandoned, away, members }: GroupDiges
   for (const { member, sinceMs, messages } of abandoned) {
     const absence = member === "" ? "The group has had no consumer" : `Member ${member} has been away`;
     const text = `${absence} for ${since(sinceMs)}, and keeps ${counted(messages, "message")} on disk.`;
-    const removal = member === "" ? command(group, "group", "delete") : command(group, "group", "delete-member", "--member", member);
+    const removal =
+      member === "" ? command(group, "group", "delete") : command(group, "group", "delete-member", "--member", member);
     yield finding("abandoned", text, "", { "If it is no longer used": removal });
   }
   for (const { name, sinceMs } of members > 0 ? away : []) {
@@ -92,15 +103,21 @@ function progressFinding(group: Group, digest: GroupDigest, others: readonly Fin
   const backlog = backlogOf(digest);
   // Never `consume --group`: whoever pasted that to have a look would acknowledge the whole backlog.
   const seeOldest: Steps =
-    oldestStoredAtMs > 0 ? { "See the oldest": ["find", group.topic, "--queue", oldestQueue, "--offset", oldestOffset] } : {};
+    oldestStoredAtMs > 0
+      ? { "See the oldest": ["find", group.topic, "--queue", oldestQueue, "--offset", oldestOffset] }
+      : {};
   if (members === 0 && backlog > 0) {
     const text = `No consumer is connected, with ${counted(backlog, "message")} waiting.`;
-    return [finding("no-consumer", text, "Start your consumer, or delete the group if it is no longer used.", seeOldest)];
+    return [
+      finding("no-consumer", text, "Start your consumer, or delete the group if it is no longer used.", seeOldest),
+    ];
   }
   const isExplained = others.some((one) => needsAttention(one) && one.kind !== "dead-letters");
   if (!isExplained && backlog > 0 && oldestStoredAtMs > 0 && nowMs - oldestStoredAtMs > BEHIND_MS) {
     const text = `Its oldest message has waited ${roughDuration(nowMs - oldestStoredAtMs)}.`;
-    return [finding("behind", text, "If the backlog does not fall, its handlers fail, hang or are too few.", seeOldest)];
+    return [
+      finding("behind", text, "If the backlog does not fall, its handlers fail, hang or are too few.", seeOldest),
+    ];
   }
   if (others.length > 0) return [];
   if (backlog === 0) return [finding("up-to-date", "The group is up to date.")];

@@ -113,7 +113,12 @@ export class Surveyor {
     return figures;
   }
 
-  private async summarize(names: readonly string[], answers: Answers, askedMs: number, timeMs: number): Promise<SurveyedTopic[]> {
+  private async summarize(
+    names: readonly string[],
+    answers: Answers,
+    askedMs: number,
+    timeMs: number,
+  ): Promise<SurveyedTopic[]> {
     const { directory } = this.context;
     const turns = new TurnTaker(this.clock);
     const topics: SurveyedTopic[] = [];
@@ -122,7 +127,9 @@ export class Surveyor {
       const topic = directory.topic(name);
       if (!topic) continue;
       const groups = [];
-      for (const group of directory.groups(topic.id).toSorted((a, b) => (a.settings!.name < b.settings!.name ? -1 : 1))) {
+      for (const group of directory
+        .groups(topic.id)
+        .toSorted((a, b) => (a.settings!.name < b.settings!.name ? -1 : 1))) {
         groups.push(this.summarizeGroup(topic, group, answers, timeMs));
         if (turns.isOver()) await turns.next();
       }
@@ -140,7 +147,8 @@ export class Surveyor {
       // A shard that has yet to log the topic holds none of its messages.
       const digest = answers.get(id)?.topics.get(topic.id);
       if (!digest) continue;
-      for (const key of ["messages", "bytes", "delayed", "undecided", "parked"] as const) known[key] += BigInt(digest[key]);
+      for (const key of ["messages", "bytes", "delayed", "undecided", "parked"] as const)
+        known[key] += BigInt(digest[key]);
       stored += digest.stored;
     }
     if (isComplete) known.sentPerSecond = this.rates.of(topic.id, stored);
