@@ -20,9 +20,9 @@ for (const file of [...readdirSync(SOURCE, { recursive: true, encoding: "utf8" }
   writeFileSync(target, outputText);
 }
 
+const IN_TURNS = ["peers", "synced", "unsynced", "replicated", "gateway", "sending"];
 const SUITES: Record<string, string> = {
-  peers: "peers/main.js",
-  gateway: "peers/main.js",
+  ...Object.fromEntries(IN_TURNS.map((suite) => [suite, "peers/main.js"])),
   delivery: "delivery/main.js",
 };
 const main = SUITES[process.argv[2] ?? ""] ?? "main.js";

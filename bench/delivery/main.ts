@@ -1,10 +1,9 @@
 // `npm run bench -- delivery`: measures consuming on real traffic, beside the release and other brokers.
-import { execFileSync } from "node:child_process";
 import { mkdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
 import { Argument, Command } from "commander";
-import { DEFAULT_CACHE, describeMachine, parseCount, pick } from "../options.js";
+import { buildRelease, DEFAULT_CACHE, describeMachine, parseCount, pick } from "../options.js";
 import { install } from "../peers/install.js";
 import { runIsolated } from "../peers/namespaces.js";
 import { Child } from "../processes.js";
@@ -12,8 +11,6 @@ import { formatReport } from "./report.js";
 import type { Results } from "./results.js";
 import { ROWS, type SystemId } from "./rows.js";
 
-/** This file runs from dist/bench/delivery. */
-const RELEASE_SCRIPT = fileURLToPath(new URL("../../../scripts/release.js", import.meta.url));
 const MEASURE = fileURLToPath(new URL("measure.js", import.meta.url));
 const SYSTEMS: { id: SystemId }[] = [{ id: "gantry" }, { id: "release" }, { id: "rocketmq" }, { id: "kafka" }];
 const QUICK_SCALE = 0.05;
@@ -28,12 +25,6 @@ interface Options {
   cache: string;
   out?: string;
   cpuProf?: string;
-}
-
-/** The script's last line is where it has built the release. */
-function buildRelease(): string {
-  const output = execFileSync(process.execPath, [RELEASE_SCRIPT], { encoding: "utf8", stdio: ["ignore", "pipe", 2] });
-  return output.trim().split("\n").at(-1)!;
 }
 
 async function main(_: string, options: Options): Promise<void> {

@@ -1,16 +1,16 @@
 import { createRequire } from "node:module";
 import { formatNumber } from "../figures.js";
-import { figureOf, type Results, type SystemResult } from "./results.js";
+import { figureOf, type Results } from "./results.js";
 
 const PANELS = [
   { title: "Send, 1 KiB", workload: "1k", figure: "send" },
-  { title: "Send, 100 B", workload: "100b", figure: "send" },
-  { title: "Consume, 1 KiB", workload: "1k", figure: "consume" },
-  { title: "Consume, 100 B", workload: "100b", figure: "consume" },
+  { title: "Send, JSON over 100 topics", workload: "realistic", figure: "send" },
+  { title: "Consume, 1 KiB; the peers commit a position", workload: "1k", figure: "consume" },
+  { title: "Consume, 1 KiB; each is acknowledged", workload: "each-1k", figure: "consume" },
 ];
 /** The chart brings its own background, so that it reads the same on a light page and a dark one. */
-const COLORS = { background: "#ffffff", text: "#1f2328", gantry: "#0969da", synced: "#57606a", unsynced: "#b6bec7" };
-const [WIDTH, LABELS_WIDTH, PANEL_WIDTH, PANEL_STEP, ROW_HEIGHT, HEADER_HEIGHT] = [900, 250, 245, 325, 22, 58];
+const COLORS = { background: "#ffffff", text: "#1f2328", gantry: "#0969da", peer: "#57606a" };
+const [WIDTH, LABELS_WIDTH, PANEL_WIDTH, PANEL_STEP, ROW_HEIGHT, HEADER_HEIGHT] = [840, 90, 290, 375, 22, 58];
 
 /** What is used of ECharts, which is no dependency of this project. */
 interface ECharts {
@@ -21,14 +21,9 @@ interface ECharts {
   ): { setOption(option: object): void; renderToSVGString(): string; dispose(): void };
 }
 
-function colorOf({ id, synced }: SystemResult): string {
-  return id.startsWith("gantry") ? COLORS.gantry : synced ? COLORS.synced : COLORS.unsynced;
-}
-
 /** An SVG of the medians. `manifest` is the package.json beside which ECharts is installed. */
 export function drawChart(results: Results, manifest: string): string {
-  // The ceiling is no broker, and at 100 B it would flatten every other bar.
-  const systems = results.systems.filter(({ id }) => id !== "ceiling");
+  const { systems } = results;
   const panelHeight = systems.length * ROW_HEIGHT;
   const text = { color: COLORS.text, fontSize: 12, fontFamily: "sans-serif" };
   const places = PANELS.map((_, index) => ({
@@ -44,7 +39,7 @@ export function drawChart(results: Results, manifest: string): string {
     title: [
       {
         text: "Messages a second",
-        subtext: `Median of ${results.rounds}. Longer is better, and each panel has its own scale. Pale bars answer before the disk is synced.`,
+        subtext: `Median of ${results.rounds}. Longer is better, and each panel has its own scale. Every broker syncs before it answers.`,
         left: 12,
         top: 8,
         itemGap: 6,
@@ -64,7 +59,7 @@ export function drawChart(results: Results, manifest: string): string {
       gridIndex,
       type: "category",
       inverse: true,
-      data: systems.map(({ title, synced }) => (synced ? title : `${title} (not synced)`)),
+      data: systems.map(({ title }) => title),
       axisLabel: { ...text, interval: 0, show: gridIndex % 2 === 0 },
       axisTick: { show: false },
     })),
@@ -75,10 +70,10 @@ export function drawChart(results: Results, manifest: string): string {
       barWidth: ROW_HEIGHT - 7,
       silent: true,
       data: systems.map((system) => {
-        const median = figureOf(results, system.id, workload, figure)?.median;
+        const median = figureOf(system, workload, figure)?.median;
         const formatter = median ? formatNumber(median) : (system.cells[workload]?.problem?.kind ?? "not run");
         const label = { ...text, show: true, position: "right", formatter };
-        return { value: median ?? 0, itemStyle: { color: colorOf(system) }, label };
+        return { value: median ?? 0, itemStyle: { color: system.id === "gantry" ? COLORS.gantry : COLORS.peer }, label };
       }),
     })),
   });

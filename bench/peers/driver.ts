@@ -35,7 +35,8 @@ export class Driver {
   }
 
   async setUp(command: "open" | "create", settings: Settings): Promise<void> {
-    await this.ask([command, ...Object.entries(settings).map(([name, value]) => `${name}=${value}`)].join(" "));
+    const given = Object.entries(settings).filter(([, value]) => value !== undefined);
+    await this.ask([command, ...given.map(([name, value]) => `${name}=${value}`)].join(" "));
   }
 
   async step(step: Step, ms: number, messagesMax: number): Promise<Outcome> {

@@ -16,12 +16,15 @@ const JAVA_DRIVERS = {
   "rocketmq-grpc": ["RocketMqGrpcDriver"],
   kafka: ["KafkaDriver"],
 };
-const NPM_PACKAGES = { "nats-node": "nats@2.29.3", chart: "echarts@6.1.0" };
+const NPM_PACKAGES = {
+  "nats-node": ["@nats-io/transport-node@3.5.0", "@nats-io/jetstream@3.4.0"],
+  chart: ["echarts@6.1.0"],
+};
+const NATS_SERVER = "github.com/nats-io/nats-server/v2@v2.15.0";
 const HOW_TO_GET: Record<string, string> = {
   mvn: "Install Maven, as with `apt-get install maven`.",
   javac: "Install a JDK of version 17 or later, as with `apt-get install default-jdk-headless`.",
   go: "Install Go 1.21 or later.",
-  "nats-server": "Install it, as with `apt-get install nats-server`.",
 };
 
 export type JavaPart = keyof typeof JAVA_DRIVERS;
@@ -70,19 +73,25 @@ function installJava(part: JavaPart, cache: string): string {
   return main?.replace(/\.jar$/, "") ?? part;
 }
 
-function installGo(cache: string): string {
+function go(args: string[], cwd: string, cache: string, part: Part): void {
+  run("go", args, cwd, {
+    GOBIN: join(cache, part),
+    GOPATH: join(cache, "go"),
+    GOCACHE: join(cache, "go-build"),
+    GOFLAGS: "-buildvcs=false -modcacherw",
+    CGO_ENABLED: "0",
+    // Go writes its usage counters beside the user's settings, which it should still read.
+    GOENV: process.env.GOENV ?? join(process.env.XDG_CONFIG_HOME ?? join(homedir(), ".config"), "go/env"),
+    XDG_CONFIG_HOME: join(cache, "go"),
+  });
+}
+
+function installNatsDriver(cache: string): string {
   const source = join(SOURCE, "go");
   const program = join(cache, "nats-go/driver");
-  once(`${program}.done`, read(readdirSync(source).map((file) => join(source, file))), () => {
-    run("go", ["build", "-buildvcs=false", "-modcacherw", "-o", program, "."], source, {
-      GOPATH: join(cache, "go"),
-      GOCACHE: join(cache, "go-build"),
-      CGO_ENABLED: "0",
-      // Go writes its usage counters beside the user's settings, which it should still read.
-      GOENV: process.env.GOENV ?? join(process.env.XDG_CONFIG_HOME ?? join(homedir(), ".config"), "go/env"),
-      XDG_CONFIG_HOME: join(cache, "go"),
-    });
-  });
+  once(`${program}.done`, read(readdirSync(source).map((file) => join(source, file))), () =>
+    go(["build", "-o", program, "."], source, cache, "nats-go"),
+  );
   return /nats\.go v\S+/.exec(readFileSync(join(source, "go.mod"), "utf8"))?.[0] ?? "nats.go";
 }
 
@@ -90,13 +99,16 @@ function installGo(cache: string): string {
 export function install(part: Part, cache: string): string {
   const directory = join(cache, part);
   mkdirSync(directory, { recursive: true });
-  if (part === "nats-server") return run("nats-server", ["--version"], cache).trim().replace(":", "");
-  if (part === "nats-go") return installGo(cache);
+  if (part === "nats-server") {
+    once(join(directory, "nats-server.done"), [NATS_SERVER], () => go(["install", NATS_SERVER], cache, cache, part));
+    return NATS_SERVER.replace(/.*@/, "nats-server ");
+  }
+  if (part === "nats-go") return installNatsDriver(cache);
   if (part !== "nats-node" && part !== "chart") return installJava(part, cache);
-  once(join(directory, "node_modules.done"), [NPM_PACKAGES[part]], () => {
+  once(join(directory, "node_modules.done"), NPM_PACKAGES[part], () => {
     writeFileSync(join(directory, "package.json"), "{}");
     const options = ["--prefix", directory, "--cache", join(cache, "npm"), "--ignore-scripts", "--no-audit"];
-    run("npm", ["install", ...options, NPM_PACKAGES[part]], directory);
+    run("npm", ["install", ...options, ...NPM_PACKAGES[part]], directory);
   });
-  return NPM_PACKAGES[part];
+  return NPM_PACKAGES[part].join(", ");
 }

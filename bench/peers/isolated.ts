@@ -1,36 +1,57 @@
 // The run itself, in namespaces of its own: node isolated.js RESULTS_FILE CACHE. It fills in the cells of that file.
+// All systems of a suite are up at once and take turns within each round, so that the machine's drift hits them alike.
 import { execFileSync } from "node:child_process";
 import { readFileSync, renameSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { Figures, formatNumber } from "../figures.js";
-import { withDirectory } from "../processes.js";
-import { Driver } from "./driver.js";
-import { type Cell, figureOf, type Results, type SystemResult } from "./results.js";
-import { type Bench, measureCeilingUnder, measureWorkload, sum, warmUp } from "./rounds.js";
-import { type Running, Stage } from "./servers/stage.js";
-import { SUITES, type System } from "./systems.js";
-import { WARM_UP_TOPIC, type Workload } from "./workloads.js";
+import { setTimeout as sleep } from "node:timers/promises";
+import { jsonBodies } from "../../src/cli/commands/bench/realistic.js";
+import { formatNumber } from "../figures.js";
+import { Entrant, Host } from "./entrant.js";
+import type { Cell, Results, SystemResult } from "./results.js";
+import { sum } from "./rounds.js";
+import type { Server } from "./servers/stage.js";
+import { SUITES } from "./suites.js";
+import { JSON_BODIES, type Workload } from "./workloads.js";
 
 const QUICK_SCALE = 0.1;
-/** The share of the whole run that a system may borrow from those after it. */
-const BORROWED_SHARE = 0.05;
-const NO_RATE: Cell = {
-  figures: [],
-  problem: { kind: "not run", reason: "Its rate comes from the workload 1k on rocketmq-sync, which has no figure." },
-};
+/** The length of the round that is thrown away, as a share of the others. */
+const FIRST_ROUND_SHARE = 0.5;
+const WARM_UP_WITH = ["1k", "100b", "single", "each-1k", "keyed-1k"];
+/** The machine counts as idle when all processes together took at most `busyMs` of CPU in one look. */
+const IDLE = { lookMs: 100, busyMs: 20, looksMax: 20 };
 
 const [file = "", cache = ""] = process.argv.slice(2);
 const results = JSON.parse(readFileSync(file, "utf8")) as Results;
-const suite = SUITES[results.suite];
-const scale = results.quick ? QUICK_SCALE : 1;
-/** A quick run must also get through on a busy machine. */
-const commandMsMax = results.quick ? 300_000 : 60_000;
-const warmUpWith = results.quick ? ["1k"] : ["1k", "100b", "single", "keyed-1k", "latency-10000"];
+const suite = SUITES.find(({ id }) => id === results.suite)!;
+const hosts = new Map<Server, Host>();
 
-class Timeout extends Error {}
+function enter(result: SystemResult): Entrant {
+  const system = suite.systems.find(({ id }) => id === result.id)!;
+  const { server, only } = system;
+  if (server && !hosts.has(server)) hosts.set(server, new Host(server, cache, results.releaseRoot));
+  const warmUpWith = suite.workloads.filter(({ id }) => WARM_UP_WITH.includes(id) && (only?.includes(id) ?? true));
+  const host = server && hosts.get(server);
+  return new Entrant(system, host, results.quick ? [] : warmUpWith, results.quick ? QUICK_SCALE : 1);
+}
+
+const entrants = new Map(results.systems.map((result) => [result, enter(result)]));
+
+/** What one system left unwritten or unfinished must not be done on the next one's time. */
+async function untilIdle(): Promise<void> {
+  if (results.quick) return;
+  execFileSync("sync", ["--file-system", tmpdir()]);
+  const processes = [...new Set([...entrants.values()].flatMap(({ processes }) => processes))];
+  const cpuMs = (): number => sum(processes, (child) => (child.ended ? 0 : child.cpuMs()));
+  for (let look = 0; look < IDLE.looksMax; look++) {
+    const before = cpuMs();
+    await sleep(IDLE.lookMs);
+    if (cpuMs() - before <= IDLE.busyMs) return;
+  }
+}
 
 function save(result: SystemResult, workload: Workload, cell: Cell): void {
-  result.cells[workload.id] = { ...cell, note: result.cells[workload.id]?.note };
+  result.cells[workload.id] = cell;
+  result.figures = entrants.get(result)?.host?.figures() ?? [];
   results.seconds = Math.round(performance.now() / 1000);
   writeFileSync(`${file}.new`, JSON.stringify(results, undefined, 2));
   renameSync(`${file}.new`, file);
@@ -40,118 +61,24 @@ function save(result: SystemResult, workload: Workload, cell: Cell): void {
   console.log(`${results.seconds} s: ${result.id}, ${workload.id}: ${outcome}`);
 }
 
-function failure(error: unknown): Cell {
-  const reason = (error instanceof Error ? error.message : String(error)).slice(0, 1000);
-  return { figures: [], problem: { kind: error instanceof Timeout ? "timed out" : "failed", reason } };
-}
-
-function within<T>(work: Promise<T>, deadlineMs: number): Promise<T> {
-  const ms = Math.max(0, Math.min(commandMsMax, deadlineMs - performance.now()));
-  const reason = ms < commandMsMax ? "The system's share of the run's time ended." : `A step took over ${ms / 1000} s.`;
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(() => reject(new Timeout(reason)), ms);
-    void work.then(resolve, reject).finally(() => clearTimeout(timer));
-  });
-}
-
-function rateOf({ rate }: Workload): number {
-  if (rate !== "half-of-rocketmq") return rate;
-  return Math.round((figureOf(results, "rocketmq-sync", "1k", "send")?.median ?? NaN) / 2);
-}
-
-/** Takes workloads off `pending` until one fails, since the server's state is then unknown. */
-async function runOnce(system: System, result: SystemResult, pending: Workload[], deadlineMs: number): Promise<void> {
-  const measureOn = async (stage: Stage, { brokers, startDriver, createTopics }: Running): Promise<void> => {
-    const startSeconds = (performance.now() - stage.startedMs) / 1000;
-    const idleMiB = sum(brokers, (broker) => broker.residentMiB());
-    let anonymousMiB = 0;
-    const afterStep = (): void => {
-      const figures = new Figures();
-      anonymousMiB = Math.max(
-        anonymousMiB,
-        sum(brokers, (broker) => broker.anonymousMiB()),
-      );
-      figures.add("start-up", startSeconds, "s");
-      figures.add("idle memory", idleMiB, "MiB");
-      figures.add(
-        "peak memory",
-        sum(brokers, (broker) => broker.peakResidentMiB()),
-        "MiB",
-      );
-      figures.add("peak without mapped files", anonymousMiB, "MiB");
-      result.figures = figures.summarize();
-    };
-    const inTime = <T>(work: Promise<T>): Promise<T> => within(work, deadlineMs);
-    const warming = suite.workloads.filter(({ id }) => warmUpWith.includes(id) && (system.only?.includes(id) ?? true));
-    const topics = [...warming.map((_, index) => `${WARM_UP_TOPIC}-${index}`), ...pending.map(({ id }) => id)];
-    if (createTopics) await inTime(createTopics(topics));
-    const bench: Bench = {
-      driver: new Driver(startDriver()),
-      brokers,
-      rounds: results.rounds,
-      scale,
-      inTime,
-      afterStep,
-    };
-    await warmUp(bench, warming, system.warmUpSeconds);
-    for (let workload; (workload = pending.shift());) {
-      const [rate, figures] = [rateOf(workload), new Figures()];
-      try {
-        if (!Number.isNaN(rate)) await measureWorkload(bench, workload, rate, figures);
-        save(result, workload, Number.isNaN(rate) ? NO_RATE : { figures: figures.summarize() });
-      } catch (error) {
-        // A slow system keeps the rounds that it finished. One that gave a wrong answer keeps none.
-        return save(result, workload, {
-          ...failure(error),
-          ...(error instanceof Timeout && { figures: figures.summarize() }),
-        });
-      }
+async function measure(workload: Workload): Promise<void> {
+  const field = [...entrants].filter(([{ cells }]) => cells[workload.id]?.problem?.kind === "not run");
+  for (const [, entrant] of field) await entrant.begin(workload);
+  for (const [, entrant] of field) await entrant.round(workload, FIRST_ROUND_SHARE, false);
+  for (let round = 0; round < results.rounds; round++) {
+    // Each round has another system go first.
+    for (const turn of field.keys()) {
+      await untilIdle();
+      await field[(round + turn) % field.length]![1].round(workload, 1, true);
     }
-  };
-  await withDirectory(async (directory: string) => {
-    const stage = new Stage(cache, directory);
-    // A client must not outlive its server, or it would hold up the server's end.
-    const thenEnd = async (work: Promise<void> | undefined): Promise<void> => {
-      try {
-        await work;
-      } finally {
-        await stage.end();
-      }
-    };
-    await thenEnd(system.run?.(stage, (running) => thenEnd(measureOn(stage, running))));
-  });
-}
-
-async function runSystem(system: System, result: SystemResult, deadlineMs: number): Promise<void> {
-  const pending = suite.workloads.filter(({ id }) => result.cells[id]?.problem?.kind === "not run");
-  try {
-    while (pending[0]) {
-      if (performance.now() > deadlineMs) throw new Timeout("The system's share of the run's time had ended.");
-      // What the previous system left unwritten must not be written on this one's time.
-      execFileSync("sync", ["--file-system", tmpdir()]);
-      if (system.run) await runOnce(system, result, pending, deadlineMs);
-      else {
-        const figures = await within(measureCeilingUnder(pending[0], results.rounds, scale), deadlineMs);
-        save(result, pending[0], { figures });
-        pending.shift();
-      }
-    }
-  } catch (error) {
-    for (const workload of pending) save(result, workload, failure(error));
   }
+  for (const [result, entrant] of field) save(result, workload, await entrant.finish());
 }
 
 // This is the first process of its namespace, so all others end with it.
 process.stdin.on("end", () => process.exit(1)).resume();
 process.on("SIGINT", () => process.exit(130));
 
-const rank = ({ id }: System): number => (suite.runFirst.includes(id) ? suite.runFirst.indexOf(id) : Infinity);
-const chosen = suite.systems.filter(({ id }) => results.systems.some((result) => result.id === id));
-const allShares = chosen.reduce((total, { seconds }) => total + seconds, 0);
-let usedShares = 0;
-for (const system of chosen.toSorted((a, b) => rank(a) - rank(b) || 0)) {
-  usedShares += system.seconds;
-  const deadlineMs = results.secondsMax * 1000 * Math.min(1, usedShares / allShares + BORROWED_SHARE);
-  await runSystem(system, results.systems.find(({ id }) => id === system.id) as SystemResult, deadlineMs);
-}
+writeFileSync(JSON_BODIES, jsonBodies().join("\n"));
+for (const workload of suite.workloads) await measure(workload);
 process.exit();

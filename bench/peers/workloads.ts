@@ -13,9 +13,20 @@ export interface Settings {
   /** Messages a second offered while a consumer runs. 0: as many as are taken. */
   rate: number;
   transactions: boolean;
-  /** Message n goes to topic n modulo this. Default 1. Only Gantry's and RocketMQ's drivers know more. */
+  /** Message n goes to topic n modulo this. Default 1. */
   topics?: number;
-  /** How many of the topics are consumed. Default: all. The rest of these settings are for Gantry's driver alone. */
+  /** A file with a JSON body on each line, to send instead of random bytes, with a tag, a lookup key and properties. */
+  bodies?: string;
+  /** The consumer acknowledges each message, and not a position. Gantry's always does. */
+  acknowledgeEach?: boolean;
+  /** How many messages one call sends. The rest of these settings are for Gantry's drivers alone. Default 1. */
+  batch?: number;
+  /** A call for each send, and no stream. */
+  unary?: boolean;
+  delayMs?: number;
+  /** Each message has an idempotency key, and the topic has seen this many others before. */
+  idempotencyKeys?: number;
+  /** How many of the topics are consumed. Default: all. */
   consumedTopics?: number;
   /** For each topic. Default 1. */
   groups?: number;
@@ -23,51 +34,55 @@ export interface Settings {
   handler?: "batch" | "fail-once" | "dead-letter" | "redrive";
 }
 
-export interface Workload extends Omit<Settings, "topic" | "rate"> {
+export interface Workload {
   id: string;
   title: string;
-  kind: "send-then-consume" | "both" | "latency" | "cold-backlog";
-  rate: number | "half-of-rocketmq";
+  kind: "send" | "send-then-consume" | "both" | "latency" | "cold-backlog";
   /** How long a round sends. */
   ms: number;
+  settings: Omit<Settings, "topic">;
 }
 
-const KEYS = 100_000;
+export const KEYS = 100_000;
+/** The harness writes this file into the drivers' working directory. */
+export const JSON_BODIES = "bodies.jsonl";
 
-function workload(id: string, title: string, differences: Partial<Workload> = {}): Workload {
-  const usual = { queues: 8, bodyBytes: 1024, keys: 0, inFlight: IN_FLIGHT, connections: 1, rate: 0, ms: 1000 };
-  return { id, title, kind: "send-then-consume", transactions: false, ...usual, ...differences };
+export function workload(
+  id: string,
+  title: string,
+  differences: Partial<Settings> = {},
+  kind: Workload["kind"] = "send-then-consume",
+  ms: number = 1000,
+): Workload {
+  const usual = { queues: 8, bodyBytes: 1024, keys: 0, inFlight: IN_FLIGHT, connections: 1, rate: 0 };
+  return { id, title, kind, ms, settings: { ...usual, transactions: false, ...differences } };
 }
 
-/** Those with a target come first, in case time runs out. 10,000 queues come last, as they slow what follows them. */
-export const PEER_WORKLOADS: Workload[] = [
-  workload("1k", "1 KiB", { ms: 2000 }),
-  workload("100b", "100 B", { bodyBytes: 100, ms: 2000 }),
-  workload("single", "One send at a time", { inFlight: 1 }),
-  workload("latency-half", "Half of RocketMQ's sync-flush peak", {
-    kind: "latency",
-    rate: "half-of-rocketmq",
-    ms: 2000,
-  }),
-  workload("latency-1000", "1,000 a second", { kind: "latency", rate: 1000, ms: 2000 }),
-  workload("latency-10000", "10,000 a second", { kind: "latency", rate: 10_000 }),
-  workload("keyed-1k", "Keyed, 1 KiB", { keys: KEYS }),
-  workload("keyed-100b", "Keyed, 100 B", { keys: KEYS, bodyBytes: 100 }),
-  workload("both-1k", "Both at once, 1 KiB", { kind: "both" }),
-  workload("both-100b", "Both at once, 100 B", { kind: "both", bodyBytes: 100 }),
-  workload("queues-1", "Keyed, 1 queue", { keys: KEYS, queues: 1 }),
-  workload("queues-100", "Keyed, 100 queues", { keys: KEYS, queues: 100 }),
-  workload("backlog", "Cold backlog", { kind: "cold-backlog", rate: 10_000 }),
-  workload("transactions", "Transactions", { transactions: true, inFlight: 64 }),
-  workload("connections", "100 connections", { connections: 100 }),
-  workload("queues-10000", "Keyed, 10,000 queues", { keys: KEYS, queues: 10_000 }),
+export const BASICS: Workload[] = [
+  workload("1k", "1 KiB"),
+  workload("100b", "100 B", { bodyBytes: 100 }),
+  workload("single", "One send at a time", { inFlight: 1 }, "send"),
 ];
 
-/** The gRPC client makes a call for each message, so more in flight would only queue. */
-export const GATEWAY_WORKLOADS: Workload[] = [
-  workload("1k", "1 KiB", { inFlight: 256, ms: 2000 }),
-  workload("100b", "100 B", { inFlight: 256, bodyBytes: 100, ms: 2000 }),
-  workload("single", "One send at a time", { inFlight: 1 }),
+export const REALISTIC: Partial<Settings> = { bodies: JSON_BODIES, topics: 100, queues: 4, keys: KEYS };
+
+export const COMMON: Workload[] = [
+  ...BASICS,
+  workload("batch-100b", "100 B, `sendBatch`", { bodyBytes: 100, batch: 512 }, "send"),
+  workload("each-1k", "1 KiB, each acknowledged", { acknowledgeEach: true }),
+  workload("keyed-1k", "1 KiB, order keys", { keys: KEYS }),
+  workload("realistic", "JSON over 100 topics", REALISTIC),
+  workload("latency-1000", "1,000 a second", { rate: 1000 }, "latency", 2000),
 ];
 
-export const WARM_UP_TOPIC = "warm-up";
+/** 10,000 queues come last, as they slow what follows them. */
+export const ALL: Workload[] = [
+  ...COMMON,
+  workload("latency-10000", "10,000 a second", { rate: 10_000 }, "latency"),
+  workload("keyed-100b", "100 B, order keys", { keys: KEYS, bodyBytes: 100 }),
+  workload("both-1k", "1 KiB, both at once", {}, "both"),
+  workload("backlog", "Cold backlog", { rate: 10_000 }, "cold-backlog"),
+  workload("transactions", "Transactions, 64 in flight", { transactions: true, inFlight: 64 }, "send"),
+  workload("connections", "100 connections", { connections: 100 }, "send"),
+  workload("queues-10000", "10,000 queues, order keys", { keys: KEYS, queues: 10_000 }),
+];

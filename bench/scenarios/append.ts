@@ -1,7 +1,7 @@
 import { EventEmitter, once } from "node:events";
 import { crc32 } from "node:zlib";
 import { MessageSchema } from "../../gen/gantry/v1/message_pb.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import { framedBytes, type MessageBytes, RUN_HEADER_BYTES, writeRun } from "../../src/engine/state/records/run.js";
 import { INDEXER_VERSION, indexRecord } from "../../src/engine/state/records/terms.js";
 import { systemClock } from "../../src/common/util/clock.js";
@@ -51,7 +51,7 @@ function openStore(directory: string): Promise<LogStore> {
 }
 
 /** One run for each queue, as a broker builds them from a frame. */
-function batchOf(batch: number, payloads: Payloads, keyed: boolean): Buffer[] {
+function batchOf(batch: number, payloads: RandomPayloads, keyed: boolean): Buffer[] {
   return Array.from({ length: QUEUES }, (_: unknown, queue: number): Buffer => {
     const firstSerial = batch * BATCH_MESSAGES + queue * RUN_MESSAGES;
     const messages = Array.from({ length: RUN_MESSAGES }, (_: unknown, index: number): MessageBytes => {
@@ -68,7 +68,7 @@ function batchOf(batch: number, payloads: Payloads, keyed: boolean): Buffer[] {
 
 async function measure(context: Context, directory: string, bodyBytes: number, keyed: boolean): Promise<void> {
   const counted = context.quick ? 8 : 1000;
-  const payloads = new Payloads(bodyBytes);
+  const payloads = new RandomPayloads(bodyBytes);
   const ring = Buffer.alloc(RING_BYTES);
   const events = new EventEmitter();
   const store = await openStore(directory);

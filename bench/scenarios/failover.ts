@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { NameServer, type WatchClusterResponse } from "../../gen/gantry/v1/name_server_pb.js";
 import { measureConsume, measureSend } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Client } from "../../src/client/index.js";
 import { openChannel } from "../../src/common/rpc/client/channel.js";
 import type { Broker } from "../broker.js";
@@ -40,7 +40,7 @@ class SteadyLoad {
 
   constructor(client: Client) {
     const producer = client.producer();
-    const payloads = new Payloads(BODY_BYTES);
+    const payloads = new RandomPayloads(BODY_BYTES);
     const lane = async (_: unknown, index: number): Promise<void> => {
       for (let number = 0; !this.stopped; number++) {
         const sentMs = performance.now();
@@ -102,7 +102,7 @@ async function measureFaults(context: Context, cluster: Cluster): Promise<void> 
 }
 
 async function fullLoad(client: Client, count: number): Promise<{ send: number; consume: number }> {
-  const payloads = new Payloads(BODY_BYTES);
+  const payloads = new RandomPayloads(BODY_BYTES);
   const run = { topic: TOPIC, count };
   await client.admin.createTopic({ name: TOPIC, queues: 3 * QUEUES });
   const messageOf = (number: number): { body: Uint8Array } => ({ body: payloads.bodyOf(number) });

@@ -1,7 +1,7 @@
 import { randomInt } from "node:crypto";
 import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { measureSend } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { FindQuery, Receipt } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
@@ -14,7 +14,7 @@ const MESSAGES_PER_ORDER = 4;
 const RECEIPTS_KEPT = 50_000;
 const WARM_UP_LOOKUPS = 100;
 
-const payloads = new Payloads(100);
+const payloads = new RandomPayloads(100);
 const orderOf = (number: number): number => Math.floor(number / MESSAGES_PER_ORDER);
 
 interface Target {

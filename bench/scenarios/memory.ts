@@ -1,7 +1,7 @@
 import { setTimeout } from "node:timers/promises";
 import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { measureSend } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import { type Broker, GANTRY_COMMAND } from "../broker.js";
 import { Child } from "../processes.js";
 import { CONCURRENCY, type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
@@ -46,7 +46,7 @@ export const memory: Scenario = {
 async function sendPast(context: Context, broker: Broker, frozen: boolean): Promise<void> {
   const label = frozen ? "frozen consumers" : "no consumer";
   const stageMiB = context.quick ? 8 : 256;
-  const payloads = new Payloads(1024);
+  const payloads = new RandomPayloads(1024);
   await broker.client.producer().send(TOPIC, { body: "first" });
   const consume = [GANTRY_COMMAND, "consume", TOPIC, "--follow", "--server", broker.address];
   const consumers = frozen ? [new Child(consume), new Child([...consume, "--group", GROUP])] : [];
@@ -115,7 +115,7 @@ async function failOneKey(context: Context, broker: Broker): Promise<void> {
   const record = (name: string, value: number, unit: string): void =>
     context.record(`${formatCount(waiting)} behind a failing key: ${name}`, value, unit);
   const { client } = broker;
-  const payloads = new Payloads(100);
+  const payloads = new RandomPayloads(100);
   const keyOf = (number: number): string =>
     number % HEALTHY_EVERY === HEALTHY_EVERY - 1 ? `key-${number % HEALTHY_KEYS}` : FAILING_KEY;
   await client.admin.createTopic({ name: TOPIC, queues: 1 });

@@ -1,5 +1,5 @@
 import { measureConsume, measureSend } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { GroupOrder } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { CONCURRENCY, type Context, formatBodySize, IN_FLIGHT, type Scenario } from "../scenario.js";
@@ -32,7 +32,7 @@ async function compare(
 ): Promise<void> {
   const count = context.quick ? 2 * KEYS : 300_000;
   const topic = `in-${order}-order`;
-  const payloads = new Payloads(bodyBytes);
+  const payloads = new RandomPayloads(bodyBytes);
   await client.admin.createTopic({ name: topic, queues });
   await measureSend(client, {
     topic,

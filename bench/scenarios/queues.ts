@@ -1,5 +1,5 @@
 import { measureConsume, measureSend, type Rate } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { OutgoingMessage } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { type Cost, withCost } from "../cpu.js";
@@ -54,7 +54,7 @@ async function sendAndConsume(
   count: number,
 ): Promise<Result> {
   const { client } = broker;
-  const payloads = new Payloads(1024);
+  const payloads = new RandomPayloads(1024);
   const messageOf = (number: number): OutgoingMessage =>
     keys > 0 ? { body: payloads.bodyOf(number), orderKey: `key-${number % keys}` } : { body: payloads.bodyOf(number) };
   await client.admin.createTopic({ name: topic, queues: queueCount });

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, type Scenario } from "../scenario.js";
 
@@ -21,7 +21,7 @@ export const retention: Scenario = {
 
 async function measure(context: Context, broker: Broker, scale: typeof QUICK): Promise<void> {
   const { client } = broker;
-  const payloads = new Payloads(BODY_BYTES);
+  const payloads = new RandomPayloads(BODY_BYTES);
   const producer = client.producer();
   await client.admin.createTopic({ name: "kept", queues: 1, retentionMs: 0 });
   await client.admin.createTopic({ name: "busy", retentionMs: scale.retentionMs });

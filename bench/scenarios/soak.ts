@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Delivery } from "../../src/client/index.js";
 import type { Broker } from "../broker.js";
 import { CONCURRENCY, type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
@@ -27,7 +27,7 @@ async function measure(context: Context, broker: Broker): Promise<void> {
   await client.admin.createTopic({ name: TOPIC, retentionMs });
   await client.admin.createGroup({ name: "bench", topic: TOPIC });
 
-  const payloads = new Payloads(1024);
+  const payloads = new RandomPayloads(1024);
   /** Each key's messages must come in order with none left out. A redelivery may step back. */
   const expected = Uint32Array.from({ length: KEYS }, (_: unknown, key: number): number => key);
   let [sent, consumed, sending, intact] = [0, 0, true, true];

@@ -1,6 +1,6 @@
 import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { measureSend } from "../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../src/cli/commands/bench/payloads.js";
 import type { Broker } from "../broker.js";
 import { type Context, ensure, IN_FLIGHT, type Scenario } from "../scenario.js";
 import { formatCount } from "../../src/common/util/count-text.js";
@@ -25,7 +25,7 @@ export const timers: Scenario = {
 async function measure(context: Context, broker: Broker, pending: number): Promise<void> {
   const record = (name: string, value: number, unit: string): void =>
     context.record(`${formatCount(pending)} pending: ${name}`, value, unit);
-  const payloads = new Payloads(100);
+  const payloads = new RandomPayloads(100);
   for (const name of ["later", "soon"]) await broker.client.admin.createTopic({ name });
   if (pending > 0) {
     const { perSecond } = await measureSend(broker.client, {

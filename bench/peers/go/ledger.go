@@ -4,7 +4,10 @@ import (
 	"bytes"
 	"crypto/rand"
 	"encoding/binary"
+	"fmt"
 	"log"
+	"os"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,13 +16,15 @@ import (
 const (
 	poolBytes   = 1024 * 1024
 	numberBytes = 4
+	// Where a JSON body has its number, in hex digits.
+	digitsStart, digitsEnd = 7, 15
 )
 
-// A ledger makes numbered, incompressible bodies, and checks each one that comes back.
+// A ledger makes numbered bodies, random or JSON, and checks each one that comes back.
 type ledger struct {
 	settings
 	sent, received, backlogLeft atomic.Int64
-	pool                        []byte
+	templates                   [][]byte
 
 	sync.Mutex
 	seen                          []bool
@@ -31,19 +36,28 @@ type ledger struct {
 }
 
 func newLedger(s settings) *ledger {
-	l := &ledger{settings: s, pool: make([]byte, poolBytes), latestOfKey: make([]int, s.keys)}
-	must(rand.Read(l.pool))
+	l := &ledger{settings: s, latestOfKey: make([]int, s.keys)}
+	if s.bodies != "" {
+		l.templates = bytes.Split(must(os.ReadFile(s.bodies)), []byte("\n"))
+		return l
+	}
+	for range poolBytes / s.bodyBytes {
+		template := make([]byte, s.bodyBytes)
+		must(rand.Read(template))
+		l.templates = append(l.templates, template)
+	}
 	return l
 }
 
-func (l *ledger) template(number int) []byte {
-	start := number % (poolBytes / l.bodyBytes) * l.bodyBytes
-	return l.pool[start : start+l.bodyBytes]
-}
-
-func (l *ledger) fill(body []byte, number int) {
-	copy(body, l.template(number))
-	binary.LittleEndian.PutUint32(body, uint32(number))
+// bodyOf reuses the buffer.
+func (l *ledger) bodyOf(number int, buffer []byte) []byte {
+	body := append(buffer[:0], l.templates[number%len(l.templates)]...)
+	if l.bodies != "" {
+		copy(body[digitsStart:], fmt.Sprintf("%08x", number))
+	} else {
+		binary.LittleEndian.PutUint32(body, uint32(number))
+	}
+	return body
 }
 
 func (l *ledger) beginStep() {
@@ -65,8 +79,11 @@ func (l *ledger) due(number int) time.Time {
 }
 
 func (l *ledger) receive(body []byte) {
-	number := int(binary.LittleEndian.Uint32(body))
-	if number >= int(l.sent.Load()) || !bytes.Equal(body[numberBytes:], l.template(number)[numberBytes:]) {
+	number, rest := int(binary.LittleEndian.Uint32(body)), numberBytes
+	if l.bodies != "" {
+		number, rest = int(must(strconv.ParseUint(string(body[digitsStart:digitsEnd]), 16, 32))), digitsEnd
+	}
+	if number >= int(l.sent.Load()) || !bytes.Equal(body[rest:], l.templates[number%len(l.templates)][rest:]) {
 		log.Fatal("A body came back that was never sent.")
 	}
 	l.Lock()

@@ -15,8 +15,9 @@ import (
 const probes = 64
 
 type settings struct {
-	topic                                                string
-	queues, bodyBytes, keys, inFlight, connections, rate int
+	topic, bodies                                                string
+	queues, bodyBytes, keys, inFlight, connections, rate, topics int
+	acknowledgeEach                                              bool
 }
 
 type load struct {
@@ -37,15 +38,15 @@ func must[T any](value T, err error) T {
 }
 
 func parseSettings(words []string) settings {
-	fields := map[string]string{}
+	fields := map[string]string{"topics": "1"}
 	for _, word := range words {
 		name, value, _ := strings.Cut(word, "=")
 		fields[name] = value
 	}
 	number := func(name string) int { return must(strconv.Atoi(fields[name])) }
 	return settings{
-		fields["topic"], number("queues"), number("bodyBytes"), number("keys"),
-		number("inFlight"), number("connections"), number("rate"),
+		fields["topic"], fields["bodies"], number("queues"), number("bodyBytes"), number("keys"),
+		number("inFlight"), number("connections"), number("rate"), number("topics"), fields["acknowledgeEach"] == "true",
 	}
 }
 
@@ -131,13 +132,13 @@ func (l *load) send(more func() bool, paced bool) {
 	var senders sync.WaitGroup
 	for _, sender := range l.senders {
 		senders.Go(func() {
-			body := make([]byte, l.bodyBytes)
+			var body []byte
 			for more() {
 				number := int(l.sent.Add(1) - 1)
 				if paced {
 					time.Sleep(time.Until(l.due(number)))
 				}
-				l.fill(body, number)
+				body = l.bodyOf(number, body)
 				sender.send(body, number)
 			}
 			sender.awaitAcknowledgements()

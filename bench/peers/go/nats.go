@@ -16,8 +16,9 @@ const (
 )
 
 type stream struct {
-	socket   *nats.Conn
-	consumer jetstream.Consumer
+	socket           *nats.Conn
+	consumer         jetstream.Consumer
+	acknowledgeEvery int
 }
 
 func createStream(address string, s settings) *stream {
@@ -25,9 +26,13 @@ func createStream(address string, s settings) *stream {
 	created := must(must(jetstream.New(socket)).CreateStream(context.Background(), jetstream.StreamConfig{
 		Name: s.topic, Subjects: []string{s.topic + ".*"}, Storage: jetstream.FileStorage,
 	}))
+	policy, every := jetstream.AckAllPolicy, acknowledgeEvery
+	if s.acknowledgeEach {
+		policy, every = jetstream.AckExplicitPolicy, 1
+	}
 	return &stream{socket, must(created.CreateConsumer(context.Background(), jetstream.ConsumerConfig{
-		Durable: s.topic, AckPolicy: jetstream.AckAllPolicy, MaxAckPending: -1,
-	}))}
+		Durable: s.topic, AckPolicy: policy, MaxAckPending: -1,
+	})), every}
 }
 
 // subscribe returns a function that stops consuming, and returns once all that was received is acknowledged.
@@ -38,7 +43,7 @@ func (s *stream) subscribe(receive func([]byte)) func() {
 	consuming := must(s.consumer.Consume(func(message jetstream.Msg) {
 		handling.Lock()
 		defer handling.Unlock()
-		if count++; count%acknowledgeEvery == 0 {
+		if count++; count%s.acknowledgeEvery == 0 && last != nil {
 			check(last.Ack())
 		}
 		last = message
@@ -58,15 +63,16 @@ type connection struct {
 	socket     *nats.Conn
 	jetStream  jetstream.JetStream
 	subjects   []string
+	hasHeaders bool
 	unanswered chan jetstream.PubAckFuture
 }
 
 func connect(address string, s settings) *connection {
 	window := max(1, s.inFlight/s.connections)
-	c := &connection{socket: must(nats.Connect(address)), unanswered: make(chan jetstream.PubAckFuture, window)}
+	c := &connection{socket: must(nats.Connect(address)), hasHeaders: s.bodies != "", unanswered: make(chan jetstream.PubAckFuture, window)}
 	c.jetStream = must(jetstream.New(c.socket, jetstream.WithPublishAsyncMaxPending(2*window)))
-	// Keys are spread over as many subjects as the others have queues.
-	for index := range max(1, min(s.keys, s.queues)) {
+	// Keys are spread over as many subjects as the others have queues, in all their topics.
+	for index := range max(1, min(s.keys, s.topics*s.queues)) {
 		c.subjects = append(c.subjects, fmt.Sprintf("%s.%d", s.topic, index))
 	}
 	return c
@@ -76,8 +82,18 @@ func (c *connection) send(body []byte, number int) {
 	if len(c.unanswered) == cap(c.unanswered) {
 		c.awaitOldest()
 	}
+	message := &nats.Msg{Subject: c.subjects[number%len(c.subjects)], Data: body}
+	// What goes with a JSON body, as in src/cli/commands/bench/realistic.ts.
+	if c.hasHeaders {
+		message.Header = nats.Header{
+			"tag":    {[]string{"placed", "paid", "shipped", "refunded"}[number%4]},
+			"lookup": {fmt.Sprint("order-", number)},
+			"region": {[]string{"eu-west", "us-east", "ap-south"}[number%3]},
+			"schema": {"order.v2"},
+		}
+	}
 	// A retry would read the body again, after it has been reused.
-	c.unanswered <- must(c.jetStream.PublishAsync(c.subjects[number%len(c.subjects)], body, jetstream.WithRetryAttempts(0)))
+	c.unanswered <- must(c.jetStream.PublishMsgAsync(message, jetstream.WithRetryAttempts(0)))
 }
 
 func (c *connection) awaitOldest() {

@@ -12,15 +12,19 @@ import java.util.concurrent.Semaphore;
 import java.util.stream.Collectors;
 import java.util.stream.IntStream;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.CloseOptions;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.KafkaShareConsumer;
 import org.apache.kafka.clients.producer.Callback;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.RetriableException;
 import org.apache.kafka.common.errors.WakeupException;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
@@ -45,17 +49,24 @@ public final class KafkaDriver implements Load.Client {
   }
 
   private static List<TopicPartition> partitions(Settings settings) {
-    return IntStream.range(0, settings.queues()).mapToObj(index -> new TopicPartition(settings.topic(), index)).toList();
+    return settings.topicNames().stream()
+        .flatMap(topic -> IntStream.range(0, settings.queues()).mapToObj(index -> new TopicPartition(topic, index)))
+        .toList();
   }
 
   @Override
   public void createTopic(Settings settings) throws Exception {
     // One request can make at most 10,000 metadata records, and the topic itself is one of them.
     int first = Math.min(settings.queues(), 5000);
-    admin.createTopics(List.of(new NewTopic(settings.topic(), first, (short) 1))).all().get();
+    admin.createTopics(settings.topicNames().stream().map(topic -> new NewTopic(topic, first, (short) 1)).toList()).all().get();
     if (first < settings.queues()) {
       var all = NewPartitions.increaseTo(settings.queues());
       admin.createPartitions(Map.of(settings.topic(), all)).all().get();
+    }
+    if (settings.acknowledgeEach()) {
+      var fromStart = new AlterConfigOp(new ConfigEntry("share.auto.offset.reset", "earliest"), AlterConfigOp.OpType.SET);
+      var group = new ConfigResource(ConfigResource.Type.GROUP, settings.topic());
+      admin.incrementalAlterConfigs(Map.of(group, List.of(fromStart))).all().get();
     }
     // Each partition answers once its files exist.
     var ends = partitions(settings).stream().collect(Collectors.toMap(partition -> partition, partition -> OffsetSpec.latest()));
@@ -74,13 +85,13 @@ public final class KafkaDriver implements Load.Client {
     boolean fullLoad = settings.rate() == 0 && settings.inFlight() > 1 && !settings.transactions();
     config.put("linger.ms", fullLoad ? 1 : 0);
     // A batch takes its whole size from the buffer, however little it holds.
-    int openBatches = settings.queues() * (settings.transactions() ? settings.window() : settings.connections());
+    int openBatches = settings.topics() * settings.queues() * (settings.transactions() ? settings.window() : settings.connections());
     config.put("batch.size", 1024 * (openBatches > 1000 ? 4 : openBatches > 8 ? 64 : 1024));
     config.put("buffer.memory", 256L * 1024 * 1024);
     config.put("max.request.size", 4 * 1024 * 1024);
     config.putAll(more);
     var producer = new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer());
-    producer.partitionsFor(settings.topic());
+    settings.topicNames().forEach(producer::partitionsFor);
     return producer;
   }
 
@@ -89,13 +100,16 @@ public final class KafkaDriver implements Load.Client {
     if (settings.transactions()) return connectForTransactions(settings, window);
     var producer = producer(settings, Map.of());
     byte[][] keys = IntStream.range(0, settings.keys()).mapToObj(key -> ("key-" + key).getBytes()).toArray(byte[][]::new);
+    List<String> topics = settings.topicNames();
     Callback acknowledged = (metadata, error) -> {
       if (error != null) Load.fail(error);
       window.release();
     };
     return new Load.Connection() {
-      public void send(byte[] body, int key) {
-        producer.send(new ProducerRecord<>(settings.topic(), key < 0 ? null : keys[key], body), acknowledged);
+      public void send(byte[] body, int key, int number) {
+        var record = new ProducerRecord<>(topics.get(number % topics.size()), key < 0 ? null : keys[key], body);
+        if (settings.bodies() != null) Settings.headersOf(number).forEach((name, value) -> record.headers().add(name, value.getBytes()));
+        producer.send(record, acknowledged);
       }
 
       public void close() {
@@ -121,7 +135,7 @@ public final class KafkaDriver implements Load.Client {
     window.acquireUninterruptibly(settings.window());
     window.release(settings.window());
     return new Load.Connection() {
-      public void send(byte[] body, int key) {
+      public void send(byte[] body, int key, int number) {
         var record = new ProducerRecord<byte[], byte[]>(settings.topic(), body.clone());
         threads.execute(() -> {
           var producer = idle.remove();
@@ -144,8 +158,9 @@ public final class KafkaDriver implements Load.Client {
   public Load.Subscription subscribe(Settings settings, Ledger ledger) {
     Map<String, Object> config = config();
     config.put("group.id", settings.topic());
-    config.put("auto.offset.reset", "earliest");
     config.put("max.poll.records", 8192);
+    if (settings.acknowledgeEach()) return subscribeToShare(config, settings, ledger);
+    config.put("auto.offset.reset", "earliest");
     if (settings.transactions()) config.put("isolation.level", "read_committed");
     var consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
     consumer.assign(partitions(settings));
@@ -164,6 +179,31 @@ public final class KafkaDriver implements Load.Client {
 
       public void close() {
         consumer.close(CloseOptions.timeout(Duration.ZERO));
+      }
+    };
+  }
+
+  /** A share group. Each poll carries the acknowledgements of the one before. */
+  private Load.Subscription subscribeToShare(Map<String, Object> config, Settings settings, Ledger ledger) {
+    config.put("share.acknowledgement.mode", "explicit");
+    var consumer = new KafkaShareConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
+    consumer.subscribe(settings.topicNames());
+    Thread polling = Load.start(() -> {
+      while (ledger.backlogLeft > 0) {
+        for (var record : consumer.poll(Duration.ofSeconds(1))) {
+          ledger.receive(record.value());
+          consumer.acknowledge(record);
+        }
+      }
+      consumer.commitSync().values().forEach(error -> error.ifPresent(Load::fail));
+    });
+    return new Load.Subscription() {
+      public void settle() throws InterruptedException {
+        polling.join();
+      }
+
+      public void close() {
+        consumer.close();
       }
     };
   }

@@ -1,16 +1,22 @@
+import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.BitSet;
+import java.util.HexFormat;
 import java.util.List;
 import java.util.Random;
 import java.util.concurrent.atomic.AtomicInteger;
 
-/** Makes numbered, incompressible bodies, and checks each one that comes back. */
+/** Makes numbered bodies, random or JSON, and checks each one that comes back. */
 final class Ledger {
   private static final int POOL_BYTES = 1024 * 1024;
   private static final int NUMBER_BYTES = 4;
+  /** Where a JSON body has its number, in hex digits. */
+  private static final int DIGITS_START = 7, DIGITS = 8;
 
   final AtomicInteger sent = new AtomicInteger();
   volatile int received;
@@ -21,25 +27,35 @@ final class Ledger {
   final List<Long> latenciesUs = new ArrayList<>();
 
   private final Settings settings;
-  private final byte[] pool;
-  private final int templates;
+  private final byte[][] templates;
   private final BitSet seen = new BitSet();
   private final int[] latestOfKey;
   private int backlogEnd;
   private int firstPaced = Integer.MAX_VALUE;
   private long pacedFromNs;
 
-  Ledger(Settings settings) {
+  Ledger(Settings settings) throws IOException {
     this.settings = settings;
-    templates = POOL_BYTES / settings.bodyBytes();
-    pool = new byte[templates * settings.bodyBytes()];
-    new Random().nextBytes(pool);
     latestOfKey = new int[settings.keys()];
+    if (settings.bodies() != null) {
+      templates = Files.readAllLines(Path.of(settings.bodies())).stream().map(String::getBytes).toArray(byte[][]::new);
+    } else {
+      templates = new byte[POOL_BYTES / settings.bodyBytes()][settings.bodyBytes()];
+      Arrays.stream(templates).forEach(new Random()::nextBytes);
+    }
   }
 
-  void fill(byte[] body, int number) {
-    System.arraycopy(pool, (number % templates) * body.length, body, 0, body.length);
-    ByteBuffer.wrap(body).order(ByteOrder.LITTLE_ENDIAN).putInt(number);
+  /** A random body is written into `buffer`. */
+  byte[] bodyOf(int number, byte[] buffer) {
+    byte[] template = templates[number % templates.length];
+    if (settings.bodies() != null) {
+      byte[] body = template.clone();
+      System.arraycopy(HexFormat.of().toHexDigits(number).getBytes(), 0, body, DIGITS_START, DIGITS);
+      return body;
+    }
+    System.arraycopy(template, 0, buffer, 0, buffer.length);
+    ByteBuffer.wrap(buffer).order(ByteOrder.LITTLE_ENDIAN).putInt(number);
+    return buffer;
   }
 
   synchronized void beginStep() {
@@ -62,10 +78,13 @@ final class Ledger {
   }
 
   void receive(byte[] body) {
-    int size = settings.bodyBytes();
-    int number = body.length == size ? ByteBuffer.wrap(body).order(ByteOrder.LITTLE_ENDIAN).getInt() : -1;
-    int start = (number % templates) * size;
-    if (number < 0 || number >= sent.get() || !Arrays.equals(body, NUMBER_BYTES, size, pool, start + NUMBER_BYTES, start + size)) {
+    boolean isJson = settings.bodies() != null;
+    int number = isJson
+        ? HexFormat.fromHexDigits(new String(body, DIGITS_START, DIGITS))
+        : ByteBuffer.wrap(body).order(ByteOrder.LITTLE_ENDIAN).getInt();
+    int rest = isJson ? DIGITS_START + DIGITS : NUMBER_BYTES;
+    byte[] template = templates[Math.floorMod(number, templates.length)];
+    if (number < 0 || number >= sent.get() || !Arrays.equals(body, rest, body.length, template, rest, template.length)) {
       Load.fail("A body came back that was never sent.");
     }
     count(number);

@@ -23,7 +23,7 @@ final class Load {
 
   interface Connection {
     /** The body is valid only during the call. An unkeyed message has the key -1. */
-    void send(byte[] body, int key) throws Exception;
+    void send(byte[] body, int key, int number) throws Exception;
 
     /** Nothing more is coming for now. */
     default void flush() throws Exception {}
@@ -143,7 +143,7 @@ final class Load {
   private void send(BooleanSupplier more, boolean paced) throws Exception {
     eachSender(sender -> () -> {
       Connection connection = sender.connection();
-      byte[] body = new byte[settings.bodyBytes()];
+      byte[] buffer = new byte[settings.bodyBytes()];
       while (more.getAsBoolean()) {
         if (!sender.window().tryAcquire()) {
           connection.flush();
@@ -153,8 +153,7 @@ final class Load {
         for (long waitNs; paced && (waitNs = ledger.dueNs(number) - System.nanoTime()) > 0; LockSupport.parkNanos(waitNs)) {
           connection.flush();
         }
-        ledger.fill(body, number);
-        connection.send(body, settings.keys() > 0 ? number % settings.keys() : -1);
+        connection.send(ledger.bodyOf(number, buffer), settings.keys() > 0 ? number % settings.keys() : -1, number);
       }
       connection.flush();
       sender.window().acquire(settings.window());

@@ -33,13 +33,20 @@ final class RocketMqBatcher implements Load.Connection {
   }
 
   @Override
-  public void send(byte[] body, int key) throws Exception {
+  public void send(byte[] body, int key, int number) throws Exception {
     Message message = new Message(settings.topic(), body.clone());
+    if (settings.bodies() != null) {
+      Settings.headersOf(number).forEach((name, value) -> {
+        if (name.equals("tag")) message.setTags(value);
+        else if (name.equals("lookup")) message.setKeys(value);
+        else message.putUserProperty(name, value);
+      });
+    }
     if (settings.inFlight() == 1) {
       // The blocking call saves a hop between threads.
       RocketMqDriver.check(producer.send(message, nextQueue()));
       window.release();
-    } else if (settings.topics() > 1) {
+    } else if (settings.topics() > 1 && key < 0) {
       // A batch is of one topic, and these messages must lie interleaved in the log.
       MessageQueue queue = nextQueue();
       message.setTopic(queue.getTopic());
@@ -49,6 +56,7 @@ final class RocketMqBatcher implements Load.Connection {
       if (unkeyed.size() == UNKEYED_BATCH_MAX) flush();
     } else {
       Lane lane = lanes.get(key % lanes.size());
+      message.setTopic(lane.queue.getTopic());
       if (lane.add(message)) touched.add(lane);
     }
   }

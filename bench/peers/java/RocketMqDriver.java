@@ -26,6 +26,7 @@ import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
 import org.apache.rocketmq.common.message.MessageQueue;
+import org.apache.rocketmq.common.message.MessageRequestMode;
 import org.apache.rocketmq.remoting.protocol.subscription.SubscriptionGroupConfig;
 import org.apache.rocketmq.tools.admin.DefaultMQAdminExt;
 
@@ -86,6 +87,9 @@ public final class RocketMqDriver implements Load.Client {
     SubscriptionGroupConfig group = new SubscriptionGroupConfig();
     group.setGroupName(settings.topic());
     admin.createAndUpdateSubscriptionGroupConfig(broker, group);
+    if (settings.acknowledgeEach()) {
+      admin.setMessageRequestMode(broker, settings.topic(), settings.topic(), MessageRequestMode.POP, 0, 30_000);
+    }
     for (; ; Thread.sleep(50)) {
       try {
         admin.examineTopicRouteInfo(topics.get(topics.size() - 1).getTopicName());
@@ -123,7 +127,7 @@ public final class RocketMqDriver implements Load.Client {
     producer.start();
     ExecutorService threads = Executors.newFixedThreadPool(settings.window());
     return new Load.Connection() {
-      public void send(byte[] body, int key) {
+      public void send(byte[] body, int key, int number) {
         Message message = new Message(settings.topic(), body.clone());
         threads.execute(Load.orFail(() -> {
           check(producer.sendMessageInTransaction(message, null));
@@ -164,6 +168,9 @@ public final class RocketMqDriver implements Load.Client {
     consumer.setConsumeThreadMin(threads);
     consumer.setConsumeThreadMax(threads);
     consumer.setAwaitTerminationMillisWhenShutdown(5000);
+    // The broker then says which topics are popped. A pop returns at most 32 messages.
+    consumer.setClientRebalance(!settings.acknowledgeEach());
+    consumer.setPopThresholdForQueue(65_535);
     pullAtOnce(consumer.getDefaultMQPushConsumerImpl());
     for (String topic : settings.topicNames()) consumer.subscribe(topic, "*");
     if (settings.keys() > 0) {
@@ -179,7 +186,7 @@ public final class RocketMqDriver implements Load.Client {
     }
     consumer.start();
     return new Load.Subscription() {
-      /** Offsets are committed in the background, and the client has no call that waits for it. */
+      /** Offsets and acknowledgements are sent in the background, and the client has no call that waits for them. */
       public void settle() {}
 
       public void close() throws InterruptedException {

@@ -51,7 +51,7 @@ public final class RocketMqGrpcDriver implements Load.Client {
         .setAwaitDuration(Duration.ofSeconds(5))
         .build();
     return new Load.Connection() {
-      public void send(byte[] body, int key) {
+      public void send(byte[] body, int key, int number) {
         release(window, producer.sendAsync(provider.newMessageBuilder().setTopic(settings.topic()).setBody(body.clone()).build()));
       }
 

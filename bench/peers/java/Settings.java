@@ -6,7 +6,16 @@ import java.util.stream.IntStream;
 /** What `open` says about a workload. */
 record Settings(
     String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions,
-    int topics) {
+    int topics, String bodies, boolean acknowledgeEach) {
+
+  /** What goes with a JSON body, as in src/cli/commands/bench/realistic.ts. */
+  static Map<String, String> headersOf(int number) {
+    return Map.of(
+        "tag", List.of("placed", "paid", "shipped", "refunded").get(number % 4),
+        "lookup", "order-" + number,
+        "region", List.of("eu-west", "us-east", "ap-south").get(number % 3),
+        "schema", "order.v2");
+  }
 
   static Settings parse(String[] words) {
     Map<String, String> fields = new HashMap<>();
@@ -23,7 +32,9 @@ record Settings(
         Integer.parseInt(fields.get("connections")),
         Integer.parseInt(fields.get("rate")),
         Boolean.parseBoolean(fields.get("transactions")),
-        Integer.parseInt(fields.getOrDefault("topics", "1")));
+        Integer.parseInt(fields.getOrDefault("topics", "1")),
+        fields.get("bodies"),
+        Boolean.parseBoolean(fields.get("acknowledgeEach")));
   }
 
   List<String> topicNames() {

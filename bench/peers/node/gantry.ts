@@ -1,5 +1,6 @@
 // Gantry's public SDK, with its defaults. The arguments are the server's address, and the SDK's URL if it is another's.
 import { setTimeout as sleep } from "node:timers/promises";
+import { realisticMessage } from "../../../src/cli/commands/bench/realistic.js";
 import type * as Sdk from "../../../src/client/index.js";
 import { CONCURRENCY } from "../../scenario.js";
 import type { Settings } from "../workloads.js";
@@ -7,6 +8,7 @@ import { fail, type Ledger } from "./ledger.js";
 import { serve } from "./load.js";
 
 const ADMIN_CALLS_AT_ONCE = 32;
+const EARLIER_KEYS_AT_ONCE = 4096;
 
 const [address = "", sdkUrl = "../../../src/client/index.js"] = process.argv.slice(2);
 const { connect } = (await import(sdkUrl)) as typeof Sdk;
@@ -79,9 +81,34 @@ async function redriveAll({ topic, group }: Group): Promise<void> {
   while ((await shared.admin.redriveDeadLetters({ topic, group, all: true })).left > 0) await sleep(5);
 }
 
+/** As long as a UUID, and in no order. */
+function idempotencyKey(number: number): string {
+  return `${(Math.imul(number, 0x9e3779b1) >>> 0).toString(16)}-7d2c-4e5f-9a1b-${number}`;
+}
+
+async function useIdempotencyKeys({ topic, idempotencyKeys = 0 }: Settings): Promise<void> {
+  const producer = shared.producer();
+  let used = 0;
+  const work = async (): Promise<void> => {
+    while (used < idempotencyKeys) await producer.send(topic, { body: "", idempotencyKey: idempotencyKey(used++) });
+  };
+  await Promise.all(Array.from({ length: EARLIER_KEYS_AT_ONCE }, work));
+  await producer.close();
+}
+
+function messageMaker(settings: Settings): (body: Buffer, key: number, number: number) => Sdk.OutgoingMessage {
+  const { keys, bodies, delayMs, idempotencyKeys } = settings;
+  const orderKeys = Array.from({ length: keys }, (_, key) => `key-${key}`);
+  if (bodies) return (body, key, number) => realisticMessage(body, orderKeys[key], number);
+  if (delayMs) return (body) => ({ body, delayMs });
+  if (idempotencyKeys === undefined) return (body, key) => (key < 0 ? { body } : { body, orderKey: orderKeys[key] });
+  return (body, _, number) => ({ body, idempotencyKey: idempotencyKey(idempotencyKeys + number) });
+}
+
 await serve({
   async createTopic(settings) {
     await forAll(topicsOf(settings), (name) => shared.admin.createTopic({ name, queues: settings.queues }));
+    await useIdempotencyKeys(settings);
     await createGroups(settings);
   },
 
@@ -100,7 +127,7 @@ await serve({
   },
 
   async connect(settings) {
-    const { topic, keys, transactions } = settings;
+    const { topic, transactions } = settings;
     const client = connect(address);
     const close = (): Promise<void> => client.close();
     if (transactions) {
@@ -109,10 +136,10 @@ await serve({
     }
     const producer = client.producer();
     const topics = topicsOf(settings);
-    const orderKeys = Array.from({ length: keys }, (_, key) => `key-${key}`);
+    const messageOf = messageMaker(settings);
     return {
-      send: (body, key, number) =>
-        producer.send(topics[number % topics.length]!, key < 0 ? { body } : { body, orderKey: orderKeys[key] }),
+      send: (body, key, number) => producer.send(topics[number % topics.length]!, messageOf(body, key, number)),
+      sendBatch: (bodies, first) => producer.sendBatch(topic, bodies.map((body, index) => messageOf(body, -1, first + index))),
       close,
     };
   },

@@ -1,4 +1,5 @@
-import { Payloads } from "../../../src/cli/commands/bench/payloads.js";
+import { type Payloads, RandomPayloads } from "../../../src/cli/commands/bench/payloads.js";
+import { JsonPayloads } from "../../../src/cli/commands/bench/realistic.js";
 import type { Settings } from "../workloads.js";
 
 export function fail(problem: unknown): never {
@@ -26,7 +27,7 @@ export class Ledger {
 
   constructor(settings: Settings) {
     this.settings = settings;
-    this.payloads = new Payloads(settings.bodyBytes);
+    this.payloads = settings.bodies ? new JsonPayloads() : new RandomPayloads(settings.bodyBytes);
     this.latestOfKey = new Int32Array(settings.keys);
   }
 

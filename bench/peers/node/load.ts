@@ -10,6 +10,8 @@ const PROBES = 64;
 export interface Connection {
   /** The body is valid only during the call. An unkeyed message has the key -1. */
   send(body: Buffer, key: number, number: number): Promise<unknown>;
+  /** For the setting `batch`. */
+  sendBatch?(bodies: Buffer[], firstNumber: number): Promise<unknown>;
   close(): Promise<unknown>;
 }
 
@@ -95,8 +97,16 @@ class Load {
   /** Resolves once every send is acknowledged. */
   private async send(more: () => boolean, paced: boolean): Promise<void> {
     const { ledger } = this;
-    const { keys, inFlight, connections } = this.settings;
-    const window = Math.max(1, Math.floor(inFlight / connections));
+    const { keys, inFlight, connections, batch = 1 } = this.settings;
+    const window = Math.max(1, Math.floor(inFlight / connections / batch));
+    const sendNext = (connection: Connection): Promise<unknown> => {
+      const number = ledger.sent;
+      ledger.sent += batch;
+      if (batch === 1) return connection.send(ledger.payloads.bodyOf(number), keys > 0 ? number % keys : -1, number);
+      const bodies: Buffer[] = [];
+      while (bodies.length < batch) bodies.push(ledger.payloads.bodyOf(number + bodies.length));
+      return connection.sendBatch!(bodies, number);
+    };
     const sendAll = (connection: Connection): Promise<void> =>
       new Promise((resolve) => {
         let unanswered = 0;
@@ -109,8 +119,7 @@ class Load {
           timer = undefined;
           for (; unanswered < window && more(); unanswered++) {
             if (paced && ledger.dueMs(ledger.sent) > performance.now()) return void (timer = setTimeout(fill, 1));
-            const number = ledger.sent++;
-            connection.send(ledger.payloads.bodyOf(number), keys > 0 ? number % keys : -1, number).then(answered, fail);
+            sendNext(connection).then(answered, fail);
           }
           if (unanswered === 0) resolve();
         };
@@ -124,7 +133,7 @@ async function open(client: Client, words: string[]): Promise<Load> {
   const fields = words.map((word) => word.split("=") as [string, string]);
   const entries = fields.map(([name, text]) => [
     name,
-    name === "topic" || name === "handler" ? text : JSON.parse(text),
+    ["topic", "handler", "bodies"].includes(name) ? text : JSON.parse(text),
   ]);
   const settings = Object.fromEntries(entries) as Settings;
   await client.createTopic(settings);

@@ -6,17 +6,20 @@ import { serve } from "./load.js";
 const PREFETCH = 65_536;
 const ACKNOWLEDGE_EVERY = 512;
 
-/** What is used of the package, which is no dependency of this project. */
+/** What is used of the packages, which are no dependencies of this project. */
 interface Socket {
-  jetstream(options?: object): {
+  close(): Promise<void>;
+}
+
+interface JetStream {
+  jetstream(this: void, socket: Socket, options?: object): {
     publish(subject: string, body: Uint8Array): Promise<unknown>;
     consumers: { get(stream: string, name: string): Promise<{ consume(options: object): Promise<{ stop(): void }> }> };
   };
-  jetstreamManager(): Promise<{
+  jetstreamManager(this: void, socket: Socket): Promise<{
     streams: { add(config: object): Promise<unknown> };
     consumers: { add(stream: string, config: object): Promise<unknown> };
   }>;
-  close(): Promise<void>;
 }
 
 interface Message {
@@ -26,20 +29,22 @@ interface Message {
 }
 
 const [servers, manifest = ""] = process.argv.slice(2);
-const nats = createRequire(manifest)("nats") as { connect(options: object): Promise<Socket> };
+const load = createRequire(manifest);
+const { jetstream, jetstreamManager } = load("@nats-io/jetstream") as JetStream;
+const nats = load("@nats-io/transport-node") as { connect(options: object): Promise<Socket> };
 const connect = (): Promise<Socket> => nats.connect({ servers, noAsyncTraces: true });
 const shared = await connect();
 
 await serve({
   async createTopic({ topic }) {
-    const manager = await shared.jetstreamManager();
+    const manager = await jetstreamManager(shared);
     await manager.streams.add({ name: topic, subjects: [`${topic}.*`], storage: "file" });
     await manager.consumers.add(topic, { durable_name: topic, ack_policy: "all", max_ack_pending: -1 });
   },
 
   async connect({ topic, queues }) {
     const socket = await connect();
-    const jetStream = socket.jetstream({ timeout: 30_000 });
+    const jetStream = jetstream(socket, { timeout: 30_000 });
     return {
       send: (body, key) => jetStream.publish(`${topic}.${Math.max(0, key) % queues}`, Buffer.from(body)),
       close: () => socket.close(),
@@ -54,7 +59,7 @@ await serve({
       last = message;
       ledger.receive(message.data);
     };
-    const consumer = await shared.jetstream().consumers.get(topic, topic);
+    const consumer = await jetstream(shared).consumers.get(topic, topic);
     const consuming = await consumer.consume({ max_messages: PREFETCH, callback });
     return async () => {
       consuming.stop();

@@ -1,37 +1,52 @@
-import { fileURLToPath } from "node:url";
+import { join } from "node:path";
+import { fileURLToPath, pathToFileURL } from "node:url";
+import type { Client } from "../../../src/client/index.js";
 import { Broker } from "../../broker.js";
 import { Cluster } from "../../cluster.js";
-import { HOST, type Stage, type Use } from "./stage.js";
+import type { Child } from "../../processes.js";
+import type { Settings } from "../workloads.js";
+import { HOST, type Running, type Server, type Stage } from "./stage.js";
 
-const DRIVER = fileURLToPath(new URL("../node/gantry.js", import.meta.url));
+const SDK_DRIVER = fileURLToPath(new URL("../node/gantry.js", import.meta.url));
 const GATEWAY = `${HOST}:8081`;
 
-export function withGantry(stage: Stage, use: Use): Promise<void> {
-  return Broker.with({ nodeFlags: [] }, ({ process, address }) =>
-    use({ brokers: [process], startDriver: () => stage.nodeDriver([DRIVER, address]) }),
-  );
+export interface Setup {
+  brokers?: 1 | 3;
+  /** The last release, with its own SDK. */
+  release?: boolean;
+  gateway?: boolean;
 }
 
-export function withGantryCluster(stage: Stage, use: Use): Promise<void> {
-  return Cluster.with((cluster) =>
-    use({
-      brokers: ["a", "b", "c"].map((name) => cluster.process(name)),
-      startDriver: () => stage.nodeDriver([DRIVER, cluster.address]),
-    }),
-  );
+function running(stage: Stage, setup: Setup, brokers: Child[], address: string, { admin }: Client): Running {
+  if (!setup.gateway) {
+    const sdk = setup.release ? [pathToFileURL(join(stage.releaseRoot, "dist/src/client/index.js")).href] : [];
+    return { brokers, startDriver: () => stage.nodeDriver([SDK_DRIVER, address, ...sdk]) };
+  }
+  return {
+    brokers,
+    startDriver: () => stage.javaDriver("rocketmq-grpc", ["RocketMqGrpcDriver", GATEWAY]),
+    async createTopic({ topic, queues }: Settings): Promise<void> {
+      await admin.createTopic({ name: topic, queues });
+      await admin.createGroup({ name: topic, topic });
+    },
+  };
 }
 
-export function withGantryGateway(stage: Stage, use: Use): Promise<void> {
-  return Broker.with({ nodeFlags: [], serveFlags: ["--rocketmq", GATEWAY] }, ({ process, client }) =>
-    use({
-      brokers: [process],
-      startDriver: () => stage.javaDriver("rocketmq-grpc", ["RocketMqGrpcDriver", GATEWAY]),
-      async createTopics(names: string[]): Promise<void> {
-        for (const name of names) {
-          await client.admin.createTopic({ name, queues: 8 });
-          await client.admin.createGroup({ name, topic: name });
-        }
-      },
-    }),
-  );
+export function gantry(setup: Setup): Server {
+  return (stage, use) => {
+    if (setup.brokers === 3) {
+      return Cluster.with((cluster) => {
+        const brokers = ["a", "b", "c"].map((name) => cluster.process(name));
+        return use(running(stage, setup, brokers, cluster.address, cluster.client));
+      });
+    }
+    const options = {
+      nodeFlags: [],
+      serveFlags: setup.gateway ? ["--rocketmq", GATEWAY] : [],
+      ...(setup.release && { command: join(stage.releaseRoot, "dist/src/cli/main.js") }),
+    };
+    return Broker.with(options, ({ process, address, client }) =>
+      use(running(stage, setup, [process], address, client)),
+    );
+  };
 }

@@ -1,6 +1,7 @@
 import { join } from "node:path";
 import type { Child } from "../../processes.js";
 import { Driver } from "../driver.js";
+import type { Settings } from "../workloads.js";
 import { HOST, type Stage, type Use } from "./stage.js";
 
 type Flush = "SYNC_FLUSH" | "ASYNC_FLUSH";
@@ -84,14 +85,10 @@ export async function withRocketMqProxy(stage: Stage, use: Use): Promise<void> {
     ...["-bc", brokerConfig(stage, 0, "SYNC_FLUSH", 0), "-pc", stage.write("proxy.json", JSON.stringify(config))],
   ]);
   await proxy.printed(/startup successfully/);
+  const admin = new Driver(startRemotingDriver(stage, 0));
   await use({
     brokers: [proxy],
     startDriver: () => stage.javaDriver("rocketmq-grpc", ["RocketMqGrpcDriver", `${HOST}:${PROXY_PORT}`]),
-    async createTopics(names: string[]): Promise<void> {
-      const admin = new Driver(startRemotingDriver(stage, 0));
-      const unused = { bodyBytes: 0, keys: 0, inFlight: 0, connections: 0, rate: 0, transactions: false };
-      for (const topic of names) await admin.setUp("create", { topic, queues: 8, ...unused });
-      await admin.process.end("SIGKILL");
-    },
+    createTopic: (settings: Settings) => admin.setUp("create", settings),
   });
 }

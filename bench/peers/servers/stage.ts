@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { BUSY_NODE_FLAGS, Child } from "../../processes.js";
 import type { JavaPart } from "../install.js";
+import type { Settings } from "../workloads.js";
 
 export const HOST = "127.0.0.1";
 const START_MS_MAX = 120_000;
@@ -13,25 +14,27 @@ const START_MS_MAX = 120_000;
 export interface Running {
   /** The processes that store messages. A name server of its own is left out. */
   brokers: Child[];
-  startDriver(): Child;
+  /** `client` picks one of the server's clients. */
+  startDriver(client?: string): Child;
   /** For a client that cannot create a topic. */
-  createTopics?(names: string[]): Promise<void>;
+  createTopic?(settings: Settings): Promise<void>;
 }
 
 export type Use = (running: Running) => Promise<void>;
+/** Starts a system, and stops it once `use` has resolved. */
+export type Server = (stage: Stage, use: Use) => Promise<void>;
 
 /** A scratch directory, and the processes that end with it. */
 export class Stage {
-  readonly cache: string;
-  readonly directory: string;
   /** When the first server was started. */
   startedMs: number = performance.now();
   private readonly children: Child[] = [];
 
-  constructor(cache: string, directory: string) {
-    this.cache = cache;
-    this.directory = directory;
-  }
+  constructor(
+    readonly cache: string,
+    readonly directory: string,
+    readonly releaseRoot: string = "",
+  ) {}
 
   start(args: readonly string[], program?: string): Child {
     const child = new Child(args, program);

@@ -1,6 +1,7 @@
 import { afterAll, beforeAll, describe, expect, it } from "vitest";
 import { measureConsume, measureSend } from "../../../src/cli/commands/bench/measure.js";
-import { Payloads } from "../../../src/cli/commands/bench/payloads.js";
+import { RandomPayloads } from "../../../src/cli/commands/bench/payloads.js";
+import { jsonBodies, JsonPayloads } from "../../../src/cli/commands/bench/realistic.js";
 import type { BenchResult } from "../../../src/cli/commands/bench/run-bench.js";
 import { type Client, connect } from "../../../src/client/index.js";
 import { ServeProcess } from "../../support/gantry-process.js";
@@ -36,6 +37,29 @@ describe("gantry bench", () => {
     expect(await scratchTopics()).toEqual([]);
   });
 
+  it("makes realistic traffic over 100 topics, and removes them all", async () => {
+    const run = await server.run(["bench", "--realistic", "--count", "1500", "--keys", "150", "--json"]);
+    expect(run).toMatchObject({ code: 0, stderr: "" });
+    expect(JSON.parse(run.stdout)).toMatchObject({
+      settings: { realistic: true, topics: 100, queues: 4, keys: 200 },
+      consume: { messages: 1500, redelivered: 0 },
+    });
+    expect(await scratchTopics()).toEqual([]);
+  });
+
+  it("has realistic bodies that are JSON of mixed sizes, and notices a changed one", () => {
+    const payloads = new JsonPayloads();
+    expect(JSON.parse(payloads.bodyOf(255).toString())).toMatchObject({ id: "000000ff" });
+    const sizes = jsonBodies().map((body) => body.length);
+    expect(Math.min(...sizes)).toBeLessThan(200);
+    expect(Math.max(...sizes)).toBeGreaterThan(8192);
+    expect(sizes.reduce((a, b) => a + b) / sizes.length / 1024).toBeCloseTo(1, 1);
+    const body = Buffer.from(payloads.bodyOf(70_000));
+    expect(payloads.numberOf(body)).toBe(70_000);
+    body[40]! ^= 1;
+    expect(payloads.numberOf(body)).toBe(-1);
+  });
+
   it("prints a table for people, also for the largest body", async () => {
     const run = await server.run(["bench", "--count", "6", "--size", "4000000B"]);
     expect(run.code, run.stderr).toBe(0);
@@ -54,6 +78,7 @@ describe("gantry bench", () => {
     ["--size", "3B"],
     ["--size", "5MiB"],
     ["--count", "0"],
+    ["--topics", "1001"],
     ["--in-flight", "1000000"],
   ])("refuses %s %s", async (flag, value) => {
     expect(await server.run(["bench", flag, value])).toMatchObject({ code: 2, stderr: expect.stringContaining(flag) });
@@ -61,7 +86,7 @@ describe("gantry bench", () => {
 });
 
 describe("the check of what was consumed", () => {
-  const payloads = new Payloads(64);
+  const payloads = new RandomPayloads(64);
   const damaged = Buffer.from(payloads.bodyOf(1));
   damaged[63]! ^= 1;
 

@@ -14,7 +14,8 @@ export interface Rate {
 }
 
 interface Run {
-  topic: string;
+  /** Of several topics, message n goes to topic n modulo their number. */
+  topic: string | readonly string[];
   /** The messages are numbered from 0 to one below this. */
   count: number;
   signal?: AbortSignal;
@@ -36,6 +37,7 @@ export interface ConsumeRun extends Run {
 }
 
 export interface EndToEndRun extends Run {
+  topic: string;
   group: string;
   payloads: Payloads;
 }
@@ -80,7 +82,8 @@ async function watch<T>(work: Promise<T>, run: Run, progress: () => number): Pro
 
 /** One `send` call for each message. Latency runs from the call to its receipt. */
 export async function measureSend(client: Client, run: SendRun): Promise<Rate & { latency: Latency }> {
-  const { topic, count } = run;
+  const { count } = run;
+  const topics = [run.topic].flat();
   const producer = client.producer();
   // Odd, so that the timed sends do not keep one place in a batch.
   const stride = Math.ceil(count / TIMED_SENDS_MAX) | 1;
@@ -92,7 +95,7 @@ export async function measureSend(client: Client, run: SendRun): Promise<Rate & 
     while (sent < count) {
       const number = sent++;
       const sentMs = number % stride === 0 ? performance.now() : undefined;
-      const receipt = await producer.send(topic, run.messageOf(number));
+      const receipt = await producer.send(topics[number % topics.length] as string, run.messageOf(number));
       if (sentMs !== undefined) samplesMs.push(performance.now() - sentMs);
       run.onReceipt?.(number, receipt);
       confirmed++;
@@ -109,7 +112,8 @@ export async function measureSend(client: Client, run: SendRun): Promise<Rate & 
 
 /** Drains a backlog, comparing every byte. The time runs until the last acknowledgement is stored. */
 export async function measureConsume(client: Client, run: ConsumeRun): Promise<Rate & { redelivered: number }> {
-  const { topic, group, count, payloads, concurrency, sequences = 0 } = run;
+  const { group, count, payloads, concurrency, sequences = 0 } = run;
+  const topics = [run.topic].flat();
   const seen = new Uint8Array(count);
   const latest = new Float64Array(sequences).fill(-1);
   let distinct = 0;
@@ -118,7 +122,7 @@ export async function measureConsume(client: Client, run: ConsumeRun): Promise<R
   const finished = new Promise<string | undefined>((resolve): void => void (finish = resolve));
 
   const startedMs = performance.now();
-  const consumer = client.consume({ topic, group, concurrency }, (message: Delivery): void => {
+  const check = (message: Delivery): void => {
     const number = payloads.numberOf(message.body);
     if (number < 0 || number >= count) return finish(`the message ${message.id} has another body`);
     if (seen[number]) return void redelivered++;
@@ -128,19 +132,21 @@ export async function measureConsume(client: Client, run: ConsumeRun): Promise<R
       latest[number % sequences] = number;
     }
     if (++distinct === count) finish();
-  });
+  };
+  const consumers = topics.map((topic: string) => client.consume({ topic, group, concurrency }, check));
   try {
-    const problem = await watch(Promise.race([finished, consumer.closed]), run, () => distinct);
+    const problem = await watch(Promise.race([finished, ...consumers.map(({ closed }) => closed)]), run, () => distinct);
     if (problem) throw mismatch(problem);
   } finally {
-    await consumer.close();
+    await Promise.all(consumers.map((consumer) => consumer.close()));
   }
   const rate = rateOf(count, startedMs);
 
-  const { status } = await client.admin.describeGroup({ name: group, topic });
-  const stored = status.queues.reduce((sum: number, { nextOffset }): number => sum + nextOffset, 0);
+  const groups = await Promise.all(topics.map((topic: string) => client.admin.describeGroup({ name: group, topic })));
+  const queues = groups.flatMap(({ status }) => status.queues);
+  const stored = queues.reduce((sum: number, { nextOffset }): number => sum + nextOffset, 0);
   if (stored !== count) throw mismatch(`${count} messages were sent, and ${stored} stored`);
-  const unsettled = status.queues.find(({ offset, nextOffset }): boolean => offset !== nextOffset);
+  const unsettled = queues.find(({ offset, nextOffset }): boolean => offset !== nextOffset);
   if (unsettled) throw mismatch(`offset ${unsettled.offset} of queue ${unsettled.queue} is not acknowledged`);
   return { ...rate, redelivered };
 }

@@ -2,7 +2,8 @@ import { randomBytes } from "node:crypto";
 import { type Client, GantryError, type OutgoingMessage } from "../../../client/index.js";
 import type { Latency } from "./latency.js";
 import { measureConsume, measureEndToEnd, measureSend, type Rate } from "./measure.js";
-import { Payloads } from "./payloads.js";
+import { RandomPayloads } from "./payloads.js";
+import { JsonPayloads, realisticMessage } from "./realistic.js";
 
 const GROUP = "bench";
 /** If the benchmark is killed before it removes its topic, the messages still go. */
@@ -11,9 +12,13 @@ const WARM_UP_SHARE = 0.2;
 
 export interface BenchSettings {
   messages: number;
+  /** JSON of mixed sizes with a tag, a lookup key and properties, instead of random bytes. */
+  realistic: boolean;
+  /** For realistic messages, about their average. */
   bodyBytes: number;
+  topics: number;
   queues: number;
-  /** How many order keys the messages take in turn. With 0 they have none. */
+  /** How many order keys the messages take in turn. With 0 they have none. A multiple of `topics`. */
   keys: number;
   inFlight: number;
   concurrency: number;
@@ -36,14 +41,16 @@ export interface BenchHooks {
 }
 
 export async function runBench(client: Client, settings: BenchSettings, hooks: BenchHooks = {}): Promise<BenchResult> {
-  const { messages, queues, keys, inFlight, concurrency, singles } = settings;
+  const { messages, realistic, queues, keys, inFlight, concurrency, singles } = settings;
   const { signal } = hooks;
-  const payloads = new Payloads(settings.bodyBytes);
-  const messageOf = (number: number): OutgoingMessage =>
-    keys > 0 ? { body: payloads.bodyOf(number), orderKey: `key-${number % keys}` } : { body: payloads.bodyOf(number) };
+  const payloads = realistic ? new JsonPayloads() : new RandomPayloads(settings.bodyBytes);
+  const messageOf = (number: number): OutgoingMessage => {
+    const [body, orderKey] = [payloads.bodyOf(number), keys > 0 ? `key-${number % keys}` : undefined];
+    return realistic ? realisticMessage(body, orderKey, number) : { body, orderKey };
+  };
 
   const sendAndConsume = (count: number, announce: boolean): Promise<Pick<BenchResult, "send" | "consume">> =>
-    withScratchTopic(client, queues, async (topic: string) => {
+    withScratchTopics(client, settings.topics, queues, async (topic: string[]) => {
       if (announce) hooks.onPhase?.("send");
       const send = await measureSend(client, { topic, count, inFlight, messageOf, signal });
       if (announce) hooks.onPhase?.("consume");
@@ -55,38 +62,49 @@ export async function runBench(client: Client, settings: BenchSettings, hooks: B
   await sendAndConsume(Math.ceil(messages * WARM_UP_SHARE), false);
   const { send, consume } = await sendAndConsume(messages, true);
   hooks.onPhase?.("one at a time");
-  const oneAtATime = await withScratchTopic(client, queues, (topic: string) =>
+  const oneAtATime = await withScratchTopics(client, 1, queues, (topic: string[]) =>
     measureSend(client, { topic, count: singles, inFlight: 1, messageOf, signal }),
   );
   hooks.onPhase?.("end to end");
-  const endToEnd = await withScratchTopic(client, queues, (topic: string) =>
+  const endToEnd = await withScratchTopics(client, 1, queues, ([topic = ""]: string[]) =>
     measureEndToEnd(client, { topic, group: GROUP, count: singles, payloads, signal }),
   );
   return { settings, send, consume, oneAtATime, endToEnd };
 }
 
-async function withScratchTopic<T>(client: Client, queues: number, use: (topic: string) => Promise<T>): Promise<T> {
-  const topic = `gantry-bench-${randomBytes(6).toString("hex")}`;
-  await client.admin.createTopic({ name: topic, queues, maxAgeMs: SCRATCH_MAX_AGE_MS });
+async function withScratchTopics<T>(
+  client: Client,
+  count: number,
+  queues: number,
+  use: (topics: string[]) => Promise<T>,
+): Promise<T> {
+  const prefix = `gantry-bench-${randomBytes(6).toString("hex")}`;
+  const topics: string[] = [];
   let failure: unknown;
   try {
-    await client.admin.createGroup({ name: GROUP, topic });
-    return await use(topic);
+    while (topics.length < count) {
+      const topic = `${prefix}-${topics.length}`;
+      await client.admin.createTopic({ name: topic, queues, maxAgeMs: SCRATCH_MAX_AGE_MS });
+      topics.push(topic);
+      await client.admin.createGroup({ name: GROUP, topic });
+    }
+    return await use(topics);
   } catch (error) {
     failure = error;
     throw error;
   } finally {
-    await removeScratchTopic(client, topic, failure);
+    await removeScratchTopics(client, topics, failure);
   }
 }
 
-/** If this fails too, the error names both the first `failure` and the topic that is left. */
-async function removeScratchTopic(client: Client, topic: string, failure: unknown): Promise<void> {
+/** If this fails too, the error names both the first `failure` and the topics that are left. */
+async function removeScratchTopics(client: Client, topics: string[], failure: unknown): Promise<void> {
   try {
-    await client.admin.deleteTopic(topic);
+    await Promise.all(topics.map((topic: string) => client.admin.deleteTopic(topic)));
   } catch (caught) {
     const { code, reason } = GantryError.from(failure instanceof GantryError ? failure : caught);
-    const hint = `The benchmark's topic may be left behind. Remove it with: gantry topic delete ${topic}`;
+    const others = topics.length > 1 ? `, and likewise up to ${topics.at(-1)}` : "";
+    const hint = `The benchmark's topics may be left behind. Remove them with: gantry topic delete ${topics[0]}${others}`;
     throw new GantryError(code, reason, { hint, cause: caught });
   }
 }
