@@ -73,7 +73,11 @@ export function drawChart(results: Results, manifest: string): string {
         const median = figureOf(system, workload, figure)?.median;
         const formatter = median ? formatNumber(median) : (system.cells[workload]?.problem?.kind ?? "not run");
         const label = { ...text, show: true, position: "right", formatter };
-        return { value: median ?? 0, itemStyle: { color: system.id === "gantry" ? COLORS.gantry : COLORS.peer }, label };
+        return {
+          value: median ?? 0,
+          itemStyle: { color: system.id === "gantry" ? COLORS.gantry : COLORS.peer },
+          label,
+        };
       }),
     })),
   });

@@ -42,7 +42,11 @@ export class Host {
             this.own.add("start-up", (performance.now() - stage.startedMs) / 1000, "s");
             this.own.add("idle memory", this.total(running, "residentMiB"), "MiB");
             // A client must not outlive its server, or it would hold up the server's end.
-            this.end = (): Promise<void> => stage.end().then(done).then(() => whole);
+            this.end = (): Promise<void> =>
+              stage
+                .end()
+                .then(done)
+                .then(() => whole);
             started(running);
           });
         await this.server(stage, use).finally(() => stage.end());

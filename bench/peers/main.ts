@@ -60,8 +60,18 @@ async function main(name: string, options: Options): Promise<void> {
   const suites = SERIES[name] ?? SUITES.filter(({ id }) => id === name);
   const cache = resolve(options.cache);
   const out = resolve(options.out ?? join(cache, "results"));
-  const systems = pick(program, suites.flatMap((suite) => suite.systems), options.systems, "system");
-  const workloads = pick(program, suites.flatMap((suite) => suite.workloads), options.workloads, "workload");
+  const systems = pick(
+    program,
+    suites.flatMap((suite) => suite.systems),
+    options.systems,
+    "system",
+  );
+  const workloads = pick(
+    program,
+    suites.flatMap((suite) => suite.workloads),
+    options.workloads,
+    "workload",
+  );
   mkdirSync(out, { recursive: true });
   for (const suite of suites) {
     const file = join(out, `${suite.id}.json`);

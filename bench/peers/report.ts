@@ -12,7 +12,9 @@ function table(head: string[], rows: string[][]): string[] {
 
 /** Rounds down, so that a miss never reads as the target itself. */
 function formatRatio(ratio: number): string {
-  return ratio >= 10 ? formatNumber(Math.floor(ratio)) : (Math.floor(Number((ratio * 100).toFixed(6))) / 100).toFixed(2);
+  return ratio >= 10
+    ? formatNumber(Math.floor(ratio))
+    : (Math.floor(Number((ratio * 100).toFixed(6))) / 100).toFixed(2);
 }
 
 function withSpread({ median, min, max, values }: Figure): string {
@@ -85,7 +87,10 @@ export function formatReport(suite: Suite, results: Results): string {
       suite.targets.map((target) => targetRow(results, target)),
     ),
     ...table(["CPU a message, µs: server + client", ...titles], rowsOf(results, RATES, cpu)),
-    ...table(["The servers", ...titles], [...own, ["installed", ...systems.map(({ versions }) => versions.join(", "))]]),
+    ...table(
+      ["The servers", ...titles],
+      [...own, ["installed", ...systems.map(({ versions }) => versions.join(", "))]],
+    ),
     irregularities(results).join("\n"),
   ];
   return `${blocks.filter(Boolean).join("\n\n")}\n`;

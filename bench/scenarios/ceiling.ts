@@ -35,6 +35,8 @@ async function compare(context: Context, bodyBytes: number, messages: number): P
       messages,
       bodyBytes,
       singles,
+      realistic: false,
+      topics: 1,
       queues: 8,
       keys: 0,
       inFlight: IN_FLIGHT,

@@ -139,7 +139,11 @@ await serve({
     const messageOf = messageMaker(settings);
     return {
       send: (body, key, number) => producer.send(topics[number % topics.length]!, messageOf(body, key, number)),
-      sendBatch: (bodies, first) => producer.sendBatch(topic, bodies.map((body, index) => messageOf(body, -1, first + index))),
+      sendBatch: (bodies, first) =>
+        producer.sendBatch(
+          topic,
+          bodies.map((body, index) => messageOf(body, -1, first + index)),
+        ),
       close,
     };
   },

@@ -12,11 +12,18 @@ interface Socket {
 }
 
 interface JetStream {
-  jetstream(this: void, socket: Socket, options?: object): {
+  jetstream(
+    this: void,
+    socket: Socket,
+    options?: object,
+  ): {
     publish(subject: string, body: Uint8Array): Promise<unknown>;
     consumers: { get(stream: string, name: string): Promise<{ consume(options: object): Promise<{ stop(): void }> }> };
   };
-  jetstreamManager(this: void, socket: Socket): Promise<{
+  jetstreamManager(
+    this: void,
+    socket: Socket,
+  ): Promise<{
     streams: { add(config: object): Promise<unknown> };
     consumers: { add(stream: string, config: object): Promise<unknown> };
   }>;

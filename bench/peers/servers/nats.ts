@@ -9,7 +9,10 @@ export async function withNats(stage: Stage, sync: "default" | "always", use: Us
   const address = `${HOST}:${PORT}`;
   const jetstream = { store_dir: stage.directory, ...(sync === "always" && { sync_interval: "always" }) };
   const config = JSON.stringify({ listen: address, jetstream });
-  const server = stage.start(["--config", stage.write("nats.conf", config)], join(stage.cache, "nats-server/nats-server"));
+  const server = stage.start(
+    ["--config", stage.write("nats.conf", config)],
+    join(stage.cache, "nats-server/nats-server"),
+  );
   await accepting(server, PORT);
   await use({
     brokers: [server],

@@ -22,7 +22,10 @@ function results(...systems: SystemResult[]): Results {
 }
 
 function sends(ours: number[], theirs: number[]): Results {
-  return results(system("gantry", { "1k": cell({ send: ours }) }), system("rocketmq", { "1k": cell({ send: theirs }) }));
+  return results(
+    system("gantry", { "1k": cell({ send: ours }) }),
+    system("rocketmq", { "1k": cell({ send: theirs }) }),
+  );
 }
 
 const report = (of: Results) => formatReport(suite, of).replace(/ +/g, " ");

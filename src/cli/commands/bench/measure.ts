@@ -135,7 +135,11 @@ export async function measureConsume(client: Client, run: ConsumeRun): Promise<R
   };
   const consumers = topics.map((topic: string) => client.consume({ topic, group, concurrency }, check));
   try {
-    const problem = await watch(Promise.race([finished, ...consumers.map(({ closed }) => closed)]), run, () => distinct);
+    const problem = await watch(
+      Promise.race([finished, ...consumers.map(({ closed }) => closed)]),
+      run,
+      () => distinct,
+    );
     if (problem) throw mismatch(problem);
   } finally {
     await Promise.all(consumers.map((consumer) => consumer.close()));
