@@ -152,6 +152,13 @@ export const SETTINGS = {
     help: "more host names that browsers may reach the console by, with commas",
     mayBeBlank: true,
   },
+  /** The other sites whose pages may call the API on the HTTP port, such as "https://shop.example.com". Default: none. */
+  httpOrigins: {
+    type: types.ORIGINS,
+    takenBy: SERVERS,
+    help: "the origins whose pages may call the API on the HTTP port, with commas; none unless given",
+    mayBeBlank: true,
+  },
 
   /** The file that holds the cluster key. Turns authentication on. It is made if it is absent. */
   clusterKey: {

@@ -104,6 +104,20 @@ export const HOST_NAME: SettingType<string> = matching(
   "Write it with no scheme or port, such as gantry.example.com.",
 );
 
+function isOrigin(text: unknown): boolean {
+  return typeof text === "string" && /^https?:\/\/[^\s/\\?#@*]+\/?$/i.test(text) && URL.canParse(text);
+}
+
+export const ORIGINS: OptionType<readonly string[]> = {
+  ...listOf("origins", {
+    parse(text) {
+      if (isOrigin(text.trim())) return text.trim();
+      throw badValue(text, "is not an origin", "Write it with no path or *, such as https://shop.example.com.");
+    },
+  }),
+  rule: check.listOf(check.rule('an origin with no path or *, such as "https://shop.example.com"', isOrigin)),
+};
+
 export const LISTEN_ADDRESS: OptionType<string> = {
   placeholder: "host:port",
   parse: checkedAddress,

@@ -32,6 +32,13 @@ it("puts a flag over the environment, and that over the file", async () => {
   expect(config).toMatchObject({ shards: 4, logLevel: "error", listen: "localhost:1" });
 });
 
+it("takes a list of origins from the file, the environment or a flag", async () => {
+  const httpOrigins = ["https://a.example", "http://localhost:5173"];
+  expect(await load(`httpOrigins: ${JSON.stringify(httpOrigins)}`)).toMatchObject({ httpOrigins });
+  expect(await load("{}", {}, { GANTRY_HTTP_ORIGINS: httpOrigins.join(", ") })).toMatchObject({ httpOrigins });
+  await expect(load("{}", { httpOrigins: "*" })).rejects.toThrow(/--http-origins.*not an origin/);
+});
+
 const YAML = "data: 010\nsegmentSize: 1MiB\nautoCreateTopics: false\n";
 
 it.each([
@@ -84,6 +91,7 @@ it("refuses an empty value from any source, unless the setting's default can do 
     "listen",
     "advertise",
     "httpHosts",
+    "httpOrigins",
     "rocketmq",
     "segmentSize",
     "shards",

@@ -94,6 +94,29 @@ it.each([
   expect(await post(method, {})).toMatchObject({ status, error: { hint: expect.stringMatching(hint) } });
 });
 
+it("lets a listed origin call the API and nothing else, under a known name only", async () => {
+  const origin = "https://shop.example";
+  const listed = await startServer({ http: "127.0.0.1:0", httpOrigins: [`${origin}:443`] });
+  onTestFinished(listed.close);
+  const answer = async (headers: object) => {
+    const response = await open("Admin/ListTopics", {}, headers, { url: listed.url });
+    return [response.resume().statusCode, response.headers["access-control-allow-origin"]];
+  };
+  expect(await answer({ origin })).toEqual([200, origin]);
+  expect(await answer({ origin, host: "other.example" })).toEqual([403, origin]);
+  for (const other of ["http://shop.example", "https://shop.example.test", "https://a.shop.example"]) {
+    expect(await answer({ origin: other })).toEqual([403, undefined]);
+  }
+  expect((await fetch(`${listed.url}/metrics`, { headers: { origin } })).status).toBe(403);
+});
+
+it.each(["*", "null", "shop.example", "https://*.example", "https://shop.example/app"])(
+  "does not take %s for an origin",
+  async (origin) => {
+    await expect(startServer({ httpOrigins: [origin] })).rejects.toThrow(/httpOrigins.*an origin/);
+  },
+);
+
 it("does not open beyond loopback without authentication", async () => {
   await expect(startServer({ http: "0.0.0.0:0" })).rejects.toThrow(/--http 0\.0\.0\.0:0 would let anyone/);
 });
