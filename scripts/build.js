@@ -2,4 +2,4 @@
 import { build, isBuilt } from "./project.js";
 
 const fast = process.argv.includes("--fast");
-if (!fast || !isBuilt()) build({ checkTypes: !fast });
+if (!fast || !isBuilt()) await build({ checkTypes: !fast });

@@ -15,6 +15,7 @@ import { createRequire } from "node:module";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { bundleConsole } from "./bundle-console.js";
+import { bundleLibrary } from "./bundle-library.js";
 
 export const root = fileURLToPath(new URL("..", import.meta.url));
 export const command = join(root, "dist/src/cli/gantry.cjs");
@@ -52,7 +53,7 @@ function isInstalled() {
 
 function hashSources() {
   const hash = createHash("sha256");
-  for (const file of ["tsconfig.json", "package-lock.json", ...SOURCE_FOLDERS.flatMap(filesIn)]) {
+  for (const file of ["tsconfig.json", "package-lock.json", ...[...SOURCE_FOLDERS, "scripts"].flatMap(filesIn)]) {
     if (existsSync(join(root, file))) hash.update(`${file}\0`).update(readFileSync(join(root, file)));
   }
   return hash.digest("hex");
@@ -73,12 +74,12 @@ function publish(staging) {
     renameSync(staged, target);
   }
   // The output of a deleted source file would otherwise stay, and be packed.
-  for (const file of SOURCE_FOLDERS.flatMap((folder) => filesIn(`dist/${folder}`))) {
+  for (const file of [...SOURCE_FOLDERS, "lib"].flatMap((folder) => filesIn(`dist/${folder}`))) {
     if (!built.has(file)) rmSync(join(root, file), { force: true });
   }
 }
 
-export function build({ checkTypes }) {
+export async function build({ checkTypes }) {
   const sources = hashSources();
   const compiler = createRequire(import.meta.url).resolve("typescript/bin/tsc");
   const staging = `dist/staging-${process.pid}`;
@@ -86,6 +87,7 @@ export function build({ checkTypes }) {
   run(process.execPath, [compiler, "--outDir", staging, ...(checkTypes ? [] : ["--noCheck"])]);
   if (checkTypes) run(process.execPath, [compiler, "--project", "src/console"]);
   bundleConsole(staging);
+  await bundleLibrary(staging);
   rmSync(stampFile, { force: true });
   publish(staging);
   rmSync(join(root, staging), { recursive: true });
@@ -93,7 +95,7 @@ export function build({ checkTypes }) {
 }
 
 /** Installs and builds whatever is missing or out of date. */
-export function makeReady() {
+export async function makeReady() {
   if (!isInstalled()) {
     console.error("Installing dependencies…");
     const verb = existsSync(join(root, "node_modules")) ? ["install", "--no-save"] : ["ci"];
@@ -102,6 +104,6 @@ export function makeReady() {
   }
   if (!isBuilt()) {
     console.error("Building…");
-    build({ checkTypes: false });
+    await build({ checkTypes: false });
   }
 }

@@ -1,3 +1,3 @@
 import { makeReady } from "./project.js";
 
-makeReady();
+await makeReady();

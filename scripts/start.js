@@ -3,6 +3,6 @@
 import { pathToFileURL } from "node:url";
 import { command, makeReady } from "./project.js";
 
-makeReady();
+await makeReady();
 process.argv.splice(1, 1, command, "serve");
 await import(pathToFileURL(command).href);

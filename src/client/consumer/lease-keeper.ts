@@ -17,7 +17,7 @@ import {
   type Span,
   WAITING,
 } from "./leased-run.js";
-import type { Job, WorkQueue } from "./work-queue.js";
+import type { Job, JobPart, WorkQueue } from "./work-queue.js";
 
 /** Ample time to read all that piled up while the process was frozen. */
 const CONFIRM_MS = 5000;
@@ -122,7 +122,7 @@ export class LeaseKeeper {
   }
 
   /** This and the next two pass over the job's leases that have been lost. */
-  ack(job: Job): void {
+  ack(job: JobPart): void {
     for (const { run, from, to } of job.spans) {
       const { states } = run;
       for (let start = from, end = from; start < to; start = ++end) {
@@ -135,7 +135,7 @@ export class LeaseKeeper {
   }
 
   /** Of several in one sequence only the first fails: the broker withdraws the others. */
-  nack(job: Job, how: Failure): void {
+  nack(job: JobPart, how: Failure): void {
     const broken = new BrokenSequences(this.queue);
     forEachIn(RUNNING, job.spans, (run, index) => {
       run.end(index, index + 1);

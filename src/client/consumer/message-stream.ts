@@ -2,7 +2,8 @@ import { checkFields, flag, invalid, type Rules, text, waitMs } from "../../comm
 import type { Connection } from "../connection/connection.js";
 import type { Scheduler } from "./scheduler.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
-import { failure } from "./handler-errors.js";
+import { failure, failureOf } from "./handler-errors.js";
+import { refusalOf } from "../messages/checked-json.js";
 import { DeliveredMessage, type LeasedRun, leaseLost, RUNNING } from "./leased-run.js";
 import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
@@ -60,31 +61,33 @@ function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
   };
   const nack = (options: NackOptions = {}): Promise<void> => {
     checkFields("the options of nack", options, NACK_RULES);
-    const { error = "", delayMs, giveUp } = options;
+    const { error = "", delayMs } = options;
+    const giveUp = options.giveUp ?? (delayMs === undefined && error === refusalOf(message));
     if (giveUp && delayMs !== undefined) throw invalid("nack cannot have both giveUp and delayMs.", "Leave one out.");
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
     return settle("nack", (): void => scheduler.leases.nack(job, how));
   };
-  return new SettleableMessage(run, index, {
+  const message = new SettleableMessage(run, index, {
     ack: (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job)),
     nack,
     release: (): Promise<void> => settle("release", (): void => scheduler.leases.release(job)),
   });
+  return message;
 }
 
 export function messageStream(connection: Connection, options: ConsumeOptions): MessageStream {
   checkFields("the options of messages", options, CONSUME_RULES, ["topic", "group"]);
   const askers: Deferred<IteratorResult<LeasedMessage, undefined>>[] = [];
   /** What the loop's body is working on: yielded, with the next one not yet asked for. */
-  let current: Job | undefined;
+  let current: { job: Job; message: LeasedMessage } | undefined;
   let isClosing = false;
   const member = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? CONCURRENCY,
     batchSize: 1,
     wantsWork: (): boolean => askers.length > 0,
     start(job: Job, scheduler: Scheduler): void {
-      askers.shift()!.resolve({ done: false, value: leasedMessageOf(job, scheduler) });
-      current = job;
+      current = { job, message: leasedMessageOf(job, scheduler) };
+      askers.shift()!.resolve({ done: false, value: current.message });
     },
   });
   const { scheduler } = member;
@@ -112,9 +115,10 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
      */
     async return(): Promise<typeof DONE> {
       const failed = isClosing || options.signal?.aborted ? undefined : current;
+      const refusal = failed && refusalOf(failed.message);
       const closing = consumer.close();
       for (const job of scheduler.running()) {
-        if (job === failed) scheduler.leases.nack(job, failure(LEFT_LOOP));
+        if (job === failed?.job) scheduler.leases.nack(job, refusal ? failureOf(refusal) : failure(LEFT_LOOP));
         else scheduler.leases.release(job);
         job.spans[0]!.run.lose(job.spans[0]!.from, leaseLost("the loop was left before it was settled"));
         scheduler.finish(job);

@@ -53,6 +53,12 @@ export class Job {
   }
 }
 
+/** A job, or some of its messages. */
+export interface JobPart {
+  readonly spans: readonly Span[];
+  readonly outcome?: Deferred<void> | undefined;
+}
+
 interface Sequence {
   readonly key: SequenceKey;
   /** Undefined between two jobs. */

@@ -5,9 +5,10 @@ import { PULL_TAGS, RECEIVED_TAGS } from "../../common/model/encoding/pull-respo
 import { Backing, WireReader } from "../../common/model/encoding/wire.js";
 import type { RunSlice } from "../../common/model/shard-api.js";
 import { encode } from "../../common/rpc/codec.js";
+import { checkedJson } from "./checked-json.js";
 import { IdReader } from "./id-reader.js";
 import { messageIdOf } from "./message-ids.js";
-import type { Message, PendingMessage } from "./types.js";
+import type { Message, PendingMessage, StandardSchema } from "./types.js";
 
 /** Points at one message of a run, whose header has what a stored Message lacks. */
 export interface RunPosition {
@@ -129,7 +130,8 @@ export class DecodedMessage implements Message {
     return Buffer.from(this.body.buffer, this.body.byteOffset, this.body.length).toString();
   }
 
-  json<T = unknown>(): T {
+  json<T = unknown>(schema?: StandardSchema<T>): T {
+    if (schema !== undefined) return checkedJson(this, schema);
     const text = this.text();
     return JSON.parse(text.startsWith("\ufeff") ? text.slice(1) : text) as T;
   }

@@ -1,3 +1,6 @@
+import type { StandardSchema } from "./standard-schema.js";
+
+export type { SchemaIssue, StandardSchema } from "./standard-schema.js";
 export type { OutgoingMessage } from "../../common/model/messages/outgoing-message.js";
 
 /** A stored message. A text field that the producer left out or left empty is `undefined`. */
@@ -25,6 +28,11 @@ export interface Message {
   text(): string;
   /** The body parsed as JSON. */
   json<T = unknown>(): T;
+  /**
+   * The body parsed as JSON and checked by a Standard Schema, such as zod's. Await it if the schema is async. Throws an
+   * `InvalidBodyError`, which makes the message a dead letter at once if it leaves the handler.
+   */
+  json<T>(schema: StandardSchema<T>): T;
 }
 
 /** A half message or a pending delayed one. It has no offset yet, and `storedAt` is when it was accepted. */

@@ -7,7 +7,7 @@ import { decode, encode } from "../../common/rpc/codec.js";
 import { clientTls } from "../connection/tls.js";
 import { CALL_RULES, SECURITY_RULES } from "../options.js";
 import { Responses } from "./responses.js";
-import type { ServiceCallOptions, ServiceClient, ServiceClientOptions } from "./types.js";
+import type { GeneratedService, ServiceCallOptions, ServiceClient, ServiceClientOptions } from "./types.js";
 
 const CLIENT_RULES: Rules<ServiceClientOptions> = { ...SECURITY_RULES, timeoutMs: waitMs };
 const SERVICE_CALL_RULES: Rules<ServiceCallOptions> = { ...CALL_RULES, waitForReady: flag };
@@ -88,18 +88,19 @@ function callerOf(channel: Channel, method: DescMethod, timeoutMs: number | unde
  * Makes a client for `service`, from this module or from your own protobuf-es output, at `address` (`HOST:PORT`). It
  * connects on first use, and again whenever it must. Calls fail with a `GantryError`, and are not retried.
  */
-export function createClient<Service extends DescService>(
+export function createClient<Service extends GeneratedService>(
   service: Service,
   address: string,
   options: ServiceClientOptions = {},
 ): ServiceClient<Service> {
-  if ((service as Partial<DescService> | undefined)?.kind !== "service") {
+  if ((service as Partial<GeneratedService> | undefined)?.kind !== "service") {
     throw wrongType("The service", "a service that protobuf-es generated", service, "Give one such as Producer.");
   }
   text(address, "The address");
   checkFields("the options of createClient", options, CLIENT_RULES);
   const { token, tls, allowPlaintext, timeoutMs } = options;
   const channel = openChannel(address, { token, tls: clientTls(tls), allowPlaintext });
-  const calls = service.methods.map((method) => [method.localName, callerOf(channel, method, timeoutMs)]);
+  const { methods } = service as GeneratedService as DescService;
+  const calls = methods.map((method) => [method.localName, callerOf(channel, method, timeoutMs)]);
   return { ...Object.fromEntries(calls), close: (): void => channel.close() };
 }

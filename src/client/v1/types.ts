@@ -1,4 +1,4 @@
-import type { DescService, Message, MessageInitShape } from "@bufbuild/protobuf";
+import type { DescMethod, Message, MessageInitShape } from "@bufbuild/protobuf";
 import type { GenMessage } from "@bufbuild/protobuf/codegenv2";
 import type { TlsOptions } from "../admin/types-access.js";
 
@@ -24,13 +24,17 @@ export interface ServiceCallOptions {
   waitForReady?: boolean | undefined;
 }
 
+/** What the client needs of a generated service. The full type, `DescService`, differs between protobuf-es's versions. */
+export interface GeneratedService {
+  readonly kind: "service";
+  readonly method: Record<string, { input: unknown; output: unknown; methodKind: DescMethod["methodKind"] }>;
+}
+
 type Member<Owner, Name extends string> = (Owner & Record<string, unknown>)[Name];
 
-/**
- * The message type of a generated schema. protobuf-es keeps it in the protected member `a`, and its own `MessageShape`
- * finds it only in schemas that were typed by the same copy of the library.
- */
-type Shape<Schema> = Member<Schema, "a"> extends infer Found extends Message ? Found : Message;
+/** Where a generated schema keeps the type of its message. The first versions of protobuf-es 2 have a protected member. */
+type Brand<Schema> = Schema extends { $codegenv2: infer Found } | { $codegenv1: infer Found } ? Found : Schema;
+type Shape<Schema> = Member<Brand<Schema>, "a"> extends infer Found extends Message ? Found : Message;
 type Init<Schema> = MessageInitShape<GenMessage<Shape<Schema>>>;
 type Inits<Schema> = AsyncIterable<Init<Schema>> | Iterable<Init<Schema>>;
 
@@ -42,7 +46,7 @@ interface Signatures<Input, Output> {
 }
 
 /** A function for each method of the service, and `close`, which fails the open calls with CLOSED. */
-export type ServiceClient<Service extends DescService> = {
+export type ServiceClient<Service extends GeneratedService> = {
   readonly [Name in keyof Service["method"]]: Signatures<
     Service["method"][Name]["input"],
     Service["method"][Name]["output"]

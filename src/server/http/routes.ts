@@ -1,5 +1,4 @@
 /** The routes of the HTTP port: the console's files, metrics and the API. */
-import { readFile } from "node:fs/promises";
 import type { RequestListener } from "node:http";
 import { getRequestListener, type HttpBindings } from "@hono/node-server";
 import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
@@ -7,15 +6,10 @@ import { Hono } from "hono";
 import { GantryError, quote } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Backend } from "./backend.js";
+import { readConsoleFile } from "./console-files.js";
 import { callInfoOf } from "./http-call.js";
 import { reported, writeError } from "./http-errors.js";
 import type { SiteGuard } from "./site-guard.js";
-
-/** Run from its source, the server still serves the built console. */
-const CONSOLE_FOLDER = new URL(
-  import.meta.url.endsWith(".ts") ? "../../../dist/src/console/" : "../../console/",
-  import.meta.url,
-);
 
 const CONSOLE_FILES: Record<string, [file: string, type: string]> = {
   "/": ["index.html", "text/html; charset=utf-8"],
@@ -64,7 +58,7 @@ export function createRoutes(backend: Backend, guard: SiteGuard, logger: Logger)
   for (const [path, [file, type]] of Object.entries(CONSOLE_FILES)) {
     let text: Promise<string> | undefined;
     app.get(path, async (context) => {
-      text ??= readFile(new URL(file, CONSOLE_FOLDER), "utf8");
+      text ??= readConsoleFile(file);
       return context.body(await text, 200, { "content-type": type });
     });
   }

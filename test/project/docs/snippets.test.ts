@@ -64,7 +64,7 @@ it("has configuration files that load", async () => {
   const config = join(folder, "gantry.yaml");
   for (const { page, code } of blocksOf("yaml")) {
     const settings = parse(code);
-    if (settings.scrape_configs) continue; // Prometheus's own file.
+    if (settings.scrape_configs || settings.plugins) continue; // Prometheus's own file, or buf's.
     await writeFile(config, code);
     const loading = loadConfig(settings.nameserver ? "broker" : "serve", { flags: { config }, environment: {} });
     await expect(loading, page).resolves.toMatchObject({ data: settings.data });

@@ -3,31 +3,7 @@ import { join, relative } from "node:path";
 import { pathToFileURL } from "node:url";
 import { afterAll, beforeAll, describe, expect, it, onTestFinished } from "vitest";
 import { PROJECT_ROOT, RunningProcess, freePort, makeTemporaryDirectory } from "../../support/gantry-process.js";
-
-const tool = (name: string) => join(PROJECT_ROOT, "node_modules/.bin", name);
-
-/** Without what `npm run` adds to the environment, as in a user's own shell. */
-const userEnvironment = {
-  ...Object.fromEntries(
-    Object.keys(process.env)
-      .filter((name) => /^npm_(package|lifecycle|config_local_prefix)/.test(name))
-      .map((name) => [name, ""]),
-  ),
-  PATH: process.env
-    .PATH!.split(":")
-    .filter((folder) => !folder.includes("node_modules/.bin"))
-    .join(":"),
-};
-
-async function shell(command: string, cwd: string, env: Record<string, string> = {}) {
-  const result = await new RunningProcess("sh", ["-ec", command], {
-    cwd,
-    env: { ...userEnvironment, ...env },
-    input: "",
-  }).exited;
-  expect(result.code, `${command}\n${result.stdout}\n${result.stderr}`).toBe(0);
-  return result.stdout;
-}
+import { shell, tool, userEnvironment } from "./shell.js";
 
 let scratch: string;
 let repository: string;
