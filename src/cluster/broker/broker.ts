@@ -16,6 +16,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/cluster/network.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
+import { FailureTotals } from "../../engine/state/groups/failure-memory.js";
 import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replica/peer-checks.js";
@@ -29,7 +30,7 @@ import { Replica } from "../replica/replica.js";
 
 export interface BrokerOptions extends Omit<
   ReplicaContext,
-  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours" | "budget"
+  "name" | "directory" | "nameServer" | "changed" | "throttle" | "isLeaving" | "neighbours" | "budget" | "failureTotals"
 > {
   readonly name: string;
   readonly clusterId: string;
@@ -46,6 +47,7 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
 
 export class Broker {
   readonly budget: DeliveryBudget;
+  private readonly failureTotals: FailureTotals = new FailureTotals();
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
   private readonly throttle: Throttle;
@@ -233,6 +235,7 @@ export class Broker {
     const neighbours = (): ShardEngine[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
     const shared = {
       budget: this.budget,
+      failureTotals: this.failureTotals,
       throttle: this.throttle,
       changed: () => this.notifyWatchers(),
       isLeaving: () => this.leaving,

@@ -2,6 +2,7 @@ import type { Network } from "../../common/model/cluster/network.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
+import type { FailureTotals } from "../../engine/state/groups/failure-memory.js";
 import type { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import type { NameServer } from "../nameserver/name-server.js";
@@ -35,6 +36,8 @@ export interface ReplicaContext {
   /** The open replicas of this broker. */
   readonly neighbours: () => readonly ShardEngine[];
   readonly budget: DeliveryBudget;
+  /** What failed messages take in all of the broker's replicas. */
+  readonly failureTotals?: FailureTotals;
   readonly throttle: Throttle;
   /** The broker is about to stop. */
   isLeaving(): boolean;

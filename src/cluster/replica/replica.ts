@@ -120,10 +120,10 @@ export class Replica {
 
   /** Recovers the log. The loop does this itself, but a caller that does it first learns of a failure. */
   async open(): Promise<ShardEngine> {
-    const { name, directory, disk, clock, logger, segmentBytes, neighbours, budget } = this.context;
+    const { name, directory, disk, clock, logger, segmentBytes, neighbours, budget, failureTotals } = this.context;
     await this.mark.read();
     const engine = await ShardEngine.open({
-      ...{ id: name.shard, directory, disk, clock, logger, segmentBytes, neighbours, budget },
+      ...{ id: name.shard, directory, disk, clock, logger, segmentBytes, neighbours, budget, failureTotals },
       synced: () => this.synced(),
       spaceChanged: () => this.spaceChanged(),
       failed: () => this.interrupt(),

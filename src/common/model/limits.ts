@@ -41,16 +41,12 @@ export const LIMITS = {
   filterTags: 128,
   filterCharacters: 4096,
   filterDepth: 32,
-  /** For each group and queue: messages that wait for a retry or block a sequence. At it, the queue pauses. */
+  /** For each group and queue: failed messages in memory, as those that block a sequence are. At it, the queue pauses. */
   failuresPerQueue: 10_000,
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
-  /**
-   * For each group on one shard: what those two take in all of its queues, and so in a snapshot. At it, they all pause.
-   */
-  failureBytes: 128 * MIB,
-  /** The same for all groups of a shard. From half of it, those with an equal share or more pause. */
-  failureBytesPerShard: 256 * MIB,
+  /** What those two take in all replicas of a broker. From three quarters of it, groups with an equal share pause. */
+  failureBytes: 64 * MIB,
   /** Connected at once. */
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */

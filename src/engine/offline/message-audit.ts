@@ -1,5 +1,6 @@
 /** Records which messages a log really holds, to compare them with what its state expects. */
 import type { ParkedKey } from "../../../gen/gantry/store/v1/records_pb.js";
+import { unpackOffsets } from "../state/groups/packed-offsets.js";
 import type { QueueProgress } from "../state/groups/queue-progress.js";
 import { stretchesOf } from "../state/jumps.js";
 import { RangeSet } from "../../common/util/range-set.js";
@@ -90,7 +91,8 @@ export class MessageAudit {
         !cut &&
         !refiltered &&
         (isGone(through) || present.countBelow(through + 1) - present.countBelow(from) < count);
-      const lacks = ({ failures, parked }: Readonly<QueueProgress>): boolean =>
+      const lacks = ({ failures, spilled, parked }: Readonly<QueueProgress>): boolean =>
+        spilled.all().some(({ offsets, redriven }) => !redriven && unpackOffsets(offsets).some(isGone)) ||
         [...failures.values()].some(({ offset, deadLetter }) => deadLetter === 0 && isGone(offset)) ||
         [...parked.values()].some(isShort);
       if (heldFrom < earliest && holdersOf(state, topic, number).some(lacks))

@@ -15,11 +15,13 @@ import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
 import type { Memberships } from "./delivery/memberships.js";
 import { countDeadLetters } from "./failures/dead-letters.js";
+import type { FailureSpill } from "./failures/failure-spill.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
 
 type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & {
   readonly memberships: Memberships;
+  readonly spill: FailureSpill;
 };
 
 /** A request that names no group is about its topic as a whole. */

@@ -96,6 +96,10 @@ export class Journal {
     return this.commitPoint.committed;
   }
 
+  get endPosition(): number {
+    return this.store.endPosition;
+  }
+
   /** Much is written and not yet committed. */
   get isCongested(): boolean {
     return this.store.endPosition - this.committedPosition > UNCOMMITTED_BYTES_MAX;

@@ -8,6 +8,7 @@ import { CheckBacks } from "./transactions/check-backs.js";
 import { ClockWatch } from "./retention/clock-watch.js";
 import { Compactor } from "./retention/compactor.js";
 import { listDeadLetters, purgeDeadLetters, redriveDeadLetters } from "./failures/dead-letters.js";
+import { FailureSpill } from "./failures/failure-spill.js";
 import { nackInSlices } from "./failures/nack.js";
 import { Definitions, type OpenGroup } from "./definitions.js";
 import { describeGroup } from "./queries/group-status.js";
@@ -57,8 +58,9 @@ export function startOperations(
   const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offsets) =>
     memberships.dispatcherOf(subscription)?.reconcile(queue, offsets),
   );
-  const memberships = new Memberships({ ...basics, exhausted: deadLettering.add.bind(deadLettering) });
-  const withMembers = { ...basics, memberships };
+  const spill: FailureSpill = new FailureSpill(basics, (subscription) => memberships.dispatcherOf(subscription));
+  const memberships = new Memberships({ ...basics, spill, exhausted: deadLettering.add.bind(deadLettering) });
+  const withMembers = { ...basics, memberships, spill };
   const definitions = new Definitions(basics, memberships);
   const scheduler = new TimerScheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
@@ -83,6 +85,7 @@ export function startOperations(
   background.repeat(CLEANING_INTERVAL_MS, () => compactor.round());
   background.repeat(CLEANING_INTERVAL_MS, () => scheduler.recount());
   background.repeat(CLEANING_INTERVAL_MS, () => Promise.resolve(keepHistory(basics)));
+  background.repeat(CLEANING_INTERVAL_MS, () => spill.round());
   keepHistory(basics);
   scheduler.start();
   deadLettering.start();

@@ -27,6 +27,7 @@ import { distancePastCeiling, epochPastLost, jumpDistance, markedLoss, unmarkLos
 import { AbandonedScan } from "./retention/absences.js";
 import { Sweeper } from "./retention/sweeper.js";
 import { type Basics, createBasics } from "./basics.js";
+import type { FailureTotals } from "../state/groups/failure-memory.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./queries/measures.js";
 import { type LeaderOperations, startOperations } from "./operations.js";
@@ -53,6 +54,8 @@ export interface ShardEngineOptions {
   readonly neighbours?: (() => readonly ShardEngine[]) | undefined;
   /** The broker's memory for messages on their way to consumers. */
   readonly budget?: DeliveryBudget | undefined;
+  /** What failed messages take in all of the broker's replicas. */
+  readonly failureTotals?: FailureTotals | undefined;
   /** The log has synced more. */
   synced(): void;
   /** The log's disk has become full, or has room again. */
@@ -113,6 +116,7 @@ export class ShardEngine {
   ) {
     this.recovery = recovery;
     this.state = recovery.state;
+    this.state.groups.failureMemory.countTowards(options.failureTotals);
     this.commitPosition = log.snapshotPosition;
     log.listen({
       synced: (position: number): void => {
@@ -321,6 +325,7 @@ export class ShardEngine {
 
   async close(): Promise<void> {
     this.stepDown(new GantryError("UNAVAILABLE", `Shard ${this.options.id} is being closed.`, { retryable: true }));
+    this.state.groups.failureMemory.countTowards(undefined);
     await this.leftovers;
     await this.log.close();
   }

@@ -14,7 +14,7 @@ import type { TopicState } from "./topics.js";
 /** The progress of each subscription that may hold messages in the queue. */
 export function holdersOf({ groups }: ShardState, topic: TopicState, queue: number): Readonly<QueueProgress>[] {
   const all = groups.subscriptionsOf(topic.id).map((subscription) => subscription.queue(queue));
-  return all.filter(({ failures, parked }) => failures.size + parked.size > 0);
+  return all.filter(({ holdsAny }) => holdsAny);
 }
 
 function isHeld(holders: readonly Readonly<QueueProgress>[], message: StoredMessage): boolean {

@@ -97,6 +97,8 @@ export class ShardState {
         return this.groups.applyPresence(value);
       case "progress":
         return this.groups.applyProgress(value);
+      case "failurePage":
+        return this.groups.applyFailurePage(value);
       case "deadLetter":
         return this.groups.applyDeadLetter(value);
       case "trim":

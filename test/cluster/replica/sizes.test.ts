@@ -86,7 +86,8 @@ it("a power cut amid the appends of one nack loses no message and counts none tw
 it("all of a group's queues pause when its failures fill their memory, and go on when they clear", async () => {
   const limits = LIMITS as { failureBytes: number };
   const { failureBytes } = limits;
-  limits.failureBytes = 50 * 1024;
+  // A failure takes over 1,536 bytes, and a lone group pauses at three quarters of this.
+  limits.failureBytes = 50 * 2048;
   onTestFinished(() => void (limits.failureBytes = failureBytes));
   const { harness, clock, ref, member, send, describe } = await holding(50, 4);
   await member.nack(member.holding, { error: LONG_ERROR });
@@ -99,11 +100,11 @@ it("all of a group's queues pause when its failures fill their memory, and go on
 });
 
 it("the failures of many groups are bounded together, and the groups with the most pause first", async () => {
-  const limits = LIMITS as { failureBytesPerShard: number };
-  const { failureBytesPerShard } = limits;
-  // A failure takes 1,152 bytes, so this holds 100, and equal shares apply from 50.
-  limits.failureBytesPerShard = 115_200;
-  onTestFinished(() => void (limits.failureBytesPerShard = failureBytesPerShard));
+  const limits = LIMITS as { failureBytes: number };
+  const { failureBytes } = limits;
+  // A failure takes 1,536 bytes, so this holds 80, and equal shares apply from 60.
+  limits.failureBytes = 80 * 1536;
+  onTestFinished(() => void (limits.failureBytes = failureBytes));
   const { harness, clock, topic, ref: healthy, send, backlog } = await setUp();
   await send(times(60, () => "x"));
   const failing = async (name: string, count: number) => {
@@ -117,9 +118,9 @@ it("the failures of many groups are bounded together, and the groups with the mo
   const paused = () =>
     Promise.all([healthy, small.ref, first.ref].map(async (ref) => (await backlog(ref)).stalled !== ""));
   expect(await paused()).toEqual([false, false, false]);
-  const second = await failing("second", 20);
+  const second = await failing("second", 19);
   expect(await paused()).toEqual([false, false, true]);
-  const third = await failing("third", 39);
+  const third = await failing("third", 20);
   expect(await paused()).toEqual([false, true, true]);
   await send(["later"]);
   expect(first.member.held.size).toBe(0);

@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIo8JCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABIwCgdoaXN0b3J5GDAgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkhpc3RvcnlFbnRyeUgAQgcKBWV2ZW50IicKBlNlcmlhbBINCgVlcG9jaBgBIAEoDRIOCgZzZXJpYWwYAiABKAEiegoLSGVsZE1lc3NhZ2USEAoIdG9waWNfaWQYASABKAkSDQoFcXVldWUYAiABKA0SIwoCaWQYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhQKDHN0b3JlZF9hdF9tcxgEIAEoARIPCgdtZXNzYWdlGAUgASgMIisKCUNsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCKZAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBImcKCVBhcmtlZEtleRILCgNrZXkYASABKAkSDAoEZnJvbRgCIAEoARIPCgd0aHJvdWdoGAMgASgBEg0KBWNvdW50GAQgASgBEgsKA2N1dBgFIAEoCBISCgpyZWZpbHRlcmVkGAYgASgIIkEKCFVucGFya2VkEgsKA2tleRgBIAEoCRIMCgRuZXh0GAIgASgBEg0KBWNvdW50GAMgASgBEgsKA2N1dBgEIAEoCCKlAQoHRmFpbHVyZRIOCgZvZmZzZXQYASABKAESEQoJb3JkZXJfa2V5GAIgASgJEiwKBXN0YXRlGAMgASgOMh0uZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVTdGF0ZRIQCghhdHRlbXB0cxgEIAEoDRINCgVlcnJvchgFIAEoCRITCgtyZXRyeV9hdF9tcxgGIAEoARITCgtkZWFkX2xldHRlchgHIAEoASLFAQoQRGVhZExldHRlclN0b3JlZBIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDgoGbnVtYmVyGAMgASgBEioKBGhlbGQYBCABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USDgoGb2Zmc2V0GAUgASgBEhAKCGF0dGVtcHRzGAYgASgNEg0KBWVycm9yGAcgASgJEhIKCmRpZWRfYXRfbXMYCCABKAESDgoGYmxvY2tzGAkgASgIIkQKBFRyaW0SEAoIdG9waWNfaWQYASABKAkSKgoGcXVldWVzGAIgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlVHJpbSJhCglRdWV1ZVRyaW0SDQoFcXVldWUYASABKA0SEAoIZWFybGllc3QYAiABKAESDQoFYnl0ZXMYAyABKAESFgoJaGVsZF9mcm9tGAQgASgBSACIAQFCDAoKX2hlbGRfZnJvbSKuAQoOU2VnbWVudFJlbW92ZWQSDAoEYmFzZRgBIAEoARILCgNlbmQYAiABKAESSwoPbG9zdF90aHJvdWdoX21zGAMgAygLMjIuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLkxvc3RUaHJvdWdoTXNFbnRyeRo0ChJMb3N0VGhyb3VnaE1zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK8AQoNT2Zmc2V0c0p1bXBlZBIQCgh0b3BpY19pZBgBIAEoCRI2CgRuZXh0GAIgAygLMiguZ2FudHJ5LnN0b3JlLnYxLk9mZnNldHNKdW1wZWQuTmV4dEVudHJ5EiMKBWNhdXNlGAMgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAQgASgBGisKCU5leHRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBImkKC0JhdGNoU3RvcmVkEhAKCHByb2R1Y2VyGAEgASgMEg4KBm51bWJlchgCIAEoARIVCg1maXJzdF9wZW5kaW5nGAMgASgBEg8KB3RpbWVfbXMYBCABKAESEAoIcmVjZWlwdHMYBSABKAwiZAoPSWRlbXBvdGVuY3lLZXlzEhAKCHRvcGljX2lkGAEgASgJEg8KB3RpbWVfbXMYAiABKAESDAoEa2V5cxgDIAMoCRIQCghyZWNlaXB0cxgEIAEoDBIOCgZzY29wZXMYBSADKAkiPQoJVGltZXJTbG90Eg0KBXdoZWVsGAEgASgNEhEKCWR1ZV9hdF9tcxgCIAEoARIOCgZudW1iZXIYAyABKAEiXwoHRGVsYXllZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHNsb3QYAiABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90IoIBCg5EZWxheUNhbmNlbGxlZBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKAoEc2xvdBgDIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSDwoHdGltZV9tcxgEIAEoASKpAQoLVGltZXJzRmlyZWQSKwoHdGhyb3VnaBgBIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSPAoIZW5xdWV1ZWQYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuVGltZXJzRmlyZWQuRW5xdWV1ZWRFbnRyeRovCg1FbnF1ZXVlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEidAoKVGltZXJzTG9zdBI3CgZjb3VudHMYASADKAsyJy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdC5Db3VudHNFbnRyeRotCgtDb3VudHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIlwKBEhhbGYSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRwbGFuGAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLkNoZWNrUGxhbiKOAQoJQ2hlY2tQbGFuEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhgKEG5leHRfY2hlY2tfYXRfbXMYAyABKAESEwoLaW50ZXJ2YWxfbXMYBCABKAESEgoKbWF4X2NoZWNrcxgFIAEoDRIOCgZjaGVja3MYBiABKA0SDQoFb3duZXIYByABKAkiSgoSVHJhbnNhY3Rpb25DaGVja2VkEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIPCgd0aW1lX21zGAIgASgBIpECCg9UcmFuc2FjdGlvblN0ZXASEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEiMKB291dGNvbWUYAyABKA4yEi5nYW50cnkudjEuT3V0Y29tZRIOCgZudW1iZXIYBCABKAESDwoHdGltZV9tcxgFIAEoARINCgVxdWV1ZRgGIAEoDRIOCgZvZmZzZXQYByABKAESDQoFZ3JvdXAYCCABKAkSCwoDdGFnGAkgASgJEhEKCW9yZGVyX2tleRgKIAEoCRITCgtsb29rdXBfa2V5cxgLIAMoCRINCgVvd25lchgMIAEoCRIPCgdyYW5rX21zGA0gASgBKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqfgoMRmFpbHVyZVN0YXRlEh0KGUZBSUxVUkVfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZGQUlMVVJFX1NUQVRFX1JFVFJZSU5HEAESGwoXRkFJTFVSRV9TVEFURV9FWEhBVVNURUQQAhIWChJGQUlMVVJFX1NUQVRFX0RFQUQQA2IGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIsUJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABIwCgdoaXN0b3J5GDAgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkhpc3RvcnlFbnRyeUgAEjQKDGZhaWx1cmVfcGFnZRgxIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlUGFnZUgAQgcKBWV2ZW50IicKBlNlcmlhbBINCgVlcG9jaBgBIAEoDRIOCgZzZXJpYWwYAiABKAEiegoLSGVsZE1lc3NhZ2USEAoIdG9waWNfaWQYASABKAkSDQoFcXVldWUYAiABKA0SIwoCaWQYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhQKDHN0b3JlZF9hdF9tcxgEIAEoARIPCgdtZXNzYWdlGAUgASgMIisKCUNsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCLDAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkItkBCgtGYWlsdXJlUGFnZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDQoFcXVldWUYAyABKA0SEAoIcG9zaXRpb24YBCABKAESDwoHb2Zmc2V0cxgFIAMoARITCgtyZXRyeV9hdF9tcxgGIAMoARIQCghhdHRlbXB0cxgHIAMoDRIOCgZlcnJvcnMYCCADKAkSFQoNZXJyb3JfaW5kZXhlcxgJIAMoDRISCgpvcmRlcl9rZXlzGAogAygJEhQKDGRlYWRfbGV0dGVycxgLIAMoASJACghQYWdlTG9hZBIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgAygBEhEKCWR1ZV9hdF9tcxgDIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgipQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAEixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iYQoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBEhYKCWhlbGRfZnJvbRgEIAEoAUgAiAEBQgwKCl9oZWxkX2Zyb20irgEKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEivAEKDU9mZnNldHNKdW1wZWQSEAoIdG9waWNfaWQYASABKAkSNgoEbmV4dBgCIAMoCzIoLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkLk5leHRFbnRyeRIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoARorCglOZXh0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJpCgtCYXRjaFN0b3JlZBIQCghwcm9kdWNlchgBIAEoDBIOCgZudW1iZXIYAiABKAESFQoNZmlyc3RfcGVuZGluZxgDIAEoARIPCgd0aW1lX21zGAQgASgBEhAKCHJlY2VpcHRzGAUgASgMImQKD0lkZW1wb3RlbmN5S2V5cxIQCgh0b3BpY19pZBgBIAEoCRIPCgd0aW1lX21zGAIgASgBEgwKBGtleXMYAyADKAkSEAoIcmVjZWlwdHMYBCABKAwSDgoGc2NvcGVzGAUgAygJIj0KCVRpbWVyU2xvdBINCgV3aGVlbBgBIAEoDRIRCglkdWVfYXRfbXMYAiABKAESDgoGbnVtYmVyGAMgASgBIl8KB0RlbGF5ZWQSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRzbG90GAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdCKCAQoORGVsYXlDYW5jZWxsZWQSEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEigKBHNsb3QYAyABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90Eg8KB3RpbWVfbXMYBCABKAEiqQEKC1RpbWVyc0ZpcmVkEisKB3Rocm91Z2gYASABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EjwKCGVucXVldWVkGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkLkVucXVldWVkRW50cnkaLwoNRW5xdWV1ZWRFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBInQKClRpbWVyc0xvc3QSNwoGY291bnRzGAEgAygLMicuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0xvc3QuQ291bnRzRW50cnkaLQoLQ291bnRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJcCgRIYWxmEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEcGxhbhgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5DaGVja1BsYW4ijgEKCUNoZWNrUGxhbhINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIYChBuZXh0X2NoZWNrX2F0X21zGAMgASgBEhMKC2ludGVydmFsX21zGAQgASgBEhIKCm1heF9jaGVja3MYBSABKA0SDgoGY2hlY2tzGAYgASgNEg0KBW93bmVyGAcgASgJIkoKElRyYW5zYWN0aW9uQ2hlY2tlZBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHdGltZV9tcxgCIAEoASKRAgoPVHJhbnNhY3Rpb25TdGVwEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIjCgdvdXRjb21lGAMgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDgoGbnVtYmVyGAQgASgBEg8KB3RpbWVfbXMYBSABKAESDQoFcXVldWUYBiABKA0SDgoGb2Zmc2V0GAcgASgBEg0KBWdyb3VwGAggASgJEgsKA3RhZxgJIAEoCRIRCglvcmRlcl9rZXkYCiABKAkSEwoLbG9va3VwX2tleXMYCyADKAkSDQoFb3duZXIYDCABKAkSDwoHcmFua19tcxgNIAEoASqGAQoOUHJlc2VuY2VDaGFuZ2USHwobUFJFU0VOQ0VfQ0hBTkdFX1VOU1BFQ0lGSUVEEAASGgoWUFJFU0VOQ0VfQ0hBTkdFX0pPSU5FRBABEhgKFFBSRVNFTkNFX0NIQU5HRV9MRUZUEAISHQoZUFJFU0VOQ0VfQ0hBTkdFX0ZPUkdPVFRFThADKn4KDEZhaWx1cmVTdGF0ZRIdChlGQUlMVVJFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWRkFJTFVSRV9TVEFURV9SRVRSWUlORxABEhsKF0ZBSUxVUkVfU1RBVEVfRVhIQVVTVEVEEAISFgoSRkFJTFVSRV9TVEFURV9ERUFEEANiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -175,6 +175,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
      */
     value: HistoryEntry;
     case: "history";
+  } | {
+    /**
+     * @generated from field: gantry.store.v1.FailurePage failure_page = 49;
+     */
+    value: FailurePage;
+    case: "failurePage";
   } | { case: undefined; value?: undefined };
 };
 
@@ -493,6 +499,13 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
    * @generated from field: double skipped = 11;
    */
   skipped: number;
+
+  /**
+   * Format version 2.
+   *
+   * @generated from field: repeated gantry.store.v1.PageLoad loads = 12;
+   */
+  loads: PageLoad[];
 };
 
 /**
@@ -501,6 +514,119 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
  */
 export const QueueChangeSchema: GenMessage<QueueChange> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 8);
+
+/**
+ * Failures of one queue that leave memory, in due order. All wait for a retry, and none is in a sequence. Each list has
+ * an entry for every failure, unless it says otherwise. Format version 2.
+ *
+ * @generated from message gantry.store.v1.FailurePage
+ */
+export type FailurePage = Message<"gantry.store.v1.FailurePage"> & {
+  /**
+   * @generated from field: string group_id = 1;
+   */
+  groupId: string;
+
+  /**
+   * @generated from field: string member = 2;
+   */
+  member: string;
+
+  /**
+   * @generated from field: uint32 queue = 3;
+   */
+  queue: number;
+
+  /**
+   * Where the log ended when this was first appended. It names the page.
+   *
+   * @generated from field: double position = 4;
+   */
+  position: number;
+
+  /**
+   * @generated from field: repeated double offsets = 5;
+   */
+  offsets: number[];
+
+  /**
+   * @generated from field: repeated double retry_at_ms = 6;
+   */
+  retryAtMs: number[];
+
+  /**
+   * Either all are 0, or none is.
+   *
+   * @generated from field: repeated uint32 attempts = 7;
+   */
+  attempts: number[];
+
+  /**
+   * Each text once.
+   *
+   * @generated from field: repeated string errors = 8;
+   */
+  errors: string[];
+
+  /**
+   * @generated from field: repeated uint32 error_indexes = 9;
+   */
+  errorIndexes: number[];
+
+  /**
+   * Empty if no message has one.
+   *
+   * @generated from field: repeated string order_keys = 10;
+   */
+  orderKeys: string[];
+
+  /**
+   * Empty unless all were redriven.
+   *
+   * @generated from field: repeated double dead_letters = 11;
+   */
+  deadLetters: number[];
+};
+
+/**
+ * Describes the message gantry.store.v1.FailurePage.
+ * Use `create(FailurePageSchema)` to create a new message.
+ */
+export const FailurePageSchema: GenMessage<FailurePage> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 9);
+
+/**
+ * Failures leave their page. The same change sets each again, or resolves it.
+ *
+ * @generated from message gantry.store.v1.PageLoad
+ */
+export type PageLoad = Message<"gantry.store.v1.PageLoad"> & {
+  /**
+   * @generated from field: double position = 1;
+   */
+  position: number;
+
+  /**
+   * Empty: all that the page still has.
+   *
+   * @generated from field: repeated double offsets = 2;
+   */
+  offsets: number[];
+
+  /**
+   * When the first of the rest is due.
+   *
+   * @generated from field: double due_at_ms = 3;
+   */
+  dueAtMs: number;
+};
+
+/**
+ * Describes the message gantry.store.v1.PageLoad.
+ * Use `create(PageLoadSchema)` to create a new message.
+ */
+export const PageLoadSchema: GenMessage<PageLoad> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 10);
 
 /**
  * The messages with this order key from offset `from` through offset `through` wait in the log.
@@ -548,7 +674,7 @@ export type ParkedKey = Message<"gantry.store.v1.ParkedKey"> & {
  * Use `create(ParkedKeySchema)` to create a new message.
  */
 export const ParkedKeySchema: GenMessage<ParkedKey> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 9);
+  messageDesc(file_gantry_store_v1_records, 11);
 
 /**
  * `count` messages of a parked key, all below offset `next`, are parked no longer.
@@ -582,7 +708,7 @@ export type Unparked = Message<"gantry.store.v1.Unparked"> & {
  * Use `create(UnparkedSchema)` to create a new message.
  */
 export const UnparkedSchema: GenMessage<Unparked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 10);
+  messageDesc(file_gantry_store_v1_records, 12);
 
 /**
  * A message that has failed and is not settled.
@@ -633,7 +759,7 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
  * Use `create(FailureSchema)` to create a new message.
  */
 export const FailureSchema: GenMessage<Failure> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 11);
+  messageDesc(file_gantry_store_v1_records, 13);
 
 /**
  * Has its own copy of the message, and so outlives the topic's retention.
@@ -694,7 +820,7 @@ export type DeadLetterStored = Message<"gantry.store.v1.DeadLetterStored"> & {
  * Use `create(DeadLetterStoredSchema)` to create a new message.
  */
 export const DeadLetterStoredSchema: GenMessage<DeadLetterStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 12);
+  messageDesc(file_gantry_store_v1_records, 14);
 
 /**
  * @generated from message gantry.store.v1.Trim
@@ -716,7 +842,7 @@ export type Trim = Message<"gantry.store.v1.Trim"> & {
  * Use `create(TrimSchema)` to create a new message.
  */
 export const TrimSchema: GenMessage<Trim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 13);
+  messageDesc(file_gantry_store_v1_records, 15);
 
 /**
  * @generated from message gantry.store.v1.QueueTrim
@@ -752,7 +878,7 @@ export type QueueTrim = Message<"gantry.store.v1.QueueTrim"> & {
  * Use `create(QueueTrimSchema)` to create a new message.
  */
 export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 14);
+  messageDesc(file_gantry_store_v1_records, 16);
 
 /**
  * The live records of positions [base, end) have been carried forward. Each replica of the shard deletes the file itself.
@@ -783,7 +909,7 @@ export type SegmentRemoved = Message<"gantry.store.v1.SegmentRemoved"> & {
  * Use `create(SegmentRemovedSchema)` to create a new message.
  */
 export const SegmentRemovedSchema: GenMessage<SegmentRemoved> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 15);
+  messageDesc(file_gantry_store_v1_records, 17);
 
 /**
  * Messages may be lost, so these queues go on past any offset that those can have had.
@@ -817,7 +943,7 @@ export type OffsetsJumped = Message<"gantry.store.v1.OffsetsJumped"> & {
  * Use `create(OffsetsJumpedSchema)` to create a new message.
  */
 export const OffsetsJumpedSchema: GenMessage<OffsetsJumped> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 16);
+  messageDesc(file_gantry_store_v1_records, 18);
 
 /**
  * The answer to one numbered batch, for a resend.
@@ -858,7 +984,7 @@ export type BatchStored = Message<"gantry.store.v1.BatchStored"> & {
  * Use `create(BatchStoredSchema)` to create a new message.
  */
 export const BatchStoredSchema: GenMessage<BatchStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 17);
+  messageDesc(file_gantry_store_v1_records, 19);
 
 /**
  * Appended when messages with keys are accepted, and again when a delayed or half one is enqueued.
@@ -902,7 +1028,7 @@ export type IdempotencyKeys = Message<"gantry.store.v1.IdempotencyKeys"> & {
  * Use `create(IdempotencyKeysSchema)` to create a new message.
  */
 export const IdempotencyKeysSchema: GenMessage<IdempotencyKeys> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 18);
+  messageDesc(file_gantry_store_v1_records, 20);
 
 /**
  * A timer's place in firing order. A new wheel begins when the clock steps back behind the last one's cursor.
@@ -933,7 +1059,7 @@ export type TimerSlot = Message<"gantry.store.v1.TimerSlot"> & {
  * Use `create(TimerSlotSchema)` to create a new message.
  */
 export const TimerSlotSchema: GenMessage<TimerSlot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 19);
+  messageDesc(file_gantry_store_v1_records, 21);
 
 /**
  * @generated from message gantry.store.v1.Delayed
@@ -955,7 +1081,7 @@ export type Delayed = Message<"gantry.store.v1.Delayed"> & {
  * Use `create(DelayedSchema)` to create a new message.
  */
 export const DelayedSchema: GenMessage<Delayed> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 20);
+  messageDesc(file_gantry_store_v1_records, 22);
 
 /**
  * @generated from message gantry.store.v1.DelayCancelled
@@ -987,7 +1113,7 @@ export type DelayCancelled = Message<"gantry.store.v1.DelayCancelled"> & {
  * Use `create(DelayCancelledSchema)` to create a new message.
  */
 export const DelayCancelledSchema: GenMessage<DelayCancelled> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 21);
+  messageDesc(file_gantry_store_v1_records, 23);
 
 /**
  * Appended with the runs that enqueue the messages.
@@ -1015,7 +1141,7 @@ export type TimersFired = Message<"gantry.store.v1.TimersFired"> & {
  * Use `create(TimersFiredSchema)` to create a new message.
  */
 export const TimersFiredSchema: GenMessage<TimersFired> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 22);
+  messageDesc(file_gantry_store_v1_records, 24);
 
 /**
  * Damage has taken pending timers.
@@ -1036,7 +1162,7 @@ export type TimersLost = Message<"gantry.store.v1.TimersLost"> & {
  * Use `create(TimersLostSchema)` to create a new message.
  */
 export const TimersLostSchema: GenMessage<TimersLost> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 23);
+  messageDesc(file_gantry_store_v1_records, 25);
 
 /**
  * @generated from message gantry.store.v1.Half
@@ -1058,7 +1184,7 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  * Use `create(HalfSchema)` to create a new message.
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 24);
+  messageDesc(file_gantry_store_v1_records, 26);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1107,7 +1233,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 25);
+  messageDesc(file_gantry_store_v1_records, 27);
 
 /**
  * One check-back has counted towards parking.
@@ -1131,7 +1257,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 26);
+  messageDesc(file_gantry_store_v1_records, 28);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1218,7 +1344,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 27);
+  messageDesc(file_gantry_store_v1_records, 29);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange

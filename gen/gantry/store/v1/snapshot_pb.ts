@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/snapshot.proto.
  */
 export const file_gantry_store_v1_snapshot: GenFile = /*@__PURE__*/
-  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKcAgoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARI3Cg9sYXN0X2Nsb2NrX3N0ZXAYBiABKAsyHi5nYW50cnkuc3RvcmUudjEuTGFzdENsb2NrU3RlcBISCgpoaWdoZXN0X21zGAcgASgBEhUKDWtlZXBzX2hpc3RvcnkYECABKAgSIwoWdW5zY29wZWRfa2V5c191bnRpbF9tcxgRIAEoAUgAiAEBQhkKF191bnNjb3BlZF9rZXlzX3VudGlsX21zIkMKDUxhc3RDbG9ja1N0ZXASDwoHZnJvbV9tcxgBIAEoARINCgV0b19tcxgCIAEoARISCgpyZWFjaGVkX21zGAMgASgBIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QihwIKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcBITCgtjbG9ja19zdGVwcxgEIAMoARI/CgloZWxkX2Zyb20YBSADKAsyLC5nYW50cnkuc3RvcmUudjEuVG9waWNTbmFwc2hvdC5IZWxkRnJvbUVudHJ5Gi8KDUhlbGRGcm9tRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3Qi5AQKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARIWCg5oYXNfaGFkX21lbWJlchgGIAEoCBI2Cgd2YWNhbmN5GAcgASgLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EkcKDWZvcm1lcl9taXNzZWQYCCADKAsyMC5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5Gb3JtZXJNaXNzZWRFbnRyeRJDCgtmb3JtZXJfZGVhZBgJIAMoCzIuLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lckRlYWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGjMKEUZvcm1lck1pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMQoPRm9ybWVyRGVhZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEisQEKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Eg4KBnBhc3NlZBgFIAEoDBIPCgdpZGxlX21zGAYgASgBEhUKDWNvdW50ZWRfYXRfbXMYByABKAEiTQoNUXVldWVTbmFwc2hvdBIuCghwcm9ncmVzcxgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIMCgRkZWFkGAIgASgBIlMKEFByb2R1Y2Vyc1NlY3Rpb24SEQoJcHJvZHVjZXJzGAEgASgMEhcKD2ZvcmdvdHRlbl9hdF9tcxgCIAEoARITCgtzd2VwdF9hdF9tcxgDIAEoASJSChNUcmFuc2FjdGlvbnNTZWN0aW9uEigKCXVuZGVjaWRlZBgBIAMoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmEhEKCWxhc3Rfc3RlcBgCIAEoASLXAQoNVGltZXJzU2VjdGlvbhIrCgdjdXJzb3JzGAEgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIWCg5sYXN0X2R1ZV9hdF9tcxgCIAMoARITCgtsYXN0X251bWJlchgDIAEoARI8CgdwZW5kaW5nGAQgAygLMisuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc1NlY3Rpb24uUGVuZGluZ0VudHJ5Gi4KDFBlbmRpbmdFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBItEBCg9TZWdtZW50c1NlY3Rpb24SKQoEdXNlcxgBIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50VXNlEg8KB3JlbW92ZWQYAiADKAESTAoPbG9zdF90aHJvdWdoX21zGAMgAygLMjMuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRzU2VjdGlvbi5Mb3N0VGhyb3VnaE1zRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEiUQoKU2VnbWVudFVzZRIPCgdzZWdtZW50GAEgASgBEhAKCHRvcGljX2lkGAIgASgJEg0KBWJ5dGVzGAMgASgBEhEKCW5ld2VzdF9tcxgEIAEoAWIGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
+  fileDesc("Ch5nYW50cnkvc3RvcmUvdjEvc25hcHNob3QucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKcAgoMU2hhcmRTZWN0aW9uEhYKDmZvcm1hdF92ZXJzaW9uGAEgASgNEg0KBWVwb2NoGAIgASgNEg8KB3RpbWVfbXMYAyABKAESEwoLZHJvcHBlZF9pZHMYBCADKAkSGwoTZXBvY2hfc3RhcnRlZF9hdF9tcxgFIAEoARI3Cg9sYXN0X2Nsb2NrX3N0ZXAYBiABKAsyHi5nYW50cnkuc3RvcmUudjEuTGFzdENsb2NrU3RlcBISCgpoaWdoZXN0X21zGAcgASgBEhUKDWtlZXBzX2hpc3RvcnkYECABKAgSIwoWdW5zY29wZWRfa2V5c191bnRpbF9tcxgRIAEoAUgAiAEBQhkKF191bnNjb3BlZF9rZXlzX3VudGlsX21zIkMKDUxhc3RDbG9ja1N0ZXASDwoHZnJvbV9tcxgBIAEoARINCgV0b19tcxgCIAEoARISCgpyZWFjaGVkX21zGAMgASgBIj8KDVRvcGljc1NlY3Rpb24SLgoGdG9waWNzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLlRvcGljU25hcHNob3QihwIKDVRvcGljU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SDgoGcXVldWVzGAIgAygBEikKBWp1bXBzGAMgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlSnVtcBITCgtjbG9ja19zdGVwcxgEIAMoARI/CgloZWxkX2Zyb20YBSADKAsyLC5nYW50cnkuc3RvcmUudjEuVG9waWNTbmFwc2hvdC5IZWxkRnJvbUVudHJ5Gi8KDUhlbGRGcm9tRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJsCglRdWV1ZUp1bXASDQoFcXVldWUYASABKA0SDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBEiMKBWNhdXNlGAQgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAUgASgBIj8KDUdyb3Vwc1NlY3Rpb24SLgoGZ3JvdXBzGAEgAygLMh4uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3Qi5AQKDUdyb3VwU25hcHNob3QSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOgoGc3RhcnRzGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLkdyb3VwU25hcHNob3QuU3RhcnRzRW50cnkSPAoNc3Vic2NyaXB0aW9ucxgDIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5TdWJzY3JpcHRpb25TbmFwc2hvdBIUCgxkZWFkX2xldHRlcnMYBCADKAESGAoQbGFzdF9kZWFkX2xldHRlchgFIAEoARIWCg5oYXNfaGFkX21lbWJlchgGIAEoCBI2Cgd2YWNhbmN5GAcgASgLMiUuZ2FudHJ5LnN0b3JlLnYxLlN1YnNjcmlwdGlvblNuYXBzaG90EkcKDWZvcm1lcl9taXNzZWQYCCADKAsyMC5nYW50cnkuc3RvcmUudjEuR3JvdXBTbmFwc2hvdC5Gb3JtZXJNaXNzZWRFbnRyeRJDCgtmb3JtZXJfZGVhZBgJIAMoCzIuLmdhbnRyeS5zdG9yZS52MS5Hcm91cFNuYXBzaG90LkZvcm1lckRlYWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGjMKEUZvcm1lck1pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaMQoPRm9ybWVyRGVhZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEisQEKFFN1YnNjcmlwdGlvblNuYXBzaG90Eg4KBm1lbWJlchgBIAEoCRIPCgdwcmVzZW50GAIgASgIEhAKCHNpbmNlX21zGAMgASgBEi4KBnF1ZXVlcxgEIAMoCzIeLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVNuYXBzaG90Eg4KBnBhc3NlZBgFIAEoDBIPCgdpZGxlX21zGAYgASgBEhUKDWNvdW50ZWRfYXRfbXMYByABKAEiegoNUXVldWVTbmFwc2hvdBIuCghwcm9ncmVzcxgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIMCgRkZWFkGAIgASgBEisKBXBhZ2VzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VTdW1tYXJ5ImYKC1BhZ2VTdW1tYXJ5EhAKCHBvc2l0aW9uGAEgASgBEg8KB29mZnNldHMYAiABKAwSEQoJZHVlX2F0X21zGAMgASgBEhAKCHJlZHJpdmVuGAQgASgIEg8KB3VudHJpZWQYBSABKAgiUwoQUHJvZHVjZXJzU2VjdGlvbhIRCglwcm9kdWNlcnMYASABKAwSFwoPZm9yZ290dGVuX2F0X21zGAIgASgBEhMKC3N3ZXB0X2F0X21zGAMgASgBIlIKE1RyYW5zYWN0aW9uc1NlY3Rpb24SKAoJdW5kZWNpZGVkGAEgAygLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGYSEQoJbGFzdF9zdGVwGAIgASgBItcBCg1UaW1lcnNTZWN0aW9uEisKB2N1cnNvcnMYASADKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhYKDmxhc3RfZHVlX2F0X21zGAIgAygBEhMKC2xhc3RfbnVtYmVyGAMgASgBEjwKB3BlbmRpbmcYBCADKAsyKy5nYW50cnkuc3RvcmUudjEuVGltZXJzU2VjdGlvbi5QZW5kaW5nRW50cnkaLgoMUGVuZGluZ0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEi0QEKD1NlZ21lbnRzU2VjdGlvbhIpCgR1c2VzGAEgAygLMhsuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRVc2USDwoHcmVtb3ZlZBgCIAMoARJMCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMy5nYW50cnkuc3RvcmUudjEuU2VnbWVudHNTZWN0aW9uLkxvc3RUaHJvdWdoTXNFbnRyeRo0ChJMb3N0VGhyb3VnaE1zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJRCgpTZWdtZW50VXNlEg8KB3NlZ21lbnQYASABKAESEAoIdG9waWNfaWQYAiABKAkSDQoFYnl0ZXMYAyABKAESEQoJbmV3ZXN0X21zGAQgASgBYgZwcm90bzM", [file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_topic]);
 
 /**
  * @generated from message gantry.store.v1.ShardSection
@@ -363,6 +363,13 @@ export type QueueSnapshot = Message<"gantry.store.v1.QueueSnapshot"> & {
    * @generated from field: double dead = 2;
    */
   dead: number;
+
+  /**
+   * Format version 2.
+   *
+   * @generated from field: repeated gantry.store.v1.PageSummary pages = 3;
+   */
+  pages: PageSummary[];
 };
 
 /**
@@ -371,6 +378,53 @@ export type QueueSnapshot = Message<"gantry.store.v1.QueueSnapshot"> & {
  */
 export const QueueSnapshotSchema: GenMessage<QueueSnapshot> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_snapshot, 8);
+
+/**
+ * What is left of a FailurePage.
+ *
+ * @generated from message gantry.store.v1.PageSummary
+ */
+export type PageSummary = Message<"gantry.store.v1.PageSummary"> & {
+  /**
+   * @generated from field: double position = 1;
+   */
+  position: number;
+
+  /**
+   * See "Failure pages" in docs/records.md.
+   *
+   * @generated from field: bytes offsets = 2;
+   */
+  offsets: Uint8Array;
+
+  /**
+   * None of its failures is due before this.
+   *
+   * @generated from field: double due_at_ms = 3;
+   */
+  dueAtMs: number;
+
+  /**
+   * Its messages are read from their dead letters.
+   *
+   * @generated from field: bool redriven = 4;
+   */
+  redriven: boolean;
+
+  /**
+   * Its failures count no attempts.
+   *
+   * @generated from field: bool untried = 5;
+   */
+  untried: boolean;
+};
+
+/**
+ * Describes the message gantry.store.v1.PageSummary.
+ * Use `create(PageSummarySchema)` to create a new message.
+ */
+export const PageSummarySchema: GenMessage<PageSummary> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_snapshot, 9);
 
 /**
  * @generated from message gantry.store.v1.ProducersSection
@@ -401,7 +455,7 @@ export type ProducersSection = Message<"gantry.store.v1.ProducersSection"> & {
  * Use `create(ProducersSectionSchema)` to create a new message.
  */
 export const ProducersSectionSchema: GenMessage<ProducersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 9);
+  messageDesc(file_gantry_store_v1_snapshot, 10);
 
 /**
  * @generated from message gantry.store.v1.TransactionsSection
@@ -425,7 +479,7 @@ export type TransactionsSection = Message<"gantry.store.v1.TransactionsSection">
  * Use `create(TransactionsSectionSchema)` to create a new message.
  */
 export const TransactionsSectionSchema: GenMessage<TransactionsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 10);
+  messageDesc(file_gantry_store_v1_snapshot, 11);
 
 /**
  * @generated from message gantry.store.v1.TimersSection
@@ -463,7 +517,7 @@ export type TimersSection = Message<"gantry.store.v1.TimersSection"> & {
  * Use `create(TimersSectionSchema)` to create a new message.
  */
 export const TimersSectionSchema: GenMessage<TimersSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 11);
+  messageDesc(file_gantry_store_v1_snapshot, 12);
 
 /**
  * @generated from message gantry.store.v1.SegmentsSection
@@ -494,7 +548,7 @@ export type SegmentsSection = Message<"gantry.store.v1.SegmentsSection"> & {
  * Use `create(SegmentsSectionSchema)` to create a new message.
  */
 export const SegmentsSectionSchema: GenMessage<SegmentsSection> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 12);
+  messageDesc(file_gantry_store_v1_snapshot, 13);
 
 /**
  * The runs of one topic in one segment.
@@ -528,5 +582,5 @@ export type SegmentUse = Message<"gantry.store.v1.SegmentUse"> & {
  * Use `create(SegmentUseSchema)` to create a new message.
  */
 export const SegmentUseSchema: GenMessage<SegmentUse> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_snapshot, 13);
+  messageDesc(file_gantry_store_v1_snapshot, 14);
 

@@ -27,6 +27,10 @@ export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "ba
   /** What one core may keep of messages that wait. */
   budgetBytes(): number;
   exhausted(subscription: Subscription, queue: number, offset: number): void;
+  spill: {
+    grew(subscription: Subscription, count: number): void;
+    load(subscription: Subscription, queue: number, position: number): Promise<void>;
+  };
 };
 
 export class Dispatcher {
@@ -37,6 +41,7 @@ export class Dispatcher {
   private readonly alarm: Alarm;
   private readonly damageAlarm: Alarm;
   private readonly counts: GroupCounts;
+  private isLoadingPage: boolean = false;
   private isClosed: boolean = false;
 
   constructor(
@@ -87,6 +92,12 @@ export class Dispatcher {
     this.tell({ kind: "failuresChanged", queue, offsets });
   }
 
+  /** A page of failures is new, or has lost some. */
+  schedulePage(queue: number, position: number): void {
+    this.retries.addPage({ queue, position });
+    this.wake();
+  }
+
   rereadDamaged(): void {
     this.tell({ kind: "rereadDamaged" });
   }
@@ -125,6 +136,7 @@ export class Dispatcher {
     if (supplies.length > 0) this.step({ kind: "runs", supplies }, now);
     let againAtMs: number;
     do {
+      if (core.retryRoom > 0) this.loadDuePage(now.wallMs);
       const due = retries.takeDue(now.wallMs, core.retryRoom);
       if (due.length > 0) this.step({ kind: "retriesDue", retries: due }, now);
       ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: this.deps.budgetBytes() }, now));
@@ -136,7 +148,19 @@ export class Dispatcher {
     if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // With no room, the settlement that makes some brings the next turn.
-    if (core.retryRoom > 0) alarm.atWallTime(retries.nextDueMs);
+    if (core.retryRoom > 0)
+      alarm.atWallTime(Math.min(retries.nextDueMs, this.isLoadingPage ? Infinity : retries.nextPageDueMs));
+  }
+
+  private loadDuePage(wallMs: number): void {
+    const page = this.isLoadingPage ? undefined : this.retries.takeDuePage(wallMs);
+    if (!page) return;
+    this.isLoadingPage = true;
+    this.deps.background.run(async (): Promise<void> => {
+      await this.deps.spill.load(this.subscription, page.queue, page.position);
+      this.isLoadingPage = false;
+      this.wake();
+    });
   }
 
   private step(input: Input, now: Now = this.now()): Output {
@@ -144,6 +168,7 @@ export class Dispatcher {
     for (const records of output.appends) this.deps.journal.write(records);
     this.counts.acknowledged += output.acknowledged;
     this.counts.failed += output.failed;
+    if (output.failed > 0) this.deps.spill.grew(this.subscription, output.failed);
     for (const effect of output.effects) this.carryOut(effect);
     for (const frame of output.frames) send(frame);
     return output;

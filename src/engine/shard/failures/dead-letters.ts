@@ -136,13 +136,16 @@ export async function redriveDeadLetters(
   const response = create(RedriveDeadLettersResponseSchema, { left, nextPageToken: tokenAt() });
   const intervention = new Intervention(deps, group);
   for (const one of chosen.filter(({ letter }) => group.deadLetters.has(letter.number))) {
-    const progress = group.subscriptions.get(one.member)?.queue(one.queue);
+    const subscription = group.subscriptions.get(one.member);
+    const progress = subscription?.queue(one.queue);
     const changed = intervention.changed(one);
     // After a seek back, the message may be queued again, be failing again, or have two dead letters.
     const isFree =
       progress !== undefined &&
       !progress.isQueued(one.orderKey, one.offset) &&
       !progress.failures.has(one.offset) &&
+      !progress.spilled.has(one.offset) &&
+      subscription!.footprint.shortage === "" &&
       !changed.has(one.offset);
     if (isBlocking(group, one) || (isFree && progress.failures.size + changed.size < LIMITS.failuresPerQueue)) {
       intervention.redrive(one, { number: one.letter.number, orderKey: one.orderKey, error: one.letter.error });

@@ -1,10 +1,23 @@
-import type { Failure } from "../../../../gen/gantry/store/v1/records_pb.js";
-import { heldMessage } from "../../state/records/records.js";
+import type { Failure, FailurePage } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { decodeEvent, heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
+import { terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
 import type { RecordFinder } from "../record-finder.js";
 
 const READ_BYTES = 1024 * 1024;
+
+/** Undefined if the record is damaged, or the page has been emptied and cleaned away. */
+export async function readPage(
+  reader: RecordFinder,
+  groupId: string,
+  position: number,
+): Promise<FailurePage | undefined> {
+  const from = { major: position, minor: 0 };
+  const [hit] = await reader.search({ term: terms.failurePage(groupId), from, limit: 1, throughMajor: position });
+  const event = hit?.records[0] && decodeEvent(hit.records[0]);
+  return event?.case === "failurePage" ? event.value : undefined;
+}
 
 /**
  * Reads the first of one queue's failed messages, and those of the others that the same read brings. The failures are

@@ -6,10 +6,12 @@ import type { GroupState } from "../../state/groups/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../state/groups/progress-draft.js";
 import type { EventInit } from "../../state/records/records.js";
 import type { Memberships } from "../delivery/memberships.js";
+import type { FailureSpill } from "./failure-spill.js";
 import type { Needs } from "../parts.js";
 
 export type InterventionDeps = Needs<"state" | "journal" | "reader" | "logger"> & {
   memberships: Pick<Memberships, "dispatcherOf">;
+  spill: FailureSpill;
 };
 
 /** A failed message of one subscription. */
@@ -24,9 +26,11 @@ export class Intervention {
 
   private readonly appends: EventInit[][] = [];
 
+  /** Changes to a page's failures must be in one append with their leaving it. */
   constructor(
     private readonly deps: InterventionDeps,
     private readonly group: GroupState,
+    private readonly split: "as needed" | "one append" = "as needed",
   ) {}
 
   /** Call this once for each message, so that one message's changes are never split between two records. */
@@ -42,7 +46,7 @@ export class Intervention {
     let changes = this.byMember.get(member);
     if (!changes)
       this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
-    if (changes.draft.isFull) this.appends.push(changes.draft.take());
+    if (changes.draft.isFull && this.split === "as needed") this.appends.push(changes.draft.take());
     return changes.draft.of(queue);
   }
 
@@ -69,17 +73,19 @@ export class Intervention {
   }
 
   write(): void {
-    const { journal, memberships } = this.deps;
+    const { journal, memberships, spill } = this.deps;
     for (const records of this.appends) journal.write(records);
     for (const { draft } of this.byMember.values()) journal.write(draft.take());
     for (const [member, { offsets }] of this.byMember) {
       const subscription = this.group.subscriptions.get(member);
       const dispatcher = subscription && memberships.dispatcherOf(subscription);
-      for (const [queue, changed] of offsets)
+      for (const [queue, changed] of offsets) {
         dispatcher?.reconcile(
           queue,
           [...changed].sort((a, b) => a - b),
         );
+        if (subscription) spill.grew(subscription, changed.size);
+      }
     }
   }
 }

@@ -9,7 +9,7 @@ import type { Memberships } from "../delivery/memberships.js";
 import { outcomeUnknown } from "../journal.js";
 import type { Needs } from "../parts.js";
 import type { DeadLettering } from "./dead-lettering.js";
-import { SLICE_FAILURES } from "./waiting-failures.js";
+import { SLICE_FAILURES } from "./failure-walk.js";
 
 type Deps = Needs<"journal"> & { memberships: Pick<Memberships, "settle">; deadLettering: Pick<DeadLettering, "done"> };
 

@@ -1,11 +1,13 @@
 /** Says where messages stand in each group of their topic. Make one for each call. */
 import { create } from "@bufbuild/protobuf";
-import { FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { type Failure, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState, type Standing, StandingSchema } from "../../../../gen/gantry/v1/group_pb.js";
+import { failuresIn } from "../../state/groups/failure-pages.js";
 import type { Subscription } from "../../state/groups/groups.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
+import { readPage } from "../failures/failed-messages.js";
 import { type HistoryDeps, readOutcome } from "../retention/group-history.js";
 import type { Memberships } from "../delivery/memberships.js";
 
@@ -33,7 +35,7 @@ export class GroupStates {
     const standings: Standing[] = [];
     let bytes = 0;
     for (const subscription of this.subscriptions) {
-      const details = this.unsettled(subscription, message) ?? (await this.settled(subscription, message));
+      const details = (await this.unsettled(subscription, message)) ?? (await this.settled(subscription, message));
       const standing = create(StandingSchema, {
         group: subscription.group.settings.name,
         member: subscription.member,
@@ -45,10 +47,16 @@ export class GroupStates {
     return { standings, standingsCut: false };
   }
 
-  private unsettled(subscription: Subscription, message: StoredMessage): Details | undefined {
+  private async unsettled(subscription: Subscription, message: StoredMessage): Promise<Details | undefined> {
     const { queue, offset } = message;
+    const page = subscription.queue(queue).spilled.pageOf(offset);
+    const record = page && (await readPage(this.deps.reader, subscription.group.id, page.position));
     const progress = subscription.queue(queue);
-    const failure = progress.failures.get(offset);
+    // The failure may have moved during the read.
+    if (progress.spilled.pageOf(offset)?.position !== page?.position) return this.unsettled(subscription, message);
+    const failure =
+      progress.failures.get(offset) ??
+      (page && failuresIn(page, record).find((one: Failure): boolean => one.offset === offset));
     const history = { attempts: failure?.attempts ?? 0, error: failure?.error ?? "" };
     if (this.leasedIn(subscription).has(`${queue}:${offset}`)) return { ...history, state: DeliveryState.IN_FLIGHT };
     if (failure?.attempts === 0) return { ...history, state: DeliveryState.WAITING };
@@ -63,7 +71,7 @@ export class GroupStates {
   private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {
     const outcome = await readOutcome(this.deps, subscription, message);
     // A seek or a redrive may have come during the read.
-    return this.unsettled(subscription, message) ?? outcome;
+    return (await this.unsettled(subscription, message)) ?? outcome;
   }
 
   private leasedIn(subscription: Subscription): Set<string> {

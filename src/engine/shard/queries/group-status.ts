@@ -140,7 +140,8 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
   let waiting = progress.unpassedBelow(next, jumps) - (leased ? leased.all - leased.failures : 0);
-  let retrying = 0;
+  let retrying = progress.spilled.count(({ untried }) => !untried);
+  waiting += progress.spilled.count(({ untried }) => untried);
   for (const parked of progress.parked.values()) {
     waiting += keys.parked(subscription, queue, parked);
   }

@@ -69,7 +69,8 @@ export class HeldSizes {
   /** Falls whenever a message below `end` is released, because its failure ends or its parked key moves on. */
   private markBelow(topic: TopicState, queue: QueueState, end: number): number {
     let mark = 0;
-    for (const { failures, parked } of holdersOf(this.deps.state, topic, queue.number)) {
+    for (const { failures, spilled, parked } of holdersOf(this.deps.state, topic, queue.number)) {
+      mark += spilled.heldBelow(end);
       for (const { offset, deadLetter } of failures.values()) if (deadLetter === 0 && offset < end) mark++;
       for (const { from } of parked.values()) mark += 2 * Math.max(0, end - from);
     }

@@ -1,43 +1,67 @@
 /**
- * Accounts for the memory that failed messages and parked keys take, which also bounds their share of a snapshot. Each
- * subscription has a limit, and so have all those of a shard together. The largest pause first, so that one group's
- * outage does not stop the others.
+ * Accounts for the memory that failed messages and parked keys take, which also bounds their share of a snapshot. The
+ * limit is for all the replicas of a broker together. The largest subscriptions pause first, so that one group's outage
+ * does not stop the others.
  */
 import { LIMITS } from "../../../common/model/limits.js";
 import type { Footprint } from "../../../common/util/counted-map.js";
 
-/** The sum over the subscriptions of one shard. */
-export interface ShardFailureMemory {
-  bytes: number;
+/** From these shares of the limit on, failures are spilled sooner, and the largest subscriptions pause. */
+const SCARCE_FROM = 1 / 4;
+const RATIONED_FROM = 3 / 4;
+
+/** The sum over the subscriptions of one shard, or of one broker. */
+export class FailureTotals {
+  bytes: number = 0;
   /** How many subscriptions take any. */
-  holders: number;
+  holders: number = 0;
+  private broker: FailureTotals | undefined;
+
+  /** The totals that the limit applies to. */
+  get overall(): FailureTotals {
+    return this.broker ?? this;
+  }
+
+  add(bytes: number, holders: number): void {
+    this.bytes += bytes;
+    this.holders += holders;
+    this.broker?.add(bytes, holders);
+  }
+
+  /** Makes a shard count towards a broker's totals, or towards none. */
+  countTowards(broker: FailureTotals | undefined): void {
+    this.broker?.add(-this.bytes, -this.holders);
+    (this.broker = broker)?.add(this.bytes, this.holders);
+  }
 }
 
 /** What one subscription takes, in all of its queues. */
 export class FailureMemory implements Footprint {
   private ownBytes: number = 0;
 
-  constructor(private readonly shard: ShardFailureMemory) {}
+  constructor(private readonly shard: FailureTotals) {}
 
   get bytes(): number {
     return this.ownBytes;
   }
 
   set bytes(bytes: number) {
-    this.shard.bytes += bytes - this.ownBytes;
-    this.shard.holders += Number(bytes > 0) - Number(this.ownBytes > 0);
+    this.shard.add(bytes - this.ownBytes, Number(bytes > 0) - Number(this.ownBytes > 0));
     this.ownBytes = bytes;
+  }
+
+  get isScarce(): boolean {
+    return this.shard.overall.bytes >= LIMITS.failureBytes * SCARCE_FROM;
   }
 
   /** Why the subscription must pause, or "". */
   get shortage(): string {
-    const { ownBytes, shard } = this;
+    const { ownBytes } = this;
     if (ownBytes === 0) return "";
-    if (ownBytes >= LIMITS.failureBytes) return "the group's failed messages fill the memory that they may take";
-    const sharedFromBytes = LIMITS.failureBytesPerShard / 2;
-    const isOverShare = shard.bytes >= sharedFromBytes && ownBytes >= sharedFromBytes / shard.holders;
-    return isOverShare || shard.bytes >= LIMITS.failureBytesPerShard
-      ? "the failed messages of the shard's groups together fill the memory that they may take"
+    const { bytes, holders } = this.shard.overall;
+    const rationedBytes = LIMITS.failureBytes * RATIONED_FROM;
+    return bytes >= LIMITS.failureBytes || (bytes >= rationedBytes && ownBytes >= rationedBytes / holders)
+      ? "failed messages and held-up keys fill the memory that the broker has for them"
       : "";
   }
 

@@ -6,6 +6,7 @@ import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/p
 import type { GroupDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import {
   type DeadLetterStored,
+  type FailurePage,
   type GroupDefined,
   type Presence,
   PresenceChange,
@@ -20,7 +21,7 @@ import {
 import { type Group, Mode, OnDeadLetter } from "../../../../gen/gantry/v1/group_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { sameFilter } from "../filter/compile-filter.js";
-import { FailureMemory, type ShardFailureMemory } from "./failure-memory.js";
+import { FailureMemory, FailureTotals } from "./failure-memory.js";
 import { migrateIdleLimit } from "./idle-limit.js";
 import { type MessageFilter, messageFilter } from "../filter/message-filter.js";
 import { forEachPassed, PassedRanges } from "../records/passed-ranges.js";
@@ -35,7 +36,7 @@ export const UNNAMED_PREFIX = "~";
 /** The prefix for an unnamed member whose client chose an id, so that it can resume after a reconnect. */
 export const RESUMABLE_PREFIX = "~~";
 
-const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress(new FailureMemory({ bytes: 0, holders: 0 }));
+const UNTOUCHED: Readonly<QueueProgress> = new QueueProgress(new FailureMemory(new FailureTotals()));
 
 /** One reader of a topic's messages: a shared group as a whole, or one member of a broadcast group. */
 export class Subscription {
@@ -99,7 +100,8 @@ export class Subscription {
     const queues = [];
     for (const [queue, progress] of this.queues) {
       passed.add(queue, 0, progress.passed.nextAbsent(0));
-      if (!progress.isPlain) queues.push({ progress: progress.toChange(queue), dead: progress.dead });
+      if (progress.isPlain) continue;
+      queues.push({ progress: progress.toChange(queue), dead: progress.dead, pages: progress.spilled.all() });
     }
     const { member, present, sinceMs, idleMs, countedAtMs } = this;
     return { member, present, sinceMs, idleMs, countedAtMs, queues, passed: passed.take() };
@@ -110,11 +112,7 @@ export class Subscription {
     this.idleMs = idleMs;
     this.countedAtMs = countedAtMs || this.sinceMs;
     this.pass(passed);
-    for (const { progress: change, dead } of queues) {
-      const progress = this.use(change!.queue);
-      progress.apply(change!);
-      progress.dead = dead;
-    }
+    for (const saved of queues) this.use(saved.progress!.queue).restore(saved);
   }
 
   moveTo(starts: OffsetsByQueue, topic?: TopicState): void {
@@ -160,7 +158,7 @@ export class GroupState {
 
   constructor(
     definition: GroupDefinition,
-    readonly failureMemory: ShardFailureMemory,
+    readonly failureMemory: FailureTotals,
   ) {
     this.id = definition.id;
     this.topicId = definition.topicId;
@@ -213,7 +211,7 @@ function addTo(counts: OffsetsByQueue, queue: number, count: number): void {
 export class Groups {
   readonly byId: Map<string, GroupState> = new Map();
   private readonly byTopic: Map<string, Set<GroupState>> = new Map();
-  private readonly failureMemory: ShardFailureMemory = { bytes: 0, holders: 0 };
+  readonly failureMemory: FailureTotals = new FailureTotals();
 
   ofTopic(topicId: string): GroupState[] {
     return [...(this.byTopic.get(topicId) ?? [])];
@@ -290,6 +288,10 @@ export class Groups {
       if (group?.isBroadcast) addTo(group.formerDead, change.queue, Math.min(0, counted - change.revived.length));
       group?.subscriptions.get(member)?.use(change.queue).apply(change);
     }
+  }
+
+  applyFailurePage(page: FailurePage): void {
+    this.byId.get(page.groupId)?.subscriptions.get(page.member)?.use(page.queue).applyPage(page);
   }
 
   applyDeadLetter(letter: DeadLetterStored): void {

@@ -13,6 +13,7 @@ import { FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import { sameFilter } from "../filter/compile-filter.js";
 import type { GroupState, OffsetsByQueue, Subscription } from "./groups.js";
+import { unpackOffsets } from "./packed-offsets.js";
 import type { EventInit } from "../records/records.js";
 import type { QueueState, TopicState } from "../topics.js";
 
@@ -51,10 +52,13 @@ function checkpoint(
     state === FailureState.DEAD ? [] : offset,
   );
   const parked = [...progress.parked.values()].map(({ key, from, through }) => ({ key, from, through }));
+  const pages = progress.spilled.all();
+  const lowest = [...failed, ...pages.map(({ first }) => first)].reduce((a, b) => Math.min(a, b), progress.floor);
   const unsettled =
-    passed.length + failed.length > CHECKPOINT_EDGES_MAX || parked.length > CHECKPOINT_KEYS_MAX
-      ? { abridged: true, passed: [0, failed.reduce((a, b) => Math.min(a, b), progress.floor)] }
-      : { passed, failed, parked };
+    passed.length + failed.length + progress.spilled.count() > CHECKPOINT_EDGES_MAX ||
+    parked.length > CHECKPOINT_KEYS_MAX
+      ? { abridged: true, passed: [0, lowest] }
+      : { passed, failed: failed.concat(pages.flatMap(({ offsets }) => unpackOffsets(offsets))), parked };
   const value = { ...change, ...unsettled, next, lastDeadLetter: group.lastDeadLetter };
   return historyEntry(group.id, member, number, { case: "checkpoint", value });
 }

@@ -2,6 +2,8 @@ import { create } from "@bufbuild/protobuf";
 import type { Verdict } from "../../../../gen/gantry/store/v1/history_pb.js";
 import {
   type Failure,
+  type PageLoad,
+  PageLoadSchema,
   type ParkedKey,
   ParkedKeySchema,
   QueueChangeSchema,
@@ -34,6 +36,7 @@ export class QueueDraft {
   readonly history: HistoryKind[] = [];
   private missed: number = 0;
   private readonly failures: Failure[] = [];
+  private readonly loads: PageLoad[] = [];
   private readonly parked: Map<string, ParkedKey> = new Map();
   private readonly unparked: Map<string, Unparked> = new Map();
 
@@ -43,6 +46,12 @@ export class QueueDraft {
   setFailure(failure: Failure): void {
     this.failures.push(failure);
     this.size.bytes += Buffer.byteLength(failure.error) + Buffer.byteLength(failure.orderKey);
+  }
+
+  /** Takes failures out of their page, of which `firstLeft` is then due first. Each must also be set or resolved. */
+  takeFromPage(position: number, taken: readonly Failure[], firstLeft: Failure | undefined): void {
+    const offsets = firstLeft ? taken.map(({ offset }) => offset) : [];
+    this.loads.push(create(PageLoadSchema, { position, offsets, dueAtMs: firstLeft?.retryAtMs ?? 0 }));
   }
 
   /** Records an operator's decision in the history. */
@@ -87,7 +96,7 @@ export class QueueDraft {
   }
 
   toChange(queue: number): QueueChange {
-    const { failures, resolved, revived, missed, skipped } = this;
+    const { failures, loads, resolved, revived, missed, skipped } = this;
     return create(QueueChangeSchema, {
       queue,
       passed: this.passed.toPairs(),
@@ -96,6 +105,7 @@ export class QueueDraft {
       suspected: this.suspected.toPairs(),
       trusted: this.trusted.toPairs(),
       failures,
+      loads,
       resolved,
       revived,
       missed,

@@ -1,34 +1,39 @@
 /**
  * Where one subscription stands in one queue. An unsettled message is in exactly one of three places: outside `passed`,
- * among `failures`, or under a `parked` key. For one key, the messages outside `passed` all come before the parked
- * ones.
+ * among the failures, or under a `parked` key. For one key, the messages outside `passed` all come before the parked
+ * ones. A failure is either in `failures`, or `spilled` to the log.
  */
 import { create } from "@bufbuild/protobuf";
 import {
   type DeadLetterStored,
   type Failure,
+  type FailurePage,
   FailureState,
   type ParkedKey,
   type QueueChange,
   QueueChangeSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
+import type { QueueSnapshot } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { CountedMap } from "../../../common/util/counted-map.js";
 import type { FailureMemory } from "./failure-memory.js";
+import { FailurePages } from "./failure-pages.js";
 import type { Jump } from "../jumps.js";
 import { RangeSet } from "../../../common/util/range-set.js";
 
 const NONE: Map<never, never> = new Map<never, never>();
+const NO_PAGES: FailurePages = new FailurePages({ bytes: 0 });
 
-/** What a failure or a parked key takes in memory beside its texts, which is more than in a snapshot. */
-const ITEM_BYTES = 128;
+/** What each takes in memory beside its texts, with what a dispatcher keeps for it. That is more than in a snapshot. */
+export const FAILURE_BYTES = 512;
+const PARKED_KEY_BYTES = 192;
 
-function failureBytes({ error, orderKey }: Failure): number {
-  return ITEM_BYTES + Buffer.byteLength(error) + Buffer.byteLength(orderKey);
+export function failureBytes({ error, orderKey }: Failure): number {
+  return FAILURE_BYTES + Buffer.byteLength(error) + Buffer.byteLength(orderKey);
 }
 
 function parkedBytes({ key }: ParkedKey): number {
-  return ITEM_BYTES + Buffer.byteLength(key);
+  return PARKED_KEY_BYTES + Buffer.byteLength(key);
 }
 
 export class QueueProgress {
@@ -36,6 +41,7 @@ export class QueueProgress {
   /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
   private failed: Map<number, Failure> = NONE;
   private keys: Map<string, ParkedKey> = NONE;
+  spilled: FailurePages = NO_PAGES;
   /** Messages that a member held when it was lost. One of them may have crashed it. */
   suspects: RangeSet = new RangeSet();
   dead: number = 0;
@@ -58,6 +64,7 @@ export class QueueProgress {
     let floor = this.passed.nextAbsent(0);
     for (const { offset, deadLetter } of this.failures.values()) if (deadLetter === 0) floor = Math.min(floor, offset);
     for (const { from } of this.parked.values()) floor = Math.min(floor, from);
+    for (const { first, redriven } of this.spilled.all()) if (!redriven) floor = Math.min(floor, first);
     return floor;
   }
 
@@ -65,13 +72,19 @@ export class QueueProgress {
   get lowestUnsettled(): number {
     let lowest = this.floor;
     for (const offset of this.failures.keys()) lowest = Math.min(lowest, offset);
+    for (const { first } of this.spilled.all()) lowest = Math.min(lowest, first);
     return lowest;
+  }
+
+  /** Some message that the scan is past has failed or is parked. */
+  get holdsAny(): boolean {
+    return this.failures.size + this.parked.size > 0 || !this.spilled.isEmpty;
   }
 
   /** Every offset below some point is passed and there is no other state, so one number describes the progress. */
   get isPlain(): boolean {
-    const others = this.failures.size + this.parked.size + this.dead + this.missed + this.skipped;
-    return others === 0 && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
+    const others = this.dead + this.missed + this.skipped;
+    return others === 0 && !this.holdsAny && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
   }
 
   /** Why no new message may go out, or "". */
@@ -92,7 +105,7 @@ export class QueueProgress {
 
   /** How many messages below `next` are not settled, dead letters aside. */
   unsettledBelow(next: number, jumps: readonly Jump[]): number {
-    let count = this.unpassedBelow(next, jumps);
+    let count = this.unpassedBelow(next, jumps) + this.spilled.count();
     for (const parked of this.parked.values()) count += parked.count;
     for (const { state } of this.failures.values()) if (state !== FailureState.DEAD) count++;
     return count;
@@ -105,7 +118,7 @@ export class QueueProgress {
 
   /** The group will read this message from the queue again, although its scan is past it. */
   holds(key: string, offset: number): boolean {
-    return this.failures.get(offset)?.deadLetter === 0 || this.isParked(key, offset);
+    return this.failures.get(offset)?.deadLetter === 0 || this.isParked(key, offset) || this.spilled.holds(offset);
   }
 
   private isParked(key: string, offset: number): boolean {
@@ -142,6 +155,18 @@ export class QueueProgress {
     this.dead = Math.max(0, this.dead - change.revived.length);
     this.missed += change.missed;
     this.skipped += change.skipped;
+    for (const load of change.loads) this.spilled.applyLoad(load);
+  }
+
+  applyPage(page: FailurePage): void {
+    for (const offset of page.offsets) this.failed.delete(offset);
+    this.usePages().add(page);
+  }
+
+  restore({ progress, dead, pages }: QueueSnapshot): void {
+    this.apply(progress!);
+    this.dead = dead;
+    for (const page of pages) this.usePages().restore(page);
   }
 
   applyDeadLetter({ offset, number, blocks }: DeadLetterStored): void {
@@ -170,6 +195,7 @@ export class QueueProgress {
     this.missed += earliest - this.passed.countBelow(earliest);
     this.passed.add(0, earliest);
     this.suspects.remove(0, heldFrom);
+    this.missed += this.spilled.remove(0, heldFrom, "held");
     for (const { offset, deadLetter } of this.failures.values()) {
       if (offset >= heldFrom || deadLetter !== 0) continue;
       this.failed.delete(offset);
@@ -188,6 +214,7 @@ export class QueueProgress {
     this.passed = new RangeSet();
     this.passed.add(0, Math.max(offset, earliest));
     this.suspects = new RangeSet();
+    this.spilled.remove(offset < earliest ? earliest : 0, Infinity, "all");
     if (offset < earliest) return this.keepBelow(earliest);
     this.failed.clear();
     this.keys.clear();
@@ -195,7 +222,7 @@ export class QueueProgress {
     this.keys = NONE;
   }
 
-  /** The change that rebuilds this progress from an empty one, except for `dead`. */
+  /** The change that rebuilds this progress from an empty one, except for `dead` and `spilled`. */
   toChange(queue: number): QueueChange {
     return create(QueueChangeSchema, {
       queue,
@@ -206,6 +233,11 @@ export class QueueProgress {
       missed: this.missed,
       skipped: this.skipped,
     });
+  }
+
+  private usePages(): FailurePages {
+    if (this.spilled === NO_PAGES) this.spilled = new FailurePages(this.footprint);
+    return this.spilled;
   }
 
   private keepBelow(end: number): void {

@@ -31,8 +31,16 @@ function isLiveEvent(state: ShardState, record: Buffer, nowMs: number): boolean 
       return nowMs - value.timeMs < Number(topics.get(value.topicId)?.definition.settings!.idempotencyWindowMs ?? 0);
     case "deadLetter": {
       const group = state.groups.byId.get(value.groupId);
-      const failure = group?.subscriptions.get(value.member)?.queue(value.held!.queue).failures.get(value.offset);
-      return group !== undefined && (group.deadLetters.has(value.number) || failure?.deadLetter === value.number);
+      if (group?.deadLetters.has(value.number)) return true;
+      const progress = group?.subscriptions.get(value.member)?.queue(value.held!.queue);
+      if (!progress) return false;
+      return (
+        progress.failures.get(value.offset)?.deadLetter === value.number || progress.spilled.isRedriven(value.offset)
+      );
+    }
+    case "failurePage": {
+      const subscription = state.groups.byId.get(value.groupId)?.subscriptions.get(value.member);
+      return subscription?.queue(value.queue).spilled.get(value.position) !== undefined;
     }
     case "history": {
       const group = state.groups.byId.get(value.groupId);

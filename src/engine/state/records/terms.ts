@@ -28,6 +28,7 @@ const KIND = {
   deadLetter: 9,
   deadLetterAt: 10,
   notice: 11,
+  failurePage: 12,
   verdict: 13,
   checkpoint: 14,
   filter: 15,
@@ -86,6 +87,7 @@ export const terms = {
   timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
   deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
   deadLetterAt: (groupId: string, queue: number): Term => numberTerm(KIND.deadLetterAt, scopeOf(groupId), queue),
+  failurePage: (groupId: string): Term => numberTerm(KIND.failurePage, scopeOf(groupId), 0),
   notice: (topicId: string): Term => numberTerm(KIND.notice, scopeOf(topicId), 0),
   verdicts: (groupId: string, member: string, queue: number): Term =>
     keyTerm(KIND.verdict, groupId, `${member}/${queue}`),
@@ -176,6 +178,8 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       addId(kind === "delayed" ? value.held!.id! : value.id!);
       if (kind === "delayed") indexHeldKey(value.held!, sink);
       return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
+    case "failurePage":
+      return add(sink, terms.failurePage(value.groupId), value.position, 0);
     case "history":
       return indexHistory(value, sink);
     case "half":

@@ -116,10 +116,10 @@ test("a dead letter is left alone while a seek has its message on the way again"
   expect(await harness.drain(member)).toHaveLength(1);
 });
 
-test("at the bound on failures a queue pauses visibly, also after a restart, and then resumes", async () => {
+test("at the bound on failures that block keys a queue pauses visibly, also after a restart, and then resumes", async () => {
   const { harness, ref, send, backlog } = await setUp({ backoffMs: [3_600_000n] });
   const count = LIMITS.failuresPerQueue;
-  await send(times(count, String));
+  await send(times(count, (index) => ({ orderKey: `k${index}` })));
   const first = await harness.pull(ref, { maxMessages: count });
   await first.nack(first.holding, { error: "e".repeat(LIMITS.errorBytes) });
   await send(times(5, String));

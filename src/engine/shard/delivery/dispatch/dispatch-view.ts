@@ -56,6 +56,12 @@ export class DispatchView {
     return this.backlogs.find(queue)?.retrying.has(offset) ?? false;
   }
 
+  /** The failure is leased, or about to be. So it must stay in memory. */
+  usesFailure(queue: number, offset: number): boolean {
+    const backlog = this.backlogs.find(queue);
+    return backlog !== undefined && (backlog.waiting.has(offset) || backlog.retrying.has(offset));
+  }
+
   /** How many messages in memory are behind a failed one, and are neither failures nor counted under its parked key. */
   waitingBehind(queue: number, offset: number): number {
     const backlog = this.backlogs.find(queue);
