@@ -34,7 +34,7 @@ it("puts a flag over the environment, and that over the file", async () => {
 
 it("takes a list of origins from the file, the environment or a flag", async () => {
   const httpOrigins = ["https://a.example", "http://localhost:5173"];
-  expect(await load(`httpOrigins: ${JSON.stringify(httpOrigins)}`)).toMatchObject({ httpOrigins });
+  expect(await load(`httpOrigins: ${httpOrigins.join()}`)).toMatchObject({ httpOrigins });
   expect(await load("{}", {}, { GANTRY_HTTP_ORIGINS: httpOrigins.join(", ") })).toMatchObject({ httpOrigins });
   await expect(load("{}", { httpOrigins: "*" })).rejects.toThrow(/--http-origins.*not an origin/);
 });
