@@ -52,6 +52,9 @@ class SeekPreview {
       if (offset < target) effect.skipped++;
       else effect.replayed--;
     }
+    const spilledBelow = (end: number): number => progress.spilled.countBelow(Math.max(end, kept));
+    effect.skipped += spilledBelow(target) - spilledBelow(0);
+    effect.replayed -= spilledBelow(Infinity) - spilledBelow(target);
     for (const parked of [...progress.parked.values()]) {
       const below = await this.parkedBelow(queue, parked, target);
       effect.approximate ||= below === undefined;

@@ -70,7 +70,7 @@ export class HeldSizes {
   private markBelow(topic: TopicState, queue: QueueState, end: number): number {
     let mark = 0;
     for (const { failures, spilled, parked } of holdersOf(this.deps.state, topic, queue.number)) {
-      mark += spilled.heldBelow(end);
+      mark += spilled.countBelow(end, "held");
       for (const { offset, deadLetter } of failures.values()) if (deadLetter === 0 && offset < end) mark++;
       for (const { from } of parked.values()) mark += 2 * Math.max(0, end - from);
     }

@@ -120,11 +120,11 @@ export class FailurePages {
     return this.placeOf(offset) === IN_DEAD_LETTER;
   }
 
-  /** How many messages below `end` will be read from the queue again. */
-  heldBelow(end: number): number {
+  /** "held" leaves out redriven messages, which are not read from the queue. */
+  countBelow(end: number, which: "all" | "held" = "all"): number {
     let count = 0;
     for (const page of this.pages.values()) {
-      if (page.redriven || page.first >= end) continue;
+      if ((page.redriven && which === "held") || page.first >= end) continue;
       count += page.last < end ? page.count : unpackOffsets(page.offsets).filter((offset) => offset < end).length;
     }
     return count;
