@@ -19,24 +19,28 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/consumer.proto.
  */
 export const file_gantry_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSL5AgoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNIoICCgxQdWxsUmVzcG9uc2USLAoIbWVzc2FnZXMYASADKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEigKCXdpdGhkcmF3bhgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEh8KBWdyb3VwGAMgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEg8KB21lbWJlcnMYBCADKAkSFAoMam9pbmVkX2F0X21zGAUgASgEEg4KBm1lbWJlchgGIAEoCRINCgVzaGFyZBgHIAEoDRIjCgRydW5zGAggAygLMhUuZ2FudHJ5LnYxLk1lc3NhZ2VSdW4SDgoGcmVjYWxsGAkgASgIIrMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwiKgoKTGVhc2VSYW5nZRINCgVmaXJzdBgBIAEoCRINCgVjb3VudBgCIAEoDSLnAgoLUmVhZFJlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGcXVldWVzGAIgAygNEiIKBXN0YXJ0GAMgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEiIKBXVudGlsGAQgASgLMhMuZ2FudHJ5LnYxLlBvc2l0aW9uEg4KBmZvbGxvdxgFIAEoCBIhCgZmaWx0ZXIYBiABKAsyES5nYW50cnkudjEuRmlsdGVyEhsKE3RyYW5zYWN0aW9uX25vdGljZXMYByABKAgSPwoNbm90aWNlc19hZnRlchgIIAMoCzIoLmdhbnRyeS52MS5SZWFkUmVxdWVzdC5Ob3RpY2VzQWZ0ZXJFbnRyeRIVCg1yZXBvcnRfc3RhcnRzGAkgASgIEhQKDGZyb21fcmVwbGljYRgKIAEoCBozChFOb3RpY2VzQWZ0ZXJFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAk6AjgBIq8BCgxSZWFkUmVzcG9uc2USLAoIbWVzc2FnZXMYASADKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlEi0KB25vdGljZXMYAiADKAsyHC5nYW50cnkudjEuVHJhbnNhY3Rpb25Ob3RpY2USHAoEZ2FwcxgDIAMoCzIOLmdhbnRyeS52MS5HYXASJAoGc3RhcnRzGAQgAygLMhQuZ2FudHJ5LnYxLlJlYWRTdGFydCLtAQoJUmVhZFN0YXJ0Eg0KBXNoYXJkGAEgASgNEi4KBXN0YXJ0GAIgAygLMh8uZ2FudHJ5LnYxLlJlYWRTdGFydC5TdGFydEVudHJ5Ei4KBXVudGlsGAMgAygLMh8uZ2FudHJ5LnYxLlJlYWRTdGFydC5VbnRpbEVudHJ5EhUKDW5vdGljZXNfYWZ0ZXIYBCABKAkaLAoKU3RhcnRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBGiwKClVudGlsRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASJUCgNHYXASDQoFcXVldWUYASABKA0SDgoGb2Zmc2V0GAIgASgEEg0KBWNvdW50GAMgASgEEh8KBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9yIkMKCkFja1JlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlIkoKC0Fja1Jlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSKIAQoLTmFja1JlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg0KBWVycm9yGAMgASgJEhUKCGRlbGF5X21zGAQgASgESACIAQESDwoHZ2l2ZV91cBgFIAEoCEILCglfZGVsYXlfbXMiSwoMTmFja1Jlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSJbCg1FeHRlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRITCgtkdXJhdGlvbl9tcxgDIAEoBCJNCg5FeHRlbmRSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0iWAoOUmVsZWFzZVJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg8KB21lbWJlcnMYAyADKAkiTgoPUmVsZWFzZVJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDSI7Cg1TZXR0bGVSZXF1ZXN0EioKC3NldHRsZW1lbnRzGAEgAygLMhUuZ2FudHJ5LnYxLlNldHRsZW1lbnQiygEKClNldHRsZW1lbnQSCgoCaWQYASABKAQSJAoDYWNrGAIgASgLMhUuZ2FudHJ5LnYxLkFja1JlcXVlc3RIABImCgRuYWNrGAMgASgLMhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0SAASKgoGZXh0ZW5kGAQgASgLMhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3RIABIsCgdyZWxlYXNlGAUgASgLMhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0SABCCAoGYWN0aW9uIj4KDlNldHRsZVJlc3BvbnNlEiwKB3Jlc3VsdHMYASADKAsyGy5nYW50cnkudjEuU2V0dGxlbWVudFJlc3VsdCJ8ChBTZXR0bGVtZW50UmVzdWx0EgoKAmlkGAEgASgEEiQKBXN0YWxlGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgDIAEoDRIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvcjL5AwoIQ29uc3VtZXISQwoEUHVsbBIWLmdhbnRyeS52MS5QdWxsUmVxdWVzdBoXLmdhbnRyeS52MS5QdWxsUmVzcG9uc2UiCIKqJAQIBBgCMAESQwoEUmVhZBIWLmdhbnRyeS52MS5SZWFkUmVxdWVzdBoXLmdhbnRyeS52MS5SZWFkUmVzcG9uc2UiCIKqJAQIBBgBMAESPgoDQWNrEhUuZ2FudHJ5LnYxLkFja1JlcXVlc3QaFi5nYW50cnkudjEuQWNrUmVzcG9uc2UiCIKqJAQIBBgCEkEKBE5hY2sSFi5nYW50cnkudjEuTmFja1JlcXVlc3QaFy5nYW50cnkudjEuTmFja1Jlc3BvbnNlIgiCqiQECAQYAhJHCgZFeHRlbmQSGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdBoZLmdhbnRyeS52MS5FeHRlbmRSZXNwb25zZSIIgqokBAgEGAISSgoHUmVsZWFzZRIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdBoaLmdhbnRyeS52MS5SZWxlYXNlUmVzcG9uc2UiCIKqJAQIBBgCEksKBlNldHRsZRIYLmdhbnRyeS52MS5TZXR0bGVSZXF1ZXN0GhkuZ2FudHJ5LnYxLlNldHRsZVJlc3BvbnNlIgiCqiQECAQYAigBMAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSKPAwoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNEhQKDHJlbmV3X2xlYXNlcxgRIAEoCCLDAgoMUHVsbFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgl3aXRoZHJhd24YAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIfCgVncm91cBgDIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdtZW1iZXJzGAQgAygJEhQKDGpvaW5lZF9hdF9tcxgFIAEoBBIOCgZtZW1iZXIYBiABKAkSDQoFc2hhcmQYByABKA0SIwoEcnVucxgIIAMoCzIVLmdhbnRyeS52MS5NZXNzYWdlUnVuEg4KBnJlY2FsbBgJIAEoCBIYChB3aXRoZHJhd25fbGVhc2VzGAogAygJEiUKC3NoYXJkX2Vycm9yGAsgASgLMhAuZ2FudHJ5LnYxLkVycm9yIs0BCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgKIAEoBCIqCgpMZWFzZVJhbmdlEg0KBWZpcnN0GAEgASgJEg0KBWNvdW50GAIgASgNIucCCgtSZWFkUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIOCgZxdWV1ZXMYAiADKA0SIgoFc3RhcnQYAyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SIgoFdW50aWwYBCABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGZm9sbG93GAUgASgIEiEKBmZpbHRlchgGIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISGwoTdHJhbnNhY3Rpb25fbm90aWNlcxgHIAEoCBI/Cg1ub3RpY2VzX2FmdGVyGAggAygLMiguZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0Lk5vdGljZXNBZnRlckVudHJ5EhUKDXJlcG9ydF9zdGFydHMYCSABKAgSFAoMZnJvbV9yZXBsaWNhGAogASgIGjMKEU5vdGljZXNBZnRlckVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoCToCOAEirwEKDFJlYWRSZXNwb25zZRIsCghtZXNzYWdlcxgBIAMoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2USLQoHbm90aWNlcxgCIAMoCzIcLmdhbnRyeS52MS5UcmFuc2FjdGlvbk5vdGljZRIcCgRnYXBzGAMgAygLMg4uZ2FudHJ5LnYxLkdhcBIkCgZzdGFydHMYBCADKAsyFC5nYW50cnkudjEuUmVhZFN0YXJ0Iu0BCglSZWFkU3RhcnQSDQoFc2hhcmQYASABKA0SLgoFc3RhcnQYAiADKAsyHy5nYW50cnkudjEuUmVhZFN0YXJ0LlN0YXJ0RW50cnkSLgoFdW50aWwYAyADKAsyHy5nYW50cnkudjEuUmVhZFN0YXJ0LlVudGlsRW50cnkSFQoNbm90aWNlc19hZnRlchgEIAEoCRosCgpTdGFydEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEaLAoKVW50aWxFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBIlQKA0dhcBINCgVxdWV1ZRgBIAEoDRIOCgZvZmZzZXQYAiABKAQSDQoFY291bnQYAyABKAQSHwoFZXJyb3IYBCABKAsyEC5nYW50cnkudjEuRXJyb3IiQwoKQWNrUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2UiYAoLQWNrUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCSKIAQoLTmFja1JlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg0KBWVycm9yGAMgASgJEhUKCGRlbGF5X21zGAQgASgESACIAQESDwoHZ2l2ZV91cBgFIAEoCEILCglfZGVsYXlfbXMiYQoMTmFja1Jlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiWwoNRXh0ZW5kUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USEwoLZHVyYXRpb25fbXMYAyABKAQiYwoORXh0ZW5kUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCSJqCg5SZWxlYXNlUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USDwoHbWVtYmVycxgDIAMoCRIQCghlbmRfcHVsbBgEIAEoCCJkCg9SZWxlYXNlUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCSI7Cg1TZXR0bGVSZXF1ZXN0EioKC3NldHRsZW1lbnRzGAEgAygLMhUuZ2FudHJ5LnYxLlNldHRsZW1lbnQiygEKClNldHRsZW1lbnQSCgoCaWQYASABKAQSJAoDYWNrGAIgASgLMhUuZ2FudHJ5LnYxLkFja1JlcXVlc3RIABImCgRuYWNrGAMgASgLMhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0SAASKgoGZXh0ZW5kGAQgASgLMhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3RIABIsCgdyZWxlYXNlGAUgASgLMhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0SABCCAoGYWN0aW9uIj4KDlNldHRsZVJlc3BvbnNlEiwKB3Jlc3VsdHMYASADKAsyGy5nYW50cnkudjEuU2V0dGxlbWVudFJlc3VsdCKSAQoQU2V0dGxlbWVudFJlc3VsdBIKCgJpZBgBIAEoBBIkCgVzdGFsZRgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAyABKA0SHwoFZXJyb3IYBCABKAsyEC5nYW50cnkudjEuRXJyb3ISFAoMc3RhbGVfbGVhc2VzGAUgAygJMvkDCghDb25zdW1lchJDCgRQdWxsEhYuZ2FudHJ5LnYxLlB1bGxSZXF1ZXN0GhcuZ2FudHJ5LnYxLlB1bGxSZXNwb25zZSIIgqokBAgEGAIwARJDCgRSZWFkEhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0GhcuZ2FudHJ5LnYxLlJlYWRSZXNwb25zZSIIgqokBAgEGAEwARI+CgNBY2sSFS5nYW50cnkudjEuQWNrUmVxdWVzdBoWLmdhbnRyeS52MS5BY2tSZXNwb25zZSIIgqokBAgEGAISQQoETmFjaxIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdBoXLmdhbnRyeS52MS5OYWNrUmVzcG9uc2UiCIKqJAQIBBgCEkcKBkV4dGVuZBIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0GhkuZ2FudHJ5LnYxLkV4dGVuZFJlc3BvbnNlIgiCqiQECAQYAhJKCgdSZWxlYXNlEhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0GhouZ2FudHJ5LnYxLlJlbGVhc2VSZXNwb25zZSIIgqokBAgEGAISSwoGU2V0dGxlEhguZ2FudHJ5LnYxLlNldHRsZVJlcXVlc3QaGS5nYW50cnkudjEuU2V0dGxlUmVzcG9uc2UiCIKqJAQIBBgCKAEwAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.PullRequest
  */
 export type PullRequest = Message<"gantry.v1.PullRequest"> & {
   /**
+   * The topic to consume.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
 
   /**
+   * The group to join.
+   *
    * @generated from field: string group = 2;
    */
   group: string;
 
   /**
-   * How many messages may be unsettled at once. Default 1, at most 65,536.
+   * How many messages may be unsettled at once. Default: concurrency, or else 1. At most 65,536.
    *
    * @generated from field: uint32 max_messages = 3;
    */
@@ -50,8 +54,8 @@ export type PullRequest = Message<"gantry.v1.PullRequest"> & {
   maxBytes: number;
 
   /**
-   * How many messages the client works on at once. If set, the broker sends only as far beyond that as the member's
-   * pace calls for, so that a slow member does not sit on messages that others could take.
+   * How many messages the client works on at once. With a larger max_messages, the broker sends only as far beyond that
+   * as the member's pace calls for, so that a slow member does not sit on messages that others could take.
    *
    * @generated from field: uint32 concurrency = 5;
    */
@@ -74,19 +78,23 @@ export type PullRequest = Message<"gantry.v1.PullRequest"> & {
   member: string;
 
   /**
-   * What the client expects of the group. A new group is created with these; an existing one that differs refuses the
-   * call with GROUP_MISMATCH. Leave them out to take the group's, and when reconnecting.
+   * The mode that the client expects. A new group is created with it; an existing one that differs refuses the call
+   * with GROUP_MISMATCH. Leave it out to take the group's, and when reconnecting.
    *
    * @generated from field: gantry.v1.Mode mode = 8;
    */
   mode: Mode;
 
   /**
+   * The order that the client expects, in the same way.
+   *
    * @generated from field: gantry.v1.Order order = 9;
    */
   order: Order;
 
   /**
+   * The filter that the client expects, in the same way.
+   *
    * @generated from field: gantry.v1.Filter filter = 10;
    */
   filter?: Filter | undefined;
@@ -107,7 +115,7 @@ export type PullRequest = Message<"gantry.v1.PullRequest"> & {
   mustExist: boolean;
 
   /**
-   * Only these shards. Default: all.
+   * Only these shards, for a client that routes by itself. The stream then ends when one changes its leader.
    *
    * @generated from field: repeated uint32 shards = 13;
    */
@@ -136,6 +144,14 @@ export type PullRequest = Message<"gantry.v1.PullRequest"> & {
    * @generated from field: uint32 min_prefetch = 16;
    */
   minPrefetch: number;
+
+  /**
+   * The broker renews leases for as long as this stream lives, up to the group's max_lease_ms after their delivery. A
+   * client that stops answering pings for longer than the group's ack_timeout_ms loses the stream.
+   *
+   * @generated from field: bool renew_leases = 17;
+   */
+  renewLeases: boolean;
 };
 
 /**
@@ -152,13 +168,15 @@ export const PullRequestSchema: GenMessage<PullRequest> = /*@__PURE__*/
  */
 export type PullResponse = Message<"gantry.v1.PullResponse"> & {
   /**
+   * Leased messages. Settle each by its `lease`.
+   *
    * @generated from field: repeated gantry.v1.ReceivedMessage messages = 1;
    */
   messages: ReceivedMessage[];
 
   /**
-   * Leases that the broker has ended: by their deadline, by a seek, or because one ahead in their sequence ended.
-   * Takes effect before this response's messages.
+   * Leases that the broker has ended: by their deadline, by a seek, by a change of their shard's leader, or because one
+   * ahead in their sequence ended. Takes effect before this response's messages.
    *
    * @generated from field: repeated gantry.v1.LeaseRange withdrawn = 2;
    */
@@ -172,7 +190,8 @@ export type PullResponse = Message<"gantry.v1.PullResponse"> & {
   group?: Group | undefined;
 
   /**
-   * In the first response: handles for ReleaseRequest.members, one for each shard.
+   * Handles for ReleaseRequest.members, one for each shard. In the first response, and all of them again after a shard
+   * has changed its leader.
    *
    * @generated from field: repeated string members = 4;
    */
@@ -187,13 +206,15 @@ export type PullResponse = Message<"gantry.v1.PullResponse"> & {
   joinedAtMs: bigint;
 
   /**
-   * With runs: the member handle that their leases begin with, and the shard that stored them.
+   * With runs: the member handle that their leases begin with.
    *
    * @generated from field: string member = 6;
    */
   member: string;
 
   /**
+   * With runs: the shard that stored them.
+   *
    * @generated from field: uint32 shard = 7;
    */
   shard: number;
@@ -211,6 +232,21 @@ export type PullResponse = Message<"gantry.v1.PullResponse"> & {
    * @generated from field: bool recall = 9;
    */
   recall: boolean;
+
+  /**
+   * The same as withdrawn, as the `lease` fields of their messages. Not sent with wants_runs. A very long list comes in
+   * the response after its ranges.
+   *
+   * @generated from field: repeated string withdrawn_leases = 10;
+   */
+  withdrawnLeases: string[];
+
+  /**
+   * A shard has lost its leader. The broker joins it again when it can, so there is nothing to do but to log this.
+   *
+   * @generated from field: gantry.v1.Error shard_error = 11;
+   */
+  shardError?: Error | undefined;
 };
 
 /**
@@ -227,21 +263,29 @@ export const PullResponseSchema: GenMessage<PullResponse> = /*@__PURE__*/
  */
 export type MessageRun = Message<"gantry.v1.MessageRun"> & {
   /**
+   * The queue that holds them.
+   *
    * @generated from field: uint32 queue = 1;
    */
   queue: number;
 
   /**
+   * The offset of the first message.
+   *
    * @generated from field: uint64 first_offset = 2;
    */
   firstOffset: bigint;
 
   /**
+   * How many messages there are.
+   *
    * @generated from field: uint32 count = 3;
    */
   count: number;
 
   /**
+   * When they took their offsets, in milliseconds since 1970.
+   *
    * @generated from field: uint64 stored_at_ms = 4;
    */
   storedAtMs: bigint;
@@ -254,16 +298,22 @@ export type MessageRun = Message<"gantry.v1.MessageRun"> & {
   epoch: number;
 
   /**
+   * The serial of the first message.
+   *
    * @generated from field: uint64 first_serial = 6;
    */
   firstSerial: bigint;
 
   /**
+   * The lease number of the first message.
+   *
    * @generated from field: uint64 first_lease = 7;
    */
   firstLease: bigint;
 
   /**
+   * Which delivery this is for each of them. Counts from 1.
+   *
    * @generated from field: uint32 attempt = 8;
    */
   attempt: number;
@@ -274,6 +324,13 @@ export type MessageRun = Message<"gantry.v1.MessageRun"> & {
    * @generated from field: bytes messages = 9;
    */
   messages: Uint8Array;
+
+  /**
+   * As in ReceivedMessage.
+   *
+   * @generated from field: uint64 lease_ends_at_ms = 10;
+   */
+  leaseEndsAtMs: bigint;
 };
 
 /**
@@ -284,17 +341,22 @@ export const MessageRunSchema: GenMessage<MessageRun> = /*@__PURE__*/
   messageDesc(file_gantry_v1_consumer, 2);
 
 /**
- * A lease handle is a member handle, a colon and a decimal number. A range is a lease and those with the next numbers.
+ * A lease and those with the next numbers. Only clients that read runs need ranges. For them, a lease handle is a member
+ * handle, a colon and a decimal number.
  *
  * @generated from message gantry.v1.LeaseRange
  */
 export type LeaseRange = Message<"gantry.v1.LeaseRange"> & {
   /**
+   * The handle of the first lease.
+   *
    * @generated from field: string first = 1;
    */
   first: string;
 
   /**
+   * How many leases there are. At least 1.
+   *
    * @generated from field: uint32 count = 2;
    */
   count: number;
@@ -312,12 +374,14 @@ export const LeaseRangeSchema: GenMessage<LeaseRange> = /*@__PURE__*/
  */
 export type ReadRequest = Message<"gantry.v1.ReadRequest"> & {
   /**
+   * The topic to read.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
 
   /**
-   * Default: all.
+   * Only these queues. Default: all.
    *
    * @generated from field: repeated uint32 queues = 2;
    */
@@ -346,6 +410,8 @@ export type ReadRequest = Message<"gantry.v1.ReadRequest"> & {
   follow: boolean;
 
   /**
+   * Only the messages that pass.
+   *
    * @generated from field: gantry.v1.Filter filter = 6;
    */
   filter?: Filter | undefined;
@@ -394,11 +460,15 @@ export const ReadRequestSchema: GenMessage<ReadRequest> = /*@__PURE__*/
  */
 export type ReadResponse = Message<"gantry.v1.ReadResponse"> & {
   /**
+   * Each queue's come in offset order.
+   *
    * @generated from field: repeated gantry.v1.ReceivedMessage messages = 1;
    */
   messages: ReceivedMessage[];
 
   /**
+   * What became of transactions, if the request asked for it.
+   *
    * @generated from field: repeated gantry.v1.TransactionNotice notices = 2;
    */
   notices: TransactionNotice[];
@@ -430,6 +500,8 @@ export const ReadResponseSchema: GenMessage<ReadResponse> = /*@__PURE__*/
  */
 export type ReadStart = Message<"gantry.v1.ReadStart"> & {
   /**
+   * The shard that this is about.
+   *
    * @generated from field: uint32 shard = 1;
    */
   shard: number;
@@ -449,6 +521,8 @@ export type ReadStart = Message<"gantry.v1.ReadStart"> & {
   until: { [key: number]: bigint };
 
   /**
+   * The shard's cursor for ReadRequest.notices_after.
+   *
    * @generated from field: string notices_after = 4;
    */
   noticesAfter: string;
@@ -466,16 +540,22 @@ export const ReadStartSchema: GenMessage<ReadStart> = /*@__PURE__*/
  */
 export type Gap = Message<"gantry.v1.Gap"> & {
   /**
+   * The queue that has the gap.
+   *
    * @generated from field: uint32 queue = 1;
    */
   queue: number;
 
   /**
+   * The first offset that is missing.
+   *
    * @generated from field: uint64 offset = 2;
    */
   offset: bigint;
 
   /**
+   * How many offsets are missing.
+   *
    * @generated from field: uint64 count = 3;
    */
   count: bigint;
@@ -500,11 +580,15 @@ export const GapSchema: GenMessage<Gap> = /*@__PURE__*/
  */
 export type AckRequest = Message<"gantry.v1.AckRequest"> & {
   /**
+   * The `lease` fields of messages. At most 65,536, together with ranges.
+   *
    * @generated from field: repeated string leases = 1;
    */
   leases: string[];
 
   /**
+   * More leases, for clients that read runs.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
    */
   ranges: LeaseRange[];
@@ -522,18 +606,25 @@ export const AckRequestSchema: GenMessage<AckRequest> = /*@__PURE__*/
  */
 export type AckResponse = Message<"gantry.v1.AckResponse"> & {
   /**
-   * Leases that had already ended, and were left alone. At most 65,536 ranges.
+   * Leases that had ended without an acknowledgement, and were left alone. At most 65,536 ranges.
    *
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
 
   /**
-   * How many more had ended than stale has room for. Always 0 for a request that covers at most 65,536 leases.
+   * How many more had ended than stale has room for.
    *
    * @generated from field: uint32 stale_omitted = 2;
    */
   staleOmitted: number;
+
+  /**
+   * Those of the request's `leases` that had ended without an acknowledgement. Their messages may be delivered again.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
 };
 
 /**
@@ -548,11 +639,15 @@ export const AckResponseSchema: GenMessage<AckResponse> = /*@__PURE__*/
  */
 export type NackRequest = Message<"gantry.v1.NackRequest"> & {
   /**
+   * The `lease` fields of messages. At most 65,536, together with ranges.
+   *
    * @generated from field: repeated string leases = 1;
    */
   leases: string[];
 
   /**
+   * More leases, for clients that read runs.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
    */
   ranges: LeaseRange[];
@@ -591,14 +686,25 @@ export const NackRequestSchema: GenMessage<NackRequest> = /*@__PURE__*/
  */
 export type NackResponse = Message<"gantry.v1.NackResponse"> & {
   /**
+   * Leases that had already ended, and were left alone.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
 
   /**
+   * How many more had ended than stale has room for.
+   *
    * @generated from field: uint32 stale_omitted = 2;
    */
   staleOmitted: number;
+
+  /**
+   * Those of the request's `leases` that had already ended.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
 };
 
 /**
@@ -613,17 +719,21 @@ export const NackResponseSchema: GenMessage<NackResponse> = /*@__PURE__*/
  */
 export type ExtendRequest = Message<"gantry.v1.ExtendRequest"> & {
   /**
+   * The `lease` fields of messages. At most 65,536, together with ranges.
+   *
    * @generated from field: repeated string leases = 1;
    */
   leases: string[];
 
   /**
+   * More leases, for clients that read runs.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
    */
   ranges: LeaseRange[];
 
   /**
-   * From now. Default: the group's ack_timeout_ms.
+   * From now. Default: the group's ack_timeout_ms. It does not shorten a lease that the broker renews.
    *
    * @generated from field: uint64 duration_ms = 3;
    */
@@ -642,14 +752,25 @@ export const ExtendRequestSchema: GenMessage<ExtendRequest> = /*@__PURE__*/
  */
 export type ExtendResponse = Message<"gantry.v1.ExtendResponse"> & {
   /**
+   * Leases that had already ended, and were left alone.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
 
   /**
+   * How many more had ended than stale has room for.
+   *
    * @generated from field: uint32 stale_omitted = 2;
    */
   staleOmitted: number;
+
+  /**
+   * Those of the request's `leases` that had already ended.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
 };
 
 /**
@@ -664,11 +785,15 @@ export const ExtendResponseSchema: GenMessage<ExtendResponse> = /*@__PURE__*/
  */
 export type ReleaseRequest = Message<"gantry.v1.ReleaseRequest"> & {
   /**
+   * The `lease` fields of messages. At most 65,536, together with ranges.
+   *
    * @generated from field: repeated string leases = 1;
    */
   leases: string[];
 
   /**
+   * More leases, for clients that read runs.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
    */
   ranges: LeaseRange[];
@@ -680,6 +805,14 @@ export type ReleaseRequest = Message<"gantry.v1.ReleaseRequest"> & {
    * @generated from field: repeated string members = 3;
    */
   members: string[];
+
+  /**
+   * With all of a pull's members: the broker ends that Pull with the status OK once each message that it has sent is
+   * settled, and that is on disk.
+   *
+   * @generated from field: bool end_pull = 4;
+   */
+  endPull: boolean;
 };
 
 /**
@@ -694,14 +827,25 @@ export const ReleaseRequestSchema: GenMessage<ReleaseRequest> = /*@__PURE__*/
  */
 export type ReleaseResponse = Message<"gantry.v1.ReleaseResponse"> & {
   /**
+   * Leases that had already ended, and were left alone.
+   *
    * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
    */
   stale: LeaseRange[];
 
   /**
+   * How many more had ended than stale has room for.
+   *
    * @generated from field: uint32 stale_omitted = 2;
    */
   staleOmitted: number;
+
+  /**
+   * Those of the request's `leases` that had already ended.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
 };
 
 /**
@@ -716,7 +860,7 @@ export const ReleaseResponseSchema: GenMessage<ReleaseResponse> = /*@__PURE__*/
  */
 export type SettleRequest = Message<"gantry.v1.SettleRequest"> & {
   /**
-   * At most 4,096.
+   * At most 4,096. They take effect in this order.
    *
    * @generated from field: repeated gantry.v1.Settlement settlements = 1;
    */
@@ -742,28 +886,38 @@ export type Settlement = Message<"gantry.v1.Settlement"> & {
   id: bigint;
 
   /**
+   * What to do. One must be set.
+   *
    * @generated from oneof gantry.v1.Settlement.action
    */
   action: {
     /**
+     * As the call Ack.
+     *
      * @generated from field: gantry.v1.AckRequest ack = 2;
      */
     value: AckRequest;
     case: "ack";
   } | {
     /**
+     * As the call Nack.
+     *
      * @generated from field: gantry.v1.NackRequest nack = 3;
      */
     value: NackRequest;
     case: "nack";
   } | {
     /**
+     * As the call Extend.
+     *
      * @generated from field: gantry.v1.ExtendRequest extend = 4;
      */
     value: ExtendRequest;
     case: "extend";
   } | {
     /**
+     * As the call Release.
+     *
      * @generated from field: gantry.v1.ReleaseRequest release = 5;
      */
     value: ReleaseRequest;
@@ -783,6 +937,8 @@ export const SettlementSchema: GenMessage<Settlement> = /*@__PURE__*/
  */
 export type SettleResponse = Message<"gantry.v1.SettleResponse"> & {
   /**
+   * For the settlements that have finished since the last response.
+   *
    * @generated from field: repeated gantry.v1.SettlementResult results = 1;
    */
   results: SettlementResult[];
@@ -800,6 +956,8 @@ export const SettleResponseSchema: GenMessage<SettleResponse> = /*@__PURE__*/
  */
 export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
   /**
+   * The id of the settlement.
+   *
    * @generated from field: uint64 id = 1;
    */
   id: bigint;
@@ -812,6 +970,8 @@ export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
   stale: LeaseRange[];
 
   /**
+   * As in AckResponse.
+   *
    * @generated from field: uint32 stale_omitted = 3;
    */
   staleOmitted: number;
@@ -822,6 +982,13 @@ export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
    * @generated from field: gantry.v1.Error error = 4;
    */
   error?: Error | undefined;
+
+  /**
+   * As in AckResponse.
+   *
+   * @generated from field: repeated string stale_leases = 5;
+   */
+  staleLeases: string[];
 };
 
 /**
@@ -839,7 +1006,8 @@ export const SettlementResultSchema: GenMessage<SettlementResult> = /*@__PURE__*
 export const Consumer: GenService<{
   /**
    * Joins a group, creating it if it is new, and streams leased messages for as long as the call lasts. Settle each
-   * with Ack, Nack or Release. When the stream ends, its unsettled messages go to other members.
+   * with Ack, Nack or Release. When the stream ends, its unsettled messages go to other members at once. When a shard
+   * changes its leader, only that shard's leases are withdrawn, and the stream goes on.
    *
    * @generated from rpc gantry.v1.Consumer.Pull
    */
@@ -859,7 +1027,8 @@ export const Consumer: GenService<{
     output: typeof ReadResponseSchema;
   },
   /**
-   * Marks messages as done. Returns once that is on disk.
+   * Marks messages as done. Returns once that is on disk. Repeating it succeeds, unless the shard has restarted or
+   * changed its leader in between.
    *
    * @generated from rpc gantry.v1.Consumer.Ack
    */

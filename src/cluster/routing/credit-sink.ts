@@ -15,11 +15,11 @@ import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 const NO_RESPONSE = Buffer.alloc(0);
 
 type Counters = { -readonly [Field in keyof Amount]: number };
-type Draft = { leased: Counters; surrendered: Counters; refunded: Counters; lastBytes: number; starved: boolean };
+type Draft = { leased: Counters; surrendered: Counters; refunded: Counters; ended: number[]; lastBytes: number; starved: boolean };
 
 function emptyDraft(): Draft {
   const none = (): Counters => ({ messages: 0, bytes: 0 });
-  return { leased: none(), surrendered: none(), refunded: none(), lastBytes: 0, starved: false };
+  return { leased: none(), surrendered: none(), refunded: none(), ended: [], lastBytes: 0, starved: false };
 }
 
 export class CreditSink implements PullSink, CreditHolder {
@@ -77,8 +77,9 @@ export class CreditSink implements PullSink, CreditHolder {
     draft.lastBytes = lastBytes;
   }
 
-  refund(messages: number, bytes: number): void {
-    const { refunded } = this.note();
+  refund(messages: number, bytes: number, numbers: readonly number[] = []): void {
+    const { refunded, ended } = this.note();
+    for (const number of numbers) ended.push(number);
     refunded.messages += messages;
     refunded.bytes += bytes;
   }
@@ -93,6 +94,10 @@ export class CreditSink implements PullSink, CreditHolder {
 
   end(error: GantryError): void {
     this.account.end(error);
+  }
+
+  drained(): void {
+    this.account.drained?.();
   }
 
   private surrender({ messages, bytes }: Amount): Draft {

@@ -23,9 +23,13 @@ export class RemoteShares {
 export class Share {
   holder: CreditHolder | undefined;
   isRemote: boolean = false;
+  isStarted: boolean = false;
   /** Lent, and not yet reported as spent or given back. */
   messages: number = 0;
   bytes: number = 0;
+  /** Leased, and not yet reported as ended. */
+  leasedMessages: number = 0;
+  leasedBytes: number = 0;
   /** It is kept supplied. One whose credit was recalled has to ask first. */
   active: boolean = true;
   /**
@@ -50,7 +54,6 @@ export class PullBudget {
   private freeBytes: number;
   /** Of leases that the client has been sent. */
   private sentBytes: number = 0;
-  private leasedMessages: number = 0;
   private started: boolean = false;
 
   constructor(
@@ -61,7 +64,10 @@ export class PullBudget {
     this.freeMessages = max.messages;
     this.freeBytes = max.bytes;
     responses.onRoom((): void => this.lend());
-    responses.keepWhile?.((): boolean => this.leasedMessages > 0);
+  }
+
+  get holdsLeases(): boolean {
+    return this.shares.some(({ leasedMessages }) => leasedMessages > 0);
   }
 
   addShare(): Share {
@@ -70,11 +76,28 @@ export class PullBudget {
     return share;
   }
 
-  /** Every share has its holder by now. Even an empty grant starts its member. */
+  /** Takes back all that a shard was lent. Call `start` once the client has been told that its leases have ended. */
+  removeShare(share: Share): void {
+    this.shares.splice(this.shares.indexOf(share), 1);
+    this.starved.delete(share);
+    for (const { leased, response } of share.waiting.splice(0)) {
+      this.sentBytes += leased.bytes;
+      this.responses.write(response);
+    }
+    this.freeMessages += share.messages + share.leasedMessages;
+    this.freeBytes += share.bytes + share.leasedBytes;
+    this.sentBytes -= share.leasedBytes;
+  }
+
+  /** Call it after shares have come or gone. Each has its holder by now. Even an empty grant starts its member. */
   start(): void {
     this.started = true;
+    for (const share of this.shares) this.write(share);
     this.lend();
-    for (const share of this.shares) if (share.messages === 0) share.holder!.grant({ messages: 0, bytes: 0 });
+    for (const share of this.shares) {
+      if (!share.isStarted && share.messages === 0) share.holder!.grant({ messages: 0, bytes: 0 });
+      share.isStarted = true;
+    }
   }
 
   report(share: Share, report: CreditReport): void {
@@ -84,7 +107,8 @@ export class PullBudget {
     this.freeMessages += surrendered.messages - leased.messages + refunded.messages;
     this.freeBytes += surrendered.bytes - leased.bytes + refunded.bytes;
     this.sentBytes -= refunded.bytes;
-    this.leasedMessages += leased.messages - refunded.messages;
+    share.leasedMessages += leased.messages - refunded.messages;
+    share.leasedBytes += leased.bytes - refunded.bytes;
     if (report.starved) {
       share.draining = share.messages > 0 || share.bytes > 0;
       if (!share.draining) this.starved.add(share);

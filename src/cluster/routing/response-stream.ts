@@ -8,8 +8,8 @@ export interface ResponseStream {
   hasRoom(): boolean;
   /** The caller has stopped answering, and has no room until it answers again. */
   readonly silent?: boolean;
-  /** A silent caller is not given up for as long as `holdsLeases` returns true. */
-  keepWhile?(holdsLeases: () => boolean): void;
+  /** A silent caller is not given up for as long as `mayStay` returns true. */
+  keepWhile?(mayStay: (silentMs: number) => boolean): void;
   write(response: EncodedResponse): void;
   end(error?: GantryError): void;
   /** `listener` runs each time that room comes back. */

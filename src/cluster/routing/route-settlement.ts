@@ -23,7 +23,7 @@ export async function routeSettlement(
     const part = parts.get(shard.id)!;
     return shard.settle(
       part.leases,
-      settlement.kind === "release" ? { kind: "release", leavingMembers: part.leaving } : settlement,
+      settlement.kind === "release" ? { ...settlement, leavingMembers: part.leaving } : settlement,
       owner,
     );
   });

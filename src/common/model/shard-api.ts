@@ -62,6 +62,10 @@ export interface JoinOptions {
   readonly keepsSequence: boolean;
   /** Its responses may hold runs in place of messages. Only the sink looks at this. */
   readonly wantsRuns?: boolean;
+  /** Its leases last as long as the group allows. */
+  readonly renewsLeases?: boolean;
+  /** Its sink is told which leases end, and not only how many. */
+  readonly reportsEnded?: boolean;
   /** A lease that runs out costs an attempt, but no backoff: the member chose the deadline as the time to try again. */
   readonly retriesExpiredAtOnce?: boolean;
   /** Where a new unnamed member of a broadcast group starts. Default: the latest message. */
@@ -91,6 +95,8 @@ export interface LeasedSlice extends RunSlice {
   readonly firstLease: number;
   /** Counts from 1. */
   readonly attempt: number;
+  /** By the wall clock. The SDK times leases by its own clock, and leaves this out. */
+  readonly leaseEndsAtMs?: number;
 }
 
 /** What a shard sends one member in one step. The sink keeps the arrays. */
@@ -116,8 +122,11 @@ export interface PullSink {
    * with or without their length prefixes.
    */
   charge(messages: number, bytes: number): void;
-  /** Leases have ended, for whatever reason. In sum, a shard refunds exactly what it charged. */
-  refund(messages: number, bytes: number): void;
+  /**
+   * Leases have ended, for whatever reason. In sum, a shard refunds exactly what it charged. With `reportsEnded`, `ended`
+   * has their numbers, as pairs of a first and an end.
+   */
+  refund(messages: number, bytes: number, ended?: readonly number[]): void;
   /**
    * The sink divides a delivery of any size into responses. Deliver after about 1 MiB and ask for room again, so that a
    * slow link stops the leasing.
@@ -126,6 +135,8 @@ export interface PullSink {
   changed(group: Group): void;
   /** The shard has ended the membership. */
   end(error: GantryError): void;
+  /** The member has asked to end its pull, and all that it held is settled and committed. */
+  drained?(): void;
   /** The shard has a message that this member could take, and found no room at all. */
   starved?(): void;
   /** A shard in another process cannot call the sink synchronously. It works on credit, and reports here instead. */
@@ -148,11 +159,13 @@ export interface CreditReport {
   readonly surrendered: Amount;
   /** Leases that have ended. */
   readonly refunded: Amount;
+  /** Their numbers, as in `PullSink.refund`. */
+  readonly ended: number[];
   /** It has a message for the member, and no credit. */
   readonly starved: boolean;
 }
 
-export interface CreditAccount extends Pick<PullSink, "changed" | "end"> {
+export interface CreditAccount extends Pick<PullSink, "changed" | "end" | "drained"> {
   report(report: CreditReport): void;
 }
 
@@ -181,7 +194,7 @@ export type Settlement =
   | { readonly kind: "nack"; readonly error: string; readonly delayMs: number | undefined; readonly giveUp: boolean }
   /** A `durationMs` of 0 means the group's timeout. */
   | { readonly kind: "extend"; readonly durationMs: number }
-  | { readonly kind: "release"; readonly leavingMembers: readonly string[] };
+  | { readonly kind: "release"; readonly leavingMembers: readonly string[]; readonly endsPull?: boolean };
 
 export interface CheckSink {
   /** As in CheckTransactionsRequest. */
@@ -223,7 +236,7 @@ export interface ShardApi {
 
   /** Nothing is delivered before the first `wake`. */
   join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
-  /** Takes effect in the order of the calls. Returns the leases that had already ended. */
+  /** Takes effect in the order of the calls. Returns the leases that had already ended, except a repeated ack's. */
   settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
   /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */
   read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;

@@ -30,7 +30,7 @@ export interface LivenessPolicy {
   /** Whether to ping now. Default: always. */
   shouldPing?(): boolean;
   /** Called at every tick once the peer has been silent for too long. */
-  timedOut(): void;
+  timedOut(silentMs: number): void;
   /** A silent peer has been heard again. */
   recovered?(): void;
 }
@@ -71,7 +71,7 @@ export class Liveness {
       this.silentTicks = undefined;
       if (wasSilent) this.policy.recovered?.();
     } else if (this.silentTicks !== undefined && ++this.silentTicks >= SILENT_TICKS_MAX) {
-      return this.policy.timedOut();
+      return this.policy.timedOut(this.silentTicks * TICK_MS);
     }
     if (++this.ticks % TICKS_PER_PING !== 0 || this.policy.shouldPing?.() === false) return;
     this.silentTicks ??= 0;

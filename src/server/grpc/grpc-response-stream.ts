@@ -44,8 +44,8 @@ export class GrpcResponseStream implements ResponseStream {
     return hasRoom;
   }
 
-  keepWhile(holdsLeases: () => boolean): void {
-    this.stream.keepsConnection = holdsLeases;
+  keepWhile(mayStay: (silentMs: number) => boolean): void {
+    this.stream.keepsConnection = mayStay;
   }
 
   write(response: EncodedResponse): void {

@@ -70,7 +70,7 @@ it("a reply lists as many stale ranges as fit a response, and counts the other l
   const { consumer, producer } = await start({ shards: 1 });
   await producer.send({ topic, messages: Array(10).fill({}) });
   const messages = await consumer.pull({ topic, group, order: Order.NONE, maxMessages: 10 }).take(10);
-  await consumer.ack({ leases: messages.filter((_, index) => index % 2).map(({ lease }) => lease) });
+  await consumer.nack({ leases: messages.filter((_, index) => index % 2).map(({ lease }) => lease) });
   // The last range holds five stale leases, each between live ones.
   const gone = Array.from({ length: 65_535 }, (_, index) => ({
     first: `0.${"f".repeat(32)}:${9e14 + 2 * index}`,

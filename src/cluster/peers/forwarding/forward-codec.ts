@@ -124,7 +124,7 @@ export function packSettlement(settlement: Settlement): MessageInitShape<typeof 
     case "extend":
       return { case: "extend", value: { durationMs: BigInt(settlement.durationMs) } };
     case "release":
-      return { case: "release", value: { members: [...settlement.leavingMembers] } };
+      return { case: "release", value: { members: [...settlement.leavingMembers], endPull: settlement.endsPull } };
   }
 }
 
@@ -139,7 +139,7 @@ export function unpackSettlement({ kind }: Settle): Settlement {
     case "extend":
       return { kind: "extend", durationMs: Number(kind.value.durationMs) };
     case "release":
-      return { kind: "release", leavingMembers: kind.value.members };
+      return { kind: "release", leavingMembers: kind.value.members, endsPull: kind.value.endPull };
     case undefined:
       throw malformed("a settlement has no kind");
   }

@@ -49,6 +49,7 @@ export function servePull(
       reply.send({ case: "report", value: { ...amounts, response: joinParts(response) } }),
     changed: (value: Group): void => reply.send({ case: "groupChanged", value }),
     end: (error: unknown): void => reply.fail(error),
+    drained: (): void => reply.send({ case: "answer", value: {} }),
   };
   const sink = new CreditSink(account, clock, deliveryEncoder(options));
   let membership: Membership | undefined;

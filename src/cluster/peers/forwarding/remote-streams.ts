@@ -13,8 +13,8 @@ type Step = ForwardResponse["step"];
 const NOTHING: Amount = { messages: 0, bytes: 0 };
 
 function toReport(report: PullReport): CreditReport {
-  const { response, leased = NOTHING, surrendered = NOTHING, refunded = NOTHING, lastBytes, starved } = report;
-  return { response: asBuffer(response), leased, surrendered, refunded, lastBytes, starved };
+  const { response, leased = NOTHING, surrendered = NOTHING, refunded = NOTHING, ended, lastBytes, starved } = report;
+  return { response: asBuffer(response), leased, surrendered, refunded, ended, lastBytes, starved };
 }
 
 function membershipOf(handle: string, call: OpenCall): Membership {
@@ -34,6 +34,7 @@ export function joinRemote(connection: LeaderConnection, plan: CallPlan, account
       step: (step: Step): void => {
         if (step.case === "report") account.report(toReport(step.value));
         else if (step.case === "groupChanged") account.changed(step.value);
+        else if (step.case === "answer") account.drained?.();
         else if (step.case === "joined") {
           joined = true;
           resolve(membershipOf(step.value, call));

@@ -2,9 +2,9 @@
  * Turns slices of stored runs into responses, in either of two forms, and decodes no message. A run goes out as it lies,
  * behind one header. A gantry.v1.ReceivedMessage is the producer's bytes with the broker's fields appended.
  */
-import { create, toBinary } from "@bufbuild/protobuf";
+import { create, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
 import { PullResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
-import { formatLease, MESSAGE_ID_CHARACTERS, shardOfMemberHandle } from "../ids.js";
+import { formatLease, type LeaseSpan, MESSAGE_ID_CHARACTERS, shardOfMemberHandle } from "../ids.js";
 import type { Delivery, JoinOptions, LeasedSlice, RunSlice } from "../shard-api.js";
 import { writeHex, writeMessageId } from "./send-results.js";
 import {
@@ -39,6 +39,7 @@ export const RUN_TAGS = {
   firstLease: fieldTag(7, VARINT),
   attempt: fieldTag(8, VARINT),
   messages: fieldTag(9, DELIMITED),
+  leaseEndsAtMs: fieldTag(10, VARINT),
 } as const;
 
 /** The fields that a ReceivedMessage has beside those of a Message, and its queue. */
@@ -49,15 +50,16 @@ export const RECEIVED_TAGS = {
   storedAtMs: fieldTag(12, VARINT),
   lease: fieldTag(13, DELIMITED),
   attempt: fieldTag(14, VARINT),
+  leaseEndsAtMs: fieldTag(16, VARINT),
 } as const;
 
 /** The framing and header of one run, and the member and shard of one response, at their longest. */
-const RUN_OVERHEAD_BYTES_MAX = 72;
+const RUN_OVERHEAD_BYTES_MAX = 80;
 const MEMBER_BYTES_MAX = 48;
 /** A smaller slice is copied beside its header, which costs less than a write of its own. */
 const UNCOPIED_BYTES_MIN = 8 * 1024;
 /** The framing and the broker's fields of one message, at their longest. */
-export const OVERHEAD_BYTES_MAX = 112;
+export const OVERHEAD_BYTES_MAX = 122;
 /** The largest response with several messages. A larger message travels alone. */
 export const RESPONSE_BYTES: number = 768 * 1024;
 /** All that a member can hold, so that it never hears of one part of a sequence alone. A range takes at most 63 bytes. */
@@ -66,18 +68,20 @@ const WITHDRAWN_PER_RESPONSE = 65_536;
 /** Neighbours differ only in the last digits of their ids, so the queue, the time and the rest are encoded once. */
 const SERIAL_TAIL_DIGITS = 3;
 const SERIAL_TAIL_MASK = 0xfff;
-const STAMP = Buffer.alloc(64);
+const STAMP = Buffer.alloc(80);
 const STAMP_WORDS = new DataView(STAMP.buffer, STAMP.byteOffset, STAMP.length);
 const LEASE = Buffer.alloc(64);
 const LEASE_WORDS = new DataView(LEASE.buffer, LEASE.byteOffset, LEASE.length);
 const [ZERO, NINE] = [0x30, 0x39];
 
 /** Returns its size. It ends with the id. */
-function writeStamp(shard: number, { queue, storedAtMs, epoch }: RunSlice, serial: number): number {
+function writeStamp(shard: number, slice: RunSlice & Partial<LeasedSlice>, serial: number): number {
+  const { queue, storedAtMs, epoch, leaseEndsAtMs } = slice;
   STAMP[0] = RECEIVED_TAGS.queue;
   let at = writeVarint(STAMP, 1, queue);
   STAMP[at++] = RECEIVED_TAGS.storedAtMs;
   at = writeVarint(STAMP, at, storedAtMs);
+  if (leaseEndsAtMs) at = writeVarint(STAMP, writeVarint(STAMP, at, RECEIVED_TAGS.leaseEndsAtMs), leaseEndsAtMs);
   STAMP[at++] = RECEIVED_TAGS.id;
   STAMP[at++] = MESSAGE_ID_CHARACTERS;
   return writeMessageId(STAMP, at, shard, epoch, serial);
@@ -160,14 +164,15 @@ function writeNumber(target: Buffer, position: number, tag: number, value: numbe
 /** Writes all of a run but its messages, and returns the position after it. */
 function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): number {
   const { queue, firstOffset, count, storedAtMs, epoch, firstSerial, firstLease, attempt, start, end } = slice;
+  const { leaseEndsAtMs = 0 } = slice;
   const placeBytes = varintBytes(queue) + varintBytes(firstOffset) + varintBytes(count) + varintBytes(storedAtMs);
   const identityBytes = varintBytes(epoch) + varintBytes(firstSerial) + varintBytes(firstLease) + varintBytes(attempt);
-  const tagBytes = 8;
+  const tagBytes = 9;
   let at = writeNumber(
     target,
     position,
     PULL_TAGS.run,
-    tagBytes + placeBytes + identityBytes + delimitedBytes(end - start),
+    tagBytes + placeBytes + identityBytes + varintBytes(leaseEndsAtMs) + delimitedBytes(end - start),
   );
   at = writeNumber(target, at, RUN_TAGS.queue, queue);
   at = writeNumber(target, at, RUN_TAGS.firstOffset, firstOffset);
@@ -177,6 +182,7 @@ function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): n
   at = writeNumber(target, at, RUN_TAGS.firstSerial, firstSerial);
   at = writeNumber(target, at, RUN_TAGS.firstLease, firstLease);
   at = writeNumber(target, at, RUN_TAGS.attempt, attempt);
+  at = writeNumber(target, at, RUN_TAGS.leaseEndsAtMs, leaseEndsAtMs);
   return writeNumber(target, at, RUN_TAGS.messages, end - start);
 }
 
@@ -215,28 +221,42 @@ function encodeRuns(member: string, slices: readonly LeasedSlice[]): EncodedResp
   return responses;
 }
 
+function encodeResponse(response: MessageInitShape<typeof PullResponseSchema>): Buffer {
+  return asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, response)));
+}
+
+function handlesOf({ member, first, count }: LeaseSpan): string[] {
+  return Array.from({ length: count }, (_, index) => formatLease(member, first + index));
+}
+
 /** The responses that tell of withdrawn leases and of a recall. */
-function encodeNotices({ withdrawn: spans, recall }: Delivery): Buffer[] {
+function encodeNotices({ withdrawn: spans, recall }: Delivery, listsHandles: boolean): Buffer[] {
   const responses: Buffer[] = [];
   for (let from = 0; from < spans.length; from += WITHDRAWN_PER_RESPONSE) {
     const withdrawn = spans
       .slice(from, from + WITHDRAWN_PER_RESPONSE)
       .map(({ member, first, count }) => ({ first: formatLease(member, first), count }));
-    responses.push(asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, { withdrawn }))));
+    responses.push(encodeResponse({ withdrawn }));
   }
-  if (recall) responses.push(asBuffer(toBinary(PullResponseSchema, create(PullResponseSchema, { recall }))));
+  for (const handles = listsHandles ? spans.flatMap(handlesOf) : []; handles.length > 0; ) {
+    const listed = encodeResponse({ withdrawnLeases: handles.splice(0, WITHDRAWN_PER_RESPONSE) });
+    // Encoded responses, joined, are one response.
+    const fitsLast = responses.at(-1)!.length + listed.length <= RESPONSE_BYTES;
+    responses.push(fitsLast ? Buffer.concat([responses.pop()!, listed]) : listed);
+  }
+  if (recall) responses.push(encodeResponse({ recall }));
   return responses;
 }
 
 /** Encoded PullResponses with a ReceivedMessage for each message, each within what a client accepts. */
 export function encodeDelivery(delivery: Delivery): Buffer[] {
   const { member, slices } = delivery;
-  return [...encodeNotices(delivery), ...encodeMessages(shardOfMemberHandle(member)!, slices, member)];
+  return [...encodeNotices(delivery, true), ...encodeMessages(shardOfMemberHandle(member)!, slices, member)];
 }
 
 /** The same, with runs. */
 export function encodeDeliveryAsRuns(delivery: Delivery): EncodedResponse[] {
-  return [...encodeNotices(delivery), ...encodeRuns(delivery.member, delivery.slices)];
+  return [...encodeNotices(delivery, false), ...encodeRuns(delivery.member, delivery.slices)];
 }
 
 export function deliveryEncoder({ wantsRuns }: JoinOptions): (delivery: Delivery) => EncodedResponse[] {

@@ -4,7 +4,7 @@ import { Liveness } from "../liveness.js";
 /** A stream, as its connection knows it. */
 export interface ConnectionUser {
   /** While it returns true, the connection stays open however long the client is silent. */
-  readonly keepsConnection: (() => boolean) | undefined;
+  readonly keepsConnection: ((silentMs: number) => boolean) | undefined;
   /** Called when a silent client has been heard again. */
   readonly onFlush: (() => void) | undefined;
 }
@@ -30,8 +30,8 @@ export class AcceptedConnection {
   }
 
   private constructor(session: Http2Session) {
-    const timedOut = (): void => {
-      if (![...this.streams].some((stream) => stream.keepsConnection?.())) session.destroy();
+    const timedOut = (silentMs: number): void => {
+      if (![...this.streams].some((stream) => stream.keepsConnection?.(silentMs))) session.destroy();
     };
     const recovered = (): void => {
       for (const stream of [...this.streams]) stream.onFlush?.();

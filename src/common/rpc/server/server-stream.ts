@@ -46,7 +46,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
   /** Replaces ending the stream at once when the server stops. */
   onShutdown: ((error: GantryError) => void) | undefined;
   /** While it returns true, the connection stays open however long the client is silent. */
-  keepsConnection: (() => boolean) | undefined;
+  keepsConnection: ((silentMs: number) => boolean) | undefined;
   /** Undefined for a call over the HTTP port. */
   private readonly http2Stream: ServerHttp2Stream | undefined;
   private readonly connection: AcceptedConnection | undefined;

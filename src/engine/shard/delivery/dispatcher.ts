@@ -82,6 +82,14 @@ export class Dispatcher {
     return stale;
   }
 
+  /** Tells a member that wants its pull to end, once it holds nothing. */
+  endIfDrained(member: Member): void {
+    if (!member.isDraining || member.leases.size > 0) return;
+    member.isDraining = false;
+    const { background, journal } = this.deps;
+    background.run(() => journal.committed().then(() => member.sink.drained?.()));
+  }
+
   /** The reader follows the growth of the queues that the core knows. */
   grew(queue: number): void {
     if (!this.view.hasQueue(queue)) this.tell({ kind: "queues", queues: [queue] });
@@ -170,7 +178,10 @@ export class Dispatcher {
     this.counts.failed += output.failed;
     if (output.failed > 0) this.deps.spill.grew(this.subscription, output.failed);
     for (const effect of output.effects) this.carryOut(effect);
-    for (const frame of output.frames) send(frame);
+    for (const frame of output.frames) {
+      send(frame);
+      this.endIfDrained(frame.member);
+    }
     return output;
   }
 
@@ -219,12 +230,13 @@ function send({
   member: { sink, handle },
   refundMessages,
   refundBytes,
+  ended,
   withdrawn,
   slices,
   isStarved,
   recall,
 }: Frame): void {
-  if (refundMessages > 0) sink.refund(refundMessages, refundBytes);
+  if (refundMessages > 0) sink.refund(refundMessages, refundBytes, ended);
   for (const { count, start, end } of slices) sink.charge(count, end - start);
   if (isStarved) sink.starved?.();
   if (slices.length === 0 && withdrawn.isEmpty && !recall) return;

@@ -18,6 +18,7 @@ import type { JoinOptions, Membership, PullSink, Settlement } from "../../../com
 import { makeRoomForMember } from "../retention/absences.js";
 import type { DefinitionListener, OpenGroup } from "../definitions.js";
 import { Dispatcher, type DispatcherDeps } from "./dispatcher.js";
+import { FormerMembers } from "./former-members.js";
 import { Member } from "./dispatch/member.js";
 import { Findings } from "./dispatch/scope.js";
 import type { DamageHolds } from "./dispatch/damage-holds.js";
@@ -41,6 +42,7 @@ export class Memberships implements DefinitionListener {
   private readonly deps: Needs<"state"> & DispatcherDeps;
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
+  private readonly former: FormerMembers = new FormerMembers();
   private readonly findings: WeakMap<Subscription, Findings> = new WeakMap();
 
   constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
@@ -106,11 +108,16 @@ export class Memberships implements DefinitionListener {
     for (const handle of [...byMember.keys(), ...leaving]) this.checkOwner(handle, owner);
     for (const handle of leaving) {
       const found = this.byHandle.get(handle);
-      if (found) found.member.state = "leaving";
+      if (!found) continue;
+      found.member.state = "leaving";
+      found.member.isDraining ||= settlement.kind === "release" && settlement.endsPull === true;
+      found.dispatcher.endIfDrained(found.member);
     }
     return [...byMember].flatMap(([handle, spans]) => {
       const found = this.byHandle.get(handle);
-      return found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
+      const stale = found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
+      const history = found?.member.history ?? this.former.historyOf(handle);
+      return history && settlement.kind === "ack" ? stale.flatMap((span) => history.lostIn(span)) : stale;
     });
   }
 
@@ -177,6 +184,7 @@ export class Memberships implements DefinitionListener {
   private leave(member: Member, dispatcher: Dispatcher, lost: boolean, saidSo: boolean): void {
     if (!this.byHandle.delete(member.handle)) return;
     dispatcher.remove(member, lost);
+    this.former.add(member.handle, member.history);
     if (dispatcher.view.members.length > 0) return;
     const { group, member: name, isUnnamed, isTransient } = dispatcher.subscription;
     this.stop(dispatcher.subscription);

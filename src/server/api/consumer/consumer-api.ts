@@ -14,9 +14,9 @@ import { compileFilter } from "../../../engine/state/filter/compile-filter.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { newPullId } from "../../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
-import { checkName } from "../../../common/model/names.js";
-import type { Settlement } from "../../../common/model/shard-api.js";
-import { mergePull } from "../../../cluster/routing/merge-pull.js";
+import { checkName, groupNotFound } from "../../../common/model/names.js";
+import type { GroupRef, Settlement } from "../../../common/model/shard-api.js";
+import { MergedPull } from "../../../cluster/routing/merge-pull.js";
 import { RemoteShares } from "../../../cluster/routing/pull-budget.js";
 import { mergeRead } from "../../../cluster/routing/merge-read.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
@@ -67,6 +67,7 @@ export class ConsumerApi {
     if (isUnnamedBroadcaster) checkQueues("start.offsets", ref.topic, queuesIn(asked.start));
     if (responses.closed) return;
     this.endWhenTopicSpreads(ref.topic, responses);
+    const concurrency = Math.min(request.concurrency, LIMITS.pullMessages);
     const plan = {
       ref,
       shards: shardIds,
@@ -74,17 +75,25 @@ export class ConsumerApi {
         id: newPullId(request.memberId),
         name: request.member,
         owner: ownerOf(access, principal),
-        concurrency: Math.min(request.concurrency, LIMITS.pullMessages),
+        concurrency,
         minPrefetch: request.minPrefetch,
         keepsSequence: request.keepsSequence,
         wantsRuns: request.wantsRuns,
+        renewsLeases: request.renewLeases,
+        // A client that names shards follows their leaders itself. A broadcast member with no id has no place to return to.
+        reportsEnded: request.shards.length === 0 && !(isUnnamedBroadcaster && request.memberId === ""),
         start: isUnnamedBroadcaster ? asked.start : undefined,
       },
-      maxMessages: request.maxMessages || 1,
+      maxMessages: request.maxMessages || concurrency || 1,
       maxBytes: request.maxBytes || DEFAULTS.pullBytes,
       remoteShares: this.remoteShares,
+      currentRef: (): GroupRef => {
+        const current = resolver.group(topic, name);
+        if (current.group.id !== ref.group.id) throw groupNotFound(topic, name);
+        return current;
+      },
     };
-    await mergePull(shards, plan, responses, clock);
+    await new MergedPull(shards, plan, responses, clock).start();
   }
 
   /** Writes encoded ReadResponses, and ends the stream when the read is complete. */
@@ -130,8 +139,9 @@ export class ConsumerApi {
   }
 
   async release(principal: Principal, request: ReleaseRequest): Promise<Settled> {
-    checkMemberHandles(request.members);
-    return this.settle(principal, request, { kind: "release", leavingMembers: request.members });
+    const { members, endPull } = request;
+    checkMemberHandles(members);
+    return this.settle(principal, request, { kind: "release", leavingMembers: members, endsPull: endPull });
   }
 
   /** The shard knows whose each lease is, and a lease ends with its owner's right to the group. */
@@ -159,7 +169,7 @@ export class ConsumerApi {
     const { access, shards } = this.context;
     this.checkMaySettle(principal);
     const stale = await routeSettlement(shards, checkLeases(list), settlement, ownerOf(access, principal));
-    return listStale(stale);
+    return listStale(stale, list.leases);
   }
 
   /** A stream covers the shards that its topic had when it began. */

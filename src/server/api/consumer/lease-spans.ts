@@ -3,10 +3,15 @@ import { type LeaseRange, LeaseRangeSchema } from "../../../../gen/gantry/v1/con
 import { quote } from "../../../common/model/errors.js";
 import { formatLease, type LeaseSpan, parseLease, shardOfMemberHandle } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
+import { RangeSet } from "../../../common/util/range-set.js";
 import { checkCount, checkRange, invalidField } from "../checks.js";
 
 /** Leases that the ranges of one call may cover together: those of many full pulls. */
 const COVERED_LEASES_MAX = 16 * LIMITS.pullMessages;
+/** Leaves room for the other fields, within the 4 MiB that clients accept. */
+const STALE_BYTES_MAX = 4 * 1024 * 1024 - 1024;
+const HANDLE_FRAMING_BYTES = 2;
+const RANGE_FRAMING_BYTES = 8;
 
 export interface LeaseList {
   readonly leases: readonly string[];
@@ -48,13 +53,33 @@ export function checkMemberHandles(handles: readonly string[]): void {
 export interface Settled {
   readonly stale: LeaseRange[];
   readonly staleOmitted: number;
+  readonly staleLeases: string[];
 }
 
-/** A range takes at most 63 bytes, so as many as a call may name fit one response. Those past that are only counted. */
-export function listStale(spans: readonly LeaseSpan[]): Settled {
-  const stale = spans
-    .slice(0, LIMITS.leasesPerCall)
-    .map(({ member, first, count }) => create(LeaseRangeSchema, { first: formatLease(member, first), count }));
-  const staleOmitted = spans.slice(LIMITS.leasesPerCall).reduce((sum, { count }) => sum + count, 0);
-  return { stale, staleOmitted };
+/** Those of the handles that lie in the spans. */
+function handlesIn(spans: readonly LeaseSpan[], handles: readonly string[]): string[] {
+  if (spans.length === 0) return [];
+  const byMember = new Map<string, RangeSet>();
+  for (const { member, first, count } of spans) {
+    if (!byMember.has(member)) byMember.set(member, new RangeSet());
+    byMember.get(member)!.add(first, first + count);
+  }
+  return handles.filter((handle) => {
+    const { member, number } = parseLease(handle)!;
+    return byMember.get(member)?.has(number);
+  });
+}
+
+/** As many handles as a call may name fit one response. Ranges get the room that is left, and the rest are counted. */
+export function listStale(spans: readonly LeaseSpan[], handles: readonly string[]): Settled {
+  const staleLeases = handlesIn(spans, handles);
+  let roomBytes = staleLeases.reduce((room, handle) => room - handle.length - HANDLE_FRAMING_BYTES, STALE_BYTES_MAX);
+  const stale: LeaseRange[] = [];
+  for (const { member, first: number, count } of spans.slice(0, LIMITS.leasesPerCall)) {
+    const first = formatLease(member, number);
+    if ((roomBytes -= first.length + RANGE_FRAMING_BYTES) < 0) break;
+    stale.push(create(LeaseRangeSchema, { first, count }));
+  }
+  const staleOmitted = spans.slice(stale.length).reduce((sum, { count }) => sum + count, 0);
+  return { stale, staleOmitted, staleLeases };
 }

@@ -1,9 +1,11 @@
-/** Any legal encoding of a send means to the hand-written scanners what its usual encoding means to protobuf-es. */
+/** Any legal encoding of a request means to the broker what its usual encoding means to protobuf-es. */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import fc from "fast-check";
 import { expect, test } from "vitest";
+import { PullRequestSchema, SettleRequestSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { MessageSchema, ReceivedMessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { SendRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
+import { decodeRequest } from "../../../../src/common/rpc/server/rpc-server.js";
 import { scanSend } from "../../../../src/server/grpc/scan-send.js";
 import { GantryError } from "../../../../src/common/model/errors.js";
 import { type IncomingMessage, scanMessage } from "../../../../src/common/model/encoding/message-scan.js";
@@ -107,6 +109,50 @@ test("padding, unknown fields, groups and fields in parts change nothing that is
     );
   });
   fc.assert(property, { seed: 16, numRuns: 500 });
+});
+
+const POSITION: Layout = { ...SINGLE, nested: { 3: { ...SINGLE, nested: { 1: ENTRY } } } };
+const SETTLING: Layout = { ...SINGLE, nested: { 2: { nested: {}, free: [40] } } };
+const SETTLEMENT: Layout = { nested: { 2: SETTLING, 3: SETTLING, 4: SETTLING, 5: SETTLING }, free: [40] };
+const leases = { leases: ["0.ab:1", "0.ab:3"], ranges: [{ first: "0.ab:9", count: 300 }] };
+const pull = create(PullRequestSchema, {
+  topic: "orders",
+  concurrency: 300,
+  renewLeases: true,
+  filter: { tags: ["a", "b"], sql: "a = 1" },
+  start: { place: { case: "offsets", value: { queues: { 1: 2n ** 40n, 7: 3n } } } },
+  shards: [1, 300],
+});
+const settle = create(SettleRequestSchema, {
+  settlements: [
+    { id: 2n ** 63n, action: { case: "ack", value: leases } },
+    { id: 2n, action: { case: "nack", value: { ...leases, error: "no", delayMs: 0n } } },
+  ],
+});
+
+test.each([
+  ["pull", PullRequestSchema, pull, { nested: { 10: SINGLE, 11: POSITION }, free: [40, 2000] }],
+  ["settlement", SettleRequestSchema, settle, { nested: { 1: SETTLEMENT }, free: [40, 2000] }],
+] as const)("they change nothing in a %s either", (_, schema, sent, layout) => {
+  const property = fc.property(fc.infiniteStream(fc.noBias(fc.nat())), (numbers) => {
+    const fields = disguise(Buffer.from(toBinary(schema, sent)), layout, (count) => numbers.next().value % count);
+    // Only a long request is scanned by hand first, to count its items.
+    const long = numbers.next().value % 10 === 0 ? [delimited(41, Buffer.alloc(1_000_000), () => 1)] : [];
+    expect(decodeRequest(schema, Buffer.concat([...fields, ...long]))).toEqual(sent);
+  });
+  fc.assert(property, { seed: 20, numRuns: 200 });
+});
+
+test("fields may come in any order, the last of a repeated scalar counts, and a list may be packed or not", () => {
+  const pullBytes = Buffer.from([0x68, 1, 0x28, 9, 0x6a, 2, 2, 3, 0x0a, 1, 0x78, 0x68, 4, 0x28, 32, 0x0a, 1, 0x74]);
+  const wanted = { topic: "t", concurrency: 32, shards: [1, 2, 3, 4] };
+  expect(decodeRequest(PullRequestSchema, pullBytes)).toMatchObject(wanted);
+  const message = [0x1a, 1, 0x78, 0x30, 9, 0x0a, 1, 0x78, 0x30, 5, 0x1a, 1, 0x6b, 0x0a, 1, 0x62];
+  const { topic, messages } = scanSend(Buffer.from([0x0a, 1, 0x78, 0x12, message.length, ...message, 0x0a, 1, 0x74]));
+  const scanned = messages[0] as IncomingMessage;
+  const orderKey = scanned.bytes.toString("utf8", scanned.orderKeyStart, scanned.orderKeyEnd);
+  expect([topic, orderKey, scanned.delayMs]).toEqual(["t", "k", 5]);
+  expect(fromBinary(MessageSchema, stored(scanned))).toMatchObject({ body: Buffer.from("b"), orderKey: "k" });
 });
 
 test("a received message that is sent as it came keeps none of the broker's fields", () => {

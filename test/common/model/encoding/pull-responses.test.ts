@@ -37,6 +37,7 @@ const run = fc.record({
     storedAtMs: upTo(48),
     epoch: upTo(32),
     firstSerial: upTo(48),
+    leaseEndsAtMs: upTo(48),
     attempt: fc.integer({ min: 1, max: 10_000 }),
   }),
 });
@@ -67,6 +68,7 @@ const deliveries = fc
           storedAtMs: BigInt(storedAtMs),
           lease: `${member}:${firstLease + index}`,
           attempt,
+          leaseEndsAtMs: BigInt(slices[at]!.leaseEndsAtMs),
         }),
       ),
     );
@@ -129,11 +131,12 @@ test.each([encodeDelivery, encodeDeliveryAsRuns])(
       epoch: 2 ** 31,
       firstSerial: 2 ** 47,
       attempt: 9999,
+      leaseEndsAtMs: 2 ** 47,
     };
     const empty = { bytes: Buffer.alloc(65_000), start: 0, end: 65_000, count: 65_000 };
     const largest = sliceOf([{ body: new Uint8Array(LIMITS.bodyBytes) }]);
     const slices = [empty, largest, largest].map((slice) => ({ ...slice, ...header, firstLease: 9e14 }));
-    const withdrawn = Array.from({ length: 70_000 }, () => ({ member, first: 9e14, count: 1_000_000 }));
+    const withdrawn = Array.from({ length: 70_000 }, () => ({ member, first: 9e14, count: encode === encodeDelivery ? 2 : 1_000_000 }));
     const responses = encode({ member, withdrawn, slices }).map(joinParts);
     expect(Math.max(...responses.map(({ length }) => length))).toBeLessThanOrEqual(LIMITS.responseBytes);
     const { messages, runs, ...rest } = fromBinary(PullResponseSchema, Buffer.concat(responses));

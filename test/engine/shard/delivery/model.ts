@@ -135,6 +135,9 @@ export class SubscriptionModel {
     this.highestDelivered.forEach((marks) => marks.set("all", Math.max(-1, ...marks.values())));
   }
 
+  /** Acknowledging these again is not stale. */
+  readonly acknowledged = new Set<string>();
+
   /** False if the broker must answer that the lease is stale. */
   settle(lease: Lease, settlement: Settlement): boolean {
     if (settlement.kind === "extend") lease.deadlineMs = this.world.nowMs + settlement.durationMs;
@@ -153,6 +156,7 @@ export class SubscriptionModel {
   acknowledge(lease: Lease): void {
     const { item } = lease;
     forget(item.sequence.leases.shift()!);
+    this.acknowledged.add(lease.handle);
     item.state = "settled";
   }
 

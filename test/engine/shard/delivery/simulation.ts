@@ -213,7 +213,8 @@ class Simulation {
     const chosen = [...leases.values()].slice(from, from + count);
     const old = stream.received.slice(0, 1).filter(({ lease }) => !leases.has(lease) && this.chance(0.2));
     const messages = [...old, ...chosen.map(({ handle }) => stream.held.get(handle)!)];
-    const staleCount = old.length + chosen.filter((lease) => !model.settle(lease, settlement)).length;
+    const lost = old.filter(({ lease }) => settlement.kind !== "ack" || !model.acknowledged.has(lease));
+    const staleCount = lost.length + chosen.filter((lease) => !model.settle(lease, settlement)).length;
     const countOf = (spans: { count: number }[]) => spans.reduce((sum, span) => sum + span.count, 0);
     this.watch(stream.settle(messages, settlement).then((stale) => assert.equal(countOf(stale), staleCount, "stale")));
   }

@@ -33,6 +33,7 @@ export class Handout {
   private lookAgainAtMs: number = Infinity;
   private bytesLeft: number = 0;
   private timeoutMs: number = 0;
+  private leaseMsMax: number = 0;
   /** Neighbours with the very same terms share a lease. */
   private suspectTerms: LeaseTerms = FIRST_DELIVERY;
 
@@ -49,6 +50,7 @@ export class Handout {
     const { agenda } = backlogs;
     const nowMs = scope.now.monotonicMs;
     this.timeoutMs = Number(scope.subscription.group.settings.ackTimeoutMs);
+    this.leaseMsMax = scope.leaseMsMax;
     this.bytesLeft = ROUND_BYTES;
     roster.survey(nowMs);
     backlogs.adjustTracking();
@@ -140,7 +142,8 @@ export class Handout {
   }
 
   private lease(member: Member, loaded: LoadedRun, start: number, until: number, terms: LeaseTerms): number {
-    const end = member.lease(loaded, start, until, terms, this.scope.now.monotonicMs, this.timeoutMs);
+    const timeoutMs = member.options.renewsLeases ? this.leaseMsMax : this.timeoutMs;
+    const end = member.lease(loaded, start, until, terms, this.scope.now, timeoutMs);
     this.bytesLeft -= loaded.layout.bytesBetween(start, end);
     return end;
   }

@@ -1,8 +1,10 @@
 /** One pull's share of one shard: its leases, how many more it should get, and what it is about to be told. */
 import type { JoinOptions, LeasedSlice, PullSink } from "../../../../common/model/shard-api.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
+import { LeaseHistory } from "./lease-history.js";
 import { Lease, LeaseTable, type LeaseTerms } from "./lease-table.js";
 import type { LoadedRun } from "./run-layout.js";
+import type { Now } from "./steps.js";
 
 /** A member is sent about twice what it settles in this time. */
 const PACE_INTERVAL_MS = 50;
@@ -11,8 +13,8 @@ const PREFETCH_MIN = 8;
 /** A member is fast if, in one interval, it settles this many messages in all and for each of its handlers. */
 const FAST_MESSAGES = { total: 256, perHandler: 16 };
 
-/** Who ended a lease: the member with an outcome, the member without one, or the broker. */
-export type LeaseEnd = "settled" | "released" | "withdrawn";
+/** How a lease ended. The first three are the member's doing, and the last is the broker's. */
+export type LeaseEnd = "acknowledged" | "failed" | "released" | "withdrawn";
 
 type OpenSlice = { -readonly [Field in keyof LeasedSlice]: LeasedSlice[Field] };
 
@@ -20,6 +22,8 @@ type OpenSlice = { -readonly [Field in keyof LeasedSlice]: LeasedSlice[Field] };
 export class Frame {
   refundMessages: number = 0;
   refundBytes: number = 0;
+  /** For `PullSink.refund`. */
+  readonly ended: number[] = [];
   /** Lease numbers. */
   readonly withdrawn: RangeSet = new RangeSet();
   readonly slices: OpenSlice[] = [];
@@ -34,6 +38,9 @@ export class Frame {
 export class Member {
   readonly leases: LeaseTable = new LeaseTable();
   state: "joining" | "active" | "leaving" = "joining";
+  readonly history: LeaseHistory = new LeaseHistory();
+  /** It is leaving, and wants its pull to end once it holds nothing. */
+  isDraining: boolean = false;
   /** How many of its messages are behind another that it holds, in one sequence. 0 while keys are not tracked. */
   followers: number = 0;
   /** No lease ends before this. */
@@ -125,7 +132,8 @@ export class Member {
   }
 
   /** Leases the messages from `start` on: at least one, and up to `until` if its bytes allow. Returns the end. */
-  lease(loaded: LoadedRun, start: number, until: number, terms: LeaseTerms, nowMs: number, timeoutMs: number): number {
+  lease(loaded: LoadedRun, start: number, until: number, terms: LeaseTerms, now: Now, timeoutMs: number): number {
+    const nowMs = now.monotonicMs;
     const { run, layout } = loaded;
     const end = layout.endWithin(start, until, this.roomBytes);
     const count = end - start;
@@ -153,6 +161,7 @@ export class Member {
         firstSerial: run.firstSerial + start - layout.firstOffset,
         firstLease: first,
         attempt: (terms.failure?.attempts ?? 0) + 1,
+        leaseEndsAtMs: Math.floor(now.wallMs + timeoutMs),
       });
     }
     this.nextNumber += count;
@@ -170,7 +179,10 @@ export class Member {
     frame.refundBytes += lease.layout.bytesBetween(lease.offsetOf(from), lease.offsetOf(until));
     if (lease.terms.suspectLimit > 0) this.countSuspects(lease.terms.suspectLimit, from - until);
     if (how === "withdrawn") frame.withdrawn.add(from, until);
-    if (how !== "settled") return;
+    this.history.ended(from, until, how === "acknowledged");
+    if (frame.ended.at(-1) === from) frame.ended[frame.ended.length - 1] = until;
+    else if (this.options.reportsEnded) frame.ended.push(from, until);
+    if (how !== "acknowledged" && how !== "failed") return;
     this.settledNow += until - from;
     this.isStuck = false;
   }

@@ -36,6 +36,12 @@ export class Scope {
     this.order = subscription.group.settings.order;
   }
 
+  /** No lease lasts longer, however it is extended or renewed. */
+  get leaseMsMax(): number {
+    const { maxLeaseMs, ackTimeoutMs } = this.subscription.group.settings;
+    return Math.max(Number(maxLeaseMs), Number(ackTimeoutMs));
+  }
+
   /** Whether the group may go past damaged messages. The caller then counts them as missed. */
   mayPass(damage: Damage): boolean {
     const verdict = this.findings.damage.meet(damage);

@@ -129,7 +129,7 @@ export class Settlements {
       case "ack":
         return (lease, from, until) => this.acknowledge(member, lease, from, until);
       case "nack":
-        return (lease, number) => this.fail(member, lease, number, settlement, "settled");
+        return (lease, number) => this.fail(member, lease, number, settlement, "failed");
       case "release":
         return (lease, number) => this.takeBack(member, lease, number, "released");
       case "extend":
@@ -139,9 +139,9 @@ export class Settlements {
   }
 
   private extend(member: Member, lease: Lease, durationMs: number): number {
-    const { maxLeaseMs, ackTimeoutMs } = this.scope.subscription.group.settings;
-    const capMs = lease.sinceMs + Math.max(Number(maxLeaseMs), Number(ackTimeoutMs));
-    lease.deadlineMs = Math.min(capMs, this.scope.now.monotonicMs + (durationMs || Number(ackTimeoutMs)));
+    const { subscription, now, leaseMsMax } = this.scope;
+    const wantedMs = member.options.renewsLeases ? Infinity : durationMs || Number(subscription.group.settings.ackTimeoutMs);
+    lease.deadlineMs = Math.min(lease.sinceMs + leaseMsMax, now.monotonicMs + wantedMs);
     member.deadlineMs = Math.min(member.deadlineMs, lease.deadlineMs);
     return lease.end - lease.first;
   }
@@ -156,7 +156,7 @@ export class Settlements {
     if (sequence && sequence.leased.at(0) !== from) return this.takeBackOutOfTurn(member, lease, from);
     const count = isInTurn ? until - from : 1;
     const start = lease.offsetOf(from);
-    member.endLease(lease, from, from + count, "settled");
+    member.endLease(lease, from, from + count, "acknowledged");
     scope.outbox.acknowledged += count;
     if (!sequence && !terms.failure && terms.suspectLimit === 0) {
       scope.outbox.pass(queue, start, start + count);
