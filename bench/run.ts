@@ -10,7 +10,8 @@ const SOURCE = fileURLToPath(new URL(".", import.meta.url));
 const OUTPUT = fileURLToPath(new URL("../dist/bench", import.meta.url));
 const compilerOptions = { module: typescript.ModuleKind.ES2022, target: typescript.ScriptTarget.ES2023 };
 
-const BORROWED = ["../test/support/etcd-cluster.ts", "../test/support/gantry-process.ts"];
+const EXAMPLE = ["connection", "consumer", "producer"].map((name) => `../examples/typescript/${name}.ts`);
+const BORROWED = [...EXAMPLE, "../test/support/etcd-cluster.ts", "../test/support/gantry-process.ts"];
 
 for (const file of [...readdirSync(SOURCE, { recursive: true, encoding: "utf8" }), ...BORROWED]) {
   if (!file.endsWith(".ts") || file === "run.ts") continue;
@@ -24,6 +25,7 @@ const IN_TURNS = ["peers", "synced", "unsynced", "replicated", "gateway", "sendi
 const SUITES: Record<string, string> = {
   ...Object.fromEntries(IN_TURNS.map((suite) => [suite, "peers/main.js"])),
   delivery: "delivery/main.js",
+  languages: "languages/main.js",
 };
 const main = SUITES[process.argv[2] ?? ""] ?? "main.js";
 const child = spawn(process.execPath, [join(OUTPUT, main), ...process.argv.slice(2)], { stdio: "inherit" });

@@ -15,7 +15,14 @@ import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 const NO_RESPONSE = Buffer.alloc(0);
 
 type Counters = { -readonly [Field in keyof Amount]: number };
-type Draft = { leased: Counters; surrendered: Counters; refunded: Counters; ended: number[]; lastBytes: number; starved: boolean };
+type Draft = {
+  leased: Counters;
+  surrendered: Counters;
+  refunded: Counters;
+  ended: number[];
+  lastBytes: number;
+  starved: boolean;
+};
 
 function emptyDraft(): Draft {
   const none = (): Counters => ({ messages: 0, bytes: 0 });

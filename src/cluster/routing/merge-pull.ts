@@ -161,7 +161,11 @@ export class MergedPull {
         else this.rejoinAfter(Math.min(2 * pauseMs, REJOIN_MS.max), shard);
       }
     };
-    if (!this.responses.closed) this.rejoins.set(shard, this.clock.after(pauseMs, () => void rejoin()));
+    if (!this.responses.closed)
+      this.rejoins.set(
+        shard,
+        this.clock.after(pauseMs, () => void rejoin()),
+      );
   }
 
   /** A shard that is away holds no lease, so it is not waited for. */

@@ -238,7 +238,7 @@ function encodeNotices({ withdrawn: spans, recall }: Delivery, listsHandles: boo
       .map(({ member, first, count }) => ({ first: formatLease(member, first), count }));
     responses.push(encodeResponse({ withdrawn }));
   }
-  for (const handles = listsHandles ? spans.flatMap(handlesOf) : []; handles.length > 0; ) {
+  for (const handles = listsHandles ? spans.flatMap(handlesOf) : []; handles.length > 0;) {
     const listed = encodeResponse({ withdrawnLeases: handles.splice(0, WITHDRAWN_PER_RESPONSE) });
     // Encoded responses, joined, are one response.
     const fitsLast = responses.at(-1)!.length + listed.length <= RESPONSE_BYTES;

@@ -136,7 +136,11 @@ test.each([encodeDelivery, encodeDeliveryAsRuns])(
     const empty = { bytes: Buffer.alloc(65_000), start: 0, end: 65_000, count: 65_000 };
     const largest = sliceOf([{ body: new Uint8Array(LIMITS.bodyBytes) }]);
     const slices = [empty, largest, largest].map((slice) => ({ ...slice, ...header, firstLease: 9e14 }));
-    const withdrawn = Array.from({ length: 70_000 }, () => ({ member, first: 9e14, count: encode === encodeDelivery ? 2 : 1_000_000 }));
+    const withdrawn = Array.from({ length: 70_000 }, () => ({
+      member,
+      first: 9e14,
+      count: encode === encodeDelivery ? 2 : 1_000_000,
+    }));
     const responses = encode({ member, withdrawn, slices }).map(joinParts);
     expect(Math.max(...responses.map(({ length }) => length))).toBeLessThanOrEqual(LIMITS.responseBytes);
     const { messages, runs, ...rest } = fromBinary(PullResponseSchema, Buffer.concat(responses));

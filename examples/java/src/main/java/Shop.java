@@ -1,80 +1,43 @@
-import static java.util.concurrent.TimeUnit.SECONDS;
-
 import com.google.protobuf.ByteString;
 import gantry.v1.*;
-import io.grpc.*;
-import java.util.*;
-import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.*;
 import java.util.concurrent.locks.LockSupport;
-import java.util.function.Supplier;
 
 /** Sends, runs a transaction, and consumes until it is stopped. */
 public class Shop {
-  static final Set<Status.Code> PASSING = Set.of(Status.Code.UNAVAILABLE, Status.Code.DEADLINE_EXCEEDED);
+  static void bill(ReceivedMessage message) {
+    if (message.getBody().isEmpty()) throw new IllegalArgumentException("the order is empty");
+    System.out.println("received " + message.getBody().toStringUtf8());
+    LockSupport.parkNanos(TimeUnit.SECONDS.toNanos(1)); // Stands for your work.
+  }
 
-  // Keepalive notices a connection that has gone silent.
-  static final Channel channel =
-      ManagedChannelBuilder.forTarget(System.getenv().getOrDefault("GANTRY_SERVER", "127.0.0.1:7440"))
-          .usePlaintext()
-          .keepAliveTime(10, SECONDS)
-          .build();
-  static final ProducerGrpc.ProducerBlockingStub producer = ProducerGrpc.newBlockingStub(channel);
-  static final ConsumerGrpc.ConsumerBlockingStub consumer = ConsumerGrpc.newBlockingStub(channel);
+  static SendRequest.Builder order(String body) {
+    var message = Message.newBuilder().setBody(ByteString.copyFromUtf8(body)).setOrderKey("order-17");
+    return SendRequest.newBuilder().setTopic("orders").addMessages(message);
+  }
 
-  // Stands for a table in your database, with the transaction's id as its primary key. The first outcome stands.
-  static final Map<String, Outcome> outcomes = new ConcurrentHashMap<>();
+  public static void main(String[] args) throws Exception {
+    var channel = Connection.connect();
 
-  static <Result> Result retry(Supplier<Result> work) {
-    while (true) {
-      try {
-        return work.get();
-      } catch (StatusRuntimeException error) {
-        if (!PASSING.contains(error.getStatus().getCode())) throw error;
-        System.err.println("trying again: " + error.getMessage());
-        LockSupport.parkNanos(SECONDS.toNanos(1));
-      }
+    var producer = new Producing(ProducerGrpc.newBlockingStub(channel));
+    new ForkJoinPool(1).submit(() -> producer.answerCheckBacks("checkout"));
+    producer.send(order("placed"));
+    var half = producer.send(order("paid").setTransaction(TransactionOptions.newBuilder().setGroup("checkout")));
+    producer.endTransaction(half.get(0).getId(), Outcome.OUTCOME_COMMIT);
+
+    // At a signal, the JVM exits as soon as its hooks have returned.
+    var stop = new CompletableFuture<Void>();
+    var stopped = new CompletableFuture<Void>();
+    Runtime.getRuntime().addShutdownHook(new Thread(() -> {
+      stop.complete(null);
+      stopped.join();
+    }));
+    var request = PullRequest.newBuilder().setTopic("orders").setGroup("billing");
+    try {
+      new Consuming(ConsumerGrpc.newBlockingStub(channel), Shop::bill)
+          .run(stop, request.setConcurrency(32).setMaxMessages(8192).setRenewLeases(true));
+    } finally {
+      stopped.complete(null);
     }
-  }
-
-  static String send(String body, SendRequest.Builder request) {
-    // The idempotency key makes it safe to send again.
-    request.setTopic("orders").addMessages(Message.newBuilder()
-        .setBody(ByteString.copyFromUtf8(body))
-        .setOrderKey("order-17")
-        .setIdempotencyKey(UUID.randomUUID().toString()));
-    return retry(() -> producer.withDeadlineAfter(10, SECONDS).send(request.build())).getResults(0).getId();
-  }
-
-  static void end(String id, Outcome wanted) {
-    var request = EndTransactionRequest.newBuilder().setId(id).setOutcome(outcomes.computeIfAbsent(id, key -> wanted));
-    retry(() -> producer.withDeadlineAfter(10, SECONDS).endTransaction(request.build()));
-  }
-
-  static Void answerCheckBacks() {
-    var request = CheckTransactionsRequest.newBuilder().setGroup("checkout").build();
-    producer.checkTransactions(request).forEachRemaining(check -> {
-      if (check.hasTransaction()) end(check.getTransaction().getId(), Outcome.OUTCOME_ROLLBACK);
-    });
-    return null;
-  }
-
-  static Void consume() {
-    var request = PullRequest.newBuilder().setTopic("orders").setGroup("billing").setMaxMessages(16).build();
-    consumer.pull(request).forEachRemaining(response -> {
-      for (var message : response.getMessagesList()) {
-        System.out.println("received " + message.getBody().toStringUtf8());
-        var ack = AckRequest.newBuilder().addLeases(message.getLease()).build();
-        retry(() -> consumer.withDeadlineAfter(10, SECONDS).ack(ack));
-      }
-    });
-    return null;
-  }
-
-  public static void main(String[] args) {
-    new Thread(() -> retry(Shop::answerCheckBacks)).start();
-    send("placed", SendRequest.newBuilder());
-    var half = SendRequest.newBuilder().setTransaction(TransactionOptions.newBuilder().setGroup("checkout"));
-    end(send("paid", half), Outcome.OUTCOME_COMMIT);
-    retry(Shop::consume);
   }
 }

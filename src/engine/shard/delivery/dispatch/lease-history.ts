@@ -33,7 +33,8 @@ export class LeaseHistory {
   /** The parts of a span that it does not know to be acknowledged. The member holds none of the span. */
   lostIn({ member, first, count }: LeaseSpan): LeaseSpan[] {
     const lost = new RangeSet();
-    for (const { start, end } of this.unacknowledged.touching({ start: first, end: first + count })) lost.add(start, end);
+    for (const { start, end } of this.unacknowledged.touching({ start: first, end: first + count }))
+      lost.add(start, end);
     lost.add(this.end, Math.max(this.end, first + count));
     lost.remove(0, first);
     lost.remove(first + count, Math.max(first + count, lost.end));

@@ -140,7 +140,9 @@ export class Settlements {
 
   private extend(member: Member, lease: Lease, durationMs: number): number {
     const { subscription, now, leaseMsMax } = this.scope;
-    const wantedMs = member.options.renewsLeases ? Infinity : durationMs || Number(subscription.group.settings.ackTimeoutMs);
+    const wantedMs = member.options.renewsLeases
+      ? Infinity
+      : durationMs || Number(subscription.group.settings.ackTimeoutMs);
     lease.deadlineMs = Math.min(lease.sinceMs + leaseMsMax, now.monotonicMs + wantedMs);
     member.deadlineMs = Math.min(member.deadlineMs, lease.deadlineMs);
     return lease.end - lease.first;

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"log"
+	"sync"
+	"time"
+
+	gantry "shop/gantry/v1"
+)
+
+// send stores a batch, and returns once it is on disk. After an error, sending the same request again is safe.
+// For speed, put hundreds of messages in a batch, and call it from several goroutines.
+func send(ctx context.Context, client gantry.ProducerClient, request *gantry.SendRequest) ([]*gantry.SendResult, error) {
+	for _, message := range request.Messages {
+		if message.IdempotencyKey == "" {
+			message.IdempotencyKey = rand.Text() // With it, a retry stores no duplicate.
+		}
+	}
+	response, err := client.Send(ctx, request)
+	for index, result := range response.GetResults() {
+		if result.Error != nil {
+			return nil, fmt.Errorf("message %d: %v", index, result.Error)
+		}
+	}
+	return response.GetResults(), err
+}
+
+// Stands for a table in your database, with the transaction's id as its primary key. The first outcome stands.
+var outcomes sync.Map
+
+func endTransaction(ctx context.Context, client gantry.ProducerClient, id string, wanted gantry.Outcome) error {
+	outcome, _ := outcomes.LoadOrStore(id, wanted)
+	_, err := client.EndTransaction(ctx, &gantry.EndTransactionRequest{Id: id, Outcome: outcome.(gantry.Outcome)})
+	return err
+}
+
+// answerCheckBacks rolls back each transaction of the group that has no outcome when the broker asks about it.
+func answerCheckBacks(stop context.Context, client gantry.ProducerClient, group string) {
+	for ; stop.Err() == nil; time.Sleep(time.Second) {
+		stream, err := client.CheckTransactions(stop, &gantry.CheckTransactionsRequest{Group: group})
+		for err == nil {
+			var check *gantry.CheckTransactionsResponse
+			if check, err = stream.Recv(); check.GetTransaction() != nil {
+				// If this fails, the broker asks again.
+				endTransaction(stop, client, check.Transaction.Id, gantry.Outcome_OUTCOME_ROLLBACK)
+			}
+		}
+		if stop.Err() == nil {
+			log.Println("reconnecting:", err)
+		}
+	}
+}

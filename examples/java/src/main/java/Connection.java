@@ -1,0 +1,22 @@
+import com.google.gson.Gson;
+import com.google.gson.reflect.TypeToken;
+import io.grpc.ManagedChannel;
+import io.grpc.ManagedChannelBuilder;
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.Map;
+import java.util.concurrent.TimeUnit;
+
+class Connection {
+  /** Returns a channel that retries unary calls. */
+  static ManagedChannel connect() throws IOException {
+    var serviceConfig = Files.readString(Path.of("../service-config.json"));
+    return ManagedChannelBuilder.forTarget(System.getenv().getOrDefault("GANTRY_SERVER", "127.0.0.1:7440"))
+        .usePlaintext()
+        .defaultServiceConfig(new Gson().fromJson(serviceConfig, new TypeToken<Map<String, ?>>() {}))
+        .perRpcBufferLimit(5 << 20) // A larger request is not retried.
+        .keepAliveTime(10, TimeUnit.SECONDS) // Keepalive notices a connection that has gone silent.
+        .build();
+  }
+}

@@ -1,0 +1,57 @@
+import gantry.v1.*;
+import io.grpc.*;
+import java.util.*;
+import java.util.concurrent.*;
+
+/** Runs the handler for each message, `concurrency` at a time. An exception from it is a failed attempt. */
+record Consuming(ConsumerGrpc.ConsumerBlockingStub stub, java.util.function.Consumer<ReceivedMessage> handler) {
+  /** After `stop`, it finishes the messages that it has been sent, and returns. */
+  void run(CompletableFuture<?> stop, PullRequest.Builder request) throws InterruptedException {
+    var done = new LinkedBlockingQueue<String>();
+    new ForkJoinPool(1).submit(() -> acknowledge(done)); // Its thread does not keep the program alive.
+    for (; !stop.isDone(); Thread.sleep(stop.isDone() ? 0 : 1000)) {
+      var pool = (ThreadPoolExecutor) Executors.newFixedThreadPool(request.getConcurrency());
+      try {
+        stub.pull(request.build()).forEachRemaining(response -> {
+          request.setMustExist(true); // A reconnect must not bring a deleted group back.
+          var leave = ReleaseRequest.newBuilder().addAllMembers(response.getMembersList()).setEndPull(true);
+          if (response.getMembersCount() > 0) stop.thenRun(() -> settle(() -> stub.release(leave.build())));
+          for (var message : response.getMessagesList()) pool.execute(() -> process(message, done));
+        });
+      } catch (StatusRuntimeException error) {
+        if (!Set.of(Status.Code.UNAVAILABLE, Status.Code.INTERNAL).contains(error.getStatus().getCode())) throw error;
+        System.err.println("reconnecting: " + error.getMessage());
+      } finally {
+        pool.getQueue().clear(); // Their leases ended with the stream.
+        pool.shutdown();
+        pool.awaitTermination(1, TimeUnit.DAYS); // The next pull may bring the same order keys.
+      }
+    }
+  }
+
+  private void process(ReceivedMessage message, Queue<String> done) {
+    try {
+      handler.accept(message);
+      done.add(message.getLease());
+    } catch (Throwable error) {
+      settle(() -> stub.nack(NackRequest.newBuilder().addLeases(message.getLease()).setError("" + error).build()));
+    }
+  }
+
+  /** All that finished during the last call goes in the next one. */
+  private Void acknowledge(BlockingQueue<String> done) throws InterruptedException {
+    while (true) {
+      var leases = new ArrayList<>(List.of(done.take()));
+      done.drainTo(leases);
+      settle(() -> stub.ack(AckRequest.newBuilder().addAllLeases(leases).build()));
+    }
+  }
+
+  private static void settle(Runnable call) {
+    try {
+      call.run();
+    } catch (StatusRuntimeException error) {
+      System.err.println("could not settle: " + error.getMessage());
+    }
+  }
+}

@@ -1,0 +1,48 @@
+import gantry.v1.*;
+import io.grpc.*;
+import java.util.*;
+import java.util.concurrent.*;
+
+record Producing(ProducerGrpc.ProducerBlockingStub stub) {
+  /** Stands for a table in your database, with the transaction's id as its primary key. The first outcome stands. */
+  static final Map<String, Outcome> outcomes = new ConcurrentHashMap<>();
+
+  /**
+   * Stores a batch, and returns once it is on disk. After an error, sending the same request again is safe. For speed,
+   * put hundreds of messages in a batch, and call it from several threads.
+   */
+  List<SendResult> send(SendRequest.Builder request) {
+    var batch = UUID.randomUUID() + "/";
+    for (int index = 0; index < request.getMessagesCount(); index++) {
+      var message = request.getMessagesBuilder(index);
+      // With it, a retry stores no duplicate.
+      if (message.getIdempotencyKey().isEmpty()) message.setIdempotencyKey(batch + index);
+    }
+    var results = stub.send(request.build()).getResultsList();
+    for (var result : results) {
+      if (result.hasError()) throw new RuntimeException("message " + results.indexOf(result) + ": " + result.getError());
+    }
+    return results;
+  }
+
+  void endTransaction(String id, Outcome wanted) {
+    var outcome = outcomes.computeIfAbsent(id, key -> wanted);
+    stub.endTransaction(EndTransactionRequest.newBuilder().setId(id).setOutcome(outcome).build());
+  }
+
+  /** Rolls back each transaction of the group that has no outcome when the broker asks about it. */
+  Void answerCheckBacks(String group) throws Exception {
+    var request = CheckTransactionsRequest.newBuilder().setGroup(group).build();
+    while (true) {
+      // Closing the context cancels the stream, if it was an answer that failed.
+      try (var context = Context.current().withCancellation()) {
+        context.call(() -> stub.checkTransactions(request)).forEachRemaining(check -> {
+          if (check.hasTransaction()) endTransaction(check.getTransaction().getId(), Outcome.OUTCOME_ROLLBACK);
+        });
+      } catch (StatusRuntimeException error) {
+        System.err.println("reconnecting: " + error.getMessage());
+      }
+      Thread.sleep(1000);
+    }
+  }
+}

@@ -1,0 +1,50 @@
+import { setTimeout as sleep } from "node:timers/promises";
+import { type Consumer, GantryError, type ReceivedMessage, type ServiceClient } from "gantrymq/v1";
+import { retry } from "./connection.js";
+
+type Client = ServiceClient<typeof Consumer>;
+type Request = Parameters<Client["pull"]>[0] & { concurrency: number };
+type Handler = (message: ReceivedMessage) => Promise<void>;
+
+const settle = (call: () => Promise<unknown>) => retry(50, call).catch((error) => console.error(String(error)));
+
+/** Runs `handle` for each message, `concurrency` at a time. After `stop`, it finishes those that it has been sent. */
+export async function consume(stop: AbortSignal, client: Client, request: Request, handle: Handler): Promise<void> {
+  const running = new Set<Promise<unknown>>();
+  const done: string[] = [];
+  let acknowledging: Promise<unknown> = Promise.resolve();
+  let members: string[] = [];
+  let onFinish: (() => void) | undefined;
+  const leave = () => void settle(() => client.release({ members, endPull: true }));
+  stop.addEventListener("abort", leave);
+
+  async function process(message: ReceivedMessage): Promise<unknown> {
+    try {
+      await handle(message);
+    } catch (error) {
+      return settle(() => client.nack({ leases: [message.lease], error: String(error) }));
+    }
+    // All that finishes during one call goes in the next.
+    if (done.push(message.lease) > 1) return;
+    acknowledging = acknowledging.then(() => done.splice(0)).then((leases) => settle(() => client.ack({ leases })));
+  }
+
+  while (!stop.aborted) {
+    try {
+      // A reconnect must not bring a deleted group back.
+      for await (const response of client.pull({ ...request, mustExist: members.length > 0 })) {
+        if (response.members.length > 0) members = response.members;
+        if (response.members.length > 0 && stop.aborted) leave();
+        for (const message of response.messages) {
+          if (running.size >= request.concurrency) await new Promise<void>((resolve) => (onFinish = resolve));
+          const task: Promise<unknown> = process(message).then(() => running.delete(task) && onFinish?.());
+          running.add(task);
+        }
+      }
+    } catch (error) {
+      if (!(error instanceof GantryError && error.retryable)) throw error;
+      console.error("reconnecting:", error.message);
+      await Promise.all([...running, sleep(1000)]); // The next pull may bring the same order keys.
+    }
+  }
+}
