@@ -1,17 +1,21 @@
 /** A set of whole numbers from 0, kept as sorted, disjoint, half-open ranges. */
 import type { Range } from "./ranges.js";
 
+const NO_EDGES: number[] = [];
+
 export class RangeSet {
-  /** start, end, start, end, … */
-  private readonly edges: number[] = [];
+  /** One past the highest number, or 0. Most calls concern only this, and then need not touch the array. */
+  private top: number = 0;
+  /** Undefined until it is needed: most of the sets of 10,000 queues stay empty. */
+  private stored: number[] | undefined;
 
   get isEmpty(): boolean {
-    return this.edges.length === 0;
+    return this.top === 0;
   }
 
   /** One past the highest number, or 0. */
   get end(): number {
-    return this.edges.at(-1) ?? 0;
+    return this.top;
   }
 
   get size(): number {
@@ -28,25 +32,28 @@ export class RangeSet {
   }
 
   has(value: number): boolean {
-    return this.edgesUpTo(value) % 2 === 1;
+    return value < this.top && this.edgesUpTo(value) % 2 === 1;
   }
 
   /** The lowest number from `value` on that is not in the set. */
   nextAbsent(value: number): number {
+    if (value >= this.top) return value;
     const index = this.edgesUpTo(value);
     return index % 2 === 1 ? this.edges[index]! : value;
   }
 
   /** The lowest number from `value` on that is in the set, or Infinity. */
   nextPresent(value: number): number {
+    if (value >= this.top) return Infinity;
     const index = this.edgesUpTo(value);
     return index % 2 === 1 ? value : (this.edges[index] ?? Infinity);
   }
 
   countBelow(end: number): number {
+    const { edges } = this;
     let count = 0;
-    for (let index = 0; index < this.edges.length && this.edges[index]! < end; index += 2) {
-      count += Math.min(this.edges[index + 1]!, end) - this.edges[index]!;
+    for (let index = 0; index < edges.length && edges[index]! < end; index += 2) {
+      count += Math.min(edges[index + 1]!, end) - edges[index]!;
     }
     return count;
   }
@@ -78,8 +85,7 @@ export class RangeSet {
   }
 
   add(start: number, end: number): void {
-    const last = this.edges.length - 1;
-    if (last > 0 && this.edges[last] === start && end > start) this.edges[last] = end;
+    if (start > 0 && start === this.top && end > start) this.top = end;
     else this.assign(start, end, 0);
   }
 
@@ -95,6 +101,13 @@ export class RangeSet {
     for (let index = 0; index < pairs.length; index += 2) this.remove(pairs[index]!, pairs[index + 1]!);
   }
 
+  /** start, end, start, end, … */
+  private get edges(): readonly number[] {
+    const { stored = NO_EDGES, top } = this;
+    if (top > 0) stored[stored.length - 1] = top;
+    return stored;
+  }
+
   /** Drops the edges within [start, end], and puts one at either end where the outside has parity `opposite`. */
   private assign(start: number, end: number, opposite: 0 | 1): void {
     if (end <= start) return;
@@ -103,16 +116,19 @@ export class RangeSet {
     const added: number[] = [];
     if (before % 2 === opposite) added.push(start);
     if (through % 2 === opposite) added.push(end);
-    this.edges.splice(before, through - before, ...added);
+    if (this.stored) this.stored.splice(before, through - before, ...added);
+    else this.stored = added.slice();
+    this.top = this.stored.at(-1) ?? 0;
   }
 
   /** How many edges are at or below `value`. An odd count means that it is inside a range. */
   private edgesUpTo(value: number): number {
+    const { edges } = this;
     let low = 0;
-    let high = this.edges.length;
+    let high = edges.length;
     while (low < high) {
       const middle = (low + high) >>> 1;
-      if (this.edges[middle]! <= value) low = middle + 1;
+      if (edges[middle]! <= value) low = middle + 1;
       else high = middle;
     }
     return low;

@@ -106,6 +106,8 @@ export interface Onward {
   readonly prefetched?: Prefetched | undefined;
   /** Views of one buffer. */
   readonly records: readonly Buffer[];
+  /** How much larger than the records that buffer is. */
+  readonly unusedBytes?: number;
   /** Where the record after them starts. */
   readonly next: number;
 }

@@ -34,7 +34,8 @@ export function writeVarint(target: Uint8Array, position: number, value: number)
   let at = position;
   let rest = value;
   while (rest > 0x7fffffff) {
-    target[at++] = (rest % 128) | 128;
+    // The low bits survive the conversion to 32 bits, and `%` on a double is a call.
+    target[at++] = (rest & 127) | 128;
     rest = Math.floor(rest / 128);
   }
   while (rest >= 128) {

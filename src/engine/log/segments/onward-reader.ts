@@ -31,8 +31,9 @@ import type { TailBuffer } from "./tail-buffer.js";
 const SCRATCH_BYTES = 1024 * 1024;
 /** A read ahead begins this far before the end of the last, so that it has all of a run that was cut there. */
 const OVERLAP_BYTES = 66 * 1024;
+const IN_PLACE_SHARE_MIN = 0.8;
 const SPARE_SCRATCH_MAX = 4;
-/** Buffers to read into. They are reused, since what is kept of a read is copied out. */
+/** Buffers to read into. One is reused if what is kept of its read was copied out. */
 const spareScratch: Buffer[] = [];
 /** The head of a record whose first fragment is shorter than that. */
 const joinedHead: Buffer = Buffer.alloc(HEAD_BYTES);
@@ -80,12 +81,14 @@ export async function readOnward(
   const prefetched = isWorthIt ? startRead(files, segment.start, nextStart, nextEnd) : undefined;
   const bytes = (await read.bytes).subarray(start - read.start, end - read.start);
   const selection = selectRecords([bytes], start, shard, select);
-  const target = Buffer.allocUnsafe(selection.recordBytes);
+  // If nearly all of the buffer is wanted, the records stay where they are, and the caller keeps it.
+  const isInPlace = selection.recordBytes >= SCRATCH_BYTES * IN_PLACE_SHARE_MIN;
+  const target = isInPlace ? undefined : Buffer.allocUnsafe(selection.recordBytes);
   const records: Buffer[] = [];
   let { next } = selection;
   let at = 0;
   for (const ref of selection.refs) {
-    const record = unframe(bytes, ref.position - start, ref, shard, target, at);
+    const record = unframe(bytes, ref.position - start, ref, shard, target, target && at);
     if (!record) {
       next = ref.position;
       break;
@@ -93,8 +96,9 @@ export async function readOnward(
     records.push(record);
     at += ref.byteLength;
   }
-  if (spareScratch.length < SPARE_SCRATCH_MAX) spareScratch.push(read.scratch);
-  return { records, next: next === start ? from : next, prefetched };
+  if (!isInPlace && spareScratch.length < SPARE_SCRATCH_MAX) spareScratch.push(read.scratch);
+  const unusedBytes = isInPlace ? SCRATCH_BYTES - selection.recordBytes : 0;
+  return { records, unusedBytes, next: next === start ? from : next, prefetched };
 }
 
 function startRead(files: SegmentFiles, base: number, start: number, end: number): Prefetched {

@@ -118,8 +118,10 @@ export class DeliveryBudget {
     this.startReads();
   }
 
-  /** Charges what a read has brought, before any of it is handed out. */
+  /** Charges what a read has brought, before any of it is handed out. The block is pinned once, for the caller. */
   add(block: Block): void {
+    block.untakenRuns = block.awaitedRuns = block.runs.length;
+    block.pins++;
     this.usedBytes += block.bytes;
     this.ahead.add(block);
   }
@@ -148,16 +150,20 @@ export class DeliveryBudget {
       this.spent.delete(block);
     }
     if (isPassing && --run.takersLeft === 0) block.awaitedRuns--;
-    if (run.isTaken) return;
-    run.isTaken = true;
-    if (--block.untakenRuns > 0) return;
-    this.ahead.delete(block);
-    if (this.mayReadAhead) this.resumePaused();
+    this.markTaken(run);
+  }
+
+  /** The cache has another copy of this run, so nobody will come for this one. */
+  discard(run: CachedRun): void {
+    if (run.takersLeft > 0) run.block.awaitedRuns--;
+    run.takersLeft = 0;
+    this.markTaken(run);
   }
 
   unpin(block: Block, count: number): void {
     if ((block.pins -= count) > 0) return;
     if (!block.isCached) this.free(block);
+    else if (block.listedRuns === 0) this.evict(block);
     else if (block.untakenRuns > 0) return;
     else if (block.awaitedRuns > 0) this.spare.add(block);
     else {
@@ -174,6 +180,14 @@ export class DeliveryBudget {
     for (const list of [this.ahead, this.spare, this.spent]) list.delete(block);
     for (const run of block.runs) if (run.isCached) run.home.remove(run);
     if (block.pins === 0) this.free(block);
+  }
+
+  private markTaken(run: CachedRun): void {
+    if (run.isTaken) return;
+    run.isTaken = true;
+    if (--run.block.untakenRuns > 0) return;
+    this.ahead.delete(run.block);
+    if (this.mayReadAhead) this.resumePaused();
   }
 
   private free(block: Block): void {

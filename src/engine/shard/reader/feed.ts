@@ -1,130 +1,16 @@
 /** One consumer's requests and held runs. It hands out cached runs in the consumer's turns, within the consumer's share. */
-import { Fifo } from "../../../common/util/fifo.js";
-import { type Run, runEnd, type TopicKey, topicKey } from "../../state/records/run.js";
-import type { TopicState } from "../../state/topics.js";
+import { type Run, runEnd } from "../../state/records/run.js";
 import type { Background } from "../background.js";
 import type { DeliveryBudget, Holder } from "./delivery-budget.js";
-import { type Block, type CachedRun, QueueCache, RUN_OVERHEAD_BYTES } from "./run-cache.js";
+import { type OpenTopic, type Taker, Ticket, TicketList } from "./open-topic.js";
+import { type Block, type CachedRun, RUN_OVERHEAD_BYTES } from "./run-cache.js";
 import type { RunConsumer, RunFeed, RunRequest, RunSupply } from "./run-feed.js";
-import type { Lane, TurnTaker } from "./turn-queue.js";
+import type { TurnTaker } from "./turn-queue.js";
 
 /** One answer is about this large at most, so that a consumer's queues advance together. */
 const SUPPLY_BYTES = 256 * 1024;
 /** More answers than this wait for the next turn. */
 const TURN_SUPPLIES_MAX = 512;
-
-/** A topic that has consumers. */
-export class OpenTopic {
-  readonly feeds: Set<Feed> = new Set();
-  readonly queues: Map<number, OpenQueue> = new Map();
-  readonly lane: Lane = new Fifo();
-  unwatch: () => void = () => undefined;
-  readonly key: TopicKey;
-
-  constructor(readonly state: TopicState) {
-    this.key = topicKey(state.id);
-  }
-
-  queue(number: number): OpenQueue {
-    let queue = this.queues.get(number);
-    if (!queue) this.queues.set(number, (queue = new OpenQueue(this, number)));
-    return queue;
-  }
-}
-
-export class OpenQueue extends QueueCache {
-  /** The requests whose runs are not in the cache. Each knows its `slot` here. */
-  readonly waiting: Ticket[] = [];
-
-  constructor(
-    readonly topic: OpenTopic,
-    readonly number: number,
-  ) {
-    super();
-  }
-
-  get committedNext(): number {
-    return this.topic.state.queues.get(this.number)?.committedNext ?? 0;
-  }
-}
-
-/**
- * - `idle`: it waits for its queue to grow.
- * - `missed`: it waits to be looked up in the Index.
- * - `reading`: it is being looked up, or read by itself.
- * - `scanning`: a scan of the log is on the way to its run.
- * - `ready`: it waits for its consumer's turn.
- */
-type TicketState = "idle" | "missed" | "reading" | "scanning" | "ready" | "done";
-
-/** A request, from when it is made until it is answered. */
-export class Ticket {
-  readonly from: number;
-  state: TicketState = "ready";
-  /** What may still be tried. A scan is only a shortcut, so each one that fails the ticket narrows this. */
-  shortcut: "any-scan" | "located-scan" | "none";
-  slot: number = -1;
-  scan: { readonly tickets: Set<Ticket> } | undefined;
-  /** The scan has failed it if it gets to this position. */
-  deadline: number = 0;
-  /** If above `from`: the offsets up to here are removed or damaged. */
-  gapEnd: number = 0;
-
-  constructor(
-    readonly request: RunRequest,
-    readonly feed: Feed,
-    readonly queue: OpenQueue,
-  ) {
-    this.from = request.from;
-    this.shortcut = this.isReread ? "none" : "any-scan";
-  }
-
-  get isReread(): boolean {
-    return this.request.until !== undefined;
-  }
-
-  /** Moves it to a state, and keeps its queue's and its scan's lists right. */
-  enter(state: TicketState): void {
-    this.state = state;
-    this.scan?.tickets.delete(this);
-    this.scan = undefined;
-    const { waiting } = this.queue;
-    if (state !== "ready" && state !== "done") {
-      if (this.slot < 0) this.slot = waiting.push(this) - 1;
-    } else if (this.slot >= 0) {
-      const last = waiting.pop()!;
-      if (last !== this) waiting[(last.slot = this.slot)] = last;
-      this.slot = -1;
-    }
-  }
-}
-
-/** Tickets in order, but rereads first: a consumer may need them before it can release anything. */
-export class TicketList {
-  private readonly rereads: Fifo<Ticket> = new Fifo();
-  private readonly scans: Fifo<Ticket> = new Fifo();
-
-  /** Counts tickets that have moved on to another state too. */
-  get size(): number {
-    return this.rereads.size + this.scans.size;
-  }
-
-  push(ticket: Ticket): void {
-    (ticket.isReread ? this.rereads : this.scans).push(ticket);
-  }
-
-  scanTickets(): Ticket[] {
-    return this.scans.toArray();
-  }
-
-  has(withScans: boolean): boolean {
-    return this.rereads.size > 0 || (withScans && this.scans.size > 0);
-  }
-
-  shift(withScans: boolean): Ticket | undefined {
-    return this.rereads.shift() ?? (withScans ? this.scans.shift() : undefined);
-  }
-}
 
 /** What a feed needs of its shard's reader. */
 export interface FeedHost {
@@ -137,7 +23,7 @@ export interface FeedHost {
   closed(feed: Feed): void;
 }
 
-export class Feed implements RunFeed, TurnTaker, Holder {
+export class Feed implements RunFeed, Taker, TurnTaker, Holder {
   isQueued: boolean = false;
   isClosed: boolean = false;
   activeAtMs: number = 0;
@@ -146,6 +32,8 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   private readonly ready: TicketList = new TicketList();
   /** How many runs it holds of each block. */
   private readonly held: Map<Block, number> = new Map();
+  /** Answers that a scan has made, which wait for the next turn. Their runs are held. */
+  private answered: RunSupply[] = [];
   private heldBytes: number = 0;
   private wantsTurn: boolean = false;
   private isInTurn: boolean = false;
@@ -153,14 +41,13 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   constructor(
     private readonly host: FeedHost,
     readonly topic: OpenTopic,
-    readonly consumer: RunConsumer,
+    private readonly consumer: RunConsumer,
   ) {}
 
   get isTurnOver(): boolean {
     return this.host.budget.turns.isTurnOver;
   }
 
-  /** More should be read for it: it has room, and has taken all that was there. */
   get isHungry(): boolean {
     return !this.isClosed && this.ready.size === 0 && this.hasRoom;
   }
@@ -177,7 +64,7 @@ export class Feed implements RunFeed, TurnTaker, Holder {
     if (this.isClosed) return;
     const ticket = new Ticket(request, this, this.topic.queue(request.queue));
     this.tickets.set(request, ticket);
-    if (ticket.queue.indexOf(ticket.from) >= 0) this.makeReady(ticket);
+    if (ticket.queue.has(ticket.from)) this.makeReady(ticket);
     else this.host.fetch(ticket);
   }
 
@@ -212,6 +99,7 @@ export class Feed implements RunFeed, TurnTaker, Holder {
     const { budget } = this.host;
     for (const [block, count] of this.held) budget.unpin(block, count);
     this.held.clear();
+    this.answered = [];
     budget.holders.delete(this);
     this.host.closed(this);
   }
@@ -222,8 +110,27 @@ export class Feed implements RunFeed, TurnTaker, Holder {
     if (this.ready.has(this.hasRoom)) this.queueTurn();
   }
 
+  takeAtOnce(ticket: Ticket, run: CachedRun): boolean {
+    // A step that it had room for at first is taken whole, since the cache would cost each of its runs much more.
+    if (!ticket.mayStayOpen || !(this.hasRoom || this.held.has(run.block))) return false;
+    this.hold(run, true);
+    ticket.from = runEnd(run);
+    if (this.answered.push({ request: ticket.request, runs: [run], next: ticket.from, staysOpen: true }) > 1)
+      return true;
+    this.host.budget.holders.add(this);
+    this.queueTurn();
+    return true;
+  }
+
+  fail(error: unknown): void {
+    if (!this.consumer.failed) throw error;
+    this.close();
+    this.consumer.failed(error);
+  }
+
   reclaim(): void {
     this.host.background.run(() => this.consumer.reclaim());
+    for (const { runs } of this.answered.splice(0)) this.release(runs[0]!);
   }
 
   takeTurn(): void {
@@ -246,7 +153,8 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   }
 
   private collect(): RunSupply[] {
-    const supplies: RunSupply[] = [];
+    const supplies = this.answered;
+    this.answered = [];
     const limitBytes = this.heldBytes + this.host.budget.shareBytes;
     while (supplies.length < TURN_SUPPLIES_MAX && this.heldBytes < limitBytes) {
       const ticket = this.ready.shift(this.hasRoom);
@@ -261,24 +169,13 @@ export class Feed implements RunFeed, TurnTaker, Holder {
   private answer(ticket: Ticket): RunSupply | undefined {
     const { request, queue, from, gapEnd } = ticket;
     const { until = Infinity } = request;
-    const { budget } = this.host;
-    const runs: Run[] = [];
-    let next = gapEnd;
-    if (gapEnd <= from) {
-      let index = queue.indexOf(from);
-      // It was evicted while it waited for this turn.
-      if (index < 0) return void this.host.fetch(ticket);
-      const limitBytes = this.heldBytes + Math.min(SUPPLY_BYTES, budget.shareBytes);
-      let run = queue.runs[index];
-      do {
-        this.hold(run!, !ticket.isReread);
-        runs.push(run!);
-        next = runEnd(run!);
-        run = ++index < queue.runs.length ? queue.runs[index] : undefined;
-      } while (run?.firstOffset === next && next < until && this.heldBytes < limitBytes);
-    }
+    const runs = gapEnd > from ? [] : queue.runsFrom(from, until, Math.min(SUPPLY_BYTES, this.host.budget.shareBytes));
+    // It was evicted while it waited for this turn.
+    if (!runs) return void this.host.fetch(ticket);
+    for (const run of runs) this.hold(run, !ticket.isReread);
+    const next = Math.min(runs.length > 0 ? runEnd(runs[runs.length - 1]!) : gapEnd, until);
     this.cancel(request);
-    return { request, runs, next: Math.min(next, until) };
+    return { request, runs, next, staysOpen: false };
   }
 
   private hold(run: CachedRun, isPassing: boolean): void {

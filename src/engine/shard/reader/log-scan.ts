@@ -6,8 +6,8 @@
  */
 import type { Prefetched } from "../../log/log-store.js";
 import type { RunPlace } from "../../state/records/run.js";
+import { type Chain, type OpenQueue, Riders, type Taker, type Ticket } from "./open-topic.js";
 import type { Block } from "./run-cache.js";
-import type { Feed, OpenQueue, Ticket } from "./feed.js";
 
 const KIB = 1024;
 /** Finding and reading one run by itself costs about as much as scanning this much of the log. */
@@ -15,26 +15,18 @@ export const RUN_WORTH_BYTES: number = 48 * KIB;
 /** How much a scan may read in vain: at its start, and after it has proved useful. */
 export const CREDIT_BYTES = { first: 512 * KIB, max: 16 * KIB * KIB } as const;
 export const STEP_BYTES = { first: 128 * KIB, max: 1024 * KIB } as const;
+/** A request whose run has not been located waits for a scan for this much of the log. */
+const PATIENCE_BYTES_MIN = 64 * KIB * KIB;
 /** How often the requests are checked against their deadlines. */
 const SWEEP_BYTES = 4 * KIB * KIB;
 
 /** A response and its acknowledgement cost as much as many messages, so a backlog is handed over in batches this large. */
 const BATCH_BYTES = { perFeed: 96 * KIB, perQueue: 4 * KIB, scannedMax: 64 * KIB * KIB };
 
-/** Where the scan stands in a queue whose runs it brings one after the other. */
-interface Chain {
-  next: number;
-  /** The position of the last step that brought a run, and the first offset that it brought. */
-  step: number;
-  stepFrom: number;
-  /** The queue's count when the chain began. If it has risen, the queue's consumers are not keeping up. */
-  overruns: number;
-}
-
 /** The served tickets that wait for the scan to bring more, so that their consumers get more than a message at a time. */
 interface Batch {
   readonly tickets: Ticket[];
-  readonly feeds: Set<Feed>;
+  readonly feeds: Set<Taker>;
   readonly blocks: Block[];
   keptBytes: number;
   scannedBytes: number;
@@ -45,7 +37,6 @@ function newBatch(): Batch {
 }
 
 export class LogScan {
-  readonly tickets: Set<Ticket> = new Set();
   stepBytes: number = STEP_BYTES.first;
   /** Where the step that is under way ends at the latest, or undefined. */
   stepEnd: number | undefined;
@@ -56,43 +47,51 @@ export class LogScan {
   isUseful: boolean = false;
   /** It has earned what it cost to try it. */
   hasPaid: boolean = false;
+  private readonly riders: Riders = new Riders();
   /** The feeds that have waited for it. */
-  private readonly feeds: Set<Feed> = new Set();
+  private readonly feeds: Set<Taker> = new Set();
   private readonly chains: Map<OpenQueue, Chain> = new Map();
   /** Tickets whose queues had a later run in this step. Those that the step does not serve were passed earlier. */
-  private readonly overtaken: Set<Ticket> = new Set();
+  private readonly overtaken: Map<Ticket, number> = new Map();
   private batch: Batch = newBatch();
   private sweptAt: number;
+  /** No ticket's deadline is before this. */
+  private deadlineMin: number = Infinity;
+  private stepNumber: number = 0;
 
   /** `position` is where the next step starts. `failed` hears of each ticket that the scan will not serve. */
   constructor(
+    private readonly id: number,
+    private readonly log: { readonly committedPosition: number },
     public position: number,
     private readonly failed: (ticket: Ticket) => void,
   ) {
     this.sweptAt = position;
   }
 
+  get isAwaited(): boolean {
+    return this.riders.waitingCount > 0;
+  }
+
   /** The fastest consumer sets the pace. The others follow in the cache, or fall behind and get a scan of their own. */
   get isDue(): boolean {
     if (this.batch.tickets.length > 0) return true;
-    if (this.tickets.size === 0) this.feeds.clear();
+    if (!this.isAwaited) this.feeds.clear();
     for (const feed of this.feeds) if (feed.isHungry) return true;
     return false;
   }
 
   /** Whether the ticket's run is the next of its queue that the scan will meet. */
   isAt({ queue, from }: Ticket): boolean {
-    const chain = this.chains.get(queue);
+    const chain = this.chainOf(queue);
     if (!chain || from > chain.next) return false;
     // The runs of the step that is under way are not in the cache yet.
-    return from >= (chain.step === this.position ? chain.stepFrom : chain.next);
+    return from >= (chain.step === this.stepNumber ? chain.stepFrom : chain.next);
   }
 
   add(ticket: Ticket, deadline: number): void {
-    ticket.enter("scanning");
-    ticket.scan = this;
-    ticket.deadline = deadline;
-    this.tickets.add(ticket);
+    ticket.ride(this.riders, deadline);
+    this.deadlineMin = Math.min(this.deadlineMin, deadline);
     this.feeds.add(ticket.feed);
   }
 
@@ -100,20 +99,24 @@ export class LogScan {
   wants(queue: OpenQueue, place: RunPlace, mayReadAhead: boolean): boolean {
     const { firstOffset } = place;
     const end = firstOffset + place.count;
-    const chain = this.chains.get(queue);
+    const chain = this.chainOf(queue);
     const continues = chain?.next === firstOffset;
     let isAwaited = false;
-    for (const ticket of queue.waiting) {
-      if (ticket.from >= firstOffset) isAwaited ||= ticket.from < end && !ticket.isReread;
-      else if (ticket.scan === this) this.overtaken.add(ticket);
+    let takers = queue.topic.feeds.size;
+    for (let ticket = queue.firstWaiting; ticket; ticket = ticket.nextWaiting) {
+      if (ticket.isReread) continue;
+      if (ticket.from >= end) takers--;
+      else if (ticket.from >= firstOffset) isAwaited = true;
+      else if (ticket.waitsAmong(this.riders)) this.overtaken.set(ticket, ticket.from);
     }
-    if (!isAwaited && !(continues && mayReadAhead && chain.overruns === queue.overruns)) {
+    if (!isAwaited && !(continues && takers > 0 && mayReadAhead && chain.overruns === queue.overruns)) {
       // A run below the chain is an old one that the cleaner has carried forward.
-      if (chain && chain.next < end) this.chains.delete(queue);
+      if (chain && chain.next < end) this.dropChain(queue);
       return false;
     }
-    const step = this.position;
-    if (!chain) this.chains.set(queue, { next: end, step, stepFrom: firstOffset, overruns: queue.overruns });
+    const step = this.stepNumber;
+    if (!chain)
+      this.chains.set(queue, { scanId: this.id, next: end, step, stepFrom: firstOffset, overruns: queue.overruns });
     else {
       if (chain.step !== step || !continues) chain.stepFrom = firstOffset;
       chain.step = step;
@@ -121,6 +124,21 @@ export class LogScan {
       chain.overruns = queue.overruns;
     }
     return true;
+  }
+
+  /** The ticket has taken its run, and waits for the next. */
+  carryOn(ticket: Ticket): void {
+    const { queue, from, feed } = ticket;
+    ticket.shortcut = "any-scan";
+    if (queue.has(from)) feed.makeReady(ticket);
+    else if (!queue.isCommitted(from)) ticket.enter("idle");
+    else this.add(ticket, this.deadline());
+  }
+
+  /** For a ticket whose run has not been located. The more queues share the log, the further apart their runs lie. */
+  deadline(): number {
+    const patienceBytes = Math.max(PATIENCE_BYTES_MIN, this.riders.members.size * RUN_WORTH_BYTES);
+    return Math.min(this.position + patienceBytes, this.log.committedPosition);
   }
 
   /** The ticket's run is in the cache. */
@@ -147,8 +165,9 @@ export class LogScan {
   }
 
   /** A step has ended at `position`, and its runs are cached. Fails the tickets whose runs should have come by now. */
-  advance(position: number, committedPosition: number, keptBytes: number = 0): void {
+  advance(position: number, keptBytes: number = 0): void {
     const { batch } = this;
+    const { committedPosition } = this.log;
     if (batch.tickets.length > 0) {
       batch.keptBytes += keptBytes;
       batch.scannedBytes += position - this.position;
@@ -158,30 +177,53 @@ export class LogScan {
     }
     this.creditBytes = Math.min(this.creditBytes - (position - this.position), CREDIT_BYTES.max);
     this.position = position;
-    for (const ticket of this.overtaken) if (ticket.scan === this) this.failed(ticket);
+    this.stepNumber++;
+    for (const [ticket, from] of this.overtaken)
+      if (ticket.waitsAmong(this.riders) && ticket.from === from) this.failed(ticket);
     this.overtaken.clear();
-    if (position < committedPosition && position < this.sweptAt + SWEEP_BYTES) return;
-    this.sweptAt = position;
-    for (const ticket of this.tickets) if (ticket.deadline <= position) this.failed(ticket);
+    const isSweepDue = position >= committedPosition || position >= this.sweptAt + SWEEP_BYTES;
+    if (isSweepDue && this.isAwaited && position >= this.deadlineMin) this.sweep();
   }
 
   /** Takes over the work of a scan that is at the same position. */
   absorb(other: LogScan): void {
     other.handOver();
-    for (const [queue, chain] of other.chains) this.chains.set(queue, chain);
-    for (const ticket of other.tickets) this.add(ticket, ticket.deadline);
+    for (const [queue, chain] of other.chains)
+      this.chains.set(queue, (queue.chain = { ...chain, scanId: this.id, step: -1 }));
+    for (const ticket of other.riders.members) if (ticket.state === "scanning") this.add(ticket, ticket.deadline);
     this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
     this.stepBytes = Math.max(this.stepBytes, other.stepBytes);
     this.isUseful ||= other.isUseful;
   }
 
-  forget(feed: Feed): void {
+  forget(feed: Taker): void {
     this.feeds.delete(feed);
-    if (feed.topic.feeds.size === 0) for (const queue of feed.topic.queues.values()) this.chains.delete(queue);
+    if (feed.topic.feeds.size === 0) for (const queue of feed.topic.allQueues()) this.dropChain(queue);
   }
 
   end(): void {
     this.handOver();
-    for (const ticket of this.tickets) this.failed(ticket);
+    for (const ticket of this.riders.members) if (ticket.state === "scanning") this.failed(ticket);
+  }
+
+  private sweep(): void {
+    this.sweptAt = this.position;
+    this.deadlineMin = Infinity;
+    for (const ticket of this.riders.members) {
+      if (ticket.state !== "scanning") continue;
+      if (ticket.deadline <= this.position) this.failed(ticket);
+      else this.deadlineMin = Math.min(this.deadlineMin, ticket.deadline);
+    }
+  }
+
+  private chainOf(queue: OpenQueue): Chain | undefined {
+    if (queue.chain?.scanId === this.id) return queue.chain;
+    const chain = this.chains.get(queue);
+    return chain && (queue.chain = chain);
+  }
+
+  private dropChain(queue: OpenQueue): void {
+    this.chains.delete(queue);
+    queue.chain = undefined;
   }
 }

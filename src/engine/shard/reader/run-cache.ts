@@ -3,6 +3,7 @@ import { type Run, runEnd } from "../../state/records/run.js";
 
 /** What a cached run takes on the heap, beside its record. */
 export const RUN_OVERHEAD_BYTES = 320;
+const SPARE_SLOTS_MAX = 32;
 
 /** The runs of one read. They share buffers, so they are charged and freed together. */
 export class Block {
@@ -14,6 +15,8 @@ export class Block {
   untakenRuns: number = 0;
   /** Runs that some consumer may still come for. */
   awaitedRuns: number = 0;
+  /** Runs that their queues' caches list. */
+  listedRuns: number = 0;
   isCached: boolean = true;
 
   /** `usedAtMs` is when it was read, or a run of it was last handed out. */
@@ -31,7 +34,8 @@ export class CachedRun implements Run {
   readonly epoch: number;
   readonly firstSerial: number;
   isTaken: boolean = false;
-  isCached: boolean = true;
+  /** Its queue's cache lists it. */
+  isCached: boolean = false;
 
   /** `takersLeft` is how many consumers may still come for it. */
   constructor(
@@ -54,48 +58,83 @@ export class CachedRun implements Run {
 
 /** One queue's cached runs. */
 export class QueueCache {
-  /** In the order of their offsets. */
-  readonly runs: CachedRun[] = [];
   /** How many times a run was dropped before anybody took it. Reading further ahead for this queue is then wasted. */
   overruns: number = 0;
+  /** `runs[head, tail)`, in the order of their offsets. Emptying an array would cost a new one for the next run. */
+  private runs: (CachedRun | undefined)[] = [undefined];
+  private head: number = 0;
+  private tail: number = 0;
+  /** No run ends above this offset. */
+  private end: number = 0;
 
-  /** The index of the run that has this offset, or -1. */
-  indexOf(offset: number): number {
-    const index = this.firstEndingAbove(offset);
-    return index < this.runs.length && this.runs[index]!.firstOffset <= offset ? index : -1;
+  allRuns(): CachedRun[] {
+    return this.runs.slice(this.head, this.tail) as CachedRun[];
   }
 
-  /** Does nothing if the run is here already. */
-  add(run: Run, block: Block, takers: number): void {
-    const { runs } = this;
+  has(offset: number): boolean {
+    return this.indexOf(offset) >= 0;
+  }
+
+  /** The run that has `from`, and those that follow it with no gap, up to `until` or about `bytesMax`. */
+  runsFrom(from: number, until: number, bytesMax: number): CachedRun[] | undefined {
+    let index = this.indexOf(from);
+    if (index < 0) return undefined;
+    let last = this.runs[index]!;
+    const found = [last];
+    for (let bytes = 0; ++index < this.tail; found.push((last = this.runs[index]!))) {
+      bytes += last.record.length + RUN_OVERHEAD_BYTES;
+      if (bytes >= bytesMax || runEnd(last) >= until || this.runs[index]!.firstOffset !== runEnd(last)) break;
+    }
+    return found;
+  }
+
+  overlaps(run: Run): boolean {
     const index = this.firstEndingAbove(run.firstOffset);
-    if (index < runs.length && runs[index]!.firstOffset < runEnd(run)) return;
-    const cached = new CachedRun(run, block, this, takers);
-    if (index === runs.length) runs.push(cached);
-    else runs.splice(index, 0, cached);
-    block.runs.push(cached);
-    block.untakenRuns++;
-    block.awaitedRuns++;
+    return index < this.tail && this.runs[index]!.firstOffset < runEnd(run);
+  }
+
+  /** It must overlap none that is here. */
+  add(run: CachedRun): void {
+    const index = this.firstEndingAbove(run.firstOffset);
+    if (index === this.tail) this.runs[index] = run;
+    else this.runs.splice(index, 0, run);
+    this.tail++;
+    this.end = Math.max(this.end, runEnd(run));
+    run.isCached = true;
+    run.block.listedRuns++;
   }
 
   /** Removes the run, and those of its block that follow it. */
-  remove({ firstOffset, block }: CachedRun): void {
-    const { runs } = this;
-    const start = this.firstEndingAbove(firstOffset);
+  remove(run: CachedRun): void {
+    const { runs, head, tail } = this;
+    const start = runs[head] === run ? head : this.firstEndingAbove(run.firstOffset);
     let end = start;
-    for (; end < runs.length && runs[end]!.block === block; end++) {
+    for (; end < tail && runs[end]!.block === run.block; end++) {
       runs[end]!.isCached = false;
       if (!runs[end]!.isTaken) this.overruns++;
+      runs[end] = undefined;
     }
-    if (end - start === runs.length) runs.length = 0;
-    else runs.splice(start, end - start);
+    if (start === head) this.head = end;
+    else this.tail -= runs.splice(start, end - start).length;
+    const size = this.tail - this.head;
+    if (size === 0) this.head = this.tail = this.end = 0;
+    if (runs.length <= 2 * size + SPARE_SLOTS_MAX) return;
+    this.runs = this.allRuns();
+    this.head = 0;
+    this.tail = size;
+  }
+
+  /** The index of the run that has this offset, or -1. */
+  private indexOf(offset: number): number {
+    const index = this.firstEndingAbove(offset);
+    return index < this.tail && this.runs[index]!.firstOffset <= offset ? index : -1;
   }
 
   private firstEndingAbove(offset: number): number {
+    if (offset >= this.end) return this.tail;
     const { runs } = this;
-    let low = 0;
-    let high = runs.length;
-    if (high === 0 || runEnd(runs[high - 1]!) <= offset) return high;
+    let low = this.head;
+    let high = this.tail;
     while (low < high) {
       const middle = (low + high) >>> 1;
       if (runEnd(runs[middle]!) > offset) high = middle;

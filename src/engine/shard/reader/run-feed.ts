@@ -11,6 +11,8 @@ export interface RunRequest {
   readonly from: number;
   /** Exclusive. Leave it out for a scan of the queue; give it to read a few messages again, such as a retry. */
   readonly until?: number;
+  /** For a scan: the consumer accepts answers that leave the request open. That spares thousands of queues a request for each run. */
+  readonly mayStayOpen?: boolean;
 }
 
 /** The answer to one request. */
@@ -24,6 +26,8 @@ export interface RunSupply {
   readonly runs: readonly Run[];
   /** Above `from`, and at most `until`. Offsets in `[from, next)` that no run has are removed or damaged. */
   readonly next: number;
+  /** The request goes on from `next`. */
+  readonly staysOpen?: boolean;
 }
 
 export interface RunConsumer {
@@ -32,7 +36,7 @@ export interface RunConsumer {
    * set, and call `requestTurn` if work is left.
    */
   turn(supplies: readonly RunSupply[]): void;
-  /** Others wait for memory, and this consumer has released nothing for a while. It must release every run now. */
+  /** Others wait for memory, and this consumer has released nothing for a while. It must release every run now, and cancel the requests that may stay open. */
   reclaim(): void;
   /** A read has failed, and the feed is closed. Without this method, such a failure stops the shard. */
   failed?(error: unknown): void;
@@ -41,12 +45,13 @@ export interface RunConsumer {
 /** One consumer's access to one topic. No method calls the consumer back before it returns. */
 export interface RunFeed {
   /**
-   * Asks for some runs, and is answered once. A request at the queue's committed end waits for the queue to grow. Keep
-   * one scan request open for every queue that can move, however many there are: the reader answers them in the order
-   * of the log, and only while this feed holds little. So release the runs of a queue that cannot move.
+   * Asks for some runs, and is answered once unless it stays open. A request at the queue's committed end waits for
+   * the queue to grow. Keep one scan request open for every queue that can move, however many there are: the reader
+   * answers them in the order of the log, and only while this feed holds little. So release the runs of a queue that
+   * cannot move.
    */
   request(request: RunRequest): void;
-  /** Withdraws a request, which is then not answered. */
+  /** Withdraws a request. One that may stay open can still have answers in the next turn, whose runs must be released. */
   cancel(request: RunRequest): void;
   /** Gives back one supplied run, once. */
   release(run: Run): void;

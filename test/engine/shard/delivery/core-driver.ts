@@ -16,6 +16,7 @@ import type { Frame } from "../../../../src/engine/shard/delivery/dispatch/membe
 import type { Effect } from "../../../../src/engine/shard/delivery/dispatch/steps.js";
 import { Findings } from "../../../../src/engine/shard/delivery/dispatch/scope.js";
 import { RetrySchedule } from "../../../../src/engine/shard/delivery/retry-schedule.js";
+import type { RunRequest } from "../../../../src/engine/shard/reader/run-feed.js";
 import { Groups } from "../../../../src/engine/state/groups/groups.js";
 import { deadLetterBlocks } from "../../../../src/engine/state/groups/retry-policy.js";
 import type { EventInit } from "../../../../src/engine/state/records/records.js";
@@ -51,6 +52,7 @@ export class CoreDriver {
   private readonly runs: Run[][] = [];
   private retries!: RetrySchedule;
   private reads: Read[] = [];
+  private readonly answeredTo = new WeakMap<RunRequest, number>();
   /** Runs that the core has been supplied with, and has not released. */
   readonly held = new Set<Run>();
 
@@ -69,7 +71,7 @@ export class CoreDriver {
   /** The reads that could be answered now. */
   get answerable(): Read[] {
     return this.reads.filter(
-      (read) => read.kind !== "requestRuns" || read.request.from < this.topic.queue(read.request.queue).next,
+      (read) => read.kind !== "requestRuns" || this.fromOf(read.request) < this.topic.queue(read.request.queue).next,
     );
   }
 
@@ -128,19 +130,21 @@ export class CoreDriver {
     return this.step({ kind: "handOut", budgetBytes: this.budgetBytes }).againAtMs <= this.nowMs;
   }
 
-  /** Answers with at most `size` runs or messages. */
+  /** Answers with at most `size` runs or messages. An odd size leaves a scan's request open. */
   answer(effect: Read, size: number): void {
-    this.reads.splice(this.reads.indexOf(effect), 1);
+    const staysOpen = effect.kind === "requestRuns" && effect.request.mayStayOpen === true && size % 2 === 1;
+    if (!staysOpen) this.reads.splice(this.reads.indexOf(effect), 1);
     if (effect.kind === "requestRuns") {
       const { request } = effect;
       const { earliest, next: end } = this.topic.queue(request.queue);
       const until = request.until ?? end;
-      const from = Math.max(request.from, earliest);
+      const from = Math.max(this.fromOf(request), earliest);
       const found = this.runs[request.queue]!.filter((run) => runEnd(run) > from && run.firstOffset < until);
       const runs = found.slice(0, size).map((run) => ({ ...run }));
       for (const run of runs) this.held.add(run);
       const next = runs.length > 0 ? Math.min(until, runEnd(runs.at(-1)!)) : until;
-      this.step({ kind: "runs", supplies: [{ request, runs, next }] });
+      this.answeredTo.set(request, next);
+      this.step({ kind: "runs", supplies: [{ request, runs, next, staysOpen }] });
     } else if (effect.kind === "readKey") {
       const { queue, key, from, until, limit } = effect.read;
       const ofKey = this.sent[queue]!.slice(from, until).filter(({ orderKey }) => orderKey === key);
@@ -167,6 +171,10 @@ export class CoreDriver {
       if (exhausted.length > 0)
         this.step({ kind: "failuresChanged", queue, offsets: exhausted.map(({ offset }) => offset) });
     }
+  }
+
+  private fromOf(request: RunRequest): number {
+    return this.answeredTo.get(request) ?? request.from;
   }
 
   private messageAt(queue: number, offset: number) {

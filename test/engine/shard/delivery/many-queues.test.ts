@@ -3,6 +3,7 @@ import { Order } from "../../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
 import { RecordFinder } from "../../../../src/engine/shard/record-finder.js";
 import { bodyOf } from "../../../support/shard-harness.js";
+import { seededRandom } from "../../../support/simulated-disk.js";
 import { setUp, times } from "./setting.js";
 
 const QUEUES = 400;
@@ -90,4 +91,47 @@ test("a damaged message in the way is counted as missed, and the others are deli
   expect(bodies).toEqual(expect.arrayContaining(["216/1", "217/0", "217/2", "399/2"]));
   expect(missed).toBeGreaterThan(0);
   expect(bodies.length + missed).toBe(3 * QUEUES);
+});
+
+const SEEDS = times(Number(process.env.READER_SEEDS ?? 3), (index) => index + 1);
+
+test.each(SEEDS)("groups at their own pace get each message once, in a tight budget, seed %i", async (seed) => {
+  const random = seededRandom(seed);
+  const below = (limit: number) => Math.floor(random() * limit);
+  const setting = await setUp({}, { queues: QUEUES }, { budgetBytes: 2 * 1024 * 1024, seed });
+  const { harness, clock, topic, ref, send } = setting;
+  const sent = times(QUEUES, (): string[] => []);
+  const sendSome = (count: number) => {
+    // Queue 0 has many runs in each step of a scan, and the others have few.
+    const queues = times(count, () => (below(10) === 0 ? 0 : below(QUEUES)));
+    for (const queue of queues) sent[queue]!.push(`${queue}/${sent[queue]!.length}`);
+    const next = sent.map((bodies, queue) => bodies.length - queues.filter((one) => one === queue).length);
+    return send(queues.map((queue) => ({ queue, body: sent[queue]![next[queue]!++]!.padEnd(2000) })));
+  };
+  for (let batch = 0; batch < 20; batch++) await sendSome(100);
+  await harness.restart();
+  const refs = [ref, await harness.group(topic, { name: "ordered", order: Order.QUEUE })];
+  if (seed % 2 === 0) refs.push(await harness.group(topic, { name: "third" }));
+  const members = await Promise.all(refs.map((one) => harness.pull(one, { maxMessages: 50 + below(400) })));
+  for (let step = 0; step < 40; step++) {
+    const action = below(5);
+    if (action === 0) await sendSome(1 + below(100));
+    else if (action === 1) await clock.advance(60);
+    else await members[below(members.length)]!.ack();
+    await clock.idle();
+    expect(harness.budget.measure().usedBytes).toBeLessThan(1.3 * harness.budget.bytesMax);
+  }
+  const count = sent.flat().length;
+  for (let round = 0; round < 200 && members.some(({ received }) => received.length < count); round++) {
+    for (const member of members) await harness.drain(member);
+    await clock.advance(100);
+  }
+  for (const member of members) {
+    const byQueue = times(QUEUES, (): string[] => []);
+    for (const message of member.received) byQueue[message.queue]!.push(bodyOf(message).trim());
+    expect(byQueue).toEqual(sent);
+    member.leave();
+  }
+  await clock.idle();
+  expect(harness.budget.measure().usedBytes).toBe(0);
 });

@@ -22,6 +22,13 @@ export const PATIENCE_MS = 250;
 /** The fewer messages a key has waiting, the more of the log a refill reads for each, and the longer it is waited for. */
 const PATIENCE_MS_MAX = 4000;
 
+/** Stands for each of a backlog's maps until its first entry. Most of 10,000 queues never have one. */
+const NONE: Map<never, never> = new Map<never, never>();
+
+function own<Key, Value>(map: Map<Key, Value>): Map<Key, Value> {
+  return map === NONE ? new Map() : map;
+}
+
 /** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
 export class Agenda {
   /** In the order of their turns. */
@@ -43,14 +50,14 @@ export class Backlog {
   /** "paused": the scan's next message cannot go out until something in this queue changes. */
   state: "idle" | "scheduled" | "paused" | "closed" = "idle";
   /** Without key tracking this is empty. */
-  readonly sequences: Map<string, Sequence> = new Map();
+  sequences: Map<string, Sequence> = NONE;
   /** By offset. */
-  readonly waiting: Map<number, Waiting> = new Map();
+  waiting: Map<number, Waiting> = NONE;
   readonly ready: RangeSet = new RangeSet();
   /** Ready suspects that no member could take within their limit. */
   readonly deferred: RangeSet = new RangeSet();
   /** The retries that are leased, by offset. */
-  readonly retrying: Map<number, Sequence | undefined> = new Map();
+  retrying: Map<number, Sequence | undefined> = NONE;
 
   constructor(
     private readonly scope: Scope,
@@ -83,7 +90,7 @@ export class Backlog {
 
   sequenceOf(key: string): Sequence {
     let sequence = this.sequences.get(key);
-    if (!sequence) this.sequences.set(key, (sequence = new Sequence(key)));
+    if (!sequence) (this.sequences = own(this.sequences)).set(key, (sequence = new Sequence(key)));
     return sequence;
   }
 
@@ -176,7 +183,7 @@ export class Backlog {
     invariant(!sequence || sequence.waiting.shift() === message, "a message was leased out of order");
     this.forget(message);
     if (!failure) return;
-    this.retrying.set(offset, sequence);
+    (this.retrying = own(this.retrying)).set(offset, sequence);
     if (sequence) sequence.isRetrying = true;
   }
 
@@ -268,7 +275,7 @@ export class Backlog {
   ): Waiting {
     invariant(!this.waiting.has(offset), "a message waits twice");
     const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
-    this.waiting.set(offset, message);
+    (this.waiting = own(this.waiting)).set(offset, message);
     this.agenda.waitingCount++;
     sequence?.waiting.push(message);
     return message;

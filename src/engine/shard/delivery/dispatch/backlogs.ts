@@ -17,7 +17,8 @@ const TRACKING_MS_MIN = 250;
 
 export class Backlogs {
   readonly agenda: Agenda = new Agenda();
-  private readonly byQueue: Map<number, Backlog> = new Map();
+  /** With holes. Each run looks here, and a large map is much slower to search. */
+  private readonly byQueue: (Backlog | undefined)[] = [];
   private keys: { kind: "tracked"; untilMs: number } | { kind: "untracked" } = { kind: "tracked", untilMs: -Infinity };
 
   constructor(
@@ -30,17 +31,17 @@ export class Backlogs {
   }
 
   all(): Backlog[] {
-    return [...this.byQueue.values()];
+    return this.byQueue.filter((backlog) => backlog !== undefined);
   }
 
   find(queue: number): Backlog | undefined {
-    return this.byQueue.get(queue);
+    return this.byQueue[queue];
   }
 
   open(queue: number): Backlog {
-    let backlog = this.byQueue.get(queue);
+    let backlog = this.byQueue[queue];
     if (backlog) return backlog;
-    this.byQueue.set(queue, (backlog = new Backlog(this.scope, this.agenda, queue)));
+    this.byQueue[queue] = backlog = new Backlog(this.scope, this.agenda, queue);
     const { failures, parked, suspects } = backlog.scan.progress;
     if (suspects.isEmpty) this.scope.findings.suspectLimits.forgetQueue(queue);
     if (failures.size + parked.size > 0) {
@@ -52,8 +53,8 @@ export class Backlogs {
   }
 
   close(queue: number): void {
-    this.byQueue.get(queue)?.close();
-    this.byQueue.delete(queue);
+    this.byQueue[queue]?.close();
+    this.byQueue[queue] = undefined;
   }
 
   /** The sequence of a leased message, if it is in one. */
@@ -90,12 +91,12 @@ export class Backlogs {
     const nowMs = this.scope.now.monotonicMs;
     if (this.keys.kind === "untracked" || nowMs < this.keys.untilMs) return;
     this.keys.untilMs = nowMs + TRACKING_MS_MIN;
-    for (const { sequences } of this.byQueue.values()) {
+    for (const { sequences } of this.all()) {
       for (const { waiting, parking, isRetrying } of sequences.values())
         if (waiting.size > 0 || parking || isRetrying) return;
     }
     this.keys = { kind: "untracked" };
-    for (const backlog of this.byQueue.values()) {
+    for (const backlog of this.all()) {
       if (backlog.sequences.size > 0) backlog.sequences.clear();
       if (backlog.state === "paused") backlog.schedule();
     }

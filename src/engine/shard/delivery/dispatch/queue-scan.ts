@@ -17,13 +17,17 @@ export class QueueScan {
   next: number = 0;
   /** How far an earlier scan got. Until this one is there too, it may yet meet the first message of any sequence. */
   private readonly frontier: number;
-  private readonly runs: Fifo<Run> = new Fifo();
+  /** The first run, and those after it. Most of 10,000 queues never have two, and then never touch the list. */
+  private run: Run | undefined;
+  private laterRuns: Fifo<Run> | undefined;
   /** The runs are the scan's own copies, and not the reader's. */
   private ownsRuns: boolean = false;
   private front: LoadedRun | undefined;
   /** The reader has answered for every offset below this. */
   private suppliedTo: number = 0;
   private request: RunRequest | undefined;
+  /** Where the open request goes on. */
+  private requestAt: number = 0;
   private stored: QueueProgress | undefined;
   private queueState: QueueState | undefined;
 
@@ -50,18 +54,23 @@ export class QueueScan {
     return this.next >= this.frontier;
   }
 
+  /** Opens a request, or moves the open one past messages that need no reading. */
   requestRuns(): void {
-    if (this.request || this.ownsRuns) return;
-    this.request = { queue: this.queue, from: this.progress.passed.nextAbsent(Math.max(this.suppliedTo, this.next)) };
+    if (this.ownsRuns) return;
+    const from = this.progress.passed.nextAbsent(Math.max(this.suppliedTo, this.next));
+    if (this.request && from <= this.requestAt) return;
+    this.cancelRequest();
+    this.request = { queue: this.queue, from, mayStayOpen: true };
+    this.requestAt = from;
     this.scope.outbox.emit({ kind: "requestRuns", request: this.request });
   }
 
   /** False if the request is not the open one. The runs are then still the caller's to release. */
-  supply({ request, runs, next }: RunSupply): boolean {
+  supply({ request, runs, next, staysOpen }: RunSupply): boolean {
     if (request !== this.request) return false;
-    this.request = undefined;
-    for (const run of runs) this.runs.push(run);
-    this.suppliedTo = next;
+    if (!staysOpen) this.request = undefined;
+    for (const run of runs) this.push(run);
+    this.suppliedTo = this.requestAt = next;
     return true;
   }
 
@@ -70,7 +79,7 @@ export class QueueScan {
     const { passed } = this.progress;
     for (;;) {
       const offset = (this.next = passed.nextAbsent(this.next));
-      const run = this.runs.at(0);
+      const { run } = this;
       const readable = run ? run.firstOffset : this.suppliedTo;
       if (run && runEnd(run) <= offset) this.dropFront();
       else if (offset >= readable) return run && (this.front ??= loadRun(run));
@@ -84,7 +93,7 @@ export class QueueScan {
     if (this.ownsRuns) return;
     const copies: Run[] = [];
     const layout = this.front?.layout;
-    for (const run of this.runs.toArray()) {
+    for (const run of this.run ? [this.run, ...(this.laterRuns?.toArray() ?? [])] : []) {
       if (this.owned.bytes + run.record.length > this.scope.budgetBytes / 2) {
         this.suppliedTo = Math.max(this.next, run.firstOffset);
         break;
@@ -92,8 +101,8 @@ export class QueueScan {
       this.owned.bytes += run.record.length;
       copies.push({ ...run, record: Buffer.from(run.record) });
     }
-    while (this.runs.size > 0) this.dropFront();
-    this.runs.replace(copies);
+    while (this.run) this.dropFront();
+    for (const copy of copies) this.push(copy);
     this.ownsRuns = copies.length > 0;
     if (layout && copies[0]) this.front = { run: copies[0], layout };
   }
@@ -101,7 +110,7 @@ export class QueueScan {
   /** Lets go of every run, and of the open request. */
   dropRuns(): void {
     this.cancelRequest();
-    while (this.runs.size > 0) this.dropFront();
+    while (this.run) this.dropFront();
     this.suppliedTo = this.next;
   }
 
@@ -110,12 +119,19 @@ export class QueueScan {
     this.request = undefined;
   }
 
+  private push(run: Run): void {
+    if (this.run) (this.laterRuns ??= new Fifo()).push(run);
+    else this.run = run;
+  }
+
   private dropFront(): void {
-    const run = this.runs.shift()!;
+    const run = this.run!;
+    this.run = this.laterRuns?.shift();
+    if (!this.run) this.laterRuns = undefined;
     this.front = undefined;
     if (!this.ownsRuns) return this.scope.outbox.emit({ kind: "releaseRun", run });
     this.owned.bytes -= run.record.length;
-    this.ownsRuns = this.runs.size > 0;
+    this.ownsRuns = this.run !== undefined;
   }
 
   /** Passes offsets that no run has. Those that the queue did not jump over are damaged. False if it must wait there. */
