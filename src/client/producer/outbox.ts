@@ -17,13 +17,18 @@ import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
 import { BatchResults, refusedBatch } from "./batch-results.js";
 import { OVERHEAD_BYTES, PendingSend, SendLedger } from "./pending-send.js";
 import type { SendLane } from "./send-lane.js";
-import { TopicSender } from "./topic-sender.js";
+import { Sender } from "./sender.js";
+import { SendTopic } from "./send-topic.js";
 import type { CallOptions, OutgoingMessage, Receipt } from "../types.js";
+import { ignore } from "../waiting.js";
 import { delayedHalf } from "../../common/model/messages/message-rules.js";
 
 export type TransactionInit = MessageInitShape<typeof TransactionOptionsSchema>;
 
 const TICK_MS = 1000;
+const IDLE_TICKS = 30;
+/** A producer's further topics share their frames, since a frame for each would carry few messages. */
+const TOPICS_WITH_OWN_LANES = 4;
 /** Between `bufferBytes` and this many times it, a burst that nobody awaits is still taken. */
 const OVERFLOW_FACTOR = 8;
 
@@ -36,15 +41,23 @@ function checkOptions(method: string, options: CallOptions | undefined): void {
   if (options.signal?.aborted) throw cancelledError(options.signal);
 }
 
+/** A topic, and the sender that has it now. */
+interface Destination {
+  readonly topic: SendTopic;
+  sender: Sender;
+}
+
 /** One producer's pending sends, over all topics. */
 export class SendOutbox {
   readonly ledger: SendLedger;
   /** Once false, sends are refused. */
   accepting: boolean = true;
   private readonly overflowBytes: number;
-  private readonly plain: Map<string, TopicSender> = new Map();
+  private readonly plain: Map<string, Destination> = new Map();
   /** Half messages travel in frames of their own. */
-  private readonly half: Map<string, TopicSender> = new Map();
+  private readonly half: Map<string, Destination> = new Map();
+  private readonly senders: Set<Sender> = new Set();
+  private shared: Sender | undefined;
   private ticker: NodeJS.Timeout | undefined;
   private overflow: GantryError | undefined;
   private sweepingAborted: boolean = false;
@@ -60,29 +73,31 @@ export class SendOutbox {
   }
 
   send(
-    topic: string,
+    name: string,
     message: OutgoingMessage,
     options?: CallOptions,
     transaction?: TransactionInit,
   ): Promise<Receipt> {
     return new Promise((resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void): void => {
-      const sender = this.senderOf(topic, transaction);
+      const { topic, sender } = this.destinationOf(name, transaction);
       try {
         checkOptions("send", options);
-        this.admit(sender, message, transaction !== undefined, 0);
+        this.admit(topic, message, transaction !== undefined, 0);
       } catch (caught) {
-        if (caught instanceof GantryError) this.blockKey(sender, message?.orderKey, caught);
+        if (caught instanceof GantryError) this.blockKey(topic, message?.orderKey, caught);
         throw caught;
       }
-      const send = new PendingSend(this.ledger.cohort, resolve, reject, 0);
+      const send = new PendingSend(topic, this.ledger.cohort, resolve, reject, 0);
       send.deadlineMs = this.deadlineOf(options);
       send.signal = options?.signal;
-      sender.add(send, sender.encode(send, encoder));
+      const lane = sender.encode(send, encoder);
+      this.ledger.open(send);
+      sender.add(send, lane);
     });
   }
 
   /** Every message is checked and copied before any is sent, so a batch that is refused at the call stores nothing. */
-  sendBatch(topic: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]> {
+  sendBatch(name: string, messages: readonly OutgoingMessage[], options?: CallOptions): Promise<Receipt[]> {
     return new Promise((resolve: (receipts: Receipt[]) => void, reject: (error: GantryError) => void): void => {
       if (!Array.isArray(messages as unknown)) throw wrongType("The messages", "an array", messages);
       const count = messages.length;
@@ -90,15 +105,15 @@ export class SendOutbox {
       const { stored, failed } = new BatchResults(count, resolve, reject);
       const sends = new Array<PendingSend>(count);
       const lanes = new Array<SendLane | undefined>(count);
-      let sender: TopicSender | undefined;
+      let destination: Destination | undefined;
       let place = 0;
       try {
-        sender = this.senderOf(topic, undefined);
+        const { topic, sender } = (destination = this.destinationOf(name, undefined));
         checkOptions("sendBatch", options);
         const deadlineMs = this.deadlineOf(options);
         for (let bytes = 0; place < count; place++) {
-          this.admit(sender, messages[place]!, false, bytes);
-          const send = (sends[place] = new PendingSend(this.ledger.cohort, stored, failed, place));
+          this.admit(topic, messages[place]!, false, bytes);
+          const send = (sends[place] = new PendingSend(topic, this.ledger.cohort, stored, failed, place));
           send.deadlineMs = deadlineMs;
           send.signal = options?.signal;
           lanes[place] = sender.encode(send, encoder);
@@ -106,10 +121,13 @@ export class SendOutbox {
         }
       } catch (caught) {
         if (!(caught instanceof GantryError)) throw caught;
-        if (sender) for (const message of messages) this.blockKey(sender, message?.orderKey, caught);
+        if (destination) for (const message of messages) this.blockKey(destination.topic, message?.orderKey, caught);
         throw refusedBatch(count, place, caught);
       }
-      for (place = 0; place < count; place++) sender.add(sends[place]!, lanes[place]);
+      for (place = 0; place < count; place++) {
+this.ledger.open(sends[place]!);
+destination.sender.add(sends[place]!, lanes[place]);
+}
     });
   }
 
@@ -120,15 +138,18 @@ export class SendOutbox {
     const error = new GantryError("CLOSED", "The producer was closed before this send was answered.", {
       hint: "Await sends before closing, or give close a longer timeoutMs.",
     });
-    for (const sender of this.senders()) sender.close(error);
+    for (const sender of this.senders) sender.close(error);
+    this.senders.clear();
     this.plain.clear();
     this.half.clear();
     this.ledger.spares.clear();
   }
 
-  private senderOf(topic: string, transaction: TransactionInit | undefined): TopicSender {
+  private destinationOf(name: string, transaction: TransactionInit | undefined): Destination {
     if (!this.accepting || this.connection.closed) throw closedError(this.accepting ? "client" : "producer");
-    return (transaction ? this.half : this.plain).get(topic) ?? this.addSender(topic, transaction);
+    const destination = (transaction ? this.half : this.plain).get(name) ?? this.addTopic(name, transaction);
+    if (destination.topic.pendingSends === 0) this.chooseSender(destination);
+    return destination;
   }
 
   private deadlineOf(options: CallOptions | undefined): number {
@@ -136,7 +157,7 @@ export class SendOutbox {
   }
 
   /** Loads the message into the encoder, or throws. `earlierBytes` is what the messages before it in its batch take. */
-  private admit(sender: TopicSender, message: OutgoingMessage, isHalf: boolean, earlierBytes: number): void {
+  private admit(topic: SendTopic, message: OutgoingMessage, isHalf: boolean, earlierBytes: number): void {
     encoder.load(message);
     if (isHalf && encoder.isDelayed) throw delayedHalf();
     if (this.ledger.pendingBytes + earlierBytes >= this.overflowBytes) {
@@ -155,29 +176,54 @@ export class SendOutbox {
         },
       ));
     }
-    const cause = sender.justFailed.size > 0 ? sender.justFailed.get(encoder.orderKey) : undefined;
+    const cause = topic.justFailed.size > 0 ? topic.justFailed.get(encoder.orderKey) : undefined;
     if (cause) throw earlierSendFailed(encoder.orderKey, cause);
   }
 
   /** A caller that does not await has not seen the refusal yet, so its next send with this order key must fail too. */
-  private blockKey({ justFailed }: TopicSender, orderKey: unknown, error: GantryError): void {
+  private blockKey({ justFailed }: SendTopic, orderKey: unknown, error: GantryError): void {
     if (typeof orderKey !== "string" || orderKey === "" || justFailed.has(orderKey)) return;
     if (justFailed.size === 0) queueMicrotask((): void => justFailed.clear());
     justFailed.set(orderKey, error);
   }
 
-  private addSender(topic: string, transaction: TransactionInit | undefined): TopicSender {
-    topicName(topic, "The topic");
-    const head = encode(SendStreamRequestSchema, { topic, transaction });
-    const sender = new TopicSender(this.connection, this.ledger, topic, head);
-    (transaction ? this.half : this.plain).set(topic, sender);
+  /** A topic starts with a sender of its own, so that no other waits for its route. */
+  private addTopic(name: string, transaction: TransactionInit | undefined): Destination {
+    topicName(name, "The topic");
+    const head = encode(SendStreamRequestSchema, { topic: name, transaction });
+    const topic = new SendTopic(name, head, !transaction && this.plain.size >= TOPICS_WITH_OWN_LANES);
+    const destination: Destination = { topic, sender: this.addSender((): void => this.chooseSender(destination)) };
+    destination.sender.addTopic(topic);
+    (transaction ? this.half : this.plain).set(name, destination);
     if (!this.ticker) this.onBusy(true);
     this.ticker ??= setInterval((): void => this.tick(), TICK_MS).unref();
+    return destination;
+  }
+
+  private addSender(routed: () => void = ignore): Sender {
+    const sender = new Sender(this.connection, this.ledger, routed);
+    this.senders.add(sender);
     return sender;
   }
 
-  private senders(): TopicSender[] {
-    return [...this.plain.values(), ...this.half.values()];
+  /** Moves a topic that has no send in a lane to the shared sender, or out of it. */
+  private chooseSender(destination: Destination): void {
+    const { topic, sender } = destination;
+    const shares = topic.mayShare && topic.route?.mixedBatches === true;
+    if (shares === (sender === this.shared) || topic.isPinned || sender.holding) return;
+    const waiting = this.removeTopic(destination);
+    destination.sender = shares ? (this.shared ??= this.addSender()) : this.addSender();
+    destination.sender.addTopic(topic);
+    for (const send of waiting) destination.sender.add(send);
+  }
+
+  private removeTopic({ topic, sender }: Destination): PendingSend[] {
+    const waiting = sender.removeTopic(topic);
+    if (sender.topicCount > 0) return waiting;
+    sender.close(closedError("producer"));
+    this.senders.delete(sender);
+    if (sender === this.shared) this.shared = undefined;
+    return waiting;
   }
 
   /** Signals that abort together share one sweep. */
@@ -186,16 +232,19 @@ export class SendOutbox {
     this.sweepingAborted = true;
     queueMicrotask((): void => {
       this.sweepingAborted = false;
-      for (const sender of this.senders()) sender.failAborted();
+      for (const sender of this.senders) sender.failAborted();
     });
   }
 
   private tick(): void {
-    for (const senders of [this.plain, this.half]) {
-      for (const [topic, sender] of senders) {
-        if (sender.tick()) continue;
-        sender.close(closedError("producer"));
-        senders.delete(topic);
+    for (const sender of this.senders) sender.tick();
+    for (const destinations of [this.plain, this.half]) {
+      for (const [name, destination] of destinations) {
+        const { topic, sender } = destination;
+        topic.idleTicks = topic.pendingSends === 0 && !sender.holding ? topic.idleTicks + 1 : 0;
+        if (topic.idleTicks < IDLE_TICKS) continue;
+        this.removeTopic(destination);
+        destinations.delete(name);
       }
     }
     if (this.plain.size + this.half.size > 0) return;

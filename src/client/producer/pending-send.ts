@@ -4,6 +4,7 @@
  */
 import type { GantryError } from "../../common/model/errors.js";
 import { NO_SLAB, type Slab, SpareBuffers } from "./arena.js";
+import type { SendTopic } from "./send-topic.js";
 import type { Receipt } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
 
@@ -34,6 +35,7 @@ export class PendingSend {
   settled: boolean = false;
 
   constructor(
+    readonly topic: SendTopic,
     readonly cohort: Cohort,
     readonly resolve: (receipt: Receipt, place: number) => void,
     readonly reject: (error: GantryError, place: number) => void,
@@ -64,6 +66,7 @@ export class SendLedger {
   open(send: PendingSend): void {
     this.pendingBytes += send.end - send.start + OVERHEAD_BYTES;
     send.cohort.pending++;
+    send.topic.pendingSends++;
     if (!send.signal) return;
     const count = this.signals.get(send.signal) ?? 0;
     if (count === 0) send.signal.addEventListener("abort", this.onAbort);
@@ -78,6 +81,7 @@ export class SendLedger {
 
   fail(send: PendingSend, error: GantryError): void {
     if (send.settled) return;
+    if (error.outcomeUnknown) send.topic.isPinned = true;
     send.reject(error, send.place);
     this.settle(send);
   }
@@ -98,6 +102,7 @@ export class SendLedger {
 
   private settle(send: PendingSend): void {
     send.settled = true;
+    send.topic.pendingSends--;
     this.pendingBytes -= send.end - send.start + OVERHEAD_BYTES;
     if (--send.cohort.pending === 0) send.cohort.done?.resolve();
     if (this.room && this.pendingBytes < this.bufferBytes) {

@@ -1,25 +1,37 @@
 /** The requests and responses of SendStream, as bytes. */
-import { ErrorSchema } from "../../../gen/gantry/v1/error_pb.js";
+import { type SendResult, SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { errorFromProto } from "../../common/model/encoding/error-proto.js";
 import type { GantryError } from "../../common/model/errors.js";
-import { RESULT_TAGS } from "../../common/model/encoding/send-results.js";
+import { mapReceipts } from "../../common/model/encoding/receipts.js";
+import type { Receipt as StoredReceipt } from "../../common/model/encoding/send-results.js";
 import { copyBytes, DELIMITED, fieldTag, VARINT, WireReader, writeVarint } from "../../common/model/encoding/wire.js";
 import { decode } from "../../common/rpc/codec.js";
-import { IdReader } from "../messages/id-reader.js";
+import { messageIdOf } from "../messages/message-ids.js";
 import type { Receipt } from "../types.js";
 
 const SEQUENCE_TAG = fieldTag(4, DELIMITED);
+const TOPICS_TAG = fieldTag(5, DELIMITED);
+const PACK_RECEIPTS_TAG = fieldTag(6, VARINT);
 const PRODUCER_TAG = fieldTag(1, DELIMITED);
-const BATCH_ERROR_TAG = fieldTag(2, DELIMITED);
-/** Under 128, so that its length takes one byte. */
-const SEQUENCE_BYTES_MAX = 64;
-
-const ids = new IdReader();
+const PACKED_RECEIPTS_TAG = fieldTag(4, DELIMITED);
+/** The sequence, whose length takes one byte, and what follows it. */
+const TAIL_BYTES_MAX = 64;
+/** The tag and length of one of `topics`. */
+const TOPIC_FRAMING_BYTES_MAX = 5;
 
 export interface FrameEntry {
+  /** `head` is an encoded request with the topic and the transaction options. */
+  readonly topic: { readonly head: Buffer };
   readonly slab: { readonly bytes: Buffer };
   readonly start: number;
   readonly end: number;
+}
+
+/** A batch that failed as a whole. */
+export interface BatchFailure {
+  readonly error: GantryError;
+  /** Empty unless one of several topics is the cause. */
+  readonly topic: string;
 }
 
 /** As gantry.v1.BatchSequence. */
@@ -31,28 +43,64 @@ export interface FrameSequence {
   readonly resendAgeMs: number;
 }
 
-export function frameBytesMax(head: Buffer, entries: readonly FrameEntry[]): number {
-  let size = head.length + SEQUENCE_BYTES_MAX;
-  for (const entry of entries) size += entry.end - entry.start;
+/** The most that an entry adds to a frame in which it follows `previous`. */
+export function framedBytesMax(entry: FrameEntry, previous: FrameEntry | undefined): number {
+  const headBytes = entry.topic === previous?.topic ? 0 : entry.topic.head.length + TOPIC_FRAMING_BYTES_MAX;
+  return headBytes + entry.end - entry.start;
+}
+
+export function frameBytesMax(entries: readonly FrameEntry[]): number {
+  let size = TAIL_BYTES_MAX;
+  let previous: FrameEntry | undefined;
+  for (const entry of entries) {
+    size += framedBytesMax(entry, previous);
+    previous = entry;
+  }
   return size;
 }
 
-/** `head` is an encoded request with the topic and the transaction options. Returns the part of `target` that it used. */
-export function encodeFrame(
-  head: Buffer,
-  entries: readonly FrameEntry[],
-  sequence: FrameSequence,
-  target: Buffer,
-): Buffer {
-  let at = head.copy(target);
-  for (let index = 0; index < entries.length;) {
+/** Puts each topic's entries together, and keeps their order. */
+export function byTopic<Entry extends FrameEntry>(entries: readonly Entry[]): Entry[] {
+  const groups = new Map<Entry["topic"], Entry[]>();
+  for (const entry of entries) {
+    if (groups.get(entry.topic)?.push(entry) === undefined) groups.set(entry.topic, [entry]);
+  }
+  const sorted: Entry[] = [];
+  for (const group of groups.values()) for (const entry of group) sorted.push(entry);
+  return sorted;
+}
+
+/** Writes `entries[from, until)`, which are of one topic, after their head. */
+function writeTopic(entries: readonly FrameEntry[], from: number, until: number, target: Buffer, position: number): number {
+  const { head } = entries[from]!.topic;
+  let at = copyBytes(head, 0, head.length, target, position);
+  for (let index = from; index < until;) {
     const { slab, start } = entries[index]!;
     let { end } = entries[index++]!;
-    while (index < entries.length && entries[index]!.slab === slab && entries[index]!.start === end) {
-      end = entries[index++]!.end;
-    }
+    while (index < until && entries[index]!.slab === slab && entries[index]!.start === end) end = entries[index++]!.end;
     at = copyBytes(slab.bytes, start, end, target, at);
   }
+  return at;
+}
+
+function writeTopics(entries: readonly FrameEntry[], target: Buffer, position: number): number {
+  let at = position;
+  for (let from = 0, until = 0; from < entries.length; from = until) {
+    const { topic } = entries[from]!;
+    let bytes = topic.head.length;
+    for (; until < entries.length && entries[until]!.topic === topic; until++) {
+      bytes += entries[until]!.end - entries[until]!.start;
+    }
+    target[at] = TOPICS_TAG;
+    at = writeTopic(entries, from, until, target, writeVarint(target, at + 1, bytes));
+  }
+  return at;
+}
+
+/** Each topic's entries must lie together. Returns the part of `target` that it used. */
+export function encodeFrame(entries: readonly FrameEntry[], sequence: FrameSequence, target: Buffer): Buffer {
+  const isMixed = entries[0]!.topic !== entries.at(-1)!.topic;
+  let at = isMixed ? 0 : writeTopic(entries, 0, entries.length, target, 0);
   target[at++] = SEQUENCE_TAG;
   const lengthAt = at++;
   target[at++] = PRODUCER_TAG;
@@ -69,39 +117,27 @@ export function encodeFrame(
     at = writeVarint(target, at + 1, value);
   }
   target[lengthAt] = at - lengthAt - 1;
+  if (isMixed) at = writeTopics(entries, target, at);
+  target[at++] = PACK_RECEIPTS_TAG;
+  target[at++] = 1;
   return target.subarray(0, at);
 }
 
-function readError(reader: WireReader): GantryError {
-  const start = reader.delimited();
-  return errorFromProto(decode(ErrorSchema, reader.bytes.subarray(start, reader.at)));
+function fromPacked({ shard, epoch, serial, queue, offset, duplicate }: StoredReceipt): Receipt {
+  return { id: messageIdOf(shard, epoch, serial), queue, offset: offset < 0 ? undefined : offset, duplicate };
 }
 
-function readResult(reader: WireReader): Receipt | GantryError {
-  const end = reader.varint() + reader.at;
-  const receipt: Receipt = { id: "", queue: 0, offset: undefined, duplicate: false };
-  let error: GantryError | undefined;
-  while (reader.at < end) {
-    const tag = reader.varint();
-    if (tag === RESULT_TAGS.id) receipt.id = ids.read(reader);
-    else if (tag === RESULT_TAGS.queue) receipt.queue = reader.varint();
-    else if (tag === RESULT_TAGS.offset) receipt.offset = reader.varint();
-    else if (tag === RESULT_TAGS.duplicate) receipt.duplicate = reader.varint() !== 0;
-    else if (tag === RESULT_TAGS.error) error = readError(reader);
-    else reader.skip(tag);
-  }
-  return error ?? receipt;
+function fromResult({ id, queue, offset, duplicate, error }: SendResult): Receipt | GantryError {
+  if (error) return errorFromProto(error);
+  return { id, queue, offset: offset === undefined ? undefined : Number(offset), duplicate };
 }
 
-/** One result for each message, or the error of the whole batch. */
-export function decodeResults(bytes: Buffer): (Receipt | GantryError)[] | GantryError {
-  const reader = new WireReader(bytes);
-  const results: (Receipt | GantryError)[] = [];
-  while (reader.at < reader.end) {
-    const tag = reader.varint();
-    if (tag === RESULT_TAGS.result) results.push(readResult(reader));
-    else if (tag === BATCH_ERROR_TAG) return readError(reader);
-    else reader.skip(tag);
+/** One result for each message of a batch that was sent to `shard`. */
+export function decodeResults(bytes: Buffer, shard: number): (Receipt | GantryError)[] | BatchFailure {
+  if (bytes[0] === PACKED_RECEIPTS_TAG) {
+    const reader = new WireReader(bytes, 1);
+    return mapReceipts(bytes.subarray(reader.delimited(), reader.at), shard, fromPacked) as Receipt[];
   }
-  return results;
+  const { results, error, errorTopic } = decode(SendStreamResponseSchema, bytes);
+  return error ? { error: errorFromProto(error), topic: errorTopic } : results.map(fromResult);
 }

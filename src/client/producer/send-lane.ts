@@ -1,5 +1,5 @@
 /**
- * One topic's sends to one shard, in order, as numbered frames on one stream.
+ * Sends to one shard, in order, as numbered frames on one stream.
  *
  * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
  * So a frame is given up only together with all that left after it, and no message overtakes another.
@@ -14,7 +14,7 @@ import { isTransient, neverLeft } from "../connection/failures.js";
 import { Fifo } from "../../common/util/fifo.js";
 import { Arena } from "./arena.js";
 import { isPending, type PendingSend, type SendLedger } from "./pending-send.js";
-import { decodeResults, encodeFrame, frameBytesMax } from "./send-frames.js";
+import { byTopic, decodeResults, encodeFrame, frameBytesMax, framedBytesMax } from "./send-frames.js";
 import type { Receipt } from "../types.js";
 import { Backoff } from "../connection/retry.js";
 import { streamEnded } from "../connection/watched-stream.js";
@@ -53,15 +53,14 @@ function hasKey(sets: readonly ReadonlySet<string>[], orderKey: string): boolean
 export interface LaneOwner {
   readonly connection: Connection;
   readonly ledger: SendLedger;
-  /** An encoded request with the topic and the transaction options. */
-  readonly head: Buffer;
   /** No new frame may leave. */
   readonly holding: boolean;
   /** The broker has answered these sends with an error, which is their `refusal`. */
   refused(sends: readonly PendingSend[]): void;
   /** These sends cannot be completed: fail them, and the later ones with their order keys. */
   failed(sends: readonly PendingSend[], error: GantryError): void;
-  refreshRoute(): void;
+  /** Asks again who leads the shard, by way of this topic if one is named. */
+  refreshRoute(shard: number, topic?: string): void;
 }
 
 export class SendLane {
@@ -138,7 +137,7 @@ export class SendLane {
     if (this.frames.length === 0) this.silentTicks = 0;
     else if (++this.silentTicks > 1) {
       if (this.stream) this.owner.connection.noteStall(this.channel!);
-      this.owner.refreshRoute();
+      this.owner.refreshRoute(this.shard);
     }
   }
 
@@ -158,7 +157,10 @@ export class SendLane {
   close(): void {
     clearImmediate(this.flushing);
     clearTimeout(this.retryTimer);
-    this.dropStream();
+    // A server drops a connection that cancels many streams at once.
+    if (this.frames.length > 0) this.dropStream();
+    this.stream?.end();
+    this.stream = undefined;
   }
 
   private flush(): void {
@@ -181,23 +183,26 @@ export class SendLane {
     let keysAtRisk: Set<string> | undefined;
     const sends: PendingSend[] = [];
     let bytes = 0;
+    let previous: PendingSend | undefined;
+    let isMixed = false;
     for (let send = this.unsent.at(0); send && sends.length < FRAME_MESSAGES; send = this.unsent.at(0)) {
-      if (sends.length > 0 && bytes + send.end - send.start > FRAME_BYTES) break;
+      bytes += framedBytesMax(send, previous);
+      if (previous && bytes > FRAME_BYTES) break;
       const { orderKey } = send;
       if (awaited.length > 0 && hasKey(awaited, orderKey)) break;
       if (send.mayBeRefused && orderKey !== "") (keysAtRisk ??= new Set()).add(orderKey);
-      bytes += send.end - send.start;
-      sends.push(this.unsent.shift()!);
+      if (previous && previous.topic !== send.topic) isMixed = true;
+      this.unsentBytes -= send.end - send.start;
+      sends.push((previous = this.unsent.shift()!));
     }
-    this.unsentBytes -= bytes;
-    return { sends, keysAtRisk };
+    return { sends: isMixed ? byTopic(sends) : sends, keysAtRisk };
   }
 
   /** Writes the frames that the stream lacks. False if it is full: once all are answered, a new one takes the rest. */
   private writeFrames(): boolean {
     const { written } = this;
     for (let frame = this.frames[written.unanswered]; frame; frame = this.frames[written.unanswered]) {
-      const bytes = frameBytesMax(this.owner.head, frame.sends);
+      const bytes = frameBytesMax(frame.sends);
       if (written.frames > 0 && written.bytes + bytes > this.streamBytesMax) {
         if (written.unanswered > 0) return false;
         this.stream!.end();
@@ -215,12 +220,12 @@ export class SendLane {
 
   private write(frame: Frame, bytesMax: number): void {
     const { number, sends, firstTryMs, mayBeStored } = frame;
-    const { head, ledger } = this.owner;
+    const { ledger } = this.owner;
     const { producer, shard } = this;
     const firstPending = this.frames[0]!.number;
     const resendAgeMs = mayBeStored ? Math.max(1, Math.ceil(performance.now() - firstTryMs)) : 0;
     frame.buffer = ledger.spares.take(bytesMax);
-    this.stream!.write(encodeFrame(head, sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
+    this.stream!.write(encodeFrame(sends, { producer, shard, number, firstPending, resendAgeMs }, frame.buffer));
   }
 
   /** Opens a stream if there is anything to send. */
@@ -245,10 +250,10 @@ export class SendLane {
   }
 
   private receive(bytes: Buffer): void {
-    const results = decodeResults(bytes);
+    const results = decodeResults(bytes, this.shard);
     this.silentTicks = 0;
     this.owner.connection.noteAnswer(this.channel!);
-    if (results instanceof GantryError) return this.batchFailed(results);
+    if (!Array.isArray(results)) return this.batchFailed(results.error, results.topic || undefined);
     const sends = this.frames[0]?.sends;
     invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
     this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
@@ -271,21 +276,23 @@ export class SendLane {
     if (this.unsent.size > 0 || this.frames.length > this.written.unanswered) this.wake();
   }
 
-  /** The oldest frame failed as a whole. */
-  private batchFailed(error: GantryError): void {
+  /** The oldest frame failed as a whole. If that was because of one `topic`, the others are sent again. */
+  private batchFailed(error: GantryError, topic?: string): void {
     this.dropStream();
     const oldest = this.frames[0];
     if (!oldest) return this.wake();
-    if (oldest.mayBeStored || error.outcomeUnknown) return this.handleUnknownOutcome(error);
+    if (oldest.mayBeStored || error.outcomeUnknown) return this.handleUnknownOutcome(error, topic);
     // The shard has not stored this frame's number, so it refuses later frames too. They are resent with new numbers.
     if (isTransient(error)) {
       this.requeue(0);
-      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error), topic);
     }
-    this.frames.shift();
+    const isRefused = (send: PendingSend): boolean => topic === undefined || send.topic.name === topic;
+    const refused = oldest.sends.filter(isRefused);
+    this.frames[0] = { ...oldest, sends: oldest.sends.filter((send: PendingSend): boolean => !isRefused(send)) };
     this.requeue(0);
-    for (const send of oldest.sends) send.refusal = error;
-    this.owner.refused(oldest.sends);
+    for (const send of refused) send.refusal = error;
+    this.owner.refused(refused);
   }
 
   private broken(error: GantryError): void {
@@ -330,10 +337,10 @@ export class SendLane {
   }
 
   /** Any of the frames may have been stored. Only a resend can find out. */
-  private handleUnknownOutcome(error: GantryError): void {
+  private handleUnknownOutcome(error: GantryError, topic?: string): void {
     for (const frame of this.frames) frame.mayBeStored = true;
     if (isTransient(error) || (error.retryable && error.code !== "OUTCOME_UNKNOWN")) {
-      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error));
+      return this.retryLater(this.owner.connection.noteFailure(this.channel!, error), topic);
     }
     const sends = this.frames.flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
     this.owner.failed(sends, withOutcome(error, true));
@@ -352,7 +359,7 @@ export class SendLane {
     this.unsentBytes = pending.reduce((sum: number, send: PendingSend): number => sum + send.end - send.start, 0);
   }
 
-  private retryLater(error: GantryError): void {
+  private retryLater(error: GantryError, topic?: string): void {
     if (this.isEmpty) return;
     if (!this.lastError) this.failingSinceMs = performance.now();
     this.lastError = error;
@@ -360,7 +367,7 @@ export class SendLane {
     if (isFinal || this.owner.connection.shouldGiveUp(error, performance.now() - this.failingSinceMs, true)) {
       this.owner.failed(this.unsent.toArray(), withOutcome(error, false));
     }
-    this.owner.refreshRoute();
+    this.owner.refreshRoute(this.shard, topic);
     this.retryTimer = setTimeout((): void => {
       if (this.unreachable) return void this.probe();
       this.retryTimer = undefined;

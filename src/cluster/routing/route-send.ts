@@ -12,7 +12,7 @@ import { checkShardOf, requireShard, type ShardLookup, shardsOf, staleRoute } fr
 
 type Entry = IncomingMessage | GantryError;
 
-function assignQueues({ topic: { keyQueues }, messages }: SendBatch): void {
+function assignQueues({ keyQueues }: TopicDefinition, messages: readonly Entry[]): void {
   for (const message of messages) {
     if (message instanceof GantryError) continue;
     if (message.orderKeyEnd > message.orderKeyStart) {
@@ -23,18 +23,20 @@ function assignQueues({ topic: { keyQueues }, messages }: SendBatch): void {
   }
 }
 
-/** The shard numbers whole batches, so it must see this one even if it can store none of it. */
-function confine(batch: SendBatch, shard: number): SendBatch {
-  const { topic } = batch;
+/**
+ * Gives the messages of a numbered batch their queues, and refuses those of another shard. The shard numbers whole
+ * batches, so it must see this one even if it can store none of it.
+ */
+export function confine(topic: TopicDefinition, messages: readonly Entry[], shard: number): readonly Entry[] {
+  assignQueues(topic, messages);
   checkShardOf(topic, shard);
-  if (shardsOf(topic).length === 1) return batch;
+  if (shardsOf(topic).length === 1) return messages;
   let refusal: GantryError | undefined;
-  const messages = batch.messages.map((message: Entry): Entry => {
+  return messages.map((message: Entry): Entry => {
     if (message instanceof GantryError || message.queue < 0 || topic.queueShards[message.queue] === shard)
       return message;
     return (refusal ??= staleRoute(`The message's queue is not on shard ${shard}, which its batch names.`));
   });
-  return { ...batch, messages };
 }
 
 /** For a batch that has no number, and that its client therefore cannot safely resend. */
@@ -81,12 +83,12 @@ async function sendSplit(lookup: ShardLookup, batch: SendBatch): Promise<SendOut
  * Where a batch is split, a shard's failure is the outcome of its own messages only.
  */
 export function routeSend(lookup: ShardLookup, batch: SendBatch): Promise<SendOutcome[]> {
-  assignQueues(batch);
   const { topic, sequence } = batch;
   if (sequence) {
-    const confined = confine(batch, sequence.shard);
-    return requireShard(lookup, sequence.shard).send(confined);
+    const confined = confine(topic, batch.messages, sequence.shard);
+    return requireShard(lookup, sequence.shard).send({ ...batch, messages: confined });
   }
+  assignQueues(topic, batch.messages);
   const shards = shardsOf(topic);
   return shards.length === 1 ? sendOnce(lookup, shards[0]!, batch) : sendSplit(lookup, batch);
 }

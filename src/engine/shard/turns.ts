@@ -13,3 +13,24 @@ export class Turns {
     return result;
   }
 }
+
+/** Like `Turns`, but a step waits only for the earlier steps that have one of its keys. */
+export class KeyedTurns {
+  private readonly lasts: Map<string, Promise<void>> = new Map();
+
+  /** `keysOf` is not called while no step is waiting. */
+  run<Result>(keysOf: () => readonly string[], step: () => Result | Promise<Result>): Result | Promise<Result> {
+    const { lasts } = this;
+    const known = lasts.size > 0 ? keysOf() : undefined;
+    const earlier = known?.flatMap((key: string) => lasts.get(key) ?? []);
+    const result = earlier?.length ? Promise.all(earlier).then(step) : step();
+    if (!(result instanceof Promise)) return result;
+    const keys = known ?? keysOf();
+    const done = (): void => {
+      for (const key of keys) if (lasts.get(key) === last) lasts.delete(key);
+    };
+    const last: Promise<void> = result.then(done, done);
+    for (const key of keys) lasts.set(key, last);
+    return result;
+  }
+}

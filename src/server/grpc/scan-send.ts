@@ -1,7 +1,8 @@
 /** Reads a SendRequest on the hot path, without building an object for each field. The messages stay encoded. */
 import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
-import type { Send } from "../api/producer/producer-api.js";
+import { invalidField } from "../api/checks.js";
+import { type MixedSend, noMessages, type Send } from "../api/producer/producer-api.js";
 import { GantryError } from "../../common/model/errors.js";
 import { KeyOrder } from "../../common/model/messages/key-order.js";
 import { LIMITS } from "../../common/model/limits.js";
@@ -16,6 +17,9 @@ const MESSAGE = fieldTag(2, DELIMITED);
 const TRANSACTION = fieldTag(3, DELIMITED);
 const SEQUENCE = fieldTag(4, DELIMITED);
 const LAST_FIELD = 4;
+/** Only SendStreamRequest has these. */
+const TOPICS = fieldTag(5, DELIMITED);
+const PACK_RECEIPTS = fieldTag(6, VARINT);
 /** The tags of BatchSequence. */
 const PRODUCER = fieldTag(1, DELIMITED);
 const NUMBER_TAGS = [2, 3, 4, 5].map((field: number): number => fieldTag(field, VARINT));
@@ -56,51 +60,109 @@ function joinParts(request: Buffer, wanted: number): Buffer {
   return joined.subarray(0, size);
 }
 
-/**
- * Walks an encoded SendRequest without decoding its messages. A bad message is refused with the later ones of its order
- * key; a bad frame throws.
- */
-export function scanSend(request: Buffer): Send {
-  const reader = new WireReader(request);
-  const messages: Send["messages"] = [];
-  const order = new KeyOrder();
-  let count = 0;
-  let topic = "";
-  let transaction: TransactionOptions | undefined;
-  let sequence: BatchSequence | undefined;
-  let transactionParts = 0;
-  let sequenceParts = 0;
-  while (reader.at < reader.end) {
-    const tag = reader.varint();
-    if (tag === MESSAGE) {
+/** A bad message is refused with the later ones of its order key. */
+function scanEntry(request: Buffer, start: number, end: number, order: KeyOrder): Send["messages"][number] {
+  try {
+    const message = scanMessage(request, start, end);
+    return order.refusalOf(message) ?? message;
+  } catch (caught) {
+    if (!(caught instanceof GantryError)) throw caught;
+    return order.refuseInvalid(request, start, end, caught);
+  }
+}
+
+/** Walks one request. A bad frame throws. */
+class SendScan {
+  readonly topics: Send[] = [];
+  packsReceipts: boolean = false;
+  /** Of all topics. */
+  messageCount: number = 0;
+  private transaction: TransactionOptions | undefined;
+  private sequence: BatchSequence | undefined;
+  private transactionParts: number = 0;
+  private sequenceParts: number = 0;
+
+  constructor(
+    private readonly request: Buffer,
+    private readonly isStreamed: boolean,
+  ) {}
+
+  run(): Send {
+    const { request } = this;
+    const { topic, messages } = this.scanTopic(0, request.length, true);
+    checkLimit(MESSAGE_LIMITS.batchMessages, this.messageCount);
+    if (this.transactionParts > 1) this.transaction = decode(TransactionOptionsSchema, joinParts(request, TRANSACTION));
+    if (this.sequenceParts > 1) {
+      const joined = joinParts(request, SEQUENCE);
+      this.sequence = scanSequence(joined, 0, joined.length);
+    }
+    return { topic, messages, transaction: this.transaction, sequence: this.sequence };
+  }
+
+  /** A TopicMessages has the same first two fields as the request around it. */
+  private scanTopic(start: number, end: number, isRequest: boolean): Send {
+    const reader = new WireReader(this.request, start, end);
+    const messages: Send["messages"] = [];
+    const order = new KeyOrder();
+    let topic = "";
+    while (reader.at < end) {
+      const tag = reader.varint();
+      if (tag === MESSAGE) {
+        const at = reader.delimited();
+        if (++this.messageCount <= LIMITS.batchMessages) messages.push(scanEntry(this.request, at, reader.at, order));
+      } else if (tag === TOPIC) topic = reader.text();
+      else if (isRequest) this.scanField(tag, reader);
+      else reader.skip(tag);
+    }
+    return { topic, messages };
+  }
+
+  private scanField(tag: number, reader: WireReader): void {
+    const { request } = this;
+    if (tag === TRANSACTION) {
       const start = reader.delimited();
-      if (++count > LIMITS.batchMessages) continue;
-      try {
-        const message = scanMessage(request, start, reader.at);
-        messages.push(order.refusalOf(message) ?? message);
-      } catch (caught) {
-        if (!(caught instanceof GantryError)) throw caught;
-        messages.push(order.refuseInvalid(request, start, reader.at, caught));
-      }
-    } else if (tag === TOPIC) {
-      topic = reader.text();
-    } else if (tag === TRANSACTION) {
-      const start = reader.delimited();
-      if (++transactionParts === 1) transaction = decode(TransactionOptionsSchema, request.subarray(start, reader.at));
+      if (++this.transactionParts > 1) return;
+      this.transaction = decode(TransactionOptionsSchema, request.subarray(start, reader.at));
     } else if (tag === SEQUENCE) {
       const start = reader.delimited();
-      if (++sequenceParts === 1) sequence = scanSequence(request, start, reader.at);
+      if (++this.sequenceParts === 1) this.sequence = scanSequence(request, start, reader.at);
+    } else if (tag === TOPICS && this.isStreamed) {
+      const part = this.scanTopic(reader.delimited(), reader.at, false);
+      // Each topic needs a message, so this also bounds the topics.
+      if (part.messages.length === 0 && this.messageCount <= LIMITS.batchMessages) throw noMessages();
+      if (part.messages.length > 0) this.topics.push(part);
+    } else if (tag === PACK_RECEIPTS && this.isStreamed) {
+      this.packsReceipts = reader.varint() !== 0;
     } else if (Math.floor(tag / 8) <= LAST_FIELD) {
       throw malformed(`field ${Math.floor(tag / 8)} has wire type ${tag % 8}`);
     } else {
       reader.skip(tag);
     }
   }
-  checkLimit(MESSAGE_LIMITS.batchMessages, count);
-  if (transactionParts > 1) transaction = decode(TransactionOptionsSchema, joinParts(request, TRANSACTION));
-  if (sequenceParts > 1) {
-    const joined = joinParts(request, SEQUENCE);
-    sequence = scanSequence(joined, 0, joined.length);
+}
+
+/** Walks an encoded SendRequest without decoding its messages. */
+export function scanSend(request: Buffer): Send {
+  return new SendScan(request, false).run();
+}
+
+export interface StreamedSend {
+  readonly send: Send | MixedSend;
+  readonly messageCount: number;
+  readonly packsReceipts: boolean;
+}
+
+/** The same for a SendStreamRequest. */
+export function scanStreamedSend(request: Buffer): StreamedSend {
+  const scan = new SendScan(request, true);
+  const send = scan.run();
+  const { topics, messageCount } = scan;
+  const { sequence } = send;
+  const packsReceipts = scan.packsReceipts && sequence !== undefined;
+  if (topics.length === 0) return { send, messageCount, packsReceipts };
+  if (!sequence || send.transaction || send.topic !== "" || send.messages.length > 0) {
+    const problem = "it needs a sequence, and cannot go with topic, messages or transaction";
+    throw invalidField("topics", problem, "Send a batch of one topic instead.");
   }
-  return { topic, messages, transaction, sequence };
+  return { send: { topics, sequence }, messageCount, packsReceipts };
 }

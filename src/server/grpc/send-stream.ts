@@ -4,16 +4,18 @@
  */
 import { SendStreamResponseSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
-import type { ProducerApi } from "../api/producer/producer-api.js";
+import type { ProducerApi, TopicRefusal } from "../api/producer/producer-api.js";
 import type { Quotas } from "../api/producer/quotas.js";
 import { ASSURED_BYTES, costOf, type StreamBudget } from "../api/producer/send-budget.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import { encodeSendResults } from "../../common/model/encoding/send-results.js";
+import { encodeReceipts } from "../../common/model/encoding/receipts.js";
+import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
+import { delimitedBytes, writeDelimited } from "../../common/model/encoding/wire.js";
 import { encode } from "../../common/rpc/codec.js";
 import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
-import { scanSend } from "./scan-send.js";
+import { scanStreamedSend } from "./scan-send.js";
 import { admitSend } from "../api/producer/send-admission.js";
 
 /** At any of these, the stream stops reading. */
@@ -21,10 +23,23 @@ const UNANSWERED_BYTES_MAX = 16 * 1024 * 1024;
 const UNANSWERED_BATCHES_MAX = 1024;
 const UNREAD_RESPONSE_BYTES_MAX = 1024 * 1024;
 
+const PACKED_RECEIPTS_FIELD = SendStreamResponseSchema.field.packedReceipts.number;
+
 /** A batch that has been read and not yet answered. */
 interface Slot {
   costBytes: number;
   response: Buffer | undefined;
+}
+
+function encodeAnswer(answer: SendOutcome[] | TopicRefusal, packsReceipts: boolean): Buffer {
+  if (!Array.isArray(answer)) {
+    return encode(SendStreamResponseSchema, { error: errorToProto(answer.error), errorTopic: answer.topic });
+  }
+  if (!packsReceipts || answer.some((outcome) => outcome instanceof GantryError)) return encodeSendResults(answer);
+  const receipts = encodeReceipts(answer);
+  const response = Buffer.allocUnsafe(delimitedBytes(receipts.length));
+  writeDelimited(response, 0, PACKED_RECEIPTS_FIELD, receipts);
+  return response;
 }
 
 export class SendStream implements RequestListener {
@@ -78,13 +93,16 @@ export class SendStream implements RequestListener {
     const { producer, quotas, budget, logger } = this.deps;
     const { principal, client, abandoned, onQuotaWait } = this;
     try {
-      const send = scanSend(request);
-      const [messages, bytes] = [send.messages.length, request.length];
+      const { send, messageCount: messages, packsReceipts } = scanStreamedSend(request);
+      const bytes = request.length;
       this.lastCostBytes = slot.costBytes = costOf(bytes, messages);
       this.unansweredBytes += slot.costBytes;
       const demand = { principal, client, messages, bytes, patienceMs: Infinity, abandoned, onQuotaWait };
       // The budget is given back before the answer is read, so a client that does not read holds up only itself.
-      slot.response = encodeSendResults(await admitSend(quotas, budget, demand, () => producer.send(principal, send)));
+      const answer = await admitSend(quotas, budget, demand, () =>
+        "topics" in send ? producer.sendMixed(principal, send) : producer.send(principal, send),
+      );
+      slot.response = encodeAnswer(answer, packsReceipts);
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");

@@ -53,12 +53,16 @@ function toProto({ body = "", delayMs = 0, deliverAt, lookupKeys = [], ...rest }
   };
 }
 
-function entryOf(message: OutgoingMessage) {
+function topicOf(name: string) {
+  return { head: encode(SendStreamRequestSchema, { topic: name }) };
+}
+
+function entryOf(message: OutgoingMessage, topic = topicOf("t")) {
   const encoder = new MessageEncoder();
   encoder.load(message);
   const bytes = Buffer.alloc(encoder.entryBytes + 3);
   encoder.write(bytes, 3);
-  return { slab: { bytes }, start: 3, end: bytes.length, keyHash: encoder.keyHash };
+  return { topic, slab: { bytes }, start: 3, end: bytes.length, keyHash: encoder.keyHash };
 }
 
 describe("the hand-written codec", () => {
@@ -71,13 +75,17 @@ describe("the hand-written codec", () => {
       resendAgeMs: big,
     });
     fc.assert(
-      fc.property(fc.array(outgoing, { maxLength: 5 }), sequence, (messages, numbers) => {
-        const [head, entries] = [encode(SendStreamRequestSchema, { topic: "t" }), messages.map(entryOf)];
-        const frame = encodeFrame(head, entries, numbers, Buffer.alloc(frameBytesMax(head, entries)));
+      fc.property(fc.array(fc.array(outgoing, { minLength: 1, maxLength: 4 }), { minLength: 1, maxLength: 3 }), sequence, (parts, numbers) => {
+        const entries = parts.flatMap((messages, place) => {
+          const topic = topicOf(`t${place}`);
+          return messages.map((message) => entryOf(message, topic));
+        });
+        const frame = encodeFrame(entries, numbers, Buffer.alloc(frameBytesMax(entries)));
+        const topics = parts.map((messages, place) => ({ topic: `t${place}`, messages: messages.map(toProto) }));
         const { number, firstPending, resendAgeMs } = numbers;
         const expected = encode(SendStreamRequestSchema, {
-          topic: "t",
-          messages: messages.map(toProto),
+          ...(topics.length === 1 ? topics[0] : { topics }),
+          packReceipts: true,
           sequence: {
             ...numbers,
             number: BigInt(number),
@@ -147,7 +155,7 @@ describe("the hand-written codec", () => {
           SendStreamResponseSchema,
           create(SendStreamResponseSchema, { results: [...results, refusal] }),
         );
-        expect(decodeResults(Buffer.from(bytes))).toEqual([...receipts, new GantryError("DISK_FULL", "Full.")]);
+        expect(decodeResults(Buffer.from(bytes), 0)).toEqual([...receipts, new GantryError("DISK_FULL", "Full.")]);
       }),
       SEEDED,
     );

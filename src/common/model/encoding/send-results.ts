@@ -1,8 +1,4 @@
-/**
- * The outcome of each message of a send, and its encoding in the public API. The log and forwarded calls store the same
- * `Receipt` in formats of their own: see engine/state/records/receipts.ts and
- * cluster/peers/forwarding/forward-codec.ts.
- */
+/** The outcome of each message of a send, and its encoding as gantry.v1.SendResult. receipts.ts has the packed form. */
 import { toBinary } from "@bufbuild/protobuf";
 import { ErrorSchema } from "../../../../gen/gantry/v1/error_pb.js";
 import { errorToProto } from "./error-proto.js";
@@ -21,7 +17,7 @@ export interface Receipt extends MessageId {
 export type SendOutcome = Receipt | GantryError;
 
 /** The tags of SendResponse.results and of gantry.v1.SendResult. */
-export const RESULT_TAGS = {
+const RESULT_TAGS = {
   result: fieldTag(1, DELIMITED),
   id: fieldTag(1, DELIMITED),
   queue: fieldTag(2, VARINT),

@@ -1,6 +1,6 @@
 /** Finds the first answer to a numbered batch that has been sent before. */
 import type { BatchSequence } from "../../../../gen/gantry/v1/producer_pb.js";
-import { decodeReceipts } from "../../state/records/receipts.js";
+import { decodeReceipts } from "../../../common/model/encoding/receipts.js";
 import { decodeEvent } from "../../state/records/records.js";
 import { terms } from "../../state/records/terms.js";
 import { GantryError } from "../../../common/model/errors.js";

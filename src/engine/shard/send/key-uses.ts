@@ -1,7 +1,7 @@
 /** What became of the messages that were sent under idempotency keys. */
 import { Outcome } from "../../../../gen/gantry/v1/transaction_pb.js";
 import { identityOf, identityText, type SendIdentity } from "../../state/records/idempotency.js";
-import { decodeReceipts } from "../../state/records/receipts.js";
+import { decodeReceipts } from "../../../common/model/encoding/receipts.js";
 import { decodeEvent, heldMessage } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import { HELD_MAJOR, terms } from "../../state/records/terms.js";
@@ -97,7 +97,7 @@ async function mapPaced<Item, Result>(items: readonly Item[], map: (item: Item) 
  * whose message was rolled back or cancelled, however long ago, must not make a new send a duplicate.
  */
 export class KeyUses {
-  private readonly keys: ReadonlySet<string>;
+  private keys: ReadonlySet<string> = new Set();
   private readonly windowMs: number;
   private readonly from: Rank;
   /** By `identityText`. */
@@ -110,22 +110,29 @@ export class KeyUses {
    */
   private readonly read: Map<number, boolean> = new Map();
 
-  /** `sends` is by `identityText`. */
   constructor(
     private readonly deps: Deps,
     private readonly topic: TopicState,
-    private readonly sends: ReadonlyMap<string, KeyedSend>,
   ) {
-    this.keys = new Set([...sends.values()].map(({ key }: KeyedSend): string => key));
     this.windowMs = Number(topic.definition.settings!.idempotencyWindowMs);
     this.from = { major: Math.max(0, Math.floor(deps.clock.wallMs()) - this.windowMs + 1), minor: 0 };
   }
 
-  /** The answer to each send whose key is taken, by `identityText`. */
-  async answers(): Promise<Map<string, SendOutcome>> {
+  termOf({ key, scope }: SendIdentity): Term {
+    return terms.idempotencyKey(this.topic.id, key, scope);
+  }
+
+  /** False only if the key is free. It reads nothing. */
+  mayBeUsed(_identity: SendIdentity, _term: Term): boolean {
+    return this.windowMs > 0;
+  }
+
+  /** The answer to each send whose key is taken. Both maps are by `identityText`. */
+  async answers(sends: ReadonlyMap<string, KeyedSend>): Promise<Map<string, SendOutcome>> {
+    this.keys = new Set([...sends.values()].map(({ key }: KeyedSend): string => key));
     const answers = new Map<string, SendOutcome>();
     if (this.windowMs === 0) return answers;
-    const all = await mapPaced([...this.sends], async ([text, send]) => ({
+    const all = await mapPaced([...sends], async ([text, send]) => ({
       text,
       send,
       recents: await this.recentUsesOf(send),

@@ -3,27 +3,28 @@
  * append, so a resend finds all of them or none.
  */
 import { Replication } from "../../../../gen/gantry/v1/topic_pb.js";
-import { identityOf, identityText, keysRecord } from "../../state/records/idempotency.js";
-import { encodeReceipts } from "../../state/records/receipts.js";
+import { encodeReceipts } from "../../../common/model/encoding/receipts.js";
 import type { EventInit } from "../../state/records/records.js";
 import type { TopicState } from "../../state/topics.js";
 import { atLimit } from "../../../common/model/at-limit.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
-import { KeyOrder } from "../../../common/model/messages/key-order.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
-import type { SendBatch } from "../../../common/model/shard-api.js";
+import { asBuffer } from "../../../common/model/encoding/wire.js";
+import type { BatchPart, SendBatch } from "../../../common/model/shard-api.js";
 import type { Space } from "../../log/log-store.js";
 import type { Definitions } from "../definitions.js";
+import { BatchKeys } from "./batch-keys.js";
 import { firstOutcomes, forgottenBatch } from "./earlier-sends.js";
 import { Enqueuing } from "./enqueuing.js";
 import { halfRecords, type Held, heldInit } from "../held-records.js";
-import { type KeyedSend, keyUndecided, KeyUses } from "./key-uses.js";
+import { KeyUses } from "./key-uses.js";
+import { QueueOrder } from "./queue-order.js";
 import type { Needs } from "../parts.js";
 import type { SpaceHolders } from "../retention/space-holders.js";
-import { Turns } from "../turns.js";
+import { KeyedTurns } from "../turns.js";
 
 /** One batch's unkeyed messages go to at most this many queues, so that its cost does not grow with the topic's. */
 const SPREAD_QUEUES_MAX = 8;
@@ -45,41 +46,46 @@ interface Admitted {
   readonly committed: Promise<void>;
 }
 
-/** The messages of a batch that are to be stored, by their index in it. */
-interface Classified {
-  readonly byQueue: Map<number, number[]>;
-  readonly held: { index: number; queue: number; dueAtMs: number }[];
-  /** By `identityText`, the first message with each new idempotency key. */
-  readonly firstByKey: Map<string, number>;
-  readonly repeats: { index: number; first: number }[];
+/** One topic's messages: those at `[start, end)` of the batch. */
+interface Part {
+  readonly topic: TopicState;
+  readonly start: number;
+  readonly end: number;
+  keys: BatchKeys | undefined;
 }
 
-/** The idempotency keys of a batch. */
-interface Keys {
-  /** By the index in the batch. */
-  readonly texts: Map<number, string>;
-  /** By `identityText`, as are the answers to those that are taken. */
-  readonly sends: Map<string, KeyedSend>;
-  readonly answers: ReadonlyMap<string, SendOutcome>;
+/** A delayed or half message, by its index in the batch. */
+interface HeldSend {
+  readonly topicId: string;
+  readonly index: number;
+  readonly queue: number;
+  readonly dueAtMs: number;
 }
 
-function keysOf({ messages }: SendBatch): Omit<Keys, "answers"> | undefined {
-  let keys: Omit<Keys, "answers"> | undefined;
-  for (let index = 0; index < messages.length; index++) {
-    const message = messages[index]!;
-    if (message instanceof GantryError || message.idempotencyKey === "") continue;
-    const identity = identityOf(message)!;
-    const text = identityText(identity.key, identity.scope);
-    keys ??= { texts: new Map(), sends: new Map() };
-    keys.texts.set(index, text);
-    keys.sends.set(text, { ...identity, queue: message.queue });
-  }
-  return keys;
+/** What is decided for a batch, until it is appended. */
+interface Plan {
+  readonly batch: SendBatch;
+  readonly wallMs: number;
+  readonly outcomes: SendOutcome[];
+  readonly enqueuing: Enqueuing;
+  readonly held: HeldSend[];
+}
+
+const queueOrder = new QueueOrder();
+
+function partsOf({ topic, messages, parts }: SendBatch): readonly BatchPart[] {
+  return parts ?? [{ topic, end: messages.length }];
+}
+
+/** A later batch of one of its topics may bear the same idempotency keys, and one of its producer must not overtake it. */
+function turnKeys(batch: SendBatch): string[] {
+  const keys = partsOf(batch).map(({ topic }: BatchPart): string => topic.id);
+  return batch.sequence ? [...keys, asBuffer(batch.sequence.producer).toString("hex")] : keys;
 }
 
 export class Sender {
-  /** While one batch looks its idempotency keys up, the next waits: it may bear the same keys. */
-  private readonly turns: Turns = new Turns();
+  /** A batch keeps its turn while it looks idempotency keys up. Other topics' batches go on. */
+  private readonly turns: KeyedTurns = new KeyedTurns();
   private readonly rotations: WeakMap<TopicState, number> = new WeakMap();
 
   constructor(
@@ -97,7 +103,7 @@ export class Sender {
   async send(batch: SendBatch): Promise<SendOutcome[]> {
     const { clock, counters } = this.deps;
     const startedMs = clock.monotonicMs();
-    const { outcomes, committed } = await this.turns.run(() => this.admit(batch));
+    const { outcomes, committed } = await this.turns.run(() => turnKeys(batch), () => this.admit(batch));
     await committed;
     counters.sends.add(clock.monotonicMs() - startedMs);
     return outcomes ?? firstOutcomes(this.deps, batch);
@@ -105,7 +111,9 @@ export class Sender {
 
   private admit(batch: SendBatch): Admitted | Promise<Admitted> {
     const { state, journal, expiryClock, definitions, space } = this.deps;
-    const topic = definitions.topic(batch.topic);
+    const parts = partsOf(batch).map(({ topic, end }, place, all): Part => {
+      return { topic: definitions.topic(topic), start: place === 0 ? 0 : all[place - 1]!.end, end, keys: undefined };
+    });
     const { sequence } = batch;
     const verdict = sequence ? state.producers.judge(sequence, expiryClock.wallMs()) : "new";
     if (verdict === "seen") return { outcomes: undefined, committed: journal.committed() };
@@ -129,43 +137,49 @@ export class Sender {
         },
       );
     }
-    const keys = keysOf(batch);
-    if (!keys) return this.store(batch, undefined);
-    return new KeyUses({ ...this.deps, clock: expiryClock }, topic, keys.sends).answers().then(
-      (answers) => this.store(batch, { ...keys, answers }),
+    let lookups: Promise<unknown>[] | undefined;
+    for (const part of parts) {
+      part.keys = BatchKeys.of(batch, part, this.openKeyUses);
+      const lookup = part.keys?.lookUp();
+      if (lookup) (lookups ??= []).push(lookup);
+    }
+    if (!lookups) return this.store(batch, parts);
+    return Promise.all(lookups).then(
+      () => {
+        // A topic may have been dropped meanwhile.
+        for (const { topic } of partsOf(batch)) definitions.topic(topic);
+        return this.store(batch, parts);
+      },
       (caught: unknown) => {
         throw journal.stopped ?? caught;
       },
     );
   }
 
-  private store(batch: SendBatch, keys: Keys | undefined): Admitted {
-    const { state, journal, clock, definitions } = this.deps;
-    const topic = definitions.topic(batch.topic);
+  private readonly openKeyUses = (topic: TopicState): KeyUses =>
+    new KeyUses({ ...this.deps, clock: this.deps.expiryClock }, topic);
+
+  private store(batch: SendBatch, parts: readonly Part[]): Admitted {
+    const { state, journal, clock } = this.deps;
     const wallMs = Math.floor(clock.wallMs());
     const storedAtMs = journal.stamp(wallMs);
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
-    const { byQueue, held, firstByKey, repeats } = this.classify(batch, topic, keys, outcomes, wallMs);
+    const plan: Plan = { batch, wallMs, outcomes, enqueuing: new Enqueuing(storedAtMs), held: [] };
+    for (const part of parts) {
+      this.classify(plan, part);
+      this.enqueue(plan, part.topic);
+    }
+    const { held } = plan;
     if (held.length > 0 && !batch.transaction && state.timers.size + held.length > LIMITS.pendingTimers) {
       throw atLimit("pending timers of a shard", LIMITS.pendingTimers, "Cancel some, or wait until they are due.");
     }
 
-    const enqueuing = new Enqueuing(storedAtMs);
-    for (const [queue, indexes] of byQueue) {
-      for (const index of indexes) {
-        const message = messages[index]!;
-        const receipt = this.receipt(queue);
-        const hasKeys = message.hasLookupKeys || message.orderKeyEnd > message.orderKeyStart;
-        receipt.offset = enqueuing.add(topic, queue, message, receipt, hasKeys);
-        outcomes[index] = receipt;
-      }
-    }
-    const records: (Buffer | EventInit)[] = enqueuing.records();
+    const records: (Buffer | EventInit)[] = plan.enqueuing.records();
     const slots = batch.transaction ? [] : state.timers.slotsFor(held.map(({ dueAtMs }) => dueAtMs));
-    for (const [count, { index, queue }] of held.entries()) {
+    for (const [count, { topicId, index, queue }] of held.entries()) {
       const id = (outcomes[index] = this.receipt(queue));
-      const kept: Held = { topicId: topic.id, queue, id, message: messages[index]! };
+      const kept: Held = { topicId, queue, id, message: messages[index]! };
       const stepNumber = state.transactions.lastStep + count + 1;
       if (batch.transaction)
         records.push(
@@ -178,14 +192,7 @@ export class Sender {
         );
       else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
     }
-    for (const { index, first } of repeats) outcomes[index] = { ...(outcomes[first] as Receipt), duplicate: true };
-    if (firstByKey.size > 0) {
-      const uses = [...firstByKey].map(([text, index]) => ({
-        identity: keys!.sends.get(text)!,
-        receipt: outcomes[index] as Receipt,
-      }));
-      records.push(keysRecord(topic.id, wallMs, uses));
-    }
+    for (const { keys } of parts) if (keys) records.push(...keys.finish(outcomes, wallMs));
     if (batch.sequence) {
       const { producer, number, firstPending } = batch.sequence;
       const numbers = {
@@ -201,54 +208,55 @@ export class Sender {
       if (batch.transaction) this.listener.prepared(outcomes[index] as Receipt);
       else this.listener.delayed(dueAtMs);
     }
-    const isAsync = topic.definition.settings!.replication === Replication.ASYNC && held.length === 0 && !keys;
-    return { outcomes, committed: isAsync ? journal.syncedHere() : journal.committed() };
+    const isAsync = ({ topic, keys }: Part): boolean =>
+      topic.definition.settings!.replication === Replication.ASYNC && !keys;
+    return { outcomes, committed: held.length === 0 && parts.every(isAsync) ? journal.syncedHere() : journal.committed() };
   }
 
-  /** Picks each message's queue and whether it is held, and fills in the outcomes that are known already. */
-  private classify(
-    batch: SendBatch,
-    topic: TopicState,
-    keys: Keys | undefined,
-    outcomes: SendOutcome[],
-    wallMs: number,
-  ): Classified {
-    const classified: Classified = { byQueue: new Map(), held: [], firstByKey: new Map(), repeats: [] };
-    const nextQueue = this.spreader(batch, topic);
-    const order = new KeyOrder();
-    for (let index = 0; index < batch.messages.length; index++) {
+  /**
+   * Picks each message's queue and whether it is held, and fills in the outcomes that are known already. Leaves the
+   * messages that are to be enqueued in `queueOrder`.
+   */
+  private classify({ batch, wallMs, outcomes, held }: Plan, part: Part): void {
+    const { topic, keys } = part;
+    const nextQueue = this.spreader(batch, part);
+    queueOrder.clear();
+    for (let index = part.start; index < part.end; index++) {
       const message = batch.messages[index]!;
       if (message instanceof GantryError) {
         outcomes[index] = message;
         continue;
       }
-      if (keys) {
-        const text = keys.texts.get(index);
-        const first = text === undefined ? undefined : classified.firstByKey.get(text);
-        let answer = order.refusalOf(message) ?? (text === undefined ? undefined : keys.answers.get(text));
-        if (!answer && first !== undefined && batch.transaction && !keys.sends.get(text!)!.isDigested) {
-          answer = keyUndecided(message.idempotencyKey);
-        }
-        if (answer) outcomes[index] = answer instanceof GantryError ? order.refuse(message, answer) : answer;
-        else if (first !== undefined) classified.repeats.push({ index, first });
-        else if (text !== undefined) classified.firstByKey.set(text, index);
-        if (answer || first !== undefined) continue;
-      }
+      if (keys && !keys.admits(index, message, outcomes)) continue;
       const queue = message.queue >= 0 ? message.queue : nextQueue();
       const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
-      if (batch.transaction || dueAtMs > wallMs) classified.held.push({ index, queue, dueAtMs });
+      if (batch.transaction || dueAtMs > wallMs) held.push({ topicId: topic.id, index, queue, dueAtMs });
       // A message whose due time has passed must not overtake timers that came due before it.
       else if (dueAtMs > 0 && this.listener.hasDueTimers(topic, wallMs))
-        classified.held.push({ index, queue, dueAtMs: wallMs });
-      else if (classified.byQueue.get(queue)?.push(index) === undefined) classified.byQueue.set(queue, [index]);
+        held.push({ topicId: topic.id, index, queue, dueAtMs: wallMs });
+      else queueOrder.add(index, queue);
     }
-    return classified;
   }
 
-  /** Spreads the batch's unkeyed messages evenly over a few queues, starting after those that the last batch used. */
-  private spreader({ messages }: SendBatch, topic: TopicState): () => number {
+  private enqueue({ batch, outcomes, enqueuing }: Plan, topic: TopicState): void {
+    for (const queue of queueOrder.queues) {
+      for (let index = queueOrder.firstIn(queue); index >= 0; index = queueOrder.after(index)) {
+        const message = batch.messages[index] as IncomingMessage;
+        const receipt = this.receipt(queue);
+        const hasKeys = message.hasLookupKeys || message.orderKeyEnd > message.orderKeyStart;
+        receipt.offset = enqueuing.add(topic, queue, message, receipt, hasKeys);
+        outcomes[index] = receipt;
+      }
+    }
+  }
+
+  /** Spreads a topic's unkeyed messages evenly over a few queues, starting after those that the last batch used. */
+  private spreader({ messages }: SendBatch, { topic, start, end }: Part): () => number {
     let count = 0;
-    for (const message of messages) if (!(message instanceof GantryError) && message.queue < 0) count++;
+    for (let index = start; index < end; index++) {
+      const message = messages[index]!;
+      if (!(message instanceof GantryError) && message.queue < 0) count++;
+    }
     const queues = topic.ownQueues;
     const width = Math.min(count, queues.length, SPREAD_QUEUES_MAX);
     const first = this.rotations.get(topic) ?? 0;

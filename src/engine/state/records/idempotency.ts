@@ -4,7 +4,7 @@ import { sendDigestIn } from "../../../common/model/encoding/origin.js";
 import type { Receipt } from "../../../common/model/encoding/send-results.js";
 import { idempotencyKeyOf, orderKeyOf, originOf } from "./message-fields.js";
 import type { EventInit } from "./records.js";
-import { encodeReceipts } from "./receipts.js";
+import { encodeReceipts } from "../../../common/model/encoding/receipts.js";
 import type { MessageBytes, StoredMessage } from "./run.js";
 
 /** A send repeats an earlier one of its topic if both fields are equal. */
@@ -20,8 +20,8 @@ export interface SendIdentity {
   readonly isDigested: boolean;
 }
 
-export function identityOf(message: MessageBytes): SendIdentity | undefined {
-  const key = idempotencyKeyOf(message);
+/** `key` is the message's own, for a caller that has read it already. */
+export function identityOf(message: MessageBytes, key: string = idempotencyKeyOf(message)): SendIdentity | undefined {
   if (key === "") return undefined;
   const digest = sendDigestIn(originOf(message));
   return { key, scope: digest ?? orderKeyOf(message), isDigested: digest !== undefined };

@@ -18,9 +18,10 @@ import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { type IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import { checkName, noSuchQueue } from "../../../common/model/names.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
+import type { BatchPart } from "../../../common/model/shard-api.js";
 import { mergeAllChecks, mergeChecks } from "../../../cluster/routing/merge-checks.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
-import { routeSend } from "../../../cluster/routing/route-send.js";
+import { confine, routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
 import { checkEnum, checkMessageId, checkRange, invalidField } from "../checks.js";
@@ -45,6 +46,18 @@ export interface Send {
   readonly messages: (IncomingMessage | GantryError)[];
   readonly transaction?: TransactionOptions | undefined;
   readonly sequence?: BatchSequence | undefined;
+}
+
+/** A numbered batch with messages of several topics. */
+export interface MixedSend {
+  readonly topics: readonly Send[];
+  readonly sequence: BatchSequence;
+}
+
+/** Why none of a batch of several topics was taken. */
+export interface TopicRefusal {
+  readonly topic: string;
+  readonly error: GantryError;
 }
 
 type EndResult = MessageInitShape<typeof EndTransactionResultSchema>;
@@ -88,9 +101,13 @@ function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: 
   return aheadMs > MESSAGE_LIMITS.deliverAt.max ? overLimit(MESSAGE_LIMITS.deliverAt, aheadMs) : undefined;
 }
 
+export function noMessages(): GantryError {
+  return invalidField("messages", "there are none", "Send at least one message.");
+}
+
 /** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
 function checkMessages({ messages, transaction }: Send, nowMs: number): number {
-  if (messages.length === 0) throw invalidField("messages", "there are none", "Send at least one message.");
+  if (messages.length === 0) throw noMessages();
   checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
   const order = new KeyOrder();
   let accepted = 0;
@@ -121,6 +138,13 @@ function refuseUnknownQueues(topic: TopicDefinition, messages: Send["messages"])
   }
 }
 
+/** The shard can learn of a deletion before this node does. A later try finds out which topic it was. */
+function withoutBlamingAll(caught: unknown): never {
+  const { code, reason, outcomeUnknown } = GantryError.from(caught);
+  if (code !== "TOPIC_NOT_FOUND") throw caught;
+  throw new GantryError("UNAVAILABLE", reason, { hint: "Send the batch again.", retryable: true, outcomeUnknown });
+}
+
 /** The operations of the Producer service. */
 export class ProducerApi {
   constructor(private readonly context: ApiContext) {}
@@ -144,6 +168,42 @@ export class ProducerApi {
       owner,
       sequence: sequence && ownSequence(owner, sequence),
     });
+  }
+
+  /**
+   * One outcome for each message, topic after topic. A topic that cannot be sent to refuses the whole batch, so that the
+   * shard refuses the later batches too, and none of their messages overtakes one of these.
+   */
+  async sendMixed(principal: Principal, { topics, sequence }: MixedSend): Promise<SendOutcome[] | TopicRefusal> {
+    const { access, resolver, shards, clock, directory } = this.context;
+    if (!directory.allowsFormat(2)) {
+      throw invalidField("topics", "the cluster is not fully upgraded", "Send a batch for each topic.");
+    }
+    checkSequence(sequence);
+    const nowMs = clock.wallMs();
+    const messages: Send["messages"] = [];
+    const parts: BatchPart[] = [];
+    const named = new Set<string>();
+    for (const send of topics) {
+      if (named.size === named.add(send.topic).size) {
+        throw invalidField("topics", `it names ${quote(send.topic)} twice`, "Put a topic's messages together.");
+      }
+      try {
+        access.check(principal, "send", { topic: send.topic });
+        checkMessages(send, nowMs);
+        const found = resolver.topicForUse(principal, send.topic);
+        const topic = found instanceof Promise ? await found : found;
+        refuseUnknownQueues(topic, send.messages);
+        for (const message of confine(topic, send.messages, sequence.shard)) messages.push(message);
+        parts.push({ topic, end: messages.length });
+      } catch (caught) {
+        if (!(caught instanceof GantryError)) throw caught;
+        return { topic: send.topic, error: caught };
+      }
+    }
+    const owner = ownerOf(access, principal);
+    const batch = { topic: parts[0]!.topic, parts, messages, owner, sequence: ownSequence(owner, sequence) };
+    return requireShard(shards, sequence.shard).send(batch).catch(withoutBlamingAll);
   }
 
   async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {

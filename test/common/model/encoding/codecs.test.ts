@@ -8,7 +8,7 @@ import { ReadResponseSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { SendResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
 import { lookupKeysOf, MessageFields } from "../../../../src/engine/state/records/message-fields.js";
-import { decodeReceipts, encodeReceipts } from "../../../../src/engine/state/records/receipts.js";
+import { decodeReceipts, encodeReceipts } from "../../../../src/common/model/encoding/receipts.js";
 import {
   framedBytes,
   messagesOf,
