@@ -28,6 +28,8 @@ export interface TopicRoute {
   readonly keyQueues: number;
   /** Each shard that holds a queue, once. */
   readonly shards: readonly number[];
+  /** One batch may have messages of several topics. */
+  readonly mixedBatches: boolean;
 }
 
 export interface KnownBroker {
@@ -136,8 +138,8 @@ export class RouteCache {
 
   private async fetchNow(topic: string, create: boolean): Promise<TopicRoute> {
     const { value, dialled } = await this.source.getRoute(topic, create);
-    const { topicId, queueShards, keyQueues } = value;
-    const route = { topicId, queueShards, keyQueues, shards: [...new Set(queueShards)] };
+    const { topicId, queueShards, keyQueues, mixedBatches } = value;
+    const route = { topicId, queueShards, keyQueues, mixedBatches, shards: [...new Set(queueShards)] };
     this.topics.delete(topic);
     this.topics.set(topic, route);
     if (this.topics.size > TOPICS_MAX) this.topics.delete(this.topics.keys().next().value!);

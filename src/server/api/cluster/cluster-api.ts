@@ -42,7 +42,8 @@ export class ClusterApi {
     const holders = new Set(shards.flatMap(({ replicas }: Shard): string[] => replicas));
     const brokers = this.brokers().filter(({ name }: Broker): boolean => holders.has(name));
     const { id: topicId, queueShards, keyQueues } = topic;
-    return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers }) };
+    const mixedBatches = this.context.directory.allowsFormat(2);
+    return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers, mixedBatches }) };
   }
 
   async describeCluster(principal: Principal): Promise<DescribeClusterResponse> {
