@@ -17,7 +17,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/producer.proto.
  */
 export const file_gantry_v1_producer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0IqgBChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlIl0KElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiewoKU2VuZFJlc3VsdBIKCgJpZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRITCgZvZmZzZXQYAyABKARIAIgBARIRCglkdXBsaWNhdGUYBCABKAgSHwoFZXJyb3IYBSABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJuCg1CYXRjaFNlcXVlbmNlEhAKCHByb2R1Y2VyGAEgASgMEg0KBXNoYXJkGAIgASgNEg4KBm51bWJlchgDIAEoBBIVCg1maXJzdF9wZW5kaW5nGAQgASgEEhUKDXJlc2VuZF9hZ2VfbXMYBSABKAQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJkChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCJ1ChlDaGVja1RyYW5zYWN0aW9uc1Jlc3BvbnNlEisKC3RyYW5zYWN0aW9uGAEgASgLMhYuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uEisKB21lc3NhZ2UYAiABKAsyGi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlIjEKFENhbmNlbERlbGF5ZWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEgoKAmlkGAIgASgJIioKFUNhbmNlbERlbGF5ZWRSZXNwb25zZRIRCgljYW5jZWxsZWQYASABKAgytQQKCFByb2R1Y2VyEkEKBFNlbmQSFi5nYW50cnkudjEuU2VuZFJlcXVlc3QaFy5nYW50cnkudjEuU2VuZFJlc3BvbnNlIgiCqiQECAMYAxJXCgpTZW5kU3RyZWFtEhwuZ2FudHJ5LnYxLlNlbmRTdHJlYW1SZXF1ZXN0Gh0uZ2FudHJ5LnYxLlNlbmRTdHJlYW1SZXNwb25zZSIIgqokBAgDGAMoATABEl8KDkVuZFRyYW5zYWN0aW9uEiAuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVxdWVzdBohLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlIgiCqiQECAMYAhJiCg9FbmRUcmFuc2FjdGlvbnMSIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBoiLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXNwb25zZSIIgqokBAgDGAISagoRQ2hlY2tUcmFuc2FjdGlvbnMSIy5nYW50cnkudjEuQ2hlY2tUcmFuc2FjdGlvbnNSZXF1ZXN0GiQuZ2FudHJ5LnYxLkNoZWNrVHJhbnNhY3Rpb25zUmVzcG9uc2UiCIKqJAQIAxgCMAESXAoNQ2FuY2VsRGVsYXllZBIfLmdhbnRyeS52MS5DYW5jZWxEZWxheWVkUmVxdWVzdBogLmdhbnRyeS52MS5DYW5jZWxEZWxheWVkUmVzcG9uc2UiCIKqJAQIAxgCQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0IukBChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEigKBnRvcGljcxgFIAMoCzIYLmdhbnRyeS52MS5Ub3BpY01lc3NhZ2VzEhUKDXBhY2tfcmVjZWlwdHMYBiABKAgiRAoNVG9waWNNZXNzYWdlcxINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlIosBChJTZW5kU3RyZWFtUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0Eh8KBWVycm9yGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yEhMKC2Vycm9yX3RvcGljGAMgASgJEhcKD3BhY2tlZF9yZWNlaXB0cxgEIAEoDCJ7CgpTZW5kUmVzdWx0EgoKAmlkGAEgASgJEg0KBXF1ZXVlGAIgASgNEhMKBm9mZnNldBgDIAEoBEgAiAEBEhEKCWR1cGxpY2F0ZRgEIAEoCBIfCgVlcnJvchgFIAEoCzIQLmdhbnRyeS52MS5FcnJvckIJCgdfb2Zmc2V0Im4KDUJhdGNoU2VxdWVuY2USEAoIcHJvZHVjZXIYASABKAwSDQoFc2hhcmQYAiABKA0SDgoGbnVtYmVyGAMgASgEEhUKDWZpcnN0X3BlbmRpbmcYBCABKAQSFQoNcmVzZW5kX2FnZV9tcxgFIAEoBCJIChVFbmRUcmFuc2FjdGlvblJlcXVlc3QSCgoCaWQYASABKAkSIwoHb3V0Y29tZRgCIAEoDjISLmdhbnRyeS52MS5PdXRjb21lIkcKFkVuZFRyYW5zYWN0aW9uUmVzcG9uc2USDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQFCCQoHX29mZnNldCJQChZFbmRUcmFuc2FjdGlvbnNSZXF1ZXN0EjYKDHRyYW5zYWN0aW9ucxgBIAMoCzIgLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlcXVlc3QiSwoXRW5kVHJhbnNhY3Rpb25zUmVzcG9uc2USMAoHcmVzdWx0cxgBIAMoCzIfLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3VsdCJmChRFbmRUcmFuc2FjdGlvblJlc3VsdBINCgVxdWV1ZRgBIAEoDRITCgZvZmZzZXQYAiABKARIAIgBARIfCgVlcnJvchgDIAEoCzIQLmdhbnRyeS52MS5FcnJvckIJCgdfb2Zmc2V0ImQKGENoZWNrVHJhbnNhY3Rpb25zUmVxdWVzdBINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIOCgZzaGFyZHMYAyADKA0SFwoPYW5zd2Vyc191bmtub3duGAQgASgIInUKGUNoZWNrVHJhbnNhY3Rpb25zUmVzcG9uc2USKwoLdHJhbnNhY3Rpb24YASABKAsyFi5nYW50cnkudjEuVHJhbnNhY3Rpb24SKwoHbWVzc2FnZRgCIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2UiMQoUQ2FuY2VsRGVsYXllZFJlcXVlc3QSDQoFdG9waWMYASABKAkSCgoCaWQYAiABKAkiKgoVQ2FuY2VsRGVsYXllZFJlc3BvbnNlEhEKCWNhbmNlbGxlZBgBIAEoCDK1BAoIUHJvZHVjZXISQQoEU2VuZBIWLmdhbnRyeS52MS5TZW5kUmVxdWVzdBoXLmdhbnRyeS52MS5TZW5kUmVzcG9uc2UiCIKqJAQIAxgDElcKClNlbmRTdHJlYW0SHC5nYW50cnkudjEuU2VuZFN0cmVhbVJlcXVlc3QaHS5nYW50cnkudjEuU2VuZFN0cmVhbVJlc3BvbnNlIgiCqiQECAMYAygBMAESXwoORW5kVHJhbnNhY3Rpb24SIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0GiEuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVzcG9uc2UiCIKqJAQIAxgCEmIKD0VuZFRyYW5zYWN0aW9ucxIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlIgiCqiQECAMYAhJqChFDaGVja1RyYW5zYWN0aW9ucxIjLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QaJC5nYW50cnkudjEuQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZSIIgqokBAgDGAIwARJcCg1DYW5jZWxEZWxheWVkEh8uZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXF1ZXN0GiAuZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXNwb25zZSIIgqokBAgDGAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.SendRequest
@@ -77,7 +77,7 @@ export const SendResponseSchema: GenMessage<SendResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_producer, 1);
 
 /**
- * The same fields as SendRequest.
+ * The first four fields are those of SendRequest.
  *
  * @generated from message gantry.v1.SendStreamRequest
  */
@@ -101,6 +101,21 @@ export type SendStreamRequest = Message<"gantry.v1.SendStreamRequest"> & {
    * @generated from field: gantry.v1.BatchSequence sequence = 4;
    */
   sequence?: BatchSequence | undefined;
+
+  /**
+   * In place of topic and messages: a batch of several topics, each named once, which counts as one batch for the
+   * limits. It needs a sequence, takes no transaction, and is allowed where Route.mixed_batches is set.
+   *
+   * @generated from field: repeated gantry.v1.TopicMessages topics = 5;
+   */
+  topics: TopicMessages[];
+
+  /**
+   * With a sequence: asks for packed_receipts in place of results.
+   *
+   * @generated from field: bool pack_receipts = 6;
+   */
+  packReceipts: boolean;
 };
 
 /**
@@ -109,6 +124,28 @@ export type SendStreamRequest = Message<"gantry.v1.SendStreamRequest"> & {
  */
 export const SendStreamRequestSchema: GenMessage<SendStreamRequest> = /*@__PURE__*/
   messageDesc(file_gantry_v1_producer, 2);
+
+/**
+ * @generated from message gantry.v1.TopicMessages
+ */
+export type TopicMessages = Message<"gantry.v1.TopicMessages"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * @generated from field: repeated gantry.v1.Message messages = 2;
+   */
+  messages: Message$1[];
+};
+
+/**
+ * Describes the message gantry.v1.TopicMessages.
+ * Use `create(TopicMessagesSchema)` to create a new message.
+ */
+export const TopicMessagesSchema: GenMessage<TopicMessages> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_producer, 3);
 
 /**
  * @generated from message gantry.v1.SendStreamResponse
@@ -127,6 +164,21 @@ export type SendStreamResponse = Message<"gantry.v1.SendStreamResponse"> & {
    * @generated from field: gantry.v1.Error error = 2;
    */
   error?: Error | undefined;
+
+  /**
+   * Set if a batch of several topics failed because of this one. The others can be sent again without it.
+   *
+   * @generated from field: string error_topic = 3;
+   */
+  errorTopic: string;
+
+  /**
+   * In place of results, if it was asked for and no message was refused: one receipt for each run of messages. See
+   * "Receipts" in docs/records.md.
+   *
+   * @generated from field: bytes packed_receipts = 4;
+   */
+  packedReceipts: Uint8Array;
 };
 
 /**
@@ -134,7 +186,7 @@ export type SendStreamResponse = Message<"gantry.v1.SendStreamResponse"> & {
  * Use `create(SendStreamResponseSchema)` to create a new message.
  */
 export const SendStreamResponseSchema: GenMessage<SendStreamResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 3);
+  messageDesc(file_gantry_v1_producer, 4);
 
 /**
  * @generated from message gantry.v1.SendResult
@@ -180,7 +232,7 @@ export type SendResult = Message<"gantry.v1.SendResult"> & {
  * Use `create(SendResultSchema)` to create a new message.
  */
 export const SendResultSchema: GenMessage<SendResult> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 4);
+  messageDesc(file_gantry_v1_producer, 5);
 
 /**
  * Numbers one producer's batches for one shard. The shard stores them in that order, each once, and answers a resend
@@ -231,7 +283,7 @@ export type BatchSequence = Message<"gantry.v1.BatchSequence"> & {
  * Use `create(BatchSequenceSchema)` to create a new message.
  */
 export const BatchSequenceSchema: GenMessage<BatchSequence> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 5);
+  messageDesc(file_gantry_v1_producer, 6);
 
 /**
  * @generated from message gantry.v1.EndTransactionRequest
@@ -253,7 +305,7 @@ export type EndTransactionRequest = Message<"gantry.v1.EndTransactionRequest"> &
  * Use `create(EndTransactionRequestSchema)` to create a new message.
  */
 export const EndTransactionRequestSchema: GenMessage<EndTransactionRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 6);
+  messageDesc(file_gantry_v1_producer, 7);
 
 /**
  * @generated from message gantry.v1.EndTransactionResponse
@@ -277,7 +329,7 @@ export type EndTransactionResponse = Message<"gantry.v1.EndTransactionResponse">
  * Use `create(EndTransactionResponseSchema)` to create a new message.
  */
 export const EndTransactionResponseSchema: GenMessage<EndTransactionResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 7);
+  messageDesc(file_gantry_v1_producer, 8);
 
 /**
  * @generated from message gantry.v1.EndTransactionsRequest
@@ -296,7 +348,7 @@ export type EndTransactionsRequest = Message<"gantry.v1.EndTransactionsRequest">
  * Use `create(EndTransactionsRequestSchema)` to create a new message.
  */
 export const EndTransactionsRequestSchema: GenMessage<EndTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 8);
+  messageDesc(file_gantry_v1_producer, 9);
 
 /**
  * @generated from message gantry.v1.EndTransactionsResponse
@@ -315,7 +367,7 @@ export type EndTransactionsResponse = Message<"gantry.v1.EndTransactionsResponse
  * Use `create(EndTransactionsResponseSchema)` to create a new message.
  */
 export const EndTransactionsResponseSchema: GenMessage<EndTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 9);
+  messageDesc(file_gantry_v1_producer, 10);
 
 /**
  * @generated from message gantry.v1.EndTransactionResult
@@ -346,7 +398,7 @@ export type EndTransactionResult = Message<"gantry.v1.EndTransactionResult"> & {
  * Use `create(EndTransactionResultSchema)` to create a new message.
  */
 export const EndTransactionResultSchema: GenMessage<EndTransactionResult> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 10);
+  messageDesc(file_gantry_v1_producer, 11);
 
 /**
  * @generated from message gantry.v1.CheckTransactionsRequest
@@ -385,7 +437,7 @@ export type CheckTransactionsRequest = Message<"gantry.v1.CheckTransactionsReque
  * Use `create(CheckTransactionsRequestSchema)` to create a new message.
  */
 export const CheckTransactionsRequestSchema: GenMessage<CheckTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 11);
+  messageDesc(file_gantry_v1_producer, 12);
 
 /**
  * The first response, and a heartbeat every 5 seconds, have no transaction.
@@ -409,7 +461,7 @@ export type CheckTransactionsResponse = Message<"gantry.v1.CheckTransactionsResp
  * Use `create(CheckTransactionsResponseSchema)` to create a new message.
  */
 export const CheckTransactionsResponseSchema: GenMessage<CheckTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 12);
+  messageDesc(file_gantry_v1_producer, 13);
 
 /**
  * @generated from message gantry.v1.CancelDelayedRequest
@@ -431,7 +483,7 @@ export type CancelDelayedRequest = Message<"gantry.v1.CancelDelayedRequest"> & {
  * Use `create(CancelDelayedRequestSchema)` to create a new message.
  */
 export const CancelDelayedRequestSchema: GenMessage<CancelDelayedRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 13);
+  messageDesc(file_gantry_v1_producer, 14);
 
 /**
  * @generated from message gantry.v1.CancelDelayedResponse
@@ -450,7 +502,7 @@ export type CancelDelayedResponse = Message<"gantry.v1.CancelDelayedResponse"> &
  * Use `create(CancelDelayedResponseSchema)` to create a new message.
  */
 export const CancelDelayedResponseSchema: GenMessage<CancelDelayedResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 14);
+  messageDesc(file_gantry_v1_producer, 15);
 
 /**
  * Stores messages. A result without an error means that the message is synced to disk.

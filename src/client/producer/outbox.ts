@@ -72,12 +72,7 @@ export class SendOutbox {
     this.ledger = new SendLedger(bufferBytes, (): void => this.failAborted());
   }
 
-  send(
-    name: string,
-    message: OutgoingMessage,
-    options?: CallOptions,
-    transaction?: TransactionInit,
-  ): Promise<Receipt> {
+  send(name: string, message: OutgoingMessage, options?: CallOptions, transaction?: TransactionInit): Promise<Receipt> {
     return new Promise((resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void): void => {
       const { topic, sender } = this.destinationOf(name, transaction);
       try {
@@ -125,9 +120,9 @@ export class SendOutbox {
         throw refusedBatch(count, place, caught);
       }
       for (place = 0; place < count; place++) {
-this.ledger.open(sends[place]!);
-destination.sender.add(sends[place]!, lanes[place]);
-}
+        this.ledger.open(sends[place]!);
+        destination.sender.add(sends[place]!, lanes[place]);
+      }
     });
   }
 

@@ -71,7 +71,13 @@ export function byTopic<Entry extends FrameEntry>(entries: readonly Entry[]): En
 }
 
 /** Writes `entries[from, until)`, which are of one topic, after their head. */
-function writeTopic(entries: readonly FrameEntry[], from: number, until: number, target: Buffer, position: number): number {
+function writeTopic(
+  entries: readonly FrameEntry[],
+  from: number,
+  until: number,
+  target: Buffer,
+  position: number,
+): number {
   const { head } = entries[from]!.topic;
   let at = copyBytes(head, 0, head.length, target, position);
   for (let index = from; index < until;) {

@@ -190,7 +190,8 @@ export class Sender implements LaneOwner {
     const hasPendingFrames = (): boolean => [...this.lanes.values()].some((lane: SendLane) => lane.hasPendingFrames);
     while (!signal.aborted) {
       const unasked = [...this.questioned].filter((topic: SendTopic): boolean => !routes.has(topic));
-      if (unasked.length > 0) await Promise.all(unasked.map(async (topic) => routes.set(topic, await this.fetchRoute(topic))));
+      if (unasked.length > 0)
+        await Promise.all(unasked.map(async (topic) => routes.set(topic, await this.fetchRoute(topic))));
       else if ([...this.questioned].some(isNew) && hasPendingFrames()) await within(undefined, DRAIN_POLL_MS, signal);
       else return this.resume(routes, new Set([...this.questioned].filter(isNew)));
     }

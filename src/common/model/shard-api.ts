@@ -32,8 +32,17 @@ import type { IncomingMessage } from "./encoding/message-scan.js";
 import type { EncodedResponse } from "./encoding/wire.js";
 import type { SendOutcome } from "./encoding/send-results.js";
 
+/** One topic of a batch. Its messages follow those of the part before. */
+export interface BatchPart {
+  readonly topic: TopicDefinition;
+  /** The index after its last message. */
+  readonly end: number;
+}
+
 export interface SendBatch {
   readonly topic: TopicDefinition;
+  /** For a numbered batch of several topics, each once. `topic` is the first. */
+  readonly parts?: readonly BatchPart[];
   /**
    * A message's `queue` is one of this shard's, or -1 if any will do. A message that was already refused keeps its place
    * as an error and comes back as it is, so that a resend lines up with the first try.

@@ -75,26 +75,30 @@ describe("the hand-written codec", () => {
       resendAgeMs: big,
     });
     fc.assert(
-      fc.property(fc.array(fc.array(outgoing, { minLength: 1, maxLength: 4 }), { minLength: 1, maxLength: 3 }), sequence, (parts, numbers) => {
-        const entries = parts.flatMap((messages, place) => {
-          const topic = topicOf(`t${place}`);
-          return messages.map((message) => entryOf(message, topic));
-        });
-        const frame = encodeFrame(entries, numbers, Buffer.alloc(frameBytesMax(entries)));
-        const topics = parts.map((messages, place) => ({ topic: `t${place}`, messages: messages.map(toProto) }));
-        const { number, firstPending, resendAgeMs } = numbers;
-        const expected = encode(SendStreamRequestSchema, {
-          ...(topics.length === 1 ? topics[0] : { topics }),
-          packReceipts: true,
-          sequence: {
-            ...numbers,
-            number: BigInt(number),
-            firstPending: BigInt(firstPending),
-            resendAgeMs: BigInt(resendAgeMs),
-          },
-        });
-        expect(frame.toString("hex")).toBe(expected.toString("hex"));
-      }),
+      fc.property(
+        fc.array(fc.array(outgoing, { minLength: 1, maxLength: 4 }), { minLength: 1, maxLength: 3 }),
+        sequence,
+        (parts, numbers) => {
+          const entries = parts.flatMap((messages, place) => {
+            const topic = topicOf(`t${place}`);
+            return messages.map((message) => entryOf(message, topic));
+          });
+          const frame = encodeFrame(entries, numbers, Buffer.alloc(frameBytesMax(entries)));
+          const topics = parts.map((messages, place) => ({ topic: `t${place}`, messages: messages.map(toProto) }));
+          const { number, firstPending, resendAgeMs } = numbers;
+          const expected = encode(SendStreamRequestSchema, {
+            ...(topics.length === 1 ? topics[0] : { topics }),
+            packReceipts: true,
+            sequence: {
+              ...numbers,
+              number: BigInt(number),
+              firstPending: BigInt(firstPending),
+              resendAgeMs: BigInt(resendAgeMs),
+            },
+          });
+          expect(frame.toString("hex")).toBe(expected.toString("hex"));
+        },
+      ),
       SEEDED,
     );
   });

@@ -1,6 +1,7 @@
 /** Batches, their outcomes and settlements, to and from their forwarded form. */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import type {
+  Call,
   ForwardedBatch,
   ForwardedBatchSchema,
   ForwardedOutcomes,
@@ -12,14 +13,26 @@ import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definition
 import type { Error as ErrorProto } from "../../../../gen/gantry/v1/error_pb.js";
 import { errorFromProto, errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../../common/model/errors.js";
+import { LIMITS } from "../../../common/model/limits.js";
 import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
-import type { SendBatch, Settlement } from "../../../common/model/shard-api.js";
+import { decodeReceipts, encodeReceipts } from "../../../common/model/encoding/receipts.js";
+import type { BatchPart, SendBatch, Settlement } from "../../../common/model/shard-api.js";
 import { asBuffer, copyBytes, malformed } from "../../../common/model/encoding/wire.js";
 
-const RECEIPT_BYTES = 25;
+/** Release 0.1.0 forwards each receipt in full. */
+const FULL_RECEIPT_BYTES = 25;
 
 type Refusals = Record<number, ErrorProto>;
+
+/** Definitions go into the log, whose records have room for no other kind of id. */
+export const DEFINITION_ID: RegExp = /^[0-9a-f]{16}$/;
+
+/** A call's topic has been filled in from its slot. */
+export function topicOf({ topic }: Pick<Call, "topic">): TopicDefinition {
+  if (topic?.settings && DEFINITION_ID.test(topic.id)) return topic;
+  throw malformed("a forwarded call has no topic");
+}
 
 function takeOutRefusals<Item>(entries: readonly (Item | GantryError)[]): { items: Item[]; refusals: Refusals } {
   const items: Item[] = [];
@@ -57,7 +70,23 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
     transaction: batch.transaction,
     sequence: batch.sequence,
     owner: batch.owner,
+    parts: [...(batch.parts ?? [])],
+    packReceipts: true,
   };
+}
+
+function checkParts(parts: readonly BatchPart[], messages: SendBatch["messages"], shard: number): void {
+  if (messages.length > LIMITS.batchMessages) throw malformed("a batch has too many messages");
+  let start = 0;
+  for (const { topic, end } of parts) {
+    if (end < start) throw malformed("a batch's topics are out of order");
+    for (const message of messages.slice(start, end)) {
+      if (message instanceof GantryError || message.queue < 0 || topic.queueShards[message.queue] === shard) continue;
+      throw malformed("a message's queue is on another shard");
+    }
+    start = end;
+  }
+  if (start !== messages.length) throw malformed("a batch's topics do not cover its messages");
 }
 
 /** The messages are scanned again: what passes the scan is stored unchanged. */
@@ -67,27 +96,35 @@ export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shar
   const items = packed.lengths.map((length: number, index: number): IncomingMessage => {
     const queue = packed.queues[index] ?? -1;
     if (at + length > bytes.length) throw malformed("a message is cut off");
-    if (queue >= 0 && topic.queueShards[queue] !== shard) throw malformed("a message's queue is on another shard");
     const message = scanMessage(bytes, at, (at += length));
     message.queue = queue;
     return message;
   });
+  const messages = putBackRefusals(items, packed.refusals);
+  const parts = packed.parts.map((part): BatchPart => ({ topic: topicOf(part), end: part.end }));
+  if (parts.length === 0) parts.push({ topic, end: messages.length });
+  checkParts(parts, messages, shard);
   // A copy, since a shard remembers the producer's id for longer than the request should live.
   const sequence = packed.sequence && { ...packed.sequence, producer: new Uint8Array(packed.sequence.producer) };
   return {
     topic,
-    messages: putBackRefusals(items, packed.refusals),
+    parts,
+    messages,
     transaction: packed.transaction,
     sequence,
     owner: packed.owner,
   };
 }
 
-export function packOutcomes(outcomes: readonly SendOutcome[]): MessageInitShape<typeof ForwardedOutcomesSchema> {
+export function packOutcomes(
+  outcomes: readonly SendOutcome[],
+  { packReceipts }: ForwardedBatch,
+): MessageInitShape<typeof ForwardedOutcomesSchema> {
   const { items, refusals } = takeOutRefusals(outcomes);
-  const view = new DataView(new ArrayBuffer(items.length * RECEIPT_BYTES));
+  if (packReceipts) return { packedReceipts: encodeReceipts(items), refusals };
+  const view = new DataView(new ArrayBuffer(items.length * FULL_RECEIPT_BYTES));
   items.forEach(({ epoch, queue, serial, offset, duplicate }: Receipt, index: number): void => {
-    const at = index * RECEIPT_BYTES;
+    const at = index * FULL_RECEIPT_BYTES;
     view.setUint32(at, epoch, true);
     view.setUint32(at + 4, queue, true);
     view.setFloat64(at + 8, serial, true);
@@ -97,10 +134,13 @@ export function packOutcomes(outcomes: readonly SendOutcome[]): MessageInitShape
   return { receipts: new Uint8Array(view.buffer), refusals };
 }
 
-export function unpackOutcomes({ receipts, refusals }: ForwardedOutcomes, shard: number): SendOutcome[] {
+export function unpackOutcomes(
+  { packedReceipts, receipts, refusals }: ForwardedOutcomes,
+  shard: number,
+): SendOutcome[] {
   const view = new DataView(receipts.buffer, receipts.byteOffset, receipts.byteLength);
-  const items: Receipt[] = [];
-  for (let at = 0; at < receipts.length; at += RECEIPT_BYTES) {
+  const items = decodeReceipts(packedReceipts, shard) as Receipt[];
+  for (let at = 0; at < receipts.length; at += FULL_RECEIPT_BYTES) {
     items.push({
       shard,
       epoch: view.getUint32(at, true),

@@ -7,18 +7,10 @@ import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
 import { decode, encode } from "../../../common/rpc/codec.js";
-import { packOutcomes, unpackBatch, unpackSettlement } from "./forward-codec.js";
+import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
-/** Definitions go into the log, whose records have room for no other kind of id. */
-const DEFINITION_ID = /^[0-9a-f]{16}$/;
 const DONE: Result = { case: "done", value: {} };
-
-/** `call.topic` has been filled in from its slot. */
-export function topicOf({ topic }: Call): TopicDefinition {
-  if (topic?.settings && DEFINITION_ID.test(topic.id)) return topic;
-  throw malformed("a forwarded call has no topic");
-}
 
 export function groupOf(call: Call): GroupRef {
   const { group } = call;
@@ -43,7 +35,7 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
       return shard.dropGroup(operation.value).then((): Result => DONE);
     case "send": {
       const outcomes = await shard.send(unpackBatch(operation.value, topicOf(call), shard.id));
-      return { case: "outcomes", value: packOutcomes(outcomes) };
+      return { case: "outcomes", value: packOutcomes(outcomes, operation.value) };
     }
     case "endTransaction": {
       const { id, outcome, caller } = operation.value;

@@ -24,7 +24,8 @@ import type { DuplexStream, RequestListener } from "../../../common/rpc/server/s
 import { implement, type ServiceImplementation } from "../../../common/rpc/server/service.js";
 import { TRANSPORT_REQUEST_BYTES } from "../../../common/rpc/transport.js";
 import { StreamHeartbeat, type ResponseStep, TOPIC_SLOTS } from "./forward-protocol.js";
-import { answerCall, groupOf, topicOf } from "./forwarded-calls.js";
+import { topicOf } from "./forward-codec.js";
+import { answerCall, groupOf } from "./forwarded-calls.js";
 import {
   type Reply,
   serveChecks,

@@ -103,7 +103,10 @@ export class Sender {
   async send(batch: SendBatch): Promise<SendOutcome[]> {
     const { clock, counters } = this.deps;
     const startedMs = clock.monotonicMs();
-    const { outcomes, committed } = await this.turns.run(() => turnKeys(batch), () => this.admit(batch));
+    const { outcomes, committed } = await this.turns.run(
+      () => turnKeys(batch),
+      () => this.admit(batch),
+    );
     await committed;
     counters.sends.add(clock.monotonicMs() - startedMs);
     return outcomes ?? firstOutcomes(this.deps, batch);
@@ -210,7 +213,10 @@ export class Sender {
     }
     const isAsync = ({ topic, keys }: Part): boolean =>
       topic.definition.settings!.replication === Replication.ASYNC && !keys;
-    return { outcomes, committed: held.length === 0 && parts.every(isAsync) ? journal.syncedHere() : journal.committed() };
+    return {
+      outcomes,
+      committed: held.length === 0 && parts.every(isAsync) ? journal.syncedHere() : journal.committed(),
+    };
   }
 
   /**

@@ -43,7 +43,17 @@ export class ClusterApi {
     const brokers = this.brokers().filter(({ name }: Broker): boolean => holders.has(name));
     const { id: topicId, queueShards, keyQueues } = topic;
     const mixedBatches = this.context.directory.allowsFormat(2);
-    return { route: create(RouteSchema, { topic: request.topic, topicId, queueShards, keyQueues, shards, brokers, mixedBatches }) };
+    return {
+      route: create(RouteSchema, {
+        topic: request.topic,
+        topicId,
+        queueShards,
+        keyQueues,
+        shards,
+        brokers,
+        mixedBatches,
+      }),
+    };
   }
 
   async describeCluster(principal: Principal): Promise<DescribeClusterResponse> {
