@@ -56,11 +56,16 @@ export class Cluster {
     broker.address = await broker.process.listening();
   }
 
-  /** Waits until every shard has three replicas in sync. */
-  async inSync(): Promise<ClusterDescription["shards"]> {
+  inSync(): Promise<ClusterDescription["shards"]> {
+    return untilInSync(this.client);
+  }
+}
+
+/** Waits until every shard has three replicas in sync. */
+export async function untilInSync(client: Client): Promise<ClusterDescription["shards"]> {
     const deadlineMs = performance.now() + IN_SYNC_MS_MAX;
     for (;;) {
-      const { shards } = await this.client.admin.describeCluster();
+      const { shards } = await client.admin.describeCluster();
       const complete = shards.filter(({ leader, inSync, lagBytes }) =>
         BROKERS.every((name) => inSync.includes(name) && (name === leader || name in lagBytes)),
       );
@@ -68,5 +73,4 @@ export class Cluster {
       ensure(performance.now() < deadlineMs, `the replicas are not in sync: ${JSON.stringify(shards)}`);
       await sleep(POLL_MS);
     }
-  }
 }

@@ -7,6 +7,8 @@ import { createInterface } from "node:readline";
 
 const OUTPUT_CHARACTERS_KEPT = 8192;
 const OUTPUT_WAIT_MS = 120_000;
+/** Only a hang takes this long. */
+const WORK_MS_MAX = 300_000;
 const HAS_PROC = existsSync("/proc/self/status");
 /** The unit of the CPU times in /proc. */
 const TICK_MS = 10;
@@ -32,6 +34,15 @@ export async function withDirectory<T>(use: (directory: string) => Promise<T>): 
   } finally {
     remove(directory);
   }
+}
+
+export class Timeout extends Error {}
+
+export function inTime<T>(work: Promise<T>): Promise<T> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => reject(new Timeout(`A step took over ${WORK_MS_MAX / 1000} s.`)), WORK_MS_MAX);
+    void work.then(resolve, reject).finally(() => clearTimeout(timer));
+  });
 }
 
 /** A process, of Node unless another program is named. The user's own GANTRY_ variables do not reach it. */

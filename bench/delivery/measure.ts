@@ -9,14 +9,14 @@ import { Driver, type Outcome } from "../peers/driver.js";
 import { withKafka } from "../peers/servers/kafka.js";
 import { withRocketMq } from "../peers/servers/rocketmq.js";
 import { type Running, Stage } from "../peers/servers/stage.js";
-import { BUSY_NODE_FLAGS, Child, withDirectory } from "../processes.js";
+import { BUSY_NODE_FLAGS, Child, inTime, withDirectory } from "../processes.js";
 import { ensure } from "../scenario.js";
 import type { Cell, Results } from "./results.js";
 import { type Row, ROWS, type SystemId } from "./rows.js";
 
 const DRIVER = fileURLToPath(new URL("../peers/node/gantry.js", import.meta.url));
 const TURN_PROBE = new URL("turn-probe.js", import.meta.url).href;
-/** Only a hang takes this long. */
+/** For a step that should end by its count. */
 const STEP_MS_MAX = 180_000;
 /** The round that is thrown away may take this share of the others' time. */
 const WARM_UP_SHARE = 0.3;
@@ -26,13 +26,6 @@ const [file = ""] = process.argv.slice(2);
 const results = JSON.parse(readFileSync(file, "utf8")) as Results;
 const rows = ROWS.filter(({ id }) => id in results.cells);
 const countOf = ({ messages }: Row): number => Math.ceil(messages * results.scale);
-
-function inTime<T>(work: Promise<T>): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(() => reject(new Error(`A step took over ${STEP_MS_MAX / 1000} s.`)), STEP_MS_MAX);
-    void work.then(resolve, reject).finally(() => clearTimeout(timer));
-  });
-}
 
 function save(row: Row, system: SystemId, cell: Cell): void {
   results.cells[row.id]![system] = cell;

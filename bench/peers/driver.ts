@@ -25,6 +25,17 @@ export interface Outcome {
   latenciesUs: number[];
 }
 
+function formatWords(fields: object): string {
+  const given = Object.entries(fields).filter(([, value]) => value !== undefined);
+  return given.map(([name, value]) => `${name}=${value}`).join(" ");
+}
+
+export function parseWords<Fields>(words: string[]): Fields {
+  const pairs = words.map((word) => word.split("=") as [string, string]);
+  const valueOf = (text: string): unknown => (/^(\d+|true|false)$/.test(text) ? JSON.parse(text) : text);
+  return Object.fromEntries(pairs.map(([name, text]) => [name, valueOf(text)])) as Fields;
+}
+
 export class Driver {
   readonly process: Child;
   private readonly lines: AsyncIterableIterator<string>;
@@ -35,8 +46,12 @@ export class Driver {
   }
 
   async setUp(command: "open" | "create", settings: Settings): Promise<void> {
-    const given = Object.entries(settings).filter(([, value]) => value !== undefined);
-    await this.ask([command, ...given.map(([name, value]) => `${name}=${value}`)].join(" "));
+    await this.ask(`${command} ${formatWords(settings)}`);
+  }
+
+  /** For a client of bench/features, whose only command is a job. */
+  async run(job: object): Promise<Pick<Outcome, "messages" | "seconds">> {
+    return (await this.ask(formatWords(job))) as Outcome;
   }
 
   async step(step: Step, ms: number, messagesMax: number): Promise<Outcome> {

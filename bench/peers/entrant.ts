@@ -1,6 +1,6 @@
 // A system during a run. It starts when it is first needed, and again after a failure has left its state unknown.
 import { Figures } from "../figures.js";
-import { type Child, withDirectory } from "../processes.js";
+import { type Child, inTime, Timeout, withDirectory } from "../processes.js";
 import { Driver } from "./driver.js";
 import type { Cell, SystemResult } from "./results.js";
 import { measureCeilingRound, measureRound, sum } from "./rounds.js";
@@ -8,18 +8,7 @@ import { type Running, type Server, Stage } from "./servers/stage.js";
 import type { System } from "./systems.js";
 import type { Workload } from "./workloads.js";
 
-/** Only a hang takes this long. */
-const WORK_MS_MAX = 300_000;
 const WARM_UP_ROUND_MS = 500;
-
-class Timeout extends Error {}
-
-function inTime<T>(work: Promise<T>): Promise<T> {
-  return new Promise((resolve, reject) => {
-    const timer = setTimeout(() => reject(new Timeout(`A step took over ${WORK_MS_MAX / 1000} s.`)), WORK_MS_MAX);
-    void work.then(resolve, reject).finally(() => clearTimeout(timer));
-  });
-}
 
 /** A server, which several systems may share. */
 export class Host {

@@ -13,7 +13,7 @@ const COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.
 
 const JAVA_DRIVERS = {
   rocketmq: ["RocketMqDriver", "RocketMqBatcher"],
-  "rocketmq-grpc": ["RocketMqGrpcDriver"],
+  "rocketmq-grpc": ["RocketMqGrpcDriver", "GatewayJobs"],
   kafka: ["KafkaDriver"],
 };
 const NPM_PACKAGES = {

@@ -5,13 +5,13 @@ const NAMESPACES = ["--user", "--map-root-user", "--net", "--uts", "--pid", "--f
 /** Java looks the host's name up, and would otherwise wait for a name server that it cannot reach. */
 const ENTER = 'ip link set lo up && hostname localhost && export HOME="$0" TMPDIR="$0" && cd "$0" && exec "$@"';
 
-export function runIsolated(args: readonly string[]): Promise<void> {
+export function runIsolated(args: readonly string[], onLine: (line: string) => void = console.error): Promise<void> {
   return withDirectory(async (scratch: string) => {
     const child = new Child([...NAMESPACES, "sh", "-c", ENTER, scratch, process.execPath, ...args], "unshare");
     let started = false;
     for await (const line of child.lines()) {
       started = true;
-      console.error(line);
+      onLine(line);
     }
     await child.end("SIGKILL");
     if (child.stderr) console.error(child.stderr);

@@ -17,12 +17,17 @@ record Settings(
         "schema", "order.v2");
   }
 
-  static Settings parse(String[] words) {
+  static Map<String, String> fieldsOf(String[] words) {
     Map<String, String> fields = new HashMap<>();
-    for (int index = 1; index < words.length; index++) {
-      String[] pair = words[index].split("=");
-      fields.put(pair[0], pair[1]);
+    for (String word : words) {
+      String[] pair = word.split("=");
+      if (pair.length == 2) fields.put(pair[0], pair[1]);
     }
+    return fields;
+  }
+
+  static Settings parse(String[] words) {
+    Map<String, String> fields = fieldsOf(words);
     return new Settings(
         fields.get("topic"),
         Integer.parseInt(fields.get("queues")),

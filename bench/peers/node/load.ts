@@ -1,7 +1,7 @@
 // The steps of ../driver.ts, for any Node client.
 import { createInterface } from "node:readline";
 import { setTimeout as sleep } from "node:timers/promises";
-import type { Outcome, Step } from "../driver.js";
+import { type Outcome, parseWords, type Step } from "../driver.js";
 import type { Settings } from "../workloads.js";
 import { fail, Ledger } from "./ledger.js";
 
@@ -130,12 +130,7 @@ class Load {
 }
 
 async function open(client: Client, words: string[]): Promise<Load> {
-  const fields = words.map((word) => word.split("=") as [string, string]);
-  const entries = fields.map(([name, text]) => [
-    name,
-    ["topic", "handler", "bodies"].includes(name) ? text : JSON.parse(text),
-  ]);
-  const settings = Object.fromEntries(entries) as Settings;
+  const settings = parseWords<Settings>(words);
   await client.createTopic(settings);
   const connections = await Promise.all(Array.from({ length: settings.connections }, () => client.connect(settings)));
   return new Load(client, settings, connections);

@@ -1,0 +1,45 @@
+import { readFileSync } from "node:fs";
+import { connect, type OutgoingMessage } from "../../../src/client/index.js";
+import { fail } from "../../peers/node/ledger.js";
+import { CONCURRENCY } from "../../scenario.js";
+import type { Job } from "../features.js";
+import { address, caFile, serve, token, type Work } from "./jobs.js";
+
+const client = connect(address, caFile ? { token, tls: { ca: readFileSync(caFile) } } : {});
+const producer = client.producer({ transactionGroup: "bench", checkTransaction: () => "commit" });
+
+function messageOf(work: Work, number: number = 0): OutgoingMessage {
+  return { body: work.body, ...work.fieldsOf(number) };
+}
+
+async function consume(work: Work, { operation, topic, group }: Job): Promise<void> {
+  let stop: () => void;
+  const isOver = new Promise<void>((resolve) => (stop = resolve));
+  const consumer = client.consume({ topic, group, concurrency: CONCURRENCY, onError: () => undefined }, ({ body }) => {
+    if (!work.received(body)) stop();
+    if (operation === "fail") throw new Error("The handler fails on purpose.");
+  });
+  await Promise.race([isOver, consumer.closed]);
+  await consumer.close();
+}
+
+await serve({
+  send: (work, { topic, batch }) =>
+    work.repeat((numbers) => {
+      const messages = numbers.map((number) => messageOf(work, number));
+      return batch === 1 ? producer.send(topic, messages[0]!) : producer.sendBatch(topic, messages);
+    }),
+  transaction: (work, { topic }) => work.repeat(async () => (await producer.prepare(topic, messageOf(work))).commit()),
+  cancel: (work, { topic }) =>
+    work.repeat(async () => producer.cancelDelayed(topic, (await producer.send(topic, messageOf(work))).id)),
+  consume,
+  fail: consume,
+  async read(work, { topic }) {
+    for await (const { body } of client.read({ topic })) if (!work.received(body)) break;
+  },
+  find: (work, { topic }) =>
+    work.repeat(async ([number]) => {
+      for await (const _found of client.admin.findMessages({ topic, lookupKey: `key-${number}` })) return;
+      fail("A key was not found.");
+    }),
+});
