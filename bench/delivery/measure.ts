@@ -6,10 +6,9 @@ import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { Broker, GANTRY_COMMAND } from "../broker.js";
 import { Figures, formatNumber } from "../figures.js";
 import { Driver, type Outcome } from "../peers/driver.js";
-import { withKafka } from "../peers/servers/kafka.js";
-import { withRocketMq } from "../peers/servers/rocketmq.js";
-import { type Running, Stage } from "../peers/servers/stage.js";
-import { BUSY_NODE_FLAGS, Child, inTime, withDirectory } from "../processes.js";
+import { Host } from "../peers/entrant.js";
+import { kafka, rocketMq } from "../peers/systems.js";
+import { BUSY_NODE_FLAGS, Child, inTime } from "../processes.js";
 import { ensure } from "../scenario.js";
 import type { Cell, Results } from "./results.js";
 import { type Row, ROWS, type SystemId } from "./rows.js";
@@ -63,8 +62,16 @@ async function measure(
   return outcome;
 }
 
+/** One system under one row. */
+interface Entry {
+  readonly system: SystemId;
+  readonly cell: Cell;
+  setUp(): Promise<void>;
+  round(isWarmUp: boolean): Promise<void>;
+}
+
 /** One build of Gantry under one row: a fresh broker, and a client process with that build's SDK. */
-class Contender {
+class Contender implements Entry {
   private readonly figures: Figures = new Figures();
   private problem: Cell | undefined;
   private isCutShort: boolean = false;
@@ -142,56 +149,72 @@ function withContender(system: SystemId, row: Row, use: (contender: Contender) =
   });
 }
 
-/** The builds take turns round by round, so that the machine's drift hits both. */
-async function measureBuilds(row: Row, [system, ...others]: SystemId[], contenders: Contender[] = []): Promise<void> {
-  if (system) return withContender(system, row, (one) => measureBuilds(row, others, [...contenders, one]));
-  // Nothing is timed yet, so they fill their logs side by side.
-  await Promise.all(contenders.map((contender) => contender.setUp()));
-  for (let round = 0; round <= results.rounds; round++)
-    for (const contender of round % 2 ? contenders : contenders.toReversed()) await contender.round(round === 0);
-  for (const contender of contenders) save(row, contender.system, contender.cell);
-}
+/** Another broker, which stays up for all rows. It sends the row's messages anew in each round. */
+class Peer {
+  private readonly host: Host;
+  private session: { broker: Child; driver: Driver } | undefined;
+  private warmMs: number = Infinity;
 
-/** A peer sends the row's messages anew in each round. The first row is repeated until the JVMs have warmed up. */
-async function measurePeer(system: SystemId, pending: Row[], { brokers, startDriver }: Running): Promise<void> {
-  const driver = new Driver(startDriver());
-  const warmMs = performance.now() + PEER_WARM_UP_MS * results.scale;
-  for (let row = pending[0]; row; pending.shift(), row = pending[0]) {
+  constructor(readonly system: "rocketmq" | "kafka") {
+    const { server } = system === "kafka" ? kafka("every-append") : rocketMq("SYNC_FLUSH");
+    this.host = new Host(server!, results.cache, "");
+  }
+
+  enter(row: Row): Entry {
     const figures = new Figures();
-    const count = countOf(row);
-    const round = async (into: Figures): Promise<void> => {
-      await inTime(driver.step("send", STEP_MS_MAX, count));
-      await measure(row, brokers[0]!, driver, into, () => driver.step("consume", 0, 0));
+    let problem: Cell | undefined;
+    const attempt = async (work: () => Promise<void>): Promise<void> => {
+      if (!problem) await work().catch((error: unknown) => (problem = failure(error)));
     };
-    await inTime(driver.setUp("open", { topic: row.id, ...row.settings }));
-    do await round(new Figures());
-    while (performance.now() < warmMs);
-    for (let index = 0; index < results.rounds; index++) await round(figures);
-    await inTime(driver.close());
-    save(row, system, { figures: figures.summarize() });
+    return {
+      system: this.system,
+      setUp: () => attempt(() => this.open(row)),
+      round: (isWarmUp) =>
+        attempt(async () => {
+          // The first row is repeated until the JVMs have warmed up.
+          do await this.round(row, isWarmUp ? new Figures() : figures);
+          while (isWarmUp && performance.now() < this.warmMs);
+        }),
+      get cell(): Cell {
+        return problem ?? { figures: figures.summarize() };
+      },
+    };
+  }
+
+  private async open(row: Row): Promise<void> {
+    if (this.session) await inTime(this.session.driver.close());
+    else {
+      const { brokers, startDriver } = await this.host.start();
+      this.session = { broker: brokers[0]!, driver: new Driver(startDriver()) };
+    }
+    await inTime(this.session.driver.setUp("open", { topic: row.id, ...row.settings }));
+  }
+
+  private async round(row: Row, figures: Figures): Promise<void> {
+    const { broker, driver } = this.session!;
+    this.warmMs = Math.min(this.warmMs, performance.now() + PEER_WARM_UP_MS * results.scale);
+    await inTime(driver.step("send", STEP_MS_MAX, countOf(row)));
+    await measure(row, broker, driver, figures, () => driver.step("consume", 0, 0));
   }
 }
 
-async function runPeer(system: "rocketmq" | "kafka"): Promise<void> {
-  const pending = rows.filter(({ targets }) => system in targets);
-  if (pending.length === 0) return;
-  await withDirectory(async (directory: string) => {
-    const stage = new Stage(results.cache, directory);
-    const use = (running: Running): Promise<void> => measurePeer(system, pending, running);
-    try {
-      await (system === "kafka" ? withKafka(stage, "every-append", use) : withRocketMq(stage, "SYNC_FLUSH", 0, use));
-    } catch (error) {
-      for (const row of pending) save(row, system, failure(error));
-    } finally {
-      await stage.end();
-    }
-  });
+/** All take turns round by round, so that the machine's drift hits them alike. */
+async function measureRow(row: Row, [build, ...others]: SystemId[], entries: Entry[]): Promise<void> {
+  if (build) return withContender(build, row, (one) => measureRow(row, others, [...entries, one]));
+  // Nothing is timed yet, so they fill their logs side by side.
+  await Promise.all(entries.map((entry) => entry.setUp()));
+  for (let round = 0; round <= results.rounds; round++)
+    for (const entry of round % 2 ? entries : entries.toReversed()) await entry.round(round === 0);
+  for (const entry of entries) save(row, entry.system, entry.cell);
 }
 
 process.stdin.on("end", () => process.exit(1)).resume();
 process.on("SIGINT", () => process.exit(130));
 
 const builds = results.systems.filter((system) => system === "gantry" || system === "release");
-for (const row of rows) await measureBuilds(row, builds);
-for (const peer of ["rocketmq", "kafka"] as const) if (results.systems.includes(peer)) await runPeer(peer);
+const peers = results.systems.flatMap((system) => (system === "rocketmq" || system === "kafka" ? new Peer(system) : []));
+for (const row of rows) {
+  const entered = peers.filter(({ system }) => system in row.targets).map((peer) => peer.enter(row));
+  await measureRow(row, builds, entered);
+}
 process.exit();

@@ -15,7 +15,7 @@ export interface Running {
   /** The processes that store messages. A name server of its own is left out. */
   brokers: Child[];
   /** `client` picks one of the server's clients. */
-  startDriver(client?: string): Child;
+  startDriver(this: void, client?: string): Child;
   /** For a client that cannot create a topic. */
   createTopic?(settings: Settings): Promise<void>;
 }

@@ -159,9 +159,7 @@ export class ElectedMetadata extends Metadata {
 
   private onError(error: GantryError): void {
     if (!error.retryable) this.giveUp(error);
-    // With no answer from etcd and no session, the last listing is no evidence that a name server is still active.
-    if (this.source instanceof MirroredMetadata && !this.source.hasSession)
-      this.updateNameServers(this.nameServers.map((one) => ({ ...one, active: false })));
+    if (this.isStale()) this.updateNameServers(this.withNoneActive());
     if (this.lastErrorCode !== error.code) this.options.logger.error({ error: error.message }, "Waiting for etcd");
     this.lastErrorCode = error.code;
   }

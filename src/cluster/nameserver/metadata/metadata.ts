@@ -68,6 +68,11 @@ export abstract class Metadata {
     });
   }
 
+  /** The last listing is no evidence that a name server is still active, once nobody is there to correct it. */
+  protected withNoneActive(): NameServerInfo[] {
+    return this.nameServers.map((one: NameServerInfo): NameServerInfo => ({ ...one, active: false }));
+  }
+
   protected apply(writes: StoreChange["writes"], revision: number): void {
     this.catalog.apply(writes, revision);
     this.announce([...writes.keys()]);

@@ -84,12 +84,8 @@ export class MirroredMetadata extends Metadata {
     this.search.dial();
   }
 
-  get hasSession(): boolean {
-    return this.link !== undefined;
-  }
-
   override isStale(): boolean {
-    return !this.hasSession;
+    return this.link === undefined;
   }
 
   change<Result>(decide: (catalog: Catalog) => Decision<Result>): Promise<Result> {
@@ -234,7 +230,7 @@ export class MirroredMetadata extends Metadata {
   private forgetSession(): void {
     this.listing = [];
     this.changesSeen = 0;
-    this.nameServers = this.nameServers.map((one: NameServerInfo): NameServerInfo => ({ ...one, active: false }));
+    this.nameServers = this.withNoneActive();
     for (const request of [...this.pending.values()]) request.answer(undefined);
   }
 
