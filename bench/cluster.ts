@@ -63,14 +63,14 @@ export class Cluster {
 
 /** Waits until every shard has three replicas in sync. */
 export async function untilInSync(client: Client): Promise<ClusterDescription["shards"]> {
-    const deadlineMs = performance.now() + IN_SYNC_MS_MAX;
-    for (;;) {
-      const { shards } = await client.admin.describeCluster();
-      const complete = shards.filter(({ leader, inSync, lagBytes }) =>
-        BROKERS.every((name) => inSync.includes(name) && (name === leader || name in lagBytes)),
-      );
-      if (complete.length === BROKERS.length) return shards;
-      ensure(performance.now() < deadlineMs, `the replicas are not in sync: ${JSON.stringify(shards)}`);
-      await sleep(POLL_MS);
-    }
+  const deadlineMs = performance.now() + IN_SYNC_MS_MAX;
+  for (;;) {
+    const { shards } = await client.admin.describeCluster();
+    const complete = shards.filter(({ leader, inSync, lagBytes }) =>
+      BROKERS.every((name) => inSync.includes(name) && (name === leader || name in lagBytes)),
+    );
+    if (complete.length === BROKERS.length) return shards;
+    ensure(performance.now() < deadlineMs, `the replicas are not in sync: ${JSON.stringify(shards)}`);
+    await sleep(POLL_MS);
+  }
 }

@@ -25,6 +25,7 @@ const IN_TURNS = ["peers", "synced", "unsynced", "replicated", "gateway", "sendi
 const SUITES: Record<string, string> = {
   ...Object.fromEntries(IN_TURNS.map((suite) => [suite, "peers/main.js"])),
   delivery: "delivery/main.js",
+  features: "features/main.js",
   languages: "languages/main.js",
 };
 const main = SUITES[process.argv[2] ?? ""] ?? "main.js";

@@ -212,7 +212,9 @@ process.stdin.on("end", () => process.exit(1)).resume();
 process.on("SIGINT", () => process.exit(130));
 
 const builds = results.systems.filter((system) => system === "gantry" || system === "release");
-const peers = results.systems.flatMap((system) => (system === "rocketmq" || system === "kafka" ? new Peer(system) : []));
+const peers = results.systems.flatMap((system) =>
+  system === "rocketmq" || system === "kafka" ? new Peer(system) : [],
+);
 for (const row of rows) {
   const entered = peers.filter(({ system }) => system in row.targets).map((peer) => peer.enter(row));
   await measureRow(row, builds, entered);

@@ -33,10 +33,21 @@ const plan = JSON.parse(process.argv[2] ?? "") as Plan;
 const interfaces = INTERFACES.filter(({ id }) => plan.interfaces.includes(id));
 let topics = 0;
 
-function jobOf({ operation, field = "none", unary, filtered }: Feature, bodyBytes: number): Omit<Job, "topic" | "group"> {
+function jobOf(
+  { operation, field = "none", unary, filtered }: Feature,
+  bodyBytes: number,
+): Omit<Job, "topic" | "group"> {
   const batch = Math.min(BATCH.messagesMax, BATCH.bytesMax / bodyBytes);
   const count = Math.min(MOST.messages, MOST.bytes / bodyBytes) / (filtered ? 2 : 1);
-  return { operation, field, filtered, bodyBytes, ...(unary ? UNARY : { batch, callers: BATCH.callers }), ms: plan.ms, count };
+  return {
+    operation,
+    field,
+    filtered,
+    bodyBytes,
+    ...(unary ? UNARY : { batch, callers: BATCH.callers }),
+    ms: plan.ms,
+    count,
+  };
 }
 
 async function withTopic<T>({ admin }: Client, use: (topic: string) => Promise<T>): Promise<T> {
@@ -61,19 +72,33 @@ async function writeBacklog(client: Client, topic: string, feature: Feature, bod
 }
 
 /** Messages a second. The server must agree with the count that the client gives. */
-async function measure({ admin }: Client, driver: Driver, topic: string, feature: Feature, size: number): Promise<number> {
+async function measure(
+  { admin }: Client,
+  driver: Driver,
+  topic: string,
+  feature: Feature,
+  size: number,
+): Promise<number> {
   const job = jobOf(feature, size);
   const stores = (job.operation === "send" && job.field !== "delay") || job.operation === "transaction";
   let [total, perSecond] = [0, 0];
   for (const name of GROUPS) {
     const group = `${name}-${topics++}`;
-    await admin.createGroup({ name: group, topic, maxAttempts: job.operation === "fail" ? 1 : undefined, filter: job.filtered && { sql: "half = 'a'" } });
+    await admin.createGroup({
+      name: group,
+      topic,
+      maxAttempts: job.operation === "fail" ? 1 : undefined,
+      filter: job.filtered && "half = 'a'",
+    });
     const ms = name === "timed" ? job.ms : job.ms * WARM_UP_SHARE;
     const { messages, seconds } = await inTime(driver.run({ ...job, topic, group, ms }));
     [total, perSecond] = [total + messages, messages / seconds];
     const { queues } = (await admin.describeGroup({ name: group, topic })).status;
     const stored = queues.reduce((sum, { nextOffset }) => sum + nextOffset, 0);
-    const open = queues.reduce((sum, { backlog }) => sum + backlog, 0);
+    const open = queues.reduce(
+      (sum, { ready, blocked, inFlight, retrying }) => sum + ready + blocked + inFlight + retrying,
+      0,
+    );
     ensure(messages > 0, "no message moved");
     ensure(!stores || stored === total, `${total} messages were sent, and ${stored} stored`);
     const settles = job.operation === "consume" || job.operation === "fail";
@@ -118,7 +143,14 @@ async function measureSetup(stage: Stage, server: Endpoints): Promise<string[][]
 async function compareUnary(stage: Stage, server: Endpoints): Promise<string> {
   const bare = { ...server, grpc: await stage.nodeDriver([BARE_SERVER]).listening() };
   const drivers = [server, bare].map((each) => new Driver(GO.start(stage, each)));
-  const job = { ...jobOf(FEATURES.find(({ id }) => id === "unary")!, 1024), group: "none", ms: 3 * plan.ms };
+  const job = {
+    ...jobOf(
+      FEATURES.find(({ id }) => id === "unary")!,
+      1024,
+    ),
+    group: "none",
+    ms: 3 * plan.ms,
+  };
   const figures = new Figures();
   await withTopic(server.client, async (topic) => {
     for (let round = 0; round <= 3; round++) {
@@ -139,7 +171,9 @@ async function compareUnary(stage: Stage, server: Endpoints): Promise<string> {
 async function run(setup: Setup, stage: Stage): Promise<void> {
   const server = await startSetup(stage, setup);
   const head = ["Messages a second", ...interfaces.map(({ title }) => title)];
-  console.log(`### ${setup.title}\n\n${formatTable(head, await measureSetup(stage, server), (column) => column > 0)}\n`);
+  console.log(
+    `### ${setup.title}\n\n${formatTable(head, await measureSetup(stage, server), (column) => column > 0)}\n`,
+  );
   if (setup.id === "one" && interfaces.includes(GO) && plan.features.includes("unary"))
     console.log(`${await compareUnary(stage, server)}\n`);
   await server.client.close();

@@ -60,7 +60,13 @@ export async function startSetup(stage: Stage, { brokers, secure }: Setup): Prom
   else {
     await start("nameserver", "nameserver", NAME_SERVER_PORT, ["--listen", nameServer]);
     for (const [index, name] of ["a", "b", "c"].entries())
-      await start("broker", name, PORTS.rocketmq + index, ["--name", name, "--nameserver", nameServer, ...ports(index)]);
+      await start("broker", name, PORTS.rocketmq + index, [
+        "--name",
+        name,
+        "--nameserver",
+        nameServer,
+        ...ports(index),
+      ]);
   }
 
   const [grpc, http, gateway] = Object.values(PORTS).map((port) => `${HOST}:${port}`) as [string, string, string];

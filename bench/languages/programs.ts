@@ -53,7 +53,11 @@ export const LANGUAGES: Language[] = [
 ];
 
 /** Returns the folder to run it in. What an earlier run has built in `work` makes this faster. */
-export function build({ id, swap, build: commands }: Language, work: string): string {
+export function build(
+  { id, swap, build: commands }: Language,
+  work: string,
+  loads: string = "bench/languages",
+): string {
   if (!swap || !commands) return ROOT;
   const folder = join(work, "examples", id);
   const isSource = (path: string): boolean => !/\/(\.venv|target|gantry|shop)$/.test(path);
@@ -61,7 +65,7 @@ export function build({ id, swap, build: commands }: Language, work: string): st
   cpSync(join(ROOT, "examples", id), folder, { recursive: true, filter: isSource });
   cpSync(join(ROOT, "examples/service-config.json"), join(folder, "../service-config.json"));
   rmSync(join(folder, swap.main));
-  cpSync(join(ROOT, "bench/languages", swap.load.split("/").at(-1)!), join(folder, swap.load));
+  cpSync(join(ROOT, loads, swap.load.split("/").at(-1)!), join(folder, swap.load));
   execFileSync("sh", ["-ec", commands], { cwd: folder, stdio: ["ignore", 2, 2] });
   return folder;
 }
