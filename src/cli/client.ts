@@ -1,7 +1,7 @@
 // What every client command shares: where the server is, and a client that is always closed.
 import { type Command, Option } from "commander";
 import { badValue, checkedAddress, parseBoolean } from "../server/config/config-values.js";
-import type { Client } from "../client/index.js";
+import type { Client, ConnectOptions } from "../client/index.js";
 import { GantryError } from "../common/model/errors.js";
 import { aimAdvice, shellWord } from "../common/model/reports/commands.js";
 import { DEFAULTS } from "../common/model/limits.js";
@@ -65,17 +65,25 @@ function environmentAllowsPlaintext(): boolean {
   }
 }
 
+/** The addresses and the options for `connect`. */
+export async function connectionOf(options: ClientOptions): Promise<[string[], ConnectOptions]> {
+  return [
+    (options.server ?? DEFAULTS.address).split(","),
+    {
+      token: options.token?.trim() || undefined,
+      direct: options.direct,
+      tls: await readTls(options),
+      allowPlaintext: options.allowPlaintext ?? environmentAllowsPlaintext(),
+      timeoutMs: options.timeout,
+      connectTimeoutMs: CONNECT_TIMEOUT_MS,
+    },
+  ];
+}
+
 /** Loads the SDK only now, so that help and usage errors are quick. */
 async function openClient(options: ClientOptions): Promise<Client> {
   const { connect } = await import("../client/index.js");
-  return connect((options.server ?? DEFAULTS.address).split(","), {
-    token: options.token?.trim() || undefined,
-    direct: options.direct,
-    tls: await readTls(options),
-    allowPlaintext: options.allowPlaintext ?? environmentAllowsPlaintext(),
-    timeoutMs: options.timeout,
-    connectTimeoutMs: CONNECT_TIMEOUT_MS,
-  });
+  return connect(...(await connectionOf(options)));
 }
 
 export async function withClient<Result>(

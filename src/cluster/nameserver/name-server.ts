@@ -32,6 +32,7 @@ import type { Logger } from "../../common/util/logger.js";
 import { topicNotFound } from "../../common/model/names.js";
 import type { GroupRef } from "../../common/model/shard-api.js";
 import { type Catalog, isClusterKey } from "./store/catalog.js";
+import type { StoreEntry } from "./store/store.js";
 import { ClusterChanges } from "./placement/cluster-changes.js";
 import type { Decision, Metadata, NameServerInfo } from "./metadata/metadata.js";
 import { missingSingleShard, placeQueues } from "./placement/placement.js";
@@ -84,6 +85,12 @@ export class NameServer {
   }
 
   /** The cluster's stored format version. `watchDefinitions` tells when it rises. */
+  /** Everything in the store, for a backup. */
+  contents(): { entries: StoreEntry[]; revision: number } {
+    const { catalog } = this.metadata;
+    return { entries: catalog.entries(), revision: catalog.revision };
+  }
+
   get formatVersion(): number {
     return this.metadata.catalog.formatVersion;
   }

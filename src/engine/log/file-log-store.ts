@@ -277,8 +277,8 @@ export class FileLogStore implements LogTransfer {
     return this.closing ? Promise.reject(storeClosed()) : this.repairer.repair(damage, fetch);
   }
 
-  snapshotTransfer(): AsyncIterable<Buffer> {
-    return snapshotChunks(this.segmentFiles, this.snapshots);
+  snapshotTransfer(held?: ReadonlySet<number>): AsyncIterable<Buffer> {
+    return snapshotChunks(this.segmentFiles, this.snapshots, held);
   }
 
   markCommitted(position: number): void {

@@ -13,6 +13,7 @@ import {
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
+import { importProgress } from "./delivery/import-progress.js";
 import type { Memberships } from "./delivery/memberships.js";
 import { countDeadLetters } from "./failures/dead-letters.js";
 import type { FailureSpill } from "./failures/failure-spill.js";
@@ -39,6 +40,7 @@ const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]>
   listBlockers,
   countDeadLetters: (parts, { group }, { selection, pageToken }) =>
     countDeadLetters(parts, group, selection!, pageToken),
+  importProgress: (parts, subject, request) => importProgress(parts, subject, request).then(() => ({})),
   deleteMember: ({ memberships }, { group }, { member }) => ({ deleted: memberships.deleteMember(group, member) }),
 };
 

@@ -13,6 +13,7 @@ import { DiagnosisApi } from "./diagnosis/diagnosis-api.js";
 import { TransactionApi } from "./admin/transaction-api.js";
 import { FailureApi } from "./admin/failure-api.js";
 import { GroupApi } from "./admin/group-api.js";
+import { ImportApi } from "./admin/import-api.js";
 import { LookupApi } from "./admin/lookup-api.js";
 import { PollApi } from "./consumer/poll-api.js";
 import { PrincipalApi } from "./access/principal-api.js";
@@ -56,6 +57,7 @@ export function createApi(
     ...methodsOf(new GroupApi(context)),
     ...methodsOf(new FailureApi(context)),
     ...methodsOf(new LookupApi(context)),
+    ...methodsOf(new ImportApi(context)),
     ...methodsOf(new TransactionApi(context)),
     ...methodsOf(diagnosis),
   };

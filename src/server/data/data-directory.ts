@@ -28,6 +28,9 @@ export const MOVED_METADATA = "metadata.moved";
 /** Marks the folder of a backup until it is complete. */
 export const UNFINISHED_BACKUP = "unfinished-backup";
 
+/** The same for a folder that is being restored to. */
+export const UNFINISHED_RESTORE = "unfinished-restore";
+
 export function identityPath(data: string): string {
   return join(data, "identity");
 }

@@ -6,7 +6,7 @@ import { type Disk, isAbsent } from "../../engine/log/disk/disk.js";
 import { ShardDirectory } from "../../engine/log/shard-directory.js";
 import { readSnapshot } from "../../engine/log/snapshots/snapshot-file.js";
 import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
-import { listShardIds, shardDirectory, UNFINISHED_BACKUP } from "./data-directory.js";
+import { listShardIds, shardDirectory, UNFINISHED_BACKUP, UNFINISHED_RESTORE } from "./data-directory.js";
 
 const FILES_AT_ONCE = 16;
 
@@ -17,11 +17,17 @@ async function checkFolder(disk: Disk, folder: string): Promise<string[]> {
   return names;
 }
 
-/** Throws if a later release wrote any file, or a backup stopped halfway. Call it before anything is changed. */
+/** Throws if a later release wrote any file, or a backup or a restore stopped halfway. Call it before anything is changed. */
 export async function refuseNewerData(disk: Disk, data: string): Promise<void> {
   const shardIds = await listShardIds(disk, data);
   try {
-    if ((await checkFolder(disk, data)).includes(UNFINISHED_BACKUP)) {
+    const names = await checkFolder(disk, data);
+    if (names.includes(UNFINISHED_RESTORE)) {
+      throw new GantryError("DIRECTORY_UNUSABLE", `The restore to ${quotePath(data)} was not finished.`, {
+        hint: "Run gantry restore again.",
+      });
+    }
+    if (names.includes(UNFINISHED_BACKUP)) {
       throw new GantryError("DIRECTORY_UNUSABLE", `${quotePath(data)} is a backup that was not finished.`, {
         hint: "Delete it, and use another.",
       });

@@ -28,7 +28,11 @@ const NOT_COPIED = /^(metadata|lock.*|reserve|.*\.tmp|.*\.damaged)$/;
 const METADATA_READS_MAX = 20;
 const METADATA_PAUSE_MS = 50;
 
-function refusal(target: string, why: string, hint: string = "Choose a new or empty folder with --to."): GantryError {
+export function backupRefusal(
+  target: string,
+  why: string,
+  hint: string = "Choose a new or empty folder with --to.",
+): GantryError {
   return new GantryError("DIRECTORY_UNUSABLE", `Cannot back up to ${quotePath(target)}: ${why}.`, { hint });
 }
 
@@ -38,12 +42,12 @@ async function realPath(path: string): Promise<string> {
 
 async function checkTarget(data: string, target: string): Promise<void> {
   if (((await realPath(target)) + sep).startsWith((await realPath(data)) + sep))
-    throw refusal(target, "it lies in the data directory");
+    throw backupRefusal(target, "it lies in the data directory");
   const names = await disk.list(target).catch((caught: unknown): string[] => {
     if (isAbsent(caught)) return [];
-    throw refusal(target, "it is not a folder that this user may read");
+    throw backupRefusal(target, "it is not a folder that this user may read");
   });
-  if (names.some((name: string): boolean => name !== "lost+found")) throw refusal(target, "it is not empty");
+  if (names.some((name: string): boolean => name !== "lost+found")) throw backupRefusal(target, "it is not empty");
 }
 
 /**
@@ -120,7 +124,7 @@ export async function backUpData(from: string, to: string): Promise<string> {
     ])
       await fs.rm(path, { recursive: true, force: true }).catch((): void => undefined);
     throw isDiskFull(caught)
-      ? refusal(target, "its disk is full", "Free some space, or choose another disk.")
+      ? backupRefusal(target, "its disk is full", "Free some space, or choose another disk.")
       : explainDiskError(caught, target);
   }
 }

@@ -18,6 +18,7 @@ import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServiceImplementation } from "../../common/rpc/server/service.js";
 import { refuseMovedWithoutIdentity } from "../data/directory-owner.js";
+import { backupService } from "../maintenance/backup-service.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import type { BrokerPlace, Roles } from "./roles/roles.js";
@@ -62,6 +63,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const services = publicServices({ api, clock: transportClock, logger, backlog, identify: gate.identify });
   const peers: ServiceImplementation[] = [];
   peers.push(linkService(Registry, { session: roles.acceptSession }));
+  peers.push(backupService(roles));
   if (local) {
     peers.push(
       linkService(Replication, { follow: local.acceptFollower.bind(local), repair: local.acceptRepair.bind(local) }),

@@ -1,9 +1,11 @@
-import type { Command } from "commander";
+import { type Command, Option } from "commander";
 import { SETTINGS, variableOf } from "../../../server/config/config-settings.js";
 import { formatSize } from "../../../server/config/config-values.js";
 import type { DataReport } from "../../../server/maintenance/verify-data.js";
 import { confirm, type ConfirmOptions } from "../../output/confirm.js";
-import { CommandError } from "../../errors.js";
+import { type ClientOptions, clientOptions } from "../../client.js";
+import { CommandError, UsageError } from "../../errors.js";
+import { backUpRunning, registerRestore } from "./cluster-backup.js";
 import { addExamples, nonEmpty, yesOption } from "../../options.js";
 import { note, printResult, table } from "../../output/output.js";
 import { addConfigOption, readDataDirectory } from "./server-settings.js";
@@ -15,11 +17,13 @@ interface DataOptions {
   json?: boolean;
 }
 
+type BackupOptions = DataOptions & ClientOptions & { to: string; clusterKey?: string };
+
 async function check(data: string): Promise<DataReport> {
   return (await import("../../../server/maintenance/verify-data.js")).verifyData(data);
 }
 
-function reportLines({ shards, findings }: DataReport): string[] {
+function reportLines({ shards, findings }: Pick<DataReport, "shards" | "findings">): string[] {
   const rows = shards.map(({ id, segments, records, bytes }) => [id, segments, records, formatSize(bytes)]);
   return [
     ...(rows.length > 0 ? table(["SHARD", "SEGMENTS", "RECORDS", "SIZE"], rows) : []),
@@ -27,7 +31,7 @@ function reportLines({ shards, findings }: DataReport): string[] {
   ];
 }
 
-function damageIn({ findings }: DataReport): string {
+function damageIn({ findings }: Pick<DataReport, "findings">): string {
   return `damage in ${counted(findings.filter(({ severity }) => severity === "damage").length, "place")}`;
 }
 
@@ -55,7 +59,27 @@ async function repair(options: DataOptions & ConfirmOptions): Promise<void> {
   if (report.left.length > 0) throw new CommandError(report.left.join(" "));
 }
 
-async function backup(options: DataOptions & { to: string }): Promise<void> {
+function damagedBackup(report: Pick<DataReport, "findings">): CommandError {
+  return new CommandError(`The backup is complete, but has ${damageIn(report)}. Keep the older backups.`);
+}
+
+async function backUpCluster(options: BackupOptions): Promise<void> {
+  if (options.data ?? options.config)
+    throw new UsageError("Give either --server, for a whole cluster, or a directory.");
+  const report = await backUpRunning(options);
+  const ok = report.findings.every(({ severity }) => severity !== "damage");
+  const copied = `Copied ${formatSize(report.copiedBytes)}${report.base ? `, and shared the rest with ${report.base}` : ""}`;
+  await printResult(
+    options,
+    { ...report, ok },
+    reportLines(report),
+    ok ? [`Backed up to ${report.data}, and checked. ${copied}`] : [],
+  );
+  if (!ok) throw damagedBackup(report);
+}
+
+async function backup(options: BackupOptions): Promise<void> {
+  if (options.server !== undefined) return backUpCluster(options);
   const from = await readDataDirectory(options);
   const report = await check(
     await (await import("../../../server/maintenance/backup-data.js")).backUpData(from, options.to),
@@ -66,8 +90,7 @@ async function backup(options: DataOptions & { to: string }): Promise<void> {
     reportLines(report),
     report.ok ? [`Backed up to ${report.data}, and checked. It is a copy of ${from}`] : [],
   );
-  if (!report.ok)
-    throw new CommandError(`The backup is complete, but has ${damageIn(report)}. Keep the older backups.`);
+  if (!report.ok) throw damagedBackup(report);
 }
 
 function addDataCommand(program: Command, name: string, description: string): Command {
@@ -89,10 +112,22 @@ export function registerDataCommands(program: Command): void {
       .action(repair),
     "gantry repair --data /var/lib/gantry",
   );
+  const backingUp = addDataCommand(program, "backup", "Back up a running cluster, or copy one data directory")
+    .requiredOption("--to <dir>", "with --server, the folder of the backups; otherwise a new or empty one", nonEmpty)
+    .action(backup);
+  const key = new Option("--cluster-key <file>", "the file that the nodes have").env("GANTRY_CLUSTER_KEY");
+  for (const option of [...clientOptions(), key].filter(
+    ({ long }) => !["--json", "--token", "--direct"].includes(long!),
+  )) {
+    // GANTRY_SERVER must not change what a command without --server backs up.
+    if (option.long === "--server")
+      Object.assign(option, { envVar: undefined, description: "any node, or several with commas" });
+    backingUp.addOption(option.helpGroup("For a whole cluster:"));
+  }
   addExamples(
-    addDataCommand(program, "backup", "Copy a data directory consistently, while its server runs")
-      .requiredOption("--to <dir>", "a new or empty folder", nonEmpty)
-      .action(backup),
+    backingUp,
+    "gantry backup --server host-a:7440 --cluster-key gantry.key --tls-ca tls/ca.pem --to /backups/gantry",
     "gantry backup --data /var/lib/gantry --to /backups/monday",
   );
+  registerRestore(program);
 }

@@ -61,6 +61,7 @@ export interface LogTransfer extends LogStore {
    * The newest snapshot, the segments up to its position, and which were removed, in chunks of at most 1 MiB for a
    * `SnapshotTarget`. The transfer ends at or after that position and within what is committed; without a snapshot it
    * is empty. Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
+   * It leaves out the segments whose bases are `held`, except for the one in which it ends.
    */
-  snapshotTransfer(): AsyncIterable<Buffer>;
+  snapshotTransfer(held?: ReadonlySet<number>): AsyncIterable<Buffer>;
 }

@@ -26,6 +26,7 @@ function removedMeanwhile(): GantryError {
 export async function* snapshotChunks(
   files: SegmentFiles,
   snapshots: Pick<SnapshotStore, "kept">,
+  held?: ReadonlySet<number>,
 ): AsyncGenerator<Buffer> {
   const { directory } = files;
   const { removed } = files.table;
@@ -52,6 +53,7 @@ export async function* snapshotChunks(
       continue;
     }
     end = Math.min(files.segmentAt(base).end, snapshot.position);
+    if (held?.has(base) && end < snapshot.position) continue;
     for (let start = base; start < end; start += CHUNK_DATA_BYTES_MAX) {
       const data = await files.read(base, { start, end: Math.min(start + CHUNK_DATA_BYTES_MAX, end) });
       if (removed.has(base)) throw removedMeanwhile();

@@ -1,0 +1,168 @@
+/** Reads one topic out of a closed shard: its messages, and where each stands in each group. No time passes for it. */
+import type { DeadLetterStored } from "../../../gen/gantry/store/v1/records_pb.js";
+import type { FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
+import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
+import { systemClock as clock } from "../../common/util/clock.js";
+import { silentLogger as logger } from "../../common/util/logger.js";
+import type { LogStore } from "../log/log-store.js";
+import { openLogStore } from "../log/open-log-store.js";
+import type { ShardDirectory } from "../log/shard-directory.js";
+import { toReceivedMessage } from "../shard/delivery/received-messages.js";
+import { RecordFinder } from "../shard/record-finder.js";
+import { Recovery } from "../shard/recovery.js";
+import { listPendingTimers } from "../shard/timers/pending-timers.js";
+import type { GroupState, Subscription } from "../state/groups/groups.js";
+import { isRetained } from "../state/held-messages.js";
+import { heldMessage } from "../state/records/records.js";
+import { denseRuns, messagesOf, type StoredMessage } from "../state/records/run.js";
+import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
+import type { ShardState } from "../state/shard-state.js";
+import type { TopicState } from "../state/topics.js";
+
+const READ_BYTES = 1024 * 1024;
+const LETTERS_PER_READ = 500;
+
+export type Standing = "pending" | "settled" | (DeadLetterStored & { readonly blocking: boolean });
+
+export interface ExportedMessage {
+  readonly message: ReceivedMessage;
+  /** One for each of the topic's subscriptions. */
+  readonly standings: readonly Standing[];
+}
+
+/** The numbers of a queue's dead letters, also of those that are being redriven, by offset and subscription. */
+type LetterNumbers = Map<number, Map<Subscription, number>>;
+
+/** Opening a log may write to its directory, so give it a clone. */
+export class ShardContents {
+  private readonly reader: RecordFinder;
+
+  private constructor(
+    private readonly log: LogStore,
+    readonly state: ShardState,
+  ) {
+    this.reader = new RecordFinder(log);
+  }
+
+  static async open({ disk, path, shard }: ShardDirectory): Promise<ShardContents> {
+    const replayer = new Recovery(shard);
+    const log = await openLogStore({
+      ...{ shard, directory: path, disk, clock, logger, segmentBytes: DEFAULTS.segmentBytes, replayer },
+      ...{ indexer: indexRecord, indexerVersion: INDEXER_VERSION },
+    });
+    return new ShardContents(log, replayer.state);
+  }
+
+  get endPosition(): number {
+    return this.log.endPosition;
+  }
+
+  /** Those that a member can come back to. */
+  subscriptions(topic: TopicState): Subscription[] {
+    return this.state.groups.subscriptionsOf(topic.id).filter(({ isUnnamed }) => !isUnnamed);
+  }
+
+  /** Each queue that has messages, with them in order. A dead letter brings its message along if the queue has dropped it. */
+  async *queues(topic: TopicState): AsyncGenerator<[number, AsyncGenerator<ExportedMessage>]> {
+    const letters = new Map<number, LetterNumbers>();
+    for (const group of this.state.groups.ofTopic(topic.id)) await this.findLetters(group, letters);
+    for (const queue of topic.ownQueues)
+      yield [queue, this.exported(topic, queue, letters.get(queue) ?? new Map<never, never>())];
+  }
+
+  async *timers(topic: TopicState): AsyncGenerator<FoundMessage[]> {
+    const { state, reader } = this;
+    let token = "";
+    do {
+      const page = await listPendingTimers({ state, reader }, topic, { size: LIMITS.pageSize, token });
+      this.refuseDamage(topic);
+      yield page.messages;
+      token = page.nextPageToken;
+    } while (token !== "");
+  }
+
+  close(): Promise<void> {
+    return this.log.close();
+  }
+
+  private refuseDamage({ name }: TopicState): void {
+    if (this.log.damage.length === 0) return;
+    throw new GantryError(
+      "DATA_DAMAGED",
+      `The backup of shard ${this.state.shard} is damaged, so topic ${quote(name)} may lack messages.`,
+      {
+        hint: "Use another backup, or accept the loss by running gantry repair on a copy of this one.",
+      },
+    );
+  }
+
+  private async findLetters(group: GroupState, byQueue: Map<number, LetterNumbers>): Promise<void> {
+    for (let next = 1; next <= group.lastDeadLetter;) {
+      const found = await this.reader.deadLetters(group.id, next, LETTERS_PER_READ);
+      for (const { number, letter } of found) {
+        const subscription = letter && group.subscriptions.get(letter.member);
+        if (!subscription || subscription.isUnnamed) continue;
+        const { offset, held } = letter;
+        if (!group.deadLetters.has(number) && !hasFailed(subscription, held!.queue, offset)) continue;
+        const numbers: LetterNumbers = byQueue.get(held!.queue) ?? new Map<never, never>();
+        byQueue.set(held!.queue, numbers);
+        numbers.set(offset, (numbers.get(offset) ?? new Map<Subscription, number>()).set(subscription, number));
+      }
+      next = (found.at(-1)?.number ?? Infinity) + 1;
+    }
+  }
+
+  private async letter({ group }: Subscription, number: number): Promise<DeadLetterStored> {
+    return (await this.reader.deadLetters(group.id, number, 1))[0]!.letter!;
+  }
+
+  private async *stored(topic: TopicState, queue: number, letters: LetterNumbers): AsyncGenerator<StoredMessage> {
+    const { heldFrom, next } = topic.queue(queue);
+    const lettered = [...letters.keys()].sort((a, b) => b - a);
+    const fromLetter = async (offset: number): Promise<StoredMessage> => {
+      const [subscription, number] = [...letters.get(offset)!][0]!;
+      return heldMessage((await this.letter(subscription, number)).held!, offset);
+    };
+    for (let from = heldFrom; from < next;) {
+      const found = await this.reader.runs(topic, queue, from, next, READ_BYTES);
+      this.refuseDamage(topic);
+      for (const run of found.runs.flatMap(denseRuns)) {
+        for (const message of messagesOf(run, from, next)) {
+          from = message.offset + 1;
+          if (!isRetained(this.state, topic, message)) continue;
+          while (lettered.at(-1)! < message.offset) yield await fromLetter(lettered.pop()!);
+          if (lettered.at(-1) === message.offset) lettered.pop();
+          yield message;
+        }
+      }
+      from = Math.max(from, found.next);
+    }
+    while (lettered.length > 0) yield await fromLetter(lettered.pop()!);
+  }
+
+  private async *exported(topic: TopicState, queue: number, letters: LetterNumbers): AsyncGenerator<ExportedMessage> {
+    const subscriptions = this.subscriptions(topic);
+    for await (const stored of this.stored(topic, queue, letters)) {
+      const message = toReceivedMessage(this.state.shard, stored);
+      const { offset } = stored;
+      const standings: Standing[] = [];
+      for (const subscription of subscriptions) {
+        const number = letters.get(offset)?.get(subscription);
+        const failed = hasFailed(subscription, queue, offset);
+        if (subscription.queue(queue).isQueued(message.orderKey, offset)) standings.push("pending");
+        else if (number !== undefined && subscription.group.deadLetters.has(number))
+          standings.push({ ...(await this.letter(subscription, number)), blocking: failed });
+        else standings.push(failed ? "pending" : "settled");
+      }
+      yield { message, standings };
+    }
+  }
+}
+
+/** The message waits for a retry, or is a dead letter that blocks its sequence. */
+function hasFailed(subscription: Subscription, queue: number, offset: number): boolean {
+  const { failures, spilled } = subscription.queue(queue);
+  return failures.has(offset) || spilled.has(offset);
+}

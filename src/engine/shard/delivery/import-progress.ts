@@ -1,0 +1,51 @@
+/** Gives a paused group the progress that it had elsewhere. Doing it twice changes nothing. */
+import { FailureState, PresenceChange } from "../../../../gen/gantry/store/v1/records_pb.js";
+import type { ImportProgressRequest } from "../../../../gen/gantry/v1/admin_pb.js";
+import { GantryError, quote } from "../../../common/model/errors.js";
+import { deadLetterBlocks } from "../../state/groups/retry-policy.js";
+import { orderKeyOf } from "../../state/records/message-fields.js";
+import type { OpenGroup } from "../definitions.js";
+import { heldInit } from "../held-records.js";
+import type { Needs } from "../parts.js";
+import type { Memberships } from "./memberships.js";
+import { offsetOutOfRange } from "./positions.js";
+
+export async function importProgress(
+  { journal, reader, clock, memberships }: Needs<"journal" | "reader" | "clock"> & { memberships: Memberships },
+  { topic, group }: OpenGroup,
+  { member, queue, settled, deadLetters }: ImportProgressRequest,
+): Promise<void> {
+  const named = { groupId: group.id, member };
+  if (!group.settings.paused) {
+    throw new GantryError("INVALID_ARGUMENT", `Group ${quote(group.settings.name)} is not paused.`, {
+      hint: "Pause it until all of its progress is imported.",
+    });
+  }
+  if (member !== "" && !group.subscriptions.has(member))
+    journal.write([{ case: "presence", value: { ...named, change: PresenceChange.LEFT, timeMs: clock.wallMs() } }]);
+  const subscription = group.subscriptions.get(member);
+  if (!subscription || !topic.ownQueues.includes(queue)) return;
+  const end = Number(settled.at(-1) ?? 0);
+  if (end > topic.queue(queue).committedNext) throw offsetOutOfRange(topic, queue, end);
+  const reopen = (): void => memberships.dispatcherOf(subscription)?.redefined([queue]);
+  for (const { attempts, error, blocking, ...letter } of deadLetters) {
+    const offset = Number(letter.offset);
+    const message = await reader.messageAt(topic, queue, offset);
+    if (subscription.queue(queue).passed.has(offset)) continue;
+    if (!message) throw offsetOutOfRange(topic, queue, offset);
+    const orderKey = orderKeyOf(message);
+    const failure = { offset, orderKey, attempts, error, state: FailureState.EXHAUSTED };
+    const held = heldInit({ topicId: topic.id, queue, id: message, message }, message.storedAtMs);
+    const blocks = blocking && deadLetterBlocks(group.settings, orderKey);
+    const details = { number: group.lastDeadLetter + 1, diedAtMs: Number(letter.diedAtMs), blocks };
+    journal.write([
+      { case: "progress", value: { ...named, queues: [{ queue, passed: [offset, offset + 1], failures: [failure] }] } },
+      { case: "deadLetter", value: { ...named, ...details, held, offset, attempts, error } },
+    ]);
+    reopen();
+    if (journal.isCongested) await journal.committed();
+  }
+  if (settled.length === 0) return;
+  journal.write([{ case: "progress", value: { ...named, queues: [{ queue, passed: settled.map(Number) }] } }]);
+  reopen();
+}

@@ -1,0 +1,182 @@
+/** Backs up a running cluster over the network. Each backup starts as links to the last one's files, and is then caught up. */
+import fs from "node:fs/promises";
+import { join, resolve } from "node:path";
+import { Backup } from "../../../gen/gantry/peer/v1/backup_pb.js";
+import { Catalog } from "../../cluster/nameserver/store/catalog.js";
+import type { StoreEntry } from "../../cluster/nameserver/store/store.js";
+import { lastEpochOf } from "../../cluster/replica/history.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import { lockDirectory } from "../../engine/log/disk/directory-lock.js";
+import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
+import { explainDiskError } from "../../engine/log/disk/storage-errors.js";
+import { cloneShard, linkFile } from "../../engine/offline/clone-shard.js";
+import { type ShardFinding, verifyShard } from "../../engine/offline/verify-shard.js";
+import { listShardIds, readIdentity, UNFINISHED_BACKUP, writeIdentity } from "../data/data-directory.js";
+import { refuseNewerData } from "../data/format-check.js";
+import { backupRefusal } from "./backup-data.js";
+import { isBackupName, listBackups, namesIn, nextBackupName, shardIn, writeCatalog } from "./backup-folder.js";
+import { catchUp, type LeaderLog } from "./backup-log.js";
+import type { RemoteCluster } from "./remote-cluster.js";
+
+const WORK_FOLDER = "unfinished";
+const OTHER_NAMES = /^(unfinished|lock.*|lost\+found|\..*)$/;
+
+export interface ClusterBackup {
+  /** The new backup's folder. */
+  readonly data: string;
+  /** The backup that it was built on. */
+  readonly base: string | undefined;
+  /** What crossed the network, the metadata aside. */
+  readonly copiedBytes: number;
+  readonly shards: { id: number; segments: number; records: number; bytes: number }[];
+  readonly findings: ShardFinding[];
+}
+
+/** Finds the shards' leaders, and reads from them. */
+class Source {
+  catalog!: Catalog;
+  copiedBytes: number = 0;
+  /** The address that was dialled reaches this broker, also where the one that it has registered does not. */
+  private answering: { broker: string; address: string } = { broker: "", address: "" };
+
+  constructor(readonly remote: RemoteCluster) {}
+
+  async refresh(): Promise<Catalog> {
+    const { address } = this.remote;
+    const entries: StoreEntry[] = [];
+    let revision = 0;
+    for await (const { part, broker } of this.remote.stream(address, Backup.method.readMetadata, {})) {
+      revision = Number(part!.revision);
+      for (const { key, value } of part!.puts) entries.push({ key, value, revision });
+      this.answering = { broker, address };
+    }
+    return (this.catalog = new Catalog(entries, revision));
+  }
+
+  async logOf(shard: number): Promise<LeaderLog> {
+    const { remote, catalog, answering } = this;
+    const leader = catalog.brokers.get(catalog.shards.get(shard)!.leader);
+    if (!leader?.live) {
+      throw new GantryError("UNAVAILABLE", `Shard ${shard} is down, so the backup would lack it.`, {
+        hint: "Earlier backups are untouched. See why with: gantry cluster status",
+      });
+    }
+    const address = leader.name === answering.broker ? answering.address : leader.address;
+    const named = { clusterId: catalog.cluster!.id, shard };
+    const { epochs, committed: end } = await remote.channel(address).unary(Backup.method.describeLog, named);
+    const epoch = lastEpochOf({ epochs, end });
+    return {
+      epochs,
+      end,
+      read: (what) => this.joined(remote.stream(address, Backup.method.readLog, { ...named, epoch, what })),
+    };
+  }
+
+  private async *joined(responses: AsyncIterable<{ bytes: Uint8Array; more: boolean }>): AsyncGenerator<Buffer> {
+    const parts: Uint8Array[] = [];
+    for await (const { bytes, more } of responses) {
+      this.copiedBytes += bytes.length;
+      parts.push(bytes);
+      if (!more) yield Buffer.concat(parts.splice(0));
+    }
+  }
+}
+
+/** The newest backup of this cluster. A restored cluster has the directory id of its backup as its own id. */
+async function findBase(folder: string, clusterId: string): Promise<string | undefined> {
+  const names = await listBackups(folder);
+  for (const name of names) {
+    const identity = await readIdentity(disk, join(folder, name));
+    if (identity?.clusterId === clusterId || identity?.directoryId === clusterId) return join(folder, name);
+  }
+  if (names.length > 0) throw backupRefusal(folder, "it holds the backups of another cluster");
+  return undefined;
+}
+
+async function fill(
+  work: string,
+  base: string | undefined,
+  source: Source,
+): Promise<Pick<ClusterBackup, "shards" | "findings">> {
+  const { remote } = source;
+  const copy = (id: number, known?: LeaderLog): Promise<void> =>
+    remote.retrying(async (failingMs): Promise<void> => {
+      if (failingMs > 0) await source.refresh();
+      await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await source.logOf(id)));
+    });
+  /** If the last backup has been damaged since, the shard is copied afresh. */
+  const copyAfresh = async (id: number): Promise<void> => {
+    await fs.rm(shardIn(work, id).path, { recursive: true, force: true });
+    await copy(id);
+  };
+  const inBase = new Set(base === undefined ? [] : await listShardIds(disk, base));
+  for (const id of source.catalog.shards.keys()) {
+    if (inBase.has(id)) await cloneShard(shardIn(base!, id), shardIn(work, id), linkFile);
+    await copy(id).catch((caught: unknown): Promise<void> => {
+      if (inBase.has(id) && GantryError.from(caught).code === "DATA_DAMAGED") return copyAfresh(id);
+      throw caught;
+    });
+  }
+  // Little is left to copy, so the shards' ends can be fixed at nearly one moment. The metadata comes first, because
+  // newer metadata may name a topic that the shards lack.
+  const catalog = await remote.retrying(() => source.refresh());
+  const ids = [...catalog.shards.keys()].sort((a, b) => a - b);
+  const ends = await Promise.all(ids.map((id) => source.logOf(id).catch((): undefined => undefined)));
+  for (const [at, id] of ids.entries()) await copy(id, ends[at]);
+  const result: Pick<ClusterBackup, "shards" | "findings"> = { shards: [], findings: [] };
+  for (const id of ids) {
+    const verify = (): ReturnType<typeof verifyShard> => verifyShard({ disk, directory: shardIn(work, id).path, id });
+    let report = await verify();
+    if (inBase.has(id) && report.findings.some(({ severity }) => severity === "damage")) {
+      await copyAfresh(id);
+      report = await verify();
+    }
+    result.shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });
+    result.findings.push(...report.findings);
+  }
+  await disk.makeDirectory(join(work, "shards"));
+  await disk.syncDirectory(join(work, "shards"));
+  await writeCatalog(work, catalog);
+  await writeIdentity(disk, work, { clusterId: catalog.cluster!.id, formatVersion: catalog.formatVersion });
+  return result;
+}
+
+async function addBackup(folder: string, source: Source): Promise<ClusterBackup> {
+  const work = join(folder, WORK_FOLDER);
+  const base = await findBase(folder, source.catalog.cluster!.id);
+  if (base) await refuseNewerData(disk, base);
+  await fs.rm(work, { recursive: true, force: true });
+  try {
+    await disk.makeDirectory(work);
+    await fs.writeFile(join(work, UNFINISHED_BACKUP), "", { mode: 0o600 });
+    const { shards, findings } = await fill(work, base, source);
+    await disk.remove(join(work, UNFINISHED_BACKUP));
+    await disk.syncDirectory(work);
+    const data = join(folder, nextBackupName((await listBackups(folder))[0]));
+    await fs.rename(work, data);
+    await disk.syncDirectory(folder);
+    const moved = findings.map((finding) => ({ ...finding, file: finding.file.replace(work, () => data) }));
+    return { data, base, copiedBytes: source.copiedBytes, shards, findings: moved };
+  } finally {
+    await fs.rm(work, { recursive: true, force: true });
+  }
+}
+
+/** Adds a backup to the folder `to`, with everything that was committed before the call. */
+export async function backUpCluster(remote: RemoteCluster, to: string): Promise<ClusterBackup> {
+  const folder = resolve(to);
+  const foreign = (await namesIn(folder)).find((name) => !isBackupName(name) && !OTHER_NAMES.test(name));
+  if (foreign !== undefined) throw backupRefusal(folder, `it holds other files, such as ${quote(foreign)}`);
+  const source = new Source(remote);
+  await remote.retrying(() => source.refresh());
+  try {
+    await disk.makeDirectory(folder);
+    const lock = await lockDirectory(folder).catch((caught: unknown): never => {
+      if (GantryError.from(caught).code !== "DIRECTORY_LOCKED") throw caught;
+      throw backupRefusal(folder, "another backup is writing to it", "Wait until that has ended.");
+    });
+    return await addBackup(folder, source).finally(() => lock.release());
+  } catch (caught) {
+    throw explainDiskError(caught, folder);
+  }
+}

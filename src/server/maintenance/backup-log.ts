@@ -1,0 +1,121 @@
+/**
+ * Brings a backup's copy of one shard up to its leader's log. The copy follows as a replica does, so every byte is checked
+ * on arrival, but it takes only committed bytes and the leader does not wait for it.
+ */
+import fs from "node:fs/promises";
+import { basename, join } from "node:path";
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import type { ReadLogRequestSchema } from "../../../gen/gantry/peer/v1/backup_pb.js";
+import { type History, sharedEnd } from "../../cluster/replica/history.js";
+import { GantryError } from "../../common/model/errors.js";
+import { DEFAULTS } from "../../common/model/limits.js";
+import { systemClock as clock } from "../../common/util/clock.js";
+import { silentLogger as logger } from "../../common/util/logger.js";
+import { Signal } from "../../common/util/signal.js";
+import { diskFull } from "../../engine/log/disk/storage-errors.js";
+import { ShardDirectory } from "../../engine/log/shard-directory.js";
+import { openSnapshotTarget } from "../../engine/log/transfer/snapshot-target.js";
+import { linkFile } from "../../engine/offline/clone-shard.js";
+import { ShardEngine } from "../../engine/shard/shard-engine.js";
+
+const UNSYNCED_BYTES_MAX = 8 * 1024 * 1024;
+const SYNC_POLL_MS = 100;
+
+/** A leader's log, up to what was committed at one moment. */
+export interface LeaderLog extends History {
+  read(what: MessageInitShape<typeof ReadLogRequestSchema>["what"]): AsyncIterable<Buffer>;
+}
+
+interface Followed {
+  /** Up to here the copy is the same as the leader's log. */
+  readonly sharedEnd: number;
+  readonly isComplete: boolean;
+}
+
+async function follow(
+  { disk, path, shard }: ShardDirectory,
+  leader: LeaderLog,
+  mayBeAhead: boolean,
+): Promise<Followed> {
+  const signal = new Signal(clock);
+  const engine: ShardEngine = await ShardEngine.open({
+    ...{ id: shard, directory: path, disk, clock, logger, segmentBytes: DEFAULTS.segmentBytes },
+    synced(): void {
+      engine.commit(engine.log.syncedPosition);
+      signal.raise();
+    },
+    failed: (): void => signal.raise(),
+  });
+  const { log } = engine;
+  const syncedBut = async (bytes: number): Promise<void> => {
+    while (log.endPosition - log.syncedPosition > bytes) {
+      if (engine.failure) throw engine.failure;
+      if (log.isStalled) throw diskFull(path);
+      await signal.wait(SYNC_POLL_MS);
+    }
+  };
+  try {
+    const shared = sharedEnd({ epochs: log.epochStarts(), end: log.endPosition }, leader);
+    if (shared < log.endPosition) return { sharedEnd: shared, isComplete: mayBeAhead && shared === leader.end };
+    engine.follow();
+    engine.commit(log.syncedPosition);
+    for await (const bytes of leader.read({ case: "range", value: { start: log.endPosition, end: leader.end } })) {
+      const end = log.endPosition + bytes.length;
+      engine.appendFromLeader(bytes);
+      if (log.endPosition < end) throw diskFull(path);
+      await syncedBut(UNSYNCED_BYTES_MAX);
+    }
+    await syncedBut(0);
+    await engine.sweepNow();
+    await engine.drain(new GantryError("CLOSED", "The copy is complete."));
+    if (engine.failure) throw engine.failure;
+    return { sharedEnd: log.endPosition, isComplete: log.endPosition === leader.end };
+  } finally {
+    await engine.close();
+  }
+}
+
+/** Replaces the copy by a snapshot transfer. Its sealed segments below `sharedEnd` are kept, and not sent again. */
+async function transfer(directory: ShardDirectory, leader: LeaderLog, sharedEnd: number): Promise<void> {
+  const { disk, path, shard } = directory;
+  const held: { path: string; base: number; end: number }[] = [];
+  for (const { path, numbers } of directory.select(await disk.list(directory.path), "log").slice(0, -1)) {
+    const end = numbers[0]! + (await disk.size(path));
+    if (end <= sharedEnd) held.push({ path, base: numbers[0]!, end });
+  }
+  const fresh = new ShardDirectory(disk, `${path}.new`, shard);
+  const target = await openSnapshotTarget({ disk, directory: fresh.path, shard });
+  try {
+    for await (const chunk of leader.read({ case: "snapshot", value: { held: held.map(({ base }) => base) } }))
+      await target.write(chunk);
+    await target.install();
+  } finally {
+    await target.abandon();
+  }
+  const names = await disk.list(fresh.path);
+  const sent = new Set(fresh.select(names, "log").map(({ numbers }) => numbers[0]));
+  const removed = fresh.select(names, "removed").map(({ numbers }) => numbers as [number, number]);
+  for (const { path, base, end } of held) {
+    const isGone = end >= target.endPosition || removed.some(([from, to]) => from <= base && base < to);
+    if (!sent.has(base) && !isGone) await linkFile(path, join(fresh.path, basename(path)));
+  }
+  await fs.rm(path, { recursive: true });
+  await fs.rename(fresh.path, path);
+  await directory.sync();
+}
+
+export async function catchUp(directory: ShardDirectory, leader: LeaderLog): Promise<void> {
+  const { sharedEnd, isComplete } = await follow(directory, leader, false);
+  if (isComplete) return;
+  // The leader has removed bytes that the copy lacks, or lost some that it has.
+  await transfer(directory, leader, sharedEnd);
+  if ((await follow(directory, leader, true)).isComplete) return;
+  throw new GantryError(
+    "UNAVAILABLE",
+    `The newest part of shard ${directory.shard} is damaged, or was removed while it was copied.`,
+    {
+      hint: "Look for damage with gantry cluster status, and try again.",
+      retryable: true,
+    },
+  );
+}

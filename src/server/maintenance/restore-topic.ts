@@ -1,0 +1,307 @@
+/**
+ * Restores one topic into a running cluster, through the public API. Each queue's messages are sent in order to a new
+ * topic, so the n-th gets offset n, and a run that was interrupted goes on where each queue ends.
+ *
+ * Until it is done the groups are paused, and a paused group whose name has the backup's fingerprint marks the topic as
+ * this restore's. A second mark says that only the timers are left, whose firing moves the queues' ends.
+ */
+import { randomBytes } from "node:crypto";
+import { create, equals, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { Admin, type ImportedDeadLetterSchema } from "../../../gen/gantry/v1/admin_pb.js";
+import { type Message, MessageSchema, type ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
+import { Producer, type SendResult } from "../../../gen/gantry/v1/producer_pb.js";
+import { Replication, type Topic, type TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+import { GantryError, quote } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
+import { checkName } from "../../common/model/names.js";
+import type { ExportedMessage } from "../../engine/offline/topic-contents.js";
+import { describeTopic } from "../../engine/shard/queries/reports.js";
+import type { Subscription } from "../../engine/state/groups/groups.js";
+import { type BackedUpTopic, newestWith, withBackedUpTopic } from "./backed-up-topic.js";
+import { findBackup } from "./backup-folder.js";
+import type { RemoteCluster } from "./remote-cluster.js";
+
+const { method } = Admin;
+const BATCH_BYTES = 2 * 1024 * 1024;
+/** How long after an interruption the timers that were already sent are still recognized. */
+const TIMER_WINDOW_MS = 30n * 86_400_000n;
+
+export interface TopicRestore {
+  backup: string;
+  topic: string;
+  groups: number;
+  messages: number;
+  deadLetters: number;
+  delayed: number;
+  /** Half messages, which are not restored. */
+  undecided: number;
+}
+
+/** A key picks the queue that it picked before, since the topic has the same key queues. */
+function toSend(received: ReceivedMessage): Message {
+  const { $typeName: _, delayMs, deliverAtMs, queue, id, offset, storedAtMs, lease, attempt, ...fields } = received;
+  return create(MessageSchema, { ...fields, queue: fields.orderKey || fields.idempotencyKey ? undefined : queue });
+}
+
+async function* inBatches<Item>(
+  items: AsyncIterable<Item> | Iterable<Item>,
+  messageOf: (item: Item) => Message,
+): AsyncGenerator<[Item, Message][]> {
+  let batch: [Item, Message][] = [];
+  let bytes = 0;
+  for await (const item of items) {
+    const message = messageOf(item);
+    const size = toBinary(MessageSchema, message).length;
+    if (batch.length === LIMITS.pageSize || (batch.length > 0 && bytes + size > BATCH_BYTES)) {
+      yield batch;
+      [batch, bytes] = [[], 0];
+    }
+    batch.push([item, message]);
+    bytes += size;
+  }
+  if (batch.length > 0) yield batch;
+}
+
+function checked(results: SendResult[]): SendResult[] {
+  const error = results.find((result) => result.error)?.error;
+  if (error) throw errorFromProto(error);
+  return results;
+}
+
+function unless(code: string): (caught: unknown) => undefined {
+  return (caught) => {
+    if (GantryError.from(caught).code !== code) throw caught;
+    return undefined;
+  };
+}
+
+class Restore {
+  private readonly marks: readonly [begun: string, timers: string];
+
+  constructor(
+    private readonly remote: RemoteCluster,
+    private readonly source: BackedUpTopic,
+    private readonly result: TopicRestore,
+  ) {
+    this.marks = [`restoring-${source.fingerprint}`, `restoring-${source.fingerprint}-timers`];
+  }
+
+  async run(): Promise<void> {
+    const { remote, source, result, marks } = this;
+    const { topic } = result;
+    const { queues, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs } = source.definition.settings!;
+    const update = (settings: Partial<Omit<Topic, "$typeName">>): Promise<unknown> =>
+      remote.call(method.updateTopic, { topic: { name: topic, ...settings } });
+    const hasOnlyTimersLeft = await this.hasGroup(marks[1]);
+    if (!hasOnlyTimersLeft) {
+      await this.claimTopic();
+      // Nothing may be trimmed, lost in a failover, or taken for a duplicate of an earlier message.
+      await update({
+        queues,
+        replication: Replication.SYNC,
+        retentionMs: 0n,
+        maxAgeMs: 0n,
+        maxBytes: 0n,
+        idempotencyWindowMs: 0n,
+      });
+      await this.createGroups();
+    }
+    await this.restoreQueues(hasOnlyTimersLeft);
+    await this.mark(marks[1]);
+    await update({ idempotencyWindowMs: TIMER_WINDOW_MS });
+    await this.restoreTimers();
+    await update({ replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs });
+    for (const { settings } of source.groups)
+      await remote.call(method.updateGroup, {
+        group: { topic, name: settings!.name, paused: settings!.paused ?? false },
+      });
+    for (const group of marks) await remote.call(method.deleteGroup, { topic, group }).catch(unless("GROUP_NOT_FOUND"));
+  }
+
+  private async hasGroup(group: string): Promise<boolean> {
+    const call = this.remote.call(method.describeGroup, { topic: this.result.topic, group });
+    return (await call.catch(unless("GROUP_NOT_FOUND")).catch(unless("TOPIC_NOT_FOUND"))) !== undefined;
+  }
+
+  private async mark(name: string): Promise<void> {
+    await this.remote.call(method.createGroup, { group: { topic: this.result.topic, name, paused: true } });
+  }
+
+  private async status(): Promise<TopicStatus> {
+    return (await this.remote.call(method.describeTopic, { topic: this.result.topic })).status!;
+  }
+
+  /** A topic that has never had a message is taken over, since a run may have stopped just after creating it. */
+  private async claimTopic(): Promise<void> {
+    const { remote, marks } = this;
+    const { topic } = this.result;
+    const { settings, keyQueues } = this.source.definition;
+    if (await this.hasGroup(marks[0])) return;
+    const found = await remote.call(NameServer.method.getRoute, { topic }).catch(unless("TOPIC_NOT_FOUND"));
+    if (found) {
+      const { queues, delayed, undecided } = await this.status();
+      const { groups } = await remote.call(method.listGroups, { topic });
+      const isUnused =
+        delayed + undecided === 0n && groups.length === 0 && queues.every(({ nextOffset }) => nextOffset === 0n);
+      if (!isUnused || found.route!.keyQueues !== keyQueues || queues.length > settings!.queues!) {
+        throw new GantryError("TOPIC_EXISTS", `Topic ${quote(topic)} exists, so nothing was restored.`, {
+          hint: "Restore beside it with --as NAME, or delete it first.",
+        });
+      }
+    } else {
+      const live = (await remote.call(NameServer.method.describeCluster, {})).brokers.filter(({ live }) => live);
+      const broker = settings!.broker && ((live.find(({ name }) => name === settings!.broker) ?? live[0])?.name ?? "");
+      await remote.call(method.createTopic, { topic: { ...settings!, name: topic, queues: keyQueues, broker } });
+    }
+    await this.mark(marks[0]);
+  }
+
+  private async createGroups(): Promise<void> {
+    const { remote } = this;
+    for (const { settings } of this.source.groups) {
+      // The old offsets mean nothing here.
+      const start = settings!.start?.place.case === "offsets" ? undefined : settings!.start;
+      const group = { ...settings!, topic: this.result.topic, start, paused: true };
+      // A running consumer may have just created it.
+      if (!(await remote.call(method.createGroup, { group }).catch(unless("GROUP_EXISTS"))))
+        await remote.call(method.updateGroup, { group: { ...group, start: undefined } });
+    }
+  }
+
+  private async restoreQueues(onlyCount: boolean): Promise<void> {
+    const { remote, result } = this;
+    const { route } = await remote.call(NameServer.method.getRoute, { topic: result.topic });
+    const ends = new Map((await this.status()).queues.map(({ queue, nextOffset }) => [queue, Number(nextOffset)]));
+    for (const { shard, topic } of this.source.parts) {
+      const subscriptions = shard.subscriptions(topic);
+      for (const { group, member } of onlyCount ? [] : subscriptions)
+        await remote.call(method.importProgress, { topic: result.topic, group: group.settings.name, member });
+      for await (const [queue, messages] of shard.queues(topic)) {
+        const end = ends.get(queue)!;
+        const sequence = { producer: randomBytes(16), shard: route!.queueShards[queue]!, number: 0n };
+        let offset = 0;
+        for await (const batch of inBatches(messages, ({ message }) => toSend(message))) {
+          const exported = batch.map(([one]) => one);
+          result.messages += batch.length;
+          result.deadLetters += exported
+            .flatMap(({ standings }) => standings)
+            .filter((one) => typeof one === "object").length;
+          if (onlyCount) continue;
+          if (batch[end - 1 - offset]) await this.checkLast(queue, end - 1, batch[end - 1 - offset]![1]);
+          const unsent = batch.slice(Math.max(0, end - offset)).map(([, message]) => message);
+          if (unsent.length > 0)
+            await this.send(unsent, { ...sequence, number: ++sequence.number }, queue, Math.max(end, offset));
+          await Promise.all(subscriptions.map((one, at) => this.importProgress(one, at, queue, offset, exported)));
+          offset += batch.length;
+        }
+        if (!onlyCount && end > offset) throw this.disturbed();
+      }
+    }
+  }
+
+  private async send(
+    messages: Message[],
+    sequence: { producer: Buffer; shard: number; number: bigint },
+    queue: number,
+    firstOffset: number,
+  ): Promise<void> {
+    const { remote } = this;
+    const results = await remote.retrying(async (failingMs): Promise<SendResult[]> => {
+      const numbered = { ...sequence, firstPending: sequence.number, resendAgeMs: BigInt(failingMs) };
+      const request = { topic: this.result.topic, messages, sequence: numbered };
+      return (await remote.channel(remote.address).unary(Producer.method.send, request)).results;
+    });
+    if (checked(results).some((one, at) => one.queue !== queue || one.offset !== BigInt(firstOffset + at)))
+      throw this.disturbed();
+  }
+
+  /** The last message that an earlier run left in a queue must be the backup's. */
+  private async checkLast(queue: number, offset: number, expected: Message): Promise<void> {
+    const by = { case: "at", value: { queue, offset: BigInt(offset) } } as const;
+    const found = (await this.remote.call(method.findMessages, { topic: this.result.topic, by })).messages[0]?.message;
+    if (!found || !equals(MessageSchema, toSend(found), expected)) throw this.disturbed();
+  }
+
+  private async importProgress(
+    { group, member }: Subscription,
+    index: number,
+    queue: number,
+    firstOffset: number,
+    batch: readonly ExportedMessage[],
+  ): Promise<void> {
+    const settled: bigint[] = [];
+    const deadLetters: MessageInitShape<typeof ImportedDeadLetterSchema>[] = [];
+    for (const [at, { standings }] of batch.entries()) {
+      const [standing, offset] = [standings[index]!, BigInt(firstOffset + at)];
+      if (typeof standing === "object") {
+        const { attempts, error, blocking, diedAtMs } = standing;
+        deadLetters.push({ offset, attempts, error, blocking, diedAtMs: BigInt(Math.floor(diedAtMs)) });
+      } else if (standing === "settled") {
+        if (settled.at(-1) === offset) settled.pop();
+        else settled.push(offset);
+        settled.push(offset + 1n);
+      }
+    }
+    if (settled.length + deadLetters.length === 0) return;
+    const named = { topic: this.result.topic, group: group.settings.name, member };
+    await this.remote.call(method.importProgress, { ...named, queue, settled, deadLetters });
+  }
+
+  private async restoreTimers(): Promise<void> {
+    const { remote, result, source } = this;
+    for (const { shard, topic } of source.parts) {
+      for await (const page of shard.timers(topic)) {
+        const batches = inBatches(page, ({ message, dueAtMs }) => {
+          const idempotencyKey = `restored-${source.fingerprint}-${message!.id}`;
+          return { ...toSend({ ...message!, idempotencyKey }), deliverAtMs: dueAtMs };
+        });
+        for await (const batch of batches) {
+          const messages = batch.map(([, message]) => message);
+          await remote.retrying(async () =>
+            checked((await remote.call(Producer.method.send, { topic: result.topic, messages })).results),
+          );
+          result.delayed += messages.length;
+        }
+      }
+    }
+  }
+
+  private disturbed(): GantryError {
+    return new GantryError(
+      "TOPIC_EXISTS",
+      `Another producer has sent to topic ${quote(this.result.topic)} during the restore.`,
+      {
+        hint: "Its groups stay paused. Restore beside it with --as NAME, or stop the producers, delete the topic and restore again.",
+      },
+    );
+  }
+}
+
+export async function restoreTopic(
+  remote: RemoteCluster,
+  from: string,
+  name: string,
+  as: string = name,
+): Promise<TopicRestore> {
+  checkName("topic", as);
+  const backup = await findBackup(await newestWith(from, name));
+  return withBackedUpTopic(backup, name, async (source: BackedUpTopic): Promise<TopicRestore> => {
+    const undecided = source.parts.reduce(
+      (sum, { shard, topic }) => sum + Number(describeTopic(shard.state, topic).undecided),
+      0,
+    );
+    const result = {
+      backup,
+      topic: as,
+      groups: source.groups.length,
+      messages: 0,
+      deadLetters: 0,
+      delayed: 0,
+      undecided,
+    };
+    await new Restore(remote, source, result).run();
+    return result;
+  });
+}

@@ -1,0 +1,109 @@
+import { randomBytes } from "node:crypto";
+import { open, readdir, rm } from "node:fs/promises";
+import { join } from "node:path";
+import { afterAll, afterEach, beforeAll, expect, it } from "vitest";
+import { type Client, connect } from "../../../src/client/index.js";
+import { systemClock } from "../../../src/common/util/clock.js";
+import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";
+import { startBroker, startNameServer, startNode } from "../../../src/server/node/start-node.js";
+import { makeTemporaryDirectory, runGantry, spawnGantry } from "../../support/gantry-process.js";
+import { LocalCluster } from "../../support/local-cluster.js";
+import { Clients, collect, writeClusterKey } from "../security/harness.js";
+
+const base = { disk: nodeDisk, clock: systemClock, segmentBytes: 256 * 1024 };
+const soon = { timeout: 60_000, interval: 20 };
+const opened: { close(): Promise<void> }[] = [];
+const keep = <Thing extends (typeof opened)[0]>(thing: Thing) => (opened.push(thing), thing);
+let root: string;
+
+beforeAll(async () => void (root = await makeTemporaryDirectory()));
+afterEach(async () => void (await Promise.all(opened.splice(0).map((thing) => thing.close()))));
+afterAll(() => rm(root, { recursive: true }));
+
+async function gantry(...words: string[]) {
+  const { code, stdout, stderr } = await runGantry([...words, "--json"], { cwd: root });
+  expect(code, stderr).toBe(0);
+  return JSON.parse(stdout);
+}
+
+async function fill(client: Client, topic: string, count: number) {
+  const producer = client.producer();
+  const ids: string[] = [];
+  while (ids.length < count) {
+    const sends = Array.from({ length: 20 }, () => producer.send(topic, { body: randomBytes(5000) }));
+    ids.push(...(await Promise.all(sends)).map(({ id }) => id));
+  }
+  return ids;
+}
+
+const idsIn = async (client: Client, topic: string) =>
+  (await collect(client.read({ topic }))).map(({ id }) => id).sort();
+
+it("backs a cluster up, copies only what is new, survives a kill, and restores a cluster that runs beside it", async () => {
+  const cluster = keep(await LocalCluster.start(undefined, { segmentBytes: base.segmentBytes }));
+  const client = keep(connect(cluster.nameServer.address));
+  await client.admin.createTopic({ name: "orders" });
+  await client.admin.createTopic({ name: "local", routing: "single", broker: "b" });
+  const [orders, local] = [await fill(client, "orders", 600), await fill(client, "local", 20)];
+  const words = ["backup", "--server", cluster.address("a"), "--to", "all"];
+  const first = await gantry(...words);
+  expect(first.copiedBytes).toBeGreaterThan(3_000_000);
+
+  const killed = spawnGantry(words, { cwd: root });
+  await expect.poll(() => readdir(join(root, "all")), { ...soon, interval: 1 }).toContain("unfinished");
+  killed.signal("SIGKILL");
+  await killed.exited;
+  expect((await gantry("verify", "--data", first.data)).ok).toBe(true);
+
+  orders.push(...(await fill(client, "orders", 20)));
+  const second = await gantry(...words);
+  expect(second.copiedBytes).toBeLessThan(150_000);
+  expect((await gantry("verify", "--data", first.data)).shards).toEqual(first.shards);
+  const lost = await client.producer().send("orders", { body: "lost", queue: 0 });
+
+  // Each node by itself, as on a machine of its own.
+  await gantry("restore", "--from", "all", "--to", "ns", "--nameserver");
+  const nameServer = keep(await startNameServer({ ...base, data: join(root, "ns") }));
+  for (const name of ["a", "b", "c"]) {
+    await gantry("restore", "--from", "all", "--to", name, "--broker", name);
+    keep(await startBroker({ ...base, name, data: join(root, name), nameServers: [nameServer.address] }));
+  }
+  const restored = keep(connect(nameServer.address));
+  const inSync = async () => (await restored.admin.describeCluster()).shards.map(({ inSync }) => inSync.length);
+  await expect.poll(inSync, soon).toEqual([3, 3, 3, 1]);
+  expect(await idsIn(restored, "orders")).toEqual(orders.sort());
+  expect(await idsIn(restored, "local")).toEqual(local.sort());
+  expect((await restored.producer().send("orders", { queue: 0 })).offset).toBeGreaterThan(lost.offset!);
+  expect(await idsIn(client, "orders")).toEqual([...orders, lost.id].sort());
+  const third = await gantry("backup", "--server", nameServer.address, "--to", "all");
+  expect(third).toMatchObject({ base: second.data, copiedBytes: expect.toSatisfy((bytes) => bytes < 50_000) });
+  expect((await runGantry(["restore", "--from", "all", "--to", "a"], { cwd: root })).stderr).toContain("not empty");
+}, 120_000);
+
+it("needs the cluster key, skips what it has after segments were removed, and does not pass damage on", async () => {
+  const clusterKey = await writeClusterKey(root);
+  const node = keep(await startNode({ ...base, clusterKey, data: join(root, "lone") }));
+  const clients = keep(new Clients(node.address));
+  const { token } = await clients.principal("ops", { right: "admin", cluster: true });
+  const words = ["backup", "--server", node.address, "--to", "lone-backups"];
+  expect((await runGantry(words, { cwd: root, env: { GANTRY_TOKEN: token } })).stderr).toContain("--cluster-key");
+  words.push("--cluster-key", clusterKey);
+  const kept = await fill(clients.root, "kept", 600);
+  await gantry(...words);
+
+  await fill(clients.root, "gone", 400);
+  await clients.root.admin.deleteTopic("gone");
+  const files = () => readdir(join(root, "lone/shards/0"));
+  await expect.poll(async () => (await files()).some((name) => name.endsWith(".removed")), soon).toBe(true);
+  kept.push(...(await fill(clients.root, "kept", 20)));
+  const second = await gantry(...words);
+  expect(second.copiedBytes).toBeLessThan(2_800_000);
+
+  const segment = await open(join(second.data, "shards/0/0000000000000000.log"), "r+");
+  await segment.write("rot", 50_000);
+  await segment.close();
+  expect((await gantry(...words)).ok).toBe(true);
+  expect((await gantry("restore", "--from", "lone-backups", "--to", "again")).nodes).toMatchObject([{ role: "serve" }]);
+  const again = keep(await startNode({ ...base, clusterKey, data: join(root, "again") }));
+  expect(await idsIn(keep(connect(again.address, { token })), "kept")).toEqual(kept.sort());
+}, 120_000);

@@ -1,0 +1,149 @@
+import { join } from "node:path";
+import { afterAll, beforeAll, expect, it } from "vitest";
+import { type Client, connect, GiveUpError, type Message, RetryLaterError } from "../../../src/client/index.js";
+import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
+import { restoreTopic } from "../../../src/server/maintenance/restore-topic.js";
+import { runGantry } from "../../support/gantry-process.js";
+import { LocalCluster } from "../../support/local-cluster.js";
+import { collect } from "../security/harness.js";
+
+const soon = { timeout: 60_000, interval: 20 };
+const DUE = new Date(Date.now() + 86_400_000);
+let cluster: LocalCluster;
+let client: Client;
+let original: Awaited<ReturnType<typeof picture>>;
+
+const gantry = (...words: string[]) => runGantry([...words, "--server", cluster.address("a")], { cwd: cluster.root });
+const content = (message: Message) => {
+  const { queue, orderKey, tag, lookupKeys, properties, idempotencyKey } = message;
+  return { queue, orderKey, tag, lookupKeys, properties, idempotencyKey, text: message.text() };
+};
+
+/** All that a restore is to keep. */
+async function picture(topic: string) {
+  const { admin } = client;
+  const { status, ...settings } = await admin.describeTopic(topic);
+  const messages = (await collect(client.read({ topic }))).sort((a, b) => a.queue - b.queue || a.offset - b.offset);
+  const letters = await collect(admin.listDeadLetters({ topic, group: "billing" }));
+  const timers = await collect(admin.findMessages({ topic, delayed: true }));
+  return {
+    settings: { ...settings, name: "" },
+    groups: (await admin.listGroups({ topic })).map((group) => ({ ...group, topic: "" })),
+    messages: messages.map(content),
+    letters: letters.map(({ message, error, blocking }) => [message.text(), error, blocking]).sort(),
+    timers: timers.map(({ message, dueAt }) => [message.text(), message.orderKey, dueAt]).sort(),
+    delayed: status.delayed,
+  };
+}
+
+async function drain(topic: string, group: string, count: number, member?: string) {
+  const texts: string[] = [];
+  const consumer = client.consume({ topic, group, member }, (message) => void texts.push(message.text()));
+  await expect.poll(() => texts.length, soon).toBeGreaterThanOrEqual(count);
+  await consumer.close();
+  return texts;
+}
+
+async function unsettled(topic: string, name: string) {
+  const { queues } = (await client.admin.describeGroup({ topic, name })).status;
+  return queues.reduce((sum, one) => sum + one.ready + one.blocked + one.inFlight + one.retrying, 0);
+}
+
+beforeAll(async () => {
+  cluster = await LocalCluster.start();
+  client = connect(cluster.nameServer.address);
+  const { admin } = client;
+  const topic = "orders";
+  await admin.createTopic({ name: topic, queues: 2, idempotencyWindowMs: 1 });
+  await admin.updateTopic({ name: topic, queues: 3 });
+  await admin.createGroup({ topic, name: "billing", maxAttempts: 5 });
+  await admin.createGroup({ topic, name: "audit", paused: true, tags: ["paid"] });
+  await admin.createGroup({ topic, name: "caches", mode: "broadcast" });
+  const producer = client.producer({ transactionGroup: "shop" });
+  const send = (body: string, fields = {}) => producer.send(topic, { body, ...fields });
+  for (const body of ["a1", "a2 dies", "a3", "a4"]) await send(body, { orderKey: "a" });
+  for (const body of ["b1", "b2"])
+    await send(body, { orderKey: "b", tag: "paid", lookupKeys: [body], properties: { n: body } });
+  for (const body of ["c1 dies", "c2 waits", "c3"]) await send(body, { queue: 2 });
+  for (const body of ["d1", "d2"]) await send(body, { idempotencyKey: "reused" });
+  await send("fired", { delayMs: 1 });
+  await admin.updateTopic({ name: topic, idempotencyWindowMs: 3_600_000 });
+  await send("later", { orderKey: "a", deliverAt: DUE });
+  await send("also later", { deliverAt: DUE });
+  await producer.prepare(topic, { body: "half" });
+  await drain(topic, "caches", 12, "one");
+  let calls = 0;
+  const consumer = client.consume({ topic, group: "billing", onError() {} }, (message) => {
+    calls++;
+    if (message.text().endsWith("dies")) throw new GiveUpError("declined");
+    if (message.text().endsWith("waits")) throw new RetryLaterError(3_600_000);
+  });
+  await expect.poll(() => calls, soon).toBe(10);
+  await consumer.close();
+  await send("new");
+  original = await picture(topic);
+  expect(original.letters).toHaveLength(2);
+  expect((await gantry("backup", "--to", "backups")).code).toBe(0);
+}, 120_000);
+
+afterAll(async () => {
+  await client.close();
+  await cluster.close();
+});
+
+async function expectRestored(topic: string) {
+  expect(await picture(topic)).toEqual(original);
+  expect((await drain(topic, "billing", 2)).sort()).toEqual(["c2 waits", "new"]);
+  expect(await unsettled(topic, "billing")).toBe(2);
+  await client.admin.redriveDeadLetters({ topic, group: "billing", orderKey: "a" });
+  expect(await drain(topic, "billing", 3)).toEqual(["a2 dies", "a3", "a4"]);
+  expect(await drain(topic, "caches", 1, "one")).toEqual(["new"]);
+}
+
+it("refuses a name that exists, and undoes a deletion from the last backup that has the topic", async () => {
+  expect((await gantry("restore", "--from", "backups", "--topic", "orders")).stderr).toContain("--as NAME");
+  expect(await picture("orders")).toEqual(original);
+  await client.admin.deleteTopic("orders");
+  expect((await gantry("backup", "--to", "backups")).code).toBe(0);
+  const { stdout, stderr } = await gantry("restore", "--from", "backups", "--topic", "orders");
+  expect(stdout, stderr).toMatch(/13 messages, 2 delayed messages, 3 groups and 2 dead letters.*1 half message/s);
+  await expectRestored("orders");
+}, 120_000);
+
+/** Makes one call that changes something, loses its answer, and stops. Resolves to true once nothing was left to do. */
+async function restoreUpTo(call: number, as: string) {
+  const remote = new RemoteCluster({ addresses: [cluster.address("b")], timeoutMs: 30_000 });
+  const channel = remote.channel(remote.address);
+  const unary = channel.unary.bind(channel);
+  let calls = 0;
+  channel.unary = async (method, request) => {
+    const response = await unary(method, request);
+    if (/^(Create|Send|Import|Update)/.test(method.name) && ++calls >= call) throw new Error("interrupted");
+    return response;
+  };
+  try {
+    await restoreTopic(remote, join(cluster.root, "backups"), "orders", as);
+    return true;
+  } catch (error) {
+    if ((error as Error).message !== "interrupted") throw error;
+    return false;
+  } finally {
+    remote.close();
+  }
+}
+
+it("gives the same topic when it is interrupted again and again", async () => {
+  let runs = 1;
+  // The count starts again for the timers, since a run then skips the earlier calls.
+  const marks = async () => (await client.admin.listGroups({ topic: "copy" })).map(({ name }) => name).join();
+  for (; !(await restoreUpTo(runs, "copy")) && !(await marks()).includes("-timers"); runs++);
+  for (let call = 1; !(await restoreUpTo(call, "copy")); call++);
+  expect(runs).toBeGreaterThan(10);
+  await expectRestored("copy");
+}, 120_000);
+
+it("stops if another producer has sent to the topic meanwhile", async () => {
+  await restoreUpTo(3, "disturbed");
+  await client.producer().send("disturbed", { body: "early", orderKey: "a" });
+  await expect(restoreUpTo(Infinity, "disturbed")).rejects.toThrow("Another producer");
+});
