@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
-import { type ClusterSummary, loadSummary } from "./data/cluster-summary.js";
+import { type Health, loadHealth, toneOf } from "./data/diagnosis.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
 import { BrokersPage } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
@@ -11,6 +11,8 @@ import { OverviewPage } from "./pages/overview.js";
 import { TimersPage } from "./pages/timers.js";
 import { TopicPage } from "./pages/topic.js";
 import { TransactionsPage } from "./pages/transactions.js";
+import { Dialogs } from "./parts/action.js";
+import { Findings } from "./parts/findings.js";
 import { Card, Empty, PageFrame, When } from "./parts/layout.js";
 
 const SECTIONS: readonly { path: string; label: string; icon: string }[] = [
@@ -30,18 +32,17 @@ export function applyTheme(): void {
   document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? system;
 }
 
-/** A page about one thing does not wait for the summary of the cluster. */
-function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<ClusterSummary>): VNode {
-  const withSummary = (page: (summary: ClusterSummary) => VNode): VNode => <When loaded={loaded}>{page}</When>;
-  if (section === undefined) return withSummary((summary) => <OverviewPage summary={summary} stale={!!loaded.error} />);
-  if (section === "topics" && first) return <TopicPage key={first} topic={first} summary={loaded} query={query} />;
-  if (section === "topics") return withSummary((summary) => <TopicsPage summary={summary} query={query} />);
+function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Health>): VNode {
+  if (section === undefined)
+    return <When loaded={loaded}>{(health) => <OverviewPage health={health} stale={!!loaded.error} query={query} />}</When>;
+  if (section === "topics" && first) return <TopicPage key={first} topic={first} query={query} />;
+  if (section === "topics") return <TopicsPage query={query} />;
   if (section === "groups" && first && second)
     return <GroupPage key={`${first}/${second}`} topic={first} name={second} query={query} />;
-  if (section === "groups") return withSummary((summary) => <GroupsPage summary={summary} query={query} />);
+  if (section === "groups") return <GroupsPage query={query} />;
   if (section === "transactions") return <TransactionsPage query={query} />;
-  if (section === "timers") return withSummary((summary) => <TimersPage summary={summary} query={query} />);
-  if (section === "brokers") return withSummary((summary) => <BrokersPage summary={summary} />);
+  if (section === "timers") return <TimersPage query={query} />;
+  if (section === "brokers") return <BrokersPage />;
   return (
     <PageFrame title="Not found">
       <Card>
@@ -56,8 +57,9 @@ function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded
 export function Shell(): VNode {
   const route = useRoute();
   const main = useRef<HTMLElement>(null);
-  const last = useRef<ClusterSummary | undefined>(undefined);
-  const loaded = useQuery(async () => (last.current = await loadSummary(last.current)), []);
+  const last = useRef<Health | undefined>(undefined);
+  const loaded = useQuery(async () => (last.current = await loadHealth(last.current)), []);
+  const outdated = loaded.value?.diagnosis.findings.find(({ kind }) => kind === "name-server-down");
   const [, setTheme] = useState("");
   const isDark = document.documentElement.dataset.theme === "dark";
   const switchTheme = (): void => {
@@ -94,15 +96,21 @@ export function Shell(): VNode {
         </nav>
         <footer>
           <span class="muted">
-            <span class={loaded.error ? "dot bad" : "dot good"} /> {location.host}
+            <span class={`dot ${loaded.error || !loaded.value ? "plain" : toneOf(loaded.value.diagnosis.severity)}`} /> {location.host}
           </span>
           <button onClick={switchTheme}>{isDark ? "Light mode" : "Dark mode"}</button>
           {session.token && <button onClick={() => session.use("")}>Sign out</button>}
         </footer>
       </div>
       <main ref={main} tabIndex={-1}>
+        {outdated && !["", "brokers"].includes(route.path[0] ?? "") && (
+          <Card>
+            <Findings of={[outdated]} />
+          </Card>
+        )}
         {pageOf(route, loaded)}
       </main>
+      <Dialogs page={route.path.join("/")} />
       <div id="notice" role="status" />
     </div>
   );

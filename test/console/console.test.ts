@@ -1,5 +1,5 @@
 import { rm } from "node:fs/promises";
-import type { Browser, Locator, Page } from "playwright-core";
+import type { Browser, Page } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, it, onTestFinished } from "vitest";
 import { type Server, startServer } from "../../src/server/server.js";
 import { type Client, connect } from "../../src/client/index.js";
@@ -7,6 +7,7 @@ import { Clients, collect, writeClusterKey } from "../server/security/harness.js
 import { makeTemporaryDirectory } from "../support/gantry-process.js";
 import { LocalCluster } from "../support/local-cluster.js";
 import { describeWith } from "../support/outside-programs.js";
+import { actionsOn } from "./actions.js";
 import { launchBrowser } from "./browser.js";
 
 describeWith(["chromium"], "the console", () => {
@@ -31,17 +32,8 @@ describeWith(["chromium"], "the console", () => {
   });
 
   const visit = (path: string, url = server.url) => page.goto(`${url}/#/${path}`);
-  const button = (name: string, within: Page | Locator = page) => within.getByRole("button", { name, exact: true });
-  const shows = (text: string, selector = "main") =>
-    expect
-      .poll(async () => (await page.locator(selector).allInnerTexts()).join("\n").replace(/\s+/g, " "))
-      .toContain(text);
+  const { button, shows, confirm } = actionsOn(() => page);
   const bodies = async (topic: string) => (await collect(client.read({ topic }))).map((message) => message.text());
-  async function confirm(name: string, verb = name) {
-    await button(name).first().click();
-    await button(verb, page.getByRole("dialog")).click();
-    await page.getByRole("dialog").waitFor({ state: "detached" });
-  }
 
   it("says what to do on a new server, and sends a first message by keyboard", async () => {
     const response = await visit("");
@@ -54,6 +46,8 @@ describeWith(["chromium"], "the console", () => {
       await page.keyboard.insertText(text);
       await page.keyboard.press("Tab");
     }
+    await page.keyboard.press("Enter");
+    await page.getByLabel("Create the topic first").press("Space");
     await page.keyboard.press("Enter");
     await shows("The topic has no groups yet.");
     expect(await bodies("first")).toEqual(["one\ntwo"]);
@@ -110,9 +104,9 @@ describeWith(["chromium"], "the console", () => {
     onTestFinished(() => consumer.close());
     for (const body of ["pay", "ship"]) await client.producer().send("orders", { body, orderKey: "order-17" });
     await visit("");
-    await page.getByRole("link", { name: "Group billing of orders: 1 dead letter blocks" }).click();
+    await page.getByRole("link", { name: 'Group billing of orders: order key "order-17" is blocked by a dead letter' }).click();
     await shows("card declined");
-    await page.getByRole("link", { name: "order-17" }).click();
+    await page.getByRole("link", { name: "order-17", exact: true }).click();
     await shows("billing Dead letter 1 failed attempt", "aside");
     await page.locator("aside").getByRole("link", { name: "billing" }).click();
     await button("Purge all").click();
@@ -155,7 +149,7 @@ describeWith(["chromium"], "the console", () => {
     await shows("No consumer is connected, with 3 messages waiting.");
     await button("Seek").click();
     await page.getByLabel("Move to").selectOption("latest");
-    await shows("Skips up to 3 messages.", "dialog");
+    await shows("This replays none and skips 3 messages.", "dialog");
     expect(await ready()).toBe(3);
     await button("Seek", page.getByRole("dialog")).click();
     await expect.poll(ready).toBe(0);
@@ -180,8 +174,9 @@ describeWith(["chromium"], "the console", () => {
     await ownClient.producer().send("t", { body: "" });
     await own.advanceClock(8 * 86_400_000);
     await visit("", own.url);
-    await shows("gantry group delete-member cache --topic t --member pod");
-    await page.getByText(/Member "pod" of group "cache"/).click();
+    await page.getByText("Group cache of t: member pod has been away for 8d").click();
+    await page.getByText("From a terminal").first().click();
+    await shows(`gantry group delete-member cache --topic t --member pod --server ${own.address}`);
     await confirm("Delete member");
     expect(await members()).toEqual([]);
   });

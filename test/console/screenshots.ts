@@ -67,7 +67,7 @@ const PAGES = {
   "dead-letters": "groups/orders/billing?tab=dead-letters",
   seek: "groups/orders/shipping?tab=settings",
   transactions: "transactions",
-  timers: "timers",
+  timers: "timers?topic=reminders",
   brokers: "brokers",
   overview: "",
 };
@@ -81,7 +81,7 @@ try {
     if (name === "send") await page.getByRole("button", { name: "Send a message" }).click();
     if (name === "seek") await page.getByRole("button", { name: "Seek" }).click();
     if (name === "message") await page.locator(".row-link").first().click();
-    await page.locator(".loading").waitFor({ state: "detached" });
+    await page.locator(".loading").first().waitFor({ state: "detached" });
     await sleep(name === "overview" ? 50_000 : 1000);
     for (const colorScheme of ["light", "dark"] as const) {
       await page.emulateMedia({ colorScheme });

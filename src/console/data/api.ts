@@ -86,28 +86,3 @@ export async function* stream<Input extends DescMessage, Output extends DescMess
     ended.abort();
   }
 }
-
-export interface Listed<Item> {
-  readonly items: Item[];
-  /** There are more than these. */
-  readonly more: boolean;
-}
-
-const PAGES_MAX = 50;
-
-/** The first items of a listing. A page may be short or empty before the last. */
-export async function list<Page extends { nextPageToken: string }, Item>(
-  limit: number,
-  fetchPage: (page: { pageToken: string; pageSize: number }) => Promise<Page>,
-  itemsOf: (page: Page) => Item[],
-): Promise<Listed<Item>> {
-  const items: Item[] = [];
-  let pageToken = "";
-  for (let pages = 0; pages < PAGES_MAX && items.length < limit; pages++) {
-    const page = await fetchPage({ pageToken, pageSize: Math.min(1000, limit - items.length) });
-    items.push(...itemsOf(page));
-    pageToken = page.nextPageToken;
-    if (pageToken === "") break;
-  }
-  return { items, more: pageToken !== "" };
-}

@@ -1,7 +1,17 @@
+import { roughDuration } from "../../common/util/rough-duration.js";
+
 export type Count = number | bigint;
+
+export const UNKNOWN = "Unknown";
 
 export function count(value: Count): string {
   return value.toLocaleString("en-US");
+}
+
+/** A sum from which some parts may be missing. */
+export function atLeast(value: Count, isComplete: boolean, format: (value: Count) => string = count): string {
+  if (isComplete) return format(value);
+  return value > 0 ? `At least ${format(value)}` : UNKNOWN;
 }
 
 export function compact(value: number): string {
@@ -17,21 +27,8 @@ export function size(bytes: Count): string {
   return `${Number((Number(bytes) / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-const UNITS: readonly [string, number][] = [
-  ["d", 86_400_000],
-  ["h", 3_600_000],
-  ["m", 60_000],
-  ["s", 1000],
-];
-
-/** In its two largest units. */
 export function duration(length: Count): string {
-  const ms = Number(length);
-  const index = UNITS.findIndex(([, unitMs]) => ms >= unitMs);
-  if (index < 0) return `${Math.round(ms)}ms`;
-  const [[name, unitMs], smaller] = [UNITS[index]!, UNITS[index + 1]];
-  const rest = smaller ? Math.floor((ms % unitMs) / smaller[1]) : 0;
-  return `${Math.floor(ms / unitMs)}${name}${rest > 0 ? ` ${rest}${smaller![0]}` : ""}`;
+  return length < 1000 ? `${Math.round(Number(length))}ms` : roughDuration(Number(length));
 }
 
 export function age(timeMs: Count): string {

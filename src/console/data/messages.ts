@@ -4,13 +4,14 @@ import { Admin, type FindMessagesRequestSchema, type FoundMessage } from "../../
 import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
 import type { Position, ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { call, list, type Listed, stream } from "./api.js";
+import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
+import type { PageRequest } from "./use-pages.js";
+import { call, stream } from "./api.js";
 import { sum } from "./format.js";
 
-const PAGE_MESSAGES = 50;
+export const PAGE_MESSAGES = 50;
 const READ_MESSAGES_MAX = 2000;
 const READ_BYTES_MAX = 8 * 1024 * 1024;
-const FOUND_MAX = 200;
 
 /** Offset by queue. */
 export type Offsets = Record<number, bigint>;
@@ -20,6 +21,8 @@ export interface MessagePage {
   readonly messages: readonly ReceivedMessage[];
   /** Where the page before this one ends, if there is one. */
   readonly older?: Offsets;
+  /** The offsets up to which it was read. */
+  readonly until?: Offsets;
   /** A live tail has left messages out, to stay current. */
   readonly skipping?: boolean;
 }
@@ -32,43 +35,49 @@ function at(queues: Offsets): { place: Position["place"] } {
   return { place: { case: "offsets", value: { $typeName: "gantry.v1.QueueOffsets", queues } } };
 }
 
-/** The newest messages before `ends`, and the offsets up to which they were read. */
+/** `offset`, or the start of the jump that ends there. */
+function beforeJumps({ jumps }: QueueStatus, offset: bigint): bigint {
+  return jumps.reduceRight((end, jump) => (end > jump.fromOffset && end <= jump.toOffset ? jump.fromOffset : end), offset);
+}
+
+/** The offset `count` before `end`, or where the run of offsets that ends there begins. */
+function startBefore({ earliestOffset, jumps }: QueueStatus, end: bigint, count: number): bigint {
+  const limits = [earliestOffset, ...jumps.map((jump) => jump.toOffset).filter((offset) => offset < end)];
+  return limits.reduce((start, limit) => (limit > start ? limit : start), end - BigInt(count));
+}
+
+/**
+ * The newest messages before `ends`. Each round reads a few more from the end of every queue, and a queue drops out
+ * once one of its messages is too old for the page, since those before it are older still.
+ */
 export async function readPage(
   topic: string,
   ends: Offsets | undefined,
   signal: AbortSignal,
 ): Promise<MessagePage & { until: Offsets }> {
   const { queues } = (await call(Admin.method.describeTopic, { topic })).status!;
-  const until: Offsets = Object.fromEntries(
-    queues.map(({ queue, nextOffset }) => [queue, ends?.[queue] ?? nextOffset]),
-  );
-  for (const { queue, jumps } of queues) {
-    for (const jump of jumps.toReversed()) {
-      if (until[queue]! > jump.fromOffset && until[queue]! <= jump.toOffset) until[queue] = jump.fromOffset;
-    }
-  }
-  const filled = queues.filter(({ queue, earliestOffset }) => until[queue]! > earliestOffset);
-  if (filled.length === 0) return { messages: [], until };
-  const messageBytes =
-    sum(filled, (queue) => queue.bytes) /
-    Math.max(
-      1,
-      sum(filled, (queue) => queue.messages),
-    );
-  const affordable = Math.min(READ_MESSAGES_MAX, READ_BYTES_MAX / messageBytes) / filled.length;
-  const each = BigInt(Math.ceil(Math.min(PAGE_MESSAGES, affordable)));
-  const from: Offsets = {};
-  for (const { queue, earliestOffset } of filled) {
-    from[queue] = until[queue]! - each > earliestOffset ? until[queue]! - each : earliestOffset;
-  }
+  const until: Offsets = Object.fromEntries(queues.map((one) => [one.queue, ends?.[one.queue] ?? one.nextOffset]));
+  const unread: Offsets = Object.fromEntries(queues.map((one) => [one.queue, beforeJumps(one, until[one.queue]!)]));
+  const messageBytes = sum(queues, (queue) => queue.bytes) / Math.max(1, sum(queues, (queue) => queue.messages));
+  const affordable = Math.min(READ_MESSAGES_MAX, READ_BYTES_MAX / messageBytes);
   let messages: ReceivedMessage[] = [];
-  const request = { topic, queues: filled.map(({ queue }) => queue), start: at(from), until: at(until) };
-  for await (const response of stream(Consumer.method.read, request, signal)) {
-    messages = [...messages, ...response.messages].sort(newestFirst).slice(0, PAGE_MESSAGES);
+  let open = queues.filter(({ queue, earliestOffset }) => unread[queue]! > earliestOffset);
+  // A round takes at least one message from each open queue, so this many fill a page.
+  for (let round = 0; round < PAGE_MESSAGES && open.length > 0; round++) {
+    const each = Math.ceil(Math.min(PAGE_MESSAGES + 1, affordable / open.length));
+    const from: Offsets = Object.fromEntries(open.map((one) => [one.queue, startBefore(one, unread[one.queue]!, each)]));
+    const request = { topic, queues: open.map(({ queue }) => queue), start: at(from), until: at(unread) };
+    const done = new Set<number>();
+    for await (const response of stream(Consumer.method.read, request, signal)) {
+      messages = [...messages, ...response.messages].sort(newestFirst);
+      for (const { queue } of messages.splice(PAGE_MESSAGES)) done.add(queue);
+    }
+    for (const one of open) unread[one.queue] = beforeJumps(one, from[one.queue]!);
+    open = open.filter(({ queue, earliestOffset }) => !done.has(queue) && unread[queue]! > earliestOffset);
   }
-  const older = { ...until, ...(messages.length === 0 && from) };
+  const older = messages.length === 0 ? unread : { ...until };
   for (const { queue, offset } of messages) older[queue] = offset;
-  const hasOlder = filled.some(({ queue, earliestOffset }) => older[queue]! > earliestOffset);
+  const hasOlder = queues.some((one) => beforeJumps(one, older[one.queue]!) > one.earliestOffset);
   return { messages, until, older: hasOlder ? older : undefined };
 }
 
@@ -95,42 +104,36 @@ export async function tail(
 
 type By = MessageInitShape<typeof FindMessagesRequestSchema>["by"];
 
-/** `damaged` says that damage on disk may hide some. */
-export type Found = Listed<FoundMessage> & { readonly damaged?: boolean };
-
-export async function find(topic: string, by: By, limit: number): Promise<Found> {
-  let damaged = false;
-  const listed = await list(
-    limit,
-    (page) => call(Admin.method.findMessages, { topic, by, ...page }),
-    (page) => {
-      damaged ||= page.damaged;
-      return page.messages;
-    },
-  );
-  return { ...listed, damaged };
+export interface Found {
+  readonly messages: readonly FoundMessage[];
+  readonly nextPageToken: string;
+  /** Damage on disk may hide some. */
+  readonly damaged: boolean;
 }
 
-/** Takes `text` as each thing that it could be: an id, QUEUE/OFFSET, a lookup key and an order key. */
-export async function search(topic: string, text: string): Promise<Found> {
-  const guesses: By[] = [];
+/** The things that `text` could be: QUEUE/OFFSET, an id, a lookup key and an order key. */
+function meaningsOf(text: string): By[] {
+  const meanings: By[] = [];
   const place = /^(\d{1,5})\/(\d{1,15})$/.exec(text);
-  if (place) guesses.push({ case: "at", value: { queue: Number(place[1]), offset: BigInt(place[2]!) } });
-  if (/^([\da-f]{24}|[\da-f]{32,64})$/i.test(text)) guesses.push({ case: "id", value: text });
-  const noMatch = (caught: unknown): Found => {
-    if (["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code))
-      return { items: [], more: false };
-    throw caught;
-  };
-  const parts = await Promise.all([
-    ...guesses.map((by) => find(topic, by, 1).catch(noMatch)),
-    find(topic, { case: "lookupKey", value: text }, FOUND_MAX),
-    find(topic, { case: "orderKey", value: text }, FOUND_MAX),
-  ]);
-  const byId = new Map(parts.flatMap(({ items }) => items).map((found) => [found.message!.id, found]));
-  return {
-    items: [...byId.values()].sort((a, b) => newestFirst(a.message!, b.message!)),
-    more: parts.some(({ more }) => more),
-    damaged: parts.some(({ damaged }) => damaged),
-  };
+  if (place) meanings.push({ case: "at", value: { queue: Number(place[1]), offset: BigInt(place[2]!) } });
+  if (/^([\da-f]{24}|[\da-f]{32,64})$/i.test(text)) meanings.push({ case: "id", value: text });
+  return [...meanings, { case: "lookupKey", value: text }, { case: "orderKey", value: text }];
+}
+
+/** One page of a search, which takes each meaning of `text` in turn. Its token is a meaning's number and the server's token. */
+export async function search(topic: string, text: string, { pageToken, pageSize }: PageRequest): Promise<Found> {
+  const meanings = meaningsOf(text);
+  const index = Number(pageToken.slice(0, 1));
+  const by = meanings[index]!;
+  const isGuess = by.case === "at" || by.case === "id";
+  const found = await call(Admin.method.findMessages, { topic, by, pageSize, pageToken: pageToken.slice(1) }).catch(
+    (caught: unknown): Found => {
+      if (!isGuess || !["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code)) throw caught;
+      return { messages: [], nextPageToken: "", damaged: false };
+    },
+  );
+  // A message with the text as both kinds of key is listed under its order key.
+  const messages = found.messages.filter(({ message }) => by.case !== "lookupKey" || message!.orderKey !== text);
+  const nextMeaning = index + 1 < meanings.length ? `${index + 1}` : "";
+  return { messages, damaged: found.damaged, nextPageToken: found.nextPageToken ? `${index}${found.nextPageToken}` : nextMeaning };
 }

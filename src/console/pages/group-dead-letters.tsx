@@ -2,25 +2,19 @@ import type { VNode } from "preact";
 import { useState } from "preact/hooks";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
-import { call, list } from "../data/api.js";
+import { call } from "../data/api.js";
 import { clockTime, count } from "../data/format.js";
 import { here, type UrlQuery } from "../data/route.js";
-import { useQuery } from "../data/use-query.js";
+import { type Choice, type Counts, useDeadLetterCounts } from "../data/dead-letter-counts.js";
+import { usePages } from "../data/use-pages.js";
 import { ActionButton } from "../parts/action.js";
-import { Badge, Card, Empty, type Parent, When } from "../parts/layout.js";
+import { Badge, Card, Empty, NoMatch, type Parent, When } from "../parts/layout.js";
 import { MessageDetail } from "../parts/message-detail.js";
+import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { counted } from "../../common/util/count-text.js";
-
-const LISTED_MAX = 100;
-
-interface Choice {
-  readonly topic: string;
-  readonly group: string;
-  readonly selection: { all?: boolean; errorContains?: string; id?: string; member?: string };
-}
 
 async function redrive(choice: Choice): Promise<string> {
   let [redriven, left, pageToken] = [0n, 0n, ""];
@@ -62,66 +56,105 @@ function keyOf({ message, member }: DeadLetter): string {
   return member ? `${message!.id}/${member}` : message!.id;
 }
 
-export function DeadLetters({ topic, group, query }: { topic: string; group: string; query: UrlQuery }): VNode {
-  const choice = { topic, group, selection: query.q ? { errorContains: query.q } : { all: true } };
-  const loaded = useQuery(async () => {
-    let damaged = false;
-    const listed = await list(
-      LISTED_MAX,
-      (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
-      (page) => {
-        damaged ||= page.damaged;
-        return page.deadLetters;
-      },
+/** Names what the buttons above the list act on. */
+function SelectionWords({ choice: { selection }, counts }: { choice: Choice; counts: Counts }): VNode {
+  const { errorContains, error, orderKey } = selection;
+  const part = (before: string, text: string | undefined, after: string = ""): VNode | false =>
+    text !== undefined && (
+      <>
+        {" "}
+        {before}{" "}
+        <code>
+          <UserText text={text} />
+        </code>
+        {after}
+      </>
     );
-    return { ...listed, damaged };
-  }, [choice]);
-  // The buttons act on what is listed, so they are disabled until the list matches the text in the box.
+  return (
+    <p>
+      That is {counted(counts.count, "dead letter")}
+      {part("of order key", orderKey)}
+      {part("whose last error is", error)}
+      {part("with", errorContains, " in the last error")}.
+    </p>
+  );
+}
+
+function Errors({ counts: { count: total, errors }, query }: { counts: Counts; query: UrlQuery }): VNode {
+  const others = errors.reduce((left, error) => left - error.count, total);
+  const clear = query.error !== undefined && <a href={here({ error: undefined })}>Show all errors</a>;
+  return (
+    <Card title={`${counted(total, "dead letter")} by last error`} actions={clear}>
+      <div class="scrolls">
+        <Table
+          rows={errors}
+          keyOf={({ error }) => error}
+          columns={[
+            { title: "Count", count: (row) => row.count },
+            {
+              title: "Error",
+              look: "fill",
+              cell: ({ error }) =>
+                error ? (
+                  <a href={here({ error, message: undefined })}>
+                    <UserText text={error} />
+                  </a>
+                ) : (
+                  "None was given"
+                ),
+            },
+          ]}
+        />
+      </div>
+      {others > 0 && <footer>And {count(others)} with rarer errors.</footer>}
+    </Card>
+  );
+}
+
+/** `dead` is how many the group has. */
+export function DeadLetters({ topic, group, dead, query }: { topic: string; group: string; dead: bigint; query: UrlQuery }): VNode {
+  const narrowed = { errorContains: query.q, error: query.error, orderKey: query.key };
+  const isNarrowed = Object.values(narrowed).some(Boolean);
+  const choice = { topic, group, selection: isNarrowed ? narrowed : { all: true } };
+  const pages = usePages(
+    (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
+    (page) => page.deadLetters.length,
+    [choice],
+  );
+  const counts = useDeadLetterCounts(choice, dead);
+  // The buttons act on what is listed, so they are hidden until the list matches the text in the boxes.
   const [typed, setTyped] = useState(query.q ?? "");
-  const isCurrent = typed === (query.q ?? "");
-  const letters = loaded.value?.items ?? [];
+  const [typedKey, setTypedKey] = useState(query.key ?? "");
+  const isCurrent = typed === (query.q ?? "") && typedKey === (query.key ?? "") && !counts.error;
+  const letters = pages.loaded.value?.flatMap((page) => page.deadLetters) ?? [];
   const selected = letters.find((letter) => keyOf(letter) === query.message);
   const buttons = ({ message, member }: DeadLetter): VNode => (
     <Buttons choice={{ topic, group, selection: { id: message!.id, member } }} suffix="" what="this dead letter" />
   );
-  const empty = query.q ? (
-    <Empty title="No error matches">Shorten the text, or clear it.</Empty>
-  ) : (
-    <Empty title="No dead letters">A message lands here when it has used up its attempts.</Empty>
-  );
+  const none = <Empty title="No dead letters">A message lands here when it has used up its attempts.</Empty>;
   return (
     <>
       <div class="toolbar">
         <SearchBox label="Find by text in the last error" text={query.q} instant onText={setTyped} />
-        {isCurrent && letters.length > 0 && (
+        <SearchBox label="Whole order key" name="key" text={query.key} instant onText={setTypedKey} />
+        {isCurrent && counts.value && counts.value.count > 0 && (
           <Buttons
             choice={choice}
-            suffix={query.q ? " matching" : " all"}
-            what={query.q ? "every dead letter that matches" : "every dead letter"}
+            suffix={isNarrowed ? " matching" : " all"}
+            what={isNarrowed ? "every dead letter that matches" : "every dead letter"}
           >
-            <p>
-              That is {loaded.value!.more && "more than "}
-              {counted(letters.length, "dead letter")}
-              {query.q && (
-                <>
-                  {" "}
-                  with{" "}
-                  <code>
-                    <UserText text={query.q} />
-                  </code>{" "}
-                  in the last error
-                </>
-              )}
-              .
-            </p>
+            <SelectionWords choice={choice} counts={counts.value} />
           </Buttons>
         )}
       </div>
-      <When loaded={loaded}>
-        {({ more, damaged }) => (
+      <When loaded={counts}>
+        {(found) => (found.count > 0 || query.error !== undefined) && <Errors counts={found} query={query} />}
+      </When>
+      <When loaded={pages.loaded}>
+        {(responses) => (
           <div class="split">
             <Card>
-              {damaged && <p class="problem">Damage on disk hides some dead letters. See gantry verify.</p>}
+              {responses.some((page) => page.damaged) && <p class="problem">Damage on disk hides some dead letters. See gantry verify.</p>}
               <Table
                 rows={letters}
                 keyOf={keyOf}
@@ -152,9 +185,9 @@ export function DeadLetters({ topic, group, query }: { topic: string; group: str
                         { title: "Actions", look: "buttons" as const, cell: buttons },
                       ]),
                 ]}
-                empty={empty}
+                empty={emptyPage(pages, isNarrowed ? <NoMatch /> : none)}
               />
-              {more && <footer>The first {letters.length} are shown. The buttons above also act on the rest.</footer>}
+              <Pager pages={pages} />
             </Card>
             {selected && (
               <div class="side" key={keyOf(selected)}>

@@ -1,15 +1,15 @@
 import type { VNode } from "preact";
 import { useRef, useState } from "preact/hooks";
 import { Admin, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
-import { Edge } from "../../../gen/gantry/v1/message_pb.js";
+import { Edge, type Position } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
-import { count, sum, timestamp } from "../data/format.js";
+import { timestamp } from "../data/format.js";
 import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
 import { When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
-import { counted } from "../../common/util/count-text.js";
+import { describeSeek } from "../../common/model/reports/outcomes.js";
 
 interface Props {
   topic: string;
@@ -19,21 +19,14 @@ interface Props {
 const TARGETS = { time: "A time", earliest: "The earliest message", latest: "The end" };
 const HOUR_MS = 3_600_000;
 
-function effectOf({ fromOffset, toOffset }: QueueMove): string {
-  if (fromOffset === toOffset) return "Stays";
-  return toOffset < fromOffset ? `Back ${count(fromOffset - toOffset)}` : `Ahead ${count(toOffset - fromOffset)}`;
+type Place = Position["place"];
+
+function placeOf(moves: readonly QueueMove[]): Place {
+  const queues = Object.fromEntries(moves.map(({ queue, toOffset }) => [queue, toOffset]));
+  return { case: "offsets", value: { $typeName: "gantry.v1.QueueOffsets", queues } };
 }
 
-/** Both counts are upper bounds: offsets may have jumped, and a group may have finished some that it would pass. */
-function summaryOf(moves: readonly QueueMove[]): string {
-  const replayed = sum(moves, (move) => Math.max(0, Number(move.fromOffset - move.toOffset)));
-  const skipped = sum(moves, (move) => Math.max(0, Number(move.toOffset - move.fromOffset)));
-  const back = `Replays up to ${counted(replayed, "message")}`;
-  if (skipped === 0) return `${back}, and skips none.`;
-  return `${replayed > 0 ? `${back}, and skips` : "Skips"} up to ${counted(skipped, "message")}.`;
-}
-
-function SeekFields({ topic, group, shown }: Props & { shown: { current: readonly QueueMove[] | undefined } }): VNode {
+function SeekFields({ topic, group, shown }: Props & { shown: { current: Place | undefined } }): VNode {
   const [target, setTarget] = useState("time");
   const [time, setTime] = useState(() =>
     timestamp(Date.now() - HOUR_MS)
@@ -48,9 +41,12 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: readonl
       target === "time"
         ? { case: "timeMs" as const, value: BigInt(timeMs) }
         : { case: "edge" as const, value: target === "latest" ? Edge.LATEST : Edge.EARLIEST };
-    return (await call(Admin.method.seekGroup, { topic, group, to: { place }, dryRun: true })).moves;
+    const { moves } = await call(Admin.method.seekGroup, { topic, group, to: { place }, dryRun: true });
+    // The end moves on, so a seek there uses the preview's offsets. An earlier place may reach held messages, which offsets cannot.
+    const isEnd = target === "latest" || (target === "time" && timeMs > Date.now());
+    return { moves, place: isEnd ? placeOf(moves) : place };
   }, [target, time]);
-  shown.current = preview.error ? undefined : preview.value;
+  shown.current = preview.error ? undefined : preview.value?.place;
   return (
     <>
       <div class="pair">
@@ -77,10 +73,10 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: readonl
         )}
       </div>
       <When loaded={preview}>
-        {(moves) => (
+        {({ moves }) => (
           <>
             <p>
-              <strong>{summaryOf(moves)}</strong> Everything from the new offsets on is delivered, also what was
+              <strong>This {describeSeek(moves)}.</strong> Everything from the new offsets on is delivered, also what was
               acknowledged before. Current leases and retries are void.
             </p>
             <div class="card preview">
@@ -91,7 +87,8 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: readonl
                   { title: "Queue", cell: ({ queue }) => queue },
                   { title: "From", count: (move) => move.fromOffset },
                   { title: "To", count: (move) => move.toOffset },
-                  { title: "Effect", look: "number", cell: effectOf },
+                  { title: "Replayed", count: (move) => move.effect?.replayed },
+{ title: "Skipped", count: (move) => move.effect?.skipped },
                 ]}
               />
             </div>
@@ -103,13 +100,11 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: readonl
 }
 
 export function Seek({ topic, group }: Props): VNode {
-  const shown = useRef<readonly QueueMove[] | undefined>(undefined);
-  // The seek uses the offsets of the preview, even if messages have been sent since.
+  const shown = useRef<Place | undefined>(undefined);
   const seek = async (): Promise<string> => {
     if (!shown.current)
       throw new GantryError("INVALID_ARGUMENT", "There is no preview yet.", { hint: "Wait for it, then seek." });
-    const queues = Object.fromEntries(shown.current.map(({ queue, toOffset }) => [queue, toOffset]));
-    await call(Admin.method.seekGroup, { topic, group, to: { place: { case: "offsets", value: { queues } } } });
+    await call(Admin.method.seekGroup, { topic, group, to: { place: shown.current } });
     return `Moved ${group}.`;
   };
   return (

@@ -1,15 +1,15 @@
 import type { VNode } from "preact";
-import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { Admin, type DescribeGroupResponse } from "../../../gen/gantry/v1/admin_pb.js";
 import { type Group, type GroupStatus, Mode, Order } from "../../../gen/gantry/v1/group_pb.js";
 import { GROUP_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
-import { age, count, sum } from "../data/format.js";
-import { diagnose } from "../data/health.js";
+import { age, count, UNKNOWN } from "../data/format.js";
+import { commandLine } from "../data/commands.js";
 import { go, groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
-import { membersOf, oldestOf } from "../data/cluster-summary.js";
 import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
-import { Badge, Card, Empty, Facts, Findings, PageFrame, Tabs, When } from "../parts/layout.js";
+import { Badge, Card, Empty, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
+import { Findings } from "../parts/findings.js";
 import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
@@ -35,10 +35,10 @@ function DeleteMember({ group: { topic, name }, member }: { group: Group; member
   );
 }
 
-function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNode {
+function Backlog({ group, status, query }: { group: Group; status: GroupStatus; query: UrlQuery }): VNode {
   return (
     <>
-      {status.blockers.length > 0 && <Blockers group={group} status={status} />}
+      {status.blockerCount > 0 && <Blockers group={group} total={status.blockerCount} query={query} />}
       <Card title="Backlog by queue">
         <Table
           rows={status.queues}
@@ -76,10 +76,11 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
       </Card>
       <Card title="Members">
         <Table
-          rows={membersOf(status)}
+          rows={status.members}
           keyOf={({ id }) => id}
           columns={[
-            { title: "Member", cell: ({ name, id }) => <UserText text={name || id} /> },
+            { title: "Member", cell: ({ name }) => (name ? <UserText text={name} /> : "–") },
+            { title: "Id", cell: ({ id }) => <span class="mono">{id}</span> },
             {
               title: "State",
               cell: ({ connected }) =>
@@ -94,7 +95,7 @@ function Backlog({ group, status }: { group: Group; status: GroupStatus }): VNod
             },
           ]}
           empty={
-            <Empty title="No consumer is connected" command={`gantry consume ${group.topic}`}>
+            <Empty title="No consumer is connected" command={commandLine("consume", group.topic)}>
               Start your consumer. This command prints the topic's messages, and acknowledges nothing.
             </Empty>
           }
@@ -129,7 +130,7 @@ function Settings({ group }: { group: Group }): VNode {
         <p class="muted">
           Change them with{" "}
           <code>
-            gantry group update {name} --topic {topic}
+            {commandLine("group", "update", name, "--topic", topic)}
           </code>
         </p>
       </div>
@@ -166,19 +167,17 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
       <a href={link(["topics", topic])}>{topic}</a>, {ORDERS[group.order]}
     </>
   );
-  const content = (group: Group, status: GroupStatus): VNode => {
+  const content = ({ group, status, figures, findings }: DescribeGroupResponse): VNode => {
     const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "dead"): string =>
-      count(sum(status.queues, (queue) => queue[key]));
-    const oldest = oldestOf(status) < Infinity ? age(oldestOf(status)) : "–";
+      loaded.error ? UNKNOWN : count(figures![key]);
+    const oldest = figures!.oldestStoredAtMs ? age(figures!.oldestStoredAtMs) : "–";
     return (
       <>
-        <section class="card" aria-label="Diagnosis">
-          <Findings
-            of={diagnose(group, status).map((finding) =>
-              finding.tone === "good" ? { ...finding, href: undefined } : finding,
-            )}
-          />
-        </section>
+        {!loaded.error && (
+          <section class="card" aria-label="Diagnosis">
+            <Findings of={findings} ofOneGroup />
+          </section>
+        )}
         <Facts
           look="stats"
           of={{
@@ -187,13 +186,13 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
             "In flight": total("inFlight"),
             Retrying: total("retrying"),
             "Dead letters": total("dead"),
-            Oldest: oldest,
+            Oldest: loaded.error ? UNKNOWN : oldest,
           }}
         />
         <Tabs tabs={TABS} current={tab} hrefOf={(tab) => groupLink(topic, name, tab)} />
-        {tab === "" && <Backlog group={group} status={status} />}
-        {tab === "dead-letters" && <DeadLetters topic={topic} group={name} query={query} />}
-        {tab === "settings" && <Settings group={group} />}
+        {tab === "" && <Backlog group={group!} status={status!} query={query} />}
+        {tab === "dead-letters" && <DeadLetters topic={topic} group={name} dead={figures!.dead} query={query} />}
+        {tab === "settings" && <Settings group={group!} />}
       </>
     );
   };
@@ -211,7 +210,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
         )
       }
     >
-      <When loaded={loaded}>{({ group, status }) => content(group!, status!)}</When>
+      <When loaded={loaded}>{content}</When>
     </PageFrame>
   );
 }

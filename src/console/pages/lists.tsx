@@ -1,24 +1,61 @@
 import type { VNode } from "preact";
-import { duration, rate, size, sum } from "../data/format.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import type { TopicSummary } from "../../../gen/gantry/v1/diagnosis_pb.js";
+import { counted } from "../../common/util/count-text.js";
+import { call } from "../data/api.js";
+import { commandLine } from "../data/commands.js";
+import { duration, rate, size, UNKNOWN } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
-import type { ClusterSummary } from "../data/cluster-summary.js";
+import { usePages } from "../data/use-pages.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Badge, Card, Empty, PageFrame } from "../parts/layout.js";
+import { Badge, Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
+import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { SendForm } from "../parts/send-form.js";
 import { Table } from "../parts/table.js";
 
-function matches(name: string, { q = "" }: UrlQuery): boolean {
-  return name.toLowerCase().includes(q.toLowerCase());
+function TopicTable({ topics, empty }: { topics: readonly TopicSummary[]; empty: VNode }): VNode {
+  return (
+    <Table
+      rows={topics}
+      keyOf={({ topic }) => topic!.name}
+      columns={[
+        {
+          title: "Topic",
+          cell: ({ topic, figures }) => (
+            <>
+              <a class="name" href={link(["topics", topic!.name])}>
+                {topic!.name}
+              </a>{" "}
+              {!figures && <Badge tone="bad">No answer</Badge>}
+            </>
+          ),
+        },
+        { title: "Sent", look: "number", cell: ({ figures }) => rate(figures?.sentPerSecond) },
+        { title: "Messages", count: ({ figures }) => figures?.messages },
+        { title: "Size", look: "number", cell: ({ figures }) => (figures ? size(figures.bytes) : UNKNOWN) },
+        { title: "Timers", count: ({ figures }) => figures?.delayed },
+        { title: "Groups", count: ({ groups }) => groups },
+        { title: "Queues", count: ({ topic }) => topic!.queues },
+        {
+          title: "Retention",
+          look: "number",
+          cell: ({ topic }) => (topic!.retentionMs ? duration(topic!.retentionMs) : "For ever"),
+        },
+      ]}
+      empty={empty}
+    />
+  );
 }
 
-function NoMatch(): VNode {
-  return <Empty title="No name matches">Shorten the filter, or clear it.</Empty>;
-}
-
-export function TopicsPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
+export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode {
+  const pages = usePages(
+    (page) => call(Admin.method.listTopicSummaries, { search, ...page }),
+    (page) => page.topics.length,
+    [search],
+  );
   const none = (
-    <Empty title="No topics yet" command="gantry topic create orders">
+    <Empty title="No topics yet" command={commandLine("topic", "create", "orders")}>
       Send a message, or create a topic from a terminal.
     </Empty>
   );
@@ -27,63 +64,28 @@ export function TopicsPage({ summary, query }: { summary: ClusterSummary; query:
       title="Topics"
       actions={
         <>
-          <SearchBox instant label="Filter topics" text={query.q} />
+          <SearchBox instant label="Filter topics" text={search} />
           <SendForm />
         </>
       }
     >
-      <Card>
-        <Table
-          rows={summary.topics.filter(({ settings }) => matches(settings.name, query))}
-          keyOf={({ settings }) => settings.name}
-          columns={[
-            {
-              title: "Topic",
-              cell: ({ settings: { name }, error }) => (
-                <>
-                  <a class="name" href={link(["topics", name])}>
-                    {name}
-                  </a>{" "}
-                  {error && <Badge tone="bad">No answer</Badge>}
-                </>
-              ),
-            },
-            { title: "Sent", look: "number", cell: (row) => rate(row.rate) },
-            { title: "Messages", count: ({ status }) => status && sum(status.queues, (queue) => queue.messages) },
-            {
-              title: "Size",
-              look: "number",
-              cell: ({ status }) => (status ? size(sum(status.queues, (queue) => queue.bytes)) : "–"),
-            },
-            { title: "Timers", count: ({ status }) => status?.delayed },
-            {
-              title: "Groups",
-              count: ({ settings }) => summary.groups.filter((group) => group.settings.topic === settings.name).length,
-            },
-            { title: "Queues", count: ({ settings }) => settings.queues },
-            {
-              title: "Retention",
-              look: "number",
-              cell: ({ settings: { retentionMs } }) => (retentionMs ? duration(retentionMs) : "For ever"),
-            },
-          ]}
-          empty={summary.topics.length > 0 ? <NoMatch /> : none}
-        />
-      </Card>
+      <When loaded={pages.loaded}>
+        {(responses) => (
+          <Card>
+            <TopicTable topics={responses.flatMap((page) => page.topics)} empty={emptyPage(pages, search ? <NoMatch /> : none)} />
+            <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "topic")}</Pager>
+          </Card>
+        )}
+      </When>
     </PageFrame>
   );
 }
 
-export function GroupsPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
-  const groups = summary.groups.filter(({ settings }) => matches(`${settings.topic} ${settings.name}`, query));
+export function GroupsPage({ query }: { query: UrlQuery }): VNode {
   return (
     <PageFrame title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
       <Card>
-        {groups.length === 0 && summary.groups.length > 0 ? (
-          <NoMatch />
-        ) : (
-          <GroupTable groups={groups} topic={summary.topics[0]?.settings.name} />
-        )}
+        <GroupTable search={query.q} />
       </Card>
     </PageFrame>
   );

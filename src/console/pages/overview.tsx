@@ -1,53 +1,68 @@
 import type { VNode } from "preact";
-import { count, rate, size, sum } from "../data/format.js";
-import { problemsOf, healthSummaryOf } from "../data/health.js";
-import { link } from "../data/route.js";
-import { DESCRIBED_MAX, type ClusterSummary } from "../data/cluster-summary.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { call } from "../data/api.js";
+import { commandLine } from "../data/commands.js";
+import { type Health, toneOf } from "../data/diagnosis.js";
+import { atLeast, count, rate, size } from "../data/format.js";
+import { link, type UrlQuery } from "../data/route.js";
+import { usePages } from "../data/use-pages.js";
 import { Chart } from "../parts/chart.js";
+import { Findings } from "../parts/findings.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Card, Empty, Facts, Findings, PageFrame } from "../parts/layout.js";
+import { Card, Empty, Facts, PageFrame, When } from "../parts/layout.js";
+import { Pager } from "../parts/pager.js";
 import { SendForm } from "../parts/send-form.js";
 
-export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stale: boolean }): VNode {
-  const { topics, groups, history, partial } = summary;
-  const problems = problemsOf(summary);
+function AllFindings(): VNode {
+  const pages = usePages(
+    (page) => call(Admin.method.diagnose, page),
+    (page) => page.findings.length,
+    [],
+  );
+  return (
+    <When loaded={pages.loaded}>
+      {(responses) => (
+        <>
+          <Findings of={responses.flatMap((page) => page.findings)} />
+          <Pager pages={pages} />
+        </>
+      )}
+    </When>
+  );
+}
+
+export function OverviewPage({ health, stale, query }: { health: Health; stale: boolean; query: UrlQuery }): VNode {
+  const { diagnosis, history } = health;
+  const { findings, findingCount } = diagnosis;
+  const { topics, complete, sentPerSecond, finishedPerSecond, backlog, dead, bytes } = diagnosis.totals!;
   const verdict = stale
     ? { tone: "plain", text: "Health is unknown until the server answers." }
-    : healthSummaryOf(summary, problems);
-  const { sent, finished, backlog } = history.at(-1)!;
+    : { tone: toneOf(diagnosis.severity), text: diagnosis.summary };
+  const known = (value: bigint, format?: typeof count): string => atLeast(stale ? 0 : value, complete && !stale, format);
   const stats = {
-    Sent: rate(sent ?? undefined),
-    Finished: rate(finished ?? undefined),
-    Backlog: backlog === null ? "–" : count(backlog),
-    "Dead letters": count(
-      sum(
-        groups.flatMap(({ status }) => status?.queues ?? []),
-        (queue) => queue.dead,
-      ),
-    ),
-    Stored: size(
-      sum(
-        topics.flatMap(({ status }) => status?.queues ?? []),
-        (queue) => queue.bytes,
-      ),
-    ),
+    Sent: rate(stale ? undefined : sentPerSecond),
+    Finished: rate(stale ? undefined : finishedPerSecond),
+    Backlog: known(backlog),
+    "Dead letters": known(dead),
+    Stored: known(bytes, size),
   };
   return (
-    <PageFrame
-      title="Overview"
-      note={partial && `The figures cover the first ${DESCRIBED_MAX} topics and groups by name.`}
-      actions={topics.length === 0 && <SendForm />}
-    >
+    <PageFrame title="Overview" actions={topics === 0 && <SendForm />}>
       <section class="card" aria-label="Health">
         <p class={`verdict ${verdict.tone}`} role="status">
           <span class={`dot ${verdict.tone}`} />
           {verdict.text}
         </p>
-        {problems.length > 0 && <Findings of={problems} />}
+        {findingCount > 0 && (query.show === "all" ? <AllFindings /> : <Findings of={findings} />)}
+        {findingCount > findings.length && query.show !== "all" && (
+          <footer>
+            <a href={link([], { show: "all" })}>Show all {count(findingCount)}</a>
+          </footer>
+        )}
       </section>
-      {topics.length === 0 ? (
+      {topics === 0 ? (
         <Card>
-          <Empty title="Nothing has been sent yet" command="gantry send orders hello">
+          <Empty title="Nothing has been sent yet" command={commandLine("send", "orders", "hello")}>
             Send a first message from this page, or from a terminal.
           </Empty>
         </Card>
@@ -69,7 +84,7 @@ export function OverviewPage({ summary, stale }: { summary: ClusterSummary; stal
             </Card>
           </div>
           <Card title="Groups furthest behind" actions={<a href={link(["groups"])}>All groups</a>}>
-            <GroupTable groups={groups} topic={topics[0]!.settings.name} limit={5} />
+            <GroupTable limit={5} />
           </Card>
         </>
       )}

@@ -1,30 +1,33 @@
 import type { VNode } from "preact";
-import type { FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
+import { Admin, type FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { call } from "../data/api.js";
-import { count, timestamp, wait } from "../data/format.js";
-import { find } from "../data/messages.js";
+import { commandLine } from "../data/commands.js";
+import { timestamp, wait } from "../data/format.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
-import type { ClusterSummary } from "../data/cluster-summary.js";
-import { useQuery } from "../data/use-query.js";
+import { usePages } from "../data/use-pages.js";
 import { ActionButton } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
-import { Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
+import { Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
+import { emptyPage, Pager } from "../parts/pager.js";
+import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 
-const LISTED_MAX = 200;
-
-function None(): VNode {
+function None({ topic = "orders" }: { topic?: string }): VNode {
   return (
-    <Empty title="No timers are pending" command="gantry send orders hello --delay 30m">
+    <Empty title="No timers are pending" command={commandLine("send", topic, "hello", "--delay", "30m")}>
       A message that is sent with a delay waits here until it is due.
     </Empty>
   );
 }
 
-function Pending({ topic }: { topic: string }): VNode {
-  const loaded = useQuery(() => find(topic, { case: "delayed", value: true }, LISTED_MAX), [topic]);
+function Pending({ topic, search }: { topic: string; search?: string }): VNode {
+  const pages = usePages(
+    (page) => call(Admin.method.findMessages, { topic, by: { case: "delayed", value: true }, search, ...page }),
+    (page) => page.messages.length,
+    [topic, search],
+  );
   const button = ({ message }: FoundMessage): VNode => {
     const { id } = message!;
     const cancel = async (): Promise<string> => {
@@ -40,11 +43,11 @@ function Pending({ topic }: { topic: string }): VNode {
     );
   };
   return (
-    <When loaded={loaded}>
-      {({ items, more }) => (
+    <When loaded={pages.loaded}>
+      {(responses) => (
         <Card>
           <Table
-            rows={items.toSorted((a, b) => Number(a.dueAtMs - b.dueAtMs))}
+            rows={responses.flatMap((page) => page.messages).toSorted((a, b) => Number(a.dueAtMs - b.dueAtMs))}
             keyOf={({ message }) => message!.id}
             columns={[
               {
@@ -56,35 +59,58 @@ function Pending({ topic }: { topic: string }): VNode {
               { title: "Body", look: "fill", cell: ({ message }) => <BodyPreview body={message!.body} /> },
               { title: "Actions", look: "buttons", cell: button },
             ]}
-            empty={more ? undefined : <None />}
+            empty={emptyPage(pages, search ? <NoMatch /> : <None topic={topic} />)}
           />
-          {more && (
-            <footer>
-              There are more, and on other shards some may be due sooner. gantry find {topic} --delayed lists them all.
-            </footer>
-          )}
+<Pager pages={pages}>{pages.next && "Later pages may have timers that are due sooner."}</Pager>
         </Card>
       )}
     </When>
   );
 }
 
-export function TimersPage({ summary, query }: { summary: ClusterSummary; query: UrlQuery }): VNode {
-  const topics = summary.topics.filter(({ settings, status }) => status?.delayed || settings.name === query.topic);
-  const topic = query.topic ?? topics[0]?.settings.name;
-  const tabs = Object.fromEntries(
-    topics.map(({ settings: { name }, status }) => [name, `${name} (${count(status?.delayed ?? 0)})`]),
+/** A topic whose shard is down is listed too, since it may have some. */
+function TopicsWithTimers({ search }: { search?: string }): VNode {
+  const pages = usePages(
+    (page) => call(Admin.method.listTopicSummaries, { delayedOnly: true, search, ...page }),
+    (page) => page.topics.length,
+    [search],
   );
   return (
-    <PageFrame title="Timers" note="Delayed messages that are not due yet">
-      {topic && <Tabs tabs={tabs} current={topic} hrefOf={(topic) => link(["timers"], { topic })} />}
-      {topic ? (
-        <Pending topic={topic} />
-      ) : (
+    <When loaded={pages.loaded}>
+      {(responses) => (
         <Card>
-          <None />
+          <Table
+            rows={responses.flatMap((page) => page.topics)}
+            keyOf={({ topic }) => topic!.name}
+            columns={[
+              {
+                title: "Topic",
+                cell: ({ topic }) => (
+                  <a class="name" href={link(["timers"], { topic: topic!.name })}>
+                    {topic!.name}
+                  </a>
+                ),
+              },
+              { title: "Pending", count: ({ figures }) => figures?.delayed },
+            ]}
+            empty={emptyPage(pages, search ? <NoMatch /> : <None />)}
+          />
+          <Pager pages={pages} />
         </Card>
       )}
+    </When>
+  );
+}
+
+export function TimersPage({ query: { topic, q } }: { query: UrlQuery }): VNode {
+  return (
+    <PageFrame
+      title={topic ? `Timers of ${topic}` : "Timers"}
+      above={topic && <a href={link(["timers"])}>Timers</a>}
+      note="Delayed messages that are not due yet"
+      actions={<SearchBox key={topic} instant={!topic} label={topic ? "Find by id, key, tag or body" : "Filter topics"} text={q} />}
+    >
+      {topic ? <Pending topic={topic} search={q} /> : <TopicsWithTimers search={q} />}
     </PageFrame>
   );
 }

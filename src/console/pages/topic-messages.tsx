@@ -1,15 +1,20 @@
 import type { VNode } from "preact";
-import { useEffect, useState } from "preact/hooks";
-import { MessageState } from "../../../gen/gantry/v1/admin_pb.js";
+import { useEffect, useRef, useState } from "preact/hooks";
+import { Admin, MessageState } from "../../../gen/gantry/v1/admin_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
+import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { clockTime } from "../data/format.js";
-import { find, type MessagePage, type Offsets, readPage, search, tail } from "../data/messages.js";
+import { call } from "../data/api.js";
+import { commandLine } from "../data/commands.js";
+import { clockTime, sum } from "../data/format.js";
+import { type MessagePage, type Offsets, PAGE_MESSAGES, readPage, search, tail } from "../data/messages.js";
 import { go, here, type UrlQuery } from "../data/route.js";
-import { type Loaded, POLL_MS, sleep, useQuery } from "../data/use-query.js";
+import { usePages } from "../data/use-pages.js";
+import { type Loaded, POLL_MS, refresh, sleep, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { Badge, Card, Empty, When } from "../parts/layout.js";
 import { MessageDetail, StandingsTable } from "../parts/message-detail.js";
+import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
@@ -95,11 +100,11 @@ function MessageTable({
 }
 
 function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHref?: string }): VNode {
-  const loaded = useQuery(() => find(topic, { case: "id", value: id }, 1), [topic, id]);
+  const loaded = useQuery(() => call(Admin.method.findMessages, { topic, by: { case: "id", value: id } }), [topic, id]);
   return (
     <div class="side">
       <When loaded={loaded}>
-        {({ items: [found] }) =>
+        {({ messages: [found] }) =>
           found ? (
             <MessageDetail
               topic={topic}
@@ -121,8 +126,13 @@ function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHr
 }
 
 function Results({ topic, query }: Props): VNode {
-  const loaded = useQuery(() => search(topic, query.q!), [topic, query.q]);
-  const messages = loaded.value?.items.map((found) => found.message!) ?? [];
+  const pages = usePages(
+    (page) => search(topic, query.q!, page),
+    (page) => page.messages.length,
+    [topic, query.q],
+  );
+  const found = pages.loaded.value?.flatMap((page) => page.messages) ?? [];
+  const messages = [...new Map(found.map(({ message }) => [message!.id, message!])).values()];
   const only = messages.length === 1 ? messages[0]!.id : undefined;
   const selected = query.message ?? only;
   const empty = (
@@ -133,19 +143,15 @@ function Results({ topic, query }: Props): VNode {
   return (
     <div class="split">
       <div>
-        <When loaded={loaded}>
-          {({ more, damaged }) => (
+        <When loaded={pages.loaded}>
+          {(responses) => (
             <Card>
-              {damaged && <p class="problem">Damage on disk may hide messages with this key. See gantry verify.</p>}
-              <MessageTable messages={messages} selected={selected} empty={empty} />
-              <footer>
-                {more
-                  ? `The oldest ${messages.length} found. gantry find lists them all.`
-                  : `${counted(messages.length, "message")} found`}
-                <a class="button" href={here({ q: undefined, message: undefined })}>
-                  Clear search
-                </a>
-              </footer>
+              {responses.some((page) => page.damaged) && <p class="problem">Damage on disk may hide messages with this key. See gantry verify.</p>}
+              <MessageTable messages={messages} selected={selected} empty={emptyPage(pages, empty)} />
+              <Pager pages={pages}>
+                {(pages.next ?? pages.previous) ? "Oldest first" : `${counted(messages.length, "message")} found`} ·{" "}
+                <a href={here({ q: undefined, message: undefined })}>Clear search</a>
+              </Pager>
             </Card>
           )}
         </When>
@@ -155,15 +161,43 @@ function Results({ topic, query }: Props): VNode {
   );
 }
 
-function Newest({ topic, query, reloads }: Props & { reloads: number }): VNode {
+/** The topic's queues, as the page's header counts them. */
+interface Queues {
+  queues: readonly QueueStatus[];
+}
+
+/** Whether a page contradicts the header: it shows messages that are gone, or has room for some that it lacks. */
+function isOutdated(page: MessagePage, queues: readonly QueueStatus[]): boolean {
+  if (page.messages.length < PAGE_MESSAGES) return true;
+  return page.messages.some(({ queue, offset }) => {
+    const status = queues[queue];
+    return !status || offset < status.earliestOffset || offset >= status.nextOffset;
+  });
+}
+
+function Newest({ topic, query, queues, reloads, reload }: Props & Queues & { reloads: number; reload: () => void }): VNode {
   const live = query.live === "1";
   const [trail, setTrail] = useState<Offsets[]>([]);
   useEffect(() => setTrail([]), [live, reloads]);
-  const loaded = usePage(topic, live, trail.at(-1), reloads);
+  const [changes, setChanges] = useState(0);
+  const loaded = usePage(topic, live, trail.at(-1), reloads + changes);
+  const [earliest, next] = [sum(queues, (queue) => queue.earliestOffset), sum(queues, (queue) => queue.nextOffset)];
+  // A full page stays as it is while new messages come, so that it can be read. A live tail sees those by itself.
+  const seen = useRef({ earliest, next });
+  useEffect(() => {
+    const hasChanged = earliest !== seen.current.earliest || (!live && next !== seen.current.next);
+    if (!hasChanged || !loaded.value) return;
+    seen.current = { earliest, next };
+    if (!isOutdated(loaded.value, queues)) return;
+    if (earliest === next) setTrail([]);
+    setChanges(changes + 1);
+  }, [earliest, next, !loaded.value]);
+  const until = trail.length === 0 ? loaded.value?.until : undefined;
+  const newer = until ? next - sum(Object.values(until), (offset) => offset) : 0;
   const empty = live ? (
     <Empty title="Waiting for messages">They appear here as they are stored.</Empty>
   ) : (
-    <Empty title="No messages" command={`gantry send ${topic} hello`}>
+    <Empty title="No messages" command={commandLine("send", topic, "hello")}>
       Send one with the button above, or from a terminal.
     </Empty>
   );
@@ -173,6 +207,12 @@ function Newest({ topic, query, reloads }: Props & { reloads: number }): VNode {
         <When loaded={loaded}>
           {({ messages, older, skipping }) => (
             <Card>
+              {newer > 0 && messages.length === PAGE_MESSAGES && (
+                <header>
+                  <span class="muted">{counted(newer, "newer message")} since this list was read</span>
+                  <button onClick={reload}>Show the newest</button>
+                </header>
+              )}
               <MessageTable messages={messages} selected={query.message} empty={empty} />
               <footer>
                 <span class="grow">
@@ -192,19 +232,23 @@ function Newest({ topic, query, reloads }: Props & { reloads: number }): VNode {
   );
 }
 
-export function Messages({ topic, query }: Props): VNode {
+export function Messages({ topic, query, queues }: Props & Queues): VNode {
   const live = query.live === "1";
   const [reloads, setReloads] = useState(0);
+  const reload = (): void => {
+    setReloads(reloads + 1);
+    refresh();
+  };
   return (
     <>
       <div class="toolbar">
         <SearchBox label="Find by id, order key, lookup key or queue/offset" text={query.q} />
-        {!live && !query.q && <button onClick={() => setReloads(reloads + 1)}>Refresh</button>}
+        {!live && !query.q && <button onClick={reload}>Refresh</button>}
         <button aria-pressed={live} onClick={() => go(here({ live: live ? undefined : "1", q: undefined }))}>
           <span class={live ? "dot good" : "dot"} /> Live tail
         </button>
       </div>
-      {query.q ? <Results topic={topic} query={query} /> : <Newest topic={topic} query={query} reloads={reloads} />}
+      {query.q ? <Results topic={topic} query={query} /> : <Newest topic={topic} query={query} queues={queues} reloads={reloads} reload={reload} />}
     </>
   );
 }

@@ -5,8 +5,8 @@ import { TOPIC_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
 import { size, sum } from "../data/format.js";
 import { go, link, type UrlQuery } from "../data/route.js";
-import type { ClusterSummary } from "../data/cluster-summary.js";
-import { type Loaded, useQuery } from "../data/use-query.js";
+import { commandLine } from "../data/commands.js";
+import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
 import { Card, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
@@ -57,7 +57,7 @@ function Settings({ settings }: { settings: Topic }): VNode {
       <div class="padded">
         <Facts of={settingFacts(TOPIC_SETTINGS, settings)} />
         <p class="muted">
-          Change them with <code>gantry topic update {topic}</code>
+          Change them with <code>{commandLine("topic", "update", topic)}</code>
         </p>
       </div>
     </Card>
@@ -68,11 +68,9 @@ const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Se
 
 export function TopicPage({
   topic,
-  summary,
   query,
 }: {
   topic: string;
-  summary: Loaded<ClusterSummary>;
   query: UrlQuery;
 }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
@@ -95,14 +93,10 @@ export function TopicPage({
         {({ topic: settings, status }) => (
           <>
             <Tabs tabs={TABS} current={tab} hrefOf={(tab) => link(["topics", topic], { tab })} />
-            {tab === "" && <Messages topic={topic} query={query} />}
+            {tab === "" && <Messages topic={topic} queues={status!.queues} query={query} />}
             {tab === "groups" && (
               <Card>
-                <When loaded={summary}>
-                  {({ groups }) => (
-                    <GroupTable topic={topic} groups={groups.filter((group) => group.settings.topic === topic)} />
-                  )}
-                </When>
+<GroupTable topic={topic} />
               </Card>
             )}
             {tab === "queues" && (

@@ -2,15 +2,17 @@ import type { VNode } from "preact";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome, type Transaction } from "../../../gen/gantry/v1/transaction_pb.js";
-import { call, list } from "../data/api.js";
+import { call } from "../data/api.js";
 import { age } from "../data/format.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
-import { useQuery } from "../data/use-query.js";
+import { usePages } from "../data/use-pages.js";
 import { ActionButton } from "../parts/action.js";
-import { Badge, Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
+import { BodyPreview } from "../parts/body-view.js";
+import { emptyPage, Pager } from "../parts/pager.js";
+import { SearchBox } from "../parts/search-box.js";
+import { UserText } from "../parts/text.js";
+import { Badge, Card, Empty, NoMatch, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
-
-const LISTED_MAX = 500;
 
 function Buttons({ id, topic }: Transaction): VNode {
   const end = async (outcome: Outcome, done: string): Promise<string> => {
@@ -41,16 +43,14 @@ function Buttons({ id, topic }: Transaction): VNode {
 
 export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
   const parkedOnly = query.show === "parked";
-  const loaded = useQuery(
-    () =>
-      list(
-        LISTED_MAX,
-        (page) => call(Admin.method.listTransactions, { ...page, parkedOnly }),
-        (page) => page.transactions,
-      ),
-    [parkedOnly],
+  const request = { parkedOnly, search: query.q, withPreviews: true, allowPartial: true };
+  const pages = usePages(
+    (page) => call(Admin.method.listTransactions, { ...request, ...page }),
+    (page) => page.transactions.length,
+    [request],
   );
-  const empty = parkedOnly ? (
+  const down = [...new Set(pages.loaded.value?.flatMap((page) => page.unavailableShards))];
+  const none = parkedOnly ? (
     <Empty title="Nothing is parked">
       A transaction is parked for you to decide when no producer answers its check-backs.
     </Empty>
@@ -59,21 +59,28 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
       A message shows here from when it is prepared until it is committed or rolled back.
     </Empty>
   );
+  const noneUp = <Empty title="None on the shards that are up">The others may have some.</Empty>;
   return (
     <PageFrame
       title="Transactions"
       note="Messages that are prepared, and hidden from every group until they are committed"
+      actions={<SearchBox label="Find by id, topic, key or body" text={query.q} />}
     >
       <Tabs
         tabs={{ "": "All undecided", parked: "Parked" }}
         current={parkedOnly ? "parked" : ""}
-        hrefOf={(show) => link(["transactions"], { show })}
+        hrefOf={(show) => link(["transactions"], { show, q: query.q })}
       />
-      <When loaded={loaded}>
-        {({ items, more }) => (
+      {down.length > 0 && (
+        <p class="problem" role="status">
+          {down.length === 1 ? `Shard ${down[0]} is down, so its` : `Shards ${down.join(", ")} are down, so their`} transactions are unknown. See <a href={link(["brokers"])}>Brokers</a>.
+        </p>
+      )}
+      <When loaded={pages.loaded}>
+        {(responses) => (
           <Card>
             <Table
-              rows={items.toSorted((a, b) => Number(a.preparedAtMs - b.preparedAtMs))}
+              rows={responses.flatMap((page) => page.transactions).toSorted((a, b) => Number(a.preparedAtMs - b.preparedAtMs))}
               keyOf={({ id }) => id}
               columns={[
                 {
@@ -85,6 +92,8 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                   ),
                 },
                 { title: "Topic", cell: ({ topic }) => topic },
+                { title: "Key", cell: ({ preview }) => preview && <UserText text={preview.orderKey || preview.lookupKeys.join(", ")} /> },
+                { title: "Body", look: "fill", cell: ({ preview }) => (preview ? <BodyPreview body={preview.body} /> : "–") },
                 { title: "Producer group", cell: ({ group }) => group },
                 {
                   title: "State",
@@ -94,9 +103,9 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                 { title: "Check-backs", count: (transaction) => transaction.checks },
                 { title: "Actions", look: "buttons", cell: Buttons },
               ]}
-              empty={empty}
+              empty={emptyPage(pages, down.length > 0 ? noneUp : query.q ? <NoMatch /> : none)}
             />
-            {more && <footer>There are more. gantry transaction list shows them all.</footer>}
+            <Pager pages={pages} />
           </Card>
         )}
       </When>

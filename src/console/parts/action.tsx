@@ -1,5 +1,5 @@
 import type { VNode } from "preact";
-import { useId, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useId, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { GantryError } from "../../common/model/errors.js";
 import { refresh } from "../data/use-query.js";
 import { type Parent, Problem } from "./layout.js";
@@ -16,6 +16,7 @@ interface ActionProps extends Parent {
   run: (form: FormData) => Promise<string>;
 }
 
+const LATE_FAILURES_MAX = 3;
 const NOTICE_MS = 6000;
 let noticeTimer: number | undefined;
 
@@ -24,6 +25,12 @@ function notify(text: string): void {
   notice.textContent = text;
   clearTimeout(noticeTimer);
   noticeTimer = setTimeout(() => (notice.textContent = ""), NOTICE_MS);
+}
+
+function Refusal({ error }: { error: GantryError }): VNode {
+  return (
+    <Problem error={error}>{error.outcomeUnknown && "It may still have been done: check before you try again."}</Problem>
+  );
 }
 
 function Dialog({
@@ -35,7 +42,8 @@ function Dialog({
   run,
   children,
   onClose,
-}: ActionProps & { onClose: () => void }): VNode {
+  onLateFailure,
+}: ActionProps & { onClose: () => void; onLateFailure: (error: GantryError) => void }): VNode {
   const dialog = useRef<HTMLDialogElement>(null);
   const titleId = useId();
   const [{ busy, error }, setState] = useState<{ busy?: boolean; error?: GantryError }>({});
@@ -47,7 +55,8 @@ function Dialog({
       notify(await run(new FormData(form)));
       dialog.current?.close();
     } catch (caught) {
-      setState({ error: GantryError.from(caught) });
+      if (dialog.current?.open) setState({ error: GantryError.from(caught) });
+      else onLateFailure(GantryError.from(caught));
     }
     refresh();
   };
@@ -68,14 +77,10 @@ function Dialog({
             <input autocomplete="off" onInput={(event) => setConfirmation(event.currentTarget.value.trim())} />
           </label>
         )}
-        {error && (
-          <Problem error={error}>
-            {error.outcomeUnknown && "It may still have been done: check before you try again."}
-          </Problem>
-        )}
+        {error && <Refusal error={error} />}
         <div class="actions">
           <button type="button" onClick={() => dialog.current!.close()}>
-            Cancel
+            {busy ? "Close" : "Cancel"}
           </button>
           <button
             class={look === "danger" ? "primary danger" : "primary"}
@@ -89,16 +94,47 @@ function Dialog({
   );
 }
 
-/** A button that changes something. It first opens a dialog, which holds its children. */
-export function ActionButton(props: ActionProps): VNode {
-  const [open, setOpen] = useState(false);
+let openDialog: (action: ActionProps) => void;
+
+/**
+ * Holds the open dialog. It is outside the pages, so a dialog and its refusal stay when the row that opened it goes.
+ * A request that fails after its dialog was closed is shown until it is dismissed.
+ */
+export function Dialogs({ page }: { page: string }): VNode {
+  const [action, setAction] = useState<ActionProps & { key: number }>();
+  const [late, setLate] = useState<readonly { title: string; error: GantryError }[]>([]);
+  openDialog = (opened) => setAction({ ...opened, key: performance.now() });
+  useEffect(() => setAction(undefined), [page]);
   return (
     <>
-      <button class={props.look} onClick={() => setOpen(true)}>
-        {props.label}
-      </button>
-      {open && <Dialog {...props} onClose={() => setOpen(false)} />}
+      {action && (
+        <Dialog
+          {...action}
+          onClose={() => setAction((current) => (current === action ? undefined : current))}
+          onLateFailure={(error) => setLate((all) => [...all.slice(1 - LATE_FAILURES_MAX), { title: action.verb ?? action.label, error }])}
+        />
+      )}
+      {late.length > 0 && (
+        <div class="card late-failures">
+          {late.map(({ title, error }, index) => (
+            <div key={index}>
+              <h2>“{title}” failed</h2>
+              <Refusal error={error} />
+            </div>
+          ))}
+          <button onClick={() => setLate([])}>Dismiss</button>
+        </div>
+      )}
     </>
+  );
+}
+
+/** A button that changes something. It first opens a dialog, which holds its children as they were at the click. */
+export function ActionButton(props: ActionProps): VNode {
+  return (
+    <button class={props.look} onClick={() => openDialog(props)}>
+      {props.label}
+    </button>
   );
 }
 

@@ -2,7 +2,7 @@ import type { VNode } from "preact";
 import { useEffect, useRef } from "preact/hooks";
 import uPlot from "uplot";
 import { compact, count, timestamp } from "../data/format.js";
-import type { Sample } from "../data/cluster-summary.js";
+import type { Sample } from "../data/diagnosis.js";
 
 interface Line {
   readonly label: string;

@@ -1,67 +1,92 @@
 import type { VNode } from "preact";
-import { age, rate, sum } from "../data/format.js";
-import { diagnose } from "../data/health.js";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { type GroupSummary, Severity } from "../../../gen/gantry/v1/diagnosis_pb.js";
+import { counted } from "../../common/util/count-text.js";
+import { call } from "../data/api.js";
+import { commandLine } from "../data/commands.js";
+import { toneOf } from "../data/diagnosis.js";
+import { age, rate } from "../data/format.js";
 import { groupLink, link } from "../data/route.js";
-import { backlogOf, type GroupRow, membersOf, oldestOf } from "../data/cluster-summary.js";
-import { Badge, Empty } from "./layout.js";
+import { usePages } from "../data/use-pages.js";
+import { Badge, Empty, NoMatch, When } from "./layout.js";
+import { emptyPage, Pager } from "./pager.js";
 import { Table } from "./table.js";
 
-function State({ settings, status, error }: GroupRow): VNode | null {
-  if (!status) return error ? <Badge tone="bad">No answer</Badge> : null;
-  const { tone, label } = diagnose(settings, status)[0]!;
-  return <Badge tone={tone}>{label}</Badge>;
+function State({ findings }: GroupSummary): VNode {
+  const shown = findings.filter(({ severity }, index) => index === 0 || severity >= Severity.WARNING);
+  return (
+    <>
+      {shown.map(({ kind, severity, label }) => (
+        <span key={kind}>
+          <Badge tone={toneOf(severity)}>{label}</Badge>{" "}
+        </span>
+      ))}
+    </>
+  );
 }
 
-/** The groups with the largest backlog come first. */
-export function GroupTable({
-  groups,
-  topic = "orders",
-  limit,
-}: {
-  groups: readonly GroupRow[];
-  topic?: string;
-  limit?: number;
-}): VNode {
+function Rows({ groups, empty }: { groups: readonly GroupSummary[]; empty: VNode }): VNode {
   return (
     <Table
-      rows={groups.toSorted((a, b) => backlogOf(b.status) - backlogOf(a.status)).slice(0, limit)}
-      keyOf={({ settings }) => `${settings.topic}/${settings.name}`}
+      rows={groups}
+      keyOf={({ group }) => `${group!.topic}/${group!.name}`}
       columns={[
         {
           title: "Group",
-          cell: ({ settings: { topic, name } }) => (
-            <a class="name" href={groupLink(topic, name)}>
-              {name}
+          cell: ({ group }) => (
+            <a class="name" href={groupLink(group!.topic, group!.name)}>
+              {group!.name}
             </a>
           ),
         },
         {
           title: "Topic",
-          cell: ({ settings: { topic } }) => (
-            <a class="quiet" href={link(["topics", topic])}>
-              {topic}
+          cell: ({ group }) => (
+            <a class="quiet" href={link(["topics", group!.topic])}>
+              {group!.topic}
             </a>
           ),
         },
         { title: "State", cell: State },
-        { title: "Backlog", count: ({ status }) => status && backlogOf(status) },
+        { title: "Backlog", count: ({ figures }) => figures?.backlog },
         {
           title: "Oldest",
           look: "number",
-          cell: ({ status }) => (oldestOf(status) < Infinity ? age(oldestOf(status)) : "–"),
+          cell: ({ figures }) => (figures?.oldestStoredAtMs ? age(figures.oldestStoredAtMs) : "–"),
         },
-        { title: "Finished", look: "number", cell: (row) => rate(row.rate) },
-        { title: "Dead letters", count: ({ status }) => status && sum(status.queues, (queue) => queue.dead) },
-        {
-          title: "Members",
-          count: ({ status }) => status && membersOf(status).filter((member) => member.connected).length,
-        },
+        { title: "Finished", look: "number", cell: ({ figures }) => rate(figures?.finishedPerSecond) },
+        { title: "Dead letters", count: ({ figures }) => figures?.dead },
+        { title: "Members", count: ({ figures }) => figures?.members },
       ]}
-      empty={
-        <Empty title="No groups yet" command={`gantry consume ${topic} --group billing`}>
-          A group appears when its first consumer connects.
-        </Empty>
-      }
+      empty={empty}
     />
+  );
+}
+
+/** The groups that need attention come first, and then those with the largest backlog. A `limit` shows only the first. */
+export function GroupTable({ topic, search, limit }: { topic?: string; search?: string; limit?: number }): VNode {
+  const pages = usePages(
+    async ({ pageToken, pageSize }) => {
+      const request = { topic, search, pageToken, pageSize: limit ?? pageSize, worstFirst: true };
+      const page = await call(Admin.method.listGroupSummaries, request);
+      return limit ? { ...page, nextPageToken: "" } : page;
+    },
+    (page) => page.groups.length,
+    [topic, search],
+  );
+  const none = (
+    <Empty title="No groups yet" command={commandLine("consume", topic ?? "orders", "--group", "billing")}>
+      A group appears when its first consumer connects.
+    </Empty>
+  );
+  return (
+    <When loaded={pages.loaded}>
+      {(responses) => (
+        <>
+          <Rows groups={responses.flatMap((page) => page.groups)} empty={emptyPage(pages, search ? <NoMatch /> : none)} />
+          <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "group")}</Pager>
+        </>
+      )}
+    </When>
   );
 }

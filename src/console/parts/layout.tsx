@@ -1,7 +1,8 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useEffect } from "preact/hooks";
 import type { GantryError } from "../../common/model/errors.js";
-import type { Finding, Tone } from "../data/health.js";
+import { aimed } from "../data/commands.js";
+import type { Tone } from "../data/diagnosis.js";
 import type { Loaded } from "../data/use-query.js";
 import { UserText } from "./text.js";
 
@@ -102,13 +103,17 @@ export function Empty({ title, command, children }: Parent & { title: string; co
   );
 }
 
+export function NoMatch(): VNode {
+  return <Empty title="Nothing matches">Shorten the text, or clear it.</Empty>;
+}
+
 export function Problem({ error, children }: Parent & { error: GantryError }): VNode {
   return (
     <div class="problem" role="alert">
       <strong>
         <UserText text={error.reason} />
       </strong>{" "}
-      <UserText text={error.hint} /> {children}
+      <UserText text={aimed(error.hint)} /> {children}
     </div>
   );
 }
@@ -135,26 +140,5 @@ export function When<Value>({
         </p>
       )}
     </>
-  );
-}
-
-const FINDINGS_SHOWN_MAX = 8;
-
-export function Findings({ of }: { of: readonly Finding[] }): VNode {
-  return (
-    <ul class="findings">
-      {of.slice(0, FINDINGS_SHOWN_MAX).map(({ tone, text, advice, href }, index) => (
-        <li key={index}>
-          <span class={`dot ${tone}`} />
-          <span>
-            {href && href !== location.hash ? <a href={href}>{text}</a> : <strong>{text}</strong>}{" "}
-            <span class="muted">
-              <UserText text={advice ?? ""} />
-            </span>
-          </span>
-        </li>
-      ))}
-      {of.length > FINDINGS_SHOWN_MAX && <li class="muted">And {of.length - FINDINGS_SHOWN_MAX} more.</li>}
-    </ul>
   );
 }

@@ -3,7 +3,7 @@ import { type FoundMessage, MessageState } from "../../../gen/gantry/v1/admin_pb
 import { DeliveryState, type Standing } from "../../../gen/gantry/v1/group_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { timestamp, wait } from "../data/format.js";
-import type { Tone } from "../data/health.js";
+import type { Tone } from "../data/diagnosis.js";
 import { groupLink, link, messageLink } from "../data/route.js";
 import { BodyView } from "./body-view.js";
 import { Badge, Facts } from "./layout.js";

@@ -5,13 +5,15 @@ import { go, here } from "../data/route.js";
 interface SearchBoxProps {
   label: string;
   text?: string;
+  /** Its key in the URL. */
+  name?: string;
   instant?: boolean;
   /** Called with the text in the box, which the URL may not have yet. */
   onText?: (text: string) => void;
 }
 
-/** Keeps its text in the URL as `q`: on Enter, or with `instant` as it is typed. */
-export function SearchBox({ label, text = "", instant, onText }: SearchBoxProps): VNode {
+/** Keeps its text in the URL: on Enter, or with `instant` as it is typed. */
+export function SearchBox({ label, text = "", name = "q", instant, onText }: SearchBoxProps): VNode {
   const input = useRef<HTMLInputElement>(null);
   const typed = (): string => input.current!.value.trim();
   useEffect(() => {
@@ -19,7 +21,7 @@ export function SearchBox({ label, text = "", instant, onText }: SearchBoxProps)
     if (!isTyping && typed() !== text) input.current!.value = text;
     onText?.(typed());
   }, [text]);
-  const target = (): string => here({ q: typed(), message: undefined, live: undefined });
+  const target = (): string => here({ [name]: typed(), message: undefined, live: undefined });
   const submit = (event: Event): void => {
     event.preventDefault();
     go(target());
@@ -31,7 +33,7 @@ export function SearchBox({ label, text = "", instant, onText }: SearchBoxProps)
   return (
     <form role="search" class="search" onSubmit={submit}>
       <input ref={input} type="search" aria-label={label} placeholder={label} spellcheck={false} onInput={changed} />
-      <kbd aria-hidden="true">/</kbd>
+      {name === "q" && <kbd aria-hidden="true">/</kbd>}
     </form>
   );
 }

@@ -1,5 +1,7 @@
 import type { VNode } from "preact";
-import { useRef } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
+import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
+import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
@@ -20,9 +22,38 @@ function propertiesIn(text: string): Record<string, string> {
   return Object.fromEntries(properties);
 }
 
+type Ask = { current: ((topic: string) => void) | undefined };
+
+/** Appears once a send has found that its topic does not exist. */
+function CreateChoice({ ask }: { ask: Ask }): VNode | null {
+  const [topic, setTopic] = useState("");
+  ask.current = setTopic;
+  if (!topic) return null;
+  return (
+    <label class="choice" key={topic}>
+      <input type="checkbox" name="create" value={topic} /> Create the topic {topic}
+    </label>
+  );
+}
+
+/** A server may create a topic on its first use, which a typing mistake must not set off. */
+async function requireTopic(topic: string, form: FormData, ask: Ask): Promise<void> {
+  try {
+    await call(NameServer.method.getRoute, { topic });
+  } catch (caught) {
+    if (GantryError.from(caught).code !== "TOPIC_NOT_FOUND") throw caught;
+    if (field(form, "create") === topic) return void (await call(Admin.method.createTopic, { topic: { name: topic } }));
+    ask.current?.(topic);
+    throw new GantryError("TOPIC_NOT_FOUND", `There is no topic ${quote(topic)}, so nothing was sent.`, {
+      hint: "Check the name. To create it, tick the box and send again.",
+    });
+  }
+}
+
 /** Without a topic, it asks for one. */
 export function SendForm({ topic: given }: { topic?: string }): VNode {
   const body = useRef<HTMLTextAreaElement>(null);
+  const ask: Ask = useRef(undefined);
   const send = async (form: FormData): Promise<string> => {
     const topic = given ?? field(form, "topic").trim();
     const message = {
@@ -37,6 +68,7 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       properties: propertiesIn(field(form, "properties")),
       delayMs: BigInt(Math.round(Number(field(form, "delay")) * 1000)),
     };
+    await requireTopic(topic, form, ask);
     const { id } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
     go(messageLink(topic, id));
     return `Stored as ${id}.`;
@@ -81,6 +113,7 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
         Properties
         <textarea name="properties" class="mono" rows={2} placeholder="region=eu" />
       </label>
+      <CreateChoice ask={ask} />
     </ActionButton>
   );
 }

@@ -1,6 +1,6 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useState } from "preact/hooks";
-import { type Count, count } from "../data/format.js";
+import { type Count, count, UNKNOWN } from "../data/format.js";
 
 interface Column<Row> {
   readonly title: string;
@@ -22,11 +22,11 @@ interface TableProps<Row> {
   empty?: VNode;
 }
 
-const ROWS_AT_A_TIME = 100;
+const ROWS_AT_A_TIME = 200;
 
 /** A zero is shown in a muted colour. */
 function countCell(value: Count | undefined): ComponentChildren {
-  return value ? count(value) : <span class="muted">{value === undefined ? "–" : 0}</span>;
+  return value ? count(value) : <span class="muted">{value === undefined ? UNKNOWN : 0}</span>;
 }
 
 function asColumn<Row>(column: Column<Row> | CountColumn<Row>): Column<Row> {

@@ -31,7 +31,7 @@ export interface Api {
   readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
   readonly principals: Operations<typeof Access>;
   /** For the metrics. It checks no right. */
-  readonly diagnosis: Pick<DiagnosisApi, "diagnosisFor">;
+  readonly diagnosis: Pick<DiagnosisApi, "recent">;
   /** Fronts ask it before each send, since only they can slow the sender. */
   readonly quotas: Quotas;
 }

@@ -22,6 +22,7 @@ export type Directory = Pick<
   | "watchCluster"
   | "topic"
   | "topicNames"
+  | "watchDefinitions"
   | "watchTopics"
   | "group"
   | "groups"
@@ -42,7 +43,7 @@ export interface ApiContext {
   readonly clock: Clock;
   readonly logger: Logger;
   /** Where clients reach this node. */
-  readonly address?: string;
+  readonly address: string;
   /** The broker in this process. A lone name server has none. */
   readonly broker: string | undefined;
 }

@@ -1,4 +1,5 @@
 /** The metrics of one process. docs/monitoring.md lists them. Their names never change. */
+import { Severity } from "../../../gen/gantry/v1/diagnosis_pb.js";
 import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
@@ -9,6 +10,7 @@ import type { GroupMeasures, TopicMeasures } from "../../engine/shard/queries/me
 import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import { expiring } from "../api/access/credentials.js";
 import type { UnsecuredCallers } from "../api/access/unsecured-callers.js";
+import type { Diagnosis } from "../api/diagnosis/diagnosis.js";
 import { Exposition, type Labels } from "./exposition.js";
 
 /** Only the credentials that expire first get a series. */
@@ -20,6 +22,7 @@ export interface MetricsSource {
   readonly broker: Pick<Broker, "budget" | "engines" | "reports"> | undefined;
   readonly syncs: Histogram;
   readonly eventLoopDelays: Histogram;
+  diagnose(): Promise<Diagnosis | undefined>;
   freeBytes(): Promise<number>;
 }
 
@@ -138,6 +141,17 @@ function addAccess(page: Exposition, { directory, unsecured }: MetricsSource): v
   }
 }
 
+function addHealth(page: Exposition, diagnosis: Diagnosis | undefined): void {
+  const current = diagnosis?.severity ?? Severity.UNKNOWN;
+  for (const severity of [Severity.OK, Severity.WARNING, Severity.UNKNOWN, Severity.PROBLEM]) {
+    const at = { severity: Severity[severity].toLowerCase() };
+    page.gauge("gantry_health", "1 for the cluster's health as this node sees it.", at, Number(severity === current));
+  }
+  for (const [kind, count] of diagnosis?.kinds ?? []) {
+    page.gauge("gantry_findings", "Things in the cluster that need attention.", { kind }, count);
+  }
+}
+
 export async function renderMetrics(source: MetricsSource): Promise<string> {
   const { broker } = source;
   const page = new Exposition();
@@ -147,6 +161,7 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
   page.gauge("process_start_time_seconds", "When the process started.", {}, performance.timeOrigin / 1000);
   page.histogram("gantry_event_loop_delay_seconds", "How late a timer ran.", {}, source.eventLoopDelays);
   addCluster(page, source);
+  addHealth(page, await source.diagnose());
   addAccess(page, source);
   if (!broker) return page.render();
 

@@ -57,7 +57,8 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     },
   });
   site.onClose((): void => shards.close());
-  const api = createApi({ directory, shards, access, clock, logger, broker, autoCreateTopics, transportClock });
+  const address = options.advertise ?? site.listener.address;
+  const api = createApi({ directory, shards, access, address, clock, logger, broker, autoCreateTopics, transportClock });
   const backlog = new ResponseBacklog(transportClock);
   local?.budget.watchResponses(backlog);
   const services = publicServices({ api, clock: transportClock, logger, backlog, identify: gate.identify });
@@ -81,8 +82,10 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   if (site.gateway) site.onClose(site.gateway.serve(api, directory, transportClock));
   if (local) site.onClose((): Promise<void> => local.leave());
   const metrics = (call: CallInfo): Promise<string> => {
-    access.check(gate.identify(call), "inspect", {});
-    return site.monitor!.scrape({ directory, unsecured: access.unsecured, broker: local });
+    const principal = gate.identify(call);
+    access.check(principal, "inspect", {});
+    const diagnose = (): ReturnType<typeof api.diagnosis.recent> => api.diagnosis.recent(principal);
+    return site.monitor!.scrape({ directory, diagnose, unsecured: access.unsecured, broker: local });
   };
   site.front?.serve({ services: gate.guard(services), metrics, screen: gate.identify }, readiness);
   site.onClose((): void => site.front?.withdraw());

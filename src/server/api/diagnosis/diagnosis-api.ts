@@ -22,11 +22,13 @@ import { fillPage } from "../admin/listing.js";
 import { checkKey, checkPage } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { diagnose, type Diagnosis } from "./diagnosis.js";
-import { TurnTaker } from "./pacing.js";
+import { answerInTime, TurnTaker } from "./pacing.js";
 import { type Survey, Surveyor } from "./surveyor.js";
 
 /** How many sets of rules keep their diagnosis of one survey. */
 const DIAGNOSES_KEPT_MAX = 16;
+const SCRAPE_WAIT_MS = 2000;
+const SCRAPED_AGE_MS_MAX = 120_000;
 const NAME_TOKEN = "from/";
 
 /** For a list in an order that changes, whose token is a position. */
@@ -68,6 +70,7 @@ function groupKey({ group }: GroupSummary): string {
 export class DiagnosisApi {
   private readonly surveyor: Surveyor;
   private readonly diagnoses: WeakMap<Survey, Map<string, Promise<Diagnosis>>> = new WeakMap();
+  private scraped: { diagnosis: Diagnosis; atMs: number } | undefined;
 
   constructor(
     private readonly context: ApiContext,
@@ -102,7 +105,7 @@ export class DiagnosisApi {
     const page = checkPage(request);
     checkKey("search", request.search);
     const matches = textMatcher(request.search);
-    const all = (await this.diagnosisFor(principal)).topics.filter(
+    const all = (await this.diagnosisFor(principal, true)).topics.filter(
       ({ topic, figures }) => matches(topic!.name) && !(request.delayedOnly && figures?.delayed === 0n),
     );
     const { items, nextPageToken } = pageFrom(TopicSummarySchema, all, page, ({ topic }) => topic!.name);
@@ -118,7 +121,7 @@ export class DiagnosisApi {
     checkKey("search", search);
     if (topic !== "") this.context.resolver.topic(topic);
     const matches = textMatcher(search);
-    const { groups, worstGroups } = await this.diagnosisFor(principal);
+    const { groups, worstGroups } = await this.diagnosisFor(principal, true);
     const all = (worstFirst ? worstGroups : groups).filter(
       (one) => (topic === "" || one.group!.topic === topic) && (search === "" || matches(groupKey(one))),
     );
@@ -128,9 +131,23 @@ export class DiagnosisApi {
     return { groups: items, nextPageToken, total: all.length };
   }
 
+  /**
+   * For a principal that may inspect the whole cluster. A scrape must not time out, so after a short wait it gets the
+   * diagnosis of an earlier scrape, or none.
+   */
+  async recent(principal: Principal): Promise<Diagnosis | undefined> {
+    const { clock } = this;
+    const fresh = this.diagnosisFor(principal).then((diagnosis) => {
+      this.scraped = { diagnosis, atMs: clock.monotonicMs() };
+    });
+    await answerInTime(clock, SCRAPE_WAIT_MS, "The survey", fresh).catch((): void => undefined);
+    const { scraped } = this;
+    return scraped && clock.monotonicMs() - scraped.atMs < SCRAPED_AGE_MS_MAX ? scraped.diagnosis : undefined;
+  }
+
   /** Callers with the same rules share one diagnosis, so it is made from the rules and not from the principal. */
-  async diagnosisFor(principal: Principal): Promise<Diagnosis> {
-    const survey = await this.surveyor.survey();
+  private async diagnosisFor(principal: Principal, isForListing: boolean = false): Promise<Diagnosis> {
+    const survey = await this.surveyor.survey(isForListing);
     const rules = this.context.access.rulesOf(principal);
     const key = rules.map(describeRule).join();
     const kept = this.diagnoses.get(survey) ?? new Map<string, Promise<Diagnosis>>();

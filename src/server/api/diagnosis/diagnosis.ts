@@ -23,6 +23,8 @@ export interface Diagnosis {
   readonly severity: Severity;
   readonly summary: string;
   readonly findings: readonly Finding[];
+  /** How many findings there are of each kind. */
+  readonly kinds: ReadonlyMap<string, number>;
   readonly totals: Totals;
   readonly topics: readonly TopicSummary[];
   /** By topic and name. */
@@ -119,6 +121,8 @@ export async function diagnose(
     ...ofGroups,
   ].sort(worstFirst);
   await turns.next();
+  const kinds = new Map<string, number>();
+  for (const { kind } of findings) kinds.set(kind, (kinds.get(kind) ?? 0) + 1);
   const severity = findings[0]?.severity ?? Severity.OK;
   const summary = summaryOf(survey.cluster, findings, groups.length, maySee({}));
   return {
@@ -126,6 +130,7 @@ export async function diagnose(
     severity,
     summary,
     findings,
+    kinds,
     totals,
     topics,
     groups,

@@ -2,8 +2,6 @@ import { GantryError } from "../../../common/model/errors.js";
 import type { Clock } from "../../../common/util/clock.js";
 
 const TURN_MS = 5;
-/** A frozen shard must not keep a caller from hearing about the others. */
-const ANSWER_MS_MAX = 5000;
 
 /** Cuts long work into short turns of the event loop. */
 export class TurnTaker {
@@ -23,10 +21,10 @@ export class TurnTaker {
   }
 }
 
-export function answerInTime<Answer>(clock: Clock, shard: number, answer: Promise<Answer>): Promise<Answer> {
+export function answerInTime<Answer>(clock: Clock, waitMs: number, who: string, answer: Promise<Answer>): Promise<Answer> {
   return new Promise((resolve, reject): void => {
-    const timer = clock.after(ANSWER_MS_MAX, (): void =>
-      reject(new GantryError("UNAVAILABLE", `Shard ${shard} did not answer in time.`, { retryable: true })),
+    const timer = clock.after(waitMs, (): void =>
+      reject(new GantryError("UNAVAILABLE", `${who} did not answer in time.`, { retryable: true })),
     );
     answer.then(resolve, reject).finally(() => timer.cancel());
   });

@@ -26,6 +26,8 @@ import { groupFigures, groupFindings } from "./group-findings.js";
 import { Rates } from "./rates.js";
 import { answerInTime, TurnTaker } from "./pacing.js";
 
+/** A frozen shard must not keep a caller from hearing about the others. */
+const PAGE_WAIT_MS = 5000;
 const REST_PER_WORK = 9;
 const REST_MS_MAX = 15_000;
 
@@ -56,16 +58,26 @@ type Answers = ReadonlyMap<number, ShardFigures>;
 export class Surveyor {
   private readonly rates: Rates = new Rates();
   private latest: Promise<Survey> | undefined;
+  /** Infinity while a survey runs. */
   private restsUntilMs: number = 0;
+  /** Counts changes of definitions: all so far, and those before the latest survey began. */
+  private changes: number = 0;
+  private changesSurveyed: number = 0;
 
   /** `clock` paces the work. Findings go by the context's clock, as stored times do. */
   constructor(
     private readonly context: ApiContext,
     private readonly clock: Clock,
-  ) {}
+  ) {
+    context.directory.watchDefinitions((): void => void this.changes++);
+  }
 
-  survey(): Promise<Survey> {
-    if (this.latest && this.clock.monotonicMs() < this.restsUntilMs) return this.latest;
+  /** With `isForListing`, the survey has every topic and group as it is defined now, even if that cuts a rest short. */
+  async survey(isForListing: boolean): Promise<Survey> {
+    const needed = isForListing ? this.changes : 0;
+    while (this.restsUntilMs === Infinity && this.changesSurveyed < needed) await this.latest;
+    if (this.latest && this.changesSurveyed >= needed && this.clock.monotonicMs() < this.restsUntilMs) return this.latest;
+    this.changesSurveyed = this.changes;
     this.restsUntilMs = Infinity;
     this.latest = this.run();
     this.latest.catch((): void => void (this.restsUntilMs = 0));
@@ -104,7 +116,7 @@ export class Surveyor {
     const turns = new TurnTaker(this.clock);
     let token = "";
     do {
-      const page: ShardSurvey = await answerInTime(this.clock, id, requireShard(this.context.shards, id).survey(token));
+      const page: ShardSurvey = await answerInTime(this.clock, PAGE_WAIT_MS, `Shard ${id}`, requireShard(this.context.shards, id).survey(token));
       for (const digest of page.topics) figures.topics.set(digest.id, digest);
       for (const digest of page.groups) figures.groups.set(digest.id, digest);
       token = page.nextPageToken;
