@@ -34,7 +34,9 @@ export function applyTheme(): void {
 
 function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Health>): VNode {
   if (section === undefined)
-    return <When loaded={loaded}>{(health) => <OverviewPage health={health} stale={!!loaded.error} query={query} />}</When>;
+    return (
+      <When loaded={loaded}>{(health) => <OverviewPage health={health} stale={!!loaded.error} query={query} />}</When>
+    );
   if (section === "topics" && first) return <TopicPage key={first} topic={first} query={query} />;
   if (section === "topics") return <TopicsPage query={query} />;
   if (section === "groups" && first && second)
@@ -96,7 +98,8 @@ export function Shell(): VNode {
         </nav>
         <footer>
           <span class="muted">
-            <span class={`dot ${loaded.error || !loaded.value ? "plain" : toneOf(loaded.value.diagnosis.severity)}`} /> {location.host}
+            <span class={`dot ${loaded.error || !loaded.value ? "plain" : toneOf(loaded.value.diagnosis.severity)}`} />{" "}
+            {location.host}
           </span>
           <button onClick={switchTheme}>{isDark ? "Light mode" : "Dark mode"}</button>
           {session.token && <button onClick={() => session.use("")}>Sign out</button>}

@@ -104,7 +104,9 @@ describeWith(["chromium"], "the console", () => {
     onTestFinished(() => consumer.close());
     for (const body of ["pay", "ship"]) await client.producer().send("orders", { body, orderKey: "order-17" });
     await visit("");
-    await page.getByRole("link", { name: 'Group billing of orders: order key "order-17" is blocked by a dead letter' }).click();
+    await page
+      .getByRole("link", { name: 'Group billing of orders: order key "order-17" is blocked by a dead letter' })
+      .click();
     await shows("card declined");
     await page.getByRole("link", { name: "order-17", exact: true }).click();
     await shows("billing Dead letter 1 failed attempt", "aside");

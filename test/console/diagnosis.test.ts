@@ -82,7 +82,10 @@ describeWith(["chromium"], "what the console says", () => {
 
   it("names a key that has failed five times, with its error", async () => {
     await consume("failing", { backoffMs: [0, 0, 0, 0, HOUR_MS] }, failWithBody);
-    await send("failing", [{ body: "no such card", orderKey: "order-17" }, ...range(9).map(() => ({ orderKey: "order-17" }))]);
+    await send("failing", [
+      { body: "no such card", orderKey: "order-17" },
+      ...range(9).map(() => ({ orderKey: "order-17" })),
+    ]);
     await visit("");
     await shows('Group g of failing: order key "order-17" is blocked by a message that is retried in');
     await shows('with 9 or more behind it. After 5 attempts, its last error is "no such card".');
@@ -137,10 +140,16 @@ describeWith(["chromium"], "what the console says", () => {
   ])("lists the newest 50 of a $topic topic, and then the rest", async ({ topic, queues, earlier, bytes }) => {
     await client.admin.createTopic({ name: topic, queues });
     const body = (index: number) => `${index} `.padEnd(bytes, "x");
-    await send(topic, range(earlier).map((index) => ({ body: body(index), queue: index % queues })));
+    await send(
+      topic,
+      range(earlier).map((index) => ({ body: body(index), queue: index % queues })),
+    );
     const sentMs = Date.now();
     await expect.poll(() => Date.now()).toBeGreaterThan(sentMs + 1);
-    await send(topic, range(60).map((index) => ({ body: body(earlier + index), queue: 3 })));
+    await send(
+      topic,
+      range(60).map((index) => ({ body: body(earlier + index), queue: 3 })),
+    );
     const listed = async () => (await page.locator("td.fill").allInnerTexts()).map((text) => parseInt(text));
     const newest = range(60).map((index) => earlier + 59 - index);
     await visit(`topics/${topic}`);
@@ -154,7 +163,10 @@ describeWith(["chromium"], "what the console says", () => {
     await client.admin.createTopic({ name: "elsewhere" });
     await visit("topics/elsewhere");
     await shows("No messages");
-    await send("elsewhere", range(50).map(() => ({ body: "hello" })));
+    await send(
+      "elsewhere",
+      range(50).map(() => ({ body: "hello" })),
+    );
     await shows("50 messages", ".page-head");
     await expect.poll(() => page.locator("td.fill").count()).toBe(50);
     await send("elsewhere", [{ body: "later" }]);
@@ -183,7 +195,9 @@ describeWith(["chromium"], "what the console says", () => {
   });
 
   it("counts three consumers with one name as three members", async () => {
-    const consumers = range(3).map(() => client.consume({ topic: "named", group: "g", member: "pod" }, () => undefined));
+    const consumers = range(3).map(() =>
+      client.consume({ topic: "named", group: "g", member: "pod" }, () => undefined),
+    );
     for (const consumer of consumers) onTestFinished(() => consumer.close());
     await visit("groups/named/g");
     await expect.poll(() => page.getByRole("cell", { name: "pod", exact: true }).count()).toBe(3);
@@ -206,7 +220,10 @@ describeWith(["chromium"], "what the console says", () => {
   it("pages and searches blocked keys and dead letters, and purges those of one error", async () => {
     await consume("many", { maxAttempts: 1 }, failWithBody, 2);
     const keys = range(230).map((index) => `key-${index}`);
-    await send("many", keys.map((orderKey, index) => ({ orderKey, body: index < 200 ? "timeout again" : "timeout" })));
+    await send(
+      "many",
+      keys.map((orderKey, index) => ({ orderKey, body: index < 200 ? "timeout again" : "timeout" })),
+    );
     await expect.poll(() => figures("many")).toMatchObject({ dead: 230 });
     await visit("groups/many/g");
     expect((await allPages("td a.name")).sort()).toEqual(keys.toSorted());
@@ -227,8 +244,14 @@ describeWith(["chromium"], "what the console says", () => {
     const bodies = range(130).map((index) => `item-${index}`);
     const producer = client.producer({ transactionGroup: "lists", checkTransaction: () => "unknown" });
     await Promise.all(bodies.map((body) => producer.prepare("lists", { body })));
-    await send("lists", bodies.map((body) => ({ body, delayMs: HOUR_MS })));
-    await send("lists", bodies.map((body) => ({ body, orderKey: "one" })));
+    await send(
+      "lists",
+      bodies.map((body) => ({ body, delayMs: HOUR_MS })),
+    );
+    await send(
+      "lists",
+      bodies.map((body) => ({ body, orderKey: "one" })),
+    );
     for (const path of ["timers?topic=lists", "transactions?show=", "topics/lists?q=one"]) {
       await visit(path);
       expect((await allPages("td.fill")).sort(), path).toEqual(bodies.toSorted());

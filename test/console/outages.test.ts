@@ -2,9 +2,15 @@
 import { rm } from "node:fs/promises";
 import { join } from "node:path";
 import type { Browser, Page } from "playwright-core";
-import { afterAll, beforeAll, expect, it } from "vitest";
+import { afterAll, beforeAll, expect, it, vi } from "vitest";
 import { type Client, connect } from "../../src/client/index.js";
-import { freePort, makeTemporaryDirectory, runGantry, type RunningProcess, spawnGantry } from "../support/gantry-process.js";
+import {
+  freePort,
+  makeTemporaryDirectory,
+  runGantry,
+  type RunningProcess,
+  spawnGantry,
+} from "../support/gantry-process.js";
 import { describeWith } from "../support/outside-programs.js";
 import { actionsOn } from "./actions.js";
 import { launchBrowser } from "./browser.js";
@@ -34,7 +40,7 @@ describeWith(["chromium"], "the console during an outage", () => {
     page = await browser.newPage();
     client = connect(nodes.a!.address, { direct: false });
     const inSync = async () => (await client.admin.describeCluster()).shards.map((shard) => shard.inSync.length);
-    await expect.poll(inSync).toEqual([3, 3, 3]);
+    await vi.waitFor(async () => expect(await inSync()).toEqual([3, 3, 3]), { timeout: 50_000 });
     await client.admin.createTopic({ name: "orders", queues: 3 });
     await client.admin.createGroup({ topic: "orders", name: "billing" });
     for (const queue of [0, 1, 2]) await client.producer().send("orders", { body: `before-${queue}`, queue });
@@ -52,13 +58,17 @@ describeWith(["chromium"], "the console during an outage", () => {
     await client.admin.createTopic({ name: "solo", routing: "single", broker: "c" });
     const producer = client.producer({ transactionGroup: "checkout", checkTransaction: () => "unknown" });
     for (const topic of ["orders", "solo"]) await producer.prepare(topic, { body: `half of ${topic}` });
-    expect((await client.admin.describeCluster()).shards.filter(({ leader }) => leader === "c").length).toBeGreaterThan(1);
+    expect((await client.admin.describeCluster()).shards.filter(({ leader }) => leader === "c").length).toBeGreaterThan(
+      1,
+    );
     await visit("topics/orders?live=1");
     await shows("before-2");
 
     await kill("c");
     for (const queue of [0, 1, 2]) await client.producer().send("orders", { body: `after-${queue}`, queue });
-    await expect.poll(async () => (await page.locator("td.fill").allInnerTexts()).sort().join()).toBe("after-0,after-1,after-2,before-0,before-1,before-2");
+    await expect
+      .poll(async () => (await page.locator("td.fill").allInnerTexts()).sort().join())
+      .toBe("after-0,after-1,after-2,before-0,before-1,before-2");
     await expect.poll(() => page.getByRole("alert").count()).toBe(0);
     await visit("");
     await shows("Broker c is down.");
@@ -82,8 +92,15 @@ describeWith(["chromium"], "the console during an outage", () => {
   it("shows shards as down, and their contents as unknown, with two of three brokers gone", async () => {
     await kill("b");
     await visit("brokers");
-    await expect.poll(() => page.locator("[aria-label=Shards] td:nth-child(2)").allInnerTexts()).toEqual(Array(4).fill("Down"));
-    expect(await page.locator("[aria-label=Shards] .good").filter({ hasText: /^[bc] / }).count()).toBe(0);
+    await expect
+      .poll(() => page.locator("[aria-label=Shards] td:nth-child(2)").allInnerTexts())
+      .toEqual(Array(4).fill("Down"));
+    expect(
+      await page
+        .locator("[aria-label=Shards] .good")
+        .filter({ hasText: /^[bc] / })
+        .count(),
+    ).toBe(0);
     await visit("timers");
     await shows("orders Unknown");
     await visit("groups");
@@ -92,7 +109,9 @@ describeWith(["chromium"], "the console during an outage", () => {
     await shows("Backlog Unknown Dead letters Unknown Stored Unknown", ".stats");
     expect((await gantry("cluster status")).stdout).toContain("Messages: unknown. Backlog: unknown.");
     expect((await gantry("group list")).stdout).toMatch(/billing .* \? +\? +unknown/);
-    expect(await (await fetch(`http://${nodes.a!.http}/metrics`)).text()).toContain('gantry_health{severity="problem"} 1');
+    expect(await (await fetch(`http://${nodes.a!.http}/metrics`)).text()).toContain(
+      'gantry_health{severity="problem"} 1',
+    );
   });
 
   it("says that the name server is down, and claims nothing about a broker that dies after it", async () => {

@@ -34,7 +34,11 @@ it("gives the same findings to the SDK, the command and the metrics, and to a ca
   await block("payroll", "bank", ["k"]);
   await block("orders", "billing", ["k"]);
   await root.admin.createGroup({ topic: "orders", name: "mail", from: "latest" });
-  const expected = { severity: "problem", findingCount: 2, totals: { topics: 2, groups: 3, messages: 4, backlog: 2, dead: 2, complete: true } };
+  const expected = {
+    severity: "problem",
+    findingCount: 2,
+    totals: { topics: 2, groups: 3, messages: 4, backlog: 2, dead: 2, complete: true },
+  };
   await expect.poll(() => root.admin.diagnose()).toMatchObject(expected);
   const [found] = (await root.admin.diagnose()).findings;
   expect((await root.admin.describeGroup({ topic: "orders", name: "billing" })).findings).toEqual([found]);
@@ -60,9 +64,13 @@ it("shows a transaction's message only to a caller that may consume it, also thr
   await producer.prepare("half", { body: "confidential".padEnd(5000), orderKey: "k" });
   const { client: watcher } = await clients.principal("watcher", { right: "inspect", topic: "half" });
   const query = { withPreviews: true, search: "confidential" };
-  expect(await collect(root.admin.listTransactions(query))).toMatchObject([{ preview: { orderKey: "k", bodyBytes: 5000, body: { length: 1024 } } }]);
+  expect(await collect(root.admin.listTransactions(query))).toMatchObject([
+    { preview: { orderKey: "k", bodyBytes: 5000, body: { length: 1024 } } },
+  ]);
   expect(await collect(watcher.admin.listTransactions(query))).toEqual([]);
-  expect((await collect(watcher.admin.listTransactions({ withPreviews: true }))).map(({ preview }) => preview)).toEqual([undefined]);
+  expect((await collect(watcher.admin.listTransactions({ withPreviews: true }))).map(({ preview }) => preview)).toEqual(
+    [undefined],
+  );
 });
 
 it("lists blocked keys past those that a group's status holds, and counts dead letters to their end", async () => {
@@ -71,9 +79,15 @@ it("lists blocked keys past those that a group's status holds, and counts dead l
   const blockers = await collect(root.admin.listBlockers({ topic: "wide", name: "worker", pageSize: 400 }));
   expect(blockers.map(({ orderKey }) => orderKey).sort()).toEqual(keys.toSorted());
   expect((await gantry("group blockers worker --search KEY-2099")).stdout).toMatch(/^BLOCKED KEY.*\nkey-2099 .*\n$/);
-  expect((await gantry("dead-letter count worker")).stdout).toContain("2,100  secret of wide\n2,100 dead letters in all.");
-  expect((await gantry("dead-letter purge worker --all")).stderr).toContain("all dead letters in group worker of wide (2,100 messages)");
-  expect((await gantry("group skip worker --order-key none --yes")).stdout).toContain("Skipped 0 messages. No such message");
+  expect((await gantry("dead-letter count worker")).stdout).toContain(
+    "2,100  secret of wide\n2,100 dead letters in all.",
+  );
+  expect((await gantry("dead-letter purge worker --all")).stderr).toContain(
+    "all dead letters in group worker of wide (2,100 messages)",
+  );
+  expect((await gantry("group skip worker --order-key none --yes")).stdout).toContain(
+    "Skipped 0 messages. No such message",
+  );
 });
 
 it("lists a topic as soon as it is created or deleted, while others poll", async () => {
@@ -89,5 +103,11 @@ it("lists a topic as soon as it is created or deleted, while others poll", async
 it("gives no rate without an earlier reading that is recent", () => {
   const rates = new Rates();
   const read = (timeMs: number, count: number) => (rates.begin(timeMs), rates.of("t", count));
-  expect([read(0, 0), read(2000, 10), read(2100, 11), read(4000, 50), read(90_000, 60)]).toEqual([undefined, 5, 5, 20, undefined]);
+  expect([read(0, 0), read(2000, 10), read(2100, 11), read(4000, 50), read(90_000, 60)]).toEqual([
+    undefined,
+    5,
+    5,
+    20,
+    undefined,
+  ]);
 });

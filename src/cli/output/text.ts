@@ -18,9 +18,9 @@ export function shorten(text: string, charactersMax: number): string {
 }
 
 export function formatAge(since: Date): string {
-  return roughDuration(Date.now() - since.getTime());
+  return roughDuration(Date.now() - since.getTime(), "");
 }
 
 export function formatWait(until: Date): string {
-  return roughDuration(until.getTime() - Date.now());
+  return roughDuration(until.getTime() - Date.now(), "");
 }

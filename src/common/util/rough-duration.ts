@@ -6,11 +6,11 @@ const UNITS: readonly [string, number][] = [
 ];
 
 /** Rounded to a second, in its two largest units: "2h 5m". */
-export function roughDuration(durationMs: number): string {
+export function roughDuration(durationMs: number, separator: string = " "): string {
   const ms = Math.round(durationMs / 1000) * 1000;
   const index = UNITS.findIndex(([, unitMs]) => ms >= unitMs);
   if (index < 0) return "0s";
   const [[name, unitMs], smaller] = [UNITS[index]!, UNITS[index + 1]];
   const rest = smaller ? Math.floor((ms % unitMs) / smaller[1]) : 0;
-  return `${Math.floor(ms / unitMs)}${name}${rest > 0 ? ` ${rest}${smaller![0]}` : ""}`;
+  return `${Math.floor(ms / unitMs)}${name}${rest > 0 ? `${separator}${rest}${smaller![0]}` : ""}`;
 }

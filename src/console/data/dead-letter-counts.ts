@@ -7,7 +7,14 @@ import { type Loaded, useQuery } from "./use-query.js";
 export interface Choice {
   readonly topic: string;
   readonly group: string;
-  readonly selection: { all?: boolean; errorContains?: string; error?: string; orderKey?: string; id?: string; member?: string };
+  readonly selection: {
+    all?: boolean;
+    errorContains?: string;
+    error?: string;
+    orderKey?: string;
+    id?: string;
+    member?: string;
+  };
 }
 
 export interface Counts {

@@ -37,7 +37,10 @@ function at(queues: Offsets): { place: Position["place"] } {
 
 /** `offset`, or the start of the jump that ends there. */
 function beforeJumps({ jumps }: QueueStatus, offset: bigint): bigint {
-  return jumps.reduceRight((end, jump) => (end > jump.fromOffset && end <= jump.toOffset ? jump.fromOffset : end), offset);
+  return jumps.reduceRight(
+    (end, jump) => (end > jump.fromOffset && end <= jump.toOffset ? jump.fromOffset : end),
+    offset,
+  );
 }
 
 /** The offset `count` before `end`, or where the run of offsets that ends there begins. */
@@ -58,14 +61,21 @@ export async function readPage(
   const { queues } = (await call(Admin.method.describeTopic, { topic })).status!;
   const until: Offsets = Object.fromEntries(queues.map((one) => [one.queue, ends?.[one.queue] ?? one.nextOffset]));
   const unread: Offsets = Object.fromEntries(queues.map((one) => [one.queue, beforeJumps(one, until[one.queue]!)]));
-  const messageBytes = sum(queues, (queue) => queue.bytes) / Math.max(1, sum(queues, (queue) => queue.messages));
+  const messageBytes =
+    sum(queues, (queue) => queue.bytes) /
+    Math.max(
+      1,
+      sum(queues, (queue) => queue.messages),
+    );
   const affordable = Math.min(READ_MESSAGES_MAX, READ_BYTES_MAX / messageBytes);
   let messages: ReceivedMessage[] = [];
   let open = queues.filter(({ queue, earliestOffset }) => unread[queue]! > earliestOffset);
   // A round takes at least one message from each open queue, so this many fill a page.
   for (let round = 0; round < PAGE_MESSAGES && open.length > 0; round++) {
     const each = Math.ceil(Math.min(PAGE_MESSAGES + 1, affordable / open.length));
-    const from: Offsets = Object.fromEntries(open.map((one) => [one.queue, startBefore(one, unread[one.queue]!, each)]));
+    const from: Offsets = Object.fromEntries(
+      open.map((one) => [one.queue, startBefore(one, unread[one.queue]!, each)]),
+    );
     const request = { topic, queues: open.map(({ queue }) => queue), start: at(from), until: at(unread) };
     const done = new Set<number>();
     for await (const response of stream(Consumer.method.read, request, signal)) {
@@ -128,12 +138,17 @@ export async function search(topic: string, text: string, { pageToken, pageSize 
   const isGuess = by.case === "at" || by.case === "id";
   const found = await call(Admin.method.findMessages, { topic, by, pageSize, pageToken: pageToken.slice(1) }).catch(
     (caught: unknown): Found => {
-      if (!isGuess || !["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code)) throw caught;
+      if (!isGuess || !["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code))
+        throw caught;
       return { messages: [], nextPageToken: "", damaged: false };
     },
   );
   // A message with the text as both kinds of key is listed under its order key.
   const messages = found.messages.filter(({ message }) => by.case !== "lookupKey" || message!.orderKey !== text);
   const nextMeaning = index + 1 < meanings.length ? `${index + 1}` : "";
-  return { messages, damaged: found.damaged, nextPageToken: found.nextPageToken ? `${index}${found.nextPageToken}` : nextMeaning };
+  return {
+    messages,
+    damaged: found.damaged,
+    nextPageToken: found.nextPageToken ? `${index}${found.nextPageToken}` : nextMeaning,
+  };
 }

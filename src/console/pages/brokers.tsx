@@ -118,11 +118,16 @@ function Cluster({ cluster, stale }: { cluster: DescribeClusterResponse; stale: 
             },
             { title: "State", cell: stale ? unknown : Condition },
             { title: "Leader", cell: ({ leader }) => leader || <Badge tone="bad">None</Badge> },
-            { title: "Followers and their lag", look: "wrap", cell: (shard) => <Followers shard={shard} down={down} /> },
+            {
+              title: "Followers and their lag",
+              look: "wrap",
+              cell: (shard) => <Followers shard={shard} down={down} />,
+            },
             {
               title: "In sync",
               look: "number",
-              cell: ({ inSync, replicas }) => down ? `${inSync.filter((name) => !down.includes(name)).length} of ${replicas.length}` : UNKNOWN,
+              cell: ({ inSync, replicas }) =>
+                down ? `${inSync.filter((name) => !down.includes(name)).length} of ${replicas.length}` : UNKNOWN,
             },
             { title: "Epoch", count: (shard) => shard.epoch },
           ]}

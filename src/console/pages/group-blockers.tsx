@@ -60,33 +60,36 @@ export function Blockers({ group, total, query }: { group: Group; total: bigint;
   );
   const retryAll = (
     <ActionButton label="Retry all" title="Retry every failed message now?" run={() => retry({ all: true })}>
-      <p>Every backoff ends, and dead letters that block others are delivered again. It covers the whole group, with its {counted(total, byQueue ? "blocked queue" : "blocked key")}, whatever the search shows.</p>
+      <p>
+        Every backoff ends, and dead letters that block others are delivered again. It covers the whole group, with its{" "}
+        {counted(total, byQueue ? "blocked queue" : "blocked key")}, whatever the search shows.
+      </p>
     </ActionButton>
   );
   const table = (blockers: readonly Blocker[]): VNode => (
-      <Table
-        rows={blockers}
-        keyOf={({ queue, offset, member }) => `${queue}/${offset}/${member}`}
-        columns={[
-          {
-            title: byQueue ? "Queue" : "Order key",
-            cell: ({ orderKey, queue, offset, member }) => (
-              <>
-                <a class="name" href={messageLink(topic, `${queue}/${offset}`)}>
-                  <UserText text={byQueue ? `${queue}` : orderKey} />
-                </a>{" "}
-                <UserText text={member} />
-              </>
-            ),
-          },
-          { title: "State", cell: State },
-          { title: "Last error", look: "wrap", cell: ({ error }) => <UserText text={error} /> },
-          { title: "Attempts", count: (blocker) => blocker.attempts },
-          { title: "Behind it", count: (blocker) => blocker.waiting },
-          { title: "Actions", look: "buttons", cell: buttons },
-        ]}
-        empty={emptyPage(pages, <NoMatch />)}
-      />
+    <Table
+      rows={blockers}
+      keyOf={({ queue, offset, member }) => `${queue}/${offset}/${member}`}
+      columns={[
+        {
+          title: byQueue ? "Queue" : "Order key",
+          cell: ({ orderKey, queue, offset, member }) => (
+            <>
+              <a class="name" href={messageLink(topic, `${queue}/${offset}`)}>
+                <UserText text={byQueue ? `${queue}` : orderKey} />
+              </a>{" "}
+              <UserText text={member} />
+            </>
+          ),
+        },
+        { title: "State", cell: State },
+        { title: "Last error", look: "wrap", cell: ({ error }) => <UserText text={error} /> },
+        { title: "Attempts", count: (blocker) => blocker.attempts },
+        { title: "Behind it", count: (blocker) => blocker.waiting },
+        { title: "Actions", look: "buttons", cell: buttons },
+      ]}
+      empty={emptyPage(pages, <NoMatch />)}
+    />
   );
   const actions = (
     <>

@@ -112,7 +112,17 @@ function Errors({ counts: { count: total, errors }, query }: { counts: Counts; q
 }
 
 /** `dead` is how many the group has. */
-export function DeadLetters({ topic, group, dead, query }: { topic: string; group: string; dead: bigint; query: UrlQuery }): VNode {
+export function DeadLetters({
+  topic,
+  group,
+  dead,
+  query,
+}: {
+  topic: string;
+  group: string;
+  dead: bigint;
+  query: UrlQuery;
+}): VNode {
   const narrowed = { errorContains: query.q, error: query.error, orderKey: query.key };
   const isNarrowed = Object.values(narrowed).some(Boolean);
   const choice = { topic, group, selection: isNarrowed ? narrowed : { all: true } };
@@ -154,7 +164,9 @@ export function DeadLetters({ topic, group, dead, query }: { topic: string; grou
         {(responses) => (
           <div class="split">
             <Card>
-              {responses.some((page) => page.damaged) && <p class="problem">Damage on disk hides some dead letters. See gantry verify.</p>}
+              {responses.some((page) => page.damaged) && (
+                <p class="problem">Damage on disk hides some dead letters. See gantry verify.</p>
+              )}
               <Table
                 rows={letters}
                 keyOf={keyOf}

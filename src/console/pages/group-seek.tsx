@@ -76,8 +76,8 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: Place |
         {({ moves }) => (
           <>
             <p>
-              <strong>This {describeSeek(moves)}.</strong> Everything from the new offsets on is delivered, also what was
-              acknowledged before. Current leases and retries are void.
+              <strong>This {describeSeek(moves)}.</strong> Everything from the new offsets on is delivered, also what
+              was acknowledged before. Current leases and retries are void.
             </p>
             <div class="card preview">
               <Table
@@ -88,7 +88,7 @@ function SeekFields({ topic, group, shown }: Props & { shown: { current: Place |
                   { title: "From", count: (move) => move.fromOffset },
                   { title: "To", count: (move) => move.toOffset },
                   { title: "Replayed", count: (move) => move.effect?.replayed },
-{ title: "Skipped", count: (move) => move.effect?.skipped },
+                  { title: "Skipped", count: (move) => move.effect?.skipped },
                 ]}
               />
             </div>

@@ -128,10 +128,7 @@ function Settings({ group }: { group: Group }): VNode {
           }}
         />
         <p class="muted">
-          Change them with{" "}
-          <code>
-            {commandLine("group", "update", name, "--topic", topic)}
-          </code>
+          Change them with <code>{commandLine("group", "update", name, "--topic", topic)}</code>
         </p>
       </div>
     </Card>

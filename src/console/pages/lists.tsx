@@ -72,7 +72,10 @@ export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode
       <When loaded={pages.loaded}>
         {(responses) => (
           <Card>
-            <TopicTable topics={responses.flatMap((page) => page.topics)} empty={emptyPage(pages, search ? <NoMatch /> : none)} />
+            <TopicTable
+              topics={responses.flatMap((page) => page.topics)}
+              empty={emptyPage(pages, search ? <NoMatch /> : none)}
+            />
             <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "topic")}</Pager>
           </Card>
         )}

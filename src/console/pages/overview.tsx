@@ -38,7 +38,8 @@ export function OverviewPage({ health, stale, query }: { health: Health; stale: 
   const verdict = stale
     ? { tone: "plain", text: "Health is unknown until the server answers." }
     : { tone: toneOf(diagnosis.severity), text: diagnosis.summary };
-  const known = (value: bigint, format?: typeof count): string => atLeast(stale ? 0 : value, complete && !stale, format);
+  const known = (value: bigint, format?: typeof count): string =>
+    atLeast(stale ? 0 : value, complete && !stale, format);
   const stats = {
     Sent: rate(stale ? undefined : sentPerSecond),
     Finished: rate(stale ? undefined : finishedPerSecond),

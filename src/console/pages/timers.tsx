@@ -61,7 +61,7 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
             ]}
             empty={emptyPage(pages, search ? <NoMatch /> : <None topic={topic} />)}
           />
-<Pager pages={pages}>{pages.next && "Later pages may have timers that are due sooner."}</Pager>
+          <Pager pages={pages}>{pages.next && "Later pages may have timers that are due sooner."}</Pager>
         </Card>
       )}
     </When>
@@ -108,7 +108,14 @@ export function TimersPage({ query: { topic, q } }: { query: UrlQuery }): VNode 
       title={topic ? `Timers of ${topic}` : "Timers"}
       above={topic && <a href={link(["timers"])}>Timers</a>}
       note="Delayed messages that are not due yet"
-      actions={<SearchBox key={topic} instant={!topic} label={topic ? "Find by id, key, tag or body" : "Filter topics"} text={q} />}
+      actions={
+        <SearchBox
+          key={topic}
+          instant={!topic}
+          label={topic ? "Find by id, key, tag or body" : "Filter topics"}
+          text={q}
+        />
+      }
     >
       {topic ? <Pending topic={topic} search={q} /> : <TopicsWithTimers search={q} />}
     </PageFrame>

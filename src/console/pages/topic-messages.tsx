@@ -146,7 +146,9 @@ function Results({ topic, query }: Props): VNode {
         <When loaded={pages.loaded}>
           {(responses) => (
             <Card>
-              {responses.some((page) => page.damaged) && <p class="problem">Damage on disk may hide messages with this key. See gantry verify.</p>}
+              {responses.some((page) => page.damaged) && (
+                <p class="problem">Damage on disk may hide messages with this key. See gantry verify.</p>
+              )}
               <MessageTable messages={messages} selected={selected} empty={emptyPage(pages, empty)} />
               <Pager pages={pages}>
                 {(pages.next ?? pages.previous) ? "Oldest first" : `${counted(messages.length, "message")} found`} ·{" "}
@@ -175,7 +177,13 @@ function isOutdated(page: MessagePage, queues: readonly QueueStatus[]): boolean 
   });
 }
 
-function Newest({ topic, query, queues, reloads, reload }: Props & Queues & { reloads: number; reload: () => void }): VNode {
+function Newest({
+  topic,
+  query,
+  queues,
+  reloads,
+  reload,
+}: Props & Queues & { reloads: number; reload: () => void }): VNode {
   const live = query.live === "1";
   const [trail, setTrail] = useState<Offsets[]>([]);
   useEffect(() => setTrail([]), [live, reloads]);
@@ -248,7 +256,11 @@ export function Messages({ topic, query, queues }: Props & Queues): VNode {
           <span class={live ? "dot good" : "dot"} /> Live tail
         </button>
       </div>
-      {query.q ? <Results topic={topic} query={query} /> : <Newest topic={topic} query={query} queues={queues} reloads={reloads} reload={reload} />}
+      {query.q ? (
+        <Results topic={topic} query={query} />
+      ) : (
+        <Newest topic={topic} query={query} queues={queues} reloads={reloads} reload={reload} />
+      )}
     </>
   );
 }

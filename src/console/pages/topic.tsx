@@ -66,13 +66,7 @@ function Settings({ settings }: { settings: Topic }): VNode {
 
 const TABS = { "": "Messages", groups: "Groups", queues: "Queues", settings: "Settings" };
 
-export function TopicPage({
-  topic,
-  query,
-}: {
-  topic: string;
-  query: UrlQuery;
-}): VNode {
+export function TopicPage({ topic, query }: { topic: string; query: UrlQuery }): VNode {
   const loaded = useQuery(() => call(Admin.method.describeTopic, { topic }), [topic]);
   const tab = query.tab && Object.hasOwn(TABS, query.tab) ? query.tab : "";
   const queues = loaded.value?.status!.queues;
@@ -96,7 +90,7 @@ export function TopicPage({
             {tab === "" && <Messages topic={topic} queues={status!.queues} query={query} />}
             {tab === "groups" && (
               <Card>
-<GroupTable topic={topic} />
+                <GroupTable topic={topic} />
               </Card>
             )}
             {tab === "queues" && (

@@ -73,14 +73,17 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
       />
       {down.length > 0 && (
         <p class="problem" role="status">
-          {down.length === 1 ? `Shard ${down[0]} is down, so its` : `Shards ${down.join(", ")} are down, so their`} transactions are unknown. See <a href={link(["brokers"])}>Brokers</a>.
+          {down.length === 1 ? `Shard ${down[0]} is down, so its` : `Shards ${down.join(", ")} are down, so their`}{" "}
+          transactions are unknown. See <a href={link(["brokers"])}>Brokers</a>.
         </p>
       )}
       <When loaded={pages.loaded}>
         {(responses) => (
           <Card>
             <Table
-              rows={responses.flatMap((page) => page.transactions).toSorted((a, b) => Number(a.preparedAtMs - b.preparedAtMs))}
+              rows={responses
+                .flatMap((page) => page.transactions)
+                .toSorted((a, b) => Number(a.preparedAtMs - b.preparedAtMs))}
               keyOf={({ id }) => id}
               columns={[
                 {
@@ -92,8 +95,16 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                   ),
                 },
                 { title: "Topic", cell: ({ topic }) => topic },
-                { title: "Key", cell: ({ preview }) => preview && <UserText text={preview.orderKey || preview.lookupKeys.join(", ")} /> },
-                { title: "Body", look: "fill", cell: ({ preview }) => (preview ? <BodyPreview body={preview.body} /> : "–") },
+                {
+                  title: "Key",
+                  cell: ({ preview }) =>
+                    preview && <UserText text={preview.orderKey || preview.lookupKeys.join(", ")} />,
+                },
+                {
+                  title: "Body",
+                  look: "fill",
+                  cell: ({ preview }) => (preview ? <BodyPreview body={preview.body} /> : "–"),
+                },
                 { title: "Producer group", cell: ({ group }) => group },
                 {
                   title: "State",

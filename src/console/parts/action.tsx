@@ -29,7 +29,9 @@ function notify(text: string): void {
 
 function Refusal({ error }: { error: GantryError }): VNode {
   return (
-    <Problem error={error}>{error.outcomeUnknown && "It may still have been done: check before you try again."}</Problem>
+    <Problem error={error}>
+      {error.outcomeUnknown && "It may still have been done: check before you try again."}
+    </Problem>
   );
 }
 
@@ -111,7 +113,9 @@ export function Dialogs({ page }: { page: string }): VNode {
         <Dialog
           {...action}
           onClose={() => setAction((current) => (current === action ? undefined : current))}
-          onLateFailure={(error) => setLate((all) => [...all.slice(1 - LATE_FAILURES_MAX), { title: action.verb ?? action.label, error }])}
+          onLateFailure={(error) =>
+            setLate((all) => [...all.slice(1 - LATE_FAILURES_MAX), { title: action.verb ?? action.label, error }])
+          }
         />
       )}
       {late.length > 0 && (

@@ -83,7 +83,10 @@ export function GroupTable({ topic, search, limit }: { topic?: string; search?: 
     <When loaded={pages.loaded}>
       {(responses) => (
         <>
-          <Rows groups={responses.flatMap((page) => page.groups)} empty={emptyPage(pages, search ? <NoMatch /> : none)} />
+          <Rows
+            groups={responses.flatMap((page) => page.groups)}
+            empty={emptyPage(pages, search ? <NoMatch /> : none)}
+          />
           <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "group")}</Pager>
         </>
       )}

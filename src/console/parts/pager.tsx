@@ -3,7 +3,10 @@ import type { Pages } from "../data/use-pages.js";
 import { Empty, type Parent } from "./layout.js";
 
 /** The foot of a listing. It is left out if there is one page and nothing to say. */
-export function Pager({ pages: { number, previous, next }, children }: Parent & { pages: Pages<unknown> }): VNode | null {
+export function Pager({
+  pages: { number, previous, next },
+  children,
+}: Parent & { pages: Pages<unknown> }): VNode | null {
   if (!previous && !next && !children) return null;
   return (
     <footer>

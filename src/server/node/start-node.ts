@@ -58,7 +58,17 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   });
   site.onClose((): void => shards.close());
   const address = options.advertise ?? site.listener.address;
-  const api = createApi({ directory, shards, access, address, clock, logger, broker, autoCreateTopics, transportClock });
+  const api = createApi({
+    directory,
+    shards,
+    access,
+    address,
+    clock,
+    logger,
+    broker,
+    autoCreateTopics,
+    transportClock,
+  });
   const backlog = new ResponseBacklog(transportClock);
   local?.budget.watchResponses(backlog);
   const services = publicServices({ api, clock: transportClock, logger, backlog, identify: gate.identify });

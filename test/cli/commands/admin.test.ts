@@ -9,7 +9,7 @@ it("creates, shows, changes, purges and deletes a topic", async () => {
   expect(await text("topic create life --queues 2 --retention 7d")).toBe("Created topic life with 2 queues.\n");
   expect(await json("topic create life --queues 2 --retention 7d")).toMatchObject([{ created: false }]);
   expect(await run("topic create life --queues 3")).toMatchObject(failsWith(1, /queues/));
-  expect(await text("topic ls")).toMatch(/^life +2 +cluster +sync +7d$/m);
+  expect(await text("topic ls")).toMatch(/^life +2 +cluster +sync +7d +0 +0B +0$/m);
   expect(await json("topic update life --retention forever --max-bytes 1GiB")).toMatchObject([
     { queues: 2, retentionMs: 0, maxBytes: 2 ** 30 },
   ]);
@@ -195,6 +195,7 @@ it("shows the cluster", async () => {
   expect(shards).toEqual(
     [0, 1].map(() => ({
       id: expect.any(Number),
+      condition: "ok",
       leader: name,
       replicas: [name],
       inSync: [name],

@@ -21,7 +21,12 @@ export class TurnTaker {
   }
 }
 
-export function answerInTime<Answer>(clock: Clock, waitMs: number, who: string, answer: Promise<Answer>): Promise<Answer> {
+export function answerInTime<Answer>(
+  clock: Clock,
+  waitMs: number,
+  who: string,
+  answer: Promise<Answer>,
+): Promise<Answer> {
   return new Promise((resolve, reject): void => {
     const timer = clock.after(waitMs, (): void =>
       reject(new GantryError("UNAVAILABLE", `${who} did not answer in time.`, { retryable: true })),

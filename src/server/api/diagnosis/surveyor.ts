@@ -76,7 +76,8 @@ export class Surveyor {
   async survey(isForListing: boolean): Promise<Survey> {
     const needed = isForListing ? this.changes : 0;
     while (this.restsUntilMs === Infinity && this.changesSurveyed < needed) await this.latest;
-    if (this.latest && this.changesSurveyed >= needed && this.clock.monotonicMs() < this.restsUntilMs) return this.latest;
+    if (this.latest && this.changesSurveyed >= needed && this.clock.monotonicMs() < this.restsUntilMs)
+      return this.latest;
     this.changesSurveyed = this.changes;
     this.restsUntilMs = Infinity;
     this.latest = this.run();
@@ -116,7 +117,12 @@ export class Surveyor {
     const turns = new TurnTaker(this.clock);
     let token = "";
     do {
-      const page: ShardSurvey = await answerInTime(this.clock, PAGE_WAIT_MS, `Shard ${id}`, requireShard(this.context.shards, id).survey(token));
+      const page: ShardSurvey = await answerInTime(
+        this.clock,
+        PAGE_WAIT_MS,
+        `Shard ${id}`,
+        requireShard(this.context.shards, id).survey(token),
+      );
       for (const digest of page.topics) figures.topics.set(digest.id, digest);
       for (const digest of page.groups) figures.groups.set(digest.id, digest);
       token = page.nextPageToken;
