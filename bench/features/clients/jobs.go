@@ -59,8 +59,10 @@ func run(connection *grpc.ClientConn, job map[string]string) int64 {
 	number := func(name string) int64 { return int64(must(strconv.Atoi(job[name]))) }
 	ctx, topic, batch, count, body := context.Background(), job["topic"], number("batch"), number("count"), make([]byte, number("bodyBytes"))
 	producer, consumer := gantry.NewProducerClient(connection), gantry.NewConsumerClient(connection)
-	over, end := context.WithTimeout(ctx, time.Duration(number("ms"))*time.Millisecond)
+	over, end := context.WithCancel(ctx)
 	defer end()
+	// From the first message, so that even a short job moves one.
+	startTimer := sync.OnceFunc(func() { time.AfterFunc(time.Duration(number("ms"))*time.Millisecond, end) })
 	var begun, done atomic.Int64
 
 	repeat := func(call func(first int64)) {
@@ -70,6 +72,7 @@ func run(connection *grpc.ClientConn, job map[string]string) int64 {
 				for first := begun.Add(batch) - batch; first < count && over.Err() == nil; first = begun.Add(batch) - batch {
 					call(first)
 					done.Add(batch)
+					startTimer()
 				}
 			})
 		}
@@ -95,7 +98,7 @@ func run(connection *grpc.ClientConn, job map[string]string) int64 {
 		if len(message.Body) != len(body) {
 			log.Fatal("A body came back with another size.")
 		}
-		if done.Add(1) == count {
+		if startTimer(); done.Add(1) == count {
 			end()
 		}
 	}

@@ -35,7 +35,7 @@ FIELDS = {
 def run(job):
     operation, topic, batch, count = job["operation"], job["topic"], int(job["batch"]), int(job["count"])
     body, over, firsts, handled = os.urandom(int(job["bodyBytes"])), Event(), itertools.count(0, batch), itertools.count(1)
-    Timer(int(job["ms"]) / 1000, over.set).start()
+    timer = Timer(int(job["ms"]) / 1000, over.set)
 
     def store(first, **more):
         request = producer_pb2.SendRequest(topic=topic, **more)
@@ -61,12 +61,15 @@ def run(job):
         return done
 
     def received(message):
-        if next(handled) == count:
+        if (number := next(handled)) == 1:
+            timer.start()
+        if number == count:
             over.set()
         assert len(message.body) == len(body) and operation != "fail"
 
     calls = {"send": store, "transaction": transaction, "cancel": cancel, "find": find}
     if operation in calls:
+        timer.start()
         with ThreadPoolExecutor(int(job["callers"])) as pool:
             return sum(pool.map(caller, [calls[operation]] * int(job["callers"])))
     if operation == "read":
