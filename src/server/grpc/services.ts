@@ -8,6 +8,7 @@ import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/
 import type { Principal } from "../api/access/access.js";
 import type { Operation, Operations } from "../api/access/authorize.js";
 import type { Api } from "../api/api.js";
+import { mayShareBatch, SendBatcher } from "../api/producer/send-batcher.js";
 import { SendBudget, StreamBudget } from "../api/producer/send-budget.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError } from "../../common/model/errors.js";
@@ -59,6 +60,7 @@ function unaryHandlers<Service extends DescService>(
 export function publicServices({ api, clock, logger, backlog, identify }: FrontOptions): ServiceImplementation[] {
   const { producer, consumer, cluster } = api;
   const budget = new SendBudget();
+  const batcher = new SendBatcher(producer, clock);
   const settleLoad = { unansweredBytes: 0 };
   const streamBudget = new StreamBudget(clock);
 
@@ -73,7 +75,9 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
     const scanned = scanSend(request);
     const demand = { messages: scanned.messages.length, bytes: request.length, patienceMs: LIMITS.quotaWaitMs };
     const outcomes = await admitSend(api.quotas, budget, { principal, client: info.getPeer(), ...demand }, () =>
-      producer.send(principal, scanned),
+      mayShareBatch(scanned)
+        ? batcher.send(principal, scanned.topic, scanned.messages)
+        : producer.send(principal, scanned),
     );
     failIfNoneStored(outcomes);
     return encodeSendResults(outcomes);

@@ -1,5 +1,5 @@
 /** A message in RocketMQ's terms and in Gantry's. */
-import { createHash } from "node:crypto";
+import { hash } from "node:crypto";
 import { unzipSync } from "node:zlib";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import {
@@ -14,9 +14,10 @@ import {
 } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
 import { MessageSchema as GantryMessageSchema, type ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { LIMITS } from "../../common/model/limits.js";
+import { encodeFields, type Field } from "../../common/model/encoding/encode-fields.js";
 import { type IncomingMessage, scanMessage } from "../../common/model/encoding/message-scan.js";
 import { ORIGIN_MARK, SEND_DIGEST_BYTES, SEND_DIGEST_MARK } from "../../common/model/encoding/origin.js";
-import { decode, encode } from "../../common/rpc/codec.js";
+import { decode } from "../../common/rpc/codec.js";
 import type { ClientTopic } from "./namespaces.js";
 import { Refusal } from "./status.js";
 import { fromMs, toMs } from "./time.js";
@@ -62,7 +63,27 @@ function sendDigest(clientId: string, { body, userProperties }: Message, system:
     .map((name: string): string[] => [name, userProperties[name]!]);
   const dueAtMs = deliveryTimestamp && toMs(deliveryTimestamp);
   const fields = JSON.stringify([clientId, messageType, tag, keys.toSorted(), messageGroup, dueAtMs, properties]);
-  return createHash("sha256").update(fields).update(body).digest().subarray(0, SEND_DIGEST_BYTES);
+  // A digest as text costs less than one in a buffer of its own.
+  const digest = hash("sha256", Buffer.concat([Buffer.from(fields), body]));
+  return Buffer.from(digest.slice(0, 2 * SEND_DIGEST_BYTES), "hex");
+}
+
+/** A map's entry and a Timestamp each have the fields 1 and 2. */
+function encodePair(first: Field[1], second: Field[1]): Buffer {
+  return encodeFields([
+    [1, first],
+    [2, second],
+  ]);
+}
+
+function encodeOrigin({ bornTimestamp: born, bornHost, traceContext }: SystemProperties): Buffer {
+  const { field } = SystemPropertiesSchema;
+  const whole = (value: bigint | number): number => Math.min(Math.max(0, Number(value)), Number.MAX_SAFE_INTEGER);
+  return encodeFields([
+    [field.bornTimestamp.number, born && encodePair(whole(born.seconds), whole(born.nanos))],
+    [field.bornHost.number, bornHost.slice(0, HOST_CHARACTERS_MAX) || undefined],
+    [field.traceContext.number, traceContext?.slice(0, TRACE_CHARACTERS_MAX)],
+  ]);
 }
 
 /** The client's message id becomes the idempotency key, within the scope of the digest, so only a resend is dropped. */
@@ -71,21 +92,18 @@ export function toIncoming(clientId: string, message: Message): IncomingMessage 
   if (!system?.messageId) throw new Refusal(Code.ILLEGAL_MESSAGE_ID, "The message has no id.");
   checkType(system);
   const deliverAtMs = system.deliveryTimestamp ? Math.max(0, toMs(system.deliveryTimestamp)) : 0;
-  const origin = encode(SystemPropertiesSchema, {
-    bornTimestamp: system.bornTimestamp,
-    bornHost: system.bornHost.slice(0, HOST_CHARACTERS_MAX),
-    traceContext: system.traceContext?.slice(0, TRACE_CHARACTERS_MAX),
-  });
-  const bytes = encode(GantryMessageSchema, {
-    body: plainBody(body, system.bodyEncoding),
-    tag: system.tag,
-    orderKey: system.messageGroup,
-    lookupKeys: system.keys,
-    properties: userProperties,
-    deliverAtMs: BigInt(Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER)),
-    idempotencyKey: system.messageId,
-    origin: Buffer.concat([SEND_DIGEST_MARK, sendDigest(clientId, message, system), origin]),
-  });
+  const origin = Buffer.concat([SEND_DIGEST_MARK, sendDigest(clientId, message, system), encodeOrigin(system)]);
+  const { field } = GantryMessageSchema;
+  const bytes = encodeFields([
+    [field.body.number, plainBody(body, system.bodyEncoding)],
+    [field.tag.number, system.tag || undefined],
+    [field.orderKey.number, system.messageGroup || undefined],
+    ...system.keys.map((key: string): Field => [field.lookupKeys.number, key]),
+    ...Object.entries(userProperties).map(([name, value]): Field => [field.properties.number, encodePair(name, value)]),
+    [field.deliverAtMs.number, Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER) || undefined],
+    [field.idempotencyKey.number, system.messageId],
+    [field.origin.number, origin],
+  ]);
   return scanMessage(bytes, 0, bytes.length);
 }
 
@@ -109,7 +127,7 @@ export function toDelivered(
   const stored = fromMs(Number(message.storedAtMs));
   const dueAtMs = Number(message.deliverAtMs || (message.delayMs && message.storedAtMs));
   // Of the digests, only upper-case hex of this one and of SHA-1 reads the same in every client.
-  const checksum = createHash("md5").update(message.body).digest("hex").toUpperCase();
+  const checksum = hash("md5", message.body).toUpperCase();
   return {
     topic,
     body: message.body,

@@ -1,4 +1,5 @@
 /** Gives messages their offsets, and builds the runs of one append. Use it and write its records in the same tick. */
+import { LIMITS } from "../../../common/model/limits.js";
 import {
   framedBytes,
   type MessageBytes,
@@ -10,8 +11,8 @@ import {
 import type { QueueState, TopicState } from "../../state/topics.js";
 import type { SerialId } from "../../state/transactions.js";
 
-/** The store copies what it is given, so one buffer serves every append of ordinary size. */
-const scratch = Buffer.allocUnsafeSlow(1024 * 1024);
+/** The store copies what it is given, so one buffer serves every append of a request. Unused pages cost nothing. */
+const scratch = Buffer.allocUnsafeSlow(LIMITS.requestBytes);
 
 interface PlannedRun {
   readonly topicId: string;

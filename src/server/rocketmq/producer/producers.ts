@@ -30,7 +30,7 @@ import { checkName } from "../../../common/model/names.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import type { GatewayCaller } from "../session/caller.js";
 import { toIncoming } from "../messages.js";
-import { SendBatcher } from "./send-batcher.js";
+import { SendBatcher } from "../../api/producer/send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "../session/sessions.js";
 import { OK, overall, Refusal, statusOfCaught } from "../status.js";

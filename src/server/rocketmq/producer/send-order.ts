@@ -3,7 +3,7 @@ import { type Message, MessageType } from "../../../../gen/apache/rocketmq/v2/me
 import type { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
-import { BATCH_MESSAGES_MAX } from "./send-batcher.js";
+import { BATCH_MESSAGES_MAX } from "../../api/producer/send-batcher.js";
 import type { Refusal } from "../status.js";
 
 export interface Outgoing {

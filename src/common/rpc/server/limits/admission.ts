@@ -38,6 +38,8 @@ const WIDE_CLIENTS_MAX = 16;
 
 interface Connection {
   readonly open: Record<Kind, number>;
+  /** HOST:PORT. */
+  readonly peer: string;
   wide: boolean;
 }
 
@@ -84,15 +86,18 @@ export class Admission {
     session: Http2Session,
   ): void {
     const { path, requestStream, responseStream } = method;
+    let connection = this.sessions.get(session);
+    if (!connection) this.sessions.set(session, (connection = { open: noCalls(), peer: call.getPeer(), wide: false }));
+    const { peer } = connection;
+    // grpc-js would ask the socket, and build the text again, each time.
+    const getPeer = (call.getPeer = (): string => peer);
     const caller = this.screen(path, {
       metadata: metadataOf(call),
       getAuthContext: () => call.getAuthContext(),
-      getPeer: () => call.getPeer(),
+      getPeer,
     });
     const unauthenticated = caller === "unauthenticated";
-    let connection = this.sessions.get(session);
-    if (!unauthenticated) this.connections.classify(call.getPeer(), caller);
-    if (!connection) this.sessions.set(session, (connection = { open: noCalls(), wide: false }));
+    if (!unauthenticated) this.connections.classify(peer, caller);
     const settles = path.endsWith("/Settle");
     if (!unauthenticated && requestStream && !settles) this.widen(session, connection, caller);
     if (caller === "node") return;

@@ -1,5 +1,5 @@
-import type { Principal } from "../../api/access/access.js";
-import type { ProducerApi } from "../../api/producer/producer-api.js";
+import type { Principal } from "../access/access.js";
+import type { ProducerApi, Send } from "./producer-api.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
@@ -17,8 +17,19 @@ interface Batch {
   bytes: number;
 }
 
+function isPlain(message: IncomingMessage | GantryError): boolean {
+  return !(message instanceof GantryError) && !message.idempotencyKey && !message.delayMs && !message.deliverAtMs;
+}
+
+/** Whether a call gets the same answer in a shared batch as alone, and can cause no other call's refusal there. */
+export function mayShareBatch(send: Send): send is Send & { messages: IncomingMessage[] } {
+  const { messages, transaction, sequence } = send;
+  const fits = messages.length > 0 && messages.length < BATCH_MESSAGES_MAX;
+  return fits && !transaction && !sequence && messages.every(isPlain);
+}
+
 /**
- * Clients send one message in each call. Those that arrive in one turn of the event loop are stored as one batch, in
+ * Unary calls mostly bring one message each. Those that arrive in one turn of the event loop are stored as one batch, in
  * their order, and so share its records and its trip to a leader.
  */
 export class SendBatcher {
