@@ -302,6 +302,10 @@ export class FileLogStore implements LogTransfer {
     return this.index.scan(term, from, limit, throughMajor);
   }
 
+  mayHave(term: Term, fromMajor: number): boolean {
+    return this.index.mayHave(term, fromMajor);
+  }
+
   async saveSnapshot(position: number, sections: SnapshotSections): Promise<void> {
     if (this.closing) throw storeClosed();
     this.markCommitted(position);

@@ -182,6 +182,12 @@ export interface LogStore {
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]>;
 
   /**
+   * False only if a `scan` of the term from this major on would find nothing. It answers from memory, for one kind of
+   * term: those with the same top four bits as the first that it is asked for.
+   */
+  mayHave(term: Term, fromMajor: number): boolean;
+
+  /**
    * Stores the state as of `position`: the end of an append, at or below the committed position. A rejection is not
    * fatal. After DISK_FULL the store tries again by itself.
    */

@@ -37,6 +37,7 @@ export function createBasics(options: BasicsOptions): Basics {
   const reader = new RecordFinder(
     {
       scan: log.scan.bind(log),
+      mayHave: log.mayHave.bind(log),
       readOnward: log.readOnward.bind(log),
       // Damage that another replica may repair stops the journal, and must not be reported as a loss.
       read: async (refs: readonly RecordRef[]) => {

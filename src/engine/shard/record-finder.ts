@@ -134,7 +134,7 @@ function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: n
 }
 
 export class RecordFinder {
-  private readonly store: Pick<LogStore, "scan" | "read" | "readOnward">;
+  private readonly store: Pick<LogStore, "scan" | "mayHave" | "read" | "readOnward">;
 
   /** The time that a stored one counts as. The two differ only after the clock has stepped back. */
   private readonly credited: (storedAtMs: number) => number;
@@ -146,6 +146,10 @@ export class RecordFinder {
 
   scan(term: Term, from: Rank, limit: number, throughMajor?: number): Promise<IndexEntry[]> {
     return this.store.scan(term, from, limit, throughMajor);
+  }
+
+  mayHave(term: Term, fromMajor: number): boolean {
+    return this.store.mayHave(term, fromMajor);
   }
 
   onward(start: number, limit: number, select: RecordSelector, ahead?: ReadAhead): Promise<Onward> {

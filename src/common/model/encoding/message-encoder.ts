@@ -3,6 +3,7 @@ import { types } from "node:util";
 import { crc32 } from "../../util/crc32.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "./message-scan.js";
 import { OUTGOING_FIELDS, type OutgoingMessage } from "../messages/outgoing-message.js";
+import { writeText } from "./text.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "./wire.js";
 import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
 import {
@@ -19,8 +20,6 @@ const FIELDS: ReadonlySet<string> = new Set<keyof OutgoingMessage>(["body", ...O
 const ENTRY_TAG = fieldTag(2, DELIMITED);
 /** Holds every field but the body, each at its limit. */
 const FIELDS_BYTES_MAX = 64 * 1024;
-/** Up to here a loop beats a call into Node. */
-const SHORT_TEXT_CHARACTERS = 32;
 
 function textBytes(value: unknown, field: string): number {
   if (typeof value !== "string") throw wrongType(field, "a string", value);
@@ -33,14 +32,6 @@ function limitedTextBytes(value: unknown, label: string, limit: FieldLimit): num
   const bytes = textBytes(value, label);
   checkLimit(limit, bytes, label);
   return bytes;
-}
-
-function writeText(target: Buffer, position: number, tag: number, value: string, bytes: number): number {
-  target[position] = tag;
-  const start = writeVarint(target, position + 1, bytes);
-  if (bytes !== value.length || bytes > SHORT_TEXT_CHARACTERS) target.write(value, start, bytes);
-  else for (let index = 0; index < bytes; index++) target[start + index] = value.charCodeAt(index);
-  return start + bytes;
 }
 
 /** `load` a message, choose its place from the public fields, then `write` it there. Nothing may come between. */

@@ -34,7 +34,7 @@ export function putEntry(
   words[at + 7] = ref.byteLength;
 }
 
-function majorAt(words: Uint32Array, at: number): number {
+export function majorAt(words: Uint32Array, at: number): number {
   return words[at + 2]! * 2 ** 16 + (words[at + 3]! >>> 16);
 }
 

@@ -58,9 +58,9 @@ export class IndexFile implements EntrySource, Range {
     return root === 0 ? NO_ENTRIES : this.descend(root, key);
   }
 
-  /** A cursor over every entry, which reads ahead and leaves the cache alone. */
-  async stream(): Promise<Cursor> {
-    const cursor = new StreamCursor(this);
+  /** A cursor over every entry, which reads ahead and leaves the cache alone. With `key`, it starts at or before that. */
+  async stream(key?: Uint32Array): Promise<Cursor> {
+    const cursor = new StreamCursor(this, key && this.header.blockCount > 0 ? await this.leafOf(key) : 1);
     await cursor.refill();
     return cursor;
   }
@@ -98,6 +98,21 @@ export class IndexFile implements EntrySource, Range {
     return block;
   }
 
+  private async leafOf(key: Uint32Array): Promise<number> {
+    for (let number = this.header.blockCount; ;) {
+      const block = await this.block(number);
+      if (blockLevel(block) === 0) return number;
+      number = this.childOf(block, number, lowerBound(block, 0, blockEnd(block), key));
+    }
+  }
+
+  /** The child of an inner block to search, if the key's lower bound in it is `at`. */
+  private childOf(block: Uint32Array, number: number, at: number): number {
+    const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
+    if (child < 1 || child >= number) throw new IndexFileUnreadable(this);
+    return child;
+  }
+
   private descend(number: number, key: Uint32Array): Cursor | Promise<Cursor> {
     const block = this.block(number);
     if (block instanceof Uint32Array) return this.search(block, number, key);
@@ -109,11 +124,7 @@ export class IndexFile implements EntrySource, Range {
     const at = lowerBound(block, 0, end, key);
     // Past a leaf parent's last entry, the key may be under the next leaf parent, which this filter does not cover.
     if (blockLevel(block) === LEAF_PARENT_LEVEL && at < end && !mayHaveTerm(block, key)) return NO_ENTRIES;
-    if (blockLevel(block) > 0) {
-      const child = block[Math.max(0, at - ENTRY_WORDS) + 7]!;
-      if (child < 1 || child >= number) throw new IndexFileUnreadable(this);
-      return this.descend(child, key);
-    }
+    if (blockLevel(block) > 0) return this.descend(this.childOf(block, number, at), key);
     const cursor = new LeafCursor(this, number, block, at);
     return (at < end ? undefined : cursor.refill())?.then((): Cursor => cursor) ?? cursor;
   }
@@ -149,10 +160,12 @@ class LeafCursor extends Cursor {
 class StreamCursor extends Cursor {
   private readonly buffers: Uint32Array[] = [];
   private unread: Uint32Array = NO_WORDS;
-  private nextNumber: number = 1;
   private ahead: Promise<Uint32Array> | undefined;
 
-  constructor(private readonly file: IndexFile) {
+  constructor(
+    private readonly file: IndexFile,
+    private nextNumber: number,
+  ) {
     super(NO_WORDS, 0, 0);
     this.readAhead();
   }

@@ -21,6 +21,7 @@ import { BLOCK_WORDS } from "./index-file-format.js";
 import type { IndexInventory } from "./index-inventory.js";
 import { IndexFileSet } from "./index-file-set.js";
 import { type IndexFile, IndexFileUnreadable } from "./index-file.js";
+import { type EntryVisitor, PresenceFilter, visitEntries } from "./presence-filter.js";
 import { Searcher, searchKey } from "./searcher.js";
 
 /** Past this, sealed segments' entries are written out without waiting for the commit point. */
@@ -47,6 +48,10 @@ interface WaitingTable extends Range {
 }
 
 export class LogIndex {
+  private readonly filter: PresenceFilter = new PresenceFilter(
+    (kind, visit) => this.visitKind(kind, visit),
+    (build) => void (this.closed || this.paused.has("merge") || this.spawn("merge", build())),
+  );
   private readonly open: MemoryTable;
   private openIsPartial: boolean = false;
   private waiting: WaitingTable[] = [];
@@ -191,6 +196,10 @@ export class LogIndex {
     }
   }
 
+  mayHave(term: Term, fromMajor: number): boolean {
+    return this.filter.mayHave(term, fromMajor) || this.gaps.length > 0;
+  }
+
   /** Resolves when no background work is under way. */
   async idle(): Promise<void> {
     while (this.jobs.size > 0 || this.flushing) await Promise.all([...this.jobs, this.flushing ?? Promise.resolve()]);
@@ -200,6 +209,30 @@ export class LogIndex {
   async close(): Promise<void> {
     this.closed = true;
     await this.idle();
+    this.filter.close();
+  }
+
+  /** Files come and go meanwhile, so it walks the log's positions. A file that is rebuilt passes through a table again. */
+  private async visitKind(kind: number, visit: EntryVisitor): Promise<void> {
+    while (this.gaps.length > 0) await this.rebuild();
+    const key = searchKey({ high: kind * 2 ** 28, low: 0 }, { major: 0, minor: 0 })!;
+    const end = this.indexFiles.all.at(-1)?.end ?? 0;
+    const chunks = [...this.open.sorted(), ...this.waiting.flatMap((table: WaitingTable) => table.chunks)];
+    for (const chunk of chunks) await visitEntries(chunk.seek(key), kind, visit);
+    for (let position = 0; ;) {
+      if (this.closed) throw storeClosed();
+      const file = this.indexFiles.all[firstEndingAfter(this.indexFiles.all, position)];
+      if (!file || file.start >= end) return;
+      try {
+        await visitEntries(await file.stream(key), kind, (high, low, major) => {
+          if (this.closed) throw storeClosed();
+          visit(high, low, major);
+        });
+        position = file.end;
+      } catch (caught) {
+        if (!(caught instanceof IndexFileUnreadable && file.retired)) throw caught;
+      }
+    }
   }
 
   private sources(): EntrySource[] {
@@ -209,7 +242,7 @@ export class LogIndex {
   }
 
   private newTable(): MemoryTable {
-    return new MemoryTable(this.parts.indexer, (): number => ++this.lastSerial);
+    return new MemoryTable(this.parts.indexer, (): number => ++this.lastSerial, this.filter);
   }
 
   private enqueue({ start, end }: Range, chunks: SortedChunk[], partial: boolean): void {

@@ -2,6 +2,7 @@ import { invariant } from "../../../common/model/errors.js";
 import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-store.js";
 import { Cursor, type EntrySource } from "./cursor.js";
 import { copyEntry, ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
+import type { PresenceFilter } from "./presence-filter.js";
 
 /** Sorting this many takes under a millisecond. */
 const BATCH_ENTRIES = 8192;
@@ -46,6 +47,7 @@ export class MemoryTable implements TermSink {
   constructor(
     private readonly indexer: Indexer,
     private readonly nextSerial: () => number,
+    private readonly filter?: Pick<PresenceFilter, "add">,
   ) {}
 
   index(record: Buffer, ref: RecordRef): void {
@@ -56,6 +58,7 @@ export class MemoryTable implements TermSink {
   add(high: number, low: number, major: number, minor: number): void {
     if (!isRankPart(major) || !isRankPart(minor)) invariant(false, "a rank out of range", { major, minor });
     putEntry(this.batch, this.count * ENTRY_WORDS, high, low, major, minor, this.ref);
+    this.filter?.add(high, low, major);
     const bucket = bucketOf(high, low);
     this.previousInBucket[this.count] = this.newestInBucket[bucket]!;
     this.newestInBucket[bucket] = ++this.count;
@@ -88,10 +91,15 @@ export class MemoryTable implements TermSink {
     return new Cursor(sorted, 0, sorted.length);
   }
 
+  /** Every entry so far. */
+  sorted(): SortedChunk[] {
+    if (this.count > 0) this.sortBatch();
+    return [...this.chunks];
+  }
+
   /** Hands over every entry, and starts afresh. */
   take(): SortedChunk[] {
-    if (this.count > 0) this.sortBatch();
-    const { chunks } = this;
+    const chunks = this.sorted();
     this.chunks = [];
     return chunks;
   }

@@ -12,7 +12,7 @@ function hashTerm(words: Uint32Array, at: number): number {
   return Math.imul(words[at]!, MULTIPLIER) ^ words[at + 1]!;
 }
 
-function rehash(hash: number): number {
+export function rehash(hash: number): number {
   return Math.imul(hash ^ (hash >>> 15), MULTIPLIER);
 }
 

@@ -118,13 +118,16 @@ export class KeyUses {
     this.from = { major: Math.max(0, Math.floor(deps.clock.wallMs()) - this.windowMs + 1), minor: 0 };
   }
 
-  termOf({ key, scope }: SendIdentity): Term {
+  termOf({ key, scope }: Pick<SendIdentity, "key" | "scope">): Term {
     return terms.idempotencyKey(this.topic.id, key, scope);
   }
 
   /** False only if the key is free. It reads nothing. */
-  mayBeUsed(_identity: SendIdentity, _term: Term): boolean {
-    return this.windowMs > 0;
+  mayBeUsed({ key, scope }: SendIdentity, term: Term): boolean {
+    const { reader } = this.deps;
+    if (this.windowMs === 0) return false;
+    if (reader.mayHave(term, this.from.major)) return true;
+    return this.mayLack(scope) && reader.mayHave(this.termOf({ key, scope: "" }), this.from.major);
   }
 
   /** The answer to each send whose key is taken. Both maps are by `identityText`. */
@@ -146,10 +149,14 @@ export class KeyUses {
     return answers;
   }
 
+  /** Whether a use of a key with this scope may have been stored without it. */
+  private mayLack(scope: string): boolean {
+    return scope !== "" && this.from.major <= (this.deps.state.unscopedKeysUntilMs ?? Infinity);
+  }
+
   private async recentUsesOf({ key, scope }: KeyedSend): Promise<RecentUses[]> {
     const recents: RecentUses[] = [];
-    const mayLackScope = scope !== "" && this.from.major <= (this.deps.state.unscopedKeysUntilMs ?? Infinity);
-    for (const one of mayLackScope ? [scope, ""] : [scope]) {
+    for (const one of this.mayLack(scope) ? [scope, ""] : [scope]) {
       const term = terms.idempotencyKey(this.topic.id, key, one);
       let records: IndexEntry[] = [];
       let held: SerialId | undefined;

@@ -4,6 +4,8 @@ import {
   type BatchStored,
   BatchStoredSchema,
   type HeldMessage,
+  type IdempotencyKeys,
+  IdempotencyKeysSchema,
   type Record,
   RecordSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
@@ -17,6 +19,7 @@ import {
   writeDelimited,
   writeVarint,
 } from "../../../common/model/encoding/wire.js";
+import { writeText } from "../../../common/model/encoding/text.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** The format version of the records and of the snapshot's sections. */
@@ -26,6 +29,7 @@ const EVENT_KIND = 2;
 /** Set in the kind of a copy that the Compactor appended. It is indexed like the original, and changes no state. */
 const CARRIED = 0x80;
 const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
+const KEYS_TAG = fieldTag(RecordSchema.field.idempotencyKeys.number, DELIMITED);
 const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
   fieldTag(number, DELIMITED),
 );
@@ -72,7 +76,10 @@ export function carriedCopy(record: Buffer): Buffer {
 const encodedEvents: WeakMap<Buffer, Event> = new WeakMap();
 
 export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
-  const encoded = init.case === "batchStored" ? encodeBatchStored(init.value as BatchFields) : encodeAny(init);
+  let encoded: { event: Event; record: Buffer };
+  if (init.case === "batchStored") encoded = encodeBatchStored(init.value as BatchFields);
+  else if (init.case === "idempotencyKeys") encoded = encodeKeys(create(IdempotencyKeysSchema, init.value));
+  else encoded = encodeAny(init);
   if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
   return encoded;
 }
@@ -104,6 +111,26 @@ function encodeBatchStored(fields: BatchFields): { event: Event; record: Buffer 
   writeDelimited(record, at, 5, receipts);
   const value = { $typeName: BatchStoredSchema.typeName, producer, number, firstPending, timeMs, receipts };
   return { event: { case: "batchStored", value }, record };
+}
+
+/** Encoded by hand, because it has two strings for each message. */
+function encodeKeys(value: IdempotencyKeys): { event: Event; record: Buffer } {
+  const { field } = IdempotencyKeysSchema;
+  const lists = [
+    { tag: fieldTag(field.topicId.number, DELIMITED), texts: [value.topicId] },
+    { tag: fieldTag(field.keys.number, DELIMITED), texts: value.keys },
+    { tag: fieldTag(field.scopes.number, DELIMITED), texts: value.scopes },
+  ];
+  const bytesOf = (text: string): number => (text === "" ? 0 : Buffer.byteLength(text));
+  let size = 9 + delimitedBytes(value.receipts.length);
+  for (const { texts } of lists) for (const text of texts) size += delimitedBytes(bytesOf(text));
+  const record = Buffer.allocUnsafe(2 + delimitedBytes(size));
+  record[0] = EVENT_KIND;
+  let at = writeVarint(record, writeVarint(record, 1, KEYS_TAG), size);
+  for (const { tag, texts } of lists) for (const text of texts) at = writeText(record, at, tag, text, bytesOf(text));
+  record[at] = fieldTag(field.timeMs.number, FIXED64);
+  writeDelimited(record, record.writeDoubleLE(value.timeMs, at + 1), field.receipts.number, value.receipts);
+  return { event: { case: "idempotencyKeys", value }, record };
 }
 
 /** Like `decodeEvent`, for a caller that keeps nothing of it. */

@@ -50,8 +50,10 @@ export interface StoredMessage extends MessageBytes {
   readonly serial: number;
 }
 
-/** Neighbouring runs are mostly of one topic, and turning its id to or from hex costs more than the rest of a header. */
-const lastTopic = { id: "0".repeat(16), high: 0, low: 0 };
+/** Turning a topic's id to or from hex costs more than the rest of a header, so recent ones are remembered. */
+const KNOWN_TOPICS_MAX = 16_384;
+const topicsByKey: Map<number, TopicKey & { readonly id: string }> = new Map();
+const topicsById: Map<string, TopicKey> = new Map();
 
 function readUint32(bytes: Buffer, at: number): number {
   return (bytes[at]! | (bytes[at + 1]! << 8) | (bytes[at + 2]! << 16) | (bytes[at + 3]! << 24)) >>> 0;
@@ -63,18 +65,25 @@ function readUint48(bytes: Buffer, at: number): number {
 }
 
 function readTopicId(bytes: Buffer, at: number): string {
-  const high = readUint32(bytes, at);
-  const low = readUint32(bytes, at + 4);
-  if (high !== lastTopic.high || low !== lastTopic.low) {
-    Object.assign(lastTopic, { id: bytes.toString("hex", at, at + 8), high, low });
-  }
-  return lastTopic.id;
+  const topicHigh = readUint32(bytes, at) | 0;
+  const topicLow = readUint32(bytes, at + 4) | 0;
+  const hash = (topicHigh ^ topicLow) >> 2;
+  const known = topicsByKey.get(hash);
+  if (known?.topicHigh === topicHigh && known.topicLow === topicLow) return known.id;
+  const id = bytes.toString("hex", at, at + 8);
+  if (topicsByKey.size >= KNOWN_TOPICS_MAX) topicsByKey.clear();
+  topicsByKey.set(hash, { id, topicHigh, topicLow });
+  return id;
 }
 
 function writeTopicId(bytes: Buffer, at: number, id: string): void {
-  if (id !== lastTopic.id) readTopicId(Buffer.from(id, "hex"), 0);
-  bytes.writeUInt32LE(lastTopic.high, at);
-  bytes.writeUInt32LE(lastTopic.low, at + 4);
+  let key = topicsById.get(id);
+  if (!key) {
+    if (topicsById.size >= KNOWN_TOPICS_MAX) topicsById.clear();
+    topicsById.set(id, (key = topicKey(id)));
+  }
+  bytes.writeInt32LE(key.topicHigh, at);
+  bytes.writeInt32LE(key.topicLow, at + 4);
 }
 
 export function framedBytes({ start, end }: MessageBytes): number {

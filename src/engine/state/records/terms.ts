@@ -3,6 +3,7 @@ import type { HeldMessage } from "../../../../gen/gantry/store/v1/records_pb.js"
 import { isSenderId } from "../../../common/model/ids.js";
 import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
+import { writeUtf8 } from "../../../common/model/encoding/text.js";
 import { WireReader } from "../../../common/model/encoding/wire.js";
 import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
 import { identityOf, identityText } from "./idempotency.js";
@@ -46,9 +47,13 @@ function finish(kind: number, high: number, low: number): Term {
   return { high: ((kind << 28) | (mix(mixedHigh + mixedLow) >>> 4)) >>> 0, low: mixedLow >>> 0 };
 }
 
+let lastScope = { id: "", term: { high: NaN, low: NaN } };
+
 /** A topic's or group's random id, as the seed of its terms. */
 function scopeOf(id: string): Term {
-  return { high: parseInt(id.slice(0, 8), 16), low: parseInt(id.slice(8), 16) };
+  if (id !== lastScope.id)
+    lastScope = { id, term: { high: parseInt(id.slice(0, 8), 16), low: parseInt(id.slice(8), 16) } };
+  return lastScope.term;
 }
 
 const NO_SCOPE: Term = { high: 0, low: 0 };
@@ -68,9 +73,12 @@ function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, 
   return finish(kind, high, low);
 }
 
+const keyScratch = Buffer.allocUnsafeSlow(1024);
+
 function keyTerm(kind: number, scopeId: string, key: string): Term {
-  const bytes = Buffer.from(key);
-  return bytesTerm(kind, scopeOf(scopeId), bytes, 0, bytes.length);
+  const length = Buffer.byteLength(key);
+  const bytes = length <= keyScratch.length ? keyScratch : Buffer.allocUnsafe(length);
+  return bytesTerm(kind, scopeOf(scopeId), bytes, 0, writeUtf8(bytes, 0, key, length));
 }
 
 export const terms = {

@@ -76,3 +76,17 @@ test("passed ranges come back, with neighbours of one queue joined", () => {
   ]);
   expect(ranges.isEmpty).toBe(true);
 });
+
+test("a record of idempotency keys decodes to the event that was applied", () => {
+  const texts = fc.array(fc.string({ unit: "grapheme", maxLength: 60 }), { maxLength: 5 });
+  const fields = fc.record({ topicId: fc.string(), timeMs: natural, keys: texts, scopes: texts, receipts: bytes });
+  fc.assert(
+    fc.property(fields, (value) => {
+      const { event, record } = encodeEvent({ case: "idempotencyKeys", value });
+      const expected = encode(RecordSchema, { event: { case: "idempotencyKeys", value } });
+      for (const one of [event, decodeEvent(record)])
+        expect(encode(RecordSchema, { event: one }).equals(expected)).toBe(true);
+    }),
+    SEEDED,
+  );
+});

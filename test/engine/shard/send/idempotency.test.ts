@@ -122,12 +122,12 @@ test("a key that format version 1 stored counts for its queue, and costs a searc
   await h.restart();
   expect(await send({ orderKey: "order-17" })).toEqual({ ...first, duplicate: true });
   await h.clock.jump(2 * HOUR);
-  const scans = vi.spyOn(RecordFinder.prototype, "scan");
+  const lookups = vi.spyOn(RecordFinder.prototype, "mayHave");
   await send({ orderKey: "order-17" });
   const kindOf = ({ high }: { high: number }) => high >>> 28;
   const keyKind = kindOf(terms.idempotencyKey(topic.id, "k", ""));
-  expect(scans.mock.calls.filter(([term]) => kindOf(term) === keyKind)).toHaveLength(1);
-  scans.mockRestore();
+  expect(lookups.mock.calls.filter(([term]) => kindOf(term) === keyKind)).toHaveLength(1);
+  lookups.mockRestore();
 });
 
 test("a refused key takes the later messages of its order key with it", async () => {
