@@ -9,13 +9,20 @@ public class Load {
   public static void main(String[] args) throws Exception {
     var topic = args[0];
     var numbers = Arrays.stream(args).skip(1).mapToInt(Integer::parseInt).toArray();
-    int senders = numbers[0], batches = numbers[1], batchSize = numbers[2], rounds = numbers[4];
+    int senders = numbers[0], batches = numbers[1], batchSize = numbers[2], rounds = numbers[4], orderKeys = numbers[5];
     var body = ByteString.copyFrom(new byte[numbers[3]]);
     var channel = Connection.connect();
     var producer = new Producing(ProducerGrpc.newBlockingStub(channel));
     Callable<Object> sendBatch = () -> {
       var request = SendRequest.newBuilder().setTopic(topic);
-      for (int index = 0; index < batchSize; index++) request.addMessages(Message.newBuilder().setBody(body));
+      for (int index = 0; index < batchSize; index++) {
+        var message = Message.newBuilder().setBody(body);
+        if (orderKeys > 0) {
+          message.setOrderKey("" + ThreadLocalRandom.current().nextInt(orderKeys));
+          message.setIdempotencyKey(UUID.randomUUID().toString());
+        }
+        request.addMessages(message);
+      }
       return producer.send(request).size();
     };
     var pool = Executors.newFixedThreadPool(senders);

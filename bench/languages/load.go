@@ -3,8 +3,10 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"log"
+	random "math/rand/v2"
 	"os"
 	"strconv"
 	"sync"
@@ -18,6 +20,7 @@ func main() {
 	topic := os.Args[1]
 	number := func(index int) int { value, _ := strconv.Atoi(os.Args[index]); return value }
 	senders, batches, batchSize, body := number(2), number(3), number(4), make([]byte, number(5))
+	orderKeys := number(7)
 	connection, err := connect()
 	if err != nil {
 		log.Fatal(err)
@@ -30,7 +33,11 @@ func main() {
 				for range batches {
 					request := &gantry.SendRequest{Topic: topic}
 					for range batchSize {
-						request.Messages = append(request.Messages, &gantry.Message{Body: body})
+						message := &gantry.Message{Body: body}
+						if orderKeys > 0 {
+							message.OrderKey, message.IdempotencyKey = strconv.Itoa(random.N(orderKeys)), rand.Text()
+						}
+						request.Messages = append(request.Messages, message)
 					}
 					if _, err := send(context.Background(), gantry.NewProducerClient(connection), request); err != nil {
 						log.Fatal(err)

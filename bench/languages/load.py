@@ -1,8 +1,10 @@
 """Takes the place of examples/python/shop.py. main.ts explains the arguments."""
 
 import itertools
+import random
 import sys
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -16,14 +18,20 @@ from gantry.v1.producer_pb2_grpc import ProducerStub
 from producer import send
 
 topic = sys.argv[1]
-senders, batches, batch_size, body_bytes, rounds = map(int, sys.argv[2:])
+senders, batches, batch_size, body_bytes, rounds, order_keys = map(int, sys.argv[2:])
 body = bytes(body_bytes)
 channel = connect()
 producer = ProducerStub(channel)
 
 
+def message():
+    if not order_keys:
+        return Message(body=body)
+    return Message(body=body, order_key=str(random.randrange(order_keys)), idempotency_key=str(uuid.uuid4()))
+
+
 def send_batch(_):
-    send(producer, SendRequest(topic=topic, messages=[Message(body=body) for _ in range(batch_size)]))
+    send(producer, SendRequest(topic=topic, messages=[message() for _ in range(batch_size)]))
 
 
 def handle(_):

@@ -1,4 +1,5 @@
 // Takes the place of examples/typescript/shop.ts. main.ts explains the arguments.
+import { randomInt, randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Consumer, createClient, Producer } from "gantrymq/v1";
 import { address } from "../../examples/typescript/connection.js";
@@ -6,13 +7,18 @@ import { consume } from "../../examples/typescript/consumer.js";
 import { send } from "../../examples/typescript/producer.js";
 
 const topic = process.argv[2]!;
-const [senders = 0, batches = 0, batchSize = 0, bodyBytes = 0, rounds = 0] = process.argv.slice(3).map(Number);
+const [senders = 0, batches = 0, batchSize = 0, bodyBytes = 0, rounds = 0, orderKeys = 0] = process.argv
+  .slice(3)
+  .map(Number);
 const body = Buffer.alloc(bodyBytes);
 const [producer, consumer] = [createClient(Producer, address), createClient(Consumer, address)];
 
+const message = (): object =>
+  orderKeys > 0 ? { body, orderKey: `${randomInt(orderKeys)}`, idempotencyKey: randomUUID() } : { body };
+
 async function sendBatches(): Promise<void> {
   for (let batch = 0; batch < batches; batch++)
-    await send(producer, { topic, messages: Array.from({ length: batchSize }, () => ({ body })) });
+    await send(producer, { topic, messages: Array.from({ length: batchSize }, message) });
 }
 
 for (let round = 0; round < rounds; round++) {

@@ -1,8 +1,9 @@
 // `npm run bench -- languages`: times the producers and consumers of examples/, as they are written.
 //
-// Each language has a load program, which takes TOPIC SENDERS BATCHES BATCH_SIZE BODY_BYTES ROUNDS. In each round it
-// prints "start", has each sender send its batches, prints "sent", consumes them with the example's settings and a handler
-// that does nothing, and prints "consumed" after the graceful stop. Then it waits to be ended.
+// Each language has a load program, which takes TOPIC SENDERS BATCHES BATCH_SIZE BODY_BYTES ROUNDS ORDER_KEYS. In each
+// round it prints "start", has each sender send its batches, prints "sent", consumes them with the example's settings and
+// a handler that does nothing, and prints "consumed" after the graceful stop. Then it waits to be ended. Unless ORDER_KEYS
+// is 0, each message has one of that many order keys, and an idempotency key of its own.
 import { join, resolve } from "node:path";
 import { Argument, Command } from "commander";
 import { Broker } from "../broker.js";
@@ -12,9 +13,15 @@ import { build, type Language, LANGUAGES } from "./programs.js";
 
 const [SENDERS, BATCH_SIZE, BODY_BYTES] = [4, 500, 1024];
 const TOPIC = "bench";
+const WORKLOADS = [
+  { id: "none", orderKeys: 0, scale: 1 },
+  { id: "both", orderKeys: 10_000, scale: 0.25 },
+];
+type Workload = (typeof WORKLOADS)[number];
 
 interface Options {
   only?: string;
+  keys?: string;
   rounds: number;
   cache: string;
   cpuProf?: string;
@@ -29,10 +36,20 @@ interface Phase {
 }
 
 /** A send and a consume for each round. The first round warms up, and is left out. */
-async function measure({ name, messages, run }: Language, folder: string, options: Options): Promise<Phase[][]> {
+async function measure(language: Language, workload: Workload, folder: string, options: Options): Promise<Phase[][]> {
+  const { name, run } = language;
+  const messages = language.messages * workload.scale;
   const nodeFlags = options.cpuProf ? ["--cpu-prof", `--cpu-prof-dir=${resolve(options.cpuProf)}`] : [];
   return Broker.with({ nodeFlags }, async (broker) => {
-    const args = [TOPIC, SENDERS, messages / SENDERS / BATCH_SIZE, BATCH_SIZE, BODY_BYTES, 1 + options.rounds];
+    const args = [
+      TOPIC,
+      SENDERS,
+      messages / SENDERS / BATCH_SIZE,
+      BATCH_SIZE,
+      BODY_BYTES,
+      1 + options.rounds,
+      workload.orderKeys,
+    ];
     const script = `cd "$0" && export GANTRY_SERVER=${broker.address} && exec ${run} ${args.join(" ")}`;
     const client = new Child(["-c", script, folder], "sh");
     const lines = client.lines();
@@ -66,22 +83,29 @@ function formatMedian(phases: Phase[]): string {
 
 async function main(_: string, options: Options): Promise<void> {
   const languages = pick(program, LANGUAGES, options.only, "language");
+  const workloads = pick(program, WORKLOADS, options.keys, "choice of keys");
   const work = join(resolve(options.cache), "languages");
   const folders = languages.map((one) => build(options.built ? { ...one, build: "true" } : one, work));
   console.log(`${describeMachine()}\n`);
   console.log(`Messages of ${BODY_BYTES} bytes, in batches of ${BATCH_SIZE} from ${SENDERS} senders. CPU time is the`);
-  console.log(`broker's + the client's, in µs for each message. The median of ${options.rounds} rounds.\n`);
-  console.log("| language | sent a second | CPU | consumed a second | CPU |\n| --- | --: | --: | --: | --: |");
+  console.log(`broker's + the client's, in µs for each message. The median of ${options.rounds} rounds.`);
+  console.log("With both keys, each has an idempotency key and one of 10,000 order keys.\n");
+  console.log(
+    "| language | keys | sent a second | CPU | consumed a second | CPU |\n| --- | --- | --: | --: | --: | --: |",
+  );
   for (const [index, language] of languages.entries()) {
-    const rounds = await measure(language, folders[index]!, options);
-    const cells = [0, 1].map((phase) => formatMedian(rounds.map((round) => round[phase]!)));
-    console.log(`| ${language.name} | ${cells.join(" | ")} |`);
+    for (const workload of workloads) {
+      const rounds = await measure(language, workload, folders[index]!, options);
+      const cells = [0, 1].map((phase) => formatMedian(rounds.map((round) => round[phase]!)));
+      console.log(`| ${language.name} | ${workload.id} | ${cells.join(" | ")} |`);
+    }
   }
 }
 
 const program: Command = new Command("npm run bench --")
   .addArgument(new Argument("<suite>").choices(["languages"]))
   .option("--only <names>", `some of ${LANGUAGES.map(({ id }) => id).join(",")}`)
+  .option("--keys <names>", "none, both or none,both")
   .option("--rounds <count>", "after one that warms up", parseCount, 3)
   .option("--cache <dir>", "where the programs are built", DEFAULT_CACHE)
   .option("--built", "runs the programs that the last run built")

@@ -10,7 +10,7 @@ const ROOT = fileURLToPath(new URL("../../..", import.meta.url));
 export interface Language {
   readonly id: string;
   readonly name: string;
-  /** In one round. */
+  /** In one round without keys. */
   readonly messages: number;
   /** The example's main file, and what replaces it. */
   readonly swap?: { readonly main: string; readonly load: string };
@@ -38,7 +38,7 @@ export const LANGUAGES: Language[] = [
   {
     id: "python",
     name: "Python",
-    messages: 40_000,
+    messages: 48_000,
     swap: { main: "shop.py", load: "load.py" },
     build: `python3 -m venv .venv && .venv/bin/pip install --quiet --disable-pip-version-check -r requirements.txt &&
       .venv/bin/python -m grpc_tools.protoc -I ../../proto --python_out=. --grpc_python_out=. ../../proto/gantry/v1/*.proto`,
@@ -47,7 +47,7 @@ export const LANGUAGES: Language[] = [
   {
     id: "typescript",
     name: "TypeScript",
-    messages: 60_000,
+    messages: 64_000,
     run: `"${process.execPath}" "${ROOT}/dist/bench/languages/load.js"`,
   },
 ];

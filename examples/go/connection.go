@@ -9,8 +9,10 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
 )
 
 // connect returns a connection that retries unary calls, and logs those that still fail.
@@ -28,6 +30,12 @@ func connect() (*grpc.ClientConn, error) {
 		// Keepalive notices a connection that has gone silent.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second}),
 		grpc.WithUnaryInterceptor(logFailure))
+}
+
+// isPassing says whether a stream that ended with err is worth opening again. A proxy's reset shows as Internal.
+func isPassing(err error) bool {
+	code := status.Code(err)
+	return code == codes.Unavailable || code == codes.ResourceExhausted || code == codes.Internal
 }
 
 func logFailure(ctx context.Context, method string, request, response any, connection *grpc.ClientConn,

@@ -7,14 +7,13 @@ import (
 	"time"
 
 	gantry "shop/gantry/v1"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 )
+
+type Handler func(*gantry.ReceivedMessage) error
 
 // consume runs handle for each message, request.Concurrency at a time. An error from handle is a failed attempt.
 // After stop, it finishes the messages that it has been sent and returns io.EOF. It never returns nil.
-func consume(stop context.Context, client gantry.ConsumerClient, request *gantry.PullRequest, handle func(*gantry.ReceivedMessage) error) error {
+func consume(stop context.Context, client gantry.ConsumerClient, request *gantry.PullRequest, handle Handler) error {
 	ctx, done, slots := context.Background(), make(chan string, 8192), make(chan bool, request.Concurrency)
 	go acknowledge(client, done)
 	for ; ; time.Sleep(time.Second) {
@@ -24,7 +23,8 @@ func consume(stop context.Context, client gantry.ConsumerClient, request *gantry
 			var response *gantry.PullResponse
 			if response, err = stream.Recv(); response.GetMembers() != nil {
 				request.MustExist = true // A reconnect must not bring a deleted group back.
-				context.AfterFunc(stop, func() { client.Release(ctx, &gantry.ReleaseRequest{Members: response.Members, EndPull: true}) })
+				leave := &gantry.ReleaseRequest{Members: response.Members, EndPull: true}
+				context.AfterFunc(stop, func() { client.Release(ctx, leave) })
 			}
 			for _, message := range response.GetMessages() {
 				slots <- true
@@ -39,7 +39,7 @@ func consume(stop context.Context, client gantry.ConsumerClient, request *gantry
 			}
 		}
 		running.Wait() // The next pull may bring the same order keys.
-		if code := status.Code(err); stop.Err() != nil || code != codes.Unavailable && code != codes.Internal {
+		if stop.Err() != nil || !isPassing(err) {
 			return err
 		}
 		log.Println("reconnecting:", err)

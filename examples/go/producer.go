@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"log"
 	"sync"
@@ -11,14 +10,10 @@ import (
 	gantry "shop/gantry/v1"
 )
 
-// send stores a batch, and returns once it is on disk. After an error, sending the same request again is safe.
+// send stores a batch, and returns once it is on disk. The connection retries it, so give a message an
+// idempotency key if it must not be stored twice.
 // For speed, put hundreds of messages in a batch, and call it from several goroutines.
 func send(ctx context.Context, client gantry.ProducerClient, request *gantry.SendRequest) ([]*gantry.SendResult, error) {
-	for _, message := range request.Messages {
-		if message.IdempotencyKey == "" {
-			message.IdempotencyKey = rand.Text() // With it, a retry stores no duplicate.
-		}
-	}
 	response, err := client.Send(ctx, request)
 	for index, result := range response.GetResults() {
 		if result.Error != nil {

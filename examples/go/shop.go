@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log"
@@ -23,7 +24,8 @@ func bill(message *gantry.ReceivedMessage) error {
 }
 
 func order(body string) *gantry.SendRequest {
-	return &gantry.SendRequest{Topic: "orders", Messages: []*gantry.Message{{Body: []byte(body), OrderKey: "order-17"}}}
+	message := &gantry.Message{Body: []byte(body), OrderKey: "order-17", IdempotencyKey: rand.Text()}
+	return &gantry.SendRequest{Topic: "orders", Messages: []*gantry.Message{message}}
 }
 
 func placeAndPay(ctx context.Context, producer gantry.ProducerClient) error {

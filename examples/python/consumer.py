@@ -6,6 +6,8 @@ from threading import Thread
 import grpc
 from gantry.v1.consumer_pb2 import AckRequest, NackRequest, ReleaseRequest
 
+PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL)
+
 
 def consume(stop, stub, request, handle):
     """Runs handle for each message, request.concurrency at a time. An exception from handle is a failed attempt."""
@@ -39,7 +41,7 @@ def consume(stop, stub, request, handle):
                 for message in response.messages:
                     pool.submit(process, message)
         except grpc.RpcError as error:
-            if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL):
+            if error.code() not in PASSING:
                 raise
             logging.warning("reconnecting: %s", error.details())
         finally:

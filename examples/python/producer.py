@@ -1,5 +1,4 @@
 import logging
-import secrets
 
 import grpc
 from gantry.v1.producer_pb2 import CheckTransactionsRequest, EndTransactionRequest
@@ -7,13 +6,11 @@ from gantry.v1.transaction_pb2 import OUTCOME_ROLLBACK
 
 
 def send(stub, request):
-    """Stores a batch, and returns once it is on disk. After an error, sending the same request again is safe.
+    """Stores a batch, and returns once it is on disk.
 
+    The channel retries it, so give a message an idempotency key if it must not be stored twice.
     For speed, put hundreds of messages in a batch, and call it from several threads.
     """
-    for message in request.messages:
-        if not message.idempotency_key:
-            message.idempotency_key = secrets.token_urlsafe(16)  # With it, a retry stores no duplicate.
     results = stub.Send(request).results
     for index, result in enumerate(results):
         if result.HasField("error"):

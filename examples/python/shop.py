@@ -2,6 +2,7 @@
 
 import signal
 import time
+import uuid
 from threading import Event, Thread
 
 from connection import connect
@@ -23,7 +24,8 @@ def bill(message):
 
 
 def order(body, transaction=None):
-    return SendRequest(topic="orders", messages=[Message(body=body, order_key="order-17")], transaction=transaction)
+    message = Message(body=body, order_key="order-17", idempotency_key=str(uuid.uuid4()))
+    return SendRequest(topic="orders", messages=[message], transaction=transaction)
 
 
 stop = Event()

@@ -1,4 +1,3 @@
-import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Outcome, type Producer, type SendResult, type ServiceClient } from "gantrymq/v1";
 import { retry } from "./connection.js";
@@ -6,12 +5,10 @@ import { retry } from "./connection.js";
 type Client = ServiceClient<typeof Producer>;
 
 /**
- * Stores a batch, and resolves once it is on disk. After an error, sending the same request again is safe. For speed,
- * put hundreds of messages in a batch, and keep several batches in flight.
+ * Stores a batch, and resolves once it is on disk. It is retried, so give a message an idempotency key if it must not
+ * be stored twice. For speed, put hundreds of messages in a batch, and keep several batches in flight.
  */
 export async function send(client: Client, request: Parameters<Client["send"]>[0]): Promise<SendResult[]> {
-  // With it, a retry stores no duplicate.
-  for (const message of request.messages ?? []) message.idempotencyKey ||= randomUUID();
   const { results } = await retry(500, () => client.send(request, { waitForReady: true }));
   const index = results.findIndex(({ error }) => error);
   if (index >= 0) throw new Error(`Message ${index} was not stored.`, { cause: results[index]!.error });

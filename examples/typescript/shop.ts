@@ -1,4 +1,5 @@
 // Sends, runs a transaction, and consumes until it is stopped. It uses the generated API, and not the SDK.
+import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Consumer, createClient, Outcome, Producer, type ReceivedMessage } from "gantrymq/v1";
 import { address } from "./connection.js";
@@ -11,7 +12,10 @@ async function bill({ body }: ReceivedMessage): Promise<void> {
   await sleep(1000); // Stands for your work.
 }
 
-const order = (body: string) => ({ topic: "orders", messages: [{ body: Buffer.from(body), orderKey: "order-17" }] });
+const order = (body: string) => ({
+  topic: "orders",
+  messages: [{ body: Buffer.from(body), orderKey: "order-17", idempotencyKey: randomUUID() }],
+});
 
 const stop = new AbortController();
 for (const signal of ["SIGINT", "SIGTERM"]) process.once(signal, () => stop.abort());

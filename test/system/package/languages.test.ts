@@ -8,16 +8,34 @@ import { describeWith } from "../../support/outside-programs.js";
 
 const page = readFileSync(join(PROJECT_ROOT, "docs/languages.md"), "utf8");
 
-for (const [language, needs] of Object.entries({ Python: ["python3"], Go: ["go"], Java: ["mvn"], TypeScript: [] })) {
+const LANGUAGES = {
+  Python: { needs: ["python3"], consumer: "python/consumer.py" },
+  Go: { needs: ["go"], consumer: "go/consumer.go" },
+  Java: { needs: ["mvn"], consumer: "java/src/main/java/Consuming.java" },
+  TypeScript: { needs: [], consumer: "typescript/consumer.ts" },
+};
+
+for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
+  it(`the ${language} consumer has at most 50 lines of code, imports included`, () => {
+    const lines = readFileSync(join(PROJECT_ROOT, "examples", consumer), "utf8").split("\n");
+    expect(lines.filter((line) => !/^\s*($|\/\/|#|\/\*\*|""")/.test(line)).length).toBeLessThanOrEqual(50);
+    expect(lines.filter((line) => line.length > 120)).toEqual([]);
+  });
+
   describeWith(needs, `the ${language} example`, () => {
-    it("sends, commits, consumes, and after a crash of the broker consumes and answers a check-back", async () => {
-      const commands = new RegExp(`## ${language}.*\n+\`\`\`sh\n([^\`]+)`).exec(page)![1]!;
+    it("sends and consumes, goes on after a crash of the broker, and finishes its work at a SIGTERM", async () => {
+      const written = new RegExp(`## ${language}.*\n+\`\`\`sh\n([^\`]+)`).exec(page)![1]!;
+      // The signal is for the program, and not for the shell.
+      const commands = written.replace(/.+\n$/, "exec $&");
       const root = await makeTemporaryDirectory();
-      for (const folder of ["examples", "proto"])
+      for (const folder of ["examples", "proto", "package.json"])
         cpSync(join(PROJECT_ROOT, folder), join(root, folder), { recursive: true });
-      symlinkSync(join(PROJECT_ROOT, "node_modules"), join(root, "node_modules"));
+      for (const folder of ["node_modules", "dist"]) symlinkSync(join(PROJECT_ROOT, folder), join(root, folder));
       const server = await ServeProcess.start();
       const client = connect(server.address);
+      // Each handler takes a second, so it needs its lease renewed.
+      const group = { topic: "orders", name: "billing" };
+      await client.admin.createGroup({ ...group, ackTimeoutMs: 200, maxAttempts: 1 });
       const example = new RunningProcess("sh", ["-ec", commands], {
         cwd: root,
         group: true,
@@ -30,10 +48,8 @@ for (const [language, needs] of Object.entries({ Python: ["python3"], Go: ["go"]
         await example.exited;
         rmSync(root, { recursive: true, force: true });
       });
-      const queuesBehind = async () =>
-        (await client.admin.describeGroup({ topic: "orders", name: "billing" })).status.queues.filter(
-          ({ offset, nextOffset }) => offset < nextOffset,
-        ).length;
+      const queues = async () => (await client.admin.describeGroup(group)).status.queues;
+      const queuesBehind = async () => (await queues()).filter(({ offset, nextOffset }) => offset < nextOffset).length;
 
       await example.waitFor("stdout", /received placed\nreceived paid\n/);
       await expect.poll(queuesBehind).toBe(0);
@@ -46,7 +62,22 @@ for (const [language, needs] of Object.entries({ Python: ["python3"], Go: ["go"]
       await expect.poll(queuesBehind).toBe(0);
       await expect.poll(async () => (await client.admin.describeTopic("orders")).status.undecided).toBe(0);
       await expect(orphan.commit()).rejects.toMatchObject({ code: "TRANSACTION_CONFLICT" });
-      expect(example.stdout.match(/received \w+/g)).toEqual(["received placed", "received paid", "received shipped"]);
+
+      const producer = client.producer();
+      await producer.send("orders", { body: "" });
+      await expect.poll(async () => (await queues()).some(({ dead }) => dead === 1)).toBe(true);
+      expect(JSON.stringify(await client.admin.listDeadLetters(group))).toContain("the order is empty");
+
+      // One after the other, these would take half a minute.
+      const many = Array.from({ length: 32 }, (_, index) => `many${index}`);
+      await Promise.all(many.map((body) => producer.send("orders", { body })));
+      await example.waitFor("stdout", /(received many\d+\n){32}/);
+      example.signal("SIGTERM");
+      // The JVM reports the signal, however well it has stopped.
+      expect(await example.exited).toMatchObject({ code: language === "Java" ? 143 : 0 });
+      expect(await queuesBehind()).toBe(0);
+      const bodies = example.stdout.match(/(?<=received )\w+/g)!;
+      expect([bodies.slice(0, 3), bodies.slice(3).sort()]).toEqual([["placed", "paid", "shipped"], many.sort()]);
     });
   });
 }

@@ -2,13 +2,18 @@ import com.google.gson.Gson;
 import com.google.gson.reflect.TypeToken;
 import io.grpc.ManagedChannel;
 import io.grpc.ManagedChannelBuilder;
+import io.grpc.Status.Code;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.TimeUnit;
 
 class Connection {
+  /** A stream that ends with one of these is worth opening again. A proxy's reset shows as INTERNAL. */
+  static final Set<Code> PASSING = Set.of(Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED, Code.INTERNAL);
+
   /** Returns a channel that retries unary calls. */
   static ManagedChannel connect() throws IOException {
     var serviceConfig = Files.readString(Path.of("../service-config.json"));

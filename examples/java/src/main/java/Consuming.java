@@ -19,7 +19,7 @@ record Consuming(ConsumerGrpc.ConsumerBlockingStub stub, java.util.function.Cons
           for (var message : response.getMessagesList()) pool.execute(() -> process(message, done));
         });
       } catch (StatusRuntimeException error) {
-        if (!Set.of(Status.Code.UNAVAILABLE, Status.Code.INTERNAL).contains(error.getStatus().getCode())) throw error;
+        if (!Connection.PASSING.contains(error.getStatus().getCode())) throw error;
         System.err.println("reconnecting: " + error.getMessage());
       } finally {
         pool.getQueue().clear(); // Their leases ended with the stream.

@@ -8,16 +8,10 @@ record Producing(ProducerGrpc.ProducerBlockingStub stub) {
   static final Map<String, Outcome> outcomes = new ConcurrentHashMap<>();
 
   /**
-   * Stores a batch, and returns once it is on disk. After an error, sending the same request again is safe. For speed,
-   * put hundreds of messages in a batch, and call it from several threads.
+   * Stores a batch, and returns once it is on disk. The channel retries it, so give a message an idempotency key if it
+   * must not be stored twice. For speed, put hundreds of messages in a batch, and call it from several threads.
    */
   List<SendResult> send(SendRequest.Builder request) {
-    var batch = UUID.randomUUID() + "/";
-    for (int index = 0; index < request.getMessagesCount(); index++) {
-      var message = request.getMessagesBuilder(index);
-      // With it, a retry stores no duplicate.
-      if (message.getIdempotencyKey().isEmpty()) message.setIdempotencyKey(batch + index);
-    }
     var results = stub.send(request.build()).getResultsList();
     for (var result : results) {
       if (result.hasError()) throw new RuntimeException("message " + results.indexOf(result) + ": " + result.getError());

@@ -1,5 +1,6 @@
 import com.google.protobuf.ByteString;
 import gantry.v1.*;
+import java.util.UUID;
 import java.util.concurrent.*;
 import java.util.concurrent.locks.LockSupport;
 
@@ -12,7 +13,10 @@ public class Shop {
   }
 
   static SendRequest.Builder order(String body) {
-    var message = Message.newBuilder().setBody(ByteString.copyFromUtf8(body)).setOrderKey("order-17");
+    var message = Message.newBuilder()
+        .setBody(ByteString.copyFromUtf8(body))
+        .setOrderKey("order-17")
+        .setIdempotencyKey(UUID.randomUUID().toString());
     return SendRequest.newBuilder().setTopic("orders").addMessages(message);
   }
 
