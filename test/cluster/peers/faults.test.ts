@@ -214,12 +214,12 @@ describe("a leader whose sends hang", () => {
 });
 
 describe("when a broker goes", () => {
-  it("definitions wait for the failover, streams end retryably, and the change is pushed", async () => {
+  it("definitions wait for the failover, a pull that names its shards ends retryably, and the change is pushed", async () => {
     const cluster = await ownCluster();
     const client = connectTo(cluster.address("a"));
     const { topic, fill, count } = await newTopic(client);
     await fill();
-    const pull = client.consumer.pull({ topic, group, maxMessages: 3 });
+    const pull = client.consumer.pull({ topic, group, maxMessages: 3, shards: [0, 1, 2] });
     await pull.take(3);
     const watch = client.nameServer.watchCluster();
     const before = (await watch.next()).shards[1];

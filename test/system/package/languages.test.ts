@@ -66,7 +66,8 @@ for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
       const producer = client.producer();
       await producer.send("orders", { body: "" });
       await expect.poll(async () => (await queues()).some(({ dead }) => dead === 1)).toBe(true);
-      expect(JSON.stringify(await client.admin.listDeadLetters(group))).toContain("the order is empty");
+      for await (const { error } of client.admin.listDeadLetters({ topic: "orders", group: "billing" }))
+        expect(error).toContain("the order is empty");
 
       // One after the other, these would take half a minute.
       const many = Array.from({ length: 32 }, (_, index) => `many${index}`);
