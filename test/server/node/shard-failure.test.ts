@@ -17,7 +17,7 @@ async function failShard({ disk, producer }: Awaited<ReturnType<typeof startSimu
 }
 
 describe("a shard whose sync fails", () => {
-  it("fails its own calls and streams, shows in the health service, and comes back in a new epoch", async () => {
+  it("fails its own calls, is left out of a pull, shows in the health service, and comes back in a new epoch", async () => {
     const node = await startSimulated();
     const { producer, consumer, health, nameServer, fill, readAll } = node;
     const sent = await fill();
@@ -28,7 +28,7 @@ describe("a shard whose sync fails", () => {
 
     const heal = await failShard(node);
     expect((await watch.next()).status).toBe(ServingStatus.NOT_SERVING);
-    await expect(pull.rest()).rejects.toMatchObject({ status: "UNAVAILABLE", retryable: true });
+    expect((await pull.until(({ shardError }) => shardError)).shardError).toMatchObject({ retryable: true });
     const { results } = await producer.send({ topic, messages: [{ queue: 0 }, { queue: 1 }] });
     expect(results.map(({ error }) => error)).toMatchObject([
       undefined,
@@ -37,6 +37,7 @@ describe("a shard whose sync fails", () => {
 
     heal();
     expect((await watch.next()).status).toBe(ServingStatus.SERVING);
+    expect((await pull.until(({ members }) => members.length)).members).toHaveLength(2);
     const [first, second] = (await nameServer.describeCluster()).shards;
     expect(second.epoch).toBeGreaterThan(first.epoch);
     expect((await readAll()).map(({ id }) => id)).toEqual(expect.arrayContaining(sent.map(({ id }) => id)));
