@@ -61,3 +61,16 @@ test("when stalled streams crowd the memory, prompt ones go on, and only the lon
   await clock.advance(60_000);
   expect([events, fresh.hasRoom]).toEqual([["BROKER_BUSY first", "resume fresh"], true]);
 });
+
+test("a stream is not ended while it takes parts of a response, or while nobody waits for its room", async () => {
+  const { clock, events, open } = setUp();
+  const [slow, stuck] = [open("slow"), open("stuck")];
+  slow.add(20_000);
+  stuck.add(12_000);
+  await clock.advance(120_000);
+  slow.progressed();
+  expect(events).toEqual(["room"]);
+  expect(open("fresh").hasRoom).toBe(false);
+  await clock.advance(1000);
+  expect(events).toEqual(["room", "BROKER_BUSY stuck", "resume fresh"]);
+});

@@ -3,11 +3,12 @@
  * more while `hasRoom` is false, so consumers that read are never cut off, however many there are.
  *
  * A stream that has stopped reading must not hold the others up, so its bytes soon stop counting against them. That
- * needs a bound too. When stalled streams hold too much, only streams that have read promptly get more, and the stream
- * that has read nothing for longest is ended.
+ * needs a bound too. When stalled streams hold too much, only streams that have read promptly get more, and the others
+ * wait. A stream is ended only for their sake, and only if it has taken no byte for as long as a default lease lasts.
  */
 import { atLimit } from "../../model/at-limit.js";
 import type { GantryError } from "../../model/errors.js";
+import { DEFAULTS } from "../../model/limits.js";
 import type { Clock, Timer } from "../../util/clock.js";
 
 const MIB = 1024 * 1024;
@@ -15,16 +16,16 @@ const MIB = 1024 * 1024;
 export interface BacklogLimits {
   /** Of streams that are being read. */
   readonly movingBytes: number;
-  /** From here on, stalled streams are ended. */
+  /** From here on, only prompt streams get more. */
   readonly crowdedBytes: number;
   readonly allBytes: number;
 }
 
-const LIMITS: BacklogLimits = { movingBytes: 32 * MIB, crowdedBytes: 96 * MIB, allBytes: 128 * MIB };
+/** `allBytes` and one more response stay below what one connection may hold, at which the port would end a call. */
+const LIMITS: BacklogLimits = { movingBytes: 32 * MIB, crowdedBytes: 96 * MIB, allBytes: 112 * MIB };
 /** A stream is stalled when no response has left it for a whole tick. */
 const TICK_MS = 100;
-/** A stream is ended only if it has been stalled for this long. */
-const GIVE_UP_TICKS = 100;
+const GIVE_UP_TICKS = DEFAULTS.ackTimeoutMs / TICK_MS;
 /** Once this much of the room is used, each stream gets one response at a time. */
 const TIGHT_SHARE = 0.5;
 /** A heartbeat or a withdrawal leaves at once even from a stream that nobody reads, so it proves nothing. */
@@ -42,6 +43,8 @@ export interface BacklogAccount {
   readonly hasRoom: boolean;
   add(bytes: number): void;
   sent(bytes: number): void;
+  /** A part of a large response has left. */
+  progressed(): void;
   close(): void;
 }
 
@@ -50,6 +53,8 @@ interface Entry {
   bytes: number;
   /** The tick in which a response last left, or the first of those that wait was written. */
   movedAt: number;
+  /** The tick in which a part of a response last left. */
+  progressedAt: number;
   /** Its last response left before it could stall. */
   isPrompt: boolean;
   isClosed: boolean;
@@ -84,7 +89,7 @@ export class ResponseBacklog {
   }
 
   open(stream: BackloggedStream): BacklogAccount {
-    const entry: Entry = { stream, bytes: 0, movedAt: 0, isPrompt: false, isClosed: false };
+    const entry: Entry = { stream, bytes: 0, movedAt: 0, progressedAt: 0, isPrompt: false, isClosed: false };
     const hasRoom = (): boolean => this.admits(entry);
     return {
       get hasRoom(): boolean {
@@ -92,6 +97,7 @@ export class ResponseBacklog {
       },
       add: (bytes: number): void => this.add(entry, bytes),
       sent: (bytes: number): void => this.remove(entry, bytes),
+      progressed: (): void => void (entry.progressedAt = this.tick),
       close: (): void => {
         this.remove(entry, entry.bytes);
         this.refused.delete(entry);
@@ -152,8 +158,10 @@ export class ResponseBacklog {
       this.stalledBytes += entry.bytes;
     }
     if (!hadRoom) this.announceRoom();
-    for (const { movedAt, stream } of this.stalled) {
-      if (!this.isCrowded || this.tick - movedAt < GIVE_UP_TICKS) break;
+    for (const { movedAt, progressedAt, stream } of this.stalled) {
+      const isInTheWay = this.isCrowded && (this.refused.size > 0 || this.bytes >= this.limits.allBytes);
+      if (!isInTheWay || this.tick - movedAt < GIVE_UP_TICKS) break;
+      if (this.tick - progressedAt < GIVE_UP_TICKS) continue;
       this.aborted++;
       const hint = "Read each stream as its responses come, or cancel it.";
       stream.abort(atLimit("bytes of responses that clients do not read", this.limits.crowdedBytes, hint, false));

@@ -119,7 +119,8 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     const bytes = size + RESPONSE_OVERHEAD_BYTES;
     this.bufferedBytes += bytes;
     this.account?.add(bytes);
-    if (size > WHOLE_WRITE_BYTES_MAX && this.http2Stream) sliceLargeWrites(this.http2Stream);
+    if (size > WHOLE_WRITE_BYTES_MAX && this.http2Stream)
+      sliceLargeWrites(this.http2Stream, (): void => this.account?.progressed());
     this.call.write(this.http2Stream ? (response as Buffer) : joinParts(response), (): void => {
       this.bufferedBytes -= bytes;
       this.account?.sent(bytes);

@@ -9,14 +9,15 @@ type Written = (error?: Error | null) => void;
 /**
  * Makes a stream write large responses in slices. Node reads nothing from a connection while a write is under way, so on
  * a slow link one response would keep acknowledgements waiting until their leases had run out. The caller must wait for
- * each write before the next.
+ * each write before the next. `progressed` is called as each slice leaves.
  */
-export function sliceLargeWrites(stream: ServerHttp2Stream): void {
+export function sliceLargeWrites(stream: ServerHttp2Stream, progressed: () => void): void {
   if (Object.hasOwn(stream, "write")) return;
   const write: (bytes: Buffer, written: Written) => boolean = stream.write.bind(stream);
   const writeSlices = (bytes: Buffer, written: Written): boolean =>
     !stream.writableEnded &&
     write(bytes.subarray(0, SLICE_BYTES), (error?: Error | null): void => {
+      if (!error) progressed();
       if (error || bytes.length <= SLICE_BYTES) written(error);
       // The turn of the event loop in between is when the connection is read.
       else setImmediate(writeSlices, bytes.subarray(SLICE_BYTES), written);

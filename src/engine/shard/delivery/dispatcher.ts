@@ -10,6 +10,7 @@ import { Alarm } from "../background.js";
 import { readFailedMessages } from "../failures/failed-messages.js";
 import type { Needs } from "../parts.js";
 import type { GroupCounts } from "../queries/counters.js";
+import type { CopyAccount } from "../reader/copy-pool.js";
 import type { RunFeed, RunSupply } from "../reader/run-feed.js";
 import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
 import type { DispatchView } from "./dispatch/dispatch-view.js";
@@ -24,8 +25,6 @@ const EXPIRY_INTERVAL_MS = 10;
 const DAMAGE_INTERVAL_MS = 10_000;
 
 export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
-  /** What one core may keep of messages that wait. */
-  budgetBytes(): number;
   exhausted(subscription: Subscription, queue: number, offset: number): void;
   spill: {
     grew(subscription: Subscription, count: number): void;
@@ -38,6 +37,7 @@ export class Dispatcher {
   private readonly core: DispatchCore;
   private readonly retries: RetrySchedule;
   private readonly feed: RunFeed;
+  private readonly copies: CopyAccount;
   private readonly alarm: Alarm;
   private readonly damageAlarm: Alarm;
   private readonly counts: GroupCounts;
@@ -60,6 +60,7 @@ export class Dispatcher {
       turn: (supplies) => this.turn(supplies),
       reclaim: () => this.tell({ kind: "reclaim" }),
     });
+    this.copies = deps.runs.budget.copies.open(() => this.wake());
     this.step({ kind: "queues", queues: [...topic.queues.keys()] });
   }
 
@@ -125,6 +126,7 @@ export class Dispatcher {
     this.alarm.cancel();
     this.damageAlarm.cancel();
     this.feed.close();
+    this.copies.close();
   }
 
   private now(): Now {
@@ -139,7 +141,7 @@ export class Dispatcher {
   }
 
   private turn(supplies: readonly RunSupply[]): void {
-    const { core, retries, alarm } = this;
+    const { core, retries, alarm, copies } = this;
     const now = this.now();
     if (supplies.length > 0) this.step({ kind: "runs", supplies }, now);
     let againAtMs: number;
@@ -147,10 +149,11 @@ export class Dispatcher {
       if (core.retryRoom > 0) this.loadDuePage(now.wallMs);
       const due = retries.takeDue(now.wallMs, core.retryRoom);
       if (due.length > 0) this.step({ kind: "retriesDue", retries: due }, now);
-      ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: this.deps.budgetBytes() }, now));
+      ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: copies.allowedBytes }, now));
       if (this.isClosed) return;
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
+    else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
     if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
@@ -173,6 +176,7 @@ export class Dispatcher {
 
   private step(input: Input, now: Now = this.now()): Output {
     const output = this.core.step(input, now);
+    if (!this.isClosed) this.copies.hold(this.core.copyBytes);
     for (const records of output.appends) this.deps.journal.write(records);
     this.counts.acknowledged += output.acknowledged;
     this.counts.failed += output.failed;

@@ -25,11 +25,6 @@ import type { DamageHolds } from "./dispatch/damage-holds.js";
 import type { Needs } from "../parts.js";
 import { checkOffsets, resolvePosition } from "./positions.js";
 
-/** The waiting messages of all of a shard's dispatchers share this, within the two bounds below. */
-const BUFFER_BYTES = 32 * 1024 * 1024;
-const DISPATCHER_BYTES_MIN = 16 * 1024;
-const DISPATCHER_BYTES_MAX = 8 * 1024 * 1024;
-
 /** The name of the subscription that a member belongs to. */
 function subscriptionName(group: GroupState, { id, name }: JoinOptions): string {
   if (!group.isBroadcast) return "";
@@ -39,17 +34,12 @@ function subscriptionName(group: GroupState, { id, name }: JoinOptions): string 
 
 /** The members of a shard's groups, and a dispatcher for each subscription that has some. */
 export class Memberships implements DefinitionListener {
-  private readonly deps: Needs<"state"> & DispatcherDeps;
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
   private readonly former: FormerMembers = new FormerMembers();
   private readonly findings: WeakMap<Subscription, Findings> = new WeakMap();
 
-  constructor(deps: Needs<"state"> & Omit<DispatcherDeps, "budgetBytes">) {
-    const budgetBytes = (): number =>
-      Math.max(DISPATCHER_BYTES_MIN, Math.min(BUFFER_BYTES / this.dispatchers.size, DISPATCHER_BYTES_MAX));
-    this.deps = { ...deps, budgetBytes };
-  }
+  constructor(private readonly deps: Needs<"state"> & DispatcherDeps) {}
 
   dispatcherOf(subscription: Subscription): Dispatcher | undefined {
     return this.dispatchers.get(subscription)?.dispatcher;

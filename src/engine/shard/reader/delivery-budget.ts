@@ -2,18 +2,20 @@
  * The memory that all of a broker's shards may use for messages on their way to consumers.
  *
  * What it keeps true:
- * - Cached runs, held runs and reads under way stay within `bytesMax`. A read starts only when its bytes fit.
+ * - Cached runs, held runs, the groups' own copies and reads under way stay within `bytesMax`. A read starts only when its bytes fit.
  * - Nothing is read or sent while the responses that wait for clients are at their own limit.
  * - No consumer keeps others waiting for long: runs that it does not take are dropped, and runs that it holds are
  *   reclaimed. It is not cut off, and reads them again when it moves on.
  */
 import type { Clock, Timer } from "../../../common/util/clock.js";
 import { Fifo } from "../../../common/util/fifo.js";
+import { CopyPool } from "./copy-pool.js";
 import type { Block, CachedRun } from "./run-cache.js";
 import { TurnQueue } from "./turn-queue.js";
 
 const MIB = 1024 * 1024;
 const BYTES_MAX = 64 * MIB;
+const COPIES_SHARE = 3 / 8;
 /** What one consumer may hold, when there are very many and when there are few. */
 const SHARE_BYTES = { min: 64 * 1024, max: 4 * MIB };
 /** Blocks that every consumer has had are kept up to this size, for those who come back to a message. */
@@ -66,6 +68,7 @@ class BlockList {
 
 export class DeliveryBudget {
   readonly turns: TurnQueue;
+  readonly copies: CopyPool;
   /** The consumers that hold runs. */
   readonly holders: Set<Holder> = new Set();
   /** Bytes of the log that have been read for consumers. */
@@ -88,6 +91,7 @@ export class DeliveryBudget {
     private readonly clock: Clock,
     readonly bytesMax: number = BYTES_MAX,
   ) {
+    this.copies = new CopyPool(bytesMax * COPIES_SHARE);
     this.turns = new TurnQueue(clock, (): boolean => this.responses?.hasRoom ?? true);
   }
 
@@ -97,13 +101,14 @@ export class DeliveryBudget {
     return Math.max(SHARE_BYTES.min, Math.min(share, SHARE_BYTES.max));
   }
 
-  /** Reading ahead may fill half of the budget. The rest is for consumers that wait. */
+  /** Reading ahead may fill half of the room. The rest is for consumers that wait. */
   get mayReadAhead(): boolean {
-    return this.ahead.bytes < this.bytesMax / 2;
+    return this.ahead.bytes < this.runBytesMax / 2;
   }
 
   measure(): DeliveryMeasures {
-    const { usedBytes, bytesMax, readBytes, reclaims } = this;
+    const { bytesMax, readBytes, reclaims } = this;
+    const usedBytes = this.usedBytes + this.copies.bytes;
     return { usedBytes, bytesMax, waitingReads: this.waitingReads.size, readBytes, reclaims };
   }
 
@@ -182,6 +187,11 @@ export class DeliveryBudget {
     if (block.pins === 0) this.free(block);
   }
 
+  /** What the copies leave. A group that has gone over its share drops them at the end of its turn. */
+  private get runBytesMax(): number {
+    return this.bytesMax - Math.min(this.copies.bytes, this.copies.bytesMax);
+  }
+
   private markTaken(run: CachedRun): void {
     if (run.isTaken) return;
     run.isTaken = true;
@@ -199,7 +209,7 @@ export class DeliveryBudget {
   private startReads(): void {
     for (let read = this.waitingReads.at(0); read; read = this.waitingReads.at(0)) {
       // A read that is larger than the whole budget runs alone.
-      if (!this.evictDownTo(Math.max(0, this.bytesMax - read.bytes))) return this.setTimer();
+      if (!this.evictDownTo(Math.max(0, this.runBytesMax - read.bytes))) return this.setTimer();
       this.waitingReads.shift();
       this.usedBytes += read.bytes;
       read.start();
@@ -249,7 +259,7 @@ export class DeliveryBudget {
 
   /** Frees a quarter of the budget, from the consumers that have been still for longest. */
   private reclaim(): void {
-    const goalBytes = Math.max(0, this.bytesMax * 0.75 - this.waitingReads.at(0)!.bytes);
+    const goalBytes = Math.max(0, this.runBytesMax * 0.75 - this.waitingReads.at(0)!.bytes);
     for (const holder of [...this.holders].sort((a, b) => a.activeAtMs - b.activeAtMs)) {
       if (this.waitingReads.size === 0 && this.evictDownTo(goalBytes)) break;
       this.reclaims++;

@@ -205,6 +205,9 @@ class CoreSimulation {
 
   private squeeze(): void {
     this.driver.budgetBytes = this.pick([1, 200, ROOMY_BYTES]);
+    if (this.driver.core.copyBytes <= this.driver.budgetBytes) return;
+    this.driver.step({ kind: "dropCopies" });
+    assert(this.driver.core.copyBytes === 0, "a copy was kept");
   }
 
   /** Settles some leases, or all of one player's, and now and then one that never was. */

@@ -177,6 +177,11 @@ export class Backlog {
     this.agenda.copyBytes += message.copy.run.record.length;
   }
 
+  dropCopies(): void {
+    for (const message of this.waiting.values()) this.dropCopy(message);
+    if (this.scan.ownsRuns) this.scan.dropRuns();
+  }
+
   /** A waiting message is being leased. */
   take(message: Waiting): void {
     const { offset, sequence, failure } = message;

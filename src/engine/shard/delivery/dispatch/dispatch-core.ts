@@ -54,6 +54,8 @@ export type Input =
   | { readonly kind: "rereadDamaged" }
   /** The reader needs its runs back. */
   | { readonly kind: "reclaim" }
+  /** It holds more copies than it may. Their messages are read again when they are needed. */
+  | { readonly kind: "dropCopies" }
   /** These queues have messages. */
   | { readonly kind: "queues"; readonly queues: readonly number[] }
   /** Something other than the core has changed the stored failures at these offsets. */
@@ -93,6 +95,12 @@ export class DispatchCore {
     return Math.max(0, READY_MAX - this.backlogs.agenda.readyCount);
   }
 
+  /** The size of its own copies of messages. */
+  get copyBytes(): number {
+    const { copyBytes, pausedRuns } = this.backlogs.agenda;
+    return copyBytes + pausedRuns.bytes;
+  }
+
   /** No lease ends before this. */
   get deadlineMs(): number {
     return this.roster.deadlineMs;
@@ -112,7 +120,8 @@ export class DispatchCore {
   }
 
   private handOut(budgetBytes: number): number {
-    this.scope.budgetBytes = budgetBytes;
+    // Paused queues may copy half as much again.
+    this.scope.budgetBytes = (budgetBytes * 2) / 3;
     return this.scope.subscription.group.settings.paused ? Infinity : this.handout.round();
   }
 
@@ -137,6 +146,8 @@ export class DispatchCore {
         return this.rereadDamaged();
       case "reclaim":
         return this.dropRuns();
+      case "dropCopies":
+        return backlogs.all().forEach((backlog) => backlog.dropCopies());
       case "queues":
         return input.queues.forEach((queue) => backlogs.open(queue));
       case "failuresChanged":

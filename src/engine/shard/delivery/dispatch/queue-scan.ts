@@ -21,7 +21,7 @@ export class QueueScan {
   private run: Run | undefined;
   private laterRuns: Fifo<Run> | undefined;
   /** The runs are the scan's own copies, and not the reader's. */
-  private ownsRuns: boolean = false;
+  ownsRuns: boolean = false;
   private front: LoadedRun | undefined;
   /** The reader has answered for every offset below this. */
   private suppliedTo: number = 0;

@@ -102,10 +102,11 @@ export function loadMessage(message: StoredMessage): LoadedRun {
   return { run: { record, queue, storedAtMs, epoch, firstSerial: serial }, layout: layOut(record, 0, offset, 1, true) };
 }
 
-/** Like `loadMessage`. A very large message has a run to itself, which all groups can share. */
+/** Like `loadMessage`. A very large message has a run and a buffer to itself, which all groups can share. */
 export function copyMessage(loaded: LoadedRun, offset: number): LoadedRun {
   const { run, layout } = loaded;
-  if (layout.end === layout.firstOffset + 1 && run.record.length > RUN_BYTES_MAX) return loaded;
+  const isAlone = layout.end === layout.firstOffset + 1 && 2 * run.record.length > run.record.buffer.byteLength;
+  if (isAlone && run.record.length > RUN_BYTES_MAX) return loaded;
   const { queue, storedAtMs, epoch } = run;
   const { bytes, start, end } = messageAt(loaded, offset);
   const serial = run.firstSerial + offset - layout.firstOffset;

@@ -1,0 +1,40 @@
+import { expect, test } from "vitest";
+import { Order } from "../../../../gen/gantry/v1/group_pb.js";
+import { CopyPool } from "../../../../src/engine/shard/reader/copy-pool.js";
+import { offsetsOf, setUp, times } from "./setting.js";
+
+const MIB = 1024 * 1024;
+
+test.each([Order.KEY, Order.QUEUE])(
+  "stuck groups keep their copies within the broker's budget, order %i",
+  async (order) => {
+    const { harness, clock, topic, ref, send } = await setUp({ order }, {}, { budgetBytes: 4 * MIB });
+    const { copies } = harness.budget;
+    await send(times(60, () => ({ orderKey: "key", body: Buffer.alloc(30_000) })));
+    const members = [await harness.pull(ref, { maxMessages: 10 })];
+    const aloneBytes = copies.bytes;
+    expect(aloneBytes).toBeGreaterThan(copies.bytesMax / 16);
+    expect(harness.budget.measure().usedBytes).toBeGreaterThanOrEqual(aloneBytes);
+    for (const name of times(15, (index) => `g${index}`)) {
+      members.push(await harness.pull(await harness.group(topic, { name, order }), { maxMessages: 10 }));
+      expect(copies.bytes).toBeLessThanOrEqual(copies.bytesMax);
+    }
+    for (let round = 0; round < 50 && members.some(({ received }) => received.length < 60); round++) {
+      for (const member of members) await harness.drain(member);
+      await clock.advance(200);
+    }
+    for (const member of members) {
+      expect(offsetsOf(member.received)).toEqual(times(60, (offset) => offset));
+      member.leave();
+    }
+    await clock.idle();
+    expect(harness.budget.measure().usedBytes).toBe(0);
+  },
+);
+
+test("the smallest shares of very many groups do not add up to more than the pool", () => {
+  const pool = new CopyPool(MIB);
+  const accounts = times(1000, () => pool.open(() => undefined));
+  for (const account of accounts) account.hold(account.allowedBytes);
+  expect(pool.bytes).toBe(MIB);
+});
