@@ -24,6 +24,8 @@ export const file_gantry_v1_producer: GenFile = /*@__PURE__*/
  */
 export type SendRequest = Message<"gantry.v1.SendRequest"> & {
   /**
+   * The topic to store the messages in.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
@@ -83,21 +85,29 @@ export const SendResponseSchema: GenMessage<SendResponse> = /*@__PURE__*/
  */
 export type SendStreamRequest = Message<"gantry.v1.SendStreamRequest"> & {
   /**
+   * As in SendRequest.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
 
   /**
+   * As in SendRequest.
+   *
    * @generated from field: repeated gantry.v1.Message messages = 2;
    */
   messages: Message$1[];
 
   /**
+   * As in SendRequest.
+   *
    * @generated from field: gantry.v1.TransactionOptions transaction = 3;
    */
   transaction?: TransactionOptions | undefined;
 
   /**
+   * As in SendRequest.
+   *
    * @generated from field: gantry.v1.BatchSequence sequence = 4;
    */
   sequence?: BatchSequence | undefined;
@@ -130,11 +140,15 @@ export const SendStreamRequestSchema: GenMessage<SendStreamRequest> = /*@__PURE_
  */
 export type TopicMessages = Message<"gantry.v1.TopicMessages"> & {
   /**
+   * The topic to store the messages in.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
 
   /**
+   * Its messages, in order.
+   *
    * @generated from field: repeated gantry.v1.Message messages = 2;
    */
   messages: Message$1[];
@@ -200,6 +214,8 @@ export type SendResult = Message<"gantry.v1.SendResult"> & {
   id: string;
 
   /**
+   * The queue that the message is in, or will be in.
+   *
    * @generated from field: uint32 queue = 2;
    */
   queue: number;
@@ -290,11 +306,15 @@ export const BatchSequenceSchema: GenMessage<BatchSequence> = /*@__PURE__*/
  */
 export type EndTransactionRequest = Message<"gantry.v1.EndTransactionRequest"> & {
   /**
+   * The half message's id, from its SendResult or a check-back.
+   *
    * @generated from field: string id = 1;
    */
   id: string;
 
   /**
+   * Commit or rollback. In answer to a check-back it may also be unknown.
+   *
    * @generated from field: gantry.v1.Outcome outcome = 2;
    */
   outcome: Outcome;
@@ -312,6 +332,8 @@ export const EndTransactionRequestSchema: GenMessage<EndTransactionRequest> = /*
  */
 export type EndTransactionResponse = Message<"gantry.v1.EndTransactionResponse"> & {
   /**
+   * After a commit: the queue that has the message.
+   *
    * @generated from field: uint32 queue = 1;
    */
   queue: number;
@@ -374,6 +396,8 @@ export const EndTransactionsResponseSchema: GenMessage<EndTransactionsResponse> 
  */
 export type EndTransactionResult = Message<"gantry.v1.EndTransactionResult"> & {
   /**
+   * After a commit: the queue that has the message.
+   *
    * @generated from field: uint32 queue = 1;
    */
   queue: number;
@@ -412,6 +436,8 @@ export type CheckTransactionsRequest = Message<"gantry.v1.CheckTransactionsReque
   group: string;
 
   /**
+   * As in TransactionOptions.
+   *
    * @generated from field: string producer = 2;
    */
   producer: string;
@@ -446,11 +472,15 @@ export const CheckTransactionsRequestSchema: GenMessage<CheckTransactionsRequest
  */
 export type CheckTransactionsResponse = Message<"gantry.v1.CheckTransactionsResponse"> & {
   /**
+   * The undecided transaction that the broker asks about.
+   *
    * @generated from field: gantry.v1.Transaction transaction = 1;
    */
   transaction?: Transaction | undefined;
 
   /**
+   * Its half message.
+   *
    * @generated from field: gantry.v1.ReceivedMessage message = 2;
    */
   message?: ReceivedMessage | undefined;
@@ -468,11 +498,15 @@ export const CheckTransactionsResponseSchema: GenMessage<CheckTransactionsRespon
  */
 export type CancelDelayedRequest = Message<"gantry.v1.CancelDelayedRequest"> & {
   /**
+   * The topic that the message was sent to.
+   *
    * @generated from field: string topic = 1;
    */
   topic: string;
 
   /**
+   * The message's id, from its SendResult.
+   *
    * @generated from field: string id = 2;
    */
   id: string;
