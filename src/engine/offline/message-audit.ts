@@ -8,6 +8,7 @@ import { decodeEvent, isIndexedEvent, isRun } from "../state/records/records.js"
 import { holdersOf } from "../state/held-messages.js";
 import { denseRuns, readRun, runEnd } from "../state/records/run.js";
 import type { ShardState } from "../state/shard-state.js";
+import { timersIn } from "../state/records/delayed.js";
 import type { Slot } from "../state/timers.js";
 import type { TopicState } from "../state/topics.js";
 import { quote } from "../../common/model/errors.js";
@@ -41,8 +42,10 @@ export class MessageAudit {
     }
     if (!isIndexedEvent(record)) return;
     const { case: kind, value } = decodeEvent(record);
-    if (kind === "delayed") this.timers.set(value.slot!.number, { topicId: value.held!.topicId, slot: value.slot! });
-    else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
+    if (kind === "delayed") {
+      for (const { held, slot } of timersIn(value))
+        this.timers.set(slot!.number, { topicId: held!.topicId, slot: slot! });
+    } else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
     else if (kind === "half") this.halves.add(formatMessageId({ ...value.held!.id!, shard: 0 }));
     else if (kind === "deadLetter")
       getOrAdd(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);

@@ -10,8 +10,9 @@ import {
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import type { Jump } from "../state/jumps.js";
+import { timersIn } from "../state/records/delayed.js";
 import { decodeEvent, type Event, isRun } from "../state/records/records.js";
-import { readRun, RUN_KIND } from "../state/records/run.js";
+import { readRun, RUN_KIND, wasDelayed } from "../state/records/run.js";
 import { ShardState } from "../state/shard-state.js";
 import { INDEXER_VERSION } from "../state/records/terms.js";
 import type { Slot } from "../state/timers.js";
@@ -54,10 +55,12 @@ class StateRebuilder {
     if (isRun(record)) {
       const run = readRun(record);
       state.apply(Buffer.concat([Buffer.of(RUN_KIND), record.subarray(1)]), segment);
-      // A message that was held back is enqueued in a run of its own.
+      // A message that was held back is enqueued in a run of its own, unless the run says otherwise.
+      for (let index = 0; index < (wasDelayed(run) ? run.count : 1); index++) {
+        const slot = this.delayed.get(serialKey({ epoch: run.epoch, serial: run.firstSerial + index }))?.value.slot;
+        if (slot) this.fired.push(slot);
+      }
       const key = serialKey({ epoch: run.epoch, serial: run.firstSerial });
-      const slot = this.delayed.get(key)?.value.slot;
-      if (slot) this.fired.push(slot);
       if (state.transactions.get({ epoch: run.epoch, serial: run.firstSerial })) this.decided.add(key);
       return;
     }
@@ -79,8 +82,11 @@ class StateRebuilder {
           this.trims.set(`${event.value.topicId}.${queue}`, heldFrom);
         return;
       case "delayed":
-        event.value.held!.message = new Uint8Array();
-        return void this.delayed.set(serialKey(event.value.held!.id!), event);
+        for (const value of timersIn(event.value)) {
+          value.held!.message = new Uint8Array();
+          this.delayed.set(serialKey(value.held!.id!), { case: "delayed", value });
+        }
+        return;
       case "timersFired":
         return void this.fired.push(event.value.through!);
       case "transactionStep":

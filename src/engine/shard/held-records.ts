@@ -1,11 +1,15 @@
-/** Builds the records of messages that are held back from their queue: half messages, and the steps of their transactions. */
+/** Builds the records of messages that are held back from their queue: delayed and half ones, and the steps of transactions. */
 import type { HeldMessage } from "../../../gen/gantry/store/v1/records_pb.js";
 import { Outcome, type TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
 import { lookupKeysOf, orderKeyOf, tagOf } from "../state/records/message-fields.js";
 import { type EventInit, viewOf } from "../state/records/records.js";
-import type { MessageBytes } from "../state/records/run.js";
+import { framedBytes, type MessageBytes, RUN_BYTES_MAX } from "../state/records/run.js";
 import type { StoredTime } from "../state/stored-time.js";
+import { type Due, SHARED, type Timers } from "../state/timers.js";
 import type { SerialId } from "../state/transactions.js";
+
+/** Looking one timer up decodes its whole record. */
+const FOLLOWING_MAX = 127;
 
 /** A message that has its id and queue, but no offset yet. */
 export interface Held {
@@ -20,6 +24,44 @@ export function heldInit(
   storedAtMs: number,
 ): Omit<HeldMessage, "$typeName" | "id"> & { id: SerialId } {
   return { topicId, queue, id: { epoch: id.epoch, serial: id.serial }, storedAtMs, message: viewOf(message) };
+}
+
+/**
+ * The records of new timers, and the first that is due on each wheel. In format version 2 each topic has its own wheel,
+ * and neighbours with the same queue and due time share a record.
+ */
+export function delayedRecords(
+  timers: Timers,
+  messages: readonly (Held & { readonly dueAtMs: number })[],
+  storedAtMs: number,
+  isFormat2: boolean,
+): { records: EventInit[]; firsts: Due[] } {
+  const ownerOf = ({ topicId }: Held): string => (isFormat2 ? topicId : SHARED);
+  const firstDueAtMs = new Map<string, number>();
+  for (const one of messages)
+    if (one.dueAtMs < (firstDueAtMs.get(ownerOf(one)) ?? Infinity)) firstDueAtMs.set(ownerOf(one), one.dueAtMs);
+  const wheels = timers.wheelsFor(firstDueAtMs);
+  const records: EventInit[] = [];
+  for (let index = 0; index < messages.length;) {
+    const head = messages[index++]!;
+    const slot = { wheel: wheels.get(ownerOf(head))!.wheel, dueAtMs: head.dueAtMs, number: timers.lastNumber + index };
+    const following: Uint8Array[] = [];
+    for (let bytes = framedBytes(head.message); isFormat2 && index < messages.length; index++) {
+      const { topicId, queue, dueAtMs, id, message } = messages[index]!;
+      const follows =
+        topicId === head.topicId &&
+        queue === head.queue &&
+        dueAtMs === head.dueAtMs &&
+        id.serial === head.id.serial + following.length + 1;
+      if (!follows || following.length === FOLLOWING_MAX || (bytes += framedBytes(message)) > RUN_BYTES_MAX) break;
+      following.push(viewOf(message));
+    }
+    records.push({
+      case: "delayed",
+      value: { held: heldInit(head, storedAtMs), slot, hasOwnWheel: isFormat2, following },
+    });
+  }
+  return { records, firsts: [...wheels.values()] };
 }
 
 export interface Step {

@@ -1,5 +1,6 @@
 /** Finds records through the Index, and reads them. */
 import type { DeadLetterStored, Delayed } from "../../../gen/gantry/store/v1/records_pb.js";
+import { timerAt } from "../state/records/delayed.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
 import {
@@ -77,11 +78,33 @@ export function rankAfter({ major, minor }: Rank): Rank {
  * The timer at one rank of a wheel, unless it is cancelled or damaged. Only copies of it and its cancellation share its
  * rank, so a damaged record of another size is a cancellation.
  */
-export function pendingTimerIn({ records, damagedSizes = [] }: Hit): Delayed | undefined {
-  const events = records.map(decodeEvent);
-  if (events.some((event) => event.case === "delayCancelled")) return undefined;
-  if (damagedSizes.some((size) => size !== records[0]?.length)) return undefined;
-  return events.find((event) => event.case === "delayed")?.value;
+export function pendingTimerIn({ records, minor, damagedSizes }: Hit): Delayed | undefined {
+  if (damagedSizes?.some((size) => size !== records[0]?.length)) return undefined;
+  let delayed: Delayed | undefined;
+  for (const record of records) {
+    const event = eventOf(record);
+    if (event.case !== "delayed") return undefined;
+    delayed = event.value;
+  }
+  return delayed && timerAt(delayed, minor - delayed.slot!.number);
+}
+
+/** Many hits in a row may share one record of timers. */
+const decoded: WeakMap<Buffer, Event> = new WeakMap();
+
+function eventOf(record: Buffer): Event {
+  let event = decoded.get(record);
+  if (event) return event;
+  event = decodeEvent(record);
+  if (event.case === "delayed" && event.value.following.length > 0) decoded.set(record, event);
+  return event;
+}
+
+/** What the record says of the message with this serial. */
+function eventFor(record: Buffer, serial: number): Event {
+  const event = decodeEvent(record);
+  if (event.case !== "delayed") return event;
+  return { case: "delayed", value: timerAt(event.value, serial - event.value.held!.id!.serial) };
 }
 
 export function halfIn({ events }: IdHits): StoredMessage | undefined {
@@ -96,7 +119,7 @@ function sameRank(a: Rank | undefined, b: Rank): boolean {
 function withinBounds(entries: IndexEntry[], { bytesMax = Infinity, reachMajor = Infinity }: Search): IndexEntry[] {
   let bytes = 0;
   for (const [index, entry] of entries.entries()) {
-    bytes += entry.byteLength;
+    if (index === 0 || entry.position !== entries[index - 1]!.position) bytes += entry.byteLength;
     if ((bytes >= bytesMax || entry.major >= reachMajor) && !sameRank(entries[index + 1], entry)) {
       return entries.slice(0, index + 1);
     }
@@ -171,13 +194,18 @@ export class RecordFinder {
 
   /** Undefined if a segment has been removed since the entries were found. */
   private async readHits(entries: readonly IndexEntry[]): Promise<Hit[] | undefined> {
-    const records = await this.store.read(entries);
+    // Neighbouring entries may lead to one record of timers.
+    const isFirst = (entry: IndexEntry, index: number): boolean =>
+      index === 0 || entry.position !== entries[index - 1]!.position;
+    const records = await this.store.read(entries.filter(isFirst));
     if (records.includes("removed")) return undefined;
     const hits: Hit[] = [];
-    for (const [index, { major, minor, byteLength }] of entries.entries()) {
-      if (!sameRank(hits.at(-1), { major, minor }))
-        hits.push({ major, minor, records: [], damaged: false, isLast: false });
-      const record = records[index]!;
+    for (let index = 0, read = -1; index < entries.length; index++) {
+      const entry = entries[index]!;
+      const { major, minor, byteLength } = entry;
+      if (isFirst(entry, index)) read++;
+      if (!sameRank(hits.at(-1), entry)) hits.push({ major, minor, records: [], damaged: false, isLast: false });
+      const record = records[read]!;
       const hit = hits.at(-1)!;
       if (typeof record === "string") {
         hit.damaged = true;
@@ -339,7 +367,7 @@ export class RecordFinder {
         topicId: run.topicId,
         message: new RunCursor(run).take(run.firstOffset + serial - run.firstSerial),
       },
-      events: hit.records.filter((record) => !isRun(record)).map(decodeEvent),
+      events: hit.records.filter((record) => !isRun(record)).map((record) => eventFor(record, serial)),
       damaged: hit.damaged,
     };
   }

@@ -1,19 +1,27 @@
 /**
  * How far a shard's timers have fired. The timers themselves are entries of the Index, in due order, so they take no
- * memory. A wheel is one such sequence with a cursor. A timer cannot be added behind a cursor, so a new wheel begins
- * when the clock steps back.
+ * memory. A wheel is one such sequence with a cursor. Each topic has its own, so that none waits for another's timers;
+ * in format version 1 they all share one. A timer cannot be added behind a cursor, so a new wheel begins when the clock
+ * steps back.
  */
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { DelayCancelled, Delayed, TimersFired, TimersLost } from "../../../gen/gantry/store/v1/records_pb.js";
 import { TimersSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 
-export interface Slot {
+export interface Due {
   readonly wheel: number;
   readonly dueAtMs: number;
+}
+
+export interface Slot extends Due {
   readonly number: number;
 }
 
+/** In place of a topic's id, for a wheel that all topics share. */
+export const SHARED = "";
+
 export interface Wheel {
+  readonly owner: string;
   /** Every timer up to here has fired or was cancelled. */
   cursor: Slot;
   lastDueAtMs: number;
@@ -22,8 +30,10 @@ export interface Wheel {
 export class Timers {
   /** Oldest first. */
   readonly wheels: Map<number, Wheel> = new Map();
-  private newest: number = 0;
-  private lastNumber: number = 0;
+  /** By owner, oldest first. Only the last gains timers. */
+  private readonly byOwner: Map<string, Wheel[]> = new Map();
+  private lastWheel: number = -1;
+  lastNumber: number = 0;
   private readonly pendingByTopic: Map<string, number> = new Map();
 
   /** The number of pending timers, in all topics. */
@@ -33,11 +43,25 @@ export class Timers {
     return this.pendingByTopic.get(topicId) ?? 0;
   }
 
-  /** The slots of the next timers to be written, due at these times. */
-  slotsFor(dueTimesMs: readonly number[]): Slot[] {
-    const firedToMs = this.wheels.get(this.newest)?.cursor.dueAtMs ?? 0;
-    const wheel = dueTimesMs.some((dueAtMs) => dueAtMs < firedToMs) ? this.newest + 1 : this.newest;
-    return dueTimesMs.map((dueAtMs, index) => ({ wheel, dueAtMs, number: this.lastNumber + index + 1 }));
+  /** The wheels that may hold a topic's timers, oldest first. For `SHARED`, every wheel. */
+  wheelsOf(owner: string): Wheel[] {
+    if (owner === SHARED) return [...this.wheels.values()];
+    return [...(this.byOwner.get(SHARED) ?? []), ...(this.byOwner.get(owner) ?? [])];
+  }
+
+  gainsTimers(wheel: Wheel): boolean {
+    return this.byOwner.get(wheel.owner)?.at(-1) === wheel;
+  }
+
+  /** The wheel for each owner's new timers, given when the first of them is due. */
+  wheelsFor(firstDueAtMs: ReadonlyMap<string, number>): Map<string, Due> {
+    const wheels = new Map<string, Due>();
+    let { lastWheel } = this;
+    for (const [owner, dueAtMs] of firstDueAtMs) {
+      const cursor = this.byOwner.get(owner)?.at(-1)?.cursor;
+      wheels.set(owner, { wheel: cursor && dueAtMs >= cursor.dueAtMs ? cursor.wheel : ++lastWheel, dueAtMs });
+    }
+    return wheels;
   }
 
   isAhead({ wheel, dueAtMs, number }: Slot): boolean {
@@ -45,17 +69,15 @@ export class Timers {
     return cursor !== undefined && (dueAtMs === cursor.dueAtMs ? number > cursor.number : dueAtMs > cursor.dueAtMs);
   }
 
-  applyDelayed({ held, slot }: Delayed): void {
+  applyDelayed({ held, slot, hasOwnWheel, following }: Delayed): void {
     const { wheel: wheelNumber, dueAtMs, number } = slot!;
-    const wheel = this.wheels.get(wheelNumber) ?? {
-      cursor: { wheel: wheelNumber, dueAtMs: 0, number: 0 },
-      lastDueAtMs: 0,
-    };
+    const owner = hasOwnWheel ? held!.topicId : SHARED;
+    const wheel =
+      this.wheels.get(wheelNumber) ??
+      this.add({ owner, cursor: { wheel: wheelNumber, dueAtMs: 0, number: 0 }, lastDueAtMs: 0 });
     wheel.lastDueAtMs = Math.max(wheel.lastDueAtMs, dueAtMs);
-    this.wheels.set(wheelNumber, wheel);
-    this.newest = wheelNumber;
-    this.lastNumber = number;
-    this.count(held!.topicId, 1);
+    this.lastNumber = number + following.length;
+    this.count(held!.topicId, 1 + following.length);
   }
 
   applyCancelled({ topicId }: DelayCancelled): void {
@@ -63,12 +85,11 @@ export class Timers {
   }
 
   applyFired({ through, enqueued }: TimersFired): void {
-    const wheel = this.wheels.get(through!.wheel);
-    if (wheel) wheel.cursor = through!;
     for (const [topicId, count] of Object.entries(enqueued)) this.count(topicId, -count);
-    for (const [number, { cursor, lastDueAtMs }] of this.wheels) {
-      if (number !== this.newest && cursor.dueAtMs > lastDueAtMs) this.wheels.delete(number);
-    }
+    const fired = this.wheels.get(through!.wheel);
+    if (!fired) return;
+    fired.cursor = through!;
+    this.remove(fired.owner, (wheel) => !this.gainsTimers(wheel) && wheel.cursor.dueAtMs > wheel.lastDueAtMs);
   }
 
   applyLost({ counts }: TimersLost): void {
@@ -81,6 +102,7 @@ export class Timers {
 
   dropTopic(topicId: string): void {
     this.count(topicId, -this.pending(topicId));
+    this.remove(topicId, () => true);
   }
 
   save(): Uint8Array {
@@ -90,18 +112,37 @@ export class Timers {
       lastDueAtMs: wheels.map(({ lastDueAtMs }) => lastDueAtMs),
       lastNumber: this.lastNumber,
       pending: Object.fromEntries(this.pendingByTopic),
+      topicIds: wheels.some(({ owner }) => owner !== SHARED) ? wheels.map(({ owner }) => owner) : [],
+      wheelCount: this.lastWheel + 1,
     });
     return toBinary(TimersSectionSchema, section);
   }
 
   restore(section: Uint8Array): void {
-    const { cursors, lastDueAtMs, lastNumber, pending } = fromBinary(TimersSectionSchema, section);
-    for (const [index, cursor] of cursors.entries()) {
-      this.wheels.set(cursor.wheel, { cursor, lastDueAtMs: lastDueAtMs[index]! });
-      this.newest = cursor.wheel;
-    }
+    const { cursors, lastDueAtMs, lastNumber, pending, topicIds, wheelCount } = fromBinary(
+      TimersSectionSchema,
+      section,
+    );
+    this.lastWheel = wheelCount - 1;
+    for (const [index, cursor] of cursors.entries())
+      this.add({ owner: topicIds[index] ?? SHARED, cursor, lastDueAtMs: lastDueAtMs[index]! });
     this.lastNumber = lastNumber;
     for (const [topicId, count] of Object.entries(pending)) this.count(topicId, count);
+  }
+
+  private add(wheel: Wheel): Wheel {
+    this.wheels.set(wheel.cursor.wheel, wheel);
+    this.byOwner.set(wheel.owner, [...(this.byOwner.get(wheel.owner) ?? []), wheel]);
+    this.lastWheel = Math.max(this.lastWheel, wheel.cursor.wheel);
+    return wheel;
+  }
+
+  private remove(owner: string, isOver: (wheel: Wheel) => boolean): void {
+    const wheels = this.byOwner.get(owner) ?? [];
+    for (const { cursor } of wheels.filter(isOver)) this.wheels.delete(cursor.wheel);
+    const left = wheels.filter(({ cursor }) => this.wheels.has(cursor.wheel));
+    if (left.length > 0) this.byOwner.set(owner, left);
+    else this.byOwner.delete(owner);
   }
 
   private count(topicId: string, change: number): void {

@@ -1,5 +1,4 @@
 /** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
-import { create } from "@bufbuild/protobuf";
 import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../../state/groups/groups.js";
@@ -61,15 +60,16 @@ export class Intervention {
     const draft = this.change(target);
     draft.revived.push(number);
     draft.setVerdict({ offset: target.offset, state: DeliveryState.WAITING, attempts: 0, error: "", deadLetter: 0 });
-    draft.setFailure(
-      create(FailureSchema, {
-        offset: target.offset,
-        orderKey,
-        error,
-        state: FailureState.RETRYING,
-        deadLetter: number,
-      }),
-    );
+    draft.setFailure({
+      $typeName: FailureSchema.typeName,
+      offset: target.offset,
+      orderKey,
+      state: FailureState.RETRYING,
+      attempts: 0,
+      error,
+      retryAtMs: 0,
+      deadLetter: number,
+    });
   }
 
   write(): void {

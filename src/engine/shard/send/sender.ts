@@ -5,6 +5,7 @@
 import { Replication } from "../../../../gen/gantry/v1/topic_pb.js";
 import { encodeReceipts } from "../../../common/model/encoding/receipts.js";
 import type { EventInit } from "../../state/records/records.js";
+import type { Due } from "../../state/timers.js";
 import type { TopicState } from "../../state/topics.js";
 import { atLimit } from "../../../common/model/at-limit.js";
 import type { Clock } from "../../../common/util/clock.js";
@@ -19,7 +20,7 @@ import type { Definitions } from "../definitions.js";
 import { BatchKeys } from "./batch-keys.js";
 import { firstOutcomes, forgottenBatch } from "./earlier-sends.js";
 import { Enqueuing } from "./enqueuing.js";
-import { halfRecords, type Held, heldInit } from "../held-records.js";
+import { delayedRecords, halfRecords } from "../held-records.js";
 import { KeyUses } from "./key-uses.js";
 import { QueueOrder } from "./queue-order.js";
 import type { Needs } from "../parts.js";
@@ -30,7 +31,7 @@ import { KeyedTurns } from "../turns.js";
 const SPREAD_QUEUES_MAX = 8;
 
 export interface SendListener {
-  delayed(dueAtMs: number): void;
+  delayed(first: Due): void;
   hasDueTimers(topic: TopicState, wallMs: number): boolean;
   prepared(id: Receipt): void;
 }
@@ -179,21 +180,19 @@ export class Sender {
     }
 
     const records: (Buffer | EventInit)[] = plan.enqueuing.records();
-    const slots = batch.transaction ? [] : state.timers.slotsFor(held.map(({ dueAtMs }) => dueAtMs));
-    for (const [count, { topicId, index, queue }] of held.entries()) {
+    const { transaction, owner } = batch;
+    const sharesRecords = !transaction && held.length > 0 && journal.allowsFormat(2);
+    if (sharesRecords) held.sort((a, b) => a.queue - b.queue);
+    const kept = held.map(({ topicId, index, queue, dueAtMs }) => {
       const id = (outcomes[index] = this.receipt(queue));
-      const kept: Held = { topicId, queue, id, message: messages[index]! };
-      const stepNumber = state.transactions.lastStep + count + 1;
-      if (batch.transaction)
-        records.push(
-          ...halfRecords(
-            kept,
-            { ...batch.transaction, owner: batch.owner },
-            { wallMs, storedAtMs, stepNumber },
-            state.time,
-          ),
-        );
-      else records.push({ case: "delayed", value: { held: heldInit(kept, storedAtMs), slot: slots[count]! } });
+      return { topicId, queue, id, message: messages[index]!, dueAtMs };
+    });
+    const delayed =
+      transaction || kept.length === 0 ? undefined : delayedRecords(state.timers, kept, storedAtMs, sharesRecords);
+    for (const record of delayed?.records ?? []) records.push(record);
+    for (const [count, half] of transaction ? kept.entries() : []) {
+      const at = { wallMs, storedAtMs, stepNumber: state.transactions.lastStep + count + 1 };
+      records.push(...halfRecords(half, { ...transaction!, owner }, at, state.time));
     }
     for (const { keys } of parts) if (keys) records.push(...keys.finish(outcomes, wallMs));
     if (batch.sequence) {
@@ -207,10 +206,8 @@ export class Sender {
     }
     journal.write(records);
 
-    for (const { index, dueAtMs } of held) {
-      if (batch.transaction) this.listener.prepared(outcomes[index] as Receipt);
-      else this.listener.delayed(dueAtMs);
-    }
+    if (transaction) for (const { id } of kept) this.listener.prepared(id);
+    for (const first of delayed?.firsts ?? []) this.listener.delayed(first);
     const isAsync = ({ topic, keys }: Part): boolean =>
       topic.definition.settings!.replication === Replication.ASYNC && !keys;
     return {

@@ -14,7 +14,7 @@ import { formatToken, PageBudget, parseToken } from "../queries/page-token.js";
 import type { Needs } from "../parts.js";
 import { OVERHEAD_BYTES_MAX, toReceivedMessage } from "../delivery/received-messages.js";
 
-/** The topics of a shard share its wheels, so a page ends after this many reads, full or not. */
+/** A wheel may be shared, or full of cancelled timers, so a page ends after this many reads, full or not. */
 const READS_PER_PAGE = 16;
 
 /** One page of a topic's delayed messages, each wheel in due order. Its token is a wheel and a rank. */
@@ -30,7 +30,8 @@ export async function listPendingTimers(
   const budget = new PageBudget(page.size);
   if (state.timers.pending(topic.id) === 0) return response;
   let reads = 0;
-  for (const [wheel, { cursor }] of [...state.timers.wheels]) {
+  for (const { cursor } of state.timers.wheelsOf(topic.id)) {
+    const { wheel } = cursor;
     if (wheel < firstWheel) continue;
     const resumes = wheel === firstWheel && state.timers.isAhead({ wheel, dueAtMs: major, number: minor });
     let from = resumes ? { major, minor } : rankAfter({ major: cursor.dueAtMs, minor: cursor.number });

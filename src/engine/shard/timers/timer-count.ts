@@ -11,7 +11,7 @@ export async function dropLostTimers(deps: Needs<"state" | "journal" | "reader" 
   const { state, journal, reader, logger } = deps;
   const { timers, topics } = state;
   const missing = new Map([...topics.byId.keys()].map((id: string) => [id, timers.pending(id)]));
-  const lastNumber = timers.slotsFor([0])[0]!.number - 1;
+  const { lastNumber } = timers;
   for (const [wheel, { cursor }] of [...timers.wheels]) {
     for (let from: Rank = { major: cursor.dueAtMs, minor: cursor.number + 1 }; ;) {
       if (journal.stopped) return;

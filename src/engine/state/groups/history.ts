@@ -30,7 +30,7 @@ export function historyEntry(groupId: string, member: string, queue: number, kin
 
 /** The entry concerns only offsets below the result. */
 export function endOf({ kind }: HistoryEntry): number {
-  if (kind.case === "verdict") return kind.value.offset + 1;
+  if (kind.case === "verdict") return Math.max(kind.value.offset, ...kind.value.moreOffsets) + 1;
   if (kind.case === "checkpoint") return kind.value.next;
   return kind.case === "missed" ? kind.value.end : Infinity;
 }

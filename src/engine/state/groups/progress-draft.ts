@@ -21,6 +21,10 @@ import type { EventInit } from "../records/records.js";
 const CHANGE_BYTES = 64;
 /** The same for an entry of the history, which names its member. */
 const ENTRY_BYTES = 256;
+/** Neighbours with the same verdict share an entry, which a lookup of any of them reads. */
+const VERDICT_OFFSETS_MAX = 255;
+
+type VerdictFields = Omit<Verdict, "$typeName" | "moreOffsets">;
 
 /** Changes to one queue's progress, gathered for one record. */
 export class QueueDraft {
@@ -34,6 +38,7 @@ export class QueueDraft {
   skipped: number = 0;
   /** Written in one append with the changes. */
   readonly history: HistoryKind[] = [];
+  private lastVerdict: Omit<Verdict, "$typeName"> | undefined;
   private missed: number = 0;
   private readonly failures: Failure[] = [];
   private readonly loads: PageLoad[] = [];
@@ -55,8 +60,13 @@ export class QueueDraft {
   }
 
   /** Records an operator's decision in the history. */
-  setVerdict({ offset, state, attempts, error, deadLetter }: Omit<Verdict, "$typeName">): void {
-    this.history.push({ case: "verdict", value: { offset, state, attempts, error, deadLetter } });
+  setVerdict({ offset, state, attempts, error, deadLetter }: VerdictFields): void {
+    const last = this.lastVerdict;
+    const isSame =
+      last?.state === state && last.attempts === attempts && last.error === error && last.deadLetter === deadLetter;
+    if (isSame && last.moreOffsets.length < VERDICT_OFFSETS_MAX) return void last.moreOffsets.push(offset);
+    this.lastVerdict = { offset, state, attempts, error, deadLetter, moreOffsets: [] };
+    this.history.push({ case: "verdict", value: this.lastVerdict });
     this.size.bytes += ENTRY_BYTES + Buffer.byteLength(error);
   }
 

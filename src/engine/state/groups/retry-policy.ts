@@ -1,4 +1,3 @@
-import { create } from "@bufbuild/protobuf";
 import { type Failure, FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { type Group, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
 
@@ -21,7 +20,8 @@ export function afterFailedAttempt(
   const exhausted = failedAttempt.giveUp === true || attempts >= settings.maxAttempts!;
   const { backoffMs } = settings;
   const delayMs = failedAttempt.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
-  return create(FailureSchema, {
+  return {
+    $typeName: FailureSchema.typeName,
     offset: message.offset,
     orderKey: message.orderKey,
     state: exhausted ? FailureState.EXHAUSTED : FailureState.RETRYING,
@@ -29,7 +29,7 @@ export function afterFailedAttempt(
     error: failedAttempt.error,
     retryAtMs: exhausted ? 0 : nowMs + delayMs,
     deadLetter: before?.deadLetter ?? 0,
-  });
+  };
 }
 
 /** Whether other messages wait for one with this order key. */

@@ -1,5 +1,6 @@
 import { LIMITS } from "../../../common/model/limits.js";
 import { endOf } from "../groups/history.js";
+import { timerAt } from "./delayed.js";
 import { decodeEvent, isIndexedEvent, isRun } from "./records.js";
 import { heldIn } from "../held-messages.js";
 import { readRun, runEnd, sparseCopy } from "./run.js";
@@ -49,7 +50,7 @@ function isLiveEvent(state: ShardState, record: Buffer, nowMs: number): boolean 
       return endOf(value) > topic.queue(value.queue).heldFrom;
     }
     case "delayed":
-      return topics.has(value.held!.topicId) && state.timers.isAhead(value.slot!);
+      return topics.has(value.held!.topicId) && state.timers.isAhead(timerAt(value, value.following.length).slot!);
     case "delayCancelled":
       return (
         topics.has(value.topicId) && (state.timers.isAhead(value.slot!) || nowMs - value.timeMs < LIMITS.outcomeMs)

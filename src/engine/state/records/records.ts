@@ -3,6 +3,8 @@ import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/p
 import {
   type BatchStored,
   BatchStoredSchema,
+  type Delayed,
+  DelayedSchema,
   type HeldMessage,
   type IdempotencyKeys,
   IdempotencyKeysSchema,
@@ -16,10 +18,12 @@ import {
   delimitedBytes,
   fieldTag,
   FIXED64,
+  WireReader,
   writeDelimited,
   writeVarint,
 } from "../../../common/model/encoding/wire.js";
 import { writeText } from "../../../common/model/encoding/text.js";
+import { readDeadLetter } from "./dead-letter.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** The format version of the records and of the snapshot's sections. */
@@ -30,6 +34,8 @@ const EVENT_KIND = 2;
 const CARRIED = 0x80;
 const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMITED);
 const KEYS_TAG = fieldTag(RecordSchema.field.idempotencyKeys.number, DELIMITED);
+const DELAYED_TAG = fieldTag(RecordSchema.field.delayed.number, DELIMITED);
+const DEAD_LETTER_TAG = fieldTag(RecordSchema.field.deadLetter.number, DELIMITED);
 const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
   fieldTag(number, DELIMITED),
 );
@@ -79,6 +85,7 @@ export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
   let encoded: { event: Event; record: Buffer };
   if (init.case === "batchStored") encoded = encodeBatchStored(init.value as BatchFields);
   else if (init.case === "idempotencyKeys") encoded = encodeKeys(create(IdempotencyKeysSchema, init.value));
+  else if (init.case === "delayed") encoded = encodeDelayed(create(DelayedSchema, init.value));
   else encoded = encodeAny(init);
   if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
   return encoded;
@@ -91,6 +98,20 @@ function encodeAny(init: EventInit): { event: Event; record: Buffer } {
   record[0] = EVENT_KIND;
   record.set(encoded, 1);
   return { event: message.event, record };
+}
+
+/** The generated code would copy each message several times, as its buffer grows. */
+function encodeDelayed(value: Delayed): { event: Event; record: Buffer } {
+  const head = toBinary(DelayedSchema, { ...value, following: [] });
+  const size = value.following.reduce((sum, { length }) => sum + delimitedBytes(length), head.length);
+  const record = Buffer.allocUnsafe(2 + delimitedBytes(size));
+  record[0] = EVENT_KIND;
+  let at = writeVarint(record, writeVarint(record, 1, DELAYED_TAG), size);
+  record.set(head, at);
+  at += head.length;
+  const field = DelayedSchema.field.following.number;
+  for (const message of value.following) at = writeDelimited(record, at, field, message);
+  return { event: { case: "delayed", value }, record };
 }
 
 type BatchFields = Omit<BatchStored, "$typeName">;
@@ -141,6 +162,9 @@ export function peekEvent(record: Buffer): Event {
 /** The event's byte fields are views of `record`. */
 export function decodeEvent(record: Buffer): Event {
   if ((record[0]! & ~CARRIED) !== EVENT_KIND) throw newerFormat(`a record of kind ${record[0]}`);
+  const reader = new WireReader(record, 1);
+  if (isIndexedEvent(record) && reader.varint() === DEAD_LETTER_TAG)
+    return { case: "deadLetter", value: readDeadLetter(reader) };
   const { event } = fromBinary(RecordSchema, record.subarray(1));
   if (event.case === undefined) throw newerFormat("an event");
   return event;

@@ -16,6 +16,8 @@ export const RUN_BYTES_MAX: number = 64 * 1024;
 const HAS_KEYS = 1;
 /** A message of no bytes is a hole, which stands for one that has expired. Only a carried copy has this flag. */
 const IS_SPARSE = 2;
+/** Its messages were delayed, so each is indexed under its own id, where its other records are. Format version 2. */
+const WAS_DELAYED = 4;
 /** A message with an empty body and nothing else, encoded so that it differs from a hole. */
 const EMPTY_MESSAGE: MessageBytes = { bytes: Buffer.of(0x0a, 0), start: 0, end: 2 };
 const HOLE: MessageBytes = { ...EMPTY_MESSAGE, end: 0 };
@@ -225,6 +227,14 @@ function encodeRun(header: RunHeader, messages: readonly MessageBytes[]): Buffer
   return record;
 }
 
+export function markDelayed(record: Buffer): void {
+  record[1]! |= WAS_DELAYED;
+}
+
+export function wasDelayed({ record }: Run): boolean {
+  return (record[1]! & WAS_DELAYED) !== 0;
+}
+
 /** Whether the run whose record starts at `at` has holes. */
 export function isSparse(bytes: Buffer, at: number = 0): boolean {
   return (bytes[at + 1]! & IS_SPARSE) !== 0;
@@ -235,7 +245,7 @@ export function sparseCopy(run: Run, kept: readonly StoredMessage[]): Buffer {
   const messages = new Array<MessageBytes>(run.count).fill(HOLE);
   for (const one of kept) messages[one.offset - run.firstOffset] = one.end > one.start ? one : EMPTY_MESSAGE;
   const record = encodeRun(run, messages);
-  record[1]! |= IS_SPARSE;
+  record[1]! |= IS_SPARSE | (run.record[1]! & WAS_DELAYED);
   return record;
 }
 

@@ -1,14 +1,15 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
-import type { HeldMessage } from "../../../../gen/gantry/store/v1/records_pb.js";
+import type { Delayed, HeldMessage } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { isSenderId } from "../../../common/model/ids.js";
 import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
 import { writeUtf8 } from "../../../common/model/encoding/text.js";
 import { WireReader } from "../../../common/model/encoding/wire.js";
 import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
+import { timersIn } from "./delayed.js";
 import { identityOf, identityText } from "./idempotency.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
-import { readRun, type Run, RUN_HEADER_BYTES, runEnd } from "./run.js";
+import { readRun, type Run, RUN_HEADER_BYTES, runEnd, wasDelayed } from "./run.js";
 
 /** Raise this when a change here makes older index files give wrong results. They are then rebuilt from the log. */
 export const INDEXER_VERSION = 1;
@@ -143,7 +144,10 @@ function indexRun(run: Run, sink: TermSink): void {
   const scope: Term = { high: run.record.readUInt32BE(8), low: run.record.readUInt32BE(12) };
   add(sink, numberTerm(KIND.offset, scope, run.queue), runEnd(run) - 1, run.storedAtMs);
   add(sink, numberTerm(KIND.time, scope, run.queue), run.storedAtMs, run.firstOffset);
-  add(sink, terms.id(run.epoch), run.firstSerial + run.count - 1, run.firstSerial);
+  const id = terms.id(run.epoch);
+  const lastSerial = run.firstSerial + run.count - 1;
+  if (!wasDelayed(run)) add(sink, id, lastSerial, run.firstSerial);
+  else for (let serial = run.firstSerial; serial <= lastSerial; serial++) add(sink, id, serial, serial);
   if (run.hasKeys) indexKeys(run, scope, sink);
 }
 
@@ -154,11 +158,23 @@ function indexHeldKey(held: HeldMessage, sink: TermSink): void {
   add(sink, terms.idempotencyKey(held.topicId, identity.key, identity.scope), HELD_MAJOR + epoch, serial);
 }
 
+function indexDelayed(delayed: Delayed, sink: TermSink): void {
+  const id = terms.id(delayed.held!.id!.epoch);
+  const wheel = terms.timer(delayed.slot!.wheel);
+  for (const { held, slot } of timersIn(delayed)) {
+    add(sink, id, held!.id!.serial, held!.id!.serial);
+    indexHeldKey(held!, sink);
+    add(sink, wheel, slot!.dueAtMs, slot!.number);
+  }
+}
+
 /** Newest first, so that a bounded read leaves out the oldest. */
 function indexHistory({ groupId, member, queue, position, kind }: HistoryEntry, sink: TermSink): void {
   const minor = RANK_MAX - position;
-  if (kind.case === "verdict") add(sink, terms.verdicts(groupId, member, queue), kind.value.offset, minor);
-  else if (kind.case === "replacedFilter") add(sink, terms.filters(groupId), 0, minor);
+  if (kind.case === "verdict") {
+    const term = terms.verdicts(groupId, member, queue);
+    for (const offset of [kind.value.offset, ...kind.value.moreOffsets]) add(sink, term, offset, minor);
+  } else if (kind.case === "replacedFilter") add(sink, terms.filters(groupId), 0, minor);
   else add(sink, terms.checkpoints(groupId, member, queue), 0, minor);
 }
 
@@ -182,9 +198,9 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       add(sink, terms.deadLetter(value.groupId), value.number, 0);
       return add(sink, terms.deadLetterAt(value.groupId, value.held!.queue), value.offset, value.number);
     case "delayed":
+      return indexDelayed(value, sink);
     case "delayCancelled":
-      addId(kind === "delayed" ? value.held!.id! : value.id!);
-      if (kind === "delayed") indexHeldKey(value.held!, sink);
+      addId(value.id!);
       return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
     case "failurePage":
       return add(sink, terms.failurePage(value.groupId), value.position, 0);
