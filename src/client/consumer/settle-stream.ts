@@ -12,6 +12,7 @@ import {
   SettleResponseSchema,
 } from "../../../gen/gantry/v1/consumer_pb.js";
 import { errorFromProto } from "../../common/model/encoding/error-proto.js";
+import { encodeAck, readDone } from "../../common/model/encoding/settle-frames.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
@@ -54,6 +55,11 @@ interface Pending {
   readonly resolve: (answer: Answer) => void;
   isSent: boolean;
   outcomeUnknown: boolean;
+}
+
+function encodeSettlement({ id, action }: Pending): Buffer {
+  if (action.case === "ack") return encodeAck(id, action.value.ranges as LeaseRange[]);
+  return encode(SettleRequestSchema, { settlements: [{ id: BigInt(id), action }] });
 }
 
 export class SharedSettleStream {
@@ -134,7 +140,7 @@ export class SharedSettleStream {
     let bytes = 0;
     for (const pending of batch) {
       const call = (this.call ??= this.open());
-      const part = encode(SettleRequestSchema, { settlements: [{ id: BigInt(pending.id), action: pending.action }] });
+      const part = encodeSettlement(pending);
       pending.isSent = true;
       bytes += part.length;
       if (frame.push(part) < FRAME_SETTLEMENTS && bytes < FRAME_BYTES && pending !== batch.at(-1)) continue;
@@ -178,7 +184,10 @@ export class SharedSettleStream {
   private receive(bytes: Buffer): void {
     this.quietTicks = 0;
     if (this.call) this.call.hasAnswered = true;
-    for (const { id, stale, error } of decode(SettleResponseSchema, bytes).results) {
+    const results =
+      readDone(bytes)?.map((id) => ({ id, stale: [], error: undefined })) ??
+      decode(SettleResponseSchema, bytes).results;
+    for (const { id, stale, error } of results) {
       const pending = this.pending.get(Number(id));
       if (pending && error) this.retry([pending], errorFromProto(error), false);
       else if (pending) this.succeed(pending, stale);

@@ -1,6 +1,6 @@
 import { type LeaseSpan, shardOfMemberHandle } from "../../common/model/ids.js";
 import type { Settlement, ShardApi } from "../../common/model/shard-api.js";
-import { type ShardLookup, writeEach } from "./shard-lookup.js";
+import { requireShard, type ShardLookup, writeEach } from "./shard-lookup.js";
 
 /** Hands each shard its own leases, before this returns. Handles must be well formed. Returns the stale leases. */
 export async function routeSettlement(
@@ -9,6 +9,10 @@ export async function routeSettlement(
   settlement: Settlement,
   owner?: string,
 ): Promise<LeaseSpan[]> {
+  const member = leases[0]?.member;
+  if (member && settlement.kind !== "release" && leases.every((span) => span.member === member))
+    return requireShard(lookup, shardOfMemberHandle(member)!).settle(leases, settlement, owner);
+
   const parts = new Map<number, { leases: LeaseSpan[]; leaving: string[] }>();
   const partOf = (member: string): { leases: LeaseSpan[]; leaving: string[] } => {
     const shard = shardOfMemberHandle(member)!;

@@ -1,12 +1,14 @@
 /** One Settle call: settlements go to the shards in the order received, and each is answered when it is done. */
 import { type Settlement, SettleRequestSchema, SettleResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
+import { encodeDone, readAcks } from "../../common/model/encoding/settle-frames.js";
 import { GantryError } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { encode } from "../../common/rpc/codec.js";
 import { decodeRequest } from "../../common/rpc/server/rpc-server.js";
 import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
 import type { Logger } from "../../common/util/logger.js";
+import { Turnstile } from "../../common/util/turnstile.js";
 import { checkCount } from "../api/checks.js";
 import type { Settled } from "../api/consumer/lease-spans.js";
 
@@ -17,6 +19,8 @@ const UNANSWERED_BYTES_MAX = 4 * 1024 * 1024;
 const UNREAD_RESPONSE_BYTES_MAX = 1024 * 1024;
 /** For all streams together. Past it, each reads one request at a time. */
 const ALL_UNANSWERED_BYTES_MAX = 64 * 1024 * 1024;
+/** More than this wait for the next turn of the event loop. */
+const TURN_SETTLEMENTS = 256;
 /** Results share a response up to this size. A larger one travels alone. */
 const RESPONSE_BYTES = 256 * 1024;
 
@@ -27,8 +31,20 @@ export interface SettleStreamDeps {
   readonly logger: Logger;
 }
 
+function settlementsIn(request: Buffer): Settlement[] {
+  const acks = request.length <= LIMITS.requestItems ? readAcks(request) : undefined;
+  return acks ?? decodeRequest(SettleRequestSchema, request).settlements;
+}
+
+function encodeResult(id: bigint, settled: Settled): Buffer {
+  const isPlain = settled.stale.length + settled.staleOmitted + settled.staleLeases.length === 0;
+  if (isPlain && id > 0 && id <= Number.MAX_SAFE_INTEGER) return encodeDone(Number(id));
+  return encode(SettleResponseSchema, { results: [{ id, ...settled }] });
+}
+
 export class SettleStream implements RequestListener {
   private unansweredBytes: number = 0;
+  private readonly turnstile: Turnstile = new Turnstile(TURN_SETTLEMENTS);
   /** Encoded SettleResponses of one result each. Joined, they are one response. */
   private results: Buffer[] = [];
   private resultBytes: number = 0;
@@ -46,10 +62,11 @@ export class SettleStream implements RequestListener {
   message(request: Buffer): void {
     if (this.ending) return;
     try {
-      const { settlements } = decodeRequest(SettleRequestSchema, request);
+      const settlements = settlementsIn(request);
       checkCount("settlements", settlements.length, LIMITS.settlementsPerRequest, "settlements");
       const costBytes = SETTLEMENT_OVERHEAD_BYTES + Math.ceil(request.length / settlements.length);
-      for (const settlement of settlements) void this.answer(settlement, costBytes);
+      this.count(costBytes * settlements.length);
+      for (const settlement of settlements) this.turnstile.run((): void => void this.answer(settlement, costBytes));
       this.regulate();
     } catch (caught) {
       this.end(GantryError.from(caught));
@@ -63,10 +80,9 @@ export class SettleStream implements RequestListener {
 
   private async answer(settlement: Settlement, costBytes: number): Promise<void> {
     const { id } = settlement;
-    this.count(costBytes);
     let result: Buffer;
     try {
-      result = encode(SettleResponseSchema, { results: [{ id, ...(await this.deps.settle(settlement)) }] });
+      result = encodeResult(id, await this.deps.settle(settlement));
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code === "INTERNAL") {

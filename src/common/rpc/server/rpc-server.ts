@@ -13,6 +13,7 @@ import {
 import { GantryError, invariant } from "../../model/errors.js";
 import { LIMITS } from "../../model/limits.js";
 import type { Logger } from "../../util/logger.js";
+import { Turnstile } from "../../util/turnstile.js";
 import { AcceptedConnection } from "./accepted-connection.js";
 import { Admission } from "./limits/admission.js";
 import { decode, encode, methodPath, sameBytes } from "../codec.js";
@@ -34,6 +35,8 @@ import { tooLarge } from "../../model/at-limit.js";
 
 /** How long a stopping server waits for calls to finish, and for clients to read the last of their streams. */
 const SHUTDOWN_GRACE_MS = 2000;
+/** A client of a thousand topics opens a thousand streams at once, and each start takes a tenth of a millisecond. */
+const TURN_STREAM_STARTS = 64;
 
 function shuttingDown(outcomeUnknown: boolean): GantryError {
   return new GantryError("UNAVAILABLE", "The server is shutting down.", {
@@ -55,6 +58,7 @@ export function decodeRequest<Schema extends DescMessage>(schema: Schema, reques
 export class RpcServer {
   private readonly server: Server;
   private readonly streams: Set<ServerStream> = new Set();
+  private readonly streamStarts: Turnstile = new Turnstile(TURN_STREAM_STARTS);
   private stopping: boolean = false;
 
   constructor(
@@ -104,9 +108,11 @@ export class RpcServer {
     } else if (method.methodKind === "server_streaming") {
       add("serverStream", (call: ServerWritableStream<Buffer, Buffer>): void => {
         const stream = new ServerStream(call, method.output);
-        void this.serve(method, stream, () =>
-          (handler as ServerStreamHandler)(decodeRequest(method.input, call.request), stream),
-        );
+        const run = (): void | Promise<void> =>
+          (handler as ServerStreamHandler)(decodeRequest(method.input, call.request), stream);
+        this.streamStarts.run((): void => {
+          if (!stream.closed) void this.serve(method, stream, run);
+        });
       });
     } else {
       invariant(method.methodKind === "bidi_streaming", "client streams are not served", { method: method.name });
