@@ -109,12 +109,7 @@ export function TimersPage({ query: { topic, q } }: { query: UrlQuery }): VNode 
       above={topic && <a href={link(["timers"])}>Timers</a>}
       note="Delayed messages that are not due yet"
       actions={
-        <SearchBox
-          key={topic}
-          instant={!topic}
-          label={topic ? "Find by id, key, tag or body" : "Filter topics"}
-          text={q}
-        />
+        <SearchBox key={topic} instant={!topic} label={topic ? "Find by key or body" : "Filter topics"} text={q} />
       }
     >
       {topic ? <Pending topic={topic} search={q} /> : <TopicsWithTimers search={q} />}

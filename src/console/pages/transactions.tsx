@@ -64,7 +64,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
     <PageFrame
       title="Transactions"
       note="Messages that are prepared, and hidden from every group until they are committed"
-      actions={<SearchBox label="Find by id, topic, key or body" text={query.q} />}
+      actions={<SearchBox label="Find by key or body" text={query.q} />}
     >
       <Tabs
         tabs={{ "": "All undecided", parked: "Parked" }}
@@ -87,10 +87,10 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
               keyOf={({ id }) => id}
               columns={[
                 {
-                  title: "Message",
-                  cell: ({ topic, id }) => (
-                    <a class="mono" href={messageLink(topic, id)}>
-                      {id}
+                  title: "Age",
+                  cell: ({ topic, id, preparedAtMs }) => (
+                    <a href={messageLink(topic, id)} title={id}>
+                      {age(preparedAtMs)}
                     </a>
                   ),
                 },
@@ -110,8 +110,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                   title: "State",
                   cell: ({ parked }) => (parked ? <Badge tone="warn">Parked</Badge> : <Badge tone="info">Open</Badge>),
                 },
-                { title: "Age", look: "number", cell: ({ preparedAtMs }) => age(preparedAtMs) },
-                { title: "Check-backs", count: (transaction) => transaction.checks },
+                { title: "Checks", count: (transaction) => transaction.checks },
                 { title: "Actions", look: "buttons", cell: Buttons },
               ]}
               empty={emptyPage(pages, down.length > 0 ? noneUp : query.q ? <NoMatch /> : none)}
