@@ -8,6 +8,8 @@ import {
   type HeldMessage,
   type IdempotencyKeys,
   IdempotencyKeysSchema,
+  type Progress,
+  ProgressSchema,
   type Record,
   RecordSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
@@ -36,6 +38,7 @@ const BATCH_STORED_TAG = fieldTag(RecordSchema.field.batchStored.number, DELIMIT
 const KEYS_TAG = fieldTag(RecordSchema.field.idempotencyKeys.number, DELIMITED);
 const DELAYED_TAG = fieldTag(RecordSchema.field.delayed.number, DELIMITED);
 const DEAD_LETTER_TAG = fieldTag(RecordSchema.field.deadLetter.number, DELIMITED);
+const PROGRESS_TAG = fieldTag(RecordSchema.field.progress.number, DELIMITED);
 const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
   fieldTag(number, DELIMITED),
 );
@@ -86,6 +89,7 @@ export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
   if (init.case === "batchStored") encoded = encodeBatchStored(init.value as BatchFields);
   else if (init.case === "idempotencyKeys") encoded = encodeKeys(create(IdempotencyKeysSchema, init.value));
   else if (init.case === "delayed") encoded = encodeDelayed(create(DelayedSchema, init.value));
+  else if (init.case === "progress" && onlyPasses(init.value)) encoded = encodePassed(init.value);
   else encoded = encodeAny(init);
   if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
   return encoded;
@@ -152,6 +156,26 @@ function encodeKeys(value: IdempotencyKeys): { event: Event; record: Buffer } {
   record[at] = fieldTag(field.timeMs.number, FIXED64);
   writeDelimited(record, record.writeDoubleLE(value.timeMs, at + 1), field.receipts.number, value.receipts);
   return { event: { case: "idempotencyKeys", value }, record };
+}
+
+type PassedFields = Pick<Progress, "groupId" | "member" | "passed">;
+
+function onlyPasses(init: MessageInitShape<typeof ProgressSchema>): init is PassedFields {
+  return Boolean(init.groupId && init.member !== undefined && init.passed?.length) && !init.queues?.length;
+}
+
+/** Encoded by hand, because every acknowledgement has one. */
+function encodePassed({ groupId, member, passed }: PassedFields): { event: Event; record: Buffer } {
+  const [group, name] = [Buffer.from(groupId), Buffer.from(member)];
+  const nameBytes = member === "" ? 0 : delimitedBytes(name.length);
+  const size = delimitedBytes(group.length) + nameBytes + delimitedBytes(passed.length);
+  const record = Buffer.allocUnsafe(1 + delimitedBytes(size));
+  record[0] = EVENT_KIND;
+  record[1] = PROGRESS_TAG;
+  const at = writeDelimited(record, writeVarint(record, 2, size), 1, group);
+  writeDelimited(record, nameBytes > 0 ? writeDelimited(record, at, 2, name) : at, 4, passed);
+  const value = { $typeName: ProgressSchema.typeName, groupId, member, queues: [], passed };
+  return { event: { case: "progress", value }, record };
 }
 
 /** Like `decodeEvent`, for a caller that keeps nothing of it. */

@@ -34,6 +34,21 @@ test("a batch's record decodes to the event that was applied", () => {
   );
 });
 
+test("progress that only passes ranges is stored as protobuf-es would store it", () => {
+  const text = fc.string({ unit: "grapheme" });
+  fc.assert(
+    fc.property(fc.record({ groupId: text, member: text, passed: bytes }), (value) => {
+      const { event, record } = encodeEvent({ case: "progress", value });
+      const expected = create(RecordSchema, { event: { case: "progress", value } });
+      expect([event, record.toString("hex", 1)]).toEqual([
+        expected.event,
+        encode(RecordSchema, expected).toString("hex"),
+      ]);
+    }),
+    SEEDED,
+  );
+});
+
 test("a frame's sequence is read as protobuf-es reads it", () => {
   const big = fc.oneof(natural.map(BigInt), fc.bigInt(0n, 2n ** 64n - 1n));
   const fields = fc.record({ producer: bytes, shard: fc.nat(), number: big, firstPending: big, resendAgeMs: big });
