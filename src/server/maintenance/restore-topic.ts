@@ -45,19 +45,24 @@ function toSend(received: ReceivedMessage): Message {
   return create(MessageSchema, { ...fields, queue: fields.orderKey || fields.idempotencyKey ? undefined : queue });
 }
 
+/** A key that a batch repeats would be a duplicate, whatever the topic's window, so it starts the next batch. */
 async function* inBatches<Item>(
   items: AsyncIterable<Item> | Iterable<Item>,
   messageOf: (item: Item) => Message,
 ): AsyncGenerator<[Item, Message][]> {
   let batch: [Item, Message][] = [];
   let bytes = 0;
+  const keys = new Set<string>();
   for await (const item of items) {
     const message = messageOf(item);
     const size = toBinary(MessageSchema, message).length;
-    if (batch.length === LIMITS.pageSize || (batch.length > 0 && bytes + size > BATCH_BYTES)) {
+    const isFull = batch.length === LIMITS.pageSize || (batch.length > 0 && bytes + size > BATCH_BYTES);
+    if (isFull || keys.has(message.idempotencyKey)) {
       yield batch;
       [batch, bytes] = [[], 0];
+      keys.clear();
     }
+    if (message.idempotencyKey !== "") keys.add(message.idempotencyKey);
     batch.push([item, message]);
     bytes += size;
   }

@@ -1,8 +1,9 @@
 import { join } from "node:path";
-import { afterAll, beforeAll, expect, it } from "vitest";
+import { afterAll, expect, it } from "vitest";
 import { type Client, connect, GiveUpError, type Message, RetryLaterError } from "../../../src/client/index.js";
 import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
 import { restoreTopic } from "../../../src/server/maintenance/restore-topic.js";
+import { startServer } from "../../../src/server/server.js";
 import { runGantry } from "../../support/gantry-process.js";
 import { LocalCluster } from "../../support/local-cluster.js";
 import { collect } from "../security/harness.js";
@@ -49,7 +50,7 @@ async function unsettled(topic: string, name: string) {
   return queues.reduce((sum, one) => sum + one.ready + one.blocked + one.inFlight + one.retrying, 0);
 }
 
-beforeAll(async () => {
+it("backs up a topic with keys, timers, failures and dead letters", async () => {
   cluster = await LocalCluster.start();
   client = connect(cluster.nameServer.address);
   const { admin } = client;
@@ -147,3 +148,36 @@ it("stops if another producer has sent to the topic meanwhile", async () => {
   await client.producer().send("disturbed", { body: "early", orderKey: "a" });
   await expect(restoreUpTo(Infinity, "disturbed")).rejects.toThrow("Another producer");
 });
+
+it("brings back what retention had left only for one group, from the backup of a data directory", async () => {
+  const server = await startServer({ data: join(cluster.root, "lone") });
+  const lone = connect(server.address);
+  const topic = "old";
+  try {
+    await lone.admin.createTopic({ name: topic, queues: 1, retentionMs: 60_000 });
+    for (const name of ["billing", "audit"]) await lone.admin.createGroup({ topic, name });
+    const producer = lone.producer();
+    for (const [body, orderKey] of [["done"], ["dies"], ["waits", "k"], ["done"], ["behind", "k"], ["done"]])
+      await producer.send(topic, { body, orderKey });
+    let calls = 0;
+    const audit = lone.consume({ topic, group: "audit" }, () => void calls++);
+    const billing = lone.consume({ topic, group: "billing", onError() {} }, (message) => {
+      calls++;
+      if (message.text() === "dies") throw new GiveUpError("declined");
+      if (message.text() === "waits") throw new RetryLaterError(86_400_000);
+    });
+    await expect.poll(() => calls, soon).toBe(11);
+    await Promise.all([audit.close(), billing.close()]);
+    await server.advanceClock(7_200_000);
+    await expect.poll(async () => (await lone.admin.describeTopic(topic)).status.queues[0]!.messages, soon).toBe(0);
+    const copied = await runGantry(["backup", "--data", "lone", "--to", "monday"], { cwd: cluster.root });
+    expect(copied.code).toBe(0);
+  } finally {
+    await lone.close();
+    await server.close();
+  }
+  expect((await gantry("restore", "--from", "monday", "--topic", topic)).stderr).toBe("");
+  expect((await picture(topic)).letters).toEqual([["dies", "declined", false]]);
+  expect(await drain(topic, "billing", 2)).toEqual(["waits", "behind"]);
+  expect(await unsettled(topic, "audit")).toBe(0);
+}, 120_000);
