@@ -93,7 +93,7 @@ export class ShardContents {
       "DATA_DAMAGED",
       `The backup of shard ${this.state.shard} is damaged, so topic ${quote(name)} may lack messages.`,
       {
-        hint: "Use another backup, or accept the loss by running gantry repair on a copy of this one.",
+        hint: "Use another backup. To see what this one has lost, run gantry verify on it.",
       },
     );
   }

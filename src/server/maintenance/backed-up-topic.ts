@@ -13,6 +13,9 @@ import type { TopicState } from "../../engine/state/topics.js";
 import { listShardIds } from "../data/data-directory.js";
 import { listBackups, readCatalog, shardIn } from "./backup-folder.js";
 
+/** Starts the names of the groups that mark a topic as being restored. */
+export const MARK_PREFIX = "restoring-";
+
 export interface BackedUpTopic {
   readonly definition: TopicDefinition;
   readonly groups: readonly GroupDefinition[];
@@ -21,10 +24,13 @@ export interface BackedUpTopic {
   readonly fingerprint: string;
 }
 
-/** In a folder of backups, the newest that has the topic. It may have been deleted before the last ones. */
+/** In a folder of backups, the newest that has the topic. In later ones it may be deleted, or half restored. */
 export async function newestWith(from: string, name: string): Promise<string> {
-  for (const backup of await listBackups(from))
-    if ((await readCatalog(join(from, backup)))?.topics.has(name)) return join(from, backup);
+  for (const backup of await listBackups(from)) {
+    const catalog = await readCatalog(join(from, backup));
+    const groups = catalog?.topics.has(name) && catalog.groupsOf(catalog.topics.get(name)!.id);
+    if (groups && !groups.some(({ settings }) => settings!.name.startsWith(MARK_PREFIX))) return join(from, backup);
+  }
   return from;
 }
 

@@ -19,7 +19,7 @@ import { checkName } from "../../common/model/names.js";
 import type { ExportedMessage } from "../../engine/offline/topic-contents.js";
 import { describeTopic } from "../../engine/shard/queries/reports.js";
 import type { Subscription } from "../../engine/state/groups/groups.js";
-import { type BackedUpTopic, newestWith, withBackedUpTopic } from "./backed-up-topic.js";
+import { type BackedUpTopic, MARK_PREFIX, newestWith, withBackedUpTopic } from "./backed-up-topic.js";
 import { findBackup } from "./backup-folder.js";
 import type { RemoteCluster } from "./remote-cluster.js";
 
@@ -90,7 +90,7 @@ class Restore {
     private readonly source: BackedUpTopic,
     private readonly result: TopicRestore,
   ) {
-    this.marks = [`restoring-${source.fingerprint}`, `restoring-${source.fingerprint}-timers`];
+    this.marks = [MARK_PREFIX + source.fingerprint, `${MARK_PREFIX}${source.fingerprint}-timers`];
   }
 
   async run(): Promise<void> {
@@ -152,7 +152,9 @@ class Restore {
         delayed + undecided === 0n && groups.length === 0 && queues.every(({ nextOffset }) => nextOffset === 0n);
       if (!isUnused || found.route!.keyQueues !== keyQueues || queues.length > settings!.queues!) {
         throw new GantryError("TOPIC_EXISTS", `Topic ${quote(topic)} exists, so nothing was restored.`, {
-          hint: "Restore beside it with --as NAME, or delete it first.",
+          hint: groups.some(({ name }) => name.startsWith(MARK_PREFIX))
+            ? "It is half restored from another backup. Give --from that backup's folder, or delete the topic first."
+            : "Restore beside it with --as NAME, or delete it first.",
         });
       }
     } else {

@@ -88,7 +88,7 @@ it.each(["serve", "nameserver", "broker"])("lists the settings that %s takes", (
   const common = /^All three commands take (.*?)\n\n/ms.exec(text)[1];
   const own = new RegExp(`^\\| \`${command}\` +\\|([^|]*)`, "m").exec(text.slice(text.indexOf("Also takes")))[1];
   const listed = [...(common + own).matchAll(/`(\w+)`/g)].map((match) => match[1]);
-  const security = SETTING_NAMES.filter((name) => /^(tls|clusterKey|insecure|allowPlaintext)/.test(name));
+  const security = SETTING_NAMES.filter((name) => /^(tls|authRollout|clusterKey|insecure|allowPlaintext)/.test(name));
   const linked = [...security, ...(own.includes("#etcd") ? ETCD_SETTING_NAMES : [])];
   expect([...listed, ...linked].sort()).toEqual(settingsTakenBy(command).sort());
 });

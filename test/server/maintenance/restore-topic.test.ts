@@ -143,6 +143,19 @@ it("gives the same topic when it is interrupted again and again", async () => {
   await expectRestored("copy");
 }, 120_000);
 
+it("hands a consumer that joins meanwhile only what was pending, and ignores a backup of the half-restored topic", async () => {
+  const topic = "orders";
+  await client.admin.deleteTopic(topic);
+  await restoreUpTo(7, topic);
+  expect((await gantry("backup", "--to", "backups")).code).toBe(0);
+  const texts = drain(topic, "billing", 2);
+  const members = async () => (await client.admin.describeGroup({ topic, name: "billing" })).status.members;
+  await expect.poll(members, soon).toHaveLength(1);
+  await restoreUpTo(Infinity, topic);
+  expect((await texts).sort()).toEqual(["c2 waits", "new"]);
+  expect(await unsettled(topic, "billing")).toBe(2);
+}, 120_000);
+
 it("stops if another producer has sent to the topic meanwhile", async () => {
   await restoreUpTo(3, "disturbed");
   await client.producer().send("disturbed", { body: "early", orderKey: "a" });

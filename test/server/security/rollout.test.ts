@@ -98,6 +98,10 @@ it("turns TLS and authentication on in three brokers, one process at a time, wit
     const rules = (["send", "consume"] as const).map((right) => ({ right, topic: "orders" }));
     await admin.access.createPrincipal({ name: "shop", rules });
     const { token } = await admin.access.createToken({ principal: "shop" });
+    for (const name of nodes.keys()) {
+      clients.push(connect(address(name), { tls: { ca }, token, direct: false }));
+      await expect.poll(() => outcome(clients.at(-1)!.access.whoAmI()), soon).toBe("OK");
+    }
     const stopNew = work(open({ tls: { ca }, token }));
     const unsecured = () =>
       runGantry(["unsecured", "--within", "1ms", "--server", address("ns"), "--token", CLUSTER_KEY, "--json"], {

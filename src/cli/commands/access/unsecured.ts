@@ -3,6 +3,7 @@ import type { Command } from "commander";
 import type { UnsecuredReport } from "../../../client/index.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
+import { isWildcard, parseAddress } from "../../../common/rpc/address.js";
 import { addClientOptions, type ClientOptions, withClient } from "../../client.js";
 import { CommandError } from "../../errors.js";
 import { addExamples, duration } from "../../options.js";
@@ -17,8 +18,8 @@ async function nodesOf(options: ClientOptions): Promise<string[]> {
   const given = (options.server ?? DEFAULTS.address).split(",");
   if (options.direct === false) return given;
   const { brokers, nameServers } = await withClient(options, ({ admin }) => admin.describeCluster());
-  // A lone server may listen on an address that reaches it only from its own machine.
-  const others = brokers.length > 1 ? [...brokers, ...nameServers] : [];
+  // Only a lone server has an address such as 0.0.0.0, and it is the one that was given.
+  const others = [...brokers, ...nameServers].filter(({ address }) => !isWildcard(parseAddress(address).host));
   return [...new Set([...given, ...others.map(({ address }) => address)])];
 }
 

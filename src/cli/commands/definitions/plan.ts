@@ -179,7 +179,7 @@ export class Planner {
         const property = caught.field
           ?.replace(/[.[].*/, "")
           .replace(/_(.)/g, (_, letter: string) => letter.toUpperCase());
-        this.problems.add(entry.originOf(property), caught.message);
+        this.problems.add(entry.originOf(caught.code === "INVALID_FILTER" ? "filter" : property), caught.message);
       }
     }
     return { changes, unlisted: [...unlisted.values()] };
