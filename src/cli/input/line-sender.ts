@@ -7,11 +7,12 @@ import { counted, formatCount } from "../../common/util/count-text.js";
 
 /** Room is checked after this many sends. Even at their largest, their keys and properties fit the SDK's buffer. */
 const SENDS_PER_CHECK = 256;
-/** The SDK bounds bytes, but each unanswered send also costs a promise, however short its line. */
+/** The SDK bounds bytes, but each unanswered send also costs some objects, however short its line. */
 const UNANSWERED_MAX = 16_384;
 
 export interface Destination {
-  send(message: OutgoingMessage): Promise<Receipt>;
+  /** A result for each message, in order. Never rejects. */
+  send(messages: readonly OutgoingMessage[]): Promise<readonly (Receipt | Error)[]>;
   waitForRoom(): Promise<void>;
   countQueues(): Promise<number>;
   /** Called for each stored message. */
@@ -34,6 +35,8 @@ export class LineSender {
   private unknown: number = 0;
   private startedBeforeFailure: number = 0;
   private knownQueues: number = 0;
+  /** Started, and not yet handed to the destination. */
+  private gathered: { lineNumbers: number[]; messages: OutgoingMessage[] } = { lineNumbers: [], messages: [] };
   private waiter: { unansweredMax: number; resume: () => void } | undefined;
   private readonly halt: AbortController = new AbortController();
 
@@ -97,6 +100,7 @@ export class LineSender {
   }
 
   private async checkQueue(queue: number): Promise<void> {
+    this.sendGathered();
     this.knownQueues = await this.destination.countQueues();
     if (queue < this.knownQueues) return;
     throw new GantryError("INVALID_ARGUMENT", `the topic has no queue ${queue}.`, {
@@ -105,22 +109,31 @@ export class LineSender {
   }
 
   private start(lineNumber: number, message: OutgoingMessage): void {
-    const startedBefore = this.started;
-    this.destination.send(message).then(
-      (receipt) => {
-        this.sent++;
-        if (receipt.duplicate) this.duplicates++;
-        this.destination.stored?.(lineNumber, receipt);
-        this.answered();
-      },
-      (error: unknown) => {
-        if (GantryError.from(error).outcomeUnknown) this.unknown++;
-        this.fail(lineNumber, startedBefore, error);
-        this.answered();
-      },
-    );
+    this.gathered.lineNumbers.push(lineNumber);
+    this.gathered.messages.push(message);
     this.started++;
     this.unanswered++;
+  }
+
+  private sendGathered(): void {
+    const { lineNumbers, messages } = this.gathered;
+    if (messages.length === 0) return;
+    this.gathered = { lineNumbers: [], messages: [] };
+    const startedBefore = this.started - messages.length;
+    void this.destination.send(messages).then((results) => {
+      results.forEach((result, place) => this.count(lineNumbers[place]!, startedBefore + place, result));
+      this.answered(results.length);
+    });
+  }
+
+  private count(lineNumber: number, startedBefore: number, result: Receipt | Error): void {
+    if (result instanceof Error) {
+      if (GantryError.from(result).outcomeUnknown) this.unknown++;
+      return this.fail(lineNumber, startedBefore, result);
+    }
+    this.sent++;
+    if (result.duplicate) this.duplicates++;
+    this.destination.stored?.(lineNumber, result);
   }
 
   private fail(lineNumber: number, startedBefore: number, error: unknown): void {
@@ -130,14 +143,15 @@ export class LineSender {
     this.halt.abort(error);
   }
 
-  private answered(): void {
-    this.unanswered--;
+  private answered(count: number): void {
+    this.unanswered -= count;
     if (!this.waiter || this.unanswered > this.waiter.unansweredMax) return;
     this.waiter.resume();
     this.waiter = undefined;
   }
 
   private async untilUnanswered(unansweredMax: number): Promise<void> {
+    this.sendGathered();
     if (this.unanswered > unansweredMax) await new Promise<void>((resume) => (this.waiter = { unansweredMax, resume }));
   }
 

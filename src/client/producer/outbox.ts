@@ -35,6 +35,17 @@ const OVERFLOW_FACTOR = 8;
 const encoder = new MessageEncoder();
 const topicName = named("topic");
 
+/** Those of the latest send's promise. An executor for each send would be a closure for the collector to free. */
+const settlers: { resolve: (receipt: Receipt) => void; reject: (error: GantryError) => void } = {
+  resolve: ignore,
+  reject: ignore,
+};
+
+function keepSettlers(resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void): void {
+  settlers.resolve = resolve;
+  settlers.reject = reject;
+}
+
 function checkOptions(method: string, options: CallOptions | undefined): void {
   if (options === undefined) return;
   checkFields(`the options of ${method}`, options, CALL_RULES);
@@ -73,22 +84,24 @@ export class SendOutbox {
   }
 
   send(name: string, message: OutgoingMessage, options?: CallOptions, transaction?: TransactionInit): Promise<Receipt> {
-    return new Promise((resolve: (receipt: Receipt) => void, reject: (error: GantryError) => void): void => {
-      const { topic, sender } = this.destinationOf(name, transaction);
-      try {
-        checkOptions("send", options);
-        this.admit(topic, message, transaction !== undefined, 0);
-      } catch (caught) {
-        if (caught instanceof GantryError) this.blockKey(topic, message?.orderKey, caught);
-        throw caught;
-      }
-      const send = new PendingSend(topic, this.ledger.cohort, resolve, reject, 0);
-      send.deadlineMs = this.deadlineOf(options);
-      send.signal = options?.signal;
-      const lane = sender.encode(send, encoder);
-      this.ledger.open(send);
-      sender.add(send, lane);
-    });
+    let destination: Destination | undefined;
+    try {
+      destination = this.destinationOf(name, transaction);
+      checkOptions("send", options);
+      this.admit(destination.topic, message, transaction !== undefined, 0);
+    } catch (caught) {
+      if (destination && caught instanceof GantryError) this.blockKey(destination.topic, message?.orderKey, caught);
+      return Promise.reject(caught as Error);
+    }
+    const { topic, sender } = destination;
+    const promise = new Promise(keepSettlers);
+    const send = new PendingSend(topic, this.ledger.cohort, settlers.resolve, settlers.reject, 0);
+    send.deadlineMs = this.deadlineOf(options);
+    send.signal = options?.signal;
+    const lane = sender.encode(send, encoder);
+    this.ledger.open(send);
+    sender.add(send, lane);
+    return promise;
   }
 
   /** Every message is checked and copied before any is sent, so a batch that is refused at the call stores nothing. */
@@ -147,8 +160,9 @@ export class SendOutbox {
     return destination;
   }
 
+  /** A whole number, which needs no memory of its own. */
   private deadlineOf(options: CallOptions | undefined): number {
-    return performance.now() + (options?.timeoutMs ?? this.connection.timeoutMs);
+    return Math.ceil(performance.now() + (options?.timeoutMs ?? this.connection.timeoutMs));
   }
 
   /** Loads the message into the encoder, or throws. `earlierBytes` is what the messages before it in its batch take. */

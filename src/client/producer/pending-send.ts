@@ -28,7 +28,7 @@ export class PendingSend {
   mayBeRefused: boolean = false;
   keyHash: number = -1;
   queue: number = -1;
-  deadlineMs: number = Infinity;
+  deadlineMs: number = 0;
   signal: AbortSignal | undefined = undefined;
   /** The broker's refusal, kept while the SDK checks whether a stale route caused it. */
   refusal: GantryError | undefined = undefined;

@@ -25,6 +25,9 @@ import { streamEnded } from "../connection/watched-stream.js";
  */
 const FRAME_BYTES = 512 * 1024;
 const FRAME_MESSAGES = 1024;
+/** A long backlog goes in frames of more messages, as long as it fills this many. */
+const BACKLOG_FRAMES = 3;
+const FRAME_MESSAGES_MAX = 4096;
 /** Enough that the client, the broker and its disk each have a batch to work on. */
 const FRAMES_IN_FLIGHT_MAX = 16;
 /** Past this many in flight only full frames leave, so frames grow with the load and a lone send never waits. */
@@ -185,7 +188,8 @@ export class SendLane {
     let bytes = 0;
     let previous: PendingSend | undefined;
     let isMixed = false;
-    for (let send = this.unsent.at(0); send && sends.length < FRAME_MESSAGES; send = this.unsent.at(0)) {
+    const countMax = Math.min(FRAME_MESSAGES_MAX, Math.max(FRAME_MESSAGES, this.unsent.size / BACKLOG_FRAMES));
+    for (let send = this.unsent.at(0); send && sends.length < countMax; send = this.unsent.at(0)) {
       bytes += framedBytesMax(send, previous);
       if (previous && bytes > FRAME_BYTES) break;
       const { orderKey } = send;

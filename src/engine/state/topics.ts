@@ -143,17 +143,22 @@ export class Topics {
   }
 
   save(): Uint8Array {
-    const topics = [...this.byId.values()].map(({ definition, queues }) => ({
-      definition,
-      queues: [...queues.values()].flatMap(({ number, earliest, next, bytes }) => [number, earliest, next, bytes]),
-      jumps: [...queues.values()].flatMap(({ number, jumps }) => jumps.map((jump) => ({ queue: number, ...jump }))),
-      clockSteps: [...queues.values()].flatMap(({ number, clockSteps }) => clockSteps.flatMap((at) => [number, at])),
-      heldFrom: Object.fromEntries(
-        [...queues.values()].flatMap(({ number, heldFrom, earliest }) =>
-          heldFrom < earliest ? [[number, heldFrom]] : [],
-        ),
-      ) as Record<number, number>,
-    }));
+    const topics = [...this.byId.values()].map(({ definition, queues }) => {
+      const saved = {
+        definition,
+        queues: [] as number[],
+        jumps: [] as (Jump & { queue: number })[],
+        clockSteps: [] as number[],
+        heldFrom: {} as Record<number, number>,
+      };
+      for (const { number, earliest, next, bytes, jumps, clockSteps, heldFrom } of queues.values()) {
+        saved.queues.push(number, earliest, next, bytes);
+        for (const jump of jumps) saved.jumps.push({ queue: number, ...jump });
+        for (const offset of clockSteps) saved.clockSteps.push(number, offset);
+        if (heldFrom < earliest) saved.heldFrom[number] = heldFrom;
+      }
+      return saved;
+    });
     return toBinary(TopicsSectionSchema, create(TopicsSectionSchema, { topics }));
   }
 

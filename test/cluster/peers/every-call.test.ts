@@ -63,6 +63,31 @@ describe.each(["a", "b", "c", "the name server"])("a plain client at %s", (node)
     }
   });
 
+  it("stores a batch of several topics on every shard, once", async () => {
+    const client = at(node);
+    const both = [await newTopic(client), await newTopic(client)];
+    const stream = client.producer.sendStream();
+    for (const shard of both[0].route.queueShards) {
+      const sequence = { producer: randomBytes(16), shard, number: 1n, firstPending: 1n };
+      const topics = both.map(({ topic }) => ({ topic, messages: [{ queue: 99 }, { body: bytesOf(topic) }] }));
+      stream.write({ topics, sequence });
+      stream.write({ topics, sequence: { ...sequence, resendAgeMs: 1n } });
+      const { results } = await stream.next();
+      expect(results).toMatchObject(
+        both.flatMap(({ route }) => [
+          { error: { code: "INVALID_ARGUMENT" } },
+          { queue: route.queueShards.indexOf(shard), offset: 0n },
+        ]),
+      );
+      expect((await stream.next()).results).toEqual(results);
+    }
+    for (const { topic, route } of both) {
+      expect(route.mixedBatches).toBe(true);
+      const read = (await client.consumer.read({ topic }).rest()).flatMap(({ messages }) => messages);
+      expect(read.map(textOf)).toEqual([topic, topic, topic]);
+    }
+  });
+
   it("answers check-backs, ends transactions and cancels delayed messages", async () => {
     const client = at(node);
     const { producer, admin } = client;

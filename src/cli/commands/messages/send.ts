@@ -1,7 +1,13 @@
 import { createHash } from "node:crypto";
 import { type Command, Option } from "commander";
 import { badValue } from "../../../server/config/config-values.js";
-import type { Client, OutgoingMessage, Producer, Receipt } from "../../../client/index.js";
+import {
+  type Client,
+  type OutgoingMessage,
+  type Producer,
+  type Receipt,
+  SendBatchError,
+} from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { BatchWriter } from "../../output/batch-writer.js";
@@ -71,6 +77,24 @@ function sendOrPrepare(
     .then(({ id, queue, duplicate }) => ({ id, queue, offset: undefined, duplicate }));
 }
 
+function sendOrPrepareAll(
+  producer: Producer,
+  topic: string,
+  messages: readonly OutgoingMessage[],
+  options: SendOptions,
+): Promise<readonly (Receipt | Error)[]> {
+  if (options.transactionGroup) {
+    return Promise.all(
+      messages.map((message) => sendOrPrepare(producer, topic, message, options).catch(GantryError.from)),
+    );
+  }
+  return producer
+    .sendBatch(topic, messages)
+    .catch((error: unknown) =>
+      error instanceof SendBatchError ? error.results : messages.map(() => GantryError.from(error)),
+    );
+}
+
 function describeReceipt(topic: string, { id, queue, offset, duplicate }: Receipt, options: SendOptions): string[] {
   const place = `${topic}, queue ${queue}${offset === undefined ? "" : `, offset ${offset}`}`;
   if (duplicate) return [`Stored nothing: this is a duplicate of ${id} in ${place}.`];
@@ -134,7 +158,7 @@ async function sendLines(client: Client, topic: string, source: InputSource, opt
   );
   const sender: LineSender = new LineSender(
     {
-      send: (message) => sendOrPrepare(producer, topic, message, options),
+      send: (messages) => sendOrPrepareAll(producer, topic, messages, options),
       // A failure to write receipts stops the sender through their own callback.
       waitForRoom: () =>
         receipts
