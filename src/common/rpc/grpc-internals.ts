@@ -114,13 +114,17 @@ export function overrideDecompression(
   internals.decompressMessage = (framed, encoding) => decompress(framed, encoding) ?? original(framed, encoding);
 }
 
+/** Copying a smaller response behind its prefix costs less than a write for each. */
+const UNCOPIED_BYTES_MIN = 16 * 1024;
+
 /** Lets a call send a response that is a list of buffers. They go to the socket as they are, where grpc-js would copy. */
 export function acceptParts(call: ServerInterceptingCallInterface): void {
   const internals = call as unknown as CallInternals;
   const { stream } = internals;
   const serialize = internals.serializeMessage.bind(call);
   internals.serializeMessage = (response: EncodedResponse): Buffer => {
-    if (Buffer.isBuffer(response)) return serialize(response);
+    if (Buffer.isBuffer(response) && response.length < UNCOPIED_BYTES_MIN) return serialize(response);
+    const parts = Buffer.isBuffer(response) ? [response] : response;
     const prefix = Buffer.allocUnsafe(5);
     prefix[0] = 0;
     prefix.writeUInt32BE(sizeOfParts(response), 1);
@@ -128,8 +132,8 @@ export function acceptParts(call: ServerInterceptingCallInterface): void {
     stream.cork();
     process.nextTick((): void => stream.uncork());
     stream.write(prefix);
-    for (let index = 0; index < response.length - 1; index++) stream.write(response[index]);
-    return response.at(-1)!;
+    for (let index = 0; index < parts.length - 1; index++) stream.write(parts[index]);
+    return parts.at(-1)!;
   };
 }
 

@@ -11,7 +11,11 @@ const LOOKUPS = { all: 64, perFeed: 16 };
 const READS_AT_ONCE = 16;
 /** The size of one queue's read. */
 const READ_BYTES = { min: 8 * KIB, max: 256 * KIB };
-const READ_RUNS_MAX = 128;
+/**
+ * A queue's first reads are short. Each run may cost a read of the disk, and by the time that they are used up, enough
+ * other consumers may have come to make a scan worth while.
+ */
+const READ_RUNS = { first: 8, max: 128 };
 
 interface Located {
   readonly ticket: Ticket;
@@ -99,7 +103,8 @@ export class IndexReads {
     const until = Math.min(request.until ?? Infinity, queue.committedNext);
     const share = this.context.budget.shareBytes / feed.requestCount;
     const bytesMax = ticket.isReread ? READ_BYTES.max : Math.max(READ_BYTES.min, Math.min(share, READ_BYTES.max));
-    const span = { from, until, bytesMax, limit: Math.min(Math.ceil(bytesMax / KIB), READ_RUNS_MAX) };
+    const runsMax = ticket.isReread ? READ_RUNS.max : Math.min(READ_RUNS.first * 2 ** queue.readCount, READ_RUNS.max);
+    const span = { from, until, bytesMax, limit: Math.min(Math.ceil(bytesMax / KIB), runsMax) };
     const entries = await this.context.reader
       .locateRuns(queue.topic.state, queue.number, span)
       .catch((caught: unknown) => {
@@ -112,6 +117,7 @@ export class IndexReads {
   private readAlone({ ticket, until, entries }: Located): void {
     const { queue, from } = ticket;
     const bytes = entries.reduce((sum, { byteLength }) => sum + byteLength + RUN_OVERHEAD_BYTES, 0);
+    queue.readCount++;
     this.scanner.countRead(entries.length);
     admitRead(this.context, bytes, async (): Promise<void> => {
       const isWanted = ticket.state === "reading";

@@ -74,6 +74,8 @@ export class OpenQueue extends QueueCache {
   firstWaiting: Ticket | undefined;
   /** The chain that was used last, which saves its scan a search. */
   chain: Chain | undefined;
+  /** How often it has been read by itself. */
+  readCount: number = 0;
   private knownNext: number = 0;
 
   constructor(
