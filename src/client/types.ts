@@ -16,6 +16,7 @@ export type * from "./admin/types-access.js";
 export type * from "./admin/types-admin.js";
 export type * from "./admin/types-cluster.js";
 export type * from "./admin/types-diagnosis.js";
+export type * from "./admin/types-listings.js";
 export type * from "./consumer/types.js";
 export type * from "./messages/types.js";
 export type * from "./producer/types.js";

@@ -16,6 +16,12 @@ function cssColour(name: string): string {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
+/** uPlot would spread a single sample over days. */
+function timeRange(seconds: ArrayLike<number>): [number, number] {
+  const last = seconds[seconds.length - 1] ?? Date.now() / 1000;
+  return [Math.min(seconds[0] ?? last, last - SECONDS_SHOWN_MIN), last];
+}
+
 function optionsFor(lines: readonly Line[], width: number): uPlot.Options {
   const clock = (seconds: number): string => timestamp(seconds * 1000).slice(11, 19);
   const axis: uPlot.Axis = {
@@ -29,7 +35,7 @@ function optionsFor(lines: readonly Line[], width: number): uPlot.Options {
     padding: [10, 26, 0, 0],
     cursor: { y: false, drag: { x: false, y: false } },
     scales: {
-      x: { range: (_, min, max) => [Math.min(min, max - SECONDS_SHOWN_MIN), max] },
+      x: { range: ({ data }) => timeRange(data[0] ?? []) },
       y: { range: (_, __, max) => [0, Math.max(4, max * 1.15)] },
     },
     axes: [

@@ -1,6 +1,7 @@
 /** Logs the name server's definitions before the shard acts on them. */
 import { Edge, type Position } from "../../../gen/gantry/v1/message_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import { messageFilter } from "../state/filter/message-filter.js";
 import type { GroupState, OffsetsByQueue, Subscription } from "../state/groups/groups.js";
 import { changeEntries, startEntries } from "../state/groups/history.js";
 import type { EventInit } from "../state/records/records.js";
@@ -90,6 +91,8 @@ export class Definitions {
 
   private async define(ref: GroupRef): Promise<void> {
     const { state, journal, clock } = this.deps;
+    // A filter that does not compile must be refused before it is logged, or the log could not be replayed.
+    messageFilter(ref.group.settings!.filter);
     const offsets = await this.startsOf(this.topic(ref.topic), ref.group);
     const subscriptions =
       offsets.size > 0 ? [...(state.groups.byId.get(ref.group.id)?.subscriptions.values() ?? [])] : [];
