@@ -17,6 +17,8 @@ export interface Draft {
   bytes?: number;
   orderKey?: string;
   delayMs?: number;
+  /** For the last of a batch: a second topic. */
+  topic?: TopicDefinition;
 }
 
 export const TRANSACTION = create(TransactionOptionsSchema, {
@@ -39,10 +41,10 @@ export class Producer {
   /** One call at a time. Returns the receipts of all the batches, in order. */
   async send(topic: TopicDefinition, batches: Draft[][], half = false): Promise<Receipt[]> {
     const { world, client, history } = this.parts;
-    const operations = batches.flat().map(({ value, orderKey, delayMs }) => {
+    const operations = batches.flat().map(({ value, orderKey, delayMs, topic: own = topic }) => {
       const notBeforeMs = delayMs && world.wallMs + delayMs;
       const producer = this.id.toString("hex");
-      return history.send({ topic: topic.settings!.name, value, orderKey, notBeforeMs, half, producer });
+      return history.send({ topic: own.settings!.name, value, orderKey, notBeforeMs, half, producer });
     });
     const first = this.lastNumber + 1;
     this.lastNumber += batches.length;
@@ -51,8 +53,12 @@ export class Producer {
     const sendOne = (api: ShardApi, drafts: Draft[], index: number) =>
       api.send({
         topic,
-        messages: drafts.map(({ value, bytes = 0, orderKey, delayMs = 0 }) =>
-          incoming(topic, { body: value.padEnd(bytes), orderKey, delayMs: BigInt(delayMs) }),
+        parts: drafts.at(-1)!.topic && [
+          { topic, end: drafts.length - 1 },
+          { topic: drafts.at(-1)!.topic!, end: drafts.length },
+        ],
+        messages: drafts.map(({ value, bytes = 0, orderKey, delayMs = 0, topic: own = topic }) =>
+          incoming(own, { body: value.padEnd(bytes), orderKey, delayMs: BigInt(delayMs) }),
         ),
         transaction: half ? TRANSACTION : undefined,
         sequence: create(BatchSequenceSchema, {

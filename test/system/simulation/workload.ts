@@ -141,7 +141,7 @@ export class Workload {
       const keyed = () => this.draft(world.chance(0.05) ? "poison" : kind, { orderKey: world.pick(keys) });
       return producer.send(
         orders,
-        some(2, () => some(2, keyed)),
+        some(2, () => [...some(2, keyed), ...(this.valueCount % 3 === 0 ? [this.draft("bulk", { topic: bulk })] : [])]),
       );
     }
     const draft = this.draft(kind, kind === "delayed" ? { delayMs: world.integer(1, DELAY_MS_MAX) } : {});

@@ -143,3 +143,23 @@ test("a refused key takes the later messages of its order key with it", async ()
     "OK",
   ]);
 });
+
+test("a look-up holds up the later sends of its topic, and no other topic's", async () => {
+  const { h, topic, send } = await setUp();
+  const other = await h.topic({ name: "other" });
+  const first = await send();
+  let finishLookup!: () => void;
+  const finished = new Promise<void>((resolve) => (finishLookup = resolve));
+  const scans = vi.spyOn(RecordFinder.prototype, "scan");
+  scans.mockImplementationOnce(async function (this: RecordFinder, ...search) {
+    await finished;
+    return this.scan(...search);
+  });
+  const slow = h.send(topic, [{ idempotencyKey: "k" }, "earlier"]);
+  const behind = h.send(topic, ["later"]);
+  expect(await h.send(other, ["free"])).toMatchObject([{ offset: 0 }]);
+  finishLookup();
+  expect(await slow).toMatchObject([{ ...first, duplicate: true }, { offset: 1 }]);
+  expect(await behind).toMatchObject([{ offset: 2 }]);
+  scans.mockRestore();
+});
