@@ -16,8 +16,9 @@ import { refuseNewerData } from "../data/format-check.js";
 import { backupRefusal } from "./backup-data.js";
 import { isBackupName, listBackups, namesIn, nextBackupName, shardIn, writeCatalog } from "./backup-folder.js";
 import { catchUp, type LeaderLog } from "./backup-log.js";
-import type { RemoteCluster } from "./remote-cluster.js";
+import { isPassing, type RemoteCluster } from "./remote-cluster.js";
 
+const RESUMES_MAX = 3;
 const WORK_FOLDER = "unfinished";
 const OTHER_NAMES = /^(unfinished|lock.*|lost\+found|\..*)$/;
 
@@ -99,11 +100,20 @@ async function fill(
   source: Source,
 ): Promise<Pick<ClusterBackup, "shards" | "findings">> {
   const { remote } = source;
-  const copy = (id: number, known?: LeaderLog): Promise<void> =>
-    remote.retrying(async (failingMs): Promise<void> => {
-      if (failingMs > 0) await source.refresh();
-      await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await source.logOf(id)));
-    });
+  const copy = async (id: number, known?: LeaderLog, resumes: number = 0): Promise<void> => {
+    const { copiedBytes } = source;
+    const latest = (): Promise<LeaderLog> => source.logOf(id);
+    await remote
+      .retrying(async (failingMs): Promise<void> => {
+        if (failingMs > 0) await source.refresh();
+        await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await latest()), latest);
+      })
+      .catch((caught: unknown): Promise<void> => {
+        // A long copy may meet several failovers, far apart.
+        if (!isPassing(caught) || source.copiedBytes === copiedBytes || resumes === RESUMES_MAX) throw caught;
+        return copy(id, undefined, resumes + 1);
+      });
+  };
   /** If the last backup has been damaged since, the shard is copied afresh. */
   const copyAfresh = async (id: number): Promise<void> => {
     await fs.rm(shardIn(work, id).path, { recursive: true, force: true });

@@ -32,11 +32,7 @@ interface Followed {
   readonly isComplete: boolean;
 }
 
-async function follow(
-  { disk, path, shard }: ShardDirectory,
-  leader: LeaderLog,
-  mayBeAhead: boolean,
-): Promise<Followed> {
+async function follow({ disk, path, shard }: ShardDirectory, leader: LeaderLog): Promise<Followed> {
   const signal = new Signal(clock);
   const engine: ShardEngine = await ShardEngine.open({
     ...{ id: shard, directory: path, disk, clock, logger, segmentBytes: DEFAULTS.segmentBytes },
@@ -56,7 +52,7 @@ async function follow(
   };
   try {
     const shared = sharedEnd({ epochs: log.epochStarts(), end: log.endPosition }, leader);
-    if (shared < log.endPosition) return { sharedEnd: shared, isComplete: mayBeAhead && shared === leader.end };
+    if (shared < log.endPosition) return { sharedEnd: shared, isComplete: false };
     engine.follow();
     engine.commit(log.syncedPosition);
     for await (const bytes of leader.read({ case: "range", value: { start: log.endPosition, end: leader.end } })) {
@@ -89,8 +85,10 @@ async function transfer(directory: ShardDirectory, leader: LeaderLog, sharedEnd:
     for await (const chunk of leader.read({ case: "snapshot", value: { held: held.map(({ base }) => base) } }))
       await target.write(chunk);
     await target.install();
-  } finally {
+  } catch (caught) {
     await target.abandon();
+    await fs.rm(fresh.path, { recursive: true, force: true });
+    throw caught;
   }
   const names = await disk.list(fresh.path);
   const sent = new Set(fresh.select(names, "log").map(({ numbers }) => numbers[0]));
@@ -104,12 +102,18 @@ async function transfer(directory: ShardDirectory, leader: LeaderLog, sharedEnd:
   await directory.sync();
 }
 
-export async function catchUp(directory: ShardDirectory, leader: LeaderLog): Promise<void> {
-  const { sharedEnd, isComplete } = await follow(directory, leader, false);
+/** `latest` asks the leader again how far its log goes. */
+export async function catchUp(
+  directory: ShardDirectory,
+  leader: LeaderLog,
+  latest: () => Promise<LeaderLog>,
+): Promise<void> {
+  const { sharedEnd, isComplete } = await follow(directory, leader);
   if (isComplete) return;
   // The leader has removed bytes that the copy lacks, or lost some that it has.
   await transfer(directory, leader, sharedEnd);
-  if ((await follow(directory, leader, true)).isComplete) return;
+  // The transfer lacks the segments that were cleaned while it ran. What was live in them lies past the earlier end.
+  if ((await follow(directory, await latest())).isComplete) return;
   throw new GantryError(
     "UNAVAILABLE",
     `The newest part of shard ${directory.shard} is damaged, or was removed while it was copied.`,

@@ -20,6 +20,10 @@ export interface RemoteOptions extends ChannelOptions {
   readonly timeoutMs: number;
 }
 
+export function isPassing(caught: unknown): boolean {
+  return caught instanceof GantryError && (caught.retryable || caught.code === "UNAVAILABLE");
+}
+
 export class RemoteCluster {
   private readonly channels: Map<string, Channel> = new Map();
   private failures: number = 0;
@@ -39,8 +43,7 @@ export class RemoteCluster {
         return await step(sinceMs === undefined ? 0 : Math.ceil(performance.now() - sinceMs));
       } catch (caught) {
         sinceMs ??= performance.now();
-        const isPassing = caught instanceof GantryError && (caught.retryable || caught.code === "UNAVAILABLE");
-        if (!isPassing || performance.now() - sinceMs >= this.options.timeoutMs) throw caught;
+        if (!isPassing(caught) || performance.now() - sinceMs >= this.options.timeoutMs) throw caught;
         this.failures++;
       }
     }

@@ -5,6 +5,8 @@ import { afterAll, afterEach, beforeAll, expect, it } from "vitest";
 import { type Client, connect } from "../../../src/client/index.js";
 import { systemClock } from "../../../src/common/util/clock.js";
 import { nodeDisk } from "../../../src/engine/log/disk/node-disk.js";
+import { backUpCluster } from "../../../src/server/maintenance/backup-cluster.js";
+import { RemoteCluster } from "../../../src/server/maintenance/remote-cluster.js";
 import { startBroker, startNameServer, startNode } from "../../../src/server/node/start-node.js";
 import { makeTemporaryDirectory, runGantry, spawnGantry } from "../../support/gantry-process.js";
 import { LocalCluster } from "../../support/local-cluster.js";
@@ -106,4 +108,50 @@ it("needs the cluster key, skips what it has after segments were removed, and do
   expect((await gantry("restore", "--from", "lone-backups", "--to", "again")).nodes).toMatchObject([{ role: "serve" }]);
   const again = keep(await startNode({ ...base, clusterKey, data: join(root, "again") }));
   expect(await idsIn(keep(connect(again.address, { token })), "kept")).toEqual(kept.sort());
+}, 120_000);
+
+it("keeps a timer whose segment is cleaned while the last step transfers a snapshot", async () => {
+  let afterSnapshotRead: (() => Promise<void>) | undefined;
+  const disk: typeof nodeDisk = {
+    ...nodeDisk,
+    async open(path, mode) {
+      const file = await nodeDisk.open(path, mode);
+      if (!afterSnapshotRead || !path.endsWith(".snapshot")) return file;
+      const [close, then] = [file.close.bind(file), afterSnapshotRead];
+      afterSnapshotRead = undefined;
+      return Object.assign(file, { close: () => close().then(then) });
+    },
+  };
+  const data = join(root, "cleaned");
+  const first = keep(await startNode({ ...base, data }));
+  const client = keep(connect(first.address));
+  await fill(client, "going", 100);
+  await client.producer().send("kept", { body: "later", delayMs: 3_600_000 });
+  await fill(client, "going", 100);
+  await fill(client, "kept", 100);
+  // A clean stop leaves a snapshot at the end of the log.
+  await first.close();
+  const { address } = keep(await startNode({ ...base, disk, data, listen: first.address }));
+  const clean = async () => {
+    await client.admin.deleteTopic("going");
+    const segments = async () => (await readdir(join(data, "shards/0"))).filter((name) => name.endsWith(".log")).length;
+    await expect.poll(segments, soon).toBeLessThanOrEqual(4);
+  };
+  const remote = new RemoteCluster({ addresses: [address], timeoutMs: 30_000 });
+  const stream = remote.stream.bind(remote);
+  let ranges = 0;
+  remote.stream = async function* (address, method, request: any) {
+    if (request.what?.case === "range" && ++ranges === 2) {
+      // As if the leader had removed these bytes.
+      afterSnapshotRead = clean;
+      return;
+    }
+    yield* stream(address, method, request);
+    if (ranges === 1) await client.producer().send("other", {});
+  };
+  const { findings } = await backUpCluster(remote, join(root, "cleaned-backups")).finally(() => remote.close());
+  expect(findings).toEqual([]);
+  expect(await client.admin.listTopics()).toMatchObject([{ name: "kept" }, { name: "other" }]);
+  const words = ["--from", "cleaned-backups", "--topic", "kept", "--as", "back", "--server", address];
+  expect(await gantry("restore", ...words)).toMatchObject({ messages: 100, delayed: 1 });
 }, 120_000);
