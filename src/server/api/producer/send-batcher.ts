@@ -33,7 +33,7 @@ export function mayShareBatch(send: Send): send is Send & { messages: IncomingMe
  * their order, and so share its records and its trip to a leader.
  */
 export class SendBatcher {
-  private readonly open: Map<string, Batch> = new Map();
+  private open: Map<string, Batch> = new Map();
 
   constructor(
     private readonly producer: Pick<ProducerApi, "send">,
@@ -63,7 +63,8 @@ export class SendBatcher {
 
   private flush(): void {
     for (const batch of this.open.values()) void this.store(batch);
-    this.open.clear();
+    // A cleared Map would keep its batches alive until the next full collection.
+    this.open = new Map();
   }
 
   private async store({ principal, topic, messages, answers }: Batch): Promise<void> {

@@ -112,7 +112,7 @@ export class Admission {
     http2StreamOf(call).once("close", (): void => {
       open[kind]--;
       this.open[kind]--;
-      metered.close();
+      metered.detach();
     });
   }
 

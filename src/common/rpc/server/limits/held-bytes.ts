@@ -11,9 +11,16 @@ export interface HoldingCall {
   evict(refusal: (outcomeUnknown: boolean) => GantryError): void;
 }
 
+/** What one call holds. Only `HeldBytes` changes `bytes`. */
+export interface Holding {
+  readonly call: HoldingCall;
+  bytes: number;
+}
+
 interface Account {
   bytes: number;
-  readonly holders: Map<HoldingCall, number>;
+  /** Only those past SPARED_BYTES. A Set keeps what was deleted from it alive until the next full collection. */
+  readonly large: Set<Holding>;
 }
 
 /** Bytes that calls make the transport hold. Past a limit, the largest call of the largest connection is ended. */
@@ -29,27 +36,26 @@ export class HeldBytes {
     this.limits = limits;
   }
 
-  change(holder: HoldingCall, bytes: number): void {
-    let account = this.accounts.get(holder.connection);
-    if (!account) this.accounts.set(holder.connection, (account = { bytes: 0, holders: new Map() }));
-    const held = (account.holders.get(holder) ?? 0) + bytes;
-    account.holders.set(holder, held);
+  change(holding: Holding, bytes: number): void {
+    if (bytes === 0) return;
+    const { connection } = holding.call;
+    let account = this.accounts.get(connection);
+    if (!account) this.accounts.set(connection, (account = { bytes: 0, large: new Set() }));
+    if (holding.bytes > SPARED_BYTES && bytes < 0) account.large.delete(holding);
+    holding.bytes += bytes;
     account.bytes += bytes;
     this.bytes += bytes;
-    if (bytes <= 0 || held <= SPARED_BYTES) return;
+    if (account.bytes === 0) this.accounts.delete(connection);
+    if (holding.bytes <= SPARED_BYTES) return;
+    account.large.add(holding);
+    if (bytes < 0) return;
     const { perConnection, inAll } = this.limits;
-    if (account.bytes > perConnection) this.evict(account, holder, `${this.name} of one connection`, perConnection);
-    else if (this.bytes > inAll) this.evict(this.largest(account), holder, this.name, inAll);
+    if (account.bytes > perConnection) this.evict(account, holding, `${this.name} of one connection`, perConnection);
+    else if (this.bytes > inAll) this.evict(this.largest(account), holding, this.name, inAll);
   }
 
-  release(holder: HoldingCall): void {
-    const account = this.accounts.get(holder.connection);
-    if (!account) return;
-    const held = account.holders.get(holder) ?? 0;
-    account.holders.delete(holder);
-    account.bytes -= held;
-    this.bytes -= held;
-    if (account.holders.size === 0) this.accounts.delete(holder.connection);
+  release(holding: Holding): void {
+    this.change(holding, -holding.bytes);
   }
 
   private largest(largest: Account): Account {
@@ -57,11 +63,11 @@ export class HeldBytes {
     return largest;
   }
 
-  private evict(account: Account, victim: HoldingCall, name: string, limit: number): void {
+  private evict(account: Account, victim: Holding, name: string, limit: number): void {
     let most = SPARED_BYTES;
-    for (const [holder, held] of account.holders) if (held > most && holder.evictable) [victim, most] = [holder, held];
+    for (const one of account.large) if (one.bytes > most && one.call.evictable) [victim, most] = [one, one.bytes];
     this.release(victim);
-    victim.evict((outcomeUnknown: boolean) =>
+    victim.call.evict((outcomeUnknown: boolean) =>
       atLimit(name, limit, "Make fewer or smaller calls at once.", outcomeUnknown),
     );
   }

@@ -1,17 +1,20 @@
 /** grpc-js shows a request only once it has all of it. This counts the bytes before that, on the call's own object. */
 import { constants } from "node:http2";
+import { Readable } from "node:stream";
 import type { ServerInterceptingCallInterface } from "@grpc/grpc-js";
 import { sizeOfParts } from "../../../model/encoding/wire.js";
 import { GantryError } from "../../../model/errors.js";
 import { LIMITS } from "../../../model/limits.js";
 import type { Decompressor } from "./decompression.js";
 import { http2StreamOf, overrideDecompression } from "../../grpc-internals.js";
-import type { HeldBytes, HoldingCall } from "./held-bytes.js";
+import type { HeldBytes, Holding, HoldingCall } from "./held-bytes.js";
 import { errorToStatus } from "../../status.js";
 
 const PREFIX_BYTES = 5;
 /** How long a refused client has to read why, before its stream is reset. */
 const REFUSAL_GRACE_MS = 2000;
+
+const ignore = (): void => undefined;
 
 /** Ends a call, and drops whatever more the client sends on it. */
 export function refuse(call: ServerInterceptingCallInterface, error: GantryError): void {
@@ -44,6 +47,8 @@ function unauthenticatedSentTooMuch(): GantryError {
 }
 
 export class MeteredCall implements HoldingCall {
+  private readonly requests: Holding = { call: this, bytes: 0 };
+  private readonly responses: Holding = { call: this, bytes: 0 };
   private receivedBytes: number = 0;
   private started: boolean = false;
   private answered: boolean = false;
@@ -75,24 +80,36 @@ export class MeteredCall implements HoldingCall {
 
   close(): void {
     this.over = true;
-    this.meters.requests.release(this);
-    this.meters.responses.release(this);
+    this.meters.requests.release(this.requests);
+    this.meters.responses.release(this.responses);
   }
 
-  private count(meter: HeldBytes, bytes: number): void {
-    if (!this.over) meter.change(this, bytes);
+  /**
+   * Call it once the HTTP/2 stream has closed. Node keeps such a stream until the next full collection, and through its
+   * listeners the whole call, which every minor collection would then copy.
+   */
+  detach(): void {
+    this.close();
+    const stream = http2StreamOf(this.call);
+    stream.push = Readable.prototype.push;
+    stream.removeAllListeners("data").removeAllListeners("end").removeAllListeners("close");
+    stream.removeAllListeners("error").on("error", ignore);
+  }
+
+  private count(what: "requests" | "responses", bytes: number): void {
+    if (!this.over) this.meters[what].change(this[what], bytes);
   }
 
   private receive(bytes: number): void {
     this.receivedBytes += bytes;
     if (this.kind.unauthenticated && this.receivedBytes > LIMITS.unauthenticatedBytes)
       this.evict(unauthenticatedSentTooMuch);
-    else this.count(this.meters.requests, bytes);
+    else this.count("requests", bytes);
   }
 
   /** A streamed request counts until the handler has it. A unary request counts until its call ends. */
   private meterRequests(): void {
-    const { call, kind, meters } = this;
+    const { call, kind } = this;
     const stream = http2StreamOf(call);
     const push = stream.push.bind(stream);
     stream.push = (chunk: Buffer | null): boolean => {
@@ -108,7 +125,7 @@ export class MeteredCall implements HoldingCall {
           if (kind.requestStream) {
             this.started = true;
             // Reflection's requests arrive decoded.
-            if (Buffer.isBuffer(request)) this.count(meters.requests, -request.length - PREFIX_BYTES);
+            if (Buffer.isBuffer(request)) this.count("requests", -request.length - PREFIX_BYTES);
           }
           listener.onReceiveMessage(request);
         },
@@ -143,18 +160,18 @@ export class MeteredCall implements HoldingCall {
   }
 
   private meterResponses(): void {
-    const { call, kind, meters } = this;
+    const { call, kind } = this;
     const [send, startRead] = [call.sendMessage.bind(call), call.startRead.bind(call)];
     let writing = false;
     let readWanted = false;
     call.sendMessage = (response: Buffer | object, sent: () => void): void => {
       const bytes = Buffer.isBuffer(response) || Array.isArray(response) ? sizeOfParts(response) : 0;
       this.answered = writing = true;
-      this.count(meters.responses, bytes);
+      this.count("responses", bytes);
       if (this.over) return;
       send(response, (): void => {
         writing = false;
-        this.count(meters.responses, -bytes);
+        this.count("responses", -bytes);
         sent();
         if (readWanted) call.startRead();
       });
