@@ -1,5 +1,5 @@
 /** The routes of the HTTP port: the console's files, metrics and the API. */
-import type { RequestListener } from "node:http";
+import type { RequestListener, ServerResponse } from "node:http";
 import { getRequestListener, type HttpBindings } from "@hono/node-server";
 import { RESPONSE_ALREADY_SENT } from "@hono/node-server/utils/response";
 import { Hono } from "hono";
@@ -8,7 +8,6 @@ import type { Logger } from "../../common/util/logger.js";
 import type { Backend } from "./backend.js";
 import { readConsoleFile } from "./console-files.js";
 import { callInfoOf } from "./http-call.js";
-import { reported, writeError } from "./http-errors.js";
 import type { SiteGuard } from "./site-guard.js";
 
 const CONSOLE_FILES: Record<string, [file: string, type: string]> = {
@@ -31,16 +30,17 @@ const HEADERS: Record<string, string> = {
 export function createRoutes(backend: Backend, guard: SiteGuard, logger: Logger): RequestListener {
   const { metrics } = backend;
   const app = new Hono<{ Bindings: HttpBindings }>();
-  app.onError((caught, { env }) => {
-    writeError(env.outgoing, reported(caught, logger));
+  const fail = async (response: ServerResponse, caught: unknown, status?: number): Promise<Response> => {
+    const { reported, writeError } = await import("./http-errors.js");
+    writeError(response, reported(caught, logger), status);
     return RESPONSE_ALREADY_SENT;
-  });
+  };
+  app.onError((caught, { env }) => fail(env.outgoing, caught));
   app.notFound(({ req, env }) => {
     const error = new GantryError("INVALID_ARGUMENT", `There is no ${req.method} ${quote(req.path)}.`, {
       hint: "The console is at /, and calls look like POST /api/gantry.v1.Admin/ListTopics.",
     });
-    writeError(env.outgoing, error, 404);
-    return RESPONSE_ALREADY_SENT;
+    return fail(env.outgoing, error, 404);
   });
   app.use(({ req }, next) => {
     // Scrapers on other machines use whatever name service discovery gave them.
@@ -69,8 +69,13 @@ export function createRoutes(backend: Backend, guard: SiteGuard, logger: Logger)
   return (request, response): void => {
     for (const [name, value] of Object.entries(HEADERS)) response.setHeader(name, value);
     if (!request.url?.startsWith("/api/")) return void listener(request, response);
-    // Most servers are only ever scraped, and never load connect-es's handlers.
+    // Most servers are only ever scraped, and never load connect-es.
     api ??= import("./connect/api-route.js").then(({ createApiRoute }) => createApiRoute(backend, guard, logger));
-    api.then((route) => route(request, response)).catch((caught) => writeError(response, reported(caught, logger)));
+    api
+      .then((route) => route(request, response))
+      .catch((err: unknown): void => {
+        logger.error({ err }, "An HTTP request failed unexpectedly");
+        response.destroy();
+      });
   };
 }

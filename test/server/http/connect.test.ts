@@ -74,7 +74,7 @@ describe.each([
     await producer.send({ topic, messages: ["a", "b"].map((text) => ({ body: Buffer.from(text), tag: "é" })) });
     const take = async () => {
       const controller = new AbortController();
-      const responses = consumer.pull({ topic, group: "g", maxMessages: 1 }, controller);
+      const responses = consumer.pull({ topic, group: "g", maxMessages: 1, renewLeases: true }, controller);
       for await (const { messages } of responses) {
         if (!messages[0]) continue;
         const { stale } = await consumer.ack({ leases: [messages[0].lease] });
@@ -184,4 +184,21 @@ it("bounds its streams, answers other calls meanwhile, and frees those that are 
   expect(await failureOf(admin.listTopics({}))).toBe("OK");
   for (const controller of controllers) controller.abort();
   await expect.poll(() => follow(untilFinished())).toBe("OK");
+});
+
+it("gives sends that arrive together their own receipts, and lets no refusal touch another", async () => {
+  const { producer, consumer } = generated();
+  const topic = await newTopic();
+  const outcomes = await Promise.all(
+    Array.from({ length: 40 }, (_, index) => {
+      const message = { tag: `${index}`, orderKey: "one", deliverAtMs: index % 10 === 0 ? 2n ** 50n : 0n };
+      return producer.send({ topic, messages: [message] }).then(
+        ({ results }) => results[0]!.id,
+        () => undefined,
+      );
+    }),
+  );
+  const stored = (await collect(consumer.read({ topic }))).flatMap(({ messages }) => messages);
+  expect(stored).toHaveLength(36);
+  for (const { tag, id } of stored) expect(outcomes[Number(tag)]).toBe(id);
 });

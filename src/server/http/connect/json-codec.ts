@@ -23,15 +23,18 @@ const NO_BYTES = new Uint8Array();
  */
 function setBodiesAside(holder: object): (json: JsonObject) => void {
   const fields = holder as Record<string, unknown>;
-  const steps = Object.entries(fields).flatMap(([name, value]): ((json: JsonObject) => void)[] => {
+  const steps: ((json: JsonObject) => void)[] = [];
+  for (const name of Object.keys(fields)) {
+    const value = fields[name];
+    if (typeof value !== "object") continue;
     if (name === "body" && value instanceof Uint8Array && value.length > 0) {
       fields[name] = NO_BYTES;
-      return [(json) => (json[name] = asBuffer(value).toString("base64"))];
+      steps.push((json) => (json[name] = asBuffer(value).toString("base64")));
+    } else if (isMessage(value) || (Array.isArray(value) && isMessage(value[0]))) {
+      const restore = setBodiesAside(value);
+      steps.push((json) => restore(json[name] as JsonObject));
     }
-    if (!isMessage(value) && !(Array.isArray(value) && isMessage(value[0]))) return [];
-    const restore = setBodiesAside(value);
-    return [(json) => restore(json[name] as JsonObject)];
-  });
+  }
   return (json: JsonObject): void => steps.forEach((step) => step(json));
 }
 
