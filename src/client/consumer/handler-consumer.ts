@@ -1,7 +1,7 @@
 import { LIMITS } from "../../common/model/limits.js";
 import { callback, checkFields, integer } from "../../common/model/check.js";
 import type { Connection } from "../connection/connection.js";
-import type { Worker } from "./scheduler.js";
+import type { Scheduler, Worker } from "./scheduler.js";
 import { asError } from "../connection/failures.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
 import { type Failure, failure, failureOf, RetryLaterError } from "./handler-errors.js";
@@ -70,11 +70,10 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     return true;
   }
 
-  start(job: Job): void {
+  start(job: Job, scheduler: Scheduler): void {
     let result: unknown;
     try {
-      result = this.call(job);
-      if (!isThenable(result)) return this.succeed(job);
+      while (!isThenable((result = this.call(job)))) if (!scheduler.succeed(job, this.batchSize === 1)) return;
     } catch (thrown) {
       result = Promise.reject(thrown);
     }
@@ -93,16 +92,9 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
   /** Apart from `start`, so that a handler which returns at once pays for no closure. */
   private awaitResult(job: Job, result: unknown): void {
     Promise.resolve(result).then(
-      (): void => this.succeed(job),
+      (): void => void this.member.scheduler.succeed(job, false),
       (thrown: unknown): void => this.fail(job, job, thrown),
     );
-  }
-
-  private succeed(job: Job): void {
-    const { scheduler } = this.member;
-    const nowMs = scheduler.expire(job);
-    scheduler.leases.ack(job);
-    scheduler.finish(job, nowMs);
   }
 
   /** The handler threw for `part`. */

@@ -123,7 +123,9 @@ export class LeaseKeeper {
 
   /** This and the next two pass over the job's leases that have been lost. */
   ack(job: JobPart): void {
-    for (const { run, from, to } of job.spans) {
+    // An iterator would cost more than the rest of this.
+    for (let at = 0; at < job.spans.length; at++) {
+      const { run, from, to } = job.spans[at]!;
       const { states } = run;
       for (let start = from, end = from; start < to; start = ++end) {
         while (end < to && states[end] === RUNNING) end++;
@@ -296,6 +298,6 @@ export class LeaseKeeper {
 }
 
 export function isOverdue({ spans }: Job, nowMs: number): boolean {
-  for (const { run } of spans) if (run.deadlineMs <= nowMs) return true;
+  for (let at = 0; at < spans.length; at++) if (spans[at]!.run.deadlineMs <= nowMs) return true;
   return false;
 }

@@ -4,8 +4,11 @@ import { ENDED } from "./leased-run.js";
 import { type Deferred, deferred } from "../waiting.js";
 import { type Job, WorkQueue } from "./work-queue.js";
 
-/** Handlers that never wait for I/O would otherwise starve renewals, acknowledgements and withdrawals. */
-const SLICE_MS = 5;
+/**
+ * Handlers that never wait for I/O would otherwise starve renewals, acknowledgements and withdrawals. In a longer slice
+ * they would use up most of the prefetch before the broker heard of it, and the two would take turns to be idle.
+ */
+const SLICE_MS = 1;
 const REVIEW_MS = { min: 5, max: 1000 };
 const REVIEWS_PER_LEASE = 6;
 
@@ -87,6 +90,21 @@ export class Scheduler {
     const nowMs = performance.now();
     if (isOverdue(job, nowMs)) this.leases.expire(job, nowMs);
     return nowMs;
+  }
+
+  /**
+   * Acknowledges a job whose handler has returned. True if the job now holds the next message, which its worker must
+   * start: that costs a fraction of a new job.
+   */
+  succeed(job: Job, mayReuse: boolean): boolean {
+    const nowMs = this.expire(job);
+    this.leases.ack(job);
+    if (mayReuse && this.left > 1 && nowMs <= this.sliceEndMs && this.queue.refill(job, nowMs)) {
+      this.left--;
+      return true;
+    }
+    this.finish(job, nowMs);
+    return false;
   }
 
   finish(job: Job, nowMs?: number): void {

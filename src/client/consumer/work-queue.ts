@@ -112,6 +112,20 @@ export class WorkQueue {
     return job.size > 0 ? job : undefined;
   }
 
+  /** Moves a job of one message on to the next of its run, if `take` would choose that and its lease is still good. */
+  refill(job: Job, nowMs: number): boolean {
+    if (this.sequences.size > 0 || !this.fences.isEmpty) return false;
+    const span = job.spans[0]!;
+    const { run, to: next } = span;
+    const waiting = this.arrived.at(0);
+    if (waiting?.run !== run || waiting.from !== next || next === waiting.to) return false;
+    if (run.states[next] !== WAITING || run.deadlineMs <= nowMs) return false;
+    run.states[next] = RUNNING;
+    span.from = next;
+    span.to = waiting.from = next + 1;
+    return true;
+  }
+
   /**
    * Call it before another job is taken while this one runs. If each job ends before the next, the order received is
    * enough, and no key is read.

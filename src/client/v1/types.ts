@@ -34,7 +34,7 @@ type Member<Owner, Name extends string> = (Owner & Record<string, unknown>)[Name
 
 /** Where a generated schema keeps the type of its message. The first versions of protobuf-es 2 have a protected member. */
 type Brand<Schema> = Schema extends { $codegenv2: infer Found } | { $codegenv1: infer Found } ? Found : Schema;
-type Shape<Schema> = Member<Brand<Schema>, "a"> extends infer Found extends Message ? Found : Message;
+type Shape<Schema> = Extract<Member<Brand<Schema>, "a">, Message>;
 type Init<Schema> = MessageInitShape<GenMessage<Shape<Schema>>>;
 type Inits<Schema> = AsyncIterable<Init<Schema>> | Iterable<Init<Schema>>;
 
