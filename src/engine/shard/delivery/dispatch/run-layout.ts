@@ -74,15 +74,18 @@ function layOut(record: Buffer, start: number, firstOffset: number, count: numbe
     const key = hasKeys ? orderKeyOf({ bytes: record, start: reader.delimited(), end: record.length }) : "";
     return new RunLayout(firstOffset, [start, record.length], key || undefined);
   }
-  const positions = [start];
-  const keyPositions = [0];
+  // Made at their full length, since growing them would take longer than the walk.
+  const positions = new Array<number>(count + 1);
+  const keyPositions = new Array<number>(hasKeys ? count + 1 : 1);
+  positions[0] = start;
+  keyPositions[0] = 0;
   let keyBytes = 0;
   for (let index = 0; index < count; index++) {
     const messageStart = reader.delimited();
-    positions.push(reader.at);
+    positions[index + 1] = reader.at;
     if (!hasKeys) continue;
     keyBytes = copyOrderKey({ bytes: record, start: messageStart, end: reader.at }, keyScratch, keyBytes);
-    keyPositions.push(keyBytes);
+    keyPositions[index + 1] = keyBytes;
   }
   if (keyBytes === 0) return new RunLayout(firstOffset, positions);
   const bytes = Buffer.allocUnsafe(keyBytes);
