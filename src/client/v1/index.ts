@@ -4,6 +4,7 @@ export * from "../../../gen/gantry/v1/admin_pb.js";
 export * from "../../../gen/gantry/v1/consumer_pb.js";
 export * from "../../../gen/gantry/v1/error_pb.js";
 export * from "../../../gen/gantry/v1/group_pb.js";
+export * from "../../../gen/gantry/v1/diagnosis_pb.js";
 export * from "../../../gen/gantry/v1/message_pb.js";
 export * from "../../../gen/gantry/v1/name_server_pb.js";
 export * from "../../../gen/gantry/v1/options_pb.js";
