@@ -62,14 +62,14 @@ export class BatchResults {
     this.missing = count;
   }
 
-  readonly stored = (result: Receipt | GantryError, place: number): void => {
+  readonly stored: (result: Receipt | GantryError, place: number) => void = (result, place) => {
     this.results[place] = result;
     if (--this.missing > 0) return;
     if (this.firstFailure === Infinity) this.resolve(this.results as Receipt[]);
     else this.reject(new SendBatchError(this.results, this.firstFailure));
   };
 
-  readonly failed = (error: GantryError, place: number): void => {
+  readonly failed: (error: GantryError, place: number) => void = (error, place) => {
     this.firstFailure = Math.min(this.firstFailure, place);
     this.stored(error, place);
   };

@@ -1,7 +1,6 @@
 /** The leader's end of forwarded calls that have one answer. */
 import { create, type DescMethodUnary } from "@bufbuild/protobuf";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
-import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
 import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";

@@ -160,7 +160,7 @@ export class Sender {
     );
   }
 
-  private readonly openKeyUses = (topic: TopicState): KeyUses =>
+  private readonly openKeyUses: (topic: TopicState) => KeyUses = (topic) =>
     new KeyUses({ ...this.deps, clock: this.deps.expiryClock }, topic);
 
   private store(batch: SendBatch, parts: readonly Part[]): Admitted {
