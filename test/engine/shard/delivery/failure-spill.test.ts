@@ -7,6 +7,7 @@ import { FailureMemory, FailureTotals } from "../../../../src/engine/state/group
 import { packOffsets, unpackOffsets } from "../../../../src/engine/state/groups/packed-offsets.js";
 import { LIMITS } from "../../../../src/common/model/limits.js";
 import { bodyOf, type GroupInit, type HarnessOptions, select, type TopicInit } from "../../../support/shard-harness.js";
+import { damage } from "../helpers.js";
 import { firstPage, offsetsOf, setUp, times } from "./setting.js";
 
 const HOUR = 3_600_000;
@@ -117,6 +118,16 @@ test("more dead letters than memory holds are redriven while no member is there"
   const again = await drain();
   expect(sorted(again.map((message) => Number(bodyOf(message))))).toEqual(times(COUNT, Number));
   expect(again.every(({ attempt }) => attempt === 1)).toBe(true);
+});
+
+test("a damaged page loses none of its messages", async () => {
+  const { harness, clock, drain } = await outage();
+  await harness.stop();
+  damage(harness.simulated, Buffer.from(Float64Array.of(2, 3, 4).buffer));
+  await harness.start();
+  await clock.jump(HOUR);
+  expect(sorted(offsetsOf(await drain()))).toEqual(times(COUNT, Number));
+  expect(harness.logs.filter(({ text }) => text.includes("record of failed messages is damaged"))).toHaveLength(1);
 });
 
 test("format version 1 pauses the queue instead, until the version rises", async () => {
