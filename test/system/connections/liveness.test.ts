@@ -73,6 +73,26 @@ it("a blocked consumer that is killed is missed at once", async () => {
   expect(await backlog(client, group)).toMatchObject({ inFlight: 0, ready: 1 });
 });
 
+it("a silent client's renewed leases last for the group's timeout, and not for its longest lease", async () => {
+  const { address, admin, client, producer } = await setUp({ shards: 1 });
+  await admin.createGroup({ ...group, ackTimeoutMs: 60_000 });
+  await producer.send("t", { body: "first" });
+  const script = `
+    import { readSync, writeSync } from "node:fs";
+    import { Consumer, createClient } from "gantrymq/v1";
+    const pull = createClient(Consumer, "${address}").pull({ topic: "t", group: "g", renewLeases: true });
+    for await (const { messages } of pull) if (messages.length > 0) writeSync(1, "first"), readSync(0, Buffer.alloc(1));
+  `;
+  const consumer = new RunningProcess(process.execPath, ["--input-type=module", "-e", script], { cwd: PROJECT_ROOT });
+  onTestFinished(async () => void (await consumer.end("SIGKILL")));
+  await consumer.waitFor("stdout", /first/);
+  const members = async () => (await admin.describeGroup(group)).status.members.length;
+  await tick(10, members);
+  expect(await backlog(client, group)).toMatchObject({ inFlight: 1 });
+  await tick(8, members);
+  await expect.poll(() => backlog(client, group)).toMatchObject({ inFlight: 0, ready: 1 });
+});
+
 /** Forwards to `target`. Once it is slowed, replies pass only as `pass` lets them. */
 async function slowLink(target: string) {
   let allowedBytes = Infinity;
