@@ -5,6 +5,7 @@ import (
 	"context"
 	"log"
 	"os"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -32,10 +33,16 @@ func connect() (*grpc.ClientConn, error) {
 		grpc.WithUnaryInterceptor(logFailure))
 }
 
-// isPassing says whether a stream that ended with err is worth opening again. A proxy's reset shows as Internal.
-func isPassing(err error) bool {
-	code := status.Code(err)
-	return code == codes.Unavailable || code == codes.ResourceExhausted || code == codes.Internal
+// pauseToReconnect returns false if a stream that ended with err is not to be opened again.
+func pauseToReconnect(stop context.Context, err error) bool {
+	// A proxy's reset shows as Internal.
+	passing := []codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.Internal}
+	if stop.Err() == nil && slices.Contains(passing, status.Code(err)) {
+		log.Println("reconnecting:", err)
+		time.Sleep(time.Second)
+		return stop.Err() == nil
+	}
+	return false
 }
 
 func logFailure(ctx context.Context, method string, request, response any, connection *grpc.ClientConn,

@@ -2,9 +2,7 @@ package main
 
 import (
 	"context"
-	"log"
 	"sync"
-	"time"
 
 	gantry "shop/gantry/v1"
 )
@@ -15,44 +13,44 @@ type Handler func(*gantry.ReceivedMessage) error
 // After stop, it finishes the messages that it has been sent and returns io.EOF. It never returns nil.
 func consume(stop context.Context, client gantry.ConsumerClient, request *gantry.PullRequest, handle Handler) error {
 	ctx, done, slots := context.Background(), make(chan string, 8192), make(chan bool, request.Concurrency)
-	go acknowledge(client, done)
-	for ; ; time.Sleep(time.Second) {
-		var running sync.WaitGroup
-		stream, err := client.Pull(ctx, request)
-		for err == nil {
-			var response *gantry.PullResponse
-			if response, err = stream.Recv(); response.GetMembers() != nil {
-				request.MustExist = true // A reconnect must not bring a deleted group back.
-				leave := &gantry.ReleaseRequest{Members: response.Members, EndPull: true}
-				context.AfterFunc(stop, func() { client.Release(ctx, leave) })
+	go func() {
+		for lease := range done { // All that finished during the last call goes in the next one.
+			leases := []string{lease}
+			for range len(done) {
+				leases = append(leases, <-done)
 			}
-			for _, message := range response.GetMessages() {
-				slots <- true
+			client.Ack(ctx, &gantry.AckRequest{Leases: leases})
+		}
+	}()
+	for {
+		running, waiting := new(sync.WaitGroup), new(sync.Map)
+		stream, err := client.Pull(ctx, request)
+		for reply := new(gantry.PullResponse); err == nil; reply, err = stream.Recv() {
+			if members := reply.Members; members != nil {
+				request.MustExist = true // A reconnect must not bring a deleted group back.
+				context.AfterFunc(stop, func() { client.Release(ctx, &gantry.ReleaseRequest{Members: members, EndPull: true}) })
+			}
+			for _, lease := range reply.WithdrawnLeases {
+				waiting.Delete(lease)
+			}
+			for _, message := range reply.Messages {
+				waiting.Store(message.Lease, true)
 				running.Go(func() {
-					if err := handle(message); err != nil {
-						client.Nack(ctx, &gantry.NackRequest{Leases: []string{message.Lease}, Error: err.Error()})
-					} else {
-						done <- message.Lease
+					slots <- true
+					if _, isHeld := waiting.LoadAndDelete(message.Lease); isHeld {
+						if err := handle(message); err != nil {
+							client.Nack(ctx, &gantry.NackRequest{Leases: []string{message.Lease}, Error: err.Error()})
+						} else {
+							done <- message.Lease
+						}
 					}
 					<-slots
 				})
 			}
 		}
-		running.Wait() // The next pull may bring the same order keys.
-		if stop.Err() != nil || !isPassing(err) {
+		waiting.Clear() // Their leases ended with the stream.
+		if running.Wait(); !pauseToReconnect(stop, err) {
 			return err
 		}
-		log.Println("reconnecting:", err)
-	}
-}
-
-// acknowledge sends all that finished during the last call in the next one.
-func acknowledge(client gantry.ConsumerClient, done chan string) {
-	for lease := range done {
-		leases := []string{lease}
-		for range len(done) {
-			leases = append(leases, <-done)
-		}
-		client.Ack(context.Background(), &gantry.AckRequest{Leases: leases})
 	}
 }

@@ -4,21 +4,22 @@ from queue import SimpleQueue
 from threading import Thread
 
 import grpc
+from connection import PASSING, settle
 from gantry.v1.consumer_pb2 import AckRequest, NackRequest, ReleaseRequest
-
-PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL)
 
 
 def consume(stop, stub, request, handle):
     """Runs handle for each message, request.concurrency at a time. An exception from handle is a failed attempt."""
-    done, members = SimpleQueue(), []
+    done, waiting, members = SimpleQueue(), {}, []
 
-    def process(message):
+    def process(lease):
+        if (message := waiting.pop(lease, None)) is None:
+            return
         try:
             handle(message)
-            done.put(message.lease)
+            done.put(lease)
         except Exception as error:
-            settle(stub.Nack, NackRequest(leases=[message.lease], error=repr(error)))
+            settle(stub.Nack, NackRequest(leases=[lease], error=repr(error)))
 
     def acknowledge():
         while True:  # All that finished during the last call goes in the next one.
@@ -28,8 +29,8 @@ def consume(stop, stub, request, handle):
         stop.wait()  # The broker then sends nothing new, and ends the pull once the rest is settled.
         settle(stub.Release, ReleaseRequest(members=members, end_pull=True))
 
-    for task in (acknowledge, leave):
-        Thread(target=task, daemon=True).start()
+    Thread(target=acknowledge, daemon=True).start()
+    Thread(target=leave, daemon=True).start()
     while not stop.is_set():
         pool = ThreadPoolExecutor(request.concurrency)
         try:
@@ -38,19 +39,16 @@ def consume(stop, stub, request, handle):
                 members = response.members or members
                 if response.members and stop.is_set():
                     leave()
+                for lease in response.withdrawn_leases:
+                    waiting.pop(lease, None)
                 for message in response.messages:
-                    pool.submit(process, message)
+                    waiting[message.lease] = message
+                    pool.submit(process, message.lease)
         except grpc.RpcError as error:
             if error.code() not in PASSING:
                 raise
             logging.warning("reconnecting: %s", error.details())
         finally:
-            pool.shutdown(cancel_futures=True)  # The next pull may bring the same order keys.
+            waiting.clear()  # Their leases ended with the stream.
+            pool.shutdown()  # The next pull may bring the same order keys.
         stop.wait(1)
-
-
-def settle(call, request):
-    try:
-        call(request)
-    except grpc.RpcError as error:
-        logging.warning("could not settle: %s", error.details())

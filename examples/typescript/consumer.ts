@@ -14,7 +14,7 @@ export async function consume(stop: AbortSignal, client: Client, request: Reques
   const done: string[] = [];
   let acknowledging: Promise<unknown> = Promise.resolve();
   let members: string[] = [];
-  let onFinish: (() => void) | undefined;
+  let waiting: ReceivedMessage[] = [];
   const leave = () => void settle(() => client.release({ members, endPull: true }));
   stop.addEventListener("abort", leave);
 
@@ -29,19 +29,25 @@ export async function consume(stop: AbortSignal, client: Client, request: Reques
     acknowledging = acknowledging.then(() => done.splice(0)).then((leases) => settle(() => client.ack({ leases })));
   }
 
+  function startWaiting(): void {
+    while (waiting.length > 0 && running.size < request.concurrency) {
+      const task: Promise<unknown> = process(waiting.shift()!).then(() => running.delete(task) && startWaiting());
+      running.add(task);
+    }
+  }
+
   while (!stop.aborted) {
     try {
       // A reconnect must not bring a deleted group back.
       for await (const response of client.pull({ ...request, mustExist: members.length > 0 })) {
         if (response.members.length > 0) members = response.members;
         if (response.members.length > 0 && stop.aborted) leave();
-        for (const message of response.messages) {
-          if (running.size >= request.concurrency) await new Promise<void>((resolve) => (onFinish = resolve));
-          const task: Promise<unknown> = process(message).then(() => running.delete(task) && onFinish?.());
-          running.add(task);
-        }
+        const withdrawn = new Set(response.withdrawnLeases);
+        waiting = waiting.filter(({ lease }) => !withdrawn.has(lease)).concat(response.messages);
+        startWaiting();
       }
     } catch (error) {
+      waiting = []; // Their leases ended with the stream.
       if (!(error instanceof GantryError && error.retryable)) throw error;
       console.error("reconnecting:", error.message);
       await Promise.all([...running, sleep(1000)]); // The next pull may bring the same order keys.

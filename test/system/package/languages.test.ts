@@ -69,6 +69,13 @@ for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
       for await (const { error } of client.admin.listDeadLetters({ topic: "orders", group: "billing" }))
         expect(error).toContain("the order is empty");
 
+      // It wakes up to 50 messages and their withdrawal. It may start 32 before it has read that, but no more.
+      example.signal("SIGSTOP");
+      await Promise.all(Array.from({ length: 50 }, () => producer.send("orders", { body: "skipped" })));
+      await expect.poll(async () => (await queues()).reduce((sum, { inFlight }) => sum + inFlight, 0)).toBe(50);
+      await client.admin.seekGroup({ ...group, to: "latest" });
+      example.signal("SIGCONT");
+
       // One after the other, these would take half a minute.
       const many = Array.from({ length: 32 }, (_, index) => `many${index}`);
       await Promise.all(many.map((body) => producer.send("orders", { body })));
@@ -77,7 +84,7 @@ for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
       // The JVM reports the signal, however well it has stopped.
       expect(await example.exited).toMatchObject({ code: language === "Java" ? 143 : 0 });
       expect(await queuesBehind()).toBe(0);
-      const bodies = example.stdout.match(/(?<=received )\w+/g)!;
+      const bodies = example.stdout.replace(/(received skipped\n){1,32}/, "").match(/(?<=received )\w+/g)!;
       expect([bodies.slice(0, 3), bodies.slice(3).sort()]).toEqual([["placed", "paid", "shipped"], many.sort()]);
     });
   });

@@ -3,6 +3,7 @@ import com.google.gson.reflect.TypeToken;
 import io.grpc.ManagedChannel;
 import io.grpc.ManagedChannelBuilder;
 import io.grpc.Status.Code;
+import io.grpc.StatusRuntimeException;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -23,5 +24,14 @@ class Connection {
         .perRpcBufferLimit(5 << 20) // A larger request is not retried.
         .keepAliveTime(10, TimeUnit.SECONDS) // Keepalive notices a connection that has gone silent.
         .build();
+  }
+
+  /** Logs a call that has failed for good. Its messages come again. */
+  static void settle(Runnable call) {
+    try {
+      call.run();
+    } catch (StatusRuntimeException error) {
+      System.err.println("could not settle: " + error.getMessage());
+    }
   }
 }

@@ -10,31 +10,38 @@ record Consuming(ConsumerGrpc.ConsumerBlockingStub stub, java.util.function.Cons
     var done = new LinkedBlockingQueue<String>();
     new ForkJoinPool(1).submit(() -> acknowledge(done)); // Its thread does not keep the program alive.
     for (; !stop.isDone(); Thread.sleep(stop.isDone() ? 0 : 1000)) {
-      var pool = (ThreadPoolExecutor) Executors.newFixedThreadPool(request.getConcurrency());
+      var pool = Executors.newFixedThreadPool(request.getConcurrency());
+      var waiting = ConcurrentHashMap.<String>newKeySet();
       try {
         stub.pull(request.build()).forEachRemaining(response -> {
           request.setMustExist(true); // A reconnect must not bring a deleted group back.
           var leave = ReleaseRequest.newBuilder().addAllMembers(response.getMembersList()).setEndPull(true);
-          if (response.getMembersCount() > 0) stop.thenRun(() -> settle(() -> stub.release(leave.build())));
-          for (var message : response.getMessagesList()) pool.execute(() -> process(message, done));
+          if (response.getMembersCount() > 0) stop.thenRun(() -> Connection.settle(() -> stub.release(leave.build())));
+          response.getWithdrawnLeasesList().forEach(waiting::remove);
+          for (var message : response.getMessagesList()) {
+            waiting.add(message.getLease());
+            pool.execute(() -> process(message, waiting, done));
+          }
         });
       } catch (StatusRuntimeException error) {
         if (!Connection.PASSING.contains(error.getStatus().getCode())) throw error;
         System.err.println("reconnecting: " + error.getMessage());
       } finally {
-        pool.getQueue().clear(); // Their leases ended with the stream.
+        waiting.clear(); // Their leases ended with the stream.
         pool.shutdown();
         pool.awaitTermination(1, TimeUnit.DAYS); // The next pull may bring the same order keys.
       }
     }
   }
 
-  private void process(ReceivedMessage message, Queue<String> done) {
+  private void process(ReceivedMessage message, Set<String> waiting, Queue<String> done) {
+    if (!waiting.remove(message.getLease())) return;
     try {
       handler.accept(message);
       done.add(message.getLease());
     } catch (Throwable error) {
-      settle(() -> stub.nack(NackRequest.newBuilder().addLeases(message.getLease()).setError("" + error).build()));
+      var nack = NackRequest.newBuilder().addLeases(message.getLease()).setError(error.toString());
+      Connection.settle(() -> stub.nack(nack.build()));
     }
   }
 
@@ -43,15 +50,7 @@ record Consuming(ConsumerGrpc.ConsumerBlockingStub stub, java.util.function.Cons
     while (true) {
       var leases = new ArrayList<>(List.of(done.take()));
       done.drainTo(leases);
-      settle(() -> stub.ack(AckRequest.newBuilder().addAllLeases(leases).build()));
-    }
-  }
-
-  private static void settle(Runnable call) {
-    try {
-      call.run();
-    } catch (StatusRuntimeException error) {
-      System.err.println("could not settle: " + error.getMessage());
+      Connection.settle(() -> stub.ack(AckRequest.newBuilder().addAllLeases(leases).build()));
     }
   }
 }
