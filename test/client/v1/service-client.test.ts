@@ -67,7 +67,7 @@ it("makes a client stream, with TLS and a token", async () => {
   const authority = createAuthority();
   const { cert, key } = issueCertificate(authority.key, "mock", ["127.0.0.1"], 1);
   const tls = ServerCredentials.createSsl(null, [{ cert_chain: Buffer.from(cert), private_key: Buffer.from(key) }]);
-  const address = await mock(async (call) => {
+  const address = await mock((call) => {
     let queue = 0;
     call.on("data", () => queue++);
     const id = String(call.metadata.get("authorization"));

@@ -93,6 +93,12 @@ describe.each(["a tarball", "a git URL"])("installed from %s", (source) => {
     expect(await shell("node program.js", project)).toBe("hello\ntrue\n");
   });
 
+  it("can be bundled without the optional OpenTelemetry", async () => {
+    await writeFile(join(project, "source.ts"), PROGRAM);
+    await shell(`"${tool("esbuild")}" source.ts --bundle --platform=node --format=esm --outfile=bundle.js`, project);
+    expect(await shell("node bundle.js", project)).toBe("hello\ntrue\n");
+  });
+
   it("has protos from which buf generates a client", async () => {
     await writeFile(
       join(project, "buf.gen.yaml"),
