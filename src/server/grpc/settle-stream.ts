@@ -20,7 +20,7 @@ const UNREAD_RESPONSE_BYTES_MAX = 1024 * 1024;
 /** For all streams together. Past it, each reads one request at a time. */
 const ALL_UNANSWERED_BYTES_MAX = 64 * 1024 * 1024;
 /** More than this wait for the next turn of the event loop. */
-const TURN_SETTLEMENTS = 256;
+const TURN_SETTLEMENTS = 128;
 /** Results share a response up to this size. A larger one travels alone. */
 const RESPONSE_BYTES = 256 * 1024;
 

@@ -73,6 +73,11 @@ export class LogScan {
     return this.riders.waitingCount > 0;
   }
 
+  /** How much work it is for another scan to absorb it. */
+  get weight(): number {
+    return this.chains.size + this.riders.members.size;
+  }
+
   /** The fastest consumer sets the pace. The others follow in the cache, or fall behind and get a scan of their own. */
   get isDue(): boolean {
     if (this.batch.tickets.length > 0) return true;
@@ -188,12 +193,16 @@ export class LogScan {
   /** Takes over the work of a scan that is at the same position. */
   absorb(other: LogScan): void {
     other.handOver();
-    for (const [queue, chain] of other.chains)
-      this.chains.set(queue, (queue.chain = { ...chain, scanId: this.id, step: -1 }));
+    for (const [queue, chain] of other.chains) {
+      chain.scanId = this.id;
+      chain.step = -1;
+      this.chains.set(queue, (queue.chain = chain));
+    }
     for (const ticket of other.riders.members) if (ticket.state === "scanning") this.add(ticket, ticket.deadline);
     this.creditBytes = Math.max(this.creditBytes, other.creditBytes);
     this.stepBytes = Math.max(this.stepBytes, other.stepBytes);
     this.isUseful ||= other.isUseful;
+    this.hasPaid ||= other.hasPaid;
   }
 
   forget(feed: Taker): void {

@@ -121,8 +121,10 @@ export class Scanner {
     for (const [index, scan] of scans.entries()) {
       const front = scans[index + 1];
       if (front?.position === scan.position && front.stepEnd === undefined && scan.stepEnd === undefined) {
-        front.absorb(scan);
-        this.scans.delete(scan);
+        const [heavier, lighter] = front.weight >= scan.weight ? [front, scan] : [scan, front];
+        heavier.absorb(lighter);
+        this.scans.delete(lighter);
+        scans[index + 1] = heavier;
         continue;
       }
       const isChasing: boolean =
