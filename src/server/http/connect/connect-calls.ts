@@ -13,7 +13,8 @@ import type { RawUnaryHandler, ServerStreamHandler, UnaryHandler } from "../../.
 import type { Logger } from "../../../common/util/logger.js";
 import type { Backend } from "../backend.js";
 import { callInfoOf } from "../http-call.js";
-import { reported, writeError } from "../http-errors.js";
+import { reported } from "../http-errors.js";
+import { binaryToJson } from "./json-codec.js";
 import { ProtocolHandlers } from "./protocol-handlers.js";
 import { BUSY_HINT, type Format, RequestReader } from "./request-reader.js";
 import { ResponseQueue } from "./response-queue.js";
@@ -21,6 +22,13 @@ import { ResponseQueue } from "./response-queue.js";
 export interface Endpoint {
   readonly method: DescMethod;
   readonly handler: unknown;
+}
+
+interface Call extends Endpoint {
+  readonly format: Format;
+  readonly request: IncomingMessage;
+  readonly response: ServerResponse;
+  readonly caller: CallInfo;
 }
 
 /** Each is counted by itself, so that no number of streams or sends holds up an acknowledgement. */
@@ -56,38 +64,47 @@ export class ConnectCalls {
   ) {}
 
   async answer(endpoint: Endpoint, format: Format, request: IncomingMessage, response: ServerResponse): Promise<void> {
-    const { logger } = this;
-    const run = (context: HandlerContext): AsyncIterable<Buffer> =>
-      this.run(endpoint, format, request, response, context);
-    let failure: GantryError | undefined;
-    const answer = await this.protocols.handle(endpoint.method, format, request, async function* (context) {
-      try {
-        yield* run(context);
-      } catch (caught) {
-        throw (failure = reported(caught, logger));
-      }
-    });
-    if (failure && !format.enveloped) writeError(response, failure);
-    else await write(response, answer);
+    const { method } = endpoint;
+    const call: Call = { ...endpoint, format, request, response, caller: callInfoOf(request) };
+    if (format.enveloped) {
+      return write(
+        response,
+        await this.protocols.handle(method, format, request, (context) => this.responses(call, context)),
+      );
+    }
+    // Connect's unary response is the message alone. connect-es's handler would add only its cost, which is half again.
+    const encoded = await this.unary(call);
+    response.setHeader("content-type", format.binary ? "application/proto" : "application/json");
+    response.end(format.binary ? encoded : `${JSON.stringify(binaryToJson(method.output, encoded))}\n`);
   }
 
-  private async *run(
-    { method, handler }: Endpoint,
-    format: Format,
-    request: IncomingMessage,
-    response: ServerResponse,
-    context: HandlerContext,
-  ): AsyncGenerator<Buffer> {
-    const caller = callInfoOf(request);
+  private async receive({ method, format, request, response, caller }: Call): Promise<Buffer> {
     const encoded = await this.reader.read(request, method.input, format, this.isAuthenticated(caller, request));
     if (response.closed) throw new GantryError("CANCELLED", "The call has ended.");
-    if (method.methodKind === "unary") {
-      this.admit(method.name === "Send" ? "sends" : "other calls", response);
-      const unary = handler as UnaryHandler | RawUnaryHandler;
-      return yield "raw" in unary
-        ? await unary.raw(encoded, caller)
-        : encode(method.output, await unary(decodeRequest(method.input, encoded), caller));
+    return encoded;
+  }
+
+  private async unary(call: Call): Promise<Buffer> {
+    const { method, response, caller } = call;
+    const encoded = await this.receive(call);
+    this.admit(method.name === "Send" ? "sends" : "other calls", response);
+    const handler = call.handler as UnaryHandler | RawUnaryHandler;
+    if ("raw" in handler) return handler.raw(encoded, caller);
+    return encode(method.output, await handler(decodeRequest(method.input, encoded), caller));
+  }
+
+  private async *responses(call: Call, context: HandlerContext): AsyncGenerator<Buffer> {
+    try {
+      if (call.method.methodKind === "unary") yield await this.unary(call);
+      else yield* await this.openStream(call, context);
+    } catch (caught) {
+      throw reported(caught, this.logger);
     }
+  }
+
+  private async openStream(call: Call, context: HandlerContext): Promise<ResponseQueue> {
+    const { method, handler, response, caller } = call;
+    const encoded = await this.receive(call);
     this.admit("streams", response);
     const queue = new ResponseQueue(caller, method.output, response, Date.now() + (context.timeoutMs() ?? Infinity));
     const { stream } = queue;
@@ -99,7 +116,7 @@ export class ConnectCalls {
       (handler as ServerStreamHandler)(decodeRequest(method.input, encoded), stream);
     serve().catch((caught: unknown): void => stream.end(reported(caught, this.logger)));
     if (signal.aborted) stream.end(pastDeadline());
-    yield* queue;
+    return queue;
   }
 
   /** Throws for a large call with no valid credential. A small one goes on to its handler, which logs the refusal. */

@@ -1,6 +1,7 @@
 /**
- * connect-es's handlers for Connect and gRPC-Web, set up to carry responses that are already encoded. The methods that
- * they are given take an empty request, and give one of two well-known types that can stand for any message.
+ * connect-es's handlers for Connect's streams and gRPC-Web, set up to carry responses that are already encoded. The
+ * methods that they are given take an empty request, and give one of two well-known types that stand for any
+ * message.
  */
 import { create, type DescMethod, type DescMethodUnary, fromJson, type Message } from "@bufbuild/protobuf";
 import { BinaryReader } from "@bufbuild/protobuf/wire";
@@ -50,9 +51,8 @@ function createHandler(method: DescMethod, binary: boolean): UniversalHandler {
   return router.handlers[0]!;
 }
 
-function emptyRequest({ binary, enveloped }: Format): Buffer {
+function emptyRequest({ binary }: Format): Buffer {
   const message = Buffer.from(binary ? "" : "{}");
-  if (!enveloped) return message;
   return Buffer.concat([Buffer.alloc(ENVELOPE_BYTES - 1), Buffer.of(message.length), message]);
 }
 
@@ -68,8 +68,7 @@ export class ProtocolHandlers {
   ): Promise<UniversalServerResponse> {
     const handlers = format.binary ? this.binary : this.json;
     if (!handlers.has(method)) handlers.set(method, createHandler(method, format.binary));
-    const isPlainJson = !format.binary && !format.enveloped;
-    const header = new Headers({ "content-type": isPlainJson ? "application/json" : request.headers["content-type"]! });
+    const header = new Headers({ "content-type": request.headers["content-type"]! });
     for (const name of PROTOCOL_HEADERS) if (request.headers[name]) header.set(name, String(request.headers[name]));
     return handlers.get(method)!({
       httpVersion: request.httpVersion,
