@@ -140,7 +140,7 @@ it("keeps a timer whose segment is cleaned while the last step transfers a snaps
   const remote = new RemoteCluster({ addresses: [address], timeoutMs: 30_000 });
   const stream = remote.stream.bind(remote);
   let ranges = 0;
-  remote.stream = async function* (address, method, request: any) {
+  remote.stream = async function* (address, method, request) {
     if (request.what?.case === "range" && ++ranges === 2) {
       // As if the leader had removed these bytes.
       afterSnapshotRead = clean;

@@ -1,6 +1,8 @@
+import { once } from "node:events";
 import { readFile, rm } from "node:fs/promises";
 import { get } from "node:https";
 import { join } from "node:path";
+import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { afterAll, beforeAll, expect, it } from "vitest";
 import { type Client, connect, type ConnectOptions } from "../../../src/client/index.js";
@@ -108,9 +110,9 @@ it("turns TLS and authentication on in three brokers, one process at a time, wit
         env: { GANTRY_TLS_CA: join(secured.tlsDir, "ca.pem") },
       });
     const before = await unsecured();
-    const listed = JSON.parse(before.stdout).nodes.flatMap((node: any) => node.callers);
-    expect(new Set(listed.map(({ lacks }: any) => lacks))).toEqual(new Set(["tls", "credential"]));
-    expect(listed.filter(({ via }: any) => via === "node")).toEqual([]);
+    const listed = JSON.parse(before.stdout).nodes.flatMap((node) => node.callers);
+    expect(new Set(listed.map(({ lacks }) => lacks))).toEqual(new Set(["tls", "credential"]));
+    expect(listed.filter(({ via }) => via === "node")).toEqual([]);
     expect(before.code).toBe(1);
     await stopOld();
     await expect.poll(async () => (await unsecured()).code, soon).toBe(0);
@@ -153,11 +155,9 @@ it("announces a token's expiry, and then refuses it and ends its streams", async
     expect(Date.now()).toBeGreaterThanOrEqual(brief.expiresAt!.getTime());
     expect(await outcome(client.producer().send("orders", { body: "late" }))).toBe("UNAUTHENTICATED");
     expect(await outcome(clients.connect({ token: lasting.token }).access.whoAmI())).toBe("OK");
-    const page = await new Promise<string>((resolve) =>
-      get(`${node.url}/metrics`, { ca, headers: { authorization: `Bearer ${CLUSTER_KEY}` } }, async (response) =>
-        resolve(Buffer.concat(await response.toArray()).toString()),
-      ),
-    );
+    const headers = { authorization: `Bearer ${CLUSTER_KEY}` };
+    const [response] = await once(get(`${node.url}/metrics`, { ca, headers }), "response");
+    const page = await text(response);
     expect(page).toContain(`{principal="shop",credential="${lasting.id}"} ${lasting.expiresAt!.getTime() / 1000}`);
   } finally {
     await clients.close();

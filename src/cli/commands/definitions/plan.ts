@@ -128,10 +128,10 @@ export class Planner {
   plan({ topics, groups, principals }: Definitions, prune: boolean): Change[] {
     const byName = ({ name }: { name: string }): string => name;
     const knownPrincipals = this.current.principals instanceof GantryError ? [] : this.current.principals;
-    const topicPart = this.compare(topics, this.current.topics, byName, LIMITS.topics, this.topicChange);
+    const topicPart = this.compare(topics, this.current.topics, byName, LIMITS.topics, this.topicChange.bind(this));
     if (prune) for (const { name } of topicPart.unlisted) this.queues.delete(name);
-    const groupPart = this.compare(groups, this.current.groups, groupKey, LIMITS.groups, this.groupChange);
-    const principalPart = this.compare(principals, knownPrincipals, byName, LIMITS.principals, this.principalChange);
+    const groupPart = this.compare(groups, this.current.groups, groupKey, LIMITS.groups, this.groupChange.bind(this));
+    const principalPart = this.compare(principals, knownPrincipals, byName, LIMITS.principals, this.principalChange.bind(this));
     const deletions = [
       ...groupPart.unlisted.map((group) => this.groupDeletion(group)),
       ...topicPart.unlisted.map(({ name }) => this.topicDeletion(name)),
@@ -185,7 +185,7 @@ export class Planner {
     return { changes, unlisted: [...unlisted.values()] };
   }
 
-  private readonly topicChange = (given: TopicSettings, known: Topic | undefined): Change | undefined => {
+  private topicChange(given: TopicSettings, known: Topic | undefined): Change | undefined {
     const { name } = given;
     // A topic moves with its shard when a broker is drained, and the file must still apply afterwards.
     const hasMoved = known?.broker !== undefined && given.broker !== undefined && given.broker !== known.broker;
@@ -223,9 +223,9 @@ export class Planner {
       losses: ({ admin }) => topicUpdateLosses(admin, name, topic),
       run: ({ admin }) => admin.updateTopic(topic),
     };
-  };
+  }
 
-  private readonly groupChange = (group: GroupSettings, known: Group | undefined): Change | undefined => {
+  private groupChange(group: GroupSettings, known: Group | undefined): Change | undefined {
     const { name, topic, from } = group;
     const asked = checkGroup(groupProto({ tags: known?.tags, filter: known?.filter, ...group }));
     const queues = this.queues.get(topic);
@@ -255,12 +255,12 @@ export class Planner {
       losses: async ({ admin }) => groupUpdateLosses(await admin.describeGroup({ name, topic }), group),
       run: ({ admin }) => admin.updateGroup(group),
     };
-  };
+  }
 
-  private readonly principalChange = (
+  private principalChange(
     principal: PrincipalSettings,
     known: Required<PrincipalSettings> | undefined,
-  ): Change | undefined => {
+  ): Change | undefined {
     if (this.current.principals instanceof GantryError) throw this.current.principals;
     const { name, rules = known?.rules ?? [], ...quota } = principal;
     checkName("principal", name);
@@ -287,7 +287,7 @@ export class Planner {
         if (quotaLines.length > 0) await access.setQuota({ name, ...quota });
       },
     };
-  };
+  }
 
   private topicDeletion(name: string): Change {
     return {

@@ -98,7 +98,7 @@ export class YamlReader {
     if (!this.attempt(node, "", () => this.fill(node, fields, value, places, 0))) return undefined;
     for (const [key, { isRequired }] of Object.entries(fields))
       if (isRequired && !places.has(key)) this.problems.add(this.originOf(node), `this entry needs "${key}:".`);
-    return { value: value as Value, originOf: (property = "") => this.originOf(places.get(property) ?? node) };
+    return { value: value as Value, originOf: (property: string = "") => this.originOf(places.get(property) ?? node) };
   }
 
   private fill(
