@@ -2,6 +2,7 @@ import { rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, beforeAll, expect, it } from "vitest";
 import { startServer } from "../../../src/server/server.js";
+import { blocksOf } from "../../project/docs/pages.js";
 import { CLUSTER_KEY, Clients, writeClusterKey } from "../../server/security/harness.js";
 import { makeTemporaryDirectory, runGantry } from "../../support/gantry-process.js";
 
@@ -102,4 +103,9 @@ it("removes no message, rule or topic unless it is asked to", async () => {
   expect(await admin.listTopics()).toMatchObject([{ name: "orders", maxAgeMs: 0 }]);
   expect(await admin.listGroups()).toHaveLength(2);
   expect((await access.describePrincipal("shop")).rules).toHaveLength(1);
+});
+
+it("takes the manual's example", async () => {
+  const { code } = blocksOf("yaml").find(({ code }) => code.startsWith("topics:"))!;
+  expect((await apply(code, "--dry-run")).stdout).toContain("queues: 2 -> 16");
 });

@@ -63,6 +63,7 @@ it("has configuration files that load", async () => {
   onTestFinished(() => rm(folder, { recursive: true }));
   const config = join(folder, "gantry.yaml");
   for (const { page, code } of blocksOf("yaml")) {
+    if (code.startsWith("topics:")) continue; // For gantry apply, whose test reads it.
     const settings = parse(code);
     if (settings.scrape_configs || settings.plugins) continue; // Prometheus's own file, or buf's.
     await writeFile(config, code);

@@ -131,7 +131,13 @@ export class Planner {
     const topicPart = this.compare(topics, this.current.topics, byName, LIMITS.topics, this.topicChange.bind(this));
     if (prune) for (const { name } of topicPart.unlisted) this.queues.delete(name);
     const groupPart = this.compare(groups, this.current.groups, groupKey, LIMITS.groups, this.groupChange.bind(this));
-    const principalPart = this.compare(principals, knownPrincipals, byName, LIMITS.principals, this.principalChange.bind(this));
+    const principalPart = this.compare(
+      principals,
+      knownPrincipals,
+      byName,
+      LIMITS.principals,
+      this.principalChange.bind(this),
+    );
     const deletions = [
       ...groupPart.unlisted.map((group) => this.groupDeletion(group)),
       ...topicPart.unlisted.map(({ name }) => this.topicDeletion(name)),
