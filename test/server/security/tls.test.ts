@@ -4,6 +4,7 @@ import { request } from "node:https";
 import { join } from "node:path";
 import { text } from "node:stream/consumers";
 import { connect as connectTls } from "node:tls";
+import { encodeEnvelope } from "@connectrpc/connect/protocol";
 import { afterAll, beforeAll, expect, it, onTestFinished } from "vitest";
 import { Security } from "../../../src/server/node/security.js";
 import { type Server, type ServerOptions, startServer } from "../../../src/server/server.js";
@@ -130,20 +131,24 @@ describeWith(["openssl"], "TLS", () => {
     const { id, token } = await clients.principal("web", { right: "consume", topic: "t" });
     await clients.root.admin.createTopic({ name: "t" });
     const post = async (call: string, body: object, authorization = "") => {
+      const isStream = call === "Consumer/Read";
+      const json = Buffer.from(JSON.stringify(body));
       const options = {
         method: "POST",
         ca: ours.pem,
         agent: false,
-        headers: { "content-type": "application/json", authorization },
+        headers: { "content-type": isStream ? "application/connect+json" : "application/json", authorization },
       };
       const [response] = await once(
-        request(`${server.url}/api/gantry.v1.${call}`, options).end(JSON.stringify(body)),
+        request(`${server.url}/api/gantry.v1.${call}`, options).end(isStream ? encodeEnvelope(0, json) : json),
         "response",
       );
       return response;
     };
     expect(await text(await post("Admin/ListTopics", {}))).toMatch(/UNAUTHENTICATED/);
     expect(await text(await post("Admin/DeleteTopic", { topic: "t" }, `Bearer ${token}`))).toMatch(/PERMISSION_DENIED/);
+    // A stream's headers come with its first response.
+    await clients.root.producer().send("t", { body: "first" });
     const following = await post("Consumer/Read", { topic: "t", follow: true }, `bearer ${token}`);
     await clients.root.access.revokeCredential(id);
     expect(await text(following)).toMatch(/has been revoked/);
