@@ -64,6 +64,7 @@ export class SettleStream implements RequestListener {
     try {
       const settlements = settlementsIn(request);
       checkCount("settlements", settlements.length, LIMITS.settlementsPerRequest, "settlements");
+      if (settlements.length === 0) return;
       const costBytes = SETTLEMENT_OVERHEAD_BYTES + Math.ceil(request.length / settlements.length);
       this.count(costBytes * settlements.length);
       for (const settlement of settlements) this.turnstile.run((): void => void this.answer(settlement, costBytes));

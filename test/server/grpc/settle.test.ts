@@ -50,6 +50,7 @@ it("Settle serves several groups in the order sent, goes on after a refusal, and
       { id: 7n, action: { case: "nack", value: { leases: [other.lease], giveUp: true } } },
     ],
   });
+  stream.write({});
   stream.end();
   const results = (await stream.rest()).flatMap((response) => response.results).sort((x, y) => Number(x.id - y.id));
   const summary = ({ error, stale }: SettlementResult) => error?.code ?? stale.map(({ first }) => first).join();

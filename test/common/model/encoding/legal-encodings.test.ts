@@ -9,6 +9,7 @@ import { decodeRequest } from "../../../../src/common/rpc/server/rpc-server.js";
 import { scanSend } from "../../../../src/server/grpc/scan-send.js";
 import { GantryError } from "../../../../src/common/model/errors.js";
 import { type IncomingMessage, scanMessage } from "../../../../src/common/model/encoding/message-scan.js";
+import { readAcks } from "../../../../src/common/model/encoding/settle-frames.js";
 import { WireReader } from "../../../../src/common/model/encoding/wire.js";
 
 const key = fc.string({ unit: "binary", minLength: 1, maxLength: 50 }).filter((text) => text !== "__proto__");
@@ -141,6 +142,17 @@ test.each([
     expect(decodeRequest(schema, Buffer.concat([...fields, ...long]))).toEqual(sent);
   });
   fc.assert(property, { seed: 20, numRuns: 200 });
+});
+
+test("the scanner of plain acknowledgements reads such an encoding rightly, or leaves it to the generated code", () => {
+  const settlements = [{ id: 300n, action: { case: "ack", value: { ranges: leases.ranges } } } as const];
+  const sent = create(SettleRequestSchema, { settlements });
+  const usual = Buffer.from(toBinary(SettleRequestSchema, sent));
+  const property = fc.property(fc.infiniteStream(fc.noBias(fc.nat())), (numbers) => {
+    const fields = disguise(usual, { nested: { 1: SETTLEMENT }, free: [40] }, (count) => numbers.next().value % count);
+    expect(readAcks(Buffer.concat(fields)) ?? sent.settlements).toEqual(sent.settlements);
+  });
+  fc.assert(property, { seed: 20, numRuns: 2000 });
 });
 
 test("fields may come in any order, the last of a repeated scalar counts, and a list may be packed or not", () => {
