@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { Fitness } from "../../../gen/gantry/peer/v1/registry_pb.js";
 import { explainDiskError } from "../../engine/log/disk/storage-errors.js";
 import { ShardDirectory } from "../../engine/log/shard-directory.js";
-import { replaceLog } from "../../engine/log/transfer/installing.js";
+import { emptyLog } from "../../engine/log/transfer/installing.js";
 import type { LogTransfer, SnapshotTarget } from "../../engine/log/transfer/log-transfer.js";
 import { truncateLog } from "../../engine/log/transfer/truncate-log.js";
 import { INDEXER_VERSION } from "../../engine/state/records/terms.js";
@@ -55,7 +55,7 @@ export async function changeLog(context: ReplicaContext, mark: ReplicaMark, chan
 /** A crash part-way leaves the log either as it was or empty. */
 export async function deleteLog(directory: ShardDirectory, mark: ReplicaMark): Promise<void> {
   await mark.remove();
-  await replaceLog(directory, () => Promise.resolve());
+  await emptyLog(directory);
 }
 
 /** Moves the replica's files to the folder `DIRECTORY.ENDING`, in place of what that held. Returns the folder's path. */

@@ -37,6 +37,7 @@ import {
 import { LogWriter } from "./segments/log-writer.js";
 import { type Mark, MarkWriter } from "./segments/mark-file.js";
 import { readOnward } from "./segments/onward-reader.js";
+import type { RangeSet } from "../../common/util/range-set.js";
 import type { Range } from "../../common/util/ranges.js";
 import { replayLog } from "./replay.js";
 import { type ScannedRecord, SegmentScanner } from "./segments/segment-scanner.js";
@@ -277,7 +278,7 @@ export class FileLogStore implements LogTransfer {
     return this.closing ? Promise.reject(storeClosed()) : this.repairer.repair(damage, fetch);
   }
 
-  snapshotTransfer(held?: ReadonlySet<number>): AsyncIterable<Buffer> {
+  snapshotTransfer(held?: RangeSet): AsyncIterable<Buffer> {
     return snapshotChunks(this.segmentFiles, this.snapshots, held);
   }
 

@@ -1,6 +1,6 @@
 import { invariant } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import { discardHalfInstalled } from "./transfer/installing.js";
+import { finishInstalling } from "./transfer/installing.js";
 import { FileLogStore } from "./file-log-store.js";
 import { UNIT_BYTES } from "./segments/fragments.js";
 import type { LogTransfer } from "./transfer/log-transfer.js";
@@ -22,7 +22,7 @@ export async function openLogStore(options: LogStoreOptions): Promise<LogTransfe
   let store: FileLogStore | undefined;
   try {
     await disk.makeDirectory(directory.path);
-    await discardHalfInstalled(directory);
+    await finishInstalling(directory);
     const contents = await inspectDirectory(directory, options.indexerVersion);
     const refusal = missingStateError(directory, contents);
     if (refusal) throw refusal;

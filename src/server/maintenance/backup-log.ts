@@ -2,8 +2,6 @@
  * Brings a backup's copy of one shard up to its leader's log. The copy follows as a replica does, so every byte is checked
  * on arrival, but it takes only committed bytes and the leader does not wait for it.
  */
-import fs from "node:fs/promises";
-import { basename, join } from "node:path";
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import type { ReadLogRequestSchema } from "../../../gen/gantry/peer/v1/backup_pb.js";
 import { type History, sharedEnd } from "../../cluster/replica/history.js";
@@ -11,11 +9,11 @@ import { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
 import { systemClock as clock } from "../../common/util/clock.js";
 import { silentLogger as logger } from "../../common/util/logger.js";
+import { RangeSet } from "../../common/util/range-set.js";
 import { Signal } from "../../common/util/signal.js";
 import { diskFull } from "../../engine/log/disk/storage-errors.js";
-import { ShardDirectory } from "../../engine/log/shard-directory.js";
+import type { ShardDirectory } from "../../engine/log/shard-directory.js";
 import { openSnapshotTarget } from "../../engine/log/transfer/snapshot-target.js";
-import { linkFile } from "../../engine/offline/clone-shard.js";
 import { ShardEngine } from "../../engine/shard/shard-engine.js";
 
 const UNSYNCED_BYTES_MAX = 8 * 1024 * 1024;
@@ -74,32 +72,20 @@ async function follow({ disk, path, shard }: ShardDirectory, leader: LeaderLog):
 /** Replaces the copy by a snapshot transfer. Its sealed segments below `sharedEnd` are kept, and not sent again. */
 async function transfer(directory: ShardDirectory, leader: LeaderLog, sharedEnd: number): Promise<void> {
   const { disk, path, shard } = directory;
-  const held: { path: string; base: number; end: number }[] = [];
-  for (const { path, numbers } of directory.select(await disk.list(directory.path), "log").slice(0, -1)) {
-    const end = numbers[0]! + (await disk.size(path));
-    if (end <= sharedEnd) held.push({ path, base: numbers[0]!, end });
+  const held = new RangeSet();
+  for (const { path, numbers } of directory.select(await disk.list(directory.path), "log")) {
+    held.add(numbers[0]!, Math.min(sharedEnd, numbers[0]! + (await disk.size(path))));
   }
-  const fresh = new ShardDirectory(disk, `${path}.new`, shard);
-  const target = await openSnapshotTarget({ disk, directory: fresh.path, shard });
+  const target = await openSnapshotTarget({ disk, directory: path, shard });
   try {
-    for await (const chunk of leader.read({ case: "snapshot", value: { held: held.map(({ base }) => base) } }))
+    for await (const chunk of leader.read({ case: "snapshot", value: { held: held.toPairs() } }))
       await target.write(chunk);
+    await target.salvage(sharedEnd);
     await target.install();
   } catch (caught) {
     await target.abandon();
-    await fs.rm(fresh.path, { recursive: true, force: true });
     throw caught;
   }
-  const names = await disk.list(fresh.path);
-  const sent = new Set(fresh.select(names, "log").map(({ numbers }) => numbers[0]));
-  const removed = fresh.select(names, "removed").map(({ numbers }) => numbers as [number, number]);
-  for (const { path, base, end } of held) {
-    const isGone = end >= target.endPosition || removed.some(([from, to]) => from <= base && base < to);
-    if (!sent.has(base) && !isGone) await linkFile(path, join(fresh.path, basename(path)));
-  }
-  await fs.rm(path, { recursive: true });
-  await fs.rename(fresh.path, path);
-  await directory.sync();
 }
 
 /** `latest` asks the leader again how far its log goes. */

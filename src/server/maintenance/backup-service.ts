@@ -9,6 +9,7 @@ import {
 } from "../../../gen/gantry/peer/v1/backup_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
 import type { NameServer } from "../../cluster/nameserver/name-server.js";
+import { RangeSet } from "../../common/util/range-set.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { ServerStream } from "../../common/rpc/server/server-stream.js";
 import { implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
@@ -90,10 +91,12 @@ async function* logParts(
 ): AsyncGenerator<MessageInitShape<typeof ReadLogResponseSchema>> {
   const engine = ledEngine(source, request);
   const { what, shard } = request;
+  const held = new RangeSet();
+  if (what.case === "snapshot") held.addPairs(what.value.held);
   const chunks =
     what.case === "range"
       ? rangeOf(engine, what.value.start, what.value.end)
-      : engine.log.snapshotTransfer(new Set(what.value?.held));
+      : engine.log.snapshotTransfer(held);
   for await (const bytes of chunks) {
     for (let at = 0; at < bytes.length; at += PART_BYTES)
       yield { bytes: bytes.subarray(at, at + PART_BYTES), more: at + PART_BYTES < bytes.length };

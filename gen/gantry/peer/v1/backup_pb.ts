@@ -175,7 +175,7 @@ export const LogRangeSchema: GenMessage<LogRange> = /*@__PURE__*/
  */
 export type SnapshotTransfer = Message<"gantry.peer.v1.SnapshotTransfer"> & {
   /**
-   * The bases of sealed segments that the caller has, and that need not be sent.
+   * Ranges of positions, as pairs, that the caller has. The sealed segments within them are not sent.
    *
    * @generated from field: repeated double held = 1;
    */

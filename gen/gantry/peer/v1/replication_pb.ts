@@ -15,7 +15,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/replication.proto.
  */
 export const file_gantry_peer_v1_replication: GenFile = /*@__PURE__*/
-  fileDesc("CiBnYW50cnkvcGVlci92MS9yZXBsaWNhdGlvbi5wcm90bxIOZ2FudHJ5LnBlZXIudjEizAEKCUNvcHlTdGF0ZRISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIqCgZlcG9jaHMYBCADKAsyGi5nYW50cnkucGVlci52MS5FcG9jaFN0YXJ0EgsKA2VuZBgFIAEoARIRCgljb21taXR0ZWQYBiABKAESFAoMZGlyZWN0b3J5X2lkGAcgASgJEioKCHByb3RvY29sGAogASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiLQoKRXBvY2hTdGFydBINCgVlcG9jaBgBIAEoDRIQCghwb3NpdGlvbhgCIAEoASJrCg1Gb2xsb3dSZXF1ZXN0EiYKBWhlbGxvGAEgASgLMhUuZ2FudHJ5LnBlZXIudjEuSGVsbG9IABIqCgdjb25maXJtGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuQ29uZmlybUgAQgYKBHN0ZXAiUwoFSGVsbG8SJwoEY29weRgBIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkNvcHlTdGF0ZRINCgVlcG9jaBgCIAEoDRISCgp3YW50c19zZWVkGAMgASgIIokBCgdDb25maXJtEg4KBnN5bmNlZBgBIAEoARINCgV3aG9sZRgCIAEoCBITCgtzZWVkX2NodW5rcxgDIAEoDRIPCgdsZWF2aW5nGAQgASgIEhEKCWRpc2tfZnVsbBgFIAEoCBIXCgpmcmVlX2J5dGVzGAYgASgBSACIAQFCDQoLX2ZyZWVfYnl0ZXMimgEKDkZvbGxvd1Jlc3BvbnNlEioKB3dlbGNvbWUYASABKAsyFy5nYW50cnkucGVlci52MS5XZWxjb21lSAASKQoFYnl0ZXMYAiABKAsyGC5nYW50cnkucGVlci52MS5Mb2dCeXRlc0gAEikKBHNlZWQYAyABKAsyGS5nYW50cnkucGVlci52MS5TZWVkQ2h1bmtIAEIGCgRzdGVwIlwKB1dlbGNvbWUSDQoFZXBvY2gYASABKA0SEgoKc2hhcmVkX2VuZBgCIAEoARILCgNlbmQYAyABKAESDQoFc2VlZHMYBCABKAgSEgoKc3VwZXJzZWRlZBgFIAEoCCJMCghMb2dCeXRlcxIQCghwb3NpdGlvbhgBIAEoARINCgVieXRlcxgCIAEoDBIRCgljb21taXR0ZWQYAyABKAESDAoEbW9yZRgKIAEoCCIoCglTZWVkQ2h1bmsSDQoFYnl0ZXMYASABKAwSDAoEbGFzdBgCIAEoCCJUCg1SZXBhaXJSZXF1ZXN0EicKBGNvcHkYASABKAsyGS5nYW50cnkucGVlci52MS5Db3B5U3RhdGUSDQoFc3RhcnQYAiABKAESCwoDZW5kGAMgASgBIjAKDlJlcGFpclJlc3BvbnNlEg0KBWJ5dGVzGAEgASgMEg8KB2RhbWFnZWQYAiABKAgyuwEKC1JlcGxpY2F0aW9uElUKBkZvbGxvdxIdLmdhbnRyeS5wZWVyLnYxLkZvbGxvd1JlcXVlc3QaHi5nYW50cnkucGVlci52MS5Gb2xsb3dSZXNwb25zZSIIgqokBAgGGAIoATABElUKBlJlcGFpchIdLmdhbnRyeS5wZWVyLnYxLlJlcGFpclJlcXVlc3QaHi5nYW50cnkucGVlci52MS5SZXBhaXJSZXNwb25zZSIIgqokBAgGGAEoATABYgZwcm90bzM", [file_gantry_peer_v1_protocol, file_gantry_v1_options]);
+  fileDesc("CiBnYW50cnkvcGVlci92MS9yZXBsaWNhdGlvbi5wcm90bxIOZ2FudHJ5LnBlZXIudjEizAEKCUNvcHlTdGF0ZRISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIqCgZlcG9jaHMYBCADKAsyGi5nYW50cnkucGVlci52MS5FcG9jaFN0YXJ0EgsKA2VuZBgFIAEoARIRCgljb21taXR0ZWQYBiABKAESFAoMZGlyZWN0b3J5X2lkGAcgASgJEioKCHByb3RvY29sGAogASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiLQoKRXBvY2hTdGFydBINCgVlcG9jaBgBIAEoDRIQCghwb3NpdGlvbhgCIAEoASJrCg1Gb2xsb3dSZXF1ZXN0EiYKBWhlbGxvGAEgASgLMhUuZ2FudHJ5LnBlZXIudjEuSGVsbG9IABIqCgdjb25maXJtGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuQ29uZmlybUgAQgYKBHN0ZXAifQoFSGVsbG8SJwoEY29weRgBIAEoCzIZLmdhbnRyeS5wZWVyLnYxLkNvcHlTdGF0ZRINCgVlcG9jaBgCIAEoDRISCgp3YW50c19zZWVkGAMgASgIEigKB2tlZXBpbmcYCiABKAsyFy5nYW50cnkucGVlci52MS5LZWVwaW5nIhoKB0tlZXBpbmcSDwoHZGFtYWdlZBgBIAMoASKJAQoHQ29uZmlybRIOCgZzeW5jZWQYASABKAESDQoFd2hvbGUYAiABKAgSEwoLc2VlZF9jaHVua3MYAyABKA0SDwoHbGVhdmluZxgEIAEoCBIRCglkaXNrX2Z1bGwYBSABKAgSFwoKZnJlZV9ieXRlcxgGIAEoAUgAiAEBQg0KC19mcmVlX2J5dGVzIpoBCg5Gb2xsb3dSZXNwb25zZRIqCgd3ZWxjb21lGAEgASgLMhcuZ2FudHJ5LnBlZXIudjEuV2VsY29tZUgAEikKBWJ5dGVzGAIgASgLMhguZ2FudHJ5LnBlZXIudjEuTG9nQnl0ZXNIABIpCgRzZWVkGAMgASgLMhkuZ2FudHJ5LnBlZXIudjEuU2VlZENodW5rSABCBgoEc3RlcCJcCgdXZWxjb21lEg0KBWVwb2NoGAEgASgNEhIKCnNoYXJlZF9lbmQYAiABKAESCwoDZW5kGAMgASgBEg0KBXNlZWRzGAQgASgIEhIKCnN1cGVyc2VkZWQYBSABKAgiTAoITG9nQnl0ZXMSEAoIcG9zaXRpb24YASABKAESDQoFYnl0ZXMYAiABKAwSEQoJY29tbWl0dGVkGAMgASgBEgwKBG1vcmUYCiABKAgiKAoJU2VlZENodW5rEg0KBWJ5dGVzGAEgASgMEgwKBGxhc3QYAiABKAgiVAoNUmVwYWlyUmVxdWVzdBInCgRjb3B5GAEgASgLMhkuZ2FudHJ5LnBlZXIudjEuQ29weVN0YXRlEg0KBXN0YXJ0GAIgASgBEgsKA2VuZBgDIAEoASIwCg5SZXBhaXJSZXNwb25zZRINCgVieXRlcxgBIAEoDBIPCgdkYW1hZ2VkGAIgASgIMrsBCgtSZXBsaWNhdGlvbhJVCgZGb2xsb3cSHS5nYW50cnkucGVlci52MS5Gb2xsb3dSZXF1ZXN0Gh4uZ2FudHJ5LnBlZXIudjEuRm9sbG93UmVzcG9uc2UiCIKqJAQIBhgCKAEwARJVCgZSZXBhaXISHS5nYW50cnkucGVlci52MS5SZXBhaXJSZXF1ZXN0Gh4uZ2FudHJ5LnBlZXIudjEuUmVwYWlyUmVzcG9uc2UiCIKqJAQIBhgBKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_v1_options]);
 
 /**
  * Says which replica is calling, and what its log holds.
@@ -148,6 +148,13 @@ export type Hello = Message<"gantry.peer.v1.Hello"> & {
    * @generated from field: bool wants_seed = 3;
    */
   wantsSeed: boolean;
+
+  /**
+   * Set if a snapshot transfer may leave out the segments that it holds. A follower of the first release needs them all.
+   *
+   * @generated from field: gantry.peer.v1.Keeping keeping = 10;
+   */
+  keeping?: Keeping | undefined;
 };
 
 /**
@@ -156,6 +163,25 @@ export type Hello = Message<"gantry.peer.v1.Hello"> & {
  */
 export const HelloSchema: GenMessage<Hello> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_replication, 3);
+
+/**
+ * @generated from message gantry.peer.v1.Keeping
+ */
+export type Keeping = Message<"gantry.peer.v1.Keeping"> & {
+  /**
+   * Ranges of positions, as pairs, that are damaged in its log and must be sent all the same.
+   *
+   * @generated from field: repeated double damaged = 1;
+   */
+  damaged: number[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.Keeping.
+ * Use `create(KeepingSchema)` to create a new message.
+ */
+export const KeepingSchema: GenMessage<Keeping> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_replication, 4);
 
 /**
  * Sent after each sync, and as a heartbeat.
@@ -209,7 +235,7 @@ export type Confirm = Message<"gantry.peer.v1.Confirm"> & {
  * Use `create(ConfirmSchema)` to create a new message.
  */
 export const ConfirmSchema: GenMessage<Confirm> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 4);
+  messageDesc(file_gantry_peer_v1_replication, 5);
 
 /**
  * @generated from message gantry.peer.v1.FollowResponse
@@ -244,7 +270,7 @@ export type FollowResponse = Message<"gantry.peer.v1.FollowResponse"> & {
  * Use `create(FollowResponseSchema)` to create a new message.
  */
 export const FollowResponseSchema: GenMessage<FollowResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 5);
+  messageDesc(file_gantry_peer_v1_replication, 6);
 
 /**
  * @generated from message gantry.peer.v1.Welcome
@@ -289,7 +315,7 @@ export type Welcome = Message<"gantry.peer.v1.Welcome"> & {
  * Use `create(WelcomeSchema)` to create a new message.
  */
 export const WelcomeSchema: GenMessage<Welcome> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 6);
+  messageDesc(file_gantry_peer_v1_replication, 7);
 
 /**
  * Without bytes, it only moves the commit point, or is a heartbeat.
@@ -326,7 +352,7 @@ export type LogBytes = Message<"gantry.peer.v1.LogBytes"> & {
  * Use `create(LogBytesSchema)` to create a new message.
  */
 export const LogBytesSchema: GenMessage<LogBytes> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 7);
+  messageDesc(file_gantry_peer_v1_replication, 8);
 
 /**
  * The leader no longer has the bytes that the follower needs next, so it sends a snapshot and its segments. After the
@@ -351,7 +377,7 @@ export type SeedChunk = Message<"gantry.peer.v1.SeedChunk"> & {
  * Use `create(SeedChunkSchema)` to create a new message.
  */
 export const SeedChunkSchema: GenMessage<SeedChunk> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 8);
+  messageDesc(file_gantry_peer_v1_replication, 9);
 
 /**
  * @generated from message gantry.peer.v1.RepairRequest
@@ -378,7 +404,7 @@ export type RepairRequest = Message<"gantry.peer.v1.RepairRequest"> & {
  * Use `create(RepairRequestSchema)` to create a new message.
  */
 export const RepairRequestSchema: GenMessage<RepairRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 9);
+  messageDesc(file_gantry_peer_v1_replication, 10);
 
 /**
  * @generated from message gantry.peer.v1.RepairResponse
@@ -404,7 +430,7 @@ export type RepairResponse = Message<"gantry.peer.v1.RepairResponse"> & {
  * Use `create(RepairResponseSchema)` to create a new message.
  */
 export const RepairResponseSchema: GenMessage<RepairResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_replication, 10);
+  messageDesc(file_gantry_peer_v1_replication, 11);
 
 /**
  * Replicates a shard's log between brokers. The names are those of release 0.1.0, and must stay: a "copy" is a

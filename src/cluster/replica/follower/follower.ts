@@ -16,6 +16,7 @@ import {
   type Welcome,
 } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import type { Timer } from "../../../common/util/clock.js";
+import type { Range } from "../../../common/util/ranges.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS, startTicking } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import type { Link } from "../../../common/model/cluster/network.js";
@@ -30,6 +31,14 @@ import type { ReplicaContext } from "../replica-context.js";
 import type { ReplicaMark } from "../replica-mark.js";
 
 const JOINED_BYTES_MAX = 1024 * 1024 * 1024;
+const DAMAGED_RANGES_MAX = 1024;
+
+/** `damage` is in order. Past the limit, the last range takes in all the rest. */
+function damagedPairs(damage: readonly Range[]): number[] {
+  const pairs = damage.slice(0, DAMAGED_RANGES_MAX).flatMap(({ start, end }: Range): number[] => [start, end]);
+  if (damage.length > DAMAGED_RANGES_MAX) pairs[pairs.length - 1] = damage.at(-1)!.end;
+  return pairs;
+}
 
 /** What the replica has to do before it follows again. */
 export type FollowEnd = LogChange | { readonly kind: "redial"; readonly error: GantryError | undefined };
@@ -74,7 +83,8 @@ export class Follower {
       message: (response) => this.receive(response),
       closed: (error) => this.stop(error),
     });
-    const hello = { copy: describeReplica(name, engine.log, engine.committed), epoch, wantsSeed: wantsSnapshot };
+    const copy = describeReplica(name, engine.log, engine.committed);
+    const hello = { copy, epoch, wantsSeed: wantsSnapshot, keeping: { damaged: damagedPairs(engine.log.damage) } };
     this.link.send({ step: { case: "hello", value: hello } });
     this.ticker = startTicking(clock, () => this.tick());
   }

@@ -2,8 +2,9 @@
  * A leader's stream to one follower. Bytes go out before the leader has synced them, so that the two syncs overlap. The
  * unconfirmed bytes are bounded, and a follower is never credited with more than it was sent.
  */
-import type { Confirm, FollowResponseSchema } from "../../../../gen/gantry/peer/v1/replication_pb.js";
+import type { Confirm, FollowResponseSchema, Keeping } from "../../../../gen/gantry/peer/v1/replication_pb.js";
 import { Fifo } from "../../../common/util/fifo.js";
+import { RangeSet } from "../../../common/util/range-set.js";
 import { HEARTBEAT_TICKS, SILENCE_TICKS } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, invariant } from "../../../common/model/errors.js";
 import type { Link } from "../../../common/model/cluster/network.js";
@@ -25,6 +26,8 @@ const SNAPSHOT_WINDOW_CHUNKS = 8;
 export interface FeedParts {
   readonly engine: Pick<ShardEngine, "log" | "committed">;
   readonly link: Link<typeof FollowResponseSchema>;
+  /** Undefined if the follower cannot keep its segments through a snapshot transfer. */
+  readonly keeping?: Keeping | undefined;
   /** Undefined while the shard waits for this follower, or soon may. */
   throttle(): Throttle | undefined;
   /** The feed has closed its link. */
@@ -37,9 +40,11 @@ export class FollowerFeed {
   isComplete: boolean = false;
   hasConfirmed: boolean = false;
   leaving: boolean = false;
-  /** How much of a snapshot the follower has been sent. */
+  /** How much of a snapshot transfer the follower has been sent, or held already. */
   transferredBytes: number = 0;
   private sent: number;
+  /** Below this, the follower has the same bytes as the leader by the time that a snapshot transfer reaches it. */
+  private heldEnd: number;
   /** The follower is complete once it has this much. */
   private readonly welcomeEnd: number;
   /** Growth of the log past this position is not throttled, so that a learner catches up however busy the shard is. */
@@ -57,7 +62,7 @@ export class FollowerFeed {
     private readonly parts: FeedParts,
     from: number,
   ) {
-    this.sent = from;
+    this.sent = this.heldEnd = from;
     this.freeFrom = this.welcomeEnd = parts.engine.log.endPosition;
     invariant(from <= this.welcomeEnd, "a feed started past the end of the log", { from, end: this.welcomeEnd });
   }
@@ -182,6 +187,7 @@ export class FollowerFeed {
     this.send(rest);
     this.charge(bytes.length);
     this.sent += bytes.length;
+    this.heldEnd = this.sent;
     this.frameEnds.push(this.sent);
     this.state = "idle";
     this.pump();
@@ -195,9 +201,13 @@ export class FollowerFeed {
   }
 
   private async sendSnapshot(): Promise<void> {
-    const { engine, link } = this.parts;
+    const { engine, link, keeping } = this.parts;
+    const held = new RangeSet();
+    if (keeping) held.add(0, this.heldEnd);
+    held.removePairs(keeping?.damaged ?? []);
+    this.transferredBytes = held.size;
     let chunks = 0;
-    for await (const bytes of engine.log.snapshotTransfer()) {
+    for await (const bytes of engine.log.snapshotTransfer(held)) {
       link.send({ step: { case: "seed", value: { bytes } } });
       chunks++;
       this.charge(bytes.length);

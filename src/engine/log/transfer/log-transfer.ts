@@ -1,3 +1,4 @@
+import type { RangeSet } from "../../../common/util/range-set.js";
 import type { EpochStart } from "../segments/epochs.js";
 import type { Damage, LogStore, RecordRef } from "../log-store.js";
 
@@ -16,9 +17,9 @@ export interface SnapshotTarget {
   /** Where the transferred log ends, as far as the chunks so far tell. */
   readonly endPosition: number;
   write(chunk: Buffer): Promise<void>;
-  /** After the last chunk: fills in what the transfer lacks from the closed old log, which is the same below `sharedEnd`. */
+  /** After the last chunk: takes what the transfer lacks or left out from the closed old log, which is the same below `sharedEnd`. */
   salvage(sharedEnd: number): Promise<void>;
-  /** Replaces the log of the closed directory. After a crash it opens as the old log, an empty one or the new one. */
+  /** Replaces the log of the closed directory. After a crash it opens as the old log or the new one. */
   install(): Promise<void>;
   abandon(): Promise<void>;
 }
@@ -61,7 +62,7 @@ export interface LogTransfer extends LogStore {
    * The newest snapshot, the segments up to its position, and which were removed, in chunks of at most 1 MiB for a
    * `SnapshotTarget`. The transfer ends at or after that position and within what is committed; without a snapshot it
    * is empty. Damage is copied as it is. It fails, retryably, if a segment that it needs is removed meanwhile.
-   * It leaves out the segments whose bases are `held`, except for the one in which it ends.
+   * It leaves out the sealed segments that lie within the positions `held`.
    */
-  snapshotTransfer(held?: ReadonlySet<number>): AsyncIterable<Buffer>;
+  snapshotTransfer(held?: RangeSet): AsyncIterable<Buffer>;
 }

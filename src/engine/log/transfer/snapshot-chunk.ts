@@ -18,6 +18,8 @@ export const REMOVED = 3;
 /** The data is of the segment whose base is `start`, up to position `end`. */
 export const SEGMENT = 4;
 export const FINISH = 5;
+/** The positions from `start` to `end` are left out, because the receiver said that it holds them. */
+export const KEPT = 6;
 
 /** A chunk names no file: the receiver makes each name from numbers. `number` counts the chunks from 0. */
 export interface SnapshotChunk extends Readonly<Record<(typeof FIELDS)[number], number>> {

@@ -1,5 +1,6 @@
 /** The leader's side of a snapshot transfer: its newest snapshot and the log below it, as chunks. */
 import { GantryError } from "../../../common/model/errors.js";
+import { RangeSet } from "../../../common/util/range-set.js";
 import { decodeChecked } from "../disk/checked-file.js";
 import { readWholeFile } from "../disk/disk.js";
 import type { ShardDirectory } from "../shard-directory.js";
@@ -10,6 +11,7 @@ import {
   encodeSnapshotChunk,
   FINISH,
   HEAD,
+  KEPT,
   REMOVED,
   CHUNK_DATA_BYTES_MAX,
   SEGMENT,
@@ -22,11 +24,11 @@ function removedMeanwhile(): GantryError {
   return new GantryError("UNAVAILABLE", "A segment was removed while it was being copied.", { retryable: true });
 }
 
-/** The newest snapshot and the log below it. Without a snapshot there are no chunks. */
+/** The newest snapshot and the log below it, but for the sealed segments within `held`. Without a snapshot there are no chunks. */
 export async function* snapshotChunks(
   files: SegmentFiles,
   snapshots: Pick<SnapshotStore, "kept">,
-  held?: ReadonlySet<number>,
+  held: RangeSet = new RangeSet(),
 ): AsyncGenerator<Buffer> {
   const { directory } = files;
   const { removed } = files.table;
@@ -37,7 +39,13 @@ export async function* snapshotChunks(
     encodeSnapshotChunk({ shard: directory.shard, number: number++, part, start, end, data });
 
   if (removed.end > snapshot.position) throw removedMeanwhile();
-  yield chunk(HEAD, files.segmentAt(snapshot.position).start, snapshot.position);
+  const tailBase = files.segmentAt(snapshot.position).start;
+  /** Where the run of held segments that starts at `base` ends. */
+  const heldEnd = (base: number): number => {
+    const limit = Math.min(held.nextAbsent(base), removed.nextPresent(base), tailBase);
+    return limit <= base || removed.has(limit) ? limit : files.segmentAt(limit).start;
+  };
+  yield chunk(HEAD, tailBase, snapshot.position);
   for (let offset = 0; offset < snapshot.bytes.length; offset += CHUNK_DATA_BYTES_MAX) {
     yield chunk(
       SNAPSHOT,
@@ -52,8 +60,12 @@ export async function* snapshotChunks(
       yield chunk(REMOVED, base, end);
       continue;
     }
+    end = heldEnd(base);
+    if (end > base) {
+      yield chunk(KEPT, base, end);
+      continue;
+    }
     end = Math.min(files.segmentAt(base).end, snapshot.position);
-    if (held?.has(base) && end < snapshot.position) continue;
     for (let start = base; start < end; start += CHUNK_DATA_BYTES_MAX) {
       const data = await files.read(base, { start, end: Math.min(start + CHUNK_DATA_BYTES_MAX, end) });
       if (removed.has(base)) throw removedMeanwhile();

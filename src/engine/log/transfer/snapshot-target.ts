@@ -1,27 +1,25 @@
 /**
  * The follower's side of a snapshot transfer. The new files get temporary names, and the old log is untouched until
- * `install`. Any failure ends the transfer and frees its space.
+ * `install`, which keeps the segments that the sender left out. Any failure ends the transfer and frees its space.
  */
-import { join } from "node:path";
+import { basename, join } from "node:path";
 import { GantryError } from "../../../common/model/errors.js";
 import { Semaphore } from "../../../common/util/semaphore.js";
-import { TEMPORARY_SUFFIX } from "../disk/checked-file.js";
 import { type DiskFile, readWholeFile } from "../disk/disk.js";
 import { checkSegmentHeader, UNIT_BYTES } from "../segments/fragments.js";
 import type { SnapshotTarget } from "./log-transfer.js";
 import type { LogStoreOptions } from "../log-store.js";
-import { readMark, writeMark } from "../segments/mark-file.js";
+import { readMark } from "../segments/mark-file.js";
 import { RangeSet } from "../../../common/util/range-set.js";
 import type { Range } from "../../../common/util/ranges.js";
 import { ShardDirectory } from "../shard-directory.js";
 import { readSnapshot } from "../snapshots/snapshot-file.js";
 import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
-import { replaceLog } from "./installing.js";
+import { emptyLog, finishInstalling, installLog, STAGED_SUFFIX } from "./installing.js";
+import { findKeptFiles } from "./kept-files.js";
 import { salvageSegment } from "./salvage.js";
-import { decodeSnapshotChunk, FINISH, HEAD, REMOVED, type SnapshotChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
+import { decodeSnapshotChunk, FINISH, HEAD, KEPT, REMOVED, type SnapshotChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
 
-/** A store that opens deletes these with its own temporary files. */
-const STAGED_SUFFIX = `.seed${TEMPORARY_SUFFIX}`;
 /** Lengths in snapshots and distances in segments take 32 bits. */
 const FILE_BYTES_MAX = 2 ** 32;
 /** The snapshot is stored twice, because with segments removed a damaged one cannot be rebuilt from the log. */
@@ -39,6 +37,7 @@ export async function openSnapshotTarget(options: SnapshotTargetOptions): Promis
     await directory.disk.makeDirectory(directory.path);
     // Refuses a directory of another shard or format version.
     await readMark(directory);
+    await finishInstalling(directory);
     await removeStaged(directory);
   } catch (caught) {
     throw explainDiskError(caught, directory.path);
@@ -74,6 +73,9 @@ class StagedTransfer implements SnapshotTarget {
   /** Segments and removed ranges come in order, and have reached this. */
   private reached: number = 0;
   private readonly removed: RangeSet = new RangeSet();
+  private readonly kept: RangeSet = new RangeSet();
+  /** The old log's files that stay. Undefined until they have been found. */
+  private keptPaths: string[] | undefined;
   private lastEpoch: number = 0;
   /** Why no more can be written or installed. */
   private ended: { readonly error: unknown } | undefined;
@@ -103,10 +105,11 @@ class StagedTransfer implements SnapshotTarget {
       const { directory, staged } = this;
       const { disk } = directory;
       const end = Math.min(sharedEnd, this.tail.end);
+      await this.keep(sharedEnd);
       const byPath = new Map(staged.map((file: StagedFile) => [file.path, file]));
       for (const { path, numbers } of directory.select(await disk.list(directory.path), "log")) {
         const start = numbers[0]!;
-        if (start >= end || this.removed.has(start)) continue;
+        if (start >= end || this.removed.has(start) || this.kept.has(start)) continue;
         await salvageSegment(directory, { start, end }, path + STAGED_SUFFIX);
         const byteLength = await disk.size(path + STAGED_SUFFIX);
         const file = byPath.get(path);
@@ -124,10 +127,14 @@ class StagedTransfer implements SnapshotTarget {
       for (const { path, byteLength } of staged) {
         this.demand((await disk.size(path + STAGED_SUFFIX)) === byteLength, "one of its files has changed");
       }
-      await replaceLog(directory, async (): Promise<void> => {
-        if (staged.length === 0) return;
-        for (const { path } of staged) await disk.rename(path + STAGED_SUFFIX, path);
-        await writeMark(directory, 0, {
+      this.demand(this.kept.isEmpty || this.keptPaths !== undefined, "it leaves out segments that nobody asked it to");
+      // From here on the staged files may be part of a plan, so a failure leaves them to the next start.
+      this.ended = { error: storeClosed() };
+      if (staged.length === 0) return emptyLog(directory);
+      const paths = [...staged.map(({ path }: StagedFile): string => path), ...(this.keptPaths ?? [])];
+      await installLog(directory, {
+        names: paths.map((path: string): string => basename(path)),
+        mark: {
           syncedPosition: this.tail.end,
           syncedBase: this.tail.start,
           lastEpoch: this.lastEpoch,
@@ -135,15 +142,28 @@ class StagedTransfer implements SnapshotTarget {
           newestSnapshot: NEWEST_SNAPSHOT,
           olderSnapshot: OLDER_SNAPSHOT,
           copying: 0,
-        });
+        },
       });
-      this.ended = { error: storeClosed() };
     });
   }
 
   /** Never rejects: the next transfer or start deletes what is left over. */
   abandon(): Promise<void> {
     return this.turns.run((): Promise<void> => this.giveUp(storeClosed()));
+  }
+
+  private async keep(sharedEnd: number): Promise<void> {
+    if (this.kept.isEmpty) return;
+    const found = await findKeptFiles(this.directory, this.kept, this.removed);
+    this.demand(this.kept.end <= sharedEnd && found !== undefined, "it leaves out bytes that this replica lacks");
+    for (const range of found.removed) await this.stageRemoval(range);
+    await this.endFile();
+    this.keptPaths = found.paths;
+  }
+
+  private stageRemoval({ start, end }: Range): Promise<void> {
+    this.removed.add(start, end);
+    return this.startFile(this.directory.pathOf("removed", start, end));
   }
 
   /** Any failure ends the transfer, and gives its space back. */
@@ -182,12 +202,12 @@ class StagedTransfer implements SnapshotTarget {
           misplaced,
         );
         return this.extendFile(data);
+      case KEPT:
       case REMOVED:
         this.demand(start % UNIT_BYTES === 0 && end % UNIT_BYTES === 0, misplaced);
         this.demand(this.reached <= start && start < end && end <= tail.start, misplaced);
         this.reached = end;
-        this.removed.add(start, end);
-        return this.startFile(directory.pathOf("removed", start, end));
+        return part === KEPT ? this.kept.add(start, end) : this.stageRemoval({ start, end });
       case SEGMENT: {
         const path = directory.pathOf("log", start);
         const offset = path === current!.path ? current!.byteLength : 0;

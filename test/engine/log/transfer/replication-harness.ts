@@ -1,6 +1,7 @@
 import { basename } from "node:path";
 import { expect } from "vitest";
 import { silentLogger } from "../../../../src/common/util/logger.js";
+import { RangeSet } from "../../../../src/common/util/range-set.js";
 import { truncateLog } from "../../../../src/engine/log/transfer/truncate-log.js";
 import { openSnapshotTarget } from "../../../../src/engine/log/transfer/snapshot-target.js";
 import type { ReplicatedRecord, LogTransfer } from "../../../../src/engine/log/transfer/log-transfer.js";
@@ -27,9 +28,11 @@ export async function copyAll(from: LogTransfer, to: LogTransfer, bytesMax?: num
   return records;
 }
 
-export async function chunksOf(from: LogTransfer) {
+export async function chunksOf(from: LogTransfer, heldPairs: number[] = []) {
+  const held = new RangeSet();
+  held.addPairs(heldPairs);
   const chunks: Buffer[] = [];
-  for await (const chunk of from.snapshotTransfer()) chunks.push(chunk);
+  for await (const chunk of from.snapshotTransfer(held)) chunks.push(chunk);
   return chunks;
 }
 

@@ -282,13 +282,14 @@ describe("a snapshot transfer", () => {
     return place;
   }
 
-  async function install(place: SimulatedPlace, chunks: Buffer[]) {
+  async function install(place: SimulatedPlace, chunks: Buffer[], sharedEnd = 0) {
     const target = await snapshotTarget(place);
     for (const chunk of chunks) await target.write(chunk);
+    await target.salvage(sharedEnd);
     await target.install();
   }
 
-  test("a crash leaves the old log, an empty one or the new one, and no leftovers", async () => {
+  test("a crash leaves the old log or the new one, and no leftovers", async () => {
     const chunks = await chunksOf((await source()).store);
     const outcomes = new Set<string>();
     await atEachCall(
@@ -307,7 +308,75 @@ describe("a snapshot transfer", () => {
         expect(otherFiles).toEqual([join(place.directory, "copy")]);
       },
     );
-    expect([...outcomes].sort()).toEqual(["", "0,1,4,5,6", "100,101,102"]);
+    expect([...outcomes].sort()).toEqual(["0,1,4,5,6", "100,101,102"]);
+  });
+
+  /** Two records to a segment. The follower has 0 to 6. The leader has 0 to 12, but for 2, 3, 8 and 9. */
+  async function parted() {
+    const [leader, follower] = [simulatedPlace(), simulatedPlace()];
+    const [ahead, behind] = [await open(leader, { segmentBytes: 16 * KiB }), await open(follower)];
+    await fill(ahead, range(7), 6000);
+    await copyAll(ahead.store, behind.store);
+    const sharedEnd = behind.store.endPosition;
+    await fill(ahead, range(6, 7), 6000);
+    for (const one of [ahead, ahead, behind, behind]) await one.snapshot();
+    for (const base of [16 * KiB, 64 * KiB]) await ahead.store.removeSegment(base);
+    return { leader, follower, ahead, behind, sharedEnd };
+  }
+
+  const basesIn = (chunks: Buffer[]) =>
+    chunks.flatMap((bytes) => {
+      const { part, start } = decodeSnapshotChunk(bytes, "")!;
+      return part === SEGMENT ? [start / KiB] : [];
+    });
+
+  test("sends only what the receiver lacks, and no crash loses a byte that only the receiver has", async () => {
+    const { leader, follower, ahead, behind, sharedEnd } = await parted();
+    await behind.store.idle();
+    await behind.store.close();
+    const [firstIndex] = await files(follower, ".index");
+    // The first segment is left out, and the fourth is sent and then filled in.
+    for (const base of [0, 48 * KiB]) {
+      const path = new ShardDirectory(leader.disk, leader.directory, 7).pathOf("log", base);
+      leader.disk.setFile(path, Buffer.from(await getFile(leader, path)).fill(1, 100, 200));
+    }
+    const chunks = await chunksOf(ahead.store, [0, sharedEnd]);
+    expect(basesIn(chunks)).toEqual([48, 80, 96]);
+    const outcomes = new Set<string>();
+    await atEachCall(
+      follower,
+      (place) => install(place, chunks, sharedEnd),
+      async (place) => {
+        const { store, indexedIds } = await open(place);
+        outcomes.add((await indexedIds()).join());
+        for await (const _ of store.check());
+        expect(store.damage).toEqual([]);
+        expect(await files(place, ".index")).toContain(firstIndex);
+      },
+    );
+    expect([...outcomes].sort()).toEqual(["0,1,2,3,4,5,6", "0,1,4,5,6,7,10,11,12"]);
+  });
+
+  test("sends a segment that is damaged at the receiver, and leaves removed what the receiver has removed", async () => {
+    const { follower, ahead, behind, sharedEnd } = await parted();
+    const chunks = await chunksOf(ahead.store, [0, 100, 200, sharedEnd]);
+    expect(basesIn(chunks)).toEqual([0, 48, 80, 96]);
+    await behind.store.removeSegment(32 * KiB);
+    await behind.store.close();
+    await install(follower, chunks, sharedEnd);
+    const { store, indexedIds } = await open(follower);
+    expect(await indexedIds()).toEqual([0, 1, 6, 7, 10, 11, 12]);
+    expect(store.damage).toEqual([]);
+  });
+
+  test("refuses to keep bytes that the logs do not share, or that the receiver has lost", async () => {
+    const { follower, ahead, behind, sharedEnd } = await parted();
+    await behind.store.close();
+    const chunks = await chunksOf(ahead.store, [0, sharedEnd]);
+    await expect(install(follower, chunks, 40 * KiB)).rejects.toMatchObject({ code: "DATA_DAMAGED" });
+    await follower.disk.remove((await files(follower, ".log"))[0]!);
+    await expect(install(follower, chunks, sharedEnd)).rejects.toMatchObject({ code: "DATA_DAMAGED" });
+    expect((await open(follower)).store.endPosition).toBe(sharedEnd);
   });
 
   test("carries a large snapshot in small chunks and damage as it is, and copying goes on from there", async () => {
