@@ -94,9 +94,7 @@ async function* logParts(
   const held = new RangeSet();
   if (what.case === "snapshot") held.addPairs(what.value.held);
   const chunks =
-    what.case === "range"
-      ? rangeOf(engine, what.value.start, what.value.end)
-      : engine.log.snapshotTransfer(held);
+    what.case === "range" ? rangeOf(engine, what.value.start, what.value.end) : engine.log.snapshotTransfer(held);
   for await (const bytes of chunks) {
     for (let at = 0; at < bytes.length; at += PART_BYTES)
       yield { bytes: bytes.subarray(at, at + PART_BYTES), more: at + PART_BYTES < bytes.length };

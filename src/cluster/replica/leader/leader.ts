@@ -182,7 +182,10 @@ export class Leader {
       this.drop(broker, REDIAL_TICKS);
     };
     const throttle = (): Throttle | undefined => (this.mayWaitFor(broker) ? undefined : this.context.throttle);
-    const feed = new FollowerFeed({ engine: this.engine, link, keeping: hello.keeping, throttle, failed: lose }, shared);
+    const feed = new FollowerFeed(
+      { engine: this.engine, link, keeping: hello.keeping, throttle, failed: lose },
+      shared,
+    );
     link.send({
       step: {
         case: "welcome",

@@ -18,7 +18,16 @@ import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 import { emptyLog, finishInstalling, installLog, STAGED_SUFFIX } from "./installing.js";
 import { findKeptFiles } from "./kept-files.js";
 import { salvageSegment } from "./salvage.js";
-import { decodeSnapshotChunk, FINISH, HEAD, KEPT, REMOVED, type SnapshotChunk, SEGMENT, SNAPSHOT } from "./snapshot-chunk.js";
+import {
+  decodeSnapshotChunk,
+  FINISH,
+  HEAD,
+  KEPT,
+  REMOVED,
+  type SnapshotChunk,
+  SEGMENT,
+  SNAPSHOT,
+} from "./snapshot-chunk.js";
 
 /** Lengths in snapshots and distances in segments take 32 bits. */
 const FILE_BYTES_MAX = 2 ** 32;
