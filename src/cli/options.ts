@@ -4,6 +4,7 @@ import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from ".
 import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";
 import { type Start, parseStart, parseTime } from "./time.js";
+import { isUnlimited } from "../common/model/quantities.js";
 
 export type Parser<Value> = (text: string) => Value;
 
@@ -37,7 +38,7 @@ export function choice<Choice extends string>(...choices: Choice[]): Parser<Choi
 
 /** For a limit that 0 lifts. */
 export function orUnlimited(parse: Parser<number>): Parser<number> {
-  return (text) => (/^(forever|never|none|unlimited)$/i.test(text.trim()) ? 0 : parse(text));
+  return (text) => (isUnlimited(text) ? 0 : parse(text));
 }
 
 /** Values with commas between them. The flag may also be repeated. */

@@ -1,13 +1,14 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Command } from "commander";
 import { formatDuration, formatSize, parseSize } from "../../../server/config/config-values.js";
-import type { Admin, ClusterDescription, ClusterSettings, DrainProgress, ForcedLeader } from "../../../client/index.js";
+import type { Admin, ClusterSettings, DrainProgress } from "../../../client/index.js";
 import { addClientOptions, type ClientOptions, commandLine, withClient } from "../../client.js";
 import { confirm, type ConfirmOptions } from "../../output/confirm.js";
 import { CommandError } from "../../errors.js";
 import { addExamples, argument, duration, integer, nonEmpty, orUnlimited, yesOption } from "../../options.js";
 import { fields, note, printResult } from "../../output/output.js";
 import { counted } from "../../../common/util/count-text.js";
+import { describeLoss, FEWER_REPLICAS, replicasLeft } from "../../../common/model/reports/cluster-changes.js";
 
 const POLL_MS = 250;
 const PROGRESS_MS = 1000;
@@ -42,21 +43,6 @@ async function awaitDrain(admin: Admin, name: string, options: Options): Promise
   }
 }
 
-/** How many replicas shards are left with, if that is too few. Undefined if other brokers can take every replica. */
-function replicasLeft({ brokers, shards }: ClusterDescription, name: string): 1 | 2 | undefined {
-  const left = brokers.filter((one) => one.name !== name && !one.drain).length;
-  const losesReplica = shards.some(
-    ({ single, replicas }) => !single && replicas.includes(name) && replicas.length > left,
-  );
-  return losesReplica && (left === 1 || left === 2) ? left : undefined;
-}
-
-/** Each is appended to the sentence that names the action. */
-const FEWER_REPLICAS = {
-  1: ", leaving each shard with one replica, so that losing a disk loses messages",
-  2: ", leaving each shard with two replicas, so that losing either stops sends",
-} as const;
-
 async function drain(name: string, options: Options & { wait: boolean }): Promise<void> {
   await withClient(options, async ({ admin }) => {
     const left = replicasLeft(await admin.describeCluster(), name);
@@ -90,18 +76,6 @@ async function remove(name: string, options: Options): Promise<void> {
     await admin.removeBroker(name);
   });
   await printResult(options, { broker: name, removed: true }, `Removed broker ${name}.`);
-}
-
-function describeLoss({ shard, broker, lostCopies, newestKeptAt, topics, topicCount }: ForcedLeader): string[] {
-  const more = topicCount > topics.length ? ` and ${topicCount - topics.length} more` : "";
-  return [
-    `Shard ${shard} has lost its in-sync replicas, on ${lostCopies.join(", ")}. If one can be brought back, do that instead.`,
-    newestKeptAt
-      ? `Broker ${broker} has its messages up to ${newestKeptAt.toISOString()}. Every later one is lost, acknowledged or not.`
-      : `Broker ${broker} has none of its messages. All of them are lost, acknowledged or not.`,
-    "So are later acknowledgements and transaction outcomes: messages may come again. Offsets jump, and none is reused.",
-    `Topics with queues on it: ${topics.join(", ") || "none"}${more}.`,
-  ];
 }
 
 async function forceLeader(shard: number, options: Options & { broker?: string; dryRun?: boolean }): Promise<void> {

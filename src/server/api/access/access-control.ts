@@ -18,7 +18,7 @@ import {
   type Credentials,
 } from "./access.js";
 import { CredentialIndex, expiring, hashSecret, isSameHash, namesOfCertificate } from "./credentials.js";
-import { grants } from "./rules.js";
+import { grants } from "../../../common/model/access/rights.js";
 
 /** The caller may be a scraper, a generated client, the SDK or the command. */
 const TOKEN_HINT =

@@ -4,6 +4,7 @@ import { Right as Granted, type Rule, RuleSchema } from "../../../../gen/gantry/
 import type { GantryError } from "../../../common/model/errors.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
 import type { UnsecuredCallers } from "./unsecured-callers.js";
+import type { Resource, Right } from "../../../common/model/access/rights.js";
 
 /** Who is calling. Only `AccessRules` makes one. */
 export interface Principal {
@@ -18,16 +19,7 @@ export const ANONYMOUS: Principal = { name: "anonymous" };
 /** The name of whoever presents the cluster key. No stored principal can have this name. */
 export const CLUSTER_KEY_NAME = "(cluster key)";
 
-/** "inspect" sees settings and counts, and no message. */
-export type Right = "send" | "consume" | "inspect" | "admin";
-
-/** What a call touches. With no topic, the whole cluster. */
-export interface Resource {
-  readonly topic?: string;
-  readonly group?: string;
-  /** The right on any topic at all will do, because what is touched is the caller's own or is filtered. */
-  readonly anyTopic?: true;
-}
+export type { Resource, Right };
 
 export const ANY_TOPIC: Resource = { anyTopic: true };
 

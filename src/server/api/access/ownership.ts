@@ -3,7 +3,7 @@ import { createHash } from "node:crypto";
 import type { BatchSequence } from "../../../../gen/gantry/v1/producer_pb.js";
 import type { Caller } from "../../../common/model/access/caller.js";
 import { type AccessRules, ANONYMOUS, type Principal } from "./access.js";
-import { topicsWith } from "./rules.js";
+import { topicsWith } from "../../../common/model/access/rights.js";
 
 /** Empty without authentication. */
 export function ownerOf(access: AccessRules, principal: Principal): string {

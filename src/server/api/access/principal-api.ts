@@ -35,7 +35,8 @@ import { checkCount, checkEnum, checkKey, checkPage, checkRange, invalidField } 
 import type { ApiContext } from "../context.js";
 import { CredentialIndex, newCredential } from "./credentials.js";
 import { fillPage, namesFrom } from "../admin/listing.js";
-import { checkRules, describeRule, distinctRules, isSameRule } from "./rules.js";
+import { checkRules, distinctRules, isSameRule } from "./rules.js";
+import { describeRule } from "../../../common/model/access/rights.js";
 
 const TOKEN_PREFIX = "principal/";
 const LIFETIME_MS_MAX = 100 * 366 * 86_400_000;

@@ -1,45 +1,9 @@
-/** What rules mean, and which are well formed. */
+/** Which rules are well formed. */
 import { create } from "@bufbuild/protobuf";
 import { Right as Granted, RightSchema, type Rule, RuleSchema } from "../../../../gen/gantry/v1/access_pb.js";
-import { matchesPattern } from "../../../common/model/access/caller.js";
 import { quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
-import type { Resource, Right } from "./access.js";
 import { checkCount, checkEnum, invalidField } from "../checks.js";
-
-const GRANTED: Record<Right, Granted> = {
-  inspect: Granted.INSPECT,
-  send: Granted.SEND,
-  consume: Granted.CONSUME,
-  admin: Granted.ADMIN,
-};
-
-function includes(rule: Rule, right: Right): boolean {
-  if (right === "inspect" || rule.right === GRANTED[right]) return true;
-  // Administering some of a topic's groups is no right to write to it.
-  return rule.right === Granted.ADMIN && (right !== "send" || rule.group === "");
-}
-
-export function grants(rule: Rule, right: Right, { topic, group, anyTopic }: Resource): boolean {
-  if (!includes(rule, right)) return false;
-  if (rule.cluster || anyTopic) return true;
-  if (topic === undefined || !matchesPattern(rule.topic, topic)) return false;
-  // Whoever consumes in one group can see every message, so may also read without one.
-  if (group === undefined) return right !== "admin" || rule.group === "";
-  return rule.right !== Granted.SEND && (rule.group === "" || matchesPattern(rule.group, group));
-}
-
-/** The patterns of the topics on which the rules grant a right in full. */
-export function topicsWith(rules: readonly Rule[], right: "send" | "admin"): string[] {
-  return rules
-    .filter((rule: Rule): boolean => includes(rule, right) && rule.group === "")
-    .map(({ cluster, topic }: Rule): string => (cluster ? "*" : topic));
-}
-
-export function describeRule({ right, topic, group, cluster }: Rule): string {
-  const place = cluster ? "the cluster" : `topic ${quote(topic)}${group === "" ? "" : `, group ${quote(group)}`}`;
-  return `${Granted[right]?.toLowerCase()} on ${place}`;
-}
 
 export function isSameRule(a: Rule, b: Rule): boolean {
   return a.right === b.right && a.topic === b.topic && a.group === b.group && a.cluster === b.cluster;

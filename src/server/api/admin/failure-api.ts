@@ -26,6 +26,7 @@ import type { Principal } from "../access/access.js";
 import { checkKey, checkPage, checkSelection, narrows } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { total } from "./topic-api.js";
+import { withBodiesCut } from "./listing.js";
 
 interface Target {
   readonly ref: GroupRef;
@@ -107,7 +108,7 @@ export class FailureApi {
         return { items: part.deadLetters, nextPageToken: part.nextPageToken };
       },
     );
-    return { deadLetters: items, nextPageToken, damaged };
+    return { deadLetters: withBodiesCut(items, request.bodyBytesMax), nextPageToken, damaged };
   }
 
   async countDeadLetters(

@@ -40,3 +40,9 @@ export function textsOf({
 }: Pick<Message, "tag" | "orderKey" | "lookupKeys" | "body">): string[] {
   return [tag, orderKey, ...lookupKeys, asBuffer(body).toString()];
 }
+
+/** Copies of the items with at most `bytesMax` bytes of each body. */
+export function withBodiesCut<Item extends { message?: { body: Uint8Array } | undefined }>(items: Item[], bytesMax: number | undefined): Item[] {
+  if (bytesMax === undefined) return items;
+  return items.map((item: Item): Item => ({ ...item, message: { ...item.message, body: item.message!.body.subarray(0, bytesMax) } }));
+}

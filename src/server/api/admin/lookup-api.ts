@@ -26,7 +26,7 @@ import {
   TIME_MS_MAX,
 } from "../checks.js";
 import type { ApiContext } from "../context.js";
-import { textsOf } from "./listing.js";
+import { textsOf, withBodiesCut } from "./listing.js";
 
 function checkSearchKey(field: string, key: string): void {
   if (key === "") throw invalidField(field, "it is empty", "Give the key to look for.");
@@ -94,7 +94,7 @@ export class LookupApi {
     }
     const matches = textMatcher(request.search);
     const messages = items.filter(({ message }) => request.search === "" || matches(message!.id, ...textsOf(message!)));
-    return { messages, nextPageToken, damaged };
+    return { messages: withBodiesCut(messages, request.bodyBytesMax), nextPageToken, damaged };
   }
 
   async findOffsets(_: Principal, request: FindOffsetsRequest): Promise<{ offsets: Record<number, bigint> }> {

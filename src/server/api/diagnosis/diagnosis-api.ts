@@ -17,7 +17,7 @@ import type { Page } from "../../../common/model/shard-api.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { textMatcher } from "../../../common/util/text-search.js";
 import type { Principal, Resource } from "../access/access.js";
-import { describeRule, grants } from "../access/rules.js";
+import { describeRule, grants } from "../../../common/model/access/rights.js";
 import { fillPage } from "../admin/listing.js";
 import { checkKey, checkPage } from "../checks.js";
 import type { ApiContext } from "../context.js";
