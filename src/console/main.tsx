@@ -2,6 +2,7 @@ import { render } from "preact";
 import { session } from "./data/session.js";
 import { SignIn } from "./pages/sign-in.js";
 import { applyTheme, Shell } from "./shell.js";
+import { keepFocus } from "./parts/keep-focus.js";
 
 function show(): void {
   applyTheme();
@@ -18,5 +19,6 @@ addEventListener("keydown", (event: KeyboardEvent) => {
 });
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+keepFocus();
 session.onChange = show;
 show();

@@ -1,12 +1,18 @@
 import type { VNode } from "preact";
 import { useEffect, useRef, useState } from "preact/hooks";
+import type { Principal } from "../../gen/gantry/v1/access_pb.js";
+import { loadCaller } from "./data/rights.js";
 import { link, type Route, useRoute } from "./data/route.js";
 import { session } from "./data/session.js";
 import { type Health, loadHealth, toneOf } from "./data/diagnosis.js";
 import { type Loaded, useQuery } from "./data/use-query.js";
 import { BrokersPage } from "./pages/brokers.js";
 import { GroupPage } from "./pages/group.js";
-import { GroupsPage, TopicsPage } from "./pages/lists.js";
+import { GroupsPage } from "./pages/groups.js";
+import { PrincipalPage } from "./pages/principal.js";
+import { PrincipalsPage } from "./pages/principals.js";
+import { TopicsPage } from "./pages/topics.js";
+import { CopyLink } from "./parts/copy-button.js";
 import { OverviewPage } from "./pages/overview.js";
 import { TimersPage } from "./pages/timers.js";
 import { TopicPage } from "./pages/topic.js";
@@ -22,6 +28,7 @@ const SECTIONS: readonly { path: string; label: string; icon: string }[] = [
   { path: "transactions", label: "Transactions", icon: "M4 8h16l-4-4M20 16H4l4 4" },
   { path: "timers", label: "Timers", icon: "M12 3a9 9 0 100 18 9 9 0 000-18zM12 7v5l3 2" },
   { path: "brokers", label: "Brokers", icon: "M4 4h16v6H4zM4 14h16v6H4zM8 7h.01M8 17h.01" },
+  { path: "access", label: "Access", icon: "M5 11h14v10H5zM8 11V7a4 4 0 018 0v4" },
 ];
 
 const THEME_KEY = "gantry.theme";
@@ -32,7 +39,7 @@ export function applyTheme(): void {
   document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? system;
 }
 
-function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Health>): VNode {
+function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded<Health>, caller: Principal): VNode {
   if (section === undefined)
     return (
       <When loaded={loaded}>{(health) => <OverviewPage health={health} stale={!!loaded.error} query={query} />}</When>
@@ -45,6 +52,8 @@ function pageOf({ path: [section, first, second], query }: Route, loaded: Loaded
   if (section === "transactions") return <TransactionsPage query={query} />;
   if (section === "timers") return <TimersPage query={query} />;
   if (section === "brokers") return <BrokersPage />;
+  if (section === "access" && first) return <PrincipalPage key={first} name={first} isCaller={first === caller.name} />;
+  if (section === "access") return <PrincipalsPage caller={caller} query={query} />;
   return (
     <PageFrame title="Not found">
       <Card>
@@ -61,6 +70,7 @@ export function Shell(): VNode {
   const main = useRef<HTMLElement>(null);
   const last = useRef<Health | undefined>(undefined);
   const loaded = useQuery(async () => (last.current = await loadHealth(last.current)), []);
+  const caller = useQuery(loadCaller, []);
   const outdated = loaded.value?.diagnosis.findings.find(({ kind }) => kind === "name-server-down");
   const [, setTheme] = useState("");
   const isDark = document.documentElement.dataset.theme === "dark";
@@ -101,6 +111,12 @@ export function Shell(): VNode {
             <span class={`dot ${loaded.error || !loaded.value ? "plain" : toneOf(loaded.value.diagnosis.severity)}`} />{" "}
             {location.host}
           </span>
+          {caller.value && (session.token || caller.value.name !== "anonymous") && (
+            <span class="muted">
+              Signed in as <a href={link(["access"])}>{caller.value.name}</a>
+            </span>
+          )}
+          <CopyLink />
           <button onClick={switchTheme}>{isDark ? "Light mode" : "Dark mode"}</button>
           {session.token && <button onClick={() => session.use("")}>Sign out</button>}
         </footer>
@@ -111,7 +127,10 @@ export function Shell(): VNode {
             <Findings of={[outdated]} />
           </Card>
         )}
-        {pageOf(route, loaded)}
+        {/* Once the caller is known, it is for each page to report a server that does not answer. */}
+        <When loaded={caller.value ? { value: caller.value } : caller}>
+          {(principal) => pageOf(route, loaded, principal)}
+        </When>
       </main>
       <Dialogs page={route.path.join("/")} />
       <div id="notice" role="status" />

@@ -236,9 +236,8 @@ describeWith(["chromium"], "the console", () => {
     await page.getByLabel("Token").fill(token);
     await page.keyboard.press("Enter");
     await shows("confidential");
-    await button("Send a message").click();
-    await button("Send").click();
-    await shows('"reader"', "dialog [role=alert]");
+    await shows("Signed in as reader", ".sidebar");
+    expect(await button("Send a message").count()).toBe(0);
     await clients.root.access.revokeCredential(id);
     await shows("has been revoked");
     expect(await page.content()).not.toContain("confidential");

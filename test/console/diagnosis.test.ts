@@ -102,7 +102,7 @@ describeWith(["chromium"], "what the console says", () => {
     await visit("groups/replay/g");
     await button("Seek").click();
     const local = new Date(timeMs - new Date(timeMs).getTimezoneOffset() * 60_000).toISOString().slice(0, 19);
-    await page.getByLabel("In your time zone").fill(local.replace(/:00$/, ""));
+    await page.getByLabel("Time in").fill(local.replace(/:00$/, ""));
     await shows("This replays 59 messages, skips 1 message, and ends the block on 1 sequence.", "dialog");
     await inDialog("Seek").click();
     await expect.poll(() => figures("replay")).toMatchObject({ ready: 60, blocked: 0 });

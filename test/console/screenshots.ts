@@ -1,4 +1,4 @@
-// Fills a cluster with a shop's traffic, and photographs every page of the console in both themes:
+// Fills a cluster with a shop's traffic, and photographs every page of the console wide, dark, at 1,024 px and on a phone:
 // npx tsx test/console/screenshots.ts FOLDER [PAGE…]
 import { join } from "node:path";
 import { mkdtemp, rm } from "node:fs/promises";
@@ -9,10 +9,13 @@ import { connect } from "../../src/client/index.js";
 import { systemClock } from "../../src/common/util/clock.js";
 import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 import { launchBrowser } from "./browser.js";
+import { startServer } from "../../src/server/server.js";
+import { Clients, writeClusterKey } from "../server/security/harness.js";
 
 const [folder = ".", ...only] = process.argv.slice(2);
 const root = await mkdtemp(join(tmpdir(), "gantry-screenshots-"));
 const common = { disk: nodeDisk, clock: systemClock };
+const LONG = "emea.checkout.payment-authorisations.card-present.settlement-events";
 const nameServer = await startNameServer({ ...common, data: join(root, "ns"), http: "127.0.0.1:0" });
 const nodes = [nameServer];
 for (const name of ["a", "b", "c"]) {
@@ -35,6 +38,22 @@ consume("orders", "shipping", () => sleep(20), 16);
 consume("orders", "analytics", () => sleep(80), 2);
 consume("payments", "ledger", () => undefined);
 consume("payments", "fraud-check", () => sleep(10));
+
+for (const end of ["v1", "v2"]) await admin.createGroup({ topic: `${LONG}.${end}`, name: `${LONG}.reconciler` });
+// Principals need authentication, so those pages come from a server of their own.
+const guarded = await startServer({ http: "127.0.0.1:0", clusterKey: await writeClusterKey(root) });
+const clients = new Clients(guarded.address);
+const { token } = await clients.principal("ops", { right: "admin", cluster: true });
+await clients.principal(
+  "checkout",
+  { right: "send", topic: "orders" },
+  { right: "consume", topic: `${LONG}.*`, group: "checkout" },
+);
+await clients.root.access.createToken({
+  principal: "checkout",
+  note: "Kubernetes secret checkout-prod",
+  expiresInMs: 90 * 86_400_000,
+});
 
 const producer = client.producer();
 let number = 48_200;
@@ -69,31 +88,54 @@ const PAGES = {
   transactions: "transactions",
   timers: "timers?topic=reminders",
   brokers: "brokers",
+  "edit-topic": "topics/orders?tab=settings",
+  "create-group": "groups",
+  "long-names": `groups/${LONG}.v2/${LONG}.reconciler?tab=settings`,
+  principals: "access",
+  principal: "access/checkout",
   overview: "",
 };
+const CLICKS: Record<string, string> = {
+  send: "Send a message",
+  seek: "Seek",
+  "edit-topic": "Edit",
+  "create-group": "Create group",
+};
+const LOOKS = [
+  ["light", 1280],
+  ["dark", 1280],
+  ["light", 1024],
+  ["light", 390],
+] as const;
 const browser = await launchBrowser();
 try {
   const page = await browser.newPage({ viewport: { width: 1280, height: 900 } });
+  await page.addInitScript(
+    `if (location.origin === "${guarded.url}") sessionStorage.setItem("gantry.token", "${token}")`,
+  );
   page.on("pageerror", console.error);
   for (const [name, path] of Object.entries(PAGES)) {
     if (only.length > 0 && !only.includes(name)) continue;
-    await page.goto(`${nameServer.url}/#/${path}`);
-    if (name === "send") await page.getByRole("button", { name: "Send a message" }).click();
-    if (name === "seek") await page.getByRole("button", { name: "Seek" }).click();
+    await page.goto(`${name.startsWith("principal") ? guarded.url : nameServer.url}/#/${path}`);
+    if (CLICKS[name]) await page.getByRole("button", { name: CLICKS[name] }).click();
+    if (name === "edit-topic") await page.getByLabel("Max age").fill("10m");
     if (name === "message") await page.locator(".row-link").first().click();
     await page.locator(".loading").first().waitFor({ state: "detached" });
     await sleep(name === "overview" ? 50_000 : 1000);
-    for (const colorScheme of ["light", "dark"] as const) {
+    for (const [colorScheme, width] of LOOKS) {
+      await page.setViewportSize({ width, height: 900 });
       await page.emulateMedia({ colorScheme });
       await page.locator(`html[data-theme=${colorScheme}]`).waitFor();
-      await page.screenshot({ path: join(folder, `${name}-${colorScheme}.png`) });
+      await page.screenshot({ path: join(folder, `${name}-${colorScheme}-${width}.png`) });
     }
     await page.keyboard.press("Escape");
+    await page.setViewportSize({ width: 1280, height: 900 });
   }
 } finally {
   clearInterval(traffic);
   await browser.close();
   await client.close({ timeoutMs: 0 });
-  for (const node of nodes) await node.close();
+  await clients.close();
+  for (const node of [...nodes, guarded]) await node.close();
   await rm(root, { recursive: true });
 }

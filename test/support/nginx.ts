@@ -14,7 +14,12 @@ function accepts(address: string): Promise<boolean> {
 }
 
 /** A real nginx before the gRPC port `target`, until the test ends. All but `directives` is at its default. */
-export async function startNginx(target: string, directives = "") {
+export function startNginx(target: string, directives = "") {
+  return runNginx("http2", `${directives} location / { grpc_pass grpc://${target}; }`);
+}
+
+/** A real nginx with one server block, until the test ends. */
+export async function runNginx(listenOptions: string, directives: string) {
   const folder = await makeTemporaryDirectory();
   const address = `127.0.0.1:${await freePort()}`;
   const temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map((kind) => `${kind}_temp_path ${kind};`);
@@ -23,7 +28,7 @@ export async function startNginx(target: string, directives = "") {
     `daemon off; pid nginx.pid; error_log stderr; events {}
     http {
       access_log off; ${temporary.join(" ")}
-      server { listen ${address} http2; ${directives} location / { grpc_pass grpc://${target}; } }
+      server { listen ${address} ${listenOptions}; ${directives} }
     }`,
   );
   const args = ["-e", "stderr", "-p", folder, "-c", "nginx.conf"];

@@ -1,7 +1,8 @@
 /** Ways to look at a message's body. None of them changes what it says. */
 
-/** Undefined unless the bytes are UTF-8. */
+/** Undefined unless the bytes are UTF-8 with no zero byte. */
 export function textOf(body: Uint8Array): string | undefined {
+  if (body.includes(0)) return undefined;
   try {
     return new TextDecoder("utf-8", { fatal: true, ignoreBOM: true }).decode(body);
   } catch {
@@ -25,9 +26,9 @@ export interface JsonToken {
 
 const INDENTS_MAX = 20;
 
-/** Indents valid JSON token by token. Parsing it would round long numbers, turn 19.90 into 19.9 and drop repeated keys. */
+/** Indents valid JSON, or its start, token by token. Parsing it would round long numbers, turn 19.90 into 19.9 and drop repeated keys. */
 export function indentJson(json: string): JsonToken[] {
-  const words = json.match(/"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:]+/g) ?? [];
+  const words = json.match(/"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?$)|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:]+/g) ?? [];
   let depth = 0;
   const line = (): string => `\n${"  ".repeat(Math.min(depth, INDENTS_MAX))}`;
   return words.map((word, index): JsonToken => {
@@ -54,11 +55,12 @@ export function hexDump(body: Uint8Array): string {
   return rows.join("\n");
 }
 
-const PREVIEW_BYTES = 200;
+/** How much of each body a list asks for. */
+export const PREVIEW_BYTES = 200;
 
 /** The start of a body on one line, or undefined if it is not text. */
 export function previewOf(body: Uint8Array): string | undefined {
-  let end = Math.min(body.length, PREVIEW_BYTES);
+  let end = body.length < PREVIEW_BYTES ? body.length : PREVIEW_BYTES - 1;
   while (end > 0 && end < body.length && (body[end]! & 0xc0) === 0x80) end--;
   return textOf(body.subarray(0, end))?.replace(/\r?\n\s*/g, " ");
 }

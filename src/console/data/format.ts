@@ -42,15 +42,27 @@ export function wait(timeMs: Count): string {
 }
 
 /** In the viewer's time zone, as 2026-03-01 14:05:09.120. */
-export function timestamp(timeMs: Count): string {
+export function localTime(timeMs: Count): string {
   const offsetMs = new Date(Number(timeMs)).getTimezoneOffset() * 60_000;
   return new Date(Number(timeMs) - offsetMs).toISOString().replace("T", " ").slice(0, -1);
 }
 
-/** Without the date if that is today's. */
+/** The viewer's offset from UTC at that time, as UTC+1. */
+export function zone(timeMs: Count = Date.now()): string {
+  const minutes = -new Date(Number(timeMs)).getTimezoneOffset();
+  const [hours, rest] = [Math.floor(Math.abs(minutes) / 60), Math.abs(minutes) % 60];
+  return minutes === 0 ? "UTC" : `UTC${minutes < 0 ? "-" : "+"}${hours}${rest > 0 ? `:${rest}` : ""}`;
+}
+
+export function timestamp(timeMs: Count, precision: "seconds" | "ms" = "ms"): string {
+  return `${localTime(timeMs).slice(0, precision === "ms" ? undefined : -4)} ${zone(timeMs)}`;
+}
+
+/** For a column whose title gives the zone. It leaves out today's date, and names the zone if clocks have changed since. */
 export function clockTime(timeMs: Count): string {
-  const text = timestamp(timeMs);
-  return text.startsWith(timestamp(Date.now()).slice(0, 10)) ? text.slice(11) : text.slice(0, -4);
+  if (zone(timeMs) !== zone()) return timestamp(timeMs, "seconds");
+  const text = localTime(timeMs);
+  return text.startsWith(localTime(Date.now()).slice(0, 10)) ? text.slice(11) : text.slice(0, -4);
 }
 
 export function sum<Item>(items: readonly Item[], valueOf: (item: Item) => Count): number {

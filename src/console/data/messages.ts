@@ -8,6 +8,7 @@ import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { PageRequest } from "./use-pages.js";
 import { call, stream } from "./api.js";
 import { sum } from "./format.js";
+import { PREVIEW_BYTES } from "./body.js";
 
 export const PAGE_MESSAGES = 50;
 const READ_MESSAGES_MAX = 2000;
@@ -22,7 +23,7 @@ export interface MessagePage {
   /** Where the page before this one ends, if there is one. */
   readonly older?: Offsets;
   /** The offsets up to which it was read. */
-  readonly until?: Offsets;
+  readonly until: Offsets;
   /** A live tail has left messages out, to stay current. */
   readonly skipping?: boolean;
 }
@@ -49,18 +50,12 @@ function startBefore({ earliestOffset, jumps }: QueueStatus, end: bigint, count:
   return limits.reduce((start, limit) => (limit > start ? limit : start), end - BigInt(count));
 }
 
-/**
- * The newest messages before `ends`. Each round reads a few more from the end of every queue, and a queue drops out
- * once one of its messages is too old for the page, since those before it are older still.
- */
-export async function readPage(
-  topic: string,
-  ends: Offsets | undefined,
-  signal: AbortSignal,
-): Promise<MessagePage & { until: Offsets }> {
-  const { queues } = (await call(Admin.method.describeTopic, { topic })).status!;
-  const until: Offsets = Object.fromEntries(queues.map((one) => [one.queue, ends?.[one.queue] ?? one.nextOffset]));
-  const unread: Offsets = Object.fromEntries(queues.map((one) => [one.queue, beforeJumps(one, until[one.queue]!)]));
+function min(a: bigint, b: bigint): bigint {
+  return a < b ? a : b;
+}
+
+/** How many messages one round may read from each of `open` queues. */
+function readableEach(queues: readonly QueueStatus[], open: number): number {
   const messageBytes =
     sum(queues, (queue) => queue.bytes) /
     Math.max(
@@ -68,11 +63,67 @@ export async function readPage(
       sum(queues, (queue) => queue.messages),
     );
   const affordable = Math.min(READ_MESSAGES_MAX, READ_BYTES_MAX / messageBytes);
+  return Math.ceil(Math.min(PAGE_MESSAGES + 1, affordable / open));
+}
+
+/** As the URL holds them: in the order of the queues, with dots between. */
+export function offsetsText(offsets: Offsets): string {
+  return Object.values(offsets).join(".");
+}
+
+export function offsetsIn(text: string = ""): Offsets | undefined {
+  return /^\d{1,16}(\.\d{1,16})*$/.test(text) ? Object.fromEntries(text.split(".").map(BigInt).entries()) : undefined;
+}
+
+export async function offsetsAt(topic: string, timeMs: bigint): Promise<Offsets> {
+  return (await call(Admin.method.findOffsets, { topic, at: { place: { case: "timeMs", value: timeMs } } })).offsets;
+}
+
+/** Where the page after the one that ends at `ends` ends. Undefined if that is the newest page. */
+export async function newerEnds(topic: string, ends: Offsets): Promise<Offsets | undefined> {
+  const { queues } = (await call(Admin.method.describeTopic, { topic })).status!;
+  const newer: Offsets = {};
+  for (const { queue, earliestOffset, nextOffset, jumps } of queues) {
+    const end = min(ends[queue] ?? nextOffset, nextOffset);
+    newer[queue] = jumps.reduce(
+      (start, jump) => (start >= jump.fromOffset && start < jump.toOffset ? jump.toOffset : start),
+      end < earliestOffset ? earliestOffset : end,
+    );
+  }
+  const open = queues.filter(({ queue, nextOffset }) => newer[queue]! < nextOffset);
+  if (open.length === 0) return undefined;
+  const each = BigInt(readableEach(queues, open.length));
+  const from: Offsets = Object.fromEntries(open.map(({ queue }) => [queue, newer[queue]!]));
+  const until: Offsets = Object.fromEntries(
+    open.map(({ queue, nextOffset }) => [queue, min(from[queue]! + each, nextOffset)]),
+  );
+  const request = { topic, queues: open.map(({ queue }) => queue), start: at(from), until: at(until) };
+  let oldest: ReceivedMessage[] = [];
+  for await (const { messages } of stream(Consumer.method.read, request, new AbortController().signal))
+    oldest = [...oldest, ...messages].sort(newestFirst).slice(-PAGE_MESSAGES);
+  for (const { queue, offset } of oldest.reverse()) {
+    newer[queue] = offset + 1n;
+    // This queue's unread messages may be older than the rest, so going on could leave a hole.
+    if (offset + 1n === until[queue] && offset + 1n < queues[queue]!.nextOffset) break;
+  }
+  return open.every(({ queue, nextOffset }) => newer[queue] === nextOffset) ? undefined : newer;
+}
+
+/**
+ * The newest messages before `ends`. Each round reads a few more from the end of every queue, and a queue drops out
+ * once one of its messages is too old for the page, since those before it are older still.
+ */
+export async function readPage(topic: string, ends: Offsets | undefined, signal: AbortSignal): Promise<MessagePage> {
+  const { queues } = (await call(Admin.method.describeTopic, { topic })).status!;
+  const until: Offsets = Object.fromEntries(
+    queues.map((one) => [one.queue, min(ends?.[one.queue] ?? one.nextOffset, one.nextOffset)]),
+  );
+  const unread: Offsets = Object.fromEntries(queues.map((one) => [one.queue, beforeJumps(one, until[one.queue]!)]));
   let messages: ReceivedMessage[] = [];
   let open = queues.filter(({ queue, earliestOffset }) => unread[queue]! > earliestOffset);
   // A round takes at least one message from each open queue, so this many fill a page.
   for (let round = 0; round < PAGE_MESSAGES && open.length > 0; round++) {
-    const each = Math.ceil(Math.min(PAGE_MESSAGES + 1, affordable / open.length));
+    const each = readableEach(queues, open.length);
     const from: Offsets = Object.fromEntries(
       open.map((one) => [one.queue, startBefore(one, unread[one.queue]!, each)]),
     );
@@ -92,19 +143,17 @@ export async function readPage(
 }
 
 /** Shows the newest messages as they come. Resolves when they come faster than a page should read them. */
-export async function tail(
-  topic: string,
-  signal: AbortSignal,
-  show: (messages: readonly ReceivedMessage[]) => void,
-): Promise<void> {
+export async function tail(topic: string, signal: AbortSignal, show: (page: MessagePage) => void): Promise<void> {
   const page = await readPage(topic, undefined, signal);
-  let { messages } = page;
-  show(messages);
+  let { messages, until } = page;
+  show({ messages, until });
   let second = { endMs: 0, messages: 0, bytes: 0 };
   for await (const response of stream(Consumer.method.read, { topic, start: at(page.until), follow: true }, signal)) {
     if (response.messages.length === 0) continue;
     messages = [...messages, ...response.messages].sort(newestFirst).slice(0, PAGE_MESSAGES);
-    show(messages);
+    until = { ...until };
+    for (const { queue, offset } of response.messages) until[queue] = offset + 1n;
+    show({ messages, until });
     if (performance.now() > second.endMs) second = { endMs: performance.now() + 1000, messages: 0, bytes: 0 };
     second.messages += response.messages.length;
     second.bytes += sum(response.messages, ({ body }) => body.length);
@@ -136,13 +185,16 @@ export async function search(topic: string, text: string, { pageToken, pageSize 
   const index = Number(pageToken.slice(0, 1));
   const by = meanings[index]!;
   const isGuess = by.case === "at" || by.case === "id";
-  const found = await call(Admin.method.findMessages, { topic, by, pageSize, pageToken: pageToken.slice(1) }).catch(
-    (caught: unknown): Found => {
-      if (!isGuess || !["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code))
-        throw caught;
-      return { messages: [], nextPageToken: "", damaged: false };
-    },
-  );
+  const found = await call(Admin.method.findMessages, {
+    topic,
+    by,
+    pageSize,
+    pageToken: pageToken.slice(1),
+    bodyBytesMax: PREVIEW_BYTES,
+  }).catch((caught: unknown): Found => {
+    if (!isGuess || !["INVALID_ARGUMENT", "OFFSET_OUT_OF_RANGE"].includes(GantryError.from(caught).code)) throw caught;
+    return { messages: [], nextPageToken: "", damaged: false };
+  });
   // A message with the text as both kinds of key is listed under its order key.
   const messages = found.messages.filter(({ message }) => by.case !== "lookupKey" || message!.orderKey !== text);
   const nextMeaning = index + 1 < meanings.length ? `${index + 1}` : "";

@@ -22,16 +22,17 @@ export function messageLink(topic: string, which: string): string {
   return link(["topics", topic], { q: which });
 }
 
-function current(): Route {
+export function currentRoute(): Route {
   const [, path = "", search = ""] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash)!;
   // No name has a character that needs escaping.
   return { path: path.split("/").filter(Boolean), query: Object.fromEntries(new URLSearchParams(search)) };
 }
 
-/** A link to this page, with some of its query changed. */
+/** A link to this page, with some of its query changed. Any change but of the selected message leads to a list's first page. */
 export function here(changes: UrlQuery): string {
-  const { path, query } = current();
-  return link(path, { ...query, ...changes });
+  const { path, query } = currentRoute();
+  const page = Object.keys(changes).every((name) => name === "message") ? query.page : undefined;
+  return link(path, { ...query, page, ...changes });
 }
 
 export function go(href: string): void {
@@ -39,9 +40,9 @@ export function go(href: string): void {
 }
 
 export function useRoute(): Route {
-  const [route, setRoute] = useState(current);
+  const [route, setRoute] = useState(currentRoute);
   useEffect(() => {
-    const changed = (): void => setRoute(current());
+    const changed = (): void => setRoute(currentRoute());
     addEventListener("hashchange", changed);
     changed();
     return () => removeEventListener("hashchange", changed);

@@ -14,14 +14,18 @@ import { useQuery } from "../data/use-query.js";
 import { Findings } from "../parts/findings.js";
 import { Badge, Card, Empty, PageFrame, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
+import { BrokerButtons, ForceLeader, MoveSettings } from "./broker-changes.js";
 
 function BrokerState({ live, drain }: Broker): VNode {
   if (drain)
     return (
-      <Badge tone="info">
-        {drain.copies === 0 ? "Drained" : `Draining: ${size(drain.bytes)} to go`}
-        {!live && ", and down"}
-      </Badge>
+      <>
+        <Badge tone="info">
+          {drain.copies === 0 ? "Drained" : `Draining: ${size(drain.bytes)} to go`}
+          {!live && ", and down"}
+        </Badge>
+        {drain.obstacle && <p class="muted">{aimed(drain.obstacle)}</p>}
+      </>
     );
   return live ? <Badge tone="good">Up</Badge> : <Badge tone="bad">Down</Badge>;
 }
@@ -86,6 +90,11 @@ function Cluster({ cluster, stale }: { cluster: DescribeClusterResponse; stale: 
               title: "Replicas held",
               count: ({ name }) => shards.filter(({ replicas }) => replicas.includes(name)).length,
             },
+            {
+              title: "Actions",
+              look: "buttons",
+              cell: (broker) => !stale && <BrokerButtons broker={broker} cluster={cluster} />,
+            },
           ]}
           empty={
             <Empty title="No brokers" command="gantry broker --help">
@@ -130,9 +139,16 @@ function Cluster({ cluster, stale }: { cluster: DescribeClusterResponse; stale: 
                 down ? `${inSync.filter((name) => !down.includes(name)).length} of ${replicas.length}` : UNKNOWN,
             },
             { title: "Epoch", count: (shard) => shard.epoch },
+            {
+              title: "Actions",
+              look: "buttons",
+              cell: ({ id, single, condition }) =>
+                !stale && !single && condition === ShardCondition.UNAVAILABLE && <ForceLeader shard={id} />,
+            },
           ]}
         />
       </Card>
+      {cluster.settings && !stale && <MoveSettings settings={cluster.settings} />}
     </>
   );
 }

@@ -14,6 +14,7 @@ import { UserText } from "../parts/text.js";
 import { GantryError } from "../../common/model/errors.js";
 import { explainLeftAlone } from "../../common/model/reports/outcomes.js";
 import { counted } from "../../common/util/count-text.js";
+import { may } from "../data/rights.js";
 
 /** An action that did nothing is a refusal, so its reason stays on the screen. */
 function outcomeOf(verb: string, done: bigint, running: bigint): string {
@@ -46,12 +47,23 @@ export function Blockers({ group, total, query }: { group: Group; total: bigint;
   };
   const buttons = ({ queue, offset, member }: Blocker): VNode => (
     <>
-      <ActionButton label="Retry" title="Retry this message now?" run={() => retry({ queue, offset, member })}>
+      <ActionButton
+        allowed={may("admin", { topic, group: name })}
+        label="Retry"
+        title="Retry this message now?"
+        run={() => retry({ queue, offset, member })}
+      >
         <p>
           {name} gets offset {count(offset)} of queue {queue} again.
         </p>
       </ActionButton>
-      <ActionButton label="Skip" look="danger" title="Skip this message?" run={() => skip({ queue, offset, member })}>
+      <ActionButton
+        allowed={may("admin", { topic, group: name })}
+        label="Skip"
+        look="danger"
+        title="Skip this message?"
+        run={() => skip({ queue, offset, member })}
+      >
         <p>
           {name} never processes offset {count(offset)} of queue {queue}, and goes on with the messages behind it.
         </p>
@@ -59,7 +71,12 @@ export function Blockers({ group, total, query }: { group: Group; total: bigint;
     </>
   );
   const retryAll = (
-    <ActionButton label="Retry all" title="Retry every failed message now?" run={() => retry({ all: true })}>
+    <ActionButton
+      allowed={may("admin", { topic, group: name })}
+      label="Retry all"
+      title="Retry every failed message now?"
+      run={() => retry({ all: true })}
+    >
       <p>
         Every backoff ends, and dead letters that block others are delivered again. It covers the whole group, with its{" "}
         {counted(total, byQueue ? "blocked queue" : "blocked key")}, whatever the search shows.

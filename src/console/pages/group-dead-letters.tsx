@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import type { DeadLetter } from "../../../gen/gantry/v1/group_pb.js";
 import { call } from "../data/api.js";
-import { clockTime, count } from "../data/format.js";
+import { clockTime, count, zone } from "../data/format.js";
 import { here, type UrlQuery } from "../data/route.js";
 import { type Choice, type Counts, useDeadLetterCounts } from "../data/dead-letter-counts.js";
 import { usePages } from "../data/use-pages.js";
@@ -15,6 +15,7 @@ import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { counted } from "../../common/util/count-text.js";
+import { may } from "../data/rights.js";
 
 async function redrive(choice: Choice): Promise<string> {
   let [redriven, left, pageToken] = [0n, 0n, ""];
@@ -37,11 +38,22 @@ async function purge(choice: Choice): Promise<string> {
 function Buttons({ choice, suffix, what, children }: Parent & { choice: Choice; suffix: string; what: string }): VNode {
   return (
     <>
-      <ActionButton label={`Redrive${suffix}`} title={`Redrive ${what}?`} run={() => redrive(choice)}>
+      <ActionButton
+        allowed={may("admin", choice)}
+        label={`Redrive${suffix}`}
+        title={`Redrive ${what}?`}
+        run={() => redrive(choice)}
+      >
         {children}
         <p>Only {choice.group} gets a redriven message again, with the same id and a fresh count of attempts.</p>
       </ActionButton>
-      <ActionButton label={`Purge${suffix}`} look="danger" title={`Purge ${what}?`} run={() => purge(choice)}>
+      <ActionButton
+        allowed={may("admin", choice)}
+        label={`Purge${suffix}`}
+        look="danger"
+        title={`Purge ${what}?`}
+        run={() => purge(choice)}
+      >
         {children}
         <p>
           {choice.group} never processes a purged message, and goes on with those that it blocked. This cannot be
@@ -127,7 +139,7 @@ export function DeadLetters({
   const isNarrowed = Object.values(narrowed).some(Boolean);
   const choice = { topic, group, selection: isNarrowed ? narrowed : { all: true } };
   const pages = usePages(
-    (page) => call(Admin.method.listDeadLetters, { ...choice, ...page }),
+    (page) => call(Admin.method.listDeadLetters, { ...choice, ...page, bodyBytesMax: 0 }),
     (page) => page.deadLetters.length,
     [choice],
   );
@@ -173,7 +185,7 @@ export function DeadLetters({
                 selected={query.message}
                 columns={[
                   {
-                    title: "Died",
+                    title: `Died (${zone()})`,
                     cell: (letter) => <a href={here({ message: keyOf(letter) })}>{clockTime(letter.diedAtMs)}</a>,
                   },
                   {
@@ -206,6 +218,11 @@ export function DeadLetters({
                 <MessageDetail
                   topic={topic}
                   message={selected.message!}
+                  loadBody={async () => {
+                    const selection = { id: selected.message!.id, member: selected.member };
+                    return (await call(Admin.method.listDeadLetters, { topic, group, selection })).deadLetters[0]
+                      ?.message!.body;
+                  }}
                   enqueued
                   closeHref={here({ message: undefined })}
                 >

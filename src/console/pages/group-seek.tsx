@@ -4,12 +4,13 @@ import { Admin, type QueueMove } from "../../../gen/gantry/v1/admin_pb.js";
 import { Edge, type Position } from "../../../gen/gantry/v1/message_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
-import { timestamp } from "../data/format.js";
+import { parseTime, TimeField, timeText } from "../parts/time-field.js";
 import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
 import { When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { describeSeek } from "../../common/model/reports/outcomes.js";
+import { may } from "../data/rights.js";
 
 interface Props {
   topic: string;
@@ -26,52 +27,52 @@ function placeOf(moves: readonly QueueMove[]): Place {
   return { case: "offsets", value: { $typeName: "gantry.v1.QueueOffsets", queues } };
 }
 
+export function placeAt(target: string, time: string): Place {
+  if (target === "time") return { case: "timeMs", value: parseTime(time) };
+  return { case: "edge", value: target === "latest" ? Edge.LATEST : Edge.EARLIEST };
+}
+
+interface PositionProps {
+  label: string;
+  target: string;
+  onTarget: (target: string) => void;
+  time?: string;
+  onTime?: (time: string) => void;
+}
+
+/** Their names in the form are "target" and "time". */
+export function PositionFields({ label, target, onTarget, time, onTime }: PositionProps): VNode {
+  return (
+    <div class="pair">
+      <label>
+        {label}
+        <select name="target" value={target} onChange={(event) => onTarget(event.currentTarget.value)}>
+          {Object.entries(TARGETS).map(([value, words]) => (
+            <option key={value} value={value}>
+              {words}
+            </option>
+          ))}
+        </select>
+      </label>
+      {target === "time" && <TimeField text={time} onText={onTime} />}
+    </div>
+  );
+}
+
 function SeekFields({ topic, group, shown }: Props & { shown: { current: Place | undefined } }): VNode {
   const [target, setTarget] = useState("time");
-  const [time, setTime] = useState(() =>
-    timestamp(Date.now() - HOUR_MS)
-      .slice(0, 19)
-      .replace(" ", "T"),
-  );
+  const [time, setTime] = useState(() => timeText(Date.now() - HOUR_MS));
   const preview = useQuery(async () => {
-    const timeMs = new Date(time).getTime();
-    if (target === "time" && !(timeMs >= 0))
-      throw new GantryError("INVALID_ARGUMENT", "Give a whole date and time, from 1970 on.");
-    const place =
-      target === "time"
-        ? { case: "timeMs" as const, value: BigInt(timeMs) }
-        : { case: "edge" as const, value: target === "latest" ? Edge.LATEST : Edge.EARLIEST };
+    const place = placeAt(target, time);
     const { moves } = await call(Admin.method.seekGroup, { topic, group, to: { place }, dryRun: true });
     // The end moves on, so a seek there uses the preview's offsets. An earlier place may reach held messages, which offsets cannot.
-    const isEnd = target === "latest" || (target === "time" && timeMs > Date.now());
+    const isEnd = target === "latest" || (place.case === "timeMs" && place.value > Date.now());
     return { moves, place: isEnd ? placeOf(moves) : place };
   }, [target, time]);
   shown.current = preview.error ? undefined : preview.value?.place;
   return (
     <>
-      <div class="pair">
-        <label>
-          Move to
-          <select value={target} onChange={(event) => setTarget(event.currentTarget.value)}>
-            {Object.entries(TARGETS).map(([value, label]) => (
-              <option key={value} value={value}>
-                {label}
-              </option>
-            ))}
-          </select>
-        </label>
-        {target === "time" && (
-          <label>
-            In your time zone
-            <input
-              type="datetime-local"
-              step={1}
-              defaultValue={time}
-              onInput={(event) => setTime(event.currentTarget.value)}
-            />
-          </label>
-        )}
-      </div>
+      <PositionFields label="Move to" target={target} onTarget={setTarget} time={time} onTime={setTime} />
       <When loaded={preview}>
         {({ moves }) => (
           <>
@@ -108,7 +109,13 @@ export function Seek({ topic, group }: Props): VNode {
     return `Moved ${group}.`;
   };
   return (
-    <ActionButton label="Seek" look="danger" title={`Seek ${group}`} run={seek}>
+    <ActionButton
+      allowed={may("admin", { topic, group })}
+      label="Seek"
+      look="danger"
+      title={`Seek ${group}`}
+      run={seek}
+    >
       <SeekFields topic={topic} group={group} shown={shown} />
     </ActionButton>
   );

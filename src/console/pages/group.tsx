@@ -1,21 +1,21 @@
 import type { VNode } from "preact";
 import { Admin, type DescribeGroupResponse } from "../../../gen/gantry/v1/admin_pb.js";
 import { type Group, type GroupStatus, Mode, Order } from "../../../gen/gantry/v1/group_pb.js";
-import { GROUP_SETTINGS } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
 import { age, count, UNKNOWN } from "../data/format.js";
 import { commandLine } from "../data/commands.js";
-import { go, groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
+import { groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
 import { Badge, Card, Empty, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Findings } from "../parts/findings.js";
-import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { Blockers } from "./group-blockers.js";
 import { DeadLetters } from "./group-dead-letters.js";
 import { Seek } from "./group-seek.js";
+import { may } from "../data/rights.js";
+import { GroupSettings } from "./group-settings.js";
 
 const ORDERS: Partial<Record<Order, string>> = {
   [Order.KEY]: "each order key in sequence",
@@ -29,7 +29,13 @@ function DeleteMember({ group: { topic, name }, member }: { group: Group; member
     return `Deleted the member ${member}.`;
   };
   return (
-    <ActionButton label="Delete member" look="danger" title={`Delete ${member}?`} run={run}>
+    <ActionButton
+      allowed={may("admin", { topic, group: name })}
+      label="Delete member"
+      look="danger"
+      title={`Delete ${member}?`}
+      run={run}
+    >
       <p>Its progress and retries are removed for good, and no messages are held for it any more.</p>
     </ActionButton>
   );
@@ -105,36 +111,6 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
   );
 }
 
-function Settings({ group }: { group: Group }): VNode {
-  const { topic, name, filter } = group;
-  const remove = async (): Promise<string> => {
-    await call(Admin.method.deleteGroup, { topic, group: name });
-    go(link(["groups"]));
-    return `Deleted the group ${name}.`;
-  };
-  const action = (
-    <ActionButton label="Delete group" look="danger" title={`Delete ${name}?`} typed={name} run={remove}>
-      <p>Its progress and its dead letters are removed for good. The topic keeps its messages.</p>
-    </ActionButton>
-  );
-  return (
-    <Card title="Settings" actions={action}>
-      <div class="padded">
-        <Facts
-          of={{
-            Tags: <UserText text={filter?.tags.join(", ") || "Any"} />,
-            Filter: <UserText text={filter?.sql || "None"} />,
-            ...settingFacts(GROUP_SETTINGS, group),
-          }}
-        />
-        <p class="muted">
-          Change them with <code>{commandLine("group", "update", name, "--topic", topic)}</code>
-        </p>
-      </div>
-    </Card>
-  );
-}
-
 function Pause({ group: { topic, name, paused } }: { group: Group }): VNode {
   const run = async (): Promise<string> => {
     await call(Admin.method.updateGroup, { group: { topic, name, paused: !paused } });
@@ -142,7 +118,7 @@ function Pause({ group: { topic, name, paused } }: { group: Group }): VNode {
   };
   const verb = paused ? "Resume" : "Pause";
   return (
-    <ActionButton key={verb} label={verb} title={`${verb} ${name}?`} run={run}>
+    <ActionButton allowed={may("admin", { topic, group: name })} label={verb} title={`${verb} ${name}?`} run={run}>
       <p>
         {paused
           ? "Its members get messages again."
@@ -186,10 +162,14 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
             Oldest: loaded.error ? UNKNOWN : oldest,
           }}
         />
-        <Tabs tabs={TABS} current={tab} hrefOf={(tab) => groupLink(topic, name, tab)} />
+        <Tabs
+          tabs={may("consume", { topic, group: name }) ? TABS : { "": TABS[""], settings: TABS.settings }}
+          current={tab}
+          hrefOf={(tab) => groupLink(topic, name, tab)}
+        />
         {tab === "" && <Backlog group={group!} status={status!} query={query} />}
         {tab === "dead-letters" && <DeadLetters topic={topic} group={name} dead={figures!.dead} query={query} />}
-        {tab === "settings" && <Settings group={group!} />}
+        {tab === "settings" && <GroupSettings group={group!} />}
       </>
     );
   };

@@ -16,7 +16,7 @@ export function SignIn(): VNode {
         <h1>Sign in to Gantry</h1>
         {session.token && (
           <p class="problem" role="alert">
-            The token is wrong, or has been revoked.
+            The token is wrong, has expired or has been revoked.
           </p>
         )}
         <label>

@@ -13,6 +13,8 @@ import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
+import { may } from "../data/rights.js";
+import { PREVIEW_BYTES } from "../data/body.js";
 
 function None({ topic = "orders" }: { topic?: string }): VNode {
   return (
@@ -24,7 +26,14 @@ function None({ topic = "orders" }: { topic?: string }): VNode {
 
 function Pending({ topic, search }: { topic: string; search?: string }): VNode {
   const pages = usePages(
-    (page) => call(Admin.method.findMessages, { topic, by: { case: "delayed", value: true }, search, ...page }),
+    (page) =>
+      call(Admin.method.findMessages, {
+        topic,
+        by: { case: "delayed", value: true },
+        search,
+        bodyBytesMax: PREVIEW_BYTES,
+        ...page,
+      }),
     (page) => page.messages.length,
     [topic, search],
   );
@@ -35,7 +44,14 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
       return cancelled ? `Cancelled ${id}.` : `Too late: ${id} has been enqueued.`;
     };
     return (
-      <ActionButton label="Cancel timer" look="danger" title="Cancel this timer?" verb="Drop the message" run={cancel}>
+      <ActionButton
+        allowed={may("send", { topic })}
+        label="Cancel timer"
+        look="danger"
+        title="Cancel this timer?"
+        verb="Drop the message"
+        run={cancel}
+      >
         <p>
           Message <code>{id}</code> is never delivered. This cannot be undone.
         </p>
@@ -54,7 +70,7 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
                 title: "Due",
                 cell: ({ message, dueAtMs }) => <a href={messageLink(topic, message!.id)}>{wait(dueAtMs)}</a>,
               },
-              { title: "At", cell: ({ dueAtMs }) => timestamp(dueAtMs).slice(0, -4) },
+              { title: "At", cell: ({ dueAtMs }) => timestamp(dueAtMs, "seconds") },
               { title: "Order key", cell: ({ message }) => <UserText text={message!.orderKey} /> },
               { title: "Body", look: "fill", cell: ({ message }) => <BodyPreview body={message!.body} /> },
               { title: "Actions", look: "buttons", cell: button },

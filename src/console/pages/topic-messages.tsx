@@ -6,19 +6,32 @@ import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import { GantryError } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { commandLine } from "../data/commands.js";
-import { clockTime, sum } from "../data/format.js";
-import { type MessagePage, type Offsets, PAGE_MESSAGES, readPage, search, tail } from "../data/messages.js";
+import { clockTime, sum, timestamp, zone } from "../data/format.js";
+import {
+  type MessagePage,
+  newerEnds,
+  type Offsets,
+  offsetsAt,
+  offsetsIn,
+  offsetsText,
+  PAGE_MESSAGES,
+  readPage,
+  search,
+  tail,
+} from "../data/messages.js";
 import { go, here, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
 import { type Loaded, POLL_MS, refresh, sleep, useQuery } from "../data/use-query.js";
 import { BodyPreview } from "../parts/body-view.js";
-import { Badge, Card, Empty, When } from "../parts/layout.js";
+import { Badge, Card, Empty, Problem, When } from "../parts/layout.js";
 import { MessageDetail, StandingsTable } from "../parts/message-detail.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { Table } from "../parts/table.js";
 import { UserText } from "../parts/text.js";
 import { counted } from "../../common/util/count-text.js";
+import { ActionButton, field } from "../parts/action.js";
+import { parseTime, TimeField } from "../parts/time-field.js";
 
 interface Props {
   topic: string;
@@ -36,7 +49,7 @@ function useVisible(): boolean {
   return visible;
 }
 
-function usePage(topic: string, live: boolean, ends: Offsets | undefined, reloads: number): Loaded<MessagePage> {
+function usePage(topic: string, live: boolean, before: string | undefined, reloads: number): Loaded<MessagePage> {
   const [loaded, setLoaded] = useState<Loaded<MessagePage>>({});
   const follows = useVisible() && live;
   useEffect(() => {
@@ -45,8 +58,8 @@ function usePage(topic: string, live: boolean, ends: Offsets | undefined, reload
     const read = async (): Promise<void> => {
       for (let skipping = false; !signal.aborted; await sleep(POLL_MS, signal)) {
         try {
-          if (!follows) return setLoaded({ value: await readPage(topic, ends, signal) });
-          await tail(topic, signal, (messages) => setLoaded({ value: { messages, skipping } }));
+          if (!follows) return setLoaded({ value: await readPage(topic, offsetsIn(before), signal) });
+          await tail(topic, signal, (page) => setLoaded({ value: { ...page, skipping } }));
           skipping = true;
         } catch (caught) {
           if (!signal.aborted) setLoaded(({ value }) => ({ value, error: GantryError.from(caught) }));
@@ -55,7 +68,7 @@ function usePage(topic: string, live: boolean, ends: Offsets | undefined, reload
     };
     void read();
     return () => ended.abort();
-  }, [topic, follows, ends, reloads]);
+  }, [topic, follows, before, reloads]);
   return loaded;
 }
 
@@ -75,7 +88,7 @@ function MessageTable({
       selected={selected}
       columns={[
         {
-          title: "Stored",
+          title: `Stored (${zone()})`,
           cell: ({ id, storedAtMs }) => (
             <a class="row-link" href={here({ message: id })}>
               {clockTime(storedAtMs)}
@@ -100,7 +113,8 @@ function MessageTable({
 }
 
 function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHref?: string }): VNode {
-  const loaded = useQuery(() => call(Admin.method.findMessages, { topic, by: { case: "id", value: id } }), [topic, id]);
+  const request = { topic, by: { case: "id", value: id } } as const;
+  const loaded = useQuery(() => call(Admin.method.findMessages, { ...request, bodyBytesMax: 0 }), [topic, id]);
   return (
     <div class="side">
       <When loaded={loaded}>
@@ -109,6 +123,7 @@ function Selected({ topic, id, closeHref }: { topic: string; id: string; closeHr
             <MessageDetail
               topic={topic}
               message={found.message!}
+              loadBody={async () => (await call(Admin.method.findMessages, request)).messages[0]?.message!.body}
               enqueued={found.state === MessageState.ENQUEUED}
               closeHref={closeHref}
             >
@@ -177,18 +192,43 @@ function isOutdated(page: MessagePage, queues: readonly QueueStatus[]): boolean 
   });
 }
 
+/** Where the rows on the screen end. */
+type Shown = { current: Offsets | undefined };
+
+/** Shows the page that ends at these offsets, or without them the newest. */
+function goBefore(ends: Offsets | undefined): void {
+  go(here({ before: ends && offsetsText(ends), live: undefined, q: undefined }));
+}
+
+function GoToTime({ topic }: { topic: string }): VNode {
+  const run = async (form: FormData): Promise<string> => {
+    const timeMs = parseTime(field(form, "time"));
+    goBefore(await offsetsAt(topic, timeMs + 1000n));
+    return `Showing the messages up to ${timestamp(timeMs, "seconds")}.`;
+  };
+  return (
+    <ActionButton allowed label="Go to time" verb="Go" title="Go to a time" run={run}>
+      <TimeField />
+      <p class="muted">The list starts with the last message that was stored by the end of that second.</p>
+    </ActionButton>
+  );
+}
+
 function Newest({
   topic,
   query,
   queues,
   reloads,
   reload,
-}: Props & Queues & { reloads: number; reload: () => void }): VNode {
+  shown,
+}: Props & Queues & { reloads: number; reload: () => void; shown: Shown }): VNode {
   const live = query.live === "1";
-  const [trail, setTrail] = useState<Offsets[]>([]);
-  useEffect(() => setTrail([]), [live, reloads]);
+  const before = live ? undefined : query.before;
+  const [failure, setFailure] = useState<GantryError>();
+  useEffect(() => setFailure(undefined), [before]);
   const [changes, setChanges] = useState(0);
-  const loaded = usePage(topic, live, trail.at(-1), reloads + changes);
+  const loaded = usePage(topic, live, before, reloads + changes);
+  shown.current = loaded.value?.until;
   const [earliest, next] = [sum(queues, (queue) => queue.earliestOffset), sum(queues, (queue) => queue.nextOffset)];
   // A full page stays as it is while new messages come, so that it can be read. A live tail sees those by itself.
   const seen = useRef({ earliest, next });
@@ -197,27 +237,36 @@ function Newest({
     if (!hasChanged || !loaded.value) return;
     seen.current = { earliest, next };
     if (!isOutdated(loaded.value, queues)) return;
-    if (earliest === next) setTrail([]);
+    if (earliest === next && before) location.replace(here({ before: undefined }));
     setChanges(changes + 1);
   }, [earliest, next, !loaded.value]);
-  const until = trail.length === 0 ? loaded.value?.until : undefined;
+  const until = live ? undefined : loaded.value?.until;
   const newer = until ? next - sum(Object.values(until), (offset) => offset) : 0;
-  const empty = live ? (
-    <Empty title="Waiting for messages">They appear here as they are stored.</Empty>
-  ) : (
-    <Empty title="No messages" command={commandLine("send", topic, "hello")}>
-      Send one with the button above, or from a terminal.
-    </Empty>
-  );
+  const showNewer = (): void =>
+    void newerEnds(topic, until!).then(goBefore, (caught: unknown) => setFailure(GantryError.from(caught)));
+  const empty =
+    before && newer > 0 ? (
+      <Empty title="No messages before this place">Go on with Newer.</Empty>
+    ) : live ? (
+      <Empty title="Waiting for messages">They appear here as they are stored.</Empty>
+    ) : (
+      <Empty title="No messages" command={commandLine("send", topic, "hello")}>
+        Send one with the button above, or from a terminal.
+      </Empty>
+    );
   return (
     <div class="split">
       <div>
+        {failure && <Problem error={failure} />}
         <When loaded={loaded}>
           {({ messages, older, skipping }) => (
             <Card>
-              {newer > 0 && messages.length === PAGE_MESSAGES && (
+              {newer > 0 && (before || messages.length === PAGE_MESSAGES) && (
                 <header>
-                  <span class="muted">{counted(newer, "newer message")} since this list was read</span>
+                  <span class="muted">
+                    {counted(newer, "newer message")}
+                    {!before && " since this list was read"}
+                  </span>
                   <button onClick={reload}>Show the newest</button>
                 </header>
               )}
@@ -228,8 +277,8 @@ function Newest({
                     ? "Messages come faster than a page can show, so some are left out."
                     : "Newest first. Reading here acknowledges nothing."}
                 </span>
-                {trail.length > 0 && <button onClick={() => setTrail(trail.slice(0, -1))}>Newer</button>}
-                {older && <button onClick={() => setTrail([...trail, older])}>Older</button>}
+                {before && newer > 0 && <button onClick={showNewer}>Newer</button>}
+                {older && <button onClick={() => goBefore(older)}>Older</button>}
               </footer>
             </Card>
           )}
@@ -243,7 +292,11 @@ function Newest({
 export function Messages({ topic, query, queues }: Props & Queues): VNode {
   const live = query.live === "1";
   const [reloads, setReloads] = useState(0);
+  const shown: Shown = useRef(undefined);
+  const toggleTail = (): void =>
+    live ? goBefore(shown.current) : go(here({ live: "1", q: undefined, before: undefined }));
   const reload = (): void => {
+    goBefore(undefined);
     setReloads(reloads + 1);
     refresh();
   };
@@ -252,14 +305,15 @@ export function Messages({ topic, query, queues }: Props & Queues): VNode {
       <div class="toolbar">
         <SearchBox label="Find by id, order key, lookup key or queue/offset" text={query.q} />
         {!live && !query.q && <button onClick={reload}>Refresh</button>}
-        <button aria-pressed={live} onClick={() => go(here({ live: live ? undefined : "1", q: undefined }))}>
+        <GoToTime topic={topic} />
+        <button aria-pressed={live} onClick={toggleTail}>
           <span class={live ? "dot good" : "dot"} /> Live tail
         </button>
       </div>
       {query.q ? (
         <Results topic={topic} query={query} />
       ) : (
-        <Newest topic={topic} query={query} queues={queues} reloads={reloads} reload={reload} />
+        <Newest topic={topic} query={query} queues={queues} reloads={reloads} reload={reload} shown={shown} />
       )}
     </>
   );

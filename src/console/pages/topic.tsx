@@ -1,20 +1,19 @@
 import type { VNode } from "preact";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import type { Topic, TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
-import { TOPIC_SETTINGS } from "../../common/model/settings.js";
+import type { TopicStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import { call } from "../data/api.js";
 import { size, sum } from "../data/format.js";
-import { go, link, type UrlQuery } from "../data/route.js";
-import { commandLine } from "../data/commands.js";
+import { link, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
-import { ActionButton } from "../parts/action.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Card, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
+import { Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
-import { settingFacts } from "../parts/setting-facts.js";
 import { Table } from "../parts/table.js";
 import { Messages } from "./topic-messages.js";
 import { counted } from "../../common/util/count-text.js";
+import { may } from "../data/rights.js";
+import { CreateGroup } from "./group-settings.js";
+import { TopicSettings } from "./topic-settings.js";
 
 function Queues({ status }: { status: TopicStatus }): VNode {
   return (
@@ -30,37 +29,6 @@ function Queues({ status }: { status: TopicStatus }): VNode {
         { title: "Size", look: "number", cell: ({ bytes }) => size(bytes) },
       ]}
     />
-  );
-}
-
-function Settings({ settings }: { settings: Topic }): VNode {
-  const topic = settings.name;
-  const purge = async (): Promise<string> =>
-    `Purged ${counted((await call(Admin.method.purgeTopic, { topic })).purged, "message")}.`;
-  const remove = async (): Promise<string> => {
-    await call(Admin.method.deleteTopic, { topic });
-    go(link(["topics"]));
-    return `Deleted the topic ${topic}.`;
-  };
-  const actions = (
-    <>
-      <ActionButton label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
-        <p>Every enqueued message is removed for good, even if a group has yet to process it.</p>
-      </ActionButton>
-      <ActionButton label="Delete topic" look="danger" title={`Delete ${topic}?`} typed={topic} run={remove}>
-        <p>The topic is removed for good, with its messages, groups, timers and dead letters.</p>
-      </ActionButton>
-    </>
-  );
-  return (
-    <Card title="Settings" actions={actions}>
-      <div class="padded">
-        <Facts of={settingFacts(TOPIC_SETTINGS, settings)} />
-        <p class="muted">
-          Change them with <code>{commandLine("topic", "update", topic)}</code>
-        </p>
-      </div>
-    </Card>
   );
 }
 
@@ -87,9 +55,16 @@ export function TopicPage({ topic, query }: { topic: string; query: UrlQuery }):
         {({ topic: settings, status }) => (
           <>
             <Tabs tabs={TABS} current={tab} hrefOf={(tab) => link(["topics", topic], { tab })} />
-            {tab === "" && <Messages topic={topic} queues={status!.queues} query={query} />}
+            {tab === "" &&
+              (may("consume", { topic }) ? (
+                <Messages topic={topic} queues={status!.queues} query={query} />
+              ) : (
+                <Card>
+                  <Empty title="You may not read these messages">That takes the right to consume this topic.</Empty>
+                </Card>
+              ))}
             {tab === "groups" && (
-              <Card>
+              <Card title="Groups" actions={<CreateGroup topic={topic} />}>
                 <GroupTable topic={topic} />
               </Card>
             )}
@@ -98,7 +73,7 @@ export function TopicPage({ topic, query }: { topic: string; query: UrlQuery }):
                 <Queues status={status!} />
               </Card>
             )}
-            {tab === "settings" && <Settings settings={settings!} />}
+            {tab === "settings" && <TopicSettings settings={settings!} />}
           </>
         )}
       </When>

@@ -13,6 +13,7 @@ import { SearchBox } from "../parts/search-box.js";
 import { UserText } from "../parts/text.js";
 import { Badge, Card, Empty, NoMatch, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
+import { may } from "../data/rights.js";
 
 function Buttons({ id, topic }: Transaction): VNode {
   const end = async (outcome: Outcome, done: string): Promise<string> => {
@@ -21,13 +22,19 @@ function Buttons({ id, topic }: Transaction): VNode {
   };
   return (
     <>
-      <ActionButton label="Commit" title="Commit this transaction?" run={() => end(Outcome.COMMIT, "Committed")}>
+      <ActionButton
+        allowed={may("admin", { topic })}
+        label="Commit"
+        title="Commit this transaction?"
+        run={() => end(Outcome.COMMIT, "Committed")}
+      >
         <p>
           The groups of {topic} get message <code>{id}</code>. Do this only if the producer's own work was committed. It
           cannot be undone.
         </p>
       </ActionButton>
       <ActionButton
+        allowed={may("admin", { topic })}
         label="Roll back"
         look="danger"
         title="Roll this transaction back?"
@@ -94,7 +101,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                     </a>
                   ),
                 },
-                { title: "Topic", cell: ({ topic }) => topic },
+                { title: "Topic", cell: ({ topic }) => <UserText text={topic} /> },
                 {
                   title: "Key",
                   cell: ({ preview }) =>
@@ -105,7 +112,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                   look: "fill",
                   cell: ({ preview }) => (preview ? <BodyPreview body={preview.body} /> : "–"),
                 },
-                { title: "Producer group", cell: ({ group }) => group },
+                { title: "Producer group", cell: ({ group }) => <UserText text={group} /> },
                 {
                   title: "State",
                   cell: ({ parked }) => (parked ? <Badge tone="warn">Parked</Badge> : <Badge tone="info">Open</Badge>),

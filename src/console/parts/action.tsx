@@ -5,6 +5,8 @@ import { refresh } from "../data/use-query.js";
 import { type Parent, Problem } from "./layout.js";
 
 interface ActionProps extends Parent {
+  /** Whether the caller may do it. Otherwise there is no button. */
+  allowed: boolean;
   label: string;
   title: string;
   look?: "primary" | "danger";
@@ -12,8 +14,8 @@ interface ActionProps extends Parent {
   verb?: string;
   /** The text that the user must type to confirm. */
   typed?: string;
-  /** Resolves with what to tell the user. */
-  run: (form: FormData) => Promise<string>;
+  /** Resolves with what to tell the user: a passing notice, or content that stays in the dialog until it is closed. */
+  run: (form: FormData) => Promise<string | VNode>;
 }
 
 const LATE_FAILURES_MAX = 3;
@@ -48,14 +50,21 @@ function Dialog({
 }: ActionProps & { onClose: () => void; onLateFailure: (error: GantryError) => void }): VNode {
   const dialog = useRef<HTMLDialogElement>(null);
   const titleId = useId();
-  const [{ busy, error }, setState] = useState<{ busy?: boolean; error?: GantryError }>({});
+  const [{ busy, error, result }, setState] = useState<{ busy?: boolean; result?: VNode; error?: GantryError }>({});
   const [confirmation, setConfirmation] = useState("");
   useLayoutEffect(() => dialog.current!.showModal(), []);
+  useLayoutEffect(() => {
+    if (result) dialog.current!.querySelector("button")!.focus();
+    if (error) dialog.current!.querySelector(".actions")!.scrollIntoView({ block: "nearest" });
+  }, [result, error]);
   const submit = async (form: HTMLFormElement): Promise<void> => {
     setState({ busy: true });
     try {
-      notify(await run(new FormData(form)));
-      dialog.current?.close();
+      const outcome = await run(new FormData(form));
+      if (typeof outcome === "string") {
+        notify(outcome);
+        dialog.current?.close();
+      } else setState({ result: outcome });
     } catch (caught) {
       if (dialog.current?.open) setState({ error: GantryError.from(caught) });
       else onLateFailure(GantryError.from(caught));
@@ -64,13 +73,13 @@ function Dialog({
   };
   const onSubmit = (event: Event): void => {
     event.preventDefault();
-    if (!busy) void submit(event.target as HTMLFormElement);
+    if (!busy && !result) void submit(event.target as HTMLFormElement);
   };
   return (
     <dialog ref={dialog} aria-labelledby={titleId} onClose={onClose}>
       <form onSubmit={onSubmit}>
         <h2 id={titleId}>{title}</h2>
-        {children}
+        {result ?? children}
         {typed && (
           <label>
             <span>
@@ -82,14 +91,17 @@ function Dialog({
         {error && <Refusal error={error} />}
         <div class="actions">
           <button type="button" onClick={() => dialog.current!.close()}>
-            {busy ? "Close" : "Cancel"}
+            {busy || result ? "Close" : "Cancel"}
           </button>
-          <button
-            class={look === "danger" ? "primary danger" : "primary"}
-            disabled={busy || confirmation !== (typed ?? "")}
-          >
-            {verb}
-          </button>
+          {!result && (
+            <button
+              class={look === "danger" ? "primary danger" : "primary"}
+              aria-disabled={busy}
+              disabled={confirmation !== (typed ?? "")}
+            >
+              {verb}
+            </button>
+          )}
         </div>
       </form>
     </dialog>
@@ -134,7 +146,8 @@ export function Dialogs({ page }: { page: string }): VNode {
 }
 
 /** A button that changes something. It first opens a dialog, which holds its children as they were at the click. */
-export function ActionButton(props: ActionProps): VNode {
+export function ActionButton(props: ActionProps): VNode | null {
+  if (!props.allowed) return null;
   return (
     <button class={props.look} onClick={() => openDialog(props)}>
       {props.label}
@@ -144,4 +157,16 @@ export function ActionButton(props: ActionProps): VNode {
 
 export function field(form: FormData, name: string): string {
   return (form.get(name) as string | null) ?? "";
+}
+
+export function textsOf(form: FormData): Record<string, string> {
+  return Object.fromEntries(form) as Record<string, string>;
+}
+
+/** Words with commas between them. */
+export function listIn(text: string): string[] {
+  return text
+    .split(",")
+    .map((word) => word.trim())
+    .filter(Boolean);
 }

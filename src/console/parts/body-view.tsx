@@ -1,6 +1,6 @@
 import type { ComponentChildren, VNode } from "preact";
 import { useMemo, useState } from "preact/hooks";
-import { hexDump, indentJson, isJson, previewOf, textOf } from "../data/body.js";
+import { hexDump, indentJson, isJson, PREVIEW_BYTES, previewOf, textOf } from "../data/body.js";
 import { size } from "../data/format.js";
 import { UserText } from "./text.js";
 
@@ -8,7 +8,8 @@ const SHOWN_BYTES_MAX = 64 * 1024;
 
 export function BodyPreview({ body }: { body: Uint8Array }): VNode {
   const text = previewOf(body);
-  if (!text) return <span class="muted">{body.length === 0 ? "Empty" : `${size(body.length)} of binary data`}</span>;
+  const binary = body.length < PREVIEW_BYTES ? `${size(body.length)} of binary data` : "Binary data";
+  if (!text) return <span class="muted">{body.length === 0 ? "Empty" : binary}</span>;
   return (
     <span class="mono">
       <UserText text={text} />
@@ -26,12 +27,13 @@ function download(body: Uint8Array, name: string): void {
 function viewsOf(body: Uint8Array): Record<string, () => ComponentChildren> {
   const start = body.subarray(0, SHOWN_BYTES_MAX);
   const fullText = textOf(body);
-  const text = (): VNode => <UserText text={new TextDecoder("utf-8", { ignoreBOM: true }).decode(start)} />;
+  const shownText = new TextDecoder("utf-8", { ignoreBOM: true }).decode(start);
+  const text = (): VNode => <UserText text={shownText} />;
   const hex = (): string => hexDump(start);
   if (fullText === undefined) return { Hex: hex, Text: text };
-  if (body.length > SHOWN_BYTES_MAX || !isJson(fullText)) return { Text: text, Hex: hex };
+  if (!isJson(fullText)) return { Text: text, Hex: hex };
   const json = (): ComponentChildren =>
-    indentJson(fullText).map(({ kind, text }) =>
+    indentJson(shownText).map(({ kind, text }) =>
       kind === "syntax" ? (
         text
       ) : (

@@ -67,7 +67,13 @@ function Rows({ groups, empty }: { groups: readonly GroupSummary[]; empty: VNode
 export function GroupTable({ topic, search, limit }: { topic?: string; search?: string; limit?: number }): VNode {
   const pages = usePages(
     async ({ pageToken, pageSize }) => {
-      const request = { topic, search, pageToken, pageSize: limit ?? pageSize, worstFirst: true };
+      const request = {
+        topic,
+        search,
+        pageToken: limit ? "" : pageToken,
+        pageSize: limit ?? pageSize,
+        worstFirst: true,
+      };
       const page = await call(Admin.method.listGroupSummaries, request);
       return limit ? { ...page, nextPageToken: "" } : page;
     },
@@ -87,7 +93,9 @@ export function GroupTable({ topic, search, limit }: { topic?: string; search?: 
             groups={responses.flatMap((page) => page.groups)}
             empty={emptyPage(pages, search ? <NoMatch /> : none)}
           />
-          <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "group")}</Pager>
+          {!limit && (
+            <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "group")}</Pager>
+          )}
         </>
       )}
     </When>

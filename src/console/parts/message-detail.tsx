@@ -6,9 +6,12 @@ import { timestamp, wait } from "../data/format.js";
 import type { Tone } from "../data/diagnosis.js";
 import { groupLink, link, messageLink } from "../data/route.js";
 import { BodyView } from "./body-view.js";
-import { Badge, Facts } from "./layout.js";
+import { Badge, Facts, When } from "./layout.js";
 import { UserText } from "./text.js";
 import { counted } from "../../common/util/count-text.js";
+import { useEffect, useRef } from "preact/hooks";
+import { useQuery } from "../data/use-query.js";
+import { CopyLink } from "./copy-button.js";
 
 const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.WAITING]: ["plain", "Waiting"],
@@ -76,15 +79,30 @@ export function StandingsTable({ topic, found }: { topic: string; found: FoundMe
 
 interface DetailProps {
   topic: string;
+  /** Its body may be cut. */
   message: ReceivedMessage;
+  /** Called once, since a body may be large and never changes. Undefined if the message is gone. */
+  loadBody: () => Promise<Uint8Array | undefined>;
   /** False while it has no offset. */
   enqueued: boolean;
   closeHref?: string;
   children?: ComponentChildren;
 }
 
-export function MessageDetail({ topic, message, enqueued, closeHref, children }: DetailProps): VNode {
-  const { id, queue, offset, storedAtMs, tag, orderKey, lookupKeys, idempotencyKey, body } = message;
+export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, children }: DetailProps): VNode {
+  const { id, queue, offset, storedAtMs, tag, orderKey, lookupKeys, idempotencyKey } = message;
+  const fetched = useRef<{ id: string; body: Uint8Array | undefined } | undefined>(undefined);
+  const loaded = useQuery(
+    async () => (fetched.current?.id === id ? fetched.current : (fetched.current = { id, body: await loadBody() })),
+    [id],
+  );
+  const aside = useRef<HTMLElement>(null);
+  useEffect(() => {
+    // In a narrow window the message is above the list, not beside it.
+    if (getComputedStyle(aside.current!.closest(".side")!).position !== "static" || !closeHref) return;
+    aside.current!.scrollIntoView();
+    aside.current!.focus({ preventScroll: true });
+  }, [id]);
   const key = (text: string): VNode => (
     <a class="item" href={messageLink(topic, text)}>
       <UserText text={text} />
@@ -96,14 +114,17 @@ export function MessageDetail({ topic, message, enqueued, closeHref, children }:
     </span>
   ));
   return (
-    <aside class="card detail" aria-label="Message">
+    <aside ref={aside} tabIndex={-1} class="card detail" aria-label="Message">
       <header>
         <h2 class="mono">{id}</h2>
-        {closeHref && (
-          <a class="button" href={closeHref}>
-            Close
-          </a>
-        )}
+        <div class="actions">
+          <CopyLink />
+          {closeHref && (
+            <a class="button" href={closeHref}>
+              Close
+            </a>
+          )}
+        </div>
       </header>
       <div class="padded">
         {children}
@@ -118,7 +139,9 @@ export function MessageDetail({ topic, message, enqueued, closeHref, children }:
             Properties: properties.length > 0 && properties,
           }}
         />
-        <BodyView key={id} id={id} body={body} />
+        <When loaded={loaded}>
+          {({ body }) => (body ? <BodyView key={id} id={id} body={body} /> : <p class="muted">The message is gone.</p>)}
+        </When>
       </div>
     </aside>
   );

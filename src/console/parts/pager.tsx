@@ -4,7 +4,7 @@ import { Empty, type Parent } from "./layout.js";
 
 /** The foot of a listing. It is left out if there is one page and nothing to say. */
 export function Pager({
-  pages: { number, previous, next },
+  pages: { number, knowsPrevious, previous, next },
   children,
 }: Parent & { pages: Pages<unknown> }): VNode | null {
   if (!previous && !next && !children) return null;
@@ -15,7 +15,7 @@ export function Pager({
         <>
           <span>Page {number}</span>
           <button disabled={!previous} onClick={previous}>
-            Previous
+            {knowsPrevious ? "Previous" : "First"}
           </button>
           <button disabled={!next} onClick={next}>
             Next

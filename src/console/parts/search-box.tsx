@@ -21,7 +21,7 @@ export function SearchBox({ label, text = "", name = "q", instant, onText }: Sea
     if (!isTyping && typed() !== text) input.current!.value = text;
     onText?.(typed());
   }, [text]);
-  const target = (): string => here({ [name]: typed(), message: undefined, live: undefined });
+  const target = (): string => here({ [name]: typed(), message: undefined, live: undefined, before: undefined });
   const submit = (event: Event): void => {
     event.preventDefault();
     go(target());

@@ -6,7 +6,9 @@ import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { go, messageLink } from "../data/route.js";
-import { ActionButton, field } from "./action.js";
+import { ActionButton, field, listIn } from "./action.js";
+import { may } from "../data/rights.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 
 function propertiesIn(text: string): Record<string, string> {
   const properties = new Map<string, string>();
@@ -41,7 +43,7 @@ async function requireTopic(topic: string, form: FormData, ask: Ask): Promise<vo
   try {
     await call(NameServer.method.getRoute, { topic });
   } catch (caught) {
-    if (GantryError.from(caught).code !== "TOPIC_NOT_FOUND") throw caught;
+    if (GantryError.from(caught).code !== "TOPIC_NOT_FOUND" || !may("admin", { topic })) throw caught;
     if (field(form, "create") === topic) return void (await call(Admin.method.createTopic, { topic: { name: topic } }));
     ask.current?.(topic);
     throw new GantryError("TOPIC_NOT_FOUND", `There is no topic ${quote(topic)}, so nothing was sent.`, {
@@ -61,20 +63,19 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       body: new TextEncoder().encode(body.current!.value),
       tag: field(form, "tag").trim(),
       orderKey: field(form, "orderKey").trim(),
-      lookupKeys: field(form, "lookupKeys")
-        .split(",")
-        .map((key) => key.trim())
-        .filter(Boolean),
+      lookupKeys: listIn(field(form, "lookupKeys")),
       properties: propertiesIn(field(form, "properties")),
       delayMs: BigInt(Math.round(Number(field(form, "delay")) * 1000)),
     };
+    checkLimit(MESSAGE_LIMITS.body, message.body.length);
     await requireTopic(topic, form, ask);
     const { id } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
-    go(messageLink(topic, id));
+    if (may("consume", { topic })) go(messageLink(topic, id));
     return `Stored as ${id}.`;
   };
   return (
     <ActionButton
+      allowed={may("send", given ? { topic: given } : { anyTopic: true })}
       label="Send a message"
       verb="Send"
       look="primary"

@@ -17,7 +17,7 @@ import {
   TOPIC_SETTINGS,
 } from "../../../common/model/settings.js";
 import type { Resource } from "../../../server/api/access/access.js";
-import { checkRules, describeRule, grants, isSameRule } from "../../../server/api/access/rules.js";
+import { checkRules, isSameRule } from "../../../server/api/access/rules.js";
 import { checkGroup, groupDifferences, newGroup, updatedGroup } from "../../../server/api/admin/group-settings.js";
 import { checkTopic, newTopic, topicDifferences, updatedTopic } from "../../../server/api/admin/topic-settings.js";
 import { checkCount, invalidField } from "../../../server/api/checks.js";
@@ -31,6 +31,7 @@ import {
   topicInFile,
 } from "./definitions-file.js";
 import type { Entry, Problems } from "./yaml-reader.js";
+import { describeRule, grants } from "../../../common/model/access/rights.js";
 
 /** What a cluster has now, as far as the caller may see it. */
 export interface Current {

@@ -47,4 +47,3 @@ export function describeRule({ right, topic, group, cluster }: Rule): string {
   const place = cluster ? "the cluster" : `topic ${quote(topic)}${group === "" ? "" : `, group ${quote(group)}`}`;
   return `${Granted[right]?.toLowerCase()} on ${place}`;
 }
-

@@ -40,4 +40,3 @@ export function describeLoss({ shard, broker, lostCopies, newestKeptAt, topics, 
     `Topics with queues on it: ${topics.join(", ") || "none"}${more}.`,
   ];
 }
-

@@ -33,7 +33,10 @@ function tightens(limit: number | undefined, current: number | undefined): limit
   return limit !== undefined && limit > 0 && (!current || limit < current);
 }
 
-export async function topicLosses({ retentionMs, maxAgeMs, maxBytes, replication }: TopicLimits, source: TopicSource): Promise<string[]> {
+export async function topicLosses(
+  { retentionMs, maxAgeMs, maxBytes, replication }: TopicLimits,
+  source: TopicSource,
+): Promise<string[]> {
   if (!retentionMs && !maxAgeMs && !maxBytes && replication !== "async") return [];
   const topic = await source.describe();
   const { name } = topic;
@@ -61,7 +64,10 @@ export async function topicLosses({ retentionMs, maxAgeMs, maxBytes, replication
   return losses;
 }
 
-export function groupLosses(group: GroupLimits & { name: string; topic: string; tags: readonly string[]; hasBacklog: boolean }, { tags, filter, maxIdleMs }: GroupLimits): string[] {
+export function groupLosses(
+  group: GroupLimits & { name: string; topic: string; tags: readonly string[]; hasBacklog: boolean },
+  { tags, filter, maxIdleMs }: GroupLimits,
+): string[] {
   const losses: string[] = [];
   const dropsTags = !!tags?.length && (group.tags.length === 0 || group.tags.some((tag) => !tags.includes(tag)));
   const { name, topic, hasBacklog } = group;

@@ -42,7 +42,13 @@ export function textsOf({
 }
 
 /** Copies of the items with at most `bytesMax` bytes of each body. */
-export function withBodiesCut<Item extends { message?: { body: Uint8Array } | undefined }>(items: Item[], bytesMax: number | undefined): Item[] {
+export function withBodiesCut<Item extends { message?: { body: Uint8Array } | undefined }>(
+  items: Item[],
+  bytesMax: number | undefined,
+): Item[] {
   if (bytesMax === undefined) return items;
-  return items.map((item: Item): Item => ({ ...item, message: { ...item.message, body: item.message!.body.subarray(0, bytesMax) } }));
+  return items.map((item: Item): Item => ({
+    ...item,
+    message: { ...item.message, body: item.message!.body.subarray(0, bytesMax) },
+  }));
 }

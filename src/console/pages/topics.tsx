@@ -7,12 +7,12 @@ import { commandLine } from "../data/commands.js";
 import { duration, rate, size, UNKNOWN } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
-import { GroupTable } from "../parts/group-table.js";
 import { Badge, Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { SendForm } from "../parts/send-form.js";
 import { Table } from "../parts/table.js";
+import { CreateTopic } from "./topic-settings.js";
 
 function TopicTable({ topics, empty }: { topics: readonly TopicSummary[]; empty: VNode }): VNode {
   return (
@@ -56,7 +56,7 @@ export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode
   );
   const none = (
     <Empty title="No topics yet" command={commandLine("topic", "create", "orders")}>
-      Send a message, or create a topic from a terminal.
+      Create one with the button above, or from a terminal.
     </Empty>
   );
   return (
@@ -65,6 +65,7 @@ export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode
       actions={
         <>
           <SearchBox instant label="Filter topics" text={search} />
+          <CreateTopic />
           <SendForm />
         </>
       }
@@ -80,16 +81,6 @@ export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode
           </Card>
         )}
       </When>
-    </PageFrame>
-  );
-}
-
-export function GroupsPage({ query }: { query: UrlQuery }): VNode {
-  return (
-    <PageFrame title="Groups" actions={<SearchBox instant label="Filter groups" text={query.q} />}>
-      <Card>
-        <GroupTable search={query.q} />
-      </Card>
     </PageFrame>
   );
 }
