@@ -1,5 +1,5 @@
 /** Builds the records of messages that are held back from their queue: delayed and half ones, and the steps of transactions. */
-import type { HeldMessage } from "../../../gen/gantry/store/v1/records_pb.js";
+import { type CheckPlan, CheckPlanSchema, HalfSchema, type HeldMessage, HeldMessageSchema, type Serial, SerialSchema, type TransactionStep, TransactionStepSchema } from "../../../gen/gantry/store/v1/records_pb.js";
 import { Outcome, type TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
 import { lookupKeysOf, orderKeyOf, tagOf } from "../state/records/message-fields.js";
 import { type EventInit, viewOf } from "../state/records/records.js";
@@ -19,11 +19,12 @@ export interface Held {
   readonly message: MessageBytes;
 }
 
-export function heldInit(
-  { topicId, queue, id, message }: Held,
-  storedAtMs: number,
-): Omit<HeldMessage, "$typeName" | "id"> & { id: SerialId } {
-  return { topicId, queue, id: { epoch: id.epoch, serial: id.serial }, storedAtMs, message: viewOf(message) };
+function serialOf({ epoch, serial }: SerialId): Serial {
+  return { $typeName: SerialSchema.typeName, epoch, serial };
+}
+
+export function heldInit({ topicId, queue, id, message }: Held, storedAtMs: number): HeldMessage {
+  return { $typeName: HeldMessageSchema.typeName, topicId, queue, id: serialOf(id), storedAtMs, message: viewOf(message) };
 }
 
 /**
@@ -74,13 +75,27 @@ export interface Step {
 }
 
 export function stepRecord(
-  { topicId, queue, id: { epoch, serial }, message }: Held,
+  { topicId, queue, id, message }: Held,
   step: Step,
   time: StoredTime,
 ): EventInit {
-  const rankMs = time.lastStep ? time.noticeRank(step.timeMs) : 0;
-  const fields = { tag: tagOf(message), orderKey: orderKeyOf(message), lookupKeys: lookupKeysOf(message) };
-  return { case: "transactionStep", value: { topicId, queue, id: { epoch, serial }, ...step, ...fields, rankMs } };
+  const value: TransactionStep = {
+    $typeName: TransactionStepSchema.typeName,
+    topicId,
+    id: serialOf(id),
+    outcome: step.outcome,
+    number: step.number,
+    timeMs: step.timeMs,
+    queue,
+    offset: step.offset,
+    group: step.group,
+    tag: tagOf(message),
+    orderKey: orderKeyOf(message),
+    lookupKeys: lookupKeysOf(message),
+    owner: step.owner ?? "",
+    rankMs: time.lastStep ? time.noticeRank(step.timeMs) : 0,
+  };
+  return { case: "transactionStep", value };
 }
 
 export function halfRecords(
@@ -89,11 +104,19 @@ export function halfRecords(
   at: { wallMs: number; storedAtMs: number; stepNumber: number },
   time: StoredTime,
 ): EventInit[] {
-  const { group, owner, producer, maxChecks } = options;
-  const nextCheckAtMs = at.wallMs + Number(options.firstCheckMs);
-  const plan = { group, owner, producer, maxChecks, nextCheckAtMs, intervalMs: Number(options.checkIntervalMs) };
+  const { group, owner = "", producer, maxChecks = 0 } = options;
+  const plan: CheckPlan = {
+    $typeName: CheckPlanSchema.typeName,
+    group,
+    producer,
+    nextCheckAtMs: at.wallMs + Number(options.firstCheckMs),
+    intervalMs: Number(options.checkIntervalMs),
+    maxChecks,
+    checks: 0,
+    owner,
+  };
   return [
-    { case: "half", value: { held: heldInit(held, at.storedAtMs), plan } },
+    { case: "half", value: { $typeName: HalfSchema.typeName, held: heldInit(held, at.storedAtMs), plan } },
     stepRecord(
       held,
       {

@@ -4,7 +4,7 @@
  * is thrown away and replayed from the disk.
  */
 import { Fifo } from "../../common/util/fifo.js";
-import { decodeEvent, encodeEvent, type Event, type EventInit, isCarried, isRun } from "../state/records/records.js";
+import { decodeEvent, type Encoded, encodeEvent, type Event, type EventInit, isCarried, isRun, whileAppending } from "../state/records/records.js";
 import { assertWritable } from "../state/invariants.js";
 import type { ShardState } from "../state/shard-state.js";
 import { STEP_WAITED_OUT_MS } from "../state/stored-time.js";
@@ -33,12 +33,6 @@ interface Publication {
   /** Absent for a transaction's notice. */
   readonly queue: QueueState | undefined;
   readonly next: number;
-}
-
-interface Encoded {
-  readonly record: Buffer;
-  /** Absent for a run or a carried record. */
-  readonly event: Event | undefined;
 }
 
 /** The leader that a journal writes for. */
@@ -222,10 +216,8 @@ export class Journal {
     for (const { record, event } of encoded) assertWritable(this.state, record, event);
     const start = store.endPosition;
     try {
-      store.append(
-        encoded.map(({ record }) => record),
-        writer.epoch,
-      );
+      const records = encoded.map(({ record }) => record);
+      whileAppending(encoded, () => store.append(records, writer.epoch));
       for (const { record, event } of encoded) this.apply(record, event, store.openSegment);
     } catch (caught) {
       if (store.endPosition === start) throw caught;

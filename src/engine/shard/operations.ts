@@ -33,6 +33,7 @@ import {
   listTransactions,
   pacedForOutcomes,
 } from "./transactions/transaction-outcomes.js";
+import { RecentHalves } from "./transactions/recent-halves.js";
 import { actOnDamage } from "./failures/damaged-messages.js";
 import { bringRetriesForward, retryWaiting, skipWaiting } from "./failures/waiting-failures.js";
 
@@ -64,6 +65,7 @@ export function startOperations(
   const definitions = new Definitions(basics, memberships);
   const scheduler = new TimerScheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
+  const recentHalves = new RecentHalves();
   const clockWatch = new ClockWatch(basics, knownAtMs, (byMs: number): Promise<void> => {
     checkBacks.clockSteppedBack();
     return bringRetriesForward(withMembers, byMs);
@@ -73,10 +75,13 @@ export function startOperations(
     {
       delayed: scheduler.added.bind(scheduler),
       hasDueTimers: scheduler.isBehind.bind(scheduler),
-      prepared: checkBacks.prepared.bind(checkBacks),
+      prepared(id, message): void {
+        recentHalves.add(id, message);
+        checkBacks.prepared(id);
+      },
     },
   );
-  const forOutcomes = pacedForOutcomes({ ...basics, space });
+  const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
 

@@ -1,7 +1,7 @@
 import { invariant } from "../../../common/model/errors.js";
 import { type Indexer, RANK_MAX, type RecordRef, type TermSink } from "../log-store.js";
 import { Cursor, type EntrySource } from "./cursor.js";
-import { copyEntry, ENTRY_WORDS, hasTerm, lowerBound, precedes, putEntry, sortEntries } from "./entries.js";
+import { copyEntry, ENTRY_WORDS, hasTerm, lowerBound, majorAt, precedes, putEntry, sortEntries } from "./entries.js";
 import type { PresenceFilter } from "./presence-filter.js";
 
 /** Sorting this many takes under a millisecond. */
@@ -41,6 +41,8 @@ export class MemoryTable implements TermSink {
   /** These two hold an entry's number plus one, or 0 for none. */
   private readonly newestInBucket: Uint16Array = new Uint16Array(2 ** BUCKET_BITS);
   private readonly previousInBucket: Uint16Array = new Uint16Array(BATCH_ENTRIES);
+  /** The highest major of an entry and those before it in its bucket. A search for recent entries stops early by it. */
+  private readonly highestSoFar: Float64Array = new Float64Array(BATCH_ENTRIES);
   private count: number = 0;
   private ref: RecordRef = { position: 0, byteLength: 0 };
 
@@ -60,7 +62,8 @@ export class MemoryTable implements TermSink {
     putEntry(this.batch, this.count * ENTRY_WORDS, high, low, major, minor, this.ref);
     this.filter?.add(high, low, major);
     const bucket = bucketOf(high, low);
-    this.previousInBucket[this.count] = this.newestInBucket[bucket]!;
+    const previous = (this.previousInBucket[this.count] = this.newestInBucket[bucket]!);
+    this.highestSoFar[this.count] = previous > 0 ? Math.max(major, this.highestSoFar[previous - 1]!) : major;
     this.newestInBucket[bucket] = ++this.count;
     if (this.count === BATCH_ENTRIES) this.sortBatch();
   }
@@ -69,9 +72,10 @@ export class MemoryTable implements TermSink {
   seekUnsorted(key: Uint32Array): Cursor | undefined {
     const { batch } = this;
     const matches: number[] = [];
+    const fromMajor = majorAt(key, 0);
     for (
       let link = this.newestInBucket[bucketOf(key[0]!, key[1]!)]!;
-      link > 0;
+      link > 0 && this.highestSoFar[link - 1]! >= fromMajor;
       link = this.previousInBucket[link - 1]!
     ) {
       const at = (link - 1) * ENTRY_WORDS;

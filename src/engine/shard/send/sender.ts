@@ -33,7 +33,7 @@ const SPREAD_QUEUES_MAX = 8;
 export interface SendListener {
   delayed(first: Due): void;
   hasDueTimers(topic: TopicState, wallMs: number): boolean;
-  prepared(id: Receipt): void;
+  prepared(id: Receipt, message: IncomingMessage): void;
 }
 
 /** Numbers one epoch's messages. It outlives a pause in the leader's service. */
@@ -190,9 +190,10 @@ export class Sender {
     const delayed =
       transaction || kept.length === 0 ? undefined : delayedRecords(state.timers, kept, storedAtMs, sharesRecords);
     for (const record of delayed?.records ?? []) records.push(record);
-    for (const [count, half] of transaction ? kept.entries() : []) {
+    const options = transaction && { ...transaction, owner };
+    for (const [count, half] of options ? kept.entries() : []) {
       const at = { wallMs, storedAtMs, stepNumber: state.transactions.lastStep + count + 1 };
-      records.push(...halfRecords(half, { ...transaction!, owner }, at, state.time));
+      records.push(...halfRecords(half, options!, at, state.time));
     }
     for (const { keys } of parts) if (keys) records.push(...keys.finish(outcomes, wallMs));
     if (batch.sequence) {
@@ -206,7 +207,7 @@ export class Sender {
     }
     journal.write(records);
 
-    if (transaction) for (const { id } of kept) this.listener.prepared(id);
+    if (transaction) for (const { id, message } of kept) this.listener.prepared(id, message);
     for (const first of delayed?.firsts ?? []) this.listener.delayed(first);
     const isAsync = ({ topic, keys }: Part): boolean =>
       topic.definition.settings!.replication === Replication.ASYNC && !keys;

@@ -24,9 +24,10 @@ import { Enqueuing } from "../send/enqueuing.js";
 import { stepRecord } from "../held-records.js";
 import { halfIn, type IdHits, type RecordFinder } from "../record-finder.js";
 import { formatToken, parseToken } from "../queries/page-token.js";
+import type { RecentHalves } from "./recent-halves.js";
 import type { Needs } from "../parts.js";
 
-type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<RecordFinder, "byId">; space: Space };
+type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<RecordFinder, "byId">; space: Space; recentHalves: RecentHalves };
 
 const READS_AT_ONCE = 8;
 /** A commit needs room for its message, and this much more for its framing and a last block. */
@@ -69,18 +70,20 @@ export async function endTransaction(
   caller?: Caller,
 ): Promise<EndTransactionResponse> {
   const { state, journal, reader, clock, logger } = deps;
-  const found = state.transactions.get(id) && (await reader.byId(id));
-  // Looked up again: another outcome may have won during the read.
-  const undecided = state.transactions.get(id);
+  let undecided = state.transactions.get(id);
+  const recent = undecided && !journal.isCongested ? deps.recentHalves.get(undecided) : undefined;
+  const found = undecided && !recent ? await reader.byId(id) : undefined;
+  // Another outcome may have won during the read.
+  if (found) undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
-  if (!found || !undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
+  if (!undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
   const { queue, plan } = undecided;
   checkMayEnd(caller, id, plan.owner, topic.name);
   const timeMs = journal.stamp(clock.wallMs());
   const enqueuing = new Enqueuing(timeMs);
   // If the message is enqueued although the transaction is undecided, its commit record is damaged. The commit stands.
-  const enqueued = found.enqueued?.message;
-  const message = enqueued ?? halfIn(found);
+  const enqueued = found?.enqueued?.message;
+  const message = recent ?? enqueued ?? halfIn(found!);
   let offset = enqueued?.offset ?? 0;
   if (outcome === Outcome.COMMIT && !enqueued) {
     if (!message) {

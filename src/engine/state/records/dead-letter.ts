@@ -2,53 +2,11 @@
 import {
   type DeadLetterStored,
   DeadLetterStoredSchema,
-  type HeldMessage,
-  HeldMessageSchema,
-  type Serial,
-  SerialSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
-import { DELIMITED, fieldTag, FIXED64, VARINT, WireReader } from "../../../common/model/encoding/wire.js";
+import { DELIMITED, fieldTag, FIXED64, VARINT, type WireReader } from "../../../common/model/encoding/wire.js";
+import { nested, readDouble, readHeld } from "./held-fields.js";
 
-function readDouble(reader: WireReader): number {
-  return reader.bytes.readDoubleLE((reader.at += 8) - 8);
-}
-
-function nested(reader: WireReader): WireReader {
-  const start = reader.delimited();
-  return new WireReader(reader.bytes, start, reader.at);
-}
-
-function readSerial(reader: WireReader): Serial {
-  const id: Serial = { $typeName: SerialSchema.typeName, epoch: 0, serial: 0 };
-  while (reader.at < reader.end) {
-    const tag = reader.varint();
-    if (tag === fieldTag(1, VARINT)) id.epoch = reader.varint();
-    else if (tag === fieldTag(2, FIXED64)) id.serial = readDouble(reader);
-    else reader.skip(tag);
-  }
-  return id;
-}
-
-const NO_BYTES = new Uint8Array();
-
-function readHeld(reader: WireReader): HeldMessage {
-  const { typeName } = HeldMessageSchema;
-  const held: HeldMessage = { $typeName: typeName, topicId: "", queue: 0, storedAtMs: 0, message: NO_BYTES };
-  while (reader.at < reader.end) {
-    const tag = reader.varint();
-    if (tag === fieldTag(1, DELIMITED)) held.topicId = reader.text();
-    else if (tag === fieldTag(2, VARINT)) held.queue = reader.varint();
-    else if (tag === fieldTag(3, DELIMITED)) held.id = readSerial(nested(reader));
-    else if (tag === fieldTag(4, FIXED64)) held.storedAtMs = readDouble(reader);
-    else if (tag === fieldTag(5, DELIMITED)) held.message = reader.bytes.subarray(reader.delimited(), reader.at);
-    else reader.skip(tag);
-  }
-  return held;
-}
-
-/** `reader` is at the length of the message. */
-export function readDeadLetter(outer: WireReader): DeadLetterStored {
-  const reader = nested(outer);
+export function readDeadLetter(reader: WireReader): DeadLetterStored {
   const letter: DeadLetterStored = {
     $typeName: DeadLetterStoredSchema.typeName,
     groupId: "",

@@ -25,7 +25,10 @@ import {
   writeVarint,
 } from "../../../common/model/encoding/wire.js";
 import { writeText } from "../../../common/model/encoding/text.js";
+import { FieldWriter } from "../../../common/model/encoding/field-writer.js";
 import { readDeadLetter } from "./dead-letter.js";
+import { nested } from "./held-fields.js";
+import { readHalf, readStep, writeHalf, writeStep } from "./transaction.js";
 import { type MessageBytes, RUN_KIND, type StoredMessage } from "./run.js";
 
 /** The format version of the records and of the snapshot's sections. */
@@ -39,9 +42,9 @@ const KEYS_TAG = fieldTag(RecordSchema.field.idempotencyKeys.number, DELIMITED);
 const DELAYED_TAG = fieldTag(RecordSchema.field.delayed.number, DELIMITED);
 const DEAD_LETTER_TAG = fieldTag(RecordSchema.field.deadLetter.number, DELIMITED);
 const PROGRESS_TAG = fieldTag(RecordSchema.field.progress.number, DELIMITED);
-const HELD_MESSAGE_TAGS = [RecordSchema.field.delayed, RecordSchema.field.half].map(({ number }) =>
-  fieldTag(number, DELIMITED),
-);
+const HALF_TAG = fieldTag(RecordSchema.field.half.number, DELIMITED);
+const STEP_TAG = fieldTag(RecordSchema.field.transactionStep.number, DELIMITED);
+const HELD_MESSAGE_TAGS = [DELAYED_TAG, HALF_TAG];
 
 export type Event = Record["event"];
 export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;
@@ -81,18 +84,27 @@ export function carriedCopy(record: Buffer): Buffer {
   return copy;
 }
 
-/** A record is indexed straight after it is encoded, and need not be decoded for that. */
-const encodedEvents: WeakMap<Buffer, Event> = new WeakMap();
-
 export function encodeEvent(init: EventInit): { event: Event; record: Buffer } {
-  let encoded: { event: Event; record: Buffer };
-  if (init.case === "batchStored") encoded = encodeBatchStored(init.value as BatchFields);
-  else if (init.case === "idempotencyKeys") encoded = encodeKeys(create(IdempotencyKeysSchema, init.value));
-  else if (init.case === "delayed") encoded = encodeDelayed(create(DelayedSchema, init.value));
-  else if (init.case === "progress" && onlyPasses(init.value)) encoded = encodePassed(init.value);
-  else encoded = encodeAny(init);
-  if (isIndexedEvent(encoded.record)) encodedEvents.set(encoded.record, encoded.event);
-  return encoded;
+  if (init.case === "batchStored") return encodeBatchStored(init.value as BatchFields);
+  if (init.case === "idempotencyKeys") return encodeKeys(create(IdempotencyKeysSchema, init.value));
+  if (init.case === "delayed") return encodeDelayed(create(DelayedSchema, init.value));
+  if (init.case === "progress" && onlyPasses(init.value)) return encodePassed(init.value);
+  if ((init.case === "half" || init.case === "transactionStep") && init.value.$typeName)
+    return encodeOfTransaction(init as TransactionEvent);
+  return encodeAny(init);
+}
+
+type TransactionEvent = Extract<Event, { case: "half" | "transactionStep" }>;
+
+const writer = new FieldWriter();
+
+function encodeOfTransaction(event: TransactionEvent): { event: Event; record: Buffer } {
+  writer.start(EVENT_KIND);
+  const start = writer.open(RecordSchema.field[event.case].number);
+  if (event.case === "half") writeHalf(writer, event.value);
+  else writeStep(writer, event.value);
+  writer.close(start);
+  return { event, record: writer.finish() };
 }
 
 function encodeAny(init: EventInit): { event: Event; record: Buffer } {
@@ -178,17 +190,40 @@ function encodePassed({ groupId, member, passed }: PassedFields): { event: Event
   return { event: { case: "progress", value }, record };
 }
 
+export interface Encoded {
+  readonly record: Buffer;
+  /** Absent for a run or a carried record. */
+  readonly event: Event | undefined;
+}
+
+const appending: { records: readonly Encoded[]; next: number } = { records: [], next: 0 };
+
+/** The store indexes records in order as it appends them. Within `append`, they need not be decoded for that. */
+export function whileAppending(records: readonly Encoded[], append: () => void): void {
+  appending.records = records;
+  appending.next = 0;
+  try {
+    append();
+  } finally {
+    appending.records = [];
+  }
+}
+
 /** Like `decodeEvent`, for a caller that keeps nothing of it. */
 export function peekEvent(record: Buffer): Event {
-  return encodedEvents.get(record) ?? decodeEvent(record);
+  const { records } = appending;
+  while (appending.next < records.length && records[appending.next]!.record !== record) appending.next++;
+  return records[appending.next]?.event ?? decodeEvent(record);
 }
 
 /** The event's byte fields are views of `record`. */
 export function decodeEvent(record: Buffer): Event {
   if ((record[0]! & ~CARRIED) !== EVENT_KIND) throw newerFormat(`a record of kind ${record[0]}`);
   const reader = new WireReader(record, 1);
-  if (isIndexedEvent(record) && reader.varint() === DEAD_LETTER_TAG)
-    return { case: "deadLetter", value: readDeadLetter(reader) };
+  const tag = isIndexedEvent(record) ? reader.varint() : 0;
+  if (tag === DEAD_LETTER_TAG) return { case: "deadLetter", value: readDeadLetter(nested(reader)) };
+  if (tag === HALF_TAG) return { case: "half", value: readHalf(nested(reader)) };
+  if (tag === STEP_TAG) return { case: "transactionStep", value: readStep(nested(reader)) };
   const { event } = fromBinary(RecordSchema, record.subarray(1));
   if (event.case === undefined) throw newerFormat("an event");
   return event;
