@@ -79,9 +79,11 @@ describe("transactions", () => {
   });
 
   it("fail alone when their half message cannot be read, and are then tried again alone", async () => {
-    const { client, address } = await setUp();
+    const { client, address, restart } = await setUp();
     const producer = client.producer({ transactionGroup: "checkout" });
     const prepared = await Promise.all(range(6).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
+    // The broker no longer has them in memory.
+    await restart();
     const { byId } = RecordFinder.prototype;
     const unreadable = new Set([0, 3].map((n) => parseMessageId(prepared[n]!.id)!.serial));
     const spy = vi.spyOn(RecordFinder.prototype, "byId").mockImplementation(function (this: RecordFinder, id) {

@@ -46,6 +46,25 @@ it("sends in JSON, also the largest body", async () => {
   expect(Buffer.from(stored!.body).toString("base64") === body).toBe(true);
 });
 
+it("takes every spelling of base64, and refuses what is none", async () => {
+  const messages = [{ body: "+/8=" }, {}, { body: "-_8" }, { body: "" }, { body: "+/\n8=" }, { body: "YQ==" }];
+  expect(await post("Producer/Send", { topic: "orders", messages })).toMatchObject({ status: 200 });
+  const stored = await collect(clients.root.read({ topic: "orders" }));
+  expect(stored.map(({ body }) => Buffer.from(body).toString("hex"))).toEqual(["fbff", "", "fbff", "", "fbff", "61"]);
+  for (const wrong of [{ body: "YQ*=" }, { body: 5 }, null, "YQ=="])
+    expect(await post("Producer/Send", { topic: "orders", messages: [wrong] })).toMatchObject({ status: 400 });
+});
+
+it.each(['\\"', "\\\\", "a"])("counts the values of a large request, and no comma in a text that ends in %s", async (end) => {
+  for (const padding of [0, 31, 100]) {
+    const name = `"${"x".repeat(padding)}${end}"`;
+    const inText = await post("Admin/ListTopics", `{"other":[${name},"${",".repeat(500_000)}"]}`);
+    expect(inText.message).not.toContain("JSON values");
+    const many = await post("Admin/ListTopics", `{"other":[${name}${",0".repeat(500_000)}]}`);
+    expect(many.message).toContain("JSON values");
+  }
+});
+
 it.each([
   { what: "a byte order mark", body: "\uFEFF{}\r\n", status: 200 },
   { what: "no body", body: "", status: 200 },

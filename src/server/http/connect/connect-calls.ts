@@ -75,7 +75,7 @@ export class ConnectCalls {
     // Connect's unary response is the message alone. connect-es's handler would add only its cost, which is half again.
     const encoded = await this.unary(call);
     response.setHeader("content-type", format.binary ? "application/proto" : "application/json");
-    response.end(format.binary ? encoded : `${JSON.stringify(binaryToJson(method.output, encoded))}\n`);
+    response.end(format.binary ? encoded : `${binaryToJson(method.output, encoded)}\n`);
   }
 
   private async receive({ method, format, request, response, caller }: Call): Promise<Buffer> {

@@ -1,11 +1,11 @@
 /**
  * connect-es's handlers for Connect's streams and gRPC-Web, set up to carry responses that are already encoded. The
- * methods that they are given take an empty request, and give one of two well-known types that stand for any
- * message.
+ * methods that they are given take an empty request, and give an empty message that stands for any other. The
+ * envelopes and trailers of JSON are those of the binary format, so the same handlers serve both.
  */
-import { create, type DescMethod, type DescMethodUnary, fromJson, type Message } from "@bufbuild/protobuf";
+import { create, type DescMethod, type DescMethodUnary, type Message } from "@bufbuild/protobuf";
 import { BinaryReader } from "@bufbuild/protobuf/wire";
-import { EmptySchema, StructSchema } from "@bufbuild/protobuf/wkt";
+import { EmptySchema } from "@bufbuild/protobuf/wkt";
 import { createConnectRouter, createContextKey, createContextValues, type HandlerContext } from "@connectrpc/connect";
 import { createAsyncIterable, type UniversalHandler, type UniversalServerResponse } from "@connectrpc/connect/protocol";
 import type { IncomingMessage } from "node:http";
@@ -23,7 +23,7 @@ const TIMEOUT_MS_MAX = 2 ** 31 - 1;
 /** No header about compression is among them: zlib would share its threads with the disk, so responses have none. */
 const PROTOCOL_HEADERS = ["connect-timeout-ms", "grpc-timeout"];
 
-/** An unknown field is written as its tag and then its data, unchecked, so one field can hold a whole message. */
+/** An unknown field is written as its tag and then its data, unchecked, so one field can hold any bytes that start like a tag, as "{" does. */
 function verbatim(encoded: Buffer): Message {
   const message = create(EmptySchema);
   if (encoded.length === 0) return message;
@@ -37,7 +37,7 @@ function createHandler(method: DescMethod, binary: boolean): UniversalHandler {
   async function* respond(_: unknown, context: HandlerContext): AsyncGenerator<Message> {
     try {
       for await (const encoded of context.values.get(RESPONDER)!(context)) {
-        yield binary ? verbatim(encoded) : fromJson(StructSchema, binaryToJson(method.output, encoded));
+        yield binary ? verbatim(encoded) : verbatim(Buffer.from(binaryToJson(method.output, encoded)));
       }
     } catch (caught) {
       throw connectErrorOf(GantryError.from(caught));
@@ -45,22 +45,17 @@ function createHandler(method: DescMethod, binary: boolean): UniversalHandler {
   }
   const respondOnce = async (_: unknown, context: HandlerContext): Promise<unknown> =>
     (await respond(_, context).next()).value;
-  const carrier = { ...method, input: EmptySchema, output: binary ? EmptySchema : StructSchema };
+  const carrier = { ...method, input: EmptySchema, output: EmptySchema };
   const router = createConnectRouter({ grpc: false, maxTimeoutMs: TIMEOUT_MS_MAX });
   router.rpc(carrier as DescMethodUnary, (method.methodKind === "unary" ? respondOnce : respond) as never);
   return router.handlers[0]!;
-}
-
-function emptyRequest({ binary }: Format): Buffer {
-  const message = Buffer.from(binary ? "" : "{}");
-  return Buffer.concat([Buffer.alloc(ENVELOPE_BYTES - 1), Buffer.of(message.length), message]);
 }
 
 export class ProtocolHandlers {
   private readonly json: Map<DescMethod, UniversalHandler> = new Map();
   private readonly binary: Map<DescMethod, UniversalHandler> = new Map();
 
-  handle(
+  async handle(
     method: DescMethod,
     format: Format,
     request: IncomingMessage,
@@ -68,17 +63,20 @@ export class ProtocolHandlers {
   ): Promise<UniversalServerResponse> {
     const handlers = format.binary ? this.binary : this.json;
     if (!handlers.has(method)) handlers.set(method, createHandler(method, format.binary));
-    const header = new Headers({ "content-type": request.headers["content-type"]! });
+    const protocol = /^application\/grpc-web/i.test(request.headers["content-type"]!) ? "grpc-web" : "connect";
+    const header = new Headers({ "content-type": `application/${protocol}+proto` });
     for (const name of PROTOCOL_HEADERS) if (request.headers[name]) header.set(name, String(request.headers[name]));
-    return handlers.get(method)!({
+    const response = await handlers.get(method)!({
       httpVersion: request.httpVersion,
       method: "POST",
       url: `http://localhost${request.url}`,
       header,
-      body: createAsyncIterable([emptyRequest(format)]),
+      body: createAsyncIterable([Buffer.alloc(ENVELOPE_BYTES)]),
       // A stream learns from its response that the client has gone, and a unary call runs to its end.
       signal: new AbortController().signal,
       contextValues: createContextValues().set(RESPONDER, responder),
     });
+    if (!format.binary) response.header?.set("content-type", `application/${protocol}+json`);
+    return response;
   }
 }

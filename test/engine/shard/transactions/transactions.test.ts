@@ -1,4 +1,4 @@
-import { describe, expect, test, vi } from "vitest";
+import { describe, expect, onTestFinished, test, vi } from "vitest";
 import { Edge } from "../../../../gen/gantry/v1/message_pb.js";
 import type { CheckTransactionsResponse } from "../../../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../../../gen/gantry/v1/transaction_pb.js";
@@ -60,6 +60,7 @@ describe("outcomes", () => {
     const h = await open();
     const topic = await h.topic();
     const ids = await h.send(topic, range(100).map(String), half());
+    await h.powerCut();
     const { byId } = RecordFinder.prototype;
     let [reading, most] = [0, 0];
     const spy = vi.spyOn(RecordFinder.prototype, "byId").mockImplementation(function (this: RecordFinder, id) {
@@ -69,6 +70,20 @@ describe("outcomes", () => {
     await Promise.all(ids.map((id) => h.shard.endTransaction(id, COMMIT))).finally(() => spy.mockRestore());
     expect(most).toBe(8);
     expect(await h.read(topic)).toHaveLength(100);
+  });
+
+  test("a recent half message is committed without a read, and one that newer ones have pushed out is read", async () => {
+    const h = await open();
+    const topic = await h.topic();
+    const texts = range(24).map((n) => `${n} `.padEnd(400_000 + n, "x"));
+    const ids = [];
+    for (const text of texts) ids.push(...(await h.send(topic, [text], half())));
+    const spy = vi.spyOn(RecordFinder.prototype, "byId");
+    onTestFinished(() => spy.mockRestore());
+    for (const id of ids) await h.shard.endTransaction(id, COMMIT);
+    const read = spy.mock.calls.map(([{ serial }]) => serial - ids[0]!.serial);
+    expect([range(4), range(5)]).toContainEqual(read);
+    expect(bodies(await h.read(topic)).join() === texts.join()).toBe(true);
   });
 
   test("racing and repeated commits store one message", async () => {
