@@ -141,11 +141,11 @@ export class GantryProducer implements Producer {
       duplicate: false,
       commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
         id,
-        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions)).catch(failedCommit)),
+        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions, topic)).catch(failedCommit)),
         duplicate: false,
       }),
       rollback: async (callOptions?: CallOptions): Promise<void> => {
-        await this.track(endTransaction(this.connection, id, "rollback", callOptions));
+        await this.track(endTransaction(this.connection, id, "rollback", callOptions, topic));
       },
     };
   }

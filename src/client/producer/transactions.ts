@@ -1,5 +1,10 @@
 /** Commits and rollbacks. Those made in one turn of the event loop share a call, which costs far more than they do. */
-import { type EndTransactionResult, Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import {
+  type EndTransactionRequest as Request,
+  EndTransactionRequestSchema,
+  type EndTransactionResult,
+  Producer,
+} from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { errorFromProto } from "../../common/model/encoding/error-proto.js";
 import { type GantryError, withOutcome } from "../../common/model/errors.js";
@@ -9,15 +14,11 @@ import { checkFields, text } from "../../common/model/check.js";
 import { CALL_RULES } from "../options.js";
 import type { Connection } from "../connection/connection.js";
 import { isTransient } from "../connection/failures.js";
+import { OutcomeStream, PATIENCE_MS } from "./outcome-stream.js";
 import type { CallOptions, CheckAnswer } from "../types.js";
 import { type Deferred, deferred } from "../waiting.js";
 
 const OUTCOMES = { commit: Outcome.COMMIT, rollback: Outcome.ROLLBACK, unknown: Outcome.UNKNOWN } as const;
-
-interface Request {
-  readonly id: string;
-  readonly outcome: Outcome;
-}
 
 type Result = Pick<EndTransactionResult, "queue" | "offset" | "error">;
 
@@ -26,18 +27,25 @@ interface Batch {
   readonly results: Deferred<Result[]>;
 }
 
-/** By shard and timeout. */
-const gathering: WeakMap<Connection, Map<string, Batch>> = new WeakMap();
+interface Traffic {
+  /** By shard, timeout and way. */
+  readonly batches: Map<string, Batch>;
+  /** By shard. */
+  readonly streams: Map<number, OutcomeStream>;
+}
+
+const traffic: WeakMap<Connection, Traffic> = new WeakMap();
 
 async function send(
   connection: Connection,
   requests: Request[],
   options: CallOptions,
   shard?: number,
+  mayBeStored: boolean = false,
 ): Promise<Result[]> {
   const { endTransaction: one, endTransactions: many } = Producer.method;
   if (requests.length === 1) return [await connection.call(one, requests[0]!, options, shard)];
-  let outcomeWasUnknown = false;
+  let outcomeWasUnknown = mayBeStored;
   const noteUnknownOutcome = (): void => void (outcomeWasUnknown = true);
   const { results } = await connection.call(many, { transactions: requests }, options, shard, noteUnknownOutcome);
   // An earlier try may have stored what this one refuses.
@@ -45,21 +53,44 @@ async function send(
   return results;
 }
 
+async function sendByStream(
+  connection: Connection,
+  requests: Request[],
+  options: CallOptions,
+  shard: number,
+): Promise<Result[]> {
+  const { timeoutMs = connection.timeoutMs } = options;
+  const deadlineMs = performance.now() + timeoutMs;
+  const { streams } = traffic.get(connection)!;
+  if (!streams.has(shard)) streams.set(shard, new OutcomeStream(connection, shard));
+  // A call must still have time after the stream has been given up.
+  const answer = requests.length > 1 && timeoutMs >= 4 * PATIENCE_MS && streams.get(shard)!.trySend(requests);
+  if (!answer) return send(connection, requests, options, shard);
+  const results = await answer;
+  if (results?.length === requests.length) return results;
+  const leftMs = Math.max(1, Math.floor(deadlineMs - performance.now()));
+  return send(connection, requests, { timeoutMs: leftMs }, shard, true).catch((error: GantryError): never => {
+    throw withOutcome(error, true);
+  });
+}
+
 async function sendWithOthers(
   connection: Connection,
   request: Request,
   options: CallOptions,
   shard: number,
+  mayStream: boolean,
 ): Promise<Result> {
-  if (!gathering.has(connection)) gathering.set(connection, new Map());
-  const batches = gathering.get(connection)!;
-  const key = `${shard} ${options.timeoutMs}`;
+  if (!traffic.has(connection)) traffic.set(connection, { batches: new Map(), streams: new Map() });
+  const { batches } = traffic.get(connection)!;
+  const key = `${shard} ${options.timeoutMs} ${mayStream}`;
   if (!batches.has(key)) {
     const opened: Batch = { requests: [], results: deferred() };
     batches.set(key, opened);
     setImmediate((): void => {
       if (batches.get(key) === opened) batches.delete(key);
-      send(connection, opened.requests, options, shard).then(opened.results.resolve, opened.results.reject);
+      const sending = (mayStream ? sendByStream : send)(connection, opened.requests, options, shard);
+      sending.then(opened.results.resolve, opened.results.reject);
     });
   }
   const { requests, results } = batches.get(key)!;
@@ -68,23 +99,26 @@ async function sendWithOthers(
   return (await results.promise)[place]!;
 }
 
+/** `topic` is that of the half message, if it is known. */
 export async function endTransaction(
   connection: Connection,
   id: string,
   outcome: CheckAnswer,
   options: CallOptions = {},
+  topic?: string,
 ): Promise<{ queue: number; offset: number | undefined }> {
   text(id, "The transaction's id");
   checkFields("the call's options", options, CALL_RULES);
-  const request = { id, outcome: OUTCOMES[outcome] };
+  const request = { $typeName: EndTransactionRequestSchema.typeName, id, outcome: OUTCOMES[outcome] };
   const shard = parseMessageId(id)?.shard;
   const { timeoutMs = connection.timeoutMs } = options;
   const deadlineMs = performance.now() + timeoutMs;
+  const mayStream = topic !== undefined && connection.routes.cached(topic)?.mixedBatches === true;
   // A signal must cancel no other caller's outcome.
   let result =
     options.signal || shard === undefined
       ? (await send(connection, [request], options, shard))[0]!
-      : await sendWithOthers(connection, request, { timeoutMs: options.timeoutMs }, shard);
+      : await sendWithOthers(connection, request, { timeoutMs: options.timeoutMs }, shard, mayStream);
   const failure = result.error && errorFromProto(result.error);
   if (failure) {
     const leftMs = Math.floor(deadlineMs - performance.now());

@@ -1,5 +1,15 @@
 /** Builds the records of messages that are held back from their queue: delayed and half ones, and the steps of transactions. */
-import { type CheckPlan, CheckPlanSchema, HalfSchema, type HeldMessage, HeldMessageSchema, type Serial, SerialSchema, type TransactionStep, TransactionStepSchema } from "../../../gen/gantry/store/v1/records_pb.js";
+import {
+  type CheckPlan,
+  CheckPlanSchema,
+  HalfSchema,
+  type HeldMessage,
+  HeldMessageSchema,
+  type Serial,
+  SerialSchema,
+  type TransactionStep,
+  TransactionStepSchema,
+} from "../../../gen/gantry/store/v1/records_pb.js";
 import { Outcome, type TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
 import { lookupKeysOf, orderKeyOf, tagOf } from "../state/records/message-fields.js";
 import { type EventInit, viewOf } from "../state/records/records.js";
@@ -24,7 +34,14 @@ function serialOf({ epoch, serial }: SerialId): Serial {
 }
 
 export function heldInit({ topicId, queue, id, message }: Held, storedAtMs: number): HeldMessage {
-  return { $typeName: HeldMessageSchema.typeName, topicId, queue, id: serialOf(id), storedAtMs, message: viewOf(message) };
+  return {
+    $typeName: HeldMessageSchema.typeName,
+    topicId,
+    queue,
+    id: serialOf(id),
+    storedAtMs,
+    message: viewOf(message),
+  };
 }
 
 /**
@@ -74,11 +91,7 @@ export interface Step {
   readonly offset: number;
 }
 
-export function stepRecord(
-  { topicId, queue, id, message }: Held,
-  step: Step,
-  time: StoredTime,
-): EventInit {
+export function stepRecord({ topicId, queue, id, message }: Held, step: Step, time: StoredTime): EventInit {
   const value: TransactionStep = {
     $typeName: TransactionStepSchema.typeName,
     topicId,

@@ -4,7 +4,16 @@
  * is thrown away and replayed from the disk.
  */
 import { Fifo } from "../../common/util/fifo.js";
-import { decodeEvent, type Encoded, encodeEvent, type Event, type EventInit, isCarried, isRun, whileAppending } from "../state/records/records.js";
+import {
+  decodeEvent,
+  type Encoded,
+  encodeEvent,
+  type Event,
+  type EventInit,
+  isCarried,
+  isRun,
+  whileAppending,
+} from "../state/records/records.js";
 import { assertWritable } from "../state/invariants.js";
 import type { ShardState } from "../state/shard-state.js";
 import { STEP_WAITED_OUT_MS } from "../state/stored-time.js";

@@ -1,5 +1,10 @@
 /** Reads a SendRequest on the hot path, without building an object for each field. The messages stay encoded. */
-import { type BatchSequence, BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
+import {
+  type BatchSequence,
+  BatchSequenceSchema,
+  type EndTransactionsRequest,
+  SendStreamRequestSchema,
+} from "../../../gen/gantry/v1/producer_pb.js";
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import { invalidField } from "../api/checks.js";
 import { type MixedSend, noMessages, type Send } from "../api/producer/producer-api.js";
@@ -9,6 +14,7 @@ import { LIMITS } from "../../common/model/limits.js";
 import { scanMessage } from "../../common/model/encoding/message-scan.js";
 import { copyBytes, DELIMITED, fieldTag, malformed, VARINT, WireReader } from "../../common/model/encoding/wire.js";
 import { decode } from "../../common/rpc/codec.js";
+import { decodeRequest } from "../../common/rpc/server/rpc-server.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 
 /** The tags of SendRequest, which SendStreamRequest shares. */
@@ -20,6 +26,7 @@ const LAST_FIELD = 4;
 /** Only SendStreamRequest has these. */
 const TOPICS = fieldTag(5, DELIMITED);
 const PACK_RECEIPTS = fieldTag(6, VARINT);
+const OUTCOMES = fieldTag(7, DELIMITED);
 /** The tags of BatchSequence. */
 const PRODUCER = fieldTag(1, DELIMITED);
 const NUMBER_TAGS = [2, 3, 4, 5].map((field: number): number => fieldTag(field, VARINT));
@@ -75,6 +82,7 @@ function scanEntry(request: Buffer, start: number, end: number, order: KeyOrder)
 class SendScan {
   readonly topics: Send[] = [];
   packsReceipts: boolean = false;
+  hasOutcomes: boolean = false;
   /** Of all topics. */
   messageCount: number = 0;
   private transaction: TransactionOptions | undefined;
@@ -133,6 +141,9 @@ class SendScan {
       if (part.messages.length > 0) this.topics.push(part);
     } else if (tag === PACK_RECEIPTS && this.isStreamed) {
       this.packsReceipts = reader.varint() !== 0;
+    } else if (tag === OUTCOMES && this.isStreamed) {
+      this.hasOutcomes = true;
+      reader.delimited();
     } else if (Math.floor(tag / 8) <= LAST_FIELD) {
       throw malformed(`field ${Math.floor(tag / 8)} has wire type ${tag % 8}`);
     } else {
@@ -147,7 +158,7 @@ export function scanSend(request: Buffer): Send {
 }
 
 export interface StreamedSend {
-  readonly send: Send | MixedSend;
+  readonly send: Send | MixedSend | EndTransactionsRequest;
   readonly messageCount: number;
   readonly packsReceipts: boolean;
 }
@@ -159,6 +170,12 @@ export function scanStreamedSend(request: Buffer): StreamedSend {
   const { topics, messageCount } = scan;
   const { sequence } = send;
   const packsReceipts = scan.packsReceipts && sequence !== undefined;
+  if (scan.hasOutcomes) {
+    if (messageCount > 0 || send.topic !== "" || send.transaction || sequence)
+      throw invalidField("outcomes", "it cannot go with a batch", "Put the outcomes in a request of their own.");
+    const outcomes = decodeRequest(SendStreamRequestSchema, request).outcomes!;
+    return { send: outcomes, messageCount: outcomes.transactions.length, packsReceipts };
+  }
   if (topics.length === 0) return { send, messageCount, packsReceipts };
   if (!sequence || send.transaction || send.topic !== "" || send.messages.length > 0) {
     const problem = "it needs a sequence, and cannot go with topic, messages or transaction";

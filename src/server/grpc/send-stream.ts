@@ -97,12 +97,18 @@ export class SendStream implements RequestListener {
       const bytes = request.length;
       this.lastCostBytes = slot.costBytes = costOf(bytes, messages);
       this.unansweredBytes += slot.costBytes;
-      const demand = { principal, client, messages, bytes, patienceMs: Infinity, abandoned, onQuotaWait };
-      // The budget is given back before the answer is read, so a client that does not read holds up only itself.
-      const answer = await admitSend(quotas, budget, demand, () =>
-        "topics" in send ? producer.sendMixed(principal, send) : producer.send(principal, send),
-      );
-      slot.response = encodeAnswer(answer, packsReceipts);
+      if ("transactions" in send) {
+        // An outcome counts towards no quota.
+        const outcomes = await budget.holding(client, slot.costBytes, () => producer.endTransactions(principal, send));
+        slot.response = encode(SendStreamResponseSchema, { outcomes });
+      } else {
+        const demand = { principal, client, messages, bytes, patienceMs: Infinity, abandoned, onQuotaWait };
+        // The budget is given back before the answer is read, so a client that does not read holds up only itself.
+        const answer = await admitSend(quotas, budget, demand, () =>
+          "topics" in send ? producer.sendMixed(principal, send) : producer.send(principal, send),
+        );
+        slot.response = encodeAnswer(answer, packsReceipts);
+      }
     } catch (caught) {
       const error = GantryError.from(caught);
       if (error.code === "INTERNAL") logger.error({ err: error.cause ?? error }, "A send failed unexpectedly");

@@ -1,4 +1,12 @@
 import { describe, expect, it, onTestFinished, vi } from "vitest";
+import {
+  Producer,
+  SendStreamRequestSchema,
+  type SendStreamResponse,
+  SendStreamResponseSchema,
+} from "../../../gen/gantry/v1/producer_pb.js";
+import { openChannel } from "../../../src/common/rpc/client/channel.js";
+import { decode, encode } from "../../../src/common/rpc/codec.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { startServer } from "../../../src/server/server.js";
 import type { CheckAnswer, PendingMessage } from "../../../src/client/index.js";
@@ -76,6 +84,59 @@ describe("transactions", () => {
     const [refused, receipt] = await Promise.all([failure(prepared[0]!.commit()), prepared[1]!.commit()]);
     expect(refused).toMatchObject({ code: "PERMISSION_DENIED", outcomeUnknown: true });
     expect(receipt.id).toBe(prepared[1]!.id);
+  });
+
+  it.each(["answered", "refused", "never answered"])(
+    "send a steady flow of outcomes on a stream, where they are %s",
+    async (fate) => {
+      const server = await setUp();
+      const relay = await Relay.start(server.address);
+      const producer = clientOf(relay.address).producer({ transactionGroup: "checkout" });
+      const prepared = await Promise.all(range(60).map((n) => producer.prepare("t", { body: `${n}`, orderKey: "k" })));
+      const streamed = () => relay.requests("SendStream").filter(({ outcomes }) => outcomes);
+      relay.onRequest = (_, { outcomes }) => {
+        if (outcomes && fate === "refused") throw new GantryError("BROKER_BUSY", "Busy.", { retryable: true });
+      };
+      relay.onResponse = (_, { outcomes }) => outcomes && fate === "never answered" && new Promise(() => undefined);
+      const committed = [];
+      do {
+        const [first, second, third] = prepared.splice(0, 3);
+        await server.client.admin.rollbackTransaction(third!.id);
+        const [receipt, , conflict] = await Promise.all([
+          first!.commit(),
+          second!.rollback(),
+          failure(third!.commit()),
+        ]);
+        expect(receipt).toMatchObject({ id: first!.id, offset: committed.length });
+        expect(conflict.code).toBe("TRANSACTION_CONFLICT");
+        committed.push(`${3 * committed.length}`);
+      } while (streamed().length === 0);
+      expect(await bodies(server.client, "t")).toEqual(committed);
+      if (fate !== "answered") expect(relay.requests("EndTransactions")).toHaveLength(committed.length);
+    },
+  );
+
+  it("end on a plain SendStream, in a request that has nothing else", async () => {
+    const { client, address } = await setUp();
+    const { id } = await client.producer({ transactionGroup: "checkout" }).prepare("t", { body: "m" });
+    const commit = { id, outcome: Outcome.COMMIT };
+    const channel = openChannel(address);
+    onTestFinished(() => channel.close());
+    const responses: SendStreamResponse[] = [];
+    const stream = channel.duplexRaw(Producer.method.sendStream, {
+      message: (bytes) => void responses.push(decode(SendStreamResponseSchema, bytes)),
+      end: () => undefined,
+    });
+    for (const request of [
+      { topic: "t", outcomes: { transactions: [commit] } },
+      { outcomes: { transactions: range(257).map(() => commit) } },
+      { outcomes: { transactions: [{ ...commit, id: "wrong" }, commit] } },
+    ])
+      stream.write(encode(SendStreamRequestSchema, request));
+    await expect
+      .poll(() => responses.map(({ error }) => error?.code))
+      .toEqual(["INVALID_ARGUMENT", "LIMIT_EXCEEDED", undefined]);
+    expect(responses[2]!.outcomes!.results).toMatchObject([{ error: { code: "INVALID_ARGUMENT" } }, { offset: 0n }]);
   });
 
   it("fail alone when their half message cannot be read, and are then tried again alone", async () => {

@@ -55,15 +55,18 @@ it("takes every spelling of base64, and refuses what is none", async () => {
     expect(await post("Producer/Send", { topic: "orders", messages: [wrong] })).toMatchObject({ status: 400 });
 });
 
-it.each(['\\"', "\\\\", "a"])("counts the values of a large request, and no comma in a text that ends in %s", async (end) => {
-  for (const padding of [0, 31, 100]) {
-    const name = `"${"x".repeat(padding)}${end}"`;
-    const inText = await post("Admin/ListTopics", `{"other":[${name},"${",".repeat(500_000)}"]}`);
-    expect(inText.message).not.toContain("JSON values");
-    const many = await post("Admin/ListTopics", `{"other":[${name}${",0".repeat(500_000)}]}`);
-    expect(many.message).toContain("JSON values");
-  }
-});
+it.each(['\\"', "\\\\", "a"])(
+  "counts the values of a large request, and no comma in a text that ends in %s",
+  async (end) => {
+    for (const padding of [0, 31, 100]) {
+      const name = `"${"x".repeat(padding)}${end}"`;
+      const inText = await post("Admin/ListTopics", `{"other":[${name},"${",".repeat(500_000)}"]}`);
+      expect(inText.message).not.toContain("JSON values");
+      const many = await post("Admin/ListTopics", `{"other":[${name}${",0".repeat(500_000)}]}`);
+      expect(many.message).toContain("JSON values");
+    }
+  },
+);
 
 it.each([
   { what: "a byte order mark", body: "\uFEFF{}\r\n", status: 200 },

@@ -27,7 +27,11 @@ import { formatToken, parseToken } from "../queries/page-token.js";
 import type { RecentHalves } from "./recent-halves.js";
 import type { Needs } from "../parts.js";
 
-type Deps = Needs<"state" | "journal" | "clock" | "logger"> & { reader: Pick<RecordFinder, "byId">; space: Space; recentHalves: RecentHalves };
+type Deps = Needs<"state" | "journal" | "clock" | "logger"> & {
+  reader: Pick<RecordFinder, "byId">;
+  space: Space;
+  recentHalves: RecentHalves;
+};
 
 const READS_AT_ONCE = 8;
 /** A commit needs room for its message, and this much more for its framing and a last block. */

@@ -1,5 +1,10 @@
 /** The parts that several of the records coded by hand have in common. */
-import { type HeldMessage, HeldMessageSchema, type Serial, SerialSchema } from "../../../../gen/gantry/store/v1/records_pb.js";
+import {
+  type HeldMessage,
+  HeldMessageSchema,
+  type Serial,
+  SerialSchema,
+} from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { FieldWriter } from "../../../common/model/encoding/field-writer.js";
 import { DELIMITED, fieldTag, FIXED64, VARINT, WireReader } from "../../../common/model/encoding/wire.js";
 

@@ -27,11 +27,5 @@ export async function admitSend<Result>(
     request.onQuotaWait?.(turn);
     await turn;
   }
-  const costBytes = costOf(request.bytes, request.messages);
-  budget.take(request.client, costBytes);
-  try {
-    return await store();
-  } finally {
-    budget.giveBack(request.client, costBytes);
-  }
+  return budget.holding(request.client, costOf(request.bytes, request.messages), store);
 }

@@ -31,6 +31,16 @@ export class SendBudget {
     return this.byClient.get(client) ?? 0;
   }
 
+  /** Holds the bytes until `work` has ended. It starts within the call, unless there is no room. */
+  async holding<Result>(client: string, bytes: number, work: () => Promise<Result>): Promise<Result> {
+    this.take(client, bytes);
+    try {
+      return await work();
+    } finally {
+      this.giveBack(client, bytes);
+    }
+  }
+
   /** Throws if there is no room. */
   take(client: string, bytes: number): void {
     const held = this.heldBy(client) + bytes;
