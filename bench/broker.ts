@@ -21,8 +21,8 @@ export class Broker {
   process!: Child;
   address!: string;
   client!: Client;
-  private readonly data: string;
-  private readonly options: BrokerOptions;
+  readonly data: string;
+  private options: BrokerOptions;
 
   private constructor(data: string, options: BrokerOptions) {
     this.data = data;
@@ -54,6 +54,15 @@ export class Broker {
     await this.start();
     await this.client.producer().send(topic, { body: "ready" });
     return performance.now() - startedMs;
+  }
+
+  /** Stops it cleanly, does the work of `meanwhile`, and starts it with other flags for Node. */
+  async restart(nodeFlags: readonly string[], meanwhile?: () => Promise<void>): Promise<void> {
+    await this.client.close();
+    await this.process.end("SIGTERM");
+    await meanwhile?.();
+    this.options = { ...this.options, nodeFlags };
+    await this.start();
   }
 
   /** The blocks that the data directory takes up. */

@@ -15,6 +15,7 @@ import { order } from "./scenarios/order.js";
 import { queues } from "./scenarios/queues.js";
 import { retention } from "./scenarios/retention.js";
 import { scale } from "./scenarios/scale.js";
+import { segments } from "./scenarios/segments.js";
 import { soak } from "./scenarios/soak.js";
 import { timers } from "./scenarios/timers.js";
 
@@ -29,6 +30,7 @@ const SCENARIOS = {
   memory,
   failover,
   scale,
+  segments,
   soak,
 } satisfies Record<string, Scenario>;
 type ScenarioName = keyof typeof SCENARIOS;

@@ -1,6 +1,6 @@
 // Child processes and scratch directories, none of which outlives the run.
 import { type ChildProcessWithoutNullStreams, execFileSync, spawn } from "node:child_process";
-import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { existsSync, mkdtempSync, readdirSync, readFileSync, rmSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
@@ -133,6 +133,11 @@ export class Child {
   /** NaN where the system does not tell. */
   peakResidentMiB(): number {
     return HAS_PROC ? this.statusMiB("VmHWM") : NaN;
+  }
+
+  /** NaN where the system does not tell. */
+  openFiles(): number {
+    return HAS_PROC ? readdirSync(`/proc/${this.child.pid}/fd`).length : NaN;
   }
 
   /** Resident memory without mapped files. Only on Linux. */

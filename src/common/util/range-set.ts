@@ -59,9 +59,12 @@ export class RangeSet {
   }
 
   /** How many numbers of `range` are not in the set. */
-  countOutside(range: Range): number {
-    let count = range.end - range.start;
-    for (const { start, end } of this.touching(range)) count -= Math.min(end, range.end) - Math.max(start, range.start);
+  countOutside({ start, end }: Range): number {
+    const { edges } = this;
+    let count = end - start;
+    for (let index = this.edgesUpTo(start) & ~1; index < edges.length && edges[index]! < end; index += 2) {
+      count -= Math.min(edges[index + 1]!, end) - Math.max(edges[index]!, start);
+    }
     return count;
   }
 

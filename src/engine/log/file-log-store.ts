@@ -313,14 +313,14 @@ export class FileLogStore implements LogTransfer {
     await this.explained(this.snapshots.save({ position, epochs: this.epochs.below(position), sections }));
   }
 
-  segments(): SegmentInfo[] {
+  segments(bases: Range = { start: 0, end: Infinity }): SegmentInfo[] {
     const { coveredEnd } = this.snapshots;
-    const open = { start: this.openSegment, end: this.endPosition };
-    return [...this.table.sealed, open].map((segment: Range): SegmentInfo => ({
-      base: segment.start,
-      end: segment.end,
-      removable: segment !== open && segment.end <= coveredEnd,
-    }));
+    const found = this.table
+      .startingIn(bases)
+      .map(({ start, end }: Range): SegmentInfo => ({ base: start, end, removable: end <= coveredEnd }));
+    const base = this.openSegment;
+    if (bases.start <= base && base < bases.end) found.push({ base, end: this.endPosition, removable: false });
+    return found;
   }
 
   async *readSegment(base: number): AsyncGenerator<(ScannedRecord | Damage)[]> {

@@ -17,6 +17,8 @@ import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import { inspectSnapshots, type SnapshotInventory } from "./snapshots/snapshot-store.js";
 import { fileError, type PathNamer } from "./disk/storage-errors.js";
 
+const SIZES_AT_ONCE = 16;
+
 /** The last segment, before it is known where its intact appends end. */
 export interface Tail {
   readonly base: number;
@@ -62,12 +64,14 @@ export async function inspectDirectory(directory: ShardDirectory, indexerVersion
   const indexFiles = await inspectIndexFiles(directory, names, indexerVersion);
 
   const sizes = new Map<number, number>();
-  await Promise.all(
-    directory.select(names, "log").map(async ({ path, numbers }: NumberedFile): Promise<void> => {
+  const segments = directory.select(names, "log").values();
+  const measure = async (): Promise<void> => {
+    for (const { path, numbers } of segments) {
       if (removed.has(numbers[0]!)) leftovers.push(path);
       else sizes.set(numbers[0]!, await directory.disk.size(path));
-    }),
-  );
+    }
+  };
+  await Promise.all(Array.from({ length: SIZES_AT_ONCE }, measure));
   const bases = [...sizes.keys()].sort((a: number, b: number): number => a - b);
   // Each of these is a segment boundary, and was recorded only after everything below it was synced.
   const base = Math.max(bases.at(-1) ?? 0, mark?.syncedBase ?? 0, removedEnd, indexFiles.usable.at(-1)?.end ?? 0);

@@ -1,6 +1,7 @@
 /** The contract of a shard's storage: the CommitLog, the Index and snapshots. file-log-store.ts implements it. */
 import type { Clock } from "../../common/util/clock.js";
 import type { GantryError } from "../../common/model/errors.js";
+import type { Range } from "../../common/util/ranges.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "./disk/disk.js";
 
@@ -193,7 +194,8 @@ export interface LogStore {
    */
   saveSnapshot(position: number, sections: SnapshotSections): Promise<void>;
 
-  segments(): SegmentInfo[];
+  /** In order: all of them, or those whose bases lie in `bases`. */
+  segments(bases?: Range): SegmentInfo[];
 
   /** Every intact record of a sealed segment, in order, a bounded batch at a time. Damage is yielded in its place. */
   readSegment(base: number): AsyncIterable<({ record: Buffer; ref: RecordRef } | Damage)[]>;

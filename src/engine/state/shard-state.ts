@@ -68,7 +68,7 @@ export class ShardState {
       return undefined;
     }
     const run = readRun(record);
-    this.segments.add(segment, run.topicId, record.length, run.storedAtMs);
+    if (this.segments.add(segment, run.topicId, record.length, run.storedAtMs)) this.boundSegmentUses();
     if (isCarried(record)) return undefined;
     this.time.applyStored(run.storedAtMs);
     return { run, queue: this.topics.applyRun(run, placeholderTopic) };
@@ -80,6 +80,7 @@ export class ShardState {
         this.epoch = value.epoch;
         this.epochStartedAtMs = value.timeMs;
         if (value.scopesKeys) this.unscopedKeysUntilMs ??= this.topics.byId.size > 0 ? value.timeMs : -1;
+        this.boundSegmentUses();
         return this.groups.applyEpoch(value.timeMs);
       case "clockStep":
         this.time.applyStep(value);
@@ -169,6 +170,11 @@ export class ShardState {
   private sections(): [string, Section][] {
     const { topics, groups, producers, transactions, timers, segments } = this;
     return Object.entries({ topics, groups, producers, transactions, timers, segments });
+  }
+
+  /** Format version 1 has no merged spans. An epoch that scopes keys shows that the shard has left it. */
+  private boundSegmentUses(): void {
+    if (this.unscopedKeysUntilMs !== undefined) this.segments.bound(this.topics.byId);
   }
 
   private dropTopic(topicId: string): void {

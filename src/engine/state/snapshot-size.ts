@@ -19,7 +19,7 @@ function definitionBytes<Schema extends DescMessage>(schema: Schema, definition:
 
 export function estimateSnapshotBytes({ topics, groups, producers, transactions, segments }: ShardState): number {
   let bytes = producers.size * ROW_BYTES + transactions.size * NAMED_ROW_BYTES;
-  for (const uses of segments.bySegment.values()) bytes += uses.size * ROW_BYTES;
+  for (const { uses } of segments.spans) bytes += uses.size * ROW_BYTES;
   for (const { definition, queues } of topics.byId.values()) {
     bytes += definitionBytes(TopicDefinitionSchema, definition) + queues.size * ROW_BYTES;
   }

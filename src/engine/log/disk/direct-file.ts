@@ -17,7 +17,9 @@ const READ_BYTES_MIN = 256 * 1024;
 /** Only ext4 and XFS are trusted to keep the page cache consistent with direct writes. */
 const FILE_SYSTEMS: ReadonlySet<number> = new Set([0xef53, 0x58465342]);
 const BUFFER_BYTES = 4 * 1024 * 1024;
-const BUFFER_COUNT = 4;
+const BUFFER_COUNT = 6;
+/** Reads leave these to writes, which are slower through the page cache. */
+const WRITE_BUFFER_COUNT = 2;
 const WASM_PAGE_BYTES = 65_536;
 
 declare const WebAssembly: { Memory: new (pages: { initial: number; maximum: number }) => { buffer: ArrayBuffer } };
@@ -66,7 +68,7 @@ export class DirectFile {
 
   /** As `DiskFile.read`, or undefined if it declines. */
   read(into: Uint8Array, offset: number): Promise<number | undefined> {
-    return this.withBuffer(async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
+    return this.withBuffer(WRITE_BUFFER_COUNT, async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
       const lead = offset % BLOCK_BYTES;
       const size = Math.ceil((lead + into.length) / BLOCK_BYTES) * BLOCK_BYTES;
       const startedMs = performance.now();
@@ -83,7 +85,7 @@ export class DirectFile {
 
   /** As `DiskFile.write`, for bytes that end at a block's edge. Undefined if it declines, maybe after writing a part. */
   write(chunks: readonly Uint8Array[], offset: number): Promise<true | undefined> {
-    return this.withBuffer(async (descriptor: number, buffer: Uint8Array): Promise<true | undefined> => {
+    return this.withBuffer(0, async (descriptor: number, buffer: Uint8Array): Promise<true | undefined> => {
       let filled = offset % BLOCK_BYTES;
       let position = offset - filled;
       const lead = this.takeLead(offset);
@@ -123,14 +125,18 @@ export class DirectFile {
     return this.opening;
   }
 
+  /** Declines unless more than `sparedCount` buffers are free. */
   private async withBuffer<Result>(
+    sparedCount: number,
     transfer: (descriptor: number, buffer: Uint8Array) => Promise<Result | undefined>,
   ): Promise<Result | undefined> {
     const descriptor = await (this.opening ??= this.open());
-    const buffer = descriptor === undefined || this.refused ? undefined : (freeBuffers ??= makeAlignedBuffers()).pop();
-    if (!buffer) return undefined;
+    if (descriptor === undefined || this.refused) return undefined;
+    freeBuffers ??= makeAlignedBuffers();
+    if (freeBuffers.length <= sparedCount) return undefined;
+    const buffer = freeBuffers.pop()!;
     try {
-      return await transfer(descriptor!, buffer);
+      return await transfer(descriptor, buffer);
     } catch (caught) {
       // Any other failure of a synced write is final. A second attempt could hide it.
       if (errorCode(caught) === "EINVAL") this.refused = true;

@@ -18,9 +18,14 @@ const fdatasync = promisify(fs.fdatasync);
 const fsync = promisify(fs.fsync);
 const ftruncate = promisify(fs.ftruncate);
 const close = promisify(fs.close);
+const stat = promisify(fs.stat);
 
-// Node has one pool of threads for the whole process. These leave some of it for the logs' durable writes.
-const reads: Semaphore = new Semaphore(2);
+/**
+ * Node has one pool of threads for the whole process, and lets name look-ups hold half of it. Reads get a quarter, with
+ * the opens and stats that may have to read too. So the logs' durable writes always find a thread.
+ */
+const POOL_THREADS: number = Number(process.env.UV_THREADPOOL_SIZE) || 4;
+const reads: Semaphore = new Semaphore(Math.max(2, Math.floor(POOL_THREADS / 4)));
 const backgroundWrites: Semaphore = new Semaphore(1);
 
 const DESCRIPTOR_WAIT_MS = 20;
@@ -145,10 +150,11 @@ async function syncDirectory(directory: string): Promise<void> {
 
 export const nodeDisk: Disk = {
   async open(path: string, mode: OpenMode): Promise<DiskFile> {
-    return new NodeFile(await withDescriptor(() => open(path, OPEN_FLAGS[mode], 0o600)), mode);
+    const opening = (): Promise<number> => open(path, OPEN_FLAGS[mode], 0o600);
+    return new NodeFile(await withDescriptor(mode === "read" ? () => reads.run(opening) : opening), mode);
   },
   async size(path: string): Promise<number> {
-    return (await fs.promises.stat(path)).size;
+    return (await reads.run(() => stat(path))).size;
   },
   async list(directory: string): Promise<string[]> {
     return (await withDescriptor(() => fs.promises.readdir(directory))).sort();

@@ -17,7 +17,7 @@ import { explainDiskError } from "../disk/storage-errors.js";
 /** Reading across a gap this small costs less than another trip to the thread pool. */
 const GAP_BYTES_MAX = 16 * 1024;
 const SPAN_BYTES_MAX = 1024 * 1024;
-const SPANS_AT_ONCE = 2;
+const SPANS_AT_ONCE = 8;
 
 export type ReadOutcome = Buffer | "damaged" | "removed";
 

@@ -27,6 +27,15 @@ export class SegmentTable {
     return segment && segment.start <= position ? segment : undefined;
   }
 
+  /** The sealed segments whose bases lie in `bases`. */
+  startingIn({ start, end }: Range): Range[] {
+    const countBelow = (position: number): number => {
+      const index = firstEndingAfter(this.sealed, position);
+      return (this.sealed[index]?.start ?? Infinity) < position ? index + 1 : index;
+    };
+    return this.sealed.slice(countBelow(start), countBelow(end));
+  }
+
   remove(segment: Range): Promise<void> {
     const { directory } = this;
     const { disk } = directory;

@@ -5,6 +5,8 @@
 import { livePart } from "../../state/records/liveness.js";
 import { carriedCopy, type EventInit, isRun } from "../../state/records/records.js";
 import { readRun } from "../../state/records/run.js";
+import { isMerged, type Span } from "../../state/segment-uses.js";
+import type { Range } from "../../../common/util/ranges.js";
 import type { LogStore, SegmentInfo, Space } from "../../log/log-store.js";
 import type { ClockWatch } from "./clock-watch.js";
 import type { Needs } from "../parts.js";
@@ -27,6 +29,23 @@ interface Postponement {
   readonly estimateBytes: number;
 }
 
+interface TopicUse {
+  readonly oldestMs: number;
+  readonly liveBytes: number;
+  usedBytes: number;
+}
+
+interface Candidate {
+  readonly segment: SegmentInfo;
+  readonly estimateBytes: number;
+}
+
+/** Adds a run's size to its topic's. */
+function countRun(runBytes: Map<string, number>, record: Buffer): void {
+  const { topicId } = readRun(record);
+  runBytes.set(topicId, (runBytes.get(topicId) ?? 0) + record.length);
+}
+
 export class Compactor {
   private readonly postponed: Map<number, Postponement> = new Map();
 
@@ -45,62 +64,82 @@ export class Compactor {
   }
 
   async round(): Promise<void> {
-    const { state, store, space, clock } = this.deps;
-    const sealed = store
-      .segments()
-      .filter(({ base }) => base !== store.openSegment && !state.segments.removed.has(base));
-    if (sealed.length === 0) return;
-    const estimates = await this.estimateLiveBytes();
+    const { store, space } = this.deps;
+    if (store.openSegment === 0) return;
+    const candidates: Candidate[] = [];
+    for (const candidate of this.candidates(await this.liveBytesEstimator())) {
+      if (candidates.push(candidate) >= SEGMENTS_PER_ROUND && !space.spaceShortage) break;
+    }
+    if (space.spaceShortage) candidates.sort((a, b) => a.estimateBytes - b.estimateBytes);
+    for (const { segment, estimateBytes } of candidates.slice(0, SEGMENTS_PER_ROUND))
+      await this.free(segment, estimateBytes);
+  }
+
+  /** The segments that seem mostly dead, in order. It passes over a mostly live span without a look at its segments. */
+  private *candidates(liveBytesOf: (span: Span) => number): Generator<Candidate> {
+    const { state, store } = this.deps;
+    const { spans, removed } = state.segments;
+    let start = 0;
+    for (const span of spans) {
+      yield* this.dueIn({ start, end: span.start }, 0);
+      start = span.end;
+      const lastBase = span.end - 1;
+      const [last] = removed.has(lastBase) ? [] : store.segments({ start: lastBase, end: span.end });
+      const liveShare = liveBytesOf(span) / removed.countOutside({ start: span.start, end: last?.end ?? lastBase });
+      if (liveShare <= LIVE_SHARE_MAX) yield* this.dueIn(span, liveShare);
+    }
+    yield* this.dueIn({ start, end: Infinity }, 0);
+  }
+
+  private *dueIn(bases: Range, liveShare: number): Generator<Candidate> {
+    const { state, store, clock } = this.deps;
     const nowMs = clock.monotonicMs();
-    const candidates = sealed
-      .map((segment) => ({ segment, estimateBytes: estimates.get(segment.base) ?? 0 }))
-      .filter(({ segment: { base, end }, estimateBytes }) => {
-        const postponed = this.postponed.get(base);
-        if (postponed && nowMs < postponed.untilMs && estimateBytes >= postponed.estimateBytes / 2) return false;
-        return estimateBytes <= (end - base) * LIVE_SHARE_MAX;
-      })
-      .sort((a, b) => (space.spaceShortage ? a.estimateBytes - b.estimateBytes : 0))
-      .slice(0, SEGMENTS_PER_ROUND);
-    for (const { segment, estimateBytes } of candidates) await this.free(segment, estimateBytes);
+    for (const segment of store.segments(bases)) {
+      const { base, end } = segment;
+      if (base === store.openSegment || state.segments.removed.has(base)) continue;
+      const estimateBytes = (end - base) * liveShare;
+      const postponed = this.postponed.get(base);
+      if (!postponed || nowMs >= postponed.untilMs || estimateBytes < postponed.estimateBytes / 2)
+        yield { segment, estimateBytes };
+    }
   }
 
   /** Counts runs only, and assumes that what is dead in a topic is spread evenly. `free` looks at every record. */
-  private async estimateLiveBytes(): Promise<Map<number, number>> {
-    const { state, retention } = this.deps;
-    const topics = new Map<string, { oldestMs: number; liveBytes: number; usedBytes: number }>();
+  private async liveBytesEstimator(): Promise<(span: Span) => number> {
+    const { state, retention, clock } = this.deps;
+    const topics = new Map<string, TopicUse>();
     for (const topic of [...state.topics.byId.values()]) {
       topics.set(topic.id, { oldestMs: await retention.oldestMsOf(topic), liveBytes: topic.bytes, usedBytes: 0 });
     }
-    const uses = [...state.segments.bySegment].flatMap(([segment, byTopic]) =>
-      [...byTopic].flatMap(([topicId, { bytes, newestMs }]) => {
+    const nowMs = clock.wallMs();
+    const sumUnexpired = ({ uses }: Span, weigh: (topic: TopicUse, bytes: number) => number): number => {
+      let sum = 0;
+      uses.forEach(({ bytes, newestMs }, topicId): void => {
         const topic = topics.get(topicId);
-        return topic && state.time.credited(newestMs, this.deps.clock.wallMs()) >= topic.oldestMs
-          ? [{ segment, topic, bytes }]
-          : [];
-      }),
-    );
-    for (const { topic, bytes } of uses) topic.usedBytes += bytes;
-    const estimates = new Map<number, number>();
-    for (const { segment, topic, bytes } of uses) {
-      estimates.set(segment, (estimates.get(segment) ?? 0) + bytes * Math.min(1, topic.liveBytes / topic.usedBytes));
-    }
-    return estimates;
+        if (topic && state.time.credited(newestMs, nowMs) >= topic.oldestMs) sum += weigh(topic, bytes);
+      });
+      return sum;
+    };
+    for (const span of state.segments.spans) sumUnexpired(span, (topic, bytes) => (topic.usedBytes += bytes));
+    return (span) => sumUnexpired(span, (topic, bytes) => bytes * Math.min(1, topic.liveBytes / topic.usedBytes));
   }
 
   private async free(segment: SegmentInfo, estimateBytes: number): Promise<void> {
     const { base, end } = segment;
     const { space } = this.deps;
     let liveBytes = 0;
-    const damagedBytes = await this.visitLive(base, (records) => {
+    const runBytes = new Map<string, number>();
+    const count = (records: Buffer[]): void => {
       for (const record of records) liveBytes += record.length;
-    });
+    };
+    const damagedBytes = await this.visitLive(base, count, runBytes);
     // Keep a damaged segment, so that it can still be repaired from a backup.
     if (damagedBytes > 0 && (await this.mayHaveLostLive(base))) return this.postpone(base, estimateBytes);
     if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, space.freeBytes / 2)) {
       return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
     }
     if (liveBytes > 0 && (await this.carry(base)) > damagedBytes) return this.postpone(base, estimateBytes);
-    this.logRemoval(segment, liveBytes, damagedBytes);
+    this.logRemoval(segment, liveBytes, damagedBytes, runBytes);
   }
 
   /** For a repair: frees a segment whatever it holds. `isCounted` says that replay has seen all of its runs. */
@@ -110,28 +149,28 @@ export class Compactor {
       ? await this.lossesIn(segment.base)
       : [...state.topics.byId.keys()].map((id) => [id, state.time.stamp(clock.wallMs())] as const);
     await this.carry(segment.base);
-    this.remove(segment, true, Object.fromEntries(losses));
+    this.remove(segment, true, { lostThroughMs: Object.fromEntries(losses) });
   }
 
-  private remove({ base, end }: SegmentInfo, isDamaged: boolean, lostThroughMs: Record<string, number> = {}): void {
+  private remove({ base, end }: SegmentInfo, isDamaged: boolean, details: Partial<Record<"lostThroughMs" | "runBytes", Record<string, number>>>): void {
     const { state, journal } = this.deps;
     // The damaged segment is the only sign that history entries may be missing, so log that before it is removed.
     const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
-    journal.write([...gap, { case: "segmentRemoved", value: { base, end, lostThroughMs } }]);
+    journal.write([...gap, { case: "segmentRemoved", value: { base, end, ...details } }]);
   }
 
-  /** The topics that have damaged runs in a segment, each with the time of its newest run there. */
+  /**
+   * The topics that have damaged runs in a segment, each with the time of its newest run there. In a merged span that
+   * cannot be told, so any topic of the span may have.
+   */
   private async lossesIn(base: number): Promise<Map<string, number>> {
     const { state, store } = this.deps;
     const intactBytes = new Map<string, number>();
     for await (const items of store.readSegment(base)) {
-      for (const { topicId, record } of items.flatMap((item) =>
-        "record" in item && isRun(item.record) ? readRun(item.record) : [],
-      ))
-        intactBytes.set(topicId, (intactBytes.get(topicId) ?? 0) + record.length);
+      for (const item of items) if ("record" in item && isRun(item.record)) countRun(intactBytes, item.record);
     }
     const losses = new Map<string, number>();
-    for (const [topicId, { bytes, newestMs }] of state.segments.bySegment.get(base) ?? [])
+    for (const [topicId, { bytes, newestMs }] of state.segments.spanOf(base)?.uses ?? [])
       if (state.topics.byId.has(topicId) && bytes > (intactBytes.get(topicId) ?? 0)) losses.set(topicId, newestMs);
     return losses;
   }
@@ -140,7 +179,7 @@ export class Compactor {
     const { state, retention } = this.deps;
     const { segments, topics, timers, transactions, groups } = state;
     // Replay counts no runs in a segment that it cannot read.
-    if (!segments.bySegment.has(base) && segments.removed.end <= base) return true;
+    if (!segments.spanOf(base) && segments.removed.end <= base) return true;
     for (const [topicId, newestMs] of await this.lossesIn(base)) {
       const topic = topics.byId.get(topicId);
       if (!topic) continue;
@@ -155,7 +194,7 @@ export class Compactor {
   }
 
   private newestMsIn(base: number): number {
-    const uses = this.deps.state.segments.bySegment.get(base)?.values() ?? [];
+    const uses = this.deps.state.segments.spanOf(base)?.uses.values() ?? [];
     return [...uses].reduce((newest, { newestMs }) => Math.max(newest, newestMs), 0);
   }
 
@@ -167,11 +206,12 @@ export class Compactor {
     });
   }
 
-  private logRemoval(segment: SegmentInfo, carriedBytes: number, damagedBytes: number): void {
+  private logRemoval(segment: SegmentInfo, carriedBytes: number, damagedBytes: number, runBytes: Map<string, number>): void {
     const { state, logger } = this.deps;
     const { base } = segment;
+    const span = state.segments.spanOf(base);
     // Once this is committed, so is every record that made the rest of the segment dead.
-    this.remove(segment, damagedBytes > 0);
+    this.remove(segment, damagedBytes > 0, span && isMerged(span) ? { runBytes: Object.fromEntries(runBytes) } : {});
     this.postponed.delete(base);
     const fields = { shard: state.shard, segment: base, carriedBytes };
     if (damagedBytes > 0) logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment that is no longer needed");
@@ -181,8 +221,9 @@ export class Compactor {
   /**
    * Visits the live records that are not carried yet, and returns how many bytes are damaged. Records are carried in
    * order, so any that an interrupted attempt carried come first. One search usually shows that there are none.
+   * All runs, live or dead, are added to `runBytes`.
    */
-  private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void): Promise<number> {
+  private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void, runBytes?: Map<string, number>): Promise<number> {
     const { state, journal, reader, store, background } = this.deps;
     let looked = 0;
     let damagedBytes = 0;
@@ -197,6 +238,7 @@ export class Compactor {
           continue;
         }
         if (!isRun(item.record) && ++looked % EVENTS_PER_SLICE === 0) await background.yieldTurn();
+        if (runBytes && isRun(item.record)) countRun(runBytes, item.record);
         const record = livePart(state, item.record, nowMs);
         if (!record) continue;
         mayBeCarried &&= await reader.hasLaterCopy(record, item.ref.position);

@@ -4,6 +4,9 @@ import type { Snapshots } from "../snapshots.js";
 
 /** Deletes the segments whose removal is logged. It writes no record, so every replica of a shard can run it. */
 export class Sweeper {
+  /** The state's count of removals when no file was last left to delete. */
+  private sweptCount: number | undefined;
+
   constructor(
     private readonly deps: Needs<"state" | "journal"> & {
       store: Pick<LogStore, "segments" | "removeSegment">;
@@ -15,10 +18,13 @@ export class Sweeper {
 
   async round(): Promise<void> {
     const { state, journal, store, snapshots, mayRemove } = this.deps;
-    const bases = new Set(store.segments().flatMap(({ base }) => (state.segments.removed.has(base) ? [base] : [])));
-    if (bases.size === 0 || !mayRemove()) return;
+    const { removed, removalCount } = state.segments;
+    if (removalCount === this.sweptCount) return;
+    const due = removed.toRanges().flatMap((range) => store.segments(range));
+    if (due.length === 0) this.sweptCount = removalCount;
+    if (due.length === 0 || !mayRemove()) return;
     await journal.committed();
-    const left = (): SegmentInfo[] => store.segments().filter(({ base }) => bases.has(base));
+    const left = (): SegmentInfo[] => due.flatMap(({ base, end }) => store.segments({ start: base, end }));
     // A segment can be deleted only after two snapshots past it. A quiet shard would never take them by itself.
     if (left().some(({ removable }) => !removable)) await snapshots.take();
     for (const { base, removable } of left()) if (removable && mayRemove()) await store.removeSegment(base);
