@@ -31,7 +31,8 @@ const SEGMENTS_PER_WAIT = 256;
 const SNAPSHOT_SEQUENCES = [1000, 1001];
 
 const disk = wrapDisk(nodeDisk, {
-  open: (path, mode) => nodeDisk.open(path, mode === "durable" && !path.endsWith("0".repeat(16) + ".log") ? "replace" : mode),
+  open: (path, mode) =>
+    nodeDisk.open(path, mode === "durable" && !path.endsWith("0".repeat(16) + ".log") ? "replace" : mode),
   syncDirectory: () => Promise.resolve(),
 });
 
@@ -40,7 +41,9 @@ export function keyOf(number: number): string {
 }
 
 function runOf(state: ShardState, topicId: string, number: number): Buffer {
-  const bytes = Buffer.from(toBinary(MessageSchema, create(MessageSchema, { body: BODY, lookupKeys: [keyOf(number)] })));
+  const bytes = Buffer.from(
+    toBinary(MessageSchema, create(MessageSchema, { body: BODY, lookupKeys: [keyOf(number)] })),
+  );
   const message = { bytes, start: 0, end: bytes.length };
   const record = Buffer.allocUnsafe(RUN_HEADER_BYTES + framedBytes(message));
   const place = { topicId, queue: 0, firstOffset: state.topics.byId.get(topicId)!.queue(0).next, count: 1 };

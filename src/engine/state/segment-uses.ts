@@ -107,16 +107,20 @@ export class SegmentUses {
     const isSingle = (span: Span): boolean => !isMerged(span) && span.uses.size > 0;
     const singles = this.spans.filter(isSingle);
     const section = {
-      uses: singles.flatMap(({ start, uses }) => [...uses].map(([topicId, use]) => ({ segment: start, topicId, ...use }))),
+      uses: singles.flatMap(({ start, uses }) =>
+        [...uses].map(([topicId, use]) => ({ segment: start, topicId, ...use })),
+      ),
       removed: this.removed.toPairs(),
       lostThroughMs: Object.fromEntries(this.lostThroughMs),
-      spans: this.spans.filter((span) => !isSingle(span)).map(({ start, end, uses }) => ({
-        start,
-        end,
-        topicIds: [...uses.keys()].join(),
-        bytes: Array.from(uses.values(), ({ bytes }) => bytes),
-        newestMs: Array.from(uses.values(), ({ newestMs }) => newestMs),
-      })),
+      spans: this.spans
+        .filter((span) => !isSingle(span))
+        .map(({ start, end, uses }) => ({
+          start,
+          end,
+          topicIds: [...uses.keys()].join(),
+          bytes: Array.from(uses.values(), ({ bytes }) => bytes),
+          newestMs: Array.from(uses.values(), ({ newestMs }) => newestMs),
+        })),
     };
     return toBinary(SegmentsSectionSchema, create(SegmentsSectionSchema, section));
   }

@@ -68,19 +68,22 @@ export class DirectFile {
 
   /** As `DiskFile.read`, or undefined if it declines. */
   read(into: Uint8Array, offset: number): Promise<number | undefined> {
-    return this.withBuffer(WRITE_BUFFER_COUNT, async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
-      const lead = offset % BLOCK_BYTES;
-      const size = Math.ceil((lead + into.length) / BLOCK_BYTES) * BLOCK_BYTES;
-      const startedMs = performance.now();
-      const { bytesRead } = await read(descriptor, buffer, 0, size, offset - lead);
-      const filled = Math.min(into.length, bytesRead - lead);
-      // A short read may be the end of the file or an error further on. A buffered read tells which.
-      if (filled < into.length && fs.fstatSync(descriptor).size > offset + filled) return undefined;
-      if (filled <= 0) return 0;
-      if (bytesRead >= READ_BYTES_MIN) policy.transferred(bytesRead, startedMs, performance.now());
-      into.set(buffer.subarray(lead, lead + filled));
-      return filled;
-    });
+    return this.withBuffer(
+      WRITE_BUFFER_COUNT,
+      async (descriptor: number, buffer: Uint8Array): Promise<number | undefined> => {
+        const lead = offset % BLOCK_BYTES;
+        const size = Math.ceil((lead + into.length) / BLOCK_BYTES) * BLOCK_BYTES;
+        const startedMs = performance.now();
+        const { bytesRead } = await read(descriptor, buffer, 0, size, offset - lead);
+        const filled = Math.min(into.length, bytesRead - lead);
+        // A short read may be the end of the file or an error further on. A buffered read tells which.
+        if (filled < into.length && fs.fstatSync(descriptor).size > offset + filled) return undefined;
+        if (filled <= 0) return 0;
+        if (bytesRead >= READ_BYTES_MIN) policy.transferred(bytesRead, startedMs, performance.now());
+        into.set(buffer.subarray(lead, lead + filled));
+        return filled;
+      },
+    );
   }
 
   /** As `DiskFile.write`, for bytes that end at a block's edge. Undefined if it declines, maybe after writing a part. */

@@ -152,7 +152,11 @@ export class Compactor {
     this.remove(segment, true, { lostThroughMs: Object.fromEntries(losses) });
   }
 
-  private remove({ base, end }: SegmentInfo, isDamaged: boolean, details: Partial<Record<"lostThroughMs" | "runBytes", Record<string, number>>>): void {
+  private remove(
+    { base, end }: SegmentInfo,
+    isDamaged: boolean,
+    details: Partial<Record<"lostThroughMs" | "runBytes", Record<string, number>>>,
+  ): void {
     const { state, journal } = this.deps;
     // The damaged segment is the only sign that history entries may be missing, so log that before it is removed.
     const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
@@ -206,7 +210,12 @@ export class Compactor {
     });
   }
 
-  private logRemoval(segment: SegmentInfo, carriedBytes: number, damagedBytes: number, runBytes: Map<string, number>): void {
+  private logRemoval(
+    segment: SegmentInfo,
+    carriedBytes: number,
+    damagedBytes: number,
+    runBytes: Map<string, number>,
+  ): void {
     const { state, logger } = this.deps;
     const { base } = segment;
     const span = state.segments.spanOf(base);
@@ -223,7 +232,11 @@ export class Compactor {
    * order, so any that an interrupted attempt carried come first. One search usually shows that there are none.
    * All runs, live or dead, are added to `runBytes`.
    */
-  private async visitLive(base: number, visit: (records: Buffer[]) => Promise<void> | void, runBytes?: Map<string, number>): Promise<number> {
+  private async visitLive(
+    base: number,
+    visit: (records: Buffer[]) => Promise<void> | void,
+    runBytes?: Map<string, number>,
+  ): Promise<number> {
     const { state, journal, reader, store, background } = this.deps;
     let looked = 0;
     let damagedBytes = 0;
