@@ -39,7 +39,10 @@ consume("orders", "analytics", () => sleep(80), 2);
 consume("payments", "ledger", () => undefined);
 consume("payments", "fraud-check", () => sleep(10));
 
-for (const end of ["v1", "v2"]) await admin.createGroup({ topic: `${LONG}.${end}`, name: `${LONG}.reconciler` });
+for (const end of ["v1", "v2"]) {
+  await admin.createTopic({ name: `${LONG}.${end}` });
+  await admin.createGroup({ topic: `${LONG}.${end}`, name: `${LONG}.reconciler` });
+}
 // Principals need authentication, so those pages come from a server of their own.
 const guarded = await startServer({ http: "127.0.0.1:0", clusterKey: await writeClusterKey(root) });
 const clients = new Clients(guarded.address);

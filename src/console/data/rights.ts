@@ -18,3 +18,11 @@ export function may(right: Right, resource: Resource = {}): boolean {
 export function mayCreateTopics(): boolean {
   return !!caller?.rules.some((rule) => rule.group === "" && grants(rule, "admin", { anyTopic: true }));
 }
+
+/** Whether a group of some name may be created in the topic, or without one in any topic. */
+export function mayCreateGroups(topic: string | undefined): boolean {
+  // A rule's pattern for groups matches itself, so it stands for the names that the rule covers.
+  return !!caller?.rules.some((rule) =>
+    grants(rule, "admin", topic ? { topic, group: rule.group } : { anyTopic: true }),
+  );
+}

@@ -6,7 +6,7 @@ import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
 import { groupLosses } from "../../common/model/reports/update-losses.js";
 import { GROUP_SETTINGS, protoFields } from "../../common/model/settings.js";
 import { call } from "../data/api.js";
-import { may } from "../data/rights.js";
+import { may, mayCreateGroups } from "../data/rights.js";
 import { go, groupLink, link } from "../data/route.js";
 import { changedSettings, type Texts } from "../data/setting-text.js";
 import { ActionButton, field, listIn, textsOf } from "../parts/action.js";
@@ -66,7 +66,7 @@ export function CreateGroup({ topic: given }: { topic?: string }): VNode {
   };
   return (
     <ActionButton
-      allowed={may("admin", { anyTopic: true })}
+      allowed={mayCreateGroups(given)}
       label="Create group"
       verb="Create"
       title={given ? `Create a group of ${given}` : "Create a group"}
