@@ -13,6 +13,7 @@ import type {
   RepairResponseSchema,
 } from "../../../gen/gantry/peer/v1/replication_pb.js";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/cluster/network.js";
 import type { ShardApi } from "../../common/model/shard-api.js";
@@ -37,6 +38,8 @@ export interface BrokerOptions extends Omit<
   readonly directoryId: string;
   readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
   shardDirectory(id: number): string;
+  /** Set in a worker, which is one of several processes that share the broker's shards. */
+  readonly share?: { readonly workers: number; has(shard: number): boolean } | undefined;
 }
 
 /** Waits for all, so that nothing is still running when one of them has failed. */
@@ -58,7 +61,7 @@ export class Broker {
 
   constructor(private readonly options: BrokerOptions) {
     this.budget = new DeliveryBudget(options.clock);
-    this.throttle = new Throttle(options.clock, (): number => options.nameServer.changes.settings.copyBytesPerSecond);
+    this.throttle = new Throttle(options.clock, (): number => Math.ceil(options.nameServer.changes.settings.copyBytesPerSecond / (options.share?.workers ?? 1)));
     this.former = new FormerReplicas(options, (): void => this.review());
     this.adopt();
   }
@@ -203,7 +206,7 @@ export class Broker {
       this.former.release(id, replica.close());
     }
     for (const replica of this.adopt()) replica.start();
-    for (const record of nameServer.shards()) this.former.review(record);
+    for (const record of this.ownShards()) this.former.review(record);
     const removed = nameServer.broker(name)?.removed ?? false;
     if (removed && !this.removed)
       logger.warn(
@@ -211,6 +214,12 @@ export class Broker {
         `This broker was removed from its cluster. Stop it, or take it back with: gantry cluster undrain ${name}`,
       );
     this.removed = removed;
+  }
+
+  /** The shards whose folders this process may touch. */
+  private ownShards(): ShardRecord[] {
+    const { nameServer, share } = this.options;
+    return nameServer.shards().filter(({ id }: ShardRecord): boolean => share?.has(id) ?? true);
   }
 
   private lone(): Replica[] {
@@ -231,7 +240,7 @@ export class Broker {
 
   /** Makes a replica for each shard that has newly been given to this broker. */
   private adopt(): Replica[] {
-    const { name: broker, clusterId, directoryId, nameServer, shardDirectory } = this.options;
+    const { name: broker, clusterId, directoryId, shardDirectory } = this.options;
     const neighbours = (): ShardEngine[] => [...this.replicas.values()].flatMap(({ engine }) => engine ?? []);
     const shared = {
       budget: this.budget,
@@ -240,8 +249,7 @@ export class Broker {
       changed: () => this.notifyWatchers(),
       isLeaving: () => this.leaving,
     };
-    return nameServer
-      .shards()
+    return this.ownShards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))
       .map(({ id }): Replica => {
         const name = { clusterId, shard: id, broker, directoryId };

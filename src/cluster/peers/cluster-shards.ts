@@ -14,7 +14,7 @@ import type { NameServer } from "../nameserver/name-server.js";
 import { requireShard, type ShardLookup } from "../routing/shard-lookup.js";
 import { LeaderConnection } from "./forwarding/leader-connection.js";
 import type { LocalShards } from "./local-shards.js";
-import type { PeerCredentials } from "./peer-channel.js";
+import type { PeerCredentials, PeerPort } from "./peer-channel.js";
 import { SendRetries } from "./forwarding/send-retries.js";
 import { remoteShard } from "./forwarding/remote-shard.js";
 
@@ -36,6 +36,8 @@ export interface ClusterShardsOptions {
   readonly local: LocalShards | undefined;
   readonly directory: Pick<NameServer, "shard" | "shards" | "broker" | "watchCluster">;
   readonly credentials?: PeerCredentials;
+  /** The worker that has this broker's replica of a shard, if that is another process. */
+  readonly siblingWith?: ((shard: number) => PeerPort | undefined) | undefined;
   readonly clock: Clock;
   readonly logger: Logger;
 }
@@ -83,10 +85,10 @@ export class ClusterShards implements ShardLookup {
   }
 
   shard(id: number): ShardApi | undefined {
-    const { directory, broker, local } = this.options;
+    const { directory, broker, local, siblingWith } = this.options;
     const record = directory.shard(id);
     if (!record) return undefined;
-    if (record.leader === broker) {
+    if (record.leader === broker && !siblingWith?.(id)) {
       const shard = local?.shard(id);
       if (shard) return shard;
       throw unavailable(`Shard ${id} is not ready.`, "Try again shortly.");
@@ -206,13 +208,16 @@ export class ClusterShards implements ShardLookup {
     if (!broker)
       throw unavailable(`Shard ${id} has no leader.`, "See which brokers are down with: gantry cluster status");
     const { name, address, live } = broker;
+    const sibling = name === this.options.broker ? this.options.siblingWith?.(id) : undefined;
     const connection = new LeaderConnection({
-      hello: { clusterId, shard: id, broker: name, address },
-      credentials: this.options.credentials,
+      hello: { clusterId, shard: id, broker: name, address: sibling?.address ?? address },
+      credentials: (sibling ?? this.options).credentials,
       clock,
       dialTicks: live ? SILENCE_TICKS : DOWN_DIAL_TICKS,
       explain: (cause: GantryError, wasWelcomed: boolean): GantryError =>
-        this.explain(record, address, cause, wasWelcomed),
+        sibling
+          ? unavailable(`The worker that has shard ${id} is not answering.`, "Try again shortly.", cause.outcomeUnknown)
+          : this.explain(record, address, cause, wasWelcomed),
     });
     this.connections.set(id, { connection, leader: name, epoch: record.epoch, address });
     return connection;

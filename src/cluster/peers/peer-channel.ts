@@ -5,6 +5,11 @@ import { TRANSPORT_REQUEST_BYTES } from "../../common/rpc/transport.js";
 /** The cluster key and the TLS material, as they are when a connection is dialled. */
 export type PeerCredentials = () => Pick<ChannelOptions, "token" | "tls" | "allowPlaintext">;
 
+export interface PeerPort {
+  readonly address: string;
+  readonly credentials: PeerCredentials;
+}
+
 /** Between nodes, a response may be as large as a request. */
 export function openPeerChannel(address: string, credentials?: PeerCredentials): Channel {
   return openChannel(address, { ...credentials?.(), responseBytesMax: TRANSPORT_REQUEST_BYTES });

@@ -134,6 +134,13 @@ export const SETTINGS = {
     help: "how many logs a new data directory spreads its queues over",
     mayBeBlank: true,
   },
+  cores: {
+    type: types.CORE_COUNT,
+    takenBy: ["serve", "broker"],
+    help: "how many cores to spread shards and connections over, with a worker process for each",
+    default: "1",
+    mayBeBlank: true,
+  },
   replicas: {
     type: types.REPLICA_COUNT,
     takenBy: ["serve", "nameserver"],

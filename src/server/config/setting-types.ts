@@ -1,5 +1,5 @@
 // The kinds of value that a server setting can hold.
-import { homedir } from "node:os";
+import { availableParallelism, homedir } from "node:os";
 import * as check from "../../common/model/check.js";
 import { checkName } from "../../common/model/names.js";
 import { isWildcard, parseAddress } from "../../common/rpc/address.js";
@@ -21,6 +21,7 @@ export interface OptionType<Value> extends SettingType<Value> {
 }
 
 const REPLICAS_MAX = 1024;
+const CORES_MAX = 64;
 
 function path(placeholder: string): OptionType<string> {
   return {
@@ -178,6 +179,15 @@ export const REPLICA_COUNT: SettingType<number> = {
     if (/^all$/i.test(text.trim())) return Infinity;
     if (/\d/.test(text)) return parseInteger(text, 1, REPLICAS_MAX);
     throw badValue(text, "is not a number of replicas", "Write a number such as 3, or all for one on every broker.");
+  },
+};
+
+export const CORE_COUNT: SettingType<number> = {
+  placeholder: "n|all",
+  parse(text) {
+    if (/^all$/i.test(text.trim())) return Math.min(availableParallelism(), CORES_MAX);
+    if (/\d/.test(text)) return parseInteger(text, 1, CORES_MAX);
+    throw badValue(text, "is not a number of cores", "Write a number such as 4, or all for every core of the machine.");
   },
 };
 

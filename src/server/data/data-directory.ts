@@ -17,7 +17,7 @@ const IDENTITY_FORMAT: FileFormat = { kind: "identity", version: FORMAT_VERSION,
 
 /** What Gantry itself keeps here, and what systems put into a new volume or folder. */
 const EXPECTED_NAME =
-  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|reserve(\.tmp|-files)?|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
+  /^(identity(\.tmp)?|metadata(\.tmp|\.damaged|\.moved)?|shards|workers|reserve(\.tmp|-files)?|repair-[\dT-]+Z|lock(-[0-9a-f]{8}\.sock)?|lost\+found|\.DS_Store|\.gitkeep|\.gitignore|\.keep|\.snapshots?)$/;
 
 /** A shard's folder, or one that a replica was set aside in. */
 const EXPECTED_SHARD_NAME = /^((0|[1-9]\d{0,4})(\.damaged|\.superseded-\d+-\d+)?|\..*)$/;
@@ -41,6 +41,11 @@ export function metadataPath(data: string): string {
 
 export function shardDirectory(data: string, id: number): string {
   return join(data, "shards", String(id));
+}
+
+/** What the workers of a broker with several cores keep beside the shards. Nothing in it needs a backup. */
+export function workersDirectory(data: string): string {
+  return join(data, "workers");
 }
 
 function isShardName(name: string): boolean {

@@ -4,7 +4,7 @@ import type { Socket } from "node:net";
 import type { Logger } from "../../common/util/logger.js";
 import { formatAddress, localAddressOf, parseAddress } from "../../common/rpc/address.js";
 import { connectionLimits, Connections } from "../../common/rpc/server/limits/connections.js";
-import { Listener } from "../../common/rpc/server/listener.js";
+import { type Bind, Listener } from "../../common/rpc/server/listener.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
 import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 import type { Backend } from "./backend.js";
@@ -18,6 +18,7 @@ interface HttpOptions {
   httpOrigins?: readonly string[] | undefined;
   listen?: string | undefined;
   advertise?: string | undefined;
+  bind?: Bind | undefined;
 }
 
 /** The security rules, which are the same as for the gRPC port. */
@@ -41,17 +42,13 @@ const REQUEST_MS_MAX = 60_000;
 /** With no byte read or written. Streams have heartbeats. */
 const IDLE_MS_MAX = 60_000;
 
-function bindHttp(address: string): Promise<Listener> {
-  return Listener.bind(address, "--http");
-}
-
 /** Binds the port after the gRPC one. The user did not ask for that port, so if it is taken, any free port will do. */
-async function bindAfter(listen: string, logger: Logger): Promise<Listener> {
+async function bindAfter(listen: string, bindHttp: (address: string) => Promise<Listener>, logger: Logger): Promise<Listener> {
   const { host, port } = parseAddress(listen);
   const anyFree = formatAddress({ host, port: 0 });
   if (port === 0) return bindHttp(anyFree);
   const wanted = formatAddress({ host, port: port + 1 });
-  return Listener.bind(wanted).catch(async (): Promise<Listener> => {
+  return bindHttp(wanted).catch(async (): Promise<Listener> => {
     const listener = await bindHttp(anyFree);
     logger.warn({ wanted, http: listener.address }, "The usual HTTP port is taken. Choose a fixed port with --http");
     return listener;
@@ -102,11 +99,12 @@ export class HttpFront {
 
   /** Undefined if the options want no HTTP. */
   static async open(options: HttpOptions, logger: Logger, protection: Protection): Promise<HttpFront | undefined> {
-    const { http = "off", listen = "127.0.0.1:0" } = options;
+    const { http = "off", listen = "127.0.0.1:0", bind = Listener.bind } = options;
     if (http === "off") return undefined;
     // With "auto" it has the host of the gRPC port, which has passed the same check.
     if (http !== "auto") protection.checkListener("--http", http);
-    const listener = await (http === "auto" ? bindAfter(listen, logger) : bindHttp(http));
+    const bindHttp = (address: string): Promise<Listener> => bind(address, "--http");
+    const listener = await (http === "auto" ? bindAfter(listen, bindHttp, logger) : bindHttp(http));
     return new HttpFront(listener, options, logger, protection);
   }
 

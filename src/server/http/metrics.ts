@@ -11,7 +11,7 @@ import type { ShardEngine } from "../../engine/shard/shard-engine.js";
 import { expiring } from "../api/access/credentials.js";
 import type { UnsecuredCallers } from "../api/access/unsecured-callers.js";
 import type { Diagnosis } from "../api/diagnosis/diagnosis.js";
-import { Exposition, type Labels } from "./exposition.js";
+import { Exposition, type Labels, type MetricLines } from "./exposition.js";
 
 /** Only the credentials that expire first get a series. */
 const EXPIRING_MAX = 1000;
@@ -24,7 +24,11 @@ export interface MetricsSource {
   readonly eventLoopDelays: Histogram;
   diagnose(): Promise<Diagnosis | undefined>;
   freeBytes(): Promise<number>;
+  /** In a worker: `measureProcess` of every process of the broker. */
+  readonly measureProcesses?: (() => Promise<MetricLines[]>) | undefined;
 }
+
+type ProcessSource = Pick<MetricsSource, "broker" | "syncs" | "eventLoopDelays">;
 
 function sum<Item>(items: readonly Item[], valueOf: (item: Item) => number | bigint): number {
   return items.reduce((total: number, item: Item): number => total + Number(valueOf(item)), 0);
@@ -152,26 +156,18 @@ function addHealth(page: Exposition, diagnosis: Diagnosis | undefined): void {
   }
 }
 
-export async function renderMetrics(source: MetricsSource): Promise<string> {
+/** The series that only this process can measure. */
+export async function measureProcess(source: ProcessSource, labels?: Labels): Promise<MetricLines> {
   const { broker } = source;
-  const page = new Exposition();
+  const page = new Exposition(labels);
   const { user, system } = process.cpuUsage();
   page.counter("process_cpu_seconds_total", "User and system CPU time.", {}, (user + system) / 1e6);
   page.gauge("process_resident_memory_bytes", "Resident memory.", {}, process.memoryUsage.rss());
   page.gauge("process_start_time_seconds", "When the process started.", {}, performance.timeOrigin / 1000);
   page.histogram("gantry_event_loop_delay_seconds", "How late a timer ran.", {}, source.eventLoopDelays);
-  addCluster(page, source);
-  addHealth(page, await source.diagnose());
-  addAccess(page, source);
-  if (!broker) return page.render();
+  if (!broker) return page.lines;
 
   page.histogram("gantry_sync_duration_seconds", "Writes to the log, with their sync.", {}, source.syncs);
-  page.gauge(
-    "gantry_disk_free_bytes",
-    "Free space for the data directory.",
-    {},
-    await source.freeBytes().catch(() => NaN),
-  );
   for (const { shard, lag } of broker.reports()) {
     for (const [follower, bytes] of Object.entries(lag)) {
       page.gauge("gantry_replica_lag_bytes", "How far a follower is behind.", { shard, follower }, Math.max(0, bytes));
@@ -179,5 +175,18 @@ export async function renderMetrics(source: MetricsSource): Promise<string> {
   }
   addDelivery(page, broker.budget);
   for (const [shard, replica] of broker.engines()) await addReplica(page, { shard }, replica);
+  return page.lines;
+}
+
+export async function renderMetrics(source: MetricsSource): Promise<string> {
+  const page = new Exposition();
+  addCluster(page, source);
+  addHealth(page, await source.diagnose());
+  addAccess(page, source);
+  if (source.broker) {
+    const freeBytes = await source.freeBytes().catch(() => NaN);
+    page.gauge("gantry_disk_free_bytes", "Free space for the data directory.", {}, freeBytes);
+  }
+  for (const lines of (await source.measureProcesses?.()) ?? [await measureProcess(source)]) page.merge(lines);
   return page.render();
 }

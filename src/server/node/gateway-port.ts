@@ -2,7 +2,7 @@ import type { Api } from "../api/api.js";
 import type { Directory } from "../api/context.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
-import { Listener } from "../../common/rpc/server/listener.js";
+import type { Bind, Listener } from "../../common/rpc/server/listener.js";
 import type { Security } from "./security.js";
 
 export interface GatewayPort extends Pick<Listener, "address" | "close"> {
@@ -16,11 +16,12 @@ export async function bindGateway(
   ignoredNamespaces: readonly string[],
   security: Security,
   logger: Logger,
+  bind: Bind,
 ): Promise<GatewayPort> {
   security.checkListener("--rocketmq", address);
   const { serveGateway } = await import("../rocketmq/gateway.js");
   const { Namespaces } = await import("../rocketmq/namespaces.js");
-  const listener = await Listener.bind(address, "--rocketmq");
+  const listener = await bind(address, "--rocketmq");
   return {
     address: listener.address,
     close: (): void => listener.close(),

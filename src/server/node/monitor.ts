@@ -1,4 +1,5 @@
 import type { MetricsSource } from "../http/metrics.js";
+import type { MetricLines } from "../http/exposition.js";
 import { type Clock, systemClock, type Timer } from "../../common/util/clock.js";
 import { Histogram } from "../../common/util/histogram.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
@@ -27,12 +28,18 @@ export class Monitor {
   }
 
   /** Scrapes that overlap share one answer, so that many of them cost no more than one. */
-  scrape(parts: Pick<MetricsSource, "directory" | "diagnose" | "broker" | "unsecured">): Promise<string> {
+  scrape(parts: Pick<MetricsSource, "directory" | "diagnose" | "broker" | "unsecured" | "measureProcesses">): Promise<string> {
     const { syncs, eventLoopDelays, disk, data } = this;
     const source = { ...parts, syncs, eventLoopDelays, freeBytes: (): Promise<number> => disk.freeBytes(data) };
     return (this.scraping ??= import("../http/metrics.js")
       .then(({ renderMetrics }): Promise<string> => renderMetrics(source))
       .finally((): void => (this.scraping = undefined)));
+  }
+
+  /** This process's part of the page, where a broker has several. */
+  async measure(worker: string | number, broker?: MetricsSource["broker"]): Promise<MetricLines> {
+    const { measureProcess } = await import("../http/metrics.js");
+    return measureProcess({ broker, syncs: this.syncs, eventLoopDelays: this.eventLoopDelays }, { worker });
   }
 
   close(): void {

@@ -5,7 +5,7 @@ import { HttpFront } from "../http/http-front.js";
 import type { Clock } from "../../common/util/clock.js";
 import { type Logger, silentLogger } from "../../common/util/logger.js";
 import type { PortLimits } from "../../common/rpc/server/limits/admission.js";
-import { Listener } from "../../common/rpc/server/listener.js";
+import { type Bind, Listener } from "../../common/rpc/server/listener.js";
 import { checkSystem, type DirectoryLock, lockDirectory } from "../../engine/log/disk/directory-lock.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
 import { ReserveFile } from "../../engine/log/disk/reserve-file.js";
@@ -28,6 +28,10 @@ export interface CommonOptions extends Options<Exclude<SettingName, `etcd${strin
   portLimits?: Partial<PortLimits> | undefined;
   /** Default: a lock in the real file system, which a simulated disk has no use for. */
   lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
+  /** Takes each port. Default: from the system. */
+  bind?: Bind | undefined;
+  /** For a worker, whose supervisor has checked and locked the data directory: where it keeps its own reserve. */
+  workerFolder?: string | undefined;
 }
 
 export interface RunningNode {
@@ -77,7 +81,7 @@ export async function unwind(cleanups: Cleanup[]): Promise<void> {
 
 /** Binds the port, locks the directory and has `wire` do the rest. If any of it fails, all is undone. */
 export async function runNode(options: CommonOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
-  const { disk, logger = silentLogger, lock = lockDirectory } = options;
+  const { disk, logger = silentLogger, lock = lockDirectory, bind = Listener.bind, workerFolder } = options;
   const data = options.data && resolve(options.data);
   const cleanups: Cleanup[] = [];
   let isStopping = false;
@@ -90,23 +94,23 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     const security = await Security.open(options, logger);
     cleanups.push((): void => security.close());
     security.checkListener("--listen", listen);
-    const listener = await Listener.bind(listen);
+    const listener = await bind(listen, "--listen");
     cleanups.push((): void => listener.close());
     const front = await HttpFront.open(options, logger, security);
     cleanups.push((): void => front?.close());
     const monitor = front && new Monitor(disk, data);
     cleanups.push((): void => monitor?.close());
     const { rocketmq, rocketmqIgnoreNamespaces = [] } = options;
-    const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger) : undefined;
+    const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger, bind) : undefined;
     cleanups.push((): void => gateway?.close());
-    if (data) {
+    if (data && !workerFolder) {
       checkSystem();
       await prepareDirectory(disk, data);
       await refuseNewerData(disk, data);
       const held = await lock(data);
       cleanups.push((): Promise<void> => held.release());
     }
-    const reserve = data ? new ReserveFile(disk, data, options.clock, logger) : undefined;
+    const reserve = data ? new ReserveFile(disk, workerFolder ?? data, options.clock, logger) : undefined;
     cleanups.push(() => reserve?.close());
     const onClose = (cleanup: Cleanup): void => void cleanups.push(cleanup);
     const dataDisk = reserve?.disk ?? disk;

@@ -10,9 +10,11 @@ import { checkName } from "../../common/model/names.js";
 import { ClusterShards } from "../../cluster/peers/cluster-shards.js";
 import { forwardingService } from "../../cluster/peers/forwarding/forwarding-service.js";
 import { GrpcNetwork, linkService } from "../../cluster/peers/grpc-network.js";
+import type { PeerPort } from "../../cluster/peers/peer-channel.js";
+import type { MetricsSource } from "../http/metrics.js";
 import { isWildcard, parseAddress } from "../../common/rpc/address.js";
 import { Admission } from "../../common/rpc/server/limits/admission.js";
-import { healthService } from "../../common/rpc/server/health.js";
+import { healthService, type HealthSource } from "../../common/rpc/server/health.js";
 import { ResponseBacklog } from "../../common/rpc/server/response-backlog.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
@@ -22,7 +24,7 @@ import { backupService } from "../maintenance/backup-service.js";
 import type { EtcdSettings } from "../config/etcd-settings.js";
 import { type CommonOptions, runNode, type RunningNode, type Site } from "./node.js";
 import type { BrokerPlace, Roles } from "./roles/roles.js";
-import { type RegistrationOptions, startBrokerRole } from "./roles/broker.js";
+import { newBroker, type RegistrationOptions, startBrokerRole } from "./roles/broker.js";
 import { startBothRoles } from "./roles/lone-server.js";
 import { startElectedNameServerRole, startNameServerRole } from "./roles/name-server.js";
 
@@ -30,7 +32,15 @@ export type { RunningNode };
 
 export type BrokerNodeOptions = CommonOptions & RegistrationOptions;
 
-function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "data">, site: Site): BrokerPlace {
+/** What a worker needs of its broker's other processes, so that they look like one server. */
+export interface Siblings extends Pick<MetricsSource, "measureProcesses"> {
+  readonly readiness: HealthSource & { readonly inSync: boolean };
+  siblingWith(shard: number): PeerPort | undefined;
+  /** Serves `services` to the siblings. Returns them for other nodes, whose calls go on to the right process. */
+  share(services: readonly ServiceImplementation[]): ServiceImplementation[];
+}
+
+export function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "data">, site: Site): BrokerPlace {
   const network = new GrpcNetwork(site.security.credentials);
   site.onClose((): void => network.close());
   return {
@@ -42,7 +52,7 @@ function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "data">,
   };
 }
 
-function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles): void {
+export function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles, siblings?: Siblings): void {
   const { clock, autoCreateTopics, transportClock = systemClock } = options;
   const { logger } = site;
   const { clusterId, nameServer: directory, broker: local, brokerName: broker } = roles;
@@ -51,6 +61,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
   const gate = new Gate(access, transportClock, logger);
   const shards = new ClusterShards({
     ...{ credentials, broker, local, directory, clock: transportClock, logger },
+    siblingWith: siblings?.siblingWith,
     // It changes if a cluster's metadata is moved into the etcd of a name server that is already running.
     get clusterId(): string {
       return directory.clusterId!;
@@ -83,9 +94,9 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     const hasShard = registry && ((id: number): boolean => nameServer.shard(id) !== undefined);
     peers.push(forwardingService({ clusterId, local, hasShard, clock: transportClock, logger, backlog }));
   }
-  const readiness = local ?? { serving: true, watch: () => (): void => undefined };
+  const readiness = siblings?.readiness ?? local ?? { serving: true, watch: () => (): void => undefined };
   const health = healthService(readiness, services);
-  const guarded = gate.guard([...services, health, ...peers]);
+  const guarded = gate.guard([...services, health, ...(siblings?.share(peers) ?? peers)]);
   const admission = new Admission(gate.screen, options.portLimits);
   const server = new RpcServer(site.listener, guarded, logger, site.security.tls, admission);
   site.onClose((): Promise<void> => server.close());
@@ -95,7 +106,8 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
     const principal = gate.identify(call);
     access.check(principal, "inspect", {});
     const diagnose = (): ReturnType<typeof api.diagnosis.recent> => api.diagnosis.recent(principal);
-    return site.monitor!.scrape({ directory, diagnose, unsecured: access.unsecured, broker: local });
+    const measureProcesses = siblings?.measureProcesses;
+    return site.monitor!.scrape({ measureProcesses, directory, diagnose, unsecured: access.unsecured, broker: local });
   };
   site.front?.serve({ services: gate.guard(services), metrics, screen: gate.identify }, readiness);
   site.onClose((): void => site.front?.withdraw());
@@ -105,7 +117,7 @@ function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Si
 export function startNode(options: CommonOptions): Promise<RunningNode> {
   return runNode(options, async (site: Site): Promise<void> => {
     await refuseMovedWithoutIdentity(site.disk, site.data);
-    const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) });
+    const roles = await startBothRoles({ ...options, ...site, ...placeOf(options, site) }, newBroker);
     listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? true }, site, roles);
   });
 }
@@ -141,12 +153,19 @@ function checkDialable(what: string, { advertise, listen }: Pick<BrokerNodeOptio
 }
 
 /** Waits for a name server for as long as it takes, unless `signal` aborts. */
-export async function startBroker(options: BrokerNodeOptions): Promise<RunningNode> {
+export function startBroker(options: BrokerNodeOptions): Promise<RunningNode> {
+  return runBrokerNode(options, async (site: Site): Promise<void> => {
+    const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) }, newBroker);
+    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+  });
+}
+
+/** `runNode`, with the checks of a broker's settings. */
+export async function runBrokerNode(options: BrokerNodeOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
   checkName("broker", options.name);
   checkDialable("a broker", options);
   return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
     for (const address of options.nameServers) site.security.checkPeer(address);
-    const roles = await startBrokerRole({ ...options, ...site, ...placeOf(options, site) });
-    listen({ ...options, autoCreateTopics: options.autoCreateTopics ?? false }, site, roles);
+    await wire(site);
   });
 }

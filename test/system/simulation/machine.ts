@@ -3,7 +3,7 @@ import { prepareDirectory, shardDirectory } from "../../../src/server/data/data-
 import { type Cleanup, unwind } from "../../../src/server/node/node.js";
 import type { BrokerPlace, RoleOptions, Roles } from "../../../src/server/node/roles/roles.js";
 import { startBothRoles } from "../../../src/server/node/roles/lone-server.js";
-import { startBrokerRole } from "../../../src/server/node/roles/broker.js";
+import { newBroker, startBrokerRole } from "../../../src/server/node/roles/broker.js";
 import { type NameServerOptions, startNameServerRole } from "../../../src/server/node/roles/name-server.js";
 import type { Replica } from "../../../src/cluster/replica/replica.js";
 import { GantryError } from "../../../src/common/model/errors.js";
@@ -188,7 +188,7 @@ export class Machine implements Host {
     if (this.options.start) return this.options.start(options);
     await prepareDirectory(options.disk, DATA);
     if (role === "nameserver") return startNameServerRole(options);
-    if (role === "both") return startBothRoles(options);
-    return startBrokerRole({ ...options, name: brokerName, nameServers: nameServer.split(",") });
+    if (role === "both") return startBothRoles(options, newBroker);
+    return startBrokerRole({ ...options, name: brokerName, nameServers: nameServer.split(",") }, newBroker);
   }
 }

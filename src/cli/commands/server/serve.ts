@@ -14,9 +14,19 @@ import { addExamples } from "../../options.js";
 import { addSettingOptions, type Flags, readSettings } from "./server-settings.js";
 import { type ServerStop, serverStop } from "../../stop-signal.js";
 
+type Starters = Pick<typeof nodes, "startNode" | "startBroker" | "startNameServer" | "startEtcdNameServer">;
+
+/** With one core, a server loads nothing of the supervisor. */
+async function loadStarters(cores: number): Promise<Starters> {
+  const starters = await import("../../../server/node/start-node.js");
+  if (cores === 1) return starters;
+  const { superviseNode, superviseBroker } = await import("../../../server/node/cores/supervisor.js");
+  return { ...starters, startNode: superviseNode, startBroker: superviseBroker };
+}
+
 /** What differs between the commands. */
 interface Role {
-  start(starters: typeof nodes, common: CommonOptions, stop: AbortSignal): Promise<nodes.RunningNode>;
+  start(starters: Starters, common: CommonOptions, stop: AbortSignal): Promise<nodes.RunningNode>;
   welcome(node: nodes.RunningNode): string[];
 }
 
@@ -30,7 +40,7 @@ async function run(
   const { data, logLevel, logFormat } = config;
   const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }] = await Promise.all([
     import("../../../server/node/logging.js"),
-    import("../../../server/node/start-node.js"),
+    loadStarters("cores" in config ? config.cores : 1),
     import("../../../common/util/clock.js"),
     import("../../../engine/log/disk/node-disk.js"),
     import("../../../server/node/gc-tuning.js"),

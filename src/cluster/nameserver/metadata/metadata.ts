@@ -19,6 +19,12 @@ export interface NameServerInfo {
   readonly protocol: number;
 }
 
+/** Keeps a copy of the catalog, and hears of each change before the watchers do. */
+export interface CatalogFollower {
+  applied(writes: StoreChange["writes"], revision: number): void;
+  adopted(catalog: Catalog): void;
+}
+
 const TRIES_MAX = 1000;
 
 function toStoreChange(catalog: Catalog, { remove = [], put = [], rely = [] }: Decision<unknown>): StoreChange {
@@ -36,6 +42,7 @@ export abstract class Metadata {
   catalog: Catalog = new Catalog([]);
   /** The running name servers that share etcd. Empty if the metadata is in a file. */
   nameServers: readonly NameServerInfo[] = [];
+  follower: CatalogFollower | undefined;
   private readonly watchers: Set<(keys: readonly string[]) => void> = new Set();
 
   /** The catalog is a copy that has lost its source, and so may be out of date. */
@@ -75,12 +82,14 @@ export abstract class Metadata {
 
   protected apply(writes: StoreChange["writes"], revision: number): void {
     this.catalog.apply(writes, revision);
+    this.follower?.applied(writes, revision);
     this.announce([...writes.keys()]);
   }
 
   protected adopt(catalog: Catalog): void {
     const before = this.catalog.keys();
     this.catalog = catalog;
+    this.follower?.adopted(catalog);
     this.announce([...new Set([...before, ...this.catalog.keys()])]);
   }
 

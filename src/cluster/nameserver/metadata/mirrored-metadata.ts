@@ -139,7 +139,7 @@ export class MirroredMetadata extends Metadata {
     return this.link !== undefined && !this.listing && this.pending.size < PENDING_REQUESTS_MAX;
   }
 
-  private async swap({ expected, writes }: StoreChange): Promise<boolean> {
+  async swap({ expected, writes }: StoreChange): Promise<boolean> {
     if (!this.canAsk) throw this.unreachable(false);
     const value = { expected: Object.fromEntries(expected), ...toWireWrites(writes) };
     const step = await this.ask(ANSWER_TICKS, (number: number) =>

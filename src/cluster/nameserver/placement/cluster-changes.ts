@@ -10,7 +10,7 @@ import { type ClusterSettings, settingsOf } from "../metadata/cluster-settings.j
 import { type ForceOrder, type Forcing, planForcing } from "./forced-leader.js";
 import type { Decision, Metadata } from "../metadata/metadata.js";
 import { raiseCeiling } from "./offset-ceiling.js";
-import { changeShard, without } from "./shard-records.js";
+import { changeShard, newShard, nextShardId, without } from "./shard-records.js";
 
 /** Beyond this many, removed brokers that are down are forgotten, the oldest first. */
 const REMOVED_KEPT = 100;
@@ -67,6 +67,20 @@ export class ClusterChanges {
         .sort((a, b) => catalog.revisionOf(keyOf(a)) - catalog.revisionOf(keyOf(b)));
       const remove = forgettable.length >= REMOVED_KEPT ? forgettable.slice(0, 2) : [];
       return { result: undefined, put: [{ ...broker, removed: true }], remove };
+    });
+  }
+
+  /**
+   * Gives a broker with several cores one more shard to lead. False if the cluster has enough for every broker to lead
+   * as many as this one has cores.
+   */
+  addShardForCore(name: string, cores: number): Promise<boolean> {
+    return this.metadata.change((catalog: Catalog): Decision<boolean> => {
+      const brokers = [...catalog.brokers.values()].filter(({ draining }) => !draining);
+      const shards = [...catalog.shards.values()].filter(({ single }) => !single);
+      const broker = brokerNamed(catalog, name);
+      if (broker.draining || shards.length >= brokers.length * cores) return { result: false };
+      return { result: true, put: [newShard(nextShardId(catalog), name, false)], rely: [broker] };
     });
   }
 

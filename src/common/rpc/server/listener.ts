@@ -23,25 +23,24 @@ function cannotListen(address: string, flag: string, caught: NodeJS.ErrnoExcepti
 /** Connections that may wait for `accept`. */
 const EARLY_CONNECTIONS_MAX = 1024;
 
+/** `flag` is the setting that gave the address. */
+export type Bind = (address: string, flag: string) => Promise<Listener>;
+
 export class Listener {
-  /** With the port that was really bound. */
-  readonly address: string;
   private readonly sockets: Set<net.Socket> = new Set();
   private handler: ((socket: net.Socket) => void) | undefined;
 
-  private constructor(
-    private readonly server: net.Server,
-    host: string,
+  private passOn: ((socket: net.Socket) => boolean) | undefined;
+  private isAccepting: boolean = true;
+
+  /** `address` has the port that was really bound. Without `server`, another process has the port and calls `add`. */
+  constructor(
+    readonly address: string,
+    private readonly server?: net.Server,
   ) {
-    this.address = formatAddress({ host, port: (server.address() as net.AddressInfo).port });
     // Failing to accept one connection, for lack of file descriptors, must not end the process.
-    server.on("error", (): void => undefined);
-    server.on("connection", (socket: net.Socket): void => {
-      this.sockets.add(socket);
-      socket.on("error", (): void => undefined).on("close", (): void => void this.sockets.delete(socket));
-      if (this.handler) this.handler(socket);
-      else if (this.sockets.size > EARLY_CONNECTIONS_MAX) socket.destroy();
-    });
+    server?.on("error", (): void => undefined);
+    server?.on("connection", (socket: net.Socket): void => this.add(socket));
   }
 
   /** `flag` is the setting that gave the address. */
@@ -53,7 +52,23 @@ export class Listener {
     } catch (caught) {
       throw cannotListen(address, flag, caught as NodeJS.ErrnoException);
     }
-    return new Listener(server, host);
+    return new Listener(formatAddress({ host, port: (server.address() as net.AddressInfo).port }), server);
+  }
+
+  add(socket: net.Socket): void {
+    socket.on("error", (): void => undefined);
+    if (!this.isAccepting) return void socket.destroy();
+    if (this.passOn?.(socket)) return;
+    this.sockets.add(socket.on("close", (): void => void this.sockets.delete(socket)));
+    if (this.handler) this.handler(socket);
+    else if (this.sockets.size > EARLY_CONNECTIONS_MAX) socket.destroy();
+  }
+
+  /** Offers `passOn` the connections that wait, and all later ones, unread. It returns false for one that should stay. */
+  divert(passOn: (socket: net.Socket) => boolean): void {
+    this.passOn = passOn;
+    if (this.handler) return;
+    for (const socket of this.sockets) if (passOn(socket)) this.sockets.delete(socket);
   }
 
   /** Hands over the connections that have waited, and all later ones. */
@@ -67,7 +82,8 @@ export class Listener {
 
   /** Frees the port, and leaves open connections alone. */
   stopAccepting(): void {
-    if (this.server.listening) this.server.close();
+    this.isAccepting = false;
+    if (this.server?.listening) this.server.close();
   }
 
   close(): void {

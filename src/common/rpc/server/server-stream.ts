@@ -174,6 +174,7 @@ export interface RequestListener {
 export class DuplexStream<Output extends DescMessage = DescMessage> extends ServerStream<Output> {
   private readonly requests: ServerDuplexStream<Buffer, Buffer>;
   private readonly gate: ReadGate;
+  private peeked: Buffer | undefined;
 
   constructor(call: ServerDuplexStream<Buffer, Buffer>, output: Output) {
     super(call, output);
@@ -183,16 +184,20 @@ export class DuplexStream<Output extends DescMessage = DescMessage> extends Serv
     this.onClose((): void => this.gate.resume());
   }
 
+  /** Shows the first request to `choose`, which must call `receive` before it returns. The listener gets it too. */
+  peek(choose: (first: Buffer) => void): void {
+    const end = (): void => this.end();
+    this.requests.once("end", end).once("data", (request: Buffer): void => {
+      this.requests.off("end", end);
+      this.guarded((): void => choose((this.peeked = request)));
+    });
+  }
+
   receive(listener: RequestListener): void {
-    const guarded = (action: () => void): void => {
-      try {
-        if (!this.closed) action();
-      } catch (caught) {
-        this.end(GantryError.from(caught));
-      }
-    };
-    this.requests.on("data", (request: Buffer): void => guarded((): void => listener.message(request)));
-    this.requests.on("end", (): void => guarded((): void => listener.end()));
+    const take = (request: Buffer): void => this.guarded((): void => listener.message(request));
+    this.requests.on("data", take);
+    this.requests.on("end", (): void => this.guarded((): void => listener.end()));
+    if (this.peeked) take(this.peeked);
   }
 
   /** One more request may still arrive. */
@@ -202,5 +207,13 @@ export class DuplexStream<Output extends DescMessage = DescMessage> extends Serv
 
   resume(): void {
     this.gate.resume();
+  }
+
+  private guarded(action: () => void): void {
+    try {
+      if (!this.closed) action();
+    } catch (caught) {
+      this.end(GantryError.from(caught));
+    }
   }
 }

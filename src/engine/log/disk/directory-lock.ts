@@ -14,6 +14,8 @@ import { errorCode, isAbsent } from "./disk.js";
 import { quotePath } from "./storage-errors.js";
 
 export interface DirectoryLock {
+  /** A child process that inherits it keeps the directory locked for as long as it lives. */
+  readonly handle?: number | net.Server;
   release(): Promise<void>;
 }
 
@@ -108,7 +110,7 @@ async function tryLock(path: string): Promise<DirectoryLock | undefined> {
     fs.ftruncateSync(descriptor, 1);
     flagged = true;
     kept = (await probeSockets(path)).live === 0;
-    return kept ? { release } : undefined;
+    return kept ? { handle: descriptor, release } : undefined;
   } finally {
     if (!kept) await release();
   }
@@ -153,7 +155,7 @@ async function trySocket(path: string, lockDescriptor: number): Promise<Director
     if (live > 0 || !fs.existsSync(join(path, name))) return undefined;
     for (const stale of dead) await fs.promises.rm(join(path, stale), { force: true });
     won = true;
-    return { release };
+    return { handle: server, release };
   } finally {
     if (!won) await release();
   }

@@ -2,7 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import type { CopyReport } from "../../../../gen/gantry/peer/v1/registry_pb.js";
 import { BrokerRecordSchema, type Identity } from "../../../../gen/gantry/store/v1/metadata_pb.js";
-import { Broker } from "../../../cluster/broker/broker.js";
+import { Broker, type BrokerOptions } from "../../../cluster/broker/broker.js";
 import { SILENCE_TICKS, TICK_MS } from "../../../common/model/cluster/cluster-timing.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { DEFAULTS } from "../../../common/model/limits.js";
@@ -14,10 +14,10 @@ import { refer } from "../../../cluster/nameserver/sessions/referral.js";
 import { markFormat, readIdentity, shardDirectory, writeIdentity } from "../../data/data-directory.js";
 import { refuseMoved, wrongDirectory } from "../../data/directory-owner.js";
 import { inspectShards } from "./inspect-shards.js";
-import { type BrokerPlace, type RoleOptions, type Roles, whenAborted } from "./roles.js";
+import { type BrokerPlace, type NewHost, type ReplicaHost, type RoleOptions, type Roles, whenAborted } from "./roles.js";
 
 export function newBroker(
-  options: RoleOptions & BrokerPlace,
+  options: RoleOptions & BrokerPlace & Pick<BrokerOptions, "share">,
   { broker: name, clusterId, directoryId }: Identity,
   nameServer: NameServer,
 ): Broker {
@@ -33,6 +33,7 @@ export function newBroker(
     logger,
     network,
     segmentBytes,
+    share: options.share,
     shardDirectory: place,
   });
   options.onClose((): Promise<void> => broker.close());
@@ -69,9 +70,10 @@ export interface RegistrationOptions {
 }
 
 /** Resolves once the name server has registered the broker. Its shards open after that. */
-export async function startBrokerRole(
+export async function startBrokerRole<Host extends ReplicaHost>(
   options: RoleOptions & BrokerPlace & RegistrationOptions,
-): Promise<Roles & { broker: Broker }> {
+  newHost: NewHost<Host>,
+): Promise<Roles<Host> & { broker: Host }> {
   const { data, disk, clock, logger, network, name, address, advertised, zone = "", signal } = options;
   const identity =
     (await readIdentity(disk, data)) ?? (await writeIdentity(disk, data, { broker: name, joined: true }));
@@ -84,7 +86,7 @@ export async function startBrokerRole(
   if (identity.broker !== name) {
     throw wrongDirectory(data, `broker ${quote(identity.broker)}`, "Use that --name, or choose another with --data.");
   }
-  let broker: Broker | undefined = undefined;
+  let broker: Host | undefined = undefined;
   let giveUp!: (error: GantryError) => void;
   const refusal = new Promise<never>((_, reject) => (giveUp = reject));
   const inspections = new Semaphore(1);
@@ -121,7 +123,7 @@ export async function startBrokerRole(
   const clusterId = nameServer.clusterId!;
   if (identity.clusterId === "") await writeIdentity(disk, data, { ...identity, clusterId });
   await followFormat(options, nameServer);
-  broker = newBroker(options, { ...identity, clusterId }, nameServer);
+  broker = newHost(options, { ...identity, clusterId }, nameServer, metadata);
   broker.watch((): void => metadata.sendHeartbeat());
   broker.start();
   return { clusterId, nameServer, acceptSession: (link) => refer(metadata, link), broker, brokerName: name };

@@ -10,9 +10,8 @@ import { NameServer } from "../../../cluster/nameserver/name-server.js";
 import { Registry } from "../../../cluster/nameserver/sessions/registry.js";
 import { listShardIds, makeDirectory, markFormat, shardDirectory } from "../../data/data-directory.js";
 import { wrongDirectory } from "../../data/directory-owner.js";
-import type { BrokerPlace, RoleOptions, Roles } from "./roles.js";
+import type { BrokerPlace, NewHost, ReplicaHost, RoleOptions, Roles } from "./roles.js";
 import { type NameServerOptions, openMetadata } from "./name-server.js";
-import { newBroker } from "./broker.js";
 
 /** The name of the broker in a directory that a lone server made. */
 const FIRST_BROKER = "main";
@@ -40,9 +39,10 @@ async function reconcileShards(
 }
 
 /** Resolves once every shard that has no other replica takes calls. */
-export async function startBothRoles(
+export async function startBothRoles<Host extends ReplicaHost>(
   options: RoleOptions & BrokerPlace & NameServerOptions & { shards?: number | undefined },
-): Promise<Required<Roles> & { registry: Registry }> {
+  newHost: NewHost<Host>,
+): Promise<Required<Roles<Host>> & { registry: Registry }> {
   const { data, disk, clock, logger, address, advertised, zone = "", replicas, isStopping } = options;
   const firstName = (nameServer: NameServer): string => nameServer.shards()[0]?.replicas[0] ?? FIRST_BROKER;
   const { metadata, nameServer, identity } = await openMetadata(options, firstName, () => registry.reports());
@@ -57,7 +57,7 @@ export async function startBothRoles(
   // Before its shards serve, so that a lone server never runs under the older version.
   await raiseFormat(metadata, markDirectory);
 
-  const broker = newBroker(options, identity, nameServer);
+  const broker = newHost(options, identity, nameServer, metadata);
   const held = await broker.openLoneShards();
   const missing = held.topics
     .flatMap((topic: TopicDefinition): number[] => [...new Set(topic.queueShards)])

@@ -3,6 +3,9 @@
  * its transport, so that a simulation can run them on a network of its own.
  */
 import type { SessionRequestSchema, SessionResponseSchema } from "../../../../gen/gantry/peer/v1/registry_pb.js";
+import type { Identity } from "../../../../gen/gantry/store/v1/metadata_pb.js";
+import type { Metadata } from "../../../cluster/nameserver/metadata/metadata.js";
+import type { StoreChange } from "../../../cluster/nameserver/store/store.js";
 import { Broker } from "../../../cluster/broker/broker.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { GantryError } from "../../../common/model/errors.js";
@@ -29,13 +32,27 @@ export interface BrokerPlace {
   readonly network: Network;
 }
 
-export interface Roles {
+/** What starting a role asks of a broker, whether its replicas are in this process or in workers. */
+export type ReplicaHost = Pick<Broker, "openLoneShards" | "start" | "loneShardsServe" | "reports" | "watch" | "close">;
+
+/** Metadata that also takes changes which another process has decided. */
+export type SharedMetadata = Metadata & { swap(change: StoreChange): Promise<boolean> };
+
+/** Makes the host, and has it closed with the node. */
+export type NewHost<Host extends ReplicaHost> = (
+  options: RoleOptions & BrokerPlace,
+  identity: Identity,
+  nameServer: NameServer,
+  metadata: SharedMetadata,
+) => Host;
+
+export interface Roles<Host = Broker> {
   readonly clusterId: string;
   readonly nameServer: NameServer;
   /** Set while it is the active name server. */
   readonly registry?: Registry | undefined;
   readonly acceptSession: Acceptor<typeof SessionRequestSchema, typeof SessionResponseSchema>;
-  readonly broker?: Broker;
+  readonly broker?: Host;
   readonly brokerName?: string;
 }
 

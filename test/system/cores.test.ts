@@ -1,0 +1,192 @@
+// Servers with several cores, as real processes.
+import { readFile, rm } from "node:fs/promises";
+import { join } from "node:path";
+import { describe, expect, it, onTestFinished } from "vitest";
+import { type Client, connect, type ConnectOptions } from "../../src/client/index.js";
+import { PATIENT, ProcessCluster, SLOW } from "../cluster/process-cluster.js";
+import { makeTemporaryDirectory, runGantry, ServeProcess } from "../support/gantry-process.js";
+
+const KEYS = 16;
+
+/** The latest process of each worker. */
+function workerPids(log: string): number[] {
+  const pids: number[] = [];
+  for (const [, index, pid] of log.matchAll(/worker"?[:=](\d+)[, ]"?workerPid"?[:=](\d+)/g)) pids[Number(index)] = Number(pid);
+  return pids;
+}
+
+function open(address: string, options: ConnectOptions = {}): Client {
+  const client = connect(address, { timeoutMs: PATIENT.timeout, connectTimeoutMs: PATIENT.timeout, ...options });
+  onTestFinished(() => client.close({ timeoutMs: 0 }));
+  return client;
+}
+
+async function serve(args: string[], env: Record<string, string> = {}): Promise<ServeProcess> {
+  const server = await ServeProcess.start({ args, env });
+  onTestFinished(() => server.dispose());
+  return server;
+}
+
+async function scratch(): Promise<string> {
+  const folder = await makeTemporaryDirectory();
+  onTestFinished(() => rm(folder, { recursive: true, force: true }));
+  return folder;
+}
+
+/** Sends numbered messages under each of its keys until it is stopped. */
+class Traffic {
+  readonly sent = Array.from({ length: KEYS }, (): string[] => []);
+  private running = true;
+  private readonly senders: Promise<unknown>;
+
+  constructor(
+    client: Client,
+    private readonly topic: string,
+  ) {
+    const producer = client.producer();
+    const send = async (bodies: string[], key: number) => {
+      while (this.running) {
+        await producer.send(topic, { body: String(bodies.length), orderKey: String(key) });
+        bodies.push(String(bodies.length));
+      }
+    };
+    this.senders = Promise.all(this.sent.map(send));
+  }
+
+  /** Resolves once every key has had more sends acknowledged. */
+  async flows(): Promise<void> {
+    const before = this.sent.map(({ length }) => length);
+    const hasGrown = () => this.sent.every(({ length }, key) => length > before[key]! + 3);
+    await Promise.race([this.senders, expect.poll(hasGrown, PATIENT).toBe(true)]);
+  }
+
+  async stop(): Promise<void> {
+    this.running = false;
+    await this.senders;
+  }
+
+  /** A new group gets each message once, in its key's order. */
+  async expectStored(client: Client, group: string): Promise<void> {
+    const got = this.sent.map((): string[] => []);
+    const consumer = client.consume({ topic: this.topic, group }, (message) => {
+      got[Number(message.orderKey)]!.push(message.text());
+    });
+    await expect.poll(() => got.flat().length, PATIENT).toBeGreaterThanOrEqual(this.sent.flat().length);
+    await consumer.close();
+    expect(got).toEqual(this.sent);
+  }
+}
+
+describe("gantry serve --cores", SLOW, () => {
+  it("loses nothing when a worker or the supervisor is killed, or the number changes", async () => {
+    const env = { GANTRY_CORES: "1" };
+    const server = await serve([], env);
+    const client = open(server.address);
+    await client.admin.createTopic({ name: "old" });
+    const old = new Traffic(client, "old");
+    await old.flows();
+
+    env.GANTRY_CORES = "3";
+    await server.restart();
+    expect((await client.admin.describeCluster()).shards).toHaveLength(3);
+    await client.admin.createTopic({ name: "new" });
+    const spread = new Traffic(client, "new");
+    const flows = () => Promise.all([old.flows(), spread.flows()]);
+    await flows();
+    for (const pid of workerPids(server.process.stderr)) {
+      process.kill(pid, "SIGKILL");
+      await expect.poll(() => workerPids(server.process.stderr), PATIENT).not.toContain(pid);
+      await flows();
+    }
+
+    // The kill returns only once the workers have let go of the log's pipe too.
+    env.GANTRY_CORES = "2";
+    await server.restart();
+    await flows();
+    await Promise.all([old.stop(), spread.stop()]);
+    await spread.expectStored(client, "on-two");
+    expect(await server.stop()).toMatchObject({ code: 0 });
+    for (const command of ["verify", "repair"])
+      expect(await runGantry([command, "--data", server.data])).toMatchObject({ code: 0 });
+
+    env.GANTRY_CORES = "1";
+    await server.restart();
+    expect(workerPids(server.process.stderr)).toEqual([]);
+    expect((await client.admin.describeCluster()).shards).toHaveLength(3);
+    await Promise.all([old.expectStored(client, "on-one"), spread.expectStored(client, "on-one")]);
+  });
+
+  it("is one server to clients, scrapers and backups, with TLS and authentication", async () => {
+    const folder = await scratch();
+    const [key, tls] = [join(folder, "key"), join(folder, "tls")];
+    const server = await serve(["--cores", "2", "--cluster-key", key, "--tls-dir", tls]);
+    const env: Record<string, string> = { GANTRY_TLS_CA: join(tls, "ca.pem") };
+    const token = (await server.run(["token", "bootstrap", "--cluster-key", key], { env })).stdout.trim();
+    const secure = { tls: { ca: await readFile(env.GANTRY_TLS_CA!) } };
+    // Connections go to the workers in turn.
+    const clients = [0, 1].map(() => open(server.address, { ...secure, token }));
+    const { brokers, shards } = await clients[0]!.admin.describeCluster();
+    expect(brokers).toMatchObject([{ name: "main", address: server.address }]);
+    expect(shards).toHaveLength(2);
+    await clients[1]!.admin.createTopic({ name: "orders" });
+    const traffic = new Traffic(clients[0]!, "orders");
+    await traffic.flows();
+    await traffic.stop();
+    await traffic.expectStored(clients[1]!, "billing");
+    for (const stranger of [0, 1].map(() => open(server.address, secure)))
+      await expect(stranger.admin.describeTopic("orders")).rejects.toMatchObject({ code: "UNAUTHENTICATED" });
+
+    const backup = ["backup", "--server", server.address, "--cluster-key", key, "--to", join(folder, "remote")];
+    expect(await runGantry(backup, { env })).toMatchObject({ code: 0 });
+    const copy = join(folder, "copy");
+    expect(await runGantry(["backup", "--data", server.data, "--to", copy])).toMatchObject({ code: 0 });
+    const restored = await ServeProcess.start({ data: copy, args: ["--insecure"] });
+    onTestFinished(() => restored.dispose());
+    await traffic.expectStored(open(restored.address), "restored");
+  });
+
+  it("has one HTTP port and one page of metrics, and keeps its directory locked while a worker lives", async () => {
+    const server = await serve(["--cores", "2", "--http", "127.0.0.1:0"]);
+    const [, url] = await server.process.waitFor("stdout", /Console: (\S+)/);
+    const messages = Array.from({ length: 8 }, () => ({ body: "" }));
+    const sent = await fetch(`${url}/api/gantry.v1.Producer/Send`, {
+      method: "POST",
+      headers: { "content-type": "application/json" },
+      body: JSON.stringify({ topic: "orders", messages }),
+    });
+    expect(sent.status).toBe(200);
+    expect((await fetch(`${url}/readyz`)).status).toBe(200);
+    const page = await (await fetch(`${url}/metrics`)).text();
+    const series = page.split("\n").filter((line) => line !== "").map((line) => line.replace(/ \S+$/, ""));
+    expect(new Set(series).size).toBe(series.length);
+    for (const worker of ["supervisor", 0, 1]) expect(series).toContain(`process_cpu_seconds_total{worker="${worker}"}`);
+    for (const shard of [0, 1]) expect(page).toContain(`gantry_messages_in_total{shard="${shard}",topic="orders"} 4`);
+
+    const [pid] = workerPids(server.process.stderr);
+    process.kill(pid!, "SIGSTOP");
+    const killed = server.kill();
+    const second = await runGantry(["serve", "--data", server.data, "--listen", "127.0.0.1:0"]);
+    process.kill(pid!, "SIGCONT");
+    expect(second).toMatchObject({ code: 1, stderr: expect.stringContaining("Another Gantry process") });
+    await killed;
+  });
+});
+
+describe("gantry broker --cores", SLOW, () => {
+  it("replicates between brokers, and fails over from a worker that is killed", async () => {
+    const cluster = await ProcessCluster.start("--cores", "2");
+    await cluster.inSync();
+    const shards = await cluster.shards();
+    expect(shards.map(({ replicas }) => replicas.toSorted().join())).toEqual(Array(6).fill("a,b,c"));
+    await cluster.client.admin.createTopic({ name: "orders", queues: 12 });
+    const traffic = new Traffic(cluster.client, "orders");
+    await traffic.flows();
+    process.kill(workerPids(cluster.broker("a").log)[0]!, "SIGKILL");
+    await traffic.flows();
+    await cluster.inSync();
+    await cluster.broker("b").stop();
+    await traffic.flows();
+    await traffic.stop();
+    await traffic.expectStored(cluster.client, "billing");
+  });
+});
