@@ -38,6 +38,8 @@ export interface BrokerOptions extends Omit<
   readonly directoryId: string;
   readonly nameServer: ReplicaContext["nameServer"] & Pick<NameServer, "shards" | "watchCluster">;
   shardDirectory(id: number): string;
+  /** Whether this process is limited by its one thread. */
+  readonly isCoreBusy?: (() => boolean) | undefined;
   /** Set in a worker, which is one of several processes that share the broker's shards. */
   readonly share?: { readonly workers: number; has(shard: number): boolean } | undefined;
 }
@@ -145,7 +147,8 @@ export class Broker {
   }
 
   reports(): CopyReport[] {
-    return [...this.replicas.values()].map((replica: Replica): CopyReport => replica.report());
+    const coreBusy = this.options.isCoreBusy?.() ?? false;
+    return [...this.replicas.values()].map((replica: Replica): CopyReport => ({ ...replica.report(), coreBusy }));
   }
 
   acceptFollower(link: Link<typeof FollowResponseSchema>): LinkListener<typeof FollowRequestSchema> {

@@ -28,6 +28,8 @@ export interface CommonOptions extends Options<Exclude<SettingName, `etcd${strin
   portLimits?: Partial<PortLimits> | undefined;
   /** Default: a lock in the real file system, which a simulated disk has no use for. */
   lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
+  /** Set where the process is all Gantry's. */
+  isCoreBusy?: (() => boolean) | undefined;
   /** Takes each port. Default: from the system. */
   bind?: Bind | undefined;
   /** For a worker, whose supervisor has checked and locked the data directory: where it keeps its own reserve. */

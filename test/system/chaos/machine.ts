@@ -10,6 +10,7 @@ const NAMES = ["a", "b", "c"];
 const HOSTS = NAMES.map((_, index) => `10.77.0.${index + 1}`);
 export const NAME_SERVERS = HOSTS.slice(0, 2).map((host) => `${host}:7450`);
 const DISK_SIZE = "2g";
+const CORES = Number(process.env.CHAOS_CORES ?? 1);
 
 const run = (line: string, input?: string) => execFileSync("sh", ["-ec", line], { input, encoding: "utf8" });
 
@@ -68,7 +69,7 @@ export class Machine {
     const data = join(this.disk, "data");
     this.broker = this.service(name, `${host}:7440`, data, [
       `${gantry} broker --name ${name} --data ${data} --listen ${host}:7440 --nameserver ${NAME_SERVERS}`,
-      `--segment-size 1MiB ${common}`,
+      `--segment-size 1MiB --cores ${CORES} ${common}`,
     ]);
     this.nameServer = NAME_SERVERS.includes(`${host}:7450`)
       ? this.service(`nameserver-${name}`, `${host}:7450`, "", [
@@ -122,16 +123,12 @@ export class Machine {
     const log = createWriteStream(join(this.logs, `${name}.log`));
     const settings = name.startsWith("etcd") ? [] : Object.entries(env).map((pair) => pair.join("="));
     return new Service(name, address, data, () => {
-      const running = new RunningProcess("ip", [
-        "netns",
-        "exec",
-        this.name,
-        "env",
-        ...settings,
-        ...line.join(" ").split(" "),
-      ]);
+      const words = ["netns", "exec", this.name, "env", ...settings, ...line.join(" ").split(" ")];
+      const running = new RunningProcess("ip", words);
       running.child.stderr.pipe(log, { end: false });
       void running.exited.then(({ code, signal, stderr }) => {
+        // The run kills workers with SIGKILL, and their supervisor outlives any other end too.
+        for (const [line] of stderr.matchAll(/A worker has ended.* how=(?!SIGKILL).*/g)) this.crashes.push(`${name}: ${line}`);
         if (!running.child.killed || (code !== 0 && signal !== "SIGKILL"))
           this.crashes.push(`${name} ended with ${code ?? signal}: ${stderr.slice(-2000)}`);
       });

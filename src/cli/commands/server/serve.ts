@@ -38,16 +38,17 @@ async function run(
   role: Role,
 ): Promise<void> {
   const { data, logLevel, logFormat } = config;
-  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }] = await Promise.all([
+  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }, { watchCoreLoad }] = await Promise.all([
     import("../../../server/node/logging.js"),
     loadStarters("cores" in config ? config.cores : 1),
     import("../../../common/util/clock.js"),
     import("../../../engine/log/disk/node-disk.js"),
     import("../../../server/node/gc-tuning.js"),
+    import("../../../server/node/core-load.js"),
   ]);
   tuneGarbageCollector();
   const logger = createLogger({ level: logLevel, format: logFormat });
-  const common = { ...config, logger, disk: nodeDisk, clock: systemClock };
+  const common = { ...config, logger, disk: nodeDisk, clock: systemClock, isCoreBusy: watchCoreLoad(systemClock) };
   const node = await role.start(starters, common, stop).catch((error: unknown): undefined => {
     if (stop.aborted && error instanceof GantryError && error.code === "CANCELLED") return undefined;
     throw error;

@@ -22,6 +22,7 @@ import { type Logger, silentLogger } from "../../../common/util/logger.js";
 import { nodeDisk } from "../../../engine/log/disk/node-disk.js";
 import type { HeldDefinitions } from "../../../engine/shard/shard-engine.js";
 import type { MetricLines } from "../../http/exposition.js";
+import { watchCoreLoad } from "../core-load.js";
 import { createLogger } from "../logging.js";
 import { runNode, type RunningNode, type Site } from "../node.js";
 import { newBroker } from "../roles/broker.js";
@@ -107,7 +108,7 @@ export class Worker implements WorkerCalls {
     const { settings, identity, index, ports, folder } = (this.setup = setup);
     const logger = (this.logger = createLogger({ level: settings.logLevel!, format: settings.logFormat! }));
     const bind = (address: string, port: string): Promise<Listener> => Promise.resolve(this.listenerFor(address, port));
-    const options = { ...settings, logger, bind, disk: nodeDisk, clock: systemClock, workerFolder: folder };
+    const options = { ...settings, logger, bind, disk: nodeDisk, clock: systemClock, isCoreBusy: watchCoreLoad(systemClock), workerFolder: folder };
     this.node = await runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
       this.site = site;
       const nameServer = new NameServer(this.metadata, logger, () => this.supervisor.ask("reports"));

@@ -17,7 +17,7 @@ import { inspectShards } from "./inspect-shards.js";
 import { type BrokerPlace, type NewHost, type ReplicaHost, type RoleOptions, type Roles, whenAborted } from "./roles.js";
 
 export function newBroker(
-  options: RoleOptions & BrokerPlace & Pick<BrokerOptions, "share">,
+  options: RoleOptions & BrokerPlace & Pick<BrokerOptions, "share" | "isCoreBusy">,
   { broker: name, clusterId, directoryId }: Identity,
   nameServer: NameServer,
 ): Broker {
@@ -34,6 +34,7 @@ export function newBroker(
     network,
     segmentBytes,
     share: options.share,
+    isCoreBusy: options.isCoreBusy,
     shardDirectory: place,
   });
   options.onClose((): Promise<void> => broker.close());
