@@ -43,7 +43,15 @@ function seriesOf(page: string, metric: string): Map<string, number> {
 function withLoad(cache: string, cores: number, clients: number, use: (load: Load) => Promise<void>): Promise<void> {
   return withDirectory(async (data: string): Promise<void> => {
     const stage = new Stage(cache, data);
-    const server = stage.start([GANTRY_COMMAND, "serve", "--data", data, "--listen", "127.0.0.1:0", `--cores=${cores}`]);
+    const server = stage.start([
+      GANTRY_COMMAND,
+      "serve",
+      "--data",
+      data,
+      "--listen",
+      "127.0.0.1:0",
+      `--cores=${cores}`,
+    ]);
     const [grpc, [, url]] = [await server.listening(), await server.printed(/Console: (\S+)\n/)];
     const client = connect(grpc);
     await client.admin.createTopic({ name: JOB.topic });

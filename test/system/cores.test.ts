@@ -4,6 +4,8 @@ import { join } from "node:path";
 import { describe, expect, it, onTestFinished } from "vitest";
 import { type Client, connect, type ConnectOptions } from "../../src/client/index.js";
 import { PATIENT, ProcessCluster, SLOW } from "../cluster/process-cluster.js";
+import { RawClient } from "../server/rocketmq/raw-client.js";
+import { TcpProxy } from "../support/tcp-proxy.js";
 import { makeTemporaryDirectory, runGantry, ServeProcess } from "../support/gantry-process.js";
 
 const KEYS = 16;
@@ -11,7 +13,8 @@ const KEYS = 16;
 /** The latest process of each worker. */
 function workerPids(log: string): number[] {
   const pids: number[] = [];
-  for (const [, index, pid] of log.matchAll(/worker"?[:=](\d+)[, ]"?workerPid"?[:=](\d+)/g)) pids[Number(index)] = Number(pid);
+  for (const [, index, pid] of log.matchAll(/worker"?[:=](\d+)[, ]"?workerPid"?[:=](\d+)/g))
+    pids[Number(index)] = Number(pid);
   return pids;
 }
 
@@ -124,9 +127,11 @@ describe("gantry serve --cores", SLOW, () => {
     const token = (await server.run(["token", "bootstrap", "--cluster-key", key], { env })).stdout.trim();
     const secure = { tls: { ca: await readFile(env.GANTRY_TLS_CA!) } };
     // Connections go to the workers in turn.
-    const clients = [0, 1].map(() => open(server.address, { ...secure, token }));
+    const proxy = await TcpProxy.start(server.address);
+    onTestFinished(() => proxy.close());
+    const clients = [0, 1].map(() => open(proxy.address, { ...secure, token }));
     const { brokers, shards } = await clients[0]!.admin.describeCluster();
-    expect(brokers).toMatchObject([{ name: "main", address: server.address }]);
+    expect(brokers).toMatchObject([{ name: "main" }]);
     expect(shards).toHaveLength(2);
     await clients[1]!.admin.createTopic({ name: "orders" });
     const traffic = new Traffic(clients[0]!, "orders");
@@ -145,8 +150,8 @@ describe("gantry serve --cores", SLOW, () => {
     await traffic.expectStored(open(restored.address), "restored");
   });
 
-  it("has one HTTP port and one page of metrics, and keeps its directory locked while a worker lives", async () => {
-    const server = await serve(["--cores", "2", "--http", "127.0.0.1:0"]);
+  it("has one HTTP port, one gateway and one page of metrics, and keeps its directory locked while a worker lives", async () => {
+    const server = await serve(["--cores", "2", "--http", "127.0.0.1:0", "--rocketmq", "127.0.0.1:0"]);
     const [, url] = await server.process.waitFor("stdout", /Console: (\S+)/);
     const messages = Array.from({ length: 8 }, () => ({ body: "" }));
     const sent = await fetch(`${url}/api/gantry.v1.Producer/Send`, {
@@ -157,10 +162,21 @@ describe("gantry serve --cores", SLOW, () => {
     expect(sent.status).toBe(200);
     expect((await fetch(`${url}/readyz`)).status).toBe(200);
     const page = await (await fetch(`${url}/metrics`)).text();
-    const series = page.split("\n").filter((line) => line !== "").map((line) => line.replace(/ \S+$/, ""));
+    const series = page
+      .split("\n")
+      .filter((line) => line !== "")
+      .map((line) => line.replace(/ \S+$/, ""));
     expect(new Set(series).size).toBe(series.length);
-    for (const worker of ["supervisor", 0, 1]) expect(series).toContain(`process_cpu_seconds_total{worker="${worker}"}`);
+    for (const worker of ["supervisor", 0, 1])
+      expect(series).toContain(`process_cpu_seconds_total{worker="${worker}"}`);
     for (const shard of [0, 1]) expect(page).toContain(`gantry_messages_in_total{shard="${shard}",topic="orders"} 4`);
+
+    const [, gateway] = await server.process.waitFor("stdout", /RocketMQ clients: (\S+)/);
+    for (const raw of [0, 1].map(() => new RawClient(gateway!))) {
+      const message = { topic: { name: "orders" }, systemProperties: { messageId: "one" }, body: Buffer.from("one") };
+      expect((await raw.call("SendMessage", { messages: [message] })).status.code).toBe("OK");
+      raw.close();
+    }
 
     const [pid] = workerPids(server.process.stderr);
     process.kill(pid!, "SIGSTOP");

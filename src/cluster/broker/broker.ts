@@ -63,7 +63,9 @@ export class Broker {
 
   constructor(private readonly options: BrokerOptions) {
     this.budget = new DeliveryBudget(options.clock);
-    this.throttle = new Throttle(options.clock, (): number => Math.ceil(options.nameServer.changes.settings.copyBytesPerSecond / (options.share?.workers ?? 1)));
+    this.throttle = new Throttle(options.clock, (): number =>
+      Math.ceil(options.nameServer.changes.settings.copyBytesPerSecond / (options.share?.workers ?? 1)),
+    );
     this.former = new FormerReplicas(options, (): void => this.review());
     this.adopt();
   }

@@ -137,8 +137,7 @@ export const SETTINGS = {
   cores: {
     type: types.CORE_COUNT,
     takenBy: ["serve", "broker"],
-    help: "how many cores to spread shards and connections over, with a worker process for each",
-    default: "1",
+    help: "how many cores to spread shards and connections over, with a worker process for each; 1 unless given",
     mayBeBlank: true,
   },
   replicas: {

@@ -31,7 +31,8 @@ export class Exposition {
 
   /** Adds what another process has measured. */
   merge(other: MetricLines): void {
-    for (const [name, lines] of other) this.metrics.set(name, this.metrics.get(name)?.concat(lines.slice(1)) ?? [...lines]);
+    for (const [name, lines] of other)
+      this.metrics.set(name, this.metrics.get(name)?.concat(lines.slice(1)) ?? [...lines]);
   }
 
   counter(name: string, help: string, labels: Labels, value: number): void {

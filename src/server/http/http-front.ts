@@ -43,7 +43,11 @@ const REQUEST_MS_MAX = 60_000;
 const IDLE_MS_MAX = 60_000;
 
 /** Binds the port after the gRPC one. The user did not ask for that port, so if it is taken, any free port will do. */
-async function bindAfter(listen: string, bindHttp: (address: string) => Promise<Listener>, logger: Logger): Promise<Listener> {
+async function bindAfter(
+  listen: string,
+  bindHttp: (address: string) => Promise<Listener>,
+  logger: Logger,
+): Promise<Listener> {
   const { host, port } = parseAddress(listen);
   const anyFree = formatAddress({ host, port: 0 });
   if (port === 0) return bindHttp(anyFree);

@@ -28,7 +28,9 @@ export class Monitor {
   }
 
   /** Scrapes that overlap share one answer, so that many of them cost no more than one. */
-  scrape(parts: Pick<MetricsSource, "directory" | "diagnose" | "broker" | "unsecured" | "measureProcesses">): Promise<string> {
+  scrape(
+    parts: Pick<MetricsSource, "directory" | "diagnose" | "broker" | "unsecured" | "measureProcesses">,
+  ): Promise<string> {
     const { syncs, eventLoopDelays, disk, data } = this;
     const source = { ...parts, syncs, eventLoopDelays, freeBytes: (): Promise<number> => disk.freeBytes(data) };
     return (this.scraping ??= import("../http/metrics.js")

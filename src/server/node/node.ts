@@ -103,7 +103,9 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     const monitor = front && new Monitor(disk, data);
     cleanups.push((): void => monitor?.close());
     const { rocketmq, rocketmqIgnoreNamespaces = [] } = options;
-    const gateway = rocketmq ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger, bind) : undefined;
+    const gateway = rocketmq
+      ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger, bind)
+      : undefined;
     cleanups.push((): void => gateway?.close());
     if (data && !workerFolder) {
       checkSystem();

@@ -52,7 +52,12 @@ export function placeOf({ advertise, zone, segmentBytes }: Omit<CommonOptions, "
   };
 }
 
-export function listen(options: CommonOptions & { autoCreateTopics: boolean }, site: Site, roles: Roles, siblings?: Siblings): void {
+export function listen(
+  options: CommonOptions & { autoCreateTopics: boolean },
+  site: Site,
+  roles: Roles,
+  siblings?: Siblings,
+): void {
   const { clock, autoCreateTopics, transportClock = systemClock } = options;
   const { logger } = site;
   const { clusterId, nameServer: directory, broker: local, brokerName: broker } = roles;
@@ -161,7 +166,10 @@ export function startBroker(options: BrokerNodeOptions): Promise<RunningNode> {
 }
 
 /** `runNode`, with the checks of a broker's settings. */
-export async function runBrokerNode(options: BrokerNodeOptions, wire: (site: Site) => Promise<void>): Promise<RunningNode> {
+export async function runBrokerNode(
+  options: BrokerNodeOptions,
+  wire: (site: Site) => Promise<void>,
+): Promise<RunningNode> {
   checkName("broker", options.name);
   checkDialable("a broker", options);
   return runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {

@@ -128,7 +128,8 @@ export class Machine {
       running.child.stderr.pipe(log, { end: false });
       void running.exited.then(({ code, signal, stderr }) => {
         // The run kills workers with SIGKILL, and their supervisor outlives any other end too.
-        for (const [line] of stderr.matchAll(/A worker has ended.* how=(?!SIGKILL).*/g)) this.crashes.push(`${name}: ${line}`);
+        for (const [line] of stderr.matchAll(/A worker has ended.* how=(?!SIGKILL).*/g))
+          this.crashes.push(`${name}: ${line}`);
         if (!running.child.killed || (code !== 0 && signal !== "SIGKILL"))
           this.crashes.push(`${name} ended with ${code ?? signal}: ${stderr.slice(-2000)}`);
       });

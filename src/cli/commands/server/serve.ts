@@ -17,7 +17,7 @@ import { type ServerStop, serverStop } from "../../stop-signal.js";
 type Starters = Pick<typeof nodes, "startNode" | "startBroker" | "startNameServer" | "startEtcdNameServer">;
 
 /** With one core, a server loads nothing of the supervisor. */
-async function loadStarters(cores: number): Promise<Starters> {
+async function loadStarters(cores: number = 1): Promise<Starters> {
   const starters = await import("../../../server/node/start-node.js");
   if (cores === 1) return starters;
   const { superviseNode, superviseBroker } = await import("../../../server/node/cores/supervisor.js");
@@ -38,14 +38,15 @@ async function run(
   role: Role,
 ): Promise<void> {
   const { data, logLevel, logFormat } = config;
-  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }, { watchCoreLoad }] = await Promise.all([
-    import("../../../server/node/logging.js"),
-    loadStarters("cores" in config ? config.cores : 1),
-    import("../../../common/util/clock.js"),
-    import("../../../engine/log/disk/node-disk.js"),
-    import("../../../server/node/gc-tuning.js"),
-    import("../../../server/node/core-load.js"),
-  ]);
+  const [{ createLogger }, starters, { systemClock }, { nodeDisk }, { tuneGarbageCollector }, { watchCoreLoad }] =
+    await Promise.all([
+      import("../../../server/node/logging.js"),
+      loadStarters("cores" in config ? config.cores : 1),
+      import("../../../common/util/clock.js"),
+      import("../../../engine/log/disk/node-disk.js"),
+      import("../../../server/node/gc-tuning.js"),
+      import("../../../server/node/core-load.js"),
+    ]);
   tuneGarbageCollector();
   const logger = createLogger({ level: logLevel, format: logFormat });
   const common = { ...config, logger, disk: nodeDisk, clock: systemClock, isCoreBusy: watchCoreLoad(systemClock) };

@@ -34,7 +34,9 @@ export class Ipc<Theirs extends Methods<Theirs>> {
       if ("answers" in envelope) {
         const waiter = this.pending.get(envelope.answers);
         this.pending.delete(envelope.answers);
-        return envelope.error ? waiter?.reject(errorFromProto(envelope.error)) : waiter?.resolve(envelope.result as never);
+        return envelope.error
+          ? waiter?.reject(errorFromProto(envelope.error))
+          : waiter?.resolve(envelope.result as never);
       }
       const { number: answers, method, parameters } = envelope;
       const run = (): unknown => methods[method as keyof Own](...([...parameters, socket] as never[]));

@@ -30,7 +30,8 @@ async function prepareFolders(data: string, cores: number): Promise<string[]> {
   const parent = workersDirectory(data);
   const folders = Array.from({ length: cores }, (_, index: number): string => join(parent, String(index)));
   for (const folder of folders) await mkdir(folder, { recursive: true, mode: 0o700 });
-  for (const name of await readdir(parent)) if (Number(name) >= cores) await rm(join(parent, name), { recursive: true });
+  for (const name of await readdir(parent))
+    if (Number(name) >= cores) await rm(join(parent, name), { recursive: true });
   return folders;
 }
 

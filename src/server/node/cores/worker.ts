@@ -29,13 +29,20 @@ import { newBroker } from "../roles/broker.js";
 import { listen, placeOf, type Siblings } from "../start-node.js";
 import type { Ipc } from "./ipc.js";
 import { privatePort, servePrivately } from "./private-port.js";
-import { type BrokerState, PRIVATE_PORT, type SupervisorCalls, type WorkerCalls, type WorkerSetup } from "./protocol.js";
+import {
+  type BrokerState,
+  PRIVATE_PORT,
+  type SupervisorCalls,
+  type WorkerCalls,
+  type WorkerSetup,
+} from "./protocol.js";
 import { relayed } from "./relay.js";
 
 /** The shard that a call from another node is about, by its first request. */
 function shardOf(first: Message): number | undefined {
   if (isMessage(first, ForwardRequestSchema)) return first.step.case === "hello" ? first.step.value.shard : undefined;
-  if (isMessage(first, FollowRequestSchema)) return first.step.case === "hello" ? first.step.value.copy?.shard : undefined;
+  if (isMessage(first, FollowRequestSchema))
+    return first.step.case === "hello" ? first.step.value.copy?.shard : undefined;
   if (isMessage(first, RepairRequestSchema)) return first.copy?.shard;
   return "shard" in first ? (first.shard as number) : undefined;
 }
@@ -108,7 +115,15 @@ export class Worker implements WorkerCalls {
     const { settings, identity, index, ports, folder } = (this.setup = setup);
     const logger = (this.logger = createLogger({ level: settings.logLevel!, format: settings.logFormat! }));
     const bind = (address: string, port: string): Promise<Listener> => Promise.resolve(this.listenerFor(address, port));
-    const options = { ...settings, logger, bind, disk: nodeDisk, clock: systemClock, isCoreBusy: watchCoreLoad(systemClock), workerFolder: folder };
+    const options = {
+      ...settings,
+      logger,
+      bind,
+      disk: nodeDisk,
+      clock: systemClock,
+      isCoreBusy: watchCoreLoad(systemClock),
+      workerFolder: folder,
+    };
     this.node = await runNode({ ...options, sharesKey: true }, async (site: Site): Promise<void> => {
       this.site = site;
       const nameServer = new NameServer(this.metadata, logger, () => this.supervisor.ask("reports"));
@@ -164,7 +179,9 @@ export class Worker implements WorkerCalls {
       return owner === index ? undefined : workers[owner];
     };
     const route = (first: Message): PeerPort | undefined =>
-      isMessage(first, SessionRequestSchema) ? privatePort(ports.supervisor, ports.secret) : siblingWith(shardOf(first));
+      isMessage(first, SessionRequestSchema)
+        ? privatePort(ports.supervisor, ports.secret)
+        : siblingWith(shardOf(first));
     const isServing = (): boolean => this.serving;
     return {
       siblingWith,

@@ -14,7 +14,14 @@ import { refer } from "../../../cluster/nameserver/sessions/referral.js";
 import { markFormat, readIdentity, shardDirectory, writeIdentity } from "../../data/data-directory.js";
 import { refuseMoved, wrongDirectory } from "../../data/directory-owner.js";
 import { inspectShards } from "./inspect-shards.js";
-import { type BrokerPlace, type NewHost, type ReplicaHost, type RoleOptions, type Roles, whenAborted } from "./roles.js";
+import {
+  type BrokerPlace,
+  type NewHost,
+  type ReplicaHost,
+  type RoleOptions,
+  type Roles,
+  whenAborted,
+} from "./roles.js";
 
 export function newBroker(
   options: RoleOptions & BrokerPlace & Pick<BrokerOptions, "share" | "isCoreBusy">,
