@@ -8,7 +8,9 @@ import { type Client, seenMessageOf } from "./client.js";
 import type { Machine } from "./machine.js";
 import type { Process, World } from "./world.js";
 
+const ACK: Settlement = { kind: "ack" };
 const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined, giveUp: false };
+const OUTAGE_FAILURES: Settlement[] = [400, 5000].map((delayMs) => ({ ...FAILURE, error: "down", delayMs }));
 
 /**
  * Two members of a group, on one shard. They move to a newer leader together and never go back, because nothing keeps
@@ -70,16 +72,19 @@ export class Consumer {
   }
 
   private handle(machine: Machine, name: string, member: RecordingMember, messages: ReceivedMessage[]): void {
-    const { history, client } = this.parts;
+    const { history, client, world } = this.parts;
     const { session } = this;
     const leases = messages.map((message) => {
       const lease = history.deliver(this.ref.group.settings!.name, name, seenMessageOf(message));
-      const ack = this.fails(lease.message.value) ? undefined : lease.ack();
+      const { value } = lease.message;
+      const isInOutage = value.startsWith("outage") && message.attempt === 1;
+      const outcome = isInOutage ? world.pick(OUTAGE_FAILURES) : this.fails(value) ? FAILURE : ACK;
+      const ack = outcome === ACK ? lease.ack() : undefined;
       lease.ended();
-      return { message, ack };
+      return { message, outcome, ack };
     });
-    for (const settlement of [{ kind: "ack" } as const, FAILURE]) {
-      const some = leases.filter(({ ack }) => (ack !== undefined) === (settlement.kind === "ack"));
+    for (const settlement of [ACK, FAILURE, ...OUTAGE_FAILURES]) {
+      const some = leases.filter(({ outcome }) => outcome === settlement);
       if (some.length === 0) continue;
       const settle = (api: ShardApi) =>
         api.settle(spansOf(some.map(({ message }) => message)), settlement).finally(() => member.membership.wake());

@@ -1,3 +1,5 @@
+import { SPILL } from "../../../src/engine/shard/failures/failure-spill.js";
+import { FAILURE_BYTES } from "../../../src/engine/state/groups/queue-progress.js";
 import { check } from "../../support/checker.js";
 import { Cluster, type ClusterOptions } from "./cluster.js";
 import { Faults } from "./faults.js";
@@ -14,6 +16,17 @@ const MILESTONES = {
   pauses: "takes no calls until it has a second replica",
   reopenings: "A shard has failed and will be reopened",
   "follower reads": "A follower served a read",
+  "failure pages": "Spilled a page of failures",
+};
+
+/** With these, a handful of failures fill several pages, and a page is loaded in parts. */
+const EAGER_SPILL: typeof SPILL = {
+  kept: { least: 2, perQueue: 0, most: 2, whenScarce: 2 },
+  pageBytesMax: 4 * FAILURE_BYTES,
+  pageFailuresMin: 1,
+  reviewFailures: 2,
+  soonMs: 10,
+  loadFailuresMin: 1,
 };
 
 export interface SeedOptions {
@@ -34,6 +47,13 @@ export interface SeedReport {
 
 /** Runs one seed, and throws if the cluster breaks a promise or does not recover. */
 export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedReport> {
+  const hasOutages = seed % 2 === 0;
+  const usual = { ...SPILL };
+  if (hasOutages) Object.assign(SPILL, EAGER_SPILL);
+  return run(seed, options, hasOutages).finally(() => Object.assign(SPILL, usual));
+}
+
+function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<SeedReport> {
   const world = new World(seed, options.print);
   return world.run(async () => {
     const { newCluster = (...given) => new Cluster(...given) } = options;
@@ -49,7 +69,7 @@ export function simulate(seed: number, options: SeedOptions = {}): Promise<SeedR
     cluster.guard();
 
     const busyShard = world.pick(cluster.records).id;
-    const workload = new Workload(cluster, busyShard);
+    const workload = new Workload(cluster, busyShard, hasOutages);
     await workload.start();
     const faults = new Faults(cluster, busyShard, () => workload.burst());
     const strikes = options.strikes ?? world.integer(2, 8);

@@ -45,7 +45,7 @@ describe("a simulated cluster", () => {
   it("was taken by those seeds through every kind of recovery", () => {
     const recoveries = ["failovers", "cuts", "transfers", "repairs", "swaps", "pauses", "reopenings"];
     const ambushes = ["cut", "transfer", "repair"].map((step) => `power cut during a ${step}`);
-    for (const name of [...recoveries, ...ambushes, "wipes", "follower reads", "dead letters"]) {
+    for (const name of [...recoveries, ...ambushes, "wipes", "follower reads", "dead letters", "failure pages"]) {
       expect(totals[name], name).toBeGreaterThanOrEqual(5);
     }
   });

@@ -34,6 +34,8 @@ export class Workload {
   constructor(
     private readonly cluster: Cluster,
     private readonly busyShard: number,
+    /** Bursts of messages fail once and wait for their retry, or for an operator's. */
+    private readonly hasOutages = false,
   ) {
     this.world = cluster.world;
     this.history = new History(() => this.world.wallMs);
@@ -63,6 +65,7 @@ export class Workload {
     }
     this.track(this.produce(this.topics.solo.queueShards[0]!, 4000));
     this.track(this.read());
+    if (this.hasOutages) this.track(this.causeOutages());
   }
 
   /** Sends to the busy shard now, for a fault that wants writes in flight. */
@@ -121,6 +124,16 @@ export class Workload {
       const dueMs = this.world.nowMs + this.world.between(0, 2 * typicalPauseMs);
       while (this.sending && this.world.nowMs < dueMs)
         await this.world.sleep(Math.min(300, dueMs - this.world.nowMs + 1));
+    }
+  }
+
+  private async causeOutages(): Promise<void> {
+    const { world, busyShard } = this;
+    const producer = new Producer(this, busyShard);
+    while (this.sending) {
+      await producer.send(this.topics.orders, [Array.from({ length: world.integer(3, 8) }, () => this.draft("outage"))]);
+      await world.sleep(world.between(500, 4000));
+      if (world.chance(0.3)) await this.client.retry(busyShard, (api) => api.retry(this.billing, select()));
     }
   }
 

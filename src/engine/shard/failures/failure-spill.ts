@@ -16,18 +16,20 @@ import type { Needs } from "../parts.js";
 import { Turns } from "../turns.js";
 import { readPage } from "./failed-messages.js";
 
-/** How many a subscription keeps in memory. With many queues it keeps more, so that its pages are not tiny. */
-const KEPT = { least: 4096, perQueue: 64, most: 24_576, whenScarce: 256 };
-/** In the measure of `failureBytes`, which makes about a thousand failures. */
-const PAGE_BYTES_MAX = 1024 * FAILURE_BYTES;
-/** A smaller page would save little memory. */
-const PAGE_FAILURES_MIN = 4;
-/** A subscription is reviewed after this many new failures. */
-const REVIEW_FAILURES = 1024;
-/** Spilling a failure that is due this soon is not worth the writing. A load also takes those. */
-const SOON_MS = 250;
-/** A load takes at least this many, so that a page with widely spread times is not read once for each. */
-const LOAD_FAILURES_MIN = 64;
+export const SPILL = {
+  /** How many a subscription keeps in memory. With many queues it keeps more, so that its pages are not tiny. */
+  kept: { least: 4096, perQueue: 64, most: 24_576, whenScarce: 256 },
+  /** In the measure of `failureBytes`, which makes about a thousand failures. */
+  pageBytesMax: 1024 * FAILURE_BYTES,
+  /** A smaller page would save little memory. */
+  pageFailuresMin: 4,
+  /** A subscription is reviewed after this many new failures. */
+  reviewFailures: 1024,
+  /** Spilling a failure that is due this soon is not worth the writing. A load also takes those. */
+  soonMs: 250,
+  /** A load takes at least this many, so that a page with widely spread times is not read once for each. */
+  loadFailuresMin: 64,
+};
 /** Other work gets its turn after this many failures were spilled. */
 const SLICE_FAILURES = 4096;
 
@@ -46,7 +48,7 @@ export class FailureSpill {
   grew(subscription: Subscription, count: number): void {
     const before = this.added.get(subscription) ?? 0;
     this.added.set(subscription, before + count);
-    if (before < REVIEW_FAILURES && before + count >= REVIEW_FAILURES)
+    if (before < SPILL.reviewFailures && before + count >= SPILL.reviewFailures)
       this.deps.background.after(0, () => this.review(subscription));
   }
 
@@ -54,7 +56,7 @@ export class FailureSpill {
   async round(): Promise<void> {
     for (const group of [...this.deps.state.groups.byId.values()]) {
       for (const subscription of [...group.subscriptions.values()])
-        if (subscription.footprint.bytes >= KEPT.whenScarce * FAILURE_BYTES) await this.review(subscription);
+        if (subscription.footprint.bytes >= SPILL.kept.whenScarce * FAILURE_BYTES) await this.review(subscription);
     }
   }
 
@@ -65,15 +67,15 @@ export class FailureSpill {
     await turns.run(async (): Promise<void> => {
       this.added.delete(subscription);
       const { queues, footprint } = subscription;
-      const usual = Math.min(Math.max(KEPT.least, queues.size * KEPT.perQueue), KEPT.most);
-      const kept = footprint.isScarce && footprint.bytes < usual * FAILURE_BYTES ? KEPT.whenScarce : usual;
+      const usual = Math.min(Math.max(SPILL.kept.least, queues.size * SPILL.kept.perQueue), SPILL.kept.most);
+      const kept = footprint.isScarce && footprint.bytes < usual * FAILURE_BYTES ? SPILL.kept.whenScarce : usual;
       if (footprint.bytes < kept * FAILURE_BYTES || !this.deps.journal.allowsFormat(2)) return;
       const counts = [...queues.keys()].map((queue) => ({ queue, count: this.spillable(subscription, queue).length }));
       let left = counts.reduce((sum, { count }) => sum + count, 0);
       const target = left >= kept ? left / 2 : Infinity;
       let sinceTurn = 0;
       for (const { queue, count } of counts.sort((a, b) => b.count - a.count)) {
-        if ((left <= target && count < KEPT.least) || count < PAGE_FAILURES_MIN) break;
+        if ((left <= target && count < SPILL.kept.least) || count < SPILL.pageFailuresMin) break;
         if (!this.locks.get(subscription)?.has(queue)) this.spill(subscription, queue);
         left -= count;
         if ((sinceTurn += count) < SLICE_FAILURES) continue;
@@ -98,7 +100,7 @@ export class FailureSpill {
 
   /** For the work of `exclusively`, when it has brought failures into memory. */
   spillIfMany(subscription: Subscription, queue: number): void {
-    const isMany = subscription.queue(queue).failures.size >= (subscription.footprint.isScarce ? 0 : KEPT.least);
+    const isMany = subscription.queue(queue).failures.size >= (subscription.footprint.isScarce ? 0 : SPILL.kept.least);
     if (isMany) this.spill(subscription, queue);
   }
 
@@ -120,8 +122,8 @@ export class FailureSpill {
     return this.exclusively(subscription, queue, async (): Promise<void> => {
       const failures = (await this.read(subscription, queue, position))();
       if (failures.length === 0) return;
-      const throughMs = clock.wallMs() + SOON_MS;
-      const taken = failures.filter(({ retryAtMs }, index) => index < LOAD_FAILURES_MIN || retryAtMs <= throughMs);
+      const throughMs = clock.wallMs() + SPILL.soonMs;
+      const taken = failures.filter(({ retryAtMs }, index) => index < SPILL.loadFailuresMin || retryAtMs <= throughMs);
       const draft = new ProgressDraft(subscription.group.id, subscription.member);
       draft.of(queue).takeFromPage(position, taken, failures[taken.length]);
       // If replay has skipped a damaged load, memory has a newer failure for the same offset.
@@ -145,7 +147,7 @@ export class FailureSpill {
     const { settings } = subscription.group;
     const view = this.dispatcherOf(subscription)?.view;
     const hasRoom = failures.size < LIMITS.failuresPerQueue * 0.75 && !subscription.footprint.isScarce;
-    const fromMs = view && hasRoom ? this.deps.clock.wallMs() + SOON_MS : 0;
+    const fromMs = view && hasRoom ? this.deps.clock.wallMs() + SPILL.soonMs : 0;
     const spillable: Failure[] = [];
     for (const failure of failures.values()) {
       const { state, retryAtMs, orderKey, offset } = failure;
@@ -163,10 +165,11 @@ export class FailureSpill {
     for (const failure of this.spillable(subscription, queue)) byKind[pageKindOf(failure)]!.push(failure);
     for (const failures of byKind) {
       failures.sort((a, b) => a.retryAtMs - b.retryAtMs || a.offset - b.offset);
-      for (const part of inParts(failures, failureBytes, PAGE_BYTES_MAX)) {
-        if (part.length < PAGE_FAILURES_MIN) continue;
+      for (const part of inParts(failures, failureBytes, SPILL.pageBytesMax)) {
+        if (part.length < SPILL.pageFailuresMin) continue;
         const position = journal.endPosition;
         journal.write([{ case: "failurePage", value: { ...toPage(place, part), position } }]);
+        this.deps.logger.debug({ ...place, count: part.length }, "Spilled a page of failures");
         this.dispatcherOf(subscription)?.schedulePage(queue, position);
       }
     }
