@@ -2,7 +2,8 @@
  * Sends to one shard, in order, as numbered frames on one stream.
  *
  * The shard stores a frame only after the one before it, unless `first_pending` says that the one before is given up.
- * So a frame is given up only together with all that left after it, and no message overtakes another.
+ * So a frame is given up only together with all that left after it, or when its topics are deleted, and no message
+ * overtakes another.
  */
 import { randomBytes } from "node:crypto";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
@@ -260,7 +261,8 @@ export class SendLane {
     if (!Array.isArray(results)) return this.batchFailed(results.error, results.topic || undefined);
     const sends = this.frames[0]?.sends;
     invariant(sends?.length === results.length, "a response does not match its batch", { results: results.length });
-    this.owner.ledger.spares.giveBack(this.frames.shift()!.buffer!);
+    const { buffer, mayBeStored } = this.frames.shift()!;
+    this.owner.ledger.spares.giveBack(buffer!);
     this.written.unanswered--;
     this.lastError = undefined;
     this.backoff.resetDelay();
@@ -268,7 +270,10 @@ export class SendLane {
     for (let index = 0; index < sends.length; index++) {
       const send = sends[index]!;
       const result: Receipt | GantryError = results[index]!;
-      if (result instanceof GantryError) {
+      if (result instanceof GantryError && mayBeStored && result.code === "TOPIC_NOT_FOUND") {
+        // If the topic is made again, later frames may reach it before another try could.
+        this.owner.ledger.fail(send, result);
+      } else if (result instanceof GantryError) {
         send.refusal = result;
         refused.push(send);
       } else {
@@ -346,8 +351,12 @@ export class SendLane {
     if (isTransient(error) || (error.retryable && error.code !== "OUTCOME_UNKNOWN")) {
       return this.retryLater(this.owner.connection.noteFailure(this.channel!, error), topic);
     }
-    const sends = this.frames.flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
+    // The later frames may be of other topics.
+    const hasOnlyDeletedTopics = error.code === "TOPIC_NOT_FOUND";
+    const lost = this.frames.slice(0, hasOnlyDeletedTopics ? 1 : undefined);
+    const sends = lost.flatMap((frame: Frame): readonly PendingSend[] => frame.sends);
     this.owner.failed(sends, withOutcome(error, true));
+    if (hasOnlyDeletedTopics) this.frames.shift();
     this.wake();
   }
 

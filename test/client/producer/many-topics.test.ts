@@ -58,6 +58,42 @@ describe("sends to many topics", () => {
     expect(await bodies(client, SHARING)).toEqual(["back"]);
   });
 
+  it.each([
+    ["shares a frame with others", [SHARING, OTHER, SHARING], "deleted"],
+    ["ends a frame", [OTHER, SHARING], "deleted"],
+    ["has a frame to itself", [SHARING], "deleted"],
+    ["shares a frame with others", [SHARING, OTHER], "made again elsewhere"],
+    ["has a frame to itself", [SHARING], "made again elsewhere"],
+  ])("survive a lost reply when a topic that %s (%j) is %s", async (_, firstFrame, fate) => {
+    const { client, admin, proxied } = await setUp({ shards: 3, autoCreateTopics: false });
+    for (const name of TOPICS) await admin.createTopic({ name, queues: 3 });
+    const { proxy, client: cut } = await proxied({ direct: false });
+    const producer = await warmProducer(cut);
+    const shardsOf = async (name: string) => (await admin.describeTopic(name)).status.queues.map(({ shard }) => shard);
+    const layouts = { [SHARING]: await shardsOf(SHARING), [OTHER]: await shardsOf(OTHER) };
+    const send = (topic: string, body: string, shard: number) =>
+      producer.send(topic, { body, queue: layouts[topic]!.indexOf(shard) });
+    const expected = ["first"];
+    const others: Promise<unknown>[] = [];
+    const doomed: Promise<unknown>[] = [];
+    proxy.dropReplies();
+    for (const topics of [firstFrame, [OTHER]]) {
+      for (const shard of layouts[OTHER]!) {
+        for (const topic of topics) {
+          if (topic === SHARING) doomed.push(send(topic, "doomed", shard).catch(({ code }) => code));
+          else others.push(send(topic, `${expected.push(`${expected.length}`) - 1}`, shard));
+        }
+      }
+      await expect.poll(() => bodies(client, SHARING)).toContain("doomed");
+    }
+    await admin.deleteTopic(SHARING);
+    if (fate !== "deleted") await admin.createTopic({ name: SHARING, queues: 1 });
+    proxy.cut();
+    await Promise.all(others);
+    expect((await bodies(client, OTHER)).sort()).toEqual(expected.sort());
+    for (const result of await Promise.all(doomed)) if (typeof result === "string") expect(result).toBe("TOPIC_NOT_FOUND");
+  });
+
   it("follow a topic that was made again with its queues elsewhere", async () => {
     const { client, admin } = await setUp({ shards: 3 });
     const producer = await warmProducer(client);
@@ -128,5 +164,15 @@ describe("SendStream with several topics", () => {
     expect(new Set(results.map(({ id }) => id)).size).toBe(3);
     expect((await send({ topics, sequence })).results).toEqual(results);
     expect((await readAll()).map(textOf).sort()).toEqual(["a", "b"]);
+  });
+
+  it("refuses only a missing topic's messages in a resend that is not stored yet", async () => {
+    const { producer, admin } = await start({ shards: 1, autoCreateTopics: false });
+    await admin.createTopic({ topic: { name: "kept" } });
+    const stream = producer.sendStream();
+    const topics = [part("gone", "a"), part("kept", "b"), part("lost", "c")];
+    stream.write({ topics, sequence: { ...sequence, resendAgeMs: 1n } });
+    const { results } = await stream.next();
+    expect(results.map(({ error }) => error?.code)).toEqual(["TOPIC_NOT_FOUND", undefined, "TOPIC_NOT_FOUND"]);
   });
 });

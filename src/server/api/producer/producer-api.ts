@@ -145,6 +145,17 @@ function withoutBlamingAll(caught: unknown): never {
   throw new GantryError("UNAVAILABLE", reason, { hint: "Send the batch again.", retryable: true, outcomeUnknown });
 }
 
+function isResend(sequence: BatchSequence | undefined): sequence is BatchSequence {
+  return sequence !== undefined && sequence.resendAgeMs > 0n;
+}
+
+/** A resend cannot change its shard, so it would be refused for ever if it were only told to get the route again. */
+function checkResentTopic(topic: TopicDefinition, sequence: BatchSequence | undefined): void {
+  if (!isResend(sequence) || shardsOf(topic).includes(sequence.shard)) return;
+  const reason = `Topic ${quote(topic.settings!.name)} no longer has a queue on shard ${sequence.shard}.`;
+  throw new GantryError("TOPIC_NOT_FOUND", reason, { hint: "It may have been made again. Send the messages anew." });
+}
+
 /** The operations of the Producer service. */
 export class ProducerApi {
   constructor(private readonly context: ApiContext) {}
@@ -159,6 +170,7 @@ export class ProducerApi {
     if (checkMessages(send, clock.wallMs()) === 0 && !sequence) return messages as GantryError[];
     const found = resolver.topicForUse(principal, send.topic);
     const topic = found instanceof Promise ? await found : found;
+    checkResentTopic(topic, sequence);
     refuseUnknownQueues(topic, messages);
     const owner = ownerOf(access, principal);
     return routeSend(shards, {
@@ -172,7 +184,8 @@ export class ProducerApi {
 
   /**
    * One outcome for each message, topic after topic. A topic that cannot be sent to refuses the whole batch, so that the
-   * shard refuses the later batches too, and none of their messages overtakes one of these.
+   * shard refuses the later batches too, and none of their messages overtakes one of these. But a resend cannot
+   * leave a deleted topic out, and only the shard knows whether it is stored, so there only that topic's messages fail.
    */
   async sendMixed(principal: Principal, { topics, sequence }: MixedSend): Promise<SendOutcome[] | TopicRefusal> {
     const { access, resolver, shards, clock, directory } = this.context;
@@ -184,6 +197,7 @@ export class ProducerApi {
     const messages: Send["messages"] = [];
     const parts: BatchPart[] = [];
     const named = new Set<string>();
+    let deleted: TopicRefusal | undefined;
     for (const send of topics) {
       if (named.size === named.add(send.topic).size) {
         throw invalidField("topics", `it names ${quote(send.topic)} twice`, "Put a topic's messages together.");
@@ -193,14 +207,21 @@ export class ProducerApi {
         checkMessages(send, nowMs);
         const found = resolver.topicForUse(principal, send.topic);
         const topic = found instanceof Promise ? await found : found;
+        checkResentTopic(topic, sequence);
         refuseUnknownQueues(topic, send.messages);
         for (const message of confine(topic, send.messages, sequence.shard)) messages.push(message);
         parts.push({ topic, end: messages.length });
       } catch (caught) {
         if (!(caught instanceof GantryError)) throw caught;
-        return { topic: send.topic, error: caught };
+        const refusal = { topic: send.topic, error: caught };
+        if (caught.code !== "TOPIC_NOT_FOUND" || !isResend(sequence)) return refusal;
+        deleted = refusal;
+        for (let left = send.messages.length; left > 0; left--) messages.push(caught);
       }
     }
+    const last = parts.pop();
+    if (!last) return deleted!;
+    parts.push({ topic: last.topic, end: messages.length });
     const owner = ownerOf(access, principal);
     const batch = { topic: parts[0]!.topic, parts, messages, owner, sequence: ownSequence(owner, sequence) };
     return requireShard(shards, sequence.shard).send(batch).catch(withoutBlamingAll);
