@@ -2,6 +2,7 @@ import { type PullResponse, PullRequestSchema } from "../../../gen/gantry/v1/con
 import { type Group, Order } from "../../../gen/gantry/v1/group_pb.js";
 import type { GantryError } from "../../common/model/errors.js";
 import { parseLease, shardOfMemberHandle } from "../../common/model/ids.js";
+import { DEFAULTS } from "../../common/model/limits.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
 import { decode } from "../../common/rpc/codec.js";
 import type { Subscription } from "../connection/shard-streams.js";
@@ -9,6 +10,7 @@ import { splitPullResponse } from "../messages/pull-response.js";
 import type { LeaseKeeper } from "./lease-keeper.js";
 import { LeasedRun, leaseLost, type ShardMember } from "./leased-run.js";
 import { Settler, type SettlerListener } from "./settler.js";
+import { TransitRenewal } from "./transit-renewal.js";
 
 export interface PullListener extends SettlerListener {
   readonly leases: LeaseKeeper;
@@ -24,6 +26,7 @@ export interface PullListener extends SettlerListener {
 export class Pull implements Subscription {
   readonly settler: Settler;
   private readonly members: Map<string, ShardMember> = new Map();
+  private readonly transit: TransitRenewal;
   private order: Order = Order.KEY;
 
   constructor(
@@ -33,20 +36,25 @@ export class Pull implements Subscription {
   ) {
     const { topic, group } = decode(PullRequestSchema, request);
     this.settler = new Settler(channel, listener, listener.prefetch, { topic, group, address: channel.address });
+    this.transit = new TransitRenewal(this.settler);
   }
 
   message(bytes: Buffer): void {
+    if (bytes.length === 0) this.transit.heartbeat();
     const { member: handle, slices, rest } = splitPullResponse(bytes);
     if (rest) this.takeNotices(rest);
     if (slices.length === 0) return;
     const member = this.memberOf(handle);
     const nowMs = performance.now();
     for (const slice of slices) this.listener.leases.admit(new LeasedRun(member, slice, this.order, nowMs));
+    const { firstLease, count } = slices[slices.length - 1]!;
+    this.transit.arrived(handle, firstLease + count);
     this.listener.received();
   }
 
   end(error: GantryError): void {
     const lost = leaseLost(error.code === "CANCELLED" ? "the consumer closed" : "the stream from the broker ended");
+    this.transit.close();
     this.settler.close();
     for (const member of this.members.values()) this.listener.leases.forget(member, lost);
     this.listener.ended(this);
@@ -60,8 +68,11 @@ export class Pull implements Subscription {
   private takeNotices({ withdrawn, group, members, joinedAtMs, recall }: PullResponse): void {
     const { listener } = this;
     for (const handle of members) this.memberOf(handle);
-    if (group) this.order = group.order;
-    if (group) listener.joined(this, group, Number(joinedAtMs));
+    if (group) {
+      this.order = group.order;
+      this.transit.setTimeout(Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs));
+      listener.joined(this, group, Number(joinedAtMs));
+    }
     for (const { first, count } of withdrawn) {
       const start = parseLease(first);
       const member = start && this.members.get(start.member);
@@ -76,6 +87,7 @@ export class Pull implements Subscription {
       const { settler } = this;
       member = { handle, shard: shardOfMemberHandle(handle)!, topic: settler.source.topic, settler };
       this.members.set(handle, member);
+      this.transit.joined(handle);
     }
     return member;
   }

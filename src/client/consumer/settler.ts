@@ -131,6 +131,11 @@ export class Settler implements LeaseSettler, SettlementSender {
     return staleIn ? spans.flatMap(staleIn) : [];
   }
 
+  /** For leases that have not arrived, and may not exist. */
+  extendUnseen(ranges: NamedRange[]): void {
+    void this.stream.submit(this, { case: "extend", value: { ranges } });
+  }
+
   async leave(members: string[]): Promise<void> {
     await this.stream.submit(this, { case: "release", value: { members } });
   }

@@ -145,6 +145,24 @@ it("a message that takes a minute to arrive breaks no stream of its connection",
   expect(link.connections).toBe(1);
 });
 
+it("messages that take longer to arrive than their leases last are renewed on the way", async () => {
+  const { address, admin, client: direct, producer, advanceClock } = await setUp({ shards: 1 });
+  const link = await slowLink(address);
+  const attempts: number[] = [];
+  await admin.createGroup({ ...group, ackTimeoutMs: 60_000, backoffMs: [0] });
+  const client = clientOf(link.address, { direct: false });
+  await client.consume({ topic: "t", group: "g" }, ({ attempt }) => attempts.push(attempt)).ready;
+  link.slow();
+  await producer.sendBatch("t", Array(3).fill({ body: Buffer.alloc(4_000_000) }));
+  for (let beat = 0; beat < 17; beat++) {
+    await tick(1, () => link.pass(450_000));
+    await advanceClock(DEFAULTS.heartbeatMs);
+  }
+  await link.pass(Infinity);
+  await expect.poll(() => backlog(direct, group)).toEqual(SETTLED);
+  expect(attempts).toEqual([1, 1, 1]);
+});
+
 it("a connection on which nothing comes back is replaced", async () => {
   const { address } = await setUp({ shards: 1 });
   const link = await slowLink(address);
