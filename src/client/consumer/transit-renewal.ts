@@ -47,6 +47,8 @@ export class TransitRenewal {
     this.hadHeartbeat = this.hadMessages = false;
     if (isIdle || this.nextLeases.size === 0) return;
     const count = LIMITS.pullMessages;
-    this.settler.extendUnseen([...this.nextLeases].map(([handle, next]) => ({ first: formatLease(handle, next), count })));
+    this.settler.extendUnseen(
+      [...this.nextLeases].map(([handle, next]) => ({ first: formatLease(handle, next), count })),
+    );
   }
 }

@@ -91,7 +91,8 @@ describe("sends to many topics", () => {
     proxy.cut();
     await Promise.all(others);
     expect((await bodies(client, OTHER)).sort()).toEqual(expected.sort());
-    for (const result of await Promise.all(doomed)) if (typeof result === "string") expect(result).toBe("TOPIC_NOT_FOUND");
+    for (const result of await Promise.all(doomed))
+      if (typeof result === "string") expect(result).toBe("TOPIC_NOT_FOUND");
   });
 
   it("follow a topic that was made again with its queues elsewhere", async () => {

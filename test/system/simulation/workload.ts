@@ -131,7 +131,9 @@ export class Workload {
     const { world, busyShard } = this;
     const producer = new Producer(this, busyShard);
     while (this.sending) {
-      await producer.send(this.topics.orders, [Array.from({ length: world.integer(3, 8) }, () => this.draft("outage"))]);
+      await producer.send(this.topics.orders, [
+        Array.from({ length: world.integer(3, 8) }, () => this.draft("outage")),
+      ]);
       await world.sleep(world.between(500, 4000));
       if (world.chance(0.3)) await this.client.retry(busyShard, (api) => api.retry(this.billing, select()));
     }

@@ -5,6 +5,7 @@
 import type { LeaseSpan } from "../../../common/model/ids.js";
 import type { Settlement } from "../../../common/model/shard-api.js";
 import type { Subscription } from "../../state/groups/groups.js";
+import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import { Alarm } from "../background.js";
 import { readFailedMessages } from "../failures/failed-messages.js";
@@ -99,6 +100,11 @@ export class Dispatcher {
   /** Stored failures were changed from outside. */
   reconcile(queue: number, offsets: readonly number[]): void {
     this.tell({ kind: "failuresChanged", queue, offsets });
+  }
+
+  /** Call it after `reconcile`. */
+  redriven(messages: readonly StoredMessage[]): void {
+    this.tell({ kind: "redriven", messages });
   }
 
   /** A page of failures is new, or has lost some. */

@@ -21,6 +21,8 @@ export interface PagePlace {
 export class RetrySchedule {
   private readonly heap: DueHeap<Place> = new DueHeap((place, dueMs) => this.stored(place)?.retryAtMs === dueMs);
   private readonly pages: DueHeap<PagePlace> = new DueHeap((place, dueMs) => this.page(place)?.dueAtMs === dueMs);
+  /** One that blocks a sequence is added several times in a row, and would take as many entries. */
+  private lastAdded: Failure | undefined;
 
   constructor(private readonly subscription: Subscription) {
     for (const [queue, { failures, spilled }] of subscription.queues) {
@@ -39,8 +41,9 @@ export class RetrySchedule {
   }
 
   /** The failure must be stored by now. Adding it twice is harmless. */
-  add(queue: number, { offset, retryAtMs }: Failure): void {
-    this.heap.push(retryAtMs, { queue, offset });
+  add(queue: number, failure: Failure): void {
+    if (failure !== this.lastAdded) this.heap.push(failure.retryAtMs, { queue, offset: failure.offset });
+    this.lastAdded = failure;
   }
 
   /** Call it for a new page, and whenever failures were taken from one. */
@@ -52,6 +55,7 @@ export class RetrySchedule {
   /** The failures are as they are stored at this moment. */
   takeDue(wallMs: number, countMax: number): DueRetry[] {
     const due: DueRetry[] = [];
+    this.lastAdded = undefined;
     while (due.length < countMax) {
       const place = this.heap.takeDue(wallMs);
       if (!place) break;

@@ -148,7 +148,11 @@ export async function redriveDeadLetters(
       subscription!.footprint.shortage === "" &&
       !changed.has(one.offset);
     if (isBlocking(group, one) || (isFree && progress.failures.size + changed.size < LIMITS.failuresPerQueue)) {
-      intervention.redrive(one, { number: one.letter.number, orderKey: one.orderKey, error: one.letter.error });
+      intervention.redrive(
+        one,
+        { number: one.letter.number, orderKey: one.orderKey, error: one.letter.error },
+        one.message,
+      );
       response.redriven++;
     } else response.left++;
   }

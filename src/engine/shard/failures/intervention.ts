@@ -4,6 +4,7 @@ import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../../state/groups/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../state/groups/progress-draft.js";
 import type { EventInit } from "../../state/records/records.js";
+import type { StoredMessage } from "../../state/records/run.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { FailureSpill } from "./failure-spill.js";
 import type { Needs } from "../parts.js";
@@ -20,8 +21,15 @@ export interface Target {
   readonly offset: number;
 }
 
+interface MemberChanges {
+  readonly draft: ProgressDraft;
+  /** By queue. */
+  readonly offsets: Map<number, Set<number>>;
+  readonly redriven: StoredMessage[];
+}
+
 export class Intervention {
-  private readonly byMember: Map<string, { draft: ProgressDraft; offsets: Map<number, Set<number>> }> = new Map();
+  private readonly byMember: Map<string, MemberChanges> = new Map();
 
   private readonly appends: EventInit[][] = [];
 
@@ -43,8 +51,10 @@ export class Intervention {
   /** For a change that concerns no offset. */
   changeQueue(member: string, queue: number): QueueDraft {
     let changes = this.byMember.get(member);
-    if (!changes)
-      this.byMember.set(member, (changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map() }));
+    if (!changes) {
+      changes = { draft: new ProgressDraft(this.group.id, member), offsets: new Map(), redriven: [] };
+      this.byMember.set(member, changes);
+    }
     if (changes.draft.isFull && this.split === "as needed") this.appends.push(changes.draft.take());
     return changes.draft.of(queue);
   }
@@ -54,10 +64,11 @@ export class Intervention {
     return this.byMember.get(member)?.offsets.get(queue) ?? new Set();
   }
 
-  /** Makes a dead letter due now, with its count of attempts reset to 0. */
-  redrive(target: Target, letter: { number: number; orderKey: string; error: string }): void {
+  /** Makes a dead letter due now, with its count of attempts reset to 0. Give its message if that has been read. */
+  redrive(target: Target, letter: { number: number; orderKey: string; error: string }, message?: StoredMessage): void {
     const { number, orderKey, error } = letter;
     const draft = this.change(target);
+    if (message) this.byMember.get(target.member)!.redriven.push(message);
     draft.revived.push(number);
     draft.setVerdict({ offset: target.offset, state: DeliveryState.WAITING, attempts: 0, error: "", deadLetter: 0 });
     draft.setFailure({
@@ -76,7 +87,7 @@ export class Intervention {
     const { journal, memberships, spill } = this.deps;
     for (const records of this.appends) journal.write(records);
     for (const { draft } of this.byMember.values()) journal.write(draft.take());
-    for (const [member, { offsets }] of this.byMember) {
+    for (const [member, { offsets, redriven }] of this.byMember) {
       const subscription = this.group.subscriptions.get(member);
       const dispatcher = subscription && memberships.dispatcherOf(subscription);
       for (const [queue, changed] of offsets) {
@@ -86,6 +97,7 @@ export class Intervention {
         );
         if (subscription) spill.grew(subscription, changed.size);
       }
+      if (redriven.length > 0) dispatcher?.redriven(redriven);
     }
   }
 }

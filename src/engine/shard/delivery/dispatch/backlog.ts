@@ -8,9 +8,10 @@ import { type Failure, FailureState } from "../../../../../gen/gantry/store/v1/r
 import { invariant } from "../../../../common/model/errors.js";
 import { Fifo } from "../../../../common/util/fifo.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
+import type { StoredMessage } from "../../../state/records/run.js";
 import type { LeaseTerms } from "./lease-table.js";
 import { QueueScan } from "./queue-scan.js";
-import { copyMessage, type LoadedRun } from "./run-layout.js";
+import { copyMessage, type LoadedRun, loadMessage } from "./run-layout.js";
 import type { Scope } from "./scope.js";
 import { type Parking, Sequence, Waiting } from "./sequence.js";
 
@@ -144,6 +145,15 @@ export class Backlog {
     const { offset } = failure;
     if (this.waiting.has(offset)) this.reconcile(offset);
     else if (!this.retrying.has(offset)) this.add(offset, undefined, failure);
+  }
+
+  /** Like `addDue`, for a dead letter that has just been read. */
+  addRedriven(stored: StoredMessage): void {
+    const failure = this.scan.progress.failures.get(stored.offset);
+    if (!failure) return;
+    this.addDue(failure);
+    const message = this.waiting.get(stored.offset);
+    if (message) this.keepCopy(message, loadMessage(stored));
   }
 
   /** Puts a scanned message behind its key. False if the scan should rather wait for that key to move. */
@@ -282,7 +292,7 @@ export class Backlog {
     const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
     (this.waiting = own(this.waiting)).set(offset, message);
     this.agenda.waitingCount++;
-    sequence?.waiting.push(message);
+    sequence?.addWaiting(message);
     return message;
   }
 

@@ -47,6 +47,8 @@ export type Input =
   /** Ends the leases whose deadline has passed. */
   | { readonly kind: "expire" }
   | { readonly kind: "retriesDue"; readonly retries: readonly DueRetry[] }
+  /** The messages of dead letters that have just been redriven. Those that there is room for need no second read. */
+  | { readonly kind: "redriven"; readonly messages: readonly StoredMessage[] }
   | { readonly kind: "runs"; readonly supplies: readonly RunSupply[] }
   | { readonly kind: "keyMessages"; readonly read: KeyRead; readonly found: KeyMessages }
   | { readonly kind: "letters"; readonly read: LetterRead; readonly found: Map<number, StoredMessage | undefined> }
@@ -136,6 +138,8 @@ export class DispatchCore {
         return roster.members.forEach((member) => settlements.expire(member, EXPIRIES_MAX));
       case "retriesDue":
         return input.retries.forEach(({ queue, failure }) => backlogs.open(queue).addDue(failure));
+      case "redriven":
+        return input.messages.slice(0, this.retryRoom).forEach((one) => backlogs.open(one.queue).addRedriven(one));
       case "runs":
         return input.supplies.forEach((supply) => this.supply(supply));
       case "keyMessages":

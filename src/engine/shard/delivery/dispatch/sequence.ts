@@ -64,6 +64,12 @@ export class Sequence {
     }
   }
 
+  addWaiting(message: Waiting): void {
+    // A blocked key has one message here, perhaps for hours, and a push would make room for many.
+    if (this.waiting.size === 0) this.waiting.replace([message]);
+    else this.waiting.push(message);
+  }
+
   removeFirstLease(): void {
     this.leased.shift();
     this.isRetrying = false;
