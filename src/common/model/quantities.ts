@@ -60,7 +60,8 @@ export function parseDuration(text: string): number {
   let totalMs = 0;
   let previousSize = Infinity;
   for (const [, number = "", unit = ""] of value.matchAll(/([\d.]+)\s*([a-z]+)/gi)) {
-    if (unit === "M")
+    // After a larger unit, as in 1H30M, it can only mean minutes.
+    if (unit === "M" && previousSize === Infinity)
       throw badValue(text, "could mean minutes or months", `Write ${number}m, or give days, as in 30d.`);
     const size = unitSize(DURATION_UNITS, unit);
     if (size === undefined || size >= previousSize) throw badValue(text, "is not a duration", hint);

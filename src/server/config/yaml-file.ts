@@ -50,7 +50,10 @@ function tidy(source: string): string {
   return source
     .replace(/\r\n?/g, "\n")
     .replace(/^[ \t]*(\/\/|```).*$/gm, "")
-    .replace(/^([ -]*[\w-]+:)\u00a0/gm, "$1 ");
+    .replace(/^([ -]*[\w-]+:)\u00a0/gm, "$1 ")
+    .trimEnd()
+    .replace(/\n---$/, "")
+    .concat("\n");
 }
 
 /** A `path` of "-" is stdin. */

@@ -109,3 +109,19 @@ it("takes the manual's example", async () => {
   const { code } = blocksOf("yaml").find(({ code }) => code.startsWith("topics:"))!;
   expect((await apply(code, "--dry-run")).stdout).toContain("queues: 2 -> 16");
 });
+
+it("takes anchors under x- keys, lists of merges, a closing ---, and names that YAML would take for other things", async () => {
+  const names = ["123", "no", "1e3", "0x10"];
+  const { stdout, stderr } = await apply(`---
+x-week: &week { retention: 7D, queues: 2 } # for most
+.small: &small { <<: *week, queues: 1, maxBytes: 10gb }
+topics:
+${names.map((name) => `  - { name: ${name}, <<: [*small, *week], retention: 1H30M }`).join("\n")}
+---
+`);
+  expect(stdout, stderr).toContain("Made 4 changes.");
+  for (const name of names)
+    expect(await clients.root.admin.describeTopic(name)).toMatchObject({ queues: 1, retentionMs: 5.4e6, maxBytes: 1e10 });
+  expect((await apply((await run(["export"])).stdout)).stdout).toBe("Nothing to change.\n");
+  expect((await apply("usual: &usual { queues: 1 }\ntopics: [{ name: null }]")).stderr).toMatch(/"x-usual".*\n.*in quotes/);
+});

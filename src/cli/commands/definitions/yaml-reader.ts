@@ -1,6 +1,6 @@
 // Reads a YAML document by tables of fields. It collects every problem with its line, so that one run shows them all.
 import { InvalidArgumentError } from "commander";
-import { type Alias, isAlias, isMap, isScalar, isSeq, type Node, type ParsedNode, visit } from "yaml";
+import { type Alias, isAlias, isMap, isScalar, isSeq, type Node, type ParsedNode, visit, type YAMLMap } from "yaml";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { matchName, suggestName } from "../../../common/model/suggest.js";
 import { counted } from "../../../common/util/count-text.js";
@@ -9,7 +9,10 @@ import { CommandError } from "../../errors.js";
 import { note } from "../../output/output.js";
 
 const PROBLEMS_SHOWN_MAX = 20;
-const MERGE_DEPTH_MAX = 8;
+/** Maps that one entry may draw on through "<<". */
+const MERGED_MAX = 32;
+/** Such a key is no setting. It holds anchors, as in the files of Compose and GitLab. */
+const TEMPLATE_KEY = /^(x-|\.)/i;
 
 export interface Field {
   /** Default: the key. */
@@ -66,7 +69,7 @@ export class YamlReader {
   scalar<Value>(node: ParsedNode, parse: (text: string) => Value): Value {
     const found = this.resolve(node);
     if (!isScalar(found)) throw refusal("it needs one plain value.");
-    if (found.value === null) throw refusal("it has no value. Give it one, or leave the line out.");
+    if (found.value === null) throw refusal(found.source === "" ? "it has no value. Give it one, or leave the line out." : `in YAML, ${found.source} means no value. Put it in quotes, or leave the line out.`);
     return parse(found.source);
   }
 
@@ -95,35 +98,47 @@ export class YamlReader {
   entry<Value>(node: ParsedNode, fields: Fields): Entry<Value> | undefined {
     const value: Record<string, unknown> = {};
     const places = new Map<string, ParsedNode>();
-    if (!this.attempt(node, "", () => this.fill(node, fields, value, places, 0))) return undefined;
+    const fill = (): void => this.layers(node, fields).forEach((map) => this.fill(map, fields, value, places));
+    if (!this.attempt(node, "", fill)) return undefined;
     for (const [key, { isRequired }] of Object.entries(fields))
       if (isRequired && !places.has(key)) this.problems.add(this.originOf(node), `this entry needs "${key}:".`);
     return { value: value as Value, originOf: (property: string = "") => this.originOf(places.get(property) ?? node) };
   }
 
+  /** The map and those that it merges with "<<". A key in an earlier one wins. */
+  private layers(node: ParsedNode, fields: Fields, found: Set<YAMLMap.Parsed> = new Set()): Set<YAMLMap.Parsed> {
+    const map = this.resolve(node);
+    if (!isMap(map)) throw refusal(`this needs keys and values, such as "${Object.keys(fields)[0]}:".`);
+    if (found.has(map)) return found;
+    if (found.add(map).size > MERGED_MAX) throw refusal(`"<<" merges over ${MERGED_MAX} maps. Write the values out.`);
+    for (const { key, value } of map.items) {
+      if (!isScalar(key) || key.source !== "<<" || !value) continue;
+      const merged = this.resolve(value);
+      for (const one of isSeq(merged) ? merged.items : [merged]) this.layers(one, fields, found);
+    }
+    return found;
+  }
+
   private fill(
-    node: ParsedNode,
+    map: YAMLMap.Parsed,
     fields: Fields,
     values: Record<string, unknown>,
     places: Map<string, ParsedNode>,
-    depth: number,
   ): void {
-    const found = this.resolve(node);
     const known = Object.keys(fields);
-    if (!isMap(found)) throw refusal(`this needs keys and values, such as "${known[0]}:".`);
-    if (depth > MERGE_DEPTH_MAX) throw refusal('"<<" is nested too deeply. Write the values out.');
-    const merged = found.items.find(({ key }) => isScalar(key) && key.source === "<<");
-    if (merged?.value) this.fill(merged.value, fields, values, places, depth + 1);
     const seen = new Set<string>();
-    for (const pair of found.items) {
-      if (pair === merged) continue;
+    for (const pair of map.items) {
       const typed = isScalar(pair.key) ? pair.key.source : "";
+      if (typed === "<<" || TEMPLATE_KEY.test(typed)) continue;
       this.attempt(pair.key, `${quote(typed)}: `, (): void => {
         const key = Object.hasOwn(fields, typed) ? typed : matchName(typed, known);
+        if (key === undefined && pair.value && "anchor" in pair.value && pair.value.anchor)
+          throw refusal(`there is no such key here. If it only holds an anchor, name it ${quote(`x-${typed}`)}.`);
         if (key === undefined) throw refusal(`there is no such key here. ${suggestName(typed, known)}`);
         if (seen.has(key)) throw refusal('it is given twice. Remove one, or start a new entry with "- ".');
         seen.add(key);
         const { property = key, read } = fields[key]!;
+        if (places.has(property)) return;
         places.set(property, pair.key);
         if (!pair.value) throw refusal("it has no value. Give it one, or leave it out.");
         values[property] = read(this, pair.value);
