@@ -114,7 +114,7 @@ export function errorFromStatus({ code, details, metadata }: StatusObject, addre
   }
   if (code === status.UNIMPLEMENTED) {
     return new GantryError("ADDRESS_UNUSABLE", `The server at ${address} does not know this call: ${quote(details)}.`, {
-      hint: "Check that the address is a Gantry server's gRPC port, and that the server is not older than the client.",
+      hint: "If it is an older release of Gantry, upgrade it, or use that release's command or SDK until then. Otherwise check that the address is Gantry's gRPC port.",
     });
   }
   if (code === status.UNAUTHENTICATED || code === status.PERMISSION_DENIED) {
