@@ -1,5 +1,8 @@
 import { rm } from "node:fs/promises";
 import { afterAll, expect, it, onTestFinished } from "vitest";
+import { GiveUpError } from "../../src/client/index.js";
+import { SharedWork } from "../../src/server/api/diagnosis/shared-work.js";
+import { ManualClock } from "../support/manual-clock.js";
 import { Rates } from "../../src/server/api/diagnosis/rates.js";
 import { startServer } from "../../src/server/server.js";
 import { makeTemporaryDirectory, runGantry } from "../support/gantry-process.js";
@@ -98,6 +101,55 @@ it("lists a topic as soon as it is created or deleted, while others poll", async
     await root.admin.deleteTopic("new");
     expect(await names()).toEqual([]);
   }
+});
+
+it("finds a dead letter that blocks its key behind a thousand keys that only wait for a retry", async () => {
+  const group = { topic: "crowd", name: "worker" };
+  await root.admin.createTopic({ name: "crowd", queues: 1 });
+  await root.admin.createGroup({ ...group, backoffMs: [59_000] });
+  const producer = root.producer();
+  await Promise.all(Array.from({ length: 1100 }, (_, at) => producer.send("crowd", { body: "", orderKey: `k${at}` })));
+  const consumer = root.consume({ topic: "crowd", group: "worker", onError: () => undefined }, ({ orderKey }) => {
+    throw orderKey === "k1050" ? new GiveUpError("declined") : new Error("busy");
+  });
+  onTestFinished(() => consumer.close());
+  await expect.poll(async () => (await root.admin.describeGroup(group)).status.blockerCount).toBe(1100);
+  const { findings, status } = await root.admin.describeGroup(group);
+  expect(status.blockers).toHaveLength(1000);
+  expect(findings[0]).toMatchObject({ kind: "blocked", text: expect.stringContaining("k1050") });
+});
+
+it("shows what an operator has just done, though it changes no definition", async () => {
+  await block("fresh", "worker", ["k"]);
+  const dead = async () => (await collect(root.admin.listGroupSummaries({ topic: "fresh" })))[0]!.figures?.dead;
+  await expect.poll(dead).toBe(1);
+  await root.admin.purgeDeadLetters({ topic: "fresh", group: "worker", all: true });
+  expect(await dead()).toBe(0);
+});
+
+it("gives a seek's counts as upper bounds if the group has a filter", async () => {
+  await root.producer().send("mixed", { body: "", tag: "other" });
+  for (const [name, filter] of Object.entries({ tags: { tags: ["paid"] }, sql: { filter: "a > 1" }, none: {} })) {
+    await root.admin.createGroup({ topic: "mixed", name, from: "latest", ...filter });
+    const [move] = await root.admin.seekGroup({ topic: "mixed", name, to: "earliest", dryRun: true });
+    expect(move!.effect!.approximate).toBe(name !== "none");
+  }
+});
+
+it("surveys again after a change, but for a bounded share of the time under constant changes", async () => {
+  const clock = new ManualClock();
+  let runs = 0;
+  const surveys = new SharedWork(clock, () => Promise.resolve({ result: ++runs, workMs: 1000 }));
+  expect([await surveys.result(), await surveys.result()]).toEqual([1, 1]);
+  surveys.noteChange();
+  expect(await Promise.all([surveys.result(), surveys.result()])).toEqual([2, 2]);
+  for (let step = 0; step < 1800; step++) {
+    await clock.advance(500);
+    surveys.noteChange();
+    await surveys.result();
+  }
+  expect(runs).toBeGreaterThan(90);
+  expect(runs).toBeLessThan(210);
 });
 
 it("gives no rate without an earlier reading that is recent", () => {

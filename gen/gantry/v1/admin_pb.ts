@@ -783,7 +783,7 @@ export type SeekEffect = Message<"gantry.v1.SeekEffect"> & {
   unblocked: bigint;
 
   /**
-   * There was too much to count, so `replayed` and `skipped` are upper bounds.
+   * The group has a filter, or there was too much to count, so `replayed` and `skipped` are upper bounds.
    *
    * @generated from field: bool approximate = 4;
    */

@@ -122,7 +122,7 @@ export type GroupStatus = Message<"gantry.v1.GroupStatus"> & {
   members: Member[];
 
   /**
-   * The messages that hold up a sequence, lowest offsets first. At most 1,000 from each shard.
+   * The messages that hold up a sequence, lowest offsets first. At most 1,000 from each shard, the worst among them.
    *
    * @generated from field: repeated gantry.v1.Blocker blockers = 3;
    */

@@ -239,7 +239,7 @@ export interface QueueMove {
     skipped: number;
     /** Failed messages that no longer hold up their sequence. */
     unblocked: number;
-    /** There was too much to count, so `replayed` and `skipped` are upper bounds. */
+    /** The group has a filter, or there was too much to count, so `replayed` and `skipped` are upper bounds. */
     approximate: boolean;
   };
 }

@@ -1,10 +1,12 @@
+import type { DescService } from "@bufbuild/protobuf";
 import type { PrincipalRecord } from "../../../gen/gantry/store/v1/principals_pb.js";
 import { Access } from "../../../gen/gantry/v1/access_pb.js";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
+import { effectOf } from "../../common/model/method-rules.js";
 import type { Clock } from "../../common/util/clock.js";
 import { Audit } from "./access/audit.js";
-import { authorize, type Operations } from "./access/authorize.js";
+import { authorize, type Operation, type Operations } from "./access/authorize.js";
 import { ClusterApi } from "./cluster/cluster-api.js";
 import { ClusterChangeApi } from "./cluster/cluster-change-api.js";
 import { ConsumerApi } from "./consumer/consumer-api.js";
@@ -42,6 +44,26 @@ function methodsOf<Owner extends object>(owner: Owner): Pick<Owner, keyof Owner>
   return Object.fromEntries(names.map((name) => [name, (owner[name] as () => unknown).bind(owner)])) as Owner;
 }
 
+/** Calls `changed` after each call that may have changed something. One that fails may have, too. */
+function notingChanges<Service extends DescService>(
+  service: Service,
+  operations: Operations<Service>,
+  changed: () => void,
+): Operations<Service> {
+  const byName: Record<string, Operation> = { ...(operations as Record<string, Operation>) };
+  for (const method of service.methods) {
+    const run = byName[method.localName]!;
+    byName[method.localName] = async (principal, request) => {
+      try {
+        return await run(principal, request);
+      } finally {
+        if (effectOf(method, request) !== "read") changed();
+      }
+    };
+  }
+  return byName as Operations<Service>;
+}
+
 export function createApi(
   options: Omit<ApiContext, "resolver"> & { autoCreateTopics: boolean; transportClock?: Clock },
 ): Api {
@@ -62,13 +84,17 @@ export function createApi(
     ...methodsOf(diagnosis),
   };
   const cluster = { ...methodsOf(new ClusterApi(context)), ...methodsOf(new ClusterChangeApi(context)) };
+  const changed = (): void => diagnosis.noteChange();
   return {
     // These three check rights themselves, because what a call touches is often inside its messages or leases.
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
     polls: new PollApi(context),
-    admin: authorize(Admin, admin, access, audit),
-    cluster: { ...authorize(NameServer, cluster, access, audit), watchCluster: cluster.watchCluster },
+    admin: authorize(Admin, notingChanges(Admin, admin, changed), access, audit),
+    cluster: {
+      ...authorize(NameServer, notingChanges(NameServer, cluster, changed), access, audit),
+      watchCluster: cluster.watchCluster,
+    },
     principals: authorize(Access, methodsOf(new PrincipalApi(context)), access, audit),
     diagnosis,
     quotas: new Quotas(quotaOf, transportClock),

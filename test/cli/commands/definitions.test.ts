@@ -121,7 +121,13 @@ ${names.map((name) => `  - { name: ${name}, <<: [*small, *week], retention: 1H30
 `);
   expect(stdout, stderr).toContain("Made 4 changes.");
   for (const name of names)
-    expect(await clients.root.admin.describeTopic(name)).toMatchObject({ queues: 1, retentionMs: 5.4e6, maxBytes: 1e10 });
+    expect(await clients.root.admin.describeTopic(name)).toMatchObject({
+      queues: 1,
+      retentionMs: 5.4e6,
+      maxBytes: 1e10,
+    });
   expect((await apply((await run(["export"])).stdout)).stdout).toBe("Nothing to change.\n");
-  expect((await apply("usual: &usual { queues: 1 }\ntopics: [{ name: null }]")).stderr).toMatch(/"x-usual".*\n.*in quotes/);
+  expect((await apply("usual: &usual { queues: 1 }\ntopics: [{ name: null }]")).stderr).toMatch(
+    /"x-usual".*\n.*in quotes/,
+  );
 });

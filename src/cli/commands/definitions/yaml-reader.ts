@@ -69,7 +69,12 @@ export class YamlReader {
   scalar<Value>(node: ParsedNode, parse: (text: string) => Value): Value {
     const found = this.resolve(node);
     if (!isScalar(found)) throw refusal("it needs one plain value.");
-    if (found.value === null) throw refusal(found.source === "" ? "it has no value. Give it one, or leave the line out." : `in YAML, ${found.source} means no value. Put it in quotes, or leave the line out.`);
+    if (found.value === null)
+      throw refusal(
+        found.source === ""
+          ? "it has no value. Give it one, or leave the line out."
+          : `in YAML, ${found.source} means no value. Put it in quotes, or leave the line out.`,
+      );
     return parse(found.source);
   }
 

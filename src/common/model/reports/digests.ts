@@ -9,7 +9,7 @@ const NAMED_MAX = 3;
 const ERROR_CHARACTERS_MAX = 160;
 const STATES = ["ready", "blocked", "inFlight", "retrying", "dead", "missed"] as const;
 
-function worstBlockers(blockers: readonly Blocker[]): Blocker[] {
+export function worstBlockers(blockers: readonly Blocker[]): Blocker[] {
   const isStuck = ({ dead, damaged }: Blocker): number => Number(dead || damaged);
   return blockers
     .toSorted((a, b) => isStuck(b) - isStuck(a) || b.attempts - a.attempts || Number(b.waiting - a.waiting))

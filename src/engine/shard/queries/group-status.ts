@@ -18,6 +18,7 @@ import type { TopicState } from "../../state/topics.js";
 import { addBacklog } from "../../../common/model/reports/backlog-rows.js";
 import { memberIdOf } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
+import { worstBlockers } from "../../../common/model/reports/digests.js";
 import { abandonedIn } from "../retention/absences.js";
 import type { OpenGroup } from "../definitions.js";
 import { type Damage, DAMAGE_ERROR } from "../delivery/dispatch/damage-holds.js";
@@ -34,7 +35,7 @@ const BLOCKERS_MAX = 1000;
 /** Rows that are worked out between two turns of the event loop. */
 const ROWS_AT_ONCE = 16_384;
 
-/** Takes a group's blockers one by one. Returns false once it wants no more. */
+/** Takes a group's blockers one by one. Once it returns false, it gets only the worst of the queue's other ones. */
 type BlockerSink = (blocker: Blocker) => boolean;
 
 /** One subscription, as it is in one tick. */
@@ -80,6 +81,11 @@ function waitingInQueue({ subscription, dispatcher }: View, queue: number, first
   return waiting - ahead.length;
 }
 
+function worseFailure(a: Failure, b: Failure): Failure {
+  const isDead = ({ state }: Failure): number => Number(state !== FailureState.RETRYING);
+  return (isDead(b) - isDead(a) || b.attempts - a.attempts) > 0 ? b : a;
+}
+
 /** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
 function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: LeasedCounts): number {
   const { group, member } = view.subscription;
@@ -93,24 +99,23 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
       ? new Map([[blocking[0]!, waitingInQueue(view, queue, blocking[0]!, waiting)]])
       : waitingByFailure(view, queue, leased);
   status.blockerCount += BigInt(blocking.length);
-  for (const failure of blocking) {
+  const blockerOf = (failure: Failure): Blocker => {
     const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
-    const wantsMore = view.takeBlocker(
-      create(BlockerSchema, {
-        queue,
-        member,
-        orderKey,
-        attempts,
-        error,
-        offset: BigInt(offset),
-        dead: state !== FailureState.RETRYING,
-        retryAtMs: state === FailureState.RETRYING ? BigInt(Math.floor(retryAtMs)) : 0n,
-        waiting: BigInt(behind.get(failure) ?? 0),
-        running: view.dispatcher?.isLeasedFailure(queue, offset),
-      }),
-    );
-    if (!wantsMore) break;
-  }
+    return create(BlockerSchema, {
+      queue,
+      member,
+      orderKey,
+      attempts,
+      error,
+      offset: BigInt(offset),
+      dead: state !== FailureState.RETRYING,
+      retryAtMs: state === FailureState.RETRYING ? BigInt(Math.floor(retryAtMs)) : 0n,
+      waiting: BigInt(behind.get(failure) ?? 0),
+      running: view.dispatcher?.isLeasedFailure(queue, offset),
+    });
+  };
+  const rest = blocking.slice(blocking.findIndex((failure) => !view.takeBlocker(blockerOf(failure))) + 1 || Infinity);
+  if (rest.length > 0) view.takeBlocker(blockerOf(rest.reduce(worseFailure)));
   return Math.min(
     waiting,
     [...behind.values()].reduce((sum, count) => sum + count, 0),
@@ -220,8 +225,15 @@ export async function describeGroup(
   const folds = shown.length * topic.ownQueues.length + former.length > LIMITS.queuesPerTopic;
   const folded = new Map<number, QueueBacklog>();
   const add = (row: QueueBacklog): void => (folds ? addBacklog(folded, row) : void status.queues.push(row));
-  const takeBlocker: BlockerSink =
-    sink ?? ((blocker) => status.blockers.length < BLOCKERS_MAX && status.blockers.push(blocker) < BLOCKERS_MAX);
+  // Findings are drawn from the listed blockers, so the worst must be among them however many there are.
+  let worstOfRest: Blocker[] = [];
+  const listBlocker: BlockerSink = (blocker) => {
+    const hasRoom = status.blockers.length < BLOCKERS_MAX;
+    if (hasRoom) status.blockers.push(blocker);
+    else worstOfRest = worstBlockers([...worstOfRest, blocker]);
+    return hasRoom;
+  };
+  const takeBlocker = sink ?? listBlocker;
   const keys = new KeyCounts(reader, topic);
   let rows = 0;
   for (const subscription of shown) {
@@ -243,6 +255,10 @@ export async function describeGroup(
     status.members.push(...membersOf(view));
     for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));
     rows += topic.ownQueues.length;
+  }
+  if (worstOfRest.length > 0) {
+    const displaced = status.blockers.splice(-worstOfRest.length);
+    status.blockers.push(...worstBlockers([...displaced, ...worstOfRest]).slice(0, displaced.length));
   }
   former.forEach(add);
   if (folds) status.queues = [...folded.values()];

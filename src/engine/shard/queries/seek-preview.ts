@@ -87,12 +87,15 @@ export async function previewSeek(
   if (to.place.case === "offsets") checkOffsets(topic, targets);
   const subscriptions = [...group.subscriptions.values()];
   const preview = new SeekPreview(reader, topic);
+  // Only reading every message would tell how many of them pass a filter.
+  const { tags = [], sql = "" } = group.settings.filter ?? {};
+  const isFiltered = tags.length > 0 || sql !== "";
   const moves: QueueMove[] = [];
   for (const [queue, target] of targets) {
     const lowest = subscriptions.map((subscription) => subscription.queue(queue).lowestUnsettled);
     const from = lowest.length > 0 ? Math.min(...lowest) : (group.starts[queue] ?? 0);
     const kept = await preview.keptBelow(queue, to);
-    const effect = { replayed: 0, skipped: 0, unblocked: 0, approximate: false };
+    const effect = { replayed: 0, skipped: 0, unblocked: 0, approximate: isFiltered };
     for (const subscription of subscriptions) await preview.add(effect, subscription, queue, target, kept);
     const { replayed, skipped, unblocked, approximate } = effect;
     moves.push(

@@ -35,7 +35,9 @@ function* shardFindings(view: ClusterView): Generator<Finding> {
 
 export function clusterFindings(view: ClusterView): Finding[] {
   if (view.isStale) {
-    const advice = "Until it is back, no broker can fail over, and no topic or group can be changed.";
+    const advice =
+      "Until it is back, no broker can fail over, and no topic or group can be changed. " +
+      "If it runs, read its log: it may be cut off from this node or from etcd, or have lost its metadata.";
     return [finding("name-server-down", "The name server is down; this may be out of date.", advice)];
   }
   if (view.brokers.size === 0)

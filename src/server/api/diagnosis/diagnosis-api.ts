@@ -23,6 +23,7 @@ import { checkKey, checkPage } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { diagnose, type Diagnosis } from "./diagnosis.js";
 import { answerInTime, TurnTaker } from "./pacing.js";
+import { SharedWork } from "./shared-work.js";
 import { type Survey, Surveyor } from "./surveyor.js";
 
 /** How many sets of rules keep their diagnosis of one survey. */
@@ -68,7 +69,7 @@ function groupKey({ group }: GroupSummary): string {
 
 /** The Admin service's operations that show the diagnosis. */
 export class DiagnosisApi {
-  private readonly surveyor: Surveyor;
+  private readonly surveys: SharedWork<Survey>;
   private readonly diagnoses: WeakMap<Survey, Map<string, Promise<Diagnosis>>> = new WeakMap();
   private scraped: { diagnosis: Diagnosis; atMs: number } | undefined;
 
@@ -76,7 +77,13 @@ export class DiagnosisApi {
     private readonly context: ApiContext,
     private readonly clock: Clock,
   ) {
-    this.surveyor = new Surveyor(context, clock);
+    const surveyor = new Surveyor(context, clock);
+    this.surveys = new SharedWork(clock, () => surveyor.survey());
+    context.directory.watchDefinitions((): void => this.noteChange());
+  }
+
+  noteChange(): void {
+    this.surveys.noteChange();
   }
 
   async diagnose(
@@ -105,7 +112,7 @@ export class DiagnosisApi {
     const page = checkPage(request);
     checkKey("search", request.search);
     const matches = textMatcher(request.search);
-    const all = (await this.diagnosisFor(principal, true)).topics.filter(
+    const all = (await this.diagnosisFor(principal)).topics.filter(
       ({ topic, figures }) => matches(topic!.name) && !(request.delayedOnly && figures?.delayed === 0n),
     );
     const { items, nextPageToken } = pageFrom(TopicSummarySchema, all, page, ({ topic }) => topic!.name);
@@ -121,7 +128,7 @@ export class DiagnosisApi {
     checkKey("search", search);
     if (topic !== "") this.context.resolver.topic(topic);
     const matches = textMatcher(search);
-    const { groups, worstGroups } = await this.diagnosisFor(principal, true);
+    const { groups, worstGroups } = await this.diagnosisFor(principal);
     const all = (worstFirst ? worstGroups : groups).filter(
       (one) => (topic === "" || one.group!.topic === topic) && (search === "" || matches(groupKey(one))),
     );
@@ -146,8 +153,8 @@ export class DiagnosisApi {
   }
 
   /** Callers with the same rules share one diagnosis, so it is made from the rules and not from the principal. */
-  private async diagnosisFor(principal: Principal, isForListing: boolean = false): Promise<Diagnosis> {
-    const survey = await this.surveyor.survey(isForListing);
+  private async diagnosisFor(principal: Principal): Promise<Diagnosis> {
+    const survey = await this.surveys.result();
     const rules = this.context.access.rulesOf(principal);
     const key = rules.map(describeRule).join();
     const kept = this.diagnoses.get(survey) ?? new Map<string, Promise<Diagnosis>>();

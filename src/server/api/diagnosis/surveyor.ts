@@ -1,7 +1,4 @@
-/**
- * Asks every shard for its figures, and works out each topic's and group's. Callers share one survey, and the next one
- * starts only after a rest that grows with the work, so polling takes a bounded share of the cluster's time.
- */
+/** Asks every shard for its figures, and works out each topic's and group's. */
 import { create } from "@bufbuild/protobuf";
 import type { GroupDigest, ShardSurvey, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
@@ -25,11 +22,10 @@ import type { ApiContext } from "../context.js";
 import { groupFigures, groupFindings } from "./group-findings.js";
 import { Rates } from "./rates.js";
 import { answerInTime, TurnTaker } from "./pacing.js";
+import type { Work } from "./shared-work.js";
 
 /** A frozen shard must not keep a caller from hearing about the others. */
 const PAGE_WAIT_MS = 5000;
-const REST_PER_WORK = 9;
-const REST_MS_MAX = 15_000;
 
 /** Figures are absent where a shard gave none. `known` is then the sum of those that did. */
 export interface SurveyedTopic {
@@ -57,35 +53,14 @@ type Answers = ReadonlyMap<number, ShardFigures>;
 
 export class Surveyor {
   private readonly rates: Rates = new Rates();
-  private latest: Promise<Survey> | undefined;
-  /** Infinity while a survey runs. */
-  private restsUntilMs: number = 0;
-  /** Counts changes of definitions: all so far, and those before the latest survey began. */
-  private changes: number = 0;
-  private changesSurveyed: number = 0;
 
   /** `clock` paces the work. Findings go by the context's clock, as stored times do. */
   constructor(
     private readonly context: ApiContext,
     private readonly clock: Clock,
-  ) {
-    context.directory.watchDefinitions((): void => void this.changes++);
-  }
+  ) {}
 
-  /** With `isForListing`, the survey has every topic and group as it is defined now, even if that cuts a rest short. */
-  async survey(isForListing: boolean): Promise<Survey> {
-    const needed = isForListing ? this.changes : 0;
-    while (this.restsUntilMs === Infinity && this.changesSurveyed < needed) await this.latest;
-    if (this.latest && this.changesSurveyed >= needed && this.clock.monotonicMs() < this.restsUntilMs)
-      return this.latest;
-    this.changesSurveyed = this.changes;
-    this.restsUntilMs = Infinity;
-    this.latest = this.run();
-    this.latest.catch((): void => void (this.restsUntilMs = 0));
-    return this.latest;
-  }
-
-  private async run(): Promise<Survey> {
+  async survey(): Promise<Work<Survey>> {
     const { directory } = this.context;
     const cluster = await viewCluster(directory);
     const timeMs = this.context.clock.wallMs();
@@ -107,9 +82,7 @@ export class Surveyor {
     await Promise.all(cluster.shards.map(ask));
     const answeredMs = this.clock.monotonicMs();
     const topics = await this.summarize(names, answers, askedMs, timeMs);
-    const nowMs = this.clock.monotonicMs();
-    this.restsUntilMs = nowMs + Math.min(REST_MS_MAX, REST_PER_WORK * (workMs + nowMs - answeredMs));
-    return { timeMs, cluster, topics, silent };
+    return { result: { timeMs, cluster, topics, silent }, workMs: workMs + this.clock.monotonicMs() - answeredMs };
   }
 
   private async askShard(id: number): Promise<ShardFigures> {
