@@ -1,7 +1,8 @@
 /** One Pull over several shards: a member on each, under one budget. A shard that loses its leader is joined again. */
 import { equals, type MessageInitShape } from "@bufbuild/protobuf";
 import { PullResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
-import { type Group, GroupSchema } from "../../../gen/gantry/v1/group_pb.js";
+import { type Group, GroupSchema, Mode } from "../../../gen/gantry/v1/group_pb.js";
+import { Edge } from "../../../gen/gantry/v1/message_pb.js";
 import type { Clock, Timer } from "../../common/util/clock.js";
 import { RangeSet } from "../../common/util/range-set.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
@@ -12,7 +13,7 @@ import { encode } from "../../common/rpc/codec.js";
 import { CreditSink } from "./credit-sink.js";
 import type { ResponseStream } from "./response-stream.js";
 import { PullBudget, type RemoteShares, type Share } from "./pull-budget.js";
-import { askEach, requireShard, type ShardLookup } from "./shard-lookup.js";
+import { requireShard, type ShardLookup } from "./shard-lookup.js";
 
 const REJOIN_MS = { min: 20, max: 500 };
 /** A pull that has had no shard for this long ends, so that its client can try another broker. */
@@ -28,6 +29,16 @@ export interface PullPlan {
   readonly remoteShares: RemoteShares;
   /** The definitions as they are now. Throws if the group has been deleted. */
   currentRef(): GroupRef;
+}
+
+/**
+ * A shard fixes a start at the latest message only when it learns of the group, or of the broadcast member. A pull that
+ * began without that shard could then miss what was sent after its first response.
+ */
+function mayStartWithoutShard({ member, ref }: PullPlan): boolean {
+  const { mode, start } = ref.group.settings!;
+  const startsAtLatest = start?.place.case === "edge" && start.place.value === Edge.LATEST;
+  return member.reportsEnded === true && mode !== Mode.BROADCAST && !startsAtLatest;
 }
 
 /** The pull's member on one shard, under one leader. */
@@ -67,14 +78,22 @@ export class MergedPull {
     });
   }
 
-  /** Joins every shard and starts the stream. If this throws, ending the stream leaves the shards that were joined. */
+  /** Joins the shards and starts the stream. If this throws, ending the stream leaves the shards that were joined. */
   async start(): Promise<void> {
     const joinedAtMs = BigInt(Math.floor(this.clock.wallMs()));
-    await askEach(this.lookup, this.plan.shards, ({ id }) => this.join(id, this.plan.ref));
+    const { shards, ref } = this.plan;
+    const away = new Map<number, GantryError>();
+    await Promise.all(shards.map((id) => this.join(id, ref).catch((caught) => away.set(id, GantryError.from(caught)))));
+    const errors = [...away.values()];
+    const mayGoOn = this.parts.size > 0 && mayStartWithoutShard(this.plan);
+    const failure = errors.find(({ retryable }) => !retryable) ?? (mayGoOn ? undefined : errors[0]);
+    if (failure) throw failure;
     if (this.responses.closed) return;
     this.write({ group: this.group, members: this.handles(), joinedAtMs });
+    for (const error of errors) this.write({ shardError: errorToProto(error) });
     this.isStarted = true;
     this.budget.start();
+    for (const shard of away.keys()) this.rejoinAfter(REJOIN_MS.min, shard);
   }
 
   private async join(shard: number, ref: GroupRef): Promise<void> {

@@ -1,5 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { HealthCheckResponse_ServingStatus as ServingStatus } from "../../../gen/grpc/health/v1/health_pb.js";
+import { Mode } from "../../../gen/gantry/v1/group_pb.js";
 import { group, LATEST, topic } from "../grpc/harness.js";
 import { startSimulated } from "../grpc/simulated-node.js";
 import { SimulatedDisk } from "../../support/simulated-disk.js";
@@ -41,6 +42,28 @@ describe("a shard whose sync fails", () => {
     const [first, second] = (await nameServer.describeCluster()).shards;
     expect(second.epoch).toBeGreaterThan(first.epoch);
     expect((await readAll()).map(({ id }) => id)).toEqual(expect.arrayContaining(sent.map(({ id }) => id)));
+  });
+
+  it("is left out of a new pull until it is back, unless the pull could miss messages there", async () => {
+    const node = await startSimulated();
+    const { admin, consumer, fill } = node;
+    const sent = await fill();
+    for (const settings of [{ name: group }, { name: "late", start: LATEST }, { name: "all", mode: Mode.BROADCAST }])
+      await admin.createGroup({ group: { topic, ...settings } });
+    const heal = await failShard(node);
+    for (const request of [{ group: "late" }, { group: "all", member: "new" }, { group, shards: [0, 1] }])
+      await expect(consumer.pull({ topic, ...request }).next()).rejects.toMatchObject({ status: "UNAVAILABLE" });
+
+    const pull = consumer.pull({ topic, group, concurrency: 100 });
+    expect((await pull.next()).members).toHaveLength(1);
+    expect((await pull.next()).shardError).toMatchObject({ retryable: true });
+    const early = await pull.take(sent.length / 2);
+    heal();
+    expect((await pull.until(({ members }) => members.length)).members).toHaveLength(2);
+    const missing = new Set(sent.map(({ id }) => id));
+    for (const { id } of early) missing.delete(id);
+    expect(missing.size).toBe(sent.length / 2);
+    while (missing.size > 0) missing.delete((await pull.take(1))[0].id);
   });
 
   it("catches up on what was created and deleted while it was down", async () => {
