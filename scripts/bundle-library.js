@@ -5,6 +5,7 @@ import { cpSync, readdirSync, readFileSync, statSync, writeFileSync } from "node
 import { createRequire, isBuiltin } from "node:module";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { licences } from "./licences.js";
 
 const root = fileURLToPath(new URL("..", import.meta.url));
 const require = createRequire(import.meta.url);
@@ -66,17 +67,6 @@ function embeddedFiles(build) {
   rewrite(build, /[\\/](client.tracing|server.reflection)\.js$/, /createRequire\(import\.meta\.url\)/, () => "require");
 }
 
-function licences({ inputs }) {
-  const folders = new Set(
-    Object.keys(inputs).flatMap((path) => /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(path)?.[0] ?? []),
-  );
-  return [...folders].sort().map((folder) => {
-    const { name, version, license } = JSON.parse(readFileSync(join(root, folder, "package.json"), "utf8"));
-    const file = readdirSync(join(root, folder)).find((each) => /^licen[cs]e/i.test(each));
-    return `${name} ${version}\n\n${file ? readFileSync(join(root, folder, file), "utf8") : license}\n`;
-  });
-}
-
 /** TypeScript takes a declaration's format from the nearest package.json, so CommonJS projects need a copy. */
 function copyDeclarations(built, target) {
   const filter = (path) => path.endsWith(".d.ts") || statSync(path).isDirectory();
@@ -109,6 +99,6 @@ export async function bundleLibrary(folder) {
     plugins: [builtins, sharedErrors, embeddedFiles].map((setup) => ({ name: setup.name, setup })),
     metafile: true,
   });
-  writeFileSync(join(built, "lib/LICENSES.txt"), licences(metafile).join("\n"));
+  writeFileSync(join(built, "lib/LICENSES.txt"), licences(metafile));
   copyDeclarations(built, join(built, "lib/types"));
 }
