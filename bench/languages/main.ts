@@ -3,7 +3,8 @@
 // Each language has a load program, which takes TOPIC SENDERS BATCHES BATCH_SIZE BODY_BYTES ROUNDS ORDER_KEYS. In each
 // round it prints "start", has each sender send its batches, prints "sent", consumes them with the example's settings and
 // a handler that does nothing, and prints "consumed" after the graceful stop. Then it waits to be ended. Unless ORDER_KEYS
-// is 0, each message has one of that many order keys, and an idempotency key of its own.
+// is 0, each message has one of that many order keys, and an idempotency key of its own. Otherwise the example gives it
+// a random idempotency key.
 import { join, resolve } from "node:path";
 import { Argument, Command } from "commander";
 import { Broker } from "../broker.js";
@@ -14,7 +15,7 @@ import { build, type Language, LANGUAGES } from "./programs.js";
 const [SENDERS, BATCH_SIZE, BODY_BYTES] = [4, 500, 1024];
 const TOPIC = "bench";
 const WORKLOADS = [
-  { id: "none", orderKeys: 0, scale: 1 },
+  { id: "idempotency", orderKeys: 0, scale: 1 },
   { id: "both", orderKeys: 10_000, scale: 0.25 },
 ];
 type Workload = (typeof WORKLOADS)[number];
@@ -89,7 +90,7 @@ async function main(_: string, options: Options): Promise<void> {
   console.log(`${describeMachine()}\n`);
   console.log(`Messages of ${BODY_BYTES} bytes, in batches of ${BATCH_SIZE} from ${SENDERS} senders. CPU time is the`);
   console.log(`broker's + the client's, in µs for each message. The median of ${options.rounds} rounds.`);
-  console.log("With both keys, each has an idempotency key and one of 10,000 order keys.\n");
+  console.log("Each has an idempotency key. With both keys, it also has one of 10,000 order keys.\n");
   console.log(
     "| language | keys | sent a second | CPU | consumed a second | CPU |\n| --- | --- | --: | --: | --: | --: |",
   );
@@ -105,7 +106,7 @@ async function main(_: string, options: Options): Promise<void> {
 const program: Command = new Command("npm run bench --")
   .addArgument(new Argument("<suite>").choices(["languages"]))
   .option("--only <names>", `some of ${LANGUAGES.map(({ id }) => id).join(",")}`)
-  .option("--keys <names>", "none, both or none,both")
+  .option("--keys <names>", "idempotency, both or idempotency,both")
   .option("--rounds <count>", "after one that warms up", parseCount, 3)
   .option("--cache <dir>", "where the programs are built", DEFAULT_CACHE)
   .option("--built", "runs the programs that the last run built")

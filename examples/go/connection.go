@@ -3,9 +3,11 @@ package main
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -16,7 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// connect returns a connection that retries unary calls, and logs those that still fail.
+// connect returns a connection that retries unary calls.
 func connect() (*grpc.ClientConn, error) {
 	serviceConfig, err := os.ReadFile("../service-config.json")
 	if err != nil {
@@ -29,15 +31,18 @@ func connect() (*grpc.ClientConn, error) {
 		grpc.WithDefaultServiceConfig(string(serviceConfig)),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnects, MinConnectTimeout: 10 * time.Second}),
 		// Keepalive notices a connection that has gone silent.
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second}),
-		grpc.WithUnaryInterceptor(logFailure))
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second}))
+}
+
+// isPassing says whether a call that failed is worth repeating. A proxy's reset shows as Internal.
+func isPassing(err error) bool {
+	passing := []codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.Internal, codes.DeadlineExceeded}
+	return slices.Contains(passing, status.Code(err))
 }
 
 // pauseToReconnect returns false if a stream that ended with err is not to be opened again.
 func pauseToReconnect(stop context.Context, err error) bool {
-	// A proxy's reset shows as Internal.
-	passing := []codes.Code{codes.Unavailable, codes.ResourceExhausted, codes.Internal}
-	if stop.Err() == nil && slices.Contains(passing, status.Code(err)) {
+	if stop.Err() == nil && isPassing(err) {
 		log.Println("reconnecting:", err)
 		time.Sleep(time.Second)
 		return stop.Err() == nil
@@ -45,11 +50,17 @@ func pauseToReconnect(stop context.Context, err error) bool {
 	return false
 }
 
-func logFailure(ctx context.Context, method string, request, response any, connection *grpc.ClientConn,
-	invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	err := invoke(ctx, method, request, response, connection, options...)
-	if err != nil {
-		log.Println(method, "failed:", err)
+// settle goes on repeating a failed call in the background, since the broker renews a lease until it is settled.
+func settle[Request, Response any](call func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request) {
+	if _, err := call(context.Background(), request); err != nil {
+		log.Println("could not settle:", err)
+		if isPassing(err) {
+			time.AfterFunc(time.Second, func() { settle(call, request) })
+		}
 	}
-	return err
+}
+
+// describe makes an error fit a protobuf string, even if it quotes a large or binary body.
+func describe(err error) string {
+	return strings.ToValidUTF8(fmt.Sprintf("%.1000s", err), "?")
 }

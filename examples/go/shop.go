@@ -3,7 +3,6 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"log"
@@ -24,7 +23,7 @@ func bill(message *gantry.ReceivedMessage) error {
 }
 
 func order(body string) *gantry.SendRequest {
-	message := &gantry.Message{Body: []byte(body), OrderKey: "order-17", IdempotencyKey: rand.Text()}
+	message := &gantry.Message{Body: []byte(body), OrderKey: "order-17"}
 	return &gantry.SendRequest{Topic: "orders", Messages: []*gantry.Message{message}}
 }
 

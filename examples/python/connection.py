@@ -1,11 +1,13 @@
 import logging
 import os
 from pathlib import Path
+from threading import Timer
 
 import grpc
+from grpc import StatusCode
 
-# A stream that ends with one of these is worth opening again. A proxy's reset shows as INTERNAL.
-PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INTERNAL)
+# A call that fails with one of these is worth repeating. A proxy's reset shows as INTERNAL.
+PASSING = (StatusCode.UNAVAILABLE, StatusCode.RESOURCE_EXHAUSTED, StatusCode.INTERNAL, StatusCode.DEADLINE_EXCEEDED)
 
 
 def connect():
@@ -21,8 +23,12 @@ def connect():
 
 
 def settle(call, request):
-    """Logs a call that has failed for good. Its messages come again."""
+    """Goes on repeating a failed call in the background, since the broker renews a lease until it is settled."""
     try:
         call(request)
     except grpc.RpcError as error:
         logging.warning("could not settle: %s", error.details())
+        if error.code() in PASSING:
+            timer = Timer(1, settle, [call, request])
+            timer.daemon = True
+            timer.start()

@@ -18,8 +18,8 @@ def consume(stop, stub, request, handle):
         try:
             handle(message)
             done.put(lease)
-        except Exception as error:
-            settle(stub.Nack, NackRequest(leases=[lease], error=repr(error)))
+        except BaseException as error:
+            settle(stub.Nack, NackRequest(leases=[lease], error=repr(error)[:1000]))
 
     def acknowledge():
         while True:  # All that finished during the last call goes in the next one.

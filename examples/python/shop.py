@@ -2,7 +2,6 @@
 
 import signal
 import time
-import uuid
 from threading import Event, Thread
 
 from connection import connect
@@ -24,7 +23,7 @@ def bill(message):
 
 
 def order(body, transaction=None):
-    message = Message(body=body, order_key="order-17", idempotency_key=str(uuid.uuid4()))
+    message = Message(body=body, order_key="order-17")
     return SendRequest(topic="orders", messages=[message], transaction=transaction)
 
 

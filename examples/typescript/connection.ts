@@ -14,3 +14,13 @@ export async function retry<Result>(firstPauseMs: number, call: () => Promise<Re
     }
   }
 }
+
+/** Goes on repeating a failed call in the background, since the broker renews a lease until it is settled. */
+export async function settle(call: () => Promise<unknown>): Promise<void> {
+  try {
+    await retry(50, call);
+  } catch (error) {
+    console.error("could not settle:", String(error));
+    if (error instanceof GantryError && error.retryable) setTimeout(() => void settle(call), 1000).unref();
+  }
+}

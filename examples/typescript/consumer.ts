@@ -1,12 +1,10 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { type Consumer, GantryError, type ReceivedMessage, type ServiceClient } from "gantrymq/v1";
-import { retry } from "./connection.js";
+import { settle } from "./connection.js";
 
 type Client = ServiceClient<typeof Consumer>;
 type Request = Parameters<Client["pull"]>[0] & { concurrency: number };
 type Handler = (message: ReceivedMessage) => Promise<void>;
-
-const settle = (call: () => Promise<unknown>) => retry(50, call).catch((error) => console.error(String(error)));
 
 /** Runs `handle` for each message, `concurrency` at a time. After `stop`, it finishes those that it has been sent. */
 export async function consume(stop: AbortSignal, client: Client, request: Request, handle: Handler): Promise<void> {
@@ -22,7 +20,7 @@ export async function consume(stop: AbortSignal, client: Client, request: Reques
     try {
       await handle(message);
     } catch (error) {
-      return settle(() => client.nack({ leases: [message.lease], error: String(error) }));
+      return settle(() => client.nack({ leases: [message.lease], error: String(error).slice(0, 1000) }));
     }
     // All that finishes during one call goes in the next.
     if (done.push(message.lease) > 1) return;

@@ -1,5 +1,4 @@
 // Sends, runs a transaction, and consumes until it is stopped. It uses the generated API, and not the SDK.
-import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Consumer, createClient, Outcome, Producer, type ReceivedMessage } from "gantrymq/v1";
 import { address } from "./connection.js";
@@ -14,7 +13,7 @@ async function bill({ body }: ReceivedMessage): Promise<void> {
 
 const order = (body: string) => ({
   topic: "orders",
-  messages: [{ body: Buffer.from(body), orderKey: "order-17", idempotencyKey: randomUUID() }],
+  messages: [{ body: Buffer.from(body), orderKey: "order-17" }],
 });
 
 const stop = new AbortController();

@@ -3,6 +3,8 @@ import { cpSync, readFileSync, rmSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it, onTestFinished } from "vitest";
 import { connect } from "../../../src/client/index.js";
+import { GantryError } from "../../../src/common/model/errors.js";
+import { Relay } from "../../client/relay.js";
 import { makeTemporaryDirectory, PROJECT_ROOT, RunningProcess, ServeProcess } from "../../support/gantry-process.js";
 import { describeWith } from "../../support/outside-programs.js";
 
@@ -15,6 +17,18 @@ const LANGUAGES = {
   TypeScript: { needs: [], consumer: "typescript/consumer.ts" },
 };
 
+/** Loses the answer to the first send, and refuses the first settlements for longer than a call's own retries. */
+async function startFaultyRelay(target: string) {
+  const relay = await Relay.start(target);
+  const fault = new GantryError("UNAVAILABLE", "The relay failed.", { retryable: true });
+  const failFirst = (counts: Record<string, number>) => (name: string) => {
+    if (counts[name]!-- > 0) throw fault;
+  };
+  relay.onResponse = failFirst({ Send: 1 });
+  relay.onRequest = failFirst({ Ack: 6, Nack: 6, Release: 6 });
+  return relay;
+}
+
 for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
   it(`the ${language} consumer has at most 50 lines of code, imports included`, () => {
     const lines = readFileSync(join(PROJECT_ROOT, "examples", consumer), "utf8").split("\n");
@@ -23,7 +37,7 @@ for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
   });
 
   describeWith(needs, `the ${language} example`, () => {
-    it("sends and consumes, goes on after a crash of the broker, and finishes its work at a SIGTERM", async () => {
+    it("sends once and consumes, goes on after failed calls and a crash of the broker, and finishes its work at a SIGTERM", async () => {
       const written = new RegExp(`## ${language}.*\n+\`\`\`sh\n([^\`]+)`).exec(page)![1]!;
       // The signal is for the program, and not for the shell.
       const commands = written.replace(/.+\n$/, "exec $&");
@@ -36,10 +50,11 @@ for (const [language, { needs, consumer }] of Object.entries(LANGUAGES)) {
       // Each handler takes a second, so it needs its lease renewed.
       const group = { topic: "orders", name: "billing" };
       await client.admin.createGroup({ ...group, ackTimeoutMs: 200, maxAttempts: 1 });
+      const relay = await startFaultyRelay(server.address);
       const example = new RunningProcess("sh", ["-ec", commands], {
         cwd: root,
         group: true,
-        env: { GANTRY_SERVER: server.address },
+        env: { GANTRY_SERVER: relay.address },
       });
       onTestFinished(async () => {
         example.signal("SIGKILL");

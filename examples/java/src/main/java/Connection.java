@@ -9,11 +9,13 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Map;
 import java.util.Set;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 
 class Connection {
-  /** A stream that ends with one of these is worth opening again. A proxy's reset shows as INTERNAL. */
-  static final Set<Code> PASSING = Set.of(Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED, Code.INTERNAL);
+  /** A call that fails with one of these is worth repeating. A proxy's reset shows as INTERNAL. */
+  static final Set<Code> PASSING =
+      Set.of(Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED, Code.INTERNAL, Code.DEADLINE_EXCEEDED);
 
   /** Returns a channel that retries unary calls. */
   static ManagedChannel connect() throws IOException {
@@ -26,12 +28,15 @@ class Connection {
         .build();
   }
 
-  /** Logs a call that has failed for good. Its messages come again. */
+  /** Goes on repeating a failed call in the background, since the broker renews a lease until it is settled. */
   static void settle(Runnable call) {
     try {
       call.run();
     } catch (StatusRuntimeException error) {
       System.err.println("could not settle: " + error.getMessage());
+      if (PASSING.contains(error.getStatus().getCode())) {
+        CompletableFuture.delayedExecutor(1, TimeUnit.SECONDS).execute(() -> settle(call));
+      }
     }
   }
 }

@@ -40,7 +40,7 @@ record Consuming(ConsumerGrpc.ConsumerBlockingStub stub, java.util.function.Cons
       handler.accept(message);
       done.add(message.getLease());
     } catch (Throwable error) {
-      var nack = NackRequest.newBuilder().addLeases(message.getLease()).setError(error.toString());
+      var nack = NackRequest.newBuilder().addLeases(message.getLease()).setError("%.1000s".formatted(error));
       Connection.settle(() -> stub.nack(nack.build()));
     }
   }

@@ -1,6 +1,5 @@
 import com.google.protobuf.ByteString;
 import gantry.v1.*;
-import java.util.UUID;
 import java.util.concurrent.*;
 import java.util.concurrent.locks.LockSupport;
 
@@ -13,10 +12,7 @@ public class Shop {
   }
 
   static SendRequest.Builder order(String body) {
-    var message = Message.newBuilder()
-        .setBody(ByteString.copyFromUtf8(body))
-        .setOrderKey("order-17")
-        .setIdempotencyKey(UUID.randomUUID().toString());
+    var message = Message.newBuilder().setBody(ByteString.copyFromUtf8(body)).setOrderKey("order-17");
     return SendRequest.newBuilder().setTopic("orders").addMessages(message);
   }
 
