@@ -202,3 +202,24 @@ it("gives sends that arrive together their own receipts, and lets no refusal tou
   expect(stored).toHaveLength(36);
   for (const { tag, id } of stored) expect(outcomes[Number(tag)]).toBe(id);
 });
+
+it("speaks gRPC-Web's text mode, also to a request that is padded in parts", async () => {
+  const topic = await newTopic();
+  await generated().producer.send({ topic, messages: [{ body: Buffer.alloc(100_000, 7) }] });
+  const call = async (name: string) => {
+    const bytes = Buffer.from(
+      encodeEnvelope(0, toBinary(ReadRequestSchema, create(ReadRequestSchema, { topic: name }))),
+    );
+    const response = await fetch(`${server.url}/api/gantry.v1.Consumer/Read`, {
+      method: "POST",
+      headers: { "content-type": "application/grpc-web-text", authorization: `Bearer ${CLUSTER_KEY}` },
+      body: bytes.toString("base64", 0, 5) + bytes.toString("base64", 5),
+    });
+    expect(response.headers.get("content-type")).toBe("application/grpc-web-text+proto");
+    return Buffer.concat((await response.text()).match(/[^=]+/g)!.map((part) => Buffer.from(part, "base64")));
+  };
+  const answer = await call(topic);
+  expect(answer.includes(Buffer.alloc(100_000, 7))).toBe(true);
+  expect(answer.subarray(-30).toString()).toContain("grpc-status: 0");
+  expect((await call("missing")).toString()).toMatch(/grpc-status: 5\b/);
+});

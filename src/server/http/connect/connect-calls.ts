@@ -41,13 +41,14 @@ function pastDeadline(): GantryError {
 }
 
 /** Asks for each part of the body only when the socket has taken the one before. */
-async function write(response: ServerResponse, { status, header, body }: UniversalServerResponse): Promise<void> {
+async function write({ format, response }: Call, { status, header, body }: UniversalServerResponse): Promise<void> {
+  if (format.base64) header?.set("content-type", `application/grpc-web-text+${format.binary ? "proto" : "json"}`);
   // A proxy such as nginx would otherwise hold a stream's responses back.
   response.writeHead(status, { ...Object.fromEntries(header ?? []), "x-accel-buffering": "no" });
   let resume: (() => void) | undefined;
   response.on("drain", (): void => resume?.()).on("close", (): void => resume?.());
   for await (const part of body ?? []) {
-    if (response.closed || response.write(part)) continue;
+    if (response.closed || response.write(format.base64 ? Buffer.from(part).toString("base64") : part)) continue;
     await new Promise<void>((resolve: () => void): void => void (resume = resolve));
   }
   response.end();
@@ -68,7 +69,7 @@ export class ConnectCalls {
     const call: Call = { ...endpoint, format, request, response, caller: callInfoOf(request) };
     if (format.enveloped) {
       return write(
-        response,
+        call,
         await this.protocols.handle(method, format, request, (context) => this.responses(call, context)),
       );
     }

@@ -26,6 +26,8 @@ export interface Format {
   readonly binary: boolean;
   /** Each message has a prefix. This is so in gRPC-Web, and in Connect's streams. */
   readonly enveloped: boolean;
+  /** gRPC-Web's text mode, where both bodies are base64. The grpc-web package reads a stream in no other. */
+  readonly base64?: boolean;
   /** The header that names the request's compression. */
   readonly encodingHeader: string;
 }
@@ -40,14 +42,23 @@ export function formatOf({ headers }: IncomingMessage, { methodKind, name }: Des
     return { binary: own.binary, enveloped: isStream, encodingHeader };
   }
   const web = grpcWeb.parseContentType(type);
-  if (web && !web.text) return { binary: web.binary, enveloped: true, encodingHeader: "grpc-encoding" };
+  if (web) return { binary: web.binary, enveloped: true, base64: web.text, encodingHeader: "grpc-encoding" };
   if (!isStream && /^application\/json\s*;/i.test(type))
     return { binary: false, enveloped: false, encodingHeader: "content-encoding" };
   throw new GantryError("INVALID_ARGUMENT", `${name} does not take the content type ${quote(type)}.`, {
     hint: isStream
-      ? "It answers with a stream: call it with a Connect client, or with gRPC-Web that is not in text mode."
-      : "For JSON, send Content-Type: application/json. Connect's binary format works too, and gRPC-Web that is not in text mode.",
+      ? "It answers with a stream: call it with a Connect or gRPC-Web client."
+      : "For JSON, send Content-Type: application/json. Connect's binary format and gRPC-Web work too.",
   });
+}
+
+/** A client may encode its body in parts, and pad each. */
+function fromBase64(body: Buffer): Buffer {
+  const text = body.toString("latin1");
+  const bytes = Buffer.alloc(Math.ceil((text.length * 3) / 4));
+  let length = 0;
+  for (const [part] of text.matchAll(/[^=]+/g)) length += bytes.write(part, length, "base64");
+  return bytes.subarray(0, length);
 }
 
 export class RequestReader {
@@ -64,7 +75,7 @@ export class RequestReader {
         this.heldBytes += more;
         this.checkSize((bytes += more));
       });
-      const message = await this.unpack(request, body, format, bytesMax);
+      const message = await this.unpack(request, format.base64 ? fromBase64(body) : body, format, bytesMax);
       // A generated client may be newer than this server. In JSON that was typed by hand, an unknown field is a mistake.
       const isGenerated = format.enveloped || "connect-protocol-version" in request.headers;
       const encoded = format.binary ? message : jsonToBinary(schema, message, isGenerated);
