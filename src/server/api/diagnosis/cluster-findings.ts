@@ -33,6 +33,14 @@ function* shardFindings(view: ClusterView): Generator<Finding> {
   if (degraded > 0) yield finding("out-of-sync", `A replica is out of sync in ${counted(degraded, "shard")}.`);
 }
 
+function coreFinding(name: string, view: ClusterView): Finding[] {
+  const shards = view.allReports().flatMap(({ broker, coreBusy, shard }) => (broker === name && coreBusy ? shard : []));
+  if (shards.length === 0) return [];
+  const text = `Broker ${name} is limited by its core: the one that runs ${plural("shard", shards)} has no time to spare.`;
+  const advice = "Start it with more --cores, or add a broker. Then spread busy topics with gantry topic rebalance.";
+  return [finding("core-limited", text, advice)];
+}
+
 export function clusterFindings(view: ClusterView): Finding[] {
   if (view.isStale) {
     const advice =
@@ -48,6 +56,7 @@ export function clusterFindings(view: ClusterView): Finding[] {
       findings.push(finding("broker-down", `Broker ${name} is down.`, "Start it again, and it catches up by itself."));
     const obstacle = draining && drainProgress(name, view).obstacle;
     if (obstacle) findings.push(finding("drain-stuck", `Broker ${name} cannot finish draining.`, obstacle));
+    findings.push(...coreFinding(name, view));
   }
   return [...findings, ...shardFindings(view)].sort(worstFirst);
 }

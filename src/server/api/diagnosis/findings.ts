@@ -11,6 +11,7 @@ const KINDS = {
   "broker-down": ["Broker down", Severity.WARNING],
   "drain-stuck": ["Drain stuck", Severity.WARNING],
   "out-of-sync": ["Out of sync", Severity.WARNING],
+  "core-limited": ["Core limited", Severity.WARNING],
   "no-figures": ["Unknown", Severity.UNKNOWN],
   "parked-transactions": ["Parked", Severity.WARNING],
   stalled: ["Stalled", Severity.PROBLEM],
