@@ -136,6 +136,8 @@ export class HttpFront {
   private answer(request: IncomingMessage, response: ServerResponse): void {
     const { backend, guard, logger } = this;
     const [path, query] = (request.url ?? "").split("?", 2);
+    // A supervisor never gets a backend. The caller's next connection goes to a worker.
+    if (!backend) response.setHeader("connection", "close");
     if (path === "/healthz") return reply(response, 200, "ok");
     if (path === "/readyz") {
       const { serving, inSync = true } = this.health;
