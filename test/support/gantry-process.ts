@@ -113,6 +113,14 @@ export function runGantry(args: readonly string[], options: RunOptions = {}): Pr
   return spawnGantry(args, { input: "", ...options }).exited;
 }
 
+/** The latest process of each worker, from the log of a server with several cores. */
+export function workerPids(log: string): number[] {
+  const pids: number[] = [];
+  for (const [, index, pid] of log.matchAll(/worker"?[:=](\d+)[, ]"?workerPid"?[:=](\d+)/g))
+    pids[Number(index)] = Number(pid);
+  return pids;
+}
+
 export function makeTemporaryDirectory(): Promise<string> {
   return mkdtemp(join(tmpdir(), "gantry-test-"));
 }

@@ -1,22 +1,15 @@
 // Servers with several cores, as real processes.
+import { once } from "node:events";
 import { readFile, rm } from "node:fs/promises";
+import { Agent, get } from "node:http";
 import { join } from "node:path";
 import { describe, expect, it, onTestFinished } from "vitest";
 import { type Client, connect, type ConnectOptions } from "../../src/client/index.js";
 import { PATIENT, ProcessCluster, SLOW } from "../cluster/process-cluster.js";
 import { RawClient } from "../server/rocketmq/raw-client.js";
 import { TcpProxy } from "../support/tcp-proxy.js";
-import { makeTemporaryDirectory, runGantry, ServeProcess } from "../support/gantry-process.js";
-
-const KEYS = 16;
-
-/** The latest process of each worker. */
-function workerPids(log: string): number[] {
-  const pids: number[] = [];
-  for (const [, index, pid] of log.matchAll(/worker"?[:=](\d+)[, ]"?workerPid"?[:=](\d+)/g))
-    pids[Number(index)] = Number(pid);
-  return pids;
-}
+import { freePort, makeTemporaryDirectory, runGantry, ServeProcess, workerPids } from "../support/gantry-process.js";
+import { Traffic } from "../support/keyed-traffic.js";
 
 function open(address: string, options: ConnectOptions = {}): Client {
   const client = connect(address, { timeoutMs: PATIENT.timeout, connectTimeoutMs: PATIENT.timeout, ...options });
@@ -34,50 +27,6 @@ async function scratch(): Promise<string> {
   const folder = await makeTemporaryDirectory();
   onTestFinished(() => rm(folder, { recursive: true, force: true }));
   return folder;
-}
-
-/** Sends numbered messages under each of its keys until it is stopped. */
-class Traffic {
-  readonly sent = Array.from({ length: KEYS }, (): string[] => []);
-  private running = true;
-  private readonly senders: Promise<unknown>;
-
-  constructor(
-    client: Client,
-    private readonly topic: string,
-  ) {
-    const producer = client.producer();
-    const send = async (bodies: string[], key: number) => {
-      while (this.running) {
-        await producer.send(topic, { body: String(bodies.length), orderKey: String(key) });
-        bodies.push(String(bodies.length));
-      }
-    };
-    this.senders = Promise.all(this.sent.map(send));
-  }
-
-  /** Resolves once every key has had more sends acknowledged. */
-  async flows(): Promise<void> {
-    const before = this.sent.map(({ length }) => length);
-    const hasGrown = () => this.sent.every(({ length }, key) => length > before[key]! + 3);
-    await Promise.race([this.senders, expect.poll(hasGrown, PATIENT).toBe(true)]);
-  }
-
-  async stop(): Promise<void> {
-    this.running = false;
-    await this.senders;
-  }
-
-  /** A new group gets each message once, in its key's order. */
-  async expectStored(client: Client, group: string): Promise<void> {
-    const got = this.sent.map((): string[] => []);
-    const consumer = client.consume({ topic: this.topic, group }, (message) => {
-      got[Number(message.orderKey)]!.push(message.text());
-    });
-    await expect.poll(() => got.flat().length, PATIENT).toBeGreaterThanOrEqual(this.sent.flat().length);
-    await consumer.close();
-    expect(got).toEqual(this.sent);
-  }
 }
 
 describe("gantry serve --cores", SLOW, () => {
@@ -151,8 +100,15 @@ describe("gantry serve --cores", SLOW, () => {
   });
 
   it("has one HTTP port, one gateway and one page of metrics, and keeps its directory locked while a worker lives", async () => {
-    const server = await serve(["--cores", "2", "--http", "127.0.0.1:0", "--rocketmq", "127.0.0.1:0"]);
-    const [, url] = await server.process.waitFor("stdout", /Console: (\S+)/);
+    const http = `127.0.0.1:${await freePort()}`;
+    const url = `http://${http}`;
+    const starting = serve(["--cores", "2", "--http", http, "--rocketmq", "127.0.0.1:0"]);
+    // On one connection for as long as the server allows, from before the workers are up.
+    const agent = new Agent({ keepAlive: true, maxSockets: 1 });
+    onTestFinished(() => agent.destroy());
+    const readiness = async () => (await once(get(`${url}/readyz`, { agent }), "response"))[0].resume().statusCode;
+    await expect.poll(readiness, PATIENT).toBe(200);
+    const server = await starting;
     const messages = Array.from({ length: 8 }, () => ({ body: "" }));
     const sent = await fetch(`${url}/api/gantry.v1.Producer/Send`, {
       method: "POST",
@@ -160,7 +116,6 @@ describe("gantry serve --cores", SLOW, () => {
       body: JSON.stringify({ topic: "orders", messages }),
     });
     expect(sent.status).toBe(200);
-    expect((await fetch(`${url}/readyz`)).status).toBe(200);
     const page = await (await fetch(`${url}/metrics`)).text();
     const series = page
       .split("\n")

@@ -1,5 +1,5 @@
 // Each fault begins when it is called, and returns what ends it.
-import { CLIENT_HOST, type Machine, type Service } from "./machine.js";
+import { CLIENT_HOST, CORES, type Machine, type Service } from "./machine.js";
 
 export interface Scene {
   readonly victim: Machine;
@@ -35,6 +35,21 @@ function cut(victim: Machine, from: readonly Machine[], id: string): Heal {
   return () => heals.forEach((heal) => heal());
 }
 
+const WORKER_FAULTS: Record<string, (scene: Scene) => Heal> = {
+  "kill a worker"({ victim }) {
+    victim.broker.signalWorkers("SIGKILL", 1);
+    return () => undefined;
+  },
+  "freeze a worker"({ victim }) {
+    victim.broker.signalWorkers("SIGSTOP", 1);
+    return () => victim.broker.thaw();
+  },
+  "freeze a supervisor"({ victim }) {
+    victim.broker.process.signal("SIGSTOP");
+    return () => victim.broker.thaw();
+  },
+};
+
 export const FAULTS: Record<string, (scene: Scene) => Heal | Promise<Heal>> = {
   "kill a machine": ({ victim }) => kill(victim.services),
   "cut a machine off from the others": ({ victim, others, id }) => cut(victim, others, id),
@@ -69,6 +84,7 @@ export const FAULTS: Record<string, (scene: Scene) => Heal | Promise<Heal>> = {
     return () => victim.broker.start();
   },
   "kill every broker": ({ victim, others }) => kill([victim, ...others].map(({ broker }) => broker)),
+  ...(CORES > 1 && WORKER_FAULTS),
 };
 
 /** These touch every machine's processes, so they take no second fault beside them. */

@@ -3,14 +3,14 @@ import { execFileSync } from "node:child_process";
 import { createWriteStream, mkdirSync, renameSync, statfsSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { Node } from "../../cluster/process-cluster.js";
-import { GANTRY_COMMAND, RunningProcess } from "../../support/gantry-process.js";
+import { GANTRY_COMMAND, RunningProcess, workerPids } from "../../support/gantry-process.js";
 
 export const CLIENT_HOST = "10.77.0.254";
 const NAMES = ["a", "b", "c"];
 const HOSTS = NAMES.map((_, index) => `10.77.0.${index + 1}`);
 export const NAME_SERVERS = HOSTS.slice(0, 2).map((host) => `${host}:7450`);
 const DISK_SIZE = "2g";
-const CORES = Number(process.env.CHAOS_CORES ?? 1);
+export const CORES = Number(process.env.CHAOS_CORES ?? 1);
 
 const run = (line: string, input?: string) => execFileSync("sh", ["-ec", line], { input, encoding: "utf8" });
 
@@ -37,6 +37,27 @@ export class Service extends Node {
   /** It does not wait: what the process needs to come up may be down too. */
   override async start(): Promise<void> {
     this.lives.push(this.launch());
+  }
+
+  override freeze(): void {
+    super.freeze();
+    this.signalWorkers("SIGSTOP");
+  }
+
+  override thaw(): void {
+    this.signalWorkers("SIGCONT");
+    super.thaw();
+  }
+
+  /** The first `count` of those that run. */
+  signalWorkers(signal: NodeJS.Signals, count = Infinity): void {
+    for (const pid of workerPids(this.process.stderr).slice(0, count)) {
+      try {
+        process.kill(pid, signal);
+      } catch (error) {
+        if ((error as NodeJS.ErrnoException).code !== "ESRCH") throw error;
+      }
+    }
   }
 }
 
