@@ -47,4 +47,3 @@ export class Traffic {
     expect(got).toEqual(this.sent);
   }
 }
-

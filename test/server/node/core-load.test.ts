@@ -29,6 +29,10 @@ it("names the broker and the shards of a busy core", () => {
     { broker: "b", shard: 0 },
   ].map((report) => create(CopyReportSchema, report));
   expect(clusterFindings(new ClusterView(brokers, [], reports))).toMatchObject([
-    { kind: "core-limited", text: expect.stringMatching(/^Broker a .* shard 0 has/), advice: expect.stringContaining("--cores") },
+    {
+      kind: "core-limited",
+      text: expect.stringMatching(/^Broker a .* shard 0 has/),
+      advice: expect.stringContaining("--cores"),
+    },
   ]);
 });
