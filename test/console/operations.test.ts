@@ -1,3 +1,5 @@
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
 import type { Browser, Page } from "playwright-core";
 import { afterAll, afterEach, beforeAll, expect, it, onTestFinished } from "vitest";
 import { type Client, connect } from "../../src/client/index.js";
@@ -208,5 +210,25 @@ describeWith(["chromium"], "an operator in the console", () => {
     await fill("Replace after", "never");
     await submit("Save");
     await shows("Replace after never");
+  });
+
+  it("forces a leader for a shard that lost its only replica, after saying what is lost", async () => {
+    const cluster = await LocalCluster.start(["a"], { http: "127.0.0.1:0" });
+    const own = connect(cluster.nameServer.address);
+    onTestFinished(() => own.close({ timeoutMs: 0 }).then(() => cluster.close()));
+    await own.admin.createTopic({ name: "solo", routing: "single", broker: "a" });
+    await own.producer().send("solo", { body: "lost" });
+    const shard = (await own.admin.describeTopic("solo")).status.queues[0]!.shard;
+    await cluster.brokers.get("a")!.close();
+    await rm(join(cluster.root, "a", "shards", `${shard}`), { recursive: true });
+    await cluster.startBroker("a");
+    await visit("brokers", cluster.brokers.get("a")!.url);
+    await button("Force a leader", page.getByRole("row", { name: "Single" })).click();
+    await shows("All of them are lost, acknowledged or not.", "dialog");
+    await page.getByLabel("to confirm").fill(`shard ${shard}`);
+    await submit("Force a leader");
+    await own.producer().send("solo", { body: "new" });
+    await visit("topics/solo", cluster.brokers.get("a")!.url);
+    await expect.poll(bodies).toEqual(["new"]);
   });
 });

@@ -142,8 +142,8 @@ function Cluster({ cluster, stale }: { cluster: DescribeClusterResponse; stale: 
             {
               title: "Actions",
               look: "buttons",
-              cell: ({ id, single, condition }) =>
-                !stale && !single && condition === ShardCondition.UNAVAILABLE && <ForceLeader shard={id} />,
+              cell: ({ id, condition }) =>
+                !stale && condition === ShardCondition.UNAVAILABLE && <ForceLeader shard={id} />,
             },
           ]}
         />

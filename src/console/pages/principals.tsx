@@ -68,7 +68,7 @@ function Principals({ search = "" }: { search?: string }): VNode {
     );
   const actions = (
     <>
-      <SearchBox instant label="Find by name, rule or token id" text={search} />
+      <SearchBox instant label="Name, rule or id" text={search} />
       <CreatePrincipal />
     </>
   );
