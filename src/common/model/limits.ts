@@ -45,8 +45,8 @@ export const LIMITS = {
   failuresPerQueue: 10_000,
   /** For each group and queue: order keys whose messages wait on disk. At it, the queue pauses. */
   parkedKeysPerQueue: 10_000,
-  /** What those two take in all replicas of a broker. From three quarters of it, groups with an equal share pause. */
-  failureBytes: 48 * MIB,
+  /** What those two take in all replicas of a broker. From seven eighths of it, groups with an equal share pause. */
+  failureBytes: 80 * MIB,
   /** Connected at once. */
   membersPerGroup: 1024,
   /** In a broadcast group, with those that are away. Past either of these two, the one that left first is forgotten. */

@@ -86,8 +86,8 @@ it("a power cut amid the appends of one nack loses no message and counts none tw
 it("all of a group's queues pause when its failures fill their memory, and go on when they clear", async () => {
   const limits = LIMITS as { failureBytes: number };
   const { failureBytes } = limits;
-  // A failure takes over 1,536 bytes, and a lone group pauses at three quarters of this.
-  limits.failureBytes = 50 * 2048;
+  // A failure takes over 1,536 bytes, and a lone group pauses at seven eighths of this.
+  limits.failureBytes = 56 * 1536;
   onTestFinished(() => void (limits.failureBytes = failureBytes));
   const { harness, clock, ref, member, send, describe } = await holding(50, 4);
   await member.nack(member.holding, { error: LONG_ERROR });
@@ -102,7 +102,7 @@ it("all of a group's queues pause when its failures fill their memory, and go on
 it("the failures of many groups are bounded together, and the groups with the most pause first", async () => {
   const limits = LIMITS as { failureBytes: number };
   const { failureBytes } = limits;
-  // A failure takes 1,536 bytes, so this holds 80, and equal shares apply from 60.
+  // A failure takes 1,536 bytes, so this holds 80, and equal shares apply from 70.
   limits.failureBytes = 80 * 1536;
   onTestFinished(() => void (limits.failureBytes = failureBytes));
   const { harness, clock, topic, ref: healthy, send, backlog } = await setUp();
@@ -118,9 +118,9 @@ it("the failures of many groups are bounded together, and the groups with the mo
   const paused = () =>
     Promise.all([healthy, small.ref, first.ref].map(async (ref) => (await backlog(ref)).stalled !== ""));
   expect(await paused()).toEqual([false, false, false]);
-  const second = await failing("second", 19);
+  const second = await failing("second", 29);
   expect(await paused()).toEqual([false, false, true]);
-  const third = await failing("third", 20);
+  const third = await failing("third", 10);
   expect(await paused()).toEqual([false, true, true]);
   await send(["later"]);
   expect(first.member.held.size).toBe(0);
@@ -130,7 +130,7 @@ it("the failures of many groups are bounded together, and the groups with the mo
   await harness.shard.skip(second.ref, select());
   await clock.advance(1000);
   expect(first.member.held.size).toBe(1);
-  await failing("fourth", 20);
+  await failing("fourth", 30);
   await harness.restart();
   expect(await paused()).toEqual([false, false, true]);
 });

@@ -20,6 +20,8 @@ const COPIES_SHARE = 3 / 8;
 const SHARE_BYTES = { min: 64 * 1024, max: 4 * MIB };
 /** Blocks that every consumer has had are kept up to this size, for those who come back to a message. */
 const SPENT_BYTES_MAX = 2 * MIB;
+/** The same for blocks that were read for retries. An outage's worth of them would stay until they filled the budget. */
+const REREAD_BYTES_MAX = 8 * MIB;
 /** Runs that were read ahead are safe from eviction until their block has not been used for this long. */
 const PROTECTED_MS = 500;
 /** How long a read waits for room before held runs are reclaimed. */
@@ -82,6 +84,7 @@ export class DeliveryBudget {
   private readonly spare: BlockList = new BlockList();
   /** Unpinned blocks that every consumer has had. */
   private readonly spent: BlockList = new BlockList();
+  private readonly reread: BlockList = new BlockList();
   private readonly waitingReads: Fifo<{ readonly bytes: number; readonly start: () => void }> = new Fifo();
   /** Those who wait to read further ahead. */
   private readonly paused: Set<() => void> = new Set();
@@ -153,6 +156,7 @@ export class DeliveryBudget {
     if (block.pins++ === 0) {
       this.spare.delete(block);
       this.spent.delete(block);
+      this.reread.delete(block);
     }
     if (isPassing && --run.takersLeft === 0) block.awaitedRuns--;
     this.markTaken(run);
@@ -170,11 +174,9 @@ export class DeliveryBudget {
     if (!block.isCached) this.free(block);
     else if (block.listedRuns === 0) this.evict(block);
     else if (block.untakenRuns > 0) return;
-    else if (block.awaitedRuns > 0) this.spare.add(block);
-    else {
-      this.spent.add(block);
-      this.evictFrom(this.spent, (): boolean => this.spent.bytes <= SPENT_BYTES_MAX);
-    }
+    else if (block.awaitedRuns === 0) this.keepWithin(SPENT_BYTES_MAX, this.spent, block);
+    else if (block.isReread) this.keepWithin(REREAD_BYTES_MAX, this.reread, block);
+    else this.spare.add(block);
     this.startReads();
   }
 
@@ -182,7 +184,7 @@ export class DeliveryBudget {
   evict(block: Block): void {
     if (!block.isCached) return;
     block.isCached = false;
-    for (const list of [this.ahead, this.spare, this.spent]) list.delete(block);
+    for (const list of [this.ahead, this.spare, this.spent, this.reread]) list.delete(block);
     for (const run of block.runs) if (run.isCached) run.home.remove(run);
     if (block.pins === 0) this.free(block);
   }
@@ -220,9 +222,15 @@ export class DeliveryBudget {
     if (this.usedBytes <= bytes) return true;
     const isEnough = (): boolean => this.usedBytes <= bytes;
     this.evictFrom(this.spent, isEnough);
+    this.evictFrom(this.reread, isEnough);
     this.evictFrom(this.spare, isEnough);
     this.dropUnused(isEnough);
     return isEnough();
+  }
+
+  private keepWithin(bytesMax: number, list: BlockList, block: Block): void {
+    list.add(block);
+    this.evictFrom(list, (): boolean => list.bytes <= bytesMax);
   }
 
   private evictFrom({ blocks }: BlockList, isEnough: () => boolean): void {

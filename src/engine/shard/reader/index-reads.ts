@@ -128,6 +128,7 @@ export class IndexReads {
       this.busyQueues.delete(queue);
       const { budget } = this.context;
       const block = new Block(budget.turns.nowMs);
+      block.isReread = ticket.isReread;
       for (const run of read?.runs ?? []) queue.enclose(run, block);
       budget.readBytes += block.bytes;
       keepBlock(budget, block);

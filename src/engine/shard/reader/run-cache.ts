@@ -18,6 +18,8 @@ export class Block {
   /** Runs that their queues' caches list. */
   listedRuns: number = 0;
   isCached: boolean = true;
+  /** It was read for messages that a consumer had gone past, so it cannot be told when nobody wants it any more. */
+  isReread: boolean = false;
 
   /** `usedAtMs` is when it was read, or a run of it was last handed out. */
   constructor(public usedAtMs: number) {}

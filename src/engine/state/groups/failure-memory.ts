@@ -7,8 +7,8 @@ import { LIMITS } from "../../../common/model/limits.js";
 import type { Footprint } from "../../../common/util/counted-map.js";
 
 /** From these shares of the limit on, failures are spilled sooner, and the largest subscriptions pause. */
-const SCARCE_FROM = 1 / 4;
-const RATIONED_FROM = 3 / 4;
+const SCARCE_FROM = 1 / 8;
+const RATIONED_FROM = 7 / 8;
 
 /** The sum over the subscriptions of one shard, or of one broker. */
 export class FailureTotals {

@@ -1,4 +1,4 @@
-/** A redrive decodes each dead letter twice, and the generated code took most of that time. A test holds both alike. */
+/** Decoded by hand, because the generated code took most of a redrive's time. A test holds both alike. */
 import { type DeadLetterStored, DeadLetterStoredSchema } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DELIMITED, fieldTag, FIXED64, VARINT, type WireReader } from "../../../common/model/encoding/wire.js";
 import { nested, readDouble, readHeld } from "./held-fields.js";

@@ -1,10 +1,13 @@
 import { create } from "@bufbuild/protobuf";
-import { expect, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
+import { QueueChangeSchema } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { FindMessagesRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { DeliveryState, Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { Edge } from "../../../../gen/gantry/v1/message_pb.js";
 import { FailureMemory, FailureTotals } from "../../../../src/engine/state/groups/failure-memory.js";
 import { packOffsets, unpackOffsets } from "../../../../src/engine/state/groups/packed-offsets.js";
+import { QueueProgress } from "../../../../src/engine/state/groups/queue-progress.js";
+import { RecordFinder } from "../../../../src/engine/shard/record-finder.js";
 import { LIMITS } from "../../../../src/common/model/limits.js";
 import { bodyOf, type GroupInit, type HarnessOptions, select, type TopicInit } from "../../../support/shard-harness.js";
 import { damage } from "../helpers.js";
@@ -145,10 +148,44 @@ test("the limit on memory is for all of a broker's shards", () => {
   large!.bytes = LIMITS.failureBytes * 0.6;
   for (const shard of shards) shard.countTowards(broker);
   expect(large!.shortage).toBe("");
-  other!.bytes = LIMITS.failureBytes * 0.2;
+  other!.bytes = LIMITS.failureBytes * 0.3;
   expect([large!.shortage !== "", other!.shortage !== ""]).toEqual([true, false]);
   shards[1]!.countTowards(undefined);
   expect(large!.shortage).toBe("");
+});
+
+test("a group has memory for as many blocked keys as its default 8 queues take", () => {
+  const memory = new FailureMemory(new FailureTotals());
+  const progress = new QueueProgress(memory);
+  const key = crypto.randomUUID();
+  const failure = { offset: 0, orderKey: key, error: "x".repeat(120) };
+  progress.apply(create(QueueChangeSchema, { failures: [failure], parked: [{ key, from: 1, through: 1, count: 1 }] }));
+  memory.bytes *= 8 * LIMITS.failuresPerQueue;
+  expect(memory.shortage).toBe("");
+});
+
+test("the runs that were read for retries do not fill the cache", async () => {
+  const { harness, clock, ref, send } = await setUp({ backoffMs: [1000n] });
+  for (let batch = 0; batch < 24; batch++) await send(times(10, () => "x".repeat(100_000)));
+  const member = await harness.pull(ref, { maxMessages: 10 });
+  while (member.held.size > 0) await member.nack(member.holding).then(() => clock.idle());
+  await clock.advance(1000);
+  expect((await harness.drain(member)).filter(({ attempt }) => attempt === 2)).toHaveLength(240);
+  expect(harness.budget.measure().usedBytes).toBeLessThan(12 * 1024 * 1024);
+});
+
+test("a redrive to a member with room reads each dead letter once", async () => {
+  const { harness, clock, ref, send } = await setUp({ maxAttempts: 1 });
+  await send(times(100, String));
+  const member = await harness.pull(ref, { maxMessages: 100 });
+  await member.nack(member.holding);
+  await clock.advance(1000);
+  const reads = vi.spyOn(RecordFinder.prototype, "deadLetters");
+  onTestFinished(() => reads.mockRestore());
+  await harness.shard.redriveDeadLetters(ref, select(), "");
+  await clock.idle();
+  expect(member.holding.map(bodyOf)).toEqual(times(100, String));
+  expect(reads).toHaveBeenCalledTimes(1);
 });
 
 test("packed offsets keep every offset, in about a byte for a scattered one", () => {
