@@ -119,6 +119,8 @@ try {
   page.on("pageerror", console.error);
   for (const [name, path] of Object.entries(PAGES)) {
     if (only.length > 0 && !only.includes(name)) continue;
+    // This picture goes into the docs.
+    if (name === "overview") for (const end of ["v1", "v2"]) await admin.deleteTopic(`${LONG}.${end}`);
     await page.goto(`${name.startsWith("principal") ? guarded.url : nameServer.url}/#/${path}`);
     if (CLICKS[name]) await page.getByRole("button", { name: CLICKS[name] }).click();
     if (name === "edit-topic") await page.getByLabel("Max age").fill("10m");

@@ -3,7 +3,7 @@ import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { call } from "../data/api.js";
 import { commandLine } from "../data/commands.js";
 import { type Health, toneOf } from "../data/diagnosis.js";
-import { atLeast, count, rate, size } from "../data/format.js";
+import { atLeast, count, rate, size, zone } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
 import { Chart } from "../parts/chart.js";
@@ -71,7 +71,7 @@ export function OverviewPage({ health, stale, query }: { health: Health; stale: 
         <>
           <Facts look="stats" of={stats} />
           <div class="pair">
-            <Card title="Messages a second">
+            <Card title="Messages a second" actions={<small class="muted">{zone()}</small>}>
               <Chart
                 history={history}
                 lines={[
@@ -80,7 +80,7 @@ export function OverviewPage({ health, stale, query }: { health: Health; stale: 
                 ]}
               />
             </Card>
-            <Card title="Backlog">
+            <Card title="Backlog" actions={<small class="muted">{zone()}</small>}>
               <Chart history={history} lines={[{ label: "Waiting in all groups", of: "backlog" }]} />
             </Card>
           </div>
