@@ -64,6 +64,8 @@ export class Journal {
   recordCount: number = 0;
   /** Why the journal takes no more writes. */
   stopped: GantryError | undefined;
+  /** By segment: the transaction steps that this leader has written. The compactor takes out what no longer holds. */
+  readonly steps: Map<number, { bytes: number; readonly firstMs: number }> = new Map();
   private abandoned: boolean = false;
   /** What readers will see once the commit point reaches it, in log order. */
   private readonly publications: Fifo<Publication> = new Fifo();
@@ -263,8 +265,11 @@ export class Journal {
       for (const queue of this.state.topics.byId.get(topicId)?.queues.values() ?? [])
         if (queue.number in next) this.publications.push({ position, topicId, queue, next: queue.next });
     }
-    if (event.case === "transactionStep")
-      this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
+    if (event.case !== "transactionStep") return;
+    this.publications.push({ position, topicId: event.value.topicId, queue: undefined, next: 0 });
+    if (!this.writer) return;
+    if (!this.steps.has(segment)) this.steps.set(segment, { bytes: 0, firstMs: event.value.timeMs });
+    this.steps.get(segment)!.bytes += appendedBytes({ record, event });
   }
 
   private endWatchers(topicId: string, error: GantryError): void {

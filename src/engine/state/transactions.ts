@@ -35,31 +35,31 @@ export function isUnchecked(undecided: Undecided, nowMs: number): boolean {
 }
 
 export class Transactions {
-  /** In the order of their ids. */
-  private readonly undecided: Map<string, Undecided> = new Map();
+  /** By epoch and serial, in the order of their ids. */
+  private readonly undecided: Map<number, Map<number, Undecided>> = new Map();
+  size: number = 0;
   lastStep: number = 0;
 
-  get size(): number {
-    return this.undecided.size;
+  get({ epoch, serial }: SerialId): Undecided | undefined {
+    return this.undecided.get(epoch)?.get(serial);
   }
 
-  get(id: SerialId): Undecided | undefined {
-    return this.undecided.get(serialKey(id));
-  }
-
-  all(): Iterable<Undecided> {
-    return this.undecided.values();
+  *all(): Iterable<Undecided> {
+    for (const ofEpoch of this.undecided.values()) yield* ofEpoch.values();
   }
 
   applyHalf({ held, plan }: Half): void {
     const { id, topicId, queue, storedAtMs } = held!;
     const { epoch, serial } = id!;
-    this.undecided.set(serialKey(id!), { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
+    if (!this.undecided.has(epoch)) this.undecided.set(epoch, new Map());
+    const ofEpoch = this.undecided.get(epoch)!;
+    if (!ofEpoch.has(serial)) this.size++;
+    ofEpoch.set(serial, { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
   }
 
   applyStep({ id, outcome, number }: TransactionStep): void {
     this.lastStep = number;
-    if (outcome !== Outcome.UNSPECIFIED) this.undecided.delete(serialKey(id!));
+    if (outcome !== Outcome.UNSPECIFIED) this.forget(id!);
   }
 
   applyChecked({ id, timeMs }: TransactionChecked): void {
@@ -69,12 +69,14 @@ export class Transactions {
     plan.nextCheckAtMs = timeMs + plan.intervalMs;
   }
 
-  forget(id: SerialId): void {
-    this.undecided.delete(serialKey(id));
+  forget({ epoch, serial }: SerialId): void {
+    const ofEpoch = this.undecided.get(epoch);
+    if (ofEpoch?.delete(serial)) this.size--;
+    if (ofEpoch?.size === 0) this.undecided.delete(epoch);
   }
 
   dropTopic(topicId: string): void {
-    for (const [key, transaction] of this.undecided) if (transaction.topicId === topicId) this.undecided.delete(key);
+    for (const transaction of this.all()) if (transaction.topicId === topicId) this.forget(transaction);
   }
 
   save(): Uint8Array {

@@ -7,6 +7,7 @@ import { carriedCopy, type EventInit, isRun } from "../../state/records/records.
 import { readRun } from "../../state/records/run.js";
 import { isMerged, type Span } from "../../state/segment-uses.js";
 import type { Range } from "../../../common/util/ranges.js";
+import { LIMITS } from "../../../common/model/limits.js";
 import type { LogStore, SegmentInfo, Space } from "../../log/log-store.js";
 import type { ClockWatch } from "./clock-watch.js";
 import type { Needs } from "../parts.js";
@@ -61,11 +62,16 @@ export class Compactor {
   /** Forgets postponements. Call this when many records have died at once, as in a purge. */
   lookAgain(): void {
     this.postponed.clear();
+    this.deps.journal.steps.clear();
   }
 
   async round(): Promise<void> {
-    const { store, space } = this.deps;
+    const { store, space, journal } = this.deps;
     if (store.openSegment === 0) return;
+    for (const base of journal.steps.keys()) {
+      if (this.liveStepBytes(base) > 0) break;
+      journal.steps.delete(base);
+    }
     const candidates: Candidate[] = [];
     for (const candidate of this.candidates(await this.liveBytesEstimator())) {
       if (candidates.push(candidate) >= SEGMENTS_PER_ROUND && !space.spaceShortage) break;
@@ -98,10 +104,19 @@ export class Compactor {
       const { base, end } = segment;
       if (base === store.openSegment || state.segments.removed.has(base)) continue;
       const estimateBytes = (end - base) * liveShare;
+      // By its runs alone, each segment of transactions looks half dead, and would be read again and again in vain.
+      if (estimateBytes + this.liveStepBytes(base) > (end - base) * LIVE_SHARE_MAX) continue;
       const postponed = this.postponed.get(base);
       if (!postponed || nowMs >= postponed.untilMs || estimateBytes < postponed.estimateBytes / 2)
         yield { segment, estimateBytes };
     }
+  }
+
+  /** 0 if it is not known. */
+  private liveStepBytes(base: number): number {
+    const { journal, clockWatch } = this.deps;
+    const steps = journal.steps.get(base);
+    return steps && clockWatch.expiryMs() - steps.firstMs < LIMITS.outcomeMs ? steps.bytes : 0;
   }
 
   /** Counts runs only, and assumes that what is dead in a topic is spread evenly. `free` looks at every record. */

@@ -6,6 +6,7 @@ import type { GantryError } from "../../../../src/common/model/errors.js";
 import { formatMessageId } from "../../../../src/common/model/ids.js";
 import type { Receipt } from "../../../../src/common/model/encoding/send-results.js";
 import { RecordFinder } from "../../../../src/engine/shard/record-finder.js";
+import { FileLogStore } from "../../../../src/engine/log/file-log-store.js";
 import { storageFailed } from "../../../../src/engine/log/disk/storage-errors.js";
 import { incoming, SHARD_ID, type ShardHarness } from "../../../support/shard-harness.js";
 import {
@@ -13,6 +14,7 @@ import {
   churn,
   codeOf,
   DAY,
+  files,
   findBodies,
   follow,
   half,
@@ -84,6 +86,23 @@ describe("outcomes", () => {
     const read = spy.mock.calls.map(([{ serial }]) => serial - ids[0]!.serial);
     expect([range(4), range(5)]).toContainEqual(read);
     expect(bodies(await h.read(topic)).join() === texts.join()).toBe(true);
+  });
+
+  test("segments that their steps keep live are not read for compaction until those expire", async () => {
+    const h = await open();
+    const topic = await h.topic();
+    const spy = vi.spyOn(FileLogStore.prototype, "readSegment");
+    onTestFinished(() => spy.mockRestore());
+    for (let round = 0; round < 100; round++) {
+      const ids = await h.send(topic, range(5).map(String), half());
+      await Promise.all(ids.map((id) => h.shard.endTransaction(id, COMMIT)));
+    }
+    await h.clock.advance(5 * SECOND);
+    expect(spy).not.toHaveBeenCalled();
+    const [first] = files(h.simulated, ".log");
+    await h.clock.jump(DAY + HOUR);
+    await expect.poll(() => h.clock.advance(SECOND).then(() => h.simulated.paths())).not.toContain(first);
+    expect(await h.read(topic)).toHaveLength(500);
   });
 
   test("racing and repeated commits store one message", async () => {
