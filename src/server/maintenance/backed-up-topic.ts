@@ -11,7 +11,7 @@ import { cloneShard } from "../../engine/offline/clone-shard.js";
 import { ShardContents } from "../../engine/offline/topic-contents.js";
 import type { TopicState } from "../../engine/state/topics.js";
 import { listShardIds } from "../data/data-directory.js";
-import { listBackups, readCatalog, shardIn } from "./backup-folder.js";
+import { explainWriteError, listBackups, readCatalog, shardIn } from "./backup-folder.js";
 
 /** Starts the names of the groups that mark a topic as being restored. */
 export const MARK_PREFIX = "restoring-";
@@ -77,13 +77,16 @@ export async function withBackedUpTopic<Result>(
   use: (topic: BackedUpTopic) => Promise<Result>,
 ): Promise<Result> {
   const listed = (await readCatalog(backup))?.topics.get(name);
-  const scratch = await fs.mkdtemp(join(tmpdir(), "gantry-restore-"));
+  const explain = (caught: unknown): never => {
+    throw explainWriteError(caught, tmpdir(), "set TMPDIR to a folder on another disk");
+  };
+  const scratch = await fs.mkdtemp(join(tmpdir(), "gantry-restore-")).catch(explain);
   const shards: ShardContents[] = [];
   try {
     for (const id of await listShardIds(disk, backup)) {
       if (listed && !listed.queueShards.includes(id)) continue;
-      await cloneShard(shardIn(backup, id), shardIn(scratch, id), fs.symlink);
-      shards.push(await ShardContents.open(shardIn(scratch, id)));
+      await cloneShard(shardIn(backup, id), shardIn(scratch, id), fs.symlink).catch(explain);
+      shards.push(await ShardContents.open(shardIn(scratch, id)).catch(explain));
     }
     return await use(findTopic(backup, name, listed?.id, shards));
   } finally {

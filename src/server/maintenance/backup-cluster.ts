@@ -1,6 +1,6 @@
 /** Backs up a running cluster over the network. Each backup starts as links to the last one's files, and is then caught up. */
 import fs from "node:fs/promises";
-import { join, resolve } from "node:path";
+import { dirname, join, resolve } from "node:path";
 import { Backup } from "../../../gen/gantry/peer/v1/backup_pb.js";
 import { Catalog } from "../../cluster/nameserver/store/catalog.js";
 import type { StoreEntry } from "../../cluster/nameserver/store/store.js";
@@ -8,13 +8,20 @@ import { lastEpochOf } from "../../cluster/replica/history.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { lockDirectory } from "../../engine/log/disk/directory-lock.js";
 import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
-import { explainDiskError } from "../../engine/log/disk/storage-errors.js";
 import { cloneShard, linkFile } from "../../engine/offline/clone-shard.js";
 import { type ShardFinding, verifyShard } from "../../engine/offline/verify-shard.js";
 import { listShardIds, readIdentity, UNFINISHED_BACKUP, writeIdentity } from "../data/data-directory.js";
 import { refuseNewerData } from "../data/format-check.js";
 import { backupRefusal } from "./backup-data.js";
-import { isBackupName, listBackups, namesIn, nextBackupName, shardIn, writeCatalog } from "./backup-folder.js";
+import {
+  explainWriteError,
+  isBackupName,
+  listBackups,
+  namesIn,
+  nextBackupName,
+  shardIn,
+  writeCatalog,
+} from "./backup-folder.js";
 import { catchUp, type LeaderLog } from "./backup-log.js";
 import { isPassing, type RemoteCluster } from "./remote-cluster.js";
 
@@ -106,7 +113,11 @@ async function fill(
     await remote
       .retrying(async (failingMs): Promise<void> => {
         if (failingMs > 0) await source.refresh();
-        await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await latest()), latest);
+        await catchUp(shardIn(work, id), (failingMs === 0 && known) || (await latest()), latest).catch(
+          (caught: unknown): never => {
+            throw explainWriteError(caught, dirname(work));
+          },
+        );
       })
       .catch((caught: unknown): Promise<void> => {
         // A long copy may meet several failovers, far apart.
@@ -187,6 +198,6 @@ export async function backUpCluster(remote: RemoteCluster, to: string): Promise<
     });
     return await addBackup(folder, source).finally(() => lock.release());
   } catch (caught) {
-    throw explainDiskError(caught, folder);
+    throw explainWriteError(caught, folder);
   }
 }

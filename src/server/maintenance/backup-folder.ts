@@ -7,7 +7,7 @@ import { Catalog } from "../../cluster/nameserver/store/catalog.js";
 import { openFileStore, readMetadataFile } from "../../cluster/nameserver/store/file-store.js";
 import { GantryError } from "../../common/model/errors.js";
 import { silentLogger } from "../../common/util/logger.js";
-import { isAbsent } from "../../engine/log/disk/disk.js";
+import { isAbsent, isDiskFull } from "../../engine/log/disk/disk.js";
 import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
 import { explainDiskError, fileDamaged, quotePath } from "../../engine/log/disk/storage-errors.js";
 import { ShardDirectory } from "../../engine/log/shard-directory.js";
@@ -18,6 +18,15 @@ const BACKUP_NAME = /^\d{6,}-\d{4}-\d\d-\d\dT[\d-]+Z$/;
 
 export function isBackupName(name: string): boolean {
   return BACKUP_NAME.test(name);
+}
+
+/** Unlike a server, a command does not wait for room on the disk that it writes to. */
+export function explainWriteError(caught: unknown, folder: string, remedy: string = "choose another disk"): unknown {
+  if (!isDiskFull(caught)) return explainDiskError(caught, folder);
+  return new GantryError("DISK_FULL", `The disk that holds ${quotePath(folder)} is full.`, {
+    hint: `Free some space or ${remedy}, and run the command again.`,
+    retryable: false,
+  });
 }
 
 export async function namesIn(folder: string): Promise<string[]> {

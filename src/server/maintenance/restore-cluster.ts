@@ -10,12 +10,12 @@ import { type Catalog, encodeItem, type Item, keyOf } from "../../cluster/namese
 import { GantryError, quote } from "../../common/model/errors.js";
 import { suggestName } from "../../common/model/suggest.js";
 import { nodeDisk as disk } from "../../engine/log/disk/node-disk.js";
-import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+import { quotePath } from "../../engine/log/disk/storage-errors.js";
 import { cloneShard, copyFile } from "../../engine/offline/clone-shard.js";
 import { verifyShard } from "../../engine/offline/verify-shard.js";
 import { epochPastLost, markLoss } from "../../engine/shard/accepted-loss.js";
 import { listShardIds, readIdentity, UNFINISHED_RESTORE, writeIdentity } from "../data/data-directory.js";
-import { findBackup, namesIn, readCatalog, shardIn, writeCatalog } from "./backup-folder.js";
+import { explainWriteError, findBackup, namesIn, readCatalog, shardIn, writeCatalog } from "./backup-folder.js";
 
 /** Until a broker has started. Its old address may still lead to the original cluster. */
 const NO_ADDRESS = "127.0.0.1:0";
@@ -150,6 +150,6 @@ export async function restoreCluster(from: string, to: string, only: OneNode): P
     }
     return { backup, nodes, damage };
   } catch (caught) {
-    throw explainDiskError(caught, target);
+    throw explainWriteError(caught, target);
   }
 }

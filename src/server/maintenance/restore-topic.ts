@@ -21,7 +21,7 @@ import { describeTopic } from "../../engine/shard/queries/reports.js";
 import type { Subscription } from "../../engine/state/groups/groups.js";
 import { type BackedUpTopic, MARK_PREFIX, newestWith, withBackedUpTopic } from "./backed-up-topic.js";
 import { findBackup } from "./backup-folder.js";
-import type { RemoteCluster } from "./remote-cluster.js";
+import { isPassing, type RemoteCluster } from "./remote-cluster.js";
 
 const { method } = Admin;
 const BATCH_BYTES = 2 * 1024 * 1024;
@@ -94,13 +94,37 @@ class Restore {
   }
 
   async run(): Promise<void> {
-    const { remote, source, result, marks } = this;
-    const { topic } = result;
+    if (!(await this.hasGroup(this.marks[0])) && !(await this.hasGroup(this.marks[1]))) await this.findUnusedTopic();
+    await this.countContents();
+    await this.restore().catch((caught: unknown): never => {
+      const { code, reason, hint } = GantryError.from(caught);
+      if (!isPassing(caught)) throw caught;
+      const next = `Topic ${quote(this.result.topic)} may be half restored, with its groups paused. Run the same command again to go on.`;
+      throw new GantryError(code, reason, { hint: [hint, next].filter(Boolean).join(" ") });
+    });
+  }
+
+  /** Reads all that is to be restored, so that a damaged backup is refused before the cluster is changed. */
+  private async countContents(): Promise<void> {
+    const { result } = this;
+    for (const { shard, topic } of this.source.parts) {
+      for await (const [, messages] of shard.queues(topic)) {
+        for await (const { standings } of messages) {
+          result.messages++;
+          result.deadLetters += standings.filter((one) => typeof one === "object").length;
+        }
+      }
+      for await (const page of shard.timers(topic)) result.delayed += page.length;
+    }
+  }
+
+  private async restore(): Promise<void> {
+    const { remote, source, marks } = this;
+    const { topic } = this.result;
     const { queues, replication, retentionMs, maxAgeMs, maxBytes, idempotencyWindowMs } = source.definition.settings!;
     const update = (settings: Partial<Omit<Topic, "$typeName">>): Promise<unknown> =>
       remote.call(method.updateTopic, { topic: { name: topic, ...settings } });
-    const hasOnlyTimersLeft = await this.hasGroup(marks[1]);
-    if (!hasOnlyTimersLeft) {
+    if (!(await this.hasGroup(marks[1]))) {
       await this.claimTopic();
       // Nothing may be trimmed, lost in a failover, or taken for a duplicate of an earlier message.
       await update({
@@ -112,8 +136,8 @@ class Restore {
         idempotencyWindowMs: 0n,
       });
       await this.createGroups();
+      await this.restoreQueues();
     }
-    await this.restoreQueues(hasOnlyTimersLeft);
     await this.mark(marks[1]);
     await update({ idempotencyWindowMs: TIMER_WINDOW_MS });
     await this.restoreTimers();
@@ -138,29 +162,39 @@ class Restore {
     return (await this.remote.call(method.describeTopic, { topic: this.result.topic })).status!;
   }
 
-  /** A topic that has never had a message is taken over, since a run may have stopped just after creating it. */
-  private async claimTopic(): Promise<void> {
-    const { remote, marks } = this;
+  /** A topic that has never had a message is taken over: a consumer, `gantry apply` or an earlier run may have made it. */
+  private async findUnusedTopic(): Promise<boolean> {
+    const { remote } = this;
     const { topic } = this.result;
     const { settings, keyQueues } = this.source.definition;
-    if (await this.hasGroup(marks[0])) return;
     const found = await remote.call(NameServer.method.getRoute, { topic }).catch(unless("TOPIC_NOT_FOUND"));
-    if (found) {
-      const { queues, delayed, undecided } = await this.status();
-      const { groups } = await remote.call(method.listGroups, { topic });
-      const isUnused =
-        delayed + undecided === 0n && groups.length === 0 && queues.every(({ nextOffset }) => nextOffset === 0n);
-      if (!isUnused || found.route!.keyQueues !== keyQueues || queues.length > settings!.queues!) {
-        throw new GantryError("TOPIC_EXISTS", `Topic ${quote(topic)} exists, so nothing was restored.`, {
-          hint: groups.some(({ name }) => name.startsWith(MARK_PREFIX))
-            ? "It is half restored from another backup. Give --from that backup's folder, or delete the topic first."
-            : "Restore beside it with --as NAME, or delete it first.",
-        });
-      }
-    } else {
+    if (!found) return false;
+    const { queues, delayed, undecided } = await this.status();
+    const { groups } = await remote.call(method.listGroups, { topic });
+    const refusal = (hint: string): GantryError =>
+      new GantryError("TOPIC_EXISTS", `Topic ${quote(topic)} exists, so nothing was restored.`, { hint });
+    if (groups.some(({ name }) => name.startsWith(MARK_PREFIX)))
+      throw refusal(
+        "It is half restored from another backup. Give --from that backup's folder, or delete the topic first.",
+      );
+    if (delayed + undecided > 0n || queues.some(({ nextOffset }) => nextOffset > 0n))
+      throw refusal("Restore beside it with --as NAME, or delete it first.");
+    if (found.route!.keyQueues === keyQueues && queues.length <= settings!.queues!) return true;
+    throw refusal(
+      "It has had no message, but its queues differ from the backup's. A running consumer may have created it: " +
+        "stop the consumers, delete the topic and restore again.",
+    );
+  }
+
+  private async claimTopic(): Promise<void> {
+    const { remote, marks } = this;
+    const { settings, keyQueues } = this.source.definition;
+    if (await this.hasGroup(marks[0])) return;
+    if (!(await this.findUnusedTopic())) {
       const live = (await remote.call(NameServer.method.describeCluster, {})).brokers.filter(({ live }) => live);
       const broker = settings!.broker && ((live.find(({ name }) => name === settings!.broker) ?? live[0])?.name ?? "");
-      await remote.call(method.createTopic, { topic: { ...settings!, name: topic, queues: keyQueues, broker } });
+      const topic = { ...settings!, name: this.result.topic, queues: keyQueues, broker };
+      await remote.call(method.createTopic, { topic });
     }
     await this.mark(marks[0]);
   }
@@ -177,13 +211,13 @@ class Restore {
     }
   }
 
-  private async restoreQueues(onlyCount: boolean): Promise<void> {
+  private async restoreQueues(): Promise<void> {
     const { remote, result } = this;
     const { route } = await remote.call(NameServer.method.getRoute, { topic: result.topic });
     const ends = new Map((await this.status()).queues.map(({ queue, nextOffset }) => [queue, Number(nextOffset)]));
     for (const { shard, topic } of this.source.parts) {
       const subscriptions = shard.subscriptions(topic);
-      for (const { group, member } of onlyCount ? [] : subscriptions)
+      for (const { group, member } of subscriptions)
         await remote.call(method.importProgress, { topic: result.topic, group: group.settings.name, member });
       for await (const [queue, messages] of shard.queues(topic)) {
         const end = ends.get(queue)!;
@@ -191,11 +225,6 @@ class Restore {
         let offset = 0;
         for await (const batch of inBatches(messages, ({ message }) => toSend(message))) {
           const exported = batch.map(([one]) => one);
-          result.messages += batch.length;
-          result.deadLetters += exported
-            .flatMap(({ standings }) => standings)
-            .filter((one) => typeof one === "object").length;
-          if (onlyCount) continue;
           if (batch[end - 1 - offset]) await this.checkLast(queue, end - 1, batch[end - 1 - offset]![1]);
           const unsent = batch.slice(Math.max(0, end - offset)).map(([, message]) => message);
           if (unsent.length > 0)
@@ -203,7 +232,7 @@ class Restore {
           await Promise.all(subscriptions.map((one, at) => this.importProgress(one, at, queue, offset, exported)));
           offset += batch.length;
         }
-        if (!onlyCount && end > offset) throw this.disturbed();
+        if (end > offset) throw this.disturbed();
       }
     }
   }
@@ -269,7 +298,6 @@ class Restore {
           await remote.retrying(async () =>
             checked((await remote.call(Producer.method.send, { topic: result.topic, messages })).results),
           );
-          result.delayed += messages.length;
         }
       }
     }

@@ -1,3 +1,4 @@
+import fs from "node:fs/promises";
 import { join } from "node:path";
 import { afterAll, expect, it } from "vitest";
 import { type Client, connect, GiveUpError, type Message, RetryLaterError } from "../../../src/client/index.js";
@@ -161,6 +162,31 @@ it("stops if another producer has sent to the topic meanwhile", async () => {
   await client.producer().send("disturbed", { body: "early", orderKey: "a" });
   await expect(restoreUpTo(Infinity, "disturbed")).rejects.toThrow("Another producer");
 });
+
+it("fills a topic that was defined again with its group, but has had no message", async () => {
+  await client.admin.createTopic({ name: "defined", queues: 8 });
+  await expect(restoreUpTo(Infinity, "defined")).rejects.toThrow("its queues differ");
+  await client.admin.deleteTopic("defined");
+  await client.admin.createTopic({ name: "defined", queues: 2 });
+  await client.admin.createGroup({ topic: "defined", name: "billing" });
+  await restoreUpTo(Infinity, "defined");
+  await expectRestored("defined");
+}, 120_000);
+
+it("creates nothing from a damaged backup", async () => {
+  const [first] = (await fs.readdir(join(cluster.root, "backups"))).sort();
+  const damaged = join(cluster.root, "damaged");
+  await fs.cp(join(cluster.root, "backups", first!), damaged, { recursive: true });
+  for (const name of (await fs.readdir(damaged, { recursive: true })).filter((one) => one.endsWith(".log"))) {
+    const bytes = await fs.readFile(join(damaged, name));
+    if (bytes.includes("c2 waits")) bytes[bytes.indexOf("c2 waits")]!++;
+    await fs.writeFile(join(damaged, name), bytes);
+  }
+  expect((await gantry("restore", "--from", "damaged", "--topic", "orders", "--as", "torn")).stderr).toContain(
+    "is damaged",
+  );
+  await expect(client.admin.describeTopic("torn")).rejects.toMatchObject({ code: "TOPIC_NOT_FOUND" });
+}, 120_000);
 
 it("brings back what retention had left only for one group, from the backup of a data directory", async () => {
   const server = await startServer({ data: join(cluster.root, "lone") });
