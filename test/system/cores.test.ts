@@ -124,7 +124,9 @@ describe("gantry serve --cores", SLOW, () => {
     expect(new Set(series).size).toBe(series.length);
     for (const worker of ["supervisor", 0, 1])
       expect(series).toContain(`process_cpu_seconds_total{worker="${worker}"}`);
-    for (const shard of [0, 1]) expect(page).toContain(`gantry_messages_in_total{shard="${shard}",topic="orders"} 4`);
+    // The worker that got the unkeyed messages stored them all.
+    const counts = page.matchAll(/^gantry_messages_in_total\{shard="[01]",topic="orders"\} (\d+)$/gm);
+    expect([...counts].map(([, count]) => count).sort()).toEqual(["0", "8"]);
 
     const [, gateway] = await server.process.waitFor("stdout", /RocketMQ clients: (\S+)/);
     for (const raw of [0, 1].map(() => new RawClient(gateway!))) {

@@ -101,6 +101,15 @@ export class ClusterShards implements ShardLookup {
     return this.remotes.get(id);
   }
 
+  standIns(ids: readonly number[]): ReadonlyMap<number, number> | undefined {
+    const { directory, broker, siblingWith } = this.options;
+    if (!siblingWith) return undefined;
+    const led = ids.filter((id: number): boolean => directory.shard(id)?.leader === broker);
+    const own = led.filter((id: number): boolean => !siblingWith(id));
+    if (own.length === 0) return undefined;
+    return new Map(led.filter(siblingWith).map((id: number, at: number) => [id, own[at % own.length]!]));
+  }
+
   replicaReader(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined {
     return this.options.local?.replicaReader(id, topic);
   }

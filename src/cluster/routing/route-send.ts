@@ -52,9 +52,15 @@ async function sendSplit(lookup: ShardLookup, batch: SendBatch): Promise<SendOut
   const outcomes = new Array<SendOutcome>(messages.length);
   const parts = new Map<number, { messages: IncomingMessage[]; places: number[] }>();
   let turn = turns.get(topic) ?? 0;
+  // Any shard will do for an unkeyed message, and the trip to a sibling costs more than storing it.
+  const standIns = lookup.standIns?.(shardsOf(topic));
+  const nextInTurn = (): number => {
+    const shard = topic.queueShards[turn++ % topic.queueShards.length]!;
+    return standIns?.get(shard) ?? shard;
+  };
   messages.forEach((message: Entry, place: number): void => {
     if (message instanceof GantryError) return void (outcomes[place] = message);
-    const shard = topic.queueShards[message.queue < 0 ? turn++ % topic.queueShards.length : message.queue]!;
+    const shard = message.queue < 0 ? nextInTurn() : topic.queueShards[message.queue]!;
     let part = parts.get(shard);
     if (!part) parts.set(shard, (part = { messages: [], places: [] }));
     part.messages.push(message);

@@ -12,6 +12,8 @@ export interface ShardLookup {
   shardIds(): readonly number[];
   /** Undefined if there is no such shard. Throws a retryable error while it is down. */
   shard(id: number): ShardApi | undefined;
+  /** In a worker: for each of these shards that a sibling leads, another of them that this process leads, if any. */
+  standIns?(ids: readonly number[]): ReadonlyMap<number, number> | undefined;
   /** An in-sync replica in this process. Undefined means that the leader has to be asked. */
   replicaReader?(id: number, topic: TopicDefinition): Pick<ShardApi, "read"> | undefined;
   /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */

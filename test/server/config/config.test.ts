@@ -1,4 +1,5 @@
 import { readFile, rm, writeFile } from "node:fs/promises";
+import { availableParallelism } from "node:os";
 import { join, resolve } from "node:path";
 import { afterAll, expect, it } from "vitest";
 import { SETTINGS, flagOf, settingsTakenBy, variableOf } from "../../../src/server/config/config-settings.js";
@@ -95,6 +96,7 @@ it("refuses an empty value from any source, unless the setting's default can do 
     "rocketmq",
     "segmentSize",
     "shards",
+    "cores",
     "insecure",
     "logLevel",
     "logFormat",
@@ -127,6 +129,12 @@ it("finds a server's data directory as the server would, and does not guess a br
   await expect(loadDataDirectory({ flags: {}, environment: { GANTRY_DATA: "" } })).rejects.toThrow(/it is empty/);
   await writeFile(config, "name: a\nnameserver: n:1");
   await expect(loadDataDirectory({ flags: { config }, environment: {} })).rejects.toThrow("--data is required");
+});
+
+it("takes a number of cores, or all, and refuses anything else", async () => {
+  expect(await load("cores: 4")).toMatchObject({ cores: 4 });
+  expect(await load("cores: All")).toMatchObject({ cores: Math.min(availableParallelism(), 64) });
+  for (const text of ["0", "65", "1.5", "many"]) await expect(load(`cores: ${text}`)).rejects.toThrow(", cores: ");
 });
 
 it("names every setting that is missing or wrong", async () => {

@@ -43,7 +43,7 @@ async function addShards({ data, logger }: Site, { changes }: NameServer, name: 
   let added = 0;
   while (most + added < cores && (await changes.addShardForCore(name, cores))) added++;
   await writeFile(file, `${cores}\n`, { mode: 0o600 });
-  if (added > 0) logger.info({ added }, "Added shards for the new cores. Older topics use them after a rebalance");
+  if (added > 0) logger.info({ added }, "Added shards for the new cores");
 }
 
 class Supervisor {
