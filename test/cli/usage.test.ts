@@ -1,8 +1,10 @@
+import { readdir, readFile, rm } from "node:fs/promises";
+import { join } from "node:path";
 import type { Command } from "commander";
-import { expect, it } from "vitest";
+import { expect, it, onTestFinished } from "vitest";
 import { createProgram } from "../../src/cli/program.js";
 import { gantryLines, leaves, parseLine } from "../support/command-lines.js";
-import { freePort, runGantry } from "../support/gantry-process.js";
+import { freePort, makeTemporaryDirectory, runGantry } from "../support/gantry-process.js";
 
 const nowhere = `127.0.0.1:${await freePort()}`;
 const run = (command: string) => runGantry(command.split(" "), { env: { GANTRY_SERVER: nowhere } });
@@ -77,3 +79,13 @@ it.concurrent.each(["topic list", "send t a", "consume t", "consume t -g g"])(
     expect(stderr).toMatch(new RegExp(`^error: [^\\n]*${nowhere}[^\\n]*gantry serve[^\\n]*\\n$`));
   },
 );
+
+it("loads neither the SDK nor grpc-js before a command needs it", async () => {
+  const folder = await makeTemporaryDirectory();
+  onTestFinished(() => rm(folder, { recursive: true }));
+  await runGantry(["--help"], { env: { NODE_V8_COVERAGE: folder } });
+  const { result } = JSON.parse(await readFile(join(folder, (await readdir(folder))[0]!), "utf8"));
+  const loaded: string[] = result.map(({ url }: { url: string }) => url);
+  expect(loaded.some((url) => url.endsWith("/cli/program.js"))).toBe(true);
+  expect(loaded.filter((url) => /\/src\/client\/|\/grpc-js\//.test(url))).toEqual([]);
+});

@@ -1,13 +1,7 @@
 import { createHash } from "node:crypto";
 import { type Command, Option } from "commander";
 import { badValue } from "../../../server/config/config-values.js";
-import {
-  type Client,
-  type OutgoingMessage,
-  type Producer,
-  type Receipt,
-  SendBatchError,
-} from "../../../client/index.js";
+import type { Client, OutgoingMessage, Producer, Receipt } from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { BatchWriter } from "../../output/batch-writer.js";
@@ -88,11 +82,11 @@ function sendOrPrepareAll(
       messages.map((message) => sendOrPrepare(producer, topic, message, options).catch(GantryError.from)),
     );
   }
-  return producer
-    .sendBatch(topic, messages)
-    .catch((error: unknown) =>
-      error instanceof SendBatchError ? error.results : messages.map(() => GantryError.from(error)),
-    );
+  return producer.sendBatch(topic, messages).catch(async (error: unknown) => {
+    // Imported here, so that a server's process does not load the SDK.
+    const { SendBatchError } = await import("../../../client/index.js");
+    return error instanceof SendBatchError ? error.results : messages.map(() => GantryError.from(error));
+  });
 }
 
 function describeReceipt(topic: string, { id, queue, offset, duplicate }: Receipt, options: SendOptions): string[] {
