@@ -98,6 +98,26 @@ describeWith(["chromium", "nginx", "openssl"], "the console of a server with TLS
     }
   });
 
+  it("does not call empty what the caller's rules hide", async () => {
+    const rules = [
+      { right: "send", topic: "orders" },
+      { right: "inspect", topic: "orders", group: "shipping" },
+    ] as const;
+    await open(server.url!, (await clients.principal("narrow", ...rules)).token);
+    await shows("Overview");
+    for (const [path, text] of [
+      ["timers", "No timers that you may see"],
+      ["timers?topic=orders", "the right to consume this topic"],
+      ["transactions", "No transactions that you may see"],
+      ["groups/orders/shipping?tab=dead-letters", "the right to consume in this group"],
+    ] as const) {
+      await page.goto(`${server.url}/#/${path}`);
+      await shows(text);
+    }
+    await open(`${server.url}/#/groups`, (await clients.principal("sender", rules[0])).token);
+    await shows("No groups that you may see");
+  });
+
   it("works under a path of nginx, with a live tail and a large send", async () => {
     const { tlsCert, tlsKey } = (await authority.issue("proxy")).files;
     const proxy = await runNginx(

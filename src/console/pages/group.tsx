@@ -7,6 +7,7 @@ import { commandLine } from "../data/commands.js";
 import { groupLink, link, messageLink, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { ActionButton } from "../parts/action.js";
+import { IfMayRead } from "../parts/by-right.js";
 import { Badge, Card, Empty, Facts, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Findings } from "../parts/findings.js";
 import { Table } from "../parts/table.js";
@@ -168,7 +169,11 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
           hrefOf={(tab) => groupLink(topic, name, tab)}
         />
         {tab === "" && <Backlog group={group!} status={status!} query={query} />}
-        {tab === "dead-letters" && <DeadLetters topic={topic} group={name} dead={figures!.dead} query={query} />}
+        {tab === "dead-letters" && (
+          <IfMayRead resource={{ topic, group: name }}>
+            <DeadLetters topic={topic} group={name} dead={figures!.dead} query={query} />
+          </IfMayRead>
+        )}
         {tab === "settings" && <GroupSettings group={group!} />}
       </>
     );

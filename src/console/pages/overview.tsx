@@ -9,6 +9,7 @@ import { usePages } from "../data/use-pages.js";
 import { Chart } from "../parts/chart.js";
 import { Findings } from "../parts/findings.js";
 import { GroupTable } from "../parts/group-table.js";
+import { noneVisible } from "../parts/by-right.js";
 import { Card, Empty, Facts, PageFrame, When } from "../parts/layout.js";
 import { Pager } from "../parts/pager.js";
 import { SendForm } from "../parts/send-form.js";
@@ -63,9 +64,12 @@ export function OverviewPage({ health, stale, query }: { health: Health; stale: 
       </section>
       {topics === 0 ? (
         <Card>
-          <Empty title="Nothing has been sent yet" command={commandLine("send", "orders", "hello")}>
-            Send a first message from this page, or from a terminal.
-          </Empty>
+          {noneVisible(
+            "topics",
+            <Empty title="Nothing has been sent yet" command={commandLine("send", "orders", "hello")}>
+              Send a first message from this page, or from a terminal.
+            </Empty>,
+          )}
         </Card>
       ) : (
         <>

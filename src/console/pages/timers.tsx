@@ -8,6 +8,7 @@ import { link, messageLink, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
 import { ActionButton } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
+import { IfMayRead, noneVisible } from "../parts/by-right.js";
 import { Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
@@ -109,7 +110,7 @@ function TopicsWithTimers({ search }: { search?: string }): VNode {
               },
               { title: "Pending", count: ({ figures }) => figures?.delayed },
             ]}
-            empty={emptyPage(pages, search ? <NoMatch /> : <None />)}
+            empty={emptyPage(pages, search ? <NoMatch /> : noneVisible("timers", <None />))}
           />
           <Pager pages={pages} />
         </Card>
@@ -128,7 +129,13 @@ export function TimersPage({ query: { topic, q } }: { query: UrlQuery }): VNode 
         <SearchBox key={topic} instant={!topic} label={topic ? "Find by key or body" : "Filter topics"} text={q} />
       }
     >
-      {topic ? <Pending topic={topic} search={q} /> : <TopicsWithTimers search={q} />}
+      {topic ? (
+        <IfMayRead resource={{ topic }}>
+          <Pending topic={topic} search={q} />
+        </IfMayRead>
+      ) : (
+        <TopicsWithTimers search={q} />
+      )}
     </PageFrame>
   );
 }

@@ -6,12 +6,12 @@ import { size, sum } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
 import { useQuery } from "../data/use-query.js";
 import { GroupTable } from "../parts/group-table.js";
-import { Card, Empty, PageFrame, Tabs, When } from "../parts/layout.js";
+import { IfMayRead } from "../parts/by-right.js";
+import { Card, PageFrame, Tabs, When } from "../parts/layout.js";
 import { SendForm } from "../parts/send-form.js";
 import { Table } from "../parts/table.js";
 import { Messages } from "./topic-messages.js";
 import { counted } from "../../common/util/count-text.js";
-import { may } from "../data/rights.js";
 import { CreateGroup } from "./group-settings.js";
 import { TopicSettings } from "./topic-settings.js";
 
@@ -55,14 +55,11 @@ export function TopicPage({ topic, query }: { topic: string; query: UrlQuery }):
         {({ topic: settings, status }) => (
           <>
             <Tabs tabs={TABS} current={tab} hrefOf={(tab) => link(["topics", topic], { tab })} />
-            {tab === "" &&
-              (may("consume", { topic }) ? (
+            {tab === "" && (
+              <IfMayRead resource={{ topic }}>
                 <Messages topic={topic} queues={status!.queues} query={query} />
-              ) : (
-                <Card>
-                  <Empty title="You may not read these messages">That takes the right to consume this topic.</Empty>
-                </Card>
-              ))}
+              </IfMayRead>
+            )}
             {tab === "groups" && (
               <Card title="Groups" actions={<CreateGroup topic={topic} />}>
                 <GroupTable topic={topic} />

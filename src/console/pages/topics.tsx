@@ -7,6 +7,7 @@ import { commandLine } from "../data/commands.js";
 import { duration, rate, size, UNKNOWN } from "../data/format.js";
 import { link, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
+import { noneVisible } from "../parts/by-right.js";
 import { Badge, Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
@@ -75,7 +76,7 @@ export function TopicsPage({ query: { q: search } }: { query: UrlQuery }): VNode
           <Card>
             <TopicTable
               topics={responses.flatMap((page) => page.topics)}
-              empty={emptyPage(pages, search ? <NoMatch /> : none)}
+              empty={emptyPage(pages, search ? <NoMatch /> : noneVisible("topics", none))}
             />
             <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "topic")}</Pager>
           </Card>

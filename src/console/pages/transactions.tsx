@@ -11,6 +11,7 @@ import { BodyPreview } from "../parts/body-view.js";
 import { emptyPage, Pager } from "../parts/pager.js";
 import { SearchBox } from "../parts/search-box.js";
 import { UserText } from "../parts/text.js";
+import { noneVisible } from "../parts/by-right.js";
 import { Badge, Card, Empty, NoMatch, PageFrame, Tabs, When } from "../parts/layout.js";
 import { Table } from "../parts/table.js";
 import { may } from "../data/rights.js";
@@ -120,7 +121,10 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                 { title: "Checks", count: (transaction) => transaction.checks },
                 { title: "Actions", look: "buttons", cell: Buttons },
               ]}
-              empty={emptyPage(pages, down.length > 0 ? noneUp : query.q ? <NoMatch /> : none)}
+              empty={emptyPage(
+                pages,
+                down.length > 0 ? noneUp : query.q ? <NoMatch /> : noneVisible("transactions", none),
+              )}
             />
             <Pager pages={pages} />
           </Card>

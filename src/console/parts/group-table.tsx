@@ -8,6 +8,7 @@ import { toneOf } from "../data/diagnosis.js";
 import { age, rate } from "../data/format.js";
 import { groupLink, link } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
+import { noneVisible } from "./by-right.js";
 import { Badge, Empty, NoMatch, When } from "./layout.js";
 import { emptyPage, Pager } from "./pager.js";
 import { Table } from "./table.js";
@@ -91,7 +92,7 @@ export function GroupTable({ topic, search, limit }: { topic?: string; search?: 
         <>
           <Rows
             groups={responses.flatMap((page) => page.groups)}
-            empty={emptyPage(pages, search ? <NoMatch /> : none)}
+            empty={emptyPage(pages, search ? <NoMatch /> : noneVisible("groups", none))}
           />
           {!limit && (
             <Pager pages={pages}>{(pages.next ?? pages.previous) && counted(responses[0]!.total, "group")}</Pager>
