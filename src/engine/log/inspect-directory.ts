@@ -5,6 +5,7 @@
 import { join } from "node:path";
 import type { GantryError } from "../../common/model/errors.js";
 import { TEMPORARY_SUFFIX } from "./disk/checked-file.js";
+import { sizesOf } from "./disk/disk.js";
 import { INSTALLING_NAME } from "./transfer/installing.js";
 import { SEGMENT_HEADER_BYTES } from "./segments/fragments.js";
 import { inspectIndexFiles, type IndexInventory } from "./index/index-inventory.js";
@@ -16,8 +17,6 @@ import { SegmentScanner } from "./segments/segment-scanner.js";
 import type { NumberedFile, ShardDirectory } from "./shard-directory.js";
 import { inspectSnapshots, type SnapshotInventory } from "./snapshots/snapshot-store.js";
 import { fileError, type PathNamer } from "./disk/storage-errors.js";
-
-const SIZES_AT_ONCE = 16;
 
 /** The last segment, before it is known where its intact appends end. */
 export interface Tail {
@@ -63,16 +62,16 @@ export async function inspectDirectory(directory: ShardDirectory, indexerVersion
   const snapshots = await inspectSnapshots(directory, names, expected, removedEnd);
   const indexFiles = await inspectIndexFiles(directory, names, indexerVersion);
 
-  const sizes = new Map<number, number>();
-  const segments = directory.select(names, "log").values();
-  const measure = async (): Promise<void> => {
-    for (const { path, numbers } of segments) {
-      if (removed.has(numbers[0]!)) leftovers.push(path);
-      else sizes.set(numbers[0]!, await directory.disk.size(path));
+  const bases: number[] = [];
+  const paths: string[] = [];
+  for (const { path, numbers } of directory.select(names, "log")) {
+    if (removed.has(numbers[0]!)) leftovers.push(path);
+    else {
+      bases.push(numbers[0]!);
+      paths.push(path);
     }
-  };
-  await Promise.all(Array.from({ length: SIZES_AT_ONCE }, measure));
-  const bases = [...sizes.keys()].sort((a: number, b: number): number => a - b);
+  }
+  const sizes = new Map((await sizesOf(directory.disk, paths)).map((size, at) => [bases[at]!, size]));
   // Each of these is a segment boundary, and was recorded only after everything below it was synced.
   const base = Math.max(bases.at(-1) ?? 0, mark?.syncedBase ?? 0, removedEnd, indexFiles.usable.at(-1)?.end ?? 0);
   const floor = Math.max(base, mark?.syncedPosition ?? 0, snapshots.newest?.position ?? 0);

@@ -22,6 +22,7 @@ export async function replayLog(parts: ReplayParts, sealed: readonly Range[], op
   const { index } = parts;
   for (const segment of sealed) {
     const indexed = index.hasFileFor(segment);
+    if (indexed && segment.end <= parts.from) continue;
     await replaySegment(parts, segment, indexed);
     if (indexed) continue;
     index.seal(segment);
@@ -34,7 +35,7 @@ async function replaySegment(parts: ReplayParts, segment: Range, indexed: boolea
   const { index, replayer, damage } = parts;
   const { start, end } = segment;
   const split = Math.min(Math.max(start, parts.from), end);
-  if (start === end || (indexed && split === end)) return;
+  if (start === end) return;
   const scanner = new SegmentScanner(parts.directory, start);
   // No record is lost with a header, so the replayer is not told.
   if (!(await scanner.hasIntactHeader())) damage.add({ start, end: start + SEGMENT_HEADER_BYTES, file: scanner.path });

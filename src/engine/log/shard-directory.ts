@@ -1,4 +1,4 @@
-import { join } from "node:path";
+import { join, sep } from "node:path";
 import type { Disk } from "./disk/disk.js";
 
 /** The endings of a shard's numbered files, and how many numbers each name holds. */
@@ -32,11 +32,13 @@ export class ShardDirectory {
   /** Those of `names` that are files of a kind, in the same order. */
   select(names: readonly string[], kind: FileKind): NumberedFile[] {
     const pattern = new RegExp(`^\\d{${DIGITS}}(-\\d{${DIGITS}}){${NUMBER_COUNTS[kind] - 1}}\\.${kind}$`);
+    // There may be 100,000 names, and `join` is slow.
+    const folder = join(this.path, sep);
     return names
-      .filter((name: string): boolean => pattern.test(name))
+      .filter((name: string): boolean => name.endsWith(kind) && pattern.test(name))
       .map((name: string): NumberedFile => ({
-        path: join(this.path, name),
-        numbers: name.split(".")[0]!.split("-").map(Number),
+        path: folder + name,
+        numbers: name.slice(0, -kind.length - 1).split("-").map(Number),
       }));
   }
 

@@ -9,11 +9,16 @@ import { explainDiskError, quotePath } from "../../engine/log/disk/storage-error
 import { listShardIds, shardDirectory, UNFINISHED_BACKUP, UNFINISHED_RESTORE } from "./data-directory.js";
 
 const FILES_AT_ONCE = 16;
+/** What a later release wrote lies at the end of a log, so a long one is not opened file by file. */
+const LAST_SEGMENTS = 64;
 
 async function checkFolder(disk: Disk, folder: string): Promise<string[]> {
   const names = await disk.list(folder);
-  for (let at = 0; at < names.length; at += FILES_AT_ONCE)
-    await Promise.all(names.slice(at, at + FILES_AT_ONCE).map((name) => refuseNewerFile(disk, join(folder, name))));
+  const segments = names.filter((name) => name.endsWith(".log"));
+  const others = names.filter((name) => !name.endsWith(".log") && !name.endsWith(".removed"));
+  const checked = [...others, ...segments.slice(-LAST_SEGMENTS)];
+  for (let at = 0; at < checked.length; at += FILES_AT_ONCE)
+    await Promise.all(checked.slice(at, at + FILES_AT_ONCE).map((name) => refuseNewerFile(disk, join(folder, name))));
   return names;
 }
 

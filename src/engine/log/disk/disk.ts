@@ -30,6 +30,8 @@ export interface Disk {
   /** `urgency` is that of creating the file. */
   open(path: string, mode: OpenMode, urgency?: Urgency): Promise<DiskFile>;
   size(path: string): Promise<number>;
+  /** Only on a disk that has a faster way than `size` for thousands of files. */
+  sizes?: ((paths: readonly string[]) => Promise<number[]>) | undefined;
   /** The names of a directory's files and folders, sorted. */
   list(directory: string): Promise<string[]>;
   /** Creates a directory and any missing parents, durably. */
@@ -75,6 +77,13 @@ export async function withFile<T>(
   } finally {
     await file.close();
   }
+}
+
+const FEW_FILES = 1024;
+
+export function sizesOf(disk: Disk, paths: readonly string[]): Promise<number[]> {
+  if (disk.sizes && paths.length > FEW_FILES) return disk.sizes(paths);
+  return Promise.all(paths.map((path: string): Promise<number> => disk.size(path)));
 }
 
 /** Up to `byteLength` bytes from `offset`, in a new buffer. */

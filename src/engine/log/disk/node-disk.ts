@@ -30,6 +30,7 @@ const backgroundWrites: Semaphore = new Semaphore(1);
 
 const DESCRIPTOR_WAIT_MS = 20;
 const DESCRIPTOR_TRIES = 250;
+const SIZES_SLICE_MS = 10;
 
 /** On Linux, O_DSYNC writes and syncs in one trip to the pool. Elsewhere it may stop at the drive's cache. */
 const WRITES_CAN_SYNC: boolean = process.platform === "linux";
@@ -148,6 +149,17 @@ async function syncDirectory(directory: string): Promise<void> {
   }
 }
 
+/** A trip to the pool costs several times what a stat does, so these are made here, in short slices. */
+async function sizes(paths: readonly string[]): Promise<number[]> {
+  const found: number[] = [];
+  for (; found.length < paths.length; await sleep(0)) {
+    const untilMs = performance.now() + SIZES_SLICE_MS;
+    do found.push(fs.statSync(paths[found.length]!).size);
+    while (found.length < paths.length && performance.now() < untilMs);
+  }
+  return found;
+}
+
 export const nodeDisk: Disk = {
   async open(path: string, mode: OpenMode): Promise<DiskFile> {
     const opening = (): Promise<number> => open(path, OPEN_FLAGS[mode], 0o600);
@@ -156,6 +168,7 @@ export const nodeDisk: Disk = {
   async size(path: string): Promise<number> {
     return (await reads.run(() => stat(path))).size;
   },
+  sizes,
   async list(directory: string): Promise<string[]> {
     return (await withDescriptor(() => fs.promises.readdir(directory))).sort();
   },

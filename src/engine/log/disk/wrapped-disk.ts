@@ -5,6 +5,7 @@ export function wrapDisk(disk: Disk, replaced: Partial<Disk>): Disk {
   return {
     open: disk.open.bind(disk),
     size: disk.size.bind(disk),
+    sizes: disk.sizes,
     list: disk.list.bind(disk),
     makeDirectory: disk.makeDirectory.bind(disk),
     rename: disk.rename.bind(disk),

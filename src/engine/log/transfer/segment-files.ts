@@ -14,6 +14,8 @@ import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 
 /** Small, since every call that arrives meanwhile waits for it. */
 const CHECK_WINDOW_BYTES = 128 * 1024;
+/** Opening a segment and checking its header costs about as much as checking this many bytes. */
+const OPENING_COST_BYTES = 256 * 1024;
 
 /** The synced part of a segment. Where files are missing, this range may span several segments. */
 export interface SyncedSegment extends Range {
@@ -81,7 +83,7 @@ export class SegmentFiles {
     return isKnown();
   }
 
-  /** Reports the damage in a segment's synced part. Yields how many bytes each step has read. */
+  /** Reports the damage in a segment's synced part. Yields what each step has cost, in bytes read. */
   async *check(segment: Range): AsyncGenerator<number> {
     const { start } = segment;
     if (segment.end <= start || this.table.removed.has(start)) return;
@@ -99,6 +101,7 @@ export class SegmentFiles {
           0,
         );
       }
+      yield OPENING_COST_BYTES;
     } catch (caught) {
       throw explainDiskError(caught, scanner.path);
     }
