@@ -38,7 +38,10 @@ export class ShardDirectory {
       .filter((name: string): boolean => name.endsWith(kind) && pattern.test(name))
       .map((name: string): NumberedFile => ({
         path: folder + name,
-        numbers: name.slice(0, -kind.length - 1).split("-").map(Number),
+        numbers: name
+          .slice(0, -kind.length - 1)
+          .split("-")
+          .map(Number),
       }));
   }
 

@@ -6,7 +6,7 @@ import { RELEASE_COMMAND } from "../../support/release.js";
 it.each(["follower", "leader"])("gives a follower its leader's bytes if the %s is the release", SLOW, async (old) => {
   const cluster = await ProcessCluster.plan("--segment-size", "64KiB");
   const [a, b, away] = cluster.brokers as [Node, Node, Node];
-  for (const node of old === "follower" ? [away] : [a, b]) node.command = RELEASE_COMMAND;
+  for (const node of [cluster.nameServer, ...(old === "follower" ? [away] : [a, b])]) node.command = RELEASE_COMMAND;
   await cluster.start();
   const client = cluster.connect(cluster.nameServer.address);
   const fill = async (name: string) => {
