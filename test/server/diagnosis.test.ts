@@ -117,6 +117,7 @@ it("finds a dead letter that blocks its key behind a thousand keys that only wai
   const { findings, status } = await root.admin.describeGroup(group);
   expect(status.blockers).toHaveLength(1000);
   expect(findings[0]).toMatchObject({ kind: "blocked", text: expect.stringContaining("k1050") });
+  expect(findings[1]).toMatchObject({ kind: "failing", severity: "warning", text: expect.stringContaining("1,099") });
 });
 
 it("shows what an operator has just done, though it changes no definition", async () => {

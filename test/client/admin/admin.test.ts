@@ -58,7 +58,7 @@ describe("admin", () => {
     expect(await admin.updateGroup({ ...group, tags: [] })).toEqual({ ...made, tags: [] });
     const seek = { ...group, queue: 0, to: 3 };
     expect(await admin.seekGroup({ ...seek, dryRun: true })).toEqual([
-      { queue: 0, fromOffset: 0, toOffset: 3, effect: { replayed: 0, skipped: 3, unblocked: 0, approximate: false } },
+      { queue: 0, fromOffset: 0, toOffset: 3, effect: { replayed: 0, skipped: 3, unblocked: 0, approximate: true } },
     ]);
     expect(await backlog(client, group)).toEqual({ ...SETTLED, ready: 5 });
     await admin.seekGroup(seek);

@@ -17,6 +17,7 @@ const KINDS = {
   stalled: ["Stalled", Severity.PROBLEM],
   blocked: ["Blocked", Severity.PROBLEM],
   "failing-key": ["Failing", Severity.WARNING],
+  failing: ["Many failing", Severity.WARNING],
   paused: ["Paused", Severity.WARNING],
   abandoned: ["Abandoned", Severity.WARNING],
   "no-consumer": ["No consumer", Severity.WARNING],

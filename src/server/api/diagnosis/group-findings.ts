@@ -14,6 +14,8 @@ const BEHIND_MS = 5 * 60_000;
 /** A sequence needs attention once its first message has failed this often, or waits this long for its retry. */
 const FAILING_ATTEMPTS = 3;
 const FAILING_WAIT_MS = 60_000;
+/** This many messages that wait for a retry need attention, however seldom each has failed. */
+const FAILING_MESSAGES = 1000;
 
 function command({ topic, name }: Group, noun: string, verb: string, ...flags: Steps[string]): Steps[string] {
   return [noun, verb, name, "--topic", topic, ...flags];
@@ -64,9 +66,10 @@ function* failureFindings(group: Group, digest: GroupDigest, nowMs: number): Gen
       },
     );
   }
-  if (retrying > 0 && blockers.every((blocker) => blocker.dead)) {
+  const areManyFailing = retrying >= FAILING_MESSAGES;
+  if (areManyFailing || (retrying > 0 && blockers.every((blocker) => blocker.dead))) {
     yield finding(
-      "retrying",
+      areManyFailing ? "failing" : "retrying",
       `${counted(retrying, "message")} failed, and will be tried again after the backoff.`,
       "",
       {
