@@ -18,6 +18,8 @@ const run = (line: string, input?: string) => execFileSync("sh", ["-ec", line], 
 export function makeMachines(root: string, logs: string): Machine[] {
   if (JSON.parse(run("ip -json address")).some(({ addr_info }) => addr_info.length > 0))
     throw new Error("This is not an empty network namespace. Use: npm run chaos");
+  // faketime names its semaphores by process id, and a killed process leaves them for the next run to trip over.
+  run("mount -t tmpfs tmpfs /dev/shm");
   run("mount -t tmpfs tmpfs /run; ip link set lo up");
   run(`ip link add hub type bridge; ip address add ${CLIENT_HOST}/24 dev hub; ip link set hub up`);
   return NAMES.map((name, index) => new Machine(name, HOSTS[index]!, join(root, name), logs));
