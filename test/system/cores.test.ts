@@ -125,8 +125,8 @@ describe("gantry serve --cores", SLOW, () => {
     for (const worker of ["supervisor", 0, 1])
       expect(series).toContain(`process_cpu_seconds_total{worker="${worker}"}`);
     // The worker that got the unkeyed messages stored them all.
-    const counts = page.matchAll(/^gantry_messages_in_total\{shard="[01]",topic="orders"\} (\d+)$/gm);
-    expect([...counts].map(([, count]) => count).sort()).toEqual(["0", "8"]);
+    const counts = page.matchAll(/^gantry_messages_in_total\{shard="[01]",topic="orders"\} ([1-9]\d*)$/gm);
+    expect([...counts].map(([, count]) => count)).toEqual(["8"]);
 
     const [, gateway] = await server.process.waitFor("stdout", /RocketMQ clients: (\S+)/);
     for (const raw of [0, 1].map(() => new RawClient(gateway!))) {
