@@ -1,6 +1,6 @@
 // The TLS flags of client commands.
 import { Option } from "commander";
-import { parseBoolean } from "../server/config/config-values.js";
+import { parseBoolean } from "../common/model/quantities.js";
 import type { TlsOptions } from "../client/index.js";
 import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";

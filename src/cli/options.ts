@@ -1,6 +1,6 @@
 // Flags that several commands share, and the parsers of their values.
 import { type Command, InvalidArgumentError, Option } from "commander";
-import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from "../server/config/config-values.js";
+import { badValue, parseChoice, parseDuration, parseInteger, parseSize } from "../common/model/quantities.js";
 import { GantryError } from "../common/model/errors.js";
 import { UsageError } from "./errors.js";
 import { type Start, parseStart, parseTime } from "./time.js";

@@ -1,4 +1,4 @@
-import { badValue, parseDuration, parseInteger } from "../server/config/config-values.js";
+import { badValue, parseDuration, parseInteger } from "../common/model/quantities.js";
 
 export type Start = "earliest" | "latest" | Date | number;
 

@@ -1,7 +1,7 @@
 // The flags and the report lines of topic and group settings. Both follow from what the .proto files declare.
 import { type Command, Option } from "commander";
 import { formatSetting, type Setting, type SettingValue } from "../../common/model/settings.js";
-import { formatDuration, formatSize, parseBoolean, parseInteger } from "../../server/config/config-values.js";
+import { formatDuration, formatSize, parseBoolean, parseInteger } from "../../common/model/quantities.js";
 import { argument, choice, duration, listOf, nonEmpty, orUnlimited, type Parser, size } from "../options.js";
 
 /** A longer list is shown in the help by its two ends. */

@@ -1,7 +1,7 @@
 // One line of `send --format jsonl`.
 import { isUtf8 } from "node:buffer";
 import { matchName, suggestName } from "../../common/model/suggest.js";
-import { parseInteger } from "../../server/config/config-values.js";
+import { parseInteger } from "../../common/model/quantities.js";
 import type { OutgoingMessage } from "../../client/index.js";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { OUTGOING_FIELDS } from "../../common/model/messages/outgoing-message.js";

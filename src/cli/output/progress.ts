@@ -1,4 +1,4 @@
-import { formatSize } from "../../server/config/config-values.js";
+import { formatSize } from "../../common/model/quantities.js";
 import { counted, formatCount } from "../../common/util/count-text.js";
 
 const REDRAW_MS = 100;

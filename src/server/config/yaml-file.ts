@@ -3,7 +3,7 @@ import { createReadStream } from "node:fs";
 import { LineCounter, isScalar, parseDocument, type ParsedNode } from "yaml";
 import { GantryError, quote } from "../../common/model/errors.js";
 import { decodeText } from "../../common/util/text-decoder.js";
-import { formatSize } from "./config-values.js";
+import { formatSize } from "../../common/model/quantities.js";
 
 /** The limit of a kind of file, and the words for its errors. */
 export interface FileKind {

@@ -1,5 +1,5 @@
 import { expect } from "vitest";
-import { formatDuration, parseDuration, parseSize } from "../../../src/server/config/config-values.js";
+import { formatDuration, parseDuration, parseSize } from "../../../src/common/model/quantities.js";
 import { compileFilter } from "../../../src/engine/state/filter/compile-filter.js";
 import { GantryError } from "../../../src/common/model/errors.js";
 import { sql, subject } from "../../engine/state/filter/helpers.js";

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { formatSize } from "../../../server/config/config-values.js";
+import { formatSize } from "../../../common/model/quantities.js";
 import type { Principal, Right, Rule } from "../../../client/index.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm } from "../../output/confirm.js";

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { parseInteger } from "../../../server/config/config-values.js";
+import { parseInteger } from "../../../common/model/quantities.js";
 import type { CertificateRequest } from "../../../server/data/tls-directory.js";
 import { CERTIFICATE_DAYS } from "../../../common/rpc/certificates.js";
 import { addVerb, argument, listOf, nonEmpty } from "../../options.js";

@@ -1,5 +1,5 @@
 import { type Command, Option } from "commander";
-import { formatSize } from "../../../server/config/config-values.js";
+import { formatSize } from "../../../common/model/quantities.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { addClientOptions, type ClientOptions, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Command } from "commander";
-import { formatDuration, formatSize, parseSize } from "../../../server/config/config-values.js";
+import { formatDuration, formatSize, parseSize } from "../../../common/model/quantities.js";
 import type { Admin, ClusterSettings, DrainProgress } from "../../../client/index.js";
 import { addClientOptions, type ClientOptions, commandLine, withClient } from "../../client.js";
 import { confirm, type ConfirmOptions } from "../../output/confirm.js";

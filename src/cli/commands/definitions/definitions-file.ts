@@ -8,7 +8,7 @@ import {
   formatExactSize,
   parseBoolean,
   parseInteger,
-} from "../../../server/config/config-values.js";
+} from "../../../common/model/quantities.js";
 import { readYamlFile } from "../../../server/config/yaml-file.js";
 import { choice, integer, nonEmpty, orUnlimited, size } from "../../options.js";
 import { parseStart } from "../../time.js";

@@ -1,5 +1,5 @@
 // What reading a topic and consuming in a group have in common.
-import { formatDuration } from "../../../server/config/config-values.js";
+import { formatDuration } from "../../../common/model/quantities.js";
 import type { Client, GroupMode, GroupOrder } from "../../../client/index.js";
 import type { ClientOptions } from "../../client.js";
 import type { MessageFormat } from "../../output/message-output.js";

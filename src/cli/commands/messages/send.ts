@@ -1,6 +1,6 @@
 import { createHash } from "node:crypto";
 import { type Command, Option } from "commander";
-import { badValue } from "../../../server/config/config-values.js";
+import { badValue } from "../../../common/model/quantities.js";
 import type { Client, OutgoingMessage, Producer, Receipt } from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";

@@ -1,6 +1,6 @@
 import { type Command, Option } from "commander";
 import { SETTINGS, variableOf } from "../../../server/config/config-settings.js";
-import { formatSize } from "../../../server/config/config-values.js";
+import { formatSize } from "../../../common/model/quantities.js";
 import type { DataReport } from "../../../server/maintenance/verify-data.js";
 import { confirm, type ConfirmOptions } from "../../output/confirm.js";
 import { type ClientOptions, clientOptions } from "../../client.js";

@@ -1,5 +1,5 @@
 import type { Command } from "commander";
-import { formatSize } from "../../../server/config/config-values.js";
+import { formatSize } from "../../../common/model/quantities.js";
 import type { Routing, Topic, TopicSettings, TopicSummary } from "../../../client/index.js";
 import { quote } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
