@@ -1,4 +1,5 @@
 /** Looks into a stopped shard's files. */
+import { RangeSet } from "../../../src/common/util/range-set.js";
 import { livePart } from "../../../src/engine/state/records/liveness.js";
 import { carriedCopy, isCarried } from "../../../src/engine/state/records/records.js";
 import type { ShardState } from "../../../src/engine/state/shard-state.js";
@@ -28,11 +29,13 @@ export function describeState(state: ShardState): string {
   return JSON.stringify(state, (key, value: unknown) => {
     if (key === "$typeName" || (key === "group" && typeof value === "object")) return undefined;
     if (key === "oldestMs") return undefined; // A cache of what the Index says.
+    if (key === "removalCount") return undefined; // Counts from the start of the process.
+    if (value instanceof RangeSet) return value.toRanges();
     if (typeof value === "bigint") return String(value);
     if (value instanceof Set) return [...(value as Set<unknown>)];
     if (!(value instanceof Map)) return value;
     const entries = [...(value as Map<unknown, unknown>)];
-    return key === "pendingByTopic" ? entries.sort() : entries;
+    return key === "pendingByTopic" || key === "byOwner" ? entries.sort() : entries;
   });
 }
 
