@@ -95,7 +95,7 @@ it("creates, changes, moves, pauses and deletes a group", async () => {
     {
       dryRun: true,
       moves: [
-        { queue: 0, fromOffset: 0, toOffset: 3, effect: { replayed: 0, skipped: 3, unblocked: 0, approximate: false } },
+        { queue: 0, fromOffset: 0, toOffset: 3, effect: { replayed: 0, skipped: 3, unblocked: 0, approximate: true } },
       ],
     },
   ]);
