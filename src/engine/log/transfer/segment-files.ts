@@ -15,7 +15,7 @@ import { explainDiskError, storeClosed } from "../disk/storage-errors.js";
 /** Small, since every call that arrives meanwhile waits for it. */
 const CHECK_WINDOW_BYTES = 128 * 1024;
 /** Opening a segment and checking its header costs about as much as checking this many bytes. */
-const OPENING_COST_BYTES = 256 * 1024;
+const OPENING_COST_BYTES = 512 * 1024;
 
 /** The synced part of a segment. Where files are missing, this range may span several segments. */
 export interface SyncedSegment extends Range {
