@@ -50,6 +50,11 @@ export function blockingFailures(subscription: Subscription, queue: number): Map
   return blocking;
 }
 
+/** As many as one report can start. Those that are furthest behind go first, so that each has its turn in time. */
+function mostUrgent(jobs: Job[]): Job[] {
+  return jobs.sort((a, b) => a.count.next - b.count.next).slice(0, READS_PER_REPORT);
+}
+
 export class KeyCounts {
   private readsLeft: number = READS_PER_REPORT;
 
@@ -61,9 +66,12 @@ export class KeyCounts {
 
   /** Reads what `parked` and `unparkedBehind` need to be exact. */
   async refresh(subscription: Subscription): Promise<void> {
-    const jobs = [...subscription.queues.keys()].flatMap((queue) => [...this.jobsOf(subscription, queue)]);
-    // Those that are furthest behind go first, so that each has its turn over several reports.
-    for (const { count, queue, key, until, includes } of jobs.sort((a, b) => a.count.next - b.count.next)) {
+    let jobs: Job[] = [];
+    for (const queue of subscription.queues.keys()) {
+      for (const job of this.jobsOf(subscription, queue))
+        if (job.count.next < job.until && jobs.push(job) === 2 * READS_PER_REPORT) jobs = mostUrgent(jobs);
+    }
+    for (const { count, queue, key, until, includes } of mostUrgent(jobs)) {
       while (count.next < until && this.readsLeft-- > 0) {
         const from = count.next;
         const { messages, next } = await this.reader.messagesOfKey(this.topic, queue, key, {
