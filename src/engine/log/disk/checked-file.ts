@@ -31,15 +31,15 @@ const NEWEST_VERSIONS: ReadonlyMap<string, number> = new Map([["identity", FORMA
 
 export const TEMPORARY_SUFFIX = ".tmp";
 
-export function encodeChecked({ kind, version }: FileFormat, payload: Uint8Array): Buffer {
+export function encodeChecked({ kind, version }: FileFormat, payload: Uint8Array | Uint8Array[]): Buffer {
   invariant(kind.length <= KIND_BYTES_MAX, "a file's kind is too long", { kind });
-  const bytes = Buffer.allocUnsafe(FIXED_BYTES + kind.length + payload.length);
+  const parts = Array.isArray(payload) ? payload : [payload];
+  const bytes = Buffer.concat([Buffer.alloc(FIXED_BYTES + kind.length), ...parts]);
   bytes.write(MAGIC, 0, "latin1");
   bytes.writeUInt16LE(version, 8);
   bytes.writeUInt16LE(kind.length, 10);
-  bytes.writeUInt32LE(payload.length, 12);
+  bytes.writeUInt32LE(bytes.length - FIXED_BYTES - kind.length, 12);
   bytes.write(kind, FIXED_BYTES, "latin1");
-  bytes.set(payload, FIXED_BYTES + kind.length);
   bytes.writeUInt32LE(crc32(bytes, 8), 4);
   return bytes;
 }
@@ -62,7 +62,7 @@ export async function writeCheckedFile(
   disk: Disk,
   path: string,
   format: FileFormat,
-  payload: Uint8Array,
+  payload: Uint8Array | Uint8Array[],
 ): Promise<void> {
   const bytes = encodeChecked(format, payload);
   const temporary = path + TEMPORARY_SUFFIX;

@@ -18,7 +18,8 @@ export interface Snapshot {
   readonly sections: SnapshotSections;
 }
 
-export function encodeSnapshot(shard: number, { position, epochs, sections }: Snapshot): Buffer {
+/** In parts, since a section may be too large to copy lightly. */
+export function encodeSnapshot(shard: number, { position, epochs, sections }: Snapshot): Uint8Array[] {
   const parts: Uint8Array[] = [
     encodeFields(HEAD_FIELDS, { shard, position, epochCount: epochs.length, sectionCount: sections.size }),
   ];
@@ -27,7 +28,7 @@ export function encodeSnapshot(shard: number, { position, epochs, sections }: Sn
     const name = Buffer.from(text);
     parts.push(encodeFields(SECTION_FIELDS, { nameBytes: name.length, contentBytes: content.length }), name, content);
   }
-  return Buffer.concat(parts);
+  return parts;
 }
 
 /** Undefined if the file is absent or damaged. */

@@ -67,7 +67,7 @@ export class SnapshotStore {
   private readonly obsolete: string[];
   private lastSequence: number;
   /** The last one asked for, if it found the disk full. */
-  private postponed: { position: number; payload: Buffer } | undefined;
+  private postponed: { position: number; payload: Uint8Array[] } | undefined;
 
   constructor(
     private readonly directory: ShardDirectory,
@@ -89,7 +89,7 @@ export class SnapshotStore {
   /** The sections are copied before this returns. */
   save(snapshot: Snapshot): Promise<void> {
     const payload = encodeSnapshot(this.directory.shard, snapshot);
-    this.lastBytes = payload.length;
+    this.lastBytes = payload.reduce((sum, { length }) => sum + length, 0);
     return this.turns.run((): Promise<void> => this.write(snapshot.position, payload));
   }
 
@@ -120,7 +120,7 @@ export class SnapshotStore {
     return this.turns.idle();
   }
 
-  private async write(position: number, payload: Buffer): Promise<void> {
+  private async write(position: number, payload: Uint8Array[]): Promise<void> {
     const { directory } = this;
     invariant(position >= (this.kept[0]?.position ?? 0), "a snapshot older than the last", { position });
     const sequence = this.lastSequence + 1;

@@ -2,7 +2,7 @@
  * The groups of a shard and their progress, as a function of the log. A group has one subscription, or in broadcast
  * mode one for each member. A record for a group that no longer exists is ignored.
  */
-import { create, fromBinary, type MessageInitShape, toBinary } from "@bufbuild/protobuf";
+import { fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
 import type { GroupDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import {
   type DeadLetterStored,
@@ -22,6 +22,7 @@ import { type Group, Mode, OnDeadLetter } from "../../../../gen/gantry/v1/group_
 import { LIMITS } from "../../../common/model/limits.js";
 import { sameFilter } from "../filter/compile-filter.js";
 import { FailureMemory, FailureTotals } from "./failure-memory.js";
+import { encodeGroups } from "./groups-section.js";
 import { migrateIdleLimit } from "./idle-limit.js";
 import { type MessageFilter, messageFilter } from "../filter/message-filter.js";
 import { forEachPassed, PassedRanges } from "../records/passed-ranges.js";
@@ -325,7 +326,7 @@ export class Groups {
       vacancy: group.vacancy?.save(),
       subscriptions: [...group.subscriptions.values()].flatMap((one) => (one === group.vacancy ? [] : one.save())),
     }));
-    return toBinary(GroupsSectionSchema, create(GroupsSectionSchema, { groups }));
+    return encodeGroups(groups);
   }
 
   restore(section: Uint8Array): void {
