@@ -16,7 +16,10 @@ import type { Needs } from "../parts.js";
 import { Turns } from "../turns.js";
 import { readPage } from "./failed-messages.js";
 
-export const SPILL = {
+type Threshold = "pageBytesMax" | "pageFailuresMin" | "reviewFailures" | "soonMs" | "loadFailuresMin";
+type Kept = Record<"least" | "perQueue" | "most" | "whenScarce", number>;
+
+export const SPILL: Record<Threshold, number> & { kept: Kept } = {
   /** How many a subscription keeps in memory. With many queues it keeps more, so that its pages are not tiny. */
   kept: { least: 4096, perQueue: 64, most: 24_576, whenScarce: 256 },
   /** In the measure of `failureBytes`, which makes about a thousand failures. */
