@@ -5,7 +5,7 @@ import { type Client, connect } from "../src/client/index.js";
 import { Child, withDirectory } from "./processes.js";
 
 /** This file runs from dist/bench. */
-export const GANTRY_COMMAND: string = fileURLToPath(new URL("../src/cli/main.js", import.meta.url));
+export const GANTRY_COMMAND: string = fileURLToPath(new URL("../src/cli/gantry.cjs", import.meta.url));
 
 export interface BrokerOptions {
   /** For Node, such as `--cpu-prof`. */

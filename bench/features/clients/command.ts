@@ -14,10 +14,10 @@ async function run(args: string[], use: (child: ChildProcessWithoutNullStreams) 
   let stderr = "";
   child.stderr.on("data", (chunk: Buffer) => (stderr += chunk.toString()));
   const [[code]] = await Promise.all([once(child, "close"), use(child)]);
-  if (code !== 0) fail(stderr);
+  if (code !== 0 && !child.killed) fail(stderr);
 }
 
-/** The output is each body and a line end. Closing the pipe ends the command. */
+/** The output is each body and a line end. */
 function print(work: Work, args: string[]): Promise<void> {
   const { bodyBytes, count, ms } = work.job;
   return run(["consume", ...args, "--count", String(count)], async (child) => {
@@ -25,7 +25,7 @@ function print(work: Work, args: string[]): Promise<void> {
     for await (const chunk of child.stdout as AsyncIterable<Buffer>) {
       if (bytes === 0) work.restartClock();
       bytes += chunk.length;
-      if (work.seconds * 1000 > ms) break;
+      if (work.seconds * 1000 > ms && !child.killed) child.kill("SIGINT");
     }
     work.done = Math.floor(bytes / (bodyBytes + 1));
   });

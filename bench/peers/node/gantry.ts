@@ -10,7 +10,7 @@ import { serve } from "./load.js";
 const ADMIN_CALLS_AT_ONCE = 32;
 const EARLIER_KEYS_AT_ONCE = 4096;
 
-const [address = "", sdkUrl = "../../../src/client/index.js"] = process.argv.slice(2);
+const [address = "", sdkUrl = "gantrymq"] = process.argv.slice(2);
 const { connect } = (await import(sdkUrl)) as typeof Sdk;
 const shared = connect(address);
 /** Counts the times that new groups were made. */

@@ -136,8 +136,10 @@ describeWith(["root", "mount"], "a really full disk", () => {
     const group = { topic: "mail", name: "mailer" };
     await client.admin.createGroup({ ...group, backoffMs: [3_600_000] });
     const producer = client.producer();
-    await Promise.all(Array.from({ length: count }, () => producer.send("mail", { body: "m" })));
-    // Each failure keeps its error in the state, so a snapshot grows to 6 MB.
+    await Promise.all(
+      Array.from({ length: count }, (_, key) => producer.send("mail", { body: "m", orderKey: `${key}` })),
+    );
+    // Each failure that blocks a key keeps its error in the state, so a snapshot grows to 6 MB.
     const fail = () => Promise.reject(new Error("e".repeat(1000)));
     const consumer = client.consume({ topic: "mail", group: "mailer", concurrency: 256, onError() {} }, fail);
     const retrying = async () =>
