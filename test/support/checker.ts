@@ -65,7 +65,7 @@ export function check(history: History): Violation[] {
   checkPlaces(history, stories, report);
   checkFinalReads(history, stories, report);
   for (const story of stories) checkVisibility(history, story, report);
-  checkStoredOrder(stories, report);
+  checkStoredOrder(history, stories, report);
   for (const group of history.groups.keys()) checkGroup(history, group, stories, report);
   for (const [shard, digests] of history.replicas) {
     if (new Set(digests.values()).size > 1) report("replicas-differ", `${shard}: ${JSON.stringify([...digests])}`);
@@ -184,18 +184,25 @@ function checkVisibility(history: History, story: Story, report: Report): void {
   if (earlyMs > 0) report("early", `${show(story)} came ${earlyMs} ms early`);
 }
 
-function checkStoredOrder(stories: Story[], report: Report): void {
+/** In a key's order. A message with no known place comes last. */
+function byPlace({ place: a }: Story, { place: b }: Story): number {
+  const last = Number.MAX_SAFE_INTEGER;
+  const queueOf = ({ queue, offset }: Place) => (offset === undefined ? last : (queue ?? 0));
+  return queueOf(a) - queueOf(b) || (a.offset ?? last) - (b.offset ?? last);
+}
+
+function checkStoredOrder(history: History, stories: Story[], report: Report): void {
   const keyed = stories.filter(({ send, place }) => send.orderKey !== undefined && place.offset !== undefined);
   for (const sequence of groupBy(keyed, ({ send }) => `${send.topic}/${send.orderKey}`).values()) {
     const latest = new Map<string | undefined, Story>();
     for (const story of sequence) {
-      if (story.place.queue !== sequence[0]!.place.queue) {
+      if (story.place.queue !== sequence[0]!.place.queue && !history.topics.get(story.send.topic)?.rebalanced) {
         report("stored-out-of-order", `${show(story)} is not in the queue of ${show(sequence[0]!)}`);
       }
       // These take their place later than their first send.
       if (story.send.half || story.send.notBeforeMs !== undefined || story.operations.send.length > 1) continue;
       const ahead = latest.get(story.send.producer);
-      if (ahead && ahead.place.offset! > story.place.offset!) {
+      if (ahead && byPlace(ahead, story) > 0) {
         report("stored-out-of-order", `${show(story)} overtook ${show(ahead)}`);
       }
       latest.set(story.send.producer, story);
@@ -217,7 +224,7 @@ function checkGroup(history: History, group: string, stories: Story[], report: R
   };
   const owed = stories
     .filter((story) => story.send.topic === topic && passes(story.value) && mustBeEnqueued(history, story))
-    .sort((a, b) => (a.place.offset ?? Number.MAX_SAFE_INTEGER) - (b.place.offset ?? Number.MAX_SAFE_INTEGER));
+    .sort(byPlace);
   for (const sequence of groupBy(owed, sequenceOf).values()) {
     const turns = sequence.map((story) => ({
       name: `${show(story)} in ${group}`,

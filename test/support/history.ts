@@ -7,6 +7,8 @@ export interface TopicRules {
   expires?: boolean;
   /** Its receipts promise nothing across a failover. What consumers saw still counts. */
   async?: boolean;
+  /** An order key may move on to a higher queue, and its order then runs through both. */
+  rebalanced?: boolean;
 }
 
 /** Declare each member of a broadcast group as a group of its own. */

@@ -21,7 +21,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/admin.proto.
  */
 export const file_gantry_v1_admin: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI4Cg9EaWFnbm9zZVJlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAki8wEKEERpYWdub3NlUmVzcG9uc2USJQoIc2V2ZXJpdHkYASABKA4yEy5nYW50cnkudjEuU2V2ZXJpdHkSDwoHc3VtbWFyeRgCIAEoCRIkCghmaW5kaW5ncxgDIAMoCzISLmdhbnRyeS52MS5GaW5kaW5nEhUKDWZpbmRpbmdfY291bnQYBCABKA0SFwoPbmV4dF9wYWdlX3Rva2VuGAUgASgJEiEKBnRvdGFscxgGIAEoCzIRLmdhbnRyeS52MS5Ub3RhbHMSFgoOc3VydmV5ZWRfYXRfbXMYByABKAQSFgoOc2VydmVyX2FkZHJlc3MYCCABKAkiaAoZTGlzdFRvcGljU3VtbWFyaWVzUmVxdWVzdBIOCgZzZWFyY2gYASABKAkSFAoMZGVsYXllZF9vbmx5GAIgASgIEhEKCXBhZ2Vfc2l6ZRgDIAEoDRISCgpwYWdlX3Rva2VuGAQgASgJIm0KGkxpc3RUb3BpY1N1bW1hcmllc1Jlc3BvbnNlEicKBnRvcGljcxgBIAMoCzIXLmdhbnRyeS52MS5Ub3BpY1N1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNInYKGUxpc3RHcm91cFN1bW1hcmllc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGc2VhcmNoGAIgASgJEhMKC3dvcnN0X2ZpcnN0GAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIm0KGkxpc3RHcm91cFN1bW1hcmllc1Jlc3BvbnNlEicKBmdyb3VwcxgBIAMoCzIXLmdhbnRyeS52MS5Hcm91cFN1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNIjUKEkNyZWF0ZVRvcGljUmVxdWVzdBIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyJHChNDcmVhdGVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEg8KB2NyZWF0ZWQYAiABKAgiOgoRTGlzdFRvcGljc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkiTwoSTGlzdFRvcGljc1Jlc3BvbnNlEiAKBnRvcGljcxgBIAMoCzIQLmdhbnRyeS52MS5Ub3BpYxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiJQoURGVzY3JpYmVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiYAoVRGVzY3JpYmVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEiYKBnN0YXR1cxgCIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1cyI1ChJVcGRhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiNgoTVXBkYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyIiChFQdXJnZVRvcGljUmVxdWVzdBINCgV0b3BpYxgBIAEoCSIkChJQdXJnZVRvcGljUmVzcG9uc2USDgoGcHVyZ2VkGAEgASgEIiMKEkRlbGV0ZVRvcGljUmVxdWVzdBINCgV0b3BpYxgBIAEoCSIVChNEZWxldGVUb3BpY1Jlc3BvbnNlIjUKEkNyZWF0ZUdyb3VwUmVxdWVzdBIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cCJHChNDcmVhdGVHcm91cFJlc3BvbnNlEh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEg8KB2NyZWF0ZWQYAiABKAgiSQoRTGlzdEdyb3Vwc1JlcXVlc3QSDQoFdG9waWMYASABKAkSEQoJcGFnZV9zaXplGAIgASgNEhIKCnBhZ2VfdG9rZW4YAyABKAkiTwoSTGlzdEdyb3Vwc1Jlc3BvbnNlEiAKBmdyb3VwcxgBIAMoCzIQLmdhbnRyeS52MS5Hcm91cBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiNAoURGVzY3JpYmVHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkisAEKFURlc2NyaWJlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBImCgZzdGF0dXMYAiABKAsyFi5nYW50cnkudjEuR3JvdXBTdGF0dXMSKAoHZmlndXJlcxgDIAEoCzIXLmdhbnRyeS52MS5Hcm91cEZpZ3VyZXMSJAoIZmluZGluZ3MYBCADKAsyEi5nYW50cnkudjEuRmluZGluZyJjChJVcGRhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXASLAoMZmlsdGVyX3BhcnRzGAIgASgOMhYuZ2FudHJ5LnYxLkZpbHRlclBhcnRzIjYKE1VwZGF0ZUdyb3VwUmVzcG9uc2USHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAieAoQU2Vla0dyb3VwUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIfCgJ0bxgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYBCADKA0SFQoHZHJ5X3J1bhgFIAEoCEIEkKokASI4ChFTZWVrR3JvdXBSZXNwb25zZRIjCgVtb3ZlcxgBIAMoCzIULmdhbnRyeS52MS5RdWV1ZU1vdmUiaQoJUXVldWVNb3ZlEg0KBXF1ZXVlGAEgASgNEhMKC2Zyb21fb2Zmc2V0GAIgASgEEhEKCXRvX29mZnNldBgDIAEoBBIlCgZlZmZlY3QYBCABKAsyFS5nYW50cnkudjEuU2Vla0VmZmVjdCJXCgpTZWVrRWZmZWN0EhAKCHJlcGxheWVkGAEgASgEEg8KB3NraXBwZWQYAiABKAQSEQoJdW5ibG9ja2VkGAMgASgEEhMKC2FwcHJveGltYXRlGAQgASgIIjIKEkRlbGV0ZUdyb3VwUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCSIVChNEZWxldGVHcm91cFJlc3BvbnNlIkMKE0RlbGV0ZU1lbWJlclJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSDgoGbWVtYmVyGAMgASgJIicKFERlbGV0ZU1lbWJlclJlc3BvbnNlEg8KB2RlbGV0ZWQYASABKAgiagoTTGlzdEJsb2NrZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIOCgZzZWFyY2gYAyABKAkSEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkiVQoUTGlzdEJsb2NrZXJzUmVzcG9uc2USJAoIYmxvY2tlcnMYASADKAsyEi5nYW50cnkudjEuQmxvY2tlchIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkimgEKFUltcG9ydFByb2dyZXNzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRIOCgZtZW1iZXIYAyABKAkSDQoFcXVldWUYBCABKA0SDwoHc2V0dGxlZBgFIAMoBBIzCgxkZWFkX2xldHRlcnMYBiADKAsyHS5nYW50cnkudjEuSW1wb3J0ZWREZWFkTGV0dGVyImsKEkltcG9ydGVkRGVhZExldHRlchIOCgZvZmZzZXQYASABKAQSEAoIYXR0ZW1wdHMYAiABKA0SDQoFZXJyb3IYAyABKAkSEgoKZGllZF9hdF9tcxgEIAEoBBIQCghibG9ja2luZxgFIAEoCCIYChZJbXBvcnRQcm9ncmVzc1Jlc3BvbnNlIl0KFFJldHJ5TWVzc2FnZXNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24iOQoVUmV0cnlNZXNzYWdlc1Jlc3BvbnNlEg8KB3JldHJpZWQYASABKAQSDwoHcnVubmluZxgCIAEoBCJcChNTa2lwTWVzc2FnZXNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24iOAoUU2tpcE1lc3NhZ2VzUmVzcG9uc2USDwoHc2tpcHBlZBgBIAEoBBIPCgdydW5uaW5nGAIgASgEIrYBChZMaXN0RGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkSGwoOYm9keV9ieXRlc19tYXgYBiABKA1IAIgBAUIRCg9fYm9keV9ieXRlc19tYXgicAoXTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2USKwoMZGVhZF9sZXR0ZXJzGAEgAygLMhUuZ2FudHJ5LnYxLkRlYWRMZXR0ZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB2RhbWFnZWQYAyABKAgidAoXQ291bnREZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJInoKGENvdW50RGVhZExldHRlcnNSZXNwb25zZRINCgVjb3VudBgBIAEoBBIlCgZlcnJvcnMYAiADKAsyFS5nYW50cnkudjEuRXJyb3JDb3VudBIXCg9uZXh0X3BhZ2VfdG9rZW4YAyABKAkSDwoHZGFtYWdlZBgEIAEoCCIqCgpFcnJvckNvdW50Eg0KBWVycm9yGAEgASgJEg0KBWNvdW50GAIgASgEInYKGVJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSJwoJc2VsZWN0aW9uGAMgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbhISCgpwYWdlX3Rva2VuGAQgASgJIlUKGlJlZHJpdmVEZWFkTGV0dGVyc1Jlc3BvbnNlEhAKCHJlZHJpdmVuGAEgASgEEgwKBGxlZnQYAiABKAQSFwoPbmV4dF9wYWdlX3Rva2VuGAMgASgJInQKF1B1cmdlRGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEgoKcGFnZV90b2tlbhgEIAEoCSJDChhQdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2USDgoGcHVyZ2VkGAEgASgEEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSKxAQoXTGlzdFRyYW5zYWN0aW9uc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSEwoLcGFya2VkX29ubHkYAyABKAgSEQoJcGFnZV9zaXplGAQgASgNEhIKCnBhZ2VfdG9rZW4YBSABKAkSFQoNYWxsb3dfcGFydGlhbBgGIAEoCBIVCg13aXRoX3ByZXZpZXdzGAcgASgIEg4KBnNlYXJjaBgIIAEoCSJ9ChhMaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2USLAoMdHJhbnNhY3Rpb25zGAEgAygLMhYuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIaChJ1bmF2YWlsYWJsZV9zaGFyZHMYAyADKA0ipwIKE0ZpbmRNZXNzYWdlc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDAoCaWQYAiABKAlIABIUCgpsb29rdXBfa2V5GAMgASgJSAASEwoJb3JkZXJfa2V5GAQgASgJSAASJAoCYXQYBSABKAsyFi5nYW50cnkudjEuUXVldWVPZmZzZXRIABIRCgdkZWxheWVkGAogASgISAASEAoIc2luY2VfbXMYBiABKAQSEAoIdW50aWxfbXMYByABKAQSEQoJcGFnZV9zaXplGAggASgNEhIKCnBhZ2VfdG9rZW4YCSABKAkSDgoGc2VhcmNoGAsgASgJEhsKDmJvZHlfYnl0ZXNfbWF4GAwgASgNSAGIAQFCBAoCYnlCEQoPX2JvZHlfYnl0ZXNfbWF4IiwKC1F1ZXVlT2Zmc2V0Eg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBCJrChRGaW5kTWVzc2FnZXNSZXNwb25zZRIpCghtZXNzYWdlcxgBIAMoCzIXLmdhbnRyeS52MS5Gb3VuZE1lc3NhZ2USFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg8KB2RhbWFnZWQYAyABKAgitQEKDEZvdW5kTWVzc2FnZRIrCgdtZXNzYWdlGAEgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRImCgVzdGF0ZRgCIAEoDjIXLmdhbnRyeS52MS5NZXNzYWdlU3RhdGUSJgoJc3RhbmRpbmdzGAMgAygLMhMuZ2FudHJ5LnYxLlN0YW5kaW5nEhEKCWR1ZV9hdF9tcxgEIAEoBBIVCg1zdGFuZGluZ3NfY3V0GAUgASgIIkQKEkZpbmRPZmZzZXRzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIfCgJhdBgCIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbiKDAQoTRmluZE9mZnNldHNSZXNwb25zZRI8CgdvZmZzZXRzGAEgAygLMisuZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2UuT2Zmc2V0c0VudHJ5Gi4KDE9mZnNldHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBKm8KC0ZpbHRlclBhcnRzEhwKGEZJTFRFUl9QQVJUU19VTlNQRUNJRklFRBAAEhUKEUZJTFRFUl9QQVJUU19UQUdTEAESFAoQRklMVEVSX1BBUlRTX1NRTBACEhUKEUZJTFRFUl9QQVJUU19CT1RIEAMqgQEKDE1lc3NhZ2VTdGF0ZRIdChlNRVNTQUdFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWTUVTU0FHRV9TVEFURV9FTlFVRVVFRBABEhkKFU1FU1NBR0VfU1RBVEVfREVMQVlFRBACEhsKF01FU1NBR0VfU1RBVEVfVU5ERUNJREVEEAMyhhYKBUFkbWluEk8KCERpYWdub3NlEhouZ2FudHJ5LnYxLkRpYWdub3NlUmVxdWVzdBobLmdhbnRyeS52MS5EaWFnbm9zZVJlc3BvbnNlIgqCqiQGCAIQAxgBEm0KEkxpc3RUb3BpY1N1bW1hcmllcxIkLmdhbnRyeS52MS5MaXN0VG9waWNTdW1tYXJpZXNSZXF1ZXN0GiUuZ2FudHJ5LnYxLkxpc3RUb3BpY1N1bW1hcmllc1Jlc3BvbnNlIgqCqiQGCAIQAxgBEm0KEkxpc3RHcm91cFN1bW1hcmllcxIkLmdhbnRyeS52MS5MaXN0R3JvdXBTdW1tYXJpZXNSZXF1ZXN0GiUuZ2FudHJ5LnYxLkxpc3RHcm91cFN1bW1hcmllc1Jlc3BvbnNlIgqCqiQGCAIQAxgBEmcKC0NyZWF0ZVRvcGljEh0uZ2FudHJ5LnYxLkNyZWF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5DcmVhdGVUb3BpY1Jlc3BvbnNlIhmCqiQVCAUQARgCIg10b3BpY3MuY3JlYXRlElUKCkxpc3RUb3BpY3MSHC5nYW50cnkudjEuTGlzdFRvcGljc1JlcXVlc3QaHS5nYW50cnkudjEuTGlzdFRvcGljc1Jlc3BvbnNlIgqCqiQGCAIQAxgBEl4KDURlc2NyaWJlVG9waWMSHy5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1JlcXVlc3QaIC5nYW50cnkudjEuRGVzY3JpYmVUb3BpY1Jlc3BvbnNlIgqCqiQGCAIQARgBEmcKC1VwZGF0ZVRvcGljEh0uZ2FudHJ5LnYxLlVwZGF0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5VcGRhdGVUb3BpY1Jlc3BvbnNlIhmCqiQVCAUQARgCIg10b3BpY3MudXBkYXRlEmMKClB1cmdlVG9waWMSHC5nYW50cnkudjEuUHVyZ2VUb3BpY1JlcXVlc3QaHS5nYW50cnkudjEuUHVyZ2VUb3BpY1Jlc3BvbnNlIhiCqiQUCAUQARgDIgx0b3BpY3MucHVyZ2USZwoLRGVsZXRlVG9waWMSHS5nYW50cnkudjEuRGVsZXRlVG9waWNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkRlbGV0ZVRvcGljUmVzcG9uc2UiGYKqJBUIBRABGAMiDXRvcGljcy5kZWxldGUSZwoLQ3JlYXRlR3JvdXASHS5nYW50cnkudjEuQ3JlYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkNyZWF0ZUdyb3VwUmVzcG9uc2UiGYKqJBUIBRACGAIiDWdyb3Vwcy5jcmVhdGUSVQoKTGlzdEdyb3VwcxIcLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVxdWVzdBodLmdhbnRyeS52MS5MaXN0R3JvdXBzUmVzcG9uc2UiCoKqJAYIAhADGAESXgoNRGVzY3JpYmVHcm91cBIfLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVxdWVzdBogLmdhbnRyeS52MS5EZXNjcmliZUdyb3VwUmVzcG9uc2UiCoKqJAYIAhACGAESZwoLVXBkYXRlR3JvdXASHS5nYW50cnkudjEuVXBkYXRlR3JvdXBSZXF1ZXN0Gh4uZ2FudHJ5LnYxLlVwZGF0ZUdyb3VwUmVzcG9uc2UiGYKqJBUIBRACGAIiDWdyb3Vwcy51cGRhdGUSXwoJU2Vla0dyb3VwEhsuZ2FudHJ5LnYxLlNlZWtHcm91cFJlcXVlc3QaHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2UiF4KqJBMIBRACGAMiC2dyb3Vwcy5zZWVrEmcKC0RlbGV0ZUdyb3VwEh0uZ2FudHJ5LnYxLkRlbGV0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5EZWxldGVHcm91cFJlc3BvbnNlIhmCqiQVCAUQAhgDIg1ncm91cHMuZGVsZXRlEnAKDERlbGV0ZU1lbWJlchIeLmdhbnRyeS52MS5EZWxldGVNZW1iZXJSZXF1ZXN0Gh8uZ2FudHJ5LnYxLkRlbGV0ZU1lbWJlclJlc3BvbnNlIh+CqiQbCAUQAhgDIhNncm91cHMuZGVsZXRlTWVtYmVyElsKDExpc3RCbG9ja2VycxIeLmdhbnRyeS52MS5MaXN0QmxvY2tlcnNSZXF1ZXN0Gh8uZ2FudHJ5LnYxLkxpc3RCbG9ja2Vyc1Jlc3BvbnNlIgqCqiQGCAIQAhgBEngKDkltcG9ydFByb2dyZXNzEiAuZ2FudHJ5LnYxLkltcG9ydFByb2dyZXNzUmVxdWVzdBohLmdhbnRyeS52MS5JbXBvcnRQcm9ncmVzc1Jlc3BvbnNlIiGCqiQdCAUQAhgCIhVncm91cHMuaW1wb3J0UHJvZ3Jlc3MSbgoNUmV0cnlNZXNzYWdlcxIfLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVxdWVzdBogLmdhbnRyeS52MS5SZXRyeU1lc3NhZ2VzUmVzcG9uc2UiGoKqJBYIBRACGAMiDmZhaWx1cmVzLnJldHJ5EmoKDFNraXBNZXNzYWdlcxIeLmdhbnRyeS52MS5Ta2lwTWVzc2FnZXNSZXF1ZXN0Gh8uZ2FudHJ5LnYxLlNraXBNZXNzYWdlc1Jlc3BvbnNlIhmCqiQVCAUQAhgDIg1mYWlsdXJlcy5za2lwEmQKD0xpc3REZWFkTGV0dGVycxIhLmdhbnRyeS52MS5MaXN0RGVhZExldHRlcnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1Jlc3BvbnNlIgqCqiQGCAQQAhgBEmcKEENvdW50RGVhZExldHRlcnMSIi5nYW50cnkudjEuQ291bnREZWFkTGV0dGVyc1JlcXVlc3QaIy5nYW50cnkudjEuQ291bnREZWFkTGV0dGVyc1Jlc3BvbnNlIgqCqiQGCAQQAhgBEooBChJSZWRyaXZlRGVhZExldHRlcnMSJC5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVxdWVzdBolLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZSIngqokIwgFEAIYAyIbZmFpbHVyZXMucmVkcml2ZURlYWRMZXR0ZXJzEoIBChBQdXJnZURlYWRMZXR0ZXJzEiIuZ2FudHJ5LnYxLlB1cmdlRGVhZExldHRlcnNSZXF1ZXN0GiMuZ2FudHJ5LnYxLlB1cmdlRGVhZExldHRlcnNSZXNwb25zZSIlgqokIQgFEAIYAyIZZmFpbHVyZXMucHVyZ2VEZWFkTGV0dGVycxJnChBMaXN0VHJhbnNhY3Rpb25zEiIuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXF1ZXN0GiMuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXNwb25zZSIKgqokBggCEAMYARJbCgxGaW5kTWVzc2FnZXMSHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdBofLmdhbnRyeS52MS5GaW5kTWVzc2FnZXNSZXNwb25zZSIKgqokBggEEAEYARJYCgtGaW5kT2Zmc2V0cxIdLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1JlcXVlc3QaHi5nYW50cnkudjEuRmluZE9mZnNldHNSZXNwb25zZSIKgqokBggCEAEYAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_diagnosis, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("ChVnYW50cnkvdjEvYWRtaW4ucHJvdG8SCWdhbnRyeS52MSI4Cg9EaWFnbm9zZVJlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAki8wEKEERpYWdub3NlUmVzcG9uc2USJQoIc2V2ZXJpdHkYASABKA4yEy5nYW50cnkudjEuU2V2ZXJpdHkSDwoHc3VtbWFyeRgCIAEoCRIkCghmaW5kaW5ncxgDIAMoCzISLmdhbnRyeS52MS5GaW5kaW5nEhUKDWZpbmRpbmdfY291bnQYBCABKA0SFwoPbmV4dF9wYWdlX3Rva2VuGAUgASgJEiEKBnRvdGFscxgGIAEoCzIRLmdhbnRyeS52MS5Ub3RhbHMSFgoOc3VydmV5ZWRfYXRfbXMYByABKAQSFgoOc2VydmVyX2FkZHJlc3MYCCABKAkiaAoZTGlzdFRvcGljU3VtbWFyaWVzUmVxdWVzdBIOCgZzZWFyY2gYASABKAkSFAoMZGVsYXllZF9vbmx5GAIgASgIEhEKCXBhZ2Vfc2l6ZRgDIAEoDRISCgpwYWdlX3Rva2VuGAQgASgJIm0KGkxpc3RUb3BpY1N1bW1hcmllc1Jlc3BvbnNlEicKBnRvcGljcxgBIAMoCzIXLmdhbnRyeS52MS5Ub3BpY1N1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNInYKGUxpc3RHcm91cFN1bW1hcmllc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDgoGc2VhcmNoGAIgASgJEhMKC3dvcnN0X2ZpcnN0GAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIm0KGkxpc3RHcm91cFN1bW1hcmllc1Jlc3BvbnNlEicKBmdyb3VwcxgBIAMoCzIXLmdhbnRyeS52MS5Hcm91cFN1bW1hcnkSFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJEg0KBXRvdGFsGAMgASgNIjUKEkNyZWF0ZVRvcGljUmVxdWVzdBIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyJHChNDcmVhdGVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEg8KB2NyZWF0ZWQYAiABKAgiOgoRTGlzdFRvcGljc1JlcXVlc3QSEQoJcGFnZV9zaXplGAEgASgNEhIKCnBhZ2VfdG9rZW4YAiABKAkiTwoSTGlzdFRvcGljc1Jlc3BvbnNlEiAKBnRvcGljcxgBIAMoCzIQLmdhbnRyeS52MS5Ub3BpYxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiJQoURGVzY3JpYmVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiYAoVRGVzY3JpYmVUb3BpY1Jlc3BvbnNlEh8KBXRvcGljGAEgASgLMhAuZ2FudHJ5LnYxLlRvcGljEiYKBnN0YXR1cxgCIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1cyI1ChJVcGRhdGVUb3BpY1JlcXVlc3QSHwoFdG9waWMYASABKAsyEC5nYW50cnkudjEuVG9waWMiNgoTVXBkYXRlVG9waWNSZXNwb25zZRIfCgV0b3BpYxgBIAEoCzIQLmdhbnRyeS52MS5Ub3BpYyJXChVSZWJhbGFuY2VUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkSEwoGcXVldWVzGAIgASgNSACIAQESDwoHZHJ5X3J1bhgDIAEoCEIJCgdfcXVldWVzIpUBChZSZWJhbGFuY2VUb3BpY1Jlc3BvbnNlEhUKDXF1ZXVlc19iZWZvcmUYASABKA0SDgoGcXVldWVzGAIgASgNEiYKBnNoYXJkcxgDIAMoCzIWLmdhbnRyeS52MS5TaGFyZFF1ZXVlcxIUCgxzdGF5aW5nX2tleXMYBCABKA0SFgoOdW5tb3ZlZF9zaGFyZHMYBSADKA0iQwoLU2hhcmRRdWV1ZXMSDQoFc2hhcmQYASABKA0SFQoNcXVldWVzX2JlZm9yZRgCIAEoDRIOCgZxdWV1ZXMYAyABKA0iIgoRUHVyZ2VUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiJAoSUHVyZ2VUb3BpY1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBCIjChJEZWxldGVUb3BpY1JlcXVlc3QSDQoFdG9waWMYASABKAkiFQoTRGVsZXRlVG9waWNSZXNwb25zZSI1ChJDcmVhdGVHcm91cFJlcXVlc3QSHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXAiRwoTQ3JlYXRlR3JvdXBSZXNwb25zZRIfCgVncm91cBgBIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdjcmVhdGVkGAIgASgIIkkKEUxpc3RHcm91cHNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoDRISCgpwYWdlX3Rva2VuGAMgASgJIk8KEkxpc3RHcm91cHNSZXNwb25zZRIgCgZncm91cHMYASADKAsyEC5nYW50cnkudjEuR3JvdXASFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIjQKFERlc2NyaWJlR3JvdXBSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJIrABChVEZXNjcmliZUdyb3VwUmVzcG9uc2USHwoFZ3JvdXAYASABKAsyEC5nYW50cnkudjEuR3JvdXASJgoGc3RhdHVzGAIgASgLMhYuZ2FudHJ5LnYxLkdyb3VwU3RhdHVzEigKB2ZpZ3VyZXMYAyABKAsyFy5nYW50cnkudjEuR3JvdXBGaWd1cmVzEiQKCGZpbmRpbmdzGAQgAygLMhIuZ2FudHJ5LnYxLkZpbmRpbmciYwoSVXBkYXRlR3JvdXBSZXF1ZXN0Eh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEiwKDGZpbHRlcl9wYXJ0cxgCIAEoDjIWLmdhbnRyeS52MS5GaWx0ZXJQYXJ0cyI2ChNVcGRhdGVHcm91cFJlc3BvbnNlEh8KBWdyb3VwGAEgASgLMhAuZ2FudHJ5LnYxLkdyb3VwIngKEFNlZWtHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSHwoCdG8YAyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAQgAygNEhUKB2RyeV9ydW4YBSABKAhCBJCqJAEiOAoRU2Vla0dyb3VwUmVzcG9uc2USIwoFbW92ZXMYASADKAsyFC5nYW50cnkudjEuUXVldWVNb3ZlImkKCVF1ZXVlTW92ZRINCgVxdWV1ZRgBIAEoDRITCgtmcm9tX29mZnNldBgCIAEoBBIRCgl0b19vZmZzZXQYAyABKAQSJQoGZWZmZWN0GAQgASgLMhUuZ2FudHJ5LnYxLlNlZWtFZmZlY3QiVwoKU2Vla0VmZmVjdBIQCghyZXBsYXllZBgBIAEoBBIPCgdza2lwcGVkGAIgASgEEhEKCXVuYmxvY2tlZBgDIAEoBBITCgthcHByb3hpbWF0ZRgEIAEoCCIyChJEZWxldGVHcm91cFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkiFQoTRGVsZXRlR3JvdXBSZXNwb25zZSJDChNEZWxldGVNZW1iZXJSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEg4KBm1lbWJlchgDIAEoCSInChREZWxldGVNZW1iZXJSZXNwb25zZRIPCgdkZWxldGVkGAEgASgIImoKE0xpc3RCbG9ja2Vyc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSDgoGc2VhcmNoGAMgASgJEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJIlUKFExpc3RCbG9ja2Vyc1Jlc3BvbnNlEiQKCGJsb2NrZXJzGAEgAygLMhIuZ2FudHJ5LnYxLkJsb2NrZXISFwoPbmV4dF9wYWdlX3Rva2VuGAIgASgJIpoBChVJbXBvcnRQcm9ncmVzc1JlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSDgoGbWVtYmVyGAMgASgJEg0KBXF1ZXVlGAQgASgNEg8KB3NldHRsZWQYBSADKAQSMwoMZGVhZF9sZXR0ZXJzGAYgAygLMh0uZ2FudHJ5LnYxLkltcG9ydGVkRGVhZExldHRlciJrChJJbXBvcnRlZERlYWRMZXR0ZXISDgoGb2Zmc2V0GAEgASgEEhAKCGF0dGVtcHRzGAIgASgNEg0KBWVycm9yGAMgASgJEhIKCmRpZWRfYXRfbXMYBCABKAQSEAoIYmxvY2tpbmcYBSABKAgiGAoWSW1wb3J0UHJvZ3Jlc3NSZXNwb25zZSJdChRSZXRyeU1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uIjkKFVJldHJ5TWVzc2FnZXNSZXNwb25zZRIPCgdyZXRyaWVkGAEgASgEEg8KB3J1bm5pbmcYAiABKAQiXAoTU2tpcE1lc3NhZ2VzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uIjgKFFNraXBNZXNzYWdlc1Jlc3BvbnNlEg8KB3NraXBwZWQYASABKAQSDwoHcnVubmluZxgCIAEoBCK2AQoWTGlzdERlYWRMZXR0ZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEhsKDmJvZHlfYnl0ZXNfbWF4GAYgASgNSACIAQFCEQoPX2JvZHlfYnl0ZXNfbWF4InAKF0xpc3REZWFkTGV0dGVyc1Jlc3BvbnNlEisKDGRlYWRfbGV0dGVycxgBIAMoCzIVLmdhbnRyeS52MS5EZWFkTGV0dGVyEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkYW1hZ2VkGAMgASgIInQKF0NvdW50RGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEgoKcGFnZV90b2tlbhgEIAEoCSJ6ChhDb3VudERlYWRMZXR0ZXJzUmVzcG9uc2USDQoFY291bnQYASABKAQSJQoGZXJyb3JzGAIgAygLMhUuZ2FudHJ5LnYxLkVycm9yQ291bnQSFwoPbmV4dF9wYWdlX3Rva2VuGAMgASgJEg8KB2RhbWFnZWQYBCABKAgiKgoKRXJyb3JDb3VudBINCgVlcnJvchgBIAEoCRINCgVjb3VudBgCIAEoBCJ2ChlSZWRyaXZlRGVhZExldHRlcnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEicKCXNlbGVjdGlvbhgDIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb24SEgoKcGFnZV90b2tlbhgEIAEoCSJVChpSZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZRIQCghyZWRyaXZlbhgBIAEoBBIMCgRsZWZ0GAIgASgEEhcKD25leHRfcGFnZV90b2tlbhgDIAEoCSJ0ChdQdXJnZURlYWRMZXR0ZXJzUmVxdWVzdBINCgV0b3BpYxgBIAEoCRINCgVncm91cBgCIAEoCRInCglzZWxlY3Rpb24YAyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uEhIKCnBhZ2VfdG9rZW4YBCABKAkiQwoYUHVyZ2VEZWFkTGV0dGVyc1Jlc3BvbnNlEg4KBnB1cmdlZBgBIAEoBBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkisQEKF0xpc3RUcmFuc2FjdGlvbnNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg0KBWdyb3VwGAIgASgJEhMKC3BhcmtlZF9vbmx5GAMgASgIEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEhUKDWFsbG93X3BhcnRpYWwYBiABKAgSFQoNd2l0aF9wcmV2aWV3cxgHIAEoCBIOCgZzZWFyY2gYCCABKAkifQoYTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlEiwKDHRyYW5zYWN0aW9ucxgBIAMoCzIWLmdhbnRyeS52MS5UcmFuc2FjdGlvbhIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkSGgoSdW5hdmFpbGFibGVfc2hhcmRzGAMgAygNIqcCChNGaW5kTWVzc2FnZXNSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEgwKAmlkGAIgASgJSAASFAoKbG9va3VwX2tleRgDIAEoCUgAEhMKCW9yZGVyX2tleRgEIAEoCUgAEiQKAmF0GAUgASgLMhYuZ2FudHJ5LnYxLlF1ZXVlT2Zmc2V0SAASEQoHZGVsYXllZBgKIAEoCEgAEhAKCHNpbmNlX21zGAYgASgEEhAKCHVudGlsX21zGAcgASgEEhEKCXBhZ2Vfc2l6ZRgIIAEoDRISCgpwYWdlX3Rva2VuGAkgASgJEg4KBnNlYXJjaBgLIAEoCRIbCg5ib2R5X2J5dGVzX21heBgMIAEoDUgBiAEBQgQKAmJ5QhEKD19ib2R5X2J5dGVzX21heCIsCgtRdWV1ZU9mZnNldBINCgVxdWV1ZRgBIAEoDRIOCgZvZmZzZXQYAiABKAQiawoURmluZE1lc3NhZ2VzUmVzcG9uc2USKQoIbWVzc2FnZXMYASADKAsyFy5nYW50cnkudjEuRm91bmRNZXNzYWdlEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCRIPCgdkYW1hZ2VkGAMgASgIIrUBCgxGb3VuZE1lc3NhZ2USKwoHbWVzc2FnZRgBIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2USJgoFc3RhdGUYAiABKA4yFy5nYW50cnkudjEuTWVzc2FnZVN0YXRlEiYKCXN0YW5kaW5ncxgDIAMoCzITLmdhbnRyeS52MS5TdGFuZGluZxIRCglkdWVfYXRfbXMYBCABKAQSFQoNc3RhbmRpbmdzX2N1dBgFIAEoCCJEChJGaW5kT2Zmc2V0c1JlcXVlc3QSDQoFdG9waWMYASABKAkSHwoCYXQYAiABKAsyEy5nYW50cnkudjEuUG9zaXRpb24igwEKE0ZpbmRPZmZzZXRzUmVzcG9uc2USPAoHb2Zmc2V0cxgBIAMoCzIrLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1Jlc3BvbnNlLk9mZnNldHNFbnRyeRouCgxPZmZzZXRzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASpvCgtGaWx0ZXJQYXJ0cxIcChhGSUxURVJfUEFSVFNfVU5TUEVDSUZJRUQQABIVChFGSUxURVJfUEFSVFNfVEFHUxABEhQKEEZJTFRFUl9QQVJUU19TUUwQAhIVChFGSUxURVJfUEFSVFNfQk9USBADKoEBCgxNZXNzYWdlU3RhdGUSHQoZTUVTU0FHRV9TVEFURV9VTlNQRUNJRklFRBAAEhoKFk1FU1NBR0VfU1RBVEVfRU5RVUVVRUQQARIZChVNRVNTQUdFX1NUQVRFX0RFTEFZRUQQAhIbChdNRVNTQUdFX1NUQVRFX1VOREVDSURFRBADMvsWCgVBZG1pbhJPCghEaWFnbm9zZRIaLmdhbnRyeS52MS5EaWFnbm9zZVJlcXVlc3QaGy5nYW50cnkudjEuRGlhZ25vc2VSZXNwb25zZSIKgqokBggCEAMYARJtChJMaXN0VG9waWNTdW1tYXJpZXMSJC5nYW50cnkudjEuTGlzdFRvcGljU3VtbWFyaWVzUmVxdWVzdBolLmdhbnRyeS52MS5MaXN0VG9waWNTdW1tYXJpZXNSZXNwb25zZSIKgqokBggCEAMYARJtChJMaXN0R3JvdXBTdW1tYXJpZXMSJC5nYW50cnkudjEuTGlzdEdyb3VwU3VtbWFyaWVzUmVxdWVzdBolLmdhbnRyeS52MS5MaXN0R3JvdXBTdW1tYXJpZXNSZXNwb25zZSIKgqokBggCEAMYARJnCgtDcmVhdGVUb3BpYxIdLmdhbnRyeS52MS5DcmVhdGVUb3BpY1JlcXVlc3QaHi5nYW50cnkudjEuQ3JlYXRlVG9waWNSZXNwb25zZSIZgqokFQgFEAEYAiINdG9waWNzLmNyZWF0ZRJVCgpMaXN0VG9waWNzEhwuZ2FudHJ5LnYxLkxpc3RUb3BpY3NSZXF1ZXN0Gh0uZ2FudHJ5LnYxLkxpc3RUb3BpY3NSZXNwb25zZSIKgqokBggCEAMYARJeCg1EZXNjcmliZVRvcGljEh8uZ2FudHJ5LnYxLkRlc2NyaWJlVG9waWNSZXF1ZXN0GiAuZ2FudHJ5LnYxLkRlc2NyaWJlVG9waWNSZXNwb25zZSIKgqokBggCEAEYARJnCgtVcGRhdGVUb3BpYxIdLmdhbnRyeS52MS5VcGRhdGVUb3BpY1JlcXVlc3QaHi5nYW50cnkudjEuVXBkYXRlVG9waWNSZXNwb25zZSIZgqokFQgFEAEYAiINdG9waWNzLnVwZGF0ZRJzCg5SZWJhbGFuY2VUb3BpYxIgLmdhbnRyeS52MS5SZWJhbGFuY2VUb3BpY1JlcXVlc3QaIS5nYW50cnkudjEuUmViYWxhbmNlVG9waWNSZXNwb25zZSIcgqokGAgFEAEYAiIQdG9waWNzLnJlYmFsYW5jZRJjCgpQdXJnZVRvcGljEhwuZ2FudHJ5LnYxLlB1cmdlVG9waWNSZXF1ZXN0Gh0uZ2FudHJ5LnYxLlB1cmdlVG9waWNSZXNwb25zZSIYgqokFAgFEAEYAyIMdG9waWNzLnB1cmdlEmcKC0RlbGV0ZVRvcGljEh0uZ2FudHJ5LnYxLkRlbGV0ZVRvcGljUmVxdWVzdBoeLmdhbnRyeS52MS5EZWxldGVUb3BpY1Jlc3BvbnNlIhmCqiQVCAUQARgDIg10b3BpY3MuZGVsZXRlEmcKC0NyZWF0ZUdyb3VwEh0uZ2FudHJ5LnYxLkNyZWF0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5DcmVhdGVHcm91cFJlc3BvbnNlIhmCqiQVCAUQAhgCIg1ncm91cHMuY3JlYXRlElUKCkxpc3RHcm91cHMSHC5nYW50cnkudjEuTGlzdEdyb3Vwc1JlcXVlc3QaHS5nYW50cnkudjEuTGlzdEdyb3Vwc1Jlc3BvbnNlIgqCqiQGCAIQAxgBEl4KDURlc2NyaWJlR3JvdXASHy5nYW50cnkudjEuRGVzY3JpYmVHcm91cFJlcXVlc3QaIC5nYW50cnkudjEuRGVzY3JpYmVHcm91cFJlc3BvbnNlIgqCqiQGCAIQAhgBEmcKC1VwZGF0ZUdyb3VwEh0uZ2FudHJ5LnYxLlVwZGF0ZUdyb3VwUmVxdWVzdBoeLmdhbnRyeS52MS5VcGRhdGVHcm91cFJlc3BvbnNlIhmCqiQVCAUQAhgCIg1ncm91cHMudXBkYXRlEl8KCVNlZWtHcm91cBIbLmdhbnRyeS52MS5TZWVrR3JvdXBSZXF1ZXN0GhwuZ2FudHJ5LnYxLlNlZWtHcm91cFJlc3BvbnNlIheCqiQTCAUQAhgDIgtncm91cHMuc2VlaxJnCgtEZWxldGVHcm91cBIdLmdhbnRyeS52MS5EZWxldGVHcm91cFJlcXVlc3QaHi5nYW50cnkudjEuRGVsZXRlR3JvdXBSZXNwb25zZSIZgqokFQgFEAIYAyINZ3JvdXBzLmRlbGV0ZRJwCgxEZWxldGVNZW1iZXISHi5nYW50cnkudjEuRGVsZXRlTWVtYmVyUmVxdWVzdBofLmdhbnRyeS52MS5EZWxldGVNZW1iZXJSZXNwb25zZSIfgqokGwgFEAIYAyITZ3JvdXBzLmRlbGV0ZU1lbWJlchJbCgxMaXN0QmxvY2tlcnMSHi5nYW50cnkudjEuTGlzdEJsb2NrZXJzUmVxdWVzdBofLmdhbnRyeS52MS5MaXN0QmxvY2tlcnNSZXNwb25zZSIKgqokBggCEAIYARJ4Cg5JbXBvcnRQcm9ncmVzcxIgLmdhbnRyeS52MS5JbXBvcnRQcm9ncmVzc1JlcXVlc3QaIS5nYW50cnkudjEuSW1wb3J0UHJvZ3Jlc3NSZXNwb25zZSIhgqokHQgFEAIYAiIVZ3JvdXBzLmltcG9ydFByb2dyZXNzEm4KDVJldHJ5TWVzc2FnZXMSHy5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1JlcXVlc3QaIC5nYW50cnkudjEuUmV0cnlNZXNzYWdlc1Jlc3BvbnNlIhqCqiQWCAUQAhgDIg5mYWlsdXJlcy5yZXRyeRJqCgxTa2lwTWVzc2FnZXMSHi5nYW50cnkudjEuU2tpcE1lc3NhZ2VzUmVxdWVzdBofLmdhbnRyeS52MS5Ta2lwTWVzc2FnZXNSZXNwb25zZSIZgqokFQgFEAIYAyINZmFpbHVyZXMuc2tpcBJkCg9MaXN0RGVhZExldHRlcnMSIS5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVxdWVzdBoiLmdhbnRyeS52MS5MaXN0RGVhZExldHRlcnNSZXNwb25zZSIKgqokBggEEAIYARJnChBDb3VudERlYWRMZXR0ZXJzEiIuZ2FudHJ5LnYxLkNvdW50RGVhZExldHRlcnNSZXF1ZXN0GiMuZ2FudHJ5LnYxLkNvdW50RGVhZExldHRlcnNSZXNwb25zZSIKgqokBggEEAIYARKKAQoSUmVkcml2ZURlYWRMZXR0ZXJzEiQuZ2FudHJ5LnYxLlJlZHJpdmVEZWFkTGV0dGVyc1JlcXVlc3QaJS5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2UiJ4KqJCMIBRACGAMiG2ZhaWx1cmVzLnJlZHJpdmVEZWFkTGV0dGVycxKCAQoQUHVyZ2VEZWFkTGV0dGVycxIiLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVxdWVzdBojLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2UiJYKqJCEIBRACGAMiGWZhaWx1cmVzLnB1cmdlRGVhZExldHRlcnMSZwoQTGlzdFRyYW5zYWN0aW9ucxIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdBojLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVzcG9uc2UiCoKqJAYIAhADGAESWwoMRmluZE1lc3NhZ2VzEh4uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1JlcXVlc3QaHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2UiCoKqJAYIBBABGAESWAoLRmluZE9mZnNldHMSHS5nYW50cnkudjEuRmluZE9mZnNldHNSZXF1ZXN0Gh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2UiCoKqJAYIAhABGAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_diagnosis, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.DiagnoseRequest
@@ -407,6 +407,111 @@ export const UpdateTopicResponseSchema: GenMessage<UpdateTopicResponse> = /*@__P
   messageDesc(file_gantry_v1_admin, 13);
 
 /**
+ * @generated from message gantry.v1.RebalanceTopicRequest
+ */
+export type RebalanceTopicRequest = Message<"gantry.v1.RebalanceTopicRequest"> & {
+  /**
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * How many queues it is to have. Default: those it has, or if some shard has none, as many on each as on the fullest.
+   *
+   * @generated from field: optional uint32 queues = 2;
+   */
+  queues?: number | undefined;
+
+  /**
+   * Only says what would be done.
+   *
+   * @generated from field: bool dry_run = 3;
+   */
+  dryRun: boolean;
+};
+
+/**
+ * Describes the message gantry.v1.RebalanceTopicRequest.
+ * Use `create(RebalanceTopicRequestSchema)` to create a new message.
+ */
+export const RebalanceTopicRequestSchema: GenMessage<RebalanceTopicRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 14);
+
+/**
+ * @generated from message gantry.v1.RebalanceTopicResponse
+ */
+export type RebalanceTopicResponse = Message<"gantry.v1.RebalanceTopicResponse"> & {
+  /**
+   * How many queues took order keys before the call, and how many do after it.
+   *
+   * @generated from field: uint32 queues_before = 1;
+   */
+  queuesBefore: number;
+
+  /**
+   * @generated from field: uint32 queues = 2;
+   */
+  queues: number;
+
+  /**
+   * The same for each shard.
+   *
+   * @generated from field: repeated gantry.v1.ShardQueues shards = 3;
+   */
+  shards: ShardQueues[];
+
+  /**
+   * Keys that the latest rebalance left where they were, because they had a delayed or half message. 0 in a dry run.
+   *
+   * @generated from field: uint32 staying_keys = 4;
+   */
+  stayingKeys: number;
+
+  /**
+   * Shards that kept all their keys, because those messages could not be read in time.
+   *
+   * @generated from field: repeated uint32 unmoved_shards = 5;
+   */
+  unmovedShards: number[];
+};
+
+/**
+ * Describes the message gantry.v1.RebalanceTopicResponse.
+ * Use `create(RebalanceTopicResponseSchema)` to create a new message.
+ */
+export const RebalanceTopicResponseSchema: GenMessage<RebalanceTopicResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 15);
+
+/**
+ * How many of a shard's queues take a topic's order keys.
+ *
+ * @generated from message gantry.v1.ShardQueues
+ */
+export type ShardQueues = Message<"gantry.v1.ShardQueues"> & {
+  /**
+   * @generated from field: uint32 shard = 1;
+   */
+  shard: number;
+
+  /**
+   * @generated from field: uint32 queues_before = 2;
+   */
+  queuesBefore: number;
+
+  /**
+   * @generated from field: uint32 queues = 3;
+   */
+  queues: number;
+};
+
+/**
+ * Describes the message gantry.v1.ShardQueues.
+ * Use `create(ShardQueuesSchema)` to create a new message.
+ */
+export const ShardQueuesSchema: GenMessage<ShardQueues> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_admin, 16);
+
+/**
  * @generated from message gantry.v1.PurgeTopicRequest
  */
 export type PurgeTopicRequest = Message<"gantry.v1.PurgeTopicRequest"> & {
@@ -421,7 +526,7 @@ export type PurgeTopicRequest = Message<"gantry.v1.PurgeTopicRequest"> & {
  * Use `create(PurgeTopicRequestSchema)` to create a new message.
  */
 export const PurgeTopicRequestSchema: GenMessage<PurgeTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 14);
+  messageDesc(file_gantry_v1_admin, 17);
 
 /**
  * @generated from message gantry.v1.PurgeTopicResponse
@@ -438,7 +543,7 @@ export type PurgeTopicResponse = Message<"gantry.v1.PurgeTopicResponse"> & {
  * Use `create(PurgeTopicResponseSchema)` to create a new message.
  */
 export const PurgeTopicResponseSchema: GenMessage<PurgeTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 15);
+  messageDesc(file_gantry_v1_admin, 18);
 
 /**
  * @generated from message gantry.v1.DeleteTopicRequest
@@ -455,7 +560,7 @@ export type DeleteTopicRequest = Message<"gantry.v1.DeleteTopicRequest"> & {
  * Use `create(DeleteTopicRequestSchema)` to create a new message.
  */
 export const DeleteTopicRequestSchema: GenMessage<DeleteTopicRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 16);
+  messageDesc(file_gantry_v1_admin, 19);
 
 /**
  * @generated from message gantry.v1.DeleteTopicResponse
@@ -468,7 +573,7 @@ export type DeleteTopicResponse = Message<"gantry.v1.DeleteTopicResponse"> & {
  * Use `create(DeleteTopicResponseSchema)` to create a new message.
  */
 export const DeleteTopicResponseSchema: GenMessage<DeleteTopicResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 17);
+  messageDesc(file_gantry_v1_admin, 20);
 
 /**
  * @generated from message gantry.v1.CreateGroupRequest
@@ -485,7 +590,7 @@ export type CreateGroupRequest = Message<"gantry.v1.CreateGroupRequest"> & {
  * Use `create(CreateGroupRequestSchema)` to create a new message.
  */
 export const CreateGroupRequestSchema: GenMessage<CreateGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 18);
+  messageDesc(file_gantry_v1_admin, 21);
 
 /**
  * @generated from message gantry.v1.CreateGroupResponse
@@ -509,7 +614,7 @@ export type CreateGroupResponse = Message<"gantry.v1.CreateGroupResponse"> & {
  * Use `create(CreateGroupResponseSchema)` to create a new message.
  */
 export const CreateGroupResponseSchema: GenMessage<CreateGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 19);
+  messageDesc(file_gantry_v1_admin, 22);
 
 /**
  * @generated from message gantry.v1.ListGroupsRequest
@@ -538,7 +643,7 @@ export type ListGroupsRequest = Message<"gantry.v1.ListGroupsRequest"> & {
  * Use `create(ListGroupsRequestSchema)` to create a new message.
  */
 export const ListGroupsRequestSchema: GenMessage<ListGroupsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 20);
+  messageDesc(file_gantry_v1_admin, 23);
 
 /**
  * @generated from message gantry.v1.ListGroupsResponse
@@ -560,7 +665,7 @@ export type ListGroupsResponse = Message<"gantry.v1.ListGroupsResponse"> & {
  * Use `create(ListGroupsResponseSchema)` to create a new message.
  */
 export const ListGroupsResponseSchema: GenMessage<ListGroupsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 21);
+  messageDesc(file_gantry_v1_admin, 24);
 
 /**
  * @generated from message gantry.v1.DescribeGroupRequest
@@ -582,7 +687,7 @@ export type DescribeGroupRequest = Message<"gantry.v1.DescribeGroupRequest"> & {
  * Use `create(DescribeGroupRequestSchema)` to create a new message.
  */
 export const DescribeGroupRequestSchema: GenMessage<DescribeGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 22);
+  messageDesc(file_gantry_v1_admin, 25);
 
 /**
  * @generated from message gantry.v1.DescribeGroupResponse
@@ -616,7 +721,7 @@ export type DescribeGroupResponse = Message<"gantry.v1.DescribeGroupResponse"> &
  * Use `create(DescribeGroupResponseSchema)` to create a new message.
  */
 export const DescribeGroupResponseSchema: GenMessage<DescribeGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 23);
+  messageDesc(file_gantry_v1_admin, 26);
 
 /**
  * @generated from message gantry.v1.UpdateGroupRequest
@@ -640,7 +745,7 @@ export type UpdateGroupRequest = Message<"gantry.v1.UpdateGroupRequest"> & {
  * Use `create(UpdateGroupRequestSchema)` to create a new message.
  */
 export const UpdateGroupRequestSchema: GenMessage<UpdateGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 24);
+  messageDesc(file_gantry_v1_admin, 27);
 
 /**
  * @generated from message gantry.v1.UpdateGroupResponse
@@ -657,7 +762,7 @@ export type UpdateGroupResponse = Message<"gantry.v1.UpdateGroupResponse"> & {
  * Use `create(UpdateGroupResponseSchema)` to create a new message.
  */
 export const UpdateGroupResponseSchema: GenMessage<UpdateGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 25);
+  messageDesc(file_gantry_v1_admin, 28);
 
 /**
  * @generated from message gantry.v1.SeekGroupRequest
@@ -700,7 +805,7 @@ export type SeekGroupRequest = Message<"gantry.v1.SeekGroupRequest"> & {
  * Use `create(SeekGroupRequestSchema)` to create a new message.
  */
 export const SeekGroupRequestSchema: GenMessage<SeekGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 26);
+  messageDesc(file_gantry_v1_admin, 29);
 
 /**
  * @generated from message gantry.v1.SeekGroupResponse
@@ -717,7 +822,7 @@ export type SeekGroupResponse = Message<"gantry.v1.SeekGroupResponse"> & {
  * Use `create(SeekGroupResponseSchema)` to create a new message.
  */
 export const SeekGroupResponseSchema: GenMessage<SeekGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 27);
+  messageDesc(file_gantry_v1_admin, 30);
 
 /**
  * @generated from message gantry.v1.QueueMove
@@ -753,7 +858,7 @@ export type QueueMove = Message<"gantry.v1.QueueMove"> & {
  * Use `create(QueueMoveSchema)` to create a new message.
  */
 export const QueueMoveSchema: GenMessage<QueueMove> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 28);
+  messageDesc(file_gantry_v1_admin, 31);
 
 /**
  * What a seek does in one queue, added up over a broadcast group's members. It counts messages that a filter leaves out.
@@ -795,7 +900,7 @@ export type SeekEffect = Message<"gantry.v1.SeekEffect"> & {
  * Use `create(SeekEffectSchema)` to create a new message.
  */
 export const SeekEffectSchema: GenMessage<SeekEffect> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 29);
+  messageDesc(file_gantry_v1_admin, 32);
 
 /**
  * @generated from message gantry.v1.DeleteGroupRequest
@@ -817,7 +922,7 @@ export type DeleteGroupRequest = Message<"gantry.v1.DeleteGroupRequest"> & {
  * Use `create(DeleteGroupRequestSchema)` to create a new message.
  */
 export const DeleteGroupRequestSchema: GenMessage<DeleteGroupRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 30);
+  messageDesc(file_gantry_v1_admin, 33);
 
 /**
  * @generated from message gantry.v1.DeleteGroupResponse
@@ -830,7 +935,7 @@ export type DeleteGroupResponse = Message<"gantry.v1.DeleteGroupResponse"> & {
  * Use `create(DeleteGroupResponseSchema)` to create a new message.
  */
 export const DeleteGroupResponseSchema: GenMessage<DeleteGroupResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 31);
+  messageDesc(file_gantry_v1_admin, 34);
 
 /**
  * @generated from message gantry.v1.DeleteMemberRequest
@@ -857,7 +962,7 @@ export type DeleteMemberRequest = Message<"gantry.v1.DeleteMemberRequest"> & {
  * Use `create(DeleteMemberRequestSchema)` to create a new message.
  */
 export const DeleteMemberRequestSchema: GenMessage<DeleteMemberRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 32);
+  messageDesc(file_gantry_v1_admin, 35);
 
 /**
  * @generated from message gantry.v1.DeleteMemberResponse
@@ -876,7 +981,7 @@ export type DeleteMemberResponse = Message<"gantry.v1.DeleteMemberResponse"> & {
  * Use `create(DeleteMemberResponseSchema)` to create a new message.
  */
 export const DeleteMemberResponseSchema: GenMessage<DeleteMemberResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 33);
+  messageDesc(file_gantry_v1_admin, 36);
 
 /**
  * @generated from message gantry.v1.ListBlockersRequest
@@ -915,7 +1020,7 @@ export type ListBlockersRequest = Message<"gantry.v1.ListBlockersRequest"> & {
  * Use `create(ListBlockersRequestSchema)` to create a new message.
  */
 export const ListBlockersRequestSchema: GenMessage<ListBlockersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 34);
+  messageDesc(file_gantry_v1_admin, 37);
 
 /**
  * @generated from message gantry.v1.ListBlockersResponse
@@ -937,7 +1042,7 @@ export type ListBlockersResponse = Message<"gantry.v1.ListBlockersResponse"> & {
  * Use `create(ListBlockersResponseSchema)` to create a new message.
  */
 export const ListBlockersResponseSchema: GenMessage<ListBlockersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 35);
+  messageDesc(file_gantry_v1_admin, 38);
 
 /**
  * @generated from message gantry.v1.ImportProgressRequest
@@ -985,7 +1090,7 @@ export type ImportProgressRequest = Message<"gantry.v1.ImportProgressRequest"> &
  * Use `create(ImportProgressRequestSchema)` to create a new message.
  */
 export const ImportProgressRequestSchema: GenMessage<ImportProgressRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 36);
+  messageDesc(file_gantry_v1_admin, 39);
 
 /**
  * @generated from message gantry.v1.ImportedDeadLetter
@@ -1024,7 +1129,7 @@ export type ImportedDeadLetter = Message<"gantry.v1.ImportedDeadLetter"> & {
  * Use `create(ImportedDeadLetterSchema)` to create a new message.
  */
 export const ImportedDeadLetterSchema: GenMessage<ImportedDeadLetter> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 37);
+  messageDesc(file_gantry_v1_admin, 40);
 
 /**
  * @generated from message gantry.v1.ImportProgressResponse
@@ -1037,7 +1142,7 @@ export type ImportProgressResponse = Message<"gantry.v1.ImportProgressResponse">
  * Use `create(ImportProgressResponseSchema)` to create a new message.
  */
 export const ImportProgressResponseSchema: GenMessage<ImportProgressResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 38);
+  messageDesc(file_gantry_v1_admin, 41);
 
 /**
  * @generated from message gantry.v1.RetryMessagesRequest
@@ -1064,7 +1169,7 @@ export type RetryMessagesRequest = Message<"gantry.v1.RetryMessagesRequest"> & {
  * Use `create(RetryMessagesRequestSchema)` to create a new message.
  */
 export const RetryMessagesRequestSchema: GenMessage<RetryMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 39);
+  messageDesc(file_gantry_v1_admin, 42);
 
 /**
  * @generated from message gantry.v1.RetryMessagesResponse
@@ -1088,7 +1193,7 @@ export type RetryMessagesResponse = Message<"gantry.v1.RetryMessagesResponse"> &
  * Use `create(RetryMessagesResponseSchema)` to create a new message.
  */
 export const RetryMessagesResponseSchema: GenMessage<RetryMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 40);
+  messageDesc(file_gantry_v1_admin, 43);
 
 /**
  * @generated from message gantry.v1.SkipMessagesRequest
@@ -1115,7 +1220,7 @@ export type SkipMessagesRequest = Message<"gantry.v1.SkipMessagesRequest"> & {
  * Use `create(SkipMessagesRequestSchema)` to create a new message.
  */
 export const SkipMessagesRequestSchema: GenMessage<SkipMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 41);
+  messageDesc(file_gantry_v1_admin, 44);
 
 /**
  * @generated from message gantry.v1.SkipMessagesResponse
@@ -1139,7 +1244,7 @@ export type SkipMessagesResponse = Message<"gantry.v1.SkipMessagesResponse"> & {
  * Use `create(SkipMessagesResponseSchema)` to create a new message.
  */
 export const SkipMessagesResponseSchema: GenMessage<SkipMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 42);
+  messageDesc(file_gantry_v1_admin, 45);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersRequest
@@ -1185,7 +1290,7 @@ export type ListDeadLettersRequest = Message<"gantry.v1.ListDeadLettersRequest">
  * Use `create(ListDeadLettersRequestSchema)` to create a new message.
  */
 export const ListDeadLettersRequestSchema: GenMessage<ListDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 43);
+  messageDesc(file_gantry_v1_admin, 46);
 
 /**
  * @generated from message gantry.v1.ListDeadLettersResponse
@@ -1214,7 +1319,7 @@ export type ListDeadLettersResponse = Message<"gantry.v1.ListDeadLettersResponse
  * Use `create(ListDeadLettersResponseSchema)` to create a new message.
  */
 export const ListDeadLettersResponseSchema: GenMessage<ListDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 44);
+  messageDesc(file_gantry_v1_admin, 47);
 
 /**
  * Paged like a listing, so that each call is short. Add the pages up.
@@ -1250,7 +1355,7 @@ export type CountDeadLettersRequest = Message<"gantry.v1.CountDeadLettersRequest
  * Use `create(CountDeadLettersRequestSchema)` to create a new message.
  */
 export const CountDeadLettersRequestSchema: GenMessage<CountDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 45);
+  messageDesc(file_gantry_v1_admin, 48);
 
 /**
  * @generated from message gantry.v1.CountDeadLettersResponse
@@ -1286,7 +1391,7 @@ export type CountDeadLettersResponse = Message<"gantry.v1.CountDeadLettersRespon
  * Use `create(CountDeadLettersResponseSchema)` to create a new message.
  */
 export const CountDeadLettersResponseSchema: GenMessage<CountDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 46);
+  messageDesc(file_gantry_v1_admin, 49);
 
 /**
  * @generated from message gantry.v1.ErrorCount
@@ -1308,7 +1413,7 @@ export type ErrorCount = Message<"gantry.v1.ErrorCount"> & {
  * Use `create(ErrorCountSchema)` to create a new message.
  */
 export const ErrorCountSchema: GenMessage<ErrorCount> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 47);
+  messageDesc(file_gantry_v1_admin, 50);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -1342,7 +1447,7 @@ export type RedriveDeadLettersRequest = Message<"gantry.v1.RedriveDeadLettersReq
  * Use `create(RedriveDeadLettersRequestSchema)` to create a new message.
  */
 export const RedriveDeadLettersRequestSchema: GenMessage<RedriveDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 48);
+  messageDesc(file_gantry_v1_admin, 51);
 
 /**
  * @generated from message gantry.v1.RedriveDeadLettersResponse
@@ -1373,7 +1478,7 @@ export type RedriveDeadLettersResponse = Message<"gantry.v1.RedriveDeadLettersRe
  * Use `create(RedriveDeadLettersResponseSchema)` to create a new message.
  */
 export const RedriveDeadLettersResponseSchema: GenMessage<RedriveDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 49);
+  messageDesc(file_gantry_v1_admin, 52);
 
 /**
  * Paged like a listing, so that each call is short.
@@ -1407,7 +1512,7 @@ export type PurgeDeadLettersRequest = Message<"gantry.v1.PurgeDeadLettersRequest
  * Use `create(PurgeDeadLettersRequestSchema)` to create a new message.
  */
 export const PurgeDeadLettersRequestSchema: GenMessage<PurgeDeadLettersRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 50);
+  messageDesc(file_gantry_v1_admin, 53);
 
 /**
  * @generated from message gantry.v1.PurgeDeadLettersResponse
@@ -1429,7 +1534,7 @@ export type PurgeDeadLettersResponse = Message<"gantry.v1.PurgeDeadLettersRespon
  * Use `create(PurgeDeadLettersResponseSchema)` to create a new message.
  */
 export const PurgeDeadLettersResponseSchema: GenMessage<PurgeDeadLettersResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 51);
+  messageDesc(file_gantry_v1_admin, 54);
 
 /**
  * @generated from message gantry.v1.ListTransactionsRequest
@@ -1489,7 +1594,7 @@ export type ListTransactionsRequest = Message<"gantry.v1.ListTransactionsRequest
  * Use `create(ListTransactionsRequestSchema)` to create a new message.
  */
 export const ListTransactionsRequestSchema: GenMessage<ListTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 52);
+  messageDesc(file_gantry_v1_admin, 55);
 
 /**
  * @generated from message gantry.v1.ListTransactionsResponse
@@ -1518,7 +1623,7 @@ export type ListTransactionsResponse = Message<"gantry.v1.ListTransactionsRespon
  * Use `create(ListTransactionsResponseSchema)` to create a new message.
  */
 export const ListTransactionsResponseSchema: GenMessage<ListTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 53);
+  messageDesc(file_gantry_v1_admin, 56);
 
 /**
  * @generated from message gantry.v1.FindMessagesRequest
@@ -1610,7 +1715,7 @@ export type FindMessagesRequest = Message<"gantry.v1.FindMessagesRequest"> & {
  * Use `create(FindMessagesRequestSchema)` to create a new message.
  */
 export const FindMessagesRequestSchema: GenMessage<FindMessagesRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 54);
+  messageDesc(file_gantry_v1_admin, 57);
 
 /**
  * @generated from message gantry.v1.QueueOffset
@@ -1632,7 +1737,7 @@ export type QueueOffset = Message<"gantry.v1.QueueOffset"> & {
  * Use `create(QueueOffsetSchema)` to create a new message.
  */
 export const QueueOffsetSchema: GenMessage<QueueOffset> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 55);
+  messageDesc(file_gantry_v1_admin, 58);
 
 /**
  * @generated from message gantry.v1.FindMessagesResponse
@@ -1663,7 +1768,7 @@ export type FindMessagesResponse = Message<"gantry.v1.FindMessagesResponse"> & {
  * Use `create(FindMessagesResponseSchema)` to create a new message.
  */
 export const FindMessagesResponseSchema: GenMessage<FindMessagesResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 56);
+  messageDesc(file_gantry_v1_admin, 59);
 
 /**
  * @generated from message gantry.v1.FoundMessage
@@ -1706,7 +1811,7 @@ export type FoundMessage = Message<"gantry.v1.FoundMessage"> & {
  * Use `create(FoundMessageSchema)` to create a new message.
  */
 export const FoundMessageSchema: GenMessage<FoundMessage> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 57);
+  messageDesc(file_gantry_v1_admin, 60);
 
 /**
  * @generated from message gantry.v1.FindOffsetsRequest
@@ -1728,7 +1833,7 @@ export type FindOffsetsRequest = Message<"gantry.v1.FindOffsetsRequest"> & {
  * Use `create(FindOffsetsRequestSchema)` to create a new message.
  */
 export const FindOffsetsRequestSchema: GenMessage<FindOffsetsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 58);
+  messageDesc(file_gantry_v1_admin, 61);
 
 /**
  * @generated from message gantry.v1.FindOffsetsResponse
@@ -1747,7 +1852,7 @@ export type FindOffsetsResponse = Message<"gantry.v1.FindOffsetsResponse"> & {
  * Use `create(FindOffsetsResponseSchema)` to create a new message.
  */
 export const FindOffsetsResponseSchema: GenMessage<FindOffsetsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_admin, 59);
+  messageDesc(file_gantry_v1_admin, 62);
 
 /**
  * @generated from enum gantry.v1.FilterParts
@@ -1884,6 +1989,16 @@ export const Admin: GenService<{
     methodKind: "unary";
     input: typeof UpdateTopicRequestSchema;
     output: typeof UpdateTopicResponseSchema;
+  },
+  /**
+   * Spreads the topic's order keys over today's shards and queues, while it is in use. It returns once sends use them.
+   *
+   * @generated from rpc gantry.v1.Admin.RebalanceTopic
+   */
+  rebalanceTopic: {
+    methodKind: "unary";
+    input: typeof RebalanceTopicRequestSchema;
+    output: typeof RebalanceTopicResponseSchema;
   },
   /**
    * Removes every enqueued message, needed or not. Offsets go on; delayed and half messages and dead letters stay.

@@ -162,6 +162,15 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     return map.topicFromProto(reply.topic!);
   }
 
+  async rebalanceTopic(request: sdk.RebalanceRequest, options?: sdk.CallOptions): Promise<sdk.Rebalance> {
+    checkFields("the rebalance", request, { name: topicName, queues: uint32, dryRun: flag }, ["name"]);
+    const { name: topic, dryRun } = request;
+    const reply = await this.connection.call(method.rebalanceTopic, { topic, queues: request.queues, dryRun }, options);
+    const shards = reply.shards.map(({ shard, queuesBefore, queues }) => ({ shard, queuesBefore, queues }));
+    const { queuesBefore, queues, stayingKeys, unmovedShards } = reply;
+    return { queuesBefore, queues, shards, stayingKeys, unmovedShards };
+  }
+
   async purgeTopic(name: string, options?: sdk.CallOptions): Promise<{ purged: number }> {
     topicName(name, "The topic's name");
     return { purged: Number((await this.connection.call(method.purgeTopic, { topic: name }, options)).purged) };

@@ -283,6 +283,8 @@ export interface Admin extends ClusterAdmin {
   describeTopic(name: string, options?: CallOptions): Promise<TopicDescription>;
   /** Changes the settings given. */
   updateTopic(topic: TopicSettings, options?: CallOptions): Promise<Topic>;
+  /** Spreads the topic's order keys over today's shards and queues, while it is in use. Safe to repeat. */
+  rebalanceTopic(request: RebalanceRequest, options?: CallOptions): Promise<Rebalance>;
   /** Removes every enqueued message, needed or not. Delayed and half messages and dead letters stay. */
   purgeTopic(name: string, options?: CallOptions): Promise<{ purged: number }>;
   /** Removes the topic with its groups and everything in them. */
@@ -342,4 +344,25 @@ export interface Admin extends ClusterAdmin {
   findMessages(query: FindQuery, options?: CallOptions): AsyncIterable<FoundMessage>;
   /** The offset at a time, or at either end, in each queue. */
   findOffsets(query: { topic: string; at: "earliest" | "latest" | Date }, options?: CallOptions): Promise<QueueOffsets>;
+}
+
+export interface RebalanceRequest {
+  name: string;
+  /** Default: those that the topic has, or if some shard has none, as many on each as on the fullest. */
+  queues?: number | undefined;
+  /** Only says what would be done. */
+  dryRun?: boolean | undefined;
+}
+
+export interface Rebalance {
+  /** How many queues took order keys before the call. */
+  queuesBefore: number;
+  /** How many do after it. */
+  queues: number;
+  /** The same for each shard. */
+  shards: { shard: number; queuesBefore: number; queues: number }[];
+  /** Keys that were left where they were, because they had a delayed or half message. 0 in a dry run. */
+  stayingKeys: number;
+  /** Shards that kept all their keys, because those messages could not be read in time. */
+  unmovedShards: number[];
 }

@@ -16,7 +16,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/cluster/network.js";
-import type { ShardApi } from "../../common/model/shard-api.js";
+import type { FindShard, ShardApi } from "../../common/model/shard-api.js";
 import { FailureTotals } from "../../engine/state/groups/failure-memory.js";
 import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";
@@ -52,6 +52,8 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
 
 export class Broker {
   readonly budget: DeliveryBudget;
+  /** How its shards reach others. Set once the node can forward calls. */
+  findShard: FindShard | undefined;
   private readonly failureTotals: FailureTotals = new FailureTotals();
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
@@ -253,6 +255,7 @@ export class Broker {
       throttle: this.throttle,
       changed: () => this.notifyWatchers(),
       isLeaving: () => this.leaving,
+      findShard: (id: number) => this.findShard?.(id),
     };
     return this.ownShards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))

@@ -9,6 +9,7 @@ import {
   type GroupDefinition,
   GroupDefinitionSchema,
   IdleLimitOrigin,
+  KeyStepSchema,
   SeekSchema,
   type TopicDefinition,
   TopicDefinitionSchema,
@@ -27,6 +28,7 @@ import { idleLimitOriginAfter } from "../../engine/state/groups/idle-limit.js";
 import { GantryError } from "../../common/model/errors.js";
 import { FORMAT_VERSION } from "../../common/model/cluster/format-version.js";
 import { randomId } from "../../common/model/ids.js";
+import { keyedQueueCount } from "../../common/model/messages/key-steps.js";
 import { LIMITS } from "../../common/model/limits.js";
 import type { Logger } from "../../common/util/logger.js";
 import { topicNotFound } from "../../common/model/names.js";
@@ -246,6 +248,24 @@ export class NameServer {
       checkRoom("queues", catalog.queueCount, settings.queues! - seen.queueShards.length);
       const queueShards = placeQueues(settings, seen.queueShards, catalog.shards.values(), 0);
       const topic = { ...seen, version: seen.version + 1, settings, queueShards };
+      return { result: topic, put: [topic] };
+    });
+  }
+
+  /** Has order keys use all of these queues, which begin with the topic's own. Otherwise like `updateTopic`. */
+  rebalanceTopic(seen: TopicDefinition, queueShards: number[]): Promise<TopicDefinition | undefined> {
+    return this.metadata.change((catalog: Catalog): Decision<TopicDefinition | undefined> => {
+      if (catalog.topicsById.get(seen.id)?.version !== seen.version) return { result: undefined };
+      const queues = queueShards.length;
+      checkRoom("queues", catalog.queueCount, queues - seen.queueShards.length);
+      const keySteps = [...seen.keySteps, create(KeyStepSchema, { from: keyedQueueCount(seen), to: queues })];
+      const topic = {
+        ...seen,
+        version: seen.version + 1,
+        settings: { ...seen.settings!, queues },
+        queueShards,
+        keySteps,
+      };
       return { result: topic, put: [topic] };
     });
   }

@@ -389,6 +389,7 @@ export class Replica {
         appended: () => leader.appended(),
         mayRemove: () => !leader.hasLearner,
         allowsFormat: (version) => nameServer.allowsFormat(version),
+        findShard: this.context.findShard,
         topics: () => nameServer.assignment(name.shard).topics,
       });
       const led = { ...this.context, engine, api, epoch };

@@ -8,7 +8,8 @@ import { queueOfKey, queueOfKeyBytes } from "../../common/model/messages/key-has
 import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { SendBatch } from "../../common/model/shard-api.js";
-import { checkShardOf, requireShard, type ShardLookup, shardsOf, staleRoute } from "./shard-lookup.js";
+import { sendVia } from "./relay-send.js";
+import { checkShardOf, type ShardLookup, shardsOf, staleRoute } from "./shard-lookup.js";
 
 type Entry = IncomingMessage | GantryError;
 
@@ -39,11 +40,6 @@ export function confine(topic: TopicDefinition, messages: readonly Entry[], shar
   });
 }
 
-/** For a batch that has no number, and that its client therefore cannot safely resend. */
-function sendOnce(lookup: ShardLookup, shard: number, batch: SendBatch): Promise<SendOutcome[]> {
-  return lookup.sendWithRetries?.(shard, batch) ?? requireShard(lookup, shard).send(batch);
-}
-
 /** For each topic, the queue whose shard takes the next unkeyed message. */
 const turns = new WeakMap<TopicDefinition, number>();
 
@@ -72,7 +68,7 @@ async function sendSplit(lookup: ShardLookup, batch: SendBatch): Promise<SendOut
     [...parts].map(
       async ([shard, part]: [number, { messages: IncomingMessage[]; places: number[] }]): Promise<void> => {
         try {
-          const stored = await sendOnce(lookup, shard, { ...batch, messages: part.messages });
+          const stored = await sendVia(lookup, shard, { ...batch, messages: part.messages });
           part.places.forEach((place: number, index: number): void => void (outcomes[place] = stored[index]!));
         } catch (caught) {
           const error = GantryError.from(caught);
@@ -92,9 +88,9 @@ export function routeSend(lookup: ShardLookup, batch: SendBatch): Promise<SendOu
   const { topic, sequence } = batch;
   if (sequence) {
     const confined = confine(topic, batch.messages, sequence.shard);
-    return requireShard(lookup, sequence.shard).send({ ...batch, messages: confined });
+    return sendVia(lookup, sequence.shard, { ...batch, messages: confined });
   }
   assignQueues(topic, batch.messages);
   const shards = shardsOf(topic);
-  return shards.length === 1 ? sendOnce(lookup, shards[0]!, batch) : sendSplit(lookup, batch);
+  return shards.length === 1 ? sendVia(lookup, shards[0]!, batch) : sendSplit(lookup, batch);
 }

@@ -53,6 +53,12 @@ export interface SendBatch {
   readonly sequence?: BatchSequence;
   /** The principal that a transaction is to belong to. Here and below, an owner is empty without authentication. */
   readonly owner?: string;
+  /** Another shard has referred its messages here. Its numbers may have gaps, and the caller keeps them in order. */
+  readonly isRelayed?: boolean;
+}
+
+export function partsOf({ topic, messages, parts }: SendBatch): readonly BatchPart[] {
+  return parts ?? [{ topic, end: messages.length }];
 }
 
 export interface GroupRef {
@@ -235,7 +241,10 @@ export interface ShardApi {
   dropTopic(topicId: string): Promise<void>;
   dropGroup(groupId: string): Promise<void>;
 
-  /** One outcome for each message. Batches are stored in the order of the calls. The caller bounds what is in flight. */
+  /**
+   * One outcome for each message. Batches are stored in the order of the calls. The caller bounds what is in flight, and
+   * follows referrals: see cluster/routing/relay-send.ts.
+   */
   send(batch: SendBatch): Promise<SendOutcome[]>;
   /** `Outcome.UNKNOWN` ends nothing, and makes the last check-back count. */
   endTransaction(id: MessageId, outcome: Outcome, caller?: Caller): Promise<EndTransactionResponse>;
@@ -281,6 +290,9 @@ export interface ShardApi {
   /** Offset by queue. */
   findOffsets(topic: TopicDefinition, at: Position): Promise<Map<number, number>>;
 }
+
+/** Finds the leader of a shard, wherever it runs. It may throw while there is none. */
+export type FindShard = (id: number) => Pick<ShardApi, "administer"> | undefined;
 
 /** The caller runs a later release than the shard's leader. */
 export function unknownShardCall(shard: number): GantryError {

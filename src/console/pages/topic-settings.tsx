@@ -51,6 +51,29 @@ export function CreateTopic(): VNode {
   );
 }
 
+function Rebalance({ topic, allowed }: { topic: string; allowed: boolean }): VNode {
+  const run = async (form: FormData): Promise<VNode> => {
+    const asked = field(form, "queues");
+    const request = { topic, queues: asked === "" ? undefined : Number(asked) };
+    const { queues, shards, stayingKeys, unmovedShards } = await call(Admin.method.rebalanceTopic, request);
+    return (
+      <p>
+        Order keys now use {counted(queues, "queue")} on {counted(shards.length, "shard")}.
+        {stayingKeys > 0 && ` Left in place, for a delayed or half message: ${counted(stayingKeys, "key")}.`}
+        {unmovedShards.length > 0 && ` No key could move from ${counted(unmovedShards.length, "shard")}.`}
+      </p>
+    );
+  };
+  return (
+    <ActionButton allowed={allowed} label="Rebalance" title={`Rebalance ${topic}?`} run={run}>
+      <p>Order keys are spread over all of today's shards and queues, and each keeps its order. It cannot be undone.</p>
+      <Field label="Queues">
+        <input name="queues" type="number" min={1} placeholder="Enough to use every shard" />
+      </Field>
+    </ActionButton>
+  );
+}
+
 export function TopicSettings({ settings }: { settings: Topic }): VNode {
   const topic = settings.name;
   const purge = async (): Promise<string> =>
@@ -70,6 +93,7 @@ export function TopicSettings({ settings }: { settings: Topic }): VNode {
       <EditSettings name={topic} allowed={allowed} losses={losses} save={save}>
         <SettingFields settings={TOPIC_SETTINGS} current={settings} />
       </EditSettings>
+      <Rebalance topic={topic} allowed={allowed} />
       <ActionButton allowed={allowed} label="Purge" look="danger" title={`Purge ${topic}?`} typed={topic} run={purge}>
         <p>Every enqueued message is removed for good, even if a group has yet to process it.</p>
       </ActionButton>

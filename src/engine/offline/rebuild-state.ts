@@ -73,6 +73,7 @@ class StateRebuilder {
         if (group.version > (this.groups.get(group.id)?.version ?? 0)) this.groups.set(group.id, group);
         return;
       }
+      case "keysMoved":
       case "topicDropped":
       case "groupDropped":
       case "half":

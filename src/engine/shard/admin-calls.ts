@@ -1,5 +1,5 @@
 /**
- * What one shard does for a method of the Admin service. The method's own request and response travel between nodes, so
+ * What one shard does for a method of Admin or KeyMoves. The method's own request and response travel between nodes, so
  * an entry here needs no code in `ShardApi` or in the forwarding protocol.
  */
 import {
@@ -10,6 +10,7 @@ import {
   type MessageInitShape,
   type MessageShape,
 } from "@bufbuild/protobuf";
+import type { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
@@ -19,10 +20,13 @@ import { countDeadLetters } from "./failures/dead-letters.js";
 import type { FailureSpill } from "./failures/failure-spill.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
+import { unfinishedKeys } from "./queries/unfinished-keys.js";
+import type { Sender } from "./send/sender.js";
 
 type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & {
   readonly memberships: Memberships;
   readonly spill: FailureSpill;
+  readonly sender: Pick<Sender, "moveKeys">;
 };
 
 /** A request that names no group is about its topic as a whole. */
@@ -34,9 +38,19 @@ type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
   request: MessageShape<Method["input"]>,
 ) => MessageInitShape<Method["output"]> | Promise<MessageInitShape<Method["output"]>>;
 
-type Methods = (typeof Admin)["method"];
+type Methods = (typeof Admin)["method"] & (typeof KeyMoves)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
+  async moveKeys({ sender }, { topic }) {
+    await sender.moveKeys(topic);
+    const last = topic.moves.at(-1);
+    return { topic: topic.definition, stayingKeys: last?.staying.length, allStay: last?.allStay };
+  },
+  async listUnfinishedKeys({ sender }, { topic, group }, { member, step }) {
+    await sender.moveKeys(topic);
+    const move = topic.moves[step];
+    return move ? unfinishedKeys(topic, group, member, move) : { any: true };
+  },
   listBlockers,
   countDeadLetters: (parts, { group }, { selection, pageToken }) =>
     countDeadLetters(parts, group, selection!, pageToken),

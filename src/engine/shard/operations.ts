@@ -1,6 +1,6 @@
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import type { GroupRef, ShardApi } from "../../common/model/shard-api.js";
+import type { FindShard, GroupRef, ShardApi } from "../../common/model/shard-api.js";
 import type { LogStore, Space } from "../log/log-store.js";
 import { runAdminCall } from "./admin-calls.js";
 import { DeadLettering } from "./failures/dead-lettering.js";
@@ -54,13 +54,19 @@ export function startOperations(
   serials: Serials,
   holders: SpaceHolders,
   knownAtMs: number,
+  findShard: FindShard | undefined,
 ): LeaderOperations {
   const { state, journal, reader, background } = basics;
   const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offsets) =>
     memberships.dispatcherOf(subscription)?.reconcile(queue, offsets),
   );
   const spill: FailureSpill = new FailureSpill(basics, (subscription) => memberships.dispatcherOf(subscription));
-  const memberships = new Memberships({ ...basics, spill, exhausted: deadLettering.add.bind(deadLettering) });
+  const memberships = new Memberships({
+    ...basics,
+    spill,
+    findShard,
+    exhausted: deadLettering.add.bind(deadLettering),
+  });
   const withMembers = { ...basics, memberships, spill };
   const definitions = new Definitions(basics, memberships);
   const scheduler = new TimerScheduler({ ...basics, store, space });
@@ -81,6 +87,7 @@ export function startOperations(
       },
     },
   );
+  const forAdmin = { ...withMembers, sender };
   const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
@@ -161,8 +168,8 @@ export function startOperations(
 
     administer(method, subject, request) {
       return "group" in subject
-        ? answerFor(subject, (open) => runAdminCall(withMembers, method, open, request))
-        : answer(() => runAdminCall(withMembers, method, { topic: definitions.topic(subject.topic) }, request));
+        ? answerFor(subject, (open) => runAdminCall(forAdmin, method, open, request))
+        : answer(() => runAdminCall(forAdmin, method, { topic: definitions.topic(subject.topic) }, request));
     },
     describeTopic: (topic) => answer(() => describeTopic(state, definitions.topic(topic))),
     purgeTopic: (topic) => freeing(() => retention.purge(definitions.topic(topic))),

@@ -282,7 +282,7 @@ export class RecordFinder {
   ): Promise<{ messages: StoredMessage[]; next: number; damaged: boolean }> {
     const { from, until, limit } = span;
     const hits = await this.search({
-      term: terms.orderKey(topic.id, key),
+      term: terms.orderKey(topic.id, key, topic.takesMovedKeys(queue) ? queue : 0),
       from: { major: from, minor: 0 },
       limit: Math.min(limit, 64),
       bytesMax: 512 * 1024,

@@ -17,7 +17,7 @@ import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError, invariant } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import type { ShardApi } from "../../common/model/shard-api.js";
+import type { FindShard, ShardApi } from "../../common/model/shard-api.js";
 import type { Disk } from "../log/disk/disk.js";
 import type { LogTransfer } from "../log/transfer/log-transfer.js";
 import type { Space } from "../log/log-store.js";
@@ -74,6 +74,8 @@ export interface Lead extends Writer {
   mayRemove(): boolean;
   /** The room for messages on the replicas that a commit needs. Default: the room on this disk. */
   readonly space?: Space;
+  /** Without it, ordered groups get no key that a rebalance has moved here. */
+  readonly findShard?: FindShard;
   /** The topics that the name server has on this shard. */
   topics(): readonly TopicDefinition[];
   /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
@@ -220,6 +222,7 @@ export class ShardEngine {
       this.serials,
       new SpaceHolders(states, clock),
       knownAtMs,
+      lead.findShard,
     );
     return role.operations.api;
   }

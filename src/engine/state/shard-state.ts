@@ -88,6 +88,8 @@ export class ShardState {
         return this.topics.applyClockStep();
       case "topicDefined":
         return void this.topics.define(value);
+      case "keysMoved":
+        return this.topics.applyKeysMoved(value);
       case "topicDropped":
         return this.dropTopic(value);
       case "groupDefined":

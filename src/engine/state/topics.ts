@@ -1,6 +1,6 @@
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
-import type { OffsetsJumped, Trim } from "../../../gen/gantry/store/v1/records_pb.js";
+import type { KeysMoved, OffsetsJumped, Trim } from "../../../gen/gantry/store/v1/records_pb.js";
 import { TopicsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 import type { Jump } from "./jumps.js";
 import { type Run, runEnd } from "./records/run.js";
@@ -51,12 +51,20 @@ function unusedQueue(number: number): QueueState {
   };
 }
 
+export interface KeyMove extends KeysMoved {
+  readonly stayingSet: ReadonlySet<number>;
+}
+
 export class TopicState {
   readonly id: string;
   /** The queues on this shard. */
   ownQueues: readonly number[] = [];
   /** The queues that were ever used. */
   readonly queues: Map<number, QueueState> = new Map();
+  /** The steps of the definition that this shard has carried out. */
+  readonly moves: KeyMove[] = [];
+  /** This process has stored a message with an order key. Not stored. */
+  isKeyed: boolean = false;
 
   constructor(public definition: TopicDefinition) {
     this.id = definition.id;
@@ -64,6 +72,11 @@ export class TopicState {
 
   get name(): string {
     return this.definition.settings!.name;
+  }
+
+  /** Any order key in this queue was moved there by a rebalance. */
+  takesMovedKeys(queue: number): boolean {
+    return this.definition.keySteps.length > 0 && queue >= this.definition.keyQueues;
   }
 
   /** For reading. An unused queue stays unrecorded. */
@@ -132,6 +145,13 @@ export class Topics {
     }
   }
 
+  applyKeysMoved(moved: KeysMoved): void {
+    const topic = this.byId.get(moved.topicId);
+    // If damage took an earlier step's record, that step and this one are carried out again.
+    if (topic?.definition.keySteps[topic.moves.length]?.to === moved.to)
+      topic.moves.push({ ...moved, stayingSet: new Set(moved.staying) });
+  }
+
   applyClockStep(): void {
     for (const { queues } of this.byId.values()) {
       for (const queue of queues.values()) {
@@ -143,9 +163,10 @@ export class Topics {
   }
 
   save(): Uint8Array {
-    const topics = [...this.byId.values()].map(({ definition, queues }) => {
+    const topics = [...this.byId.values()].map(({ definition, queues, moves }) => {
       const saved = {
         definition,
+        moves,
         queues: [] as number[],
         jumps: [] as (Jump & { queue: number })[],
         clockSteps: [] as number[],
@@ -163,8 +184,10 @@ export class Topics {
   }
 
   restore(section: Uint8Array): void {
-    for (const { definition, queues, jumps, clockSteps, heldFrom } of fromBinary(TopicsSectionSchema, section).topics) {
+    for (const saved of fromBinary(TopicsSectionSchema, section).topics) {
+      const { definition, queues, jumps, clockSteps, heldFrom, moves } = saved;
       const topic = this.define(definition!);
+      for (const moved of moves) this.applyKeysMoved(moved);
       for (let at = 0; at < queues.length; at += 4) {
         const queue = topic.use(queues[at]!);
         queue.earliest = queues[at + 1]!;

@@ -28,6 +28,7 @@ export type Directory = Pick<
   | "groups"
   | "createTopic"
   | "updateTopic"
+  | "rebalanceTopic"
   | "deleteTopic"
   | "createGroup"
   | "updateGroup"

@@ -31,11 +31,13 @@ interface Slot {
   response: Buffer | undefined;
 }
 
-function encodeAnswer(answer: SendOutcome[] | TopicRefusal, packsReceipts: boolean): Buffer {
+function encodeAnswer(answer: SendOutcome[] | TopicRefusal, packedFor: number | undefined): Buffer {
   if (!Array.isArray(answer)) {
     return encode(SendStreamResponseSchema, { error: errorToProto(answer.error), errorTopic: answer.topic });
   }
-  if (!packsReceipts || answer.some((outcome) => outcome instanceof GantryError)) return encodeSendResults(answer);
+  // Packed receipts leave the shard out, and a message whose key has moved is stored by another.
+  const isOther = (outcome: SendOutcome): boolean => outcome instanceof GantryError || outcome.shard !== packedFor;
+  if (packedFor === undefined || answer.some(isOther)) return encodeSendResults(answer);
   const receipts = encodeReceipts(answer);
   const response = Buffer.allocUnsafe(delimitedBytes(receipts.length));
   writeDelimited(response, 0, PACKED_RECEIPTS_FIELD, receipts);
@@ -107,7 +109,7 @@ export class SendStream implements RequestListener {
         const answer = await admitSend(quotas, budget, demand, () =>
           "topics" in send ? producer.sendMixed(principal, send) : producer.send(principal, send),
         );
-        slot.response = encodeAnswer(answer, packsReceipts);
+        slot.response = encodeAnswer(answer, packsReceipts ? send.sequence?.shard : undefined);
       }
     } catch (caught) {
       const error = GantryError.from(caught);

@@ -166,6 +166,12 @@ class Restore {
   private async findUnusedTopic(): Promise<boolean> {
     const { remote } = this;
     const { topic } = this.result;
+    if (this.source.definition.keySteps.length > 0) {
+      // Sending its messages again would put each key in one queue, and so change their offsets.
+      throw new GantryError("INVALID_ARGUMENT", "A topic that has been rebalanced cannot be restored by itself.", {
+        hint: "Restore the whole backup into new data directories, and read the topic there.",
+      });
+    }
     const { settings, keyQueues } = this.source.definition;
     const found = await remote.call(NameServer.method.getRoute, { topic }).catch(unless("TOPIC_NOT_FOUND"));
     if (!found) return false;

@@ -1,4 +1,5 @@
 // Holds every call in the descriptors to the rule that its .proto file declares, over a real socket.
+import { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import { rm } from "node:fs/promises";
 import type { DescMessage, DescMethod, DescService } from "@bufbuild/protobuf";
 import { afterAll, expect, it } from "vitest";
@@ -13,8 +14,11 @@ import { decode, encode, methodPath } from "../../../src/common/rpc/codec.js";
 import { makeTemporaryDirectory } from "../../support/gantry-process.js";
 import { Clients, CLUSTER_KEY, outcome, recordingLogger, writeClusterKey } from "./harness.js";
 
-/** Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. */
-const ELSEWHERE = /^(etcdserverpb|apache\.rocketmq)\./;
+/**
+ * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. KeyMoves travels only
+ * inside forwarded calls.
+ */
+const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.KeyMoves$)/;
 
 const methods = Object.values<object>(import.meta.glob("../../../gen/**/*_pb.ts", { eager: true }))
   .flatMap((module) => Object.values(module))
@@ -92,6 +96,11 @@ it.each(
   const { right, effect, audit } = ruleOf(method);
   expect([right, effect], "Give it an option (rule) in its .proto file").not.toContain(0);
   if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
+});
+
+it("serves KeyMoves to no caller", async () => {
+  for (const method of KeyMoves.methods)
+    for (const token of [undefined, ...Object.values(tokens)]) expect(await attempt(method, token)).not.toBe("OK");
 });
 
 it("lets a field of the request change a call's effect", () => {

@@ -1,6 +1,7 @@
 // Runs any range of seeds:   npx tsx test/system/simulation/run.ts 1-10000
 // Replays one with its log:  npx tsx test/system/simulation/run.ts 42 --trace
 // --changes has brokers join, drain, leave and restart meanwhile (see changes.ts).
+// --rebalance adds a keyed topic that is rebalanced meanwhile (see rebalancing.ts).
 // --calm leaves the faults out; --without RULE takes a safety rule out (see mutants.ts).
 import { parseArgs } from "node:util";
 import { simulateChanges } from "./changes.js";
@@ -12,6 +13,7 @@ const { positionals, values } = parseArgs({
   options: {
     trace: { type: "boolean" },
     changes: { type: "boolean" },
+    rebalance: { type: "boolean" },
     calm: { type: "boolean" },
     without: { type: "string" },
     "checker-only": { type: "boolean" },
@@ -36,6 +38,7 @@ for (current of seeds) {
   const options = {
     print: values.trace ? console.log : undefined,
     strikes: values.calm ? 0 : undefined,
+    rebalances: values.rebalance,
     checkerOnly: values["checker-only"],
   };
   await (values.changes ? simulateChanges : simulate)(current, options).then(

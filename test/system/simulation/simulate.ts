@@ -3,6 +3,7 @@ import { FAILURE_BYTES } from "../../../src/engine/state/groups/queue-progress.j
 import { check } from "../../support/checker.js";
 import { Cluster, type ClusterOptions } from "./cluster.js";
 import { Faults } from "./faults.js";
+import { Rebalancing } from "./rebalancing.js";
 import { Workload } from "./workload.js";
 import { World } from "./world.js";
 
@@ -32,6 +33,8 @@ const EAGER_SPILL: typeof SPILL = {
 export interface SeedOptions {
   /** Default: the seed decides. */
   strikes?: number;
+  /** Adds a keyed topic that is rebalanced meanwhile. */
+  rebalances?: boolean;
   /** Leaves the verdict to what clients saw. */
   checkerOnly?: boolean;
   newCluster?: (world: World, options: ClusterOptions) => Cluster;
@@ -71,6 +74,8 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     const busyShard = world.pick(cluster.records).id;
     const workload = new Workload(cluster, busyShard, hasOutages);
     await workload.start();
+    const rebalancing = options.rebalances ? new Rebalancing(cluster, workload) : undefined;
+    await rebalancing?.start();
     const faults = new Faults(cluster, busyShard, () => workload.burst());
     const strikes = options.strikes ?? world.integer(2, 8);
     workload.client.lostReplyChance = strikes > 0 ? 0.02 : 0;
@@ -79,6 +84,7 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
 
     world.note("faults have stopped");
     await cluster.healthy();
+    await rebalancing?.finish();
     await workload.finish();
     await cluster.converged();
     workload.noteLateFailover();
@@ -89,7 +95,7 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     const violations = check(history).map(({ rule, detail }) => `${rule}: ${detail}`);
     if (violations.length > 0) throw new Error(violations.join("\n"));
 
-    const counts: Record<string, number> = { ...faults.counts, swaps: countSwaps(cluster) };
+    const counts: Record<string, number> = { ...faults.counts, ...rebalancing?.counts, swaps: countSwaps(cluster) };
     for (const [name, text] of Object.entries(MILESTONES)) counts[name] = cluster.count(text);
     counts["dead letters"] = history.groups.get("billing")!.deadLetters.size;
     counts["confirmed sends"] = history.operations.filter(

@@ -16,7 +16,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/definitions.proto.
  */
 export const file_gantry_store_v1_definitions: GenFile = /*@__PURE__*/
-  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSKXAQoPVG9waWNEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SIgoIc2V0dGluZ3MYAyABKAsyEC5nYW50cnkudjEuVG9waWMSFAoMcXVldWVfc2hhcmRzGAQgAygNEhIKCmtleV9xdWV1ZXMYBSABKA0SGQoRY3JlYXRlZF9pbl9mb3JtYXQYCiABKA0i3AEKD0dyb3VwRGVmaW5pdGlvbhIKCgJpZBgBIAEoCRIPCgd2ZXJzaW9uGAIgASgNEhAKCHRvcGljX2lkGAMgASgJEiIKCHNldHRpbmdzGAQgASgLMhAuZ2FudHJ5LnYxLkdyb3VwEiMKBHNlZWsYBSABKAsyFS5nYW50cnkuc3RvcmUudjEuU2VlaxIUCgx0b3BpY19xdWV1ZXMYBiABKA0SOwoRaWRsZV9saW1pdF9vcmlnaW4YByABKA4yIC5nYW50cnkuc3RvcmUudjEuSWRsZUxpbWl0T3JpZ2luIl4KBFNlZWsSDwoHdmVyc2lvbhgBIAEoDRIfCgJ0bxgCIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZxdWV1ZXMYAyADKA0SFAoMdG9waWNfcXVldWVzGAQgASgNKnIKD0lkbGVMaW1pdE9yaWdpbhIhCh1JRExFX0xJTUlUX09SSUdJTl9VTlNQRUNJRklFRBAAEh4KGklETEVfTElNSVRfT1JJR0lOX01JR1JBVEVEEAESHAoYSURMRV9MSU1JVF9PUklHSU5fQ0hPU0VOEAJiBnByb3RvMw", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
+  fileDesc("CiFnYW50cnkvc3RvcmUvdjEvZGVmaW5pdGlvbnMucHJvdG8SD2dhbnRyeS5zdG9yZS52MSLEAQoPVG9waWNEZWZpbml0aW9uEgoKAmlkGAEgASgJEg8KB3ZlcnNpb24YAiABKA0SIgoIc2V0dGluZ3MYAyABKAsyEC5nYW50cnkudjEuVG9waWMSFAoMcXVldWVfc2hhcmRzGAQgAygNEhIKCmtleV9xdWV1ZXMYBSABKA0SGQoRY3JlYXRlZF9pbl9mb3JtYXQYCiABKA0SKwoJa2V5X3N0ZXBzGAsgAygLMhguZ2FudHJ5LnN0b3JlLnYxLktleVN0ZXAiIwoHS2V5U3RlcBIMCgRmcm9tGAEgASgNEgoKAnRvGAIgASgNItwBCg9Hcm91cERlZmluaXRpb24SCgoCaWQYASABKAkSDwoHdmVyc2lvbhgCIAEoDRIQCgh0b3BpY19pZBgDIAEoCRIiCghzZXR0aW5ncxgEIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIjCgRzZWVrGAUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWsSFAoMdG9waWNfcXVldWVzGAYgASgNEjsKEWlkbGVfbGltaXRfb3JpZ2luGAcgASgOMiAuZ2FudHJ5LnN0b3JlLnYxLklkbGVMaW1pdE9yaWdpbiJeCgRTZWVrEg8KB3ZlcnNpb24YASABKA0SHwoCdG8YAiABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SDgoGcXVldWVzGAMgAygNEhQKDHRvcGljX3F1ZXVlcxgEIAEoDSpyCg9JZGxlTGltaXRPcmlnaW4SIQodSURMRV9MSU1JVF9PUklHSU5fVU5TUEVDSUZJRUQQABIeChpJRExFX0xJTUlUX09SSUdJTl9NSUdSQVRFRBABEhwKGElETEVfTElNSVRfT1JJR0lOX0NIT1NFThACYgZwcm90bzM", [file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_topic]);
 
 /**
  * A topic as the name server keeps it and shards log it.
@@ -65,6 +65,13 @@ export type TopicDefinition = Message<"gantry.store.v1.TopicDefinition"> & {
    * @generated from field: uint32 created_in_format = 10;
    */
   createdInFormat: number;
+
+  /**
+   * One for each rebalance, in order. Format version 2.
+   *
+   * @generated from field: repeated gantry.store.v1.KeyStep key_steps = 11;
+   */
+  keySteps: KeyStep[];
 };
 
 /**
@@ -73,6 +80,30 @@ export type TopicDefinition = Message<"gantry.store.v1.TopicDefinition"> & {
  */
 export const TopicDefinitionSchema: GenMessage<TopicDefinition> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_definitions, 0);
+
+/**
+ * Order keys that used the queues below `from` use those below `to`.
+ *
+ * @generated from message gantry.store.v1.KeyStep
+ */
+export type KeyStep = Message<"gantry.store.v1.KeyStep"> & {
+  /**
+   * @generated from field: uint32 from = 1;
+   */
+  from: number;
+
+  /**
+   * @generated from field: uint32 to = 2;
+   */
+  to: number;
+};
+
+/**
+ * Describes the message gantry.store.v1.KeyStep.
+ * Use `create(KeyStepSchema)` to create a new message.
+ */
+export const KeyStepSchema: GenMessage<KeyStep> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_definitions, 1);
 
 /**
  * A group as the name server keeps it and shards log it.
@@ -131,7 +162,7 @@ export type GroupDefinition = Message<"gantry.store.v1.GroupDefinition"> & {
  * Use `create(GroupDefinitionSchema)` to create a new message.
  */
 export const GroupDefinitionSchema: GenMessage<GroupDefinition> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_definitions, 1);
+  messageDesc(file_gantry_store_v1_definitions, 2);
 
 /**
  * @generated from message gantry.store.v1.Seek
@@ -169,7 +200,7 @@ export type Seek = Message<"gantry.store.v1.Seek"> & {
  * Use `create(SeekSchema)` to create a new message.
  */
 export const SeekSchema: GenMessage<Seek> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_definitions, 2);
+  messageDesc(file_gantry_store_v1_definitions, 3);
 
 /**
  * Where a group's max_idle_ms came from.

@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIsUJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABIwCgdoaXN0b3J5GDAgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkhpc3RvcnlFbnRyeUgAEjQKDGZhaWx1cmVfcGFnZRgxIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlUGFnZUgAQgcKBWV2ZW50IicKBlNlcmlhbBINCgVlcG9jaBgBIAEoDRIOCgZzZXJpYWwYAiABKAEiegoLSGVsZE1lc3NhZ2USEAoIdG9waWNfaWQYASABKAkSDQoFcXVldWUYAiABKA0SIwoCaWQYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhQKDHN0b3JlZF9hdF9tcxgEIAEoARIPCgdtZXNzYWdlGAUgASgMIisKCUNsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCLDAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkItkBCgtGYWlsdXJlUGFnZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDQoFcXVldWUYAyABKA0SEAoIcG9zaXRpb24YBCABKAESDwoHb2Zmc2V0cxgFIAMoARITCgtyZXRyeV9hdF9tcxgGIAMoARIQCghhdHRlbXB0cxgHIAMoDRIOCgZlcnJvcnMYCCADKAkSFQoNZXJyb3JfaW5kZXhlcxgJIAMoDRISCgpvcmRlcl9rZXlzGAogAygJEhQKDGRlYWRfbGV0dGVycxgLIAMoASJACghQYWdlTG9hZBIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgAygBEhEKCWR1ZV9hdF9tcxgDIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgipQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAEixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iYQoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBEhYKCWhlbGRfZnJvbRgEIAEoAUgAiAEBQgwKCl9oZWxkX2Zyb20ioQIKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkSQAoJcnVuX2J5dGVzGAQgAygLMi0uZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLlJ1bkJ5dGVzRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEaLwoNUnVuQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIrwBCg1PZmZzZXRzSnVtcGVkEhAKCHRvcGljX2lkGAEgASgJEjYKBG5leHQYAiADKAsyKC5nYW50cnkuc3RvcmUudjEuT2Zmc2V0c0p1bXBlZC5OZXh0RW50cnkSIwoFY2F1c2UYAyABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBCABKAEaKwoJTmV4dEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiaQoLQmF0Y2hTdG9yZWQSEAoIcHJvZHVjZXIYASABKAwSDgoGbnVtYmVyGAIgASgBEhUKDWZpcnN0X3BlbmRpbmcYAyABKAESDwoHdGltZV9tcxgEIAEoARIQCghyZWNlaXB0cxgFIAEoDCJkCg9JZGVtcG90ZW5jeUtleXMSEAoIdG9waWNfaWQYASABKAkSDwoHdGltZV9tcxgCIAEoARIMCgRrZXlzGAMgAygJEhAKCHJlY2VpcHRzGAQgASgMEg4KBnNjb3BlcxgFIAMoCSI9CglUaW1lclNsb3QSDQoFd2hlZWwYASABKA0SEQoJZHVlX2F0X21zGAIgASgBEg4KBm51bWJlchgDIAEoASKJAQoHRGVsYXllZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHNsb3QYAiABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhUKDWhhc19vd25fd2hlZWwYAyABKAgSEQoJZm9sbG93aW5nGAQgAygMIoIBCg5EZWxheUNhbmNlbGxlZBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKAoEc2xvdBgDIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSDwoHdGltZV9tcxgEIAEoASKpAQoLVGltZXJzRmlyZWQSKwoHdGhyb3VnaBgBIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSPAoIZW5xdWV1ZWQYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuVGltZXJzRmlyZWQuRW5xdWV1ZWRFbnRyeRovCg1FbnF1ZXVlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEidAoKVGltZXJzTG9zdBI3CgZjb3VudHMYASADKAsyJy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdC5Db3VudHNFbnRyeRotCgtDb3VudHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIlwKBEhhbGYSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRwbGFuGAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLkNoZWNrUGxhbiKOAQoJQ2hlY2tQbGFuEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhgKEG5leHRfY2hlY2tfYXRfbXMYAyABKAESEwoLaW50ZXJ2YWxfbXMYBCABKAESEgoKbWF4X2NoZWNrcxgFIAEoDRIOCgZjaGVja3MYBiABKA0SDQoFb3duZXIYByABKAkiSgoSVHJhbnNhY3Rpb25DaGVja2VkEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIPCgd0aW1lX21zGAIgASgBIpECCg9UcmFuc2FjdGlvblN0ZXASEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEiMKB291dGNvbWUYAyABKA4yEi5nYW50cnkudjEuT3V0Y29tZRIOCgZudW1iZXIYBCABKAESDwoHdGltZV9tcxgFIAEoARINCgVxdWV1ZRgGIAEoDRIOCgZvZmZzZXQYByABKAESDQoFZ3JvdXAYCCABKAkSCwoDdGFnGAkgASgJEhEKCW9yZGVyX2tleRgKIAEoCRITCgtsb29rdXBfa2V5cxgLIAMoCRINCgVvd25lchgMIAEoCRIPCgdyYW5rX21zGA0gASgBKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqfgoMRmFpbHVyZVN0YXRlEh0KGUZBSUxVUkVfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZGQUlMVVJFX1NUQVRFX1JFVFJZSU5HEAESGwoXRkFJTFVSRV9TVEFURV9FWEhBVVNURUQQAhIWChJGQUlMVVJFX1NUQVRFX0RFQUQQA2IGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIvcJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABI0CgxiYXRjaF9zdG9yZWQYICABKAsyHC5nYW50cnkuc3RvcmUudjEuQmF0Y2hTdG9yZWRIABI8ChBpZGVtcG90ZW5jeV9rZXlzGCEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLklkZW1wb3RlbmN5S2V5c0gAEjgKC2RlYWRfbGV0dGVyGCIgASgLMiEuZ2FudHJ5LnN0b3JlLnYxLkRlYWRMZXR0ZXJTdG9yZWRIABIrCgdkZWxheWVkGCMgASgLMhguZ2FudHJ5LnN0b3JlLnYxLkRlbGF5ZWRIABI6Cg9kZWxheV9jYW5jZWxsZWQYJCABKAsyHy5nYW50cnkuc3RvcmUudjEuRGVsYXlDYW5jZWxsZWRIABIlCgRoYWxmGCUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGZIABI8ChB0cmFuc2FjdGlvbl9zdGVwGCYgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRyYW5zYWN0aW9uU3RlcEgAEjAKB2hpc3RvcnkYMCABKAsyHS5nYW50cnkuc3RvcmUudjEuSGlzdG9yeUVudHJ5SAASNAoMZmFpbHVyZV9wYWdlGDEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVQYWdlSABCBwoFZXZlbnQiJwoGU2VyaWFsEg0KBWVwb2NoGAEgASgNEg4KBnNlcmlhbBgCIAEoASJ6CgtIZWxkTWVzc2FnZRIQCgh0b3BpY19pZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRIjCgJpZBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSFAoMc3RvcmVkX2F0X21zGAQgASgBEg8KB21lc3NhZ2UYBSABKAwiKwoJQ2xvY2tTdGVwEg8KB2Zyb21fbXMYASABKAESDQoFdG9fbXMYAiABKAEiuwEKCUtleXNNb3ZlZBIQCgh0b3BpY19pZBgBIAEoCRIMCgRmcm9tGAIgASgNEgoKAnRvGAMgASgNEjIKBGVuZHMYBCADKAsyJC5nYW50cnkuc3RvcmUudjEuS2V5c01vdmVkLkVuZHNFbnRyeRIPCgdzdGF5aW5nGAUgAygHEhAKCGFsbF9zdGF5GAYgASgIGisKCUVuZHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCLDAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkItkBCgtGYWlsdXJlUGFnZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDQoFcXVldWUYAyABKA0SEAoIcG9zaXRpb24YBCABKAESDwoHb2Zmc2V0cxgFIAMoARITCgtyZXRyeV9hdF9tcxgGIAMoARIQCghhdHRlbXB0cxgHIAMoDRIOCgZlcnJvcnMYCCADKAkSFQoNZXJyb3JfaW5kZXhlcxgJIAMoDRISCgpvcmRlcl9rZXlzGAogAygJEhQKDGRlYWRfbGV0dGVycxgLIAMoASJACghQYWdlTG9hZBIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgAygBEhEKCWR1ZV9hdF9tcxgDIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgipQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAEixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iYQoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBEhYKCWhlbGRfZnJvbRgEIAEoAUgAiAEBQgwKCl9oZWxkX2Zyb20ioQIKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkSQAoJcnVuX2J5dGVzGAQgAygLMi0uZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLlJ1bkJ5dGVzRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEaLwoNUnVuQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIrwBCg1PZmZzZXRzSnVtcGVkEhAKCHRvcGljX2lkGAEgASgJEjYKBG5leHQYAiADKAsyKC5nYW50cnkuc3RvcmUudjEuT2Zmc2V0c0p1bXBlZC5OZXh0RW50cnkSIwoFY2F1c2UYAyABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBCABKAEaKwoJTmV4dEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiaQoLQmF0Y2hTdG9yZWQSEAoIcHJvZHVjZXIYASABKAwSDgoGbnVtYmVyGAIgASgBEhUKDWZpcnN0X3BlbmRpbmcYAyABKAESDwoHdGltZV9tcxgEIAEoARIQCghyZWNlaXB0cxgFIAEoDCJkCg9JZGVtcG90ZW5jeUtleXMSEAoIdG9waWNfaWQYASABKAkSDwoHdGltZV9tcxgCIAEoARIMCgRrZXlzGAMgAygJEhAKCHJlY2VpcHRzGAQgASgMEg4KBnNjb3BlcxgFIAMoCSI9CglUaW1lclNsb3QSDQoFd2hlZWwYASABKA0SEQoJZHVlX2F0X21zGAIgASgBEg4KBm51bWJlchgDIAEoASKJAQoHRGVsYXllZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHNsb3QYAiABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhUKDWhhc19vd25fd2hlZWwYAyABKAgSEQoJZm9sbG93aW5nGAQgAygMIoIBCg5EZWxheUNhbmNlbGxlZBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKAoEc2xvdBgDIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSDwoHdGltZV9tcxgEIAEoASKpAQoLVGltZXJzRmlyZWQSKwoHdGhyb3VnaBgBIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSPAoIZW5xdWV1ZWQYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuVGltZXJzRmlyZWQuRW5xdWV1ZWRFbnRyeRovCg1FbnF1ZXVlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEidAoKVGltZXJzTG9zdBI3CgZjb3VudHMYASADKAsyJy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdC5Db3VudHNFbnRyeRotCgtDb3VudHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIlwKBEhhbGYSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRwbGFuGAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLkNoZWNrUGxhbiKOAQoJQ2hlY2tQbGFuEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhgKEG5leHRfY2hlY2tfYXRfbXMYAyABKAESEwoLaW50ZXJ2YWxfbXMYBCABKAESEgoKbWF4X2NoZWNrcxgFIAEoDRIOCgZjaGVja3MYBiABKA0SDQoFb3duZXIYByABKAkiSgoSVHJhbnNhY3Rpb25DaGVja2VkEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIPCgd0aW1lX21zGAIgASgBIpECCg9UcmFuc2FjdGlvblN0ZXASEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEiMKB291dGNvbWUYAyABKA4yEi5nYW50cnkudjEuT3V0Y29tZRIOCgZudW1iZXIYBCABKAESDwoHdGltZV9tcxgFIAEoARINCgVxdWV1ZRgGIAEoDRIOCgZvZmZzZXQYByABKAESDQoFZ3JvdXAYCCABKAkSCwoDdGFnGAkgASgJEhEKCW9yZGVyX2tleRgKIAEoCRITCgtsb29rdXBfa2V5cxgLIAMoCRINCgVvd25lchgMIAEoCRIPCgdyYW5rX21zGA0gASgBKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqfgoMRmFpbHVyZVN0YXRlEh0KGUZBSUxVUkVfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZGQUlMVVJFX1NUQVRFX1JFVFJZSU5HEAESGwoXRkFJTFVSRV9TVEFURV9FWEhBVVNURUQQAhIWChJGQUlMVVJFX1NUQVRFX0RFQUQQA2IGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -125,6 +125,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
      */
     value: boolean;
     case: "historyKept";
+  } | {
+    /**
+     * @generated from field: gantry.store.v1.KeysMoved keys_moved = 25;
+     */
+    value: KeysMoved;
+    case: "keysMoved";
   } | {
     /**
      * These are also found through the Index, and carried forward while they are live.
@@ -281,6 +287,57 @@ export const ClockStepSchema: GenMessage<ClockStep> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 3);
 
 /**
+ * The shard has carried out a KeyStep, and stores no more messages of the keys that it moves in their old queues. Format
+ * version 2.
+ *
+ * @generated from message gantry.store.v1.KeysMoved
+ */
+export type KeysMoved = Message<"gantry.store.v1.KeysMoved"> & {
+  /**
+   * @generated from field: string topic_id = 1;
+   */
+  topicId: string;
+
+  /**
+   * @generated from field: uint32 from = 2;
+   */
+  from: number;
+
+  /**
+   * @generated from field: uint32 to = 3;
+   */
+  to: number;
+
+  /**
+   * The next offset of each of its queues below `from`.
+   *
+   * @generated from field: map<uint32, double> ends = 4;
+   */
+  ends: { [key: number]: number };
+
+  /**
+   * The CRC-32 of the keys that do not move, because they have a delayed or half message here.
+   *
+   * @generated from field: repeated fixed32 staying = 5;
+   */
+  staying: number[];
+
+  /**
+   * Those could not all be found, so no key moves.
+   *
+   * @generated from field: bool all_stay = 6;
+   */
+  allStay: boolean;
+};
+
+/**
+ * Describes the message gantry.store.v1.KeysMoved.
+ * Use `create(KeysMovedSchema)` to create a new message.
+ */
+export const KeysMovedSchema: GenMessage<KeysMoved> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 4);
+
+/**
  * Every member of the last epoch is gone.
  *
  * @generated from message gantry.store.v1.EpochStarted
@@ -309,7 +366,7 @@ export type EpochStarted = Message<"gantry.store.v1.EpochStarted"> & {
  * Use `create(EpochStartedSchema)` to create a new message.
  */
 export const EpochStartedSchema: GenMessage<EpochStarted> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 4);
+  messageDesc(file_gantry_store_v1_records, 5);
 
 /**
  * Logged again unchanged, it records that the shard was up until time_ms, which counts towards max_idle_ms.
@@ -340,7 +397,7 @@ export type GroupDefined = Message<"gantry.store.v1.GroupDefined"> & {
  * Use `create(GroupDefinedSchema)` to create a new message.
  */
 export const GroupDefinedSchema: GenMessage<GroupDefined> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 5);
+  messageDesc(file_gantry_store_v1_records, 6);
 
 /**
  * A subscription got its first member or lost its last. A shared group is one subscription, with an empty member name;
@@ -389,7 +446,7 @@ export type Presence = Message<"gantry.store.v1.Presence"> & {
  * Use `create(PresenceSchema)` to create a new message.
  */
 export const PresenceSchema: GenMessage<Presence> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 6);
+  messageDesc(file_gantry_store_v1_records, 7);
 
 /**
  * @generated from message gantry.store.v1.Progress
@@ -423,7 +480,7 @@ export type Progress = Message<"gantry.store.v1.Progress"> & {
  * Use `create(ProgressSchema)` to create a new message.
  */
 export const ProgressSchema: GenMessage<Progress> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 7);
+  messageDesc(file_gantry_store_v1_records, 8);
 
 /**
  * Applied in the order of the fields.
@@ -513,7 +570,7 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
  * Use `create(QueueChangeSchema)` to create a new message.
  */
 export const QueueChangeSchema: GenMessage<QueueChange> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 8);
+  messageDesc(file_gantry_store_v1_records, 9);
 
 /**
  * Failures of one queue that leave memory, in due order. All wait for a retry, and none is in a sequence. Each list has
@@ -593,7 +650,7 @@ export type FailurePage = Message<"gantry.store.v1.FailurePage"> & {
  * Use `create(FailurePageSchema)` to create a new message.
  */
 export const FailurePageSchema: GenMessage<FailurePage> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 9);
+  messageDesc(file_gantry_store_v1_records, 10);
 
 /**
  * Failures leave their page. The same change sets each again, or resolves it.
@@ -626,7 +683,7 @@ export type PageLoad = Message<"gantry.store.v1.PageLoad"> & {
  * Use `create(PageLoadSchema)` to create a new message.
  */
 export const PageLoadSchema: GenMessage<PageLoad> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 10);
+  messageDesc(file_gantry_store_v1_records, 11);
 
 /**
  * The messages with this order key from offset `from` through offset `through` wait in the log.
@@ -674,7 +731,7 @@ export type ParkedKey = Message<"gantry.store.v1.ParkedKey"> & {
  * Use `create(ParkedKeySchema)` to create a new message.
  */
 export const ParkedKeySchema: GenMessage<ParkedKey> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 11);
+  messageDesc(file_gantry_store_v1_records, 12);
 
 /**
  * `count` messages of a parked key, all below offset `next`, are parked no longer.
@@ -708,7 +765,7 @@ export type Unparked = Message<"gantry.store.v1.Unparked"> & {
  * Use `create(UnparkedSchema)` to create a new message.
  */
 export const UnparkedSchema: GenMessage<Unparked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 12);
+  messageDesc(file_gantry_store_v1_records, 13);
 
 /**
  * A message that has failed and is not settled.
@@ -759,7 +816,7 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
  * Use `create(FailureSchema)` to create a new message.
  */
 export const FailureSchema: GenMessage<Failure> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 13);
+  messageDesc(file_gantry_store_v1_records, 14);
 
 /**
  * Has its own copy of the message, and so outlives the topic's retention.
@@ -820,7 +877,7 @@ export type DeadLetterStored = Message<"gantry.store.v1.DeadLetterStored"> & {
  * Use `create(DeadLetterStoredSchema)` to create a new message.
  */
 export const DeadLetterStoredSchema: GenMessage<DeadLetterStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 14);
+  messageDesc(file_gantry_store_v1_records, 15);
 
 /**
  * @generated from message gantry.store.v1.Trim
@@ -842,7 +899,7 @@ export type Trim = Message<"gantry.store.v1.Trim"> & {
  * Use `create(TrimSchema)` to create a new message.
  */
 export const TrimSchema: GenMessage<Trim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 15);
+  messageDesc(file_gantry_store_v1_records, 16);
 
 /**
  * @generated from message gantry.store.v1.QueueTrim
@@ -878,7 +935,7 @@ export type QueueTrim = Message<"gantry.store.v1.QueueTrim"> & {
  * Use `create(QueueTrimSchema)` to create a new message.
  */
 export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 16);
+  messageDesc(file_gantry_store_v1_records, 17);
 
 /**
  * The live records of positions [base, end) have been carried forward. Each replica of the shard deletes the file itself.
@@ -916,7 +973,7 @@ export type SegmentRemoved = Message<"gantry.store.v1.SegmentRemoved"> & {
  * Use `create(SegmentRemovedSchema)` to create a new message.
  */
 export const SegmentRemovedSchema: GenMessage<SegmentRemoved> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 17);
+  messageDesc(file_gantry_store_v1_records, 18);
 
 /**
  * Messages may be lost, so these queues go on past any offset that those can have had.
@@ -950,7 +1007,7 @@ export type OffsetsJumped = Message<"gantry.store.v1.OffsetsJumped"> & {
  * Use `create(OffsetsJumpedSchema)` to create a new message.
  */
 export const OffsetsJumpedSchema: GenMessage<OffsetsJumped> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 18);
+  messageDesc(file_gantry_store_v1_records, 19);
 
 /**
  * The answer to one numbered batch, for a resend.
@@ -991,7 +1048,7 @@ export type BatchStored = Message<"gantry.store.v1.BatchStored"> & {
  * Use `create(BatchStoredSchema)` to create a new message.
  */
 export const BatchStoredSchema: GenMessage<BatchStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 19);
+  messageDesc(file_gantry_store_v1_records, 20);
 
 /**
  * Appended when messages with keys are accepted, and again when a delayed or half one is enqueued.
@@ -1035,7 +1092,7 @@ export type IdempotencyKeys = Message<"gantry.store.v1.IdempotencyKeys"> & {
  * Use `create(IdempotencyKeysSchema)` to create a new message.
  */
 export const IdempotencyKeysSchema: GenMessage<IdempotencyKeys> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 20);
+  messageDesc(file_gantry_store_v1_records, 21);
 
 /**
  * A timer's place in firing order. A new wheel begins when the clock steps back behind the last one's cursor.
@@ -1066,7 +1123,7 @@ export type TimerSlot = Message<"gantry.store.v1.TimerSlot"> & {
  * Use `create(TimerSlotSchema)` to create a new message.
  */
 export const TimerSlotSchema: GenMessage<TimerSlot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 21);
+  messageDesc(file_gantry_store_v1_records, 22);
 
 /**
  * @generated from message gantry.store.v1.Delayed
@@ -1102,7 +1159,7 @@ export type Delayed = Message<"gantry.store.v1.Delayed"> & {
  * Use `create(DelayedSchema)` to create a new message.
  */
 export const DelayedSchema: GenMessage<Delayed> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 22);
+  messageDesc(file_gantry_store_v1_records, 23);
 
 /**
  * @generated from message gantry.store.v1.DelayCancelled
@@ -1134,7 +1191,7 @@ export type DelayCancelled = Message<"gantry.store.v1.DelayCancelled"> & {
  * Use `create(DelayCancelledSchema)` to create a new message.
  */
 export const DelayCancelledSchema: GenMessage<DelayCancelled> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 23);
+  messageDesc(file_gantry_store_v1_records, 24);
 
 /**
  * Appended with the runs that enqueue the messages.
@@ -1162,7 +1219,7 @@ export type TimersFired = Message<"gantry.store.v1.TimersFired"> & {
  * Use `create(TimersFiredSchema)` to create a new message.
  */
 export const TimersFiredSchema: GenMessage<TimersFired> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 24);
+  messageDesc(file_gantry_store_v1_records, 25);
 
 /**
  * Damage has taken pending timers.
@@ -1183,7 +1240,7 @@ export type TimersLost = Message<"gantry.store.v1.TimersLost"> & {
  * Use `create(TimersLostSchema)` to create a new message.
  */
 export const TimersLostSchema: GenMessage<TimersLost> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 25);
+  messageDesc(file_gantry_store_v1_records, 26);
 
 /**
  * @generated from message gantry.store.v1.Half
@@ -1205,7 +1262,7 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  * Use `create(HalfSchema)` to create a new message.
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 26);
+  messageDesc(file_gantry_store_v1_records, 27);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1254,7 +1311,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 27);
+  messageDesc(file_gantry_store_v1_records, 28);
 
 /**
  * One check-back has counted towards parking.
@@ -1278,7 +1335,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 28);
+  messageDesc(file_gantry_store_v1_records, 29);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1365,7 +1422,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 29);
+  messageDesc(file_gantry_store_v1_records, 30);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange

@@ -8,10 +8,11 @@ import { TOPIC_SETTINGS } from "../../../common/model/settings.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm, confirmAll } from "../../output/confirm.js";
 import { UsageError } from "../../errors.js";
-import { addVerb, choice, nonEmpty, yesOption } from "../../options.js";
+import { addVerb, choice, integer, nonEmpty, yesOption } from "../../options.js";
 import { fields, note, printResult, table } from "../../output/output.js";
 import { addSettingFlags, settingFields, settingsFromFlags } from "../setting-flags.js";
 import { topicUpdateLosses } from "../update-losses.js";
+import { rebalance } from "./rebalance.js";
 import { counted } from "../../../common/util/count-text.js";
 
 interface TopicOptions extends ClientOptions, ConfirmOptions {
@@ -170,6 +171,10 @@ export function registerTopic(program: Command): void {
     .alias("edit")
     .addOption(yesOption({ asks: true }))
     .action(update);
+  verb("rebalance <name>", "Spread a topic's order keys over today's shards and queues", "rebalance orders --dry-run")
+    .option("--queues <count>", "how many queues it is to have; by default, enough to use every shard", integer)
+    .option("--dry-run", "only say what would be done")
+    .action(rebalance);
   verb("purge <name>", "Remove every enqueued message; offsets go on", "purge orders --yes")
     .addOption(yesOption({ asks: true }))
     .action(purge);

@@ -72,6 +72,7 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
     owner: batch.owner,
     parts: [...(batch.parts ?? [])],
     packReceipts: true,
+    relayed: batch.isRelayed,
   };
 }
 
@@ -113,6 +114,7 @@ export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shar
     transaction: packed.transaction,
     sequence,
     owner: packed.owner,
+    isRelayed: packed.relayed,
   };
 }
 

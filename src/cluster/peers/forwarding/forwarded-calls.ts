@@ -1,6 +1,7 @@
 /** The leader's end of forwarded calls that have one answer. */
 import { create, type DescMethodUnary } from "@bufbuild/protobuf";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
+import { KeyMoves } from "../../../../gen/gantry/peer/v1/key_moves_pb.js";
 import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
 import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";
@@ -9,6 +10,7 @@ import { decode, encode } from "../../../common/rpc/codec.js";
 import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
+const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods];
 const DONE: Result = { case: "done", value: {} };
 
 export function groupOf(call: Call): GroupRef {
@@ -58,7 +60,7 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
     case "describeGroup":
       return { case: "groupStatus", value: await shard.describeGroup(groupOf(call)) };
     case "admin": {
-      const method = Admin.methods.find(({ name }) => name === operation.value.method) as DescMethodUnary | undefined;
+      const method = SHARD_METHODS.find(({ name }) => name === operation.value.method) as DescMethodUnary | undefined;
       if (!method) throw unknownShardCall(shard.id);
       const subject = method.input.field.group?.fieldKind === "scalar" ? groupOf(call) : { topic: topicOf(call) };
       const response = await shard.administer(method, subject, decode(method.input, operation.value.request));

@@ -3,7 +3,7 @@
  * it returns. It makes no decision about a message. When the last member leaves, it is thrown away.
  */
 import type { LeaseSpan } from "../../../common/model/ids.js";
-import type { Settlement } from "../../../common/model/shard-api.js";
+import type { FindShard, Settlement } from "../../../common/model/shard-api.js";
 import type { Subscription } from "../../state/groups/groups.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
@@ -18,6 +18,7 @@ import type { DispatchView } from "./dispatch/dispatch-view.js";
 import type { Frame, Member } from "./dispatch/member.js";
 import type { Findings } from "./dispatch/scope.js";
 import type { Effect, KeyRead, LetterRead, Now } from "./dispatch/steps.js";
+import { OldQueueWatch } from "./old-queue-watch.js";
 import { RetrySchedule } from "./retry-schedule.js";
 
 /** Finding expired leases looks at all of a member's, so it is not done for each one. */
@@ -27,6 +28,7 @@ const DAMAGE_INTERVAL_MS = 10_000;
 
 export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
   exhausted(subscription: Subscription, queue: number, offset: number): void;
+  findShard?: FindShard | undefined;
   spill: {
     grew(subscription: Subscription, count: number): void;
     load(subscription: Subscription, queue: number, position: number): Promise<void>;
@@ -42,6 +44,7 @@ export class Dispatcher {
   private readonly alarm: Alarm;
   private readonly damageAlarm: Alarm;
   private readonly counts: GroupCounts;
+  private oldQueues: OldQueueWatch | undefined;
   private isLoadingPage: boolean = false;
   private isClosed: boolean = false;
 
@@ -129,6 +132,7 @@ export class Dispatcher {
 
   close(): void {
     this.isClosed = true;
+    this.oldQueues?.close();
     this.alarm.cancel();
     this.damageAlarm.cancel();
     this.feed.close();
@@ -149,6 +153,7 @@ export class Dispatcher {
   private turn(supplies: readonly RunSupply[]): void {
     const { core, retries, alarm, copies } = this;
     const now = this.now();
+    if (this.topic.definition.keySteps.length > 0) this.watchOldQueues();
     if (supplies.length > 0) this.step({ kind: "runs", supplies }, now);
     let againAtMs: number;
     do {
@@ -167,6 +172,12 @@ export class Dispatcher {
     // With no room, the settlement that makes some brings the next turn.
     if (core.retryRoom > 0)
       alarm.atWallTime(Math.min(retries.nextDueMs, this.isLoadingPage ? Infinity : retries.nextPageDueMs));
+  }
+
+  private watchOldQueues(): void {
+    const { deps, topic, subscription, findings } = this;
+    const learnt = (): void => this.tell({ kind: "keysFinished" });
+    (this.oldQueues ??= new OldQueueWatch(deps, topic, subscription, findings.moved, learnt)).review();
   }
 
   private loadDuePage(wallMs: number): void {

@@ -17,7 +17,7 @@ import { terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, isSenderId, parseMessageId } from "../../../common/model/ids.js";
-import { queueOfKey } from "../../../common/model/messages/key-hash.js";
+import { queuesOfKey } from "../../../common/model/messages/key-steps.js";
 import type { Page } from "../../../common/model/shard-api.js";
 import { receiptsOfKey } from "../send/key-uses.js";
 import { type LogStore, RANK_MAX } from "../../log/log-store.js";
@@ -124,19 +124,31 @@ export class Lookup {
     await this.add(message);
   }
 
-  /** Returns the next page's token. */
+  /** Returns the next page's token: an offset, after its queue if the key has moved on to that. */
   private async byOrderKey(key: string): Promise<string> {
+    const { topic, page } = this;
+    const queues = queuesOfKey(key, topic.definition);
+    const mayName = topic.definition.keySteps.length > 0;
+    const [, named = "", own = ""] = (mayName && /^(\d+)\/(.*)$/s.exec(page.token)) || ["", "", page.token];
+    const first = named === "" ? queues[0]! : Number(named);
+    for (const queue of queues.filter((one) => one >= first && topic.ownQueues.includes(one))) {
+      const token = await this.byOrderKeyIn(queue, key, queue === first ? own : "");
+      if (token !== "") return queue === queues[0] ? token : `${queue}/${token}`;
+    }
+    return "";
+  }
+
+  private async byOrderKeyIn(queue: number, key: string, token: string): Promise<string> {
     const { reader } = this.deps;
     const { topic, page } = this;
     const { sinceMs, untilMs } = this.request;
-    const queue = queueOfKey(key, topic.definition.keyQueues);
     const start =
       sinceMs > 0n ? await reader.offsetAt(topic, queue, Number(sinceMs), "heldFrom") : topic.queue(queue).heldFrom;
     const until =
       untilMs > 0n
         ? await reader.offsetAt(topic, queue, Number(untilMs), "heldFrom")
         : topic.queue(queue).committedNext;
-    let from = Math.max(start, parseToken(page.token, 1)[0]!);
+    let from = Math.max(start, parseToken(token, 1)[0]!);
     for (let reads = 0; from < until; reads++) {
       if (reads === READS_PER_PAGE) return formatToken(from);
       const { messages, next, damaged } = await reader.messagesOfKey(topic, queue, key, {

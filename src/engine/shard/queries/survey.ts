@@ -34,7 +34,11 @@ function idsAfter(byId: ReadonlyMap<string, unknown>, last: string, count: numbe
 }
 
 function digestTopic(state: ShardState, topic: TopicState): TopicDigest {
-  const digest = create(TopicDigestSchema, { id: topic.id, delayed: state.timers.pending(topic.id) });
+  const digest = create(TopicDigestSchema, {
+    id: topic.id,
+    keyed: topic.isKeyed,
+    delayed: state.timers.pending(topic.id),
+  });
   for (const { earliest, next, bytes, held, jumps } of topic.queues.values()) {
     const messages = messagesBetween(jumps, earliest, next);
     digest.messages += messages;

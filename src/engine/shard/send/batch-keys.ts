@@ -50,12 +50,18 @@ export class BatchKeys {
     return this.uses.answers(this.doubtful).then((answers) => (this.answers = answers));
   }
 
+  /** In place of `admits`, for a message whose order key has left the shard. Undefined if it is to go there too. */
+  earlierAnswer(index: number, message: IncomingMessage): SendOutcome | undefined {
+    const answer = this.knownAnswer(this.texts.get(index), message);
+    return answer instanceof GantryError ? this.order.refuse(message, answer) : answer;
+  }
+
   /** Whether the message is to be stored. Call it for each in turn. If not, its outcome is set here or by `finish`. */
   admits(index: number, message: IncomingMessage, outcomes: SendOutcome[]): boolean {
     const identity = this.identities[index - this.start];
     const text = this.texts.get(index);
     const first = text === undefined ? undefined : this.firsts.get(text);
-    let answer = this.order.refusalOf(message) ?? (text === undefined ? undefined : this.answers?.get(text));
+    let answer = this.knownAnswer(text, message);
     if (!answer && first !== undefined && this.batch.transaction && !identity!.isDigested) {
       answer = keyUndecided(message.idempotencyKey);
     }
@@ -75,6 +81,10 @@ export class BatchKeys {
       receipt: outcomes[index] as Receipt,
     }));
     return uses.length > 0 ? [keysRecord(this.topic.id, wallMs, uses)] : [];
+  }
+
+  private knownAnswer(text: string | undefined, message: IncomingMessage): SendOutcome | undefined {
+    return this.order.refusalOf(message) ?? (text === undefined ? undefined : this.answers?.get(text));
   }
 
   private scan(end: number): this {

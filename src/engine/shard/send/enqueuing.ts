@@ -25,6 +25,7 @@ interface PlannedRun {
   count: number;
   bytes: number;
   hasKeys: boolean;
+  readonly hasMovedKeys: boolean;
 }
 
 export class Enqueuing {
@@ -83,6 +84,7 @@ export class Enqueuing {
       count: 0,
       bytes: RUN_HEADER_BYTES,
       hasKeys: false,
+      hasMovedKeys: topic.takesMovedKeys(queue),
     };
     this.runs.push(run);
     this.lastRuns.set(state, run);

@@ -14,13 +14,15 @@ import { LIMITS } from "../../../common/model/limits.js";
 import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import { asBuffer } from "../../../common/model/encoding/wire.js";
-import type { BatchPart, SendBatch } from "../../../common/model/shard-api.js";
+import { type BatchPart, partsOf, type SendBatch } from "../../../common/model/shard-api.js";
 import type { Space } from "../../log/log-store.js";
 import type { Definitions } from "../definitions.js";
 import { BatchKeys } from "./batch-keys.js";
 import { firstOutcomes, forgottenBatch } from "./earlier-sends.js";
 import { Enqueuing } from "./enqueuing.js";
 import { delayedRecords, halfRecords } from "../held-records.js";
+import { hasKeysToMove, moveKeys, queueAfterMoves } from "./key-moves.js";
+import { referralTo } from "../../../common/model/messages/key-steps.js";
 import { KeyUses } from "./key-uses.js";
 import { QueueOrder } from "./queue-order.js";
 import type { Needs } from "../parts.js";
@@ -70,13 +72,10 @@ interface Plan {
   readonly outcomes: SendOutcome[];
   readonly enqueuing: Enqueuing;
   readonly held: HeldSend[];
+  hasReferrals: boolean;
 }
 
 const queueOrder = new QueueOrder();
-
-function partsOf({ topic, messages, parts }: SendBatch): readonly BatchPart[] {
-  return parts ?? [{ topic, end: messages.length }];
-}
 
 /** A later batch of one of its topics may bear the same idempotency keys, and one of its producer must not overtake it. */
 function turnKeys(batch: SendBatch): string[] {
@@ -113,16 +112,24 @@ export class Sender {
     return outcomes ?? firstOutcomes(this.deps, batch);
   }
 
+  /** Carries out the topic's rebalances, in turn with its sends. */
+  async moveKeys(topic: TopicState): Promise<void> {
+    const move = (): Promise<void> | undefined => (hasKeysToMove(topic) ? moveKeys(this.deps, topic) : undefined);
+    await this.turns.run(() => [topic.id], move);
+  }
+
   private admit(batch: SendBatch): Admitted | Promise<Admitted> {
     const { state, journal, expiryClock, definitions, space } = this.deps;
     const parts = partsOf(batch).map(({ topic, end }, place, all): Part => {
       return { topic: definitions.topic(topic), start: place === 0 ? 0 : all[place - 1]!.end, end, keys: undefined };
     });
+    const moving = parts.find(({ topic }) => hasKeysToMove(topic));
+    if (moving) return moveKeys(this.deps, moving.topic).then(() => this.admit(batch));
     const { sequence } = batch;
     const verdict = sequence ? state.producers.judge(sequence, expiryClock.wallMs()) : "new";
     if (verdict === "seen") return { outcomes: undefined, committed: journal.committed() };
     if (verdict === "unknown") throw forgottenBatch(sequence!);
-    if (verdict === "early") {
+    if (verdict === "early" && !batch.isRelayed) {
       throw new GantryError("OUT_OF_SEQUENCE", `Batch ${sequence!.number} came before the one ahead of it.`, {
         hint: "Resend from the first batch that has no answer.",
         retryable: true,
@@ -169,7 +176,7 @@ export class Sender {
     const storedAtMs = journal.stamp(wallMs);
     const messages = batch.messages as readonly IncomingMessage[];
     const outcomes = new Array<SendOutcome>(messages.length);
-    const plan: Plan = { batch, wallMs, outcomes, enqueuing: new Enqueuing(storedAtMs), held: [] };
+    const plan: Plan = { batch, wallMs, outcomes, enqueuing: new Enqueuing(storedAtMs), held: [], hasReferrals: false };
     for (const part of parts) {
       this.classify(plan, part);
       this.enqueue(plan, part.topic);
@@ -211,17 +218,18 @@ export class Sender {
     for (const first of delayed?.firsts ?? []) this.listener.delayed(first);
     const isAsync = ({ topic, keys }: Part): boolean =>
       topic.definition.settings!.replication === Replication.ASYNC && !keys;
-    return {
-      outcomes,
-      committed: held.length === 0 && parts.every(isAsync) ? journal.syncedHere() : journal.committed(),
-    };
+    // A referral rests on the record that moved the key, which a failover must not undo.
+    const mayAnswerEarly = held.length === 0 && !plan.hasReferrals && parts.every(isAsync);
+    return { outcomes, committed: mayAnswerEarly ? journal.syncedHere() : journal.committed() };
   }
 
   /**
    * Picks each message's queue and whether it is held, and fills in the outcomes that are known already. Leaves the
    * messages that are to be enqueued in `queueOrder`.
    */
-  private classify({ batch, wallMs, outcomes, held }: Plan, part: Part): void {
+  private classify(plan: Plan, part: Part): void {
+    const { batch, wallMs, outcomes, held } = plan;
+    const { shard } = this.deps.state;
     const { topic, keys } = part;
     const nextQueue = this.spreader(batch, part);
     queueOrder.clear();
@@ -231,8 +239,18 @@ export class Sender {
         outcomes[index] = message;
         continue;
       }
+      let { queue } = message;
+      if (topic.moves.length > 0) {
+        queue = queueAfterMoves(topic, message, shard);
+        if (queue !== message.queue && topic.definition.queueShards[queue] !== shard) {
+          outcomes[index] = keys?.earlierAnswer(index, message) ?? referralTo(queue, shard);
+          plan.hasReferrals = true;
+          continue;
+        }
+      }
       if (keys && !keys.admits(index, message, outcomes)) continue;
-      const queue = message.queue >= 0 ? message.queue : nextQueue();
+      if (queue < 0) queue = nextQueue();
+      if (message.orderKeyEnd > message.orderKeyStart) topic.isKeyed = true;
       const dueAtMs = message.delayMs > 0 ? wallMs + message.delayMs : message.deliverAtMs;
       if (batch.transaction || dueAtMs > wallMs) held.push({ topicId: topic.id, index, queue, dueAtMs });
       // A message whose due time has passed must not overtake timers that came due before it.

@@ -18,6 +18,8 @@ const HAS_KEYS = 1;
 const IS_SPARSE = 2;
 /** Its messages were delayed, so each is indexed under its own id, where its other records are. Format version 2. */
 const WAS_DELAYED = 4;
+/** A rebalance moved its order keys to its queue. The shard may have their earlier queue too. Format version 2. */
+const HAS_MOVED_KEYS = 8;
 /** A message with an empty body and nothing else, encoded so that it differs from a hole. */
 const EMPTY_MESSAGE: MessageBytes = { bytes: Buffer.of(0x0a, 0), start: 0, end: 2 };
 const HOLE: MessageBytes = { ...EMPTY_MESSAGE, end: 0 };
@@ -31,6 +33,8 @@ export interface RunHeader {
   readonly epoch: number;
   readonly firstSerial: number;
   readonly hasKeys: boolean;
+  /** Only for writing. To read it, see `hasMovedKeys`. */
+  readonly hasMovedKeys?: boolean;
 }
 
 export interface Run extends RunHeader {
@@ -101,7 +105,7 @@ export function writeRun(
   from: number,
 ): number {
   target[position] = RUN_KIND;
-  target[position + 1] = header.hasKeys ? HAS_KEYS : 0;
+  target[position + 1] = (header.hasKeys ? HAS_KEYS : 0) | (header.hasMovedKeys ? HAS_MOVED_KEYS : 0);
   target.writeUInt16LE(header.count, position + 2);
   target.writeUInt32LE(header.queue, position + 4);
   writeTopicId(target, position + 8, header.topicId);
@@ -162,6 +166,10 @@ export function readRunPlace(bytes: Buffer, at: number): RunPlace {
 export function topicKey(topicId: string): TopicKey {
   const bytes = Buffer.from(topicId, "hex");
   return { topicHigh: bytes.readInt32LE(0), topicLow: bytes.readInt32LE(4) };
+}
+
+export function hasMovedKeys({ record }: Run): boolean {
+  return (record[1]! & HAS_MOVED_KEYS) !== 0;
 }
 
 export function runEnd({ firstOffset, count }: RunHeader): number {
@@ -245,7 +253,7 @@ export function sparseCopy(run: Run, kept: readonly StoredMessage[]): Buffer {
   const messages = new Array<MessageBytes>(run.count).fill(HOLE);
   for (const one of kept) messages[one.offset - run.firstOffset] = one.end > one.start ? one : EMPTY_MESSAGE;
   const record = encodeRun(run, messages);
-  record[1]! |= IS_SPARSE | (run.record[1]! & WAS_DELAYED);
+  record[1]! |= IS_SPARSE | (run.record[1]! & (WAS_DELAYED | HAS_MOVED_KEYS));
   return record;
 }
 

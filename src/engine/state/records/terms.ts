@@ -9,7 +9,7 @@ import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-sto
 import { timersIn } from "./delayed.js";
 import { identityOf, identityText } from "./idempotency.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
-import { readRun, type Run, RUN_HEADER_BYTES, runEnd, wasDelayed } from "./run.js";
+import { readRun, type Run, RUN_HEADER_BYTES, hasMovedKeys, runEnd, wasDelayed } from "./run.js";
 
 /** Raise this when a change here makes older index files give wrong results. They are then rebuilt from the log. */
 export const INDEXER_VERSION = 1;
@@ -76,17 +76,23 @@ function bytesTerm(kind: number, scope: Term, bytes: Uint8Array, start: number, 
 
 const keyScratch = Buffer.allocUnsafeSlow(1024);
 
-function keyTerm(kind: number, scopeId: string, key: string): Term {
+/** Order keys are ranked by offset, so a key that has moved needs another term in each queue. */
+function scopeInQueue(scope: Term, queue: number): Term {
+  return queue === 0 ? scope : { high: scope.high, low: scope.low + queue };
+}
+
+function keyTerm(kind: number, scopeId: string, key: string, queue: number = 0): Term {
   const length = Buffer.byteLength(key);
   const bytes = length <= keyScratch.length ? keyScratch : Buffer.allocUnsafe(length);
-  return bytesTerm(kind, scopeOf(scopeId), bytes, 0, writeUtf8(bytes, 0, key, length));
+  return bytesTerm(kind, scopeInQueue(scopeOf(scopeId), queue), bytes, 0, writeUtf8(bytes, 0, key, length));
 }
 
 export const terms = {
   offset: (topicId: string, queue: number): Term => numberTerm(KIND.offset, scopeOf(topicId), queue),
   time: (topicId: string, queue: number): Term => numberTerm(KIND.time, scopeOf(topicId), queue),
   id: (epoch: number): Term => numberTerm(KIND.id, NO_SCOPE, epoch),
-  orderKey: (topicId: string, key: string): Term => keyTerm(KIND.orderKey, topicId, key),
+  /** `movedTo` is the queue, if a rebalance moved the key there. */
+  orderKey: (topicId: string, key: string, movedTo: number = 0): Term => keyTerm(KIND.orderKey, topicId, key, movedTo),
   lookupKey: (topicId: string, key: string): Term => keyTerm(KIND.lookupKey, topicId, key),
   idempotencyKey: (topicId: string, key: string, scope: string): Term =>
     keyTerm(KIND.idempotencyKey, topicId, scope === "" ? key : identityText(key, scope)),
@@ -124,6 +130,7 @@ function addOnce(sink: TermSink, term: Term, major: number, minor: number): void
 function indexKeys(run: Run, scope: Term, sink: TermSink): void {
   const { record, storedAtMs } = run;
   const reader = new WireReader(record, RUN_HEADER_BYTES);
+  const orderScope = scopeInQueue(scope, hasMovedKeys(run) ? run.queue : 0);
   recent.runs++;
   while (reader.at < record.length) {
     const messageBytes = reader.varint();
@@ -131,7 +138,7 @@ function indexKeys(run: Run, scope: Term, sink: TermSink): void {
       const tag = reader.varint();
       if (tag === MESSAGE_TAGS.orderKey) {
         const start = reader.delimited();
-        addOnce(sink, bytesTerm(KIND.orderKey, scope, record, start, reader.at), runEnd(run) - 1, storedAtMs);
+        addOnce(sink, bytesTerm(KIND.orderKey, orderScope, record, start, reader.at), runEnd(run) - 1, storedAtMs);
       } else if (tag === MESSAGE_TAGS.lookupKey) {
         const start = reader.delimited();
         addOnce(sink, bytesTerm(KIND.lookupKey, scope, record, start, reader.at), storedAtMs, run.firstSerial);

@@ -7,7 +7,7 @@ import {
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import type { Standing } from "../../../../gen/gantry/v1/group_pb.js";
 import { isSenderId } from "../../../common/model/ids.js";
-import { queueOfKey } from "../../../common/model/messages/key-hash.js";
+import { queuesOfKey } from "../../../common/model/messages/key-steps.js";
 import { textMatcher } from "../../../common/util/text-search.js";
 import type { Page, ShardApi } from "../../../common/model/shard-api.js";
 import { mergePages } from "../../../cluster/routing/merge-pages.js";
@@ -46,7 +46,7 @@ function shardsToSearch(topic: TopicDefinition, { by }: FindMessagesRequest): re
       return shardsOf(topic);
     case "orderKey":
       checkSearchKey("order_key", by.value);
-      return shardsOf(topic, [queueOfKey(by.value, topic.keyQueues)]);
+      return shardsOf(topic, queuesOfKey(by.value, topic));
     case "at":
       checkQueue("at.queue", topic, by.value.queue);
       checkRange("at.offset", by.value.offset);

@@ -5,6 +5,7 @@ import type {
   DescribeTopicRequest,
   ListTopicsRequest,
   PurgeTopicRequest,
+  RebalanceTopicRequest,
   UpdateTopicRequest,
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import { Routing, type Topic, TopicSchema, type TopicStatus } from "../../../../gen/gantry/v1/topic_pb.js";
@@ -19,6 +20,7 @@ import { checkPage, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { describeDifferences } from "./setting-rules.js";
 import { fillPage, namesFrom } from "./listing.js";
+import { rebalanceTopic } from "./rebalance-api.js";
 import { publishDrop, publishTopic } from "../publish.js";
 import { checkTopic, currentSettings, newTopic, topicDifferences, updatedTopic } from "./topic-settings.js";
 
@@ -83,6 +85,10 @@ export class TopicApi {
       logger.info({ topic: asked.name, version: topic.version }, "Updated a topic");
       return { topic: currentSettings(this.context.directory, topic) };
     }
+  }
+
+  rebalanceTopic(_: Principal, request: RebalanceTopicRequest): ReturnType<typeof rebalanceTopic> {
+    return rebalanceTopic(this.context, request);
   }
 
   async purgeTopic(_: Principal, request: PurgeTopicRequest): Promise<{ purged: bigint }> {

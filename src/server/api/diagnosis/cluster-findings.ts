@@ -37,7 +37,7 @@ function coreFinding(name: string, view: ClusterView): Finding[] {
   const shards = view.allReports().flatMap(({ broker, coreBusy, shard }) => (broker === name && coreBusy ? shard : []));
   if (shards.length === 0) return [];
   const text = `Broker ${name} is limited by its core: the one that runs ${plural("shard", shards)} has no time to spare.`;
-  const advice = "Start it with more --cores, or add a broker. A busy topic gains once it is on several shards.";
+  const advice = "Start it with more --cores, or add a broker. Then spread busy topics with gantry topic rebalance.";
   return [finding("core-limited", text, advice)];
 }
 

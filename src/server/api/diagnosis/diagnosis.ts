@@ -64,6 +64,13 @@ function parkedFinding(count: bigint): Finding {
   });
 }
 
+function unevenKeysFinding(topic: string, used: number, possible: number): Finding {
+  const text = `The order keys of topic ${topic} use ${counted(used, "shard")}, and could use ${possible}.`;
+  return finding("uneven-keys", text, "A rebalance spreads them while the topic is in use.", {
+    "See what it would do": ["topic", "rebalance", topic, "--dry-run"],
+  });
+}
+
 /** A sum is unknown if one of its parts is. */
 function addRate(sum: number | undefined, rate: number | undefined): number | undefined {
   return sum === undefined || rate === undefined ? undefined : sum + rate;
@@ -85,10 +92,11 @@ export async function diagnose(
   const totals = create(TotalsSchema, { sentPerSecond: 0, finishedPerSecond: 0 });
   const topics: TopicSummary[] = [];
   const groups: GroupSummary[] = [];
+  const ofTopics: Finding[] = [];
   const ofGroups: Finding[] = [];
   const unknown = { topics: 0, groups: 0 };
   let parked = 0n;
-  for (const { settings, known, isComplete, groups: all } of survey.topics) {
+  for (const { settings, known, isComplete, keySpread, groups: all } of survey.topics) {
     if (turns.isOver()) await turns.next();
     if (!maySee({ topic: settings.name })) continue;
     const row = create(TopicSummarySchema);
@@ -97,6 +105,8 @@ export async function diagnose(
     totals.sentPerSecond = addRate(totals.sentPerSecond, known.sentPerSecond);
     parked += known.parked;
     if (!isComplete) unknown.topics++;
+    if (keySpread && keySpread.used < keySpread.possible)
+      ofTopics.push(unevenKeysFinding(settings.name, keySpread.used, keySpread.possible));
     for (const { summary, known } of all) {
       if (turns.isOver()) await turns.next();
       if (!maySee({ topic: settings.name, group: summary.group!.name })) continue;
@@ -119,6 +129,7 @@ export async function diagnose(
     ...(totals.complete ? [] : [unknownFinding(survey, unknown.topics, unknown.groups)]),
     ...(parked > 0n ? [parkedFinding(parked)] : []),
     ...ofGroups,
+    ...ofTopics,
   ].sort(worstFirst);
   await turns.next();
   const kinds = new Map<string, number>();

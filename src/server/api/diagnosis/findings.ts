@@ -14,6 +14,7 @@ const KINDS = {
   "core-limited": ["Core limited", Severity.WARNING],
   "no-figures": ["Unknown", Severity.UNKNOWN],
   "parked-transactions": ["Parked", Severity.WARNING],
+  "uneven-keys": ["Uneven keys", Severity.WARNING],
   stalled: ["Stalled", Severity.PROBLEM],
   blocked: ["Blocked", Severity.PROBLEM],
   "failing-key": ["Failing", Severity.WARNING],

@@ -1,4 +1,5 @@
 /** Asks every shard for its figures, and works out each topic's and group's. */
+import { keySpread } from "../../../cluster/nameserver/placement/spread-queues.js";
 import { create } from "@bufbuild/protobuf";
 import type { GroupDigest, ShardSurvey, TopicDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import type { GroupDefinition, TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
@@ -32,6 +33,8 @@ export interface SurveyedTopic {
   readonly settings: Topic;
   readonly known: TopicFigures;
   readonly isComplete: boolean;
+  /** How many shards its order keys use, and how many they could. Absent if it has had no key lately. */
+  readonly keySpread?: { used: number; possible: number } | undefined;
   readonly groups: readonly { readonly summary: GroupSummary; readonly known: GroupFigures }[];
 }
 
@@ -143,7 +146,9 @@ export class Surveyor {
       stored += digest.stored;
     }
     if (isComplete) known.sentPerSecond = this.rates.of(topic.id, stored);
-    return { settings: currentSettings(this.context.directory, topic), known, isComplete };
+    const isKeyed = shardsOf(topic).some((id) => answers.get(id)?.topics.get(topic.id)?.keyed);
+    const spread = isKeyed ? keySpread(topic, this.context.directory.shards()) : undefined;
+    return { settings: currentSettings(this.context.directory, topic), keySpread: spread, known, isComplete };
   }
 
   private summarizeGroup(

@@ -21,6 +21,7 @@ import type { SendOutcome } from "../../../common/model/encoding/send-results.js
 import type { BatchPart } from "../../../common/model/shard-api.js";
 import { mergeAllChecks, mergeChecks } from "../../../cluster/routing/merge-checks.js";
 import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
+import { sendVia } from "../../../cluster/routing/relay-send.js";
 import { confine, routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
@@ -224,7 +225,7 @@ export class ProducerApi {
     parts.push({ topic: last.topic, end: messages.length });
     const owner = ownerOf(access, principal);
     const batch = { topic: parts[0]!.topic, parts, messages, owner, sequence: ownSequence(owner, sequence) };
-    return requireShard(shards, sequence.shard).send(batch).catch(withoutBlamingAll);
+    return sendVia(shards, sequence.shard, batch).catch(withoutBlamingAll);
   }
 
   async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {

@@ -10,6 +10,7 @@ import { Fifo } from "../../../../common/util/fifo.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
 import type { StoredMessage } from "../../../state/records/run.js";
 import type { LeaseTerms } from "./lease-table.js";
+import { awaitsKey } from "./moved-keys.js";
 import { QueueScan } from "./queue-scan.js";
 import { copyMessage, type LoadedRun, loadMessage } from "./run-layout.js";
 import type { Scope } from "./scope.js";
@@ -157,11 +158,11 @@ export class Backlog {
   }
 
   /** Puts a scanned message behind its key. False if the scan should rather wait for that key to move. */
-  holdBack(sequence: Sequence, loaded: LoadedRun, offset: number): boolean {
+  holdBack(sequence: Sequence, loaded: LoadedRun, offset: number, isAwaited: boolean = false): boolean {
     const { parking, waiting } = sequence;
     let parks: boolean;
     if (parking) parks = offset > parking.through;
-    else if (sequence.isBlocked && !sequence.holder) parks = true;
+    else if (isAwaited || (sequence.isBlocked && !sequence.holder)) parks = true;
     else {
       parks = waiting.size > 0 && (this.isCrowded || waiting.size >= SEQUENCE_WAITING_MAX);
       const patienceMs = Math.min((PATIENCE_MS * SEQUENCE_WAITING_MAX) / waiting.size, PATIENCE_MS_MAX);
@@ -357,6 +358,7 @@ export class Backlog {
     const { parking, waiting } = sequence;
     if (!parking || parking.isRefilling || parking.next > parking.through || !this.scan.isCaughtUp) return;
     if (sequence.isBlocked || waiting.size > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return;
+    if (awaitsKey(this.scope.awaitedIn(this.queue), sequence.key)) return;
     parking.isRefilling = true;
     this.agenda.refills.push({ backlog: this, sequence, parking });
   }

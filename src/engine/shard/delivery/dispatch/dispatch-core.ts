@@ -54,6 +54,8 @@ export type Input =
   | { readonly kind: "letters"; readonly read: LetterRead; readonly found: Map<number, StoredMessage | undefined> }
   /** Damaged messages may have been repaired or skipped. */
   | { readonly kind: "rereadDamaged" }
+  /** Keys have been finished in the queues that they have moved from. */
+  | { readonly kind: "keysFinished" }
   /** The reader needs its runs back. */
   | { readonly kind: "reclaim" }
   /** It holds more copies than it may. Their messages are read again when they are needed. */
@@ -147,7 +149,8 @@ export class DispatchCore {
       case "letters":
         return rereads.supplyLetters(input.read, input.found);
       case "rereadDamaged":
-        return this.rereadDamaged();
+      case "keysFinished":
+        return this.reviewAll();
       case "reclaim":
         return this.dropRuns();
       case "dropCopies":
@@ -178,7 +181,7 @@ export class DispatchCore {
     for (const run of runs) this.scope.outbox.emit({ kind: "releaseRun", run });
   }
 
-  private rereadDamaged(): void {
+  private reviewAll(): void {
     for (const backlog of this.backlogs.all()) {
       backlog.reviewAll();
       if (backlog.state === "paused") backlog.schedule();
@@ -222,7 +225,7 @@ export class DispatchCore {
     // A seek keeps the failures that are held below the earliest offset, and their retries must be scheduled again.
     for (const queue of reopened) this.reconcile(queue, [...backlogs.open(queue).scan.progress.failures.keys()]);
     // Damage and dead letters may have stopped blocking their sequences.
-    if (!this.scope.findings.damage.isEmpty) this.rereadDamaged();
+    if (!this.scope.findings.damage.isEmpty) this.reviewAll();
     for (const { queue, waiting } of backlogs.all()) {
       const failed = [...waiting.values()].flatMap(({ offset, failure }) => (failure ? offset : []));
       if (failed.length > 0) this.reconcile(queue, failed);

@@ -9,6 +9,7 @@ import { type Backlog, PATIENCE_MS } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
 import { FIRST_DELIVERY, type LeaseTerms } from "./lease-table.js";
 import type { Member } from "./member.js";
+import { awaitsKey, awaitsSome } from "./moved-keys.js";
 import type { Rereads } from "./rereads.js";
 import type { Roster } from "./roster.js";
 import { type LoadedRun, messageAt } from "./run-layout.js";
@@ -197,6 +198,9 @@ export class Handout {
     const { suspects } = scan.progress;
     const { passes } = scope.subscription.group;
     const hasSequences = scope.hasSequences(loaded.layout);
+    const awaited = hasSequences ? scope.awaitedIn(queue) : undefined;
+    if (awaited === "any") return "paused";
+    const awaitsKeys = awaited !== undefined && awaitsSome(awaited);
     let nextSuspect = suspects.nextPresent(scan.next);
     while (scan.next < end) {
       const offset = scan.next;
@@ -204,7 +208,7 @@ export class Handout {
       this.bytesLeft -= LOOK_BYTES;
       if (passes !== passAll && !passes(messageAt(loaded, offset))) {
         scope.outbox.pass(queue, offset, ++scan.next);
-      } else if (offset === nextSuspect || (hasSequences && backlogs.tracksKeys)) {
+      } else if (offset === nextSuspect || awaitsKeys || (hasSequences && backlogs.tracksKeys)) {
         const stop = this.scanMessage(
           backlog,
           loaded,
@@ -235,6 +239,8 @@ export class Handout {
     const offset = backlog.scan.next;
     const key = scope.sequenceKeyAt(loaded.layout, offset);
     if (key !== undefined) this.backlogs.trackKeys();
+    if (key && awaitsKey(scope.awaitedIn(backlog.queue), key))
+      return backlog.holdBack(backlog.sequenceOf(key), loaded, offset, true) ? undefined : this.pauseBriefly(backlog);
     const sequence = key === undefined ? undefined : backlog.sequences.get(key);
     if (sequence) {
       const { holder, waiting, parking } = sequence;

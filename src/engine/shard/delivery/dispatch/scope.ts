@@ -3,6 +3,7 @@ import type { Subscription } from "../../../state/groups/groups.js";
 import { isSequenced } from "../../../state/groups/retry-policy.js";
 import type { TopicState } from "../../../state/topics.js";
 import { type Damage, DamageHolds } from "./damage-holds.js";
+import { type Awaited, MovedKeys } from "./moved-keys.js";
 import type { RunLayout } from "./run-layout.js";
 import { type Now, Outbox } from "./steps.js";
 import { SuspectLimits } from "./suspect-limits.js";
@@ -11,9 +12,11 @@ import { SuspectLimits } from "./suspect-limits.js";
 export class Findings {
   readonly suspectLimits: SuspectLimits = new SuspectLimits();
   readonly damage: DamageHolds;
+  readonly moved: MovedKeys;
 
   constructor(subscription: Subscription) {
     this.damage = new DamageHolds(subscription);
+    this.moved = new MovedKeys(subscription);
   }
 }
 
@@ -47,6 +50,11 @@ export class Scope {
     const verdict = this.findings.damage.meet(damage);
     if (verdict !== "held") this.outbox.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
     return verdict === "pass";
+  }
+
+  /** The keys that may not start in this queue yet, because they are unfinished in the one that they have moved from. */
+  awaitedIn(queue: number): Awaited {
+    return this.findings.moved.ofQueue(this.topic, queue);
   }
 
   /** The name of the sequence that a message with this order key is in, if any. A whole queue's is "". */
