@@ -82,11 +82,12 @@ async function installOtherNodes() {
 }
 
 async function testOnOtherNodes() {
-  for (const version of OTHER_NODES) {
-    const npm = `node scripts/with-node.js ${version} npm`;
-    await tests(`transport on Node ${version}`, `${npm} test ${TRANSPORT_TESTS.join(" ")}`);
-    await tests(`package on Node ${version}`, `${npm} run test:package ${PACKAGE_TESTS.join(" ")}`);
-  }
+  const npmOn = (version) => `node scripts/with-node.js ${version} npm`;
+  for (const version of OTHER_NODES)
+    await tests(`transport on Node ${version}`, `${npmOn(version)} test ${TRANSPORT_TESTS.join(" ")}`);
+  // Installing builds the project several times, so beside the oldest Node only the newest does it.
+  const newest = OTHER_NODES.at(-1);
+  await tests(`package on Node ${newest}`, `${npmOn(newest)} run test:package ${PACKAGE_TESTS.join(" ")}`);
 }
 
 // Installing mostly waits for downloads, and each check uses one core, so they run side by side.

@@ -110,7 +110,7 @@ it("accepts an unknown field from a generated client, which may be newer", async
 });
 
 it.each([
-  ["Consumer/Read", 400, /Connect client/],
+  ["Consumer/Read", 400, /Connect or gRPC-Web client/],
   ["Producer/SendStream", 404, /gRPC port/],
 ])("says how to call %s instead", async (method, status, hint) => {
   expect(await post(method, {})).toMatchObject({ status, error: { hint: expect.stringMatching(hint) } });
