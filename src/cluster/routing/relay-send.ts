@@ -26,8 +26,9 @@ interface LastBatch {
   readonly isDone: Promise<boolean>;
 }
 
-function producerKey({ producer }: BatchSequence): string {
-  return asBuffer(producer).toString("hex");
+/** A producer numbers its batches for each shard, and may use one id for all of them. */
+function producerKey({ producer, shard }: BatchSequence): string {
+  return `${asBuffer(producer).toString("hex")} ${shard}`;
 }
 
 /** Each way that a producer's messages take has its own id, as two of them may meet at one shard. */
@@ -37,7 +38,7 @@ function onwardSequence(sequence: BatchSequence, topicId: string, shard: number)
 }
 
 class Relay {
-  /** By producer, least recently used first. */
+  /** By producer and shard, least recently used first. */
   private readonly lastBatches: Map<string, LastBatch> = new Map();
   /** By topic: a definition that this node lacks, and is fetching. */
   private readonly fetches: Map<string, Promise<TopicDefinition>> = new Map();
