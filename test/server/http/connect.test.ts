@@ -1,6 +1,8 @@
 import { once } from "node:events";
 import { rm } from "node:fs/promises";
 import { type IncomingMessage, request } from "node:http";
+import { connect } from "node:net";
+import { text as readText } from "node:stream/consumers";
 import { create, toBinary } from "@bufbuild/protobuf";
 import { Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
 import { encodeEnvelope } from "@connectrpc/connect/protocol";
@@ -184,6 +186,41 @@ it("bounds its streams, answers other calls meanwhile, and frees those that are 
   expect(await failureOf(admin.listTopics({}))).toBe("OK");
   for (const controller of controllers) controller.abort();
   await expect.poll(() => follow(untilFinished())).toBe("OK");
+});
+
+describe("calls that are pipelined behind a stream", () => {
+  /** As bytes, since Node's client does not pipeline. */
+  function call(method: string, body: Uint8Array, ...headers: string[]) {
+    const head = [`POST /api/gantry.v1.${method} HTTP/1.1`, "host: localhost", `content-length: ${body.length}`];
+    return Buffer.concat([Buffer.from([...head, ...headers, "", ""].join("\r\n")), body]);
+  }
+  const listing = (...headers: string[]) =>
+    call("Admin/ListTopics", Buffer.from("{}"), "content-type: application/json", ...headers);
+
+  async function pipeline(calls: Buffer[], streamMs: number) {
+    const own = await startServer({ http: "127.0.0.1:0" });
+    onTestFinished(() => own.close());
+    const { admin, producer } = generated(undefined, true, CLUSTER_KEY, { baseUrl: `${own.url}/api` });
+    await producer.send({ topic: "piped", messages: [{}] });
+    const follow = toBinary(ReadRequestSchema, create(ReadRequestSchema, { topic: "piped", follow: true }));
+    const headers = ["content-type: application/connect+proto", `connect-timeout-ms: ${streamMs}`];
+    const socket = connect(Number(new URL(own.url!).port), "127.0.0.1");
+    socket.write(Buffer.concat([call("Consumer/Read", encodeEnvelope(0, follow), ...headers), ...calls]));
+    return { socket, admin };
+  }
+
+  it("leave no place taken when their connection drops", async () => {
+    const { socket, admin } = await pipeline(Array<Buffer>(64).fill(listing()), 60_000);
+    await once(socket, "data");
+    socket.destroy();
+    await expect.poll(() => failureOf(admin.listTopics({}))).toBe("OK");
+  });
+
+  it("are answered in turn, and refused past a limit", async () => {
+    const { socket } = await pipeline([...Array<Buffer>(16).fill(listing()), listing("connection: close")], 300);
+    const statuses = [...(await readText(socket)).matchAll(/HTTP\/1.1 (\d+)/g)].map(([, status]) => Number(status));
+    expect(statuses).toEqual([...Array<number>(17).fill(200), 429]);
+  });
 });
 
 it("gives sends that arrive together their own receipts, and lets no refusal touch another", async () => {

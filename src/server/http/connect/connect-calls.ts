@@ -1,5 +1,7 @@
 /** Answers calls in Connect and gRPC-Web with the gRPC handlers themselves, so both ports have the same rules. */
+import { once } from "node:events";
 import type { IncomingMessage, ServerResponse } from "node:http";
+import type { Socket } from "node:net";
 import type { DescMethod } from "@bufbuild/protobuf";
 import { Code, ConnectError, type HandlerContext } from "@connectrpc/connect";
 import type { UniversalServerResponse } from "@connectrpc/connect/protocol";
@@ -35,6 +37,7 @@ interface Call extends Endpoint {
 type Kind = "streams" | "sends" | "other calls";
 
 const OPEN_CALLS_MAX = 64;
+const PIPELINED_CALLS_MAX = 16;
 
 function pastDeadline(): GantryError {
   return new GantryError("TIMEOUT", "The call's deadline has passed.", { hint: "Allow more time.", retryable: true });
@@ -58,6 +61,8 @@ export class ConnectCalls {
   private readonly protocols: ProtocolHandlers = new ProtocolHandlers();
   private readonly reader: RequestReader = new RequestReader();
   private readonly open: Record<Kind, number> = { streams: 0, sends: 0, "other calls": 0 };
+  /** How many of a connection's calls wait for their turn. */
+  private readonly pipelined: WeakMap<Socket, number> = new WeakMap();
 
   constructor(
     private readonly screen: Backend["screen"],
@@ -65,6 +70,7 @@ export class ConnectCalls {
   ) {}
 
   async answer(endpoint: Endpoint, format: Format, request: IncomingMessage, response: ServerResponse): Promise<void> {
+    if (!response.socket) await this.turnOf(request, response);
     const { method } = endpoint;
     const call: Call = { ...endpoint, format, request, response, caller: callInfoOf(request) };
     if (format.enveloped) {
@@ -77,6 +83,18 @@ export class ConnectCalls {
     const encoded = await this.unary(call);
     response.setHeader("content-type", format.binary ? "application/proto" : "application/json");
     response.end(format.binary ? encoded : `${binaryToJson(method.output, encoded)}\n`);
+  }
+
+  /**
+   * A pipelined call starts only when those before it are answered. Until then its response would not close with the
+   * connection, and whatever the call held would be held for ever.
+   */
+  private async turnOf({ socket }: IncomingMessage, response: ServerResponse): Promise<void> {
+    const waiting = this.pipelined.get(socket) ?? 0;
+    if (waiting >= PIPELINED_CALLS_MAX) throw atLimit("pipelined HTTP calls", PIPELINED_CALLS_MAX, BUSY_HINT);
+    this.pipelined.set(socket, waiting + 1);
+    await once(response, "socket");
+    this.pipelined.set(socket, this.pipelined.get(socket)! - 1);
   }
 
   private async receive({ method, format, request, response, caller }: Call): Promise<Buffer> {
