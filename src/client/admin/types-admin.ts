@@ -24,7 +24,7 @@ export type OnDeadLetter = "block" | "continue";
 /** A topic's settings. */
 export interface Topic {
   name: string;
-  /** Default 8. It can only grow; queues added later take no keyed messages. */
+  /** Default 8. It can only grow; queues added later take keyed messages after a rebalance. */
   queues: number;
   /** Fixed at creation. Default `"cluster"`. */
   routing: Routing;
