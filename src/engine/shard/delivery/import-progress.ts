@@ -7,22 +7,26 @@ import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { OpenGroup } from "../definitions.js";
 import { heldInit } from "../held-records.js";
 import type { Needs } from "../parts.js";
+import { makeRoomForMember } from "../retention/absences.js";
 import type { Memberships } from "./memberships.js";
 import { offsetOutOfRange } from "./positions.js";
 
 export async function importProgress(
-  { journal, reader, clock, memberships }: Needs<"journal" | "reader" | "clock"> & { memberships: Memberships },
+  parts: Needs<"state" | "journal" | "reader" | "clock" | "logger"> & { memberships: Memberships },
   { topic, group }: OpenGroup,
   { member, queue, settled, deadLetters }: ImportProgressRequest,
 ): Promise<void> {
+  const { journal, reader, clock, memberships } = parts;
   const named = { groupId: group.id, member };
   if (!group.settings.paused) {
     throw new GantryError("INVALID_ARGUMENT", `Group ${quote(group.settings.name)} is not paused.`, {
       hint: "Pause it until all of its progress is imported.",
     });
   }
-  if (member !== "" && !group.subscriptions.has(member))
+  if (member !== "" && !group.subscriptions.has(member)) {
+    makeRoomForMember(parts, topic, group);
     journal.write([{ case: "presence", value: { ...named, change: PresenceChange.LEFT, timeMs: clock.wallMs() } }]);
+  }
   const subscription = group.subscriptions.get(member);
   if (!subscription || !topic.ownQueues.includes(queue)) return;
   const end = Number(settled.at(-1) ?? 0);

@@ -5,10 +5,8 @@ import { GantryError } from "../../../common/model/errors.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import { checkName } from "../../../common/model/names.js";
 import type { Principal } from "../access/access.js";
-import { checkCount, checkQueues, checkRange, invalidField } from "../checks.js";
+import { checkCount, checkQueues, checkRange, invalidField, TIME_MS_MAX } from "../checks.js";
 import type { ApiContext } from "../context.js";
-
-const TIME_MS_MAX = 8.64e15;
 
 function checkProgress({ settled, deadLetters }: ImportProgressRequest): void {
   checkCount("settled", settled.length, 2 * LIMITS.pageSize, "offsets");

@@ -17,7 +17,7 @@ import type { Page } from "../../../common/model/shard-api.js";
 import type { Clock } from "../../../common/util/clock.js";
 import { textMatcher } from "../../../common/util/text-search.js";
 import type { Principal, Resource } from "../access/access.js";
-import { describeRule, grants } from "../../../common/model/access/rights.js";
+import { grants } from "../../../common/model/access/rights.js";
 import { fillPage } from "../admin/listing.js";
 import { checkKey, checkPage } from "../checks.js";
 import type { ApiContext } from "../context.js";
@@ -156,7 +156,7 @@ export class DiagnosisApi {
   private async diagnosisFor(principal: Principal): Promise<Diagnosis> {
     const survey = await this.surveys.result();
     const rules = this.context.access.rulesOf(principal);
-    const key = rules.map(describeRule).join();
+    const key = JSON.stringify(rules);
     const kept = this.diagnoses.get(survey) ?? new Map<string, Promise<Diagnosis>>();
     this.diagnoses.set(survey, kept);
     if (!kept.has(key)) {
