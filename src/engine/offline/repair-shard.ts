@@ -96,7 +96,7 @@ async function clearDamage(
     const damage = log.damage;
     const damaged = log.segments().filter(({ base, end }) => damage.some((one) => one.start < end && base < one.end));
     for (const { file } of damage) await keep(file);
-    for (const segment of damaged) await compactor.evacuate(segment, !metDamage);
+    await compactor.evacuate(damaged, !metDamage);
     await dropLostTimers(basics);
     await journal.committed();
     for (let count = 0; count < 2; count++) await log.saveSnapshot(log.endPosition, state.save());

@@ -1,5 +1,5 @@
 import { create, fromBinary, type MessageInitShape } from "@bufbuild/protobuf";
-import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
+import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import {
   FindMessagesRequestSchema,
   type FoundMessage,
@@ -9,8 +9,10 @@ import { ReadRequestSchema, ReadResponseSchema } from "../../../gen/gantry/v1/co
 import { BatchSequenceSchema } from "../../../gen/gantry/v1/producer_pb.js";
 import { type Transaction, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../../src/common/model/errors.js";
+import { repairShard } from "../../../src/engine/offline/repair-shard.js";
+import { verifyShard } from "../../../src/engine/offline/verify-shard.js";
 import { afterEach, expect } from "vitest";
-import { bodyOf, type HarnessOptions, ShardHarness } from "../../support/shard-harness.js";
+import { bodyOf, type HarnessOptions, SHARD_ID, ShardHarness } from "../../support/shard-harness.js";
 import { SimulatedDisk } from "../../support/simulated-disk.js";
 
 export const SECOND = 1000;
@@ -159,4 +161,21 @@ export function damage(disk: SimulatedDisk, text: string | Buffer): string {
   const path = files(disk, ".log").find((one) => disk.getFile(one).includes(text))!;
   disk.flipBit(path, disk.getFile(path).indexOf(text) * 8);
   return path;
+}
+
+/** Runs `gantry repair` on the stopped shard. The definitions are those that the name server has. */
+export async function repair(
+  h: ShardHarness,
+  topics: TopicDefinition[],
+  groups: GroupDefinition[] = [],
+): Promise<void> {
+  const shard = { disk: h.disk, clock: h.clock, directory: h.directory, id: SHARD_ID };
+  const report = await verifyShard(shard);
+  await repairShard({
+    ...shard,
+    report,
+    known: { topics, groups },
+    keep: () => Promise.resolve(),
+    did: () => undefined,
+  });
 }

@@ -36,6 +36,9 @@ interface TopicUse {
   usedBytes: number;
 }
 
+/** By topic id: messages that were stored until this time may be lost. */
+type Losses = Map<string, number>;
+
 interface Candidate {
   readonly segment: SegmentInfo;
   readonly estimateBytes: number;
@@ -49,6 +52,8 @@ function countRun(runBytes: Map<string, number>, record: Buffer): void {
 
 export class Compactor {
   private readonly postponed: Map<number, Postponement> = new Map();
+  /** By base, for damaged segments whose runs are unknown: when that was noticed. None of the runs is newer. */
+  private readonly unknownSinceMs: Map<number, number> = new Map();
 
   constructor(
     private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background" | "logger"> & {
@@ -62,6 +67,7 @@ export class Compactor {
   /** Forgets postponements. Call this when many records have died at once, as in a purge. */
   lookAgain(): void {
     this.postponed.clear();
+    this.unknownSinceMs.clear();
     this.deps.journal.steps.clear();
   }
 
@@ -149,7 +155,7 @@ export class Compactor {
     };
     const damagedBytes = await this.visitLive(base, count, runBytes);
     // Keep a damaged segment, so that it can still be repaired from a backup.
-    if (damagedBytes > 0 && (await this.mayHaveLostLive(base))) return this.postpone(base, estimateBytes);
+    if (damagedBytes > 0 && (await this.mayHaveLostLive(base, runBytes))) return this.postpone(base, estimateBytes);
     if (liveBytes > 0 && liveBytes > Math.min((end - base) * LIVE_SHARE_MAX, space.freeBytes / 2)) {
       return this.postpone(base, estimateBytes, liveBytes <= (end - base) * LIVE_SHARE_MAX);
     }
@@ -157,49 +163,77 @@ export class Compactor {
     this.logRemoval(segment, liveBytes, damagedBytes, runBytes);
   }
 
-  /** For a repair: frees a segment whatever it holds. `isCounted` says that replay has seen all of its runs. */
-  async evacuate(segment: SegmentInfo, isCounted: boolean): Promise<void> {
+  /** For a repair: frees segments whatever they hold. `isCounted` says that replay has seen all of their runs. */
+  async evacuate(segments: readonly SegmentInfo[], isCounted: boolean): Promise<void> {
     const { state, clock } = this.deps;
-    const losses = isCounted
-      ? await this.lossesIn(segment.base)
-      : [...state.topics.byId.keys()].map((id) => [id, state.time.stamp(clock.wallMs())] as const);
-    await this.carry(segment.base);
-    this.remove(segment, true, { lostThroughMs: Object.fromEntries(losses) });
+    const lossesBySpan = new Map<Span | undefined, Losses>();
+    for (const segment of segments) {
+      const span = state.segments.spanOf(segment.base);
+      const losses = isCounted
+        ? (lossesBySpan.get(span) ?? this.lossesIn(span, await this.intactBytesIn(span)))
+        : this.lossesOfAll(state.time.stamp(clock.wallMs()));
+      lossesBySpan.set(span, losses);
+      const runBytes = new Map<string, number>();
+      await this.carry(segment.base, runBytes);
+      this.remove(segment, true, runBytes, losses);
+    }
   }
 
   private remove(
     { base, end }: SegmentInfo,
     isDamaged: boolean,
-    details: Partial<Record<"lostThroughMs" | "runBytes", Record<string, number>>>,
+    runBytes: Map<string, number>,
+    losses: Losses = new Map(),
   ): void {
     const { state, journal } = this.deps;
     // The damaged segment is the only sign that history entries may be missing, so log that before it is removed.
     const gap: EventInit[] = isDamaged && state.keepsHistory ? [{ case: "historyKept", value: false }] : [];
+    const span = state.segments.spanOf(base);
+    const details = {
+      lostThroughMs: Object.fromEntries(losses),
+      runBytes: span && isMerged(span) ? Object.fromEntries(runBytes) : {},
+    };
     journal.write([...gap, { case: "segmentRemoved", value: { base, end, ...details } }]);
   }
 
-  /**
-   * The topics that have damaged runs in a segment, each with the time of its newest run there. In a merged span that
-   * cannot be told, so any topic of the span may have.
-   */
-  private async lossesIn(base: number): Promise<Map<string, number>> {
+  /** The size of the span's intact runs, by topic id. It reads the whole span, which only a repair has time for. */
+  private async intactBytesIn(span: Span | undefined): Promise<Map<string, number>> {
     const { state, store } = this.deps;
     const intactBytes = new Map<string, number>();
-    for await (const items of store.readSegment(base)) {
-      for (const item of items) if ("record" in item && isRun(item.record)) countRun(intactBytes, item.record);
+    for (const { base } of span ? store.segments(span) : []) {
+      if (state.segments.removed.has(base)) continue;
+      for await (const items of store.readSegment(base)) {
+        for (const item of items) if ("record" in item && isRun(item.record)) countRun(intactBytes, item.record);
+      }
     }
-    const losses = new Map<string, number>();
-    for (const [topicId, { bytes, newestMs }] of state.segments.spanOf(base)?.uses ?? [])
-      if (state.topics.byId.has(topicId) && bytes > (intactBytes.get(topicId) ?? 0)) losses.set(topicId, newestMs);
+    return intactBytes;
+  }
+
+  /** The topics that have more in the span than is known to be intact. */
+  private lossesIn(span: Span | undefined, intactBytes: Map<string, number>): Losses {
+    const losses: Losses = new Map();
+    for (const [topicId, { bytes, newestMs }] of span?.uses ?? [])
+      if (this.deps.state.topics.byId.has(topicId) && bytes > (intactBytes.get(topicId) ?? 0))
+        losses.set(topicId, newestMs);
     return losses;
   }
 
-  private async mayHaveLostLive(base: number): Promise<boolean> {
+  private lossesOfAll(throughMs: number): Losses {
+    return new Map([...this.deps.state.topics.byId.keys()].map((id) => [id, throughMs]));
+  }
+
+  /** `intactBytes` are the segment's own. So in a merged span, any topic of the span may have lost some. */
+  private async mayHaveLostLive(base: number, intactBytes: Map<string, number>): Promise<boolean> {
     const { state, retention } = this.deps;
     const { segments, topics, timers, transactions, groups } = state;
-    // Replay counts no runs in a segment that it cannot read.
-    if (!segments.spanOf(base) && segments.removed.end <= base) return true;
-    for (const [topicId, newestMs] of await this.lossesIn(base)) {
+    const span = segments.spanOf(base);
+    // Replay counts no runs in a segment that it cannot read, though a merged span may come to cover it.
+    const isUnknown = !span || (isMerged(span) && intactBytes.size === 0);
+    if (isUnknown && segments.removed.end <= base) return true;
+    if (isUnknown && !this.unknownSinceMs.has(base)) this.unknownSinceMs.set(base, state.knownAtMs);
+    const unknownMs = isUnknown ? this.unknownSinceMs.get(base) : undefined;
+    const losses = unknownMs === undefined ? this.lossesIn(span, intactBytes) : this.lossesOfAll(unknownMs);
+    for (const [topicId, newestMs] of losses) {
       const topic = topics.byId.get(topicId);
       if (!topic) continue;
       const holdsExpired = [...topic.queues.values()].some(({ heldFrom, earliest }) => heldFrom < earliest);
@@ -209,7 +243,7 @@ export class Compactor {
       timers.hasPending ||
       transactions.size > 0 ||
       [...groups.byId.values()].some(({ deadLetters }) => !deadLetters.isEmpty);
-    return holdsOthers && this.deps.clock.wallMs() - this.newestMsIn(base) < DAMAGE_KEPT_MS;
+    return holdsOthers && this.deps.clock.wallMs() - (unknownMs ?? this.newestMsIn(base)) < DAMAGE_KEPT_MS;
   }
 
   private newestMsIn(base: number): number {
@@ -217,12 +251,16 @@ export class Compactor {
     return [...uses].reduce((newest, { newestMs }) => Math.max(newest, newestMs), 0);
   }
 
-  private carry(base: number): Promise<number> {
+  private carry(base: number, runBytes?: Map<string, number>): Promise<number> {
     const { journal } = this.deps;
-    return this.visitLive(base, async (records: Buffer[]): Promise<void> => {
-      journal.writeInParts(records.map(carriedCopy));
-      await journal.committed();
-    });
+    return this.visitLive(
+      base,
+      async (records: Buffer[]): Promise<void> => {
+        journal.writeInParts(records.map(carriedCopy));
+        await journal.committed();
+      },
+      runBytes,
+    );
   }
 
   private logRemoval(
@@ -233,10 +271,10 @@ export class Compactor {
   ): void {
     const { state, logger } = this.deps;
     const { base } = segment;
-    const span = state.segments.spanOf(base);
     // Once this is committed, so is every record that made the rest of the segment dead.
-    this.remove(segment, damagedBytes > 0, span && isMerged(span) ? { runBytes: Object.fromEntries(runBytes) } : {});
+    this.remove(segment, damagedBytes > 0, runBytes);
     this.postponed.delete(base);
+    this.unknownSinceMs.delete(base);
     const fields = { shard: state.shard, segment: base, carriedBytes };
     if (damagedBytes > 0) logger.warn({ ...fields, damagedBytes }, "Freed a damaged segment that is no longer needed");
     else logger.debug(fields, "Freed a segment");

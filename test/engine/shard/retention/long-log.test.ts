@@ -1,9 +1,11 @@
+import { create } from "@bufbuild/protobuf";
 import { describe, expect, test } from "vitest";
+import { FindMessagesRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { SegmentUses } from "../../../../src/engine/state/segment-uses.js";
 import { readSnapshot } from "../../../../src/engine/log/snapshots/snapshot-file.js";
 import { ShardDirectory } from "../../../../src/engine/log/shard-directory.js";
 import { SHARD_ID, type ShardHarness } from "../../../support/shard-harness.js";
-import { bodies, damage, files, HOUR, range, SECOND, useShards } from "../helpers.js";
+import { bodies, damage, files, HOUR, range, repair, SECOND, useShards } from "../helpers.js";
 
 const open = useShards();
 const SEGMENTS = 300;
@@ -56,6 +58,45 @@ describe("a long log", () => {
     await h.clock.advance(10 * SECOND);
     expect(segmentCount(h)).toBeLessThan(SEGMENTS / 5);
     expect(h.simulated.paths()).toContain(path);
+  });
+
+  test.each([1, 2])("keeps a segment that replay could not read, in format version %i", async (formatVersion) => {
+    const h = await open({ segmentBytes: 8192, formatVersion });
+    for (const number of range(TOPICS)) await h.topic({ name: `idle-${number}` });
+    const bulk = await h.topic({ name: "bulk" });
+    const kept = await h.topic({ name: "kept" });
+    for (const number of range(SEGMENTS)) {
+      await h.send(bulk, ["".padEnd(7000)]);
+      if (number === 21 || number === SEGMENTS - 1) await h.send(kept, [`kept-${number}.`]);
+    }
+    await h.stop();
+    const path = damage(h.simulated, "kept-21.");
+    h.simulated.setFile(path, Buffer.alloc(h.simulated.getFile(path).length));
+    for (const snapshot of files(h.simulated, ".snapshot")) await h.simulated.remove(snapshot);
+    await h.start();
+    await h.shard.dropTopic(bulk.id);
+    await h.clock.advance(30 * SECOND);
+    expect(segmentCount(h)).toBeLessThan(10);
+    expect(h.simulated.paths()).toContain(path);
+    await h.clock.jump(80 * HOUR);
+    await h.clock.advance(30 * SECOND);
+    expect(h.simulated.paths()).not.toContain(path);
+  });
+
+  test("blames a repaired loss in a merged span only on the topic that had it", async () => {
+    const { h, bulk, kept } = await longLog();
+    const isDamaged = async (topic: typeof bulk) => {
+      const request = create(FindMessagesRequestSchema, { by: { case: "lookupKey", value: "absent" } });
+      return (await h.shard.find(topic, request, { size: 10, token: "" })).damaged;
+    };
+    // The second repair finds what the first has left of the span.
+    for (const text of ["kept-20.", "kept-21."]) {
+      await h.stop();
+      damage(h.simulated, text);
+      await repair(h, [bulk, kept]);
+      await h.start();
+      expect([await isDamaged(bulk), await isDamaged(kept)]).toEqual([false, true]);
+    }
   });
 
   test("has a span for each segment until the stored format allows merged ones", async () => {
