@@ -4,14 +4,18 @@ import type { GroupDefinition, TopicDefinition } from "../../../gen/gantry/store
 import {
   type DeadLetterStored,
   GroupDefinedSchema,
+  type HeldMessage,
+  KeysMovedSchema,
   TimersFiredSchema,
   TimersLostSchema,
 } from "../../../gen/gantry/store/v1/records_pb.js";
 import { JumpCause } from "../../../gen/gantry/v1/topic_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
+import { hashOfKey, movedQueue } from "../../common/model/messages/key-steps.js";
+import { orderKeyOf } from "../state/records/message-fields.js";
 import type { Jump } from "../state/jumps.js";
 import { timersIn } from "../state/records/delayed.js";
-import { decodeEvent, type Event, isRun } from "../state/records/records.js";
+import { decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
 import { readRun, RUN_KIND, wasDelayed } from "../state/records/run.js";
 import { ShardState } from "../state/shard-state.js";
 import { INDEXER_VERSION } from "../state/records/terms.js";
@@ -41,6 +45,8 @@ class StateRebuilder {
   private readonly letters: DeadLetterStored[] = [];
   /** By topic id and queue. Which messages were held is no longer known, so all from the first held one are kept. */
   private readonly trims: Map<string, number> = new Map();
+  /** By message id: the delayed and half messages that have an order key. */
+  private readonly keyed: Map<string, { topicId: string; queue: number; hash: number }> = new Map();
   private lastStep: number = 0;
 
   constructor(shard: number, known: HeldDefinitions) {
@@ -76,14 +82,19 @@ class StateRebuilder {
       case "keysMoved":
       case "topicDropped":
       case "groupDropped":
-      case "half":
         return state.applyEvent(event);
+      case "half":
+        this.noteKey(event.value.held!);
+        return state.applyEvent(event);
+      case "delayCancelled":
+        return void this.decided.add(serialKey(event.value.id!));
       case "trim":
         for (const { queue, earliest, heldFrom = earliest } of event.value.queues)
           this.trims.set(`${event.value.topicId}.${queue}`, heldFrom);
         return;
       case "delayed":
         for (const value of timersIn(event.value)) {
+          this.noteKey(value.held!);
           value.held!.message = new Uint8Array();
           this.delayed.set(serialKey(value.held!.id!), { case: "delayed", value });
         }
@@ -119,6 +130,32 @@ class StateRebuilder {
       if (this.decided.has(serialKey(half)) || !state.topics.byId.has(half.topicId)) state.transactions.forget(half);
     state.transactions.lastStep = this.lastStep;
     this.finishTimers();
+    for (const topic of state.topics.byId.values()) this.finishMoves(topic);
+  }
+
+  private noteKey(held: HeldMessage): void {
+    const key = orderKeyOf(heldMessage(held));
+    if (key !== "")
+      this.keyed.set(serialKey(held.id!), { topicId: held.topicId, queue: held.queue, hash: hashOfKey(key) });
+  }
+
+  /**
+   * Makes up for the `keysMoved` records that are gone. Left to the shard, such a step would run as if for the first time,
+   * and could take a moved key back to its old queue. Only a message that waits for an old queue shows that its key stayed.
+   */
+  private finishMoves(topic: TopicState): void {
+    const { timers, topics } = this.state;
+    for (const step of topic.definition.keySteps.slice(topic.moves.length)) {
+      const { from, to } = step;
+      const staying = new Set<number>();
+      for (const [id, { topicId, queue, hash }] of this.keyed) {
+        if (topicId !== topic.id || queue >= from || movedQueue(hash, step) < 0 || this.decided.has(id)) continue;
+        const slot = this.delayed.get(id)?.value.slot;
+        if (!slot || timers.isAhead(slot)) staying.add(hash);
+      }
+      const ends = topic.endsBelow(from);
+      topics.applyKeysMoved(create(KeysMovedSchema, { topicId: topic.id, from, to, ends, staying: [...staying] }));
+    }
   }
 
   private defineTopic(topic: TopicDefinition): void {

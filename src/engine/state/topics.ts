@@ -95,6 +95,13 @@ export class TopicState {
     for (const queue of this.queues.values()) bytes += queue.bytes + queue.held.bytes;
     return bytes;
   }
+
+  /** The next offset of each of this shard's queues below `limit`. */
+  endsBelow(limit: number): Record<number, number> {
+    return Object.fromEntries(
+      this.ownQueues.filter((queue) => queue < limit).map((queue) => [queue, this.queue(queue).next]),
+    );
+  }
 }
 
 /** The topics of one shard, and the offsets of their queues. */

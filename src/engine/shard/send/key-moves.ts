@@ -64,10 +64,9 @@ export async function moveKeys(deps: Deps, topic: TopicState): Promise<void> {
   if (state.topics.byId.get(topic.id) !== topic) return;
   for (const step of topic.definition.keySteps.slice(topic.moves.length)) {
     const { from, to } = step;
-    const queues = topic.ownQueues.filter((queue) => queue < from);
-    const ends = Object.fromEntries(queues.map((queue) => [queue, topic.queue(queue).next]));
+    const ends = topic.endsBelow(from);
     const staying = [...(held ?? [])].filter((hash) => movedQueue(hash, step) >= 0);
-    const allStay = !held && queues.length > 0;
+    const allStay = !held && Object.keys(ends).length > 0;
     journal.write([{ case: "keysMoved", value: { topicId: topic.id, from, to, ends, staying, allStay } }]);
     const fields = { topic: topic.name, shard: state.shard, queues: to, staying: allStay ? "all" : staying.length };
     logger.info(fields, "Moved a topic's order keys to their new queues");
