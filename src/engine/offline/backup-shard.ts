@@ -10,7 +10,7 @@ import { readMark } from "../log/segments/mark-file.js";
 import { SegmentScanner } from "../log/segments/segment-scanner.js";
 import type { ShardDirectory } from "../log/shard-directory.js";
 import { quotePath } from "../log/disk/storage-errors.js";
-import { INSTALLING_NAME } from "../log/transfer/installing.js";
+import { INSTALLING_NAME, isInstalling } from "../log/transfer/installing.js";
 
 const CHUNK_BYTES = 1024 * 1024;
 /** The last step holds open all the files that it has yet to copy. */
@@ -62,6 +62,10 @@ export class ShardBackup {
       await this.release();
       await this.approach();
     }
+    if (await isInstalling(this.from.disk, this.from.path))
+      throw new GantryError("UNAVAILABLE", `The log in ${quotePath(this.from.path)} is being replaced.`, {
+        hint: "If the broker is stopped, start it, which finishes that. Then try again.",
+      });
     throw new GantryError("UNAVAILABLE", `${quotePath(this.from.path)} changes faster than it can be copied.`, {
       hint: "Try again at a quieter time, or with a faster disk.",
     });

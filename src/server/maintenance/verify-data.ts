@@ -9,6 +9,7 @@ import { isDirectoryLocked } from "../../engine/log/disk/directory-lock.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
 import { nodeDisk } from "../../engine/log/disk/node-disk.js";
 import { explainDiskError, quotePath } from "../../engine/log/disk/storage-errors.js";
+import { isInstalling } from "../../engine/log/transfer/installing.js";
 import {
   identityPath,
   listShardIds,
@@ -132,6 +133,12 @@ export async function verifyData(path: string): Promise<DataReport> {
   await refuseNewerData(disk, data);
   for (const id of shardIds) {
     const directory = shardDirectory(data, id);
+    // A folder that cannot be listed is reported below.
+    if (await isInstalling(disk, directory).catch(() => false)) {
+      const text = `The log of shard ${id} was being replaced, so it is not checked. Start the broker, which finishes that.`;
+      findings.push({ severity: "notice", file: directory, text });
+      continue;
+    }
     const report = await recordingDamage(findings, directory, () => verifyShard({ disk, directory, id }));
     if (!report) continue;
     shards.push({ id, segments: report.segments, records: report.records, bytes: report.bytes });

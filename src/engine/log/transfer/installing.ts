@@ -1,7 +1,7 @@
 /** Replaces or deletes a closed log. Either job is written down first, so that a start after a crash can finish it. */
 import { basename, join } from "node:path";
 import { decodeChecked, type FileFormat, TEMPORARY_SUFFIX, writeCheckedFile } from "../disk/checked-file.js";
-import { readWholeFile, withFile } from "../disk/disk.js";
+import { type Disk, readWholeFile, withFile } from "../disk/disk.js";
 import { type Mark, writeMark } from "../segments/mark-file.js";
 import type { FileKind, ShardDirectory } from "../shard-directory.js";
 
@@ -33,6 +33,11 @@ export async function emptyLog(directory: ShardDirectory): Promise<void> {
   await withFile(directory.disk, planPath(directory), "replace", (): Promise<void> => Promise.resolve());
   await directory.sync();
   await carryOut(directory, EMPTY_LOG);
+}
+
+/** Whether a job is under way, or a crash has interrupted one. The log's files tell nothing until it is finished. */
+export async function isInstalling(disk: Disk, path: string): Promise<boolean> {
+  return (await disk.list(path)).includes(INSTALLING_NAME);
 }
 
 /** Finishes the job that a crash has interrupted, if any. Without an intact plan, no file is known to belong. */
