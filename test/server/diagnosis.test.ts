@@ -122,6 +122,8 @@ it("finds a dead letter that blocks its key behind a thousand keys that only wai
 
 it("shows what an operator has just done, though it changes no definition", async () => {
   await block("fresh", "worker", ["k"]);
+  // Otherwise the message behind the purged dead letter would become the next one.
+  await root.admin.pauseGroup({ topic: "fresh", name: "worker" });
   const dead = async () => (await collect(root.admin.listGroupSummaries({ topic: "fresh" })))[0]!.figures?.dead;
   await expect.poll(dead).toBe(1);
   await root.admin.purgeDeadLetters({ topic: "fresh", group: "worker", all: true });

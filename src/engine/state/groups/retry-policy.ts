@@ -6,6 +6,10 @@ export interface FailedAttempt {
   readonly error: string;
   readonly delayMs?: number | undefined;
   readonly giveUp?: boolean;
+  /** Its member was lost, and did not report it. */
+  readonly isCrash?: boolean;
+  /** From 0 to 1, which halves the backoff. */
+  readonly jitter?: number;
 }
 
 /** What is known of a message after one more failed attempt. */
@@ -19,7 +23,8 @@ export function afterFailedAttempt(
   const attempts = (before?.attempts ?? 0) + 1;
   const exhausted = failedAttempt.giveUp === true || attempts >= settings.maxAttempts!;
   const { backoffMs } = settings;
-  const delayMs = failedAttempt.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
+  const usualMs = Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
+  const delayMs = failedAttempt.delayMs ?? Math.ceil(usualMs * (1 - (failedAttempt.jitter ?? 0) / 2));
   return {
     $typeName: FailureSchema.typeName,
     offset: message.offset,

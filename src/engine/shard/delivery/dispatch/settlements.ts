@@ -2,6 +2,7 @@
  * The ways in which leases end. A sequence makes progress only at its first message, and a lease that ends without
  * success takes those behind it in its sequence with it.
  */
+import { createHash } from "node:crypto";
 import { FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import type { LeaseSpan } from "../../../../common/model/ids.js";
 import type { Settlement } from "../../../../common/model/shard-api.js";
@@ -14,7 +15,20 @@ import type { LeaseEnd, Member } from "./member.js";
 import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
 
-const CRASH: FailedAttempt = { error: "The consumer was lost while it held this message." };
+/**
+ * Each shard counts only its own suspects, so one crash can be charged to a message on each. With equal backoffs those
+ * would meet again at every attempt, and become dead letters together. The jitter parts them.
+ */
+function crashOf({ queue, first, offsetShift, terms }: Lease): FailedAttempt {
+  const hash = createHash("sha256")
+    .update(`${queue} ${first + offsetShift} ${terms.failure?.attempts ?? 0}`)
+    .digest();
+  return {
+    error: "The consumer was lost while it held this message.",
+    isCrash: true,
+    jitter: hash.readUInt32BE() / 2 ** 32,
+  };
+}
 
 /** Acts on some of `[from, until)` of a lease, starting at `from`. Returns how many, or 0 if `from` was out of turn. */
 type Action = (lease: Lease, from: number, until: number) => number;
@@ -89,7 +103,7 @@ export class Settlements {
       else suspectLimits.forget(queue, ...range);
     }
     const lone = suspectCount === 1 ? leases.find(({ terms }) => terms.suspectLimit > 0) : undefined;
-    if (lone) this.fail(member, lone, lone.first, CRASH, "withdrawn");
+    if (lone) this.fail(member, lone, lone.first, crashOf(lone), "withdrawn");
   }
 
   /** Takes back all that a member holds, for the other members. */
@@ -193,7 +207,7 @@ export class Settlements {
     if (terms.failure) backlog.retrying.delete(offset);
     else backlog.recordSettled(offset, sequence, terms);
     // A message that its member failed in good order did not crash it.
-    if (terms.suspectLimit > 0 && (attempt !== CRASH || isExhausted)) backlog.clearSuspects(offset, offset + 1);
+    if (terms.suspectLimit > 0 && (!attempt.isCrash || isExhausted)) backlog.clearSuspects(offset, offset + 1);
     outbox.change(queue).setFailure(failure);
     backlog.addFailure(failure);
     if (sequence) backlog.review(sequence);
