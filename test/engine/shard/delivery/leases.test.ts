@@ -115,7 +115,7 @@ test("messages that are charged for a crash at the same time do not come back to
   }
   const member = await harness.pull(ref, { maxMessages: 2 });
   const seconds = [];
-  for (let second = 1; second <= 60; second++) {
+  for (let second = 1; second <= 90; second++) {
     await harness.clock.advance(1000);
     if (member.held.size === 0) continue;
     seconds.push(second);
@@ -123,7 +123,7 @@ test("messages that are charged for a crash at the same time do not come back to
     await member.ack();
   }
   expect(seconds).toHaveLength(2);
-  expect(seconds[0]).toBeGreaterThanOrEqual(30);
+  expect(seconds[0]).toBeGreaterThanOrEqual(60);
   expect(seconds[1]! - seconds[0]!).toBeGreaterThan(1);
 });
 
