@@ -29,6 +29,8 @@ export class Item {
   lease: Lease | undefined;
   attempts = 0;
   retryAtMs = 0;
+  /** How much later than that it may come, after a crash. */
+  jitterMs = 0;
   suspect = false;
   /** How many suspects a member may hold with this one. */
   suspectLimit = Infinity;
@@ -173,6 +175,7 @@ export class SubscriptionModel {
     item.attempts++;
     item.suspect = how.lost === true;
     item.retryAtMs = nowMs + (how.delayMs ?? Number(settings.backoffMs.slice(0, item.attempts).at(-1)));
+    item.jitterMs = how.lost ? Math.ceil((item.retryAtMs - nowMs) / 2) : 0;
     if (!how.giveUp && item.attempts < settings.maxAttempts!) return;
     this.burying = true;
     item.letters++;
@@ -229,7 +232,7 @@ export class SubscriptionModel {
       (item) =>
         item.state === "open" &&
         item.isOwed &&
-        item.retryAtMs <= this.world.nowMs &&
+        (item.retryAtMs === 0 || item.retryAtMs + item.jitterMs <= this.world.nowMs) &&
         item.sequence.leases.length === 0 &&
         first(item) &&
         !item.late,
