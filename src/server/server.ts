@@ -17,8 +17,10 @@ export interface Server {
   readonly address: string;
   /** The console's URL, if the option `http` was given. */
   readonly url: string | undefined;
-  /** HOST:PORT for RocketMQ's clients, if the option `rocketmq` was given. */
+  /** HOST:PORT for RocketMQ's gRPC clients, if the option `rocketmq` was given. */
   readonly rocketmq: string | undefined;
+  /** HOST:PORT of the name server for RocketMQ's classic clients, if the option `rocketmqRemoting` was given. */
+  readonly rocketmqRemoting: string | undefined;
   /** The data directory, as an absolute path. */
   readonly data: string;
   /** Ends every stream and syncs. A temporary directory is removed. Calling it again is harmless. */
@@ -47,6 +49,7 @@ export async function startServer(options: ServerOptions = {}): Promise<Server> 
     address: node.address,
     url: node.url,
     rocketmq: node.rocketmq,
+    rocketmqRemoting: node.rocketmqRemoting,
     data: node.data,
     close: (): Promise<void> => (closing ??= node.close().finally(removeTemporary)),
     async advanceClock(ms: number): Promise<void> {

@@ -15,6 +15,8 @@ const SHARES = {
   grpcNewConnections: 1 / 8,
   rocketmqConnections: 1 / 6,
   rocketmqNewConnections: 1 / 32,
+  remotingConnections: 1 / 12,
+  remotingNewConnections: 1 / 64,
   httpConnections: 1 / 32,
   httpNewConnections: 1 / 32,
   /** By all shards together. A file that is also read past the page cache takes a second descriptor beside this. */

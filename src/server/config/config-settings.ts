@@ -113,6 +113,20 @@ export const SETTINGS = {
     help: "opens a gateway for RocketMQ 5's gRPC clients on this address",
     mayBeBlank: true,
   },
+  /** HOST:PORT that RocketMQ's classic clients take for their name server; port 0 picks one. Default: none. */
+  rocketmqRemoting: {
+    type: types.LISTEN_ADDRESS,
+    takenBy: BROKERS,
+    help: "opens a name server and broker for RocketMQ's classic clients on this address",
+    mayBeBlank: true,
+  },
+  /** The HOST:PORT that those clients are told to use. Default: the address at which each reached the server. */
+  rocketmqRemotingAdvertise: {
+    type: types.ADVERTISED_ADDRESS,
+    takenBy: BROKERS,
+    help: "the address that those clients are told to use, behind a port mapping or a load balancer",
+    mayBeBlank: true,
+  },
   /** RocketMQ namespaces whose topics keep their plain names. Default: "orders" in "shop" is "shop.orders". */
   rocketmqIgnoreNamespaces: {
     type: types.NAMES,

@@ -16,19 +16,27 @@ import { Exposition, type Labels, type MetricLines } from "./exposition.js";
 /** Only the credentials that expire first get a series. */
 const EXPIRING_MAX = 1000;
 
+export interface RemotingMeasures {
+  readonly connections: number;
+  readonly dropped: number;
+  readonly requests: readonly { readonly request: string; readonly total: number; readonly failed: number }[];
+}
+
 export interface MetricsSource {
   readonly directory: Pick<NameServer, "brokers" | "shards" | "principals">;
   readonly unsecured?: UnsecuredCallers;
   readonly broker: Pick<Broker, "budget" | "engines" | "reports"> | undefined;
   readonly syncs: Histogram;
   readonly eventLoopDelays: Histogram;
+  /** The port for RocketMQ's classic clients. */
+  readonly remoting?: { measure?(): RemotingMeasures } | undefined;
   diagnose(): Promise<Diagnosis | undefined>;
   freeBytes(): Promise<number>;
   /** In a worker: `measureProcess` of every process of the broker. */
   readonly measureProcesses?: (() => Promise<MetricLines[]>) | undefined;
 }
 
-type ProcessSource = Pick<MetricsSource, "broker" | "syncs" | "eventLoopDelays">;
+type ProcessSource = Pick<MetricsSource, "broker" | "syncs" | "eventLoopDelays" | "remoting">;
 
 function sum<Item>(items: readonly Item[], valueOf: (item: Item) => number | bigint): number {
   return items.reduce((total: number, item: Item): number => total + Number(valueOf(item)), 0);
@@ -118,6 +126,15 @@ function addDelivery(page: Exposition, budget: DeliveryBudget): void {
   page.counter("gantry_stalled_streams_ended_total", "Streams that were ended for not being read.", {}, aborted);
 }
 
+function addRemoting(page: Exposition, { connections, dropped, requests }: RemotingMeasures): void {
+  page.gauge("gantry_remoting_connections", "Connections of RocketMQ's classic clients.", {}, connections);
+  page.counter("gantry_remoting_dropped_connections_total", "Those closed for bad bytes or at a limit.", {}, dropped);
+  for (const { request, total, failed } of requests) {
+    page.counter("gantry_remoting_requests_total", "Their requests.", { request }, total);
+    page.counter("gantry_remoting_failed_requests_total", "Those that were refused or failed.", { request }, failed);
+  }
+}
+
 function addCluster(page: Exposition, { directory }: MetricsSource): void {
   for (const { name, live } of directory.brokers()) {
     page.gauge("gantry_broker_live", "1 while the name server hears from the broker.", { broker: name }, Number(live));
@@ -165,6 +182,8 @@ export async function measureProcess(source: ProcessSource, labels?: Labels): Pr
   page.gauge("process_resident_memory_bytes", "Resident memory.", {}, process.memoryUsage.rss());
   page.gauge("process_start_time_seconds", "When the process started.", {}, performance.timeOrigin / 1000);
   page.histogram("gantry_event_loop_delay_seconds", "How late a timer ran.", {}, source.eventLoopDelays);
+  const remoting = source.remoting?.measure?.();
+  if (remoting) addRemoting(page, remoting);
   if (!broker) return page.lines;
 
   page.histogram("gantry_sync_duration_seconds", "Writes to the log, with their sync.", {}, source.syncs);

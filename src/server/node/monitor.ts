@@ -9,6 +9,8 @@ const PROBE_MS = 100;
 
 /** Measures sync times and event-loop delay from the process's start, and renders the metrics page on request. */
 export class Monitor {
+  /** Set once the port is served. */
+  remoting: MetricsSource["remoting"];
   private readonly syncs: Histogram = new Histogram();
   private readonly eventLoopDelays: Histogram = new Histogram();
   private probe: Timer | undefined;
@@ -31,8 +33,14 @@ export class Monitor {
   scrape(
     parts: Pick<MetricsSource, "directory" | "diagnose" | "broker" | "unsecured" | "measureProcesses">,
   ): Promise<string> {
-    const { syncs, eventLoopDelays, disk, data } = this;
-    const source = { ...parts, syncs, eventLoopDelays, freeBytes: (): Promise<number> => disk.freeBytes(data) };
+    const { syncs, eventLoopDelays, remoting, disk, data } = this;
+    const source = {
+      ...parts,
+      syncs,
+      eventLoopDelays,
+      remoting,
+      freeBytes: (): Promise<number> => disk.freeBytes(data),
+    };
     return (this.scraping ??= import("../http/metrics.js")
       .then(({ renderMetrics }): Promise<string> => renderMetrics(source))
       .finally((): void => (this.scraping = undefined)));
@@ -41,7 +49,8 @@ export class Monitor {
   /** This process's part of the page, where a broker has several. */
   async measure(worker: string | number, broker?: MetricsSource["broker"]): Promise<MetricLines> {
     const { measureProcess } = await import("../http/metrics.js");
-    return measureProcess({ broker, syncs: this.syncs, eventLoopDelays: this.eventLoopDelays }, { worker });
+    const { syncs, eventLoopDelays, remoting } = this;
+    return measureProcess({ broker, syncs, eventLoopDelays, remoting }, { worker });
   }
 
   close(): void {

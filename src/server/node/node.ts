@@ -12,7 +12,7 @@ import { ReserveFile } from "../../engine/log/disk/reserve-file.js";
 import { prepareDirectory } from "../data/data-directory.js";
 import { refuseNewerData } from "../data/format-check.js";
 import { Monitor } from "./monitor.js";
-import { bindGateway, type GatewayPort } from "./gateway-port.js";
+import { RocketMqPorts } from "./rocketmq-ports.js";
 import { type KeyOptions, Security } from "./security.js";
 
 /** What every kind of server process is given. */
@@ -24,7 +24,7 @@ export interface CommonOptions extends Options<Exclude<SettingName, `etcd${strin
   clock: Clock;
   /** Times clients' heartbeats. Default: the system's clock, whatever `clock` does. */
   transportClock?: Clock | undefined;
-  /** In place of the stated limits of the gRPC port, which are too high for a test to reach. */
+  /** In place of the stated limits of the gRPC and Remoting ports, which are too high for a test to reach. */
   portLimits?: Partial<PortLimits> | undefined;
   /** Default: a lock in the real file system, which a simulated disk has no use for. */
   lock?: ((directory: string) => Promise<DirectoryLock>) | undefined;
@@ -43,6 +43,8 @@ export interface RunningNode {
   readonly url: string | undefined;
   /** HOST:PORT of the RocketMQ gateway, if it has one. */
   readonly rocketmq: string | undefined;
+  /** HOST:PORT for RocketMQ's classic clients, if it has that port. */
+  readonly rocketmqRemoting: string | undefined;
   /** Absolute. */
   readonly data: string;
   /** Ends streams, syncs and unlocks. Calling it again gives the same promise. */
@@ -56,7 +58,7 @@ export interface Site {
   readonly disk: Disk;
   readonly listener: Listener;
   readonly security: Security;
-  readonly gateway: GatewayPort | undefined;
+  readonly rocketmqPorts: RocketMqPorts;
   readonly front: HttpFront | undefined;
   /** Set only with an HTTP port, since the metrics are read there. */
   readonly monitor: Monitor | undefined;
@@ -102,11 +104,9 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     cleanups.push((): void => front?.close());
     const monitor = front && new Monitor(disk, data);
     cleanups.push((): void => monitor?.close());
-    const { rocketmq, rocketmqIgnoreNamespaces = [] } = options;
-    const gateway = rocketmq
-      ? await bindGateway(rocketmq, rocketmqIgnoreNamespaces, security, logger, bind)
-      : undefined;
-    cleanups.push((): void => gateway?.close());
+    const rocketmqPorts = new RocketMqPorts(options, security, logger);
+    cleanups.push((): void => rocketmqPorts.close());
+    await rocketmqPorts.bind(bind);
     if (data && !workerFolder) {
       checkSystem();
       await prepareDirectory(disk, data);
@@ -121,7 +121,7 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     await wire({
       disk: monitor?.timed(dataDisk) ?? dataDisk,
       listener,
-      gateway,
+      rocketmqPorts,
       front,
       monitor,
       security,
@@ -134,7 +134,8 @@ export async function runNode(options: CommonOptions, wire: (site: Site) => Prom
     let closing: Promise<void> | undefined;
     return {
       address: listener.address,
-      rocketmq: gateway?.address,
+      rocketmq: rocketmqPorts.gateway?.address,
+      rocketmqRemoting: rocketmqPorts.remoting?.address,
       url: front?.url,
       data,
       close: (): Promise<void> => (closing ??= stop()),

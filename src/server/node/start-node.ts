@@ -106,7 +106,12 @@ export function listen(
   const admission = new Admission(gate.screen, options.portLimits);
   const server = new RpcServer(site.listener, guarded, logger, site.security.tls, admission);
   site.onClose((): Promise<void> => server.close());
-  if (site.gateway) site.onClose(site.gateway.serve(api, directory, transportClock));
+  const parts = { api, directory, clock: transportClock };
+  const gateway = site.rocketmqPorts.gateway?.serve(parts);
+  site.onClose(() => gateway?.close());
+  const remoting = site.rocketmqPorts.remoting?.serve(parts);
+  site.onClose(() => remoting?.close());
+  if (site.monitor) site.monitor.remoting = remoting;
   if (local) site.onClose((): Promise<void> => local.leave());
   const metrics = (call: CallInfo): Promise<string> => {
     const principal = gate.identify(call);

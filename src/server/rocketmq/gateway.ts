@@ -1,19 +1,16 @@
 /** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
 import { Code, MessagingService, type Status } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type AccessRules, ANONYMOUS } from "../api/access/access.js";
-import type { Api } from "../api/api.js";
-import type { Clock } from "../../common/util/clock.js";
-import type { Logger } from "../../common/util/logger.js";
+import { ANONYMOUS } from "../api/access/access.js";
 import { Admission } from "../../common/rpc/server/limits/admission.js";
 import { connectionLimits } from "../../common/rpc/server/limits/connections.js";
-import type { Listener } from "../../common/rpc/server/listener.js";
 import { RpcServer } from "../../common/rpc/server/rpc-server.js";
 import type { CallInfo } from "../../common/rpc/server/server-stream.js";
-import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 import { implement } from "../../common/rpc/server/service.js";
 import { type GatewayCaller, identify, callerKindOf } from "./session/caller.js";
-import type { Namespaces } from "./namespaces.js";
-import { OPTIONAL_TLS } from "./session/optional-tls.js";
+import { OPTIONAL_TLS } from "./optional-tls.js";
+import type { PortOptions } from "./port-options.js";
+import { Warnings } from "./warnings.js";
+import { noticingClassicClients } from "./wrong-port.js";
 import { ProducerCalls } from "./producer/producers.js";
 import { Receiver } from "./consumer/receiver.js";
 import { onlyQueue } from "./routes.js";
@@ -22,18 +19,6 @@ import { acknowledge, changeInvisibleTime, giveUp } from "./consumer/settlements
 import { OK, Refusal, statusOfCaught, toStatus } from "./status.js";
 import { serveTelemetry } from "./session/telemetry.js";
 
-export interface GatewayOptions {
-  readonly listener: Listener;
-  readonly api: Api;
-  readonly access: AccessRules;
-  readonly namespaces: Namespaces;
-  /** With it the port takes TLS only, since a signature seen in the clear can be replayed. */
-  readonly tls: ServerTls | undefined;
-  /** For waits that clients also measure, such as polls and heartbeats. `advanceClock` does not move it. */
-  readonly clock: Clock;
-  readonly logger: Logger;
-}
-
 const notImplemented = (text: string): Status => toStatus(new Refusal(Code.NOT_IMPLEMENTED, text));
 const NO_OFFSETS = notImplemented(
   "Gantry has no pull consumer. Use a simple or push consumer, and move a group with: gantry group seek",
@@ -41,7 +26,7 @@ const NO_OFFSETS = notImplemented(
 const NO_LITE_TOPICS = notImplemented("Gantry has no lite topics. Use message groups, or a topic for each.");
 
 /** Serves until the function that it returns is called. */
-export function serveGateway(options: GatewayOptions): () => Promise<void> {
+export function serveGateway(options: PortOptions): () => Promise<void> {
   const { listener, api, access, namespaces, tls, clock, logger } = options;
   const callerOf = (call: CallInfo): GatewayCaller => {
     const caller = identify(access, namespaces, call);
@@ -110,7 +95,8 @@ export function serveGateway(options: GatewayOptions): () => Promise<void> {
   });
 
   const admission = new Admission((_, call: CallInfo) => callerKindOf(access, call), connectionLimits("rocketmq"));
-  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, tls ?? OPTIONAL_TLS, admission);
+  const terminator = noticingClassicClients(tls ?? OPTIONAL_TLS, new Warnings(logger, clock));
+  const server = new RpcServer(listener, [{ ...service, unlisted: true }], logger, terminator, admission);
   return async (): Promise<void> => {
     closed = true;
     await server.close();

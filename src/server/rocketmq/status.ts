@@ -1,9 +1,11 @@
 /** The protocol reports a failure in a response's status, under gRPC's OK. */
 import { create } from "@bufbuild/protobuf";
 import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type ErrorCode, GantryError, publicMessage } from "../../common/model/errors.js";
+import { type ErrorCode, GantryError } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
 import { MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
+import { BODY_ENCODING_FIELD } from "./bodies.js";
+import { failureText, logIfUnexpected } from "./failures.js";
 
 export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
 
@@ -48,6 +50,7 @@ const INPUT_CODES: ReadonlyMap<string | undefined, Code> = new Map([
   [MESSAGE_LIMITS.propertyName.field, Code.ILLEGAL_MESSAGE_PROPERTY_KEY],
   [MESSAGE_LIMITS.properties.field, Code.MESSAGE_PROPERTIES_TOO_LARGE],
   [MESSAGE_LIMITS.deliverAt.field, Code.ILLEGAL_DELIVERY_TIME],
+  [BODY_ENCODING_FIELD, Code.MESSAGE_CORRUPTED],
   ["topic", Code.ILLEGAL_TOPIC],
   ["group", Code.ILLEGAL_CONSUMER_GROUP],
 ]);
@@ -59,15 +62,12 @@ function codeOf({ code, field }: GantryError): Code {
 export function toStatus(caught: unknown): Status {
   if (caught instanceof Refusal) return create(StatusSchema, { code: caught.code, message: caught.message });
   const error = GantryError.from(caught);
-  const warning = error.outcomeUnknown ? " The call may have taken effect." : "";
-  return create(StatusSchema, { code: codeOf(error), message: `${error.code}: ${publicMessage(error)}${warning}` });
+  return create(StatusSchema, { code: codeOf(error), message: failureText(error) });
 }
 
 /** The status for whatever was caught. An unexpected failure is also logged. */
 export function statusOfCaught(caught: unknown, logger: Logger): Status {
-  if (!(caught instanceof Refusal) && GantryError.from(caught).code === "INTERNAL") {
-    logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
-  }
+  if (!(caught instanceof Refusal)) logIfUnexpected(caught, logger);
   return toStatus(caught);
 }
 

@@ -59,6 +59,7 @@ async function run(
     logger.info({ address: node.address, url: node.url, data }, "Started");
     announce(...role.welcome(node).toSpliced(1, 0, ...(node.url ? [`Console: ${node.url}`] : [])));
     if (node.rocketmq) announce(`RocketMQ clients: ${node.rocketmq}`);
+    if (node.rocketmqRemoting) announce(`RocketMQ name server: ${node.rocketmqRemoting}`);
     if (!stop.aborted) await once(stop, "abort");
     logger.info({ signal: stop.reason }, "Stopping");
     await node.close();

@@ -101,12 +101,13 @@ class Supervisor {
     return roles.broker;
   }
 
-  private workerSettings({ data, listener, gateway }: Site): WorkerSetup["settings"] {
+  private workerSettings({ data, listener, rocketmqPorts }: Site): WorkerSetup["settings"] {
     const names = SETTING_NAMES.map(optionOf);
     const given = Object.fromEntries(Object.entries(this.options).filter(([name]) => names.includes(name)));
     const http = this.publicPorts.get("--http")?.address ?? "off";
     const { autoCreateTopics } = this.options;
-    return { ...given, data, autoCreateTopics, listen: listener.address, http, rocketmq: gateway?.address };
+    const [rocketmq, rocketmqRemoting] = [rocketmqPorts.gateway?.address, rocketmqPorts.remoting?.address];
+    return { ...given, data, autoCreateTopics, listen: listener.address, http, rocketmq, rocketmqRemoting };
   }
 }
 

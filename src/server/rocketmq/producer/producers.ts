@@ -29,6 +29,7 @@ import type { IncomingMessage } from "../../../common/model/encoding/message-sca
 import { checkName } from "../../../common/model/names.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import type { GatewayCaller } from "../session/caller.js";
+import { untilLed } from "../failures.js";
 import { toIncoming } from "../messages.js";
 import { SendBatcher } from "../../api/producer/send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
@@ -43,7 +44,6 @@ const CLIENT_TIMEOUT_MS = 3000;
 const RETRY_MS_MAX = 30_000;
 /** Leaves time for the answer to travel. */
 const RETRY_SHARE_OF_TIMEOUT = 0.8;
-const RETRY_PAUSE_MS = 50;
 
 interface SendEntry {
   status: Status;
@@ -205,23 +205,12 @@ export class ProducerCalls {
     return outcome!;
   }
 
-  /** Clients make their three tries with no delay, so a call that is safe to repeat waits here for a new leader. */
-  private async retry<Result>(caller: GatewayCaller, call: () => Promise<Result>): Promise<Result> {
+  private retry<Result>(caller: GatewayCaller, call: () => Promise<Result>): Promise<Result> {
     const { clock, sessions, closed } = this.deps;
-    const startMs = clock.monotonicMs();
-    let unknownOutcome: GantryError | undefined;
-    for (;;) {
-      try {
-        return await call();
-      } catch (caught) {
-        const error = GantryError.from(caught);
-        if (error.outcomeUnknown) unknownOutcome = error;
-        const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
-        const isLate = clock.monotonicMs() - startMs >= Math.min(timeoutMs * RETRY_SHARE_OF_TIMEOUT, RETRY_MS_MAX);
-        const isTransient = error.code === "UNAVAILABLE" || error.code === "NOT_LEADER";
-        if (!isTransient || isLate || closed()) throw unknownOutcome ?? error;
-      }
-      await new Promise<void>((resume: () => void) => clock.after(RETRY_PAUSE_MS, resume));
-    }
+    const shouldGiveUp = (waitedMs: number): boolean => {
+      const timeoutMs = sessions.find(caller)?.requestTimeoutMs || CLIENT_TIMEOUT_MS;
+      return waitedMs >= Math.min(timeoutMs * RETRY_SHARE_OF_TIMEOUT, RETRY_MS_MAX) || closed();
+    };
+    return untilLed(clock, shouldGiveUp, call);
   }
 }

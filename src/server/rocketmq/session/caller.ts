@@ -1,8 +1,9 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
-import { type AccessRules, ANONYMOUS, type Principal } from "../../api/access/access.js";
+import type { AccessRules, Principal } from "../../api/access/access.js";
 import { GantryError } from "../../../common/model/errors.js";
 import type { CallerKind } from "../../../common/rpc/server/limits/admission.js";
 import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
+import { authenticate } from "../authenticate.js";
 import type { ClientTopic, Namespaces } from "../namespaces.js";
 
 export interface GatewayCaller {
@@ -41,23 +42,13 @@ function verifySignature(access: AccessRules, call: CallInfo): Principal {
   );
 }
 
-function authenticate(access: AccessRules, call: CallInfo): Principal {
-  try {
-    return access.enforced ? verifySignature(access, call) : ANONYMOUS;
-  } catch (caught) {
-    // Clients that came from RocketMQ may always have signed, with keys that Gantry never knew.
-    if (access.admitsAnonymous) return ANONYMOUS;
-    throw caught;
-  }
-}
-
 /**
  * Clients expect a refusal inside the response, so the handler gives it. Until then the call has the unauthenticated
  * limits.
  */
 export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
   try {
-    authenticate(access, call);
+    authenticate(access, verifySignature, call);
     return "client";
   } catch {
     return "unauthenticated";
@@ -65,7 +56,7 @@ export function callerKindOf(access: AccessRules, call: CallInfo): CallerKind {
 }
 
 export function identify(access: AccessRules, namespaces: Namespaces, call: CallInfo): GatewayCaller {
-  const principal = authenticate(access, call);
+  const principal = authenticate(access, verifySignature, call);
   const namespace = header(call, "x-mq-namespace");
   return {
     principal,

@@ -16,7 +16,7 @@ export interface ConnectionLimits {
 
 /** The stated limits, or less where they would leave the log and the other nodes without file descriptors. */
 export function connectionLimits(
-  port: "grpc" | "rocketmq" | "http" = "grpc",
+  port: "grpc" | "rocketmq" | "remoting" | "http" = "grpc",
   stated: ConnectionLimits = LIMITS,
 ): ConnectionLimits {
   const connections = descriptorsFor(`${port}Connections`, stated.connections);

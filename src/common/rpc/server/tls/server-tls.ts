@@ -87,8 +87,13 @@ export class ServerTls {
 
   /**
    * Wraps a handler of connections so that the TLS handshake comes first. `protocols` are ALPN's names, such as "h2".
+   * `refusePlaintext` gets the connections that do not start one, which otherwise just fail.
    */
-  terminate(protocols: readonly string[], handler: (socket: Socket) => void): (socket: Socket) => void {
+  terminate(
+    protocols: readonly string[],
+    handler: (socket: Socket) => void,
+    refusePlaintext?: (socket: Socket) => void,
+  ): (socket: Socket) => void {
     const server = createServer({
       ...this.files.value.pem,
       ALPNProtocols: [...protocols],
@@ -104,7 +109,7 @@ export class ServerTls {
     this.files.onChange((): void => server.setSecureContext(this.files.value.pem));
     const secure = (socket: Socket): void => void server.emit("connection", socket);
     const { onPlaintext } = this;
-    if (!onPlaintext) return secure;
+    if (!onPlaintext) return refusePlaintext ? eitherForm(secure, refusePlaintext) : secure;
     return eitherForm(secure, (socket: Socket): void => {
       onPlaintext(socket);
       handler(socket);

@@ -1,8 +1,8 @@
 import type { Socket } from "node:net";
 import { createServer, type TLSSocket } from "node:tls";
-import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../../common/rpc/certificates.js";
-import { eitherForm } from "../../../common/rpc/server/tls/either-form.js";
-import type { ServerTls } from "../../../common/rpc/server/tls/server-tls.js";
+import { CERTIFICATE_DAYS, createAuthority, issueCertificate } from "../../common/rpc/certificates.js";
+import { eitherForm } from "../../common/rpc/server/tls/either-form.js";
+import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
 
 const HANDSHAKE_TIMEOUT_MS = 10_000;
 

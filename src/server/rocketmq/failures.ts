@@ -1,0 +1,41 @@
+/** What both of RocketMQ's protocols do with a failure. */
+import { GantryError, publicMessage } from "../../common/model/errors.js";
+import type { Clock } from "../../common/util/clock.js";
+import type { Logger } from "../../common/util/logger.js";
+
+const RETRY_PAUSE_MS = 50;
+
+/** Neither protocol has a place for Gantry's code or for an unknown outcome, so the text says both. */
+export function failureText(error: GantryError): string {
+  return `${error.code}: ${publicMessage(error)}${error.outcomeUnknown ? " The call may have taken effect." : ""}`;
+}
+
+export function logIfUnexpected(caught: unknown, logger: Logger): void {
+  if (GantryError.from(caught).code === "INTERNAL")
+    logger.error({ err: caught }, "A RocketMQ call failed unexpectedly");
+}
+
+/** Whether the failure is likely to end with a failover. */
+export function isLeaderless({ code }: GantryError): boolean {
+  return code === "UNAVAILABLE" || code === "NOT_LEADER";
+}
+
+/** Clients make their few tries with no delay, so a call that is safe to repeat waits here for a new leader. */
+export async function untilLed<Result>(
+  clock: Clock,
+  shouldGiveUp: (waitedMs: number) => boolean,
+  call: () => Promise<Result>,
+): Promise<Result> {
+  const startMs = clock.monotonicMs();
+  let unknownOutcome: GantryError | undefined;
+  for (;;) {
+    try {
+      return await call();
+    } catch (caught) {
+      if (!(caught instanceof GantryError)) throw caught;
+      if (caught.outcomeUnknown) unknownOutcome = caught;
+      if (!isLeaderless(caught) || shouldGiveUp(clock.monotonicMs() - startMs)) throw unknownOutcome ?? caught;
+    }
+    await new Promise<void>((resume) => clock.after(RETRY_PAUSE_MS, resume));
+  }
+}

@@ -1,0 +1,46 @@
+/** Hosts, physical offsets and offset ids, as records hold them. */
+import { isIP, SocketAddress } from "node:net";
+import { formatAddress } from "../../../../common/rpc/address.js";
+import type { Host } from "../peer.js";
+
+export const HOST_V4_BYTES = 8;
+const HOST_V6_BYTES = 20;
+const ANY_ADDRESS = "0.0.0.0";
+const OFFSET_BITS = 48n;
+const NO_OFFSET = 2 ** 48 - 1;
+
+function ipv6Groups(ip: string): number[] {
+  // A URL spells every group in hex, also those of an embedded IPv4 address.
+  const text = new URL(`http://[${new SocketAddress({ address: ip, family: "ipv6" }).address}]`).hostname.slice(1, -1);
+  const [before = [], after = []] = text.split("::").map((half) => (half === "" ? [] : half.split(":")));
+  const zeros = new Array<string>(8 - before.length - after.length).fill("0");
+  return [...before, ...zeros, ...after].map((group) => parseInt(group, 16));
+}
+
+/** `fallback` stands in for an address that is a name, or is missing. */
+export function hostOf(address: string, port: number, fallback: string = ANY_ADDRESS): Host {
+  const ip = address.replace(/^::ffff:(?=\d+\.)|%.*/gi, "");
+  const family = isIP(ip);
+  if (family === 0) return hostOf(fallback, port);
+  const bytes = Buffer.alloc(family === 6 ? HOST_V6_BYTES : HOST_V4_BYTES);
+  if (family === 6) ipv6Groups(ip).forEach((group, index) => bytes.writeUInt16BE(group, 2 * index));
+  else bytes.set(ip.split(".").map(Number));
+  bytes.writeUInt16BE(port & 0xffff, bytes.length - 2);
+  return { text: formatAddress({ host: ip, port }), bytes };
+}
+
+/** Clients treat a physical offset as opaque, so it holds the real queue (16 bits) and offset (48). */
+export function physicalOffsetOf(queue: number, offset: number): bigint {
+  return (BigInt(queue) << OFFSET_BITS) | BigInt(offset);
+}
+
+export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; offset: number } {
+  const bits = BigInt.asUintN(64, physicalOffset);
+  return { queue: Number(bits >> OFFSET_BITS), offset: Number(BigInt.asUintN(Number(OFFSET_BITS), bits)) };
+}
+
+/** The store host and the physical offset, in upper-case hex. An offset of -1, for none, gives one that finds nothing. */
+export function offsetIdOf(storeHost: Host, queue: number, offset: number): string {
+  const place = queue.toString(16).padStart(4, "0") + (offset < 0 ? NO_OFFSET : offset).toString(16).padStart(12, "0");
+  return (storeHost.bytes.toString("hex") + place).toUpperCase();
+}

@@ -1,0 +1,67 @@
+/** The requests of producers. */
+import { GantryError } from "../../../../common/model/errors.js";
+import { failureText } from "../../failures.js";
+import { Rejection } from "../errors.js";
+import { DEAD_LETTER_PREFIX, groupOfRetryTopic } from "../names.js";
+import type { Request } from "../request.js";
+import type { Answer, FrontContext, Handler, Service } from "../service.js";
+import { REQUEST, RESPONSE } from "../wire/codes.js";
+import { recall } from "./recall.js";
+import { SendFlow } from "./send-flow.js";
+import { readSend, type SendRequest } from "./send-request.js";
+import { answerWithoutPlace, Sends } from "./sends.js";
+import { Transactions } from "./transactions.js";
+
+/** A client sends again after a system error, and "illegal message" tells it not to. */
+function sendHandler(run: (request: Request, send: SendRequest) => Promise<Answer>): Handler {
+  return async (request) => {
+    try {
+      return await run(request, readSend(request));
+    } catch (caught) {
+      const isBad = caught instanceof GantryError && ["INVALID_ARGUMENT", "LIMIT_EXCEEDED"].includes(caught.code);
+      throw isBad ? new Rejection(RESPONSE.illegalMessage, failureText(caught)) : caught;
+    }
+  };
+}
+
+/** A consumer's way to report a failure when sending back has failed. */
+async function sendToRetryTopic(
+  services: readonly Service[],
+  request: Request,
+  group: string,
+  send: SendRequest,
+): Promise<Answer> {
+  const { reconsumeTimes, maxReconsumeTimes } = send;
+  for (const { properties } of send.entries) {
+    for (const service of services) {
+      await service.sendToRetryTopic?.(request, group, { properties, reconsumeTimes, maxReconsumeTimes });
+    }
+  }
+  return answerWithoutPlace(request);
+}
+
+/** `services` are all of the front's, once it is built. */
+export function producerService(context: FrontContext, services: readonly Service[]): Service {
+  const flow = new SendFlow(context);
+  const transactions = new Transactions(context);
+  const sends = new Sends(context, flow, transactions);
+  const send = sendHandler((request, sent) => {
+    const group = groupOfRetryTopic(sent.topic);
+    if (group !== undefined) return sendToRetryTopic(services, request, group, sent);
+    if (sent.topic.startsWith(DEAD_LETTER_PREFIX)) {
+      throw new Rejection(RESPONSE.illegalMessage, "Dead letters are not a topic in Gantry, and cannot be sent to.");
+    }
+    return sends.send(request, sent);
+  });
+  return {
+    handlers: {
+      [REQUEST.send]: send,
+      [REQUEST.sendShort]: send,
+      [REQUEST.sendBatch]: send,
+      [REQUEST.endTransaction]: (request) => transactions.end(request),
+      [REQUEST.recall]: (request) => recall(context, request),
+    },
+    heartbeat: (request, _, data) => transactions.heartbeat(request, data.producerDataSet),
+    unregister: (request) => transactions.unregister(request),
+  };
+}
