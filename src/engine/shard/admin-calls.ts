@@ -1,6 +1,6 @@
 /**
- * What one shard does for a method of Admin or KeyMoves. The method's own request and response travel between nodes, so
- * an entry here needs no code in `ShardApi` or in the forwarding protocol.
+ * What one shard does for a method of Admin, KeyMoves or SuspectLocks. The method's own request and response travel
+ * between nodes, so an entry here needs no code in `ShardApi` or in the forwarding protocol.
  */
 import {
   create,
@@ -11,6 +11,7 @@ import {
   type MessageShape,
 } from "@bufbuild/protobuf";
 import type { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
+import type { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
@@ -38,7 +39,7 @@ type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
   request: MessageShape<Method["input"]>,
 ) => MessageInitShape<Method["output"]> | Promise<MessageInitShape<Method["output"]>>;
 
-type Methods = (typeof Admin)["method"] & (typeof KeyMoves)["method"];
+type Methods = (typeof Admin)["method"] & (typeof KeyMoves)["method"] & (typeof SuspectLocks)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
   async moveKeys({ sender }, { topic }) {
@@ -50,6 +51,12 @@ const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]>
     await sender.moveKeys(topic);
     const move = topic.moves[step];
     return move ? unfinishedKeys(topic, group, member, move) : { any: true };
+  },
+  lockSuspects: ({ memberships }, open, request) =>
+    memberships.suspectLockingOf(open, request.member)?.promise(request) ?? {},
+  unlockSuspects({ memberships }, open, { member, shard }) {
+    memberships.suspectLockingOf(open, member)?.endPromise(shard);
+    return {};
   },
   listBlockers,
   countDeadLetters: (parts, { group }, { selection, pageToken }) =>

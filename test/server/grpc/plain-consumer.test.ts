@@ -117,9 +117,7 @@ describe.each([
   });
 
   it("a message at which its consumers cancel becomes a dead letter, and no other does", async () => {
-    // A crash can cost a message on another shard an attempt too, so one attempt would not be enough.
-    const settings = { maxAttempts: 5, backoffMs: [200n] };
-    const { consumer, admin, pull, topic, total } = await prepare(nodes.address, 24, settings);
+    const { consumer, admin, pull, topic, total } = await prepare(nodes.address, 24, { maxAttempts: 1 });
     // A proxy cancels the pull of a client that has crashed, and all that the client held is lost with it.
     while ((await total("dead")) === 0 || (await total("ready")) > 0) {
       const stream = pull({ concurrency: 24 });

@@ -2,6 +2,7 @@
 import { create, type DescMethodUnary } from "@bufbuild/protobuf";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import { KeyMoves } from "../../../../gen/gantry/peer/v1/key_moves_pb.js";
+import { SuspectLocks } from "../../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import { Admin } from "../../../../gen/gantry/v1/admin_pb.js";
 import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";
@@ -10,7 +11,7 @@ import { decode, encode } from "../../../common/rpc/codec.js";
 import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
-const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods];
+const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods, ...SuspectLocks.methods];
 const DONE: Result = { case: "done", value: {} };
 
 export function groupOf(call: Call): GroupRef {

@@ -20,6 +20,7 @@ import type { Findings } from "./dispatch/scope.js";
 import type { Effect, KeyRead, LetterRead, Now } from "./dispatch/steps.js";
 import { OldQueueWatch } from "./old-queue-watch.js";
 import { RetrySchedule } from "./retry-schedule.js";
+import type { SuspectLocking } from "./suspect-locking.js";
 
 /** Finding expired leases looks at all of a member's, so it is not done for each one. */
 const EXPIRY_INTERVAL_MS = 10;
@@ -53,6 +54,7 @@ export class Dispatcher {
     private readonly topic: TopicState,
     readonly subscription: Subscription,
     private readonly findings: Findings,
+    private readonly suspectLocking: Pick<SuspectLocking, "acquire">,
   ) {
     this.core = new DispatchCore(topic, subscription, findings);
     this.view = this.core.view;
@@ -165,6 +167,7 @@ export class Dispatcher {
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
     else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
+    if (this.findings.suspectLock.isWanted) this.suspectLocking.acquire();
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
     if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)

@@ -24,6 +24,7 @@ import { Findings } from "./dispatch/scope.js";
 import type { DamageHolds } from "./dispatch/damage-holds.js";
 import type { Needs } from "../parts.js";
 import { checkOffsets, resolvePosition } from "./positions.js";
+import { SuspectLocking } from "./suspect-locking.js";
 
 /** The name of the subscription that a member belongs to. */
 function subscriptionName(group: GroupState, { id, name }: JoinOptions): string {
@@ -32,12 +33,18 @@ function subscriptionName(group: GroupState, { id, name }: JoinOptions): string 
   return name || (memberId === id ? UNNAMED_PREFIX + id : RESUMABLE_PREFIX + memberId);
 }
 
+/** What outlives a subscription's dispatcher. */
+interface Lasting {
+  readonly findings: Findings;
+  readonly suspectLocking: SuspectLocking;
+}
+
 /** The members of a shard's groups, and a dispatcher for each subscription that has some. */
 export class Memberships implements DefinitionListener {
   private readonly dispatchers: Map<Subscription, { dispatcher: Dispatcher; unwatch: () => void }> = new Map();
   private readonly byHandle: Map<string, { member: Member; dispatcher: Dispatcher }> = new Map();
   private readonly former: FormerMembers = new FormerMembers();
-  private readonly findings: WeakMap<Subscription, Findings> = new WeakMap();
+  private readonly lasting: WeakMap<Subscription, Lasting> = new WeakMap();
 
   constructor(private readonly deps: Needs<"state"> & DispatcherDeps) {}
 
@@ -46,7 +53,13 @@ export class Memberships implements DefinitionListener {
   }
 
   damageOf(subscription: Subscription): DamageHolds | undefined {
-    return this.findings.get(subscription)?.damage;
+    return this.lasting.get(subscription)?.findings.damage;
+  }
+
+  /** Undefined if the shard has no such subscription, and so none of its suspects. */
+  suspectLockingOf({ topic, group }: OpenGroup, member: string): SuspectLocking | undefined {
+    const subscription = group.subscriptions.get(member);
+    return subscription && this.lastingOf(topic, subscription).suspectLocking;
   }
 
   /** Where a new unnamed broadcast member asks to start. Undefined for any other member. */
@@ -160,15 +173,24 @@ export class Memberships implements DefinitionListener {
       : startEntries(topic, group, name, name.startsWith(UNNAMED_PREFIX) ? starts : group.starts);
     this.writePresence(group, name, PresenceChange.JOINED, starts, history);
     const subscription = group.subscriptions.get(name)!;
-    const findings = this.findings.get(subscription) ?? new Findings(subscription);
-    this.findings.set(subscription, findings);
-    const dispatcher = new Dispatcher(this.deps, topic, subscription, findings);
+    const { findings, suspectLocking } = this.lastingOf(topic, subscription);
+    const dispatcher = new Dispatcher(this.deps, topic, subscription, findings, suspectLocking);
     const unwatch = this.deps.journal.watch(topic.id, {
       grew: (queue: number): void => dispatcher.grew(queue),
       end: (error: GantryError): void => this.stop(subscription, error),
     });
     this.dispatchers.set(subscription, { dispatcher, unwatch });
     return dispatcher;
+  }
+
+  private lastingOf(topic: TopicState, subscription: Subscription): Lasting {
+    let lasting = this.lasting.get(subscription);
+    if (lasting) return lasting;
+    const findings = new Findings(subscription);
+    const dispatcher = (): Dispatcher | undefined => this.dispatcherOf(subscription);
+    const suspectLocking = new SuspectLocking(this.deps, topic, subscription, findings.suspectLock, dispatcher);
+    this.lasting.set(subscription, (lasting = { findings, suspectLocking }));
+    return lasting;
   }
 
   private leave(member: Member, dispatcher: Dispatcher, lost: boolean, saidSo: boolean): void {

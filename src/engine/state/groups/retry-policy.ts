@@ -8,8 +8,6 @@ export interface FailedAttempt {
   readonly giveUp?: boolean;
   /** Its member was lost, and did not report it. */
   readonly isCrash?: boolean;
-  /** From 0 to 1, which adds half to the backoff. */
-  readonly jitter?: number;
 }
 
 /** What is known of a message after one more failed attempt. */
@@ -23,8 +21,7 @@ export function afterFailedAttempt(
   const attempts = (before?.attempts ?? 0) + 1;
   const exhausted = failedAttempt.giveUp === true || attempts >= settings.maxAttempts!;
   const { backoffMs } = settings;
-  const usualMs = Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
-  const delayMs = failedAttempt.delayMs ?? Math.ceil(usualMs * (1 + (failedAttempt.jitter ?? 0) / 2));
+  const delayMs = failedAttempt.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
   return {
     $typeName: FailureSchema.typeName,
     offset: message.offset,

@@ -20,7 +20,7 @@ const ROOMY_BYTES = 1e6;
 const KEY_SETS = [["hot"], ["hot", "warm", ""], [""], Array.from({ length: 12 }, (_, index) => `k${index}`)];
 const WEIGHTS = {
   ...{ send: 14, ack: 30, nack: 12, release: 3, extend: 2, wait: 8, join: 5, leave: 4, choke: 1, compare: 4 },
-  ...{ update: 2, seek: 1, trim: 1, intervene: 5, restart: 1, reclaim: 1, squeeze: 1 },
+  ...{ update: 2, seek: 1, trim: 1, intervene: 5, restart: 1, reclaim: 1, squeeze: 1, moveLock: 4 },
 };
 
 interface Player extends Holder {
@@ -48,6 +48,7 @@ class CoreSimulation {
   private readonly queueCount: number;
   private readonly playersMax: number;
   private readonly filters: boolean;
+  private readonly spansShards: boolean;
   private players: Player[] = [];
 
   constructor(seed: number) {
@@ -65,6 +66,9 @@ class CoreSimulation {
       filter: {},
     });
     this.driver = new CoreDriver(this.settings, (frame) => this.receive(frame));
+    this.spansShards = this.chance(0.3);
+    if (this.spansShards) this.driver.topic.definition.queueShards.push(2);
+    this.moveLock("nobody");
   }
 
   get nowMs(): number {
@@ -190,7 +194,20 @@ class CoreSimulation {
     for (const player of this.players.splice(0)) this.model.abandon(player, false);
     this.model.restart();
     this.driver.rebuild();
+    this.moveLock("nobody");
     this.join();
+  }
+
+  private moveLock(to = this.pick(["here", "here", "nobody", "elsewhere"] as const)): void {
+    if (!this.spansShards) return;
+    const { suspectLock } = this.driver.core["scope"].findings;
+    // The core tells by the time whether a lease is older than the lock.
+    this.driver.nowMs += 0.001;
+    this.model.moveLock(to);
+    if (to === "here") suspectLock.hold(this.nowMs, Infinity);
+    else suspectLock.drop();
+    if (to === "elsewhere") suspectLock.promisedTo.add(2);
+    else suspectLock.promisedTo.clear();
   }
 
   private choke(): void {
@@ -332,6 +349,8 @@ class CoreSimulation {
     // When memory is short, the scan waits a little for busy keys.
     const isPatient = driver.budgetBytes < ROOMY_BYTES || driver.core["handout"]["impatient"].size > 0;
     if (isPatient || this.settings.paused || items.some(({ late, state }) => late && state !== "settled")) return;
+    // A suspect that waits for the lock holds up those behind it.
+    if (items.some((item) => item.state === "open" && !model.admits(item))) return;
     const item = this.players.some(({ leases, reading }) => leases.size === 0 && reading) && model.deliverable();
     assert(!item, `a member is idle beside ${String(item)}`);
   }
@@ -339,6 +358,7 @@ class CoreSimulation {
   private drain(): void {
     this.steps.push("drain");
     this.update(false);
+    this.moveLock("here");
     this.join(true);
     for (const player of this.players) player.reading = true;
     for (let quietRounds = 0; quietRounds < 2;) {

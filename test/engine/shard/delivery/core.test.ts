@@ -4,6 +4,7 @@ import { Backlogs } from "../../../../src/engine/shard/delivery/dispatch/backlog
 import { Member } from "../../../../src/engine/shard/delivery/dispatch/member.js";
 import { Rereads } from "../../../../src/engine/shard/delivery/dispatch/rereads.js";
 import { Roster } from "../../../../src/engine/shard/delivery/dispatch/roster.js";
+import { SuspectLock } from "../../../../src/engine/shard/delivery/dispatch/suspect-lock.js";
 import { QueueDraft } from "../../../../src/engine/state/groups/progress-draft.js";
 import { simulateCore } from "./core-simulation.js";
 
@@ -70,6 +71,16 @@ const sabotage: [string, RegExp, () => unknown][] = [
     "a member takes any number of suspects",
     /too many suspects/,
     () => vi.spyOn(Member.prototype, "takesSuspect").mockReturnValue(true),
+  ],
+  [
+    "suspects go out whoever has the lock",
+    /against the lock/,
+    () => vi.spyOn(SuspectLock.prototype, "admits").mockReturnValue(true),
+  ],
+  [
+    "a crash is charged without the lock",
+    /attempt \d|another failure|idle beside|skipped ahead/,
+    () => vi.spyOn(SuspectLock.prototype, "covers").mockReturnValue(true),
   ],
   [
     "a member's room is ignored",

@@ -105,28 +105,6 @@ test("a message that crashes its consumers becomes a dead letter, and its neighb
   ]);
 });
 
-test("messages that are charged for a crash at the same time do not come back together", async () => {
-  const { harness, ref, send } = await setUp({ ackTimeoutMs: 600_000n, backoffMs: [60_000n] });
-  await send(["poison", "fine"]);
-  for (let round = 0; round < 2; round++) {
-    const members = [await harness.pull(ref, { maxMessages: 1 }), await harness.pull(ref, { maxMessages: 1 })];
-    for (const member of members) member.leave("lost");
-    await harness.clock.idle();
-  }
-  const member = await harness.pull(ref, { maxMessages: 2 });
-  const seconds = [];
-  for (let second = 1; second <= 90; second++) {
-    await harness.clock.advance(1000);
-    if (member.held.size === 0) continue;
-    seconds.push(second);
-    expect(member.holding.map(({ attempt }) => attempt)).toEqual([2]);
-    await member.ack();
-  }
-  expect(seconds).toHaveLength(2);
-  expect(seconds[0]).toBeGreaterThanOrEqual(60);
-  expect(seconds[1]! - seconds[0]!).toBeGreaterThan(1);
-});
-
 test("a member that said it was leaving gets nothing new, and casts no suspicion", async () => {
   const { harness, ref, send } = await setUp();
   await send(["a", "b"]);

@@ -22,6 +22,8 @@ export interface Lease {
   readonly item: Item;
   readonly holder: Holder;
   deadlineMs: number;
+  /** Its shard has had the suspect lock ever since it began. */
+  isLocked: boolean;
 }
 
 export class Item {
@@ -29,8 +31,6 @@ export class Item {
   lease: Lease | undefined;
   attempts = 0;
   retryAtMs = 0;
-  /** How much later than that it may come, after a crash. */
-  jitterMs = 0;
   suspect = false;
   /** How many suspects a member may hold with this one. */
   suspectLimit = Infinity;
@@ -74,6 +74,8 @@ export class SubscriptionModel {
   skipped = 0;
   /** A dead letter is on its way. */
   burying = false;
+  /** Who has the suspect lock. The only shard of a topic always has it. */
+  lock: "here" | "nobody" | "elsewhere" = "here";
   private readonly sequences = new Map<string, Item["sequence"]>();
   private readonly highestDelivered: Map<Holder | "all", number>[] = [];
 
@@ -117,6 +119,7 @@ export class SubscriptionModel {
     if (item.suspect) {
       const suspects = [item, ...suspectsOf(holder).map((lease) => lease.item)];
       check(!suspects.some(({ suspectLimit }) => suspectLimit < suspects.length), "too many suspects");
+      check(this.admits(item), "a suspect against the lock");
     }
     if (!item.late) {
       check(!item.ahead.some((ahead) => ahead.isOwed && !ahead.late && !ahead.lease), "skipped ahead");
@@ -127,7 +130,8 @@ export class SubscriptionModel {
     check(item.delivered || item.behindItsKey || offset > highest, `a first delivery after offset ${highest}`);
     if (!item.redriven) marks.set(holder, Math.max(highest, offset));
     item.delivered = true;
-    item.lease = { handle: message.lease, item, holder, deadlineMs: nowMs + Number(settings.ackTimeoutMs) };
+    const deadlineMs = nowMs + Number(settings.ackTimeoutMs);
+    item.lease = { handle: message.lease, item, holder, deadlineMs, isLocked: this.lock === "here" };
     item.sequence.leases.push(item.lease);
     holder.leases.set(message.lease, item.lease);
   }
@@ -175,7 +179,6 @@ export class SubscriptionModel {
     item.attempts++;
     item.suspect = how.lost === true;
     item.retryAtMs = nowMs + (how.delayMs ?? Number(settings.backoffMs.slice(0, item.attempts).at(-1)));
-    item.jitterMs = how.lost ? Math.ceil((item.retryAtMs - nowMs) / 2) : 0;
     if (!how.giveUp && item.attempts < settings.maxAttempts!) return;
     this.burying = true;
     item.letters++;
@@ -190,8 +193,18 @@ export class SubscriptionModel {
       item.suspectLimit = item.suspect ? Math.ceil(suspects.length / 2) : Infinity;
       item.suspect = true;
     }
-    if (lost && suspects.length === 1 && this.isFirst(suspects[0]!)) this.fail(suspects[0]!, { lost });
+    const lone = lost && suspects.length === 1 ? suspects[0] : undefined;
+    if (lone?.isLocked && this.isFirst(lone)) this.fail(lone, { lost });
     for (const lease of leases) this.recall(lease);
+  }
+
+  moveLock(to: SubscriptionModel["lock"]): void {
+    this.lock = to;
+    for (const { lease } of this.items) if (lease) lease.isLocked &&= to === "here";
+  }
+
+  admits({ suspect, suspectLimit }: Item): boolean {
+    return !suspect || this.lock === "here" || (this.lock === "nobody" && suspectLimit > 1);
   }
 
   /** The limits of suspects are not stored. */
@@ -232,7 +245,7 @@ export class SubscriptionModel {
       (item) =>
         item.state === "open" &&
         item.isOwed &&
-        (item.retryAtMs === 0 || item.retryAtMs + item.jitterMs <= this.world.nowMs) &&
+        item.retryAtMs <= this.world.nowMs &&
         item.sequence.leases.length === 0 &&
         first(item) &&
         !item.late,

@@ -78,7 +78,7 @@ export interface Output extends Decisions {
 
 export class DispatchCore {
   readonly view: DispatchView;
-  private readonly roster: Roster = new Roster();
+  private readonly roster: Roster = new Roster((limit) => this.scope.admitsSuspect(limit));
   private readonly scope: Scope;
   private readonly backlogs: Backlogs;
   private readonly settlements: Settlements;

@@ -126,6 +126,11 @@ export class Member {
     return this.suspectCount < limit;
   }
 
+  /** It holds a suspect that may share it with no other. */
+  get holdsLoneSuspect(): boolean {
+    return this.suspectsByLimit.has(1);
+  }
+
   /** The number that the next message will get. */
   get nextLease(): number {
     return this.nextNumber;

@@ -14,6 +14,8 @@ export class Roster {
   /** The fewest heads held by a member that could take more. */
   private headsMin: number = 0;
 
+  constructor(private readonly admitsSuspect: (limit: number) => boolean) {}
+
   add(member: Member): void {
     this.members.push(member);
   }
@@ -68,12 +70,12 @@ export class Roster {
   }
 
   chooseForSuspect(limit: number): Member | undefined {
-    return this.leastBusy(limit);
+    return this.admitsSuspect(limit) ? this.leastBusy(limit) : undefined;
   }
 
   /** A member with more than its share of sequences gets no more of them, so that they run dry and can move. */
   mayFollow(member: Member, suspectLimit: number): boolean {
-    if (suspectLimit > 0 && !member.takesSuspect(suspectLimit)) return false;
+    if (suspectLimit > 0 && !(member.takesSuspect(suspectLimit) && this.admitsSuspect(suspectLimit))) return false;
     return member.takesFollower() && (this.members.length === 1 || member.heads <= this.headsMin + 1);
   }
 

@@ -7,10 +7,12 @@ import { type Awaited, MovedKeys } from "./moved-keys.js";
 import type { RunLayout } from "./run-layout.js";
 import { type Now, Outbox } from "./steps.js";
 import { SuspectLimits } from "./suspect-limits.js";
+import { SuspectLock } from "./suspect-lock.js";
 
 /** What a core has found out and does not store. It outlives the core, which ends with the subscription's last member. */
 export class Findings {
   readonly suspectLimits: SuspectLimits = new SuspectLimits();
+  readonly suspectLock: SuspectLock = new SuspectLock();
   readonly damage: DamageHolds;
   readonly moved: MovedKeys;
 
@@ -50,6 +52,10 @@ export class Scope {
     const verdict = this.findings.damage.meet(damage);
     if (verdict !== "held") this.outbox.emit({ kind: "damaged", damage, isHeld: verdict === "new" });
     return verdict === "pass";
+  }
+
+  admitsSuspect(limit: number): boolean {
+    return this.findings.suspectLock.admits(this.topic, limit, this.now.monotonicMs);
   }
 
   /** The keys that may not start in this queue yet, because they are unfinished in the one that they have moved from. */

@@ -2,7 +2,6 @@
  * The ways in which leases end. A sequence makes progress only at its first message, and a lease that ends without
  * success takes those behind it in its sequence with it.
  */
-import { createHash } from "node:crypto";
 import { FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import type { LeaseSpan } from "../../../../common/model/ids.js";
 import type { Settlement } from "../../../../common/model/shard-api.js";
@@ -15,20 +14,7 @@ import type { LeaseEnd, Member } from "./member.js";
 import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
 
-/**
- * Each shard counts only its own suspects, so one crash can be charged to a message on each. With equal backoffs those
- * would meet again at every attempt, and become dead letters together. The jitter parts them.
- */
-function crashOf({ queue, first, offsetShift, terms }: Lease): FailedAttempt {
-  const hash = createHash("sha256")
-    .update(`${queue} ${first + offsetShift} ${terms.failure?.attempts ?? 0}`)
-    .digest();
-  return {
-    error: "The consumer was lost while it held this message.",
-    isCrash: true,
-    jitter: hash.readUInt32BE() / 2 ** 32,
-  };
-}
+const CRASH: FailedAttempt = { error: "The consumer was lost while it held this message.", isCrash: true };
 
 /** Acts on some of `[from, until)` of a lease, starting at `from`. Returns how many, or 0 if `from` was out of turn. */
 type Action = (lease: Lease, from: number, until: number) => number;
@@ -92,8 +78,8 @@ export class Settlements {
 
   /** A lost member may have crashed on any message that it held. */
   markSuspects(member: Member): void {
-    const { outbox } = this.scope;
-    const { suspectLimits } = this.scope.findings;
+    const { outbox, topic, now } = this.scope;
+    const { suspectLimits, suspectLock } = this.scope.findings;
     const { suspectCount } = member;
     const leases = member.leases.all();
     for (const { queue, first, end, offsetShift, terms } of leases) {
@@ -102,8 +88,10 @@ export class Settlements {
       if (terms.suspectLimit > 0) suspectLimits.halve(queue, ...range, suspectCount);
       else suspectLimits.forget(queue, ...range);
     }
+    if (suspectCount > 0) suspectLock.lostAtMs = now.monotonicMs;
     const lone = suspectCount === 1 ? leases.find(({ terms }) => terms.suspectLimit > 0) : undefined;
-    if (lone) this.fail(member, lone, lone.first, crashOf(lone), "withdrawn");
+    if (lone && suspectLock.covers(topic, lone.sinceMs, now.monotonicMs))
+      this.fail(member, lone, lone.first, CRASH, "withdrawn");
   }
 
   /** Takes back all that a member holds, for the other members. */
