@@ -111,16 +111,21 @@ describeWith(["root", "mount"], "a really full disk", () => {
     const request = { topic: "orders", messages: [{ body: Buffer.alloc(200_000) }] };
     // A shard whose write has failed is reopened, and is unavailable meanwhile.
     const whileReopening = { shouldRetry: isTransient, timeoutMs: 30_000 };
-    disk[exhaust]();
-    const burst = await Promise.allSettled(
-      Array.from({ length: 40 }, () => retry(() => channel.unary(Producer.method.send, request), whileReopening)),
-    );
-    const refusals = burst.flatMap((outcome) => (outcome.status === "rejected" ? [outcome.reason] : []));
+    const refusals = [];
+    let sent = 60;
+    // A whole burst can fit in one segment, whose inode a snapshot that was under way has just given back.
+    for (; refusals.length === 0 && sent < 220; sent += 40) {
+      disk[exhaust]();
+      const burst = await Promise.allSettled(
+        Array.from({ length: 40 }, () => retry(() => channel.unary(Producer.method.send, request), whileReopening)),
+      );
+      refusals.push(...burst.flatMap((outcome) => (outcome.status === "rejected" ? [outcome.reason] : [])));
+    }
     expect(new Set(refusals.map(({ code }) => code))).toEqual(new Set(["DISK_FULL"]));
     expect((await disk.refusal("orders")).message).toMatch(says);
     if (exhaust === "fillUp") await expect(half.commit()).rejects.toMatchObject({ code: "DISK_FULL" });
     expect(disk.reserveBytes()).toBeGreaterThan(reserveBytes * 0.75);
-    expect([await stored("orders"), await disk.readiness()]).toEqual([100 - refusals.length, 200]);
+    expect([await stored("orders"), await disk.readiness()]).toEqual([sent - refusals.length, 200]);
     await disk.consumeAll("orders", "billing");
     await client.admin.purgeTopic("orders");
     await expect.poll(() => send("orders")).toBeUndefined();
