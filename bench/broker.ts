@@ -7,6 +7,18 @@ import { Child, withDirectory } from "./processes.js";
 /** This file runs from dist/bench. */
 export const GANTRY_COMMAND: string = fileURLToPath(new URL("../src/cli/gantry.cjs", import.meta.url));
 
+/** For Node's `--import`. */
+export const TURN_PROBE: string = new URL("turn-probe.js", import.meta.url).href;
+
+/** For a broker with the probe. Each call gives its longest turn since the last call, in ms. */
+export function turnReader(broker: Child): () => Promise<number> {
+  let reports = 0;
+  return async () => {
+    broker.signal("SIGUSR2");
+    return Number((await broker.printed(new RegExp(`Longest turn ${++reports}: (\\S+) ms`)))[1]);
+  };
+}
+
 export interface BrokerOptions {
   /** For Node, such as `--cpu-prof`. */
   nodeFlags: readonly string[];

@@ -150,11 +150,6 @@ export class Child {
     return this.ioCounter("read_bytes");
   }
 
-  /** What it has read from files and sockets. NaN where the system does not tell. */
-  readBytes(): number {
-    return this.ioCounter("rchar");
-  }
-
   /** User and system time of all threads. NaN where the system does not tell. */
   cpuMs(): number {
     if (!HAS_PROC) return NaN;

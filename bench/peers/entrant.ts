@@ -2,8 +2,8 @@
 import { Figures } from "../figures.js";
 import { type Child, inTime, Timeout, withDirectory } from "../processes.js";
 import { Driver } from "./driver.js";
-import type { Cell, SystemResult } from "./results.js";
-import { measureCeilingRound, measureRound, sum } from "./rounds.js";
+import type { Cell, Results, SystemResult } from "./results.js";
+import { fill, measureCeilingRound, measureRound, sum } from "./rounds.js";
 import { type Running, type Server, Stage } from "./servers/stage.js";
 import type { System } from "./systems.js";
 import type { Workload } from "./workloads.js";
@@ -19,13 +19,13 @@ export class Host {
   constructor(
     private readonly server: Server,
     private readonly cache: string,
-    private readonly releaseRoot: string,
+    private readonly run: Pick<Results, "releaseRoot" | "profiles">,
   ) {}
 
   async start(): Promise<Running> {
     return (this.running ??= await new Promise<Running>((started, failed) => {
       const whole = withDirectory(async (directory: string) => {
-        const stage = new Stage(this.cache, directory, this.releaseRoot);
+        const stage = new Stage(this.cache, directory, this.run.releaseRoot, this.run.profiles);
         const use = (running: Running): Promise<void> =>
           new Promise((done) => {
             this.own.add("start-up", (performance.now() - stage.startedMs) / 1000, "s");
@@ -91,6 +91,7 @@ export class Entrant {
         await this.warmUp();
       }
       await this.open(workload);
+      if (workload.kind === "replay" && running.canReplay) await fill(this.session.driver, workload, this.scale);
     });
   }
 
@@ -100,10 +101,11 @@ export class Entrant {
 
   async finish(): Promise<Cell> {
     await this.attempt(async () => this.session?.driver.close());
-    if (!this.problem) return { figures: this.figures.summarize() };
-    await this.host?.stop();
-    this.session = undefined;
-    return { figures: [], problem: this.problem };
+    if (this.problem || this.system.isFresh) {
+      await this.host?.stop();
+      this.session = undefined;
+    }
+    return this.problem ? { figures: [], problem: this.problem } : { figures: this.figures.summarize() };
   }
 
   /** Short rounds, for an equal time each, so that a JIT compiler has seen their paths. */
@@ -127,7 +129,7 @@ export class Entrant {
 
   private measure(workload: Workload, share: number, figures: Figures): Promise<void> {
     if (!this.session) return measureCeilingRound(workload, share * this.scale, figures);
-    return measureRound(this.session.driver, this.session.running.brokers, workload, share * this.scale, figures);
+    return measureRound(this.session.driver, this.session.running, workload, share * this.scale, figures);
   }
 
   /** A failure costs only this system's cell. */

@@ -28,10 +28,10 @@ const hosts = new Map<Server, Host>();
 function enter(result: SystemResult): Entrant {
   const system = suite.systems.find(({ id }) => id === result.id)!;
   const { server, only } = system;
-  if (server && !hosts.has(server)) hosts.set(server, new Host(server, cache, results.releaseRoot));
+  if (server && !hosts.has(server)) hosts.set(server, new Host(server, cache, results));
   const warmUpWith = suite.workloads.filter(({ id }) => WARM_UP_WITH.includes(id) && (only?.includes(id) ?? true));
   const host = server && hosts.get(server);
-  return new Entrant(system, host, results.quick ? [] : warmUpWith, results.quick ? QUICK_SCALE : 1);
+  return new Entrant(system, host, results.quick || system.isFresh ? [] : warmUpWith, results.quick ? QUICK_SCALE : 1);
 }
 
 const entrants = new Map(results.systems.map((result) => [result, enter(result)]));

@@ -9,7 +9,8 @@ import { install } from "./install.js";
 import { runIsolated } from "./namespaces.js";
 import { formatReport } from "./report.js";
 import type { Cell, Results, SystemResult } from "./results.js";
-import { SERIES, type Suite, SUITES } from "./suites.js";
+import type { Suite } from "./suite.js";
+import { SERIES, SUITES } from "./suites.js";
 import type { System } from "./systems.js";
 import type { Workload } from "./workloads.js";
 
@@ -25,6 +26,7 @@ interface Options {
   cache: string;
   out?: string;
   report?: boolean;
+  cpuProf?: string;
 }
 
 /** Installs a system, and lays out its cells. */
@@ -50,6 +52,7 @@ function plan(suite: Suite, systems: System[], workloads: Workload[], options: O
     rounds: options.rounds ?? (options.quick ? 1 : ROUNDS),
     quick: options.quick ?? false,
     releaseRoot: systems.some(({ id }) => id === "release") ? resolve(options.release ?? buildRelease()) : "",
+    profiles: options.cpuProf ? resolve(options.cpuProf) : "",
     seconds: 0,
     workloads: workloads.map(({ id, title }) => ({ id, title })),
     systems: systems.map((system) => prepare(system, workloads, resolve(options.cache))),
@@ -78,6 +81,7 @@ async function main(name: string, options: Options): Promise<void> {
     if (!options.report) {
       const ownSystems = suite.systems.filter((system) => systems.includes(system));
       const ownWorkloads = suite.workloads.filter((workload) => workloads.includes(workload));
+      if (ownWorkloads.length === 0) continue;
       writeFileSync(file, JSON.stringify(plan(suite, ownSystems, ownWorkloads, options), undefined, 2));
       await runIsolated([ISOLATED, file, cache]);
     }
@@ -107,6 +111,7 @@ const program: Command = new Command("npm run bench --")
   .option("--release <dir>", "a built checkout to compare with (default: the last release, built from the history)")
   .option("--cache <dir>", "where the peers are installed", DEFAULT_CACHE)
   .option("--out <dir>", "where the results go (default: results, in the cache)")
+  .option("--cpu-prof <dir>", "write a CPU profile of each Gantry broker and SDK client under this directory")
   .option("--report", "measure nothing, and write the tables and the chart from the saved results")
   .action(main);
 await program.parseAsync();

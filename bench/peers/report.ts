@@ -1,9 +1,10 @@
 import { type Figure, formatNumber, formatTable } from "../figures.js";
 import { figureOf, ratioOf, type Results, type SystemResult } from "./results.js";
-import type { Suite, Target } from "./suites.js";
+import type { Suite, Target } from "./suite.js";
 
 /** By figure, the words that follow a workload's title in its row. */
 const RATES = { send: "sent", consume: "consumed", both: "delivered", drain: "drained" };
+const BOUNDS = { "peak memory": "peak MiB", "longest turn": "longest turn, ms" };
 const LATENCIES = { p50: "p50, ms", p99: "p99, ms" };
 
 function table(head: string[], rows: string[][]): string[] {
@@ -42,6 +43,11 @@ function median(system: SystemResult, workload: string, name: string): string | 
   return figure && formatNumber(figure.median);
 }
 
+function highest(system: SystemResult, workload: string, name: string): string | undefined {
+  const figure = figureOf(system, workload, name);
+  return figure && formatNumber(figure.max);
+}
+
 function targetRow(results: Results, [workload, name, other, least]: Target): string[] {
   const ratio = ratioOf(results, other, workload, name);
   const outcome = !ratio ? "not measured" : ratio.median >= least ? "met" : "missed";
@@ -57,6 +63,7 @@ function irregularities({ systems, workloads }: Results): string[] {
       const repeated = figureOf(system, id, "redelivered")?.values.reduce((a, b) => a + b) ?? 0;
       const where = `- ${system.title}; ${title}:`;
       if (problem) return [`${where} ${problem.kind}. ${problem.reason.replace(/\s+/g, " ").slice(0, 300)}`];
+      if (figureOf(system, id, "cut short")) return [`${where} a round ended before the backlog did.`];
       return repeated > 0 ? [`${where} ${repeated} messages were delivered again.`] : [];
     }),
   );
@@ -87,6 +94,7 @@ export function formatReport(suite: Suite, results: Results): string {
       suite.targets.map((target) => targetRow(results, target)),
     ),
     ...table(["CPU a message, µs: server + client", ...titles], rowsOf(results, RATES, cpu)),
+    ...table(["The broker, at most", ...titles], rowsOf(results, BOUNDS, highest)),
     ...table(
       ["The servers", ...titles],
       [...own, ["installed", ...systems.map(({ versions }) => versions.join(", "))]],

@@ -26,6 +26,8 @@ export interface Results {
   quick: boolean;
   /** A built checkout of the last release, if a system needs it. */
   releaseRoot: string;
+  /** Where CPU profiles go, if any are wanted. */
+  profiles: string;
   seconds: number;
   workloads: { id: string; title: string }[];
   systems: SystemResult[];
@@ -36,7 +38,7 @@ export function figureOf(system: SystemResult | undefined, workload: string, nam
 }
 
 /**
- * The first system's figure over the other's, round by round. The two of one round are seconds apart, so the machine's
+ * The first system's figure over the other's, round by round, and the inverse for a latency. The two of one round are seconds apart, so the machine's
  * drift cancels. Rounds that were cut short have not been checked, and give no ratio.
  */
 export function ratioOf(results: Results, other: string, workload: string, name: string): Figure | undefined {
@@ -44,6 +46,7 @@ export function ratioOf(results: Results, other: string, workload: string, name:
   const [ours, theirs] = pair.map((system) => figureOf(system, workload, name));
   if (!ours || !theirs || pair.some((system) => system?.cells[workload]?.problem)) return undefined;
   const ratios = new Figures();
-  ours.values.forEach((value, round) => ratios.add(name, value / (theirs.values[round] ?? NaN), "×"));
+  const exponent = ours.unit === "ms" ? -1 : 1;
+  ours.values.forEach((value, round) => ratios.add(name, (value / (theirs.values[round] ?? NaN)) ** exponent, "×"));
   return ratios.summarize()[0];
 }

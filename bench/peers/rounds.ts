@@ -7,18 +7,25 @@ import type { Figures } from "../figures.js";
 import type { Child } from "../processes.js";
 import { ensure } from "../scenario.js";
 import type { Driver, Outcome, Step } from "./driver.js";
+import type { Running } from "./servers/stage.js";
 import type { Workload } from "./workloads.js";
 
 /** A step ends early at this many, so that a fast system does not fill the disk. */
 const STEP_BYTES_MAX = 512 * 2 ** 20;
 const STEP_MESSAGES_MAX = 3_000_000;
+const FILL_MS_MAX = 180_000;
 
 export function sum(brokers: Child[], read: (broker: Child) => number): number {
   return brokers.reduce((total, broker) => total + read(broker), 0);
 }
 
-function messagesMax({ settings }: Workload, share: number): number {
-  return Math.ceil(share * Math.min(STEP_MESSAGES_MAX, STEP_BYTES_MAX / settings.bodyBytes));
+function messagesMax({ settings, messages }: Workload, share: number): number {
+  return Math.ceil(share * (messages ?? Math.min(STEP_MESSAGES_MAX, STEP_BYTES_MAX / settings.bodyBytes)));
+}
+
+/** Writes the backlog of a replay. */
+export async function fill(driver: Driver, workload: Workload, share: number): Promise<void> {
+  await driver.step("send", FILL_MS_MAX, messagesMax(workload, share));
 }
 
 /** Syncs the run's recent files and drops them from the page cache. Pages that a process has mapped stay. */
@@ -31,17 +38,24 @@ function evictFromPageCache(): void {
 /** `share` shortens the round. */
 export async function measureRound(
   driver: Driver,
-  brokers: Child[],
+  running: Running,
   workload: Workload,
   share: number,
   figures: Figures,
 ): Promise<void> {
+  const { brokers } = running;
   const cpuMs = (): [number, number] => [sum(brokers, (broker) => broker.cpuMs()), driver.process.cpuMs()];
   const measure = async (step: Step, name: string = step): Promise<Outcome> => {
+    await running.longestTurnMs?.();
     const before = cpuMs();
     const outcome = await driver.step(step, share * workload.ms, messagesMax(workload, share));
     const after = cpuMs();
     ensure(outcome.messages > 0 && outcome.seconds > 0, `the step ${step} moved no message`);
+    if (running.longestTurnMs) {
+      figures.add("longest turn", await running.longestTurnMs(), "ms");
+      figures.add("peak memory", brokers[0]!.peakResidentMiB(), "MiB");
+    }
+    if (outcome.isCutShort) figures.add("cut short", 1, "rounds");
     if (step !== "send") figures.add("redelivered", outcome.redelivered, "messages");
     if (workload.kind === "latency") {
       const { p50Ms, p99Ms } = summarizeLatency(outcome.latenciesUs.map((micros) => micros / 1000));
@@ -56,6 +70,10 @@ export async function measureRound(
   };
 
   if (workload.kind === "both" || workload.kind === "latency") return void (await measure("both"));
+  if (workload.kind === "replay") {
+    await (running.canReplay ? driver.prepare() : fill(driver, workload, share));
+    return void (await measure(running.canReplay ? "replay" : "consume", "consume"));
+  }
   const { messages } = await measure("send");
   if (workload.kind === "send-then-consume") await measure("consume");
   if (workload.kind !== "cold-backlog") return;

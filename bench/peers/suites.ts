@@ -1,4 +1,5 @@
-// A suite is a few systems that run at the same time and take turns, and what the first of them should reach.
+import { DELIVERY } from "./delivery-suites.js";
+import type { Suite } from "./suite.js";
 import {
   CEILING,
   GANTRY,
@@ -9,20 +10,8 @@ import {
   RELEASE,
   rocketMq,
   ROCKETMQ_PROXY,
-  type System,
 } from "./systems.js";
 import { ALL, BASICS, COMMON, KEYS, type Workload, workload } from "./workloads.js";
-
-/** The least ratio of the first system's figure to another system's. */
-export type Target = [workload: string, figure: string, system: string, ratio: number];
-
-export interface Suite {
-  id: string;
-  title: string;
-  systems: System[];
-  workloads: Workload[];
-  targets: Target[];
-}
 
 const ids = (workloads: Workload[]): string[] => workloads.map(({ id }) => id);
 const NATS = nats("default");
@@ -129,7 +118,7 @@ const SENDING: Suite = {
   ],
 };
 
-export const SUITES: Suite[] = [SYNCED, UNSYNCED, REPLICATED, THROUGH_GATEWAY, SENDING];
+export const SUITES: Suite[] = [SYNCED, UNSYNCED, REPLICATED, THROUGH_GATEWAY, SENDING, ...DELIVERY];
 
 /** Names for several suites, which run one after another. */
-export const SERIES: Record<string, Suite[]> = { peers: [SYNCED, UNSYNCED, REPLICATED] };
+export const SERIES: Record<string, Suite[]> = { peers: [SYNCED, UNSYNCED, REPLICATED], delivery: DELIVERY };

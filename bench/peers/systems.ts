@@ -21,6 +21,8 @@ export interface System {
   only?: string[];
   /** Overrides a workload's settings. */
   settings?: Partial<Settings>;
+  /** Its server starts anew for each workload, so that the memory and the turns are that workload's. */
+  isFresh?: boolean;
 }
 
 const JAVA_WARM_UP_SECONDS = 45;
@@ -30,6 +32,10 @@ export const GANTRY: System = { ...node, id: "gantry", title: "Gantry", server: 
 export const GANTRY_3: System = { ...GANTRY, server: gantry({ brokers: 3 }) };
 export const RELEASE: System = { ...node, id: "release", title: "Last release", server: gantry({ release: true }) };
 export const CEILING: System = { ...node, id: "ceiling", title: "Ceiling" };
+
+export function fresh(build: System): System {
+  return { ...build, isFresh: true, server: gantry({ release: build === RELEASE, probed: true }) };
+}
 
 export const GATEWAY: System = {
   id: "gantry",

@@ -37,9 +37,12 @@ export interface Settings {
 export interface Workload {
   id: string;
   title: string;
-  kind: "send" | "send-then-consume" | "both" | "latency" | "cold-backlog";
-  /** How long a round sends. */
+  /** "replay" writes a backlog once, and each round drains it with new groups. The peers write it anew each round. */
+  kind: "send" | "send-then-consume" | "both" | "latency" | "cold-backlog" | "replay";
+  /** The longest that a round sends, or replays. */
   ms: number;
+  /** The most that a round sends. Default: what the disk takes well. */
+  messages?: number;
   settings: Omit<Settings, "topic">;
 }
 

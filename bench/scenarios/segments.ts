@@ -2,17 +2,13 @@ import { randomInt } from "node:crypto";
 import { readdirSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { fileURLToPath } from "node:url";
 import { summarizeLatency } from "../../src/cli/commands/bench/latency.js";
 import { formatCount } from "../../src/common/util/count-text.js";
-import { Broker } from "../broker.js";
+import { Broker, TURN_PROBE, turnReader } from "../broker.js";
 import { addSegments, keyOf, MESSAGES_PER_SEGMENT } from "../scale/many-segments.js";
 import { type Context, ensure, type Scenario } from "../scenario.js";
 
 const TOPICS = Array.from({ length: 100 }, (_, number) => `topic-${number}`);
-/** The command as it is installed, which sizes the pool of threads. */
-const COMMAND = fileURLToPath(new URL("../../src/cli/gantry.cjs", import.meta.url));
-const TURN_PROBE = new URL("../delivery/turn-probe.js", import.meta.url).href;
 const WARM_UP_LOOKUPS = 1000;
 const BODY: Buffer = Buffer.alloc(1024 * 1024);
 /** In MiB: enough for a snapshot to fall due. */
@@ -30,7 +26,7 @@ export const segments: Scenario = {
     for (const count of context.quick ? [200, 2000] : [10_000, 100_000]) {
       const record: Recorder = (name, value, unit) =>
         context.record(`${formatCount(count)} segments: ${name}`, value, unit);
-      await Broker.with({ nodeFlags: [], command: COMMAND }, async (broker: Broker) => {
+      await Broker.with({ nodeFlags: [] }, async (broker: Broker) => {
         await Promise.all(TOPICS.map((name) => broker.client.admin.createTopic({ name, queues: 1 })));
         const shard = join(broker.data, "shards", "0");
         await broker.restart([], () => addSegments(shard, TOPICS, count));
@@ -76,16 +72,11 @@ async function measureRest({ quick }: Context, broker: Broker, count: number, re
 
 async function measureTurns(broker: Broker, record: Recorder): Promise<void> {
   await broker.restart(["--import", TURN_PROBE]);
-  const longestTurn = (report: number): Promise<RegExpExecArray> => {
-    broker.process.signal("SIGUSR2");
-    return broker.process.printed(new RegExp(`Longest turn ${report}: (\\S+) ms, (\\S+) ms of CPU`));
-  };
+  const longestTurnMs = turnReader(broker.process);
   const producer = broker.client.producer();
   await producer.send(TOPICS[0]!, { body: "ready" });
-  await longestTurn(1);
+  await longestTurnMs();
   for (let sent = 0; sent < SENT_BODIES; sent++) await producer.send(TOPICS[0]!, { body: BODY });
   await sleep(2500);
-  const [, wallMs, cpuMs] = await longestTurn(2);
-  record("longest turn", Number(wallMs), "ms");
-  record("longest turn, without waits for a core", Number(cpuMs), "ms");
+  record("longest turn", await longestTurnMs(), "ms");
 }

@@ -1,7 +1,7 @@
 import { join } from "node:path";
 import { fileURLToPath, pathToFileURL } from "node:url";
 import type { Client } from "../../../src/client/index.js";
-import { Broker } from "../../broker.js";
+import { Broker, TURN_PROBE, turnReader } from "../../broker.js";
 import { Cluster } from "../../cluster.js";
 import type { Child } from "../../processes.js";
 import type { Settings } from "../workloads.js";
@@ -14,13 +14,19 @@ export interface Setup {
   brokers?: 1 | 3;
   /** The last release, with its own SDK. */
   release?: boolean;
+  /** The broker reports its longest turns. */
+  probed?: boolean;
   gateway?: boolean;
 }
+
+const buildOf = ({ release }: Setup): string => (release ? "release" : "gantry");
 
 function running(stage: Stage, setup: Setup, brokers: Child[], address: string, { admin }: Client): Running {
   if (!setup.gateway) {
     const sdk = setup.release ? [pathToFileURL(join(stage.releaseRoot, "dist/src/client/index.js")).href] : [];
-    return { brokers, startDriver: () => stage.nodeDriver([SDK_DRIVER, address, ...sdk]) };
+    const args = [...stage.profileFlags(`${buildOf(setup)}-client`), SDK_DRIVER, address, ...sdk];
+    const probe = setup.probed && { longestTurnMs: turnReader(brokers[0]!) };
+    return { brokers, canReplay: true, startDriver: () => stage.nodeDriver(args), ...probe };
   }
   return {
     brokers,
@@ -41,7 +47,7 @@ export function gantry(setup: Setup): Server {
       });
     }
     const options = {
-      nodeFlags: [],
+      nodeFlags: [...(setup.probed ? ["--import", TURN_PROBE] : []), ...stage.profileFlags(`${buildOf(setup)}-broker`)],
       serveFlags: setup.gateway ? ["--rocketmq", GATEWAY] : [],
       ...(setup.release && { command: join(stage.releaseRoot, "dist/src/cli/main.js") }),
     };

@@ -18,6 +18,10 @@ export interface Running {
   startDriver(this: void, client?: string): Child;
   /** For a client that cannot create a topic. */
   createTopic?(settings: Settings): Promise<void>;
+  /** Its client can drain one backlog again and again. */
+  canReplay?: boolean;
+  /** The broker's longest turn of the event loop since the last call, in ms. */
+  longestTurnMs?(): Promise<number>;
 }
 
 export type Use = (running: Running) => Promise<void>;
@@ -29,11 +33,13 @@ export class Stage {
   /** When the first server was started. */
   startedMs: number = performance.now();
   private readonly children: Child[] = [];
+  private readonly profiled: Child[] = [];
 
   constructor(
     readonly cache: string,
     readonly directory: string,
     readonly releaseRoot: string = "",
+    private readonly profiles: string = "",
   ) {}
 
   start(args: readonly string[], program?: string): Child {
@@ -57,7 +63,14 @@ export class Stage {
   }
 
   nodeDriver(args: readonly string[]): Child {
-    return this.start([...BUSY_NODE_FLAGS, ...args]);
+    const driver = this.start([...BUSY_NODE_FLAGS, ...args]);
+    if (this.profiles) this.profiled.push(driver);
+    return driver;
+  }
+
+  /** The flags that make Node write a profile into this folder, if profiles are wanted. */
+  profileFlags(folder: string): string[] {
+    return this.profiles ? ["--cpu-prof", `--cpu-prof-dir=${join(this.profiles, folder)}`] : [];
   }
 
   write(name: string, text: string): string {
@@ -72,6 +85,8 @@ export class Stage {
   }
 
   async end(): Promise<void> {
+    // Node writes a profile only on a clean exit.
+    await Promise.all(this.profiled.splice(0).map((driver) => driver.endInput()));
     await Promise.all(this.children.map((child) => child.end("SIGKILL")));
   }
 }
