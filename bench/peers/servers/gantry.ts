@@ -8,7 +8,8 @@ import type { Settings } from "../workloads.js";
 import { HOST, type Running, type Server, type Stage } from "./stage.js";
 
 const SDK_DRIVER = fileURLToPath(new URL("../node/gantry.js", import.meta.url));
-const GATEWAY = `${HOST}:8081`;
+/** RocketMQ's proxy has the usual port. */
+const GATEWAY = `${HOST}:18081`;
 
 export interface Setup {
   brokers?: 1 | 3;
