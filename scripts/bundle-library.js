@@ -13,28 +13,38 @@ const require = createRequire(import.meta.url);
 const ENTRY_POINTS = { index: "client/index.js", v1: "client/v1/index.js", server: "server/server.js" };
 const REAL_TIME = join(root, "scripts/real-time.js");
 
+/**
+ * An ES module with a constant for each of `names` in `source`, and only those that are used. Importing CommonJS would
+ * instead call a getter at each use of a name, which cost a twentieth of a send.
+ */
+function constantsOf(source, names) {
+  const constants = names.map((name) => `export const ${name} = /* @__PURE__ */ (() => all.${name})();`);
+  return `const all = ${source};\nexport default all;\n${constants.join("\n")}`;
+}
+
 /** A bundler that makes ESM has no `require` to leave for Node's own modules. */
 function builtins(build) {
-  build.onResolve({ filter: /^[\w:/]+$/ }, ({ path }) => {
+  build.onResolve({ filter: /^[\w:/]+$/ }, ({ path, kind }) => {
     if (!isBuiltin(path)) return undefined;
-    return { path: path.replace(/^node:/, ""), namespace: "builtin" };
+    return { path: path.replace(/^node:/, ""), namespace: kind === "require-call" ? "required" : "imported" };
   });
-  build.onLoad({ filter: /^timers\/promises$/, namespace: "builtin" }, () => ({
+  build.onLoad({ filter: /^timers\/promises$/, namespace: "imported" }, () => ({
     contents: `export { sleep as setTimeout } from ${JSON.stringify(REAL_TIME)};`,
     resolveDir: root,
   }));
-  build.onLoad({ filter: /./, namespace: "builtin" }, ({ path }) => ({
-    contents: `module.exports = process.getBuiltinModule("node:${path}");`,
+  const builtin = (path) => `process.getBuiltinModule("node:${path}")`;
+  build.onLoad({ filter: /./, namespace: "required" }, ({ path }) => ({ contents: `module.exports = ${builtin(path)};` }));
+  build.onLoad({ filter: /./, namespace: "imported" }, ({ path }) => ({
+    contents: constantsOf(builtin(path), Object.keys(require(`node:${path}`))),
   }));
 }
 
 /** Every entry point throws the same GantryError. */
 function sharedErrors(build) {
-  build.onResolve({ filter: /\/errors\.js$/ }, ({ path, resolveDir }) =>
-    join(resolveDir, path).endsWith(join("src/common/model/errors.js"))
-      ? { path: "./errors.cjs", external: true }
-      : undefined,
-  );
+  build.onResolve({ filter: /^\.\/errors\.cjs$/ }, ({ path }) => ({ path, external: true }));
+  build.onLoad({ filter: /[\\/]src[\\/]common[\\/]model[\\/]errors\.js$/ }, () => ({
+    contents: constantsOf('require("./errors.cjs")', Object.keys(require(join(build.initialOptions.outdir, "errors.cjs")))),
+  }));
 }
 
 /** Rewrites the one call in a file that finds something at run time. The build fails if the call is gone. */
