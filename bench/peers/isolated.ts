@@ -81,4 +81,5 @@ process.on("SIGINT", () => process.exit(130));
 
 writeFileSync(JSON_BODIES, jsonBodies().join("\n"));
 for (const workload of suite.workloads) await measure(workload);
+if (results.profiles) for (const host of hosts.values()) await host.stop();
 process.exit();
