@@ -1,7 +1,7 @@
 import type { ServerHttp2Stream } from "node:http2";
 
-/** Only a response with one large message is longer. Batches of smaller ones are written whole. */
-export const WHOLE_WRITE_BYTES_MAX: number = 1024 * 1024;
+/** Holds a batch of small messages, or a body of 1 MiB with its other fields. Slicing that costs a tenth of the rate. */
+export const WHOLE_WRITE_BYTES_MAX: number = (1024 + 128) * 1024;
 const SLICE_BYTES = 256 * 1024;
 
 type Written = (error?: Error | null) => void;
