@@ -20,7 +20,7 @@ export const segments: Scenario = {
   method:
     "A shard of 100 topics whose log has very many segments of 8 KiB, each with ten messages that have lookup keys. " +
     "The files are written directly, and served by a real broker. Each round kills it with SIGKILL and times its " +
-    "start until a send is acknowledged, lets it idle (the scrub runs), and looks up 2,000 random keys one at a time. " +
+    "start until a send is acknowledged, lets it idle for 25 s, measures the next 25 s (the scrub runs), and looks up 2,000 random keys one at a time. " +
     "It is then started with a probe of its event loop, and sent enough for a snapshot. The page cache is not emptied.",
   async run(context: Context): Promise<void> {
     for (const count of context.quick ? [200, 2000] : [10_000, 100_000]) {
@@ -45,8 +45,8 @@ export const segments: Scenario = {
 async function measureRest({ quick }: Context, broker: Broker, count: number, record: Recorder): Promise<void> {
   record("ready after kill -9", await broker.crashAndTimeStart(TOPICS[0]!), "ms");
   record("broker CPU for that start", broker.process.cpuMs(), "ms");
-  const idleMs = quick ? 500 : 10_000;
-  // The code is still being compiled at first.
+  const idleMs = quick ? 500 : 25_000;
+  // For the first 20 s, V8 compiles and gives back the memory that the start took.
   await sleep(idleMs);
   const cpuMs = broker.process.cpuMs();
   await sleep(idleMs);
