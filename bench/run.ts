@@ -21,7 +21,17 @@ for (const file of [...readdirSync(SOURCE, { recursive: true, encoding: "utf8" }
   writeFileSync(target, outputText);
 }
 
-const IN_TURNS = ["peers", "synced", "unsynced", "replicated", "gateway", "sending", "delivery", "consuming", "many-topics"];
+const IN_TURNS = [
+  "peers",
+  "synced",
+  "unsynced",
+  "replicated",
+  "gateway",
+  "sending",
+  "delivery",
+  "consuming",
+  "many-topics",
+];
 const SUITES: Record<string, string> = {
   ...Object.fromEntries(IN_TURNS.map((suite) => [suite, "peers/main.js"])),
   cores: "cores/main.js",

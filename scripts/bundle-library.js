@@ -33,7 +33,9 @@ function builtins(build) {
     resolveDir: root,
   }));
   const builtin = (path) => `process.getBuiltinModule("node:${path}")`;
-  build.onLoad({ filter: /./, namespace: "required" }, ({ path }) => ({ contents: `module.exports = ${builtin(path)};` }));
+  build.onLoad({ filter: /./, namespace: "required" }, ({ path }) => ({
+    contents: `module.exports = ${builtin(path)};`,
+  }));
   build.onLoad({ filter: /./, namespace: "imported" }, ({ path }) => ({
     contents: constantsOf(builtin(path), Object.keys(require(`node:${path}`))),
   }));
@@ -43,7 +45,10 @@ function builtins(build) {
 function sharedErrors(build) {
   build.onResolve({ filter: /^\.\/errors\.cjs$/ }, ({ path }) => ({ path, external: true }));
   build.onLoad({ filter: /[\\/]src[\\/]common[\\/]model[\\/]errors\.js$/ }, () => ({
-    contents: constantsOf('require("./errors.cjs")', Object.keys(require(join(build.initialOptions.outdir, "errors.cjs")))),
+    contents: constantsOf(
+      'require("./errors.cjs")',
+      Object.keys(require(join(build.initialOptions.outdir, "errors.cjs"))),
+    ),
   }));
 }
 

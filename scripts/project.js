@@ -14,6 +14,7 @@ import {
 import { createRequire } from "node:module";
 import { dirname, join } from "node:path";
 import { fileURLToPath } from "node:url";
+import { bundleCommand } from "./bundle-command.js";
 import { bundleConsole } from "./bundle-console.js";
 import { bundleLibrary } from "./bundle-library.js";
 
@@ -88,6 +89,7 @@ export async function build({ checkTypes }) {
   if (checkTypes) run(process.execPath, [compiler, "--project", "src/console"]);
   bundleConsole(staging);
   await bundleLibrary(staging);
+  await bundleCommand(staging);
   rmSync(stampFile, { force: true });
   publish(staging);
   rmSync(join(root, staging), { recursive: true });

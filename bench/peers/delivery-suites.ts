@@ -30,7 +30,10 @@ const WORKLOADS: Workload[] = [
   replay("topics-10", "10 such topics at once", 150_000, TOPICS_10),
   replay("topics-100", "100 such topics at once", 100_000, TOPICS_100),
   MANY_TOPICS,
-  { ...workload("both-1000", "Sending and consuming, 1,000 topics", TOPICS_1000, "both", NO_LIMIT_MS), messages: 30_000 },
+  {
+    ...workload("both-1000", "Sending and consuming, 1,000 topics", TOPICS_1000, "both", NO_LIMIT_MS),
+    messages: 30_000,
+  },
   replay("groups-50", "50 groups on one topic", 10_000, { groups: 50 }),
   replay("fail-once", "Every message fails once", 20_000, { handler: "fail-once" }),
   replay("dead-letter", "Every message is dead-lettered", 15_000, { handler: "dead-letter" }),

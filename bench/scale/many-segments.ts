@@ -81,7 +81,13 @@ export async function addSegments(path: string, topics: readonly string[], count
     if (segment > 0 && segment % (count / INDEX_FILES) === 0) {
       const name = { start: indexed.end, end: writer.openBase, generation: indexed.generation + 1 };
       const cursors = table.take().map(({ words }) => new Cursor(words, 0, words.length));
-      await writeIndexFile(directory, { ...name, shard, indexerVersion, partial: 0 }, cursors, new RangeSet(), undefined);
+      await writeIndexFile(
+        directory,
+        { ...name, shard, indexerVersion, partial: 0 },
+        cursors,
+        new RangeSet(),
+        undefined,
+      );
       indexed = name;
     }
     for (const [at, record] of records.entries()) {

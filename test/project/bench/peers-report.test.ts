@@ -17,7 +17,15 @@ function system(id: string, cells: Record<string, Cell>): SystemResult {
 }
 
 function results(...systems: SystemResult[]): Results {
-  const run = { machine: "A machine", date: "2026-01-01", rounds: 3, quick: false, releaseRoot: "", profiles: "", seconds: 1 };
+  const run = {
+    machine: "A machine",
+    date: "2026-01-01",
+    rounds: 3,
+    quick: false,
+    releaseRoot: "",
+    profiles: "",
+    seconds: 1,
+  };
   return { suite: suite.id, workloads: suite.workloads, systems, ...run };
 }
 
