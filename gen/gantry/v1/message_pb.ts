@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/message.proto.
  */
 export const file_gantry_v1_message: GenFile = /*@__PURE__*/
-  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxIrMCCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQESDgoGb3JpZ2luGA8gASgMGjEKD1Byb3BlcnRpZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBQggKBl9xdWV1ZUoECAoQD0oECBAQESKUAwoPUmVjZWl2ZWRNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI+Cgpwcm9wZXJ0aWVzGAUgAygLMiouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZS5Qcm9wZXJ0aWVzRW50cnkSEAoIZGVsYXlfbXMYBiABKAQSFQoNZGVsaXZlcl9hdF9tcxgHIAEoBBIXCg9pZGVtcG90ZW5jeV9rZXkYCCABKAkSDQoFcXVldWUYCSABKA0SCgoCaWQYCiABKAkSDgoGb2Zmc2V0GAsgASgEEhQKDHN0b3JlZF9hdF9tcxgMIAEoBBINCgVsZWFzZRgNIAEoCRIPCgdhdHRlbXB0GA4gASgNEg4KBm9yaWdpbhgPIAEoDBIYChBsZWFzZV9lbmRzX2F0X21zGBAgASgEGjEKD1Byb3BlcnRpZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBInMKCFBvc2l0aW9uEh8KBGVkZ2UYASABKA4yDy5nYW50cnkudjEuRWRnZUgAEhEKB3RpbWVfbXMYAiABKARIABIqCgdvZmZzZXRzGAMgASgLMhcuZ2FudHJ5LnYxLlF1ZXVlT2Zmc2V0c0gAQgcKBXBsYWNlInIKDFF1ZXVlT2Zmc2V0cxIzCgZxdWV1ZXMYASADKAsyIy5nYW50cnkudjEuUXVldWVPZmZzZXRzLlF1ZXVlc0VudHJ5Gi0KC1F1ZXVlc0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiIwoGRmlsdGVyEgwKBHRhZ3MYASADKAkSCwoDc3FsGAIgASgJKkAKBEVkZ2USFAoQRURHRV9VTlNQRUNJRklFRBAAEhEKDUVER0VfRUFSTElFU1QQARIPCgtFREdFX0xBVEVTVBACQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM");
+  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxItUCCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQESDgoGb3JpZ2luGA8gASgMEhAKCHByaW9yaXR5GBEgASgNEg4KBnR0bF9tcxgSIAEoBBoxCg9Qcm9wZXJ0aWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIICgZfcXVldWVKBAgKEA9KBAgQEBEitgMKD1JlY2VpdmVkTWVzc2FnZRIMCgRib2R5GAEgASgMEgsKA3RhZxgCIAEoCRIRCglvcmRlcl9rZXkYAyABKAkSEwoLbG9va3VwX2tleXMYBCADKAkSPgoKcHJvcGVydGllcxgFIAMoCzIqLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEg0KBXF1ZXVlGAkgASgNEgoKAmlkGAogASgJEg4KBm9mZnNldBgLIAEoBBIUCgxzdG9yZWRfYXRfbXMYDCABKAQSDQoFbGVhc2UYDSABKAkSDwoHYXR0ZW1wdBgOIAEoDRIOCgZvcmlnaW4YDyABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgQIAEoBBIQCghwcmlvcml0eRgRIAEoDRIOCgZ0dGxfbXMYEiABKAQaMQoPUHJvcGVydGllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEicwoIUG9zaXRpb24SHwoEZWRnZRgBIAEoDjIPLmdhbnRyeS52MS5FZGdlSAASEQoHdGltZV9tcxgCIAEoBEgAEioKB29mZnNldHMYAyABKAsyFy5nYW50cnkudjEuUXVldWVPZmZzZXRzSABCBwoFcGxhY2UicgoMUXVldWVPZmZzZXRzEjMKBnF1ZXVlcxgBIAMoCzIjLmdhbnRyeS52MS5RdWV1ZU9mZnNldHMuUXVldWVzRW50cnkaLQoLUXVldWVzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASIjCgZGaWx0ZXISDAoEdGFncxgBIAMoCRILCgNzcWwYAiABKAkqQAoERWRnZRIUChBFREdFX1VOU1BFQ0lGSUVEEAASEQoNRURHRV9FQVJMSUVTVBABEg8KC0VER0VfTEFURVNUEAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
 
 /**
  * A message as a producer sends it. Every field is optional, and comes back byte for byte.
@@ -88,6 +88,21 @@ export type Message = Message$1<"gantry.v1.Message"> & {
    * @generated from field: bytes origin = 15;
    */
   origin: Uint8Array;
+
+  /**
+   * From 0 to 9. Groups get messages of a higher priority first, but never out of order within a sequence.
+   *
+   * @generated from field: uint32 priority = 17;
+   */
+  priority: number;
+
+  /**
+   * No group gets the message later than this after its stored_at_ms. For a delayed message that is when it came due,
+   * and for a transactional one its commit. At most a year. 0 sets no limit.
+   *
+   * @generated from field: uint64 ttl_ms = 18;
+   */
+  ttlMs: bigint;
 };
 
 /**
@@ -195,6 +210,18 @@ export type ReceivedMessage = Message$1<"gantry.v1.ReceivedMessage"> & {
    * @generated from field: uint64 lease_ends_at_ms = 16;
    */
   leaseEndsAtMs: bigint;
+
+  /**
+   * @generated from field: uint32 priority = 17;
+   */
+  priority: number;
+
+  /**
+   * The message expires at stored_at_ms plus this. A client that prefetches should Release it then, and not start it.
+   *
+   * @generated from field: uint64 ttl_ms = 18;
+   */
+  ttlMs: bigint;
 };
 
 /**

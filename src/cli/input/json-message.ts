@@ -124,6 +124,9 @@ export function parseJsonMessage(line: Buffer, defaults: OutgoingMessage): Outgo
   }
   if (sources.lookupKeys) message.lookupKeys = readLookupKeys(sources.lookupKeys);
   if (sources.properties) message.properties = { ...defaults.properties, ...readProperties(sources.properties) };
+  for (const field of ["priority", "ttlMs"] as const) {
+    if (sources[field] !== undefined) message[field] = readValue(field, sources[field], parseInteger);
+  }
 
   // In a message that was stored before, the queue and the delay describe the past. They do not apply to the new one.
   if (sources.storedAt !== undefined) {

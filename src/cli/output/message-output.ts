@@ -29,6 +29,8 @@ export function messageJson(message: (Message | PendingMessage) & { attempt?: nu
     idempotencyKey: message.idempotencyKey,
     delayMs: message.delayMs,
     deliverAt: message.deliverAt,
+    priority: message.priority || undefined,
+    ttlMs: message.ttlMs,
   };
 }
 

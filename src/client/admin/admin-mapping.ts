@@ -67,6 +67,7 @@ const DELIVERY_STATES = mapping({
   "passed-by-seek": DeliveryState.PASSED_BY_SEEK,
   "before-start": DeliveryState.BEFORE_START,
   missed: DeliveryState.MISSED,
+  expired: DeliveryState.EXPIRED,
 });
 
 /** The settings among a protobuf message's fields. The SDK's type must have each, or the code below does not compile. */
@@ -233,6 +234,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       dead: Number(queue.dead),
       missed: Number(queue.missed),
       skipped: Number(queue.skipped),
+      expired: Number(queue.expired),
       oldestStoredAt: timeIfSet(queue.oldestStoredAtMs),
       stalled: queue.stalled || undefined,
     })),

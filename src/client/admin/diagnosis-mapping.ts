@@ -63,7 +63,18 @@ export function groupSummaryFromProto({
   return {
     ...groupFromProto(group!),
     figures: figures && {
-      ...numbers(figures, "backlog", "ready", "blocked", "inFlight", "retrying", "dead", "missed", "members"),
+      ...numbers(
+        figures,
+        "backlog",
+        "ready",
+        "blocked",
+        "inFlight",
+        "retrying",
+        "dead",
+        "missed",
+        "expired",
+        "members",
+      ),
       oldestStoredAt: timeIfSet(figures.oldestStoredAtMs),
       finishedPerSecond: figures.finishedPerSecond,
     },

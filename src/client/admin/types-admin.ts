@@ -147,6 +147,8 @@ export interface QueueBacklog {
   missed: number;
   /** Given up by an operator. */
   skipped: number;
+  /** Not delivered, because their `ttlMs` had passed when their turn came. */
+  expired: number;
   /** When the oldest unsettled message was stored. */
   oldestStoredAt: Date | undefined;
   /** Why the queue hands out no new messages, when it has reached a bound. */

@@ -71,6 +71,7 @@ export interface GroupFigures {
   retrying: number;
   dead: number;
   missed: number;
+  expired: number;
   /** When the oldest unsettled message was stored. */
   oldestStoredAt: Date | undefined;
   /** Those that are connected. */

@@ -91,6 +91,7 @@ export interface Standing {
     | "passed-by-seek"
     | "before-start"
     | "missed"
+    | "expired"
     | "unknown";
   /** Failed attempts so far. They and the last error are kept for a message that was given up, not for an acknowledged one. */
   attempts: number;

@@ -4,6 +4,7 @@
  */
 import type { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
+import { Expiries } from "./expiries.js";
 import { type Failure, failure } from "./handler-errors.js";
 import {
   appendSpan,
@@ -99,6 +100,7 @@ function byMember(spans: readonly Span[]): Map<ShardMember, Span[]> {
 export class LeaseKeeper {
   ackTimeoutMs: number = DEFAULTS.ackTimeoutMs;
   maxLeaseMs: number = DEFAULTS.maxLeaseMs;
+  readonly expiries: Expiries = new Expiries();
   private readonly members: Map<ShardMember, RunList> = new Map();
   /** When this process was last seen to run. `review` is called several times in each lease's time. */
   private awakeMs: number = performance.now();
@@ -117,6 +119,7 @@ export class LeaseKeeper {
     let list = this.members.get(run.member);
     if (!list) this.members.set(run.member, (list = new RunList()));
     list.add(run);
+    if (run.slice.sentAtMs) this.expiries.add(run);
     if (run.receivedMs >= this.confirmUntilMs && this.unconfirmed.length === 0) this.queue.add(run);
     else if (this.unconfirmed.push(run) === 1) void this.confirmArrivals();
   }
@@ -153,6 +156,11 @@ export class LeaseKeeper {
 
   releaseWaiting(): void {
     this.releaseSpans(partsIn(WAITING, this.liveSpans()));
+  }
+
+  /** Hands back the waiting messages whose time to live has passed. The broker then counts them as expired. */
+  releaseExpired(nowMs: number): void {
+    this.releaseSpans(this.expiries.take(nowMs));
   }
 
   /** Other members are idle: hands back what only waits for a free handler. */
@@ -214,6 +222,7 @@ export class LeaseKeeper {
     for (const [member, spans] of byMember(wanted)) void this.renew(member, spans);
     for (const list of this.members.values()) list.compact();
     this.queue.compact();
+    this.expiries.compact();
   }
 
   private liveSpans(): Span[] {

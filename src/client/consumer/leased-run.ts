@@ -71,6 +71,8 @@ export class LeasedRun implements RunPosition {
   deadlineMs: number;
   /** When to renew them or hand them back. Infinity while a renewal is under way. */
   reviewMs: number;
+  /** Counts the runs in the order in which they may start, priorities aside. */
+  arrival: number = 0;
   /** The message that `seek` last found, at `bytes[messageStart, messageEnd)`, and its order key if that has been read. */
   index: number = -1;
   messageStart: number = 0;

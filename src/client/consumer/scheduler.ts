@@ -99,7 +99,8 @@ export class Scheduler {
   succeed(job: Job, mayReuse: boolean): boolean {
     const nowMs = this.expire(job);
     this.leases.ack(job);
-    if (mayReuse && this.left > 1 && nowMs <= this.sliceEndMs && this.queue.refill(job, nowMs)) {
+    const isQuiet = nowMs <= this.sliceEndMs && nowMs < this.leases.expiries.nextMs;
+    if (mayReuse && this.left > 1 && isQuiet && this.queue.refill(job, nowMs)) {
       this.left--;
       return true;
     }
@@ -144,6 +145,7 @@ export class Scheduler {
       const nowMs = Number.isNaN(this.finishedAtMs) ? performance.now() : this.finishedAtMs;
       this.finishedAtMs = NaN;
       if (nowMs > this.sliceEndMs) return this.wake();
+      if (nowMs >= this.leases.expiries.nextMs) this.leases.releaseExpired(nowMs);
       const job = this.queue.take(Math.min(worker.batchSize, this.left));
       if (!job) return;
       if (isOverdue(job, nowMs)) this.putBack(job, nowMs);

@@ -1,5 +1,6 @@
-/** Chooses what runs next: messages in the order received, except that each waits for its own sequence. */
+/** Chooses what runs next: messages by priority and then in the order received, except that each waits for its own sequence. */
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
+import { FairShare } from "../../common/util/fair-share.js";
 import { Fifo } from "../../common/util/fifo.js";
 import type { Deferred } from "../waiting.js";
 import { Fences } from "./fences.js";
@@ -86,7 +87,12 @@ function park(sequence: Sequence, run: LeasedRun, from: number, to: number): voi
 }
 
 export class WorkQueue {
+  /** The runs of priority 0. */
   private readonly arrived: Fifo<Span> = new Fifo();
+  /** The others, highest first. The broker never gives a run more priority than one ahead of it in a sequence. */
+  private readonly urgent: { readonly priority: number; readonly arrived: Fifo<Span> }[] = [];
+  private readonly fairShare: FairShare = new FairShare();
+  private arrivals: number = 0;
   /** Only those that a job holds, or that are in `freed`. */
   private readonly sequences: Map<SequenceKey, Sequence> = new Map();
   private readonly freed: Fifo<Sequence> = new Fifo();
@@ -101,20 +107,29 @@ export class WorkQueue {
 
   /** A lease that ends while it waits here is passed over. */
   add(run: LeasedRun): void {
-    this.arrived.push(run.all);
+    const { priority } = run.slice;
+    run.arrival = this.arrivals++;
+    if (!priority) return this.arrived.push(run.all);
+    let level = this.urgent.find((one) => one.priority === priority);
+    if (!level) {
+      this.urgent.push((level = { priority, arrived: new Fifo() }));
+      this.urgent.sort((a, b) => b.priority - a.priority);
+    }
+    level.arrived.push(run.all);
   }
 
   /** Up to `sizeMax` messages that may start now. They count as running from here on. */
   take(sizeMax: number): Job | undefined {
-    if (this.arrived.size === 0 && this.freed.size === 0) return undefined;
+    if (this.arrived.size === 0 && this.freed.size === 0 && this.urgent.length === 0) return undefined;
     const job = new Job(sizeMax);
-    if (this.freed.size === 0 || this.takeFreed(job)) this.takeArrived(job);
+    if (this.urgent.length > 0 && !this.takeUrgent(job)) return job;
+    if (this.freed.size === 0 || this.takeFreed(job)) this.takeArrived(job, this.arrived);
     return job.size > 0 ? job : undefined;
   }
 
   /** Moves a job of one message on to the next of its run, if `take` would choose that and its lease is still good. */
   refill(job: Job, nowMs: number): boolean {
-    if (this.sequences.size > 0 || !this.fences.isEmpty) return false;
+    if (this.sequences.size > 0 || !this.fences.isEmpty || this.urgent.length > 0) return false;
     const span = job.spans[0]!;
     const { run, to: next } = span;
     const waiting = this.arrived.at(0);
@@ -173,7 +188,7 @@ export class WorkQueue {
   /** Lets go of the runs whose leases all ended while they waited. */
   compact(): void {
     const isLive = ({ run }: Span): boolean => run.live > 0;
-    this.arrived.replace(this.arrived.toArray().filter(isLive));
+    for (const arrived of this.allArrived()) arrived.replace(arrived.toArray().filter(isLive));
     for (const { parked } of this.sequences.values()) parked?.replace(parked.toArray().filter(isLive));
   }
 
@@ -184,6 +199,35 @@ export class WorkQueue {
       this.freed.push(sequence);
     }
     for (const { run, from, to } of spans) park(sequence, run, from, to);
+  }
+
+  private allArrived(): Fifo<Span>[] {
+    return [this.arrived, ...this.urgent.map(({ arrived }) => arrived)];
+  }
+
+  /** Returns whether the job may take more. If not, it has something. */
+  private takeUrgent(job: Job): boolean {
+    const { fairShare } = this;
+    if (fairShare.owed > 0 && this.takeOldest(job)) {
+      fairShare.paid(job.size);
+      return false;
+    }
+    while (this.urgent.length > 0 && this.takeArrived(job, this.urgent[0]!.arrived)) this.urgent.shift();
+    if (job.size === 0 || (this.urgent.length <= 1 && this.arrived.size + this.freed.size === 0)) fairShare.reset();
+    else fairShare.overtook(job.size, performance.now());
+    return this.urgent.length === 0 && !job.isFull;
+  }
+
+  /** Takes what has waited longest, whatever its priority. Nothing can be ahead of that. Returns whether there was any. */
+  private takeOldest(job: Job): boolean {
+    this.takeFreed(job);
+    const [oldest] = this.allArrived()
+      .flatMap((arrived) => firstWaiting(arrived) ?? [])
+      .sort((a, b) => a.run.arrival - b.run.arrival);
+    const alone = new Fifo<Span>();
+    if (oldest) alone.push(oldest);
+    if (job.size === 0) this.takeArrived(job, alone);
+    return job.size > 0;
   }
 
   /** Returns whether the job may take more. */
@@ -201,16 +245,18 @@ export class WorkQueue {
     return true;
   }
 
-  private takeArrived(job: Job): void {
+  /** Returns whether it has left nothing there. */
+  private takeArrived(job: Job, arrived: Fifo<Span>): boolean {
     while (!job.isFull) {
-      const span = firstWaiting(this.arrived);
-      if (!span || job.roomFor(span.run) === 0) return;
+      const span = firstWaiting(arrived);
+      if (!span || job.roomFor(span.run) === 0) return !span;
       const { run } = span;
       const mayWait = this.sequences.size > 0 || !this.fences.isEmpty;
       const key = mayWait ? run.keyOf(span.from) : undefined;
       if (key !== undefined) this.takeInSequence(job, span, key);
       else span.from = job.take(run, span.from, mayWait && run.order === Order.KEY ? span.from + 1 : span.to);
     }
+    return false;
   }
 
   /** Moves the first message of the span on, or in queue order as many as can go together. */

@@ -69,6 +69,8 @@ export class DecodedMessage implements Message {
   declare readonly idempotencyKey: string | undefined;
   declare readonly delayMs: number | undefined;
   declare readonly deliverAt: Date | undefined;
+  declare readonly priority: number;
+  declare readonly ttlMs: number | undefined;
 
   /** Without a `position`, the bytes are a ReceivedMessage, which has its id and place in its fields. */
   constructor(topic: string, bytes: Buffer, start: number, end: number, position?: RunPosition) {
@@ -84,6 +86,8 @@ export class DecodedMessage implements Message {
     let idempotencyKey = "";
     let delayMs = 0;
     let deliverAtMs = 0;
+    let priority = 0;
+    let ttlMs = 0;
     const lookupKeys: string[] = [];
     const properties: Record<string, string> = {};
     reader.reset(bytes, start, end);
@@ -103,6 +107,8 @@ export class DecodedMessage implements Message {
       else if (tag === MESSAGE_TAGS.idempotencyKey) idempotencyKey = readText(reader);
       else if (tag === MESSAGE_TAGS.delayMs) delayMs = reader.varint();
       else if (tag === MESSAGE_TAGS.deliverAtMs) deliverAtMs = reader.varint();
+      else if (tag === MESSAGE_TAGS.priority) priority = reader.varint();
+      else if (tag === MESSAGE_TAGS.ttlMs) ttlMs = reader.varint();
       else reader.skip(tag);
     }
     if (position) {
@@ -124,6 +130,8 @@ export class DecodedMessage implements Message {
     this.idempotencyKey = idempotencyKey || undefined;
     this.delayMs = delayMs || undefined;
     this.deliverAt = deliverAtMs > 0 ? new Date(deliverAtMs) : undefined;
+    this.priority = priority;
+    this.ttlMs = ttlMs || undefined;
   }
 
   text(): string {

@@ -31,6 +31,8 @@ function readRun(reader: WireReader): LeasedSlice {
     firstSerial: 0,
     firstLease: 0,
     attempt: 0,
+    priority: 0,
+    sentAtMs: 0,
   };
   while (reader.at < runEnd) {
     const tag = reader.varint();
@@ -45,7 +47,9 @@ function readRun(reader: WireReader): LeasedSlice {
     else if (tag === RUN_TAGS.messages) {
       run.start = reader.delimited();
       run.end = reader.at;
-    } else reader.skip(tag);
+    } else if (tag === RUN_TAGS.priority) run.priority = reader.varint();
+    else if (tag === RUN_TAGS.sentAtMs) run.sentAtMs = reader.varint();
+    else reader.skip(tag);
   }
   invariant(run.count <= run.end - run.start, "a run has more messages than bytes");
   return run;

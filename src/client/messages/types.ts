@@ -24,6 +24,10 @@ export interface Message {
   readonly delayMs: number | undefined;
   /** The delivery time that the producer asked for. */
   readonly deliverAt: Date | undefined;
+  /** From 0 to 9. */
+  readonly priority: number;
+  /** It expires this long after `storedAt`. */
+  readonly ttlMs: number | undefined;
   /** The body as UTF-8 text. */
   text(): string;
   /** The body parsed as JSON. */

@@ -28,6 +28,7 @@ export const LIMITS = {
   /** In one description of a topic, divided equally among its queues. */
   jumpsListed: 65_536,
   delayMs: 366 * DAY_MS,
+  priority: 9,
   pullMessages: 65_536,
   pullBytes: 64 * MIB,
   /** Leases and ranges in one call that settles them. */

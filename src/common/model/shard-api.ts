@@ -112,6 +112,9 @@ export interface LeasedSlice extends RunSlice {
   readonly attempt: number;
   /** By the wall clock. The SDK times leases by its own clock, and leaves this out. */
   readonly leaseEndsAtMs?: number;
+  /** As in gantry.v1.MessageRun. Each is 0 for most slices. */
+  readonly priority?: number;
+  readonly sentAtMs?: number;
 }
 
 /** What a shard sends one member in one step. The sink keeps the arrays. */

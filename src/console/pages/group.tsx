@@ -65,6 +65,7 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
             { title: "Retrying", count: (queue) => queue.retrying },
             { title: "Dead", count: (queue) => queue.dead },
             { title: "Missed", count: (queue) => queue.missed },
+            { title: "Expired", count: (queue) => queue.expired },
             { title: "Offset", count: (queue) => queue.offset },
             { title: "End", count: (queue) => queue.nextOffset },
             {

@@ -25,6 +25,7 @@ const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.PASSED_BY_SEEK]: ["warn", "Passed by a seek"],
   [DeliveryState.BEFORE_START]: ["plain", "Before the group began"],
   [DeliveryState.MISSED]: ["bad", "Missed"],
+  [DeliveryState.EXPIRED]: ["warn", "Expired"],
   [DeliveryState.UNKNOWN]: ["plain", "Settled, unknown how"],
 };
 
@@ -90,7 +91,7 @@ interface DetailProps {
 }
 
 export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, children }: DetailProps): VNode {
-  const { id, queue, offset, storedAtMs, tag, orderKey, lookupKeys, idempotencyKey } = message;
+  const { id, queue, offset, storedAtMs, tag, orderKey, lookupKeys, idempotencyKey, priority, ttlMs } = message;
   const fetched = useRef<{ id: string; body: Uint8Array | undefined } | undefined>(undefined);
   const loaded = useQuery(
     async () => (fetched.current?.id === id ? fetched.current : (fetched.current = { id, body: await loadBody() })),
@@ -132,6 +133,8 @@ export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, c
           of={{
             Stored: timestamp(storedAtMs),
             Place: enqueued ? `Queue ${queue}, offset ${offset}` : `Queue ${queue}`,
+            Priority: priority > 0 && priority,
+            Expires: ttlMs > 0n && (enqueued ? timestamp(storedAtMs + ttlMs) : `${ttlMs} ms after it is enqueued`),
             Tag: tag && <UserText text={tag} />,
             "Order key": orderKey && key(orderKey),
             "Lookup keys": lookupKeys.length > 0 && lookupKeys.map(key),

@@ -66,6 +66,8 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       lookupKeys: listIn(field(form, "lookupKeys")),
       properties: propertiesIn(field(form, "properties")),
       delayMs: BigInt(Math.round(Number(field(form, "delay")) * 1000)),
+      priority: Number(field(form, "priority")),
+      ttlMs: BigInt(Math.ceil(Number(field(form, "ttl")) * 1000)),
     };
     checkLimit(MESSAGE_LIMITS.body, message.body.length);
     await requireTopic(topic, form, ask);
@@ -108,6 +110,14 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
         <label>
           Delay in seconds
           <input name="delay" type="number" min={0} max={366 * 86_400} step="any" />
+        </label>
+        <label>
+          Priority
+          <input name="priority" type="number" min={0} max={9} placeholder="0 to 9; 9 goes first" />
+        </label>
+        <label>
+          Time to live in seconds
+          <input name="ttl" type="number" min={0.001} max={366 * 86_400} step="any" placeholder="No limit" />
         </label>
       </div>
       <label>

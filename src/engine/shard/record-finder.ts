@@ -148,7 +148,7 @@ function runSearch(topic: TopicState, queue: number, { from, until, limit, bytes
   };
 }
 
-function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: number): FoundRuns {
+export function runsIn(hits: readonly Hit[], topic: TopicState, queue: number, until: number): FoundRuns {
   const runs = hits
     .flatMap((hit) => runOf(hit, topic, queue) ?? [])
     .flatMap(denseRuns)

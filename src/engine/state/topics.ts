@@ -3,7 +3,7 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import type { KeysMoved, OffsetsJumped, Trim } from "../../../gen/gantry/store/v1/records_pb.js";
 import { TopicsSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 import type { Jump } from "./jumps.js";
-import { type Run, runEnd } from "./records/run.js";
+import { hasDeliveryOptions, prioritiesOf, type Run, runEnd } from "./records/run.js";
 
 export interface HeldSize {
   readonly messages: number;
@@ -27,6 +27,8 @@ export interface QueueState {
   jumps: readonly Jump[];
   /** The offsets at which the clock stepped back, in order. Between them its messages are in time order. */
   clockSteps: readonly number[];
+  /** By priority, with holes: the end of the last run that has it. Index 0 has the highest of these. Mostly absent. */
+  priorityEnds: number[] | undefined;
   /** `next` as of the commit point, which is all that readers may see. Not stored. */
   committedNext: number;
   /** When its oldest message was stored, if that is known without a search of the Index. Not stored. */
@@ -46,6 +48,7 @@ function unusedQueue(number: number): QueueState {
     held: NOTHING_HELD,
     jumps: NONE,
     clockSteps: NONE,
+    priorityEnds: undefined,
     committedNext: 0,
     oldestMs: undefined,
   };
@@ -65,6 +68,9 @@ export class TopicState {
   readonly moves: KeyMove[] = [];
   /** This process has stored a message with an order key. Not stored. */
   isKeyed: boolean = false;
+
+  /** Some message of it has had a priority above 0. */
+  hasPriorities: boolean = false;
 
   constructor(public definition: TopicDefinition) {
     this.id = definition.id;
@@ -88,6 +94,13 @@ export class TopicState {
     let queue = this.queues.get(number);
     if (!queue) this.queues.set(number, (queue = this.queue(number)));
     return queue;
+  }
+
+  notePriority(queue: number, priority: number, end: number): void {
+    const ends = (this.use(queue).priorityEnds ??= [0]);
+    ends[priority] = end;
+    ends[0] = Math.max(ends[0]!, end);
+    this.hasPriorities = true;
   }
 
   get bytes(): number {
@@ -120,7 +133,10 @@ export class Topics {
 
   /** A run whose topic's definition was lost to damage keeps its offsets under a placeholder, of version 0. */
   applyRun(run: Run, placeholder: (id: string) => TopicDefinition): QueueState {
-    const queue = (this.byId.get(run.topicId) ?? this.define(placeholder(run.topicId))).use(run.queue);
+    const topic = this.byId.get(run.topicId) ?? this.define(placeholder(run.topicId));
+    const queue = topic.use(run.queue);
+    if (hasDeliveryOptions(run))
+      for (const priority of prioritiesOf(run)) topic.notePriority(run.queue, priority, runEnd(run));
     if (queue.earliest === queue.next) queue.oldestMs = run.storedAtMs;
     queue.next = runEnd(run);
     queue.bytes += run.record.length;
@@ -178,12 +194,14 @@ export class Topics {
         jumps: [] as (Jump & { queue: number })[],
         clockSteps: [] as number[],
         heldFrom: {} as Record<number, number>,
+        priorityEnds: [] as number[],
       };
-      for (const { number, earliest, next, bytes, jumps, clockSteps, heldFrom } of queues.values()) {
+      for (const { number, earliest, next, bytes, jumps, clockSteps, heldFrom, priorityEnds } of queues.values()) {
         saved.queues.push(number, earliest, next, bytes);
         for (const jump of jumps) saved.jumps.push({ queue: number, ...jump });
         for (const offset of clockSteps) saved.clockSteps.push(number, offset);
         if (heldFrom < earliest) saved.heldFrom[number] = heldFrom;
+        priorityEnds?.forEach((end, priority) => priority > 0 && saved.priorityEnds.push(number, priority, end));
       }
       return saved;
     });
@@ -192,7 +210,7 @@ export class Topics {
 
   restore(section: Uint8Array): void {
     for (const saved of fromBinary(TopicsSectionSchema, section).topics) {
-      const { definition, queues, jumps, clockSteps, heldFrom, moves } = saved;
+      const { definition, queues, jumps, clockSteps, heldFrom, moves, priorityEnds } = saved;
       const topic = this.define(definition!);
       for (const moved of moves) this.applyKeysMoved(moved);
       for (let at = 0; at < queues.length; at += 4) {
@@ -206,6 +224,8 @@ export class Topics {
         const queue = topic.use(clockSteps[at]!);
         queue.clockSteps = [...queue.clockSteps, clockSteps[at + 1]!];
       }
+      for (let at = 0; at < priorityEnds.length; at += 3)
+        topic.notePriority(priorityEnds[at]!, priorityEnds[at + 1]!, priorityEnds[at + 2]!);
       for (const { queue, start, end, cause, timeMs } of jumps)
         topic.use(queue).jumps = [...topic.queue(queue).jumps, { start, end, cause, timeMs }];
     }

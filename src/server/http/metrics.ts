@@ -59,12 +59,18 @@ function addTopic(page: Exposition, shard: Labels, { topic, counts, status }: To
 
 function addGroup(page: Exposition, shard: Labels, { topic, group, counts, status }: GroupMeasures): void {
   const at = { ...shard, topic, group };
-  const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed"): number =>
+  const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "expired"): number =>
     sum(status.queues, (queue: QueueBacklog) => queue[field]);
   page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
   page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
   page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.deadLettered);
   page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
+  page.counter(
+    "gantry_group_expired_total",
+    "Messages dropped because their time to live had passed.",
+    at,
+    total("expired"),
+  );
   const backlog = {
     ready: total("ready"),
     blocked: total("blocked"),

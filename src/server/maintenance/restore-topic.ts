@@ -45,6 +45,12 @@ function toSend(received: ReceivedMessage): Message {
   return create(MessageSchema, { ...fields, queue: fields.orderKey || fields.idempotencyKey ? undefined : queue });
 }
 
+/** It gets a new time stored, so it keeps only what is left of its time to live. 0 would mean no limit. */
+function toSendAgain(received: ReceivedMessage): Message {
+  const leftMs = received.storedAtMs + received.ttlMs - BigInt(Date.now());
+  return toSend({ ...received, ttlMs: received.ttlMs && (leftMs > 0n ? leftMs : 1n) });
+}
+
 /** A key that a batch repeats would be a duplicate, whatever the topic's window, so it starts the next batch. */
 async function* inBatches<Item>(
   items: AsyncIterable<Item> | Iterable<Item>,
@@ -229,7 +235,7 @@ class Restore {
         const end = ends.get(queue)!;
         const sequence = { producer: randomBytes(16), shard: route!.queueShards[queue]!, number: 0n };
         let offset = 0;
-        for await (const batch of inBatches(messages, ({ message }) => toSend(message))) {
+        for await (const batch of inBatches(messages, ({ message }) => toSendAgain(message))) {
           const exported = batch.map(([one]) => one);
           if (batch[end - 1 - offset]) await this.checkLast(queue, end - 1, batch[end - 1 - offset]![1]);
           const unsent = batch.slice(Math.max(0, end - offset)).map(([, message]) => message);
@@ -263,7 +269,7 @@ class Restore {
   private async checkLast(queue: number, offset: number, expected: Message): Promise<void> {
     const by = { case: "at", value: { queue, offset: BigInt(offset) } } as const;
     const found = (await this.remote.call(method.findMessages, { topic: this.result.topic, by })).messages[0]?.message;
-    if (!found || !equals(MessageSchema, toSend(found), expected)) throw this.disturbed();
+    if (!found || !equals(MessageSchema, toSend({ ...found, ttlMs: expected.ttlMs }), expected)) throw this.disturbed();
   }
 
   private async importProgress(

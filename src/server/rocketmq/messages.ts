@@ -40,12 +40,9 @@ function plainBody(body: Uint8Array, encoding: Encoding): Uint8Array {
   }
 }
 
-function checkType({ messageType, liteTopic, priority, deliveryTimestamp }: SystemProperties): void {
+function checkType({ messageType, liteTopic, deliveryTimestamp }: SystemProperties): void {
   if (liteTopic || messageType === MessageType.LITE) {
     throw new Refusal(Code.UNSUPPORTED, "Gantry has no lite topics. Use a message group, or a topic of its own.");
-  }
-  if (priority || messageType === MessageType.PRIORITY) {
-    throw new Refusal(Code.UNSUPPORTED, "Gantry has no message priorities. Use a topic for each priority.");
   }
   if (deliveryTimestamp && messageType === MessageType.TRANSACTION) {
     throw new Refusal(Code.MESSAGE_PROPERTY_CONFLICT_WITH_TYPE, "A transactional message cannot have a delivery time.");
@@ -86,6 +83,11 @@ function encodeOrigin({ bornTimestamp: born, bornHost, traceContext }: SystemPro
   ]);
 }
 
+/** RocketMQ's priorities have no top, and it takes any beyond a topic's highest for that one. */
+export function toPriority(priority: number): number {
+  return Math.min(Math.max(0, priority), LIMITS.priority);
+}
+
 /** The client's message id becomes the idempotency key, within the scope of the digest, so only a resend is dropped. */
 export function toIncoming(clientId: string, message: Message): IncomingMessage {
   const { body, userProperties, systemProperties: system } = message;
@@ -103,6 +105,7 @@ export function toIncoming(clientId: string, message: Message): IncomingMessage 
     [field.deliverAtMs.number, Math.min(deliverAtMs, Number.MAX_SAFE_INTEGER) || undefined],
     [field.idempotencyKey.number, system.messageId],
     [field.origin.number, origin],
+    [field.priority.number, toPriority(system.priority ?? 0) || undefined],
   ]);
   return scanMessage(bytes, 0, bytes.length);
 }
@@ -116,6 +119,13 @@ function originOf({ origin }: ReceivedMessage): SystemProperties | undefined {
     // Any sender can fill the field.
     return undefined;
   }
+}
+
+/** RocketMQ gives a message one type, where Gantry lets it have all three traits. */
+function typeOf({ orderKey, priority }: ReceivedMessage, dueAtMs: number): MessageType {
+  if (dueAtMs > 0) return MessageType.DELAY;
+  if (orderKey) return MessageType.FIFO;
+  return priority > 0 ? MessageType.PRIORITY : MessageType.NORMAL;
 }
 
 export function toDelivered(
@@ -134,7 +144,8 @@ export function toDelivered(
     userProperties: message.properties,
     systemProperties: {
       messageId: (origin && message.idempotencyKey) || message.id,
-      messageType: dueAtMs > 0 ? MessageType.DELAY : message.orderKey ? MessageType.FIFO : MessageType.NORMAL,
+      messageType: typeOf(message, dueAtMs),
+      priority: message.priority || undefined,
       tag: message.tag || undefined,
       keys: message.lookupKeys,
       messageGroup: message.orderKey || undefined,

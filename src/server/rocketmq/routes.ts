@@ -11,7 +11,13 @@ import type { Api } from "../api/api.js";
 import type { GatewayCaller } from "./session/caller.js";
 import { Refusal } from "./status.js";
 
-const ACCEPTED_TYPES = [MessageType.NORMAL, MessageType.FIFO, MessageType.DELAY, MessageType.TRANSACTION];
+const ACCEPTED_TYPES = [
+  MessageType.NORMAL,
+  MessageType.FIFO,
+  MessageType.DELAY,
+  MessageType.TRANSACTION,
+  MessageType.PRIORITY,
+];
 
 /**
  * Every topic looks like one queue on one broker, at the addresses that the client dialled. Gantry picks the real

@@ -111,7 +111,6 @@ describe("sending", () => {
     ["MESSAGE_CORRUPTED", "t", { bodyEncoding: "GZIP" }],
     ["ILLEGAL_DELIVERY_TIME", "t", { deliveryTimestamp: { seconds: 9e15 } }],
     ["MESSAGE_PROPERTY_CONFLICT_WITH_TYPE", "t", { messageType: "TRANSACTION", deliveryTimestamp: { seconds: 1 } }],
-    ["UNSUPPORTED", "t", { messageType: "PRIORITY", priority: 0 }],
     ["UNSUPPORTED", "t", { liteTopic: "a" }],
   ])("refuses with %s (%#)", async (code, topic, system, fields) => {
     const reply = await raw.send(topic, "A", system, fields);
@@ -135,6 +134,18 @@ describe("receiving", () => {
     expect(new Set(messages.map(({ messageId }) => messageId)).size).toBe(20);
     expect((await raw.ack(...messages)).status.code).toBe("OK");
     expect((await raw.receive("shared", BRIEFLY)).status.code).toBe("MESSAGE_NOT_FOUND");
+  });
+
+  it("hands priority messages out highest first, and takes a priority above 9 for 9", async () => {
+    await gantry.admin.createTopic({ name: "urgent", queues: 1 });
+    for (const priority of [0, 4, 100]) await raw.send("urgent", `P${priority}`, { messageType: "PRIORITY", priority });
+    const messages = [];
+    while (messages.length < 3) messages.push(...(await raw.receive("urgent", { batchSize: 1 })).messages);
+    expect(messages).toMatchObject([
+      { messageId: "P100", messageType: "PRIORITY", priority: 9 },
+      { messageId: "P4", messageType: "PRIORITY", priority: 4 },
+      { messageId: "P0", messageType: "NORMAL" },
+    ]);
   });
 
   it("wakes waiting polls, each with messages of its own", async () => {

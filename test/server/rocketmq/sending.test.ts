@@ -44,7 +44,7 @@ it("gives two half messages with one id a transaction each", async () => {
 });
 
 it.each([
-  ["the gateway", { priority: 1 }],
+  ["the gateway", { liteTopic: "a" }],
   ["a limit", { tag: "t".repeat(300) }],
   ["the broker's clock", { deliveryTimestamp: { seconds: 2 ** 33 } }],
 ])("stores nothing of a message group behind a message that %s refuses", async (_, fault) => {

@@ -87,7 +87,7 @@ export const HistoryEntrySchema: GenMessage<HistoryEntry> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_history, 0);
 
 /**
- * An operator has decided on one failed message.
+ * An operator has decided on one failed message, or a message has expired.
  *
  * @generated from message gantry.store.v1.Verdict
  */
@@ -98,7 +98,7 @@ export type Verdict = Message<"gantry.store.v1.Verdict"> & {
   offset: number;
 
   /**
-   * Skipped, purged or passed by a seek. Waiting, for a dead letter that was redriven.
+   * Skipped, purged, expired or passed by a seek. Waiting, for a dead letter that was redriven.
    *
    * @generated from field: gantry.v1.DeliveryState state = 2;
    */

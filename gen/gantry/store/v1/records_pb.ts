@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIvcJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABI0CgxiYXRjaF9zdG9yZWQYICABKAsyHC5nYW50cnkuc3RvcmUudjEuQmF0Y2hTdG9yZWRIABI8ChBpZGVtcG90ZW5jeV9rZXlzGCEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLklkZW1wb3RlbmN5S2V5c0gAEjgKC2RlYWRfbGV0dGVyGCIgASgLMiEuZ2FudHJ5LnN0b3JlLnYxLkRlYWRMZXR0ZXJTdG9yZWRIABIrCgdkZWxheWVkGCMgASgLMhguZ2FudHJ5LnN0b3JlLnYxLkRlbGF5ZWRIABI6Cg9kZWxheV9jYW5jZWxsZWQYJCABKAsyHy5nYW50cnkuc3RvcmUudjEuRGVsYXlDYW5jZWxsZWRIABIlCgRoYWxmGCUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGZIABI8ChB0cmFuc2FjdGlvbl9zdGVwGCYgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRyYW5zYWN0aW9uU3RlcEgAEjAKB2hpc3RvcnkYMCABKAsyHS5nYW50cnkuc3RvcmUudjEuSGlzdG9yeUVudHJ5SAASNAoMZmFpbHVyZV9wYWdlGDEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVQYWdlSABCBwoFZXZlbnQiJwoGU2VyaWFsEg0KBWVwb2NoGAEgASgNEg4KBnNlcmlhbBgCIAEoASJ6CgtIZWxkTWVzc2FnZRIQCgh0b3BpY19pZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRIjCgJpZBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSFAoMc3RvcmVkX2F0X21zGAQgASgBEg8KB21lc3NhZ2UYBSABKAwiKwoJQ2xvY2tTdGVwEg8KB2Zyb21fbXMYASABKAESDQoFdG9fbXMYAiABKAEiuwEKCUtleXNNb3ZlZBIQCgh0b3BpY19pZBgBIAEoCRIMCgRmcm9tGAIgASgNEgoKAnRvGAMgASgNEjIKBGVuZHMYBCADKAsyJC5nYW50cnkuc3RvcmUudjEuS2V5c01vdmVkLkVuZHNFbnRyeRIPCgdzdGF5aW5nGAUgAygHEhAKCGFsbF9zdGF5GAYgASgIGisKCUVuZHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCLDAgoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkItkBCgtGYWlsdXJlUGFnZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDQoFcXVldWUYAyABKA0SEAoIcG9zaXRpb24YBCABKAESDwoHb2Zmc2V0cxgFIAMoARITCgtyZXRyeV9hdF9tcxgGIAMoARIQCghhdHRlbXB0cxgHIAMoDRIOCgZlcnJvcnMYCCADKAkSFQoNZXJyb3JfaW5kZXhlcxgJIAMoDRISCgpvcmRlcl9rZXlzGAogAygJEhQKDGRlYWRfbGV0dGVycxgLIAMoASJACghQYWdlTG9hZBIQCghwb3NpdGlvbhgBIAEoARIPCgdvZmZzZXRzGAIgAygBEhEKCWR1ZV9hdF9tcxgDIAEoASJnCglQYXJrZWRLZXkSCwoDa2V5GAEgASgJEgwKBGZyb20YAiABKAESDwoHdGhyb3VnaBgDIAEoARINCgVjb3VudBgEIAEoARILCgNjdXQYBSABKAgSEgoKcmVmaWx0ZXJlZBgGIAEoCCJBCghVbnBhcmtlZBILCgNrZXkYASABKAkSDAoEbmV4dBgCIAEoARINCgVjb3VudBgDIAEoARILCgNjdXQYBCABKAgipQEKB0ZhaWx1cmUSDgoGb2Zmc2V0GAEgASgBEhEKCW9yZGVyX2tleRgCIAEoCRIsCgVzdGF0ZRgDIAEoDjIdLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlU3RhdGUSEAoIYXR0ZW1wdHMYBCABKA0SDQoFZXJyb3IYBSABKAkSEwoLcmV0cnlfYXRfbXMYBiABKAESEwoLZGVhZF9sZXR0ZXIYByABKAEixQEKEERlYWRMZXR0ZXJTdG9yZWQSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg4KBm51bWJlchgDIAEoARIqCgRoZWxkGAQgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEg4KBm9mZnNldBgFIAEoARIQCghhdHRlbXB0cxgGIAEoDRINCgVlcnJvchgHIAEoCRISCgpkaWVkX2F0X21zGAggASgBEg4KBmJsb2NrcxgJIAEoCCJECgRUcmltEhAKCHRvcGljX2lkGAEgASgJEioKBnF1ZXVlcxgCIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5RdWV1ZVRyaW0iYQoJUXVldWVUcmltEg0KBXF1ZXVlGAEgASgNEhAKCGVhcmxpZXN0GAIgASgBEg0KBWJ5dGVzGAMgASgBEhYKCWhlbGRfZnJvbRgEIAEoAUgAiAEBQgwKCl9oZWxkX2Zyb20ioQIKDlNlZ21lbnRSZW1vdmVkEgwKBGJhc2UYASABKAESCwoDZW5kGAIgASgBEksKD2xvc3RfdGhyb3VnaF9tcxgDIAMoCzIyLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5Mb3N0VGhyb3VnaE1zRW50cnkSQAoJcnVuX2J5dGVzGAQgAygLMi0uZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLlJ1bkJ5dGVzRW50cnkaNAoSTG9zdFRocm91Z2hNc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEaLwoNUnVuQnl0ZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIrwBCg1PZmZzZXRzSnVtcGVkEhAKCHRvcGljX2lkGAEgASgJEjYKBG5leHQYAiADKAsyKC5nYW50cnkuc3RvcmUudjEuT2Zmc2V0c0p1bXBlZC5OZXh0RW50cnkSIwoFY2F1c2UYAyABKA4yFC5nYW50cnkudjEuSnVtcENhdXNlEg8KB3RpbWVfbXMYBCABKAEaKwoJTmV4dEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiaQoLQmF0Y2hTdG9yZWQSEAoIcHJvZHVjZXIYASABKAwSDgoGbnVtYmVyGAIgASgBEhUKDWZpcnN0X3BlbmRpbmcYAyABKAESDwoHdGltZV9tcxgEIAEoARIQCghyZWNlaXB0cxgFIAEoDCJkCg9JZGVtcG90ZW5jeUtleXMSEAoIdG9waWNfaWQYASABKAkSDwoHdGltZV9tcxgCIAEoARIMCgRrZXlzGAMgAygJEhAKCHJlY2VpcHRzGAQgASgMEg4KBnNjb3BlcxgFIAMoCSI9CglUaW1lclNsb3QSDQoFd2hlZWwYASABKA0SEQoJZHVlX2F0X21zGAIgASgBEg4KBm51bWJlchgDIAEoASKJAQoHRGVsYXllZBIqCgRoZWxkGAEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkhlbGRNZXNzYWdlEigKBHNsb3QYAiABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EhUKDWhhc19vd25fd2hlZWwYAyABKAgSEQoJZm9sbG93aW5nGAQgAygMIoIBCg5EZWxheUNhbmNlbGxlZBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSKAoEc2xvdBgDIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSDwoHdGltZV9tcxgEIAEoASKpAQoLVGltZXJzRmlyZWQSKwoHdGhyb3VnaBgBIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSPAoIZW5xdWV1ZWQYAiADKAsyKi5nYW50cnkuc3RvcmUudjEuVGltZXJzRmlyZWQuRW5xdWV1ZWRFbnRyeRovCg1FbnF1ZXVlZEVudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEidAoKVGltZXJzTG9zdBI3CgZjb3VudHMYASADKAsyJy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdC5Db3VudHNFbnRyeRotCgtDb3VudHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIlwKBEhhbGYSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRwbGFuGAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLkNoZWNrUGxhbiKOAQoJQ2hlY2tQbGFuEg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEhgKEG5leHRfY2hlY2tfYXRfbXMYAyABKAESEwoLaW50ZXJ2YWxfbXMYBCABKAESEgoKbWF4X2NoZWNrcxgFIAEoDRIOCgZjaGVja3MYBiABKA0SDQoFb3duZXIYByABKAkiSgoSVHJhbnNhY3Rpb25DaGVja2VkEiMKAmlkGAEgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIPCgd0aW1lX21zGAIgASgBIpECCg9UcmFuc2FjdGlvblN0ZXASEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEiMKB291dGNvbWUYAyABKA4yEi5nYW50cnkudjEuT3V0Y29tZRIOCgZudW1iZXIYBCABKAESDwoHdGltZV9tcxgFIAEoARINCgVxdWV1ZRgGIAEoDRIOCgZvZmZzZXQYByABKAESDQoFZ3JvdXAYCCABKAkSCwoDdGFnGAkgASgJEhEKCW9yZGVyX2tleRgKIAEoCRITCgtsb29rdXBfa2V5cxgLIAMoCRINCgVvd25lchgMIAEoCRIPCgdyYW5rX21zGA0gASgBKoYBCg5QcmVzZW5jZUNoYW5nZRIfChtQUkVTRU5DRV9DSEFOR0VfVU5TUEVDSUZJRUQQABIaChZQUkVTRU5DRV9DSEFOR0VfSk9JTkVEEAESGAoUUFJFU0VOQ0VfQ0hBTkdFX0xFRlQQAhIdChlQUkVTRU5DRV9DSEFOR0VfRk9SR09UVEVOEAMqfgoMRmFpbHVyZVN0YXRlEh0KGUZBSUxVUkVfU1RBVEVfVU5TUEVDSUZJRUQQABIaChZGQUlMVVJFX1NUQVRFX1JFVFJZSU5HEAESGwoXRkFJTFVSRV9TVEFURV9FWEhBVVNURUQQAhIWChJGQUlMVVJFX1NUQVRFX0RFQUQQA2IGcHJvdG8z", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIvcJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABI0CgxiYXRjaF9zdG9yZWQYICABKAsyHC5nYW50cnkuc3RvcmUudjEuQmF0Y2hTdG9yZWRIABI8ChBpZGVtcG90ZW5jeV9rZXlzGCEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLklkZW1wb3RlbmN5S2V5c0gAEjgKC2RlYWRfbGV0dGVyGCIgASgLMiEuZ2FudHJ5LnN0b3JlLnYxLkRlYWRMZXR0ZXJTdG9yZWRIABIrCgdkZWxheWVkGCMgASgLMhguZ2FudHJ5LnN0b3JlLnYxLkRlbGF5ZWRIABI6Cg9kZWxheV9jYW5jZWxsZWQYJCABKAsyHy5nYW50cnkuc3RvcmUudjEuRGVsYXlDYW5jZWxsZWRIABIlCgRoYWxmGCUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGZIABI8ChB0cmFuc2FjdGlvbl9zdGVwGCYgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRyYW5zYWN0aW9uU3RlcEgAEjAKB2hpc3RvcnkYMCABKAsyHS5nYW50cnkuc3RvcmUudjEuSGlzdG9yeUVudHJ5SAASNAoMZmFpbHVyZV9wYWdlGDEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVQYWdlSABCBwoFZXZlbnQiJwoGU2VyaWFsEg0KBWVwb2NoGAEgASgNEg4KBnNlcmlhbBgCIAEoASJ6CgtIZWxkTWVzc2FnZRIQCgh0b3BpY19pZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRIjCgJpZBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSFAoMc3RvcmVkX2F0X21zGAQgASgBEg8KB21lc3NhZ2UYBSABKAwiKwoJQ2xvY2tTdGVwEg8KB2Zyb21fbXMYASABKAESDQoFdG9fbXMYAiABKAEiuwEKCUtleXNNb3ZlZBIQCgh0b3BpY19pZBgBIAEoCRIMCgRmcm9tGAIgASgNEgoKAnRvGAMgASgNEjIKBGVuZHMYBCADKAsyJC5nYW50cnkuc3RvcmUudjEuS2V5c01vdmVkLkVuZHNFbnRyeRIPCgdzdGF5aW5nGAUgAygHEhAKCGFsbF9zdGF5GAYgASgIGisKCUVuZHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCKfAwoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkEg8KB2V4cGlyZWQYDSABKAESFAoMcGFja3NfcGFzc2VkGA4gASgIEjMKDXBhc3NlZF9ibG9ja3MYDyADKAsyHC5nYW50cnkuc3RvcmUudjEuUGFzc2VkQmxvY2siKgoLUGFzc2VkQmxvY2sSDQoFaW5kZXgYASABKAESDAoEYml0cxgCIAEoDCLrAQoLRmFpbHVyZVBhZ2USEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg0KBXF1ZXVlGAMgASgNEhAKCHBvc2l0aW9uGAQgASgBEg8KB29mZnNldHMYBSADKAESEwoLcmV0cnlfYXRfbXMYBiADKAESEAoIYXR0ZW1wdHMYByADKA0SDgoGZXJyb3JzGAggAygJEhUKDWVycm9yX2luZGV4ZXMYCSADKA0SEgoKb3JkZXJfa2V5cxgKIAMoCRIUCgxkZWFkX2xldHRlcnMYCyADKAESEAoIcHJpb3JpdHkYDCABKA0iQAoIUGFnZUxvYWQSEAoIcG9zaXRpb24YASABKAESDwoHb2Zmc2V0cxgCIAMoARIRCglkdWVfYXRfbXMYAyABKAEiZwoJUGFya2VkS2V5EgsKA2tleRgBIAEoCRIMCgRmcm9tGAIgASgBEg8KB3Rocm91Z2gYAyABKAESDQoFY291bnQYBCABKAESCwoDY3V0GAUgASgIEhIKCnJlZmlsdGVyZWQYBiABKAgiQQoIVW5wYXJrZWQSCwoDa2V5GAEgASgJEgwKBG5leHQYAiABKAESDQoFY291bnQYAyABKAESCwoDY3V0GAQgASgIIrcBCgdGYWlsdXJlEg4KBm9mZnNldBgBIAEoARIRCglvcmRlcl9rZXkYAiABKAkSLAoFc3RhdGUYAyABKA4yHS5nYW50cnkuc3RvcmUudjEuRmFpbHVyZVN0YXRlEhAKCGF0dGVtcHRzGAQgASgNEg0KBWVycm9yGAUgASgJEhMKC3JldHJ5X2F0X21zGAYgASgBEhMKC2RlYWRfbGV0dGVyGAcgASgBEhAKCHByaW9yaXR5GAggASgNIsUBChBEZWFkTGV0dGVyU3RvcmVkEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIOCgZudW1iZXIYAyABKAESKgoEaGVsZBgEIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIOCgZvZmZzZXQYBSABKAESEAoIYXR0ZW1wdHMYBiABKA0SDQoFZXJyb3IYByABKAkSEgoKZGllZF9hdF9tcxgIIAEoARIOCgZibG9ja3MYCSABKAgiRAoEVHJpbRIQCgh0b3BpY19pZBgBIAEoCRIqCgZxdWV1ZXMYAiADKAsyGi5nYW50cnkuc3RvcmUudjEuUXVldWVUcmltImEKCVF1ZXVlVHJpbRINCgVxdWV1ZRgBIAEoDRIQCghlYXJsaWVzdBgCIAEoARINCgVieXRlcxgDIAEoARIWCgloZWxkX2Zyb20YBCABKAFIAIgBAUIMCgpfaGVsZF9mcm9tIqECCg5TZWdtZW50UmVtb3ZlZBIMCgRiYXNlGAEgASgBEgsKA2VuZBgCIAEoARJLCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMi5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWQuTG9zdFRocm91Z2hNc0VudHJ5EkAKCXJ1bl9ieXRlcxgEIAMoCzItLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5SdW5CeXRlc0VudHJ5GjQKEkxvc3RUaHJvdWdoTXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBGi8KDVJ1bkJ5dGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK8AQoNT2Zmc2V0c0p1bXBlZBIQCgh0b3BpY19pZBgBIAEoCRI2CgRuZXh0GAIgAygLMiguZ2FudHJ5LnN0b3JlLnYxLk9mZnNldHNKdW1wZWQuTmV4dEVudHJ5EiMKBWNhdXNlGAMgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAQgASgBGisKCU5leHRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBImkKC0JhdGNoU3RvcmVkEhAKCHByb2R1Y2VyGAEgASgMEg4KBm51bWJlchgCIAEoARIVCg1maXJzdF9wZW5kaW5nGAMgASgBEg8KB3RpbWVfbXMYBCABKAESEAoIcmVjZWlwdHMYBSABKAwiZAoPSWRlbXBvdGVuY3lLZXlzEhAKCHRvcGljX2lkGAEgASgJEg8KB3RpbWVfbXMYAiABKAESDAoEa2V5cxgDIAMoCRIQCghyZWNlaXB0cxgEIAEoDBIOCgZzY29wZXMYBSADKAkiPQoJVGltZXJTbG90Eg0KBXdoZWVsGAEgASgNEhEKCWR1ZV9hdF9tcxgCIAEoARIOCgZudW1iZXIYAyABKAEiiQEKB0RlbGF5ZWQSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRzbG90GAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIVCg1oYXNfb3duX3doZWVsGAMgASgIEhEKCWZvbGxvd2luZxgEIAMoDCKCAQoORGVsYXlDYW5jZWxsZWQSEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEigKBHNsb3QYAyABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90Eg8KB3RpbWVfbXMYBCABKAEiqQEKC1RpbWVyc0ZpcmVkEisKB3Rocm91Z2gYASABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EjwKCGVucXVldWVkGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkLkVucXVldWVkRW50cnkaLwoNRW5xdWV1ZWRFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBInQKClRpbWVyc0xvc3QSNwoGY291bnRzGAEgAygLMicuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0xvc3QuQ291bnRzRW50cnkaLQoLQ291bnRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJcCgRIYWxmEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEcGxhbhgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5DaGVja1BsYW4ijgEKCUNoZWNrUGxhbhINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIYChBuZXh0X2NoZWNrX2F0X21zGAMgASgBEhMKC2ludGVydmFsX21zGAQgASgBEhIKCm1heF9jaGVja3MYBSABKA0SDgoGY2hlY2tzGAYgASgNEg0KBW93bmVyGAcgASgJIkoKElRyYW5zYWN0aW9uQ2hlY2tlZBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHdGltZV9tcxgCIAEoASKRAgoPVHJhbnNhY3Rpb25TdGVwEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIjCgdvdXRjb21lGAMgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDgoGbnVtYmVyGAQgASgBEg8KB3RpbWVfbXMYBSABKAESDQoFcXVldWUYBiABKA0SDgoGb2Zmc2V0GAcgASgBEg0KBWdyb3VwGAggASgJEgsKA3RhZxgJIAEoCRIRCglvcmRlcl9rZXkYCiABKAkSEwoLbG9va3VwX2tleXMYCyADKAkSDQoFb3duZXIYDCABKAkSDwoHcmFua19tcxgNIAEoASqGAQoOUHJlc2VuY2VDaGFuZ2USHwobUFJFU0VOQ0VfQ0hBTkdFX1VOU1BFQ0lGSUVEEAASGgoWUFJFU0VOQ0VfQ0hBTkdFX0pPSU5FRBABEhgKFFBSRVNFTkNFX0NIQU5HRV9MRUZUEAISHQoZUFJFU0VOQ0VfQ0hBTkdFX0ZPUkdPVFRFThADKn4KDEZhaWx1cmVTdGF0ZRIdChlGQUlMVVJFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWRkFJTFVSRV9TVEFURV9SRVRSWUlORxABEhsKF0ZBSUxVUkVfU1RBVEVfRVhIQVVTVEVEEAISFgoSRkFJTFVSRV9TVEFURV9ERUFEEANiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -563,6 +563,25 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
    * @generated from field: repeated gantry.store.v1.PageLoad loads = 12;
    */
   loads: PageLoad[];
+
+  /**
+   * @generated from field: double expired = 13;
+   */
+  expired: number;
+
+  /**
+   * From here on `passed` is kept as bitmaps, since urgent messages scatter it. Applied first. Format version 2.
+   *
+   * @generated from field: bool packs_passed = 14;
+   */
+  packsPassed: boolean;
+
+  /**
+   * Only in snapshots: the rest of `passed`, if it is packed.
+   *
+   * @generated from field: repeated gantry.store.v1.PassedBlock passed_blocks = 15;
+   */
+  passedBlocks: PassedBlock[];
 };
 
 /**
@@ -571,6 +590,30 @@ export type QueueChange = Message<"gantry.store.v1.QueueChange"> & {
  */
 export const QueueChangeSchema: GenMessage<QueueChange> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 9);
+
+/**
+ * 4,096 offsets from index * 4,096 on, as one bit each, lowest first.
+ *
+ * @generated from message gantry.store.v1.PassedBlock
+ */
+export type PassedBlock = Message<"gantry.store.v1.PassedBlock"> & {
+  /**
+   * @generated from field: double index = 1;
+   */
+  index: number;
+
+  /**
+   * @generated from field: bytes bits = 2;
+   */
+  bits: Uint8Array;
+};
+
+/**
+ * Describes the message gantry.store.v1.PassedBlock.
+ * Use `create(PassedBlockSchema)` to create a new message.
+ */
+export const PassedBlockSchema: GenMessage<PassedBlock> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 10);
 
 /**
  * Failures of one queue that leave memory, in due order. All wait for a retry, and none is in a sequence. Each list has
@@ -643,6 +686,13 @@ export type FailurePage = Message<"gantry.store.v1.FailurePage"> & {
    * @generated from field: repeated double dead_letters = 11;
    */
   deadLetters: number[];
+
+  /**
+   * That of all its failures.
+   *
+   * @generated from field: uint32 priority = 12;
+   */
+  priority: number;
 };
 
 /**
@@ -650,7 +700,7 @@ export type FailurePage = Message<"gantry.store.v1.FailurePage"> & {
  * Use `create(FailurePageSchema)` to create a new message.
  */
 export const FailurePageSchema: GenMessage<FailurePage> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 10);
+  messageDesc(file_gantry_store_v1_records, 11);
 
 /**
  * Failures leave their page. The same change sets each again, or resolves it.
@@ -683,7 +733,7 @@ export type PageLoad = Message<"gantry.store.v1.PageLoad"> & {
  * Use `create(PageLoadSchema)` to create a new message.
  */
 export const PageLoadSchema: GenMessage<PageLoad> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 11);
+  messageDesc(file_gantry_store_v1_records, 12);
 
 /**
  * The messages with this order key from offset `from` through offset `through` wait in the log.
@@ -731,7 +781,7 @@ export type ParkedKey = Message<"gantry.store.v1.ParkedKey"> & {
  * Use `create(ParkedKeySchema)` to create a new message.
  */
 export const ParkedKeySchema: GenMessage<ParkedKey> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 12);
+  messageDesc(file_gantry_store_v1_records, 13);
 
 /**
  * `count` messages of a parked key, all below offset `next`, are parked no longer.
@@ -765,7 +815,7 @@ export type Unparked = Message<"gantry.store.v1.Unparked"> & {
  * Use `create(UnparkedSchema)` to create a new message.
  */
 export const UnparkedSchema: GenMessage<Unparked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 13);
+  messageDesc(file_gantry_store_v1_records, 14);
 
 /**
  * A message that has failed and is not settled.
@@ -799,6 +849,8 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
   error: string;
 
   /**
+   * For one that is out of attempts: when its message expires, and so stops blocking, or 0.
+   *
    * @generated from field: double retry_at_ms = 6;
    */
   retryAtMs: number;
@@ -809,6 +861,13 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
    * @generated from field: double dead_letter = 7;
    */
   deadLetter: number;
+
+  /**
+   * That of its message. Format version 2.
+   *
+   * @generated from field: uint32 priority = 8;
+   */
+  priority: number;
 };
 
 /**
@@ -816,7 +875,7 @@ export type Failure = Message<"gantry.store.v1.Failure"> & {
  * Use `create(FailureSchema)` to create a new message.
  */
 export const FailureSchema: GenMessage<Failure> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 14);
+  messageDesc(file_gantry_store_v1_records, 15);
 
 /**
  * Has its own copy of the message, and so outlives the topic's retention.
@@ -877,7 +936,7 @@ export type DeadLetterStored = Message<"gantry.store.v1.DeadLetterStored"> & {
  * Use `create(DeadLetterStoredSchema)` to create a new message.
  */
 export const DeadLetterStoredSchema: GenMessage<DeadLetterStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 15);
+  messageDesc(file_gantry_store_v1_records, 16);
 
 /**
  * @generated from message gantry.store.v1.Trim
@@ -899,7 +958,7 @@ export type Trim = Message<"gantry.store.v1.Trim"> & {
  * Use `create(TrimSchema)` to create a new message.
  */
 export const TrimSchema: GenMessage<Trim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 16);
+  messageDesc(file_gantry_store_v1_records, 17);
 
 /**
  * @generated from message gantry.store.v1.QueueTrim
@@ -935,7 +994,7 @@ export type QueueTrim = Message<"gantry.store.v1.QueueTrim"> & {
  * Use `create(QueueTrimSchema)` to create a new message.
  */
 export const QueueTrimSchema: GenMessage<QueueTrim> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 17);
+  messageDesc(file_gantry_store_v1_records, 18);
 
 /**
  * The live records of positions [base, end) have been carried forward. Each replica of the shard deletes the file itself.
@@ -973,7 +1032,7 @@ export type SegmentRemoved = Message<"gantry.store.v1.SegmentRemoved"> & {
  * Use `create(SegmentRemovedSchema)` to create a new message.
  */
 export const SegmentRemovedSchema: GenMessage<SegmentRemoved> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 18);
+  messageDesc(file_gantry_store_v1_records, 19);
 
 /**
  * Messages may be lost, so these queues go on past any offset that those can have had.
@@ -1007,7 +1066,7 @@ export type OffsetsJumped = Message<"gantry.store.v1.OffsetsJumped"> & {
  * Use `create(OffsetsJumpedSchema)` to create a new message.
  */
 export const OffsetsJumpedSchema: GenMessage<OffsetsJumped> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 19);
+  messageDesc(file_gantry_store_v1_records, 20);
 
 /**
  * The answer to one numbered batch, for a resend.
@@ -1048,7 +1107,7 @@ export type BatchStored = Message<"gantry.store.v1.BatchStored"> & {
  * Use `create(BatchStoredSchema)` to create a new message.
  */
 export const BatchStoredSchema: GenMessage<BatchStored> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 20);
+  messageDesc(file_gantry_store_v1_records, 21);
 
 /**
  * Appended when messages with keys are accepted, and again when a delayed or half one is enqueued.
@@ -1092,7 +1151,7 @@ export type IdempotencyKeys = Message<"gantry.store.v1.IdempotencyKeys"> & {
  * Use `create(IdempotencyKeysSchema)` to create a new message.
  */
 export const IdempotencyKeysSchema: GenMessage<IdempotencyKeys> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 21);
+  messageDesc(file_gantry_store_v1_records, 22);
 
 /**
  * A timer's place in firing order. A new wheel begins when the clock steps back behind the last one's cursor.
@@ -1123,7 +1182,7 @@ export type TimerSlot = Message<"gantry.store.v1.TimerSlot"> & {
  * Use `create(TimerSlotSchema)` to create a new message.
  */
 export const TimerSlotSchema: GenMessage<TimerSlot> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 22);
+  messageDesc(file_gantry_store_v1_records, 23);
 
 /**
  * @generated from message gantry.store.v1.Delayed
@@ -1159,7 +1218,7 @@ export type Delayed = Message<"gantry.store.v1.Delayed"> & {
  * Use `create(DelayedSchema)` to create a new message.
  */
 export const DelayedSchema: GenMessage<Delayed> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 23);
+  messageDesc(file_gantry_store_v1_records, 24);
 
 /**
  * @generated from message gantry.store.v1.DelayCancelled
@@ -1191,7 +1250,7 @@ export type DelayCancelled = Message<"gantry.store.v1.DelayCancelled"> & {
  * Use `create(DelayCancelledSchema)` to create a new message.
  */
 export const DelayCancelledSchema: GenMessage<DelayCancelled> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 24);
+  messageDesc(file_gantry_store_v1_records, 25);
 
 /**
  * Appended with the runs that enqueue the messages.
@@ -1219,7 +1278,7 @@ export type TimersFired = Message<"gantry.store.v1.TimersFired"> & {
  * Use `create(TimersFiredSchema)` to create a new message.
  */
 export const TimersFiredSchema: GenMessage<TimersFired> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 25);
+  messageDesc(file_gantry_store_v1_records, 26);
 
 /**
  * Damage has taken pending timers.
@@ -1240,7 +1299,7 @@ export type TimersLost = Message<"gantry.store.v1.TimersLost"> & {
  * Use `create(TimersLostSchema)` to create a new message.
  */
 export const TimersLostSchema: GenMessage<TimersLost> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 26);
+  messageDesc(file_gantry_store_v1_records, 27);
 
 /**
  * @generated from message gantry.store.v1.Half
@@ -1262,7 +1321,7 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  * Use `create(HalfSchema)` to create a new message.
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 27);
+  messageDesc(file_gantry_store_v1_records, 28);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1311,7 +1370,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 28);
+  messageDesc(file_gantry_store_v1_records, 29);
 
 /**
  * One check-back has counted towards parking.
@@ -1335,7 +1394,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 29);
+  messageDesc(file_gantry_store_v1_records, 30);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1422,7 +1481,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 30);
+  messageDesc(file_gantry_store_v1_records, 31);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange

@@ -12,10 +12,13 @@ const ERROR_CHARACTERS_MAX = 80;
 /** `paused` has the commands pause and resume instead of a flag, and is shown beside the name. */
 export const GROUP_FLAGS: readonly Setting[] = GROUP_SETTINGS.filter(({ key }) => key !== "paused");
 
-type Totals = Pick<QueueBacklog, "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "skipped">;
+type Totals = Pick<
+  QueueBacklog,
+  "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "skipped" | "expired"
+>;
 
 export function totalsOf(queues: readonly QueueBacklog[]): Totals {
-  const keys = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "skipped"] as const;
+  const keys = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "skipped", "expired"] as const;
   return Object.fromEntries(keys.map((key) => [key, queues.reduce((sum, queue) => sum + queue[key], 0)])) as Totals;
 }
 
@@ -34,8 +37,8 @@ export function settingLines(group: Group): string[] {
 function backlogLines({ mode, figures, status: { queues } }: GroupDescription): string[] {
   const memberColumn = (cell: string | undefined): (string | undefined)[] => (mode === "broadcast" ? [cell] : []);
   const counts = (some: typeof queues, oldest: Date | undefined): (number | string | undefined)[] => {
-    const { ready, blocked, inFlight, retrying, dead, missed, skipped } = totalsOf(some);
-    return [ready, blocked, inFlight, retrying, dead, missed, skipped, oldest && formatAge(oldest)];
+    const { ready, blocked, inFlight, retrying, dead, missed, skipped, expired } = totalsOf(some);
+    return [ready, blocked, inFlight, retrying, dead, missed, skipped, expired, oldest && formatAge(oldest)];
   };
   return table(
     [
@@ -50,6 +53,7 @@ function backlogLines({ mode, figures, status: { queues } }: GroupDescription): 
       "DEAD",
       "MISSED",
       "SKIPPED",
+      "EXPIRED",
       "OLDEST",
     ],
     [

@@ -50,10 +50,16 @@ function standingLines(
 
 function foundLines(found: FoundMessage, options: FindOptions): string[] {
   const { id, queue, offset, storedAt, tag, orderKey, lookupKeys, properties, idempotencyKey, body } = found.message;
+  const { priority, ttlMs } = found.message;
   const described = fields({
     Id: id,
     Place: offset === undefined ? `queue ${queue}` : `queue ${queue}, offset ${offset}`,
     Stored: storedAt.toISOString(),
+    Priority: priority || undefined,
+    // A delayed or half message's time starts when it takes its offset.
+    Expires:
+      ttlMs &&
+      (offset === undefined ? `${ttlMs} ms after it is enqueued` : new Date(storedAt.getTime() + ttlMs).toISOString()),
     Tag: tag,
     "Order key": orderKey,
     "Lookup keys": lookupKeys.join(", "),

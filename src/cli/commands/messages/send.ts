@@ -30,6 +30,8 @@ interface SendOptions extends ClientOptions {
   queue?: number;
   delay?: number;
   deliverAt?: Date;
+  priority?: number;
+  ttl?: number;
   idempotencyKey?: string;
   transactionGroup?: string;
 }
@@ -50,8 +52,9 @@ function addProperty(text: string, earlier: [string, string][] = []): [string, s
 
 function fieldsFromFlags(options: SendOptions): OutgoingMessage {
   const { tag, orderKey, lookupKey: lookupKeys, queue, delay: delayMs, deliverAt, idempotencyKey } = options;
+  const { priority, ttl: ttlMs } = options;
   const properties = options.property && Object.fromEntries(options.property);
-  const fields = { tag, orderKey, lookupKeys, properties, queue, delayMs, deliverAt, idempotencyKey };
+  const fields = { tag, orderKey, lookupKeys, properties, queue, delayMs, deliverAt, idempotencyKey, priority, ttlMs };
   return Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined));
 }
 
@@ -241,6 +244,8 @@ export function registerSend(program: Command): void {
     )
     .option("--delay <duration>", "hold it back for this long", duration)
     .addOption(new Option("--deliver-at <time>", "hold it back until this time").argParser(time).conflicts("delay"))
+    .option("--priority <0-9>", "groups get higher priorities first (default: 0)", integer)
+    .option("--ttl <duration>", "do not deliver it later than this after it is sent, due or committed", duration)
     .option(
       "--idempotency-key <key>",
       "sending the same message, or the same line of a file, again stores nothing",

@@ -5,9 +5,10 @@ import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "./message-scan.js";
 import { OUTGOING_FIELDS, type OutgoingMessage } from "../messages/outgoing-message.js";
 import { writeText } from "./text.js";
 import { copyBytes, DELIMITED, delimitedBytes, fieldTag, writeVarint } from "./wire.js";
-import { checkWellFormed, date, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
+import { checkWellFormed, date, invalid, isRecord, uint32, unknownField, waitMs, wrongType } from "../check.js";
 import {
   checkLimit,
+  checkPriority,
   conflictingFields,
   emptyField,
   type FieldLimit,
@@ -73,6 +74,8 @@ export class MessageEncoder {
       if (this.keyHash >= 0) throw conflictingFields("queue", orderKey ? "orderKey" : "idempotencyKey");
       this.addNumber(MESSAGE_TAGS.queue, queue);
     }
+    if (message.priority !== undefined) this.addPriority(message.priority);
+    if (message.ttlMs !== undefined) this.addTtl(message.ttlMs);
     this.orderKey = orderKey ?? "";
     this.isDelayed = (delayMs ?? deliverAt?.getTime() ?? 0) > 0;
     this.mayBeRefused = idempotencyKey !== undefined || deliverAt !== undefined;
@@ -113,8 +116,7 @@ export class MessageEncoder {
   }
 
   private addNumber(tag: number, value: number): void {
-    this.fields[this.fieldsEnd] = tag;
-    this.fieldsEnd = writeVarint(this.fields, this.fieldsEnd + 1, value);
+    this.fieldsEnd = writeVarint(this.fields, writeVarint(this.fields, this.fieldsEnd, tag), value);
   }
 
   /** The first key added picks the queue. */
@@ -152,6 +154,20 @@ export class MessageEncoder {
       this.fieldsEnd = writeText(this.fields, this.fieldsEnd, MAP_VALUE_TAG, value, valueBytes);
     }
     checkLimit(MESSAGE_LIMITS.propertyBytes, totalBytes);
+  }
+
+  private addPriority(priority: number): void {
+    if (typeof priority !== "number") throw wrongType("priority", "a number", priority);
+    checkPriority(priority);
+    if (priority > 0) this.addNumber(MESSAGE_TAGS.priority, priority);
+  }
+
+  private addTtl(ttlMs: number): void {
+    waitMs(ttlMs, "ttlMs");
+    // A deadline that has just run out must not come to mean "never".
+    if (ttlMs === 0) throw invalid("ttlMs is 0.", "Give at least 1, or leave it out for a message that never expires.");
+    checkLimit(MESSAGE_LIMITS.ttl, ttlMs, "ttlMs");
+    this.addNumber(MESSAGE_TAGS.ttlMs, Math.ceil(ttlMs));
   }
 
   private addDelay(delayMs: number | undefined, deliverAt: Date | undefined): void {

@@ -7,6 +7,7 @@ import { canonicalBytes, type WireShape } from "./canonical-bytes.js";
 import { GantryError } from "../errors.js";
 import {
   checkLimit,
+  checkPriority,
   conflictingFields,
   emptyField,
   type FieldLimit,
@@ -26,6 +27,8 @@ export const MESSAGE_TAGS = {
   idempotencyKey: fieldTag(8, DELIMITED),
   queue: fieldTag(9, VARINT),
   origin: fieldTag(15, DELIMITED),
+  priority: fieldTag(17, VARINT),
+  ttlMs: fieldTag(18, VARINT),
 } as const;
 
 export const MAP_KEY_TAG: number = fieldTag(1, DELIMITED);
@@ -48,6 +51,8 @@ export interface IncomingMessage {
   readonly idempotencyKey: string;
   readonly delayMs: number;
   readonly deliverAtMs: number;
+  /** It has a priority or a time to live. */
+  readonly hasDeliveryOptions: boolean;
   /** The queue that the sender or the router chose, or -1 to let the shard spread it. */
   queue: number;
 }
@@ -115,6 +120,8 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   let delayMs = 0;
   let deliverAtMs = 0;
   let queue = -1;
+  let priority = 0;
+  let ttlMs = 0;
   reader.reset(bytes, start, end);
   while (reader.at < end) {
     const tag = reader.varint();
@@ -146,6 +153,10 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
     } else if (tag === MESSAGE_TAGS.origin) {
       const originStart = reader.delimited();
       checkLimit(MESSAGE_LIMITS.origin, reader.at - originStart);
+    } else if (tag === MESSAGE_TAGS.priority) {
+      checkPriority((priority = reader.varint()));
+    } else if (tag === MESSAGE_TAGS.ttlMs) {
+      checkLimit(MESSAGE_LIMITS.ttl, (ttlMs = reader.varint()));
     } else {
       return scanRewritten(bytes, start, end);
     }
@@ -160,5 +171,18 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   if (queue >= 0 && orderKeyEnd > orderKeyStart) throw conflictingFields("a queue", "an order key");
   if (queue >= 0 && idempotencyKey !== "") throw conflictingFields("a queue", "an idempotency key");
   const hasLookupKeys = lookupKeys > 0;
-  return { bytes, start, end, orderKeyStart, orderKeyEnd, hasLookupKeys, idempotencyKey, delayMs, deliverAtMs, queue };
+  const hasDeliveryOptions = priority + ttlMs > 0;
+  return {
+    bytes,
+    start,
+    end,
+    orderKeyStart,
+    orderKeyEnd,
+    hasLookupKeys,
+    idempotencyKey,
+    delayMs,
+    deliverAtMs,
+    hasDeliveryOptions,
+    queue,
+  };
 }

@@ -40,6 +40,8 @@ export const RUN_TAGS = {
   attempt: fieldTag(8, VARINT),
   messages: fieldTag(9, DELIMITED),
   leaseEndsAtMs: fieldTag(10, VARINT),
+  priority: fieldTag(11, VARINT),
+  sentAtMs: fieldTag(12, VARINT),
 } as const;
 
 /** The fields that a ReceivedMessage has beside those of a Message, and its queue. */
@@ -54,7 +56,7 @@ export const RECEIVED_TAGS = {
 } as const;
 
 /** The framing and header of one run, and the member and shard of one response, at their longest. */
-const RUN_OVERHEAD_BYTES_MAX = 80;
+const RUN_OVERHEAD_BYTES_MAX = 90;
 const MEMBER_BYTES_MAX = 48;
 /** A smaller slice is copied beside its header, which costs less than a write of its own. */
 const UNCOPIED_BYTES_MIN = 8 * 1024;
@@ -164,15 +166,16 @@ function writeNumber(target: Buffer, position: number, tag: number, value: numbe
 /** Writes all of a run but its messages, and returns the position after it. */
 function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): number {
   const { queue, firstOffset, count, storedAtMs, epoch, firstSerial, firstLease, attempt, start, end } = slice;
-  const { leaseEndsAtMs = 0 } = slice;
+  const { leaseEndsAtMs = 0, priority = 0, sentAtMs = 0 } = slice;
   const placeBytes = varintBytes(queue) + varintBytes(firstOffset) + varintBytes(count) + varintBytes(storedAtMs);
   const identityBytes = varintBytes(epoch) + varintBytes(firstSerial) + varintBytes(firstLease) + varintBytes(attempt);
   const tagBytes = 9;
+  const optionalBytes = (priority && 1 + varintBytes(priority)) + (sentAtMs && 1 + varintBytes(sentAtMs));
   let at = writeNumber(
     target,
     position,
     PULL_TAGS.run,
-    tagBytes + placeBytes + identityBytes + varintBytes(leaseEndsAtMs) + delimitedBytes(end - start),
+    tagBytes + placeBytes + identityBytes + varintBytes(leaseEndsAtMs) + optionalBytes + delimitedBytes(end - start),
   );
   at = writeNumber(target, at, RUN_TAGS.queue, queue);
   at = writeNumber(target, at, RUN_TAGS.firstOffset, firstOffset);
@@ -183,6 +186,8 @@ function writeRunHeader(target: Buffer, position: number, slice: LeasedSlice): n
   at = writeNumber(target, at, RUN_TAGS.firstLease, firstLease);
   at = writeNumber(target, at, RUN_TAGS.attempt, attempt);
   at = writeNumber(target, at, RUN_TAGS.leaseEndsAtMs, leaseEndsAtMs);
+  if (priority > 0) at = writeNumber(target, at, RUN_TAGS.priority, priority);
+  if (sentAtMs > 0) at = writeNumber(target, at, RUN_TAGS.sentAtMs, sentAtMs);
   return writeNumber(target, at, RUN_TAGS.messages, end - start);
 }
 

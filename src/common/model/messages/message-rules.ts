@@ -37,6 +37,7 @@ export const MESSAGE_LIMITS = {
   propertyBytes: limit("properties", "properties", LIMITS.propertyBytes, "bytes", "Move large values into the body."),
   delay: limit("delay_ms", "delay", LIMITS.delayMs, "ms", "Delay it by a year at most."),
   deliverAt: limit("deliver_at_ms", "deliver_at_ms", LIMITS.delayMs, "ms ahead", WITHIN_A_YEAR),
+  ttl: limit("ttl_ms", "time to live", LIMITS.delayMs, "ms", "Give a year at most, or leave it out."),
   origin: limit("origin", "origin", 1024, "bytes", "Leave it out."),
   /** Every field at its limit, with its framing. Only a message that repeats a single field can be larger. */
   message: limit("message", "message", LIMITS.bodyBytes + 64 * 1024, "bytes", SHORTEN),
@@ -56,6 +57,14 @@ export function emptyField({ field, label: usual }: FieldLimit, label: string = 
   return new GantryError("INVALID_ARGUMENT", `${label} is empty.`, {
     hint: "Give it a value, or leave it out.",
     field,
+  });
+}
+
+export function checkPriority(priority: number): void {
+  if (Number.isInteger(priority) && priority >= 0 && priority <= LIMITS.priority) return;
+  throw new GantryError("INVALID_ARGUMENT", `The priority is ${priority}.`, {
+    hint: `Give a whole number from 0 to ${LIMITS.priority}. The highest goes first.`,
+    field: "priority",
   });
 }
 

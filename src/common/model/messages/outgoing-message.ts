@@ -18,6 +18,13 @@ export interface OutgoingMessage {
   idempotencyKey?: string;
   /** Picks the queue by hand. Not together with `orderKey` or `idempotencyKey`, which pick it themselves. */
   queue?: number;
+  /** From 0, the default, to 9. Groups get higher priorities first, but never out of order within an order key. */
+  priority?: number;
+  /**
+   * The message expires, and is no longer delivered, this long after it became visible: at the send, when its delay
+   * ended, or at its commit. At most a year.
+   */
+  ttlMs?: number;
 }
 
 /** What a sender may set beside a message's body, by the names that the SDK and JSON lines share. */
@@ -30,4 +37,6 @@ export const OUTGOING_FIELDS = [
   "deliverAt",
   "idempotencyKey",
   "queue",
+  "priority",
+  "ttlMs",
 ] as const;

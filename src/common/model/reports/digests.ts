@@ -7,7 +7,7 @@ import type { Abandoned, Blocker, GroupStatus } from "../../../../gen/gantry/v1/
 const NAMED_MAX = 3;
 /** More than a finding quotes. */
 const ERROR_CHARACTERS_MAX = 160;
-const STATES = ["ready", "blocked", "inFlight", "retrying", "dead", "missed"] as const;
+const STATES = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "expired"] as const;
 
 export function worstBlockers(blockers: readonly Blocker[]): Blocker[] {
   const isStuck = ({ dead, damaged }: Blocker): number => Number(dead || damaged);

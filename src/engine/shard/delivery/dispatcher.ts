@@ -17,10 +17,11 @@ import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.
 import type { DispatchView } from "./dispatch/dispatch-view.js";
 import type { Frame, Member } from "./dispatch/member.js";
 import type { Findings } from "./dispatch/scope.js";
-import type { Effect, KeyRead, LetterRead, Now } from "./dispatch/steps.js";
+import type { Effect, KeyRead, LetterRead, Now, UrgentRead } from "./dispatch/steps.js";
 import { OldQueueWatch } from "./old-queue-watch.js";
 import { RetrySchedule } from "./retry-schedule.js";
 import type { SuspectLocking } from "./suspect-locking.js";
+import { readUrgent } from "./urgent-messages.js";
 
 /** Finding expired leases looks at all of a member's, so it is not done for each one. */
 const EXPIRY_INTERVAL_MS = 10;
@@ -58,7 +59,7 @@ export class Dispatcher {
   ) {
     this.core = new DispatchCore(topic, subscription, findings);
     this.view = this.core.view;
-    this.retries = new RetrySchedule(subscription);
+    this.retries = new RetrySchedule(subscription, (priority) => this.core.retryRoom(priority));
     this.counts = deps.counters.ofGroup(subscription.group);
     this.alarm = new Alarm(deps, () => this.tell({ kind: "expire" }));
     this.damageAlarm = new Alarm(deps, () => this.rereadDamaged());
@@ -97,9 +98,11 @@ export class Dispatcher {
     background.run(() => journal.committed().then(() => member.sink.drained?.()));
   }
 
-  /** The reader follows the growth of the queues that the core knows. */
+  /** The reader follows the growth of the queues that the core knows, but only where their scans are. */
   grew(queue: number): void {
-    if (!this.view.hasQueue(queue)) this.tell({ kind: "queues", queues: [queue] });
+    const { view, topic } = this;
+    if (!view.hasQueue(queue) || (topic.hasPriorities && view.hasUrgentAhead(queue)))
+      this.tell({ kind: "queues", queues: [queue] });
   }
 
   /** Stored failures were changed from outside. */
@@ -159,8 +162,8 @@ export class Dispatcher {
     if (supplies.length > 0) this.step({ kind: "runs", supplies }, now);
     let againAtMs: number;
     do {
-      if (core.retryRoom > 0) this.loadDuePage(now.wallMs);
-      const due = retries.takeDue(now.wallMs, core.retryRoom);
+      this.loadDuePage(now.wallMs);
+      const due = retries.takeDue(now.wallMs);
       if (due.length > 0) this.step({ kind: "retriesDue", retries: due }, now);
       ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: copies.allowedBytes }, now));
       if (this.isClosed) return;
@@ -173,8 +176,7 @@ export class Dispatcher {
     if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // With no room, the settlement that makes some brings the next turn.
-    if (core.retryRoom > 0)
-      alarm.atWallTime(Math.min(retries.nextDueMs, this.isLoadingPage ? Infinity : retries.nextPageDueMs));
+    alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
   }
 
   private watchOldQueues(): void {
@@ -220,6 +222,8 @@ export class Dispatcher {
         return feed.release(effect.run);
       case "readKey":
         return deps.background.run(() => this.readKey(effect.read));
+      case "readUrgent":
+        return deps.background.run(() => this.readUrgent(effect.read));
       case "readLetters":
         return deps.background.run(() => this.readLetters(effect.read));
       case "scheduleRetry":
@@ -241,6 +245,10 @@ export class Dispatcher {
   private async readKey(read: KeyRead): Promise<void> {
     const found = await this.deps.reader.messagesOfKey(this.topic, read.queue, read.key, read);
     this.tell({ kind: "keyMessages", read, found });
+  }
+
+  private async readUrgent(read: UrgentRead): Promise<void> {
+    this.tell({ kind: "urgentMessages", read, found: await readUrgent(this.deps.reader, this.topic, read) });
   }
 
   private async readLetters(read: LetterRead): Promise<void> {

@@ -152,7 +152,7 @@ export class DeadLettering {
     const draft = new ProgressDraft(group.id, member);
     if (deadLetterBlocks(group.settings, orderKey)) {
       // Its sequence must not go on without it. As a retry it is read again, and holds the sequence until that works.
-      draft.of(queue).setFailure({ ...failure, state: FailureState.RETRYING });
+      draft.of(queue).setFailure({ ...failure, state: FailureState.RETRYING, retryAtMs: 0 });
       return this.deps.journal.write(draft.take());
     }
     draft.of(queue).resolved.push(offset);

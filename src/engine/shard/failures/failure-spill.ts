@@ -164,9 +164,9 @@ export class FailureSpill {
     const { journal } = this.deps;
     if (!this.isCurrent(subscription) || !journal.allowsFormat(2) || journal.stopped) return;
     const place = { groupId: subscription.group.id, member: subscription.member, queue };
-    const byKind: Failure[][] = [[], [], [], []];
-    for (const failure of this.spillable(subscription, queue)) byKind[pageKindOf(failure)]!.push(failure);
-    for (const failures of byKind) {
+    const byKind: Failure[][] = [];
+    for (const failure of this.spillable(subscription, queue)) (byKind[pageKindOf(failure)] ??= []).push(failure);
+    for (const failures of Object.values(byKind)) {
       failures.sort((a, b) => a.retryAtMs - b.retryAtMs || a.offset - b.offset);
       for (const part of inParts(failures, failureBytes, SPILL.pageBytesMax)) {
         if (part.length < SPILL.pageFailuresMin) continue;

@@ -1,5 +1,6 @@
 /** An operator's changes to one group's failed messages. Decide them and write them in the same tick. */
 import { FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { deliveryOptionsOf } from "../../../common/model/encoding/delivery-options.js";
 import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import type { GroupState } from "../../state/groups/groups.js";
 import { ProgressDraft, type QueueDraft } from "../../state/groups/progress-draft.js";
@@ -80,6 +81,7 @@ export class Intervention {
       error,
       retryAtMs: 0,
       deadLetter: number,
+      priority: message ? deliveryOptionsOf(message).priority : 0,
     });
   }
 

@@ -2,6 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import { type Failure, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DeliveryState, type Standing, StandingSchema } from "../../../../gen/gantry/v1/group_pb.js";
+import { deliveryOptionsOf, expiryOf } from "../../../common/model/encoding/delivery-options.js";
 import { failuresIn } from "../../state/groups/failure-pages.js";
 import type { Subscription } from "../../state/groups/groups.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
@@ -9,6 +10,7 @@ import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import { readPage } from "../failures/failed-messages.js";
 import { type HistoryDeps, readOutcome } from "../retention/group-history.js";
+import type { Needs } from "../parts.js";
 import type { Memberships } from "../delivery/memberships.js";
 
 /** The room left in a response beside the largest message. */
@@ -25,7 +27,7 @@ export class GroupStates {
   private readonly leased: Map<Subscription, Set<string>> = new Map();
 
   constructor(
-    private readonly deps: HistoryDeps & { memberships: Pick<Memberships, "dispatcherOf"> },
+    private readonly deps: HistoryDeps & Needs<"clock"> & { memberships: Pick<Memberships, "dispatcherOf"> },
     topic: TopicState,
   ) {
     this.subscriptions = deps.state.groups.subscriptionsOf(topic.id);
@@ -59,13 +61,16 @@ export class GroupStates {
       (page && failuresIn(page, record).find((one: Failure): boolean => one.offset === offset));
     const history = { attempts: failure?.attempts ?? 0, error: failure?.error ?? "" };
     if (this.leasedIn(subscription).has(`${queue}:${offset}`)) return { ...history, state: DeliveryState.IN_FLIGHT };
+    const isExpired = expiryOf(deliveryOptionsOf(message), message.storedAtMs) <= this.deps.clock.wallMs();
+    if (isExpired && failure?.state === FailureState.RETRYING) return { ...history, state: DeliveryState.EXPIRED };
     if (failure?.attempts === 0) return { ...history, state: DeliveryState.WAITING };
     if (failure?.state === FailureState.RETRYING) {
       return { ...history, state: DeliveryState.RETRYING, retryAtMs: BigInt(Math.floor(failure.retryAtMs)) };
     }
     if (failure) return { ...history, state: DeliveryState.DEAD };
     if (!progress.isQueued(orderKeyOf(message), offset)) return undefined;
-    return { state: subscription.group.passes(message) ? DeliveryState.WAITING : DeliveryState.FILTERED };
+    if (!subscription.group.passes(message)) return { state: DeliveryState.FILTERED };
+    return { state: isExpired ? DeliveryState.EXPIRED : DeliveryState.WAITING };
   }
 
   private async settled(subscription: Subscription, message: StoredMessage): Promise<Details> {

@@ -171,6 +171,7 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     dead: BigInt(progress.dead),
     missed: BigInt(progress.missed + keys.cutFromParked(subscription, queue)),
     skipped: BigInt(progress.skipped),
+    expired: BigInt(progress.expired),
     stalled: progress.stalled,
   });
 }

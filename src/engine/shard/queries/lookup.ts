@@ -40,7 +40,7 @@ export class Lookup {
   private metDamage: boolean = false;
 
   constructor(
-    private readonly deps: Needs<"state" | "journal" | "reader"> & {
+    private readonly deps: Needs<"clock" | "state" | "journal" | "reader"> & {
       memberships: Pick<Memberships, "dispatcherOf">;
       store: Pick<LogStore, "hasUnindexedDamage">;
     },

@@ -1,4 +1,5 @@
 /** Gives messages their offsets, and builds the runs of one append. Use it and write its records in the same tick. */
+import { deliveryOptionsOf, NO_OPTIONS } from "../../../common/model/encoding/delivery-options.js";
 import { LIMITS } from "../../../common/model/limits.js";
 import {
   framedBytes,
@@ -25,6 +26,7 @@ interface PlannedRun {
   count: number;
   bytes: number;
   hasKeys: boolean;
+  hasDeliveryOptions: boolean;
   readonly hasMovedKeys: boolean;
 }
 
@@ -63,10 +65,12 @@ export class Enqueuing {
     return this.runs.map((run) => target.subarray(at, (at = writeRun(target, at, run, this.messages, run.firstIndex))));
   }
 
-  private extend(run: PlannedRun, message: MessageBytes, hasKeys: boolean): number {
+  private extend(run: PlannedRun, message: MessageBytes & { hasDeliveryOptions?: boolean }, hasKeys: boolean): number {
     this.messages.push(message);
     run.bytes += framedBytes(message);
     run.hasKeys ||= hasKeys;
+    // A message that has just been sent knows. One that was held has only its bytes.
+    run.hasDeliveryOptions ||= message.hasDeliveryOptions ?? deliveryOptionsOf(message) !== NO_OPTIONS;
     return run.firstOffset + run.count++;
   }
 
@@ -84,6 +88,7 @@ export class Enqueuing {
       count: 0,
       bytes: RUN_HEADER_BYTES,
       hasKeys: false,
+      hasDeliveryOptions: false,
       hasMovedKeys: topic.takesMovedKeys(queue),
     };
     this.runs.push(run);

@@ -30,8 +30,8 @@ export interface Page extends Readonly<Omit<PageSummary, "$typeName">> {
 }
 
 /** The failures of one page have the same kind, so that its summary can speak for each. */
-export function pageKindOf({ deadLetter, attempts }: Failure): number {
-  return Number(deadLetter > 0) + 2 * Number(attempts === 0);
+export function pageKindOf({ deadLetter, attempts, priority }: Failure): number {
+  return Number(deadLetter > 0) + 2 * Number(attempts === 0) + 16 * priority;
 }
 
 /** The failures are of one kind, and in due order. */
@@ -47,6 +47,7 @@ export function toPage(place: Pick<FailurePage, "groupId" | "member" | "queue">,
     errorIndexes: failures.map(({ error }) => errors.get(error)!),
     orderKeys: failures.some(({ orderKey }) => orderKey !== "") ? failures.map(({ orderKey }) => orderKey) : [],
     deadLetters: failures[0]!.deadLetter > 0 ? failures.map(({ deadLetter }) => deadLetter) : [],
+    priority: failures[0]!.priority,
   });
 }
 
@@ -56,7 +57,7 @@ export function failuresIn(page: Page, record: FailurePage | undefined): Failure
   const state = FailureState.RETRYING;
   if (!record) {
     const details = { attempts: page.untried ? 0 : 1, error: "The record of this failure is damaged." };
-    return offsets.map((offset) => create(FailureSchema, { ...details, state, offset }));
+    return offsets.map((offset) => create(FailureSchema, { ...details, state, offset, priority: page.priority }));
   }
   const left = offsets.length < record.offsets.length ? new Set(offsets) : undefined;
   const failures = record.offsets.map((offset, index): Failure => ({
@@ -68,6 +69,7 @@ export function failuresIn(page: Page, record: FailurePage | undefined): Failure
     error: record.errors[record.errorIndexes[index]!]!,
     retryAtMs: record.retryAtMs[index]!,
     deadLetter: record.deadLetters[index] ?? 0,
+    priority: record.priority,
   }));
   return left ? failures.filter(({ offset }) => left.has(offset)) : failures;
 }
@@ -130,8 +132,14 @@ export class FailurePages {
     return count;
   }
 
-  add({ position, offsets, retryAtMs, attempts, deadLetters }: FailurePage): void {
-    const summary = { position, dueAtMs: retryAtMs[0]!, redriven: deadLetters.length > 0, untried: attempts[0] === 0 };
+  add({ position, offsets, retryAtMs, attempts, deadLetters, priority }: FailurePage): void {
+    const summary = {
+      position,
+      dueAtMs: retryAtMs[0]!,
+      redriven: deadLetters.length > 0,
+      untried: attempts[0] === 0,
+      priority,
+    };
     this.put(summary, Float64Array.from(offsets).sort());
   }
 
@@ -162,7 +170,7 @@ export class FailurePages {
 
   /** `offsets` are in rising order. */
   private put(summary: Omit<PageSummary, "$typeName" | "offsets">, offsets: ArrayLike<number>): void {
-    const { position, dueAtMs, redriven, untried } = summary;
+    const { position, dueAtMs, redriven, untried, priority } = summary;
     const count = offsets.length;
     this.window = undefined;
     if (count === 0) return void this.pages.delete(position);
@@ -172,6 +180,7 @@ export class FailurePages {
       dueAtMs,
       redriven,
       untried,
+      priority,
       first,
       last,
       count,

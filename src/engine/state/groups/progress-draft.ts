@@ -11,6 +11,7 @@ import {
   type Unparked,
   UnparkedSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
+import { DeliveryState } from "../../../../gen/gantry/v1/group_pb.js";
 import { PART_BYTES } from "../../../common/model/cluster/sizes.js";
 import { historyEntry, type HistoryKind } from "./history.js";
 import { PassedRanges } from "../records/passed-ranges.js";
@@ -36,10 +37,12 @@ export class QueueDraft {
   /** The numbers of dead letters that were redriven, skipped or purged. */
   readonly revived: number[] = [];
   skipped: number = 0;
+  packsPassed: boolean = false;
   /** Written in one append with the changes. */
   readonly history: HistoryKind[] = [];
   private lastVerdict: Omit<Verdict, "$typeName"> | undefined;
   private missed: number = 0;
+  private expired: number = 0;
   private readonly failures: Failure[] = [];
   private readonly loads: PageLoad[] = [];
   private readonly parked: Map<string, ParkedKey> = new Map();
@@ -59,7 +62,7 @@ export class QueueDraft {
     this.loads.push(create(PageLoadSchema, { position, offsets, dueAtMs: firstLeft?.retryAtMs ?? 0 }));
   }
 
-  /** Records an operator's decision in the history. */
+  /** Records in the history what an operator, or its time to live, has decided for a message. */
   setVerdict({ offset, state, attempts, error, deadLetter }: VerdictFields): void {
     const last = this.lastVerdict;
     const isSame =
@@ -68,6 +71,13 @@ export class QueueDraft {
     this.lastVerdict = { offset, state, attempts, error, deadLetter, moreOffsets: [] };
     this.history.push({ case: "verdict", value: this.lastVerdict });
     this.size.bytes += ENTRY_BYTES + Buffer.byteLength(error);
+  }
+
+  /** Counts a message whose time to live has passed. */
+  expire(offset: number, failure?: Failure): void {
+    const { attempts = 0, error = "" } = failure ?? {};
+    this.expired++;
+    this.setVerdict({ offset, state: DeliveryState.EXPIRED, attempts, error, deadLetter: 0 });
   }
 
   /** Counts damaged messages. */
@@ -106,7 +116,7 @@ export class QueueDraft {
   }
 
   toChange(queue: number): QueueChange {
-    const { failures, loads, resolved, revived, missed, skipped } = this;
+    const { failures, loads, resolved, revived, missed, skipped, expired, packsPassed } = this;
     return create(QueueChangeSchema, {
       queue,
       passed: this.passed.toPairs(),
@@ -120,6 +130,8 @@ export class QueueDraft {
       revived,
       missed,
       skipped,
+      expired,
+      packsPassed,
     });
   }
 

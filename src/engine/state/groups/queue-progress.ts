@@ -15,6 +15,7 @@ import {
 } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { QueueSnapshot } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { LIMITS } from "../../../common/model/limits.js";
+import { type NumberSet, PackedSet, type SavedBlock } from "../../../common/util/packed-set.js";
 import { CountedMap } from "../../../common/util/counted-map.js";
 import type { FailureMemory } from "./failure-memory.js";
 import { FailurePages } from "./failure-pages.js";
@@ -37,7 +38,8 @@ function parkedBytes({ key }: ParkedKey): number {
 }
 
 export class QueueProgress {
-  passed: RangeSet = new RangeSet();
+  /** Packed once urgent messages overtake others, when ranges would take an entry for each. */
+  passed: NumberSet = new RangeSet();
   /** Both are `NONE` until their first entry: most of 10,000 queues never have one. */
   private failed: Map<number, Failure> = NONE;
   private keys: Map<string, ParkedKey> = NONE;
@@ -47,6 +49,7 @@ export class QueueProgress {
   dead: number = 0;
   missed: number = 0;
   skipped: number = 0;
+  expired: number = 0;
 
   /** `footprint` is that of the failures and parked keys in all of the subscription's queues. */
   constructor(private readonly footprint: FailureMemory) {}
@@ -83,8 +86,12 @@ export class QueueProgress {
 
   /** Every offset below some point is passed and there is no other state, so one number describes the progress. */
   get isPlain(): boolean {
-    const others = this.dead + this.missed + this.skipped;
+    const others = this.dead + this.missed + this.skipped + this.expired + Number(this.isPacked);
     return others === 0 && !this.holdsAny && this.suspects.isEmpty && this.passed.nextAbsent(0) === this.passed.end;
+  }
+
+  get isPacked(): boolean {
+    return this.passed instanceof PackedSet;
   }
 
   /** Why no new message may go out, or "". */
@@ -127,6 +134,7 @@ export class QueueProgress {
   }
 
   apply(change: QueueChange): void {
+    if (change.packsPassed) this.pack(change.passedBlocks);
     this.passed.addPairs(change.passed);
     for (const added of change.parked) {
       const parked = this.parked.get(added.key);
@@ -155,6 +163,7 @@ export class QueueProgress {
     this.dead = Math.max(0, this.dead - change.revived.length);
     this.missed += change.missed;
     this.skipped += change.skipped;
+    this.expired += change.expired;
     for (const load of change.loads) this.spilled.applyLoad(load);
   }
 
@@ -224,15 +233,27 @@ export class QueueProgress {
 
   /** The change that rebuilds this progress from an empty one, except for `dead` and `spilled`. */
   toChange(queue: number): QueueChange {
+    const packed = this.passed instanceof PackedSet ? this.passed.save() : undefined;
     return create(QueueChangeSchema, {
       queue,
-      passed: this.passed.toPairs(),
+      passed: packed?.pairs ?? this.passed.toPairs(),
+      packsPassed: packed !== undefined,
+      passedBlocks: packed?.blocks ?? [],
       parked: [...this.parked.values()],
       failures: [...this.failures.values()],
       suspected: this.suspects.toPairs(),
       missed: this.missed,
       skipped: this.skipped,
+      expired: this.expired,
     });
+  }
+
+  private pack(blocks: readonly SavedBlock[]): void {
+    if (this.isPacked) return;
+    const packed = new PackedSet();
+    packed.addPairs(this.passed.toPairs());
+    for (const block of blocks) packed.addBlock(block);
+    this.passed = packed;
   }
 
   private usePages(): FailurePages {

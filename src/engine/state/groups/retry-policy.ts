@@ -10,10 +10,22 @@ export interface FailedAttempt {
   readonly isCrash?: boolean;
 }
 
+export interface FailedMessage {
+  readonly offset: number;
+  readonly orderKey: string;
+  readonly priority?: number;
+  readonly expiresAtMs?: number;
+}
+
+/** When a failure needs looking at again, or Infinity: for its retry, or because its expiry ends a dead letter's block. */
+export function dueTimeOf({ state, retryAtMs }: Failure): number {
+  return state === FailureState.RETRYING || (state === FailureState.DEAD && retryAtMs > 0) ? retryAtMs : Infinity;
+}
+
 /** What is known of a message after one more failed attempt. */
 export function afterFailedAttempt(
   settings: Group,
-  message: { offset: number; orderKey: string },
+  message: FailedMessage,
   before: Failure | undefined,
   failedAttempt: FailedAttempt,
   nowMs: number,
@@ -22,6 +34,8 @@ export function afterFailedAttempt(
   const exhausted = failedAttempt.giveUp === true || attempts >= settings.maxAttempts!;
   const { backoffMs } = settings;
   const delayMs = failedAttempt.delayMs ?? Number(backoffMs[Math.min(attempts, backoffMs.length) - 1] ?? 0);
+  // It is due no later than it expires, so that it then blocks its sequence no longer.
+  const dueAtMs = Math.min(exhausted ? Infinity : nowMs + delayMs, message.expiresAtMs ?? Infinity);
   return {
     $typeName: FailureSchema.typeName,
     offset: message.offset,
@@ -29,8 +43,9 @@ export function afterFailedAttempt(
     state: exhausted ? FailureState.EXHAUSTED : FailureState.RETRYING,
     attempts,
     error: failedAttempt.error,
-    retryAtMs: exhausted ? 0 : nowMs + delayMs,
+    retryAtMs: dueAtMs < Infinity ? dueAtMs : 0,
     deadLetter: before?.deadLetter ?? 0,
+    priority: message.priority ?? 0,
   };
 }
 

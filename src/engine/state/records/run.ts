@@ -5,6 +5,7 @@
  *   16 first offset u48    22 stored at u48    28 epoch u32    32 first serial u48
  *   38 the messages, each a varint length and a gantry.v1.Message as its producer encoded it
  */
+import { deliveryOptionsIn } from "../../../common/model/encoding/delivery-options.js";
 import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../common/model/encoding/wire.js";
 
 export const RUN_KIND = 1;
@@ -20,6 +21,8 @@ const IS_SPARSE = 2;
 const WAS_DELAYED = 4;
 /** A rebalance moved its order keys to its queue. The shard may have their earlier queue too. Format version 2. */
 const HAS_MOVED_KEYS = 8;
+/** Some message has a priority or a time to live. Without this flag nothing looks for either. Format version 2. */
+const HAS_DELIVERY_OPTIONS = 16;
 /** A message with an empty body and nothing else, encoded so that it differs from a hole. */
 const EMPTY_MESSAGE: MessageBytes = { bytes: Buffer.of(0x0a, 0), start: 0, end: 2 };
 const HOLE: MessageBytes = { ...EMPTY_MESSAGE, end: 0 };
@@ -35,6 +38,8 @@ export interface RunHeader {
   readonly hasKeys: boolean;
   /** Only for writing. To read it, see `hasMovedKeys`. */
   readonly hasMovedKeys?: boolean;
+  /** Only for writing. To read it, see `hasDeliveryOptions`. */
+  readonly hasDeliveryOptions?: boolean;
 }
 
 export interface Run extends RunHeader {
@@ -105,7 +110,10 @@ export function writeRun(
   from: number,
 ): number {
   target[position] = RUN_KIND;
-  target[position + 1] = (header.hasKeys ? HAS_KEYS : 0) | (header.hasMovedKeys ? HAS_MOVED_KEYS : 0);
+  target[position + 1] =
+    (header.hasKeys ? HAS_KEYS : 0) |
+    (header.hasMovedKeys ? HAS_MOVED_KEYS : 0) |
+    (header.hasDeliveryOptions ? HAS_DELIVERY_OPTIONS : 0);
   target.writeUInt16LE(header.count, position + 2);
   target.writeUInt32LE(header.queue, position + 4);
   writeTopicId(target, position + 8, header.topicId);
@@ -170,6 +178,18 @@ export function topicKey(topicId: string): TopicKey {
 
 export function hasMovedKeys({ record }: Run): boolean {
   return (record[1]! & HAS_MOVED_KEYS) !== 0;
+}
+
+export function hasDeliveryOptions({ record }: Run): boolean {
+  return (record[1]! & HAS_DELIVERY_OPTIONS) !== 0;
+}
+
+/** The priorities above 0 that the run's messages have. */
+export function prioritiesOf({ record }: Run): Set<number> {
+  const priorities = new Set<number>();
+  for (const { priority } of deliveryOptionsIn(record, RUN_HEADER_BYTES, record.length))
+    if (priority > 0) priorities.add(priority);
+  return priorities;
 }
 
 export function runEnd({ firstOffset, count }: RunHeader): number {
@@ -253,7 +273,7 @@ export function sparseCopy(run: Run, kept: readonly StoredMessage[]): Buffer {
   const messages = new Array<MessageBytes>(run.count).fill(HOLE);
   for (const one of kept) messages[one.offset - run.firstOffset] = one.end > one.start ? one : EMPTY_MESSAGE;
   const record = encodeRun(run, messages);
-  record[1]! |= IS_SPARSE | (run.record[1]! & (WAS_DELAYED | HAS_MOVED_KEYS));
+  record[1]! |= IS_SPARSE | (run.record[1]! & (WAS_DELAYED | HAS_MOVED_KEYS | HAS_DELIVERY_OPTIONS));
   return record;
 }
 
@@ -272,6 +292,7 @@ export function denseRuns(run: Run): Run[] {
       firstOffset: messages[0]!.offset,
       firstSerial: messages[0]!.serial,
       count: messages.length,
+      hasDeliveryOptions: hasDeliveryOptions(run),
     };
     return { ...header, record: encodeRun(header, messages) };
   });

@@ -9,7 +9,16 @@ import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-sto
 import { timersIn } from "./delayed.js";
 import { identityOf, identityText } from "./idempotency.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
-import { readRun, type Run, RUN_HEADER_BYTES, hasMovedKeys, runEnd, wasDelayed } from "./run.js";
+import {
+  readRun,
+  type Run,
+  RUN_HEADER_BYTES,
+  hasDeliveryOptions,
+  hasMovedKeys,
+  prioritiesOf,
+  runEnd,
+  wasDelayed,
+} from "./run.js";
 
 /** Raise this when a change here makes older index files give wrong results. They are then rebuilt from the log. */
 export const INDEXER_VERSION = 1;
@@ -87,8 +96,14 @@ function keyTerm(kind: number, scopeId: string, key: string, queue: number = 0):
   return bytesTerm(kind, scopeInQueue(scopeOf(scopeId), queue), bytes, 0, writeUtf8(bytes, 0, key, length));
 }
 
+/** Every kind is taken, so the runs with a priority are indexed as a queue of their own, numbered above all real ones. */
+function priorityTerm(scope: Term, queue: number, priority: number): Term {
+  return numberTerm(KIND.offset, scope, priority * 2 ** 24 + queue);
+}
+
 export const terms = {
   offset: (topicId: string, queue: number): Term => numberTerm(KIND.offset, scopeOf(topicId), queue),
+  priority: (topicId: string, queue: number, priority: number): Term => priorityTerm(scopeOf(topicId), queue, priority),
   time: (topicId: string, queue: number): Term => numberTerm(KIND.time, scopeOf(topicId), queue),
   id: (epoch: number): Term => numberTerm(KIND.id, NO_SCOPE, epoch),
   /** `movedTo` is the queue, if a rebalance moved the key there. */
@@ -156,6 +171,9 @@ function indexRun(run: Run, sink: TermSink): void {
   if (!wasDelayed(run)) add(sink, id, lastSerial, run.firstSerial);
   else for (let serial = run.firstSerial; serial <= lastSerial; serial++) add(sink, id, serial, serial);
   if (run.hasKeys) indexKeys(run, scope, sink);
+  if (!hasDeliveryOptions(run)) return;
+  for (const priority of prioritiesOf(run))
+    add(sink, priorityTerm(scope, run.queue, priority), runEnd(run) - 1, run.storedAtMs);
 }
 
 function indexHeldKey(held: HeldMessage, sink: TermSink): void {

@@ -149,7 +149,16 @@ export function groupFindings(group: Group, digest: GroupDigest, isComplete: boo
 
 export function groupFigures(digest: GroupDigest): GroupFigures {
   const figures = create(GroupFiguresSchema);
-  for (const key of ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "oldestStoredAtMs"] as const)
+  for (const key of [
+    "ready",
+    "blocked",
+    "inFlight",
+    "retrying",
+    "dead",
+    "missed",
+    "expired",
+    "oldestStoredAtMs",
+  ] as const)
     figures[key] = BigInt(digest[key]);
   figures.backlog = BigInt(backlogOf(digest));
   figures.members = digest.members;

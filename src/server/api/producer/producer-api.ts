@@ -106,8 +106,16 @@ export function noMessages(): GantryError {
   return invalidField("messages", "there are none", "Send at least one message.");
 }
 
-/** Refuses in place the messages whose timing is not allowed, and returns how many are left. */
-function checkMessages({ messages, transaction }: Send, nowMs: number): number {
+function optionsTooEarly(): GantryError {
+  return invalidField(
+    "priority or ttl_ms",
+    "the cluster is not fully upgraded",
+    "Upgrade every node, or leave it out.",
+  );
+}
+
+/** Refuses in place the messages whose timing or options are not allowed, and returns how many are left. */
+function checkMessages({ messages, transaction }: Send, nowMs: number, allowsOptions: boolean): number {
   if (messages.length === 0) throw noMessages();
   checkLimit(MESSAGE_LIMITS.batchMessages, messages.length);
   const order = new KeyOrder();
@@ -117,7 +125,8 @@ function checkMessages({ messages, transaction }: Send, nowMs: number): number {
     const message = messages[place]!;
     if (message instanceof GantryError) continue;
     const timed = message.delayMs > 0 || message.deliverAtMs > 0;
-    const refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
+    let refusal = timed ? timingRefusal(message, transaction !== undefined, nowMs) : undefined;
+    if (message.hasDeliveryOptions && !allowsOptions) refusal = optionsTooEarly();
     const error = refusal ? order.refuse(message, refusal) : order.refusalOf(message);
     if (error) {
       messages[place] = error;
@@ -163,12 +172,13 @@ export class ProducerApi {
 
   /** One outcome for each message. A topic's sends are stored in the order of the calls. Takes over `send.messages`. */
   async send(principal: Principal, send: Send): Promise<SendOutcome[]> {
-    const { access, resolver, shards, clock } = this.context;
+    const { access, resolver, shards, clock, directory } = this.context;
     const { messages, sequence } = send;
     access.check(principal, "send", { topic: send.topic });
     const transaction = send.transaction && checkTransaction(send.transaction);
     if (sequence) checkSequence(sequence);
-    if (checkMessages(send, clock.wallMs()) === 0 && !sequence) return messages as GantryError[];
+    if (checkMessages(send, clock.wallMs(), directory.allowsFormat(2)) === 0 && !sequence)
+      return messages as GantryError[];
     const found = resolver.topicForUse(principal, send.topic);
     const topic = found instanceof Promise ? await found : found;
     checkResentTopic(topic, sequence);
@@ -205,7 +215,7 @@ export class ProducerApi {
       }
       try {
         access.check(principal, "send", { topic: send.topic });
-        checkMessages(send, nowMs);
+        checkMessages(send, nowMs, true);
         const found = resolver.topicForUse(principal, send.topic);
         const topic = found instanceof Promise ? await found : found;
         checkResentTopic(topic, sequence);

@@ -8,7 +8,7 @@ import {
   GroupDefinedSchema,
   RecordSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
-import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
+import { DeliveryState, type Group } from "../../../../gen/gantry/v1/group_pb.js";
 import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { asBuffer } from "../../../../src/common/model/encoding/wire.js";
 import { DispatchCore, type Input } from "../../../../src/engine/shard/delivery/dispatch/dispatch-core.js";
@@ -26,16 +26,21 @@ import type { Sent } from "./model.js";
 
 const TOPIC_ID = "0".repeat(16);
 
-type Read = Extract<Effect, { kind: "requestRuns" | "readKey" | "readLetters" }>;
+type Read = Extract<Effect, { kind: "requestRuns" | "readKey" | "readUrgent" | "readLetters" }>;
 
 const encodings = new Map<string, Buffer>();
 
-function encode({ body, tag, orderKey }: Sent) {
-  const name = `${body} ${tag} ${orderKey}`;
+function encode({ body, tag, orderKey, priority, ttlMs = 0 }: Sent) {
+  const name = `${body} ${tag} ${orderKey} ${priority} ${ttlMs}`;
   if (!encodings.has(name))
     encodings.set(
       name,
-      asBuffer(toBinary(MessageSchema, create(MessageSchema, { body: Buffer.from(body), tag, orderKey }))),
+      asBuffer(
+        toBinary(
+          MessageSchema,
+          create(MessageSchema, { body: Buffer.from(body), tag, orderKey, priority, ttlMs: BigInt(ttlMs) }),
+        ),
+      ),
     );
   const bytes = encodings.get(name)!;
   return { bytes, start: 0, end: bytes.length };
@@ -49,6 +54,8 @@ export class CoreDriver {
   core!: DispatchCore;
   nowMs = 0;
   budgetBytes = 1e6;
+  /** Hears of each message that the core drops as expired, and of each dead letter that it unblocks for that. */
+  onExpired: (queue: number, offset: number, was: "open" | "blocking") => void = () => undefined;
   private readonly runs: Run[][] = [];
   private retries!: RetrySchedule;
   private reads: Read[] = [];
@@ -77,7 +84,7 @@ export class CoreDriver {
 
   rebuild(findings = new Findings(this.subscription)): void {
     this.core = new DispatchCore(this.topic, this.subscription, findings);
-    this.retries = new RetrySchedule(this.subscription);
+    this.retries = new RetrySchedule(this.subscription, (priority) => this.core.retryRoom(priority));
     this.reads = [];
     this.held.clear();
     this.step({ kind: "queues", queues: [...this.topic.queues.keys()] });
@@ -90,15 +97,23 @@ export class CoreDriver {
 
   /** Stores the next messages of one queue as a run. */
   append(messages: readonly Sent[]): void {
-    const { queue, offset: firstOffset } = messages[0]!;
+    const { queue, offset: firstOffset, storedAtMs = 0 } = messages[0]!;
     const hasKeys = messages.some(({ orderKey }) => orderKey !== "");
-    const place = { topicId: TOPIC_ID, queue, firstOffset, firstSerial: firstOffset, epoch: 1, storedAtMs: 0 };
-    const record = Buffer.allocUnsafe(40 + 32 * messages.length);
-    const end = writeRun(record, 0, { ...place, count: messages.length, hasKeys }, messages.map(encode), 0);
+    const place = { topicId: TOPIC_ID, queue, firstOffset, firstSerial: firstOffset, epoch: 1, storedAtMs };
+    const hasDeliveryOptions = messages.some(({ priority, ttlMs }) => priority || ttlMs);
+    const record = Buffer.allocUnsafe(40 + 48 * messages.length);
+    const end = writeRun(
+      record,
+      0,
+      { ...place, count: messages.length, hasKeys, hasDeliveryOptions },
+      messages.map(encode),
+      0,
+    );
     (this.runs[queue] ??= []).push(readRun(record.subarray(0, end)));
     (this.sent[queue] ??= []).push(...messages);
     const state = this.topic.use(queue);
     state.next = state.committedNext = firstOffset + messages.length;
+    for (const { priority } of messages) if (priority) this.topic.notePriority(queue, priority, state.next);
     this.step({ kind: "queues", queues: [queue] });
   }
 
@@ -117,7 +132,10 @@ export class CoreDriver {
 
   step(input: Input) {
     const output = this.core.step(input, { monotonicMs: this.nowMs, wallMs: this.nowMs });
-    for (const records of output.appends) this.write(records);
+    for (const records of output.appends) {
+      this.reportExpired(records);
+      this.write(records);
+    }
     for (const effect of output.effects) this.carryOut(effect);
     for (const frame of output.frames) this.onFrame(frame);
     return output;
@@ -125,7 +143,7 @@ export class CoreDriver {
 
   /** One round. True if the core wants another at once. */
   handOut(): boolean {
-    const retries = this.retries.takeDue(this.nowMs, this.core.retryRoom);
+    const retries = this.retries.takeDue(this.nowMs);
     if (retries.length > 0) this.step({ kind: "retriesDue", retries });
     return this.step({ kind: "handOut", budgetBytes: this.budgetBytes }).againAtMs <= this.nowMs;
   }
@@ -151,6 +169,16 @@ export class CoreDriver {
       const messages = ofKey.slice(0, Math.min(limit, size)).map(({ offset }) => this.messageAt(queue, offset));
       const next = messages.length < ofKey.length ? messages.at(-1)!.offset + 1 : until;
       this.step({ kind: "keyMessages", read: effect.read, found: { messages, next, damaged: false } });
+    } else if (effect.kind === "readUrgent") {
+      const { queue, priority, from, until, limit, keysFrom } = effect.read;
+      const all = this.sent[queue]!;
+      const urgent = all.slice(from, until).filter((one) => one.priority === priority);
+      const messages = urgent.slice(0, Math.min(limit, size)).map(({ offset, orderKey }) => ({
+        stored: this.messageAt(queue, offset),
+        isFirstOfKey: !all.slice(keysFrom, offset).some((one) => one.orderKey === orderKey),
+      }));
+      const next = messages.length < urgent.length ? messages.at(-1)!.stored.offset + 1 : until;
+      this.step({ kind: "urgentMessages", read: effect.read, found: { messages, next } });
     } else {
       const { queue, failures } = effect.read;
       const found = new Map(failures.slice(0, size).map(({ offset }) => [offset, this.messageAt(queue, offset)]));
@@ -170,6 +198,21 @@ export class CoreDriver {
       }
       if (exhausted.length > 0)
         this.step({ kind: "failuresChanged", queue, offsets: exhausted.map(({ offset }) => offset) });
+    }
+  }
+
+  private reportExpired(records: readonly EventInit[]): void {
+    for (const init of records.filter((one) => one.case !== "progress" || one.value.queues?.length)) {
+      const { case: kind, value } = create(RecordSchema, { event: init }).event;
+      if (kind === "history" && value.kind.case === "verdict" && value.kind.value.state === DeliveryState.EXPIRED) {
+        const { offset, moreOffsets } = value.kind.value;
+        for (const one of [offset, ...moreOffsets]) this.onExpired(value.queue, one, "open");
+      }
+      for (const { queue, resolved } of kind === "progress" ? value.queues : []) {
+        const { failures } = this.subscription.queue(queue);
+        for (const one of resolved)
+          if (failures.get(one)?.state === FailureState.DEAD) this.onExpired(queue, one, "blocking");
+      }
     }
   }
 

@@ -2,12 +2,15 @@
 import assert from "node:assert/strict";
 import type { DispatchCore } from "../../../../src/engine/shard/delivery/dispatch/dispatch-core.js";
 
+const PRIORITIES = Array.from({ length: 10 }, (_, priority) => priority);
+
 export function checkInvariants(core: DispatchCore): void {
   const backlogs = core["backlogs"];
-  const totals = { waitingCount: 0, readyCount: 0, copyBytes: 0 };
+  const totals = { waitingCount: 0, copyBytes: 0 };
+  let readyCount = 0;
   const followers = new Map(core.view.members.map((member) => [member, 0]));
   for (const backlog of backlogs.all()) {
-    const { ready, deferred, waiting, sequences, scan } = backlog;
+    const { deferred, waiting, sequences, scan } = backlog;
     const { failures, passed } = scan.progress;
     let listed = 0;
     for (const message of waiting.values()) {
@@ -15,22 +18,34 @@ export function checkInvariants(core: DispatchCore): void {
       totals.copyBytes += copy?.run.record.length ?? 0;
       assert(!!failure === failures.has(offset), "a waiting message and stored progress disagree on its failure");
       assert(passed.has(offset) === (!!failure || isParked), "a waiting message is in two places, or in none");
-      if (!ready.has(offset) && !deferred.has(offset)) continue;
+      if (!backlog.isListed(message)) continue;
       listed++;
       assert(!sequence || (!sequence.holder && sequence.waiting.at(0) === message), "a ready message is not first");
     }
-    assert(listed === ready.size + deferred.size, "a ready message does not wait");
+    assert(
+      listed === PRIORITIES.reduce((sum, priority) => sum + backlog.readyAt(priority).size, deferred.size),
+      "a ready message does not wait",
+    );
     totals.waitingCount += waiting.size;
-    totals.readyCount += listed;
+    readyCount += listed;
     assert(backlogs.tracksKeys || sequences.size === 0, "state for a key while keys are not tracked");
-    for (const { holder, leased, parking, key, waiting } of sequences.values()) {
+    for (const { holder, leased, parking, boost, key, waiting } of sequences.values()) {
       assert(!!holder === leased.size > 0, "a holder without leases");
-      assert(holder ?? parking ?? waiting.size > 0, "an empty sequence was kept");
+      assert(holder ?? parking ?? boost ?? waiting.size > 0, "an empty sequence was kept");
       assert(parking ?? !scan.progress.parked.has(key), "a parked key was forgotten");
+      const priorities = leased.toArray().map((number) => holder!.leases.get(number).terms.priority);
+      assert(
+        priorities.every((priority, at) => at === 0 || priority <= priorities[at - 1]!),
+        "a follower may overtake",
+      );
       if (holder) followers.set(holder, followers.get(holder)! + leased.size - 1);
     }
   }
-  for (const [name, total] of Object.entries(totals)) assert(backlogs.agenda[name as "readyCount"] === total, name);
+  for (const [name, total] of Object.entries(totals)) assert(backlogs.agenda[name as "copyBytes"] === total, name);
+  assert(
+    PRIORITIES.reduce((sum, priority) => sum + backlogs.agenda.level(priority).readyCount, 0) === readyCount,
+    "readyCount",
+  );
   for (const [member, count] of followers) {
     assert(member.followers === count, "followers");
     let size = 0;

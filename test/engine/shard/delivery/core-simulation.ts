@@ -49,6 +49,8 @@ class CoreSimulation {
   private readonly playersMax: number;
   private readonly filters: boolean;
   private readonly spansShards: boolean;
+  /** The share of messages with a priority, and of those with a time to live. */
+  private readonly shares: { urgent: number; expiring: number };
   private players: Player[] = [];
 
   constructor(seed: number) {
@@ -66,6 +68,8 @@ class CoreSimulation {
       filter: {},
     });
     this.driver = new CoreDriver(this.settings, (frame) => this.receive(frame));
+    this.driver.onExpired = (...what) => this.model.expire(...what);
+    this.shares = { urgent: this.pick([0, 0, 0.1, 0.6]), expiring: this.pick([0, 0, 0.3]) };
     this.spansShards = this.chance(0.3);
     if (this.spansShards) this.driver.topic.definition.queueShards.push(2);
     this.moveLock("nobody");
@@ -157,6 +161,9 @@ class CoreSimulation {
         orderKey: key && `${key}@${queue}`,
         tag: this.pick(["a", "b"]),
         body: `${queue}/${offset}`,
+        priority: this.chance(this.shares.urgent) ? this.pick([1, 5, 9]) : 0,
+        ttlMs: this.chance(this.shares.expiring) ? this.pick([50, 700, 4000]) : 0,
+        storedAtMs: this.nowMs,
       };
     });
     for (const sent of messages) this.model.add(sent, true);
@@ -346,6 +353,9 @@ class CoreSimulation {
       assert(member.leases.size === leases.size, "a member was not told of an ended lease");
       assert(leases.size > 0 || bytes === 0, "bytes were not refunded");
     }
+    const expired = [...driver.subscription.queues.values()].reduce((sum, progress) => sum + progress.expired, 0);
+    assert(expired === model.expired, "another count of expired messages");
+    if (!this.settings.paused && this.settings.order !== Order.QUEUE) this.checkUrgentAreFetched();
     // When memory is short, the scan waits a little for busy keys.
     const isPatient = driver.budgetBytes < ROOMY_BYTES || driver.core["handout"]["impatient"].size > 0;
     if (isPatient || this.settings.paused || items.some(({ late, state }) => late && state !== "settled")) return;
@@ -353,6 +363,20 @@ class CoreSimulation {
     if (items.some((item) => item.state === "open" && !model.admits(item))) return;
     const item = this.players.some(({ leases, reading }) => leases.size === 0 && reading) && model.deliverable();
     assert(!item, `a member is idle beside ${String(item)}`);
+  }
+
+  /** However busy the members are, an urgent message that waits for no other is in memory, to go out next. */
+  private checkUrgentAreFetched(): void {
+    const backlogs = this.driver.core["backlogs"];
+    for (const item of this.model.items) {
+      const { queue, offset, priority = 0 } = item.sent;
+      if (!priority || !item.isOwed || item.unwanted || item.hasFailed || item.lease || item.ahead.length > 0) continue;
+      const isFetched = backlogs.find(queue)!.waiting.has(offset) || backlogs.agenda.level(priority).readyCount >= 256;
+      assert(
+        isFetched || this.driver.subscription.queue(queue).parked.has(item.sent.orderKey),
+        `left in the log: ${String(item)}`,
+      );
+    }
   }
 
   private drain(): void {

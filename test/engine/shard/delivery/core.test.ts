@@ -32,6 +32,8 @@ test("the random steps reach the rare paths", async () => {
     rereading: vi.spyOn(Rereads.prototype, "supplyRuns"),
     redriving: vi.spyOn(Rereads.prototype, "supplyLetters"),
     halving: vi.spyOn(Backlog.prototype, "defer"),
+    boosting: vi.spyOn(Backlog.prototype, "boost"),
+    expiring: vi.spyOn(Backlog.prototype, "expire"),
     recalling: vi.spyOn(Member.prototype, "recall"),
   };
   await simulateAll(100);
@@ -79,7 +81,7 @@ const sabotage: [string, RegExp, () => unknown][] = [
   ],
   [
     "a crash is charged without the lock",
-    /attempt \d|another failure|idle beside|skipped ahead/,
+    /attempt \d|another failure|stored wrongly|idle beside|skipped ahead/,
     () => vi.spyOn(SuspectLock.prototype, "covers").mockReturnValue(true),
   ],
   [

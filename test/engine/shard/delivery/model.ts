@@ -10,6 +10,9 @@ export interface Sent {
   readonly orderKey: string;
   readonly tag: string;
   readonly body: string;
+  readonly priority?: number;
+  readonly ttlMs?: number;
+  readonly storedAtMs?: number;
 }
 
 export interface Holder {
@@ -54,6 +57,16 @@ export class Item {
     return this.state !== "settled" && (this.attempts > 0 || this.redriven);
   }
 
+  get expiresAtMs(): number {
+    const { ttlMs, storedAtMs = 0 } = this.sent;
+    return ttlMs ? storedAtMs + ttlMs : Infinity;
+  }
+
+  /** It or a later message of its sequence has a priority. */
+  get mayOvertake(): boolean {
+    return this.sequence.items.some(({ sent }) => sent.offset >= this.sent.offset && sent.priority);
+  }
+
   get isOwed(): boolean {
     return this.state !== "settled" && (!this.unwanted || this.hasFailed);
   }
@@ -72,6 +85,7 @@ export class SubscriptionModel {
   readonly queues: Item[][] = [];
   missed = 0;
   skipped = 0;
+  expired = 0;
   /** A dead letter is on its way. */
   burying = false;
   /** Who has the suspect lock. The only shard of a topic always has it. */
@@ -113,6 +127,7 @@ export class SubscriptionModel {
     check(item.wanted, "filtered out");
     check(!item.lease, "leased twice");
     check(message.attempt === item.attempts + 1, `attempt ${message.attempt}`);
+    check(nowMs < item.expiresAtMs, "after it had expired");
     check(nowMs >= item.retryAtMs, "before its backoff ended");
     const [held] = item.sequence.leases;
     check(!held || (held.holder === holder && holder.keepsSequence), "two live leases on a sequence");
@@ -127,8 +142,12 @@ export class SubscriptionModel {
     }
     const marks = (this.highestDelivered[queue] ??= new Map());
     const highest = Math.max(marks.get("all") ?? -1, marks.get(holder) ?? -1);
-    check(item.delivered || item.behindItsKey || offset > highest, `a first delivery after offset ${highest}`);
-    if (!item.redriven) marks.set(holder, Math.max(highest, offset));
+    const mayOvertake = settings.order !== Order.QUEUE && item.mayOvertake;
+    check(
+      item.delivered || item.behindItsKey || mayOvertake || offset > highest,
+      `a first delivery after offset ${highest}`,
+    );
+    if (!item.redriven && !mayOvertake) marks.set(holder, Math.max(highest, offset));
     item.delivered = true;
     const deadlineMs = nowMs + Number(settings.ackTimeoutMs);
     item.lease = { handle: message.lease, item, holder, deadlineMs, isLocked: this.lock === "here" };
@@ -163,6 +182,15 @@ export class SubscriptionModel {
     const { item } = lease;
     forget(item.sequence.leases.shift()!);
     this.acknowledged.add(lease.handle);
+    item.state = "settled";
+  }
+
+  /** The broker has dropped the message, or has stopped its dead letter from blocking. */
+  expire(queue: number, offset: number, state: "open" | "blocking"): void {
+    const item = this.queues[queue]![offset]!;
+    const isDue = item.state === state && !item.lease && item.expiresAtMs <= this.world.nowMs;
+    assert(isDue, `expired wrongly: ${String(item)}`);
+    if (state === "open") this.expired++;
     item.state = "settled";
   }
 
@@ -243,9 +271,8 @@ export class SubscriptionModel {
     const first = (item: Item) => item.sequence.items.find(({ state }) => state !== "settled") === item;
     return this.items.find(
       (item) =>
-        item.state === "open" &&
         item.isOwed &&
-        item.retryAtMs <= this.world.nowMs &&
+        (item.expiresAtMs <= this.world.nowMs || (item.state === "open" && item.retryAtMs <= this.world.nowMs)) &&
         item.sequence.leases.length === 0 &&
         first(item) &&
         !item.late,

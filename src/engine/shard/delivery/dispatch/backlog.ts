@@ -1,20 +1,21 @@
 /**
  * The messages of one queue that the scan has gone past and that are not settled: which wait for what.
  *
- * A message is in `ready` or `deferred` exactly when it waits, is intact, its backoff is over, and nothing is ahead of it
+ * A message is ready or deferred exactly when it waits, is intact, its backoff is over, and nothing is ahead of it
  * in its sequence. A failure outside any sequence is here only from when it is due; until then only stored progress has it.
  */
 import { type Failure, FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import { invariant } from "../../../../common/model/errors.js";
-import { Fifo } from "../../../../common/util/fifo.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
+import { dueTimeOf } from "../../../state/groups/retry-policy.js";
 import type { StoredMessage } from "../../../state/records/run.js";
+import type { Agenda } from "./agenda.js";
 import type { LeaseTerms } from "./lease-table.js";
 import { awaitsKey } from "./moved-keys.js";
 import { QueueScan } from "./queue-scan.js";
 import { copyMessage, type LoadedRun, loadMessage } from "./run-layout.js";
 import type { Scope } from "./scope.js";
-import { type Parking, Sequence, Waiting } from "./sequence.js";
+import { Boost, type Parking, Sequence, Waiting } from "./sequence.js";
 
 /** Past either count, a key's further messages are parked in the log, or the scan waits for a moment. */
 const SEQUENCE_WAITING_MAX = 1024;
@@ -31,21 +32,8 @@ function own<Key, Value>(map: Map<Key, Value>): Map<Key, Value> {
   return map === NONE ? new Map() : map;
 }
 
-/** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
-export class Agenda {
-  /** In the order of their turns. */
-  readonly scans: Fifo<Backlog> = new Fifo();
-  readonly ready: Set<Backlog> = new Set();
-  readonly deferred: Set<Backlog> = new Set();
-  /** Leased sequences with waiting messages that their holder might take. */
-  readonly flowing: Map<Sequence, Backlog> = new Map();
-  readonly refills: Fifo<{ backlog: Backlog; sequence: Sequence; parking: Parking }> = new Fifo();
-  waitingCount: number = 0;
-  /** How many waiting messages are ready or deferred. */
-  readyCount: number = 0;
-  copyBytes: number = 0;
-  readonly pausedRuns: { bytes: number } = { bytes: 0 };
-}
+/** What stored progress says of a message that starts to wait, and its priority. */
+type Standing = Partial<Pick<LeaseTerms, "failure" | "isParked" | "priority">>;
 
 export class Backlog {
   readonly scan: QueueScan;
@@ -55,7 +43,8 @@ export class Backlog {
   sequences: Map<string, Sequence> = NONE;
   /** By offset. */
   waiting: Map<number, Waiting> = NONE;
-  readonly ready: RangeSet = new RangeSet();
+  /** By priority, with holes. */
+  private readonly ready: (RangeSet | undefined)[] = [];
   /** Ready suspects that no member could take within their limit. */
   readonly deferred: RangeSet = new RangeSet();
   /** The retries that are leased, by offset. */
@@ -71,6 +60,20 @@ export class Backlog {
 
   get isCrowded(): boolean {
     return this.agenda.waitingCount >= WAITING_MAX || this.agenda.copyBytes >= this.scope.budgetBytes / 2;
+  }
+
+  readyAt(priority: number): RangeSet {
+    return (this.ready[priority] ??= new RangeSet());
+  }
+
+  isListed({ offset, priority }: Waiting): boolean {
+    return this.ready[priority]?.has(offset) === true || this.deferred.has(offset);
+  }
+
+  /** Puts the queue back on the agenda for all that it has ready. */
+  relist(): void {
+    this.ready.forEach((list, priority) => !list!.isEmpty && this.agenda.level(priority).ready.add(this));
+    if (!this.deferred.isEmpty) this.agenda.deferred.add(this);
   }
 
   /** Takes up the sequences that stored progress says are held up. */
@@ -108,9 +111,9 @@ export class Backlog {
   }
 
   /** Adds a waiting message at its place in its sequence, and offers it if it is first. */
-  add(offset: number, sequence: Sequence | undefined, failure?: Failure, isParked: boolean = false): Waiting {
+  add(offset: number, sequence: Sequence | undefined, standing: Standing): Waiting {
     const [first, last] = [sequence?.waiting.at(0), sequence?.waiting.at(Math.max(0, sequence.waiting.size - 1))];
-    const message = this.append(offset, sequence, failure, isParked);
+    const message = this.append(offset, sequence, standing);
     if (last && last.offset > offset) sequence!.sortWaiting();
     if (first && first.offset > offset) this.unlist(first);
     this.offer(message);
@@ -118,15 +121,15 @@ export class Backlog {
   }
 
   /** A lease has ended without an outcome. If the message is in a sequence, sort and review that afterwards. */
-  addReturned(offset: number, sequence: Sequence | undefined, { failure, isParked }: LeaseTerms): void {
-    if (failure) this.retrying.delete(offset);
-    const message = this.append(offset, sequence, failure, isParked);
+  addReturned(offset: number, sequence: Sequence | undefined, terms: LeaseTerms): void {
+    if (terms.failure) this.retrying.delete(offset);
+    const message = this.append(offset, sequence, terms);
     if (!sequence) this.offer(message);
   }
 
   addFailure(failure: Failure): void {
     const key = this.scope.sequenceKey(failure.orderKey);
-    if (key !== undefined) this.add(failure.offset, this.sequenceOf(key), failure);
+    if (key !== undefined) this.add(failure.offset, this.sequenceOf(key), { failure });
     else if (failure.state === FailureState.RETRYING) this.scheduleRetry(failure);
   }
 
@@ -145,7 +148,7 @@ export class Backlog {
   addDue(failure: Failure): void {
     const { offset } = failure;
     if (this.waiting.has(offset)) this.reconcile(offset);
-    else if (!this.retrying.has(offset)) this.add(offset, undefined, failure);
+    else if (!this.retrying.has(offset)) this.add(offset, undefined, { failure });
   }
 
   /** Like `addDue`, for a dead letter that has just been read. */
@@ -168,15 +171,25 @@ export class Backlog {
       const patienceMs = Math.min((PATIENCE_MS * SEQUENCE_WAITING_MAX) / waiting.size, PATIENCE_MS_MAX);
       if (parks && this.scope.now.monotonicMs - waiting.at(0)!.sinceMs < patienceMs) return false;
     }
+    const priority = this.scope.priorityAt(loaded.layout, offset);
     if (!parks) {
-      this.keepCopy(this.add(offset, sequence), loaded);
+      this.keepCopy(this.add(offset, sequence, { priority }), loaded);
+      this.raise(sequence, priority);
       return true;
     }
     (sequence.parking ??= { next: offset, through: offset, loadedCount: 0, isRefilling: false }).through = offset;
     this.scope.outbox.change(this.queue).park(sequence.key, offset);
     this.scope.outbox.endAppendIfFull();
+    if (priority > 0) this.boost(sequence, offset, priority);
     this.considerRefill(sequence);
     return true;
+  }
+
+  /** The key has an urgent message that is not in memory. All before it must go first, so they get its priority. */
+  boost(sequence: Sequence, offset: number, priority: number): void {
+    (sequence.boost ??= new Boost()).add(offset, priority);
+    this.raise(sequence, priority);
+    this.reviewBoost(sequence, sequence.boost);
   }
 
   /** Keeps a waiting message's bytes if there is room, or if it `isNeeded` now. */
@@ -204,13 +217,14 @@ export class Backlog {
   }
 
   defer(offset: number): void {
-    this.ready.remove(offset, offset + 1);
+    this.unlist(this.waiting.get(offset)!);
+    this.agenda.level(0).readyCount++;
     this.deferred.add(offset, offset + 1);
     this.agenda.deferred.add(this);
   }
 
   /** Records that a message is neither queued nor a failure any more. */
-  recordSettled(offset: number, sequence: Sequence | undefined, was: Omit<LeaseTerms, "suspectLimit">): void {
+  recordSettled(offset: number, sequence: Sequence | undefined, was: Pick<LeaseTerms, "failure" | "isParked">): void {
     const { outbox } = this.scope;
     if (was.failure) {
       outbox.change(this.queue).resolved.push(offset);
@@ -236,12 +250,16 @@ export class Backlog {
     const damage = { queue: this.queue, key: sequence?.key, start: offset, end: offset + 1 };
     if (!sequence) this.scope.outbox.emit({ kind: "damaged", damage, isHeld: false });
     else if (!this.scope.mayPass(damage)) return this.unlist(message);
-    this.recordSettled(offset, sequence, message);
-    this.clearSuspects(offset, offset + 1);
     this.scope.outbox.change(this.queue).miss(offset, offset + 1);
-    sequence?.removeWaiting(message);
-    this.forget(message);
-    if (sequence) this.review(sequence);
+    this.giveUp(message);
+  }
+
+  /** A ready message's time to live has passed. A dead letter stays one, and only stops blocking. */
+  expire(message: Waiting): void {
+    const { offset, failure } = message;
+    if (failure?.state !== FailureState.DEAD) this.scope.outbox.change(this.queue).expire(offset, failure);
+    this.giveUp(message);
+    this.scope.outbox.endAppendIfFull();
   }
 
   /** Drops what a trim has removed, so that nothing waits behind it. No lease may be left on such a message. */
@@ -264,11 +282,12 @@ export class Backlog {
     const { holder, waiting } = sequence;
     if (!holder && waiting.size > 1 && sequence.isBlocked) this.parkBehindFailure(sequence);
     if (sequence.parking) this.reviewParking(sequence, sequence.parking);
+    if (sequence.boost) this.reviewBoost(sequence, sequence.boost);
     const first = waiting.at(0);
     if (holder) {
       if (first && holder.options.keepsSequence) this.agenda.flowing.set(sequence, this);
     } else if (first) this.offer(first);
-    else if (!sequence.parking) this.sequences.delete(sequence.key);
+    else if (!sequence.parking && !sequence.boost) this.sequences.delete(sequence.key);
     if (this.state === "paused") this.schedule();
   }
 
@@ -283,14 +302,11 @@ export class Backlog {
     }
   }
 
-  private append(
-    offset: number,
-    sequence: Sequence | undefined,
-    failure?: Failure,
-    isParked: boolean = false,
-  ): Waiting {
+  private append(offset: number, sequence: Sequence | undefined, standing: Standing): Waiting {
+    const { failure, isParked = false, priority = 0 } = standing;
     invariant(!this.waiting.has(offset), "a message waits twice");
     const message = new Waiting(offset, sequence, failure, isParked, this.scope.now.monotonicMs);
+    message.priority = Math.max(priority, failure?.priority ?? 0, sequence?.boost?.priorityAt(offset) ?? 0);
     (this.waiting = own(this.waiting)).set(offset, message);
     this.agenda.waitingCount++;
     sequence?.addWaiting(message);
@@ -301,19 +317,47 @@ export class Backlog {
   private offer(message: Waiting): void {
     const { offset, sequence, failure } = message;
     if (sequence && (sequence.holder || sequence.waiting.at(0) !== message)) return;
-    if (failure && failure.state !== FailureState.RETRYING) return;
-    if (this.ready.has(offset) || this.deferred.has(offset)) return;
+    if ((failure && dueTimeOf(failure) === Infinity) || this.isListed(message)) return;
     if (failure && failure.retryAtMs > this.scope.now.wallMs) return this.scheduleRetry(failure);
-    this.ready.add(offset, offset + 1);
-    this.agenda.ready.add(this);
-    this.agenda.readyCount++;
+    const level = this.agenda.level(message.priority);
+    this.readyAt(message.priority).add(offset, offset + 1);
+    level.ready.add(this);
+    level.readyCount++;
+    this.agenda.offerCount++;
   }
 
-  private unlist({ offset }: Waiting): void {
-    const list = this.ready.has(offset) ? this.ready : this.deferred.has(offset) ? this.deferred : undefined;
-    if (!list) return;
-    list.remove(offset, offset + 1);
-    this.agenda.readyCount--;
+  private unlist(message: Waiting): void {
+    if (!this.isListed(message)) return;
+    const { offset, priority } = message;
+    const isDeferred = this.deferred.has(offset);
+    (isDeferred ? this.deferred : this.readyAt(priority)).remove(offset, offset + 1);
+    this.agenda.level(isDeferred ? 0 : priority).readyCount--;
+  }
+
+  /** Gives all of a sequence's waiting messages at least this priority. */
+  private raise({ waiting }: Sequence, priority: number): void {
+    for (let index = waiting.size - 1; priority > 0 && index >= 0; index--) {
+      const message = waiting.at(index)!;
+      if (message.priority >= priority) {
+        // Any but the newest has raised those before it already.
+        if (index < waiting.size - 1) return;
+        continue;
+      }
+      const wasListed = index === 0 && this.isListed(message);
+      if (wasListed) this.unlist(message);
+      message.priority = priority;
+      if (wasListed) this.offer(message);
+    }
+  }
+
+  /** Settles a ready message that no member will get. */
+  private giveUp(message: Waiting): void {
+    const { offset, sequence } = message;
+    this.recordSettled(offset, sequence, message);
+    if (this.suspectLimitAt(offset) > 0) this.clearSuspects(offset, offset + 1);
+    sequence?.removeWaiting(message);
+    this.forget(message);
+    if (sequence) this.review(sequence);
   }
 
   private scheduleRetry(failure: Failure): void {
@@ -346,6 +390,23 @@ export class Backlog {
     if (message.sequence) this.review(message.sequence);
   }
 
+  /** Parked messages come before any that the lookahead could fetch, and take their priority as they are read back. */
+  private reviewBoost(sequence: Sequence, boost: Boost): void {
+    if (sequence.parking || boost.isFetching) return;
+    const next = Math.max(boost.next, this.scan.next);
+    if (next > boost.through) sequence.boost = undefined;
+    else if (this.wantsMore(sequence)) {
+      boost.isFetching = true;
+      this.agenda.level(boost.priorityAt(next)).boosts.push({ backlog: this, sequence, boost });
+    }
+  }
+
+  /** The sequence can move, and is running short of messages. */
+  private wantsMore({ key, isBlocked, waiting }: Sequence): boolean {
+    if (isBlocked || waiting.size > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return false;
+    return !awaitsKey(this.scope.awaitedIn(this.queue), key);
+  }
+
   private reviewParking(sequence: Sequence, { loadedCount, next, through }: Parking): void {
     if (loadedCount > 0 || next <= through) return this.considerRefill(sequence);
     sequence.parking = undefined;
@@ -355,10 +416,9 @@ export class Backlog {
   }
 
   private considerRefill(sequence: Sequence): void {
-    const { parking, waiting } = sequence;
+    const { parking } = sequence;
     if (!parking || parking.isRefilling || parking.next > parking.through || !this.scan.isCaughtUp) return;
-    if (sequence.isBlocked || waiting.size > (this.isCrowded ? 0 : SEQUENCE_WAITING_MAX / 2)) return;
-    if (awaitsKey(this.scope.awaitedIn(this.queue), sequence.key)) return;
+    if (!this.wantsMore(sequence)) return;
     parking.isRefilling = true;
     this.agenda.refills.push({ backlog: this, sequence, parking });
   }
@@ -371,8 +431,10 @@ export class Backlog {
     const next = behind[0]!.offset;
     // A parked range can hold only messages of one key that are all still to come, and still in the queue.
     if (key === "" || !this.scan.isCaughtUp || behind.some(({ failure }) => failure)) return;
-    if (this.isTrimmed(next, undefined)) return;
+    // Nor can it reach beyond the scan, where the lookahead has been.
+    if (this.isTrimmed(next, undefined) || behind.at(-1)!.offset >= this.scan.next) return;
     for (const message of behind) {
+      if (message.priority > 0) (sequence.boost ??= new Boost()).add(message.offset, message.priority);
       if (!message.isParked) this.scope.outbox.change(this.queue).park(key, message.offset);
       this.forget(message);
     }

@@ -6,7 +6,8 @@
  * a message fails, is released or is settled out of turn, or the member is so slow that it needs other keys to work on.
  */
 import { invariant } from "../../../../common/model/errors.js";
-import { Agenda, Backlog } from "./backlog.js";
+import { Agenda } from "./agenda.js";
+import { Backlog } from "./backlog.js";
 import type { Lease } from "./lease-table.js";
 import type { Roster } from "./roster.js";
 import type { Scope } from "./scope.js";
@@ -48,8 +49,14 @@ export class Backlogs {
       this.trackKeys();
       backlog.restore();
     }
+    if (backlog.scan.source.priorityEnds) this.agenda.prioritized.add(backlog);
     backlog.schedule();
     return backlog;
+  }
+
+  grew(queue: number): void {
+    const backlog = this.open(queue);
+    if (backlog.scan.source.priorityEnds) this.agenda.prioritized.add(backlog);
   }
 
   close(queue: number): void {
@@ -92,8 +99,8 @@ export class Backlogs {
     if (this.keys.kind === "untracked" || nowMs < this.keys.untilMs) return;
     this.keys.untilMs = nowMs + TRACKING_MS_MIN;
     for (const { sequences } of this.all()) {
-      for (const { waiting, parking, isRetrying } of sequences.values())
-        if (waiting.size > 0 || parking || isRetrying) return;
+      for (const { waiting, parking, boost, isRetrying } of sequences.values())
+        if (waiting.size > 0 || parking || boost || isRetrying) return;
     }
     this.keys = { kind: "untracked" };
     for (const backlog of this.all()) {

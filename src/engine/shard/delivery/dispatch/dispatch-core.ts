@@ -15,15 +15,16 @@ import type { RunSupply } from "../../reader/run-feed.js";
 import { Backlogs } from "./backlogs.js";
 import { DispatchView } from "./dispatch-view.js";
 import { Handout } from "./handout.js";
+import { Lookahead, type UrgentMessages } from "./lookahead.js";
 import type { Frame, Member } from "./member.js";
 import { type KeyMessages, Rereads } from "./rereads.js";
 import { Roster } from "./roster.js";
 import { type Findings, Scope } from "./scope.js";
 import { Settlements } from "./settlements.js";
-import type { Decisions, KeyRead, LetterRead, Now } from "./steps.js";
+import type { Decisions, KeyRead, LetterRead, Now, UrgentRead } from "./steps.js";
 
-/** The core takes due retries only while fewer messages than this are ready. */
-const READY_MAX = 4096;
+/** The core takes due retries only while fewer messages than this of their priority are ready. */
+const READY_MAX = { usual: 4096, urgent: 512 };
 /** Each expired message becomes a stored failure, so one step ends only this many of a member's leases. */
 const EXPIRIES_MAX = 2048;
 
@@ -51,6 +52,7 @@ export type Input =
   | { readonly kind: "redriven"; readonly messages: readonly StoredMessage[] }
   | { readonly kind: "runs"; readonly supplies: readonly RunSupply[] }
   | { readonly kind: "keyMessages"; readonly read: KeyRead; readonly found: KeyMessages }
+  | { readonly kind: "urgentMessages"; readonly read: UrgentRead; readonly found: UrgentMessages }
   | { readonly kind: "letters"; readonly read: LetterRead; readonly found: Map<number, StoredMessage | undefined> }
   /** Damaged messages may have been repaired or skipped. */
   | { readonly kind: "rereadDamaged" }
@@ -60,7 +62,7 @@ export type Input =
   | { readonly kind: "reclaim" }
   /** It holds more copies than it may. Their messages are read again when they are needed. */
   | { readonly kind: "dropCopies" }
-  /** These queues have messages. */
+  /** These queues have messages, or new urgent ones. */
   | { readonly kind: "queues"; readonly queues: readonly number[] }
   /** Something other than the core has changed the stored failures at these offsets. */
   | { readonly kind: "failuresChanged"; readonly queue: number; readonly offsets: readonly number[] }
@@ -83,6 +85,7 @@ export class DispatchCore {
   private readonly backlogs: Backlogs;
   private readonly settlements: Settlements;
   private readonly rereads: Rereads;
+  private readonly lookahead: Lookahead;
   private readonly handout: Handout;
 
   constructor(topic: TopicState, subscription: Subscription, findings: Findings) {
@@ -90,13 +93,17 @@ export class DispatchCore {
     this.backlogs = new Backlogs(this.scope, this.roster);
     this.settlements = new Settlements(this.scope, this.backlogs);
     this.rereads = new Rereads(this.scope, this.backlogs.agenda);
-    this.handout = new Handout(this.scope, this.roster, this.backlogs, this.rereads);
+    this.lookahead = new Lookahead(this.scope, this.backlogs);
+    this.handout = new Handout(this.scope, this.roster, this.backlogs, this.rereads, this.lookahead);
     this.view = new DispatchView(this.roster, this.backlogs);
   }
 
-  /** How many due retries it would take now. */
-  get retryRoom(): number {
-    return Math.max(0, READY_MAX - this.backlogs.agenda.readyCount);
+  /** How many due retries of this priority it would take now. */
+  retryRoom(priority: number): number {
+    return Math.max(
+      0,
+      (priority > 0 ? READY_MAX.urgent : READY_MAX.usual) - this.backlogs.agenda.level(priority).readyCount,
+    );
   }
 
   /** The size of its own copies of messages. */
@@ -141,11 +148,14 @@ export class DispatchCore {
       case "retriesDue":
         return input.retries.forEach(({ queue, failure }) => backlogs.open(queue).addDue(failure));
       case "redriven":
-        return input.messages.slice(0, this.retryRoom).forEach((one) => backlogs.open(one.queue).addRedriven(one));
+        return input.messages.slice(0, this.retryRoom(0)).forEach((one) => backlogs.open(one.queue).addRedriven(one));
       case "runs":
         return input.supplies.forEach((supply) => this.supply(supply));
       case "keyMessages":
-        return rereads.supplyKey(input.read, input.found);
+        if (!this.lookahead.supplyKey(input.read, input.found)) rereads.supplyKey(input.read, input.found);
+        return;
+      case "urgentMessages":
+        return this.lookahead.supplyLane(input.read, input.found);
       case "letters":
         return rereads.supplyLetters(input.read, input.found);
       case "rereadDamaged":
@@ -156,7 +166,7 @@ export class DispatchCore {
       case "dropCopies":
         return backlogs.all().forEach((backlog) => backlog.dropCopies());
       case "queues":
-        return input.queues.forEach((queue) => backlogs.open(queue));
+        return input.queues.forEach((queue) => backlogs.grew(queue));
       case "failuresChanged":
         return this.reconcile(input.queue, input.offsets);
       case "trimmed":

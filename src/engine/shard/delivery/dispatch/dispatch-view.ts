@@ -25,9 +25,15 @@ export class DispatchView {
     return this.backlogs.find(queue) !== undefined;
   }
 
-  /** Messages below this have met the group's filter. */
+  /** The queue has an urgent message that its scan has not reached. */
+  hasUrgentAhead(queue: number): boolean {
+    const scan = this.backlogs.find(queue)?.scan;
+    return scan !== undefined && (scan.source.priorityEnds?.[0] ?? 0) > scan.next;
+  }
+
+  /** Messages below this may have met the group's filter. */
   scannedTo(queue: number): number {
-    return this.backlogs.find(queue)?.scan.next ?? 0;
+    return this.backlogs.find(queue)?.scan.reach ?? 0;
   }
 
   *leasedRanges(): Generator<{ queue: number; start: number; end: number }> {

@@ -1,13 +1,18 @@
 /**
  * Decides which messages go to which member: those that have waited first, then new ones in offset order, each queue in
  * turn. New messages are leased as whole ranges, unless a filter, a suspect or a tracked key calls for a look at each.
+ * All of that is done for the highest priority first.
  */
+import { FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import { Order } from "../../../../../gen/gantry/v1/group_pb.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import { FairShare } from "../../../../common/util/fair-share.js";
 import type { RangeSet } from "../../../../common/util/range-set.js";
 import { passAll } from "../../../state/filter/message-filter.js";
 import { type Backlog, PATIENCE_MS } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
 import { FIRST_DELIVERY, type LeaseTerms } from "./lease-table.js";
+import type { Lookahead } from "./lookahead.js";
 import type { Member } from "./member.js";
 import { awaitsKey, awaitsSome } from "./moved-keys.js";
 import type { Rereads } from "./rereads.js";
@@ -36,13 +41,23 @@ export class Handout {
   private timeoutMs: number = 0;
   private leaseMsMax: number = 0;
   /** Neighbours with the very same terms share a lease. */
-  private suspectTerms: LeaseTerms = FIRST_DELIVERY;
+  private specialTerms: LeaseTerms = FIRST_DELIVERY;
+  /** Messages below this priority wait, because more urgent ones are ready or on their way. */
+  private priorityMin: number = 0;
+  /** How many more messages may go out in this part of the round. */
+  private messagesLeft: number = Infinity;
+  /** How many messages have been leased in this round, and how many of those were urgent. */
+  private readonly leased: { all: number; urgent: number } = { all: 0, urgent: 0 };
+  private readonly fairShare: FairShare = new FairShare();
+  /** The priority that was last given the fair share. */
+  private fairPriority: number = 0;
 
   constructor(
     private readonly scope: Scope,
     private readonly roster: Roster,
     private readonly backlogs: Backlogs,
     private readonly rereads: Rereads,
+    private readonly lookahead: Lookahead,
   ) {}
 
   /** When the next round is due even if nothing happens. Now, if this one left work undone. */
@@ -57,13 +72,73 @@ export class Handout {
     backlogs.adjustTracking();
     if (this.lookAgainAtMs <= nowMs) this.lookAgain();
     for (const backlog of agenda.deferred) if (!this.serve(backlog, backlog.deferred, agenda.deferred)) break;
-    for (const backlog of agenda.ready) if (!this.serve(backlog, backlog.ready, agenda.ready)) break;
-    this.serveFollowers();
-    const { readyCount } = agenda;
-    this.scanQueues();
+    const { offerCount } = agenda;
+    if (scope.hasPriorities) this.serveByPriority();
+    else this.serveLevel(0);
     this.rereads.start();
-    if (this.bytesLeft <= 0 || agenda.readyCount > readyCount) return nowMs;
+    if (this.bytesLeft <= 0 || agenda.offerCount > offerCount) return nowMs;
     return Math.min(this.lookAgainAtMs, roster.recallPrefetched(nowMs));
+  }
+
+  private serveByPriority(): void {
+    const { roster, lookahead, leased } = this;
+    const { monotonicMs: nowMs } = this.scope.now;
+    if (this.fairShare.owed > 0) this.serveOvertaken();
+    leased.all = leased.urgent = 0;
+    this.priorityMin = this.startReads();
+    for (let priority = LIMITS.priority; priority > 0 && priority >= this.priorityMin; priority--) {
+      const level = this.backlogs.agenda.level(priority);
+      if (level.readyCount === 0) continue;
+      roster.setPriority(priority);
+      this.serveLevel(priority);
+      // It may have used up what was fetched of this priority.
+      const awaited = this.startReads();
+      this.priorityMin = level.readyCount > 0 ? priority : awaited;
+    }
+    roster.setPriority(0);
+    this.serveLevel(0);
+    lookahead.start();
+    this.priorityMin = 0;
+    if (leased.all > leased.urgent) this.fairShare.reset();
+    else if (leased.urgent > 0) this.fairShare.overtook(leased.urgent, nowMs);
+    // What holds a lane up may end without a step, as when failures are spilled.
+    if (lookahead.hasDueLanes) this.lookAgainAtMs = Math.min(this.lookAgainAtMs, nowMs + PATIENCE_MS);
+  }
+
+  /** Returns the highest priority that is being read, for which the lower ones should wait. */
+  private startReads(): number {
+    const { lookahead, rereads } = this;
+    lookahead.start();
+    rereads.start();
+    return Math.max(lookahead.awaitedPriority, rereads.awaitedPriority);
+  }
+
+  /** Offers what is owed to each priority in turn. The window is full of urgent messages, so these count as urgent. */
+  private serveOvertaken(): void {
+    const { owed } = this.fairShare;
+    this.messagesLeft = owed;
+    this.roster.setPriority(LIMITS.priority);
+    const first = this.fairPriority + 1;
+    for (let turn = first; turn < first + LIMITS.priority && this.messagesLeft === owed; turn++) {
+      this.serveLevel(turn % LIMITS.priority);
+      if (this.messagesLeft < owed) this.fairPriority = turn % LIMITS.priority;
+    }
+    this.fairShare.paid(owed - this.messagesLeft);
+    this.messagesLeft = Infinity;
+  }
+
+  /** Leases the ready messages of one priority. With the lowest go those that follow a lease, and new ones. */
+  private serveLevel(priority: number): void {
+    const { ready } = this.backlogs.agenda.level(priority);
+    if (this.mayLease(priority))
+      for (const backlog of ready) if (!this.serve(backlog, backlog.readyAt(priority), ready)) break;
+    if (priority > 0) return;
+    this.serveFollowers();
+    this.scanQueues();
+  }
+
+  private mayLease(priority: number): boolean {
+    return priority >= this.priorityMin && this.messagesLeft > 0;
   }
 
   private lookAgain(): void {
@@ -82,12 +157,17 @@ export class Handout {
   private serve(backlog: Backlog, list: RangeSet, queues: Set<Backlog>): boolean {
     const { roster } = this;
     while (!list.isEmpty) {
-      if (this.bytesLeft <= 0) return false;
+      if (this.bytesLeft <= 0 || this.messagesLeft <= 0) return false;
       const message = backlog.waiting.get(list.nextPresent(0))!;
       const { offset, sequence, failure, copy } = message;
       this.bytesLeft -= LOOK_BYTES;
       if (backlog.isTrimmed(offset, failure)) {
         backlog.lose(message);
+        continue;
+      }
+      // A dead letter is ready only once it has expired.
+      if (failure?.state === FailureState.DEAD || (copy && this.scope.hasExpired(copy.layout, offset))) {
+        backlog.expire(message);
         continue;
       }
       const suspectLimit = backlog.suspectLimitAt(offset);
@@ -116,6 +196,8 @@ export class Handout {
         if (this.bytesLeft <= 0) return;
         const suspectLimit = backlog.suspectLimitAt(message.offset);
         if (message.failure || backlog.isTrimmed(message.offset, undefined)) break;
+        // An expired message is dropped when it is first in its sequence, so that a key is always settled in order.
+        if (!this.mayLease(message.priority) || this.scope.hasExpired(message.copy.layout, message.offset)) break;
         if (!this.roster.mayFollow(holder, suspectLimit)) break;
         this.leaseWaiting(holder, backlog, message, suspectLimit);
       }
@@ -127,8 +209,9 @@ export class Handout {
 
   private leaseWaiting(member: Member, backlog: Backlog, message: Waiting, suspectLimit: number): void {
     const { offset, sequence, failure, isParked, copy } = message;
+    const priority = sequence?.capPriority(message.priority) ?? message.priority;
     backlog.take(message);
-    this.leaseOne(member, copy!, offset, sequence, { failure, isParked, suspectLimit });
+    this.leaseOne(member, copy!, offset, sequence, { failure, isParked, suspectLimit, priority });
   }
 
   private leaseOne(
@@ -146,6 +229,9 @@ export class Handout {
     const timeoutMs = member.options.renewsLeases ? this.leaseMsMax : this.timeoutMs;
     const end = member.lease(loaded, start, until, terms, this.scope.now, timeoutMs);
     this.bytesLeft -= loaded.layout.bytesBetween(start, end);
+    this.messagesLeft -= end - start;
+    this.leased.all += end - start;
+    if (terms.priority > 0 || loaded.layout.priorityAt(start) > 0) this.leased.urgent += end - start;
     return end;
   }
 
@@ -173,7 +259,7 @@ export class Handout {
 
   private scan(backlog: Backlog): Stop {
     const { scan } = backlog;
-    const { passed, stalled } = scan.progress;
+    const { stalled } = scan.progress;
     let { isCaughtUp } = scan;
     for (let count = 0; ;) {
       const loaded = scan.peek();
@@ -184,7 +270,7 @@ export class Handout {
       if (count >= TURN_MESSAGES || this.bytesLeft <= 0) return "turn";
       // What ends the stall may happen in another queue.
       if (stalled !== "" && isCaughtUp) return this.pauseBriefly(backlog);
-      const end = Math.min(loaded.layout.end, passed.nextPresent(scan.next));
+      const end = Math.min(loaded.layout.end, scan.nextClosed(scan.next));
       count += end - scan.next;
       const stop = this.scanRun(backlog, loaded, end);
       if (stop) return stop;
@@ -197,7 +283,8 @@ export class Handout {
     const { scan, queue } = backlog;
     const { suspects } = scan.progress;
     const { passes } = scope.subscription.group;
-    const hasSequences = scope.hasSequences(loaded.layout);
+    const { layout } = loaded;
+    const hasSequences = scope.hasSequences(layout);
     const awaited = hasSequences ? scope.awaitedIn(queue) : undefined;
     if (awaited === "any") return "paused";
     const awaitsKeys = awaited !== undefined && awaitsSome(awaited);
@@ -206,36 +293,59 @@ export class Handout {
       const offset = scan.next;
       if (nextSuspect < offset) nextSuspect = suspects.nextPresent(offset);
       this.bytesLeft -= LOOK_BYTES;
+      const priority = scope.priorityAt(layout, offset);
       if (passes !== passAll && !passes(messageAt(loaded, offset))) {
         scope.outbox.pass(queue, offset, ++scan.next);
-      } else if (offset === nextSuspect || awaitsKeys || (hasSequences && backlogs.tracksKeys)) {
-        const stop = this.scanMessage(
-          backlog,
-          loaded,
-          offset === nextSuspect ? this.suspectAt(backlog) : FIRST_DELIVERY,
-        );
+      } else if (scope.hasExpired(layout, offset)) {
+        const stop = this.scanExpired(backlog, loaded);
+        if (stop) return stop;
+        scan.next++;
+      } else if (!this.mayLease(priority)) {
+        return "full";
+      } else if (offset === nextSuspect || awaitsKeys || (hasSequences && (backlogs.tracksKeys || priority > 0))) {
+        const suspectLimit = offset === nextSuspect ? backlog.suspectLimitAt(offset) : 0;
+        const stop = this.scanMessage(backlog, loaded, this.termsFor(suspectLimit, priority));
         if (stop) return stop;
         scan.next++;
       } else {
         const member = roster.choose();
         if (!member) return "full";
-        const until = passes === passAll ? Math.min(end, nextSuspect, offset + roster.shareOf(member)) : offset + 1;
-        scan.next = this.lease(member, loaded, offset, until, FIRST_DELIVERY);
+        const share = passes === passAll ? Math.min(roster.shareOf(member), this.messagesLeft) : 1;
+        const until = layout.endOfAlike(offset, Math.min(end, nextSuspect, offset + share));
+        scan.next = this.lease(member, loaded, offset, until, this.termsFor(0, priority));
       }
     }
     return undefined;
   }
 
-  private suspectAt(backlog: Backlog): LeaseTerms {
-    const suspectLimit = backlog.suspectLimitAt(backlog.scan.next);
-    if (this.suspectTerms.suspectLimit !== suspectLimit) this.suspectTerms = { ...FIRST_DELIVERY, suspectLimit };
-    return this.suspectTerms;
+  private termsFor(suspectLimit: number, priority: number): LeaseTerms {
+    if (suspectLimit + priority === 0) return FIRST_DELIVERY;
+    const last = this.specialTerms;
+    if (last.suspectLimit === suspectLimit && last.priority === priority) return last;
+    return (this.specialTerms = { ...FIRST_DELIVERY, suspectLimit, priority });
+  }
+
+  /** Drops the scan's next message. Behind others of its sequence it waits, so that a key is always settled in order. */
+  private scanExpired(backlog: Backlog, loaded: LoadedRun): Stop | undefined {
+    const { scope } = this;
+    const { queue, scan } = backlog;
+    const offset = scan.next;
+    const key = scope.sequenceKeyAt(loaded.layout, offset);
+    if (key !== undefined) this.backlogs.trackKeys();
+    const sequence = key === undefined ? undefined : backlog.sequences.get(key);
+    if (sequence && scope.order === Order.QUEUE) return "paused";
+    if (sequence) return backlog.holdBack(sequence, loaded, offset) ? undefined : this.pauseBriefly(backlog);
+    scope.outbox.pass(queue, offset, offset + 1);
+    scope.outbox.change(queue).expire(offset);
+    if (backlog.suspectLimitAt(offset) > 0) backlog.clearSuspects(offset, offset + 1);
+    scope.outbox.endAppendIfFull();
+    return undefined;
   }
 
   /** Leases the scan's next message, or makes it wait. */
   private scanMessage(backlog: Backlog, loaded: LoadedRun, terms: LeaseTerms): Stop | undefined {
     const { scope, roster } = this;
-    const { suspectLimit } = terms;
+    const { suspectLimit, priority } = terms;
     const offset = backlog.scan.next;
     const key = scope.sequenceKeyAt(loaded.layout, offset);
     if (key !== undefined) this.backlogs.trackKeys();
@@ -245,7 +355,13 @@ export class Handout {
     if (sequence) {
       const { holder, waiting, parking } = sequence;
       if (holder && waiting.size === 0 && !parking && roster.mayFollow(holder, suspectLimit))
-        return void this.leaseOne(holder, loaded, offset, sequence, terms);
+        return void this.leaseOne(
+          holder,
+          loaded,
+          offset,
+          sequence,
+          this.termsFor(suspectLimit, sequence.capPriority(priority)),
+        );
       if (scope.order === Order.QUEUE) return "paused";
       if (!roster.hasRoom()) return "full";
       return backlog.holdBack(sequence, loaded, offset) ? undefined : this.pauseBriefly(backlog);
@@ -254,7 +370,7 @@ export class Handout {
     if (!member && (suspectLimit === 0 || !roster.hasRoom())) return "full";
     const started = key === undefined ? undefined : backlog.sequenceOf(key);
     if (member) this.leaseOne(member, loaded, offset, started, terms);
-    else backlog.keepCopy(backlog.add(offset, started), loaded);
+    else backlog.keepCopy(backlog.add(offset, started, { priority }), loaded);
     return undefined;
   }
 }

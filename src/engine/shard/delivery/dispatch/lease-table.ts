@@ -14,9 +14,11 @@ export interface LeaseTerms {
   readonly isParked: boolean;
   /** For suspects, how many suspects their member may hold. 0 for other messages. */
   readonly suspectLimit: number;
+  /** The member may start it before earlier leases of a lower priority. It never rises along a sequence. */
+  readonly priority: number;
 }
 
-export const FIRST_DELIVERY: LeaseTerms = { failure: undefined, isParked: false, suspectLimit: 0 };
+export const FIRST_DELIVERY: LeaseTerms = { failure: undefined, isParked: false, suspectLimit: 0, priority: 0 };
 
 /** The leases `[first, end)`. They are over when `first === end`. */
 export class Lease {

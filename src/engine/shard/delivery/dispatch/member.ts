@@ -47,6 +47,8 @@ export class Member {
   deadlineMs: number = Infinity;
   recalledAtMs: number = -Infinity;
   suspectCount: number = 0;
+  /** The priority of the messages that are being handed out. */
+  priority: number = 0;
   /** How many suspects it holds, by their limit. */
   private readonly suspectsByLimit: Map<number, number> = new Map();
   private frame: Frame | undefined;
@@ -117,7 +119,7 @@ export class Member {
   takesFollower(): boolean {
     const { keepsSequence, concurrency } = this.options;
     const reserve = Math.min(Math.max(0, concurrency - this.heads), this.followers);
-    return keepsSequence && this.leases.size < this.window && this.hasRoom(reserve);
+    return keepsSequence && this.leases.size < this.urgentWindow && this.hasRoom(reserve);
   }
 
   /** Whether one more suspect keeps it within the limit of each suspect. */
@@ -136,7 +138,7 @@ export class Member {
     return this.nextNumber;
   }
 
-  /** Leases the messages from `start` on: at least one, and up to `until` if its bytes allow. Returns the end. */
+  /** Leases the messages from `start` on: at least one, and up to `until` if its bytes allow. They expire together. Returns the end. */
   lease(loaded: LoadedRun, start: number, until: number, terms: LeaseTerms, now: Now, timeoutMs: number): number {
     const nowMs = now.monotonicMs;
     const { run, layout } = loaded;
@@ -167,8 +169,11 @@ export class Member {
         firstLease: first,
         attempt: (terms.failure?.attempts ?? 0) + 1,
         leaseEndsAtMs: Math.floor(now.wallMs + timeoutMs),
+        priority: terms.priority,
+        sentAtMs: 0,
       });
     }
+    if (layout.expiryAt(start) < Infinity) slices[slices.length - 1]!.sentAtMs = Math.floor(now.wallMs);
     this.nextNumber += count;
     this.roomBytes -= layout.bytesBetween(start, end);
     this.roomMessages = this.roomBytes > 0 ? this.roomMessages - count : 0;
@@ -209,8 +214,14 @@ export class Member {
     return (this.frame ??= new Frame(this));
   }
 
+  /** An urgent message need not wait for room in a window that less urgent ones have filled. */
+  private get urgentWindow(): number {
+    const { window, priority } = this;
+    return priority === 0 || this.isStuck ? window : window + priority * Math.ceil(this.options.concurrency / 4);
+  }
+
   private get wantedHeads(): number {
-    return Math.max(0, this.window - this.leases.size, this.options.concurrency - this.heads);
+    return Math.max(0, this.urgentWindow - this.leases.size, this.options.concurrency - this.heads);
   }
 
   private hasRoom(reserve: number): boolean {

@@ -4,6 +4,7 @@
  * Every run that the reader supplies is released exactly once, and at most one request is open.
  */
 import { Fifo } from "../../../../common/util/fifo.js";
+import { PackedSet } from "../../../../common/util/packed-set.js";
 import type { QueueProgress } from "../../../state/groups/queue-progress.js";
 import { stretchesOf } from "../../../state/jumps.js";
 import { type Run, runEnd } from "../../../state/records/run.js";
@@ -17,6 +18,8 @@ export class QueueScan {
   next: number = 0;
   /** How far an earlier scan got. Until this one is there too, it may yet meet the first message of any sequence. */
   private readonly frontier: number;
+  /** The offsets that the lookahead has taken. They too are passed, leased or waiting. */
+  private ahead: PackedSet | undefined;
   /** The first run, and those after it. Most of 10,000 queues never have two, and then never touch the list. */
   private run: Run | undefined;
   private laterRuns: Fifo<Run> | undefined;
@@ -37,7 +40,11 @@ export class QueueScan {
     /** The size of the copies that all of the subscription's scans own. */
     private readonly owned: { bytes: number },
   ) {
-    this.frontier = this.progress.passed.end;
+    const { passed, parked, isPacked } = this.progress;
+    // Urgent messages are passed far ahead of any scan, but only a scan parks a key.
+    this.frontier = isPacked
+      ? [...parked.values()].reduce((end, { through }) => Math.max(end, through + 1), 0)
+      : passed.end;
   }
 
   get progress(): Readonly<QueueProgress> {
@@ -54,10 +61,42 @@ export class QueueScan {
     return this.next >= this.frontier;
   }
 
+  /** The message is left to the scan, or to the lookahead. */
+  isOpen(offset: number): boolean {
+    return offset >= this.next && this.nextOpen(offset) === offset;
+  }
+
+  /** The first offset from `from` on that is neither passed nor taken ahead. */
+  nextOpen(from: number): number {
+    const { ahead } = this;
+    const { passed } = this.progress;
+    let offset = passed.nextAbsent(from);
+    while (ahead?.has(offset)) offset = passed.nextAbsent(ahead.nextAbsent(offset));
+    return offset;
+  }
+
+  /** The first offset from `from` on that is passed or taken ahead, or Infinity. */
+  nextClosed(from: number): number {
+    return Math.min(this.progress.passed.nextPresent(from), this.ahead?.nextPresent(from) ?? Infinity);
+  }
+
+  /** The scan is to skip this open message. */
+  takeAhead(offset: number): void {
+    if (!this.ahead && !this.progress.isPacked) this.scope.outbox.change(this.queue).packsPassed = true;
+    (this.ahead ??= new PackedSet()).add(offset, offset + 1);
+    // This frees the bitmaps that the scan has left behind.
+    this.ahead.add(this.ahead.nextAbsent(0), this.next);
+  }
+
+  /** No message from here on has met the group's filter. */
+  get reach(): number {
+    return Math.max(this.next, this.ahead?.end ?? 0);
+  }
+
   /** Opens a request, or moves the open one past messages that need no reading. */
   requestRuns(): void {
     if (this.ownsRuns) return;
-    const from = this.progress.passed.nextAbsent(Math.max(this.suppliedTo, this.next));
+    const from = this.nextOpen(Math.max(this.suppliedTo, this.next));
     if (this.request && from <= this.requestAt) return;
     this.cancelRequest();
     this.request = { queue: this.queue, from, mayStayOpen: true };
@@ -76,14 +115,13 @@ export class QueueScan {
 
   /** Moves `next` to the first message that is not passed, and returns its run if that has been read. */
   peek(): LoadedRun | "damaged" | undefined {
-    const { passed } = this.progress;
     for (;;) {
-      const offset = (this.next = passed.nextAbsent(this.next));
+      const offset = (this.next = this.nextOpen(this.next));
       const { run } = this;
       const readable = run ? run.firstOffset : this.suppliedTo;
       if (run && runEnd(run) <= offset) this.dropFront();
       else if (offset >= readable) return run && (this.front ??= loadRun(run));
-      else if (!this.skipTo(Math.min(readable, passed.nextPresent(offset)))) return "damaged";
+      else if (!this.skipTo(Math.min(readable, this.nextClosed(offset)))) return "damaged";
     }
   }
 

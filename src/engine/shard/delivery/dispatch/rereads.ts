@@ -3,7 +3,8 @@ import type { Failure } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import type { RangeSet } from "../../../../common/util/range-set.js";
 import { runEnd, type StoredMessage } from "../../../state/records/run.js";
 import type { RunRequest, RunSupply } from "../../reader/run-feed.js";
-import type { Agenda, Backlog } from "./backlog.js";
+import type { Agenda } from "./agenda.js";
+import type { Backlog } from "./backlog.js";
 import { loadMessage, loadRun } from "./run-layout.js";
 import type { Scope } from "./scope.js";
 import type { Parking, Sequence } from "./sequence.js";
@@ -34,8 +35,15 @@ export class Rereads {
     private readonly agenda: Agenda,
   ) {}
 
+  /** The highest priority of the parked messages that are being read. */
+  get awaitedPriority(): number {
+    const refills = [...this.refills.values()];
+    return Math.max(0, ...refills.map(({ sequence, parking }) => sequence.boost?.priorityAt(parking.next) ?? 0));
+  }
+
   want(backlog: Backlog, list: RangeSet): void {
-    if (!this.reading.has(backlog)) this.wanted.set(backlog, list);
+    // The most urgent list asks first. The read puts the queue back on the agenda for the others.
+    if (!this.isPending(backlog)) this.wanted.set(backlog, list);
   }
 
   isPending(backlog: Backlog): boolean {
@@ -85,7 +93,7 @@ export class Rereads {
     for (const [offset, stored] of found) {
       const message = backlog.waiting.get(offset);
       if (message && stored) backlog.keepCopy(message, loadMessage(stored), offset === read.failures[0]!.offset);
-      else if (message && isListed(backlog, offset)) backlog.lose(message);
+      else if (message && backlog.isListed(message)) backlog.lose(message);
     }
   }
 
@@ -104,7 +112,9 @@ export class Rereads {
     }
     parking.next = Math.max(parking.next, next);
     for (const stored of passing) {
-      backlog.keepCopy(backlog.add(stored.offset, sequence, undefined, true), loadMessage(stored));
+      const loaded = loadMessage(stored);
+      const priority = this.scope.priorityAt(loaded.layout, stored.offset);
+      backlog.keepCopy(backlog.add(stored.offset, sequence, { isParked: true, priority }), loaded);
       parking.loadedCount++;
     }
     backlog.review(sequence);
@@ -137,8 +147,7 @@ export class Rereads {
   }
 
   private resume(backlog: Backlog): void {
-    if (!backlog.ready.isEmpty) this.agenda.ready.add(backlog);
-    if (!backlog.deferred.isEmpty) this.agenda.deferred.add(backlog);
+    backlog.relist();
     backlog.schedule();
   }
 
@@ -146,13 +155,9 @@ export class Rereads {
   private loseReady(backlog: Backlog, start: number, end: number): void {
     for (let offset = start; offset < end; offset++) {
       const message = backlog.waiting.get(offset);
-      if (message && !message.copy && !message.failure?.deadLetter && isListed(backlog, offset)) backlog.lose(message);
+      if (message && !message.copy && !message.failure?.deadLetter && backlog.isListed(message)) backlog.lose(message);
     }
   }
-}
-
-function isListed({ ready, deferred }: Backlog, offset: number): boolean {
-  return ready.has(offset) || deferred.has(offset);
 }
 
 /** The first redriven messages on the list. */

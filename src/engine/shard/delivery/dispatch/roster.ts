@@ -50,6 +50,12 @@ export class Roster {
     }
   }
 
+  /** The messages that are handed out next have this priority. */
+  setPriority(priority: number): void {
+    for (const member of this.members) member.priority = priority;
+    this.chosen = undefined;
+  }
+
   hasRoom(): boolean {
     return this.chosen?.takesHead() === true || this.members.some((member) => member.takesHead());
   }

@@ -1,7 +1,14 @@
 /** What dispatch needs to know of a run's messages, without decoding them and without an object for each. */
+import {
+  type DeliveryOptions,
+  deliveryOptionsIn,
+  expiryOf,
+  NO_OPTIONS,
+} from "../../../../common/model/encoding/delivery-options.js";
 import { copyBytes, varintBytes, WireReader, writeVarint } from "../../../../common/model/encoding/wire.js";
 import { copyOrderKey, orderKeyOf } from "../../../state/records/message-fields.js";
 import {
+  hasDeliveryOptions,
   type MessageBytes,
   type Run,
   RUN_BYTES_MAX,
@@ -19,6 +26,8 @@ interface KeyBytes {
 export class RunLayout {
   /** One past the last offset. */
   readonly end: number;
+  /** Absent unless some message has a priority or a time to live. */
+  private options: { readonly each: readonly DeliveryOptions[]; readonly storedAtMs: number } | undefined = undefined;
 
   constructor(
     readonly firstOffset: number,
@@ -32,6 +41,35 @@ export class RunLayout {
 
   get hasKeys(): boolean {
     return this.keys !== undefined;
+  }
+
+  get hasOptions(): boolean {
+    return this.options !== undefined;
+  }
+
+  /** Looks for priorities and times to live in the bytes that this is the layout of. */
+  readOptions({ record, storedAtMs }: LoadedRun["run"]): void {
+    const each = deliveryOptionsIn(record, this.positions[0]!, record.length);
+    if (each.some((options) => options !== NO_OPTIONS)) this.options = { each, storedAtMs };
+  }
+
+  priorityAt(offset: number): number {
+    return this.options?.each[offset - this.firstOffset]!.priority ?? 0;
+  }
+
+  /** By the wall clock, or Infinity. */
+  expiryAt(offset: number): number {
+    const { options } = this;
+    return options ? expiryOf(options.each[offset - this.firstOffset]!, options.storedAtMs) : Infinity;
+  }
+
+  /** The end of the messages from `start` on that have its priority and its expiry, but at most `end`. */
+  endOfAlike(start: number, end: number): number {
+    const each = this.options?.each;
+    if (!each) return end;
+    let offset = start + 1;
+    while (offset < end && each[offset - this.firstOffset] === each[start - this.firstOffset]) offset++;
+    return offset;
   }
 
   positionOf(offset: number): number {
@@ -94,15 +132,20 @@ function layOut(record: Buffer, start: number, firstOffset: number, count: numbe
 }
 
 export function loadRun(run: Run): LoadedRun {
-  return { run, layout: layOut(run.record, RUN_HEADER_BYTES, run.firstOffset, run.count, run.hasKeys) };
+  const layout = layOut(run.record, RUN_HEADER_BYTES, run.firstOffset, run.count, run.hasKeys);
+  if (hasDeliveryOptions(run)) layout.readOptions(run);
+  return { run, layout };
 }
 
 /** A run of this one message, which keeps nothing else in memory. */
-export function loadMessage(message: StoredMessage): LoadedRun {
+export function loadMessage(message: StoredMessage, mayHaveOptions: boolean = true): LoadedRun {
   const { bytes, start, end, queue, offset, storedAtMs, epoch, serial } = message;
   const record = Buffer.allocUnsafe(varintBytes(end - start) + end - start);
   copyBytes(bytes, start, end, record, writeVarint(record, 0, end - start));
-  return { run: { record, queue, storedAtMs, epoch, firstSerial: serial }, layout: layOut(record, 0, offset, 1, true) };
+  const run = { record, queue, storedAtMs, epoch, firstSerial: serial };
+  const layout = layOut(record, 0, offset, 1, true);
+  if (mayHaveOptions) layout.readOptions(run);
+  return { run, layout };
 }
 
 /** Like `loadMessage`. A very large message has a run and a buffer to itself, which all groups can share. */
@@ -113,7 +156,7 @@ export function copyMessage(loaded: LoadedRun, offset: number): LoadedRun {
   const { queue, storedAtMs, epoch } = run;
   const { bytes, start, end } = messageAt(loaded, offset);
   const serial = run.firstSerial + offset - layout.firstOffset;
-  return loadMessage({ bytes, start, end, queue, offset, storedAtMs, epoch, serial });
+  return loadMessage({ bytes, start, end, queue, offset, storedAtMs, epoch, serial }, layout.hasOptions);
 }
 
 export function messageAt({ run: { record }, layout }: LoadedRun, offset: number): MessageBytes {

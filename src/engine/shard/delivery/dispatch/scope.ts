@@ -47,6 +47,19 @@ export class Scope {
     return Math.max(Number(maxLeaseMs), Number(ackTimeoutMs));
   }
 
+  /** Whether some messages go before others. Nothing overtakes in a queue that is one sequence. */
+  get hasPriorities(): boolean {
+    return this.topic.hasPriorities && this.order !== Order.QUEUE;
+  }
+
+  priorityAt(layout: RunLayout, offset: number): number {
+    return this.order === Order.QUEUE ? 0 : layout.priorityAt(offset);
+  }
+
+  hasExpired(layout: RunLayout, offset: number): boolean {
+    return layout.expiryAt(offset) <= this.now.wallMs;
+  }
+
   /** Whether the group may go past damaged messages. The caller then counts them as missed. */
   mayPass(damage: Damage): boolean {
     const verdict = this.findings.damage.meet(damage);

@@ -7,6 +7,8 @@ import type { LoadedRun } from "./run-layout.js";
 export class Waiting {
   /** Kept while there is room, and read again when it is needed. */
   copy: LoadedRun | undefined = undefined;
+  /** Its own, or that of a later message of its sequence if that is higher. It is fixed while the message is ready. */
+  priority: number = 0;
 
   constructor(
     readonly offset: number,
@@ -29,6 +31,29 @@ export interface Parking {
   isRefilling: boolean;
 }
 
+/** A key has urgent messages that are not in memory yet. Those before them inherit their priority. */
+export class Boost {
+  /** The key's messages below this have been fetched. */
+  next: number = 0;
+  isFetching: boolean = false;
+  /** The offset of the last urgent message, of any priority. */
+  through: number = 0;
+  /** The same by priority, with holes. */
+  private readonly throughs: number[] = [];
+
+  add(offset: number, priority: number): void {
+    this.through = Math.max(this.through, offset);
+    this.throughs[priority] = Math.max(this.throughs[priority] ?? 0, offset);
+  }
+
+  priorityAt(offset: number): number {
+    return Math.max(
+      0,
+      this.throughs.findLastIndex((through) => through >= offset),
+    );
+  }
+}
+
 /**
  * The unsettled messages of one order key, or of one queue, in order: those that one member holds, then those that
  * wait in memory, then those that are parked in the log.
@@ -43,6 +68,7 @@ export class Sequence {
   /** In offset order. */
   readonly waiting: Fifo<Waiting> = new Fifo();
   parking: Parking | undefined = undefined;
+  boost: Boost | undefined = undefined;
   /** The filter has dropped some parked messages, so a short count does not show damage. */
   isFiltered: boolean = false;
 
@@ -51,6 +77,12 @@ export class Sequence {
   /** Its first message has failed, and the rest wait for that one's retry. */
   get isBlocked(): boolean {
     return this.holder ? this.isRetrying : this.waiting.at(0)?.failure !== undefined;
+  }
+
+  /** A message with this priority must not start before those that the holder has. Returns what its lease may have. */
+  capPriority(priority: number): number {
+    if (priority === 0 || !this.holder) return priority;
+    return Math.min(priority, this.holder.leases.get(this.leased.at(this.leased.size - 1)!).terms.priority);
   }
 
   addLease(member: Member, number: number): void {

@@ -186,7 +186,9 @@ export class Settlements {
     if (sequence && sequence.leased.at(0) !== number) return this.takeBackOutOfTurn(member, lease, number);
     const backlog = this.backlogs.open(queue);
     const offset = lease.offsetOf(number);
-    const message = { offset, orderKey: lease.layout.orderKeyAt(offset) };
+    const { layout } = lease;
+    const priority = this.scope.priorityAt(layout, offset);
+    const message = { offset, orderKey: layout.orderKeyAt(offset), priority, expiresAtMs: layout.expiryAt(offset) };
     const failure = afterFailedAttempt(subscription.group.settings, message, terms.failure, attempt, now.wallMs);
     const isExhausted = failure.state === FailureState.EXHAUSTED;
     outbox.failed++;

@@ -13,13 +13,24 @@ export interface Now {
   readonly wallMs: number;
 }
 
-/** Asks for the first `limit` messages of a parked key in `[from, until)`. */
+/** Asks for the first `limit` messages of a parked or boosted key in `[from, until)`. */
 export interface KeyRead {
   readonly queue: number;
   readonly key: string;
   readonly from: number;
   readonly until: number;
   readonly limit: number;
+}
+
+/** Asks for the first `limit` messages of one priority in `[from, until)`. */
+export interface UrgentRead {
+  readonly queue: number;
+  readonly priority: number;
+  readonly from: number;
+  readonly until: number;
+  readonly limit: number;
+  /** If order keys matter: from where on to look for earlier messages with the same keys. */
+  readonly keysFrom: number | undefined;
 }
 
 /** Asks for redriven messages, which are read from their dead letters. */
@@ -33,6 +44,7 @@ export type Effect =
   | { readonly kind: "cancelRequest"; readonly request: RunRequest }
   | { readonly kind: "releaseRun"; readonly run: Run }
   | { readonly kind: "readKey"; readonly read: KeyRead }
+  | { readonly kind: "readUrgent"; readonly read: UrgentRead }
   | { readonly kind: "readLetters"; readonly read: LetterRead }
   /** The core wants to hear of this failure again when its backoff ends. */
   | { readonly kind: "scheduleRetry"; readonly queue: number; readonly failure: Failure }

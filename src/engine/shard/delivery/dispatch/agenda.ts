@@ -1,0 +1,35 @@
+import { Fifo } from "../../../../common/util/fifo.js";
+import type { Backlog } from "./backlog.js";
+import type { BoostedKey } from "./lookahead.js";
+import type { Parking, Sequence } from "./sequence.js";
+
+/** The work of one priority, over all of a subscription's queues. */
+export class Level {
+  /** The queues with ready messages. */
+  readonly ready: Set<Backlog> = new Set();
+  /** How many messages are ready. Priority 0 also counts those that are deferred. */
+  readyCount: number = 0;
+  readonly boosts: Fifo<BoostedKey> = new Fifo();
+}
+
+/** Which of a subscription's queues have work, so that a round does not look at the others. And what they all hold. */
+export class Agenda {
+  /** In the order of their turns. */
+  readonly scans: Fifo<Backlog> = new Fifo();
+  readonly deferred: Set<Backlog> = new Set();
+  /** Leased sequences with waiting messages that their holder might take. */
+  readonly flowing: Map<Sequence, Backlog> = new Map();
+  readonly refills: Fifo<{ backlog: Backlog; sequence: Sequence; parking: Parking }> = new Fifo();
+  /** Queues that may have urgent messages which the lookahead has not found. */
+  readonly prioritized: Set<Backlog> = new Set();
+  waitingCount: number = 0;
+  /** Rises whenever a message becomes ready. */
+  offerCount: number = 0;
+  copyBytes: number = 0;
+  readonly pausedRuns: { bytes: number } = { bytes: 0 };
+  private readonly levels: (Level | undefined)[] = [];
+
+  level(priority: number): Level {
+    return (this.levels[priority] ??= new Level());
+  }
+}
