@@ -86,6 +86,13 @@ class Tracing {
     return this.endAfter(span, (): Promise<Receipt[]> => send(traced));
   }
 
+  /** An emitted message has no call of its own, so it goes on in the span that processes its source. */
+  withActiveContext(message: OutgoingMessage): OutgoingMessage {
+    const carrier: Record<string, string> = {};
+    this.api.propagation.inject(this.api.context.active(), carrier);
+    return isTraceable(message) ? withContext(message, carrier) : message;
+  }
+
   /** A lone message's span is a child of its send. A batch has many senders, and only links to them. */
   process(source: Source, messages: readonly Delivery[], handle: () => unknown): Promise<unknown> {
     const { context, propagation, ROOT_CONTEXT, SpanKind, trace } = this.api;

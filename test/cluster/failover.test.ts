@@ -1,5 +1,6 @@
 import { rm } from "node:fs/promises";
 import { expect, it } from "vitest";
+import { ATOMIC_WORKLOADS } from "../system/crash/atomic-workloads.js";
 import { bodyOf } from "../system/crash/recording.js";
 import { type StartWorkload, WORKLOADS } from "../system/crash/workloads.js";
 import { type Node, PATIENT, SLOW } from "./process-cluster.js";
@@ -31,7 +32,7 @@ const FAULTS = {
 };
 
 it("keeps its promises while leaders, followers and the name server are killed, frozen and wiped", SLOW, async () => {
-  const trial = await Trial.start([...WORKLOADS, asynchronous], "--segment-size", "1MiB");
+  const trial = await Trial.start([...WORKLOADS, ...ATOMIC_WORKLOADS, asynchronous], "--segment-size", "1MiB");
   const { cluster } = trial;
   const { history } = trial.recording;
 

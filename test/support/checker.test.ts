@@ -248,3 +248,65 @@ describe("allows", () => {
 it("refuses to judge a topic that was never read back", () => {
   expect(() => judge((s) => s.confirm("a0"))).toThrow("no final read of t");
 });
+
+describe("atomic steps", () => {
+  /** The group processes a0 twice. The first attempt emits x and y, and the second z. */
+  const twoAttempts = (script: Script) => {
+    script.history.group("g", { topic: "t", order: "key", passes: (value) => value === "a" });
+    script.confirm("a0");
+    return [["x", "y"], ["z"]].map((values) => {
+      const lease = script.deliver("a0");
+      for (const value of values) script.history.emit(lease, { topic: "t", value });
+      return lease.ack();
+    });
+  };
+
+  it.each([
+    [["x1", "y2"], []],
+    [["z1"], []],
+    [["x1"], ["not-atomic"]],
+    [["x1", "y2", "z3"], ["not-once"]],
+    [[], ["not-once"]],
+  ])("judges the outputs %j of two attempts", (stored, rules) => {
+    expect(judge((script) => (twoAttempts(script), script.end("a0", ...stored)))).toEqual(rules);
+  });
+
+  it("holds an attempt's outputs to what its acknowledgement was told", () => {
+    expect(judge((script) => (twoAttempts(script)[1]!.succeeded(), script.end("a0", "x1", "y2")))).toEqual([
+      "not-atomic",
+    ]);
+    expect(judge((script) => (twoAttempts(script)[1]!.failed(), script.end("a0", "z1")))).toEqual(["not-atomic"]);
+  });
+
+  it("wants outputs in the order of their inputs", () => {
+    const play = (script: Script) => {
+      script.history.group("g", { topic: "t", order: "key", passes: (value) => value < "x" });
+      for (const [name, value] of [
+        ["a0", "x"],
+        ["b1", "y"],
+      ] as const) {
+        script.confirm(name, { orderKey: "k" });
+        const lease = script.deliver(name);
+        script.history.emit(lease, { topic: "t", value, orderKey: "out" });
+        lease.processed();
+      }
+      script.end("a0", "b1", "y2", "x3");
+    };
+    expect(judge(play)).toEqual(["stored-out-of-order"]);
+  });
+
+  it.each([
+    ["commit", ["a0", "b1"], []],
+    ["commit", ["a0"], ["not-atomic"]],
+    ["rollback", [], []],
+    ["rollback", ["b0"], ["not-atomic", "phantom"]],
+  ] as const)("judges a transaction that ends in a %s and leaves %j", (outcome, stored, rules) => {
+    const play = (script: Script) => {
+      script.send("a", { half: true }).succeeded();
+      script.send("b", { transaction: "a" });
+      script.history[outcome]("a").succeeded();
+      script.end(...stored);
+    };
+    expect(judge(play)).toEqual(rules);
+  });
+});

@@ -32,6 +32,10 @@ export type Rule =
   | "redelivered-after-ack"
   /** Two live leases on one message or one sequence. */
   | "two-leases"
+  /** Of a transaction's messages, or of an acknowledgement and what it emitted, only some took effect. */
+  | "not-atomic"
+  /** A message that was processed has what it emits stored more than once, or never. */
+  | "not-once"
   | "replicas-differ";
 
 export interface Violation {
@@ -66,6 +70,8 @@ export function check(history: History): Violation[] {
   checkFinalReads(history, stories, report);
   for (const story of stories) checkVisibility(history, story, report);
   checkStoredOrder(history, stories, report);
+  checkTransactionsOfSeveral(stories, report);
+  checkEmitted(history, stories, report);
   for (const group of history.groups.keys()) checkGroup(history, group, stories, report);
   for (const [shard, digests] of history.replicas) {
     if (new Set(digests.values()).size > 1) report("replicas-differ", `${shard}: ${JSON.stringify([...digests])}`);
@@ -201,11 +207,70 @@ function checkStoredOrder(history: History, stories: Story[], report: Report): v
       }
       // These take their place later than their first send.
       if (story.send.half || story.send.notBeforeMs !== undefined || story.operations.send.length > 1) continue;
+      if (story.send.transaction !== undefined || story.send.emittedBy) continue;
       const ahead = latest.get(story.send.producer);
       if (ahead && byPlace(ahead, story) > 0) {
         report("stored-out-of-order", `${show(story)} overtook ${show(ahead)}`);
       }
       latest.set(story.send.producer, story);
+    }
+  }
+}
+
+const isStored = ({ observations }: Story) => observations.length > 0;
+const mayBeCancelled = ({ operations }: Story) => operations.cancel.some(mayHaveHappened);
+
+function checkTransactionsOfSeveral(stories: Story[], report: Report): void {
+  const byValue = new Map(stories.map((story) => [story.value, story]));
+  for (const story of stories) {
+    const first = byValue.get(story.send.transaction ?? "");
+    if (!first) continue;
+    const [stored, missing] = isStored(story) ? [story, first] : [first, story];
+    if (isStored(stored) && !isStored(missing) && !mayBeCancelled(missing))
+      report("not-atomic", `${show(stored)} is stored without ${show(missing)}`);
+    const isAllowed = (commit: Operation) => mayHaveHappened(commit) && commit.startStep < story.observations[0]!.step;
+    if (isStored(story) && !first.operations.commit.some(isAllowed))
+      report("phantom", `${show(story)} was seen uncommitted`);
+  }
+}
+
+function checkEmitted(history: History, stories: Story[], report: Report): void {
+  const emitted = stories.filter(({ send }) => send.emittedBy);
+  const sourceOf = ({ send }: Story) => `${send.emittedBy!.message.value} in ${send.emittedBy!.group}`;
+  for (const [source, all] of groupBy(emitted, sourceOf)) {
+    const attempts = [...groupBy(all, ({ send }) => String(send.emittedBy!.startStep)).values()];
+    for (const some of attempts) {
+      const { acknowledgement, processedStep } = some[0]!.send.emittedBy!;
+      const [stored, missing] = [some.find(isStored), some.find((one) => !isStored(one) && !mayBeCancelled(one))];
+      if (stored && (processedStep > stored.observations[0]!.step || acknowledgement?.outcome === "failed"))
+        report("not-atomic", `${show(stored)} is stored, but its attempt at ${source} was not acknowledged`);
+      else if (missing && (stored || acknowledgement?.outcome === "succeeded"))
+        report("not-atomic", `${source} was acknowledged without ${show(missing)}`);
+    }
+    const count = attempts.filter((some) => some.some(isStored)).length;
+    const { group, message } = all[0]!.send.emittedBy!;
+    const isDead = history.groups.get(group)!.deadLetters.has(message.value);
+    if (count !== (isDead ? 0 : 1)) report("not-once", `what ${source} emits is stored ${count} times`);
+  }
+  checkEmittedOrder(history, stories, report);
+}
+
+/** What one sequence emits under one order key is stored in the order of the sequence. */
+function checkEmittedOrder(history: History, stories: Story[], report: Report): void {
+  const byValue = new Map(stories.map((story) => [story.value, story]));
+  const inputOf = ({ send }: Story) => byValue.get(send.emittedBy!.message.value)!;
+  const ordered = stories.filter((story) => {
+    const { emittedBy, orderKey, notBeforeMs } = story.send;
+    if (!emittedBy || orderKey === undefined || notBeforeMs !== undefined || !isStored(story)) return false;
+    return history.groups.get(emittedBy.group)!.order !== "none" && inputOf(story).send.orderKey !== undefined;
+  });
+  const pathOf = (story: Story) =>
+    JSON.stringify([story.send.emittedBy!.group, inputOf(story).send.orderKey, story.send.topic, story.send.orderKey]);
+  for (const sequence of groupBy(ordered, pathOf).values()) {
+    sequence.sort((a, b) => byPlace(inputOf(a), inputOf(b)));
+    for (const [index, story] of sequence.entries()) {
+      const ahead = sequence[index - 1];
+      if (ahead && byPlace(ahead, story) > 0) report("stored-out-of-order", `${show(story)} overtook ${show(ahead)}`);
     }
   }
 }

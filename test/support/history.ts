@@ -31,6 +31,10 @@ export interface Send {
   notBeforeMs?: number;
   /** Makes it a half message. */
   half?: boolean;
+  /** The value of the half message whose transaction this message is also in. Its send needs no outcome. */
+  transaction?: string;
+  /** The delivery whose acknowledgement carries it. Its send needs no outcome. */
+  emittedBy?: Lease;
 }
 
 /** What a receipt says about a message. */
@@ -165,6 +169,11 @@ export class History {
   send(send: Send): Operation {
     if (!this.topics.has(send.topic)) throw new Error(`Declare the topic ${send.topic} first.`);
     return this.begin("send", send.value, send);
+  }
+
+  /** A handler emits a message. Give each delivery values of its own, so that the checker can tell attempts apart. */
+  emit(lease: Lease, send: Send): void {
+    this.send({ ...send, emittedBy: lease });
   }
 
   /** Also for the answer to a check-back, whose outcome stays unknown. */

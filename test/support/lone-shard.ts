@@ -1,5 +1,5 @@
 import { GantryError } from "../../src/common/model/errors.js";
-import type { ShardApi } from "../../src/common/model/shard-api.js";
+import type { SendToShard, ShardApi } from "../../src/common/model/shard-api.js";
 import { type HeldDefinitions, ShardEngine, type ShardEngineOptions } from "../../src/engine/shard/shard-engine.js";
 
 export interface Shard extends ShardApi {
@@ -12,6 +12,7 @@ interface Options extends Omit<ShardEngineOptions, "synced" | "failed"> {
   nextEpoch(lastEpochInLog: number): Promise<number>;
   /** Default: every version is allowed. */
   allowsFormat?(version: number): boolean;
+  sendTo?: SendToShard;
   forcedAtEpoch?: number;
   earlierForcedAtEpoch?: number;
   onFailure(error: GantryError): void;
@@ -39,6 +40,7 @@ export async function openShard(options: Options): Promise<Shard> {
       allowsFormat: (version) => options.allowsFormat?.(version) ?? true,
       mayRemove: () => true,
       topics: () => [],
+      sendTo: options.sendTo,
       forcedAtEpoch: options.forcedAtEpoch ?? 0,
       earlierForcedAtEpoch: options.earlierForcedAtEpoch ?? 0,
     });

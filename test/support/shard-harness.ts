@@ -29,12 +29,14 @@ import type { Receipt } from "../../src/common/model/encoding/send-results.js";
 import { encodeDelivery } from "../../src/common/model/encoding/pull-responses.js";
 import type {
   Delivery,
+  EmittedBatch,
   GroupRef,
   JoinOptions,
   Membership,
   PullSink,
   SendBatch,
   Settlement,
+  SendToShard,
 } from "../../src/common/model/shard-api.js";
 import { openShard, type Shard } from "./lone-shard.js";
 import type { Disk } from "../../src/engine/log/disk/disk.js";
@@ -70,6 +72,16 @@ export function spansOf(messages: readonly { lease: string }[]): LeaseSpan[] {
   return messages.map(({ lease }) => {
     const { member, number } = parseLease(lease)!;
     return { member, first: number, count: 1 };
+  });
+}
+
+/** The messages that these leases emit, as a shard is given them. */
+export function emittedBatches(all: { lease: string; topic: TopicDefinition; message: MessageInit }[]): EmittedBatch[] {
+  const topics = new Map(all.map(({ topic }) => [topic.id, topic]));
+  return [...topics.values()].map((topic) => {
+    const own = all.filter((one) => one.topic.id === topic.id);
+    const sources = spansOf(own).map(({ first }) => first);
+    return { topic, messages: own.map(({ message }) => incoming(topic, message)), sources };
   });
 }
 
@@ -207,6 +219,8 @@ export class ShardHarness {
   readonly failures: GantryError[] = [];
   /** What the cluster allows the shard to write. */
   formatVersion: number;
+  /** Takes what the outbox sends. */
+  sendTo: SendToShard = (_, batch) => this.shard.send(batch);
   disk: Disk;
   shard!: Shard;
   private readonly segmentBytes: number;
@@ -255,6 +269,7 @@ export class ShardHarness {
       logger: { debug: log("debug"), info: log("info"), warn: log("warn"), error: log("error") },
       nextEpoch: (lastInLog) => Promise.resolve((this.epoch = Math.max(this.epoch, lastInLog) + 1)),
       allowsFormat: (version) => version <= this.formatVersion,
+      sendTo: (id, batch) => this.sendTo(id, batch),
       onFailure: (error) => void this.failures.push(error),
     });
   }

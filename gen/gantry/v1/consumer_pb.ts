@@ -8,7 +8,7 @@ import type { Error } from "./error_pb.js";
 import { file_gantry_v1_error } from "./error_pb.js";
 import type { Group, Mode, Order } from "./group_pb.js";
 import { file_gantry_v1_group } from "./group_pb.js";
-import type { Filter, Position, ReceivedMessage } from "./message_pb.js";
+import type { Filter, Message as Message$1, Position, ReceivedMessage } from "./message_pb.js";
 import { file_gantry_v1_message } from "./message_pb.js";
 import { file_gantry_v1_options } from "./options_pb.js";
 import type { TransactionNotice } from "./transaction_pb.js";
@@ -19,7 +19,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/consumer.proto.
  */
 export const file_gantry_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSKPAwoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNEhQKDHJlbmV3X2xlYXNlcxgRIAEoCCLDAgoMUHVsbFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgl3aXRoZHJhd24YAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIfCgVncm91cBgDIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdtZW1iZXJzGAQgAygJEhQKDGpvaW5lZF9hdF9tcxgFIAEoBBIOCgZtZW1iZXIYBiABKAkSDQoFc2hhcmQYByABKA0SIwoEcnVucxgIIAMoCzIVLmdhbnRyeS52MS5NZXNzYWdlUnVuEg4KBnJlY2FsbBgJIAEoCBIYChB3aXRoZHJhd25fbGVhc2VzGAogAygJEiUKC3NoYXJkX2Vycm9yGAsgASgLMhAuZ2FudHJ5LnYxLkVycm9yIvMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgKIAEoBBIQCghwcmlvcml0eRgLIAEoDRISCgpzZW50X2F0X21zGAwgASgEIioKCkxlYXNlUmFuZ2USDQoFZmlyc3QYASABKAkSDQoFY291bnQYAiABKA0i5wIKC1JlYWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg4KBnF1ZXVlcxgCIAMoDRIiCgVzdGFydBgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIiCgV1bnRpbBgEIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZmb2xsb3cYBSABKAgSIQoGZmlsdGVyGAYgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIbChN0cmFuc2FjdGlvbl9ub3RpY2VzGAcgASgIEj8KDW5vdGljZXNfYWZ0ZXIYCCADKAsyKC5nYW50cnkudjEuUmVhZFJlcXVlc3QuTm90aWNlc0FmdGVyRW50cnkSFQoNcmVwb3J0X3N0YXJ0cxgJIAEoCBIUCgxmcm9tX3JlcGxpY2EYCiABKAgaMwoRTm90aWNlc0FmdGVyRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgJOgI4ASKvAQoMUmVhZFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRItCgdub3RpY2VzGAIgAygLMhwuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uTm90aWNlEhwKBGdhcHMYAyADKAsyDi5nYW50cnkudjEuR2FwEiQKBnN0YXJ0cxgEIAMoCzIULmdhbnRyeS52MS5SZWFkU3RhcnQi7QEKCVJlYWRTdGFydBINCgVzaGFyZBgBIAEoDRIuCgVzdGFydBgCIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuU3RhcnRFbnRyeRIuCgV1bnRpbBgDIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuVW50aWxFbnRyeRIVCg1ub3RpY2VzX2FmdGVyGAQgASgJGiwKClN0YXJ0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ARosCgpVbnRpbEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiVAoDR2FwEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoBBIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvciJDCgpBY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSJgCgtBY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIogBCgtOYWNrUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USDQoFZXJyb3IYAyABKAkSFQoIZGVsYXlfbXMYBCABKARIAIgBARIPCgdnaXZlX3VwGAUgASgIQgsKCV9kZWxheV9tcyJhCgxOYWNrUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCSJbCg1FeHRlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRITCgtkdXJhdGlvbl9tcxgDIAEoBCJjCg5FeHRlbmRSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJImoKDlJlbGVhc2VSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIPCgdtZW1iZXJzGAMgAygJEhAKCGVuZF9wdWxsGAQgASgIImQKD1JlbGVhc2VSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIjsKDVNldHRsZVJlcXVlc3QSKgoLc2V0dGxlbWVudHMYASADKAsyFS5nYW50cnkudjEuU2V0dGxlbWVudCLKAQoKU2V0dGxlbWVudBIKCgJpZBgBIAEoBBIkCgNhY2sYAiABKAsyFS5nYW50cnkudjEuQWNrUmVxdWVzdEgAEiYKBG5hY2sYAyABKAsyFi5nYW50cnkudjEuTmFja1JlcXVlc3RIABIqCgZleHRlbmQYBCABKAsyGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdEgAEiwKB3JlbGVhc2UYBSABKAsyGS5nYW50cnkudjEuUmVsZWFzZVJlcXVlc3RIAEIICgZhY3Rpb24iPgoOU2V0dGxlUmVzcG9uc2USLAoHcmVzdWx0cxgBIAMoCzIbLmdhbnRyeS52MS5TZXR0bGVtZW50UmVzdWx0IpIBChBTZXR0bGVtZW50UmVzdWx0EgoKAmlkGAEgASgEEiQKBXN0YWxlGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgDIAEoDRIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvchIUCgxzdGFsZV9sZWFzZXMYBSADKAky+QMKCENvbnN1bWVyEkMKBFB1bGwSFi5nYW50cnkudjEuUHVsbFJlcXVlc3QaFy5nYW50cnkudjEuUHVsbFJlc3BvbnNlIgiCqiQECAQYAjABEkMKBFJlYWQSFi5nYW50cnkudjEuUmVhZFJlcXVlc3QaFy5nYW50cnkudjEuUmVhZFJlc3BvbnNlIgiCqiQECAQYATABEj4KA0FjaxIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0GhYuZ2FudHJ5LnYxLkFja1Jlc3BvbnNlIgiCqiQECAQYAhJBCgROYWNrEhYuZ2FudHJ5LnYxLk5hY2tSZXF1ZXN0GhcuZ2FudHJ5LnYxLk5hY2tSZXNwb25zZSIIgqokBAgEGAISRwoGRXh0ZW5kEhguZ2FudHJ5LnYxLkV4dGVuZFJlcXVlc3QaGS5nYW50cnkudjEuRXh0ZW5kUmVzcG9uc2UiCIKqJAQIBBgCEkoKB1JlbGVhc2USGS5nYW50cnkudjEuUmVsZWFzZVJlcXVlc3QaGi5nYW50cnkudjEuUmVsZWFzZVJlc3BvbnNlIgiCqiQECAQYAhJLCgZTZXR0bGUSGC5nYW50cnkudjEuU2V0dGxlUmVxdWVzdBoZLmdhbnRyeS52MS5TZXR0bGVSZXNwb25zZSIIgqokBAgEGAIoATABQh9QAVobZ2FudHJ5bXEvZ2FudHJ5L3YxO2dhbnRyeXYxYgZwcm90bzM", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSKPAwoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNEhQKDHJlbmV3X2xlYXNlcxgRIAEoCCLDAgoMUHVsbFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgl3aXRoZHJhd24YAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIfCgVncm91cBgDIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdtZW1iZXJzGAQgAygJEhQKDGpvaW5lZF9hdF9tcxgFIAEoBBIOCgZtZW1iZXIYBiABKAkSDQoFc2hhcmQYByABKA0SIwoEcnVucxgIIAMoCzIVLmdhbnRyeS52MS5NZXNzYWdlUnVuEg4KBnJlY2FsbBgJIAEoCBIYChB3aXRoZHJhd25fbGVhc2VzGAogAygJEiUKC3NoYXJkX2Vycm9yGAsgASgLMhAuZ2FudHJ5LnYxLkVycm9yIvMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgKIAEoBBIQCghwcmlvcml0eRgLIAEoDRISCgpzZW50X2F0X21zGAwgASgEIioKCkxlYXNlUmFuZ2USDQoFZmlyc3QYASABKAkSDQoFY291bnQYAiABKA0i5wIKC1JlYWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg4KBnF1ZXVlcxgCIAMoDRIiCgVzdGFydBgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIiCgV1bnRpbBgEIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZmb2xsb3cYBSABKAgSIQoGZmlsdGVyGAYgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIbChN0cmFuc2FjdGlvbl9ub3RpY2VzGAcgASgIEj8KDW5vdGljZXNfYWZ0ZXIYCCADKAsyKC5nYW50cnkudjEuUmVhZFJlcXVlc3QuTm90aWNlc0FmdGVyRW50cnkSFQoNcmVwb3J0X3N0YXJ0cxgJIAEoCBIUCgxmcm9tX3JlcGxpY2EYCiABKAgaMwoRTm90aWNlc0FmdGVyRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgJOgI4ASKvAQoMUmVhZFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRItCgdub3RpY2VzGAIgAygLMhwuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uTm90aWNlEhwKBGdhcHMYAyADKAsyDi5nYW50cnkudjEuR2FwEiQKBnN0YXJ0cxgEIAMoCzIULmdhbnRyeS52MS5SZWFkU3RhcnQi7QEKCVJlYWRTdGFydBINCgVzaGFyZBgBIAEoDRIuCgVzdGFydBgCIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuU3RhcnRFbnRyeRIuCgV1bnRpbBgDIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuVW50aWxFbnRyeRIVCg1ub3RpY2VzX2FmdGVyGAQgASgJGiwKClN0YXJ0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ARosCgpVbnRpbEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiVAoDR2FwEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoBBIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvciJDCgpBY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSJgCgtBY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJInIKEUFja0FuZFNlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRImCgllbWlzc2lvbnMYAyADKAsyEy5nYW50cnkudjEuRW1pc3Npb24iUAoIRW1pc3Npb24SDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIPCgdzb3VyY2VzGAMgAygNIpIBChJBY2tBbmRTZW5kUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCRIpCgdyZWZ1c2VkGAQgAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMiQAoNUmVmdXNlZExlYXNlcxIOCgZsZWFzZXMYASADKAkSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiiAEKC05hY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRINCgVlcnJvchgDIAEoCRIVCghkZWxheV9tcxgEIAEoBEgAiAEBEg8KB2dpdmVfdXAYBSABKAhCCwoJX2RlbGF5X21zImEKDE5hY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIlsKDUV4dGVuZFJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhMKC2R1cmF0aW9uX21zGAMgASgEImMKDkV4dGVuZFJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiagoOUmVsZWFzZVJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg8KB21lbWJlcnMYAyADKAkSEAoIZW5kX3B1bGwYBCABKAgiZAoPUmVsZWFzZVJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiOwoNU2V0dGxlUmVxdWVzdBIqCgtzZXR0bGVtZW50cxgBIAMoCzIVLmdhbnRyeS52MS5TZXR0bGVtZW50IoACCgpTZXR0bGVtZW50EgoKAmlkGAEgASgEEiQKA2FjaxgCIAEoCzIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0SAASJgoEbmFjaxgDIAEoCzIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdEgAEioKBmV4dGVuZBgEIAEoCzIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0SAASLAoHcmVsZWFzZRgFIAEoCzIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdEgAEjQKDGFja19hbmRfc2VuZBgKIAEoCzIcLmdhbnRyeS52MS5BY2tBbmRTZW5kUmVxdWVzdEgAQggKBmFjdGlvbiI+Cg5TZXR0bGVSZXNwb25zZRIsCgdyZXN1bHRzGAEgAygLMhsuZ2FudHJ5LnYxLlNldHRsZW1lbnRSZXN1bHQivQEKEFNldHRsZW1lbnRSZXN1bHQSCgoCaWQYASABKAQSJAoFc3RhbGUYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAMgASgNEh8KBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9yEhQKDHN0YWxlX2xlYXNlcxgFIAMoCRIpCgdyZWZ1c2VkGAogAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMyzgQKCENvbnN1bWVyEkMKBFB1bGwSFi5nYW50cnkudjEuUHVsbFJlcXVlc3QaFy5nYW50cnkudjEuUHVsbFJlc3BvbnNlIgiCqiQECAQYAjABEkMKBFJlYWQSFi5nYW50cnkudjEuUmVhZFJlcXVlc3QaFy5nYW50cnkudjEuUmVhZFJlc3BvbnNlIgiCqiQECAQYATABEj4KA0FjaxIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0GhYuZ2FudHJ5LnYxLkFja1Jlc3BvbnNlIgiCqiQECAQYAhJTCgpBY2tBbmRTZW5kEhwuZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXF1ZXN0Gh0uZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXNwb25zZSIIgqokBAgEGAISQQoETmFjaxIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdBoXLmdhbnRyeS52MS5OYWNrUmVzcG9uc2UiCIKqJAQIBBgCEkcKBkV4dGVuZBIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0GhkuZ2FudHJ5LnYxLkV4dGVuZFJlc3BvbnNlIgiCqiQECAQYAhJKCgdSZWxlYXNlEhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0GhouZ2FudHJ5LnYxLlJlbGVhc2VSZXNwb25zZSIIgqokBAgEGAISSwoGU2V0dGxlEhguZ2FudHJ5LnYxLlNldHRsZVJlcXVlc3QaGS5nYW50cnkudjEuU2V0dGxlUmVzcG9uc2UiCIKqJAQIBBgCKAEwAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.PullRequest
@@ -650,6 +650,139 @@ export const AckResponseSchema: GenMessage<AckResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_consumer, 9);
 
 /**
+ * @generated from message gantry.v1.AckAndSendRequest
+ */
+export type AckAndSendRequest = Message<"gantry.v1.AckAndSendRequest"> & {
+  /**
+   * The `lease` fields of messages. At most 10,000, together with those in ranges.
+   *
+   * @generated from field: repeated string leases = 1;
+   */
+  leases: string[];
+
+  /**
+   * More leases, for clients that read runs.
+   *
+   * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
+   */
+  ranges: LeaseRange[];
+
+  /**
+   * At most 10,000 messages, 100 topics and 4,065,536 bytes. Those with one order key are stored in this order.
+   *
+   * @generated from field: repeated gantry.v1.Emission emissions = 3;
+   */
+  emissions: Emission[];
+};
+
+/**
+ * Describes the message gantry.v1.AckAndSendRequest.
+ * Use `create(AckAndSendRequestSchema)` to create a new message.
+ */
+export const AckAndSendRequestSchema: GenMessage<AckAndSendRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 10);
+
+/**
+ * @generated from message gantry.v1.Emission
+ */
+export type Emission = Message<"gantry.v1.Emission"> & {
+  /**
+   * The topic to store the messages in. The caller needs the right to send to it.
+   *
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * Its messages, in order.
+   *
+   * @generated from field: repeated gantry.v1.Message messages = 2;
+   */
+  messages: Message$1[];
+
+  /**
+   * For each message, the lease that emits it: counted from 0 through `leases`, and then through `ranges`. Leave it
+   * out if the request has one lease.
+   *
+   * @generated from field: repeated uint32 sources = 3;
+   */
+  sources: number[];
+};
+
+/**
+ * Describes the message gantry.v1.Emission.
+ * Use `create(EmissionSchema)` to create a new message.
+ */
+export const EmissionSchema: GenMessage<Emission> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 11);
+
+/**
+ * @generated from message gantry.v1.AckAndSendResponse
+ */
+export type AckAndSendResponse = Message<"gantry.v1.AckAndSendResponse"> & {
+  /**
+   * As in AckResponse. What these emitted was dropped.
+   *
+   * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
+   */
+  stale: LeaseRange[];
+
+  /**
+   * As in AckResponse.
+   *
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
+
+  /**
+   * As in AckResponse.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
+
+  /**
+   * Leases that emit a message which cannot be sent. They were left alone, and nothing of theirs was stored: Nack them.
+   *
+   * @generated from field: repeated gantry.v1.RefusedLeases refused = 4;
+   */
+  refused: RefusedLeases[];
+};
+
+/**
+ * Describes the message gantry.v1.AckAndSendResponse.
+ * Use `create(AckAndSendResponseSchema)` to create a new message.
+ */
+export const AckAndSendResponseSchema: GenMessage<AckAndSendResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 12);
+
+/**
+ * @generated from message gantry.v1.RefusedLeases
+ */
+export type RefusedLeases = Message<"gantry.v1.RefusedLeases"> & {
+  /**
+   * Their handles.
+   *
+   * @generated from field: repeated string leases = 1;
+   */
+  leases: string[];
+
+  /**
+   * Why.
+   *
+   * @generated from field: gantry.v1.Error error = 2;
+   */
+  error?: Error | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.RefusedLeases.
+ * Use `create(RefusedLeasesSchema)` to create a new message.
+ */
+export const RefusedLeasesSchema: GenMessage<RefusedLeases> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 13);
+
+/**
  * @generated from message gantry.v1.NackRequest
  */
 export type NackRequest = Message<"gantry.v1.NackRequest"> & {
@@ -694,7 +827,7 @@ export type NackRequest = Message<"gantry.v1.NackRequest"> & {
  * Use `create(NackRequestSchema)` to create a new message.
  */
 export const NackRequestSchema: GenMessage<NackRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 10);
+  messageDesc(file_gantry_v1_consumer, 14);
 
 /**
  * @generated from message gantry.v1.NackResponse
@@ -727,7 +860,7 @@ export type NackResponse = Message<"gantry.v1.NackResponse"> & {
  * Use `create(NackResponseSchema)` to create a new message.
  */
 export const NackResponseSchema: GenMessage<NackResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 11);
+  messageDesc(file_gantry_v1_consumer, 15);
 
 /**
  * @generated from message gantry.v1.ExtendRequest
@@ -760,7 +893,7 @@ export type ExtendRequest = Message<"gantry.v1.ExtendRequest"> & {
  * Use `create(ExtendRequestSchema)` to create a new message.
  */
 export const ExtendRequestSchema: GenMessage<ExtendRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 12);
+  messageDesc(file_gantry_v1_consumer, 16);
 
 /**
  * @generated from message gantry.v1.ExtendResponse
@@ -793,7 +926,7 @@ export type ExtendResponse = Message<"gantry.v1.ExtendResponse"> & {
  * Use `create(ExtendResponseSchema)` to create a new message.
  */
 export const ExtendResponseSchema: GenMessage<ExtendResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 13);
+  messageDesc(file_gantry_v1_consumer, 17);
 
 /**
  * @generated from message gantry.v1.ReleaseRequest
@@ -835,7 +968,7 @@ export type ReleaseRequest = Message<"gantry.v1.ReleaseRequest"> & {
  * Use `create(ReleaseRequestSchema)` to create a new message.
  */
 export const ReleaseRequestSchema: GenMessage<ReleaseRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 14);
+  messageDesc(file_gantry_v1_consumer, 18);
 
 /**
  * @generated from message gantry.v1.ReleaseResponse
@@ -868,7 +1001,7 @@ export type ReleaseResponse = Message<"gantry.v1.ReleaseResponse"> & {
  * Use `create(ReleaseResponseSchema)` to create a new message.
  */
 export const ReleaseResponseSchema: GenMessage<ReleaseResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 15);
+  messageDesc(file_gantry_v1_consumer, 19);
 
 /**
  * @generated from message gantry.v1.SettleRequest
@@ -887,7 +1020,7 @@ export type SettleRequest = Message<"gantry.v1.SettleRequest"> & {
  * Use `create(SettleRequestSchema)` to create a new message.
  */
 export const SettleRequestSchema: GenMessage<SettleRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 16);
+  messageDesc(file_gantry_v1_consumer, 20);
 
 /**
  * @generated from message gantry.v1.Settlement
@@ -937,6 +1070,14 @@ export type Settlement = Message<"gantry.v1.Settlement"> & {
      */
     value: ReleaseRequest;
     case: "release";
+  } | {
+    /**
+     * As the call AckAndSend, except that refused leases never fail it.
+     *
+     * @generated from field: gantry.v1.AckAndSendRequest ack_and_send = 10;
+     */
+    value: AckAndSendRequest;
+    case: "ackAndSend";
   } | { case: undefined; value?: undefined };
 };
 
@@ -945,7 +1086,7 @@ export type Settlement = Message<"gantry.v1.Settlement"> & {
  * Use `create(SettlementSchema)` to create a new message.
  */
 export const SettlementSchema: GenMessage<Settlement> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 17);
+  messageDesc(file_gantry_v1_consumer, 21);
 
 /**
  * @generated from message gantry.v1.SettleResponse
@@ -964,7 +1105,7 @@ export type SettleResponse = Message<"gantry.v1.SettleResponse"> & {
  * Use `create(SettleResponseSchema)` to create a new message.
  */
 export const SettleResponseSchema: GenMessage<SettleResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 18);
+  messageDesc(file_gantry_v1_consumer, 22);
 
 /**
  * @generated from message gantry.v1.SettlementResult
@@ -1004,6 +1145,13 @@ export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
    * @generated from field: repeated string stale_leases = 5;
    */
   staleLeases: string[];
+
+  /**
+   * As in AckAndSendResponse.
+   *
+   * @generated from field: repeated gantry.v1.RefusedLeases refused = 10;
+   */
+  refused: RefusedLeases[];
 };
 
 /**
@@ -1011,7 +1159,7 @@ export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
  * Use `create(SettlementResultSchema)` to create a new message.
  */
 export const SettlementResultSchema: GenMessage<SettlementResult> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 19);
+  messageDesc(file_gantry_v1_consumer, 23);
 
 /**
  * Hands out messages. No response is larger than the 4 MiB that gRPC clients accept by default.
@@ -1053,6 +1201,17 @@ export const Consumer: GenService<{
     output: typeof AckResponseSchema;
   },
   /**
+   * Acknowledges messages and sends others, as one step: what a message emits is stored if, and only if, this call
+   * acknowledges it. Repeating it stores nothing more. If every lease is refused, the call fails with the first error.
+   *
+   * @generated from rpc gantry.v1.Consumer.AckAndSend
+   */
+  ackAndSend: {
+    methodKind: "unary";
+    input: typeof AckAndSendRequestSchema;
+    output: typeof AckAndSendResponseSchema;
+  },
+  /**
    * Counts a failed attempt. The message comes back after the group's backoff, or becomes a dead letter.
    *
    * @generated from rpc gantry.v1.Consumer.Nack
@@ -1083,7 +1242,7 @@ export const Consumer: GenService<{
     output: typeof ReleaseResponseSchema;
   },
   /**
-   * Does what the four calls above do, for any of the caller's groups, at a lower cost and without waiting for each
+   * Does what the five calls above do, for any of the caller's groups, at a lower cost and without waiting for each
    * answer. Settlements take effect in the order sent, and each is answered when it is done, which may be out of order.
    *
    * @generated from rpc gantry.v1.Consumer.Settle

@@ -17,7 +17,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/producer.proto.
  */
 export const file_gantry_v1_producer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0Ip4CChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEigKBnRvcGljcxgFIAMoCzIYLmdhbnRyeS52MS5Ub3BpY01lc3NhZ2VzEhUKDXBhY2tfcmVjZWlwdHMYBiABKAgSMwoIb3V0Y29tZXMYByABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdCJECg1Ub3BpY01lc3NhZ2VzEg0KBXRvcGljGAEgASgJEiQKCG1lc3NhZ2VzGAIgAygLMhIuZ2FudHJ5LnYxLk1lc3NhZ2UiwQEKElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3ISEwoLZXJyb3JfdG9waWMYAyABKAkSFwoPcGFja2VkX3JlY2VpcHRzGAQgASgMEjQKCG91dGNvbWVzGAUgASgLMiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlInsKClNlbmRSZXN1bHQSCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEwoGb2Zmc2V0GAMgASgESACIAQESEQoJZHVwbGljYXRlGAQgASgIEh8KBWVycm9yGAUgASgLMhAuZ2FudHJ5LnYxLkVycm9yQgkKB19vZmZzZXQibgoNQmF0Y2hTZXF1ZW5jZRIQCghwcm9kdWNlchgBIAEoDBINCgVzaGFyZBgCIAEoDRIOCgZudW1iZXIYAyABKAQSFQoNZmlyc3RfcGVuZGluZxgEIAEoBBIVCg1yZXNlbmRfYWdlX21zGAUgASgEIkgKFUVuZFRyYW5zYWN0aW9uUmVxdWVzdBIKCgJpZBgBIAEoCRIjCgdvdXRjb21lGAIgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUiRwoWRW5kVHJhbnNhY3Rpb25SZXNwb25zZRINCgVxdWV1ZRgBIAEoDRITCgZvZmZzZXQYAiABKARIAIgBAUIJCgdfb2Zmc2V0IlAKFkVuZFRyYW5zYWN0aW9uc1JlcXVlc3QSNgoMdHJhbnNhY3Rpb25zGAEgAygLMiAuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVxdWVzdCJLChdFbmRUcmFuc2FjdGlvbnNSZXNwb25zZRIwCgdyZXN1bHRzGAEgAygLMh8uZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVzdWx0ImYKFEVuZFRyYW5zYWN0aW9uUmVzdWx0Eg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBEh8KBWVycm9yGAMgASgLMhAuZ2FudHJ5LnYxLkVycm9yQgkKB19vZmZzZXQiZAoYQ2hlY2tUcmFuc2FjdGlvbnNSZXF1ZXN0Eg0KBWdyb3VwGAEgASgJEhAKCHByb2R1Y2VyGAIgASgJEg4KBnNoYXJkcxgDIAMoDRIXCg9hbnN3ZXJzX3Vua25vd24YBCABKAgidQoZQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZRIrCgt0cmFuc2FjdGlvbhgBIAEoCzIWLmdhbnRyeS52MS5UcmFuc2FjdGlvbhIrCgdtZXNzYWdlGAIgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZSIxChRDYW5jZWxEZWxheWVkUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIKCgJpZBgCIAEoCSIqChVDYW5jZWxEZWxheWVkUmVzcG9uc2USEQoJY2FuY2VsbGVkGAEgASgIMrUECghQcm9kdWNlchJBCgRTZW5kEhYuZ2FudHJ5LnYxLlNlbmRSZXF1ZXN0GhcuZ2FudHJ5LnYxLlNlbmRSZXNwb25zZSIIgqokBAgDGAMSVwoKU2VuZFN0cmVhbRIcLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVxdWVzdBodLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVzcG9uc2UiCIKqJAQIAxgDKAEwARJfCg5FbmRUcmFuc2FjdGlvbhIgLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlcXVlc3QaIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXNwb25zZSIIgqokBAgDGAISYgoPRW5kVHJhbnNhY3Rpb25zEiEuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1JlcXVlc3QaIi5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVzcG9uc2UiCIKqJAQIAxgCEmoKEUNoZWNrVHJhbnNhY3Rpb25zEiMuZ2FudHJ5LnYxLkNoZWNrVHJhbnNhY3Rpb25zUmVxdWVzdBokLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1Jlc3BvbnNlIgiCqiQECAMYAjABElwKDUNhbmNlbERlbGF5ZWQSHy5nYW50cnkudjEuQ2FuY2VsRGVsYXllZFJlcXVlc3QaIC5nYW50cnkudjEuQ2FuY2VsRGVsYXllZFJlc3BvbnNlIgiCqiQECAMYAkIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0Ip4CChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEigKBnRvcGljcxgFIAMoCzIYLmdhbnRyeS52MS5Ub3BpY01lc3NhZ2VzEhUKDXBhY2tfcmVjZWlwdHMYBiABKAgSMwoIb3V0Y29tZXMYByABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdCJECg1Ub3BpY01lc3NhZ2VzEg0KBXRvcGljGAEgASgJEiQKCG1lc3NhZ2VzGAIgAygLMhIuZ2FudHJ5LnYxLk1lc3NhZ2UiwQEKElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3ISEwoLZXJyb3JfdG9waWMYAyABKAkSFwoPcGFja2VkX3JlY2VpcHRzGAQgASgMEjQKCG91dGNvbWVzGAUgASgLMiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlInsKClNlbmRSZXN1bHQSCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEwoGb2Zmc2V0GAMgASgESACIAQESEQoJZHVwbGljYXRlGAQgASgIEh8KBWVycm9yGAUgASgLMhAuZ2FudHJ5LnYxLkVycm9yQgkKB19vZmZzZXQibgoNQmF0Y2hTZXF1ZW5jZRIQCghwcm9kdWNlchgBIAEoDBINCgVzaGFyZBgCIAEoDRIOCgZudW1iZXIYAyABKAQSFQoNZmlyc3RfcGVuZGluZxgEIAEoBBIVCg1yZXNlbmRfYWdlX21zGAUgASgEIp0BChFQcmVwYXJlQWxsUmVxdWVzdBIyCgt0cmFuc2FjdGlvbhgBIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYAiABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZRIoCgZ0b3BpY3MYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyJiChJQcmVwYXJlQWxsUmVzcG9uc2USCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEQoJZHVwbGljYXRlGAMgASgIEhMKBm9mZnNldBgEIAEoBEgAiAEBQgkKB19vZmZzZXQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJkChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCKfAQoZQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZRIrCgt0cmFuc2FjdGlvbhgBIAEoCzIWLmdhbnRyeS52MS5UcmFuc2FjdGlvbhIrCgdtZXNzYWdlGAIgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgZvdGhlcnMYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyIxChRDYW5jZWxEZWxheWVkUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIKCgJpZBgCIAEoCSIqChVDYW5jZWxEZWxheWVkUmVzcG9uc2USEQoJY2FuY2VsbGVkGAEgASgIMooFCghQcm9kdWNlchJBCgRTZW5kEhYuZ2FudHJ5LnYxLlNlbmRSZXF1ZXN0GhcuZ2FudHJ5LnYxLlNlbmRSZXNwb25zZSIIgqokBAgDGAMSVwoKU2VuZFN0cmVhbRIcLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVxdWVzdBodLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVzcG9uc2UiCIKqJAQIAxgDKAEwARJTCgpQcmVwYXJlQWxsEhwuZ2FudHJ5LnYxLlByZXBhcmVBbGxSZXF1ZXN0Gh0uZ2FudHJ5LnYxLlByZXBhcmVBbGxSZXNwb25zZSIIgqokBAgDGAMSXwoORW5kVHJhbnNhY3Rpb24SIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0GiEuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVzcG9uc2UiCIKqJAQIAxgCEmIKD0VuZFRyYW5zYWN0aW9ucxIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlIgiCqiQECAMYAhJqChFDaGVja1RyYW5zYWN0aW9ucxIjLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QaJC5nYW50cnkudjEuQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZSIIgqokBAgDGAIwARJcCg1DYW5jZWxEZWxheWVkEh8uZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXF1ZXN0GiAuZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXNwb25zZSIIgqokBAgDGAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.SendRequest
@@ -317,6 +317,79 @@ export const BatchSequenceSchema: GenMessage<BatchSequence> = /*@__PURE__*/
   messageDesc(file_gantry_v1_producer, 6);
 
 /**
+ * @generated from message gantry.v1.PrepareAllRequest
+ */
+export type PrepareAllRequest = Message<"gantry.v1.PrepareAllRequest"> & {
+  /**
+   * Who answers the check-backs, and when they come.
+   *
+   * @generated from field: gantry.v1.TransactionOptions transaction = 1;
+   */
+  transaction?: TransactionOptions | undefined;
+
+  /**
+   * Set to make resending safe. Its shard is ignored, so first_pending must equal its number.
+   *
+   * @generated from field: gantry.v1.BatchSequence sequence = 2;
+   */
+  sequence?: BatchSequence | undefined;
+
+  /**
+   * At most 1,000 messages, 100 topics and 4,065,536 bytes. A delay counts from the commit.
+   *
+   * @generated from field: repeated gantry.v1.TopicMessages topics = 3;
+   */
+  topics: TopicMessages[];
+};
+
+/**
+ * Describes the message gantry.v1.PrepareAllRequest.
+ * Use `create(PrepareAllRequestSchema)` to create a new message.
+ */
+export const PrepareAllRequestSchema: GenMessage<PrepareAllRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_producer, 7);
+
+/**
+ * @generated from message gantry.v1.PrepareAllResponse
+ */
+export type PrepareAllResponse = Message<"gantry.v1.PrepareAllResponse"> & {
+  /**
+   * Names the transaction, and its first message.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * The queue that the first message will be in.
+   *
+   * @generated from field: uint32 queue = 2;
+   */
+  queue: number;
+
+  /**
+   * The first message's idempotency key was used before. No transaction was begun, so do not run the local work.
+   *
+   * @generated from field: bool duplicate = 3;
+   */
+  duplicate: boolean;
+
+  /**
+   * For a duplicate whose first message is enqueued.
+   *
+   * @generated from field: optional uint64 offset = 4;
+   */
+  offset?: bigint | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.PrepareAllResponse.
+ * Use `create(PrepareAllResponseSchema)` to create a new message.
+ */
+export const PrepareAllResponseSchema: GenMessage<PrepareAllResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_producer, 8);
+
+/**
  * @generated from message gantry.v1.EndTransactionRequest
  */
 export type EndTransactionRequest = Message<"gantry.v1.EndTransactionRequest"> & {
@@ -340,7 +413,7 @@ export type EndTransactionRequest = Message<"gantry.v1.EndTransactionRequest"> &
  * Use `create(EndTransactionRequestSchema)` to create a new message.
  */
 export const EndTransactionRequestSchema: GenMessage<EndTransactionRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 7);
+  messageDesc(file_gantry_v1_producer, 9);
 
 /**
  * @generated from message gantry.v1.EndTransactionResponse
@@ -354,7 +427,7 @@ export type EndTransactionResponse = Message<"gantry.v1.EndTransactionResponse">
   queue: number;
 
   /**
-   * After a commit.
+   * After a commit, unless the message is delayed.
    *
    * @generated from field: optional uint64 offset = 2;
    */
@@ -366,7 +439,7 @@ export type EndTransactionResponse = Message<"gantry.v1.EndTransactionResponse">
  * Use `create(EndTransactionResponseSchema)` to create a new message.
  */
 export const EndTransactionResponseSchema: GenMessage<EndTransactionResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 8);
+  messageDesc(file_gantry_v1_producer, 10);
 
 /**
  * @generated from message gantry.v1.EndTransactionsRequest
@@ -385,7 +458,7 @@ export type EndTransactionsRequest = Message<"gantry.v1.EndTransactionsRequest">
  * Use `create(EndTransactionsRequestSchema)` to create a new message.
  */
 export const EndTransactionsRequestSchema: GenMessage<EndTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 9);
+  messageDesc(file_gantry_v1_producer, 11);
 
 /**
  * @generated from message gantry.v1.EndTransactionsResponse
@@ -404,7 +477,7 @@ export type EndTransactionsResponse = Message<"gantry.v1.EndTransactionsResponse
  * Use `create(EndTransactionsResponseSchema)` to create a new message.
  */
 export const EndTransactionsResponseSchema: GenMessage<EndTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 10);
+  messageDesc(file_gantry_v1_producer, 12);
 
 /**
  * @generated from message gantry.v1.EndTransactionResult
@@ -437,7 +510,7 @@ export type EndTransactionResult = Message<"gantry.v1.EndTransactionResult"> & {
  * Use `create(EndTransactionResultSchema)` to create a new message.
  */
 export const EndTransactionResultSchema: GenMessage<EndTransactionResult> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 11);
+  messageDesc(file_gantry_v1_producer, 13);
 
 /**
  * @generated from message gantry.v1.CheckTransactionsRequest
@@ -478,7 +551,7 @@ export type CheckTransactionsRequest = Message<"gantry.v1.CheckTransactionsReque
  * Use `create(CheckTransactionsRequestSchema)` to create a new message.
  */
 export const CheckTransactionsRequestSchema: GenMessage<CheckTransactionsRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 12);
+  messageDesc(file_gantry_v1_producer, 14);
 
 /**
  * The first response, and a heartbeat every 5 seconds, have no transaction.
@@ -499,6 +572,13 @@ export type CheckTransactionsResponse = Message<"gantry.v1.CheckTransactionsResp
    * @generated from field: gantry.v1.ReceivedMessage message = 2;
    */
   message?: ReceivedMessage | undefined;
+
+  /**
+   * After PrepareAll: its other messages.
+   *
+   * @generated from field: repeated gantry.v1.TopicMessages others = 3;
+   */
+  others: TopicMessages[];
 };
 
 /**
@@ -506,7 +586,7 @@ export type CheckTransactionsResponse = Message<"gantry.v1.CheckTransactionsResp
  * Use `create(CheckTransactionsResponseSchema)` to create a new message.
  */
 export const CheckTransactionsResponseSchema: GenMessage<CheckTransactionsResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 13);
+  messageDesc(file_gantry_v1_producer, 15);
 
 /**
  * @generated from message gantry.v1.CancelDelayedRequest
@@ -532,7 +612,7 @@ export type CancelDelayedRequest = Message<"gantry.v1.CancelDelayedRequest"> & {
  * Use `create(CancelDelayedRequestSchema)` to create a new message.
  */
 export const CancelDelayedRequestSchema: GenMessage<CancelDelayedRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 14);
+  messageDesc(file_gantry_v1_producer, 16);
 
 /**
  * @generated from message gantry.v1.CancelDelayedResponse
@@ -551,7 +631,7 @@ export type CancelDelayedResponse = Message<"gantry.v1.CancelDelayedResponse"> &
  * Use `create(CancelDelayedResponseSchema)` to create a new message.
  */
 export const CancelDelayedResponseSchema: GenMessage<CancelDelayedResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_producer, 15);
+  messageDesc(file_gantry_v1_producer, 17);
 
 /**
  * Stores messages. A result without an error means that the message is synced to disk.
@@ -580,6 +660,17 @@ export const Producer: GenService<{
     methodKind: "bidi_streaming";
     input: typeof SendStreamRequestSchema;
     output: typeof SendStreamResponseSchema;
+  },
+  /**
+   * Prepares one transaction of several messages, which may be for several topics and may be delayed. It is checked
+   * back and ended by the id of its first message. Nothing is stored if any message is refused.
+   *
+   * @generated from rpc gantry.v1.Producer.PrepareAll
+   */
+  prepareAll: {
+    methodKind: "unary";
+    input: typeof PrepareAllRequestSchema;
+    output: typeof PrepareAllResponseSchema;
   },
   /**
    * Commits a half message or rolls it back. The first outcome stands: for 24 hours, repeating it succeeds and the

@@ -2,12 +2,16 @@
 import { isUtf8 } from "node:buffer";
 import { matchName, suggestName } from "../../common/model/suggest.js";
 import { parseInteger } from "../../common/model/quantities.js";
-import type { OutgoingMessage } from "../../client/index.js";
+import type { OutgoingMessage, TopicMessage } from "../../client/index.js";
 import { GantryError, quote } from "../../common/model/errors.js";
+import { LIMITS } from "../../common/model/limits.js";
 import { OUTGOING_FIELDS } from "../../common/model/messages/outgoing-message.js";
 import { parseTime } from "../time.js";
 import { jsonMembers, parseString } from "./json-members.js";
 import { invalid } from "../../common/model/check.js";
+
+/** JSON may spell one byte as six. */
+export const JSON_LINE_BYTES_MAX: number = 6 * LIMITS.requestBytes;
 
 const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 
@@ -113,6 +117,13 @@ function readValue<Value>(field: Field, source: string, parse: (text: string) =>
   } catch (error) {
     throw error instanceof GantryError ? invalid(`in "${field}", ${error.reason}`, error.hint) : error;
   }
+}
+
+/** A line that names its own topic. */
+export function parseTopicMessage(line: Buffer): TopicMessage {
+  const { topic } = readSources(line);
+  if (topic === undefined) throw invalid('it has no "topic".', 'Write it as {"topic":"orders","body":"placed"}.');
+  return { ...parseJsonMessage(line, {}), topic: readText("topic", topic) };
 }
 
 /** `defaults` come from the flags. The line's own fields win, and properties are merged. */

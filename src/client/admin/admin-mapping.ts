@@ -247,6 +247,8 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
     })),
     blockers: status.blockers.map(blockerFromProto),
     blockerCount: Number(status.blockerCount),
+    emitted: Number(status.emitted),
+    outbox: Number(status.outbox),
     abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({
       member: member || undefined,
       since: time(sinceMs),
@@ -288,8 +290,9 @@ export function deadLetterFromProto(topic: string, letter: groups.DeadLetter): s
 }
 
 export function transactionFromProto(transaction: TransactionProto): sdk.UndecidedTransaction {
-  const { id, topic, group, preparedAtMs, checks, parked } = transaction;
-  const plain = { id, topic, transactionGroup: group, preparedAt: time(preparedAtMs), checks, parked };
+  const { id, topic, group, preparedAtMs, checks, parked, otherMessages, otherTopics } = transaction;
+  const others = otherMessages > 0 ? { others: { messages: otherMessages, topics: otherTopics } } : {};
+  const plain = { id, topic, transactionGroup: group, preparedAt: time(preparedAtMs), checks, parked, ...others };
   if (!transaction.preview) return plain;
   const { tag, orderKey, lookupKeys, body, bodyBytes } = transaction.preview;
   return { ...plain, preview: { tag: tag || undefined, orderKey: orderKey || undefined, lookupKeys, body, bodyBytes } };

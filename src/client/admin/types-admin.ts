@@ -213,6 +213,10 @@ export interface GroupDescription extends GroupSummary {
     blockers: Blocker[];
     /** How many there are in all. */
     blockerCount: number;
+    /** Messages that its handlers have emitted. Each shard counts from when its leader took over. */
+    emitted: number;
+    /** Emitted messages that are on their way to their shards. */
+    outbox: number;
     /** Those with the most messages first; at most 20. */
     abandoned: Abandoned[];
   };

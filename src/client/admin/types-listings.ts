@@ -36,6 +36,8 @@ export interface UndecidedTransaction {
   id: string;
   topic: string;
   transactionGroup: string;
+  /** For a transaction of several messages: how many it has beside the first, and the topics that only they go to. */
+  others?: { messages: number; topics: string[] };
   preparedAt: Date;
   /** Check-backs sent so far. */
   checks: number;

@@ -140,6 +140,10 @@ export class GroupMember implements PullListener {
     queueMicrotask((): void => this.report(error, new DeliveredMessage(run, index)));
   }
 
+  countEmitted(bytes: number): void {
+    this.scheduler.countEmitted(bytes);
+  }
+
   refused(error: GantryError): void {
     this.end(error);
   }

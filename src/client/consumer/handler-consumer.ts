@@ -110,6 +110,8 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     const { scheduler } = this.member;
     scheduler.expire(job);
     const earlier = { spans: partsIn(RUNNING, before.spans) };
+    // The second call emits them anew.
+    for (const { run, from, to } of earlier.spans) run.emitted?.fill(undefined, from, to);
     try {
       if (earlier.spans.length > 0) await this.call(earlier);
     } catch (thrown) {

@@ -4,12 +4,14 @@
  */
 import { Order } from "../../../gen/gantry/v1/group_pb.js";
 import { WireReader } from "../../common/model/encoding/wire.js";
+import { invalid } from "../../common/model/check.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { LeasedSlice } from "../../common/model/shard-api.js";
 import { DecodedMessage, readOrderKey, type RunPosition } from "../messages/message-decoder.js";
-import type { Delivery } from "../messages/types.js";
+import type { Delivery, OutgoingMessage } from "../messages/types.js";
 import type { Source } from "../tracing.js";
 import type { Deferred } from "../waiting.js";
+import { Emitted } from "./emitted.js";
 import type { Failure } from "./handler-errors.js";
 
 /** The states of a lease. ENDED is final, whether it was settled or lost. */
@@ -78,6 +80,8 @@ export class LeasedRun implements RunPosition {
   messageStart: number = 0;
   messageEnd: number;
   orderKey: string | undefined = undefined;
+  /** By index: what the handlers have emitted. */
+  emitted: (Emitted | undefined)[] | undefined = undefined;
   /** Where each message's length lies. Made only if the messages are looked at out of order. */
   private positions: Uint32Array | undefined = undefined;
   private losses: Map<number, Loss> | undefined = undefined;
@@ -125,6 +129,19 @@ export class LeasedRun implements RunPosition {
     const controller = this.controllers?.get(index);
     // Listeners are user code, and must not run in the middle of our bookkeeping.
     if (controller) queueMicrotask((): void => controller.abort(error));
+  }
+
+  /** After the lease was lost it does nothing, since the whole attempt is ignored. */
+  emit(index: number, topic: string, message: OutgoingMessage): void {
+    if (this.states[index] === RUNNING) {
+      this.emitted ??= new Array<Emitted | undefined>(this.slice.count);
+      return (this.emitted[index] ??= new Emitted()).add(topic, message);
+    }
+    if (this.lossOf(index)) return;
+    throw invalid(
+      "The message is settled already, so it can emit nothing.",
+      "Emit before the handler returns, or before ack().",
+    );
   }
 
   lossOf(index: number): Loss | undefined {
@@ -177,6 +194,10 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
   /** Made on first use: an AbortController costs more than all the rest of a delivery. */
   get signal(): AbortSignal {
     return this.#run.signalOf(this.#index);
+  }
+
+  get emit(): Delivery["emit"] {
+    return (topic, message) => this.#run.emit(this.#index, topic, message);
   }
 }
 

@@ -11,6 +11,8 @@ import { type Job, WorkQueue } from "./work-queue.js";
 const SLICE_MS = 1;
 const REVIEW_MS = { min: 5, max: 1000 };
 const REVIEWS_PER_LEASE = 6;
+/** No job starts while this much of what handlers have emitted is unanswered. */
+const EMITTED_BYTES_MAX = 32 * 1024 * 1024;
 
 /** Runs jobs, in one of the SDK's three styles. */
 export interface Worker {
@@ -32,6 +34,7 @@ export class Scheduler {
   private readonly jobs: Job[] = [];
   /** How many more messages may start. */
   private left: number;
+  private emittedBytes: number = 0;
   private handingBack: boolean = false;
   private pumping: boolean = false;
   /** The time, if a job has just read it and no handler has run since. Otherwise NaN. */
@@ -118,6 +121,12 @@ export class Scheduler {
     else if (this.jobs.length === 0) this.drained.resolve();
   }
 
+  /** Emitted messages have been acknowledged, or with a negative size, answered. */
+  countEmitted(bytes: number): void {
+    if (bytes < 0 && this.emittedBytes >= EMITTED_BYTES_MAX) this.wake();
+    this.emittedBytes += bytes;
+  }
+
   stopStarting(): void {
     this.left = 0;
     if (this.jobs.length === 0) this.drained.resolve();
@@ -142,6 +151,7 @@ export class Scheduler {
   private startJobs(): void {
     const { worker, jobs } = this;
     while (this.left > 0 && jobs.length < worker.concurrency && worker.wantsWork()) {
+      if (this.emittedBytes >= EMITTED_BYTES_MAX) return;
       const nowMs = Number.isNaN(this.finishedAtMs) ? performance.now() : this.finishedAtMs;
       this.finishedAtMs = NaN;
       if (nowMs > this.sliceEndMs) return this.wake();

@@ -7,12 +7,19 @@ import {
   AckResponseSchema,
   Consumer,
   type LeaseRange,
+  type RefusedLeases,
   type SettlementSchema,
   SettleRequestSchema,
   SettleResponseSchema,
 } from "../../../gen/gantry/v1/consumer_pb.js";
 import { errorFromProto } from "../../common/model/encoding/error-proto.js";
-import { encodeAck, readDone } from "../../common/model/encoding/settle-frames.js";
+import {
+  ackAndSendIn,
+  type EmittingAck,
+  encodeAck,
+  encodeAckAndSend,
+  readDone,
+} from "../../common/model/encoding/settle-frames.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { Channel, ClientStream } from "../../common/rpc/client/channel.js";
 import { decode, encode } from "../../common/rpc/codec.js";
@@ -31,14 +38,15 @@ const QUIET_TICKS_MAX = 4;
 /** How long unary calls are used before a broker that did not know the stream is asked again. */
 const UNARY_MS = 60_000;
 
-export type SettleAction = Exclude<
-  NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>,
-  { case: undefined }
->;
+export type SettleAction =
+  | Exclude<NonNullable<MessageInitShape<typeof SettlementSchema>["action"]>, { case: "ackAndSend" | undefined }>
+  | { readonly case: "ackAndSend"; readonly value: EmittingAck };
 
 export interface Answer {
   /** Undefined if its sender left before the answer came. */
   readonly stale: readonly LeaseRange[] | undefined;
+  /** The leases whose emitted messages cannot be sent. */
+  readonly refused?: readonly RefusedLeases[] | undefined;
   /** An earlier try may have taken effect. */
   readonly outcomeUnknown: boolean;
 }
@@ -59,7 +67,15 @@ interface Pending {
 
 function encodeSettlement({ id, action }: Pending): Buffer {
   if (action.case === "ack") return encodeAck(id, action.value.ranges as LeaseRange[]);
+  if (action.case === "ackAndSend") return encodeAckAndSend(id, action.value);
   return encode(SettleRequestSchema, { settlements: [{ id: BigInt(id), action }] });
+}
+
+/** The request of the call that does the same. */
+function encodeUnary(pending: Pending): Buffer {
+  const { action } = pending;
+  if (action.case === "ackAndSend") return ackAndSendIn(encodeSettlement(pending))!.encoded;
+  return encode(Consumer.method[action.case].input, action.value as never);
 }
 
 export class SharedSettleStream {
@@ -138,13 +154,16 @@ export class SharedSettleStream {
     // Encoded requests, joined, are one request.
     let frame: Buffer[] = [];
     let bytes = 0;
-    for (const pending of batch) {
+    for (const [index, pending] of batch.entries()) {
       const call = (this.call ??= this.open());
       const part = encodeSettlement(pending);
       pending.isSent = true;
       bytes += part.length;
-      if (frame.push(part) < FRAME_SETTLEMENTS && bytes < FRAME_BYTES && pending !== batch.at(-1)) continue;
-      call.stream.write(Buffer.concat(frame, bytes));
+      // A settlement with messages may fill a request by itself, and the broker reads it faster alone.
+      const next = batch[index + 1];
+      const mayGoOn = next && pending.action.case !== "ackAndSend" && next.action.case !== "ackAndSend";
+      if (frame.push(part) < FRAME_SETTLEMENTS && bytes < FRAME_BYTES && mayGoOn) continue;
+      call.stream.write(frame.length === 1 ? part : Buffer.concat(frame, bytes));
       call.sentBytes += bytes;
       frame = [];
       bytes = 0;
@@ -185,12 +204,12 @@ export class SharedSettleStream {
     this.quietTicks = 0;
     if (this.call) this.call.hasAnswered = true;
     const results =
-      readDone(bytes)?.map((id) => ({ id, stale: [], error: undefined })) ??
+      readDone(bytes)?.map((id) => ({ id, stale: [], refused: undefined, error: undefined })) ??
       decode(SettleResponseSchema, bytes).results;
-    for (const { id, stale, error } of results) {
+    for (const { id, stale, refused, error } of results) {
       const pending = this.pending.get(Number(id));
       if (pending && error) this.retry([pending], errorFromProto(error), false);
-      else if (pending) this.succeed(pending, stale);
+      else if (pending) this.succeed(pending, stale, refused);
     }
     if (this.pending.size === 0 && this.call && this.call.sentBytes >= STREAM_BYTES) this.detach()?.end();
   }
@@ -231,9 +250,9 @@ export class SharedSettleStream {
       const method = Consumer.method[pending.action.case];
       try {
         pending.isSent = true;
-        const request = encode(method.input, pending.action.value as never);
+        const request = encodeUnary(pending);
         const response = await this.channel.unaryRaw(method, request, { timeoutMs: QUIET_TICKS_MAX * TICK_MS });
-        // The four responses have the same fields.
+        // The responses begin with the same fields.
         this.succeed(pending, decode(AckResponseSchema, response).stale);
       } catch (caught) {
         this.isWaiting = false;
@@ -244,13 +263,13 @@ export class SharedSettleStream {
     this.resume();
   }
 
-  private succeed(pending: Pending, stale: readonly LeaseRange[]): void {
+  private succeed(pending: Pending, stale: readonly LeaseRange[], refused?: Answer["refused"]): void {
     this.backoff.resetDelay();
-    this.finish(pending, stale);
+    this.finish(pending, stale, refused);
   }
 
-  private finish({ id, resolve, outcomeUnknown }: Pending, stale: Answer["stale"]): void {
+  private finish({ id, resolve, outcomeUnknown }: Pending, stale: Answer["stale"], refused?: Answer["refused"]): void {
     this.pending.delete(id);
-    resolve({ stale, outcomeUnknown });
+    resolve({ stale, refused, outcomeUnknown });
   }
 }

@@ -2,6 +2,8 @@
  * Tells the broker what became of one Pull stream's leases. It gathers them in rounds and sends each round's
  * acknowledgements first, so that nothing about a message arrives before the acknowledgement of an earlier one.
  */
+import type { RefusedLeases } from "../../../gen/gantry/v1/consumer_pb.js";
+import { errorFromProto } from "../../common/model/encoding/error-proto.js";
 import type { GantryError } from "../../common/model/errors.js";
 import { DEFAULTS } from "../../common/model/limits.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
@@ -9,6 +11,7 @@ import type { Delivery } from "../messages/types.js";
 import { activeTracing, LINKS_MAX, type Source } from "../tracing.js";
 import { type Deferred, deferred } from "../waiting.js";
 import { AckPace, LINGER_MS } from "./ack-pace.js";
+import { emittedBytes, emittingAcks, type SettlementPart } from "./emitting-acks.js";
 import type { Failure } from "./handler-errors.js";
 import { partsInRanges, type NamedRange, toRanges } from "./lease-ranges.js";
 import { appendSpan, DeliveredMessage, type LeasedRun, leaseLost, type LeaseSettler, type Span } from "./leased-run.js";
@@ -21,11 +24,22 @@ const RANGES_PER_SETTLEMENT = 8192;
 /** Well below what a stream may have unsettled. */
 const GATHERED_BYTES_MAX = DEFAULTS.pullBytes / 8;
 
+function partsOf(spans: readonly Span[], actionFor: (ranges: NamedRange[]) => SettleAction): SettlementPart[] {
+  const parts: SettlementPart[] = [];
+  for (const left = toRanges(spans); left.length > 0;) {
+    const ranges = left.splice(0, RANGES_PER_SETTLEMENT);
+    parts.push({ ranges, action: actionFor(ranges) });
+  }
+  return parts;
+}
+
 /** Leases that are settled in the same way. */
 class Batch {
   readonly spans: Span[] = [];
   /** Messages whose callers wait to hear how it went. */
   readonly awaited: { span: Span; outcome: Deferred<void> }[] = [];
+  /** The size of the messages that go with these acknowledgements. */
+  emittedBytes: number = 0;
 
   constructor(
     readonly kind: "ack" | "nack" | "release",
@@ -41,7 +55,11 @@ class Batch {
     return this.awaited.length === 0 ? this.spans : this.spans.concat(this.awaited.map(({ span }) => span));
   }
 
-  actionFor(ranges: NamedRange[]): SettleAction {
+  parts(spans: readonly Span[]): SettlementPart[] {
+    return this.emittedBytes > 0 ? emittingAcks(spans) : partsOf(spans, (ranges) => this.actionFor(ranges));
+  }
+
+  private actionFor(ranges: NamedRange[]): SettleAction {
     if (!this.failure) return { case: this.kind, value: { ranges } } as SettleAction;
     const { error, giveUp, delayMs } = this.failure;
     const delay = delayMs === undefined ? undefined : BigInt(delayMs);
@@ -66,8 +84,10 @@ class Round {
 }
 
 export interface SettlerListener extends SettlementSender {
-  /** A handler's result came too late. */
+  /** A handler's result came too late, or what it emitted was refused. */
   stale(run: LeasedRun, index: number, error: GantryError): void;
+  /** Emitted messages wait for the broker, or with a negative size, wait no longer. */
+  countEmitted(bytes: number): void;
 }
 
 /** The first few messages of the spans, which a trace links to. */
@@ -103,9 +123,19 @@ export class Settler implements LeaseSettler, SettlementSender {
     const { start, end, count } = run.slice;
     round.acks.add(run, from, to, outcome);
     round.ackedCount += to - from;
+    if (run.emitted) {
+      const bytes = emittedBytes({ run, from, to });
+      round.acks.emittedBytes += bytes;
+      this.listener.countEmitted(bytes);
+    }
     if (round.isDue) return;
     round.ackedBytes += Math.ceil(((end - start) * (to - from)) / count);
-    if (outcome || round.ackedCount >= round.acksWanted || round.ackedBytes >= GATHERED_BYTES_MAX) this.hurry(round);
+    if (
+      outcome ||
+      round.ackedCount >= round.acksWanted ||
+      Math.max(round.ackedBytes, round.acks.emittedBytes) >= GATHERED_BYTES_MAX
+    )
+      this.hurry(round);
     else round.linger ??= setTimeout((): Round => this.hurry(round), LINGER_MS);
   }
 
@@ -127,7 +157,7 @@ export class Settler implements LeaseSettler, SettlementSender {
 
   /** It does not queue behind a round and its wait for the disk. */
   async extend(spans: readonly Span[]): Promise<Span[]> {
-    const { staleIn } = await this.submit(spans, (ranges) => ({ case: "extend", value: { ranges } }));
+    const { staleIn } = await this.submit(partsOf(spans, (ranges) => ({ case: "extend", value: { ranges } })));
     return staleIn ? spans.flatMap(staleIn) : [];
   }
 
@@ -192,7 +222,9 @@ export class Settler implements LeaseSettler, SettlementSender {
 
   /** Returns the error of the leases that were lost, if any were. */
   private async settleUntraced(batch: Batch, spans: readonly Span[]): Promise<GantryError | undefined> {
-    const { staleIn, outcomeUnknown } = await this.submit(spans, (ranges) => batch.actionFor(ranges));
+    const { staleIn, refused, outcomeUnknown } = await this.submit(batch.parts(spans));
+    if (batch.emittedBytes > 0) this.listener.countEmitted(-batch.emittedBytes);
+    if (refused.length > 0) await Promise.all(refused.map((some) => this.failRefused(batch, some)));
     if (!staleIn) return void batch.awaited.forEach(({ outcome }) => outcome.resolve());
     const why = outcomeUnknown ? "the broker's answer to its result never came" : "its result came too late";
     const error = leaseLost(why, outcomeUnknown);
@@ -208,17 +240,30 @@ export class Settler implements LeaseSettler, SettlementSender {
     return error;
   }
 
+  /** The handlers have returned, but what they emitted cannot be sent, so their attempts have failed. */
+  private async failRefused({ spans, awaited }: Batch, { leases, error: given }: RefusedLeases): Promise<void> {
+    const error = errorFromProto(given!);
+    await this.stream.submit(this, {
+      case: "nack",
+      value: { leases, error: `An emitted message was refused: ${error.message}` },
+    });
+    const refusedIn = partsInRanges(leases.map((first) => ({ first, count: 1 })));
+    for (const { span, outcome } of awaited) if (refusedIn(span).length > 0) outcome.reject(error);
+    for (const { run, from, to } of spans.flatMap(refusedIn)) {
+      for (let index = from; index < to; index++) this.listener.stale(run, index, error);
+    }
+  }
+
   /** `staleIn` is undefined if no lease was stale. Once the Pull stream has ended, all are. */
-  private async submit(
-    spans: readonly Span[],
-    actionFor: (ranges: NamedRange[]) => SettleAction,
-  ): Promise<{ staleIn: ((span: Span) => Span[]) | undefined; outcomeUnknown: boolean }> {
-    const ranges = toRanges(spans);
-    const parts: NamedRange[][] = [];
-    while (ranges.length > 0) parts.push(ranges.splice(0, RANGES_PER_SETTLEMENT));
-    const answers = await Promise.all(parts.map((part) => this.stream.submit(this, actionFor(part))));
-    const stale = answers.flatMap((answer, index): readonly NamedRange[] => answer.stale ?? parts[index]!);
+  private async submit(parts: readonly SettlementPart[]): Promise<{
+    staleIn: ((span: Span) => Span[]) | undefined;
+    refused: RefusedLeases[];
+    outcomeUnknown: boolean;
+  }> {
+    const answers = await Promise.all(parts.map(({ action }) => this.stream.submit(this, action)));
+    const stale = answers.flatMap((answer, index): readonly NamedRange[] => answer.stale ?? parts[index]!.ranges);
+    const refused = answers.flatMap((answer) => answer.refused ?? []);
     const outcomeUnknown = answers.some((answer) => answer.outcomeUnknown);
-    return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, outcomeUnknown };
+    return { staleIn: stale.length > 0 ? partsInRanges(stale) : undefined, refused, outcomeUnknown };
   }
 }

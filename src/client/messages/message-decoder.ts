@@ -1,5 +1,6 @@
 /** Reads a gantry.v1.Message or ReceivedMessage straight into the objects that users get. */
-import { type ReceivedMessage, ReceivedMessageSchema } from "../../../gen/gantry/v1/message_pb.js";
+import type { MessageInitShape } from "@bufbuild/protobuf";
+import { ReceivedMessageSchema } from "../../../gen/gantry/v1/message_pb.js";
 import { MAP_KEY_TAG, MAP_VALUE_TAG, MESSAGE_TAGS } from "../../common/model/encoding/message-scan.js";
 import { PULL_TAGS, RECEIVED_TAGS } from "../../common/model/encoding/pull-responses.js";
 import { Backing, WireReader } from "../../common/model/encoding/wire.js";
@@ -158,7 +159,10 @@ export function readOrderKey(bytes: Buffer, start: number, end: number): string 
 }
 
 /** For the calls where speed does not matter. */
-export function messageFromProto(topic: string, proto: ReceivedMessage | undefined): Message {
+export function messageFromProto(
+  topic: string,
+  proto: MessageInitShape<typeof ReceivedMessageSchema> | undefined,
+): Message {
   const bytes = encode(ReceivedMessageSchema, proto ?? {});
   return new DecodedMessage(topic, bytes, 0, bytes.length);
 }

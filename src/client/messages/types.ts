@@ -1,3 +1,4 @@
+import type { OutgoingMessage } from "../../common/model/messages/outgoing-message.js";
 import type { StandardSchema } from "./standard-schema.js";
 
 export type { SchemaIssue, StandardSchema } from "./standard-schema.js";
@@ -50,6 +51,11 @@ export interface Delivery extends Message {
   readonly attempt: number;
   /** Aborts when the lease is lost: the message may be running elsewhere, and this attempt's result is ignored. */
   readonly signal: AbortSignal;
+  /**
+   * Sends a message with this one's acknowledgement: it is stored if, and only if, this attempt is acknowledged. It
+   * throws at once for an invalid message. If the broker refuses the topic, the attempt fails with that error.
+   */
+  emit(this: void, topic: string, message: OutgoingMessage): void;
 }
 
 /** An offset by queue number, such as `{ 0: 120, 3: 77 }`. */

@@ -31,7 +31,8 @@ const QUEUED_MAX = 32;
 const answerRule = oneOf("commit", "rollback", "unknown");
 
 interface Check {
-  readonly message: PendingMessage;
+  /** The first is the one that names the transaction. */
+  readonly messages: readonly PendingMessage[];
   readonly checks: number;
 }
 
@@ -84,15 +85,16 @@ export class CheckBackResponder {
   }
 
   /** Asks `checkTransaction`, and tells the broker. Never rejects. */
-  async decide({ message, checks }: Check): Promise<void> {
+  async decide({ messages, checks }: Check): Promise<void> {
     if (this.closed) return;
+    const message = messages[0]!;
     const controller = new AbortController();
     const { checkTransaction, checkTimeoutMs = CHECK_TIMEOUT_MS } = this.options;
     this.running.add(controller);
     let answer: CheckAnswer = "unknown";
     try {
       const asking = (async (): Promise<CheckAnswer> =>
-        checkTransaction!(message, { checks, signal: controller.signal }))();
+        checkTransaction!(message, { checks, messages, signal: controller.signal }))();
       if (!(await within(asking, checkTimeoutMs, controller.signal))) {
         const reason = `checkTransaction gave no answer for ${message.id} within ${checkTimeoutMs} ms.`;
         controller.abort(new GantryError("TIMEOUT", reason, { hint: "The broker will ask again.", retryable: true }));
@@ -120,13 +122,17 @@ export class CheckBackResponder {
   }
 
   private receive(bytes: Buffer): void {
-    const { transaction, message } = decode(CheckTransactionsResponseSchema, bytes);
+    const { transaction, message, others } = decode(CheckTransactionsResponseSchema, bytes);
     if (!transaction || this.known.has(transaction.id)) return;
     this.known.add(transaction.id);
-    this.queued.push({
-      message: withoutOffset(messageFromProto(transaction.topic, message)),
-      checks: transaction.checks,
-    });
+    const { id, storedAtMs } = message!;
+    const messages = [
+      messageFromProto(transaction.topic, message),
+      ...others.flatMap(({ topic, messages }) =>
+        messages.map((other) => messageFromProto(topic, { ...other, $typeName: undefined, id, storedAtMs })),
+      ),
+    ];
+    this.queued.push({ messages: messages.map(withoutOffset), checks: transaction.checks });
     this.pump();
   }
 
@@ -142,8 +148,9 @@ export class CheckBackResponder {
   }
 
   private async run(check: Check): Promise<void> {
-    if (!(await this.work.isRunning(check.message.id))) await this.decide(check);
-    this.known.delete(check.message.id);
+    const { id } = check.messages[0]!;
+    if (!(await this.work.isRunning(id))) await this.decide(check);
+    this.known.delete(id);
     this.pump();
   }
 }

@@ -5,7 +5,6 @@
 import { Producer as ProducerService } from "../../../gen/gantry/v1/producer_pb.js";
 import { GantryError, withOutcome } from "../../common/model/errors.js";
 import { parseMessageId, randomId } from "../../common/model/ids.js";
-import { WireReader } from "../../common/model/encoding/wire.js";
 import { CheckBackResponder, LocalWork } from "./check-backs.js";
 import {
   callback,
@@ -21,9 +20,9 @@ import {
 } from "../../common/model/check.js";
 import { closeTimeoutMs } from "../options.js";
 import type { Connection } from "../connection/connection.js";
-import { reporter } from "../connection/failures.js";
+import { closedError, reporter } from "../connection/failures.js";
 import { DecodedMessage, withoutOffset } from "../messages/message-decoder.js";
-import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
+import { encodeAll, type EncodedMessage, encodeMessage, Preparer } from "./prepare-all.js";
 import { SendOutbox, type TransactionInit } from "./outbox.js";
 import { activeTracing } from "../tracing.js";
 import { endTransaction } from "./transactions.js";
@@ -35,6 +34,7 @@ import type {
   Producer,
   ProducerOptions,
   Receipt,
+  TopicMessage,
   Transaction,
   TransactionWork,
 } from "../types.js";
@@ -53,8 +53,6 @@ const RULES: Rules<ProducerOptions> = {
   onError: callback,
 };
 
-const encoder = new MessageEncoder();
-
 function needsGroup(what: string): GantryError {
   return invalid(`${what} needs a transaction group.`, 'Make the producer with { transactionGroup: "NAME" }.');
 }
@@ -67,11 +65,8 @@ function transactionInit(options: ProducerOptions, producer: string): Transactio
 }
 
 /** The message as a check-back would bring it, as of now. */
-function snapshot(topic: string, message: OutgoingMessage): PendingMessage {
-  encoder.load(message);
-  const reader = new WireReader(Buffer.allocUnsafe(encoder.entryBytes), 1);
-  encoder.write(reader.bytes, 0);
-  return withoutOffset(new DecodedMessage(topic, reader.bytes, reader.delimited(), reader.end));
+function snapshot({ topic, bytes }: EncodedMessage): PendingMessage {
+  return withoutOffset(new DecodedMessage(topic, bytes, 0, bytes.length));
 }
 
 export class GantryProducer implements Producer {
@@ -82,6 +77,7 @@ export class GantryProducer implements Producer {
   /** What `close` waits for beside sends: transactions, their outcomes and cancellations. */
   private readonly calls: Set<Promise<unknown>> = new Set();
   private readonly report: (error: Error) => void;
+  private preparer: Preparer | undefined;
   private isSending: boolean = false;
 
   /** A producer is in `active` only while it has something to close, so making one for each request leaks nothing. */
@@ -132,22 +128,11 @@ export class GantryProducer implements Producer {
 
   async prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction> {
     if (!this.transactionInit) throw needsGroup("A transaction");
-    const receipt = await this.submit(topic, message, options, this.transactionInit);
-    if (receipt.duplicate) return repeated(receipt);
-    const { id, queue } = receipt;
-    return {
-      id,
-      queue,
-      duplicate: false,
-      commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
-        id,
-        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions, topic)).catch(failedCommit)),
-        duplicate: false,
-      }),
-      rollback: async (callOptions?: CallOptions): Promise<void> => {
-        await this.track(endTransaction(this.connection, id, "rollback", callOptions, topic));
-      },
-    };
+    return this.transactionOf(await this.submit(topic, message, options, this.transactionInit), topic);
+  }
+
+  async prepareAll(messages: readonly TopicMessage[], options?: CallOptions): Promise<Transaction> {
+    return this.prepareEncoded(encodeAll(messages), options);
   }
 
   transaction<T>(
@@ -163,16 +148,23 @@ export class GantryProducer implements Producer {
     options?: CallOptions,
   ): Promise<Receipt & { result: T | undefined }> {
     callback(work, "The transaction's work");
-    const copy = snapshot(topic, message);
-    const preparing = this.prepare(topic, message, options).then((transaction: Transaction): Transaction => {
-      if (!transaction.duplicate) this.work.running.add(transaction.id);
-      return transaction;
-    });
-    this.work.preparing.add(preparing);
-    const outcome = preparing
-      .finally((): boolean => this.work.preparing.delete(preparing))
-      .then((transaction: Transaction) => this.carryOut(transaction, copy, work, { timeoutMs: options?.timeoutMs }));
-    return this.track(outcome);
+    const copy = snapshot(encodeMessage(topic, message));
+    return this.run(this.prepare(topic, message, options), [copy], work, options);
+  }
+
+  transactionAll<T>(
+    messages: readonly TopicMessage[],
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { duplicate: false; result: T }>;
+  async transactionAll<T>(
+    messages: readonly TopicMessage[],
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T | undefined }> {
+    callback(work, "The transaction's work");
+    const encoded = encodeAll(messages);
+    return this.run(this.prepareEncoded(encoded, options), encoded.map(snapshot), work, options);
   }
 
   async close(options: CloseOptions = {}): Promise<void> {
@@ -199,6 +191,51 @@ export class GantryProducer implements Producer {
     );
   }
 
+  private async prepareEncoded(messages: readonly EncodedMessage[], options?: CallOptions): Promise<Transaction> {
+    if (!this.transactionInit) throw needsGroup("A transaction");
+    if (!this.outbox.accepting) throw closedError("producer");
+    this.preparer ??= new Preparer(this.connection);
+    return this.transactionOf(await this.track(this.preparer.prepare(messages, this.transactionInit, options)));
+  }
+
+  /** With its `topic`, an outcome may go on the send stream. That is answered in order, so it is not for one that waits. */
+  private transactionOf(receipt: Receipt, topic?: string): Transaction {
+    if (receipt.duplicate) return repeated(receipt);
+    const { id, queue } = receipt;
+    return {
+      id,
+      queue,
+      duplicate: false,
+      commit: async (callOptions?: CallOptions): Promise<Receipt> => ({
+        id,
+        ...(await this.track(endTransaction(this.connection, id, "commit", callOptions, topic)).catch(failedCommit)),
+        duplicate: false,
+      }),
+      rollback: async (callOptions?: CallOptions): Promise<void> => {
+        await this.track(endTransaction(this.connection, id, "rollback", callOptions, topic));
+      },
+    };
+  }
+
+  private run<T>(
+    prepared: Promise<Transaction>,
+    messages: readonly PendingMessage[],
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & { result: T | undefined }> {
+    const preparing = prepared.then((transaction: Transaction): Transaction => {
+      if (!transaction.duplicate) this.work.running.add(transaction.id);
+      return transaction;
+    });
+    this.work.preparing.add(preparing);
+    const outcome = preparing
+      .finally((): boolean => this.work.preparing.delete(preparing))
+      .then((transaction: Transaction) =>
+        this.carryOut(transaction, messages, work, { timeoutMs: options?.timeoutMs }),
+      );
+    return this.track(outcome);
+  }
+
   private async settled(): Promise<void> {
     await this.flush();
     while (this.calls.size > 0) await Promise.allSettled(this.calls);
@@ -221,7 +258,7 @@ export class GantryProducer implements Producer {
 
   private async carryOut<T>(
     transaction: Transaction,
-    message: PendingMessage,
+    messages: readonly PendingMessage[],
     work: TransactionWork<T>,
     options: CallOptions,
   ): Promise<Receipt & { result: T | undefined }> {
@@ -238,8 +275,9 @@ export class GantryProducer implements Producer {
     } catch (thrown) {
       if (isRolledBack) throw thrown;
       // A database commit whose reply was lost throws too, so a throw does not prove that nothing happened.
-      Object.assign(message, { id, queue, storedAt: new Date() });
-      if (this.checkBacks) await this.checkBacks.decide({ message, checks: 0 });
+      for (const message of messages) Object.assign(message, { id, storedAt: new Date() });
+      Object.assign(messages[0]!, { queue });
+      if (this.checkBacks) await this.checkBacks.decide({ messages, checks: 0 });
       else this.report(leftUndecided(id, thrown));
       throw thrown;
     } finally {

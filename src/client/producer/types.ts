@@ -12,6 +12,11 @@ export interface Receipt {
   duplicate: boolean;
 }
 
+/** A message with its topic, for a transaction of several. */
+export interface TopicMessage extends OutgoingMessage {
+  topic: string;
+}
+
 /** How a local transaction ended. After `"unknown"` the broker asks again later. */
 export type CheckAnswer = "commit" | "rollback" | "unknown";
 
@@ -19,6 +24,8 @@ export type CheckAnswer = "commit" | "rollback" | "unknown";
 export interface CheckContext {
   /** Counts this transaction's check-backs from 1. It is 0 when the work of `transaction` has just thrown. */
   readonly checks: number;
+  /** All of the transaction's messages, topic by topic. Each has the transaction's id, and only the first its queue. */
+  readonly messages: readonly PendingMessage[];
   /** Aborts when the check has run past `checkTimeoutMs`, or the producer closes. */
   readonly signal: AbortSignal;
 }
@@ -43,7 +50,7 @@ export interface ProducerOptions<Answer extends CheckAnswer = CheckAnswer> {
   onError?: (error: GantryError | Error) => void;
 }
 
-/** A half message: durable, and invisible until it is committed. */
+/** A half message: durable, and invisible until it is committed. After `prepareAll`, the first stands for them all. */
 export interface Transaction {
   /** The message's id. */
   readonly id: string;
@@ -88,6 +95,11 @@ export interface Producer {
   /** Stores a half message. Run the local transaction next, then commit or roll back. */
   prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction>;
   /**
+   * Stores several half messages with one outcome and one check-back, or none of them. They may be for several topics,
+   * and may be delayed, counted from the commit. The first message's idempotency key is the transaction's.
+   */
+  prepareAll(messages: readonly TopicMessage[], options?: CallOptions): Promise<Transaction>;
+  /**
    * Prepares a half message, runs `work`, and commits if it returns. No check-back is answered while it runs.
    *
    * If `work` throws, so does this. The local commit may still have happened, so `checkTransaction` is asked at once
@@ -106,6 +118,12 @@ export interface Producer {
   transaction<T>(
     topic: string,
     message: OutgoingMessage,
+    work: TransactionWork<T>,
+    options?: CallOptions,
+  ): Promise<Receipt & ({ duplicate: false; result: T } | { duplicate: true; result: undefined })>;
+  /** Like `transaction`, with the messages of `prepareAll`. */
+  transactionAll<T>(
+    messages: readonly TopicMessage[],
     work: TransactionWork<T>,
     options?: CallOptions,
   ): Promise<Receipt & ({ duplicate: false; result: T } | { duplicate: true; result: undefined })>;

@@ -16,12 +16,14 @@ import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_p
 import type { ShardRecord } from "../../../gen/gantry/store/v1/metadata_pb.js";
 import { GantryError, invariant, quote } from "../../common/model/errors.js";
 import type { Link, LinkListener } from "../../common/model/cluster/network.js";
-import type { FindShard, ShardApi } from "../../common/model/shard-api.js";
+import type { SendBatch, ShardApi } from "../../common/model/shard-api.js";
 import { FailureTotals } from "../../engine/state/groups/failure-memory.js";
 import { DeliveryBudget } from "../../engine/shard/reader/delivery-budget.js";
 import type { NameServer } from "../nameserver/name-server.js";
 import { checkCluster } from "../replica/peer-checks.js";
 import { answerRepair } from "../replica/repair/repair.js";
+import { sendVia } from "../routing/relay-send.js";
+import type { ShardLookup } from "../routing/shard-lookup.js";
 import { Throttle } from "../replica/leader/throttle.js";
 import type { HeldDefinitions, ShardEngine } from "../../engine/shard/shard-engine.js";
 import { awaitDeparture } from "./departure.js";
@@ -53,7 +55,7 @@ async function settleAll<T>(work: readonly Promise<T>[]): Promise<T[]> {
 export class Broker {
   readonly budget: DeliveryBudget;
   /** How its shards reach others. Set once the node can forward calls. */
-  findShard: FindShard | undefined;
+  shards: ShardLookup | undefined;
   private readonly failureTotals: FailureTotals = new FailureTotals();
   private readonly replicas: Map<number, Replica> = new Map();
   private readonly watchers: Set<() => void> = new Set();
@@ -255,7 +257,11 @@ export class Broker {
       throttle: this.throttle,
       changed: () => this.notifyWatchers(),
       isLeaving: () => this.leaving,
-      findShard: (id: number) => this.findShard?.(id),
+      findShard: (id: number) => this.shards?.shard(id),
+      sendTo: (id: number, batch: SendBatch) => {
+        if (this.shards) return sendVia(this.shards, id, batch);
+        throw new GantryError("UNAVAILABLE", "The broker is starting.", { retryable: true });
+      },
     };
     return this.ownShards()
       .filter(({ id, replicas }) => replicas.includes(broker) && !this.replicas.has(id) && !this.former.isBusy(id))

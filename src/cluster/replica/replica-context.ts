@@ -1,5 +1,5 @@
 import type { Network } from "../../common/model/cluster/network.js";
-import type { FindShard } from "../../common/model/shard-api.js";
+import type { FindShard, SendToShard } from "../../common/model/shard-api.js";
 import type { Clock } from "../../common/util/clock.js";
 import type { Logger } from "../../common/util/logger.js";
 import type { Disk } from "../../engine/log/disk/disk.js";
@@ -41,6 +41,7 @@ export interface ReplicaContext {
   readonly failureTotals?: FailureTotals;
   readonly throttle: Throttle;
   readonly findShard?: FindShard;
+  readonly sendTo?: SendToShard;
   /** The broker is about to stop. */
   isLeaving(): boolean;
   /** Tells the broker that the replica has started or stopped serving. */

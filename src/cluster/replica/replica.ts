@@ -390,6 +390,7 @@ export class Replica {
         mayRemove: () => !leader.hasLearner,
         allowsFormat: (version) => nameServer.allowsFormat(version),
         findShard: this.context.findShard,
+        sendTo: this.context.sendTo,
         topics: () => nameServer.assignment(name.shard).topics,
       });
       const led = { ...this.context, engine, api, epoch };

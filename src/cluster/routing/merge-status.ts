@@ -100,6 +100,8 @@ export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: numb
     members: members.items,
     abandoned: abandoned.items,
     blockers: blockers.items,
+    emitted: sum(parts, (part: GroupStatus): bigint => part.emitted),
+    outbox: sum(parts, (part: GroupStatus): bigint => part.outbox),
     blockerCount: sum(parts, (part: GroupStatus): bigint => part.blockerCount),
   });
 }

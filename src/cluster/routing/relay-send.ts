@@ -125,7 +125,7 @@ class Relay {
   }
 
   private relay(
-    { topic, messages, sequence, transaction, owner }: SendBatch,
+    { topic, messages, sequence, transaction, others, owner }: SendBatch,
     outcomes: SendOutcome[],
     places: readonly number[],
     fail: (places: readonly number[], error: GantryError) => void,
@@ -149,7 +149,7 @@ class Relay {
       });
       const onward = sequence && onwardSequence(sequence, topic.id, shard);
       try {
-        const batch = { topic, messages: moved, transaction, owner, sequence: onward, isRelayed: true };
+        const batch = { topic, messages: moved, transaction, others, owner, sequence: onward, isRelayed: true };
         const stored = await this.sendAndFollow(shard, batch);
         some.forEach((place, index) => (outcomes[place] = stored[index]!));
       } catch (caught) {

@@ -4,7 +4,7 @@
  */
 import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import { queueOfKey, queueOfKeyBytes } from "../../common/model/messages/key-hash.js";
+import { assignQueue } from "../../common/model/messages/key-hash.js";
 import type { IncomingMessage } from "../../common/model/encoding/message-scan.js";
 import type { SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { SendBatch } from "../../common/model/shard-api.js";
@@ -14,14 +14,7 @@ import { checkShardOf, type ShardLookup, shardsOf, staleRoute } from "./shard-lo
 type Entry = IncomingMessage | GantryError;
 
 function assignQueues({ keyQueues }: TopicDefinition, messages: readonly Entry[]): void {
-  for (const message of messages) {
-    if (message instanceof GantryError) continue;
-    if (message.orderKeyEnd > message.orderKeyStart) {
-      message.queue = queueOfKeyBytes(message.bytes, message.orderKeyStart, message.orderKeyEnd, keyQueues);
-    } else if (message.idempotencyKey !== "") {
-      message.queue = queueOfKey(message.idempotencyKey, keyQueues);
-    }
-  }
+  for (const message of messages) if (!(message instanceof GantryError)) assignQueue(message, keyQueues);
 }
 
 /**

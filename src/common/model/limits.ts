@@ -35,6 +35,14 @@ export const LIMITS = {
   leasesPerCall: 65_536,
   settlementsPerRequest: 4096,
   outcomesPerCall: 256,
+  /** In one transaction. */
+  transactionMessages: 1000,
+  /** In one transaction, or one acknowledgement that sends. */
+  atomicTopics: 100,
+  /** For each shard: batches that wait to be sent to their shards. One topic may have a quarter of them for each shard. */
+  outboxBatches: 100_000,
+  /** For each shard, and each topic and shard that it sends to. */
+  outboxBytes: 256 * MIB,
   errorBytes: 1024,
   attempts: settingOf(GroupSchema.field.maxAttempts).max,
   leaseMs: settingOf(GroupSchema.field.maxLeaseMs).max,

@@ -39,6 +39,17 @@ export interface BatchPart {
   readonly end: number;
 }
 
+/** Messages for one topic, whose queues may be on any shard. */
+export interface TopicBatch {
+  readonly topic: TopicDefinition;
+  readonly messages: readonly IncomingMessage[];
+}
+
+export interface EmittedBatch extends TopicBatch {
+  /** For each message, the number of the lease that emits it. */
+  readonly sources: readonly number[];
+}
+
 export interface SendBatch {
   readonly topic: TopicDefinition;
   /** For a numbered batch of several topics, each once. `topic` is the first. */
@@ -55,6 +66,16 @@ export interface SendBatch {
   readonly owner?: string;
   /** Another shard has referred its messages here. Its numbers may have gaps, and the caller keeps them in order. */
   readonly isRelayed?: boolean;
+  /** For a transaction of several messages, of which `messages` has the first. They wait with it, on its shard. */
+  readonly others?: readonly TopicBatch[] | undefined;
+}
+
+/** Only a shard's outbox has a producer id of this size. A client's has 16 bytes. */
+export const OUTBOX_PRODUCER_BYTES = 20;
+
+/** Such a batch has been promised to its sender, so none of its messages may be refused, or lost in a failover. */
+export function isFromOutbox({ sequence }: Pick<SendBatch, "sequence">): boolean {
+  return sequence?.producer.length === OUTBOX_PRODUCER_BYTES;
 }
 
 export function partsOf({ topic, messages, parts }: SendBatch): readonly BatchPart[] {
@@ -259,6 +280,8 @@ export interface ShardApi {
   join(ref: GroupRef, options: JoinOptions, sink: PullSink): Promise<Membership>;
   /** Takes effect in the order of the calls. Returns the leases that had already ended, except a repeated ack's. */
   settle(leases: readonly LeaseSpan[], settlement: Settlement, owner?: string): Promise<LeaseSpan[]>;
+  /** Like `settle` with an ack, for one member. The append that acknowledges a lease also takes in what it emits. */
+  ackAndSend(leases: readonly LeaseSpan[], emitted: readonly EmittedBatch[], owner?: string): Promise<LeaseSpan[]>;
   /** Encoded ReadResponses, read as they are asked for. No heartbeats. Ends quietly when `signal` aborts. */
   read(topic: TopicDefinition, request: ReadRequest, signal: AbortSignal): AsyncIterable<Buffer>;
 
@@ -296,6 +319,9 @@ export interface ShardApi {
 
 /** Finds the leader of a shard, wherever it runs. It may throw while there is none. */
 export type FindShard = (id: number) => Pick<ShardApi, "administer"> | undefined;
+
+/** Sends a numbered batch to the leader of a shard, wherever it runs, and follows its referrals. */
+export type SendToShard = (id: number, batch: SendBatch) => Promise<SendOutcome[]>;
 
 /** The caller runs a later release than the shard's leader. */
 export function unknownShardCall(shard: number): GantryError {

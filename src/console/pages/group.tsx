@@ -82,6 +82,18 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
           empty={<Empty title="No member has a backlog">A broadcast group keeps one for each named member.</Empty>}
         />
       </Card>
+      {status.emitted + status.outbox > 0n && (
+        <Card title="Emitted with acknowledgements">
+          <Table
+            rows={[status]}
+            keyOf={() => "all"}
+            columns={[
+              { title: "Since the leaders took over", count: ({ emitted }) => emitted },
+              { title: "On their way to other shards", count: ({ outbox }) => outbox },
+            ]}
+          />
+        </Card>
+      )}
       <Card title="Members">
         <Table
           rows={status.members}

@@ -16,7 +16,24 @@ import { Badge, Card, Empty, NoMatch, PageFrame, Tabs, When } from "../parts/lay
 import { Table } from "../parts/table.js";
 import { may } from "../data/rights.js";
 
-function Buttons({ id, topic }: Transaction): VNode {
+function Topics({ topic, otherTopics, otherMessages }: Transaction): VNode {
+  return (
+    <>
+      <UserText text={[topic, ...otherTopics].join(", ")} />
+      {otherMessages > 0 && (
+        <>
+          {" "}
+          <Badge tone="info">{otherMessages + 1} messages</Badge>
+        </>
+      )}
+    </>
+  );
+}
+
+function Buttons({ id, topic, otherTopics, otherMessages }: Transaction): VNode {
+  const topics = [topic, ...otherTopics];
+  const allowed = topics.every((one) => may("admin", { topic: one }));
+  const others = otherMessages > 0 ? ` and ${otherMessages} more` : "";
   const end = async (outcome: Outcome, done: string): Promise<string> => {
     await call(Producer.method.endTransaction, { id, outcome });
     return `${done} ${id}.`;
@@ -24,25 +41,26 @@ function Buttons({ id, topic }: Transaction): VNode {
   return (
     <>
       <ActionButton
-        allowed={may("admin", { topic })}
+        allowed={allowed}
         label="Commit"
         title="Commit this transaction?"
         run={() => end(Outcome.COMMIT, "Committed")}
       >
         <p>
-          The groups of {topic} get message <code>{id}</code>. Do this only if the producer's own work was committed. It
-          cannot be undone.
+          The groups of {topics.join(", ")} get message <code>{id}</code>
+          {others}. Do this only if the producer's own work was committed. It cannot be undone.
         </p>
       </ActionButton>
       <ActionButton
-        allowed={may("admin", { topic })}
+        allowed={allowed}
         label="Roll back"
         look="danger"
         title="Roll this transaction back?"
         run={() => end(Outcome.ROLLBACK, "Rolled back")}
       >
         <p>
-          Message <code>{id}</code> is dropped for good. Do this only if the producer's own work was not committed.
+          Message <code>{id}</code>
+          {others} {others ? "are" : "is"} dropped for good. Do this only if the producer's own work was not committed.
         </p>
       </ActionButton>
     </>
@@ -102,7 +120,7 @@ export function TransactionsPage({ query }: { query: UrlQuery }): VNode {
                     </a>
                   ),
                 },
-                { title: "Topic", cell: ({ topic }) => <UserText text={topic} /> },
+                { title: "Topic", cell: Topics },
                 {
                   title: "Key",
                   cell: ({ preview }) =>

@@ -11,6 +11,7 @@ import type { ShardState } from "../state/shard-state.js";
 import { timersIn } from "../state/records/delayed.js";
 import type { Slot } from "../state/timers.js";
 import type { TopicState } from "../state/topics.js";
+import { serialKey } from "../state/transactions.js";
 import { quote } from "../../common/model/errors.js";
 import { formatMessageId } from "../../common/model/ids.js";
 
@@ -29,6 +30,7 @@ export class MessageAudit {
   private readonly timers: Map<number, { topicId: string; slot: Slot }> = new Map();
   private readonly cancelled: Set<number> = new Set();
   private readonly halves: Set<string> = new Set();
+  private readonly outboxBatches: Set<string> = new Set();
   /** By group id. */
   private readonly letters: Map<string, RangeSet> = new Map();
 
@@ -47,6 +49,7 @@ export class MessageAudit {
         this.timers.set(slot!.number, { topicId: held!.topicId, slot: slot! });
     } else if (kind === "delayCancelled") this.cancelled.add(value.slot!.number);
     else if (kind === "half") this.halves.add(formatMessageId({ ...value.held!.id!, shard: 0 }));
+    else if (kind === "outboxBatch") this.outboxBatches.add(serialKey(value.id!));
     else if (kind === "deadLetter")
       getOrAdd(this.letters, value.groupId, () => new RangeSet()).add(value.number, value.number + 1);
   }
@@ -81,6 +84,11 @@ export class MessageAudit {
       if (this.halves.has(formatMessageId({ ...half, shard: 0 }))) continue;
       const topic = topicLabel(state.topics.byId.get(half.topicId) ?? { id: half.topicId, name: "" });
       yield `The half message ${formatMessageId({ ...half, shard: state.shard })} in ${topic} is lost: it can only be rolled back.`;
+    }
+    for (const { id, topicId, count } of state.outbox.all()) {
+      if (this.outboxBatches.has(serialKey(id!))) continue;
+      const topic = topicLabel(state.topics.byId.get(topicId) ?? { id: topicId, name: "" });
+      yield `Messages lost in the outbox, on their way to ${topic}: ${count}.`;
     }
   }
 

@@ -6,6 +6,8 @@ import {
   GroupDefinedSchema,
   type HeldMessage,
   KeysMovedSchema,
+  type OutboxBatch,
+  type OutboxSent,
   TimersFiredSchema,
   TimersLostSchema,
 } from "../../../gen/gantry/store/v1/records_pb.js";
@@ -14,6 +16,7 @@ import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { hashOfKey, movedQueue } from "../../common/model/messages/key-steps.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import type { Jump } from "../state/jumps.js";
+import { compareIds, laneKey } from "../state/outbox.js";
 import { timersIn } from "../state/records/delayed.js";
 import { decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
 import { readRun, RUN_KIND, wasDelayed } from "../state/records/run.js";
@@ -47,6 +50,10 @@ class StateRebuilder {
   private readonly trims: Map<string, number> = new Map();
   /** By message id: the delayed and half messages that have an order key. */
   private readonly keyed: Map<string, { topicId: string; queue: number; hash: number }> = new Map();
+  /** By id. One that has been sent may be here without the record that says so. Its shard then knows it by its number. */
+  private readonly outbox: Map<string, OutboxBatch> = new Map();
+  /** The last of each lane. */
+  private readonly outboxSent: Map<string, OutboxSent> = new Map();
   private lastStep: number = 0;
 
   constructor(shard: number, known: HeldDefinitions) {
@@ -105,6 +112,12 @@ class StateRebuilder {
         if (event.value.outcome !== Outcome.UNSPECIFIED) this.decided.add(serialKey(event.value.id!));
         this.lastStep = Math.max(this.lastStep, event.value.number);
         return;
+      case "outboxBatch": {
+        const batch = { ...event.value, producer: new Uint8Array(event.value.producer), batch: undefined };
+        return void this.outbox.set(serialKey(batch.id!), batch);
+      }
+      case "outboxSent":
+        return void this.outboxSent.set(laneKey(event.value), event.value);
       case "deadLetter":
         event.value.held!.message = new Uint8Array();
         return void this.letters.push({ ...event.value, blocks: false });
@@ -129,6 +142,9 @@ class StateRebuilder {
     for (const half of [...state.transactions.all()])
       if (this.decided.has(serialKey(half)) || !state.topics.byId.has(half.topicId)) state.transactions.forget(half);
     state.transactions.lastStep = this.lastStep;
+    for (const batch of [...this.outbox.values()].sort((a, b) => compareIds(a.id!, b.id!)))
+      state.outbox.applyBatch(batch);
+    for (const sent of this.outboxSent.values()) state.outbox.applySent(sent);
     this.finishTimers();
     for (const topic of state.topics.byId.values()) this.finishMoves(topic);
   }

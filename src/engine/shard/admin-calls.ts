@@ -19,15 +19,17 @@ import { importProgress } from "./delivery/import-progress.js";
 import type { Memberships } from "./delivery/memberships.js";
 import { countDeadLetters } from "./failures/dead-letters.js";
 import type { FailureSpill } from "./failures/failure-spill.js";
+import type { OutboxRelay } from "./outbox/outbox-relay.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
 import { unfinishedKeys } from "./queries/unfinished-keys.js";
 import type { Sender } from "./send/sender.js";
 
-type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger"> & {
+type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger" | "counters"> & {
   readonly memberships: Memberships;
   readonly spill: FailureSpill;
   readonly sender: Pick<Sender, "moveKeys">;
+  readonly relay: Pick<OutboxRelay, "waitFor">;
 };
 
 /** A request that names no group is about its topic as a whole. */
@@ -47,10 +49,14 @@ const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]>
     const last = topic.moves.at(-1);
     return { topic: topic.definition, stayingKeys: last?.staying.length, allStay: last?.allStay };
   },
-  async listUnfinishedKeys({ sender }, { topic, group }, { member, step }) {
+  async listUnfinishedKeys({ state, sender, relay }, { topic, group }, { member, step }) {
     await sender.moveKeys(topic);
     const move = topic.moves[step];
-    return move ? unfinishedKeys(topic, group, member, move) : { any: true };
+    if (!move) return { any: true };
+    const keys = unfinishedKeys(topic, group, member, move);
+    // What a key's handlers emit in its new queue must not overtake what they have emitted here.
+    const emitted = state.outbox.messagesByGroup.has(group.id) ? state.outbox.all() : [];
+    return (await relay.waitFor(emitted.filter(({ groupId }) => groupId === group.id))) ? { any: true } : keys;
   },
   lockSuspects: ({ memberships }, open, request) =>
     memberships.suspectLockingOf(open, request.member)?.promise(request) ?? {},

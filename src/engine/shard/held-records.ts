@@ -11,6 +11,8 @@ import {
   TransactionStepSchema,
 } from "../../../gen/gantry/store/v1/records_pb.js";
 import { Outcome, type TransactionOptions } from "../../../gen/gantry/v1/transaction_pb.js";
+import { packTopicBatch } from "../../common/model/encoding/topic-batches.js";
+import type { SendBatch } from "../../common/model/shard-api.js";
 import { lookupKeysOf, orderKeyOf, tagOf } from "../state/records/message-fields.js";
 import { type EventInit, viewOf } from "../state/records/records.js";
 import { framedBytes, type MessageBytes, RUN_BYTES_MAX } from "../state/records/run.js";
@@ -113,11 +115,11 @@ export function stepRecord({ topicId, queue, id, message }: Held, step: Step, ti
 
 export function halfRecords(
   held: Held,
-  options: TransactionOptions & { owner: string | undefined },
+  options: TransactionOptions & Pick<SendBatch, "owner" | "others">,
   at: { wallMs: number; storedAtMs: number; stepNumber: number },
   time: StoredTime,
 ): EventInit[] {
-  const { group, owner = "", producer, maxChecks = 0 } = options;
+  const { group, owner = "", producer, maxChecks = 0, others } = options;
   const plan: CheckPlan = {
     $typeName: CheckPlanSchema.typeName,
     group,
@@ -127,9 +129,12 @@ export function halfRecords(
     maxChecks,
     checks: 0,
     owner,
+    messages: others?.reduce((sum, { messages }) => sum + messages.length, 1) ?? 0,
+    otherTopics: others?.flatMap(({ topic }) => (topic.id === held.topicId ? [] : topic.settings!.name)) ?? [],
   };
+  const half = { held: heldInit(held, at.storedAtMs), plan, others: others?.map(packTopicBatch) ?? [] };
   return [
-    { case: "half", value: { $typeName: HalfSchema.typeName, held: heldInit(held, at.storedAtMs), plan } },
+    { case: "half", value: { $typeName: HalfSchema.typeName, ...half } },
     stepRecord(
       held,
       {

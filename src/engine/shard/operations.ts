@@ -1,6 +1,6 @@
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { GantryError } from "../../common/model/errors.js";
-import type { FindShard, GroupRef, ShardApi } from "../../common/model/shard-api.js";
+import type { FindShard, GroupRef, SendToShard, ShardApi } from "../../common/model/shard-api.js";
 import type { LogStore, Space } from "../log/log-store.js";
 import { runAdminCall } from "./admin-calls.js";
 import { DeadLettering } from "./failures/dead-lettering.js";
@@ -24,11 +24,17 @@ import { previewSeek } from "./queries/seek-preview.js";
 import { surveyShard } from "./queries/survey.js";
 import { Retention } from "./retention/retention.js";
 import { TimerScheduler } from "./timers/scheduler.js";
-import { Sender, type Serials } from "./send/sender.js";
+import { ackAndSend } from "./outbox/ack-and-send.js";
+import { Emitter } from "./outbox/emitter.js";
+import { OutboxRelay } from "./outbox/outbox-relay.js";
+import type { SendListener } from "./send/batch-draft.js";
+import { Sender } from "./send/sender.js";
+import type { Serials } from "./send/serials.js";
 import type { SpaceHolders } from "./retention/space-holders.js";
 import { TopicRead } from "./delivery/topic-read.js";
 import {
   answerUnknown,
+  awaitMessages,
   endTransaction,
   listTransactions,
   pacedForOutcomes,
@@ -38,6 +44,14 @@ import { actOnDamage } from "./failures/damaged-messages.js";
 import { bringRetriesForward, retryWaiting, skipWaiting } from "./failures/waiting-failures.js";
 
 const CLEANING_INTERVAL_MS = 1000;
+
+/** How a leader reaches the shards of its cluster, its own included. */
+export interface OtherShards {
+  /** Without it, ordered groups get no key that a rebalance has moved here. */
+  readonly findShard?: FindShard;
+  /** Without it, nothing leaves the outbox. */
+  readonly sendTo?: SendToShard;
+}
 
 export interface LeaderOperations {
   readonly api: ShardApi;
@@ -54,7 +68,7 @@ export function startOperations(
   serials: Serials,
   holders: SpaceHolders,
   knownAtMs: number,
-  findShard: FindShard | undefined,
+  { findShard, sendTo }: OtherShards,
 ): LeaderOperations {
   const { state, journal, reader, background } = basics;
   const deadLettering: DeadLettering = new DeadLettering(basics, (subscription, queue, offsets) =>
@@ -76,19 +90,21 @@ export function startOperations(
     checkBacks.clockSteppedBack();
     return bringRetriesForward(withMembers, byMs);
   });
-  const sender = new Sender(
-    { ...basics, definitions, space, serials, holders, expiryClock: clockWatch.expiryClock },
-    {
-      delayed: scheduler.added.bind(scheduler),
-      hasDueTimers: scheduler.isBehind.bind(scheduler),
-      prepared(id, message): void {
-        recentHalves.add(id, message);
-        checkBacks.prepared(id);
-      },
+  const listener: SendListener = {
+    delayed: scheduler.added.bind(scheduler),
+    hasDueTimers: scheduler.isBehind.bind(scheduler),
+    prepared(id, message): void {
+      recentHalves.add(id, message);
+      checkBacks.prepared(id);
     },
-  );
-  const forAdmin = { ...withMembers, sender };
-  const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves });
+  };
+  const forSends = { ...basics, definitions, space, serials, holders, listener };
+  const sender = new Sender({ ...forSends, expiryClock: clockWatch.expiryClock });
+  const relay = new OutboxRelay({ ...basics, sendTo });
+  const emitter = new Emitter({ ...forSends, relay });
+  const forEmits = { ...forSends, memberships, emitter, relay };
+  const forAdmin = { ...withMembers, sender, relay };
+  const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves, emitter });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });
 
@@ -100,6 +116,7 @@ export function startOperations(
   background.repeat(CLEANING_INTERVAL_MS, () => spill.round());
   keepHistory(basics);
   scheduler.start();
+  relay.start();
   deadLettering.start();
 
   /** An answer, or a refusal, may rest on records that are not committed yet, so it waits for them. */
@@ -135,12 +152,15 @@ export function startOperations(
     dropGroup: (groupId) => freeing(() => definitions.dropGroup(groupId)),
 
     send: (batch) => sender.send(batch),
-    endTransaction: (id, outcome, caller) =>
-      answer(() =>
+    async endTransaction(id, outcome, caller) {
+      const response = await answer(() =>
         outcome === Outcome.UNKNOWN
           ? answerUnknown(state, id, caller, checkBacks.answeredUnknown.bind(checkBacks))
           : endTransaction(forOutcomes, id, outcome, caller),
-      ),
+      );
+      if (outcome === Outcome.COMMIT && state.outbox.size > 0) await awaitMessages(state, relay, id);
+      return response;
+    },
     watchTransactions: (group, producer, sink, owner) => checkBacks.watch(group, producer, sink, owner),
     cancelDelayed: (topic, id) => answer(() => scheduler.cancel(definitions.topic(topic), id)),
 
@@ -158,6 +178,7 @@ export function startOperations(
       if (settlement.kind === "ack") await journal.committed();
       return stale;
     },
+    ackAndSend: (leases, emitted, owner) => ackAndSend(forEmits, leases, emitted, owner),
     async *read(topic, request, signal) {
       try {
         yield* new TopicRead(basics, definitions.topic(topic), request).responses(signal);
@@ -207,7 +228,10 @@ export function startOperations(
   };
   return {
     api,
-    endStreams: (error: GantryError): void => checkBacks.endAll(error),
+    endStreams(error: GantryError): void {
+      checkBacks.endAll(error);
+      relay.stop();
+    },
     measure: () => measureShard(withMembers),
   };
 }

@@ -1,5 +1,5 @@
 /** Finds records through the Index, and reads them. */
-import type { DeadLetterStored, Delayed } from "../../../gen/gantry/store/v1/records_pb.js";
+import type { DeadLetterStored, Delayed, TopicBatch } from "../../../gen/gantry/store/v1/records_pb.js";
 import { timerAt } from "../state/records/delayed.js";
 import { orderKeyOf } from "../state/records/message-fields.js";
 import { carriedCopy, decodeEvent, type Event, heldMessage, isRun } from "../state/records/records.js";
@@ -110,6 +110,11 @@ function eventFor(record: Buffer, serial: number): Event {
 export function halfIn({ events }: IdHits): StoredMessage | undefined {
   const half = events.find((event) => event.case === "half");
   return half && heldMessage(half.value.held!);
+}
+
+/** The other messages of a transaction of several. */
+export function othersIn({ events }: IdHits): TopicBatch[] {
+  return events.find((event) => event.case === "half")?.value.others ?? [];
 }
 
 function sameRank(a: Rank | undefined, b: Rank): boolean {
@@ -370,10 +375,6 @@ export class RecordFinder {
       events: hit.records.filter((record) => !isRun(record)).map((record) => eventFor(record, serial)),
       damaged: hit.damaged,
     };
-  }
-
-  async halfMessage(id: SerialId): Promise<StoredMessage | undefined> {
-    return halfIn(await this.byId(id));
   }
 
   /** The first dead letters numbered `from` or more, live or not. A damaged one is there without its `letter`. */

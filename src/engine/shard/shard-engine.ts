@@ -17,7 +17,7 @@ import { INDEXER_VERSION, indexRecord } from "../state/records/terms.js";
 import type { Clock } from "../../common/util/clock.js";
 import { GantryError, invariant } from "../../common/model/errors.js";
 import type { Logger } from "../../common/util/logger.js";
-import type { FindShard, ShardApi } from "../../common/model/shard-api.js";
+import type { ShardApi } from "../../common/model/shard-api.js";
 import type { Disk } from "../log/disk/disk.js";
 import type { LogTransfer } from "../log/transfer/log-transfer.js";
 import type { Space } from "../log/log-store.js";
@@ -30,10 +30,9 @@ import { type Basics, createBasics } from "./basics.js";
 import type { FailureTotals } from "../state/groups/failure-memory.js";
 import type { Writer } from "./journal.js";
 import type { ShardMeasures } from "./queries/measures.js";
-import { type LeaderOperations, startOperations } from "./operations.js";
+import { type LeaderOperations, type OtherShards, startOperations } from "./operations.js";
 import { jumpRecords, Recovery } from "./recovery.js";
-import type { Serials } from "./send/sender.js";
-import { firstSerial } from "./send/serials.js";
+import { firstSerial, type Serials } from "./send/serials.js";
 import { saveSnapshot, Snapshots } from "./snapshots.js";
 import { SpaceHolders } from "./retention/space-holders.js";
 import type { DeliveryBudget } from "./reader/delivery-budget.js";
@@ -69,13 +68,11 @@ export interface HeldDefinitions {
   readonly groups: GroupDefinition[];
 }
 
-export interface Lead extends Writer {
+export interface Lead extends Writer, OtherShards {
   /** False while another replica may need segments that are due to be deleted. */
   mayRemove(): boolean;
   /** The room for messages on the replicas that a commit needs. Default: the room on this disk. */
   readonly space?: Space;
-  /** Without it, ordered groups get no key that a rebalance has moved here. */
-  readonly findShard?: FindShard;
   /** The topics that the name server has on this shard. */
   topics(): readonly TopicDefinition[];
   /** The shard's epoch when an operator last forced a leader. A log with no later epoch makes its offsets jump. */
@@ -222,7 +219,7 @@ export class ShardEngine {
       this.serials,
       new SpaceHolders(states, clock),
       knownAtMs,
-      lead.findShard,
+      lead,
     );
     return role.operations.api;
   }

@@ -4,6 +4,7 @@ import type { BatchStored } from "../../../gen/gantry/store/v1/records_pb.js";
 import { ProducersSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 import type { BatchSequence } from "../../../gen/gantry/v1/producer_pb.js";
 import { LIMITS } from "../../common/model/limits.js";
+import { OUTBOX_PRODUCER_BYTES } from "../../common/model/shard-api.js";
 import { asBuffer } from "../../common/model/encoding/wire.js";
 
 /** A producer that is quiet for this long is forgotten. */
@@ -11,7 +12,9 @@ const MEMORY_MS = 60 * 60 * 1000;
 const SWEEP_INTERVAL_MS = 60 * 1000;
 /** A resend's age leaves out its time in transit, and the brokers' clocks may differ. */
 const AGE_SLACK_MS = 60 * 1000;
-const SAVED_BYTES = 40;
+const CLIENT_ID_BYTES = 16;
+/** What a snapshot has after each id. */
+const NUMBERS_BYTES = 24;
 
 interface Producer {
   readonly last: number;
@@ -30,9 +33,32 @@ function keyOf(producer: Uint8Array): string {
   return asBuffer(producer).toString("hex");
 }
 
+function saveTable(table: ReadonlyMap<string, Producer>, idBytes: number): Buffer {
+  const bytes = Buffer.alloc(table.size * (idBytes + NUMBERS_BYTES));
+  let at = 0;
+  for (const [key, { last, firstPending, heardAtMs }] of table) {
+    bytes.write(key, at, idBytes, "hex");
+    at = bytes.writeDoubleLE(heardAtMs, bytes.writeDoubleLE(firstPending, bytes.writeDoubleLE(last, at + idBytes)));
+  }
+  return bytes;
+}
+
+function restoreTable(table: Map<string, Producer>, idBytes: number, saved: Uint8Array): void {
+  const bytes = asBuffer(saved);
+  for (let at = idBytes; at < bytes.length; at += idBytes + NUMBERS_BYTES) {
+    table.set(bytes.toString("hex", at - idBytes, at), {
+      last: bytes.readDoubleLE(at),
+      firstPending: bytes.readDoubleLE(at + 8),
+      heardAtMs: bytes.readDoubleLE(at + 16),
+    });
+  }
+}
+
 export class Producers {
   /** Least recently active first. */
   private readonly byId: Map<string, Producer> = new Map();
+  /** An outbox resends however long its shard was down. So time forgets none of these, and no client can push one out. */
+  private readonly outboxes: Map<string, Producer> = new Map();
   private forgottenAtMs: number = 0;
   private sweptAtMs: number = 0;
 
@@ -42,7 +68,7 @@ export class Producers {
 
   judge(sequence: BatchSequence, nowMs: number): BatchVerdict {
     const number = Number(sequence.number);
-    const known = this.byId.get(keyOf(sequence.producer));
+    const known = this.tableOf(sequence.producer).get(keyOf(sequence.producer));
     if (known && number <= known.last) return "seen";
     const firstTryMs = nowMs - Number(sequence.resendAgeMs) - AGE_SLACK_MS;
     if (!known && sequence.resendAgeMs > 0n && this.forgottenAtMs >= firstTryMs) return "unknown";
@@ -51,14 +77,18 @@ export class Producers {
 
   /** Whether the batch's producer may still resend it, and so need its stored receipts. */
   awaits(batch: BatchStored, nowMs: number): boolean {
-    const known = this.byId.get(keyOf(batch.producer));
-    return known !== undefined && batch.number >= known.firstPending && nowMs - batch.timeMs < MEMORY_MS;
+    const table = this.tableOf(batch.producer);
+    const known = table.get(keyOf(batch.producer));
+    if (!known || batch.number < known.firstPending) return false;
+    return table === this.outboxes || nowMs - batch.timeMs < MEMORY_MS;
   }
 
   apply({ producer, number, firstPending, timeMs }: BatchStored): void {
     const key = keyOf(producer);
-    this.byId.delete(key);
-    this.byId.set(key, { last: number, firstPending, heardAtMs: timeMs });
+    const table = this.tableOf(producer);
+    table.delete(key);
+    table.set(key, { last: number, firstPending, heardAtMs: timeMs });
+    if (this.outboxes.size > LIMITS.rememberedProducers) this.outboxes.delete(this.outboxes.keys().next().value!);
     if (this.byId.size > LIMITS.rememberedProducers || timeMs - this.sweptAtMs >= SWEEP_INTERVAL_MS) this.sweep(timeMs);
   }
 
@@ -71,30 +101,25 @@ export class Producers {
   }
 
   save(): Uint8Array {
-    const producers = Buffer.alloc(this.byId.size * SAVED_BYTES);
-    let at = 0;
-    for (const [key, { last, firstPending, heardAtMs }] of this.byId) {
-      producers.write(key, at, 16, "hex");
-      producers.writeDoubleLE(last, at + 16);
-      producers.writeDoubleLE(firstPending, at + 24);
-      at = producers.writeDoubleLE(heardAtMs, at + 32);
-    }
+    const producers = saveTable(this.byId, CLIENT_ID_BYTES);
+    const outboxes = saveTable(this.outboxes, OUTBOX_PRODUCER_BYTES);
     const { forgottenAtMs, sweptAtMs } = this;
-    return toBinary(ProducersSectionSchema, create(ProducersSectionSchema, { producers, forgottenAtMs, sweptAtMs }));
+    return toBinary(
+      ProducersSectionSchema,
+      create(ProducersSectionSchema, { producers, outboxes, forgottenAtMs, sweptAtMs }),
+    );
   }
 
   restore(section: Uint8Array): void {
     const saved = fromBinary(ProducersSectionSchema, section);
     this.forgottenAtMs = saved.forgottenAtMs;
     this.sweptAtMs = saved.sweptAtMs;
-    const bytes = asBuffer(saved.producers);
-    for (let at = 0; at < bytes.length; at += SAVED_BYTES) {
-      this.byId.set(bytes.toString("hex", at, at + 16), {
-        last: bytes.readDoubleLE(at + 16),
-        firstPending: bytes.readDoubleLE(at + 24),
-        heardAtMs: bytes.readDoubleLE(at + 32),
-      });
-    }
+    restoreTable(this.byId, CLIENT_ID_BYTES, saved.producers);
+    restoreTable(this.outboxes, OUTBOX_PRODUCER_BYTES, saved.outboxes);
+  }
+
+  private tableOf(producer: Uint8Array): Map<string, Producer> {
+    return producer.length === OUTBOX_PRODUCER_BYTES ? this.outboxes : this.byId;
   }
 
   private sweep(nowMs: number): void {

@@ -7,6 +7,7 @@ import { type TopicDefinition, TopicDefinitionSchema } from "../../../gen/gantry
 import { type ShardSection, ShardSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 import type { SnapshotSections } from "../log/log-store.js";
 import { Groups } from "./groups/groups.js";
+import { OutboxState } from "./outbox.js";
 import { Producers } from "./producers.js";
 import { decodeEvent, type Event, isCarried, isRun, newerFormat, RECORD_FORMAT_VERSION } from "./records/records.js";
 import { readRun, type Run } from "./records/run.js";
@@ -40,6 +41,7 @@ export class ShardState {
   readonly groups: Groups = new Groups();
   readonly producers: Producers = new Producers();
   readonly transactions: Transactions = new Transactions();
+  readonly outbox: OutboxState = new OutboxState();
   readonly timers: Timers = new Timers();
   readonly time: StoredTime = new StoredTime();
   readonly segments: SegmentUses = new SegmentUses();
@@ -126,6 +128,10 @@ export class ShardState {
       case "transactionStep":
         this.time.applyStored(value.timeMs);
         return this.transactions.applyStep(value);
+      case "outboxBatch":
+        return this.outbox.applyBatch(value);
+      case "outboxSent":
+        return this.outbox.applySent(value);
       case "segmentRemoved":
         return this.segments.applyRemoved(value);
       case "historyKept":
@@ -170,8 +176,8 @@ export class ShardState {
   }
 
   private sections(): [string, Section][] {
-    const { topics, groups, producers, transactions, timers, segments } = this;
-    return Object.entries({ topics, groups, producers, transactions, timers, segments });
+    const { topics, groups, producers, transactions, outbox, timers, segments } = this;
+    return Object.entries({ topics, groups, producers, transactions, outbox, timers, segments });
   }
 
   /** Format version 1 has no merged spans. An epoch that scopes keys shows that the shard has left it. */

@@ -38,6 +38,8 @@ export class Transactions {
   /** By epoch and serial, in the order of their ids. */
   private readonly undecided: Map<number, Map<number, Undecided>> = new Map();
   size: number = 0;
+  /** What counts towards the limit: a transaction of several topics takes more memory, and counts once for each. */
+  weight: number = 0;
   lastStep: number = 0;
 
   get({ epoch, serial }: SerialId): Undecided | undefined {
@@ -53,7 +55,10 @@ export class Transactions {
     const { epoch, serial } = id!;
     if (!this.undecided.has(epoch)) this.undecided.set(epoch, new Map());
     const ofEpoch = this.undecided.get(epoch)!;
-    if (!ofEpoch.has(serial)) this.size++;
+    if (!ofEpoch.has(serial)) {
+      this.size++;
+      this.weight += 1 + plan!.otherTopics.length;
+    }
     ofEpoch.set(serial, { epoch, serial, topicId, queue, preparedAtMs: storedAtMs, plan: { ...plan! } });
   }
 
@@ -71,8 +76,12 @@ export class Transactions {
 
   forget({ epoch, serial }: SerialId): void {
     const ofEpoch = this.undecided.get(epoch);
-    if (ofEpoch?.delete(serial)) this.size--;
-    if (ofEpoch?.size === 0) this.undecided.delete(epoch);
+    const undecided = ofEpoch?.get(serial);
+    if (!ofEpoch || !undecided) return;
+    ofEpoch.delete(serial);
+    this.size--;
+    this.weight -= 1 + undecided.plan.otherTopics.length;
+    if (ofEpoch.size === 0) this.undecided.delete(epoch);
   }
 
   dropTopic(topicId: string): void {

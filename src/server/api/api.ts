@@ -10,6 +10,7 @@ import { authorize, type Operation, type Operations } from "./access/authorize.j
 import { ClusterApi } from "./cluster/cluster-api.js";
 import { ClusterChangeApi } from "./cluster/cluster-change-api.js";
 import { ConsumerApi } from "./consumer/consumer-api.js";
+import { EmitApi } from "./consumer/emit-api.js";
 import type { ApiContext } from "./context.js";
 import { DiagnosisApi } from "./diagnosis/diagnosis-api.js";
 import { TransactionApi } from "./admin/transaction-api.js";
@@ -28,6 +29,7 @@ import { TopicApi } from "./admin/topic-api.js";
 export interface Api {
   readonly producer: ProducerApi;
   readonly consumer: ConsumerApi;
+  readonly emits: EmitApi;
   readonly polls: PollApi;
   readonly admin: Operations<typeof Admin>;
   readonly cluster: Operations<typeof NameServer> & Pick<ClusterApi, "watchCluster">;
@@ -85,10 +87,12 @@ export function createApi(
   };
   const cluster = { ...methodsOf(new ClusterApi(context)), ...methodsOf(new ClusterChangeApi(context)) };
   const changed = (): void => diagnosis.noteChange();
+  const quotas = new Quotas(quotaOf, transportClock);
   return {
-    // These three check rights themselves, because what a call touches is often inside its messages or leases.
+    // These four check rights themselves, because what a call touches is often inside its messages or leases.
     producer: new ProducerApi(context),
     consumer: new ConsumerApi(context),
+    emits: new EmitApi(context, quotas),
     polls: new PollApi(context),
     admin: authorize(Admin, notingChanges(Admin, admin, changed), access, audit),
     cluster: {
@@ -97,6 +101,6 @@ export function createApi(
     },
     principals: authorize(Access, methodsOf(new PrincipalApi(context)), access, audit),
     diagnosis,
-    quotas: new Quotas(quotaOf, transportClock),
+    quotas,
   };
 }

@@ -7,7 +7,8 @@ import {
 } from "../../../gen/gantry/v1/producer_pb.js";
 import { type TransactionOptions, TransactionOptionsSchema } from "../../../gen/gantry/v1/transaction_pb.js";
 import { invalidField } from "../api/checks.js";
-import { type MixedSend, noMessages, type Send } from "../api/producer/producer-api.js";
+import type { MixedSend, Send } from "../api/producer/producer-api.js";
+import { noMessages } from "../api/producer/send-checks.js";
 import { GantryError } from "../../common/model/errors.js";
 import { KeyOrder } from "../../common/model/messages/key-order.js";
 import { LIMITS } from "../../common/model/limits.js";

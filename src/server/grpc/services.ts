@@ -2,9 +2,18 @@
 import type { DescService } from "@bufbuild/protobuf";
 import { Access } from "../../../gen/gantry/v1/access_pb.js";
 import { Admin } from "../../../gen/gantry/v1/admin_pb.js";
-import { Consumer, type PullRequest, type ReadRequest, type Settlement } from "../../../gen/gantry/v1/consumer_pb.js";
+import {
+  AckAndSendResponseSchema,
+  Consumer,
+  type PullRequest,
+  type ReadRequest,
+} from "../../../gen/gantry/v1/consumer_pb.js";
 import { NameServer } from "../../../gen/gantry/v1/name_server_pb.js";
-import { type CheckTransactionsRequest, Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import {
+  type CheckTransactionsRequest,
+  PrepareAllResponseSchema,
+  Producer,
+} from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
 import type { Operation, Operations } from "../api/access/authorize.js";
 import type { Api } from "../api/api.js";
@@ -17,6 +26,10 @@ import type { Logger } from "../../common/util/logger.js";
 import { encodeSendResults, type SendOutcome } from "../../common/model/encoding/send-results.js";
 import type { CallInfo, DuplexStream, ServerStream } from "../../common/rpc/server/server-stream.js";
 import { type Handlers, implement, type ServiceImplementation } from "../../common/rpc/server/service.js";
+import { encode } from "../../common/rpc/codec.js";
+import { Turns } from "../../engine/shard/turns.js";
+import type { Begun } from "../api/consumer/emit-api.js";
+import { scanAckAndSend, scanPrepareAll, type StreamedSettlement } from "./scan-steps.js";
 import { scanSend } from "./scan-send.js";
 import { SendStream } from "./send-stream.js";
 import { SettleStream } from "./settle-stream.js";
@@ -56,6 +69,23 @@ function unaryHandlers<Service extends DescService>(
   return Object.fromEntries(handlers) as Handlers<Service>;
 }
 
+/** Runs one stream's settlements. Those behind one that has to wait take their turns after it. Only renewals pass it. */
+function settlerFor(
+  { consumer, emits }: Api,
+  principal: Principal,
+): (settlement: StreamedSettlement) => Promise<Settled> {
+  const turns = new Turns();
+  return (settlement) => {
+    if ("action" in settlement && settlement.action.case === "extend") return consumer.settleOne(principal, settlement);
+    const begun = turns.run((): Begun | Promise<Begun> =>
+      "action" in settlement
+        ? { answer: consumer.settleOne(principal, settlement) }
+        : emits.begin(principal, scanAckAndSend(settlement.encoded), true),
+    );
+    return begun instanceof Promise ? begun.then(({ answer }) => answer) : begun.answer;
+  };
+}
+
 /** The public services, as thin fronts on the operations. */
 export function publicServices({ api, clock, logger, backlog, identify }: FrontOptions): ServiceImplementation[] {
   const { producer, consumer, cluster } = api;
@@ -83,6 +113,20 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
     return encodeSendResults(outcomes);
   };
 
+  const prepareAll = async (request: Buffer, info: CallInfo): Promise<Buffer> => {
+    const principal = identify(info);
+    const scanned = scanPrepareAll(request);
+    const messages = scanned.topics.reduce((sum, list) => sum + list.messages.length, 0);
+    const demand = { messages, bytes: request.length, patienceMs: LIMITS.quotaWaitMs };
+    const prepared = await admitSend(api.quotas, budget, { principal, client: info.getPeer(), ...demand }, () =>
+      producer.prepareAll(principal, scanned),
+    );
+    return encode(PrepareAllResponseSchema, prepared);
+  };
+
+  const ackAndSend = async (request: Buffer, info: CallInfo): Promise<Buffer> =>
+    encode(AckAndSendResponseSchema, await api.emits.ackAndSend(identify(info), scanAckAndSend(request)));
+
   const deliveries = (stream: ServerStream): GrpcResponseStream => {
     if (backlog) stream.countIn(backlog);
     return new GrpcResponseStream(stream, clock);
@@ -94,6 +138,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
         const { quotas } = api;
         stream.receive(new SendStream(stream, identify(stream), { producer, quotas, budget: streamBudget, logger }));
       },
+      prepareAll: { raw: prepareAll },
       endTransaction: call(producer, producer.endTransaction),
       endTransactions: call(producer, producer.endTransactions),
       checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>
@@ -106,13 +151,14 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
       read: (request: ReadRequest, stream: ServerStream): Promise<void> =>
         consumer.read(identify(stream), request, deliveries(stream)),
       ack: call(consumer, consumer.ack),
+      ackAndSend: { raw: ackAndSend },
       nack: call(consumer, consumer.nack),
       extend: call(consumer, consumer.extend),
       release: call(consumer, consumer.release),
       settle(stream: DuplexStream): void {
         const principal = identify(stream);
         consumer.checkMaySettle(principal);
-        const settle = (settlement: Settlement): Promise<Settled> => consumer.settleOne(principal, settlement);
+        const settle = settlerFor(api, principal);
         stream.receive(new SettleStream(stream, { settle, load: settleLoad, logger }));
       },
     }),

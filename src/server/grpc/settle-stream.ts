@@ -1,16 +1,16 @@
 /** One Settle call: settlements go to the shards in the order received, and each is answered when it is done. */
-import { type Settlement, SettleRequestSchema, SettleResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
+import { SettleResponseSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import { errorToProto } from "../../common/model/encoding/error-proto.js";
 import { encodeDone, readAcks } from "../../common/model/encoding/settle-frames.js";
 import { GantryError } from "../../common/model/errors.js";
 import { LIMITS } from "../../common/model/limits.js";
 import { encode } from "../../common/rpc/codec.js";
-import { decodeRequest } from "../../common/rpc/server/rpc-server.js";
 import type { DuplexStream, RequestListener } from "../../common/rpc/server/server-stream.js";
 import type { Logger } from "../../common/util/logger.js";
 import { Turnstile } from "../../common/util/turnstile.js";
 import { checkCount } from "../api/checks.js";
 import type { Settled } from "../api/consumer/lease-spans.js";
+import { scanSettlements, type StreamedSettlement } from "./scan-steps.js";
 
 /** What a settlement holds in memory while it waits, beside its share of the request. */
 const SETTLEMENT_OVERHEAD_BYTES = 1024;
@@ -25,19 +25,20 @@ const TURN_SETTLEMENTS = 128;
 const RESPONSE_BYTES = 256 * 1024;
 
 export interface SettleStreamDeps {
-  settle(settlement: Settlement): Promise<Settled>;
+  settle(settlement: StreamedSettlement): Promise<Settled>;
   /** Shared by all of a port's streams. */
   readonly load: { unansweredBytes: number };
   readonly logger: Logger;
 }
 
-function settlementsIn(request: Buffer): Settlement[] {
+function settlementsIn(request: Buffer): StreamedSettlement[] {
   const acks = request.length <= LIMITS.requestItems ? readAcks(request) : undefined;
-  return acks ?? decodeRequest(SettleRequestSchema, request).settlements;
+  return acks ?? scanSettlements(request);
 }
 
 function encodeResult(id: bigint, settled: Settled): Buffer {
-  const isPlain = settled.stale.length + settled.staleOmitted + settled.staleLeases.length === 0;
+  const isPlain =
+    settled.stale.length + settled.staleOmitted + settled.staleLeases.length === 0 && !settled.refused?.length;
   if (isPlain && id > 0 && id <= Number.MAX_SAFE_INTEGER) return encodeDone(Number(id));
   return encode(SettleResponseSchema, { results: [{ id, ...settled }] });
 }
@@ -79,7 +80,7 @@ export class SettleStream implements RequestListener {
     this.flush();
   }
 
-  private async answer(settlement: Settlement, costBytes: number): Promise<void> {
+  private async answer(settlement: StreamedSettlement, costBytes: number): Promise<void> {
     const { id } = settlement;
     let result: Buffer;
     try {

@@ -62,6 +62,7 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
   const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "expired"): number =>
     sum(status.queues, (queue: QueueBacklog) => queue[field]);
   page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
+  page.counter("gantry_group_emitted_total", "Messages sent with acknowledgements.", at, counts.emitted);
   page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
   page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.deadLettered);
   page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
@@ -104,6 +105,8 @@ async function addReplica(page: Exposition, at: Labels, replica: ShardEngine): P
   page.histogram("gantry_send_duration_seconds", "From a batch's arrival to its commit.", at, measures.sends);
   page.gauge("gantry_parked_transactions", "Transactions that wait for an operator.", at, measures.parked);
   page.gauge("gantry_unchecked_transactions", "Transactions that no producer answers for.", at, measures.unchecked);
+  page.gauge("gantry_outbox_messages", "Messages on their way to other shards.", at, measures.outbox.messages);
+  page.gauge("gantry_outbox_oldest_age_seconds", "How long the oldest has waited.", at, measures.outbox.ageMs / 1000);
   page.gauge("gantry_metrics_omitted", "Topics and groups that have no series.", at, measures.omitted);
   for (const { topic, group, member, messages } of replica.abandoned()) {
     const help = "Messages held by a group or member that has long had no consumer.";

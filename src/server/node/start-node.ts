@@ -73,7 +73,7 @@ export function listen(
     },
   });
   site.onClose((): void => shards.close());
-  if (local) local.findShard = (id) => shards.shard(id);
+  if (local) local.shards = shards;
   const address = options.advertise ?? site.listener.address;
   const api = createApi({
     directory,

@@ -307,3 +307,28 @@ it("audits topics and groups that their first use made, once each, and no dry ru
     ].map((pattern) => expect.stringMatching(pattern)),
   );
 });
+
+it("needs the right to every topic of an atomic step, at its start and at its commit", async () => {
+  for (const name of ["step.in", "step.out", "step-secret"]) await admin.createTopic({ name, queues: 1 });
+  const rules: Rule[] = [
+    { right: "consume", topic: "step.in" },
+    { right: "send", topic: "step.*" },
+  ];
+  const { client } = await clients.principal("stepper", ...rules);
+  const producer = client.producer({ transactionGroup: "steps" });
+  const messagesTo = (...topics: string[]) => topics.map((topic) => ({ topic, body: "x" }));
+  expect(await outcome(producer.prepareAll(messagesTo("step.out", "step-secret")))).toBe(DENIED);
+  const { id } = await producer.prepareAll(messagesTo("step.in", "step.out"));
+  const partial = (await clients.principal("half-admin", { right: "admin", topic: "step.in" })).client.admin;
+  expect(await collect(partial.listTransactions())).toMatchObject([{ id, others: { messages: 1, topics: [] } }]);
+  expect(await outcome(partial.commitTransaction(id))).toBe(DENIED);
+  expect(await outcome(client.admin.commitTransaction(id))).toBe("OK");
+
+  const stream = client.messages({ topic: "step.in", group: "steps", limit: 1 });
+  for await (const message of stream) {
+    for (const topic of ["step.out", "step-secret"]) message.emit(topic, { body: "emitted" });
+    expect(await outcome(message.ack())).toBe(DENIED);
+  }
+  const stored = async (topic: string) => (await collect(clients.root.read({ topic }))).map((one) => one.text());
+  expect([await stored("step.out"), await stored("step-secret")]).toEqual([["x"], []]);
+});

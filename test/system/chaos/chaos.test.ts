@@ -8,6 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { expect, it, onTestFinished } from "vitest";
 import { ProcessCluster } from "../../cluster/process-cluster.js";
 import { Trial } from "../../cluster/trial.js";
+import { ATOMIC_WORKLOADS } from "../crash/atomic-workloads.js";
 import { seededRandom } from "../crash/recording.js";
 import { WORKLOADS } from "../crash/workloads.js";
 import { PROJECT_ROOT } from "../../support/gantry-process.js";
@@ -60,7 +61,7 @@ describeWith(["root", "etcd", "ip", "nft", "faketime"], "chaos", () => {
       allowances.add(allowance);
       return () => void (allowance.untilMs = Date.now() + LONGEST_DELAY_MS);
     };
-    const trial = await Trial.on(cluster, NAME_SERVERS.join(), WORKLOADS, {
+    const trial = await Trial.on(cluster, NAME_SERVERS.join(), [...WORKLOADS, ...ATOMIC_WORKLOADS], {
       pauseMs: MINUTES > 0 ? 300 : 100,
       nowMs: fastestClock,
     });

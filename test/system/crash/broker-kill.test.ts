@@ -3,6 +3,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { expect, it, onTestFinished } from "vitest";
 import { check } from "../../support/checker.js";
 import { makeTemporaryDirectory, runGantry, ServeProcess } from "../../support/gantry-process.js";
+import { ATOMIC_WORKLOADS } from "./atomic-workloads.js";
 import { Load } from "./load.js";
 import { bodyOf, PATIENCE_MS, Recording, seededRandom } from "./recording.js";
 import { isImpatient, type Workload, WORKLOADS } from "./workloads.js";
@@ -37,7 +38,7 @@ it.each([
   const random = seededRandom(Number(process.env.CRASH_SEED ?? 1));
   const { server, recording } = await start();
   const workloads: Workload[] = [];
-  for (const startWorkload of WORKLOADS) workloads.push(await startWorkload(recording));
+  for (const startWorkload of [...WORKLOADS, ...ATOMIC_WORKLOADS]) workloads.push(await startWorkload(recording));
 
   const load = new Load(workloads, LANE_PAUSE_MS);
   for (let kill = 1; kill <= kills; kill++) {

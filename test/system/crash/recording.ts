@@ -102,13 +102,17 @@ export class Recording {
   }
 
   /** Runs a member with a handler. `fails` says which deliveries throw. */
-  consume(group: string, member: string, fails: (value: string, attempt: number) => boolean = () => false): void {
+  consume(
+    group: string,
+    member: string,
+    fails: (value: string, attempt: number, message: Delivery, lease: Lease) => boolean = () => false,
+  ): void {
     const options = { topic: this.topicOf(group), group, concurrency: 8, onError: () => undefined };
     const consumer = this.client.consume(options, async (message) => {
       const lease = this.deliver(group, member, message);
       // Some handlers take a while, so that a second lease on their key would overlap with them.
       if (message.offset % 8 === 0) await sleep(1);
-      if (!fails(lease.message.value, message.attempt)) return lease.processed();
+      if (!fails(lease.message.value, message.attempt, message, lease)) return lease.processed();
       lease.ended();
       throw new Error("The handler failed.");
     });

@@ -1,9 +1,10 @@
+import type { TopicDefinition } from "../../../gen/gantry/store/v1/definitions_pb.js";
 import type { ReceivedMessage } from "../../../gen/gantry/v1/message_pb.js";
 import { randomId } from "../../../src/common/model/ids.js";
 import type { GroupRef, Settlement, ShardApi } from "../../../src/common/model/shard-api.js";
-import type { History } from "../../support/history.js";
+import type { History, Lease } from "../../support/history.js";
 import type { Shard } from "../../support/lone-shard.js";
-import { RecordingMember, spansOf } from "../../support/shard-harness.js";
+import { emittedBatches, type MessageInit, RecordingMember, spansOf } from "../../support/shard-harness.js";
 import { type Client, seenMessageOf } from "./client.js";
 import type { Machine } from "./machine.js";
 import type { Process, World } from "./world.js";
@@ -11,6 +12,9 @@ import type { Process, World } from "./world.js";
 const ACK: Settlement = { kind: "ack" };
 const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined, giveUp: false };
 const OUTAGE_FAILURES: Settlement[] = [400, 5000].map((delayMs) => ({ ...FAILURE, error: "down", delayMs }));
+
+/** What a delivery sends with its acknowledgement. */
+export type Emits = (lease: Lease, message: ReceivedMessage) => { topic: TopicDefinition; message: MessageInit }[];
 
 /**
  * Two members of a group, on one shard. They move to a newer leader together and never go back, because nothing keeps
@@ -25,6 +29,7 @@ export class Consumer {
     private readonly ref: GroupRef,
     private readonly shard: number,
     private readonly fails: (value: string) => boolean,
+    private readonly emits?: Emits,
   ) {}
 
   async run(): Promise<never> {
@@ -79,15 +84,20 @@ export class Consumer {
       const { value } = lease.message;
       const isInOutage = value.startsWith("outage") && message.attempt === 1;
       const outcome = isInOutage ? world.pick(OUTAGE_FAILURES) : this.fails(value) ? FAILURE : ACK;
+      const emitted = this.emits?.(lease, message).map((one) => ({ ...one, lease: message.lease })) ?? [];
       const ack = outcome === ACK ? lease.ack() : undefined;
       lease.ended();
-      return { message, outcome, ack };
+      return { message, outcome, ack, emitted };
     });
     for (const settlement of [ACK, FAILURE, ...OUTAGE_FAILURES]) {
       const some = leases.filter(({ outcome }) => outcome === settlement);
       if (some.length === 0) continue;
+      const spans = spansOf(some.map(({ message }) => message));
+      const emitted = settlement === ACK ? emittedBatches(some.flatMap((one) => one.emitted)) : [];
       const settle = (api: ShardApi) =>
-        api.settle(spansOf(some.map(({ message }) => message)), settlement).finally(() => member.membership.wake());
+        (emitted.length > 0 ? api.ackAndSend(spans, emitted) : api.settle(spans, settlement)).finally(() =>
+          member.membership.wake(),
+        );
       client.call(machine, this.shard, settle).then(
         (stale) => stale.length === 0 && some.forEach(({ ack }) => ack?.succeeded()),
         () => this.session === session && this.hangUp(),

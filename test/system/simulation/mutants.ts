@@ -3,6 +3,7 @@ import { ReplicaMark } from "../../../src/cluster/replica/replica-mark.js";
 import { RepairPolicy } from "../../../src/cluster/replica/repair/repair-policy.js";
 import { Follower } from "../../../src/cluster/replica/follower/follower.js";
 import { Leader } from "../../../src/cluster/replica/leader/leader.js";
+import { Producers } from "../../../src/engine/state/producers.js";
 import { Journal } from "../../../src/engine/shard/journal.js";
 
 /** Runs `original` as if the object had other values in some fields. */
@@ -57,6 +58,11 @@ export const MUTANTS: Record<string, () => () => void> = {
     replace(ReplicaMark.prototype, "read", async (mark, original) => {
       await original();
       mark.isComplete = true;
+    }),
+  "remembering-outboxes": () =>
+    replace(Producers.prototype, "judge", (producers, original) => {
+      producers["outboxes"].clear();
+      return original();
     }),
   "repairing-damage": () => replace(RepairPolicy.prototype, "pending", () => []),
 };

@@ -21,7 +21,8 @@ import type { Operation } from "../../support/history.js";
 import { incoming, select } from "../../support/shard-harness.js";
 import { seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
-import { Consumer } from "./consumer.js";
+import { Consumer, type Emits } from "./consumer.js";
+import { connectBrokers, newRouter } from "./forwarding.js";
 import { TRANSACTION } from "./producer.js";
 import type { Workload } from "./workload.js";
 
@@ -48,9 +49,14 @@ export class Rebalancing {
   constructor(
     private readonly cluster: Cluster,
     private readonly parts: Pick<Workload, "world" | "client" | "history">,
+    private readonly emits?: Emits,
   ) {}
 
-  private get topic(): TopicDefinition {
+  get refs(): GroupRef[] {
+    return this.groups.map(({ ref }) => ref);
+  }
+
+  get topic(): TopicDefinition {
     return this.versions.at(-1)!;
   }
 
@@ -59,7 +65,7 @@ export class Rebalancing {
     this.versions.push(await this.cluster.topic({ name: TOPIC, queues: world.integer(1, 2) }));
     history.topic(TOPIC, { rebalanced: true });
     await this.addGroup("first");
-    world.spawn(this.connectBrokers());
+    world.spawn(connectBrokers(this.cluster, this.parts.client));
     for (const shard of shardsOf(this.topic)) this.track(this.sendNumbered(shard));
     this.track(this.sendPlain());
     this.track(this.operate());
@@ -94,38 +100,8 @@ export class Rebalancing {
     this.parts.world.spawn(work);
   }
 
-  /** One try, at any broker that claims the shard. */
-  private call<T>(shard: number, work: (api: ShardApi) => Promise<T>): Promise<T> {
-    const { world, client } = this.parts;
-    const servers = client.servers(shard);
-    if (servers.length > 0) return client.call(world.pick(servers), shard, work);
-    return Promise.reject(new GantryError("UNAVAILABLE", "The shard has no leader.", { retryable: true }));
-  }
-
   private newRouter(): ShardLookup {
-    const shard = (id: number): Pick<ShardApi, "send" | "administer"> => ({
-      send: (batch) => this.call(id, (api) => api.send(batch)),
-      administer: (...call) => this.call(id, (api) => api.administer(...call)),
-    });
-    return { shardIds: () => [], shard: (id) => shard(id) as ShardApi };
-  }
-
-  /** Gives each broker that has started what a node's forwarding would. */
-  private async connectBrokers(): Promise<never> {
-    for (; ; await this.parts.world.sleep(100)) {
-      for (const { roles, process } of this.cluster.brokers) {
-        if (!roles?.broker || !process) continue;
-        roles.broker.findShard ??= (id) => ({
-          administer: (...call) =>
-            new Promise((resolve, reject) => {
-              this.call(id, (api) => api.administer(...call)).then(
-                (answer) => process.schedule(0, () => resolve(answer)),
-                (error: Error) => process.schedule(0, () => reject(error)),
-              );
-            }),
-        });
-      }
-    }
+    return newRouter(this.cluster, this.parts.client);
   }
 
   /** Asks the name server until it answers. */
@@ -170,7 +146,7 @@ export class Rebalancing {
     for (const { ref, shards } of this.groups) {
       for (const shard of shardsOf(this.topic).filter((id) => !shards.has(id))) {
         shards.add(shard);
-        world.spawn(new Consumer(this.parts, { ...ref, topic: this.topic }, shard, fails).run());
+        world.spawn(new Consumer(this.parts, { ...ref, topic: this.topic }, shard, fails, this.emits).run());
       }
     }
   }

@@ -2,6 +2,7 @@
 // Replays one with its log:  npx tsx test/system/simulation/run.ts 42 --trace
 // --changes has brokers join, drain, leave and restart meanwhile (see changes.ts).
 // --rebalance adds a keyed topic that is rebalanced meanwhile (see rebalancing.ts).
+// --atomic adds a pipeline whose handlers emit, and transactions of several messages (see atomic-steps.ts).
 // --calm leaves the faults out; --without RULE takes a safety rule out (see mutants.ts).
 import { parseArgs } from "node:util";
 import { simulateChanges } from "./changes.js";
@@ -14,6 +15,7 @@ const { positionals, values } = parseArgs({
     trace: { type: "boolean" },
     changes: { type: "boolean" },
     rebalance: { type: "boolean" },
+    atomic: { type: "boolean" },
     calm: { type: "boolean" },
     without: { type: "string" },
     "checker-only": { type: "boolean" },
@@ -39,6 +41,7 @@ for (current of seeds) {
     print: values.trace ? console.log : undefined,
     strikes: values.calm ? 0 : undefined,
     rebalances: values.rebalance,
+    atomic: values.atomic,
     checkerOnly: values["checker-only"],
   };
   await (values.changes ? simulateChanges : simulate)(current, options).then(

@@ -1,6 +1,7 @@
 import { SPILL } from "../../../src/engine/shard/failures/failure-spill.js";
 import { FAILURE_BYTES } from "../../../src/engine/state/groups/queue-progress.js";
 import { check } from "../../support/checker.js";
+import { AtomicSteps } from "./atomic-steps.js";
 import { Cluster, type ClusterOptions } from "./cluster.js";
 import { Faults } from "./faults.js";
 import { Rebalancing } from "./rebalancing.js";
@@ -35,6 +36,8 @@ export interface SeedOptions {
   strikes?: number;
   /** Adds a keyed topic that is rebalanced meanwhile. */
   rebalances?: boolean;
+  /** Adds a pipeline whose handlers emit, and transactions of several messages. */
+  atomic?: boolean;
   /** Leaves the verdict to what clients saw. */
   checkerOnly?: boolean;
   newCluster?: (world: World, options: ClusterOptions) => Cluster;
@@ -74,8 +77,11 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     const busyShard = world.pick(cluster.records).id;
     const workload = new Workload(cluster, busyShard, hasOutages);
     await workload.start();
-    const rebalancing = options.rebalances ? new Rebalancing(cluster, workload) : undefined;
+    const atomic = options.atomic ? new AtomicSteps(cluster, workload) : undefined;
+    await atomic?.start();
+    const rebalancing = options.rebalances ? new Rebalancing(cluster, workload, atomic?.emitToOutputs) : undefined;
     await rebalancing?.start();
+    if (atomic && rebalancing) atomic.otherTarget = () => rebalancing.topic;
     const faults = new Faults(cluster, busyShard, () => workload.burst());
     const strikes = options.strikes ?? world.integer(2, 8);
     workload.client.lostReplyChance = strikes > 0 ? 0.02 : 0;
@@ -84,7 +90,9 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
 
     world.note("faults have stopped");
     await cluster.healthy();
+    await atomic?.stop();
     await rebalancing?.finish();
+    await atomic?.finish(rebalancing?.refs ?? []);
     await workload.finish();
     await cluster.converged();
     workload.noteLateFailover();
@@ -95,7 +103,12 @@ function run(seed: number, options: SeedOptions, hasOutages: boolean): Promise<S
     const violations = check(history).map(({ rule, detail }) => `${rule}: ${detail}`);
     if (violations.length > 0) throw new Error(violations.join("\n"));
 
-    const counts: Record<string, number> = { ...faults.counts, ...rebalancing?.counts, swaps: countSwaps(cluster) };
+    const counts: Record<string, number> = {
+      ...faults.counts,
+      ...rebalancing?.counts,
+      ...atomic?.counts,
+      swaps: countSwaps(cluster),
+    };
     for (const [name, text] of Object.entries(MILESTONES)) counts[name] = cluster.count(text);
     counts["dead letters"] = history.groups.get("billing")!.deadLetters.size;
     counts["confirmed sends"] = history.operations.filter(

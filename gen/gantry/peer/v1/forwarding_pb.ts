@@ -10,6 +10,8 @@ import type { ShardSurvey } from "./survey_pb.js";
 import { file_gantry_peer_v1_survey } from "./survey_pb.js";
 import type { GroupDefinition, Seek, TopicDefinition } from "../../store/v1/definitions_pb.js";
 import { file_gantry_store_v1_definitions } from "../../store/v1/definitions_pb.js";
+import type { TopicBatch } from "../../store/v1/records_pb.js";
+import { file_gantry_store_v1_records } from "../../store/v1/records_pb.js";
 import type { FindMessagesRequest, FindMessagesResponse, FindOffsetsResponse, ListDeadLettersResponse, ListTransactionsRequest, ListTransactionsResponse, PurgeDeadLettersResponse, RedriveDeadLettersResponse, SeekGroupResponse } from "../../v1/admin_pb.js";
 import { file_gantry_v1_admin } from "../../v1/admin_pb.js";
 import type { ExtendRequest, NackRequest, ReadRequest, ReleaseRequest } from "../../v1/consumer_pb.js";
@@ -33,7 +35,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/forwarding.proto.
  */
 export const file_gantry_peer_v1_forwarding: GenFile = /*@__PURE__*/
-  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgiswsKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEkQKEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIgLmdhbnRyeS5wZWVyLnYxLlRyYW5zYWN0aW9uV2F0Y2hCBJCqJAFIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASKgoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5CBJCqJAFIABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABIsCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0QgSQqiQBSAASNwoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNwoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASMwoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtCBJCqJAFIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjcKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkIEkKokAUgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABJFChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEIEkKokAUgAEjQKBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEIEkKokAUgAEjEKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkIEkKokAUgAEioKBWFkbWluGCggASgLMhkuZ2FudHJ5LnBlZXIudjEuQWRtaW5DYWxsSAASLwoGc3VydmV5GDIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0IEkKokAUgAEjMKDWNvdW50X3J1bm5pbmcYMyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uQgSQqiQBSABCCwoJb3BlcmF0aW9uIiwKCUFkbWluQ2FsbBIOCgZtZXRob2QYASABKAkSDwoHcmVxdWVzdBgCIAEoDCKdBgoGQW5zd2VyEicKBGRvbmUYASABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNQoIb3V0Y29tZXMYAiABKAsyIS5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lc0gAEjwKD3RyYW5zYWN0aW9uX2VuZBgDIAEoCzIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlc3BvbnNlSAASEwoJY2FuY2VsbGVkGAQgASgISAASJgoFc3RhbGUYBSABKAsyFS5nYW50cnkucGVlci52MS5TcGFuc0gAEi4KDHRvcGljX3N0YXR1cxgGIAEoCzIWLmdhbnRyeS52MS5Ub3BpY1N0YXR1c0gAEg8KBWNvdW50GAcgASgBSAASLgoMZ3JvdXBfc3RhdHVzGAggASgLMhYuZ2FudHJ5LnYxLkdyb3VwU3RhdHVzSAASLQoFbW92ZXMYCSABKAsyHC5nYW50cnkudjEuU2Vla0dyb3VwUmVzcG9uc2VIABI6CgxkZWFkX2xldHRlcnMYCiABKAsyIi5nYW50cnkudjEuTGlzdERlYWRMZXR0ZXJzUmVzcG9uc2VIABI5CghyZWRyaXZlbhgLIAEoCzIlLmdhbnRyeS52MS5SZWRyaXZlRGVhZExldHRlcnNSZXNwb25zZUgAEjUKBnB1cmdlZBgMIAEoCzIjLmdhbnRyeS52MS5QdXJnZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI7Cgx0cmFuc2FjdGlvbnMYDSABKAsyIy5nYW50cnkudjEuTGlzdFRyYW5zYWN0aW9uc1Jlc3BvbnNlSAASMAoFZm91bmQYDiABKAsyHy5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVzcG9uc2VIABIxCgdvZmZzZXRzGA8gASgLMh4uZ2FudHJ5LnYxLkZpbmRPZmZzZXRzUmVzcG9uc2VIABIPCgVhZG1pbhgoIAEoDEgAEi0KBnN1cnZleRgyIAEoCzIbLmdhbnRyeS5wZWVyLnYxLlNoYXJkU3VydmV5SABCCAoGcmVzdWx0IosDCg5Gb3J3YXJkZWRCYXRjaBIQCghtZXNzYWdlcxgBIAEoDBIPCgdsZW5ndGhzGAIgAygNEg4KBnF1ZXVlcxgDIAMoERI+CghyZWZ1c2FscxgEIAMoCzIsLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZEJhdGNoLlJlZnVzYWxzRW50cnkSMgoLdHJhbnNhY3Rpb24YBSABKAsyHS5nYW50cnkudjEuVHJhbnNhY3Rpb25PcHRpb25zEioKCHNlcXVlbmNlGAYgASgLMhguZ2FudHJ5LnYxLkJhdGNoU2VxdWVuY2USDQoFb3duZXIYByABKAkSLAoFcGFydHMYCCADKAsyHS5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRQYXJ0EhUKDXBhY2tfcmVjZWlwdHMYCSABKAgSDwoHcmVsYXllZBgPIAEoCBpBCg1SZWZ1c2Fsc0VudHJ5EgsKA2tleRgBIAEoDRIfCgV2YWx1ZRgCIAEoCzIQLmdhbnRyeS52MS5FcnJvcjoCOAEiTQoNRm9yd2FyZGVkUGFydBIvCgV0b3BpYxgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SCwoDZW5kGAIgASgNIsQBChFGb3J3YXJkZWRPdXRjb21lcxIXCg9wYWNrZWRfcmVjZWlwdHMYAyABKAwSEAoIcmVjZWlwdHMYASABKAwSQQoIcmVmdXNhbHMYAiADKAsyLy5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lcy5SZWZ1c2Fsc0VudHJ5GkEKDVJlZnVzYWxzRW50cnkSCwoDa2V5GAEgASgNEh8KBXZhbHVlGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yOgI4ASI7CgtGb3J3YXJkZWRJZBINCgVzaGFyZBgBIAEoDRINCgVlcG9jaBgCIAEoDRIOCgZzZXJpYWwYAyABKAEiWwoQVHJhbnNhY3Rpb25XYXRjaBINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRINCgVvd25lchgDIAEoCRIXCg9hbnN3ZXJzX3Vua25vd24YBCABKAgiQQoGQ2FsbGVyEgwKBG5hbWUYASABKAkSEwoLc2VuZF90b3BpY3MYAiADKAkSFAoMYWRtaW5fdG9waWNzGAMgAygJIoYBCg5UcmFuc2FjdGlvbkVuZBInCgJpZBgBIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZRImCgZjYWxsZXIYAyABKAsyFi5nYW50cnkucGVlci52MS5DYWxsZXIi+QEKBEpvaW4SCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRITCgtjb25jdXJyZW5jeRgDIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgEIAEoCBIfChdyZXRyaWVzX2V4cGlyZWRfYXRfb25jZRgFIAEoCBINCgVvd25lchgGIAEoCRIiCgVzdGFydBgHIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhISCgp3YW50c19ydW5zGAggASgIEhQKDG1pbl9wcmVmZXRjaBgJIAEoDRIVCg1yZW5ld3NfbGVhc2VzGAogASgIEhUKDXJlcG9ydHNfZW5kZWQYCyABKAgiNAoEU3BhbhIOCgZtZW1iZXIYASABKAkSDQoFZmlyc3QYAiABKAESDQoFY291bnQYAyABKAEiLAoFU3BhbnMSIwoFc3BhbnMYASADKAsyFC5nYW50cnkucGVlci52MS5TcGFuIu8BCgZTZXR0bGUSJAoGbGVhc2VzGAEgAygLMhQuZ2FudHJ5LnBlZXIudjEuU3BhbhImCgNhY2sYAiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASJgoEbmFjaxgDIAEoCzIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdEgAEioKBmV4dGVuZBgEIAEoCzIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0SAASLAoHcmVsZWFzZRgFIAEoCzIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdEgAEg0KBW93bmVyGAYgASgJQgYKBGtpbmQiKQoGQW1vdW50EhAKCG1lc3NhZ2VzGAEgASgBEg0KBWJ5dGVzGAIgASgBItEBCgpQdWxsUmVwb3J0EhAKCHJlc3BvbnNlGAEgASgMEiYKBmxlYXNlZBgCIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBISCgpsYXN0X2J5dGVzGAMgASgBEisKC3N1cnJlbmRlcmVkGAQgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50EigKCHJlZnVuZGVkGAUgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50Eg8KB3N0YXJ2ZWQYBiABKAgSDQoFZW5kZWQYByADKAEyZgoKRm9yd2FyZGluZxJYCgdGb3J3YXJkEh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZFJlcXVlc3QaHy5nYW50cnkucGVlci52MS5Gb3J3YXJkUmVzcG9uc2UiCIKqJAQIBhgDKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_peer_v1_survey, file_gantry_store_v1_definitions, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch9nYW50cnkvcGVlci92MS9mb3J3YXJkaW5nLnByb3RvEg5nYW50cnkucGVlci52MSK4AgoORm9yd2FyZFJlcXVlc3QSDgoGbnVtYmVyGAEgASgBEi0KBWhlbGxvGAIgASgLMhwuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZEhlbGxvSAASJAoEY2FsbBgDIAEoCzIULmdhbnRyeS5wZWVyLnYxLkNhbGxIABInCgVncmFudBgEIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudEgAEikKBnJlY2FsbBgFIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIPCgV0YWtlbhgGIAEoAUgAEigKBmhhbmd1cBgHIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkhhbmd1cEgAEioKB2dvb2RieWUYCCABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSABCBgoEc3RlcCKdAgoPRm9yd2FyZFJlc3BvbnNlEg4KBm51bWJlchgBIAEoARIqCgd3ZWxjb21lGAIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEigKBmFuc3dlchgDIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFuc3dlckgAEiEKBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9ySAASEAoGam9pbmVkGAUgASgJSAASLAoGcmVwb3J0GAYgASgLMhouZ2FudHJ5LnBlZXIudjEuUHVsbFJlcG9ydEgAEikKDWdyb3VwX2NoYW5nZWQYByABKAsyEC5nYW50cnkudjEuR3JvdXBIABIOCgRpdGVtGAggASgMSABCBgoEc3RlcCIJCgdOb3RoaW5nIn4KDEZvcndhcmRIZWxsbxISCgpjbHVzdGVyX2lkGAEgASgJEg0KBXNoYXJkGAIgASgNEg4KBmJyb2tlchgDIAEoCRIPCgdhZGRyZXNzGAQgASgJEioKCHByb3RvY29sGAUgASgLMhguZ2FudHJ5LnBlZXIudjEuUHJvdG9jb2wiFgoGSGFuZ3VwEgwKBGxvc3QYASABKAgi5wsKBENhbGwSEgoKdG9waWNfc2xvdBgBIAEoDRIvCgV0b3BpYxgCIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SLwoFZ3JvdXAYAyABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEhEKCXBhZ2Vfc2l6ZRgEIAEoDRISCgpwYWdlX3Rva2VuGAUgASgJEi8KDGRlZmluZV90b3BpYxgKIAEoCzIXLmdhbnRyeS5wZWVyLnYxLk5vdGhpbmdIABIvCgxkZWZpbmVfZ3JvdXAYCyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASFAoKZHJvcF90b3BpYxgMIAEoCUgAEhQKCmRyb3BfZ3JvdXAYDSABKAlIABIuCgRzZW5kGA4gASgLMh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkQmF0Y2hIABI5Cg9lbmRfdHJhbnNhY3Rpb24YDyABKAsyHi5nYW50cnkucGVlci52MS5UcmFuc2FjdGlvbkVuZEgAEkQKEndhdGNoX3RyYW5zYWN0aW9ucxgQIAEoCzIgLmdhbnRyeS5wZWVyLnYxLlRyYW5zYWN0aW9uV2F0Y2hCBJCqJAFIABI1Cg5jYW5jZWxfZGVsYXllZBgRIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkSAASKgoEam9pbhgSIAEoCzIULmdhbnRyeS5wZWVyLnYxLkpvaW5CBJCqJAFIABIoCgZzZXR0bGUYEyABKAsyFi5nYW50cnkucGVlci52MS5TZXR0bGVIABIsCgRyZWFkGBQgASgLMhYuZ2FudHJ5LnYxLlJlYWRSZXF1ZXN0QgSQqiQBSAASNwoOZGVzY3JpYmVfdG9waWMYFSABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASLgoLcHVyZ2VfdG9waWMYFiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASNwoOZGVzY3JpYmVfZ3JvdXAYFyABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nQgSQqiQBSAASMwoMcHJldmlld19zZWVrGBggASgLMhUuZ2FudHJ5LnN0b3JlLnYxLlNlZWtCBJCqJAFIABIlCgVyZXRyeRgZIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABIkCgRza2lwGBogASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjcKEWxpc3RfZGVhZF9sZXR0ZXJzGBsgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkIEkKokAUgAEjQKFHJlZHJpdmVfZGVhZF9sZXR0ZXJzGBwgASgLMhQuZ2FudHJ5LnYxLlNlbGVjdGlvbkgAEjIKEnB1cmdlX2RlYWRfbGV0dGVycxgdIAEoCzIULmdhbnRyeS52MS5TZWxlY3Rpb25IABJFChFsaXN0X3RyYW5zYWN0aW9ucxgeIAEoCzIiLmdhbnRyeS52MS5MaXN0VHJhbnNhY3Rpb25zUmVxdWVzdEIEkKokAUgAEjQKBGZpbmQYHyABKAsyHi5nYW50cnkudjEuRmluZE1lc3NhZ2VzUmVxdWVzdEIEkKokAUgAEjEKDGZpbmRfb2Zmc2V0cxggIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbkIEkKokAUgAEioKBWFkbWluGCggASgLMhkuZ2FudHJ5LnBlZXIudjEuQWRtaW5DYWxsSAASLwoGc3VydmV5GDIgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0IEkKokAUgAEjMKDWNvdW50X3J1bm5pbmcYMyABKAsyFC5nYW50cnkudjEuU2VsZWN0aW9uQgSQqiQBSAASMgoMYWNrX2FuZF9zZW5kGEYgASgLMhouZ2FudHJ5LnBlZXIudjEuQWNrQW5kU2VuZEgAQgsKCW9wZXJhdGlvbiIsCglBZG1pbkNhbGwSDgoGbWV0aG9kGAEgASgJEg8KB3JlcXVlc3QYAiABKAwinQYKBkFuc3dlchInCgRkb25lGAEgASgLMhcuZ2FudHJ5LnBlZXIudjEuTm90aGluZ0gAEjUKCG91dGNvbWVzGAIgASgLMiEuZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkT3V0Y29tZXNIABI8Cg90cmFuc2FjdGlvbl9lbmQYAyABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXNwb25zZUgAEhMKCWNhbmNlbGxlZBgEIAEoCEgAEiYKBXN0YWxlGAUgASgLMhUuZ2FudHJ5LnBlZXIudjEuU3BhbnNIABIuCgx0b3BpY19zdGF0dXMYBiABKAsyFi5nYW50cnkudjEuVG9waWNTdGF0dXNIABIPCgVjb3VudBgHIAEoAUgAEi4KDGdyb3VwX3N0YXR1cxgIIAEoCzIWLmdhbnRyeS52MS5Hcm91cFN0YXR1c0gAEi0KBW1vdmVzGAkgASgLMhwuZ2FudHJ5LnYxLlNlZWtHcm91cFJlc3BvbnNlSAASOgoMZGVhZF9sZXR0ZXJzGAogASgLMiIuZ2FudHJ5LnYxLkxpc3REZWFkTGV0dGVyc1Jlc3BvbnNlSAASOQoIcmVkcml2ZW4YCyABKAsyJS5nYW50cnkudjEuUmVkcml2ZURlYWRMZXR0ZXJzUmVzcG9uc2VIABI1CgZwdXJnZWQYDCABKAsyIy5nYW50cnkudjEuUHVyZ2VEZWFkTGV0dGVyc1Jlc3BvbnNlSAASOwoMdHJhbnNhY3Rpb25zGA0gASgLMiMuZ2FudHJ5LnYxLkxpc3RUcmFuc2FjdGlvbnNSZXNwb25zZUgAEjAKBWZvdW5kGA4gASgLMh8uZ2FudHJ5LnYxLkZpbmRNZXNzYWdlc1Jlc3BvbnNlSAASMQoHb2Zmc2V0cxgPIAEoCzIeLmdhbnRyeS52MS5GaW5kT2Zmc2V0c1Jlc3BvbnNlSAASDwoFYWRtaW4YKCABKAxIABItCgZzdXJ2ZXkYMiABKAsyGy5nYW50cnkucGVlci52MS5TaGFyZFN1cnZleUgAQggKBnJlc3VsdCK5AwoORm9yd2FyZGVkQmF0Y2gSEAoIbWVzc2FnZXMYASABKAwSDwoHbGVuZ3RocxgCIAMoDRIOCgZxdWV1ZXMYAyADKBESPgoIcmVmdXNhbHMYBCADKAsyLC5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRCYXRjaC5SZWZ1c2Fsc0VudHJ5EjIKC3RyYW5zYWN0aW9uGAUgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgGIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEg0KBW93bmVyGAcgASgJEiwKBXBhcnRzGAggAygLMh0uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZGVkUGFydBIVCg1wYWNrX3JlY2VpcHRzGAkgASgIEg8KB3JlbGF5ZWQYDyABKAgSLAoGb3RoZXJzGBAgASgLMhwuZ2FudHJ5LnBlZXIudjEuVG9waWNCYXRjaGVzGkEKDVJlZnVzYWxzRW50cnkSCwoDa2V5GAEgASgNEh8KBXZhbHVlGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yOgI4ASI8CgxUb3BpY0JhdGNoZXMSLAoHYmF0Y2hlcxgBIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0JhdGNoIoABCgpBY2tBbmRTZW5kEiQKBmxlYXNlcxgBIAMoCzIULmdhbnRyeS5wZWVyLnYxLlNwYW4SLAoHYmF0Y2hlcxgCIAMoCzIbLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0JhdGNoEg8KB3NvdXJjZXMYAyADKAESDQoFb3duZXIYBCABKAkiTQoNRm9yd2FyZGVkUGFydBIvCgV0b3BpYxgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0RlZmluaXRpb24SCwoDZW5kGAIgASgNIsQBChFGb3J3YXJkZWRPdXRjb21lcxIXCg9wYWNrZWRfcmVjZWlwdHMYAyABKAwSEAoIcmVjZWlwdHMYASABKAwSQQoIcmVmdXNhbHMYAiADKAsyLy5nYW50cnkucGVlci52MS5Gb3J3YXJkZWRPdXRjb21lcy5SZWZ1c2Fsc0VudHJ5GkEKDVJlZnVzYWxzRW50cnkSCwoDa2V5GAEgASgNEh8KBXZhbHVlGAIgASgLMhAuZ2FudHJ5LnYxLkVycm9yOgI4ASI7CgtGb3J3YXJkZWRJZBINCgVzaGFyZBgBIAEoDRINCgVlcG9jaBgCIAEoDRIOCgZzZXJpYWwYAyABKAEiWwoQVHJhbnNhY3Rpb25XYXRjaBINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRINCgVvd25lchgDIAEoCRIXCg9hbnN3ZXJzX3Vua25vd24YBCABKAgiQQoGQ2FsbGVyEgwKBG5hbWUYASABKAkSEwoLc2VuZF90b3BpY3MYAiADKAkSFAoMYWRtaW5fdG9waWNzGAMgAygJIoYBCg5UcmFuc2FjdGlvbkVuZBInCgJpZBgBIAEoCzIbLmdhbnRyeS5wZWVyLnYxLkZvcndhcmRlZElkEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZRImCgZjYWxsZXIYAyABKAsyFi5nYW50cnkucGVlci52MS5DYWxsZXIi+QEKBEpvaW4SCgoCaWQYASABKAkSDAoEbmFtZRgCIAEoCRITCgtjb25jdXJyZW5jeRgDIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgEIAEoCBIfChdyZXRyaWVzX2V4cGlyZWRfYXRfb25jZRgFIAEoCBINCgVvd25lchgGIAEoCRIiCgVzdGFydBgHIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhISCgp3YW50c19ydW5zGAggASgIEhQKDG1pbl9wcmVmZXRjaBgJIAEoDRIVCg1yZW5ld3NfbGVhc2VzGAogASgIEhUKDXJlcG9ydHNfZW5kZWQYCyABKAgiNAoEU3BhbhIOCgZtZW1iZXIYASABKAkSDQoFZmlyc3QYAiABKAESDQoFY291bnQYAyABKAEiLAoFU3BhbnMSIwoFc3BhbnMYASADKAsyFC5nYW50cnkucGVlci52MS5TcGFuIu8BCgZTZXR0bGUSJAoGbGVhc2VzGAEgAygLMhQuZ2FudHJ5LnBlZXIudjEuU3BhbhImCgNhY2sYAiABKAsyFy5nYW50cnkucGVlci52MS5Ob3RoaW5nSAASJgoEbmFjaxgDIAEoCzIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdEgAEioKBmV4dGVuZBgEIAEoCzIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0SAASLAoHcmVsZWFzZRgFIAEoCzIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdEgAEg0KBW93bmVyGAYgASgJQgYKBGtpbmQiKQoGQW1vdW50EhAKCG1lc3NhZ2VzGAEgASgBEg0KBWJ5dGVzGAIgASgBItEBCgpQdWxsUmVwb3J0EhAKCHJlc3BvbnNlGAEgASgMEiYKBmxlYXNlZBgCIAEoCzIWLmdhbnRyeS5wZWVyLnYxLkFtb3VudBISCgpsYXN0X2J5dGVzGAMgASgBEisKC3N1cnJlbmRlcmVkGAQgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50EigKCHJlZnVuZGVkGAUgASgLMhYuZ2FudHJ5LnBlZXIudjEuQW1vdW50Eg8KB3N0YXJ2ZWQYBiABKAgSDQoFZW5kZWQYByADKAEyZgoKRm9yd2FyZGluZxJYCgdGb3J3YXJkEh4uZ2FudHJ5LnBlZXIudjEuRm9yd2FyZFJlcXVlc3QaHy5nYW50cnkucGVlci52MS5Gb3J3YXJkUmVzcG9uc2UiCIKqJAQIBhgDKAEwAWIGcHJvdG8z", [file_gantry_peer_v1_protocol, file_gantry_peer_v1_survey, file_gantry_store_v1_definitions, file_gantry_store_v1_records, file_gantry_v1_admin, file_gantry_v1_consumer, file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_producer, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * A request with no step is a heartbeat.
@@ -446,6 +448,14 @@ export type Call = Message<"gantry.peer.v1.Call"> & {
      */
     value: Selection;
     case: "countRunning";
+  } | {
+    /**
+     * Format version 2.
+     *
+     * @generated from field: gantry.peer.v1.AckAndSend ack_and_send = 70;
+     */
+    value: AckAndSend;
+    case: "ackAndSend";
   } | { case: undefined; value?: undefined };
 };
 
@@ -670,6 +680,13 @@ export type ForwardedBatch = Message<"gantry.peer.v1.ForwardedBatch"> & {
    * @generated from field: bool relayed = 15;
    */
   relayed: boolean;
+
+  /**
+   * See SendBatch.others. Format version 2.
+   *
+   * @generated from field: gantry.peer.v1.TopicBatches others = 16;
+   */
+  others?: TopicBatches | undefined;
 };
 
 /**
@@ -678,6 +695,59 @@ export type ForwardedBatch = Message<"gantry.peer.v1.ForwardedBatch"> & {
  */
 export const ForwardedBatchSchema: GenMessage<ForwardedBatch> = /*@__PURE__*/
   messageDesc(file_gantry_peer_v1_forwarding, 8);
+
+/**
+ * @generated from message gantry.peer.v1.TopicBatches
+ */
+export type TopicBatches = Message<"gantry.peer.v1.TopicBatches"> & {
+  /**
+   * @generated from field: repeated gantry.store.v1.TopicBatch batches = 1;
+   */
+  batches: TopicBatch[];
+};
+
+/**
+ * Describes the message gantry.peer.v1.TopicBatches.
+ * Use `create(TopicBatchesSchema)` to create a new message.
+ */
+export const TopicBatchesSchema: GenMessage<TopicBatches> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_forwarding, 9);
+
+/**
+ * @generated from message gantry.peer.v1.AckAndSend
+ */
+export type AckAndSend = Message<"gantry.peer.v1.AckAndSend"> & {
+  /**
+   * Of one member.
+   *
+   * @generated from field: repeated gantry.peer.v1.Span leases = 1;
+   */
+  leases: Span[];
+
+  /**
+   * @generated from field: repeated gantry.store.v1.TopicBatch batches = 2;
+   */
+  batches: TopicBatch[];
+
+  /**
+   * For each message of the batches, the number of the lease that emits it.
+   *
+   * @generated from field: repeated double sources = 3;
+   */
+  sources: number[];
+
+  /**
+   * @generated from field: string owner = 4;
+   */
+  owner: string;
+};
+
+/**
+ * Describes the message gantry.peer.v1.AckAndSend.
+ * Use `create(AckAndSendSchema)` to create a new message.
+ */
+export const AckAndSendSchema: GenMessage<AckAndSend> = /*@__PURE__*/
+  messageDesc(file_gantry_peer_v1_forwarding, 10);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedPart
@@ -701,7 +771,7 @@ export type ForwardedPart = Message<"gantry.peer.v1.ForwardedPart"> & {
  * Use `create(ForwardedPartSchema)` to create a new message.
  */
 export const ForwardedPartSchema: GenMessage<ForwardedPart> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 9);
+  messageDesc(file_gantry_peer_v1_forwarding, 11);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedOutcomes
@@ -733,7 +803,7 @@ export type ForwardedOutcomes = Message<"gantry.peer.v1.ForwardedOutcomes"> & {
  * Use `create(ForwardedOutcomesSchema)` to create a new message.
  */
 export const ForwardedOutcomesSchema: GenMessage<ForwardedOutcomes> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 10);
+  messageDesc(file_gantry_peer_v1_forwarding, 12);
 
 /**
  * @generated from message gantry.peer.v1.ForwardedId
@@ -760,7 +830,7 @@ export type ForwardedId = Message<"gantry.peer.v1.ForwardedId"> & {
  * Use `create(ForwardedIdSchema)` to create a new message.
  */
 export const ForwardedIdSchema: GenMessage<ForwardedId> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 11);
+  messageDesc(file_gantry_peer_v1_forwarding, 13);
 
 /**
  * @generated from message gantry.peer.v1.TransactionWatch
@@ -794,7 +864,7 @@ export type TransactionWatch = Message<"gantry.peer.v1.TransactionWatch"> & {
  * Use `create(TransactionWatchSchema)` to create a new message.
  */
 export const TransactionWatchSchema: GenMessage<TransactionWatch> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 12);
+  messageDesc(file_gantry_peer_v1_forwarding, 14);
 
 /**
  * A principal, with patterns of the topics on which it has these rights.
@@ -823,7 +893,7 @@ export type Caller = Message<"gantry.peer.v1.Caller"> & {
  * Use `create(CallerSchema)` to create a new message.
  */
 export const CallerSchema: GenMessage<Caller> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 13);
+  messageDesc(file_gantry_peer_v1_forwarding, 15);
 
 /**
  * @generated from message gantry.peer.v1.TransactionEnd
@@ -852,7 +922,7 @@ export type TransactionEnd = Message<"gantry.peer.v1.TransactionEnd"> & {
  * Use `create(TransactionEndSchema)` to create a new message.
  */
 export const TransactionEndSchema: GenMessage<TransactionEnd> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 14);
+  messageDesc(file_gantry_peer_v1_forwarding, 16);
 
 /**
  * @generated from message gantry.peer.v1.Join
@@ -923,7 +993,7 @@ export type Join = Message<"gantry.peer.v1.Join"> & {
  * Use `create(JoinSchema)` to create a new message.
  */
 export const JoinSchema: GenMessage<Join> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 15);
+  messageDesc(file_gantry_peer_v1_forwarding, 17);
 
 /**
  * @generated from message gantry.peer.v1.Span
@@ -950,7 +1020,7 @@ export type Span = Message<"gantry.peer.v1.Span"> & {
  * Use `create(SpanSchema)` to create a new message.
  */
 export const SpanSchema: GenMessage<Span> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 16);
+  messageDesc(file_gantry_peer_v1_forwarding, 18);
 
 /**
  * @generated from message gantry.peer.v1.Spans
@@ -967,7 +1037,7 @@ export type Spans = Message<"gantry.peer.v1.Spans"> & {
  * Use `create(SpansSchema)` to create a new message.
  */
 export const SpansSchema: GenMessage<Spans> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 17);
+  messageDesc(file_gantry_peer_v1_forwarding, 19);
 
 /**
  * @generated from message gantry.peer.v1.Settle
@@ -1020,7 +1090,7 @@ export type Settle = Message<"gantry.peer.v1.Settle"> & {
  * Use `create(SettleSchema)` to create a new message.
  */
 export const SettleSchema: GenMessage<Settle> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 18);
+  messageDesc(file_gantry_peer_v1_forwarding, 20);
 
 /**
  * @generated from message gantry.peer.v1.Amount
@@ -1042,7 +1112,7 @@ export type Amount = Message<"gantry.peer.v1.Amount"> & {
  * Use `create(AmountSchema)` to create a new message.
  */
 export const AmountSchema: GenMessage<Amount> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 19);
+  messageDesc(file_gantry_peer_v1_forwarding, 21);
 
 /**
  * What a shard has done with a pull's credit since its last report.
@@ -1103,7 +1173,7 @@ export type PullReport = Message<"gantry.peer.v1.PullReport"> & {
  * Use `create(PullReportSchema)` to create a new message.
  */
 export const PullReportSchema: GenMessage<PullReport> = /*@__PURE__*/
-  messageDesc(file_gantry_peer_v1_forwarding, 20);
+  messageDesc(file_gantry_peer_v1_forwarding, 22);
 
 /**
  * The shards that a broker leads, as other nodes see them. A call is never forwarded a second time.

@@ -22,7 +22,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/store/v1/records.proto.
  */
 export const file_gantry_store_v1_records: GenFile = /*@__PURE__*/
-  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIvcJCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABI0CgxiYXRjaF9zdG9yZWQYICABKAsyHC5nYW50cnkuc3RvcmUudjEuQmF0Y2hTdG9yZWRIABI8ChBpZGVtcG90ZW5jeV9rZXlzGCEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLklkZW1wb3RlbmN5S2V5c0gAEjgKC2RlYWRfbGV0dGVyGCIgASgLMiEuZ2FudHJ5LnN0b3JlLnYxLkRlYWRMZXR0ZXJTdG9yZWRIABIrCgdkZWxheWVkGCMgASgLMhguZ2FudHJ5LnN0b3JlLnYxLkRlbGF5ZWRIABI6Cg9kZWxheV9jYW5jZWxsZWQYJCABKAsyHy5nYW50cnkuc3RvcmUudjEuRGVsYXlDYW5jZWxsZWRIABIlCgRoYWxmGCUgASgLMhUuZ2FudHJ5LnN0b3JlLnYxLkhhbGZIABI8ChB0cmFuc2FjdGlvbl9zdGVwGCYgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRyYW5zYWN0aW9uU3RlcEgAEjAKB2hpc3RvcnkYMCABKAsyHS5nYW50cnkuc3RvcmUudjEuSGlzdG9yeUVudHJ5SAASNAoMZmFpbHVyZV9wYWdlGDEgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVQYWdlSABCBwoFZXZlbnQiJwoGU2VyaWFsEg0KBWVwb2NoGAEgASgNEg4KBnNlcmlhbBgCIAEoASJ6CgtIZWxkTWVzc2FnZRIQCgh0b3BpY19pZBgBIAEoCRINCgVxdWV1ZRgCIAEoDRIjCgJpZBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSFAoMc3RvcmVkX2F0X21zGAQgASgBEg8KB21lc3NhZ2UYBSABKAwiKwoJQ2xvY2tTdGVwEg8KB2Zyb21fbXMYASABKAESDQoFdG9fbXMYAiABKAEiuwEKCUtleXNNb3ZlZBIQCgh0b3BpY19pZBgBIAEoCRIMCgRmcm9tGAIgASgNEgoKAnRvGAMgASgNEjIKBGVuZHMYBCADKAsyJC5nYW50cnkuc3RvcmUudjEuS2V5c01vdmVkLkVuZHNFbnRyeRIPCgdzdGF5aW5nGAUgAygHEhAKCGFsbF9zdGF5GAYgASgIGisKCUVuZHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIkMKDEVwb2NoU3RhcnRlZBINCgVlcG9jaBgBIAEoDRIPCgd0aW1lX21zGAIgASgBEhMKC3Njb3Blc19rZXlzGAMgASgIIr8BCgxHcm91cERlZmluZWQSNAoKZGVmaW5pdGlvbhgBIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluaXRpb24SOQoGc3RhcnRzGAIgAygLMikuZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZC5TdGFydHNFbnRyeRIPCgd0aW1lX21zGAMgASgBGi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiugIKCFByZXNlbmNlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIvCgZjaGFuZ2UYAyABKA4yHy5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2VDaGFuZ2USDwoHdGltZV9tcxgEIAEoARI1CgZzdGFydHMYBSADKAsyJS5nYW50cnkuc3RvcmUudjEuUHJlc2VuY2UuU3RhcnRzRW50cnkSNQoGbWlzc2VkGAYgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLk1pc3NlZEVudHJ5Gi0KC1N0YXJ0c0VudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEaLQoLTWlzc2VkRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJqCghQcm9ncmVzcxIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLAoGcXVldWVzGAMgAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlQ2hhbmdlEg4KBnBhc3NlZBgEIAEoDCKfAwoLUXVldWVDaGFuZ2USDQoFcXVldWUYASABKA0SDgoGcGFzc2VkGAIgAygBEioKBnBhcmtlZBgDIAMoCzIaLmdhbnRyeS5zdG9yZS52MS5QYXJrZWRLZXkSKwoIdW5wYXJrZWQYBCADKAsyGS5nYW50cnkuc3RvcmUudjEuVW5wYXJrZWQSKgoIZmFpbHVyZXMYBSADKAsyGC5nYW50cnkuc3RvcmUudjEuRmFpbHVyZRIQCghyZXNvbHZlZBgGIAMoARIRCglzdXNwZWN0ZWQYByADKAESDwoHdHJ1c3RlZBgIIAMoARIPCgdyZXZpdmVkGAkgAygBEg4KBm1pc3NlZBgKIAEoARIPCgdza2lwcGVkGAsgASgBEigKBWxvYWRzGAwgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlBhZ2VMb2FkEg8KB2V4cGlyZWQYDSABKAESFAoMcGFja3NfcGFzc2VkGA4gASgIEjMKDXBhc3NlZF9ibG9ja3MYDyADKAsyHC5nYW50cnkuc3RvcmUudjEuUGFzc2VkQmxvY2siKgoLUGFzc2VkQmxvY2sSDQoFaW5kZXgYASABKAESDAoEYml0cxgCIAEoDCLrAQoLRmFpbHVyZVBhZ2USEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEg0KBXF1ZXVlGAMgASgNEhAKCHBvc2l0aW9uGAQgASgBEg8KB29mZnNldHMYBSADKAESEwoLcmV0cnlfYXRfbXMYBiADKAESEAoIYXR0ZW1wdHMYByADKA0SDgoGZXJyb3JzGAggAygJEhUKDWVycm9yX2luZGV4ZXMYCSADKA0SEgoKb3JkZXJfa2V5cxgKIAMoCRIUCgxkZWFkX2xldHRlcnMYCyADKAESEAoIcHJpb3JpdHkYDCABKA0iQAoIUGFnZUxvYWQSEAoIcG9zaXRpb24YASABKAESDwoHb2Zmc2V0cxgCIAMoARIRCglkdWVfYXRfbXMYAyABKAEiZwoJUGFya2VkS2V5EgsKA2tleRgBIAEoCRIMCgRmcm9tGAIgASgBEg8KB3Rocm91Z2gYAyABKAESDQoFY291bnQYBCABKAESCwoDY3V0GAUgASgIEhIKCnJlZmlsdGVyZWQYBiABKAgiQQoIVW5wYXJrZWQSCwoDa2V5GAEgASgJEgwKBG5leHQYAiABKAESDQoFY291bnQYAyABKAESCwoDY3V0GAQgASgIIrcBCgdGYWlsdXJlEg4KBm9mZnNldBgBIAEoARIRCglvcmRlcl9rZXkYAiABKAkSLAoFc3RhdGUYAyABKA4yHS5nYW50cnkuc3RvcmUudjEuRmFpbHVyZVN0YXRlEhAKCGF0dGVtcHRzGAQgASgNEg0KBWVycm9yGAUgASgJEhMKC3JldHJ5X2F0X21zGAYgASgBEhMKC2RlYWRfbGV0dGVyGAcgASgBEhAKCHByaW9yaXR5GAggASgNIsUBChBEZWFkTGV0dGVyU3RvcmVkEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRIOCgZudW1iZXIYAyABKAESKgoEaGVsZBgEIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIOCgZvZmZzZXQYBSABKAESEAoIYXR0ZW1wdHMYBiABKA0SDQoFZXJyb3IYByABKAkSEgoKZGllZF9hdF9tcxgIIAEoARIOCgZibG9ja3MYCSABKAgiRAoEVHJpbRIQCgh0b3BpY19pZBgBIAEoCRIqCgZxdWV1ZXMYAiADKAsyGi5nYW50cnkuc3RvcmUudjEuUXVldWVUcmltImEKCVF1ZXVlVHJpbRINCgVxdWV1ZRgBIAEoDRIQCghlYXJsaWVzdBgCIAEoARINCgVieXRlcxgDIAEoARIWCgloZWxkX2Zyb20YBCABKAFIAIgBAUIMCgpfaGVsZF9mcm9tIqECCg5TZWdtZW50UmVtb3ZlZBIMCgRiYXNlGAEgASgBEgsKA2VuZBgCIAEoARJLCg9sb3N0X3Rocm91Z2hfbXMYAyADKAsyMi5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWQuTG9zdFRocm91Z2hNc0VudHJ5EkAKCXJ1bl9ieXRlcxgEIAMoCzItLmdhbnRyeS5zdG9yZS52MS5TZWdtZW50UmVtb3ZlZC5SdW5CeXRlc0VudHJ5GjQKEkxvc3RUaHJvdWdoTXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBGi8KDVJ1bkJ5dGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASK8AQoNT2Zmc2V0c0p1bXBlZBIQCgh0b3BpY19pZBgBIAEoCRI2CgRuZXh0GAIgAygLMiguZ2FudHJ5LnN0b3JlLnYxLk9mZnNldHNKdW1wZWQuTmV4dEVudHJ5EiMKBWNhdXNlGAMgASgOMhQuZ2FudHJ5LnYxLkp1bXBDYXVzZRIPCgd0aW1lX21zGAQgASgBGisKCU5leHRFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBImkKC0JhdGNoU3RvcmVkEhAKCHByb2R1Y2VyGAEgASgMEg4KBm51bWJlchgCIAEoARIVCg1maXJzdF9wZW5kaW5nGAMgASgBEg8KB3RpbWVfbXMYBCABKAESEAoIcmVjZWlwdHMYBSABKAwiZAoPSWRlbXBvdGVuY3lLZXlzEhAKCHRvcGljX2lkGAEgASgJEg8KB3RpbWVfbXMYAiABKAESDAoEa2V5cxgDIAMoCRIQCghyZWNlaXB0cxgEIAEoDBIOCgZzY29wZXMYBSADKAkiPQoJVGltZXJTbG90Eg0KBXdoZWVsGAEgASgNEhEKCWR1ZV9hdF9tcxgCIAEoARIOCgZudW1iZXIYAyABKAEiiQEKB0RlbGF5ZWQSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRzbG90GAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIVCg1oYXNfb3duX3doZWVsGAMgASgIEhEKCWZvbGxvd2luZxgEIAMoDCKCAQoORGVsYXlDYW5jZWxsZWQSEAoIdG9waWNfaWQYASABKAkSIwoCaWQYAiABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEigKBHNsb3QYAyABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90Eg8KB3RpbWVfbXMYBCABKAEiqQEKC1RpbWVyc0ZpcmVkEisKB3Rocm91Z2gYASABKAsyGi5nYW50cnkuc3RvcmUudjEuVGltZXJTbG90EjwKCGVucXVldWVkGAIgAygLMiouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkLkVucXVldWVkRW50cnkaLwoNRW5xdWV1ZWRFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBInQKClRpbWVyc0xvc3QSNwoGY291bnRzGAEgAygLMicuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0xvc3QuQ291bnRzRW50cnkaLQoLQ291bnRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJcCgRIYWxmEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEcGxhbhgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5DaGVja1BsYW4ijgEKCUNoZWNrUGxhbhINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIYChBuZXh0X2NoZWNrX2F0X21zGAMgASgBEhMKC2ludGVydmFsX21zGAQgASgBEhIKCm1heF9jaGVja3MYBSABKA0SDgoGY2hlY2tzGAYgASgNEg0KBW93bmVyGAcgASgJIkoKElRyYW5zYWN0aW9uQ2hlY2tlZBIjCgJpZBgBIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSDwoHdGltZV9tcxgCIAEoASKRAgoPVHJhbnNhY3Rpb25TdGVwEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIjCgdvdXRjb21lGAMgASgOMhIuZ2FudHJ5LnYxLk91dGNvbWUSDgoGbnVtYmVyGAQgASgBEg8KB3RpbWVfbXMYBSABKAESDQoFcXVldWUYBiABKA0SDgoGb2Zmc2V0GAcgASgBEg0KBWdyb3VwGAggASgJEgsKA3RhZxgJIAEoCRIRCglvcmRlcl9rZXkYCiABKAkSEwoLbG9va3VwX2tleXMYCyADKAkSDQoFb3duZXIYDCABKAkSDwoHcmFua19tcxgNIAEoASqGAQoOUHJlc2VuY2VDaGFuZ2USHwobUFJFU0VOQ0VfQ0hBTkdFX1VOU1BFQ0lGSUVEEAASGgoWUFJFU0VOQ0VfQ0hBTkdFX0pPSU5FRBABEhgKFFBSRVNFTkNFX0NIQU5HRV9MRUZUEAISHQoZUFJFU0VOQ0VfQ0hBTkdFX0ZPUkdPVFRFThADKn4KDEZhaWx1cmVTdGF0ZRIdChlGQUlMVVJFX1NUQVRFX1VOU1BFQ0lGSUVEEAASGgoWRkFJTFVSRV9TVEFURV9SRVRSWUlORxABEhsKF0ZBSUxVUkVfU1RBVEVfRVhIQVVTVEVEEAISFgoSRkFJTFVSRV9TVEFURV9ERUFEEANiBnByb3RvMw", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
+  fileDesc("Ch1nYW50cnkvc3RvcmUvdjEvcmVjb3Jkcy5wcm90bxIPZ2FudHJ5LnN0b3JlLnYxIuEKCgZSZWNvcmQSNgoNZXBvY2hfc3RhcnRlZBgBIAEoCzIdLmdhbnRyeS5zdG9yZS52MS5FcG9jaFN0YXJ0ZWRIABI5Cg10b3BpY19kZWZpbmVkGAIgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbkgAEhcKDXRvcGljX2Ryb3BwZWQYAyABKAlIABI2Cg1ncm91cF9kZWZpbmVkGAQgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkdyb3VwRGVmaW5lZEgAEhcKDWdyb3VwX2Ryb3BwZWQYBSABKAlIABItCghwcmVzZW5jZRgGIAEoCzIZLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZUgAEi0KCHByb2dyZXNzGAcgASgLMhkuZ2FudHJ5LnN0b3JlLnYxLlByb2dyZXNzSAASJQoEdHJpbRgIIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5UcmltSAASNAoMdGltZXJzX2ZpcmVkGAkgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLlRpbWVyc0ZpcmVkSAASQgoTdHJhbnNhY3Rpb25fY2hlY2tlZBgKIAEoCzIjLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvbkNoZWNrZWRIABI6Cg9zZWdtZW50X3JlbW92ZWQYCyABKAsyHy5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWRIABI4Cg5vZmZzZXRzX2p1bXBlZBgMIAEoCzIeLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkSAASMgoLdGltZXJzX2xvc3QYDSABKAsyGy5nYW50cnkuc3RvcmUudjEuVGltZXJzTG9zdEgAEjAKCmNsb2NrX3N0ZXAYDiABKAsyGi5nYW50cnkuc3RvcmUudjEuQ2xvY2tTdGVwSAASFgoMaGlzdG9yeV9rZXB0GBQgASgISAASMAoKa2V5c19tb3ZlZBgZIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5LZXlzTW92ZWRIABIyCgtvdXRib3hfc2VudBgcIAEoCzIbLmdhbnRyeS5zdG9yZS52MS5PdXRib3hTZW50SAASNAoMYmF0Y2hfc3RvcmVkGCAgASgLMhwuZ2FudHJ5LnN0b3JlLnYxLkJhdGNoU3RvcmVkSAASPAoQaWRlbXBvdGVuY3lfa2V5cxghIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5JZGVtcG90ZW5jeUtleXNIABI4CgtkZWFkX2xldHRlchgiIAEoCzIhLmdhbnRyeS5zdG9yZS52MS5EZWFkTGV0dGVyU3RvcmVkSAASKwoHZGVsYXllZBgjIAEoCzIYLmdhbnRyeS5zdG9yZS52MS5EZWxheWVkSAASOgoPZGVsYXlfY2FuY2VsbGVkGCQgASgLMh8uZ2FudHJ5LnN0b3JlLnYxLkRlbGF5Q2FuY2VsbGVkSAASJQoEaGFsZhglIAEoCzIVLmdhbnRyeS5zdG9yZS52MS5IYWxmSAASPAoQdHJhbnNhY3Rpb25fc3RlcBgmIAEoCzIgLmdhbnRyeS5zdG9yZS52MS5UcmFuc2FjdGlvblN0ZXBIABIwCgdoaXN0b3J5GDAgASgLMh0uZ2FudHJ5LnN0b3JlLnYxLkhpc3RvcnlFbnRyeUgAEjQKDGZhaWx1cmVfcGFnZRgxIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5GYWlsdXJlUGFnZUgAEjQKDG91dGJveF9iYXRjaBg4IAEoCzIcLmdhbnRyeS5zdG9yZS52MS5PdXRib3hCYXRjaEgAQgcKBWV2ZW50IicKBlNlcmlhbBINCgVlcG9jaBgBIAEoDRIOCgZzZXJpYWwYAiABKAEiegoLSGVsZE1lc3NhZ2USEAoIdG9waWNfaWQYASABKAkSDQoFcXVldWUYAiABKA0SIwoCaWQYAyABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhQKDHN0b3JlZF9hdF9tcxgEIAEoARIPCgdtZXNzYWdlGAUgASgMIisKCUNsb2NrU3RlcBIPCgdmcm9tX21zGAEgASgBEg0KBXRvX21zGAIgASgBIrsBCglLZXlzTW92ZWQSEAoIdG9waWNfaWQYASABKAkSDAoEZnJvbRgCIAEoDRIKCgJ0bxgDIAEoDRIyCgRlbmRzGAQgAygLMiQuZ2FudHJ5LnN0b3JlLnYxLktleXNNb3ZlZC5FbmRzRW50cnkSDwoHc3RheWluZxgFIAMoBxIQCghhbGxfc3RheRgGIAEoCBorCglFbmRzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJDCgxFcG9jaFN0YXJ0ZWQSDQoFZXBvY2gYASABKA0SDwoHdGltZV9tcxgCIAEoARITCgtzY29wZXNfa2V5cxgDIAEoCCK/AQoMR3JvdXBEZWZpbmVkEjQKCmRlZmluaXRpb24YASABKAsyIC5nYW50cnkuc3RvcmUudjEuR3JvdXBEZWZpbml0aW9uEjkKBnN0YXJ0cxgCIAMoCzIpLmdhbnRyeS5zdG9yZS52MS5Hcm91cERlZmluZWQuU3RhcnRzRW50cnkSDwoHdGltZV9tcxgDIAEoARotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBIroCCghQcmVzZW5jZRIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSLwoGY2hhbmdlGAMgASgOMh8uZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlQ2hhbmdlEg8KB3RpbWVfbXMYBCABKAESNQoGc3RhcnRzGAUgAygLMiUuZ2FudHJ5LnN0b3JlLnYxLlByZXNlbmNlLlN0YXJ0c0VudHJ5EjUKBm1pc3NlZBgGIAMoCzIlLmdhbnRyeS5zdG9yZS52MS5QcmVzZW5jZS5NaXNzZWRFbnRyeRotCgtTdGFydHNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAE6AjgBGi0KC01pc3NlZEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoAToCOAEiagoIUHJvZ3Jlc3MSEAoIZ3JvdXBfaWQYASABKAkSDgoGbWVtYmVyGAIgASgJEiwKBnF1ZXVlcxgDIAMoCzIcLmdhbnRyeS5zdG9yZS52MS5RdWV1ZUNoYW5nZRIOCgZwYXNzZWQYBCABKAwinwMKC1F1ZXVlQ2hhbmdlEg0KBXF1ZXVlGAEgASgNEg4KBnBhc3NlZBgCIAMoARIqCgZwYXJrZWQYAyADKAsyGi5nYW50cnkuc3RvcmUudjEuUGFya2VkS2V5EisKCHVucGFya2VkGAQgAygLMhkuZ2FudHJ5LnN0b3JlLnYxLlVucGFya2VkEioKCGZhaWx1cmVzGAUgAygLMhguZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmUSEAoIcmVzb2x2ZWQYBiADKAESEQoJc3VzcGVjdGVkGAcgAygBEg8KB3RydXN0ZWQYCCADKAESDwoHcmV2aXZlZBgJIAMoARIOCgZtaXNzZWQYCiABKAESDwoHc2tpcHBlZBgLIAEoARIoCgVsb2FkcxgMIAMoCzIZLmdhbnRyeS5zdG9yZS52MS5QYWdlTG9hZBIPCgdleHBpcmVkGA0gASgBEhQKDHBhY2tzX3Bhc3NlZBgOIAEoCBIzCg1wYXNzZWRfYmxvY2tzGA8gAygLMhwuZ2FudHJ5LnN0b3JlLnYxLlBhc3NlZEJsb2NrIioKC1Bhc3NlZEJsb2NrEg0KBWluZGV4GAEgASgBEgwKBGJpdHMYAiABKAwi6wEKC0ZhaWx1cmVQYWdlEhAKCGdyb3VwX2lkGAEgASgJEg4KBm1lbWJlchgCIAEoCRINCgVxdWV1ZRgDIAEoDRIQCghwb3NpdGlvbhgEIAEoARIPCgdvZmZzZXRzGAUgAygBEhMKC3JldHJ5X2F0X21zGAYgAygBEhAKCGF0dGVtcHRzGAcgAygNEg4KBmVycm9ycxgIIAMoCRIVCg1lcnJvcl9pbmRleGVzGAkgAygNEhIKCm9yZGVyX2tleXMYCiADKAkSFAoMZGVhZF9sZXR0ZXJzGAsgAygBEhAKCHByaW9yaXR5GAwgASgNIkAKCFBhZ2VMb2FkEhAKCHBvc2l0aW9uGAEgASgBEg8KB29mZnNldHMYAiADKAESEQoJZHVlX2F0X21zGAMgASgBImcKCVBhcmtlZEtleRILCgNrZXkYASABKAkSDAoEZnJvbRgCIAEoARIPCgd0aHJvdWdoGAMgASgBEg0KBWNvdW50GAQgASgBEgsKA2N1dBgFIAEoCBISCgpyZWZpbHRlcmVkGAYgASgIIkEKCFVucGFya2VkEgsKA2tleRgBIAEoCRIMCgRuZXh0GAIgASgBEg0KBWNvdW50GAMgASgBEgsKA2N1dBgEIAEoCCK3AQoHRmFpbHVyZRIOCgZvZmZzZXQYASABKAESEQoJb3JkZXJfa2V5GAIgASgJEiwKBXN0YXRlGAMgASgOMh0uZ2FudHJ5LnN0b3JlLnYxLkZhaWx1cmVTdGF0ZRIQCghhdHRlbXB0cxgEIAEoDRINCgVlcnJvchgFIAEoCRITCgtyZXRyeV9hdF9tcxgGIAEoARITCgtkZWFkX2xldHRlchgHIAEoARIQCghwcmlvcml0eRgIIAEoDSLFAQoQRGVhZExldHRlclN0b3JlZBIQCghncm91cF9pZBgBIAEoCRIOCgZtZW1iZXIYAiABKAkSDgoGbnVtYmVyGAMgASgBEioKBGhlbGQYBCABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USDgoGb2Zmc2V0GAUgASgBEhAKCGF0dGVtcHRzGAYgASgNEg0KBWVycm9yGAcgASgJEhIKCmRpZWRfYXRfbXMYCCABKAESDgoGYmxvY2tzGAkgASgIIkQKBFRyaW0SEAoIdG9waWNfaWQYASABKAkSKgoGcXVldWVzGAIgAygLMhouZ2FudHJ5LnN0b3JlLnYxLlF1ZXVlVHJpbSJhCglRdWV1ZVRyaW0SDQoFcXVldWUYASABKA0SEAoIZWFybGllc3QYAiABKAESDQoFYnl0ZXMYAyABKAESFgoJaGVsZF9mcm9tGAQgASgBSACIAQFCDAoKX2hlbGRfZnJvbSKhAgoOU2VnbWVudFJlbW92ZWQSDAoEYmFzZRgBIAEoARILCgNlbmQYAiABKAESSwoPbG9zdF90aHJvdWdoX21zGAMgAygLMjIuZ2FudHJ5LnN0b3JlLnYxLlNlZ21lbnRSZW1vdmVkLkxvc3RUaHJvdWdoTXNFbnRyeRJACglydW5fYnl0ZXMYBCADKAsyLS5nYW50cnkuc3RvcmUudjEuU2VnbWVudFJlbW92ZWQuUnVuQnl0ZXNFbnRyeRo0ChJMb3N0VGhyb3VnaE1zRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ARovCg1SdW5CeXRlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEivAEKDU9mZnNldHNKdW1wZWQSEAoIdG9waWNfaWQYASABKAkSNgoEbmV4dBgCIAMoCzIoLmdhbnRyeS5zdG9yZS52MS5PZmZzZXRzSnVtcGVkLk5leHRFbnRyeRIjCgVjYXVzZRgDIAEoDjIULmdhbnRyeS52MS5KdW1wQ2F1c2USDwoHdGltZV9tcxgEIAEoARorCglOZXh0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgBOgI4ASJpCgtCYXRjaFN0b3JlZBIQCghwcm9kdWNlchgBIAEoDBIOCgZudW1iZXIYAiABKAESFQoNZmlyc3RfcGVuZGluZxgDIAEoARIPCgd0aW1lX21zGAQgASgBEhAKCHJlY2VpcHRzGAUgASgMImQKD0lkZW1wb3RlbmN5S2V5cxIQCgh0b3BpY19pZBgBIAEoCRIPCgd0aW1lX21zGAIgASgBEgwKBGtleXMYAyADKAkSEAoIcmVjZWlwdHMYBCABKAwSDgoGc2NvcGVzGAUgAygJIj0KCVRpbWVyU2xvdBINCgV3aGVlbBgBIAEoDRIRCglkdWVfYXRfbXMYAiABKAESDgoGbnVtYmVyGAMgASgBIokBCgdEZWxheWVkEioKBGhlbGQYASABKAsyHC5nYW50cnkuc3RvcmUudjEuSGVsZE1lc3NhZ2USKAoEc2xvdBgCIAEoCzIaLmdhbnRyeS5zdG9yZS52MS5UaW1lclNsb3QSFQoNaGFzX293bl93aGVlbBgDIAEoCBIRCglmb2xsb3dpbmcYBCADKAwiggEKDkRlbGF5Q2FuY2VsbGVkEhAKCHRvcGljX2lkGAEgASgJEiMKAmlkGAIgASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIoCgRzbG90GAMgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBIPCgd0aW1lX21zGAQgASgBIqkBCgtUaW1lcnNGaXJlZBIrCgd0aHJvdWdoGAEgASgLMhouZ2FudHJ5LnN0b3JlLnYxLlRpbWVyU2xvdBI8CghlbnF1ZXVlZBgCIAMoCzIqLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNGaXJlZC5FbnF1ZXVlZEVudHJ5Gi8KDUVucXVldWVkRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgBOgI4ASJ0CgpUaW1lcnNMb3N0EjcKBmNvdW50cxgBIAMoCzInLmdhbnRyeS5zdG9yZS52MS5UaW1lcnNMb3N0LkNvdW50c0VudHJ5Gi0KC0NvdW50c0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEiiQEKBEhhbGYSKgoEaGVsZBgBIAEoCzIcLmdhbnRyeS5zdG9yZS52MS5IZWxkTWVzc2FnZRIoCgRwbGFuGAIgASgLMhouZ2FudHJ5LnN0b3JlLnYxLkNoZWNrUGxhbhIrCgZvdGhlcnMYAyADKAsyGy5nYW50cnkuc3RvcmUudjEuVG9waWNCYXRjaCJPCgpUb3BpY0JhdGNoEi8KBXRvcGljGAEgASgLMiAuZ2FudHJ5LnN0b3JlLnYxLlRvcGljRGVmaW5pdGlvbhIQCghtZXNzYWdlcxgCIAEoDCKQAgoLT3V0Ym94QmF0Y2gSIwoCaWQYASABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEhAKCHRvcGljX2lkGAIgASgJEg0KBXNoYXJkGAMgASgNEhAKCHByb2R1Y2VyGAQgASgMEg4KBm51bWJlchgFIAEoARINCgVjb3VudBgGIAEoDRINCgVieXRlcxgHIAEoDRIPCgd0aW1lX21zGAggASgBEhAKCGdyb3VwX2lkGAkgASgJEiwKC3RyYW5zYWN0aW9uGAogASgLMhcuZ2FudHJ5LnN0b3JlLnYxLlNlcmlhbBIqCgViYXRjaBgLIAEoCzIbLmdhbnRyeS5zdG9yZS52MS5Ub3BpY0JhdGNoIlcKCk91dGJveFNlbnQSEAoIdG9waWNfaWQYASABKAkSDQoFc2hhcmQYAiABKA0SKAoHdGhyb3VnaBgDIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwitgEKCUNoZWNrUGxhbhINCgVncm91cBgBIAEoCRIQCghwcm9kdWNlchgCIAEoCRIYChBuZXh0X2NoZWNrX2F0X21zGAMgASgBEhMKC2ludGVydmFsX21zGAQgASgBEhIKCm1heF9jaGVja3MYBSABKA0SDgoGY2hlY2tzGAYgASgNEg0KBW93bmVyGAcgASgJEhAKCG1lc3NhZ2VzGAggASgNEhQKDG90aGVyX3RvcGljcxgJIAMoCSJKChJUcmFuc2FjdGlvbkNoZWNrZWQSIwoCaWQYASABKAsyFy5nYW50cnkuc3RvcmUudjEuU2VyaWFsEg8KB3RpbWVfbXMYAiABKAEikQIKD1RyYW5zYWN0aW9uU3RlcBIQCgh0b3BpY19pZBgBIAEoCRIjCgJpZBgCIAEoCzIXLmdhbnRyeS5zdG9yZS52MS5TZXJpYWwSIwoHb3V0Y29tZRgDIAEoDjISLmdhbnRyeS52MS5PdXRjb21lEg4KBm51bWJlchgEIAEoARIPCgd0aW1lX21zGAUgASgBEg0KBXF1ZXVlGAYgASgNEg4KBm9mZnNldBgHIAEoARINCgVncm91cBgIIAEoCRILCgN0YWcYCSABKAkSEQoJb3JkZXJfa2V5GAogASgJEhMKC2xvb2t1cF9rZXlzGAsgAygJEg0KBW93bmVyGAwgASgJEg8KB3JhbmtfbXMYDSABKAEqhgEKDlByZXNlbmNlQ2hhbmdlEh8KG1BSRVNFTkNFX0NIQU5HRV9VTlNQRUNJRklFRBAAEhoKFlBSRVNFTkNFX0NIQU5HRV9KT0lORUQQARIYChRQUkVTRU5DRV9DSEFOR0VfTEVGVBACEh0KGVBSRVNFTkNFX0NIQU5HRV9GT1JHT1RURU4QAyp+CgxGYWlsdXJlU3RhdGUSHQoZRkFJTFVSRV9TVEFURV9VTlNQRUNJRklFRBAAEhoKFkZBSUxVUkVfU1RBVEVfUkVUUllJTkcQARIbChdGQUlMVVJFX1NUQVRFX0VYSEFVU1RFRBACEhYKEkZBSUxVUkVfU1RBVEVfREVBRBADYgZwcm90bzM", [file_gantry_store_v1_definitions, file_gantry_store_v1_history, file_gantry_v1_topic, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.store.v1.Record
@@ -133,6 +133,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
     case: "keysMoved";
   } | {
     /**
+     * @generated from field: gantry.store.v1.OutboxSent outbox_sent = 28;
+     */
+    value: OutboxSent;
+    case: "outboxSent";
+  } | {
+    /**
      * These are also found through the Index, and carried forward while they are live.
      *
      * @generated from field: gantry.store.v1.BatchStored batch_stored = 32;
@@ -187,6 +193,12 @@ export type Record = Message<"gantry.store.v1.Record"> & {
      */
     value: FailurePage;
     case: "failurePage";
+  } | {
+    /**
+     * @generated from field: gantry.store.v1.OutboxBatch outbox_batch = 56;
+     */
+    value: OutboxBatch;
+    case: "outboxBatch";
   } | { case: undefined; value?: undefined };
 };
 
@@ -1314,6 +1326,13 @@ export type Half = Message<"gantry.store.v1.Half"> & {
    * @generated from field: gantry.store.v1.CheckPlan plan = 2;
    */
   plan?: CheckPlan | undefined;
+
+  /**
+   * The other messages of a transaction of several. Format version 2.
+   *
+   * @generated from field: repeated gantry.store.v1.TopicBatch others = 3;
+   */
+  others: TopicBatch[];
 };
 
 /**
@@ -1322,6 +1341,137 @@ export type Half = Message<"gantry.store.v1.Half"> & {
  */
 export const HalfSchema: GenMessage<Half> = /*@__PURE__*/
   messageDesc(file_gantry_store_v1_records, 28);
+
+/**
+ * Messages for one topic, whose queues may be on any shard. Format version 2.
+ *
+ * @generated from message gantry.store.v1.TopicBatch
+ */
+export type TopicBatch = Message<"gantry.store.v1.TopicBatch"> & {
+  /**
+   * @generated from field: gantry.store.v1.TopicDefinition topic = 1;
+   */
+  topic?: TopicDefinition | undefined;
+
+  /**
+   * Each is a varint length and a gantry.v1.Message.
+   *
+   * @generated from field: bytes messages = 2;
+   */
+  messages: Uint8Array;
+};
+
+/**
+ * Describes the message gantry.store.v1.TopicBatch.
+ * Use `create(TopicBatchSchema)` to create a new message.
+ */
+export const TopicBatchSchema: GenMessage<TopicBatch> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 29);
+
+/**
+ * Messages that an acknowledgement or a commit in the same append has sent to a shard that has yet to store them. Format
+ * version 2.
+ *
+ * @generated from message gantry.store.v1.OutboxBatch
+ */
+export type OutboxBatch = Message<"gantry.store.v1.OutboxBatch"> & {
+  /**
+   * Finds the record. No message has this id.
+   *
+   * @generated from field: gantry.store.v1.Serial id = 1;
+   */
+  id?: Serial | undefined;
+
+  /**
+   * @generated from field: string topic_id = 2;
+   */
+  topicId: string;
+
+  /**
+   * @generated from field: uint32 shard = 3;
+   */
+  shard: number;
+
+  /**
+   * The batch is sent under this producer id, of 20 bytes, and this number. So a resend stores nothing.
+   *
+   * @generated from field: bytes producer = 4;
+   */
+  producer: Uint8Array;
+
+  /**
+   * @generated from field: double number = 5;
+   */
+  number: number;
+
+  /**
+   * @generated from field: uint32 count = 6;
+   */
+  count: number;
+
+  /**
+   * @generated from field: uint32 bytes = 7;
+   */
+  bytes: number;
+
+  /**
+   * @generated from field: double time_ms = 8;
+   */
+  timeMs: number;
+
+  /**
+   * One of these two says where it comes from.
+   *
+   * @generated from field: string group_id = 9;
+   */
+  groupId: string;
+
+  /**
+   * @generated from field: gantry.store.v1.Serial transaction = 10;
+   */
+  transaction?: Serial | undefined;
+
+  /**
+   * @generated from field: gantry.store.v1.TopicBatch batch = 11;
+   */
+  batch?: TopicBatch | undefined;
+};
+
+/**
+ * Describes the message gantry.store.v1.OutboxBatch.
+ * Use `create(OutboxBatchSchema)` to create a new message.
+ */
+export const OutboxBatchSchema: GenMessage<OutboxBatch> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 30);
+
+/**
+ * A shard has stored a topic's OutboxBatches up to and including one. Format version 2.
+ *
+ * @generated from message gantry.store.v1.OutboxSent
+ */
+export type OutboxSent = Message<"gantry.store.v1.OutboxSent"> & {
+  /**
+   * @generated from field: string topic_id = 1;
+   */
+  topicId: string;
+
+  /**
+   * @generated from field: uint32 shard = 2;
+   */
+  shard: number;
+
+  /**
+   * @generated from field: gantry.store.v1.Serial through = 3;
+   */
+  through?: Serial | undefined;
+};
+
+/**
+ * Describes the message gantry.store.v1.OutboxSent.
+ * Use `create(OutboxSentSchema)` to create a new message.
+ */
+export const OutboxSentSchema: GenMessage<OutboxSent> = /*@__PURE__*/
+  messageDesc(file_gantry_store_v1_records, 31);
 
 /**
  * @generated from message gantry.store.v1.CheckPlan
@@ -1363,6 +1513,19 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
    * @generated from field: string owner = 7;
    */
   owner: string;
+
+  /**
+   * For a transaction of several messages: how many there are, and the names of their topics other than the first
+   * message's. Format version 2.
+   *
+   * @generated from field: uint32 messages = 8;
+   */
+  messages: number;
+
+  /**
+   * @generated from field: repeated string other_topics = 9;
+   */
+  otherTopics: string[];
 };
 
 /**
@@ -1370,7 +1533,7 @@ export type CheckPlan = Message<"gantry.store.v1.CheckPlan"> & {
  * Use `create(CheckPlanSchema)` to create a new message.
  */
 export const CheckPlanSchema: GenMessage<CheckPlan> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 29);
+  messageDesc(file_gantry_store_v1_records, 32);
 
 /**
  * One check-back has counted towards parking.
@@ -1394,7 +1557,7 @@ export type TransactionChecked = Message<"gantry.store.v1.TransactionChecked"> &
  * Use `create(TransactionCheckedSchema)` to create a new message.
  */
 export const TransactionCheckedSchema: GenMessage<TransactionChecked> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 30);
+  messageDesc(file_gantry_store_v1_records, 33);
 
 /**
  * A half message was prepared, or ended. A commit is appended with the run that enqueues the message.
@@ -1437,7 +1600,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
   queue: number;
 
   /**
-   * After a commit.
+   * After a commit. It is -1 if the message has become a delayed one.
    *
    * @generated from field: double offset = 7;
    */
@@ -1481,7 +1644,7 @@ export type TransactionStep = Message<"gantry.store.v1.TransactionStep"> & {
  * Use `create(TransactionStepSchema)` to create a new message.
  */
 export const TransactionStepSchema: GenMessage<TransactionStep> = /*@__PURE__*/
-  messageDesc(file_gantry_store_v1_records, 31);
+  messageDesc(file_gantry_store_v1_records, 34);
 
 /**
  * @generated from enum gantry.store.v1.PresenceChange

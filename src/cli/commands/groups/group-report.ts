@@ -69,6 +69,11 @@ function backlogLines({ mode, figures, status: { queues } }: GroupDescription): 
   );
 }
 
+function emittedLines({ status: { emitted, outbox } }: GroupDescription): string[] {
+  if (emitted + outbox === 0) return [];
+  return ["", ...fields({ "Emitted since the leaders took over": emitted, "On their way to other shards": outbox })];
+}
+
 function memberLines({ status: { members } }: GroupDescription): string[] {
   if (members.length === 0) return ["Members: none"];
   return table(
@@ -120,6 +125,7 @@ export function reportLines(
     ...settingLines(group),
     "",
     ...backlogLines(group),
+    ...emittedLines(group),
     "",
     ...memberLines(group),
     ...blockerLines(group, blockersCommand),

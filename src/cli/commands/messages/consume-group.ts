@@ -36,6 +36,10 @@ function isMissing(client: Client, topic: string): Promise<boolean> {
   );
 }
 
+function emitCopy(topic: string, { emit, body, tag, orderKey, lookupKeys, properties, priority }: Delivery): void {
+  emit(topic, { body, tag, orderKey, lookupKeys, properties, priority });
+}
+
 /** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
 export async function consumeGroup(client: Client, topic: string, group: string, options: ConsumeFlags): Promise<void> {
   const { tags, filter, member, mode, order } = options;
@@ -50,6 +54,7 @@ export async function consumeGroup(client: Client, topic: string, group: string,
     started = true;
     idle.pause();
     try {
+      if (options.emit !== undefined) for (const message of messages) emitCopy(options.emit, message);
       await write(formatMessages(messages, options));
       idle.restart();
     } catch (error) {
@@ -77,7 +82,13 @@ export async function consumeGroup(client: Client, topic: string, group: string,
       batchSize: BATCH_MESSAGES,
       signal: finished.signal,
       // Until the consumer has joined, an error is either temporary or ends the command by itself.
-      onError: (error) => joined && !failure && warnings.hear(error),
+      onError(error, message) {
+        // A topic that refuses one copy would refuse them all, until they were dead letters.
+        if (message && error instanceof GantryError && error.code !== "LEASE_LOST") {
+          failure ??= error;
+          finished.abort();
+        } else if (joined && !failure) warnings.hear(error);
+      },
     },
     printBatch,
   );

@@ -17,6 +17,7 @@ export interface ConsumeFlags extends ClientOptions, FilterOptions, MessageForma
   follow?: boolean;
   preferReplica?: string;
   member?: string;
+  emit?: string;
   mode?: GroupMode;
   order?: GroupOrder;
 }

@@ -25,6 +25,9 @@ async function consume(topic: string, options: ConsumeFlags): Promise<void> {
   if (group === undefined && (options.member ?? options.mode ?? options.order)) {
     throw new UsageError("--member, --mode and --order need --group.");
   }
+  if (options.emit !== undefined && (group === undefined || options.emit === topic)) {
+    throw new UsageError("--emit needs --group, and another topic than the one that is consumed.");
+  }
   if (options.queue === undefined) {
     refuseOffset("--from", options.from);
     refuseOffset("--until", options.until);
@@ -60,6 +63,11 @@ export function registerConsume(program: Command): void {
     .option("--prefer-replica <broker|any>", "read this broker's in-sync replicas, or any follower's", nonEmpty)
     .addOption(new Option("--raw", "print no line end after a body").conflicts("json"));
   addFilterOptions(command)
+    .option(
+      "--emit <topic>",
+      "with --group: also send each message there, exactly once, as it is acknowledged",
+      nonEmpty,
+    )
     .option("--member <name>", "this member's name; a broadcast group keeps progress under it", nonEmpty)
     .option("--mode <mode>", "what the group must be: shared or broadcast", choice("shared", "broadcast"))
     .option("--order <order>", "what the group must have: key, queue or none", choice("key", "queue", "none"))
@@ -67,6 +75,7 @@ export function registerConsume(program: Command): void {
   addExamples(
     addClientOptions(command),
     "gantry consume orders --group billing --count 10",
+    "gantry consume orders --group archive --emit orders-archive",
     'gantry consume orders --from "5m ago" --follow',
     "gantry consume orders --queue 3 --from 120 --count 1 --json",
     `gantry consume orders --tags payment --filter "region = 'eu'"`,

@@ -7,7 +7,7 @@ import { LIMITS } from "../../../common/model/limits.js";
 import { BatchWriter } from "../../output/batch-writer.js";
 import { type ClientOptions, addClientOptions, commandLine, withClient } from "../../client.js";
 import { CommandError, UsageError } from "../../errors.js";
-import { parseJsonMessage } from "../../input/json-message.js";
+import { JSON_LINE_BYTES_MAX, parseJsonMessage } from "../../input/json-message.js";
 import { type Line, LineReader } from "../../input/line-reader.js";
 import { LineSender } from "../../input/line-sender.js";
 import { InputSource } from "../../input/source.js";
@@ -38,8 +38,6 @@ interface SendOptions extends ClientOptions {
 
 const DIGEST_CHARACTERS = 16;
 const BUFFER_BYTES = 8 * 1024 * 1024;
-/** JSON may spell one byte as six. */
-const JSON_LINE_BYTES_MAX = 6 * LIMITS.requestBytes;
 
 function addProperty(text: string, earlier: [string, string][] = []): [string, string][] {
   return argument((): [string, string][] => {

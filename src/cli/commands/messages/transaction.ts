@@ -2,6 +2,7 @@ import type { Command } from "commander";
 import { type ClientOptions, addClientOptions, withClient } from "../../client.js";
 import { type ConfirmOptions, confirm } from "../../output/confirm.js";
 import { addExamples, addVerb, nonEmpty, positiveInteger, yesOption } from "../../options.js";
+import { registerPrepare } from "./transaction-prepare.js";
 import { printListing, printResult } from "../../output/output.js";
 import { bodyJson, previewBody } from "../../output/message-output.js";
 import { formatAge } from "../../output/text.js";
@@ -22,9 +23,9 @@ function list(options: ListOptions): Promise<void> {
   return withClient(options, ({ admin }) =>
     printListing(options, admin.listTransactions(query), {
       headings: ["ID", "TOPIC", "TRANSACTION GROUP", "AGE", "CHECKS", "STATE", "KEY", "BODY"],
-      row: ({ id, topic, transactionGroup, preparedAt, checks, parked, preview }) => [
+      row: ({ id, topic, transactionGroup, preparedAt, checks, parked, preview, others }) => [
         id,
-        topic,
+        others ? `${[topic, ...others.topics].join(", ")} (${others.messages + 1} messages)` : topic,
         transactionGroup,
         formatAge(preparedAt),
         checks,
@@ -57,7 +58,7 @@ export function registerTransaction(program: Command): void {
   const transaction = program
     .command("transaction")
     .aliases(["transactions", "tx"])
-    .description("List half messages, and settle them by hand");
+    .description("Prepare and list half messages, and settle them by hand");
   addExamples(transaction, "gantry send orders placed --transaction-group checkout", "gantry transaction list");
   const verb = addVerb.bind(undefined, transaction);
 
@@ -69,6 +70,7 @@ export function registerTransaction(program: Command): void {
     .option("--search <text>", "only those whose id, names, tag, keys or first 1,024 bytes have this text", nonEmpty)
     .option("-n, --count <n>", "list at most this many", positiveInteger)
     .action(list);
+  registerPrepare(transaction);
   verb("commit <id>", "Make a half message visible", "commit 000000000001000000000007")
     .addOption(yesOption({ asks: false }))
     .action(commit);

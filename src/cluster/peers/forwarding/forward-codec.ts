@@ -1,6 +1,7 @@
 /** Batches, their outcomes and settlements, to and from their forwarded form. */
 import type { MessageInitShape } from "@bufbuild/protobuf";
 import type {
+  AckAndSend,
   Call,
   ForwardedBatch,
   ForwardedBatchSchema,
@@ -10,6 +11,7 @@ import type {
   SettleSchema,
 } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
+import type { TopicBatch as PackedBatch } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { Error as ErrorProto } from "../../../../gen/gantry/v1/error_pb.js";
 import { errorFromProto, errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { GantryError } from "../../../common/model/errors.js";
@@ -17,7 +19,8 @@ import { LIMITS } from "../../../common/model/limits.js";
 import { type IncomingMessage, scanMessage } from "../../../common/model/encoding/message-scan.js";
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import { decodeReceipts, encodeReceipts } from "../../../common/model/encoding/receipts.js";
-import type { BatchPart, SendBatch, Settlement } from "../../../common/model/shard-api.js";
+import { packTopicBatch, unpackTopicBatch } from "../../../common/model/encoding/topic-batches.js";
+import type { BatchPart, EmittedBatch, SendBatch, Settlement, TopicBatch } from "../../../common/model/shard-api.js";
 import { asBuffer, copyBytes, malformed } from "../../../common/model/encoding/wire.js";
 
 /** Release 0.1.0 forwards each receipt in full. */
@@ -73,6 +76,7 @@ export function packBatch(batch: SendBatch): MessageInitShape<typeof ForwardedBa
     parts: [...(batch.parts ?? [])],
     packReceipts: true,
     relayed: batch.isRelayed,
+    others: batch.others && { batches: batch.others.map(packTopicBatch) },
   };
 }
 
@@ -115,7 +119,25 @@ export function unpackBatch(packed: ForwardedBatch, topic: TopicDefinition, shar
     sequence,
     owner: packed.owner,
     isRelayed: packed.relayed,
+    others: packed.others?.batches.map(unpackChecked),
   };
+}
+
+function unpackChecked(packed: PackedBatch): TopicBatch {
+  const { queueShards } = topicOf(packed);
+  const batch = unpackTopicBatch(packed);
+  if (batch.messages.some(({ queue }) => queue >= queueShards.length)) throw malformed("a message has no such queue");
+  return batch;
+}
+
+export function unpackEmitted({ leases, batches, sources }: AckAndSend): EmittedBatch[] {
+  let at = 0;
+  const emitted = batches
+    .map(unpackChecked)
+    .map((batch) => ({ ...batch, sources: sources.slice(at, (at += batch.messages.length)) }));
+  if (at !== sources.length || at > LIMITS.batchMessages || leases.some(({ member }) => member !== leases[0]!.member))
+    throw malformed("emitted messages do not match their leases");
+  return emitted;
 }
 
 export function packOutcomes(

@@ -8,7 +8,7 @@ import { PositionSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { type GroupRef, type ShardApi, unknownShardCall } from "../../../common/model/shard-api.js";
 import { malformed } from "../../../common/model/encoding/wire.js";
 import { decode, encode } from "../../../common/rpc/codec.js";
-import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackSettlement } from "./forward-codec.js";
+import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackEmitted, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
 const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods, ...SuspectLocks.methods];
@@ -53,6 +53,10 @@ export async function answerCall(shard: ShardApi, call: Call): Promise<Result> {
         operation.value.owner,
       );
       return { case: "stale", value: { spans } };
+    }
+    case "ackAndSend": {
+      const { leases, owner } = operation.value;
+      return { case: "stale", value: { spans: await shard.ackAndSend(leases, unpackEmitted(operation.value), owner) } };
     }
     case "describeTopic":
       return { case: "topicStatus", value: await shard.describeTopic(topicOf(call)) };

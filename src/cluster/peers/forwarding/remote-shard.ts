@@ -3,6 +3,7 @@
  * lost, the error says that its outcome is unknown.
  */
 import { type Answer, CallSchema, type ForwardResponse } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
+import { packTopicBatch } from "../../../common/model/encoding/topic-batches.js";
 import { type GantryError, invariant } from "../../../common/model/errors.js";
 import { effectIfSet, effectOf } from "../../../common/model/method-rules.js";
 import type { ShardApi } from "../../../common/model/shard-api.js";
@@ -70,6 +71,11 @@ export function remoteShard(id: number, connection: () => LeaderConnection): Sha
     async settle(leases, settlement, owner) {
       const value = { leases: [...leases], kind: packSettlement(settlement), owner };
       return (await call("stale", {}, { case: "settle", value })).spans;
+    },
+    async ackAndSend(leases, emitted, owner) {
+      const sources = emitted.flatMap((batch) => batch.sources);
+      const value = { leases: [...leases], batches: emitted.map(packTopicBatch), sources, owner };
+      return (await call("stale", {}, { case: "ackAndSend", value })).spans;
     },
     read: (topic, value, signal) =>
       readRemote(connection, { topic, operation: { case: "read", value }, mayIdle: true }, signal),

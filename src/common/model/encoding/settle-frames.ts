@@ -9,20 +9,50 @@ import {
   SettlementSchema,
   type LeaseRange,
 } from "../../../../gen/gantry/v1/consumer_pb.js";
-import { DELIMITED, delimitedBytes, fieldTag, VARINT, varintBytes, WireReader, writeVarint } from "./wire.js";
+import {
+  copyBytes,
+  DELIMITED,
+  delimitedBytes,
+  fieldTag,
+  VARINT,
+  varintBytes,
+  WireReader,
+  writeVarint,
+} from "./wire.js";
 
 const TAGS = {
   /** A request's settlement, or a response's result. */
   item: fieldTag(1, DELIMITED),
   id: fieldTag(1, VARINT),
   ack: fieldTag(2, DELIMITED),
+  ackAndSend: fieldTag(10, DELIMITED),
   range: fieldTag(2, DELIMITED),
+  emission: fieldTag(3, DELIMITED),
+  topic: fieldTag(1, DELIMITED),
+  sources: fieldTag(3, DELIMITED),
   first: fieldTag(1, DELIMITED),
   count: fieldTag(2, VARINT),
 } as const;
 const UINT32_MAX = 0xffffffff;
 
 type Range = Pick<LeaseRange, "first" | "count">;
+
+/** One entry of `Emission.messages`, with its tag and length. */
+export interface EncodedEntry {
+  readonly bytes: Buffer;
+  readonly start: number;
+  readonly end: number;
+}
+
+/** An AckAndSendRequest whose messages are encoded already. */
+export interface EmittingAck {
+  readonly ranges: readonly Range[];
+  /** By topic. */
+  readonly emissions: ReadonlyMap<
+    string,
+    { readonly entries: readonly EncodedEntry[]; readonly sources: readonly number[] }
+  >;
+}
 
 function put(target: Buffer, at: number, tag: number, value: number): number {
   target[at] = tag;
@@ -35,11 +65,48 @@ function rangeBytes({ first, count }: Range): number {
 
 /** A SettleRequest with one settlement. Leases are ASCII. */
 export function encodeAck(id: number, ranges: readonly Range[]): Buffer {
-  let ackBytes = 0;
+  return startSettlement(id, TAGS.ack, ranges, 0);
+}
+
+/** The same for an acknowledgement with messages. The names of topics are ASCII too. */
+export function encodeAckAndSend(id: number, { ranges, emissions }: EmittingAck): Buffer {
+  const sized = [...emissions].map(([topic, { entries, sources }]) => {
+    const sourceBytes = sources.reduce((sum, source) => sum + varintBytes(source), 0);
+    const headBytes = delimitedBytes(topic.length) + delimitedBytes(sourceBytes);
+    return {
+      topic,
+      entries,
+      sources,
+      sourceBytes,
+      bytes: entries.reduce((sum, { start, end }) => sum + end - start, headBytes),
+    };
+  });
+  const totalBytes = sized.reduce((sum, { bytes }) => sum + delimitedBytes(bytes), 0);
+  const target = startSettlement(id, TAGS.ackAndSend, ranges, totalBytes);
+  let at = target.length - totalBytes;
+  for (const { topic, entries, sources, sourceBytes, bytes } of sized) {
+    at = put(target, put(target, at, TAGS.emission, bytes), TAGS.topic, topic.length);
+    at += target.write(topic, at, "latin1");
+    for (let index = 0; index < entries.length;) {
+      const { bytes: slab, start } = entries[index]!;
+      let { end } = entries[index++]!;
+      // Neighbours are copied together.
+      while (entries[index]?.bytes === slab && entries[index]!.start === end) end = entries[index++]!.end;
+      at = copyBytes(slab, start, end, target, at);
+    }
+    at = put(target, at, TAGS.sources, sourceBytes);
+    for (const source of sources) at = writeVarint(target, at, source);
+  }
+  return target;
+}
+
+/** A request with one settlement of these ranges, and room at its end for the action's other fields. */
+function startSettlement(id: number, tag: number, ranges: readonly Range[], otherBytes: number): Buffer {
+  let ackBytes = otherBytes;
   for (const range of ranges) ackBytes += delimitedBytes(rangeBytes(range));
   const bytes = 1 + varintBytes(id) + delimitedBytes(ackBytes);
   const target = Buffer.allocUnsafe(delimitedBytes(bytes));
-  let at = put(target, put(target, put(target, 0, TAGS.item, bytes), TAGS.id, id), TAGS.ack, ackBytes);
+  let at = put(target, put(target, put(target, 0, TAGS.item, bytes), TAGS.id, id), tag, ackBytes);
   for (const range of ranges) {
     at = put(target, put(target, at, TAGS.range, rangeBytes(range)), TAGS.first, range.first.length);
     at = put(target, at + target.write(range.first, at, "latin1"), TAGS.count, range.count);
@@ -99,6 +166,14 @@ export function readAcks(request: Buffer): Settlement[] | undefined {
     settlements.push({ $typeName: SettlementSchema.typeName, id: BigInt(id), action: { case: "ack", value } });
   }
   return settlements;
+}
+
+/** The id and the encoded action of a SettleRequest's only settlement, if it is an `ack_and_send` after an id. */
+export function ackAndSendIn(request: Buffer): { id: bigint; encoded: Buffer } | undefined {
+  const reader = new WireReader(request);
+  const id = enter(reader, TAGS.item) === request.length ? readId(reader) : undefined;
+  if (id === undefined || enter(reader, TAGS.ackAndSend) !== request.length) return undefined;
+  return { id: BigInt(id), encoded: request.subarray(reader.at) };
 }
 
 /** The ids of a SettleResponse's results, if all are as `encodeDone` writes them. */

@@ -23,6 +23,7 @@ function limit(field: string, label: string, max: number, unit: string, hint: st
 const SHORTEN = "Shorten it.";
 const SPLIT = "Split it, or store it elsewhere and send a reference.";
 const IN_BATCHES = "Send them in several batches.";
+const IN_STEPS = "Send less in one step, such as a message whose handler emits the rest.";
 const WITHIN_A_YEAR = "Give a time in milliseconds since 1970, at most a year ahead.";
 
 export const MESSAGE_LIMITS = {
@@ -43,6 +44,11 @@ export const MESSAGE_LIMITS = {
   message: limit("message", "message", LIMITS.bodyBytes + 64 * 1024, "bytes", SHORTEN),
   batchMessages: limit("messages", "messages", LIMITS.batchMessages, "messages", IN_BATCHES),
   batchBytes: limit("messages", "messages", LIMITS.requestBytes, "bytes", IN_BATCHES),
+  /** Of a transaction, or of what is emitted at once. With their framing, they still fit one request or response. */
+  atomicBytes: limit("messages", "messages", LIMITS.bodyBytes + 64 * 1024, "bytes", IN_STEPS),
+  atomicTopics: limit("topics", "topics", LIMITS.atomicTopics, "topics", IN_STEPS),
+  emittedMessages: limit("messages", "messages", LIMITS.batchMessages, "messages", IN_STEPS),
+  transactionMessages: limit("messages", "messages", LIMITS.transactionMessages, "messages", IN_STEPS),
 } as const;
 
 export function overLimit(limit: FieldLimit, size: number, label: string = limit.label): GantryError {
@@ -75,7 +81,7 @@ export function conflictingFields(first: string, second: string): GantryError {
 }
 
 export function delayedHalf(): GantryError {
-  return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and part of a transaction.", {
-    hint: "Leave out the delay, or send it outside the transaction.",
+  return new GantryError("INVALID_ARGUMENT", "A message cannot be both delayed and prepared by itself.", {
+    hint: "Leave out the delay, or prepare it with prepareAll.",
   });
 }

@@ -4,7 +4,8 @@
  */
 import type { LeaseSpan } from "../../../common/model/ids.js";
 import type { FindShard, Settlement } from "../../../common/model/shard-api.js";
-import type { Subscription } from "../../state/groups/groups.js";
+import type { GroupState, Subscription } from "../../state/groups/groups.js";
+import type { EventInit } from "../../state/records/records.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
 import { Alarm } from "../background.js";
@@ -36,6 +37,9 @@ export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "ba
     load(subscription: Subscription, queue: number, position: number): Promise<void>;
   };
 };
+
+/** Appends all of a settlement's records at once, with records of its own. `stale` are the leases that it left alone. */
+export type SettlementWriter = (group: GroupState, records: EventInit[], stale: readonly LeaseSpan[]) => void;
 
 export class Dispatcher {
   readonly view: DispatchView;
@@ -84,8 +88,8 @@ export class Dispatcher {
     this.tell({ kind: "leave", member, isLost });
   }
 
-  settle(member: Member, spans: readonly LeaseSpan[], settlement: Settlement): LeaseSpan[] {
-    const { stale } = this.step({ kind: "settle", member, spans, settlement });
+  settle(member: Member, spans: readonly LeaseSpan[], settlement: Settlement, write?: SettlementWriter): LeaseSpan[] {
+    const { stale } = this.step({ kind: "settle", member, spans, settlement }, this.now(), write);
     this.wake();
     return stale;
   }
@@ -196,10 +200,11 @@ export class Dispatcher {
     });
   }
 
-  private step(input: Input, now: Now = this.now()): Output {
+  private step(input: Input, now: Now = this.now(), write?: SettlementWriter): Output {
     const output = this.core.step(input, now);
     if (!this.isClosed) this.copies.hold(this.core.copyBytes);
-    for (const records of output.appends) this.deps.journal.write(records);
+    if (write) write(this.subscription.group, output.appends.flat(), output.stale);
+    else for (const records of output.appends) this.deps.journal.write(records);
     this.counts.acknowledged += output.acknowledged;
     this.counts.failed += output.failed;
     if (output.failed > 0) this.deps.spill.grew(this.subscription, output.failed);

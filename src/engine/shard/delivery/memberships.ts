@@ -17,7 +17,7 @@ import { groupNotFound, memberConnected } from "../../../common/model/names.js";
 import type { JoinOptions, Membership, PullSink, Settlement } from "../../../common/model/shard-api.js";
 import { makeRoomForMember } from "../retention/absences.js";
 import type { DefinitionListener, OpenGroup } from "../definitions.js";
-import { Dispatcher, type DispatcherDeps } from "./dispatcher.js";
+import { Dispatcher, type DispatcherDeps, type SettlementWriter } from "./dispatcher.js";
 import { FormerMembers } from "./former-members.js";
 import { Member } from "./dispatch/member.js";
 import { Findings } from "./dispatch/scope.js";
@@ -103,7 +103,12 @@ export class Memberships implements DefinitionListener {
     };
   }
 
-  settle(leases: readonly LeaseSpan[], settlement: Settlement, owner: string = ""): LeaseSpan[] {
+  settle(
+    leases: readonly LeaseSpan[],
+    settlement: Settlement,
+    owner: string = "",
+    write?: SettlementWriter,
+  ): LeaseSpan[] {
     const byMember = new Map<string, LeaseSpan[]>();
     for (const span of leases)
       if (byMember.get(span.member)?.push(span) === undefined) byMember.set(span.member, [span]);
@@ -118,7 +123,7 @@ export class Memberships implements DefinitionListener {
     }
     return [...byMember].flatMap(([handle, spans]) => {
       const found = this.byHandle.get(handle);
-      const stale = found ? found.dispatcher.settle(found.member, spans, settlement) : spans;
+      const stale = found ? found.dispatcher.settle(found.member, spans, settlement, write) : spans;
       const history = found?.member.history ?? this.former.historyOf(handle);
       return history && settlement.kind === "ack" ? stale.flatMap((span) => history.lostIn(span)) : stale;
     });

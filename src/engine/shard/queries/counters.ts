@@ -25,6 +25,8 @@ export class GroupCounts {
   acknowledged: number = 0;
   failed: number = 0;
   deadLettered: number = 0;
+  /** Messages that were sent with acknowledgements. */
+  emitted: number = 0;
 }
 
 /** What a shard has done since this leader took over. A topic's or group's counts are dropped with it. */

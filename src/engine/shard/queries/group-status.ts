@@ -27,7 +27,7 @@ import { blockingFailures, KeyCounts } from "./key-counts.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
 
-export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background"> & {
+export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background" | "counters"> & {
   memberships: Pick<Memberships, "dispatcherOf" | "damageOf">;
 };
 
@@ -218,6 +218,8 @@ export async function describeGroup(
 ): Promise<GroupStatus> {
   const { state, reader, memberships, clock, background } = deps;
   const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
+  status.emitted = BigInt(deps.counters.ofGroup(group).emitted);
+  status.outbox = BigInt(state.outbox.messagesByGroup.get(group.id) ?? 0);
   // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
   const isHidden = ({ isUnnamed, present }: Subscription): boolean => isUnnamed && !present;
   const subscriptions = [...group.subscriptions.values()];

@@ -97,8 +97,10 @@ export class Lookup {
       await this.add(enqueued.message);
     }
     if (enqueued || events.some((event) => event.case === "delayCancelled")) return;
+    // A commit may have made a half message into a delayed one.
+    const wanted = events.some((event) => event.case === "delayed") ? "delayed" : "half";
     for (const { case: kind, value } of events) {
-      if ((kind !== "half" && kind !== "delayed") || value.held!.topicId !== this.topic.id) continue;
+      if ((kind !== "half" && kind !== "delayed") || kind !== wanted || value.held!.topicId !== this.topic.id) continue;
       if (kind === "half" ? !state.transactions.get(id) : !state.timers.isAhead(value.slot!)) {
         // It may have been enqueued during the read.
         if (mayMove) return this.byId(text, false);

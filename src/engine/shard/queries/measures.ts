@@ -28,6 +28,7 @@ export interface ShardMeasures {
   readonly sends: Histogram;
   readonly parked: number;
   readonly unchecked: number;
+  readonly outbox: { readonly messages: number; readonly ageMs: number };
   readonly topics: TopicMeasures[];
   readonly groups: GroupMeasures[];
   /** The topics and groups past the limit: the newest. */
@@ -52,5 +53,9 @@ export async function measureShard(deps: Needs<"counters" | "clock"> & GroupStat
   const parked = undecided.filter(isParked).length;
   const unchecked = undecided.filter((one): boolean => isUnchecked(one, nowMs)).length;
   const omitted = beyond(state.topics.byId.size) + beyond(state.groups.byId.size);
-  return { sends: counters.sends, parked, unchecked, topics, groups, omitted };
+  const outbox = { messages: 0, ageMs: 0 };
+  for (const messages of state.outbox.messagesByGroup.values()) outbox.messages += messages;
+  for (const { batches } of state.outbox.lanes.values())
+    outbox.ageMs = Math.max(outbox.ageMs, nowMs - batches.at(0)!.timeMs);
+  return { sends: counters.sends, parked, unchecked, outbox, topics, groups, omitted };
 }

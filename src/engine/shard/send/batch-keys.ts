@@ -3,7 +3,7 @@ import type { IncomingMessage } from "../../../common/model/encoding/message-sca
 import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
 import { GantryError } from "../../../common/model/errors.js";
 import { KeyOrder } from "../../../common/model/messages/key-order.js";
-import type { SendBatch } from "../../../common/model/shard-api.js";
+import { isFromOutbox, type SendBatch } from "../../../common/model/shard-api.js";
 import { identityOf, identityText, keysRecord, type SendIdentity } from "../../state/records/idempotency.js";
 import type { EventInit } from "../../state/records/records.js";
 import type { TopicState } from "../../state/topics.js";
@@ -84,7 +84,9 @@ export class BatchKeys {
   }
 
   private knownAnswer(text: string | undefined, message: IncomingMessage): SendOutcome | undefined {
-    return this.order.refusalOf(message) ?? (text === undefined ? undefined : this.answers?.get(text));
+    const answer = this.order.refusalOf(message) ?? (text === undefined ? undefined : this.answers?.get(text));
+    // Where it is not known whether the key is taken, a message that must not be lost is stored.
+    return answer instanceof GantryError && isFromOutbox(this.batch) ? undefined : answer;
   }
 
   private scan(end: number): this {

@@ -2,10 +2,13 @@
  * Asks producers how their undecided transactions ended. Only a committed half message is asked about. With no producer
  * connected nothing is asked, so a transaction does not come closer to being parked.
  */
-import { create } from "@bufbuild/protobuf";
+import { create, fromBinary } from "@bufbuild/protobuf";
+import { MessageSchema } from "../../../../gen/gantry/v1/message_pb.js";
 import { CheckTransactionsResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
 import { DueHeap } from "../../../common/util/due-heap.js";
-import type { StoredMessage } from "../../state/records/run.js";
+import { unpackTopicBatch } from "../../../common/model/encoding/topic-batches.js";
+import { viewOf } from "../../state/records/records.js";
+import { halfIn, type IdHits, othersIn } from "../record-finder.js";
 import { STEP_WAITED_OUT_MS } from "../../state/stored-time.js";
 import { isParked, type SerialId, type Undecided } from "../../state/transactions.js";
 import { GantryError } from "../../../common/model/errors.js";
@@ -137,9 +140,9 @@ export class CheckBacks {
   private async ask(connected: ConnectedGroup, undecided: Undecided): Promise<number> {
     const { state, journal, reader, clock, logger } = this.deps;
     if (!this.choose(connected, undecided)) return clock.wallMs() + FULL_STREAM_WAIT_MS;
-    let message: StoredMessage | undefined;
+    let found: IdHits;
     try {
-      message = await reader.halfMessage(undecided);
+      found = await reader.byId(undecided);
     } catch (caught) {
       if (journal.stopped || GantryError.from(caught).code !== "STORAGE_FAILED") throw caught;
       const transaction = describeTransaction(state, undecided).id;
@@ -149,6 +152,7 @@ export class CheckBacks {
     const watcher = this.choose(connected, undecided);
     if (!watcher || !state.transactions.get(undecided) || isParked(undecided))
       return clock.wallMs() + FULL_STREAM_WAIT_MS;
+    const message = halfIn(found);
     if (!message) {
       logger.error({ transaction: describeTransaction(state, undecided).id }, "A half message is damaged");
       return clock.wallMs() + DAMAGED_WAIT_MS;
@@ -159,8 +163,18 @@ export class CheckBacks {
     else this.count(undecided);
     this.turns.set(undecided, this.turnOf(undecided) + 1);
     const transaction = { ...describeTransaction(state, undecided), checks };
+    const others = othersIn(found)
+      .map(unpackTopicBatch)
+      .map(({ topic, messages }) => ({
+        topic: topic.settings!.name,
+        messages: messages.map((other) => fromBinary(MessageSchema, viewOf(other))),
+      }));
     watcher.sink.deliver(
-      create(CheckTransactionsResponseSchema, { transaction, message: toReceivedMessage(state.shard, message) }),
+      create(CheckTransactionsResponseSchema, {
+        transaction,
+        message: toReceivedMessage(state.shard, message),
+        others,
+      }),
     );
     return clock.wallMs() + plan.intervalMs;
   }

@@ -60,7 +60,7 @@ export class NoticeCursor {
         ...notice,
         id: formatMessageId({ ...id!, shard }),
         timeMs: BigInt(timeMs),
-        ...(outcome === Outcome.COMMIT && { offset: BigInt(offset) }),
+        ...(outcome === Outcome.COMMIT && offset >= 0 && { offset: BigInt(offset) }),
       });
     });
   }

@@ -1,6 +1,7 @@
 /**
  * Commits, rolls back and lists transactions. The first outcome is final: a commit enqueues the half message in the
- * same append as the outcome, and a repeat gets the stored answer.
+ * same append as the outcome, and a repeat gets the stored answer. A transaction of several messages is one half message
+ * that carries the others, and its commit emits them in that append too.
  */
 import { create } from "@bufbuild/protobuf";
 import {
@@ -10,8 +11,14 @@ import {
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import { type EndTransactionResponse, EndTransactionResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
 import { Outcome, type Transaction, TransactionSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
+import type { Emitter } from "../outbox/emitter.js";
+import type { OutboxRelay } from "../outbox/outbox-relay.js";
+import { scanMessage } from "../../../common/model/encoding/message-scan.js";
+import { unpackTopicBatch } from "../../../common/model/encoding/topic-batches.js";
+import type { EventInit } from "../../state/records/records.js";
+import type { TopicState } from "../../state/topics.js";
 import { enqueuedKeysRecords } from "../../state/records/idempotency.js";
-import type { MessageBytes } from "../../state/records/run.js";
+import type { MessageBytes, StoredMessage } from "../../state/records/run.js";
 import type { ShardState } from "../../state/shard-state.js";
 import { isParked, type SerialId, type Undecided } from "../../state/transactions.js";
 import { type Caller, matchesPattern } from "../../../common/model/access/caller.js";
@@ -22,7 +29,7 @@ import type { Page } from "../../../common/model/shard-api.js";
 import type { Space } from "../../log/log-store.js";
 import { Enqueuing } from "../send/enqueuing.js";
 import { stepRecord } from "../held-records.js";
-import { halfIn, type IdHits, type RecordFinder } from "../record-finder.js";
+import { halfIn, othersIn, type IdHits, type RecordFinder } from "../record-finder.js";
 import { formatToken, parseToken } from "../queries/page-token.js";
 import type { RecentHalves } from "./recent-halves.js";
 import type { Needs } from "../parts.js";
@@ -31,6 +38,7 @@ type Deps = Needs<"state" | "journal" | "clock" | "logger"> & {
   reader: Pick<RecordFinder, "byId">;
   space: Space;
   recentHalves: RecentHalves;
+  emitter: Emitter;
 };
 
 const READS_AT_ONCE = 8;
@@ -42,16 +50,17 @@ const NO_MESSAGE: MessageBytes = { bytes: Buffer.alloc(0), start: 0, end: 0 };
 function answer(outcome: Outcome, queue: number, offset: number): EndTransactionResponse {
   return create(
     EndTransactionResponseSchema,
-    outcome === Outcome.COMMIT ? { queue, offset: BigInt(offset) } : { queue },
+    outcome === Outcome.COMMIT && offset >= 0 ? { queue, offset: BigInt(offset) } : { queue },
   );
 }
 
-function checkMayEnd(caller: Caller | undefined, id: MessageId, owner: string, topic: string): void {
-  const covers = (pattern: string): boolean => matchesPattern(pattern, topic);
-  if (!caller || caller.adminTopics.some(covers) || (caller.name === owner && caller.sendTopics.some(covers))) return;
+function checkMayEnd(caller: Caller | undefined, id: MessageId, owner: string, ...topics: string[]): void {
+  if (!caller) return;
+  const patterns = caller.name === owner ? [...caller.adminTopics, ...caller.sendTopics] : caller.adminTopics;
+  if (topics.every((topic) => patterns.some((pattern) => matchesPattern(pattern, topic)))) return;
   const reason = `Principal ${quote(caller.name)} may not settle transaction ${formatMessageId(id)}.`;
   throw new GantryError("PERMISSION_DENIED", reason, {
-    hint: "Only its sender can, while it may send to the topic, or an administrator of the topic.",
+    hint: "Only its sender can, while it may send to its topics, or an administrator of them all.",
   });
 }
 
@@ -66,6 +75,38 @@ export function pacedForOutcomes(deps: Deps): Deps {
   return { ...deps, reader: { byId } };
 }
 
+/** A commit whose messages have their places. `write` appends them, with the commit's own records. */
+interface Commit {
+  /** Of the half message, or -1 if it is delayed. */
+  readonly offset: number;
+  write(records: readonly EventInit[]): void;
+}
+
+/** A commit copies its messages. It may use the headroom that sends leave free, but not the reserve file. */
+function checkSpace({ spaceShortage, freeBytes }: Space, bytes: number): void {
+  if (spaceShortage && freeBytes < bytes + COMMIT_SLACK_BYTES) throw spaceShortage;
+}
+
+function commitOne({ journal, space }: Deps, topic: TopicState, message: StoredMessage, timeMs: number): Commit {
+  checkSpace(space, message.end - message.start);
+  const enqueuing = new Enqueuing(timeMs);
+  const offset = enqueuing.addHeld(topic, message);
+  return { offset, write: (records) => journal.write([...enqueuing.records(), ...records]) };
+}
+
+function commitSeveral({ emitter, space }: Deps, topic: TopicState, message: StoredMessage, found: IdHits): Commit {
+  const { bytes, start, end, epoch, serial } = message;
+  const packed = othersIn(found);
+  checkSpace(
+    space,
+    packed.reduce((sum, { messages }) => sum + messages.length, end - start),
+  );
+  const others = packed.map(unpackTopicBatch);
+  emitter.checkRoom(others);
+  const { draft, writeWith } = emitter.begin(others, { transaction: { epoch, serial } });
+  return { offset: draft.addCommitted(topic, message, scanMessage(bytes, start, end)), write: writeWith };
+}
+
 /** Writes the outcome, unless one is written already. The caller waits for the commit point, also after an error. */
 export async function endTransaction(
   deps: Deps,
@@ -75,50 +116,62 @@ export async function endTransaction(
 ): Promise<EndTransactionResponse> {
   const { state, journal, reader, clock, logger } = deps;
   let undecided = state.transactions.get(id);
-  const recent = undecided && !journal.isCongested ? deps.recentHalves.get(undecided) : undefined;
+  const mayBeRecent = undecided?.plan.messages === 0 && !journal.isCongested;
+  const recent = mayBeRecent ? deps.recentHalves.get(undecided!) : undefined;
   const found = undecided && !recent ? await reader.byId(id) : undefined;
   // Another outcome may have won during the read.
   if (found) undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
   if (!undecided || !topic) return repeatOutcome(deps, id, outcome, caller);
   const { queue, plan } = undecided;
-  checkMayEnd(caller, id, plan.owner, topic.name);
+  checkMayEnd(caller, id, plan.owner, topic.name, ...plan.otherTopics);
   const timeMs = journal.stamp(clock.wallMs());
-  const enqueuing = new Enqueuing(timeMs);
-  // If the message is enqueued although the transaction is undecided, its commit record is damaged. The commit stands.
+  // If the message is stored although the transaction is undecided, its commit record is damaged. The commit stands.
   const enqueued = found?.enqueued?.message;
+  const isStored = enqueued !== undefined || found?.events.some((event) => event.case === "delayed");
   const message = recent ?? enqueued ?? halfIn(found!);
-  let offset = enqueued?.offset ?? 0;
-  if (outcome === Outcome.COMMIT && !enqueued) {
+  let commit: Commit | undefined;
+  if (outcome === Outcome.COMMIT && !isStored) {
     if (!message) {
       throw new GantryError("DATA_DAMAGED", `The half message of transaction ${formatMessageId(id)} is damaged.`, {
         hint: "Roll the transaction back, and send the message again.",
       });
     }
-    // A commit copies its message. It may use the headroom that sends leave free, but not the reserve file.
-    const { spaceShortage, freeBytes } = deps.space;
-    if (spaceShortage && freeBytes < message.end - message.start + COMMIT_SLACK_BYTES) throw spaceShortage;
-    offset = enqueuing.addHeld(topic, message);
+    commit = plan.messages > 0 ? commitSeveral(deps, topic, message, found!) : commitOne(deps, topic, message, timeMs);
   }
+  const offset = commit?.offset ?? enqueued?.offset ?? (isStored ? -1 : 0);
   const step = {
-    outcome: enqueued ? Outcome.COMMIT : outcome,
+    outcome: isStored ? Outcome.COMMIT : outcome,
     number: state.transactions.lastStep + 1,
     timeMs,
     group: plan.group,
     owner: plan.owner,
     offset,
   };
-  const committed = step.outcome === Outcome.COMMIT ? [{ ...message!, offset }] : [];
-  journal.write([
-    ...enqueuing.records(),
+  const committed = step.outcome === Outcome.COMMIT && offset >= 0 ? [{ ...message!, offset }] : [];
+  const records = [
     ...enqueuedKeysRecords(topic.id, state.shard, clock.wallMs(), committed),
     stepRecord({ topicId: topic.id, queue, id, message: message ?? NO_MESSAGE }, step, state.time),
-  ]);
+  ];
+  if (commit) commit.write(records);
+  else journal.write(records);
   if (caller && caller.name !== plan.owner) {
     const fields = { principal: caller.name, transaction: formatMessageId(id), topic: topic.name, owner: plan.owner };
     logger.info({ audit: true, ...fields, outcome: Outcome[step.outcome] }, "An administrator settled a transaction");
   }
   return step.outcome === outcome ? answer(outcome, queue, offset) : repeatOutcome(deps, id, outcome, caller);
+}
+
+/** A commit is answered only once every message is on its shard, so that its caller can find or cancel any of them. */
+export async function awaitMessages(state: ShardState, relay: OutboxRelay, id: MessageId): Promise<void> {
+  const unsent = await relay.waitFor(state.outbox.ofTransaction(id));
+  if (!unsent) return;
+  const reason = `Transaction ${formatMessageId(id)} is committed, but shard ${unsent.shard} has yet to store its part.`;
+  throw new GantryError("UNAVAILABLE", reason, {
+    hint: "It will as soon as it can. Commit again to wait for that.",
+    retryable: true,
+    outcomeUnknown: true,
+  });
 }
 
 /** Handles a producer's answer "unknown". It is ignored if the transaction has already ended. */
@@ -131,7 +184,7 @@ export function answerUnknown(
   const undecided = state.transactions.get(id);
   const topic = undecided && state.topics.byId.get(undecided.topicId);
   if (topic) {
-    checkMayEnd(caller, id, undecided.plan.owner, topic.name);
+    checkMayEnd(caller, id, undecided.plan.owner, topic.name, ...undecided.plan.otherTopics);
     count(undecided);
   }
   return create(EndTransactionResponseSchema);
@@ -169,6 +222,8 @@ export function describeTransaction(state: ShardState, undecided: Undecided): Tr
     preparedAtMs: BigInt(preparedAtMs),
     checks: plan.checks,
     parked: isParked(undecided),
+    otherMessages: Math.max(0, plan.messages - 1),
+    otherTopics: plan.otherTopics,
   });
 }
 

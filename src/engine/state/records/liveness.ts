@@ -57,6 +57,8 @@ function isLiveEvent(state: ShardState, record: Buffer, nowMs: number): boolean 
       );
     case "half":
       return state.transactions.get(value.held!.id!) !== undefined;
+    case "outboxBatch":
+      return state.outbox.has(value);
     case "transactionStep":
       return topics.has(value.topicId) && nowMs - value.timeMs < LIMITS.outcomeMs;
     default:

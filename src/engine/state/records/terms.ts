@@ -234,6 +234,8 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
     case "half":
       addId(value.held!.id!);
       return indexHeldKey(value.held!, sink);
+    case "outboxBatch":
+      return addId(value.id!);
     case "transactionStep":
       addId(value.id!);
       return add(sink, terms.notice(value.topicId), value.rankMs || value.timeMs, value.number);

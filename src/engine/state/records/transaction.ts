@@ -1,9 +1,11 @@
 /** A transaction has three of these records, and the generated code took a third of its time. A test holds both alike. */
+import { fromBinary, toBinary } from "@bufbuild/protobuf";
 import {
   type CheckPlan,
   CheckPlanSchema,
   type Half,
   HalfSchema,
+  TopicBatchSchema,
   type TransactionStep,
   TransactionStepSchema,
 } from "../../../../gen/gantry/store/v1/records_pb.js";
@@ -19,6 +21,8 @@ function writePlan(writer: FieldWriter, plan: CheckPlan): void {
   writer.uint(5, plan.maxChecks);
   writer.uint(6, plan.checks);
   writer.text(7, plan.owner);
+  writer.uint(8, plan.messages);
+  for (const topic of plan.otherTopics) writer.textItem(9, topic);
 }
 
 function readPlan(reader: WireReader): CheckPlan {
@@ -31,6 +35,8 @@ function readPlan(reader: WireReader): CheckPlan {
     maxChecks: 0,
     checks: 0,
     owner: "",
+    messages: 0,
+    otherTopics: [],
   };
   while (reader.at < reader.end) {
     const tag = reader.varint();
@@ -41,24 +47,29 @@ function readPlan(reader: WireReader): CheckPlan {
     else if (tag === fieldTag(5, VARINT)) plan.maxChecks = reader.varint();
     else if (tag === fieldTag(6, VARINT)) plan.checks = reader.varint();
     else if (tag === fieldTag(7, DELIMITED)) plan.owner = reader.text();
+    else if (tag === fieldTag(8, VARINT)) plan.messages = reader.varint();
+    else if (tag === fieldTag(9, DELIMITED)) plan.otherTopics.push(reader.text());
     else reader.skip(tag);
   }
   return plan;
 }
 
-export function writeHalf(writer: FieldWriter, { held, plan }: Half): void {
+export function writeHalf(writer: FieldWriter, { held, plan, others }: Half): void {
   writeHeld(writer, 1, held!);
   const start = writer.open(2);
   writePlan(writer, plan!);
   writer.close(start);
+  for (const batch of others) writer.data(3, toBinary(TopicBatchSchema, batch));
 }
 
 export function readHalf(reader: WireReader): Half {
-  const half: Half = { $typeName: HalfSchema.typeName };
+  const half: Half = { $typeName: HalfSchema.typeName, others: [] };
   while (reader.at < reader.end) {
     const tag = reader.varint();
     if (tag === fieldTag(1, DELIMITED)) half.held = readHeld(nested(reader));
     else if (tag === fieldTag(2, DELIMITED)) half.plan = readPlan(nested(reader));
+    else if (tag === fieldTag(3, DELIMITED))
+      half.others.push(fromBinary(TopicBatchSchema, reader.bytes.subarray(reader.delimited(), reader.at)));
     else reader.skip(tag);
   }
   return half;

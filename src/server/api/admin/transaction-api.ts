@@ -49,6 +49,8 @@ export class TransactionApi {
       async (shard: ShardApi, page: Page) => {
         const part = await shard.listTransactions(request, page);
         const items = part.transactions.filter(({ topic }) => access.allows(principal, "inspect", { topic }));
+        for (const item of items)
+          item.otherTopics = item.otherTopics.filter((topic) => access.allows(principal, "inspect", { topic }));
         const readable = items.filter(
           ({ topic }) => request.withPreviews && access.allows(principal, "consume", { topic }),
         );
@@ -60,7 +62,8 @@ export class TransactionApi {
     );
     const matches = textMatcher(request.search);
     const transactions = items.filter(
-      ({ id, topic, group, preview }) => matches(id, topic, group) || (preview && matches(...textsOf(preview))),
+      ({ id, topic, otherTopics, group, preview }) =>
+        matches(id, topic, group, ...otherTopics) || (preview && matches(...textsOf(preview))),
     );
     return { transactions, nextPageToken, unavailableShards };
   }

@@ -160,8 +160,8 @@ export class ConsumerApi {
         return this.extend(principal, action.value);
       case "release":
         return this.release(principal, action.value);
-      case undefined:
-        throw invalidField("settlements", "one has no action", "Set ack, nack, extend or release.");
+      default:
+        throw invalidField("settlements", "one has no action", "Set ack, ack_and_send, nack, extend or release.");
     }
   }
 

@@ -1,5 +1,5 @@
 import { create } from "@bufbuild/protobuf";
-import { type LeaseRange, LeaseRangeSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
+import { type LeaseRange, LeaseRangeSchema, type RefusedLeases } from "../../../../gen/gantry/v1/consumer_pb.js";
 import { quote } from "../../../common/model/errors.js";
 import { formatLease, type LeaseSpan, parseLease, shardOfMemberHandle } from "../../../common/model/ids.js";
 import { LIMITS } from "../../../common/model/limits.js";
@@ -54,6 +54,8 @@ export interface Settled {
   readonly stale: LeaseRange[];
   readonly staleOmitted: number;
   readonly staleLeases: string[];
+  /** Only for an acknowledgement that sends. */
+  readonly refused?: RefusedLeases[];
 }
 
 /** Those of the handles that lie in the spans. */

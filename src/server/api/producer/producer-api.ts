@@ -14,7 +14,7 @@ import { Outcome, OutcomeSchema, type TransactionOptions } from "../../../../gen
 import { errorToProto } from "../../../common/model/encoding/error-proto.js";
 import { type ErrorCode, GantryError, quote, withOutcome } from "../../../common/model/errors.js";
 import { KeyOrder } from "../../../common/model/messages/key-order.js";
-import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
+import { LIMITS } from "../../../common/model/limits.js";
 import { type IncomingMessage } from "../../../common/model/encoding/message-scan.js";
 import { checkName, noSuchQueue } from "../../../common/model/names.js";
 import type { SendOutcome } from "../../../common/model/encoding/send-results.js";
@@ -25,13 +25,14 @@ import { sendVia } from "../../../cluster/routing/relay-send.js";
 import { confine, routeSend } from "../../../cluster/routing/route-send.js";
 import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
-import { checkEnum, checkMessageId, checkRange, invalidField } from "../checks.js";
+import { checkEnum, checkMessageId, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
+import { type PrepareAll, prepareAll } from "./prepare-all.js";
+import { checkSequence, checkTransaction, noMessages } from "./send-checks.js";
 import { tooLarge } from "../../../common/model/at-limit.js";
 import { checkLimit, delayedHalf, MESSAGE_LIMITS, overLimit } from "../../../common/model/messages/message-rules.js";
 
-const PRODUCER_ID_BYTES = 16;
 /** These concern a whole shard, not one transaction. They fail the call, which clients then repeat. */
 const SHARD_FAILURES: ReadonlySet<ErrorCode> = new Set([
   "NOT_LEADER",
@@ -63,47 +64,10 @@ export interface TopicRefusal {
 
 type EndResult = MessageInitShape<typeof EndTransactionResultSchema>;
 
-function checkTransaction(options: TransactionOptions): TransactionOptions {
-  checkName("transaction group", options.group);
-  if (options.producer !== "") checkName("producer", options.producer);
-  checkRange("transaction.first_check_ms", options.firstCheckMs, 0, LIMITS.delayMs);
-  checkRange("transaction.check_interval_ms", options.checkIntervalMs, 1, LIMITS.delayMs);
-  checkRange("transaction.max_checks", options.maxChecks, 0, LIMITS.attempts);
-  return {
-    ...options,
-    firstCheckMs: options.firstCheckMs ?? BigInt(DEFAULTS.firstCheckMs),
-    checkIntervalMs: options.checkIntervalMs ?? BigInt(DEFAULTS.checkIntervalMs),
-    maxChecks: options.maxChecks ?? DEFAULTS.maxChecks,
-  };
-}
-
-function checkSequence({ producer, number, firstPending, resendAgeMs }: BatchSequence): void {
-  if (producer.length !== PRODUCER_ID_BYTES) {
-    throw invalidField(
-      "sequence.producer",
-      `it has ${producer.length} bytes`,
-      `Use ${PRODUCER_ID_BYTES} random bytes.`,
-    );
-  }
-  checkRange("sequence.number", number, 1);
-  checkRange("sequence.resend_age_ms", resendAgeMs);
-  if (firstPending > number) {
-    throw invalidField(
-      "sequence.first_pending",
-      "it is above the batch's number",
-      "Give the lowest unanswered number.",
-    );
-  }
-}
-
 function timingRefusal(message: IncomingMessage, inTransaction: boolean, nowMs: number): GantryError | undefined {
   if (inTransaction) return delayedHalf();
   const aheadMs = message.deliverAtMs - nowMs;
   return aheadMs > MESSAGE_LIMITS.deliverAt.max ? overLimit(MESSAGE_LIMITS.deliverAt, aheadMs) : undefined;
-}
-
-export function noMessages(): GantryError {
-  return invalidField("messages", "there are none", "Send at least one message.");
 }
 
 function optionsTooEarly(): GantryError {
@@ -236,6 +200,10 @@ export class ProducerApi {
     const owner = ownerOf(access, principal);
     const batch = { topic: parts[0]!.topic, parts, messages, owner, sequence: ownSequence(owner, sequence) };
     return sendVia(shards, sequence.shard, batch).catch(withoutBlamingAll);
+  }
+
+  prepareAll(principal: Principal, request: PrepareAll): ReturnType<typeof prepareAll> {
+    return prepareAll(this.context, principal, request);
   }
 
   async endTransaction(principal: Principal, { id, outcome }: EndTransactionRequest): Promise<EndTransactionResponse> {

@@ -229,7 +229,7 @@ describe("check-backs", () => {
     await h.send(await h.topic(), ["m"], half());
     const { checks } = watch(h);
     const failed = storageFailed(new Error("EIO"), "segment", false);
-    const spy = vi.spyOn(RecordFinder.prototype, "halfMessage").mockRejectedValueOnce(failed);
+    const spy = vi.spyOn(RecordFinder.prototype, "byId").mockRejectedValueOnce(failed);
     await h.clock.advance(20 * SECOND).finally(() => spy.mockRestore());
     expect([checks.length, h.failures]).toEqual([1, []]);
   });
