@@ -6,7 +6,7 @@ import { delimiter, join } from "node:path";
 import { createInterface } from "node:readline";
 import { vi } from "vitest";
 import { RunningProcess } from "../../support/gantry-process.js";
-import { install, sourceOf } from "./clients/install.js";
+import { install, LIGHT_JVM, sourceOf } from "./clients/install.js";
 
 export type Language = "node" | "python" | "java" | "go";
 
@@ -55,13 +55,17 @@ export function until<T>(check: () => T | Promise<T>): Promise<T> {
   return vi.waitFor(check, { timeout: 50_000, interval: 50 });
 }
 
+/** `folder` holds the classes and the jars. */
+export function javaArguments(folder: string, home: string, main: string): string[] {
+  return [...LIGHT_JVM, `-Duser.home=${home}`, "-cp", [folder, join(folder, "*")].join(delimiter), main];
+}
+
 async function commandOf(language: Language, home: string): Promise<[string, string[]]> {
   if (language === "node") return [process.execPath, [join(sourceOf("node"), "driver.js")]];
   const folder = await install(language);
   if (language === "go") return [join(folder, "driver"), []];
   if (language === "python") return [join(folder, "bin/python"), [join(sourceOf("python"), "driver.py")]];
-  const quick = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Dfile.encoding=UTF-8"];
-  return ["java", [...quick, `-Duser.home=${home}`, "-cp", [folder, join(folder, "*")].join(delimiter), "Driver"]];
+  return ["java", javaArguments(folder, home, "Driver")];
 }
 
 /**
