@@ -1,4 +1,5 @@
 import { invalidField } from "../../api/checks.js";
+import { adminService } from "./admin/admin-service.js";
 import { nameServerService } from "./name-server.js";
 import { producerService } from "./producer/producer-service.js";
 import type { Request } from "./request.js";
@@ -30,5 +31,6 @@ export function createServices(context: FrontContext): Service[] {
   const services: Service[] = [];
   services.push(nameServerService(context));
   services.push(producerService(context, services));
+  services.push(adminService(context));
   return [...services, heartbeatService(services)];
 }

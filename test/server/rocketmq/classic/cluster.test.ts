@@ -11,6 +11,7 @@ describeWith([...needsOf("java4"), ...needsOf("java5")], "classic Java clients o
   it("share a group across brokers, obey its operator, and lose nothing to a leader's kill", SLOW, async () => {
     const cluster = await ProcessCluster.plan();
     const { admin } = cluster.client;
+    const producer = cluster.client.producer();
     const ports = new Map<string, string>();
     await cluster.nameServer.start();
     await Promise.all(
@@ -40,14 +41,15 @@ describeWith([...needsOf("java4"), ...needsOf("java5")], "classic Java clients o
     let rounds = 0;
     async function shares(): Promise<number[]> {
       const body = `round-${rounds++}`;
-      for (let queue = 0; queue < 6; queue++) await cluster.client.send(TOPIC, { body, queue });
-      const queues = () => workers.map(({ lines }) => lines.filter(({ got }) => got === body).map(({ queue }) => queue));
+      for (let queue = 0; queue < 6; queue++) await producer.send(TOPIC, { body, queue });
+      const queues = () =>
+        workers.map(({ lines }) => lines.filter(({ got }) => got === body).map(({ queue }) => queue));
       await expect.poll(() => new Set(queues().flat()).size, PATIENT).toBe(6);
       return queues().map(({ length }) => length);
     }
     await expect.poll(shares, PATIENT).toEqual([3, 3]);
 
-    await cluster.client.send(TOPIC, { body: "poison" });
+    await producer.send(TOPIC, { body: "poison" });
     await expect.poll(figures, PATIENT).toMatchObject({ dead: 1, backlog: 0, members: 2 });
     const beforeRedrive = timesGot("poison");
     await admin.redriveDeadLetters({ topic: TOPIC, group: TOPIC, all: true });
@@ -55,7 +57,7 @@ describeWith([...needsOf("java4"), ...needsOf("java5")], "classic Java clients o
     await settled();
 
     await admin.updateGroup({ ...GROUP, paused: true });
-    await cluster.client.send(TOPIC, { body: "held" });
+    await producer.send(TOPIC, { body: "held" });
     await new Promise((resolve) => setTimeout(resolve, 1000));
     expect([timesGot("held"), await figures()]).toMatchObject([0, { backlog: 1 }]);
     await admin.updateGroup({ ...GROUP, paused: false });

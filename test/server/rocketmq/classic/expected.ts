@@ -28,7 +28,13 @@ const NAMESPACES = ["west", "east"].map((body) => ({ bodies: [body], sameTopic: 
 
 const JAVA = {
   ...EVERY_LANGUAGE,
-  fields: expect.objectContaining({ ...FIELDS, status: "SEND_OK", sameOffsetId: true, samePlace: true, timesInOrder: true }),
+  fields: expect.objectContaining({
+    ...FIELDS,
+    status: "SEND_OK",
+    sameOffsetId: true,
+    samePlace: true,
+    timesInOrder: true,
+  }),
   sendModes: {
     places: { sync: "0@0", async: "1@0", "one-way": "2@0", selected: "3@0", "batch-1": "3@1", "batch-2": "3@2" },
     async: "SEND_OK",
@@ -38,7 +44,12 @@ const JAVA = {
   sentTwice: ["first", "second"],
   largestBody: ILLEGAL_MESSAGE,
   newTopic: ["first"],
-  transactions: { bodies: ["commit", "last", "unknown-commit"], checked: CHECKED, sameTopic: true, sameTransactionId: true },
+  transactions: {
+    bodies: ["commit", "last", "unknown-commit"],
+    checked: CHECKED,
+    sameTopic: true,
+    sameTransactionId: true,
+  },
   offsets: { lowest: 0, between: 1, future: 2, earliestTime: true },
   traced: { bodies: ["traced"], traceOn: false },
   orderly: [
@@ -49,7 +60,11 @@ const JAVA = {
   retries: { reconsumeTimes: [0, 1, 2], message: ["paid", "eu"], sameId: true, sameTopic: true },
   badFilter: BAD_FILTER,
   // As in RocketMQ, "last" reads a young topic from its start.
-  startingPoints: { FIRST_OFFSET: ["old", "recent", "new"], LAST_OFFSET: ["old", "recent", "new"], TIMESTAMP: ["recent", "new"] },
+  startingPoints: {
+    FIRST_OFFSET: ["old", "recent", "new"],
+    LAST_OFFSET: ["old", "recent", "new"],
+    TIMESTAMP: ["recent", "new"],
+  },
   broadcast: Array(2).fill(["queue-0", "queue-1"]),
   resume: ["after"],
   litePull: [["before"], ["after"]],
@@ -104,8 +119,10 @@ function deadLettered(gantry: Client, { topic }: Outcome) {
   });
 }
 
-const delayed = (count: number) => (gantry: Client, { topic }: Outcome) =>
-  until(async () => expect((await gantry.admin.describeTopic(topic)).status.delayed).toBe(count));
+const delayed =
+  (count: number) =>
+  (gantry: Client, { topic }: Outcome) =>
+    until(async () => expect((await gantry.admin.describeTopic(topic)).status.delayed).toBe(count));
 
 /** What Gantry's own API must show after a scenario. */
 export const AFTERWARDS: Record<string, (gantry: Client, outcome: Outcome) => Promise<unknown>> = {

@@ -17,7 +17,13 @@ let clients: Clients;
 
 beforeAll(async () => {
   const clusterKey = await writeClusterKey(folder);
-  server = await startServer({ rocketmqRemoting: "127.0.0.1:0", shards: 2, clusterKey, logger, autoCreateTopics: false });
+  server = await startServer({
+    rocketmqRemoting: "127.0.0.1:0",
+    shards: 2,
+    clusterKey,
+    logger,
+    autoCreateTopics: false,
+  });
   clients = new Clients(server.address);
 });
 
@@ -28,7 +34,9 @@ afterAll(async () => {
 });
 
 const audited = (principal: string) =>
-  logger.lines.filter((line) => line.audit && line.principal === principal).map(({ operation, outcome }) => `${operation} ${outcome}`);
+  logger.lines
+    .filter((line) => line.audit && line.principal === principal)
+    .map(({ operation, outcome }) => `${operation} ${outcome}`);
 
 for (const client of ["java4", "java5"] as const) {
   describeWith(needsOf(client), `mqadmin of ${client}`, () => {
@@ -49,7 +57,10 @@ for (const client of ["java4", "java5"] as const) {
     }
 
     beforeAll(async () => {
-      const rules = [{ right: "admin", topic: `${client}-*` }, { right: "inspect", topic: "shared" }] as const;
+      const rules = [
+        { right: "admin", topic: `${client}-*` },
+        { right: "inspect", topic: "shared" },
+      ] as const;
       const env = await accessKeyOf(clients, client, ...rules);
       await clients.root.admin.createTopic({ name: "shared" });
       await clients.root.admin.createTopic({ name: "hidden" });
@@ -76,7 +87,8 @@ for (const client of ["java4", "java5"] as const) {
 
     it("shows topics and their offsets", async () => {
       await clients.root.admin.createGroup(names);
-      for (const body of ["a", "b", "c"]) await clients.root.send(topic, { body, queue: 1, lookupKeys: [`key-${body}`] });
+      for (const body of ["a", "b", "c"])
+        await clients.root.producer().send(topic, { body, queue: 1, lookupKeys: [`key-${body}`] });
       const listed = await mqadmin("topicList -c");
       expect(listed).toContain(`DefaultCluster ${topic} ${group}`);
       expect(listed).not.toContain("hidden");
@@ -113,7 +125,7 @@ for (const client of ["java4", "java5"] as const) {
 
     it("changes a group's settings, but cannot keep any for a group that is on no topic", async () => {
       await mqadmin(`updateSubGroup ${CLUSTER} -g ${group} -s false -r 3`);
-      expect((await clients.root.admin.describeGroup(names)).group).toMatchObject({ paused: true, maxAttempts: 4 });
+      expect(await clients.root.admin.describeGroup(names)).toMatchObject({ paused: true, maxAttempts: 4 });
       expect(await mqadmin(`updateSubGroup ${CLUSTER} -g later`)).toContain("success");
       expect(await mqadmin(`updateSubGroup ${CLUSTER} -g later -r 3`)).toContain("Start a consumer first");
     });

@@ -29,7 +29,11 @@ describeWith(["openssl", ...RUNS.flatMap(({ client }) => needsOf(client))], "wit
     const authority = await makeAuthority(folder, "ca");
     const { tlsCert, tlsKey } = (await authority.issue("server")).files;
     for (const { client, tls, scenarios } of RUNS) {
-      const server = await startServer({ rocketmqRemoting: "127.0.0.1:0", clusterKey, ...(tls && { tlsCert, tlsKey }) });
+      const server = await startServer({
+        rocketmqRemoting: "127.0.0.1:0",
+        clusterKey,
+        ...(tls && { tlsCert, tlsKey }),
+      });
       servers.push(server);
       const clients = new Clients(server.address, tls ? { tls: { ca: authority.pem } } : {});
       const env = { ...(await accessKeyOf(clients, "app", { right: "admin", topic: "*" })), ...(tls && { TLS: "1" }) };

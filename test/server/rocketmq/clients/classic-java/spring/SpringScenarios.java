@@ -134,8 +134,19 @@ public class SpringScenarios {
     return await("retries", 2);
   }
 
-  static Object requestReply(String topic) {
-    return template.sendAndReceive(topic, "ping", String.class, 90_000);
+  /** The starter brings client 5.3.2, whose other ways to make a request do not wait for the reply, whatever the broker. */
+  static Object requestReply(String topic) throws Exception {
+    CompletableFuture<String> reply = new CompletableFuture<>();
+    template.sendAndReceive(topic, "ping", new RocketMQLocalRequestCallback<String>() {
+      public void onSuccess(String body) {
+        reply.complete(body);
+      }
+
+      public void onException(Throwable error) {
+        reply.completeExceptionally(error);
+      }
+    }, "one queue", 90_000);
+    return reply.get();
   }
 
   static Object transactions(String topic) throws Exception {
