@@ -13,7 +13,7 @@ import { systemClock } from "../../src/common/util/clock.js";
 import { nodeDisk } from "../../src/engine/log/disk/node-disk.js";
 
 type Extra = Partial<
-  Pick<BrokerNodeOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http">
+  Pick<BrokerNodeOptions, "segmentBytes" | "autoCreateTopics" | "logger" | "advertise" | "listen" | "http" | "rocketmq">
 > & {
   replicas?: number;
 };

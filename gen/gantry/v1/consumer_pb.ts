@@ -19,7 +19,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/consumer.proto.
  */
 export const file_gantry_v1_consumer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSKPAwoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNEhQKDHJlbmV3X2xlYXNlcxgRIAEoCCLDAgoMUHVsbFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgl3aXRoZHJhd24YAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIfCgVncm91cBgDIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdtZW1iZXJzGAQgAygJEhQKDGpvaW5lZF9hdF9tcxgFIAEoBBIOCgZtZW1iZXIYBiABKAkSDQoFc2hhcmQYByABKA0SIwoEcnVucxgIIAMoCzIVLmdhbnRyeS52MS5NZXNzYWdlUnVuEg4KBnJlY2FsbBgJIAEoCBIYChB3aXRoZHJhd25fbGVhc2VzGAogAygJEiUKC3NoYXJkX2Vycm9yGAsgASgLMhAuZ2FudHJ5LnYxLkVycm9yIvMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgKIAEoBBIQCghwcmlvcml0eRgLIAEoDRISCgpzZW50X2F0X21zGAwgASgEIioKCkxlYXNlUmFuZ2USDQoFZmlyc3QYASABKAkSDQoFY291bnQYAiABKA0i5wIKC1JlYWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg4KBnF1ZXVlcxgCIAMoDRIiCgVzdGFydBgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIiCgV1bnRpbBgEIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZmb2xsb3cYBSABKAgSIQoGZmlsdGVyGAYgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIbChN0cmFuc2FjdGlvbl9ub3RpY2VzGAcgASgIEj8KDW5vdGljZXNfYWZ0ZXIYCCADKAsyKC5nYW50cnkudjEuUmVhZFJlcXVlc3QuTm90aWNlc0FmdGVyRW50cnkSFQoNcmVwb3J0X3N0YXJ0cxgJIAEoCBIUCgxmcm9tX3JlcGxpY2EYCiABKAgaMwoRTm90aWNlc0FmdGVyRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgJOgI4ASKvAQoMUmVhZFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRItCgdub3RpY2VzGAIgAygLMhwuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uTm90aWNlEhwKBGdhcHMYAyADKAsyDi5nYW50cnkudjEuR2FwEiQKBnN0YXJ0cxgEIAMoCzIULmdhbnRyeS52MS5SZWFkU3RhcnQi7QEKCVJlYWRTdGFydBINCgVzaGFyZBgBIAEoDRIuCgVzdGFydBgCIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuU3RhcnRFbnRyeRIuCgV1bnRpbBgDIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuVW50aWxFbnRyeRIVCg1ub3RpY2VzX2FmdGVyGAQgASgJGiwKClN0YXJ0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ARosCgpVbnRpbEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiVAoDR2FwEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoBBIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvciJDCgpBY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSJgCgtBY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJInIKEUFja0FuZFNlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRImCgllbWlzc2lvbnMYAyADKAsyEy5nYW50cnkudjEuRW1pc3Npb24iUAoIRW1pc3Npb24SDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIPCgdzb3VyY2VzGAMgAygNIpIBChJBY2tBbmRTZW5kUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCRIpCgdyZWZ1c2VkGAQgAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMiQAoNUmVmdXNlZExlYXNlcxIOCgZsZWFzZXMYASADKAkSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiiAEKC05hY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRINCgVlcnJvchgDIAEoCRIVCghkZWxheV9tcxgEIAEoBEgAiAEBEg8KB2dpdmVfdXAYBSABKAhCCwoJX2RlbGF5X21zImEKDE5hY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIlsKDUV4dGVuZFJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhMKC2R1cmF0aW9uX21zGAMgASgEImMKDkV4dGVuZFJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiagoOUmVsZWFzZVJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg8KB21lbWJlcnMYAyADKAkSEAoIZW5kX3B1bGwYBCABKAgiZAoPUmVsZWFzZVJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiOwoNU2V0dGxlUmVxdWVzdBIqCgtzZXR0bGVtZW50cxgBIAMoCzIVLmdhbnRyeS52MS5TZXR0bGVtZW50IoACCgpTZXR0bGVtZW50EgoKAmlkGAEgASgEEiQKA2FjaxgCIAEoCzIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0SAASJgoEbmFjaxgDIAEoCzIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdEgAEioKBmV4dGVuZBgEIAEoCzIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0SAASLAoHcmVsZWFzZRgFIAEoCzIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdEgAEjQKDGFja19hbmRfc2VuZBgKIAEoCzIcLmdhbnRyeS52MS5BY2tBbmRTZW5kUmVxdWVzdEgAQggKBmFjdGlvbiI+Cg5TZXR0bGVSZXNwb25zZRIsCgdyZXN1bHRzGAEgAygLMhsuZ2FudHJ5LnYxLlNldHRsZW1lbnRSZXN1bHQivQEKEFNldHRsZW1lbnRSZXN1bHQSCgoCaWQYASABKAQSJAoFc3RhbGUYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAMgASgNEh8KBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9yEhQKDHN0YWxlX2xlYXNlcxgFIAMoCRIpCgdyZWZ1c2VkGAogAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMyzgQKCENvbnN1bWVyEkMKBFB1bGwSFi5nYW50cnkudjEuUHVsbFJlcXVlc3QaFy5nYW50cnkudjEuUHVsbFJlc3BvbnNlIgiCqiQECAQYAjABEkMKBFJlYWQSFi5nYW50cnkudjEuUmVhZFJlcXVlc3QaFy5nYW50cnkudjEuUmVhZFJlc3BvbnNlIgiCqiQECAQYATABEj4KA0FjaxIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0GhYuZ2FudHJ5LnYxLkFja1Jlc3BvbnNlIgiCqiQECAQYAhJTCgpBY2tBbmRTZW5kEhwuZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXF1ZXN0Gh0uZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXNwb25zZSIIgqokBAgEGAISQQoETmFjaxIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdBoXLmdhbnRyeS52MS5OYWNrUmVzcG9uc2UiCIKqJAQIBBgCEkcKBkV4dGVuZBIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0GhkuZ2FudHJ5LnYxLkV4dGVuZFJlc3BvbnNlIgiCqiQECAQYAhJKCgdSZWxlYXNlEhkuZ2FudHJ5LnYxLlJlbGVhc2VSZXF1ZXN0GhouZ2FudHJ5LnYxLlJlbGVhc2VSZXNwb25zZSIIgqokBAgEGAISSwoGU2V0dGxlEhguZ2FudHJ5LnYxLlNldHRsZVJlcXVlc3QaGS5nYW50cnkudjEuU2V0dGxlUmVzcG9uc2UiCIKqJAQIBBgCKAEwAUIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvY29uc3VtZXIucHJvdG8SCWdhbnRyeS52MSKPAwoLUHVsbFJlcXVlc3QSDQoFdG9waWMYASABKAkSDQoFZ3JvdXAYAiABKAkSFAoMbWF4X21lc3NhZ2VzGAMgASgNEhEKCW1heF9ieXRlcxgEIAEoDRITCgtjb25jdXJyZW5jeRgFIAEoDRIWCg5rZWVwc19zZXF1ZW5jZRgGIAEoCBIOCgZtZW1iZXIYByABKAkSHQoEbW9kZRgIIAEoDjIPLmdhbnRyeS52MS5Nb2RlEh8KBW9yZGVyGAkgASgOMhAuZ2FudHJ5LnYxLk9yZGVyEiEKBmZpbHRlchgKIAEoCzIRLmdhbnRyeS52MS5GaWx0ZXISIgoFc3RhcnQYCyABKAsyEy5nYW50cnkudjEuUG9zaXRpb24SEgoKbXVzdF9leGlzdBgMIAEoCBIOCgZzaGFyZHMYDSADKA0SEQoJbWVtYmVyX2lkGA4gASgJEhIKCndhbnRzX3J1bnMYDyABKAgSFAoMbWluX3ByZWZldGNoGBAgASgNEhQKDHJlbmV3X2xlYXNlcxgRIAEoCCLDAgoMUHVsbFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgl3aXRoZHJhd24YAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIfCgVncm91cBgDIAEoCzIQLmdhbnRyeS52MS5Hcm91cBIPCgdtZW1iZXJzGAQgAygJEhQKDGpvaW5lZF9hdF9tcxgFIAEoBBIOCgZtZW1iZXIYBiABKAkSDQoFc2hhcmQYByABKA0SIwoEcnVucxgIIAMoCzIVLmdhbnRyeS52MS5NZXNzYWdlUnVuEg4KBnJlY2FsbBgJIAEoCBIYChB3aXRoZHJhd25fbGVhc2VzGAogAygJEiUKC3NoYXJkX2Vycm9yGAsgASgLMhAuZ2FudHJ5LnYxLkVycm9yIvMBCgpNZXNzYWdlUnVuEg0KBXF1ZXVlGAEgASgNEhQKDGZpcnN0X29mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoDRIUCgxzdG9yZWRfYXRfbXMYBCABKAQSDQoFZXBvY2gYBSABKA0SFAoMZmlyc3Rfc2VyaWFsGAYgASgEEhMKC2ZpcnN0X2xlYXNlGAcgASgEEg8KB2F0dGVtcHQYCCABKA0SEAoIbWVzc2FnZXMYCSABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgKIAEoBBIQCghwcmlvcml0eRgLIAEoDRISCgpzZW50X2F0X21zGAwgASgEIioKCkxlYXNlUmFuZ2USDQoFZmlyc3QYASABKAkSDQoFY291bnQYAiABKA0i5wIKC1JlYWRSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEg4KBnF1ZXVlcxgCIAMoDRIiCgVzdGFydBgDIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIiCgV1bnRpbBgEIAEoCzITLmdhbnRyeS52MS5Qb3NpdGlvbhIOCgZmb2xsb3cYBSABKAgSIQoGZmlsdGVyGAYgASgLMhEuZ2FudHJ5LnYxLkZpbHRlchIbChN0cmFuc2FjdGlvbl9ub3RpY2VzGAcgASgIEj8KDW5vdGljZXNfYWZ0ZXIYCCADKAsyKC5nYW50cnkudjEuUmVhZFJlcXVlc3QuTm90aWNlc0FmdGVyRW50cnkSFQoNcmVwb3J0X3N0YXJ0cxgJIAEoCBIUCgxmcm9tX3JlcGxpY2EYCiABKAgaMwoRTm90aWNlc0FmdGVyRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgJOgI4ASKvAQoMUmVhZFJlc3BvbnNlEiwKCG1lc3NhZ2VzGAEgAygLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRItCgdub3RpY2VzGAIgAygLMhwuZ2FudHJ5LnYxLlRyYW5zYWN0aW9uTm90aWNlEhwKBGdhcHMYAyADKAsyDi5nYW50cnkudjEuR2FwEiQKBnN0YXJ0cxgEIAMoCzIULmdhbnRyeS52MS5SZWFkU3RhcnQi7QEKCVJlYWRTdGFydBINCgVzaGFyZBgBIAEoDRIuCgVzdGFydBgCIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuU3RhcnRFbnRyeRIuCgV1bnRpbBgDIAMoCzIfLmdhbnRyeS52MS5SZWFkU3RhcnQuVW50aWxFbnRyeRIVCg1ub3RpY2VzX2FmdGVyGAQgASgJGiwKClN0YXJ0RW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ARosCgpVbnRpbEVudHJ5EgsKA2tleRgBIAEoDRINCgV2YWx1ZRgCIAEoBDoCOAEiVAoDR2FwEg0KBXF1ZXVlGAEgASgNEg4KBm9mZnNldBgCIAEoBBINCgVjb3VudBgDIAEoBBIfCgVlcnJvchgEIAEoCzIQLmdhbnRyeS52MS5FcnJvciJDCgpBY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZSJgCgtBY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJInIKEUFja0FuZFNlbmRSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRImCgllbWlzc2lvbnMYAyADKAsyEy5nYW50cnkudjEuRW1pc3Npb24iUAoIRW1pc3Npb24SDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIPCgdzb3VyY2VzGAMgAygNIpIBChJBY2tBbmRTZW5kUmVzcG9uc2USJAoFc3RhbGUYASADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAIgASgNEhQKDHN0YWxlX2xlYXNlcxgDIAMoCRIpCgdyZWZ1c2VkGAQgAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMiQAoNUmVmdXNlZExlYXNlcxIOCgZsZWFzZXMYASADKAkSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3IiiAEKC05hY2tSZXF1ZXN0Eg4KBmxlYXNlcxgBIAMoCRIlCgZyYW5nZXMYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRINCgVlcnJvchgDIAEoCRIVCghkZWxheV9tcxgEIAEoBEgAiAEBEg8KB2dpdmVfdXAYBSABKAhCCwoJX2RlbGF5X21zImEKDE5hY2tSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIlcKDERlZmVyUmVxdWVzdBIOCgZsZWFzZXMYASADKAkSJQoGcmFuZ2VzGAIgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USEAoIZGVsYXlfbXMYAyABKAQiYgoNRGVmZXJSZXNwb25zZRIkCgVzdGFsZRgBIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhUKDXN0YWxlX29taXR0ZWQYAiABKA0SFAoMc3RhbGVfbGVhc2VzGAMgAygJIlsKDUV4dGVuZFJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEhMKC2R1cmF0aW9uX21zGAMgASgEImMKDkV4dGVuZFJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiagoOUmVsZWFzZVJlcXVlc3QSDgoGbGVhc2VzGAEgAygJEiUKBnJhbmdlcxgCIAMoCzIVLmdhbnRyeS52MS5MZWFzZVJhbmdlEg8KB21lbWJlcnMYAyADKAkSEAoIZW5kX3B1bGwYBCABKAgiZAoPUmVsZWFzZVJlc3BvbnNlEiQKBXN0YWxlGAEgAygLMhUuZ2FudHJ5LnYxLkxlYXNlUmFuZ2USFQoNc3RhbGVfb21pdHRlZBgCIAEoDRIUCgxzdGFsZV9sZWFzZXMYAyADKAkiOwoNU2V0dGxlUmVxdWVzdBIqCgtzZXR0bGVtZW50cxgBIAMoCzIVLmdhbnRyeS52MS5TZXR0bGVtZW50IqoCCgpTZXR0bGVtZW50EgoKAmlkGAEgASgEEiQKA2FjaxgCIAEoCzIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0SAASJgoEbmFjaxgDIAEoCzIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdEgAEioKBmV4dGVuZBgEIAEoCzIYLmdhbnRyeS52MS5FeHRlbmRSZXF1ZXN0SAASLAoHcmVsZWFzZRgFIAEoCzIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdEgAEjQKDGFja19hbmRfc2VuZBgKIAEoCzIcLmdhbnRyeS52MS5BY2tBbmRTZW5kUmVxdWVzdEgAEigKBWRlZmVyGBQgASgLMhcuZ2FudHJ5LnYxLkRlZmVyUmVxdWVzdEgAQggKBmFjdGlvbiI+Cg5TZXR0bGVSZXNwb25zZRIsCgdyZXN1bHRzGAEgAygLMhsuZ2FudHJ5LnYxLlNldHRsZW1lbnRSZXN1bHQivQEKEFNldHRsZW1lbnRSZXN1bHQSCgoCaWQYASABKAQSJAoFc3RhbGUYAiADKAsyFS5nYW50cnkudjEuTGVhc2VSYW5nZRIVCg1zdGFsZV9vbWl0dGVkGAMgASgNEh8KBWVycm9yGAQgASgLMhAuZ2FudHJ5LnYxLkVycm9yEhQKDHN0YWxlX2xlYXNlcxgFIAMoCRIpCgdyZWZ1c2VkGAogAygLMhguZ2FudHJ5LnYxLlJlZnVzZWRMZWFzZXMylAUKCENvbnN1bWVyEkMKBFB1bGwSFi5nYW50cnkudjEuUHVsbFJlcXVlc3QaFy5nYW50cnkudjEuUHVsbFJlc3BvbnNlIgiCqiQECAQYAjABEkMKBFJlYWQSFi5nYW50cnkudjEuUmVhZFJlcXVlc3QaFy5nYW50cnkudjEuUmVhZFJlc3BvbnNlIgiCqiQECAQYATABEj4KA0FjaxIVLmdhbnRyeS52MS5BY2tSZXF1ZXN0GhYuZ2FudHJ5LnYxLkFja1Jlc3BvbnNlIgiCqiQECAQYAhJTCgpBY2tBbmRTZW5kEhwuZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXF1ZXN0Gh0uZ2FudHJ5LnYxLkFja0FuZFNlbmRSZXNwb25zZSIIgqokBAgEGAISQQoETmFjaxIWLmdhbnRyeS52MS5OYWNrUmVxdWVzdBoXLmdhbnRyeS52MS5OYWNrUmVzcG9uc2UiCIKqJAQIBBgCEkQKBURlZmVyEhcuZ2FudHJ5LnYxLkRlZmVyUmVxdWVzdBoYLmdhbnRyeS52MS5EZWZlclJlc3BvbnNlIgiCqiQECAQYAhJHCgZFeHRlbmQSGC5nYW50cnkudjEuRXh0ZW5kUmVxdWVzdBoZLmdhbnRyeS52MS5FeHRlbmRSZXNwb25zZSIIgqokBAgEGAISSgoHUmVsZWFzZRIZLmdhbnRyeS52MS5SZWxlYXNlUmVxdWVzdBoaLmdhbnRyeS52MS5SZWxlYXNlUmVzcG9uc2UiCIKqJAQIBBgCEksKBlNldHRsZRIYLmdhbnRyeS52MS5TZXR0bGVSZXF1ZXN0GhkuZ2FudHJ5LnYxLlNldHRsZVJlc3BvbnNlIgiCqiQECAQYAigBMAFCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_group, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.PullRequest
@@ -863,6 +863,72 @@ export const NackResponseSchema: GenMessage<NackResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_consumer, 15);
 
 /**
+ * @generated from message gantry.v1.DeferRequest
+ */
+export type DeferRequest = Message<"gantry.v1.DeferRequest"> & {
+  /**
+   * The `lease` fields of messages. At most 65,536, together with ranges.
+   *
+   * @generated from field: repeated string leases = 1;
+   */
+  leases: string[];
+
+  /**
+   * More leases, for clients that read runs.
+   *
+   * @generated from field: repeated gantry.v1.LeaseRange ranges = 2;
+   */
+  ranges: LeaseRange[];
+
+  /**
+   * When they come back, from now. At most 366 days.
+   *
+   * @generated from field: uint64 delay_ms = 3;
+   */
+  delayMs: bigint;
+};
+
+/**
+ * Describes the message gantry.v1.DeferRequest.
+ * Use `create(DeferRequestSchema)` to create a new message.
+ */
+export const DeferRequestSchema: GenMessage<DeferRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 16);
+
+/**
+ * @generated from message gantry.v1.DeferResponse
+ */
+export type DeferResponse = Message<"gantry.v1.DeferResponse"> & {
+  /**
+   * Leases that had already ended, and were left alone.
+   *
+   * @generated from field: repeated gantry.v1.LeaseRange stale = 1;
+   */
+  stale: LeaseRange[];
+
+  /**
+   * How many more had ended than stale has room for.
+   *
+   * @generated from field: uint32 stale_omitted = 2;
+   */
+  staleOmitted: number;
+
+  /**
+   * Those of the request's `leases` that had already ended.
+   *
+   * @generated from field: repeated string stale_leases = 3;
+   */
+  staleLeases: string[];
+};
+
+/**
+ * Describes the message gantry.v1.DeferResponse.
+ * Use `create(DeferResponseSchema)` to create a new message.
+ */
+export const DeferResponseSchema: GenMessage<DeferResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_consumer, 17);
+
+/**
  * @generated from message gantry.v1.ExtendRequest
  */
 export type ExtendRequest = Message<"gantry.v1.ExtendRequest"> & {
@@ -893,7 +959,7 @@ export type ExtendRequest = Message<"gantry.v1.ExtendRequest"> & {
  * Use `create(ExtendRequestSchema)` to create a new message.
  */
 export const ExtendRequestSchema: GenMessage<ExtendRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 16);
+  messageDesc(file_gantry_v1_consumer, 18);
 
 /**
  * @generated from message gantry.v1.ExtendResponse
@@ -926,7 +992,7 @@ export type ExtendResponse = Message<"gantry.v1.ExtendResponse"> & {
  * Use `create(ExtendResponseSchema)` to create a new message.
  */
 export const ExtendResponseSchema: GenMessage<ExtendResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 17);
+  messageDesc(file_gantry_v1_consumer, 19);
 
 /**
  * @generated from message gantry.v1.ReleaseRequest
@@ -968,7 +1034,7 @@ export type ReleaseRequest = Message<"gantry.v1.ReleaseRequest"> & {
  * Use `create(ReleaseRequestSchema)` to create a new message.
  */
 export const ReleaseRequestSchema: GenMessage<ReleaseRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 18);
+  messageDesc(file_gantry_v1_consumer, 20);
 
 /**
  * @generated from message gantry.v1.ReleaseResponse
@@ -1001,7 +1067,7 @@ export type ReleaseResponse = Message<"gantry.v1.ReleaseResponse"> & {
  * Use `create(ReleaseResponseSchema)` to create a new message.
  */
 export const ReleaseResponseSchema: GenMessage<ReleaseResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 19);
+  messageDesc(file_gantry_v1_consumer, 21);
 
 /**
  * @generated from message gantry.v1.SettleRequest
@@ -1020,7 +1086,7 @@ export type SettleRequest = Message<"gantry.v1.SettleRequest"> & {
  * Use `create(SettleRequestSchema)` to create a new message.
  */
 export const SettleRequestSchema: GenMessage<SettleRequest> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 20);
+  messageDesc(file_gantry_v1_consumer, 22);
 
 /**
  * @generated from message gantry.v1.Settlement
@@ -1078,6 +1144,14 @@ export type Settlement = Message<"gantry.v1.Settlement"> & {
      */
     value: AckAndSendRequest;
     case: "ackAndSend";
+  } | {
+    /**
+     * As the call Defer.
+     *
+     * @generated from field: gantry.v1.DeferRequest defer = 20;
+     */
+    value: DeferRequest;
+    case: "defer";
   } | { case: undefined; value?: undefined };
 };
 
@@ -1086,7 +1160,7 @@ export type Settlement = Message<"gantry.v1.Settlement"> & {
  * Use `create(SettlementSchema)` to create a new message.
  */
 export const SettlementSchema: GenMessage<Settlement> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 21);
+  messageDesc(file_gantry_v1_consumer, 23);
 
 /**
  * @generated from message gantry.v1.SettleResponse
@@ -1105,7 +1179,7 @@ export type SettleResponse = Message<"gantry.v1.SettleResponse"> & {
  * Use `create(SettleResponseSchema)` to create a new message.
  */
 export const SettleResponseSchema: GenMessage<SettleResponse> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 22);
+  messageDesc(file_gantry_v1_consumer, 24);
 
 /**
  * @generated from message gantry.v1.SettlementResult
@@ -1159,7 +1233,7 @@ export type SettlementResult = Message<"gantry.v1.SettlementResult"> & {
  * Use `create(SettlementResultSchema)` to create a new message.
  */
 export const SettlementResultSchema: GenMessage<SettlementResult> = /*@__PURE__*/
-  messageDesc(file_gantry_v1_consumer, 23);
+  messageDesc(file_gantry_v1_consumer, 25);
 
 /**
  * Hands out messages. No response is larger than the 4 MiB that gRPC clients accept by default.
@@ -1169,7 +1243,7 @@ export const SettlementResultSchema: GenMessage<SettlementResult> = /*@__PURE__*
 export const Consumer: GenService<{
   /**
    * Joins a group, creating it if it is new, and streams leased messages for as long as the call lasts. Settle each
-   * with Ack, Nack or Release. When the stream ends, its unsettled messages go to other members at once. When a shard
+   * with Ack, Nack, Defer or Release. When the stream ends, its unsettled messages go to other members at once. When a shard
    * changes its leader, only that shard's leases are withdrawn, and the stream goes on.
    *
    * @generated from rpc gantry.v1.Consumer.Pull
@@ -1220,6 +1294,17 @@ export const Consumer: GenService<{
     methodKind: "unary";
     input: typeof NackRequestSchema;
     output: typeof NackResponseSchema;
+  },
+  /**
+   * Puts messages back for a time, at no cost in attempts. The rest of their sequences wait for them. Returns once that
+   * is on disk.
+   *
+   * @generated from rpc gantry.v1.Consumer.Defer
+   */
+  defer: {
+    methodKind: "unary";
+    input: typeof DeferRequestSchema;
+    output: typeof DeferResponseSchema;
   },
   /**
    * Moves the deadline of leases, up to the group's max_lease_ms after their delivery.

@@ -59,6 +59,7 @@ const DELIVERY_STATES = mapping({
   waiting: DeliveryState.WAITING,
   "in-flight": DeliveryState.IN_FLIGHT,
   retrying: DeliveryState.RETRYING,
+  deferred: DeliveryState.DEFERRED,
   acknowledged: DeliveryState.ACKNOWLEDGED,
   dead: DeliveryState.DEAD,
   filtered: DeliveryState.FILTERED,
@@ -203,6 +204,7 @@ export function blockerFromProto(blocker: groups.Blocker): sdk.Blocker {
     waiting: Number(blocker.waiting),
     damaged: blocker.damaged,
     running: blocker.running,
+    deferred: blocker.deferred,
   };
 }
 
@@ -231,6 +233,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
       blocked: Number(queue.blocked),
       inFlight: Number(queue.inFlight),
       retrying: Number(queue.retrying),
+      deferred: Number(queue.deferred),
       dead: Number(queue.dead),
       missed: Number(queue.missed),
       skipped: Number(queue.skipped),
@@ -249,6 +252,7 @@ export function groupStatusFromProto(status: groups.GroupStatus): sdk.GroupDescr
     blockerCount: Number(status.blockerCount),
     emitted: Number(status.emitted),
     outbox: Number(status.outbox),
+    limitReached: ([undefined, "rateLimit", "maxInFlight"] as const)[status.limitReached],
     abandoned: status.abandoned.map(({ member, sinceMs, messages }: groups.Abandoned): sdk.Abandoned => ({
       member: member || undefined,
       since: time(sinceMs),

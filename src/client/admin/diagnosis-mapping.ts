@@ -70,6 +70,7 @@ export function groupSummaryFromProto({
         "blocked",
         "inFlight",
         "retrying",
+        "deferred",
         "dead",
         "missed",
         "expired",

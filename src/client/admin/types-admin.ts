@@ -121,6 +121,10 @@ export interface Group extends GroupName {
   maxIdleMs: number;
   /** A paused group hands out nothing new. */
   paused: boolean;
+  /** Deliveries a second, over all members and shards. Retries count. Default 0, which means no limit. */
+  rateLimit: number;
+  /** How many messages may be delivered and not settled, over all members and shards. Default 0, which means no limit. */
+  maxInFlight: number;
 }
 
 /** A setting that is left out takes its default (create) or stays as it is (update). */
@@ -142,6 +146,8 @@ export interface QueueBacklog {
   inFlight: number;
   /** Failed, and waiting for another attempt. */
   retrying: number;
+  /** Put back by a member, and waiting for their time. */
+  deferred: number;
   dead: number;
   /** Removed by a hard limit or a purge, or damaged, before the group had acknowledged them. */
   missed: number;
@@ -185,6 +191,8 @@ export interface Blocker {
   damaged: boolean;
   /** A member is trying it right now. */
   running: boolean;
+  /** Its last delivery did not fail: the member put it back until `retryAt`. */
+  deferred: boolean;
 }
 
 /** A group, or a named broadcast member, that has long had no consumer and keeps messages on disk. */
@@ -217,6 +225,8 @@ export interface GroupDescription extends GroupSummary {
     emitted: number;
     /** Emitted messages that are on their way to their shards. */
     outbox: number;
+    /** Which of its limits has held the group back in the last few seconds. */
+    limitReached: "rateLimit" | "maxInFlight" | undefined;
     /** Those with the most messages first; at most 20. */
     abandoned: Abandoned[];
   };

@@ -63,12 +63,13 @@ export interface TopicFigures {
 
 /** Where a group stands, over all its queues. */
 export interface GroupFigures {
-  /** Ready, blocked, in flight and retrying. */
+  /** Ready, blocked, in flight, retrying and deferred. */
   backlog: number;
   ready: number;
   blocked: number;
   inFlight: number;
   retrying: number;
+  deferred: number;
   dead: number;
   missed: number;
   expired: number;

@@ -85,6 +85,7 @@ export interface Standing {
     | "waiting"
     | "in-flight"
     | "retrying"
+    | "deferred"
     | "acknowledged"
     | "dead"
     | "filtered"

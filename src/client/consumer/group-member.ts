@@ -123,6 +123,7 @@ export class GroupMember implements PullListener {
     this.hasJoined = true;
     const ackTimeoutMs = Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs);
     this.scheduler.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
+    this.scheduler.setLimits(group);
     if (this.pulls.has(pull)) return;
     this.pulls.add(pull);
     if (this.state === "draining") this.leaving.push(pull.leave());

@@ -129,7 +129,8 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     const wasAborted = lost !== undefined && (thrown === lost || asError(thrown).name === "AbortError");
     scheduler.leases.nack(part, how);
     if (part !== job) scheduler.leases.release(job);
-    if (!wasAborted && !(thrown instanceof RetryLaterError)) report(asError(thrown), deliveryOf(part));
+    if (!wasAborted && !how.isDeferral && !(thrown instanceof RetryLaterError))
+      report(asError(thrown), deliveryOf(part));
     scheduler.finish(job);
   }
 }

@@ -2,7 +2,7 @@ import { checkFields, flag, invalid, type Rules, text, waitMs } from "../../comm
 import type { Connection } from "../connection/connection.js";
 import type { Scheduler } from "./scheduler.js";
 import { CONSUME_RULES, GroupMember } from "./group-member.js";
-import { failure, failureOf } from "./handler-errors.js";
+import { deferral, failure, failureOf } from "./handler-errors.js";
 import { refusalOf } from "../messages/checked-json.js";
 import { DeliveredMessage, type LeasedRun, leaseLost, RUNNING } from "./leased-run.js";
 import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "../types.js";
@@ -19,7 +19,7 @@ const NACK_RULES: Rules<NackOptions> = {
   giveUp: flag,
 };
 
-type Settling = Pick<LeasedMessage, "ack" | "nack" | "release">;
+type Settling = Pick<LeasedMessage, "ack" | "nack" | "defer" | "release">;
 
 /** The methods that settle it stay out of its data, and work when detached from it. */
 class SettleableMessage extends DeliveredMessage implements LeasedMessage {
@@ -36,6 +36,10 @@ class SettleableMessage extends DeliveredMessage implements LeasedMessage {
 
   get nack(): Settling["nack"] {
     return this.#settling.nack;
+  }
+
+  get defer(): Settling["defer"] {
+    return this.#settling.defer;
   }
 
   get release(): Settling["release"] {
@@ -70,6 +74,10 @@ function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
   const message = new SettleableMessage(run, index, {
     ack: (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job)),
     nack,
+    defer(delayMs: number): Promise<void> {
+      waitMs(delayMs, "delayMs");
+      return settle("defer", (): void => scheduler.leases.nack(job, deferral(delayMs)));
+    },
     release: (): Promise<void> => settle("release", (): void => scheduler.leases.release(job)),
   });
   return message;

@@ -1,6 +1,8 @@
 import { performance } from "node:perf_hooks";
+import type { Group } from "../../../gen/gantry/v1/group_pb.js";
 import { isOverdue, LeaseKeeper, type KeeperListener } from "./lease-keeper.js";
 import { ENDED } from "./leased-run.js";
+import { StartLimits } from "./start-limits.js";
 import { type Deferred, deferred } from "../waiting.js";
 import { type Job, WorkQueue } from "./work-queue.js";
 
@@ -35,6 +37,8 @@ export class Scheduler {
   /** How many more messages may start. */
   private left: number;
   private emittedBytes: number = 0;
+  /** Undefined for a group without limits. */
+  private limits: StartLimits | undefined;
   private handingBack: boolean = false;
   private pumping: boolean = false;
   /** The time, if a job has just read it and no handler has run since. Otherwise NaN. */
@@ -64,6 +68,14 @@ export class Scheduler {
     this.reviewMs = reviewMs;
     clearInterval(this.reviewer);
     this.reviewer = setInterval((): void => this.review(), reviewMs);
+  }
+
+  setLimits(group: Group): void {
+    const { rateLimit, maxInFlight } = group;
+    if (this.limits && this.limits.limits.rateLimit === rateLimit && this.limits.limits.maxInFlight === maxInFlight)
+      return;
+    this.limits = rateLimit || maxInFlight ? new StartLimits(group, (): void => this.wake()) : undefined;
+    this.wake();
   }
 
   /** Starts jobs in the next turn of the event loop, by when withdrawals that have already arrived are known. */
@@ -103,7 +115,7 @@ export class Scheduler {
     const nowMs = this.expire(job);
     this.leases.ack(job);
     const isQuiet = nowMs <= this.sliceEndMs && nowMs < this.leases.expiries.nextMs;
-    if (mayReuse && this.left > 1 && isQuiet && this.queue.refill(job, nowMs)) {
+    if (mayReuse && !this.limits && this.left > 1 && isQuiet && this.queue.refill(job, nowMs)) {
       this.left--;
       return true;
     }
@@ -156,6 +168,7 @@ export class Scheduler {
       this.finishedAtMs = NaN;
       if (nowMs > this.sliceEndMs) return this.wake();
       if (nowMs >= this.leases.expiries.nextMs) this.leases.releaseExpired(nowMs);
+      if (this.limits?.mayStart(jobs.length, nowMs) === false) return;
       const job = this.queue.take(Math.min(worker.batchSize, this.left));
       if (!job) return;
       if (isOverdue(job, nowMs)) this.putBack(job, nowMs);
@@ -166,6 +179,7 @@ export class Scheduler {
   private start(job: Job): void {
     job.slot = this.jobs.push(job) - 1;
     this.left -= job.size;
+    this.limits?.started(job.size);
     const isLast = this.left === 0;
     this.worker.start(job, this);
     if (job.slot >= 0 && this.worker.concurrency > 1) this.queue.holdSequences(job);

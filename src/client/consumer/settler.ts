@@ -42,7 +42,7 @@ class Batch {
   emittedBytes: number = 0;
 
   constructor(
-    readonly kind: "ack" | "nack" | "release",
+    readonly kind: "ack" | "nack" | "defer" | "release",
     readonly failure?: Failure,
   ) {}
 
@@ -63,6 +63,7 @@ class Batch {
     if (!this.failure) return { case: this.kind, value: { ranges } } as SettleAction;
     const { error, giveUp, delayMs } = this.failure;
     const delay = delayMs === undefined ? undefined : BigInt(delayMs);
+    if (this.kind === "defer") return { case: "defer", value: { ranges, delayMs: delay } };
     return { case: "nack", value: { ranges, error, giveUp, delayMs: delay } };
   }
 }
@@ -141,9 +142,9 @@ export class Settler implements LeaseSettler, SettlementSender {
 
   nack(run: LeasedRun, index: number, failure: Failure, outcome?: Deferred<void>): void {
     const { nacks } = this.hurry(this.next ?? this.openRound());
-    const kind = `${failure.giveUp} ${failure.delayMs} ${failure.error}`;
+    const kind = `${failure.isDeferral} ${failure.giveUp} ${failure.delayMs} ${failure.error}`;
     let batch = nacks.get(kind);
-    if (!batch) nacks.set(kind, (batch = new Batch("nack", failure)));
+    if (!batch) nacks.set(kind, (batch = new Batch(failure.isDeferral ? "defer" : "nack", failure)));
     batch.add(run, index, index + 1, outcome);
   }
 

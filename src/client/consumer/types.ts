@@ -45,7 +45,7 @@ export interface ConsumeBatchesOptions extends ConsumeOptions {
   batchSize?: number;
 }
 
-/** Returning acknowledges the message. Throwing retries it: see also `RetryLaterError` and `GiveUpError`. */
+/** Returning acknowledges the message. Throwing retries it: see also `DeferError`, `RetryLaterError` and `GiveUpError`. */
 export type Handler = (message: Delivery) => unknown;
 
 /**
@@ -83,6 +83,8 @@ export interface LeasedMessage extends Delivery {
   ack(): Promise<void>;
   /** Counts a failed attempt. */
   nack(options?: NackOptions): Promise<void>;
+  /** Puts it back for `delayMs`, at no cost in attempts. The rest of its sequence waits for it. */
+  defer(delayMs: number): Promise<void>;
   /** Hands it back at no cost in attempts. */
   release(): Promise<void>;
 }

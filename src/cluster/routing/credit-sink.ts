@@ -13,6 +13,8 @@ import type {
 import type { EncodedResponse } from "../../common/model/encoding/wire.js";
 
 const NO_RESPONSE = Buffer.alloc(0);
+/** How long recalled credit is kept for a message that waits for its group's limits. */
+const HELD_BACK_MS_MAX = 2000;
 
 type Counters = { -readonly [Field in keyof Amount]: number };
 type Draft = {
@@ -36,6 +38,9 @@ export class CreditSink implements PullSink, CreditHolder {
   private draft: Draft | undefined;
   private hasAsked: boolean = false;
   private recallTimer: Timer | undefined;
+  private isHeldBack: boolean = false;
+  /** The credit has been recalled, and is kept for one more message. */
+  private isOverstaying: boolean = false;
 
   constructor(
     readonly account: CreditAccount,
@@ -48,17 +53,25 @@ export class CreditSink implements PullSink, CreditHolder {
     this.credit.messages += messages;
     this.credit.bytes += bytes;
     this.hasAsked = false;
-    this.recallTimer?.cancel();
-    this.recallTimer = undefined;
+    this.cancelRecall();
     this.wake();
   }
 
-  /** The shard first gets the pass that the last grant woke it for. */
+  /**
+   * The shard first gets the pass that the last grant woke it for. If only a permit is missing then, the credit waits for
+   * it, or the two might never be in one place. A second recall ends that wait.
+   */
   recall(): void {
+    if (this.isOverstaying) return this.giveBackAfter(0);
     this.recallTimer ??= this.clock.after(0, (): void => {
-      this.recallTimer = undefined;
-      if (this.credit.messages > 0 || this.credit.bytes > 0) this.surrender(this.credit);
+      if (this.isHeldBack) this.giveBackAfter(HELD_BACK_MS_MAX);
+      else this.giveBack();
     });
+  }
+
+  heldBack(isHeldBack: boolean): void {
+    this.isHeldBack = isHeldBack;
+    if (this.isOverstaying && !isHeldBack) this.giveBackAfter(0);
   }
 
   roomMessages(): number {
@@ -82,6 +95,7 @@ export class CreditSink implements PullSink, CreditHolder {
     draft.leased.messages += messages;
     draft.leased.bytes += bytes;
     draft.lastBytes = lastBytes;
+    if (this.isOverstaying) this.giveBackAfter(0);
   }
 
   refund(messages: number, bytes: number, numbers: readonly number[] = []): void {
@@ -105,6 +119,23 @@ export class CreditSink implements PullSink, CreditHolder {
 
   drained(): void {
     this.account.drained?.();
+  }
+
+  private giveBackAfter(delayMs: number): void {
+    this.cancelRecall();
+    this.isOverstaying = delayMs > 0;
+    this.recallTimer = this.clock.after(delayMs, (): void => this.giveBack());
+  }
+
+  private giveBack(): void {
+    this.cancelRecall();
+    if (this.credit.messages > 0 || this.credit.bytes > 0) this.surrender(this.credit);
+  }
+
+  private cancelRecall(): void {
+    this.recallTimer?.cancel();
+    this.recallTimer = undefined;
+    this.isOverstaying = false;
   }
 
   private surrender({ messages, bytes }: Amount): Draft {

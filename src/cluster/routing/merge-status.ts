@@ -103,5 +103,6 @@ export function mergeGroupStatus(parts: readonly GroupStatus[], otherBytes: numb
     emitted: sum(parts, (part: GroupStatus): bigint => part.emitted),
     outbox: sum(parts, (part: GroupStatus): bigint => part.outbox),
     blockerCount: sum(parts, (part: GroupStatus): bigint => part.blockerCount),
+    limitReached: parts.find((part: GroupStatus) => part.limitReached)?.limitReached,
   });
 }

@@ -24,6 +24,8 @@ import { requireShard, type ShardLookup, shardsOf } from "./shard-lookup.js";
 /** A batch ends with the message that takes it past this. */
 const BATCH_BYTES = 2 * 1024 * 1024;
 const REJOIN_MS = 100;
+/** A poll whose wait is over gives a shard this long to get a permit from a limited group's limiter. */
+const PERMIT_WAIT_MS = 50;
 const WAITING_POLLS_MAX = 1024;
 
 export interface PollRequest {
@@ -106,11 +108,15 @@ export class PolledMember {
       this.joinAll();
       const timer = this.deps.clock.after(request.waitMs, (): void => {
         poll.state = "overdue";
-        if (!poll.shardMembership) this.finish(poll, []);
+        if (poll.shardMembership) this.recallSoon(poll);
+        else this.finish(poll, []);
       });
       const poll: Poll = { request, timer, shardMembership: undefined, state: "waiting", resolve, reject };
       this.polls.add(poll);
-      request.onAbandon((): void => this.finish(poll, []));
+      request.onAbandon((): void => {
+        this.finish(poll, []);
+        this.recallSoon(poll);
+      });
       this.match();
     });
   }
@@ -216,6 +222,14 @@ export class PolledMember {
     if (shardMembership.offered) this.offering.add(shardMembership);
     shardMembership.offered = false;
     this.match();
+  }
+
+  private recallSoon(poll: Poll): void {
+    const { shardMembership } = poll;
+    if (shardMembership?.filling?.poll !== poll) return;
+    this.deps.clock.after(PERMIT_WAIT_MS, (): void => {
+      if (shardMembership.filling?.poll === poll && !this.left) shardMembership.joined!.holder.recall();
+    });
   }
 
   private putBack(poll: Poll): void {

@@ -178,6 +178,8 @@ export interface PullSink {
   drained?(): void;
   /** The shard has a message that this member could take, and found no room at all. */
   starved?(): void;
+  /** A message for this member waits for the group's limits, or does so no longer. Meanwhile it should keep its room. */
+  heldBack?(isHeldBack: boolean): void;
   /** A shard in another process cannot call the sink synchronously. It works on credit, and reports here instead. */
   readonly account?: CreditAccount;
 }
@@ -231,6 +233,7 @@ export interface Membership {
 export type Settlement =
   | { readonly kind: "ack" }
   | { readonly kind: "nack"; readonly error: string; readonly delayMs: number | undefined; readonly giveUp: boolean }
+  | { readonly kind: "defer"; readonly delayMs: number }
   /** A `durationMs` of 0 means the group's timeout. */
   | { readonly kind: "extend"; readonly durationMs: number }
   | { readonly kind: "release"; readonly leavingMembers: readonly string[]; readonly endsPull?: boolean };

@@ -23,8 +23,9 @@ function outcomeOf(verb: string, done: bigint, running: bigint): string {
   return text;
 }
 
-function State({ dead, damaged, running, retryAtMs }: Blocker): VNode {
+function State({ dead, damaged, running, deferred, retryAtMs }: Blocker): VNode {
   if (dead || damaged) return <Badge tone="bad">{damaged ? "Damaged" : "Dead letter"}</Badge>;
+  if (deferred && !running) return <Badge tone="info">Deferred, back {wait(retryAtMs)}</Badge>;
   return <Badge tone="warn">{running ? "Being tried" : `Retry ${wait(retryAtMs)}`}</Badge>;
 }
 

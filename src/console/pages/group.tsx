@@ -63,6 +63,7 @@ function Backlog({ group, status, query }: { group: Group; status: GroupStatus; 
             { title: "Blocked", count: (queue) => queue.blocked },
             { title: "In flight", count: (queue) => queue.inFlight },
             { title: "Retrying", count: (queue) => queue.retrying },
+            { title: "Deferred", count: (queue) => queue.deferred },
             { title: "Dead", count: (queue) => queue.dead },
             { title: "Missed", count: (queue) => queue.missed },
             { title: "Expired", count: (queue) => queue.expired },
@@ -155,7 +156,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
     </>
   );
   const content = ({ group, status, figures, findings }: DescribeGroupResponse): VNode => {
-    const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "dead"): string =>
+    const total = (key: "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead"): string =>
       loaded.error ? UNKNOWN : count(figures![key]);
     const oldest = figures!.oldestStoredAtMs ? age(figures!.oldestStoredAtMs) : "–";
     return (
@@ -172,6 +173,7 @@ export function GroupPage({ topic, name, query }: { topic: string; name: string;
             Blocked: total("blocked"),
             "In flight": total("inFlight"),
             Retrying: total("retrying"),
+            Deferred: total("deferred"),
             "Dead letters": total("dead"),
             Oldest: loaded.error ? UNKNOWN : oldest,
           }}

@@ -17,6 +17,7 @@ const STATES: Partial<Record<DeliveryState, [Tone, string]>> = {
   [DeliveryState.WAITING]: ["plain", "Waiting"],
   [DeliveryState.IN_FLIGHT]: ["info", "In flight"],
   [DeliveryState.RETRYING]: ["warn", "Retrying"],
+  [DeliveryState.DEFERRED]: ["info", "Deferred, back"],
   [DeliveryState.ACKNOWLEDGED]: ["good", "Acknowledged"],
   [DeliveryState.DEAD]: ["bad", "Dead letter"],
   [DeliveryState.FILTERED]: ["plain", "Filtered out"],
@@ -39,7 +40,7 @@ function StandingItem({ topic, standing }: { topic: string; standing: Standing }
         <UserText text={member} />
       </span>
       <Badge tone={tone}>
-        {label} {state === DeliveryState.RETRYING && wait(retryAtMs)}
+        {label} {(state === DeliveryState.RETRYING || state === DeliveryState.DEFERRED) && wait(retryAtMs)}
       </Badge>
       {attempts > 0 && (
         <p class="muted">

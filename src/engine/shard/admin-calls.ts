@@ -1,5 +1,5 @@
 /**
- * What one shard does for a method of Admin, KeyMoves or SuspectLocks. The method's own request and response travel
+ * What one shard does for a method of Admin, or of a service between shards. The method's own request and response travel
  * between nodes, so an entry here needs no code in `ShardApi` or in the forwarding protocol.
  */
 import {
@@ -10,11 +10,13 @@ import {
   type MessageInitShape,
   type MessageShape,
 } from "@bufbuild/protobuf";
+import type { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import type { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import type { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
+import type { GroupLimits } from "./delivery/flow/group-limits.js";
 import { importProgress } from "./delivery/import-progress.js";
 import type { Memberships } from "./delivery/memberships.js";
 import { countDeadLetters } from "./failures/dead-letters.js";
@@ -27,6 +29,7 @@ import type { Sender } from "./send/sender.js";
 
 type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger" | "counters"> & {
   readonly memberships: Memberships;
+  readonly limits: GroupLimits;
   readonly spill: FailureSpill;
   readonly sender: Pick<Sender, "moveKeys">;
   readonly relay: Pick<OutboxRelay, "waitFor">;
@@ -41,7 +44,10 @@ type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
   request: MessageShape<Method["input"]>,
 ) => MessageInitShape<Method["output"]> | Promise<MessageInitShape<Method["output"]>>;
 
-type Methods = (typeof Admin)["method"] & (typeof KeyMoves)["method"] & (typeof SuspectLocks)["method"];
+type Methods = (typeof Admin)["method"] &
+  (typeof KeyMoves)["method"] &
+  (typeof SuspectLocks)["method"] &
+  (typeof Flow)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
   async moveKeys({ sender }, { topic }) {
@@ -64,6 +70,11 @@ const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]>
     memberships.suspectLockingOf(open, member)?.endPromise(shard);
     return {};
   },
+  reportUsage({ limits }, open, { usage }) {
+    limits.limiterOf(open).report(usage!);
+    return {};
+  },
+  grantPermit: ({ limits }, open, request) => limits.gateOf(open).spend(request),
   listBlockers,
   countDeadLetters: (parts, { group }, { selection, pageToken }) =>
     countDeadLetters(parts, group, selection!, pageToken),

@@ -15,6 +15,7 @@ import { describeGroup } from "./queries/group-status.js";
 import { keepHistory } from "./retention/group-history.js";
 import { Lookup } from "./queries/lookup.js";
 import { measureShard, type ShardMeasures } from "./queries/measures.js";
+import { GroupLimits } from "./delivery/flow/group-limits.js";
 import { Memberships } from "./delivery/memberships.js";
 import type { Needs } from "./parts.js";
 import { resolvePosition } from "./delivery/positions.js";
@@ -75,13 +76,15 @@ export function startOperations(
     memberships.dispatcherOf(subscription)?.reconcile(queue, offsets),
   );
   const spill: FailureSpill = new FailureSpill(basics, (subscription) => memberships.dispatcherOf(subscription));
+  const limits = new GroupLimits({ ...basics, findShard: (id) => (id === state.shard ? api : findShard?.(id)) });
   const memberships = new Memberships({
     ...basics,
+    limits,
     spill,
     findShard,
     exhausted: deadLettering.add.bind(deadLettering),
   });
-  const withMembers = { ...basics, memberships, spill };
+  const withMembers = { ...basics, memberships, spill, limits };
   const definitions = new Definitions(basics, memberships);
   const scheduler = new TimerScheduler({ ...basics, store, space });
   const checkBacks = new CheckBacks(basics);
@@ -171,7 +174,7 @@ export function startOperations(
       }),
     async settle(leases, settlement, owner) {
       if (journal.stopped) throw journal.stopped;
-      if (settlement.kind === "nack")
+      if (settlement.kind === "nack" || settlement.kind === "defer")
         return nackInSlices({ journal, memberships, deadLettering }, leases, settlement, owner);
       const stale = memberships.settle(leases, settlement, owner);
       // Leases live in memory, so moving or releasing one has nothing to wait for.

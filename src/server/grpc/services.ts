@@ -153,6 +153,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
       ack: call(consumer, consumer.ack),
       ackAndSend: { raw: ackAndSend },
       nack: call(consumer, consumer.nack),
+      defer: call(consumer, consumer.defer),
       extend: call(consumer, consumer.extend),
       release: call(consumer, consumer.release),
       settle(stream: DuplexStream): void {

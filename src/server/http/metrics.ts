@@ -1,6 +1,6 @@
 /** The metrics of one process. docs/monitoring.md lists them. Their names never change. */
 import { Severity } from "../../../gen/gantry/v1/diagnosis_pb.js";
-import type { QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
+import { Limit, type QueueBacklog } from "../../../gen/gantry/v1/group_pb.js";
 import type { QueueStatus } from "../../../gen/gantry/v1/topic_pb.js";
 import type { Broker } from "../../cluster/broker/broker.js";
 import type { Histogram } from "../../common/util/histogram.js";
@@ -57,13 +57,30 @@ function addTopic(page: Exposition, shard: Labels, { topic, counts, status }: To
   }
 }
 
-function addGroup(page: Exposition, shard: Labels, { topic, group, counts, status }: GroupMeasures): void {
+function addLimits(page: Exposition, at: Labels, { limits, status }: GroupMeasures): void {
+  const all = [
+    ["rate", Limit.RATE, limits?.rateLimit],
+    ["in_flight", Limit.IN_FLIGHT, limits?.maxInFlight],
+  ] as const;
+  for (const [limit, kind, value] of all) {
+    if (!value) continue;
+    page.gauge("gantry_group_limit", "Deliveries a second, or messages in flight.", { ...at, limit }, value);
+    const isReached = Number(status.limitReached === kind);
+    page.gauge("gantry_group_limit_reached", "1 while the limit holds the group back.", { ...at, limit }, isReached);
+  }
+}
+
+function addGroup(page: Exposition, shard: Labels, measures: GroupMeasures): void {
+  const { topic, group, counts, status } = measures;
   const at = { ...shard, topic, group };
-  const total = (field: "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "expired"): number =>
-    sum(status.queues, (queue: QueueBacklog) => queue[field]);
+  addLimits(page, at, measures);
+  const total = (
+    field: "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead" | "missed" | "expired",
+  ): number => sum(status.queues, (queue: QueueBacklog) => queue[field]);
   page.counter("gantry_group_acknowledged_total", "Messages acknowledged.", at, counts.acknowledged);
   page.counter("gantry_group_emitted_total", "Messages sent with acknowledgements.", at, counts.emitted);
   page.counter("gantry_group_failed_attempts_total", "Attempts that failed or timed out.", at, counts.failed);
+  page.counter("gantry_group_deferred_total", "Times that a message was deferred.", at, counts.deferred);
   page.counter("gantry_group_dead_lettered_total", "Messages that became dead letters.", at, counts.deadLettered);
   page.gauge("gantry_group_missed_messages", "Messages removed or damaged while still needed.", at, total("missed"));
   page.counter(
@@ -77,6 +94,7 @@ function addGroup(page: Exposition, shard: Labels, { topic, group, counts, statu
     blocked: total("blocked"),
     in_flight: total("inFlight"),
     retrying: total("retrying"),
+    deferred: total("deferred"),
   };
   for (const [state, count] of Object.entries(backlog)) {
     page.gauge("gantry_group_backlog_messages", "Messages not acknowledged yet.", { ...at, state }, count);

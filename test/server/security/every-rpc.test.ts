@@ -1,4 +1,5 @@
 // Holds every call in the descriptors to the rule that its .proto file declares, over a real socket.
+import { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
 import { rm } from "node:fs/promises";
@@ -16,10 +17,10 @@ import { makeTemporaryDirectory } from "../../support/gantry-process.js";
 import { Clients, CLUSTER_KEY, outcome, recordingLogger, writeClusterKey } from "./harness.js";
 
 /**
- * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. KeyMoves and
- * SuspectLocks travel only inside forwarded calls.
+ * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. Flow,
+ * KeyMoves and SuspectLocks travel only inside forwarded calls.
  */
-const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(KeyMoves|SuspectLocks)$)/;
+const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(Flow|KeyMoves|SuspectLocks)$)/;
 
 const methods = Object.values<object>(import.meta.glob("../../../gen/**/*_pb.ts", { eager: true }))
   .flatMap((module) => Object.values(module))
@@ -99,8 +100,8 @@ it.each(
   if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
 });
 
-it("serves KeyMoves and SuspectLocks to no caller", async () => {
-  for (const method of [...KeyMoves.methods, ...SuspectLocks.methods])
+it("serves Flow, KeyMoves and SuspectLocks to no caller", async () => {
+  for (const method of [...Flow.methods, ...KeyMoves.methods, ...SuspectLocks.methods])
     for (const token of [undefined, ...Object.values(tokens)]) expect(await attempt(method, token)).not.toBe("OK");
 });
 

@@ -12,6 +12,7 @@ import type { Process, World } from "./world.js";
 const ACK: Settlement = { kind: "ack" };
 const FAILURE: Settlement = { kind: "nack", error: "failed", delayMs: undefined, giveUp: false };
 const OUTAGE_FAILURES: Settlement[] = [400, 5000].map((delayMs) => ({ ...FAILURE, error: "down", delayMs }));
+const DEFERRAL: Settlement = { kind: "defer", delayMs: 150 };
 
 /** What a delivery sends with its acknowledgement. */
 export type Emits = (lease: Lease, message: ReceivedMessage) => { topic: TopicDefinition; message: MessageInit }[];
@@ -83,13 +84,14 @@ export class Consumer {
       const lease = history.deliver(this.ref.group.settings!.name, name, seenMessageOf(message));
       const { value } = lease.message;
       const isInOutage = value.startsWith("outage") && message.attempt === 1;
-      const outcome = isInOutage ? world.pick(OUTAGE_FAILURES) : this.fails(value) ? FAILURE : ACK;
+      const result = isInOutage ? world.pick(OUTAGE_FAILURES) : this.fails(value) ? FAILURE : ACK;
+      const outcome = world.chance(isInOutage ? 0.3 : 0.05) ? DEFERRAL : result;
       const emitted = this.emits?.(lease, message).map((one) => ({ ...one, lease: message.lease })) ?? [];
       const ack = outcome === ACK ? lease.ack() : undefined;
       lease.ended();
       return { message, outcome, ack, emitted };
     });
-    for (const settlement of [ACK, FAILURE, ...OUTAGE_FAILURES]) {
+    for (const settlement of [ACK, FAILURE, DEFERRAL, ...OUTAGE_FAILURES]) {
       const some = leases.filter(({ outcome }) => outcome === settlement);
       if (some.length === 0) continue;
       const spans = spansOf(some.map(({ message }) => message));

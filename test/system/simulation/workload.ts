@@ -224,7 +224,7 @@ export class Workload {
       const { queues } = await api.describeGroup(this.billing);
       return (
         delayed + undecided === 0n &&
-        queues.every(({ ready, inFlight, retrying }) => ready + inFlight + retrying === 0n)
+        queues.every(({ ready, inFlight, retrying, deferred }) => ready + inFlight + retrying + deferred === 0n)
       );
     });
   }

@@ -4,7 +4,7 @@
 
 import type { GenFile, GenMessage } from "@bufbuild/protobuf/codegenv2";
 import { fileDesc, messageDesc } from "@bufbuild/protobuf/codegenv2";
-import type { Abandoned, Blocker, Member, QueueBacklog } from "../../v1/group_pb.js";
+import type { Abandoned, Blocker, Limit, Member, QueueBacklog } from "../../v1/group_pb.js";
 import { file_gantry_v1_group } from "../../v1/group_pb.js";
 import type { Message } from "@bufbuild/protobuf";
 
@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/peer/v1/survey.proto.
  */
 export const file_gantry_peer_v1_survey: GenFile = /*@__PURE__*/
-  fileDesc("ChtnYW50cnkvcGVlci92MS9zdXJ2ZXkucHJvdG8SDmdhbnRyeS5wZWVyLnYxIoABCgtTaGFyZFN1cnZleRIrCgZ0b3BpY3MYASADKAsyGy5nYW50cnkucGVlci52MS5Ub3BpY0RpZ2VzdBIrCgZncm91cHMYAiADKAsyGy5nYW50cnkucGVlci52MS5Hcm91cERpZ2VzdBIXCg9uZXh0X3BhZ2VfdG9rZW4YAyABKAkijQEKC1RvcGljRGlnZXN0EgoKAmlkGAEgASgJEhAKCG1lc3NhZ2VzGAIgASgBEg0KBWJ5dGVzGAMgASgBEg8KB2RlbGF5ZWQYBCABKAESEQoJdW5kZWNpZGVkGAUgASgBEg4KBnBhcmtlZBgGIAEoARIOCgZzdG9yZWQYByABKAESDQoFa2V5ZWQYCCABKAgiqwMKC0dyb3VwRGlnZXN0EgoKAmlkGAEgASgJEg0KBXJlYWR5GAIgASgBEg8KB2Jsb2NrZWQYAyABKAESEQoJaW5fZmxpZ2h0GAQgASgBEhAKCHJldHJ5aW5nGAUgASgBEgwKBGRlYWQYBiABKAESDgoGbWlzc2VkGAcgASgBEhAKCGZpbmlzaGVkGAggASgBEg8KB21lbWJlcnMYCSABKA0SFQoNYmxvY2tlcl9jb3VudBgKIAEoARIbChNvbGRlc3Rfc3RvcmVkX2F0X21zGAsgASgBEhQKDG9sZGVzdF9xdWV1ZRgMIAEoDRIVCg1vbGRlc3Rfb2Zmc2V0GA0gASgBEiQKCGJsb2NrZXJzGA4gAygLMhIuZ2FudHJ5LnYxLkJsb2NrZXISKAoHc3RhbGxlZBgPIAMoCzIXLmdhbnRyeS52MS5RdWV1ZUJhY2tsb2cSJwoJYWJhbmRvbmVkGBAgAygLMhQuZ2FudHJ5LnYxLkFiYW5kb25lZBIfCgRhd2F5GBEgAygLMhEuZ2FudHJ5LnYxLk1lbWJlchIPCgdleHBpcmVkGBIgASgBYgZwcm90bzM", [file_gantry_v1_group]);
+  fileDesc("ChtnYW50cnkvcGVlci92MS9zdXJ2ZXkucHJvdG8SDmdhbnRyeS5wZWVyLnYxIoABCgtTaGFyZFN1cnZleRIrCgZ0b3BpY3MYASADKAsyGy5nYW50cnkucGVlci52MS5Ub3BpY0RpZ2VzdBIrCgZncm91cHMYAiADKAsyGy5nYW50cnkucGVlci52MS5Hcm91cERpZ2VzdBIXCg9uZXh0X3BhZ2VfdG9rZW4YAyABKAkijQEKC1RvcGljRGlnZXN0EgoKAmlkGAEgASgJEhAKCG1lc3NhZ2VzGAIgASgBEg0KBWJ5dGVzGAMgASgBEg8KB2RlbGF5ZWQYBCABKAESEQoJdW5kZWNpZGVkGAUgASgBEg4KBnBhcmtlZBgGIAEoARIOCgZzdG9yZWQYByABKAESDQoFa2V5ZWQYCCABKAgi5gMKC0dyb3VwRGlnZXN0EgoKAmlkGAEgASgJEg0KBXJlYWR5GAIgASgBEg8KB2Jsb2NrZWQYAyABKAESEQoJaW5fZmxpZ2h0GAQgASgBEhAKCHJldHJ5aW5nGAUgASgBEgwKBGRlYWQYBiABKAESDgoGbWlzc2VkGAcgASgBEhAKCGZpbmlzaGVkGAggASgBEg8KB21lbWJlcnMYCSABKA0SFQoNYmxvY2tlcl9jb3VudBgKIAEoARIbChNvbGRlc3Rfc3RvcmVkX2F0X21zGAsgASgBEhQKDG9sZGVzdF9xdWV1ZRgMIAEoDRIVCg1vbGRlc3Rfb2Zmc2V0GA0gASgBEiQKCGJsb2NrZXJzGA4gAygLMhIuZ2FudHJ5LnYxLkJsb2NrZXISKAoHc3RhbGxlZBgPIAMoCzIXLmdhbnRyeS52MS5RdWV1ZUJhY2tsb2cSJwoJYWJhbmRvbmVkGBAgAygLMhQuZ2FudHJ5LnYxLkFiYW5kb25lZBIfCgRhd2F5GBEgAygLMhEuZ2FudHJ5LnYxLk1lbWJlchIPCgdleHBpcmVkGBIgASgBEhAKCGRlZmVycmVkGBQgASgBEicKDWxpbWl0X3JlYWNoZWQYFSABKA4yEC5nYW50cnkudjEuTGltaXRiBnByb3RvMw", [file_gantry_v1_group]);
 
 /**
  * One page of a shard's figures for all its topics and groups, from which a node makes its diagnosis.
@@ -202,6 +202,16 @@ export type GroupDigest = Message<"gantry.peer.v1.GroupDigest"> & {
    * @generated from field: double expired = 18;
    */
   expired: number;
+
+  /**
+   * @generated from field: double deferred = 20;
+   */
+  deferred: number;
+
+  /**
+   * @generated from field: gantry.v1.Limit limit_reached = 21;
+   */
+  limitReached: Limit;
 };
 
 /**

@@ -14,11 +14,21 @@ export const GROUP_FLAGS: readonly Setting[] = GROUP_SETTINGS.filter(({ key }) =
 
 type Totals = Pick<
   QueueBacklog,
-  "ready" | "blocked" | "inFlight" | "retrying" | "dead" | "missed" | "skipped" | "expired"
+  "ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead" | "missed" | "skipped" | "expired"
 >;
 
 export function totalsOf(queues: readonly QueueBacklog[]): Totals {
-  const keys = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "skipped", "expired"] as const;
+  const keys = [
+    "ready",
+    "blocked",
+    "inFlight",
+    "retrying",
+    "deferred",
+    "dead",
+    "missed",
+    "skipped",
+    "expired",
+  ] as const;
   return Object.fromEntries(keys.map((key) => [key, queues.reduce((sum, queue) => sum + queue[key], 0)])) as Totals;
 }
 
@@ -37,8 +47,8 @@ export function settingLines(group: Group): string[] {
 function backlogLines({ mode, figures, status: { queues } }: GroupDescription): string[] {
   const memberColumn = (cell: string | undefined): (string | undefined)[] => (mode === "broadcast" ? [cell] : []);
   const counts = (some: typeof queues, oldest: Date | undefined): (number | string | undefined)[] => {
-    const { ready, blocked, inFlight, retrying, dead, missed, skipped, expired } = totalsOf(some);
-    return [ready, blocked, inFlight, retrying, dead, missed, skipped, expired, oldest && formatAge(oldest)];
+    const { ready, blocked, inFlight, retrying, deferred, dead, missed, skipped, expired } = totalsOf(some);
+    return [ready, blocked, inFlight, retrying, deferred, dead, missed, skipped, expired, oldest && formatAge(oldest)];
   };
   return table(
     [
@@ -50,6 +60,7 @@ function backlogLines({ mode, figures, status: { queues } }: GroupDescription): 
       "BLOCKED",
       "IN FLIGHT",
       "RETRYING",
+      "DEFERRED",
       "DEAD",
       "MISSED",
       "SKIPPED",
@@ -98,9 +109,9 @@ export const BLOCKER_HEADINGS: readonly string[] = [
   "LAST ERROR",
 ];
 
-function blockerState({ dead, damaged, running, retryAt }: Blocker): string {
+function blockerState({ dead, damaged, running, deferred, retryAt }: Blocker): string {
   if (dead || damaged) return dead ? "dead" : "damaged";
-  return running ? "being tried" : `retry in ${formatWait(retryAt ?? new Date())}`;
+  return running ? "being tried" : `${deferred ? "deferred for" : "retry in"} ${formatWait(retryAt ?? new Date())}`;
 }
 
 export function blockerRow(blocker: Blocker): Cell[] {

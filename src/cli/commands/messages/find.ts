@@ -24,7 +24,8 @@ interface FindOptions extends ClientOptions {
 const BODY_CHARACTERS_MAX = 1000;
 
 function standingRow({ group, member, state, attempts, retryAt, error }: Standing): Cell[] {
-  const label = state === "retrying" && retryAt ? `retrying in ${formatWait(retryAt)}` : state.replaceAll("-", " ");
+  const wait = { retrying: "retrying in", deferred: "deferred for" }[state as string];
+  const label = wait && retryAt ? `${wait} ${formatWait(retryAt)}` : state.replaceAll("-", " ");
   return [member ? `${group} (${member})` : group, label, attempts, error];
 }
 

@@ -185,6 +185,8 @@ export function packSettlement(settlement: Settlement): MessageInitShape<typeof 
       const { error, delayMs, giveUp } = settlement;
       return { case: "nack", value: { error, giveUp, delayMs: delayMs === undefined ? undefined : BigInt(delayMs) } };
     }
+    case "defer":
+      return { case: "defer", value: { delayMs: BigInt(settlement.delayMs) } };
     case "extend":
       return { case: "extend", value: { durationMs: BigInt(settlement.durationMs) } };
     case "release":
@@ -200,6 +202,8 @@ export function unpackSettlement({ kind }: Settle): Settlement {
       const { error, delayMs, giveUp } = kind.value;
       return { kind: "nack", error, giveUp, delayMs: delayMs === undefined ? undefined : Number(delayMs) };
     }
+    case "defer":
+      return { kind: "defer", delayMs: Number(kind.value.delayMs) };
     case "extend":
       return { kind: "extend", durationMs: Number(kind.value.durationMs) };
     case "release":

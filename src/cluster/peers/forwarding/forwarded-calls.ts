@@ -1,5 +1,6 @@
 /** The leader's end of forwarded calls that have one answer. */
 import { create, type DescMethodUnary } from "@bufbuild/protobuf";
+import { Flow } from "../../../../gen/gantry/peer/v1/flow_pb.js";
 import type { Call } from "../../../../gen/gantry/peer/v1/forwarding_pb.js";
 import { KeyMoves } from "../../../../gen/gantry/peer/v1/key_moves_pb.js";
 import { SuspectLocks } from "../../../../gen/gantry/peer/v1/suspect_lock_pb.js";
@@ -11,7 +12,7 @@ import { decode, encode } from "../../../common/rpc/codec.js";
 import { DEFINITION_ID, packOutcomes, topicOf, unpackBatch, unpackEmitted, unpackSettlement } from "./forward-codec.js";
 import type { Result } from "./forward-protocol.js";
 
-const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods, ...SuspectLocks.methods];
+const SHARD_METHODS = [...Admin.methods, ...KeyMoves.methods, ...SuspectLocks.methods, ...Flow.methods];
 const DONE: Result = { case: "done", value: {} };
 
 export function groupOf(call: Call): GroupRef {

@@ -2,7 +2,17 @@ import type { QueueBacklog } from "../../../../gen/gantry/v1/group_pb.js";
 
 /** With this, a row for each of the most queues that a topic can have fits one response. */
 const SHORT_STALLED_CHARACTERS = 60;
-const COUNTS = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "skipped", "expired"] as const;
+const COUNTS = [
+  "ready",
+  "blocked",
+  "inFlight",
+  "retrying",
+  "deferred",
+  "dead",
+  "missed",
+  "skipped",
+  "expired",
+] as const;
 
 /** Adds one broadcast member's row to its queue's row for all members. */
 export function addBacklog(byQueue: Map<number, QueueBacklog>, row: QueueBacklog): void {

@@ -7,12 +7,18 @@ import type { Abandoned, Blocker, GroupStatus } from "../../../../gen/gantry/v1/
 const NAMED_MAX = 3;
 /** More than a finding quotes. */
 const ERROR_CHARACTERS_MAX = 160;
-const STATES = ["ready", "blocked", "inFlight", "retrying", "dead", "missed", "expired"] as const;
+const STATES = ["ready", "blocked", "inFlight", "retrying", "deferred", "dead", "missed", "expired"] as const;
 
 export function worstBlockers(blockers: readonly Blocker[]): Blocker[] {
   const isStuck = ({ dead, damaged }: Blocker): number => Number(dead || damaged);
   return blockers
-    .toSorted((a, b) => isStuck(b) - isStuck(a) || b.attempts - a.attempts || Number(b.waiting - a.waiting))
+    .toSorted(
+      (a, b) =>
+        isStuck(b) - isStuck(a) ||
+        Number(a.deferred) - Number(b.deferred) ||
+        b.attempts - a.attempts ||
+        Number(b.waiting - a.waiting),
+    )
     .slice(0, NAMED_MAX);
 }
 
@@ -26,8 +32,8 @@ export function mergeAbandoned(all: readonly Abandoned[], countMax: number): Aba
   return [...merged.values()].sort((a, b) => Number(b.messages - a.messages)).slice(0, countMax);
 }
 
-export function backlogOf({ ready, blocked, inFlight, retrying }: GroupDigest): number {
-  return ready + blocked + inFlight + retrying;
+export function backlogOf({ ready, blocked, inFlight, retrying, deferred }: GroupDigest): number {
+  return ready + blocked + inFlight + retrying + deferred;
 }
 
 function noteOldest(digest: GroupDigest, storedAtMs: number, queue: number, offset: number): void {
@@ -35,7 +41,8 @@ function noteOldest(digest: GroupDigest, storedAtMs: number, queue: number, offs
   Object.assign(digest, { oldestStoredAtMs: storedAtMs, oldestQueue: queue, oldestOffset: offset });
 }
 
-export function digestOf(id: string, { queues, members, blockers, blockerCount, abandoned }: GroupStatus): GroupDigest {
+export function digestOf(id: string, status: GroupStatus): GroupDigest {
+  const { queues, members, blockers, blockerCount, abandoned, limitReached } = status;
   const digest = create(GroupDigestSchema);
   for (const row of queues) {
     for (const state of STATES) digest[state] += Number(row[state]);
@@ -44,6 +51,7 @@ export function digestOf(id: string, { queues, members, blockers, blockerCount, 
     if (row.stalled && digest.stalled.length < NAMED_MAX) digest.stalled.push(row);
   }
   digest.id = id;
+  digest.limitReached = limitReached;
   digest.finished -= backlogOf(digest) + digest.missed;
   digest.members = new Set(members.filter((member) => member.connected).map((member) => member.id)).size;
   digest.away = members.filter((member) => !member.connected).slice(0, NAMED_MAX);
@@ -58,6 +66,7 @@ export function mergeDigests(parts: readonly GroupDigest[]): GroupDigest {
   const digest = create(GroupDigestSchema);
   for (const part of parts) {
     for (const count of [...STATES, "finished", "blockerCount"] as const) digest[count] += part[count];
+    digest.limitReached ||= part.limitReached;
     // A consumer is a member of every shard.
     digest.members = Math.max(digest.members, part.members);
     noteOldest(digest, part.oldestStoredAtMs, part.oldestQueue, part.oldestOffset);

@@ -17,8 +17,11 @@ import type { RunFeed, RunSupply } from "../reader/run-feed.js";
 import { DispatchCore, type Input, type Output } from "./dispatch/dispatch-core.js";
 import type { DispatchView } from "./dispatch/dispatch-view.js";
 import type { Frame, Member } from "./dispatch/member.js";
+import { isLimited } from "./dispatch/permit.js";
 import type { Findings } from "./dispatch/scope.js";
 import type { Effect, KeyRead, LetterRead, Now, UrgentRead } from "./dispatch/steps.js";
+import type { Gate } from "./flow/gate.js";
+import type { GroupLimits } from "./flow/group-limits.js";
 import { OldQueueWatch } from "./old-queue-watch.js";
 import { RetrySchedule } from "./retry-schedule.js";
 import type { SuspectLocking } from "./suspect-locking.js";
@@ -32,6 +35,7 @@ const DAMAGE_INTERVAL_MS = 10_000;
 export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
   exhausted(subscription: Subscription, queue: number, offset: number): void;
   findShard?: FindShard | undefined;
+  limits: GroupLimits;
   spill: {
     grew(subscription: Subscription, count: number): void;
     load(subscription: Subscription, queue: number, position: number): Promise<void>;
@@ -51,6 +55,8 @@ export class Dispatcher {
   private readonly damageAlarm: Alarm;
   private readonly counts: GroupCounts;
   private oldQueues: OldQueueWatch | undefined;
+  /** Set once the group has had a limit. */
+  private gate: Gate | undefined;
   private isLoadingPage: boolean = false;
   private isClosed: boolean = false;
 
@@ -73,6 +79,7 @@ export class Dispatcher {
     });
     this.copies = deps.runs.budget.copies.open(() => this.wake());
     this.step({ kind: "queues", queues: [...topic.queues.keys()] });
+    this.joinGate();
   }
 
   /** Hands out what it can, in its next turn. */
@@ -136,6 +143,7 @@ export class Dispatcher {
   /** The group has a new definition, which may have moved it in these queues. */
   redefined(movedQueues: readonly number[]): void {
     for (const { sink } of [...this.view.members]) sink.changed(this.subscription.group.settings);
+    this.joinGate();
     this.tell({ kind: "redefined", movedQueues });
   }
 
@@ -146,6 +154,7 @@ export class Dispatcher {
     this.damageAlarm.cancel();
     this.feed.close();
     this.copies.close();
+    this.gate?.remove(this);
   }
 
   private now(): Now {
@@ -169,18 +178,25 @@ export class Dispatcher {
       this.loadDuePage(now.wallMs);
       const due = retries.takeDue(now.wallMs);
       if (due.length > 0) this.step({ kind: "retriesDue", retries: due }, now);
-      ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: copies.allowedBytes }, now));
+      const permit = this.gate?.permitOf(this);
+      ({ againAtMs } = this.step({ kind: "handOut", budgetBytes: copies.allowedBytes, permit }, now));
       if (this.isClosed) return;
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
     else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
     if (this.findings.suspectLock.isWanted) this.suspectLocking.acquire();
+    if (againAtMs > now.monotonicMs) this.gate?.finished(this);
     const dueMs = Math.min(core.deadlineMs, againAtMs);
     if (dueMs < Infinity) alarm.within(Math.max(dueMs - now.monotonicMs, EXPIRY_INTERVAL_MS));
     if (!this.findings.damage.isEmpty && this.findings.damage.list().length > 0)
       this.damageAlarm.within(DAMAGE_INTERVAL_MS);
     // With no room, the settlement that makes some brings the next turn.
     alarm.atWallTime(retries.nextDueMs(!this.isLoadingPage));
+  }
+
+  private joinGate(): void {
+    const { group } = this.subscription;
+    if (isLimited(group.settings)) (this.gate = this.deps.limits.gateOf({ topic: this.topic, group })).add(this);
   }
 
   private watchOldQueues(): void {
@@ -207,7 +223,8 @@ export class Dispatcher {
     else for (const records of output.appends) this.deps.journal.write(records);
     this.counts.acknowledged += output.acknowledged;
     this.counts.failed += output.failed;
-    if (output.failed > 0) this.deps.spill.grew(this.subscription, output.failed);
+    this.counts.deferred += output.deferred;
+    if (output.failed + output.deferred > 0) this.deps.spill.grew(this.subscription, output.failed + output.deferred);
     for (const effect of output.effects) this.carryOut(effect);
     for (const frame of output.frames) {
       send(frame);
@@ -271,10 +288,12 @@ function send({
   withdrawn,
   slices,
   isStarved,
+  isHeldBack,
   recall,
 }: Frame): void {
   if (refundMessages > 0) sink.refund(refundMessages, refundBytes, ended);
   for (const { count, start, end } of slices) sink.charge(count, end - start);
+  if (isHeldBack !== undefined) sink.heldBack?.(isHeldBack);
   if (isStarved) sink.starved?.();
   if (slices.length === 0 && withdrawn.isEmpty && !recall) return;
   const spans = withdrawn.toRanges().map(({ start, end }) => ({ member: handle, first: start, count: end - start }));

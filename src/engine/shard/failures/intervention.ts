@@ -82,6 +82,7 @@ export class Intervention {
       retryAtMs: 0,
       deadLetter: number,
       priority: message ? deliveryOptionsOf(message).priority : 0,
+      deferred: false,
     });
   }
 

@@ -1,6 +1,7 @@
 /**
  * A nack stores its error with each message, so one call can stand for tens of megabytes of log. It is applied a slice at
  * a time: in one turn of the event loop it would hold up the heartbeats, and the broker would lose its shards.
+ * A deferral is stored as a failure is, and takes the same way.
  */
 import { GantryError } from "../../../common/model/errors.js";
 import type { LeaseSpan } from "../../../common/model/ids.js";

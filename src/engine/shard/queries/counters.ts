@@ -24,6 +24,7 @@ export class TopicCounts {
 export class GroupCounts {
   acknowledged: number = 0;
   failed: number = 0;
+  deferred: number = 0;
   deadLettered: number = 0;
   /** Messages that were sent with acknowledgements. */
   emitted: number = 0;

@@ -5,6 +5,7 @@ import { DeliveryState, type Standing, StandingSchema } from "../../../../gen/ga
 import { deliveryOptionsOf, expiryOf } from "../../../common/model/encoding/delivery-options.js";
 import { failuresIn } from "../../state/groups/failure-pages.js";
 import type { Subscription } from "../../state/groups/groups.js";
+import { isUntried } from "../../state/groups/retry-policy.js";
 import { orderKeyOf } from "../../state/records/message-fields.js";
 import type { StoredMessage } from "../../state/records/run.js";
 import type { TopicState } from "../../state/topics.js";
@@ -63,9 +64,10 @@ export class GroupStates {
     if (this.leasedIn(subscription).has(`${queue}:${offset}`)) return { ...history, state: DeliveryState.IN_FLIGHT };
     const isExpired = expiryOf(deliveryOptionsOf(message), message.storedAtMs) <= this.deps.clock.wallMs();
     if (isExpired && failure?.state === FailureState.RETRYING) return { ...history, state: DeliveryState.EXPIRED };
-    if (failure?.attempts === 0) return { ...history, state: DeliveryState.WAITING };
+    if (failure && isUntried(failure)) return { ...history, state: DeliveryState.WAITING };
     if (failure?.state === FailureState.RETRYING) {
-      return { ...history, state: DeliveryState.RETRYING, retryAtMs: BigInt(Math.floor(failure.retryAtMs)) };
+      const state = failure.deferred ? DeliveryState.DEFERRED : DeliveryState.RETRYING;
+      return { ...history, state, retryAtMs: BigInt(Math.floor(failure.retryAtMs)) };
     }
     if (failure) return { ...history, state: DeliveryState.DEAD };
     if (!progress.isQueued(orderKeyOf(message), offset)) return undefined;

@@ -13,7 +13,7 @@ import {
   QueueBacklogSchema,
 } from "../../../../gen/gantry/v1/group_pb.js";
 import type { GroupState, Subscription } from "../../state/groups/groups.js";
-import { isSequenced } from "../../state/groups/retry-policy.js";
+import { isSequenced, isUntried } from "../../state/groups/retry-policy.js";
 import type { TopicState } from "../../state/topics.js";
 import { addBacklog } from "../../../common/model/reports/backlog-rows.js";
 import { memberIdOf } from "../../../common/model/ids.js";
@@ -24,11 +24,13 @@ import type { OpenGroup } from "../definitions.js";
 import { type Damage, DAMAGE_ERROR } from "../delivery/dispatch/damage-holds.js";
 import type { DispatchView, LeasedCounts } from "../delivery/dispatch/dispatch-view.js";
 import { blockingFailures, KeyCounts } from "./key-counts.js";
+import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
 
 export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background" | "counters"> & {
   memberships: Pick<Memberships, "dispatcherOf" | "damageOf">;
+  limits: Pick<GroupLimits, "reached">;
 };
 
 const BLOCKERS_MAX = 1000;
@@ -66,9 +68,9 @@ function waitingByFailure(
       : unparked;
     waiting.set(failure, Math.max(0, count - (leased?.behindRetry.get(key) ?? 0)));
   }
-  for (const { orderKey, attempts, offset } of failures.values()) {
-    const ahead = blocking.get(orderKey);
-    if (attempts === 0 && ahead && ahead.offset < offset) waiting.set(ahead, waiting.get(ahead)! + 1);
+  for (const failure of failures.values()) {
+    const ahead = blocking.get(failure.orderKey);
+    if (isUntried(failure) && ahead && ahead.offset < failure.offset) waiting.set(ahead, waiting.get(ahead)! + 1);
   }
   return waiting;
 }
@@ -83,14 +85,14 @@ function waitingInQueue({ subscription, dispatcher }: View, queue: number, first
 
 function worseFailure(a: Failure, b: Failure): Failure {
   const isDead = ({ state }: Failure): number => Number(state !== FailureState.RETRYING);
-  return (isDead(b) - isDead(a) || b.attempts - a.attempts) > 0 ? b : a;
+  return (isDead(b) - isDead(a) || Number(a.deferred) - Number(b.deferred) || b.attempts - a.attempts) > 0 ? b : a;
 }
 
 /** Adds the queue's blockers to the status, and returns how many of its `waiting` messages they hold up. */
 function addBlockers(status: GroupStatus, view: View, queue: number, waiting: number, leased?: LeasedCounts): number {
   const { group, member } = view.subscription;
   const blocking = [...view.subscription.queue(queue).failures.values()].filter(
-    ({ orderKey, attempts }) => attempts > 0 && isSequenced(group.settings, orderKey),
+    (failure) => !isUntried(failure) && isSequenced(group.settings, failure.orderKey),
   );
   if (blocking.length === 0) return 0;
   blocking.sort((a, b) => a.offset - b.offset);
@@ -100,13 +102,14 @@ function addBlockers(status: GroupStatus, view: View, queue: number, waiting: nu
       : waitingByFailure(view, queue, leased);
   status.blockerCount += BigInt(blocking.length);
   const blockerOf = (failure: Failure): Blocker => {
-    const { offset, orderKey, attempts, error, state, retryAtMs } = failure;
+    const { offset, orderKey, attempts, error, state, retryAtMs, deferred } = failure;
     return create(BlockerSchema, {
       queue,
       member,
       orderKey,
       attempts,
       error,
+      deferred,
       offset: BigInt(offset),
       dead: state !== FailureState.RETRYING,
       retryAtMs: state === FailureState.RETRYING ? BigInt(Math.floor(retryAtMs)) : 0n,
@@ -145,14 +148,16 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
   const progress = subscription.queue(queue);
   const { next, jumps } = topic.queue(queue);
   let waiting = progress.unpassedBelow(next, jumps) - (leased ? leased.all - leased.failures : 0);
-  let retrying = progress.spilled.count(({ untried }) => !untried);
+  let deferred = progress.spilled.count((page) => page.deferred);
+  let retrying = progress.spilled.count(({ untried }) => !untried) - deferred;
   waiting += progress.spilled.count(({ untried }) => untried);
   for (const parked of progress.parked.values()) {
     waiting += keys.parked(subscription, queue, parked);
   }
-  for (const { state, offset, attempts } of progress.failures.values()) {
-    if (state === FailureState.DEAD || dispatcher?.isLeasedFailure(queue, offset)) continue;
-    if (attempts === 0) waiting++;
+  for (const failure of progress.failures.values()) {
+    if (failure.state === FailureState.DEAD || dispatcher?.isLeasedFailure(queue, failure.offset)) continue;
+    if (isUntried(failure)) waiting++;
+    else if (failure.deferred) deferred++;
     else retrying++;
   }
   waiting = Math.max(0, waiting);
@@ -168,6 +173,7 @@ function backlogOf(status: GroupStatus, view: View, queue: number, leased: Lease
     blocked: BigInt(blocked),
     inFlight: BigInt(leased?.all ?? 0),
     retrying: BigInt(retrying),
+    deferred: BigInt(deferred),
     dead: BigInt(progress.dead),
     missed: BigInt(progress.missed + keys.cutFromParked(subscription, queue)),
     skipped: BigInt(progress.skipped),
@@ -220,6 +226,7 @@ export async function describeGroup(
   const status = create(GroupStatusSchema, { abandoned: abandonedIn(state, [group], clock.wallMs()) });
   status.emitted = BigInt(deps.counters.ofGroup(group).emitted);
   status.outbox = BigInt(state.outbox.messagesByGroup.get(group.id) ?? 0);
+  status.limitReached = deps.limits.reached(group);
   // An unnamed member that is away has most likely ended for good, and no other consumer can work off its backlog.
   const isHidden = ({ isUnnamed, present }: Subscription): boolean => isUnnamed && !present;
   const subscriptions = [...group.subscriptions.values()];

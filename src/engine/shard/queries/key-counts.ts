@@ -4,6 +4,7 @@
  */
 import type { Failure, ParkedKey } from "../../../../gen/gantry/store/v1/records_pb.js";
 import type { Subscription } from "../../state/groups/groups.js";
+import { isUntried } from "../../state/groups/retry-policy.js";
 import type { MessageFilter } from "../../state/filter/message-filter.js";
 import type { TopicState } from "../../state/topics.js";
 import type { RecordFinder } from "../record-finder.js";
@@ -43,8 +44,8 @@ const tails: WeakMap<Failure, Count> = new WeakMap();
 export function blockingFailures(subscription: Subscription, queue: number): Map<string, Failure> {
   const blocking = new Map<string, Failure>();
   for (const failure of subscription.queue(queue).failures.values()) {
-    const { orderKey, attempts, offset } = failure;
-    if (attempts > 0 && orderKey !== "" && offset < (blocking.get(orderKey)?.offset ?? Infinity))
+    const { orderKey, offset } = failure;
+    if (!isUntried(failure) && orderKey !== "" && offset < (blocking.get(orderKey)?.offset ?? Infinity))
       blocking.set(orderKey, failure);
   }
   return blocking;

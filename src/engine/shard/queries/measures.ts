@@ -1,5 +1,5 @@
 /** What a leader knows of its shard, for monitoring. It waits for no commit, so it works while replication is stuck. */
-import type { GroupStatus } from "../../../../gen/gantry/v1/group_pb.js";
+import type { Group, GroupStatus } from "../../../../gen/gantry/v1/group_pb.js";
 import type { TopicStatus } from "../../../../gen/gantry/v1/topic_pb.js";
 import { isParked, isUnchecked } from "../../state/transactions.js";
 import type { Histogram } from "../../../common/util/histogram.js";
@@ -22,6 +22,8 @@ export interface GroupMeasures {
   readonly group: string;
   readonly counts: GroupCounts;
   readonly status: GroupStatus;
+  /** Only from the shard that runs the group's limiter, so that a sum over shards is right. */
+  readonly limits: Pick<Group, "rateLimit" | "maxInFlight"> | undefined;
 }
 
 export interface ShardMeasures {
@@ -46,7 +48,8 @@ export async function measureShard(deps: Needs<"counters" | "clock"> & GroupStat
     const topic = state.topics.byId.get(group.topicId);
     if (!topic) continue;
     const status = await describeGroup(deps, { topic, group });
-    groups.push({ topic: topic.name, group: group.settings.name, counts: counters.ofGroup(group), status });
+    const limits = topic.definition.queueShards[0] === state.shard ? group.settings : undefined;
+    groups.push({ topic: topic.name, group: group.settings.name, counts: counters.ofGroup(group), status, limits });
   }
   const undecided = [...state.transactions.all()];
   const nowMs = deps.clock.wallMs();

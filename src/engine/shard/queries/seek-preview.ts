@@ -4,7 +4,7 @@ import { FailureState, type ParkedKey } from "../../../../gen/gantry/store/v1/re
 import { type QueueMove, QueueMoveSchema } from "../../../../gen/gantry/v1/admin_pb.js";
 import { Edge, type Position } from "../../../../gen/gantry/v1/message_pb.js";
 import type { Subscription } from "../../state/groups/groups.js";
-import { isSequenced } from "../../state/groups/retry-policy.js";
+import { isSequenced, isUntried } from "../../state/groups/retry-policy.js";
 import { messagesBetween } from "../../state/jumps.js";
 import type { TopicState } from "../../state/topics.js";
 import type { OpenGroup } from "../definitions.js";
@@ -45,9 +45,10 @@ class SeekPreview {
     const unpassedBelow = progress.unpassedBelow(target, earlierJumps);
     effect.skipped += unpassedBelow;
     effect.replayed += messagesBetween(jumps, target, next) - (progress.unpassedBelow(next, jumps) - unpassedBelow);
-    for (const { offset, state, attempts, orderKey } of progress.failures.values()) {
+    for (const failure of progress.failures.values()) {
+      const { offset, state, orderKey } = failure;
       if (offset < kept) continue;
-      if (attempts > 0 && isSequenced(subscription.group.settings, orderKey)) effect.unblocked++;
+      if (!isUntried(failure) && isSequenced(subscription.group.settings, orderKey)) effect.unblocked++;
       if (state === FailureState.DEAD) continue;
       if (offset < target) effect.skipped++;
       else effect.replayed--;

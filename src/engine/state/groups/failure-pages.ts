@@ -14,6 +14,7 @@ import {
 import type { PageSummary } from "../../../../gen/gantry/store/v1/snapshot_pb.js";
 import { CountedMap, type Footprint } from "../../../common/util/counted-map.js";
 import { packOffsets, unpackOffsets } from "./packed-offsets.js";
+import { isUntried } from "./retry-policy.js";
 
 /** What a page takes in memory beside its offsets. */
 const PAGE_BYTES = 384;
@@ -30,8 +31,13 @@ export interface Page extends Readonly<Omit<PageSummary, "$typeName">> {
 }
 
 /** The failures of one page have the same kind, so that its summary can speak for each. */
-export function pageKindOf({ deadLetter, attempts, priority }: Failure): number {
-  return Number(deadLetter > 0) + 2 * Number(attempts === 0) + 16 * priority;
+export function pageKindOf(failure: Failure): number {
+  return (
+    Number(failure.deadLetter > 0) +
+    2 * Number(isUntried(failure)) +
+    4 * Number(failure.deferred) +
+    16 * failure.priority
+  );
 }
 
 /** The failures are of one kind, and in due order. */
@@ -48,6 +54,7 @@ export function toPage(place: Pick<FailurePage, "groupId" | "member" | "queue">,
     orderKeys: failures.some(({ orderKey }) => orderKey !== "") ? failures.map(({ orderKey }) => orderKey) : [],
     deadLetters: failures[0]!.deadLetter > 0 ? failures.map(({ deadLetter }) => deadLetter) : [],
     priority: failures[0]!.priority,
+    deferred: failures[0]!.deferred,
   });
 }
 
@@ -56,7 +63,11 @@ export function failuresIn(page: Page, record: FailurePage | undefined): Failure
   const offsets = unpackOffsets(page.offsets);
   const state = FailureState.RETRYING;
   if (!record) {
-    const details = { attempts: page.untried ? 0 : 1, error: "The record of this failure is damaged." };
+    const details = {
+      attempts: page.untried || page.deferred ? 0 : 1,
+      deferred: page.deferred,
+      error: "The record of this failure is damaged.",
+    };
     return offsets.map((offset) => create(FailureSchema, { ...details, state, offset, priority: page.priority }));
   }
   const left = offsets.length < record.offsets.length ? new Set(offsets) : undefined;
@@ -70,6 +81,7 @@ export function failuresIn(page: Page, record: FailurePage | undefined): Failure
     retryAtMs: record.retryAtMs[index]!,
     deadLetter: record.deadLetters[index] ?? 0,
     priority: record.priority,
+    deferred: record.deferred,
   }));
   return left ? failures.filter(({ offset }) => left.has(offset)) : failures;
 }
@@ -132,14 +144,9 @@ export class FailurePages {
     return count;
   }
 
-  add({ position, offsets, retryAtMs, attempts, deadLetters, priority }: FailurePage): void {
-    const summary = {
-      position,
-      dueAtMs: retryAtMs[0]!,
-      redriven: deadLetters.length > 0,
-      untried: attempts[0] === 0,
-      priority,
-    };
+  add({ position, offsets, retryAtMs, attempts, deadLetters, deferred, priority }: FailurePage): void {
+    const untried = isUntried({ attempts: attempts[0]!, deferred });
+    const summary = { position, dueAtMs: retryAtMs[0]!, redriven: deadLetters.length > 0, untried, deferred, priority };
     this.put(summary, Float64Array.from(offsets).sort());
   }
 
@@ -170,7 +177,7 @@ export class FailurePages {
 
   /** `offsets` are in rising order. */
   private put(summary: Omit<PageSummary, "$typeName" | "offsets">, offsets: ArrayLike<number>): void {
-    const { position, dueAtMs, redriven, untried, priority } = summary;
+    const { position, dueAtMs, redriven, untried, deferred, priority } = summary;
     const count = offsets.length;
     this.window = undefined;
     if (count === 0) return void this.pages.delete(position);
@@ -181,6 +188,7 @@ export class FailurePages {
       redriven,
       untried,
       priority,
+      deferred,
       first,
       last,
       count,

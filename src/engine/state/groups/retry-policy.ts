@@ -1,3 +1,4 @@
+import { create } from "@bufbuild/protobuf";
 import { type Failure, FailureSchema, FailureState } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { type Group, OnDeadLetter, Order } from "../../../../gen/gantry/v1/group_pb.js";
 
@@ -46,7 +47,27 @@ export function afterFailedAttempt(
     retryAtMs: dueAtMs < Infinity ? dueAtMs : 0,
     deadLetter: before?.deadLetter ?? 0,
     priority: message.priority ?? 0,
+    deferred: false,
   };
+}
+
+/** A deferred message waits as a failed one does, and keeps its attempts and its last error. */
+export function afterDeferral(
+  { offset, orderKey, priority, expiresAtMs = Infinity }: FailedMessage,
+  before: Failure | undefined,
+  untilMs: number,
+): Failure {
+  return {
+    ...(before ?? create(FailureSchema, { offset, orderKey, priority })),
+    state: FailureState.RETRYING,
+    deferred: true,
+    retryAtMs: Math.min(untilMs, expiresAtMs),
+  };
+}
+
+/** It was redriven, and no member has failed or deferred it since. */
+export function isUntried({ attempts, deferred }: Pick<Failure, "attempts" | "deferred">): boolean {
+  return attempts === 0 && !deferred;
 }
 
 /** Whether other messages wait for one with this order key. */

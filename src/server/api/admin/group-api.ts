@@ -27,7 +27,7 @@ import type { ApiContext } from "../context.js";
 import { groupFigures, groupFindings } from "../diagnosis/group-findings.js";
 import { describeDifferences } from "./setting-rules.js";
 import { ensureGroup } from "./ensure-group.js";
-import { checkGroup, groupDifferences, updatedGroup } from "./group-settings.js";
+import { checkGroup, checkLimitsAllowed, groupDifferences, updatedGroup } from "./group-settings.js";
 import { fillPage, namesFrom } from "./listing.js";
 import { publishDrop, publishGroup } from "../publish.js";
 
@@ -51,6 +51,7 @@ export class GroupApi {
 
   async createGroup(principal: Principal, request: CreateGroupRequest): Promise<{ group: Group; created: boolean }> {
     const asked = checkGroup(request.group);
+    checkLimitsAllowed(this.context, asked);
     const { created, ...ref } = await ensureGroup(this.context, principal, asked, { firstUse: false });
     const reclaims = reclaimsIdleLimit(ref.group, asked);
     const settings = reclaims ? { ...ref.group.settings!, maxIdleMs: asked.maxIdleMs } : ref.group.settings!;
@@ -99,6 +100,7 @@ export class GroupApi {
   async updateGroup(_: Principal, request: UpdateGroupRequest): Promise<{ group: Group }> {
     const { resolver, directory, logger } = this.context;
     const asked = checkGroup(request.group);
+    checkLimitsAllowed(this.context, asked);
     for (;;) {
       const seen = resolver.group(asked.topic, asked.name).group;
       const ref = await directory.updateGroup(seen, updatedGroup(seen.settings!, asked, request.filterParts));

@@ -9,11 +9,13 @@ import {
   type Position,
   PositionSchema,
 } from "../../../../gen/gantry/v1/message_pb.js";
+import { isLimited } from "../../../engine/shard/delivery/dispatch/permit.js";
 import { compileFilter, describeFilter, sameFilter } from "../../../engine/state/filter/compile-filter.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { checkName } from "../../../common/model/names.js";
 import { GROUP_SETTINGS, type Setting, settingOf } from "../../../common/model/settings.js";
 import { checkEnum, checkPosition, enumWord, invalidField, isUnset } from "../checks.js";
+import type { ApiContext } from "../context.js";
 import { checkSettings, type Difference, mergeSettings, settingDifferences, whyNotAllowed } from "./setting-rules.js";
 
 const FILTER: Setting = settingOf(GroupSchema.field.filter);
@@ -28,6 +30,13 @@ export function checkGroup(asked: Group = create(GroupSchema)): Group {
   checkSettings(GROUP_SETTINGS, asked);
   compileFilter(asked.filter);
   return { ...asked, start: isUnset(asked.start) ? undefined : checkPosition("start", asked.start) };
+}
+
+/** A node of an earlier release would drop the limits, and deliver at full speed. */
+export function checkLimitsAllowed({ directory }: ApiContext, asked: Group): void {
+  if (!isLimited(asked) || directory.allowsFormat(2)) return;
+  const reason = "A group cannot have rate_limit or max_in_flight until the cluster is fully upgraded.";
+  throw new GantryError("FORMAT_UNSUPPORTED", reason, { hint: "Run the same release of Gantry on every node." });
 }
 
 function merge(base: Group, asked: Group): Group {

@@ -2,6 +2,7 @@ import { create } from "@bufbuild/protobuf";
 import type { TopicDefinition } from "../../../../gen/gantry/store/v1/definitions_pb.js";
 import type {
   AckRequest,
+  DeferRequest,
   ExtendRequest,
   NackRequest,
   PullRequest,
@@ -133,6 +134,16 @@ export class ConsumerApi {
     });
   }
 
+  async defer(principal: Principal, request: DeferRequest): Promise<Settled> {
+    checkRange("delay_ms", request.delayMs, 0, LIMITS.delayMs);
+    if (!this.context.directory.allowsFormat(2)) {
+      throw new GantryError("FORMAT_UNSUPPORTED", "A message cannot be deferred until the cluster is fully upgraded.", {
+        hint: "Run the same release of Gantry on every node. Until then, nack it with a delay.",
+      });
+    }
+    return this.settle(principal, request, { kind: "defer", delayMs: Number(request.delayMs) });
+  }
+
   async extend(principal: Principal, request: ExtendRequest): Promise<Settled> {
     checkRange("duration_ms", request.durationMs, 0, LIMITS.leaseMs);
     return this.settle(principal, request, { kind: "extend", durationMs: Number(request.durationMs) });
@@ -156,12 +167,18 @@ export class ConsumerApi {
         return this.ack(principal, action.value);
       case "nack":
         return this.nack(principal, action.value);
+      case "defer":
+        return this.defer(principal, action.value);
       case "extend":
         return this.extend(principal, action.value);
       case "release":
         return this.release(principal, action.value);
       default:
-        throw invalidField("settlements", "one has no action", "Set ack, ack_and_send, nack, extend or release.");
+        throw invalidField(
+          "settlements",
+          "one has no action",
+          "Set ack, ack_and_send, nack, defer, extend or release.",
+        );
     }
   }
 

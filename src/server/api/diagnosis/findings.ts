@@ -26,6 +26,8 @@ const KINDS = {
   "dead-letters": ["Dead letters", Severity.WARNING],
   "member-away": ["Member away", Severity.INFO],
   retrying: ["Retrying", Severity.INFO],
+  deferred: ["Deferred", Severity.INFO],
+  limited: ["Limited", Severity.INFO],
   missed: ["Missed", Severity.INFO],
   working: ["Working", Severity.OK],
   "up-to-date": ["Up to date", Severity.OK],

@@ -2,7 +2,7 @@
 import { create } from "@bufbuild/protobuf";
 import type { GroupDigest } from "../../../../gen/gantry/peer/v1/survey_pb.js";
 import { type Finding, type GroupFigures, GroupFiguresSchema } from "../../../../gen/gantry/v1/diagnosis_pb.js";
-import { type Blocker, type Group, Order } from "../../../../gen/gantry/v1/group_pb.js";
+import { type Blocker, type Group, Limit, Order } from "../../../../gen/gantry/v1/group_pb.js";
 import { quote } from "../../../common/model/errors.js";
 import { backlogOf } from "../../../common/model/reports/digests.js";
 import { counted, formatCount } from "../../../common/util/count-text.js";
@@ -49,14 +49,16 @@ function blockerFinding(group: Group, blocker: Blocker, nowMs: number): Finding 
 }
 
 function* failureFindings(group: Group, digest: GroupDigest, nowMs: number): Generator<Finding> {
-  const { stalled, blockers, blockerCount, retrying, dead } = digest;
+  const { stalled, blockerCount, retrying, deferred, dead } = digest;
+  const blockers = digest.blockers.filter((blocker) => !blocker.deferred);
   for (const { queue, stalled: reason } of stalled) {
     yield finding("stalled", `Queue ${queue} hands out nothing new: ${reason}.`, "", {
       "Retry its failed messages": command(group, "group", "retry", "--queue", queue),
     });
   }
   for (const blocker of blockers) yield blockerFinding(group, blocker, nowMs);
-  if (blockerCount > blockers.length && blockers.length > 0) {
+  // Deferred ones are named last, so with one of those every failed one has been named.
+  if (blockerCount > blockers.length && blockers.length > 0 && blockers.length === digest.blockers.length) {
     yield finding(
       blockerKind(blockers.at(-1)!, nowMs),
       `In all, ${counted(blockerCount, "sequence")} cannot go on.`,
@@ -76,6 +78,11 @@ function* failureFindings(group: Group, digest: GroupDigest, nowMs: number): Gen
         "Try now": command(group, "group", "retry", "--all"),
       },
     );
+  }
+  if (deferred > 0) {
+    const holdsUp = blockers.length < digest.blockers.length ? " The rest of their sequences wait for them." : "";
+    const text = `Members have deferred ${counted(deferred, "message")}, at no cost in attempts.${holdsUp}`;
+    yield finding("deferred", text, "", { "Deliver now": command(group, "group", "retry", "--all") });
   }
   if (dead > blockers.filter((blocker) => blocker.dead).length) {
     yield finding("dead-letters", `The group has ${counted(dead, "dead letter")}.`, "", {
@@ -100,6 +107,26 @@ function* absenceFindings(group: Group, { abandoned, away, members }: GroupDiges
   }
 }
 
+/** Undefined unless a limit is what holds the backlog back. */
+function limitFinding(group: Group, digest: GroupDigest, seeOldest: Steps): Finding | undefined {
+  const { rateLimit, maxInFlight } = group;
+  const waiting = digest.ready + digest.retrying + digest.deferred;
+  const behind = `The group is ${counted(backlogOf(digest), "message")} behind because of its`;
+  const raise = (flag: string, limit: number): Steps => ({
+    "Double the limit": command(group, "group", "update", flag, 2 * limit),
+  });
+  if (waiting === 0 || group.paused) return undefined;
+  if (digest.limitReached === Limit.RATE && rateLimit) {
+    const takes = roughDuration(Math.max(1000, (1000 * waiting) / rateLimit));
+    const text = `${behind} rate limit of ${formatCount(rateLimit)} a second. At that rate they take ${takes}.`;
+    return finding("limited", text, "", raise("--rate-limit", rateLimit));
+  }
+  if (digest.limitReached !== Limit.IN_FLIGHT || !maxInFlight) return undefined;
+  const text = `${behind} limit of ${counted(maxInFlight, "message")} in flight.`;
+  const steps = { ...raise("--max-in-flight", maxInFlight), ...seeOldest };
+  return finding("limited", text, "If the backlog does not fall, its handlers hang.", steps);
+}
+
 /** What can be said only when every shard has reported. `others` is what else has been found. */
 function progressFinding(group: Group, digest: GroupDigest, others: readonly Finding[], nowMs: number): Finding[] {
   const { members, ready, inFlight, oldestStoredAtMs, oldestQueue, oldestOffset } = digest;
@@ -115,7 +142,11 @@ function progressFinding(group: Group, digest: GroupDigest, others: readonly Fin
       finding("no-consumer", text, "Start your consumer, or delete the group if it is no longer used.", seeOldest),
     ];
   }
-  const isExplained = others.some((one) => needsAttention(one) && one.kind !== "dead-letters");
+  const limited = limitFinding(group, digest, seeOldest);
+  if (limited) return [limited];
+  // A message that a member has put off may be as old as it likes.
+  const isDeferred = digest.deferred > 0 && ready === 0;
+  const isExplained = isDeferred || others.some((one) => needsAttention(one) && one.kind !== "dead-letters");
   if (!isExplained && backlog > 0 && oldestStoredAtMs > 0 && nowMs - oldestStoredAtMs > BEHIND_MS) {
     const text = `Its oldest message has waited ${roughDuration(nowMs - oldestStoredAtMs)}.`;
     return [
@@ -154,6 +185,7 @@ export function groupFigures(digest: GroupDigest): GroupFigures {
     "blocked",
     "inFlight",
     "retrying",
+    "deferred",
     "dead",
     "missed",
     "expired",

@@ -34,6 +34,8 @@ export class Item {
   lease: Lease | undefined;
   attempts = 0;
   retryAtMs = 0;
+  /** Its last delivery was deferred. */
+  deferred = false;
   suspect = false;
   /** How many suspects a member may hold with this one. */
   suspectLimit = Infinity;
@@ -54,7 +56,7 @@ export class Item {
   ) {}
 
   get hasFailed(): boolean {
-    return this.state !== "settled" && (this.attempts > 0 || this.redriven);
+    return this.state !== "settled" && (this.attempts > 0 || this.deferred || this.redriven);
   }
 
   get expiresAtMs(): number {
@@ -170,6 +172,7 @@ export class SubscriptionModel {
       this.recall(lease);
       return settlement.kind === "release";
     } else if (settlement.kind === "ack") this.acknowledge(lease);
+    else if (settlement.kind === "defer") this.defer(lease, settlement.delayMs);
     else this.fail(lease, settlement);
     return true;
   }
@@ -200,11 +203,17 @@ export class SubscriptionModel {
     if (lease.item.lease === lease) leases.splice(leases.indexOf(lease)).forEach(forget);
   }
 
+  defer(lease: Lease, delayMs: number): void {
+    this.recall(lease);
+    Object.assign(lease.item, { deferred: true, suspect: false, retryAtMs: this.world.nowMs + delayMs });
+  }
+
   fail(lease: Lease, how: { delayMs?: number | undefined; giveUp?: boolean; lost?: boolean }): void {
     const { settings, nowMs } = this.world;
     const { item } = lease;
     this.recall(lease);
     item.attempts++;
+    item.deferred = false;
     item.suspect = how.lost === true;
     item.retryAtMs = nowMs + (how.delayMs ?? Number(settings.backoffMs.slice(0, item.attempts).at(-1)));
     if (!how.giveUp && item.attempts < settings.maxAttempts!) return;
@@ -279,13 +288,13 @@ export class SubscriptionModel {
     );
   }
 
-  counts(queue: number): Record<"ready" | "blocked" | "inFlight" | "retrying" | "dead", number> {
-    const counts = { ready: 0, blocked: 0, inFlight: 0, retrying: 0, dead: 0 };
+  counts(queue: number): Record<"ready" | "blocked" | "inFlight" | "retrying" | "deferred" | "dead", number> {
+    const counts = { ready: 0, blocked: 0, inFlight: 0, retrying: 0, deferred: 0, dead: 0 };
     const failing = new Set<Item["sequence"]>();
-    for (const { state, lease, attempts, letters, sequence } of this.queues[queue] ?? []) {
+    for (const { state, lease, attempts, deferred, letters, sequence } of this.queues[queue] ?? []) {
       const waiting = failing.has(sequence) ? "blocked" : "ready";
-      if (state === "open") counts[lease ? "inFlight" : attempts > 0 ? "retrying" : waiting]++;
-      if (state !== "settled" && attempts > 0) failing.add(sequence);
+      if (state === "open") counts[lease ? "inFlight" : deferred ? "deferred" : attempts > 0 ? "retrying" : waiting]++;
+      if (state !== "settled" && (attempts > 0 || deferred)) failing.add(sequence);
       counts.dead += letters;
     }
     return counts;

@@ -48,6 +48,11 @@ class Simulation {
   /** Messages that a filter has yet to see make `ready` and `missed` estimates for a while. */
   private readonly exact: boolean;
   private trimming = false;
+  /** The group's limits come and go. */
+  private readonly hasLimits: boolean;
+  /** When each message was delivered, since the rate limit or the leader last changed. */
+  private deliveredAtMs: number[] = [];
+  private restartedAtMs = -Infinity;
   private onChange: (() => void) | undefined;
 
   constructor(
@@ -60,6 +65,7 @@ class Simulation {
     this.starts = this.sent.map(() => 0);
     this.filters = this.chance(0.25);
     this.exact = !this.filters;
+    this.hasLimits = seed % 3 === 2;
   }
 
   get nowMs(): number {
@@ -78,8 +84,21 @@ class Simulation {
     });
     this.settings = this.ref.group.settings!;
     if (this.settings.mode === Mode.SHARED) this.modelOf("");
+    if (this.hasLimits) await this.update();
     const weights = {
-      ...{ send: 14, ack: 30, nack: 20, release: 3, extend: 2, wait: 8, join: 6, leave: 4, choke: 1, compare: 6 },
+      ...{
+        send: 14,
+        ack: 30,
+        nack: 20,
+        defer: 6,
+        release: 3,
+        extend: 2,
+        wait: 8,
+        join: 6,
+        leave: 4,
+        choke: 1,
+        compare: 6,
+      },
       ...{ update: 2, seek: 1, purge: 0.3, expire: 0.6, retryOrSkip: 4, deadLetter: 3, restart: 1, cutUnsynced: 0.5 },
     };
     // Each seed has a mix of its own, so that some runs are calm in one way and stormy in another.
@@ -162,6 +181,7 @@ class Simulation {
         if (messages.length === 0) return;
         queueMicrotask(() => model.endRound());
         assert(player.reading && !this.settings.paused, "a delivery to a full stream or in a paused group");
+        this.checkLimits(messages.length);
         assert(player.leases.size <= maxMessages, "over the budget of messages");
         assert(player.leases.size === 1 || stream.chargedBytes < maxBytes + 32, "over the budget of bytes");
       } catch (problem) {
@@ -170,6 +190,24 @@ class Simulation {
     };
     this.players.push(player);
     stream.membership.wake();
+  }
+
+  private checkLimits(delivered: number): void {
+    const { rateLimit, maxInFlight } = this.settings;
+    const inFlight = this.players.reduce((sum, { leases }) => sum + leases.size, 0);
+    assert(!maxInFlight || inFlight <= maxInFlight, `${inFlight} in flight, over the cap of ${maxInFlight}`);
+    if (!rateLimit) return;
+    this.deliveredAtMs = this.deliveredAtMs.filter((atMs) => atMs > this.nowMs - 1000);
+    this.deliveredAtMs.push(...Array<number>(delivered).fill(this.nowMs));
+    assert(this.deliveredAtMs.length <= 1.2 * rateLimit + 1, `over the rate limit of ${rateLimit}`);
+  }
+
+  /** Whether a limit may be why a member is idle. */
+  private get isHeldBack(): boolean {
+    const { rateLimit, maxInFlight } = this.settings;
+    const inFlight = this.players.reduce((sum, { leases }) => sum + leases.size, 0);
+    if (rateLimit) return true;
+    return !!maxInFlight && (inFlight >= maxInFlight || this.nowMs < this.restartedAtMs + 1500);
   }
 
   /** The model has already ended every lease that a step ends, so this can only be by its deadline. */
@@ -227,6 +265,10 @@ class Simulation {
     this.settle({ kind: "nack", error: "no", delayMs: this.pick([undefined, 0, 250]), giveUp: this.chance(0.1) });
   }
 
+  private defer(): void {
+    this.settle({ kind: "defer", delayMs: this.pick([0, 250, 2000]) });
+  }
+
   private release(): void {
     this.settle({ kind: "release", leavingMembers: [] });
   }
@@ -254,11 +296,14 @@ class Simulation {
   private update(given?: GroupInit): Promise<void> {
     const change: GroupInit = given ?? { paused: !this.settings.paused && this.chance(0.3) };
     if (!given && this.filters) change.filter = { tags: this.pick([[], ["a"], ["b"]]) };
+    if (!given && this.hasLimits)
+      Object.assign(change, { rateLimit: this.pick([0, 0, 5, 100]), maxInFlight: this.pick([0, 1, 3, 20]) });
     if (!given && this.chance(0.05)) change.onDeadLetter = OnDeadLetter.CONTINUE;
     return this.define(
       () => this.harness.updateGroup(this.ref, change),
       () => {
         this.settings = { ...this.settings, ...change } as Group;
+        this.deliveredAtMs = [];
         for (const model of this.all) {
           model.applyFilter();
           if (this.settings.onDeadLetter !== OnDeadLetter.CONTINUE) continue;
@@ -355,6 +400,12 @@ class Simulation {
     for (const player of this.players) this.dismiss(player, false);
     for (const model of this.all) model.restart();
     await (this.chance(0.5) ? this.harness.restart() : this.harness.powerCut());
+    this.noteRestart();
+  }
+
+  private noteRestart(): void {
+    this.restartedAtMs = this.nowMs;
+    this.deliveredAtMs = [];
   }
 
   /** Cuts the power while acknowledgements wait for their sync. Each may have counted, or not. */
@@ -377,6 +428,7 @@ class Simulation {
     for (const player of this.players) this.dismiss(player, false);
     for (const model of this.all) model.restart();
     await harness.powerCut();
+    this.noteRestart();
     await Promise.all(this.pending.splice(0));
     this.problems.splice(problemCount, Infinity, ...problems);
     harness.failures.length = 0;
@@ -415,7 +467,8 @@ class Simulation {
       for (const { deadlineMs } of leases.values())
         assert(deadlineMs + 10 >= this.nowMs, "a lease outlived its deadline");
       const open = model.items.filter(({ state }) => state !== "settled");
-      if (leases.size > 0 || !reading || this.settings.paused || open.length >= IMPATIENT_MESSAGES) continue;
+      if (leases.size > 0 || !reading || this.settings.paused || this.isHeldBack || open.length >= IMPATIENT_MESSAGES)
+        continue;
       assert.equal(stream.chargedBytes, 0, "bytes were not refunded");
       const item = open.some(({ late }) => late) ? undefined : model.deliverable();
       assert(!item, `a member is idle beside ${String(item)}`);
@@ -424,7 +477,7 @@ class Simulation {
 
   private async drain(): Promise<void> {
     this.steps.push("drain");
-    await this.update({ paused: false });
+    await this.update({ paused: false, rateLimit: 0, maxInFlight: 0 });
     while (this.players.length > 3) await this.leave();
     for (const name of ["ann", "bob"]) await this.join(name, true);
     for (const player of this.players) this.choke(player, true);

@@ -17,6 +17,7 @@ import { DispatchView } from "./dispatch-view.js";
 import { Handout } from "./handout.js";
 import { Lookahead, type UrgentMessages } from "./lookahead.js";
 import type { Frame, Member } from "./member.js";
+import { isLimited, Permit } from "./permit.js";
 import { type KeyMessages, Rereads } from "./rereads.js";
 import { Roster } from "./roster.js";
 import { type Findings, Scope } from "./scope.js";
@@ -43,8 +44,8 @@ export type Input =
       readonly spans: readonly LeaseSpan[];
       readonly settlement: Settlement;
     }
-  /** Leases what it can. No other input does. */
-  | { readonly kind: "handOut"; readonly budgetBytes: number }
+  /** Leases what it can. No other input does. A group with a limit gets no more than the permit has left. */
+  | { readonly kind: "handOut"; readonly budgetBytes: number; readonly permit?: Permit | undefined }
   /** Ends the leases whose deadline has passed. */
   | { readonly kind: "expire" }
   | { readonly kind: "retriesDue"; readonly retries: readonly DueRetry[] }
@@ -122,18 +123,20 @@ export class DispatchCore {
     let stale: LeaseSpan[] = [];
     let againAtMs = Infinity;
     if (input.kind === "settle") stale = this.settlements.settle(input.member, input.spans, input.settlement);
-    else if (input.kind === "handOut") againAtMs = this.handOut(input.budgetBytes);
+    else if (input.kind === "handOut") againAtMs = this.handOut(input.budgetBytes, input.permit);
     else this.apply(input);
-    const { appends, effects, acknowledged, failed } = this.scope.outbox.take();
+    const { appends, effects, acknowledged, failed, deferred } = this.scope.outbox.take();
     const frames = this.roster.takeFrames();
     if (input.kind === "leave") this.roster.remove(input.member);
-    return { appends, effects, acknowledged, failed, frames, stale, againAtMs };
+    return { appends, effects, acknowledged, failed, deferred, frames, stale, againAtMs };
   }
 
-  private handOut(budgetBytes: number): number {
+  private handOut(budgetBytes: number, permit: Permit | undefined): number {
     // Paused queues may copy half as much again.
     this.scope.budgetBytes = (budgetBytes * 2) / 3;
-    return this.scope.subscription.group.settings.paused ? Infinity : this.handout.round();
+    const { settings } = this.scope.subscription.group;
+    this.roster.usePermit(isLimited(settings) ? (permit ?? new Permit(settings)) : undefined);
+    return settings.paused ? Infinity : this.handout.round();
   }
 
   private apply(input: Exclude<Input, { kind: "settle" | "handOut" }>): void {

@@ -198,7 +198,11 @@ export class Handout {
         if (message.failure || backlog.isTrimmed(message.offset, undefined)) break;
         // An expired message is dropped when it is first in its sequence, so that a key is always settled in order.
         if (!this.mayLease(message.priority) || this.scope.hasExpired(message.copy.layout, message.offset)) break;
-        if (!this.roster.mayFollow(holder, suspectLimit)) break;
+        if (!this.roster.mayFollow(holder, suspectLimit)) {
+          // The sequence stays listed for the next permit.
+          if (holder.awaitsPermit) return;
+          break;
+        }
         this.leaseWaiting(holder, backlog, message, suspectLimit);
       }
       if (holder) backlog.review(sequence);

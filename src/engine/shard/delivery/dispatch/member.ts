@@ -1,8 +1,11 @@
 /** One pull's share of one shard: its leases, how many more it should get, and what it is about to be told. */
+import { type MemberLoad, MemberLoadSchema } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
+import { memberIdOf } from "../../../../common/model/ids.js";
 import type { JoinOptions, LeasedSlice, PullSink } from "../../../../common/model/shard-api.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
 import { LeaseHistory } from "./lease-history.js";
 import { Lease, LeaseTable, type LeaseTerms } from "./lease-table.js";
+import { handlersFor, type Load, type Permit } from "./permit.js";
 import type { LoadedRun } from "./run-layout.js";
 import type { Now } from "./steps.js";
 
@@ -31,6 +34,8 @@ export class Frame {
   isStarved: boolean = false;
   /** The member is asked to release what it has not started. */
   recall: boolean = false;
+  /** For `PullSink.heldBack`, if that has changed. */
+  isHeldBack: boolean | undefined = undefined;
 
   constructor(readonly member: Member) {}
 }
@@ -49,6 +54,8 @@ export class Member {
   suspectCount: number = 0;
   /** The priority of the messages that are being handed out. */
   priority: number = 0;
+  /** In the last round, only the group's limits kept a message from it. */
+  awaitsPermit: boolean = false;
   /** How many suspects it holds, by their limit. */
   private readonly suspectsByLimit: Map<number, number> = new Map();
   private frame: Frame | undefined;
@@ -58,6 +65,13 @@ export class Member {
   private roomMessages: number = 0;
   private roomBytes: number = 0;
   private window: number = 0;
+  private prefetch: number = 0;
+  private permit: Permit | undefined;
+  /** What it holds from other shards. Known only while there is a permit. */
+  private elsewhere: Load | undefined;
+  private wasHeldBack: boolean = false;
+  /** How many leases the last step ended that ended any. */
+  private lastEnded: number = 0;
   private paceSinceMs: number = 0;
   private settledNow: number = 0;
   private settledBefore: number = 0;
@@ -77,6 +91,11 @@ export class Member {
     return this.leases.size - this.followers;
   }
 
+  /** The same, over all shards if that is known. */
+  get allHeads(): number {
+    return this.heads + (this.elsewhere?.heads ?? 0);
+  }
+
   get isFast(): boolean {
     const settled = Math.max(this.settledNow, this.settledBefore);
     return settled >= Math.max(FAST_MESSAGES.total, FAST_MESSAGES.perHandler * this.options.concurrency);
@@ -85,6 +104,23 @@ export class Member {
   /** It has a free handler, and room for a message. */
   get isIdle(): boolean {
     return this.heads < Math.max(1, this.options.concurrency) && this.roomMessages > 0;
+  }
+
+  usePermit(permit: Permit | undefined): void {
+    this.permit = permit;
+    this.elsewhere = permit?.elsewhere?.get(memberIdOf(this.options.id));
+    this.awaitsPermit = false;
+  }
+
+  /** For the group's limiter. */
+  describeLoad(): MemberLoad {
+    return {
+      $typeName: MemberLoadSchema.typeName,
+      id: memberIdOf(this.options.id),
+      heads: this.heads,
+      prefetch: Math.max(0, this.prefetch - this.followers),
+      room: this.awaitsPermit ? Math.max(1, this.wantedHeads) : 0,
+    };
   }
 
   /** Reads its room and sets its window. Call it before a round of leasing. */
@@ -99,27 +135,35 @@ export class Member {
     }
     const { concurrency, minPrefetch = 0 } = this.options;
     const paced = Math.floor(2 * Math.max(this.settledNow, this.settledBefore));
-    const prefetch = this.isStuck ? 0 : Math.max(PREFETCH_MIN, minPrefetch, concurrency, paced);
-    this.window = concurrency === 0 ? Infinity : concurrency + prefetch;
+    // Under a limit it gets only what it has shown that it needs. That lets a batch double each time.
+    const wanted = this.permit
+      ? Math.max(Math.min(paced, this.permit.prefetchMax), Math.min(minPrefetch, 3 * this.lastEnded - 1))
+      : Math.max(PREFETCH_MIN, minPrefetch, concurrency, paced);
+    this.prefetch = this.isStuck ? 0 : wanted;
+    this.window = concurrency === 0 ? Infinity : concurrency + this.prefetch;
     this.roomBytes = this.state === "active" ? this.sink.roomBytes() : 0;
     this.roomMessages = this.roomBytes > 0 ? this.sink.roomMessages() : 0;
   }
 
   /** How many messages it can take that wait for no other. A window full of one sequence does not keep them out. */
   get roomForHeads(): number {
-    return Math.min(this.wantedHeads, this.roomMessages);
+    return Math.min(this.wantedHeads, this.roomMessages, this.permittedHeads);
   }
 
   /** Whether it can take such a message. Ask only with a message at hand, since a refusal asks the sink for room. */
   takesHead(): boolean {
-    return this.wantedHeads > 0 && this.hasRoom(0);
+    return this.wantedHeads > 0 && this.hasRoom(0) && this.isPermitted(this.permittedHeads);
   }
 
   /** Whether it can take a message behind one that it holds, and still have room for other sequences. */
   takesFollower(): boolean {
     const { keepsSequence, concurrency } = this.options;
     const reserve = Math.min(Math.max(0, concurrency - this.heads), this.followers);
-    return keepsSequence && this.leases.size < this.urgentWindow && this.hasRoom(reserve);
+    if (!keepsSequence || this.leases.size >= this.urgentWindow) return false;
+    if (!this.permit) return this.hasRoom(reserve);
+    // It only waits, however many handlers are free.
+    const isWanted = concurrency === 0 || this.followers < this.prefetch;
+    return isWanted && this.hasRoom(reserve) && this.isPermitted(this.permit.left);
   }
 
   /** Whether one more suspect keeps it within the limit of each suspect. */
@@ -175,6 +219,7 @@ export class Member {
     }
     if (layout.expiryAt(start) < Infinity) slices[slices.length - 1]!.sentAtMs = Math.floor(now.wallMs);
     this.nextNumber += count;
+    if (this.permit) this.permit.left -= count;
     this.roomBytes -= layout.bytesBetween(start, end);
     this.roomMessages = this.roomBytes > 0 ? this.roomMessages - count : 0;
     if (terms.suspectLimit > 0) this.countSuspects(terms.suspectLimit, count);
@@ -205,7 +250,9 @@ export class Member {
   }
 
   takeFrame(): Frame | undefined {
+    if (this.awaitsPermit !== this.wasHeldBack) this.openFrame().isHeldBack = this.wasHeldBack = this.awaitsPermit;
     const { frame } = this;
+    if (frame?.refundMessages) this.lastEnded = frame.refundMessages;
     this.frame = this.newest = undefined;
     return frame;
   }
@@ -222,6 +269,15 @@ export class Member {
 
   private get wantedHeads(): number {
     return Math.max(0, this.urgentWindow - this.leases.size, this.options.concurrency - this.heads);
+  }
+
+  private get permittedHeads(): number {
+    return this.permit ? Math.min(this.permit.left, this.wantedHeads - handlersFor(this.elsewhere)) : Infinity;
+  }
+
+  private isPermitted(count: number): boolean {
+    if (count <= 0) this.awaitsPermit = true;
+    return count > 0;
   }
 
   private hasRoom(reserve: number): boolean {

@@ -1,5 +1,6 @@
 /** The members of one subscription, and which of them gets the next message. */
 import type { Frame, Member } from "./member.js";
+import type { Permit } from "./permit.js";
 
 /** A member is asked for its prefetched messages once its oldest lease is this old, and at most this often. */
 const RECALL_AFTER_MS = 250;
@@ -38,6 +39,11 @@ export class Roster {
       if (frame) frames.push(frame);
     }
     return frames;
+  }
+
+  /** Call it before `survey`. A group without limits needs no permit. */
+  usePermit(permit: Permit | undefined): void {
+    for (const member of this.members) member.usePermit(permit);
   }
 
   /** Call it before a round of leasing. */
@@ -109,11 +115,11 @@ export class Roster {
     for (let step = 1; step <= members.length; step++) {
       const turn = (this.turn + step) % members.length;
       const member = members[turn]!;
-      if (best && member.heads >= best.heads) continue;
+      if (best && member.allHeads >= best.allHeads) continue;
       if ((suspectLimit > 0 && !member.takesSuspect(suspectLimit)) || !member.takesHead()) continue;
       best = member;
       bestTurn = turn;
-      if (best.heads === 0) break;
+      if (best.allHeads === 0) break;
     }
     this.turn = bestTurn;
     return best;

@@ -6,7 +6,7 @@ import { FailureState } from "../../../../../gen/gantry/store/v1/records_pb.js";
 import type { LeaseSpan } from "../../../../common/model/ids.js";
 import type { Settlement } from "../../../../common/model/shard-api.js";
 import { RangeSet } from "../../../../common/util/range-set.js";
-import { afterFailedAttempt, type FailedAttempt } from "../../../state/groups/retry-policy.js";
+import { afterDeferral, afterFailedAttempt, type FailedAttempt } from "../../../state/groups/retry-policy.js";
 import type { Backlog } from "./backlog.js";
 import type { Backlogs } from "./backlogs.js";
 import type { Lease } from "./lease-table.js";
@@ -15,6 +15,9 @@ import type { Scope } from "./scope.js";
 import type { Sequence } from "./sequence.js";
 
 const CRASH: FailedAttempt = { error: "The consumer was lost while it held this message.", isCrash: true };
+
+/** Why a message has to wait for its next delivery. */
+type Outcome = FailedAttempt | Extract<Settlement, { kind: "defer" }>;
 
 /** Acts on some of `[from, until)` of a lease, starting at `from`. Returns how many, or 0 if `from` was out of turn. */
 type Action = (lease: Lease, from: number, until: number) => number;
@@ -131,6 +134,7 @@ export class Settlements {
       case "ack":
         return (lease, from, until) => this.acknowledge(member, lease, from, until);
       case "nack":
+      case "defer":
         return (lease, number) => this.fail(member, lease, number, settlement, "failed");
       case "release":
         return (lease, number) => this.takeBack(member, lease, number, "released");
@@ -178,8 +182,8 @@ export class Settlements {
     return count;
   }
 
-  /** Counts a failed attempt. */
-  private fail(member: Member, lease: Lease, number: number, attempt: FailedAttempt, how: LeaseEnd): number {
+  /** Counts a failed attempt, or defers the message. */
+  private fail(member: Member, lease: Lease, number: number, attempt: Outcome, how: LeaseEnd): number {
     const { outbox, subscription, now } = this.scope;
     const { queue, terms } = lease;
     const sequence = this.backlogs.sequenceOf(lease, number);
@@ -189,15 +193,19 @@ export class Settlements {
     const { layout } = lease;
     const priority = this.scope.priorityAt(layout, offset);
     const message = { offset, orderKey: layout.orderKeyAt(offset), priority, expiresAtMs: layout.expiryAt(offset) };
-    const failure = afterFailedAttempt(subscription.group.settings, message, terms.failure, attempt, now.wallMs);
+    const failure =
+      "error" in attempt
+        ? afterFailedAttempt(subscription.group.settings, message, terms.failure, attempt, now.wallMs)
+        : afterDeferral(message, terms.failure, now.wallMs + attempt.delayMs);
     const isExhausted = failure.state === FailureState.EXHAUSTED;
-    outbox.failed++;
+    outbox[failure.deferred ? "deferred" : "failed"]++;
     member.endLease(lease, number, number + 1, how);
     if (sequence) this.returnLeases(member, backlog, sequence, sequence.removeLeasesFrom(number).slice(1), "withdrawn");
     if (terms.failure) backlog.retrying.delete(offset);
     else backlog.recordSettled(offset, sequence, terms);
     // A message that its member failed in good order did not crash it.
-    if (terms.suspectLimit > 0 && (!attempt.isCrash || isExhausted)) backlog.clearSuspects(offset, offset + 1);
+    if (terms.suspectLimit > 0 && (!("error" in attempt && attempt.isCrash) || isExhausted))
+      backlog.clearSuspects(offset, offset + 1);
     outbox.change(queue).setFailure(failure);
     backlog.addFailure(failure);
     if (sequence) backlog.review(sequence);

@@ -57,15 +57,17 @@ export interface Decisions {
   /** Each is one append to the journal. */
   readonly appends: readonly EventInit[][];
   readonly effects: readonly Effect[];
-  /** How many messages were acknowledged, and how many attempts failed. */
+  /** How many messages were acknowledged, how many attempts failed, and how many messages were deferred. */
   readonly acknowledged: number;
   readonly failed: number;
+  readonly deferred: number;
 }
 
 /** Gathers a step's records and effects. Stored progress does not show the records until the step is over. */
 export class Outbox {
   acknowledged: number = 0;
   failed: number = 0;
+  deferred: number = 0;
   private readonly draft: ProgressDraft;
   private appends: EventInit[][] = [];
   private effects: Effect[] = [];
@@ -100,10 +102,10 @@ export class Outbox {
 
   take(): Decisions {
     this.endAppend();
-    const { appends, effects, acknowledged, failed } = this;
+    const { appends, effects, acknowledged, failed, deferred } = this;
     this.appends = [];
     this.effects = [];
-    this.acknowledged = this.failed = 0;
-    return { appends, effects, acknowledged, failed };
+    this.acknowledged = this.failed = this.deferred = 0;
+    return { appends, effects, acknowledged, failed, deferred };
   }
 }

@@ -1,0 +1,31 @@
+/** What the core knows of a group's rate limit and its cap on messages in flight. The rest is in `delivery/flow`. */
+import type { MemberLoad } from "../../../../../gen/gantry/peer/v1/flow_pb.js";
+import type { Group } from "../../../../../gen/gantry/v1/group_pb.js";
+
+/** A member's prefetch is at most what the rate limit allows in this time, so that a stalled handler builds up no burst. */
+const PREFETCH_MS_MAX = 200;
+
+export type Load = Pick<MemberLoad, "heads" | "prefetch">;
+
+export function isLimited({ rateLimit, maxInFlight }: Group): boolean {
+  return Boolean(rateLimit || maxInFlight);
+}
+
+/** How many of its handlers a member needs for these messages. */
+export function handlersFor(load: Load | undefined): number {
+  return load ? Math.max(0, load.heads - load.prefetch) : 0;
+}
+
+/** A limited group's messages are leased only under one of these. Each lease counts it down. */
+export class Permit {
+  readonly prefetchMax: number;
+
+  /** `elsewhere` is what the members hold from other shards, by their ids. */
+  constructor(
+    { rateLimit }: Group,
+    public left: number = 0,
+    readonly elsewhere?: ReadonlyMap<string, Load>,
+  ) {
+    this.prefetchMax = rateLimit ? Math.floor((rateLimit * PREFETCH_MS_MAX) / 1000) : Infinity;
+  }
+}

@@ -1,0 +1,215 @@
+/**
+ * Shares one group's rate limit and its cap on messages in flight among the shards of its topic. It runs in the leader of
+ * the shard that has queue 0, and keeps nothing on disk.
+ *
+ * No shard has a standing share. One with messages that wait gets a permit for what the limits allow now, in its turn, and
+ * answers with what it has used. So the whole of a limit goes to wherever the backlog lies.
+ *
+ * What it keeps true: a shard holds at most its last usage, plus the permits that it has not answered. A new limiter
+ * knows neither, so under a cap it grants nothing until every shard has answered it, which voids the last one's permits.
+ */
+import { create } from "@bufbuild/protobuf";
+import {
+  Flow,
+  type GrantPermitResponse,
+  type MemberLoad,
+  MemberLoadSchema,
+  type Usage,
+  UsageSchema,
+} from "../../../../../gen/gantry/peer/v1/flow_pb.js";
+import { Limit } from "../../../../../gen/gantry/v1/group_pb.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import { TokenBucket } from "../../../../common/util/token-bucket.js";
+import { Alarm } from "../../background.js";
+import type { OpenGroup } from "../../definitions.js";
+import { handlersFor } from "../dispatch/permit.js";
+import { callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-calls.js";
+
+/** A shard that has failed this many calls, over this long, is taken to be down and to have no leases left. */
+const DOWN_AFTER = { failures: 3, ms: 10_000 };
+/** A shard that had no use for its permit, and still wants one, waits this long. It doubles each time. */
+const PAUSE_MS_MIN = 2;
+/** How long a limit counts as reached, which is also how long unused rate is remembered. */
+const REACHED_MS = 2000;
+/** A group that leaves less of its rate unused is held back by it. */
+const UNUSED_SHARE_MAX = 0.2;
+
+/** What the limiter knows of one shard. */
+class Account {
+  usage: Usage = create(UsageSchema);
+  /** The version of the group in the last call that it answered. Under another, it may have leased without permits. */
+  version: number = 0;
+  /** The permit in the call that is under way. */
+  granted: number | undefined;
+  calledAtMs: number = -Infinity;
+  /** The permits in calls that have failed since its last answer. */
+  lost: number = 0;
+  failing: { readonly sinceMs: number; count: number } | undefined;
+  pauseMs: number = 0;
+  pausedUntilMs: number = 0;
+
+  constructor(readonly shard: number) {}
+
+  get isWaiting(): boolean {
+    return this.usage.members.some(({ room }) => room > 0);
+  }
+
+  inFlightMax(version: number): number {
+    return this.version === version ? this.usage.inFlight + this.lost + (this.granted ?? 0) : Infinity;
+  }
+
+  learn(usage: Usage): void {
+    if (isNewer(usage.stamp!, this.usage.stamp)) this.usage = usage;
+  }
+
+  fail(count: number, version: number, nowMs: number): void {
+    const failing = (this.failing ??= { sinceMs: nowMs, count: 0 });
+    this.lost += count;
+    this.usage = { ...this.usage, members: [] };
+    if (++failing.count < DOWN_AFTER.failures || nowMs - failing.sinceMs < DOWN_AFTER.ms) return;
+    this.usage.inFlight = this.lost = 0;
+    this.version = version;
+  }
+}
+
+export class Limiter {
+  /** By shard. Those that have used a permit last come last. */
+  private readonly accounts: Map<number, Account> = new Map();
+  private readonly alarm: Alarm;
+  private topicVersion: number = 0;
+  private bucket: TokenBucket | undefined;
+  /** For how long the rate has lately gone unused. It fades with time. */
+  private unused: { ms: number; atMs: number } = { ms: 0, atMs: 0 };
+  private capReachedAtMs: number = -Infinity;
+
+  constructor(
+    private readonly deps: FlowDeps,
+    private readonly open: OpenGroup,
+  ) {
+    this.alarm = new Alarm(deps, () => this.serve());
+  }
+
+  /** Which limit holds the group back, if either does. */
+  get reached(): Limit {
+    const nowMs = this.deps.clock.monotonicMs();
+    this.refill(nowMs);
+    if (this.bucket && this.unused.ms < REACHED_MS * UNUSED_SHARE_MAX) return Limit.RATE;
+    const isCapped = this.open.group.settings.maxInFlight && nowMs - this.capReachedAtMs < REACHED_MS;
+    return isCapped ? Limit.IN_FLIGHT : Limit.UNSPECIFIED;
+  }
+
+  report(usage: Usage): void {
+    this.openAccounts();
+    const account = this.accounts.get(usage.shard);
+    if (!account) return;
+    account.learn(usage);
+    account.pausedUntilMs = 0;
+    this.serve();
+  }
+
+  private openAccounts(): void {
+    const { version, queueShards } = this.open.topic.definition;
+    if (version === this.topicVersion) return;
+    this.topicVersion = version;
+    for (const shard of queueShards) if (!this.accounts.has(shard)) this.accounts.set(shard, new Account(shard));
+  }
+
+  private refill(nowMs: number): void {
+    const { rateLimit } = this.open.group.settings;
+    this.bucket = rateLimit ? (this.bucket ?? new TokenBucket(rateLimit, nowMs)) : undefined;
+    if (!this.bucket) return;
+    this.bucket.perSecond = rateLimit!;
+    const faded = this.unused.ms * Math.exp((this.unused.atMs - nowMs) / REACHED_MS);
+    this.unused = { ms: faded + Math.min(this.bucket.refill(nowMs), REACHED_MS / 2), atMs: nowMs };
+  }
+
+  private serve(): void {
+    const nowMs = this.deps.clock.monotonicMs();
+    this.refill(nowMs);
+    let isAnyLeftWaiting = false;
+    for (const account of this.accounts.values())
+      if (account.granted === undefined && account.isWaiting && !this.offer(account, nowMs)) isAnyLeftWaiting = true;
+    if (!isAnyLeftWaiting) return;
+    // What holds it up may be gone with a leader that can no longer say so.
+    const { settings, definition } = this.open.group;
+    for (const account of this.accounts.values()) {
+      const holds = settings.maxInFlight
+        ? account.inFlightMax(definition.version) > 0
+        : account.usage.members.some(({ heads }) => heads > 0);
+      if (holds && account.granted === undefined && nowMs - account.calledAtMs >= REMIND_MS) this.call(account, 0, []);
+    }
+    this.alarm.within(REMIND_MS);
+  }
+
+  /** Grants the shard what the limits allow now. False if that is nothing. */
+  private offer(account: Account, nowMs: number): boolean {
+    const { bucket } = this;
+    const waitMs = Math.max(account.pausedUntilMs - nowMs, bucket?.waitMs ?? 0);
+    if (waitMs > 0) this.alarm.within(Math.ceil(waitMs));
+    const free = this.freeInFlight();
+    if (free <= 0 && free > -Infinity) this.capReachedAtMs = nowMs;
+    if (waitMs > 0 || free <= 0) return false;
+    const { elsewhere, room } = this.roomOf(account, nowMs);
+    if (room <= 0) return false;
+    const count = Math.min(free, room, bucket?.count ?? Infinity, LIMITS.pullMessages);
+    bucket?.take(count);
+    this.call(account, count, elsewhere);
+    return true;
+  }
+
+  private freeInFlight(): number {
+    const { settings, definition } = this.open.group;
+    if (!settings.maxInFlight) return Infinity;
+    let free = settings.maxInFlight;
+    for (const account of this.accounts.values()) free -= account.inFlightMax(definition.version);
+    return free;
+  }
+
+  /** A member's handlers serve all shards. If each shard filled them, the rest would wait there and start in a burst. */
+  private roomOf(account: Account, nowMs: number): { elsewhere: MemberLoad[]; room: number } {
+    const { members } = account.usage;
+    const loads = new Map(members.map(({ id }) => [id, create(MemberLoadSchema, { id })]));
+    let promised = 0;
+    for (const other of this.accounts.values()) {
+      const isSilent = other.granted !== undefined && nowMs - other.calledAtMs > REMIND_MS;
+      if (other === account || isSilent) continue;
+      promised += other.granted ?? 0;
+      for (const { id, heads, prefetch } of other.usage.members) {
+        const load = loads.get(id);
+        if (!load) continue;
+        load.heads += heads;
+        load.prefetch += prefetch;
+      }
+    }
+    const room = members.reduce((sum, { id, room }) => sum + Math.max(0, room - handlersFor(loads.get(id))), 0);
+    return { elsewhere: [...loads.values()].filter(({ heads }) => heads > 0), room: room - promised };
+  }
+
+  private call(account: Account, count: number, elsewhere: MemberLoad[]): void {
+    const { deps, open } = this;
+    const { version } = open.group.definition;
+    account.granted = count;
+    account.calledAtMs = deps.clock.monotonicMs();
+    const request = { group: open.group.settings.name, stamp: nextStamp(deps), count, elsewhere, version };
+    callShard(deps, open, account.shard, Flow.method.grantPermit, request, (response): void => {
+      account.granted = undefined;
+      if (response) this.answered(account, count, version, response);
+      else account.fail(count, version, deps.clock.monotonicMs());
+      this.serve();
+    });
+  }
+
+  private answered(account: Account, count: number, version: number, { used, usage }: GrantPermitResponse): void {
+    account.learn(usage!);
+    account.version = version;
+    account.lost = 0;
+    account.failing = undefined;
+    if (count === 0) return;
+    this.bucket?.giveBack(count - used);
+    account.pauseMs = used > 0 || !account.isWaiting ? 0 : Math.min(2 * account.pauseMs || PAUSE_MS_MIN, REMIND_MS);
+    account.pausedUntilMs = this.deps.clock.monotonicMs() + account.pauseMs;
+    if (used === 0) return;
+    this.accounts.delete(account.shard);
+    this.accounts.set(account.shard, account);
+  }
+}
