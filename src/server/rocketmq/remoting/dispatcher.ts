@@ -39,7 +39,8 @@ function heldBytesOf({ headerBytes, body }: Command): number {
 }
 
 export class Dispatcher {
-  openRequests: number = 0;
+  private openRequests: number = 0;
+  private onIdle: (() => void) | undefined;
   private openBytes: number = 0;
   private readonly handlers: Map<number, Handler> = new Map();
   private readonly countsByCode: Map<number, RequestCount> = new Map(
@@ -63,6 +64,11 @@ export class Dispatcher {
 
   counts(): RequestCount[] {
     return [...this.countsByCode.values(), this.otherCount].filter(({ total }) => total > 0);
+  }
+
+  /** Resolves once every request has been answered. For one caller. */
+  async untilIdle(): Promise<void> {
+    if (this.openRequests > 0) await new Promise<void>((resolve) => (this.onIdle = resolve));
   }
 
   /** `oversizedBytes` is the size of a body that was not read. */
@@ -143,6 +149,7 @@ export class Dispatcher {
     this.openBytes += bytes;
     connection.openRequests += requests;
     connection.openBytes += bytes;
+    if (this.openRequests === 0) this.onIdle?.();
   }
 
   private answer(connection: Connection, { flag, opaque }: Command, answer: Answer): void {

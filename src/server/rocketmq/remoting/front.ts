@@ -5,6 +5,7 @@ import { LIMITS } from "../../../common/model/limits.js";
 import type { PortLimits } from "../../../common/rpc/server/limits/admission.js";
 import { connectionLimits, Connections } from "../../../common/rpc/server/limits/connections.js";
 import { HeldBytes } from "../../../common/rpc/server/limits/held-bytes.js";
+import type { Timer } from "../../../common/util/clock.js";
 import { OPTIONAL_TLS } from "../optional-tls.js";
 import type { PortOptions } from "../port-options.js";
 import { Warnings } from "../warnings.js";
@@ -24,7 +25,6 @@ export interface RemotingOptions extends PortOptions {
 
 /** How long a stopping server waits for open requests, and then for clients to read the answers. */
 const SHUTDOWN_GRACE_MS = 2000;
-const SHUTDOWN_POLL_MS = 10;
 /** Connections that have made no valid request yet share this part of the port's bytes in flight. */
 const NEW_CONNECTIONS_SHARE = 1 / 8;
 const TLS_ONLY = new Rejection(
@@ -77,20 +77,20 @@ export class RemotingFront {
   /** Refuses new requests, lets open ones finish, and cuts whatever is left after a short grace. */
   async close(): Promise<void> {
     const { listener, clock } = this.options;
-    const deadlineMs = clock.monotonicMs() + SHUTDOWN_GRACE_MS;
-    const until = async (isDone: () => boolean): Promise<void> => {
-      while (!isDone() && clock.monotonicMs() < deadlineMs) {
-        await new Promise<void>((resume) => clock.after(SHUTDOWN_POLL_MS, resume));
-      }
-    };
+    let grace: Timer | undefined;
+    const late = new Promise<void>((resolve) => (grace = clock.after(SHUTDOWN_GRACE_MS, resolve)));
     this.isClosing = true;
     listener.stopAccepting();
     try {
       await Promise.all(this.services.map(async (service) => service.close?.()));
-      await until(() => this.dispatcher.openRequests === 0);
-      for (const connection of this.open) connection.close();
-      await until(() => this.open.size === 0);
+      await Promise.race([this.dispatcher.untilIdle(), late]);
+      const closing = [...this.open].map((connection) => {
+        connection.close();
+        return new Promise<void>((closed) => connection.onClose(closed));
+      });
+      await Promise.race([Promise.all(closing), late]);
     } finally {
+      grace?.cancel();
       listener.close();
     }
   }
