@@ -35,7 +35,7 @@ export class RocketMqPorts {
   async bind(bind: Bind): Promise<void> {
     const { rocketmq, rocketmqRemoting, rocketmqRemotingAdvertise, portLimits: limits } = this.settings;
     if (rocketmq) {
-      const { serveGateway } = await import("../rocketmq/gateway.js");
+      const { serveGateway } = await import("../rocketmq/grpc/gateway.js");
       this.gateway = await this.bindOne(bind, rocketmq, "--rocketmq", (port) => ({ close: serveGateway(port) }));
     }
     if (rocketmqRemoting) {

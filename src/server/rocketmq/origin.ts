@@ -3,9 +3,9 @@
  * the gRPC protocol, whichever protocol brought the message, so that each can deliver the other's.
  */
 import { SystemPropertiesSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { encodeFields, type Field } from "../../common/model/encoding/encode-fields.js";
-import { ORIGIN_MARK } from "../../common/model/encoding/origin.js";
-import { DELIMITED, fieldTag, VARINT, WireReader } from "../../common/model/encoding/wire.js";
+import type { FieldWriter } from "../../common/model/encoding/field-writer.js";
+import { ORIGIN_MARK, SEND_DIGEST_MARK } from "../../common/model/encoding/origin.js";
+import { asBuffer, DELIMITED, fieldTag, VARINT, WireReader } from "../../common/model/encoding/wire.js";
 
 export interface Origin {
   /** The classic client's id for the message. The gRPC gateway stores its clients' as the idempotency key. */
@@ -31,27 +31,21 @@ const TAGS = {
   seconds: fieldTag(1, VARINT),
 } as const;
 
-/** A map's entry and a Timestamp each have the fields 1 and 2. */
-export function encodePair(first: Field[1], second: Field[1]): Buffer {
-  return encodeFields([
-    [1, first],
-    [2, second],
-  ]);
-}
-
-/** What follows the origin's mark. The id comes first, where a shard looks for it. */
-export function encodeOriginFields(origin: Partial<Origin>): Buffer {
-  const bornAtMs = Math.min(Math.max(0, origin.bornAtMs ?? 0), Number.MAX_SAFE_INTEGER);
-  return encodeFields([
-    [field.messageId.number, origin.messageId || undefined],
-    [
-      field.bornTimestamp.number,
-      bornAtMs ? encodePair(Math.floor(bornAtMs / 1000), (bornAtMs % 1000) * 1e6) : undefined,
-    ],
-    [field.bornHost.number, origin.bornHost?.slice(0, HOST_CHARACTERS_MAX) || undefined],
-    [field.traceContext.number, origin.traceContext?.slice(0, TRACE_CHARACTERS_MAX)],
-    [FLAG_FIELD, (origin.flag ?? 0) >>> 0 || undefined],
-  ]);
+/** The digest, or else the id, comes first, where a shard looks for it. */
+export function writeOrigin(writer: FieldWriter, origin: Origin, sendDigest: Buffer | undefined): void {
+  writer.raw(sendDigest ? SEND_DIGEST_MARK : ORIGIN_MARK);
+  if (sendDigest) writer.raw(sendDigest);
+  writer.text(field.messageId.number, origin.messageId);
+  if (origin.bornAtMs > 0) {
+    const bornAtMs = Math.min(origin.bornAtMs, Number.MAX_SAFE_INTEGER);
+    const timestamp = writer.open(field.bornTimestamp.number);
+    writer.uint(1, Math.floor(bornAtMs / 1000));
+    writer.uint(2, (bornAtMs % 1000) * 1e6);
+    writer.close(timestamp);
+  }
+  writer.text(field.bornHost.number, origin.bornHost.slice(0, HOST_CHARACTERS_MAX));
+  writer.text(field.traceContext.number, origin.traceContext?.slice(0, TRACE_CHARACTERS_MAX) ?? "");
+  writer.uint(FLAG_FIELD, origin.flag >>> 0);
 }
 
 const reader = new WireReader(Buffer.alloc(0));
@@ -87,4 +81,8 @@ export function readOrigin(bytes: Buffer, start: number, end: number): Origin | 
     // Any sender can fill the field.
     return undefined;
   }
+}
+
+export function originOf({ origin }: { readonly origin: Uint8Array }): Origin | undefined {
+  return readOrigin(asBuffer(origin), 0, origin.length);
 }

@@ -6,7 +6,7 @@ import { systemClock } from "../../../src/common/util/clock.js";
 import { shardMissing } from "../../../src/cluster/replica/replica.js";
 import * as errors from "../../../src/engine/log/disk/storage-errors.js";
 import { startNode } from "../../../src/server/node/start-node.js";
-import { toStatus } from "../../../src/server/rocketmq/status.js";
+import { toStatus } from "../../../src/server/rocketmq/grpc/status.js";
 import { SimulatedDisk } from "../../support/simulated-disk.js";
 
 const DATA = "/srv/private-place";

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import type { ProducerApi } from "../../../src/server/api/producer/producer-api.js";
-import type { GatewayCaller } from "../../../src/server/rocketmq/session/caller.js";
-import { Sessions } from "../../../src/server/rocketmq/session/sessions.js";
+import type { GatewayCaller } from "../../../src/server/rocketmq/grpc/session/caller.js";
+import { Sessions } from "../../../src/server/rocketmq/grpc/session/sessions.js";
 import { ManualClock } from "../../support/manual-clock.js";
 
 test("a principal that fills a gateway with clients leaves room for the others, and gets its own back", async () => {

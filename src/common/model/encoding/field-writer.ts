@@ -23,7 +23,10 @@ export class FieldWriter {
   }
 
   uint(field: number, value: number): void {
-    if (value === 0) return;
+    if (value !== 0) this.uintItem(field, value);
+  }
+
+  uintItem(field: number, value: number): void {
     this.tag(field, VARINT, 0);
     this.at = writeVarint(this.bytes, this.at, value);
   }
@@ -48,6 +51,12 @@ export class FieldWriter {
     if (value.length === 0) return;
     this.tag(field, DELIMITED, value.length);
     this.at = writeVarint(this.bytes, this.at, value.length);
+    this.raw(value);
+  }
+
+  /** Bytes that are not a field. */
+  raw(value: Uint8Array): void {
+    this.makeRoom(value.length);
     this.bytes.set(value, this.at);
     this.at += value.length;
   }

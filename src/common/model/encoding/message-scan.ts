@@ -13,6 +13,7 @@ import {
   type FieldLimit,
   MESSAGE_LIMITS,
 } from "../messages/message-rules.js";
+import { senderIdBytes } from "./origin.js";
 import { DELIMITED, fieldTag, VARINT, WireReader } from "./wire.js";
 
 /** The tags of gantry.v1.Message. ReceivedMessage shares them. */
@@ -47,6 +48,7 @@ export interface IncomingMessage {
   /** The order key is `bytes[orderKeyStart, orderKeyEnd)`, and empty if there is none. */
   readonly orderKeyStart: number;
   readonly orderKeyEnd: number;
+  /** The id that a classic RocketMQ client gave it counts as one. */
   readonly hasLookupKeys: boolean;
   readonly idempotencyKey: string;
   readonly delayMs: number;
@@ -114,6 +116,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   let orderKeyStart = 0;
   let orderKeyEnd = 0;
   let lookupKeys = 0;
+  let hasSenderId = false;
   let properties = 0;
   let propertyBytes = 0;
   let idempotencyKey = "";
@@ -153,6 +156,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
     } else if (tag === MESSAGE_TAGS.origin) {
       const originStart = reader.delimited();
       checkLimit(MESSAGE_LIMITS.origin, reader.at - originStart);
+      hasSenderId = senderIdBytes(bytes, originStart, reader.at) > 0;
     } else if (tag === MESSAGE_TAGS.priority) {
       checkPriority((priority = reader.varint()));
     } else if (tag === MESSAGE_TAGS.ttlMs) {
@@ -170,7 +174,7 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
   if (delayMs > 0 && deliverAtMs > 0) throw conflictingFields("a delay", "a delivery time");
   if (queue >= 0 && orderKeyEnd > orderKeyStart) throw conflictingFields("a queue", "an order key");
   if (queue >= 0 && idempotencyKey !== "") throw conflictingFields("a queue", "an idempotency key");
-  const hasLookupKeys = lookupKeys > 0;
+  const hasLookupKeys = lookupKeys > 0 || hasSenderId;
   const hasDeliveryOptions = priority + ttlMs > 0;
   return {
     bytes,

@@ -10,9 +10,9 @@ import {
 } from "../../../../gen/gantry/v1/admin_pb.js";
 import { isRetained } from "../../state/held-messages.js";
 import { stretchesOf } from "../../state/jumps.js";
-import { lookupKeysOf } from "../../state/records/message-fields.js";
+import { idempotencyKeyOf, lookupKeysOf, senderIdOf } from "../../state/records/message-fields.js";
 import { heldMessage } from "../../state/records/records.js";
-import { messagesMentioning, readRun, type StoredMessage } from "../../state/records/run.js";
+import { messagesMentioning, messagesOf, readRun, type Run, type StoredMessage } from "../../state/records/run.js";
 import { terms } from "../../state/records/terms.js";
 import type { TopicState } from "../../state/topics.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
@@ -83,6 +83,10 @@ export class Lookup {
     for (const key of new Set([text, text.toUpperCase(), text.toLowerCase()])) {
       for (const receipt of await receiptsOfKey(this.deps, this.topic, key)) await this.byId(formatMessageId(receipt));
     }
+    // A classic client's id is indexed as a lookup key in lower case.
+    const id = text.toLowerCase();
+    const hasId = (message: StoredMessage): boolean => senderIdOf(message) === id && !idempotencyKeyOf(message);
+    await this.byLookupTerm(id, (run) => messagesOf(run).filter(hasId));
   }
 
   private async byId(text: string, mayMove: boolean = true): Promise<void> {
@@ -165,8 +169,14 @@ export class Lookup {
     return "";
   }
 
+  private byLookupKey(key: string): Promise<string> {
+    return this.byLookupTerm(key, (run) =>
+      messagesMentioning(run, key).filter((one) => lookupKeysOf(one).includes(key)),
+    );
+  }
+
   /** Returns the next page's token: a rank, and the id of a message that has it. */
-  private async byLookupKey(key: string): Promise<string> {
+  private async byLookupTerm(key: string, matchesIn: (run: Run) => StoredMessage[]): Promise<string> {
     const { topic, page } = this;
     const { sinceMs, untilMs } = this.request;
     const [major, minor, epoch, serial] = parseToken(page.token, 4) as [number, number, number, number];
@@ -184,9 +194,8 @@ export class Lookup {
         const resumes = hit.major === major && hit.minor === minor;
         for (const run of [...runs.values()].sort((a, b) => a.epoch - b.epoch)) {
           if (run.topicId !== topic.id || (resumes && run.epoch < epoch)) continue;
-          for (const message of messagesMentioning(run, key)) {
-            if ((resumes && run.epoch === epoch && message.serial < serial) || !lookupKeysOf(message).includes(key))
-              continue;
+          for (const message of matchesIn(run)) {
+            if (resumes && run.epoch === epoch && message.serial < serial) continue;
             if (!(await this.add(message))) return formatToken(hit.major, hit.minor, message.epoch, message.serial);
           }
         }

@@ -1,6 +1,6 @@
 import type { Selection } from "../../../../gen/gantry/v1/group_pb.js";
 import { formatMessageId, isSenderId } from "../../../common/model/ids.js";
-import { idempotencyKeyOf } from "../records/message-fields.js";
+import { senderIdOf } from "../records/message-fields.js";
 import { messageFilter } from "../filter/message-filter.js";
 import type { StoredMessage } from "../records/run.js";
 
@@ -24,7 +24,7 @@ export function compileSelection(selection: Selection, shard: number): Selector 
   const id = selection.id.toLowerCase();
   const passes = messageFilter(filter);
   const idOf = (message: StoredMessage): string =>
-    isSenderId(id) ? idempotencyKeyOf(message).toLowerCase() : formatMessageId({ ...message, shard });
+    isSenderId(id) ? senderIdOf(message) : formatMessageId({ ...message, shard });
   const matches = (message: StoredMessage): boolean => passes(message) && (id === "" || id === idOf(message));
   return {
     mayMatch: (facts: FailureFacts): boolean =>

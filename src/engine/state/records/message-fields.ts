@@ -1,5 +1,6 @@
 /** Shows a stored message to a filter, decoding only what the filter asks for. */
 import { MAP_KEY_TAG, MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
+import { SENDER_ID_AT, senderIdBytes } from "../../../common/model/encoding/origin.js";
 import { copyBytes, WireReader } from "../../../common/model/encoding/wire.js";
 import type { FilterSubject } from "../filter/compile-filter.js";
 import type { MessageBytes } from "./run.js";
@@ -45,6 +46,13 @@ export function tagOf(message: MessageBytes): string {
 
 export function idempotencyKeyOf(message: MessageBytes): string {
   return textField(message, MESSAGE_TAGS.idempotencyKey);
+}
+
+/** The id that a RocketMQ client gave the message, in lower case: its origin's, or else its idempotency key. */
+export function senderIdOf(message: MessageBytes): string {
+  const origin = originOf(message);
+  const length = senderIdBytes(origin, 0, origin.length);
+  return (origin.toString("latin1", SENDER_ID_AT, SENDER_ID_AT + length) || idempotencyKeyOf(message)).toLowerCase();
 }
 
 export function lookupKeysOf({ bytes, start, end }: MessageBytes): string[] {

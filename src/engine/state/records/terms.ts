@@ -3,6 +3,7 @@ import type { Delayed, HeldMessage } from "../../../../gen/gantry/store/v1/recor
 import { isSenderId } from "../../../common/model/ids.js";
 import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
+import { SENDER_ID_AT, senderIdBytes } from "../../../common/model/encoding/origin.js";
 import { writeUtf8 } from "../../../common/model/encoding/text.js";
 import { WireReader } from "../../../common/model/encoding/wire.js";
 import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
@@ -101,6 +102,12 @@ function priorityTerm(scope: Term, queue: number, priority: number): Term {
   return numberTerm(KIND.offset, scope, priority * 2 ** 24 + queue);
 }
 
+/** A sender's id is hex, and is found in either letter case. So each byte is hashed with its bit 5 set. */
+function senderIdTerm(scope: Term, bytes: Uint8Array, start: number, length: number): Term {
+  for (let index = 0; index < length; index++) keyScratch[index] = bytes[start + index]! | 0x20;
+  return bytesTerm(KIND.lookupKey, scope, keyScratch, 0, length);
+}
+
 export const terms = {
   offset: (topicId: string, queue: number): Term => numberTerm(KIND.offset, scopeOf(topicId), queue),
   priority: (topicId: string, queue: number, priority: number): Term => priorityTerm(scopeOf(topicId), queue, priority),
@@ -157,6 +164,11 @@ function indexKeys(run: Run, scope: Term, sink: TermSink): void {
       } else if (tag === MESSAGE_TAGS.lookupKey) {
         const start = reader.delimited();
         addOnce(sink, bytesTerm(KIND.lookupKey, scope, record, start, reader.at), storedAtMs, run.firstSerial);
+      } else if (tag === MESSAGE_TAGS.origin) {
+        const start = reader.delimited();
+        const length = senderIdBytes(record, start, reader.at);
+        if (length > 0)
+          addOnce(sink, senderIdTerm(scope, record, start + SENDER_ID_AT, length), storedAtMs, run.firstSerial);
       } else reader.skip(tag);
     }
   }

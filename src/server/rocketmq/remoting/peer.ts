@@ -6,6 +6,8 @@ export interface Host {
   readonly text: string;
   /** As records and offset ids hold it: 4 or 16 bytes of address, and an i32 port. */
   readonly bytes: Buffer;
+  /** The same bytes in upper-case hex. */
+  readonly hex: string;
 }
 
 /** A client's connection, as handlers see it. One connection carries all the groups of a client instance. */

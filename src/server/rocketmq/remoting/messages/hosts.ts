@@ -26,7 +26,7 @@ export function hostOf(address: string, port: number, fallback: string = ANY_ADD
   if (family === 6) ipv6Groups(ip).forEach((group, index) => bytes.writeUInt16BE(group, 2 * index));
   else bytes.set(ip.split(".").map(Number));
   bytes.writeUInt16BE(port & 0xffff, bytes.length - 2);
-  return { text: formatAddress({ host: ip, port }), bytes };
+  return { text: formatAddress({ host: ip, port }), bytes, hex: bytes.toString("hex").toUpperCase() };
 }
 
 /** Clients treat a physical offset as opaque, so it holds the real queue (16 bits) and offset (48). */
@@ -42,5 +42,5 @@ export function placeOfPhysicalOffset(physicalOffset: bigint): { queue: number; 
 /** The store host and the physical offset, in upper-case hex. An offset of -1, for none, gives one that finds nothing. */
 export function offsetIdOf(storeHost: Host, queue: number, offset: number): string {
   const place = queue.toString(16).padStart(4, "0") + (offset < 0 ? NO_OFFSET : offset).toString(16).padStart(12, "0");
-  return (storeHost.bytes.toString("hex") + place).toUpperCase();
+  return storeHost.hex + place.toUpperCase();
 }

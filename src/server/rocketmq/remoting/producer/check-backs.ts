@@ -10,7 +10,7 @@ import { GantryError } from "../../../../common/model/errors.js";
 import { randomId } from "../../../../common/model/ids.js";
 import { decode } from "../../../../common/rpc/codec.js";
 import type { ProducerApi } from "../../../api/producer/producer-api.js";
-import { readOrigin } from "../../origin.js";
+import { originOf } from "../../origin.js";
 import { offsetIdOf } from "../messages/hosts.js";
 import { formatProperties, PROPERTY } from "../messages/properties.js";
 import { RecordWriter } from "../messages/record-writer.js";
@@ -52,11 +52,10 @@ class CheckBackStream implements ResponseStream {
       [PROPERTY.checks, String(transaction.checks)],
     ]);
     records.add(message, { topic, properties, sysFlag: SYS_FLAG.half });
-    const origin = Buffer.from(message.origin);
     const fields = {
       topic,
       transactionId: transaction.id,
-      msgId: readOrigin(origin, 0, origin.length)?.messageId || message.id,
+      msgId: originOf(message)?.messageId || message.id,
       offsetMsgId: offsetIdOf(storeHost, message.queue, -1),
       commitLogOffset: 0,
       tranStateTableOffset: 0,

@@ -1,12 +1,9 @@
 /** A classic client's message, as Gantry stores it. */
-import { MessageSchema } from "../../../../../gen/gantry/v1/message_pb.js";
-import { encodeFields, type Field } from "../../../../common/model/encoding/encode-fields.js";
-import { type IncomingMessage, scanMessage } from "../../../../common/model/encoding/message-scan.js";
-import { ORIGIN_MARK } from "../../../../common/model/encoding/origin.js";
+import type { IncomingMessage } from "../../../../common/model/encoding/message-scan.js";
 import { quote } from "../../../../common/model/errors.js";
 import { LIMITS } from "../../../../common/model/limits.js";
 import { invalidField } from "../../../api/checks.js";
-import { encodeOriginFields, encodePair } from "../../origin.js";
+import { encodeIncoming } from "../../incoming.js";
 import { delayOfLevel, PROPERTY } from "../messages/properties.js";
 import type { Host } from "../peer.js";
 import type { Entry, SendRequest } from "./send-request.js";
@@ -26,8 +23,6 @@ const NOT_STORED: ReadonlySet<string> = new Set([
 const TRACE_TOPIC = "RMQ_SYS_TRACE_TOPIC";
 const ID_CHARACTERS_MAX = 128;
 
-const { field } = MessageSchema;
-
 /** 0 if it is missing or negative. */
 export function wholeProperty(properties: ReadonlyMap<string, string>, name: string): number {
   const text = properties.get(name);
@@ -36,17 +31,17 @@ export function wholeProperty(properties: ReadonlyMap<string, string>, name: str
   return Math.min(Math.max(0, Number(text)), Number.MAX_SAFE_INTEGER);
 }
 
-/** A level wins over a timer, and the timers over each other in this order. */
-function timingOf(properties: ReadonlyMap<string, string>): Field {
-  const delayMs =
+/** A level wins over a timer, and a timer's delay over its time. */
+function delayOf(properties: ReadonlyMap<string, string>): number {
+  return (
     delayOfLevel(wholeProperty(properties, PROPERTY.delayLevel)) ||
     wholeProperty(properties, PROPERTY.delaySeconds) * 1000 ||
-    wholeProperty(properties, PROPERTY.delayMs);
-  if (delayMs > 0) return [field.delayMs.number, Math.min(delayMs, Number.MAX_SAFE_INTEGER)];
-  return [field.deliverAtMs.number, wholeProperty(properties, PROPERTY.deliverAtMs) || undefined];
+    wholeProperty(properties, PROPERTY.delayMs)
+  );
 }
 
-function keysOf(topic: string, text: string): string[] {
+function keysOf(topic: string, text: string | undefined): string[] {
+  if (text === undefined) return [];
   const keys = [...new Set(text.split(" "))].filter((key) => key !== "");
   return topic.endsWith(TRACE_TOPIC) ? keys.slice(0, LIMITS.lookupKeys) : keys;
 }
@@ -64,20 +59,19 @@ export function toIncoming(send: SendRequest, { flag, body, properties }: Entry,
   if (messageId.length > ID_CHARACTERS_MAX) {
     throw invalidField(PROPERTY.id, `it has over ${ID_CHARACTERS_MAX} characters`, "Leave the id to the client.");
   }
-  const origin = encodeOriginFields({ messageId, bornAtMs: send.bornAtMs, bornHost: sender.text, flag });
-  const fields: Field[] = [
-    [field.body.number, body],
-    [field.tag.number, properties.get(PROPERTY.tag)],
-    [field.queue.number, send.queue < 0 ? undefined : Math.min(send.queue, 2 ** 31)],
-    [field.origin.number, Buffer.concat([ORIGIN_MARK, origin])],
-  ];
   // RocketMQ too ignores the delay of a half message.
-  if (!send.isHalf) fields.push(timingOf(properties));
-  for (const [name, value] of properties) {
-    if (name === PROPERTY.keys)
-      for (const key of keysOf(send.topic, value)) fields.push([field.lookupKeys.number, key]);
-    else if (!NOT_STORED.has(name)) fields.push([field.properties.number, encodePair(name, value)]);
-  }
-  const bytes = encodeFields(fields);
-  return scanMessage(bytes, 0, bytes.length);
+  const delayMs = send.isHalf ? 0 : delayOf(properties);
+  const stored: [string, string][] = [];
+  for (const [name, value] of properties) if (!NOT_STORED.has(name)) stored.push([name, value]);
+  return encodeIncoming({
+    body,
+    tag: properties.get(PROPERTY.tag) ?? "",
+    lookupKeys: keysOf(send.topic, properties.get(PROPERTY.keys)),
+    properties: stored,
+    delayMs,
+    deliverAtMs: send.isHalf || delayMs > 0 ? 0 : wholeProperty(properties, PROPERTY.deliverAtMs),
+    priority: wholeProperty(properties, PROPERTY.priority),
+    place: { queue: send.queue },
+    origin: { messageId, bornAtMs: send.bornAtMs, bornHost: sender.text, traceContext: undefined, flag },
+  });
 }

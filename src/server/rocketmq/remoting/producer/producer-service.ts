@@ -12,10 +12,17 @@ import { readSend, type SendRequest } from "./send-request.js";
 import { answerWithoutPlace, Sends } from "./sends.js";
 import { Transactions } from "./transactions.js";
 
+const NOT_UPGRADED = "The cluster takes sends over Remoting once every node is upgraded. See: gantry cluster status";
+
 /** A client sends again after a system error, and "illegal message" tells it not to. */
-function sendHandler(run: (request: Request, send: SendRequest) => Promise<Answer>): Handler {
+function sendHandler(
+  { directory }: FrontContext,
+  run: (request: Request, send: SendRequest) => Promise<Answer>,
+): Handler {
   return async (request) => {
     try {
+      // A node of an earlier release would leave the client's ids out of its Index.
+      if (!directory.allowsFormat(2)) throw new Rejection(RESPONSE.unavailable, NOT_UPGRADED);
       return await run(request, readSend(request));
     } catch (caught) {
       const isBad = caught instanceof GantryError && ["INVALID_ARGUMENT", "LIMIT_EXCEEDED"].includes(caught.code);
@@ -45,7 +52,7 @@ export function producerService(context: FrontContext, services: readonly Servic
   const flow = new SendFlow(context);
   const transactions = new Transactions(context);
   const sends = new Sends(context, flow, transactions);
-  const send = sendHandler((request, sent) => {
+  const send = sendHandler(context, (request, sent) => {
     const group = groupOfRetryTopic(sent.topic);
     if (group !== undefined) return sendToRetryTopic(services, request, group, sent);
     if (sent.topic.startsWith(DEAD_LETTER_PREFIX)) {

@@ -1,17 +1,20 @@
 /** What this gateway remembers of one client. None of it is needed to send, or to settle a message. */
 import { create } from "@bufbuild/protobuf";
-import { Code, type Settings } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { CheckTransactionsRequestSchema, EndTransactionRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
-import { Outcome } from "../../../../gen/gantry/v1/transaction_pb.js";
-import type { Principal } from "../../api/access/access.js";
-import type { Poller } from "../../api/consumer/poll-api.js";
-import type { ProducerApi } from "../../api/producer/producer-api.js";
-import type { Clock } from "../../../common/util/clock.js";
-import { GantryError } from "../../../common/model/errors.js";
-import { LIMITS } from "../../../common/model/limits.js";
+import { Code, type Settings } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import {
+  CheckTransactionsRequestSchema,
+  EndTransactionRequestSchema,
+} from "../../../../../gen/gantry/v1/producer_pb.js";
+import { Outcome } from "../../../../../gen/gantry/v1/transaction_pb.js";
+import type { Principal } from "../../../api/access/access.js";
+import type { Poller } from "../../../api/consumer/poll-api.js";
+import type { ProducerApi } from "../../../api/producer/producer-api.js";
+import type { Clock } from "../../../../common/util/clock.js";
+import { GantryError } from "../../../../common/model/errors.js";
+import { LIMITS } from "../../../../common/model/limits.js";
 import type { GatewayCaller } from "./caller.js";
 import { CheckBackStream, type TelemetryStream } from "../producer/check-back-stream.js";
-import type { ClientTopic } from "../namespaces.js";
+import type { ClientTopic } from "../../namespaces.js";
 import { Refusal } from "../status.js";
 import { toMs } from "../time.js";
 

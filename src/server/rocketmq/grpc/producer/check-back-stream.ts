@@ -1,10 +1,10 @@
-import type { TelemetryCommandSchema } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { CheckTransactionsResponseSchema } from "../../../../gen/gantry/v1/producer_pb.js";
-import type { ResponseStream } from "../../../cluster/routing/response-stream.js";
-import { decode } from "../../../common/rpc/codec.js";
-import type { ServerStream } from "../../../common/rpc/server/server-stream.js";
+import type { TelemetryCommandSchema } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CheckTransactionsResponseSchema } from "../../../../../gen/gantry/v1/producer_pb.js";
+import type { ResponseStream } from "../../../../cluster/routing/response-stream.js";
+import { decode } from "../../../../common/rpc/codec.js";
+import type { ServerStream } from "../../../../common/rpc/server/server-stream.js";
 import { toDelivered } from "../messages.js";
-import type { ClientTopic } from "../namespaces.js";
+import type { ClientTopic } from "../../namespaces.js";
 import { OK } from "../status.js";
 
 export type TelemetryStream = ServerStream<typeof TelemetryCommandSchema>;

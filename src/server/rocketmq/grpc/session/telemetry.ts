@@ -1,8 +1,8 @@
-import { TelemetryCommandSchema } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { AccessRules } from "../../api/access/access.js";
-import type { Logger } from "../../../common/util/logger.js";
-import { decode } from "../../../common/rpc/codec.js";
-import type { CallInfo, DuplexStream } from "../../../common/rpc/server/server-stream.js";
+import { TelemetryCommandSchema } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { AccessRules } from "../../../api/access/access.js";
+import type { Logger } from "../../../../common/util/logger.js";
+import { decode } from "../../../../common/rpc/codec.js";
+import type { CallInfo, DuplexStream } from "../../../../common/rpc/server/server-stream.js";
 import type { GatewayCaller } from "./caller.js";
 import { TELEMETRY_BUFFER_BYTES } from "../producer/check-back-stream.js";
 import type { Session } from "./session.js";

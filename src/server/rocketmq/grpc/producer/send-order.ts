@@ -1,9 +1,9 @@
 /** Divides one SendMessage request so that a message is never stored behind a failed one of its message group. */
-import { type Message, MessageType } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { GantryError } from "../../../common/model/errors.js";
-import { LIMITS } from "../../../common/model/limits.js";
-import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
-import { BATCH_MESSAGES_MAX } from "../../api/producer/send-batcher.js";
+import { type Message, MessageType } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { GantryError } from "../../../../common/model/errors.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import type { IncomingMessage } from "../../../../common/model/encoding/message-scan.js";
+import { BATCH_MESSAGES_MAX } from "../../../api/producer/send-batcher.js";
 import type { Refusal } from "../status.js";
 
 export interface Outgoing {

@@ -7,11 +7,11 @@ import {
   Code,
   type ForwardMessageToDeadLetterQueueRequest,
   type Status,
-} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../../../gen/gantry/v1/consumer_pb.js";
-import type { Principal } from "../../api/access/access.js";
-import type { Api } from "../../api/api.js";
-import type { Logger } from "../../../common/util/logger.js";
+} from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { AckRequestSchema, ExtendRequestSchema, NackRequestSchema } from "../../../../../gen/gantry/v1/consumer_pb.js";
+import type { Principal } from "../../../api/access/access.js";
+import type { Api } from "../../../api/api.js";
+import type { Logger } from "../../../../common/util/logger.js";
 import type { GatewayCaller } from "../session/caller.js";
 import { parseHandle } from "./receipt-handle.js";
 import { checkInvisibleMs } from "./invisible-time.js";

@@ -6,14 +6,14 @@ import {
   FilterType,
   type ReceiveMessageRequest,
   type ReceiveMessageResponseSchema,
-} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type Group, GroupSchema, OnDeadLetter } from "../../../../gen/gantry/v1/group_pb.js";
-import type { ReceivedMessage } from "../../../../gen/gantry/v1/message_pb.js";
-import type { PollApi } from "../../api/consumer/poll-api.js";
-import type { Clock } from "../../../common/util/clock.js";
-import { LIMITS } from "../../../common/model/limits.js";
-import type { Logger } from "../../../common/util/logger.js";
-import type { ServerStream } from "../../../common/rpc/server/server-stream.js";
+} from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { type Group, GroupSchema, OnDeadLetter } from "../../../../../gen/gantry/v1/group_pb.js";
+import type { ReceivedMessage } from "../../../../../gen/gantry/v1/message_pb.js";
+import type { PollApi } from "../../../api/consumer/poll-api.js";
+import type { Clock } from "../../../../common/util/clock.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import type { Logger } from "../../../../common/util/logger.js";
+import type { ServerStream } from "../../../../common/rpc/server/server-stream.js";
 import type { GatewayCaller } from "../session/caller.js";
 import { checkInvisibleMs } from "./invisible-time.js";
 import { toDelivered } from "../messages.js";

@@ -1,7 +1,7 @@
 import type { Socket } from "node:net";
 import { TLSSocket } from "node:tls";
-import type { ServerTls } from "../../common/rpc/server/tls/server-tls.js";
-import type { Warnings } from "./warnings.js";
+import type { ServerTls } from "../../../common/rpc/server/tls/server-tls.js";
+import type { Warnings } from "../warnings.js";
 
 type Terminator = Pick<ServerTls, "terminate">;
 

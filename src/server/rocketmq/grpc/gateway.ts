@@ -1,15 +1,15 @@
 /** RocketMQ 5's gRPC service, as a front on the operations. docs/rocketmq.md says what clients see. */
-import { Code, MessagingService, type Status } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { ANONYMOUS } from "../api/access/access.js";
-import { Admission } from "../../common/rpc/server/limits/admission.js";
-import { connectionLimits } from "../../common/rpc/server/limits/connections.js";
-import { RpcServer } from "../../common/rpc/server/rpc-server.js";
-import type { CallInfo } from "../../common/rpc/server/server-stream.js";
-import { implement } from "../../common/rpc/server/service.js";
+import { Code, MessagingService, type Status } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { ANONYMOUS } from "../../api/access/access.js";
+import { Admission } from "../../../common/rpc/server/limits/admission.js";
+import { connectionLimits } from "../../../common/rpc/server/limits/connections.js";
+import { RpcServer } from "../../../common/rpc/server/rpc-server.js";
+import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
+import { implement } from "../../../common/rpc/server/service.js";
 import { type GatewayCaller, identify, callerKindOf } from "./session/caller.js";
-import { OPTIONAL_TLS } from "./optional-tls.js";
-import type { PortOptions } from "./port-options.js";
-import { Warnings } from "./warnings.js";
+import { OPTIONAL_TLS } from "../optional-tls.js";
+import type { PortOptions } from "../port-options.js";
+import { Warnings } from "../warnings.js";
 import { noticingClassicClients } from "./wrong-port.js";
 import { ProducerCalls } from "./producer/producers.js";
 import { Receiver } from "./consumer/receiver.js";

@@ -1,5 +1,5 @@
-import { Code } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { Group } from "../../../../gen/gantry/v1/group_pb.js";
+import { Code } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { Group } from "../../../../../gen/gantry/v1/group_pb.js";
 import { Refusal } from "../status.js";
 import { type Time, toMs } from "../time.js";
 

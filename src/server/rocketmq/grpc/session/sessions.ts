@@ -2,10 +2,10 @@
  * The clients that a gateway knows. Their number is bounded. A client that has been silent for a minute departs, and is
  * forgotten once it holds nothing.
  */
-import { Code } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import type { ProducerApi } from "../../api/producer/producer-api.js";
-import type { Clock, Timer } from "../../../common/util/clock.js";
-import { LIMITS } from "../../../common/model/limits.js";
+import { Code } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import type { ProducerApi } from "../../../api/producer/producer-api.js";
+import type { Clock, Timer } from "../../../../common/util/clock.js";
+import { LIMITS } from "../../../../common/model/limits.js";
 import type { GatewayCaller } from "./caller.js";
 import { Session } from "./session.js";
 import { Refusal } from "../status.js";

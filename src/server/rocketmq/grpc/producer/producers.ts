@@ -13,31 +13,31 @@ import {
   type SendMessageRequest,
   type Status,
   TransactionResolution,
-} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../../../gen/gantry/v1/producer_pb.js";
-import { Outcome, TransactionOptionsSchema } from "../../../../gen/gantry/v1/transaction_pb.js";
-import type { ProducerApi } from "../../api/producer/producer-api.js";
-import type { Quotas } from "../../api/producer/quotas.js";
-import { SendBudget } from "../../api/producer/send-budget.js";
-import type { Clock } from "../../../common/util/clock.js";
-import { GantryError, quote } from "../../../common/model/errors.js";
-import { formatMessageId, parseMessageId } from "../../../common/model/ids.js";
-import { earlierSendFailed } from "../../../common/model/messages/key-order.js";
-import { LIMITS } from "../../../common/model/limits.js";
-import type { Logger } from "../../../common/util/logger.js";
-import type { IncomingMessage } from "../../../common/model/encoding/message-scan.js";
-import { checkName } from "../../../common/model/names.js";
-import type { Receipt, SendOutcome } from "../../../common/model/encoding/send-results.js";
+} from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { CancelDelayedRequestSchema, EndTransactionRequestSchema } from "../../../../../gen/gantry/v1/producer_pb.js";
+import { Outcome, TransactionOptionsSchema } from "../../../../../gen/gantry/v1/transaction_pb.js";
+import type { ProducerApi } from "../../../api/producer/producer-api.js";
+import type { Quotas } from "../../../api/producer/quotas.js";
+import { SendBudget } from "../../../api/producer/send-budget.js";
+import type { Clock } from "../../../../common/util/clock.js";
+import { GantryError, quote } from "../../../../common/model/errors.js";
+import { formatMessageId, parseMessageId } from "../../../../common/model/ids.js";
+import { earlierSendFailed } from "../../../../common/model/messages/key-order.js";
+import { LIMITS } from "../../../../common/model/limits.js";
+import type { Logger } from "../../../../common/util/logger.js";
+import type { IncomingMessage } from "../../../../common/model/encoding/message-scan.js";
+import { checkName } from "../../../../common/model/names.js";
+import type { Receipt, SendOutcome } from "../../../../common/model/encoding/send-results.js";
 import type { GatewayCaller } from "../session/caller.js";
-import { untilLed } from "../failures.js";
+import { untilLed } from "../../failures.js";
 import { toIncoming } from "../messages.js";
-import { SendBatcher } from "../../api/producer/send-batcher.js";
+import { SendBatcher } from "../../../api/producer/send-batcher.js";
 import { type Outgoing, type Part, sequencesOf } from "./send-order.js";
 import type { Sessions } from "../session/sessions.js";
 import { OK, overall, Refusal, statusOfCaught } from "../status.js";
 import { toMs } from "../time.js";
-import { checkLimit, MESSAGE_LIMITS } from "../../../common/model/messages/message-rules.js";
-import { admitSend } from "../../api/producer/send-admission.js";
+import { checkLimit, MESSAGE_LIMITS } from "../../../../common/model/messages/message-rules.js";
+import { admitSend } from "../../../api/producer/send-admission.js";
 
 /** What clients allow a call, unless their settings say otherwise. */
 const CLIENT_TIMEOUT_MS = 3000;
@@ -67,7 +67,7 @@ function unpack({ clientId }: GatewayCaller, message: Message, expansion: Expans
   // A body that is refused may have been expanded as far as the largest allowed.
   expansion.leftBytes -= LIMITS.bodyBytes;
   const incoming = toIncoming(clientId, message);
-  expansion.leftBytes += LIMITS.bodyBytes - incoming.end;
+  expansion.leftBytes += LIMITS.bodyBytes - (incoming.end - incoming.start);
   return incoming;
 }
 
@@ -110,7 +110,7 @@ export class ProducerCalls {
       try {
         topic = caller.topicOf(message.topic);
         const incoming = unpack(caller, message, expansion);
-        request.bytes += incoming.end;
+        request.bytes += incoming.end - incoming.start;
         return { place, message, topic, incoming };
       } catch (caught) {
         return { place, message, topic, incoming: caught instanceof Refusal ? caught : GantryError.from(caught) };

@@ -5,8 +5,8 @@ import {
   Language,
   type Settings,
   type SettingsSchema,
-} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { LIMITS } from "../../../common/model/limits.js";
+} from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { LIMITS } from "../../../../common/model/limits.js";
 import { Refusal } from "../status.js";
 import { fromMs } from "../time.js";
 

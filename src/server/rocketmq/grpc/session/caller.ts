@@ -1,10 +1,10 @@
 import { createHmac, timingSafeEqual } from "node:crypto";
-import type { AccessRules, Principal } from "../../api/access/access.js";
-import { GantryError } from "../../../common/model/errors.js";
-import type { CallerKind } from "../../../common/rpc/server/limits/admission.js";
-import type { CallInfo } from "../../../common/rpc/server/server-stream.js";
-import { authenticate } from "../authenticate.js";
-import type { ClientTopic, Namespaces } from "../namespaces.js";
+import type { AccessRules, Principal } from "../../../api/access/access.js";
+import { GantryError } from "../../../../common/model/errors.js";
+import type { CallerKind } from "../../../../common/rpc/server/limits/admission.js";
+import type { CallInfo } from "../../../../common/rpc/server/server-stream.js";
+import { authenticate } from "../../authenticate.js";
+import type { ClientTopic, Namespaces } from "../../namespaces.js";
 
 export interface GatewayCaller {
   readonly principal: Principal;

@@ -5,9 +5,9 @@ import {
   MessageType,
   Permission,
   type QueryRouteRequest,
-} from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { GetRouteRequestSchema } from "../../../gen/gantry/v1/name_server_pb.js";
-import type { Api } from "../api/api.js";
+} from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { GetRouteRequestSchema } from "../../../../gen/gantry/v1/name_server_pb.js";
+import type { Api } from "../../api/api.js";
 import type { GatewayCaller } from "./session/caller.js";
 import { Refusal } from "./status.js";
 

@@ -1,6 +1,6 @@
-import { Code } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { quote } from "../../../common/model/errors.js";
-import { parseLease } from "../../../common/model/ids.js";
+import { Code } from "../../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { quote } from "../../../../common/model/errors.js";
+import { parseLease } from "../../../../common/model/ids.js";
 import { Refusal } from "../status.js";
 
 /** A lease and the kind of consumer that holds it: all that any gateway needs to settle the message. */

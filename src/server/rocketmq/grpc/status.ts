@@ -1,11 +1,11 @@
 /** The protocol reports a failure in a response's status, under gRPC's OK. */
 import { create } from "@bufbuild/protobuf";
-import { Code, type Status, StatusSchema } from "../../../gen/apache/rocketmq/v2/messaging_pb.js";
-import { type ErrorCode, GantryError } from "../../common/model/errors.js";
-import type { Logger } from "../../common/util/logger.js";
-import { MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
-import { BODY_ENCODING_FIELD } from "./bodies.js";
-import { failureText, logIfUnexpected } from "./failures.js";
+import { Code, type Status, StatusSchema } from "../../../../gen/apache/rocketmq/v2/messaging_pb.js";
+import { type ErrorCode, GantryError } from "../../../common/model/errors.js";
+import type { Logger } from "../../../common/util/logger.js";
+import { MESSAGE_LIMITS } from "../../../common/model/messages/message-rules.js";
+import { BODY_ENCODING_FIELD } from "../bodies.js";
+import { failureText, logIfUnexpected } from "../failures.js";
 
 export const OK: Status = create(StatusSchema, { code: Code.OK, message: "OK" });
 
