@@ -8,8 +8,9 @@ export interface Job {
   /**
    * send: batches of messages. transaction: prepare one and commit it. cancel: send one with a delay and cancel it.
    * consume: acknowledge the group's backlog. fail: fail its only attempt. read: read the topic. find: look up a key.
+   * emit: consume, and send each message on with its acknowledgement. several: a transaction that also has a delayed message.
    */
-  operation: "send" | "transaction" | "cancel" | "consume" | "fail" | "read" | "find";
+  operation: "send" | "transaction" | "cancel" | "consume" | "fail" | "read" | "find" | "emit" | "several";
   topic: string;
   group: string;
   bodyBytes: number;
@@ -33,6 +34,8 @@ export interface Feature {
   /** A call for each message, 64 at a time. Otherwise a client batches as its interface allows. */
   unary?: boolean;
   filtered?: true;
+  /** The ids of the interfaces that it is timed through. Default: all that offer it. */
+  only?: string[];
 }
 
 export const FEATURES: Feature[] = [
@@ -43,13 +46,17 @@ export const FEATURES: Feature[] = [
   { id: "delayed", title: "Send with a delay", operation: "send", field: "delay" },
   { id: "cancel", title: "Send with a delay, and cancel", operation: "cancel", field: "delay", unary: true },
   { id: "transaction", title: "Prepare and commit", operation: "transaction", unary: true },
+  { id: "several", title: "Prepare and commit two messages", operation: "several", unary: true, only: ["sdk", "http"] },
   { id: "consume", title: "Consume", operation: "consume" },
   { id: "ordered", title: "Consume with order keys", operation: "consume", field: "orderKey" },
   { id: "filtered", title: "Consume with a filter", operation: "consume", filtered: true },
+  { id: "emit", title: "Consume and emit", operation: "emit", only: ["sdk", "http"] },
   { id: "dead-letter", title: "Fail, into dead letters", operation: "fail" },
   { id: "read", title: "Read without a group", operation: "read" },
   { id: "find", title: "Find by lookup key", operation: "find", unary: true },
 ];
 
+/** The second topic of a job that has two. */
+export const OUTPUT_TOPIC = "output";
 export const ORDER_KEYS = 10_000;
 export const DELAY_MS = 3_600_000;

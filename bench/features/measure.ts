@@ -7,7 +7,7 @@ import { Driver } from "../peers/driver.js";
 import { Stage } from "../peers/servers/stage.js";
 import { inTime, withDirectory } from "../processes.js";
 import { ensure, formatBodySize } from "../scenario.js";
-import { type Feature, FEATURES, type Job, ORDER_KEYS } from "./features.js";
+import { type Feature, FEATURES, type Job, ORDER_KEYS, OUTPUT_TOPIC } from "./features.js";
 import { GO, INTERFACES } from "./interfaces.js";
 import { type Endpoints, type Setup, SETUPS, startSetup } from "./setups.js";
 
@@ -80,7 +80,8 @@ async function measure(
   size: number,
 ): Promise<number> {
   const job = jobOf(feature, size);
-  const stores = (job.operation === "send" && job.field !== "delay") || job.operation === "transaction";
+  const stores =
+    (job.operation === "send" && job.field !== "delay") || ["transaction", "several"].includes(job.operation);
   let [total, perSecond] = [0, 0];
   for (const name of GROUPS) {
     const group = `${name}-${topics++}`;
@@ -90,6 +91,8 @@ async function measure(
       maxAttempts: job.operation === "fail" ? 1 : undefined,
       filter: job.filtered && "half = 'a'",
     });
+    const hasOutput = ["emit", "several"].includes(job.operation);
+    if (hasOutput) await admin.createTopic({ name: OUTPUT_TOPIC });
     const ms = name === "timed" ? job.ms : job.ms * WARM_UP_SHARE;
     const { messages, seconds } = await inTime(driver.run({ ...job, topic, group, ms }));
     [total, perSecond] = [total + messages, messages / seconds];
@@ -101,9 +104,10 @@ async function measure(
     );
     ensure(messages > 0, "no message moved");
     ensure(!stores || stored === total, `${total} messages were sent, and ${stored} stored`);
-    const settles = job.operation === "consume" || job.operation === "fail";
+    const settles = ["consume", "fail", "emit"].includes(job.operation);
     ensure(!settles || stored - open >= messages, `${messages} messages were consumed, and ${stored - open} settled`);
     await admin.deleteGroup({ name: group, topic });
+    if (hasOutput) await admin.deleteTopic(OUTPUT_TOPIC);
   }
   return perSecond;
 }
@@ -123,14 +127,15 @@ async function measureSetup(stage: Stage, server: Endpoints): Promise<string[][]
   };
   const rows: string[][] = [];
   for (const feature of FEATURES.filter(({ id }) => plan.features.includes(id))) {
-    const hasBacklog = ["consume", "fail", "read", "find"].includes(feature.operation);
+    const hasBacklog = ["consume", "fail", "read", "find", "emit"].includes(feature.operation);
     for (const size of SIZES) {
       const row = [`${feature.title}, ${formatBodySize(size)}`];
       await withTopic(client, async (backlog) => {
         if (hasBacklog) await writeBacklog(client, backlog, feature, size);
-        for (const [index, { lacks }] of interfaces.entries()) {
+        for (const [index, { id, lacks }] of interfaces.entries()) {
           const on = (topic: string): Promise<string> => cell(index, topic, feature, size);
-          row.push(lacks?.includes(feature.id) ? "" : await (hasBacklog ? on(backlog) : withTopic(client, on)));
+          const isLeftOut = lacks?.includes(feature.id) || feature.only?.includes(id) === false;
+          row.push(isLeftOut ? "" : await (hasBacklog ? on(backlog) : withTopic(client, on)));
         }
       });
       rows.push(row);

@@ -108,7 +108,49 @@ const SENDING: Suite = {
   ],
 };
 
-export const SUITES: Suite[] = [SYNCED, UNSYNCED, REPLICATED, THROUGH_GATEWAY, SENDING, ...DELIVERY];
+const PIPELINE_WORKLOADS: Workload[] = [
+  workload("forward-1k", "1 KiB, sent on", { forward: "atomic" }),
+  workload("forward-keyed-1k", "1 KiB, order keys, sent on", { forward: "atomic", keys: KEYS }),
+];
+const PLAIN_FORWARD = {
+  id: "plain",
+  title: "Gantry, send and then acknowledge",
+  settings: { forward: "plain" },
+} as const;
+const pipelineTargets = (system: string, ratio: number): Target[] =>
+  PIPELINE_WORKLOADS.map(({ id }) => [id, "consume", system, ratio]);
+
+const PIPELINE: Suite = {
+  id: "pipeline",
+  title: "Consume and send, exactly once",
+  systems: [
+    GANTRY,
+    { ...GANTRY, ...PLAIN_FORWARD },
+    { ...kafka("every-append"), title: "Kafka's transactions, synced" },
+    { ...kafka("never"), id: "kafka-unsynced", title: "Kafka's transactions, not synced" },
+  ],
+  workloads: PIPELINE_WORKLOADS,
+  targets: [...pipelineTargets("plain", 0.5), ...pipelineTargets("kafka", 1)],
+};
+
+const PIPELINE_REPLICATED: Suite = {
+  id: "pipeline-replicated",
+  title: "Consume and send on three brokers, where keyed messages cross shards",
+  systems: [GANTRY_3, { ...GANTRY_3, ...PLAIN_FORWARD }],
+  workloads: PIPELINE_WORKLOADS,
+  targets: pipelineTargets("plain", 0.5),
+};
+
+export const SUITES: Suite[] = [
+  SYNCED,
+  UNSYNCED,
+  REPLICATED,
+  THROUGH_GATEWAY,
+  SENDING,
+  ...DELIVERY,
+  PIPELINE,
+  PIPELINE_REPLICATED,
+];
 
 /** Names for several suites, which run one after another. */
 export const SERIES: Record<string, Suite[]> = { peers: [SYNCED, UNSYNCED, REPLICATED], delivery: DELIVERY };

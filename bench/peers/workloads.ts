@@ -19,6 +19,8 @@ export interface Settings {
   bodies?: string;
   /** The consumer acknowledges each message, and not a position. Gantry's always does. */
   acknowledgeEach?: boolean;
+  /** The consumer sends each message on to another topic: as one step with its acknowledgement, or before that. */
+  forward?: "atomic" | "plain";
   /** How many messages one call sends. The rest of these settings are for Gantry's drivers alone. Default 1. */
   batch?: number;
   /** A call for each send, and no stream. */

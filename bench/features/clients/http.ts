@@ -7,7 +7,7 @@ import { Consumer } from "../../../gen/gantry/v1/consumer_pb.js";
 import { Producer, type SendResult } from "../../../gen/gantry/v1/producer_pb.js";
 import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { fail } from "../../peers/node/ledger.js";
-import type { Job } from "../features.js";
+import { DELAY_MS, type Job, OUTPUT_TOPIC } from "../features.js";
 import { address, caFile, serve, token, type Work } from "./jobs.js";
 
 const PREFETCH = 2048;
@@ -44,12 +44,19 @@ async function withStream(use: (signal: AbortSignal) => Promise<void>): Promise<
   await use(stream.signal).finally(() => stream.abort());
 }
 
+async function emit(received: readonly { lease: string; body: Uint8Array }[]): Promise<void> {
+  const messages = received.map(({ body }) => ({ body }));
+  const emissions = [{ topic: OUTPUT_TOPIC, messages, sources: [...received.keys()] }];
+  if (received.length > 0) await consumer.ackAndSend({ leases: received.map(({ lease }) => lease), emissions });
+}
+
 function consume(work: Work, { operation, topic, group }: Job): Promise<void> {
   return withStream(async (signal) => {
     for await (const { messages } of consumer.pull({ topic, group, maxMessages: PREFETCH }, { signal })) {
       const goesOn = messages.map(({ body }) => work.received(body)).every(Boolean);
       const leases = messages.map(({ lease }) => lease);
-      if (leases.length > 0) await (operation === "fail" ? consumer.nack({ leases }) : consumer.ack({ leases }));
+      if (operation === "emit") await emit(messages);
+      else if (leases.length > 0) await (operation === "fail" ? consumer.nack({ leases }) : consumer.ack({ leases }));
       if (!goesOn) return;
     }
   });
@@ -66,6 +73,14 @@ await serve({
     work.repeat(async (numbers) => producer.cancelDelayed({ topic, id: (await send(work, numbers)).id })),
   consume,
   fail: consume,
+  emit: consume,
+  several: (work, { topic }) =>
+    work.repeat(async () => {
+      const timeout = { topic: OUTPUT_TOPIC, messages: [{ body: work.body, delayMs: BigInt(DELAY_MS) }] };
+      const topics = [{ topic, messages: [{ body: work.body }] }, timeout];
+      const { id } = await producer.prepareAll({ topics, transaction: { group: "bench" } });
+      await producer.endTransaction({ id, outcome: Outcome.COMMIT });
+    }),
   read: (work, { topic }) =>
     withStream(async (signal) => {
       for await (const { messages } of consumer.read({ topic }, { signal }))

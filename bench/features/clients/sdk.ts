@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { connect, type OutgoingMessage } from "../../../src/client/index.js";
 import { fail } from "../../peers/node/ledger.js";
 import { CONCURRENCY } from "../../scenario.js";
-import type { Job } from "../features.js";
+import { DELAY_MS, type Job, OUTPUT_TOPIC } from "../features.js";
 import { address, caFile, serve, token, type Work } from "./jobs.js";
 
 const client = connect(address, caFile ? { token, tls: { ca: readFileSync(caFile) } } : {});
@@ -15,8 +15,10 @@ function messageOf(work: Work, number: number = 0): OutgoingMessage {
 async function consume(work: Work, { operation, topic, group }: Job): Promise<void> {
   let stop: () => void;
   const isOver = new Promise<void>((resolve) => (stop = resolve));
-  const consumer = client.consume({ topic, group, concurrency: CONCURRENCY, onError: () => undefined }, ({ body }) => {
+  const consumer = client.consume({ topic, group, concurrency: CONCURRENCY, onError: () => undefined }, (message) => {
+    const { body } = message;
     if (!work.received(body)) stop();
+    if (operation === "emit") message.emit(OUTPUT_TOPIC, { body });
     if (operation === "fail") throw new Error("The handler fails on purpose.");
   });
   await Promise.race([isOver, consumer.closed]);
@@ -34,6 +36,12 @@ await serve({
     work.repeat(async () => producer.cancelDelayed(topic, (await producer.send(topic, messageOf(work))).id)),
   consume,
   fail: consume,
+  emit: consume,
+  several: (work, { topic }) =>
+    work.repeat(async () => {
+      const timeout = { topic: OUTPUT_TOPIC, body: work.body, delayMs: DELAY_MS };
+      await (await producer.prepareAll([{ topic, body: work.body }, timeout])).commit();
+    }),
   async read(work, { topic }) {
     for await (const { body } of client.read({ topic })) if (!work.received(body)) break;
   },

@@ -1,5 +1,6 @@
 import java.time.Duration;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -20,6 +21,7 @@ import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.CloseOptions;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.KafkaShareConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.Callback;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -32,6 +34,9 @@ import org.apache.kafka.common.serialization.ByteArraySerializer;
 
 /** Kafka's Java client. The argument is the broker's address. */
 public final class KafkaDriver implements Load.Client {
+  /** As in Kafka Streams, when it processes exactly once. */
+  private static final long COMMIT_INTERVAL_NS = 100_000_000;
+
   private final String address;
   private final Admin admin;
 
@@ -63,6 +68,7 @@ public final class KafkaDriver implements Load.Client {
       var all = NewPartitions.increaseTo(settings.queues());
       admin.createPartitions(Map.of(settings.topic(), all)).all().get();
     }
+    if (settings.forwards()) admin.createTopics(List.of(new NewTopic(settings.topic() + "-out", first, (short) 1))).all().get();
     if (settings.acknowledgeEach()) {
       var fromStart = new AlterConfigOp(new ConfigEntry("share.auto.offset.reset", "earliest"), AlterConfigOp.OpType.SET);
       var group = new ConfigResource(ConfigResource.Type.GROUP, settings.topic());
@@ -161,6 +167,7 @@ public final class KafkaDriver implements Load.Client {
     config.put("max.poll.records", 8192);
     if (settings.acknowledgeEach()) return subscribeToShare(config, settings, ledger);
     config.put("auto.offset.reset", "earliest");
+    if (settings.forwards()) return forwardInTransactions(config, settings, ledger);
     if (settings.transactions()) config.put("isolation.level", "read_committed");
     var consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
     consumer.assign(partitions(settings));
@@ -181,6 +188,51 @@ public final class KafkaDriver implements Load.Client {
         consumer.close(CloseOptions.timeout(Duration.ZERO));
       }
     };
+  }
+
+  /** Consume, transform, produce: each transaction has the messages that were sent on, and the offsets of their inputs. */
+  private Load.Subscription forwardInTransactions(Map<String, Object> config, Settings settings, Ledger ledger) {
+    config.put("isolation.level", "read_committed");
+    config.put("enable.auto.commit", false);
+    String output = settings.topic() + "-out";
+    var producer = producer(settings, Map.of("transactional.id", output, "retry.backoff.ms", 5));
+    producer.partitionsFor(output);
+    producer.initTransactions();
+    var consumer = new KafkaConsumer<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
+    consumer.assign(partitions(settings));
+    Thread polling = Load.start(() -> {
+      while (ledger.backlogLeft > 0) {
+        Map<TopicPartition, OffsetAndMetadata> offsets = new HashMap<>();
+        producer.beginTransaction();
+        for (long dueNs = System.nanoTime() + COMMIT_INTERVAL_NS; ledger.backlogLeft > 0 && System.nanoTime() < dueNs; ) {
+          var records = consumer.poll(Duration.ofMillis(100));
+          for (var record : records) {
+            ledger.receive(record.value());
+            producer.send(new ProducerRecord<>(output, onwardKey(record.key()), record.value()));
+          }
+          offsets.putAll(records.nextOffsets());
+        }
+        producer.sendOffsetsToTransaction(offsets, consumer.groupMetadata());
+        producer.commitTransaction();
+      }
+    });
+    return new Load.Subscription() {
+      public void settle() throws InterruptedException {
+        polling.join();
+      }
+
+      public void close() {
+        producer.close();
+        consumer.close(CloseOptions.timeout(Duration.ZERO));
+      }
+    };
+  }
+
+  private static byte[] onwardKey(byte[] key) {
+    if (key == null) return null;
+    byte[] onward = Arrays.copyOf(key, key.length + 1);
+    onward[key.length] = '+';
+    return onward;
   }
 
   /** A share group. Each poll carries the acknowledgements of the one before. */

@@ -6,7 +6,7 @@ import java.util.stream.IntStream;
 /** What `open` says about a workload. */
 record Settings(
     String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions,
-    int topics, String bodies, boolean acknowledgeEach) {
+    int topics, String bodies, boolean acknowledgeEach, boolean forwards) {
 
   /** What goes with a JSON body, as in src/cli/commands/bench/realistic.ts. */
   static Map<String, String> headersOf(int number) {
@@ -39,7 +39,8 @@ record Settings(
         Boolean.parseBoolean(fields.get("transactions")),
         Integer.parseInt(fields.getOrDefault("topics", "1")),
         fields.get("bodies"),
-        Boolean.parseBoolean(fields.get("acknowledgeEach")));
+        Boolean.parseBoolean(fields.get("acknowledgeEach")),
+        fields.containsKey("forward"));
   }
 
   List<String> topicNames() {

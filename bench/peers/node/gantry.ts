@@ -9,6 +9,8 @@ import { serve } from "./load.js";
 
 const ADMIN_CALLS_AT_ONCE = 32;
 const EARLIER_KEYS_AT_ONCE = 4096;
+/** The fastest way to send before acknowledging: a promise for each batch, and several of those in flight. */
+const PLAIN_FORWARDING = { batchSize: 512, concurrency: 16 };
 
 const [address = "", sdkUrl = "gantrymq"] = process.argv.slice(2);
 const { connect } = (await import(sdkUrl)) as typeof Sdk;
@@ -52,6 +54,33 @@ function createGroups(settings: Settings): Promise<void> {
 
 function refuse(): never {
   throw new Error("The handler fails on purpose.");
+}
+
+function outputOf(topic: string): string {
+  return `${topic}-out`;
+}
+
+/** An order key changes on the way, as it does between the stages of a real pipeline. */
+function forward({ topic, group }: Group, settings: Settings, ledger: Ledger): Sdk.Consumer {
+  const output = outputOf(topic);
+  const onward = ({ body, orderKey }: Sdk.Delivery): Sdk.OutgoingMessage => {
+    ledger.receive(body, 0);
+    return orderKey ? { body, orderKey: `${orderKey}+` } : { body };
+  };
+  if (settings.forward === "atomic")
+    return shared.consume({ topic, group, concurrency: CONCURRENCY }, (message) =>
+      message.emit(output, onward(message)),
+    );
+  const producer = shared.producer();
+  return shared.consumeBatches({ topic, group, ...PLAIN_FORWARDING }, (messages) =>
+    producer.sendBatch(output, messages.map(onward)),
+  );
+}
+
+async function expectForwarded({ topic }: Settings, count: number): Promise<void> {
+  const { queues } = (await shared.admin.describeTopic(outputOf(topic))).status;
+  const stored = queues.reduce((sum, { nextOffset }) => sum + nextOffset, 0);
+  if (stored !== count) fail(`${count} messages were consumed, and ${stored} sent on.`);
 }
 
 function consume({ topic, group, index }: Group, { handler }: Settings, ledger: Ledger): Sdk.Consumer {
@@ -108,6 +137,7 @@ function messageMaker(settings: Settings): (body: Buffer, key: number, number: n
 await serve({
   async createTopic(settings) {
     await forAll(topicsOf(settings), (name) => shared.admin.createTopic({ name, queues: settings.queues }));
+    if (settings.forward) await shared.admin.createTopic({ name: outputOf(settings.topic), queues: settings.queues });
     await useIdempotencyKeys(settings);
     await createGroups(settings);
   },
@@ -150,13 +180,14 @@ await serve({
 
   async subscribe(settings, ledger) {
     const groups = groupsOf(settings);
-    const consumers = groups.map((group) => consume(group, settings, ledger));
+    const consumers = groups.map((group) => (settings.forward ? forward : consume)(group, settings, ledger));
     for (const { closed } of consumers) closed.catch(fail);
     await Promise.all(consumers.map(({ ready }) => ready));
     const redriven = Promise.all(settings.handler === "redrive" ? groups.map(redriveAll) : []).catch(fail);
     return async () => {
       await redriven;
       await Promise.all(consumers.map((consumer) => consumer.close()));
+      if (settings.forward) await expectForwarded(settings, ledger.received);
       if (settings.handler === "dead-letter") await allDead(groups[0]!, ledger.received);
     };
   },

@@ -5,7 +5,17 @@ import { Outcome } from "../../../gen/gantry/v1/transaction_pb.js";
 import { decodeEvent, encodeEvent, type EventInit } from "../../../src/engine/state/records/records.js";
 
 const id = { epoch: 2 ** 32 - 1, serial: 2 ** 47 };
-const plan = { group: "g", producer: "p", nextCheckAtMs: 1.5, intervalMs: 2, maxChecks: 300, checks: 4, owner: "é" };
+const plan = {
+  group: "g",
+  producer: "p",
+  nextCheckAtMs: 1.5,
+  intervalMs: 2,
+  maxChecks: 300,
+  checks: 4,
+  owner: "é",
+  messages: 300,
+  otherTopics: ["a", "b"],
+};
 const step = {
   topicId: "t",
   id,
@@ -33,6 +43,7 @@ test("a transaction's records are coded as the generated code does it", () => {
     { case: "transactionStep", value: step },
     { case: "transactionStep", value: { id: {} } },
     { case: "half", value: { held: { id: {} }, plan: {} } },
+    { case: "half", value: { held: { id }, plan, others: [{ topic: { id: "t" }, messages: Buffer.from("abc") }] } },
     ...sizes.map(half),
   ];
   for (const init of inits) {
