@@ -3,6 +3,7 @@ import { Command } from "commander";
 import { flagOf } from "../server/config/config-settings.js";
 import { registerBench } from "./commands/bench/command.js";
 import { clientOptions } from "./client.js";
+import { registerRequest } from "./commands/messages/request.js";
 import { registerCancel } from "./commands/messages/cancel.js";
 import { registerCluster } from "./commands/cluster/cluster.js";
 import { registerConsume } from "./commands/messages/consume.js";
@@ -78,6 +79,7 @@ export function createProgram(): Command {
     registerServe,
     registerSend,
     registerConsume,
+    registerRequest,
     registerFind,
     registerCancel,
     registerTopic,

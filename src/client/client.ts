@@ -2,14 +2,16 @@ import { DEFAULTS } from "../common/model/limits.js";
 import { formatAddress, parseAddress } from "../common/rpc/address.js";
 import { GantryAccess } from "./admin/access.js";
 import { GantryAdmin } from "./admin/admin.js";
-import { checkFields, flag, oneOrMore, type Rules, text, waitMs } from "../common/model/check.js";
+import { checkFields, flag, named, oneOrMore, type Rules, text, waitMs } from "../common/model/check.js";
 import { closeTimeoutMs, SECURITY_RULES } from "./options.js";
 import { Connection } from "./connection/connection.js";
 import { closedError } from "./connection/failures.js";
 import { watchEnd } from "./consumer/consumer-end.js";
 import { consume, consumeBatches } from "./consumer/handler-consumer.js";
 import { messageStream } from "./consumer/message-stream.js";
+import { replyToProto, sendReply } from "./consumer/replies.js";
 import { GantryProducer } from "./producer/producer.js";
+import { request } from "./producer/request.js";
 import { read } from "./reader/read.js";
 import type * as sdk from "./types.js";
 
@@ -50,6 +52,20 @@ class GantryClient implements sdk.Client {
 
   messages(options: sdk.ConsumeOptions): sdk.MessageStream {
     return this.track(() => messageStream(this.connection, options));
+  }
+
+  request(topic: string, message: sdk.OutgoingMessage, options?: sdk.CallOptions): Promise<sdk.Message> {
+    return request(this.connection, topic, message, options);
+  }
+
+  async reply(
+    to: Pick<sdk.Message, "topic" | "id">,
+    message: sdk.OutgoingMessage,
+    options?: sdk.CallOptions,
+  ): Promise<{ duplicate: boolean }> {
+    named("topic")(to?.topic, "The request's topic");
+    text(to.id, "The request's id");
+    return sendReply(this.connection, to, replyToProto(message), options);
   }
 
   read(options: sdk.ReadOptions): AsyncIterableIterator<sdk.Message> {

@@ -41,8 +41,11 @@ function isTraceable(message: OutgoingMessage): boolean {
   return isRecord(message as unknown) && isRecord(message.properties ?? {});
 }
 
-function placeOf({ id, queue }: Pick<Receipt, "id" | "queue">): OpenTelemetry.Attributes {
-  return { "messaging.message.id": id, "messaging.destination.partition.id": String(queue) };
+/** A request is not told its queue. */
+type Place = Pick<Receipt, "id"> & Partial<Pick<Receipt, "queue">>;
+
+function placeOf({ id, queue }: Place): OpenTelemetry.Attributes {
+  return { "messaging.message.id": id, "messaging.destination.partition.id": queue?.toString() };
 }
 
 function serverAt(address: string): OpenTelemetry.Attributes {
@@ -58,15 +61,15 @@ class Tracing {
   constructor(private readonly api: Api) {}
 
   /** Which broker takes a message is known only from its receipt. Until then, `addressOf` is asked without a shard. */
-  send(
+  send<Sent extends Place>(
     topic: string,
     message: OutgoingMessage,
     addressOf: (shard?: number) => string,
-    send: (traced: OutgoingMessage) => Promise<Receipt>,
-  ): Promise<Receipt> {
+    send: (traced: OutgoingMessage) => Promise<Sent>,
+  ): Promise<Sent> {
     if (!isTraceable(message)) return send(message);
     const { span, traced } = this.startSend(topic, [message], serverAt(addressOf()));
-    return this.endAfter(span, async (): Promise<Receipt> => {
+    return this.endAfter(span, async (): Promise<Sent> => {
       const receipt = await send(traced[0]!);
       span.setAttributes({ ...placeOf(receipt), ...serverAt(addressOf(parseMessageId(receipt.id)?.shard)) });
       return receipt;

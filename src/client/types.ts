@@ -9,7 +9,7 @@ import type {
   MessageStream,
   ReadOptions,
 } from "./consumer/types.js";
-import type { CloseOptions, Message } from "./messages/types.js";
+import type { CallOptions, CloseOptions, Message, OutgoingMessage } from "./messages/types.js";
 import type { CheckAnswer, Producer, ProducerOptions } from "./producer/types.js";
 
 export type * from "./admin/types-access.js";
@@ -55,6 +55,17 @@ export interface Client {
   consumeBatches(options: ConsumeBatchesOptions, handler: BatchHandler): Consumer;
   /** A group's messages for a `for await` loop, each to be acknowledged by hand. */
   messages(options: ConsumeOptions): MessageStream;
+  /**
+   * Stores a message, and resolves with the first `reply` to it, through restarts and failovers. After `timeoutMs` it
+   * rejects with `TIMEOUT`. An error with a `storedId` says that the request is stored, and may still be processed.
+   */
+  request(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Message>;
+  /** Answers a request outside its handler. With `duplicate`, it had a reply already, and this one was dropped. */
+  reply(
+    request: Pick<Message, "topic" | "id">,
+    message: OutgoingMessage,
+    options?: CallOptions,
+  ): Promise<{ duplicate: boolean }>;
   /** A topic's messages, each queue in offset order, with no group and no state. */
   read(options: ReadOptions): AsyncIterableIterator<Message>;
   /** Closes its consumers, then settles pending sends, within one deadline. The process can then exit. */

@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/error.proto.
  */
 export const file_gantry_v1_error: GenFile = /*@__PURE__*/
-  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSJ9CgVFcnJvchIMCgRjb2RlGAEgASgJEg4KBnJlYXNvbhgCIAEoCRIMCgRoaW50GAMgASgJEhEKCXJldHJ5YWJsZRgEIAEoCBIXCg9vdXRjb21lX3Vua25vd24YBSABKAgSEgoFZmllbGQYBiABKAlIAIgBAUIICgZfZmllbGRCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
+  fileDesc("ChVnYW50cnkvdjEvZXJyb3IucHJvdG8SCWdhbnRyeS52MSKjAQoFRXJyb3ISDAoEY29kZRgBIAEoCRIOCgZyZWFzb24YAiABKAkSDAoEaGludBgDIAEoCRIRCglyZXRyeWFibGUYBCABKAgSFwoPb3V0Y29tZV91bmtub3duGAUgASgIEhIKBWZpZWxkGAYgASgJSACIAQESFgoJc3RvcmVkX2lkGBQgASgJSAGIAQFCCAoGX2ZpZWxkQgwKCl9zdG9yZWRfaWRCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
 
 /**
  * What went wrong. A failed call carries one among its status details; a refused message has one in its result.
@@ -59,6 +59,13 @@ export type Error = Message<"gantry.v1.Error"> & {
    * @generated from field: optional string field = 6;
    */
   field?: string | undefined;
+
+  /**
+   * Of a failed Request: the request itself is stored, with this id, and may still be processed.
+   *
+   * @generated from field: optional string stored_id = 20;
+   */
+  storedId?: string | undefined;
 };
 
 /**

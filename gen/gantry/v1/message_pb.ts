@@ -10,7 +10,7 @@ import type { Message as Message$1 } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/message.proto.
  */
 export const file_gantry_v1_message: GenFile = /*@__PURE__*/
-  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxItUCCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQESDgoGb3JpZ2luGA8gASgMEhAKCHByaW9yaXR5GBEgASgNEg4KBnR0bF9tcxgSIAEoBBoxCg9Qcm9wZXJ0aWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4AUIICgZfcXVldWVKBAgKEA9KBAgQEBEitgMKD1JlY2VpdmVkTWVzc2FnZRIMCgRib2R5GAEgASgMEgsKA3RhZxgCIAEoCRIRCglvcmRlcl9rZXkYAyABKAkSEwoLbG9va3VwX2tleXMYBCADKAkSPgoKcHJvcGVydGllcxgFIAMoCzIqLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEg0KBXF1ZXVlGAkgASgNEgoKAmlkGAogASgJEg4KBm9mZnNldBgLIAEoBBIUCgxzdG9yZWRfYXRfbXMYDCABKAQSDQoFbGVhc2UYDSABKAkSDwoHYXR0ZW1wdBgOIAEoDRIOCgZvcmlnaW4YDyABKAwSGAoQbGVhc2VfZW5kc19hdF9tcxgQIAEoBBIQCghwcmlvcml0eRgRIAEoDRIOCgZ0dGxfbXMYEiABKAQaMQoPUHJvcGVydGllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEicwoIUG9zaXRpb24SHwoEZWRnZRgBIAEoDjIPLmdhbnRyeS52MS5FZGdlSAASEQoHdGltZV9tcxgCIAEoBEgAEioKB29mZnNldHMYAyABKAsyFy5nYW50cnkudjEuUXVldWVPZmZzZXRzSABCBwoFcGxhY2UicgoMUXVldWVPZmZzZXRzEjMKBnF1ZXVlcxgBIAMoCzIjLmdhbnRyeS52MS5RdWV1ZU9mZnNldHMuUXVldWVzRW50cnkaLQoLUXVldWVzRW50cnkSCwoDa2V5GAEgASgNEg0KBXZhbHVlGAIgASgEOgI4ASIjCgZGaWx0ZXISDAoEdGFncxgBIAMoCRILCgNzcWwYAiABKAkqQAoERWRnZRIUChBFREdFX1VOU1BFQ0lGSUVEEAASEQoNRURHRV9FQVJMSUVTVBABEg8KC0VER0VfTEFURVNUEAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw");
+  fileDesc("ChdnYW50cnkvdjEvbWVzc2FnZS5wcm90bxIJZ2FudHJ5LnYxIv0CCgdNZXNzYWdlEgwKBGJvZHkYASABKAwSCwoDdGFnGAIgASgJEhEKCW9yZGVyX2tleRgDIAEoCRITCgtsb29rdXBfa2V5cxgEIAMoCRI2Cgpwcm9wZXJ0aWVzGAUgAygLMiIuZ2FudHJ5LnYxLk1lc3NhZ2UuUHJvcGVydGllc0VudHJ5EhAKCGRlbGF5X21zGAYgASgEEhUKDWRlbGl2ZXJfYXRfbXMYByABKAQSFwoPaWRlbXBvdGVuY3lfa2V5GAggASgJEhIKBXF1ZXVlGAkgASgNSACIAQESDgoGb3JpZ2luGA8gASgMEhAKCHByaW9yaXR5GBEgASgNEg4KBnR0bF9tcxgSIAEoBBITCgtyZXBseV9ieV9tcxgUIAEoBBIRCglyZXF1ZXN0ZXIYFSABKAQaMQoPUHJvcGVydGllc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAFCCAoGX3F1ZXVlSgQIChAPSgQIEBARIt4DCg9SZWNlaXZlZE1lc3NhZ2USDAoEYm9keRgBIAEoDBILCgN0YWcYAiABKAkSEQoJb3JkZXJfa2V5GAMgASgJEhMKC2xvb2t1cF9rZXlzGAQgAygJEj4KCnByb3BlcnRpZXMYBSADKAsyKi5nYW50cnkudjEuUmVjZWl2ZWRNZXNzYWdlLlByb3BlcnRpZXNFbnRyeRIQCghkZWxheV9tcxgGIAEoBBIVCg1kZWxpdmVyX2F0X21zGAcgASgEEhcKD2lkZW1wb3RlbmN5X2tleRgIIAEoCRINCgVxdWV1ZRgJIAEoDRIKCgJpZBgKIAEoCRIOCgZvZmZzZXQYCyABKAQSFAoMc3RvcmVkX2F0X21zGAwgASgEEg0KBWxlYXNlGA0gASgJEg8KB2F0dGVtcHQYDiABKA0SDgoGb3JpZ2luGA8gASgMEhgKEGxlYXNlX2VuZHNfYXRfbXMYECABKAQSEAoIcHJpb3JpdHkYESABKA0SDgoGdHRsX21zGBIgASgEEhMKC3JlcGx5X2J5X21zGBQgASgEEhEKCXJlcXVlc3RlchgVIAEoBBoxCg9Qcm9wZXJ0aWVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJzCghQb3NpdGlvbhIfCgRlZGdlGAEgASgOMg8uZ2FudHJ5LnYxLkVkZ2VIABIRCgd0aW1lX21zGAIgASgESAASKgoHb2Zmc2V0cxgDIAEoCzIXLmdhbnRyeS52MS5RdWV1ZU9mZnNldHNIAEIHCgVwbGFjZSJyCgxRdWV1ZU9mZnNldHMSMwoGcXVldWVzGAEgAygLMiMuZ2FudHJ5LnYxLlF1ZXVlT2Zmc2V0cy5RdWV1ZXNFbnRyeRotCgtRdWV1ZXNFbnRyeRILCgNrZXkYASABKA0SDQoFdmFsdWUYAiABKAQ6AjgBIiMKBkZpbHRlchIMCgR0YWdzGAEgAygJEgsKA3NxbBgCIAEoCSpACgRFZGdlEhQKEEVER0VfVU5TUEVDSUZJRUQQABIRCg1FREdFX0VBUkxJRVNUEAESDwoLRURHRV9MQVRFU1QQAkIfUAFaG2dhbnRyeW1xL2dhbnRyeS92MTtnYW50cnl2MWIGcHJvdG8z");
 
 /**
  * A message as a producer sends it. Every field is optional, and comes back byte for byte.
@@ -103,6 +103,20 @@ export type Message = Message$1<"gantry.v1.Message"> & {
    * @generated from field: uint64 ttl_ms = 18;
    */
   ttlMs: bigint;
+
+  /**
+   * Producer.Request sets this and the next. Others leave them out.
+   *
+   * @generated from field: uint64 reply_by_ms = 20;
+   */
+  replyByMs: bigint;
+
+  /**
+   * Stands for the principal that may have the reply.
+   *
+   * @generated from field: uint64 requester = 21;
+   */
+  requester: bigint;
 };
 
 /**
@@ -222,6 +236,20 @@ export type ReceivedMessage = Message$1<"gantry.v1.ReceivedMessage"> & {
    * @generated from field: uint64 ttl_ms = 18;
    */
   ttlMs: bigint;
+
+  /**
+   * Set if it is a request: until when its sender waits for Consumer.Reply, in milliseconds since 1970.
+   *
+   * @generated from field: uint64 reply_by_ms = 20;
+   */
+  replyByMs: bigint;
+
+  /**
+   * As in Message. Only the broker has a use for it.
+   *
+   * @generated from field: uint64 requester = 21;
+   */
+  requester: bigint;
 };
 
 /**

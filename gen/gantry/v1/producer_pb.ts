@@ -17,7 +17,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file gantry/v1/producer.proto.
  */
 export const file_gantry_v1_producer: GenFile = /*@__PURE__*/
-  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0Ip4CChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEigKBnRvcGljcxgFIAMoCzIYLmdhbnRyeS52MS5Ub3BpY01lc3NhZ2VzEhUKDXBhY2tfcmVjZWlwdHMYBiABKAgSMwoIb3V0Y29tZXMYByABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdCJECg1Ub3BpY01lc3NhZ2VzEg0KBXRvcGljGAEgASgJEiQKCG1lc3NhZ2VzGAIgAygLMhIuZ2FudHJ5LnYxLk1lc3NhZ2UiwQEKElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3ISEwoLZXJyb3JfdG9waWMYAyABKAkSFwoPcGFja2VkX3JlY2VpcHRzGAQgASgMEjQKCG91dGNvbWVzGAUgASgLMiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlInsKClNlbmRSZXN1bHQSCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEwoGb2Zmc2V0GAMgASgESACIAQESEQoJZHVwbGljYXRlGAQgASgIEh8KBWVycm9yGAUgASgLMhAuZ2FudHJ5LnYxLkVycm9yQgkKB19vZmZzZXQibgoNQmF0Y2hTZXF1ZW5jZRIQCghwcm9kdWNlchgBIAEoDBINCgVzaGFyZBgCIAEoDRIOCgZudW1iZXIYAyABKAQSFQoNZmlyc3RfcGVuZGluZxgEIAEoBBIVCg1yZXNlbmRfYWdlX21zGAUgASgEIp0BChFQcmVwYXJlQWxsUmVxdWVzdBIyCgt0cmFuc2FjdGlvbhgBIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYAiABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZRIoCgZ0b3BpY3MYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyJiChJQcmVwYXJlQWxsUmVzcG9uc2USCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEQoJZHVwbGljYXRlGAMgASgIEhMKBm9mZnNldBgEIAEoBEgAiAEBQgkKB19vZmZzZXQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJkChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCKfAQoZQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZRIrCgt0cmFuc2FjdGlvbhgBIAEoCzIWLmdhbnRyeS52MS5UcmFuc2FjdGlvbhIrCgdtZXNzYWdlGAIgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgZvdGhlcnMYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyIxChRDYW5jZWxEZWxheWVkUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIKCgJpZBgCIAEoCSIqChVDYW5jZWxEZWxheWVkUmVzcG9uc2USEQoJY2FuY2VsbGVkGAEgASgIMooFCghQcm9kdWNlchJBCgRTZW5kEhYuZ2FudHJ5LnYxLlNlbmRSZXF1ZXN0GhcuZ2FudHJ5LnYxLlNlbmRSZXNwb25zZSIIgqokBAgDGAMSVwoKU2VuZFN0cmVhbRIcLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVxdWVzdBodLmdhbnRyeS52MS5TZW5kU3RyZWFtUmVzcG9uc2UiCIKqJAQIAxgDKAEwARJTCgpQcmVwYXJlQWxsEhwuZ2FudHJ5LnYxLlByZXBhcmVBbGxSZXF1ZXN0Gh0uZ2FudHJ5LnYxLlByZXBhcmVBbGxSZXNwb25zZSIIgqokBAgDGAMSXwoORW5kVHJhbnNhY3Rpb24SIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0GiEuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uUmVzcG9uc2UiCIKqJAQIAxgCEmIKD0VuZFRyYW5zYWN0aW9ucxIhLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvbnNSZXF1ZXN0GiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlIgiCqiQECAMYAhJqChFDaGVja1RyYW5zYWN0aW9ucxIjLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QaJC5nYW50cnkudjEuQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZSIIgqokBAgDGAIwARJcCg1DYW5jZWxEZWxheWVkEh8uZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXF1ZXN0GiAuZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXNwb25zZSIIgqokBAgDGAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
+  fileDesc("ChhnYW50cnkvdjEvcHJvZHVjZXIucHJvdG8SCWdhbnRyeS52MSKiAQoLU2VuZFJlcXVlc3QSDQoFdG9waWMYASABKAkSJAoIbWVzc2FnZXMYAiADKAsyEi5nYW50cnkudjEuTWVzc2FnZRIyCgt0cmFuc2FjdGlvbhgDIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYBCABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZSI2CgxTZW5kUmVzcG9uc2USJgoHcmVzdWx0cxgBIAMoCzIVLmdhbnRyeS52MS5TZW5kUmVzdWx0Ip4CChFTZW5kU3RyZWFtUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIkCghtZXNzYWdlcxgCIAMoCzISLmdhbnRyeS52MS5NZXNzYWdlEjIKC3RyYW5zYWN0aW9uGAMgASgLMh0uZ2FudHJ5LnYxLlRyYW5zYWN0aW9uT3B0aW9ucxIqCghzZXF1ZW5jZRgEIAEoCzIYLmdhbnRyeS52MS5CYXRjaFNlcXVlbmNlEigKBnRvcGljcxgFIAMoCzIYLmdhbnRyeS52MS5Ub3BpY01lc3NhZ2VzEhUKDXBhY2tfcmVjZWlwdHMYBiABKAgSMwoIb3V0Y29tZXMYByABKAsyIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVxdWVzdCJECg1Ub3BpY01lc3NhZ2VzEg0KBXRvcGljGAEgASgJEiQKCG1lc3NhZ2VzGAIgAygLMhIuZ2FudHJ5LnYxLk1lc3NhZ2UiwQEKElNlbmRTdHJlYW1SZXNwb25zZRImCgdyZXN1bHRzGAEgAygLMhUuZ2FudHJ5LnYxLlNlbmRSZXN1bHQSHwoFZXJyb3IYAiABKAsyEC5nYW50cnkudjEuRXJyb3ISEwoLZXJyb3JfdG9waWMYAyABKAkSFwoPcGFja2VkX3JlY2VpcHRzGAQgASgMEjQKCG91dGNvbWVzGAUgASgLMiIuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlInsKClNlbmRSZXN1bHQSCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEwoGb2Zmc2V0GAMgASgESACIAQESEQoJZHVwbGljYXRlGAQgASgIEh8KBWVycm9yGAUgASgLMhAuZ2FudHJ5LnYxLkVycm9yQgkKB19vZmZzZXQibgoNQmF0Y2hTZXF1ZW5jZRIQCghwcm9kdWNlchgBIAEoDBINCgVzaGFyZBgCIAEoDRIOCgZudW1iZXIYAyABKAQSFQoNZmlyc3RfcGVuZGluZxgEIAEoBBIVCg1yZXNlbmRfYWdlX21zGAUgASgEIp0BChFQcmVwYXJlQWxsUmVxdWVzdBIyCgt0cmFuc2FjdGlvbhgBIAEoCzIdLmdhbnRyeS52MS5UcmFuc2FjdGlvbk9wdGlvbnMSKgoIc2VxdWVuY2UYAiABKAsyGC5nYW50cnkudjEuQmF0Y2hTZXF1ZW5jZRIoCgZ0b3BpY3MYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyJiChJQcmVwYXJlQWxsUmVzcG9uc2USCgoCaWQYASABKAkSDQoFcXVldWUYAiABKA0SEQoJZHVwbGljYXRlGAMgASgIEhMKBm9mZnNldBgEIAEoBEgAiAEBQgkKB19vZmZzZXQiSAoVRW5kVHJhbnNhY3Rpb25SZXF1ZXN0EgoKAmlkGAEgASgJEiMKB291dGNvbWUYAiABKA4yEi5nYW50cnkudjEuT3V0Y29tZSJHChZFbmRUcmFuc2FjdGlvblJlc3BvbnNlEg0KBXF1ZXVlGAEgASgNEhMKBm9mZnNldBgCIAEoBEgAiAEBQgkKB19vZmZzZXQiUAoWRW5kVHJhbnNhY3Rpb25zUmVxdWVzdBI2Cgx0cmFuc2FjdGlvbnMYASADKAsyIC5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXF1ZXN0IksKF0VuZFRyYW5zYWN0aW9uc1Jlc3BvbnNlEjAKB3Jlc3VsdHMYASADKAsyHy5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXN1bHQiZgoURW5kVHJhbnNhY3Rpb25SZXN1bHQSDQoFcXVldWUYASABKA0SEwoGb2Zmc2V0GAIgASgESACIAQESHwoFZXJyb3IYAyABKAsyEC5nYW50cnkudjEuRXJyb3JCCQoHX29mZnNldCJkChhDaGVja1RyYW5zYWN0aW9uc1JlcXVlc3QSDQoFZ3JvdXAYASABKAkSEAoIcHJvZHVjZXIYAiABKAkSDgoGc2hhcmRzGAMgAygNEhcKD2Fuc3dlcnNfdW5rbm93bhgEIAEoCCKfAQoZQ2hlY2tUcmFuc2FjdGlvbnNSZXNwb25zZRIrCgt0cmFuc2FjdGlvbhgBIAEoCzIWLmdhbnRyeS52MS5UcmFuc2FjdGlvbhIrCgdtZXNzYWdlGAIgASgLMhouZ2FudHJ5LnYxLlJlY2VpdmVkTWVzc2FnZRIoCgZvdGhlcnMYAyADKAsyGC5nYW50cnkudjEuVG9waWNNZXNzYWdlcyJFChRDYW5jZWxEZWxheWVkUmVxdWVzdBINCgV0b3BpYxgBIAEoCRIKCgJpZBgCIAEoCRISCgpsb29rdXBfa2V5GAMgASgJIjkKFUNhbmNlbERlbGF5ZWRSZXNwb25zZRIRCgljYW5jZWxsZWQYASABKAgSDQoFY291bnQYAiABKAQixAEKDlJlcXVlc3RSZXF1ZXN0Eg0KBXRvcGljGAEgASgJEiMKB21lc3NhZ2UYAiABKAsyEi5nYW50cnkudjEuTWVzc2FnZRISCgp0aW1lb3V0X21zGAMgASgEEhwKCXJldHJ5X2tleRgEIAEoCUIEkKokAkgAiAEBEhUKAmlkGAUgASgJQgSQqiQBSAGIAQESFAoHd2FpdF9tcxgGIAEoBEgCiAEBQgwKCl9yZXRyeV9rZXlCBQoDX2lkQgoKCF93YWl0X21zIkgKD1JlcXVlc3RSZXNwb25zZRIKCgJpZBgBIAEoCRIpCgVyZXBseRgCIAEoCzIaLmdhbnRyeS52MS5SZWNlaXZlZE1lc3NhZ2Uy1gUKCFByb2R1Y2VyEkEKBFNlbmQSFi5nYW50cnkudjEuU2VuZFJlcXVlc3QaFy5nYW50cnkudjEuU2VuZFJlc3BvbnNlIgiCqiQECAMYAxJXCgpTZW5kU3RyZWFtEhwuZ2FudHJ5LnYxLlNlbmRTdHJlYW1SZXF1ZXN0Gh0uZ2FudHJ5LnYxLlNlbmRTdHJlYW1SZXNwb25zZSIIgqokBAgDGAMoATABElMKClByZXBhcmVBbGwSHC5nYW50cnkudjEuUHJlcGFyZUFsbFJlcXVlc3QaHS5nYW50cnkudjEuUHJlcGFyZUFsbFJlc3BvbnNlIgiCqiQECAMYAxJfCg5FbmRUcmFuc2FjdGlvbhIgLmdhbnRyeS52MS5FbmRUcmFuc2FjdGlvblJlcXVlc3QaIS5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25SZXNwb25zZSIIgqokBAgDGAISYgoPRW5kVHJhbnNhY3Rpb25zEiEuZ2FudHJ5LnYxLkVuZFRyYW5zYWN0aW9uc1JlcXVlc3QaIi5nYW50cnkudjEuRW5kVHJhbnNhY3Rpb25zUmVzcG9uc2UiCIKqJAQIAxgCEmoKEUNoZWNrVHJhbnNhY3Rpb25zEiMuZ2FudHJ5LnYxLkNoZWNrVHJhbnNhY3Rpb25zUmVxdWVzdBokLmdhbnRyeS52MS5DaGVja1RyYW5zYWN0aW9uc1Jlc3BvbnNlIgiCqiQECAMYAjABEkoKB1JlcXVlc3QSGS5nYW50cnkudjEuUmVxdWVzdFJlcXVlc3QaGi5nYW50cnkudjEuUmVxdWVzdFJlc3BvbnNlIgiCqiQECAMYAxJcCg1DYW5jZWxEZWxheWVkEh8uZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXF1ZXN0GiAuZ2FudHJ5LnYxLkNhbmNlbERlbGF5ZWRSZXNwb25zZSIIgqokBAgDGAJCH1ABWhtnYW50cnltcS9nYW50cnkvdjE7Z2FudHJ5djFiBnByb3RvMw", [file_gantry_v1_error, file_gantry_v1_message, file_gantry_v1_options, file_gantry_v1_transaction]);
 
 /**
  * @generated from message gantry.v1.SendRequest
@@ -605,6 +605,13 @@ export type CancelDelayedRequest = Message<"gantry.v1.CancelDelayedRequest"> & {
    * @generated from field: string id = 2;
    */
   id: string;
+
+  /**
+   * In place of id: every pending delayed message that has this lookup key.
+   *
+   * @generated from field: string lookup_key = 3;
+   */
+  lookupKey: string;
 };
 
 /**
@@ -619,11 +626,19 @@ export const CancelDelayedRequestSchema: GenMessage<CancelDelayedRequest> = /*@_
  */
 export type CancelDelayedResponse = Message<"gantry.v1.CancelDelayedResponse"> & {
   /**
-   * True: it will never be delivered, also when it was cancelled before. False: it has been enqueued.
+   * True: it will never be delivered, also when it was cancelled before. False: it has been enqueued. With a lookup
+   * key: whether count is above 0.
    *
    * @generated from field: bool cancelled = 1;
    */
   cancelled: boolean;
+
+  /**
+   * With a lookup key: how many this call cancelled.
+   *
+   * @generated from field: uint64 count = 2;
+   */
+  count: bigint;
 };
 
 /**
@@ -632,6 +647,86 @@ export type CancelDelayedResponse = Message<"gantry.v1.CancelDelayedResponse"> &
  */
 export const CancelDelayedResponseSchema: GenMessage<CancelDelayedResponse> = /*@__PURE__*/
   messageDesc(file_gantry_v1_producer, 17);
+
+/**
+ * @generated from message gantry.v1.RequestRequest
+ */
+export type RequestRequest = Message<"gantry.v1.RequestRequest"> & {
+  /**
+   * The topic to store the request in.
+   *
+   * @generated from field: string topic = 1;
+   */
+  topic: string;
+
+  /**
+   * The request. With an idempotency key, a second call stores nothing and gets the reply to the first.
+   *
+   * @generated from field: gantry.v1.Message message = 2;
+   */
+  message?: Message$1 | undefined;
+
+  /**
+   * How long to wait for the reply. Default 30 seconds, at most an hour.
+   *
+   * @generated from field: uint64 timeout_ms = 3;
+   */
+  timeoutMs: bigint;
+
+  /**
+   * Makes the call safe to repeat: it is the message's idempotency key, unless that has one. Choose it at random.
+   *
+   * @generated from field: optional string retry_key = 4;
+   */
+  retryKey?: string | undefined;
+
+  /**
+   * In place of message: waits for the reply to a request that this principal has stored before.
+   *
+   * @generated from field: optional string id = 5;
+   */
+  id?: string | undefined;
+
+  /**
+   * For a client that asks again by id: after this long, or at the timeout, the call succeeds without a reply.
+   *
+   * @generated from field: optional uint64 wait_ms = 6;
+   */
+  waitMs?: bigint | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.RequestRequest.
+ * Use `create(RequestRequestSchema)` to create a new message.
+ */
+export const RequestRequestSchema: GenMessage<RequestRequest> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_producer, 18);
+
+/**
+ * @generated from message gantry.v1.RequestResponse
+ */
+export type RequestResponse = Message<"gantry.v1.RequestResponse"> & {
+  /**
+   * The request's id.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * The first reply. It has the request's id, queue and offset. Absent only with wait_ms.
+   *
+   * @generated from field: gantry.v1.ReceivedMessage reply = 2;
+   */
+  reply?: ReceivedMessage | undefined;
+};
+
+/**
+ * Describes the message gantry.v1.RequestResponse.
+ * Use `create(RequestResponseSchema)` to create a new message.
+ */
+export const RequestResponseSchema: GenMessage<RequestResponse> = /*@__PURE__*/
+  messageDesc(file_gantry_v1_producer, 19);
 
 /**
  * Stores messages. A result without an error means that the message is synced to disk.
@@ -705,7 +800,18 @@ export const Producer: GenService<{
     output: typeof CheckTransactionsResponseSchema;
   },
   /**
-   * Cancels a delayed message, unless it has been enqueued.
+   * Stores a message and waits for a consumer's Reply to it, also through a failover. If none comes in time, it fails
+   * with TIMEOUT, and the error's stored_id says that the request is stored.
+   *
+   * @generated from rpc gantry.v1.Producer.Request
+   */
+  request: {
+    methodKind: "unary";
+    input: typeof RequestRequestSchema;
+    output: typeof RequestResponseSchema;
+  },
+  /**
+   * Cancels a delayed message, or all that have a lookup key, unless they have been enqueued.
    *
    * @generated from rpc gantry.v1.Producer.CancelDelayed
    */

@@ -16,7 +16,7 @@ export const JSON_LINE_BYTES_MAX: number = 6 * LIMITS.requestBytes;
 const SENT_FIELDS = ["body", "bodyBase64", ...OUTGOING_FIELDS] as const;
 
 /** The fields that the broker sets. They are ignored, since the new message gets its own. */
-const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "attempt"] as const;
+const STORED_FIELDS = ["id", "topic", "offset", "storedAt", "replyBy", "attempt"] as const;
 
 /** What `find` and `dead-letter list` add. */
 const REPORT_FIELDS = [

@@ -31,6 +31,7 @@ export function messageJson(message: (Message | PendingMessage) & { attempt?: nu
     deliverAt: message.deliverAt,
     priority: message.priority || undefined,
     ttlMs: message.ttlMs,
+    replyBy: message.replyBy,
   };
 }
 

@@ -67,7 +67,8 @@ export async function* pages<Page extends { nextPageToken: string }>(
 
 function findBy(query: sdk.FindQuery): MessageInitShape<typeof FindMessagesRequestSchema>["by"] {
   const { id, lookupKey, orderKey, queue, offset } = query;
-  const given = [id, lookupKey, orderKey, offset, query.delayed || undefined].filter(
+  const isAllDelayed = query.delayed && lookupKey === undefined;
+  const given = [id, lookupKey, orderKey, offset, isAllDelayed || undefined].filter(
     (value: unknown): boolean => value !== undefined,
   );
   if (given.length !== 1 || (queue === undefined) !== (offset === undefined)) {
@@ -76,7 +77,7 @@ function findBy(query: sdk.FindQuery): MessageInitShape<typeof FindMessagesReque
       "Give id, lookupKey, orderKey, delayed, or queue with offset.",
     );
   }
-  if (query.delayed) return { case: "delayed", value: true };
+  if (isAllDelayed) return { case: "delayed", value: true };
   if (id !== undefined) return { case: "id", value: id };
   if (lookupKey !== undefined) return { case: "lookupKey", value: lookupKey };
   if (orderKey !== undefined) return { case: "orderKey", value: orderKey };
@@ -365,6 +366,7 @@ export class GantryAdmin extends ClusterAdminClient implements sdk.Admin {
     const request = {
       topic,
       by: findBy(query),
+      onlyDelayed: query.delayed && query.lookupKey !== undefined,
       sinceMs: bound(since),
       untilMs: bound(until),
       search: query.search,

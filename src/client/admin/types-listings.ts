@@ -58,11 +58,12 @@ export interface FindQuery extends Paged {
   topic: string;
   /** Also finds a pending delayed message or an undecided half message. */
   id?: string;
+  /** Also finds pending delayed messages. */
   lookupKey?: string;
   orderKey?: string;
   queue?: number;
   offset?: number;
-  /** Every delayed message that is still pending, soonest first within each shard. */
+  /** Every pending delayed message, or with `lookupKey` those that have it. Soonest first within each shard. */
   delayed?: boolean;
   /** With a key: only messages stored at or after this. */
   since?: Date;

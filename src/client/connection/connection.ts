@@ -26,6 +26,8 @@ const TIMEOUT_MS = 30_000;
 const CONNECT_TIMEOUT_MS = 2000;
 /** Outlasts the replacement of a leader that has died or frozen. */
 export const FAILOVER_MS = 6000;
+/** In place of a shard, for a stream that any server takes. */
+export const ANY_SHARD = -1;
 /** A call that takes this long starts to ask whether its server is frozen. */
 const STALL_MS = 500;
 /** Routes are polled for new queues, and more often where the server that pushes them may itself be a frozen leader. */
@@ -99,7 +101,7 @@ export class Connection {
 
   /** Throws a transient error if the shard has no leader. */
   channelFor(shard: number): Channel {
-    const address = this.direct ? this.routes.leaderOf(shard) : this.servers.entry;
+    const address = this.direct && shard !== ANY_SHARD ? this.routes.leaderOf(shard) : this.servers.entry;
     if (address === undefined) throw this.routes.noLeader(shard);
     return this.servers.channelTo(address);
   }
@@ -117,6 +119,7 @@ export class Connection {
 
   /** Whether calls for the shard should now go elsewhere than to `channel`. */
   hasMoved(shard: number, { address }: Channel): boolean {
+    if (shard === ANY_SHARD) return this.servers.isAbandoned(address);
     return this.direct ? (this.routes.leaderOf(shard) ?? address) !== address : this.servers.isAbandoned(address);
   }
 

@@ -1,21 +1,24 @@
 import { Consumer as ConsumerService, PullRequestSchema } from "../../../gen/gantry/v1/consumer_pb.js";
 import type { Group } from "../../../gen/gantry/v1/group_pb.js";
 import { type GantryError, quote } from "../../common/model/errors.js";
-import { DEFAULTS, LIMITS } from "../../common/model/limits.js";
+import { LIMITS } from "../../common/model/limits.js";
 import { randomId } from "../../common/model/ids.js";
+import { isPattern, TopicPatterns } from "../../common/model/topic-patterns.js";
 import type { Channel } from "../../common/rpc/client/channel.js";
 import { encode } from "../../common/rpc/codec.js";
 import { MODES, ORDERS } from "../admin/admin-mapping.js";
-import { callback, named, type Rules, signal, integer } from "../../common/model/check.js";
+import { callback, named, oneOrMore, type Rules, signal, integer, text } from "../../common/model/check.js";
 import { closeTimeoutMs, FILTER_RULES } from "../options.js";
-import { type Connection, FAILOVER_MS } from "../connection/connection.js";
+import { ANY_SHARD, type Connection, FAILOVER_MS } from "../connection/connection.js";
 import { Scheduler, type Worker } from "./scheduler.js";
 import { closedError, isTransient, reporter } from "../connection/failures.js";
 import type { LeaseKeeper } from "./lease-keeper.js";
-import { DeliveredMessage, type LeasedRun } from "./leased-run.js";
+import { DeliveredMessage, type LeasedRun, type LeaseTerms } from "./leased-run.js";
 import { filterToProto, position, positionToProto } from "../reader/positions.js";
-import { Pull, type PullListener } from "./pull.js";
-import { ShardStreams } from "../connection/shard-streams.js";
+import { Pull } from "./pull.js";
+import { Replies } from "./replies.js";
+import { type TopicsListener, TopicsPull } from "./topics-pull.js";
+import { ShardStreams, type StreamPlan } from "../connection/shard-streams.js";
 import type { CloseOptions, ConsumeOptions, Consumer, Delivery } from "../types.js";
 import { type Deferred, deferred, ignore, within } from "../waiting.js";
 
@@ -24,7 +27,10 @@ const PREFETCH_BATCHES = 4;
 const FLUSH_MS_MIN = 1000;
 
 export const CONSUME_RULES: Rules<ConsumeOptions> = {
-  topic: named("topic"),
+  topic: (value: unknown, field: string): void => {
+    oneOrMore(text)(value, field);
+    void new TopicPatterns([value as ConsumeOptions["topic"]].flat());
+  },
   group: named("group"),
   concurrency: integer(1, LIMITS.pullMessages),
   mode: MODES.rule,
@@ -48,10 +54,12 @@ function demandOf({ concurrency, batchSize }: Worker): { concurrency: number; mi
 }
 
 /** A consumer's life: joining its group on every broker, staying in it, and leaving. */
-export class GroupMember implements PullListener {
+export class GroupMember implements TopicsListener {
   readonly leases: LeaseKeeper;
+  readonly replies: Replies;
   readonly scheduler: Scheduler;
   readonly prefetch: number;
+  readonly hasManyTopics: boolean;
   readonly report: (error: Error, message?: Delivery) => void;
   private readonly connection: Connection;
   private readonly options: ConsumeOptions;
@@ -72,10 +80,12 @@ export class GroupMember implements PullListener {
   constructor(connection: Connection, options: ConsumeOptions, worker: Worker) {
     const { topic, group } = options;
     this.connection = connection;
-    this.options = { ...options };
+    this.options = { ...options, topic: typeof topic === "string" ? topic : [...topic] };
+    this.hasManyTopics = typeof topic !== "string" || isPattern(topic);
     this.worker = worker;
+    this.replies = new Replies(connection);
     this.prefetch = Math.min(options.limit ?? Infinity, options.prefetch ?? LIMITS.pullMessages);
-    this.report = reporter(`Group ${quote(group)} of topic ${quote(topic)}`, options.onError);
+    this.report = reporter(`Group ${quote(group)} of topic ${quote(String(topic))}`, options.onError);
     this.scheduler = new Scheduler(
       worker,
       options.limit ?? Infinity,
@@ -85,12 +95,7 @@ export class GroupMember implements PullListener {
     this.leases = this.scheduler.leases;
     this.streams = new ShardStreams(connection, {
       method: ConsumerService.method.pull,
-      fetchShards: async () => (await connection.routes.fetch(topic, !this.hasJoined)).shards,
-      knownShards: (): readonly number[] => connection.routes.cached(topic)?.shards ?? [],
-      subscribe: (channel: Channel, shards: number[]): Pull => new Pull(channel, this.request(shards), this),
-      covered: (): void => {
-        this.ready.resolve();
-      },
+      ...(this.hasManyTopics ? this.planForMany() : this.planForOne(topic as string, group)),
       failed: (error, isNew) => this.streamFailed(error, isNew),
     });
   }
@@ -118,12 +123,20 @@ export class GroupMember implements PullListener {
     await this.closed.promise.catch(ignore);
   }
 
-  joined(pull: Pull, group: Group, atMs: number): void {
+  started(atMs: number): void {
     if (!this.hasJoined && atMs > 0) this.firstJoinedAt = new Date(atMs);
     this.hasJoined = true;
-    const ackTimeoutMs = Number(group.ackTimeoutMs ?? DEFAULTS.ackTimeoutMs);
-    this.scheduler.setTimeouts(ackTimeoutMs, Math.max(ackTimeoutMs, Number(group.maxLeaseMs ?? DEFAULTS.maxLeaseMs)));
-    this.scheduler.setLimits(group);
+    if (!this.hasManyTopics) return;
+    this.ready.resolve();
+    // The timer of its reviews also keeps the process alive while no topic matches.
+    this.scheduler.expectTimeout(LIMITS.leaseMs);
+  }
+
+  joined(pull: Pull, group: Group, { ackTimeoutMs }: LeaseTerms, atMs: number): void {
+    if (!this.hasManyTopics) this.started(atMs);
+    this.scheduler.expectTimeout(ackTimeoutMs);
+    // One group's limits must not hold up the other topics, so there the broker alone enforces them.
+    if (!this.hasManyTopics) this.scheduler.setLimits(group);
     if (this.pulls.has(pull)) return;
     this.pulls.add(pull);
     if (this.state === "draining") this.leaving.push(pull.leave());
@@ -149,20 +162,38 @@ export class GroupMember implements PullListener {
     this.end(error);
   }
 
+  private planForOne(topic: string, group: string): Omit<StreamPlan, "method" | "failed"> {
+    const { routes } = this.connection;
+    return {
+      fetchShards: async () => (await routes.fetch(topic, !this.hasJoined)).shards,
+      knownShards: (): readonly number[] => routes.cached(topic)?.shards ?? [],
+      subscribe: (channel: Channel, shards: number[]): Pull =>
+        new Pull(channel, this.request(shards), this, { topic, group }),
+      covered: (): void => this.ready.resolve(),
+    };
+  }
+
+  /** One stream, to any broker. That follows the topics and their leaders, and keeps them under one budget. */
+  private planForMany(): Omit<StreamPlan, "method" | "failed"> {
+    return {
+      // This learns of the other brokers, for when that one fails.
+      fetchShards: () => this.connection.routes.fetchShards().then(() => [ANY_SHARD]),
+      knownShards: (): readonly number[] => (this.hasJoined ? [ANY_SHARD] : []),
+      subscribe: (channel: Channel): TopicsPull => new TopicsPull(channel, this.request([]), this),
+    };
+  }
+
   private request(shards: number[]): Buffer {
     const { topic, group, member, mode, order, from } = this.options;
     // A shard that has not met this unnamed broadcast member, or has forgotten it, must not start it at its own latest.
     const began = from === undefined || from === "latest" ? this.firstJoinedAt : from;
     // Once it has joined, it follows the group as operators change it, and does not bring a deleted one back.
-    const expected = this.hasJoined
-      ? { mustExist: true, start: positionToProto(began) }
-      : {
-          mode: MODES.toProto(mode),
-          order: ORDERS.toProto(order),
-          filter: filterToProto(this.options),
-          start: positionToProto(from),
-        };
-    const request = { topic, group, member, shards, maxMessages: this.prefetch, keepsSequence: true, wantsRuns: true };
+    const settings = { mode: MODES.toProto(mode), order: ORDERS.toProto(order), filter: filterToProto(this.options) };
+    const expected = this.hasManyTopics
+      ? { ...settings, topics: [topic].flat(), firstJoinedAtMs: BigInt(this.firstJoinedAt?.getTime() ?? 0) }
+      : { ...(this.hasJoined ? { mustExist: true } : settings), topic: topic as string };
+    const start = positionToProto(this.hasJoined && !this.hasManyTopics ? began : from);
+    const request = { start, group, member, shards, maxMessages: this.prefetch, keepsSequence: true, wantsRuns: true };
     return encode(PullRequestSchema, { ...request, ...demandOf(this.worker), ...expected, memberId: this.memberId });
   }
 
@@ -207,7 +238,7 @@ export class GroupMember implements PullListener {
     // Nobody has to await `closed`, and a consumer must not go quiet unnoticed: this warning is never held back.
     const { topic, group, onError } = this.options;
     if (onError) return this.report(error);
-    const subject = `The consumer in group ${quote(group)} of topic ${quote(topic)}`;
+    const subject = `The consumer in group ${quote(group)} of topic ${quote(String(topic))}`;
     process.emitWarning(`${subject} has stopped for good: ${error.message}`, "GantryWarning");
   }
 }

@@ -80,7 +80,14 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     this.awaitResult(job, result);
   }
 
+  /** A handler is not done until its replies are stored. */
   private call(part: JobPart): unknown {
+    const { replies } = this.member;
+    const result = this.callHandler(part);
+    return isThenable(result) ? result : replies.storing(part.spans);
+  }
+
+  private callHandler(part: JobPart): unknown {
     const { handler } = this;
     const input = this.prepare(part);
     const tracing = activeTracing();
@@ -92,9 +99,15 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
   /** Apart from `start`, so that a handler which returns at once pays for no closure. */
   private awaitResult(job: Job, result: unknown): void {
     Promise.resolve(result).then(
-      (): void => void this.member.scheduler.succeed(job, false),
+      (): void => this.succeedAfterReplies(job),
       (thrown: unknown): void => this.fail(job, job, thrown),
     );
+  }
+
+  private succeedAfterReplies(job: Job): void {
+    const storing = this.member.replies.storing(job.spans);
+    if (storing) this.awaitResult(job, storing);
+    else this.member.scheduler.succeed(job, false);
   }
 
   /** The handler threw for `part`. */
@@ -114,6 +127,7 @@ class HandlerWorker<Input extends Delivery | Delivery[]> implements Worker {
     for (const { run, from, to } of earlier.spans) run.emitted?.fill(undefined, from, to);
     try {
       if (earlier.spans.length > 0) await this.call(earlier);
+      await this.member.replies.storing(earlier.spans);
     } catch (thrown) {
       return this.fail(job, earlier, thrown);
     }

@@ -3,7 +3,6 @@
  * message, it has the work queue stop the rest of that sequence.
  */
 import type { GantryError } from "../../common/model/errors.js";
-import { DEFAULTS } from "../../common/model/limits.js";
 import { Expiries } from "./expiries.js";
 import { type Failure, failure } from "./handler-errors.js";
 import {
@@ -98,8 +97,8 @@ function byMember(spans: readonly Span[]): Map<ShardMember, Span[]> {
 }
 
 export class LeaseKeeper {
-  ackTimeoutMs: number = DEFAULTS.ackTimeoutMs;
-  maxLeaseMs: number = DEFAULTS.maxLeaseMs;
+  /** The shortest that any of its groups has had. */
+  ackTimeoutMs: number = Infinity;
   readonly expiries: Expiries = new Expiries();
   private readonly members: Map<ShardMember, RunList> = new Map();
   /** When this process was last seen to run. `review` is called several times in each lease's time. */
@@ -163,11 +162,13 @@ export class LeaseKeeper {
     this.releaseSpans(this.expiries.take(nowMs));
   }
 
-  /** Other members are idle: hands back what only waits for a free handler. */
-  recall(nowMs: number): void {
+  /** Other members are idle: hands back what only waits for a free handler, in one topic if that is named. */
+  recall(nowMs: number, topic?: string): void {
     const isBehindHandler = this.behindHandlerTest();
     const unwanted: Span[] = [];
-    const old = this.liveSpans().filter(({ run }) => nowMs - run.receivedMs >= RECALL_WAIT_MS);
+    const old = this.liveSpans().filter(
+      ({ run }) => nowMs - run.receivedMs >= RECALL_WAIT_MS && (topic ?? run.member.topic) === run.member.topic,
+    );
     forEachIn(WAITING, old, (run, index) => {
       if (!isBehindHandler(run, index)) appendSpan(unwanted, run, index, index + 1);
     });
@@ -195,9 +196,10 @@ export class LeaseKeeper {
     forEachIn(RUNNING, job.spans, (run, index) => {
       if (broken.includes(run, index)) return run.lose(index, error);
       if (nowMs < run.deadlineMs) return;
+      const { maxLeaseMs } = run.member.terms;
       const why =
-        nowMs - run.receivedMs >= this.maxLeaseMs
-          ? `the handler ran past the group's maxLeaseMs of ${this.maxLeaseMs} ms`
+        nowMs - run.receivedMs >= maxLeaseMs
+          ? `the handler ran past the group's maxLeaseMs of ${maxLeaseMs} ms`
           : `it ran out ${Math.ceil(nowMs - run.deadlineMs)} ms ago, with the event loop blocked or the broker out of reach`;
       this.lose(run, index, (error = leaseLost(why)));
       run.member.settler.nack(run, index, failure(`The lease was lost: ${why}.`));
@@ -215,7 +217,7 @@ export class LeaseKeeper {
     const isBehindHandler = this.behindHandlerTest();
     forEachIn(WAITING, due, (run, index) => {
       // The cap counts from delivery, so a message that has waited long would leave its handler little time.
-      const hasTime = nowMs < run.deadlineMs && nowMs - run.receivedMs < this.maxLeaseMs / 4;
+      const hasTime = nowMs < run.deadlineMs && nowMs - run.receivedMs < run.member.terms.maxLeaseMs / 4;
       appendSpan(hasTime && isBehindHandler(run, index) ? wanted : unwanted, run, index, index + 1);
     });
     this.releaseSpans(unwanted);
@@ -289,8 +291,9 @@ export class LeaseKeeper {
   }
 
   private prolong(run: LeasedRun, nowMs: number): void {
-    run.deadlineMs = Math.min(nowMs + this.ackTimeoutMs, run.receivedMs + this.maxLeaseMs);
-    run.reviewMs = nowMs + this.ackTimeoutMs * REVIEW_SHARE;
+    const { ackTimeoutMs, maxLeaseMs } = run.member.terms;
+    run.deadlineMs = Math.min(nowMs + ackTimeoutMs, run.receivedMs + maxLeaseMs);
+    run.reviewMs = nowMs + ackTimeoutMs * REVIEW_SHARE;
   }
 
   /** `spans` hold all the live leases of their runs. */

@@ -8,7 +8,7 @@ import { invalid } from "../../common/model/check.js";
 import { GantryError } from "../../common/model/errors.js";
 import type { LeasedSlice } from "../../common/model/shard-api.js";
 import { DecodedMessage, readOrderKey, type RunPosition } from "../messages/message-decoder.js";
-import type { Delivery, OutgoingMessage } from "../messages/types.js";
+import type { Delivery, Message, OutgoingMessage } from "../messages/types.js";
 import type { Source } from "../tracing.js";
 import type { Deferred } from "../waiting.js";
 import { Emitted } from "./emitted.js";
@@ -41,12 +41,26 @@ export interface LeaseSettler {
   flushed(): Promise<void>;
 }
 
+export interface ReplySender {
+  send(run: LeasedRun, index: number, request: Message, reply: OutgoingMessage): Promise<boolean>;
+}
+
+/** The group's, as they are now. */
+export interface LeaseTerms {
+  ackTimeoutMs: number;
+  maxLeaseMs: number;
+}
+
 /** This consumer's membership on one shard, for as long as one stream lasts. */
 export interface ShardMember {
   readonly handle: string;
   readonly shard: number;
   readonly topic: string;
+  /** Keeps the sequences of different topics apart. Empty if the consumer has one topic. */
+  readonly keyPrefix: string;
+  readonly terms: LeaseTerms;
   readonly settler: LeaseSettler;
+  readonly replies: ReplySender;
 }
 
 interface Loss {
@@ -110,6 +124,12 @@ export class LeasedRun implements RunPosition {
 
   /** Undefined for a message that waits for no other. */
   keyOf(index: number): SequenceKey | undefined {
+    const key = this.keyInTopic(index);
+    const { keyPrefix } = this.member;
+    return keyPrefix === "" || key === undefined ? key : keyPrefix + key;
+  }
+
+  private keyInTopic(index: number): SequenceKey | undefined {
     if (this.order !== Order.KEY) return this.order === Order.QUEUE ? this.slice.queue : undefined;
     this.seek(index);
     return (this.orderKey ??= readOrderKey(this.slice.bytes, this.messageStart, this.messageEnd)) || undefined;
@@ -198,6 +218,10 @@ export class DeliveredMessage extends DecodedMessage implements Delivery {
 
   get emit(): Delivery["emit"] {
     return (topic, message) => this.#run.emit(this.#index, topic, message);
+  }
+
+  get reply(): Delivery["reply"] {
+    return (message) => this.#run.member.replies.send(this.#run, this.#index, this, message);
   }
 }
 

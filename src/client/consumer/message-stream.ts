@@ -6,7 +6,8 @@ import { deferral, failure, failureOf } from "./handler-errors.js";
 import { refusalOf } from "../messages/checked-json.js";
 import { DeliveredMessage, type LeasedRun, leaseLost, RUNNING } from "./leased-run.js";
 import type { CloseOptions, ConsumeOptions, LeasedMessage, MessageStream, NackOptions } from "../types.js";
-import { type Deferred, deferred } from "../waiting.js";
+import { type Deferred, deferred, ignore } from "../waiting.js";
+import type { Replies } from "./replies.js";
 import type { Job } from "./work-queue.js";
 
 const CONCURRENCY = 16;
@@ -18,6 +19,9 @@ const NACK_RULES: Rules<NackOptions> = {
   delayMs: waitMs,
   giveUp: flag,
 };
+
+/** Jobs whose `ack` had to wait for a reply. */
+const acknowledged: WeakSet<Job> = new WeakSet();
 
 type Settling = Pick<LeasedMessage, "ack" | "nack" | "defer" | "release">;
 
@@ -48,7 +52,7 @@ class SettleableMessage extends DeliveredMessage implements LeasedMessage {
 }
 
 /** Gives the job's message the methods that settle it. */
-function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
+function leasedMessageOf(job: Job, scheduler: Scheduler, replies: Replies): LeasedMessage {
   const { run, from: index } = job.spans[0]!;
   let settledBy: string | undefined;
   const settle = (name: string, act: () => void): Promise<void> => {
@@ -71,8 +75,19 @@ function leasedMessageOf(job: Job, scheduler: Scheduler): LeasedMessage {
     const how = failure(typeof error === "string" ? error : error.message, delayMs, giveUp);
     return settle("nack", (): void => scheduler.leases.nack(job, how));
   };
+  const ack = (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job));
+  let acking: Promise<void> | undefined;
+  const ackAfterReply = (): Promise<void> => {
+    acking = replies.storing(job.spans)?.then(ack, (error: Error): never => {
+      nack({ error }).catch(ignore);
+      throw error;
+    });
+    acking?.catch(ignore);
+    if (acking) acknowledged.add(job);
+    return acking ?? ack();
+  };
   const message = new SettleableMessage(run, index, {
-    ack: (): Promise<void> => settle("ack", (): void => scheduler.leases.ack(job)),
+    ack: (): Promise<void> => acking ?? ackAfterReply(),
     nack,
     defer(delayMs: number): Promise<void> {
       waitMs(delayMs, "delayMs");
@@ -89,12 +104,12 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
   /** What the loop's body is working on: yielded, with the next one not yet asked for. */
   let current: { job: Job; message: LeasedMessage } | undefined;
   let isClosing = false;
-  const member = new GroupMember(connection, options, {
+  const member: GroupMember = new GroupMember(connection, options, {
     concurrency: options.concurrency ?? CONCURRENCY,
     batchSize: 1,
     wantsWork: (): boolean => askers.length > 0,
     start(job: Job, scheduler: Scheduler): void {
-      current = { job, message: leasedMessageOf(job, scheduler) };
+      current = { job, message: leasedMessageOf(job, scheduler, member.replies) };
       askers.shift()!.resolve({ done: false, value: current.message });
     },
   });
@@ -126,6 +141,8 @@ export function messageStream(connection: Connection, options: ConsumeOptions): 
       const refusal = failed && refusalOf(failed.message);
       const closing = consumer.close();
       for (const job of scheduler.running()) {
+        // It has been acknowledged, and only waits for its reply to be stored.
+        if (acknowledged.has(job)) continue;
         if (job === failed?.job) scheduler.leases.nack(job, refusal ? failureOf(refusal) : failure(LEFT_LOOP));
         else scheduler.leases.release(job);
         job.spans[0]!.run.lose(job.spans[0]!.from, leaseLost("the loop was left before it was settled"));

@@ -60,9 +60,9 @@ export class Scheduler {
     this.leases = new LeaseKeeper(this.queue, { wake, lost, runningJobs: (): Job[] => this.jobs });
   }
 
-  setTimeouts(ackTimeoutMs: number, maxLeaseMs: number): void {
-    this.leases.ackTimeoutMs = ackTimeoutMs;
-    this.leases.maxLeaseMs = maxLeaseMs;
+  /** One of its groups has this timeout. */
+  expectTimeout(ackTimeoutMs: number): void {
+    this.leases.ackTimeoutMs = Math.min(ackTimeoutMs, this.leases.ackTimeoutMs);
     const reviewMs = Math.min(REVIEW_MS.max, Math.max(REVIEW_MS.min, ackTimeoutMs / REVIEWS_PER_LEASE));
     if (reviewMs >= this.reviewMs) return;
     this.reviewMs = reviewMs;
@@ -197,13 +197,13 @@ export class Scheduler {
     const nowMs = performance.now();
     this.leases.review(nowMs);
     // A handler that ignores its signal keeps its slot and its sequence for one more lease's time.
-    const lostBeforeMs = nowMs - this.leases.ackTimeoutMs;
-    for (const job of this.running()) if (isHung(job, lostBeforeMs)) this.finish(job);
+    for (const job of this.running()) if (isHung(job, nowMs)) this.finish(job);
   }
 }
 
-function isHung({ spans }: Job, lostBeforeMs: number): boolean {
+function isHung({ spans }: Job, nowMs: number): boolean {
   for (const { run, from, to } of spans) {
+    const lostBeforeMs = nowMs - run.member.terms.ackTimeoutMs;
     for (let index = from; index < to; index++) {
       if (run.states[index] !== ENDED || (run.lossOf(index)?.atMs ?? -Infinity) >= lostBeforeMs) return false;
     }

@@ -7,7 +7,11 @@ import type { CloseOptions, Delivery, MessageFilter, Position } from "../message
  * to take its own, since one that differs is refused with `GROUP_MISMATCH`.
  */
 export interface ConsumeOptions extends MessageFilter {
-  topic: string;
+  /**
+   * A name, a pattern such as `"orders.*"`, or an array of both. With several, it joins the group of that name in each
+   * topic that it may consume, also in those created later, and they share `concurrency` and `prefetch` fairly.
+   */
+  topic: string | readonly string[];
   group: string;
   /**
    * How many handlers run at once; default 1. For `messages`, how many yielded messages may be unsettled; default 16.

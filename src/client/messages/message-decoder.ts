@@ -24,6 +24,8 @@ export interface RunPosition {
 const SHORT_TEXT_BYTES = 16;
 const characterCodes = Array.from({ length: SHORT_TEXT_BYTES + 1 }, (_, length) => Array.from({ length }, () => 0));
 
+const DATE_MS_MAX = 8.64e15;
+
 const reader = new WireReader(Buffer.alloc(0));
 const ids = new IdReader();
 const bodies = new Backing();
@@ -72,6 +74,7 @@ export class DecodedMessage implements Message {
   declare readonly deliverAt: Date | undefined;
   declare readonly priority: number;
   declare readonly ttlMs: number | undefined;
+  declare readonly replyBy?: Date;
 
   /** Without a `position`, the bytes are a ReceivedMessage, which has its id and place in its fields. */
   constructor(topic: string, bytes: Buffer, start: number, end: number, position?: RunPosition) {
@@ -89,6 +92,7 @@ export class DecodedMessage implements Message {
     let deliverAtMs = 0;
     let priority = 0;
     let ttlMs = 0;
+    let replyByMs = 0;
     const lookupKeys: string[] = [];
     const properties: Record<string, string> = {};
     reader.reset(bytes, start, end);
@@ -110,6 +114,7 @@ export class DecodedMessage implements Message {
       else if (tag === MESSAGE_TAGS.deliverAtMs) deliverAtMs = reader.varint();
       else if (tag === MESSAGE_TAGS.priority) priority = reader.varint();
       else if (tag === MESSAGE_TAGS.ttlMs) ttlMs = reader.varint();
+      else if (tag === MESSAGE_TAGS.replyByMs) replyByMs = reader.varint();
       else reader.skip(tag);
     }
     if (position) {
@@ -133,6 +138,7 @@ export class DecodedMessage implements Message {
     this.deliverAt = deliverAtMs > 0 ? new Date(deliverAtMs) : undefined;
     this.priority = priority;
     this.ttlMs = ttlMs || undefined;
+    if (replyByMs > 0) this.replyBy = new Date(Math.min(replyByMs, DATE_MS_MAX));
   }
 
   text(): string {

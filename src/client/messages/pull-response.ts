@@ -11,6 +11,8 @@ import { decode } from "../../common/rpc/codec.js";
 export interface SplitPullResponse {
   /** The handle of the member that the slices are leased to. A response comes from one shard. */
   member: string;
+  /** Empty unless the stream has several. */
+  topic: string;
   readonly slices: LeasedSlice[];
   /** The other fields, if it has any. */
   rest: PullResponse | undefined;
@@ -79,13 +81,14 @@ function addReceivedMessage(reader: WireReader, response: SplitPullResponse): vo
 
 export function splitPullResponse(bytes: Buffer): SplitPullResponse {
   const reader = new WireReader(bytes);
-  const response: SplitPullResponse = { member: "", slices: [], rest: undefined };
+  const response: SplitPullResponse = { member: "", topic: "", slices: [], rest: undefined };
   const rest: Buffer[] = [];
   while (reader.at < reader.end) {
     const start = reader.at;
     const tag = reader.varint();
     if (tag === PULL_TAGS.run) response.slices.push(readRun(reader));
     else if (tag === PULL_TAGS.member) response.member = reader.text();
+    else if (tag === PULL_TAGS.topic) response.topic = reader.text();
     else if (tag === PULL_TAGS.message) addReceivedMessage(reader, response);
     else {
       reader.skip(tag);

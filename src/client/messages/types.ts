@@ -29,6 +29,8 @@ export interface Message {
   readonly priority: number;
   /** It expires this long after `storedAt`. */
   readonly ttlMs: number | undefined;
+  /** Only a request has it: until when its sender waits for a reply. */
+  readonly replyBy?: Date;
   /** The body as UTF-8 text. */
   text(): string;
   /** The body parsed as JSON. */
@@ -56,6 +58,11 @@ export interface Delivery extends Message {
    * throws at once for an invalid message. If the broker refuses the topic, the attempt fails with that error.
    */
   emit(this: void, topic: string, message: OutgoingMessage): void;
+  /**
+   * Answers a request. There is no need to await it: the message is acknowledged only once the reply is stored, and
+   * fails if that does. The first reply stands. Resolves `false`, and sends nothing, if the message is no request.
+   */
+  reply(this: void, message: OutgoingMessage): Promise<boolean>;
 }
 
 /** An offset by queue number, such as `{ 0: 120, 3: 77 }`. */

@@ -3,8 +3,6 @@ import { randomBytes } from "node:crypto";
 import { type Message, MessageSchema } from "../../../gen/gantry/v1/message_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
 import { checkFields, invalid, isRecord, named, wrongType } from "../../common/model/check.js";
-import { MessageEncoder } from "../../common/model/encoding/message-encoder.js";
-import { WireReader } from "../../common/model/encoding/wire.js";
 import { type GantryError, withOutcome } from "../../common/model/errors.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
 import { decode } from "../../common/rpc/codec.js";
@@ -12,6 +10,7 @@ import { Semaphore } from "../../common/util/semaphore.js";
 import type { Connection } from "../connection/connection.js";
 import { isTransient } from "../connection/failures.js";
 import { retry } from "../connection/retry.js";
+import { messageBytes } from "../messages/message-proto.js";
 import { CALL_RULES } from "../options.js";
 import { activeTracing } from "../tracing.js";
 import type { CallOptions, OutgoingMessage, Receipt, TopicMessage } from "../types.js";
@@ -19,8 +18,6 @@ import type { TransactionInit } from "./outbox.js";
 
 /** Each call in flight has a producer id of its own, which shards must remember. */
 const CALLS_AT_ONCE = 256;
-
-const encoder = new MessageEncoder();
 
 export interface EncodedMessage {
   readonly topic: string;
@@ -30,10 +27,7 @@ export interface EncodedMessage {
 
 /** Throws the reason if the broker would refuse the message. */
 export function encodeMessage(topic: string, message: OutgoingMessage): EncodedMessage {
-  encoder.load(message);
-  const reader = new WireReader(Buffer.allocUnsafe(encoder.entryBytes), 1);
-  encoder.write(reader.bytes, 0);
-  return { topic, bytes: reader.bytes.subarray(reader.delimited()) };
+  return { topic, bytes: messageBytes(message) };
 }
 
 /** Checks and copies the messages. Those of one topic come together, as they do in a check-back. */

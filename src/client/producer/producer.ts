@@ -117,10 +117,18 @@ export class GantryProducer implements Producer {
     return this.outbox.ledger.flush();
   }
 
-  async cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean> {
+  cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean>;
+  cancelDelayed(topic: string, by: { lookupKey: string }, options?: CallOptions): Promise<number>;
+  async cancelDelayed(topic: string, id: string | { lookupKey: string }, options?: CallOptions): Promise<unknown> {
     named("topic")(topic, "The topic");
-    text(id, "The message's id");
     const { cancelDelayed } = ProducerService.method;
+    if (typeof id === "object") {
+      checkFields("what to cancel", id, { lookupKey: text }, ["lookupKey"]);
+      if (id.lookupKey === "") throw invalid("lookupKey is empty.", "Give the key that the messages were sent with.");
+      const byKey = this.connection.call(cancelDelayed, { topic, lookupKey: id.lookupKey }, options);
+      return Number((await this.track(byKey)).count);
+    }
+    text(id, "The message's id");
     const shard = parseMessageId(id)?.shard;
     const call = this.connection.call(cancelDelayed, { topic, id }, options, shard);
     return (await this.track(call)).cancelled;

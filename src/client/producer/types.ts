@@ -92,6 +92,8 @@ export interface Producer {
   flush(): Promise<void>;
   /** Cancels a delayed message. `true`: it will never be delivered. `false`: it has already been enqueued. */
   cancelDelayed(topic: string, id: string, options?: CallOptions): Promise<boolean>;
+  /** Cancels every pending delayed message that has the lookup key, and resolves with how many it cancelled. */
+  cancelDelayed(topic: string, by: { lookupKey: string }, options?: CallOptions): Promise<number>;
   /** Stores a half message. Run the local transaction next, then commit or roll back. */
   prepare(topic: string, message: OutgoingMessage, options?: CallOptions): Promise<Transaction>;
   /**

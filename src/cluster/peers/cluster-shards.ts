@@ -26,6 +26,8 @@ const LONE_REPLICA_WAIT_MS = 1000;
 const LAST_ANSWERS_MS = 2000;
 const RETRY_MS_MIN = 5;
 const RETRY_MS_MAX = 100;
+/** Thousands of requests may wait for one shard, and news of its leader ends their pauses anyway. */
+const LONG_RETRY_MS_MAX = 1000;
 /** `live` goes stale while the name server is away, so a broker that is marked down is still dialled, briefly. */
 const DOWN_DIAL_TICKS = 10;
 
@@ -125,13 +127,13 @@ export class ClusterShards implements ShardLookup {
     return sends.send(batch);
   }
 
-  async retry(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void> {
+  async retry<T>(id: number, call: (shard: ShardApi) => Promise<T>, untilMs?: number): Promise<T> {
     const { clock } = this.options;
-    const deadlineMs = clock.monotonicMs() + this.waitLimitMs(id);
-    for (let pauseMs = RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, RETRY_MS_MAX)) {
+    const deadlineMs = untilMs ?? clock.monotonicMs() + this.waitLimitMs(id);
+    const pauseMsMax = untilMs === undefined ? RETRY_MS_MAX : LONG_RETRY_MS_MAX;
+    for (let pauseMs = RETRY_MS_MIN; ; pauseMs = Math.min(2 * pauseMs, pauseMsMax)) {
       try {
-        await call(requireShard(this, id));
-        return;
+        return await call(requireShard(this, id));
       } catch (caught) {
         const { code } = GantryError.from(caught);
         const mayPass = code === "UNAVAILABLE" || code === "NOT_LEADER";

@@ -27,6 +27,8 @@ export interface PullPlan {
   readonly maxMessages: number;
   readonly maxBytes: number;
   readonly remoteShares: RemoteShares;
+  /** Set if the pull is one topic of many, which share this budget and a stream that outlives the pull. */
+  readonly sharedBudget?: PullBudget | undefined;
   /** The definitions as they are now. Throws if the group has been deleted. */
   currentRef(): GroupRef;
 }
@@ -66,15 +68,22 @@ export class MergedPull {
     private readonly responses: ResponseStream,
     private readonly clock: Clock,
   ) {
-    this.budget = new PullBudget({ messages: plan.maxMessages, bytes: plan.maxBytes }, responses, plan.remoteShares);
+    const max = { messages: plan.maxMessages, bytes: plan.maxBytes };
+    this.budget = plan.sharedBudget ?? new PullBudget(max, responses, plan.remoteShares);
     this.group = plan.ref.group.settings!;
     // Renewed leases would keep a vanished client's messages from the others for far longer than the group's timeout.
     responses.keepWhile?.(
-      (silentMs) => this.budget.holdsLeases && !(plan.member.renewsLeases && silentMs >= this.group.ackTimeoutMs!),
+      (silentMs) =>
+        this.shares().some(({ leasedMessages }) => leasedMessages > 0) &&
+        !(plan.member.renewsLeases && silentMs >= this.group.ackTimeoutMs!),
     );
     responses.onClose((cause: "ended" | "lost"): void => {
       for (const timer of this.rejoins.values()) timer.cancel();
-      for (const shard of [...this.parts.keys()]) this.leave(shard, cause === "lost" ? "lost" : "stopped");
+      for (const [shard, part] of [...this.parts]) {
+        this.leave(shard, cause === "lost" ? "lost" : "stopped");
+        if (plan.sharedBudget) this.withdraw(part);
+      }
+      plan.sharedBudget?.start([]);
     });
   }
 
@@ -90,9 +99,9 @@ export class MergedPull {
     if (failure) throw failure;
     if (this.responses.closed) return;
     this.write({ group: this.group, members: this.handles(), joinedAtMs });
-    for (const error of errors) this.write({ shardError: errorToProto(error) });
+    for (const error of errors) this.writeShardError(error);
     this.isStarted = true;
-    this.budget.start();
+    this.budget.start(this.shares());
     for (const shard of away.keys()) this.rejoinAfter(REJOIN_MS.min, shard);
   }
 
@@ -116,14 +125,14 @@ export class MergedPull {
     if (failure) throw failure;
     if (responses.closed) return membership.leave("stopped");
     sink.wake = (): void => membership.wake();
-    const share = this.budget.addShare();
+    const share = this.budget.addShare(responses);
     share.holder = membership.remoteCredit ?? sink;
     share.isRemote = membership.remoteCredit !== undefined;
     if (share.isRemote) plan.remoteShares.count++;
     this.parts.set(shard, (part = { membership, share, leases: new RangeSet(), nextLease: 1, isDrained: false }));
     if (!this.isStarted) return;
     this.write({ members: this.handles() });
-    this.budget.start();
+    this.budget.start([share]);
   }
 
   private leave(shard: number, reason: "lost" | "stopped"): void {
@@ -151,20 +160,33 @@ export class MergedPull {
 
   private lose(shard: number, error: GantryError): void {
     const { member: options } = this.plan;
-    const { membership, share, leases } = this.parts.get(shard)!;
+    const part = this.parts.get(shard)!;
     // A leader of release 0.1.0 does not say which leases have ended.
-    const knowsLeases = options.reportsEnded && leases.size === share.leasedMessages;
+    const knowsLeases = options.reportsEnded && part.leases.size === part.share.leasedMessages;
     if (!this.isStarted || !error.retryable || !knowsLeases) return this.responses.end(error);
     this.leave(shard, "stopped");
-    this.budget.removeShare(share);
-    const member = membership.handle;
-    const withdrawn = leases.toRanges().map(({ start, end }) => ({ member, first: start, count: end - start }));
-    for (const response of deliveryEncoder(options)({ member, withdrawn, slices: [] })) this.responses.write(response);
-    this.write({ shardError: errorToProto(error) });
-    this.budget.start();
+    this.withdraw(part);
+    this.writeShardError(error);
+    this.budget.start([]);
     this.lastLossAtMs = this.clock.monotonicMs();
     this.rejoinAfter(REJOIN_MS.min, shard);
     this.endIfDrained();
+  }
+
+  /** Takes back the credit and the leases of a part that has been left. */
+  private withdraw({ membership: { handle: member }, share, leases }: Part): void {
+    this.budget.removeShare(share);
+    const withdrawn = leases.toRanges().map(({ start, end }) => ({ member, first: start, count: end - start }));
+    const responses = deliveryEncoder(this.plan.member)({ member, withdrawn, slices: [] });
+    for (const response of responses) this.responses.write(response);
+  }
+
+  private writeShardError(error: GantryError): void {
+    this.write({ shardError: errorToProto(error), members: this.plan.sharedBudget ? this.handles() : [] });
+  }
+
+  private shares(): Share[] {
+    return [...this.parts.values()].map(({ share }) => share);
   }
 
   private rejoinAfter(pauseMs: number, shard: number): void {

@@ -39,6 +39,8 @@ export class Share {
   draining: boolean = false;
   /** Responses that would take the client past its bytes, and those behind them. */
   readonly waiting: CreditReport[] = [];
+
+  constructor(readonly responses: ResponseStream) {}
 }
 
 /**
@@ -46,18 +48,20 @@ export class Share {
  * Once one is starved, the others' unused credit is recalled, and the starved are served in turn.
  */
 export class PullBudget {
-  private readonly shares: Share[] = [];
+  private readonly shares: Set<Share> = new Set();
+  /** Those that have responses waiting. */
+  private readonly heldBack: Set<Share> = new Set();
   /** In the order in which they asked. */
-  private readonly starved: Set<Share> = new Set();
+  protected readonly starved: Set<Share> = new Set();
   /** Neither lent nor leased. Bytes fall below 0 when a last message overshoots. */
-  private freeMessages: number;
-  private freeBytes: number;
+  protected freeMessages: number;
+  protected freeBytes: number;
   /** Of leases that the client has been sent. */
   private sentBytes: number = 0;
   private started: boolean = false;
 
   constructor(
-    private readonly max: Amount,
+    protected readonly max: Amount,
     private readonly responses: ResponseStream,
     private readonly remoteShares: RemoteShares,
   ) {
@@ -66,23 +70,20 @@ export class PullBudget {
     responses.onRoom((): void => this.lend());
   }
 
-  get holdsLeases(): boolean {
-    return this.shares.some(({ leasedMessages }) => leasedMessages > 0);
-  }
-
-  addShare(): Share {
-    const share = new Share();
-    this.shares.push(share);
+  addShare(responses: ResponseStream = this.responses): Share {
+    const share = new Share(responses);
+    this.shares.add(share);
     return share;
   }
 
   /** Takes back all that a shard was lent. Call `start` once the client has been told that its leases have ended. */
   removeShare(share: Share): void {
-    this.shares.splice(this.shares.indexOf(share), 1);
+    this.shares.delete(share);
+    this.heldBack.delete(share);
     this.starved.delete(share);
     for (const { leased, response } of share.waiting.splice(0)) {
       this.sentBytes += leased.bytes;
-      this.responses.write(response);
+      share.responses.write(response);
     }
     this.freeMessages += share.messages + share.leasedMessages;
     this.freeBytes += share.bytes + share.leasedBytes;
@@ -90,17 +91,25 @@ export class PullBudget {
   }
 
   /** Call it after shares have come or gone. Each has its holder by now. Even an empty grant starts its member. */
-  start(): void {
+  start(shares: Iterable<Share> = this.shares): void {
     this.started = true;
-    for (const share of this.shares) this.write(share);
+    for (const share of this.heldBack) this.write(share);
     this.lend();
-    for (const share of this.shares) {
+    for (const share of shares) {
       if (!share.isStarted && share.messages === 0) share.holder!.grant({ messages: 0, bytes: 0 });
       share.isStarted = true;
     }
   }
 
   report(share: Share, report: CreditReport): void {
+    this.account(share, report);
+    if (report.response.length > 0) share.waiting.push(report);
+    this.write(share);
+    if (report.refunded.bytes > 0) for (const other of this.heldBack) this.write(other);
+    this.lend();
+  }
+
+  protected account(share: Share, report: CreditReport): void {
     const { leased, surrendered, refunded } = report;
     share.messages -= surrendered.messages;
     share.bytes -= surrendered.bytes;
@@ -113,27 +122,29 @@ export class PullBudget {
       share.draining = share.messages > 0 || share.bytes > 0;
       if (!share.draining) this.starved.add(share);
     }
-    if (report.response.length > 0) share.waiting.push(report);
-    this.write(share);
-    if (refunded.bytes > 0) for (const other of this.shares) this.write(other);
-    this.lend();
   }
 
-  private write({ waiting }: Share): void {
+  private write(share: Share): void {
+    const { waiting } = share;
     for (let next = waiting[0]; next; next = waiting[0]) {
       const { leased, lastBytes, response } = next;
       const isOver = this.sentBytes > 0 && this.sentBytes + leased.bytes - lastBytes >= this.max.bytes;
-      if (leased.messages > 0 && isOver) return;
+      if (leased.messages > 0 && isOver) return void this.heldBack.add(share);
       waiting.shift();
       this.sentBytes += leased.bytes;
-      this.responses.write(response);
+      share.responses.write(response);
     }
+    if (this.heldBack.size > 0) this.heldBack.delete(share);
   }
 
   private lend(): void {
     if (!this.started) return;
     // A shard in another process cannot see that the client is silent, and would go on leasing to it.
     if (!this.responses.hasRoom()) return this.responses.silent ? this.recall() : undefined;
+    this.lendToShares();
+  }
+
+  protected lendToShares(): void {
     for (const share of this.starved) {
       if (this.freeMessages <= 0 || this.freeBytes <= 0) return this.recall();
       this.starved.delete(share);
@@ -146,7 +157,11 @@ export class PullBudget {
   private topUp(share: Share): void {
     let holders = 0;
     for (const other of this.shares) if (other.active || this.starved.has(other)) holders++;
-    const portionMessages = Math.ceil(this.max.messages / holders);
+    this.grant(share, Math.ceil(this.max.messages / holders), holders);
+  }
+
+  /** Fills the share's credit up to that many messages, and to its part of the bytes. */
+  protected grant(share: Share, portionMessages: number, holders: number): void {
     let portionBytes = Math.min(this.max.bytes, Math.max(Math.ceil(this.max.bytes / holders), PORTION_BYTES_MIN));
     if (share.isRemote) {
       portionBytes = Math.min(portionBytes, this.remoteShares.creditBytes);
@@ -163,7 +178,7 @@ export class PullBudget {
     share.holder!.grant({ messages, bytes });
   }
 
-  private recall(): void {
+  protected recall(): void {
     for (const share of this.shares) {
       if (!share.active) continue;
       share.active = false;

@@ -19,7 +19,7 @@ export interface ShardLookup {
   /** Sends in the order of the calls, and waits a few seconds for a shard that is changing its leader. */
   sendWithRetries?(id: number, batch: SendBatch): Promise<SendOutcome[]>;
   /** Repeats a call that is safe to repeat, for a few seconds, while the shard is new or changing its leader. */
-  retry?(id: number, call: (shard: ShardApi) => Promise<unknown>): Promise<void>;
+  retry?<T>(id: number, call: (shard: ShardApi) => Promise<T>, untilMs?: number): Promise<T>;
 }
 
 export function requireShard(lookup: ShardLookup, id: number): ShardApi {
@@ -92,15 +92,23 @@ export async function writeEach<T>(
   });
 }
 
+/** For a call that is safe to repeat. With `untilMs`, a monotonic time, it is repeated until then. */
+export async function callWithRetries<T>(
+  lookup: ShardLookup,
+  id: number,
+  call: (shard: ShardApi) => Promise<T>,
+  untilMs?: number,
+): Promise<T> {
+  return lookup.retry?.(id, call, untilMs) ?? call(requireShard(lookup, id));
+}
+
 /** `askEach` for definitions, which wait for a shard that is about to serve. */
 export async function tellEach(
   lookup: ShardLookup,
   ids: readonly number[],
   tell: (shard: ShardApi) => Promise<unknown>,
 ): Promise<void> {
-  const answers = ids.map(
-    async (id: number): Promise<unknown> => lookup.retry?.(id, tell) ?? tell(requireShard(lookup, id)),
-  );
+  const answers = ids.map((id: number): Promise<unknown> => callWithRetries(lookup, id, tell));
   await Promise.allSettled(answers);
   await Promise.all(answers);
 }

@@ -58,6 +58,8 @@ export interface ErrorOptions {
   outcomeUnknown?: boolean;
   /** Which input was refused: a field as the .proto files name it, or a kind of name such as "topic". */
   field?: string | undefined;
+  /** Of a failed request: the request itself is stored, with this id. */
+  storedId?: string | undefined;
   /** This process could not connect, and why. It describes one hop, so it is not passed on to other processes. */
   unreachable?: Unreachable | undefined;
   /** The cause with this machine's paths, for its log and terminal. Other processes are only told `reason`. */
@@ -77,6 +79,7 @@ export class GantryError extends Error {
   readonly outcomeUnknown: boolean;
   // Declared only, so that an error without these facts does not show them when it is printed.
   declare readonly field?: string;
+  declare readonly storedId?: string;
   declare readonly unreachable?: Unreachable;
   declare readonly localReason?: string;
 
@@ -91,6 +94,7 @@ export class GantryError extends Error {
     this.retryable = options.retryable ?? false;
     this.outcomeUnknown = options.outcomeUnknown ?? false;
     if (options.field !== undefined) this.field = options.field;
+    if (options.storedId !== undefined) this.storedId = options.storedId;
     if (options.unreachable !== undefined) this.unreachable = options.unreachable;
     if (options.localReason !== undefined) this.localReason = options.localReason;
   }
@@ -117,8 +121,8 @@ export function publicMessage({ reason, hint }: GantryError): string {
 /** The same error with `outcomeUnknown` set for a whole call: the last try's error describes only that try. */
 export function withOutcome(error: GantryError, outcomeUnknown: boolean): GantryError {
   if (error.outcomeUnknown === outcomeUnknown) return error;
-  const { code, reason, hint, retryable, field, unreachable, localReason } = error;
-  return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, unreachable, localReason });
+  const { code, reason, hint, retryable, field, storedId, unreachable, localReason } = error;
+  return new GantryError(code, reason, { hint, retryable, outcomeUnknown, field, storedId, unreachable, localReason });
 }
 
 /** Checks our own logic. Bad input is a GantryError instead. */

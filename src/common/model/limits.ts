@@ -94,6 +94,15 @@ export const LIMITS = {
   quotaWaitingBytes: 32 * MIB,
   /** How long a unary send may wait for its quota. */
   quotaWaitMs: 2 * SECOND_MS,
+  /** For each node, as is the next. One topic gets half of each. */
+  waitingRequests: 20_000,
+  waitingRequestBytes: 64 * MIB,
+  requestTimeoutMs: HOUR_MS,
+  /** The topics that one pull has joined, and the names that it lists. */
+  topicsPerPull: 10_000,
+  patternsPerPull: 256,
+  /** For each node: the topics of all its pulls that have several. */
+  pulledTopics: 100_000,
   principals: 10_000,
   rulesPerPrincipal: 256,
   credentialsPerPrincipal: 64,
@@ -112,6 +121,7 @@ export const DEFAULTS = {
   maxLeaseMs: settingOf(GroupSchema.field.maxLeaseMs).defaultValue as number,
   pullBytes: 8 * MIB,
   heartbeatMs: 5 * SECOND_MS,
+  requestTimeoutMs: 30 * SECOND_MS,
   firstCheckMs: 6 * SECOND_MS,
   checkIntervalMs: 30 * SECOND_MS,
   maxChecks: 15,

@@ -1,12 +1,13 @@
 import type { VNode } from "preact";
 import { Admin, type FoundMessage } from "../../../gen/gantry/v1/admin_pb.js";
 import { Producer } from "../../../gen/gantry/v1/producer_pb.js";
+import { counted } from "../../common/util/count-text.js";
 import { call } from "../data/api.js";
 import { commandLine } from "../data/commands.js";
 import { timestamp, wait } from "../data/format.js";
 import { link, messageLink, type UrlQuery } from "../data/route.js";
 import { usePages } from "../data/use-pages.js";
-import { ActionButton } from "../parts/action.js";
+import { ActionButton, field } from "../parts/action.js";
 import { BodyPreview } from "../parts/body-view.js";
 import { IfMayRead, noneVisible } from "../parts/by-right.js";
 import { Card, Empty, NoMatch, PageFrame, When } from "../parts/layout.js";
@@ -73,6 +74,7 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
               },
               { title: "At", cell: ({ dueAtMs }) => timestamp(dueAtMs, "seconds") },
               { title: "Order key", cell: ({ message }) => <UserText text={message!.orderKey} /> },
+              { title: "Lookup keys", cell: ({ message }) => <UserText text={message!.lookupKeys.join(", ")} /> },
               { title: "Body", look: "fill", cell: ({ message }) => <BodyPreview body={message!.body} /> },
               { title: "Actions", look: "buttons", cell: button },
             ]}
@@ -82,6 +84,29 @@ function Pending({ topic, search }: { topic: string; search?: string }): VNode {
         </Card>
       )}
     </When>
+  );
+}
+
+function CancelByKey({ topic }: { topic: string }): VNode {
+  const cancel = async (form: FormData): Promise<string> => {
+    const { count } = await call(Producer.method.cancelDelayed, { topic, lookupKey: field(form, "lookupKey").trim() });
+    return count > 0n ? `Cancelled ${counted(Number(count), "timer")}.` : "No pending timer has that key.";
+  };
+  return (
+    <ActionButton
+      allowed={may("send", { topic })}
+      label="Cancel by key"
+      look="danger"
+      title="Cancel the timers with a lookup key?"
+      verb="Drop the messages"
+      run={cancel}
+    >
+      <label>
+        Lookup key
+        <input name="lookupKey" required pattern=".*\S.*" placeholder="order-17" />
+      </label>
+      <p>They are never delivered. This cannot be undone.</p>
+    </ActionButton>
   );
 }
 
@@ -126,7 +151,10 @@ export function TimersPage({ query: { topic, q } }: { query: UrlQuery }): VNode 
       above={topic && <a href={link(["timers"])}>Timers</a>}
       note="Delayed messages that are not due yet"
       actions={
-        <SearchBox key={topic} instant={!topic} label={topic ? "Find by key or body" : "Filter topics"} text={q} />
+        <>
+          <SearchBox key={topic} instant={!topic} label={topic ? "Find by key or body" : "Filter topics"} text={q} />
+          {topic && <CancelByKey topic={topic} />}
+        </>
       }
     >
       {topic ? (

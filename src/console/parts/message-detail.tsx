@@ -7,6 +7,7 @@ import type { Tone } from "../data/diagnosis.js";
 import { groupLink, link, messageLink } from "../data/route.js";
 import { BodyView } from "./body-view.js";
 import { Badge, Facts, When } from "./layout.js";
+import { ReplyButton } from "./reply.js";
 import { UserText } from "./text.js";
 import { counted } from "../../common/util/count-text.js";
 import { useEffect, useRef } from "preact/hooks";
@@ -120,6 +121,7 @@ export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, c
       <header>
         <h2 class="mono">{id}</h2>
         <div class="actions">
+          {enqueued && message.replyByMs > 0n && <ReplyButton topic={topic} id={id} />}
           <CopyLink />
           {closeHref && (
             <a class="button" href={closeHref}>
@@ -140,6 +142,7 @@ export function MessageDetail({ topic, message, loadBody, enqueued, closeHref, c
             "Order key": orderKey && key(orderKey),
             "Lookup keys": lookupKeys.length > 0 && lookupKeys.map(key),
             "Idempotency key": idempotencyKey && <UserText text={idempotencyKey} />,
+            "Reply by": message.replyByMs > 0n && timestamp(message.replyByMs),
             Properties: properties.length > 0 && properties,
           }}
         />

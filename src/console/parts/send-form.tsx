@@ -7,8 +7,11 @@ import { GantryError, quote } from "../../common/model/errors.js";
 import { call } from "../data/api.js";
 import { go, messageLink } from "../data/route.js";
 import { ActionButton, field, listIn } from "./action.js";
+import { ReplyView } from "./reply.js";
 import { may } from "../data/rights.js";
 import { checkLimit, MESSAGE_LIMITS } from "../../common/model/messages/message-rules.js";
+
+const REPLY_WAIT_MS = 10_000;
 
 function propertiesIn(text: string): Record<string, string> {
   const properties = new Map<string, string>();
@@ -56,7 +59,7 @@ async function requireTopic(topic: string, form: FormData, ask: Ask): Promise<vo
 export function SendForm({ topic: given }: { topic?: string }): VNode {
   const body = useRef<HTMLTextAreaElement>(null);
   const ask: Ask = useRef(undefined);
-  const send = async (form: FormData): Promise<string> => {
+  const send = async (form: FormData): Promise<string | VNode> => {
     const topic = given ?? field(form, "topic").trim();
     const message = {
       // A form's own data would have its line ends turned into CRLF.
@@ -71,6 +74,10 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
     };
     checkLimit(MESSAGE_LIMITS.body, message.body.length);
     await requireTopic(topic, form, ask);
+    if (field(form, "request")) {
+      const { id, reply } = await call(Producer.method.request, { topic, message, timeoutMs: BigInt(REPLY_WAIT_MS) });
+      return <ReplyView id={id} body={reply!.body} />;
+    }
     const { id } = (await call(Producer.method.send, { topic, messages: [message] })).results[0]!;
     if (may("consume", { topic })) go(messageLink(topic, id));
     return `Stored as ${id}.`;
@@ -123,6 +130,10 @@ export function SendForm({ topic: given }: { topic?: string }): VNode {
       <label>
         Properties
         <textarea name="properties" class="mono" rows={2} placeholder="region=eu" />
+      </label>
+      <label class="choice">
+        <input type="checkbox" name="request" /> Send it as a request, and wait {REPLY_WAIT_MS / 1000} seconds for the
+        reply
       </label>
       <CreateChoice ask={ask} />
     </ActionButton>

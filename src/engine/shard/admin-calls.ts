@@ -1,6 +1,6 @@
 /**
- * What one shard does for a method of Admin, or of a service between shards. The method's own request and response travel
- * between nodes, so an entry here needs no code in `ShardApi` or in the forwarding protocol.
+ * What one shard does for a method of Admin, or of a service between nodes. Its own request and response are
+ * forwarded, so an entry here needs no code in `ShardApi` or in the forwarding protocol.
  */
 import {
   create,
@@ -13,6 +13,7 @@ import {
 import type { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import type { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import type { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
+import type { TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import type { Admin } from "../../../gen/gantry/v1/admin_pb.js";
 import { unknownShardCall } from "../../common/model/shard-api.js";
 import type { OpenGroup } from "./definitions.js";
@@ -25,12 +26,16 @@ import type { OutboxRelay } from "./outbox/outbox-relay.js";
 import type { Needs } from "./parts.js";
 import { listBlockers } from "./queries/blockers.js";
 import { unfinishedKeys } from "./queries/unfinished-keys.js";
+import type { Replies } from "./send/replies.js";
 import type { Sender } from "./send/sender.js";
+import type { TimerScheduler } from "./timers/scheduler.js";
 
 type Parts = Needs<"state" | "journal" | "clock" | "reader" | "background" | "logger" | "counters"> & {
   readonly memberships: Memberships;
   readonly limits: GroupLimits;
   readonly spill: FailureSpill;
+  readonly replies: Replies;
+  readonly scheduler: Pick<TimerScheduler, "cancelByKey">;
   readonly sender: Pick<Sender, "moveKeys">;
   readonly relay: Pick<OutboxRelay, "waitFor">;
 };
@@ -47,7 +52,8 @@ type AdminCall<Method extends Pick<DescMethod, "input" | "output">> = (
 type Methods = (typeof Admin)["method"] &
   (typeof KeyMoves)["method"] &
   (typeof SuspectLocks)["method"] &
-  (typeof Flow)["method"];
+  (typeof Flow)["method"] &
+  (typeof TopicCalls)["method"];
 
 const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]> } = {
   async moveKeys({ sender }, { topic }) {
@@ -75,6 +81,9 @@ const ADMIN_CALLS: { readonly [Name in keyof Methods]?: AdminCall<Methods[Name]>
     return {};
   },
   grantPermit: ({ limits }, open, request) => limits.gateOf(open).spend(request),
+  awaitReply: async ({ replies }, { topic }, request) => ({ reply: await replies.await(topic, request) }),
+  storeReply: async ({ replies }, { topic }, request) => ({ duplicate: !(await replies.store(topic, request)) }),
+  cancelByKey: ({ scheduler }, { topic }, request) => scheduler.cancelByKey(topic, request),
   listBlockers,
   countDeadLetters: (parts, { group }, { selection, pageToken }) =>
     countDeadLetters(parts, group, selection!, pageToken),

@@ -29,6 +29,7 @@ import { ackAndSend } from "./outbox/ack-and-send.js";
 import { Emitter } from "./outbox/emitter.js";
 import { OutboxRelay } from "./outbox/outbox-relay.js";
 import type { SendListener } from "./send/batch-draft.js";
+import { Replies } from "./send/replies.js";
 import { Sender } from "./send/sender.js";
 import type { Serials } from "./send/serials.js";
 import type { SpaceHolders } from "./retention/space-holders.js";
@@ -106,7 +107,7 @@ export function startOperations(
   const relay = new OutboxRelay({ ...basics, sendTo });
   const emitter = new Emitter({ ...forSends, relay });
   const forEmits = { ...forSends, memberships, emitter, relay };
-  const forAdmin = { ...withMembers, sender, relay };
+  const forAdmin = { ...withMembers, sender, relay, scheduler, replies: new Replies({ ...basics, space, holders }) };
   const forOutcomes = pacedForOutcomes({ ...basics, space, recentHalves, emitter });
   const retention = new Retention({ ...withMembers, clockWatch });
   const compactor = new Compactor({ ...basics, store, space, retention, clockWatch });

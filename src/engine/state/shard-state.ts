@@ -137,6 +137,7 @@ export class ShardState {
       case "historyKept":
         return void (this.keepsHistory = value);
       case "history":
+      case "reply":
       case "idempotencyKeys":
       case undefined:
         return;

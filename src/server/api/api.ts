@@ -22,12 +22,14 @@ import { PollApi } from "./consumer/poll-api.js";
 import { PrincipalApi } from "./access/principal-api.js";
 import { ProducerApi } from "./producer/producer-api.js";
 import { Quotas } from "./producer/quotas.js";
+import { RequestApi } from "./producer/request-api.js";
 import { Resolver } from "./resolver.js";
 import { TopicApi } from "./admin/topic-api.js";
 
 /** Every operation, for every front. Each takes the principal on whose behalf it runs, and validates its request. */
 export interface Api {
   readonly producer: ProducerApi;
+  readonly requests: RequestApi;
   readonly consumer: ConsumerApi;
   readonly emits: EmitApi;
   readonly polls: PollApi;
@@ -88,9 +90,11 @@ export function createApi(
   const cluster = { ...methodsOf(new ClusterApi(context)), ...methodsOf(new ClusterChangeApi(context)) };
   const changed = (): void => diagnosis.noteChange();
   const quotas = new Quotas(quotaOf, transportClock);
+  const producer = new ProducerApi(context);
   return {
-    // These four check rights themselves, because what a call touches is often inside its messages or leases.
-    producer: new ProducerApi(context),
+    // These five check rights themselves, because what a call touches is often inside its messages or leases.
+    producer,
+    requests: new RequestApi(context, producer, transportClock),
     consumer: new ConsumerApi(context),
     emits: new EmitApi(context, quotas),
     polls: new PollApi(context),

@@ -35,6 +35,14 @@ export function checkRange(
   });
 }
 
+/** Refuses a feature that a node of the last release would misread. */
+export function checkFormat(directory: { allowsFormat(version: number): boolean }, feature: string): void {
+  if (directory.allowsFormat(2)) return;
+  throw new GantryError("FORMAT_UNSUPPORTED", `${feature} needs every node of the cluster to run this release.`, {
+    hint: "Finish the upgrade, and see how far it is with: gantry cluster status",
+  });
+}
+
 export function checkCount(field: string, count: number, max: number, unit: string): void {
   if (count > max) throw tooLarge(field, count, max, unit, `Use fewer ${unit}.`);
 }

@@ -13,6 +13,7 @@ import {
   type CheckTransactionsRequest,
   PrepareAllResponseSchema,
   Producer,
+  type RequestRequest,
 } from "../../../gen/gantry/v1/producer_pb.js";
 import type { Principal } from "../api/access/access.js";
 import type { Operation, Operations } from "../api/access/authorize.js";
@@ -88,7 +89,7 @@ function settlerFor(
 
 /** The public services, as thin fronts on the operations. */
 export function publicServices({ api, clock, logger, backlog, identify }: FrontOptions): ServiceImplementation[] {
-  const { producer, consumer, cluster } = api;
+  const { producer, requests, consumer, cluster } = api;
   const budget = new SendBudget();
   const batcher = new SendBatcher(producer, clock);
   const settleLoad = { unansweredBytes: 0 };
@@ -127,6 +128,15 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
   const ackAndSend = async (request: Buffer, info: CallInfo): Promise<Buffer> =>
     encode(AckAndSendResponseSchema, await api.emits.ackAndSend(identify(info), scanAckAndSend(request)));
 
+  const request = (asked: RequestRequest, info: CallInfo): ReturnType<typeof requests.request> => {
+    const principal = identify(info);
+    const demand = { principal, client: info.getPeer(), messages: 1, patienceMs: LIMITS.quotaWaitMs };
+    return requests.request(principal, asked, {
+      admit: (bytes, store) => admitSend(api.quotas, budget, { ...demand, bytes }, store),
+      hasGone: (): boolean => info.cancelled === true,
+    });
+  };
+
   const deliveries = (stream: ServerStream): GrpcResponseStream => {
     if (backlog) stream.countIn(backlog);
     return new GrpcResponseStream(stream, clock);
@@ -143,6 +153,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
       endTransactions: call(producer, producer.endTransactions),
       checkTransactions: (request: CheckTransactionsRequest, stream: ServerStream): void =>
         producer.checkTransactions(identify(stream), request, new GrpcResponseStream(stream, clock)),
+      request,
       cancelDelayed: call(producer, producer.cancelDelayed),
     }),
     implement(Consumer, {
@@ -156,6 +167,7 @@ export function publicServices({ api, clock, logger, backlog, identify }: FrontO
       defer: call(consumer, consumer.defer),
       extend: call(consumer, consumer.extend),
       release: call(consumer, consumer.release),
+      reply: call(requests, requests.reply),
       settle(stream: DuplexStream): void {
         const principal = identify(stream);
         consumer.checkMaySettle(principal);

@@ -14,6 +14,9 @@ export function callInfoOf({ headers, socket }: IncomingMessage): CallInfo {
     getAuthContext: (): { sslPeerCertificate?: PeerCertificate } => ({
       sslPeerCertificate: verifiedCertificate(socket),
     }),
+    get cancelled(): boolean {
+      return socket.destroyed;
+    },
     getPeer: (): string => `${socket.remoteAddress}:${socket.remotePort}`,
   };
 }

@@ -2,6 +2,7 @@
 import { Flow } from "../../../gen/gantry/peer/v1/flow_pb.js";
 import { KeyMoves } from "../../../gen/gantry/peer/v1/key_moves_pb.js";
 import { SuspectLocks } from "../../../gen/gantry/peer/v1/suspect_lock_pb.js";
+import { TopicCalls } from "../../../gen/gantry/peer/v1/topic_calls_pb.js";
 import { rm } from "node:fs/promises";
 import type { DescMessage, DescMethod, DescService } from "@bufbuild/protobuf";
 import { afterAll, expect, it } from "vitest";
@@ -17,10 +18,10 @@ import { makeTemporaryDirectory } from "../../support/gantry-process.js";
 import { Clients, CLUSTER_KEY, outcome, recordingLogger, writeClusterKey } from "./harness.js";
 
 /**
- * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. Flow,
- * KeyMoves and SuspectLocks travel only inside forwarded calls.
+ * Gantry only calls etcd. The gateway's calls are signed with access keys, and are walked last. Flow, KeyMoves,
+ * SuspectLocks and TopicCalls travel only inside forwarded calls.
  */
-const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(Flow|KeyMoves|SuspectLocks)$)/;
+const ELSEWHERE = /^(etcdserverpb\.|apache\.rocketmq\.|gantry\.peer\.v1\.(Flow|KeyMoves|SuspectLocks|TopicCalls)$)/;
 
 const methods = Object.values<object>(import.meta.glob("../../../gen/**/*_pb.ts", { eager: true }))
   .flatMap((module) => Object.values(module))
@@ -100,8 +101,8 @@ it.each(
   if (right === MethodRule_Right.ADMIN && effectOf(method, {}) !== "read") expect(audit).not.toBe("");
 });
 
-it("serves Flow, KeyMoves and SuspectLocks to no caller", async () => {
-  for (const method of [...Flow.methods, ...KeyMoves.methods, ...SuspectLocks.methods])
+it("serves the forwarded services to no caller", async () => {
+  for (const method of [...Flow.methods, ...KeyMoves.methods, ...SuspectLocks.methods, ...TopicCalls.methods])
     for (const token of [undefined, ...Object.values(tokens)]) expect(await attempt(method, token)).not.toBe("OK");
 });
 

@@ -1,6 +1,7 @@
 // `consume --group`.
 import type { Client, Delivery } from "../../../client/index.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
+import { isPattern } from "../../../common/model/topic-patterns.js";
 import { commandLine } from "../../client.js";
 import { IdleTimer } from "./idle-timer.js";
 import { formatMessages } from "../../output/message-output.js";
@@ -41,7 +42,12 @@ function emitCopy(topic: string, { emit, body, tag, orderKey, lookupKeys, proper
 }
 
 /** Returning from the handler acknowledges its batch, so it returns only once the batch is written. */
-export async function consumeGroup(client: Client, topic: string, group: string, options: ConsumeFlags): Promise<void> {
+export async function consumeGroup(
+  client: Client,
+  topic: string | string[],
+  group: string,
+  options: ConsumeFlags,
+): Promise<void> {
   const { tags, filter, member, mode, order } = options;
   const warnings = new Warnings();
   const finished = new AbortController();
@@ -66,8 +72,9 @@ export async function consumeGroup(client: Client, topic: string, group: string,
     }
   };
   const from = refuseOffset("--from", options.from);
-  if (from !== undefined) await noteIgnoredStart(client, topic, group, options);
-  const isNewTopic = await isMissing(client, topic);
+  if (from !== undefined && typeof topic === "string") await noteIgnoredStart(client, topic, group, options);
+  const newTopics: string[] = [];
+  for (const name of [topic].flat()) if (!isPattern(name) && (await isMissing(client, name))) newTopics.push(name);
   const consumer = client.consumeBatches(
     {
       topic,
@@ -105,7 +112,8 @@ export async function consumeGroup(client: Client, topic: string, group: string,
     );
     if (joined) {
       // A missing topic may only mean that no sender has started yet, but its name may also be mistyped.
-      if (isNewTopic) note(`warning: Topic ${quote(topic)} did not exist, and has been created. Check its name.`);
+      for (const name of newTopics)
+        note(`warning: Topic ${quote(name)} did not exist, and has been created. Check its name.`);
       if (options.count === undefined) noteWaiting(options);
       if (!started) idle.restart();
     }

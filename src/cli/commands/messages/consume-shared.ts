@@ -42,8 +42,12 @@ export class Warnings {
   }
 
   /** A quiet topic and a server that has gone look alike to `--idle`, but only the first is success. */
-  async requireServer(client: Client, topic: string): Promise<void> {
-    if (this.lastAtMs !== undefined) await client.admin.describeTopic(topic, { timeoutMs: PROBE_MS });
+  async requireServer(client: Client, topic: string | string[]): Promise<void> {
+    if (this.lastAtMs === undefined) return;
+    const limits = { timeoutMs: PROBE_MS };
+    await (typeof topic === "string"
+      ? client.admin.describeTopic(topic, limits)
+      : client.admin.describeCluster(limits));
   }
 }
 

@@ -1,4 +1,5 @@
 import { type Command, Option } from "commander";
+import { isPattern, TopicPatterns } from "../../../common/model/topic-patterns.js";
 import { addClientOptions, withClient } from "../../client.js";
 import { UsageError } from "../../errors.js";
 import {
@@ -14,8 +15,11 @@ import {
 } from "../../options.js";
 import type { ConsumeFlags } from "./consume-shared.js";
 
-async function consume(topic: string, options: ConsumeFlags): Promise<void> {
+async function consume(given: string, options: ConsumeFlags): Promise<void> {
   const { group } = options;
+  const topic = given.includes(",") || isPattern(given) ? given.split(",").map((one) => one.trim()) : given;
+  if (group === undefined && typeof topic !== "string")
+    throw new UsageError("Several topics, or a pattern, need --group.");
   if (group !== undefined && (options.queue !== undefined || options.until !== undefined)) {
     throw new UsageError("--queue and --until only read. Leave --group out, or move the group with: gantry group seek");
   }
@@ -25,7 +29,7 @@ async function consume(topic: string, options: ConsumeFlags): Promise<void> {
   if (group === undefined && (options.member ?? options.mode ?? options.order)) {
     throw new UsageError("--member, --mode and --order need --group.");
   }
-  if (options.emit !== undefined && (group === undefined || options.emit === topic)) {
+  if (options.emit !== undefined && (group === undefined || new TopicPatterns([topic].flat()).matches(options.emit))) {
     throw new UsageError("--emit needs --group, and another topic than the one that is consumed.");
   }
   if (options.queue === undefined) {
@@ -33,7 +37,7 @@ async function consume(topic: string, options: ConsumeFlags): Promise<void> {
     refuseOffset("--until", options.until);
   }
   await withClient(options, async (client) => {
-    if (group === undefined) return (await import("./consume-read.js")).readTopic(client, topic, options);
+    if (group === undefined) return (await import("./consume-read.js")).readTopic(client, given, options);
     return (await import("./consume-group.js")).consumeGroup(client, topic, group, options);
   });
 }
@@ -48,7 +52,7 @@ export function registerConsume(program: Command): void {
         "for more. Without it nothing changes, and the command ends with the topic unless --count, --idle or --follow " +
         "makes it wait.",
     )
-    .argument("<topic>")
+    .argument("<topic>", 'with --group, also a pattern such as "orders.*", or several with commas between')
     .option("-g, --group <name>", "consume as a member of this group, which is created if it is new", nonEmpty)
     .option("-n, --count <n>", "stop after this many messages", positiveInteger)
     .option("--idle <duration>", "stop after this long without a message", duration)
@@ -76,6 +80,7 @@ export function registerConsume(program: Command): void {
     addClientOptions(command),
     "gantry consume orders --group billing --count 10",
     "gantry consume orders --group archive --emit orders-archive",
+    'gantry consume "orders.*,refunds" --group audit --json',
     'gantry consume orders --from "5m ago" --follow',
     "gantry consume orders --queue 3 --from 120 --count 1 --json",
     `gantry consume orders --tags payment --filter "region = 'eu'"`,

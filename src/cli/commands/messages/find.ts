@@ -68,6 +68,7 @@ function foundLines(found: FoundMessage, options: FindOptions): string[] {
       .map((pair) => pair.join("="))
       .join(", "),
     "Idempotency key": idempotencyKey,
+    "Reply by": found.message.replyBy?.toISOString(),
     Body: previewBody(body, BODY_CHARACTERS_MAX),
   });
   return [...described, ...standingLines(found, options).map((line) => `  ${line}`)];
@@ -75,7 +76,9 @@ function foundLines(found: FoundMessage, options: FindOptions): string[] {
 
 async function find(topic: string, options: FindOptions): Promise<void> {
   const { id, lookupKey, orderKey, queue, offset, delayed, since, until } = options;
-  const ways = [id, lookupKey, orderKey, queue, delayed].filter((way) => way !== undefined);
+  const ways = [id, lookupKey, orderKey, queue, lookupKey === undefined ? delayed : undefined].filter(
+    (way) => way !== undefined,
+  );
   if (ways.length !== 1 || (queue === undefined) !== (offset === undefined)) {
     throw new UsageError("Give exactly one of --lookup-key, --order-key, --id, --delayed, or --queue with --offset.");
   }
@@ -102,7 +105,8 @@ async function find(topic: string, options: FindOptions): Promise<void> {
       if (++count === options.count) break;
     }
     if (count > 0) return;
-    if (delayed && !options.search) throw new CommandError(`${quote(topic)} has no pending delayed message.`);
+    if (delayed && !options.search && !lookupKey)
+      throw new CommandError(`${quote(topic)} has no pending delayed message.`);
     throw new CommandError(
       `No message of ${quote(topic)} matches. Keys must match exactly, and old messages expire, processed or not. Dead letters outlive them: see gantry dead-letter list.`,
     );
@@ -119,7 +123,7 @@ export function registerFind(program: Command): void {
     .option("--id <id>", "the one with this id, also if it is delayed or a half message", nonEmpty)
     .option("-q, --queue <n>", "with --offset, the one at that place", integer)
     .option("--offset <n>", "its offset in that queue", integer)
-    .option("--delayed", "every delayed message that is still pending")
+    .option("--delayed", "every pending delayed message, or with --lookup-key those that have it")
     .option("--since <time>", "with a key: stored at or after this time", time)
     .option("--until <time>", "with a key: stored before this time", time)
     .option("--search <text>", "of those, only the ones whose id, tag, keys or body have this text", nonEmpty)

@@ -39,13 +39,19 @@ interface SendOptions extends ClientOptions {
 const DIGEST_CHARACTERS = 16;
 const BUFFER_BYTES = 8 * 1024 * 1024;
 
-function addProperty(text: string, earlier: [string, string][] = []): [string, string][] {
+export function addProperty(text: string, earlier: [string, string][] = []): [string, string][] {
   return argument((): [string, string][] => {
     const [, name, value = ""] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
     if (!name) throw badValue(text, "is not a property", "Write NAME=VALUE, such as region=eu.");
     if (earlier.some(([other]) => other === name)) throw badValue(name, "is given twice", "Keep one of them.");
     return [...earlier, [name, value]];
   })(text);
+}
+
+/** Node has already replaced an argument's invalid bytes, and they cannot be recovered. */
+export function checkBodyArgument(body: string, how: string = ""): string {
+  if (!body.includes("\ufffd")) return body;
+  throw new UsageError(`The body seems to have bytes that are not UTF-8. Pipe it in${how} to keep them.`);
 }
 
 function fieldsFromFlags(options: SendOptions): OutgoingMessage {
@@ -205,11 +211,7 @@ async function send(topic: string, given: string | undefined, options: SendOptio
   if (body !== undefined && options.format === "jsonl") {
     throw new UsageError("--format jsonl is for a file. Pipe the object in, or give its fields as flags.");
   }
-  // Node has already replaced an argument's invalid bytes, and they cannot be recovered.
-  if (body?.includes("\ufffd")) {
-    throw new UsageError("The body seems to have bytes that are not UTF-8. Pipe it in with --format raw to keep them.");
-  }
-  if (body !== undefined) return sendOne(topic, body, options);
+  if (body !== undefined) return sendOne(topic, checkBodyArgument(body, " with --format raw"), options);
 
   const source = await InputSource.open(options.file ?? "-");
   try {

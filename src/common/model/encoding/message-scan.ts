@@ -30,6 +30,8 @@ export const MESSAGE_TAGS = {
   origin: fieldTag(15, DELIMITED),
   priority: fieldTag(17, VARINT),
   ttlMs: fieldTag(18, VARINT),
+  replyByMs: fieldTag(20, VARINT),
+  requester: fieldTag(21, VARINT),
 } as const;
 
 export const MAP_KEY_TAG: number = fieldTag(1, DELIMITED);
@@ -161,6 +163,8 @@ export function scanMessage(bytes: Buffer, start: number, end: number): Incoming
       checkPriority((priority = reader.varint()));
     } else if (tag === MESSAGE_TAGS.ttlMs) {
       checkLimit(MESSAGE_LIMITS.ttl, (ttlMs = reader.varint()));
+    } else if (tag === MESSAGE_TAGS.replyByMs || tag === MESSAGE_TAGS.requester) {
+      reader.varint();
     } else {
       return scanRewritten(bytes, start, end);
     }

@@ -27,6 +27,7 @@ export const PULL_TAGS = {
   member: fieldTag(6, DELIMITED),
   shard: fieldTag(7, VARINT),
   run: fieldTag(8, DELIMITED),
+  topic: fieldTag(20, DELIMITED),
 } as const;
 
 export const RUN_TAGS = {

@@ -20,6 +20,8 @@ export interface CallInfo {
   getAuthContext(): { sslPeerCertificate?: PeerCertificate };
   /** The client's HOST:PORT. */
   getPeer(): string;
+  /** The client has given a unary call up. */
+  readonly cancelled?: boolean;
 }
 
 /**

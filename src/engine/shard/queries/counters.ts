@@ -19,6 +19,11 @@ export class TopicCounts {
   prepared: number = 0;
   committed: number = 0;
   rolledBack: number = 0;
+  cancelled: number = 0;
+  replies: number = 0;
+  requestTimeouts: number = 0;
+  /** Right now. */
+  waitingRequests: number = 0;
 }
 
 export class GroupCounts {
@@ -49,6 +54,9 @@ export class Counters {
     if (kind === "transactionStep" && value.outcome !== Outcome.UNKNOWN) {
       const topic = this.state.topics.byId.get(value.topicId);
       if (topic) this.ofTopic(topic)[STEPS[value.outcome]]++;
+    } else if (kind === "delayCancelled") {
+      const topic = this.state.topics.byId.get(value.topicId);
+      if (topic) this.ofTopic(topic).cancelled++;
     } else if (kind === "deadLetter") {
       const group = this.state.groups.byId.get(value.groupId);
       if (group) this.ofGroup(group).deadLettered++;

@@ -32,6 +32,8 @@ import { standingBytes, GroupStates } from "./group-states.js";
 
 /** A page ends after this many reads, full or not. */
 const READS_PER_PAGE = 32;
+/** Starts the token of a lookup by key that has come to the delayed messages. */
+const TIMERS_TOKEN = "t";
 
 export class Lookup {
   private readonly budget: PageBudget;
@@ -54,18 +56,34 @@ export class Lookup {
 
   async run(): Promise<FindMessagesResponse> {
     const { by } = this.request;
-    if (by.case === "delayed") return listPendingTimers(this.deps, this.topic, this.page);
+    const { token } = this.page;
+    if (by.case === "delayed" || this.request.onlyDelayed) return this.timers(token);
     let nextPageToken = "";
     if (by.case === "id" && isSenderId(by.value)) await this.byBroughtId(by.value);
     else if (by.case === "id") await this.byId(by.value);
     else if (by.case === "at") await this.at(by.value.queue, Number(by.value.offset));
     else if (by.case === "orderKey") nextPageToken = await this.byOrderKey(by.value);
-    else if (by.case === "lookupKey") nextPageToken = await this.byLookupKey(by.value);
+    else if (by.case === "lookupKey") nextPageToken = await this.byLookupKeyWithTimers(by.value);
     const isByKey = by.case === "orderKey" || by.case === "lookupKey";
     const mayLack = isByKey || (by.case === "id" && this.messages.length === 0);
     const damaged =
       this.metDamage || (mayLack && (this.deps.store.hasUnindexedDamage || (await this.spansRepairedLoss())));
     return create(FindMessagesResponseSchema, { messages: this.messages, nextPageToken, damaged });
+  }
+
+  private timers(token: string): Promise<FindMessagesResponse> {
+    return listPendingTimers(this.deps, this.topic, { ...this.page, token }, this.request, this.budget);
+  }
+
+  /** The enqueued messages, and then the pending delayed ones. */
+  private async byLookupKeyWithTimers(key: string): Promise<string> {
+    const { token } = this.page;
+    const isAtTimers = token.startsWith(TIMERS_TOKEN);
+    const next = isAtTimers ? "" : await this.byLookupKey(key);
+    if (next !== "") return next;
+    const { messages, nextPageToken } = await this.timers(isAtTimers ? token.slice(TIMERS_TOKEN.length) : "");
+    this.messages.push(...messages);
+    return nextPageToken && TIMERS_TOKEN + nextPageToken;
   }
 
   /** A repair takes damaged messages out of the Index. Until they would have expired, they may be the ones wanted. */

@@ -2,20 +2,25 @@
  * Enqueues delayed messages in due order, and cancels them. The messages and the wheel's new cursor are written in one
  * append, so each timer fires exactly once. Wheels with due timers take turns, so no topic waits for another's backlog.
  */
+import type { CancelByKeyRequest } from "../../../../gen/gantry/peer/v1/topic_calls_pb.js";
+import type { Delayed } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { enqueuedKeysRecords } from "../../state/records/idempotency.js";
-import { heldMessage } from "../../state/records/records.js";
+import { lookupKeysOf } from "../../state/records/message-fields.js";
+import { type EventInit, heldMessage } from "../../state/records/records.js";
 import { markDelayed, type StoredMessage } from "../../state/records/run.js";
 import { terms } from "../../state/records/terms.js";
 import type { Due, Slot, Wheel } from "../../state/timers.js";
 import type { TopicState } from "../../state/topics.js";
 import { GantryError, quote } from "../../../common/model/errors.js";
 import { formatMessageId, type MessageId } from "../../../common/model/ids.js";
+import { topicNotFound } from "../../../common/model/names.js";
 import { DueHeap } from "../../../common/util/due-heap.js";
 import type { LogStore, Rank, Space } from "../../log/log-store.js";
 import { Alarm } from "../background.js";
 import { Enqueuing } from "../send/enqueuing.js";
 import { type Hit, pendingTimerIn } from "../record-finder.js";
 import type { Needs } from "../parts.js";
+import { walkPendingTimers } from "./pending-timers.js";
 import { dropLostTimers } from "./timer-count.js";
 import { Turns } from "../turns.js";
 
@@ -25,6 +30,12 @@ const FIRE_BYTES_MAX = 1024 * 1024;
 /** Other work runs after this much. */
 const ROUND = { turns: 64, messages: 4096, bytes: 4 * 1024 * 1024 };
 const DISK_FULL_WAIT_MS = 1000;
+const CANCELS_PER_PAGE = 256;
+
+function cancellationOf({ held, slot, hasOwnWheel }: Delayed, timeMs: number): EventInit {
+  const lookupKeys = hasOwnWheel ? lookupKeysOf(heldMessage(held!)) : [];
+  return { case: "delayCancelled", value: { topicId: held!.topicId, id: held!.id!, slot: slot!, timeMs, lookupKeys } };
+}
 
 function after({ dueAtMs, number }: Slot): Rank {
   return { major: dueAtMs, minor: number + 1 };
@@ -98,9 +109,25 @@ export class TimerScheduler {
           hint: "Check the id; the message may also have expired.",
         });
       }
-      const value = { topicId: topic.id, id: delayed.held.id!, slot: delayed.slot!, timeMs: clock.wallMs() };
-      journal.write([{ case: "delayCancelled", value }]);
+      journal.write([cancellationOf(delayed, clock.wallMs())]);
       return true;
+    });
+  }
+
+  /** Cancels one page of the pending messages that have the key. */
+  async cancelByKey(
+    topic: TopicState,
+    { lookupKey, pageToken: token }: CancelByKeyRequest,
+  ): Promise<{ count: number; nextPageToken: string }> {
+    const { state, journal, clock } = this.deps;
+    return this.turns.run(async () => {
+      const records: EventInit[] = [];
+      const take = (timer: Delayed): boolean =>
+        records.length < CANCELS_PER_PAGE && records.push(cancellationOf(timer, clock.wallMs())) > 0;
+      const nextPageToken = await walkPendingTimers(this.deps, topic, { lookupKey, token }, take);
+      if (!state.topics.byId.has(topic.id)) throw topicNotFound(topic.name);
+      if (records.length > 0) journal.write(records);
+      return { count: records.length, nextPageToken };
     });
   }
 

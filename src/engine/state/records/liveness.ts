@@ -55,6 +55,10 @@ function isLiveEvent(state: ShardState, record: Buffer, nowMs: number): boolean 
       return (
         topics.has(value.topicId) && (state.timers.isAhead(value.slot!) || nowMs - value.timeMs < LIMITS.outcomeMs)
       );
+    case "reply": {
+      const queue = topics.get(value.held!.topicId)?.queue(value.held!.queue);
+      return queue !== undefined && (value.offset >= queue.earliest || nowMs < value.keepUntilMs);
+    }
     case "half":
       return state.transactions.get(value.held!.id!) !== undefined;
     case "outboxBatch":

@@ -65,6 +65,18 @@ export function lookupKeysOf({ bytes, start, end }: MessageBytes): string[] {
   return keys;
 }
 
+/** `replyByMs` is 0 unless the message is a request. */
+export function requestFieldsOf({ bytes, start, end }: MessageBytes): { replyByMs: number; requester: number } {
+  const fields = { replyByMs: 0, requester: 0 };
+  for (reader.reset(bytes, start, end); reader.at < end;) {
+    const tag = reader.varint();
+    if (tag === MESSAGE_TAGS.replyByMs) fields.replyByMs = reader.varint();
+    else if (tag === MESSAGE_TAGS.requester) fields.requester = reader.varint();
+    else reader.skip(tag);
+  }
+  return fields;
+}
+
 function propertiesOf({ bytes, start, end }: MessageBytes): Map<string, string> {
   const properties = new Map<string, string>();
   for (reader.reset(bytes, start, end); reader.at < end;) {

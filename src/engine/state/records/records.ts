@@ -45,7 +45,8 @@ const PROGRESS_TAG = fieldTag(RecordSchema.field.progress.number, DELIMITED);
 const HALF_TAG = fieldTag(RecordSchema.field.half.number, DELIMITED);
 const STEP_TAG = fieldTag(RecordSchema.field.transactionStep.number, DELIMITED);
 const OUTBOX_TAG = fieldTag(RecordSchema.field.outboxBatch.number, DELIMITED);
-const HELD_MESSAGE_TAGS = [DELAYED_TAG, HALF_TAG, OUTBOX_TAG];
+const REPLY_TAG = fieldTag(RecordSchema.field.reply.number, DELIMITED);
+const HELD_MESSAGE_TAGS = [DELAYED_TAG, HALF_TAG, OUTBOX_TAG, REPLY_TAG];
 
 export type Event = Record["event"];
 export type EventInit = NonNullable<MessageInitShape<typeof RecordSchema>["event"]>;

@@ -1,5 +1,5 @@
 /** What the Index is searched by. docs/records.md lists each term with its rank. */
-import type { Delayed, HeldMessage } from "../../../../gen/gantry/store/v1/records_pb.js";
+import type { Delayed, HeldMessage, TimerSlot } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { isSenderId } from "../../../common/model/ids.js";
 import type { HistoryEntry } from "../../../../gen/gantry/store/v1/history_pb.js";
 import { MESSAGE_TAGS } from "../../../common/model/encoding/message-scan.js";
@@ -9,6 +9,7 @@ import { WireReader } from "../../../common/model/encoding/wire.js";
 import { type Rank, RANK_MAX, type Term, type TermSink } from "../../log/log-store.js";
 import { timersIn } from "./delayed.js";
 import { identityOf, identityText } from "./idempotency.js";
+import { lookupKeysOf } from "./message-fields.js";
 import { heldMessage, isIndexedEvent, isRun, peekEvent } from "./records.js";
 import {
   readRun,
@@ -122,6 +123,8 @@ export const terms = {
   broughtId: (topicId: string, key: string): Term => keyTerm(KIND.idempotencyKey, topicId, identityText(key, "")),
   batch: (producer: Uint8Array): Term => bytesTerm(KIND.batch, NO_SCOPE, producer, 0, producer.length),
   timer: (wheel: number): Term => numberTerm(KIND.timer, NO_SCOPE, wheel),
+  timerKey: (topicId: string, key: string): Term => keyTerm(KIND.timer, topicId, key),
+  reply: (topicId: string, epoch: number): Term => numberTerm(KIND.id, scopeOf(topicId), epoch),
   deadLetter: (groupId: string): Term => numberTerm(KIND.deadLetter, scopeOf(groupId), 0),
   deadLetterAt: (groupId: string, queue: number): Term => numberTerm(KIND.deadLetterAt, scopeOf(groupId), queue),
   failurePage: (groupId: string): Term => numberTerm(KIND.failurePage, scopeOf(groupId), 0),
@@ -195,6 +198,12 @@ function indexHeldKey(held: HeldMessage, sink: TermSink): void {
   add(sink, terms.idempotencyKey(held.topicId, identity.key, identity.scope), HELD_MAJOR + epoch, serial);
 }
 
+/** A timer and its cancellation have the same rank under each of its lookup keys, as on its wheel. */
+function indexTimerKeys(topicId: string, keys: readonly string[], slot: TimerSlot, sink: TermSink): void {
+  for (const [index, key] of keys.entries())
+    if (keys.indexOf(key) === index) add(sink, terms.timerKey(topicId, key), slot.dueAtMs, slot.number);
+}
+
 function indexDelayed(delayed: Delayed, sink: TermSink): void {
   const id = terms.id(delayed.held!.id!.epoch);
   const wheel = terms.timer(delayed.slot!.wheel);
@@ -202,6 +211,7 @@ function indexDelayed(delayed: Delayed, sink: TermSink): void {
     add(sink, id, held!.id!.serial, held!.id!.serial);
     indexHeldKey(held!, sink);
     add(sink, wheel, slot!.dueAtMs, slot!.number);
+    if (delayed.hasOwnWheel) indexTimerKeys(held!.topicId, lookupKeysOf(heldMessage(held!)), slot!, sink);
   }
 }
 
@@ -238,7 +248,10 @@ export function indexRecord(record: Buffer, sink: TermSink): void {
       return indexDelayed(value, sink);
     case "delayCancelled":
       addId(value.id!);
+      indexTimerKeys(value.topicId, value.lookupKeys, value.slot!, sink);
       return add(sink, terms.timer(value.slot!.wheel), value.slot!.dueAtMs, value.slot!.number);
+    case "reply":
+      return add(sink, terms.reply(value.held!.topicId, value.held!.id!.epoch), value.held!.id!.serial, 0);
     case "failurePage":
       return add(sink, terms.failurePage(value.groupId), value.position, 0);
     case "history":

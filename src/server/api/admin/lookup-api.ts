@@ -14,6 +14,7 @@ import { mergePages } from "../../../cluster/routing/merge-pages.js";
 import { askEach, shardsOf } from "../../../cluster/routing/shard-lookup.js";
 import type { Principal } from "../access/access.js";
 import {
+  checkFormat,
   checkKey,
   checkMessageId,
   checkPage,
@@ -73,6 +74,9 @@ export class LookupApi {
     if (request.untilMs > 0n && request.untilMs < request.sinceMs) {
       throw invalidField("until_ms", "it is before since_ms", "Swap them, or leave one out.");
     }
+    if (request.onlyDelayed && request.by.case !== "lookupKey")
+      throw invalidField("only_delayed", "it needs lookup_key", "For every delayed message, set delayed instead.");
+    if (request.onlyDelayed) checkFormat(this.context.directory, "Finding delayed messages by lookup key");
     checkKey("search", request.search);
     const topic = resolver.topic(request.topic);
     let damaged = false;

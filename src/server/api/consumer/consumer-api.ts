@@ -10,13 +10,15 @@ import type {
   ReleaseRequest,
   Settlement as SettlementRequest,
 } from "../../../../gen/gantry/v1/consumer_pb.js";
-import { GroupSchema, Mode } from "../../../../gen/gantry/v1/group_pb.js";
+import { type Group, GroupSchema, Mode } from "../../../../gen/gantry/v1/group_pb.js";
 import { compileFilter } from "../../../engine/state/filter/compile-filter.js";
-import { GantryError, quote } from "../../../common/model/errors.js";
-import { newPullId } from "../../../common/model/ids.js";
+import { GantryError } from "../../../common/model/errors.js";
+import { newPullId, randomId } from "../../../common/model/ids.js";
 import { DEFAULTS, LIMITS } from "../../../common/model/limits.js";
 import { checkName, groupNotFound } from "../../../common/model/names.js";
-import type { GroupRef, Settlement } from "../../../common/model/shard-api.js";
+import type { Amount, GroupRef, Settlement } from "../../../common/model/shard-api.js";
+import { isPattern } from "../../../common/model/topic-patterns.js";
+import { FairBudget } from "../../../cluster/routing/fair-budget.js";
 import { MergedPull } from "../../../cluster/routing/merge-pull.js";
 import { RemoteShares } from "../../../cluster/routing/pull-budget.js";
 import { mergeRead } from "../../../cluster/routing/merge-read.js";
@@ -29,6 +31,7 @@ import type { ApiContext } from "../context.js";
 import { ensureGroup } from "../admin/ensure-group.js";
 import { checkGroup, checkSubscription } from "../admin/group-settings.js";
 import { checkLeases, checkMemberHandles, type LeaseList, listStale, type Settled } from "./lease-spans.js";
+import { TopicsPull, topicSpread } from "./topics-pull.js";
 import { ownerOf } from "../access/ownership.js";
 import { publishGroup } from "../publish.js";
 
@@ -37,24 +40,56 @@ function cutToBytes(text: string, bytesMax: number): string {
   return text.slice(0, new TextEncoder().encodeInto(text, new Uint8Array(bytesMax)).read);
 }
 
+/** Returns the group that it asks for. */
+function checkPull(request: PullRequest): Group {
+  const { topic, group: name, mode, order, filter, start } = request;
+  const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
+  checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
+  checkRange("min_prefetch", request.minPrefetch, 0, LIMITS.pullMessages);
+  checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
+  if (request.member !== "") checkName("member", request.member);
+  if (request.memberId !== "") checkName("member", request.memberId);
+  return asked;
+}
+
+function demandOf(request: PullRequest): { concurrency: number; max: Amount } {
+  const concurrency = Math.min(request.concurrency, LIMITS.pullMessages);
+  const messages = request.maxMessages || concurrency || 1;
+  return { concurrency, max: { messages, bytes: request.maxBytes || DEFAULTS.pullBytes } };
+}
+
 /** The operations of the Consumer service. */
 export class ConsumerApi {
   private readonly remoteShares: RemoteShares = new RemoteShares();
+  private readonly load: { topics: number } = { topics: 0 };
 
   constructor(private readonly context: ApiContext) {}
 
   /** Resolves once the member has joined, and writes encoded PullResponses until the stream closes. */
   async pull(principal: Principal, request: PullRequest, responses: ResponseStream): Promise<void> {
-    const { access, resolver, shards, clock } = this.context;
-    const { topic, group: name, mode, order, filter, start } = request;
-    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, responses);
-    const asked = checkGroup(create(GroupSchema, { topic, name, mode, order, filter, start }));
-    checkRange("max_messages", request.maxMessages, 0, LIMITS.pullMessages);
-    checkRange("min_prefetch", request.minPrefetch, 0, LIMITS.pullMessages);
-    checkRange("max_bytes", request.maxBytes, 0, LIMITS.pullBytes);
-    if (request.member !== "") checkName("member", request.member);
-    if (request.memberId !== "") checkName("member", request.memberId);
+    if (request.topics.length === 0 && !isPattern(request.topic)) return this.pullOne(principal, request, responses);
+    // Any topic's name will do, so that a bad request is refused even if its patterns match nothing yet.
+    checkPull({ ...request, topic: "any" });
+    const { concurrency, max } = demandOf(request);
+    const { context, remoteShares, load } = this;
+    const demand = { concurrency, minPrefetch: request.minPrefetch };
+    const budget = new FairBudget(max, responses, remoteShares, demand, context.clock);
+    const pullOne = (one: PullRequest, own: ResponseStream): Promise<void> => this.pullOne(principal, one, own, budget);
+    // Without an id, a broadcast member could not return to a shard.
+    const withId = { ...request, memberId: request.memberId || randomId() };
+    await new TopicsPull({ ...context, load, pullOne }, principal, withId, responses).start();
+  }
 
+  private async pullOne(
+    principal: Principal,
+    request: PullRequest,
+    responses: ResponseStream,
+    sharedBudget?: FairBudget,
+  ): Promise<void> {
+    const { access, resolver, shards, clock } = this.context;
+    const { topic, group: name } = request;
+    checkWhileOpen(access, principal, { right: "consume", resource: { topic, group: name } }, responses);
+    const asked = checkPull(request);
     if (!request.mustExist) {
       const ensured = await ensureGroup(this.context, principal, asked);
       // Joining has a shard log the group too, but this pull may not join them all.
@@ -67,8 +102,8 @@ export class ConsumerApi {
     const isUnnamedBroadcaster = ref.group.settings!.mode === Mode.BROADCAST && request.member === "";
     if (isUnnamedBroadcaster) checkQueues("start.offsets", ref.topic, queuesIn(asked.start));
     if (responses.closed) return;
-    this.endWhenTopicSpreads(ref.topic, responses);
-    const concurrency = Math.min(request.concurrency, LIMITS.pullMessages);
+    if (!sharedBudget) this.endWhenTopicSpreads(ref.topic, responses);
+    const { concurrency, max } = demandOf(request);
     const plan = {
       ref,
       shards: shardIds,
@@ -85,8 +120,9 @@ export class ConsumerApi {
         reportsEnded: request.shards.length === 0 && !(isUnnamedBroadcaster && request.memberId === ""),
         start: isUnnamedBroadcaster ? asked.start : undefined,
       },
-      maxMessages: request.maxMessages || concurrency || 1,
-      maxBytes: request.maxBytes || DEFAULTS.pullBytes,
+      maxMessages: max.messages,
+      maxBytes: max.bytes,
+      sharedBudget,
       remoteShares: this.remoteShares,
       currentRef: (): GroupRef => {
         const current = resolver.group(topic, name);
@@ -193,8 +229,7 @@ export class ConsumerApi {
   private endWhenTopicSpreads(topic: TopicDefinition, responses: ResponseStream): void {
     const unwatch = this.context.directory.watchTopics((updated: TopicDefinition): void => {
       if (updated.id !== topic.id || shardsOf(updated).length === shardsOf(topic).length) return;
-      const reason = `Topic ${quote(topic.settings!.name)} has new queues on another shard.`;
-      responses.end(new GantryError("NOT_LEADER", reason, { hint: "Call again to include them.", retryable: true }));
+      responses.end(topicSpread(topic.settings!.name));
     });
     responses.onClose(unwatch);
   }

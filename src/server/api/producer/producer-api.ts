@@ -27,6 +27,7 @@ import { requireShard, shardsOf } from "../../../cluster/routing/shard-lookup.js
 import { ANY_TOPIC, checkWhileOpen, type Principal } from "../access/access.js";
 import { checkEnum, checkMessageId, invalidField } from "../checks.js";
 import type { ApiContext } from "../context.js";
+import { cancelByKey } from "./cancel-by-key.js";
 import { callerOf, ownerOf, ownSequence } from "../access/ownership.js";
 import { type PrepareAll, prepareAll } from "./prepare-all.js";
 import { checkSequence, checkTransaction, noMessages } from "./send-checks.js";
@@ -262,9 +263,13 @@ export class ProducerApi {
     else responses.onClose(directory.watchCluster(mergeAllChecks(shards, audience, responses, clock)));
   }
 
-  async cancelDelayed(principal: Principal, request: CancelDelayedRequest): Promise<{ cancelled: boolean }> {
+  async cancelDelayed(
+    principal: Principal,
+    request: CancelDelayedRequest,
+  ): Promise<{ cancelled: boolean; count?: bigint }> {
     const { access, resolver, shards } = this.context;
     access.check(principal, "send", { topic: request.topic });
+    if (request.lookupKey !== "") return cancelByKey(this.context, request);
     const id = checkMessageId("id", request.id);
     const topic = resolver.topic(request.topic);
     if (shardsOf(topic).includes(id.shard))
