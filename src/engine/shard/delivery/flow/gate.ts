@@ -62,8 +62,10 @@ export class Gate {
     });
   }
 
+  /** Call it again when the group changes, so that the limiter hears of that after the spender's next turn. */
   add(spender: Spender): void {
     this.spenders.add(spender);
+    this.told = "";
   }
 
   remove(spender: Spender): void {

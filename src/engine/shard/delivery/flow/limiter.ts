@@ -27,8 +27,8 @@ import { callShard, type FlowDeps, isNewer, nextStamp, REMIND_MS } from "./flow-
 
 /** A shard that has failed this many calls, over this long, is taken to be down and to have no leases left. */
 const DOWN_AFTER = { failures: 3, ms: 10_000 };
-/** A shard that had no use for its permit, and still wants one, waits this long. It doubles each time. */
-const PAUSE_MS_MIN = 2;
+/** A permit goes unused when its message has to be read first. After more in a row, the shard waits longer each time. */
+const UNUSED_PERMITS_FREE = 3;
 /** How long a limit counts as reached, which is also how long unused rate is remembered. */
 const REACHED_MS = 2000;
 /** A group that leaves less of its rate unused is held back by it. */
@@ -45,7 +45,7 @@ class Account {
   /** The permits in calls that have failed since its last answer. */
   lost: number = 0;
   failing: { readonly sinceMs: number; count: number } | undefined;
-  pauseMs: number = 0;
+  unusedPermits: number = 0;
   pausedUntilMs: number = 0;
 
   constructor(readonly shard: number) {}
@@ -136,7 +136,9 @@ export class Limiter {
       const holds = settings.maxInFlight
         ? account.inFlightMax(definition.version) > 0
         : account.usage.members.some(({ heads }) => heads > 0);
-      if (holds && account.granted === undefined && nowMs - account.calledAtMs >= REMIND_MS) this.call(account, 0, []);
+      const isDue =
+        nowMs - account.calledAtMs >= REMIND_MS || (account.version !== definition.version && !account.failing);
+      if (holds && isDue && account.granted === undefined) this.call(account, 0, []);
     }
     this.alarm.within(REMIND_MS);
   }
@@ -206,8 +208,9 @@ export class Limiter {
     account.failing = undefined;
     if (count === 0) return;
     this.bucket?.giveBack(count - used);
-    account.pauseMs = used > 0 || !account.isWaiting ? 0 : Math.min(2 * account.pauseMs || PAUSE_MS_MIN, REMIND_MS);
-    account.pausedUntilMs = this.deps.clock.monotonicMs() + account.pauseMs;
+    account.unusedPermits = used > 0 || !account.isWaiting ? 0 : account.unusedPermits + 1;
+    const excess = account.unusedPermits - UNUSED_PERMITS_FREE;
+    if (excess > 0) account.pausedUntilMs = this.deps.clock.monotonicMs() + Math.min(2 ** excess, REMIND_MS);
     if (used === 0) return;
     this.accounts.delete(account.shard);
     this.accounts.set(account.shard, account);
