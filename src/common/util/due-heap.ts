@@ -34,21 +34,25 @@ export class DueHeap<Item> {
     const { nodes } = this;
     const top = nodes[0]!;
     const last = nodes.pop()!;
-    if (nodes.length === 0) return top.item;
-    let index = 0;
-    for (let child = 1; child < nodes.length; child = index * 2 + 1) {
-      if (child + 1 < nodes.length && nodes[child + 1]!.dueMs < nodes[child]!.dueMs) child++;
-      if (nodes[child]!.dueMs >= last.dueMs) break;
-      nodes[index] = nodes[child]!;
-      index = child;
-    }
-    nodes[index] = last;
+    if (nodes.length > 0) this.sink(last, 0);
     return top.item;
   }
 
+  /** Puts a node at `index`, or as far below as it belongs. */
+  private sink(node: Due<Item>, index: number): void {
+    const { nodes } = this;
+    for (let child = index * 2 + 1; child < nodes.length; child = index * 2 + 1) {
+      if (child + 1 < nodes.length && nodes[child + 1]!.dueMs < nodes[child]!.dueMs) child++;
+      if (nodes[child]!.dueMs >= node.dueMs) break;
+      nodes[index] = nodes[child]!;
+      index = child;
+    }
+    nodes[index] = node;
+  }
+
   private sweep(): void {
-    // A sorted array is a heap.
-    this.nodes = this.nodes.filter(({ item, dueMs }) => this.isLive(item, dueMs)).sort((a, b) => a.dueMs - b.dueMs);
-    this.sweepAt = Math.max(1024, this.nodes.length * 2);
+    const nodes = (this.nodes = this.nodes.filter(({ item, dueMs }) => this.isLive(item, dueMs)));
+    for (let index = (nodes.length >> 1) - 1; index >= 0; index--) this.sink(nodes[index]!, index);
+    this.sweepAt = Math.max(1024, nodes.length * 2);
   }
 }

@@ -1,5 +1,6 @@
 import { GantryError } from "../../common/model/errors.js";
-import type { LogStore } from "../log/log-store.js";
+import type { LogStore, SnapshotSections } from "../log/log-store.js";
+import type { Encoding } from "../state/groups/groups-section.js";
 import type { Needs } from "./parts.js";
 
 /** Start-up replays at most about this many segments, or this many records. */
@@ -7,6 +8,8 @@ const INTERVAL_SEGMENTS = 2;
 const INTERVAL_RECORDS = 50_000;
 /** A large state is saved less often, so that snapshots stay a small share of what is written. */
 const LOG_BYTES_PER_SNAPSHOT_BYTE = 16;
+/** Other work gets its turn after this many rows were encoded. */
+const SLICE_ROWS = 2048;
 
 /** Never fails: the log still has everything, and the next snapshot makes up for this one. */
 export async function saveSnapshot(
@@ -21,7 +24,7 @@ export async function saveSnapshot(
   }
 }
 
-/** Saves the state from time to time. It is captured at once, and written when its position is committed. */
+/** Saves the state from time to time. It is captured at once, and encoded and written when its position is committed. */
 export class Snapshots {
   private readonly deps: Needs<"state" | "journal" | "background" | "logger"> & {
     store: Pick<LogStore, "saveSnapshot" | "endPosition" | "snapshotPosition">;
@@ -60,10 +63,21 @@ export class Snapshots {
   private async save(): Promise<void> {
     const { state, journal, store } = this.deps;
     const position = (this.position = store.endPosition);
-    const sections = state.save();
+    const encoding = state.capture();
     this.recordCount = journal.recordCount;
-    this.bytes = [...sections.values()].reduce((sum, section) => sum + section.length, 0);
     if (journal.committedPosition < position) await journal.committed();
+    const sections = await this.encode(encoding);
+    this.bytes = [...sections.values()].reduce((sum, section) => sum + section.length, 0);
     await saveSnapshot(this.deps, position, sections);
+  }
+
+  private async encode(encoding: Encoding<SnapshotSections>): Promise<SnapshotSections> {
+    for (let rows = 0; ;) {
+      const { done, value } = encoding.next();
+      if (done) return value;
+      if ((rows += value) < SLICE_ROWS) continue;
+      rows = 0;
+      await this.deps.background.yieldTurn();
+    }
   }
 }

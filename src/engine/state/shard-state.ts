@@ -7,6 +7,7 @@ import { type TopicDefinition, TopicDefinitionSchema } from "../../../gen/gantry
 import { type ShardSection, ShardSectionSchema } from "../../../gen/gantry/store/v1/snapshot_pb.js";
 import type { SnapshotSections } from "../log/log-store.js";
 import { Groups } from "./groups/groups.js";
+import { type Encoding, finish } from "./groups/groups-section.js";
 import { OutboxState } from "./outbox.js";
 import { Producers } from "./producers.js";
 import { decodeEvent, type Event, isCarried, isRun, newerFormat, RECORD_FORMAT_VERSION } from "./records/records.js";
@@ -22,6 +23,14 @@ const DROPPED_IDS_MAX = 4096;
 interface Section {
   save(): Uint8Array;
   restore(section: Uint8Array): void;
+}
+
+function* withSection(
+  sections: Map<string, Uint8Array>,
+  name: string,
+  section: Encoding<Uint8Array>,
+): Encoding<SnapshotSections> {
+  return sections.set(name, yield* section);
 }
 
 /** With no settings, retention leaves its messages alone until the name server defines it again. */
@@ -145,6 +154,11 @@ export class ShardState {
   }
 
   save(): SnapshotSections {
+    return finish(this.capture());
+  }
+
+  /** The state as it is now. Its groups, which can be large, are encoded only as the result is iterated. */
+  capture(): Encoding<SnapshotSections> {
     const { epoch, time, epochStartedAtMs } = this;
     const own = {
       formatVersion: RECORD_FORMAT_VERSION,
@@ -159,7 +173,7 @@ export class ShardState {
     };
     const sections = new Map([["shard", toBinary(ShardSectionSchema, create(ShardSectionSchema, own)) as Uint8Array]]);
     for (const [name, section] of this.sections()) sections.set(name, section.save());
-    return sections;
+    return withSection(sections, "groups", this.groups.capture());
   }
 
   restore(sections: SnapshotSections): void {
@@ -174,11 +188,12 @@ export class ShardState {
     this.epochStartedAtMs = own.epochStartedAtMs;
     for (const id of own.droppedIds) this.droppedIds.add(id);
     for (const [name, section] of this.sections()) section.restore(sections.get(name) ?? empty);
+    this.groups.restore(sections.get("groups") ?? empty);
   }
 
   private sections(): [string, Section][] {
-    const { topics, groups, producers, transactions, outbox, timers, segments } = this;
-    return Object.entries({ topics, groups, producers, transactions, outbox, timers, segments });
+    const { topics, producers, transactions, outbox, timers, segments } = this;
+    return Object.entries({ topics, producers, transactions, outbox, timers, segments });
   }
 
   /** Format version 1 has no merged spans. An epoch that scopes keys shows that the shard has left it. */

@@ -7,6 +7,7 @@ import { PATIENT, ProcessCluster, SLOW } from "../../cluster/process-cluster.js"
 import { RawClient } from "../../server/rocketmq/raw-client.js";
 import { RunningProcess, ServeProcess } from "../../support/gantry-process.js";
 import { plainClient, textOf } from "../../support/plain-client.js";
+import { TcpProxy } from "../../support/tcp-proxy.js";
 
 const MEMBER_SCRIPT = fileURLToPath(new URL("poisoned-member.js", import.meta.url));
 const GATEWAY = ["--rocketmq", "127.0.0.1:0"];
@@ -45,6 +46,7 @@ const LIVES: Record<string, Life> = {
 
   async plain({ address }, topic, signal) {
     const client = plainClient(address);
+    onTestFinished(() => client.close());
     const stream = client.consumer.pull({ topic, group, concurrency: 8, maxMessages: 100 });
     const held: Awaited<ReturnType<typeof stream.take>> = [];
     const receiving = stream.until(({ messages }) => void held.push(...messages)).catch(() => undefined);
@@ -52,13 +54,13 @@ const LIVES: Record<string, Life> = {
     await handleUntilPoison(held, (message) => textOf(message) === "poison", ack, signal);
     stream.cancel();
     await receiving;
-    client.close();
   },
 
   async gateway({ gateway }, topic, signal) {
-    const client = new RawClient(gateway, { "x-mq-client-id": crypto.randomUUID() });
+    const proxy = await TcpProxy.start(gateway);
+    const client = new RawClient(proxy.address, { "x-mq-client-id": crypto.randomUUID() });
     const settings = { clientType: "PUSH_CONSUMER", subscription: { group: { name: group } } };
-    const { stream } = await client.telemetry(settings);
+    await client.telemetry(settings);
     const held: { body: Buffer; receiptHandle: string }[] = [];
     let isAlive = true;
     const receive = async () => {
@@ -70,7 +72,7 @@ const LIVES: Record<string, Life> = {
     await handleUntilPoison(held, ({ body }) => body.toString() === "poison", ack, signal);
     isAlive = false;
     await receiving;
-    stream.cancel();
+    await proxy.close();
     client.close();
   },
 };

@@ -6,7 +6,7 @@ import type { Failure } from "../../../../gen/gantry/store/v1/records_pb.js";
 import { DueHeap } from "../../../common/util/due-heap.js";
 import type { Page } from "../../state/groups/failure-pages.js";
 import type { Subscription } from "../../state/groups/groups.js";
-import { dueTimeOf } from "../../state/groups/retry-policy.js";
+import { dueTimeOf, isSequenced } from "../../state/groups/retry-policy.js";
 import type { DueRetry } from "./dispatch/dispatch-core.js";
 
 interface Place {
@@ -37,8 +37,11 @@ export class RetrySchedule {
     /** How many due retries of a priority the core would take now. */
     private readonly roomFor: (priority: number) => number,
   ) {
+    const { settings } = subscription.group;
     for (const [queue, { failures, spilled }] of subscription.queues) {
-      for (const failure of failures.values()) if (dueTimeOf(failure) < Infinity) this.add(queue, failure);
+      // The core schedules those that block a sequence when it opens their queue.
+      for (const failure of failures.values())
+        if (dueTimeOf(failure) < Infinity && !isSequenced(settings, failure.orderKey)) this.add(queue, failure);
       for (const { position } of spilled.all()) this.addPage({ queue, position });
     }
   }

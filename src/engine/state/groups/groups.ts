@@ -22,7 +22,7 @@ import { type Group, Mode, OnDeadLetter } from "../../../../gen/gantry/v1/group_
 import { LIMITS } from "../../../common/model/limits.js";
 import { sameFilter } from "../filter/compile-filter.js";
 import { FailureMemory, FailureTotals } from "./failure-memory.js";
-import { encodeGroups } from "./groups-section.js";
+import { encodeGroups, type Encoding } from "./groups-section.js";
 import { migrateIdleLimit } from "./idle-limit.js";
 import { type MessageFilter, messageFilter } from "../filter/message-filter.js";
 import { forEachPassed, PassedRanges } from "../records/passed-ranges.js";
@@ -314,14 +314,15 @@ export class Groups {
     }
   }
 
-  save(): Uint8Array {
+  /** Copies the state now, and leaves the encoding for later. */
+  capture(): Encoding<Uint8Array> {
     const groups = [...this.byId.values()].map((group) => ({
       definition: group.definition,
-      starts: group.starts,
+      starts: { ...group.starts },
       deadLetters: group.deadLetters.toPairs(),
       lastDeadLetter: group.lastDeadLetter,
-      formerMissed: group.formerMissed,
-      formerDead: group.formerDead,
+      formerMissed: { ...group.formerMissed },
+      formerDead: { ...group.formerDead },
       hasHadMember: group.isBroadcast && !group.vacancy,
       vacancy: group.vacancy?.save(),
       subscriptions: [...group.subscriptions.values()].flatMap((one) => (one === group.vacancy ? [] : one.save())),

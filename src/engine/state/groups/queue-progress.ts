@@ -81,7 +81,12 @@ export class QueueProgress {
 
   /** Some message that the scan is past has failed or is parked. */
   get holdsAny(): boolean {
-    return this.failures.size + this.parked.size > 0 || !this.spilled.isEmpty;
+    return this.heldCount > 0 || !this.spilled.isEmpty;
+  }
+
+  /** How many failures and parked keys are in memory. */
+  get heldCount(): number {
+    return this.failures.size + this.parked.size;
   }
 
   /** Every offset below some point is passed and there is no other state, so one number describes the progress. */
@@ -231,7 +236,7 @@ export class QueueProgress {
     this.keys = NONE;
   }
 
-  /** The change that rebuilds this progress from an empty one, except for `dead` and `spilled`. */
+  /** The change that rebuilds this progress from an empty one, except for `dead` and `spilled`. It is a copy. */
   toChange(queue: number): QueueChange {
     const packed = this.passed instanceof PackedSet ? this.passed.save() : undefined;
     return create(QueueChangeSchema, {
@@ -239,7 +244,7 @@ export class QueueProgress {
       passed: packed?.pairs ?? this.passed.toPairs(),
       packsPassed: packed !== undefined,
       passedBlocks: packed?.blocks ?? [],
-      parked: [...this.parked.values()],
+      parked: Array.from(this.parked.values(), (parked) => ({ ...parked })),
       failures: [...this.failures.values()],
       suspected: this.suspects.toPairs(),
       missed: this.missed,

@@ -1,3 +1,4 @@
+import { finish } from "../../../../src/engine/state/groups/groups-section.js";
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import { expect, test } from "vitest";
 import { Admin, DeleteMemberRequestSchema } from "../../../../gen/gantry/v1/admin_pb.js";
@@ -78,7 +79,7 @@ test("a snapshot from before vacancies gives a broadcast group without members o
   const { vacancy } = groups.byId.get(ref.group.id)!;
   expect([vacancy?.queue(0).floor, vacancy?.sinceMs]).toEqual([5, 1234]);
   // A node of the first release would take it for a member.
-  expect(fromBinary(GroupsSectionSchema, groups.save()).groups[0]!.subscriptions).toEqual([]);
+  expect(fromBinary(GroupsSectionSchema, finish(groups.capture())).groups[0]!.subscriptions).toEqual([]);
 });
 
 test("a named member holds its messages until it is deleted, and is shown as abandoned meanwhile", async () => {

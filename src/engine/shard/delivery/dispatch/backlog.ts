@@ -82,7 +82,8 @@ export class Backlog {
     for (const { key, from, through } of parked.values())
       this.sequenceOf(key).parking = { next: from, through, loadedCount: 0, isRefilling: false };
     const blocking = [...failures.values()].filter(({ orderKey }) => this.scope.sequenceKey(orderKey) !== undefined);
-    for (const failure of blocking.sort((a, b) => a.offset - b.offset)) this.addFailure(failure);
+    for (const failure of blocking.sort((a, b) => a.offset - b.offset))
+      this.append(failure.offset, this.sequenceOf(this.scope.sequenceKey(failure.orderKey)!), { failure });
     this.reviewAll();
   }
 
