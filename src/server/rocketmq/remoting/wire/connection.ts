@@ -18,6 +18,8 @@ const JOIN_BYTES_MAX = 64 * 1024;
 const TICK_MS = 10_000;
 /** Two minutes, as in RocketMQ. Clients ask for routes and send heartbeats every 30 s. */
 const IDLE_TICKS_MAX = 12;
+/** A small frame can take long, as a body that expands does. Past this, the rest of a chunk waits for the next turn. */
+const TURN_MS = 10;
 const HTTP2_PREFACE = "PRI * HT";
 
 export interface ConnectionOwner {
@@ -57,6 +59,7 @@ export class Connection implements Peer {
   private outputBytes: number = 0;
   private lastOpaque: number = 0;
   private pauses: number = 0;
+  private turnEndsAtMs: number = 0;
   private idleTicks: number = 0;
   private ticker: Timer;
 
@@ -81,6 +84,7 @@ export class Connection implements Peer {
     this.unsent = { call, bytes: 0 };
     this.unfinishedBudget = owner.requestBytes.new;
     this.reader = new FrameReader({
+      wantsMore: () => this.wantsMore(),
       frame: (command) => this.receive(command),
       oversized: (command, bodyBytes) => this.receive(command, bodyBytes),
     });
@@ -144,8 +148,10 @@ export class Connection implements Peer {
 
   private read(chunk: Buffer): void {
     if (this.socket.destroyed) return;
+    this.turnEndsAtMs = this.owner.clock.monotonicMs() + TURN_MS;
     try {
-      this.reader.read(chunk);
+      const taken = this.reader.read(chunk);
+      if (taken < chunk.length && !this.socket.destroyed) this.socket.unshift(chunk.subarray(taken));
     } catch (caught) {
       const isGrpc = chunk.toString("latin1", 0, HTTP2_PREFACE.length) === HTTP2_PREFACE;
       return this.drop(isGrpc ? "grpc" : GantryError.from(caught));
@@ -155,6 +161,12 @@ export class Connection implements Peer {
       this.unfinishedBudget = this.owner.requestBytes.admitted;
     }
     this.unfinishedBudget.change(this.unfinished, this.reader.heldBytes - this.unfinished.bytes);
+  }
+
+  private wantsMore(): boolean {
+    const { clock } = this.owner;
+    if (this.pauses === 0 && clock.monotonicMs() >= this.turnEndsAtMs) clock.after(0, this.pause());
+    return this.pauses === 0;
   }
 
   private receive(command: Command, oversizedBytes?: number): void {

@@ -6,6 +6,8 @@ export const HEADER_BYTES_MAX: number = 8 * LIMITS.propertyBytes;
 const HEADER_FORMAT_MAX = 1;
 
 export interface FrameSink {
+  /** Asked after each frame. */
+  wantsMore(): boolean;
   frame(command: Command): void;
   /** The body is over `LIMITS.requestBytes`. It is passed over unread, and `command` has none. */
   oversized(command: Command, bodyBytes: number): void;
@@ -38,9 +40,13 @@ export class FrameReader {
     return this.partial.length;
   }
 
-  /** Throws INVALID_ARGUMENT if the bytes are not frames. Nothing more can be read after that. */
-  read(chunk: Buffer): void {
-    for (let at = 0; at < chunk.length;) {
+  /**
+   * Returns how much of the chunk it took, which is all unless the sink wants no more. Throws INVALID_ARGUMENT if the
+   * bytes are not frames, and nothing more can be read after that.
+   */
+  read(chunk: Buffer): number {
+    let at = 0;
+    while (at < chunk.length) {
       const left = chunk.length - at;
       if (this.skippedBytes > 0) {
         const count = Math.min(this.skippedBytes, left);
@@ -51,7 +57,9 @@ export class FrameReader {
       const needed = this.partialBytes === 0 && left >= PREFIX_BYTES ? neededBytesAt(chunk, at) : Infinity;
       if (needed <= left) this.emit(chunk, at, (at += needed));
       else at = this.gather(chunk, at);
+      if (this.partialBytes === 0 && !this.sink.wantsMore()) break;
     }
+    return at;
   }
 
   /** Adds to the unfinished frame, first its prefix and then the rest. Returns the position after what it took. */
