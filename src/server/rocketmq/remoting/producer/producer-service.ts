@@ -7,6 +7,7 @@ import type { Request } from "../request.js";
 import type { Answer, FrontContext, Handler, Service } from "../service.js";
 import { REQUEST, RESPONSE } from "../wire/codes.js";
 import { recall } from "./recall.js";
+import { isRequest, Replies } from "./replies.js";
 import { SendFlow } from "./send-flow.js";
 import { readSend, type SendRequest } from "./send-request.js";
 import { answerWithoutPlace, Sends } from "./sends.js";
@@ -52,19 +53,23 @@ export function producerService(context: FrontContext, services: readonly Servic
   const flow = new SendFlow(context);
   const transactions = new Transactions(context);
   const sends = new Sends(context, flow, transactions);
+  const replies = new Replies(context, flow);
+  const reply = sendHandler(context, (request, sent) => replies.reply(request, sent));
   const send = sendHandler(context, (request, sent) => {
     const group = groupOfRetryTopic(sent.topic);
     if (group !== undefined) return sendToRetryTopic(services, request, group, sent);
     if (sent.topic.startsWith(DEAD_LETTER_PREFIX)) {
       throw new Rejection(RESPONSE.illegalMessage, "Dead letters are not a topic in Gantry, and cannot be sent to.");
     }
-    return sends.send(request, sent);
+    return isRequest(sent) ? replies.request(request, sent) : sends.send(request, sent);
   });
   return {
     handlers: {
       [REQUEST.send]: send,
       [REQUEST.sendShort]: send,
       [REQUEST.sendBatch]: send,
+      [REQUEST.reply]: reply,
+      [REQUEST.replyShort]: reply,
       [REQUEST.endTransaction]: (request) => transactions.end(request),
       [REQUEST.recall]: (request) => recall(context, request),
     },
