@@ -53,5 +53,7 @@ it("keeps a consumer of a pattern, waiting requests and timers by key through th
   expect(await producer.cancelDelayed("timeouts", { lookupKey: "after" })).toBe(3);
   const pending = await all(client.admin.findMessages({ topic: "timeouts", delayed: true }));
   expect(pending.flatMap(({ message }) => message.lookupKeys)).toEqual(["kept", "kept", "kept"]);
+  await victim!.start();
+  await cluster.inSync();
   await cluster.stopAndVerify();
 });
