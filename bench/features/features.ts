@@ -9,8 +9,9 @@ export interface Job {
    * send: batches of messages. transaction: prepare one and commit it. cancel: send one with a delay and cancel it.
    * consume: acknowledge the group's backlog. fail: fail its only attempt. read: read the topic. find: look up a key.
    * emit: consume, and send each message on with its acknowledgement. several: a transaction that also has a delayed message.
+   * pattern: consume a pattern of topics. request: make one, and answer it. cancelByKey: as cancel, by lookup key.
    */
-  operation: "send" | "transaction" | "cancel" | "consume" | "fail" | "read" | "find" | "emit" | "several";
+  operation: "send" | "transaction" | "cancel" | "consume" | "fail" | "read" | "find" | "emit" | "several" | "pattern" | "request" | "cancelByKey";
   topic: string;
   group: string;
   bodyBytes: number;
@@ -38,6 +39,8 @@ export interface Feature {
   only?: string[];
 }
 
+export const PATTERN_TOPICS = 100;
+
 export const FEATURES: Feature[] = [
   { id: "send", title: "Send in batches", operation: "send" },
   { id: "unary", title: "Send, 64 calls at a time", operation: "send", unary: true },
@@ -45,11 +48,14 @@ export const FEATURES: Feature[] = [
   { id: "idempotent", title: "Send with idempotency keys", operation: "send", field: "idempotencyKey" },
   { id: "delayed", title: "Send with a delay", operation: "send", field: "delay" },
   { id: "cancel", title: "Send with a delay, and cancel", operation: "cancel", field: "delay", unary: true },
+  { id: "cancel-key", title: "Send with a delay, and cancel by key", operation: "cancelByKey", field: "delay", unary: true, only: ["sdk"] },
+  { id: "request", title: "Request and reply", operation: "request", unary: true, only: ["sdk"] },
   { id: "transaction", title: "Prepare and commit", operation: "transaction", unary: true },
   { id: "several", title: "Prepare and commit two messages", operation: "several", unary: true, only: ["sdk", "http"] },
   { id: "consume", title: "Consume", operation: "consume" },
   { id: "ordered", title: "Consume with order keys", operation: "consume", field: "orderKey" },
   { id: "filtered", title: "Consume with a filter", operation: "consume", filtered: true },
+  { id: "pattern", title: `Consume ${PATTERN_TOPICS} topics by a pattern`, operation: "pattern", only: ["sdk"] },
   { id: "emit", title: "Consume and emit", operation: "emit", only: ["sdk", "http"] },
   { id: "dead-letter", title: "Fail, into dead letters", operation: "fail" },
   { id: "read", title: "Read without a group", operation: "read" },

@@ -9,6 +9,7 @@ import { inTime, withDirectory } from "../processes.js";
 import { ensure, formatBodySize } from "../scenario.js";
 import { type Feature, FEATURES, type Job, ORDER_KEYS, OUTPUT_TOPIC } from "./features.js";
 import { GO, INTERFACES } from "./interfaces.js";
+import { measureManyTopics } from "./many-topics.js";
 import { type Endpoints, type Setup, SETUPS, startSetup } from "./setups.js";
 
 export interface Plan {
@@ -81,7 +82,7 @@ async function measure(
 ): Promise<number> {
   const job = jobOf(feature, size);
   const stores =
-    (job.operation === "send" && job.field !== "delay") || ["transaction", "several"].includes(job.operation);
+    (job.operation === "send" && job.field !== "delay") || ["transaction", "several", "request"].includes(job.operation);
   let [total, perSecond] = [0, 0];
   for (const name of GROUPS) {
     const group = `${name}-${topics++}`;
@@ -117,6 +118,8 @@ async function measureSetup(stage: Stage, server: Endpoints): Promise<string[][]
   const drivers = interfaces.map((one) => new Driver(one.start(stage, server)));
   const cell = async (index: number, topic: string, feature: Feature, size: number): Promise<string> => {
     try {
+      if (feature.operation === "pattern")
+        return formatNumber(await measureManyTopics(client, drivers[index]!, topic, jobOf(feature, size)));
       return formatNumber(await measure(client, drivers[index]!, topic, feature, size));
     } catch (error) {
       console.log(`Failed: ${interfaces[index]!.title}, ${feature.id}: ${String(error)}`);

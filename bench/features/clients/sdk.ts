@@ -1,5 +1,5 @@
 import { readFileSync } from "node:fs";
-import { connect, type OutgoingMessage } from "../../../src/client/index.js";
+import { connect, type Consumer, type OutgoingMessage } from "../../../src/client/index.js";
 import { fail } from "../../peers/node/ledger.js";
 import { CONCURRENCY } from "../../scenario.js";
 import { DELAY_MS, type Job, OUTPUT_TOPIC } from "../features.js";
@@ -25,6 +25,29 @@ async function consume(work: Work, { operation, topic, group }: Job): Promise<vo
   await consumer.close();
 }
 
+async function consumePattern(work: Work, { topic, group }: Job): Promise<void> {
+  let stop: () => void;
+  const isOver = new Promise<void>((resolve) => (stop = resolve));
+  let hasJoined = false;
+  const take = (body: Uint8Array): void => void (work.received(body) || stop());
+  const consumer: Consumer = client.consume({ topic, group, concurrency: CONCURRENCY }, ({ body }) =>
+    hasJoined ? take(body) : consumer.ready.then(() => take(body)),
+  );
+  await consumer.ready;
+  hasJoined = true;
+  work.restartClock();
+  await Promise.race([isOver, consumer.closed]);
+  await consumer.close();
+}
+
+async function request(work: Work, { topic, group, callers }: Job): Promise<void> {
+  const responder = client.consume({ topic, group, concurrency: callers }, ({ reply, body }) => reply({ body }));
+  await responder.ready;
+  work.restartClock();
+  await work.repeat(() => client.request(topic, messageOf(work)));
+  await responder.close();
+}
+
 await serve({
   send: (work, { topic, batch }) =>
     work.repeat((numbers) => {
@@ -34,6 +57,14 @@ await serve({
   transaction: (work, { topic }) => work.repeat(async () => (await producer.prepare(topic, messageOf(work))).commit()),
   cancel: (work, { topic }) =>
     work.repeat(async () => producer.cancelDelayed(topic, (await producer.send(topic, messageOf(work))).id)),
+  cancelByKey: (work, { topic, group }) =>
+    work.repeat(async ([number]) => {
+      const lookupKey = `${group}-${number}`;
+      await producer.send(topic, { ...messageOf(work), lookupKeys: [lookupKey] });
+      if ((await producer.cancelDelayed(topic, { lookupKey })) !== 1) fail("A timer was not cancelled.");
+    }),
+  request,
+  pattern: consumePattern,
   consume,
   fail: consume,
   emit: consume,
