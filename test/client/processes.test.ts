@@ -26,6 +26,22 @@ describe("the examples", () => {
     expect(stdout).toContain("fenced off: duplicate key");
     expect(stdout).toContain("Stored: order-1,order-3. Announced: order-1,order-3.");
   });
+
+  it("take orders from a quote to an invoice, or to their timeout", async () => {
+    expect(await node(["examples/orders/run.js"])).toMatchObject({
+      code: 0,
+      stderr: "",
+      stdout: [
+        "Placed order-1 for 1200 cents.",
+        "Placed order-2 for 4500 cents.",
+        "Placed order-3 for 4500 cents.",
+        "Notice: order-1 is paid.",
+        "Notice: order-2 is paid.",
+        "Notice: order-3 was not paid in time.",
+        "Invoices: order-1, order-2. Pending timeouts: 0.\n",
+      ].join("\n"),
+    });
+  });
 });
 
 describe("a process", () => {
