@@ -11,7 +11,19 @@ export interface Job {
    * emit: consume, and send each message on with its acknowledgement. several: a transaction that also has a delayed message.
    * pattern: consume a pattern of topics. request: make one, and answer it. cancelByKey: as cancel, by lookup key.
    */
-  operation: "send" | "transaction" | "cancel" | "consume" | "fail" | "read" | "find" | "emit" | "several" | "pattern" | "request" | "cancelByKey";
+  operation:
+    | "send"
+    | "transaction"
+    | "cancel"
+    | "consume"
+    | "fail"
+    | "read"
+    | "find"
+    | "emit"
+    | "several"
+    | "pattern"
+    | "request"
+    | "cancelByKey";
   topic: string;
   group: string;
   bodyBytes: number;
@@ -48,7 +60,14 @@ export const FEATURES: Feature[] = [
   { id: "idempotent", title: "Send with idempotency keys", operation: "send", field: "idempotencyKey" },
   { id: "delayed", title: "Send with a delay", operation: "send", field: "delay" },
   { id: "cancel", title: "Send with a delay, and cancel", operation: "cancel", field: "delay", unary: true },
-  { id: "cancel-key", title: "Send with a delay, and cancel by key", operation: "cancelByKey", field: "delay", unary: true, only: ["sdk"] },
+  {
+    id: "cancel-key",
+    title: "Send with a delay, and cancel by key",
+    operation: "cancelByKey",
+    field: "delay",
+    unary: true,
+    only: ["sdk"],
+  },
   { id: "request", title: "Request and reply", operation: "request", unary: true, only: ["sdk"] },
   { id: "transaction", title: "Prepare and commit", operation: "transaction", unary: true },
   { id: "several", title: "Prepare and commit two messages", operation: "several", unary: true, only: ["sdk", "http"] },

@@ -82,7 +82,8 @@ async function measure(
 ): Promise<number> {
   const job = jobOf(feature, size);
   const stores =
-    (job.operation === "send" && job.field !== "delay") || ["transaction", "several", "request"].includes(job.operation);
+    (job.operation === "send" && job.field !== "delay") ||
+    ["transaction", "several", "request"].includes(job.operation);
   let [total, perSecond] = [0, 0];
   for (const name of GROUPS) {
     const group = `${name}-${topics++}`;

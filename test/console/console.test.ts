@@ -197,6 +197,40 @@ describeWith(["chromium"], "the console", () => {
     await shows("No timers are pending");
   });
 
+  it("makes a request, answers one, and cancels timers by key", async () => {
+    const dialog = page.getByRole("dialog");
+    const responder = client.consume({ topic: "quotes", group: "prices" }, (message) =>
+      message.reply({ body: "9.99" }),
+    );
+    await responder.ready;
+    await visit("topics/quotes");
+    await button("Send a message").click();
+    await dialog.getByLabel("Send it as a request").check();
+    await button("Send", dialog).click();
+    await shows("9.99", "dialog");
+    await button("Close", dialog).click();
+    await responder.close();
+
+    const waiting = client.request("quotes", { tag: "by-hand" });
+    const byHand = async () => (await collect(client.read({ topic: "quotes", tags: ["by-hand"] })))[0]?.id;
+    await expect.poll(byHand).toBeDefined();
+    await page.keyboard.press("/");
+    await page.keyboard.insertText((await byHand())!);
+    await page.keyboard.press("Enter");
+    await button("Reply").click();
+    await dialog.getByLabel("Body").fill("sold out");
+    await button("Send", dialog).click();
+    expect((await waiting).text()).toBe("sold out");
+
+    await client.producer().send("quotes", { lookupKeys: ["order-17"], delayMs: 3_600_000 });
+    await visit("timers?topic=quotes");
+    await shows("order-17");
+    await button("Cancel by key").click();
+    await dialog.getByLabel("Lookup key").fill("order-17");
+    await button("Drop the messages", dialog).click();
+    await shows("No timers are pending");
+  });
+
   it("follows the system's theme until one is chosen", async () => {
     const scheme = () => page.evaluate("getComputedStyle(document.documentElement).colorScheme");
     await visit("");

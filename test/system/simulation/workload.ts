@@ -13,6 +13,7 @@ import { Client, readFrom, seenMessageOf } from "./client.js";
 import type { Cluster } from "./cluster.js";
 import { Consumer } from "./consumer.js";
 import { type Draft, Producer } from "./producer.js";
+import { TopicCallsWorkload } from "./topic-calls.js";
 import type { World } from "./world.js";
 
 const KEYS = Array.from({ length: 12 }, (_, index) => `k${index}`);
@@ -26,6 +27,7 @@ export class Workload {
   noteLateFailover = () => {};
   private topics!: Record<"orders" | "fast" | "bulk" | "solo", TopicDefinition>;
   private billing!: GroupRef;
+  private topicCalls!: TopicCallsWorkload;
   private sending = true;
   private readonly work: Promise<unknown>[] = [];
   private valueCount = 0;
@@ -65,6 +67,8 @@ export class Workload {
     }
     this.track(this.produce(this.topics.solo.queueShards[0]!, 4000));
     this.track(this.read());
+    this.topicCalls = new TopicCallsWorkload(this, await cluster.topic({ name: "quotes", queues }), this.busyShard);
+    this.track(this.topicCalls.run(() => this.sending));
     if (this.hasOutages) this.track(this.causeOutages());
   }
 
@@ -100,6 +104,7 @@ export class Workload {
       const { deadLetters } = await client.retry(shard, (api) => api.listDeadLetters(billing, select(), page));
       for (const { message } of deadLetters) history.deadLetter("billing", seenMessageOf(message!).value);
     }
+    await this.topicCalls.finish();
     for (const [name, topic] of Object.entries(topics)) await this.readFinally(name, topic);
     // A link that went silent is noticed only seconds later. So a failover lasts from the naming of a leader until it
     // serves and the old one, which may answer async sends meanwhile, has heard of it.
