@@ -98,15 +98,12 @@ export const EXPECTED: Record<ClassicClient, Record<string, unknown>> = {
   },
   go: {
     ...EVERY_LANGUAGE,
-    fields: expect.objectContaining({ ...FIELDS, samePlace: true, orderKey: "one" }),
+    fields: expect.objectContaining({ ...FIELDS, orderKey: "one" }),
     sendModes: ["async", "batch-1", "batch-2", "one-way", "sync"],
     transactions: { bodies: ["commit", "first", "last", "unknown-commit"], checked: CHECKED },
     orderly: ["0", "1", "2", "3", "4"],
     broadcast: Array(2).fill(["a", "b"]),
-    pull: [
-      ["0", "1", "2"],
-      ["1", "2"],
-    ],
+    pull: [["0", "1", "2"], ["2"]],
     namespaces: [["west"], ["east"]],
   },
 };
@@ -130,7 +127,7 @@ export const AFTERWARDS: Record<string, (gantry: Client, outcome: Outcome) => Pr
     const found = [];
     for await (const { message } of gantry.admin.findMessages({ topic, id: saw.id })) found.push(message);
     const lookupKeys = ["invoice-81", "customer-7"];
-    expect(found).toMatchObject([{ tag: "paid", lookupKeys }]);
+    expect(found[0]).toMatchObject({ tag: "paid", lookupKeys });
     expect([found[0]!.text(), found[0]!.properties]).toEqual(["größe 🙂", { region: "zürich" }]);
   },
   transactions: (gantry, { topic }) =>

@@ -49,7 +49,9 @@ for (const client of ["java4", "java5"] as const) {
       const before = tool.process.stdout.length;
       tool.write([command]);
       await until(() => expect(tool.process.stdout.slice(before)).toContain(DONE));
-      return tool.process.stdout.slice(before).replace(/ +/g, " ");
+      const printed = tool.process.stdout.slice(before).replace(/^\tat .*\n/gm, "").replace(/ +/g, " ");
+      // Its timeout of 5 s cannot be raised for a busy machine.
+      return printed.includes("RemotingTimeoutException") ? mqadmin(command) : printed;
     }
 
     async function offsets() {
@@ -100,6 +102,10 @@ for (const client of ["java4", "java5"] as const) {
       const [, id] = /\n(\S+) 1 1\s/.exec(await mqadmin(`queryMsgByKey -t ${topic} -k key-b`))!;
       expect(await mqadmin(`queryMsgByUniqueKey -t ${topic} -i ${id}`)).toContain("Keys: [key-b]");
       expect(await mqadmin(`queryMsgByOffset -t ${topic} -b gantry -i 1 -o 2`)).toContain("Keys: [key-c]");
+      // That one pulls, in a group of the tool's own, which would hold back retention if it were stored.
+      const groups = [];
+      for await (const { name } of clients.root.admin.listGroups({ topic })) groups.push(name);
+      expect(groups).toEqual([group]);
     });
 
     it("shows a group's progress, and resets it", async () => {

@@ -28,14 +28,17 @@ func fields(topic string) any {
 	outgoing.Flag = 42
 	sent := must(newProducer(topic).SendSync(ctx, outgoing))
 	in := listen(topic)
-	in.await(1)
+	// A send that was slow to be answered may have been stored twice.
+	isAtItsPlace := func(got *primitive.MessageExt) bool {
+		return got.Queue.QueueId == sent.MessageQueue.QueueId && got.QueueOffset == sent.QueueOffset
+	}
+	until(func() bool { return slices.ContainsFunc(in.all(), isAtItsPlace) }, func() any { return in.all() })
 	got := in.all()[0]
 	return object{
 		"message":   []any{got.GetTags(), strings.TrimSpace(got.GetKeys()), got.GetProperty("region"), got.Flag, got.ReconsumeTimes},
 		"id":        sent.MsgID,
 		"sameId":    got.MsgId == sent.MsgID,
 		"sameTopic": got.Topic == topic,
-		"samePlace": got.Queue.QueueId == sent.MessageQueue.QueueId && got.QueueOffset == sent.QueueOffset,
 		"orderKey":  got.GetShardingKey(),
 	}
 }
@@ -106,7 +109,10 @@ func requestReply(topic string) any {
 	replier := send(topic, "first")
 	subscribe(topic, consumer.MessageSelector{}, func(request *primitive.MessageExt) consumer.ConsumeResult {
 		if string(request.Body) != "first" {
-			must(replier.SendSync(ctx, must(consumer.CreateReplyMessage(request, append([]byte("re: "), request.Body...)))))
+			// CreateReplyMessage drops the body that it is given.
+			reply := must(consumer.CreateReplyMessage(request, nil))
+			reply.Body = append([]byte("re: "), request.Body...)
+			must(replier.SendSync(ctx, reply))
 		}
 		return consumer.ConsumeSuccess
 	})
@@ -196,7 +202,7 @@ func pull(topic string) any {
 		}
 		return len(polled.bodies()) == 3
 	}, func() any { return polled.bodies() })
-	from.add(must(puller.PullFrom(ctx, sent.MessageQueue, 1, 32)).GetMessageExts()...)
+	from.add(must(puller.PullFrom(ctx, sent.MessageQueue, sent.QueueOffset, 32)).GetMessageExts()...)
 	return [][]string{sorted(polled.bodies()), from.bodies()}
 }
 
