@@ -27,6 +27,7 @@ const IN_TURNS = [
   "unsynced",
   "replicated",
   "gateway",
+  "classic",
   "sending",
   "delivery",
   "consuming",

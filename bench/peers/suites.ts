@@ -1,6 +1,6 @@
 import { DELIVERY } from "./delivery-suites.js";
 import type { Suite } from "./suite.js";
-import { CEILING, GANTRY, GANTRY_3, GATEWAY, kafka, nats, RELEASE, rocketMq, ROCKETMQ_PROXY } from "./systems.js";
+import { CEILING, GANTRY, GANTRY_3, GATEWAY, kafka, nats, RELEASE, REMOTING, rocketMq, ROCKETMQ_PROXY } from "./systems.js";
 import { ALL, BASICS, COMMON, KEYS, type Workload, workload } from "./workloads.js";
 
 const ids = (workloads: Workload[]): string[] => workloads.map(({ id }) => id);
@@ -69,6 +69,24 @@ const THROUGH_GATEWAY: Suite = {
   targets: [
     ["1k", "send", "rocketmq", 1],
     ["100b", "send", "rocketmq", 1],
+  ],
+};
+
+const CLASSIC: Suite = {
+  id: "classic",
+  title: "RocketMQ's classic Java client",
+  systems: [REMOTING, rocketMq("SYNC_FLUSH")],
+  workloads: [
+    ...BASICS,
+    workload("unbatched-1k", "1 KiB, a request for each", { unary: true, inFlight: 256 }, "send"),
+    ...COMMON.filter(({ id }) => id === "keyed-1k" || id === "each-1k"),
+  ],
+  targets: [
+    ["1k", "send", "rocketmq", 1.5],
+    ["100b", "send", "rocketmq", 1.5],
+    ["unbatched-1k", "send", "rocketmq", 1.5],
+    ["1k", "consume", "rocketmq", 1],
+    ["100b", "consume", "rocketmq", 1],
   ],
 };
 
@@ -146,6 +164,7 @@ export const SUITES: Suite[] = [
   UNSYNCED,
   REPLICATED,
   THROUGH_GATEWAY,
+  CLASSIC,
   SENDING,
   ...DELIVERY,
   PIPELINE,

@@ -46,6 +46,14 @@ export const GATEWAY: System = {
   client: "gateway",
 };
 
+export const REMOTING: System = {
+  id: "gantry",
+  title: "Gantry's Remoting port",
+  parts: ["rocketmq"],
+  warmUpSeconds: JAVA_WARM_UP_SECONDS,
+  server: gantry({ remoting: true }),
+};
+
 export const ROCKETMQ_PROXY: System = {
   id: "rocketmq",
   title: "RocketMQ's proxy",

@@ -21,10 +21,10 @@ export interface Settings {
   acknowledgeEach?: boolean;
   /** The consumer sends each message on to another topic: as one step with its acknowledgement, or before that. */
   forward?: "atomic" | "plain";
+  /** A call for each send, and no stream or batch. */
+  unary?: boolean;
   /** How many messages one call sends. The rest of these settings are for Gantry's drivers alone. Default 1. */
   batch?: number;
-  /** A call for each send, and no stream. */
-  unary?: boolean;
   delayMs?: number;
   /** Each message has an idempotency key, and the topic has seen this many others before. */
   idempotencyKeys?: number;

@@ -46,8 +46,8 @@ final class RocketMqBatcher implements Load.Connection {
       // The blocking call saves a hop between threads.
       RocketMqDriver.check(producer.send(message, nextQueue()));
       window.release();
-    } else if (settings.topics() > 1 && key < 0) {
-      // A batch is of one topic, and these messages must lie interleaved in the log.
+    } else if (settings.unary() || (settings.topics() > 1 && key < 0)) {
+      // A batch is of one topic, and the messages of many topics must lie interleaved in the log.
       MessageQueue queue = nextQueue();
       message.setTopic(queue.getTopic());
       dispatch(List.of(message), queue, () -> {});

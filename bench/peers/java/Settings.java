@@ -6,7 +6,7 @@ import java.util.stream.IntStream;
 /** What `open` says about a workload. */
 record Settings(
     String topic, int queues, int bodyBytes, int keys, int inFlight, int connections, int rate, boolean transactions,
-    int topics, String bodies, boolean acknowledgeEach, boolean forwards) {
+    int topics, String bodies, boolean acknowledgeEach, boolean forwards, boolean unary) {
 
   /** What goes with a JSON body, as in src/cli/commands/bench/realistic.ts. */
   static Map<String, String> headersOf(int number) {
@@ -40,7 +40,8 @@ record Settings(
         Integer.parseInt(fields.getOrDefault("topics", "1")),
         fields.get("bodies"),
         Boolean.parseBoolean(fields.get("acknowledgeEach")),
-        fields.containsKey("forward"));
+        fields.containsKey("forward"),
+        Boolean.parseBoolean(fields.get("unary")));
   }
 
   List<String> topicNames() {

@@ -5,11 +5,13 @@ import { Broker, TURN_PROBE, turnReader } from "../../broker.js";
 import { Cluster } from "../../cluster.js";
 import type { Child } from "../../processes.js";
 import type { Settings } from "../workloads.js";
+import { startRemotingDriver } from "./rocketmq.js";
 import { HOST, type Running, type Server, type Stage } from "./stage.js";
 
 const SDK_DRIVER = fileURLToPath(new URL("../node/gantry.js", import.meta.url));
-/** RocketMQ's proxy has the usual port. */
+/** RocketMQ has the usual ports. */
 const GATEWAY = `${HOST}:18081`;
+const REMOTING = `${HOST}:19876`;
 
 export interface Setup {
   brokers?: 1 | 3;
@@ -18,11 +20,14 @@ export interface Setup {
   /** The broker reports its longest turns. */
   probed?: boolean;
   gateway?: boolean;
+  /** RocketMQ's classic client, which makes its topics as it does on RocketMQ. */
+  remoting?: boolean;
 }
 
 const buildOf = ({ release }: Setup): string => (release ? "release" : "gantry");
 
 function running(stage: Stage, setup: Setup, brokers: Child[], address: string, { admin }: Client): Running {
+  if (setup.remoting) return { brokers, startDriver: () => startRemotingDriver(stage, 0, REMOTING) };
   if (!setup.gateway) {
     const sdk = setup.release ? [pathToFileURL(join(stage.releaseRoot, "dist/src/client/index.js")).href] : [];
     const args = [...stage.profileFlags(`${buildOf(setup)}-client`), SDK_DRIVER, address, ...sdk];
@@ -49,7 +54,7 @@ export function gantry(setup: Setup): Server {
     }
     const options = {
       nodeFlags: [...(setup.probed ? ["--import", TURN_PROBE] : []), ...stage.profileFlags(`${buildOf(setup)}-broker`)],
-      serveFlags: setup.gateway ? ["--rocketmq", GATEWAY] : [],
+      serveFlags: [...(setup.gateway ? ["--rocketmq", GATEWAY] : []), ...(setup.remoting ? ["--rocketmq-remoting", REMOTING] : [])],
       ...(setup.release && { command: join(stage.releaseRoot, "dist/src/cli/main.js") }),
     };
     return Broker.with(options, ({ process, address, client }) =>

@@ -56,8 +56,10 @@ function brokerConfig(stage: Stage, id: number, flush: Flush, replicas: number):
   });
 }
 
-function startRemotingDriver(stage: Stage, replicas: number): Child {
-  return stage.javaDriver("rocketmq", ["RocketMqDriver", NAME_SERVER, `${HOST}:${MASTER_PORT}`, String(replicas)]);
+/** `address` is a port that is both name server and broker, in place of RocketMQ's two. */
+export function startRemotingDriver(stage: Stage, replicas: number, address?: string): Child {
+  const addresses = [address ?? NAME_SERVER, address ?? `${HOST}:${MASTER_PORT}`];
+  return stage.javaDriver("rocketmq", ["RocketMqDriver", ...addresses, String(replicas)]);
 }
 
 export async function withRocketMq(stage: Stage, flush: Flush, replicas: number, use: Use): Promise<void> {
