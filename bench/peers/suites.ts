@@ -1,6 +1,17 @@
 import { DELIVERY } from "./delivery-suites.js";
 import type { Suite } from "./suite.js";
-import { CEILING, GANTRY, GANTRY_3, GATEWAY, kafka, nats, RELEASE, REMOTING, rocketMq, ROCKETMQ_PROXY } from "./systems.js";
+import {
+  CEILING,
+  GANTRY,
+  GANTRY_3,
+  GATEWAY,
+  kafka,
+  nats,
+  RELEASE,
+  REMOTING,
+  rocketMq,
+  ROCKETMQ_PROXY,
+} from "./systems.js";
 import { ALL, BASICS, COMMON, KEYS, type Workload, workload } from "./workloads.js";
 
 const ids = (workloads: Workload[]): string[] => workloads.map(({ id }) => id);

@@ -54,7 +54,10 @@ export function gantry(setup: Setup): Server {
     }
     const options = {
       nodeFlags: [...(setup.probed ? ["--import", TURN_PROBE] : []), ...stage.profileFlags(`${buildOf(setup)}-broker`)],
-      serveFlags: [...(setup.gateway ? ["--rocketmq", GATEWAY] : []), ...(setup.remoting ? ["--rocketmq-remoting", REMOTING] : [])],
+      serveFlags: [
+        ...(setup.gateway ? ["--rocketmq", GATEWAY] : []),
+        ...(setup.remoting ? ["--rocketmq-remoting", REMOTING] : []),
+      ],
       ...(setup.release && { command: join(stage.releaseRoot, "dist/src/cli/main.js") }),
     };
     return Broker.with(options, ({ process, address, client }) =>

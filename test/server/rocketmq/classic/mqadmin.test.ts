@@ -49,7 +49,10 @@ for (const client of ["java4", "java5"] as const) {
       const before = tool.process.stdout.length;
       tool.write([command]);
       await until(() => expect(tool.process.stdout.slice(before)).toContain(DONE));
-      const printed = tool.process.stdout.slice(before).replace(/^\tat .*\n/gm, "").replace(/ +/g, " ");
+      const printed = tool.process.stdout
+        .slice(before)
+        .replace(/^\tat .*\n/gm, "")
+        .replace(/ +/g, " ");
       // Its timeout of 5 s cannot be raised for a busy machine.
       return printed.includes("RemotingTimeoutException") ? mqadmin(command) : printed;
     }

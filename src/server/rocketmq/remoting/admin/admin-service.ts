@@ -43,7 +43,8 @@ export function adminService(context: FrontContext): Service {
       [REQUEST.topicOffsets]: (request) => topics.offsets(request),
       [REQUEST.topicSettings]: (request) => topics.settings(request),
       [REQUEST.deleteTopicOnBroker]: (request) => topics.delete(request),
-      // mqadmin sends this after the one above, which has already removed the route.
+      // mqadmin sends these after the one above, which has left nothing of the topic.
+      [REQUEST.deleteNameServerValue]: () => ({}),
       [REQUEST.deleteTopicOnNameServer]: () => ({}),
       [REQUEST.groupsOfTopic]: (request) => groups.ofTopic(request),
       [REQUEST.createGroup]: (request) => groups.update(request),

@@ -22,6 +22,7 @@ export const REQUEST = {
   lockQueues: 41,
   unlockQueues: 42,
   checkFilter: 46,
+  deleteNameServerValue: 102,
   route: 105,
   clusterInfo: 106,
   createGroup: 200,
