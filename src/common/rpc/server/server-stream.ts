@@ -72,6 +72,8 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     stream?.once("aborted", (): void => {
       this.closedByClient = true;
       lost = !this.connection?.closingGracefully && Date.now() < Number(call.getDeadline()) - DEADLINE_SLACK_MS;
+      // A broken connection also ends the requests, and a service that then ends the stream has not caused its end.
+      if (lost) this.cause = "lost";
     });
     call.once("cancelled", (): void => this.close(lost ? "lost" : "ended"));
   }
@@ -148,7 +150,7 @@ export class ServerStream<Output extends DescMessage = DescMessage> implements C
     // grpc-js sends no status after destroy(error).
     if (error) this.call.emit("error", errorToStatus(error));
     else this.call.end();
-    this.close("ended");
+    this.close(this.cause);
   }
 
   /** Runs at once if the stream is closed already. */
