@@ -43,7 +43,7 @@ export class Definitions {
   private readonly turns: Turns = new Turns();
 
   constructor(
-    private readonly deps: Needs<"state" | "journal" | "reader" | "clock">,
+    private readonly deps: Needs<"state" | "journal" | "reader" | "clock" | "background">,
     private readonly listener: DefinitionListener,
   ) {}
 
@@ -96,7 +96,7 @@ export class Definitions {
     const offsets = await this.startsOf(this.topic(ref.topic), ref.group);
     const subscriptions =
       offsets.size > 0 ? [...(state.groups.byId.get(ref.group.id)?.subscriptions.values() ?? [])] : [];
-    const keys = new KeyCounts(this.deps.reader, this.topic(ref.topic));
+    const keys = new KeyCounts(this.deps, this.topic(ref.topic));
     for (const subscription of subscriptions) await keys.refresh(subscription);
     const topic = this.topic(ref.topic);
     if (!this.isNew(ref)) return;

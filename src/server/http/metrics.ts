@@ -107,6 +107,8 @@ function addGroup(page: Exposition, shard: Labels, measures: GroupMeasures): voi
   }
   page.gauge("gantry_group_dead_letters", "Dead letters kept.", at, total("dead"));
   page.gauge("gantry_group_blocked_keys", "Sequences that wait for a failed message.", at, status.blockerCount);
+  const stalled = status.queues.filter((queue: QueueBacklog): boolean => queue.stalled !== "").length;
+  page.gauge("gantry_group_stalled_queues", "Queues that pause because too many keys are blocked.", at, stalled);
   const connected = status.members.filter((member): boolean => member.connected).length;
   page.gauge("gantry_group_members", "Connected members.", at, connected);
   const oldestMs = status.queues.reduce(

@@ -31,6 +31,8 @@ import { readUrgent } from "./urgent-messages.js";
 const EXPIRY_INTERVAL_MS = 10;
 /** How often damaged messages that hold the group up are read again, in case they have been repaired. */
 const DAMAGE_INTERVAL_MS = 10_000;
+/** Queues are opened in one turn until they have this many failures and parked keys. */
+const OPENING_ROWS = 4096;
 
 export type DispatcherDeps = Needs<"journal" | "reader" | "runs" | "clock" | "background" | "logger" | "counters"> & {
   exhausted(subscription: Subscription, queue: number, offset: number): void;
@@ -53,7 +55,10 @@ export class Dispatcher {
   private readonly copies: CopyAccount;
   private readonly alarm: Alarm;
   private readonly damageAlarm: Alarm;
+  private readonly openingAlarm: Alarm;
   private readonly counts: GroupCounts;
+  /** Queues that the core has yet to be told of. */
+  private readonly unopened: number[];
   private oldQueues: OldQueueWatch | undefined;
   /** Set once the group has had a limit. */
   private gate: Gate | undefined;
@@ -73,12 +78,17 @@ export class Dispatcher {
     this.counts = deps.counters.ofGroup(subscription.group);
     this.alarm = new Alarm(deps, () => this.tell({ kind: "expire" }));
     this.damageAlarm = new Alarm(deps, () => this.rereadDamaged());
+    this.openingAlarm = new Alarm(deps, () => {
+      this.openQueues();
+      this.wake();
+    });
     this.feed = deps.runs.open(topic, {
       turn: (supplies) => this.turn(supplies),
       reclaim: () => this.tell({ kind: "reclaim" }),
     });
     this.copies = deps.runs.budget.copies.open(() => this.wake());
-    this.step({ kind: "queues", queues: [...topic.queues.keys()] });
+    this.unopened = [...topic.queues.keys()];
+    this.openQueues();
     this.joinGate();
   }
 
@@ -152,6 +162,7 @@ export class Dispatcher {
     this.oldQueues?.close();
     this.alarm.cancel();
     this.damageAlarm.cancel();
+    this.openingAlarm.cancel();
     this.feed.close();
     this.copies.close();
     this.gate?.remove(this);
@@ -184,6 +195,7 @@ export class Dispatcher {
     } while (againAtMs <= now.monotonicMs && !this.feed.isTurnOver);
     if (againAtMs <= now.monotonicMs) this.wake();
     else if (copies.bytes > copies.allowedBytes) this.step({ kind: "dropCopies" }, now);
+    if (this.unopened.length > 0) this.openingAlarm.within(0);
     if (this.findings.suspectLock.isWanted) this.suspectLocking.acquire();
     if (againAtMs > now.monotonicMs) this.gate?.finished(this);
     const dueMs = Math.min(core.deadlineMs, againAtMs);
@@ -197,6 +209,15 @@ export class Dispatcher {
   private joinGate(): void {
     const { group } = this.subscription;
     if (isLimited(group.settings)) (this.gate = this.deps.limits.gateOf({ topic: this.topic, group })).add(this);
+  }
+
+  /** Each blocked key costs the core some work, and an outage leaves up to a hundred thousand. */
+  private openQueues(): void {
+    const { unopened, subscription } = this;
+    let count = 0;
+    for (let rows = 0; count < unopened.length && rows < OPENING_ROWS; count++)
+      rows += subscription.queue(unopened[count]!).heldCount;
+    this.step({ kind: "queues", queues: unopened.splice(0, count) });
   }
 
   private watchOldQueues(): void {

@@ -23,7 +23,7 @@ import { abandonedIn } from "../retention/absences.js";
 import type { OpenGroup } from "../definitions.js";
 import { type Damage, DAMAGE_ERROR } from "../delivery/dispatch/damage-holds.js";
 import type { DispatchView, LeasedCounts } from "../delivery/dispatch/dispatch-view.js";
-import { blockingFailures, KeyCounts } from "./key-counts.js";
+import { blockingFailures, KeyCounts, ROWS_AT_ONCE } from "./key-counts.js";
 import type { GroupLimits } from "../delivery/flow/group-limits.js";
 import type { Memberships } from "../delivery/memberships.js";
 import type { Needs } from "../parts.js";
@@ -34,8 +34,6 @@ export type GroupStatusDeps = Needs<"state" | "reader" | "clock" | "background" 
 };
 
 const BLOCKERS_MAX = 1000;
-/** Rows that are worked out between two turns of the event loop. */
-const ROWS_AT_ONCE = 16_384;
 
 /** Takes a group's blockers one by one. Once it returns false, it gets only the worst of the queue's other ones. */
 type BlockerSink = (blocker: Blocker) => boolean;
@@ -46,6 +44,7 @@ interface View {
   readonly topic: TopicState;
   readonly subscription: Subscription;
   readonly dispatcher: DispatchView | undefined;
+  readonly leased: ReadonlyMap<number, LeasedCounts> | undefined;
   readonly keys: KeyCounts;
   readonly damage: readonly Damage[];
 }
@@ -244,27 +243,26 @@ export async function describeGroup(
     return hasRoom;
   };
   const takeBlocker = sink ?? listBlocker;
-  const keys = new KeyCounts(reader, topic);
+  const keys = new KeyCounts(deps, topic);
+  const viewOf = (subscription: Subscription): View => {
+    const damage = memberships.damageOf(subscription)?.list() ?? [];
+    const dispatcher = memberships.dispatcherOf(subscription)?.view;
+    return { topic, subscription, keys, damage, takeBlocker, dispatcher, leased: dispatcher?.leasedByQueue() };
+  };
   let rows = 0;
   for (const subscription of shown) {
-    if (rows >= ROWS_AT_ONCE) {
-      rows = 0;
-      await background.yieldTurn();
-    }
     if (group.settings.order === Order.KEY) await keys.refresh(subscription);
-    const damage = memberships.damageOf(subscription)?.list() ?? [];
-    const view = {
-      topic,
-      subscription,
-      keys,
-      damage,
-      takeBlocker,
-      dispatcher: memberships.dispatcherOf(subscription)?.view,
-    };
-    const leased = view.dispatcher?.leasedByQueue();
+    let view = viewOf(subscription);
     status.members.push(...membersOf(view));
-    for (const queue of topic.ownQueues) add(backlogOf(status, view, queue, leased?.get(queue)));
-    rows += topic.ownQueues.length;
+    for (const queue of topic.ownQueues) {
+      if (rows >= ROWS_AT_ONCE) {
+        rows = 0;
+        await background.yieldTurn();
+        view = viewOf(subscription);
+      }
+      add(backlogOf(status, view, queue, view.leased?.get(queue)));
+      rows += 1 + subscription.queue(queue).heldCount;
+    }
   }
   if (worstOfRest.length > 0) {
     const displaced = status.blockers.splice(-worstOfRest.length);

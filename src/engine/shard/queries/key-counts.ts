@@ -7,10 +7,12 @@ import type { Subscription } from "../../state/groups/groups.js";
 import { isUntried } from "../../state/groups/retry-policy.js";
 import type { MessageFilter } from "../../state/filter/message-filter.js";
 import type { TopicState } from "../../state/topics.js";
-import type { RecordFinder } from "../record-finder.js";
+import type { Needs } from "../parts.js";
 
 /** How many reads of the log one report may cost. A longer count goes on in the next report. */
 const READS_PER_REPORT = 2048;
+/** Queues, failures and parked keys that a report works through between two turns of the event loop. */
+export const ROWS_AT_ONCE = 8192;
 
 /** A count of one key's messages from offset `from`, which has got as far as `next`. */
 interface Count {
@@ -61,21 +63,27 @@ export class KeyCounts {
 
   /** Make one for each report. */
   constructor(
-    private readonly reader: Pick<RecordFinder, "messagesOfKey">,
+    private readonly deps: Needs<"reader" | "background">,
     private readonly topic: TopicState,
   ) {}
 
   /** Reads what `parked` and `unparkedBehind` need to be exact. */
   async refresh(subscription: Subscription): Promise<void> {
     let jobs: Job[] = [];
-    for (const queue of subscription.queues.keys()) {
+    let rows = 0;
+    for (const [queue, { heldCount }] of subscription.queues) {
+      if (rows >= ROWS_AT_ONCE) {
+        rows = 0;
+        await this.deps.background.yieldTurn();
+      }
+      rows += heldCount;
       for (const job of this.jobsOf(subscription, queue))
         if (job.count.next < job.until && jobs.push(job) === 2 * READS_PER_REPORT) jobs = mostUrgent(jobs);
     }
     for (const { count, queue, key, until, includes } of mostUrgent(jobs)) {
       while (count.next < until && this.readsLeft-- > 0) {
         const from = count.next;
-        const { messages, next } = await this.reader.messagesOfKey(this.topic, queue, key, {
+        const { messages, next } = await this.deps.reader.messagesOfKey(this.topic, queue, key, {
           from,
           until,
           limit: Infinity,

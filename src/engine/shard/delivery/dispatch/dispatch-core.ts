@@ -239,9 +239,10 @@ export class DispatchCore {
     for (const queue of reopened) this.reconcile(queue, [...backlogs.open(queue).scan.progress.failures.keys()]);
     // Damage and dead letters may have stopped blocking their sequences.
     if (!this.scope.findings.damage.isEmpty) this.reviewAll();
-    for (const { queue, waiting } of backlogs.all()) {
-      const failed = [...waiting.values()].flatMap(({ offset, failure }) => (failure ? offset : []));
-      if (failed.length > 0) this.reconcile(queue, failed);
+    for (const { queue, waiting, scan } of backlogs.all()) {
+      const { failures } = scan.progress;
+      const changed = [...waiting.values()].filter(({ offset, failure }) => failure && failure !== failures.get(offset));
+      if (changed.length > 0) this.reconcile(queue, changed.map(({ offset }) => offset));
     }
   }
 }
