@@ -241,8 +241,14 @@ export class DispatchCore {
     if (!this.scope.findings.damage.isEmpty) this.reviewAll();
     for (const { queue, waiting, scan } of backlogs.all()) {
       const { failures } = scan.progress;
-      const changed = [...waiting.values()].filter(({ offset, failure }) => failure && failure !== failures.get(offset));
-      if (changed.length > 0) this.reconcile(queue, changed.map(({ offset }) => offset));
+      const changed = [...waiting.values()].filter(
+        ({ offset, failure }) => failure && failure !== failures.get(offset),
+      );
+      if (changed.length > 0)
+        this.reconcile(
+          queue,
+          changed.map(({ offset }) => offset),
+        );
     }
   }
 }
