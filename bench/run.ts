@@ -32,6 +32,8 @@ const IN_TURNS = [
   "delivery",
   "consuming",
   "many-topics",
+  "pipeline",
+  "pipeline-replicated",
 ];
 const SUITES: Record<string, string> = {
   ...Object.fromEntries(IN_TURNS.map((suite) => [suite, "peers/main.js"])),
